@@ -1,0 +1,120 @@
+"""Small C functions that generated source calls, instantiated by type and printed only where used.
+
+A snippet file is C in sections. A section starts with a line such as::
+
+    //: sqrt f32x8 f64x4 +avx
+
+which gives its name, the types that it serves, and the features that it needs. A type is a suffix
+(``f32``, ``u8x16``) or a group (``float``, ``signed``, ``unsigned``, ``integer``, ``any``), and a
+trailing ``xN`` stands for vectors of any length. The first section that fits is used, so special cases
+come first. The section defines ``<name>_$t``, and may call other snippets by their full names.
+
+======================  =====================================================================
+``$T``, ``$t``          the C type and its suffix
+``$S``, ``$s``          the same for one lane
+``$I``, ``$i``          signed integers of the same width and length, which is what masks are
+``$U``, ``$u``          unsigned ones
+``$N``, ``$B``          the number of lanes, and the bits in each
+``$INLINE``             the dialect's qualifiers for a small function
+======================  =====================================================================
+"""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from string import Template
+
+import attrs
+
+_SUFFIX = r"[fiu](?:8|16|32|64)"
+_MENTION = re.compile(rf"\b(?:([a-z][a-z0-9_]*?)_)?({_SUFFIX}(?:x\d+)?)\b")
+_GROUPS = {"float": "f", "signed": "i", "unsigned": "u", "integer": "iu", "any": "fiu"}
+
+
+def is_reserved(name: str) -> bool:
+    """Whether `name` has the form of a snippet or a vector type, so that no variable may take it."""
+    return _MENTION.fullmatch(name) is not None
+
+
+@attrs.frozen
+class _Section:
+    types: tuple[str, ...]
+    features: frozenset[str]
+    text: str
+
+    def serves(self, suffix: str) -> bool:
+        scalar, _, lanes = suffix.partition("x")
+        for pattern in self.types:
+            group, _, length = pattern.partition("x")
+            same_lane = group == scalar or scalar[0] in _GROUPS.get(group, "")
+            if same_lane and (length == lanes or (length == "N" and lanes)):
+                return True
+        return False
+
+
+@functools.cache
+def _read(files: tuple[Path, ...]) -> dict[str, list[_Section]]:
+    sections: dict[str, list[_Section]] = {}
+    for file in files:
+        for section in re.split(r"^//: ", file.read_text(encoding="utf-8"), flags=re.MULTILINE)[1:]:
+            header, _, text = section.partition("\n")
+            name, *words = header.split()
+            types = tuple(word for word in words if not word.startswith("+"))
+            features = frozenset(word[1:] for word in words if word.startswith("+"))
+            sections.setdefault(name, []).append(_Section(types, features, text.strip()))
+    return sections
+
+
+@attrs.frozen
+class Snippets:
+    """The snippets of some files, spelled for one dialect on one machine."""
+
+    files: tuple[Path, ...]
+    scalar_types: Mapping[str, str]
+    """The C type of each scalar suffix."""
+    inline: str = "static inline"
+    features: frozenset[str] = frozenset()
+
+    def has(self, name: str, suffix: str) -> bool:
+        return self._find(name, suffix) is not None
+
+    def used_by(self, source: str) -> list[str]:
+        """The vector types and the functions that `source` needs, each after those that it needs."""
+        types: dict[str, str] = {}
+        functions: dict[str, str] = {}
+        seen: set[tuple[str, str]] = set()
+
+        def include(mentions: Iterable[tuple[str, str]]) -> None:
+            for name, suffix in mentions:
+                if (name, suffix) in seen:
+                    continue
+                seen.add((name, suffix))
+                if not name and "x" in suffix:
+                    types[suffix] = self._vector_type(suffix)
+                elif section := self._find(name, suffix):
+                    text = Template(section.text).substitute(self._spellings(suffix))
+                    include(_MENTION.findall(text))
+                    functions[f"{name}_{suffix}"] = text
+
+        include(_MENTION.findall(source))
+        return (["\n".join(types.values())] if types else []) + list(functions.values())
+
+    def _find(self, name: str, suffix: str) -> _Section | None:
+        for section in _read(self.files).get(name, ()):
+            if section.features <= self.features and section.serves(suffix):
+                return section
+        return None
+
+    def _vector_type(self, suffix: str) -> str:
+        scalar, _, lanes = suffix.partition("x")
+        size = int(scalar[1:]) // 8 * int(lanes)
+        return f"typedef {self.scalar_types[scalar]} {suffix} __attribute__((vector_size({size})));"
+
+    def _spellings(self, suffix: str) -> dict[str, str]:
+        scalar, _, lanes = suffix.partition("x")
+        spellings = {"N": lanes or "1", "B": scalar[1:], "INLINE": self.inline}
+        for letter, each in {"t": suffix, "s": scalar, "i": "i" + suffix[1:], "u": "u" + suffix[1:]}.items():
+            spellings[letter] = each
+            spellings[letter.upper()] = each if "x" in each else self.scalar_types[each]
+        return spellings
