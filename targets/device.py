@@ -1,0 +1,135 @@
+"""What a back end implements to hold arrays and run kernels: a few operations over opaque buffers."""
+
+import abc
+import contextlib
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import numpy.typing as npt
+
+from genericfunc import Target
+
+
+@attrs.frozen(eq=False)
+class View:
+    """Where an array's elements lie in one of a device's buffers."""
+
+    device: "Device"
+    buffer: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    strides: tuple[int, ...]
+    """In elements; any may be negative or zero."""
+    offset: int = 0
+    """Of the first element, in elements."""
+    owner: object = None
+    """Keeps the buffer alive: the framework's storage, or the array that was unwrapped."""
+    readonly: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The first element of the buffer that the view touches, and one past the last."""
+        if not self.size:
+            return self.offset, self.offset
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return (
+            self.offset + sum(reach for reach in reaches if reach < 0),
+            self.offset + sum(reach for reach in reaches if reach > 0) + 1,
+        )
+
+    @property
+    def is_contiguous(self) -> bool:
+        steps = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
+        return all(size == 1 or stride == step for size, stride, step in steps) or not self.size
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides, in elements, of a row-major array."""
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+class Device(abc.ABC):
+    """One place where kernels run. Its methods may be called from several threads at once.
+
+    The framework checks arguments, pools memory and skips empty launches and copies, so a device need not.
+    Every call but `wrap`, `unwrap`, `locate` and `free` is made inside `ordered`.
+    """
+
+    name: str
+    """How messages call it, such as ``cuda:0``."""
+    target: Target
+    """The target that arrays on this device run on when none is in scope."""
+    is_host: bool = False
+    """Whether its own arrays are NumPy's, so that nothing is copied."""
+    pool_bytes: int = 256 << 20
+    """How much freed memory the framework may keep for reuse; 0 if the device has a pool of its own."""
+
+    @abc.abstractmethod
+    def allocate(self, nbytes: int) -> Any:
+        """A new buffer; `nbytes` is at least 1. Raises `MemoryError` when there is no room."""
+
+    def free(self, buffer: Any) -> None:  # noqa: B027
+        """Gives a buffer back. By default, dropping the last reference to it is enough."""
+
+    @abc.abstractmethod
+    def copy_in(self, buffer: Any, data: npt.NDArray[np.uint8], *, offset: int = 0) -> None:
+        """Writes `data` at a byte offset. The caller may change `data` as soon as this returns."""
+
+    @abc.abstractmethod
+    def copy_out(self, data: npt.NDArray[np.uint8], buffer: Any, *, offset: int = 0) -> None:
+        """Fills `data` from a byte offset, after the work that was queued before."""
+
+    @abc.abstractmethod
+    def load(self, binary: bytes, names: Sequence[str]) -> Sequence[Any]:
+        """The named kernels of what the compiler made, in a form that `launch` takes."""
+
+    @abc.abstractmethod
+    def launch(
+        self,
+        kernel: Any,
+        arguments: Sequence[View | np.generic],
+        *,
+        grid: tuple[int, int, int] = (1, 1, 1),
+        block: tuple[int, int, int] = (1, 1, 1),
+    ) -> None:
+        """Queues a kernel on `grid` blocks of `block` threads. A view stands for its first element."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for all queued work."""
+
+    def wrap(self, view: View) -> Any:
+        """The device library's own array on the same memory, which keeps `view.owner` alive."""
+        return view
+
+    def unwrap(self, array: Any) -> View | None:
+        """The view of one of the library's own arrays on this device; None for anything else."""
+        return array if isinstance(array, View) and array.device is self else None
+
+    def locate(self, view: View) -> tuple[Hashable, int]:
+        """An address space, and the address there of the buffer's first byte: enough to tell overlap."""
+        return id(view.buffer), 0
+
+    def serves(self, target: Target) -> bool:
+        """Whether code compiled for `target` runs here, given that they belong to one back end."""
+        return (target.index or 0) == (self.target.index or 0)
+
+    def ordered(self, views: Sequence[View]) -> contextlib.AbstractContextManager[object]:
+        """Inside, work goes to the caller's stream, after whatever is pending on `views`."""
+        return contextlib.nullcontext()
+
+    def stream(self) -> Hashable:
+        """Names the queue that work goes to now. Pooled memory is reused only on the queue that used it."""
+        return None
+
+    def __repr__(self) -> str:
+        return f"<device {self.name}>"
