@@ -1,0 +1,15 @@
+"""The errors of building and running kernels."""
+
+from genericfunc import Error
+
+
+class CompileError(Error, RuntimeError):
+    """A target's compiler refused the source or its options."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A device could not do what was asked, or an array is on the wrong one."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """A target that works cannot run this program, such as one with a dtype that it lacks."""
