@@ -1,0 +1,74 @@
+// Loads and stores. Pointers are aligned to one element, and nothing outside the lanes' span is touched.
+
+//: load anyxN
+$INLINE $T load_$t(const $S *p) { $T v; __builtin_memcpy(&v, p, sizeof v); return v; }
+
+//: store anyxN
+$INLINE void store_$t($S *p, $T v) { __builtin_memcpy(p, &v, sizeof v); }
+
+//: load_masked anyx16 anyx32 anyx64 i16x8 u16x8 f32x8 i32x8 u32x8 f64x8 i64x8 u64x8 +avx512bw +avx512vl
+$INLINE $T load_masked_$t(const $S *p, $I mask) {
+  $T v;
+  __asm__("vmovdqu$B %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(*(const $S(*)[$N])p), "Yk"(mask_bits_$i(mask)));
+  return v;
+}
+
+//: load_masked f32x4 f32x8 i32x4 i32x8 u32x4 u32x8 f64x2 f64x4 i64x2 i64x4 u64x2 u64x4 +avx
+$INLINE $T load_masked_$t(const $S *p, $I mask) {
+  $T v;
+  __asm__("vmaskmovps %1, %2, %0" : "=x"(v) : "m"(*(const $S(*)[$N])p), "x"(mask));
+  return v;
+}
+
+//: load_masked anyxN
+$INLINE $T load_masked_$t(const $S *p, $I mask) {
+  $T v = {0};
+  for (int i = 0; i < $N; i++)
+    if (mask[i]) v[i] = p[i];
+  return v;
+}
+
+//: store_masked anyx16 anyx32 anyx64 i16x8 u16x8 f32x8 i32x8 u32x8 f64x8 i64x8 u64x8 +avx512bw +avx512vl
+$INLINE void store_masked_$t($S *p, $T v, $I mask) {
+  __asm__("vmovdqu$B %1, %0%{%2%}" : "+m"(*($S(*)[$N])p) : "v"(v), "Yk"(mask_bits_$i(mask)));
+}
+
+//: store_masked f32x4 f32x8 i32x4 i32x8 u32x4 u32x8 f64x2 f64x4 i64x2 i64x4 u64x2 u64x4 +avx
+$INLINE void store_masked_$t($S *p, $T v, $I mask) {
+  __asm__("vmaskmovps %1, %2, %0" : "+m"(*($S(*)[$N])p) : "x"(v), "x"(mask));
+}
+
+//: store_masked anyxN
+$INLINE void store_masked_$t($S *p, $T v, $I mask) {
+  for (int i = 0; i < $N; i++)
+    if (mask[i]) p[i] = v[i];
+}
+
+//: every_other anyxN
+// Every other element of a run in which b starts with the last lane of a.
+$INLINE $T every_other_$t($T a, $T b) {
+  $U at = iota_$u() * 2;
+  return permute_$t(a, b, select_$u(at < $N, at, at + 1));
+}
+
+//: load_stride2 anyxN
+$INLINE $T load_stride2_$t(const $S *p) { return every_other_$t(load_$t(p), load_$t(p + $N - 1)); }
+
+//: load_stride3 anyxN
+$INLINE $T load_stride3_$t(const $S *p) {
+  $U lane = iota_$u(), at = lane * 3;
+  $T head = permute_$t(load_$t(p), load_$t(p + $N), select_$u(at < 2 * $N, at, lane));
+  $T tail = load_$t(p + 2 * $N - 2);  // ends on the last element that is wanted
+  return permute_$t(head, tail, select_$u(at < 2 * $N, lane, at - ($N - 2)));
+}
+
+//: load_stride4 anyxN
+$INLINE $T load_stride4_$t(const $S *p) {
+  return every_other_$t(load_stride2_$t(p), load_stride2_$t(p + 2 * $N - 2));
+}
+
+//: load_reversed anyxN
+$INLINE $T load_reversed_$t(const $S *p) {
+  $T v = load_$t(p - ($N - 1));
+  return permute_$t(v, v, ($N - 1) - iota_$u());
+}
