@@ -1,0 +1,188 @@
+"""Imports a plugin when a target first needs it, and takes back what a failed one registered.
+
+No lock of ours is held while a plugin runs. Python's own lock on each module makes the import happen once,
+lets a thread re-enter it, and breaks cycles between threads.
+"""
+
+import importlib
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import NamedTuple
+
+from genericfunc import scope
+from genericfunc.discovery import EntryPoint, find_entry_points
+from genericfunc.errors import PluginError, PluginWarning
+from genericfunc.keys import canonical
+from genericfunc.locking import LOCK
+from genericfunc.origins import current_run, is_importing, stack_level
+
+EVERY_TARGET = "all"
+
+
+class _Change(NamedTuple):
+    """A registration made while `module` was being imported."""
+
+    number: int
+    module: str
+    thread: int
+    undo: Callable[[], None]
+
+
+_entries: list[EntryPoint] = []
+_searched_path: list[str] | None = None
+_loaded: set[str] = set()
+_loading: dict[str, threading.Event] = {}
+_failures: dict[str, BaseException] = {}
+_warned: set[str] = set()
+_journal: list[_Change] = []
+_changes_made = 0
+
+if hasattr(os, "register_at_fork"):
+    # The threads that would have set these events do not exist in a child.
+    os.register_at_fork(after_in_child=_loading.clear)
+
+
+def entries(*, search_again: bool = False) -> list[EntryPoint]:
+    """Return the installed entry points, searching once for each value of `sys.path`."""
+    global _entries, _searched_path
+    path = list(sys.path)
+    if search_again or path != _searched_path:
+        if search_again:
+            importlib.invalidate_caches()
+        _entries = find_entry_points()
+        _searched_path = path
+    return _entries
+
+
+def load(names: Iterable[str]) -> bool:
+    """Import the plugins that serve these names, in order. Return False if one is still being imported."""
+    return all([_load(entry.module) for entry in _serving(names)])  # noqa: C419
+
+
+def raise_failure(name: str, wanted: str) -> None:
+    """Raise the error of a failed plugin that serves `name`, if there is one."""
+    for entry in _serving([name]):
+        if entry.module in _failures:
+            message = f"Cannot make {wanted}. {_describe(entry)}"
+            raise PluginError(message, name=entry.module) from _failures[entry.module]
+
+
+def warn_of_failures(names: Iterable[str]) -> None:
+    """Warn, once a plugin, of the failed ones among those that serve these names."""
+    for entry in _serving(names):
+        with LOCK:
+            if entry.module not in _failures or entry.module in _warned:
+                continue
+            _warned.add(entry.module)
+        warnings.warn(_describe(entry), PluginWarning, stacklevel=stack_level())
+
+
+def failures(names: Iterable[str]) -> tuple[str, ...]:
+    """Return a sentence for each failed plugin that serves one of these names."""
+    return tuple(_describe(entry) for entry in _serving(names) if entry.module in _failures)
+
+
+def on_failure(undo: Callable[[], None]) -> None:
+    """Note how to take back a change just made, in case it is a plugin's and the plugin fails."""
+    global _changes_made
+    run = current_run()
+    if run.importing:
+        with LOCK:
+            _journal.append(_Change(_changes_made, run.module, threading.get_ident(), undo))
+            _changes_made += 1
+
+
+def _serving(names: Iterable[str]) -> list[EntryPoint]:
+    installed = entries()
+    found = {entry.module: entry for name in names for entry in installed if canonical(entry.name) == name}
+    return list(found.values())
+
+
+def _describe(entry: EntryPoint) -> str:
+    error = _failures[entry.module]
+    return (
+        f"The plugin '{entry.name} = {entry.module}' of the package {entry.distribution} failed to load, "
+        f"so nothing of it is registered: {type(error).__name__}: {error}"
+    )
+
+
+def _load(module: str) -> bool:
+    finished = threading.Event()
+    while True:
+        with LOCK:
+            if module in _loaded or module in _failures:
+                return True
+            loader = _loading.setdefault(module, finished)
+        # A thread inside an import may hold a module lock that the loader needs. It must wait on Python's
+        # locks, which detect that, and not on the event.
+        if loader is finished or _inside_an_import():
+            break
+        loader.wait()
+    try:
+        return _import(module)
+    finally:
+        if loader is finished:
+            _loading.pop(module, None)
+            finished.set()
+
+
+def _import(name: str) -> bool:
+    first_change = _changes_made
+    try:
+        if ":" in name:
+            raise ImportError("the entry must name a module, which registers when it is imported")
+        module = importlib.import_module(name)
+        if name not in sys.modules:
+            # A thread that waited for another's import is handed the module even if that import failed.
+            module = importlib.import_module(name)
+    except BaseException as error:
+        if type(error).__name__ == "_DeadlockError":
+            return False
+        with LOCK:
+            _roll_back(name, first_change)
+            if not isinstance(error, Exception | SystemExit):
+                raise
+            _failures.setdefault(name, error)
+        return True
+    if is_importing(getattr(module, "__spec__", None)):
+        return False
+    _loaded.add(name)
+    return True
+
+
+def _inside_an_import() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_find_and_load":
+        frame = frame.f_back
+    return frame is not None
+
+
+def _roll_back(plugin: str, first_change: int) -> None:
+    """Undo the plugin's own changes. A library that it imported on the way keeps its registrations."""
+    package = plugin.partition(".")[0]
+    shares_package = any(_within(entry.module, package) and entry.module != plugin for entry in _entries)
+    home = plugin if shares_package else package
+
+    def is_its_own(change: _Change) -> bool:
+        if _within(change.module, plugin):
+            return True
+        during_load = change.number >= first_change and change.thread == threading.get_ident()
+        return during_load and (_within(change.module, home) or change.module not in sys.modules)
+
+    for change in reversed(_journal.copy()):
+        if is_its_own(change):
+            _journal.remove(change)
+            change.undo()
+    # Python forgets only the module that raised. Its submodules must register again if it is retried.
+    for name in [name for name in list(sys.modules) if _within(name, plugin)]:
+        if not is_importing(getattr(sys.modules.get(name), "__spec__", None)):
+            sys.modules.pop(name, None)
+    scope.invalidate()
+
+
+def _within(module: str, package: str) -> bool:
+    return module == package or module.startswith(f"{package}.")

@@ -1,0 +1,246 @@
+"""The one registry: generic functions by name, their overrides, and which registrations may coexist."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+import attrs
+
+from genericfunc import plugins, scope
+from genericfunc.errors import ArgumentError, RegistrationError, UnknownNameError, close_names
+from genericfunc.keys import checked_keys
+from genericfunc.locking import LOCK
+from genericfunc.origins import Location, Run, current_run, locate, name_of, path_of
+
+BUILT_IN_PRIORITY = -100
+
+
+@attrs.frozen(eq=False)
+class Registration:
+    """One implementation under one key. The default has the key None."""
+
+    key: str | None
+    name: str
+    function: Callable[..., Any]
+    location: Location
+    when: Callable[..., object] | None = None
+    priority: int = 0
+    scoped: bool = False
+    by_name: bool = False
+    run: Run = attrs.field(factory=Run, repr=False)
+    _extra: dict[str, Any] = attrs.field(factory=dict, repr=False)
+
+    @property
+    def extra(self) -> Mapping[str, Any]:
+        """What a subclass of `GenericFunc` attached. Dispatch does not look at it."""
+        return MappingProxyType(self._extra)
+
+
+def describe_default(function: Callable[..., Any]) -> Registration:
+    if not callable(function):
+        raise ArgumentError(f"The default of a generic function must be callable, not {function!r}.")
+    return Registration(None, name_of(function), function, locate(function))
+
+
+def describe_overrides(
+    keys: str | Iterable[str],
+    function: Callable[..., Any],
+    *,
+    when: Callable[..., object] | None = None,
+    priority: int = 0,
+    name: str | None = None,
+    location: Location | None = None,
+    extra: Mapping[str, Any] | None = None,
+    scoped: bool = False,
+    by_name: bool = False,
+) -> tuple[Registration, ...]:
+    """Check the arguments of a registration and return a record for each key."""
+    keys = checked_keys(keys)
+    if not callable(function):
+        raise ArgumentError(f"An override must be callable, not {function!r}. Pass several keys as a list.")
+    if when is not None and not callable(when):
+        raise ArgumentError(f"when= is a function of the call's arguments, not {when!r}.")
+    if not isinstance(priority, int) or isinstance(priority, bool):
+        raise ArgumentError(f"priority= is an integer, not {priority!r}.")
+    if not isinstance(name, str | None):
+        raise ArgumentError(f"name= is a string, not {name!r}.")
+    name, location, run = name or name_of(function), location or locate(function), current_run()
+    return tuple(
+        Registration(key, name, function, location, when, priority, scoped, by_name, run, dict(extra or {}))
+        for key in keys
+    )
+
+
+class Overrides:
+    """The registrations of one generic function. `ranked` is replaced whole, so readers need no lock."""
+
+    __slots__ = ("name", "ranked")
+
+    def __init__(self, name: str, registrations: Iterable[Registration] = ()) -> None:
+        self.name = name
+        self.ranked = tuple(registrations)
+
+    def add(self, added: tuple[Registration, ...], *, override: bool) -> None:
+        """Add all of these, or none if one clashes."""
+        with LOCK:
+            replaced = []
+            for new in added:
+                for old in [old for old in self.ranked if old.key == new.key]:
+                    if _is_rerun(old, new) or (override and _is_displaced(old, new)):
+                        replaced.append(old)
+                    elif _clash(old, new):
+                        raise RegistrationError(self._describe_clash(old, new))
+            self.change(added, replaced)
+
+    def remove(self, keys: str | Iterable[str], name: str | None) -> None:
+        with LOCK:
+            self.change((), [each for key in checked_keys(keys) for each in self._named(key, name)])
+
+    def change(self, added: Iterable[Registration], removed: Iterable[Registration]) -> None:
+        added, removed = tuple(added), tuple(removed)
+        self._replace(added, removed)
+
+        def undo() -> None:
+            self._replace(removed, added)
+            # The function may have been defined again since, with a copy of these registrations.
+            successor = _overrides.get(self.name, self)
+            if any(each in successor.ranked for each in added):
+                successor._replace(removed, added)
+
+        plugins.on_failure(undo)
+
+    def _replace(self, added: tuple[Registration, ...], removed: tuple[Registration, ...]) -> None:
+        kept = [each for each in self.ranked if each not in removed and each not in added]
+        self.ranked = tuple(sorted([*kept, *added], key=_rank))
+        scope.invalidate()
+
+    def _named(self, key: str, name: str | None) -> list[Registration]:
+        under_key = [each for each in self.ranked if each.key == key]
+        if not under_key:
+            hint = close_names(key, [str(each.key) for each in self.ranked])
+            raise UnknownNameError(f"{self.name} has no override for the key {key!r}. {hint}")
+        if name is None:
+            found = [each for each in under_key if each.priority != BUILT_IN_PRIORITY]
+            problem = f"only built-in overrides for {key!r}, which are removed by name"
+        else:
+            found = [each for each in under_key if each.name == name]
+            problem = f"no override named {name!r} for {key!r}"
+        if not found:
+            hint = close_names(name or "", [each.name for each in under_key])
+            raise UnknownNameError(f"{self.name} has {problem}. {hint}")
+        return found
+
+    def _describe_clash(self, old: Registration, new: Registration) -> str:
+        return (
+            f"{self.name} has two overrides for {new.key!r} with priority {new.priority} and no condition:\n"
+            f"  {old.name} at {old.location}\n  {new.name} at {new.location}\n"
+            "Give one of them when= or another priority=, or pass override=True to replace the first."
+        )
+
+
+def _rank(each: Registration) -> tuple[object, ...]:
+    return -each.priority, each.name, each.location.package, each.location.file, each.location.line
+
+
+def _clash(old: Registration, new: Registration) -> bool:
+    return old.when is None and new.when is None and old.priority == new.priority
+
+
+def _is_displaced(old: Registration, new: Registration) -> bool:
+    """Say whether `override=True` removes `old`: it is a namesake, or would keep `new` from ever running."""
+    if old.name == new.name and new.name not in ("_", "<lambda>"):
+        return True
+    return old.when is None and new.when is None and old.priority >= new.priority
+
+
+def _is_rerun(old: Registration, new: Registration) -> bool:
+    """Say whether `new` is `old` registered again, by a reload, a cell run once more or a repeated call."""
+    if old.function is new.function and old.when is new.when and old.name == new.name:
+        return (
+            old._extra.keys() == new._extra.keys()
+            and all(value is new._extra[name] for name, value in old._extra.items())
+            or _clash(old, new)
+        )
+    if old.run.module != new.run.module:
+        return False
+    qualified_name = path_of(new.function)[1]
+    namesake = old.name == new.name and path_of(old.function) == path_of(new.function)
+    if old.run.spec is not new.run.spec:
+        return namesake or _clash(old, new)
+    # One name can stand for many functions: lambdas, `_`, and those that a factory makes.
+    distinctive = "<" not in qualified_name and qualified_name != "_"
+    if old.run.code is new.run.code:
+        return namesake and distinctive and old.location == new.location and _clash(old, new)
+    return namesake and (distinctive or old.location == new.location or _clash(old, new))
+
+
+_functions: dict[str, Any] = {}
+_definitions: dict[str, Registration] = {}
+_overrides: dict[str, Overrides] = {}
+
+
+def define(name: str, function: object, default: Registration) -> Overrides:
+    """Make `function` the one of this name, and return its overrides, with those that were waiting."""
+    with LOCK:
+        earlier, overrides = _definitions.get(name), overrides_of(name)
+        previous = _functions.get(name), earlier, overrides
+        if earlier is not None:
+            if not _is_redefinition(name, earlier, default):
+                raise RegistrationError(
+                    f"Two generic functions are named {name!r}:\n"
+                    f"  {earlier.name} at {earlier.location}\n  {default.name} at {default.location}\n"
+                    "Rename one, or change the first with its register or set_default."
+                )
+            overrides = Overrides(name, [each for each in overrides.ranked if _outlives(each, earlier)])
+        _functions[name], _definitions[name], _overrides[name] = function, default, overrides
+
+        def undo() -> None:
+            if earlier is None:
+                _functions.pop(name, None)
+                _definitions.pop(name, None)
+            else:
+                _functions[name], _definitions[name], _overrides[name] = previous[0], earlier, previous[2]
+
+        plugins.on_failure(undo)
+        if earlier is not None:
+            scope.invalidate()
+        return overrides
+
+
+def _is_redefinition(name: str, old: Registration, new: Registration) -> bool:
+    path = path_of(new.function)
+    if old.location.file == new.location.file and old.location.line == new.location.line:
+        return path_of(old.function)[1] == path[1]
+    return path_of(old.function) == path and (not path[1].endswith("<lambda>") or name == ".".join(path))
+
+
+def _outlives(registration: Registration, definition: Registration) -> bool:
+    """Say whether an override passes to the next definition: it does unless it is about to be run again."""
+    if registration.by_name:
+        return True
+    is_local = "<" in path_of(definition.function)[1]
+    return not is_local and registration.location.file != definition.location.file
+
+
+def overrides_of(name: str) -> Overrides:
+    """Return the overrides of the function of this name, which need not be defined yet."""
+    return _overrides.setdefault(name, Overrides(name))
+
+
+def defined(name: str) -> Any:
+    """Return the function of this name, or None."""
+    return _functions.get(name)
+
+
+def find(name: str) -> Any:
+    if not isinstance(name, str):
+        raise ArgumentError(f"A generic function is found by its name, a string, not by {name!r}.")
+    function = _functions.get(name)
+    if function is None:
+        waiting = name in _overrides and _overrides[name].ranked
+        note = " It has overrides, but the module that defines it has not been imported." if waiting else ""
+        hint = close_names(name, list(_functions))
+        raise UnknownNameError(f"There is no generic function named {name!r}.{note} {hint}")
+    return function

@@ -1,0 +1,76 @@
+"""Turns the text of a target into a dict of unchecked values, and back."""
+
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from genericfunc.errors import ArgumentError, TargetError
+
+_OPTION = re.compile(r"--?([^\W\d][\w.+-]*)(?:=(.*))?", re.DOTALL)
+
+
+def read_spec(spec: object) -> dict[str, Any]:
+    """Return a string, JSON or mapping as a dict. Its "kind" is the first word, which may be a tag."""
+    if isinstance(spec, Mapping):
+        return _without_repeats(spec.items())
+    if not isinstance(spec, str):
+        raise ArgumentError(f"A target is a string such as 'cuda -arch=sm_90' or a dict, not {spec!r}.")
+    return _read_json(spec) if spec.lstrip().startswith("{") else _read_words(spec)
+
+
+def write_spec(kind: str, values: Mapping[str, object]) -> str:
+    """Return the string that `read_spec` reads as this kind and these values."""
+    return " ".join([kind, *(f"-{name}={shlex.quote(_text(value))}" for name, value in values.items())])
+
+
+def spelling(option: str) -> str:
+    """Return the form in which option names are compared: `num-cores` is `num_cores`."""
+    return option.replace("-", "_")
+
+
+def _text(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(_text, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _read_json(text: str) -> dict[str, Any]:
+    import json
+
+    try:
+        config: dict[str, Any] = json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise TargetError(f"The target {text!r} is not valid JSON: {error}.") from None
+    return config
+
+
+def _read_words(text: str) -> dict[str, Any]:
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise TargetError(f"The target {text!r} cannot be read: {str(error).lower()}.") from None
+    if not words or words[0].startswith("-"):
+        raise TargetError(f"A target begins with its kind, as in 'cuda -arch=sm_90'; {text!r} has none.")
+    pairs: list[tuple[str, object]] = [("kind", words.pop(0))]
+    while words:
+        word = words.pop(0)
+        option = _OPTION.fullmatch(word)
+        if option is None:
+            raise TargetError(f"In the target {text!r}, {word!r} is not an option. Write -name=value.")
+        name, value = option.groups()
+        if value is None:
+            value = words.pop(0) if words and not _OPTION.fullmatch(words[0]) else True
+        pairs.append((name, value))
+    return _without_repeats(pairs)
+
+
+def _without_repeats(pairs: Iterable[tuple[object, object]]) -> dict[str, Any]:
+    config = {}
+    for name, value in pairs:
+        if not isinstance(name, str):
+            raise TargetError(f"The name of a target's option is a string, not {name!r}.")
+        if spelling(name) in config:
+            raise TargetError(f"The option -{name} is given twice.")
+        config[spelling(name)] = value
+    return config

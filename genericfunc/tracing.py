@@ -1,0 +1,42 @@
+"""Records of the generic calls made inside a `with trace():` block."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+
+from genericfunc import scope
+from genericfunc.target import Target
+
+
+@attrs.frozen
+class Call:
+    """One call of a generic function. `key` is None when the default ran."""
+
+    name: str
+    target: Target | None
+    key: str | None
+    implementation: Callable[..., Any]
+
+
+@contextmanager
+def trace() -> Iterator[list[Call]]:
+    """Collect a `Call` for each generic call that this thread or task begins inside the block."""
+    calls: list[Call] = []
+    scope.set_traces((*scope.active_traces(), calls))
+    try:
+        yield calls
+    finally:
+        scope.set_traces(tuple(other for other in scope.active_traces() if other is not calls))
+
+
+def is_tracing() -> bool:
+    """Say whether any trace is active. What `GenericFunc._bind` returns is cached apart for each answer."""
+    return bool(scope.active_traces())
+
+
+def record(call: Call) -> None:
+    """Append `call` to every active trace."""
+    for calls in scope.active_traces():
+        calls.append(call)
