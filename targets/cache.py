@@ -1,0 +1,268 @@
+"""Keeps compiled kernels, in memory and on disk, so that each is compiled once."""
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+import threading
+import time
+import warnings
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator
+from pathlib import Path
+
+import attrs
+
+from genericfunc import Error
+from targets import settings
+from targets.backend import Compiler
+
+MEMORY_BYTES = 32 << 20
+DISK_BYTES = 256 << 20
+
+# Each first digit of the key has an equal share of the disk, so a write weighs only a sixteenth of the files.
+_SHARES = 16
+# Charging small entries this much bounds the number of files too, and with it the cost of listing them.
+_LEAST_CHARGE = 16 << 10
+_ABANDONED_SECONDS = 3600
+_FORMAT = "genericfunc kernel 1"
+_CHECKSUM_BYTES = 32
+# Only files with such names are ever removed.
+_OURS = re.compile(r"[0-9a-f]{64}\.(kernel|[0-9a-f]{16}\.part)")
+
+
+class CacheError(Error, OSError):
+    """The disk cache could not be cleared."""
+
+
+class CacheWarning(RuntimeWarning):
+    """The disk cache cannot be used, so each process compiles its kernels again."""
+
+
+@attrs.frozen
+class Stats:
+    """What this process has asked of the kernel cache."""
+
+    compiles: int = 0
+    cache_hits: int = 0
+    """Kernels that were found in memory or on disk."""
+
+
+@attrs.frozen
+class Usage:
+    """What the disk cache holds."""
+
+    entries: int = 0
+    bytes: int = 0
+
+
+class _Memory:
+    """This process's most recent binaries, and the locks that make threads share one compile."""
+
+    def __init__(self) -> None:
+        self.binaries: OrderedDict[tuple[Path, str], bytes] = OrderedDict()
+        self.warned: set[Path] = set()
+        self.restart()
+
+    def restart(self) -> None:
+        """Also runs in a forked child, where the threads that held the locks no longer exist."""
+        self.lock = threading.Lock()
+        self.turns: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+        self.size = sum(map(len, self.binaries.values()))
+        self.compiles = self.hits = 0
+
+    def turn(self, key: str) -> threading.Lock:
+        with self.lock:
+            return self.turns.setdefault(key, threading.Lock())
+
+    def recall(self, folder: Path, key: str) -> bytes | None:
+        with self.lock:
+            binary = self.binaries.get((folder, key))
+            if binary is not None:
+                self.binaries.move_to_end((folder, key))
+            return binary
+
+    def keep(self, folder: Path, key: str, binary: bytes) -> None:
+        with self.lock:
+            self.binaries[folder, key] = binary
+            self.size += len(binary)
+            while self.size > MEMORY_BYTES:
+                self.size -= len(self.binaries.popitem(last=False)[1])
+
+    def count(self, *, compiles: int = 0, hits: int = 0) -> None:
+        with self.lock:
+            self.compiles += compiles
+            self.hits += hits
+
+    def forget(self) -> None:
+        with self.lock:
+            self.binaries.clear()
+            self.size = 0
+
+
+_memory = _Memory()
+os.register_at_fork(after_in_child=_memory.restart)
+
+
+def compiled(compiler: Compiler, source: str, *, counted: bool = True) -> bytes:
+    """What `compiler` makes of `source`. Support code passes ``counted=False`` to stay out of `stats`."""
+    # The repr keeps the fields apart, and is encodable whatever they hold.
+    key = hashlib.sha256(repr((_FORMAT, compiler.identity, source)).encode()).hexdigest()
+    folder = location()
+    with _memory.turn(key):
+        binary = _memory.recall(folder, key)
+        if binary is None and (binary := _read(folder, key)) is not None:
+            _memory.keep(folder, key, binary)
+        if binary is not None:
+            _memory.count(hits=counted)
+            return binary
+        binary = compiler.compile(source)
+        _memory.count(compiles=counted)
+        _memory.keep(folder, key, binary)
+    try:
+        _write(folder, key, binary)
+    except OSError as error:
+        _warn_once(folder, error)
+    return binary
+
+
+def stats() -> Stats:
+    """The counts so far. A forked child starts from zero."""
+    with _memory.lock:
+        return Stats(_memory.compiles, _memory.hits)
+
+
+def location() -> Path:
+    """The cache's folder, which may not exist yet. Kernels lie in its subfolder ``kernels``."""
+    return settings.cache_dir()
+
+
+def usage() -> Usage:
+    """The number and size of the entries on disk; nothing, if the folder is missing or unusable."""
+    try:
+        with _opened(location()) as kernels:
+            sizes = [status.st_size for name, status in _listing(kernels) if name.endswith(".kernel")]
+    except OSError:
+        return Usage()
+    return Usage(len(sizes), sum(sizes))
+
+
+def clear() -> None:
+    """Forgets every kernel, in memory and on disk. Other files in the folder stay."""
+    _memory.forget()
+    try:
+        with _opened(location()) as kernels:
+            for name, _ in _listing(kernels):
+                _remove(kernels, name)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except OSError as error:
+        raise CacheError(
+            f"The kernel cache in {location()} cannot be cleared: {error.strerror or error}. "
+            "Check the folder's owner and permissions, or set GENERICFUNC_CACHE_DIR to another."
+        ) from error
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+@contextlib.contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    """The folder of kernels as a descriptor, so that it cannot be swapped between the check and the use."""
+    kernels = os.open(folder / "kernels", os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        if not _is_private(os.fstat(kernels)):
+            raise PermissionError("another user owns its folder 'kernels' or can write there")
+        yield kernels
+    finally:
+        os.close(kernels)
+
+
+def _checksum(key: str, binary: bytes) -> bytes:
+    """Covers the key, so that a sound entry under another's name is a miss too."""
+    return hashlib.sha256(key.encode() + binary).digest()
+
+
+def _read(folder: Path, key: str) -> bytes | None:
+    try:
+        with _opened(folder) as kernels:
+            # Without O_NONBLOCK, a named pipe in the entry's place would hang the process.
+            entry = os.open(f"{key}.kernel", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=kernels)
+        try:
+            status = os.fstat(entry)
+            if not (stat.S_ISREG(status.st_mode) and _is_private(status)) or status.st_size > DISK_BYTES:
+                return None
+            content = os.read(entry, status.st_size)
+            with contextlib.suppress(OSError):
+                os.utime(entry)  # Eviction goes by this time. A read-only cache still serves.
+        finally:
+            os.close(entry)
+    except OSError:
+        return None
+    checksum, binary = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+    return binary if checksum == _checksum(key, binary) else None
+
+
+def _write(folder: Path, key: str, binary: bytes) -> None:
+    content = _checksum(key, binary) + binary
+    room = DISK_BYTES // _SHARES - max(len(content), _LEAST_CHARGE)
+    if room < 0:
+        return
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (folder / "kernels").mkdir(mode=0o700, exist_ok=True)
+    with _opened(folder) as kernels:
+        _evict(kernels, key[0], room)
+        part = f"{key}.{os.urandom(8).hex()}.part"
+        try:
+            # No fsync: what a power cut leaves half written fails its checksum.
+            with open(
+                os.open(part, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=kernels), "wb"
+            ) as file:
+                file.write(content)
+            with contextlib.suppress(FileNotFoundError):  # Another process has just cleared the cache.
+                os.replace(part, f"{key}.kernel", src_dir_fd=kernels, dst_dir_fd=kernels)
+        finally:
+            _remove(kernels, part)
+
+
+def _evict(kernels: int, digit: str, room: int) -> None:
+    """Keeps the most recently used entries of one share that fit in `room` bytes."""
+    for name, status in sorted(_listing(kernels, digit), key=lambda entry: -entry[1].st_mtime_ns):
+        if name.endswith(".kernel"):
+            room -= max(status.st_size, _LEAST_CHARGE)
+            if room < 0:
+                _remove(kernels, name)
+        elif time.time() - status.st_mtime > _ABANDONED_SECONDS:
+            _remove(kernels, name)
+
+
+def _listing(kernels: int, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
+    for name in os.listdir(kernels):
+        if name.startswith(prefix) and _OURS.fullmatch(name):
+            try:
+                status = os.stat(name, dir_fd=kernels, follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            if stat.S_ISREG(status.st_mode):
+                yield name, status
+
+
+def _remove(kernels: int, name: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(name, dir_fd=kernels)
+
+
+def _warn_once(folder: Path, error: OSError) -> None:
+    with _memory.lock:
+        if folder in _memory.warned:
+            return
+        _memory.warned.add(folder)
+    warnings.warn(
+        f"The kernel cache in {folder} cannot be used: {error.strerror or error}. Each process will compile "
+        "its kernels again. Set GENERICFUNC_CACHE_DIR to a folder that only you can write.",
+        CacheWarning,
+        stacklevel=3,
+    )

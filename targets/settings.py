@@ -1,0 +1,52 @@
+"""The environment variables that the library reads, each at the moment when it is asked for."""
+
+import os
+import shlex
+from pathlib import Path
+
+from genericfunc import Error
+
+MAX_THREADS = 1024
+"""The most threads that the CPU's pool has room for."""
+
+
+class SettingError(Error, ValueError):
+    """An environment variable holds something that cannot be used."""
+
+
+def cache_dir() -> Path:
+    """``GENERICFUNC_CACHE_DIR``, else the platform's cache folder for this user."""
+    if text := os.environ.get("GENERICFUNC_CACHE_DIR"):
+        return Path(os.path.expanduser(text)).absolute()
+    import platformdirs  # Slow to import, and only this default needs it.
+
+    return platformdirs.user_cache_path("genericfunc", appauthor=False)
+
+
+def num_threads() -> int | None:
+    """``GENERICFUNC_NUM_THREADS``; None if it is unset or blank."""
+    text = os.environ.get("GENERICFUNC_NUM_THREADS", "").strip()
+    if not text:
+        return None
+    try:
+        count = int(text)
+    except ValueError:
+        count = 0
+    if not 1 <= count <= MAX_THREADS:
+        raise SettingError(
+            f"GENERICFUNC_NUM_THREADS is {text!r}. Set it to a whole number from 1 to {MAX_THREADS}, "
+            "or unset it to use every core that this process may."
+        )
+    return count
+
+
+def c_compiler() -> tuple[str, ...]:
+    """``CC`` as a program and its arguments; empty if it is unset or blank."""
+    text = os.environ.get("CC", "")
+    try:
+        return tuple(shlex.split(text))
+    except ValueError as error:
+        raise SettingError(
+            f"CC is {text!r}, which cannot be split into words ({error}). "
+            "Set it to a C compiler and any arguments, such as 'clang' or 'ccache gcc', or unset it."
+        ) from None
