@@ -1,0 +1,28 @@
+"""The CPU back end: generated C, the system's compiler and a thread pool."""
+
+from genericfunc import Target, UnavailableError
+from targets.backend import Compiler, Facts, get_compiler, get_device, get_facts
+from targets.cpu import hardware
+from targets.cpu.device import HOST
+from targets.cpu.toolchain import CCompiler
+from targets.device import Device
+
+
+@get_facts.register("cpu", priority=-100)
+def cpu_facts(target: Target) -> Facts:
+    return hardware.facts(target)
+
+
+@get_compiler.register("cpu", priority=-100)
+def cpu_compiler(target: Target) -> Compiler:
+    return CCompiler(target)
+
+
+@get_device.register("cpu", priority=-100)
+def cpu_device(target: Target) -> Device:
+    if target.index:
+        raise UnavailableError(
+            f"The target '{target}' asks for another CPU, but all cores are one device. Drop -index."
+        )
+    hardware.check_runs_here(target)
+    return HOST

@@ -1,0 +1,2 @@
+parallel_for: int
+set_thread_count: int

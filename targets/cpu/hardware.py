@@ -1,0 +1,172 @@
+"""What is known of the CPU behind a target, and whether this machine can run its code."""
+
+import functools
+import math
+import os
+import platform
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from genericfunc import Target, UnavailableError
+from targets import settings
+from targets.backend import Facts
+from targets.cpu import toolchain
+
+# Each feature's macro, and its name in /proc/cpuinfo.
+_FEATURES = {
+    "sse4_1": ("__SSE4_1__", "sse4_1"),
+    "avx": ("__AVX__", "avx"),
+    "avx2": ("__AVX2__", "avx2"),
+    "fma": ("__FMA__", "fma"),
+    "f16c": ("__F16C__", "f16c"),
+    "avx512f": ("__AVX512F__", "avx512f"),
+    "avx512vl": ("__AVX512VL__", "avx512vl"),
+    "avx512bw": ("__AVX512BW__", "avx512bw"),
+    "avx512dq": ("__AVX512DQ__", "avx512dq"),
+    "avx512vnni": ("__AVX512VNNI__", "avx512_vnni"),
+    "avxvnni": ("__AVXVNNI__", "avx_vnni"),
+    "neon": ("__ARM_NEON", "asimd"),
+}
+# The instruction sets that a kernel can come to hold. Others that -mcpu implies, such as SGX, never appear.
+_INSTRUCTIONS = re.compile(
+    r"__(S?SSE\w*?|AVX\w*?|AMX\w*?|APX_F|FMA4?|F16C|XOP|TBM|BMI2?|LZCNT|POPCNT|MOVBE|GFNI)__"
+    r"|__ARM_FEATURE_(SVE2?|SME2?|DOTPROD|MATMUL_INT8|BF16|FP16_\w+|QRDMX|COMPLEX|SHA3|FRINT)"
+)
+_USUAL_CACHES = (32 << 10, 512 << 10, 8 << 20)
+
+
+def facts(target: Target) -> Facts:
+    """The facts of a ``cpu`` target. With no compiler, its features are the system's word for this CPU."""
+    features = _features(target)
+    named = target.attrs.get("mcpu") not in (None, "", "native")
+    here = not named and toolchain.architecture(target) == toolchain.architecture()
+    model = _description().get("model name") if here else target.attrs.get("mcpu")
+    return Facts(
+        model=target.attrs.get("model") or model or toolchain.architecture(target),
+        cores=target.attrs.get("num-cores") or usable_cores(),
+        vector_bytes=64 if "avx512f" in features else 32 if "avx" in features else 16,
+        cache_bytes=(_caches() if here else ()) or _USUAL_CACHES,
+        features=features,
+    )
+
+
+def check_runs_here(target: Target) -> None:
+    """Raises `UnavailableError` if the target's kernels could hold instructions that this CPU lacks."""
+    if toolchain.architecture(target) != toolchain.architecture():
+        lack = f"this machine is {toolchain.architecture()}"
+    elif missing := _missing_instructions(target):
+        lack = f"this CPU lacks {', '.join(sorted(missing))}"
+    else:
+        return
+    raise UnavailableError(
+        f"Kernels for the target '{target}' cannot run here: {lack}. They can still be compiled. "
+        "To run them, drop -mcpu, -mattr and -mtriple, and any -m option in CC."
+    )
+
+
+def usable_cores() -> int:
+    """``GENERICFUNC_NUM_THREADS``, else the cores that affinity and the container's quota allow."""
+    if count := settings.num_threads():
+        return count
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(count, container_cores() or count, settings.MAX_THREADS)
+
+
+@functools.cache
+def container_cores(process: Path = Path("/proc/self")) -> int | None:
+    """The tightest CPU quota of the process's control groups and their parents, rounded up."""
+    quotas = []
+    for folder in _control_groups(process):
+        words = _text(folder / "cpu.max").split() or [
+            _text(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        ]
+        # No limit is spelled "max" or "-1".
+        if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
+            quotas.append(math.ceil(int(words[0]) / int(words[1])))
+    return min(quotas, default=None)
+
+
+def _control_groups(process: Path) -> Iterator[Path]:
+    groups = {
+        "cgroup" if controllers else "cgroup2": Path(path)
+        for controllers, path in re.findall(r"^\d+:([^:\n]*):(.*)$", _text(process / "cgroup"), re.MULTILINE)
+        if not controllers or "cpu" in controllers.split(",")
+    }
+    mounts = re.findall(
+        r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", _text(process / "mountinfo"), re.MULTILINE
+    )
+    for root, mount, version, options in mounts:
+        if version in groups and (version == "cgroup2" or "cpu" in options.split(",")):
+            # A container sees only part of the tree, and its own group may be the top of that.
+            group = groups[version]
+            inside = group.relative_to(root) if group.is_relative_to(root) else Path()
+            yield from (mount / part for part in (inside, *inside.parents))
+
+
+def _features(target: Target) -> frozenset[str]:
+    try:
+        macros = toolchain.CCompiler(target).macros
+    except toolchain.NoCompilerError:
+        return _features_without_compiler(target)
+    return frozenset(name for name, (macro, _) in _FEATURES.items() if macro in macros)
+
+
+def _features_without_compiler(target: Target) -> frozenset[str]:
+    family = toolchain.architecture(target)
+    features = {"neon"} if family == "aarch64" else set()
+    if family == toolchain.architecture() and target.attrs.get("mcpu") in (None, "", "native"):
+        features |= _system_features()
+    for name, on in toolchain.feature_switches(target):
+        (features.add if on else features.discard)(name.replace(".", "_"))
+    return frozenset(features & _FEATURES.keys())
+
+
+def _system_features() -> set[str]:
+    flags = (_description().get("flags") or _description().get("Features", "")).split()
+    found = {name for name, (_, flag) in _FEATURES.items() if flag in flags}
+    return found | {"neon"} if toolchain.architecture() == "aarch64" else found
+
+
+def _missing_instructions(target: Target) -> set[str]:
+    chosen = target.attrs.get("mcpu") or target.attrs.get("mattr")
+    if not chosen and not any(word.startswith("-m") for word in settings.c_compiler()):
+        return set()
+    try:
+        extra = toolchain.CCompiler(target).macros.keys() - toolchain.native_macros().keys()
+    except toolchain.NoCompilerError:
+        return set(_features_without_compiler(target) - _system_features())
+    return {(match[1] or match[2]).lower() for match in map(_INSTRUCTIONS.fullmatch, extra) if match}
+
+
+@functools.cache
+def _description() -> Mapping[str, str]:
+    """The first processor's part of /proc/cpuinfo. The rest is the same, and slow on a large machine."""
+    fields = {"model name": platform.machine()}
+    try:
+        with open("/proc/cpuinfo", errors="replace") as lines:
+            for line in lines:
+                if not line.strip():
+                    break
+                name, _, value = line.partition(":")
+                fields[name.strip()] = value.strip()
+    except OSError:
+        pass
+    return fields
+
+
+@functools.cache
+def _caches() -> tuple[int, ...]:
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        size = re.fullmatch(r"([1-9]\d*)K\n", _text(folder / "size"))
+        if size and _text(folder / "type").strip() != "Instruction":
+            sizes[_text(folder / "level")] = int(size[1]) << 10
+    return tuple(sizes[level] for level in sorted(sizes))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""

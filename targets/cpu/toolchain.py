@@ -1,0 +1,284 @@
+"""Finds the system's C compiler, spells a target's options for it, and runs it."""
+
+import functools
+import hashlib
+import importlib.util
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import types
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from genericfunc import Target, UnavailableError
+from targets import settings
+from targets.backend import Compiler, ask, get_facts
+from targets.errors import CompileError
+
+if TYPE_CHECKING:
+    from schedules.lowering.loops import Program
+
+FLAGS = (
+    "-O2",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fwrapv",
+    "-fno-strict-aliasing",
+    "-shared",
+    "-fPIC",
+    "-pipe",
+    "-Werror=implicit-function-declaration",
+)
+
+_CURE = (
+    "Install gcc or clang, or run `pip install 'genericfunc[cc]'`; "
+    "or set CC to a compiler that is not on the PATH."
+)
+_MESSAGE_LINES = 20
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*")
+_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
+# LLVM's names, where gcc or zig knows only another.
+_X86_CPUS = {
+    "generic": "x86-64",
+    "corei7": "nehalem",
+    "corei7-avx": "sandybridge",
+    "core-avx-i": "ivybridge",
+    "core-avx2": "haswell",
+    "skx": "skylake-avx512",
+}
+_X86_FEATURES = {"sse4_1": "sse4.1", "sse4_2": "sse4.2"}
+_ARM_FEATURES = {"neon": "simd", "fullfp16": "fp16"}
+
+
+class NoCompilerError(UnavailableError):
+    """This machine has no C compiler that runs."""
+
+
+class CCompiler(Compiler):
+    """The C compiler of one ``cpu`` target. ``pthreads=True`` is for code that starts threads itself."""
+
+    def __init__(self, target: Target, *, pthreads: bool = False) -> None:
+        self.target = target
+        self.command = find_compiler()
+        self.machine_flags = _machine_flags(self.command, target)
+        self.macros = predefined_macros(self.command, self.machine_flags)
+        self._links = (("-pthread", "-lm"),) if pthreads else _links(self.command, self.macros)
+        # The macros hold the compiler's version and the instruction sets that `native` stands for.
+        self.identity = shlex.join(
+            (
+                *self.command,
+                *FLAGS,
+                *self.machine_flags,
+                *self._links[0],
+                _fingerprint(self.command, self.machine_flags),
+            )
+        )
+
+    def generate(self, program: "Program") -> str:
+        from targets.cpu.dialect import generate
+
+        return generate(program, ask(get_facts, self.target), self.target.attrs.get("num-cores") or 0)
+
+    def compile(self, source: str) -> bytes:
+        try:
+            with tempfile.TemporaryDirectory(prefix="genericfunc-") as folder:
+                code, library = Path(folder, "kernel.c"), Path(folder, "kernel.so")
+                code.write_bytes(source.encode(errors="backslashreplace"))
+                for link in self._links:
+                    arguments = (*FLAGS, *self.machine_flags, str(code), "-o", str(library), *link)
+                    result = _run(self.command, arguments)
+                    if result.returncode == 0:
+                        return library.read_bytes()
+                message = _message(result).replace(folder + os.sep, "")
+        except OSError as error:
+            raise CompileError(
+                f"The C compiler's temporary files could not be made: {error}. "
+                "Set TMPDIR to a writable folder with free space."
+            ) from error
+        raise CompileError(f"{shlex.join(self.command)} could not compile the kernel:\n{message}")
+
+
+def find_compiler() -> tuple[str, ...]:
+    """The command that compiles C: ``CC``, else the first of cc, gcc, clang and ziglang."""
+    return _find_compiler(settings.c_compiler(), tuple(os.get_exec_path()))
+
+
+@functools.cache
+def _find_compiler(chosen: tuple[str, ...], folders: tuple[str, ...]) -> tuple[str, ...]:
+    path = os.pathsep.join(folders)
+    if chosen:
+        if program := shutil.which(chosen[0], path=path):
+            return (os.path.abspath(program), *chosen[1:])
+        raise NoCompilerError(
+            f"CC names {chosen[0]!r}, and there is no such program. "
+            "Set CC to a C compiler, or unset it to use cc, gcc or clang."
+        )
+    for name in ("cc", "gcc", "clang"):
+        if program := shutil.which(name, path=path):
+            return (os.path.abspath(program),)
+    if importlib.util.find_spec("ziglang"):
+        return (sys.executable, "-m", "ziglang", "cc")
+    raise NoCompilerError(f"CPU kernels need a C compiler, and cc, gcc and clang are all missing. {_CURE}")
+
+
+@functools.cache
+def predefined_macros(command: tuple[str, ...], flags: tuple[str, ...]) -> Mapping[str, str]:
+    """What the compiler says of itself and of the machine that `flags` describe."""
+    result = _run(command, (*flags, "-dM", "-E", "-x", "c", os.devnull))
+    macros = dict(re.findall(r"^#define (\w+) (.*)$", result.stdout, re.MULTILINE))
+    if result.returncode == 0 and "__GNUC__" in macros:
+        return types.MappingProxyType(macros)
+    if not flags:
+        raise NoCompilerError(
+            f"{shlex.join(command)} does not work as a C compiler of gcc's or clang's kind:\n"
+            f"{_message(result)}\n{_CURE}"
+        )
+    predefined_macros(command, ())  # Blames the compiler, if it fails with no options too.
+    raise CompileError(
+        f"{shlex.join(command)} refuses {shlex.join(flags)}. "
+        f"Check the target's -mcpu, -mattr and -mtriple.\n{_message(result)}"
+    )
+
+
+def native_macros() -> Mapping[str, str]:
+    """The macros for this very CPU, whatever machine options ``CC`` itself holds."""
+    command = find_compiler()
+    if not _is_zig(command):
+        command = tuple(word for word in command if word == "-m" or not word.startswith("-m"))
+    return predefined_macros(command, _native_flags(command))
+
+
+def architecture(target: Target | None = None) -> str:
+    """That of the target's ``-mtriple``, else this machine's, such as ``x86_64`` or ``aarch64``."""
+    triple = target.attrs.get("mtriple") if target is not None else None
+    name = (triple.partition("-")[0] if triple else platform.machine()).lower()
+    return _ARCHITECTURES.get(name, name)
+
+
+def feature_switches(target: Target) -> list[tuple[str, bool]]:
+    """The target's ``-mattr``: each feature, and whether it is turned on."""
+    return [
+        (_checked("mattr", word[1:] if word.startswith(("+", "-")) else word), not word.startswith("-"))
+        for word in target.attrs.get("mattr") or ()
+    ]
+
+
+def _checked(option: str, name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise CompileError(
+            f"-{option} holds {name!r}, which is not a name. Use letters, digits, '.', '_' and '-', as in "
+            "-mcpu=skylake-avx512, -mattr=+avx2,-fma or -mtriple=aarch64-linux-gnu."
+        )
+    return name
+
+
+def _is_zig(command: Sequence[str]) -> bool:
+    return any(os.path.basename(word) in ("zig", "ziglang") for word in command)
+
+
+def _machine_flags(command: tuple[str, ...], target: Target) -> tuple[str, ...]:
+    cpu, triple = (
+        _checked(option, name) if (name := target.attrs.get(option)) else "" for option in ("mcpu", "mtriple")
+    )
+    switches = feature_switches(target)
+    family = architecture(target)
+    flags = _triple_flags(command, triple, family) if triple else ()
+    if not cpu and family == architecture():
+        if not switches:
+            return (*flags, *_native_flags(command))
+        cpu = "native"
+    if family == "x86_64":
+        cpu = _X86_CPUS.get(cpu, cpu)
+        switches = [(_X86_FEATURES.get(name, name), on) for name, on in switches]
+    if _is_zig(command):
+        names = "".join(("+" if on else "-") + re.sub("[.-]", "_", name) for name, on in switches)
+        return (*flags, f"-mcpu={cpu.replace('-', '_') or 'baseline'}{names}")
+    if family == "aarch64":
+        return (*flags, _arm_flag(cpu, switches))
+    if cpu:
+        flags = (*flags, f"-march={cpu}" if family == "x86_64" else f"-mcpu={cpu}")
+    return (*flags, *(f"-m{name}" if on else f"-mno-{name}" for name, on in switches))
+
+
+@functools.cache
+def _native_flags(command: tuple[str, ...]) -> tuple[str, ...]:
+    flags = ("-march=native" if architecture() == "x86_64" else "-mcpu=native",)
+    try:
+        predefined_macros(command, flags)
+    except CompileError:
+        return ()  # Some compilers cannot detect the CPU; their baseline still runs on it.
+    return flags
+
+
+def _arm_flag(cpu: str, switches: list[tuple[str, bool]]) -> str:
+    """On Arm, features are suffixes of one flag, and LLVM counts the version (``v8.2a``) among them."""
+    base, suffixes = f"-mcpu={cpu}" if cpu else "-march=armv8-a", ""
+    for name, on in switches:
+        if version := re.fullmatch(r"(v[\d.]+)a", name):
+            base = f"-march=arm{version[1]}-a" if on and cpu in ("", "generic") else base
+        else:
+            suffixes += ("+" if on else "+no") + _ARM_FEATURES.get(name, name)
+    return base + suffixes
+
+
+def _triple_flags(command: tuple[str, ...], triple: str, family: str) -> tuple[str, ...]:
+    if _is_zig(command):
+        parts = [part for part in triple.split("-")[1:] if part not in ("unknown", "pc", "apple")]
+        return ("-target", "-".join((family, *parts)).replace("darwin", "macos"))
+    macros = predefined_macros(command, ())
+    if "__clang__" in macros:
+        return (f"--target={triple}",)
+    if f"__{family}__" in macros and ("linux" in triple) == ("__linux__" in macros):
+        return ()
+    raise CompileError(
+        f"{shlex.join(command)} cannot compile for -mtriple={triple}: each gcc serves one kind of machine. "
+        f"Set CC to clang, or to a cross compiler such as {triple}-gcc."
+    )
+
+
+def _links(command: tuple[str, ...], macros: Mapping[str, str]) -> tuple[tuple[str, ...], ...]:
+    """The ways to link, quickest first."""
+    usual = ("-lm",)
+    if "__linux__" not in macros or _is_zig(command):
+        return (usual,)
+    # Reading libc and the start files is a third of a small compile. A kernel has nothing to start,
+    # and the process that loads it supplies libc; but it may not have libm where kernels can see it.
+    quick = ("-nostdlib", "-lm", "-lgcc")
+    return (quick if "__clang__" in macros else (*quick, "-fno-use-linker-plugin"), usual)
+
+
+@functools.cache
+def _fingerprint(command: tuple[str, ...], flags: tuple[str, ...]) -> str:
+    try:
+        # A home folder may be shared with machines whose libm is older.
+        libc = os.confstr("CS_GNU_LIBC_VERSION")
+    except (ValueError, OSError):
+        libc = None
+    return hashlib.sha256(
+        repr((libc, sorted(predefined_macros(command, flags).items()))).encode()
+    ).hexdigest()
+
+
+def _run(command: Sequence[str], arguments: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            (*command, *arguments), stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise NoCompilerError(f"{shlex.join(command)} could not be started: {error}. {_CURE}") from error
+
+
+def _message(result: subprocess.CompletedProcess[str]) -> str:
+    lines = result.stderr.strip().splitlines() or [
+        f"It printed no message; its status was {result.returncode}."
+    ]
+    # Warnings may come first, and must not push the error out of sight.
+    first = next((number for number, line in enumerate(lines) if "error:" in line), 0)
+    start = max(0, min(first, len(lines) - _MESSAGE_LINES))
+    return "\n".join(lines[start : start + _MESSAGE_LINES])
