@@ -1,0 +1,93 @@
+import os
+
+import pytest
+
+from genericfunc import Target, UnavailableError
+from targets.backend import ask, get_device, get_facts
+from targets.cpu import hardware, toolchain
+from targets.cpu.device import HOST
+
+on_x86 = pytest.mark.skipif(toolchain.architecture() != "x86_64", reason="needs an x86-64 machine")
+on_linux = pytest.mark.skipif(not os.path.exists("/proc/cpuinfo"), reason="needs Linux")
+
+HASWELL = {"sse4_1", "avx", "avx2", "fma", "f16c"}
+
+
+def facts(options=""):
+    return ask(get_facts, Target(f"cpu {options}"))
+
+
+@pytest.mark.parametrize(
+    ("options", "features", "vector_bytes"),
+    [
+        ("-mcpu=x86-64", set(), 16),
+        ("-mcpu=core-avx2", HASWELL, 32),
+        ("-mcpu=core-avx2 -mattr=-fma", HASWELL - {"fma"}, 32),
+        ("-mcpu=skylake-avx512", HASWELL | {"avx512f", "avx512vl", "avx512bw", "avx512dq"}, 64),
+    ],
+)
+@on_x86
+def test_features_and_width_follow_the_options(options, features, vector_bytes):
+    assert (facts(options).features, facts(options).vector_bytes) == (features, vector_bytes)
+
+
+@on_linux
+def test_with_no_compiler_the_facts_and_the_device_are_still_there(monkeypatch):
+    with_compiler = facts()
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert facts() == with_compiler
+    assert facts().model and len(facts().cache_bytes) >= 2
+    assert facts("-mtriple=aarch64-linux-gnu").features == {"neon"}
+    assert ask(get_device, Target("cpu")) is HOST
+
+
+def test_cores_come_from_the_option_then_the_variable_then_affinity_and_quota(monkeypatch):
+    monkeypatch.setenv("GENERICFUNC_NUM_THREADS", "5")
+    assert (facts("-num-cores=3").cores, facts().cores) == (3, 5)
+    monkeypatch.delenv("GENERICFUNC_NUM_THREADS")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(6)), raising=False)
+    for quota, cores in [(None, 6), (4, 4), (8, 6)]:
+        monkeypatch.setattr(hardware, "container_cores", lambda quota=quota: quota)
+        assert facts().cores == cores
+
+
+V1 = {"cpu.cfs_quota_us": "300000\n", "cpu.cfs_period_us": "100000\n"}
+
+
+@pytest.mark.parametrize(
+    ("group", "root", "system", "files", "cores"),
+    [
+        ("0::/", "/", "cgroup2 none rw", {"cpu.max": "150000 100000\n"}, 2),
+        ("0::/", "/", "cgroup2 none rw", {"cpu.max": "max 100000\n"}, None),
+        ("0::/a/b", "/", "cgroup2 none rw", {"a/cpu.max": "50 100\n", "a/b/cpu.max": "400 100\n"}, 1),
+        ("2:cpuset:/x\n1:cpu,cpuacct:/docker/1", "/docker/1", "cgroup cgroup rw,cpu,cpuacct", V1, 3),
+        ("1:cpu:/", "/", "cgroup cgroup rw,cpu", V1 | {"cpu.cfs_quota_us": "-1\n"}, None),
+    ],
+)
+def test_a_containers_quota_is_read_from_either_version(tmp_path, group, root, system, files, cores):
+    mount = tmp_path / "mount"
+    (tmp_path / "cgroup").write_text(f"{group}\n")
+    (tmp_path / "mountinfo").write_text(f"30 20 0:26 {root} {mount} rw shared:4 - {system}\n")
+    for name, text in files.items():
+        (mount / name).parent.mkdir(parents=True, exist_ok=True)
+        (mount / name).write_text(text)
+    assert hardware.container_cores(tmp_path) == cores
+
+
+@on_x86
+def test_instructions_that_this_cpu_lacks_are_refused_before_anything_runs(monkeypatch):
+    assert ask(get_device, Target("cpu -mcpu=x86-64")) is HOST
+    # No processor has both AMD's XOP and AVX-512.
+    with pytest.raises(UnavailableError, match=r"this CPU lacks .*(xop|avx512f)"):
+        ask(get_device, Target("cpu -mattr=+xop,+avx512f"))
+    monkeypatch.setenv("CC", f"{' '.join(toolchain.find_compiler())} -mxop -mavx512f")
+    with pytest.raises(UnavailableError, match="this CPU lacks"):
+        ask(get_device, Target("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [("-mtriple=s390x-linux-gnu", "this machine is"), ("-index=1", "one device")]
+)
+def test_another_machine_is_refused(options, cause):
+    with pytest.raises(UnavailableError, match=cause):
+        ask(get_device, Target(f"cpu {options}"))
