@@ -1,0 +1,24 @@
+"""The OpenCL compiler, which stops at source: only a device's own driver can take it further."""
+
+from typing import TYPE_CHECKING
+
+from genericfunc import Target
+from targets.backend import Compiler, ask, get_facts
+
+if TYPE_CHECKING:
+    from schedules.lowering.loops import Program
+
+
+class OpenCLCompiler(Compiler):
+    identity = "OpenCL C 1.2 source"
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def generate(self, program: "Program") -> str:
+        from targets.opencl import dialect
+
+        return dialect.generate(program, ask(get_facts, self._target))
+
+    def compile(self, source: str) -> bytes:
+        return source.encode()

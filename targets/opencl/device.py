@@ -1,0 +1,273 @@
+"""An OpenCL device in one context, ours or the user's, through PyOpenCL."""
+
+import contextlib
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyopencl as cl
+from pyopencl.array import Array
+
+from genericfunc import Error, Target, UnavailableError
+from targets.device import Device, View
+from targets.errors import CompileError, DeviceError
+from targets.opencl import drivers, kernels
+from targets.opencl.queues import Memory, Queue
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """The device has no room for an array."""
+
+
+class _Scope(threading.local):
+    """What the innermost `ordered` of this thread has set."""
+
+    queue: Queue | None = None
+    arrays: list[Any] | None = None
+    """Those that get an event on leaving."""
+
+
+class OpenCLDevice(Device):
+    # A user can queue work on a wrapped array anywhere, leave no event, and drop the array. Only the driver
+    # knows when that work ends, and it keeps a released buffer until then.
+    pool_bytes = 0
+
+    def __init__(self, context: Any, handle: Any, *, name: str, index: int) -> None:
+        self.name = name
+        self.target = Target(f"opencl -index={index}" if index else "opencl")
+        self.context = context
+        self.handle = handle
+        self._own_queue = Queue(cl.CommandQueue(context, handle))
+        self._scope = _Scope()
+        # Held while a command is queued, and never while one is waited for.
+        self._lock = threading.RLock()
+        self._pending: dict[int, Any] = {}
+        """The event of our last work on each of the user's queues."""
+
+    @property
+    def _queue(self) -> Queue:
+        drivers.refuse_after_fork()
+        return self._scope.queue or self._own_queue
+
+    def allocate(self, nbytes: int) -> Memory:
+        drivers.refuse_after_fork()
+        if nbytes > self.handle.max_mem_alloc_size:
+            raise OutOfMemoryError(
+                f"An array of {nbytes:,} bytes does not fit on {self.name}, "
+                f"which allows {self.handle.max_mem_alloc_size:,} in one buffer."
+            )
+        try:
+            return Memory(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes))
+        except cl.Error as error:
+            raise self._failure(f"allocate {nbytes:,} bytes", error) from error
+
+    def copy_in(self, buffer: Memory, data: npt.NDArray[np.uint8], *, offset: int = 0) -> None:
+        self._copy(buffer, buffer.handle, data, dst_offset=offset)
+
+    def copy_out(self, data: npt.NDArray[np.uint8], buffer: Memory, *, offset: int = 0) -> None:
+        self._copy(buffer, data, buffer.handle, src_offset=offset)
+
+    def _copy(self, memory: Memory, destination: Any, source: Any, **offset: int) -> None:
+        queue = self._queue
+        try:
+            with self._lock:
+                queue.claim(memory)
+                queue.fence()
+                done = cl.enqueue_copy(queue.handle, destination, source, is_blocking=False, **offset)
+            done.wait()
+        except cl.Error as error:
+            raise self._failure("copy an array", error) from error
+
+    def load(self, binary: bytes, names: Sequence[str]) -> Sequence[kernels.Kernel]:
+        drivers.refuse_after_fork()
+        try:
+            return kernels.build(self.context, self.handle, binary.decode(), names)
+        except CompileError:
+            # A machine's only device was not probed, so the source may not be at fault.
+            if (fault := drivers.why_broken(self.handle)) is None:
+                raise
+            raise UnavailableError(
+                f"{self.name} cannot build any kernel. {drivers.INSTALL_DRIVER}\n{fault}"
+            ) from None
+
+    def launch(
+        self,
+        kernel: kernels.Kernel,
+        arguments: Sequence[View | np.generic],
+        *,
+        grid: tuple[int, int, int] = (1, 1, 1),
+        block: tuple[int, int, int] = (1, 1, 1),
+    ) -> None:
+        queue = self._queue
+        try:
+            with self._lock:
+                for argument in arguments:
+                    if isinstance(argument, View):
+                        queue.claim(argument.buffer)
+                queue.fence()
+                kernel.enqueue(queue.handle, arguments, grid, block)
+                queue.fence()
+        except cl.Error as error:
+            raise self._failure(f"launch {kernel.name!r} on {grid} blocks of {block}", error) from error
+
+    def synchronize(self) -> None:
+        try:
+            for queue in {self._queue, self._own_queue}:
+                queue.handle.finish()
+            for event in list(self._pending.values()):
+                event.command_queue.finish()
+        except cl.Error as error:
+            raise self._failure("finish its work", error) from error
+
+    def wrap(self, view: View) -> Any:
+        queue, memory = self._queue, view.buffer
+        with self._lock:
+            queue.claim(memory)
+            if memory.array is None:
+                memory.array = Array(self.context, (0,), np.uint8)
+        # Slices and views hold nothing of their base but its buffer, so a second handle carries the owner.
+        data = None
+        if memory.handle is not None:
+            data = cl.Buffer.from_int_ptr(memory.handle.int_ptr, retain=True)
+            data.keeps_alive = (view.owner, memory)
+        itemsize = view.dtype.itemsize
+        array = Array(
+            None,
+            view.shape,
+            view.dtype,
+            data=data,
+            offset=view.offset * itemsize,
+            strides=tuple(stride * itemsize for stride in view.strides),
+            events=memory.array.events,
+            # Checking a shape takes the constructor many times as long as a launch.
+            _fast=True,
+            _size=view.size,
+            _context=self.context,
+            _queue=queue.handle,
+        )
+        queue.lead([array])
+        if self._scope.arrays is not None:
+            self._scope.arrays.append(array)
+        return array
+
+    def unwrap(self, array: Any) -> View | None:
+        if not isinstance(array, Array):
+            return super().unwrap(array)
+        if array.context != self.context or (array.queue is not None and array.queue.device != self.handle):
+            return None
+        handle: Any = array.base_data
+        itemsize = array.dtype.itemsize
+        if handle is not None and not isinstance(handle, cl.MemoryObjectHolder):
+            raise DeviceError(
+                "This PyOpenCL array lies in shared virtual memory, which is not supported. "
+                "Allocate it in a buffer, as PyOpenCL does by default."
+            )
+        if array.offset % itemsize or any(stride % itemsize for stride in array.strides):
+            raise DeviceError(
+                f"This PyOpenCL array's offset ({array.offset}) and strides {array.strides} are not whole "
+                f"numbers of its {itemsize}-byte elements, so a kernel cannot address them."
+            )
+        view = View(
+            self,
+            Memory(handle, array=array),
+            tuple(map(int, array.shape)),
+            array.dtype,
+            tuple(int(stride) // itemsize for stride in array.strides),
+            int(array.offset) // itemsize,
+            owner=array,
+            readonly=handle is not None and bool(handle.flags & cl.mem_flags.READ_ONLY),
+        )
+        first, end = view.span
+        if handle is not None and first != end and (first < 0 or end * itemsize > handle.size):
+            raise DeviceError(
+                f"This PyOpenCL array reaches from byte {first * itemsize} to byte {end * itemsize}, "
+                f"outside its buffer of {handle.size} bytes."
+            )
+        return view
+
+    def locate(self, view: View) -> tuple[Hashable, int]:
+        handle = view.buffer.handle
+        if handle is None:
+            return id(view.buffer), 0
+        parent = handle.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
+        if parent is None:
+            return handle.int_ptr, 0
+        return parent.int_ptr, handle.get_info(cl.mem_info.OFFSET)
+
+    @contextlib.contextmanager
+    def ordered(self, views: Sequence[View]) -> Iterator[None]:
+        queue, scope = self._queue, self._scope
+        arrays = [view.buffer.array for view in views if view.buffer.array is not None]
+        theirs = next((array.queue for array in arrays if array.queue is not None), None)
+        if theirs is not None and theirs != queue.handle:
+            queue = Queue(theirs)
+        if arrays:
+            queue.follow(arrays)
+        enclosing = scope.queue, scope.arrays
+        scope.queue, scope.arrays = queue, arrays
+        try:
+            yield
+        finally:
+            scope.queue, scope.arrays = enclosing
+            if arrays:
+                self._remember(queue, queue.lead(arrays))
+
+    def _remember(self, queue: Queue, event: Any) -> None:
+        key = queue.handle.int_ptr
+        with self._lock:
+            # An event keeps its queue alive, so those that are over go whenever a new queue comes.
+            if key not in self._pending:
+                over = cl.command_execution_status.COMPLETE
+                self._pending = {
+                    other: last
+                    for other, last in self._pending.items()
+                    if last.command_execution_status > over
+                }
+            self._pending[key] = event
+
+    def stream(self) -> Hashable:
+        return int(self._queue.handle.int_ptr)
+
+    def _failure(self, action: str, error: Exception) -> Error:
+        # Most drivers find room for a buffer at its first use, so any command can run out of memory.
+        kind = OutOfMemoryError if isinstance(error, cl.MemoryError) else DeviceError
+        return kind(f"{self.name} could not {action}: {error}")
+
+
+_registry_lock = threading.Lock()
+_by_index: dict[int, OpenCLDevice] = {}
+_by_handles: dict[tuple[int, int], OpenCLDevice] = {}
+
+
+def device_at(index: int) -> OpenCLDevice:
+    """The device of ``-index``, in a context of our own."""
+    drivers.refuse_after_fork()
+    with _registry_lock:
+        if index not in _by_index:
+            hardware = drivers.hardware_at(index)
+            try:
+                context = cl.Context([hardware.handle])
+                device = OpenCLDevice(context, hardware.handle, name=f"opencl:{index}", index=index)
+            except cl.Error as error:
+                raise UnavailableError(
+                    f"The OpenCL device {hardware.description} did not start ({error}). "
+                    f"{drivers.INSTALL_DRIVER}"
+                ) from error
+            _by_index[index] = _by_handles[context.int_ptr, hardware.handle.int_ptr] = device
+        return _by_index[index]
+
+
+def device_of(array: Any) -> OpenCLDevice:
+    """The device of a `pyopencl.array.Array`: its queue's, in its own context."""
+    drivers.refuse_after_fork()
+    context = array.context
+    handle = context.devices[0] if array.queue is None else array.queue.device
+    key = context.int_ptr, handle.int_ptr
+    with _registry_lock:
+        if key not in _by_handles:
+            index = drivers.index_of(handle)
+            name = f"opencl:{index} (context {context.int_ptr:#x})"
+            _by_handles[key] = OpenCLDevice(context, handle, name=name, index=index)
+        return _by_handles[key]

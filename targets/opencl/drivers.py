@@ -1,0 +1,171 @@
+"""Finds the OpenCL devices that work on this machine, and puts them in the order that ``-index`` counts."""
+
+import os
+import threading
+from typing import Any
+
+import attrs
+
+from genericfunc import Target, UnavailableError
+from targets.backend import Facts
+from targets.errors import CompileError, DeviceError
+
+INSTALL_DRIVER = (
+    "Install your GPU vendor's OpenCL driver or, to run on the CPU, PoCL "
+    "(on Debian and Ubuntu: apt install pocl-opencl-icd)."
+)
+_LIMITS = ("max_num_threads", "thread_warp_size", "max_shared_memory_per_block")
+
+
+@attrs.frozen
+class Hardware:
+    """A `pyopencl.Device`, with what is known of it. Reading these fields never calls the driver."""
+
+    handle: Any
+    description: str
+    facts: Facts
+
+
+_lock = threading.Lock()
+_found: tuple[Hardware, ...] = ()
+_started = False
+_forked = False
+
+
+def _after_fork() -> None:
+    global _forked, _lock
+    _forked = _started
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def refuse_after_fork() -> None:
+    """A driver's threads do not survive a fork, so a child that queued work would wait for ever."""
+    if _forked:
+        raise UnavailableError(
+            "OpenCL was started before this process was forked, and its drivers do not survive a fork. "
+            "Start workers with multiprocessing.get_context('spawn'), or first use OpenCL after the fork."
+        )
+
+
+def working_hardware() -> tuple[Hardware, ...]:
+    """GPUs, then accelerators, then CPUs, then the simulator. Never empty: it raises instead."""
+    global _found
+    with _lock:
+        _found = _found or _discover()
+        return _found
+
+
+def hardware_at(index: int) -> Hardware:
+    found = working_hardware()
+    if not 0 <= index < len(found):
+        choices = "".join(f"\n  -index={at}: {hardware.description}" for at, hardware in enumerate(found))
+        raise UnavailableError(f"There is no OpenCL device with -index={index}. The devices are:{choices}")
+    return found[index]
+
+
+def index_of(handle: Any) -> int:
+    """The ``-index`` of a `pyopencl.Device`, or of the one that it is a partition of."""
+    for index, hardware in enumerate(working_hardware()):
+        if hardware.handle == handle:
+            return index
+    if handle.parent_device is not None:
+        return index_of(handle.parent_device)
+    raise UnavailableError(f"The OpenCL device {_describe(handle)} cannot build kernels. {INSTALL_DRIVER}")
+
+
+def facts(target: Target) -> Facts:
+    """From the target's options, else from its device, else from its kind's defaults."""
+    try:
+        known = hardware_at(target.index or 0).facts
+    except UnavailableError:
+        known = Facts(features=frozenset({"fp64"}), **{name: target.attrs[name] for name in _LIMITS})
+    asked = {name: target.options[name] for name in ("model", *_LIMITS) if name in target.options}
+    return attrs.evolve(known, **asked)
+
+
+def why_broken(handle: Any) -> str | None:
+    """Why a device cannot build even a trivial kernel, as when its LLVM does not know this CPU."""
+    import pyopencl as cl
+
+    from targets.opencl.kernels import build
+
+    try:
+        build(cl.Context([handle]), handle, "kernel void probe(global int *x) { *x = 1; }", ["probe"])
+    except (cl.Error, CompileError, DeviceError) as error:
+        return str(error)
+    return None
+
+
+def _discover() -> tuple[Hardware, ...]:
+    refuse_after_fork()
+    listed = sorted(_listed_devices(), key=_rank)
+    # A probe takes most of a second, and with one device there is nothing to choose.
+    faults = [why_broken(handle) for handle in listed] if len(listed) > 1 else [None]
+    working = [handle for handle, fault in zip(listed, faults, strict=True) if fault is None]
+    if not working:
+        causes = "".join(f"\n{fault}" for fault in faults)
+        raise UnavailableError(f"No OpenCL device here can build a kernel. {INSTALL_DRIVER}{causes}")
+    return tuple(Hardware(handle, _describe(handle), _measure(handle)) for handle in working)
+
+
+def _listed_devices() -> list[Any]:
+    global _started
+    try:
+        import pyopencl as cl
+    except ImportError as error:
+        raise UnavailableError(
+            f"The opencl target needs PyOpenCL, which did not load ({error}). "
+            "Install it with: pip install 'genericfunc[opencl]'"
+        ) from error
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        raise UnavailableError(f"No OpenCL driver was found ({error}). {INSTALL_DRIVER}") from error
+    # Merely listing its devices starts a driver's threads.
+    _started = True
+    listed, faults = [], ""
+    for platform in platforms:
+        try:
+            listed += platform.get_devices()
+        except cl.Error as error:
+            faults += f"\n{platform.name}: {error}"
+    if not listed:
+        raise UnavailableError(f"No OpenCL driver here has a device. {INSTALL_DRIVER}{faults}")
+    return listed
+
+
+def _rank(handle: Any) -> int:
+    import pyopencl as cl
+
+    # The simulator claims to be of every type.
+    if "oclgrind" in handle.platform.name.lower():
+        return 3
+    if handle.type & cl.device_type.GPU:
+        return 0
+    return 1 if handle.type & cl.device_type.ACCELERATOR else 2
+
+
+def _describe(handle: Any) -> str:
+    return f"{handle.name.strip()} ({handle.platform.name.strip()})"
+
+
+def _measure(handle: Any) -> Facts:
+    extensions = handle.extensions.split()
+    warp_size = 1
+    if "cl_nv_device_attribute_query" in extensions:
+        warp_size = handle.warp_size_nv
+    elif "cl_amd_device_attribute_query" in extensions and _rank(handle) == 0:
+        warp_size = handle.wavefront_width_amd
+    return Facts(
+        model=handle.name.strip(),
+        cores=handle.max_compute_units,
+        cache_bytes=(handle.global_mem_cache_size,) if handle.global_mem_cache_size else (),
+        features=frozenset({"fp64"} if "cl_khr_fp64" in extensions else ()),
+        max_num_threads=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
+        thread_warp_size=warp_size,
+        max_shared_memory_per_block=handle.local_mem_size,
+    )

@@ -1,0 +1,84 @@
+"""Builds OpenCL source into kernels, and queues them.
+
+This is the one file that goes below PyOpenCL's public layer. That layer turns any build log into a warning,
+which no thread-safe filter can hold back, and it is quick only through invokers that it unpickles from disk.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from targets.device import View
+from targets.errors import CompileError, DeviceError
+
+
+class Kernel:
+    """One entry point of a built program."""
+
+    def __init__(self, program: Any, device: Any, name: str) -> None:
+        self.name = name
+        try:
+            self._handle = cl.Kernel(program, name)
+            self._parameters: int = self._handle.num_args
+        except cl.Error as error:
+            raise CompileError(f"The OpenCL program has no kernel named {name!r} ({error}).") from None
+        info = cl.kernel_work_group_info
+        self._max_threads: int = self._handle.get_work_group_info(info.WORK_GROUP_SIZE, device)
+        # Some drivers end the process when such a kernel is launched.
+        shared = self._handle.get_work_group_info(info.LOCAL_MEM_SIZE, device)
+        if shared > device.local_mem_size:
+            raise DeviceError(
+                f"The kernel {name!r} needs {shared} bytes of shared memory, and {device.name.strip()} has "
+                f"{device.local_mem_size}. Use smaller tiles."
+            )
+
+    def enqueue(
+        self,
+        queue: Any,
+        arguments: Sequence[View | np.generic],
+        grid: tuple[int, int, int],
+        block: tuple[int, int, int],
+    ) -> None:
+        """OpenCL keeps the arguments in the kernel until it is queued, so the caller must hold a lock."""
+        if math.prod(block) > self._max_threads:
+            raise DeviceError(
+                f"The kernel {self.name!r} was launched with {math.prod(block)} threads in a block, and "
+                f"{queue.device.name.strip()} allows it {self._max_threads}. Bind fewer threads, or give "
+                f"the target -max_num_threads={self._max_threads}."
+            )
+        handle, at = self._handle, 0
+        for argument in arguments:
+            if isinstance(argument, View):
+                handle.set_arg(at, argument.buffer.handle)
+                handle._set_arg_buf(at + 1, np.int64(argument.offset))
+                at += 2
+            else:
+                handle._set_arg_buf(at, argument.tobytes())
+                at += 1
+        # Parameters left out would keep the last launch's values, whose buffers may be gone.
+        if at != self._parameters:
+            raise DeviceError(f"The kernel {self.name!r} has {self._parameters} parameters, and got {at}.")
+        threads = (grid[0] * block[0], grid[1] * block[1], grid[2] * block[2])
+        cl.enqueue_nd_range_kernel(queue, handle, threads, block)
+
+
+def build_options(device: Any) -> list[str]:
+    options = ["-cl-std=CL1.2", "-w"]
+    if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    return options
+
+
+def build(context: Any, device: Any, source: str, names: Sequence[str]) -> list[Kernel]:
+    program = cl._cl._Program(context, source)
+    try:
+        program._build(options=" ".join(build_options(device)).encode(), devices=[device])
+    except cl.Error as error:
+        log = program.get_build_info(device, cl.program_build_info.LOG).strip()
+        raise CompileError(
+            f"OpenCL could not build {', '.join(names)} for {device.name.strip()}:\n{log or error}"
+        ) from None
+    return [Kernel(program, device, name) for name in names]

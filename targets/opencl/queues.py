@@ -1,0 +1,67 @@
+"""Keeps work in order when memory passes between OpenCL queues, ours and the user's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import pyopencl as cl
+
+
+@attrs.define(eq=False)
+class Memory:
+    """The device's buffer: an OpenCL one, and where to look for the work that is pending on it."""
+
+    handle: Any
+    """None for a user's empty array, which has no buffer."""
+    queue: Any = None
+    """The queue that we last used it on."""
+    array: Any = None
+    """A PyOpenCL array that shares its list of events with the user's; None while no user has one."""
+
+
+class Queue:
+    """A PyOpenCL queue on which our commands run in order, even if it is an out-of-order one."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+        self._out_of_order = handle.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+
+    def fence(self) -> None:
+        """Later commands start after earlier ones end."""
+        if self._out_of_order:
+            cl.enqueue_barrier(self.handle)
+
+    def claim(self, memory: Memory) -> None:
+        """Later commands wait for ours on `memory`, whichever queue those went to."""
+        if memory.queue is not self.handle:
+            if memory.queue is not None and memory.queue != self.handle:
+                cl.enqueue_barrier(self.handle, wait_for=[_mark(memory.queue)])
+            memory.queue = self.handle
+
+    def follow(self, arrays: Sequence[Any]) -> None:
+        """Later commands wait for the arrays' events, and for their queues: raw kernels leave no event."""
+        events = [event for array in arrays for event in array.events]
+        events += [_mark(other) for other in self._others(arrays)]
+        if events:
+            cl.enqueue_barrier(self.handle, wait_for=events)
+
+    def lead(self, arrays: Sequence[Any]) -> Any:
+        """What the user does next with the arrays waits for the event that this returns."""
+        done = _mark(self.handle)
+        # Slices share one list with their base.
+        for array in {id(array.events): array for array in arrays}.values():
+            array.add_event(done)
+        # Not every operation looks at the events: `Array.set` does not.
+        for other in self._others(arrays):
+            cl.enqueue_barrier(other, wait_for=[done])
+        return done
+
+    def _others(self, arrays: Sequence[Any]) -> set[Any]:
+        return {array.queue for array in arrays if array.queue is not None and array.queue != self.handle}
+
+
+def _mark(queue: Any) -> Any:
+    """An event for all that was queued so far. Another queue may wait for it only after a flush."""
+    event = cl.enqueue_marker(queue)
+    queue.flush()
+    return event
