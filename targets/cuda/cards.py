@@ -1,0 +1,146 @@
+"""Finds CuPy and this machine's NVIDIA cards, and says what a target may assume about them."""
+
+import os
+from typing import Any
+
+import attrs
+
+from genericfunc import Target, UnavailableError
+from targets.backend import Facts
+
+INSTALL_CUPY = (
+    "Run pip install 'genericfunc[cuda13]', or 'genericfunc[cuda12]' if nvidia-smi shows CUDA version 12."
+)
+DEFAULT_ARCH = "sm_80"
+_LIMITS = ("max_num_threads", "thread_warp_size", "max_shared_memory_per_block")
+_FEATURES = frozenset({"fp64"})
+
+
+@attrs.frozen
+class Card:
+    """What is known of a card. Reading these fields never calls the driver."""
+
+    capability: tuple[int, int]
+    facts: Facts
+
+    @property
+    def arch(self) -> str:
+        return "sm_{}{}".format(*self.capability)
+
+
+_found: tuple[Card, ...] = ()
+_started = False
+_forked = False
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = _started
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def refuse_after_fork() -> None:
+    if _forked:
+        raise UnavailableError(
+            "CUDA was started before this process was forked, and it does not survive a fork. "
+            "Start workers with multiprocessing.get_context('spawn'), or first use CUDA after the fork."
+        )
+
+
+def load_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise UnavailableError(
+            f"The cuda target needs CuPy, which did not load ({str(error).strip()}). {INSTALL_CUPY}"
+        ) from error
+    return cupy
+
+
+def all_cards() -> tuple[Card, ...]:
+    """In CUDA's own order. Never empty: it raises instead."""
+    global _found
+    _found = _found or _discover()
+    return _found
+
+
+def card_at(index: int) -> Card:
+    found = all_cards()
+    if not 0 <= index < len(found):
+        choices = "".join(
+            f"\n  -index={at}: {card.facts.model} ({card.arch})" for at, card in enumerate(found)
+        )
+        raise UnavailableError(f"There is no CUDA device with -index={index}. The devices are:{choices}")
+    return found[index]
+
+
+def arch(target: Target) -> str:
+    """What to compile for: the target's ``-arch``, else its card's, else a common one."""
+    if "arch" in target.options:
+        return str(target.options["arch"])
+    card = _card_if_any(target)
+    return card.arch if card else DEFAULT_ARCH
+
+
+def facts(target: Target) -> Facts:
+    """From the target's options, else from its card, else from its kind's defaults."""
+    card = _card_if_any(target)
+    known = (
+        card.facts if card else Facts(features=_FEATURES, **{name: target.attrs[name] for name in _LIMITS})
+    )
+    asked = {name: target.options[name] for name in ("model", *_LIMITS) if name in target.options}
+    return attrs.evolve(known, **asked)
+
+
+def _card_if_any(target: Target) -> Card | None:
+    try:
+        return card_at(target.index or 0)
+    except UnavailableError:
+        return None
+
+
+def _discover() -> tuple[Card, ...]:
+    global _started
+    refuse_after_fork()
+    runtime = load_cupy().cuda.runtime
+    try:
+        count = runtime.getDeviceCount()
+        _started = True
+        found = tuple(_measure(runtime.getDeviceProperties(index)) for index in range(count))
+    except RuntimeError as error:
+        raise UnavailableError(f"CUDA did not start ({error}). {_cure(runtime, error)}") from error
+    if not found:
+        raise UnavailableError(f"CUDA lists no device. {_cure(runtime, None)}")
+    return found
+
+
+def _cure(runtime: Any, error: Exception | None) -> str:
+    match getattr(error, "status", None):
+        case 3:  # cudaErrorInitializationError
+            return "If this process was forked from one that used CUDA, start it with 'spawn' instead."
+        case 35 if version := runtime.driverGetVersion():  # cudaErrorInsufficientDriver
+            return (
+                f"The NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, which is too old "
+                f"for this CuPy. Update the driver, or replace CuPy. {INSTALL_CUPY}"
+            )
+        case 35:
+            return "No NVIDIA driver was found. Running kernels needs an NVIDIA card and its driver."
+    return "Check that nvidia-smi lists a card, and that CUDA_VISIBLE_DEVICES does not hide it."
+
+
+def _measure(properties: dict[str, Any]) -> Card:
+    return Card(
+        (properties["major"], properties["minor"]),
+        Facts(
+            model=properties["name"].decode(),
+            cores=properties["multiProcessorCount"],
+            cache_bytes=(properties["l2CacheSize"],),
+            features=_FEATURES,
+            max_num_threads=properties["maxThreadsPerBlock"],
+            thread_warp_size=properties["warpSize"],
+            max_shared_memory_per_block=properties["sharedMemPerBlock"],
+        ),
+    )

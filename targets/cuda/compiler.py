@@ -1,0 +1,69 @@
+"""Compiles CUDA source to a cubin with NVRTC, which needs neither a card nor a driver."""
+
+import functools
+import re
+from typing import TYPE_CHECKING, Any
+
+from genericfunc import Target, UnavailableError
+from targets.backend import Compiler, ask, get_facts
+from targets.cuda import cards
+from targets.errors import CompileError
+
+if TYPE_CHECKING:
+    from schedules.lowering.loops import Program
+
+# NVRTC's defaults, spelled out because right answers depend on them. CuPy's own RawModule is no use here:
+# it needs a driver, and it flushes denormals whatever it is told.
+_OPTIONS = ("--std=c++17", "--ftz=false", "--prec-div=true", "--prec-sqrt=true", "--fmad=true")
+
+
+class CudaCompiler(Compiler):
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._nvrtc, version, supported = _load_nvrtc()
+        self.arch = cards.arch(target)
+        spelled = re.fullmatch(r"sm_(\d+)[af]?", self.arch)
+        if not spelled or int(spelled[1]) not in supported:
+            problem = f"NVRTC {version} cannot compile for {self.arch!r}."
+            choices = ", ".join(f"sm_{number}" for number in supported)
+            if "arch" in target.options:
+                raise CompileError(f"{problem} Give -arch one of: {choices}.")
+            raise UnavailableError(
+                f"{problem} It knows {choices}. Cards before sm_75 need CUDA 12, and the newest need the "
+                f"newest NVRTC. {cards.INSTALL_CUPY}"
+            )
+        self.options = [f"--gpu-architecture={self.arch}", *_OPTIONS]
+        self.identity = " ".join([f"NVRTC {version}", *self.options])
+
+    def generate(self, program: "Program") -> str:
+        from targets.cuda import dialect
+
+        return dialect.generate(program, ask(get_facts, self._target))
+
+    def compile(self, source: str) -> bytes:
+        nvrtc = self._nvrtc
+        program = nvrtc.createProgram(source, "kernel.cu", [], [])
+        try:
+            nvrtc.compileProgram(program, self.options)
+            # CuPy takes the file's last byte, a zero, for the end of a string, and drops it.
+            return bytes(nvrtc.getCUBIN(program)) + b"\0"
+        except nvrtc.NVRTCError as error:
+            log = nvrtc.getProgramLog(program).strip()
+            raise CompileError(f"NVRTC could not compile for {self.arch}:\n{log or error}") from None
+        finally:
+            nvrtc.destroyProgram(program)
+
+
+@functools.cache
+def _load_nvrtc() -> tuple[Any, str, tuple[int, ...]]:
+    """CuPy's binding, NVRTC's version, and the architectures that it knows."""
+    cards.load_cupy()
+    try:
+        from cupy_backends.cuda.libs import nvrtc
+
+        major, minor = nvrtc.getVersion()
+        return nvrtc, f"{major}.{minor}", tuple(nvrtc.getSupportedArchs())
+    except (ImportError, OSError, RuntimeError) as error:
+        raise UnavailableError(
+            f"The cuda target needs NVRTC, which did not load ({error}). {cards.INSTALL_CUPY}"
+        ) from error

@@ -1,0 +1,231 @@
+"""An NVIDIA card, through CuPy: its memory pool, its current stream and its arrays."""
+
+import contextlib
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import attrs
+import cupy
+import numpy as np
+import numpy.typing as npt
+
+from genericfunc import Error, Target
+from targets.cuda import cards
+from targets.cuda.streams import Memory, Traffic, key_of
+from targets.device import Device, View
+from targets.errors import DeviceError
+
+_NO_BINARY_FOR_GPU = 209
+_ALREADY_CURRENT = contextlib.nullcontext()
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """The card has no room for an array."""
+
+
+@attrs.frozen
+class Kernel:
+    name: str
+    function: Any
+    """A `cupy.cuda.Function`, which keeps its module loaded."""
+    max_threads: int
+
+
+class _LentMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
+    """What a wrapped array and all its views lie in. It leads back to the buffer when they are unwrapped."""
+
+    memory: Memory
+
+
+class CudaDevice(Device):
+    pool_bytes = 0
+
+    def __init__(self, index: int) -> None:
+        self.name = f"cuda:{index}"
+        self.target = Target(f"cuda -index={index}" if index else "cuda")
+        self.index = index
+        self._card = cards.card_at(index)
+        self._traffic = Traffic(index)
+
+    def allocate(self, nbytes: int) -> Memory:
+        try:
+            self._traffic.release()
+            try:
+                pointer = cupy.cuda.alloc(nbytes)
+            except MemoryError:
+                # Blocks that are held for other streams may make the room.
+                self._traffic.release(wait=True)
+                pointer = cupy.cuda.alloc(nbytes)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"{self.name} has no room for {nbytes:,} bytes. {error}") from error
+        except RuntimeError as error:
+            raise self._failure(f"allocate {nbytes:,} bytes", error) from error
+        return Memory(self._traffic, pointer, pointer.ptr, nbytes, cupy.cuda.get_current_stream(self.index))
+
+    def copy_in(self, buffer: Memory, data: npt.NDArray[np.uint8], *, offset: int = 0) -> None:
+        direction = cupy.cuda.runtime.memcpyHostToDevice
+        self._copy(buffer, buffer.address + offset, data.ctypes.data, data.nbytes, direction)
+
+    def copy_out(self, data: npt.NDArray[np.uint8], buffer: Memory, *, offset: int = 0) -> None:
+        direction = cupy.cuda.runtime.memcpyDeviceToHost
+        self._copy(buffer, data.ctypes.data, buffer.address + offset, data.nbytes, direction)
+
+    def _copy(self, memory: Memory, destination: int, source: int, nbytes: int, direction: int) -> None:
+        try:
+            stream = self._claim([memory])
+            cupy.cuda.runtime.memcpyAsync(destination, source, nbytes, direction, stream.ptr)
+            # Needed on the way in too: pinned memory is read in place, after the call has returned.
+            stream.synchronize()
+        except RuntimeError as error:
+            raise self._failure("copy an array", error) from error
+
+    def load(self, binary: bytes, names: Sequence[str]) -> Sequence[Kernel]:
+        driver = cupy.cuda.driver
+        try:
+            module = cupy.cuda.Module()
+            module.load(binary)
+            functions = {name: module.get_function(name) for name in names}
+            limit = driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+            return [
+                Kernel(name, functions[name], driver.funcGetAttribute(limit, functions[name].ptr))
+                for name in names
+            ]
+        except RuntimeError as error:
+            if getattr(error, "status", None) == _NO_BINARY_FOR_GPU:
+                raise DeviceError(
+                    f"{self.name} ({self._card.facts.model}) cannot run {', '.join(names)}, compiled for "
+                    f"another architecture. Leave -arch out of the target, or give -arch={self._card.arch}."
+                ) from error
+            raise self._failure(f"load {', '.join(names)}", error) from error
+
+    def launch(
+        self,
+        kernel: Kernel,
+        arguments: Sequence[View | np.generic],
+        *,
+        grid: tuple[int, int, int] = (1, 1, 1),
+        block: tuple[int, int, int] = (1, 1, 1),
+    ) -> None:
+        # CuPy would raise a size of 0 to 1, and run a block that nobody asked for.
+        if 0 in grid:
+            return
+        if math.prod(block) > kernel.max_threads:
+            raise DeviceError(
+                f"The kernel {kernel.name!r} was launched with {math.prod(block)} threads in a block, and "
+                f"{self.name} allows it {kernel.max_threads}. Bind fewer threads, or give the target "
+                f"-max_num_threads={kernel.max_threads}."
+            )
+        values: list[object] = []
+        used = []
+        for argument in arguments:
+            if isinstance(argument, View):
+                used.append(argument.buffer)
+                # CuPy passes a Python integer as 64 bits, which is all that a pointer is.
+                values.append(argument.buffer.address + argument.offset * argument.dtype.itemsize)
+            else:
+                values.append(argument)
+        try:
+            # Held across the launch, so that no other thread marks this stream before the kernel is on it.
+            with self._traffic.lock:
+                kernel.function(grid, block, values, 0, self._claim(used))
+        except RuntimeError as error:
+            raise self._failure(f"launch {kernel.name!r} on {grid} blocks of {block}", error) from error
+
+    def synchronize(self) -> None:
+        try:
+            cupy.cuda.runtime.deviceSynchronize()
+            self._traffic.release(wait=True)
+        except RuntimeError as error:
+            raise self._failure("finish its work", error) from error
+
+    def wrap(self, view: View) -> Any:
+        cards.refuse_after_fork()
+        memory, itemsize = view.buffer, view.dtype.itemsize
+        self._claim([memory])
+        lent = _LentMemory(memory.address, memory.size, view.owner, self.index)
+        lent.memory = memory
+        pointer = cupy.cuda.MemoryPointer(lent, view.offset * itemsize if view.size else 0)
+        return cupy.ndarray(view.shape, view.dtype, pointer, tuple(step * itemsize for step in view.strides))
+
+    def unwrap(self, array: Any) -> View | None:
+        if not isinstance(array, cupy.ndarray):
+            return super().unwrap(array)
+        pointer, dtype = array.data, array.dtype
+        if pointer.device_id != self.index:
+            return None
+        address, itemsize = pointer.ptr, dtype.itemsize
+        first, end = _extent(array)
+        # A misaligned or stray access leaves the card unusable for the rest of the process.
+        if address % itemsize or any(step % itemsize for step in array.strides):
+            raise DeviceError(
+                f"This CuPy array's address and strides {array.strides} are not whole numbers of its "
+                f"{itemsize}-byte elements, so a kernel cannot address them. Pass a copy of it."
+            )
+        block = pointer.mem
+        # Other kinds of memory come from other libraries, whose word on the size cannot be trusted.
+        sized = isinstance(block, _LentMemory | cupy.cuda.memory.PooledMemory)
+        if sized and first != end and (first < block.ptr or end > block.ptr + block.size):
+            raise DeviceError(
+                f"This CuPy array reaches from byte {first - block.ptr} to byte {end - block.ptr}, "
+                f"outside its buffer of {block.size} bytes."
+            )
+        if isinstance(block, _LentMemory) and (address - block.ptr) % itemsize == 0:
+            memory = block.memory
+        else:
+            memory = Memory(self._traffic, pointer, first, end - first)
+        strides = tuple(step // itemsize for step in array.strides)
+        return View(self, memory, array.shape, dtype, strides, (address - memory.address) // itemsize, array)
+
+    def locate(self, view: View) -> tuple[Hashable, int]:
+        return self.name, view.buffer.address
+
+    def ordered(self, views: Sequence[View]) -> contextlib.AbstractContextManager[object]:
+        cards.refuse_after_fork()
+        self._claim([view.buffer for view in views])
+        if cupy.cuda.runtime.getDevice() == self.index:
+            return _ALREADY_CURRENT
+        selected: contextlib.AbstractContextManager[object] = cupy.cuda.Device(self.index)
+        return selected
+
+    def stream(self) -> Hashable:
+        return key_of(cupy.cuda.get_current_stream(self.index))
+
+    def _claim(self, buffers: Sequence[Memory]) -> Any:
+        """The current stream, made to wait for our work on the buffers."""
+        stream = cupy.cuda.get_current_stream(self.index)
+        key = key_of(stream)
+        for memory in buffers:
+            if memory.key != key:
+                self._traffic.move(memory, stream, key)
+        return stream
+
+    def _failure(self, action: str, error: Exception) -> DeviceError:
+        return DeviceError(f"{self.name} could not {action}: {error}")
+
+
+def _extent(array: Any) -> tuple[int, int]:
+    """The address of the lowest byte of a CuPy array, and one past the highest."""
+    first = end = array.data.ptr
+    if not array.size:
+        return first, end
+    for size, step in zip(array.shape, array.strides, strict=True):
+        if step < 0:
+            first += (size - 1) * step
+        else:
+            end += (size - 1) * step
+    return first, end + array.itemsize
+
+
+_devices: dict[int, CudaDevice] = {}
+
+
+def device_at(index: int) -> CudaDevice:
+    """The device of ``-index``, the same object each time."""
+    cards.refuse_after_fork()
+    return _devices.get(index) or _devices.setdefault(index, CudaDevice(index))
+
+
+def device_of(array: Any) -> CudaDevice:
+    """The device that a `cupy.ndarray` lies on."""
+    return device_at(array.data.device_id)

@@ -1,0 +1,89 @@
+"""Keeps work in order, and memory alive, when a buffer passes between CUDA streams.
+
+CuPy's pool hands a freed block straight to the next allocation on the stream that it came from, without
+waiting for any other stream that may still be using it.
+"""
+
+import collections
+import threading
+from typing import Any
+
+import cupy
+
+_PER_THREAD_STREAM = 2
+
+
+def key_of(stream: Any) -> int:
+    """Tells streams apart. The per-thread stream has one handle, and is another stream in each thread."""
+    handle: int = stream.ptr
+    return -threading.get_ident() if handle == _PER_THREAD_STREAM else handle
+
+
+class Memory:
+    """The device's buffer: an address, and the stream whose work ends after all of ours on it."""
+
+    __slots__ = ("address", "home", "key", "pointer", "size", "stream", "traffic")
+
+    def __init__(self, traffic: "Traffic", pointer: Any, address: int, size: int, home: Any = None) -> None:
+        self.traffic = traffic
+        self.pointer = pointer
+        """The `cupy.cuda.MemoryPointer` that owns the bytes."""
+        self.address = address
+        self.size = size
+        self.stream = home
+        self.key = self.home = None if home is None else key_of(home)
+        """Of the last stream and of the allocating one; a user's own array has no known home."""
+
+    def __del__(self) -> None:
+        # No CUDA call here: a collection can come in any thread, and in the middle of a graph capture.
+        if self.home is not None and self.key != self.home:
+            self.traffic.strays.append((self.pointer, self.stream, self.key))
+
+
+class Traffic:
+    """The buffers of one card that have changed streams."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self.lock = threading.RLock()
+        self.strays: collections.deque[tuple[Any, Any, int | None]] = collections.deque()
+        """Blocks that were dropped while away from their own stream, with the stream that they were on."""
+        self._held: list[tuple[Any, Any]] = []
+        """Strays that wait for an event."""
+
+    def move(self, memory: Memory, stream: Any, key: int) -> None:
+        """Later work on `stream` waits for ours on `memory`."""
+        with self.lock:
+            if memory.stream is not None:
+                with cupy.cuda.Device(self._index):
+                    # A graph cannot wait for work outside it: its maker orders it and keeps its memory.
+                    if stream.is_capturing():
+                        return
+                    stream.wait_event(_mark(memory.stream, memory.key))
+            memory.stream, memory.key = stream, key
+
+    def release(self, *, wait: bool = False) -> None:
+        """Lets the pool have the strays whose work is over. The card must be the current one."""
+        if not self.strays and not self._held:
+            return
+        with self.lock:
+            for _ in range(len(self.strays)):
+                pointer, stream, key = stray = self.strays.popleft()
+                if stream.is_capturing():
+                    self.strays.append(stray)
+                else:
+                    self._held.append((pointer, _mark(stream, key)))
+            events = [event for _, event in self._held]
+        if wait:
+            for event in events:
+                event.synchronize()
+        with self.lock:
+            self._held = [(pointer, event) for pointer, event in self._held if not event.done]
+
+
+def _mark(stream: Any, key: int | None) -> Any:
+    """An event for all that was queued on the stream so far."""
+    if key != key_of(stream):
+        # Another thread's own stream cannot be named from this one.
+        cupy.cuda.runtime.deviceSynchronize()
+    return stream.record(cupy.cuda.Event(disable_timing=True))
