@@ -1,0 +1,126 @@
+// exp and the functions built on it. Each splits its argument as n log(2) + r, with n whole and r small.
+//
+// Adding the shifter rounds a float to a whole n, and leaves the exponent field of 2^n in its low bits.
+
+//: shifter f32xN
+$INLINE $T shifter_$t(void) { return splat_$t(0x1.8p23f + 127); }
+
+//: shifter f64xN
+$INLINE $T shifter_$t(void) { return splat_$t(0x1.8p52 + 1023); }
+
+//: two_to f32xN
+$INLINE $T two_to_$t($T shifted) { return ($T)(($U)shifted << 23); }
+
+//: two_to f64xN
+$INLINE $T two_to_$t($T shifted) { return ($T)(($U)shifted << 52); }
+
+//: scale floatxN
+// x 2^n, in two steps so that the result can be denormal or infinite.
+$INLINE $T scale_$t($T x, $T shifted) {
+  $U both = ($U)shifted + ($U)shifter_$t(), half = both >> 1;
+  return x * two_to_$t(($T)half) * two_to_$t(($T)(both - half));
+}
+
+//: clamp floatxN
+$INLINE $T clamp_$t($T x, $S low, $S high) { return at_most_$t(at_least_$t(x, splat_$t(low)), splat_$t(high)); }
+
+//: exp_split f32xN
+// Finds n and returns expm1(r). The first part of log(2) is short, so that its product is exact.
+$INLINE $T exp_split_$t($T x, $T *shifted) {
+  x = clamp_$t(x, -110, 110);
+  *shifted = x * 1.44269504f + shifter_$t();
+  $T n = *shifted - shifter_$t(), r = x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;
+  return r + r * r * expm1_poly_$t(r);
+}
+
+//: exp_split f64xN
+// Finds n and returns expm1(r). The first part of log(2) is short, so that its product is exact.
+$INLINE $T exp_split_$t($T x, $T *shifted) {
+  x = clamp_$t(x, -750, 750);
+  *shifted = x * 1.4426950408889634 + shifter_$t();
+  $T n = *shifted - shifter_$t(), r = x - n * 0x1.62e42fefa4p-1 + n * 0x1.8432a1b0e2634p-43;
+  return r + r * r * expm1_poly_$t(r);
+}
+
+//: exp f32xN
+// The square of exp(x / 2), which is always normal: one product then gives denormals, 0 and infinity.
+$INLINE $T exp_$t($T x) {
+  x = clamp_$t(x, -110, 110);
+  $T shifted = x * 0.72134752f + shifter_$t(), n = shifted - shifter_$t(), power = two_to_$t(shifted);
+  $T r = x - n * 0x1.62e4p0f - n * 0x1.7f7d1cp-19f;
+  $T root = power * r * root_exp_poly_$t(r) + power;
+  return root * root;
+}
+
+//: exp f64xN
+$INLINE $T exp_$t($T x) {
+  $T shifted, p = exp_split_$t(x, &shifted);
+  return scale_$t(p + 1, shifted);
+}
+
+//: exp2 f32xN
+$INLINE $T exp2_$t($T x) {
+  x = clamp_$t(x, -160, 160);
+  $T shifted = x + shifter_$t(), r = x - (shifted - shifter_$t());
+  return scale_$t(r * exp2_poly_$t(r) + 1, shifted);
+}
+
+//: exp2 f64xN
+$INLINE $T exp2_$t($T x) {
+  x = clamp_$t(x, -1090, 1090);
+  $T shifted = x + shifter_$t(), r = x - (shifted - shifter_$t());
+  return scale_$t(r * exp2_poly_$t(r) + 1, shifted);
+}
+
+//: expm1 floatxN
+// 2^n (expm1(r) + 1 - 2^-n), where 2^-n stops mattering long before it would underflow.
+$INLINE $T expm1_$t($T x) {
+  $T shifted, p = exp_split_$t(at_least_$t(x, splat_$t(-40)), &shifted);
+  $T n = at_most_$t(shifted - shifter_$t(), splat_$t(64));
+  return copysign_$t(scale_$t(p + (1 - two_to_$t(shifter_$t() - n)), shifted), x);
+}
+
+//: half_exp floatxN
+// exp(x) / 2, which is finite for longer than exp(x) is.
+$INLINE $T half_exp_$t($T x) {
+  $T shifted, p = exp_split_$t(x, &shifted);
+  return scale_$t(p + 1, shifted - 1);
+}
+
+//: cosh floatxN
+$INLINE $T cosh_$t($T x) {
+  $T half = half_exp_$t(abs_$t(x));
+  return half + 0.25f / half;
+}
+
+//: sinh floatxN
+$INLINE $T sinh_$t($T x) {
+  $T a = abs_$t(x), z = a * a, half = half_exp_$t(a);
+  return copysign_$t(select_$t(a < 1, a + a * z * sinh_poly_$t(z), half - 0.25f / half), x);
+}
+
+//: tanh floatxN
+// With x = n log(2) / 2 + r and w = r / (1 - exp(-2r)), tanh(x) = ((2^n - 1) w + r) / ((2^n + 1) w - r).
+// This is r itself near 0, and far out the error in w cancels, so one formula serves for every x.
+$INLINE $T tanh_$t($T x) {
+  x = clamp_$t(x, -20, 20);
+  $T shifted = x * ($S)2.8853900817779268 + shifter_$t(), power = two_to_$t(shifted);
+  $T r = x - (shifted - shifter_$t()) * ($S)0.34657359027997264;
+  $T w = (r * tanh_poly_$t(r * r) + 0.5f) * r + 0.5f;
+  return (r - (1 - power) * w) / ((1 + power) * w - r);
+}
+
+//: erf_exponent f32xN
+$INLINE $T erf_exponent_$t($T a) { a = at_most_$t(a, splat_$t(4)); return -a - a * erf_poly_$t(a); }
+
+//: erf_exponent f64xN
+$INLINE $T erf_exponent_$t($T a) { a = at_most_$t(a, splat_$t(6)); return -a - a * erf_poly_$t(a); }
+
+//: erf floatxN
+// -expm1(log(erfc(|x|))). That logarithm is smooth enough for one polynomial, so no lane takes a second path.
+$INLINE $T erf_$t($T x) {
+  $T u = erf_exponent_$t(abs_$t(x));
+  $T shifted = u * ($S)1.4426950408889634 + shifter_$t(), power = two_to_$t(shifted);
+  $T r = u - (shifted - shifter_$t()) * ($S)0.6931471805599453;
+  return copysign_$t((1 - power) - power * (r + r * r * expm1_poly_$t(r)), x);
+}
