@@ -99,6 +99,13 @@ $INLINE $T sinh_$t($T x) {
   return copysign_$t(select_$t(a < 1, a + a * z * sinh_poly_$t(z), half - 0.25f / half), x);
 }
 
+//: tanh_denominator floatxN +fma
+$INLINE $T tanh_denominator_$t($T power, $T w, $T r) { return (1 + power) * w - r; }
+
+//: tanh_denominator floatxN
+// Slower by one dependent step, but its product is exact, so it needs no fusing.
+$INLINE $T tanh_denominator_$t($T power, $T w, $T r) { return power * w + (w - r); }
+
 //: tanh floatxN
 // With x = n log(2) / 2 + r and w = r / (1 - exp(-2r)), tanh(x) = ((2^n - 1) w + r) / ((2^n + 1) w - r).
 // This is r itself near 0, and far out the error in w cancels, so one formula serves for every x.
@@ -107,7 +114,7 @@ $INLINE $T tanh_$t($T x) {
   $T shifted = x * ($S)2.8853900817779268 + shifter_$t(), power = two_to_$t(shifted);
   $T r = x - (shifted - shifter_$t()) * ($S)0.34657359027997264;
   $T w = (r * tanh_poly_$t(r * r) + 0.5f) * r + 0.5f;
-  return (r - (1 - power) * w) / ((1 + power) * w - r);
+  return (r - (1 - power) * w) / tanh_denominator_$t(power, w, r);
 }
 
 //: erf_exponent f32xN
