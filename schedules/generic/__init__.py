@@ -1,0 +1,1 @@
+"""Schedules that are written once, for every target, and go by a definition's structure."""

@@ -1,0 +1,98 @@
+"""What a stage's loops do to memory, for schedules that go by structure."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from schedules.ir.cost import cost
+from schedules.ir.expr import Axis, Call, Expr, Read, Var, rewrite, substitute, walk
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.ranges import Ranges
+from schedules.ir.simplifier import Simplifier
+from schedules.lowering.bounds import loop_axes, within_axes
+from schedules.lowering.program import buffer_for
+from schedules.schedule.schedule import Schedule
+from schedules.schedule.stage import Stage
+from schedules.te.tensor import ComputeOp
+
+
+def expanded(schedule: Schedule, values: Sequence[Expr]) -> list[Expr]:
+    """`values` with every inlined stage written out."""
+    inlined = {
+        tensor: stage for stage in schedule.stages if stage.is_inlined for tensor in stage.destinations
+    }
+    bodies: dict[object, Expr] = {}
+    done: dict[Expr, Expr] = {}
+
+    def expand(node: Expr) -> Expr:
+        if not isinstance(node, Read) or node.tensor not in inlined:
+            return node
+        return substitute(
+            bodies[node.tensor], dict(zip(inlined[node.tensor].op.indices, node.operands, strict=True))
+        )
+
+    needed = {node.tensor for node in walk(*values) if isinstance(node, Read)}
+    for tensor, stage in reversed(inlined.items()):
+        if tensor in needed:
+            needed.update(stage.op.input_tensors)
+    for tensor, stage in inlined.items():
+        if tensor in needed:
+            bodies[tensor] = rewrite(stage.op.body[stage.destinations.index(tensor)], expand, done)
+    return [rewrite(value, expand, done) for value in values]
+
+
+@attrs.frozen
+class Traffic:
+    """The flat positions that a stage touches, as polynomials in its axes, with clamps taken as not acting."""
+
+    reads: tuple[tuple[Read, Polynomial], ...]
+    write: Polynomial
+    tested: frozenset[Var]
+    """Axes that are used for more than finding elements: in conditions, in clamps or as values."""
+    cost: int
+    """Of one point, in additions."""
+
+    def steps(self, axis: Axis) -> list[Polynomial | None]:
+        """How far each read moves when `axis` grows by one; None where that is not fixed."""
+        return [step(position, axis) for _, position in self.reads]
+
+    def run_together(self, outer: Axis, inner: Axis) -> bool:
+        """Whether fusing two axes leaves no division behind, because everything walks them as one."""
+        if not self.tested.isdisjoint((outer, inner)):
+            return False
+        for position in (self.write, *(position for _, position in self.reads)):
+            far, near = step(position, outer), step(position, inner)
+            if far is None or near is None or far != near * inner.extent:
+                return False
+        return True
+
+
+def step(position: Polynomial, axis: Axis) -> Polynomial | None:
+    line = position.linear_in(axis)
+    return None if line is None else line[0]
+
+
+def traffic(schedule: Schedule, stage: Stage) -> Traffic:
+    op: ComputeOp = stage.op
+    simplify = Simplifier(within_axes(Ranges(), [*loop_axes(op), *op.reduce_axis]))
+    values = expanded(schedule, [*(op.body if op.reduction is None else op.reduction.operands), *op.indices])
+    body, place = values[: len(values) - len(op.indices)], values[len(values) - len(op.indices) :]
+    tested: set[Var] = set()
+
+    def unclamped(node: Expr) -> Expr:
+        if isinstance(node, Call) and node.op in ("minimum", "maximum") and not node.reads:
+            moving = [each for each in node.operands if any(isinstance(v, Axis) for v in each.variables)]
+            if len(moving) == 1:
+                tested.update(node.variables)
+                return moving[0]
+        return node
+
+    def position(read: Read) -> Polynomial:
+        return Polynomial.of(rewrite(simplify(buffer_for(read.tensor).flat_index(read.operands)), unclamped))
+
+    reads = tuple((node, position(node)) for node in walk(*body) if isinstance(node, Read))
+    write = position(Read(stage.destinations[0], tuple(place)))
+    outside_reads = walk(*body, skip=lambda node: isinstance(node, Read))
+    tested.update(node for node in outside_reads if isinstance(node, Axis))
+    tested.update(each for axis in op.reduce_axis for each in axis.start.variables | axis.extent.variables)
+    return Traffic(reads, write, frozenset(tested), cost(body))

@@ -1,0 +1,32 @@
+"""Rough measures of work, for decisions that change speed and never results."""
+
+from collections.abc import Iterable
+
+from schedules.ir import dtypes
+from schedules.ir.expr import Axis, Call, Expr, evaluate, walk
+from schedules.ir.operations import OPERATIONS
+
+NOMINAL_SIZE = 1024
+
+
+def cost(roots: Iterable[Expr]) -> int:
+    """Of evaluating `roots` once, in additions. Plain index arithmetic counts as free."""
+    total = 1
+    for node in walk(*roots):
+        if isinstance(node, Call):
+            own = OPERATIONS[node.op].cost if node.op in OPERATIONS else 1
+            total += own if own > 1 or node.dtype != dtypes.INDEX else 0
+        else:
+            total += 2 * node.reads
+    return total
+
+
+def estimate(size: Expr | int) -> int:
+    """A size's value, taking each variable to be as in the call being traced, or else of a middling size."""
+    if not isinstance(size, Expr):
+        return size
+    if size.reads or any(isinstance(each, Axis) for each in size.variables):
+        return 16
+    return int(
+        evaluate(size, {each: NOMINAL_SIZE if each.value is None else each.value for each in size.variables})
+    )

@@ -1,0 +1,125 @@
+"""Element types, named by strings, and NumPy 2's rules for combining them.
+
+Two more are weak, like Python's scalars: ``index`` for sizes, indices and integer literals, and ``real``
+for what they become under ``/`` and for float literals. A weak type takes on the type of what it meets,
+and is 64 bits wide when it stands alone. A vector type is spelled ``float32x8``.
+"""
+
+import functools
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from genericfunc.errors import close_names
+from schedules.errors import ExpressionTypeError
+
+INDEX = "index"
+REAL = "real"
+HALVES = ("float16", "bfloat16")
+STORED = (
+    "bool",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *HALVES,
+    "float32",
+    "float64",
+)
+
+_STRONG = {INDEX: "int64", REAL: "float64"}
+_NUMPY = {name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in STORED}
+_NAMES = {dtype: name for name, dtype in _NUMPY.items()}
+
+
+def named(dtype: Any) -> str:
+    """The name of anything that NumPy takes as a dtype. Refuses those that no tensor can hold."""
+    if isinstance(dtype, str) and dtype in _NUMPY:
+        return dtype
+    try:
+        found = None if dtype is None else np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        found = None
+    if found is not None and (name := _NAMES.get(found if found.isnative else found.newbyteorder())):
+        return name
+    spelled = str(dtype if found is None else found)
+    raise ExpressionTypeError(f"The dtype {spelled} is not supported. {close_names(spelled, STORED)}")
+
+
+def to_numpy(dtype: str) -> np.dtype[Any]:
+    return _NUMPY[strong(dtype)]
+
+
+def strong(dtype: str) -> str:
+    return _STRONG.get(dtype, dtype)
+
+
+def is_weak(dtype: str) -> bool:
+    return dtype in _STRONG
+
+
+def is_float(dtype: str) -> bool:
+    return dtype.startswith(("float", "bfloat", REAL))
+
+
+def is_integer(dtype: str) -> bool:
+    return dtype.startswith(("int", "uint", INDEX))
+
+
+def is_unsigned(dtype: str) -> bool:
+    return dtype.startswith("uint")
+
+
+def vector(dtype: str, lanes: int) -> str:
+    return f"{dtype}x{lanes}"
+
+
+def lanes(dtype: str) -> int:
+    return 1 if dtype == INDEX or "x" not in dtype else int(dtype.rpartition("x")[2])
+
+
+def lane(dtype: str) -> str:
+    """The type of one lane."""
+    return dtype if dtype == INDEX else dtype.partition("x")[0]
+
+
+def bits(dtype: str) -> int:
+    return to_numpy(lane(dtype)).itemsize * 8
+
+
+def limits(dtype: str) -> tuple[int, int] | tuple[float, float]:
+    """The least and the greatest value."""
+    if is_float(dtype):
+        return -np.inf, np.inf
+    if dtype == "bool":
+        return 0, 1
+    width = bits(dtype)
+    return (0, 2**width - 1) if is_unsigned(dtype) else (-(2 ** (width - 1)), 2 ** (width - 1) - 1)
+
+
+def widened(dtype: str) -> str:
+    """The type in which values of `dtype` are computed and accumulated."""
+    return "float32" if dtype in HALVES else dtype
+
+
+@functools.cache
+def promote(first: str, second: str) -> str:
+    if first == second:
+        return first
+    if is_weak(first) and is_weak(second):
+        return REAL
+    if is_weak(first):
+        first, second = second, first
+    if second == INDEX:
+        return "int64" if first == "bool" else first
+    if second == REAL:
+        return first if is_float(first) else "float64"
+    if "bfloat16" in (first, second):
+        other = first if second == "bfloat16" else second
+        return "bfloat16" if bits(other) == 8 else promote("float32", other)
+    return _NAMES[np.promote_types(_NUMPY[first], _NUMPY[second])]
+
+
+def floating(dtype: str) -> str:
+    """The type in which NumPy computes a function such as ``exp`` of `dtype`."""
+    if is_float(dtype):
+        return dtype
+    return REAL if dtype == INDEX else promote(dtype, "float16")

@@ -1,0 +1,323 @@
+"""The nodes of expressions, and walks over them that need no recursion.
+
+Nodes are interned: two with the same content are one object. So ``is`` compares structure, dictionaries
+are keyed by it, and ``==`` is free to build a comparison. Never look for a node in a list or a tuple.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
+
+import attrs
+import numpy as np
+
+from schedules.errors import ExpressionTypeError
+from schedules.ir import dtypes
+
+if TYPE_CHECKING:
+    from schedules.te.tensor import Tensor
+
+Scalar: TypeAlias = bool | int | float
+Value: TypeAlias = "Expr | Scalar | np.generic"
+_Node = TypeVar("_Node", bound="Expr")
+
+_interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+_serials = itertools.count()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
+    )
+
+
+def _fill(node: _Node, **fields: Any) -> _Node:
+    for name, value in fields.items():
+        object.__setattr__(node, name, value)
+    return node
+
+
+def intern(cls: type[_Node], key: Hashable, dtype: str, operands: tuple[Expr, ...], **fields: Any) -> _Node:
+    """The one node of this class with this key, dtype and operands."""
+    key = (cls, key, dtype, *map(id, operands))
+    node: _Node | None = _interned.get(key)
+    if node is None:
+        variables: frozenset[Var] = frozenset()
+        for operand in operands:
+            variables = operand.variables if variables <= operand.variables else variables | operand.variables
+        derived = {
+            "variables": variables,
+            "reads": any(operand.reads for operand in operands),
+            "depth": 1 + max((operand.depth for operand in operands), default=0),
+        }
+        node = _fill(object.__new__(cls), dtype=dtype, operands=operands, **(derived | fields))
+        with _interning:
+            node = _interned.setdefault(key, node)
+    return node
+
+
+def _binary(op: str, *, swapped: bool = False) -> Callable[[Expr, Any], Expr]:
+    def method(self: Expr, other: Any) -> Expr:
+        if not isinstance(other, Expr | int | float | np.generic) and not hasattr(other, "as_expr"):
+            return NotImplemented  # type: ignore[no-any-return]
+        return _typed().apply(op, *((other, self) if swapped else (self, other)))  # type: ignore[no-any-return]
+
+    return method
+
+
+def _unary(op: str) -> Callable[[Expr], Expr]:
+    return lambda self: _typed().apply(op, self)
+
+
+def _typed() -> Any:
+    from schedules.ir import promotion  # It builds on this module.
+
+    return promotion
+
+
+@attrs.frozen(eq=False, init=False, repr=False)
+class Expr:
+    """A scalar value: an index, a size, an element, or arithmetic on them."""
+
+    dtype: str
+    operands: tuple[Expr, ...]
+    variables: frozenset[Var]
+    reads: bool
+    """Whether the value depends on a tensor's elements."""
+    depth: int
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return self
+
+    def astype(self, dtype: Any) -> Expr:
+        """The value converted, as by NumPy's ``astype``."""
+        return _typed().astype(self, dtype)  # type: ignore[no-any-return]
+
+    def known_value(self, purpose: str) -> Scalar:
+        """The value in the call being traced, which only sizes and Python scalars have."""
+        if self.reads or any(variable.value is None for variable in self.variables):
+            raise ExpressionTypeError(
+                f"Python cannot use `{self}` {purpose}: it has no value until the kernel runs.\n"
+                "For if, use te.if_then_else(condition, a, b); for and, or and not, use te.all, te.any "
+                "and ~; for min, max and the math module, use te.minimum, te.maximum, te.exp and so on."
+            )
+        return evaluate(self, {variable: variable.value for variable in self.variables})
+
+    def __bool__(self) -> bool:
+        return bool(self.known_value("as a truth value"))
+
+    def __int__(self) -> int:
+        return int(self.known_value("as a number"))
+
+    def __float__(self) -> float:
+        return float(self.known_value("as a number"))
+
+    def __index__(self) -> int:
+        if not dtypes.is_integer(self.dtype):
+            raise ExpressionTypeError(f"`{self}` is {self.dtype}, where an integer is needed.")
+        return int(self)
+
+    def __repr__(self) -> str:
+        from schedules.ir.text import show  # It builds on this module.
+
+        return show(self)
+
+    def __pos__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    __array_ufunc__ = None  # So that np.float32(2) * expr comes to __rmul__ with its dtype.
+    __add__, __radd__ = _binary("add"), _binary("add", swapped=True)
+    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", swapped=True)
+    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", swapped=True)
+    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", swapped=True)
+    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _binary("floor_divide", swapped=True)
+    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", swapped=True)
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", swapped=True)
+    __and__, __rand__ = _binary("and"), _binary("and", swapped=True)
+    __or__, __ror__ = _binary("or"), _binary("or", swapped=True)
+    __xor__, __rxor__ = _binary("xor"), _binary("xor", swapped=True)
+    __lshift__, __rlshift__ = _binary("left_shift"), _binary("left_shift", swapped=True)
+    __rshift__, __rrshift__ = _binary("right_shift"), _binary("right_shift", swapped=True)
+    __lt__, __gt__ = _binary("less"), _binary("less", swapped=True)
+    __le__, __ge__ = _binary("less_equal"), _binary("less_equal", swapped=True)
+    __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
+    __neg__, __invert__, __abs__ = _unary("negative"), _unary("not"), _unary("abs")
+    __hash__ = object.__hash__
+
+
+@attrs.frozen(eq=False, init=False, repr=False)
+class Const(Expr):
+    __match_args__ = ("value",)
+    value: Any
+
+    def __new__(cls, value: Scalar, dtype: str) -> Self:
+        return intern(cls, value.hex() if isinstance(value, float) else value, dtype, (), value=value)
+
+
+@attrs.frozen(eq=False, init=False, repr=False)
+class Var(Expr):
+    """A variable. Each is distinct, whatever its name."""
+
+    name: str
+    serial: int
+    value: Scalar | None
+    """For a size or a scalar of an operator's call, what it is in the call being traced."""
+
+    def __new__(cls, name: str, dtype: str = dtypes.INDEX, value: Scalar | None = None) -> Self:
+        node = _fill(object.__new__(cls), name=name, dtype=dtype, value=value, serial=next(_serials))
+        return _fill(node, operands=(), variables=frozenset([node]), reads=False, depth=1)
+
+
+@attrs.frozen(eq=False, init=False, repr=False)
+class Axis(Var):
+    """A variable that runs over ``range(start, start + extent)``."""
+
+    start: Expr
+    extent: Expr
+    kind: Literal["spatial", "reduce"]
+
+    def __new__(cls, name: str, start: Expr, extent: Expr, kind: Literal["spatial", "reduce"]) -> Self:
+        return _fill(Var.__new__(cls, name), start=start, extent=extent, kind=kind)
+
+    @property
+    def var(self) -> Self:
+        """The axis itself, for code written against TVM."""
+        return self
+
+
+@attrs.frozen(eq=False, init=False, repr=False)
+class Call(Expr):
+    """An operation of `schedules.ir.operations` on operands that already have the types it takes."""
+
+    __match_args__ = ("op", "operands")
+    op: str
+
+    def __new__(cls, op: str, dtype: str, operands: tuple[Expr, ...]) -> Self:
+        return intern(cls, op, dtype, operands, op=op)
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return _typed().call(self.op, self.dtype, *operands)  # type: ignore[no-any-return]
+
+
+@attrs.frozen(eq=False, init=False, repr=False)
+class Read(Expr):
+    """A tensor's element; the operands are its indices."""
+
+    __match_args__ = ("tensor", "operands")
+    tensor: Tensor
+
+    def __new__(cls, tensor: Tensor, indices: tuple[Expr, ...]) -> Self:
+        return intern(cls, id(tensor), tensor.dtype, indices, tensor=tensor, reads=True)
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return Read(self.tensor, operands)
+
+
+@attrs.frozen(eq=False)
+class Combiner:
+    """How a reduction joins two tuples of values: `results`, in terms of `left` and `right`."""
+
+    name: str
+    left: tuple[Var, ...]
+    right: tuple[Var, ...]
+    results: tuple[Expr, ...]
+    identities: tuple[Expr, ...]
+
+    def join(self, left: Iterable[Expr], right: Iterable[Expr]) -> list[Expr]:
+        values: dict[Expr, Expr] = dict(zip((*self.left, *self.right), (*left, *right), strict=True))
+        return [substitute(result, values) for result in self.results]
+
+    @property
+    def is_sum(self) -> bool:
+        return len(self.results) == 1 and self.results[0] is self.left[0] + self.right[0]
+
+
+@attrs.frozen(eq=False, init=False, repr=False)
+class Reduce(Expr):
+    """Result number `position` of joining `initial` with `sources`, at each point of `axes` `where` holds."""
+
+    combiner: Combiner
+    axes: tuple[Axis, ...]
+    position: int
+
+    def __new__(
+        cls, combiner: Combiner, axes: tuple[Axis, ...], position: int, operands: tuple[Expr, ...]
+    ) -> Self:
+        bounds = [bound for axis in axes for bound in (axis.start, axis.extent)]
+        inside = frozenset[Var]().union(*(each.variables for each in (*operands, *bounds)))
+        key = (id(combiner), position, *map(id, axes))
+        fields = {"combiner": combiner, "axes": axes, "position": position}
+        dtype = operands[position].dtype
+        return intern(cls, key, dtype, operands, variables=inside - set(axes), reads=True, **fields)
+
+    @property
+    def sources(self) -> tuple[Expr, ...]:
+        return self.operands[: len(self.combiner.results)]
+
+    @property
+    def initial(self) -> tuple[Expr, ...]:
+        return self.operands[len(self.combiner.results) : -1]
+
+    @property
+    def where(self) -> Expr:
+        return self.operands[-1]
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return Reduce(self.combiner, self.axes, self.position, operands)
+
+
+TRUE, FALSE = Const(True, "bool"), Const(False, "bool")
+ZERO, ONE = Const(0, dtypes.INDEX), Const(1, dtypes.INDEX)
+
+
+def walk(*roots: Expr, skip: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
+    """Each distinct node once, after its operands. Nodes that `skip` picks are neither given nor entered."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, entered = stack.pop()
+        if entered:
+            yield node
+        elif node not in seen and not (skip and skip(node)):
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((operand, False) for operand in reversed(node.operands))
+
+
+def rebuilt(node: Expr, done: Mapping[Expr, Expr]) -> Expr:
+    """`node` on what `done` has made of its operands."""
+    operands = tuple(done.get(operand, operand) for operand in node.operands)
+    changed = any(new is not old for new, old in zip(operands, node.operands, strict=True))
+    return node.with_operands(operands) if changed else node
+
+
+def rewrite(root: Expr, rule: Callable[[Expr], Expr], done: dict[Expr, Expr] | None = None) -> Expr:
+    """Applies `rule` to each node, from the leaves up. `done` holds results to reuse, and is added to."""
+    done = {} if done is None else done
+    for node in walk(root, skip=done.__contains__):
+        done[node] = rule(rebuilt(node, done))
+    return done[root]
+
+
+def substitute(root: Expr, values: Mapping[Any, Expr]) -> Expr:
+    """Replaces nodes, all at once, and folds what becomes constant."""
+    return rewrite(root, lambda node: node, dict(values))
+
+
+def evaluate(root: Expr | int, values: Mapping[Var, Any]) -> Any:
+    """The value of an expression that reads no tensor, given that of each of its variables."""
+    if not isinstance(root, Expr):
+        return root
+    if isinstance(root, Var):
+        return values[root]
+    if not isinstance(root, Const):
+        root = substitute(root, {each: Const(values[each], each.dtype) for each in root.variables})
+    assert isinstance(root, Const)
+    return root.value

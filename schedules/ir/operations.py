@@ -1,0 +1,206 @@
+"""The table of scalar operations, and `call`, which builds one and folds what it can."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, Literal
+
+import attrs
+import numpy as np
+
+from schedules.ir import dtypes
+from schedules.ir.expr import FALSE, TRUE, Call, Const, Expr, Scalar
+
+
+@attrs.frozen
+class Operation:
+    rule: Literal["arithmetic", "numeric", "floating", "comparison", "bitwise"]
+    """How operands' types are promoted. ``numeric`` is ``arithmetic`` with bool taken as int8."""
+    meaning: Callable[..., Any]
+    cost: int = 1
+    """Roughly, in additions."""
+    symbol: str = ""
+
+
+def _trunc_divide(a: Any, b: Any) -> Any:
+    if np.result_type(a).kind not in "iu":
+        return np.trunc(a / b)
+    return np.floor_divide(a - np.fmod(a, b), b)
+
+
+def _pow(base: Any, exponent: Any) -> Any:
+    if np.result_type(exponent).kind != "i":
+        return np.power(base, exponent)
+    reciprocal = np.where(np.abs(base) == 1, np.power(base, exponent & 1), 0)
+    return np.where(exponent < 0, reciprocal, np.power(base, np.maximum(exponent, 0)))
+
+
+_TRANSCENDENTAL = (
+    "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+)
+
+OPERATIONS: dict[str, Operation] = {
+    "add": Operation("arithmetic", np.add, symbol="+"),
+    "subtract": Operation("arithmetic", np.subtract, symbol="-"),
+    "multiply": Operation("arithmetic", np.multiply, symbol="*"),
+    "negative": Operation("arithmetic", np.negative, symbol="-"),
+    "abs": Operation("arithmetic", np.abs),
+    "minimum": Operation("arithmetic", np.minimum),
+    "maximum": Operation("arithmetic", np.maximum),
+    "divide": Operation("floating", np.divide, 6, "/"),
+    "floor_divide": Operation("numeric", np.floor_divide, 8, "//"),
+    "remainder": Operation("numeric", np.remainder, 8, "%"),
+    "trunc_divide": Operation("numeric", _trunc_divide, 8),
+    "fmod": Operation("numeric", np.fmod, 8),
+    "pow": Operation("numeric", _pow, 50),
+    "less": Operation("comparison", np.less, symbol="<"),
+    "less_equal": Operation("comparison", np.less_equal, symbol="<="),
+    "equal": Operation("comparison", np.equal, symbol="=="),
+    "not_equal": Operation("comparison", np.not_equal, symbol="!="),
+    "and": Operation("bitwise", np.bitwise_and, symbol="&"),
+    "or": Operation("bitwise", np.bitwise_or, symbol="|"),
+    "xor": Operation("bitwise", np.bitwise_xor, symbol="^"),
+    "not": Operation("bitwise", np.invert, symbol="~"),
+    "left_shift": Operation("bitwise", np.left_shift, symbol="<<"),
+    "right_shift": Operation("bitwise", np.right_shift, symbol=">>"),
+    "sqrt": Operation("floating", np.sqrt, 8),
+    "erf": Operation("floating", np.vectorize(math.erf, otypes=[np.float64]), 25),
+    **{
+        name: Operation("floating", getattr(np, name))
+        for name in ("floor", "ceil", "trunc", "rint", "copysign")
+    },
+    **{name: Operation("floating", getattr(np, name), 40) for name in ("atan2", "hypot", "nextafter")},
+    **{name: Operation("floating", getattr(np, name), 20) for name in _TRANSCENDENTAL.split()},
+}
+"""Beside these, a `Call` may be ``select``, ``cast`` or ``reinterpret``, or an operation that lowering adds."""
+
+# Weak integers are exact, as Python's are.
+_EXACT: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "negative": operator.neg,
+    "minimum": min,
+    "maximum": max,
+    "floor_divide": lambda a, b: a // b if b else 0,
+    "remainder": lambda a, b: a % b if b else 0,
+    "pow": lambda a, b: a**b if 0 <= b <= 1024 else int(_pow(np.int64(a), np.int64(b))),
+    "left_shift": lambda a, b: a << b if 0 <= b <= 64 else 0,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+}
+
+
+def constant(value: Any, dtype: str) -> Const:
+    """`value` converted to `dtype`. Integers wrap."""
+    if dtype == "bool":
+        return Const(bool(value), dtype)
+    if dtype == dtypes.INDEX:
+        return Const(int(value), dtype)
+    if dtypes.is_float(dtype):
+        with np.errstate(all="ignore"):
+            return Const(float(np.asarray(float(value)).astype(dtypes.to_numpy(dtype))), dtype)
+    low, high = map(int, dtypes.limits(dtype))
+    whole = int(value) if math.isfinite(value) else low
+    return Const((whole - low) % (high - low + 1) + low, dtype)
+
+
+def cast(value: Expr, dtype: str) -> Expr:
+    return call("cast", dtype, value)
+
+
+def select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
+    return call("select", chosen.dtype, condition, chosen, otherwise)
+
+
+def conjunction(conditions: Any) -> Expr:
+    result: Expr = TRUE
+    for condition in conditions:
+        result = call("and", "bool", result, condition)
+    return result
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    """The conditions that all hold exactly when `condition` does."""
+    found, pending = [], [condition]
+    while pending:
+        match node := pending.pop():
+            case Call("and", operands):
+                pending += reversed(operands)
+            case Call("not", (Call("or", operands),)):
+                pending += [call("not", "bool", operand) for operand in reversed(operands)]
+            case _ if node is not TRUE:
+                found.append(node)
+    return list(dict.fromkeys(found))
+
+
+def call(op: str, dtype: str, *operands: Expr) -> Expr:
+    """The operation on operands of the right types. Only rewrites that keep every value are applied."""
+    constants = [operand.value for operand in operands if isinstance(operand, Const)]
+    if (
+        len(constants) == len(operands)
+        and (folded := _fold(op, dtype, operands[0].dtype, constants)) is not None
+    ):
+        return folded
+    shorter = _shorten(op, dtype, operands)
+    return Call(op, dtype, operands) if shorter is None else shorter
+
+
+def _fold(op: str, dtype: str, source: str, values: list[Scalar]) -> Expr | None:
+    if source == dtypes.INDEX and op in _EXACT:
+        return Const(_EXACT[op](*values), dtype)
+    if dtypes.lanes(dtype) > 1:
+        return None
+    if op == "cast":
+        return constant(values[0], dtype)
+    if op == "reinterpret":
+        result = np.asarray(values[0], dtypes.to_numpy(source)).view(dtypes.to_numpy(dtype))
+        return None if result != result else constant(result, dtype)  # A float constant has one NaN.
+    if op not in OPERATIONS:
+        return None
+    with np.errstate(all="ignore"):
+        arguments = [np.asarray(value, dtypes.to_numpy(dtypes.widened(source))) for value in values]
+        return constant(OPERATIONS[op].meaning(*arguments), dtype)
+
+
+def _shorten(op: str, dtype: str, operands: tuple[Expr, ...]) -> Expr | None:
+    exact = dtypes.is_integer(dtype)
+    match op, operands:
+        case "cast" | "reinterpret", (value,) if value.dtype == dtype:
+            return value
+        case "cast", (Call("select", (condition, Const() as a, Const() as b)),):
+            return select(condition, cast(a, dtype), cast(b, dtype))
+        case "select", (Const(value), chosen, otherwise):
+            return chosen if value else otherwise
+        case "select", (_, chosen, otherwise) if chosen is otherwise:
+            return chosen
+        case ("multiply", (Const(1), value)) | ("multiply" | "divide" | "pow", (value, Const(1))):
+            return value
+        case ("add", (Const(0), value)) | ("add" | "subtract", (value, Const(0))) if exact:
+            return value
+        case "floor_divide", (value, Const(1)) if exact:
+            return value
+        case "multiply", (Const(0), value) | (value, Const(0)) if exact and not value.reads:
+            return constant(0, dtype)
+        case "pow", (base, Const(2 | 3 | 4 as count)):
+            square = call("multiply", dtype, base, base)
+            return square if count == 2 else call("multiply", dtype, square, base if count == 3 else square)
+        case "pow", (base, Const(0.5)):
+            return call("sqrt", dtype, base)
+        case "pow", (base, Const(-1)) if not exact:
+            return call("divide", dtype, constant(1, dtype), base)
+        case "and" | "or", (Const(value), other) | (other, Const(value)) if dtype == "bool":
+            return other if value == (op == "and") else Const(value, dtype)
+        case "and" | "or" | "minimum" | "maximum", (a, b) if a is b:
+            return a
+        case "not", (Call("not", (value,)),):
+            return value
+        case "not", (Call("less" | "less_equal" as order, (a, b)),) if a.dtype == dtypes.INDEX:
+            return call("less" if order == "less_equal" else "less_equal", dtype, b, a)
+        case "not", (Call("equal" | "not_equal" as sameness, pair),):
+            return call("equal" if sameness == "not_equal" else "not_equal", dtype, *pair)
+        case "equal" | "less_equal" | "less" | "not_equal", (a, b) if a is b and a.dtype == dtypes.INDEX:
+            return TRUE if op in ("equal", "less_equal") else FALSE
+    return None

@@ -1,0 +1,178 @@
+"""The normal form that shapes and indices share: sums of products of atoms, with integer coefficients.
+
+An atom is any index expression but a constant, a sum or a product.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+from schedules.ir.dtypes import INDEX
+from schedules.ir.expr import ZERO, Call, Const, Expr, Var, walk
+from schedules.ir.operations import call
+
+Monomial: TypeAlias = tuple[Expr, ...]
+_RING = ("add", "subtract", "multiply", "negative")
+_MOST_TERMS = 256  # A product that would expand past this stays an atom.
+
+
+def order(node: Expr, levels: int = 6) -> tuple[Any, ...]:
+    """A sort key that does not depend on addresses, so that every process generates the same source."""
+    match node:
+        case Var():
+            return (0, node.serial)
+        case Const(value):
+            return (1, value)
+    label = node.op if isinstance(node, Call) else str(getattr(node, "tensor", node).__class__.__name__)
+    return (2, label, *(order(operand, levels - 1) for operand in node.operands if levels))
+
+
+class Polynomial:
+    __slots__ = ("_hash", "terms")
+
+    def __init__(self, terms: Iterable[tuple[Monomial, int]] = ()) -> None:
+        self.terms: dict[Monomial, int] = {}
+        self._hash: int | None = None
+        for monomial, coefficient in terms:
+            if total := self.terms.pop(monomial, 0) + coefficient:
+                self.terms[monomial] = total
+
+    @staticmethod
+    def of(value: Polynomial | Expr | int) -> Polynomial:
+        if isinstance(value, Polynomial):
+            return value
+        if not isinstance(value, Expr):
+            return Polynomial([((), value)])
+        if not _is_ring(value):
+            return Polynomial([((), value.value) if isinstance(value, Const) else ((value,), 1)])
+        done: dict[Expr, Polynomial] = {}
+        for node in walk(value, skip=lambda node: not _is_ring(node)):
+            assert isinstance(node, Call)
+            a, *rest = (done[each] if each in done else Polynomial.of(each) for each in node.operands)
+            if node.op == "multiply":
+                fits = len(a.terms) * len(rest[0].terms) <= _MOST_TERMS and a.degree + rest[0].degree <= 16
+                done[node] = a * rest[0] if fits else Polynomial([((node,), 1)])
+            else:
+                done[node] = -a if node.op == "negative" else a + rest[0] if node.op == "add" else a - rest[0]
+        return done[value]
+
+    def __add__(self, other: Polynomial | Expr | int) -> Polynomial:
+        return Polynomial([*self.terms.items(), *Polynomial.of(other).terms.items()])
+
+    def __neg__(self) -> Polynomial:
+        return self * -1
+
+    def __sub__(self, other: Polynomial | Expr | int) -> Polynomial:
+        return self + Polynomial.of(other) * -1
+
+    def __mul__(self, other: Polynomial | Expr | int) -> Polynomial:
+        if isinstance(other, int):
+            return Polynomial([(monomial, coefficient * other) for monomial, coefficient in self])
+        return Polynomial(
+            (tuple(sorted(left + right, key=order)) if left and right else left + right, a * b)
+            for right, b in Polynomial.of(other)
+            for left, a in self
+        )
+
+    def __iter__(self) -> Iterator[tuple[Monomial, int]]:
+        return iter(self.terms.items())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Polynomial) and self.terms == other.terms
+
+    def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(frozenset(self.terms.items()))
+        return self._hash
+
+    def __repr__(self) -> str:
+        return repr(self.expr())
+
+    @property
+    def constant(self) -> int | None:
+        """Its value, if it has no atoms."""
+        return None if any(self.terms) else self.terms.get((), 0)
+
+    @property
+    def degree(self) -> int:
+        return max(map(len, self.terms), default=0)
+
+    @property
+    def atoms(self) -> list[Expr]:
+        return list(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        return frozenset[Var]().union(*(atom.variables for atom in self.atoms))
+
+    def around(self, atom: Expr) -> tuple[Polynomial, Polynomial]:
+        """`factor` and `rest` such that this is ``factor * atom + rest``, with no `atom` in `rest`."""
+        factor, rest = [], []
+        for monomial, coefficient in self:
+            remaining = _without(monomial, (atom,))
+            if remaining is None:
+                rest.append((monomial, coefficient))
+            else:
+                factor.append((remaining, coefficient))
+        return Polynomial(factor), Polynomial(rest)
+
+    def linear_in(self, variable: Var) -> tuple[Polynomial, Polynomial] | None:
+        """As `around`, provided that `variable` is in neither part."""
+        factor, rest = self.around(variable)
+        return None if variable in factor.variables or variable in rest.variables else (factor, rest)
+
+    def divided(self, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
+        """`quotient` and `rest` such that this is ``quotient * divisor + rest``, taking only whole terms."""
+        if len(divisor.terms) != 1:
+            return Polynomial(), self
+        ((atoms, scale),) = divisor
+        quotient, rest = [], []
+        for monomial, coefficient in self:
+            remaining = None if coefficient % scale else _without(monomial, atoms)
+            if remaining is None:
+                rest.append((monomial, coefficient))
+            else:
+                quotient.append((remaining, coefficient // scale))
+        return Polynomial(quotient), Polynomial(rest)
+
+    def content(self) -> int:
+        """The greatest common divisor of the coefficients, the constant term left out."""
+        return math.gcd(*(coefficient for monomial, coefficient in self if monomial))
+
+    def expr(self) -> Expr:
+        """The canonical expression: large steps first, then what is subtracted, then the constant."""
+
+        def place(term: tuple[Monomial, int]) -> tuple[Any, ...]:
+            monomial, coefficient = term
+            return (coefficient < 0, not monomial, -len(monomial), -abs(coefficient), *map(order, monomial))
+
+        total: Expr = ZERO
+        for monomial, coefficient in sorted(self, key=place):
+            if total is ZERO and not monomial:
+                total = Const(coefficient, INDEX)
+                continue
+            term: Expr = Const(1, INDEX)
+            for factor in (*monomial, Const(abs(coefficient), INDEX)):
+                term = call("multiply", INDEX, term, factor)
+            if coefficient > 0:
+                total = call("add", INDEX, total, term)
+            else:
+                total = (
+                    call("negative", INDEX, term) if total is ZERO else call("subtract", INDEX, total, term)
+                )
+        return total
+
+
+def _is_ring(node: Expr) -> bool:
+    return isinstance(node, Call) and node.dtype == INDEX and node.op in _RING
+
+
+def _without(monomial: Monomial, atoms: Monomial) -> Monomial | None:
+    for atom in atoms:
+        position = next((place for place, each in enumerate(monomial) if each is atom), None)
+        if position is None:
+            return None
+        monomial = monomial[:position] + monomial[position + 1 :]
+    return monomial

@@ -1,0 +1,133 @@
+"""Turns what a user writes into typed operations, by NumPy 2's rules of promotion."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from schedules.errors import ExpressionTypeError, RangeError
+from schedules.ir import dtypes
+from schedules.ir.expr import Axis, Const, Expr, Value
+from schedules.ir.operations import OPERATIONS, call, cast, constant, select
+
+_ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
+_ROUNDING = ("floor", "ceil", "trunc")
+
+
+def convert(value: Any) -> Expr:
+    """The expression for a Python scalar (weak), a NumPy scalar, or a tensor with no axes."""
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
+        return constant(value, dtypes.named(value.dtype))
+    if isinstance(value, bool):
+        return Const(value, "bool")
+    if isinstance(value, int):
+        return Const(int(value), dtypes.INDEX)
+    if isinstance(value, float):
+        return Const(float(value), dtypes.REAL)
+    if hasattr(value, "as_expr"):
+        return value.as_expr()  # type: ignore[no-any-return]
+    raise ExpressionTypeError(
+        f"A tensor expression is made of numbers, indices and tensors' elements, not {type(value).__name__}."
+    )
+
+
+def coerce(value: Expr, dtype: str) -> Expr:
+    """An implicit conversion, which refuses a weak integer that does not fit, as NumPy does."""
+    if value.dtype == dtypes.INDEX != dtype and dtypes.is_integer(dtype) and _is_known(value):
+        low, high = dtypes.limits(dtype)
+        if not low <= int(value) <= high:
+            raise RangeError(f"{int(value)} does not fit in {dtype}. Convert the tensor with astype first.")
+    return cast(value, dtype)
+
+
+def astype(value: Value, dtype: Any) -> Expr:
+    return cast(convert(value), dtypes.named(dtype))
+
+
+def as_condition(value: Value) -> Expr:
+    return cast(convert(value), "bool")
+
+
+def as_index(value: Any, what: str) -> Expr:
+    """`value` as a weak integer. `what` names it in the error."""
+    if isinstance(value, np.integer):
+        value = int(value)
+    try:
+        index = convert(value)
+    except ExpressionTypeError:
+        raise ExpressionTypeError(f"{what} must be an integer, not {type(value).__name__}.") from None
+    if not dtypes.is_integer(index.dtype):
+        raise ExpressionTypeError(
+            f"{what} must be an integer, but `{index}` is {dtypes.strong(index.dtype)}. "
+            'Divide with //, or convert with .astype("int64").'
+        )
+    return cast(index, dtypes.INDEX)
+
+
+def choose(condition: Value, chosen: Value, otherwise: Value) -> Expr:
+    a, b = convert(chosen), convert(otherwise)
+    dtype = dtypes.promote(a.dtype, b.dtype)
+    return select(as_condition(condition), coerce(a, dtype), coerce(b, dtype))
+
+
+def apply(op: str, *values: Value) -> Expr:
+    """The operation `op` of the table, with its operands promoted."""
+    operands = [convert(value) for value in values]
+    dtype = functools.reduce(dtypes.promote, (operand.dtype for operand in operands))
+    match OPERATIONS[op].rule:
+        case "comparison":
+            return _compare(op, *operands)
+        case "floating" if op in _ROUNDING and not dtypes.is_float(dtype):
+            return operands[0]
+        case "floating" if op == "divide" and not (dtypes.is_float(dtype) or dtypes.is_weak(dtype)):
+            dtype = "float64"
+        case "floating":
+            each = (
+                one.dtype if dtypes.is_weak(one.dtype) else dtypes.floating(one.dtype) for one in operands
+            )
+            dtype = dtypes.floating(functools.reduce(dtypes.promote, each))
+        case "bitwise" if dtypes.is_float(dtype):
+            spelled = " and ".join(f"`{each}` ({dtypes.strong(each.dtype)})" for each in operands)
+            raise ExpressionTypeError(f"{OPERATIONS[op].symbol} takes integers or conditions, not {spelled}.")
+        case "arithmetic" if dtype == "bool":
+            if op == "abs":
+                return operands[0]
+            if op not in _ON_BOOLS:
+                raise ExpressionTypeError("Booleans have no -. Use ^ or ~, or convert them with astype.")
+            op = _ON_BOOLS[op]
+        case rule if dtype == "bool" and (rule == "numeric" or op.endswith("shift")):
+            dtype = "int8"
+        case _ if op == "pow" and dtype == dtypes.INDEX and _is_known(operands[1]) and int(operands[1]) < 0:
+            dtype = dtypes.REAL
+    return call(op, dtype, *(coerce(operand, dtype) for operand in operands))
+
+
+def _is_known(value: Expr) -> bool:
+    return not value.reads and all(
+        each.value is not None and not isinstance(each, Axis) for each in value.variables
+    )
+
+
+def _compare(op: str, a: Expr, b: Expr) -> Expr:
+    """Integers compare by value, whatever their types."""
+    dtype = dtypes.promote(a.dtype, b.dtype)
+    if a.dtype == b.dtype or not (dtypes.is_integer(a.dtype) and dtypes.is_integer(b.dtype)):
+        return call(op, "bool", cast(a, dtype), cast(b, dtype))
+    for weak, other in ((a, b), (b, a)):
+        if weak.dtype != dtypes.INDEX:
+            continue
+        low, high = dtypes.limits(other.dtype)
+        if not isinstance(weak, Const):
+            dtype = "float64" if other.dtype == "uint64" else dtypes.INDEX
+        elif not low <= weak.value <= high:
+            inside = Const(int(low), dtypes.INDEX)
+            return call(op, "bool", *((weak, inside) if weak is a else (inside, weak)))
+    if dtype != "float64":
+        return call(op, "bool", cast(a, dtype), cast(b, dtype))
+    # One is uint64 and the other signed: no type holds both, but a negative one decides the matter.
+    signed = b if a.dtype == "uint64" else a
+    if_negative = op == "not_equal" or (op != "equal" and signed is a)
+    by_bits = call(op, "bool", cast(a, "uint64"), cast(b, "uint64"))
+    return select(signed < 0, Const(if_negative, "bool"), by_bits)

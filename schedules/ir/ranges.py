@@ -1,0 +1,224 @@
+"""What is known about indices at one place in the loops, and proofs from it.
+
+A proof eliminates the innermost atom of a polynomial by one of its bounds, and repeats. Failing to prove
+something means nothing, and is always safe.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+from schedules.ir import dtypes
+from schedules.ir.dtypes import INDEX
+from schedules.ir.expr import Call, Const, Expr, Var
+from schedules.ir.operations import call, conjuncts
+from schedules.ir.polynomial import Polynomial, order
+
+Interval: TypeAlias = tuple[float, float]
+"""Both ends are included. They are integers or infinite."""
+Term: TypeAlias = Polynomial | Expr | int
+
+_EVERYTHING: Interval = (-math.inf, math.inf)
+_STEPS = 200  # The most eliminations that one proof may try.
+_DEEPEST = 40  # Deeper atoms are taken as unknown, which bounds the recursion here.
+
+
+def slack(condition: Expr) -> Polynomial | None:
+    """For an ordering of two indices, the polynomial that is not negative exactly when it holds."""
+    match condition:
+        case Call("less" | "less_equal" as op, (a, b)) if a.dtype == INDEX:
+            return Polynomial.of(b) - a - int(op == "less")
+    return None
+
+
+class Ranges:
+    """Immutable: `within` and `assuming` give new ones."""
+
+    def __init__(self) -> None:
+        self._levels: dict[Var, int] = {}
+        self._facts: dict[Expr, tuple[Polynomial, ...]] = {}  # None is negative; keyed by innermost atom.
+        self._conditions: frozenset[Expr] = frozenset()
+        self._intervals: dict[Expr, Interval] = {}
+        self._proofs: dict[Polynomial, bool] = {}
+
+    def within(self, variable: Var, start: Term, stop: Term) -> Ranges:
+        """Inside ``for variable in range(start, stop)``."""
+        inner = self._copy()
+        inner._levels = {**self._levels, variable: len(self._levels) + 1}
+        low, high = Polynomial.of(start), Polynomial.of(stop) - 1
+        for fact in (high - low, -low + variable, high - variable):
+            inner._learn(fact)
+        return inner
+
+    def assuming(self, *conditions: Expr) -> Ranges:
+        inner = self._copy()
+        for condition in (part for each in conditions for part in conjuncts(each)):
+            inner._conditions |= {condition}
+            match condition:
+                case Call("equal" | "not_equal" as op, (a, b)) if a.dtype == INDEX:
+                    difference = Polynomial.of(a) - b
+                    for side in (difference, -difference):
+                        if op == "equal":
+                            inner._learn(side)
+                        elif inner.is_nonnegative(side):
+                            inner._learn(side - 1)
+                case _ if (fact := slack(condition)) is not None:
+                    inner._learn(fact)
+        return inner
+
+    def is_nonnegative(self, value: Term) -> bool:
+        return self._prove(Polynomial.of(value), [_STEPS])
+
+    def decide(self, condition: Expr) -> bool | None:
+        """Whether a condition always holds, never holds, or (None) is not known to do either."""
+        if isinstance(condition, Const):
+            return bool(condition.value)
+        if condition in self._conditions:
+            return True
+        if (room := slack(condition)) is not None:
+            return True if self.is_nonnegative(room) else False if self.is_nonnegative(-room - 1) else None
+        match condition:
+            case Call("equal" | "not_equal" as op, (a, b)) if a.dtype == INDEX:
+                difference = Polynomial.of(a) - b
+                if self.is_nonnegative(difference - 1) or self.is_nonnegative(-difference - 1):
+                    return op == "not_equal"
+                if self.is_nonnegative(difference) and self.is_nonnegative(-difference):
+                    return op == "equal"
+        return None
+
+    def interval(self, value: Term) -> Interval:
+        """Constant bounds."""
+        low: float = 0
+        high: float = 0
+        for monomial, coefficient in Polynomial.of(value):
+            term: Interval = (coefficient, coefficient)
+            for atom in monomial:
+                if atom not in self._intervals:
+                    self._intervals[atom] = self._atom_interval(atom)
+                term = _product(term, self._intervals[atom])
+            low, high = low + term[0], high + term[1]
+        return low, high
+
+    def _copy(self) -> Ranges:
+        other = Ranges()
+        other._levels, other._facts, other._conditions = self._levels, dict(self._facts), self._conditions
+        return other
+
+    def _rank(self, atom: Expr) -> tuple[Any, ...]:
+        return max((self._levels.get(each, 0) for each in atom.variables), default=0), atom.depth, order(atom)
+
+    def _learn(self, fact: Polynomial) -> None:
+        if fact.constant is not None:
+            return
+        if (content := fact.content()) > 1:
+            fact = Polynomial((monomial, coefficient // content) for monomial, coefficient in fact)
+        atom = max(fact.atoms, key=self._rank)
+        if fact not in self._facts.get(atom, ()):
+            self._facts[atom] = (*self._facts.get(atom, ()), fact)
+            self._intervals, self._proofs = {}, {}
+
+    def _atom_interval(self, atom: Expr) -> Interval:
+        low, high = self._own_interval(atom) if atom.depth <= _DEEPEST else _EVERYTHING
+        for fact in self._facts.get(atom, ()):
+            factor, rest = fact.around(atom)
+            if (scale := factor.constant) and (most := self.interval(rest)[1]) != math.inf:
+                if scale > 0:
+                    low = max(low, -(most // scale))
+                else:
+                    high = min(high, most // -scale)
+        return low, high
+
+    def _own_interval(self, node: Expr) -> Interval:
+        """From the form of an atom, or of an integer computed from data."""
+        if isinstance(node, Const):
+            return node.value, node.value
+        whole = _EVERYTHING if node.dtype == INDEX else dtypes.limits(node.dtype)
+        if not isinstance(node, Call) or any(dtypes.is_float(each.dtype) for each in node.operands):
+            return whole
+        values = node.operands[1:] if node.op == "select" else node.operands
+        if node.dtype == "bool" or len(values) > 2:
+            return whole
+        spans = [self.interval(each) if each.dtype == INDEX else self._own_interval(each) for each in values]
+        (a, b), (c, d) = spans[0], spans[-1]
+        found = whole
+        match node.op:
+            case "cast" if a >= -(2**63) and b < 2**63:
+                found = a, b
+            case "minimum":
+                found = min(a, c), min(b, d)
+            case "maximum":
+                found = max(a, c), max(b, d)
+            case "select":
+                found = min(a, c), max(b, d)
+            case "abs" if node.dtype == INDEX:
+                found = max(a, -b, 0), max(-a, b)
+            case "remainder" if c >= 0:
+                found = 0, max(min(d - 1, b if a >= 0 else math.inf), 0)
+            case "floor_divide" if c > 0:
+                found = _quotient(a, d if a >= 0 else c), _quotient(b, c if b >= 0 else d)
+            case "and" if max(a, c) >= 0:
+                found = 0, min(b if a >= 0 else math.inf, d if c >= 0 else math.inf)
+        return found if whole[0] <= found[0] and found[1] <= whole[1] else whole
+
+    def _prove(self, goal: Polynomial, steps: list[int]) -> bool:
+        if (value := goal.constant) is not None:
+            return value >= 0
+        if goal not in self._proofs:
+            low, high = self.interval(goal)
+            if low >= 0 or high < 0:
+                return low >= 0
+            if steps[0] <= 0:
+                return False
+            steps[0] -= 1
+            self._proofs[goal] = False
+            self._proofs[goal] = any(
+                all(ranges._prove(each, steps) for ranges, each in cases)
+                for cases in self._sufficient(goal, steps)
+            )
+        return self._proofs[goal]
+
+    def _sufficient(
+        self, goal: Polynomial, steps: list[int]
+    ) -> Iterator[Iterable[tuple[Ranges, Polynomial]]]:
+        """Sets of simpler goals, any one of which implies `goal`."""
+        atom = max(goal.atoms, key=self._rank)
+        factor, rest = goal.around(atom)
+        sign = 1 if self._prove(factor, steps) else -1 if self._prove(-factor, steps) else 0
+        for fact in self._facts.get(atom, ()):
+            scale = fact.around(atom)[0].constant
+            if scale is None:
+                yield [(self, goal - fact)]
+            elif scale * sign > 0:
+                yield [(self, goal * abs(scale) + (abs(scale) - 1) - fact * factor * sign)]
+        if atom.depth > _DEEPEST:
+            return
+        match atom:
+            case Call("minimum" | "maximum" as op, operands):
+                cases = [(self, factor * each + rest) for each in operands]
+                either = sign == (1 if op == "maximum" else -1)
+                yield from ([case] for case in cases) if either else [cases]
+            case Call("abs", (value,)) if sign < 0:
+                yield [(self, rest + factor * value), (self, rest - factor * value)]
+            case Call("select", (condition, chosen, otherwise)):
+                sides = ((condition, chosen), (call("not", "bool", condition), otherwise))
+                yield ((self.assuming(holds), factor * value + rest) for holds, value in sides)
+            case Call("floor_divide", (x, d)) if sign and self._prove(Polynomial.of(d) - 1, steps):
+                multiple = Polynomial.of(x) - d + 1 if sign > 0 else Polynomial.of(x)  # Bounds d * atom.
+                yield [(self, factor * multiple + rest * d + d - 1)]
+            case Call("remainder", (_, d)) if sign < 0 and self._prove(Polynomial.of(d) - 1, steps):
+                yield [(self, factor * (Polynomial.of(d) - 1) + rest)]
+        if sign and math.isfinite(end := self.interval(atom)[sign < 0]):
+            yield [(self, factor * int(end) + rest)]
+
+
+def _product(first: Interval, second: Interval) -> Interval:
+    ends = [a * b if a and b else 0 for a in first for b in second]
+    return min(ends), max(ends)
+
+
+def _quotient(dividend: float, divisor: float) -> float:
+    return (
+        dividend if math.isinf(dividend) else -(dividend < 0) if math.isinf(divisor) else dividend // divisor
+    )

@@ -1,0 +1,99 @@
+"""Brings index arithmetic to its normal form, and drops what the known ranges decide.
+
+Arithmetic on data is left as written: reordering it would change rounding and overflow.
+"""
+
+import math
+
+from schedules.ir.dtypes import INDEX
+from schedules.ir.expr import Call, Const, Expr, rewrite
+from schedules.ir.operations import call
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.ranges import Ranges
+
+
+class Simplifier:
+    """Simplifies expressions that stand in one place, sharing the work among them."""
+
+    def __init__(self, ranges: Ranges | None = None) -> None:
+        self.ranges = ranges or Ranges()
+        self._done: dict[Expr, Expr] = {}
+
+    def __call__(self, root: Expr) -> Expr:
+        return rewrite(root, self._simplify, self._done)
+
+    def _simplify(self, node: Expr) -> Expr:
+        if not isinstance(node, Call):
+            return node
+        if node.dtype == "bool":
+            verdict = self.ranges.decide(node)
+            return node if verdict is None else Const(verdict, "bool")
+        if node.dtype != INDEX:
+            return node
+        nonnegative = self.ranges.is_nonnegative
+        match node:
+            case Call("add" | "subtract" | "multiply" | "negative"):
+                return self._rejoin(Polynomial.of(node)).expr()
+            case Call("floor_divide" | "remainder" | "trunc_divide" | "fmod" as op, (a, b)):
+                dividend, divisor = Polynomial.of(a), Polynomial.of(b)
+                if nonnegative(divisor - 1) and (
+                    op in ("floor_divide", "remainder") or nonnegative(dividend)
+                ):
+                    return self._divide(dividend, divisor)[op in ("remainder", "fmod")].expr()
+            case Call("minimum" | "maximum" as op, (a, b)):
+                for less, greater in ((a, b), (b, a)):
+                    if nonnegative(Polynomial.of(greater) - less):
+                        return less if op == "minimum" else greater
+            case Call("abs", (value,)):
+                for side in (Polynomial.of(value), -Polynomial.of(value)):
+                    if nonnegative(side):
+                        return side.expr()
+        return node
+
+    def _divide(self, dividend: Polynomial, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
+        """The quotient and the remainder, for a positive divisor."""
+        nonnegative = self.ranges.is_nonnegative
+        whole, rest = dividend.divided(divisor)
+        if not nonnegative(rest) and nonnegative(dividend):
+            whole, rest = Polynomial(), dividend  # C divides faster what is not negative.
+        if nonnegative(rest) and nonnegative(divisor - rest - 1):
+            return whole, rest
+        if (size := divisor.constant) is not None:
+            low, high = self.ranges.interval(rest)
+            if math.isfinite(low) and math.isfinite(high) and low // size == high // size:
+                return whole + int(low // size), rest - int(low // size) * size
+            # (4 * a + b) // 8 is a // 2 when 0 <= b < 4.
+            for common in sorted({math.gcd(coefficient, size) for _, coefficient in rest} - {1, size})[::-1]:
+                coarse, fine = rest.divided(Polynomial.of(common))
+                if nonnegative(fine) and nonnegative(-fine + (common - 1)):
+                    quotient, remainder = self._divide(coarse, Polynomial.of(size // common))
+                    return whole + quotient, remainder * common + fine
+        top, bottom = rest.expr(), divisor.expr()
+        remainder = Polynomial.of(call("remainder", INDEX, top, bottom))
+        match top:
+            case Call("floor_divide", (inner, Const(by))) if by > 0 and size is not None:
+                top, bottom = inner, Const(by * size, INDEX)
+        return whole + call("floor_divide", INDEX, top, bottom), remainder
+
+    def _rejoin(self, total: Polynomial) -> Polynomial:
+        """Undoes a fusion of axes that a flat index does not need: ``x // d * d + x % d`` is `x`."""
+        if len(total.terms) < 2:
+            return total
+        for atom in total.atoms:
+            match atom:
+                case Call("remainder", (x, d)) if self.ranges.is_nonnegative(Polynomial.of(d) - 1):
+                    factor, rest = total.around(atom)
+                    quotient = self._divide(Polynomial.of(x), Polynomial.of(d))[0]
+                    joined = factor * (Polynomial.of(x) - quotient * d) + rest
+                    if _divisions(joined) < _divisions(total):
+                        return self._rejoin(joined)
+        return total
+
+
+def _divisions(total: Polynomial) -> int:
+    """How much division there is in `total`, counting nested ones for more."""
+    return sum(
+        atom.depth
+        for atom in total.atoms
+        if isinstance(atom, Call) and atom.op in ("floor_divide", "remainder")
+    )

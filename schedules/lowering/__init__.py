@@ -1,0 +1,1 @@
+"""From a schedule to loops, and the passes over those loops."""

@@ -1,0 +1,212 @@
+"""Makes sure that no read leaves its tensor.
+
+A read is proved safe for all sizes, or settled exactly once the sizes are known, or, if its index comes
+from data, checked in the kernel. Each is judged under the conditions that guard it.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from schedules.errors import BoundsError
+from schedules.ir import dtypes
+from schedules.ir.expr import FALSE, TRUE, Axis, Call, Const, Expr, Read, Var, rewrite, substitute, walk
+from schedules.ir.operations import OPERATIONS, call, conjunction, conjuncts
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.promotion import convert
+from schedules.ir.ranges import Ranges
+from schedules.te.tensor import ComputeOp, WriteOp
+
+Path = tuple[Expr, ...]
+"""Conditions that all hold."""
+
+_MOST_PATHS = 16
+_CHUNK = 1 << 18
+
+
+def paths_to(roots: Sequence[Expr]) -> dict[Expr, list[Path]]:
+    """For each node that reads a tensor, the alternative conditions under which its value matters."""
+    paths: dict[Expr, list[Path]] = {root: [()] for root in roots}
+    for node in reversed(list(walk(*roots, skip=lambda node: not node.reads))):
+        if len(paths[node]) > _MOST_PATHS:
+            paths[node] = [(any_of(paths[node]),)]
+        branches: list[Path] = [()] * len(node.operands)
+        if isinstance(node, Call) and node.op == "select":
+            condition = node.operands[0]
+            branches[1:] = tuple(conjuncts(condition)), tuple(conjuncts(call("not", "bool", condition)))
+        for operand, branch in zip(node.operands, branches, strict=True):
+            known = paths.setdefault(operand, [])
+            for path in paths[node] if operand.reads else ():
+                longer = tuple(dict.fromkeys(path + branch))
+                if not any(set(other) <= set(longer) for other in known):
+                    known[:] = [*(other for other in known if not set(longer) <= set(other)), longer]
+    return paths
+
+
+def any_of(paths: Sequence[Path]) -> Expr:
+    result: Expr = FALSE
+    for path in paths:
+        result = result | conjunction(path)
+    return result
+
+
+def from_data(value: Expr) -> bool:
+    """Whether `value` depends on elements, if only through the range of an axis."""
+    axes = (each for each in value.variables if isinstance(each, Axis))
+    return value.reads or any(from_data(axis.start) or from_data(axis.extent) for axis in axes)
+
+
+def within_axes(ranges: Ranges, axes: Sequence[Axis]) -> Ranges:
+    for axis in axes:
+        ranges = ranges.within(axis, axis.start, axis.start + axis.extent)
+    return ranges
+
+
+def loop_axes(op: ComputeOp) -> tuple[Axis, ...]:
+    """The axes outside any reduction."""
+    return (op.time, *op.axis) if isinstance(op, WriteOp) and op.time is not None else op.axis
+
+
+@attrs.frozen(eq=False)
+class Access:
+    """One index of one read, with the points at which it is made."""
+
+    stage: str
+    read: Read
+    dimension: int
+    axes: tuple[Axis, ...]
+    path: Path
+
+    def is_proved(self, ranges: Ranges) -> bool:
+        index, size = self.read.operands[self.dimension], self.read.tensor.shape[self.dimension]
+        return _is_inside(index, convert(size), ranges, self.path)
+
+    @property
+    def sizes(self) -> set[Var]:
+        values = [self.read.operands[self.dimension], *map(convert, self.read.tensor.shape), *self.path]
+        values += [bound for axis in self.axes for bound in (axis.start, axis.extent)]
+        return {each for value in values for each in value.variables if not isinstance(each, Axis)}
+
+    def verify(self, sizes: Mapping[Var, Any]) -> None:
+        """Raises `BoundsError`, with a point at which it happens, if the read leaves its tensor."""
+        done: dict[Expr, Expr] = {each: Const(sizes[each], each.dtype) for each in self.sizes}
+
+        def settle(value: Expr) -> Expr:
+            return rewrite(value, lambda node: node, done)
+
+        spans = {axis: (settle(axis.start), settle(axis.extent)) for axis in self.axes if not from_data(axis)}
+        shape = tuple(int(settle(convert(size))) for size in self.read.tensor.shape)
+        index, size = settle(self.read.operands[self.dimension]), shape[self.dimension]
+        path = tuple(map(settle, self.path))
+        ranges = Ranges()
+        for axis, (start, extent) in spans.items():
+            if ranges.interval(extent)[1] <= 0:
+                return
+            ranges = ranges.within(axis, start, start + extent)
+        if _is_inside(index, convert(size), ranges, path):
+            return
+        guard = conjunction(_without_data(condition, holds=True) for condition in path)
+        if (point := _search(spans, ranges, guard & ((index < 0) | (index >= size)))) is not None:
+            where = ", ".join(f"{axis.name} = {value}" for axis, value in point.items())
+            found = int(substitute(index, {axis: convert(value) for axis, value in point.items()}))
+            raise BoundsError(
+                f"{self.stage!r} uses `{self.read}`, which is outside {self.read.tensor.name!r} of shape {shape}: "
+                f"{f'at {where}, ' if where else ''}index {self.dimension} is {found}.\n"
+                "Guard it with te.if_then_else, or clamp the index with te.minimum and te.maximum."
+            )
+
+
+def unproved_accesses(op: ComputeOp, sizes: Ranges) -> Iterator[Access]:
+    for axes, guard, roots in _sites(op):
+        ranges = within_axes(sizes, axes)
+        paths = paths_to(roots)
+        for node in walk(*roots, skip=lambda node: not node.reads):
+            if isinstance(node, Read):
+                for dimension, path in itertools.product(range(node.tensor.ndim), paths[node]):
+                    access = Access(op.name, node, dimension, axes, (*conjuncts(guard), *path))
+                    if not access.is_proved(ranges):
+                        yield access
+
+
+def _sites(op: ComputeOp) -> Iterator[tuple[tuple[Axis, ...], Expr, list[Expr]]]:
+    """Each group of `op`'s expressions, with the axes around it and the condition that it stands under."""
+    outer = loop_axes(op)
+    for place, axis in enumerate(op.reduce_axis):
+        yield (*outer, *op.reduce_axis[:place]), TRUE, [axis.start, axis.extent]
+    inner = (*outer, *op.reduce_axis)
+    if (reduction := op.reduction) is None:
+        written = [Read(tensor, op.indices) for tensor in op.into] if isinstance(op, WriteOp) else []
+        yield inner, TRUE, [*op.body, *written]
+    else:
+        yield outer, TRUE, list(reduction.initial)
+        yield inner, TRUE, [reduction.where]
+        yield inner, reduction.where, list(reduction.sources)
+
+
+def _is_inside(index: Expr, size: Expr, ranges: Ranges, path: Path) -> bool:
+    if path:
+        if any(ranges.decide(condition) is False for condition in path):
+            return True
+        ranges = ranges.assuming(*path)
+    return ranges.is_nonnegative(index) and ranges.is_nonnegative(Polynomial.of(size) - index - 1)
+
+
+def _without_data(condition: Expr, *, holds: bool) -> Expr:
+    """`condition`, with each part that depends on data taken to be `holds`."""
+    if not from_data(condition):
+        return condition
+    match condition:
+        case Call("and" | "or" as op, operands) if condition.depth < 100:
+            return call(op, "bool", *(_without_data(each, holds=holds) for each in operands))
+        case Call("not", (operand,)):
+            return ~_without_data(operand, holds=not holds)
+    return Const(holds, "bool")
+
+
+def _search(spans: Mapping[Axis, tuple[Expr, Expr]], ranges: Ranges, wanted: Expr) -> dict[Axis, int] | None:
+    """A point of the axes where `wanted` holds: among the corners, else among them all."""
+    needed = set(wanted.variables)
+    for axis, (start, extent) in reversed(spans.items()):
+        if axis in needed or extent.variables:
+            needed |= {axis} | start.variables | extent.variables
+    axes = [axis for axis in spans if axis in needed]
+    lengths = [int(min(ranges.interval(spans[axis][1])[1], 2**31)) for axis in axes]
+
+    def batches() -> Iterator[Sequence[Any]]:
+        corners = itertools.islice(itertools.product(*((0, length - 1) for length in lengths)), _CHUNK)
+        yield np.array(list(corners), np.int64).T
+        total = math.prod(lengths) if axes else 0
+        for first in range(0, total, _CHUNK):
+            yield np.unravel_index(np.arange(first, min(first + _CHUNK, total)), lengths)
+
+    for steps in batches():
+        values: dict[Expr, Any] = {}
+        hit = np.ones(len(steps[0]) if axes else 1, bool)
+        for axis, step in zip(axes, steps, strict=True):
+            hit &= step < _on_arrays(spans[axis][1], values)
+            values[axis] = _on_arrays(spans[axis][0], values) + step
+        hit &= _on_arrays(wanted, values)
+        if hit.any():
+            return {axis: int(values[axis][hit.argmax()]) for axis in axes}
+    return None
+
+
+def _on_arrays(root: Expr, values: dict[Expr, Any]) -> Any:
+    with np.errstate(all="ignore"):
+        for node in walk(root, skip=values.__contains__):
+            operands, dtype = [values[each] for each in node.operands], dtypes.to_numpy(node.dtype)
+            match node:
+                case Const(value):
+                    result = value
+                case Call("select"):
+                    result = np.where(*operands)
+                case Call("reinterpret"):
+                    result = operands[0].view(dtype)
+                case Call(op):
+                    result = operands[0] if op == "cast" else OPERATIONS[op].meaning(*operands)
+            values[node] = np.asarray(result).astype(dtype)
+    return values[root]

@@ -1,0 +1,268 @@
+"""The loop IR: immutable statements over flat buffers, gathered into kernels and a program.
+
+Expressions here are pure and total, so any may be evaluated early. A read that a condition protects carries
+its own mask, and a bad index from data is reported by a statement.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+import attrs
+
+from schedules.ir import dtypes
+from schedules.ir.expr import FALSE, ONE, TRUE, Expr, Var, intern, walk
+from schedules.ir.operations import call, constant
+from schedules.ir.ranges import Ranges
+
+if TYPE_CHECKING:
+    from schedules.lowering.bounds import Access
+
+
+@attrs.frozen(eq=False)
+class Buffer:
+    name: str
+    dtype: str
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...] | None = None
+    """In elements; None for row-major."""
+    scope: str = "global"
+    """``global``, or ``local`` to one thread."""
+
+    def flat_index(self, indices: Sequence[Expr]) -> Expr:
+        total: Expr = constant(0, dtypes.INDEX)
+        for place, index in enumerate(indices):
+            total = (
+                total * self.shape[place] + index
+                if self.strides is None
+                else total + index * self.strides[place]
+            )
+        return total
+
+
+@attrs.frozen(eq=False, init=False, repr=False)
+class Load(Expr):
+    """``buffer[index]`` where `mask` holds; elsewhere zero, and memory is not touched."""
+
+    __match_args__ = ("buffer",)
+    buffer: Buffer
+
+    def __new__(cls, buffer: Buffer, index: Expr, mask: Expr = TRUE, dtype: str | None = None) -> Self:
+        return intern(cls, id(buffer), dtype or buffer.dtype, (index, mask), buffer=buffer, reads=True)
+
+    @property
+    def index(self) -> Expr:
+        return self.operands[0]
+
+    @property
+    def mask(self) -> Expr:
+        return self.operands[1]
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        if operands[1] is FALSE and dtypes.lanes(self.dtype) == 1:
+            return constant(0, self.dtype)
+        return Load(self.buffer, operands[0], operands[1], self.dtype)
+
+    def spell(self, name_of: Callable[[object], str], operands: list[str]) -> str:
+        return f"{name_of(self.buffer)}[{operands[0]}{'' if self.mask is TRUE else ' if ' + operands[1]}]"
+
+
+@attrs.frozen(eq=False)
+class Store:
+    buffer: Buffer
+    index: Expr
+    value: Expr
+    mask: Expr = TRUE
+    """Of a vector's lanes."""
+
+
+@attrs.frozen(eq=False)
+class Let:
+    """Names a value for the statements that follow in the same block."""
+
+    variable: Var
+    value: Expr
+
+
+@attrs.frozen(eq=False)
+class Allocate:
+    """Declares a local buffer, of constant size, for the statements that follow in the same block."""
+
+    buffer: Buffer
+
+
+@attrs.frozen(eq=False)
+class If:
+    condition: Expr
+    then: Block
+    otherwise: Block = ()
+
+
+@attrs.frozen(eq=False)
+class For:
+    variable: Var
+    start: Expr
+    stop: Expr
+    body: Block
+    kind: str = "serial"
+    """``serial``, ``parallel``, ``unrolled``, ``vectorized``, ``lanes`` (one vector), or a thread's tag."""
+    work: Expr = ONE
+    """For a parallel loop, about how many cycles a trip takes."""
+
+    @property
+    def is_bound(self) -> bool:
+        return "Idx." in self.kind
+
+
+Statement: TypeAlias = Store | Let | Allocate | If | For
+Block: TypeAlias = tuple[Statement, ...]
+
+_EXPRESSIONS: dict[type, tuple[str, ...]] = {
+    Store: ("index", "value", "mask"),
+    Let: ("value",),
+    If: ("condition",),
+    For: ("start", "stop", "work"),
+}
+_BLOCKS: dict[type, tuple[str, ...]] = {If: ("then", "otherwise"), For: ("body",)}
+
+
+@attrs.frozen(eq=False)
+class Kernel:
+    """One launch. Its arguments are `parameters`, in that order."""
+
+    name: str
+    """A C identifier, distinct within the program."""
+    label: str
+    """The user's name for what it computes."""
+    body: Block
+    parameters: tuple[Buffer | Var, ...] = ()
+    extents: tuple[Expr, ...] = ()
+    """It is launched only if each of these is positive."""
+    threads: Mapping[str, Expr] = attrs.field(factory=dict)
+    """The extent of each thread tag that is bound."""
+    known: Ranges = attrs.field(factory=Ranges)
+    """What holds of its sizes."""
+
+    @property
+    def written(self) -> set[Buffer]:
+        return {each.buffer for each in statements(self.body) if isinstance(each, Store)}
+
+
+@attrs.frozen(eq=False)
+class Extern:
+    label: str
+    function: Callable[[list[Any], list[Any]], object]
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+
+
+@attrs.frozen(eq=False)
+class Repeat:
+    """Launches `kernels` in turn for each value of `variable`, for a scan whose steps must wait for each other."""
+
+    variable: Var
+    start: Expr
+    stop: Expr
+    kernels: tuple[Kernel, ...]
+
+
+Step: TypeAlias = Kernel | Extern | Repeat
+
+
+@attrs.frozen(eq=False, repr=False)
+class Program:
+    """What a schedule lowers to. Print it to see the loops."""
+
+    name: str
+    parameters: tuple[Buffer | Var, ...]
+    temporaries: tuple[Buffer, ...]
+    steps: tuple[Step, ...]
+    status: Buffer
+    """One int32, which a kernel sets to the position of one of `faults`, counted from 1."""
+    faults: tuple[str, ...] = ()
+    accesses: tuple[Access, ...] = ()
+    """Reads that must be checked for each new set of sizes."""
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        nested = (step.kernels if isinstance(step, Repeat) else [step] for step in self.steps)
+        return [step for steps in nested for step in steps if isinstance(step, Kernel)]
+
+    def map_kernels(self, change: Callable[[Kernel], Kernel]) -> Program:
+        def changed(step: Step) -> Step:
+            if isinstance(step, Repeat):
+                return attrs.evolve(step, kernels=tuple(map(change, step.kernels)))
+            return change(step) if isinstance(step, Kernel) else step
+
+        return attrs.evolve(self, steps=tuple(map(changed, self.steps)))
+
+    def __repr__(self) -> str:
+        from schedules.lowering.listing import listing  # It builds on this module.
+
+        return listing(self)
+
+
+def own_expressions(statement: Statement) -> list[Expr]:
+    return [getattr(statement, field) for field in _EXPRESSIONS.get(type(statement), ())]
+
+
+def own_blocks(statement: Statement) -> list[Block]:
+    return [getattr(statement, field) for field in _BLOCKS.get(type(statement), ())]
+
+
+def statements(block: Block) -> Iterator[Statement]:
+    """Every statement, each before those inside it."""
+    for statement in block:
+        yield statement
+        for inner in own_blocks(statement):
+            yield from statements(inner)
+
+
+def expressions(block: Block) -> list[Expr]:
+    return [value for statement in statements(block) for value in own_expressions(statement)]
+
+
+def with_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
+    fields = _EXPRESSIONS.get(type(statement), ())
+    return attrs.evolve(statement, **{field: change(getattr(statement, field)) for field in fields})  # type: ignore[arg-type]
+
+
+def with_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
+    fields = _BLOCKS.get(type(statement), ())
+    return attrs.evolve(statement, **{field: change(getattr(statement, field)) for field in fields})  # type: ignore[arg-type]
+
+
+def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
+    return tuple(
+        with_blocks(with_expressions(statement, change), lambda inner: map_expressions(inner, change))
+        for statement in block
+    )
+
+
+def descend(statement: Statement, ranges: Ranges, change: Callable[[Block, Ranges], Block]) -> Statement:
+    """`statement` with `change` applied to each block inside it, and given what is known there."""
+    match statement:
+        case For(variable, start, stop, body):
+            return attrs.evolve(statement, body=change(body, ranges.within(variable, start, stop)))
+        case If(condition, then, otherwise):
+            if otherwise:
+                otherwise = change(otherwise, ranges.assuming(call("not", "bool", condition)))
+            return If(condition, change(then, ranges.assuming(condition)), otherwise)
+    return statement
+
+
+def free_names(block: Block) -> list[Buffer | Var]:
+    """The buffers, then the variables, that `block` uses and does not declare, in order of first use."""
+    declared: set[object] = set()
+    used: dict[Buffer | Var, None] = {}
+    for statement in statements(block):
+        for node in walk(*own_expressions(statement)):
+            if isinstance(node, Load | Var):
+                used[node.buffer if isinstance(node, Load) else node] = None
+        match statement:
+            case Store(buffer):
+                used[buffer] = None
+            case Allocate(name) | Let(name) | For(name):
+                declared.add(name)
+    return sorted((each for each in used if each not in declared), key=lambda each: isinstance(each, Var))

@@ -1,0 +1,226 @@
+"""Parts full tiles from edge tiles, and a stencil's interior from its border.
+
+Guards of tails, masks of padded reads, clamps and tests of indices all come down to inequalities. Those
+that hold over most of the loops are tested once for a whole tile, or solved for a loop's range, and the
+copy of the body that runs there has none of them. The edges keep the general body.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import attrs
+
+from schedules.ir.cost import NOMINAL_SIZE
+from schedules.ir.dtypes import INDEX
+from schedules.ir.expr import FALSE, TRUE, Call, Const, Expr, Var, evaluate, rebuilt, walk
+from schedules.ir.operations import conjunction, conjuncts, select
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.promotion import apply
+from schedules.ir.ranges import Ranges, slack
+from schedules.lowering.loops import (
+    Block,
+    For,
+    If,
+    Kernel,
+    Statement,
+    map_expressions,
+    own_blocks,
+    own_expressions,
+    with_blocks,
+)
+
+_LONGEST_TILE_LOOP = 7  # A serial loop no longer than this, such as over a filter's taps, is part of a tile.
+
+Samples = Mapping[Var, tuple[int, int, int]]
+"""For each loop around, its first value, and those a quarter of the way in from each end."""
+
+
+@attrs.frozen(eq=False)
+class _Wish:
+    """`node` is `value` (or, for a clamp, that operand) throughout a tile if `slack` is not negative."""
+
+    node: Expr
+    value: Expr | int
+    slack: Polynomial
+    is_tiled: bool
+    """Whether the node differs within a tile."""
+
+
+def partition(kernel: Kernel) -> Kernel:
+    return attrs.evolve(kernel, body=_partition(kernel.body, {}))
+
+
+def _partition(block: Block, samples: Samples) -> Block:
+    result: list[Statement] = []
+    for statement in block:
+        if isinstance(statement, For) and statement.kind != "lanes":
+            result += _part_loop(statement, _sampled(statement, samples))
+        else:
+            result.append(with_blocks(statement, lambda inner: _partition(inner, samples)))
+    return tuple(result)
+
+
+def _part_loop(loop: For, samples: Samples) -> Block:
+    found = list(_wishes(loop.body, (), samples, _is_innermost(loop)))
+    wishes = [wish for wish in found if wish is not None]
+    waits = None in found and _leads_to_one_loop(loop.body)  # An inner loop will settle all at once.
+    if waits or loop.kind.startswith("thread") or not any(loop.variable in w.slack.variables for w in wishes):
+        return (attrs.evolve(loop, body=_partition(loop.body, samples)),)
+    if loop.kind == "unrolled" and not any(wish.is_tiled for wish in wishes):
+        return (loop,)
+    interior = _partition(_granted(loop.body, wishes), samples)
+    needs = _strongest(wishes)
+    lines = [need.linear_in(loop.variable) for need in needs]
+    if loop.kind not in ("serial", "vectorized") or any(
+        line is None or line[0].constant is None for line in lines
+    ):
+        holds = conjunction(_not_negative(need) for need in needs)
+        return (attrs.evolve(loop, body=(If(holds, interior, loop.body),)),)
+
+    start, stop, others = loop.start, loop.stop, []
+    for factor, rest in filter(None, lines):
+        step = factor.constant or 0
+        if step > 0:
+            start = apply("maximum", start, (-rest + (step - 1)).expr() // step)
+        elif step < 0:
+            stop = apply("minimum", stop, (rest - step).expr() // -step)
+        else:
+            others.append(_not_negative(rest))
+    start = start if start is loop.start else apply("minimum", start, loop.stop)
+    stop = select(conjunction(others), apply("maximum", stop, start), start)
+    middle = attrs.evolve(loop, start=start, stop=stop, body=interior)
+    match loop.body:
+        case (If(guard, _, ()),) if all(
+            wish.value is TRUE and wish.node in set(conjuncts(guard)) for wish in wishes
+        ):
+            return (middle,)  # The range is the guard, solved exactly: there is no edge.
+    return attrs.evolve(loop, stop=start), middle, attrs.evolve(loop, start=stop)
+
+
+def _wishes(
+    block: Block, inner: tuple[For, ...], samples: Samples, is_innermost: bool
+) -> Iterator[_Wish | None]:
+    """What `block` could be spared; None for each thing that only a loop among `inner` can settle."""
+    for statement in block:
+        guards = set(conjuncts(statement.condition)) if isinstance(statement, If) else set()
+        roots = [] if isinstance(statement, For) else own_expressions(statement)
+        for node in walk(*roots):
+            for value, room in _outcomes(node):
+                if any(atom.reads for atom in room.atoms):
+                    break
+                is_tiled = any(loop.variable in room.variables for loop in inner)
+                if isinstance(value, int) and not (is_tiled or is_innermost):
+                    break  # A clamp outside the inner loops costs nothing.
+                if any(loop.variable in room.variables and not _is_tile_loop(loop) for loop in inner):
+                    yield None
+                    break
+                worst = _worst(room, inner)
+                if worst is not None and _is_likely(
+                    worst, samples, is_guard=node in guards and value is TRUE
+                ):
+                    yield _Wish(node, value, worst, is_tiled)
+                    break
+        for nested in own_blocks(statement):
+            around = (*inner, statement) if isinstance(statement, For) else inner
+            yield from _wishes(nested, around, samples, is_innermost)
+
+
+def _outcomes(node: Expr) -> list[tuple[Expr | int, Polynomial]]:
+    """What `node` may come to, each with the polynomial that is then not negative."""
+    if (room := slack(node)) is not None:
+        return [(TRUE, room), (FALSE, -room - 1)]
+    match node:
+        case Call("equal" | "not_equal" as op, (a, b)) if a.dtype == INDEX:
+            value, difference = (FALSE if op == "equal" else TRUE), Polynomial.of(a) - b
+            return [(value, difference - 1), (value, -difference - 1)]
+        case Call("minimum" | "maximum" as op, (a, b)) if node.dtype == INDEX:
+            lead = (Polynomial.of(a) - b) * (1 if op == "maximum" else -1)
+            return [(0, lead), (1, -lead)]
+    return []
+
+
+def _worst(room: Polynomial, inner: tuple[For, ...]) -> Polynomial | None:
+    """The least of `room` over the loops `inner`, if it is linear in them."""
+    for loop in reversed(inner):
+        line = room.linear_in(loop.variable)
+        if line is None or (step := line[0].constant) is None:
+            return None
+        room = line[1] + (Polynomial.of(loop.start) if step > 0 else Polynomial.of(loop.stop) - 1) * step
+    return room
+
+
+def _is_likely(room: Polynomial, samples: Samples, *, is_guard: bool) -> bool:
+    value = room.expr()
+    if is_guard and _at(value, {each: points[0] for each, points in samples.items()}) >= 0:
+        return True
+    ranges = Ranges()
+    for each in sorted(value.variables, key=lambda each: each.serial):
+        _, low, high = samples.get(each, (0, NOMINAL_SIZE, NOMINAL_SIZE))
+        ranges = ranges.within(each, low, high + 1)
+    return ranges.interval(room)[0] >= 0
+
+
+def _at(value: Expr, point: Mapping[Var, int]) -> int:
+    if value.reads:
+        return 0
+    return int(evaluate(value, {each: point.get(each, NOMINAL_SIZE) for each in value.variables}))
+
+
+def _sampled(loop: For, samples: Samples) -> Samples:
+    middle = {each: points[1] for each, points in samples.items()}
+    start = _at(loop.start, middle)
+    last = max(_at(loop.stop, middle) - 1, start)
+    margin = (last - start + 2) // 4
+    return {**samples, loop.variable: (start, start + margin, last - margin)}
+
+
+def _is_tile_loop(loop: For) -> bool:
+    if loop.kind in ("lanes", "unrolled") or loop.kind.startswith("thread"):
+        return True
+    longest = 64 if loop.kind == "vectorized" else _LONGEST_TILE_LOOP if loop.kind == "serial" else 0
+    return isinstance(loop.start, Const) and isinstance(loop.stop, Const) and loop.stop.value <= longest
+
+
+def _is_innermost(loop: For) -> bool:
+    def has_loop(block: Block) -> bool:
+        return any(isinstance(each, For) or any(map(has_loop, own_blocks(each))) for each in block)
+
+    return not has_loop(loop.body)
+
+
+def _leads_to_one_loop(block: Block) -> bool:
+    match block:
+        case (For(),):
+            return True
+        case (If(_, then, ()),):
+            return _leads_to_one_loop(then)
+    return False
+
+
+def _granted(block: Block, wishes: list[_Wish]) -> Block:
+    outcomes = {wish.node: wish.value for wish in wishes}
+    done: dict[Expr, Expr] = {}
+
+    def grant(root: Expr) -> Expr:
+        for node in walk(root, skip=done.__contains__):
+            outcome = outcomes.get(node)
+            if outcome is None:
+                done[node] = rebuilt(node, done)
+            else:
+                done[node] = done[node.operands[outcome]] if isinstance(outcome, int) else outcome
+        return done[root]
+
+    return map_expressions(block, grant)
+
+
+def _strongest(wishes: list[_Wish]) -> list[Polynomial]:
+    """Of slacks that differ by a constant, the least."""
+    least: dict[Polynomial, int] = {}
+    for wish in wishes:
+        offset = wish.slack.terms.get((), 0)
+        least[wish.slack - offset] = min(offset, least.get(wish.slack - offset, offset))
+    return [varying + offset for varying, offset in least.items()]
+
+
+def _not_negative(value: Polynomial) -> Expr:
+    positive = Polynomial(term for term in value if term[1] > 0)
+    return (positive - value).expr() <= positive.expr()

@@ -1,0 +1,149 @@
+"""Builds a whole program from a schedule: its buffers, and a kernel or a library call for each stored stage."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+from schedules.errors import ScheduleError
+from schedules.ir.expr import ONE, Axis, Expr, Read, Var, walk
+from schedules.ir.promotion import convert
+from schedules.ir.ranges import Ranges
+from schedules.lowering.bounds import Access, from_data, unproved_accesses
+from schedules.lowering.elements import Elements
+from schedules.lowering.loops import Buffer, Extern, Kernel, Program, Repeat, Step
+from schedules.lowering.nest import Nest
+from schedules.schedule.schedule import Schedule
+from schedules.schedule.stage import Stage
+from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Tensor, WriteOp
+
+
+def check_arguments(schedule: Schedule, args: Sequence[Tensor | Var]) -> None:
+    """Refuses a list of arguments with which the schedule cannot run."""
+    if not isinstance(schedule, Schedule):
+        raise ScheduleError(f"Expected a schedule, from te.create_schedule, not {schedule!r}.")
+    if not isinstance(args, tuple | list) or not all(isinstance(each, Tensor | Var) for each in args):
+        raise ScheduleError(f"The arguments must be a list of tensors and te.var variables, not {args!r}.")
+    listed = set(args)
+    if len(listed) != len(args):
+        raise ScheduleError(f"An argument is listed twice: {list(args)}.")
+    written = {tensor for stage in schedule.stages for tensor in stage.destinations}
+    for tensor in (each for stage in schedule.stages for each in stage.op.input_tensors):
+        if tensor not in written and tensor not in listed:
+            raise ScheduleError(f"The input {tensor.name!r} is read, but is not among the arguments.")
+    for tensor in args:
+        if isinstance(tensor, Tensor) and tensor not in written and not isinstance(tensor.op, PlaceholderOp):
+            raise ScheduleError(f"The argument {tensor.name!r} is not computed by this schedule.")
+    for op in schedule.outputs:
+        if listed.isdisjoint(op.outputs):
+            raise ScheduleError(f"The output {op.name!r} is not among the arguments.")
+
+
+def buffer_for(tensor: Tensor) -> Buffer:
+    strides = tensor.op.strides if isinstance(tensor.op, PlaceholderOp) else None
+    sizes = tuple(map(convert, tensor.shape))
+    return Buffer(tensor.name, tensor.dtype, sizes, None if strides is None else tuple(map(convert, strides)))
+
+
+def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -> Program:
+    check_arguments(schedule, args)
+    listed = {each: buffer_for(each) for each in args if isinstance(each, Tensor)}
+    needed_whole = {
+        each for stage in schedule.stages if isinstance(stage.op, ExternOp) for each in stage.op.inputs
+    }
+    stored = [stage for stage in schedule.stages if _is_stored(stage, listed.keys() | needed_whole)]
+    inner = {each: buffer_for(each) for stage in stored for each in stage.destinations if each not in listed}
+    elements = Elements(listed | inner, Buffer("status", "int32", (ONE,)))
+    known = Ranges().assuming(*(size >= 0 for each in elements.buffers.values() for size in each.shape))
+    temporaries, accesses = list(inner.values()), []
+    steps: list[Step] = []
+    numbers = itertools.count()
+
+    def kernel(stage: Stage, suspects: set[Expr], *, with_time: bool) -> Kernel:
+        extents = tuple(axis.extent for axis in stage.op.axis)
+        ranges = known.assuming(*(extent > 0 for extent in extents))
+        nest = Nest(stage, elements, suspects, ranges, with_time=with_time)
+        temporaries.extend(nest.temporaries)
+        words = re.findall(r"[A-Za-z0-9]+", f"{name} {stage.op.name}" if len(stored) > 1 else name)
+        symbol = "_".join(["kernel", *words])[:80] + (f"_{next(numbers)}" if len(stored) > 1 else "")
+        return Kernel(
+            symbol, stage.op.name, nest.unplaced_checks() + nest.body, (), extents, nest.threads, ranges
+        )
+
+    is_stored = set(stored).__contains__
+    for _, group in itertools.groupby(schedule.stages, key=lambda stage: id(_time_of(stage))):
+        stages = list(group)
+        time, kept = _time_of(stages[0]), set(filter(is_stored, stages))
+        in_one_kernel = time is None or (len(kept) == 1 and _columns_are_apart(stages))
+        made: list[Step] = []
+        for stage in stages:
+            op = stage.op
+            if isinstance(op, ExternOp):
+                inputs, outputs = (
+                    tuple(elements.buffers[t] for t in each) for each in (op.inputs, op.outputs)
+                )
+                made.append(Extern(op.name, op.function, inputs, outputs))
+                continue
+            suspects = _settle(op, known, accesses)
+            if stage in kept:
+                made.append(kernel(stage, suspects, with_time=in_one_kernel))
+            else:
+                values = elements.expand(op.name, op.body, suspects)
+                elements.inlined.update(
+                    (t, (op.indices, v)) for t, v in zip(stage.destinations, values, strict=True)
+                )
+        if time is not None and not in_one_kernel:
+            kernels = tuple(each for each in made if isinstance(each, Kernel))
+            made = [Repeat(time, time.start, time.start + time.extent, kernels)]
+        steps += made
+
+    parameters = tuple(listed[each] if isinstance(each, Tensor) else each for each in args)
+    return Program(
+        name,
+        parameters,
+        tuple(temporaries),
+        tuple(steps),
+        elements.status,
+        tuple(elements.faults),
+        tuple(accesses),
+    )
+
+
+def _is_stored(stage: Stage, needed_whole: set[Tensor]) -> bool:
+    if stage.is_inlined:
+        for tensor in (each for each in stage.destinations if each in needed_whole):
+            raise ScheduleError(
+                f"{tensor.name!r} is inlined, but an argument or the input of an extern must be stored. "
+                "Call compute_root() on its stage, or list it among the schedule's outputs."
+            )
+    return not stage.is_inlined
+
+
+def _settle(op: ComputeOp, known: Ranges, pending: list[Access]) -> set[Expr]:
+    """Checks `op`'s reads now, or adds them to `pending`; gives those that the kernel must check."""
+    suspects: set[Expr] = set()
+    for access in unproved_accesses(op, known):
+        if from_data(access.read.operands[access.dimension]):
+            suspects.add(access.read)
+        elif access.sizes:
+            pending.append(access)
+        else:
+            access.verify({})
+    return suspects
+
+
+def _time_of(stage: Stage) -> Axis | None:
+    return stage.op.time if isinstance(stage.op, WriteOp) else None
+
+
+def _columns_are_apart(stages: Sequence[Stage]) -> bool:
+    """Whether each step of a scan reads only its own column of the earlier ones."""
+    written = {tensor for stage in stages for tensor in stage.destinations}
+    for op in (stage.op for stage in stages):
+        for node in walk(*op.expressions):
+            if isinstance(node, Read) and node.tensor in written:
+                pairs = zip(node.operands, op.indices, strict=False)
+                if node.tensor.ndim != len(op.indices) or any(
+                    a is not b and b is not op.time for a, b in pairs
+                ):
+                    return False
+    return True

@@ -1,0 +1,1 @@
+"""Schedules and their stages, which only record directives."""

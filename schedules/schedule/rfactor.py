@@ -1,0 +1,58 @@
+"""Parts one reduction into two, so that the first has a spatial axis more."""
+
+from schedules.errors import ScheduleError
+from schedules.ir.expr import TRUE, ZERO, Axis, Expr, Read, Reduce, substitute
+from schedules.ir.operations import cast, conjunction
+from schedules.schedule.relations import offsets
+from schedules.schedule.stage import Stage
+from schedules.te.tensor import ComputeOp, WriteOp, plain
+
+
+def factor_reduction(stage: Stage, axis: Axis, factor_axis: int) -> tuple[ComputeOp, ComputeOp]:
+    """The operation that gives partial results along `axis`, and the one that joins them."""
+    op = stage.op
+    reduction = op.reduction if isinstance(op, ComputeOp) and not isinstance(op, WriteOp) else None
+    leaves = [leaf for leaf in stage.leaf_iter_vars if leaf.kind == "reduce"]
+    if reduction is None or not any(leaf is axis for leaf in leaves):
+        legal = ", ".join(leaf.name for leaf in leaves) if reduction is not None else "none"
+        raise ScheduleError(f"rfactor takes a reduction loop of {op.name!r} ({legal}), not {axis!r}.")
+    if axis.extent.reads or any(isinstance(each, Axis) for each in axis.extent.variables):
+        raise ScheduleError(f"rfactor needs a fixed length, not `{axis.extent}`. Split {axis.name!r} first.")
+    if not -len(op.axis) - 1 <= factor_axis <= len(op.axis):
+        raise ScheduleError(f"factor_axis must be between {-len(op.axis) - 1} and {len(op.axis)}.")
+    place = factor_axis % (len(op.axis) + 1)
+    if any(set(reduction.axes) & (each.start + each.extent).variables for each in reduction.axes):
+        raise ScheduleError(
+            f"rfactor cannot part {op.name!r}: one of its ranges depends on another. Use where=."
+        )
+
+    factored = Axis(axis.name, ZERO, axis.extent, "spatial")
+    fresh = {
+        leaf: factored if leaf is axis else Axis(leaf.name, ZERO, leaf.extent, "reduce") for leaf in leaves
+    }
+    found, guards = offsets(stage.relations, fresh)
+    values: dict[Expr, Expr] = {root: root.start + found[root] for root in reduction.axes}
+    combiner = reduction.combiner
+    # Partial results stay as wide as the accumulator.
+    sources = [
+        cast(substitute(x, values), a.dtype) for x, a in zip(reduction.sources, combiner.left, strict=True)
+    ]
+    where = conjunction([*guards, substitute(reduction.where, values)])
+    remaining = tuple(each for each in fresh.values() if each is not factored)
+    operands = (*sources, *combiner.identities, where)
+    partial = ComputeOp(
+        name=f"{op.name}.rf",
+        axis=(*op.axis[:place], factored, *op.axis[place:]),
+        reduce_axis=remaining,
+        body=tuple(Reduce(combiner, remaining, each, operands) for each in range(len(sources))),
+    )
+    shape = tuple(plain(each.extent) for each in partial.axis)
+    parts = partial.declare([shape] * len(sources), [source.dtype for source in sources])
+
+    across = Axis(f"{axis.name}.v", ZERO, axis.extent, "reduce")
+    reads = [Read(part, (*op.axis[:place], across, *op.axis[place:])) for part in parts]
+    operands = (*reads, *reduction.initial, TRUE)
+    body = tuple(Reduce(combiner, (across,), each, operands) for each in range(len(reads)))
+    final = ComputeOp(name=op.name, tag=op.tag, axis=op.axis, reduce_axis=(across,), body=body)
+    final.declare([each.shape for each in op.outputs], [each.dtype for each in op.outputs])
+    return partial, final

@@ -1,0 +1,231 @@
+"""A stage: one operation of a schedule, and the directives that arrange its loops."""
+
+from typing import Any, Literal
+
+import attrs
+
+from genericfunc.errors import close_names
+from schedules.errors import ScheduleError
+from schedules.ir.expr import Axis, Const, Expr
+from schedules.ir.promotion import as_index
+from schedules.schedule import relations
+from schedules.te.tensor import ComputeOp, Operation, WriteOp
+
+THREAD_TAGS = tuple(f"{level}.{axis}" for level in ("blockIdx", "threadIdx") for axis in "xyz")
+MAX_UNROLL = 1024
+
+
+@attrs.frozen
+class ThreadAxis:
+    tag: str
+
+
+def thread_axis(dom: Any = None, tag: str = "") -> ThreadAxis:
+    """One of a GPU's block or thread indices, such as ``"threadIdx.x"``. Its range is that of what is bound."""
+    tag = tag or dom
+    if tag not in THREAD_TAGS:
+        raise ScheduleError(f"There is no thread axis {tag!r}. {close_names(str(tag), THREAD_TAGS)}")
+    return ThreadAxis(tag)
+
+
+class Stage:
+    """Get one with ``schedule[tensor]``."""
+
+    def __init__(self, op: Operation, *, is_output: bool = False) -> None:
+        self.origin_op = op
+        self.is_output = is_output
+        self.is_inlined = False
+        self.start_over(op)
+
+    def start_over(self, op: Operation) -> None:
+        """Computes the same tensors by `op`, with no directives."""
+        self.op: Any = op
+        self.leaf_iter_vars: list[Axis] = [*op.axis, *op.reduce_axis] if isinstance(op, ComputeOp) else []
+        """Its loops, from the outermost in."""
+        self.relations: list[relations.Relation] = []
+        self.marks: dict[Axis, str] = {}
+        """For a loop that is not serial: ``parallel``, ``vectorized``, ``unrolled`` or a thread's tag."""
+
+    @property
+    def destinations(self) -> list[Any]:
+        """The tensors that it writes."""
+        op = self.origin_op
+        return list(op.destinations if isinstance(op, ComputeOp) else op.outputs)
+
+    def split(self, parent: Axis, factor: Any = None, nparts: Any = None) -> tuple[Axis, Axis]:
+        """Makes two loops of one, given the length of the inner (`factor`) or of the outer (`nparts`)::
+
+        for i in range(10):          for i.outer in range(3):
+            ...                          for i.inner in range(4):
+                                             if i.outer * 4 + i.inner < 10: ...
+        """
+        place = self._unmarked(parent, "split")
+        if (factor is None) == (nparts is None):
+            raise ScheduleError(f"To split {parent.name!r}, give either factor or nparts.")
+        count = as_index(nparts if factor is None else factor, "The factor of a split")
+        if _varies(count) or (isinstance(count, Const) and count.value < 1):
+            raise ScheduleError(f"{parent.name!r} cannot be split by `{count}`: use a size of at least 1.")
+        made = (
+            relations.split(parent, parts=count) if factor is None else relations.split(parent, factor=count)
+        )
+        self.relations.append(made)
+        self.leaf_iter_vars[place : place + 1] = made.outer, made.inner
+        return made.outer, made.inner
+
+    def fuse(self, *axes: Axis) -> Axis:
+        """Makes one loop of adjacent ones. With none, it adds a loop of one trip::
+
+        for i in range(4):           for i.j.fused in range(32):
+            for j in range(8):           i, j = divmod(i.j.fused, 8)
+        """
+        self._need_loops("fuse")
+        places = [self._unmarked(axis, "fuse") for axis in axes]
+        if len(axes) == 1:
+            return axes[0]
+        first = places[0] if places else 0
+        if places != list(range(first, first + len(places))):
+            raise ScheduleError(f"Only adjacent loops can be fused, outermost first. {self._loops()}")
+        if len({axis.kind for axis in axes}) > 1:
+            raise ScheduleError(f"A reduction axis cannot be fused with a spatial one. {self._loops()}")
+        for axis in axes:
+            if _varies(axis.extent):
+                raise ScheduleError(f"{axis.name!r} cannot be fused: its length `{axis.extent}` varies.")
+        made = relations.fuse(axes)
+        self.relations.append(made)
+        self.leaf_iter_vars[first : first + len(places)] = [made.fused]
+        return made.fused
+
+    def reorder(self, *axes: Axis) -> None:
+        """Puts these loops in this order, in the places that they held among them::
+
+        for i in range(4):           for j in range(8):
+            for j in range(8):           for i in range(4):
+        """
+        places = [self._place(axis, "reorder") for axis in axes]
+        if len(set(places)) != len(places):
+            raise ScheduleError(f"reorder is given one loop twice: {list(axes)}.")
+        order = list(self.leaf_iter_vars)
+        for place, axis in zip(sorted(places), axes, strict=True):
+            order[place] = axis
+        before, after = ([id(a) for a in each if a.kind == "reduce"] for each in (self.leaf_iter_vars, order))
+        if before != after and self.op.reduction is None:
+            raise ScheduleError(f"The order of {self.op.name!r}'s writes would change. {self._loops()}")
+        self.leaf_iter_vars = order
+
+    def tile(
+        self, x_parent: Axis, y_parent: Axis, x_factor: Any, y_factor: Any
+    ) -> tuple[Axis, Axis, Axis, Axis]:
+        """Splits two loops, and orders the four as it returns them::
+
+        for i in range(64):          for i.outer in range(8):
+            for j in range(64):          for j.outer in range(4):
+                                             for i.inner in range(8):
+                                                 for j.inner in range(16):
+        """
+        if self._unmarked(x_parent, "tile") == self._unmarked(y_parent, "tile"):
+            raise ScheduleError(f"tile needs two different loops. {self._loops()}")
+        x_outer, x_inner = self.split(x_parent, x_factor)
+        y_outer, y_inner = self.split(y_parent, y_factor)
+        self.reorder(x_outer, y_outer, x_inner, y_inner)
+        return x_outer, y_outer, x_inner, y_inner
+
+    def parallel(self, var: Axis) -> None:
+        """Shares the loop's trips among the CPU's threads: ``for i in parallel(64)``."""
+        self._mark(var, "parallel", "parallel")
+
+    def vectorize(self, var: Axis) -> None:
+        """Runs the loop, of any length, in vectors of the machine's width: ``for j in vectorized(64)``.
+
+        On a target with no explicit vectors, a short loop is unrolled instead.
+        """
+        for other, mark in self.marks.items():
+            if mark == "vectorized" and other is not var:
+                raise ScheduleError(f"{other.name!r} is vectorized already, and a stage has one such loop.")
+        self._mark(var, "vectorize", "vectorized")
+
+    def unroll(self, var: Axis) -> None:
+        """Repeats the body once for each trip of a loop of constant length: ``for k in unrolled(4)``."""
+        self._place(var, "unroll")
+        if not isinstance(var.extent, Const) or var.extent.value > MAX_UNROLL:
+            raise ScheduleError(
+                f"{var.name!r} has `{var.extent}` trips, and only a constant number up to {MAX_UNROLL} can be "
+                "unrolled. Split it, and unroll the inner loop."
+            )
+        self._mark(var, "unroll", "unrolled")
+
+    def bind(self, ivar: Axis, thread_ivar: ThreadAxis) -> None:
+        """Gives each trip to one of a GPU's blocks or threads: ``for i in threadIdx.x(256)``."""
+        if not isinstance(thread_ivar, ThreadAxis):
+            raise ScheduleError(f"bind takes a te.thread_axis(...), not {thread_ivar!r}.")
+        for other, mark in self.marks.items():
+            if mark == thread_ivar.tag and other is not ivar:
+                raise ScheduleError(f"{mark} is bound to {other.name!r} already. Fuse the loops first.")
+        self._mark(ivar, "bind", thread_ivar.tag)
+
+    def compute_inline(self) -> None:
+        """Computes each element where it is read, and stores nothing::
+
+        for i in range(8): b[i] = a[i] + 1
+        for i in range(8): c[i] = b[i] * 2        for i in range(8): c[i] = (a[i] + 1) * 2
+        """
+        if (reason := self.inlining_obstacle()) is not None:
+            raise ScheduleError(f"{self.op.name!r} cannot be inlined: {reason}.")
+        self.is_inlined = True
+
+    def compute_root(self) -> None:
+        """Computes the whole tensor, in a kernel of its own, before its readers. That is the default."""
+        self.is_inlined = False
+
+    def inlining_obstacle(self) -> str | None:
+        if not isinstance(self.op, ComputeOp):
+            return "it is not a te.compute"
+        if self.is_output:
+            return "it is an output of the schedule"
+        if self.op.reduction is not None:
+            return "it is a reduction, which would be repeated for each element that is read"
+        if isinstance(self.op, WriteOp) and not all(isinstance(each.op, ComputeOp) for each in self.op.into):
+            return "it writes the result of a scan or a scatter"
+        return None
+
+    def __repr__(self) -> str:
+        return f"Stage({self.op.name!r})"
+
+    def _loops(self) -> str:
+        return f"The loops of {self.op.name!r} are {', '.join(axis.name for axis in self.leaf_iter_vars) or 'none'}."
+
+    def _need_loops(self, directive: str) -> None:
+        if not isinstance(self.op, ComputeOp):
+            raise ScheduleError(f"{self.op.name!r} is not a te.compute, so it has no loops to {directive}.")
+
+    def _place(self, axis: Axis, directive: str) -> int:
+        self._need_loops(directive)
+        for place, leaf in enumerate(self.leaf_iter_vars):
+            if leaf is axis:
+                return place
+        raise ScheduleError(
+            f"Cannot {directive} {axis!r}: it is another stage's, or has been split or fused. {self._loops()}"
+        )
+
+    def _unmarked(self, axis: Axis, directive: str) -> int:
+        place = self._place(axis, directive)
+        if axis in self.marks:
+            raise ScheduleError(f"Cannot {directive} {axis.name!r}: it is {self.marks[axis]} already.")
+        return place
+
+    def _mark(
+        self, axis: Axis, directive: Literal["parallel", "vectorize", "unroll", "bind"], mark: str
+    ) -> None:
+        self._place(axis, directive)
+        if self.marks.get(axis) == mark:
+            return
+        self._unmarked(axis, directive)
+        if axis.kind == "reduce" and directive != "unroll":
+            raise ScheduleError(
+                f"{directive} cannot take {axis.name!r}, a reduction axis of {self.op.name!r}: its trips would "
+                "race. Use schedule.rfactor(tensor, axis) to make a spatial axis of it first."
+            )
+        self.marks[axis] = mark
+
+
+def _varies(size: Expr) -> bool:
+    return size.reads or any(isinstance(each, Axis) for each in size.variables)

@@ -1,0 +1,211 @@
+"""Declares variables, axes, inputs, computed tensors and library calls."""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from schedules.errors import DefinitionError, ExpressionTypeError
+from schedules.ir import dtypes
+from schedules.ir.expr import ZERO, Axis, Expr, Read, Reduce, Value, Var, rewrite, substitute, walk
+from schedules.ir.promotion import apply, as_index, coerce, convert
+from schedules.ir.simplifier import Simplifier
+from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Shape, Tensor, plain
+
+MAX_RANK = 32
+
+
+def var(name: str = "n", dtype: Any = "int32") -> Var:
+    """A symbolic size, or with another `dtype` than int32 or int64, a scalar argument of that type."""
+    dtype = dtypes.named(dtype)
+    return Var(str(name), dtypes.INDEX if dtype in ("int32", "int64") else dtype)
+
+
+def const(value: Value, dtype: Any = None) -> Expr:
+    """A constant of `dtype`; without one it is weak, like the Python scalar itself."""
+    return convert(value) if dtype is None else coerce(convert(value), dtypes.named(dtype))
+
+
+def placeholder(
+    shape: Any, dtype: Any = "float32", name: str = "placeholder", *, strides: Any = None
+) -> Tensor:
+    """An input. `strides`, in elements, describes one that is not row-major; they may be symbolic."""
+    name = str(name)
+    sizes = as_shape(shape, name)
+    if strides is not None:
+        strides = tuple(plain(as_index(stride, f"A stride of {name!r}")) for stride in strides)
+        if len(strides) != len(sizes):
+            raise DefinitionError(f"{name!r} has {len(sizes)} axes but {len(strides)} strides.")
+    return PlaceholderOp(name=name, strides=strides).declare([sizes], [dtypes.named(dtype or "float32")])[0]
+
+
+def reduce_axis(dom: Sequence[Value], name: str = "k") -> Axis:
+    """An axis to reduce over, through ``range(*dom)``. Its bounds may use other axes, or come from data."""
+    if not isinstance(dom, tuple | list) or len(dom) != 2:
+        raise DefinitionError(f"The range of the axis {name!r} is a pair (begin, end), not {dom!r}.")
+    start, stop = (as_index(bound, f"A bound of the axis {name!r}") for bound in dom)
+    extent = Simplifier()(stop - start)
+    return Axis(
+        str(name), Simplifier()(start), extent if extent.operands else _not_negative(extent), "reduce"
+    )
+
+
+def compute(shape: Any, fcompute: Callable[..., Any], name: str = "compute", tag: str = "") -> Any:
+    """The tensor whose element at each index is ``fcompute(*index)``; several, if that gives a tuple.
+
+    A reduction inside a larger expression becomes a tensor of its own.
+    """
+    name = str(name)
+    sizes = as_shape(shape, name)
+    axes = axes_over(sizes, fcompute, name)
+    result = fcompute(*axes)
+    several = isinstance(result, tuple | list)
+    if result is None or (several and not result):
+        raise DefinitionError(f"The function of {name!r} must return the element's value.")
+    outputs = _declare(name, tag, axes, [as_element(value) for value in (result if several else [result])])
+    return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def extern(
+    shape: Any,
+    inputs: Sequence[Tensor],
+    fcompute: Callable[[list[Any], list[Any]], object],
+    name: str = "extern",
+    dtype: Any = None,
+    tag: str = "",
+) -> Any:
+    """A tensor filled by Python: ``fcompute(ins, outs)`` gets lists of the target's own arrays.
+
+    A list of shapes gives several tensors. `dtype` is one or a list, and defaults to that of the inputs.
+    """
+    name = str(name)
+    if not isinstance(inputs, tuple | list) or not all(isinstance(each, Tensor) for each in inputs):
+        raise ExpressionTypeError(f"The inputs of {name!r} must be a list of tensors, not {inputs!r}.")
+    if not callable(fcompute):
+        raise ExpressionTypeError(f"{name!r} needs a function fcompute(ins, outs), not {fcompute!r}.")
+    several = isinstance(shape, tuple | list) and bool(shape) and isinstance(shape[0], tuple | list)
+    shapes = [as_shape(each, name) for each in (shape if several else [shape])]
+    if dtype is None:
+        found = sorted({tensor.dtype for tensor in inputs})
+        if len(found) != 1:
+            raise DefinitionError(f"Give {name!r} a dtype: it cannot be taken from inputs of {found}.")
+        dtype = found[0]
+    types = list(dtype) if isinstance(dtype, tuple | list) else [dtype] * len(shapes)
+    if len(types) != len(shapes):
+        raise DefinitionError(f"{name!r} has {len(shapes)} shapes but {len(types)} dtypes.")
+    op = ExternOp(name=name, tag=tag, inputs=tuple(inputs), function=fcompute)
+    outputs = op.declare(shapes, [dtypes.named(each) for each in types])
+    return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def as_shape(shape: Any, name: str) -> Shape:
+    given = list(shape) if isinstance(shape, Iterable) and not isinstance(shape, str) else [shape]
+    if len(given) > MAX_RANK:
+        raise DefinitionError(f"{name!r} has {len(given)} axes; the most is {MAX_RANK}.")
+    sizes = []
+    for each in given:
+        size = as_index(each, f"A size of {name!r}")
+        if size.reads or any(isinstance(variable, Axis) for variable in size.variables):
+            raise DefinitionError(f"The size `{size}` of {name!r} depends on an index or an element.")
+        if all(variable.value is not None for variable in size.variables) and not 0 <= int(size) < 2**63:
+            raise DefinitionError(f"{name!r} cannot have a size of {int(size)}: its shape is {tuple(given)}.")
+        sizes.append(plain(Simplifier()(size) if size.operands else size))
+    return tuple(sizes)
+
+
+def as_element(value: Any) -> Expr:
+    element = convert(value)
+    return coerce(element, dtypes.strong(element.dtype))
+
+
+def axes_over(shape: Shape, function: Callable[..., Any], name: str) -> tuple[Axis, ...]:
+    """An axis for each size, named after the parameters of `function`."""
+    if not callable(function):
+        raise ExpressionTypeError(f"{name!r} needs a function of its indices, not {function!r}.")
+    parameters = inspect.signature(function).parameters.values()
+    named = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    required = sum(each.default is each.empty for each in named)
+    open_ended = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    if required > len(shape) or (len(named) < len(shape) and not open_ended):
+        raise DefinitionError(
+            f"{name!r} has shape {shape}, so its function must take {len(shape)} indices, not {required}."
+        )
+    names = [each.name for each in named] + [f"i{place}" for place in range(len(named), len(shape))]
+    return tuple(
+        Axis(label, ZERO, convert(size), "spatial") for label, size in zip(names, shape, strict=False)
+    )
+
+
+def without_reductions(name: str, values: Iterable[Expr]) -> list[Expr]:
+    """`values`, reading each of their reductions from a tensor of its own."""
+    lifted: dict[Expr, Expr] = {}
+
+    def lift(node: Expr) -> Expr:
+        if not isinstance(node, Reduce):
+            return node
+        if node not in lifted:
+            outer = sorted(
+                (each for each in node.variables if isinstance(each, Axis)), key=lambda a: a.serial
+            )
+            own = {axis: _as_spatial(axis, node, name) for axis in outer}
+            moved = {axis: own[axis] + axis.start for axis in outer if own[axis] is not axis}
+            results = _results(node)
+            body = [substitute(each, moved) for each in results]
+            tensors = _declare(f"{name}.{node.combiner.name}", "", tuple(own.values()), body)
+            indices = tuple(axis - axis.start for axis in outer)
+            lifted.update(
+                (each, Read(tensor, indices)) for each, tensor in zip(results, tensors, strict=True)
+            )
+        return lifted[node]
+
+    done: dict[Expr, Expr] = {}
+    return [rewrite(value, lift, done) for value in values]
+
+
+def check_axes(name: str, own: Iterable[Axis], expressions: Iterable[Expr]) -> None:
+    strangers = {each for value in expressions for each in value.variables if isinstance(each, Axis)} - set(
+        own
+    )
+    for axis in sorted(strangers, key=lambda each: each.serial):
+        if axis.kind == "reduce":
+            raise DefinitionError(
+                f"{name!r} uses the reduction axis {axis.name!r} outside a reduction over it. "
+                f"Write te.sum(..., axis={axis.name})."
+            )
+        raise DefinitionError(f"{name!r} uses the index {axis.name!r}, which belongs to another tensor.")
+
+
+def _not_negative(extent: Expr) -> Expr:
+    return extent if extent.variables else apply("maximum", extent, 0)
+
+
+def _results(reduction: Reduce) -> list[Reduce]:
+    count = len(reduction.sources)
+    return [Reduce(reduction.combiner, reduction.axes, place, reduction.operands) for place in range(count)]
+
+
+def _as_spatial(axis: Axis, reduction: Reduce, name: str) -> Axis:
+    """The axis that a lifted reduction has in place of one of the expression around it."""
+    if axis.kind == "spatial":
+        return axis
+    bounds_use_it = any(axis in (each.start + each.extent).variables for each in reduction.axes)
+    if bounds_use_it or axis.extent.reads or any(isinstance(each, Axis) for each in axis.extent.variables):
+        raise DefinitionError(
+            f"In {name!r}, a reduction inside the one over {axis.name!r} needs ranges that do not vary. "
+            "Reduce over both axes at once, with axis=[...]."
+        )
+    return Axis(axis.name, ZERO, axis.extent, "spatial")
+
+
+def _declare(name: str, tag: str, axes: tuple[Axis, ...], body: list[Expr]) -> list[Tensor]:
+    check_axes(name, axes, body)
+    first = body[0]
+    if isinstance(first, Reduce) and list(map(id, body)) == list(map(id, _results(first))):
+        bounds = [bound for axis in first.axes for bound in (axis.start, axis.extent)]
+        if any(isinstance(node, Reduce) for node in walk(*bounds)):
+            raise DefinitionError(f"In {name!r}, an axis has a reduction in its range. Compute that first.")
+        operands = tuple(without_reductions(name, first.operands))
+        body, reduced = [each.with_operands(operands) for each in body], first.axes
+    else:
+        body, reduced = without_reductions(name, body), ()
+    op = ComputeOp(name=name, tag=tag, axis=axes, reduce_axis=reduced, body=tuple(body))
+    return op.declare([tuple(plain(axis.extent) for axis in axes)] * len(body), [each.dtype for each in body])

@@ -1,0 +1,105 @@
+"""Conditionals and functions of elements. Results and their types are NumPy's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from schedules.errors import ExpressionTypeError
+from schedules.ir import dtypes
+from schedules.ir.expr import FALSE, Expr, Value
+from schedules.ir.operations import call, cast, conjunction, select
+from schedules.ir.promotion import apply, as_condition, choose, convert
+
+
+def _unary(op: str, meaning: str = "") -> Callable[[Value], Expr]:
+    def function(x: Value) -> Expr:
+        return apply(op, x)
+
+    function.__name__ = function.__qualname__ = op
+    function.__doc__ = meaning or f"As NumPy's ``{op}``."
+    return function
+
+
+def _binary(op: str, meaning: str = "") -> Callable[[Value, Value], Expr]:
+    def function(a: Value, b: Value) -> Expr:
+        return apply(op, a, b)
+
+    function.__name__ = function.__qualname__ = op
+    function.__doc__ = meaning or f"As NumPy's ``{op}``."
+    return function
+
+
+exp, exp2, expm1 = map(_unary, ("exp", "exp2", "expm1"))
+log, log2, log10, log1p = map(_unary, ("log", "log2", "log10", "log1p"))
+sin, cos, tan, asin, acos, atan = map(_unary, ("sin", "cos", "tan", "asin", "acos", "atan"))
+sinh, cosh, tanh, asinh, acosh, atanh = map(_unary, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
+sqrt, abs, floor, ceil, trunc = map(_unary, ("sqrt", "abs", "floor", "ceil", "trunc"))
+erf = _unary("erf", "The error function.")
+atan2, hypot, copysign, nextafter = map(_binary, ("atan2", "hypot", "copysign", "nextafter"))
+minimum, maximum, power = map(_binary, ("minimum", "maximum", "pow"))
+floordiv = _binary("floor_divide", "``a // b``: rounds down. Integers give 0 for a zero divisor.")
+floormod = _binary("remainder", "``a % b``: has the sign of `b`. Integers give 0 for a zero divisor.")
+truncdiv = _binary("trunc_divide", "Divides as C does, toward zero. Integers give 0 for a zero divisor.")
+truncmod = _binary("fmod", "The remainder of `truncdiv`, with the sign of `a`.")
+
+
+def if_then_else(cond: Value, t: Value, f: Value) -> Expr:
+    """`t` where `cond` holds, else `f`. Only the chosen side has to be within its tensors."""
+    return choose(cond, t, f)
+
+
+def all(*conditions: Value) -> Expr:
+    """Whether every condition holds."""
+    return conjunction(map(as_condition, conditions))
+
+
+def any(*conditions: Value) -> Expr:
+    """Whether some condition holds."""
+    start: Expr = FALSE
+    return functools.reduce(lambda a, b: a | b, map(as_condition, conditions), start)
+
+
+def round(x: Value) -> Expr:
+    """To the nearest integer, and halves to the even one."""
+    value = convert(x)
+    return apply("rint", value) if dtypes.is_float(value.dtype) else value
+
+
+def rsqrt(x: Value) -> Expr:
+    """``1 / sqrt(x)``."""
+    return 1 / sqrt(x)
+
+
+def sigmoid(x: Value) -> Expr:
+    """``1 / (1 + exp(-x))``, in a form that keeps its digits for very negative `x`."""
+    value = convert(x)
+    value = cast(value, dtypes.floating(value.dtype))
+    small = exp(-abs(value))
+    return select(value < 0, small, cast(convert(1), value.dtype)) / (1 + small)
+
+
+def isnan(x: Value) -> Expr:
+    """Whether `x` is NaN."""
+    value = convert(x)
+    return value != value if dtypes.is_float(value.dtype) else FALSE
+
+
+def isinf(x: Value) -> Expr:
+    """Whether `x` is infinite."""
+    value = convert(x)
+    return abs(value) == float("inf") if dtypes.is_float(value.dtype) else FALSE
+
+
+def isfinite(x: Value) -> Expr:
+    """Whether `x` is neither infinite nor NaN."""
+    value = convert(x)
+    return abs(value) < float("inf") if dtypes.is_float(value.dtype) else ~FALSE
+
+
+def reinterpret(dtype: Any, x: Value) -> Expr:
+    """The value of `dtype` that has the bits of `x`."""
+    value, name = convert(x), dtypes.named(dtype)
+    source = dtypes.strong(value.dtype)
+    if dtypes.bits(name) != dtypes.bits(source) or "bool" in (name, source):
+        raise ExpressionTypeError(f"{source} cannot be reinterpreted as {name}: use numbers of one width.")
+    return call("reinterpret", name, cast(value, source))

@@ -1,0 +1,228 @@
+"""Tensors, and the operations that produce them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import attrs
+
+from schedules.errors import DefinitionError, ExpressionTypeError
+from schedules.ir.expr import Axis, Expr, Read, Reduce, walk
+from schedules.ir.promotion import as_index
+
+Size: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Size, ...]
+
+
+def _forward(name: str) -> Callable[..., Any]:
+    return lambda self, *others: getattr(self.as_expr(), name)(*others)
+
+
+@attrs.frozen(eq=False, repr=False)
+class Tensor:
+    """An array that is described, not stored. Index it to get an element: ``x[i, j]``."""
+
+    op: Operation
+    value_index: int
+    name: str
+    shape: Shape
+    dtype: str
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, indices: Any) -> Any:
+        """The element; or, given fewer indices than axes, something that takes the rest."""
+        indices = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
+        return _Row(self, indices) if len(indices) < self.ndim else self(*indices)
+
+    def __call__(self, *indices: Any) -> Expr:
+        if len(indices) != self.ndim:
+            raise DefinitionError(
+                f"{self.name!r} has shape {self.shape}, so an element takes {self.ndim} indices, "
+                f"not {len(indices)}."
+            )
+        return Read(self, tuple(as_index(index, f"An index of {self.name!r}") for index in indices))
+
+    def as_expr(self) -> Expr:
+        """The one element of a tensor with no axes."""
+        return self()
+
+    def __iter__(self) -> NoReturn:
+        raise ExpressionTypeError(f"The tensor {self.name!r} cannot be iterated over. Index it instead.")
+
+    def __bool__(self) -> NoReturn:
+        raise ExpressionTypeError(
+            f"The tensor {self.name!r} has no truth value. Use `is None`, or te.if_then_else on its elements."
+        )
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype!r})"
+
+
+@attrs.frozen(eq=False)
+class _Row:
+    """``x[i]`` on the way to ``x[i][j]``."""
+
+    tensor: Tensor
+    indices: tuple[Any, ...]
+
+    def __getitem__(self, more: Any) -> Any:
+        return self.tensor[self.indices + (more if isinstance(more, tuple) else (more,))]
+
+    def as_expr(self) -> Expr:
+        return self.tensor(*self.indices)
+
+    __bool__ = _forward("__bool__")
+
+
+# Arithmetic on a tensor with no axes is on its element; with indices missing, it is an error that says so.
+for _name in "add sub mul truediv floordiv mod pow".split():  # noqa: SIM905
+    for _method in (f"__{_name}__", f"__r{_name}__"):
+        setattr(Tensor, _method, _forward(_method))
+        setattr(_Row, _method, _forward(_method))
+for _method in ("__neg__", "__lt__", "__le__", "__gt__", "__ge__", "astype"):
+    setattr(Tensor, _method, _forward(_method))
+    setattr(_Row, _method, _forward(_method))
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class Operation:
+    name: str
+    tag: str = ""
+    outputs: list[Tensor] = attrs.field(factory=list, init=False)
+
+    def declare(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> list[Tensor]:
+        """Creates the outputs, which refer back to the operation."""
+        for position, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True)):
+            name = self.name if len(shapes) == 1 else f"{self.name}.v{position}"
+            self.outputs.append(Tensor(self, position, name, shape, dtype))
+        return self.outputs
+
+    def output(self, position: int) -> Tensor:
+        return self.outputs[position]
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.outputs)
+
+    @property
+    def input_tensors(self) -> list[Tensor]:
+        return []
+
+    @property
+    def parts(self) -> Sequence[Operation]:
+        """The operations that run, in order, to carry this one out. Each is a stage of a schedule."""
+        return [self]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class PlaceholderOp(Operation):
+    strides: Shape | None = None
+    """In elements; None for row-major."""
+
+    @property
+    def parts(self) -> Sequence[Operation]:
+        return []
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class ComputeOp(Operation):
+    """At each point of `axis`, gives `body`: one value for each output, all of them `Reduce` or none."""
+
+    axis: tuple[Axis, ...]
+    reduce_axis: tuple[Axis, ...] = ()
+    body: tuple[Expr, ...]
+
+    @property
+    def reduction(self) -> Reduce | None:
+        return self.body[0] if isinstance(self.body[0], Reduce) else None
+
+    @property
+    def destinations(self) -> Sequence[Tensor]:
+        """The tensors that are written."""
+        return self.outputs
+
+    @property
+    def indices(self) -> tuple[Expr, ...]:
+        """Where in them."""
+        return self.axis
+
+    @property
+    def expressions(self) -> list[Expr]:
+        bounds = [bound for axis in self.reduce_axis for bound in (axis.start, axis.extent)]
+        return [*self.body, *self.indices, *bounds]
+
+    @property
+    def input_tensors(self) -> list[Tensor]:
+        return tensors_read(self.expressions)
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class WriteOp(ComputeOp):
+    """A part of a scan or a scatter: it writes `body` to `place` in tensors that it does not own.
+
+    Without a `Reduce` for a body, `reduce_axis` holds the axes whose points must be taken in order.
+    """
+
+    into: tuple[Tensor, ...]
+    place: tuple[Expr, ...]
+    time: Axis | None = None
+    """For a step of a scan, the axis of its recurrence, which is in neither list of axes."""
+    stands_for: Operation | None = None
+    """The operation by which a user finds this stage."""
+
+    @property
+    def destinations(self) -> Sequence[Tensor]:
+        return self.into
+
+    @property
+    def indices(self) -> tuple[Expr, ...]:
+        return self.place
+
+    def declared(self) -> WriteOp:
+        """With outputs in the shape of its loops, by which a generic schedule refers to it."""
+        shape = tuple(plain(axis.extent) for axis in self.axis)
+        self.declare([shape] * len(self.body), [value.dtype for value in self.body])
+        return self
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class ExternOp(Operation):
+    inputs: tuple[Tensor, ...]
+    function: Callable[[list[Any], list[Any]], object]
+
+    @property
+    def input_tensors(self) -> list[Tensor]:
+        return list(self.inputs)
+
+
+def plain(size: Expr) -> Size:
+    """A size as shapes hold it: a Python integer where it is constant."""
+    return size if size.variables or size.reads else int(size)
+
+
+def tensors_read(expressions: Iterable[Expr]) -> list[Tensor]:
+    nodes = walk(*expressions, skip=lambda node: not node.reads)
+    return list(dict.fromkeys(node.tensor for node in nodes if isinstance(node, Read)))
+
+
+def operations_behind(outputs: Iterable[Operation]) -> list[Operation]:
+    """`outputs` and all that they depend on, each after its inputs."""
+    ordered: list[Operation] = []
+    seen: set[Operation] = set()
+    stack = [(op, False) for op in reversed(list(outputs))]
+    while stack:
+        op, entered = stack.pop()
+        if entered:
+            ordered.append(op)
+        elif op not in seen:
+            seen.add(op)
+            stack.append((op, True))
+            stack.extend((tensor.op, False) for tensor in reversed(op.input_tensors))
+    return ordered
