@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from genericfunc import plugins, registry, resolution, scope
+from genericfunc import pickling, plugins, registry, resolution, scope
 from genericfunc.errors import ArgumentError, InvalidValueError, RegistrationError, UnknownNameError
 from genericfunc.explanation import Explanation
 from genericfunc.hitpath import Dispatcher, keep_vectorcall
@@ -172,6 +172,21 @@ class GenericFunc(Dispatcher, Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return pickling.reduce(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the attributes that a pickle by value carries. A subclass leaves its caches out."""
+        private = ("_couriers", "_default", "_is_copy", "_overrides", "_serial")
+        return {name: value for name, value in vars(self).items() if name not in private}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    @functools.cached_property
+    def _couriers(self) -> pickling.Couriers:
+        return pickling.Couriers(self)
 
     def __copy__(self) -> Self:
         return self

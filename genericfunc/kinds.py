@@ -165,7 +165,7 @@ def register_kind(
 def register_tag(name: str, config: str | Mapping[str, Any]) -> None:
     """Give a name such as "acme/x1" to a target's string or dict, which is checked when the tag is used."""
     _check_name(name, "tag", name.split("/") if isinstance(name, str) else [name])
-    values = read_spec(config if isinstance(config, str | Mapping) or not _is_target(config) else str(config))
+    values = read_spec(config)
     if "kind" not in values and "tag" not in values:
         raise TargetError(f"The tag {name!r} needs a 'kind'.")
     if canonical(name) in _kinds:
@@ -210,10 +210,6 @@ def _refuse_unknown(name: str, prefix: str) -> NoReturn:
         known += [tag for tag in list(_tags) if "/" not in tag or tag.endswith(f"/{name}")]
     sentences = [f"There is no target {what} {name!r}.", close_names(name, known)]
     raise TargetError(" ".join([*sentences, *plugins.failures([plugins.EVERY_TARGET])]))
-
-
-def _is_target(config: object) -> bool:
-    return isinstance(getattr(config, "kind", None), Kind)
 
 
 def _check_name(name: object, what: str, words: Iterable[str]) -> None:

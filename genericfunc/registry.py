@@ -158,11 +158,7 @@ def _is_displaced(old: Registration, new: Registration) -> bool:
 def _is_rerun(old: Registration, new: Registration) -> bool:
     """Say whether `new` is `old` registered again, by a reload, a cell run once more or a repeated call."""
     if old.function is new.function and old.when is new.when and old.name == new.name:
-        return (
-            old._extra.keys() == new._extra.keys()
-            and all(value is new._extra[name] for name, value in old._extra.items())
-            or _clash(old, new)
-        )
+        return _clash(old, new) or not (old.extra or new.extra)
     if old.run.module != new.run.module:
         return False
     qualified_name = path_of(new.function)[1]
@@ -209,6 +205,18 @@ def define(name: str, function: object, default: Registration) -> Overrides:
         return overrides
 
 
+def define_copy(name: str, function: object, default: Registration) -> Overrides:
+    """Do as `define` for an unpickled function, which takes its name from no function but an earlier copy."""
+    with LOCK:
+        earlier = _functions.get(name)
+        if earlier is not None and not vars(earlier).get("_is_copy"):
+            return Overrides(name, [each for each in overrides_of(name).ranked if each.by_name])
+        if earlier is not None:
+            _overrides[name] = Overrides(name, [each for each in _overrides[name].ranked if each.by_name])
+            del _definitions[name]
+        return define(name, function, default)
+
+
 def _is_redefinition(name: str, old: Registration, new: Registration) -> bool:
     path = path_of(new.function)
     if old.location.file == new.location.file and old.location.line == new.location.line:
@@ -227,11 +235,6 @@ def _outlives(registration: Registration, definition: Registration) -> bool:
 def overrides_of(name: str) -> Overrides:
     """Return the overrides of the function of this name, which need not be defined yet."""
     return _overrides.setdefault(name, Overrides(name))
-
-
-def defined(name: str) -> Any:
-    """Return the function of this name, or None."""
-    return _functions.get(name)
 
 
 def find(name: str) -> Any:
