@@ -1,0 +1,110 @@
+"""Evaluates a definition with NumPy, unscheduled. It shares no lowering with the compiler that it checks.
+
+Weak types are 64 bits wide. Half types are computed in float32, and rounded at a cast to them and when a
+stage is stored. Sums of floats accumulate in float64.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import attrs
+import numpy as np
+
+from genericfunc.errors import ArgumentError, InvalidValueError
+from schedules import DefinitionError
+from schedules.ir import dtypes
+from schedules.ir.expr import Expr, Var
+from schedules.te.recurrence import OrderedOp
+from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Tensor, operations_behind
+from targets.reference.formula import Array, Formula, Points, scalar
+from targets.reference.stages import prepare
+
+
+def evaluate(
+    outputs: Sequence[Tensor], arrays: Mapping[Tensor, Array], scalars: Mapping[Var, int | float | bool]
+) -> list[Array]:
+    """A new array for each of `outputs`, given the data of the placeholders and the value of each variable.
+
+    Raises `schedules.BoundsError` if an element outside its tensor is needed.
+    """
+    with np.errstate(all="ignore"):
+        variables = {variable: scalar(value, variable.dtype) for variable, value in scalars.items()}
+    operations = operations_behind(tensor.op for tensor in outputs)
+    last_use = {tensor: op for op in operations for tensor in (*op.outputs, *op.input_tensors)}
+    wanted = set(outputs)
+    held: dict[Tensor, Array] = {}
+    for op in operations:
+        points = Points(op.name, held, variables)
+        if isinstance(op, PlaceholderOp):
+            held[op.output(0)] = _given(op.output(0), arrays, points)
+            continue
+        held.update({tensor: _allocate(tensor, points) for tensor in op.outputs})
+        if isinstance(op, ExternOp):
+            op.function([_read_only(held[each]) for each in op.inputs], [held[each] for each in op.outputs])
+        else:
+            with np.errstate(all="ignore"):
+                if isinstance(op, OrderedOp):
+                    _run_in_order(op, points)
+                else:
+                    assert isinstance(op, ComputeOp)
+                    prepare(op, points)(points)
+        for tensor in (*op.outputs, *op.input_tensors):
+            if last_use[tensor] is op and tensor not in wanted:
+                held.pop(tensor, None)
+
+    results: list[Array] = []
+    for tensor in outputs:
+        is_shared = isinstance(tensor.op, PlaceholderOp) or any(held[tensor] is each for each in results)
+        results.append(held[tensor].astype(dtypes.to_numpy(tensor.dtype), order="C", copy=is_shared))
+    return results
+
+
+def _shape(tensor: Tensor, points: Points) -> tuple[int, ...]:
+    with np.errstate(all="ignore"):
+        shape = tuple(
+            int(Formula([size])(points)[0]) if isinstance(size, Expr) else size for size in tensor.shape
+        )
+    if min(shape, default=0) < 0:
+        raise DefinitionError(f"{tensor.name!r} cannot have the shape {tensor.shape}: it comes to {shape}.")
+    return shape
+
+
+def _allocate(tensor: Tensor, points: Points) -> Array:
+    return np.zeros(_shape(tensor, points), dtypes.to_numpy(tensor.dtype))
+
+
+def _given(tensor: Tensor, arrays: Mapping[Tensor, Array], points: Points) -> Array:
+    if tensor not in arrays:
+        raise ArgumentError(f"No array is given for the placeholder {tensor.name!r}.")
+    array, shape = np.asarray(arrays[tensor]), _shape(tensor, points)
+    if array.shape != shape or dtypes.named(array.dtype) != tensor.dtype:
+        raise InvalidValueError(
+            f"{tensor.name!r} must be {tensor.dtype} of shape {shape}, "
+            f"not {array.dtype} of shape {array.shape}."
+        )
+    return array
+
+
+def _read_only(array: Array) -> Array:
+    view: Array = np.require(array, dtypes.to_numpy(dtypes.named(array.dtype)), ["C", "A"]).view()
+    view.flags.writeable = False
+    return view
+
+
+def _run_in_order(op: OrderedOp, points: Points) -> None:
+    """The writes that stand alone, then the steps of a scan."""
+    inner = {tensor for write in op.writes for tensor in write.into}.difference(op.outputs)
+    arrays = {**points.arrays, **{tensor: _allocate(tensor, points) for tensor in inner}}
+    time, steps = None, []
+    for write in op.writes:
+        outside = attrs.evolve(points, stage=write.name, arrays=arrays)
+        run = prepare(write, outside)
+        if write.time is None:
+            run(outside)
+        else:
+            time = write.time
+            steps.append((run, outside))
+    if time is not None:
+        start, extent = map(int, Formula([time.start, time.extent])(points))
+        for now in range(start, start + extent):
+            for run, outside in steps:
+                run(outside.binding({time: np.asarray(now, np.int64)}))
