@@ -2,12 +2,14 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, Literal
 
 import attrs
 import numpy as np
 
+from schedules.errors import RangeError
 from schedules.ir import dtypes
 from schedules.ir.expr import FALSE, TRUE, Call, Const, Expr, Scalar
 
@@ -72,7 +74,7 @@ OPERATIONS: dict[str, Operation] = {
     **{name: Operation("floating", getattr(np, name), 40) for name in ("atan2", "hypot", "nextafter")},
     **{name: Operation("floating", getattr(np, name), 20) for name in _TRANSCENDENTAL.split()},
 }
-"""Beside these, a `Call` may be ``select``, ``cast`` or ``reinterpret``, or an operation that lowering adds."""
+"""Beside these, a `Call` may be ``select``, ``cast``, ``reinterpret``, or an operation that lowering adds."""
 
 # Weak integers are exact, as Python's are.
 _EXACT: dict[str, Callable[..., Any]] = {
@@ -80,12 +82,20 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "subtract": operator.sub,
     "multiply": operator.mul,
     "negative": operator.neg,
+    "abs": abs,
     "minimum": min,
     "maximum": max,
     "floor_divide": lambda a, b: a // b if b else 0,
     "remainder": lambda a, b: a % b if b else 0,
-    "pow": lambda a, b: a**b if 0 <= b <= 1024 else int(_pow(np.int64(a), np.int64(b))),
-    "left_shift": lambda a, b: a << b if 0 <= b <= 64 else 0,
+    "trunc_divide": lambda a, b: (a // b if a * b >= 0 else -(-a // b)) if b else 0,
+    "fmod": lambda a, b: (a % abs(b) if a >= 0 else a % -abs(b)) if b else 0,
+    "pow": lambda a, b: a**b if 0 <= b <= 1024 else int(_pow(*(np.int64(_wrap(x, "int64")) for x in (a, b)))),
+    "left_shift": lambda a, b: a << b if 0 <= b <= 1024 else 0,
+    "right_shift": lambda a, b: a >> b if b >= 0 else -(a < 0),
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
     "less": operator.lt,
     "less_equal": operator.le,
     "equal": operator.eq,
@@ -100,11 +110,19 @@ def constant(value: Any, dtype: str) -> Const:
     if dtype == dtypes.INDEX:
         return Const(int(value), dtype)
     if dtypes.is_float(dtype):
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            raise RangeError(f"An integer of {value.bit_length()} bits is too large for a float.")
+        # A 64-bit integer is rounded once, as in a kernel, and not by way of float64.
+        exact = np.asarray(value if type(value) is int and -(2**63) <= value < 2**64 else float(value))
         with np.errstate(all="ignore"):
-            return Const(float(np.asarray(float(value)).astype(dtypes.to_numpy(dtype))), dtype)
+            return Const(float(exact.astype(dtypes.to_numpy(dtype))), dtype)
+    is_finite = isinstance(value, int) or math.isfinite(value)
+    return Const(_wrap(int(value if is_finite else dtypes.limits(dtype)[0]), dtype), dtype)
+
+
+def _wrap(value: int, dtype: str) -> int:
     low, high = map(int, dtypes.limits(dtype))
-    whole = int(value) if math.isfinite(value) else low
-    return Const((whole - low) % (high - low + 1) + low, dtype)
+    return (value - low) % (high - low + 1) + low
 
 
 def cast(value: Expr, dtype: str) -> Expr:
@@ -160,8 +178,9 @@ def _fold(op: str, dtype: str, source: str, values: list[Scalar]) -> Expr | None
         return None if result != result else constant(result, dtype)  # A float constant has one NaN.
     if op not in OPERATIONS:
         return None
+    working = source if op == "nextafter" else dtypes.widened(source)
     with np.errstate(all="ignore"):
-        arguments = [np.asarray(value, dtypes.to_numpy(dtypes.widened(source))) for value in values]
+        arguments = [np.asarray(value, dtypes.to_numpy(working)) for value in values]
         return constant(OPERATIONS[op].meaning(*arguments), dtype)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 from schedules.ir.dtypes import INDEX
-from schedules.ir.expr import ZERO, Call, Const, Expr, Var, walk
+from schedules.ir.expr import ZERO, Call, Const, Expr, Read, Var, walk
 from schedules.ir.operations import call
 
 Monomial: TypeAlias = tuple[Expr, ...]
@@ -25,7 +25,12 @@ def order(node: Expr, levels: int = 6) -> tuple[Any, ...]:
             return (0, node.serial)
         case Const(value):
             return (1, value)
-    label = node.op if isinstance(node, Call) else str(getattr(node, "tensor", node).__class__.__name__)
+        case Call(op):
+            label = op
+        case Read(tensor):
+            label = f"Tensor {tensor.name}"
+        case _:
+            label = type(node).__name__
     return (2, label, *(order(operand, levels - 1) for operand in node.operands if levels))
 
 
@@ -43,6 +48,8 @@ class Polynomial:
     def of(value: Polynomial | Expr | int) -> Polynomial:
         if isinstance(value, Polynomial):
             return value
+        if hasattr(value, "as_expr"):  # A size that varies between calls, and passes for an int.
+            return Polynomial.of(value.as_expr())
         if not isinstance(value, Expr):
             return Polynomial([((), value)])
         if not _is_ring(value):
@@ -68,7 +75,7 @@ class Polynomial:
         return self + Polynomial.of(other) * -1
 
     def __mul__(self, other: Polynomial | Expr | int) -> Polynomial:
-        if isinstance(other, int):
+        if type(other) is int:
             return Polynomial([(monomial, coefficient * other) for monomial, coefficient in self])
         return Polynomial(
             (tuple(sorted(left + right, key=order)) if left and right else left + right, a * b)

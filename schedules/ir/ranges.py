@@ -7,7 +7,7 @@ something means nothing, and is always safe.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from schedules.ir import dtypes
@@ -22,6 +22,7 @@ Term: TypeAlias = Polynomial | Expr | int
 
 _EVERYTHING: Interval = (-math.inf, math.inf)
 _STEPS = 200  # The most eliminations that one proof may try.
+_LONGEST_CHAIN = 60  # The most of them that may rest on one another: each is a level of recursion.
 _DEEPEST = 40  # Deeper atoms are taken as unknown, which bounds the recursion here.
 
 
@@ -95,9 +96,7 @@ class Ranges:
         for monomial, coefficient in Polynomial.of(value):
             term: Interval = (coefficient, coefficient)
             for atom in monomial:
-                if atom not in self._intervals:
-                    self._intervals[atom] = self._atom_interval(atom)
-                term = _product(term, self._intervals[atom])
+                term = _product(term, self._atom_interval(atom))
             low, high = low + term[0], high + term[1]
         return low, high
 
@@ -120,6 +119,9 @@ class Ranges:
             self._intervals, self._proofs = {}, {}
 
     def _atom_interval(self, atom: Expr) -> Interval:
+        if atom in self._intervals:
+            return self._intervals[atom]
+        self._intervals[atom] = _EVERYTHING  # Facts may bound two atoms by each other.
         low, high = self._own_interval(atom) if atom.depth <= _DEEPEST else _EVERYTHING
         for fact in self._facts.get(atom, ()):
             factor, rest = fact.around(atom)
@@ -128,6 +130,7 @@ class Ranges:
                     low = max(low, -(most // scale))
                 else:
                     high = min(high, most // -scale)
+        self._intervals[atom] = low, high
         return low, high
 
     def _own_interval(self, node: Expr) -> Interval:
@@ -140,7 +143,7 @@ class Ranges:
         values = node.operands[1:] if node.op == "select" else node.operands
         if node.dtype == "bool" or len(values) > 2:
             return whole
-        spans = [self.interval(each) if each.dtype == INDEX else self._own_interval(each) for each in values]
+        spans = [self.interval(each) if each.dtype == INDEX else self._atom_interval(each) for each in values]
         (a, b), (c, d) = spans[0], spans[-1]
         found = whole
         match node.op:
@@ -162,30 +165,30 @@ class Ranges:
                 found = 0, min(b if a >= 0 else math.inf, d if c >= 0 else math.inf)
         return found if whole[0] <= found[0] and found[1] <= whole[1] else whole
 
-    def _prove(self, goal: Polynomial, steps: list[int]) -> bool:
+    def _prove(self, goal: Polynomial, steps: list[int], chain: int = 0) -> bool:
         if (value := goal.constant) is not None:
             return value >= 0
         if goal not in self._proofs:
             low, high = self.interval(goal)
             if low >= 0 or high < 0:
                 return low >= 0
-            if steps[0] <= 0:
+            if steps[0] <= 0 or chain >= _LONGEST_CHAIN:
                 return False
             steps[0] -= 1
             self._proofs[goal] = False
             self._proofs[goal] = any(
-                all(ranges._prove(each, steps) for ranges, each in cases)
-                for cases in self._sufficient(goal, steps)
+                all(ranges._prove(each, steps, chain + 1) for ranges, each in cases)
+                for cases in self._sufficient(goal, lambda other: self._prove(other, steps, chain + 1))
             )
         return self._proofs[goal]
 
     def _sufficient(
-        self, goal: Polynomial, steps: list[int]
+        self, goal: Polynomial, holds: Callable[[Polynomial], bool]
     ) -> Iterator[Iterable[tuple[Ranges, Polynomial]]]:
         """Sets of simpler goals, any one of which implies `goal`."""
         atom = max(goal.atoms, key=self._rank)
         factor, rest = goal.around(atom)
-        sign = 1 if self._prove(factor, steps) else -1 if self._prove(-factor, steps) else 0
+        sign = 1 if holds(factor) else -1 if holds(-factor) else 0
         for fact in self._facts.get(atom, ()):
             scale = fact.around(atom)[0].constant
             if scale is None:
@@ -203,11 +206,11 @@ class Ranges:
                 yield [(self, rest + factor * value), (self, rest - factor * value)]
             case Call("select", (condition, chosen, otherwise)):
                 sides = ((condition, chosen), (call("not", "bool", condition), otherwise))
-                yield ((self.assuming(holds), factor * value + rest) for holds, value in sides)
-            case Call("floor_divide", (x, d)) if sign and self._prove(Polynomial.of(d) - 1, steps):
+                yield ((self.assuming(side), factor * value + rest) for side, value in sides)
+            case Call("floor_divide", (x, d)) if sign and holds(Polynomial.of(d) - 1):
                 multiple = Polynomial.of(x) - d + 1 if sign > 0 else Polynomial.of(x)  # Bounds d * atom.
                 yield [(self, factor * multiple + rest * d + d - 1)]
-            case Call("remainder", (_, d)) if sign < 0 and self._prove(Polynomial.of(d) - 1, steps):
+            case Call("remainder", (_, d)) if sign < 0 and holds(Polynomial.of(d) - 1):
                 yield [(self, factor * (Polynomial.of(d) - 1) + rest)]
         if sign and math.isfinite(end := self.interval(atom)[sign < 0]):
             yield [(self, factor * int(end) + rest)]

@@ -1,5 +1,6 @@
 """Spells expressions as Python would, for messages and for printed loops."""
 
+import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -14,7 +15,7 @@ _PREFIX, _ATOM = len(_LEVELS), len(_LEVELS) + 1
 _LONGEST = 2000  # Shared operands are spelled at each use, which could otherwise take exponential room.
 
 
-def show(root: Expr, name_of: Callable[[object], str] = lambda named: str(named.name)) -> str:  # type: ignore[attr-defined]
+def show(root: Expr, name_of: Callable[[object], str] = operator.attrgetter("name")) -> str:
     """`name_of` names variables, tensors and buffers."""
     done: dict[Expr, tuple[str, int]] = {}
 
@@ -39,6 +40,8 @@ def show(root: Expr, name_of: Callable[[object], str] = lambda named: str(named.
             case Call("cast", (value,)):
                 weak = dtypes.is_weak(node.dtype)
                 text, level = done[value] if weak else (f"{node.dtype}({listed})", _ATOM)
+            case Call("reinterpret"):
+                text = f"reinterpret({node.dtype}, {listed})"
             case Call(op, (value,)) if op in OPERATIONS and OPERATIONS[op].symbol:
                 text, level = OPERATIONS[op].symbol + operand(value, _PREFIX), _PREFIX
             case Call(op, (a, b)) if op in OPERATIONS and (symbol := OPERATIONS[op].symbol):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from schedules.errors import DefinitionError, ExpressionTypeError
 from schedules.ir.expr import ZERO, Axis, Expr, Read, rewrite, substitute, walk
@@ -69,7 +70,7 @@ def scan(
         op._start_from(source, destination)
 
     first = convert(inits[0].shape[axis])
-    time = Axis("t", first, Simplifier()(states[0].shape[axis] - first), "reduce")
+    time = Axis("t", first, Simplifier()(convert(states[0].shape[axis]) - first), "reduce")
     renamed = dict(zip((*states, *updates), outputs * 2, strict=True))
     cell = set(states)
     for each in operations_behind(tensor.op for tensor in updates):
@@ -138,11 +139,15 @@ def _check_scan(name: str, inits: list[Any], updates: list[Any], states: list[An
         raise DefinitionError(f"{name!r} needs one init and one update for each state.")
     if not all(isinstance(each, Tensor) for each in (*inits, *updates, *states)):
         raise ExpressionTypeError(f"The init, the update and the state of {name!r} must be tensors.")
+    if not isinstance(axis, int | np.integer):
+        raise ExpressionTypeError(f"The axis of {name!r} must be an integer, not {axis!r}.")
     if not all(-state.ndim <= axis < state.ndim for state in states):
         raise DefinitionError(f"The states of {name!r} have no axis {axis}.")
-    axis %= states[0].ndim
-    if len(set(updates)) != len(updates):
-        raise DefinitionError(f"Each state of {name!r} needs an update of its own.")
+    axis = int(axis % states[0].ndim)
+    if any(state.ndim <= axis for state in states):
+        raise DefinitionError(f"The states of {name!r} do not all have an axis {axis}.")
+    if len(set(updates)) != len(updates) or len(set(states)) != len(states):
+        raise DefinitionError(f"Each state of {name!r} needs a placeholder and an update of its own.")
     for init, update, state in zip(inits, updates, states, strict=True):
         if not isinstance(state.op, PlaceholderOp) or not isinstance(update.op, ComputeOp):
             raise DefinitionError(f"In {name!r}, a state is a te.placeholder and an update a te.compute.")
@@ -155,11 +160,16 @@ def _check_scan(name: str, inits: list[Any], updates: list[Any], states: list[An
                     f"In {name!r}, {tensor.name!r} must be {state.dtype} of shape {shape}, "
                     f"not {tensor.dtype} of shape {tensor.shape}."
                 )
+    if not set(operations_behind(init.op for init in inits)).isdisjoint(state.op for state in states):
+        raise DefinitionError(f"The init of {name!r} cannot read the state, which it comes before.")
     return axis
 
 
 def _same_size(a: Any, b: Any) -> bool:
-    return Polynomial.of(a) == Polynomial.of(b)
+    if Polynomial.of(a) == Polynomial.of(b):
+        return True
+    # Sizes that vary between an operator's calls may be equal in this one, and comparing them records that.
+    return not isinstance(a, Expr) and not isinstance(b, Expr) and bool(a == b)
 
 
 def _check_step(name: str, op: ComputeOp, axis: int, cell: set[Tensor], states: set[Tensor]) -> None:

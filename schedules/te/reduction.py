@@ -1,45 +1,61 @@
 """Reductions: sums, products, extremes, and those that a user defines."""
 
 import builtins
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 
-from schedules.errors import DefinitionError
+from schedules.errors import DefinitionError, ExpressionTypeError
 from schedules.ir import dtypes
-from schedules.ir.expr import TRUE, Axis, Combiner, Expr, Reduce, Value, Var
+from schedules.ir.expr import TRUE, Axis, Combiner, Expr, Reduce, Var
 from schedules.ir.operations import cast, constant
 from schedules.ir.promotion import apply, as_condition, coerce, convert
 from schedules.te.declaration import as_element
 
+_PARAMETERS = ("expr", "axis", "where", "init")
 
-@attrs.frozen
+
+@attrs.frozen(eq=False)
 class Reducer:
-    """Call it as ``reducer(value, axis, where=None, init=None)``, or on several values to join them."""
+    """Call it as ``reducer(expr, axis, where=None, init=None)``."""
 
     combine: Callable[[Any, Any], Any]
     identity: Callable[..., Any]
     name: str
+    _combiners: dict[tuple[object, ...], Combiner] = attrs.field(factory=dict, init=False, repr=False)
+    """Kept so that a reduction which is written twice is one node, and is computed once."""
 
-    def __call__(self, expr: Any, axis: Any, where: Any = None, init: Any = None, *more: Value) -> Any:
+    def __call__(self, *values: Any, **options: Any) -> Any:
+        # As in TVM, te.max(a, b) is the greater of two values. te.max(a, axis=0) is a mistake, and not that.
+        joins_values = self in (min, max) and len(values) > 1 and not options
+        if joins_values and not (isinstance(values[1], tuple | list) or _is_reduce_axis(values[1])):
+            return functools.reduce(self.combine, values)
+        given = dict(zip(_PARAMETERS, values, strict=False)) | options
+        if len(given) != len(values) + len(options) or not {"expr", "axis"} <= set(given) <= set(_PARAMETERS):
+            raise ExpressionTypeError(
+                f"{self.name} takes (expr, axis, where=None, init=None), "
+                f"not ({', '.join(['...'] * len(values) + [f'{option}=...' for option in options])})."
+            )
+        return self._reduce(**given)
+
+    def _reduce(self, expr: Any, axis: Any, where: Any = None, init: Any = None) -> Any:
         axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
-        if not all(isinstance(each, Axis) and each.kind == "reduce" for each in axes):
-            if isinstance(axis, tuple | list) or self.name not in ("min", "max"):
-                raise DefinitionError(
-                    f"The axis of {self.name} must come from te.reduce_axis, not be {axis!r}."
-                )
-            for other in (axis, where, init, *more):  # As in TVM, te.max(a, b) is the greater of two values.
-                expr = expr if other is None else self.combine(expr, other)
-            return expr
+        if not all(map(_is_reduce_axis, axes)):
+            raise DefinitionError(f"The axis of {self.name} must come from te.reduce_axis, not be {axis!r}.")
         if len(set(axes)) != len(axes):
             raise DefinitionError(f"{self.name} is given one axis twice: {list(axes)}.")
         for place, each in enumerate(axes):
             if (each.start + each.extent).variables & set(axes[place:]):
                 raise DefinitionError(f"List the axis {each.name!r} after those that its range depends on.")
         several = isinstance(expr, tuple | list)
+        if several and self in (sum, prod, min, max):
+            raise DefinitionError(f"{self.name} reduces one value. For a tuple, use te.comm_reducer.")
+        if several and not expr:
+            raise DefinitionError(f"{self.name} needs at least one value to reduce.")
         sources = [as_element(value) for value in (expr if several else [expr])]
-        if self.name in ("sum", "prod"):
+        if self in (sum, prod):
             sources = [cast(each, "int64") if each.dtype == "bool" else each for each in sources]
         types = [source.dtype for source in sources]
         combiner = self.combiner(types, several=several)
@@ -52,15 +68,17 @@ class Reducer:
 
     def combiner(self, types: Sequence[str], *, several: bool = False) -> Combiner:
         """For values of these types. It works in float32 on half types."""
+        if (key := (several, *types)) in self._combiners:
+            return self._combiners[key]
         wide = [dtypes.widened(dtype) for dtype in types]
         left, right = (tuple(Var(side, dtype) for dtype in wide) for side in "ab")
         joined = self.combine(left, right) if several else self.combine(left[0], right[0])
         results = self._values(joined, wide, "result")
-        if any(each.reads or any(isinstance(v, Axis) for v in each.variables) for each in results):
+        identities = self._values(self.identity(*types), wide, "identity")
+        used = (*results, *identities)
+        if any(each.reads or any(isinstance(v, Axis) for v in each.variables) for each in used):
             raise DefinitionError(f"The reducer {self.name} may use only the values that it is given.")
-        return Combiner(
-            self.name, left, right, results, self._values(self.identity(*types), wide, "identity")
-        )
+        return self._combiners.setdefault(key, Combiner(self.name, left, right, results, identities))
 
     def _values(self, given: Any, types: Sequence[str], what: str) -> tuple[Expr, ...]:
         values = given if isinstance(given, tuple | list) else [given]
@@ -71,6 +89,10 @@ class Reducer:
         return tuple(coerce(convert(value), dtype) for value, dtype in zip(values, types, strict=True))
 
 
+def _is_reduce_axis(value: Any) -> bool:
+    return isinstance(value, Axis) and value.kind == "reduce"
+
+
 def comm_reducer(
     fcombine: Callable[[Any, Any], Any], fidentity: Callable[..., Any], name: str = "reduce"
 ) -> Reducer:
@@ -78,7 +100,11 @@ def comm_reducer(
 
     Reduce a tuple of values, and both work on tuples: that is how argmax is written.
     """
-    return Reducer(fcombine, fidentity, name)
+    if not (callable(fcombine) and callable(fidentity)):
+        raise ExpressionTypeError(
+            f"The reducer {name} needs two functions, such as lambda a, b: a + b and lambda dtype: 0."
+        )
+    return Reducer(fcombine, fidentity, str(name))
 
 
 def min_value(dtype: Any) -> Expr:
