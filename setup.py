@@ -1,9 +1,21 @@
-"""The C extensions. Each has a twin in Python, so an install without a compiler goes on without them."""
+"""The C extensions. Each has a stand-in, so an install without a compiler goes on without them."""
 
+import numpy
 from setuptools import Extension, setup
 
 EXTENSIONS = [
     Extension("genericfunc._hitpath", ["genericfunc/_hitpath.c"], optional=True),
+    Extension(
+        "topi.eager._launcher", ["topi/eager/_launcher.c"], include_dirs=[numpy.get_include()], optional=True
+    ),
+    Extension(
+        "targets.cpu._pool",
+        ["targets/cpu/pool.c", "targets/cpu/pool_module.c"],
+        libraries=["m"],
+        extra_compile_args=["-pthread"],
+        extra_link_args=["-pthread"],
+        optional=True,
+    ),
 ]
 
 setup(ext_modules=EXTENSIONS)

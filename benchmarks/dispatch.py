@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 from benchmarks.harness import Case
+
 from genericfunc import Target, generic_func
 
 CALLS = 200_000

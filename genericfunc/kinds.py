@@ -173,6 +173,11 @@ def register_tag(name: str, config: str | Mapping[str, Any]) -> None:
     _store(_tags, "tag", name, {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()})
 
 
+def names() -> list[str]:
+    """Return the kinds that are registered so far."""
+    return list(_kinds)
+
+
 def find_kind(name: str) -> Kind:
     """Return the kind of this name, loading plugins if it is not known yet."""
     found = find(name)

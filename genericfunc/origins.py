@@ -7,6 +7,8 @@ from typing import Any
 
 import attrs
 
+_MACHINERY = ("genericfunc", "contextlib")
+
 
 @attrs.frozen
 class Location:
@@ -78,7 +80,7 @@ def locate_caller() -> Location:
 def stack_level() -> int:
     """Return the `stacklevel` at which the caller's warning points outside this package."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back is not None and _package(frame.f_globals.get("__name__")) == __package__:
+    while frame.f_back is not None and _package(frame.f_globals.get("__name__")) in _MACHINERY:
         frame, level = frame.f_back, level + 1
     return level
 

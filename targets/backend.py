@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from genericfunc import Target, UnavailableError, generic_func
-from targets.device import Device
+from targets.device import Device, View
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from schedules.lowering.loops import Program
+    from schedules.te import Schedule, Tensor, Var
 
 
 @attrs.frozen(kw_only=True)
@@ -35,6 +38,14 @@ class Compiler(abc.ABC):
 
     identity: str
     """All that the bytes depend on beside the source: the compiler's version, its flags, the hardware."""
+
+    def lower(
+        self, schedule: "Schedule", args: "Sequence[Tensor | Var]", name: str, facts: Facts
+    ) -> "Program":
+        """The loops that `generate` is given."""
+        from schedules import lower  # Making a target loads this module, and must stay quick.
+
+        return lower(schedule, args, name, vector_bytes=facts.vector_bytes)
 
     @abc.abstractmethod
     def generate(self, program: "Program") -> str:
@@ -67,6 +78,18 @@ def get_compiler(target: Target) -> Compiler:
 def get_device(target: Target) -> Device:
     """The target's device, the same object each time. Raises `UnavailableError` if it cannot start."""
     raise _no_back_end(target)
+
+
+@generic_func("targets.find_device")
+def find_device(array: Any) -> Device | None:
+    """The device of one of a library's own arrays. Its override, and its entry point, bear the library's name."""
+    return None
+
+
+@generic_func("targets.import_dlpack")
+def import_dlpack(array: Any) -> View:
+    """The view of a DLPack array that is not on the host. The key is that of the kind whose device holds it."""
+    raise BufferError(f"no back end takes arrays from the DLPack device {array.__dlpack_device__()}.")
 
 
 def ask(function: Any, target: Target, *arguments: Any) -> Any:

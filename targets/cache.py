@@ -108,9 +108,7 @@ os.register_at_fork(after_in_child=_memory.restart)
 
 def compiled(compiler: Compiler, source: str, *, counted: bool = True) -> bytes:
     """What `compiler` makes of `source`. Support code passes ``counted=False`` to stay out of `stats`."""
-    # The repr keeps the fields apart, and is encodable whatever they hold.
-    key = hashlib.sha256(repr((_FORMAT, compiler.identity, source)).encode()).hexdigest()
-    folder = location()
+    key, folder = _key(compiler, source), location()
     with _memory.turn(key):
         binary = _memory.recall(folder, key)
         if binary is None and (binary := _read(folder, key)) is not None:
@@ -126,6 +124,17 @@ def compiled(compiler: Compiler, source: str, *, counted: bool = True) -> bytes:
     except OSError as error:
         _warn_once(folder, error)
     return binary
+
+
+def holds(compiler: Compiler, source: str) -> bool:
+    """Whether `compiled` would have nothing to compile."""
+    key, folder = _key(compiler, source), location()
+    return _memory.recall(folder, key) is not None or _read(folder, key) is not None
+
+
+def _key(compiler: Compiler, source: str) -> str:
+    # The repr keeps the fields apart, and is encodable whatever they hold.
+    return hashlib.sha256(repr((_FORMAT, compiler.identity, source)).encode()).hexdigest()
 
 
 def stats() -> Stats:

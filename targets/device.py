@@ -49,6 +49,20 @@ class View:
         steps = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
         return all(size == 1 or stride == step for size, stride, step in steps) or not self.size
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is contiguous with its axes in some order."""
+        step = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size != 1 and stride != step:
+                return False
+            step *= size
+        return True
+
+    def as_type(self, dtype: np.dtype[Any]) -> "View":
+        """The same bytes as another dtype of the same width."""
+        return attrs.evolve(self, dtype=dtype)
+
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     """The strides, in elements, of a row-major array."""

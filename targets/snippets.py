@@ -16,6 +16,7 @@ come first. The section defines ``<name>_$t``, and may call other snippets by th
 ``$U``, ``$u``          unsigned ones
 ``$N``, ``$B``          the number of lanes, and the bits in each
 ``$INLINE``             the dialect's qualifiers for a small function
+``$LIBM(name)``         its maths library's function of that name, for this type
 ======================  =====================================================================
 """
 
@@ -75,9 +76,14 @@ class Snippets:
     """The C type of each scalar suffix."""
     inline: str = "static inline"
     features: frozenset[str] = frozenset()
+    library: tuple[str, str] = ("{}f", "{}")
+    """How the maths library spells a function of float32, and of float64."""
 
     def has(self, name: str, suffix: str) -> bool:
         return self._find(name, suffix) is not None
+
+    def libm(self, name: str, suffix: str) -> str:
+        return self.library[suffix == "f64"].format("fabs" if name == "abs" else name)
 
     def used_by(self, source: str) -> list[str]:
         """The vector types and the functions that `source` needs, each after those that it needs."""
@@ -93,7 +99,7 @@ class Snippets:
                 if not name and "x" in suffix:
                     types[suffix] = self._vector_type(suffix)
                 elif section := self._find(name, suffix):
-                    text = Template(section.text).substitute(self._spellings(suffix))
+                    text = self._instance(section, suffix)
                     include(_MENTION.findall(text))
                     functions[f"{name}_{suffix}"] = text
 
@@ -105,6 +111,10 @@ class Snippets:
             if section.features <= self.features and section.serves(suffix):
                 return section
         return None
+
+    def _instance(self, section: _Section, suffix: str) -> str:
+        text = re.sub(r"\$LIBM\((\w+)\)", lambda found: self.libm(found[1], suffix), section.text)
+        return Template(text).substitute(self._spellings(suffix))
 
     def _vector_type(self, suffix: str) -> str:
         scalar, _, lanes = suffix.partition("x")

@@ -1,11 +1,12 @@
 """What a stage's loops do to memory, for schedules that go by structure."""
 
+import math
 from collections.abc import Sequence
 
 import attrs
 
-from schedules.ir.cost import cost
-from schedules.ir.expr import Axis, Call, Expr, Read, Var, rewrite, substitute, walk
+from schedules.ir.cost import cost, estimate
+from schedules.ir.expr import ONE, Axis, Call, Expr, Read, Var, rewrite, substitute, walk
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
@@ -14,6 +15,8 @@ from schedules.lowering.program import buffer_for
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp
+
+_LONGEST_SHORT_STEP = 4
 
 
 def expanded(schedule: Schedule, values: Sequence[Expr]) -> list[Expr]:
@@ -56,6 +59,36 @@ class Traffic:
         """How far each read moves when `axis` grows by one; None where that is not fixed."""
         return [step(position, axis) for _, position in self.reads]
 
+    def in_memory_order(self, axes: Sequence[Axis]) -> list[Axis]:
+        """`axes` as the output lies, the slowest first, and those of one trip before all."""
+
+        def distance(axis: Axis) -> float:
+            moved = step(self.write, axis)
+            return math.inf if moved is None or axis.extent is ONE else abs(estimate(moved.expr()))
+
+        return sorted(axes, key=distance, reverse=True)
+
+    def crossing(self, inner: Axis, others: Sequence[Axis]) -> Axis | None:
+        """The axis among `others` along which runs a read that `inner` takes in long steps: a transposition."""
+        for _, position in self.reads:
+            along = step(position, inner)
+            if along is not None and abs(estimate(along.expr())) > _LONGEST_SHORT_STEP:
+                for axis in others:
+                    if (moved := step(position, axis)) is not None and moved.constant in (1, -1):
+                        return axis
+        return None
+
+    def runs(self, axes: Sequence[Axis]) -> list[list[Axis]]:
+        """`axes` in groups, each of which can be fused for free. Those of one trip join any group."""
+        groups: list[list[Axis]] = []
+        last = None
+        for axis in axes:
+            if not groups or not (last is None or axis.extent is ONE or self.run_together(last, axis)):
+                groups.append([])
+            groups[-1].append(axis)
+            last = last if axis.extent is ONE else axis
+        return groups
+
     def run_together(self, outer: Axis, inner: Axis) -> bool:
         """Whether fusing two axes leaves no division behind, because everything walks them as one."""
         if not self.tested.isdisjoint((outer, inner)):
@@ -96,3 +129,8 @@ def traffic(schedule: Schedule, stage: Stage) -> Traffic:
     tested.update(node for node in outside_reads if isinstance(node, Axis))
     tested.update(each for axis in op.reduce_axis for each in axis.start.variables | axis.extent.variables)
     return Traffic(reads, write, frozenset(tested), cost(body))
+
+
+def trips(axes: Sequence[Axis]) -> int:
+    """About how many points `axes` span."""
+    return math.prod(estimate(axis.extent) for axis in axes)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from schedules.ir import dtypes
 from schedules.ir.expr import Axis, Call, Expr, evaluate, walk
 from schedules.ir.operations import OPERATIONS
+from schedules.ir.promotion import convert
 
 NOMINAL_SIZE = 1024
 
@@ -22,11 +23,8 @@ def cost(roots: Iterable[Expr]) -> int:
 
 
 def estimate(size: Expr | int) -> int:
-    """A size's value, taking each variable to be as in the call being traced, or else of a middling size."""
-    if not isinstance(size, Expr):
-        return size
+    """A size's value, taking each variable to be large: one kernel is to serve whatever it turns out to be."""
+    size = convert(size)
     if size.reads or any(isinstance(each, Axis) for each in size.variables):
         return 16
-    return int(
-        evaluate(size, {each: NOMINAL_SIZE if each.value is None else each.value for each in size.variables})
-    )
+    return int(evaluate(size, {each: max(NOMINAL_SIZE, each.value or 0) for each in size.variables}))

@@ -30,10 +30,25 @@ _NUMPY = {name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for
 _NAMES = {dtype: name for name, dtype in _NUMPY.items()}
 
 
+class DType(str):
+    """A tensor's dtype: its name, which also equals NumPy's spellings of it."""
+
+    __slots__ = ()
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, type | np.dtype):
+            return bool(_NUMPY[self] == other)
+        return str.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return self.__eq__(other) is not True
+
+
 def named(dtype: Any) -> str:
     """The name of anything that NumPy takes as a dtype. Refuses those that no tensor can hold."""
     if isinstance(dtype, str) and dtype in _NUMPY:
-        return dtype
+        return str(dtype)
     try:
         found = None if dtype is None else np.dtype(dtype)
     except (TypeError, ValueError, SyntaxError):

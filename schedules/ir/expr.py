@@ -64,16 +64,17 @@ def _binary(op: str, *, swapped: bool = False) -> Callable[[Expr, Any], Expr]:
     def method(self: Expr, other: Any) -> Expr:
         if not isinstance(other, Expr | int | float | np.generic) and not hasattr(other, "as_expr"):
             return NotImplemented  # type: ignore[no-any-return]
-        return _typed().apply(op, *((other, self) if swapped else (self, other)))  # type: ignore[no-any-return]
+        return typed().apply(op, *((other, self) if swapped else (self, other)))  # type: ignore[no-any-return]
 
     return method
 
 
 def _unary(op: str) -> Callable[[Expr], Expr]:
-    return lambda self: _typed().apply(op, self)
+    return lambda self: typed().apply(op, self)
 
 
-def _typed() -> Any:
+def typed() -> Any:
+    """The module `promotion`."""
     from schedules.ir import promotion  # It builds on this module.
 
     return promotion
@@ -95,17 +96,19 @@ class Expr:
 
     def astype(self, dtype: Any) -> Expr:
         """The value converted, as by NumPy's ``astype``."""
-        return _typed().astype(self, dtype)  # type: ignore[no-any-return]
+        return typed().astype(self, dtype)  # type: ignore[no-any-return]
 
-    def known_value(self, purpose: str) -> Scalar:
+    def known_value(self, purpose: str) -> Any:
         """The value in the call being traced, which only sizes and Python scalars have."""
-        if self.reads or any(variable.value is None for variable in self.variables):
+        from schedules.ir import symbols  # It builds on this module.
+
+        if not symbols.is_known(self):
             raise ExpressionTypeError(
                 f"Python cannot use `{self}` {purpose}: it has no value until the kernel runs.\n"
                 "For if, use te.if_then_else(condition, a, b); for and, or and not, use te.all, te.any "
                 "and ~; for min, max and the math module, use te.minimum, te.maximum, te.exp and so on."
             )
-        return evaluate(self, {variable: variable.value for variable in self.variables})
+        return symbols.number(self)
 
     def __bool__(self) -> bool:
         return bool(self.known_value("as a truth value"))
@@ -203,7 +206,7 @@ class Call(Expr):
         return intern(cls, op, dtype, operands, op=op)
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
-        return _typed().call(self.op, self.dtype, *operands)  # type: ignore[no-any-return]
+        return typed().call(self.op, self.dtype, *operands)  # type: ignore[no-any-return]
 
 
 @attrs.frozen(eq=False, init=False, repr=False)
@@ -214,7 +217,7 @@ class Read(Expr):
     tensor: Tensor
 
     def __new__(cls, tensor: Tensor, indices: tuple[Expr, ...]) -> Self:
-        return intern(cls, id(tensor), tensor.dtype, indices, tensor=tensor, reads=True)
+        return intern(cls, id(tensor), str(tensor.dtype), indices, tensor=tensor, reads=True)
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         return Read(self.tensor, operands)

@@ -7,17 +7,21 @@ import numpy as np
 
 from schedules.errors import ExpressionTypeError, RangeError
 from schedules.ir import dtypes
-from schedules.ir.expr import Axis, Const, Expr, Value
+from schedules.ir.expr import Call, Const, Expr, Value
 from schedules.ir.operations import OPERATIONS, call, cast, constant, select
+from schedules.ir.symbols import is_known, number
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 _ROUNDING = ("floor", "ceil", "trunc")
+_EASY_EXPONENTS = (1, 2, 3, 4, 0.5, -1)  # These are worked out another way, even where the exponent varies.
 
 
 def convert(value: Any) -> Expr:
     """The expression for a Python scalar (weak), a NumPy scalar, or a tensor with no axes."""
     if isinstance(value, Expr):
         return value
+    if hasattr(value, "as_expr"):
+        return value.as_expr()  # type: ignore[no-any-return]
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
         return constant(value, dtypes.named(value.dtype))
     if isinstance(value, bool):
@@ -26,8 +30,6 @@ def convert(value: Any) -> Expr:
         return Const(int(value), dtypes.INDEX)
     if isinstance(value, float):
         return Const(float(value), dtypes.REAL)
-    if hasattr(value, "as_expr"):
-        return value.as_expr()  # type: ignore[no-any-return]
     raise ExpressionTypeError(
         f"A tensor expression is made of numbers, indices and tensors' elements, not {type(value).__name__}."
     )
@@ -35,15 +37,18 @@ def convert(value: Any) -> Expr:
 
 def coerce(value: Expr, dtype: str) -> Expr:
     """An implicit conversion, which refuses a weak integer that does not fit, as NumPy does."""
-    if value.dtype == dtypes.INDEX != dtype and dtypes.is_integer(dtype) and _is_known(value):
+    if value.dtype == dtypes.INDEX != dtype and dtypes.is_integer(dtype) and is_known(value):
         low, high = dtypes.limits(dtype)
-        if not low <= int(value) <= high:
+        if not low <= number(value) <= high:
             raise RangeError(f"{int(value)} does not fit in {dtype}. Convert the tensor with astype first.")
     return cast(value, dtype)
 
 
 def astype(value: Value, dtype: Any) -> Expr:
-    return cast(convert(value), dtypes.named(dtype))
+    source, name = convert(value), dtypes.named(dtype)
+    if name in dtypes.HALVES and source.dtype == name and isinstance(source, Call) and source.op != "cast":
+        source = cast(source, "float32")  # It is computed that wide, so this cast has something to round.
+    return cast(source, name)
 
 
 def as_condition(value: Value) -> Expr:
@@ -52,7 +57,7 @@ def as_condition(value: Value) -> Expr:
 
 def as_index(value: Any, what: str) -> Expr:
     """`value` as a weak integer. `what` names it in the error."""
-    if isinstance(value, np.integer):
+    if issubclass(type(value), np.integer):
         value = int(value)
     try:
         index = convert(value)
@@ -75,6 +80,8 @@ def choose(condition: Value, chosen: Value, otherwise: Value) -> Expr:
 def apply(op: str, *values: Value) -> Expr:
     """The operation `op` of the table, with its operands promoted."""
     operands = [convert(value) for value in values]
+    if op == "pow" and is_known(exponent := operands[1]) and (now := number(exponent)) in _EASY_EXPONENTS:
+        operands[1] = constant(now, exponent.dtype) if exponent.variables else exponent
     dtype = functools.reduce(dtypes.promote, (operand.dtype for operand in operands))
     match OPERATIONS[op].rule:
         case "comparison":
@@ -84,9 +91,7 @@ def apply(op: str, *values: Value) -> Expr:
         case "floating" if op == "divide" and not (dtypes.is_float(dtype) or dtypes.is_weak(dtype)):
             dtype = "float64"
         case "floating":
-            each = (
-                one.dtype if dtypes.is_weak(one.dtype) else dtypes.floating(one.dtype) for one in operands
-            )
+            each = [dtypes.floating(dtype if dtypes.is_weak(one.dtype) else one.dtype) for one in operands]
             dtype = dtypes.floating(functools.reduce(dtypes.promote, each))
         case "bitwise" if dtypes.is_float(dtype):
             spelled = " and ".join(f"`{each}` ({dtypes.strong(each.dtype)})" for each in operands)
@@ -99,15 +104,9 @@ def apply(op: str, *values: Value) -> Expr:
             op = _ON_BOOLS[op]
         case rule if dtype == "bool" and (rule == "numeric" or op.endswith("shift")):
             dtype = "int8"
-        case _ if op == "pow" and dtype == dtypes.INDEX and _is_known(operands[1]) and int(operands[1]) < 0:
+        case _ if op == "pow" and dtype == dtypes.INDEX and is_known(operands[1]) and number(operands[1]) < 0:
             dtype = dtypes.REAL
     return call(op, dtype, *(coerce(operand, dtype) for operand in operands))
-
-
-def _is_known(value: Expr) -> bool:
-    return not value.reads and all(
-        each.value is not None and not isinstance(each, Axis) for each in value.variables
-    )
 
 
 def _compare(op: str, a: Expr, b: Expr) -> Expr:

@@ -67,6 +67,7 @@ def listing(program: Program) -> str:
             yield f"for {name_of(step.variable)} in range({text(step.start)}, {text(step.stop)}):"
             yield from indented(line for kernel in step.kernels for line in step_lines(kernel))
         else:
+            yield from (f"{name_of(variable)} = {text(value)}" for variable, value in step.derived.items())
             yield from block_lines(name_values(step).body)
 
     parameters = [declare(each) if isinstance(each, Buffer) else name_of(each) for each in program.parameters]

@@ -7,7 +7,7 @@ its own mask, and a bad index from data is reported by a statement.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 import attrs
 
@@ -66,6 +66,22 @@ class Load(Expr):
 
     def spell(self, name_of: Callable[[object], str], operands: list[str]) -> str:
         return f"{name_of(self.buffer)}[{operands[0]}{'' if self.mask is TRUE else ' if ' + operands[1]}]"
+
+
+@attrs.frozen(eq=False, init=False, repr=False)
+class Address(Load):
+    """Where ``buffer[index]`` lies, for an operation that takes a pointer."""
+
+    __match_args__ = ("buffer",)
+
+    def __new__(cls, buffer: Buffer, index: Expr) -> Self:
+        return Load.__new__(cls, buffer, index, TRUE, "pointer")
+
+    def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        return Address(self.buffer, operands[0])
+
+    def spell(self, name_of: Callable[[object], str], operands: list[str]) -> str:
+        return f"&{name_of(self.buffer)}[{operands[0]}]"
 
 
 @attrs.frozen(eq=False)
@@ -143,6 +159,10 @@ class Kernel:
     """The extent of each thread tag that is bound."""
     known: Ranges = attrs.field(factory=Ranges)
     """What holds of its sizes."""
+    work: Expr = ONE
+    """About how many cycles it takes on one core."""
+    derived: Mapping[Var, Expr] = attrs.field(factory=dict)
+    """Parameters that the launcher works out from the program's own."""
 
     @property
     def written(self) -> set[Buffer]:
@@ -152,9 +172,12 @@ class Kernel:
 @attrs.frozen(eq=False)
 class Extern:
     label: str
-    function: Callable[[list[Any], list[Any]], object]
+    function: Callable[..., object]
+    """Takes a list of arrays for `inputs`, one for `outputs`, and then the value of each of `scalars`."""
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
+    scalars: tuple[Var, ...] = ()
+    needs_host: bool = False
 
 
 @attrs.frozen(eq=False)

@@ -7,6 +7,7 @@ import attrs
 from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import Call, Const, Expr, Var, rebuilt, walk
 from schedules.lowering.loops import (
+    Address,
     Block,
     Buffer,
     For,
@@ -60,7 +61,7 @@ def _name(block: Block, outer: dict[Expr, Expr], written: set[Buffer]) -> Block:
 def _is_cheap(value: Expr) -> bool:
     """Whether a name would hide more than it saves."""
     match value:
-        case Const() | Var() | Call("splat", (Const(),)) | Call("ramp"):
+        case Const() | Var() | Address() | Call("splat", (Const() | Var(),)) | Call("iota"):
             return True
         case Call("add" | "subtract" | "multiply" | "negative") if value.dtype == INDEX:
             return all(map(_is_cheap, value.operands))

@@ -78,6 +78,11 @@ class Nest:
     def threads(self) -> dict[str, Expr]:
         return {mark: leaf.extent for leaf, mark in self._stage.marks.items() if "Idx." in mark}
 
+    @property
+    def work(self) -> Expr:
+        varies = any(leaf.extent.reads for leaf in self._leaves)
+        return constant(2**40, dtypes.INDEX) if varies else self._work(self._leaves)
+
     def _add_root(self, root: Axis, found: dict[Axis, Expr], outer: list[Axis]) -> None:
         """Records the value of an axis of the definition, and lowers any reads in its range."""
         if root not in found:

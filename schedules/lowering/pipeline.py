@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from schedules.ir.expr import Var
+from schedules.lowering.hoisting import hoist_scalars
 from schedules.lowering.loops import Kernel, Program, free_names
 from schedules.lowering.partition import partition
 from schedules.lowering.program import build_program
@@ -27,13 +28,12 @@ def lower(
 
     With `vector_bytes`, vectorized loops are cut to that width. `simple_mode` is TVM's, and changes nothing.
     """
-    passes: list[Callable[[Kernel], Kernel]] = [
-        simplify
-    ]  # Fused axes cancel before anything looks at indices.
+    # Fused axes cancel before anything looks at indices.
+    passes: list[Callable[[Kernel], Kernel]] = [simplify]
     if vector_bytes is not None:
         # Cutting adds guards, which partitioning has to see.
         passes += [functools.partial(strip_vectors, vector_bytes=vector_bytes), simplify]
-    passes += [partition, simplify, _with_parameters]
+    passes += [partition, simplify, hoist_scalars, _with_parameters]
     program = build_program(schedule, args, str(name))
     for each in passes:
         program = program.map_kernels(each)
@@ -41,4 +41,7 @@ def lower(
 
 
 def _with_parameters(kernel: Kernel) -> Kernel:
-    return attrs.evolve(kernel, parameters=tuple(free_names(kernel.body)))
+    grid = sorted(
+        {each for size in kernel.threads.values() for each in size.variables}, key=lambda v: v.serial
+    )
+    return attrs.evolve(kernel, parameters=tuple(dict.fromkeys([*free_names(kernel.body), *grid])))

@@ -8,6 +8,7 @@ from schedules.errors import ScheduleError
 from schedules.ir.expr import ONE, Axis, Expr, Read, Var, walk
 from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
+from schedules.ir.symbols import guards
 from schedules.lowering.bounds import Access, from_data, unproved_accesses
 from schedules.lowering.elements import Elements
 from schedules.lowering.loops import Buffer, Extern, Kernel, Program, Repeat, Step
@@ -39,9 +40,10 @@ def check_arguments(schedule: Schedule, args: Sequence[Tensor | Var]) -> None:
 
 
 def buffer_for(tensor: Tensor) -> Buffer:
-    strides = tensor.op.strides if isinstance(tensor.op, PlaceholderOp) else None
-    sizes = tuple(map(convert, tensor.shape))
-    return Buffer(tensor.name, tensor.dtype, sizes, None if strides is None else tuple(map(convert, strides)))
+    sizes, strides = tuple(map(convert, tensor.shape)), tensor.op.strides
+    return Buffer(
+        tensor.name, str(tensor.dtype), sizes, None if strides is None else tuple(map(convert, strides))
+    )
 
 
 def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -> Program:
@@ -53,7 +55,8 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     stored = [stage for stage in schedule.stages if _is_stored(stage, listed.keys() | needed_whole)]
     inner = {each: buffer_for(each) for stage in stored for each in stage.destinations if each not in listed}
     elements = Elements(listed | inner, Buffer("status", "int32", (ONE,)))
-    known = Ranges().assuming(*(size >= 0 for each in elements.buffers.values() for size in each.shape))
+    sizes = (size for each in elements.buffers.values() for size in each.shape)
+    known = Ranges().assuming(*(size >= 0 for size in sizes), *guards())
     temporaries, accesses = list(inner.values()), []
     steps: list[Step] = []
     numbers = itertools.count()
@@ -65,9 +68,8 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
         temporaries.extend(nest.temporaries)
         words = re.findall(r"[A-Za-z0-9]+", f"{name} {stage.op.name}" if len(stored) > 1 else name)
         symbol = "_".join(["kernel", *words])[:80] + (f"_{next(numbers)}" if len(stored) > 1 else "")
-        return Kernel(
-            symbol, stage.op.name, nest.unplaced_checks() + nest.body, (), extents, nest.threads, ranges
-        )
+        body = nest.unplaced_checks() + nest.body
+        return Kernel(symbol, stage.op.name, body, (), extents, nest.threads, ranges, nest.work)
 
     is_stored = set(stored).__contains__
     for _, group in itertools.groupby(schedule.stages, key=lambda stage: id(_time_of(stage))):
@@ -79,9 +81,9 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
             op = stage.op
             if isinstance(op, ExternOp):
                 inputs, outputs = (
-                    tuple(elements.buffers[t] for t in each) for each in (op.inputs, op.outputs)
+                    tuple(elements.buffers[t] for t in each) for each in (op.inputs, stage.destinations)
                 )
-                made.append(Extern(op.name, op.function, inputs, outputs))
+                made.append(Extern(op.name, op.function, inputs, outputs, needs_host=op.needs_host))
                 continue
             suspects = _settle(op, known, accesses)
             if stage in kept:

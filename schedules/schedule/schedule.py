@@ -1,5 +1,6 @@
 """A schedule: a stage for each operation behind some outputs."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,10 +20,14 @@ class Schedule:
         """Those that run, each after the ones that it reads."""
         self._stages: dict[Operation, Stage] = {}
         wanted = set(self.outputs)
-        for op in operations_behind(self.outputs):
+        chosen = functools.cache(_implementation)
+        for op in operations_behind(self.outputs, chosen):
             self._stages[op] = Stage(op)
             for part in op.parts:
                 stage = self._stages[part] = Stage(part, is_output=part in wanted)
+                if chosen(op) is not op:
+                    stage.start_over(chosen(op))
+                    self._stages[stage.op] = stage
                 if isinstance(part, WriteOp) and part.stands_for is not None:
                     self._stages[part.stands_for] = stage
                 self.stages.append(stage)
@@ -56,8 +61,17 @@ class Schedule:
         self.stages.insert(self.stages.index(before), self._stages[op])
 
 
+def _implementation(op: Operation) -> Operation:
+    while op.choose is not None and (other := op.choose()) is not None:
+        op = other
+    return op
+
+
 def create_schedule(ops: Any) -> Schedule:
-    """The plain schedule, all serial loops, for an operation or a tensor, or a list of them."""
+    """The plain schedule, all serial loops, for an operation or a tensor, or a list of them.
+
+    Operators that were called on tensors take the implementations of the current target.
+    """
     given = list(ops) if isinstance(ops, tuple | list) else [ops]
     if not given or not all(isinstance(each, Tensor | Operation) for each in given):
         raise ScheduleError(f"A schedule is made for tensors or their operations, not for {ops!r}.")

@@ -9,6 +9,7 @@ from schedules.ir import dtypes
 from schedules.ir.expr import ZERO, Axis, Expr, Read, Reduce, Value, Var, rewrite, substitute, walk
 from schedules.ir.promotion import apply, as_index, coerce, convert
 from schedules.ir.simplifier import Simplifier
+from schedules.ir.symbols import is_known, number
 from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Shape, Tensor, plain
 
 MAX_RANK = 32
@@ -73,7 +74,7 @@ def extern(
     dtype: Any = None,
     tag: str = "",
 ) -> Any:
-    """A tensor filled by Python: ``fcompute(ins, outs)`` gets lists of the target's own arrays.
+    """A tensor filled by Python: ``fcompute(ins, outs)`` gets lists of the target's own arrays, row-major.
 
     A list of shapes gives several tensors. `dtype` is one or a list, and defaults to that of the inputs.
     """
@@ -92,9 +93,15 @@ def extern(
     types = list(dtype) if isinstance(dtype, tuple | list) else [dtype] * len(shapes)
     if len(types) != len(shapes):
         raise DefinitionError(f"{name!r} has {len(shapes)} shapes but {len(types)} dtypes.")
-    op = ExternOp(name=name, tag=tag, inputs=tuple(inputs), function=fcompute)
+    dense = tuple(each if each.op.strides is None else copy_of(each, f"{each.name}.dense") for each in inputs)
+    op = ExternOp(name=name, tag=tag, inputs=dense, function=fcompute)
     outputs = op.declare(shapes, [dtypes.named(each) for each in types])
     return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def copy_of(tensor: Tensor, name: str) -> Tensor:
+    copy: Tensor = compute(tensor.shape, lambda *at: tensor(*at), name)
+    return copy
 
 
 def as_shape(shape: Any, name: str) -> Shape:
@@ -106,7 +113,7 @@ def as_shape(shape: Any, name: str) -> Shape:
         size = as_index(each, f"A size of {name!r}")
         if size.reads or any(isinstance(variable, Axis) for variable in size.variables):
             raise DefinitionError(f"The size `{size}` of {name!r} depends on an index or an element.")
-        if all(variable.value is not None for variable in size.variables) and not 0 <= int(size) < 2**63:
+        if is_known(size) and not 0 <= number(size) < 2**63:
             raise DefinitionError(f"{name!r} cannot have a size of {int(size)}: its shape is {tuple(given)}.")
         sizes.append(plain(Simplifier()(size) if size.operands else size))
     return tuple(sizes)

@@ -2,17 +2,40 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import attrs
 
 from schedules.errors import DefinitionError, ExpressionTypeError
+from schedules.ir.dtypes import DType
 from schedules.ir.expr import Axis, Expr, Read, Reduce, walk
 from schedules.ir.promotion import as_index
+from schedules.ir.symbols import is_known, number
 
 Size: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Size, ...]
+
+
+LAYOUTS = ("contiguous", "channels_last", "strided", "broadcast")
+
+
+def layout_of(shape: Sequence[Any], strides: Sequence[Any]) -> str:
+    def runs_through(order: Iterable[int]) -> bool:
+        step = 1
+        for axis in order:
+            if shape[axis] != 1 and strides[axis] != step:
+                return False
+            step = step * shape[axis]
+        return True
+
+    backward = range(len(shape) - 1, -1, -1)
+    if runs_through(backward):
+        return "contiguous"
+    if len(shape) > 2 and runs_through([1, *backward[:-2], 0]):
+        return "channels_last"
+    return "broadcast" if any(b == 0 and a != 1 for a, b in zip(shape, strides, strict=True)) else "strided"
 
 
 def _forward(name: str) -> Callable[..., Any]:
@@ -27,11 +50,27 @@ class Tensor:
     value_index: int
     name: str
     shape: Shape
-    dtype: str
+    dtype: str = attrs.field(converter=DType)
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)  # type: ignore[arg-type]
+
+    @property
+    def strides(self) -> Shape:
+        """In elements."""
+        if self.op.strides is not None:
+            return self.op.strides
+        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(self.ndim))  # type: ignore[arg-type]
+
+    @property
+    def layout(self) -> str:
+        """``contiguous``, ``channels_last``, ``strided`` or ``broadcast``."""
+        return "contiguous" if self.op.strides is None else layout_of(self.shape, self.op.strides)
 
     def __getitem__(self, indices: Any) -> Any:
         """The element; or, given fewer indices than axes, something that takes the rest."""
@@ -49,6 +88,15 @@ class Tensor:
     def as_expr(self) -> Expr:
         """The one element of a tensor with no axes."""
         return self()
+
+    def __eq__(self, other: object) -> Any:
+        """Tensors are the same only if they are one; with a number, the element is compared."""
+        return self.as_expr() == other if isinstance(other, Expr | int | float) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return self.as_expr() != other if isinstance(other, Expr | int | float) else NotImplemented
+
+    __hash__ = object.__hash__
 
     def __iter__(self) -> NoReturn:
         raise ExpressionTypeError(f"The tensor {self.name!r} cannot be iterated over. Index it instead.")
@@ -75,7 +123,7 @@ class _Row:
     def as_expr(self) -> Expr:
         return self.tensor(*self.indices)
 
-    __bool__ = _forward("__bool__")
+    __bool__, __eq__, __ne__ = map(_forward, ("__bool__", "__eq__", "__ne__"))
 
 
 # Arithmetic on a tensor with no axes is on its element; with indices missing, it is an error that says so.
@@ -92,6 +140,10 @@ for _method in ("__neg__", "__lt__", "__le__", "__gt__", "__ge__", "astype"):
 class Operation:
     name: str
     tag: str = ""
+    strides: Shape | None = None
+    """Of each output, in elements; None for row-major."""
+    choose: Callable[[], Operation | None] | None = None
+    """For the result of an operator: what computes the same outputs on the current target, if not this."""
     outputs: list[Tensor] = attrs.field(factory=list, init=False)
 
     def declare(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> list[Tensor]:
@@ -123,9 +175,6 @@ class Operation:
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
 class PlaceholderOp(Operation):
-    strides: Shape | None = None
-    """In elements; None for row-major."""
-
     @property
     def parts(self) -> Sequence[Operation]:
         return []
@@ -196,15 +245,23 @@ class WriteOp(ComputeOp):
 class ExternOp(Operation):
     inputs: tuple[Tensor, ...]
     function: Callable[[list[Any], list[Any]], object]
+    needs_host: bool = False
+    """Whether `function` takes nothing but NumPy's arrays."""
 
     @property
     def input_tensors(self) -> list[Tensor]:
         return list(self.inputs)
 
 
+def redeclared(op: Operation, **changes: Any) -> list[Tensor]:
+    """The outputs of a compute or an extern that is like `op` but for these fields."""
+    shapes, types = [each.shape for each in op.outputs], [each.dtype for each in op.outputs]
+    return attrs.evolve(op, **changes).declare(shapes, types)
+
+
 def plain(size: Expr) -> Size:
-    """A size as shapes hold it: a Python integer where it is constant."""
-    return size if size.variables or size.reads else int(size)
+    """A size as shapes hold it: a Python integer, or what passes for one, where its value is known."""
+    return number(size) if is_known(size) else size  # type: ignore[no-any-return]
 
 
 def tensors_read(expressions: Iterable[Expr]) -> list[Tensor]:
@@ -212,8 +269,10 @@ def tensors_read(expressions: Iterable[Expr]) -> list[Tensor]:
     return list(dict.fromkeys(node.tensor for node in nodes if isinstance(node, Read)))
 
 
-def operations_behind(outputs: Iterable[Operation]) -> list[Operation]:
-    """`outputs` and all that they depend on, each after its inputs."""
+def operations_behind(
+    outputs: Iterable[Operation], chosen: Callable[[Operation], Operation] = lambda op: op
+) -> list[Operation]:
+    """`outputs` and all that they depend on, each after its inputs, if each is computed as `chosen` says."""
     ordered: list[Operation] = []
     seen: set[Operation] = set()
     stack = [(op, False) for op in reversed(list(outputs))]
@@ -224,5 +283,5 @@ def operations_behind(outputs: Iterable[Operation]) -> list[Operation]:
         elif op not in seen:
             seen.add(op)
             stack.append((op, True))
-            stack.extend((tensor.op, False) for tensor in reversed(op.input_tensors))
+            stack.extend((tensor.op, False) for tensor in reversed(chosen(op).input_tensors))
     return ordered

@@ -1,11 +1,16 @@
 """The CPU back end: generated C, the system's compiler and a thread pool."""
 
-from genericfunc import Target, UnavailableError
+from typing import TYPE_CHECKING
+
+from genericfunc import Target, UnavailableError, register
 from targets.backend import Compiler, Facts, get_compiler, get_device, get_facts
 from targets.cpu import hardware
 from targets.cpu.device import HOST
 from targets.cpu.toolchain import CCompiler
 from targets.device import Device
+
+if TYPE_CHECKING:
+    from schedules.te import Schedule, Tensor
 
 
 @get_facts.register("cpu", priority=-100)
@@ -26,3 +31,11 @@ def cpu_device(target: Target) -> Device:
         )
     hardware.check_runs_here(target)
     return HOST
+
+
+@register("schedule_injective_from_existing", "cpu", priority=-100)
+def cpu_injective(s: "Schedule", out: "Tensor") -> "Schedule":
+    from targets.cpu.injective import arrange
+
+    arrange(s, out)
+    return s

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from genericfunc import Error, Target
+from genericfunc import Target
 from targets.cpu import threads
 from targets.cpu.library import Library
 from targets.device import Device, View
-from targets.errors import DeviceError
+from targets.errors import DeviceError, OutOfMemoryError
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
@@ -23,10 +23,6 @@ _HUGE_PAGE = 2 << 20
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)
 _pointer_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__
-
-
-class AllocationError(Error, MemoryError):
-    """There is no room for an array."""
 
 
 def address_of(array: npt.NDArray[Any]) -> int:
@@ -86,7 +82,7 @@ class HostDevice(Device):
                 return _huge_pages(nbytes)
             room = np.empty(nbytes + ALIGNMENT - 1, np.uint8)
         except (MemoryError, OSError, OverflowError, ValueError) as error:
-            raise AllocationError(f"The host has no room for an array of {nbytes:,} bytes.") from error
+            raise OutOfMemoryError(f"The host has no room for an array of {nbytes:,} bytes.") from error
         start = -address_of(room) % ALIGNMENT
         return room[start : start + nbytes]
 
@@ -122,6 +118,15 @@ class HostDevice(Device):
         kernel.call(struct.pack(codes, *values), threads.parallel_for_address())
 
     def wrap(self, view: View) -> npt.NDArray[Any]:
+        whole = view.owner
+        if type(whole) is np.ndarray and whole is view.buffer and not (view.offset or view.readonly):
+            if (
+                whole.shape == view.shape
+                and whole.flags.c_contiguous
+                and view.is_contiguous
+                and whole.dtype == view.dtype
+            ):
+                return whole
         array = np.asarray(_Window(view))
         # The array interface has no name for bfloat16, which arrives as two plain bytes.
         return array if array.dtype is view.dtype else array.view(view.dtype)

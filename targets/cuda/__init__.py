@@ -1,9 +1,9 @@
 """The CUDA back end. Importing it registers it; CuPy loads only when a card or the compiler is asked for."""
 
 from genericfunc import Target
-from targets.backend import Compiler, Facts, get_compiler, get_device, get_facts
+from targets.backend import Compiler, Facts, find_device, get_compiler, get_device, get_facts, import_dlpack
 from targets.cuda import cards, compiler
-from targets.device import Device
+from targets.device import Device, View
 
 
 @get_facts.register("cuda", priority=-100)
@@ -24,3 +24,23 @@ def cuda_device(target: Target) -> Device:
     from targets.cuda.device import device_at
 
     return device_at(index)
+
+
+@find_device.register("cupy", priority=-100)
+def cupy_device(array: object) -> Device | None:
+    import cupy
+
+    from targets.cuda.device import device_of
+
+    return device_of(array) if isinstance(array, cupy.ndarray) else None
+
+
+@import_dlpack.register("cuda", priority=-100)
+def cuda_dlpack(array: object) -> View:
+    taken = cards.load_cupy().from_dlpack(array)
+
+    from targets.cuda.device import device_of
+
+    view = device_of(taken).unwrap(taken)
+    assert view is not None
+    return view

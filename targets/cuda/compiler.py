@@ -36,9 +36,10 @@ class CudaCompiler(Compiler):
         self.identity = " ".join([f"NVRTC {version}", *self.options])
 
     def generate(self, program: "Program") -> str:
-        from targets.cuda import dialect
+        from targets.cuda.dialect import CUDA
+        from targets.gpu.dialect import generate
 
-        return dialect.generate(program, ask(get_facts, self._target))
+        return generate(program, ask(get_facts, self._target), CUDA)
 
     def compile(self, source: str) -> bytes:
         nvrtc = self._nvrtc

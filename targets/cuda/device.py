@@ -10,18 +10,14 @@ import cupy
 import numpy as np
 import numpy.typing as npt
 
-from genericfunc import Error, Target
+from genericfunc import Target
 from targets.cuda import cards
 from targets.cuda.streams import Memory, Traffic, key_of
 from targets.device import Device, View
-from targets.errors import DeviceError
+from targets.errors import DeviceError, OutOfMemoryError
 
 _NO_BINARY_FOR_GPU = 209
 _ALREADY_CURRENT = contextlib.nullcontext()
-
-
-class OutOfMemoryError(Error, MemoryError):
-    """The card has no room for an array."""
 
 
 @attrs.frozen

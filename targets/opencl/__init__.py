@@ -1,7 +1,7 @@
 """The OpenCL back end. Importing it registers it; PyOpenCL loads only when hardware is asked about."""
 
 from genericfunc import Target
-from targets.backend import Compiler, Facts, get_compiler, get_device, get_facts
+from targets.backend import Compiler, Facts, find_device, get_compiler, get_device, get_facts
 from targets.device import Device
 from targets.opencl import compiler, drivers
 
@@ -26,3 +26,12 @@ def opencl_device(target: Target) -> Device:
     from targets.opencl.device import device_at
 
     return device_at(index)
+
+
+@find_device.register("pyopencl", priority=-100)
+def pyopencl_device(array: object) -> Device | None:
+    from pyopencl.array import Array
+
+    from targets.opencl.device import device_of
+
+    return device_of(array) if isinstance(array, Array) else None

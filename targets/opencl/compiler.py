@@ -16,9 +16,10 @@ class OpenCLCompiler(Compiler):
         self._target = target
 
     def generate(self, program: "Program") -> str:
-        from targets.opencl import dialect
+        from targets.gpu.dialect import generate
+        from targets.opencl.dialect import OPENCL
 
-        return dialect.generate(program, ask(get_facts, self._target))
+        return generate(program, ask(get_facts, self._target), OPENCL)
 
     def compile(self, source: str) -> bytes:
         return source.encode()

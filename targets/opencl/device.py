@@ -12,13 +12,9 @@ from pyopencl.array import Array
 
 from genericfunc import Error, Target, UnavailableError
 from targets.device import Device, View
-from targets.errors import CompileError, DeviceError
+from targets.errors import CompileError, DeviceError, OutOfMemoryError
 from targets.opencl import drivers, kernels
 from targets.opencl.queues import Memory, Queue
-
-
-class OutOfMemoryError(Error, MemoryError):
-    """The device has no room for an array."""
 
 
 class _Scope(threading.local):

@@ -1,0 +1,18 @@
+"""The reference back end: NumPy evaluates the definition, and the schedule is ignored."""
+
+from genericfunc import Target
+from targets.backend import Compiler, get_compiler, get_device
+from targets.cpu.device import HOST
+from targets.device import Device
+
+
+@get_compiler.register("reference", priority=-100)
+def reference_compiler(target: Target) -> Compiler:
+    from targets.reference.backend import Interpreter
+
+    return Interpreter()
+
+
+@get_device.register("reference", priority=-100)
+def reference_device(target: Target) -> Device:
+    return HOST

@@ -1,0 +1,192 @@
+"""`build`: a schedule becomes a kernel that is called with its inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from genericfunc import ArgumentError, InvalidValueError, Target
+from genericfunc.target import TargetLike
+from schedules import ScheduleError
+from schedules.ir import dtypes
+from schedules.ir.evaluation import evaluator
+from schedules.ir.expr import Expr, Var, evaluate
+from schedules.ir.operations import constant
+from schedules.ir.polynomial import Polynomial
+from schedules.lowering.loops import Buffer, Extern, Program
+from schedules.te import PlaceholderOp, Schedule, Tensor
+from targets import memory, transfers
+from targets.arrays import device_for, hand_back, is_writable, view_of
+from targets.device import Device, View
+from targets.executable import Executable, Plan
+
+_MOST_PLANS = 256
+
+
+def build(
+    s: Schedule, args: Sequence[Tensor | Var], target: TargetLike | None = None, name: str = "main"
+) -> Kernel:
+    """Compiles a schedule for `target`, else for the current one, else for the CPU. It needs no device."""
+    chosen = Target(target) if target is not None else Target.current() or Target("cpu")
+    with chosen:
+        executable = Executable(s, args, chosen, str(name))
+    executable.binary()
+    is_output = [not isinstance(each.op, PlaceholderOp) for each in args if isinstance(each, Tensor)]
+    return Kernel(executable, is_output)
+
+
+class Kernel:
+    """Call it with an array for each tensor, and a number for each variable, that `build` was given.
+
+    The arrays are its target's own, or NumPy's, which are copied to a device and back.
+    """
+
+    def __init__(self, executable: Executable, is_output: Sequence[bool]) -> None:
+        self._executable, self._is_output = executable, is_output
+        self._program = program = executable.program
+        self.name, self.target, self.source = program.name, executable.target, executable.source
+        self._solutions = _solutions(program, executable.arrays)
+        self._plans: dict[tuple[Any, ...], tuple[Plan, list[list[int] | None]]] = {}
+
+    def get_source(self) -> str:
+        """TVM's name for `source`."""
+        return self.source
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}({', '.join(each.name for each in self._program.parameters)}) for {self.target}>"
+
+    def __call__(self, *arguments: Any) -> None:
+        parameters = self._program.parameters
+        if len(arguments) != len(parameters):
+            names = ", ".join(each.name for each in parameters)
+            raise ArgumentError(
+                f"{self.name} takes {len(parameters)} arguments ({names}), not {len(arguments)}."
+            )
+        pairs = list(zip(parameters, arguments, strict=True))
+        arrays = [(each, given) for each, given in pairs if isinstance(each, Buffer)]
+        views = [
+            self._view(each, given, writes)
+            for (each, given), writes in zip(arrays, self._is_output, strict=True)
+        ]
+        scalars = {each: self._scalar(each, given) for each, given in pairs if isinstance(each, Var)}
+        device = device_for(
+            self.target,
+            [
+                (each.name, view)
+                for (each, _), view in zip(arrays, views, strict=True)
+                if not view.device.is_host
+            ],
+        )
+        key = (*[(view.shape, view.strides) for view in views], *map(repr, scalars.values()))
+        if (found := self._plans.get(key)) is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            found = self._plans[key] = self._plan(views, scalars)
+        self._run(device, views, *found)
+        for (_, given), view, writes in zip(arrays, views, self._is_output, strict=True):
+            if writes:
+                hand_back(given, view)
+
+    def _run(self, device: Device, views: list[View], plan: Plan, layouts: list[list[int] | None]) -> None:
+        with device.ordered([view for view in views if view.device is device]):
+            staged = []
+            for view, strides, writes in zip(views, layouts, self._is_output, strict=True):
+                fits = view.device is device and transfers.has_strides(view, strides)
+                if not writes:
+                    staged.append(view if fits else transfers.moved(view, device, strides))
+                elif fits and sum(memory.overlap(view, other) for other in views) <= 1:
+                    staged.append(view)
+                else:
+                    staged.append(memory.empty(device, view.shape, view.dtype, strides))
+            plan.run(device, staged)
+            for view, used, writes in zip(views, staged, self._is_output, strict=True):
+                if writes and used is not view:
+                    transfers.copy(view, used)
+
+    def _view(self, buffer: Buffer, given: Any, writes: bool) -> View:
+        what = f"{self.name}'s argument {buffer.name!r}"
+        view = view_of(given)
+        if view is None:
+            raise ArgumentError(f"{what} must be an array, not {type(given).__name__}.")
+        if view.dtype != dtypes.to_numpy(buffer.dtype):
+            raise ArgumentError(f"{what} must be {buffer.dtype}, not {view.dtype}.")
+        if len(view.shape) != len(buffer.shape):
+            raise InvalidValueError(f"{what} must have the shape {buffer.shape}, not {view.shape}.")
+        if writes and not is_writable(given, view):
+            raise InvalidValueError(f"{what} is an output, and this array is read-only.")
+        return view
+
+    def _scalar(self, variable: Var, given: Any) -> Any:
+        is_float = dtypes.is_float(variable.dtype)
+        if not isinstance(given, int | np.integer | np.bool_) and not (
+            is_float and isinstance(given, float | np.floating)
+        ):
+            raise ArgumentError(
+                f"{self.name}'s argument {variable.name!r} must be {'a number' if is_float else 'an integer'}, "
+                f"not {type(given).__name__}."
+            )
+        low, high = dtypes.limits(variable.dtype)
+        if not is_float and not low <= int(given) <= high:
+            raise InvalidValueError(
+                f"{self.name}'s argument {variable.name!r} is {given}, outside {low} to {high}."
+            )
+        return constant(given, variable.dtype).value
+
+    def _plan(self, views: Sequence[View], values: dict[Var, Any]) -> tuple[Plan, list[list[int] | None]]:
+        for variable, place, field, axis, step, rest in self._solutions:
+            values[variable] = (getattr(views[place], field)[axis] - evaluate(rest, values)) // step
+        layouts = []
+        for buffer, view in zip(self._executable.arrays, views, strict=True):
+            if (shape := tuple(evaluator(buffer.shape)(values))) != view.shape:
+                symbolic = f"{buffer.shape}, here " if any(size.variables for size in buffer.shape) else ""
+                raise InvalidValueError(
+                    f"{self.name}'s argument {buffer.name!r} must have the shape {symbolic}{shape}, not {view.shape}."
+                )
+            layouts.append(None if buffer.strides is None else evaluator(buffer.strides)(values))
+        return self._executable.plan(values), layouts
+
+
+def _solutions(program: Program, arrays: Sequence[Buffer]) -> list[tuple[Var, int, str, int, int, Expr]]:
+    """How to find each variable in turn: an array's size or stride is ``step * variable + rest``."""
+    known = {each for each in program.parameters if isinstance(each, Var)}
+    equations = [
+        (place, field, axis, Polynomial.of(size))
+        for field in ("shape", "strides")
+        for place, buffer in enumerate(arrays)
+        for axis, size in enumerate(getattr(buffer, field) or ())
+    ]
+    solutions, count = [], -1
+    while count < (count := len(known)):
+        for place, field, axis, size in equations:
+            if len(unknown := size.variables - known) == 1:
+                (variable,) = unknown
+                if (line := size.linear_in(variable)) is not None and line[0].constant:
+                    solutions.append((variable, place, field, axis, line[0].constant, line[1].expr()))
+                    known.add(variable)
+    for variable in sorted(_variables(program, arrays) - known, key=lambda each: each.serial):
+        raise ScheduleError(
+            f"The value of {variable.name!r} cannot be found from the arguments' shapes. List it among the arguments."
+        )
+    return solutions
+
+
+def _variables(program: Program, arrays: Sequence[Buffer]) -> set[Var]:
+    values: list[Expr] = [
+        size for each in (*arrays, *program.temporaries) for size in (*each.shape, *(each.strides or ()))
+    ]
+    own: set[Var] = set()
+    for step in program.steps:
+        if isinstance(step, Extern):
+            values += step.scalars
+        elif hasattr(step, "variable"):
+            own.add(step.variable)
+    for kernel in program.kernels:
+        derived: Mapping[Any, Expr] = kernel.derived
+        values += [
+            *kernel.extents,
+            *(derived.get(each, each) for each in kernel.parameters if isinstance(each, Var)),
+        ]
+    values += [each for access in program.accesses for each in access.sizes]
+    return {each for value in values for each in value.variables} - own

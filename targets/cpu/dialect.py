@@ -1,0 +1,107 @@
+"""The CPU's C: GNU vectors, and parallel loops as functions that the thread pool calls."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from schedules import ScheduleError
+from schedules.ir import dtypes
+from schedules.ir.expr import ZERO, Var
+from schedules.lowering.loops import Buffer, For, Kernel, Program, free_names, statements
+from schedules.lowering.naming import name_values
+from targets.backend import Facts
+from targets.cpu.registers import declare_vectors
+from targets.cpu.vectors import vectorise
+from targets.printer.legal import legalise
+from targets.printer.source import SCALAR_SNIPPETS, Dialect, Printer, braced, signature, translation_unit
+from targets.snippets import Snippets
+
+_FILES = (*sorted(Path(__file__).with_name("snippets").glob("*.h")), SCALAR_SNIPPETS)
+_TYPES = {f"{sign or 'i'}{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_TYPES |= {"f32": "float", "f64": "double"}
+_PRELUDE = """#include <stdint.h>
+
+typedef union { void *pointer; int64_t integer; double real; } argument;
+typedef void parallel_for_t(void task(const void *closure, int64_t begin, int64_t end), const void *closure,
+                            int64_t trips, int64_t cycles_a_trip, int32_t max_threads);"""
+
+
+def generate(program: Program, facts: Facts, max_threads: int) -> str:
+    dialect = Dialect(
+        snippets=Snippets(_FILES, _TYPES, features=facts.features, library=("__builtin_{}f", "__builtin_{}")),
+        boolean="_Bool",
+        infinity="__builtin_inff()",
+        nan='__builtin_nanf("")',
+        unroll="#pragma GCC unroll {trips}",
+        wraps=True,
+    )
+    functions = []
+    for kernel in program.kernels:
+        if kernel.threads:
+            raise ScheduleError(
+                f"{kernel.label!r} binds {', '.join(kernel.threads)}, which a CPU lacks. Use parallel instead."
+            )
+        ready = name_values(declare_vectors(vectorise(legalise(kernel), dialect.snippets)))
+        functions += _KernelPrinter(dialect, ready, max_threads).functions()
+    return translation_unit(dialect, [_PRELUDE], functions)
+
+
+class _KernelPrinter(Printer):
+    """Loops stand in functions with typed parameters, the only place where compilers heed ``restrict``."""
+
+    def __init__(self, dialect: Dialect, kernel: Kernel, max_threads: int) -> None:
+        super().__init__(dialect)
+        self._kernel, self._max_threads, self._written = kernel, max_threads, kernel.written
+        self._functions: list[list[str]] = []
+        self._is_in_task = False
+
+    def functions(self) -> list[str]:
+        name, parameters = self._kernel.name, self._kernel.parameters
+        if any(isinstance(each, For) and each.kind == "parallel" for each in statements(self._kernel.body)):
+            pairs = zip(parameters, _unpacked(parameters), strict=True)
+            body = [f"{self._declared(each, '')} = {value};" for each, value in pairs]
+            body += self.block(self._kernel.body)
+        else:
+            head = signature(f"static inline void {name}_loops", map(self._declared, parameters))
+            self._functions.append(braced(head, self.block(self._kernel.body)))
+            body = [f"{name}_loops({', '.join(_unpacked(parameters))});"]
+        entry = braced(f"void {name}(const argument *arguments, parallel_for_t *parallel_for)", body)
+        return ["\n".join(lines) for lines in (*self._functions, entry)]
+
+    def loop(self, loop: For) -> list[str]:
+        if loop.kind != "parallel" or self._is_in_task:
+            return super().loop(loop)
+        assert loop.start is ZERO
+        name = f"{self._kernel.name}_part{len(self._functions) // 2 or ''}"
+        captured = [each for each in free_names(loop.body) if each is not loop.variable]
+        head = signature(
+            f"static inline void {name}", [*map(self._declared, captured), "int64_t begin", "int64_t end"]
+        )
+        self._is_in_task = True
+        self._functions.append(braced(head, self.counted(loop, "begin", "end")))
+        self._is_in_task = False
+        handed = f"{name}({', '.join([*_unpacked(captured), 'begin', 'end'])});"
+        head = f"static void {name}_task(const void *closure, int64_t begin, int64_t end)"
+        self._functions.append(braced(head, ["const argument *arguments = closure;", handed]))
+
+        closure = "arguments"
+        if tuple(map(id, captured)) != tuple(map(id, self._kernel.parameters[: len(captured)])):
+            packed = (f"{{.{_field(each)} = {self._packed(each)}}}" for each in captured)
+            closure = f"(argument[]){{{', '.join(packed)}}}"
+        sizes = f"{self.text(loop.stop)}, {self.text(loop.work)}, {self._max_threads}"
+        return [f"parallel_for({name}_task, {closure}, {sizes});"]
+
+    def _declared(self, named: Buffer | Var, qualifier: str = "restrict ") -> str:
+        if isinstance(named, Var):
+            return f"{self.type(named.dtype)} {self.names(named)}"
+        return f"{self.pointer(named, is_written=named in self._written)}{qualifier}{self.names(named)}"
+
+    def _packed(self, named: Buffer | Var) -> str:
+        return self.names(named) if isinstance(named, Var) else f"(void *){self.names(named)}"
+
+
+def _field(named: Buffer | Var) -> str:
+    return "pointer" if isinstance(named, Buffer) else "real" if dtypes.is_float(named.dtype) else "integer"
+
+
+def _unpacked(names: Sequence[Buffer | Var]) -> list[str]:
+    return [f"arguments[{place}].{_field(each)}" for place, each in enumerate(names)]

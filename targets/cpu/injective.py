@@ -1,0 +1,58 @@
+"""How the CPU arranges one stage: vectors along the output, and threads across it."""
+
+from schedules.generic.structure import Traffic, traffic, trips
+from schedules.ir import dtypes
+from schedules.ir.expr import Axis, Const
+from schedules.te import Schedule, Stage, Tensor
+from targets.machine import facts
+
+_ENOUGH_TRIPS = 64  # For threads to share evenly.
+_BLOCK = 4096  # Elements of a long row that one trip takes.
+_TILE = 32  # The side of a transposition's tile.
+_COSTLY = 20
+
+
+def arrange(s: Schedule, out: Tensor) -> None:
+    stage = s[out]
+    flow = traffic(s, stage)
+    axes = flow.in_memory_order(stage.op.axis)
+    if not axes or len(stage.leaf_iter_vars) != len(axes) + len(stage.op.reduce_axis) or stage.marks:
+        return
+    stage.reorder(*axes)
+    runs = flow.runs(axes)
+    across = flow.crossing(axes[-1], [run[-1] for run in runs[:-1]]) if not stage.op.reduce_axis else None
+    lanes = facts().vector_bytes * 8 // dtypes.bits(dtypes.widened(out.dtype))
+    if across is None and len(runs) > 1 and _is_worth_dividing(flow, trips(runs[-1]), lanes):
+        runs[-2:] = [runs[-2] + runs[-1]]
+    *outer, inner = (stage.fuse(*run) for run in runs)
+
+    if across is not None:
+        place = next(at for at, run in enumerate(runs) if run[-1] is across)
+        outer[place], rows = stage.split(outer[place], _TILE)
+        columns, inner = stage.split(inner, max(_TILE, lanes))
+        stage.reorder(*outer, columns, rows, inner)
+        outer.append(columns)
+    elif not outer or (trips([inner]) > 2 * _BLOCK and not _is_plenty(outer)):
+        blocks, inner = stage.split(inner, _BLOCK if not stage.op.reduce_axis else lanes)
+        outer.append(blocks)
+    share_among_threads(stage, outer)
+    if not stage.op.reduce_axis or all(
+        step is not None and step.constant in (0, 1) for step in flow.steps(axes[-1])
+    ):
+        stage.vectorize(inner)
+
+
+def share_among_threads(stage: Stage, outer: list[Axis]) -> Axis:
+    """Fuses as few of these adjacent loops as give the threads enough trips, since each costs a division."""
+    count = next((count for count in range(1, len(outer)) if _is_plenty(outer[:count])), len(outer))
+    stage.parallel(shared := stage.fuse(*outer[:count]))
+    return shared
+
+
+def _is_plenty(axes: list[Axis]) -> bool:
+    return trips([axis for axis in axes if isinstance(axis.extent, Const)]) >= _ENOUGH_TRIPS
+
+
+def _is_worth_dividing(flow: Traffic, row: int, lanes: int) -> bool:
+    """Whether rows fill so little of a vector that it pays to run across them, finding elements by division."""
+    return row <= 2 or (2 * row <= lanes and flow.cost > _COSTLY)

@@ -1,0 +1,67 @@
+"""Declares a local array as one of vectors where it is only used so, which lets registers hold it."""
+
+import math
+
+import attrs
+
+from schedules.ir import dtypes
+from schedules.ir.expr import TRUE, Expr, rewrite, walk
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.promotion import convert
+from schedules.lowering.loops import (
+    Allocate,
+    Block,
+    Buffer,
+    Kernel,
+    Load,
+    Statement,
+    Store,
+    expressions,
+    statements,
+    with_blocks,
+    with_expressions,
+)
+
+
+def declare_vectors(kernel: Kernel) -> Kernel:
+    uses = [(each.buffer, each.index, each.mask, each.dtype) for each in _loads(kernel.body)]
+    uses += [
+        (s.buffer, s.index, s.mask, s.value.dtype) for s in statements(kernel.body) if isinstance(s, Store)
+    ]
+    types: dict[Buffer, set[str]] = {}
+    for buffer, index, mask, dtype in uses:
+        if buffer.scope == "local":
+            lanes = dtypes.lanes(dtype)
+            is_whole = (
+                lanes > 1 and mask is TRUE and not any(step % lanes for _, step in Polynomial.of(index))
+            )
+            types.setdefault(buffer, set()).add(dtype if is_whole else "")
+    wide = {}
+    for buffer, (dtype, *others) in types.items():
+        if dtype and not others:
+            length = -(-math.prod(map(int, buffer.shape)) // dtypes.lanes(dtype))
+            wide[buffer] = attrs.evolve(buffer, dtype=dtype, shape=(convert(length),))
+    done: dict[Expr, Expr] = {}
+
+    def place(buffer: Buffer, index: Expr) -> tuple[Buffer, Expr]:
+        lanes = Polynomial.of(dtypes.lanes(wide[buffer].dtype))
+        return wide[buffer], Polynomial.of(index).divided(lanes)[0].expr()
+
+    def moved(node: Expr) -> Expr:
+        return (
+            Load(*place(node.buffer, node.index)) if isinstance(node, Load) and node.buffer in wide else node
+        )
+
+    def changed(statement: Statement) -> Statement:
+        match statement := with_expressions(statement, lambda root: rewrite(root, moved, done)):
+            case Allocate(buffer) if buffer in wide:
+                return Allocate(wide[buffer])
+            case Store(buffer, index, value) if buffer in wide:
+                return Store(*place(buffer, index), value)
+        return with_blocks(statement, lambda block: tuple(map(changed, block)))
+
+    return attrs.evolve(kernel, body=tuple(map(changed, kernel.body))) if wide else kernel
+
+
+def _loads(block: Block) -> list[Load]:
+    return [node for node in walk(*expressions(block)) if isinstance(node, Load)]

@@ -1,0 +1,170 @@
+"""A compiled program, and the plan of its launches for one set of sizes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from genericfunc import Target
+from schedules import BoundsError, DefinitionError
+from schedules.ir import dtypes
+from schedules.ir.evaluation import evaluator
+from schedules.ir.expr import ONE, Var
+from schedules.lowering.loops import Buffer, Extern, Kernel, Program, Repeat
+from schedules.te import Schedule, Tensor
+from targets import cache, memory
+from targets.backend import ask, get_compiler, get_facts
+from targets.device import Device, View
+from targets.grid import GRID_LIMITS, check_block
+from targets.printer.legal import argument_type
+
+_TAGS = (*GRID_LIMITS, "threadIdx.x", "threadIdx.y", "threadIdx.z")
+_STATUS = np.dtype(np.int32)
+
+
+@attrs.frozen
+class Launch:
+    kernel: int
+    arguments: tuple[int | np.generic, ...]
+    """A Python integer is the place of an array among the plan's."""
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    may_fault: bool
+
+
+class Executable:
+    """What a schedule compiles to for a target. Making one needs no device."""
+
+    def __init__(self, schedule: Schedule, args: Sequence[Tensor | Var], target: Target, name: str) -> None:
+        self.target, self.facts = target, ask(get_facts, target)
+        compiler = ask(get_compiler, target)
+        self.program: Program = compiler.lower(schedule, args, name, self.facts)
+        program = self.program
+        self.source: str = compiler.generate(program)
+        self._compiler, self._binary = compiler, None if program.kernels else b""
+        self.arrays = [each for each in program.parameters if isinstance(each, Buffer)]
+        self.places = {
+            each: at for at, each in enumerate([*self.arrays, *program.temporaries, program.status])
+        }
+        self._temporaries = evaluator([size for each in program.temporaries for size in each.shape])
+        self._launchers = {kernel: self._launcher(at, kernel) for at, kernel in enumerate(program.kernels)}
+        self.cycles = evaluator([kernel.work for kernel in program.kernels])
+        self._loaded: dict[Device, Sequence[Any]] = {}
+
+    def binary(self) -> bytes:
+        """Compiles it, unless that has been done."""
+        if self._binary is None:
+            self._binary = cache.compiled(self._compiler, self.source)
+        return self._binary
+
+    def is_cached(self) -> bool:
+        return self._binary is not None or cache.holds(self._compiler, self.source)
+
+    def kernels_on(self, device: Device) -> Sequence[Any]:
+        if device not in self._loaded:
+            names = [kernel.name for kernel in self.program.kernels]
+            self._loaded.setdefault(device, device.load(self.binary(), names) if names else ())
+        return self._loaded[device]
+
+    def plan(self, values: Mapping[Var, Any]) -> "Plan":
+        """Raises `BoundsError` if a read would leave its tensor with these sizes and scalars."""
+        sizes = iter(self._temporaries(values))
+        temporaries = []
+        for buffer in self.program.temporaries:
+            shape = tuple([next(sizes) for _ in buffer.shape])
+            if min(shape, default=0) < 0:
+                raise DefinitionError(f"{buffer.name!r} cannot have the shape {shape}, from {buffer.shape}.")
+            temporaries.append((shape, dtypes.to_numpy(buffer.dtype)))
+        for access in self.program.accesses:
+            access.verify(values)
+        made = (
+            self._launchers[step](values) if isinstance(step, Kernel) else step for step in self.program.steps
+        )
+        return Plan(self, values, tuple(temporaries), tuple([step for step in made if step is not None]))
+
+    def repeated(self, repeat: Repeat, values: Mapping[Var, Any]) -> Iterator[Launch]:
+        now = dict(values)
+        for now[repeat.variable] in range(*evaluator([repeat.start, repeat.stop])(values)):
+            yield from filter(None, (self._launchers[kernel](now) for kernel in repeat.kernels))
+
+    def _launcher(self, position: int, kernel: Kernel) -> Callable[[Mapping[Var, Any]], Launch | None]:
+        scalars = [each for each in kernel.parameters if isinstance(each, Var)]
+        arrays = tuple(self.places[each] for each in kernel.parameters if isinstance(each, Buffer))
+        threads = [kernel.threads.get(tag, ONE) for tag in _TAGS]
+        evaluate = evaluator(
+            [*threads, *(kernel.derived.get(each, each) for each in scalars), *kernel.extents]
+        )
+        converters = [_CONVERTERS[argument_type(each.dtype)] for each in scalars]
+        may_fault = self.places[self.program.status] in arrays
+        end = len(_TAGS) + len(scalars)
+
+        def launch(values: Mapping[Var, Any]) -> Launch | None:
+            found = evaluate(values)
+            if min(found[end:], default=1) <= 0:
+                return None
+            passed = [
+                convert(value) for convert, value in zip(converters, found[len(_TAGS) : end], strict=True)
+            ]
+            grid = block = (1, 1, 1)
+            if kernel.threads:
+                x, y, z = map(min, found, GRID_LIMITS.values())
+                grid, block = (x, y, z), (found[3], found[4], found[5])
+                check_block(kernel.label, block, self.facts)
+            return Launch(position, (*arrays, *passed), grid, block, may_fault)
+
+        return launch
+
+
+def _as_int64(value: int) -> np.int64:
+    return np.int64((int(value) + 2**63) % 2**64 - 2**63)
+
+
+_CONVERTERS: dict[str, Callable[[Any], np.generic]] = {
+    "int64": _as_int64,
+    "float32": np.float32,
+    "float64": np.float64,
+}
+
+
+@attrs.frozen
+class Plan:
+    executable: Executable
+    values: Mapping[Var, Any]
+    temporaries: tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]
+    steps: tuple[Launch | Extern | Repeat, ...]
+
+    def run(self, device: Device, arrays: Sequence[View]) -> None:
+        """Call it inside `Device.ordered`, with arrays that have been checked."""
+        executable = self.executable
+        kernels = executable.kernels_on(device)
+        views = [*arrays, *[memory.empty(device, shape, dtype) for shape, dtype in self.temporaries]]
+        if executable.program.faults:
+            views.append(memory.empty(device, (1,), _STATUS))
+            device.copy_in(views[-1].buffer, np.zeros(_STATUS.itemsize, np.uint8))
+        for step in self.steps:
+            if isinstance(step, Extern):
+                self._call(step, device, views)
+                continue
+            for launch in executable.repeated(step, self.values) if isinstance(step, Repeat) else (step,):
+                arguments = [views[each] if type(each) is int else each for each in launch.arguments]
+                device.launch(kernels[launch.kernel], arguments, grid=launch.grid, block=launch.block)  # type: ignore[arg-type]
+                if launch.may_fault:
+                    code = np.empty(1, _STATUS)
+                    device.copy_out(code.view(np.uint8), views[-1].buffer)
+                    self.report(int(code[0]))
+
+    def cycles(self) -> float:
+        """At most about how long its kernels take on one core."""
+        return sum(self.executable.cycles(self.values))
+
+    def report(self, status: int) -> None:
+        if status:
+            raise BoundsError(self.executable.program.faults[status - 1])
+
+    def _call(self, extern: Extern, device: Device, views: Sequence[View]) -> None:
+        places = self.executable.places
+        inputs = [device.wrap(attrs.evolve(views[places[each]], readonly=True)) for each in extern.inputs]
+        outputs = [device.wrap(views[places[each]]) for each in extern.outputs]
+        with self.executable.target:
+            extern.function(inputs, outputs, *[self.values[each] for each in extern.scalars])

@@ -1,0 +1,162 @@
+"""What CUDA C and OpenCL C share: loops that are bound to threads, and indices no wider than they need be."""
+
+import math
+from collections.abc import Mapping
+
+import attrs
+
+from schedules import ScheduleError
+from schedules.ir.dtypes import INDEX
+from schedules.ir.expr import ONE, ZERO, Const, Var, walk
+from schedules.ir.ranges import Ranges
+from schedules.lowering.loops import (
+    Block,
+    Buffer,
+    For,
+    If,
+    Kernel,
+    Program,
+    Statement,
+    descend,
+    own_expressions,
+    statements,
+    with_blocks,
+)
+from schedules.lowering.naming import name_values
+from schedules.lowering.simplification import replace
+from targets.backend import Facts
+from targets.grid import GRID_LIMITS, check_block
+from targets.printer.legal import argument_type, legalise
+from targets.printer.source import Dialect, Printer, braced, signature, translation_unit
+
+
+@attrs.frozen(kw_only=True)
+class GpuDialect(Dialect):
+    entry: str
+    """What precedes a kernel's name, when its block has ``{threads}`` threads: ``{x}`` by ``{y}`` by ``{z}``."""
+    open_entry: str
+    """And when they are not known until it is launched."""
+    indices: Mapping[str, str]
+    """The spelling of each ``threadIdx``, ``blockIdx`` and ``gridDim``."""
+    takes_offsets: bool = False
+    """Whether each buffer is followed by the position of its first element."""
+
+
+def generate(program: Program, facts: Facts, dialect: GpuDialect) -> str:
+    functions = []
+    for kernel in program.kernels:
+        _check(kernel, facts)
+        kernel = _threads_outermost(kernel)
+        index_type = "int32" if _fits_32_bits(kernel.body, kernel.known) else "int64"
+        ready = name_values(legalise(kernel, has_float64="fp64" in facts.features))
+        functions.append(_KernelPrinter(dialect, ready, index_type).function())
+    return translation_unit(dialect, [], functions)
+
+
+def _check(kernel: Kernel, facts: Facts) -> None:
+    if any(isinstance(each, For) and each.kind == "parallel" for each in statements(kernel.body)):
+        raise ScheduleError(f"{kernel.label!r} has a parallel loop, which is for CPUs. Use bind instead.")
+    if not kernel.threads and any(
+        extent is not ONE and bool(extent.variables or extent) for extent in kernel.extents
+    ):
+        raise ScheduleError(
+            f"No loop of {kernel.label!r} is bound to a GPU's threads. Split one, and bind its parts to "
+            'te.thread_axis("blockIdx.x") and te.thread_axis("threadIdx.x"); or use schedules.schedule_auto.'
+        )
+    if (block := _block(kernel)) is not None:
+        check_block(kernel.label, block, facts)
+
+
+def _block(kernel: Kernel) -> tuple[int, ...] | None:
+    extents = [kernel.threads.get(f"threadIdx.{axis}", ONE) for axis in "xyz"]
+    return tuple(map(int, extents)) if all(isinstance(each, Const) for each in extents) else None
+
+
+def _fits_32_bits(block: Block, ranges: Ranges) -> bool:
+    fits = True
+
+    def visit(inner: Block, known: Ranges) -> Block:
+        nonlocal fits
+        nodes = walk(*(root for statement in inner for root in own_expressions(statement)))
+        # Half the range, so that a loop's step past its end fits too.
+        fits = fits and all(
+            max(map(abs, known.interval(each))) < 2**30 for each in nodes if each.dtype == INDEX
+        )
+        for statement in inner if fits else ():
+            descend(statement, known, visit)
+        return inner
+
+    visit(block, ranges)
+    return fits
+
+
+def _threads_outermost(kernel: Kernel) -> Kernel:
+    """Leaves one loop for each tag, around the whole body, which is then the work of one thread."""
+    indices: dict[str, Var] = {}
+
+    def unbind(block: Block) -> Block:
+        result: list[Statement] = []
+        for statement in (with_blocks(each, unbind) for each in block):
+            if isinstance(statement, For) and statement.is_bound:
+                index = indices.setdefault(statement.kind, statement.variable)
+                body = (
+                    statement.body
+                    if index is statement.variable
+                    else replace(statement.body, {statement.variable: index})
+                )
+                is_whole = kernel.known.is_nonnegative(statement.stop - kernel.threads[statement.kind])
+                result += body if is_whole else [If(index < statement.stop, body)]
+            else:
+                result.append(statement)
+        return tuple(result)
+
+    body = unbind(kernel.body)
+    for tag, index in sorted(indices.items(), reverse=True):
+        body = (For(index, ZERO, kernel.threads[tag], body, tag),)
+    return attrs.evolve(kernel, body=body)
+
+
+class _KernelPrinter(Printer):
+    dialect: GpuDialect
+
+    def __init__(self, dialect: GpuDialect, kernel: Kernel, index_type: str) -> None:
+        super().__init__(dialect, index_type=index_type)
+        self._kernel = kernel
+
+    def function(self) -> str:
+        kernel, dialect, written = self._kernel, self.dialect, self._kernel.written
+        parameters, preface = [], []
+        for each in kernel.parameters:
+            name = self.names(each)
+            if isinstance(each, Buffer):
+                parameters.append(
+                    f"{self.pointer(each, is_written=each in written)}{dialect.restrict} {name}"
+                )
+                if dialect.takes_offsets:
+                    parameters.append(
+                        f"{self.type('int64')} {(offset := self.names.fresh(f'{name} offset'))}"
+                    )
+                    preface.append(f"{name} += {offset};")
+            elif self.type(each.dtype) == (passed := self.type(argument_type(each.dtype))):
+                parameters.append(f"{passed} {name}")
+            else:
+                parameters.append(f"{passed} {(wide := self.names.fresh(f'{name} wide'))}")
+                preface.append(f"{self.type(each.dtype)} {name} = {wide};")
+        entry = dialect.open_entry
+        if (block := _block(kernel)) is not None:
+            entry = dialect.entry.format(
+                threads=max(math.prod(block), 1), **{a: max(n, 1) for a, n in zip("xyz", block, strict=True)}
+            )
+        return "\n".join(
+            braced(signature(f"{entry} {kernel.name}", parameters), [*preface, *self.block(kernel.body)])
+        )
+
+    def loop(self, loop: For) -> list[str]:
+        if not loop.is_bound:
+            return super().loop(loop)
+        index, extent = self.dialect.indices[loop.kind], self._kernel.threads[loop.kind]
+        if self._kernel.known.interval(extent)[1] > GRID_LIMITS.get(loop.kind, math.inf):
+            # The grid may be smaller than the loop.
+            blocks = self.dialect.indices[loop.kind.replace("blockIdx", "gridDim")]
+            return self.counted(loop, index, self.bound(loop.stop), f" += {blocks}")
+        return [f"{self.type(INDEX)} {self.names(loop.variable)} = {index};", *self.block(loop.body)]

@@ -1,0 +1,56 @@
+"""What this machine can run, and the facts of a target."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from genericfunc import Error, Target, kinds, plugins
+from genericfunc.target import TargetLike
+from schedules import schedule_injective, te
+from targets.backend import Facts, ask, get_device, get_facts
+from targets.building import build
+from targets.errors import DeviceError
+
+
+def facts(target: TargetLike | None = None) -> Facts:
+    """Vector width, caches, cores and limits: from the target's options, else from the real hardware."""
+    found: Facts = ask(get_facts, _or_current(target))
+    return found
+
+
+def synchronize(target: TargetLike | None = None) -> None:
+    """Waits until the target's device has done all that was queued."""
+    device = ask(get_device, _or_current(target))
+    with device.ordered([]):
+        device.synchronize()
+
+
+def available() -> list[Target]:
+    """The targets that really work here: on each, a small kernel was built and gave the right answer."""
+    return [Target(name) for name in kind_names() if why_unavailable(name) is None]
+
+
+def kind_names() -> list[str]:
+    """Every kind, those of installed plugins included."""
+    plugins.load([entry.name for entry in plugins.entries()])
+    return kinds.names()
+
+
+def why_unavailable(target: TargetLike) -> Error | None:
+    """The error, with its cause and its cure, that keeps a target from working; None if it works."""
+    try:
+        with Target(target) as entered:
+            ask(get_device, entered)
+            x = te.placeholder((4,), name="x")
+            y = te.compute((4,), lambda i: x[i] + 1, name="y")
+            result = np.zeros(4, np.float32)
+            build(schedule_injective(y), [x, y], name="probe")(np.arange(4, dtype=np.float32), result)
+    except Error as error:
+        return error
+    if result.tolist() != [1, 2, 3, 4]:
+        return DeviceError(f"The target '{target}' added 1 to [0, 1, 2, 3] and got {result.tolist()}.")
+    return None
+
+
+def _or_current(target: TargetLike | None) -> Target:
+    return Target(target) if target is not None else Target.current() or Target("cpu")

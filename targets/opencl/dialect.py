@@ -1,0 +1,27 @@
+"""OpenCL C 1.2."""
+
+from pathlib import Path
+
+from targets.gpu.dialect import GpuDialect
+from targets.printer.source import SCALAR_SNIPPETS
+from targets.snippets import Snippets
+
+_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
+_TYPES = {f"{sign or 'i'}{bits}": sign + name for sign in ("", "u") for bits, name in _INTEGERS.items()}
+_TYPES |= {"f32": "float", "f64": "double"}
+_INDICES = {"threadIdx": "get_local_id", "blockIdx": "get_group_id", "gridDim": "get_num_groups"}
+
+OPENCL = GpuDialect(
+    snippets=Snippets(
+        (Path(__file__).with_name("snippets.h"), SCALAR_SNIPPETS), _TYPES, library=("{}", "{}")
+    ),
+    infinity="INFINITY",
+    nan="NAN",
+    scopes={"global": "__global"},
+    entry="__kernel __attribute__((reqd_work_group_size({x}, {y}, {z}))) void",
+    open_entry="__kernel void",
+    indices={
+        f"{name}.{axis}": f"{call}({at})" for name, call in _INDICES.items() for at, axis in enumerate("xyz")
+    },
+    takes_offsets=True,
+)

@@ -1,0 +1,1 @@
+"""From loops to source: one legalisation and one printer, for every dialect of C."""

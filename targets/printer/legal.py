@@ -1,0 +1,178 @@
+"""Rewrites a kernel into the types and operations that C has, so that printing it takes no decisions.
+
+Afterwards the half types and bool exist only in memory, as uint16 and uint8. ``quotient``, ``modulo``,
+``shl`` and ``shr`` are C's own operators, used only where those are defined; every other operation that is
+not one of C's operators is a function.
+"""
+
+import attrs
+
+from schedules.ir import dtypes
+from schedules.ir.dtypes import HALVES, INDEX, REAL
+from schedules.ir.expr import Call, Const, Expr, Var, walk
+from schedules.ir.operations import call, cast, constant, select
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.ranges import Ranges
+from schedules.lowering.loops import Block, Kernel, Let, Load, Statement, Store, descend, with_expressions
+from targets.errors import UnsupportedError
+
+_HALF_NAMES = {"float16": "half", "bfloat16": "bfloat"}
+_DIVISIONS = {"floor_divide": "quotient", "trunc_divide": "quotient", "remainder": "modulo", "fmod": "modulo"}
+_SHIFTS = {"left_shift": "shl", "right_shift": "shr"}
+
+
+def stored_type(dtype: str) -> str:
+    return "uint16" if dtype in HALVES else "uint8" if dtype == "bool" else dtype
+
+
+def argument_type(dtype: str) -> str:
+    """The type in which a scalar argument reaches a kernel."""
+    return dtypes.strong(dtypes.widened(dtype)) if dtypes.is_float(dtype) else "int64"
+
+
+def legalise(kernel: Kernel, *, has_float64: bool = True) -> Kernel:
+    legaliser = _Legaliser(kernel, has_float64)
+    body = legaliser.block(kernel.body, kernel.known)
+    parameters = tuple(
+        legaliser.variable(each) if isinstance(each, Var) else each for each in kernel.parameters
+    )
+    return attrs.evolve(kernel, body=body, parameters=parameters)
+
+
+class _Legaliser:
+    def __init__(self, kernel: Kernel, has_float64: bool) -> None:
+        self._label, self._has_float64 = kernel.label, has_float64
+        self._arguments = {each for each in kernel.parameters if isinstance(each, Var)}
+        self._variables: dict[Var, Var] = {}
+
+    def block(self, block: Block, ranges: Ranges) -> Block:
+        done: dict[Expr, Expr] = {}
+
+        def legal(root: Expr) -> Expr:
+            for node in walk(root, skip=done.__contains__):
+                done[node] = self._node(node, [done[each] for each in node.operands], ranges)
+            return done[root]
+
+        def changed(statement: Statement) -> Statement:
+            match statement := with_expressions(descend(statement, ranges, self.block), legal):
+                case Store(buffer, index, value, mask):
+                    self._type(buffer.dtype)
+                    return Store(buffer, index, _stored(value, buffer.dtype), mask)
+                case Let(variable, value):
+                    return Let(self.variable(variable), value)
+            return statement
+
+        return tuple(map(changed, block))
+
+    def variable(self, variable: Var) -> Var:
+        dtype = self._type(variable.dtype)
+        if dtype == variable.dtype:
+            return variable
+        return self._variables.setdefault(variable, Var(variable.name, dtype))
+
+    def _type(self, dtype: str) -> str:
+        if dtype == REAL:
+            return "float64" if self._has_float64 else "float32"
+        if dtype == "float64" and not self._has_float64:
+            raise UnsupportedError(f"{self._label!r} needs float64, which this device lacks.")
+        return dtypes.widened(dtype)
+
+    def _node(self, node: Expr, operands: list[Expr], ranges: Ranges) -> Expr:
+        dtype = self._type(node.dtype)
+        match node:
+            case Const(value):
+                return constant(value, dtype)
+            case Var():
+                return self.variable(node)
+            case Load(buffer):
+                return _loaded(Load(buffer, operands[0], operands[1], stored_type(node.dtype)), node.dtype)
+            case Call("cast") if node.dtype in HALVES:
+                value = operands[0]
+                if value.dtype == "float64" and node.dtype == "float16":
+                    value = Call("round_to_odd", "float32", (value,))  # Rounding twice to nearest could err.
+                return _loaded(_stored(_cast(value, dtype), node.dtype), node.dtype)
+            case Call("cast"):
+                return _cast(operands[0], dtype)
+            case Call("reinterpret", (source,)):
+                return _from_bits(_bits(operands[0], source.dtype), node.dtype)
+            case Call("nextafter"):
+                return _next_after(operands[0], operands[1], node.dtype if node.dtype in HALVES else dtype)
+            case Call(op, (a, b)) if op in _DIVISIONS and dtypes.is_integer(dtype):
+                # A divisor that differs between lanes is positive only in the active ones.
+                is_plain = dtype == INDEX and b.variables <= self._arguments and not b.reads
+                if is_plain and ranges.is_nonnegative(a) and ranges.is_nonnegative(Polynomial.of(b) - 1):
+                    return call(_DIVISIONS[op], dtype, *operands)
+                return _divide(op, *operands)
+            case Call("trunc_divide"):
+                return call("trunc", dtype, call("divide", dtype, *operands))
+            case Call(op, (_, Const(count))) if op in _SHIFTS and 0 <= count < dtypes.bits(dtype):
+                return call(_SHIFTS[op], dtype, *operands)
+            case Call("abs") if dtypes.is_unsigned(dtype):
+                return operands[0]
+            case Call("less" | "less_equal" | "equal" | "not_equal" as op, (a, _)) if a.dtype == "bool":
+                return call(op, dtype, *(cast(each, "uint8") for each in operands))
+            case Call("minimum" | "maximum" as op, (Const(), _)):
+                return call(op, dtype, *reversed(operands))  # The test for NaN in the second then folds.
+        assert isinstance(node, Call)
+        return call(node.op, dtype, *operands)
+
+
+def _loaded(value: Expr, dtype: str) -> Expr:
+    if dtype in HALVES:
+        return Call(f"widen_{_HALF_NAMES[dtype]}", "float32", (value,))
+    return _cast(value, dtype) if dtype == "bool" else value
+
+
+def _stored(value: Expr, dtype: str) -> Expr:
+    if dtype not in HALVES:
+        return cast(value, stored_type(dtype))
+    if isinstance(value, Call) and value.op == f"widen_{_HALF_NAMES[dtype]}":
+        return value.operands[0]
+    return Call(f"narrow_{_HALF_NAMES[dtype]}", "uint16", (value,))
+
+
+def _cast(value: Expr, dtype: str) -> Expr:
+    if dtype == "bool" and value.dtype != "bool":
+        return call("not_equal", "bool", value, constant(0, value.dtype))
+    if dtypes.is_float(value.dtype) and dtypes.is_integer(dtype) and dtypes.bits(dtype) <= 32:
+        # As NumPy does, so that a value a little out of range wraps.
+        value = cast(value, "int64" if dtype == "uint32" else "int32")
+    return cast(value, dtype)
+
+
+def _bits(value: Expr, dtype: str) -> Expr:
+    if dtype in HALVES:
+        return _stored(value, dtype)
+    unsigned = f"uint{dtypes.bits(dtype)}"
+    return Call("bits", unsigned, (value,)) if dtypes.is_float(dtype) else cast(value, unsigned)
+
+
+def _from_bits(value: Expr, dtype: str) -> Expr:
+    if dtype in HALVES:
+        return _loaded(value, dtype)
+    return Call("from_bits", dtype, (value,)) if dtypes.is_float(dtype) else cast(value, dtype)
+
+
+def _next_after(start: Expr, toward: Expr, dtype: str) -> Expr:
+    bits = _bits(start, dtype)
+    sign = _bits(toward, dtype) & (1 << dtypes.bits(dtype) - 1)
+    step = select(start == 0, sign | 1, select((start < toward) ^ (start < 0), bits + 1, bits - 1))
+    moved = select(start == toward, toward, _from_bits(step, dtype))
+    return select((start != start) | (toward != toward), start + toward, moved)
+
+
+def _divide(op: str, dividend: Expr, divisor: Expr) -> Expr:
+    """An integer division: in C's own operators if the divisor is a positive constant, else a function."""
+    dtype = dividend.dtype
+    if not isinstance(divisor, Const) or divisor.value <= 0:
+        return call(op, dtype, dividend, divisor)
+    if op in ("trunc_divide", "fmod") or dtypes.is_unsigned(dtype):
+        return call(_DIVISIONS[op], dtype, dividend, divisor)
+    if divisor.value.bit_count() == 1:
+        if op == "remainder":
+            return call("and", dtype, dividend, constant(divisor.value - 1, dtype))
+        return call("shr", dtype, dividend, constant(divisor.value.bit_length() - 1, dtype))
+    rest = call("modulo", dtype, dividend, divisor)
+    if op == "remainder":
+        return select(rest < 0, rest + divisor, rest)
+    return call("quotient", dtype, dividend, divisor) - cast(rest < 0, dtype)

@@ -1,0 +1,235 @@
+"""Prints legal loops as C. What differs between its dialects is in a `Dialect`."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import attrs
+import numpy as np
+
+from schedules.ir import dtypes
+from schedules.ir.dtypes import INDEX
+from schedules.ir.expr import TRUE, ZERO, Call, Const, Expr, Var
+from schedules.ir.operations import OPERATIONS
+from schedules.lowering.loops import Address, Allocate, Block, Buffer, For, If, Let, Load, Statement, Store
+from targets.printer.legal import stored_type
+from targets.printer.names import Names
+from targets.snippets import Snippets
+
+SCALAR_SNIPPETS = Path(__file__).with_name("scalars.h")
+
+_SYMBOLS = {
+    **{
+        name: each.symbol
+        for name, each in OPERATIONS.items()
+        if each.symbol not in ("", "//", "%", "<<", ">>")
+    },
+    "quotient": "/", "modulo": "%", "shl": "<<", "shr": ">>",
+}
+# Lower binds more loosely. Operators that readers mix up share a level, and so get parentheses.
+_CHOICE, _BITWISE, _COMPARISON, _SUM, _PRODUCT, _PREFIX, _ATOM = range(7)
+_LEVELS = {"+": _SUM, "-": _SUM, "*": _PRODUCT, "/": _PRODUCT, "%": _PRODUCT}
+_LEVELS |= dict.fromkeys(("<", "<=", "==", "!="), _COMPARISON)
+_CAN_OVERFLOW = ("add", "subtract", "multiply", "negative", "shl")
+_NAMED_BY_OPERAND = ("any", "bits", "narrow_half", "narrow_bfloat")
+
+
+@attrs.frozen(kw_only=True)
+class Dialect:
+    snippets: Snippets
+    """Its scalar types, its maths library, and the small functions that it has."""
+    boolean: str = "bool"
+    infinity: str
+    nan: str
+    unroll: str = "#pragma unroll"
+    """Stands before a loop of ``{trips}`` trips."""
+    restrict: str = "restrict"
+    scopes: Mapping[str, str] = attrs.field(factory=dict)
+    """The qualifier of each scope of memory that needs one."""
+    wraps: bool = False
+    """Whether signed overflow is defined."""
+
+
+def suffix(dtype: str) -> str:
+    """Such as ``f32`` or ``u8x16``."""
+    lanes = dtypes.lanes(dtype)
+    return f"{dtype[0]}{dtypes.bits(dtype)}{f'x{lanes}' if lanes > 1 else ''}"
+
+
+def function_name(node: Call) -> tuple[str, str]:
+    """The name of the snippet for an operation, and the dtype that picks its instance."""
+    return node.op, node.operands[0].dtype if node.op in _NAMED_BY_OPERAND else node.dtype
+
+
+def indented(lines: Iterable[str]) -> Iterator[str]:
+    return (f"  {line}" for line in lines)
+
+
+def braced(head: str, lines: Iterable[str]) -> list[str]:
+    return [f"{head} {{".lstrip(), *indented(lines), "}"]
+
+
+def signature(head: str, parameters: Iterable[str]) -> str:
+    listed = list(parameters)
+    fits = len(head) + sum(len(each) + 2 for each in listed) < 110
+    return f"{head}({', '.join(listed)})" if fits else f"{head}(\n    " + ",\n    ".join(listed) + ")"
+
+
+def translation_unit(dialect: Dialect, prelude: Iterable[str], functions: Iterable[str]) -> str:
+    """`functions`, after the snippets that they use."""
+    body = "\n\n".join(functions)
+    return "\n\n".join([*prelude, *dialect.snippets.used_by(body), body]) + "\n"
+
+
+class Printer:
+    """Prints the statements of one kernel. A back end adds its own kinds of loop by overriding `loop`."""
+
+    def __init__(self, dialect: Dialect, *, index_type: str = "int64") -> None:
+        self.dialect, self.index_type = dialect, index_type
+        self.names = Names()
+
+    def type(self, dtype: str) -> str:
+        if dtype == "bool":
+            return self.dialect.boolean
+        name = self._suffix(dtype)
+        return self.dialect.snippets.scalar_types.get(name, name)
+
+    def pointer(self, buffer: Buffer, *, is_written: bool) -> str:
+        scope = self.dialect.scopes.get(buffer.scope, "")
+        return f"{scope} {'' if is_written else 'const '}{self.type(stored_type(buffer.dtype))} *".lstrip()
+
+    def block(self, block: Block) -> list[str]:
+        return [line for statement in block for line in self.statement(statement)]
+
+    def statement(self, statement: Statement) -> list[str]:
+        match statement:
+            case Store(buffer, index, value, mask) if dtypes.lanes(value.dtype) > dtypes.lanes(buffer.dtype):
+                operands = (Address(buffer, index), value, *([] if mask is TRUE else [mask]))
+                return [f"{self._call('store' if mask is TRUE else 'store_masked', value.dtype, operands)};"]
+            case Store(buffer, index, value):
+                return [f"{self._element(buffer, index)} = {self.text(value)};"]
+            case Let(variable, value):
+                return [f"{self.type(variable.dtype)} {self.names(variable)} = {self.text(value)};"]
+            case Allocate(buffer):
+                length = "" if _is_variable(buffer) else f"[{max(math.prod(map(int, buffer.shape)), 1)}]"
+                return [f"{self.type(stored_type(buffer.dtype))} {self.names(buffer)}{length};"]
+            case If(condition, then, otherwise):
+                lines = braced(f"if ({self.text(condition)})", self.block(then))
+                return [*lines[:-1], *braced("} else", self.block(otherwise))] if otherwise else lines
+        assert isinstance(statement, For)
+        return self.loop(statement)
+
+    def loop(self, loop: For) -> list[str]:
+        pragma = []
+        if loop.kind == "unrolled" and isinstance(loop.start, Const) and isinstance(loop.stop, Const):
+            pragma = [self.dialect.unroll.format(trips=loop.stop.value - loop.start.value)]
+        return [*pragma, *self.counted(loop, self.text(loop.start), self.bound(loop.stop))]
+
+    def bound(self, stop: Expr) -> str:
+        return self.text(stop, _SUM)
+
+    def counted(self, loop: For, start: str, stop: str, step: str = "++") -> list[str]:
+        name = self.names(loop.variable)
+        head = f"for ({self.type(INDEX)} {name} = {start}; {name} < {stop}; {name}{step})"
+        return braced(head, self.block(loop.body))
+
+    def text(self, value: Expr, level: int = _CHOICE) -> str:
+        """In parentheses if it binds more loosely than `level`. Values are named first, so none is deep."""
+        text, own = self._spelled(value)
+        return f"({text})" if own < level else text
+
+    def _suffix(self, dtype: str) -> str:
+        return suffix(self.index_type if dtype == INDEX else dtype)
+
+    def _element(self, buffer: Buffer, index: Expr) -> str:
+        return self.names(buffer) if _is_variable(buffer) else f"{self.names(buffer)}[{self.text(index)}]"
+
+    def _call(self, name: str, dtype: str, operands: Iterable[Expr]) -> str:
+        snippets, instance = self.dialect.snippets, self._suffix(dtype)
+        function = f"{name}_{instance}" if snippets.has(name, instance) else snippets.libm(name, instance)
+        return f"{function}({', '.join(map(self.text, operands))})"
+
+    def _cast(self, dtype: str, text: str) -> tuple[str, int]:
+        return f"({self.type(dtype)}){text}", _PREFIX
+
+    def _spelled(self, node: Expr) -> tuple[str, int]:
+        is_vector = dtypes.lanes(node.dtype) > 1
+        match node:
+            case Const():
+                return self._constant(node)
+            case Var():
+                return self.names(node), _ATOM
+            case Address(buffer) if node.index is ZERO and not _is_variable(buffer):
+                return self.names(buffer), _ATOM
+            case Address(buffer):
+                return f"&{self._element(buffer, node.index)}", _PREFIX
+            case Load(buffer) if is_vector and node.dtype != buffer.dtype:
+                operands = (Address(buffer, node.index), *([] if node.mask is TRUE else [node.mask]))
+                return self._call("load" if node.mask is TRUE else "load_masked", node.dtype, operands), _ATOM
+            case Load(buffer) if node.mask is TRUE:
+                return self._element(buffer, node.index), _ATOM
+            case Load(buffer):
+                return f"{self.text(node.mask, _BITWISE)} ? {self._element(buffer, node.index)} : 0", _CHOICE
+            case Call("select", (condition, a, b)) if condition.dtype == "bool":
+                text = f"{self.text(condition, _BITWISE)} ? {self.text(a, _BITWISE)} : {self.text(b)}"
+                if isinstance(a, Const) and isinstance(b, Const) and dtypes.is_integer(node.dtype):
+                    return self._cast(node.dtype, f"({text})")  # C would take both for int.
+                return text, _CHOICE
+            case Call("cast", (value,)) if is_vector:
+                return f"__builtin_convertvector({self.text(value)}, {self.type(node.dtype)})", _ATOM
+            case Call("cast" | "reinterpret", (value,)):
+                return self._cast(node.dtype, self.text(value, _PREFIX))
+            case Call("lane", (vector, lane)):
+                return f"{self.text(vector, _ATOM)}[{self.text(lane)}]", _ATOM
+            case Call(op) if op in _SYMBOLS:
+                return self._operator(node)
+        assert isinstance(node, Call)
+        return self._call(*function_name(node), node.operands), _ATOM
+
+    def _operator(self, node: Call) -> tuple[str, int]:
+        symbol, dtype, operands = _SYMBOLS[node.op], node.dtype, node.operands
+        if dtype == "bool":
+            symbol = {"&": "&&", "|": "||", "~": "!"}.get(symbol, symbol)
+        level = _PREFIX if len(operands) == 1 else _LEVELS.get(symbol, _BITWISE)
+        is_data = dtypes.is_integer(dtype) and dtype != INDEX and dtypes.lanes(dtype) == 1
+        is_narrow = is_data and dtypes.bits(dtype) < 32
+        overflows = is_narrow or (is_data and not dtypes.is_unsigned(dtype))
+        if overflows and node.op in _CAN_OVERFLOW and not self.dialect.wraps:
+            unsigned = f"uint{max(dtypes.bits(dtype), 32)}"
+            parts = [self._cast(unsigned, self.text(each, _PREFIX))[0] for each in operands]
+            is_narrow = True
+        elif len(operands) == 1:
+            parts = [self.text(operands[0], _ATOM)]
+        else:
+            a, b = _without_splat(operands)
+            repeats = level >= _SUM or (isinstance(a, Call) and a.op == node.op and level == _BITWISE)
+            least = _PRODUCT if symbol in ("<<", ">>") else level + 1
+            parts = [self.text(a, level if repeats else least), self.text(b, least)]
+        text = f"{symbol}{parts[0]}" if len(parts) == 1 else f" {symbol} ".join(parts)
+        return self._cast(dtype, f"({text})") if is_narrow else (text, level)
+
+    def _constant(self, node: Const) -> tuple[str, int]:
+        value, dtype = node.value, node.dtype
+        if dtypes.is_float(dtype) and not math.isfinite(value):
+            text = self.dialect.nan if value != value else ("-" if value < 0 else "") + self.dialect.infinity
+            return (text, _PREFIX) if dtype == "float32" else self._cast(dtype, text)
+        if dtypes.is_float(dtype):
+            text = f"{np.float32(value)!s}f" if dtype == "float32" else repr(value)
+        elif value in (-(2**31), -(2**63)):
+            return f"{value + 1} - 1", _SUM  # Its negation is no literal of the same type.
+        else:
+            text = f"{int(value)}{'u' if dtype in ('uint32', 'uint64') else ''}"
+        return text, _PREFIX if text.startswith("-") else _ATOM
+
+
+def _is_variable(buffer: Buffer) -> bool:
+    return buffer.scope == "local" and math.prod(map(int, buffer.shape)) == 1
+
+
+def _without_splat(operands: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    """C spreads a scalar across a vector's lanes itself, if the scalar is surely of the right type."""
+    for place in (1, 0):
+        match operands[place]:
+            case Call("splat", (scalar,)) if isinstance(scalar, Const) or dtypes.is_float(scalar.dtype):
+                return (operands[0], scalar) if place else (scalar, operands[1])
+    return operands

@@ -1,0 +1,48 @@
+"""Stands the evaluator where a compiler would be: a whole definition becomes one call of Python."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from schedules.ir.expr import ONE, Axis, Expr, Var
+from schedules.ir.promotion import convert
+from schedules.lowering.loops import Buffer, Extern, Program
+from schedules.lowering.program import buffer_for, check_arguments
+from schedules.te import ComputeOp, PlaceholderOp, Schedule, Tensor
+from targets.backend import Compiler, Facts
+from targets.reference.evaluator import evaluate
+
+
+class Interpreter(Compiler):
+    identity = "NumPy"
+
+    def lower(self, schedule: Schedule, args: Sequence[Tensor | Var], name: str, facts: Facts) -> Program:
+        check_arguments(schedule, args)
+        buffers = {each: buffer_for(each) for each in args if isinstance(each, Tensor)}
+        inputs = [each for each in buffers if isinstance(each.op, PlaceholderOp)]
+        outputs = [each for each in buffers if not isinstance(each.op, PlaceholderOp)]
+        values: list[Expr] = [size for buffer in buffers.values() for size in buffer.shape]
+        for op in (stage.origin_op for stage in schedule.stages):
+            values += [convert(size) for tensor in op.outputs for size in tensor.shape]
+            values += op.expressions if isinstance(op, ComputeOp) else []
+        scalars = tuple({each for value in values for each in value.variables if not isinstance(each, Axis)})
+
+        def run(ins: list[Any], outs: list[Any], *numbers: Any) -> None:
+            results = evaluate(
+                outputs, dict(zip(inputs, ins, strict=True)), dict(zip(scalars, numbers, strict=True))
+            )
+            for out, result in zip(outs, results, strict=True):
+                np.copyto(out, result)
+
+        step = Extern(
+            name, run, *(tuple(buffers[each] for each in side) for side in (inputs, outputs)), scalars
+        )  # type: ignore[call-arg]
+        parameters = tuple(buffers[each] if isinstance(each, Tensor) else each for each in args)
+        return Program(name, parameters, (), (step,), Buffer("status", "int32", (ONE,)))
+
+    def generate(self, program: Program) -> str:
+        return f"# NumPy evaluates the definition of {program.name!r}; no code is generated.\n"
+
+    def compile(self, source: str) -> bytes:
+        return source.encode()

@@ -1,0 +1,110 @@
+"""What all tests share: a private kernel cache, the targets to run on, and NVRTC for what no card can run."""
+
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from genericfunc import Error, Target
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GENERICFUNC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@functools.cache
+def obstacle(kind):
+    from targets.machine import why_unavailable
+
+    return why_unavailable(kind)
+
+
+@functools.cache
+def nvrtc_obstacle():
+    from targets.backend import ask, get_compiler
+
+    try:
+        ask(get_compiler, Target("cuda"))
+    except Error as error:
+        return error
+    return None
+
+
+def require(problem, *, in_ci):
+    if problem is not None and in_ci and os.environ.get("CI"):
+        pytest.fail(str(problem))
+    if problem is not None:
+        pytest.skip(str(problem))
+
+
+@pytest.fixture(autouse=True)
+def hardware(request, private_cache):
+    """A marked test skips, with the reason, where it cannot run. In CI only a card may be missing."""
+    for kind in ("opencl", "cuda"):
+        if request.node.get_closest_marker(kind):
+            require(obstacle(kind), in_ci=kind == "opencl")
+    if request.node.get_closest_marker("nvrtc"):
+        require(nvrtc_obstacle(), in_ci=True)
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        "reference",
+        pytest.param("opencl", marks=pytest.mark.opencl),
+        pytest.param("cuda", marks=pytest.mark.cuda),
+    ]
+)
+def target(request):
+    """Each target in turn, entered."""
+    with Target(request.param) as entered:
+        yield entered
+
+
+@pytest.fixture(autouse=True)
+def cuda_twins(monkeypatch):
+    """With no card, each program that a test makes for OpenCL is also printed as CUDA and compiled to a cubin.
+
+    The two share every schedule, so these are the kernels that the skipped CUDA tests would have run.
+    """
+    from targets.opencl.compiler import OpenCLCompiler
+
+    programs, generate = [], OpenCLCompiler.generate
+
+    def noting(self, program):
+        source = generate(self, program)
+        programs.append(program)
+        return source
+
+    monkeypatch.setattr(OpenCLCompiler, "generate", noting)
+    yield
+    if programs and nvrtc_obstacle() is None and obstacle("cuda") is not None:
+        from targets import cache
+        from targets.backend import ask, get_compiler
+
+        compiler = ask(get_compiler, Target("cuda -max_num_threads=4096"))
+        for program in (each for each in programs if each.kernels):
+            assert cache.compiled(compiler, compiler.generate(program), counted=False).startswith(b"\x7fELF")
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Run a script in a new process that can import from `tmp_path`, and return the lines that it printed."""
+
+    def run(source, *, under=(), **environment):
+        script = tmp_path / "script.py"
+        script.write_text(textwrap.dedent(source))
+        command = [*under, sys.executable, script]
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=300, env=os.environ | environment
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.splitlines()
+
+    return run

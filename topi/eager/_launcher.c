@@ -1,0 +1,387 @@
+/* A warm call of an operator on NumPy's arrays: spell its signature, look it up, allocate, launch.
+ *
+ * There is no policy here. native.py says what to launch for each new signature, and whatever this file
+ * cannot spell or was told nothing for goes to the same call in Python. */
+#define PY_SSIZE_T_CLEAN
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#include <Python.h>
+#include <numpy/arrayobject.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum { MOST_WORDS = 256, MOST_ARRAYS = 32, MOST_OBJECTS = 32, MOST_BUFFERS = 128, DEEPEST = 4 };
+enum { TABLE_SLOTS = 1024, PROBES = 4 };
+enum tag { ARRAY, INTEGER, REAL, OBJECT, TUPLE, LIST };
+
+typedef union { void *pointer; int64_t integer; } argument;
+typedef void kernel_function(const argument *arguments, void *parallel_for);
+
+/* Signatures */
+
+typedef struct {
+    int words, arrays, inputs, objects;
+    PyObject *out;
+    int64_t word[MOST_WORDS];
+    PyArrayObject *array[MOST_ARRAYS]; /* the inputs, then those of out= */
+    PyObject *object[MOST_OBJECTS];    /* spelled by their addresses, so an entry has to keep them alive */
+} Signature;
+
+static inline int spell_pair(Signature *signature, enum tag tag, int64_t content) {
+    signature->word[signature->words++] = tag;
+    signature->word[signature->words++] = content;
+    return 1;
+}
+
+/* Gives 0 for a value that has no spelling. */
+static int spell(Signature *signature, PyObject *value, int depth) {
+    if (signature->words + 2 > MOST_WORDS) return 0;
+    if (PyArray_CheckExact(value)) {
+        PyArrayObject *array = (PyArrayObject *)value;
+        int rank = PyArray_NDIM(array);
+        if (signature->arrays == MOST_ARRAYS || signature->words + 2 + 2 * rank > MOST_WORDS) return 0;
+        if (!PyArray_ISALIGNED(array) || PyArray_ISBYTESWAPPED(array)) return 0;
+        signature->array[signature->arrays++] = array;
+        spell_pair(signature, ARRAY, (int64_t)PyArray_TYPE(array) << 8 | rank);
+        for (int axis = 0; axis < rank; axis++) {
+            signature->word[signature->words++] = PyArray_DIM(array, axis);
+            signature->word[signature->words++] = PyArray_STRIDE(array, axis);
+        }
+        return 1;
+    }
+    if (PyFloat_CheckExact(value)) {
+        union { double real; int64_t bits; } number = {PyFloat_AS_DOUBLE(value)};
+        return spell_pair(signature, REAL, number.bits);
+    }
+    if (PyLong_CheckExact(value)) {
+        int overflows;
+        long long number = PyLong_AsLongLongAndOverflow(value, &overflows);
+        return !overflows && spell_pair(signature, INTEGER, number);
+    }
+    if (PyTuple_CheckExact(value) || PyList_CheckExact(value)) {
+        Py_ssize_t length = PySequence_Fast_GET_SIZE(value);
+        spell_pair(signature, PyTuple_CheckExact(value) ? TUPLE : LIST, length);
+        for (Py_ssize_t at = 0; at < length; at++)
+            if (depth == DEEPEST || !spell(signature, PySequence_Fast_GET_ITEM(value, at), depth + 1)) return 0;
+        return 1;
+    }
+    int is_fixed = value == Py_None || PyBool_Check(value) || PyUnicode_CheckExact(value) || PyType_Check(value) ||
+                   PyArray_DescrCheck(value) || PyFunction_Check(value);
+    if (!is_fixed || signature->objects == MOST_OBJECTS) return 0;
+    signature->object[signature->objects++] = value;
+    return spell_pair(signature, OBJECT, (int64_t)(intptr_t)value);
+}
+
+static int spell_call(Signature *signature, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+    signature->words = signature->arrays = signature->objects = 0;
+    signature->out = NULL;
+    spell_pair(signature, TUPLE, count);
+    for (Py_ssize_t at = 0; at < count; at++)
+        if (!spell(signature, args[at], 0)) return 0;
+    for (Py_ssize_t at = 0; keywords != NULL && at < PyTuple_GET_SIZE(keywords); at++) {
+        PyObject *name = PyTuple_GET_ITEM(keywords, at), *value = args[count + at];
+        if (PyUnicode_CompareWithASCIIString(name, "out") == 0)
+            signature->out = value == Py_None ? NULL : value;
+        else if (!spell(signature, name, 0) || !spell(signature, value, 0))
+            return 0;
+    }
+    signature->inputs = signature->arrays;
+    return signature->out == NULL || spell(signature, signature->out, 0);
+}
+
+/* Launch */
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *outputs;      /* (dtype, shape, a function that allocates it or None) for each */
+    PyObject *scratch;      /* the offset of each temporary, then of the status, then the size of it all */
+    PyObject *make_scratch; /* or None */
+    PyObject *steps;        /* (address, how many of the arguments are places of buffers, the arguments) */
+    PyObject *report;       /* raises for a status; it also keeps the kernels loaded */
+    void *parallel_for;
+    long long in_place;
+    int is_tuple, keeps_gil;
+    Py_ssize_t step_count;
+    struct step { kernel_function *function; Py_ssize_t buffers, count; const argument *arguments; } *step;
+} Launch;
+
+static int launch_traverse(PyObject *object, visitproc visit, void *arg) {
+    Launch *self = (Launch *)object;
+    Py_VISIT(self->outputs);
+    Py_VISIT(self->make_scratch);
+    Py_VISIT(self->report);
+    return 0;
+}
+
+static void launch_dealloc(PyObject *object) {
+    Launch *self = (Launch *)object;
+    PyObject_GC_UnTrack(self);
+    PyObject *owned[] = {self->outputs, self->scratch, self->make_scratch, self->steps, self->report};
+    for (size_t at = 0; at < Py_ARRAY_LENGTH(owned); at++) Py_XDECREF(owned[at]);
+    PyMem_Free(self->step);
+    Py_TYPE(self)->tp_free(self);
+}
+
+/* Gives None for a call that is past this file's limits. */
+static PyObject *launch_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"outputs",      "is_tuple",  "scratch",  "make_scratch", "steps",
+                            "parallel_for", "keeps_gil", "in_place", "report",       NULL};
+    PyObject *outputs, *scratch, *make_scratch, *steps, *report;
+    unsigned long long parallel_for;
+    long long in_place;
+    int is_tuple, keeps_gil;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!pO!OO!KpLO:Launch", names, &PyTuple_Type, &outputs, &is_tuple,
+                                     &PyTuple_Type, &scratch, &make_scratch, &PyTuple_Type, &steps, &parallel_for,
+                                     &keeps_gil, &in_place, &report))
+        return NULL;
+    if (MOST_ARRAYS + PyTuple_GET_SIZE(outputs) + PyTuple_GET_SIZE(scratch) > MOST_BUFFERS) Py_RETURN_NONE;
+    Launch *self = (Launch *)type->tp_alloc(type, 0);
+    if (self == NULL) return NULL;
+    self->outputs = Py_NewRef(outputs), self->scratch = Py_NewRef(scratch), self->steps = Py_NewRef(steps);
+    self->make_scratch = Py_NewRef(make_scratch), self->report = Py_NewRef(report);
+    self->parallel_for = (void *)(uintptr_t)parallel_for;
+    self->in_place = in_place, self->is_tuple = is_tuple, self->keeps_gil = keeps_gil;
+    self->step_count = PyTuple_GET_SIZE(steps);
+    self->step = PyMem_Calloc(self->step_count + 1, sizeof *self->step);
+    if (self->step == NULL) return Py_DECREF(self), PyErr_NoMemory();
+    for (Py_ssize_t at = 0; at < self->step_count; at++) {
+        struct step *step = &self->step[at];
+        unsigned long long address;
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(steps, at), "Kny#", &address, &step->buffers, &step->arguments, &step->count))
+            return Py_DECREF(self), NULL;
+        step->function = (kernel_function *)(uintptr_t)address;
+        step->count /= sizeof(argument);
+        if (step->count > MOST_BUFFERS) return Py_DECREF(self), Py_NewRef(Py_None);
+    }
+    return (PyObject *)self;
+}
+
+static PyTypeObject LaunchType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "topi.eager._launcher.Launch",
+    .tp_basicsize = sizeof(Launch),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_new = launch_new,
+    .tp_dealloc = launch_dealloc,
+    .tp_traverse = launch_traverse,
+};
+
+static void find_span(PyArrayObject *array, char **first, char **end) {
+    *first = PyArray_BYTES(array), *end = *first + PyArray_ITEMSIZE(array);
+    for (int axis = 0; axis < PyArray_NDIM(array); axis++) {
+        npy_intp reach = (PyArray_DIM(array, axis) - 1) * PyArray_STRIDE(array, axis);
+        *(reach < 0 ? first : end) += reach;
+    }
+}
+
+static int are_same_elements(PyArrayObject *a, PyArrayObject *b) {
+    size_t bytes = PyArray_NDIM(a) * sizeof(npy_intp);
+    return PyArray_DATA(a) == PyArray_DATA(b) && PyArray_ITEMSIZE(a) == PyArray_ITEMSIZE(b) &&
+           PyArray_NDIM(a) == PyArray_NDIM(b) &&
+           (!bytes || (!memcmp(PyArray_DIMS(a), PyArray_DIMS(b), bytes) && !memcmp(PyArray_STRIDES(a), PyArray_STRIDES(b), bytes)));
+}
+
+/* Whether kernels may write straight into the arrays of out=. */
+static int can_write(const Launch *launch, const Signature *signature) {
+    for (int out = signature->inputs; out < signature->arrays; out++) {
+        PyArrayObject *written = signature->array[out];
+        if (!PyArray_ISWRITEABLE(written)) return 0;
+        char *first, *end, *other_first, *other_end;
+        find_span(written, &first, &end);
+        for (int other = 0; other < out; other++) {
+            find_span(signature->array[other], &other_first, &other_end);
+            int is_safe = launch->in_place >> other & 1 && are_same_elements(written, signature->array[other]);
+            if (first < other_end && other_first < end && !is_safe) return 0;
+        }
+    }
+    return 1;
+}
+
+static PyObject *new_output(PyObject *description) {
+    PyObject *shape = PyTuple_GET_ITEM(description, 1), *make = PyTuple_GET_ITEM(description, 2);
+    if (make != Py_None) return PyObject_CallNoArgs(make);
+    npy_intp sizes[NPY_MAXDIMS];
+    for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(shape); axis++) sizes[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(shape, axis));
+    PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(PyTuple_GET_ITEM(description, 0));
+    return PyArray_NewFromDescr(&PyArray_Type, dtype, (int)PyTuple_GET_SIZE(shape), sizes, NULL, NULL, 0, NULL);
+}
+
+/* Gives the result, and puts the address of each output in `buffers`. */
+static PyObject *make_result(const Launch *launch, const Signature *signature, void **buffers) {
+    Py_ssize_t count = PyTuple_GET_SIZE(launch->outputs);
+    if (signature->out != NULL) {
+        for (Py_ssize_t at = 0; at < count; at++) buffers[at] = PyArray_DATA(signature->array[signature->inputs + at]);
+        return Py_NewRef(signature->out);
+    }
+    PyObject *result = launch->is_tuple ? PyTuple_New(count) : Py_None;
+    for (Py_ssize_t at = 0; result != NULL && at < count; at++) {
+        PyObject *output = new_output(PyTuple_GET_ITEM(launch->outputs, at));
+        if (output != NULL) buffers[at] = PyArray_DATA((PyArrayObject *)output);
+        if (!launch->is_tuple) return output;
+        if (output == NULL) Py_CLEAR(result);
+        else PyTuple_SET_ITEM(result, at, output);
+    }
+    return result;
+}
+
+static void run_steps(const Launch *launch, void *const *buffers, const int32_t *status) {
+    argument arguments[MOST_BUFFERS];
+    for (const struct step *step = launch->step; step < launch->step + launch->step_count && !*status; step++) {
+        memcpy(arguments, step->arguments, step->count * sizeof(argument));
+        for (Py_ssize_t at = 0; at < step->buffers; at++) arguments[at].pointer = buffers[arguments[at].integer];
+        step->function(arguments, launch->parallel_for);
+    }
+}
+
+static PyObject *run(const Launch *launch, const Signature *signature) {
+    void *buffers[MOST_BUFFERS], *own_scratch = NULL;
+    for (int at = 0; at < signature->inputs; at++) buffers[at] = PyArray_DATA(signature->array[at]);
+    PyObject *result = make_result(launch, signature, buffers + signature->inputs), *pooled_scratch = NULL;
+    if (result == NULL) return NULL;
+
+    int32_t status = 0;
+    Py_ssize_t parts = PyTuple_GET_SIZE(launch->scratch) - 1;
+    if (parts > 0) {
+        char *base;
+        if (launch->make_scratch != Py_None) {
+            if ((pooled_scratch = PyObject_CallNoArgs(launch->make_scratch)) == NULL) return Py_DECREF(result), NULL;
+            base = PyArray_DATA((PyArrayObject *)pooled_scratch);
+        } else {
+            own_scratch = PyMem_Malloc(PyLong_AsSize_t(PyTuple_GET_ITEM(launch->scratch, parts)) + 63);
+            if (own_scratch == NULL) return Py_DECREF(result), PyErr_NoMemory();
+            base = (char *)(((uintptr_t)own_scratch + 63) & ~(uintptr_t)63);
+        }
+        void **temporaries = buffers + signature->inputs + PyTuple_GET_SIZE(launch->outputs);
+        for (Py_ssize_t at = 0; at < parts - 1; at++) temporaries[at] = base + PyLong_AsSize_t(PyTuple_GET_ITEM(launch->scratch, at));
+        temporaries[parts - 1] = &status;
+    }
+    if (launch->keeps_gil) {
+        run_steps(launch, buffers, &status);
+    } else {
+        Py_BEGIN_ALLOW_THREADS
+        run_steps(launch, buffers, &status);
+        Py_END_ALLOW_THREADS
+    }
+    PyMem_Free(own_scratch);
+    Py_XDECREF(pooled_scratch);
+    if (status) Py_SETREF(result, PyObject_CallFunction(launch->report, "i", status));
+    return result;
+}
+
+/* Table */
+
+typedef struct {
+    PyObject_HEAD
+    vectorcallfunc vectorcall;
+    PyObject *slow, *describe;
+    PyObject *entries; /* a list, made on first use, of None or (spelling, a launch or None, objects) */
+} Table;
+
+static size_t hash_of(const Signature *signature) {
+    uint64_t hash = 0;
+    for (int at = 0; at < signature->words; at++) hash = (hash << 7 | hash >> 57) + (uint64_t)signature->word[at];
+    hash = (hash ^ hash >> 32) * 0x9e3779b97f4a7c15u;
+    return (size_t)(hash >> 40);
+}
+
+/* Asks Python what to launch, and keeps the answer in place of whatever was in `slot`. */
+static PyObject *learn(Table *self, size_t slot, const Signature *signature, PyObject *const *args, Py_ssize_t count,
+                       PyObject *keywords) {
+    PyObject *positional = PyTuple_New(count), *named = PyDict_New(), *objects = PyTuple_New(signature->objects);
+    int failed = positional == NULL || named == NULL || objects == NULL;
+    for (Py_ssize_t at = 0; !failed && at < count; at++) PyTuple_SET_ITEM(positional, at, Py_NewRef(args[at]));
+    for (int at = 0; !failed && at < signature->objects; at++) PyTuple_SET_ITEM(objects, at, Py_NewRef(signature->object[at]));
+    for (Py_ssize_t at = 0; !failed && keywords != NULL && at < PyTuple_GET_SIZE(keywords); at++)
+        failed = PyDict_SetItem(named, PyTuple_GET_ITEM(keywords, at), args[count + at]) < 0;
+    PyObject *launch = failed ? NULL : PyObject_CallFunctionObjArgs(self->describe, positional, named, NULL);
+    if (launch != NULL) {
+        Py_ssize_t bytes = signature->words * sizeof(int64_t);
+        PyObject *entry = Py_BuildValue("y#OO", (const char *)signature->word, bytes, launch, objects);
+        if (entry == NULL || PyList_SetItem(self->entries, slot, entry) < 0) Py_CLEAR(launch);
+    }
+    Py_XDECREF(positional);
+    Py_XDECREF(named);
+    Py_XDECREF(objects);
+    return launch;
+}
+
+static PyObject *find(Table *self, const Signature *signature, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+    if (self->entries == NULL) {
+        PyObject *entries = PyList_New(TABLE_SLOTS);
+        if (entries == NULL) return NULL;
+        for (int slot = 0; slot < TABLE_SLOTS; slot++) PyList_SET_ITEM(entries, slot, Py_NewRef(Py_None));
+        Py_XSETREF(self->entries, entries);
+    }
+    size_t hash = hash_of(signature), slot = 0;
+    Py_ssize_t bytes = signature->words * sizeof(int64_t);
+    for (int probe = 0; probe < PROBES; probe++) {
+        PyObject *entry = PyList_GET_ITEM(self->entries, slot = (hash + probe) % TABLE_SLOTS);
+        if (entry == Py_None) break;
+        PyObject *spelling = PyTuple_GET_ITEM(entry, 0);
+        if (PyBytes_GET_SIZE(spelling) == bytes && !memcmp(PyBytes_AS_STRING(spelling), signature->word, bytes))
+            return Py_NewRef(PyTuple_GET_ITEM(entry, 1));
+    }
+    return learn(self, slot, signature, args, count, keywords);
+}
+
+static PyObject *table_call(PyObject *object, PyObject *const *args, size_t flagged_count, PyObject *keywords) {
+    Table *self = (Table *)object;
+    Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
+    Signature signature;
+    if (!spell_call(&signature, args, count, keywords)) return PyObject_Vectorcall(self->slow, args, flagged_count, keywords);
+    /* Another thread could take one out of its list while the GIL is free. */
+    for (int at = 0; at < signature.arrays; at++) Py_INCREF(signature.array[at]);
+    PyObject *launch = find(self, &signature, args, count, keywords), *result = NULL;
+    if (launch != NULL) {
+        int is_native = Py_IS_TYPE(launch, &LaunchType) && can_write((Launch *)launch, &signature);
+        result = is_native ? run((Launch *)launch, &signature) : PyObject_Vectorcall(self->slow, args, flagged_count, keywords);
+        Py_DECREF(launch);
+    }
+    for (int at = 0; at < signature.arrays; at++) Py_DECREF(signature.array[at]);
+    return result;
+}
+
+static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    PyObject *slow, *describe;
+    if (!PyArg_ParseTuple(args, "OO:Table", &slow, &describe)) return NULL;
+    Table *self = (Table *)type->tp_alloc(type, 0);
+    if (self != NULL) self->vectorcall = table_call, self->slow = Py_NewRef(slow), self->describe = Py_NewRef(describe);
+    return (PyObject *)self;
+}
+
+static int table_traverse(PyObject *object, visitproc visit, void *arg) {
+    Table *self = (Table *)object;
+    Py_VISIT(self->slow);
+    Py_VISIT(self->describe);
+    Py_VISIT(self->entries);
+    return 0;
+}
+
+static void table_dealloc(PyObject *object) {
+    Table *self = (Table *)object;
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(self->slow);
+    Py_XDECREF(self->describe);
+    Py_XDECREF(self->entries);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyTypeObject TableType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "topi.eager._launcher.Table",
+    .tp_basicsize = sizeof(Table),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_vectorcall_offset = offsetof(Table, vectorcall),
+    .tp_call = PyVectorcall_Call,
+    .tp_new = table_new,
+    .tp_dealloc = table_dealloc,
+    .tp_traverse = table_traverse,
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "topi.eager._launcher", .m_size = -1};
+
+PyMODINIT_FUNC PyInit__launcher(void) {
+    import_array();
+    PyObject *module = PyModule_Create(&definition);
+    if (module != NULL && (PyModule_AddType(module, &TableType) < 0 || PyModule_AddType(module, &LaunchType) < 0)) Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,54 @@
+"""What happens when an operator has to leave its target for the CPU."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Literal
+
+from genericfunc import InvalidValueError, Target
+from genericfunc.errors import close_names
+from targets.errors import UnsupportedError
+from topi.errors import FallbackWarning
+
+_POLICIES = ("raise", "warn", "allow")
+_OURS = ("topi", "targets", "schedules", "genericfunc")
+_policy: ContextVar[str | None] = ContextVar("topi.fallback", default=None)
+
+
+@contextlib.contextmanager
+def fallback(policy: Literal["raise", "warn", "allow"]) -> Iterator[None]:
+    """Inside, an operator that its target cannot run raises, or runs on the CPU with or without a warning.
+
+    Outside any such block it warns, once for each operator and target.
+    """
+    if policy not in _POLICIES:
+        raise InvalidValueError(f"There is no fallback policy {policy!r}. {close_names(policy, _POLICIES)}")
+    token = _policy.set(policy)
+    try:
+        yield
+    finally:
+        _policy.reset(token)
+
+
+def apply_policy(name: str, target: Target, reason: str, warned: set[Target], *, instead: str) -> None:
+    """`warned` has the targets of which this operator has already warned."""
+    policy, problem = _policy.get(), f"{name} cannot run on '{target}': {reason}"
+    if policy == "raise":
+        raise UnsupportedError(
+            f'{problem} Under topi.fallback("warn") or ("allow") it would run on {instead}.'
+        )
+    if policy == "warn" or (policy is None and target not in warned):
+        warnings.warn(
+            f"{problem} It runs on {instead} instead.", FallbackWarning, stacklevel=_callers_level()
+        )
+        if policy is None:
+            warned.add(target)
+
+
+def _callers_level() -> int:
+    frame, level = sys._getframe(1), 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _OURS:
+        frame, level = frame.f_back, level + 1
+    return level

@@ -1,0 +1,81 @@
+"""What `explain` and `trace` tell of an operator's call."""
+
+import attrs
+
+from genericfunc.explanation import Candidate, Explanation
+from genericfunc.origins import name_of
+from genericfunc.tracing import Call
+from schedules.lowering.loops import Extern, Program
+from topi.operators.keys import DispatchKey
+
+
+@attrs.frozen
+class Copy:
+    """An array that is moved for the call, from the device `source` to the device `destination`."""
+
+    name: str
+    source: str
+    destination: str
+    nbytes: int
+
+    def __str__(self) -> str:
+        return f"{self.name} from {self.source} to {self.destination} ({self.nbytes:,} bytes)"
+
+
+@attrs.frozen(repr=False)
+class OperatorExplanation(Explanation):
+    """What a call of an operator runs. Print it for a summary, and `source` or `loops` for the code."""
+
+    dispatch_key: DispatchKey
+    schedule: tuple[Call, ...] = ()
+    """The generic functions that arranged its loops, in the order of their calls."""
+    copies: tuple[Copy, ...] = ()
+    fallback: str | None = None
+    """Why it leaves its target, if it does."""
+    loops: Program | None = None
+    """None if the result is a view, and nothing runs."""
+    source: str = ""
+    cached: bool = False
+    """Whether there is nothing left to compile."""
+
+    @property
+    def externs(self) -> tuple[str, ...]:
+        """The steps that are calls of Python, and not generated kernels."""
+        return tuple(
+            step.label for step in (self.loops.steps if self.loops else ()) if isinstance(step, Extern)
+        )
+
+    def __str__(self) -> str:
+        steps = dict.fromkeys(
+            each.name if each.key is None else f"{each.name} [{each.key}: {name_of(each.implementation)}]"
+            for each in self.schedule
+        )
+        kernels = len(self.loops.kernels) if self.loops else 0
+        code = f"{kernels} generated, in {self.source.count(chr(10))} lines; {'cached' if self.cached else 'not compiled yet'}"
+        rows = {
+            "key": str(self.dispatch_key),
+            "fallback": self.fallback,
+            "schedule": " > ".join(steps),
+            "copies": "; ".join(map(str, self.copies)) or "none",
+            "kernels": code if kernels else "none",
+            "externs": ", ".join(self.externs),
+        }
+        return "\n".join(
+            [Explanation.__str__(self), *(f"{name + ':':10}{text}" for name, text in rows.items() if text)]
+        )
+
+
+@attrs.frozen
+class OperatorCall(Call):
+    """The record of an operator's call in a trace. It also has every attribute of its `explanation`."""
+
+    explanation: OperatorExplanation = attrs.field(repr=False)
+
+    @property
+    def chosen(self) -> Candidate:
+        return self.explanation.chosen
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("_") or name == "explanation":
+            raise AttributeError(name)
+        return getattr(self.explanation, name)

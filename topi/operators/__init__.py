@@ -1,0 +1,1 @@
+"""What an operator is: its definition, and the implementations and schedules that targets register for it."""

@@ -1,0 +1,71 @@
+"""The dispatch key of a call, and the conditions with which registrations filter on it."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+
+from genericfunc import ArgumentError, InvalidValueError
+from genericfunc.errors import close_names
+from genericfunc.resolution import Refusal
+from schedules.ir import dtypes
+from schedules.te.tensor import LAYOUTS
+from topi.operators.arguments import Arguments
+
+
+@attrs.frozen
+class DispatchKey:
+    """What a call is dispatched on, beside its target. `dtypes` and `layouts` have an entry for each input."""
+
+    operator: str
+    device: str
+    dtypes: tuple[str, ...]
+    layouts: tuple[str, ...]
+
+    @property
+    def layout(self) -> str:
+        """The least regular of the inputs' layouts."""
+        return _least_regular(self.layouts)
+
+    def __str__(self) -> str:
+        return f"{self.operator} on {self.device}, {' '.join(self.dtypes) or 'no inputs'}, {self.layout}"
+
+
+def _least_regular(layouts: Iterable[str]) -> str:
+    return max(layouts, key=LAYOUTS.index, default=LAYOUTS[0])
+
+
+@attrs.frozen
+class Filter:
+    """A `when` that first tests the key. It is called with tensors, which have no data, in place of arrays."""
+
+    dtypes: tuple[str, ...]
+    layouts: tuple[str, ...]
+    when: Callable[..., object] | None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> object:
+        tensors = Arguments(args, kwargs).arrays
+        for tensor in tensors if self.dtypes else ():
+            if tensor.dtype not in self.dtypes:
+                return Refusal(f"it takes {' or '.join(self.dtypes)}, and {tensor.name!r} is {tensor.dtype}")
+        if self.layouts and (layout := _least_regular(each.layout for each in tensors)) not in self.layouts:
+            return Refusal(f"it takes the layout {' or '.join(self.layouts)}, not {layout}")
+        return self.when is None or self.when(*args, **kwargs)
+
+
+def condition(dtype: Any, layout: Any, when: Callable[..., object] | None) -> Callable[..., object] | None:
+    """One `when` for a registration's `dtype=`, `layout=` and `when=`."""
+    if when is not None and not callable(when):
+        raise ArgumentError(f"when= is a function of the call's arguments, not {when!r}.")
+    if dtype is None and layout is None:
+        return when
+    layouts = tuple(str(each).replace("-", "_") for each in _listed(layout))
+    for each in (each for each in layouts if each not in LAYOUTS):
+        raise InvalidValueError(f"There is no layout {each!r}. {close_names(each, LAYOUTS)}")
+    return Filter(tuple(map(dtypes.named, _listed(dtype))), layouts, when)
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return [] if value is None else list(value) if isinstance(value, tuple | list) else [value]
