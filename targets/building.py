@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from genericfunc import ArgumentError, InvalidValueError, Target
@@ -19,7 +20,7 @@ from schedules.lowering.loops import Buffer, Extern, Program
 from schedules.te import PlaceholderOp, Schedule, Tensor
 from targets import memory, transfers
 from targets.arrays import device_for, hand_back, is_writable, view_of
-from targets.device import Device, View
+from targets.device import Device, View, contiguous_strides
 from targets.executable import Executable, Plan
 
 _MOST_PLANS = 256
@@ -107,7 +108,7 @@ class Kernel:
 
     def _view(self, buffer: Buffer, given: Any, writes: bool) -> View:
         what = f"{self.name}'s argument {buffer.name!r}"
-        view = view_of(given)
+        view = view_of(np.asarray(given) if isinstance(given, np.generic) and not writes else given)
         if view is None:
             raise ArgumentError(f"{what} must be an array, not {type(given).__name__}.")
         if view.dtype != dtypes.to_numpy(buffer.dtype):
@@ -134,7 +135,25 @@ class Kernel:
             )
         return constant(given, variable.dtype).value
 
-    def _plan(self, views: Sequence[View], values: dict[Var, Any]) -> tuple[Plan, list[list[int] | None]]:
+    def _plan(self, views: Sequence[View], scalars: dict[Var, Any]) -> tuple[Plan, list[list[int] | None]]:
+        """An array that lies otherwise than was declared is copied, so its elements must not then collide."""
+        refusals = []
+        for solved_from in _layouts_to_try(views):
+            values = dict(scalars)
+            layouts = self._solve(solved_from, values)
+            for buffer, view, strides in zip(self._executable.arrays, views, layouts, strict=True):
+                if strides and not transfers.has_strides(view, strides) and _may_collide(view.shape, strides):
+                    refusals.append(
+                        f"{self.name}'s argument {buffer.name!r} must have the strides {buffer.strides}, "
+                        f"in elements, not {view.strides}."
+                    )
+                    break
+            else:
+                return self._executable.plan(values), layouts
+        raise InvalidValueError(refusals[0])
+
+    def _solve(self, views: Sequence[View], values: dict[Var, Any]) -> list[list[int] | None]:
+        """Adds the sizes and strides to `values`, and gives the strides that each array must have."""
         for variable, place, field, axis, step, rest in self._solutions:
             values[variable] = (getattr(views[place], field)[axis] - evaluate(rest, values)) // step
         layouts = []
@@ -145,7 +164,23 @@ class Kernel:
                     f"{self.name}'s argument {buffer.name!r} must have the shape {symbolic}{shape}, not {view.shape}."
                 )
             layouts.append(None if buffer.strides is None else evaluator(buffer.strides)(values))
-        return self._executable.plan(values), layouts
+        return layouts
+
+
+def _layouts_to_try(views: Sequence[View]) -> Iterator[Sequence[View]]:
+    """As they lie, then row-major, then column-major."""
+    yield views
+    for order in (1, -1):
+        yield [attrs.evolve(view, strides=contiguous_strides(view.shape[::order])[::order]) for view in views]
+
+
+def _may_collide(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
 
 
 def _solutions(program: Program, arrays: Sequence[Buffer]) -> list[tuple[Var, int, str, int, int, Expr]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from genericfunc import Error, Target, kinds, plugins
+from genericfunc import Error, Target, UnavailableError, kinds, plugins
 from genericfunc.target import TargetLike
 from schedules import schedule_injective, te
 from targets.backend import Facts, ask, get_device, get_facts
@@ -27,7 +27,12 @@ def synchronize(target: TargetLike | None = None) -> None:
 
 def available() -> list[Target]:
     """The targets that really work here: on each, a small kernel was built and gave the right answer."""
-    return [Target(name) for name in kind_names() if why_unavailable(name) is None]
+    return [Target(name) for name, problem in diagnose().items() if problem is None]
+
+
+def diagnose() -> dict[str, Error | None]:
+    """For each kind, the error that keeps it from working here, with its cause and its cure; or None."""
+    return {name: why_unavailable(name) for name in kind_names()}
 
 
 def kind_names() -> list[str]:
@@ -47,6 +52,10 @@ def why_unavailable(target: TargetLike) -> Error | None:
             build(schedule_injective(y), [x, y], name="probe")(np.arange(4, dtype=np.float32), result)
     except Error as error:
         return error
+    except Exception as error:  # One vendor's broken back end must not hide the targets that work.
+        problem = UnavailableError(f"The back end of '{target}' failed with {type(error).__name__}: {error}")
+        problem.__cause__ = error
+        return problem
     if result.tolist() != [1, 2, 3, 4]:
         return DeviceError(f"The target '{target}' added 1 to [0, 1, 2, 3] and got {result.tolist()}.")
     return None

@@ -1,10 +1,10 @@
 """Decides which stages to recompute where they are read, and which to store."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from schedules.ir.cost import cost, estimate
-from schedules.ir.expr import Read, walk
+from schedules.ir.expr import Expr, Read, substitute, walk
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp, Tensor, WriteOp
@@ -12,6 +12,9 @@ from schedules.te.tensor import ComputeOp, Tensor, WriteOp
 _STORING = 24  # What it costs to write an element to memory and fetch it again, in additions.
 _LAUNCHING = 20_000  # And to run one more kernel.
 _LARGEST = 2000  # The most that one inlined element may cost, so that kernels compile quickly.
+
+_Copy = tuple[Stage, tuple[Expr, ...]]
+"""A stored stage that computes a copy of an element, and that element's indices in terms of its axes."""
 
 
 def inline_cheap_stages(schedule: Schedule) -> None:
@@ -28,40 +31,38 @@ def inline_cheap_stages(schedule: Schedule) -> None:
             whole.update(stage.op.input_tensors)
 
     # Readers are decided first, so each stage knows at how many points, and in how many copies, it is wanted.
-    places: dict[Stage, dict[object, float]] = {}
+    copies: dict[Stage, list[_Copy]] = {}
     weight: dict[Stage, int] = {}
-    root_of: dict[object, Stage] = {}
     for stage in reversed(schedule.stages):
         if stage not in reads:
             continue
         own, size = cost(stage.op.body), _points(stage.op)
-        wanted: dict[object, float] = {}
-        for reader, read in (each for tensor in stage.destinations for each in readers[tensor]):
-            if reader is not stage and reader in places:
-                for place, points in places[reader].items():
-                    # Reads at the reader's own index share one copy, by whichever way they come.
-                    same = len(read.operands) == len(reader.op.indices) and all(
-                        a is b for a, b in zip(read.operands, reader.op.indices, strict=True)
-                    )
-                    key = place if same else (place, read.operands and tuple(map(id, read.operands)))
-                    wanted[key], root_of[key] = points, root_of[place]
-        added = {
-            root: own * sum(root_of[key] is root for key in wanted)
-            for root in {root_of[key] for key in wanted}
-        }
-        repeated = sum(wanted.values()) - size
+        wanted = _wanted([each for tensor in stage.destinations for each in readers[tensor]], copies)
+        counts = Counter(root for root, _ in wanted)
+        repeated = sum(_points(root.op) * count for root, count in counts.items()) - size
         is_view = isinstance(stage.op.body[0], Read) and own <= 4
         if (
             stage.inlining_obstacle() is None
             and whole.isdisjoint(stage.destinations)
             and (is_view or repeated * (own - 2) <= size * _STORING + _LAUNCHING)
-            and all(weight[root] + more <= _LARGEST for root, more in added.items())
+            and all(weight[root] + own * count <= _LARGEST for root, count in counts.items())
         ):
             stage.compute_inline()
-            places[stage] = wanted
-            weight.update((root, weight[root] + more) for root, more in added.items())
+            copies[stage] = wanted
+            weight.update((root, weight[root] + own * count) for root, count in counts.items())
         else:
-            places[stage], root_of[stage], weight[stage] = {stage: size}, stage, own
+            copies[stage], weight[stage] = [(stage, stage.op.indices)], own
+
+
+def _wanted(reads: list[tuple[Stage, Read]], copies: dict[Stage, list[_Copy]]) -> list[_Copy]:
+    """Reads of one element share one copy, by whichever way they come."""
+    found: dict[object, _Copy] = {}
+    for reader, read in reads:
+        for root, place in copies.get(reader, ()):
+            values = {} if root is reader else dict(zip(reader.op.indices, place, strict=True))
+            indices = tuple(substitute(index, values) for index in read.operands)
+            found[root, *map(id, indices)] = root, indices
+    return list(found.values())
 
 
 def _points(op: ComputeOp) -> float:

@@ -170,13 +170,13 @@ def _without_data(condition: Expr, *, holds: bool) -> Expr:
 def _search(spans: Mapping[Axis, tuple[Expr, Expr]], ranges: Ranges, wanted: Expr) -> dict[Axis, int] | None:
     """A point of the axes where `wanted` holds: among the corners, else among them all."""
     needed = set(wanted.variables)
-    for axis, (start, extent) in reversed(spans.items()):
+    for axis, (start, extent) in reversed(list(spans.items())):
         if axis in needed or extent.variables:
             needed |= {axis} | start.variables | extent.variables
     axes = [axis for axis in spans if axis in needed]
     lengths = [int(min(ranges.interval(spans[axis][1])[1], 2**31)) for axis in axes]
 
-    def batches() -> Iterator[Sequence[Any]]:
+    def batches() -> Iterator[Any]:
         corners = itertools.islice(itertools.product(*((0, length - 1) for length in lengths)), _CHUNK)
         yield np.array(list(corners), np.int64).T
         total = math.prod(lengths) if axes else 0

@@ -24,6 +24,8 @@ def check_arguments(schedule: Schedule, args: Sequence[Tensor | Var]) -> None:
         raise ScheduleError(f"Expected a schedule, from te.create_schedule, not {schedule!r}.")
     if not isinstance(args, tuple | list) or not all(isinstance(each, Tensor | Var) for each in args):
         raise ScheduleError(f"The arguments must be a list of tensors and te.var variables, not {args!r}.")
+    for axis in (each for each in args if isinstance(each, Axis)):
+        raise ScheduleError(f"The argument {axis.name!r} is an axis. A scalar argument is a te.var.")
     listed = set(args)
     if len(listed) != len(args):
         raise ScheduleError(f"An argument is listed twice: {list(args)}.")
@@ -57,7 +59,8 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     elements = Elements(listed | inner, Buffer("status", "int32", (ONE,)))
     sizes = (size for each in elements.buffers.values() for size in each.shape)
     known = Ranges().assuming(*(size >= 0 for size in sizes), *guards())
-    temporaries, accesses = list(inner.values()), []
+    temporaries = list(inner.values())
+    accesses: list[Access] = []
     steps: list[Step] = []
     numbers = itertools.count()
 

@@ -1,8 +1,8 @@
 """Parts one reduction into two, so that the first has a spatial axis more."""
 
 from schedules.errors import ScheduleError
-from schedules.ir.expr import TRUE, ZERO, Axis, Expr, Read, Reduce, substitute
-from schedules.ir.operations import cast, conjunction
+from schedules.ir.expr import FALSE, TRUE, ZERO, Axis, Expr, Read, Reduce, substitute
+from schedules.ir.operations import cast, conjunction, select
 from schedules.schedule.relations import offsets
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp, WriteOp, plain
@@ -18,9 +18,9 @@ def factor_reduction(stage: Stage, axis: Axis, factor_axis: int) -> tuple[Comput
         raise ScheduleError(f"rfactor takes a reduction loop of {op.name!r} ({legal}), not {axis!r}.")
     if axis.extent.reads or any(isinstance(each, Axis) for each in axis.extent.variables):
         raise ScheduleError(f"rfactor needs a fixed length, not `{axis.extent}`. Split {axis.name!r} first.")
-    if not -len(op.axis) - 1 <= factor_axis <= len(op.axis):
+    if factor_axis not in range(-len(op.axis) - 1, len(op.axis) + 1):
         raise ScheduleError(f"factor_axis must be between {-len(op.axis) - 1} and {len(op.axis)}.")
-    place = factor_axis % (len(op.axis) + 1)
+    place = int(factor_axis) % (len(op.axis) + 1)
     if any(set(reduction.axes) & (each.start + each.extent).variables for each in reduction.axes):
         raise ScheduleError(
             f"rfactor cannot part {op.name!r}: one of its ranges depends on another. Use where=."
@@ -37,7 +37,10 @@ def factor_reduction(stage: Stage, axis: Axis, factor_axis: int) -> tuple[Comput
     sources = [
         cast(substitute(x, values), a.dtype) for x, a in zip(reduction.sources, combiner.left, strict=True)
     ]
-    where = conjunction([*guards, substitute(reduction.where, values)])
+    where = substitute(reduction.where, values)
+    if where.reads:  # Both sides of an `and` are evaluated, and this one must not be in a split's overrun.
+        where = select(conjunction(guards), where, FALSE)
+    where = conjunction([*guards, where])
     remaining = tuple(each for each in fresh.values() if each is not factored)
     operands = (*sources, *combiner.identities, where)
     partial = ComputeOp(

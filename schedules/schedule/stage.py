@@ -62,9 +62,7 @@ class Stage:
         place = self._unmarked(parent, "split")
         if (factor is None) == (nparts is None):
             raise ScheduleError(f"To split {parent.name!r}, give either factor or nparts.")
-        count = as_index(nparts if factor is None else factor, "The factor of a split")
-        if _varies(count) or (isinstance(count, Const) and count.value < 1):
-            raise ScheduleError(f"{parent.name!r} cannot be split by `{count}`: use a size of at least 1.")
+        count = _split_count(parent, nparts if factor is None else factor)
         made = (
             relations.split(parent, parts=count) if factor is None else relations.split(parent, factor=count)
         )
@@ -124,9 +122,15 @@ class Stage:
         """
         if self._unmarked(x_parent, "tile") == self._unmarked(y_parent, "tile"):
             raise ScheduleError(f"tile needs two different loops. {self._loops()}")
+        before = list(self.leaf_iter_vars), list(self.relations)
+        x_factor, y_factor = _split_count(x_parent, x_factor), _split_count(y_parent, y_factor)
         x_outer, x_inner = self.split(x_parent, x_factor)
         y_outer, y_inner = self.split(y_parent, y_factor)
-        self.reorder(x_outer, y_outer, x_inner, y_inner)
+        try:
+            self.reorder(x_outer, y_outer, x_inner, y_inner)
+        except ScheduleError:
+            self.leaf_iter_vars, self.relations = before
+            raise
         return x_outer, y_outer, x_inner, y_inner
 
     def parallel(self, var: Axis) -> None:
@@ -199,6 +203,9 @@ class Stage:
 
     def _place(self, axis: Axis, directive: str) -> int:
         self._need_loops(directive)
+        if not isinstance(axis, Axis):
+            hint = " Spread several with *." if isinstance(axis, tuple | list) else ""
+            raise ScheduleError(f"{directive} takes loops, not {type(axis).__name__}.{hint} {self._loops()}")
         for place, leaf in enumerate(self.leaf_iter_vars):
             if leaf is axis:
                 return place
@@ -220,11 +227,23 @@ class Stage:
             return
         self._unmarked(axis, directive)
         if axis.kind == "reduce" and directive != "unroll":
+            if self.op.reduction is None:
+                raise ScheduleError(
+                    f"{directive} cannot take {axis.name!r}: its trips may write to one place in "
+                    f"{self.op.name!r}, so they are taken in order."
+                )
             raise ScheduleError(
                 f"{directive} cannot take {axis.name!r}, a reduction axis of {self.op.name!r}: its trips would "
                 "race. Use schedule.rfactor(tensor, axis) to make a spatial axis of it first."
             )
         self.marks[axis] = mark
+
+
+def _split_count(axis: Axis, given: Any) -> Expr:
+    count = as_index(given, "The factor of a split")
+    if _varies(count) or (isinstance(count, Const) and count.value < 1):
+        raise ScheduleError(f"{axis.name!r} cannot be split by `{count}`: use a size of at least 1.")
+    return count
 
 
 def _varies(size: Expr) -> bool:

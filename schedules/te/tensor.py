@@ -58,14 +58,14 @@ class Tensor:
 
     @property
     def size(self) -> Any:
-        return math.prod(self.shape)  # type: ignore[arg-type]
+        return math.prod(self.shape)
 
     @property
     def strides(self) -> Shape:
         """In elements."""
         if self.op.strides is not None:
             return self.op.strides
-        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(self.ndim))  # type: ignore[arg-type]
+        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(self.ndim))
 
     @property
     def layout(self) -> str:
@@ -261,7 +261,7 @@ def redeclared(op: Operation, **changes: Any) -> list[Tensor]:
 
 def plain(size: Expr) -> Size:
     """A size as shapes hold it: a Python integer, or what passes for one, where its value is known."""
-    return number(size) if is_known(size) else size  # type: ignore[no-any-return]
+    return number(size) if is_known(size) else size
 
 
 def tensors_read(expressions: Iterable[Expr]) -> list[Tensor]:
