@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Iterator
 
 from benchmarks.harness import Case
-
 from genericfunc import Target, generic_func
 
 CALLS = 200_000

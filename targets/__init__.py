@@ -10,18 +10,18 @@ from targets.errors import CompileError, DeviceError, OutOfMemoryError, Unsuppor
 if TYPE_CHECKING:
     from targets.building import Kernel, build
     from targets.cache import stats
-    from targets.machine import available, facts, synchronize
+    from targets.machine import available, diagnose, facts, synchronize
 
 __all__ = [
-    "CompileError", "Compiler", "Device", "DeviceError", "Facts", "Kernel", "OutOfMemoryError", "UnsupportedError",
-    "View", "available", "build", "facts", "find_device", "get_compiler", "get_device", "get_facts", "import_dlpack", "stats",
-    "synchronize",
+    "CompileError", "Compiler", "Device", "DeviceError", "Facts", "Kernel", "OutOfMemoryError",
+    "UnsupportedError", "View", "available", "build", "diagnose", "facts", "find_device", "get_compiler", "get_device",
+    "get_facts", "import_dlpack", "stats", "synchronize",
 ]  # fmt: skip
 
 # These load on first use, because making a target imports its back end and so this package.
 _HOMES = {
     **dict.fromkeys(("Kernel", "build"), "building"),
-    **dict.fromkeys(("available", "facts", "synchronize"), "machine"),
+    **dict.fromkeys(("available", "diagnose", "facts", "synchronize"), "machine"),
     "stats": "cache",
 }
 

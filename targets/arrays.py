@@ -68,7 +68,7 @@ def is_writable(array: Any, view: View) -> bool:
 
 
 def _own_view(array: Any) -> View | None:
-    for find in _finders(type(array), scope.choices()):
+    for find in _finders(type(array), scope.choices()):  # type: ignore[arg-type]
         if (device := find(array)) is not None:
             return device.unwrap(array)
     return None

@@ -64,7 +64,7 @@ def give(view: View, **request: Any) -> Any:
             {**request, "copy": None, "stream": None},
         )
     device_of(view)
-    is_bfloat = view.dtype == dtypes.to_numpy("bfloat16")
+    is_bfloat = dtypes.named(view.dtype) == "bfloat16"
     with view.device.ordered([view]):
         capsule = view.device.wrap(view.as_type(np.dtype(np.uint16)) if is_bfloat else view).__dlpack__(
             **request

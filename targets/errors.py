@@ -1,10 +1,14 @@
 """The errors of building and running kernels."""
 
-from genericfunc import Error
+from genericfunc import Error, UnavailableError
 
 
 class CompileError(Error, RuntimeError):
     """A target's compiler refused the source or its options."""
+
+
+class NoCompilerError(UnavailableError):
+    """This machine has no C compiler that runs."""
 
 
 class DeviceError(Error, RuntimeError):

@@ -84,8 +84,8 @@ class Executable:
         return Plan(self, values, tuple(temporaries), tuple([step for step in made if step is not None]))
 
     def repeated(self, repeat: Repeat, values: Mapping[Var, Any]) -> Iterator[Launch]:
-        now = dict(values)
-        for now[repeat.variable] in range(*evaluator([repeat.start, repeat.stop])(values)):
+        for time in range(*evaluator([repeat.start, repeat.stop])(values)):
+            now = {**values, repeat.variable: time}
             yield from filter(None, (self._launchers[kernel](now) for kernel in repeat.kernels))
 
     def _launcher(self, position: int, kernel: Kernel) -> Callable[[Mapping[Var, Any]], Launch | None]:

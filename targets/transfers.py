@@ -13,9 +13,9 @@ from schedules import schedule_injective, te
 from schedules.te.declaration import copy_of
 from schedules.te.tensor import redeclared
 from targets import memory
-from targets.cpu.device import HOST
 from targets.device import Device, View, contiguous_strides
 from targets.executable import Executable
+from targets.host import HOST
 
 
 def host_view(array: npt.NDArray[Any]) -> View:

@@ -8,7 +8,6 @@ and is 64 bits wide when it stands alone. A vector type is spelled ``float32x8``
 import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from genericfunc.errors import close_names
@@ -26,7 +25,7 @@ STORED = (
 )
 
 _STRONG = {INDEX: "int64", REAL: "float64"}
-_NUMPY = {name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in STORED}
+_NUMPY = {name: np.dtype(name) for name in STORED if name != "bfloat16"}
 _NAMES = {dtype: name for name, dtype in _NUMPY.items()}
 
 
@@ -38,7 +37,7 @@ class DType(str):
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, type | np.dtype):
-            return bool(_NUMPY[self] == other)
+            return bool(to_numpy(self) == other)
         return str.__eq__(self, other)
 
     def __ne__(self, other: object) -> bool:
@@ -47,7 +46,7 @@ class DType(str):
 
 def named(dtype: Any) -> str:
     """The name of anything that NumPy takes as a dtype. Refuses those that no tensor can hold."""
-    if isinstance(dtype, str) and dtype in _NUMPY:
+    if isinstance(dtype, str) and dtype in STORED:
         return str(dtype)
     try:
         found = None if dtype is None else np.dtype(dtype)
@@ -56,10 +55,16 @@ def named(dtype: Any) -> str:
     if found is not None and (name := _NAMES.get(found if found.isnative else found.newbyteorder())):
         return name
     spelled = str(dtype if found is None else found)
+    if spelled == "bfloat16":
+        return spelled
     raise ExpressionTypeError(f"The dtype {spelled} is not supported. {close_names(spelled, STORED)}")
 
 
 def to_numpy(dtype: str) -> np.dtype[Any]:
+    if dtype == "bfloat16":
+        import ml_dtypes  # It takes longer to import than all the rest.
+
+        return np.dtype(ml_dtypes.bfloat16)
     return _NUMPY[strong(dtype)]
 
 

@@ -10,14 +10,15 @@ from schedules.ir.operations import call
 
 # Shortcuts past the constant folder, for what every new signature needs.
 _ON_INDICES: dict[str, Callable[..., Any]] = {
-
-        "add": operator.add,
-        "subtract": operator.sub,
-        "multiply": operator.mul,
-        "minimum": min,
-        "maximum": max
-    ,
-    "less": operator.lt, "less_equal": operator.le, "equal": operator.eq, "not_equal": operator.ne,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "minimum": min,
+    "maximum": max,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
     "floor_divide": lambda a, b: a // b if b else 0,
 }
 

@@ -71,7 +71,9 @@ OPERATIONS: dict[str, Operation] = {
         name: Operation("floating", getattr(np, name))
         for name in ("floor", "ceil", "trunc", "rint", "copysign")
     },
-    **{name: Operation("floating", getattr(np, name), 40) for name in ("atan2", "hypot", "nextafter")},
+    **{name: Operation("floating", getattr(np, name), 40) for name in ("atan2", "hypot")},
+    # From one float16 zero toward the other, NumPy 2.4 keeps the first (numpy/numpy#31472).
+    "nextafter": Operation("floating", lambda a, b: np.where(a == b, b, np.nextafter(a, b)), 40),
     **{name: Operation("floating", getattr(np, name), 20) for name in _TRANSCENDENTAL.split()},
 }
 """Beside these, a `Call` may be ``select``, ``cast``, ``reinterpret``, or an operation that lowering adds."""

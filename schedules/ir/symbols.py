@@ -99,7 +99,7 @@ def _is_total(op: str, a: Any, b: Any) -> bool:
     return op not in ("divide", "floor_divide", "remainder") or bool(b != 0)
 
 
-def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
+def _pinning(function: Any) -> Callable[..., Any]:
     return lambda self, *others: function(_pinned(self), *others)
 
 
@@ -123,7 +123,7 @@ class Symbol:
         return getattr(self._now if name in ("dtype", "ndim", "shape") else _pinned(self), name)
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(operator.ne(self, 0))
 
     def __neg__(self) -> Any:
         return Symbol(-self._expr, -self._now)
@@ -135,7 +135,7 @@ class Symbol:
         return Symbol(abs(self._expr), abs(self._now))
 
     def __divmod__(self, other: Any) -> Any:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self
@@ -148,8 +148,13 @@ class Symbol:
 
 
 _ARITHMETIC = {
-    "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "pow",
-    "floordiv": "floor_divide", "mod": "remainder",
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "pow": "pow",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
     **dict.fromkeys(("and", "or", "xor", "lshift", "rshift"), ""),
 }
 for _name, _op in _ARITHMETIC.items():

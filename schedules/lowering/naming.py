@@ -69,4 +69,4 @@ def _is_cheap(value: Expr) -> bool:
 
 
 def _label(node: Expr) -> str:
-    return f"{node.buffer.name}.value" if isinstance(node, Load) else "n" if node.dtype == INDEX else "t"
+    return f"{node.buffer.name}.value" if isinstance(node, Load) else "at" if node.dtype == INDEX else "t"

@@ -5,6 +5,7 @@ that hold over most of the loops are tested once for a whole tile, or solved for
 copy of the body that runs there has none of them. The edges keep the general body.
 """
 
+import functools
 from collections.abc import Iterator, Mapping
 
 import attrs
@@ -49,25 +50,27 @@ def partition(kernel: Kernel) -> Kernel:
     return attrs.evolve(kernel, body=_partition(kernel.body, {}))
 
 
-def _partition(block: Block, samples: Samples) -> Block:
+def _partition(block: Block, samples: Samples, lane: Var | None = None) -> Block:
+    """`lane` is that of the vector around, on which no loop's range may come to depend."""
     result: list[Statement] = []
     for statement in block:
         if isinstance(statement, For) and statement.kind != "lanes":
-            result += _part_loop(statement, _sampled(statement, samples))
+            result += _part_loop(statement, _sampled(statement, samples), lane)
         else:
-            result.append(with_blocks(statement, lambda inner: _partition(inner, samples)))
+            own = statement.variable if isinstance(statement, For) else lane
+            result.append(with_blocks(statement, functools.partial(_partition, samples=samples, lane=own)))
     return tuple(result)
 
 
-def _part_loop(loop: For, samples: Samples) -> Block:
+def _part_loop(loop: For, samples: Samples, lane: Var | None) -> Block:
     found = list(_wishes(loop.body, (), samples, _is_innermost(loop)))
-    wishes = [wish for wish in found if wish is not None]
+    wishes = [wish for wish in found if wish is not None and lane not in wish.slack.variables]
     waits = None in found and _leads_to_one_loop(loop.body)  # An inner loop will settle all at once.
     if waits or loop.kind.startswith("thread") or not any(loop.variable in w.slack.variables for w in wishes):
-        return (attrs.evolve(loop, body=_partition(loop.body, samples)),)
+        return (attrs.evolve(loop, body=_partition(loop.body, samples, lane)),)
     if loop.kind == "unrolled" and not any(wish.is_tiled for wish in wishes):
         return (loop,)
-    interior = _partition(_granted(loop.body, wishes), samples)
+    interior = _partition(_granted(loop.body, wishes), samples, lane)
     needs = _strongest(wishes)
     lines = [need.linear_in(loop.variable) for need in needs]
     if loop.kind not in ("serial", "vectorized") or any(

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from genericfunc import Target, UnavailableError, register
 from targets.backend import Compiler, Facts, get_compiler, get_device, get_facts
 from targets.cpu import hardware
-from targets.cpu.device import HOST
 from targets.cpu.toolchain import CCompiler
 from targets.device import Device
+from targets.host import HOST
 
 if TYPE_CHECKING:
     from schedules.te import Schedule, Tensor

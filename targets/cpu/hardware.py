@@ -12,6 +12,7 @@ from genericfunc import Target, UnavailableError
 from targets import settings
 from targets.backend import Facts
 from targets.cpu import toolchain
+from targets.errors import NoCompilerError
 
 # Each feature's macro, and its name in /proc/cpuinfo.
 _FEATURES = {
@@ -107,7 +108,7 @@ def _control_groups(process: Path) -> Iterator[Path]:
 def _features(target: Target) -> frozenset[str]:
     try:
         macros = toolchain.CCompiler(target).macros
-    except toolchain.NoCompilerError:
+    except NoCompilerError:
         return _features_without_compiler(target)
     return frozenset(name for name, (macro, _) in _FEATURES.items() if macro in macros)
 
@@ -134,7 +135,7 @@ def _missing_instructions(target: Target) -> set[str]:
         return set()
     try:
         extra = toolchain.CCompiler(target).macros.keys() - toolchain.native_macros().keys()
-    except toolchain.NoCompilerError:
+    except NoCompilerError:
         return set(_features_without_compiler(target) - _system_features())
     return {(match[1] or match[2]).lower() for match in map(_INSTRUCTIONS.fullmatch, extra) if match}
 

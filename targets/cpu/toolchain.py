@@ -16,10 +16,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from genericfunc import Target, UnavailableError
+from genericfunc import Target
 from targets import settings
 from targets.backend import Compiler, ask, get_facts
-from targets.errors import CompileError
+from targets.errors import CompileError, NoCompilerError
 
 if TYPE_CHECKING:
     from schedules.lowering.loops import Program
@@ -54,10 +54,6 @@ _X86_CPUS = {
 }
 _X86_FEATURES = {"sse4_1": "sse4.1", "sse4_2": "sse4.2"}
 _ARM_FEATURES = {"neon": "simd", "fullfp16": "fp16"}
-
-
-class NoCompilerError(UnavailableError):
-    """This machine has no C compiler that runs."""
 
 
 class CCompiler(Compiler):

@@ -81,8 +81,9 @@ class _Lanes:
                     self._branch(statement, values)
                 case _:
                     inner = descend(statement, ranges, lambda body, known: self.block(body, known, mask))
-                    is_parallel = isinstance(inner, For) and inner.kind == "parallel"
-                    result.append(attrs.evolve(inner, kind="serial") if is_parallel else inner)  # type: ignore[call-arg]
+                    if isinstance(inner, For) and inner.kind == "parallel":
+                        inner = attrs.evolve(inner, kind="serial")
+                    result.append(inner)
         return tuple(result)
 
     def _branch(self, branch: If, values: _Values) -> None:

@@ -40,6 +40,11 @@ class Names:
             self._given[named] = self.fresh(named.name)  # type: ignore[attr-defined]
         return self._given[named]
 
+    def declare(self, named: object) -> str:
+        """A new identifier, since two copies of one statement may have come to share a block."""
+        self._given.pop(named, None)
+        return self(named)
+
     def fresh(self, wanted: str) -> str:
         letters = unicodedata.normalize("NFKD", wanted.replace("ß", "ss")).encode("ascii", "ignore").decode()
         stem = "_".join(re.findall("[A-Za-z0-9]+", letters))[-48:].strip("_") or "value"

@@ -24,7 +24,10 @@ _SYMBOLS = {
         for name, each in OPERATIONS.items()
         if each.symbol not in ("", "//", "%", "<<", ">>")
     },
-    "quotient": "/", "modulo": "%", "shl": "<<", "shr": ">>",
+    "quotient": "/",
+    "modulo": "%",
+    "shl": "<<",
+    "shr": ">>",
 }
 # Lower binds more loosely. Operators that readers mix up share a level, and so get parentheses.
 _CHOICE, _BITWISE, _COMPARISON, _SUM, _PRODUCT, _PREFIX, _ATOM = range(7)
@@ -109,10 +112,10 @@ class Printer:
             case Store(buffer, index, value):
                 return [f"{self._element(buffer, index)} = {self.text(value)};"]
             case Let(variable, value):
-                return [f"{self.type(variable.dtype)} {self.names(variable)} = {self.text(value)};"]
+                return [f"{self.type(variable.dtype)} {self.names.declare(variable)} = {self.text(value)};"]
             case Allocate(buffer):
                 length = "" if _is_variable(buffer) else f"[{max(math.prod(map(int, buffer.shape)), 1)}]"
-                return [f"{self.type(stored_type(buffer.dtype))} {self.names(buffer)}{length};"]
+                return [f"{self.type(stored_type(buffer.dtype))} {self.names.declare(buffer)}{length};"]
             case If(condition, then, otherwise):
                 lines = braced(f"if ({self.text(condition)})", self.block(then))
                 return [*lines[:-1], *braced("} else", self.block(otherwise))] if otherwise else lines
@@ -203,7 +206,7 @@ class Printer:
         else:
             a, b = _without_splat(operands)
             repeats = level >= _SUM or (isinstance(a, Call) and a.op == node.op and level == _BITWISE)
-            least = _PRODUCT if symbol in ("<<", ">>") else level + 1
+            least = _PRODUCT if level == _BITWISE and symbol not in ("&&", "||") else level + 1
             parts = [self.text(a, level if repeats else least), self.text(b, least)]
         text = f"{symbol}{parts[0]}" if len(parts) == 1 else f" {symbol} ".join(parts)
         return self._cast(dtype, f"({text})") if is_narrow else (text, level)

@@ -35,9 +35,8 @@ class Interpreter(Compiler):
             for out, result in zip(outs, results, strict=True):
                 np.copyto(out, result)
 
-        step = Extern(
-            name, run, *(tuple(buffers[each] for each in side) for side in (inputs, outputs)), scalars
-        )  # type: ignore[call-arg]
+        read, written = (tuple(buffers[each] for each in side) for side in (inputs, outputs))
+        step = Extern(name, run, read, written, scalars)
         parameters = tuple(buffers[each] if isinstance(each, Tensor) else each for each in args)
         return Program(name, parameters, (), (step,), Buffer("status", "int32", (ONE,)))
 

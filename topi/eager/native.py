@@ -9,10 +9,9 @@ import numpy as np
 
 from genericfunc import hitpath
 from targets import memory, transfers
-from targets.cpu import threads
-from targets.cpu.device import HOST
 from targets.device import View
 from targets.executable import Launch
+from targets.host import HOST
 from topi.eager.ready import Ready
 
 try:
@@ -43,7 +42,7 @@ def launch_for(ready: Ready, outs: Sequence[View]) -> Any:
     fits = all(
         transfers.has_strides(out, each.strides) for out, each in zip(outs, work.outputs, strict=False)
     )
-    if len(launches) < len(plan.steps) or not fits:
+    if not launches or len(launches) < len(plan.steps) or not fits:
         return None
     kernels = plan.executable.kernels_on(HOST)
     offsets = [0]
@@ -63,7 +62,7 @@ def launch_for(ready: Ready, outs: Sequence[View]) -> Any:
         scratch=tuple(offsets) if plan.temporaries or plan.executable.program.faults else (),
         make_scratch=pooled((offsets[-1],), _BYTE, None),
         steps=tuple((kernels[each.kernel].address, *_arguments(each)) for each in launches),
-        parallel_for=threads.parallel_for_address(),
+        parallel_for=kernels[0].parallel_for,
         keeps_gil=plan.cycles() < _BRIEF_CYCLES,
         in_place=sum(1 << place for place in work.compiled.in_place if place < 63),
         report=plan.report,

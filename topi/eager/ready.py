@@ -14,10 +14,9 @@ from schedules.lowering.loops import Extern
 from schedules.te.tensor import layout_of
 from targets import memory, transfers
 from targets.arrays import common_device, device_for
-from targets.cpu.device import HOST
-from targets.cpu.toolchain import NoCompilerError
 from targets.device import Device, View
-from targets.errors import UnsupportedError
+from targets.errors import NoCompilerError, UnsupportedError
+from targets.host import HOST
 from topi.eager.compiling import Request, Spec, Specialised, input_names
 from topi.eager.records import Copy, OperatorExplanation
 from topi.errors import ShapeError
@@ -47,10 +46,8 @@ class Ready:
     def run(self, views: Sequence[View], outs: Sequence[View]) -> Sequence[View]:
         device, work = self.device, self.work
         if work.plan is None:
-            return [
-                _window(views[source], *rest)
-                for source, *rest in zip(work.compiled.sources, work.outputs, work.offsets, strict=True)
-            ]
+            windows = zip(work.compiled.sources, work.outputs, work.offsets, strict=True)
+            return [_window(views[source], spec, offset) for source, spec, offset in windows]
         assert device is not None
         is_home = device is self.home
         with device.ordered([*views, *outs] if is_home else []):
@@ -116,7 +113,7 @@ class Ready:
             schedule=self.work.compiled.schedule,
             copies=tuple(copies),
             fallback=self.fallback,
-            loops=executable and executable.program,
+            loops=executable.program if executable else None,
             source=executable.source if executable else "",
             cached=executable is None or executable.is_cached(),
         )

@@ -51,7 +51,8 @@ class OperatorExplanation(Explanation):
             for each in self.schedule
         )
         kernels = len(self.loops.kernels) if self.loops else 0
-        code = f"{kernels} generated, in {self.source.count(chr(10))} lines; {'cached' if self.cached else 'not compiled yet'}"
+        state = "cached" if self.cached else "not compiled yet"
+        code = f"{kernels} generated, in {len(self.source.splitlines())} lines; {state}"
         rows = {
             "key": str(self.dispatch_key),
             "fallback": self.fallback,

@@ -11,8 +11,8 @@ import numpy as np
 from genericfunc import ArgumentError, InvalidValueError, Target, scope
 from genericfunc.tracing import is_tracing, record
 from targets.arrays import device_for, hand_back, is_writable, like, view_of
-from targets.cpu.device import HOST
 from targets.device import Device, View
+from targets.host import HOST
 from topi.eager import native
 from topi.eager.falling_back import apply_policy
 from topi.eager.ready import Ready, prepare

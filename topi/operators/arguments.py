@@ -43,7 +43,7 @@ class Arguments:
         values = [_rebuilt(value, form, supply) for value, (_, form) in zip(given, self.form, strict=True)]
         return values[: len(self.args)], dict(zip(self.kwargs, values[len(self.args) :], strict=True))
 
-    def _form(self, value: Any, place: int | str) -> Hashable:
+    def _form(self, value: Any, place: int | str) -> tuple[Any, ...]:
         kind = type(value)
         if kind in _PLAIN:
             return kind, value

@@ -10,6 +10,7 @@ from typing import Any, overload
 
 from genericfunc import ArgumentError, GenericFunc, Target, registry, resolution, scope
 from genericfunc.function import Keys, When
+from genericfunc.keys import checked_keys
 from genericfunc.registry import Registration
 from genericfunc.tracing import Call, record
 from schedules import schedule_auto
@@ -39,7 +40,7 @@ class Operator(GenericFunc[..., Any]):
         super().__init__(definition, name)
         self._schedules = registry.Overrides(f"The schedule of {self.name}")
 
-    def register(  # type: ignore[override]
+    def register(
         self,
         key_or_keys: Keys,
         func: Function | None = None,
@@ -114,7 +115,7 @@ class Operator(GenericFunc[..., Any]):
 
     def unregister(self, key: Keys, name: str | None = None) -> None:
         """Removes the implementation or the schedule of this name under `key` or, with no name, all of them."""
-        for each in registry.checked_keys(key):
+        for each in checked_keys(key):
             tables = [
                 table
                 for table in (self._overrides, self._schedules)

@@ -16,7 +16,8 @@ from schedules.ir.operations import OPERATIONS, constant
 from schedules.ir.promotion import apply, convert
 from targets.reference.evaluator import evaluate
 
-OWN = {"trunc_divide": np.floor_divide, "pow": np.power, "erf": np.exp}  # Each has the types of this ufunc.
+# Each has the types of this ufunc.
+OWN = {"trunc_divide": np.floor_divide, "pow": np.power, "erf": np.exp, "nextafter": np.nextafter}
 UFUNCS = {op: OWN.get(op, operation.meaning) for op, operation in OPERATIONS.items()}
 BINARY = [op for op, ufunc in UFUNCS.items() if ufunc.nin == 2]
 COMPARISONS = [op for op in BINARY if OPERATIONS[op].rule == "comparison"]

@@ -6,16 +6,17 @@ import functools
 import mmap
 import struct
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 
 from genericfunc import Target
-from targets.cpu import threads
-from targets.cpu.library import Library
-from targets.device import Device, View
+from targets.device import Device, View, contiguous_strides
 from targets.errors import DeviceError, OutOfMemoryError
+
+if TYPE_CHECKING:
+    from targets.cpu.library import Library
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
@@ -34,9 +35,10 @@ def address_of(array: npt.NDArray[Any]) -> int:
 class HostKernel:
     """``void NAME(const argument *arguments, gf_parallel_for_pointer parallel_for)``, loaded."""
 
-    __slots__ = ("address", "call", "library")
+    __slots__ = ("address", "call", "library", "parallel_for")
 
-    def __init__(self, library: Library, name: str) -> None:
+    def __init__(self, library: "Library", name: str, parallel_for: int) -> None:
+        self.parallel_for = parallel_for
         self.library = library
         self.address = library.address(name)
         """Good only while this object lives."""
@@ -73,7 +75,7 @@ class HostDevice(Device):
 
     @functools.cached_property
     def target(self) -> Target:  # type: ignore[override]
-        # Not at import: making this target loads the back end, which imports this module.
+        # Not at import: making this target loads the back end.
         return Target("cpu")
 
     def allocate(self, nbytes: int) -> npt.NDArray[np.uint8]:
@@ -95,8 +97,12 @@ class HostDevice(Device):
         data[...] = self.wrap(source).reshape(data.shape)
 
     def load(self, binary: bytes, names: Sequence[str]) -> Sequence[HostKernel]:
+        # Not at import: these belong to the CPU's back end, and every target has arrays on the host.
+        from targets.cpu.library import Library
+        from targets.cpu.threads import parallel_for_address
+
         library = Library(binary)
-        return [HostKernel(library, name) for name in names]
+        return [HostKernel(library, name, parallel_for_address()) for name in names]
 
     def launch(
         self,
@@ -115,18 +121,13 @@ class HostDevice(Device):
             else:
                 codes += "d" if isinstance(argument, np.floating) else "q"
                 values.append(argument)
-        kernel.call(struct.pack(codes, *values), threads.parallel_for_address())
+        kernel.call(struct.pack(codes, *values), kernel.parallel_for)
 
     def wrap(self, view: View) -> npt.NDArray[Any]:
-        whole = view.owner
-        if type(whole) is np.ndarray and whole is view.buffer and not (view.offset or view.readonly):
-            if (
-                whole.shape == view.shape
-                and whole.flags.c_contiguous
-                and view.is_contiguous
-                and whole.dtype == view.dtype
-            ):
-                return whole
+        whole: Any = view.owner
+        is_plain = type(whole) is np.ndarray and whole is view.buffer and not (view.offset or view.readonly)
+        if is_plain and _lies_like(whole, view):
+            return whole  # type: ignore[no-any-return]
         array = np.asarray(_Window(view))
         # The array interface has no name for bfloat16, which arrives as two plain bytes.
         return array if array.dtype is view.dtype else array.view(view.dtype)
@@ -148,6 +149,11 @@ class HostDevice(Device):
 
     def locate(self, view: View) -> tuple[Hashable, int]:
         return "host", 0 if view.buffer is None else address_of(view.buffer)
+
+
+def _lies_like(array: npt.NDArray[Any], view: View) -> bool:
+    is_alike = array.shape == view.shape and array.dtype == view.dtype
+    return is_alike and array.flags.c_contiguous and view.strides == contiguous_strides(view.shape)
 
 
 def _huge_pages(nbytes: int) -> npt.NDArray[np.uint8]:

@@ -1,0 +1,47 @@
+# Every target makes the environment that it needs, in .venv.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# CuPy and NVRTC must match the driver. With no driver they still compile, so the tests take them on any Linux.
+DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+CUDA := $(if $(filter Linux,$(shell uname)),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
+SOURCES := pyproject.toml setup.py $(wildcard genericfunc/*.c targets/cpu/*.c topi/eager/*.c)
+
+.PHONY: demo test lint bench gpu clean
+
+demo: $(VENV)/.demo $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
+	$(BIN)/python examples/photo_edges.py
+
+test: $(VENV)/.test $(VENV)/.demo $(VENV)/.opencl $(CUDA:%=$(VENV)/.%)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(VENV)/.lint $(VENV)/.opencl
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# OpenBLAS is left to detect the CPU itself, so that NumPy is at its best.
+bench: $(VENV)/.peers $(if $(DRIVER),$(VENV)/.$(CUDA))
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ARGS)
+
+gpu: $(VENV)/.test $(VENV)/.peers $(VENV)/.opencl $(VENV)/.$(CUDA)
+	PYTHON=$(BIN)/python tools/on_a_gpu.sh
+
+clean:
+	rm -rf $(VENV) build out
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install -q --disable-pip-version-check -e .
+	@touch $@
+
+# An extra's own packages, without building this project once more for each.
+$(VENV)/.%: $(VENV)/installed
+	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@.txt
+	$(BIN)/python -m pip install -q --disable-pip-version-check -r $@.txt
+	@mv $@.txt $@

@@ -1,0 +1,23 @@
+"""``python -m benchmarks [SUITE[:WORD] ...]`` prints our time, each peer's, and how many times ours that is."""
+
+import importlib
+import sys
+
+import targets
+from benchmarks.harness import report
+
+SUITES = ("dispatch", "start", "injective", "gpu")
+
+
+def main() -> None:
+    facts = targets.facts("cpu")
+    print(f"{facts.model}, {facts.cores} cores, {8 * facts.vector_bytes}-bit vectors")
+    for wanted in sys.argv[1:] or SUITES:
+        suite, _, word = wanted.partition(":")
+        if suite not in SUITES:
+            raise SystemExit(f"There is no suite {suite!r}. The suites are {', '.join(SUITES)}.")
+        print(f"\n{suite}")
+        report(case for case in importlib.import_module(f"benchmarks.{suite}").cases() if word in case.name)
+
+
+main()

@@ -1,0 +1,67 @@
+"""Operators on a CUDA card, beside a copy on the card, CuPy and torch.compile."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+
+import targets
+from benchmarks import injective
+from benchmarks.harness import Case, Figure
+from targets.machine import why_unavailable
+
+CALLS = 20
+
+
+def queued(function: Callable[[], object]) -> Callable[[], None]:
+    """Many launches and one wait, so that the card and not the launching is timed."""
+
+    def run():
+        for _ in range(CALLS):
+            function()
+        targets.synchronize("cuda")
+
+    return run
+
+
+def case(name, operator, formula, *arrays, copies=True):
+    """The copy moves as many bytes as the operator must, so its ratio is the share of the bandwidth reached."""
+    import cupy
+
+    peers = {"CuPy": lambda: formula(cupy, *arrays)}
+    if copies:
+        source = cupy.zeros((sum(each.nbytes for each in arrays) + operator(*arrays).nbytes) // 2, "uint8")
+        peers["copy"] = source.copy
+    if importlib.util.find_spec("torch") and (torch := importlib.import_module("torch")).cuda.is_available():
+        torch.compiler.reset()
+        compiled, tensors = (
+            torch.compile(formula, dynamic=False),
+            [torch.from_dlpack(each) for each in arrays],
+        )
+        peers["torch.compile"] = lambda: compiled(torch, *tensors)
+    return Case(
+        name, queued(lambda: operator(*arrays)), {label: queued(each) for label, each in peers.items()}, CALLS
+    )
+
+
+def clamped_heat(xp, u):
+    rows = xp.concatenate([u[:1], u, u[-1:]])
+    return injective.heat_of_padded(u, xp.concatenate([rows[:, :1], rows, rows[:, -1:]], 1))
+
+
+def cases() -> Iterator[Case | Figure]:
+    if (problem := why_unavailable("cuda")) is not None:
+        yield Figure("not run", str(problem))
+        return
+    import cupy
+
+    yield Figure("card", targets.facts("cuda").model)
+    x, r = (cupy.random.standard_normal((8192, 8192), "float32") for _ in range(2))
+    yield case(
+        "gelu(x + b) + r, 8192 x 8192",
+        injective.bias_gelu_residual,
+        lambda xp, x, b, r: injective.gelu(xp, x + b) + r,
+        x,
+        x[0].copy(),
+        r,
+    )
+    yield case("heat step, 8192 x 8192", injective.heat, clamped_heat, x)
+    yield case("swiglu, 8192 x 8192", injective.swiglu, lambda xp, a, b: a / (1 + xp.exp(-a)) * b, x, r)

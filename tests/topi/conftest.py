@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+
+import targets
+import topi
+from schedules import te
+
+
+@pytest.fixture
+def double():
+    """A fresh operator, with no history and no overrides."""
+
+    @topi.operator
+    def double(x, *, by=2):
+        return te.compute(x.shape, lambda *at: x[at] * by)
+
+    return double
+
+
+@pytest.fixture
+def x():
+    return np.arange(12, dtype=np.float32).reshape(3, 4)
+
+
+@pytest.fixture
+def builds():
+    """Gives how many programs have been compiled, or fetched from the kernel cache, since the test began."""
+
+    def total():
+        return targets.stats().compiles + targets.stats().cache_hits
+
+    start = total()
+    return lambda: total() - start
