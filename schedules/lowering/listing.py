@@ -9,6 +9,7 @@ from schedules.lowering.loops import (
     Allocate,
     Block,
     Buffer,
+    Evaluate,
     Extern,
     For,
     If,
@@ -46,6 +47,8 @@ def listing(program: Program) -> str:
                 case Store(buffer, index, value, mask):
                     condition = "" if mask is TRUE else f" if {text(mask)}"
                     yield f"{name_of(buffer)}[{text(index)}{condition}] = {text(value)}"
+                case Evaluate(value):
+                    yield text(value)
                 case Let(variable, value):
                     yield f"{name_of(variable)} = {text(value)}"
                 case Allocate(buffer):

@@ -94,6 +94,14 @@ class Store:
 
 
 @attrs.frozen(eq=False)
+class Evaluate:
+    """A call that is made for its effect."""
+
+    value: Expr
+    writes: Buffer | None = None
+
+
+@attrs.frozen(eq=False)
 class Let:
     """Names a value for the statements that follow in the same block."""
 
@@ -131,11 +139,12 @@ class For:
         return "Idx." in self.kind
 
 
-Statement: TypeAlias = Store | Let | Allocate | If | For
+Statement: TypeAlias = Store | Evaluate | Let | Allocate | If | For
 Block: TypeAlias = tuple[Statement, ...]
 
 _EXPRESSIONS: dict[type, tuple[str, ...]] = {
     Store: ("index", "value", "mask"),
+    Evaluate: ("value",),
     Let: ("value",),
     If: ("condition",),
     For: ("start", "stop", "work"),
@@ -166,7 +175,7 @@ class Kernel:
 
     @property
     def written(self) -> set[Buffer]:
-        return {each.buffer for each in statements(self.body) if isinstance(each, Store)}
+        return written_by(self.body)
 
 
 @attrs.frozen(eq=False)
@@ -240,6 +249,15 @@ def statements(block: Block) -> Iterator[Statement]:
         yield statement
         for inner in own_blocks(statement):
             yield from statements(inner)
+
+
+def written_by(block: Block) -> set[Buffer]:
+    found = (
+        s.buffer if isinstance(s, Store) else s.writes
+        for s in statements(block)
+        if isinstance(s, Store | Evaluate)
+    )
+    return {buffer for buffer in found if buffer is not None}
 
 
 def expressions(block: Block) -> list[Expr]:

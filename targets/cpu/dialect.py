@@ -5,11 +5,12 @@ from pathlib import Path
 
 from schedules import ScheduleError
 from schedules.ir import dtypes
-from schedules.ir.expr import ZERO, Var
-from schedules.lowering.loops import Buffer, For, Kernel, Program, free_names, statements
+from schedules.ir.expr import ZERO, Call, Var
+from schedules.lowering.loops import Buffer, Evaluate, For, Kernel, Program, free_names, statements
 from schedules.lowering.naming import name_values
 from targets.backend import Facts
 from targets.cpu.registers import declare_vectors
+from targets.cpu.streaming import stream_large_outputs
 from targets.cpu.vectors import vectorise
 from targets.printer.legal import legalise
 from targets.printer.source import SCALAR_SNIPPETS, Dialect, Printer, braced, signature, translation_unit
@@ -40,7 +41,8 @@ def generate(program: Program, facts: Facts, max_threads: int) -> str:
             raise ScheduleError(
                 f"{kernel.label!r} binds {', '.join(kernel.threads)}, which a CPU lacks. Use parallel instead."
             )
-        ready = name_values(declare_vectors(vectorise(legalise(kernel), dialect.snippets)))
+        vectors = declare_vectors(vectorise(legalise(kernel), dialect.snippets))
+        ready = name_values(stream_large_outputs(vectors, facts, dialect.snippets))
         functions += _KernelPrinter(dialect, ready, max_threads).functions()
     return translation_unit(dialect, [_PRELUDE], functions)
 
@@ -53,6 +55,9 @@ class _KernelPrinter(Printer):
         self._kernel, self._max_threads, self._written = kernel, max_threads, kernel.written
         self._functions: list[list[str]] = []
         self._is_in_task = False
+        calls = (each.value for each in statements(kernel.body) if isinstance(each, Evaluate))
+        streams = any(isinstance(each, Call) and each.op == "stream" for each in calls)
+        self._fence = ['__asm__ volatile("sfence" ::: "memory");'] if streams else []
 
     def functions(self) -> list[str]:
         name, parameters = self._kernel.name, self._kernel.parameters
@@ -64,7 +69,9 @@ class _KernelPrinter(Printer):
             head = signature(f"static inline void {name}_loops", map(self._declared, parameters))
             self._functions.append(braced(head, self.block(self._kernel.body)))
             body = [f"{name}_loops({', '.join(_unpacked(parameters))});"]
-        entry = braced(f"void {name}(const argument *arguments, parallel_for_t *parallel_for)", body)
+        entry = braced(
+            f"void {name}(const argument *arguments, parallel_for_t *parallel_for)", body + self._fence
+        )
         return ["\n".join(lines) for lines in (*self._functions, entry)]
 
     def loop(self, loop: For) -> list[str]:
@@ -81,7 +88,7 @@ class _KernelPrinter(Printer):
         self._is_in_task = False
         handed = f"{name}({', '.join([*_unpacked(captured), 'begin', 'end'])});"
         head = f"static void {name}_task(const void *closure, int64_t begin, int64_t end)"
-        self._functions.append(braced(head, ["const argument *arguments = closure;", handed]))
+        self._functions.append(braced(head, ["const argument *arguments = closure;", handed, *self._fence]))
 
         closure = "arguments"
         if tuple(map(id, captured)) != tuple(map(id, self._kernel.parameters[: len(captured)])):

@@ -11,7 +11,19 @@ from schedules.ir import dtypes
 from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import TRUE, ZERO, Call, Const, Expr, Var
 from schedules.ir.operations import OPERATIONS
-from schedules.lowering.loops import Address, Allocate, Block, Buffer, For, If, Let, Load, Statement, Store
+from schedules.lowering.loops import (
+    Address,
+    Allocate,
+    Block,
+    Buffer,
+    Evaluate,
+    For,
+    If,
+    Let,
+    Load,
+    Statement,
+    Store,
+)
 from targets.printer.legal import stored_type
 from targets.printer.names import Names
 from targets.snippets import Snippets
@@ -111,6 +123,8 @@ class Printer:
                 return [f"{self._call('store' if mask is TRUE else 'store_masked', value.dtype, operands)};"]
             case Store(buffer, index, value):
                 return [f"{self._element(buffer, index)} = {self.text(value)};"]
+            case Evaluate(value):
+                return [f"{self.text(value)};"]
             case Let(variable, value):
                 return [f"{self.type(variable.dtype)} {self.names.declare(variable)} = {self.text(value)};"]
             case Allocate(buffer):

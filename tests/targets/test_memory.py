@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+import targets
+from genericfunc import Target
+from schedules import schedule_injective, te
 from targets import Device, OutOfMemoryError, memory, transfers
 from targets.host import HOST
 
@@ -109,3 +112,17 @@ def test_overlap_goes_by_address(first, second, overlap, same):
     array = np.zeros((4, 4))
     views = transfers.host_view(first(array)), transfers.host_view(second(array))
     assert (memory.overlap(*views), memory.same_elements(*views)) == (overlap, same)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_an_output_that_is_written_past_the_caches_is_whole_at_any_alignment(shift):
+    n = te.var("n")
+    x = te.placeholder((n,), name="x")
+    y = te.compute((n,), lambda i: x[i] + 1, "y")
+    with Target("cpu"):
+        kernel = targets.build(schedule_injective(y), [x, y])
+    assert ("stream_" in kernel.source) == ("avx" in targets.facts("cpu").features)
+    count = targets.facts("cpu").cache_bytes[-1] // 16 + 7
+    room = HOST.wrap(memory.empty(HOST, (count + shift,), np.dtype("f")))
+    kernel(data := np.arange(count, dtype="f") % 1000, room[shift:])
+    assert np.array_equal(room[shift:], data + 1)

@@ -72,3 +72,10 @@ $INLINE $T load_reversed_$t(const $S *p) {
   $T v = load_$t(p - ($N - 1));
   return permute_$t(v, v, ($N - 1) - iota_$u());
 }
+
+//: stream anyxN +avx
+// Past the caches, where the address allows it. Other threads see it only after a fence.
+$INLINE void stream_$t($S *p, $T v, int is_large) {
+  if (is_large && (uintptr_t)p % sizeof v == 0) __asm__("vmovntps %1, %0" : "=m"(*($T *)p) : "v"(v));
+  else store_$t(p, v);
+}

@@ -160,6 +160,7 @@ def test_importing_loads_no_device_library_and_starts_no_compiler(python):
         import subprocess, sys
         subprocess.Popen = None
         import topi, targets, genericfunc.plugins
-        print([name for name in ("cupy", "pyopencl", "torch", "targets.cuda", "targets.opencl", "targets.gpu", "targets.cpu") if name in sys.modules])
+        back_ends = ["targets.cpu", "targets.gpu", "targets.cuda", "targets.opencl"]
+        print([name for name in ("cupy", "pyopencl", "torch", *back_ends) if name in sys.modules])
     """
     assert python(script) == ["[]"]

@@ -1,0 +1,1 @@
+"""The built-in operators, a family to a file. Each is one tensor expression, for every target."""

@@ -1,0 +1,103 @@
+"""Declares built-in operators, and holds what their definitions share: broadcasting and axes."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from genericfunc import ArgumentError
+from schedules import te
+from topi.errors import AxisError, ShapeError
+from topi.operators.definition import Operator
+from topi.operators.shapes import same_size
+
+Definition = Callable[..., Any]
+
+
+def builtin(definition: Definition) -> Operator:
+    """The operator ``topi.<name>``."""
+    return Operator(definition, f"topi.{definition.__name__}")
+
+
+def builtin_view(definition: Definition) -> Operator:
+    """As `builtin`, for an operator whose result shares its input's memory wherever strides can express it."""
+    made = builtin(definition)
+    made.gives_views = True
+    return made
+
+
+def tensor(value: Any, name: str) -> te.Tensor:
+    """`value`, which the parameter `name` requires to be an array."""
+    if not isinstance(value, te.Tensor):
+        raise ArgumentError(f"{name!r} must be an array, not {value.__class__.__name__}.")
+    return value
+
+
+def shape_of(value: Any) -> tuple[Any, ...]:
+    """Of a tensor or a scalar."""
+    if isinstance(value, te.Tensor):
+        return value.shape
+    if not isinstance(value, int | float | np.generic | te.Expr):
+        raise ArgumentError(f"Expected an array or a real number, not {value.__class__.__name__}.")
+    return ()
+
+
+def broadcast_shape(*shapes: Sequence[Any]) -> tuple[Any, ...]:
+    result: list[Any] = [1] * max(map(len, shapes), default=0)
+    is_set = [False] * len(result)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            # Equal sizes come first, so that one kernel serves them whether or not they are 1.
+            if is_set[axis] and (same_size(result[axis], size) or same_size(size, 1)):
+                continue
+            if is_set[axis] and not same_size(result[axis], 1):
+                raise ShapeError(
+                    f"The shapes {' and '.join(str(tuple(s)) for s in shapes)} do not broadcast."
+                )
+            result[axis], is_set[axis] = size, True
+    return tuple(result)
+
+
+def broadcast_indices(shape: Sequence[Any], whole: Sequence[Any], at: Sequence[Any]) -> list[Any]:
+    """The place in an array of `shape` that stands at `at`, when it is broadcast to `whole`."""
+    skipped = len(whole) - len(shape)
+    return [i if same_size(a, b) else 0 for a, b, i in zip(shape, whole[skipped:], at[skipped:], strict=True)]
+
+
+def element(value: Any, whole: Sequence[Any], at: Sequence[Any]) -> Any:
+    """Of a tensor that is broadcast to the shape `whole`; a scalar is its own element."""
+    return value(*broadcast_indices(value.shape, whole, at)) if isinstance(value, te.Tensor) else value
+
+
+def elementwise(name: str, formula: Callable[..., Any], *operands: Any) -> te.Tensor:
+    """`formula` of the elements of tensors and scalars that are broadcast together."""
+    shape = broadcast_shape(*map(shape_of, operands))
+
+    def at_point(*at: Any) -> Any:
+        found = (element(each, shape, at) for each in operands)
+        return formula(*(each if isinstance(each, te.Expr) else te.const(each) for each in found))
+
+    result: te.Tensor = te.compute(shape, at_point, name)
+    return result
+
+
+def axis_of(axis: Any, rank: int) -> int:
+    """`axis`, counted from the front. This pins its value."""
+    try:
+        number = operator.index(axis)
+    except TypeError:
+        raise ArgumentError(f"An axis is an integer, not {axis!r}.") from None
+    if not -rank <= number < rank:
+        raise AxisError(f"The axis {number} is out of range for an array of {rank} axes.")
+    return number % rank
+
+
+def axes_of(axis: Any, rank: int) -> tuple[int, ...]:
+    """One axis, several, or with None all."""
+    if axis is None:
+        return tuple(range(rank))
+    axes = tuple(axis_of(each, rank) for each in (axis if isinstance(axis, tuple | list) else [axis]))
+    if len(set(axes)) < len(axes):
+        raise ShapeError(f"An axis is repeated in {tuple(axis)}.")
+    return axes
