@@ -64,7 +64,7 @@ def to_numpy(dtype: str) -> np.dtype[Any]:
     if dtype == "bfloat16":
         import ml_dtypes  # It takes longer to import than all the rest.
 
-        return np.dtype[Any](ml_dtypes.bfloat16)
+        return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return,unused-ignore]
     return _NUMPY[strong(dtype)]
 
 
