@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 
 import pytest
@@ -11,11 +12,10 @@ import pytest
 from genericfunc import Error, Target
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GENERICFUNC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        yield
+def pytest_configure(config):
+    folder = tempfile.TemporaryDirectory(prefix="genericfunc-tests-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["GENERICFUNC_CACHE_DIR"] = folder.name
 
 
 @functools.cache
@@ -43,13 +43,12 @@ def require(problem, *, in_ci):
         pytest.skip(str(problem))
 
 
-@pytest.fixture(autouse=True)
-def hardware(request, private_cache):
+def pytest_runtest_setup(item):
     """A marked test skips, with the reason, where it cannot run. In CI only a card may be missing."""
     for kind in ("opencl", "cuda"):
-        if request.node.get_closest_marker(kind):
+        if item.get_closest_marker(kind):
             require(obstacle(kind), in_ci=kind == "opencl")
-    if request.node.get_closest_marker("nvrtc"):
+    if item.get_closest_marker("nvrtc"):
         require(nvrtc_obstacle(), in_ci=True)
 
 

@@ -64,12 +64,14 @@ class CCompiler(Compiler):
         self.command = find_compiler()
         self.machine_flags = _machine_flags(self.command, target)
         self.macros = predefined_macros(self.command, self.machine_flags)
+        # gcc 12 can turn a loop of conditional stores into one that reads and writes every element.
+        self._flags = FLAGS if "__clang__" in self.macros else (*FLAGS, "-fno-tree-loop-if-convert")
         self._links = (("-pthread", "-lm"),) if pthreads else _links(self.command, self.macros)
         # The macros hold the compiler's version and the instruction sets that `native` stands for.
         self.identity = shlex.join(
             (
                 *self.command,
-                *FLAGS,
+                *self._flags,
                 *self.machine_flags,
                 *self._links[0],
                 _fingerprint(self.command, self.machine_flags),
@@ -87,7 +89,7 @@ class CCompiler(Compiler):
                 code, library = Path(folder, "kernel.c"), Path(folder, "kernel.so")
                 code.write_bytes(source.encode(errors="backslashreplace"))
                 for link in self._links:
-                    arguments = (*FLAGS, *self.machine_flags, str(code), "-o", str(library), *link)
+                    arguments = (*self._flags, *self.machine_flags, str(code), "-o", str(library), *link)
                     result = _run(self.command, arguments)
                     if result.returncode == 0:
                         return library.read_bytes()

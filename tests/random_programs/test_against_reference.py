@@ -40,7 +40,9 @@ def oclgrind(python, tmp_path):
     def run(source):
         log = tmp_path / "oclgrind.log"
         preface = "import targets\nassert 'Oclgrind' in targets.facts('opencl').model\n"
-        python(preface + source, under=["oclgrind", "--data-races", "--log", log], PYTHONPATH=str(ROOT))
+        # It lacks some of the operations that optimising brings in.
+        command = ["oclgrind", "--data-races", "--build-options", "-cl-opt-disable", "--log", log]
+        python(preface + source, under=command, PYTHONPATH=str(ROOT))
         return log.read_text()
 
     return run

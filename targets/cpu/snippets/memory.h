@@ -39,7 +39,7 @@ $INLINE void store_masked_$t($S *p, $T v, $I mask) {
 }
 
 //: store_masked anyxN
-$INLINE void store_masked_$t($S *p, $T v, $I mask) {
+$INLINE void store_masked_$t(volatile $S *p, $T v, $I mask) {
   for (int i = 0; i < $N; i++)
     if (mask[i]) p[i] = v[i];
 }
