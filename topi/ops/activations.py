@@ -1,0 +1,114 @@
+"""The activation functions of networks, with PyTorch's names and arguments."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from genericfunc import ArgumentError
+from schedules import te
+from schedules.ir import dtypes
+from topi.ops.attributes import real
+from topi.ops.declaring import axis_of, builtin, elementwise, tensor
+from topi.ops.parameters import one_of
+from topi.ops.precision import floats, widened
+from topi.ops.rows import Rows
+
+__all__ = ["gelu", "leaky_relu", "log_softmax", "relu", "sigmoid", "silu", "softmax", "softplus"]
+
+
+@builtin
+def relu(input: Any) -> te.Tensor:
+    """``maximum(input, 0)``, in the input's type."""
+    return elementwise("relu", lambda x: te.maximum(x, te.const(0, x.dtype)), tensor(input, "input"))
+
+
+@builtin
+def leaky_relu(input: Any, negative_slope: Any = 0.01) -> te.Tensor:
+    """`input` where it is positive, and `negative_slope` times it elsewhere."""
+
+    def formula(x: te.Expr) -> te.Expr:
+        return te.if_then_else(x > 0, x, x * real(negative_slope, "negative_slope", x.dtype))
+
+    return _of_floats("leaky_relu", formula, input)
+
+
+@builtin
+def gelu(input: Any, approximate: str = "none") -> te.Tensor:
+    """`input` times the normal distribution function of it, or with ``approximate="tanh"`` a cheaper likeness."""
+    if one_of(approximate, ("none", "tanh"), "approximate") == "none":
+        return _of_floats("gelu", lambda x: 0.5 * x * (1 + te.erf(x * math.sqrt(0.5))), input)
+    # (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel for negative u.
+    factor = 2 * math.sqrt(2 / math.pi)
+    return _of_floats("gelu", lambda x: x * te.sigmoid(x * (factor + factor * 0.044715 * x * x)), input)
+
+
+@builtin
+def silu(input: Any) -> te.Tensor:
+    """``input * sigmoid(input)``."""
+    return _of_floats("silu", lambda x: x * te.sigmoid(x), input)
+
+
+@builtin
+def sigmoid(input: Any) -> te.Tensor:
+    """``1 / (1 + exp(-input))``. Integers give the type that `exp` gives."""
+    dtype = dtypes.floating(tensor(input, "input").dtype)
+    return elementwise("sigmoid", lambda x: te.sigmoid(widened(x, dtype)).astype(dtype), input)
+
+
+@builtin
+def softplus(input: Any, beta: Any = 1.0, threshold: Any = 20.0) -> te.Tensor:
+    """``log(1 + exp(beta * input)) / beta``, and `input` itself where ``beta * input > threshold``."""
+
+    def formula(x: te.Expr) -> te.Expr:
+        steepness = real(beta, "beta", x.dtype)
+        scaled = x * steepness
+        smooth = te.maximum(scaled, 0) + te.log1p(te.exp(-te.abs(scaled)))
+        return te.if_then_else(scaled > real(threshold, "threshold", x.dtype), x, smooth / steepness)
+
+    return _of_floats("softplus", formula, input)
+
+
+@builtin
+def softmax(input: Any, axis: Any = -1, *, dtype: Any = None) -> te.Tensor:
+    """``exp(input)`` over its sum along `axis`, with no overflow. The input is converted to `dtype` first."""
+    x, rows, dtype = _rows_along(input, axis, dtype)
+    greatest = rows.reduced(te.max, lambda *at: widened(x(*at), dtype), "greatest")
+    powers = te.compute(
+        x.shape, lambda *at: te.exp(widened(x(*at), dtype) - greatest(*rows.of(at))), "powers"
+    )
+    total = rows.reduced(te.sum, powers, "total")
+    result: te.Tensor = te.compute(
+        x.shape, lambda *at: (powers(*at) / total(*rows.of(at))).astype(dtype), "softmax"
+    )
+    return result
+
+
+@builtin
+def log_softmax(input: Any, axis: Any = -1, *, dtype: Any = None) -> te.Tensor:
+    """The logarithm of `softmax`, which stays finite where that underflows."""
+    x, rows, dtype = _rows_along(input, axis, dtype)
+    greatest = rows.reduced(te.max, lambda *at: widened(x(*at), dtype), "greatest")
+
+    def shifted(*at: Any) -> Any:
+        return widened(x(*at), dtype) - greatest(*rows.of(at))
+
+    total = rows.reduced(te.sum, lambda *at: te.exp(shifted(*at)), "total")
+    logarithm = rows.each(lambda *row: te.log(total(*row)), "logarithm")
+    result: te.Tensor = te.compute(
+        x.shape, lambda *at: (shifted(*at) - logarithm(*rows.of(at))).astype(dtype), "log_softmax"
+    )
+    return result
+
+
+def _of_floats(name: str, formula: Callable[[te.Expr], Any], input: Any) -> te.Tensor:
+    return elementwise(name, lambda x: formula(widened(x)).astype(x.dtype), floats(input, "input"))
+
+
+def _rows_along(input: Any, axis: Any, dtype: Any) -> tuple[te.Tensor, Rows, str]:
+    x = floats(input, "input") if dtype is None else tensor(input, "input")
+    dtype = dtypes.named(x.dtype if dtype is None else dtype)
+    if not dtypes.is_float(dtype):
+        raise ArgumentError(f"'dtype' must be a type of floats, not {dtype}.")
+    # An array with no axes is a row of one element.
+    along = axis_of(axis, max(x.ndim, 1))
+    return x, Rows(x.shape, (along,) if x.ndim else ()), dtype

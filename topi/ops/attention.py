@@ -1,0 +1,147 @@
+"""Attention: two products with a softmax between them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from genericfunc import ArgumentError, InvalidValueError
+from schedules import te
+from schedules.ir import dtypes
+from topi.errors import ShapeError
+from topi.operators.shapes import same_size
+from topi.ops.attributes import fits_within, is_below, real
+from topi.ops.declaring import broadcast_indices, broadcast_shape, builtin, element, tensor
+from topi.ops.precision import common_dtype, converted, floats, widened
+from topi.ops.rows import Rows
+
+__all__ = ["scaled_dot_product_attention"]
+
+
+@builtin
+def scaled_dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: Any = 0.0,
+    is_causal: bool = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> te.Tensor:
+    """``softmax(query @ key.mT * scale + attn_mask) @ value``, where `scale` defaults to ``1 / sqrt(features)``.
+
+    A mask of bools says which keys a query sees, and `is_causal` hides those after the query's own position. A
+    query that sees none gives zeros. With `enable_gqa`, a run of the query's heads shares each head of the keys.
+    """
+    q, k, v = floats(query, "query"), floats(key, "key"), floats(value, "value")
+    if not isinstance(dropout_p, int | float) or dropout_p != 0:
+        raise InvalidValueError(f"'dropout_p' must be 0, not {dropout_p}: operators draw no random numbers.")
+    _check_shapes(q, k, v)
+    sharing = _heads_sharing(q, k, v) if enable_gqa else None
+    own = q.shape[:-2] if sharing is None else (*q.shape[:-3], k.shape[-3])
+    batch = _batch(own, q, k, v)
+    # Heads that share keys have an axis of their own, so that no index of a reduction holds a division.
+    lead, heads = (batch, batch) if sharing is None else ((*batch, sharing), (*batch[:-1], q.shape[-3]))
+    dtype, (queries, features), keys = common_dtype(q, k, v), q.shape[-2:], k.shape[-2]
+    wide = dtypes.widened(dtype)
+    mask = None if attn_mask is None else _mask(attn_mask, (*heads, queries, keys))
+    factor = te.rsqrt(te.maximum(features, 1).astype(wide)) if scale is None else real(scale, "scale", wide)
+
+    def head(at: Sequence[Any]) -> Sequence[Any]:
+        """The query's head, and the batch before it."""
+        return at[:-2] if sharing is None else (*at[:-4], at[-4] * sharing + at[-3])
+
+    def read(x: te.Tensor, at: Sequence[Any], *place: Any) -> te.Expr:
+        return widened(x(*broadcast_indices(x.shape[:-2], batch, at[: len(batch)]), *place), dtype)
+
+    def product(*at: Any) -> Any:
+        e = te.reduce_axis((0, features), "e")
+        asked = widened(q(*broadcast_indices(q.shape[:-2], heads, head(at)), at[-2], e), dtype)
+        return te.sum(asked * read(k, at, at[-1], e), axis=e)
+
+    def score(*at: Any) -> Any:
+        found = products(*at) * factor
+        if mask is not None:
+            entry = element(mask, (*heads, queries, keys), (*head(at), *at[-2:]))
+            is_flag = mask.dtype == "bool"
+            found = (
+                te.if_then_else(entry, found, te.min_value(wide)) if is_flag else found + entry.astype(wide)
+            )
+        return te.if_then_else(at[-1] <= at[-2], found, te.min_value(wide)) if is_causal else found
+
+    def mixture(*at: Any) -> Any:
+        s = te.reduce_axis((0, keys), "s")
+        return te.sum(weights(*at[:-1], s) * read(v, at, s, at[-1]), axis=s)
+
+    products = te.compute((*lead, queries, keys), product, "products")
+    weights = _weights(te.compute(products.shape, score, "scores"))
+    mixed = te.compute((*lead, queries, v.shape[-1]), mixture, "mixed")
+    if sharing is None:
+        return converted(mixed, dtype, "attention")
+    result: te.Tensor = te.compute(
+        (*heads, *mixed.shape[-2:]),
+        lambda *at: mixed(*at[:-3], at[-3] // sharing, at[-3] % sharing, *at[-2:]).astype(dtype),
+        "attention",
+    )
+    return result
+
+
+def _weights(scores: te.Tensor) -> te.Tensor:
+    """The softmax of each row, and zeros for one that is all ``-inf``."""
+    rows, nothing = Rows(scores.shape, (scores.ndim - 1,)), te.min_value(scores.dtype)
+    greatest = rows.reduced(te.max, scores, "greatest")
+
+    def power(*at: Any) -> Any:
+        shift = greatest(*at[:-1])
+        return te.exp(scores(*at) - te.if_then_else(shift == nothing, 0, shift))
+
+    powers = te.compute(scores.shape, power, "powers")
+    total = rows.reduced(te.sum, powers, "total")
+    # Any other row has exp(0) in its total.
+    weights: te.Tensor = te.compute(
+        scores.shape, lambda *at: powers(*at) / te.maximum(total(*at[:-1]), 1), "weights"
+    )
+    return weights
+
+
+def _check_shapes(q: te.Tensor, k: te.Tensor, v: te.Tensor) -> None:
+    has_axes = min(q.ndim, k.ndim, v.ndim) >= 2
+    if not (has_axes and same_size(q.shape[-1], k.shape[-1]) and same_size(k.shape[-2], v.shape[-2])):
+        raise ShapeError(
+            "Attention takes a query of shape (..., queries, features), a key of (..., keys, features) and a "
+            f"value of (..., keys, outputs), not {q.shape}, {k.shape} and {v.shape}."
+        )
+
+
+def _heads_sharing(q: te.Tensor, k: te.Tensor, v: te.Tensor) -> Any:
+    """How many of the query's heads go to each of the key's; None if it is one."""
+    if min(q.ndim, k.ndim, v.ndim) >= 3 and same_size(k.shape[-3], v.shape[-3]):
+        many, few = q.shape[-3], k.shape[-3]
+        if same_size(many, few):
+            return None
+        if not is_below(few, 1) and (isinstance(rest := many % few, te.Expr) or not rest):
+            return many // few
+    raise ShapeError(
+        "With enable_gqa, the heads are the third axis from the end. The key and the value have as many as each "
+        f"other, and the query a multiple of that. The shapes are {q.shape}, {k.shape} and {v.shape}."
+    )
+
+
+def _batch(own: Sequence[Any], q: te.Tensor, k: te.Tensor, v: te.Tensor) -> tuple[Any, ...]:
+    try:
+        return broadcast_shape(own, k.shape[:-2], v.shape[:-2])
+    except ShapeError:
+        raise ShapeError(
+            f"The batches and heads of the query {q.shape}, the key {k.shape} and the value {v.shape} do not "
+            "broadcast. Fewer heads of keys than of queries need enable_gqa=True."
+        ) from None
+
+
+def _mask(attn_mask: Any, scores: tuple[Any, ...]) -> te.Tensor:
+    mask = tensor(attn_mask, "attn_mask")
+    if dtypes.is_integer(mask.dtype):
+        raise ArgumentError(
+            f"'attn_mask' holds bools that select or floats that are added, not {mask.dtype}."
+        )
+    if not fits_within(mask.shape, scores):
+        raise ShapeError(f"A mask of shape {mask.shape} does not broadcast to the scores' {scores}.")
+    return mask

@@ -1,0 +1,55 @@
+"""Checks the attributes of network operators."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from genericfunc import ArgumentError, InvalidValueError
+from schedules import te
+from topi.operators.shapes import same_size
+from topi.ops import parameters
+
+
+def real(value: Any, name: str, dtype: str) -> te.Expr:
+    """A number as a value of `dtype`, so that it cannot widen what it meets. It may vary between calls."""
+    return te.const(parameters.real(value, name), dtype)
+
+
+def is_below(size: Any, least: Any) -> bool:
+    """Whether ``size < least``. A size from `te.var` is taken to be enough."""
+    return parameters.surely(size < least)
+
+
+def count(value: Any, name: str, least: Any) -> Any:
+    """An integer that may vary between calls."""
+    number = parameters.integer(value, name)
+    if is_below(number, least):
+        raise InvalidValueError(f"{name!r} must be at least {least}, not {number}.")
+    return number
+
+
+def fixed_count(value: Any, name: str, least: int) -> int:
+    """An integer whose value is pinned, because its being constant makes fast code."""
+    if isinstance(value, te.Expr):
+        raise ArgumentError(f"{name!r} must be a known integer, not the expression `{value}`.")
+    return operator.index(count(value, name, least))
+
+
+def for_each_axis(value: Any, rank: int, name: str) -> tuple[Any, ...]:
+    """From one value for all axes, or one for each."""
+    values = tuple(parameters.listed(value))
+    if len(values) not in (1, rank):
+        raise InvalidValueError(
+            f"{name!r} takes one value, or one for each of the {rank} spatial axes, not {values}."
+        )
+    return values if len(values) == rank else values * rank
+
+
+def fixed_counts(value: Any, rank: int, name: str, least: int) -> tuple[int, ...]:
+    return tuple(fixed_count(each, name, least) for each in for_each_axis(value, rank, name))
+
+
+def fits_within(shape: Sequence[Any], whole: Sequence[Any]) -> bool:
+    """Whether `shape` broadcasts to `whole`."""
+    pairs = zip(reversed(shape), reversed(whole), strict=False)
+    return len(shape) <= len(whole) and all(same_size(a, b) or same_size(a, 1) for a, b in pairs)

@@ -1,0 +1,287 @@
+"""Convolutions over 1 to 3 spatial axes, and their transposes. As in every network library, they correlate."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from genericfunc import InvalidValueError
+from schedules import te
+from topi.errors import ShapeError
+from topi.operators.shapes import same_shape, same_size
+from topi.ops.attributes import fixed_count, fixed_counts, is_below
+from topi.ops.declaring import builtin, tensor
+from topi.ops.parameters import one_of
+from topi.ops.precision import common_dtype, converted, widened
+from topi.ops.windows import Padding, Window, padded, places, positions, taps, windows_of, with_space
+
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
+
+
+@builtin
+def conv1d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> te.Tensor:
+    """Convolves (batch, channels, length) with a `weight` of (outputs, channels / groups, length).
+
+    `padding` may also be ``"valid"``, or ``"same"`` to keep the input's size. The batch axis is optional.
+    """
+    return _forward(1, input, weight, bias, stride, padding, dilation, groups)
+
+
+@builtin
+def conv2d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> te.Tensor:
+    """As `conv1d`, over (batch, channels, height, width)."""
+    return _forward(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+@builtin
+def conv3d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> te.Tensor:
+    """As `conv1d`, over (batch, channels, depth, height, width)."""
+    return _forward(3, input, weight, bias, stride, padding, dilation, groups)
+
+
+@builtin
+def conv_transpose1d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: Any = 1,
+    dilation: Any = 1,
+) -> te.Tensor:
+    """The transpose of `conv1d`, with a `weight` of (channels, outputs / groups, length).
+
+    `padding` crops both ends of the result, and `output_padding` lengthens its far end.
+    """
+    return _transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+@builtin
+def conv_transpose2d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: Any = 1,
+    dilation: Any = 1,
+) -> te.Tensor:
+    """As `conv_transpose1d`, over (batch, channels, height, width)."""
+    return _transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+@builtin
+def conv_transpose3d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: Any = 1,
+    dilation: Any = 1,
+) -> te.Tensor:
+    """As `conv_transpose1d`, over (batch, channels, depth, height, width)."""
+    return _transposed(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def convolution(
+    x: te.Tensor,
+    weight: te.Tensor,
+    bias: te.Tensor | None,
+    *,
+    stride: Sequence[int],
+    padding: Padding,
+    dilation: Sequence[int],
+    groups: int,
+) -> te.Tensor:
+    """Over as many spatial axes as `stride` has entries."""
+    sizes = _filter_sizes(weight, len(stride), groups)
+    outputs, members = weight.shape[:2]
+    if not same_size(x.shape[-len(sizes) - 1], members * groups):
+        raise ShapeError(
+            f"A weight of shape {weight.shape} with groups={groups} takes {members * groups} channels, and the "
+            f"input of shape {x.shape} has {x.shape[-len(sizes) - 1]}."
+        )
+    windows, filters = windows_of(sizes, stride, dilation, padding), outputs // groups
+    space = positions(x, windows)
+
+    def coefficient(group: Any, output: Any, channel: Any, along: Sequence[Any]) -> te.Expr:
+        return weight(group * filters + output, channel, *along)
+
+    shape = (groups, filters, members, *space)
+    return _correlated(
+        padded(x, windows, 0), windows, coefficient, bias, shape, common_dtype(x, weight, bias)
+    )
+
+
+def transposed_convolution(
+    x: te.Tensor,
+    weight: te.Tensor,
+    bias: te.Tensor | None,
+    *,
+    stride: Sequence[int],
+    padding: Padding,
+    output_padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> te.Tensor:
+    """The convolution, with a flipped filter, of the input's elements set `stride` apart."""
+    sizes = _filter_sizes(weight, len(stride), groups)
+    channels, filters = weight.shape[:2]
+    if not same_size(x.shape[-len(sizes) - 1], channels):
+        raise ShapeError(
+            f"A transposed weight of shape {weight.shape} takes {channels} channels, and the input of shape "
+            f"{x.shape} has {x.shape[-len(sizes) - 1]}."
+        )
+    windows, space, members = [], [], channels // groups
+    forward = windows_of(sizes, stride, dilation, padding)
+    for size, each, extra in zip(x.shape[-len(sizes) :], forward, output_padding, strict=True):
+        reach = each.span - 1
+        windows.append(Window(each.size, 1, each.dilation, reach - each.before, reach - each.after + extra))
+        space.append((size - 1) * each.stride + each.span - each.before - each.after + extra)
+    if any(is_below(size, 1) for size in (*x.shape[-len(sizes) :], *space)):
+        raise ShapeError(
+            f"A transposed convolution needs spatial sizes of at least 1. The input's shape is {x.shape}, and "
+            f"after the padding is cropped the result's sizes would be {tuple(space)}."
+        )
+
+    def coefficient(group: Any, output: Any, channel: Any, along: Sequence[Any]) -> te.Expr:
+        flipped = (size - 1 - tap for size, tap in zip(sizes, along, strict=True))
+        return weight(group * members + channel, output, *flipped)
+
+    shape, dtype = (groups, filters, members, *space), common_dtype(x, weight, bias)
+    return _correlated(padded(x, windows, 0, stride), windows, coefficient, bias, shape, dtype)
+
+
+def _correlated(
+    source: te.Tensor,
+    windows: Sequence[Window],
+    coefficient: Callable[[Any, Any, Any, Sequence[Any]], te.Expr],
+    bias: te.Tensor | None,
+    shape: Sequence[Any],
+    dtype: str,
+) -> te.Tensor:
+    """`shape` is the groups, the outputs and the channels of each, and the result's spatial sizes."""
+    groups, filters, members, *space = shape
+    rank, outputs = len(windows), groups * filters
+    if bias is not None and not _is_one_for_each(bias, groups, filters):
+        raise ShapeError(f"'bias' must have the shape ({outputs},), one for each output, not {bias.shape}.")
+    batch, channel, along = source.shape[: -rank - 1], te.reduce_axis((0, members), "c"), taps(windows)
+
+    def summed(*at: Any) -> Any:
+        group, output = at[len(batch)] if groups > 1 else 0, at[-rank - 1]
+        value = source(*at[: len(batch)], group * members + channel, *places(windows, at[-rank:], along))
+        product = widened(value, dtype) * widened(coefficient(group, output, channel, along), dtype)
+        return te.sum(product, axis=[channel, *along])
+
+    # The groups have an axis of their own here, so that no index of the reduction holds a division.
+    sums = te.compute((*batch, *([groups] if groups > 1 else []), filters, *space), summed, "sums")
+    if groups == 1 and bias is None:
+        return converted(sums, dtype, "convolution")
+
+    def finished(*at: Any) -> Any:
+        output = at[-rank - 1]
+        split = [output // filters, output % filters] if groups > 1 else [output]
+        value = sums(*at[: len(batch)], *split, *at[-rank:])
+        return (value if bias is None else value + widened(bias(output), dtype)).astype(dtype)
+
+    result: te.Tensor = te.compute((*batch, outputs, *space), finished, "convolution")
+    return result
+
+
+def _is_one_for_each(bias: te.Tensor, groups: int, filters: Any) -> bool:
+    if isinstance(filters, te.Expr):  # Its product with the groups is not written as the bias's size is.
+        return bias.ndim == 1
+    return same_shape(bias.shape, (groups * filters,))
+
+
+def _filter_sizes(weight: te.Tensor, rank: int, groups: int) -> list[Any]:
+    if weight.ndim != rank + 2 or any(is_below(size, 1) for size in weight.shape[2:]):
+        raise ShapeError(
+            f"'weight' must have two axes of channels and {rank} of space that are not empty. "
+            f"Its shape is {weight.shape}."
+        )
+    if not isinstance(weight.shape[0], te.Expr) and weight.shape[0] % groups:
+        raise ShapeError(
+            f"The first axis of a weight of shape {weight.shape} does not divide into {groups} groups."
+        )
+    return [size if isinstance(size, te.Expr) else operator.index(size) for size in weight.shape[2:]]
+
+
+def _forward(
+    rank: int, input: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: Any
+) -> te.Tensor:
+    x, weight, bias = _arrays(rank, input, weight, bias)
+    stride, dilation = fixed_counts(stride, rank, "stride", 1), fixed_counts(dilation, rank, "dilation", 1)
+    groups = fixed_count(groups, "groups", 1)
+    if not isinstance(padding, str):
+        ends = [(each, each) for each in fixed_counts(padding, rank, "padding", 0)]
+    elif one_of(padding, ("same", "valid"), "padding") == "valid":
+        ends = [(0, 0)] * rank
+    elif max(stride) > 1:
+        raise InvalidValueError(
+            f'padding="same" needs a stride of 1, not {stride}. Give the padding in numbers.'
+        )
+    else:
+        totals = [
+            gap * (size - 1) for gap, size in zip(dilation, _filter_sizes(weight, rank, groups), strict=True)
+        ]
+        ends = [(total // 2, total - total // 2) for total in totals]
+    return convolution(x, weight, bias, stride=stride, padding=ends, dilation=dilation, groups=groups)
+
+
+def _transposed(
+    rank: int,
+    input: Any,
+    weight: Any,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    output_padding: Any,
+    groups: Any,
+    dilation: Any,
+) -> te.Tensor:
+    stride, dilation = fixed_counts(stride, rank, "stride", 1), fixed_counts(dilation, rank, "dilation", 1)
+    extra = fixed_counts(output_padding, rank, "output_padding", 0)
+    if any(each >= max(step, gap) for each, step, gap in zip(extra, stride, dilation, strict=True)):
+        raise InvalidValueError(
+            f"'output_padding' must be less than the stride {stride} or the dilation {dilation}, not {extra}."
+        )
+    return transposed_convolution(
+        *_arrays(rank, input, weight, bias),
+        stride=stride,
+        padding=[(each, each) for each in fixed_counts(padding, rank, "padding", 0)],
+        output_padding=extra,
+        dilation=dilation,
+        groups=fixed_count(groups, "groups", 1),
+    )
+
+
+def _arrays(rank: int, input: Any, weight: Any, bias: Any) -> tuple[te.Tensor, te.Tensor, te.Tensor | None]:
+    return with_space(input, rank), tensor(weight, "weight"), None if bias is None else tensor(bias, "bias")

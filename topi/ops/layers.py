@@ -1,0 +1,62 @@
+"""The layers of networks that have a matrix for a weight."""
+
+from typing import Any
+
+from genericfunc import ArgumentError, InvalidValueError
+from schedules import te
+from schedules.ir import dtypes
+from topi.errors import ShapeError
+from topi.operators.shapes import same_size
+from topi.ops.attributes import count, fits_within, is_below
+from topi.ops.declaring import builtin, element, tensor
+from topi.ops.linalg import Factor, sum_of_products
+from topi.ops.precision import common_dtype, converted, widened
+
+__all__ = ["embedding", "linear"]
+
+
+@builtin
+def linear(input: Any, weight: Any, bias: Any = None) -> te.Tensor:
+    """``input @ weight.T + bias``, for a `weight` of shape (outputs, inputs), or (inputs,) for just one."""
+    x, w = tensor(input, "input"), tensor(weight, "weight")
+    shifts = None if bias is None else tensor(bias, "bias")
+    if not x.ndim or w.ndim not in (1, 2) or not same_size(x.shape[-1], w.shape[-1]):
+        raise ShapeError(
+            f"linear takes an input of shape (..., inputs) and a weight of (outputs, inputs), "
+            f"not {x.shape} and {w.shape}."
+        )
+    dtype, batch, outputs = common_dtype(x, w, shifts), tuple(range(x.ndim - 1)), ("j",) * (w.ndim - 1)
+    factors = [Factor(x, (*batch, "k"), dtype), Factor(w, (*outputs, "k"), dtype)]
+    product = sum_of_products(factors, (*batch, *outputs), "product")
+    if shifts is None:
+        return converted(product, dtype, "linear")
+    if not fits_within(shifts.shape, product.shape):
+        raise ShapeError(
+            f"A bias of shape {shifts.shape} does not broadcast to the result's {product.shape}."
+        )
+
+    def at_point(*at: Any) -> Any:
+        return (product(*at) + widened(element(shifts, product.shape, at), dtype)).astype(dtype)
+
+    result: te.Tensor = te.compute(product.shape, at_point, "linear")
+    return result
+
+
+@builtin
+def embedding(input: Any, weight: Any, padding_idx: Any = None) -> te.Tensor:
+    """The rows of `weight` that the integers of `input` name. One that names none, as -1 does, is an IndexError.
+
+    As in PyTorch, `padding_idx` does not change the result.
+    """
+    indices, table = tensor(input, "input"), tensor(weight, "weight")
+    if not dtypes.is_integer(indices.dtype):
+        raise ArgumentError(f"'input' must hold the integers that name rows, not {indices.dtype}.")
+    if table.ndim != 2:
+        raise ShapeError(f"'weight' must have the shape (rows, features), not {table.shape}.")
+    rows, features = table.shape
+    if padding_idx is not None and is_below(rows - 1, count(padding_idx, "padding_idx", -rows)):
+        raise InvalidValueError(f"'padding_idx' is {padding_idx}, and 'weight' has {rows} rows.")
+    result: te.Tensor = te.compute(
+        (*indices.shape, features), lambda *at: table(indices(*at[:-1]), at[-1]), "embedding"
+    )
+    return result

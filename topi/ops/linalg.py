@@ -1,0 +1,248 @@
+"""Products of arrays, with NumPy's rules. Each is a sum of products over labelled axes."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
+
+import attrs
+
+from genericfunc import ArgumentError, InvalidValueError
+from schedules import te
+from schedules.ir import dtypes
+from schedules.ir.cost import estimate
+from topi.errors import AxisError, ShapeError
+from topi.operators.shapes import same_size
+from topi.ops.attributes import fixed_count
+from topi.ops.declaring import axes_of, axis_of, broadcast_shape, builtin, tensor
+from topi.ops.precision import common_dtype, converted, widened
+
+__all__ = ["einsum", "matmul", "tensordot", "vecdot"]
+
+Labels = tuple[Hashable, ...]
+
+
+@attrs.frozen(eq=False)
+class Factor:
+    """A tensor with a label for each axis, and the type that its elements are converted to."""
+
+    values: te.Tensor
+    labels: Labels
+    dtype: str
+
+    @property
+    def sizes(self) -> list[tuple[Hashable, Any]]:
+        return list(zip(self.labels, self.values.shape, strict=True))
+
+
+@builtin
+def matmul(x1: Any, x2: Any, /, *, dtype: Any = None) -> te.Tensor:
+    """The matrix product, over batches that broadcast. An operand with one axis is a vector.
+
+    `dtype` is the result's type, to which the operands are converted first.
+    """
+    a, b = tensor(x1, "x1"), tensor(x2, "x2")
+    if not (a.ndim and b.ndim):
+        raise ShapeError(f"matmul needs at least one axis in each array, not {a.shape} and {b.shape}.")
+    _check_summed("matmul", a, a.ndim - 1, b, max(b.ndim - 2, 0))
+    batch = _check_batches("matmul", a, a.shape[:-2], b, b.shape[:-2])
+    rows, columns = ("i",) * (a.ndim > 1), ("j",) * (b.ndim > 1)
+    left, right = (*_from_the_end(a.ndim - 2), *rows, "k"), (*_from_the_end(b.ndim - 2), "k", *columns)
+    return _product("matmul", [a, b], [left, right], (*batch, *rows, *columns), dtype)
+
+
+@builtin
+def vecdot(x1: Any, x2: Any, /, *, axis: Any = -1, dtype: Any = None) -> te.Tensor:
+    """The dot products of the vectors along `axis`. The other axes broadcast."""
+    a, b = tensor(x1, "x1"), tensor(x2, "x2")
+    i, j = axis_of(axis, a.ndim), axis_of(axis, b.ndim)
+    _check_summed("vecdot", a, i, b, j)
+    batch = _check_batches("vecdot", a, a.shape[:i] + a.shape[i + 1 :], b, b.shape[:j] + b.shape[j + 1 :])
+    left, right = _from_the_end(a.ndim - 1), _from_the_end(b.ndim - 1)
+    labels = [(*left[:i], "k", *left[i:]), (*right[:j], "k", *right[j:])]
+    return _product("vecdot", [a, b], labels, batch, dtype)
+
+
+@builtin
+def tensordot(x1: Any, x2: Any, /, axes: Any = 2, *, dtype: Any = None) -> te.Tensor:
+    """Sums products over the last `axes` axes of `x1` and the first of `x2`, or over a pair of lists of axes."""
+    a, b = tensor(x1, "x1"), tensor(x2, "x2")
+    if not isinstance(axes, tuple | list):
+        number = fixed_count(axes, "axes", 0)
+        if number > min(a.ndim, b.ndim):
+            raise AxisError(f"axes={number} is out of range for the shapes {a.shape} and {b.shape}.")
+        axes = list(range(-number, 0)), list(range(number))
+    if len(axes) != 2 or any(each is None for each in axes):
+        raise ArgumentError(f"'axes' is a number, or the axes of x1 and those of x2, not {axes!r}.")
+    first, second = axes_of(axes[0], a.ndim), axes_of(axes[1], b.ndim)
+    if len(first) != len(second):
+        raise ShapeError(f"tensordot sums over pairs of axes, and cannot pair {first} with {second}.")
+    for i, j in zip(first, second, strict=True):
+        _check_summed("tensordot", a, i, b, j)
+    left = tuple(f"k{first.index(axis)}" if axis in first else f"i{axis}" for axis in range(a.ndim))
+    right = tuple(f"k{second.index(axis)}" if axis in second else f"j{axis}" for axis in range(b.ndim))
+    kept = tuple(label for label in left + right if not label.startswith("k"))
+    return _product("tensordot", [a, b], [left, right], kept, dtype)
+
+
+@builtin
+def einsum(subscripts: str, /, *operands: Any, dtype: Any = None) -> te.Tensor:
+    """Einstein's summation, such as ``einsum("bij,bjk->bik", a, b)``, in NumPy's notation.
+
+    Three or more operands are multiplied two at a time, the pair that shrinks the most going first.
+    """
+    if not isinstance(subscripts, str):
+        raise ArgumentError(f'einsum begins with a string such as "ij,jk->ik", not {subscripts!r}.')
+    tensors = [tensor(each, "operands") for each in operands]
+    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
+    terms = inputs.split(",")
+    if len(terms) != len(tensors):
+        raise ArgumentError(f"{subscripts!r} describes {len(terms)} operands, and there are {len(tensors)}.")
+    labels = [_labels_of(term, each) for term, each in zip(terms, tensors, strict=True)]
+    _check_sizes(subscripts, tensors, labels)
+    every = [label for each in labels for label in each]
+    unnamed = len({label for label in every if isinstance(label, int)})
+    if not arrow:
+        output = "..." + "".join(
+            sorted(each for each in every if isinstance(each, str) and every.count(each) == 1)
+        )
+    if unnamed and "..." not in output:
+        raise InvalidValueError(
+            f"The operands of {subscripts!r} have axes under ..., so its output needs ... too."
+        )
+    kept = _spelled(output, unnamed)
+    for label in kept:
+        if label not in every or kept.count(label) > 1:
+            problem = "is repeated" if label in every else "is in no operand"
+            raise InvalidValueError(f"In the output of {subscripts!r}, the index {label!r} {problem}.")
+    return _product("einsum", tensors, labels, kept, dtype)
+
+
+def sum_of_products(factors: Sequence[Factor], kept: Labels, name: str) -> te.Tensor:
+    """One stage, in the type that it accumulates in, which sums over the labels that are not `kept`."""
+    sizes: dict[Hashable, Any] = {}
+    for label, size in (each for factor in factors for each in factor.sizes):
+        (sizes[label],) = broadcast_shape([sizes.get(label, size)], [size])
+    summed = {
+        label: te.reduce_axis((0, size), str(label)) for label, size in sizes.items() if label not in kept
+    }
+
+    def at_point(*at: Any) -> Any:
+        place = dict(zip(kept, at, strict=True)) | summed
+        elements = (
+            widened(
+                each.values(
+                    *(place[label] if same_size(size, sizes[label]) else 0 for label, size in each.sizes)
+                ),
+                each.dtype,
+            )
+            for each in factors
+        )
+        term = functools.reduce(operator.mul, elements)
+        return te.sum(term, axis=list(summed.values())) if summed else term
+
+    result: te.Tensor = te.compute([sizes[label] for label in kept], at_point, name)
+    return result
+
+
+def _product(
+    name: str, tensors: Sequence[te.Tensor], labels: Sequence[Labels], kept: Labels, dtype: Any
+) -> te.Tensor:
+    dtype = common_dtype(*tensors) if dtype is None else dtypes.named(dtype)
+    factors = [Factor(each, own, dtype) for each, own in zip(tensors, labels, strict=True)]
+    steps = itertools.count()
+
+    def joined(group: Collection[Factor]) -> list[Factor]:
+        left = _labels_left(group, factors, kept)
+        part = sum_of_products(list(group), left, f"{name}.part{next(steps)}")
+        return [Factor(part, left, dtypes.widened(dtype)), *(each for each in factors if each not in group)]
+
+    # An axis that only one operand has is summed first, or its length would multiply the others' work.
+    for factor in list(factors) if len(factors) > 1 else ():
+        if set(factor.labels) != set(_labels_left([factor], factors, kept)):
+            factors = joined([factor])
+    while len(factors) > 2:
+        factors = joined(min(itertools.combinations(factors, 2), key=lambda pair: _cost(pair, factors, kept)))
+    return converted(sum_of_products(factors, kept, name), dtype, f"{name}.{dtype}")
+
+
+def _labels_left(group: Collection[Factor], factors: Sequence[Factor], kept: Labels) -> Labels:
+    """Those of `group` that the result or another factor still needs."""
+    needed = {*kept, *(label for each in factors if each not in group for label in each.labels)}
+    return tuple(dict.fromkeys(label for each in group for label in each.labels if label in needed))
+
+
+def _cost(pair: Collection[Factor], factors: Sequence[Factor], kept: Labels) -> tuple[bool, float, float]:
+    """Outer products go last; then by how much the data grows, and by the work.
+
+    Every order is right, so estimates decide it, and no kernel is tied to the sizes that it was made for.
+    """
+    sizes: dict[Hashable, float] = {}
+    for label, size in (each for factor in pair for each in factor.sizes):
+        sizes[label] = max(sizes.get(label, 0), estimate(te.const(size)))
+    before = sum(math.prod(sizes[label] for label in each.labels) for each in pair)
+    after = math.prod(sizes[label] for label in _labels_left(pair, factors, kept))
+    is_outer = len(sizes) == sum(len(set(each.labels)) for each in pair)
+    return is_outer, after - before, math.prod(sizes.values())
+
+
+def _from_the_end(rank: int) -> Labels:
+    """Labels for axes that broadcast, and so are aligned at the end."""
+    return tuple(range(-rank, 0))
+
+
+def _spelled(term: str, unnamed: int) -> Labels:
+    """The labels of one term of einsum's, in which ``...`` stands for `unnamed` axes."""
+    before, dots, after = term.partition("...")
+    for letter in before + after:
+        if not (letter.isascii() and letter.isalpha()):
+            raise InvalidValueError(
+                f"A term of einsum is letters and at most one ..., and {term!r} has {letter!r}."
+            )
+    return (*before, *_from_the_end(unnamed if dots else 0), *after)
+
+
+def _labels_of(term: str, operand: te.Tensor) -> Labels:
+    labels = _spelled(term, operand.ndim - len(term.replace("...", "")))
+    if len(labels) != operand.ndim:
+        raise ShapeError(f"The term {term!r} of einsum does not fit its operand, of shape {operand.shape}.")
+    return labels
+
+
+def _check_sizes(subscripts: str, tensors: Sequence[te.Tensor], labels: Sequence[Labels]) -> None:
+    """An index has one size within an operand; between operands, a size of 1 broadcasts."""
+    sizes: dict[Hashable, Any] = {}
+    for operand, own in zip(tensors, labels, strict=True):
+        for label, size in zip(own, operand.shape, strict=True):
+            within, known = operand.shape[own.index(label)], sizes.setdefault(label, size)
+            if not same_size(size, within) or not (
+                same_size(size, known) or same_size(size, 1) or same_size(known, 1)
+            ):
+                index = f"the index {label!r}" if isinstance(label, str) else "an axis under ..."
+                raise ShapeError(
+                    f"In {subscripts!r}, {index} has the sizes {known if same_size(size, within) else within} "
+                    f"and {size}. The shapes are {', '.join(str(each.shape) for each in tensors)}."
+                )
+            (sizes[label],) = broadcast_shape([known], [size])
+
+
+def _check_summed(name: str, a: te.Tensor, i: int, b: te.Tensor, j: int) -> None:
+    if not same_size(a.shape[i], b.shape[j]):
+        raise ShapeError(
+            f"{name} sums over axis {i} of {a.shape} and axis {j} of {b.shape}, "
+            f"whose sizes {a.shape[i]} and {b.shape[j]} differ."
+        )
+
+
+def _check_batches(
+    name: str, a: te.Tensor, first: Sequence[Any], b: te.Tensor, second: Sequence[Any]
+) -> Labels:
+    """Gives the labels of the batch that `first` and `second` broadcast to."""
+    try:
+        return _from_the_end(len(broadcast_shape(first, second)))
+    except ShapeError:
+        raise ShapeError(
+            f"{name} of {a.shape} and {b.shape}: the batches {first} and {second} do not broadcast."
+        ) from None

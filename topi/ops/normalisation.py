@@ -1,0 +1,164 @@
+"""The norms of networks. The result has the input's type, whatever the types of the weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from genericfunc import ArgumentError
+from schedules import te
+from schedules.ir import dtypes
+from topi.errors import ShapeError
+from topi.operators.shapes import same_shape, same_size
+from topi.ops.attributes import count, fixed_count, real
+from topi.ops.declaring import builtin, tensor
+from topi.ops.precision import floats, widened
+from topi.ops.rows import Rows, Term
+
+__all__ = ["batch_norm", "group_norm", "layer_norm", "rms_norm"]
+
+
+@builtin
+def layer_norm(
+    input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+) -> te.Tensor:
+    """Gives the last axes, of `normalized_shape`, a mean of 0 and a variance of 1; then scales and shifts."""
+    x = floats(input, "input")
+    rows = _last_axes(x, normalized_shape)
+    mean, scale = _statistics(rows, x, eps)
+
+    def standard(*at: Any) -> Any:
+        return (widened(x(*at)) - mean(*rows.of(at))) * scale(*rows.of(at))
+
+    return _affine("layer_norm", x, standard, rows.axes, weight, bias)
+
+
+@builtin
+def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> te.Tensor:
+    """Divides the last axes, of `normalized_shape`, by their root mean square; then scales.
+
+    `eps` defaults to the machine epsilon of the type that this is computed in: float32 for half types.
+    """
+    x = floats(input, "input")
+    rows, wide = _last_axes(x, normalized_shape), dtypes.widened(x.dtype)
+    scale = _inverse_rms(rows, lambda *at: widened(x(*at)), float(np.finfo(wide).eps) if eps is None else eps)
+    return _affine("rms_norm", x, lambda *at: widened(x(*at)) * scale(*rows.of(at)), rows.axes, weight, None)
+
+
+@builtin
+def group_norm(
+    input: Any, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+) -> te.Tensor:
+    """Normalises each of `num_groups` groups of channels in each sample; then scales and shifts each channel."""
+    x, groups = _with_channels(input), fixed_count(num_groups, "num_groups", 1)
+    samples, channels, *space = x.shape
+    if not isinstance(channels, te.Expr) and channels % groups:
+        raise ShapeError(f"The {channels} channels of {x.shape} do not divide into {groups} groups.")
+    members = channels // groups
+    rows = Rows((samples, groups, members, *space), tuple(range(2, x.ndim + 1)))
+    mean, scale = _statistics(rows, lambda n, group, c, *at: x(n, group * members + c, *at), eps)
+
+    def standard(n: Any, c: Any, *at: Any) -> Any:
+        return (widened(x(n, c, *at)) - mean(n, c // members)) * scale(n, c // members)
+
+    return _affine("group_norm", x, standard, [1], weight, bias)
+
+
+@builtin
+def batch_norm(
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> te.Tensor:
+    """Normalises each channel by the running statistics, or if `training` by the batch's; then scales and shifts.
+
+    An operator never changes its inputs, so `training` takes None for the statistics, and `momentum` is unused.
+    """
+    x = _with_channels(input)
+    wide = dtypes.widened(x.dtype)
+    if training:
+        if running_mean is not None or running_var is not None:
+            raise ArgumentError(
+                "batch_norm cannot update running statistics: an operator never changes its inputs. "
+                "With training=True, pass None for 'running_mean' and 'running_var'."
+            )
+        rows = Rows(x.shape, (0, *range(2, x.ndim)))
+        if same_size(rows.length, 1):
+            raise ShapeError(
+                f"Training needs more than one value in each channel, and the shape is {x.shape}."
+            )
+        mean, scale = _statistics(rows, x, eps)
+    else:
+        if running_mean is None or running_var is None:
+            raise ArgumentError("batch_norm needs 'running_mean' and 'running_var', unless training=True.")
+        mean = _parameter(running_mean, "running_mean", x, [1])
+        variance = _parameter(running_var, "running_var", x, [1])
+        scale = te.compute(
+            variance.shape, lambda c: te.rsqrt(variance(c).astype(wide) + real(eps, "eps", wide)), "scale"
+        )
+
+    def standard(n: Any, c: Any, *at: Any) -> Any:
+        return (widened(x(n, c, *at)) - mean(c).astype(wide)) * scale(c)
+
+    return _affine("batch_norm", x, standard, [1], weight, bias)
+
+
+def _statistics(rows: Rows, x: Term, eps: Any) -> tuple[te.Tensor, te.Tensor]:
+    """Each row's mean and its inverse deviation, in two passes, since one cancels when the mean is large."""
+    total = rows.reduced(te.sum, lambda *at: widened(x(*at)), "total")
+    mean = rows.each(lambda *row: total(*row) / rows.length, "mean")
+    return mean, _inverse_rms(rows, lambda *at: widened(x(*at)) - mean(*rows.of(at)), eps)
+
+
+def _inverse_rms(rows: Rows, term: Term, eps: Any) -> te.Tensor:
+    squares = rows.reduced(te.sum, lambda *at: term(*at) * term(*at), "squares")
+    least = real(eps, "eps", squares.dtype)
+    return rows.each(lambda *row: te.rsqrt(squares(*row) / rows.length + least), "scale")
+
+
+def _affine(
+    name: str, x: te.Tensor, standard: Term, axes: Sequence[int], weight: Any, bias: Any
+) -> te.Tensor:
+    """``standard * weight + bias``, where the last two, if they are given, run along `axes`."""
+    factors = None if weight is None else _parameter(weight, "weight", x, axes)
+    shifts = None if bias is None else _parameter(bias, "bias", x, axes)
+
+    def at_point(*at: Any) -> Any:
+        value, place = standard(*at), [at[axis] for axis in axes]
+        if factors is not None:
+            value = value * factors(*place).astype(value.dtype)
+        if shifts is not None:
+            value = value + shifts(*place).astype(value.dtype)
+        return value.astype(x.dtype)
+
+    result: te.Tensor = te.compute(x.shape, at_point, name)
+    return result
+
+
+def _parameter(value: Any, name: str, x: te.Tensor, axes: Sequence[int]) -> te.Tensor:
+    found, shape = tensor(value, name), tuple(x.shape[axis] for axis in axes)
+    if not same_shape(found.shape, shape):
+        raise ShapeError(
+            f"For an input of shape {x.shape}, {name!r} must have the shape {shape}, not {found.shape}."
+        )
+    return found
+
+
+def _last_axes(x: te.Tensor, normalized_shape: Any) -> Rows:
+    given = normalized_shape if isinstance(normalized_shape, tuple | list) else [normalized_shape]
+    shape = tuple(count(size, "normalized_shape", 0) for size in given)
+    if not shape or not same_shape(x.shape[-len(shape) :], shape):
+        raise ShapeError(f"'normalized_shape' must be the last sizes of the input's {x.shape}, not {shape}.")
+    return Rows(x.shape, tuple(range(x.ndim - len(shape), x.ndim)))
+
+
+def _with_channels(input: Any) -> te.Tensor:
+    x = floats(input, "input")
+    if x.ndim < 2:
+        raise ShapeError(f"'input' must have the shape (batch, channels, ...), not {x.shape}.")
+    return x

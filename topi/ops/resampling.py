@@ -1,0 +1,148 @@
+"""Resizes the spatial axes of an array, with PyTorch's conventions for where the samples lie."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from genericfunc import ArgumentError, InvalidValueError
+from schedules import te
+from schedules.ir import dtypes
+from schedules.ir.promotion import as_index
+from schedules.te.tensor import plain
+from topi.errors import ShapeError
+from topi.operators.shapes import same_size
+from topi.ops.attributes import count, for_each_axis, is_below
+from topi.ops.declaring import builtin, tensor
+from topi.ops.parameters import one_of, real
+from topi.ops.pooling import adaptive_avg_pool
+from topi.ops.precision import converted, floats, widened
+
+__all__ = ["interpolate"]
+
+Taps = Callable[[te.Expr], list[tuple[int, Any]]]
+"""From how far a point lies past a sample, to the offsets of the samples around it and their weights."""
+
+_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
+_MODES = ("nearest", "nearest-exact", "area", *_RANKS)
+_SHARPNESS = -0.75  # Of Keys' cubic kernel, as in PyTorch and OpenCV.
+_LONGEST = 2.0**62
+
+
+@builtin
+def interpolate(
+    input: Any,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> te.Tensor:
+    """Resizes the axes after (batch, channels) to `size`, or by `scale_factor`.
+
+    `mode` is nearest, nearest-exact, area, linear, bilinear, trilinear or bicubic. `align_corners` puts the
+    first and last samples on the input's own; otherwise the outer edges of their cells coincide.
+    """
+    x = tensor(input, "input")
+    rank = _checked_rank(x, one_of(mode, _MODES, "mode"), align_corners)
+    if antialias:
+        raise InvalidValueError(
+            'antialias=True is not supported. To shrink without aliasing, use mode="area".'
+        )
+    if (size is None) == (scale_factor is None):
+        raise ArgumentError("interpolate takes exactly one of 'size' and 'scale_factor'.")
+    if size is None:
+        factors = [real(each, "scale_factor") for each in for_each_axis(scale_factor, rank, "scale_factor")]
+        sizes = list(map(_scaled, x.shape[2:], factors))
+    else:
+        sizes = [count(each, "size", 1) for each in for_each_axis(size, rank, "size")]
+    if any(is_below(each, 1) for each in (*x.shape[2:], *sizes)):
+        raise ShapeError(f"Spatial sizes must be at least 1, and {x.shape[2:]} is to become {tuple(sizes)}.")
+    if mode == "area":
+        return adaptive_avg_pool(x, sizes)
+    if align_corners:
+        steps = [(old - 1) / te.maximum(new - 1, 1) for old, new in zip(x.shape[2:], sizes, strict=True)]
+    elif size is None and not recompute_scale_factor:
+        steps = [1 / te.const(each) for each in factors]
+    else:
+        steps = [old / te.const(new) for old, new in zip(x.shape[2:], sizes, strict=True)]
+    if mode not in _RANKS:
+        return _nearest(x, sizes, steps, 0.5 if mode == "nearest-exact" else 0)
+    result = floats(x, "input")
+    for axis, (new, step) in enumerate(zip(sizes, steps, strict=True), 2):
+        if mode == "bicubic" or not same_size(new, x.shape[axis]):
+            taps = _cubic if mode == "bicubic" else _linear
+            result = _blended(result, axis, new, step, taps, 0 if align_corners else 0.5)
+    return converted(result, x.dtype, "interpolate")
+
+
+def _nearest(x: te.Tensor, sizes: Sequence[Any], steps: Sequence[Any], centre: float) -> te.Tensor:
+    def source(index: Any, size: Any, step: Any) -> te.Expr:
+        # PyTorch works in float32 here, and exact arithmetic would now and then pick the next sample.
+        point = (index.astype("float32") + centre) * step.astype("float32")
+        return _clamped(_whole(point), size)
+
+    result: te.Tensor = te.compute(
+        (*x.shape[:2], *sizes), lambda n, c, *at: x(n, c, *map(source, at, x.shape[2:], steps)), "interpolate"
+    )
+    return result
+
+
+def _blended(x: te.Tensor, axis: int, size: Any, step: Any, taps: Taps, centre: float) -> te.Tensor:
+    """`x`, resized along one axis. A sample lies `centre` into its cell."""
+    wide = dtypes.widened(x.dtype)
+
+    def at_point(*at: Any) -> Any:
+        point = (at[axis].astype(wide) + centre) * step.astype(wide) - centre
+        point = te.maximum(point, 0) if taps is _linear else point
+        first, *others = (
+            weight * widened(x(*at[:axis], _clamped(_whole(point) + offset, x.shape[axis]), *at[axis + 1 :]))
+            for offset, weight in taps(point - te.floor(point))
+        )
+        return sum(others, first)
+
+    result: te.Tensor = te.compute((*x.shape[:axis], size, *x.shape[axis + 1 :]), at_point, f"resized{axis}")
+    return result
+
+
+def _linear(past: te.Expr) -> list[tuple[int, Any]]:
+    return [(0, 1 - past), (1, past)]
+
+
+def _cubic(past: te.Expr) -> list[tuple[int, Any]]:
+    def near(distance: Any) -> Any:
+        return ((_SHARPNESS + 2) * distance - (_SHARPNESS + 3)) * distance * distance + 1
+
+    def far(beyond_one: Any) -> Any:
+        return _SHARPNESS * beyond_one * (1 - beyond_one) * (1 - beyond_one)
+
+    return [(-1, far(past)), (0, near(past)), (1, near(1 - past)), (2, far(1 - past))]
+
+
+def _whole(point: Any) -> te.Expr:
+    return as_index(te.floor(point).astype("int64"), "A position")
+
+
+def _clamped(index: Any, size: Any) -> te.Expr:
+    return te.minimum(te.maximum(index, 0), size - 1)
+
+
+def _scaled(size: Any, factor: Any) -> Any:
+    if not 0 < factor < float("inf") or is_below(_LONGEST, size * factor):
+        raise InvalidValueError(f"'scale_factor' must be positive and give a size that exists, not {factor}.")
+    return size * factor if isinstance(factor, int) else plain(_whole(size * te.const(factor)))
+
+
+def _checked_rank(x: te.Tensor, mode: str, align_corners: bool | None) -> int:
+    rank = x.ndim - 2
+    if not 1 <= rank <= 3:
+        raise ShapeError(
+            f"'input' must have a batch, channels and 1 to 3 spatial axes. Its shape is {x.shape}."
+        )
+    if _RANKS.get(mode, rank) != rank:
+        fitting = " or ".join(repr(name) for name, each in _RANKS.items() if each == rank)
+        raise ShapeError(
+            f"The mode {mode!r} is for {_RANKS[mode]} spatial axes, and the shape {x.shape} has {rank}. Use {fitting}."
+        )
+    if align_corners is not None and mode not in _RANKS:
+        raise InvalidValueError(f"'align_corners' is for the modes {', '.join(_RANKS)}, not for {mode!r}.")
+    return rank

@@ -1,0 +1,43 @@
+"""Rows of an array, as softmax and the norms see them: a statistic of each, and then a use of it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from schedules import te
+
+Term = Callable[..., Any]
+"""From an element's indices to a value."""
+
+
+@attrs.frozen(eq=False)
+class Rows:
+    """A row is the elements of an array of `shape` that differ only along `axes`."""
+
+    shape: tuple[Any, ...]
+    axes: tuple[int, ...]
+
+    @property
+    def length(self) -> Any:
+        return math.prod(self.shape[axis] for axis in self.axes)
+
+    def of(self, at: Sequence[Any]) -> list[Any]:
+        """The row that holds the element `at`."""
+        return [index for axis, index in enumerate(at) if axis not in self.axes]
+
+    def each(self, term: Term, name: str) -> te.Tensor:
+        """A value for each row, from the row's indices."""
+        result: te.Tensor = te.compute(self.of(self.shape), term, name)
+        return result
+
+    def reduced(self, reducer: Callable[..., Any], term: Term, name: str) -> te.Tensor:
+        along = {axis: te.reduce_axis((0, self.shape[axis]), f"k{axis}") for axis in self.axes}
+
+        def of_row(*row: Any) -> Any:
+            rest = iter(row)
+            value = term(*(along[axis] if axis in along else next(rest) for axis in range(len(self.shape))))
+            return reducer(value, axis=list(along.values())) if along else value
+
+        return self.each(of_row, name)

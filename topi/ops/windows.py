@@ -1,0 +1,106 @@
+"""The geometry that convolutions and pools share: windows that slide over a padded array's last axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from schedules import te
+from topi.errors import ShapeError
+from topi.ops.attributes import is_below
+from topi.ops.declaring import tensor
+
+Padding = Sequence[tuple[Any, Any]]
+"""For each spatial axis, how much goes before it and how much after."""
+
+
+@attrs.frozen(eq=False)
+class Window:
+    """Along one axis."""
+
+    size: Any
+    stride: int
+    dilation: int
+    before: Any
+    after: Any
+
+    @property
+    def span(self) -> Any:
+        return self.dilation * (self.size - 1) + 1
+
+    def place(self, window: Any, tap: Any) -> Any:
+        """In the padded axis."""
+        return window * self.stride + tap * self.dilation
+
+
+def windows_of(
+    sizes: Sequence[Any], stride: Sequence[int], dilation: Sequence[int], padding: Padding
+) -> list[Window]:
+    axes = zip(sizes, stride, dilation, padding, strict=True)
+    return [Window(size, step, gap, before, after) for size, step, gap, (before, after) in axes]
+
+
+def with_space(value: Any, rank: int) -> te.Tensor:
+    """An input with channels and `rank` spatial axes, and perhaps a batch before them."""
+    x = tensor(value, "input")
+    if x.ndim - rank not in (1, 2):
+        raise ShapeError(
+            f"'input' must have {rank + 2} axes (batch, channels and {rank} of space), or {rank + 1} with no "
+            f"batch. Its shape is {x.shape}."
+        )
+    return x
+
+
+def positions(x: te.Tensor, windows: Sequence[Window]) -> list[Any]:
+    """How many windows fit along each of the last axes of `x`."""
+    padded_sizes = _padded_sizes(x, windows)
+    if any(is_below(size, each.span) for size, each in zip(padded_sizes, windows, strict=True)):
+        raise ShapeError(
+            f"A window that spans {tuple(each.span for each in windows)} does not fit in an input of shape "
+            f"{x.shape}, which with its padding spans {tuple(padded_sizes)}."
+        )
+    return [(size - each.span) // each.stride + 1 for size, each in zip(padded_sizes, windows, strict=True)]
+
+
+def taps(windows: Sequence[Window]) -> list[te.Axis]:
+    return [te.reduce_axis((0, each.size), f"r{axis}") for axis, each in enumerate(windows)]
+
+
+def places(windows: Sequence[Window], at: Sequence[Any], along: Sequence[Any]) -> list[Any]:
+    """Where in the padded array the windows `at` have the taps `along`."""
+    return [each.place(window, tap) for each, window, tap in zip(windows, at, along, strict=True)]
+
+
+def padded(x: te.Tensor, windows: Sequence[Window], fill: Any, spacing: Sequence[int] = ()) -> te.Tensor:
+    """`x` with `fill` around it, and between its elements if they are set `spacing` apart.
+
+    Negative padding crops.
+    """
+    steps, lead = spacing or [1] * len(windows), x.ndim - len(windows)
+    if not any(
+        step > 1 or _may_be_set(w.before) or _may_be_set(w.after)
+        for step, w in zip(steps, windows, strict=True)
+    ):
+        return x
+
+    def at_point(*at: Any) -> Any:
+        source, inside = list(at[:lead]), []
+        for index, size, window, step in zip(at[lead:], x.shape[lead:], windows, steps, strict=True):
+            offset = index - window.before
+            source.append(offset // step)
+            inside += [offset >= 0] if _may_be_set(window.before) else []
+            inside += [offset <= (size - 1) * step] if _may_be_set(window.after) else []
+            inside += [offset % step == 0] if step > 1 else []
+        return te.if_then_else(te.all(*inside), x(*source), te.const(fill, x.dtype))
+
+    result: te.Tensor = te.compute((*x.shape[:lead], *_padded_sizes(x, windows, steps)), at_point, "padded")
+    return result
+
+
+def _padded_sizes(x: te.Tensor, windows: Sequence[Window], spacing: Sequence[int] = ()) -> list[Any]:
+    axes = zip(x.shape[x.ndim - len(windows) :], windows, spacing or [1] * len(windows), strict=True)
+    return [(size - 1) * step + 1 + each.before + each.after for size, each, step in axes]
+
+
+def _may_be_set(amount: Any) -> bool:
+    return isinstance(amount, te.Expr) or bool(amount)
