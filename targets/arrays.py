@@ -1,54 +1,43 @@
 """Finds where a user's array lies, whichever library made it, and makes more of its kind."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from genericfunc import ArgumentError, Target, scope
 from schedules.ir import dtypes
-from targets import dlpack, transfers
+from targets import dlpack, pytorch, transfers
 from targets.backend import ask, find_device, get_device
 from targets.device import Device, View
 from targets.errors import DeviceError
 
 
+@attrs.frozen
+class _Library:
+    """How to read one type of array, and how to make one."""
+
+    read: Callable[[Any], View | None]
+    make: Callable[[Any, View], Any]
+
+
 def view_of(array: Any) -> View | None:
     """None for what is no array. Raises for an array of which something would be lost."""
-    if isinstance(array, np.ndarray):
-        if type(array) is not np.ndarray and hasattr(array, "mask"):
-            raise ArgumentError(
-                "The mask of a masked array would be lost. Pass array.filled(value), or array.data."
-            )
-        dtypes.named(array.dtype)
-        return transfers.host_view(array)
-    if isinstance(array, dlpack.Exported):
-        return array._view
-    if isinstance(array, View):
-        return array
-    view = _own_view(array)
-    if view is None and hasattr(type(array), "__dlpack__"):
-        view = dlpack.take(_checked_tensor(array) if _is_torch(array) else array)
-    if view is not None:
-        dtypes.named(view.dtype)
-    return view
+    kind: Any = type(array)
+    return _read_numpy(array) if kind is np.ndarray else _library_of(kind, scope.choices()).read(array)
 
 
 def like(example: Any, view: View) -> Any:
-    """`view` as an array of the library that made `example`, which lies on the same device."""
-    if isinstance(example, dlpack.Exported):
-        return type(example)(view)
-    if isinstance(example, np.ndarray | View) or _own_view(example) is not None:
-        return view.device.wrap(view)
-    if min(view.strides, default=0) < 0 or view.readonly or not (_is_torch(example) or view.is_dense):
-        view = transfers.moved(view, view.device)  # Few libraries can express these.
-    if _is_torch(example):
-        return sys.modules["torch"].from_dlpack(dlpack.Exported(view))
-    if hasattr(example, "__array_namespace__"):
-        return example.__array_namespace__().from_dlpack(dlpack.Exported(view))
-    return view.device.wrap(view)
+    """`view` as an array of the library that made `example`, which lies on the same device.
+
+    Call it inside `Device.ordered`, for an array that belongs to the caller's stream.
+    """
+    kind: Any = type(example)
+    return _library_of(kind, scope.choices()).make(example, view)
 
 
 def hand_back(array: Any, view: View) -> None:
@@ -56,47 +45,75 @@ def hand_back(array: Any, view: View) -> None:
     if isinstance(array, np.ndarray):
         if view.owner is not array:  # It is byte-swapped, or not aligned.
             np.copyto(array, transfers.to_numpy(view))
-    elif _is_torch(array):
-        sys.modules["torch"].autograd.graph.increment_version(array)
-        like(array, view)  # Its stream then waits for ours.
+    elif pytorch.is_tensor_type(type(array)):
+        pytorch.mark_written(array, view)
 
 
 def is_writable(array: Any, view: View) -> bool:
     if isinstance(array, np.ndarray):
         return bool(array.flags.writeable)
-    return not view.readonly and not (_is_torch(array) and array.is_neg())
-
-
-def _own_view(array: Any) -> View | None:
-    for find in _finders(type(array), scope.choices()):  # type: ignore[arg-type]
-        if (device := find(array)) is not None:
-            return device.unwrap(array)
-    return None
+    return not view.readonly and not (pytorch.is_tensor_type(type(array)) and array.is_neg())
 
 
 @functools.lru_cache(maxsize=256)
-def _finders(kind: type, choices: Hashable) -> list[Callable[[Any], Device | None]]:
+def _library_of(kind: type, choices: Hashable) -> _Library:
+    if issubclass(kind, np.ndarray):
+        return _Library(_read_numpy, _wrapped)
+    if issubclass(kind, np.generic):
+        return _Library(lambda scalar: None, _wrapped)
+    if issubclass(kind, View):
+        return _Library(lambda view: view, _wrapped)
+    if issubclass(kind, dlpack.Exported):
+        return _Library(lambda array: array._view, lambda example, view: kind(view))
+    if pytorch.is_tensor_type(kind):
+        return _Library(pytorch.view_of, lambda example, view: pytorch.tensor_of(view))
+    finders, has_dlpack = _finders(kind), hasattr(kind, "__dlpack__")
+
+    def read(array: Any) -> View | None:
+        for find in finders:
+            if (device := find(array)) is not None:
+                return _supported(device.unwrap(array))
+        return _supported(dlpack.take(array)) if has_dlpack else None
+
+    is_foreign = not finders and hasattr(kind, "__array_namespace__")
+    return _Library(read, _in_namespace if is_foreign else _wrapped)
+
+
+def _finders(kind: type) -> list[Callable[[Any], Device | None]]:
     libraries = dict.fromkeys(str(each.__module__).partition(".")[0] for each in kind.__mro__)
     keys = (each for each in libraries if each.isascii() and each[:1].isalpha() and each.isidentifier())
     found = (find_device.resolve(Target({"kind": "reference", "keys": [key]})) for key in keys)
     return [find for find in found if find is not find_device.fdefault]
 
 
-def _is_torch(array: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(array, torch.Tensor)
+_checked_dtype = functools.lru_cache(maxsize=64)(dtypes.named)
 
 
-def _checked_tensor(tensor: Any) -> Any:
-    if tensor.requires_grad:
+def _supported(view: View | None) -> View | None:
+    if view is not None:
+        _checked_dtype(view.dtype)
+    return view
+
+
+def _read_numpy(array: Any) -> View:
+    if type(array) is not np.ndarray and hasattr(array, "mask"):
         raise ArgumentError(
-            "This PyTorch tensor requires gradients, which would be lost. Pass tensor.detach()."
+            "The mask of a masked array would be lost. Pass array.filled(value), or array.data."
         )
-    if tensor.is_meta or tensor.is_quantized or str(tensor.layout) != "torch.strided":
-        raise ArgumentError(
-            "This PyTorch tensor has no dense data. Pass tensor.to_dense() or tensor.dequantize()."
-        )
-    return tensor.resolve_neg()
+    _checked_dtype(array.dtype)
+    return transfers.host_view(array)
+
+
+def _wrapped(example: Any, view: View) -> Any:
+    return view.device.wrap(view)
+
+
+def _in_namespace(example: Any, view: View) -> Any:
+    if view.readonly or not view.is_dense:  # Few libraries can express these.
+        view = transfers.moved(view, view.device)
+    # JAX would otherwise narrow a 64-bit result without a word.
+    with getattr(sys.modules.get("jax"), "enable_x64", contextlib.nullcontext)(True):
+        return example.__array_namespace__().from_dlpack(dlpack.Exported(view))
 
 
 def device_for(target: Target, arrays: Sequence[tuple[str, View]]) -> Device:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import math
 import mmap
 import struct
 from collections.abc import Hashable, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from genericfunc import Target
-from targets.device import Device, View, contiguous_strides
+from targets.device import Device, View
 from targets.errors import DeviceError, OutOfMemoryError
 
 if TYPE_CHECKING:
@@ -63,12 +64,16 @@ class _Window:
         }
 
 
+def _start_of(buffer: Any) -> int:
+    return address_of(buffer) if isinstance(buffer, np.ndarray) else buffer or 0
+
+
 def _first_element(view: View) -> int:
-    return 0 if view.buffer is None else address_of(view.buffer) + view.offset * view.dtype.itemsize
+    return _start_of(view.buffer) + view.offset * view.dtype.itemsize
 
 
 class HostDevice(Device):
-    """A buffer is a NumPy array of which only the address counts, so offsets from it may be negative."""
+    """A buffer is an address, or a NumPy array of which only the address counts. Offsets may be negative."""
 
     name = "cpu"
     is_host = True
@@ -90,7 +95,7 @@ class HostDevice(Device):
 
     def copy_in(self, buffer: Any, data: npt.NDArray[np.uint8], *, offset: int = 0) -> None:
         data = np.ascontiguousarray(data)
-        ctypes.memmove(address_of(buffer) + offset, address_of(data), data.nbytes)
+        ctypes.memmove(_start_of(buffer) + offset, address_of(data), data.nbytes)
 
     def copy_out(self, data: npt.NDArray[np.uint8], buffer: Any, *, offset: int = 0) -> None:
         source = View(self, buffer, (data.size,), data.dtype, (1,), offset)
@@ -135,25 +140,29 @@ class HostDevice(Device):
     def unwrap(self, array: Any) -> View | None:
         if not isinstance(array, np.ndarray):
             return None
-        itemsize = array.itemsize or 1
-        strides = []
-        for size, stride in zip(array.shape, array.strides, strict=True):
-            if stride % itemsize and size > 1 and array.size:
-                raise DeviceError(
-                    f"The strides {array.strides} are not whole {array.dtype} elements. Pass a copy."
-                )
-            strides.append(stride // itemsize)
-        return View(
-            self, array, array.shape, array.dtype, tuple(strides), 0, array, not array.flags.writeable
-        )
+        itemsize, shape, in_bytes = array.itemsize or 1, array.shape, array.strides
+        if math.gcd(itemsize, *in_bytes) != itemsize and array.size:
+            for size, stride in zip(shape, in_bytes, strict=True):
+                if stride % itemsize and size > 1:
+                    raise DeviceError(
+                        f"The strides {in_bytes} are not whole {array.dtype} elements. Pass a copy."
+                    )
+        strides = _in_elements(in_bytes, itemsize)
+        return View(self, array, shape, array.dtype, strides, 0, array, not array.flags.writeable)
 
     def locate(self, view: View) -> tuple[Hashable, int]:
-        return "host", 0 if view.buffer is None else address_of(view.buffer)
+        return "host", _start_of(view.buffer)
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_elements(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple([stride // itemsize for stride in strides])
 
 
 def _lies_like(array: npt.NDArray[Any], view: View) -> bool:
-    is_alike = array.shape == view.shape and array.dtype == view.dtype
-    return is_alike and array.flags.c_contiguous and view.strides == contiguous_strides(view.shape)
+    if array.shape != view.shape or array.dtype != view.dtype:
+        return False
+    return view.strides == _in_elements(array.strides, array.itemsize) or not array.size
 
 
 def _huge_pages(nbytes: int) -> npt.NDArray[np.uint8]:

@@ -4,6 +4,7 @@ Fresh memory costs a page fault for each page, which for a large output is more 
 """
 
 import contextlib
+import functools
 import math
 import weakref
 from collections.abc import Hashable, Sequence
@@ -16,6 +17,8 @@ from targets.device import Device, View, contiguous_strides
 SMALLEST_POOLED = 256 << 10
 """On the host. Below it NumPy's own allocator is quicker."""
 _MOST_SPARES = 64
+
+row_major = functools.lru_cache(maxsize=1024)(contiguous_strides)
 
 
 class _Spare:
@@ -70,8 +73,7 @@ class Storage:
 
     def __init__(self, device: Device, nbytes: int) -> None:
         self._device, self._pool = device, _pools.get(device) or _pools.setdefault(device, _Pool())
-        if device.pool_bytes:  # Sizes within an eighth of each other share buffers.
-            nbytes += -nbytes % (1 << max(nbytes.bit_length() - 4, 0))
+        nbytes += -nbytes % (1 << max(nbytes.bit_length() - 4, 0))  # Sizes within an eighth share buffers.
         self._spare = self._pool.take(device, nbytes)
         self.buffer = self._spare.buffer
 
@@ -80,20 +82,35 @@ class Storage:
             self._pool.give(self._device, self._spare)
 
 
+class _Unpooled:
+    """Owns one buffer of a device that has a pool of its own."""
+
+    __slots__ = ("_device", "buffer")
+
+    def __init__(self, device: Device, nbytes: int) -> None:
+        self._device, self.buffer = device, device.allocate(nbytes)
+
+    def __del__(self) -> None:
+        if hasattr(self, "buffer"):
+            self._device.free(self.buffer)
+
+
 def empty(
     device: Device, shape: Sequence[int], dtype: np.dtype[Any], strides: Sequence[int] | None = None
 ) -> View:
     """A new array, row-major unless `strides` say otherwise. Call it inside `Device.ordered`."""
-    steps, first, end = contiguous_strides(shape), 0, math.prod(shape)
-    if strides is not None:
+    shape = tuple(shape)
+    if strides is None:
+        steps, first, end = row_major(shape), 0, math.prod(shape)
+    else:
         steps = tuple(strides)
-        first, end = View(device, None, tuple(shape), dtype, steps).span
-    nbytes = max((end - first) * dtype.itemsize, 1)
+        first, end = View(device, None, shape, dtype, steps).span
+    nbytes = (end - first) * dtype.itemsize or 1
     if device.is_host and nbytes < SMALLEST_POOLED and strides is None:
         array = np.empty(shape, dtype)
-        return View(device, array, array.shape, dtype, steps, 0, array)
-    storage = Storage(device, nbytes)
-    return View(device, storage.buffer, tuple(shape), dtype, steps, -first, storage)
+        return View(device, array, shape, dtype, steps, 0, array)
+    storage = Storage(device, nbytes) if device.pool_bytes else _Unpooled(device, nbytes)
+    return View(device, storage.buffer, shape, dtype, steps, -first, storage)
 
 
 def pooled_bytes(device: Device) -> int:

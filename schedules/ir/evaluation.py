@@ -1,54 +1,79 @@
-"""Evaluates the same few expressions of sizes and scalars over and over, without building any node."""
+"""Evaluates the same few expressions of sizes and scalars over and over, without building any node.
 
-import operator
+Each new signature of an operator needs several, so they are printed as one straight-line Python function.
+Its text holds only numbered names and the spellings below.
+"""
+
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from schedules.ir.dtypes import INDEX
+from schedules.ir.dtypes import INDEX, REAL
 from schedules.ir.expr import Call, Const, Expr, Var, walk
-from schedules.ir.operations import call
+from schedules.ir.operations import call, constant
 
-# Shortcuts past the constant folder, for what every new signature needs.
-_ON_INDICES: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "minimum": min,
-    "maximum": max,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-    "floor_divide": lambda a, b: a // b if b else 0,
+Evaluator = Callable[[Mapping[Var, Any]], list[Any]]
+
+# Where Python's own operation is the constant folder's, by the type of the last operand.
+_ON_NUMBERS = {
+    "add": "{} + {}",
+    "subtract": "{} - {}",
+    "multiply": "{} * {}",
+    "negative": "-{}",
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "equal": "{} == {}",
+    "not_equal": "{} != {}",
+    "select": "{1} if {0} else {2}",
 }
+_SPELLINGS = {
+    REAL: _ON_NUMBERS,
+    INDEX: {
+        **_ON_NUMBERS,
+        "minimum": "{0} if {0} < {1} else {1}",
+        "maximum": "{0} if {0} > {1} else {1}",
+        "floor_divide": "{0} // {1} if {1} else 0",
+        "remainder": "{0} % {1} if {1} else 0",
+    },
+    "bool": {"and": "{} and {}", "or": "{} or {}", "not": "not {}"},
+}
+_SINGLE = struct.Struct("f")
 
 
-def evaluator(roots: Sequence[Expr]) -> Callable[[Mapping[Var, Any]], list[Any]]:
+def evaluator(roots: Sequence[Expr]) -> Evaluator:
     """A function from the values of the variables to those of `roots`, which read no tensor."""
-    nodes = list(walk(*roots))
-    places = {node: place for place, node in enumerate(nodes)}
-    constants = [node.value if isinstance(node, Const) else None for node in nodes]
-    variables = [(places[node], node) for node in nodes if isinstance(node, Var)]
-    steps = [
-        (places[node], _meaning(node), [places[each] for each in node.operands])
-        for node in nodes
-        if isinstance(node, Call)
-    ]
-    wanted = [places[root] for root in roots]
-
-    def run(values: Mapping[Var, Any]) -> list[Any]:
-        found = constants.copy()
-        for place, variable in variables:
-            found[place] = values[variable]
-        for place, function, operands in steps:
-            found[place] = function(*[found[each] for each in operands])
-        return [found[place] for place in wanted]
-
+    if all(isinstance(root, Const) for root in roots):
+        fixed = [root.value for root in roots if isinstance(root, Const)]
+        return lambda values: fixed.copy()
+    names = {node: f"v{place}" for place, node in enumerate(walk(*roots))}
+    known: dict[str, Any] = {}
+    lines = ["def run(values):"]
+    for node, name in names.items():
+        operands = [names[each] for each in node.operands]
+        if isinstance(node, Const):
+            known[name] = node.value
+        elif not isinstance(node, Call):
+            known[f"key_{name}"] = node
+            lines.append(f" {name} = values[key_{name}]")
+        elif spelling := _SPELLINGS.get(node.operands[-1].dtype, {}).get(node.op):
+            lines.append(f" {name} = {spelling.format(*operands)}")
+        else:
+            known[f"find_{name}"] = _meaning(node)
+            lines.append(f" {name} = find_{name}({', '.join(operands)})")
+    lines.append(f" return [{', '.join(names[root] for root in roots)}]")
+    exec("\n".join(lines), known)
+    run: Evaluator = known.pop("run")
     return run
 
 
 def _meaning(node: Call) -> Callable[..., Any]:
-    if node.op in _ON_INDICES and node.operands[-1].dtype == INDEX:
-        return _ON_INDICES[node.op]
-    types = [each.dtype for each in node.operands]
-    return lambda *values: call(node.op, node.dtype, *map(Const, values, types)).value  # type: ignore[attr-defined]
+    op, dtype, types = node.op, node.dtype, [each.dtype for each in node.operands]
+    if op == "cast":
+        return _as_float32 if dtype == "float32" else lambda value: constant(value, dtype).value
+    return lambda *values: call(op, dtype, *map(Const, values, types)).value  # type: ignore[attr-defined]
+
+
+def _as_float32(value: Any) -> Any:
+    if -(2**53) < value < 2**53:  # No integer is rounded twice here, and no float overflows.
+        return _SINGLE.unpack(_SINGLE.pack(value))[0]
+    return constant(value, "float32").value

@@ -2,14 +2,15 @@
 
 A `Symbol` passes for the Python number that it is in the call being traced, and carries the expression that
 gives it in every other call. Whatever Python learns about it is recorded in `Assumptions`: the answer to a
-comparison is a guard, and any use of the number itself pins the variables behind it.
+comparison is a guard, and any use of the number itself pins the variables behind it, which ends the trace.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,7 +18,7 @@ import attrs
 import numpy as np
 
 from schedules.ir import dtypes
-from schedules.ir.expr import Const, Expr, Var, evaluate, typed
+from schedules.ir.expr import Call, Const, Expr, Var, evaluate, typed
 
 
 @attrs.define
@@ -25,19 +26,52 @@ class Assumptions:
     """What must hold of a call for a traced definition to serve it."""
 
     guards: dict[Expr, None] = attrs.field(factory=dict)
-    pinned: set[Var] = attrs.field(factory=set)
+    settled: dict[Var, Var | None] = attrs.field(factory=dict)
+    """Variables that the next attempt must do without: each is a constant (None), or another variable."""
+    variables: frozenset[Var] = frozenset()
 
 
+class _Settled(BaseException):
+    """Ends a trace at once, so that no symbol reaches a cache of the definition's own under its number."""
+
+
+_NEVER_EQUAL = (type(None), type(...), str, bytes, tuple, list, slice)
 _recording: ContextVar[Assumptions | None] = ContextVar("schedules.assumptions", default=None)
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[Assumptions]:
-    token = _recording.set(assumptions := Assumptions())
+def recording(variables: Iterable[Var]) -> Iterator[Assumptions]:
+    """Notes what the block learns of `variables`. It leaves the block as soon as one of them is settled."""
+    token = _recording.set(assumptions := Assumptions(variables=frozenset(variables)))
     try:
-        yield assumptions
+        with contextlib.suppress(_Settled):
+            yield assumptions
     finally:
         _recording.reset(token)
+
+
+def pin_all() -> None:
+    """For code that can tell a symbol from its number."""
+    if (assumptions := _recording.get()) is not None:
+        _settle(assumptions.variables)
+
+
+def _settle(variables: frozenset[Var], value: Var | None = None) -> None:
+    if (assumptions := _recording.get()) is not None and (own := variables & assumptions.variables):
+        assumptions.settled.update(dict.fromkeys(own, value))
+        raise _Settled
+
+
+def _guard(condition: Expr) -> None:
+    assumptions = _recording.get()
+    if assumptions is None or isinstance(condition, Const):
+        return
+    if isinstance(condition, Call) and condition.op == "equal":
+        # Loops fuse and indices fold only over sizes that are written alike, which a guard cannot give.
+        a, b = sorted(condition.operands, key=lambda each: -getattr(each, "serial", -1))
+        if isinstance(a, Var) and a.dtype == dtypes.INDEX and isinstance(b, Var | Const):
+            _settle(a.variables, b if isinstance(b, Var) else None)
+    assumptions.guards[condition] = None
 
 
 def guards() -> list[Expr]:
@@ -60,8 +94,7 @@ def number(value: Expr) -> Any:
 def _pinned(value: Any) -> Any:
     if type(value) is not Symbol:
         return value
-    if (assumptions := _recording.get()) is not None:
-        assumptions.pinned |= value._expr.variables
+    _settle(value._expr.variables)
     return value._now
 
 
@@ -73,20 +106,31 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.integer | np.floating)
 
 
+def _dtype_of(now: Any) -> str:
+    if isinstance(now, np.generic):
+        return dtypes.named(now.dtype)
+    return dtypes.INDEX if isinstance(now, int) else dtypes.REAL
+
+
 def _arithmetic(name: str, op: str, *, swapped: bool = False) -> Callable[[Symbol, Any], Any]:
     python = getattr(operator, name)
 
     def method(self: Symbol, other: Any) -> Any:
         if isinstance(other, Expr) or (type(other) is not Symbol and hasattr(other, "as_expr")):
             return NotImplemented
+        if op in ("equal", "not_equal") and isinstance(other, _NEVER_EQUAL):
+            return NotImplemented
+        other = int(other) if type(other) is bool else other  # To the IR, a bool is not weak.
         a, b = (other, self) if swapped else (self, other)
         if not op or not _is_number(other) or not _is_total(op, a, b):
             return python(_pinned(a), _pinned(b))
         now, value = python(_now(a), _now(b)), typed().apply(op, a, b)
-        if value.dtype != "bool":
-            return Symbol(value, now) if value.variables else now
-        if not isinstance(value, Const) and (assumptions := _recording.get()) is not None:
-            assumptions.guards[value if now else ~value] = None
+        if value.dtype == "bool":
+            _guard(value if now else ~value)
+        elif value.dtype != _dtype_of(now):
+            return python(_pinned(a), _pinned(b))
+        elif value.variables:
+            return Symbol(value, now)
         return now
 
     return method
@@ -100,12 +144,11 @@ def _is_total(op: str, a: Any, b: Any) -> bool:
 
 
 def _pinning(function: Any) -> Callable[..., Any]:
-    return lambda self, *others: function(_pinned(self), *others)
+    return lambda self, *others, **named: function(_pinned(self), *others, **named)
 
 
 class Symbol:
     __slots__ = ("_expr", "_now")
-    __array_ufunc__ = None
 
     def __init__(self, value: Expr, now: Any) -> None:
         self._expr, self._now = value, now
@@ -140,11 +183,20 @@ class Symbol:
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self
 
-    def __repr__(self) -> str:
-        return repr(self._expr)
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """NumPy's scalars come this way with their operators, too."""
+        name = _REFLECTED.get(ufunc.__name__) if method == "__call__" and not options else None
+        if name is not None and inputs[1] is self and issubclass(type(inputs[0]), np.generic):
+            return getattr(self, name)(inputs[0])
+        return getattr(ufunc, method)(*map(_pinned, inputs), **options)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return type(self._now), (_pinned(self),)
 
     __hash__, __index__, __invert__ = map(_pinning, (hash, operator.index, operator.invert))
-    __int__, __float__, __round__, __str__, __format__ = map(_pinning, (int, float, round, str, format))
+    __int__, __float__, __round__, __array__ = map(_pinning, (int, float, round, np.array))
+    __floor__, __ceil__, __trunc__ = map(_pinning, (math.floor, math.ceil, math.trunc))
+    __str__, __repr__, __format__ = map(_pinning, (str, repr, format))
 
 
 _ARITHMETIC = {
@@ -157,6 +209,7 @@ _ARITHMETIC = {
     "mod": "remainder",
     **dict.fromkeys(("and", "or", "xor", "lshift", "rshift"), ""),
 }
+_REFLECTED = {op: f"__r{name}__" for name, op in _ARITHMETIC.items()}
 for _name, _op in _ARITHMETIC.items():
     setattr(Symbol, f"__{_name}__", _arithmetic(f"__{_name}__", _op))
     setattr(Symbol, f"__r{_name}__", _arithmetic(f"__{_name}__", _op, swapped=True))
@@ -169,6 +222,4 @@ for _name, _op in (("eq", "equal"), ("ne", "not_equal")):
 
 def symbol(name: str, now: Any) -> Symbol:
     """A new variable for an int, a float or a NumPy scalar that is `now` in the call being traced."""
-    if isinstance(now, np.generic):
-        return Symbol(Var(name, dtypes.named(now.dtype), now.item()), now)
-    return Symbol(Var(name, dtypes.INDEX if isinstance(now, int) else dtypes.REAL, now), now)
+    return Symbol(Var(name, _dtype_of(now), now.item() if isinstance(now, np.generic) else now), now)

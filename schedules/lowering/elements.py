@@ -33,7 +33,7 @@ class Elements:
         """The code that reports a bad index in `read`."""
         self.faults.append(
             f"In {stage!r}, an index that comes from data is outside {read.tensor.name!r} "
-            f"of shape {read.tensor.shape}: `{read}`."
+            f"of shape {tuple(map(convert, read.tensor.shape))}: `{read}`."
         )
         return Const(len(self.faults), "int32")
 

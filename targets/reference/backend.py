@@ -9,7 +9,7 @@ from schedules.ir.expr import ONE, Axis, Expr, Var
 from schedules.ir.promotion import convert
 from schedules.lowering.loops import Buffer, Extern, Program
 from schedules.lowering.program import buffer_for, check_arguments
-from schedules.te import ComputeOp, PlaceholderOp, Schedule, Tensor
+from schedules.te import ComputeOp, PlaceholderOp, Schedule, Tensor, create_schedule
 from targets.backend import Compiler, Facts
 from targets.reference.evaluator import evaluate
 
@@ -23,15 +23,17 @@ class Interpreter(Compiler):
         inputs = [each for each in buffers if isinstance(each.op, PlaceholderOp)]
         outputs = [each for each in buffers if not isinstance(each.op, PlaceholderOp)]
         values: list[Expr] = [size for buffer in buffers.values() for size in buffer.shape]
-        for op in (stage.origin_op for stage in schedule.stages):
+        # Directives are ignored, but not what operators have registered for this target.
+        plain = create_schedule(outputs).stages
+        chosen = {stage.origin_op: stage.op for stage in plain}
+        for op in chosen.values():
             values += [convert(size) for tensor in op.outputs for size in tensor.shape]
             values += op.expressions if isinstance(op, ComputeOp) else []
         scalars = tuple({each for value in values for each in value.variables if not isinstance(each, Axis)})
 
         def run(ins: list[Any], outs: list[Any], *numbers: Any) -> None:
-            results = evaluate(
-                outputs, dict(zip(inputs, ins, strict=True)), dict(zip(scalars, numbers, strict=True))
-            )
+            arrays, known = dict(zip(inputs, ins, strict=True)), dict(zip(scalars, numbers, strict=True))
+            results = evaluate(outputs, arrays, known, lambda op: chosen.get(op, op))
             for out, result in zip(outs, results, strict=True):
                 np.copyto(out, result)
 

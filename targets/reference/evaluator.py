@@ -4,7 +4,7 @@ Weak types are 64 bits wide. Half types are computed in float32, and rounded at 
 stage is stored. Sums of floats accumulate in float64.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 import numpy as np
@@ -14,25 +14,30 @@ from schedules import DefinitionError
 from schedules.ir import dtypes
 from schedules.ir.expr import Expr, Var
 from schedules.te.recurrence import OrderedOp
-from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Tensor, operations_behind
+from schedules.te.tensor import ComputeOp, ExternOp, Operation, PlaceholderOp, Tensor, operations_behind
 from targets.reference.formula import Array, Formula, Points, scalar
 from targets.reference.stages import prepare
 
 
 def evaluate(
-    outputs: Sequence[Tensor], arrays: Mapping[Tensor, Array], scalars: Mapping[Var, int | float | bool]
+    outputs: Sequence[Tensor],
+    arrays: Mapping[Tensor, Array],
+    scalars: Mapping[Var, int | float | bool],
+    chosen: Callable[[Operation], Operation] = lambda op: op,
 ) -> list[Array]:
     """A new array for each of `outputs`, given the data of the placeholders and the value of each variable.
 
+    `chosen` gives what computes an operation's outputs, for an operator that is overridden on this target.
     Raises `schedules.BoundsError` if an element outside its tensor is needed.
     """
     with np.errstate(all="ignore"):
         variables = {variable: scalar(value, variable.dtype) for variable, value in scalars.items()}
-    operations = operations_behind(tensor.op for tensor in outputs)
-    last_use = {tensor: op for op in operations for tensor in (*op.outputs, *op.input_tensors)}
+    operations = operations_behind((tensor.op for tensor in outputs), chosen)
+    last_use = {tensor: op for op in operations for tensor in (*op.outputs, *chosen(op).input_tensors)}
     wanted = set(outputs)
     held: dict[Tensor, Array] = {}
-    for op in operations:
+    for defined in operations:
+        op = chosen(defined)
         points = Points(op.name, held, variables)
         if isinstance(op, PlaceholderOp):
             held[op.output(0)] = _given(op.output(0), arrays, points)
@@ -47,8 +52,9 @@ def evaluate(
                 else:
                     assert isinstance(op, ComputeOp)
                     prepare(op, points)(points)
-        for tensor in (*op.outputs, *op.input_tensors):
-            if last_use[tensor] is op and tensor not in wanted:
+        held.update(zip(defined.outputs, [held.pop(each) for each in op.outputs], strict=True))
+        for tensor in (*defined.outputs, *op.input_tensors):
+            if last_use[tensor] is defined and tensor not in wanted:
                 held.pop(tensor, None)
 
     results: list[Array] = []

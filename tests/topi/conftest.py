@@ -1,3 +1,6 @@
+import importlib
+import os
+
 import numpy as np
 import pytest
 
@@ -15,6 +18,20 @@ def double():
         return te.compute(x.shape, lambda *at: x[at] * by)
 
     return double
+
+
+@pytest.fixture
+def add():
+    @topi.operator(shapes="*s, *s")
+    def add(a, b):
+        return te.compute(a.shape, lambda *at: a[at] + b[at])
+
+    return add
+
+
+@pytest.fixture
+def torch():
+    return importlib.import_module("torch") if os.environ.get("CI") else pytest.importorskip("torch")
 
 
 @pytest.fixture

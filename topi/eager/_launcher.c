@@ -6,14 +6,15 @@
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <Python.h>
 #include <numpy/arrayobject.h>
+#include <numpy/arrayscalars.h>
 #include <stddef.h>
 #include <stdint.h>
 
 enum { MOST_WORDS = 256, MOST_ARRAYS = 32, MOST_OBJECTS = 32, MOST_BUFFERS = 128, DEEPEST = 4 };
 enum { TABLE_SLOTS = 1024, PROBES = 4 };
-enum tag { ARRAY, INTEGER, REAL, OBJECT, TUPLE, LIST };
+enum tag { ARRAY, INTEGER, REAL, SCALAR, OBJECT, TUPLE, LIST };
 
-typedef union { void *pointer; int64_t integer; } argument;
+typedef union { void *pointer; int64_t integer; double real; } argument;
 typedef void kernel_function(const argument *arguments, void *parallel_for);
 
 /* Signatures */
@@ -57,6 +58,14 @@ static int spell(Signature *signature, PyObject *value, int depth) {
         long long number = PyLong_AsLongLongAndOverflow(value, &overflows);
         return !overflows && spell_pair(signature, INTEGER, number);
     }
+    /* NumPy's scalars are common too, since its reductions give them. */
+    if (Py_IS_TYPE(value, &PyFloatArrType_Type) || Py_IS_TYPE(value, &PyDoubleArrType_Type) ||
+        Py_IS_TYPE(value, &PyLongArrType_Type) || Py_IS_TYPE(value, &PyIntArrType_Type)) {
+        int64_t bits = 0;
+        if (signature->words + 4 > MOST_WORDS) return 0;
+        PyArray_ScalarAsCtype(value, &bits);
+        return spell_pair(signature, SCALAR, (int64_t)(intptr_t)Py_TYPE(value)) && spell_pair(signature, INTEGER, bits);
+    }
     if (PyTuple_CheckExact(value) || PyList_CheckExact(value)) {
         Py_ssize_t length = PySequence_Fast_GET_SIZE(value);
         spell_pair(signature, PyTuple_CheckExact(value) ? TUPLE : LIST, length);
@@ -92,16 +101,15 @@ static int spell_call(Signature *signature, PyObject *const *args, Py_ssize_t co
 
 typedef struct {
     PyObject_HEAD
-    PyObject *outputs;      /* (dtype, shape, a function that allocates it or None) for each */
+    PyObject *outputs;      /* (dtype, shape, strides or None, a function that allocates it or None) for each */
     PyObject *scratch;      /* the offset of each temporary, then of the status, then the size of it all */
     PyObject *make_scratch; /* or None */
-    PyObject *steps;        /* (address, how many of the arguments are places of buffers, the arguments) */
     PyObject *report;       /* raises for a status; it also keeps the kernels loaded */
     void *parallel_for;
     long long in_place;
     int is_tuple, keeps_gil;
     Py_ssize_t step_count;
-    struct step { kernel_function *function; Py_ssize_t buffers, count; const argument *arguments; } *step;
+    struct step { kernel_function *function; Py_ssize_t buffers, count; argument *arguments; } *step;
 } Launch;
 
 static int launch_traverse(PyObject *object, visitproc visit, void *arg) {
@@ -115,42 +123,53 @@ static int launch_traverse(PyObject *object, visitproc visit, void *arg) {
 static void launch_dealloc(PyObject *object) {
     Launch *self = (Launch *)object;
     PyObject_GC_UnTrack(self);
-    PyObject *owned[] = {self->outputs, self->scratch, self->make_scratch, self->steps, self->report};
+    PyObject *owned[] = {self->outputs, self->scratch, self->make_scratch, self->report};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(owned); at++) Py_XDECREF(owned[at]);
+    for (Py_ssize_t at = 0; at < self->step_count; at++) PyMem_Free(self->step[at].arguments);
     PyMem_Free(self->step);
     Py_TYPE(self)->tp_free(self);
 }
 
+/* From (address, arguments): first the places of buffers, as Python's integers, and then NumPy's scalars. */
+static int read_step(struct step *step, PyObject *description) {
+    unsigned long long address;
+    PyObject *given;
+    if (!PyArg_ParseTuple(description, "KO!", &address, &PyTuple_Type, &given)) return -1;
+    step->function = (kernel_function *)(uintptr_t)address;
+    step->count = PyTuple_GET_SIZE(given);
+    step->arguments = PyMem_Calloc(step->count + 1, sizeof(argument));
+    if (step->arguments == NULL) return PyErr_NoMemory(), -1;
+    for (Py_ssize_t at = 0; at < step->count && !PyErr_Occurred(); at++) {
+        PyObject *value = PyTuple_GET_ITEM(given, at);
+        step->buffers += PyLong_CheckExact(value);
+        if (PyArray_IsScalar(value, Floating)) step->arguments[at].real = PyFloat_AsDouble(value);
+        else step->arguments[at].integer = PyLong_AsLongLong(value);
+    }
+    return PyErr_Occurred() ? -1 : 0;
+}
+
 /* Gives None for a call that is past this file's limits. */
 static PyObject *launch_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"outputs",      "is_tuple",  "scratch",  "make_scratch", "steps",
-                            "parallel_for", "keeps_gil", "in_place", "report",       NULL};
     PyObject *outputs, *scratch, *make_scratch, *steps, *report;
     unsigned long long parallel_for;
     long long in_place;
     int is_tuple, keeps_gil;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!pO!OO!KpLO:Launch", names, &PyTuple_Type, &outputs, &is_tuple,
-                                     &PyTuple_Type, &scratch, &make_scratch, &PyTuple_Type, &steps, &parallel_for,
-                                     &keeps_gil, &in_place, &report))
+    if (!PyArg_ParseTuple(args, "O!pO!OO!KpLO:Launch", &PyTuple_Type, &outputs, &is_tuple, &PyTuple_Type, &scratch,
+                          &make_scratch, &PyTuple_Type, &steps, &parallel_for, &keeps_gil, &in_place, &report))
         return NULL;
     if (MOST_ARRAYS + PyTuple_GET_SIZE(outputs) + PyTuple_GET_SIZE(scratch) > MOST_BUFFERS) Py_RETURN_NONE;
     Launch *self = (Launch *)type->tp_alloc(type, 0);
     if (self == NULL) return NULL;
-    self->outputs = Py_NewRef(outputs), self->scratch = Py_NewRef(scratch), self->steps = Py_NewRef(steps);
+    self->outputs = Py_NewRef(outputs), self->scratch = Py_NewRef(scratch);
     self->make_scratch = Py_NewRef(make_scratch), self->report = Py_NewRef(report);
     self->parallel_for = (void *)(uintptr_t)parallel_for;
     self->in_place = in_place, self->is_tuple = is_tuple, self->keeps_gil = keeps_gil;
-    self->step_count = PyTuple_GET_SIZE(steps);
-    self->step = PyMem_Calloc(self->step_count + 1, sizeof *self->step);
+    self->step = PyMem_Calloc(PyTuple_GET_SIZE(steps) + 1, sizeof *self->step);
     if (self->step == NULL) return Py_DECREF(self), PyErr_NoMemory();
+    self->step_count = PyTuple_GET_SIZE(steps);
     for (Py_ssize_t at = 0; at < self->step_count; at++) {
-        struct step *step = &self->step[at];
-        unsigned long long address;
-        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(steps, at), "Kny#", &address, &step->buffers, &step->arguments, &step->count))
-            return Py_DECREF(self), NULL;
-        step->function = (kernel_function *)(uintptr_t)address;
-        step->count /= sizeof(argument);
-        if (step->count > MOST_BUFFERS) return Py_DECREF(self), Py_NewRef(Py_None);
+        if (read_step(&self->step[at], PyTuple_GET_ITEM(steps, at)) < 0) return Py_DECREF(self), NULL;
+        if (self->step[at].count > MOST_BUFFERS) return Py_DECREF(self), Py_NewRef(Py_None);
     }
     return (PyObject *)self;
 }
@@ -197,12 +216,17 @@ static int can_write(const Launch *launch, const Signature *signature) {
 }
 
 static PyObject *new_output(PyObject *description) {
-    PyObject *shape = PyTuple_GET_ITEM(description, 1), *make = PyTuple_GET_ITEM(description, 2);
-    if (make != Py_None) return PyObject_CallNoArgs(make);
-    npy_intp sizes[NPY_MAXDIMS];
-    for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(shape); axis++) sizes[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(shape, axis));
+    PyObject *shape = PyTuple_GET_ITEM(description, 1), *steps = PyTuple_GET_ITEM(description, 2);
+    if (PyTuple_GET_ITEM(description, 3) != Py_None) return PyObject_CallNoArgs(PyTuple_GET_ITEM(description, 3));
     PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(PyTuple_GET_ITEM(description, 0));
-    return PyArray_NewFromDescr(&PyArray_Type, dtype, (int)PyTuple_GET_SIZE(shape), sizes, NULL, NULL, 0, NULL);
+    npy_intp sizes[NPY_MAXDIMS], strides[NPY_MAXDIMS];
+    int rank = (int)PyTuple_GET_SIZE(shape);
+    for (int axis = 0; axis < rank; axis++) {
+        sizes[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(shape, axis));
+        /* They leave no gaps, so the room that NumPy takes for the shape is enough. */
+        if (steps != Py_None) strides[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(steps, axis)) * PyDataType_ELSIZE(dtype);
+    }
+    return PyArray_NewFromDescr(&PyArray_Type, dtype, rank, sizes, steps == Py_None ? NULL : strides, NULL, 0, NULL);
 }
 
 /* Gives the result, and puts the address of each output in `buffers`. */
@@ -274,6 +298,7 @@ typedef struct {
     vectorcallfunc vectorcall;
     PyObject *slow, *describe;
     PyObject *entries; /* a list, made on first use, of None or (spelling, a launch or None, objects) */
+    size_t evictions;
 } Table;
 
 static size_t hash_of(const Signature *signature) {
@@ -283,7 +308,8 @@ static size_t hash_of(const Signature *signature) {
     return (size_t)(hash >> 40);
 }
 
-/* Asks Python what to launch, and keeps the answer in place of whatever was in `slot`. */
+/* Asks Python what to launch, and keeps the answer in place of whatever was in `slot`, unless it is
+ * NotImplemented. */
 static PyObject *learn(Table *self, size_t slot, const Signature *signature, PyObject *const *args, Py_ssize_t count,
                        PyObject *keywords) {
     PyObject *positional = PyTuple_New(count), *named = PyDict_New(), *objects = PyTuple_New(signature->objects);
@@ -293,7 +319,7 @@ static PyObject *learn(Table *self, size_t slot, const Signature *signature, PyO
     for (Py_ssize_t at = 0; !failed && keywords != NULL && at < PyTuple_GET_SIZE(keywords); at++)
         failed = PyDict_SetItem(named, PyTuple_GET_ITEM(keywords, at), args[count + at]) < 0;
     PyObject *launch = failed ? NULL : PyObject_CallFunctionObjArgs(self->describe, positional, named, NULL);
-    if (launch != NULL) {
+    if (launch != NULL && launch != Py_NotImplemented) {
         Py_ssize_t bytes = signature->words * sizeof(int64_t);
         PyObject *entry = Py_BuildValue("y#OO", (const char *)signature->word, bytes, launch, objects);
         if (entry == NULL || PyList_SetItem(self->entries, slot, entry) < 0) Py_CLEAR(launch);
@@ -311,16 +337,18 @@ static PyObject *find(Table *self, const Signature *signature, PyObject *const *
         for (int slot = 0; slot < TABLE_SLOTS; slot++) PyList_SET_ITEM(entries, slot, Py_NewRef(Py_None));
         Py_XSETREF(self->entries, entries);
     }
-    size_t hash = hash_of(signature), slot = 0;
+    size_t hash = hash_of(signature);
     Py_ssize_t bytes = signature->words * sizeof(int64_t);
     for (int probe = 0; probe < PROBES; probe++) {
-        PyObject *entry = PyList_GET_ITEM(self->entries, slot = (hash + probe) % TABLE_SLOTS);
-        if (entry == Py_None) break;
+        size_t slot = (hash + probe) % TABLE_SLOTS;
+        PyObject *entry = PyList_GET_ITEM(self->entries, slot);
+        if (entry == Py_None) return learn(self, slot, signature, args, count, keywords);
         PyObject *spelling = PyTuple_GET_ITEM(entry, 0);
         if (PyBytes_GET_SIZE(spelling) == bytes && !memcmp(PyBytes_AS_STRING(spelling), signature->word, bytes))
             return Py_NewRef(PyTuple_GET_ITEM(entry, 1));
     }
-    return learn(self, slot, signature, args, count, keywords);
+    /* Always taking the same probe would let two signatures in use put each other out for ever. */
+    return learn(self, (hash + self->evictions++ % PROBES) % TABLE_SLOTS, signature, args, count, keywords);
 }
 
 static PyObject *table_call(PyObject *object, PyObject *const *args, size_t flagged_count, PyObject *keywords) {

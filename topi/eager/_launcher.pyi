@@ -3,14 +3,14 @@ from typing import Any
 
 def Table(slow: Callable[..., Any], describe: Callable[..., Any], /) -> Callable[..., Any]: ...
 def Launch(
-    *,
     outputs: tuple[Any, ...],
     is_tuple: bool,
     scratch: tuple[int, ...],
     make_scratch: Callable[[], Any] | None,
-    steps: tuple[tuple[int, int, bytes], ...],
+    steps: tuple[tuple[int, tuple[Any, ...]], ...],
     parallel_for: int,
     keeps_gil: bool,
     in_place: int,
     report: Callable[[int], None],
+    /,
 ) -> object: ...

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -13,22 +13,21 @@ from genericfunc.registry import Registration
 from genericfunc.tracing import Call, record
 from schedules import ScheduleError, te
 from schedules.ir import dtypes
-from schedules.ir.evaluation import evaluator
-from schedules.ir.expr import Expr, Var
+from schedules.ir.evaluation import Evaluator, evaluator
+from schedules.ir.expr import Expr
 from schedules.ir.promotion import convert
 from schedules.lowering.loops import Extern
 from targets.device import contiguous_strides
 from targets.executable import Executable, Plan
 from topi.eager import layouts
-from topi.operators.arguments import Arguments
-from topi.operators.implementations import Results
+from topi.operators.arguments import Arguments, bits_of
+from topi.operators.implementations import Results, implemented, in_progress
 
 if TYPE_CHECKING:
     from topi.operators.definition import Operator
 
 
-@attrs.frozen
-class Spec:
+class Spec(NamedTuple):
     """An array without its data."""
 
     shape: tuple[int, ...]
@@ -46,7 +45,7 @@ class Compiled:
     """One variant of an operator."""
 
     results: Results
-    numbers: Callable[[Mapping[Var, Any]], list[Any]]
+    numbers: Evaluator
     """The outputs' sizes and strides in turn; for views, each also has its offset."""
     executable: Executable | None = None
     """None if the outputs are views."""
@@ -55,10 +54,19 @@ class Compiled:
     schedule: tuple[Call, ...] = ()
     in_place: frozenset[int] = frozenset()
     """The inputs that the output may be written over."""
+    has_externs: bool = False
+    outputs: tuple[tuple[np.dtype[Any], int, bool], ...] = attrs.field(init=False)
+    """The dtype and the rank of each, and whether it has strides of its own."""
+
+    @outputs.default
+    def _outputs(self) -> tuple[tuple[np.dtype[Any], int, bool], ...]:
+        return tuple(
+            (dtypes.to_numpy(each.dtype), each.ndim, self.executable is None or each.op.strides is not None)
+            for each in self.results.tensors
+        )
 
 
-@attrs.frozen(eq=False)
-class Specialised:
+class Specialised(NamedTuple):
     """A variant, with the numbers of one call."""
 
     compiled: Compiled
@@ -71,26 +79,24 @@ class Request:
     """A call as its target sees it."""
 
     def __init__(
-        self,
-        operator: Operator,
-        arguments: Arguments,
-        inputs: Sequence[Spec],
-        target: Target,
-        *,
-        has_out: bool,
-        any_order: bool,
+        self, operator: Operator, arguments: Arguments, inputs: Sequence[Spec], target: Target
     ) -> None:
         self.operator, self.arguments, self.inputs, self.target = operator, arguments, inputs, target
-        self._may_view, self._any_order = operator.gives_views and not has_out, any_order
-        # A stride of 0 or 1 changes the kind of code, so it is no slot.
-        self._units = tuple(
-            [
-                None if each.strides is None else tuple([s if 0 <= s <= 1 else None for s in each.strides])
-                for each in inputs
-            ]
-        )
-        self.slots = [size for each in inputs for size in each.shape]
-        self.slots += [stride for each in inputs for stride in each.strides or () if not 0 <= stride <= 1]
+        self._may_view = self._any_order = False
+        self._units: list[tuple[int | None, ...] | None] = []
+        self.slots: list[Any] = []
+        kinds, strides = [], []
+        for shape, dtype, steps in inputs:
+            # A stride of 0 or 1 changes the kind of code, so it is no slot.
+            units = None if steps is None else tuple([step if 0 <= step <= 1 else None for step in steps])
+            if steps is not None:
+                strides += [step for step in steps if not 0 <= step <= 1]
+            self.slots += shape
+            self._units.append(units)
+            kinds.append((len(shape), dtype, units))
+        self._kinds = tuple(kinds)
+        self.slots += strides
+        self._bits: list[Hashable] = [*self.slots, *map(bits_of, arguments.numbers)]
         self.slots += arguments.numbers
 
     def stand_ins(self, slots: Sequence[Any]) -> tuple[list[te.Tensor], list[Any], dict[str, Any]]:
@@ -108,69 +114,76 @@ class Request:
     def input_names(self) -> list[str]:
         return input_names(self.operator, self.arguments)
 
-    def specialise(self) -> Specialised:
-        """Call it with the target entered."""
-        operator = self.operator
-        chains = operator._chain(self.target), operator.schedules_for(self.target)
-        chosen, schedule = chains[0][0], chains[1][0]
-        if chosen.when is not None or schedule.when is not None:
-            _, args, kwargs = self.stand_ins(self.slots)
-            operator.bound(args, kwargs)
-            chosen, schedule = (resolution.first_accepting(chain, args, kwargs) for chain in chains)
-        kinds = tuple([(len(each.shape), each.dtype) for each in self.inputs])
-        key = (
-            self.target,
-            scope.choices(),
-            chosen,
-            schedule,
-            self.arguments.form,
-            kinds,
-            self._units,
-            self._may_view,
-            self._any_order,
+    def choose(self, candidates: Sequence[Sequence[Registration]]) -> list[Registration]:
+        """The first of each list whose condition holds."""
+        _, args, kwargs = self.stand_ins(self.slots)
+        self.operator.bound(args, kwargs)
+        with self.target:
+            return [resolution.first_accepting(chain, args, kwargs) for chain in candidates]
+
+    def specialise(
+        self, chosen: Registration, scheduler: Registration, *, may_view: bool, any_order: bool
+    ) -> Specialised:
+        self._may_view, self._any_order = may_view, any_order
+        choices = self.target, scope.choices(), in_progress.get(), chosen, scheduler
+        family = self.operator.histories.family(
+            (choices, self.arguments.form, self._kinds, may_view, any_order)
         )
-        family = operator.histories.family(key)
-        compiled, values = family.find(
-            self.slots, self._slot_names, lambda slots: self._compile(slots, chosen, schedule)
+        compiled, values = family.find(self.slots, self._bits) or family.add(
+            self.slots, self._bits, self._slot_names(), lambda slots: self._compile(slots, chosen, scheduler)
         )
         plan = None if compiled.executable is None else compiled.executable.plan(values)
-        if plan is not None and values and any(isinstance(step, Extern) for step in plan.steps):
+        if plan is not None and values and compiled.has_externs:
             # Python's functions hold the numbers of the call in which they were made.
             plan = self._with_own_functions(plan, chosen)
             if plan is None:
-                compiled, values = self._compile(self.slots, chosen, schedule), {}
+                compiled, values = self._compile(self.slots, chosen, scheduler), {}
                 plan = compiled.executable and compiled.executable.plan(values)
         return _specialised(compiled, compiled.numbers(values), plan)
 
     def _results(self, slots: Sequence[Any], chosen: Registration) -> tuple[list[te.Tensor], Results]:
         tensors, args, kwargs = self.stand_ins(slots)
-        return tensors, self.operator.implemented(chosen, self.operator.defined(args, kwargs), args, kwargs)
+        return tensors, implemented(self.operator, chosen, self.operator.defined(args, kwargs), args, kwargs)
 
     def _compile(self, slots: Sequence[Any], chosen: Registration, scheduler: Registration) -> Compiled:
-        inputs, results = self._results(slots, chosen)
-        if self._may_view and chosen.key is None and (views := layouts.as_views(results.tensors, inputs)):
-            pairs = zip(results.tensors, views, strict=True)
-            numbers = [each for tensor, view in pairs for each in (*tensor.shape, *view.strides, view.offset)]
-            return Compiled(results, _evaluator(numbers), sources=tuple(view.source for view in views))
-        if self._any_order and scheduler.key is None:
-            results = attrs.evolve(results, tensors=layouts.in_order_of(results.tensors, inputs))
-        with trace() as calls:
-            if scheduler.key is not None:
-                record(Call(f"{self.operator.name}.schedule", self.target, scheduler.key, scheduler.function))
-            schedule = scheduler.function(list(results.tensors))
+        with self.target:
+            with trace() as calls:
+                inputs, results = self._results(slots, chosen)
+                may_view = self._may_view and chosen.key is None and scheduler.key is None
+                if may_view and (views := layouts.as_views(results.tensors, inputs)):
+                    return _viewing(results, views)
+                if self._any_order and scheduler.key is None:
+                    results = attrs.evolve(results, tensors=layouts.in_order_of(results.tensors, inputs))
+                schedule = self._schedule(results, scheduler)
+            executable = Executable(
+                schedule, [*inputs, *results.tensors], self.target, self.operator.__name__
+            )
+        program = executable.program
+        if slots is not self.slots and not program.kernels:
+            raise ScheduleError("With nothing to compile, there is nothing to gain from symbols.")
+        numbers = [each for tensor in results.tensors for each in (*tensor.shape, *(tensor.op.strides or ()))]
+        return Compiled(
+            results,
+            _evaluator(numbers),
+            executable,
+            schedule=tuple(calls),
+            in_place=layouts.safe_in_place(program, len(inputs)),
+            has_externs=any(isinstance(step, Extern) for step in program.steps),
+        )
+
+    def _schedule(self, results: Results, scheduler: Registration) -> te.Schedule:
+        if scheduler.key is not None:
+            record(Call(f"{self.operator.name}.schedule", self.target, scheduler.key, scheduler.function))
+        schedule = scheduler.function(list(results.tensors))
         if not isinstance(schedule, te.Schedule):
             raise ScheduleError(
                 f"{scheduler.name} at {scheduler.location} must return a schedule, not {schedule!r}."
             )
-        executable = Executable(schedule, [*inputs, *results.tensors], self.target, self.operator.__name__)
-        if slots is not self.slots and not executable.program.kernels:
-            raise ScheduleError("With nothing to compile, there is nothing to gain from symbols.")
-        numbers = [each for tensor in results.tensors for each in (*tensor.shape, *(tensor.op.strides or ()))]
-        in_place = layouts.safe_in_place(executable.program, len(inputs))
-        return Compiled(results, _evaluator(numbers), executable, schedule=tuple(calls), in_place=in_place)
+        return schedule
 
     def _with_own_functions(self, plan: Plan, chosen: Registration) -> Plan | None:
-        stages = te.create_schedule(self._results(self.slots, chosen)[1].tensors).stages
+        with self.target:
+            stages = te.create_schedule(self._results(self.slots, chosen)[1].tensors).stages
         own = [stage.op for stage in stages if isinstance(stage.op, te.ExternOp)]
         if [op.name for op in own] != [step.label for step in plan.steps if isinstance(step, Extern)]:
             return None
@@ -189,29 +202,34 @@ class Request:
             for axis, unit in enumerate(units or ())
             if unit is None
         ]
-        return names + [self.operator.name_of(place) for place in self.arguments.owners[1]]
+        return names + [self.operator.name_of(place) for place in self.arguments.owners_of_numbers()]
 
 
 def input_names(operator: Operator, arguments: Arguments) -> list[str]:
-    names = [operator.name_of(place) for place in arguments.owners[0]]
+    names = [operator.name_of(place) for place in arguments.owners_of_arrays()]
     return [
         name if names.count(name) == 1 else f"{name}[{names[:at].count(name)}]"
         for at, name in enumerate(names)
     ]
 
 
-def _evaluator(numbers: Sequence[Expr | int]) -> Callable[[Mapping[Var, Any]], list[Any]]:
+def _evaluator(numbers: Sequence[Expr | int]) -> Evaluator:
     return evaluator([convert(each) for each in numbers])
 
 
+def _viewing(results: Results, views: Sequence[layouts.Window]) -> Compiled:
+    pairs = zip(results.tensors, views, strict=True)
+    numbers = [each for tensor, view in pairs for each in (*tensor.shape, *view.strides, view.offset)]
+    return Compiled(results, _evaluator(numbers), sources=tuple(view.source for view in views))
+
+
 def _specialised(compiled: Compiled, numbers: list[int], plan: Plan | None) -> Specialised:
-    supply = iter(numbers)
-    outputs, offsets = [], []
-    for tensor in compiled.results.tensors:
-        shape = tuple([next(supply) for _ in tensor.shape])
-        strides = (
-            tuple([next(supply) for _ in shape]) if plan is None or tensor.op.strides is not None else None
-        )
-        outputs.append(Spec(shape, dtypes.to_numpy(tensor.dtype), strides))
-        offsets += [next(supply)] if plan is None else []
+    outputs, offsets, at = [], [], 0
+    for dtype, rank, has_strides in compiled.outputs:
+        shape, strides = tuple(numbers[at : (at := at + rank)]), None
+        if has_strides:
+            strides = tuple(numbers[at : (at := at + rank)])
+        outputs.append(Spec(shape, dtype, strides))
+        if plan is None:
+            offsets += numbers[at : (at := at + 1)]
     return Specialised(compiled, tuple(outputs), tuple(offsets), plan)

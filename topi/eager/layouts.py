@@ -16,6 +16,9 @@ from schedules.lowering.loops import Load, Program, Store, own_expressions, stat
 from schedules.lowering.program import buffer_for
 from schedules.te.tensor import redeclared
 
+NEVER_A_VIEW = "copy"
+"""The tag of an output for which the caller asked for memory of its own."""
+
 
 @attrs.frozen(eq=False)
 class Window:
@@ -31,7 +34,8 @@ def as_views(outputs: Sequence[te.Tensor], inputs: Sequence[te.Tensor]) -> list[
     windows = []
     for output in outputs:
         if (
-            (body := _written_out(output)) is None
+            output.op.tag == NEVER_A_VIEW
+            or (body := _written_out(output)) is None
             or not isinstance(body, Read)
             or body.tensor not in set(inputs)
         ):
@@ -108,10 +112,13 @@ def safe_in_place(program: Program, inputs: int) -> frozenset[int]:
         or program.faults
     ):
         return frozenset()
-    unsafe = set()
+    unsafe, reads_output = set(), False
     for statement in statements(program.kernels[0].body):
         is_output = isinstance(statement, Store) and statement.buffer is program.parameters[-1]
         for node in walk(*own_expressions(statement)):
+            reads_output |= isinstance(node, Load) and node.buffer is program.parameters[-1]
             if isinstance(node, Load) and not (is_output and node.index is statement.index):  # type: ignore[union-attr]
                 unsafe.add(node.buffer)
+    if reads_output:  # It accumulates there, so an element is written before its last read.
+        return frozenset()
     return frozenset(place for place in range(inputs) if program.parameters[place] not in unsafe)

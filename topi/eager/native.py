@@ -1,7 +1,7 @@
 """Describes a ready call on the host to `_launcher.c`, which then makes it with no Python in between."""
 
+import functools
 import math
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +10,10 @@ import numpy as np
 from genericfunc import hitpath
 from targets import memory, transfers
 from targets.device import View
+from targets.errors import UnsupportedError
 from targets.executable import Launch
 from targets.host import HOST
+from topi.eager.compiling import Spec
 from topi.eager.ready import Ready
 
 try:
@@ -29,8 +31,9 @@ def in_front_of(slow: Callable[..., Any], describe: Callable[..., Any]) -> Calla
 
 
 def launch_for(ready: Ready, outs: Sequence[View]) -> Any:
-    work, plan = ready.work, ready.work.plan
-    container = work.compiled.results.container
+    """None for a call that needs Python."""
+    compiled, outputs, _, plan = ready.work
+    container = compiled.results.container
     if (
         plan is None
         or ready.device is not HOST
@@ -38,38 +41,41 @@ def launch_for(ready: Ready, outs: Sequence[View]) -> Any:
         or container not in (None, tuple)
     ):
         return None
-    launches = [step for step in plan.steps if isinstance(step, Launch)]
-    fits = all(
-        transfers.has_strides(out, each.strides) for out, each in zip(outs, work.outputs, strict=False)
-    )
-    if not launches or len(launches) < len(plan.steps) or not fits:
+    launches = [step for step in plan.steps if type(step) is Launch]
+    if not launches or len(launches) < len(plan.steps):
         return None
-    kernels = plan.executable.kernels_on(HOST)
-    offsets = [0]
-    for nbytes in [*(math.prod(shape) * dtype.itemsize for shape, dtype in plan.temporaries), 4]:
-        offsets.append(offsets[-1] + nbytes + -nbytes % 64)
-
-    def pooled(shape: Sequence[int], dtype: np.dtype[Any], strides: Sequence[int] | None) -> Any:
-        if strides is None and math.prod(shape) * dtype.itemsize < memory.SMALLEST_POOLED:
+    for out, each in zip(outs, outputs, strict=False):
+        if not transfers.has_strides(out, each.strides):
             return None
-        return lambda: HOST.wrap(memory.empty(HOST, shape, dtype, strides))
-
+    try:
+        kernels = plan.executable.kernels_on(HOST)
+    except UnsupportedError:
+        return None
+    scratch: list[int] = []
+    if plan.temporaries or plan.executable.program.faults:
+        scratch = [0]
+        for nbytes in [*(math.prod(shape) * dtype.itemsize for shape, dtype in plan.temporaries), 4]:
+            scratch.append(scratch[-1] + nbytes + -nbytes % 64)
     return _launcher.Launch(
-        outputs=tuple(
-            (each.dtype, each.shape, pooled(each.shape, each.dtype, each.strides)) for each in work.outputs
-        ),
-        is_tuple=container is tuple,
-        scratch=tuple(offsets) if plan.temporaries or plan.executable.program.faults else (),
-        make_scratch=pooled((offsets[-1],), _BYTE, None),
-        steps=tuple((kernels[each.kernel].address, *_arguments(each)) for each in launches),
-        parallel_for=kernels[0].parallel_for,
-        keeps_gil=plan.cycles() < _BRIEF_CYCLES,
-        in_place=sum(1 << place for place in work.compiled.in_place if place < 63),
-        report=plan.report,
+        tuple([(each.dtype, each.shape, each.strides, _pooled(each)) for each in outputs]),
+        container is tuple,
+        tuple(scratch),
+        _pooled(Spec((scratch[-1],), _BYTE)) if scratch else None,
+        tuple([(kernels[each.kernel].address, each.arguments) for each in launches]),
+        kernels[0].parallel_for,
+        plan.cycles() < _BRIEF_CYCLES,
+        _mask(compiled.in_place),
+        plan.report,
     )
 
 
-def _arguments(launch: Launch) -> tuple[int, bytes]:
-    """How many of the arguments are arrays, which come first and are given by their places; and all, packed."""
-    codes = ["d" if isinstance(each, np.floating) else "q" for each in launch.arguments]
-    return sum(type(each) is int for each in launch.arguments), struct.pack("".join(codes), *launch.arguments)
+def _pooled(spec: Spec) -> Callable[[], Any] | None:
+    """What allocates an array that is too large to leave to NumPy."""
+    if math.prod(spec.shape) * spec.dtype.itemsize < memory.SMALLEST_POOLED:
+        return None
+    return lambda: HOST.wrap(memory.empty(HOST, *spec))
+
+
+@functools.lru_cache(maxsize=256)
+def _mask(places: frozenset[int]) -> int:
+    return sum(1 << place for place in places if place < 63)

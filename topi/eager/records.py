@@ -28,7 +28,9 @@ class OperatorExplanation(Explanation):
 
     dispatch_key: DispatchKey
     schedule: tuple[Call, ...] = ()
-    """The generic functions that arranged its loops, in the order of their calls."""
+    """The generic functions that arranged its loops, and the operators that it calls, in the order of their choice."""
+    rejected_schedules: tuple[Candidate, ...] = ()
+    """Those of `register_schedule` that lost."""
     copies: tuple[Copy, ...] = ()
     fallback: str | None = None
     """Why it leaves its target, if it does."""
@@ -57,6 +59,7 @@ class OperatorExplanation(Explanation):
             "key": str(self.dispatch_key),
             "fallback": self.fallback,
             "schedule": " > ".join(steps),
+            "unused": "; ".join(f"{each.name} ({each.reason})" for each in self.rejected_schedules),
             "copies": "; ".join(map(str, self.copies)) or "none",
             "kernels": code if kernels else "none",
             "externs": ", ".join(self.externs),

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from genericfunc import ArgumentError, InvalidValueError, Target, scope
 from genericfunc.tracing import is_tracing, record
-from targets.arrays import device_for, hand_back, is_writable, like, view_of
-from targets.device import Device, View
+from targets.arrays import hand_back, is_writable, like, view_of
+from targets.device import View
+from targets.errors import UnsupportedError
 from targets.host import HOST
 from topi.eager import native
+from topi.eager.explaining import explanation
 from topi.eager.falling_back import apply_policy
-from topi.eager.ready import Ready, prepare
+from topi.eager.ready import Ready
 from topi.eager.records import OperatorCall, OperatorExplanation
+from topi.eager.routing import Router
 from topi.eager.variants import keep
 from topi.operators.arguments import Arguments, bits_of
-from topi.operators.implementations import is_defining
+from topi.operators.implementations import in_progress, is_defining, pack
 
 if TYPE_CHECKING:
     from topi.operators.definition import Operator
@@ -39,40 +42,30 @@ class Site:
 
     def __init__(self, operator: Operator) -> None:
         self._operator, self._is_tracing = operator, is_tracing()
-        self._entered, self._default = scope.entered_target(), scope.current_target()
         self._takes_device = "device" in operator.signature.parameters
+        self._router = Router(operator)
         self._ready: dict[Hashable, Ready] = {}
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        operator = self._operator
-        device = None if self._takes_device else kwargs.pop("device", None)
+        device = kwargs.pop("device", None) if kwargs and not self._takes_device else None
         arguments = Arguments(args, kwargs)
         if arguments.has_tensors or (not arguments.arrays and out is None and is_defining.get()):
             if arguments.views or out is not None:
                 raise ArgumentError(
-                    f"{operator.name} was given both te tensors and arrays. Pass arrays as its inputs."
+                    f"{self._operator.name} was given both te tensors and arrays. Pass arrays as its inputs."
                 )
-            return operator.on_tensors(arguments)
-        given, outs = self._outs(out)
+            return self._operator.on_tensors(arguments)
+        given, outs = ((), ()) if out is None else self._outs(out)
         ready = self._find(arguments, outs, device)
-        if self._is_tracing:
-            told = ready.explanation(operator, arguments)
-            record(OperatorCall(operator.name, ready.asked, told.chosen.key, told.chosen.function, told))
-        if ready.fallback is not None:
-            warned = _warned.setdefault(operator, set())
-            apply_policy(operator.name, ready.asked, ready.fallback, warned, instead=f"'{ready.target}'")
-        results = ready.run(arguments.views, outs)
-        if out is not None:
-            for array, view in zip(given, outs, strict=True):
-                hand_back(array, view)
-            return out
-        if arguments.arrays:
-            return ready.work.compiled.results.packed([like(arguments.arrays[0], view) for view in results])
-        from topi.array import Array  # Its methods are operators.
-
-        return ready.work.compiled.results.packed(
-            [HOST.wrap(view) if device is None else Array(view) for view in results]
-        )
+        told = self._announce(ready, arguments) if self._is_tracing or ready.fallback is not None else None
+        try:
+            return self._run(ready, arguments, given, outs, device)
+        except UnsupportedError as error:
+            ready = self._router.instead_of(ready, error, arguments, outs)
+        for calls in scope.active_traces():
+            calls[:] = [each for each in calls if each is not told]
+        self._announce(ready, arguments)
+        return self._run(ready, arguments, given, outs, device)
 
     def explain(self, args: Sequence[Any], kwargs: dict[str, Any]) -> OperatorExplanation:
         outs = self._outs(kwargs.pop("out", None))[1]
@@ -80,26 +73,63 @@ class Site:
         arguments = Arguments(args, kwargs)
         if arguments.has_tensors:
             raise ArgumentError(f"{self._operator.name}.explain takes arrays, not te tensors.")
-        return self._prepare(arguments, outs, device, must_start=False).explanation(self._operator, arguments)
+        ready = Router(self._operator, must_start=False).prepare(arguments, outs, device)
+        return explanation(ready, self._operator, arguments)
 
-    def native(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """The launch that C is to make for calls like this one, on NumPy's arrays; None if they need Python."""
-        arguments = Arguments(args, {name: value for name, value in kwargs.items() if name != "out"})
-        given, outs = self._outs(kwargs.get("out"))
-        pairs = zip([*arguments.arrays, *given], [*arguments.views, *outs], strict=True)
-        if (
-            "device" in kwargs
-            or not arguments.arrays
-            or any(view.owner is not array for array, view in pairs)
-        ):
+    def native(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The launch that C is to make for calls like this one, on NumPy's arrays.
+
+        None if they need Python, and `NotImplemented` if C is to ask again next time.
+        """
+        if in_progress.get():
+            return NotImplemented
+        if "device" in kwargs and not self._takes_device:
             return None
-        return native.launch_for(self._find(arguments, outs, None), outs)
+        out = kwargs.pop("out", None)
+        arguments, outs = Arguments(args, kwargs), self._outs(out)[1]
+        if not arguments.arrays:
+            return None
+        ready = self._router.prepare(arguments, outs)
+        # C gives `out` back as it came.
+        is_packed = out is None or type(out) is (ready.work.compiled.results.container or np.ndarray)
+        launch = native.launch_for(ready, outs) if is_packed else None
+        if launch is None:
+            keep(self._ready, _signature(arguments, outs, None), ready, MOST_SIGNATURES)
+        return launch
 
-    def _outs(self, out: Any) -> tuple[Sequence[Any], list[View]]:
-        given = () if out is None else out if isinstance(out, tuple | list) else (out,)
+    def _find(self, arguments: Arguments, outs: Sequence[View], device: Any) -> Ready:
+        signature = _signature(arguments, outs, device)
+        ready: Ready = self._ready.get(signature) or keep(
+            self._ready, signature, self._router.prepare(arguments, outs, device), MOST_SIGNATURES
+        )
+        return ready
+
+    def _announce(self, ready: Ready, arguments: Arguments) -> OperatorCall | None:
+        operator, call = self._operator, None
+        if self._is_tracing:
+            told = explanation(ready, operator, arguments)
+            record(
+                call := OperatorCall(operator.name, ready.asked, told.chosen.key, told.chosen.function, told)
+            )
+        if ready.fallback is not None:
+            warned = _warned.setdefault(operator, set())
+            apply_policy(operator.name, ready.asked, ready.fallback, warned, instead=f"'{ready.target}'")
+        return call
+
+    def _run(
+        self, ready: Ready, arguments: Arguments, given: Sequence[Any], outs: Sequence[View], device: Any
+    ) -> Any:
+        if ready.home is HOST:
+            return _results(ready, arguments, given, outs, device)
+        # The results are made inside too, so that they belong to the caller's queue.
+        with ready.home.ordered([*arguments.views, *outs]):
+            return _results(ready, arguments, given, outs, device)
+
+    def _outs(self, out: Any) -> tuple[Sequence[Any], Sequence[View]]:
+        given = () if out is None else out if isinstance(out, tuple | list) and out else (out,)
         views = []
-        for array in given or ([] if out is None else [out]):
-            if (view := None if isinstance(array, np.generic) else view_of(array)) is None:
+        for array in given:
+            if (view := view_of(array)) is None:
                 raise ArgumentError(
                     f"out= is an array, or a tuple with one for each output; not {type(array).__name__}."
                 )
@@ -108,29 +138,27 @@ class Site:
             views.append(view)
         return given, views
 
-    def _find(self, arguments: Arguments, outs: list[View], device: Any) -> Ready:
-        arrays = [(view.device, view.shape, view.strides, view.dtype) for view in (*arguments.views, *outs)]
-        signature = (arguments.form, device, *arrays, *map(bits_of, arguments.numbers))
-        ready: Ready | None = self._ready.get(signature)
-        return ready or keep(self._ready, signature, self._prepare(arguments, outs, device), MOST_SIGNATURES)
 
-    def _prepare(
-        self, arguments: Arguments, outs: list[View], device: Any, *, must_start: bool = True
-    ) -> Ready:
-        entered, home = self._entered, None
-        if device is not None:
-            if arguments.views or outs:
-                raise ArgumentError(
-                    f"{self._operator.name} runs where its arrays are, so it takes no device=."
-                )
-            home = device if isinstance(device, Device) else device_for(Target(device), [])
-            entered = home.target if isinstance(device, Device) else Target(device)
-        return prepare(
-            self._operator,
-            arguments,
-            outs,
-            entered=entered,
-            default=self._default,
-            home=home,
-            must_start=must_start,
-        )
+def _signature(arguments: Arguments, outs: Sequence[View], device: Any) -> Hashable:
+    parts = [arguments.form, device, in_progress.get(), *map(bits_of, arguments.numbers)]
+    for view in (*arguments.views, *outs):
+        parts += view.device, view.shape, view.strides, view.dtype
+    return tuple(parts)
+
+
+def _results(
+    ready: Ready, arguments: Arguments, given: Sequence[Any], outs: Sequence[View], device: Any
+) -> Any:
+    views, container = ready.run(arguments.views, outs), ready.work.compiled.results.container
+    if given:
+        for array, view in zip(given, outs, strict=True):
+            hand_back(array, view)
+        return pack(container, given)
+    if arguments.arrays:
+        example = arguments.arrays[0]
+        if container is None:
+            return like(example, views[0])
+        return pack(container, [like(example, each) for each in views])
+    from topi.array import Array  # Its methods are operators.
+
+    return pack(container, [HOST.wrap(view) if device is None else Array(view) for view in views])

@@ -7,19 +7,19 @@ serves any call that agrees with its constants and passes the guards that its de
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 import attrs
+import numpy as np
 
 from schedules.ir import symbols
-from schedules.ir.evaluation import evaluator
+from schedules.ir.evaluation import Evaluator, evaluator
 from schedules.ir.expr import Var
-from topi.operators.arguments import bits_of
 
-_MOST_FAMILIES = 64
+_MOST_FAMILIES = 256
 _MOST_VARIANTS = 64
+_MOST_ATTEMPTS = 64  # Each settles at least one slot.
 
 Made = TypeVar("Made")
 
@@ -37,7 +37,7 @@ class Variant(Generic[Made]):
     made: Made
     constants: tuple[tuple[int, Hashable], ...]
     variables: tuple[tuple[int, Var], ...] = ()
-    guards: Callable[[Mapping[Var, Any]], list[Any]] = attrs.field(factory=lambda: evaluator([]))
+    guards: Evaluator = attrs.field(factory=lambda: evaluator([]))
 
     def values_for(self, slots: Sequence[Any], bits: Sequence[Hashable]) -> dict[Var, Any] | None:
         """The value of each variable, if this variant serves a call with these slots."""
@@ -46,77 +46,93 @@ class Variant(Generic[Made]):
                 return None
         values: dict[Var, Any] = {}
         for slot, variable in self.variables:
-            value = slots[slot].item() if hasattr(slots[slot], "item") else slots[slot]
-            if variable in values and values[variable] != value:
+            value = slots[slot]
+            if type(value) is not int:
+                values[variable] = value.item() if isinstance(value, np.generic) else value
+            elif values.setdefault(variable, value) != value:
                 return None
-            values[variable] = value
         return values if all(self.guards(values)) else None
 
 
 class Family(Generic[Made]):
-    """The variants of calls that differ only in their slots."""
+    """The variants of calls that differ only in their slots. Threads may race: at worst one compiles again."""
 
     def __init__(self) -> None:
-        self._variants: dict[Variant[Made], None] = {}
-        self._pinned: frozenset[int] = frozenset()
-        """Slots whose values the definition needs."""
-        self._seen: dict[Hashable, tuple[list[Hashable], list[int]]] = {}
-        """For each choice of the pinned values: the first call's slots, and a group for each slot."""
+        self._variants: tuple[Variant[Made], ...] = ()
+        self._seen: tuple[Sequence[Hashable], list[int]] | None = None
+        """What each slot has always been, or None if it has varied; and which slots have always been equal."""
 
-    def find(
-        self, slots: Sequence[Any], names: Callable[[], Sequence[str]], make: Callable[[Sequence[Any]], Made]
-    ) -> tuple[Made, dict[Var, Any]]:
-        """What `make` gives for slots of which some are symbols, and the value of each symbol's variable."""
-        bits = [bits_of(each) for each in slots]
-        for variant in list(self._variants):
+    def find(self, slots: Sequence[Any], bits: Sequence[Hashable]) -> tuple[Made, dict[Var, Any]] | None:
+        """What serves these slots, and the value of each of its variables."""
+        for variant in self._variants:
             if (values := variant.values_for(slots, bits)) is not None:
                 return variant.made, values
-        variant = self._general(slots, bits, names(), make) or Variant(make(slots), tuple(enumerate(bits)))
-        keep(self._variants, variant, None, _MOST_VARIANTS)
+        return None
+
+    def add(
+        self,
+        slots: Sequence[Any],
+        bits: Sequence[Hashable],
+        names: Sequence[str],
+        make: Callable[[Sequence[Any]], Made],
+    ) -> tuple[Made, dict[Var, Any]]:
+        """As `find`, with what `make` gives for these slots, of which some are symbols."""
+        seen = always, groups = self._with_call(slots, bits)
+        varied = {slot: group for slot, group in enumerate(groups) if always[slot] is None}
+        variant = _general(slots, bits, varied, names, make) or Variant(make(slots), tuple(enumerate(bits)))
+        # Only now, since a wrong call says nothing about what varies.
+        self._seen, self._variants = seen, (*self._variants[1 - _MOST_VARIANTS :], variant)
         values = variant.values_for(slots, bits)
         assert values is not None
         return variant.made, values
 
-    def _general(
-        self,
-        slots: Sequence[Any],
-        bits: list[Hashable],
-        names: Sequence[str],
-        make: Callable[[Sequence[Any]], Made],
-    ) -> Variant[Made] | None:
-        while varied := self._varied(slots, bits):
-            shared: dict[int, symbols.Symbol] = {}
-            for slot, group in varied.items():
-                shared.setdefault(group, symbols.symbol(names[slot], slots[slot]))
-            standing = [shared[varied[slot]] if slot in varied else each for slot, each in enumerate(slots)]
-            variables: tuple[tuple[int, Any], ...] = tuple(
-                (slot, standing[slot].as_expr()) for slot in varied
-            )
-            with symbols.recording() as assumptions:
-                try:
-                    made = make(standing)
-                except Exception:  # With real numbers it either works, or fails in the user's own terms.
-                    return None
-            pinned = {slot for slot, variable in variables if variable in assumptions.pinned}
-            if not pinned:
-                constants = tuple(each for each in enumerate(bits) if each[0] not in varied)
-                variant = Variant(made, constants, variables, evaluator(list(assumptions.guards)))
-                return None if variant.values_for(slots, bits) is None else variant
-            self._pinned |= pinned
-        return None
-
-    def _varied(self, slots: Sequence[Any], bits: list[Hashable]) -> dict[int, int]:
-        """Takes note of a call, and gives the group of each slot that has not always been the same."""
-        key = tuple((slot, bits[slot]) for slot in sorted(self._pinned))
+    def _with_call(self, slots: Sequence[Any], bits: Sequence[Hashable]) -> tuple[list[Hashable], list[int]]:
         # Only Python's integers can be sizes, so only they gain from sharing a variable.
         alone = [-1 if type(each) is int else slot for slot, each in enumerate(slots)]
-        first, groups = keep(self._seen, key, (list(bits), alone), _MOST_VARIANTS)
-        numbering: dict[Hashable, int] = {}
-        fresh = itertools.count()
-        groups[:] = [numbering.setdefault(pair, next(fresh)) for pair in zip(groups, bits, strict=True)]
-        changed = {group for group, before, now in zip(groups, first, bits, strict=True) if before != now}
-        first[:] = [None if group in changed else each for group, each in zip(groups, first, strict=True)]
-        return {slot: group for slot, group in enumerate(groups) if group in changed}
+        always, groups = self._seen or (bits, alone)
+        first_of: dict[Hashable, int] = {}
+        return (
+            [before if before == now else None for before, now in zip(always, bits, strict=True)],
+            [first_of.setdefault(pair, slot) for slot, pair in enumerate(zip(groups, bits, strict=True))],
+        )
+
+
+def _general(
+    slots: Sequence[Any],
+    bits: Sequence[Hashable],
+    varied: dict[int, int],
+    names: Sequence[str],
+    make: Callable[[Sequence[Any]], Made],
+) -> Variant[Made] | None:
+    """A variant with symbols for as many of the slots as can be. Each leads to the first of those equal to it."""
+    for _ in range(_MOST_ATTEMPTS):
+        if not varied:
+            break
+        shared = {
+            first: symbols.symbol(names[first], slots[first]) for first in dict.fromkeys(varied.values())
+        }
+        variables: dict[int, Any] = {first: symbol.as_expr() for first, symbol in shared.items()}
+        standing = [shared[varied[slot]] if slot in varied else each for slot, each in enumerate(slots)]
+        try:
+            with symbols.recording(variables.values()) as assumptions:
+                made = make(standing)
+            if not assumptions.settled:
+                variant = Variant(
+                    made,
+                    tuple(each for each in enumerate(bits) if each[0] not in varied),
+                    tuple((slot, variables[first]) for slot, first in varied.items()),
+                    evaluator(list(assumptions.guards)),
+                )
+                return None if variant.values_for(slots, bits) is None else variant
+        except Exception:  # With real numbers it either works, or fails in the user's own terms.
+            break
+        firsts = {variable: first for first, variable in variables.items()}
+        now = {
+            slot: assumptions.settled.get(variables[first], variables[first])
+            for slot, first in varied.items()
+        }
+        varied = {slot: firsts[variable] for slot, variable in now.items() if variable in firsts}
+    return None
 
 
 class Histories:

@@ -1,23 +1,28 @@
 """Takes a call's arguments apart into arrays, numbers and the rest, and puts stand-ins back in their places."""
 
+import struct
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from genericfunc import ArgumentError
+from schedules.ir import dtypes
 from schedules.te import Expr, Tensor
 from targets.arrays import view_of
 from targets.device import View
 
 _ARRAY, _NUMBER = object(), object()
+_AN_ARRAY = (_ARRAY,)
 _PLAIN = frozenset({str, bool, type(None), type(...), type, bytes})
+_LARGEST_SLOT = 2**62  # Leaves a kernel room to add two.
+_bytes_of = struct.Struct("d").pack
 
 
 class Arguments:
     """`form` is hashable, and equal for calls that differ only in `arrays` and `numbers`."""
 
-    __slots__ = ("args", "arrays", "form", "kwargs", "numbers", "owners", "views")
+    __slots__ = ("args", "arrays", "form", "kwargs", "numbers", "views")
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
@@ -25,14 +30,20 @@ class Arguments:
         """As they were given; tensors count too."""
         self.views: list[View] = []
         self.numbers: list[Any] = []
-        self.owners: tuple[list[int | str], list[int | str]] = [], []
-        """For each array and each number, the position or the keyword of the argument that holds it."""
-        places: Iterable[tuple[int | str, Any]] = (*enumerate(args), *kwargs.items())
-        self.form = tuple([(place, self._form(value, place)) for place, value in places])
+        self.form: tuple[Any, ...] = tuple(map(self._form, args))
+        if kwargs:
+            self.form += (*map(self._form, kwargs.values()), *kwargs)
 
     @property
     def has_tensors(self) -> bool:
         return len(self.views) < len(self.arrays)
+
+    def owners_of_arrays(self) -> list[int | str]:
+        """For each, the position or the keyword of the argument that holds it."""
+        return self._owners(_ARRAY)
+
+    def owners_of_numbers(self) -> list[int | str]:
+        return self._owners(_NUMBER)
 
     def rebuilt(
         self, arrays: Iterable[Any], numbers: Iterable[Any] | None = None
@@ -40,34 +51,47 @@ class Arguments:
         """The positional and the keyword arguments, with these in place of the arrays and the numbers."""
         supply = {_ARRAY: iter(arrays), _NUMBER: iter(self.numbers if numbers is None else numbers)}
         given = (*self.args, *self.kwargs.values())
-        values = [_rebuilt(value, form, supply) for value, (_, form) in zip(given, self.form, strict=True)]
+        values = [_rebuilt(value, form, supply) for value, form in zip(given, self.form, strict=False)]
         return values[: len(self.args)], dict(zip(self.kwargs, values[len(self.args) :], strict=True))
 
-    def _form(self, value: Any, place: int | str) -> tuple[Any, ...]:
+    def _owners(self, tag: object) -> list[int | str]:
+        places: list[int | str] = [*range(len(self.args)), *self.kwargs]
+        return [
+            place for place, form in zip(places, self.form, strict=False) for _ in range(_count(form, tag))
+        ]
+
+    def _form(self, value: Any) -> tuple[Any, ...]:
         kind = type(value)
         if kind in _PLAIN:
             return kind, value
-        if (
-            kind is float
-            or (kind is int and abs(value) < 2**62)
-            or issubclass(kind, np.integer | np.floating)
-        ):
+        if kind is float or (kind is int and -_LARGEST_SLOT < value < _LARGEST_SLOT):
             self.numbers.append(value)
-            self.owners[1].append(place)
             return _NUMBER, kind
-        if isinstance(value, tuple | list):
-            return kind, tuple([self._form(each, place) for each in value])
+        if kind is tuple or kind is list:
+            return kind, tuple(map(self._form, value))
+        if (view := view_of(value)) is not None:
+            self.views.append(view)
+        elif kind is not Tensor:
+            return self._rarer_form(value, kind)
+        self.arrays.append(value)
+        return _AN_ARRAY
+
+    def _rarer_form(self, value: Any, kind: type) -> tuple[Any, ...]:
+        if issubclass(kind, np.generic):
+            if value.dtype.name == "bool" or value.dtype.name not in dtypes.STORED:
+                return kind, (value.dtype, value.tobytes())
+            self.numbers.append(value)
+            return _NUMBER, kind
+        if issubclass(kind, tuple | list):
+            return kind, tuple(map(self._form, value))
         if kind is slice:
-            return kind, tuple([self._form(each, place) for each in (value.start, value.stop, value.step)])
+            return kind, tuple(map(self._form, (value.start, value.stop, value.step)))
         if kind is dict:
-            return kind, tuple([self._form(each, place) for each in value.values()]), tuple(value)
-        if isinstance(value, Expr) or (hasattr(kind, "as_expr") and kind is not Tensor):
+            return kind, tuple(map(self._form, value.values())), tuple(value)
+        if issubclass(kind, Expr) or hasattr(kind, "as_expr"):
             return kind, id(value)  # A size or a scalar of the definition that is making this call.
-        if kind is Tensor or (view := view_of(value)) is not None:
-            self.views += [] if kind is Tensor else [view]  # type: ignore[list-item]
-            self.arrays.append(value)
-            self.owners[0].append(place)
-            return (_ARRAY,)
+        if issubclass(kind, float | complex):
+            return kind, _bytes_of(value.real) + _bytes_of(value.imag)
         try:
             hash(value)
         except TypeError:
@@ -75,6 +99,13 @@ class Arguments:
                 f"An operator takes arrays, and attributes that can be hashed; a {kind.__name__} is neither."
             ) from None
         return kind, value
+
+
+def _count(form: Any, tag: object) -> int:
+    kind = form[0]
+    if isinstance(kind, type) and (issubclass(kind, tuple | list) or kind in (slice, dict)):
+        return sum(_count(inner, tag) for inner in form[1])
+    return kind is tag
 
 
 def _rebuilt(value: Any, form: Any, supply: Mapping[object, Iterator[Any]]) -> Any:
@@ -95,4 +126,10 @@ def _rebuilt(value: Any, form: Any, supply: Mapping[object, Iterator[Any]]) -> A
 
 def bits_of(number: Any) -> Hashable:
     """Equal for two numbers of one type exactly if they are the same: it tells -0.0 from 0.0, and NaN is NaN."""
-    return float(number).hex() if isinstance(number, float | np.floating) else number
+    return (
+        number
+        if type(number) is int
+        else number.tobytes()
+        if type(number) is not float
+        else _bytes_of(number)
+    )

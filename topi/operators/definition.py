@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
-from typing import Any, overload
+from typing import Any, TypeVar, overload
+
+import attrs
 
 from genericfunc import ArgumentError, GenericFunc, Target, registry, resolution, scope
+from genericfunc.explanation import Candidate
 from genericfunc.function import Keys, When
 from genericfunc.keys import checked_keys
+from genericfunc.origins import Run
 from genericfunc.registry import Registration
 from genericfunc.tracing import Call, record
 from schedules import schedule_auto
@@ -19,14 +22,21 @@ from topi.eager.site import Site, bind_site
 from topi.eager.variants import Histories
 from topi.operators import keys
 from topi.operators.arguments import Arguments
-from topi.operators.implementations import Results, as_extern, implemented, remembering, results_of
+from topi.operators.implementations import (
+    Results,
+    as_extern,
+    implemented,
+    in_progress,
+    remembering,
+    results_of,
+    within,
+)
 from topi.operators.shapes import Shapes
 
 Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
 
 _AUTOMATIC = registry.describe_default(schedule_auto)
-# An override that calls its own operator gets what it shadows.
-_implementing: ContextVar[tuple[Registration, ...]] = ContextVar("topi.implementing", default=())
 
 
 class Operator(GenericFunc[..., Any]):
@@ -57,7 +67,7 @@ class Operator(GenericFunc[..., Any]):
         `dtype` is one or several, and every input must have one of them; `layout` is tested against the least
         regular input. `when` gets the call's arguments, with tensors that have no data in place of arrays.
         """
-        when = keys.condition(dtype, layout, when)
+        when = keys.condition(dtype, layout, when, self.signature)
         return super().register(key_or_keys, func, when=when, priority=priority, name=name, override=override)
 
     def register_kernel(
@@ -76,7 +86,7 @@ class Operator(GenericFunc[..., Any]):
 
         It returns the result; or, if it has a parameter ``out``, it fills that.
         """
-        when, extra = keys.condition(dtype, layout, when), {"takes_arrays": True}
+        when, extra = keys.condition(dtype, layout, when, self.signature), {"takes_arrays": True}
 
         def add(function: Function) -> Function:
             self._add(
@@ -102,7 +112,7 @@ class Operator(GenericFunc[..., Any]):
 
         The operator is then compiled alone, never fused with what surrounds it.
         """
-        when = keys.condition(dtype, layout, when)
+        when = keys.condition(dtype, layout, when, self.signature)
 
         def add(function: Function) -> Function:
             added = registry.describe_overrides(
@@ -128,8 +138,19 @@ class Operator(GenericFunc[..., Any]):
         """Says what this call would run, where and why. It compiles nothing, and runs nothing."""
         return Site(self).explain(args, kwargs)
 
+    def set_default(self, func: F, allow_override: bool = True) -> F:
+        super().set_default(func, allow_override)
+        vars(self).pop("signature", None)
+        return func
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "histories"}
+        state = {
+            name: value
+            for name, value in super().__getstate__().items()
+            if name not in ("histories", "signature")
+        }
+        portable = [attrs.evolve(each, run=Run(each.run.module)) for each in self._schedules.ranked]
+        return {**state, "_schedules": registry.Overrides(self._schedules.name, portable)}
 
     @functools.cached_property
     def histories(self) -> Histories:
@@ -165,35 +186,39 @@ class Operator(GenericFunc[..., Any]):
             self._shapes.check(self.name, bound.arguments)
         return results_of(self.name, self.fdefault, args, kwargs)
 
-    def implemented(
-        self, chosen: Registration, defined: Results, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Results:
-        token = _implementing.set((*_implementing.get(), chosen))
-        try:
-            return implemented(self, chosen, defined, args, kwargs)
-        finally:
-            _implementing.reset(token)
+    def candidates(self, target: Target) -> tuple[list[Registration], list[Registration]]:
+        """The implementations and the schedules that apply, each best first and ending with the default."""
+        around = in_progress.get()
+        schedules = resolution.in_order(target, (), self._schedules.ranked)
+        return [each for each in self._chain(target) if each not in around], [*schedules, _AUTOMATIC]
 
-    def schedules_for(self, target: Target) -> list[Registration]:
-        return [*resolution.in_order(target, (), self._schedules.ranked), _AUTOMATIC]
+    def judged(
+        self, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Candidate, tuple[Candidate, ...], tuple[Candidate, ...]]:
+        """The implementation that wins, those that lose, and the registered schedules that lose."""
+        implementations, schedules = self.candidates(target)
+        every = [*scope.scoped_overrides(self), *self._overrides.ranked]
+        others = [each for each in every if each not in in_progress.get()]
+        unused = resolution.judge(target, schedules, self._schedules.ranked, args, kwargs)[1]
+        chosen, rejected = resolution.judge(target, implementations, others, args, kwargs)
+        return chosen, rejected, tuple(each for each in unused if each.key is not None)
 
     def on_tensors(self, arguments: Arguments) -> Any:
         """The definition's tensors. Scheduling them puts the implementation of its target in their place."""
-        args, kwargs, around = arguments.args, arguments.kwargs, _implementing.get()
+        args, kwargs, around = arguments.args, arguments.kwargs, in_progress.get()
         defined = self.defined(args, kwargs)
 
         @functools.cache
         def results_on(target: Target, choices: object) -> Results | None:
-            chain = [each for each in self._chain(target) if each.key is None or each not in around]
-            chosen = resolution.first_accepting(chain, args, kwargs)
-            record(Call(self.name, target, chosen.key, chosen.function))
-            if resolution.first_accepting(self.schedules_for(target), args, kwargs).key is not None:
-                return as_extern(self.__name__, self, defined, args, kwargs)
-            token = _implementing.set(around)
-            try:
-                return None if chosen.key is None else self.implemented(chosen, defined, args, kwargs)
-            finally:
-                _implementing.reset(token)
+            with within(around):
+                chosen, schedule = (
+                    resolution.first_accepting(each, args, kwargs) for each in self.candidates(target)
+                )
+                record(Call(self.name, target, chosen.key, chosen.function))
+                # Inside one of the operator's own overrides, its schedule is already at work.
+                if schedule.key is not None and not any(each in around for each in self._chain(target)):
+                    return as_extern(self.__name__, self, defined, args, kwargs)
+                return None if chosen.key is None else implemented(self, chosen, defined, args, kwargs)
 
         def choose() -> Results | None:
             target = scope.current_target()

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import dis
+import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -12,6 +16,7 @@ import numpy as np
 
 from genericfunc.registry import Registration
 from schedules import DefinitionError, te
+from schedules.ir import symbols
 from schedules.ir.promotion import convert
 from schedules.te.declaration import copy_of
 from schedules.te.tensor import Operation, redeclared
@@ -19,13 +24,27 @@ from targets import transfers
 from targets.arrays import view_of
 from targets.device import View
 from topi.operators.arguments import Arguments
+from topi.operators.calling import as_taken_by
 from topi.operators.shapes import same_shape
 
 if TYPE_CHECKING:
     from topi.operators.definition import Operator
 
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR")
+
 is_defining: ContextVar[bool] = ContextVar("topi.is_defining", default=False)
 """Inside a definition, an operator that takes no array gives a tensor too."""
+in_progress: ContextVar[tuple[Registration, ...]] = ContextVar("topi.in_progress", default=())
+"""The overrides around this call. One that calls its own operator gets what it shadows."""
+
+
+@contextlib.contextmanager
+def within(overrides: tuple[Registration, ...]) -> Iterator[None]:
+    token = in_progress.set(overrides)
+    try:
+        yield
+    finally:
+        in_progress.reset(token)
 
 
 @attrs.frozen
@@ -49,6 +68,8 @@ def results_of(
     name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Results:
     """Each output is a computed tensor of its own, even if an input or another output was returned."""
+    if _asks_for_types(getattr(function, "__code__", None)):
+        symbols.pin_all()
     token = is_defining.set(True)
     try:
         returned = function(*args, **kwargs)
@@ -72,14 +93,32 @@ def results_of(
     return Results(tuple(tensors), type(returned) if several else None)
 
 
+@functools.lru_cache(maxsize=1024)
+def _asks_for_types(code: CodeType | None) -> bool:
+    """Whether it calls ``type``, the one test that tells a symbol from its number, for more than a name."""
+    if code is None:
+        return False
+    words = [
+        each.argval
+        for each in dis.get_instructions(code)
+        if "type" in code.co_names and each.opname in _LOADS
+    ]
+    pairs = zip(words, [*words[1:], None], strict=False)
+    return any(word == "type" and after != "__name__" for word, after in pairs) or any(
+        _asks_for_types(each) for each in code.co_consts if isinstance(each, CodeType)
+    )
+
+
 def implemented(
     operator: Operator, chosen: Registration, defined: Results, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Results:
     if chosen.key is None:
         return defined
-    if chosen.extra.get("takes_arrays"):
-        return as_extern(chosen.name, chosen.function, defined, args, kwargs)
-    found = results_of(chosen.name, chosen.function, args, kwargs)
+    args, kwargs = as_taken_by(chosen.function, operator.signature, args, kwargs)
+    with within((*in_progress.get(), chosen)):
+        if chosen.extra.get("takes_arrays"):
+            return as_extern(chosen.name, chosen.function, defined, args, kwargs)
+        found = results_of(chosen.name, chosen.function, args, kwargs)
     pairs = zip(found.tensors, defined.tensors, strict=False)
     if len(found.tensors) != len(defined.tensors) or not all(
         a.dtype == b.dtype and same_shape(a.shape, b.shape) for a, b in pairs
@@ -95,21 +134,23 @@ def as_extern(
     name: str, function: Callable[..., Any], defined: Results, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Results:
     """`function` takes the call's arguments, with arrays. It returns the result, or fills ``out=`` if it has that."""
-    arguments, fills = Arguments(args, kwargs), _takes_out(function)
+    arguments, fills, around = Arguments(args, kwargs), _takes_out(function), in_progress.get()
+    container = defined.container
 
     def run(ins: list[Any], outs: list[Any]) -> None:
         positional, keywords = arguments.rebuilt(ins)
+        with within(around):
+            returned = function(*positional, **keywords, **({"out": pack(container, outs)} if fills else {}))
         if fills:
-            function(*positional, **keywords, out=defined.packed(outs))
             return
-        returned = function(*positional, **keywords)
         results = list(returned) if isinstance(returned, tuple | list) else [returned]
         if len(results) != len(outs):
             raise DefinitionError(
                 f"{name} returned {len(results)} arrays, and the operator has {len(outs)} outputs."
             )
-        for out, result in zip(outs, results, strict=True):
-            _deliver(name, view_of(out), result)
+        pairs = [_checked(name, view_of(out), result) for out, result in zip(outs, results, strict=True)]
+        for out, result in pairs:
+            transfers.copy(out, result)
 
     shapes, types = [each.shape for each in defined.tensors], [each.dtype for each in defined.tensors]
     made = te.extern(shapes, arguments.arrays, run, name, types)
@@ -123,7 +164,7 @@ def _takes_out(function: Callable[..., Any]) -> bool:
         return False
 
 
-def _deliver(name: str, out: View | None, result: Any) -> None:
+def _checked(name: str, out: View | None, result: Any) -> tuple[View, View]:
     assert out is not None
     if isinstance(result, np.ndarray | np.generic | int | float):
         result = np.asarray(result)
@@ -138,13 +179,15 @@ def _deliver(name: str, out: View | None, result: Any) -> None:
         raise DefinitionError(
             f"{name} returned {found}, where the operator gives {out.dtype}{list(out.shape)}."
         )
-    transfers.copy(out, view)
+    return out, view
 
 
 def remembering(defined: Results, choose: Callable[[], Results | None]) -> Results:
     """`defined`, whose operations ask `choose` for other results when they are scheduled."""
     first = defined.tensors[0].op
-    if tuple(first.outputs) == defined.tensors and _stands_alone(first):
+    # Whatever computes them instead has to fit in one stage.
+    is_one_stage = all(same_shape(each.shape, first.outputs[0].shape) for each in first.outputs)
+    if tuple(first.outputs) == defined.tensors and _stands_alone(first) and is_one_stage:
         tensors = redeclared(first, choose=lambda: _replacement(choose(), slice(None), first))
         return Results(tuple(tensors), defined.container)
     each_alone = []

@@ -1,5 +1,6 @@
 """The dispatch key of a call, and the conditions with which registrations filter on it."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from genericfunc.resolution import Refusal
 from schedules.ir import dtypes
 from schedules.te.tensor import LAYOUTS
 from topi.operators.arguments import Arguments
+from topi.operators.calling import as_taken_by
 
 
 @attrs.frozen
@@ -42,6 +44,7 @@ class Filter:
     dtypes: tuple[str, ...]
     layouts: tuple[str, ...]
     when: Callable[..., object] | None
+    signature: inspect.Signature
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> object:
         tensors = Arguments(args, kwargs).arrays
@@ -50,19 +53,24 @@ class Filter:
                 return Refusal(f"it takes {' or '.join(self.dtypes)}, and {tensor.name!r} is {tensor.dtype}")
         if self.layouts and (layout := _least_regular(each.layout for each in tensors)) not in self.layouts:
             return Refusal(f"it takes the layout {' or '.join(self.layouts)}, not {layout}")
-        return self.when is None or self.when(*args, **kwargs)
+        if self.when is None:
+            return True
+        positional, keywords = as_taken_by(self.when, self.signature, args, kwargs)
+        return self.when(*positional, **keywords)
 
 
-def condition(dtype: Any, layout: Any, when: Callable[..., object] | None) -> Callable[..., object] | None:
+def condition(
+    dtype: Any, layout: Any, when: Callable[..., object] | None, signature: inspect.Signature
+) -> Filter | None:
     """One `when` for a registration's `dtype=`, `layout=` and `when=`."""
     if when is not None and not callable(when):
         raise ArgumentError(f"when= is a function of the call's arguments, not {when!r}.")
-    if dtype is None and layout is None:
-        return when
+    if dtype is None and layout is None and when is None:
+        return None
     layouts = tuple(str(each).replace("-", "_") for each in _listed(layout))
     for each in (each for each in layouts if each not in LAYOUTS):
         raise InvalidValueError(f"There is no layout {each!r}. {close_names(each, LAYOUTS)}")
-    return Filter(tuple(map(dtypes.named, _listed(dtype))), layouts, when)
+    return Filter(tuple(map(dtypes.named, _listed(dtype))), layouts, when, signature)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -1,0 +1,157 @@
+"""Decides where a call runs and with which implementation, falling back where its target cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from genericfunc import ArgumentError, InvalidValueError, Target, UnavailableError, scope
+from genericfunc.registry import Registration
+from schedules.lowering.loops import Extern
+from targets.arrays import common_device, device_for
+from targets.device import Device, View
+from targets.errors import NoCompilerError, UnsupportedError
+from targets.host import HOST
+from targets.memory import row_major
+from topi.eager.compiling import Request, Spec, Specialised, input_names
+from topi.eager.ready import Ready, is_broadcast
+from topi.errors import ShapeError
+from topi.operators.arguments import Arguments
+from topi.operators.implementations import in_progress
+
+if TYPE_CHECKING:
+    from topi.operators.definition import Operator
+
+
+class Router:
+    """Serves the choices that held when it was made. Without `must_start`, a target need not have a device."""
+
+    def __init__(self, operator: Operator, *, must_start: bool = True) -> None:
+        self._operator, self._must_start = operator, must_start
+        self._entered, self._default = scope.entered_target(), scope.current_target()
+        self._devices: dict[Target, Device] = {}
+        self._candidates: dict[Target, Sequence[Sequence[Registration]]] = {}
+
+    def prepare(self, arguments: Arguments, outs: Sequence[View], device: Any = None) -> Ready:
+        """`device` is the call's ``device=``, which places the result of a call with no arrays."""
+        home, asked = self._place(arguments, outs, device)
+        given = tuple(map(_spec_of, arguments.views))
+        try:
+            return self._on(asked, asked, home, given, arguments, outs)
+        except (NoCompilerError, UnsupportedError) as error:
+            return self._instead(error, asked, home, given, arguments, outs)
+
+    def instead_of(self, ready: Ready, error: Exception, arguments: Arguments, outs: Sequence[View]) -> Ready:
+        """For a call that its compiler or a hand-written kernel refused only when it ran."""
+        if ready.fallback is not None:
+            raise error
+        return self._instead(error, ready.asked, ready.home, ready.given, arguments, outs)
+
+    def _place(self, arguments: Arguments, outs: Sequence[View], device: Any) -> tuple[Device, Target]:
+        entered, views = self._entered, [*arguments.views, *outs]
+        home = views[0].device if views else HOST
+        if device is not None:
+            entered = device.target if isinstance(device, Device) else Target(device)
+            named = device if isinstance(device, Device) else self._device(entered)
+            if views and named is not home:
+                raise ArgumentError(
+                    f"{self._operator.name} runs where its arrays are, on {home.name}, so it takes no "
+                    f"device={named.name!r}. Move them with topi.asarray."
+                )
+            home = named
+        if views and (not home.is_host or len({view.device for view in views}) > 1):
+            names = [*input_names(self._operator, arguments), *["out"] * len(outs)]
+            arrays = list(zip(names, views, strict=True))
+            device_for(entered or common_device(arrays).target, arrays)
+        return home, entered or (self._default if home.is_host else None) or home.target
+
+    def _device(self, target: Target) -> Device:
+        return self._devices.get(target) or self._devices.setdefault(target, device_for(target, []))
+
+    def _instead(self, error: Exception, asked: Target, home: Device, *call: Any) -> Ready:
+        if asked.kind.name == "reference":
+            raise error
+        if isinstance(error, NoCompilerError):
+            ready = self._on(Target("reference"), asked, home, *call)
+        else:
+            try:
+                ready = self._on(Target("cpu"), asked, home, *call)
+            except NoCompilerError:
+                ready = self._on(Target("reference"), asked, home, *call)
+        return ready._replace(fallback=str(error))
+
+    def _on(
+        self,
+        target: Target,
+        asked: Target,
+        home: Device,
+        given: tuple[Spec, ...],
+        arguments: Arguments,
+        outs: Sequence[View],
+    ) -> Ready:
+        operator, inputs = self._operator, given
+        warnings: tuple[str, ...] = ()
+        try:
+            device: Device | None = home if target is asked and not home.is_host else self._device(target)
+        except UnavailableError as error:
+            if self._must_start:
+                raise
+            device, warnings = None, (f"it cannot run here. {error}",)
+        request = Request(operator, arguments, given, target)
+        chosen, scheduler = self._choose(request)
+        may_view = operator.gives_views and not outs
+        any_order = not outs or not any(out.is_contiguous for out in outs)
+        work = None
+        if device is home or may_view:
+            work = request.specialise(chosen, scheduler, may_view=may_view, any_order=any_order)
+        if work is None or (work.plan is not None and device is not home):
+            # Only the elements travel, not the gaps between them.
+            pairs = zip(given, arguments.views, strict=True)
+            inputs = tuple([each if view.is_dense else Spec(each.shape, each.dtype) for each, view in pairs])
+            request = Request(operator, arguments, inputs, target)
+            work = request.specialise(chosen, scheduler, may_view=False, any_order=any_order)
+        if work.compiled.has_externs and not (device is not None and device.is_host):
+            _refuse_host_externs(work)
+        if outs:
+            _check_outs(operator.name, work.outputs, outs)
+        return Ready(asked, target, home, device, given, inputs, work, None, warnings)
+
+    def _choose(self, request: Request) -> Sequence[Registration]:
+        target = request.target
+        if in_progress.get():
+            candidates: Sequence[Sequence[Registration]] = self._operator.candidates(target)
+        else:
+            candidates = self._candidates.get(target) or self._candidates.setdefault(
+                target, self._operator.candidates(target)
+            )
+        best = chosen, scheduler = candidates[0][0], candidates[1][0]
+        return best if chosen.when is None and scheduler.when is None else request.choose(candidates)
+
+
+def _spec_of(view: View) -> Spec:
+    shape, strides = view.shape, view.strides
+    if strides == row_major(shape) or view.is_contiguous:
+        return Spec(shape, view.dtype)
+    return Spec(
+        shape,
+        view.dtype,
+        tuple([0 if size == 1 else step for size, step in zip(shape, strides, strict=True)]),
+    )
+
+
+def _refuse_host_externs(work: Specialised) -> None:
+    for step in work.plan.steps if work.plan else ():
+        if isinstance(step, Extern) and step.needs_host:
+            raise UnsupportedError(f"Its step {step.label!r} is a call of NumPy.")
+
+
+def _check_outs(name: str, outputs: Sequence[Spec], outs: Sequence[View]) -> None:
+    if len(outs) != len(outputs):
+        raise ArgumentError(f"{name} has {len(outputs)} outputs, and out= has {len(outs)} arrays.")
+    for output, out in zip(outputs, outs, strict=True):
+        if out.shape != output.shape:
+            raise ShapeError(f"{name} gives the shape {output.shape}, and out= has {out.shape}.")
+        if out.dtype != output.dtype:
+            raise ArgumentError(f"{name} gives {output.dtype}, and out= is {out.dtype}.")
+        if is_broadcast(out.shape, out.strides):
+            raise InvalidValueError(f"{name} cannot write to a broadcast array, whose elements share memory.")
