@@ -9,13 +9,18 @@ DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).
 CUDA := $(if $(filter Linux,$(shell uname)),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
 SOURCES := pyproject.toml setup.py $(wildcard genericfunc/*.c targets/cpu/*.c topi/eager/*.c)
 
-.PHONY: demo test lint bench gpu clean
+.PHONY: demo test sweep lint bench gpu clean
 
 demo: $(VENV)/.demo $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
 	$(BIN)/python examples/photo_edges.py
 
-test: $(VENV)/.test $(VENV)/.demo $(VENV)/.opencl $(CUDA:%=$(VENV)/.%)
+# The tests that need PyTorch skip without it. EXTRAS=torch installs it first.
+test: $(VENV)/.test $(VENV)/.demo $(VENV)/.opencl $(CUDA:%=$(VENV)/.%) $(EXTRAS:%=$(VENV)/.%)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+# Every built-in operator on every target and dtype, where `test` takes a sample.
+sweep: $(VENV)/.test $(VENV)/.torch $(VENV)/.opencl $(CUDA:%=$(VENV)/.%)
+	FULL_SWEEP=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 tests/topi/ops $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.opencl
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ import sys
 import targets
 from benchmarks.harness import report
 
-SUITES = ("dispatch", "start", "injective", "gpu")
+SUITES = ("dispatch", "start", "eager", "injective", "gpu")
 
 
 def main() -> None:

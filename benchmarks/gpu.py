@@ -4,18 +4,20 @@ import importlib.util
 from collections.abc import Callable, Iterator
 
 import targets
+import topi
 from benchmarks import injective
 from benchmarks.harness import Case, Figure
 from targets.machine import why_unavailable
 
 CALLS = 20
+SMALL_CALLS = 1000
 
 
-def queued(function: Callable[[], object]) -> Callable[[], None]:
+def queued(function: Callable[[], object], calls: int = CALLS) -> Callable[[], None]:
     """Many launches and one wait, so that the card and not the launching is timed."""
 
     def run():
-        for _ in range(CALLS):
+        for _ in range(calls):
             function()
         targets.synchronize("cuda")
 
@@ -42,6 +44,18 @@ def case(name, operator, formula, *arrays, copies=True):
     )
 
 
+def small_call() -> Case:
+    """The card is idle, so this is the cost of launching."""
+    import cupy
+
+    a, b = cupy.ones(16, "float32"), cupy.ones(16, "float32")
+    peers = {"CuPy": queued(lambda: cupy.add(a, b), SMALL_CALLS)}
+    if importlib.util.find_spec("torch") and (torch := importlib.import_module("torch")).cuda.is_available():
+        c, d = torch.from_dlpack(a), torch.from_dlpack(b)
+        peers["torch"] = queued(lambda: torch.add(c, d), SMALL_CALLS)
+    return Case("add, 16 elements", queued(lambda: topi.add(a, b), SMALL_CALLS), peers, SMALL_CALLS)
+
+
 def clamped_heat(xp, u):
     rows = xp.concatenate([u[:1], u, u[-1:]])
     return injective.heat_of_padded(u, xp.concatenate([rows[:, :1], rows, rows[:, -1:]], 1))
@@ -54,6 +68,7 @@ def cases() -> Iterator[Case | Figure]:
     import cupy
 
     yield Figure("card", targets.facts("cuda").model)
+    yield small_call()
     x, r = (cupy.random.standard_normal((8192, 8192), "float32") for _ in range(2))
     yield case(
         "gelu(x + b) + r, 8192 x 8192",

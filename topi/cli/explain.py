@@ -1,0 +1,39 @@
+"""Say what a call of an operator would run, where and why."""
+
+import argparse
+import contextlib
+
+from rich.console import Console
+
+from genericfunc import Error, InvalidValueError, Target
+from topi.cli import words
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("operator", help="a built-in operator, such as matmul, or module:name")
+    parser.add_argument(
+        "arguments",
+        nargs="*",
+        help="'float32[128,64]', a .npy file or a Python literal; or name=value, with any of them",
+    )
+    parser.add_argument("--target", help="such as cuda or 'cuda -arch=sm_90'; it need not be on this machine")
+    parser.add_argument("--source", action="store_true", help="print the generated code too")
+    parser.add_argument("--loops", action="store_true", help="print the loops too")
+
+
+def run(options: argparse.Namespace, console: Console) -> int:
+    operator = words.operator_named(options.operator)
+    args, kwargs = words.call_of(options.arguments)
+    with contextlib.nullcontext() if options.target is None else Target(options.target):
+        try:
+            told = operator.explain(*args, **kwargs)
+        except Error:
+            raise
+        except Exception as error:  # A definition is the user's code, and may refuse in its own way.
+            raise InvalidValueError(f"{operator.name} raised {type(error).__name__}: {error}") from error
+    console.out(told)
+    if options.loops and told.loops is not None:
+        console.out(f"\n{told.loops}")
+    if options.source and told.source:
+        console.out(f"\n{told.source}")
+    return 0
