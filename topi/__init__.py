@@ -1,7 +1,65 @@
 """What is computed: operators, each written once as a tensor expression."""
 
+# isort: off
+from topi.array import Array, asarray, from_dlpack
 from topi.eager.falling_back import fallback
 from topi.errors import AxisError, FallbackWarning, ShapeError
 from topi.operators.definition import Operator, operator
+from topi.ops.activations import gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus
+from topi.ops.attention import scaled_dot_product_attention
+from topi.ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from topi.ops.creation import (
+    arange, empty, empty_like, eye, full, full_like, linspace, meshgrid, ones, ones_like, tril, triu, zeros,
+    zeros_like,
+)  # fmt: skip
+from topi.ops.elementwise import (
+    abs, acos, acosh, add, asin, asinh, astype, atan, atan2, atanh, bitwise_and, bitwise_invert,
+    bitwise_left_shift, bitwise_or, bitwise_right_shift, bitwise_xor, ceil, clip, copysign, cos, cosh, divide,
+    equal, exp, expm1, floor, floor_divide, greater, greater_equal, hypot, isfinite, isinf, isnan, less,
+    less_equal, log, log1p, log2, log10, logaddexp, logical_and, logical_not, logical_or, logical_xor,
+    maximum, minimum, multiply, negative, nextafter, not_equal, positive, pow, reciprocal, remainder, round,
+    sign, signbit, sin, sinh, sqrt, square, subtract, tan, tanh, trunc, where,
+)  # fmt: skip
+from topi.ops.indexing import scatter, slice, take, take_along_axis
+from topi.ops.layers import embedding, linear
+from topi.ops.linalg import einsum, matmul, tensordot, vecdot
+from topi.ops.manipulation import concat, pad, repeat, roll, stack, tile
+from topi.ops.normalisation import batch_norm, group_norm, layer_norm, rms_norm
+from topi.ops.pooling import (
+    adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, adaptive_max_pool1d, adaptive_max_pool2d,
+    adaptive_max_pool3d, avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d,
+)  # fmt: skip
+from topi.ops.reductions import (
+    all, any, argmax, argmin, count_nonzero, cumulative_prod, cumulative_sum, logsumexp, max, mean, min, prod,
+    std, sum, var,
+)  # fmt: skip
+from topi.ops.resampling import interpolate
+from topi.ops.sorting import argsort, sort, topk
+from topi.ops.views import (
+    broadcast_arrays, broadcast_to, expand_dims, flip, matrix_transpose, moveaxis, permute_dims, reshape,
+    split, squeeze, unstack,
+)  # fmt: skip
+from topi.overrides import cuda as _cuda  # noqa: F401
 
-__all__ = ["AxisError", "FallbackWarning", "Operator", "ShapeError", "fallback", "operator"]
+__all__ = [
+    "Array", "AxisError", "FallbackWarning", "Operator", "ShapeError", "abs", "acos", "acosh",
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
+    "adaptive_max_pool2d", "adaptive_max_pool3d", "add", "all", "any", "arange", "argmax", "argmin",
+    "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "avg_pool1d", "avg_pool2d",
+    "avg_pool3d", "batch_norm", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "broadcast_arrays", "broadcast_to", "ceil", "clip", "concat",
+    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "copysign",
+    "cos", "cosh", "count_nonzero", "cumulative_prod", "cumulative_sum", "divide", "einsum", "embedding",
+    "empty", "empty_like", "equal", "exp", "expand_dims", "expm1", "eye", "fallback", "flip", "floor",
+    "floor_divide", "from_dlpack", "full", "full_like", "gelu", "greater", "greater_equal", "group_norm",
+    "hypot", "interpolate", "isfinite", "isinf", "isnan", "layer_norm", "leaky_relu", "less", "less_equal",
+    "linear", "linspace", "log", "log1p", "log2", "log10", "log_softmax", "logaddexp", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max",
+    "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "mean", "meshgrid", "min", "minimum", "moveaxis",
+    "multiply", "negative", "nextafter", "not_equal", "ones", "ones_like", "operator", "pad", "permute_dims",
+    "positive", "pow", "prod", "reciprocal", "relu", "remainder", "repeat", "reshape", "rms_norm", "roll",
+    "round", "scaled_dot_product_attention", "scatter", "sigmoid", "sign", "signbit", "silu", "sin", "sinh",
+    "slice", "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract",
+    "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tril", "triu", "trunc",
+    "unstack", "var", "vecdot", "where", "zeros", "zeros_like",
+]  # fmt: skip

@@ -134,7 +134,8 @@ def test_an_operator_agrees_with_its_oracle(name, kind, dtype):
 
             outs = tuple(draw.laid_out(np.full(each.shape, 77).astype(t), WRITABLE) for each, t in expected)
             out = outs if isinstance(results, tuple | list) else outs[0]
-            assert row.operator(*args, **kwargs, out=out) is out
+            returned = row.operator(*args, **kwargs, out=out)
+            assert list(map(id, listed(returned))) == list(map(id, outs))
             check_results(row, out, expected, f"With out=, {call}")
         assert mapped(np.ndarray.tobytes, [args, list(kwargs.values())]) == before, f"{call} changed an input"
 

@@ -1,0 +1,156 @@
+"""Operators that make arrays from sizes and numbers, or in the form of other arrays."""
+
+import math
+from typing import Any
+
+from genericfunc import InvalidValueError
+from schedules import te
+from schedules.ir import dtypes
+from schedules.ir.promotion import convert
+from topi.errors import ShapeError
+from topi.ops.declaring import builtin, element, shape_of, tensor
+from topi.ops.parameters import dtype_of, integer, is_integer, one_of, real, size, sizes, surely
+from topi.ops.views import check_broadcast, flattened, made
+
+__all__ = [
+    "arange", "empty", "empty_like", "eye", "full", "full_like", "linspace", "meshgrid", "ones", "ones_like",
+    "tril", "triu", "zeros", "zeros_like",
+]  # fmt: skip
+
+
+@builtin
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> te.Tensor:
+    """The numbers from `start` up to but not including `stop`; with one argument, from 0 up to it."""
+    if stop is None:
+        start, stop = 0, start
+    start, stop, step = real(start, "start"), real(stop, "stop"), real(step, "step")
+    if surely(step == 0):
+        raise InvalidValueError("The step of arange cannot be 0.")
+    if all(map(is_integer, (start, stop, step))):
+        count, dtype = -((start - stop) // step), dtype_of(dtype, "int64")
+    else:
+        steps = (stop - start) / step
+        if not isinstance(steps, te.Expr) and not abs(steps) < math.inf:
+            raise InvalidValueError(f"There is no counting from {start} to {stop} by {step}.")
+        count, dtype = te.ceil(steps).astype("int64"), dtype_of(dtype, "float64")
+        step = (start + step) - start  # As NumPy rounds it.
+    count = te.maximum(integer(count, "stop"), 0)
+    return made("arange", (count,), lambda i: (start + i * step).astype(dtype))
+
+
+@builtin
+def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None) -> te.Tensor:
+    """`num` evenly spaced numbers from `start` to `stop`, which is the last of them if `endpoint`."""
+    start, stop, num = real(start, "start") * 1.0, real(stop, "stop") * 1.0, size(num, "num")
+    step = (stop - start) / te.maximum(num - 1 if endpoint else num, 1)
+    dtype = dtype_of(dtype, "float64")
+
+    def number(i: te.Expr) -> te.Expr:
+        value = start + i * step
+        if endpoint:
+            value = te.if_then_else(te.all(i == num - 1, i > 0), stop, value)
+        return (te.floor(value) if dtypes.is_integer(dtype) else value).astype(dtype)
+
+    return made("linspace", (num,), number)
+
+
+@builtin
+def eye(n_rows: Any, n_cols: Any = None, k: Any = 0, dtype: Any = None) -> te.Tensor:
+    """A matrix of zeros, with ones on the diagonal that lies `k` places above the main one."""
+    shape = size(n_rows, "n_rows"), size(n_rows if n_cols is None else n_cols, "n_cols")
+    return made("eye", shape, lambda i, j: (j - i == integer(k, "k")).astype(dtype_of(dtype, "float64")))
+
+
+def _filled(name: str, shape: Any, value: Any, dtype: str) -> te.Tensor:
+    shape = sizes(shape, "shape")
+    check_broadcast(shape_of(value), shape)
+    return made(name, shape, lambda *at: te.const(element(value, shape, at), dtype))
+
+
+def _filled_like(name: str, x: Any, value: Any, dtype: Any) -> te.Tensor:
+    return _filled(name, tensor(x, "x").shape, value, dtype_of(dtype, x.dtype))
+
+
+@builtin
+def full(shape: Any, fill_value: Any, dtype: Any = None) -> te.Tensor:
+    """An array of `fill_value`, by default in that value's dtype."""
+    own = fill_value if shape_of(fill_value) else convert(fill_value)
+    return _filled("full", shape, fill_value, dtype_of(dtype, dtypes.strong(own.dtype)))
+
+
+@builtin
+def zeros(shape: Any, dtype: Any = None) -> te.Tensor:
+    """An array of zeros, by default float64."""
+    return _filled("zeros", shape, 0, dtype_of(dtype, "float64"))
+
+
+@builtin
+def ones(shape: Any, dtype: Any = None) -> te.Tensor:
+    """An array of ones, by default float64."""
+    return _filled("ones", shape, 1, dtype_of(dtype, "float64"))
+
+
+@builtin
+def empty(shape: Any, dtype: Any = None) -> te.Tensor:
+    """An array whose elements are not to be relied on, by default float64."""
+    return _filled("empty", shape, 0, dtype_of(dtype, "float64"))
+
+
+@builtin
+def full_like(x: Any, fill_value: Any, dtype: Any = None) -> te.Tensor:
+    """An array of `fill_value`, with the shape and by default the dtype of `x`."""
+    return _filled_like("full_like", x, fill_value, dtype)
+
+
+@builtin
+def zeros_like(x: Any, dtype: Any = None) -> te.Tensor:
+    """An array of zeros, with the shape and by default the dtype of `x`."""
+    return _filled_like("zeros_like", x, 0, dtype)
+
+
+@builtin
+def ones_like(x: Any, dtype: Any = None) -> te.Tensor:
+    """An array of ones, with the shape and by default the dtype of `x`."""
+    return _filled_like("ones_like", x, 1, dtype)
+
+
+@builtin
+def empty_like(x: Any, dtype: Any = None) -> te.Tensor:
+    """An array whose elements are not to be relied on, with the shape and by default the dtype of `x`."""
+    return _filled_like("empty_like", x, 0, dtype)
+
+
+@builtin
+def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[te.Tensor, ...]:
+    """Each vector repeated over the grid that all of them span; ``"xy"`` swaps the first two axes."""
+    if not arrays:
+        raise InvalidValueError("meshgrid needs at least one array.")
+    vectors = [flattened(tensor(each, "arrays")) for each in arrays]
+    axes = list(range(len(vectors)))
+    if one_of(indexing, ("xy", "ij"), "indexing") == "xy":
+        axes[:2] = axes[:2][::-1]
+    shape = [vectors[axis].shape[0] for axis in axes]
+
+    def spread(vector: te.Tensor, axis: int) -> te.Tensor:
+        return made(f"meshgrid{axis}", shape, lambda *at: vector(at[axis]))
+
+    return tuple(map(spread, vectors, axes))
+
+
+def _triangle(name: str, x: Any, is_kept: Any) -> te.Tensor:
+    if tensor(x, "x").ndim < 2:
+        raise ShapeError(f"{name} takes a matrix or a stack of them, not the shape {x.shape}.")
+    zero = te.const(0, x.dtype)
+    return made(name, x.shape, lambda *at: te.if_then_else(is_kept(at[-1] - at[-2]), x(*at), zero))
+
+
+@builtin
+def tril(x: Any, k: Any = 0) -> te.Tensor:
+    """Each matrix with zeros above its diagonal number `k`."""
+    return _triangle("tril", x, lambda diagonal: diagonal <= integer(k, "k"))
+
+
+@builtin
+def triu(x: Any, k: Any = 0) -> te.Tensor:
+    """Each matrix with zeros below its diagonal number `k`."""
+    return _triangle("triu", x, lambda diagonal: diagonal >= integer(k, "k"))

@@ -1,0 +1,176 @@
+"""Operators that join, pad, repeat and rotate arrays."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from genericfunc import ArgumentError, InvalidValueError
+from schedules import te
+from schedules.ir import dtypes
+from topi.errors import ShapeError
+from topi.operators.shapes import same_shape, same_size
+from topi.ops.declaring import axis_of, builtin, shape_of, tensor
+from topi.ops.parameters import integers, kind_of, listed, one_of, size, sizes, surely
+from topi.ops.views import along, flattened, made, replaced, reshaped
+
+__all__ = ["concat", "pad", "repeat", "roll", "stack", "tile"]
+
+
+def _parts(arrays: Any, name: str) -> list[te.Tensor]:
+    if not isinstance(arrays, tuple | list):
+        raise ArgumentError(f"{name} takes a list or a tuple of arrays, not {kind_of(arrays)}.")
+    if not arrays:
+        raise InvalidValueError(f"{name} needs at least one array.")
+    return [tensor(each, f"arrays[{place}]") for place, each in enumerate(arrays)]
+
+
+def _joined(index: te.Expr, starts: Sequence[Any], values: Sequence[te.Expr]) -> te.Expr:
+    """The value of the part in which `index` lies, found by halving."""
+    # Floats come first, as in NumPy: float16 holds both int8 and uint8, but not their int16.
+    types = sorted((each.dtype for each in values), key=dtypes.is_float, reverse=True)
+    dtype = functools.reduce(dtypes.promote, types)
+
+    def among(first: int, end: int) -> te.Expr:
+        if (middle := (first + end) // 2) == first:
+            return values[first].astype(dtype)
+        return te.if_then_else(index < starts[middle], among(first, middle), among(middle, end))
+
+    return among(0, len(values))
+
+
+@builtin
+def concat(arrays: Any, axis: Any = 0) -> te.Tensor:
+    """The arrays joined along an axis that they have; with None, flattened first."""
+    parts = _parts(arrays, "concat")
+    if axis is None:
+        parts, axis = list(map(flattened, parts)), 0
+    first, axis = parts[0], axis_of(axis, parts[0].ndim)
+    for each in parts:
+        if each.ndim != first.ndim or not same_shape(replaced(each.shape, axis), replaced(first.shape, axis)):
+            raise ShapeError(f"The shapes {first.shape} and {each.shape} may differ only on the axis {axis}.")
+    *starts, total = itertools.accumulate((each.shape[axis] for each in parts), initial=0)
+
+    def at_point(*at: Any) -> te.Expr:
+        values = [x(*replaced(at, axis, at[axis] - start)) for x, start in zip(parts, starts, strict=True)]
+        return _joined(at[axis], starts, values)
+
+    return made("concat", replaced(first.shape, axis, total), at_point)
+
+
+@builtin
+def stack(arrays: Any, axis: Any = 0) -> te.Tensor:
+    """Arrays of one shape, joined along a new axis."""
+    parts = _parts(arrays, "stack")
+    shape, axis = parts[0].shape, axis_of(axis, parts[0].ndim + 1)
+    for each in parts:
+        if not same_shape(each.shape, shape):
+            raise ShapeError(f"stack takes arrays of one shape, not {shape} and {each.shape}.")
+
+    def at_point(*at: Any) -> te.Expr:
+        return _joined(at[axis], range(len(parts)), [each(*replaced(at, axis)) for each in parts])
+
+    return made("stack", (*shape[:axis], len(parts), *shape[axis:]), at_point)
+
+
+def _mirrored(i: te.Expr, length: Any, repeated: int) -> te.Expr:
+    """`repeated` is 1 if the mirror shows the edge itself, else 0."""
+    period = 2 * (length - 1 + repeated)
+    phase = i % te.maximum(period, 1)
+    return te.if_then_else(phase < length, phase, period - repeated - phase)
+
+
+_SOURCES: dict[str, Callable[[te.Expr, Any], te.Expr]] = {
+    "edge": lambda i, length: te.if_then_else(i < 0, 0, length - 1),
+    "reflect": lambda i, length: _mirrored(i, length, 0),
+    "symmetric": lambda i, length: _mirrored(i, length, 1),
+    "wrap": lambda i, length: i % length,
+}
+"""For an index outside an axis, the one inside that stands for it."""
+
+
+def _for_each_side(value: Any, rank: int, name: str) -> list[Sequence[Any]]:
+    """A pair for each axis, from one value, one pair, or either for each axis."""
+    is_nested = any(isinstance(each, tuple | list) for each in listed(value))
+    rows = [listed(row) for row in (value if is_nested else [value])]
+    if len(rows) not in (1, rank) or any(len(row) not in (1, 2) for row in rows):
+        raise ShapeError(f"{name!r} is a number, a pair, or a pair for each of {rank} axes; not {value}.")
+    return [(row[0], row[-1]) for row in (rows if len(rows) == rank else rows * rank)]
+
+
+@builtin
+def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = None) -> te.Tensor:
+    """`x` widened before and after each axis, as by NumPy's constant, edge, reflect, symmetric or wrap."""
+    rank = tensor(x, "x").ndim
+    widths = [sizes(pair, "pad_width") for pair in _for_each_side(pad_width, rank, "pad_width")]
+    padded = [axis for axis, pair in enumerate(widths) if not same_size(sum(pair), 0)]
+    fills = _for_each_side(0 if constant_values is None else constant_values, rank, "constant_values")
+    if any(shape_of(fill) for pair in fills for fill in pair):
+        raise ArgumentError("'constant_values' holds numbers, not arrays.")
+    if one_of(mode, ("constant", *_SOURCES), "mode") != "constant":
+        if constant_values is not None:
+            raise ArgumentError(f"The mode {mode!r} takes no constant_values.")
+        if any(surely(x.shape[axis] == 0) for axis in padded):
+            raise ShapeError(f"The mode {mode!r} cannot widen an empty axis, and the shape is {x.shape}.")
+
+    def at_point(*at: Any) -> Any:
+        place = [i - widths[axis][0] if axis in padded else i for axis, i in enumerate(at)]
+        if mode != "constant":
+            for axis in padded:
+                i, length = place[axis], x.shape[axis]
+                place[axis] = te.if_then_else(te.all(i >= 0, i < length), i, _SOURCES[mode](i, length))
+            return x(*place)
+        value = x(*place)
+        for axis in padded:  # So a corner has the constant of the last axis, as in NumPy.
+            before, after = (te.const(fill, x.dtype) for fill in fills[axis])
+            i = place[axis]
+            value = te.if_then_else(
+                te.all(i >= 0, i < x.shape[axis]), value, te.if_then_else(i < 0, before, after)
+            )
+        return value
+
+    shape = [length + sum(widths[axis]) if axis in padded else length for axis, length in enumerate(x.shape)]
+    return made("pad", shape, at_point)
+
+
+@builtin
+def tile(x: Any, repetitions: Any) -> te.Tensor:
+    """The whole of `x`, repeated this many times along each of the last axes."""
+    counts = sizes(repetitions, "repetitions")
+    counts = (1,) * (tensor(x, "x").ndim - len(counts)) + counts
+    new = len(counts) - x.ndim
+    shape = [count * length for count, length in zip(counts, (1,) * new + x.shape, strict=True)]
+    return made("tile", shape, lambda *at: x(*(i % n for i, n in zip(at[new:], x.shape, strict=True))))
+
+
+@builtin
+def repeat(x: Any, repeats: Any, axis: Any = None) -> te.Tensor:
+    """Each element `repeats` times in a row, which is one number since no shape may depend on data."""
+    (x, axis), count = along(x, axis), size(repeats, "repeats")
+    shape = replaced(x.shape, axis, x.shape[axis] * count)
+    return made("repeat", shape, lambda *at: x(*replaced(at, axis, at[axis] // count)))
+
+
+@builtin
+def roll(x: Any, shift: Any, axis: Any = None) -> te.Tensor:
+    """`x` moved along axes, with what leaves one end coming in at the other; with None, as if flattened."""
+    source = flattened(tensor(x, "x")) if axis is None else tensor(x, "x")
+    shifts, axes = integers(shift, "shift"), listed(0 if axis is None else axis)
+    if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
+        raise ShapeError(f"roll has {len(shifts)} shifts for {len(axes)} axes.")
+    totals: dict[int, Any] = {}
+    for amount, each in zip(
+        shifts * len(axes), axes if len(axes) != 1 else [*axes] * len(shifts), strict=False
+    ):
+        each = axis_of(each, source.ndim)
+        totals[each] = totals.get(each, 0) + amount
+
+    def at_point(*at: Any) -> te.Expr:
+        place = list(at)
+        for each, amount in totals.items():
+            i = at[each] - te.floormod(amount, source.shape[each])
+            place[each] = te.if_then_else(i < 0, i + source.shape[each], i)
+        return source(*place)
+
+    result = made("roll", source.shape, at_point)
+    return result if source is x else reshaped(result, x.shape, "roll")

@@ -1,0 +1,78 @@
+"""Checks the sizes, numbers and dtypes that operators take, without pinning those that vary."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from genericfunc import ArgumentError, InvalidValueError
+from genericfunc.errors import close_names
+from schedules import te
+from schedules.ir import dtypes
+from schedules.ir.operations import cast
+from schedules.ir.promotion import convert
+from schedules.te.tensor import plain
+from topi.errors import ShapeError
+
+
+def is_integer(value: Any) -> bool:
+    if isinstance(value, te.Expr):
+        return dtypes.is_integer(value.dtype)
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def integer(value: Any, name: str) -> Any:
+    """`value` as a Python integer, or what stands for one."""
+    if not is_integer(value):
+        raise ArgumentError(f"{name!r} must be an integer, not {kind_of(value)}.")
+    return plain(cast(convert(value), dtypes.INDEX))
+
+
+def integers(value: Any, name: str) -> tuple[Any, ...]:
+    """One integer or several."""
+    return tuple(integer(each, name) for each in listed(value))
+
+
+def real(value: Any, name: str) -> Any:
+    """`value` as a Python integer or float, or what stands for one."""
+    if is_integer(value):
+        return integer(value, name)
+    if not isinstance(value, bool | float | np.floating | te.Expr):
+        raise ArgumentError(f"{name!r} must be a real number, not {kind_of(value)}.")
+    return plain(cast(convert(value), dtypes.REAL))
+
+
+def size(value: Any, name: str) -> Any:
+    """An integer that is not negative."""
+    number = integer(value, name)
+    if surely(number < 0):
+        raise ShapeError(f"{name!r} cannot be negative, and has {number}.")
+    return number
+
+
+def sizes(value: Any, name: str) -> tuple[Any, ...]:
+    return tuple(size(each, name) for each in listed(value))
+
+
+def surely(condition: Any) -> bool:
+    """Whether a condition on sizes holds; False if it is on a `te.var`, which has no value yet."""
+    return not isinstance(condition, te.Expr) and bool(condition)
+
+
+def dtype_of(dtype: Any, default: str) -> str:
+    return dtypes.named(default if dtype is None else dtype)
+
+
+def one_of(value: Any, choices: Sequence[str], name: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidValueError(f"{name!r} cannot be {value!r}. {close_names(value, choices)}")
+    return value
+
+
+def listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, tuple | list | range) else [value]
+
+
+def kind_of(value: Any) -> str:
+    """For messages."""
+    return "an array" if isinstance(value, te.Tensor) else value.__class__.__name__

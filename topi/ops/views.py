@@ -1,0 +1,233 @@
+"""Operators that rearrange an array's axes, and share its memory wherever strides can express the result."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from genericfunc import InvalidValueError
+from schedules import te
+from schedules.te.tensor import redeclared
+from topi.eager.layouts import NEVER_A_VIEW, as_views
+from topi.errors import ShapeError
+from topi.operators.shapes import same_size
+from topi.ops.declaring import axes_of, axis_of, broadcast_shape, builtin_view, element, shape_of, tensor
+from topi.ops.parameters import integer, integers, listed, size, sizes, surely
+
+__all__ = [
+    "broadcast_arrays", "broadcast_to", "expand_dims", "flip", "matrix_transpose", "moveaxis", "permute_dims",
+    "reshape", "split", "squeeze", "unstack",
+]  # fmt: skip
+
+
+def made(name: str, shape: Sequence[Any], formula: Callable[..., Any]) -> te.Tensor:
+    """`te.compute` of one tensor."""
+    result: te.Tensor = te.compute(shape, formula, name)
+    return result
+
+
+def replaced(values: Sequence[Any], axis: int, *others: Any) -> tuple[Any, ...]:
+    """A shape or a place, with `others` where it had `axis`."""
+    return (*values[:axis], *others, *values[axis + 1 :])
+
+
+def flat_index(shape: Sequence[Any], at: Sequence[Any]) -> Any:
+    """How many places come before `at`, in row-major order."""
+    position = te.const(0)
+    for length, index in zip(shape, at, strict=True):
+        position = position * length + index
+    return position
+
+
+def reshaped(x: te.Tensor, shape: Sequence[Any], name: str) -> te.Tensor:
+    def at_point(*at: Any) -> te.Expr:
+        position, indices = flat_index(shape, at), []
+        for length in x.shape[:0:-1]:
+            indices.append(position % length)
+            position = position // length
+        return x(position, *reversed(indices)) if x.ndim else x()
+
+    return made(name, shape, at_point)
+
+
+def flattened(x: te.Tensor) -> te.Tensor:
+    return x if x.ndim == 1 else reshaped(x, (x.size,), f"{x.name}.flat")
+
+
+def along(x: Any, axis: Any) -> tuple[te.Tensor, int]:
+    """An array and one of its axes. As in NumPy, the axis None is the only one of the flattened array."""
+    return (flattened(tensor(x, "x")), 0) if axis is None else (x, axis_of(axis, tensor(x, "x").ndim))
+
+
+def check_broadcast(shape: Sequence[Any], whole: Sequence[Any]) -> None:
+    pairs = zip(reversed(shape), reversed(whole), strict=False)
+    if len(shape) > len(whole) or not all(same_size(a, b) or same_size(a, 1) for a, b in pairs):
+        raise ShapeError(f"The shape {tuple(shape)} does not broadcast to {tuple(whole)}.")
+
+
+def span(part: slice, length: Any) -> tuple[Any, Any, Any]:
+    """The first index, the step and the count of what `part` picks from a sequence of this length."""
+    step = 1 if part.step is None else integer(part.step, "step")
+    if isinstance(step, te.Expr) or step == 0:
+        raise InvalidValueError(f"The step of a slice must be a number other than 0, not {step}.")
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def clamped(bound: Any, default: Any) -> Any:
+        if bound is None:
+            return default
+        bound = integer(bound, "A slice's bound")
+        return _greater(bound + length, low) if surely(bound < 0) else _lesser(bound, high)
+
+    first = clamped(part.start, low if step > 0 else high)
+    distance = (clamped(part.stop, high if step > 0 else low) - first) * (1 if step > 0 else -1)
+    if part.start is not None and part.stop is not None:
+        distance = _greater(distance, 0)
+    return first, step, (distance + (abs(step) - 1)) // abs(step)
+
+
+def _lesser(a: Any, b: Any) -> Any:
+    return te.minimum(a, b) if isinstance(a - b, te.Expr) else min(a, b)
+
+
+def _greater(a: Any, b: Any) -> Any:
+    return te.maximum(a, b) if isinstance(a - b, te.Expr) else max(a, b)
+
+
+@builtin_view
+def reshape(x: Any, shape: Any, *, copy: bool | None = None) -> te.Tensor:
+    """The same elements in row-major order, in a shape of which one size may be -1."""
+    total, wanted = tensor(x, "x").size, integers(shape, "shape")
+    free = [axis for axis, length in enumerate(wanted) if surely(length == -1)]
+    rest = math.prod(size(length, "shape") for axis, length in enumerate(wanted) if axis not in free)
+    if len(free) > 1 or (surely(rest == 0) or surely(total % rest != 0) if free else surely(total != rest)):
+        raise ShapeError(f"An array of shape {x.shape} cannot take the shape {wanted}.")
+    result = reshaped(x, replaced(wanted, free[0], total // rest) if free else wanted, "reshape")
+    if copy is False and x.op.strides is not None and as_views([result], [x]) is None:
+        raise InvalidValueError(f"With the strides {x.strides}, the shape {wanted} needs a copy.")
+    return redeclared(result.op, tag=NEVER_A_VIEW)[0] if copy else result
+
+
+def _permuted(x: te.Tensor, order: Sequence[int], name: str) -> te.Tensor:
+    shape = [x.shape[axis] for axis in order]
+    return made(name, shape, lambda *at: x(*(at[order.index(axis)] for axis in range(x.ndim))))
+
+
+@builtin_view
+def permute_dims(x: Any, axes: Any = None) -> te.Tensor:
+    """`x` with its axes in the order `axes`, by default reversed."""
+    rank = tensor(x, "x").ndim
+    order = range(rank)[::-1] if axes is None else axes_of(list(listed(axes)), rank)
+    if len(order) != rank:
+        raise ShapeError(f"The order {order} does not name each of {rank} axes.")
+    return _permuted(x, order, "permute_dims")
+
+
+@builtin_view
+def matrix_transpose(x: Any) -> te.Tensor:
+    """`x` with its last two axes swapped."""
+    if (rank := tensor(x, "x").ndim) < 2:
+        raise ShapeError(f"matrix_transpose takes a matrix or a stack of them, not the shape {x.shape}.")
+    return _permuted(x, [*range(rank - 2), rank - 1, rank - 2], "matrix_transpose")
+
+
+@builtin_view
+def moveaxis(x: Any, source: Any, destination: Any) -> te.Tensor:
+    """`x` with the axes `source` moved to `destination`, and the others in their order."""
+    sources, places = (axes_of(listed(each), tensor(x, "x").ndim) for each in (source, destination))
+    if len(sources) != len(places):
+        raise ShapeError(f"moveaxis has {len(sources)} axes to move, and {len(places)} places for them.")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for place, axis in sorted(zip(places, sources, strict=True)):
+        order.insert(place, axis)
+    return _permuted(x, order, "moveaxis")
+
+
+def _broadcast(x: Any, shape: Sequence[Any], name: str) -> te.Tensor:
+    check_broadcast(shape_of(x), shape)
+    return made(name, shape, lambda *at: element(x, shape, at))
+
+
+@builtin_view
+def broadcast_to(x: Any, shape: Any) -> te.Tensor:
+    """`x` repeated to fill `shape`; a view that repeats elements is read-only."""
+    return _broadcast(x, sizes(shape, "shape"), "broadcast_to")
+
+
+@builtin_view
+def broadcast_arrays(*arrays: Any) -> tuple[te.Tensor, ...]:
+    """The arrays, broadcast to one shape."""
+    if not arrays:
+        raise InvalidValueError("broadcast_arrays needs at least one array.")
+    shape = broadcast_shape(*map(shape_of, arrays))
+    return tuple(_broadcast(each, shape, f"broadcast{place}") for place, each in enumerate(arrays))
+
+
+@builtin_view
+def expand_dims(x: Any, axis: Any = 0) -> te.Tensor:
+    """`x` with a new axis of size 1 at each place of the result that `axis` names."""
+    rank = tensor(x, "x").ndim + len(listed(axis))
+    new, old = axes_of(listed(axis), rank), iter(x.shape)
+    shape = [1 if each in new else next(old) for each in range(rank)]
+    return made("expand_dims", shape, lambda *at: x(*(i for each, i in enumerate(at) if each not in new)))
+
+
+@builtin_view
+def squeeze(x: Any, axis: Any = None) -> te.Tensor:
+    """`x` without these axes of size 1; by default, without all such."""
+    named = axes_of(axis, tensor(x, "x").ndim)
+    dropped = [each for each in named if same_size(x.shape[each], 1)]
+    if axis is not None and len(dropped) < len(named):
+        raise ShapeError(f"Only axes of size 1 can be squeezed, not {axis} of the shape {x.shape}.")
+    kept = [each for each in range(x.ndim) if each not in dropped]
+
+    def at_point(*at: Any) -> Any:
+        return x(*(at[kept.index(each)] if each in kept else 0 for each in range(x.ndim)))
+
+    return made("squeeze", [x.shape[each] for each in kept], at_point)
+
+
+@builtin_view
+def flip(x: Any, axis: Any = None) -> te.Tensor:
+    """`x` reversed along these axes; by default, along all."""
+    axes = axes_of(axis, tensor(x, "x").ndim)
+
+    def at_point(*at: Any) -> Any:
+        return x(*(x.shape[each] - 1 - i if each in axes else i for each, i in enumerate(at)))
+
+    return made("flip", x.shape, at_point)
+
+
+@builtin_view
+def split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[te.Tensor]:
+    """`x` in this many equal parts, or cut before each of these indices."""
+    axis = axis_of(axis, tensor(x, "x").ndim)
+    length = x.shape[axis]
+    if isinstance(indices_or_sections, tuple | list | range):
+        cuts = itertools.pairwise([None, *indices_or_sections, None])
+        parts = [span(slice(*bounds), length)[::2] for bounds in cuts]
+    else:
+        count = operator.index(integer(indices_or_sections, "indices_or_sections"))
+        if count < 1 or surely(length % count != 0):
+            raise ShapeError(f"An axis of size {length} cannot be split into {count} equal parts.")
+        parts = [(length // count * place, length // count) for place in range(count)]
+
+    def part(place: int, first: Any, count: Any) -> te.Tensor:
+        shape = replaced(x.shape, axis, count)
+        return made(f"split{place}", shape, lambda *at: x(*replaced(at, axis, first + at[axis])))
+
+    return [part(place, *each) for place, each in enumerate(parts)]
+
+
+@builtin_view
+def unstack(x: Any, axis: Any = 0) -> tuple[te.Tensor, ...]:
+    """The arrays that `x` is a stack of, along `axis`."""
+    axis = axis_of(axis, tensor(x, "x").ndim)
+    if isinstance(length := x.shape[axis], te.Expr) or length == 0:
+        raise ShapeError(f"unstack needs an axis of a known size above 0, not {length}.")
+
+    def part(place: int) -> te.Tensor:
+        shape = replaced(x.shape, axis)
+        return made(f"unstack{place}", shape, lambda *at: x(*at[:axis], place, *at[axis:]))
+
+    return tuple(map(part, range(length)))
