@@ -116,7 +116,11 @@ class Device(abc.ABC):
         grid: tuple[int, int, int] = (1, 1, 1),
         block: tuple[int, int, int] = (1, 1, 1),
     ) -> None:
-        """Queues a kernel on `grid` blocks of `block` threads. A view stands for its first element."""
+        """Queues a kernel on `grid` blocks of `block` threads.
+
+        A view stands for its first element, which the kernel may read as another type of the same width.
+        A scalar is an int64, a float32 or a float64, which the kernel converts to its parameter's type.
+        """
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for all queued work."""

@@ -81,7 +81,7 @@ class Operator(GenericFunc[..., Any]):
         priority: int = 0,
         name: str | None = None,
         override: bool = False,
-    ) -> Any:
+    ) -> Callable[..., Any]:
         """As `register`, for a function that takes the target's own arrays, row-major.
 
         It returns the result; or, if it has a parameter ``out``, it fills that.
