@@ -1,10 +1,16 @@
-"""The C extensions. Each has a stand-in, so an install without a compiler goes on without them."""
+"""The C extensions. An install without a compiler goes on without them, and loses only speed and compiled plugins."""
 
 import numpy
 from setuptools import Extension, setup
 
 EXTENSIONS = [
     Extension("genericfunc._hitpath", ["genericfunc/_hitpath.c"], optional=True),
+    Extension(
+        "genericfunc._capi",
+        ["genericfunc/_capi.c"],
+        depends=["genericfunc/include/genericfunc.h"],
+        optional=True,
+    ),
     Extension(
         "topi.eager._launcher", ["topi/eager/_launcher.c"], include_dirs=[numpy.get_include()], optional=True
     ),

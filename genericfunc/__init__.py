@@ -13,6 +13,7 @@ from genericfunc.errors import (
 )
 from genericfunc.function import GenericFunc, generic_func, register
 from genericfunc.kinds import register_kind, register_tag
+from genericfunc.native import get_include
 from genericfunc.target import Target
 from genericfunc.tracing import trace
 
@@ -29,6 +30,7 @@ __all__ = [
     "UnavailableError",
     "UnknownNameError",
     "generic_func",
+    "get_include",
     "register",
     "register_kind",
     "register_tag",

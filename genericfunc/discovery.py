@@ -32,7 +32,7 @@ def _ask_importlib() -> Iterator[EntryPoint]:
     from importlib.metadata import entry_points
 
     for entry in entry_points(group=GROUP):
-        yield EntryPoint(entry.name, entry.value, _normalise(entry.dist.name if entry.dist else ""))
+        yield EntryPoint(entry.name, entry.value, normalise(entry.dist.name if entry.dist else ""))
 
 
 def _read_folders(folders: list[str]) -> Iterator[EntryPoint]:
@@ -44,7 +44,7 @@ def _read_folders(folders: list[str]) -> Iterator[EntryPoint]:
             continue
         for child in children:
             stem, _, suffix = child.rpartition(".")
-            distribution = _normalise(stem.partition("-")[0])
+            distribution = normalise(stem.partition("-")[0])
             if suffix in ("dist-info", "egg-info") and distribution not in seen:
                 seen.add(distribution)
                 yield from _read_file(os.path.join(folder, child, "entry_points.txt"), distribution)
@@ -65,5 +65,6 @@ def _read_file(path: str, distribution: str) -> Iterator[EntryPoint]:
             yield EntryPoint(name.strip(), module.strip(), distribution)
 
 
-def _normalise(distribution: str) -> str:
+def normalise(distribution: str) -> str:
+    """Return the one spelling of a distribution's name."""
     return distribution.lower().replace("_", "-").replace(".", "-")

@@ -30,7 +30,7 @@ class RegistrationError(Error, ValueError):
 
 
 class PluginError(Error, ImportError):
-    """A plugin that a target needs failed to load. Its own exception is the `__cause__`."""
+    """A plugin is switched off, does not fit this installation, or failed with the `__cause__`."""
 
 
 class UnavailableError(Error, RuntimeError):

@@ -23,7 +23,7 @@ class Candidate:
 
 @attrs.frozen(repr=False)
 class Explanation:
-    """What a call would run. `warnings` tells of the target's plugins that failed to load."""
+    """What a call would run. `warnings` tells of the target's plugins that failed or are switched off."""
 
     name: str
     target: Target | None

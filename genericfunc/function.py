@@ -147,7 +147,8 @@ class GenericFunc(Dispatcher, Generic[P, R]):
                 raise RegistrationError(f"{self.name} already has the default {old.name} at {old.location}.")
             self._default = new
             scope.invalidate()
-            plugins.on_failure(lambda: setattr(self, "_default", old))
+            effect = "overrides", f"the default of {self.name}"
+            plugins.on_failure(lambda: setattr(self, "_default", old), effect)
         return func
 
     @property

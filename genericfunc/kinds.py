@@ -199,6 +199,8 @@ def find(name: str) -> Kind | Mapping[str, Any]:
                 plugins.entries(search_again=True)
             registered = _kinds.get(name) or _tags.get(name)
             if registered is not None:
+                if registered.run is None and name in _kinds:
+                    plugins.refuse_if_all_off(name, f"a target of the kind {name!r}")
                 found: Kind | Mapping[str, Any] = registered.value
                 return found
     _refuse_unknown(name, prefix)
@@ -242,9 +244,12 @@ def _store(table: dict[str, _Registered], what: str, name: str, value: object) -
             if old.value == value:
                 return
             first = f"registered at {old.location}" if old.location else "built in"
-            raise RegistrationError(f"The {what} {name!r} at {new.location} differs from the one {first}.")
+            raise RegistrationError(
+                f"The {what} {name!r} at {new.location} differs from the one {first}."
+                + plugins.name_both(old.location, new.location)
+            )
         put(new)
-        plugins.on_failure(lambda: put(old))
+        plugins.on_failure(lambda: put(old), (f"{what}s", name))
 
 
 def _is_rerun(old: Run | None, new: Run | None) -> bool:

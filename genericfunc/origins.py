@@ -2,12 +2,16 @@
 
 import functools
 import sys
+from importlib.machinery import ExtensionFileLoader
 from types import CodeType, FrameType
 from typing import Any
 
 import attrs
 
 _MACHINERY = ("genericfunc", "contextlib")
+
+NATIVE_LOCATION = "_native_location"
+"""The attribute in which a function that was made through the C interface has its `Location`."""
 
 
 @attrs.frozen
@@ -37,6 +41,11 @@ def current_run() -> Run:
     """Return the innermost module body or cell that this thread is executing."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != "<module>":
+        # A compiled module's body has no frame, so its loader's stands for it.
+        if frame.f_code.co_name in ("create_module", "exec_module"):
+            loader = frame.f_locals.get("self")
+            if isinstance(loader, ExtensionFileLoader):
+                return Run(loader.name, None, loader, importing=True)
         frame = frame.f_back
     if frame is None:
         return Run()
@@ -63,8 +72,10 @@ def path_of(function: object) -> tuple[str, str]:
 
 
 def locate(function: object) -> Location:
-    """Return where `function` is defined or, if it has no Python source, where it is being handed in."""
+    """Return where `function` is defined or, if its source is unknown, where it is being handed in."""
     inner = _unwrap(function)
+    if isinstance(native := getattr(inner, NATIVE_LOCATION, None), Location):
+        return native
     code = getattr(inner, "__code__", None)
     if not isinstance(code, CodeType):
         return locate_caller()

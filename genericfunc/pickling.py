@@ -8,6 +8,7 @@ the generic function, which must therefore exist before its state is read.
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -18,7 +19,7 @@ import attrs
 
 from genericfunc import registry
 from genericfunc.locking import LOCK
-from genericfunc.origins import Run
+from genericfunc.origins import NATIVE_LOCATION, Run
 
 if TYPE_CHECKING:
     from genericfunc.function import GenericFunc
@@ -55,6 +56,8 @@ class Couriers:
 
 
 def reduce(function: Function) -> str | tuple[Any, ...]:
+    if NATIVE_LOCATION in getattr(function.__wrapped__, "__dict__", ()):
+        return _find_native, (function.__module__, function.name)
     found: object = sys.modules.get(function.__module__)
     for part in function.__qualname__.split("."):
         found = getattr(found, part, None)
@@ -63,6 +66,12 @@ def reduce(function: Function) -> str | tuple[Any, ...]:
     if function.__module__ != "__main__":
         return function.__qualname__
     return _receive_shell, (function._couriers.label,), function._couriers.state, None, None, _receive_state
+
+
+def _find_native(module: str, name: str) -> Any:
+    """Machine code cannot go by value, so the other process imports the module that defines it."""
+    importlib.import_module(module)
+    return registry.find(name)
 
 
 def _courier(function: Function, name: str, describe: Callable[[Function], object]) -> Callable[[], Any]:

@@ -13,14 +13,17 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import NamedTuple
 
-from genericfunc import scope
+from genericfunc import scope, switches
 from genericfunc.discovery import EntryPoint, find_entry_points
 from genericfunc.errors import PluginError, PluginWarning
 from genericfunc.keys import canonical
 from genericfunc.locking import LOCK
-from genericfunc.origins import current_run, is_importing, stack_level
+from genericfunc.origins import Location, current_run, is_importing, stack_level
 
 EVERY_TARGET = "all"
+
+Effect = tuple[str, str]
+"""A change in words, as a heading and an item: ("kinds", "acme")."""
 
 
 class _Change(NamedTuple):
@@ -30,6 +33,7 @@ class _Change(NamedTuple):
     module: str
     thread: int
     undo: Callable[[], None]
+    effects: tuple[Effect, ...]
 
 
 _entries: list[EntryPoint] = []
@@ -60,15 +64,21 @@ def entries(*, search_again: bool = False) -> list[EntryPoint]:
 
 def load(names: Iterable[str]) -> bool:
     """Import the plugins that serve these names, in order. Return False if one is still being imported."""
-    return all([_load(entry.module) for entry in _serving(names)])  # noqa: C419
+    off = switches.switched_off(entries())
+    return all([_load(entry.module) for entry in _serving(names) if entry.module not in off])  # noqa: C419
 
 
 def raise_failure(name: str, wanted: str) -> None:
-    """Raise the error of a failed plugin that serves `name`, if there is one."""
-    for entry in _serving([name]):
-        if entry.module in _failures:
-            message = f"Cannot make {wanted}. {_describe(entry)}"
-            raise PluginError(message, name=entry.module) from _failures[entry.module]
+    """Raise the error of a plugin that serves `name` and has failed or is switched off, if there is one."""
+    for entry in sorted(_absent([name]), key=lambda entry: entry.module not in _failures):
+        message = f"Cannot make {wanted}. {_describe(entry)}"
+        raise PluginError(message, name=entry.module) from _failures.get(entry.module)
+
+
+def refuse_if_all_off(name: str, wanted: str) -> None:
+    """Raise if `name` has plugins and none is on. A built-in kind would else seem to have no back end."""
+    if {entry.module for entry in _serving([name])} <= switches.switched_off(entries()):
+        raise_failure(name, wanted)
 
 
 def warn_of_failures(names: Iterable[str]) -> None:
@@ -82,17 +92,40 @@ def warn_of_failures(names: Iterable[str]) -> None:
 
 
 def failures(names: Iterable[str]) -> tuple[str, ...]:
-    """Return a sentence for each failed plugin that serves one of these names."""
-    return tuple(_describe(entry) for entry in _serving(names) if entry.module in _failures)
+    """Return a sentence for each plugin that serves one of these names and has failed or is switched off."""
+    return tuple(map(_describe, _absent(names)))
 
 
-def on_failure(undo: Callable[[], None]) -> None:
+def error_of(module: str) -> BaseException | None:
+    return _failures.get(module)
+
+
+def effects_of(module: str) -> tuple[Effect, ...]:
+    """Return what the plugin registered while it was imported."""
+    home = _home(module)
+    own = [change for change in _journal.copy() if _within(change.module, home)]
+    return tuple(dict.fromkeys(effect for change in own for effect in change.effects))
+
+
+def name_both(first: Location | None, second: Location | None) -> str:
+    """Return a line for the message of a clash, if these places are in two plugins' distributions."""
+    owners = [
+        {entry.distribution for entry in _entries if place and _within(entry.module, place.package)}
+        for place in (first, second)
+    ]
+    if any(len(each) != 1 for each in owners) or owners[0] == owners[1]:
+        return ""
+    (one,), (other,) = owners
+    return f"\nThe packages {one} and {other} clash. {switches.VARIABLE}=-{other} switches the second off."
+
+
+def on_failure(undo: Callable[[], None], *effects: Effect) -> None:
     """Note how to take back a change just made, in case it is a plugin's and the plugin fails."""
     global _changes_made
     run = current_run()
     if run.importing:
         with LOCK:
-            _journal.append(_Change(_changes_made, run.module, threading.get_ident(), undo))
+            _journal.append(_Change(_changes_made, run.module, threading.get_ident(), undo, effects))
             _changes_made += 1
 
 
@@ -102,12 +135,17 @@ def _serving(names: Iterable[str]) -> list[EntryPoint]:
     return list(found.values())
 
 
+def _absent(names: Iterable[str]) -> list[EntryPoint]:
+    off = switches.switched_off(entries())
+    return [entry for entry in _serving(names) if entry.module in _failures or entry.module in off]
+
+
 def _describe(entry: EntryPoint) -> str:
-    error = _failures[entry.module]
-    return (
-        f"The plugin '{entry.name} = {entry.module}' of the package {entry.distribution} failed to load, "
-        f"so nothing of it is registered: {type(error).__name__}: {error}"
-    )
+    plugin = f"The plugin '{entry.name} = {entry.module}' of the package {entry.distribution}"
+    error = _failures.get(entry.module)
+    if error is None:
+        return f"{plugin} is switched off by {switches.setting()}."
+    return f"{plugin} failed to load, so nothing of it is registered: {type(error).__name__}: {error}"
 
 
 def _load(module: str) -> bool:
@@ -163,9 +201,7 @@ def _inside_an_import() -> bool:
 
 def _roll_back(plugin: str, first_change: int) -> None:
     """Undo the plugin's own changes. A library that it imported on the way keeps its registrations."""
-    package = plugin.partition(".")[0]
-    shares_package = any(_within(entry.module, package) and entry.module != plugin for entry in _entries)
-    home = plugin if shares_package else package
+    home = _home(plugin)
 
     def is_its_own(change: _Change) -> bool:
         if _within(change.module, plugin):
@@ -182,6 +218,13 @@ def _roll_back(plugin: str, first_change: int) -> None:
         if not is_importing(getattr(sys.modules.get(name), "__spec__", None)):
             sys.modules.pop(name, None)
     scope.invalidate()
+
+
+def _home(plugin: str) -> str:
+    """Return the plugin's top-level package or, if another plugin is in that too, its own module."""
+    package = plugin.partition(".")[0]
+    shares_package = any(_within(entry.module, package) and entry.module != plugin for entry in _entries)
+    return plugin if shares_package else package
 
 
 def _within(module: str, package: str) -> bool:

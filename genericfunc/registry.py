@@ -109,7 +109,9 @@ class Overrides:
             if any(each in successor.ranked for each in added):
                 successor._replace(removed, added)
 
-        plugins.on_failure(undo)
+        effects = [("overrides", f"{self.name} for {each.key}") for each in added]
+        effects += [("removes", f"{each.name} from {self.name} for {each.key}") for each in removed]
+        plugins.on_failure(undo, *effects)
 
     def _replace(self, added: tuple[Registration, ...], removed: tuple[Registration, ...]) -> None:
         kept = [each for each in self.ranked if each not in removed and each not in added]
@@ -137,6 +139,7 @@ class Overrides:
             f"{self.name} has two overrides for {new.key!r} with priority {new.priority} and no condition:\n"
             f"  {old.name} at {old.location}\n  {new.name} at {new.location}\n"
             "Give one of them when= or another priority=, or pass override=True to replace the first."
+            + plugins.name_both(old.location, new.location)
         )
 
 
@@ -172,7 +175,8 @@ def _is_rerun(old: Registration, new: Registration) -> bool:
     return namesake and (distinctive or old.location == new.location or _clash(old, new))
 
 
-_functions: dict[str, Any] = {}
+functions: dict[str, Any] = {}
+"""By name. The C interface holds this very dict, so it is never replaced."""
 _definitions: dict[str, Registration] = {}
 _overrides: dict[str, Overrides] = {}
 
@@ -181,25 +185,26 @@ def define(name: str, function: object, default: Registration) -> Overrides:
     """Make `function` the one of this name, and return its overrides, with those that were waiting."""
     with LOCK:
         earlier, overrides = _definitions.get(name), overrides_of(name)
-        previous = _functions.get(name), earlier, overrides
+        previous = functions.get(name), earlier, overrides
         if earlier is not None:
             if not _is_redefinition(name, earlier, default):
                 raise RegistrationError(
                     f"Two generic functions are named {name!r}:\n"
                     f"  {earlier.name} at {earlier.location}\n  {default.name} at {default.location}\n"
                     "Rename one, or change the first with its register or set_default."
+                    + plugins.name_both(earlier.location, default.location)
                 )
             overrides = Overrides(name, [each for each in overrides.ranked if _outlives(each, earlier)])
-        _functions[name], _definitions[name], _overrides[name] = function, default, overrides
+        functions[name], _definitions[name], _overrides[name] = function, default, overrides
 
         def undo() -> None:
             if earlier is None:
-                _functions.pop(name, None)
+                functions.pop(name, None)
                 _definitions.pop(name, None)
             else:
-                _functions[name], _definitions[name], _overrides[name] = previous[0], earlier, previous[2]
+                functions[name], _definitions[name], _overrides[name] = previous[0], earlier, previous[2]
 
-        plugins.on_failure(undo)
+        plugins.on_failure(undo, ("defines", name))
         if earlier is not None:
             scope.invalidate()
         return overrides
@@ -208,7 +213,7 @@ def define(name: str, function: object, default: Registration) -> Overrides:
 def define_copy(name: str, function: object, default: Registration) -> Overrides:
     """Do as `define` for an unpickled function, which takes its name from no function but an earlier copy."""
     with LOCK:
-        earlier = _functions.get(name)
+        earlier = functions.get(name)
         if earlier is not None and not vars(earlier).get("_is_copy"):
             return Overrides(name, [each for each in overrides_of(name).ranked if each.by_name])
         if earlier is not None:
@@ -240,10 +245,10 @@ def overrides_of(name: str) -> Overrides:
 def find(name: str) -> Any:
     if not isinstance(name, str):
         raise ArgumentError(f"A generic function is found by its name, a string, not by {name!r}.")
-    function = _functions.get(name)
+    function = functions.get(name)
     if function is None:
         waiting = name in _overrides and _overrides[name].ranked
         note = " It has overrides, but the module that defines it has not been imported." if waiting else ""
-        hint = close_names(name, list(_functions))
+        hint = close_names(name, list(functions))
         raise UnknownNameError(f"There is no generic function named {name!r}.{note} {hint}")
     return function

@@ -5,6 +5,7 @@ from importlib.metadata import entry_points
 
 import pytest
 
+from genericfunc import InvalidValueError, Target
 from genericfunc.discovery import GROUP, EntryPoint, find_entry_points
 
 PRELUDE = "import sys, threading, warnings\nfrom genericfunc import *\n"
@@ -22,9 +23,9 @@ def write(tmp_path):
 
 @pytest.fixture
 def install(tmp_path, write):
-    def install_plugin(entry, module, source=""):
+    def install_plugin(entry, module, source="", distribution=None):
         write(module, source or "print(__name__)")
-        metadata = tmp_path / f"{module.split('.')[0]}-1.0.dist-info"
+        metadata = tmp_path / f"{distribution or module.split('.')[0]}-1.0.dist-info"
         metadata.mkdir()
         (metadata / "entry_points.txt").write_text(f"[other]\na = b\n\n[{GROUP}]\n{entry} = {module}\n")
 
@@ -33,8 +34,8 @@ def install(tmp_path, write):
 
 @pytest.fixture
 def run(python):
-    return lambda source: python(
-        f"{PRELUDE}f = generic_func('f')(lambda: 'default')\n{textwrap.dedent(source)}"
+    return lambda source, **environment: python(
+        f"{PRELUDE}f = generic_func('f')(lambda: 'default')\n{textwrap.dedent(source)}", **environment
     )
 
 
@@ -173,6 +174,88 @@ def test_two_plugins_that_clash_are_both_named(install, run):
     assert winner == "first"
     assert "(first)" in warning[1]
     assert "(second)" in warning[2]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "register('f', 'npu', lambda: None)",
+        "register_kind('acme', keys=__name__)",
+        "register_tag('acme/x1', f'cpu -model={__name__}')",
+        "generic_func('g')(lambda: None)",
+    ],
+)
+def test_any_clash_names_both_distributions(install, run, source):
+    install("npu", "first", source, distribution="one_vendor")
+    install("npu", "second", source, distribution="Another.Vendor")
+    printed = run("register_kind('npu')\nwith Target('npu'): print(*f.explain().warnings)")
+    assert printed[-1].startswith("The packages one-vendor and another-vendor clash.")
+
+
+@pytest.mark.parametrize(
+    ("setting", "loaded"),
+    [
+        ("", ["by_kind", "by_key", "by_all"]),
+        ("-npu", ["by_kind", "by_all"]),
+        (" -Key_Vendor , -all,-unheard-of,", ["by_kind"]),
+        ("key-vendor,acme", ["by_kind", "by_key"]),
+        ("acme,npu,-npu", ["by_kind"]),
+        ("genericfunc", []),
+    ],
+)
+def test_the_environment_switches_plugins_off(install, run, setting, loaded):
+    install("acme", "by_kind")
+    install("npu", "by_key", distribution="key_vendor")
+    install("all", "by_all")
+    script = "register_kind('acme', keys=['acme', 'npu']); Target('acme')"
+    assert run(script, GENERICFUNC_PLUGINS=setting) == loaded
+
+
+def test_switching_off_one_entry_switches_off_its_module(install, run):
+    install("acme", "plugin")
+    install("all", "plugin", distribution="again")
+    (warning,) = run(
+        "register_kind('npu')\nwith Target('npu'): print(*f.explain().warnings)", GENERICFUNC_PLUGINS="-acme"
+    )
+    assert warning.endswith("is switched off by GENERICFUNC_PLUGINS=-acme.")
+
+
+def test_asking_for_a_kind_or_tag_that_is_switched_off_says_so(install, run):
+    install("acme", "acme", "register_kind('acme'); register_tag('acme/x1', 'acme')")
+    install("child", "child", "register_kind('child', parent='cuda')")
+    script = """
+        for spec in ("acme", "acme/x1", "cuda", "nvidia/nvidia-t4", "child"):
+            try:
+                Target(spec)
+            except PluginError as error:
+                print(str(error).endswith("is switched off by GENERICFUNC_PLUGINS=-acme,-cuda."))
+    """
+    assert run(script, GENERICFUNC_PLUGINS="-acme,-cuda") == ["True"] * 5
+
+
+def test_bare_names_keep_the_built_in_back_ends(run):
+    script = "Target('reference'); print('targets.reference' in sys.modules)"
+    assert run(script, GENERICFUNC_PLUGINS="acme") == ["True"]
+
+
+@pytest.mark.parametrize("setting", ["-", "--acme", "acme npu", "-*"])
+def test_a_setting_that_cannot_be_read_is_refused(monkeypatch, setting):
+    monkeypatch.setenv("GENERICFUNC_PLUGINS", setting)
+    with pytest.raises(InvalidValueError, match="write -name to switch a plugin off"):
+        Target({"kind": "cpu"})
+
+
+def test_fifty_unused_plugins_are_not_loaded_nor_even_looked_for_by_importing(install, python):
+    for number in range(50):
+        install(f"kind{number}", f"unused{number}")
+    assert python("""
+        import sys
+        opened = []
+        sys.addaudithook(lambda event, args: opened.append(str(args[0])) if event == "open" else None)
+        import numpy, topi
+        print([path for path in opened if "unused" in path])
+        print(topi.add(numpy.ones(1), 1), [name for name in sys.modules if name.startswith("unused")])
+    """) == ["[]", "[2.] []"]
 
 
 @pytest.mark.parametrize(("ending", "outcome"), [("", "override"), ("1 / 0", "PluginError")])
