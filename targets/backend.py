@@ -45,7 +45,8 @@ class Compiler(abc.ABC):
         """The loops that `generate` is given."""
         from schedules import lower  # Making a target loads this module, and must stay quick.
 
-        return lower(schedule, args, name, vector_bytes=facts.vector_bytes)
+        warp_size = facts.thread_warp_size if "shuffle" in facts.features else 1
+        return lower(schedule, args, name, vector_bytes=facts.vector_bytes, warp_size=warp_size)
 
     @abc.abstractmethod
     def generate(self, program: "Program") -> str:

@@ -1,4 +1,4 @@
-"""The limits of a launch that every GPU shares."""
+"""The limits of a launch."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,14 @@ from targets.backend import Facts
 GRID_LIMITS = {"blockIdx.x": 2**31 - 1, "blockIdx.y": 65535, "blockIdx.z": 65535}
 """No grid is launched larger. A kernel that may need more blocks has each take several trips."""
 _DEEPEST_BLOCK = 64
+
+
+def check_memory(label: str, kind: str, needed: int, limit: int) -> None:
+    if needed > limit:
+        raise ScheduleError(
+            f"{label!r} needs {needed:,} bytes of {kind}, and the limit is {limit:,}. Attach its stages to "
+            "loops further in, or use smaller tiles."
+        )
 
 
 def check_block(label: str, block: Sequence[int], facts: Facts) -> None:

@@ -158,6 +158,8 @@ def conjuncts(condition: Expr) -> list[Expr]:
 
 def call(op: str, dtype: str, *operands: Expr) -> Expr:
     """The operation on operands of the right types. Only rewrites that keep every value are applied."""
+    if not operands:
+        return Call(op, dtype, ())
     constants = [operand.value for operand in operands if isinstance(operand, Const)]
     if (
         len(constants) == len(operands)

@@ -26,6 +26,14 @@ class Simplifier:
         if not isinstance(node, Call):
             return node
         if node.dtype == "bool":
+            match node:
+                case Call("less", (Call("floor_divide", (x, d)) as quotient, bound)) if (
+                    quotient.dtype == INDEX
+                ):
+                    if self.ranges.decide(node) is None and self.ranges.is_nonnegative(Polynomial.of(d) - 1):
+                        node = call(
+                            "less", "bool", x, (Polynomial.of(bound) * d).expr()
+                        )  # Linear, so it can be solved.
             verdict = self.ranges.decide(node)
             return node if verdict is None else Const(verdict, "bool")
         if node.dtype != INDEX:

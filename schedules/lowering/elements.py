@@ -66,7 +66,7 @@ class Elements:
             if isinstance(node, Call) and node.op == "checked":
                 failures.append((any_of(paths[node]) & ~node.operands[1], node.operands[2]))
                 value = value.operands[0]
-            elif isinstance(value, Read):
+            elif isinstance(value, Read) and value.tensor in self.buffers:  # The others wait for a region.
                 is_certain = not any(paths[node]) and not any(map(from_data, node.operands))
                 buffer = self.buffers[value.tensor]
                 value = Load(buffer, buffer.flat_index(value.operands), TRUE if is_certain else inside(value))

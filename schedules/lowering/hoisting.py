@@ -19,7 +19,11 @@ def hoist_scalars(kernel: Kernel) -> Kernel:
     def hoist(node: Expr) -> bool:
         if node.reads or not node.variables <= arguments:
             return False
-        if isinstance(node, Call) and any(each.dtype not in (INDEX, "bool") for each in walk(node)):
+        if (
+            isinstance(node, Call)
+            and node.variables
+            and any(each.dtype not in (INDEX, "bool") for each in walk(node))
+        ):
             name = min(node.variables, key=lambda each: each.serial).name
             found.setdefault(node, Var(name, node.dtype))
         return True

@@ -36,7 +36,8 @@ def listing(program: Program) -> str:
         return show(value, name_of)
 
     def declare(buffer: Buffer) -> str:
-        return f"{name_of(buffer)}: {buffer.dtype}[{', '.join(map(text, buffer.shape))}]"
+        strides = "" if buffer.strides is None else f" strides ({', '.join(map(text, buffer.strides))})"
+        return f"{name_of(buffer)}: {buffer.dtype}[{', '.join(map(text, buffer.shape))}]{strides}"
 
     def indented(lines: Iterator[str]) -> Iterator[str]:
         return (f"    {line}" for line in lines)

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Self, TypeAlias
 import attrs
 
 from schedules.ir import dtypes
-from schedules.ir.expr import FALSE, ONE, TRUE, Expr, Var, intern, walk
+from schedules.ir.expr import FALSE, ONE, TRUE, ZERO, Call, Combiner, Expr, Var, intern, walk
 from schedules.ir.operations import call, constant
 from schedules.ir.ranges import Ranges
 
 if TYPE_CHECKING:
     from schedules.lowering.bounds import Access
+    from schedules.te.intrinsic import Intrinsic
 
 
 @attrs.frozen(eq=False)
@@ -28,7 +29,16 @@ class Buffer:
     strides: tuple[Expr, ...] | None = None
     """In elements; None for row-major."""
     scope: str = "global"
-    """``global``, or ``local`` to one thread."""
+    """``global``, ``shared`` by a block's threads, or ``local`` to one thread."""
+
+    @property
+    def length(self) -> int:
+        """The elements that one of constant shape takes up."""
+        return (
+            0
+            if any(size is ZERO for size in self.shape)
+            else int(self.flat_index([size - 1 for size in self.shape])) + 1
+        )
 
     def flat_index(self, indices: Sequence[Expr]) -> Expr:
         total: Expr = constant(0, dtypes.INDEX)
@@ -99,6 +109,12 @@ class Evaluate:
 
     value: Expr
     writes: Buffer | None = None
+    intrinsic: Intrinsic | None = None
+    """If it is the call of one."""
+
+
+BARRIER = Evaluate(Call("barrier", "void", ()))
+"""Waits for all of a block's threads, whose writes to shared memory are then seen."""
 
 
 @attrs.frozen(eq=False)
@@ -133,13 +149,34 @@ class For:
     """``serial``, ``parallel``, ``unrolled``, ``vectorized``, ``lanes`` (one vector), or a thread's tag."""
     work: Expr = ONE
     """For a parallel loop, about how many cycles a trip takes."""
+    intrinsic: Intrinsic | None = None
+    """What is to replace it."""
 
     @property
     def is_bound(self) -> bool:
         return "Idx." in self.kind
 
 
-Statement: TypeAlias = Store | Evaluate | Let | Allocate | If | For
+@attrs.frozen(eq=False)
+class Together:
+    """Run by every thread along `tags`, whatever guards on those threads stand around it. It has barriers in it."""
+
+    body: Block
+    tags: frozenset[str] | None = None
+    """None for all."""
+
+
+@attrs.frozen(eq=False)
+class JoinThreads:
+    """Joins the accumulators of the threads along `tags`, and leaves the result in those of each."""
+
+    accumulators: tuple[tuple[Buffer, Expr], ...]
+    combiner: Combiner
+    tags: frozenset[str]
+
+
+# The last two exist only until the pass in `cooperation`.
+Statement: TypeAlias = Store | Evaluate | Let | Allocate | If | For | Together | JoinThreads
 Block: TypeAlias = tuple[Statement, ...]
 
 _EXPRESSIONS: dict[type, tuple[str, ...]] = {
@@ -149,7 +186,7 @@ _EXPRESSIONS: dict[type, tuple[str, ...]] = {
     If: ("condition",),
     For: ("start", "stop", "work"),
 }
-_BLOCKS: dict[type, tuple[str, ...]] = {If: ("then", "otherwise"), For: ("body",)}
+_BLOCKS: dict[type, tuple[str, ...]] = {If: ("then", "otherwise"), For: ("body",), Together: ("body",)}
 
 
 @attrs.frozen(eq=False)
@@ -260,6 +297,10 @@ def written_by(block: Block) -> set[Buffer]:
     return {buffer for buffer in found if buffer is not None}
 
 
+def has_barrier(block: Block) -> bool:
+    return any(isinstance(each, Evaluate) and each.value is BARRIER.value for each in statements(block))
+
+
 def expressions(block: Block) -> list[Expr]:
     return [value for statement in statements(block) for value in own_expressions(statement)]
 
@@ -290,6 +331,8 @@ def descend(statement: Statement, ranges: Ranges, change: Callable[[Block, Range
             if otherwise:
                 otherwise = change(otherwise, ranges.assuming(call("not", "bool", condition)))
             return If(condition, change(then, ranges.assuming(condition)), otherwise)
+        case Together(body):
+            return attrs.evolve(statement, body=change(body, ranges))
     return statement
 
 

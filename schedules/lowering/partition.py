@@ -23,13 +23,14 @@ from schedules.lowering.loops import (
     If,
     Kernel,
     Statement,
+    has_barrier,
     map_expressions,
     own_blocks,
     own_expressions,
     with_blocks,
 )
 
-_LONGEST_TILE_LOOP = 7  # A serial loop no longer than this, such as over a filter's taps, is part of a tile.
+_LONGEST_TILE_LOOP = 16  # A serial loop no longer than this, such as over a filter's taps, is part of a tile.
 
 Samples = Mapping[Var, tuple[int, int, int]]
 """For each loop around, its first value, and those a quarter of the way in from each end."""
@@ -50,27 +51,32 @@ def partition(kernel: Kernel) -> Kernel:
     return attrs.evolve(kernel, body=_partition(kernel.body, {}))
 
 
-def _partition(block: Block, samples: Samples, lane: Var | None = None) -> Block:
-    """`lane` is that of the vector around, on which no loop's range may come to depend."""
+def _partition(block: Block, samples: Samples, around: tuple[For, ...] = ()) -> Block:
+    """`around` has the loops over lanes and threads that enclose `block`."""
     result: list[Statement] = []
     for statement in block:
+        is_abreast = isinstance(statement, For) and statement.kind.startswith(("lanes", "thread"))
+        inner = (*around, statement) if isinstance(statement, For) and is_abreast else around
         if isinstance(statement, For) and statement.kind != "lanes":
-            result += _part_loop(statement, _sampled(statement, samples), lane)
+            result += _part_loop(statement, _sampled(statement, samples), inner)
         else:
-            own = statement.variable if isinstance(statement, For) else lane
-            result.append(with_blocks(statement, functools.partial(_partition, samples=samples, lane=own)))
+            result.append(
+                with_blocks(statement, functools.partial(_partition, samples=samples, around=inner))
+            )
     return tuple(result)
 
 
-def _part_loop(loop: For, samples: Samples, lane: Var | None) -> Block:
+def _part_loop(loop: For, samples: Samples, around: tuple[For, ...]) -> Block:
+    # Lanes must take the same trips, and so must threads that wait for each other.
+    abreast = {each.variable for each in around if each.kind == "lanes" or has_barrier(loop.body)}
     found = list(_wishes(loop.body, (), samples, _is_innermost(loop)))
-    wishes = [wish for wish in found if wish is not None and lane not in wish.slack.variables]
+    wishes = [wish for wish in found if wish is not None and abreast.isdisjoint(wish.slack.variables)]
     waits = None in found and _leads_to_one_loop(loop.body)  # An inner loop will settle all at once.
     if waits or loop.kind.startswith("thread") or not any(loop.variable in w.slack.variables for w in wishes):
-        return (attrs.evolve(loop, body=_partition(loop.body, samples, lane)),)
+        return (attrs.evolve(loop, body=_partition(loop.body, samples, around)),)
     if loop.kind == "unrolled" and not any(wish.is_tiled for wish in wishes):
         return (loop,)
-    interior = _partition(_granted(loop.body, wishes), samples, lane)
+    interior = _partition(_granted(loop.body, wishes), samples, around)
     needs = _strongest(wishes)
     lines = [need.linear_in(loop.variable) for need in needs]
     if loop.kind not in ("serial", "vectorized") or any(
@@ -116,7 +122,7 @@ def _wishes(
                 if any(loop.variable in room.variables and not _is_tile_loop(loop) for loop in inner):
                     yield None
                     break
-                worst = _worst(room, inner)
+                worst = least_over(room, inner)
                 if worst is not None and _is_likely(
                     worst, samples, is_guard=node in guards and value is TRUE
                 ):
@@ -141,7 +147,7 @@ def _outcomes(node: Expr) -> list[tuple[Expr | int, Polynomial]]:
     return []
 
 
-def _worst(room: Polynomial, inner: tuple[For, ...]) -> Polynomial | None:
+def least_over(room: Polynomial, inner: tuple[For, ...]) -> Polynomial | None:
     """The least of `room` over the loops `inner`, if it is linear in them."""
     for loop in reversed(inner):
         line = room.linear_in(loop.variable)

@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from schedules.ir.expr import Var
+from schedules.lowering.cooperation import cooperate
 from schedules.lowering.hoisting import hoist_scalars
 from schedules.lowering.loops import Kernel, Program, free_names
 from schedules.lowering.partition import partition
 from schedules.lowering.program import build_program
 from schedules.lowering.simplification import simplify
 from schedules.lowering.stripping import strip_vectors
+from schedules.lowering.tensorizing import tensorize
 from schedules.schedule.schedule import Schedule
 from schedules.te.tensor import Tensor
 
@@ -22,14 +24,20 @@ def lower(
     name: str = "main",
     *,
     vector_bytes: int | None = None,
+    warp_size: int = 1,
     simple_mode: bool = False,
 ) -> Program:
     """The loops that `schedule` stands for; print the result to see them.
 
-    With `vector_bytes`, vectorized loops are cut to that width. `simple_mode` is TVM's, and changes nothing.
+    With `vector_bytes`, vectorized loops are cut to that width. With `warp_size`, so many threads exchange values
+    without shared memory. `simple_mode` is TVM's, and changes nothing.
     """
-    # Fused axes cancel before anything looks at indices.
-    passes: list[Callable[[Kernel], Kernel]] = [simplify]
+    passes: list[Callable[[Kernel], Kernel]] = [
+        # First, since simplifying takes guards for granted, and this lifts some statements out of theirs.
+        functools.partial(cooperate, warp_size=warp_size),
+        tensorize,  # Before loops of one trip are dropped.
+        simplify,  # Fused axes cancel before anything looks at indices.
+    ]
     if vector_bytes is not None:
         # Cutting adds guards, which partitioning has to see.
         passes += [functools.partial(strip_vectors, vector_bytes=vector_bytes), simplify]

@@ -5,14 +5,18 @@ import re
 from collections.abc import Sequence
 
 from schedules.errors import ScheduleError
-from schedules.ir.expr import ONE, Axis, Expr, Read, Var, walk
-from schedules.ir.promotion import convert
+from schedules.ir.expr import ONE, ZERO, Axis, Expr, Read, Var, walk
+from schedules.ir.promotion import apply, convert
 from schedules.ir.ranges import Ranges
+from schedules.ir.simplifier import Simplifier
 from schedules.ir.symbols import guards
 from schedules.lowering.bounds import Access, from_data, unproved_accesses
 from schedules.lowering.elements import Elements
-from schedules.lowering.loops import Buffer, Extern, Kernel, Program, Repeat, Step
+from schedules.lowering.loops import Block, Buffer, Extern, For, Kernel, Program, Repeat, Step, statements
 from schedules.lowering.nest import Nest
+from schedules.lowering.placement import check_attachments
+from schedules.lowering.storage import Loop, Place, Workspace
+from schedules.lowering.work import cycles
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Tensor, WriteOp
@@ -55,24 +59,48 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
         each for stage in schedule.stages if isinstance(stage.op, ExternOp) for each in stage.op.inputs
     }
     stored = [stage for stage in schedule.stages if _is_stored(stage, listed.keys() | needed_whole)]
+    check_attachments(schedule.stages)
     inner = {each: buffer_for(each) for stage in stored for each in stage.destinations if each not in listed}
     elements = Elements(listed | inner, Buffer("status", "int32", (ONE,)))
-    sizes = (size for each in elements.buffers.values() for size in each.shape)
+    tensors = [*listed, *(each for stage in schedule.stages for each in stage.destinations)]
+    sizes = dict.fromkeys(convert(size) for each in tensors for size in each.shape)
     known = Ranges().assuming(*(size >= 0 for size in sizes), *guards())
+    order = {stage: place for place, stage in enumerate(schedule.stages)}
+    suspects: dict[Stage, set[Expr]] = {}
     temporaries = list(inner.values())
     accesses: list[Access] = []
     steps: list[Step] = []
     numbers = itertools.count()
 
-    def kernel(stage: Stage, suspects: set[Expr], *, with_time: bool) -> Kernel:
+    for replaced in schedule.replaced:
+        _settle(replaced, known, accesses)
+
+    def kernel(stage: Stage, *, with_time: bool) -> Kernel:
         extents = tuple(axis.extent for axis in stage.op.axis)
         ranges = known.assuming(*(extent > 0 for extent in extents))
-        nest = Nest(stage, elements, suspects, ranges, with_time=with_time)
-        temporaries.extend(nest.temporaries)
+        family = _with_guests(stage)
+        bound = [(mark, leaf) for each in family for leaf, mark in each.marks.items() if "Idx." in mark]
+        loops = (
+            axis for each in family for axis in (*each.op.axis, *each.op.reduce_axis, *each.leaf_iter_vars)
+        )
+        fixed = frozenset(
+            each for axis in loops for each in axis.extent.variables if not isinstance(each, Axis)
+        )
+        tags: dict[str, Loop] = {}
+        for tag, leaf in sorted(
+            (each for each in bound if each[0].startswith("thread")), key=lambda each: each[0]
+        ):
+            longest = apply("maximum", leaf.extent, tags[tag].extent) if tag in tags else leaf.extent
+            tags[tag] = Loop(Var(tag.replace("Idx", "")), longest, tag)
+        space = Workspace(elements, suspects, order, fixed, tags, bool(bound))
+        body = Nest(stage, space, Place(ranges), with_time=with_time).body
+        temporaries.extend(space.temporaries)
         words = re.findall(r"[A-Za-z0-9]+", f"{name} {stage.op.name}" if len(stored) > 1 else name)
         symbol = "_".join(["kernel", *words])[:80] + (f"_{next(numbers)}" if len(stored) > 1 else "")
-        body = nest.unplaced_checks() + nest.body
-        return Kernel(symbol, stage.op.name, body, (), extents, nest.threads, ranges, nest.work)
+        threads = _threads(stage, body, ranges)
+        for tag, loop in tags.items() if space.temporaries else ():
+            body = (For(loop.variable, ZERO, threads.setdefault(tag, ONE), body, tag),)
+        return Kernel(symbol, stage.op.name, body, (), extents, threads, ranges, cycles(body, fixed))
 
     is_stored = set(stored).__contains__
     for _, group in itertools.groupby(schedule.stages, key=lambda stage: id(_time_of(stage))):
@@ -88,11 +116,11 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
                 )
                 made.append(Extern(op.name, op.function, inputs, outputs, needs_host=op.needs_host))
                 continue
-            suspects = _settle(op, known, accesses)
+            suspects[stage] = set() if stage.is_derived else _settle(op, known, accesses)
             if stage in kept:
-                made.append(kernel(stage, suspects, with_time=in_one_kernel))
-            else:
-                values = elements.expand(op.name, op.body, suspects)
+                made.append(kernel(stage, with_time=in_one_kernel))
+            elif stage.is_inlined:
+                values = elements.expand(op.name, op.body, suspects[stage])
                 elements.inlined.update(
                     (t, (op.indices, v)) for t, v in zip(stage.destinations, values, strict=True)
                 )
@@ -114,13 +142,34 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
 
 
 def _is_stored(stage: Stage, needed_whole: set[Tensor]) -> bool:
-    if stage.is_inlined:
-        for tensor in (each for each in stage.destinations if each in needed_whole):
-            raise ScheduleError(
-                f"{tensor.name!r} is inlined, but an argument or the input of an extern must be stored. "
-                "Call compute_root() on its stage, or list it among the schedule's outputs."
+    if not stage.is_inlined and stage.attachment is None:
+        return True
+    for tensor in (each for each in stage.destinations if each in needed_whole):
+        raise ScheduleError(
+            f"{tensor.name!r} is {'inlined' if stage.is_inlined else 'attached'}, but an argument or the input of "
+            "an extern must be stored. Call compute_root() on its stage, or list it among the schedule's outputs."
+        )
+    return False
+
+
+def _with_guests(stage: Stage) -> list[Stage]:
+    return [stage, *(each for guest in stage.guests for each in _with_guests(guest))]
+
+
+def _threads(stage: Stage, body: Block, ranges: Ranges) -> dict[str, Expr]:
+    """For each tag, the longest of the loops that are bound to it."""
+    threads = {mark: leaf.extent for leaf, mark in stage.marks.items() if "Idx." in mark}
+    for loop in statements(body) if stage.guests else ():
+        if isinstance(loop, For) and loop.is_bound:
+            threads[loop.kind] = Simplifier(ranges)(
+                apply("maximum", threads.get(loop.kind, loop.stop), loop.stop)
             )
-    return not stage.is_inlined
+    for tag, extent in threads.items():
+        if extent.reads or any(isinstance(each, Axis) for each in extent.variables):
+            raise ScheduleError(
+                f"In {stage.op.name!r}, {tag} is bound to a loop whose length varies. Split it first."
+            )
+    return threads
 
 
 def _settle(op: ComputeOp, known: Ranges, pending: list[Access]) -> set[Expr]:

@@ -6,7 +6,7 @@ from schedules.ir import dtypes
 from schedules.ir.expr import ZERO, Const, Expr, Var, walk
 from schedules.ir.promotion import convert
 from schedules.lowering.loops import (
-    Block,
+    Evaluate,
     For,
     If,
     Kernel,
@@ -16,6 +16,7 @@ from schedules.lowering.loops import (
     expressions,
     statements,
     with_blocks,
+    written_by,
 )
 from schedules.lowering.simplification import replace
 
@@ -26,13 +27,15 @@ _MOST_UNROLLED_SCALARS = 16
 def strip_vectors(kernel: Kernel, vector_bytes: int) -> Kernel:
     """Leaves loops of the kind ``lanes``, each one vector long. With no vectors, leaves scalar loops."""
 
-    def strip(block: Block) -> Block:
-        stripped = (with_blocks(statement, strip) for statement in block)
-        return tuple(
-            _strip(s, vector_bytes) if isinstance(s, For) and s.kind == "vectorized" else s for s in stripped
-        )
+    def strip(statement: Statement, width: int) -> Statement:
+        if isinstance(statement, For) and statement.kind == "vectorized":
+            # A vectorized loop inside this one is left scalar.
+            return _strip(
+                attrs.evolve(statement, body=tuple(strip(each, 0) for each in statement.body)), width
+            )
+        return with_blocks(statement, lambda block: tuple(strip(each, width) for each in block))
 
-    return attrs.evolve(kernel, body=strip(kernel.body))
+    return attrs.evolve(kernel, body=tuple(strip(each, vector_bytes) for each in kernel.body))
 
 
 def lane_bits(loop: For) -> int:
@@ -67,7 +70,10 @@ def _strip(loop: For, vector_bytes: int) -> Statement:
     vector, lane = Var(f"{loop.variable.name}.vector"), Var("lane")
     position: Expr = vector * lanes + lane
     body = (If(position < loop.stop, replace(loop.body, {loop.variable: position})),)
-    is_short = length is not None and length % lanes == 0 and length <= _MOST_UNROLLED_VECTORS * lanes
+    # Registers can hold an accumulator only if every vector of it has an instruction of its own.
+    accumulates = any(each.scope == "local" for each in written_by(loop.body))
+    most = _MOST_UNROLLED_VECTORS * lanes * (2 if accumulates else 1)
+    is_short = length is not None and (accumulates or length % lanes == 0) and length <= most
     inner = For(lane, ZERO, convert(lanes), body, "lanes")
     return For(
         vector, ZERO, (loop.stop + (lanes - 1)) // lanes, (inner,), "unrolled" if is_short else "serial"
@@ -75,6 +81,8 @@ def _strip(loop: For, vector_bytes: int) -> Statement:
 
 
 def _steers_a_loop(loop: For) -> bool:
-    """Whether lanes would have to take different numbers of trips through an inner loop."""
+    """Whether lanes would have to take different numbers of trips through an inner loop, or make a call each."""
     inner = (each for each in statements(loop.body) if isinstance(each, For))
+    if any(isinstance(each, Evaluate) for each in statements(loop.body)):
+        return True
     return any(loop.variable in each.start.variables | each.stop.variables for each in inner)

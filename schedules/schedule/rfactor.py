@@ -56,6 +56,8 @@ def factor_reduction(stage: Stage, axis: Axis, factor_axis: int) -> tuple[Comput
     reads = [Read(part, (*op.axis[:place], across, *op.axis[place:])) for part in parts]
     operands = (*reads, *reduction.initial, TRUE)
     body = tuple(Reduce(combiner, (across,), each, operands) for each in range(len(reads)))
-    final = ComputeOp(name=op.name, tag=op.tag, axis=op.axis, reduce_axis=(across,), body=body)
+    final = ComputeOp(
+        name=op.name, tag=op.tag, strides=op.strides, axis=op.axis, reduce_axis=(across,), body=body
+    )
     final.declare([each.shape for each in op.outputs], [each.dtype for each in op.outputs])
     return partial, final

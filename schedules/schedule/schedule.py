@@ -6,9 +6,11 @@ from typing import Any
 
 from schedules.errors import ScheduleError
 from schedules.ir.expr import Axis
+from schedules.schedule.caching import reading, write_through
 from schedules.schedule.rfactor import factor_reduction
 from schedules.schedule.stage import Stage
-from schedules.te.tensor import Operation, Tensor, WriteOp, operations_behind
+from schedules.te.declaration import copy_of
+from schedules.te.tensor import ComputeOp, Operation, Tensor, WriteOp, operations_behind
 
 
 class Schedule:
@@ -18,6 +20,8 @@ class Schedule:
         self.outputs = list(dict.fromkeys(outputs))
         self.stages: list[Stage] = []
         """Those that run, each after the ones that it reads."""
+        self.replaced: list[ComputeOp] = []
+        """Operations from which stages were derived. Their reads are the ones that are checked."""
         self._stages: dict[Operation, Stage] = {}
         wanted = set(self.outputs)
         chosen = functools.cache(_implementation)
@@ -51,14 +55,69 @@ class Schedule:
         """
         stage = self[tensor]
         partial, final = factor_reduction(stage, axis, factor_axis)
-        self._insert(partial, before=stage)
-        stage.start_over(final)
-        self._stages[final] = stage
-        return tuple(partial.outputs) if len(partial.outputs) > 1 else partial.outputs[0]
+        self.insert(partial, before=stage).is_derived = stage.is_derived
+        self.replace(stage, final)
+        return _one_or_several(partial.outputs)
 
-    def _insert(self, op: Operation, *, before: Stage) -> None:
-        self._stages[op] = Stage(op)
-        self.stages.insert(self.stages.index(before), self._stages[op])
+    def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
+        """Makes `readers` read a copy of `tensor`. Attach the copy with `compute_at`::
+
+        for i in range(64):              for i.outer in range(4):
+            c[i] = a[i] + a[i + 1]           for r in range(17): a.shared[r] = a[i.outer * 16 + r]
+                                             for i.inner in range(16): c[...] = a.shared[i.inner] + ...
+        """
+        stages = [self[each] for each in (readers if isinstance(readers, tuple | list) else [readers])]
+        if not isinstance(tensor, Tensor) or not stages:
+            raise ScheduleError("cache_read takes a tensor, a scope, and the tensors that read it.")
+        for stage in stages:
+            if type(stage.op) is not ComputeOp or tensor not in set(stage.op.input_tensors):
+                legal = ", ".join(
+                    each.op.name for each in self.stages if tensor in set(each.op.input_tensors)
+                )
+                raise ScheduleError(
+                    f"{stage.op.name!r} is no te.compute that reads {tensor.name!r}, "
+                    f"whose readers are {legal or 'none'}."
+                )
+        copy = copy_of(tensor, f"{tensor.name}.{scope}")
+        self.insert(copy.op, before=min(stages, key=self.stages.index), scope=scope)
+        for stage in stages:
+            stage.op = reading(stage.op, {tensor: copy})
+            self._stages[stage.op] = stage
+        return copy
+
+    def cache_write(self, tensor: Any, scope: str) -> Any:
+        """Moves the work of `tensor` to a new one, which it then copies. Attach that with `compute_at`::
+
+        for i in range(64):              for i.outer in range(16):
+            c[i] = f(i)                      for i.c in range(4): c.local[i.c] = f(...)
+                                             for i.inner in range(4): c[...] = c.local[i.inner]
+        """
+        stage = self[tensor[0] if isinstance(tensor, tuple | list) and tensor else tensor]
+        cache, copy = write_through(stage, scope)
+        self.insert(cache, before=stage, scope=scope)
+        stage.op, stage.leaf_iter_vars = (
+            copy,
+            [each for each in stage.leaf_iter_vars if each.kind == "spatial"],
+        )
+        self._stages[copy] = stage
+        return _one_or_several(cache.outputs)
+
+    def insert(self, op: Operation, *, before: Stage, scope: str = "global") -> Stage:
+        """Adds a stage for an operation that a directive has made."""
+        stage = Stage(op)
+        stage.set_scope(scope)
+        self._stages[op] = stage
+        self.stages.insert(self.stages.index(before), stage)
+        return stage
+
+    def replace(self, stage: Stage, op: Operation) -> None:
+        """Computes the stage's tensors by `op` instead, with no directives."""
+        stage.start_over(op)
+        self._stages[op] = stage
+
+
+def _one_or_several(tensors: Sequence[Tensor]) -> Any:
+    return tuple(tensors) if len(tensors) > 1 else tensors[0]
 
 
 def _implementation(op: Operation) -> Operation:

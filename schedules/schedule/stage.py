@@ -1,5 +1,6 @@
 """A stage: one operation of a schedule, and the directives that arrange its loops."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import attrs
@@ -9,10 +10,13 @@ from schedules.errors import ScheduleError
 from schedules.ir.expr import Axis, Const, Expr
 from schedules.ir.promotion import as_index
 from schedules.schedule import relations
+from schedules.te.intrinsic import Intrinsic
 from schedules.te.tensor import ComputeOp, Operation, WriteOp
 
 THREAD_TAGS = tuple(f"{level}.{axis}" for level in ("blockIdx", "threadIdx") for axis in "xyz")
+SCOPES = ("global", "shared", "local")
 MAX_UNROLL = 1024
+SUM_BLOCK = 32
 
 
 @attrs.frozen
@@ -35,6 +39,17 @@ class Stage:
         self.origin_op = op
         self.is_output = is_output
         self.is_inlined = False
+        self.scope = "global"
+        """Once it is attached, ``global`` leaves the choice to its loops."""
+        self.attachment: tuple[Stage, Axis] | None = None
+        self.guests: list[Stage] = []
+        """The stages that are attached to its loops."""
+        self.is_double_buffered = False
+        self.alignments: dict[int, tuple[int, int]] = {}
+        self.is_derived = False
+        """Whether its operation was made from one whose reads are checked instead."""
+        self.sum_block: int | None = SUM_BLOCK
+        """How many terms of a long float sum are added before they join the rest; None for all."""
         self.start_over(op)
 
     def start_over(self, op: Operation) -> None:
@@ -44,7 +59,20 @@ class Stage:
         """Its loops, from the outermost in."""
         self.relations: list[relations.Relation] = []
         self.marks: dict[Axis, str] = {}
-        """For a loop that is not serial: ``parallel``, ``vectorized``, ``unrolled`` or a thread's tag."""
+        """For a loop that is not serial: ``parallel``, ``vectorized``, ``unrolled``, ``spread`` or a thread's tag."""
+        self.tensorized: tuple[Axis, Intrinsic] | None = None
+
+    @property
+    def is_arranged(self) -> bool:
+        """Whether any directive has been given."""
+        return bool(
+            self.is_inlined
+            or self.relations
+            or self.marks
+            or self.attachment
+            or self.guests
+            or self.tensorized
+        )
 
     @property
     def destinations(self) -> list[Any]:
@@ -52,22 +80,25 @@ class Stage:
         op = self.origin_op
         return list(op.destinations if isinstance(op, ComputeOp) else op.outputs)
 
-    def split(self, parent: Axis, factor: Any = None, nparts: Any = None) -> tuple[Axis, Axis]:
+    def split(
+        self, parent: Axis, factor: Any = None, nparts: Any = None, *, exact: bool = False
+    ) -> tuple[Axis, Axis]:
         """Makes two loops of one, given the length of the inner (`factor`) or of the outer (`nparts`)::
 
         for i in range(10):          for i.outer in range(3):
             ...                          for i.inner in range(4):
                                              if i.outer * 4 + i.inner < 10: ...
+
+        A length above that of the whole loop is cut down to it, unless it is to be `exact`.
         """
         place = self._unmarked(parent, "split")
         if (factor is None) == (nparts is None):
             raise ScheduleError(f"To split {parent.name!r}, give either factor or nparts.")
         count = _split_count(parent, nparts if factor is None else factor)
-        made = (
-            relations.split(parent, parts=count) if factor is None else relations.split(parent, factor=count)
-        )
+        made = relations.split(parent, count, counts_parts=factor is None, is_exact=exact)
         self.relations.append(made)
         self.leaf_iter_vars[place : place + 1] = made.outer, made.inner
+        self._move_guests([parent], made.inner)
         return made.outer, made.inner
 
     def fuse(self, *axes: Axis) -> Axis:
@@ -91,6 +122,7 @@ class Stage:
         made = relations.fuse(axes)
         self.relations.append(made)
         self.leaf_iter_vars[first : first + len(places)] = [made.fused]
+        self._move_guests(axes, made.fused)
         return made.fused
 
     def reorder(self, *axes: Axis) -> None:
@@ -150,21 +182,105 @@ class Stage:
     def unroll(self, var: Axis) -> None:
         """Repeats the body once for each trip of a loop of constant length: ``for k in unrolled(4)``."""
         self._place(var, "unroll")
-        if not isinstance(var.extent, Const) or var.extent.value > MAX_UNROLL:
-            raise ScheduleError(
-                f"{var.name!r} has `{var.extent}` trips, and only a constant number up to {MAX_UNROLL} can be "
-                "unrolled. Split it, and unroll the inner loop."
-            )
+        if self.is_output or var.kind == "reduce":  # Attaching any other would shorten its loops.
+            check_unrolling(var, var.extent)
         self._mark(var, "unroll", "unrolled")
 
     def bind(self, ivar: Axis, thread_ivar: ThreadAxis) -> None:
-        """Gives each trip to one of a GPU's blocks or threads: ``for i in threadIdx.x(256)``."""
+        """Gives each trip to one of a GPU's blocks or threads: ``for i in threadIdx.x(256)``.
+
+        The threads that share a reduction axis join their results, through a warp or shared memory.
+        """
         if not isinstance(thread_ivar, ThreadAxis):
             raise ScheduleError(f"bind takes a te.thread_axis(...), not {thread_ivar!r}.")
         for other, mark in self.marks.items():
             if mark == thread_ivar.tag and other is not ivar:
                 raise ScheduleError(f"{mark} is bound to {other.name!r} already. Fuse the loops first.")
         self._mark(ivar, "bind", thread_ivar.tag)
+
+    def spread(self, var: Axis) -> None:
+        """Gives each trip of the innermost loop, of a reduction, an accumulator of its own, in vectors::
+
+        for k.outer in range(8):         for k.outer in range(8):
+            for k.inner in range(16):        for k.inner in vectorized(16): totals[k.inner] += x[...]
+                total += x[...]          total = the sum of totals
+        """
+        if (
+            self._unmarked(var, "spread") != len(self.leaf_iter_vars) - 1
+            or self.op.reduction is None
+            or var.kind != "reduce"
+        ):
+            raise ScheduleError(
+                f"spread takes the innermost loop, which must be of a reduction. {self._loops()}"
+            )
+        if not isinstance(var.extent, Const) or var.extent.value > MAX_UNROLL:
+            raise ScheduleError(
+                f"spread takes a loop of at most {MAX_UNROLL} trips. Split {var.name!r} first."
+            )
+        self.marks[var] = "spread"
+
+    def tensorize(self, var: Axis, tensor_intrin: Intrinsic) -> None:
+        """Calls an intrinsic in place of the loops from `var` in, which must mean the same. Edges keep the loops::
+
+        for i in range(4):
+            for k in range(8):               gemv(&total[0], &a[...], &x[...])
+                total[i] += a[...] * x[...]
+        """
+        self._unmarked(var, "tensorize")
+        if not isinstance(tensor_intrin, Intrinsic):
+            raise ScheduleError(f"tensorize takes a te.intrinsic(...), not {tensor_intrin!r}.")
+        self.tensorized = var, tensor_intrin
+
+    def compute_at(self, parent: "Stage", scope: Axis) -> None:
+        """Computes, in each trip of a loop of `parent`, just the region that is read there::
+
+        for i in range(10): b[i] = a[i] * 2       for i in range(8):
+        for i in range(8):                            for r in range(3): b[r] = a[i + r] * 2
+            c[i] = b[i] + b[i + 2]                    c[i] = b[0] + b[2]
+        """
+        if not isinstance(parent, Stage):
+            raise ScheduleError(f"compute_at takes a stage, schedule[tensor], not {parent!r}.")
+        if not isinstance(self.op, ComputeOp) or isinstance(self.op, WriteOp) or self.is_output:
+            reason = "it is an output of the schedule" if self.is_output else "it is not a plain te.compute"
+            raise ScheduleError(f"{self.op.name!r} cannot be attached: {reason}.")
+        parent._place(scope, "attach at")
+        self.compute_root()
+        self.attachment = parent, scope
+        parent.guests.append(self)
+
+    def set_scope(self, scope: str) -> None:
+        """Once attached, ``"shared"`` covers what all of a block's threads read, and ``"local"`` what one does."""
+        if scope not in SCOPES:
+            raise ScheduleError(f"There is no scope {scope!r}. {close_names(str(scope), SCOPES)}")
+        self.scope = scope
+
+    def storage_align(self, axis: Axis, factor: int, offset: int) -> None:
+        """Pads an attached stage's buffer, until the stride of `axis` leaves `offset` when divided by `factor`::
+
+        shared tile[32, 32]              shared tile[32, 32], strides (33, 1)
+        """
+        self._need_loops("storage_align")
+        place = next((at for at, each in enumerate(self.op.axis) if each is axis), None)
+        if place is None or not (type(factor) is type(offset) is int and 0 <= offset < factor):
+            names = ", ".join(each.name for each in self.op.axis)
+            raise ScheduleError(
+                f"storage_align takes an axis of {self.op.name!r} ({names}), and 0 <= offset < factor."
+            )
+        self.alignments[place] = factor, offset
+
+    def double_buffer(self) -> None:
+        """Fills the next trip's region while this trip's is read, which on a GPU also saves a barrier::
+
+        for k in range(8):               fill(tile[0], 0)
+            fill(tile, k)                for k in range(8):
+            use(tile)                        if k < 7: fill(tile[(k + 1) % 2], k + 1)
+                                             use(tile[k % 2])
+        """
+        self._need_loops("double_buffer")
+        self.is_double_buffered = True
+
+    def set_store_predicate(self, predicate: Any) -> None:
+        """TVM needs this after a cross-thread reduction. Here the first thread always stores, so it does nothing."""
 
     def compute_inline(self) -> None:
         """Computes each element where it is read, and stores nothing::
@@ -174,11 +290,14 @@ class Stage:
         """
         if (reason := self.inlining_obstacle()) is not None:
             raise ScheduleError(f"{self.op.name!r} cannot be inlined: {reason}.")
+        self.compute_root()
         self.is_inlined = True
 
     def compute_root(self) -> None:
         """Computes the whole tensor, in a kernel of its own, before its readers. That is the default."""
-        self.is_inlined = False
+        if self.attachment is not None:
+            self.attachment[0].guests.remove(self)
+        self.is_inlined, self.attachment = False, None
 
     def inlining_obstacle(self) -> str | None:
         if not isinstance(self.op, ComputeOp):
@@ -193,6 +312,11 @@ class Stage:
 
     def __repr__(self) -> str:
         return f"Stage({self.op.name!r})"
+
+    def _move_guests(self, axes: Sequence[Axis], new: Axis) -> None:
+        for guest in self.guests:
+            if guest.attachment is not None and guest.attachment[1] in set(axes):
+                guest.attachment = self, new
 
     def _loops(self) -> str:
         return f"The loops of {self.op.name!r} are {', '.join(axis.name for axis in self.leaf_iter_vars) or 'none'}."
@@ -215,8 +339,10 @@ class Stage:
 
     def _unmarked(self, axis: Axis, directive: str) -> int:
         place = self._place(axis, directive)
-        if axis in self.marks:
-            raise ScheduleError(f"Cannot {directive} {axis.name!r}: it is {self.marks[axis]} already.")
+        if axis in self.marks or (self.tensorized and self.tensorized[0] is axis):
+            raise ScheduleError(
+                f"Cannot {directive} {axis.name!r}: it is {self.marks.get(axis, 'tensorized')} already."
+            )
         return place
 
     def _mark(
@@ -226,7 +352,8 @@ class Stage:
         if self.marks.get(axis) == mark:
             return
         self._unmarked(axis, directive)
-        if axis.kind == "reduce" and directive != "unroll":
+        is_joined = mark.startswith("threadIdx") and self.op.reduction is not None
+        if axis.kind == "reduce" and directive != "unroll" and not is_joined:
             if self.op.reduction is None:
                 raise ScheduleError(
                     f"{directive} cannot take {axis.name!r}: its trips may write to one place in "
@@ -237,6 +364,14 @@ class Stage:
                 "race. Use schedule.rfactor(tensor, axis) to make a spatial axis of it first."
             )
         self.marks[axis] = mark
+
+
+def check_unrolling(axis: Axis, extent: Expr) -> None:
+    if not isinstance(extent, Const) or extent.value > MAX_UNROLL:
+        raise ScheduleError(
+            f"{axis.name!r} has `{extent}` trips, and only a constant number up to {MAX_UNROLL} can be "
+            "unrolled. Split it, and unroll the inner loop."
+        )
 
 
 def _split_count(axis: Axis, given: Any) -> Expr:

@@ -6,19 +6,22 @@ from pathlib import Path
 from schedules import ScheduleError
 from schedules.ir import dtypes
 from schedules.ir.expr import ZERO, Call, Var
-from schedules.lowering.loops import Buffer, Evaluate, For, Kernel, Program, free_names, statements
+from schedules.lowering.loops import Address, Buffer, Evaluate, For, Kernel, Program, free_names, statements
 from schedules.lowering.naming import name_values
 from targets.backend import Facts
 from targets.cpu.registers import declare_vectors
 from targets.cpu.streaming import stream_large_outputs
+from targets.cpu.transposing import transpose_tiles
 from targets.cpu.vectors import vectorise
-from targets.printer.legal import legalise
+from targets.grid import check_memory
+from targets.printer.legal import bytes_in, legalise
 from targets.printer.source import SCALAR_SNIPPETS, Dialect, Printer, braced, signature, translation_unit
 from targets.snippets import Snippets
 
 _FILES = (*sorted(Path(__file__).with_name("snippets").glob("*.h")), SCALAR_SNIPPETS)
 _TYPES = {f"{sign or 'i'}{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _TYPES |= {"f32": "float", "f64": "double"}
+_MOST_STACK = 2 << 20  # A quarter of what a thread usually has.
 _PRELUDE = """#include <stdint.h>
 
 typedef union { void *pointer; int64_t integer; double real; } argument;
@@ -33,6 +36,7 @@ def generate(program: Program, facts: Facts, max_threads: int) -> str:
         infinity="__builtin_inff()",
         nan='__builtin_nanf("")',
         unroll="#pragma GCC unroll {trips}",
+        arrays={"local": f"_Alignas({facts.vector_bytes}) {{}}"},
         wraps=True,
     )
     functions = []
@@ -41,7 +45,8 @@ def generate(program: Program, facts: Facts, max_threads: int) -> str:
             raise ScheduleError(
                 f"{kernel.label!r} binds {', '.join(kernel.threads)}, which a CPU lacks. Use parallel instead."
             )
-        vectors = declare_vectors(vectorise(legalise(kernel), dialect.snippets))
+        check_memory(kernel.label, "stack", bytes_in(kernel, "local"), _MOST_STACK)
+        vectors = declare_vectors(vectorise(transpose_tiles(legalise(kernel)), dialect.snippets))
         ready = name_values(stream_large_outputs(vectors, facts, dialect.snippets))
         functions += _KernelPrinter(dialect, ready, max_threads).functions()
     return translation_unit(dialect, [_PRELUDE], functions)
@@ -72,7 +77,7 @@ class _KernelPrinter(Printer):
         entry = braced(
             f"void {name}(const argument *arguments, parallel_for_t *parallel_for)", body + self._fence
         )
-        return ["\n".join(lines) for lines in (*self._functions, entry)]
+        return [*self.routines] + ["\n".join(lines) for lines in (*self._functions, entry)]
 
     def loop(self, loop: For) -> list[str]:
         if loop.kind != "parallel" or self._is_in_task:
@@ -83,9 +88,9 @@ class _KernelPrinter(Printer):
         head = signature(
             f"static inline void {name}", [*map(self._declared, captured), "int64_t begin", "int64_t end"]
         )
-        self._is_in_task = True
+        self._is_in_task, scalars, self.scalars = True, self.scalars, set()
         self._functions.append(braced(head, self.counted(loop, "begin", "end")))
-        self._is_in_task = False
+        self._is_in_task, self.scalars = False, scalars
         handed = f"{name}({', '.join([*_unpacked(captured), 'begin', 'end'])});"
         head = f"static void {name}_task(const void *closure, int64_t begin, int64_t end)"
         self._functions.append(braced(head, ["const argument *arguments = closure;", handed, *self._fence]))
@@ -103,7 +108,7 @@ class _KernelPrinter(Printer):
         return f"{self.pointer(named, is_written=named in self._written)}{qualifier}{self.names(named)}"
 
     def _packed(self, named: Buffer | Var) -> str:
-        return self.names(named) if isinstance(named, Var) else f"(void *){self.names(named)}"
+        return self.names(named) if isinstance(named, Var) else f"(void *){self.text(Address(named, ZERO))}"
 
 
 def _field(named: Buffer | Var) -> str:

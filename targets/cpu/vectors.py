@@ -75,7 +75,9 @@ class _Lanes:
                 case Let(variable, value):
                     self.variables[variable] = values.named(variable.name, values.vector(value))
                 case Allocate(buffer):
-                    self.buffers[buffer] = attrs.evolve(buffer, shape=(*buffer.shape, convert(self.count)))
+                    self.buffers[buffer] = attrs.evolve(
+                        buffer, shape=(convert(buffer.length * self.count),), strides=None
+                    )
                     result.append(Allocate(self.buffers[buffer]))
                 case If(condition) if values.varies(condition):
                     self._branch(statement, values)
@@ -277,8 +279,7 @@ class _Values:
         """Whether every lane, active or not, is within memory that no other thread touches."""
         if buffer.scope != "local":
             return False
-        last = buffer.flat_index([size - 1 for size in buffer.shape])
-        return self.ranges.is_nonnegative(index) and self.ranges.is_nonnegative(Polynomial.of(last) - index)
+        return self.ranges.is_nonnegative(index) and self.ranges.is_nonnegative(buffer.length - 1 - index)
 
     def _load(self, load: Load) -> Expr:
         buffer, index = self._place(load.buffer, load.index)

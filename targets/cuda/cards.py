@@ -13,7 +13,7 @@ INSTALL_CUPY = (
 )
 DEFAULT_ARCH = "sm_80"
 _LIMITS = ("max_num_threads", "thread_warp_size", "max_shared_memory_per_block")
-_FEATURES = frozenset({"fp64"})
+_FEATURES = frozenset({"fp64", "shuffle"})
 
 
 @attrs.frozen

@@ -17,6 +17,8 @@ CUDA = GpuDialect(
     ),
     infinity="__int_as_float(0x7f800000)",
     nan="__int_as_float(0x7fc00000)",
+    arrays={"shared": "__shared__ __attribute__((aligned(16))) {}"},
+    barrier="__syncthreads()",
     restrict="__restrict__",
     entry='extern "C" __global__ void __launch_bounds__({threads})',
     open_entry='extern "C" __global__ void',

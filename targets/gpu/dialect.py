@@ -10,6 +10,7 @@ from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import ONE, ZERO, Const, Var, walk
 from schedules.ir.ranges import Ranges
 from schedules.lowering.loops import (
+    Allocate,
     Block,
     Buffer,
     For,
@@ -25,9 +26,13 @@ from schedules.lowering.loops import (
 from schedules.lowering.naming import name_values
 from schedules.lowering.simplification import replace
 from targets.backend import Facts
-from targets.grid import GRID_LIMITS, check_block
-from targets.printer.legal import argument_type, legalise
+from targets.grid import GRID_LIMITS, check_block, check_memory
+from targets.printer.legal import argument_type, bytes_in, legalise
 from targets.printer.source import Dialect, Printer, braced, signature, translation_unit
+
+_MOST_STACK = (
+    256 << 10
+)  # A driver for CPUs keeps a whole block's on one stack, so 16 times this is the most for all.
 
 
 @attrs.frozen(kw_only=True)
@@ -49,7 +54,9 @@ def generate(program: Program, facts: Facts, dialect: GpuDialect) -> str:
         kernel = _threads_outermost(kernel)
         index_type = "int32" if _fits_32_bits(kernel.body, kernel.known) else "int64"
         ready = name_values(legalise(kernel, has_float64="fp64" in facts.features))
-        functions.append(_KernelPrinter(dialect, ready, index_type).function())
+        printer = _KernelPrinter(dialect, ready, index_type)
+        function = printer.function()
+        functions += [*printer.routines, function]
     return translation_unit(dialect, [], functions)
 
 
@@ -65,6 +72,14 @@ def _check(kernel: Kernel, facts: Facts) -> None:
         )
     if (block := _block(kernel)) is not None:
         check_block(kernel.label, block, facts)
+    check_memory(kernel.label, "shared memory", bytes_in(kernel, "shared"), facts.max_shared_memory_per_block)
+    threads = facts.max_num_threads if block is None else max(math.prod(block), 1)
+    check_memory(
+        kernel.label,
+        "stack in each thread",
+        bytes_in(kernel, "local"),
+        min(_MOST_STACK, 16 * _MOST_STACK // threads),
+    )
 
 
 def _block(kernel: Kernel) -> tuple[int, ...] | None:
@@ -93,17 +108,21 @@ def _fits_32_bits(block: Block, ranges: Ranges) -> bool:
 def _threads_outermost(kernel: Kernel) -> Kernel:
     """Leaves one loop for each tag, around the whole body, which is then the work of one thread."""
     indices: dict[str, Var] = {}
+    shared: dict[Buffer, Allocate] = {}  # OpenCL lets these be declared nowhere but at the top.
 
     def unbind(block: Block) -> Block:
         result: list[Statement] = []
         for statement in (with_blocks(each, unbind) for each in block):
-            if isinstance(statement, For) and statement.is_bound:
-                index = indices.setdefault(statement.kind, statement.variable)
-                body = (
-                    statement.body
-                    if index is statement.variable
-                    else replace(statement.body, {statement.variable: index})
-                )
+            if isinstance(statement, Allocate) and statement.buffer.scope == "shared":
+                shared[statement.buffer] = statement
+            elif isinstance(statement, For) and statement.is_bound:
+                name = statement.variable.name
+                if statement.kind not in indices:
+                    indices[statement.kind] = Var(
+                        statement.kind.replace("Idx", "") if len(name) > 12 else name
+                    )
+                index = indices[statement.kind]
+                body = replace(statement.body, {statement.variable: index})
                 is_whole = kernel.known.is_nonnegative(statement.stop - kernel.threads[statement.kind])
                 result += body if is_whole else [If(index < statement.stop, body)]
             else:
@@ -113,7 +132,7 @@ def _threads_outermost(kernel: Kernel) -> Kernel:
     body = unbind(kernel.body)
     for tag, index in sorted(indices.items(), reverse=True):
         body = (For(index, ZERO, kernel.threads[tag], body, tag),)
-    return attrs.evolve(kernel, body=body)
+    return attrs.evolve(kernel, body=(*shared.values(), *body))
 
 
 class _KernelPrinter(Printer):

@@ -17,7 +17,9 @@ OPENCL = GpuDialect(
     ),
     infinity="INFINITY",
     nan="NAN",
-    scopes={"global": "__global"},
+    scopes={"global": "__global", "shared": "__local"},
+    arrays={"shared": "__local {} __attribute__((aligned(16)))"},
+    barrier="barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)",
     entry="__kernel __attribute__((reqd_work_group_size({x}, {y}, {z}))) void",
     open_entry="__kernel void",
     indices={

@@ -13,7 +13,19 @@ from schedules.ir.expr import Call, Const, Expr, Var, walk
 from schedules.ir.operations import call, cast, constant, select
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.ranges import Ranges
-from schedules.lowering.loops import Block, Kernel, Let, Load, Statement, Store, descend, with_expressions
+from schedules.lowering.loops import (
+    Address,
+    Allocate,
+    Block,
+    Kernel,
+    Let,
+    Load,
+    Statement,
+    Store,
+    descend,
+    statements,
+    with_expressions,
+)
 from targets.errors import UnsupportedError
 
 _HALF_NAMES = {"float16": "half", "bfloat16": "bfloat"}
@@ -23,6 +35,12 @@ _SHIFTS = {"left_shift": "shl", "right_shift": "shr"}
 
 def stored_type(dtype: str) -> str:
     return "uint16" if dtype in HALVES else "uint8" if dtype == "bool" else dtype
+
+
+def bytes_in(kernel: Kernel, scope: str) -> int:
+    """Of the buffers that it declares in that scope."""
+    declared = {each.buffer for each in statements(kernel.body) if isinstance(each, Allocate)}
+    return sum(each.length * dtypes.bits(each.dtype) // 8 for each in declared if each.scope == scope)
 
 
 def argument_type(dtype: str) -> str:
@@ -84,6 +102,8 @@ class _Legaliser:
                 return constant(value, dtype)
             case Var():
                 return self.variable(node)
+            case Address(buffer):
+                return Address(buffer, operands[0])
             case Load(buffer):
                 return _loaded(Load(buffer, operands[0], operands[1], stored_type(node.dtype)), node.dtype)
             case Call("cast") if node.dtype in HALVES:
@@ -91,7 +111,7 @@ class _Legaliser:
                 if value.dtype == "float64" and node.dtype == "float16":
                     value = Call("round_to_odd", "float32", (value,))  # Rounding twice to nearest could err.
                 return _loaded(_stored(_cast(value, dtype), node.dtype), node.dtype)
-            case Call("cast"):
+            case Call("cast" | "unrounded"):
                 return _cast(operands[0], dtype)
             case Call("reinterpret", (source,)):
                 return _from_bits(_bits(operands[0], source.dtype), node.dtype)

@@ -22,7 +22,7 @@ _KEYWORDS = """
 _TAKEN = frozenset([*_KEYWORDS.split(), *OPERATIONS, *(f"{name}f" for name in OPERATIONS)])
 # Macros, type names, and the kernels themselves.
 _RISKY = re.compile(
-    r"[A-Z][A-Z0-9]{2,}|[A-Z0-9]+_.*|(cl|cles|kernel|as|convert|atomic|memory)_.*|.*_t|cuda[A-Z].*"
+    r"[A-Z][A-Z0-9]{2,}|[A-Z0-9]+_.*|(cl|cles|kernel|intrinsic|as|convert|atomic|memory)_.*|.*_t|cuda[A-Z].*"
     r"|(u?(char|short|int|long|longlong)|half|float|double|bool|quad)\d.*"
 )
 

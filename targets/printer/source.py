@@ -1,7 +1,8 @@
 """Prints legal loops as C. What differs between its dialects is in a `Dialect`."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import attrs
@@ -24,6 +25,7 @@ from schedules.lowering.loops import (
     Statement,
     Store,
 )
+from schedules.te import Intrinsic
 from targets.printer.legal import stored_type
 from targets.printer.names import Names
 from targets.snippets import Snippets
@@ -60,7 +62,10 @@ class Dialect:
     """Stands before a loop of ``{trips}`` trips."""
     restrict: str = "restrict"
     scopes: Mapping[str, str] = attrs.field(factory=dict)
-    """The qualifier of each scope of memory that needs one."""
+    """The qualifier of a pointer into each scope of memory that needs one."""
+    arrays: Mapping[str, str] = attrs.field(factory=dict)
+    """The declaration of the array ``{}`` in each scope that needs more than that."""
+    barrier: str = ""
     wraps: bool = False
     """Whether signed overflow is defined."""
 
@@ -92,7 +97,7 @@ def signature(head: str, parameters: Iterable[str]) -> str:
 
 def translation_unit(dialect: Dialect, prelude: Iterable[str], functions: Iterable[str]) -> str:
     """`functions`, after the snippets that they use."""
-    body = "\n\n".join(functions)
+    body = "\n\n".join(dict.fromkeys(functions))
     return "\n\n".join([*prelude, *dialect.snippets.used_by(body), body]) + "\n"
 
 
@@ -102,6 +107,10 @@ class Printer:
     def __init__(self, dialect: Dialect, *, index_type: str = "int64") -> None:
         self.dialect, self.index_type = dialect, index_type
         self.names = Names()
+        self.scalars: set[Buffer] = set()
+        """Local buffers of one element, which are plain variables."""
+        self.routines: dict[str, None] = {}
+        """The text of each intrinsic that was called."""
 
     def type(self, dtype: str) -> str:
         if dtype == "bool":
@@ -123,13 +132,25 @@ class Printer:
                 return [f"{self._call('store' if mask is TRUE else 'store_masked', value.dtype, operands)};"]
             case Store(buffer, index, value):
                 return [f"{self._element(buffer, index)} = {self.text(value)};"]
+            case Evaluate(Call("barrier")):
+                return [f"{self.dialect.barrier};"]
+            case Evaluate(Call(_, operands), _, Intrinsic() as intrinsic):
+                return [f"{self._routine(intrinsic, operands)}({', '.join(map(self.text, operands))});"]
             case Evaluate(value):
                 return [f"{self.text(value)};"]
             case Let(variable, value):
                 return [f"{self.type(variable.dtype)} {self.names.declare(variable)} = {self.text(value)};"]
+            case Allocate(buffer) if buffer.scope == "local" and buffer.length == 1:
+                self.scalars.add(buffer)
+                return [f"{self.type(stored_type(buffer.dtype))} {self.names.declare(buffer)};"]
             case Allocate(buffer):
-                length = "" if _is_variable(buffer) else f"[{max(math.prod(map(int, buffer.shape)), 1)}]"
-                return [f"{self.type(stored_type(buffer.dtype))} {self.names.declare(buffer)}{length};"]
+                array = f"{self.type(stored_type(buffer.dtype))} {self.names.declare(buffer)}[{max(buffer.length, 1)}]"
+                return [
+                    self.dialect.arrays.get(
+                        buffer.scope if dtypes.lanes(buffer.dtype) == 1 else "", "{}"
+                    ).format(array)
+                    + ";"
+                ]
             case If(condition, then, otherwise):
                 lines = braced(f"if ({self.text(condition)})", self.block(then))
                 return [*lines[:-1], *braced("} else", self.block(otherwise))] if otherwise else lines
@@ -159,12 +180,24 @@ class Printer:
         return suffix(self.index_type if dtype == INDEX else dtype)
 
     def _element(self, buffer: Buffer, index: Expr) -> str:
-        return self.names(buffer) if _is_variable(buffer) else f"{self.names(buffer)}[{self.text(index)}]"
+        return self.names(buffer) if buffer in self.scalars else f"{self.names(buffer)}[{self.text(index)}]"
 
     def _call(self, name: str, dtype: str, operands: Iterable[Expr]) -> str:
         snippets, instance = self.dialect.snippets, self._suffix(dtype)
         function = f"{name}_{instance}" if snippets.has(name, instance) else snippets.libm(name, instance)
         return f"{function}({', '.join(map(self.text, operands))})"
+
+    def _routine(self, intrinsic: Intrinsic, operands: Sequence[Expr]) -> str:
+        buffers = [each.buffer for each in operands if isinstance(each, Address)]
+        name = f"intrinsic_{intrinsic.name}_{''.join(each.scope[0] for each in buffers)}"
+        parameters = []
+        for tensor, buffer in zip((intrinsic.output, *intrinsic.inputs), buffers, strict=True):
+            parameters.append(self.pointer(buffer, is_written=tensor is intrinsic.output) + tensor.name)
+            parameters += [f"{self.type('int64')} {tensor.name}_stride{axis}" for axis in range(tensor.ndim)]
+        head = signature(f"{self.dialect.snippets.inline} void {name}", parameters)
+        body = "\n".join(braced(head, textwrap.dedent(intrinsic.code).strip().splitlines()))
+        self.routines.update(dict.fromkeys(filter(None, [textwrap.dedent(intrinsic.prelude).strip(), body])))
+        return name
 
     def _cast(self, dtype: str, text: str) -> tuple[str, int]:
         return f"({self.type(dtype)}){text}", _PREFIX
@@ -176,7 +209,7 @@ class Printer:
                 return self._constant(node)
             case Var():
                 return self.names(node), _ATOM
-            case Address(buffer) if node.index is ZERO and not _is_variable(buffer):
+            case Address(buffer) if node.index is ZERO and buffer not in self.scalars:
                 return self.names(buffer), _ATOM
             case Address(buffer):
                 return f"&{self._element(buffer, node.index)}", _PREFIX
@@ -237,10 +270,6 @@ class Printer:
         else:
             text = f"{int(value)}{'u' if dtype in ('uint32', 'uint64') else ''}"
         return text, _PREFIX if text.startswith("-") else _ATOM
-
-
-def _is_variable(buffer: Buffer) -> bool:
-    return buffer.scope == "local" and math.prod(map(int, buffer.shape)) == 1
 
 
 def _without_splat(operands: tuple[Expr, ...]) -> tuple[Expr, ...]:

@@ -79,3 +79,27 @@ $INLINE void stream_$t($S *p, $T v, int is_large) {
   if (is_large && (uintptr_t)p % sizeof v == 0) __asm__("vmovntps %1, %0" : "=m"(*($T *)p) : "v"(v));
   else store_$t(p, v);
 }
+
+//: transpose anyxN
+// Of $N rows that lie `stride` apart. Each round swaps blocks across the diagonal, half as large as the last.
+$INLINE void transpose_$t($S *columns, const $S *p, int64_t stride) {
+  $T rows[$N];
+  $U lane = iota_$u();
+#pragma GCC unroll $N
+  for (int i = 0; i < $N; i++) rows[i] = load_$t(p + i * stride);
+#pragma GCC unroll 6
+  for (int round = 1; round <= __builtin_ctz($N); round++) {
+#pragma GCC unroll $N
+    for (int i = 0; i < $N; i++) {
+      int half = $N >> round;
+      if (i & half) continue;
+      $U step = splat_$u(half);
+      $I is_upper = (lane & step) != 0;
+      $T a = rows[i], b = rows[i + half];
+      rows[i] = permute_$t(a, b, select_$u(is_upper, lane - step + $N, lane));
+      rows[i + half] = permute_$t(a, b, select_$u(is_upper, lane + $N, lane + step));
+    }
+  }
+#pragma GCC unroll $N
+  for (int i = 0; i < $N; i++) store_$t(columns + i * $N, rows[i]);
+}

@@ -143,7 +143,7 @@ MISTAKES = [
     (lambda e: e.stage.tile(e.i, e.j, 2, 0), "at least 1"),
     (lambda e: e.rows.parallel(e.k), "rfactor"),
     (lambda e: e.rows.vectorize(e.rows.split(e.k, 4)[1]), "rfactor"),
-    (lambda e: e.rows.bind(e.k, THREAD), "rfactor"),
+    (lambda e: e.rows.bind(e.k, te.thread_axis("blockIdx.x")), "rfactor"),
     (then(lambda e: e.stage.vectorize(e.i), lambda e: e.stage.vectorize(e.j)), "'i' is vectorized already"),
     (then(lambda e: e.stage.unroll(e.i), lambda e: e.stage.parallel(e.i)), "unrolled already"),
     (lambda e: (f := Example((4, te.var("n")))).stage.unroll(f.j), "`n` trips.*Split it"),

@@ -1,0 +1,69 @@
+"""Choices that a schedule leaves open, for a tuner to settle."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import attrs
+
+from schedules.errors import ScheduleError
+
+Choice = TypeVar("Choice")
+
+
+@attrs.define
+class Settings:
+    """What a tuner asks for, and the knobs that were declared meanwhile."""
+
+    wanted: Mapping[str, Any]
+    choices: dict[str, tuple[Any, ...]] = attrs.field(factory=dict)
+    chosen: dict[str, Any] = attrs.field(factory=dict)
+
+
+_settings: ContextVar[Settings | None] = ContextVar("schedules.knobs", default=None)
+
+
+def knob(name: str, choices: Iterable[Choice]) -> Choice:
+    """One of `choices`: the tuned one, else the first. Each is a number, a string, a bool, or a tuple of those.
+
+    Every choice must give the same result. List the likelier ones first: they are tried first.
+    """
+    listed = tuple(dict.fromkeys(each for each in choices if _is_plain(each, name)))
+    if not listed:
+        raise ScheduleError(f"The knob {name!r} has no choices.")
+    if (settings := _settings.get()) is None:
+        return listed[0]
+    # Several stages may declare one name.
+    key = next(
+        each
+        for count in range(len(settings.choices) + 1)
+        if (each := name + "'" * count) not in settings.choices
+    )
+    wanted = settings.wanted.get(key)
+    chosen = next(
+        (each for each in listed if each == (tuple(wanted) if isinstance(wanted, list) else wanted)),
+        listed[0],
+    )
+    settings.choices[key], settings.chosen[key] = listed, chosen
+    return chosen
+
+
+@contextlib.contextmanager
+def setting(wanted: Mapping[str, Any]) -> Iterator[Settings]:
+    """Inside, each knob takes its value in `wanted`, if that is among its choices."""
+    token = _settings.set(settings := Settings(wanted))
+    try:
+        yield settings
+    finally:
+        _settings.reset(token)
+
+
+def _is_plain(choice: object, name: str) -> bool:
+    if not all(
+        isinstance(each, int | float | str) for each in (choice if isinstance(choice, tuple) else [choice])
+    ):
+        raise ScheduleError(
+            f"A choice of the knob {name!r} is a number, a string or a tuple of them, not {choice!r}."
+        )
+    return True

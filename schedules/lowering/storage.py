@@ -1,0 +1,114 @@
+"""Where the regions and the accumulators of a kernel lie."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from schedules.ir.expr import Const, Expr, Var
+from schedules.ir.promotion import convert
+from schedules.ir.ranges import Ranges
+from schedules.lowering.elements import Elements
+from schedules.lowering.loops import Allocate, Buffer
+from schedules.schedule.stage import Stage
+
+LARGEST_UNASKED = 1 << 16
+"""Elements. More than this goes to a temporary, unless the schedule named its scope."""
+
+
+@attrs.frozen(eq=False)
+class Loop:
+    variable: Var
+    extent: Expr
+    kind: str
+
+
+@attrs.frozen(eq=False)
+class Place:
+    """A point among a kernel's loops."""
+
+    ranges: Ranges
+    loops: tuple[Loop, ...] = ()
+
+    def inside(self, loop: Loop) -> Place:
+        return Place(self.ranges.within(loop.variable, 0, loop.extent), (*self.loops, loop))
+
+
+@attrs.frozen(eq=False)
+class Storage:
+    """A buffer, and the indices that pick one thread's part of it if it is a temporary."""
+
+    buffer: Buffer
+    prefix: tuple[Expr, ...] = ()
+    is_private: bool = True
+    """Whether each of a block's threads has its own."""
+
+    def index(self, offsets: Sequence[Expr]) -> Expr:
+        return self.buffer.flat_index([*self.prefix, *offsets])
+
+    @property
+    def declarations(self) -> tuple[Allocate, ...]:
+        return () if self.buffer.scope == "global" else (Allocate(self.buffer),)
+
+
+@attrs.define
+class Workspace:
+    """What the stages of one kernel share."""
+
+    elements: Elements
+    suspects: Mapping[Stage, set[Expr]]
+    order: Mapping[Stage, int]
+    sizes: frozenset[Var]
+    """The variables that are the same throughout."""
+    threads: Mapping[str, Loop]
+    """For each thread index that any of its stages binds, a variable that is that index, and a bound on it."""
+    is_gpu: bool
+    temporaries: list[Buffer] = attrs.field(factory=list)
+
+    @property
+    def tags(self) -> frozenset[str]:
+        return frozenset(self.threads)
+
+    def storage(
+        self,
+        name: str,
+        dtype: str,
+        extents: Sequence[Expr],
+        place: Place,
+        *,
+        scope: str = "global",
+        alignments: Mapping[int, tuple[int, int]] | None = None,
+    ) -> Storage:
+        """On the stack or in shared memory if its size has a bound; else a temporary with a part for each thread."""
+        bounds = [place.ranges.interval(each)[1] for each in extents]
+        is_fixed = all(isinstance(each, Const) for each in extents)
+        most = LARGEST_UNASKED // 16 if self.is_gpu else LARGEST_UNASKED
+        if (is_fixed and scope != "global") or math.prod(max(each, 1) for each in bounds) <= most:
+            shape = [max(int(each), 1) for each in bounds]
+            strides = tuple(map(convert, _strides(shape, alignments))) if alignments else None
+            return Storage(
+                Buffer(
+                    name,
+                    dtype,
+                    tuple(map(convert, shape)),
+                    strides,
+                    "shared" if scope == "shared" else "local",
+                ),
+                (),
+                scope != "shared",
+            )
+        apart = [loop for loop in place.loops if loop.kind.startswith(("parallel", "vectorized", "block"))]
+        apart += [] if scope == "shared" else self.threads.values()
+        self.temporaries.append(whole := Buffer(name, dtype, (*(loop.extent for loop in apart), *extents)))
+        return Storage(whole, tuple(loop.variable for loop in apart), scope != "shared")
+
+
+def _strides(shape: Sequence[int], alignments: Mapping[int, tuple[int, int]]) -> list[int]:
+    strides, stride = [], 1
+    for axis in reversed(range(len(shape))):
+        factor, offset = alignments.get(axis, (1, 0))
+        strides.append(stride := stride + (offset - stride) % factor)
+        stride *= shape[axis]
+    return strides[::-1]

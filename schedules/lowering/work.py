@@ -1,0 +1,39 @@
+"""About how many cycles loops take, so that little work stays on one thread."""
+
+from collections.abc import Set
+
+from schedules.ir.cost import cost
+from schedules.ir.expr import ZERO, Call, Expr, Var
+from schedules.lowering.loops import Block, For, own_blocks, own_expressions
+
+_UNKNOWN_TRIPS = 16
+_ADDITIONS_A_CYCLE = 2
+_LANES = 6  # Fewer than there are, since memory keeps vectors waiting.
+
+
+def cycles(block: Block, sizes: Set[Var]) -> Expr:
+    """In terms of `sizes` alone."""
+    return _additions(block, sizes, _LANES) // (_ADDITIONS_A_CYCLE * _LANES) + 1
+
+
+def most_trips(stop: Expr, sizes: Set[Var]) -> Expr | None:
+    """A bound on `stop` in terms of `sizes`, if its form shows one."""
+    if not stop.reads and stop.variables <= sizes:
+        return stop
+    if isinstance(stop, Call) and stop.op == "minimum":
+        return next((bound for each in stop.operands if (bound := most_trips(each, sizes)) is not None), None)
+    return None
+
+
+def _additions(block: Block, sizes: Set[Var], weight: int) -> Expr:
+    total: Expr = ZERO
+    for statement in block:
+        if isinstance(statement, For):
+            trips = most_trips(statement.stop, sizes)
+            inner = _additions(statement.body, sizes, 1 if statement.kind == "vectorized" else weight)
+            total = total + inner * (_UNKNOWN_TRIPS if trips is None else trips)
+        elif blocks := own_blocks(statement):
+            total = total + _additions(blocks[0], sizes, weight)
+        elif roots := own_expressions(statement):
+            total = total + weight * cost(roots[-2:])
+    return total

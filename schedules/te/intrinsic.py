@@ -1,0 +1,50 @@
+"""An instruction or a small routine, declared as its meaning beside its spelling."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from schedules.errors import DefinitionError
+from schedules.ir.expr import TRUE, Const, Read, walk
+from schedules.te.tensor import ComputeOp, Tensor
+
+
+@attrs.frozen(eq=False, repr=False)
+class Intrinsic:
+    name: str
+    output: Tensor
+    inputs: tuple[Tensor, ...]
+    code: str
+    prelude: str
+
+    def __repr__(self) -> str:
+        return f"Intrinsic({self.name!r})"
+
+
+def intrinsic(meaning: Tensor, code: str, name: str = "intrinsic", *, prelude: str = "") -> Intrinsic:
+    """What `Stage.tensorize` takes. `meaning` is a `compute` of fixed shape that reads placeholders.
+
+    `code` is the body of a function in the target's C. It has a pointer for `meaning` and for each placeholder,
+    under that tensor's name, and its strides in elements as ``<name>_stride0`` and so on. If `meaning` is a
+    reduction, the code joins its terms to what the output already holds. `prelude` stands once before it.
+    """
+    op = getattr(meaning, "op", None)
+    if (
+        type(op) is not ComputeOp
+        or op.num_outputs > 1
+        or (op.reduction is not None and op.reduction.where is not TRUE)
+    ):
+        raise DefinitionError(f"The meaning of {name!r} must be one tensor from te.compute, with no where=.")
+    if not all(isinstance(axis.extent, Const) for axis in (*op.axis, *op.reduce_axis)):
+        raise DefinitionError(f"The meaning of {name!r} must have fixed sizes.")
+    reads = [node for node in walk(*op.body) if isinstance(node, Read)]
+    tensors: Sequence[Tensor] = [meaning, *(read.tensor for read in reads)]
+    names = [tensor.name for tensor in tensors]
+    if len(set(names)) < len(names) or not all(
+        each.isascii() and each.isidentifier() for each in (name, *names)
+    ):
+        raise DefinitionError(
+            f"The intrinsic {name!r} and its tensors {names} need distinct names that C accepts, and each input is "
+            "read once."
+        )
+    return Intrinsic(name, meaning, tuple(tensors[1:]), str(code), str(prelude))
