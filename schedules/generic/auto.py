@@ -1,14 +1,26 @@
 """Picks a generic schedule by the structure of a definition."""
 
 from genericfunc import GenericFunc, generic_func
-from schedules.generic.injective import Outputs
+from schedules.generic.arranging import Outputs, inlined
+from schedules.generic.products import product_of
 from schedules.schedule.schedule import Schedule, create_schedule
-from schedules.te.tensor import ExternOp
+from schedules.te.tensor import ComputeOp, ExternOp
 
 
 @generic_func("schedule_auto")
 def schedule_auto(outs: Outputs) -> Schedule:
-    """`schedule_extern` for a definition with a library call in it, else `schedule_injective`."""
-    has_extern = any(isinstance(stage.op, ExternOp) for stage in create_schedule(outs).stages)
-    schedule: Schedule = GenericFunc.get("schedule_extern" if has_extern else "schedule_injective")(outs)
+    """Calls the schedule for the first of these that the definition has: an extern, a contraction, a reduction."""
+    ops = [stage.op for stage in create_schedule(outs).stages]
+    if any(isinstance(op, ExternOp) for op in ops):
+        name = "schedule_extern"
+    elif not any(type(op) is ComputeOp and op.reduction is not None for op in ops):
+        name = "schedule_injective"
+    else:
+        trial = inlined(outs)
+        name = (
+            "schedule_contraction"
+            if any(product_of(trial, stage) for stage in trial.stages)
+            else "schedule_reduce"
+        )
+    schedule: Schedule = GenericFunc.get(name)(outs)
     return schedule

@@ -1,13 +1,9 @@
 """The schedule of elementwise work, stencils, gathers and transpositions, and the hook that targets override."""
 
-from collections.abc import Sequence
-
-from genericfunc import GenericFunc, generic_func
-from schedules.generic.inlining import inline_cheap_stages
-from schedules.schedule.schedule import Schedule, create_schedule
-from schedules.te.tensor import ComputeOp, Tensor
-
-Outputs = Tensor | Sequence[Tensor]
+from genericfunc import generic_func
+from schedules.generic.arranging import Outputs, arrange
+from schedules.schedule.schedule import Schedule
+from schedules.te.tensor import Tensor
 
 
 @generic_func("schedule_injective_from_existing")
@@ -19,14 +15,4 @@ def schedule_injective_from_existing(s: Schedule, out: Tensor) -> Schedule:
 @generic_func("schedule_injective")
 def schedule_injective(outs: Outputs) -> Schedule:
     """Inlines what is cheap to recompute, and hands every stage that is stored to the target's hook."""
-    return inline_and_arrange(outs)
-
-
-def inline_and_arrange(outs: Outputs) -> Schedule:
-    schedule = create_schedule(outs)
-    inline_cheap_stages(schedule)
-    hook = GenericFunc.get("schedule_injective_from_existing")
-    for stage in list(schedule.stages):
-        if isinstance(stage.op, ComputeOp) and not stage.is_inlined:
-            hook(schedule, stage.op.output(0))
-    return schedule
+    return arrange(outs)

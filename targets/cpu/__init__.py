@@ -39,3 +39,19 @@ def cpu_injective(s: "Schedule", out: "Tensor") -> "Schedule":
 
     arrange(s, out)
     return s
+
+
+@register("schedule_reduce_from_existing", "cpu", priority=-100)
+def cpu_reduce(s: "Schedule", out: "Tensor") -> "Schedule":
+    from targets.cpu.reduce import arrange
+
+    arrange(s, out)
+    return s
+
+
+@register("schedule_contraction_from_existing", "cpu", priority=-100)
+def cpu_contraction(s: "Schedule", out: "Tensor") -> "Schedule":
+    from targets.cpu.contraction import arrange
+
+    arrange(s, out)
+    return s

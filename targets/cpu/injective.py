@@ -8,7 +8,8 @@ from targets.machine import facts
 
 _ENOUGH_TRIPS = 64  # For threads to share evenly.
 _BLOCK = 4096  # Elements of a long row that one trip takes.
-_TILE = 32  # The side of a transposition's tile.
+LARGEST_SQUARE = 16
+_TILE = 64  # The side of a transposition's tile.
 _COSTLY = 20
 
 
@@ -16,7 +17,7 @@ def arrange(s: Schedule, out: Tensor) -> None:
     stage = s[out]
     flow = traffic(s, stage)
     axes = flow.in_memory_order(stage.op.axis)
-    if not axes or len(stage.leaf_iter_vars) != len(axes) + len(stage.op.reduce_axis) or stage.marks:
+    if not axes or len(stage.leaf_iter_vars) != len(axes) + len(stage.op.reduce_axis) or stage.is_arranged:
         return
     stage.reorder(*axes)
     runs = flow.runs(axes)
@@ -29,8 +30,12 @@ def arrange(s: Schedule, out: Tensor) -> None:
     if across is not None:
         place = next(at for at, run in enumerate(runs) if run[-1] is across)
         outer[place], rows = stage.split(outer[place], _TILE)
-        columns, inner = stage.split(inner, max(_TILE, lanes))
-        stage.reorder(*outer, columns, rows, inner)
+        columns, inner = stage.split(inner, _TILE)
+        # Squares of a vector's width are transposed in registers.
+        *squares, rows, inner = stage.tile(
+            rows, inner, min(lanes, LARGEST_SQUARE), min(lanes, LARGEST_SQUARE)
+        )
+        stage.reorder(*outer, columns, *squares, rows, inner)
         outer.append(columns)
     elif not outer or (trips([inner]) > 2 * _BLOCK and not _is_plenty(outer)):
         blocks, inner = stage.split(inner, _BLOCK if not stage.op.reduce_axis else lanes)

@@ -1,9 +1,15 @@
 """The CUDA back end. Importing it registers it; CuPy loads only when a card or the compiler is asked for."""
 
+from typing import TYPE_CHECKING
+
 from genericfunc import Target
 from targets.backend import Compiler, Facts, find_device, get_compiler, get_device, get_facts, import_dlpack
 from targets.cuda import cards, compiler
 from targets.device import Device, View
+from targets.gpu import matrix_instruction
+
+if TYPE_CHECKING:
+    from schedules.te import Intrinsic
 
 
 @get_facts.register("cuda", priority=-100)
@@ -44,3 +50,11 @@ def cuda_dlpack(array: object) -> View:
     view = device_of(taken).unwrap(taken)
     assert view is not None
     return view
+
+
+@matrix_instruction.register("cuda", priority=-100)
+def cuda_matrix_instruction(dtype: str) -> "Intrinsic | None":
+    from targets.cuda.tensor_cores import mma
+
+    capability = "".join(filter(str.isdigit, cards.arch(Target.current(allow_none=False))))
+    return mma(dtype) if int(capability or 0) >= 80 else None

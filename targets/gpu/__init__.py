@@ -2,15 +2,37 @@
 
 from typing import TYPE_CHECKING
 
-from genericfunc import register
+from genericfunc import generic_func, register
 
 if TYPE_CHECKING:
-    from schedules.te import Schedule, Tensor
+    from schedules.te import Intrinsic, Schedule, Tensor
+
+
+@generic_func("targets.gpu.matrix_instruction")
+def matrix_instruction(dtype: str) -> "Intrinsic | None":
+    """The target's instruction for products of this half type, laid out as `targets.cuda.tensor_cores` says."""
+    return None
 
 
 @register("schedule_injective_from_existing", "gpu", priority=-100)
 def gpu_injective(s: "Schedule", out: "Tensor") -> "Schedule":
     from targets.gpu.injective import arrange
+
+    arrange(s, out)
+    return s
+
+
+@register("schedule_reduce_from_existing", "gpu", priority=-100)
+def gpu_reduce(s: "Schedule", out: "Tensor") -> "Schedule":
+    from targets.gpu.reduce import arrange
+
+    arrange(s, out)
+    return s
+
+
+@register("schedule_contraction_from_existing", "gpu", priority=-100)
+def gpu_contraction(s: "Schedule", out: "Tensor") -> "Schedule":
+    from targets.gpu.contraction import arrange
 
     arrange(s, out)
     return s

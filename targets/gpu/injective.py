@@ -16,7 +16,7 @@ def arrange(s: te.Schedule, out: te.Tensor) -> None:
     stage = s[out]
     flow = traffic(s, stage)
     axes = flow.in_memory_order(stage.op.axis)
-    if len(stage.leaf_iter_vars) != len(axes) + len(stage.op.reduce_axis) or stage.marks:
+    if len(stage.leaf_iter_vars) != len(axes) + len(stage.op.reduce_axis) or stage.is_arranged:
         return
     if axes:
         stage.reorder(*axes)

@@ -6,18 +6,28 @@ import numpy as np
 
 import targets
 from genericfunc import Target
-from schedules import schedule_auto, te
+from schedules import ScheduleError, lower, schedule_auto, te
+from schedules.generic.chains import readers_of
 from schedules.ir import dtypes
-from schedules.ir.expr import Const
+from schedules.ir.expr import Const, evaluate
 from tests.random_programs.definitions import Definition
 
 
-def check(seed, spec):
+def check(seed, spec, most_cycles=20_000_000):
     definition, target = Definition(seed), Target(spec)
     with target:
         schedule = random_schedule(definition.output, random.Random(seed), is_gpu="gpu" in target.keys)
+        kernels = lower(schedule, [*definition.inputs, definition.output]).kernels
+        if sum(evaluate(each.work, definition.sizes) for each in kernels) > most_cycles:
+            schedule = schedule_auto(definition.output)  # The random one recomputes without end.
     expected, _ = run(definition, te.create_schedule(definition.output), "reference")
-    found, kernel = run(definition, schedule, target)
+    try:
+        found, kernel = run(definition, schedule, target)
+    except ScheduleError as error:
+        if " bytes of " not in str(error):  # Only lowering can tell that a region is too large.
+            raise
+        with target:
+            found, kernel = run(definition, schedule_auto(definition.output), target)
     assert np.array_equal(found, expected), f"seed {seed} on {spec}:\n{found}\n{expected}\n{kernel.source}"
 
 
@@ -32,21 +42,85 @@ def run(definition, schedule, target):
 
 
 def random_schedule(output, chance, *, is_gpu):
-    if chance.random() < 0.3:
+    if chance.random() < 0.35:
         return schedule_auto(output)
     schedule = te.create_schedule(output)
     for stage in list(schedule.stages):
-        if stage.inlining_obstacle() is None and chance.random() < 0.5:
+        if stage.inlining_obstacle() is None and chance.random() < 0.3:
             stage.compute_inline()
-            continue
-        stages = [stage]
-        if stage.op.reduce_axis and chance.random() < 0.2:
-            inner = stage.split(stage.op.reduce_axis[-1], chance.choice((2, 4, 16)))[chance.random() < 0.7]
-            stages.append(schedule[schedule.rfactor(stage.op.output(0), inner, chance.choice((0, -1)))])
-        for each in stages:
-            reshape_loops(each, chance)
-            mark_loops(each, chance, is_gpu=is_gpu)
+        else:
+            add_stages(schedule, stage, chance)
+    for stage in (each for each in reversed(schedule.stages) if not each.is_inlined):
+        places = [] if stage.is_output else legal_places(schedule, stage)
+        if places and chance.random() < 0.8:
+            stage.compute_at(*chance.choice(places))
+        if stage.attachment is None or chance.random() < 0.6:
+            reshape_loops(stage, chance)
+        if stage.attachment is None:
+            mark_loops(stage, chance, is_gpu=is_gpu)
+        else:
+            mark_attached(schedule, stage, chance, is_gpu=is_gpu)
+        share_reduction(stage, chance, is_gpu=is_gpu)
     return schedule
+
+
+def add_stages(schedule, stage, chance):
+    out = stage.destinations[0]
+    if stage.op.input_tensors and chance.random() < 0.4:
+        schedule.cache_read(chance.choice(stage.op.input_tensors), chance.choice(("shared", "global")), [out])
+    if chance.random() < 0.25:
+        schedule.cache_write(out, "global")
+    elif stage.op.reduce_axis and chance.random() < 0.25:
+        inner = stage.split(stage.op.reduce_axis[-1], chance.choice((2, 4, 16)))[chance.random() < 0.7]
+        schedule.rfactor(out, inner, chance.choice((0, -1)))
+
+
+def around(stage):
+    """The loops that enclose a stage's body, from the outermost in."""
+    own = [(stage, leaf) for leaf in stage.leaf_iter_vars]
+    if stage.attachment is None:
+        return own
+    outer = around(stage.attachment[0])
+    return outer[: [id(leaf) for _, leaf in outer].index(id(stage.attachment[1])) + 1] + own
+
+
+def legal_places(schedule, stage):
+    loops = [around(reader) for reader, _ in readers_of(schedule)[stage]]
+    ids = [{id(leaf) for _, leaf in each} for each in loops]
+    common = [spot for spot in (loops[0] if loops else ()) if all(id(spot[1]) in each for each in ids)]
+    ahead = {id(each.attachment[1]) for each in schedule.stages if each.is_double_buffered}
+    return [(host, leaf) for host, leaf in common if id(leaf) not in ahead]
+
+
+def mark_attached(schedule, stage, chance, *, is_gpu):
+    host, loop = stage.attachment
+    spatial = [axis for axis in stage.leaf_iter_vars if axis.kind == "spatial"]
+    is_alone = len(host.guests) == 1
+    if is_alone and loop not in host.marks and chance.random() < 0.3:
+        stage.double_buffer()
+    if stage.op.axis and chance.random() < 0.2:
+        stage.storage_align(stage.op.axis[0], 4, 1)
+    if is_gpu and stage.scope == "shared" and spatial and chance.random() < 0.8:
+        stage.bind(
+            stage.split(chance.choice(spatial), chance.choice((2, 5, 8)))[1],
+            te.thread_axis(f"threadIdx.{chance.choice('xy')}"),
+        )
+    elif spatial and chance.random() < 0.6:
+        stage.vectorize(spatial[-1])
+
+
+def share_reduction(stage, chance, *, is_gpu):
+    loops = [axis for axis in stage.leaf_iter_vars if axis.kind == "reduce" and axis not in stage.marks]
+    if not loops or chance.random() < 0.5:
+        return
+    free = [tag for tag in ("threadIdx.x", "threadIdx.y") if tag not in stage.marks.values()]
+    if is_gpu and free:
+        stage.bind(
+            stage.split(chance.choice(loops), chance.choice((2, 3, 8, 11)))[1],
+            te.thread_axis(chance.choice(free)),
+        )
+    elif not is_gpu and loops[-1] is stage.leaf_iter_vars[-1]:
+        stage.spread(stage.split(loops[-1], chance.choice((2, 5, 16, 32)))[1])
 
 
 def reshape_loops(stage, chance):

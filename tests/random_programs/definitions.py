@@ -35,7 +35,7 @@ class Definition:
         self.sizes, self.inputs, self.arrays, self.tensors = {}, [], [], []
         self.pool = [self.size() for _ in range(3)]
         for _ in range(self.random.randint(1, 3)):
-            self.tensors.append(self.placeholder())
+            self.tensors.append(self.placeholder(self.shape()))
         for number in range(self.random.randint(1, 3)):
             self.tensors.append(self.stage(f"stage{number}"))
         self.output = self.tensors[-1]
@@ -54,8 +54,8 @@ class Definition:
     def concrete(self, shape):
         return tuple(self.sizes.get(size, size) for size in shape)
 
-    def placeholder(self):
-        tensor = te.placeholder(self.shape(), self.random.choice(TYPES), f"x{len(self.inputs)}")
+    def placeholder(self, shape):
+        tensor = te.placeholder(shape, self.random.choice(TYPES), f"x{len(self.inputs)}")
         self.inputs.append(tensor)
         values = self.data.integers(-9, 10, self.concrete(tensor.shape))
         self.arrays.append(
@@ -65,7 +65,11 @@ class Definition:
 
     def stage(self, name):
         shape, dtype = self.shape(), self.random.choice(TYPES)
-        if self.random.random() < 0.6:
+        if (kind := self.random.random()) < 0.15:
+            return self.contraction(name)
+        if kind < 0.25:
+            return self.normalised(name)
+        if kind < 0.65:
             return te.compute(shape, lambda *axes: self.small(self.value(axes, 3)).astype(dtype), name)
         reduced = [
             te.reduce_axis((0, self.random.choice((*self.pool, 3, 150))), f"k{n}")
@@ -85,6 +89,58 @@ class Definition:
             return reducer(self.small(self.value(every, 2)).astype(dtype), reduced, where, init=1)
 
         return te.compute(shape, body, name)
+
+    def contraction(self, name):
+        shape = tuple(self.random.choice((*self.pool, 40)) for _ in range(self.random.choice((2, 2, 3))))
+        if np.prod(self.concrete(shape)) > 10_000:
+            shape = shape[:2]
+        reduced = [
+            te.reduce_axis((0, size), "k")
+            for size in self.random.choice(([self.random.choice(self.pool)], [3, 2], [37]))
+        ]
+        dtype = self.random.choice(("float32", "float32", "int32", "float64"))
+
+        def body(*axes):
+            first, second, *batch = self.random.sample(axes, len(axes))
+            a, b = (
+                self.operand([own, *reduced, *batch[: self.random.randrange(2)]]).astype(dtype)
+                for own in (first, second)
+            )
+            reducer, term = self.random.choice(((te.sum, a * b), (te.min, a + b), (te.sum, abs(a - b))))
+            return reducer(term, reduced)
+
+        return te.compute(shape, body, name)
+
+    def operand(self, axes):
+        if self.random.random() < 0.3:
+            return self.small(self.value(axes, 1))
+        axes = self.random.sample(axes, len(axes))
+        return self.small(
+            self.placeholder([axis.extent if axis.extent.variables else int(axis.extent) for axis in axes])(
+                *axes
+            )
+        )
+
+    def normalised(self, name):
+        x = self.tensors[-1]
+        if not x.ndim:
+            return self.stage(name)
+        place = self.random.randrange(x.ndim)
+        for step, reducer in enumerate((te.max, te.sum)):
+
+            def row(*at, x=x, reducer=reducer):
+                k = te.reduce_axis((0, x.shape[place]))
+                return reducer(self.small(x(*at[:place], k, *at[place:])).astype("float32"), k)
+
+            total = te.compute(x.shape[:place] + x.shape[place + 1 :], row, f"{name}.row{step}")
+            x = te.compute(
+                x.shape,
+                lambda *at, x=x, total=total: self.small(
+                    total(*at[:place], *at[place + 1 :]) - self.small(x(*at))
+                ),
+                name,
+            )
+        return x
 
     def small(self, value):
         return te.minimum(te.maximum(value.astype("float32") if value.dtype == "bool" else value, 0), 50)

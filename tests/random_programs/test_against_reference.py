@@ -51,7 +51,10 @@ def oclgrind(python, tmp_path):
 @pytest.mark.opencl
 def test_the_simulator_finds_no_stray_access_and_no_race(oclgrind):
     script = "from tests.random_programs.arrangements import check\n"
-    assert oclgrind(script + f"for seed in range(5000, {5000 + COUNT // 3}): check(seed, 'opencl')") == ""
+    assert (
+        oclgrind(script + f"for seed in range(5000, {5000 + COUNT // 3}): check(seed, 'opencl', 200_000)")
+        == ""
+    )
 
 
 @pytest.mark.opencl

@@ -1,0 +1,35 @@
+"""Hands each stage of a definition to the hook for its structure."""
+
+from collections.abc import Sequence
+
+from genericfunc import GenericFunc
+from schedules.generic.chains import chain_of, is_plain
+from schedules.generic.inlining import inline_cheap_stages
+from schedules.generic.products import product_of
+from schedules.schedule.schedule import Schedule, create_schedule
+from schedules.te.tensor import ComputeOp, Tensor
+
+Outputs = Tensor | Sequence[Tensor]
+
+
+def inlined(outs: Outputs) -> Schedule:
+    schedule = create_schedule(outs)
+    inline_cheap_stages(schedule)
+    return schedule
+
+
+def arrange(outs: Outputs, *, reductions: bool = False, contractions: bool = False) -> Schedule:
+    """A hook may arrange its stage's neighbours too. What none of the others takes goes to the injective one."""
+    schedule = inlined(outs)
+    for stage in list(schedule.stages) if contractions else ():
+        if product_of(schedule, stage) is not None:
+            GenericFunc.get("schedule_contraction_from_existing")(schedule, stage.op.output(0))
+    for stage in schedule.stages[::-1] if reductions else ():
+        has_any = any(is_plain(each) and each.op.reduction is not None for each in schedule.stages)
+        if has_any and is_plain(stage) and chain_of(schedule, stage).reductions:
+            GenericFunc.get("schedule_reduce_from_existing")(schedule, stage.op.output(0))
+    hook = GenericFunc.get("schedule_injective_from_existing")
+    for stage in list(schedule.stages):
+        if isinstance(stage.op, ComputeOp) and not stage.is_arranged:
+            hook(schedule, stage.op.output(0))
+    return schedule

@@ -1,0 +1,140 @@
+"""Chooses, by their estimated cycles, a contraction's register tile and which of its sides runs along vectors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import attrs
+
+from schedules.generic.products import Product, step_along
+from schedules.generic.structure import Traffic, step, trips
+from schedules.ir import dtypes
+from schedules.ir.expr import Axis, Expr, walk
+from schedules.ir.polynomial import Polynomial
+from targets.backend import Facts
+
+# Cycles to move one element.
+_COPYING, _STEPPING, _TRANSPOSING, _GATHERING = 0.15, 0.35, 0.5, 2.0
+_MOST_ROWS = 8  # Each may need a pointer of its own.
+
+
+@attrs.frozen(eq=False)
+class Tiling:
+    """A tile is `height` of the fused axes `rows` by `vectors` vectors along the fused axes `columns`."""
+
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+    side: int
+    """The side of the product that `columns` is from."""
+    height: int
+    vectors: int
+    lanes: int
+    is_transposed: bool
+    """Whether the output runs along `rows` instead."""
+    packing: float
+    """The cycles to pack one element."""
+    cycles: float
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def label(self) -> str:
+        return f"{self.height}x{self.width} along {'.'.join(axis.name for axis in self.columns)}"
+
+    @property
+    def packs_across(self) -> bool:
+        """Whether the packed operand lies along the reduction."""
+        return self.packing == _TRANSPOSING
+
+
+def tilings(
+    product: Product, order: Sequence[Axis], flow: Traffic, loops: Mapping[Axis, Axis], facts: Facts
+) -> list[Tiling]:
+    """The best first. `order` has the long axes as the output lies; `flow` and `loops` are those of its stage."""
+    types = [node.dtype for node in walk(*product.sources) if node.reads] + [
+        each.dtype for each in product.reduction.combiner.left
+    ]
+    lanes = (
+        facts.vector_bytes
+        * 8
+        // max(dtypes.bits(dtypes.widened(each)) for each in types if each != dtypes.INDEX)
+    )
+    registers = 32 if facts.features & {"avx512f", "neon"} else 16
+    points, terms = trips(order), trips(product.reduction.axes)
+    found = []
+    for side in (0, 1):
+        own, other = (
+            [axis for axis in order if axis in set(each)]
+            for each in (product.sides[side], product.sides[1 - side])
+        )
+        is_transposed = order[-1] in set(other)
+        rows = _last_run(other, flow, loops) if is_transposed else other
+        operands = product.operands(own, other)
+        longest = _last_run(own, flow, loops)
+        for columns in [longest, own[-1:]][: min(len(longest), 2)]:
+            packing = max((_packing(each, columns, product.reduction.axes) for each in operands), default=0)
+            writing = _TRANSPOSING if is_transposed else _COPYING if order[-1] is own[-1] else _GATHERING
+            m, n = trips(rows), trips(columns)
+            for height, vectors in _tiles(registers, len(operands), len(product.sources)):
+                if height > m or (vectors - 1) * lanes >= n:
+                    continue
+                waste = _waste(rows, height) * _waste(columns, vectors * lanes)
+                work = waste * _slowness(height, vectors) / (2 * lanes) + packing * _waste(
+                    columns, vectors * lanes
+                ) / trips(other)
+                cycles = points * (terms * work + writing)
+                found.append(
+                    Tiling(
+                        tuple(rows),
+                        tuple(columns),
+                        side,
+                        height,
+                        vectors,
+                        lanes,
+                        is_transposed,
+                        packing,
+                        cycles,
+                    )
+                )
+    return sorted(found, key=lambda each: each.cycles)
+
+
+def _packing(operand: Expr, columns: Sequence[Axis], reduced: Sequence[Axis]) -> float:
+    def each_read(along: int | None, across: int | None) -> float:
+        if along in (0, 1, -1, 2, 3, 4):
+            return _COPYING if along in (0, 1) else _STEPPING
+        return _TRANSPOSING if along is not None and across == 1 else _GATHERING
+
+    return max(map(each_read, step_along(operand, columns), step_along(operand, reduced)))
+
+
+def _last_run(axes: Sequence[Axis], flow: Traffic, loops: Mapping[Axis, Axis]) -> list[Axis]:
+    """The last of `axes` that the output's stage walks as one."""
+    run = [axes[-1]]
+    for axis in reversed(axes[:-1]):
+        is_whole = step(flow.write, loops[axis]) != Polynomial()
+        if not (is_whole and flow.run_together(loops[axis], loops[run[0]])):
+            break
+        run.insert(0, axis)
+    return run
+
+
+def _tiles(registers: int, operands: int, results: int) -> Iterator[tuple[int, int]]:
+    for vectors in range(1, 6):
+        for height in range(1, _MOST_ROWS + 1):
+            spare = registers - height * vectors * results - vectors * operands
+            if spare >= 2 or (height, vectors) == (1, 1):
+                yield height, vectors
+
+
+def _waste(axes: Sequence[Axis], length: int) -> float:
+    size = trips(axes)
+    if any(axis.extent.variables for axis in axes):  # Sizes are often multiples of a power of two.
+        return 1 if length.bit_count() == 1 else 1 + length / 500
+    return -(-size // length) * length / size
+
+
+def _slowness(height: int, vectors: int) -> float:
+    """Beside the arithmetic alone: loads compete with it, results wait for each other, and panels come from L2."""
+    loads = (height + vectors) / (height * vectors)
+    return max(1, loads, 8 / (height * vectors), 5.5 / height) + 0.3 * loads

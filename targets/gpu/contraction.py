@@ -1,0 +1,273 @@
+"""How a GPU arranges a contraction: a block's operands in shared memory, and a thread's results in registers."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from schedules import knob, te
+from schedules.generic.products import (
+    Product,
+    blocks,
+    held,
+    host_of,
+    in_output_order,
+    name_of,
+    new_axis,
+    padded,
+    point_at,
+    position_in,
+    product_of,
+    size_of,
+    step_along,
+)
+from schedules.generic.structure import traffic, trips
+from schedules.ir import dtypes
+from schedules.ir.expr import ONE, ZERO, Call, Expr, Read, Reduce, substitute
+from schedules.ir.operations import cast
+from schedules.ir.promotion import apply
+from schedules.schedule.relations import flattened, unflattened
+from targets.gpu import matrix_instruction
+from targets.machine import facts
+
+_X = te.thread_axis("threadIdx.x")
+_FEWEST_RESULTS = 256  # With fewer, the threads are better spent sharing each reduction.
+_ENOUGH_BLOCKS = 128
+
+
+@attrs.frozen
+class _Shape:
+    """How a block's tile is dealt out. Along each side an index has four digits, of which threads take two.
+
+    From the slowest they are: the warp, a repeat, the thread in that warp, and one of a run of neighbours.
+    """
+
+    rows: tuple[int, int, int, int]
+    columns: tuple[int, int, int, int]
+    depth: int
+
+    @property
+    def height(self) -> int:
+        return math.prod(self.rows)
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.columns)
+
+    @property
+    def threads(self) -> int:
+        return math.prod((*self.rows[::2], *self.columns[::2]))
+
+    @property
+    def label(self) -> str:
+        return f"{self.height}x{self.width}x{self.depth} by {self.threads}"
+
+
+def arrange(s: te.Schedule, out: te.Tensor) -> None:
+    product = product_of(s, s[out])
+    assert product is not None
+    if trips([*product.sides[0], *product.sides[1]]) < _FEWEST_RESULTS:
+        return
+    instruction = _instruction(product)
+    if not any(_shapes(product, 1, 1, 1, instruction)):
+        return
+    host, loops = host_of(product)
+    order = in_output_order(host, loops, traffic(s, host))
+    sides = [[axis for axis in order if axis in set(side)] for side in product.sides]
+    rows, columns = sorted(sides, key=lambda side: [id(each) for each in order].index(id(side[-1])))
+    batch = [axis for axis in order if axis not in {*rows, *columns}]
+    ranked = list(_shapes(product, trips(batch), trips(rows), trips(columns), instruction))
+    label = knob("tile", [each.label for each in ranked])
+    shape = next(each for each in ranked if each.label == label)
+    _Arrangement(product, shape, batch, rows, columns, instruction).apply(host, loops)
+
+
+def _instruction(product: Product) -> te.Intrinsic | None:
+    """The target's matrix instruction, if this is a plain product of halves that is summed in float32."""
+    match product.sources:
+        case (Call("multiply", (Call("cast", (a,)), Call("cast", (b,)))) as term,) if term.dtype == "float32":
+            pass
+        case (Call("multiply", (a, b)),):
+            pass
+        case _:
+            return None
+    first, second = product.sides
+    is_parted = any(
+        x.variables.isdisjoint(first) and y.variables.isdisjoint(second) for x, y in ((a, b), (b, a))
+    )
+    if is_parted and product.reduction.combiner.is_sum and a.dtype == b.dtype and a.dtype in dtypes.HALVES:
+        return matrix_instruction(a.dtype)
+    return None
+
+
+def _shapes(
+    product: Product, batch: int, m: int, n: int, instruction: te.Intrinsic | None
+) -> Iterator[_Shape]:
+    """Those that the device has room for, the best first."""
+    limits, (first, second) = facts(), product.sides
+    if instruction is not None:
+        shapes = [
+            _Shape((a, b, 8, 1), (c, d, 4, 2), depth)
+            for a, b, c, d in ((2, 8, 2, 8), (2, 8, 4, 4), (2, 4, 2, 4), (2, 2, 2, 2), (1, 2, 2, 2))
+            for depth in (32, 16)
+        ]
+    else:
+        sides = (
+            [(4, 2, 4, 4), (4, 1, 4, 4), (2, 1, 4, 4), (2, 1, 4, 2), (1, 1, 4, 2)],
+            [(2, 2, 8, 4), (2, 1, 8, 4), (1, 1, 8, 4), (1, 1, 8, 2), (1, 1, 8, 1)],
+        )
+        shapes = [
+            _Shape(rows, columns, depth) for rows, columns in itertools.product(*sides) for depth in (8, 16)
+        ]
+    types = [each.dtype for each in (*product.operands(first, second), *product.operands(second, first))]
+    size = 2 if instruction is not None else max(dtypes.bits(dtypes.widened(each)) // 8 for each in types)
+    words = sum(max(dtypes.bits(each.dtype) // 32, 1) for each in product.reduction.combiner.left)
+
+    def fits(shape: _Shape) -> bool:
+        lines = (shape.height + shape.width + 8) * (shape.depth + (8 if instruction is not None else 0))
+        registers = shape.height * shape.width // shape.threads * words
+        shared = 2 * size * lines * max(len(types) - 1, 1)
+        return (
+            shape.threads <= limits.max_num_threads
+            and shared <= limits.max_shared_memory_per_block
+            and registers <= (128 if instruction else 64)
+        )
+
+    def cost(shape: _Shape) -> float:
+        count = batch * -(-m // shape.height) * -(-n // shape.width)
+        own = shape.rows[1] * shape.rows[3], shape.columns[1] * shape.columns[3]
+        loads = 2 * sum(own) / (own[0] * own[1]) + 16 * (shape.height + shape.width) / (
+            shape.height * shape.width
+        )
+        return max(count, _ENOUGH_BLOCKS) * shape.height * shape.width * (1 + loads + 0.5 / shape.depth)
+
+    return iter(sorted(filter(fits, shapes), key=cost)[:8])
+
+
+class _Arrangement:
+    def __init__(
+        self,
+        product: Product,
+        shape: _Shape,
+        batch: list[te.Axis],
+        rows: list[te.Axis],
+        columns: list[te.Axis],
+        instruction: te.Intrinsic | None,
+    ) -> None:
+        self.product, self.shape, self.instruction = product, shape, instruction
+        self.batch, self.rows, self.columns, self.reduced = batch, rows, columns, product.reduction.axes
+        self.short: dict[Any, Expr] = {axis: ZERO for axis in product.stage.op.axis if axis.extent is ONE}
+        self.k = size_of(self.reduced)
+        # An instruction takes whole blocks of terms; in a sum of products, zeros may fill the last.
+        self.depth = self.k if instruction is None else blocks(self.k, shape.depth) * shape.depth
+
+    def apply(self, host: te.Stage, loops: dict[te.Axis, te.Axis]) -> None:
+        shape, reduction = self.shape, self.product.reduction
+        batch = {axis: new_axis(axis.name, axis.extent) for axis in self.batch}
+        term = new_axis("term", self.depth, reduces=True)
+        point: dict[Any, Expr] = {**self.short, **batch, **point_at(self.reduced, term)}
+        digits, copies, places, reads = [], [], [], []
+        values: dict[Expr, Expr] = {}
+        for name, axes, others, counts in (
+            ("row", self.rows, self.columns, shape.rows),
+            ("column", self.columns, self.rows, shape.columns),
+        ):
+            length, size = math.prod(counts), size_of(axes)
+            extents: list[Any] = [blocks(size, length), *counts]
+            digits.append([new_axis(f"{name}{at}", each) for at, each in enumerate(extents)])
+            position = flattened(digits[-1], [axis.extent for axis in digits[-1]])
+            point |= point_at(axes, apply("minimum", position, size - 1))
+            places.append(unflattened(position_in(axes), [axis.extent for axis in digits[-1]]))
+            for operand in self.product.operands(axes, others):
+                copies.append(stage := self._shared(operand, axes, extents[0] * length))
+                within = (term, position) if self.instruction is None else (position, term)
+                reads.append(Read(stage.destinations[0], (*batch.values(), *within)))
+                values[operand] = held(reads[-1], operand)
+        sources = [substitute(each, {**point, **values}) for each in self.product.sources]
+        if self.instruction is not None:
+            sources = [cast(reads[0], "float32") * cast(reads[1], "float32")]
+        initial = [cast(each, source.dtype) for each, source in zip(reduction.initial, sources, strict=True)]
+        body = [
+            Reduce(reduction.combiner, (term,), at, (*sources, *initial, reduction.where))
+            for at in range(len(sources))
+        ]
+        tile = self.product.add(
+            f"{self.product.stage.op.name}.tile", [*batch.values(), *digits[0], *digits[1]], body, [term]
+        )
+        self.product.finish(tile, [*self.batch, *places[0], *places[1]], host)
+
+        tile.compute_at(host, self._arrange_host(host, loops))
+        depths = self._arrange_tile(tile, digits[0], digits[1], term)
+        for stage in copies:
+            stage.compute_at(tile, depths)
+
+    def _shared(self, operand: Expr, axes: Sequence[te.Axis], length: Expr) -> te.Stage:
+        batch = {axis: new_axis(axis.name, axis.extent) for axis in self.batch}
+        term, line = new_axis("term", self.depth), new_axis("line", length)
+        point: dict[Any, Expr] = {
+            **self.short,
+            **batch,
+            **point_at(axes, line),
+            **point_at(self.reduced, term),
+        }
+        if self.instruction is None:
+            value, within = cast(operand, dtypes.widened(operand.dtype)), [term, line]
+        else:
+            value, within = operand.operands[0] if operand.dtype == "float32" else operand, [line, term]
+        stage = self.product.add(
+            f"{name_of(operand)}.shared",
+            [*batch.values(), *within],
+            [padded(value, point, (line < size_of(axes)) & (term < self.k))],
+        )
+        stage.set_scope("shared")
+        stage.double_buffer()
+        # So that neither filling it nor reading it has two threads in one bank.
+        stage.storage_align(within[0], *((8, 4) if self.instruction is None else (16, 8)))
+        # Neighbouring threads fetch neighbouring elements.
+        stage.reorder(*((line, term) if step_along(operand, self.reduced)[0] == 1 else (term, line)))
+        rest, thread = stage.split(stage.fuse(*stage.leaf_iter_vars[-2:]), self.shape.threads)
+        stage.unroll(rest)
+        stage.bind(thread, _X)
+        return stage
+
+    def _arrange_host(self, host: te.Stage, loops: dict[te.Axis, te.Axis]) -> te.Axis:
+        outer = [axis for axis in host.leaf_iter_vars if axis not in set(loops.values())] + [
+            loops[axis] for axis in self.batch
+        ]
+        sides = [[loops[axis] for axis in axes] for axes in (self.rows, self.columns)]
+        host.reorder(*outer, *sides[0], *sides[1])
+        digits = []
+        for axes, counts in zip(sides, (self.shape.rows, self.shape.columns), strict=True):
+            own = [host.fuse(*axes)]
+            for count in reversed(counts):
+                own[:1] = host.split(own[0], count, exact=True)
+            digits.append(own)
+        (block, warp, repeat, lane, run) = zip(*digits, strict=True)
+        host.reorder(*block, *warp, *lane, repeat[0], run[0], repeat[1], run[1])
+        host.bind(host.fuse(*outer, *block), te.thread_axis("blockIdx.x"))
+        host.bind(thread := host.fuse(*warp, *lane), _X)
+        for axis in (*repeat, *run):
+            host.unroll(axis)
+        return thread
+
+    def _arrange_tile(
+        self, tile: te.Stage, rows: list[te.Axis], columns: list[te.Axis], term: te.Axis
+    ) -> te.Axis:
+        tile.set_scope("local")
+        tile.sum_block = None  # A second set of accumulators would not fit in the registers.
+        depths, term = tile.split(term, self.shape.depth, exact=True)
+        fixed = [*rows[:2], rows[3], *columns[:2], columns[3]]
+        if self.instruction is None:
+            inner = [term, rows[2], rows[4], columns[2], columns[4]]
+            tile.reorder(*fixed, depths, *inner)
+        else:
+            steps, term = tile.split(term, int(self.instruction.output.op.reduce_axis[0].extent))  # type: ignore[attr-defined]
+            pairs, pair = tile.split(rows[2], 2)
+            inner = [steps, pairs, columns[2]]
+            tile.reorder(*fixed, rows[4], depths, *inner, pair, columns[4], term)
+            tile.tensorize(pair, self.instruction)
+        for axis in inner:
+            tile.unroll(axis)
+        return depths

@@ -1,0 +1,102 @@
+"""How a GPU arranges reductions: a row's threads share it, or each thread takes a column."""
+
+from schedules import knob, te
+from schedules.generic.chains import Chain, alone, chain_of, has_fixed_ranges, is_along, reduction_loops
+from schedules.generic.structure import traffic, trips
+from schedules.ir import dtypes
+from schedules.ir.expr import Const
+from targets.machine import facts
+
+_THREADS = 256
+_TERMS_A_THREAD = 4  # Their loads are in flight together.
+_ENOUGH_THREADS = 1 << 16  # To keep a large card's memory busy.
+_PART = 1 << 13
+_BLOCK, _X, _Y = map(te.thread_axis, ("blockIdx.x", "threadIdx.x", "threadIdx.y"))
+
+
+def arrange(s: te.Schedule, out: te.Tensor) -> None:
+    host = s[out]
+    chain = chain_of(s, host)
+    leader = chain.reductions[0]
+    along = is_along(s, leader)
+    if (part := _part(chain, along=along)) is None:
+        (_rows if along else _columns)(s, chain)
+    elif host.op.reduction is not None:
+        outermost, *inner = reduction_loops(s, host)
+        parts, _ = host.split(outermost, max(part // trips(inner), 1))
+        made = s.rfactor(out, parts, -1 if along else 0)
+        for stage in (s[made[0] if isinstance(made, tuple) else made], host):
+            (_rows if is_along(s, stage) else _columns)(s, alone(stage))
+
+
+def _part(chain: Chain, *, along: bool) -> int | None:
+    """How many terms to take in each part, if there are too few results to occupy the device."""
+    leader = chain.reductions[0]
+    if not has_fixed_ranges(leader) or not leader.op.reduce_axis:
+        return None
+    rows, terms = trips(chain.rows), trips(leader.op.reduce_axis)
+    varies = any(axis.extent.variables for axis in leader.op.reduce_axis)
+    if along:
+        fixed = trips([axis for axis in chain.rows if isinstance(axis.extent, Const)])
+        is_few = (fixed * _THREADS < _ENOUGH_THREADS and terms >= 8 * _PART) or (
+            rows < 32 and (varies or terms >= 2 * _PART)
+        )
+        return max(_PART, terms // 2048) if is_few else None
+    wanted = _ENOUGH_THREADS * 2 // max(rows, 1)
+    return max(terms // wanted, 32) if wanted >= 4 and terms >= 256 else None
+
+
+def _rows(s: te.Schedule, chain: Chain) -> None:
+    host, limits = chain.host, facts()
+    loops = {stage: reduction_loops(s, stage) for stage in chain.reductions}
+    length = max(trips(each[-1:]) for each in loops.values())
+    held = sum(dtypes.bits(dtypes.widened(value.dtype)) // 8 for stage in loops for value in stage.op.body)
+    most = _power_of_two(min(_THREADS, limits.max_num_threads, limits.max_shared_memory_per_block // held))
+    wanted = min(max(_power_of_two(length // _TERMS_A_THREAD), min(_power_of_two(length), 32)), most)
+    if any(each[-1].extent.variables for each in loops.values() if each):
+        wanted = min(128, most)
+    threads = knob(
+        "threads a row", [wanted, *(each for each in (32, 64, 128, 256) if each <= min(most, length))]
+    )
+
+    flow, within = traffic(s, host), set(chain.within_row(host))
+    axes = flow.in_memory_order(host.op.axis)
+    host.reorder(*sorted(axes, key=within.__contains__))
+    rows = host.fuse(*(axis for axis in axes if axis not in within))
+    blocks, row = host.split(rows, min(most // threads, _power_of_two(2 * trips([rows]) - 1)), exact=True)
+    host.bind(blocks, _BLOCK)
+    host.bind(row, _Y)
+    if within:
+        _share(host, host.fuse(*(axis for axis in axes if axis in within)), threads)
+    for stage, own in loops.items():
+        if own and not (stage is host and within):
+            _share(stage, own[-1], threads)
+    for member in chain.members:
+        member.compute_at(host, row)
+
+
+def _share(stage: te.Stage, loop: te.Axis, threads: int) -> None:
+    rest, thread = stage.split(loop, threads, exact=True)
+    stage.bind(thread, _X)
+    if trips([rest]) > 1:
+        stage.unroll(stage.split(rest, _TERMS_A_THREAD)[1])
+
+
+def _columns(s: te.Schedule, chain: Chain) -> None:
+    host, within = chain.host, set(chain.within_row(chain.host))
+    axes = traffic(s, host).in_memory_order(host.op.axis)
+    host.reorder(*sorted(axes, key=within.__contains__))
+    threads = knob("threads", [min(each, facts().max_num_threads) for each in (128, 64, 256)])
+    blocks, thread = host.split(host.fuse(*(axis for axis in axes if axis not in within)), threads)
+    host.bind(blocks, _BLOCK)
+    host.bind(thread, _X)
+    for stage in chain.reductions:
+        if has_fixed_ranges(stage) and (loops := reduction_loops(s, stage)):
+            stage.unroll(stage.split(loops[-1], _TERMS_A_THREAD)[1])
+    for member in chain.members:
+        member.compute_at(host, thread)
+
+
+def _power_of_two(number: int) -> int:
+    """The greatest that is no greater."""
+    return 1 << max(number, 1).bit_length() - 1
