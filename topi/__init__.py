@@ -63,3 +63,13 @@ __all__ = [
     "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tril", "triu", "trunc",
     "unstack", "var", "vecdot", "where", "zeros", "zeros_like",
 ]  # fmt: skip
+
+_ON_FIRST_USE = ("testing",)
+
+
+def __getattr__(name: str) -> object:
+    import importlib
+
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'topi' has no attribute {name!r}")
+    return importlib.import_module(f"topi.{name}")

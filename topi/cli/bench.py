@@ -1,0 +1,177 @@
+"""Time one call of an operator on several targets or implementations, beside its error and its path."""
+
+import argparse
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from rich.console import Console
+
+import targets
+import topi
+from genericfunc import Error, InvalidValueError, Target, trace
+from genericfunc.registry import Registration
+from targets.arrays import device_for, view_of
+from targets.transfers import to_numpy
+from topi.cli import words
+from topi.eager.records import OperatorCall
+from topi.operators.implementations import within
+
+if TYPE_CHECKING:
+    from topi.testing.cases import Case
+
+_LEAST_CALLS, _MOST_CALLS = 3, 10_000
+_Row = tuple[str, str, str, str, str]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("operator", help="a built-in operator, such as matmul, or module:name")
+    parser.add_argument("arguments", nargs="*", help="as for explain; 'float32[128,64]' is filled at random")
+    parser.add_argument(
+        "--target", action="append", help="give it several times; by default all that work here"
+    )
+    parser.add_argument(
+        "--implementations", action="store_true", help="each that applies, not only the chosen"
+    )
+    parser.add_argument("--copies", action="store_true", help="count the copies to a device and back")
+    parser.add_argument(
+        "--no-error", action="store_true", help="skip the definition, which is slow when large"
+    )
+    parser.add_argument("--seconds", type=float, default=0.5, help="to spend on each row (default: 0.5)")
+    parser.epilog = "The exit status is 1 if a row could not run, else 0."
+
+
+def run(options: argparse.Namespace, console: Console) -> int:
+    case = _case(options)
+    chosen = [Target(each) for each in options.target or targets.available()]
+    rows = [row for target in chosen for row in _rows(case, target, options)]
+    table = [("target", "implementation", "time", "error", "path"), *rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        console.out("  ".join(map(str.ljust, row, widths)).rstrip())
+    copies = "Copies to a device and back count" if options.copies else "Inputs are on the device already"
+    console.out(f"\ntime: the median of warm calls, each waiting for the device. {copies}.")
+    if options.implementations:
+        console.out(
+            "      Every call goes through Python's dispatch, which a plain call on the CPU is spared."
+        )
+    if not options.no_error:
+        console.out("error: the largest difference from the definition, over the definition's largest value.")
+    return int(any(row[2] == "failed" for row in rows))
+
+
+def _case(options: argparse.Namespace) -> "Case":
+    # Not at import: the other subcommands have no use for it.
+    from topi.testing.cases import Case
+    from topi.testing.deriving import Values
+
+    operator = words.operator_named(options.operator)
+    try:
+        case = Case.of(operator, *words.call_of(options.arguments))
+        values, arrays = Values(case), list(case.arrays)
+        for place, given in enumerate(case.arguments.arrays):
+            if not isinstance(given, np.memmap):
+                arrays[place] = values.ordinary(place, given.shape)
+        case = case.having(arrays)
+        if not options.no_error:
+            case.oracle  # noqa: B018
+    except Error:
+        raise
+    except Exception as error:  # A definition is the user's code, and may refuse in its own way.
+        raise InvalidValueError(f"{operator.name} raised {type(error).__name__}: {error}") from error
+    return case
+
+
+def _rows(case: "Case", target: Target, options: argparse.Namespace) -> Iterator[_Row]:
+    from topi.testing.running import afresh
+
+    chain = case.operator.candidates(target)[0]
+    for place, each in enumerate(chain if options.implementations else chain[:1]):
+        name = _name(each) if options.implementations else ""
+        try:
+            if options.implementations and not _applies(each, case, target):
+                continue
+            with target, topi.fallback("allow"), afresh(), within(_passed_over(chain, place, options)):
+                row = _measured(case, target, options)
+        except Exception as error:  # One broken implementation must not hide the others.
+            row = name, "failed", "", f"{type(error).__name__}: {' '.join(str(error).split())}"
+        yield str(target), name or row[0], *row[1:]
+
+
+def _applies(each: Registration, case: "Case", target: Target) -> bool:
+    with target:
+        return each.when is None or bool(each.when(*case.definition.args, **case.definition.kwargs))
+
+
+def _passed_over(
+    chain: Sequence[Registration], place: int, options: argparse.Namespace
+) -> tuple[Registration, ...]:
+    """What a call is to take for overrides that are already at work, so that it gets the one that they shadow."""
+    if not options.implementations:
+        return ()
+    # Even the first has one, since that turns off the launch from C, and the rows should be timed alike.
+    return (Registration("", "", print, chain[0].location), *chain[:place])
+
+
+def _name(each: Any) -> str:
+    return "definition" if each.key is None else f"{each.name} [{each.key}]"
+
+
+def _measured(case: "Case", target: Target, options: argparse.Namespace) -> tuple[str, str, str, str]:
+    device, arrays = device_for(target, []), [each.copy() for each in case.arrays]
+    stays = not (device.is_host or options.copies)
+    args, kwargs = case.call([topi.asarray(each, device) for each in arrays] if stays else arrays)
+    if stays and not arrays:
+        kwargs["device"] = device
+    call = functools.partial(case.operator, *args, **kwargs)
+    with trace() as calls:
+        returned = call()
+    told = next(each for each in calls if isinstance(each, OperatorCall) and each.name == case.operator.name)
+    error = "" if options.no_error else f"{_error(returned, case):.1e}"
+    wait = (lambda: None) if device.is_host else functools.partial(targets.synchronize, target)
+    return _name(told.chosen), _duration(_median(call, wait, options.seconds)), error, _path(told)
+
+
+def _median(call: Callable[[], object], wait: Callable[[], None], seconds: float) -> float:
+    call()
+    wait()
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while len(times) < _LEAST_CALLS or (len(times) < _MOST_CALLS and time.perf_counter() < end):
+        start = time.perf_counter()
+        call()
+        wait()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _error(returned: Any, case: "Case") -> float:
+    from topi.testing.oracle import distance
+
+    worst = 0.0
+    results = returned if isinstance(returned, tuple | list) else [returned]
+    for view, expected in zip(filter(None, map(view_of, results)), case.oracle.expected, strict=True):
+        sizes = np.abs(expected.astype(np.float64))
+        largest = sizes[np.isfinite(sizes)].max(initial=0) or 1
+        worst = max(worst, distance(to_numpy(view), expected).max(initial=0) / largest)
+    return worst
+
+
+def _path(call: OperatorCall) -> str:
+    told = call.explanation
+    kernels = len(told.loops.kernels) if told.loops else 0
+    parts = [f"falls back: {told.fallback}"] if told.fallback else []
+    parts += [f"{kernels} {'kernel' if kernels == 1 else 'kernels'}"] if kernels else []
+    parts += [" > ".join(dict.fromkeys(each.name for each in told.schedule))] if kernels else []
+    parts += [f"Python: {', '.join(told.externs)}"] if told.externs else []
+    parts += [f"{len(told.copies)} copies"] if told.copies else []
+    parts += [str(told.chosen.location)] if told.chosen.key is not None else []
+    return "; ".join(parts) or "a view"
+
+
+def _duration(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
+    return f"{seconds * scale:.4g} {unit}"

@@ -1,0 +1,138 @@
+"""`check`, and what it gives back or raises."""
+
+import collections
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from genericfunc import ArgumentError, Error, Target, scope
+from genericfunc.explanation import Candidate
+from targets.arrays import common_device, device_for
+from targets.device import Device
+from targets.host import HOST
+from topi.operators.definition import Operator
+from topi.testing.cases import Case
+from topi.testing.deriving import derived
+from topi.testing.placing import PLAIN, Guarded
+from topi.testing.running import Outcome, afresh, run
+from topi.testing.shrinking import shrunk
+
+
+class CheckError(Error, AssertionError):
+    """A target does not compute what an operator's definition says."""
+
+    arguments: tuple[Any, ...]
+    """With `keywords`, the smallest failing call that was found, on NumPy's arrays."""
+    keywords: dict[str, Any]
+    chosen: Candidate
+    """The implementation that ran it."""
+
+
+@attrs.frozen
+class Report:
+    """What a check that passed ran. Each mapping counts inputs."""
+
+    operator: str
+    target: Target
+    native: Mapping[str, int]
+    """By the implementation that the target ran: its name, or ``definition``."""
+    fallbacks: Mapping[str, int]
+    """By the reason for leaving the target."""
+
+    def __str__(self) -> str:
+        parts = [f"{count} by {name}" for name, count in self.native.items()]
+        parts += [f"{count} fell back ({reason})" for reason, count in self.fallbacks.items()]
+        total = sum(self.native.values()) + sum(self.fallbacks.values())
+        return f"{self.operator} is right on '{self.target}' for {total} inputs: {', '.join(parts)}"
+
+
+def check(op: Operator, /, *examples: Any, target: Target | str | None = None, **attributes: Any) -> Report:
+    """Holds what `target` runs against the definition of `op`, on the examples and on harder inputs like them.
+
+    ``check(op, x, w)`` gives the arguments of one call. If all of them are tuples, each is the arguments of a
+    call: ``check(op, (x, w), (y, v))``. Other keywords go to every call. Without `target`, it is the one that the
+    first call would run on. Raises `CheckError`, which is an `AssertionError`.
+    """
+    __tracebackhide__ = True
+    if not isinstance(op, Operator):
+        raise ArgumentError(f"check takes an operator, made by topi.operator, not {op!r}.")
+    calls = examples if examples and all(type(each) is tuple for each in examples) else [examples]
+    cases = [_example(op, each, attributes) for each in calls]
+    target = _target_of(cases[0]) if target is None else Target(target)
+    device = device_for(target, [])
+    native, fallbacks = collections.Counter[str](), collections.Counter[str]()
+    with afresh():
+        for case in (each for example in cases for each in derived(example)):
+            outcome = run(case, target, device)
+            if outcome.problem is not None:
+                raise _smallest(case, outcome, target, device)
+            if outcome.fallback is not None:
+                fallbacks[outcome.fallback] += 1
+            else:
+                native["definition" if outcome.chosen.key is None else outcome.chosen.name] += 1
+    return Report(op.name, target, dict(native), dict(fallbacks))
+
+
+def _example(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Case:
+    try:
+        op.bound(args, kwargs)
+    except ArgumentError as error:
+        raise ArgumentError(
+            f"{error} Give check the arguments of one call, or a tuple of arguments for each call."
+        ) from None
+    case = Case.of(op, args, kwargs)
+    if case.arguments.has_tensors:
+        raise ArgumentError("check takes arrays, not te tensors.")
+    case.oracle  # noqa: B018  An example that the definition refuses is the caller's mistake, and no failure.
+    return case
+
+
+def _target_of(case: Case) -> Target:
+    arrays = list(zip(case.definition.names, case.arguments.views, strict=True))
+    if arrays and not (device := common_device(arrays)).is_host:
+        return scope.entered_target() or device.target
+    return Target.current() or HOST.target
+
+
+def _smallest(case: Case, outcome: Outcome, target: Target, device: Device) -> CheckError:
+    def failure(case: Case) -> Outcome | None:
+        found = run(case, target, device)
+        return None if found.problem is None else found
+
+    case, outcome = shrunk(case, outcome, failure)
+    chosen = outcome.chosen
+    what = "the definition" if chosen.key is None else f"{chosen.name}, registered for {chosen.key!r},"
+    lines = [
+        f"{case.operator.name} is wrong on '{target}': {outcome.problem}",
+        f"It ran {what} at {chosen.location}",
+    ]
+    lines += [f"  with {each}" for each in outcome.involved]
+    if outcome.fallback is not None:
+        lines.append(f"  after leaving the target: {outcome.fallback}")
+    error = CheckError("\n".join([*lines, "The smallest failing input:", *_described(case)]))
+    pairs = zip(case.arrays, case.layouts, strict=True)
+    args, error.keywords = case.call([Guarded(x, layout, HOST, is_input=True).array for x, layout in pairs])
+    error.arguments, error.chosen, error.__cause__ = tuple(args), chosen, outcome.cause
+    return error
+
+
+class _Name(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _described(case: Case) -> list[str]:
+    names = case.definition.names
+    args, kwargs = case.call([_Name(each) for each in names])
+    words = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
+    lines = [f"  {case.operator.__name__}({', '.join(words)})"]
+    for name, array, layout in zip(names, case.arrays, case.layouts, strict=True):
+        strides = layout.strides(array.shape)
+        where = f", with the strides {strides}" if strides != PLAIN.strides(array.shape) else ""
+        where += f", {layout.offset * array.itemsize} bytes past an aligned address" if layout.offset else ""
+        values = np.array2string(array, separator=", ", threshold=80, max_line_width=100)
+        lines += [f"  {name}: {array.dtype}{list(array.shape)}{where}", textwrap.indent(values, "    ")]
+    return lines

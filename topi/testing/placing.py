@@ -1,0 +1,110 @@
+"""Lays arrays out in memory in awkward ways, between guards that show a stray read or write."""
+
+from typing import Any
+
+import attrs
+import numpy as np
+
+import topi
+from schedules.ir import dtypes
+from targets import transfers
+from targets.device import Device, View
+from targets.host import ALIGNMENT, HOST, address_of
+from targets.reference.formula import Array
+
+_GUARD_BYTES = 4096
+
+
+@attrs.frozen
+class Layout:
+    """How an array lies in memory, whatever its sizes. What is not said is row-major."""
+
+    order: tuple[int, ...] = ()
+    """Its axes, the slowest first."""
+    steps: tuple[int, ...] = ()
+    """For each axis: 2 leaves out every other element, -1 reverses it and 0 repeats one element."""
+    padding: int = 0
+    """Unused elements after each row."""
+    offset: int = 0
+    """Elements between an aligned address and its start."""
+
+    def values(self, array: Array) -> Array:
+        """`array`, with what a step of 0 repeats."""
+        if 0 not in self.steps:
+            return array
+        part = array[tuple(slice(None if step else 1) for step in self.steps)]
+        return np.array(np.broadcast_to(part, array.shape), order="C")
+
+    def strides(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        strides, size, padding = [0] * len(shape), 1, self.padding
+        for axis in reversed(self.order or range(len(shape))):
+            step = self.steps[axis] if self.steps else 1
+            strides[axis] = size * step
+            size, padding = size * (max(shape[axis] * abs(step), 1) + padding), 0
+        return tuple(strides)
+
+
+PLAIN = Layout()
+
+
+def layout_of(view: View) -> Layout:
+    """One that is like the view's, for an example that a condition on layouts may be meant for."""
+    if view.is_contiguous:
+        return PLAIN
+    order = sorted(range(len(view.shape)), key=lambda axis: -abs(view.strides[axis]))
+    steps = [
+        int(np.sign(step)) if size > 1 else 1 for size, step in zip(view.shape, view.strides, strict=True)
+    ]
+    steps[order[-1]] *= max(min(abs(view.strides[order[-1]]), 3), 1)
+    return Layout(tuple(order), tuple(steps), padding=0 if view.is_dense or 0 in steps else 1)
+
+
+class Guarded:
+    """`array` holds `values` on `device`, inside a larger buffer.
+
+    Around an input's floats lies NaN, which spoils a result that reads it. Around an output lies noise, since a
+    stray write may well be of NaN.
+    """
+
+    def __init__(self, values: Array, layout: Layout, device: Device, *, is_input: bool) -> None:
+        dtype, guard = values.dtype, _GUARD_BYTES // values.dtype.itemsize
+        self._view = View(HOST, None, values.shape, dtype, layout.strides(values.shape))
+        first, end = self._view.span
+        self._view = attrs.evolve(self._view, offset=guard + layout.offset - first)
+        nbytes = (end - first + layout.offset + 2 * guard) * dtype.itemsize
+        room = np.random.default_rng(nbytes).integers(1, 255, nbytes + ALIGNMENT, np.uint8)
+        start = -address_of(room) % ALIGNMENT
+        self._before = room[start : start + nbytes].view(dtype)
+        if is_input and (dtypes.is_float(dtype.name) or dtype.kind == "b"):
+            self._before[...] = np.nan
+        self._elements(self._before)[...] = values
+        self._whole = transfers.host_view(self._before)
+        self._before = self._before.copy()
+        if not device.is_host:
+            self._whole = transfers.moved(self._whole, device)
+        whole = self._whole
+        view = attrs.evolve(self._view, device=whole.device, buffer=whole.buffer, owner=whole)
+        self.array: Any = HOST.wrap(view) if device.is_host else topi.Array(view)
+
+    def read(self) -> tuple[Array, Array, Array]:
+        """Its values; which of them have the bits that they had; the changed guards, counted from its start."""
+        after = transfers.to_numpy(self._whole)
+        bits = f"u{after.itemsize}"
+        same = after.view(bits) == self._before.view(bits)
+        unchanged = self._elements(same).copy()
+        self._elements(same)[...] = True
+        return self._elements(after).copy(), unchanged, np.flatnonzero(~same) - self._view.offset
+
+    def _elements(self, whole: Array) -> Array:
+        return HOST.wrap(attrs.evolve(self._view, buffer=whole, dtype=whole.dtype))
+
+
+def unlike(expected: Array) -> Array:
+    """What to fill an output with, so that no element is right before it is written."""
+    if not dtypes.is_float(expected.dtype.name):
+        return np.asarray(~expected)
+    # A NaN with every bit set, which arithmetic does not make.
+    filled = np.full(expected.shape, -1, f"i{expected.itemsize}").view(expected.dtype)
+    with np.errstate(invalid="ignore"):
+        filled[np.isnan(expected)] = -12345.0
+    return filled

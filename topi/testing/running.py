@@ -1,0 +1,157 @@
+"""Runs one input on a target, and says what ran and what, if anything, was wrong."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import topi
+from genericfunc import Target, resolution, scope, trace
+from genericfunc.explanation import Candidate
+from genericfunc.origins import locate, name_of
+from genericfunc.tracing import Call
+from schedules import te
+from targets.arrays import view_of
+from targets.device import Device
+from targets.host import HOST
+from targets.reference.formula import Array
+from targets.transfers import to_numpy
+from topi.eager.records import OperatorCall
+from topi.operators.implementations import implemented
+from topi.testing.cases import Case
+from topi.testing.placing import PLAIN, Guarded, unlike
+
+
+class Outcome(NamedTuple):
+    chosen: Candidate
+    involved: tuple[str, ...]
+    """The other overrides that had a part: of schedules, and of operators that it calls."""
+    fallback: str | None
+    problem: str | None
+    cause: Exception | None
+
+
+@contextlib.contextmanager
+def afresh() -> Iterator[None]:
+    """Calls inside share no cached choice, and no history of sizes, with those outside."""
+    # Both go by the scoped overrides, so one of nothing is enough.
+    override = object(), ()
+    scope.enter_override(override)
+    try:
+        yield
+    finally:
+        scope.leave_override(override)
+
+
+def run(case: Case, target: Target, device: Device) -> Outcome:
+    expected, home = case.oracle.expected, device if case.has_out else HOST
+    pairs = zip(case.arrays, case.layouts, strict=True)
+    inputs = [Guarded(array, layout, home, is_input=True) for array, layout in pairs]
+    # An output is misaligned when the inputs are.
+    layout = next((each for each in case.layouts if each.offset), PLAIN)
+    outs = [Guarded(unlike(each), layout, home, is_input=False) for each in expected if case.has_out]
+    args, kwargs = case.call([each.array for each in inputs])
+    if outs:
+        kwargs["out"] = case.definition.results.packed([each.array for each in outs])
+    problem = cause = None
+    with target, topi.fallback("allow"), np.errstate(all="ignore"):
+        with trace() as calls:
+            try:
+                if "reference" in target.kind.lineage:
+                    problem = _fault_of_kernel(case, target)
+                returned = None if problem else case.operator(*args, **kwargs)
+                with device.ordered([]):
+                    device.synchronize()
+            except Exception as error:
+                problem, cause = f"it raised {type(error).__name__}: {error}", error
+        chosen, involved, fallback = _path(case, target, calls)
+        problem = problem or _harm(case, inputs) or _fault(case, outs, returned)
+    return Outcome(chosen, involved, fallback, problem, cause)
+
+
+def _without_data(case: Case) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments as a condition sees them."""
+    tensors = []
+    for tensor, layout, array in zip(case.definition.inputs, case.layouts, case.arrays, strict=True):
+        strides = layout.strides(array.shape)
+        is_plain = strides == PLAIN.strides(array.shape)
+        tensors.append(
+            te.placeholder(array.shape, array.dtype, tensor.name, strides=None if is_plain else strides)
+        )
+    return case.call(tensors)
+
+
+def _fault_of_kernel(case: Case, target: Target) -> str | None:
+    """Runs a hand-written kernel between guards. In a call, the evaluator gives it outputs that have none."""
+    args, kwargs = _without_data(case)
+    chosen = resolution.first_accepting(case.operator.candidates(target)[0], args, kwargs)
+    if not chosen.extra.get("takes_arrays"):
+        return None
+    extern = implemented(case.operator, chosen, case.definition.results, args, kwargs).tensors[0].op
+    assert isinstance(extern, te.ExternOp)
+    inputs = [Guarded(each, PLAIN, HOST, is_input=True) for each in case.arrays]
+    outs = [Guarded(unlike(each), PLAIN, HOST, is_input=False) for each in case.oracle.expected]
+    extern.function([each.array for each in inputs], [each.array for each in outs])
+    return _harm(case, inputs) or _fault(case, outs, None)
+
+
+def _path(case: Case, target: Target, calls: Sequence[Call]) -> tuple[Candidate, tuple[str, ...], str | None]:
+    own = [each for each in calls if isinstance(each, OperatorCall) and each.name == case.operator.name]
+    steps = [*calls, *(step for each in own for step in each.explanation.schedule)]
+    if own:
+        chosen, fallback = own[0].chosen, own[0].explanation.fallback
+    else:  # It failed before it was ready to run.
+        chosen, fallback = case.operator.judged(target, *_without_data(case))[0], None
+    involved = (
+        f"{name_of(each.implementation)}, for {each.name}, at {locate(each.implementation)}"
+        for each in steps
+        if each.key is not None and each.implementation is not chosen.function
+    )
+    return chosen, tuple(dict.fromkeys(involved)), fallback
+
+
+def _harm(case: Case, inputs: Sequence[Guarded]) -> str | None:
+    for name, each in zip(case.definition.names, inputs, strict=True):
+        _, unchanged, strays = each.read()
+        if not unchanged.all():
+            return f"it changed its input {name!r}, at {list(_first(~unchanged))}"
+        if strays.size:
+            return f"it wrote outside its input {name!r}, at the offset {strays[0]}"
+    return None
+
+
+def _fault(case: Case, outs: Sequence[Guarded], returned: Any) -> str | None:
+    expected = case.oracle.expected
+    results = returned if isinstance(returned, tuple | list) else [returned]
+    for place, wanted in enumerate(expected):
+        name = "its output" if len(expected) == 1 else f"its output {place}"
+        if outs:
+            found, unwritten, strays = outs[place].read()
+            if strays.size:
+                return f"it wrote outside {name} of {wanted.size} elements, at the offset {strays[0]}"
+        else:
+            view = view_of(results[place])
+            assert view is not None
+            found, unwritten = to_numpy(view), np.zeros((), bool)
+        if case.operator in (topi.empty, topi.empty_like):
+            continue
+        if unwritten.any():
+            return f"it left {_count(unwritten)} of {name} unwritten, the first at {list(_first(unwritten))}"
+        wrong, allowed = case.oracle.wrong(place, found)
+        if wrong.any():
+            at = _first(wrong)
+            tolerance = f" ± {allowed[at]:.2g}" if allowed[at] and np.isfinite(wanted[at]) else ""
+            return (
+                f"{name} is wrong in {_count(wrong)}: at {list(at)} it is {found[at]!s}, "
+                f"and the definition gives {wanted[at]!s}{tolerance}"
+            )
+    return None
+
+
+def _first(mask: Array) -> tuple[int, ...]:
+    return tuple(np.argwhere(mask)[0].tolist())
+
+
+def _count(mask: Array) -> str:
+    return f"{np.count_nonzero(mask)} of the {mask.size} elements" if mask.size > 1 else "the one element"
