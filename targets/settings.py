@@ -1,5 +1,7 @@
 """The environment variables that the library reads, each at the moment when it is asked for."""
 
+import functools
+import math
 import os
 import shlex
 from pathlib import Path
@@ -21,6 +23,35 @@ def cache_dir() -> Path:
     import platformdirs  # Slow to import, and only this default needs it.
 
     return platformdirs.user_cache_path("genericfunc", appauthor=False)
+
+
+def tuning_dir() -> Path:
+    """``GENERICFUNC_TUNING_DIR``, else a folder among this user's data: records are dear, unlike cached kernels."""
+    if text := os.environ.get("GENERICFUNC_TUNING_DIR"):
+        return Path(os.path.expanduser(text)).absolute()
+    return _data_dir()
+
+
+@functools.cache
+def _data_dir() -> Path:
+    import platformdirs
+
+    return platformdirs.user_data_path("genericfunc", appauthor=False) / "tuning"
+
+
+def tuning_seconds() -> float:
+    """``GENERICFUNC_AUTOTUNE``; 0 if it is unset or blank."""
+    text = os.environ.get("GENERICFUNC_AUTOTUNE", "").strip()
+    try:
+        seconds = float(text or 0)
+    except ValueError:
+        seconds = -1
+    if not 0 <= seconds < math.inf:
+        raise SettingError(
+            f"GENERICFUNC_AUTOTUNE is {text!r}. Set it to the seconds for which to tune each new call, "
+            "such as 5, or unset it."
+        )
+    return seconds
 
 
 def num_threads() -> int | None:

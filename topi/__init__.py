@@ -64,12 +64,14 @@ __all__ = [
     "unstack", "var", "vecdot", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
-_ON_FIRST_USE = ("testing",)
+_ON_FIRST_USE = ("testing", "tuning")
 
 
 def __getattr__(name: str) -> object:
     import importlib
 
+    if name == "tune":
+        return importlib.import_module("topi.tuning").tune
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module 'topi' has no attribute {name!r}")
     return importlib.import_module(f"topi.{name}")

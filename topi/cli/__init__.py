@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from genericfunc import Error
-from topi.cli import bench, cache, doctor, explain
+from topi.cli import bench, cache, doctor, explain, tune
 
-_SUBCOMMANDS = {"doctor": doctor, "explain": explain, "bench": bench, "cache": cache}
+_SUBCOMMANDS = {"doctor": doctor, "explain": explain, "bench": bench, "tune": tune, "cache": cache}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
@@ -16,6 +16,7 @@ from schedules.ir import dtypes
 from schedules.ir.evaluation import Evaluator, evaluator
 from schedules.ir.expr import Expr
 from schedules.ir.promotion import convert
+from schedules.knobs import Settings, setting
 from schedules.lowering.loops import Extern
 from targets.device import contiguous_strides
 from targets.executable import Executable, Plan
@@ -55,6 +56,7 @@ class Compiled:
     in_place: frozenset[int] = frozenset()
     """The inputs that the output may be written over."""
     has_externs: bool = False
+    knobs: Settings = attrs.field(factory=lambda: Settings({}))
     outputs: tuple[tuple[np.dtype[Any], int, bool], ...] = attrs.field(init=False)
     """The dtype and the rank of each, and whether it has strides of its own."""
 
@@ -83,6 +85,8 @@ class Request:
     ) -> None:
         self.operator, self.arguments, self.inputs, self.target = operator, arguments, inputs, target
         self._may_view = self._any_order = False
+        self.knobs = Settings({})
+        """Those that were asked for, and met, when it was last compiled."""
         self._units: list[tuple[int | None, ...] | None] = []
         self.slots: list[Any] = []
         kinds, strides = [], []
@@ -122,10 +126,16 @@ class Request:
             return [resolution.first_accepting(chain, args, kwargs) for chain in candidates]
 
     def specialise(
-        self, chosen: Registration, scheduler: Registration, *, may_view: bool, any_order: bool
+        self,
+        chosen: Registration,
+        scheduler: Registration,
+        *,
+        may_view: bool,
+        any_order: bool,
+        knobs: Mapping[str, Any] | None = None,
     ) -> Specialised:
-        self._may_view, self._any_order = may_view, any_order
-        choices = self.target, scope.choices(), in_progress.get(), chosen, scheduler
+        self._may_view, self._any_order, self.knobs = may_view, any_order, Settings(knobs or {})
+        choices = self.target, scope.choices(), in_progress.get(), chosen, scheduler, repr(knobs or None)
         family = self.operator.histories.family(
             (choices, self.arguments.form, self._kinds, may_view, any_order)
         )
@@ -141,12 +151,19 @@ class Request:
                 plan = compiled.executable and compiled.executable.plan(values)
         return _specialised(compiled, compiled.numbers(values), plan)
 
+    def alone(self, chosen: Registration, scheduler: Registration, knobs: Mapping[str, Any]) -> Specialised:
+        """For exactly these numbers, and leaving no mark on the operator's variants."""
+        self._may_view, self._any_order, self.knobs = False, True, Settings(knobs)
+        compiled = self._compile(self.slots, chosen, scheduler)
+        assert compiled.executable is not None
+        return _specialised(compiled, compiled.numbers({}), compiled.executable.plan({}))
+
     def _results(self, slots: Sequence[Any], chosen: Registration) -> tuple[list[te.Tensor], Results]:
         tensors, args, kwargs = self.stand_ins(slots)
         return tensors, implemented(self.operator, chosen, self.operator.defined(args, kwargs), args, kwargs)
 
     def _compile(self, slots: Sequence[Any], chosen: Registration, scheduler: Registration) -> Compiled:
-        with self.target:
+        with self.target, setting(self.knobs.wanted) as self.knobs:
             with trace() as calls:
                 inputs, results = self._results(slots, chosen)
                 may_view = self._may_view and chosen.key is None and scheduler.key is None
@@ -169,6 +186,7 @@ class Request:
             schedule=tuple(calls),
             in_place=layouts.safe_in_place(program, len(inputs)),
             has_externs=any(isinstance(step, Extern) for step in program.steps),
+            knobs=self.knobs,
         )
 
     def _schedule(self, results: Results, scheduler: Registration) -> te.Schedule:
@@ -182,7 +200,7 @@ class Request:
         return schedule
 
     def _with_own_functions(self, plan: Plan, chosen: Registration) -> Plan | None:
-        with self.target:
+        with self.target, setting(self.knobs.wanted):
             stages = te.create_schedule(self._results(self.slots, chosen)[1].tensors).stages
         own = [stage.op for stage in stages if isinstance(stage.op, te.ExternOp)]
         if [op.name for op in own] != [step.label for step in plan.steps if isinstance(step, Extern)]:

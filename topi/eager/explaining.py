@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+import attrs
+
 from genericfunc import plugins
+from genericfunc.explanation import Candidate
 from genericfunc.target import plugin_names
 from schedules.ir import dtypes
+from topi.eager.choosing import Decision
 from topi.eager.compiling import Request, Spec
 from topi.eager.ready import Ready
 from topi.eager.records import Copy, OperatorExplanation
@@ -24,6 +29,8 @@ def explanation(ready: Ready, operator: Operator, arguments: Arguments) -> Opera
     tensors, args, kwargs = request.stand_ins(request.slots)
     with ready.target:
         chosen, rejected, rejected_schedules = operator.judged(ready.target, args, kwargs)
+    if ready.decision is not None:
+        chosen, rejected = _as_decided(ready.decision, chosen, rejected)
     types, layouts = (
         tuple(dtypes.named(each.dtype) for each in tensors),
         tuple(each.layout for each in tensors),
@@ -50,7 +57,49 @@ def explanation(ready: Ready, operator: Operator, arguments: Arguments) -> Opera
         loops=executable.program if executable else None,
         source=executable.source if executable else "",
         cached=executable is None or executable.is_cached(),
+        record=ready.decision.record if ready.decision else None,
+        estimate=functools.partial(_estimates, ready, chosen),
     )
+
+
+def _as_decided(
+    decision: Decision, first: Candidate, others: Sequence[Candidate]
+) -> tuple[Candidate, tuple[Candidate, ...]]:
+    """The candidates, with the reasons of a contest in place of those of their ranks."""
+    contest, winner = decision.contest, decision.chosen
+    reasons = {}
+    if decision.record is not None:
+        reasons = dict.fromkeys(contest.entrants, f"a tuning record chose {winner.name}")
+        reasons[winner] = "a tuning record chose it"
+    elif decision.ratios:
+        for each, ratio in decision.ratios.items():
+            reasons[each] = f"it is estimated at {ratio:.3g} times the definition's time"
+        plain = contest.entrants[len(decision.ratios)]
+        reasons[plain] = "nothing above it is estimated to beat the definition"
+        if plain is not winner:
+            reasons[plain] = f"{winner.name} is estimated to beat the definition"
+    chosen, rejected = first, []
+    for candidate in (first, *others):
+        for each, reason in reasons.items():
+            if (each.key, each.name, each.function) == (candidate.key, candidate.name, candidate.function):
+                candidate = attrs.evolve(candidate, reason=reason)
+        if (winner.key, winner.name, winner.function) == (candidate.key, candidate.name, candidate.function):
+            chosen = candidate
+        else:
+            rejected.append(candidate)
+    return chosen, tuple(rejected)
+
+
+def _estimates(ready: Ready, chosen: Candidate) -> dict[str, float]:
+    from targets.cost import estimate  # Importing topi does without the model.
+
+    decision, plan = ready.decision, ready.work.plan
+    if decision is not None and decision.ratios:
+        baseline = decision.contest.baseline
+        return {"definition": baseline, **{each.name: baseline * by for each, by in decision.ratios.items()}}
+    if plan is None or ready.work.compiled.has_externs:
+        return {}
+    return {"definition" if chosen.key is None else chosen.name: estimate(plan)}
 
 
 def _copies(names: Sequence[str], arrays: Sequence[Spec], source: str, destination: str) -> Iterable[Copy]:

@@ -9,6 +9,7 @@ from genericfunc import Target
 from targets import memory, transfers
 from targets.device import Device, View
 from targets.executable import Plan
+from topi.eager.choosing import Decision
 from topi.eager.compiling import Spec, Specialised
 
 
@@ -28,6 +29,8 @@ class Ready(NamedTuple):
     work: Specialised
     fallback: str | None = None
     warnings: tuple[str, ...] = ()
+    decision: Decision | None = None
+    """None if the order of the registrations alone chose."""
 
     def run(self, views: Sequence[View], outs: Sequence[View]) -> Sequence[View]:
         """Call it inside ``home.ordered``."""

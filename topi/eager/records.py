@@ -1,11 +1,14 @@
 """What `explain` and `trace` tell of an operator's call."""
 
+from collections.abc import Callable, Mapping
+
 import attrs
 
 from genericfunc.explanation import Candidate, Explanation
 from genericfunc.origins import name_of
 from genericfunc.tracing import Call
 from schedules.lowering.loops import Extern, Program
+from targets.tuning.records import Record
 from topi.operators.keys import DispatchKey
 
 
@@ -39,6 +42,14 @@ class OperatorExplanation(Explanation):
     source: str = ""
     cached: bool = False
     """Whether there is nothing left to compile."""
+    record: Record | None = None
+    """The tuning record that chose, if one did."""
+    _estimate: Callable[[], Mapping[str, float]] = attrs.field(default=dict, eq=False)
+
+    @property
+    def estimates(self) -> Mapping[str, float]:
+        """The cost model's seconds, by name, for what runs and for what competed with it on cost."""
+        return self._estimate()
 
     @property
     def externs(self) -> tuple[str, ...]:
@@ -48,6 +59,8 @@ class OperatorExplanation(Explanation):
         )
 
     def __str__(self) -> str:
+        from targets.cost import spelled  # Importing topi does without the model.
+
         steps = dict.fromkeys(
             each.name if each.key is None else f"{each.name} [{each.key}: {name_of(each.implementation)}]"
             for each in self.schedule
@@ -63,10 +76,17 @@ class OperatorExplanation(Explanation):
             "copies": "; ".join(map(str, self.copies)) or "none",
             "kernels": code if kernels else "none",
             "externs": ", ".join(self.externs),
+            "estimate": "; ".join(f"{name} {spelled(each)}" for name, each in self.estimates.items()),
+            "tuned": self.record and _told(self.record, spelled(self.record.seconds)),
         }
         return "\n".join(
             [Explanation.__str__(self), *(f"{name + ':':10}{text}" for name, text in rows.items() if text)]
         )
+
+
+def _told(record: Record, time: str) -> str:
+    knobs = "".join(f"{name}={value!r}, " for name, value in record.knobs.items())
+    return f"{knobs}{time} at the shapes {record.shapes} ({record.origin})"
 
 
 @attrs.frozen

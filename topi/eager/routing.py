@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from genericfunc import ArgumentError, InvalidValueError, Target, UnavailableError, scope
+from genericfunc import ArgumentError, InvalidValueError, Target, UnavailableError, resolution, scope
 from genericfunc.registry import Registration
 from schedules.lowering.loops import Extern
 from targets.arrays import common_device, device_for
@@ -13,7 +13,10 @@ from targets.device import Device, View
 from targets.errors import NoCompilerError, UnsupportedError
 from targets.host import HOST
 from targets.memory import row_major
+from targets.tuning import records
+from topi.eager.choosing import Contest, Decision, cost_of
 from topi.eager.compiling import Request, Spec, Specialised, input_names
+from topi.eager.first_dispatch import seconds_to_tune
 from topi.eager.ready import Ready, is_broadcast
 from topi.errors import ShapeError
 from topi.operators.arguments import Arguments
@@ -29,6 +32,8 @@ class Router:
     def __init__(self, operator: Operator, *, must_start: bool = True) -> None:
         self._operator, self._must_start = operator, must_start
         self._entered, self._default = scope.entered_target(), scope.current_target()
+        self._tuning_seconds = seconds_to_tune() if must_start else 0
+        self._has_records = bool(records.of(operator.name))
         self._devices: dict[Target, Device] = {}
         self._candidates: dict[Target, Sequence[Sequence[Registration]]] = {}
 
@@ -40,6 +45,12 @@ class Router:
             return self._on(asked, asked, home, given, arguments, outs)
         except (NoCompilerError, UnsupportedError) as error:
             return self._instead(error, asked, home, given, arguments, outs)
+
+    def contest(self, arguments: Arguments) -> tuple[Contest, Device]:
+        """What could run a call, and where."""
+        home, target = self._place(arguments, (), None)
+        request = Request(self._operator, arguments, tuple(map(_spec_of, arguments.views)), target)
+        return self._contest(request), self._device(target) if home.is_host else home
 
     def instead_of(self, ready: Ready, error: Exception, arguments: Arguments, outs: Sequence[View]) -> Ready:
         """For a call that its compiler or a hand-written kernel refused only when it ran."""
@@ -99,22 +110,47 @@ class Router:
             device, warnings = None, (f"it cannot run here. {error}",)
         request = Request(operator, arguments, given, target)
         chosen, scheduler = self._choose(request)
+        decision = self._decide(request, chosen, device)
+        chosen = decision.chosen if decision else chosen
+        knobs = decision.record.knobs if decision and decision.record else None
         may_view = operator.gives_views and not outs
         any_order = not outs or not any(out.is_contiguous for out in outs)
         work = None
         if device is home or may_view:
-            work = request.specialise(chosen, scheduler, may_view=may_view, any_order=any_order)
+            work = request.specialise(chosen, scheduler, may_view=may_view, any_order=any_order, knobs=knobs)
         if work is None or (work.plan is not None and device is not home):
             # Only the elements travel, not the gaps between them.
             pairs = zip(given, arguments.views, strict=True)
             inputs = tuple([each if view.is_dense else Spec(each.shape, each.dtype) for each, view in pairs])
             request = Request(operator, arguments, inputs, target)
-            work = request.specialise(chosen, scheduler, may_view=False, any_order=any_order)
+            work = request.specialise(chosen, scheduler, may_view=False, any_order=any_order, knobs=knobs)
         if work.compiled.has_externs and not (device is not None and device.is_host):
             _refuse_host_externs(work)
         if outs:
             _check_outs(operator.name, work.outputs, outs)
-        return Ready(asked, target, home, device, given, inputs, work, None, warnings)
+        return Ready(asked, target, home, device, given, inputs, work, None, warnings, decision)
+
+    def _decide(self, request: Request, first: Registration, device: Device | None) -> Decision | None:
+        """None, and quickly, if nothing competes with the `first` whose condition holds."""
+        seconds = self._tuning_seconds and seconds_to_tune()  # A search turns it off while it lasts.
+        if cost_of(first) is None and not seconds and not self._has_records:
+            return None
+        contest = self._contest(request)
+        may_tune = not in_progress.get() and "reference" not in request.target.kind.lineage
+        if seconds and device and may_tune and contest.record() is None:
+            from topi.tuning.search import at_first_dispatch  # It builds on this module.
+
+            at_first_dispatch(contest, device, request.arguments.views, seconds)
+        with request.target:
+            return contest.decide()
+
+    def _contest(self, request: Request) -> Contest:
+        _, args, kwargs = request.stand_ins(request.slots)
+        self._operator.bound(args, kwargs)
+        chain, schedules = self._operator.candidates(request.target)
+        with request.target:
+            scheduler = resolution.first_accepting(schedules, args, kwargs)
+            return Contest(self._operator, request.target, chain, scheduler, args, kwargs)
 
     def _choose(self, request: Request) -> Sequence[Registration]:
         target = request.target

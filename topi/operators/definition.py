@@ -17,6 +17,8 @@ from genericfunc.origins import Run
 from genericfunc.registry import Registration
 from genericfunc.tracing import Call, record
 from schedules import schedule_auto
+from targets.tuning import records
+from topi.eager.choosing import Contest, checked_cost, cost_of
 from topi.eager.records import OperatorExplanation
 from topi.eager.site import Site, bind_site
 from topi.eager.variants import Histories
@@ -34,6 +36,7 @@ from topi.operators.implementations import (
 from topi.operators.shapes import Shapes
 
 Function = Callable[..., Any]
+Cost = float | Callable[..., float] | None
 F = TypeVar("F", bound=Function)
 
 _AUTOMATIC = registry.describe_default(schedule_auto)
@@ -61,14 +64,20 @@ class Operator(GenericFunc[..., Any]):
         priority: int = 0,
         name: str | None = None,
         override: bool = False,
+        cost: Cost = None,
     ) -> Any:
         """Adds another tensor expression for the operator, with the same shapes and dtypes.
 
         `dtype` is one or several, and every input must have one of them; `layout` is tested against the least
         regular input. `when` gets the call's arguments, with tensors that have no data in place of arrays.
+
+        Without `cost` it wins outright. With it, it competes: `cost` is its time relative to the definition's, a
+        function of the call's arguments that gives that, or True to have the cost model estimate it.
         """
-        when = keys.condition(dtype, layout, when, self.signature)
-        return super().register(key_or_keys, func, when=when, priority=priority, name=name, override=override)
+        when, extra = keys.condition(dtype, layout, when, self.signature, cost), checked_cost(cost)
+        return self._adding(
+            key_or_keys, func, when=when, priority=priority, name=name, override=override, extra=extra
+        )
 
     def register_kernel(
         self,
@@ -81,17 +90,23 @@ class Operator(GenericFunc[..., Any]):
         priority: int = 0,
         name: str | None = None,
         override: bool = False,
+        cost: Cost = None,
     ) -> Callable[..., Any]:
         """As `register`, for a function that takes the target's own arrays, row-major.
 
         It returns the result; or, if it has a parameter ``out``, it fills that.
         """
-        when, extra = keys.condition(dtype, layout, when, self.signature), {"takes_arrays": True}
+        when, extra = keys.condition(dtype, layout, when, self.signature, cost), checked_cost(cost)
+        extra["takes_arrays"] = True
+        return self._adding(
+            key_or_keys, func, when=when, priority=priority, name=name, override=override, extra=extra
+        )
+
+    def _adding(self, key_or_keys: Keys, func: Function | None, **options: Any) -> Function:
+        checked = checked_keys(key_or_keys)
 
         def add(function: Function) -> Function:
-            self._add(
-                key_or_keys, function, when=when, priority=priority, name=name, override=override, extra=extra
-            )
+            self._add(checked, function, **options)
             return function
 
         return add if func is None else add(func)
@@ -211,9 +226,11 @@ class Operator(GenericFunc[..., Any]):
         @functools.cache
         def results_on(target: Target, choices: object) -> Results | None:
             with within(around):
-                chosen, schedule = (
-                    resolution.first_accepting(each, args, kwargs) for each in self.candidates(target)
-                )
+                chains = self.candidates(target)
+                chosen, schedule = (resolution.first_accepting(each, args, kwargs) for each in chains)
+                if cost_of(chosen) is not None or (chosen.key is not None and records.of(self.name)):
+                    contest = Contest(self, target, chains[0], schedule, args, kwargs)
+                    chosen = contest.decide().chosen if len(contest.entrants) > 1 else chosen
                 record(Call(self.name, target, chosen.key, chosen.function))
                 # Inside one of the operator's own overrides, its schedule is already at work.
                 if schedule.key is not None and not any(each in around for each in self._chain(target)):

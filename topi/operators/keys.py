@@ -60,12 +60,17 @@ class Filter:
 
 
 def condition(
-    dtype: Any, layout: Any, when: Callable[..., object] | None, signature: inspect.Signature
+    dtype: Any,
+    layout: Any,
+    when: Callable[..., object] | None,
+    signature: inspect.Signature,
+    cost: Any = None,
 ) -> Filter | None:
     """One `when` for a registration's `dtype=`, `layout=` and `when=`."""
     if when is not None and not callable(when):
         raise ArgumentError(f"when= is a function of the call's arguments, not {when!r}.")
-    if dtype is None and layout is None and when is None:
+    # One with a cost may not run either, so it clashes with no other of its key and priority.
+    if dtype is None and layout is None and when is None and cost is None:
         return None
     layouts = tuple(str(each).replace("-", "_") for each in _listed(layout))
     for each in (each for each in layouts if each not in LAYOUTS):

@@ -1,0 +1,54 @@
+"""Find and record the fastest way to run a call of an operator."""
+
+import argparse
+import time
+
+from rich.console import Console
+
+from genericfunc import Error, InvalidValueError
+from topi.cli import words
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("operator", help="a built-in operator, such as matmul, or module:name")
+    parser.add_argument(
+        "arguments",
+        nargs="*",
+        help="'float32[128,64]', a .npy file or a Python literal; or name=value, with any of them",
+    )
+    parser.add_argument("--target", help="such as cuda or 'cpu -libs=cblas'")
+    parser.add_argument("--seconds", type=float, default=10.0, help="about how long to search (default: 10)")
+
+
+def run(options: argparse.Namespace, console: Console) -> int:
+    from rich.progress import Progress  # The other commands need neither.
+
+    from topi.tuning import Trial, tune
+
+    operator = words.operator_named(options.operator)
+    args, kwargs = words.call_of(options.arguments)
+    start, trials = time.monotonic(), []
+    # With no thread to redraw it, which would disturb the timings and could hold a lock across a fork.
+    with Progress(
+        console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("tuning", total=options.seconds)
+
+        def advance(trial: Trial) -> None:
+            trials.append(trial)
+            elapsed = time.monotonic() - start
+            bar.update(task, completed=elapsed, description=f"{len(trials)} tried", refresh=True)
+
+        try:
+            report = tune(
+                operator, *args, target=options.target, seconds=options.seconds, progress=advance, **kwargs
+            )
+        except KeyboardInterrupt:
+            console.out(f"Interrupted after {len(trials)} candidates. What was recorded is kept.")
+            return 130
+        except Error:
+            raise
+        except Exception as error:  # A definition is the user's code, and may refuse in its own way.
+            raise InvalidValueError(f"{operator.name} raised {type(error).__name__}: {error}") from error
+    console.out(report)
+    return 1 if report.best is None else 0

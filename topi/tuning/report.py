@@ -1,0 +1,55 @@
+"""What tuning tells of its candidates."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from genericfunc import Target
+from targets.cost import spelled
+
+
+@attrs.frozen(kw_only=True)
+class Trial:
+    """One candidate: an implementation, with a value for each knob that it met."""
+
+    implementation: str
+    knobs: Mapping[str, Any]
+    estimate: float | None = None
+    """In seconds, by the cost model."""
+    seconds: float | None = None
+    problem: str | None = None
+    """Why it was dropped, if it was."""
+
+    def __str__(self) -> str:
+        name = " ".join([self.implementation, *(f"{key}={value!r}" for key, value in self.knobs.items())])
+        if self.seconds is None:
+            return f"{'dropped':>9}  {name}: {self.problem}"
+        return f"{spelled(self.seconds):>9}  {name} (estimated at {spelled(self.estimate or 0)})"
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class Report:
+    """Print it for a table. The first of `trials` is what runs untuned."""
+
+    operator: str
+    target: Target
+    trials: tuple[Trial, ...]
+    best: Trial | None
+    """What was recorded; None if no candidate that may run was right."""
+    kept_in: str | None
+
+    @property
+    def dropped(self) -> tuple[Trial, ...]:
+        return tuple(each for each in self.trials if each.problem is not None)
+
+    def __str__(self) -> str:
+        rows = [
+            f"{'best' if each is self.best else 'untuned' if each is self.trials[0] else '':8}{each}"
+            for each in self.trials
+        ]
+        last = "Nothing was recorded." if self.kept_in is None else f"Recorded in {self.kept_in}."
+        return "\n".join([f"{self.operator} on {self.target}", *rows, last])
+
+    def __repr__(self) -> str:
+        return str(self)
