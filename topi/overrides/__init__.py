@@ -1,1 +1,5 @@
-"""What is particular to one operator on one key, a key to a file. Importing these loads no device library."""
+"""What is particular to one operator on one key. Importing these loads no device library."""
+
+from topi.overrides import blas, cuda
+
+__all__ = ["blas", "cuda"]

@@ -1,0 +1,66 @@
+"""Products through a vendor's library, for a target that names it in ``-libs``."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from genericfunc import Target
+from schedules import te
+from schedules.ir import dtypes
+from topi.ops import layers, linalg
+from topi.ops.declaring import element
+
+Multiply = Callable[[Any, Any, Any], None]
+
+
+def _cblas(a: Any, b: Any, out: Any) -> None:
+    with np.errstate(all="ignore"):  # Generated kernels overflow in silence too.
+        np.matmul(a, b, out=out)
+
+
+def _cublas(a: Any, b: Any, out: Any) -> None:
+    import cupy
+
+    cupy.matmul(a, b, out=out)
+
+
+def _call(name: str, function: Multiply, a: te.Tensor, b: te.Tensor, shape: Sequence[Any]) -> te.Tensor:
+    # Not te.extern, which would copy a transposed operand that the library takes as it lies.
+    op = te.ExternOp(name=name, inputs=(a, b), function=lambda ins, outs: function(ins[0], ins[1], outs[0]))
+    return op.declare([tuple(shape)], [a.dtype])[0]
+
+
+def _register(key: str, library: str, multiply: Multiply) -> None:
+    def serves(*operands: Any, dtype: Any = None) -> bool:
+        target = Target.current()
+        if target is None or library not in (target.libs or ()):
+            return False
+        if not all(isinstance(each, te.Tensor) for each in operands):
+            return False
+        types = {str(each.dtype) for each in operands} | (set() if dtype is None else {dtypes.named(dtype)})
+        return types in ({"float32"}, {"float64"})
+
+    def matmul_is_served(x1: Any, x2: Any, /, *, dtype: Any = None) -> bool:
+        return serves(x1, x2, dtype=dtype)
+
+    def linear_is_served(input: Any, weight: Any, bias: Any = None) -> bool:
+        return serves(input, weight, *(() if bias is None else (bias,)))
+
+    def matmul(x1: Any, x2: Any, /, *, dtype: Any = None) -> te.Tensor:
+        return _call(library, multiply, x1, x2, linalg.matmul.fdefault(x1, x2).shape)
+
+    def linear(input: Any, weight: Any, bias: Any = None) -> te.Tensor:
+        shape = (*input.shape[:-1], *weight.shape[:-1])
+        product = _call(library, lambda x, w, out: multiply(x, w.T, out), input, weight, shape)
+        if bias is None:
+            return product
+        result: te.Tensor = te.compute(shape, lambda *at: product(*at) + element(bias, shape, at), "linear")
+        return result
+
+    linalg.matmul.register(key, matmul, when=matmul_is_served, priority=-100, name=library)
+    layers.linear.register(key, linear, when=linear_is_served, priority=-100, name=library)
+
+
+_register("cpu", "cblas", _cblas)
+_register("cuda", "cublas", _cublas)
