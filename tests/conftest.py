@@ -2,10 +2,12 @@
 
 import functools
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +18,8 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="genericfunc-tests-")
     config.add_cleanup(folder.cleanup)
     os.environ["GENERICFUNC_CACHE_DIR"] = folder.name
+    os.environ["GENERICFUNC_TUNING_DIR"] = os.path.join(folder.name, "tuning")
+    os.environ.pop("GENERICFUNC_AUTOTUNE", None)
 
 
 @functools.cache
@@ -105,5 +109,21 @@ def python(tmp_path):
         )
         assert done.returncode == 0, done.stderr
         return done.stdout.splitlines()
+
+    return run
+
+
+@pytest.fixture
+def oclgrind(python, tmp_path):
+    """Runs a script on the simulator, and gives its log: a fault there neither raises nor sets the exit status."""
+    require(None if shutil.which("oclgrind") else "Oclgrind is not installed.", in_ci=True)
+
+    def run(source):
+        log = tmp_path / "oclgrind.log"
+        preface = "import targets\nassert 'Oclgrind' in targets.facts('opencl').model\n"
+        # It lacks some of the operations that optimising brings in.
+        command = ["oclgrind", "--data-races", "--build-options", "-cl-opt-disable", "--log", log]
+        python(preface + source, under=command, PYTHONPATH=str(Path(__file__).parents[1]))
+        return log.read_text()
 
     return run

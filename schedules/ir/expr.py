@@ -151,6 +151,7 @@ class Expr:
     __lt__, __gt__ = _binary("less"), _binary("less", swapped=True)
     __le__, __ge__ = _binary("less_equal"), _binary("less_equal", swapped=True)
     __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
+    equal = _binary("equal")  # TVM's spelling.
     __neg__, __invert__, __abs__ = _unary("negative"), _unary("not"), _unary("abs")
     __hash__ = object.__hash__
 

@@ -298,7 +298,9 @@ def written_by(block: Block) -> set[Buffer]:
 
 
 def has_barrier(block: Block) -> bool:
-    return any(isinstance(each, Evaluate) and each.value is BARRIER.value for each in statements(block))
+    """Whether threads wait for each other in it, as those of a warp also do at a shuffle."""
+    values = (each.value for each in statements(block) if isinstance(each, Evaluate | Let))
+    return any(isinstance(each, Call) and each.op in ("barrier", "shuffle") for each in values)
 
 
 def expressions(block: Block) -> list[Expr]:

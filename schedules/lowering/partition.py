@@ -82,6 +82,8 @@ def _part_loop(loop: For, samples: Samples, around: tuple[For, ...]) -> Block:
     if loop.kind not in ("serial", "vectorized") or any(
         line is None or line[0].constant is None for line in lines
     ):
+        if has_barrier(loop.body):  # PoCL miscompiles a choice between two branches that both have barriers.
+            return (attrs.evolve(loop, body=_partition(loop.body, samples, around)),)
         holds = conjunction(_not_negative(need) for need in needs)
         return (attrs.evolve(loop, body=(If(holds, interior, loop.body),)),)
 

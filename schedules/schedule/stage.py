@@ -7,7 +7,7 @@ import attrs
 
 from genericfunc.errors import close_names
 from schedules.errors import ScheduleError
-from schedules.ir.expr import Axis, Const, Expr
+from schedules.ir.expr import Axis, Const, Expr, Var
 from schedules.ir.promotion import as_index
 from schedules.schedule import relations
 from schedules.te.intrinsic import Intrinsic
@@ -22,6 +22,11 @@ SUM_BLOCK = 32
 @attrs.frozen
 class ThreadAxis:
     tag: str
+
+    @property
+    def var(self) -> Var:
+        """Only for `Stage.set_store_predicate`."""
+        return Var(self.tag)
 
 
 def thread_axis(dom: Any = None, tag: str = "") -> ThreadAxis:

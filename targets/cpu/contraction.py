@@ -261,7 +261,8 @@ class _Arrangement:
     def _arrange_tile(self, tile: Stage, depth: int | None) -> Axis:
         """With `depth`, the terms are taken so many at a time; it gives the loop over those blocks."""
         *_, row, column = tile.op.axis
-        tile.sum_block = _SUM_BLOCK
+        if trips(self.reduced) <= 1 << 14:  # A longer sum keeps the short, compensated blocks.
+            tile.sum_block = _SUM_BLOCK
         tile.set_scope("local")
         flow = traffic(self.product.schedule, tile)
         terms = [tile.fuse(*run) for run in flow.runs(self.reduced)] if depth is None else list(self.reduced)

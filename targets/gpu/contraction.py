@@ -35,6 +35,7 @@ from targets.machine import facts
 _X = te.thread_axis("threadIdx.x")
 _FEWEST_RESULTS = 256  # With fewer, the threads are better spent sharing each reduction.
 _ENOUGH_BLOCKS = 128
+_LONGEST_PLAIN_SUM = 1 << 14
 
 
 @attrs.frozen
@@ -102,6 +103,12 @@ def _instruction(product: Product) -> te.Intrinsic | None:
     return None
 
 
+def _is_long_sum(reduction: Reduce) -> bool:
+    """Whether staying exact is worth two more sets of accumulators, and so a smaller tile."""
+    is_rounded = reduction.combiner.is_sum and dtypes.is_float(reduction.dtype)
+    return is_rounded and trips(reduction.axes) > _LONGEST_PLAIN_SUM
+
+
 def _shapes(
     product: Product, batch: int, m: int, n: int, instruction: te.Intrinsic | None
 ) -> Iterator[_Shape]:
@@ -132,7 +139,7 @@ def _shapes(
         return (
             shape.threads <= limits.max_num_threads
             and shared <= limits.max_shared_memory_per_block
-            and registers <= (128 if instruction else 64)
+            and registers <= (128 if instruction else 32 if _is_long_sum(product.reduction) else 64)
         )
 
     def cost(shape: _Shape) -> float:
@@ -240,9 +247,10 @@ class _Arrangement:
         host.reorder(*outer, *sides[0], *sides[1])
         digits = []
         for axes, counts in zip(sides, (self.shape.rows, self.shape.columns), strict=True):
+            # From the outside in, so that only the first split can overrun and need a guard.
             own = [host.fuse(*axes)]
-            for count in reversed(counts):
-                own[:1] = host.split(own[0], count, exact=True)
+            for at in range(len(counts)):
+                own[-1:] = host.split(own[-1], math.prod(counts[at:]), exact=True)
             digits.append(own)
         (block, warp, repeat, lane, run) = zip(*digits, strict=True)
         host.reorder(*block, *warp, *lane, repeat[0], run[0], repeat[1], run[1])
@@ -256,7 +264,8 @@ class _Arrangement:
         self, tile: te.Stage, rows: list[te.Axis], columns: list[te.Axis], term: te.Axis
     ) -> te.Axis:
         tile.set_scope("local")
-        tile.sum_block = None  # A second set of accumulators would not fit in the registers.
+        if self.instruction is not None or not _is_long_sum(tile.op.reduction):
+            tile.sum_block = None
         depths, term = tile.split(term, self.shape.depth, exact=True)
         fixed = [*rows[:2], rows[3], *columns[:2], columns[3]]
         if self.instruction is None:

@@ -16,10 +16,18 @@ class OpenCLCompiler(Compiler):
         self._target = target
 
     def generate(self, program: "Program") -> str:
+        from attrs import evolve
+
+        from schedules.lowering.loops import has_barrier
         from targets.gpu.dialect import generate
         from targets.opencl.dialect import OPENCL
 
-        return generate(program, ask(get_facts, self._target), OPENCL)
+        facts, dialect = ask(get_facts, self._target), OPENCL
+        is_pocl = facts.model.startswith(("pthread-", "cpu-"))
+        if is_pocl and any(has_barrier(each.body) for each in program.kernels):
+            # It copies the code between barriers many times over, and takes ten times as long if that is unrolled.
+            dialect = evolve(OPENCL, unroll="// {trips} trips")
+        return generate(program, facts, dialect)
 
     def compile(self, source: str) -> bytes:
         return source.encode()

@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -32,22 +33,6 @@ def test_on_cuda(seed):
     check(seed, "cuda")
 
 
-@pytest.fixture
-def oclgrind(python, tmp_path):
-    """Runs a script on the simulator, and gives its log: a fault there neither raises nor sets the exit status."""
-    require(None if shutil.which("oclgrind") else "Oclgrind is not installed.", in_ci=True)
-
-    def run(source):
-        log = tmp_path / "oclgrind.log"
-        preface = "import targets\nassert 'Oclgrind' in targets.facts('opencl').model\n"
-        # It lacks some of the operations that optimising brings in.
-        command = ["oclgrind", "--data-races", "--build-options", "-cl-opt-disable", "--log", log]
-        python(preface + source, under=command, PYTHONPATH=str(ROOT))
-        return log.read_text()
-
-    return run
-
-
 @pytest.mark.opencl
 def test_the_simulator_finds_no_stray_access_and_no_race(oclgrind):
     script = "from tests.random_programs.arrangements import check\n"
@@ -66,3 +51,53 @@ program = cl.Program(context, "__kernel void stray(__global int *x) { x[5] = 1; 
 program.stray(cl.CommandQueue(context), (1,), None, cl.Buffer(context, cl.mem_flags.READ_WRITE, 4)).wait()
 """
     assert "Invalid write" in oclgrind(script)
+
+
+@pytest.mark.opencl
+def test_the_simulator_finds_no_fault_in_the_generic_schedules(oclgrind):
+    script = """
+from tests.schedules.generic.test_by_structure import check_case
+for case in ("distances", "nearest", "grouped", "rms_norm", "argmax", "column_norms"):
+    check_case(case, "opencl")
+"""
+    assert oclgrind(script) == ""
+
+
+@pytest.fixture
+def sanitized(python):
+    """Runs a script whose kernels end the process at their first stray access."""
+    library = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    require(None if Path(library).is_absolute() else "gcc has no address sanitizer.", in_ci=True)
+    settings = {"CC": "gcc -fsanitize=address", "LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0"}
+    return lambda source: python(source, PYTHONPATH=str(ROOT), **settings)
+
+
+needs_gcc = pytest.mark.skipif(
+    platform.system() != "Linux" or not shutil.which("gcc"), reason="No GNU C here."
+)
+
+
+@needs_gcc
+def test_the_address_sanitizer_finds_no_stray_access(sanitized):
+    sanitized(f"""
+        from tests.random_programs.arrangements import check
+        from tests.schedules.generic.test_by_structure import check_case
+        for seed in range(7000, {7000 + COUNT // 10}):
+            check(seed, "cpu")
+        for case in ("distances", "rms_norm"):
+            check_case(case, "cpu")
+    """)
+
+
+@needs_gcc
+def test_the_address_sanitizer_would_report_a_stray_access(sanitized):
+    with pytest.raises(AssertionError, match="heap-buffer-overflow"):
+        sanitized("""
+            import numpy as np, targets
+            from schedules import te
+            x = te.placeholder((1000,), name="x")
+            y = te.compute((1000,), lambda i: x[i] + 1, "y")
+            s = te.create_schedule(y)
+            s[y].tensorize(y.op.axis[0], te.intrinsic(y, "y[0] = x[1000];"))
+            targets.build(s, [x, y], "cpu")(np.ones(1000, "float32"), np.ones(1000, "float32"))
+        """)
