@@ -49,7 +49,8 @@ def _name(block: Block, outer: dict[Expr, Expr], written: set[Buffer]) -> Block:
         for node in walk(*own, skip=names.__contains__):
             value = done[node] = rebuilt(node, done)
             is_shared = (own_uses if node in changing else uses)[node] > 1 and not _is_cheap(value)
-            if isinstance(statement, Evaluate) and node is statement.value:
+            # No variable has the type of an address, or of a call that gives nothing.
+            if isinstance(node, Address) or (isinstance(statement, Evaluate) and node is statement.value):
                 continue
             if is_shared or value.depth > _DEEPEST or (node in bounds and value.depth > 2):
                 done[node] = variable = Var(_label(node), node.dtype)

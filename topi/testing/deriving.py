@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+import targets
 from schedules.ir import dtypes
 from targets.reference.formula import Array
 from topi.testing.cases import MOST_POINTS, Case, Size, is_ascending
@@ -14,7 +15,9 @@ from topi.testing.rounding import limits_of
 
 # Each side of every vector, warp and tile width up to 64; then enough for several blocks or threads.
 _LENGTHS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 131, 257, 1031, 0)
-# For all sizes at once. The first makes them all vary, so that one more compile serves most of the rest.
+# A size that needs a kernel for each length, such as a filter's, gets just a few once it has cost this many.
+_MOST_BUILDS, _FEW_LENGTHS = 3, (17, 0)
+# For all sizes at once.
 _MIXTURES = (
     (5, 7, 3, 9, 11),
     (17, 19, 35, 6, 10),
@@ -92,21 +95,37 @@ def derived(example: Case) -> Iterator[Case]:
     yield example.but(has_out=False)
     values, sizes = Values(example), example.sizes()
     base = _small(example, sizes, values)
-    lengths = itertools.chain(
-        (dict(zip(sizes, itertools.cycle(each))) for each in _MIXTURES if sizes),
-        ({size: length} for length in _LENGTHS for size in sizes),
-        ({part: base.length(size) + 2} for size in sizes for part in base.parted(size) if part != size),
-    )
     limit, roomy = max(MOST_POINTS, base.definition.points), None
-    for each in lengths:
-        if case := base.resized(each, values.ordinary, limit):
+    for lengths in _other_lengths(base, sizes):
+        if case := base.resized(lengths, values.ordinary, limit):
             yield case
             # The first with whole vectors and a tail along some axis.
-            roomy = roomy or (case if 17 in each.values() else None)
+            roomy = roomy or (case if 17 in lengths.values() else None)
     # A condition may accept the example's sizes alone, so those get the harder values too.
     for sized in filter(None, (base, roomy)):
         yield from filter(None, (case.valid() for case in _with_other_values(sized, values)))
     yield from filter(None, (case.valid() for case in _with_other_layouts(base)))
+
+
+def _other_lengths(base: Case, sizes: list[Size]) -> Iterator[dict[Size, int]]:
+    """Each is to be run before the next is asked for, which shows what it cost."""
+    if not sizes:
+        return
+    # All sizes vary at once, so that one more compile serves most of the rest.
+    yield {size: base.length(size) + 2 for size in sizes}
+    yield from (dict(zip(sizes, itertools.cycle(each))) for each in _MIXTURES)
+    costs = dict.fromkeys(sizes, 0)
+    for length, size in itertools.product(_LENGTHS, sizes):
+        if costs[size] < _MOST_BUILDS or length in _FEW_LENGTHS:
+            before = _builds()
+            yield {size: length}
+            costs[size] += _builds() > before
+    yield from ({part: base.length(size) + 2} for size in sizes for part in base.parted(size) if part != size)
+
+
+def _builds() -> int:
+    stats = targets.stats()
+    return int(stats.compiles + stats.cache_hits)
 
 
 def _small(example: Case, sizes: list[Size], values: Values) -> Case:
