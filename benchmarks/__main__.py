@@ -6,7 +6,7 @@ import sys
 import targets
 from benchmarks.harness import report
 
-SUITES = ("dispatch", "start", "plugins", "eager", "injective", "gpu")
+SUITES = ("dispatch", "start", "plugins", "eager", "injective", "reductions", "contractions", "convolutions", "gpu")
 
 
 def main() -> None:

@@ -22,6 +22,8 @@ class Case:
     calls: int = 1
     tolerance: float | None = None
     """If given, each peer's result must be within this of ours, relative to the largest element."""
+    peer_work: float = 1
+    """How many times our work a peer does."""
 
 
 @attrs.frozen
@@ -63,6 +65,7 @@ def report(cases: Iterable[Case | Figure]) -> None:
         _check(case)
         times = medians({"ours": case.ours, **case.peers})
         ours = times.pop("ours")
+        times = {name: each / case.peer_work for name, each in times.items()}
         beside = "   ".join(
             f"{name} {spelled(each / case.calls)} ({each / ours:.2f} x)" for name, each in times.items()
         )

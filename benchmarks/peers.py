@@ -6,11 +6,18 @@ from collections.abc import Callable
 
 import numpy as np
 
+import topi
+
 Run = Callable[[], object]
 
 
 def random(*shape: int) -> np.ndarray:
     return np.random.default_rng(sum(shape)).standard_normal(shape, np.float32)
+
+
+def fresh(definition: Callable[..., object], *arrays: np.ndarray) -> Run:
+    """A call of a new operator, which has seen no other sizes."""
+    return functools.partial(topi.operator(definition), *arrays)
 
 
 def compilers(

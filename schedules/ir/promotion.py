@@ -13,7 +13,7 @@ from schedules.ir.symbols import is_known, number
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 _ROUNDING = ("floor", "ceil", "trunc")
-_EASY_EXPONENTS = (1, 2, 3, 4, 0.5, -1)  # These are worked out another way, even where the exponent varies.
+_EASY_EXPONENTS = (2, 0.5)  # These are worked out another way, even where the exponent varies.
 
 
 def convert(value: Any) -> Expr:

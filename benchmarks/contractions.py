@@ -1,0 +1,67 @@
+"""Contractions as a user would write them, beside OpenBLAS and the compilers."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+import topi
+from benchmarks.harness import Case
+from benchmarks.peers import compilers, fresh, random
+from schedules import te
+
+
+def product(a, b):
+    k = te.reduce_axis((0, a.shape[1]))
+    return te.compute((a.shape[0], b.shape[1]), lambda i, j: te.sum(a[i, k] * b[k, j], k))
+
+
+def pairwise(term, reducer):
+    def between(a, b):
+        k = te.reduce_axis((0, a.shape[1]))
+        return te.compute((a.shape[0], b.shape[0]), lambda i, j: reducer(term(a[i, k], b[j, k]), k))
+
+    return between
+
+
+def beside_numpy(name, a, b):
+    return Case(name, fresh(product, a, b), {"OpenBLAS": lambda: a @ b}, tolerance=1e-5)
+
+
+def beside_compilers(name, term, reducer, method, a, b):
+    def formula(xp, a, b):
+        return getattr(xp, method)(term(a[:, None], b[None]), 2)
+
+    return Case(name, fresh(pairwise(term, reducer), a, b), compilers(formula, formula, a, b), tolerance=1e-5)
+
+
+def beside_neighbour(size, neighbour):
+    """The ratio is that of the speeds, so it allows for the difference in work."""
+    ours, theirs = (fresh(product, random(n, n), random(n, n)) for n in (size, neighbour))
+    return Case(f"matmul {size} beside {neighbour}", ours, {"at the same rate": theirs}, peer_work=(neighbour / size) ** 3)
+
+
+def symbolic(size):
+    a, operator = random(size, size), topi.operator(product)
+    operator(np.ones((37, 41), "f"), np.ones((41, 43), "f"))
+    return Case(f"matmul {size}, every size symbolic", functools.partial(operator, a, a), {"fixed": fresh(product, a, a)})
+
+
+def cases() -> Iterator[Case]:
+    a, b = random(1024, 1024), random(1024, 1024) + 1
+    yield beside_numpy("matmul 1024", a, b)
+    yield beside_numpy("matmul 1024, first transposed", a.T, b)
+    yield beside_numpy("matmul 1024, second transposed", a, b.T)
+    for size in (256, 2048):
+        yield beside_numpy(f"matmul {size}", random(size, size), random(size, size) + 1)
+    yield beside_numpy("matmul 4 x 2048 x 2048", random(4, 2048), random(2048, 2048))
+    yield beside_numpy("matrix by vector, 2048", random(2048, 2048), random(2048, 1))
+    yield beside_numpy("vector by matrix, 2048", random(1, 2048), random(2048, 2048))
+    yield beside_neighbour(127, 128)
+    yield beside_neighbour(1000, 1024)
+    yield symbolic(1024)
+    points = random(20000, 64), random(256, 64)
+    yield beside_compilers("squared distances, 20000 x 256 x 64", lambda x, y: (x - y) ** 2, te.sum, "sum", *points)
+    odd = random(1001, 203), random(517, 203)
+    yield beside_compilers("city-block distances, 1001 x 517 x 203", lambda x, y: abs(x - y), te.sum, "sum", *odd)
+    yield beside_compilers("min-plus product, 1001 x 517 x 203", lambda x, y: x + y, te.min, "amin", *odd)
