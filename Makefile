@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # CuPy and NVRTC must match the driver. With no driver they still compile, so the tests take them on any Linux.
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
 CUDA := $(if $(filter Linux,$(shell uname)),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
-SOURCES := pyproject.toml setup.py $(wildcard genericfunc/*.c targets/cpu/*.c topi/eager/*.c)
+SOURCES := pyproject.toml setup.py $(wildcard genericfunc/*.c genericfunc/include/*.h targets/cpu/*.c topi/eager/*.c)
 
 .PHONY: demo test sweep lint bench gpu clean
 
@@ -29,7 +29,7 @@ lint: $(VENV)/.lint $(VENV)/.opencl
 	$(BIN)/lint-imports
 
 # OpenBLAS is left to detect the CPU itself, so that NumPy is at its best.
-bench: $(VENV)/.peers $(if $(DRIVER),$(VENV)/.$(CUDA))
+bench: $(VENV)/.peers $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ARGS)
 
 gpu: $(VENV)/.test $(VENV)/.peers $(VENV)/.opencl $(VENV)/.$(CUDA)

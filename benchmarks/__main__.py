@@ -6,7 +6,17 @@ import sys
 import targets
 from benchmarks.harness import report
 
-SUITES = ("dispatch", "start", "plugins", "eager", "injective", "reductions", "contractions", "convolutions", "gpu")
+SUITES = (
+    "dispatch",
+    "start",
+    "plugins",
+    "eager",
+    "injective",
+    "reductions",
+    "contractions",
+    "convolutions",
+    "gpu",
+)
 
 
 def main() -> None:

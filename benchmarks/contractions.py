@@ -38,13 +38,22 @@ def beside_compilers(name, term, reducer, method, a, b):
 def beside_neighbour(size, neighbour):
     """The ratio is that of the speeds, so it allows for the difference in work."""
     ours, theirs = (fresh(product, random(n, n), random(n, n)) for n in (size, neighbour))
-    return Case(f"matmul {size} beside {neighbour}", ours, {"at the same rate": theirs}, peer_work=(neighbour / size) ** 3)
+    return Case(
+        f"matmul {size} beside {neighbour}",
+        ours,
+        {"at the same rate": theirs},
+        peer_work=(neighbour / size) ** 3,
+    )
 
 
 def symbolic(size):
     a, operator = random(size, size), topi.operator(product)
     operator(np.ones((37, 41), "f"), np.ones((41, 43), "f"))
-    return Case(f"matmul {size}, every size symbolic", functools.partial(operator, a, a), {"fixed": fresh(product, a, a)})
+    return Case(
+        f"matmul {size}, every size symbolic",
+        functools.partial(operator, a, a),
+        {"fixed": fresh(product, a, a)},
+    )
 
 
 def cases() -> Iterator[Case]:
@@ -61,7 +70,11 @@ def cases() -> Iterator[Case]:
     yield beside_neighbour(1000, 1024)
     yield symbolic(1024)
     points = random(20000, 64), random(256, 64)
-    yield beside_compilers("squared distances, 20000 x 256 x 64", lambda x, y: (x - y) ** 2, te.sum, "sum", *points)
+    yield beside_compilers(
+        "squared distances, 20000 x 256 x 64", lambda x, y: (x - y) ** 2, te.sum, "sum", *points
+    )
     odd = random(1001, 203), random(517, 203)
-    yield beside_compilers("city-block distances, 1001 x 517 x 203", lambda x, y: abs(x - y), te.sum, "sum", *odd)
+    yield beside_compilers(
+        "city-block distances, 1001 x 517 x 203", lambda x, y: abs(x - y), te.sum, "sum", *odd
+    )
     yield beside_compilers("min-plus product, 1001 x 517 x 203", lambda x, y: x + y, te.min, "amin", *odd)

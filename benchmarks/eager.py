@@ -32,6 +32,19 @@ def large(name, ours, formula, *arrays, in_torch=None):
     return Case(name, functools.partial(ours, *arrays), peers, tolerance=1e-5)
 
 
+def on_opencl(data: np.ndarray) -> Case:
+    import pyopencl.array
+
+    array = pyopencl.array.to_device(
+        pyopencl.CommandQueue(pyopencl.create_some_context(interactive=False)), data
+    )
+
+    def queued(function):
+        return lambda: (repeated(function, array, array, calls=500)(), array.queue.finish())
+
+    return Case("add, 16 elements, PyOpenCL", queued(topi.add), {"PyOpenCL": queued(lambda a, b: a + b)}, 500)
+
+
 def fresh_operator():
     """With no history, so that what ran before does not count."""
 
@@ -84,6 +97,11 @@ def cases() -> Iterator[Case | Figure]:
     yield Case("add, 16 elements", repeated(topi.add, a, b), {"NumPy": repeated(np.add, a, b)}, CALLS)
     ours = repeated(topi.add, topi.asarray(a), topi.asarray(b))
     yield Case("add, 16 elements, topi.Array", ours, {"NumPy": repeated(np.add, a, b)}, CALLS)
+
+    if (probe := targets.diagnose()["opencl"]) is None:
+        yield on_opencl(a)
+    else:
+        yield Figure("add, 16 elements, PyOpenCL", f"not run. {probe}")
 
     x, y, row = random(4096, 4096), random(4096, 4096)[::-1].copy(), random(4096)
     yield large("add, 4096 x 4096", topi.add, lambda xp, x, y: x + y, x, y)

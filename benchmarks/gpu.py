@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import targets
 import topi
-from benchmarks import injective
+from benchmarks import injective, reductions
 from benchmarks.harness import Case, Figure
 from targets.machine import why_unavailable
 
@@ -80,3 +80,15 @@ def cases() -> Iterator[Case | Figure]:
     )
     yield case("heat step, 8192 x 8192", injective.heat, clamped_heat, x)
     yield case("swiglu, 8192 x 8192", injective.swiglu, lambda xp, a, b: a / (1 + xp.exp(-a)) * b, x, r)
+    yield case("softmax, 8192 x 8192", topi.softmax, reductions.softmax, x)
+    yield case("sum of rows, 8192 x 8192", lambda x: topi.sum(x, axis=1), lambda xp, x: x.sum(1), x)
+    for dtype in ("float32", "float16"):
+        a = x[:4096, :4096].astype(dtype, order="C")
+        yield case(
+            f"matmul 4096, {dtype} (CuPy's is cuBLAS)",
+            topi.matmul,
+            lambda xp, a, b: a @ b,
+            a,
+            a.copy(),
+            copies=False,
+        )

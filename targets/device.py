@@ -4,13 +4,16 @@ import abc
 import contextlib
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
 import numpy.typing as npt
 
 from genericfunc import Target
+
+if TYPE_CHECKING:
+    from targets.shortcuts import Shortcut
 
 
 @attrs.frozen(eq=False)
@@ -87,6 +90,7 @@ class Device(abc.ABC):
     """Whether its own arrays are NumPy's, so that nothing is copied."""
     pool_bytes: int = 256 << 20
     """How much freed memory the framework may keep for reuse; 0 if the device has a pool of its own."""
+    _shortcut: "type[Shortcut] | None" = None
 
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> Any:

@@ -101,6 +101,8 @@ def product_of(schedule: Schedule, stage: Stage) -> Product | None:
     reduction = stage.op.reduction if is_plain(stage) else None
     if reduction is None or reduction.where is not TRUE or not reduction.axes or not has_fixed_ranges(stage):
         return None
+    if any(axis.extent is ZERO for axis in (*stage.op.axis, *reduction.axes)):
+        return None
     if any(each.reads or not each.variables.isdisjoint(stage.op.axis) for each in reduction.initial):
         return None
     sources = tuple(expanded(schedule, reduction.sources))

@@ -71,7 +71,13 @@ def attach(
         spanned = {each.variable: each.extent for each in place.loops if each.kind in tags}
         rest = (*ahead, *body, *behind)
         region = region_of(
-            guest.destinations, rest, place.ranges, spanned, space.sizes, may_flatten=_may_flatten(guest)
+            guest.destinations,
+            rest,
+            place.ranges,
+            spanned,
+            space.sizes,
+            may_flatten=_may_flatten(guest),
+            may_overhang=guest.is_derived,
         )
         if region is None:
             continue

@@ -56,18 +56,24 @@ def region_of(
     sizes: Set[Var],
     *,
     may_flatten: bool,
+    may_overhang: bool,
 ) -> Region | None:
-    """What `block` reads of `tensors`, over its own loops and those of `spanned`. None if it reads nothing."""
+    """What `block` reads of `tensors`, over its own loops and those of `spanned`. None if it reads nothing.
+
+    With `may_overhang`, a region that is longer than its tensor is not cut down, so that its tiles are whole.
+    """
     uses = list(_uses(set(tensors), block, ranges, dict(spanned), sizes))
     if not uses:
         return None
     shape = [convert(size) for size in tensors[0].shape]
-    box = _region(uses, [use.read.operands for use in uses], shape, ranges, sizes)
+    box = _region(uses, [use.read.operands for use in uses], shape, ranges, sizes, may_overhang)
     if not may_flatten or len(shape) < 2 or not any(box.whole):
         return box
     # A tile of fused axes is a short run of elements, whose box may be whole rows.
     total = Simplifier(ranges)(math.prod(shape, start=ONE))
-    flat = _region(uses, [(flattened(use.read.operands, shape),) for use in uses], [total], ranges, sizes)
+    flat = _region(
+        uses, [(flattened(use.read.operands, shape),) for use in uses], [total], ranges, sizes, False
+    )
     return attrs.evolve(flat, is_flat=True) if not flat.whole[0] and 3 * flat.size <= 2 * box.size else box
 
 
@@ -94,6 +100,7 @@ def _region(
     shape: Sequence[Expr],
     ranges: Ranges,
     sizes: Set[Var],
+    may_overhang: bool,
 ) -> Region:
     simplified = [
         [index if index.reads else use.simplify(index) for index in each]
@@ -104,7 +111,7 @@ def _region(
     for axis, size in enumerate(shape):
         spans = [_Spans(use, sizes).of(each[axis]) for use, each in zip(uses, simplified, strict=True)]
         hull = None if None in spans else _hull(list(dict.fromkeys(each for each in spans if each)), ranges)
-        if hull is not None and ranges.is_nonnegative(hull[1] + 1 - size):
+        if hull is not None and not may_overhang and ranges.is_nonnegative(hull[1] + 1 - size):
             hull = None
         starts.append(ZERO if hull is None else simplify(hull[0].expr()))
         extents.append(size if hull is None else simplify((hull[1] + 1).expr()))

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import attrs
+
 from schedules import knob
 from schedules.generic.products import (
     Product,
@@ -41,6 +43,8 @@ def arrange(s: Schedule, out: Tensor) -> None:
     assert product is not None
     host, loops = host_of(product)
     flow = traffic(s, host)
+    if host is product.stage:  # Its reads move to the tile.
+        flow = attrs.evolve(flow, reads=(), tested=frozenset())
     order = in_output_order(host, loops, flow)
     ranked = tilings(product, order, flow, loops, facts())[:_MOST_TILINGS]
     label = knob("tile", [each.label for each in ranked])

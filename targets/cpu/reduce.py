@@ -163,6 +163,8 @@ def _columns(s: Schedule, chain: Chain) -> None:
         inner, knob("columns", (width, 2 * lanes, 4 * lanes, 8 * lanes, 16 * lanes, _WIDEST_COLUMNS))
     )
     for stage in (host, *chain.members):
+        if not has_fixed_ranges(stage):
+            continue  # Each lane would take its own number of trips.
         vector = inner if stage is host else chain.members[stage][last]
         loops = within if stage is host else chain.within_row(stage)
         if stage.op.reduction is not None:

@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from genericfunc import Target
 from targets.cuda import cards
+from targets.cuda.shortcut import CudaShortcut
 from targets.cuda.streams import Memory, Traffic, key_of
 from targets.device import Device, View
 from targets.errors import DeviceError, OutOfMemoryError
@@ -36,6 +37,7 @@ class _LentMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
 
 class CudaDevice(Device):
     pool_bytes = 0
+    _shortcut = CudaShortcut
 
     def __init__(self, index: int) -> None:
         self.name = f"cuda:{index}"

@@ -10,7 +10,7 @@ from typing import Any
 
 import cupy
 
-_PER_THREAD_STREAM = 2
+_DEFAULT_STREAM, _PER_THREAD_STREAM = 0, 2
 
 
 def key_of(stream: Any) -> int:
@@ -31,12 +31,12 @@ class Memory:
         self.address = address
         self.size = size
         self.stream = home
-        self.key = self.home = None if home is None else key_of(home)
-        """Of the last stream and of the allocating one; a user's own array has no known home."""
+        self.key = self.home = _DEFAULT_STREAM if home is None else key_of(home)
+        """Of the last stream and of the allocating one. A user's own array is taken to be from the default."""
 
     def __del__(self) -> None:
         # No CUDA call here: a collection can come in any thread, and in the middle of a graph capture.
-        if self.home is not None and self.key != self.home:
+        if self.key != self.home:
             self.traffic.strays.append((self.pointer, self.stream, self.key))
 
 

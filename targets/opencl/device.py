@@ -15,6 +15,7 @@ from targets.device import Device, View
 from targets.errors import CompileError, DeviceError, OutOfMemoryError
 from targets.opencl import drivers, kernels
 from targets.opencl.queues import Memory, Queue
+from targets.opencl.shortcut import OpenCLShortcut
 
 
 class _Scope(threading.local):
@@ -29,6 +30,7 @@ class OpenCLDevice(Device):
     # A user can queue work on a wrapped array anywhere, leave no event, and drop the array. Only the driver
     # knows when that work ends, and it keeps a released buffer until then.
     pool_bytes = 0
+    _shortcut = OpenCLShortcut
 
     def __init__(self, context: Any, handle: Any, *, name: str, index: int) -> None:
         self.name = name
@@ -38,7 +40,7 @@ class OpenCLDevice(Device):
         self._own_queue = Queue(cl.CommandQueue(context, handle))
         self._scope = _Scope()
         # Held while a command is queued, and never while one is waited for.
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._pending: dict[int, Any] = {}
         """The event of our last work on each of the user's queues."""
 
@@ -68,7 +70,7 @@ class OpenCLDevice(Device):
     def _copy(self, memory: Memory, destination: Any, source: Any, **offset: int) -> None:
         queue = self._queue
         try:
-            with self._lock:
+            with self.lock:
                 queue.claim(memory)
                 queue.fence()
                 done = cl.enqueue_copy(queue.handle, destination, source, is_blocking=False, **offset)
@@ -98,7 +100,7 @@ class OpenCLDevice(Device):
     ) -> None:
         queue = self._queue
         try:
-            with self._lock:
+            with self.lock:
                 for argument in arguments:
                     if isinstance(argument, View):
                         queue.claim(argument.buffer)
@@ -119,7 +121,7 @@ class OpenCLDevice(Device):
 
     def wrap(self, view: View) -> Any:
         queue, memory = self._queue, view.buffer
-        with self._lock:
+        with self.lock:
             queue.claim(memory)
             if memory.array is None:
                 memory.array = Array(self.context, (0,), np.uint8)
@@ -208,11 +210,12 @@ class OpenCLDevice(Device):
         finally:
             scope.queue, scope.arrays = enclosing
             if arrays:
-                self._remember(queue, queue.lead(arrays))
+                self.remember(queue.handle, queue.lead(arrays))
 
-    def _remember(self, queue: Queue, event: Any) -> None:
-        key = queue.handle.int_ptr
-        with self._lock:
+    def remember(self, queue: Any, event: Any) -> None:
+        """So that `synchronize` waits for a user's queue too."""
+        key = queue.int_ptr
+        with self.lock:
             # An event keeps its queue alive, so those that are over go whenever a new queue comes.
             if key not in self._pending:
                 over = cl.command_execution_status.COMPLETE

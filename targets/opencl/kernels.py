@@ -6,13 +6,16 @@ which no thread-safe filter can hold back, and it is quick only through invokers
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyopencl as cl
 
 from targets.device import View
 from targets.errors import CompileError, DeviceError
+
+if TYPE_CHECKING:
+    from targets.executable import Launch
 
 
 class Kernel:
@@ -34,6 +37,20 @@ class Kernel:
                 f"The kernel {name!r} needs {shared} bytes of shared memory, and {device.name.strip()} has "
                 f"{device.local_mem_size}. Use smaller tiles."
             )
+
+    def repeat(self, queue: Any, launch: "Launch", arrays: Sequence[Any], events: Sequence[Any]) -> Any:
+        """As `enqueue`, for a launch that has been made before, on PyOpenCL's arrays. Gives its event."""
+        handle, at = self._handle, 0
+        for argument in launch.arguments:
+            if type(argument) is int:
+                array = arrays[argument]
+                handle.set_arg(at, array.base_data)
+                handle._set_arg_buf(at + 1, np.int64(array.offset // array.dtype.itemsize))
+                at += 2
+            else:
+                handle._set_arg_buf(at, argument.tobytes())  # type: ignore[union-attr]
+                at += 1
+        return self._start(queue, launch.grid, launch.block, events)
 
     def enqueue(
         self,
@@ -61,8 +78,13 @@ class Kernel:
         # Parameters left out would keep the last launch's values, whose buffers may be gone.
         if at != self._parameters:
             raise DeviceError(f"The kernel {self.name!r} has {self._parameters} parameters, and got {at}.")
+        self._start(queue, grid, block, None)
+
+    def _start(
+        self, queue: Any, grid: Sequence[int], block: Sequence[int], events: Sequence[Any] | None
+    ) -> Any:
         threads = (grid[0] * block[0], grid[1] * block[1], grid[2] * block[2])
-        cl.enqueue_nd_range_kernel(queue, handle, threads, block)
+        return cl.enqueue_nd_range_kernel(queue, self._handle, threads, block, None, events)
 
 
 def build_options(device: Any) -> list[str]:

@@ -20,6 +20,7 @@ from topi.eager.falling_back import apply_policy
 from topi.eager.ready import Ready
 from topi.eager.records import OperatorCall, OperatorExplanation
 from topi.eager.routing import Router
+from topi.eager.shortcuts import Shortcuts
 from topi.eager.variants import keep
 from topi.operators.arguments import Arguments, bits_of
 from topi.operators.implementations import in_progress, is_defining, pack
@@ -45,8 +46,15 @@ class Site:
         self._takes_device = "device" in operator.signature.parameters
         self._router = Router(operator)
         self._ready: dict[Hashable, Ready] = {}
+        self._shortcuts = Shortcuts()
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        if (
+            self._shortcuts.array_type
+            and out is None
+            and (done := self._shortcuts.run(args, kwargs)) is not None
+        ):
+            return done
         device = kwargs.pop("device", None) if kwargs and not self._takes_device else None
         arguments = Arguments(args, kwargs)
         if arguments.has_tensors or (not arguments.arrays and out is None and is_defining.get()):
@@ -123,7 +131,10 @@ class Site:
             return _results(ready, arguments, given, outs, device)
         # The results are made inside too, so that they belong to the caller's queue.
         with ready.home.ordered([*arguments.views, *outs]):
-            return _results(ready, arguments, given, outs, device)
+            results = _results(ready, arguments, given, outs, device)
+        if not (given or self._is_tracing):
+            self._shortcuts.learn(ready, arguments.args, arguments.kwargs)
+        return results
 
     def _outs(self, out: Any) -> tuple[Sequence[Any], Sequence[View]]:
         given = () if out is None else out if isinstance(out, tuple | list) and out else (out,)

@@ -18,6 +18,7 @@ from targets.backend import ask, get_device, get_facts
 from targets.cuda import cards
 from targets.device import View, contiguous_strides
 from targets.errors import DeviceError
+from targets.executable import Launch
 
 cupy = pytest.importorskip("cupy")
 X = np.arange(12, dtype=np.float32)
@@ -396,3 +397,19 @@ def test_arrays_that_a_kernel_cannot_address_are_refused(device, offset, stride,
     pointer = device.wrap(upload(device, X)).data + offset
     with pytest.raises(DeviceError, match=message):
         device.unwrap(cupy.ndarray((4,), np.float32, pointer, (stride,)))
+
+
+def test_a_shortcut_launches_on_the_default_stream_alone(driver, device):
+    array = device.wrap(upload(device, X))
+    launch = Launch(0, (0, np.float32(3), 1), (2, 1, 1), (32, 1, 1), False)
+    shortcut = device._shortcut(
+        device, device.load(b"sm_89", ["scale"]), [launch], [((3, 4), X.dtype, (1, 3))]
+    )
+    assert shortcut.signature(array) == shortcut.signature(array[:]) != shortcut.signature(array[::2])
+    _, made = shortcut([array])
+    assert (made.shape, made.strides, made.dtype) == ((3, 4), (4, 12), X.dtype)
+    assert driver.launches == [(0, 0, (2, 1, 1), (32, 1, 1), [array.data.ptr, 3, made.data.ptr])]
+    with driver.on(100):
+        assert shortcut([array]) is None
+        first(device.unwrap(array))
+    assert shortcut.signature(array) is None and len(driver.launches) == 1

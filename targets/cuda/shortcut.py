@@ -1,0 +1,36 @@
+"""Repeats a plan on CuPy's arrays, on the default stream, as one of CuPy's own functions would."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import cupy
+
+from targets.cuda import cards
+from targets.shortcuts import Shortcut
+
+
+class CudaShortcut(Shortcut):
+    array_type = cupy.ndarray
+
+    @staticmethod
+    def signature(array: Any) -> Hashable:
+        data = array.data
+        # Memory that we lent knows its last stream, for which the long way waits.
+        if (lent := getattr(data.mem, "memory", None)) is not None and lent.key:
+            return None
+        return array.shape, array.strides, array.dtype, data.device_id, data.ptr & 7
+
+    def __call__(self, arrays: list[Any]) -> list[Any] | None:
+        cards.refuse_after_fork()
+        cuda, index = cupy.cuda, self.device.index
+        if cuda.runtime.getDevice() != index or (stream := cuda.get_current_stream(index)).ptr:
+            return None
+        try:
+            for shape, dtype, strides, size in self.made:
+                arrays.append(cupy.ndarray(shape, dtype, cuda.alloc(size * dtype.itemsize), strides))
+            for kernel, launch in self.launches:
+                values = [arrays[each].data.ptr if type(each) is int else each for each in launch.arguments]
+                kernel.function(launch.grid, launch.block, values, 0, stream)
+        except (MemoryError, RuntimeError):
+            return None
+        return arrays
