@@ -6,7 +6,18 @@ import sys
 import targets
 from benchmarks.harness import report
 
-SUITES = ("dispatch", "start", "plugins", "eager", "injective", "gpu", "tuning")
+SUITES = (
+    "dispatch",
+    "start",
+    "plugins",
+    "eager",
+    "injective",
+    "reductions",
+    "contractions",
+    "convolutions",
+    "tuning",
+    "gpu",
+)
 
 
 def main() -> None:
