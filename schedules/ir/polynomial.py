@@ -5,6 +5,7 @@ An atom is any index expression but a constant, a sum or a product.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
@@ -18,6 +19,7 @@ _RING = ("add", "subtract", "multiply", "negative")
 _MOST_TERMS = 256  # A product that would expand past this stays an atom.
 
 
+@functools.lru_cache(maxsize=4096)
 def order(node: Expr, levels: int = 6) -> tuple[Any, ...]:
     """A sort key that does not depend on addresses, so that every process generates the same source."""
     match node:

@@ -6,6 +6,7 @@ something means nothing, and is always safe.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
@@ -15,6 +16,7 @@ from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import Call, Const, Expr, Var
 from schedules.ir.operations import call, conjuncts
 from schedules.ir.polynomial import Polynomial, order
+from schedules.ir.witness import Witness
 
 Interval: TypeAlias = tuple[float, float]
 """Both ends are included. They are integers or infinite."""
@@ -22,6 +24,7 @@ Term: TypeAlias = Polynomial | Expr | int
 
 _EVERYTHING: Interval = (-math.inf, math.inf)
 _STEPS = 200  # The most eliminations that one proof may try.
+_WITNESSES = 12
 _LONGEST_CHAIN = 60  # The most of them that may rest on one another: each is a level of recursion.
 _DEEPEST = 40  # Deeper atoms are taken as unknown, which bounds the recursion here.
 
@@ -43,6 +46,7 @@ class Ranges:
         self._conditions: frozenset[Expr] = frozenset()
         self._intervals: dict[Expr, Interval] = {}
         self._proofs: dict[Polynomial, bool] = {}
+        self._find_witnesses: Callable[[], list[Witness]] = lambda: list(map(Witness, range(_WITNESSES)))
 
     def within(self, variable: Var, start: Term, stop: Term) -> Ranges:
         """Inside ``for variable in range(start, stop)``."""
@@ -51,10 +55,18 @@ class Ranges:
         low, high = Polynomial.of(start), Polynomial.of(stop) - 1
         for fact in (high - low, -low + variable, high - variable):
             inner._learn(fact)
+        inner._find_witnesses = lambda: list(
+            filter(None, (each.within(variable, low, high) for each in self._witnesses))
+        )
         return inner
 
     def assuming(self, *conditions: Expr) -> Ranges:
         inner = self._copy()
+        inner._find_witnesses = lambda: [
+            each
+            for each in self._witnesses
+            if all(each.value(Polynomial.of(holds)) == 1 for holds in conditions)
+        ]
         for condition in (part for each in conditions for part in conjuncts(each)):
             inner._conditions |= {condition}
             match condition:
@@ -99,6 +111,11 @@ class Ranges:
                 term = _product(term, self._atom_interval(atom))
             low, high = low + term[0], high + term[1]
         return low, high
+
+    @functools.cached_property
+    def _witnesses(self) -> list[Witness]:
+        """Points at which all that is known holds."""
+        return self._find_witnesses()
 
     def _copy(self) -> Ranges:
         other = Ranges()
@@ -172,6 +189,9 @@ class Ranges:
             low, high = self.interval(goal)
             if low >= 0 or high < 0:
                 return low >= 0
+            if any((each.value(goal) or 0) < 0 for each in self._witnesses):
+                self._proofs[goal] = False
+                return False
             if steps[0] <= 0 or chain >= _LONGEST_CHAIN:
                 return False
             steps[0] -= 1

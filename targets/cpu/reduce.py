@@ -168,9 +168,6 @@ def _columns(s: Schedule, chain: Chain) -> None:
         vector = inner if stage is host else chain.members[stage][last]
         loops = within if stage is host else chain.within_row(stage)
         if stage.op.reduction is not None:
-            across = runs[-1] if stage is host else [vector]
-            if any(not axis.extent.variables.isdisjoint(across) for axis in stage.op.reduce_axis):
-                continue  # Each lane would need a loop of another length.
             loops = [*loops, *reduction_loops(s, stage)]
         stage.reorder(*loops, vector)
         stage.vectorize(vector)
