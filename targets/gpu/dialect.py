@@ -126,13 +126,21 @@ def _threads_outermost(kernel: Kernel) -> Kernel:
                 is_whole = kernel.known.is_nonnegative(statement.stop - kernel.threads[statement.kind])
                 result += body if is_whole else [If(index < statement.stop, body)]
             else:
-                result.append(statement)
+                result.append(_unswitched(statement))
         return tuple(result)
 
     body = unbind(kernel.body)
     for tag, index in sorted(indices.items(), reverse=True):
         body = (For(index, ZERO, kernel.threads[tag], body, tag),)
     return attrs.evolve(kernel, body=(*shared.values(), *body))
+
+
+def _unswitched(statement: Statement) -> Statement:
+    """Keeps threads out of a loop in which they have nothing to do."""
+    match statement:
+        case For(variable, body=(If(condition, then, ()),)) if variable not in condition.variables and not condition.reads:
+            return If(condition, (attrs.evolve(statement, body=then),))
+    return statement
 
 
 class _KernelPrinter(Printer):
