@@ -9,7 +9,7 @@ import numpy as np
 
 ROUNDS = 7
 _ROUND_SECONDS = 0.06
-_REST_SECONDS = 0.03  # The threads of whoever ran last spin for a while before they sleep.
+_NAP_SECONDS = 0.01
 
 
 @attrs.frozen
@@ -39,7 +39,7 @@ def medians(functions: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in functions}
     for _ in range(ROUNDS):
         for name, function in functions.items():
-            time.sleep(_REST_SECONDS)
+            _rest()
             function()
             own, end = [], time.perf_counter() + _ROUND_SECONDS
             while not own or time.perf_counter() < end:
@@ -48,6 +48,15 @@ def medians(functions: Mapping[str, Callable[[], object]]) -> dict[str, float]:
                 own.append(time.perf_counter() - start)
             times[name].append(statistics.median(own))
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def _rest() -> None:
+    """The threads of whoever ran last spin before they sleep: OpenBLAS's for a tenth of a second."""
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(_NAP_SECONDS)
+        if time.process_time() - before < _NAP_SECONDS / 10:
+            return
 
 
 def spelled(seconds: float) -> str:

@@ -40,7 +40,9 @@ def expanded(schedule: Schedule, values: Sequence[Expr]) -> list[Expr]:
             needed.update(stage.op.input_tensors)
     for tensor, stage in inlined.items():
         if tensor in needed:
-            bodies[tensor] = rewrite(stage.op.body[stage.destinations.index(tensor)], expand, done)
+            bodies[tensor] = rewrite(
+                schedule.inlined_values(stage)[stage.destinations.index(tensor)], expand, done
+            )
     return [rewrite(value, expand, done) for value in values]
 
 

@@ -45,6 +45,7 @@ OPERATIONS: dict[str, Operation] = {
     "add": Operation("arithmetic", np.add, symbol="+"),
     "subtract": Operation("arithmetic", np.subtract, symbol="-"),
     "multiply": Operation("arithmetic", np.multiply, symbol="*"),
+    "rounded_product": Operation("arithmetic", np.multiply),  # Never fused with a sum.
     "negative": Operation("arithmetic", np.negative, symbol="-"),
     "abs": Operation("arithmetic", np.abs),
     "minimum": Operation("arithmetic", np.minimum),
@@ -205,6 +206,8 @@ def _shorten(op: str, dtype: str, operands: tuple[Expr, ...]) -> Expr | None:
             return value
         case "floor_divide", (value, Const(1)) if exact:
             return value
+        case "remainder", (value, Const(1)) if exact and not value.reads:
+            return constant(0, dtype)
         case "multiply", (Const(0), value) | (value, Const(0)) if exact and not value.reads:
             return constant(0, dtype)
         case "pow", (base, Const(2 | 3 | 4 as count)):

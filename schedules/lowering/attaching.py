@@ -77,7 +77,7 @@ def attach(
             spanned,
             space.sizes,
             may_flatten=_may_flatten(guest),
-            may_overhang=guest.is_derived,
+            may_overhang=guest.is_derived or bool(guest.op.reduce_axis),
         )
         if region is None:
             continue

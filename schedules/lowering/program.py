@@ -120,7 +120,7 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
             if stage in kept:
                 made.append(kernel(stage, with_time=in_one_kernel))
             elif stage.is_inlined:
-                values = elements.expand(op.name, op.body, suspects[stage])
+                values = elements.expand(op.name, schedule.inlined_values(stage), suspects[stage])
                 elements.inlined.update(
                     (t, (op.indices, v)) for t, v in zip(stage.destinations, values, strict=True)
                 )

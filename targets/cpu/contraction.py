@@ -74,7 +74,7 @@ class _Arrangement:
         panel = estimate(self.k) * self.term_bytes
         is_fixed = not self.k.variables
         # A few rows use each element of a panel once, so there is nothing to gain from a copy of it.
-        is_direct = trips(self.other) <= tiling.height and tiling.packing < 0.2
+        is_direct = trips(self.other) <= tiling.height and tiling.copies_rows and len(self.reduced) == 1
         is_small = (
             is_fixed
             and not self.n.variables

@@ -1,11 +1,22 @@
 """How the CPU arranges reductions: lanes along a row or across columns, and threads across rows or parts."""
 
+from collections.abc import Iterable
+
 from schedules import knob
-from schedules.generic.chains import Chain, alone, chain_of, has_fixed_ranges, is_along, reduction_loops
+from schedules.generic.chains import (
+    Chain,
+    alone,
+    chain_of,
+    has_fixed_ranges,
+    is_along,
+    is_plain,
+    readers_of,
+    reduction_loops,
+)
 from schedules.generic.structure import traffic, trips
 from schedules.ir import dtypes
 from schedules.ir.cost import cost
-from schedules.ir.expr import Const, walk
+from schedules.ir.expr import ONE, Axis, Const, substitute, walk
 from schedules.te import ComputeOp, Schedule, Stage, Tensor
 from targets.cpu.injective import share_among_threads
 from targets.machine import facts
@@ -142,29 +153,17 @@ def _columns(s: Schedule, chain: Chain) -> None:
         for member in chain.members:
             member.compute_at(host, start)
         return
-    leader, flow = chain.reductions[0], traffic(s, host)
-    lanes, within = lanes_of(leader), chain.within_row(host)
+    flow, within = traffic(s, host), chain.within_row(host)
     rows = flow.in_memory_order([axis for axis in host.op.axis if axis not in set(within)])
     runs = flow.runs(rows)
     last = runs[-1][-1]
     if chain.members:  # Their regions are boxes, which a fused loop would not fill.
-        runs[-1:] = [run for run in (runs[-1][:-1], [last]) if run]
+        runs = _apart_from_windows(s, chain, runs)
     host.reorder(*rows, *within)
     *outer, inner = (host.fuse(*run) for run in runs)
-    is_window = has_fixed_ranges(leader) and trips(leader.op.reduce_axis) <= _WINDOW
-    width = (
-        4 * lanes
-        if is_window or (within and trips(outer) < _ENOUGH_ROWS)
-        else 16 * lanes
-        if within
-        else _WIDEST_COLUMNS
-    )
-    tiles, inner = host.split(
-        inner, knob("columns", (width, 2 * lanes, 4 * lanes, 8 * lanes, 16 * lanes, _WIDEST_COLUMNS))
-    )
-    for stage in (host, *chain.members):
-        if not has_fixed_ranges(stage):
-            continue  # Each lane would take its own number of trips.
+    tiles, inner = host.split(inner, _width(chain, outer, inner), exact=True)
+    # Where ranges vary, each lane would take its own number of trips.
+    for stage in filter(has_fixed_ranges, (host, *chain.members)):
         vector = inner if stage is host else chain.members[stage][last]
         loops = within if stage is host else chain.within_row(stage)
         if stage.op.reduction is not None:
@@ -172,5 +171,70 @@ def _columns(s: Schedule, chain: Chain) -> None:
         stage.reorder(*loops, vector)
         stage.vectorize(vector)
     shared = share_among_threads(host, [*outer, tiles])
+    left = set(host.leaf_iter_vars)
     for member in chain.members:
-        member.compute_at(host, tiles if tiles in set(host.leaf_iter_vars) else shared)
+        member.compute_at(host, tiles if tiles in left else shared)
+    if tiles in left:
+        _attach_planes(
+            s,
+            chain,
+            {axis for run, loop in zip(runs, outer, strict=False) if loop not in left for axis in run},
+            shared,
+        )
+
+
+def _own(chain: Chain, stage: Stage, axes: Iterable[Axis]) -> set[Axis]:
+    """The stage's axes that stand for these of the host's."""
+    return {
+        axis if stage is chain.host else chain.members[stage][axis] for axis in axes if axis.extent is not ONE
+    }
+
+
+def _apart_from_windows(s: Schedule, chain: Chain, runs: list[list[Axis]]) -> list[list[Axis]]:
+    """`runs`, cut before the last axis and wherever the nearest reduction does not walk two axes as one."""
+    leader = chain.reductions[0]
+    flow, parted = traffic(s, leader), []
+    for run in runs:
+        long = [axis for axis in run if axis.extent is not ONE]
+        owns = [own for axis in long for own in _own(chain, leader, [axis])]
+        pairs = zip(long[1:], owns, owns[1:], strict=False)
+        cuts = {
+            axis
+            for axis, outer, inner in pairs
+            if axis is runs[-1][-1] or not flow.run_together(outer, inner)
+        }
+        starts = [at for at, axis in enumerate(run) if not at or axis in cuts]
+        parted += [run[start:end] for start, end in zip(starts, [*starts[1:], len(run)], strict=True)]
+    return parted
+
+
+def _width(chain: Chain, outer: list[Axis], inner: Axis) -> int:
+    """Few columns where registers can keep the sums, and many where memory is to be read in long runs."""
+    leader = chain.reductions[0]
+    lanes, terms = lanes_of(leader), trips(leader.op.reduce_axis)
+    is_window = terms <= (_WINDOW if len(leader.op.reduce_axis) > 1 else 8) or not has_fixed_ranges(leader)
+    if chain.within_row(chain.host):
+        width = 4 * lanes if is_window or trips(outer) < _ENOUGH_ROWS else 16 * lanes
+    else:
+        width = 4 * lanes if is_window else _WIDEST_COLUMNS
+    most = _WIDEST_COLUMNS if inner.extent.variables else -(-trips([inner]) // lanes) * lanes
+    return knob(
+        "columns", [min(each, most) for each in (width, 2 * lanes, 4 * lanes, 16 * lanes, _WIDEST_COLUMNS)]
+    )
+
+
+def _attach_planes(s: Schedule, chain: Chain, axes: set[Axis], loop: Axis) -> None:
+    """Computes an input of the reduction, such as a padded one, a plane at a time: while it is in the cache."""
+    leader = chain.reductions[0]
+    fixed = _own(chain, leader, axes)
+    once = {axis: axis.start for axis in (*leader.op.axis, *leader.op.reduce_axis) if axis.extent is ONE}
+    for stage, uses in readers_of(s).items():
+        read = uses[0][1] if len(uses) == 1 and uses[0][0] is leader else None
+        if read is None or not is_plain(stage) or stage.inlining_obstacle() is not None:
+            continue
+        indices = [substitute(index, once) for index in read.operands]
+        plane = [axis for axis, index in zip(stage.op.axis, indices, strict=True) if index not in fixed]
+        is_small = not any(axis.extent.variables for axis in plane) and trips(plane) <= _LONGEST_KEPT_ROW
+        if plane and is_small and fixed <= set(indices):
+            stage.compute_at(chain.host, loop)
+            stage.vectorize(plane[-1])

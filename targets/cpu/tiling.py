@@ -42,6 +42,11 @@ class Tiling:
         return f"{self.height}x{self.width} along {'.'.join(axis.name for axis in self.columns)}"
 
     @property
+    def copies_rows(self) -> bool:
+        """Whether the packed operand lies along the vectors already."""
+        return self.packing == _COPYING
+
+    @property
     def packs_across(self) -> bool:
         """Whether the packed operand lies along the reduction."""
         return self.packing == _TRANSPOSING

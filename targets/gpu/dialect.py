@@ -138,7 +138,9 @@ def _threads_outermost(kernel: Kernel) -> Kernel:
 def _unswitched(statement: Statement) -> Statement:
     """Keeps threads out of a loop in which they have nothing to do."""
     match statement:
-        case For(variable, body=(If(condition, then, ()),)) if variable not in condition.variables and not condition.reads:
+        case For(variable, body=(If(condition, then, ()),)) if (
+            variable not in condition.variables and not condition.reads
+        ):
             return If(condition, (attrs.evolve(statement, body=then),))
     return statement
 
