@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 
+import numpy as np
 import pytest
 
 import topi
@@ -59,3 +60,9 @@ def test_the_suite_prints_what_is_native_what_falls_back_and_what_is_wrong(tmp_p
 def test_the_suite_refuses_an_unknown_target_at_once(tmp_path):
     done = run_pytest(tmp_path, "-p", "topi.testing.suite", "--target=opnecl")
     assert done.returncode == pytest.ExitCode.USAGE_ERROR and "'opencl'" in done.stderr
+
+
+def test_attention_is_stable_for_great_scores(target):
+    query = np.ones((1, 1, 17), "float32")
+    query[..., 15] = 1e5
+    assert topi.scaled_dot_product_attention(query, query, np.ones((1, 1, 1), "float32")) == 1
