@@ -8,6 +8,7 @@ import numpy as np
 import topi
 from benchmarks.harness import Case
 from benchmarks.peers import compilers, fresh, random
+from genericfunc import Target
 from schedules import te
 
 
@@ -56,11 +57,20 @@ def symbolic(size):
     )
 
 
+def through_cblas(a, b):
+    def ours():
+        with Target("cpu -libs=cblas"):
+            return topi.matmul(a, b)
+
+    return Case("matmul 1024, -libs=cblas", ours, {"OpenBLAS": lambda: a @ b}, tolerance=1e-5)
+
+
 def cases() -> Iterator[Case]:
     a, b = random(1024, 1024), random(1024, 1024) + 1
     yield beside_numpy("matmul 1024", a, b)
     yield beside_numpy("matmul 1024, first transposed", a.T, b)
     yield beside_numpy("matmul 1024, second transposed", a, b.T)
+    yield through_cblas(a, b)
     for size in (256, 2048):
         yield beside_numpy(f"matmul {size}", random(size, size), random(size, size) + 1)
     yield beside_numpy("matmul 4 x 2048 x 2048", random(4, 2048), random(2048, 2048))

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 
+import targets
 import topi
 from benchmarks.harness import Case
 from benchmarks.peers import compilers, random
@@ -70,6 +71,23 @@ def case(name, operator, in_jax, in_torch, *arrays):
     )
 
 
+def attached_to_fused_tiles():
+    """Each tile of the fused loop must compute its own 256 elements of the producer, and not whole rows."""
+    x = te.placeholder((1000, 1003), name="x")
+    inner = te.compute(x.shape, lambda i, j: te.exp(x[i, j]))
+    out = te.compute(x.shape, lambda i, j: inner[i, j] + 1)
+    runs = []
+    for is_attached in (True, False):
+        s = te.create_schedule(out)
+        tiles, points = s[out].split(s[out].fuse(*out.op.axis), 256)
+        s[out].parallel(tiles), s[out].vectorize(points), s[inner].vectorize(inner.op.axis[1])
+        s[inner].compute_at(s[out], tiles) if is_attached else s[inner].compute_inline()
+        runs.append(
+            functools.partial(targets.build(s, [x, out], "cpu"), random(1000, 1003), random(1000, 1003))
+        )
+    return Case("fuse, split, compute_at, 1000 x 1003", runs[0], {"inlined": runs[1]})
+
+
 def cases() -> Iterator[Case]:
     yield case(
         "gelu(x + b) + r, 1024 x 1024",
@@ -101,3 +119,4 @@ def cases() -> Iterator[Case]:
         lambda torch, x: blur_of_padded(x, torch.nn.functional.pad(x, (1, 1, 1, 1))),
         random(1, 1079, 1917),
     )
+    yield attached_to_fused_tiles()

@@ -14,8 +14,14 @@ from schedules.ir.polynomial import Polynomial
 _DEEPEST = 40
 _MEANINGS: Mapping[str, Callable[..., int]] = {
     **{name: getattr(operator, name[:3]) for name in ("add", "subtract", "multiply", "negative")},
-    "less": operator.lt, "less_equal": operator.le, "equal": operator.eq, "not_equal": operator.ne,
-    "and": operator.and_, "or": operator.or_, "minimum": min, "maximum": max,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "and": operator.and_,
+    "or": operator.or_,
+    "minimum": min,
+    "maximum": max,
     "floor_divide": lambda a, b: a // b if b else 0,
     "remainder": lambda a, b: a % b if b else 0,
     "select": lambda holds, a, b: a if holds else b,

@@ -77,8 +77,9 @@ def softmax(input: Any, axis: Any = -1, *, dtype: Any = None) -> te.Tensor:
         x.shape, lambda *at: te.exp(widened(x(*at), dtype) - greatest(*rows.of(at))), "powers"
     )
     total = rows.reduced(te.sum, powers, "total")
+    share = rows.each(lambda *row: 1 / total(*row), "share")
     result: te.Tensor = te.compute(
-        x.shape, lambda *at: (powers(*at) / total(*rows.of(at))).astype(dtype), "softmax"
+        x.shape, lambda *at: (powers(*at) * share(*rows.of(at))).astype(dtype), "softmax"
     )
     return result
 
