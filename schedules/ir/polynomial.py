@@ -48,12 +48,17 @@ class Polynomial:
 
     @staticmethod
     def of(value: Polynomial | Expr | int) -> Polynomial:
-        if isinstance(value, Polynomial):
+        if type(value) is Polynomial:
             return value
+        if isinstance(value, Expr):
+            return Polynomial._of_node(value)
         if hasattr(value, "as_expr"):  # A size that varies between calls, and passes for an int.
             return Polynomial.of(value.as_expr())
-        if not isinstance(value, Expr):
-            return Polynomial([((), value)])
+        return Polynomial([((), value)])  # type: ignore[list-item]
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def _of_node(value: Expr) -> Polynomial:
         if not _is_ring(value):
             return Polynomial([((), value.value) if isinstance(value, Const) else ((value,), 1)])
         done: dict[Expr, Polynomial] = {}

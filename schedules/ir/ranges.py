@@ -237,6 +237,9 @@ class Ranges:
 
 
 def _product(first: Interval, second: Interval) -> Interval:
+    if first[0] == first[1] != 0:  # Nearly always.
+        a, b = first[0] * second[0], first[0] * second[1]
+        return (a, b) if a <= b else (b, a)
     ends = [a * b if a and b else 0 for a in first for b in second]
     return min(ends), max(ends)
 
