@@ -22,7 +22,7 @@ test: $(VENV)/.test $(VENV)/.demo $(VENV)/.opencl $(CUDA:%=$(VENV)/.%) $(EXTRAS:
 sweep: $(VENV)/.test $(VENV)/.torch $(VENV)/.opencl $(CUDA:%=$(VENV)/.%)
 	FULL_SWEEP=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 tests/topi/ops $(ARGS)
 
-lint: $(VENV)/.lint $(VENV)/.opencl
+lint: $(VENV)/.lint $(VENV)/.test $(VENV)/.opencl
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
