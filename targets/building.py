@@ -11,6 +11,7 @@ import numpy as np
 from genericfunc import ArgumentError, InvalidValueError, Target
 from genericfunc.target import TargetLike
 from schedules import ScheduleError
+from schedules.generic.arranging import with_copies_arranged
 from schedules.ir import dtypes
 from schedules.ir.evaluation import evaluator
 from schedules.ir.expr import Expr, Var, evaluate
@@ -32,7 +33,7 @@ def build(
     """Compiles a schedule for `target`, else for the current one, else for the CPU. It needs no device."""
     chosen = Target(target) if target is not None else Target.current() or Target("cpu")
     with chosen:
-        executable = Executable(s, args, chosen, str(name))
+        executable = Executable(with_copies_arranged(s), args, chosen, str(name))
     executable.binary()
     is_output = [not isinstance(each.op, PlaceholderOp) for each in args if isinstance(each, Tensor)]
     return Kernel(executable, is_output)

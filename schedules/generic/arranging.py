@@ -7,7 +7,7 @@ from schedules.generic.chains import chain_of, is_plain
 from schedules.generic.inlining import inline_cheap_stages
 from schedules.generic.products import product_of
 from schedules.schedule.schedule import Schedule, create_schedule
-from schedules.te.tensor import ComputeOp, Tensor
+from schedules.te.tensor import ComputeOp, Tensor, WriteOp
 
 Outputs = Tensor | Sequence[Tensor]
 
@@ -32,4 +32,18 @@ def arrange(outs: Outputs, *, reductions: bool = False, contractions: bool = Fal
     for stage in list(schedule.stages):
         if isinstance(stage.op, ComputeOp) and not stage.is_arranged:
             hook(schedule, stage.op.output(0))
+    return schedule
+
+
+def with_copies_arranged(schedule: Schedule) -> Schedule:
+    """A scan or a scatter starts with a copy for which its author holds no tensor. The target's hook takes those."""
+    hidden = [
+        stage
+        for stage in getattr(schedule, "stages", ())
+        if isinstance(stage.op, WriteOp) and stage.op.stands_for is None and not stage.is_arranged
+    ]
+    if hidden:
+        schedule = schedule.with_fresh(hidden)  # The caller may build its own for another target.
+    for stage in hidden:
+        GenericFunc.get("schedule_injective_from_existing")(schedule, stage.op.output(0))
     return schedule

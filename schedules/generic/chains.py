@@ -1,5 +1,6 @@
 """Finds reductions that can be computed a row at a time, in the loops of the stage that uses them."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 import attrs
@@ -7,6 +8,7 @@ import attrs
 from schedules.generic.structure import Traffic, expanded, step, traffic, trips
 from schedules.ir.cost import estimate
 from schedules.ir.expr import ONE, Axis, Expr, Read, substitute, walk
+from schedules.ir.operations import constant
 from schedules.ir.polynomial import Polynomial
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
@@ -147,7 +149,7 @@ def has_fixed_ranges(stage: Stage) -> bool:
 def reduced_runs(flow: Traffic, stage: Stage) -> list[list[Axis]]:
     """Its reduction axes as the largest input lies, in groups that can be fused for free."""
     axes = list(stage.op.reduce_axis)
-    if not has_fixed_ranges(stage) or not flow.reads:
+    if not has_fixed_ranges(stage) or not flow.reads or _needs_order(stage):
         return [[axis] for axis in axes]
     position = _largest(flow)
 
@@ -173,7 +175,7 @@ def is_along(schedule: Schedule, stage: Stage) -> bool:
     """Whether its reduction runs along memory, for long enough that lanes or threads should share it."""
     flow = traffic(schedule, stage)
     runs = reduced_runs(flow, stage)
-    if not runs or not has_fixed_ranges(stage):
+    if not runs or not has_fixed_ranges(stage) or _needs_order(stage):
         return False
     spatial = [axis for axis in stage.op.axis if axis.extent is not ONE]
     if not spatial:
@@ -190,6 +192,23 @@ def is_along(schedule: Schedule, stage: Stage) -> bool:
         )
 
     return shortest(runs[-1]) < shortest([axis for axis in spatial if trips([axis]) >= 4] or spatial)
+
+
+def _needs_order(stage: Stage) -> bool:
+    """Whether its combiner is seen not to commute, like an argmax that leaves a tie to the earlier term."""
+    combiner = stage.op.reduction.combiner
+    if combiner.is_sum:
+        return False
+    pairs = itertools.product([(0, 1), (1, 1), (1, 0)], repeat=len(combiner.left))
+    for sample in itertools.islice(pairs, 81):
+        a, b = (
+            [constant(pair[side], each.dtype) for pair, each in zip(sample, combiner.left, strict=True)]
+            for side in (0, 1)
+        )
+        results = zip(combiner.join(a, b), combiner.join(b, a), strict=True)
+        if any(x is not y and not (x.variables or y.variables) for x, y in results):
+            return True
+    return False
 
 
 def _largest(flow: Traffic) -> Polynomial:

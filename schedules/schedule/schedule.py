@@ -1,5 +1,6 @@
 """A schedule: a stage for each operation behind some outputs."""
 
+import copy
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -80,12 +81,12 @@ class Schedule:
                     f"{stage.op.name!r} is no te.compute that reads {tensor.name!r}, "
                     f"whose readers are {legal or 'none'}."
                 )
-        copy = copy_of(tensor, f"{tensor.name}.{scope}")
-        self.insert(copy.op, before=min(stages, key=self.stages.index), scope=scope)
+        cache = copy_of(tensor, f"{tensor.name}.{scope}")
+        self.insert(cache.op, before=min(stages, key=self.stages.index), scope=scope)
         for stage in stages:
-            stage.op = reading(stage.op, {tensor: copy})
+            stage.op = reading(stage.op, {tensor: cache})
             self._stages[stage.op] = stage
-        return copy
+        return cache
 
     def cache_write(self, tensor: Any, scope: str) -> Any:
         """Moves the work of `tensor` to a new one, which it then copies. Attach that with `compute_at`::
@@ -95,13 +96,13 @@ class Schedule:
                                              for i.inner in range(4): c[...] = c.local[i.inner]
         """
         stage = self[tensor[0] if isinstance(tensor, tuple | list) and tensor else tensor]
-        cache, copy = write_through(stage, scope)
+        cache, copying = write_through(stage, scope)
         self.insert(cache, before=stage, scope=scope)
         stage.op, stage.leaf_iter_vars = (
-            copy,
+            copying,
             [each for each in stage.leaf_iter_vars if each.kind == "spatial"],
         )
-        self._stages[copy] = stage
+        self._stages[copying] = stage
         return _one_or_several(cache.outputs)
 
     def inlined_values(self, stage: Stage) -> Sequence[Expr]:
@@ -120,6 +121,13 @@ class Schedule:
                 readers += not other.is_inlined
                 wanted.update(other.destinations if other.is_inlined else ())
         return rounded if readers > 1 else values
+
+    def with_fresh(self, stages: Sequence[Stage]) -> "Schedule":
+        """A schedule that shares every stage but these, which it has with no directives."""
+        other, fresh = copy.copy(self), {stage: Stage(stage.op) for stage in stages}
+        other.stages = [fresh.get(stage, stage) for stage in self.stages]
+        other._stages = {op: fresh.get(stage, stage) for op, stage in self._stages.items()}
+        return other
 
     def insert(self, op: Operation, *, before: Stage, scope: str = "global") -> Stage:
         """Adds a stage for an operation that a directive has made."""

@@ -246,7 +246,11 @@ class Stage:
         if not isinstance(parent, Stage):
             raise ScheduleError(f"compute_at takes a stage, schedule[tensor], not {parent!r}.")
         if not isinstance(self.op, ComputeOp) or isinstance(self.op, WriteOp) or self.is_output:
-            reason = "it is an output of the schedule" if self.is_output else "it is not a plain te.compute"
+            reason = (
+                "it is an output of the schedule"
+                if self.is_output
+                else "it is an input, an extern, or a part of a scan or a scatter"
+            )
             raise ScheduleError(f"{self.op.name!r} cannot be attached: {reason}.")
         parent._place(scope, "attach at")
         self.compute_root()

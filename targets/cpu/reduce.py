@@ -217,7 +217,7 @@ def _width(chain: Chain, outer: list[Axis], inner: Axis) -> int:
         width = 4 * lanes if is_window or trips(outer) < _ENOUGH_ROWS else 16 * lanes
     else:
         width = 4 * lanes if is_window else _WIDEST_COLUMNS
-    most = _WIDEST_COLUMNS if inner.extent.variables else -(-trips([inner]) // lanes) * lanes
+    most = _WIDEST_COLUMNS if inner.extent.variables else max(-(-trips([inner]) // lanes), 1) * lanes
     return knob(
         "columns", [min(each, most) for each in (width, 2 * lanes, 4 * lanes, 16 * lanes, _WIDEST_COLUMNS)]
     )

@@ -19,6 +19,7 @@ from schedules.lowering.loops import (
     Program,
     Statement,
     descend,
+    has_barrier,
     own_expressions,
     statements,
     with_blocks,
@@ -43,6 +44,8 @@ class GpuDialect(Dialect):
     """And when they are not known until it is launched."""
     indices: Mapping[str, str]
     """The spelling of each ``threadIdx``, ``blockIdx`` and ``gridDim``."""
+    varying_zero: str = ""
+    """Added to the end of each loop that only some threads may reach, for a compiler that must be told so."""
     takes_offsets: bool = False
     """Whether each buffer is followed by the position of its first element."""
 
@@ -150,7 +153,7 @@ class _KernelPrinter(Printer):
 
     def __init__(self, dialect: GpuDialect, kernel: Kernel, index_type: str) -> None:
         super().__init__(dialect, index_type=index_type)
-        self._kernel = kernel
+        self._kernel, self._may_diverge = kernel, False
 
     def function(self) -> str:
         kernel, dialect, written = self._kernel, self.dialect, self._kernel.written
@@ -180,7 +183,21 @@ class _KernelPrinter(Printer):
             braced(signature(f"{entry} {kernel.name}", parameters), [*preface, *self.block(kernel.body)])
         )
 
+    def statement(self, statement: Statement) -> list[str]:
+        is_choice = isinstance(statement, If) or (
+            isinstance(statement, For) and not statement.is_bound and not isinstance(statement.stop, Const)
+        )
+        before = self._may_diverge
+        self._may_diverge = before or (is_choice and not has_barrier((statement,)))
+        lines = super().statement(statement)
+        self._may_diverge = before
+        return lines
+
     def loop(self, loop: For) -> list[str]:
+        if not loop.is_bound and self._may_diverge and self.dialect.varying_zero:
+            return self.counted(
+                loop, self.text(loop.start), f"{self.bound(loop.stop)} + {self.dialect.varying_zero}"
+            )
         if not loop.is_bound:
             return super().loop(loop)
         index, extent = self.dialect.indices[loop.kind], self._kernel.threads[loop.kind]

@@ -26,7 +26,8 @@ class OpenCLCompiler(Compiler):
         is_pocl = facts.model.startswith(("pthread-", "cpu-"))
         if is_pocl and any(has_barrier(each.body) for each in program.kernels):
             # It copies the code between barriers many times over, and takes ten times as long if that is unrolled.
-            dialect = evolve(OPENCL, unroll="// {trips} trips")
+            # It also adds barriers to loops whose length is the same for all threads, even if not all reach them.
+            dialect = evolve(OPENCL, unroll="// {trips} trips", varying_zero="(int)(get_local_id(0) >> 20)")
         return generate(program, facts, dialect)
 
     def compile(self, source: str) -> bytes:
