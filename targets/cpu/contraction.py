@@ -280,7 +280,8 @@ class _Arrangement:
             )
             around = [outer]
         tile.reorder(*around, strips, *terms, row, column)
-        if len(terms) > 1 and not terms[-1].extent.variables and trips(terms[-1:]) <= 3:
+        # With symbolic sizes there are several copies of this loop, and unrolling them takes too long to compile.
+        if len(terms) > 1 and not self.k.variables and trips(terms[-1:]) <= 3:
             tile.unroll(terms[-1])
         tile.unroll(row)
         tile.vectorize(column)
