@@ -27,11 +27,16 @@ from targets.executable import Executable, Plan
 _MOST_PLANS = 256
 
 
+def or_current(target: TargetLike | None) -> Target:
+    """`target`, else the current one, else the CPU."""
+    return Target(target) if target is not None else Target.current() or Target("cpu")
+
+
 def build(
     s: Schedule, args: Sequence[Tensor | Var], target: TargetLike | None = None, name: str = "main"
 ) -> Kernel:
     """Compiles a schedule for `target`, else for the current one, else for the CPU. It needs no device."""
-    chosen = Target(target) if target is not None else Target.current() or Target("cpu")
+    chosen = or_current(target)
     with chosen:
         executable = Executable(with_copies_arranged(s), args, chosen, str(name))
     executable.binary()

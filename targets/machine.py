@@ -8,19 +8,19 @@ from genericfunc import Error, Target, UnavailableError, kinds, plugins
 from genericfunc.target import TargetLike
 from schedules import schedule_injective, te
 from targets.backend import Facts, ask, get_device, get_facts
-from targets.building import build
+from targets.building import build, or_current
 from targets.errors import DeviceError
 
 
 def facts(target: TargetLike | None = None) -> Facts:
     """Vector width, caches, cores and limits: from the target's options, else from the real hardware."""
-    found: Facts = ask(get_facts, _or_current(target))
+    found: Facts = ask(get_facts, or_current(target))
     return found
 
 
 def synchronize(target: TargetLike | None = None) -> None:
     """Waits until the target's device has done all that was queued."""
-    device = ask(get_device, _or_current(target))
+    device = ask(get_device, or_current(target))
     with device.ordered([]):
         device.synchronize()
 
@@ -59,7 +59,3 @@ def why_unavailable(target: TargetLike) -> Error | None:
     if result.tolist() != [1, 2, 3, 4]:
         return DeviceError(f"The target '{target}' added 1 to [0, 1, 2, 3] and got {result.tolist()}.")
     return None
-
-
-def _or_current(target: TargetLike | None) -> Target:
-    return Target(target) if target is not None else Target.current() or Target("cpu")
