@@ -38,6 +38,8 @@ class Compiler(abc.ABC):
 
     identity: str
     """All that the bytes depend on beside the source: the compiler's version, its flags, the hardware."""
+    requires: tuple[str, ...] = ()
+    """What the bytes need of the hardware, in words that the same back end's `Device.lacks` knows."""
 
     def lower(
         self, schedule: "Schedule", args: "Sequence[Tensor | Var]", name: str, facts: Facts

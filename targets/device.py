@@ -79,7 +79,7 @@ class Device(abc.ABC):
     """One place where kernels run. Its methods may be called from several threads at once.
 
     The framework checks arguments, pools memory and skips empty launches and copies, so a device need not.
-    Every call but `wrap`, `unwrap`, `locate` and `free` is made inside `ordered`.
+    Every call but `wrap`, `unwrap`, `locate`, `serves`, `lacks` and `free` is made inside `ordered`.
     """
 
     name: str
@@ -144,6 +144,10 @@ class Device(abc.ABC):
     def serves(self, target: Target) -> bool:
         """Whether code compiled for `target` runs here, given that they belong to one back end."""
         return (target.index or 0) == (self.target.index or 0)
+
+    def lacks(self, requires: Sequence[str]) -> list[str]:
+        """Those of a `Compiler.requires` that this device does not have. It uses no compiler."""
+        return []
 
     def ordered(self, views: Sequence[View]) -> contextlib.AbstractContextManager[object]:
         """Inside, work goes to the caller's stream, after whatever is pending on `views`."""

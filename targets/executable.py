@@ -1,7 +1,7 @@
 """A compiled program, and the plan of its launches for one set of sizes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -14,12 +14,12 @@ from schedules.ir.expr import ONE, Var
 from schedules.lowering.loops import Buffer, Extern, Kernel, Program, Repeat
 from schedules.te import Schedule, Tensor
 from targets import cache, memory
-from targets.backend import ask, get_compiler, get_facts
+from targets.backend import Compiler, Facts, ask, get_compiler, get_facts
 from targets.device import Device, View
 from targets.grid import GRID_LIMITS, check_block
 from targets.printer.legal import argument_type
 
-_TAGS = (*GRID_LIMITS, "threadIdx.x", "threadIdx.y", "threadIdx.z")
+THREAD_TAGS = (*GRID_LIMITS, "threadIdx.x", "threadIdx.y", "threadIdx.z")
 _STATUS = np.dtype(np.int32)
 
 
@@ -37,12 +37,41 @@ class Executable:
     """What a schedule compiles to for a target. Making one needs no device."""
 
     def __init__(self, schedule: Schedule, args: Sequence[Tensor | Var], target: Target, name: str) -> None:
-        self.target, self.facts = target, ask(get_facts, target)
-        compiler = ask(get_compiler, target)
-        self.program: Program = compiler.lower(schedule, args, name, self.facts)
-        program = self.program
-        self.source: str = compiler.generate(program)
-        self._compiler, self._binary = compiler, None if program.kernels else b""
+        facts, compiler = ask(get_facts, target), ask(get_compiler, target)
+        program = compiler.lower(schedule, args, name, facts)
+        source = compiler.generate(program)
+        self._prepare(program, target, facts, source, compiler.requires, compiler if program.kernels else b"")
+
+    @classmethod
+    def from_binary(
+        cls,
+        program: Program,
+        target: Target,
+        facts: Facts,
+        *,
+        binary: bytes,
+        source: str,
+        requires: Sequence[str] = (),
+    ) -> Self:
+        """One that was compiled before. It asks nothing of the back end, and its kernels need no bodies."""
+        executable = cls.__new__(cls)
+        executable._prepare(program, target, facts, source, requires, bytes(binary))
+        return executable
+
+    def _prepare(
+        self,
+        program: Program,
+        target: Target,
+        facts: Facts,
+        source: str,
+        requires: Sequence[str],
+        code: bytes | Compiler,
+    ) -> None:
+        self.program, self.target, self.facts, self.source = program, target, facts, source
+        self.requires = tuple(requires)
+        """What its binary needs of the hardware, for `Device.lacks`."""
+        self._code = code
+        """The binary, or until that is asked for, the compiler that makes it."""
         self.arrays = [each for each in program.parameters if isinstance(each, Buffer)]
         self.places = {
             each: at for at, each in enumerate([*self.arrays, *program.temporaries, program.status])
@@ -54,12 +83,14 @@ class Executable:
 
     def binary(self) -> bytes:
         """Compiles it, unless that has been done."""
-        if self._binary is None:
-            self._binary = cache.compiled(self._compiler, self.source)
-        return self._binary
+        code = self._code
+        if not isinstance(code, bytes):
+            code = self._code = cache.compiled(code, self.source)
+        return code
 
     def is_cached(self) -> bool:
-        return self._binary is not None or cache.holds(self._compiler, self.source)
+        code = self._code
+        return isinstance(code, bytes) or cache.holds(code, self.source)
 
     def kernels_on(self, device: Device) -> Sequence[Any]:
         if device not in self._loaded:
@@ -91,20 +122,21 @@ class Executable:
     def _launcher(self, position: int, kernel: Kernel) -> Callable[[Mapping[Var, Any]], Launch | None]:
         scalars = [each for each in kernel.parameters if isinstance(each, Var)]
         arrays = tuple(self.places[each] for each in kernel.parameters if isinstance(each, Buffer))
-        threads = [kernel.threads.get(tag, ONE) for tag in _TAGS]
+        threads = [kernel.threads.get(tag, ONE) for tag in THREAD_TAGS]
         evaluate = evaluator(
             [*threads, *(kernel.derived.get(each, each) for each in scalars), *kernel.extents]
         )
         converters = [_CONVERTERS[argument_type(each.dtype)] for each in scalars]
         may_fault = self.places[self.program.status] in arrays
-        end = len(_TAGS) + len(scalars)
+        end = len(THREAD_TAGS) + len(scalars)
 
         def launch(values: Mapping[Var, Any]) -> Launch | None:
             found = evaluate(values)
             if min(found[end:], default=1) <= 0:
                 return None
             passed = [
-                convert(value) for convert, value in zip(converters, found[len(_TAGS) : end], strict=True)
+                convert(value)
+                for convert, value in zip(converters, found[len(THREAD_TAGS) : end], strict=True)
             ]
             grid = block = (1, 1, 1)
             if kernel.threads:
