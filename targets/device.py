@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -75,6 +75,10 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides)
 
 
+def _already_done() -> None:
+    pass
+
+
 class Device(abc.ABC):
     """One place where kernels run. Its methods may be called from several threads at once.
 
@@ -90,6 +94,8 @@ class Device(abc.ABC):
     """Whether its own arrays are NumPy's, so that nothing is copied."""
     pool_bytes: int = 256 << 20
     """How much freed memory the framework may keep for reuse; 0 if the device has a pool of its own."""
+    can_record: bool = False
+    """Whether `record` is worth calling."""
     _shortcut: "type[Shortcut] | None" = None
 
     @abc.abstractmethod
@@ -106,6 +112,28 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def copy_out(self, data: npt.NDArray[np.uint8], buffer: Any, *, offset: int = 0) -> None:
         """Fills `data` from a byte offset, after the work that was queued before."""
+
+    def staging(self, nbytes: int) -> npt.NDArray[np.uint8]:
+        """Host memory that the device can copy from and to while the caller goes on. The array keeps it alive."""
+        return np.empty(nbytes, np.uint8)
+
+    def start_copy_in(
+        self, buffer: Any, data: npt.NDArray[np.uint8], *, offset: int = 0
+    ) -> Callable[[], None]:
+        """Queues `copy_in` in order with launches, starts the queue, and gives the function that waits for the copy.
+
+        `data` is a contiguous part of what `staging` gave, and the caller leaves it alone until it has waited.
+        That function may be called outside `ordered`, from any thread, and any number of times.
+        """
+        self.copy_in(buffer, data, offset=offset)
+        return _already_done
+
+    def start_copy_out(
+        self, data: npt.NDArray[np.uint8], buffer: Any, *, offset: int = 0
+    ) -> Callable[[], None]:
+        """As `start_copy_in`, for `copy_out`."""
+        self.copy_out(data, buffer, offset=offset)
+        return _already_done
 
     @abc.abstractmethod
     def load(self, binary: bytes, names: Sequence[str]) -> Sequence[Any]:
@@ -125,6 +153,15 @@ class Device(abc.ABC):
         A view stands for its first element, which the kernel may read as another type of the same width.
         A scalar is an int64, a float32 or a float64, which the kernel converts to its parameter's type.
         """
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None] | None:
+        """A function that queues again the launches that `work` makes; or None, if they cannot be recorded now.
+
+        `work` only calls this device's `launch`, and nothing runs while it does. A replay has the same addresses
+        and scalars, and goes to the caller's stream. The caller keeps the buffers alive, and replays inside an
+        `ordered` of them all.
+        """
+        return None
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for all queued work."""

@@ -153,6 +153,11 @@ class HostDevice(Device):
     def locate(self, view: View) -> tuple[Hashable, int]:
         return "host", _start_of(view.buffer)
 
+    def lacks(self, requires: Sequence[str]) -> list[str]:
+        from targets.cpu import hardware  # Not at import, as in `load`.
+
+        return hardware.lacks(requires)
+
 
 @functools.lru_cache(maxsize=1024)
 def _in_elements(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:

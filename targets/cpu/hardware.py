@@ -5,7 +5,7 @@ import math
 import os
 import platform
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from genericfunc import Target, UnavailableError
@@ -34,6 +34,36 @@ _INSTRUCTIONS = re.compile(
     r"__(S?SSE\w*?|AVX\w*?|AMX\w*?|APX_F|FMA4?|F16C|XOP|TBM|BMI2?|LZCNT|POPCNT|MOVBE|GFNI)__"
     r"|__ARM_FEATURE_(SVE2?|SME2?|DOTPROD|MATMUL_INT8|BF16|FP16_\w+|QRDMX|COMPLEX|SHA3|FRINT)"
 )
+# Those of them that /proc/cpuinfo reports, and so can be checked with no compiler, with their names there.
+# Stored programs hold the keys. Each is the middle of a macro's name.
+_X86_SETS = {
+    **{name: name for name in ("ssse3", "sse4_1", "sse4_2", "sse4a", "avx", "avx2", "fma", "fma4", "f16c")},
+    **{name: name for name in ("xop", "tbm", "bmi2", "popcnt", "movbe", "gfni")},
+    **{f"amx_{name}": f"amx_{name}" for name in ("tile", "int8", "bf16")},
+    **{f"avx512{name}": f"avx512{name}" for name in ("f", "cd", "vl", "bw", "dq", "er", "ifma", "vbmi")},
+    **{
+        f"avx512{name}": f"avx512_{name}" for name in ("vbmi2", "vnni", "bitalg", "vpopcntdq", "bf16", "fp16")
+    },
+    "sse3": "pni",
+    "bmi": "bmi1",
+    "lzcnt": "abm",
+    "avxvnni": "avx_vnni",
+}
+_ARM_SETS = {
+    **{name: name for name in ("sve", "sve2", "sme", "sme2", "bf16", "sha3", "frint")},
+    "dotprod": "asimddp",
+    "matmul_int8": "i8mm",
+    "fp16_scalar_arithmetic": "fphp",
+    "fp16_vector_arithmetic": "asimdhp",
+    "fp16_fml": "asimdfhm",
+    "qrdmx": "asimdrdm",
+    "complex": "fcma",
+}
+_REPORTED_AS = _X86_SETS | _ARM_SETS
+_MACROS = {
+    **{name: f"__{name.upper()}__" for name in _X86_SETS},
+    **{name: f"__ARM_FEATURE_{name.upper()}" for name in _ARM_SETS},
+}
 _USUAL_CACHES = (32 << 10, 512 << 10, 8 << 20)
 
 
@@ -64,6 +94,25 @@ def check_runs_here(target: Target) -> None:
         f"Kernels for the target '{target}' cannot run here: {lack}. They can still be compiled. "
         "To run them, drop -mcpu, -mattr and -mtriple, and any -m option in CC."
     )
+
+
+def requirements(family: str, macros: Mapping[str, str]) -> tuple[str, ...]:
+    """The architecture, and then the instruction sets that code compiled under `macros` could hold."""
+    sets = {name for name, macro in _MACROS.items() if macro in macros}
+    if family == toolchain.architecture() and (unreported := lacks(list(sets))):
+        # The compiler asks the CPU itself, and an old system does not name all that it finds there.
+        # Such a set cannot count, or this machine would refuse its own code.
+        native = toolchain.native_macros()
+        sets -= {name for name in unreported if _MACROS[name] in native}
+    return (family, *sorted(sets))
+
+
+def lacks(requires: Sequence[str]) -> list[str]:
+    """Those of `requirements` that this CPU does not meet. With no /proc/cpuinfo, every set is taken on trust."""
+    flags = _system_flags()
+    met = {name for name, flag in _REPORTED_AS.items() if flag in flags or not flags}
+    met.add(toolchain.architecture())
+    return [name for name in requires if name not in met]
 
 
 def usable_cores() -> int:
@@ -123,8 +172,12 @@ def _features_without_compiler(target: Target) -> frozenset[str]:
     return frozenset(features & _FEATURES.keys())
 
 
+def _system_flags() -> set[str]:
+    return set((_description().get("flags") or _description().get("Features", "")).split())
+
+
 def _system_features() -> set[str]:
-    flags = (_description().get("flags") or _description().get("Features", "")).split()
+    flags = _system_flags()
     found = {name for name, (_, flag) in _FEATURES.items() if flag in flags}
     return found | {"neon"} if toolchain.architecture() == "aarch64" else found
 

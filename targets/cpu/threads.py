@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from pathlib import Path
 
 import attrs
@@ -11,16 +12,20 @@ from targets import cache, settings
 from targets.cpu import hardware
 from targets.cpu.library import Library
 from targets.cpu.toolchain import CCompiler
+from targets.errors import NoCompilerError
 
 POOL_SOURCE = Path(__file__).with_name("pool.c")
 
 _Setter = ctypes.CFUNCTYPE(None, ctypes.c_int32)
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_ParallelFor = ctypes.CFUNCTYPE(None, _Task, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int32)
 
 
 @attrs.frozen
 class _Pool:
     parallel_for: int
-    set_thread_count: int
+    set_thread_count: int | None
+    """None if there are no workers."""
 
 
 # Never unloaded: sleeping workers are inside this code.
@@ -37,7 +42,18 @@ def set_thread_count(count: int | None = None) -> None:
     """Sets how many threads a kernel may use, its caller included. None reads the environment again."""
     if count is not None and not 1 <= count <= settings.MAX_THREADS:
         raise settings.SettingError(f"The thread count is {count}; it must be 1 to {settings.MAX_THREADS}.")
-    _Setter(_pool().set_thread_count)(count or hardware.usable_cores())
+    if (setter := _pool().set_thread_count) is not None:
+        _Setter(setter)(count or hardware.usable_cores())
+
+
+def _run_serially(
+    task: Callable[..., None], closure: int | None, extent: int, cost: int, max_threads: int
+) -> None:
+    if extent > 0:
+        task(closure, 0, extent)
+
+
+_serial_for = _ParallelFor(_run_serially)
 
 
 @functools.cache
@@ -45,10 +61,14 @@ def _pool() -> _Pool:
     try:
         from targets.cpu._pool import parallel_for, set_thread_count
     except ImportError:
-        # The install had no compiler. If threads race to get here, all end up with the first one's library.
-        binary = cache.compiled(
-            CCompiler(Target("cpu"), pthreads=True), POOL_SOURCE.read_text(), counted=False
-        )
+        # The install had no compiler.
+        try:
+            compiler = CCompiler(Target("cpu"), pthreads=True)
+        except NoCompilerError:
+            # Kernels that were compiled elsewhere must still run.
+            return _Pool(ctypes.c_size_t.from_buffer(_serial_for).value, None)
+        binary = cache.compiled(compiler, POOL_SOURCE.read_text(), counted=False)
+        # If threads race to get here, all end up with the first one's library.
         library = _compiled.setdefault(binary, Library(binary))
         parallel_for = library.address("gf_parallel_for")
         set_thread_count = library.address("gf_set_thread_count")

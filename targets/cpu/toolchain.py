@@ -24,17 +24,8 @@ from targets.errors import CompileError, NoCompilerError
 if TYPE_CHECKING:
     from schedules.lowering.loops import Program
 
-FLAGS = (
-    "-O2",
-    "-ffp-contract=fast",
-    "-fno-math-errno",
-    "-fwrapv",
-    "-fno-strict-aliasing",
-    "-shared",
-    "-fPIC",
-    "-pipe",
-    "-Werror=implicit-function-declaration",
-)
+_CODE_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
+_LIBRARY_FLAGS = ("-shared", "-fPIC", "-pipe", "-Werror=implicit-function-declaration")
 
 _CURE = (
     "Install gcc or clang, or run `pip install 'genericfunc[cc]'`; "
@@ -65,18 +56,27 @@ class CCompiler(Compiler):
         self.machine_flags = _machine_flags(self.command, target)
         self.macros = predefined_macros(self.command, self.machine_flags)
         # gcc 12 can turn a loop of conditional stores into one that reads and writes every element.
-        self._flags = FLAGS if "__clang__" in self.macros else (*FLAGS, "-fno-tree-loop-if-convert")
+        cures = () if "__clang__" in self.macros else ("-fno-tree-loop-if-convert",)
+        chosen = filter(_is_machine_option, self.command[1:])
+        self.flags: tuple[str, ...] = (*_CODE_FLAGS, *cures, *chosen, *self.machine_flags)
+        """What its source must be built with, into whatever kind of file; spelled for this compiler."""
         self._links = (("-pthread", "-lm"),) if pthreads else _links(self.command, self.macros)
         # The macros hold the compiler's version and the instruction sets that `native` stands for.
         self.identity = shlex.join(
             (
                 *self.command,
-                *self._flags,
-                *self.machine_flags,
+                *self.flags,
+                *_LIBRARY_FLAGS,
                 *self._links[0],
                 _fingerprint(self.command, self.machine_flags),
             )
         )
+
+    @functools.cached_property
+    def requires(self) -> tuple[str, ...]:  # type: ignore[override]
+        from targets.cpu.hardware import requirements  # It builds on this module.
+
+        return requirements(architecture(self.target), self.macros)
 
     def generate(self, program: "Program") -> str:
         from targets.cpu.dialect import generate
@@ -89,7 +89,7 @@ class CCompiler(Compiler):
                 code, library = Path(folder, "kernel.c"), Path(folder, "kernel.so")
                 code.write_bytes(source.encode(errors="backslashreplace"))
                 for link in self._links:
-                    arguments = (*self._flags, *self.machine_flags, str(code), "-o", str(library), *link)
+                    arguments = (*self.flags, *_LIBRARY_FLAGS, str(code), "-o", str(library), *link)
                     result = _run(self.command, arguments)
                     if result.returncode == 0:
                         return library.read_bytes()
@@ -148,7 +148,7 @@ def native_macros() -> Mapping[str, str]:
     """The macros for this very CPU, whatever machine options ``CC`` itself holds."""
     command = find_compiler()
     if not _is_zig(command):
-        command = tuple(word for word in command if word == "-m" or not word.startswith("-m"))
+        command = tuple(word for word in command if not _is_machine_option(word))
     return predefined_macros(command, _native_flags(command))
 
 
@@ -174,6 +174,11 @@ def _checked(option: str, name: str) -> str:
             "-mcpu=skylake-avx512, -mattr=+avx2,-fma or -mtriple=aarch64-linux-gnu."
         )
     return name
+
+
+def _is_machine_option(word: str) -> bool:
+    # These two belong with the next word. The first is Python's, before `ziglang`.
+    return word.startswith("-m") and word not in ("-m", "-mllvm")
 
 
 def _is_zig(command: Sequence[str]) -> bool:

@@ -1,6 +1,7 @@
 """Finds CuPy and this machine's NVIDIA cards, and says what a target may assume about them."""
 
 import os
+import re
 from typing import Any
 
 import attrs
@@ -26,6 +27,15 @@ class Card:
     @property
     def arch(self) -> str:
         return "sm_{}{}".format(*self.capability)
+
+    def runs(self, arch: str) -> bool:
+        """A cubin serves its own major version from its minor one on; one such as ``sm_90a``, only its own."""
+        if not (spelled := re.fullmatch(r"sm_(\d{1,3})(\d)([af]?)", arch)):
+            return False
+        major, minor = int(spelled[1]), int(spelled[2])
+        if spelled[3] == "a":
+            return (major, minor) == self.capability
+        return major == self.capability[0] and minor <= self.capability[1]
 
 
 _found: tuple[Card, ...] = ()

@@ -32,6 +32,7 @@ class CudaCompiler(Compiler):
                 f"{problem} It knows {choices}. Cards before sm_75 need CUDA 12, and the newest need the "
                 f"newest NVRTC. {cards.INSTALL_CUPY}"
             )
+        self.requires = (self.arch,)
         self.options = [f"--gpu-architecture={self.arch}", *_OPTIONS]
         self.identity = " ".join([f"NVRTC {version}", *self.options])
 

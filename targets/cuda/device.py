@@ -1,8 +1,10 @@
 """An NVIDIA card, through CuPy: its memory pool, its current stream and its arrays."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Hashable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import attrs
@@ -11,13 +13,13 @@ import numpy as np
 import numpy.typing as npt
 
 from genericfunc import Target
-from targets.cuda import cards
+from targets.cuda import cards, graphs
 from targets.cuda.shortcut import CudaShortcut
 from targets.cuda.streams import Memory, Traffic, key_of
 from targets.device import Device, View
 from targets.errors import DeviceError, OutOfMemoryError
 
-_NO_BINARY_FOR_GPU = 209
+_NO_MEMORY, _NO_BINARY_FOR_GPU = 2, 209
 _ALREADY_CURRENT = contextlib.nullcontext()
 
 
@@ -35,8 +37,14 @@ class _LentMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
     memory: Memory
 
 
+class _Recording(threading.local):
+    calls: list[graphs.Call] | None = None
+    """Where this thread's launches go instead of to the card."""
+
+
 class CudaDevice(Device):
     pool_bytes = 0
+    can_record = True
     _shortcut = CudaShortcut
 
     def __init__(self, index: int) -> None:
@@ -45,6 +53,7 @@ class CudaDevice(Device):
         self.index = index
         self._card = cards.card_at(index)
         self._traffic = Traffic(index)
+        self._recording = _Recording()
 
     def allocate(self, nbytes: int) -> Memory:
         try:
@@ -61,20 +70,69 @@ class CudaDevice(Device):
             raise self._failure(f"allocate {nbytes:,} bytes", error) from error
         return Memory(self._traffic, pointer, pointer.ptr, nbytes, cupy.cuda.get_current_stream(self.index))
 
+    def staging(self, nbytes: int) -> npt.NDArray[np.uint8]:
+        try:
+            self._traffic.release()
+            pinned = cupy.cuda.alloc_pinned_memory(max(nbytes, 1))
+        except RuntimeError as error:
+            if getattr(error, "status", None) == _NO_MEMORY:
+                raise OutOfMemoryError(
+                    f"The host has no room to pin {nbytes:,} bytes for {self.name}."
+                ) from error
+            raise self._failure(f"pin {nbytes:,} bytes", error) from error
+        return np.frombuffer(pinned, np.uint8, nbytes)
+
     def copy_in(self, buffer: Memory, data: npt.NDArray[np.uint8], *, offset: int = 0) -> None:
-        direction = cupy.cuda.runtime.memcpyHostToDevice
-        self._copy(buffer, buffer.address + offset, data.ctypes.data, data.nbytes, direction)
+        # It waits on the way in too: pinned memory is read in place, after CUDA's call has returned.
+        self._finish_copy(self._queue_copy(buffer, data, offset, inward=True))
 
     def copy_out(self, data: npt.NDArray[np.uint8], buffer: Memory, *, offset: int = 0) -> None:
-        direction = cupy.cuda.runtime.memcpyDeviceToHost
-        self._copy(buffer, data.ctypes.data, buffer.address + offset, data.nbytes, direction)
+        self._finish_copy(self._queue_copy(buffer, data, offset, inward=False))
 
-    def _copy(self, memory: Memory, destination: int, source: int, nbytes: int, direction: int) -> None:
+    def start_copy_in(
+        self, buffer: Memory, data: npt.NDArray[np.uint8], *, offset: int = 0
+    ) -> Callable[[], None]:
+        return self._waiter(self._queue_copy(buffer, data, offset, inward=True), data)
+
+    def start_copy_out(
+        self, data: npt.NDArray[np.uint8], buffer: Memory, *, offset: int = 0
+    ) -> Callable[[], None]:
+        return self._waiter(self._queue_copy(buffer, data, offset, inward=False), data)
+
+    def _queue_copy(self, memory: Memory, data: npt.NDArray[np.uint8], offset: int, *, inward: bool) -> Any:
+        """Gives the stream that it went to."""
+        runtime, here, there = cupy.cuda.runtime, data.ctypes.data, memory.address + offset
+        ends = (there, here) if inward else (here, there)
+        direction = runtime.memcpyHostToDevice if inward else runtime.memcpyDeviceToHost
         try:
             stream = self._claim([memory])
-            cupy.cuda.runtime.memcpyAsync(destination, source, nbytes, direction, stream.ptr)
-            # Needed on the way in too: pinned memory is read in place, after the call has returned.
-            stream.synchronize()
+            is_refused = _is_capturing(stream)
+            if not is_refused:
+                runtime.memcpyAsync(*ends, data.nbytes, direction, stream.ptr)
+        except RuntimeError as error:
+            raise self._failure("copy an array", error) from error
+        if is_refused:
+            raise DeviceError(
+                f"{self.name} cannot copy to or from the host while its stream is being captured into a graph, "
+                "as nothing could wait for the copy. Copy before the capture or after it."
+            )
+        return stream
+
+    def _waiter(self, stream: Any, data: npt.NDArray[np.uint8]) -> Callable[[], None]:
+        try:
+            event = stream.record(cupy.cuda.Event(disable_timing=True))
+            # The caller may drop both it and the function, and CuPy would then lend the memory again at once.
+            self._traffic.hold(data, event)
+            # This asks about the event, which also makes a driver that batches work submit it.
+            self._traffic.release()
+        except RuntimeError as error:
+            raise self._failure("copy an array", error) from error
+        return functools.partial(self._finish_copy, event)
+
+    def _finish_copy(self, stream_or_event: Any) -> None:
+        cards.refuse_after_fork()
+        try:
+            stream_or_event.synchronize()
         except RuntimeError as error:
             raise self._failure("copy an array", error) from error
 
@@ -123,6 +181,9 @@ class CudaDevice(Device):
                 values.append(argument.buffer.address + argument.offset * argument.dtype.itemsize)
             else:
                 values.append(argument)
+        if (calls := self._recording.calls) is not None:
+            calls.append(graphs.Call(kernel.function, grid, block, values))
+            return
         try:
             # Held across the launch, so that no other thread marks this stream before the kernel is on it.
             with self._traffic.lock:
@@ -130,9 +191,41 @@ class CudaDevice(Device):
         except RuntimeError as error:
             raise self._failure(f"launch {kernel.name!r} on {grid} blocks of {block}", error) from error
 
+    def record(self, work: Callable[[], None]) -> Callable[[], None] | None:
+        try:
+            if _is_capturing(cupy.cuda.get_current_stream(self.index)):
+                return None
+        except RuntimeError as error:
+            raise self._failure("record a graph", error) from error
+        # Listed first, so that the capture is brief, runs no code of the caller's, and claims no buffer.
+        calls: list[graphs.Call] = []
+        enclosing, self._recording.calls = self._recording.calls, calls
+        try:
+            work()
+        finally:
+            self._recording.calls = enclosing
+        try:
+            with self._traffic.capture_lock:
+                graph = graphs.capture(calls)
+        except RuntimeError as error:
+            raise self._failure(f"record a graph of {len(calls)} launches", error) from error
+        return None if graph is None else functools.partial(self._replay, graph, calls)
+
+    def _replay(self, graph: Any, calls: Sequence[graphs.Call]) -> None:
+        stream = cupy.cuda.get_current_stream(self.index)
+        try:
+            if _is_capturing(stream):
+                graphs.queue(calls, stream)  # The launch of a graph cannot be captured into another.
+            else:
+                # Threads may share a recording, and CUDA's graphs are not safe for that.
+                with self._traffic.lock:
+                    graph.launch(stream)
+        except RuntimeError as error:
+            raise self._failure(f"replay a graph of {len(calls)} launches", error) from error
+
     def synchronize(self) -> None:
         try:
-            cupy.cuda.runtime.deviceSynchronize()
+            self._traffic.wait_for_all()
             self._traffic.release(wait=True)
         except RuntimeError as error:
             raise self._failure("finish its work", error) from error
@@ -178,6 +271,9 @@ class CudaDevice(Device):
     def locate(self, view: View) -> tuple[Hashable, int]:
         return self.name, view.buffer.address
 
+    def lacks(self, requires: Sequence[str]) -> list[str]:
+        return [arch for arch in requires if not self._card.runs(arch)]
+
     def ordered(self, views: Sequence[View]) -> contextlib.AbstractContextManager[object]:
         cards.refuse_after_fork()
         self._claim([view.buffer for view in views])
@@ -200,6 +296,11 @@ class CudaDevice(Device):
 
     def _failure(self, action: str, error: Exception) -> DeviceError:
         return DeviceError(f"{self.name} could not {action}: {error}")
+
+
+def _is_capturing(stream: Any) -> bool:
+    # The default stream never is, and asking costs a call of the driver.
+    return bool(stream.ptr and stream.is_capturing())
 
 
 def _extent(array: Any) -> tuple[int, int]:

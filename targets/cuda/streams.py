@@ -46,10 +46,12 @@ class Traffic:
     def __init__(self, index: int) -> None:
         self._index = index
         self.lock = threading.RLock()
+        self.capture_lock = threading.RLock()
+        """Held while we capture a graph, and while we wait for the whole card, which CUDA forbids during that."""
         self.strays: collections.deque[tuple[Any, Any, int | None]] = collections.deque()
         """Blocks that were dropped while away from their own stream, with the stream that they were on."""
         self._held: list[tuple[Any, Any]] = []
-        """Strays that wait for an event."""
+        """Strays, and the host memory of copies, that wait for an event."""
 
     def move(self, memory: Memory, stream: Any, key: int) -> None:
         """Later work on `stream` waits for ours on `memory`."""
@@ -59,8 +61,13 @@ class Traffic:
                     # A graph cannot wait for work outside it: its maker orders it and keeps its memory.
                     if stream.is_capturing():
                         return
-                    stream.wait_event(_mark(memory.stream, memory.key))
+                    stream.wait_event(self._mark(memory.stream, memory.key))
             memory.stream, memory.key = stream, key
+
+    def hold(self, owner: object, event: Any) -> None:
+        """Keeps `owner` alive until a `release` finds that `event` is over."""
+        with self.lock:
+            self._held.append((owner, event))
 
     def release(self, *, wait: bool = False) -> None:
         """Lets the pool have the strays whose work is over. The card must be the current one."""
@@ -72,7 +79,7 @@ class Traffic:
                 if stream.is_capturing():
                     self.strays.append(stray)
                 else:
-                    self._held.append((pointer, _mark(stream, key)))
+                    self._held.append((pointer, self._mark(stream, key)))
             events = [event for _, event in self._held]
         if wait:
             for event in events:
@@ -80,10 +87,13 @@ class Traffic:
         with self.lock:
             self._held = [(pointer, event) for pointer, event in self._held if not event.done]
 
+    def wait_for_all(self) -> None:
+        """The card must be the current one."""
+        with self.capture_lock:
+            cupy.cuda.runtime.deviceSynchronize()
 
-def _mark(stream: Any, key: int | None) -> Any:
-    """An event for all that was queued on the stream so far."""
-    if key != key_of(stream):
-        # Another thread's own stream cannot be named from this one.
-        cupy.cuda.runtime.deviceSynchronize()
-    return stream.record(cupy.cuda.Event(disable_timing=True))
+    def _mark(self, stream: Any, key: int | None) -> Any:
+        """An event for all that was queued on the stream so far."""
+        if key != key_of(stream):
+            self.wait_for_all()  # Another thread's own stream cannot be named from this one.
+        return stream.record(cupy.cuda.Event(disable_timing=True))

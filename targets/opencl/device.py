@@ -1,8 +1,9 @@
 """An OpenCL device in one context, ours or the user's, through PyOpenCL."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,8 @@ class OpenCLDevice(Device):
         self.lock = threading.RLock()
         self._pending: dict[int, Any] = {}
         """The event of our last work on each of the user's queues."""
+        self._copies: set[Any] = set()
+        """The events of copies that may not be over. Each keeps its host memory, and dropping it would wait."""
 
     @property
     def _queue(self) -> Queue:
@@ -50,6 +53,9 @@ class OpenCLDevice(Device):
         return self._scope.queue or self._own_queue
 
     def allocate(self, nbytes: int) -> Memory:
+        return Memory(self._buffer(nbytes, cl.mem_flags.READ_WRITE))
+
+    def _buffer(self, nbytes: int, flags: int) -> Any:
         drivers.refuse_after_fork()
         if nbytes > self.handle.max_mem_alloc_size:
             raise OutOfMemoryError(
@@ -57,26 +63,70 @@ class OpenCLDevice(Device):
                 f"which allows {self.handle.max_mem_alloc_size:,} in one buffer."
             )
         try:
-            return Memory(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes))
+            return cl.Buffer(self.context, flags, nbytes)
         except cl.Error as error:
             raise self._failure(f"allocate {nbytes:,} bytes", error) from error
 
+    def staging(self, nbytes: int) -> npt.NDArray[np.uint8]:
+        # OpenCL has no word for pinned memory, but this is what drivers pin.
+        handle = self._buffer(max(nbytes, 1), cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR)
+        access = cl.map_flags.READ | cl.map_flags.WRITE
+        try:
+            mapped, _ = cl.enqueue_map_buffer(
+                self._mapping_queue, handle, access, 0, (handle.size,), np.uint8
+            )
+        except cl.Error as error:
+            raise self._failure(f"map {nbytes:,} bytes", error) from error
+        return np.asarray(mapped)[:nbytes]
+
+    @functools.cached_property
+    def _mapping_queue(self) -> Any:
+        """On any other, a mapping would wait for the kernels before it."""
+        return cl.CommandQueue(self.context, self.handle)
+
     def copy_in(self, buffer: Memory, data: npt.NDArray[np.uint8], *, offset: int = 0) -> None:
-        self._copy(buffer, buffer.handle, data, dst_offset=offset)
+        self.start_copy_in(buffer, data, offset=offset)()
 
     def copy_out(self, data: npt.NDArray[np.uint8], buffer: Memory, *, offset: int = 0) -> None:
-        self._copy(buffer, data, buffer.handle, src_offset=offset)
+        self.start_copy_out(data, buffer, offset=offset)()
 
-    def _copy(self, memory: Memory, destination: Any, source: Any, **offset: int) -> None:
+    def start_copy_in(
+        self, buffer: Memory, data: npt.NDArray[np.uint8], *, offset: int = 0
+    ) -> Callable[[], None]:
+        return self._start_copy(buffer, buffer.handle, data, dst_offset=offset)
+
+    def start_copy_out(
+        self, data: npt.NDArray[np.uint8], buffer: Memory, *, offset: int = 0
+    ) -> Callable[[], None]:
+        return self._start_copy(buffer, data, buffer.handle, src_offset=offset)
+
+    def _start_copy(self, memory: Memory, destination: Any, source: Any, **offset: int) -> Callable[[], None]:
         queue = self._queue
         try:
             with self.lock:
+                self._forget_finished_copies()
                 queue.claim(memory)
                 queue.fence()
                 done = cl.enqueue_copy(queue.handle, destination, source, is_blocking=False, **offset)
+                self._copies.add(done)
+            queue.handle.flush()
+        except cl.Error as error:
+            raise self._failure("copy an array", error) from error
+        return functools.partial(self._finish_copy, done)
+
+    def _finish_copy(self, done: Any) -> None:
+        drivers.refuse_after_fork()
+        try:
             done.wait()
         except cl.Error as error:
             raise self._failure("copy an array", error) from error
+        with self.lock:
+            self._copies.discard(done)
+
+    def _forget_finished_copies(self) -> None:
+        over = cl.command_execution_status.COMPLETE
+        with self.lock:
+            self._copies = {event for event in self._copies if event.command_execution_status > over}
 
     def load(self, binary: bytes, names: Sequence[str]) -> Sequence[kernels.Kernel]:
         drivers.refuse_after_fork()
@@ -116,6 +166,7 @@ class OpenCLDevice(Device):
                 queue.handle.finish()
             for event in list(self._pending.values()):
                 event.command_queue.finish()
+            self._forget_finished_copies()
         except cl.Error as error:
             raise self._failure("finish its work", error) from error
 

@@ -168,3 +168,12 @@ def test_bad_bytes_and_unknown_names_are_errors(binaries):
         HOST.load(b"not a library", ["store"])
     with pytest.raises(DeviceError, match="'absent'"):
         HOST.load(binaries[0], ["absent"])
+
+
+def test_by_default_started_copies_are_over_at_once_and_nothing_is_recorded():
+    buffer, staged = HOST.allocate(8), HOST.staging(4)
+    staged[:] = 1, 2, 0, 0
+    HOST.start_copy_in(buffer, staged[:2], offset=3)()
+    HOST.start_copy_out(staged[2:], buffer, offset=3)()
+    assert staged.tolist() == [1, 2, 1, 2]
+    assert not HOST.can_record and HOST.record(pytest.fail) is None

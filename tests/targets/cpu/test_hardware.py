@@ -91,3 +91,46 @@ def test_instructions_that_this_cpu_lacks_are_refused_before_anything_runs(monke
 def test_another_machine_is_refused(options, cause):
     with pytest.raises(UnavailableError, match=cause):
         ask(get_device, Target(f"cpu {options}"))
+
+
+def requires(options=""):
+    return toolchain.CCompiler(Target(f"cpu {options}")).requires
+
+
+def report(monkeypatch, flags):
+    monkeypatch.setattr(hardware, "_description", lambda: {"flags": flags} if flags else {})
+
+
+@on_x86
+def test_code_requires_its_architecture_and_the_sets_that_it_could_hold(monkeypatch):
+    report(monkeypatch, "")
+    assert requires("-mcpu=x86-64") == ("x86_64",)
+    needed = requires("-mcpu=core-avx2")
+    assert set(needed) >= HASWELL | {"bmi", "lzcnt"} and "avx512f" not in needed
+    monkeypatch.setenv("CC", "no-such-compiler")
+    report(monkeypatch, "pni ssse3 sse4_1 sse4_2 popcnt avx f16c abm bmi1 bmi2 movbe")
+    assert HOST.lacks(needed) == ["avx2", "fma"]
+
+
+@pytest.mark.parametrize("flags", [None, "", "fpu sse sse2 fp asimd"], ids=["real", "absent", "old"])
+def test_native_code_runs_where_it_was_built_whatever_the_system_reports(monkeypatch, flags):
+    if flags is not None:
+        report(monkeypatch, flags)
+    assert HOST.lacks(requires()) == []
+
+
+@on_x86
+@on_linux
+def test_sets_that_were_asked_for_are_required_though_this_cpu_lacks_them():
+    assert {"xop", "avx512f"} & set(HOST.lacks(requires("-mattr=+xop,+avx512f")))
+
+
+def test_with_no_report_the_architecture_is_still_checked(monkeypatch):
+    report(monkeypatch, "")
+    assert HOST.lacks(["s390x", toolchain.architecture(), "avx2", "sve"]) == ["s390x"]
+
+
+def test_arm_sets_are_named_from_their_macros_and_found_under_the_systems_names(monkeypatch):
+    needed = hardware.requirements("arm", {"__ARM_FEATURE_DOTPROD": "1", "__ARM_FEATURE_SVE": "1"})
+    monkeypatch.setattr(hardware, "_description", lambda: {"Features": "fp asimd asimddp"})
+    assert needed == ("arm", "dotprod", "sve") and HOST.lacks(needed[1:]) == ["sve"]

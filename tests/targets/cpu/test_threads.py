@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from genericfunc import Target
 from targets import settings
 from targets.cpu import threads, toolchain
 
@@ -110,3 +111,31 @@ def test_a_child_forked_after_a_parallel_kernel_runs_it_in_parallel(tmp_path, po
 def test_a_thread_count_of_zero_is_refused():
     with pytest.raises(settings.SettingError, match="1 to"):
         threads.set_thread_count(0)
+
+
+def test_with_neither_the_pool_nor_a_compiler_a_kernel_runs_on_its_callers_thread(python, tmp_path):
+    source = """
+    #include <stdint.h>
+    typedef void task(const void *, int64_t, int64_t);
+    static void count(const void *closure, int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; i++) ((int64_t *)closure)[i] += i + 1;
+    }
+    void fill(void *const *arguments, void (*parallel_for)(task *, const void *, int64_t, int64_t, int32_t)) {
+        parallel_for(count, arguments[0], 3, 1000000, 0);
+        parallel_for(count, arguments[0], 0, 1000000, 0);
+    }
+    """
+    (tmp_path / "fill.so").write_bytes(toolchain.CCompiler(Target("cpu")).compile(source))
+    script = """
+    import pathlib, sys
+    sys.modules["targets.cpu._pool"] = None
+    import numpy as np
+    from targets.cpu import HOST, threads
+
+    threads.set_thread_count(4)
+    (kernel,) = HOST.load(pathlib.Path(__file__).with_name("fill.so").read_bytes(), ["fill"])
+    counts = np.zeros(4, np.int64)
+    HOST.launch(kernel, [HOST.unwrap(counts)])
+    print(counts.tolist())
+    """
+    assert python(script, CC="no-such-compiler") == ["[1, 2, 3, 0]"]

@@ -135,3 +135,13 @@ def test_clang_takes_a_foreign_triple_and_gcc_says_why_it_cannot(monkeypatch):
     use(monkeypatch, "gcc")
     with pytest.raises(CompileError, match="aarch64-linux-gnu-gcc"):
         CCompiler(target)
+
+
+@pytest.mark.skipif(toolchain.architecture() != "x86_64", reason="needs an x86-64 machine")
+def test_flags_describe_the_code_and_the_machine_but_not_the_kind_of_file(monkeypatch):
+    command = toolchain.find_compiler()
+    monkeypatch.setenv("CC", f"{' '.join(command)} -mbmi2")
+    flags = toolchain.CCompiler(Target("cpu -mcpu=x86-64 -mattr=+avx2")).flags
+    assert {"-O2", "-fwrapv", "-ffp-contract=fast"} <= set(flags)
+    assert not {"-shared", "-fPIC", "-pipe", "-lm"} & set(flags)
+    assert {"__AVX2__", "__BMI2__"} <= toolchain.predefined_macros(command, flags).keys()

@@ -117,3 +117,8 @@ def test_without_cupy_there_are_still_facts(monkeypatch):
     for function in (get_compiler, get_device):
         with pytest.raises(UnavailableError, match=r"(?s)CuPy.*cuda13.*cuda12"):
             ask(function, Target("cuda"))
+
+
+@pytest.mark.nvrtc
+def test_a_cubin_requires_its_architecture():
+    assert ask(get_compiler, Target("cuda -arch=sm_90a")).requires == ("sm_90a",)

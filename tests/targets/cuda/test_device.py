@@ -39,6 +39,23 @@ class Stream:
 
     def __init__(self, ptr):
         self.ptr, self.work, self.finished, self.capturing = ptr, [], 0, False
+        self.spoiled = False
+
+    def begin_capture(self, mode):
+        assert mode == cupy.cuda.runtime.streamCaptureModeRelaxed
+        self.capturing = True
+
+    def end_capture(self):
+        captured, self.work, self.capturing = self.work, [], False
+        if self.spoiled:
+            raise DriverError(901)
+
+        def launch(stream):
+            if stream.capturing:
+                raise DriverError(900)
+            stream.work.append(lambda: [work() for work in captured])
+
+        return SimpleNamespace(launch=launch)
 
     def is_capturing(self):
         return self.capturing
@@ -75,22 +92,45 @@ class Driver:
         self.card, self.room, self.launches = 0, 1 << 20, []
         self.streams = {ptr: Stream(ptr) for ptr in (0, 2, 100, 200)}
         self.current = self.streams[0]
-        self.blocks = weakref.WeakValueDictionary()
+        self.blocks, self.pinned = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()
+        self.on_launch = lambda: None
 
     def replacements(self):
         return {
             "Device": self.select,
             "Event": Event,
             "Module": lambda: SimpleNamespace(load=self.load, get_function=self.get_function),
+            "Stream": self.new_stream,
             "alloc": self.alloc,
+            "alloc_pinned_memory": self.pin,
             "get_current_stream": lambda card: self.current,
             "driver.funcGetAttribute": lambda attribute, function: 256,
-            "runtime.deviceSynchronize": lambda: [stream.synchronize() for stream in self.streams.values()],
+            "runtime.deviceSynchronize": self.synchronize,
             "runtime.getDevice": lambda: self.card,
             "runtime.getDeviceCount": lambda: 2,
             "runtime.getDeviceProperties": self.properties,
             "runtime.memcpyAsync": self.copy,
         }
+
+    def new_stream(self, *, non_blocking):
+        assert non_blocking
+        ptr = max(self.streams) + 100
+        return self.streams.setdefault(ptr, Stream(ptr))
+
+    def synchronize(self):
+        for stream in list(self.streams.values()):
+            if stream.capturing:
+                stream.spoiled = True
+            else:
+                stream.synchronize()
+
+    def pin(self, nbytes):
+        if nbytes > self.room:
+            raise cupy.cuda.runtime.CUDARuntimeError(2)
+        block = np.zeros(nbytes + 512, np.uint8)  # The pool rounds sizes up.
+        self.pinned[block.ctypes.data] = block
+        memory = SimpleNamespace(ptr=block.ctypes.data, size=block.size, block=block)
+        return cupy.cuda.PinnedMemoryPointer(memory, 0)
 
     def properties(self, card):
         sizes = {"multiProcessorCount": 58, "l2CacheSize": 1 << 20, "sharedMemPerBlock": 40000}
@@ -133,6 +173,7 @@ class Driver:
             def work():
                 ctypes.c_float.from_address(arguments[0]).value *= arguments[1]
 
+            self.on_launch()
             if grid[1] > 65535:
                 raise DriverError(1)
             self.launches.append((self.card, stream.ptr, grid, block, arguments))
@@ -413,3 +454,114 @@ def test_a_shortcut_launches_on_the_default_stream_alone(driver, device):
         assert shortcut([array]) is None
         first(device.unwrap(array))
     assert shortcut.signature(array) is None and len(driver.launches) == 1
+
+
+def test_a_card_runs_cubins_of_its_major_version_that_are_not_newer(device):
+    refused = ["sm_75", "sm_90", "sm_86a", "sm_120", "x86_64"]
+    assert device.lacks(["sm_80", "sm_89", "sm_89a", *refused]) == refused
+    card = cards.Card((10, 3), None)
+    assert list(filter(card.runs, ["sm_100", "sm_100f", "sm_100a", "sm_103a", "sm_10"])) == [
+        "sm_100", "sm_100f", "sm_103a",
+    ]  # fmt: skip
+    assert not cards.Card((8, 0), None).runs("sm_86")
+
+
+def test_started_copies_keep_their_order_with_launches_and_end_when_waited_for(driver, device):
+    view, staged = upload(device, X), device.staging(8)
+    numbers = staged.view(np.float32)
+    numbers[:] = 7, 0
+    with driver.on(100):
+        device.start_copy_in(view.buffer, staged[:4], offset=8)
+        scale(View(device, view.buffer, (), X.dtype, (), 2), 3)
+        wait = device.start_copy_out(staged[4:], view.buffer, offset=8)
+        scale(view, 2)
+    assert numbers[1] == 0
+    wait()
+    assert numbers[1] == 21 and driver.streams[100].finished < len(driver.streams[100].work)
+
+
+def test_pinned_memory_lives_as_long_as_a_slice_or_a_copy_of_it(driver, device):
+    view, part = upload(device, X), device.staging(16)[4:]
+    assert len(driver.pinned) == 1 and device.staging(0).size == 0
+    device.start_copy_out(part, view.buffer)
+    del part
+    device.allocate(4)
+    assert len(driver.pinned) == 1
+    device.synchronize()
+    assert not driver.pinned
+
+
+def test_no_room_to_pin_is_a_memory_error(device):
+    with pytest.raises(MemoryError, match="pin"):
+        device.staging(1 << 30)
+
+
+def test_a_copy_is_refused_on_a_capturing_stream(driver, device):
+    view = upload(device, X)
+    with driver.on(100) as stream, pytest.raises(DeviceError, match="being captured"):
+        stream.capturing = True
+        device.start_copy_in(view.buffer, device.staging(4))
+    assert not stream.work
+
+
+def record(view, *factors, **sizes):
+    device = view.device
+    (kernel,) = device.load(b"sm_89", ["scale"])
+
+    def work():
+        for factor in factors:
+            device.launch(kernel, [view, np.float32(factor)], **sizes)
+
+    return device.record(work)
+
+
+def test_a_recording_runs_nothing_and_is_replayed_on_the_callers_stream(driver, device):
+    view = upload(device, X[1:])
+    with driver.on(200):
+        replay = record(view, 2, 3)
+    assert device.can_record and view.buffer.stream is driver.streams[0] and first(view) == 1
+    for ptr in (100, 0):
+        with driver.on(ptr) as stream, device.ordered([view]):
+            before = len(stream.work)
+            replay()
+            assert len(stream.work) == before + 1
+    assert first(view) == 36 and len(driver.launches) == 2
+
+
+def test_a_capturing_stream_records_nothing_and_takes_a_replay_launch_by_launch(driver, device):
+    replay = record(upload(device, X), 2, 3)
+    with driver.on(100) as stream:
+        stream.capturing = True
+        assert device.record(pytest.fail) is None
+        replay()
+    assert len(stream.work) == 2
+
+
+@pytest.mark.parametrize("sizes", [{"grid": (1, 70000, 1)}, {"block": (512, 1, 1)}])
+def test_a_recording_that_fails_leaves_no_capture_behind(driver, device, sizes):
+    view = upload(device, X[1:])
+    with pytest.raises(DeviceError):
+        record(view, 2, **sizes)
+    assert not any(stream.capturing for stream in driver.streams.values())
+    scale(view, 5)
+    assert first(view) == 5
+
+
+def test_another_threads_launches_are_not_recorded(device):
+    view = upload(device, X[1:])
+    with ThreadPoolExecutor(1) as pool:
+        replay = device.record(lambda: pool.submit(scale, view, 5).result())
+    replay()
+    assert first(view) == 5
+
+
+def test_another_threads_synchronisation_waits_for_the_capture(driver, device):
+    view, other = upload(device, X), threading.Thread(target=device.synchronize)
+    driver.on_launch = lambda: (other.start(), other.join(0.05))
+    assert record(view, 2) is not None
+    other.join()
+
+
+def test_a_capture_that_other_code_spoils_gives_no_recording(driver, device):
+    driver.on_launch = driver.synchronize
+    assert record(upload(device, X), 2) is None

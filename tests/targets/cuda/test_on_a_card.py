@@ -130,3 +130,50 @@ def test_a_cubin_for_another_arch_is_refused(device):
 def test_no_room_is_a_memory_error(device):
     with pytest.raises(MemoryError), device.ordered([]):
         device.allocate(1 << 50)
+
+
+@pytest.mark.cuda
+def test_a_card_lacks_nothing_that_its_own_code_requires(device):
+    assert device.lacks([*ask(get_compiler, device.target).requires, "sm_10"]) == ["sm_10"]
+
+
+@pytest.mark.cuda
+def test_started_copies_return_early_and_keep_their_order_with_launches(cupy, device, launch):
+    view = device.unwrap(cupy.zeros(X.size, np.float32))
+    with device.ordered([view]):
+        staged = device.staging(2 * X.nbytes)
+        sent, received = staged.view(np.float32).reshape(2, -1)
+        sent[:], received[:] = X, 0
+        launch("slow_fill", view, np.float32(5))
+        device.start_copy_in(view.buffer, staged[:8], offset=4)
+        wait = device.start_copy_out(staged[X.nbytes :], view.buffer)
+    assert not received.any()
+    wait()
+    assert received.tolist() == [5, 0, 1, 5, 5, 5, 5, 5]
+
+
+@pytest.mark.cuda
+def test_a_recording_runs_only_when_replayed_on_any_stream_or_into_a_users_graph(cupy, device):
+    array = cupy.asarray(X)
+    view = device.unwrap(array)
+    with device.ordered([view]):
+        (kernel,) = device.load(ask(get_compiler, device.target).compile(SOURCE), ["scale"])
+
+    def work():
+        for factor in (2, 3):
+            device.launch(kernel, [view, np.int64(1), view, np.float32(factor)], block=(X.size, 1, 1))
+
+    with device.ordered([view]):
+        replay = device.record(work)
+    np.testing.assert_array_equal(array.get(), X)
+    with device.ordered([view]):
+        replay()
+    with cupy.cuda.Stream(non_blocking=True) as stream, device.ordered([view]):
+        replay()
+        stream.begin_capture()
+        refused = device.record(work)
+        replay()
+        stream.end_capture().launch()
+        stream.synchronize()
+    assert refused is None
+    np.testing.assert_array_equal(array.get(), X * 6**3)

@@ -353,3 +353,40 @@ def test_synchronize_waits_for_our_work_on_the_users_queues(cl, device, scale):
         scale(view, view, 2)
     device.synchronize()
     assert x.events[-1].command_execution_status == cl.command_execution_status.COMPLETE
+
+
+def test_started_copies_do_not_block_and_keep_their_order_with_launches(cl, device, scale, gate):
+    view = View(device, device.allocate(X.nbytes), X.shape, X.dtype, (1,))
+    cl.enqueue_barrier(device._queue.handle, wait_for=[gate])
+    with device.ordered([view]):
+        staged = device.staging(X.nbytes + 8)
+        numbers = staged.view(np.float32)
+        numbers[:] = *X, 0, 0
+        device.start_copy_in(view.buffer, staged[: X.nbytes])  # Its function is dropped.
+        scale(view, view, 3)
+        wait = device.start_copy_out(staged[X.nbytes :], view.buffer, offset=8)
+    assert not numbers[-2:].any()
+    release(gate)
+    wait()
+    wait()
+    assert numbers[-2:].tolist() == [6, 9]
+
+
+def test_staging_memory_lives_as_long_as_a_slice_or_a_copy_of_it(cl, device, gate):
+    buffer, part = device.allocate(8), device.staging(1 << 20)[8:16]
+    alive = weakref.ref(part.base)
+    part[:] = 7
+    cl.enqueue_barrier(device._queue.handle, wait_for=[gate])
+    device.start_copy_in(buffer, part)
+    del part
+    assert alive() is not None
+    release(gate)
+    device.synchronize()
+    device.copy_out(back := np.zeros(8, np.uint8), buffer)
+    assert alive() is None and (back == 7).all()
+
+
+def test_staging_memory_may_be_empty_but_not_larger_than_a_buffer(device):
+    assert device.staging(0).size == 0
+    with pytest.raises(MemoryError):
+        device.staging(1 << 60)
