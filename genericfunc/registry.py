@@ -242,6 +242,11 @@ def overrides_of(name: str) -> Overrides:
     return _overrides.setdefault(name, Overrides(name))
 
 
+def names() -> list[str]:
+    """Return the name of every function that is defined, or that has overrides waiting."""
+    return list(_overrides)
+
+
 def find(name: str) -> Any:
     if not isinstance(name, str):
         raise ArgumentError(f"A generic function is found by its name, a string, not by {name!r}.")

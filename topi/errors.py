@@ -11,5 +11,13 @@ class AxisError(ShapeError, IndexError):
     """An array has no such axis."""
 
 
+class CaptureError(Error, TypeError):
+    """Python asked for the data of an array that is only being recorded."""
+
+
+class ModuleFileError(Error, ValueError):
+    """A file is no saved module that can be used here, or a module cannot be written."""
+
+
 class FallbackWarning(RuntimeWarning):
     """An operator ran somewhere else than on the target that was asked for."""

@@ -38,6 +38,14 @@ def layout_of(shape: Sequence[Any], strides: Sequence[Any]) -> str:
     return "broadcast" if any(b == 0 and a != 1 for a, b in zip(shape, strides, strict=True)) else "strided"
 
 
+def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> Shape:
+    """Those of an array with no gaps whose axes lie in `order`, the slowest first."""
+    strides, size = [1] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], size = size, size * shape[axis]
+    return tuple(strides)
+
+
 def _forward(name: str) -> Callable[..., Any]:
     return lambda self, *others: getattr(self.as_expr(), name)(*others)
 

@@ -5,12 +5,13 @@ def Table(slow: Callable[..., Any], describe: Callable[..., Any], /) -> Callable
 def Launch(
     outputs: tuple[Any, ...],
     is_tuple: bool,
-    scratch: tuple[int, ...],
+    scratch_bytes: int,
     make_scratch: Callable[[], Any] | None,
+    spares: list[Any] | None,
     steps: tuple[tuple[int, tuple[Any, ...]], ...],
     parallel_for: int,
     keeps_gil: bool,
     in_place: int,
-    report: Callable[[int], None],
+    report: Callable[[int, int], None],
     /,
-) -> object: ...
+) -> Callable[..., None] | None: ...

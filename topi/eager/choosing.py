@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from genericfunc import ArgumentError, InvalidValueError, Target, scope
+from genericfunc import ArgumentError, InvalidValueError, Target, resolution, scope
 from genericfunc.registry import BUILT_IN_PRIORITY, Registration
 from schedules import knobs, te
 from schedules.ir import cost as sizes
@@ -124,7 +124,7 @@ class Contest:
     def problem(self) -> tuple[str, list[list[int]]]:
         """A digest of the definition without its names and numbers, and the shapes of its inputs and outputs."""
         request = self.request
-        with self.target, _unseen():
+        with self.target, unseen():
             inputs, args, kwargs = request.stand_ins(request.slots)
             outputs = self.operator.defined(args, kwargs).tensors
         parts = [(str(each.dtype), each.ndim, each.layout) for each in inputs], _outline(inputs, outputs)
@@ -153,7 +153,7 @@ class Contest:
         opaque = 0.0 if entrant is self.definition else self.baseline
         request = self.request
         try:
-            with _unseen():
+            with unseen():
                 plan = request.specialise(entrant, self.scheduler, may_view=False, any_order=True).plan
         except UnsupportedError:
             return math.inf
@@ -174,6 +174,13 @@ class Contest:
         return _ratio(cost(*args, **kwargs), f"The cost= of {entrant.name} at {entrant.location} must give")
 
 
+def contest_for(operator: Operator, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Contest:
+    """For a call with tensors in place of arrays. Eager calls and graphs both choose through it."""
+    chain, schedules = operator.candidates(target)
+    with target:
+        return Contest(operator, target, chain, resolution.first_accepting(schedules, args, kwargs), args, kwargs)
+
+
 @attrs.frozen(eq=False)
 class Decision:
     contest: Contest
@@ -184,7 +191,7 @@ class Decision:
 
 
 @contextlib.contextmanager
-def _unseen() -> Iterator[None]:
+def unseen() -> Iterator[None]:
     """What is only being weighed is no part of the trace, the knobs or the variant around it."""
     traces = scope.active_traces()
     scope.set_traces(())

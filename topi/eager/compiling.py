@@ -22,6 +22,7 @@ from targets.device import contiguous_strides
 from targets.executable import Executable, Plan
 from topi.eager import layouts
 from topi.operators.arguments import Arguments, bits_of
+from topi.operators.calling import names_of
 from topi.operators.implementations import Results, implemented, in_progress
 
 if TYPE_CHECKING:
@@ -224,11 +225,7 @@ class Request:
 
 
 def input_names(operator: Operator, arguments: Arguments) -> list[str]:
-    names = [operator.name_of(place) for place in arguments.owners_of_arrays()]
-    return [
-        name if names.count(name) == 1 else f"{name}[{names[:at].count(name)}]"
-        for at, name in enumerate(names)
-    ]
+    return names_of(operator.signature, arguments.owners_of_arrays())
 
 
 def _evaluator(numbers: Sequence[Expr | int]) -> Evaluator:

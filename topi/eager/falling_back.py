@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
+from types import FrameType
 from typing import Literal
 
 from genericfunc import InvalidValueError, Target
@@ -13,7 +14,7 @@ from targets.errors import UnsupportedError
 from topi.errors import FallbackWarning
 
 _POLICIES = ("raise", "warn", "allow")
-_OURS = ("topi", "targets", "schedules", "genericfunc")
+_OURS = ("topi", "targets", "schedules", "genericfunc", "numpy")
 _policy: ContextVar[str | None] = ContextVar("topi.fallback", default=None)
 
 
@@ -41,14 +42,15 @@ def apply_policy(name: str, target: Target, reason: str, warned: set[Target], *,
         )
     if policy == "warn" or (policy is None and target not in warned):
         warnings.warn(
-            f"{problem} It runs on {instead} instead.", FallbackWarning, stacklevel=_callers_level()
+            f"{problem} It runs on {instead} instead.", FallbackWarning, stacklevel=callers_frame()[1]
         )
         if policy is None:
             warned.add(target)
 
 
-def _callers_level() -> int:
+def callers_frame() -> tuple[FrameType, int]:
+    """The nearest that is the user's, and how far up it is."""
     frame, level = sys._getframe(1), 1
     while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _OURS:
         frame, level = frame.f_back, level + 1
-    return level
+    return frame, level

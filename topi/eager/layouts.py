@@ -14,7 +14,7 @@ from schedules.ir.symbols import guards
 from schedules.lowering.bounds import within_axes
 from schedules.lowering.loops import Load, Program, Store, own_expressions, statements
 from schedules.lowering.program import buffer_for
-from schedules.te.tensor import redeclared
+from schedules.te.tensor import dense_strides, redeclared
 
 NEVER_A_VIEW = "copy"
 """The tag of an output for which the caller asked for memory of its own."""
@@ -68,10 +68,7 @@ def in_order_of(outputs: tuple[te.Tensor, ...], inputs: Sequence[te.Tensor]) -> 
     orders = {_order(each) for each in whole}
     if len(orders) != 1 or (order := orders.pop()) is None or order == tuple(reversed(range(len(axes)))):
         return outputs
-    strides, size = [1] * len(axes), 1
-    for axis in order:
-        strides[axis], size = size, size * output.shape[axis]  # type: ignore[assignment]
-    return tuple(redeclared(output.op, strides=tuple(strides)))
+    return tuple(redeclared(output.op, strides=dense_strides(output.shape, order[::-1])))
 
 
 def _order(tensor: te.Tensor) -> tuple[int, ...] | None:

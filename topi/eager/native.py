@@ -12,7 +12,7 @@ from targets import memory, transfers
 from targets.device import View
 from targets.errors import UnsupportedError
 from targets.executable import Launch
-from targets.host import HOST
+from targets.host import ALIGNMENT, HOST, HostKernel
 from topi.eager.compiling import Spec
 from topi.eager.ready import Ready
 
@@ -23,6 +23,8 @@ except ImportError:  # The install had no compiler.
 
 _BRIEF_CYCLES = 2000  # A kernel that takes fewer keeps the GIL: giving it up would be much of the call.
 _BYTE = np.dtype(np.uint8)
+ABSOLUTE, SCRATCH, STATUS, FIRST_ARRAY = range(4)
+"""The bases of `_launcher.c`."""
 
 
 def in_front_of(slow: Callable[..., Any], describe: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,21 +53,64 @@ def launch_for(ready: Ready, outs: Sequence[View]) -> Any:
         kernels = plan.executable.kernels_on(HOST)
     except UnsupportedError:
         return None
-    scratch: list[int] = []
-    if plan.temporaries or plan.executable.program.faults:
-        scratch = [0]
-        for nbytes in [*(math.prod(shape) * dtype.itemsize for shape, dtype in plan.temporaries), 4]:
-            scratch.append(scratch[-1] + nbytes + -nbytes % 64)
+    places = [(FIRST_ARRAY + at, 0) for at in range(len(plan.executable.arrays))]
+    scratch = 0
+    for shape, dtype in plan.temporaries:
+        places.append((SCRATCH, scratch))
+        scratch += aligned(math.prod(shape) * dtype.itemsize)
+    places.append((STATUS, 0))
+    return described(
+        [(kernels[each.kernel], placed(each, places)) for each in launches],
+        outputs,
+        is_tuple=container is tuple,
+        cycles=plan.cycles(),
+        scratch=scratch,
+        in_place=_mask(compiled.in_place),
+        report=lambda step, status: plan.report(status),
+    )
+
+
+def aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
+
+
+def placed(launch: Launch, places: Sequence[Any]) -> tuple[Any, ...]:
+    """Its arguments, with one of `places` for each array."""
+    return tuple([places[each] if type(each) is int else each for each in launch.arguments])
+
+
+def described(
+    steps: Sequence[tuple[HostKernel, tuple[Any, ...]]],
+    outputs: Sequence[Spec],
+    *,
+    is_tuple: bool,
+    cycles: float,
+    scratch: int,
+    report: Callable[[int, int], None],
+    in_place: int = 0,
+    spares: list[Any] | None = None,
+) -> Callable[..., None] | None:
+    """What a table runs, or what is called with the arrays' addresses. An array's place is a base and an offset.
+
+    `report` raises for a step and its status, and must keep alive all that the steps point to. With `spares`,
+    scratch memory stays in that list between calls.
+    """
+    if _launcher is None or not hitpath.COMPILED:
+        return None
+    make_scratch = _pooled(Spec((scratch,), _BYTE))
+    if spares is not None and scratch:
+        make_scratch = functools.partial(HOST.allocate, scratch)
     return _launcher.Launch(
         tuple([(each.dtype, each.shape, each.strides, _pooled(each)) for each in outputs]),
-        container is tuple,
-        tuple(scratch),
-        _pooled(Spec((scratch[-1],), _BYTE)) if scratch else None,
-        tuple([(kernels[each.kernel].address, each.arguments) for each in launches]),
-        kernels[0].parallel_for,
-        plan.cycles() < _BRIEF_CYCLES,
-        _mask(compiled.in_place),
-        plan.report,
+        is_tuple,
+        scratch,
+        make_scratch,
+        spares,
+        tuple([(kernel.address, arguments) for kernel, arguments in steps]),
+        steps[0][0].parallel_for if steps else 0,
+        cycles < _BRIEF_CYCLES,
+        in_place,
+        report,
     )
 
 

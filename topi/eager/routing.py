@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from genericfunc import ArgumentError, InvalidValueError, Target, UnavailableError, resolution, scope
+from genericfunc import ArgumentError, InvalidValueError, Target, UnavailableError, scope
 from genericfunc.registry import Registration
 from schedules.lowering.loops import Extern
 from targets.arrays import common_device, device_for
@@ -14,7 +14,7 @@ from targets.errors import NoCompilerError, UnsupportedError
 from targets.host import HOST
 from targets.memory import row_major
 from targets.tuning import records
-from topi.eager.choosing import Contest, Decision, cost_of
+from topi.eager.choosing import Contest, Decision, contest_for, cost_of
 from topi.eager.compiling import Request, Spec, Specialised, input_names
 from topi.eager.first_dispatch import seconds_to_tune
 from topi.eager.ready import Ready, is_broadcast
@@ -147,10 +147,7 @@ class Router:
     def _contest(self, request: Request) -> Contest:
         _, args, kwargs = request.stand_ins(request.slots)
         self._operator.bound(args, kwargs)
-        chain, schedules = self._operator.candidates(request.target)
-        with request.target:
-            scheduler = resolution.first_accepting(schedules, args, kwargs)
-            return Contest(self._operator, request.target, chain, scheduler, args, kwargs)
+        return contest_for(self._operator, request.target, args, kwargs)
 
     def _choose(self, request: Request) -> Sequence[Registration]:
         target = request.target

@@ -24,6 +24,7 @@ from topi.eager.shortcuts import Shortcuts
 from topi.eager.variants import keep
 from topi.operators.arguments import Arguments, bits_of
 from topi.operators.implementations import in_progress, is_defining, pack
+from topi.operators.tracers import interceptor_of
 
 if TYPE_CHECKING:
     from topi.operators.definition import Operator
@@ -57,6 +58,12 @@ class Site:
             return done
         device = kwargs.pop("device", None) if kwargs and not self._takes_device else None
         arguments = Arguments(args, kwargs)
+        if (arguments.has_tensors or arguments.has_symbols) and not is_defining.get():
+            interceptor = interceptor_of(arguments)
+            if interceptor is not None and out is not None:
+                raise ArgumentError(f"{self._operator.name} is being recorded, so it takes no out=.")
+            if interceptor is not None:
+                return interceptor.intercept(self._operator, arguments)
         if arguments.has_tensors or (not arguments.arrays and out is None and is_defining.get()):
             if arguments.views or out is not None:
                 raise ArgumentError(

@@ -8,9 +8,11 @@ import numpy as np
 
 from genericfunc import ArgumentError
 from schedules.ir import dtypes
+from schedules.ir.symbols import Symbol
 from schedules.te import Expr, Tensor
 from targets.arrays import view_of
 from targets.device import View
+from topi.operators.tracers import Tracer
 
 _ARRAY, _NUMBER = object(), object()
 _AN_ARRAY = (_ARRAY,)
@@ -22,14 +24,15 @@ _bytes_of = struct.Struct("d").pack
 class Arguments:
     """`form` is hashable, and equal for calls that differ only in `arrays` and `numbers`."""
 
-    __slots__ = ("args", "arrays", "form", "kwargs", "numbers", "views")
+    __slots__ = ("args", "arrays", "form", "has_symbols", "kwargs", "numbers", "views")
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         self.arrays: list[Any] = []
-        """As they were given; tensors count too."""
+        """As they were given; tensors and tracers count too."""
         self.views: list[View] = []
         self.numbers: list[Any] = []
+        self.has_symbols = False
         self.form: tuple[Any, ...] = tuple(map(self._form, args))
         if kwargs:
             self.form += (*map(self._form, kwargs.values()), *kwargs)
@@ -71,7 +74,7 @@ class Arguments:
             return kind, tuple(map(self._form, value))
         if (view := view_of(value)) is not None:
             self.views.append(view)
-        elif kind is not Tensor:
+        elif kind is not Tensor and not issubclass(kind, Tracer):
             return self._rarer_form(value, kind)
         self.arrays.append(value)
         return _AN_ARRAY
@@ -89,7 +92,8 @@ class Arguments:
         if kind is dict:
             return kind, tuple(map(self._form, value.values())), tuple(value)
         if issubclass(kind, Expr) or hasattr(kind, "as_expr"):
-            return kind, id(value)  # A size or a scalar of the definition that is making this call.
+            self.has_symbols = True  # A size or a scalar of the definition or the graph that makes this call.
+            return kind, id(value.as_expr() if kind is Symbol else value)
         if issubclass(kind, float | complex):
             return kind, _bytes_of(value.real) + _bytes_of(value.imag)
         try:

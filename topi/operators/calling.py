@@ -2,6 +2,8 @@
 
 import contextlib
 import inspect
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -33,3 +35,18 @@ def as_taken_by(
             own.bind(*positional, **keywords, **defaults, **dict.fromkeys(by_name & {"out"}))
             return positional, {**keywords, **defaults}
     return args, kwargs
+
+
+def name_of(signature: inspect.Signature, place: int | str) -> str:
+    """Of the parameter that takes the argument at this position, or with this keyword."""
+    if isinstance(place, str):
+        return place
+    positional = [each.name for each in signature.parameters.values() if each.kind <= each.VAR_POSITIONAL]
+    return positional[min(place, len(positional) - 1)] if positional else "argument"
+
+
+def names_of(signature: inspect.Signature, places: Sequence[int | str]) -> list[str]:
+    """For arrays in the arguments at these places. Those that share a parameter are numbered."""
+    names = [name_of(signature, place) for place in places]
+    counts, serials = Counter(names), defaultdict(itertools.count)  # type: ignore[var-annotated]
+    return [name if counts[name] == 1 else f"{name}[{next(serials[name])}]" for name in names]

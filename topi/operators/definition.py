@@ -17,13 +17,13 @@ from genericfunc.origins import Run
 from genericfunc.registry import Registration
 from genericfunc.tracing import Call, record
 from schedules import schedule_auto
-from targets.tuning import records
-from topi.eager.choosing import Contest, checked_cost, cost_of
+from topi.eager.choosing import checked_cost, contest_for
 from topi.eager.records import OperatorExplanation
 from topi.eager.site import Site, bind_site
 from topi.eager.variants import Histories
 from topi.operators import keys
 from topi.operators.arguments import Arguments
+from topi.operators.calling import name_of
 from topi.operators.implementations import (
     Results,
     as_extern,
@@ -177,12 +177,7 @@ class Operator(GenericFunc[..., Any]):
 
     def name_of(self, place: int | str) -> str:
         """Of the parameter that takes the argument at this position, or with this keyword."""
-        if isinstance(place, str):
-            return place
-        positional = [
-            each.name for each in self.signature.parameters.values() if each.kind <= each.VAR_POSITIONAL
-        ]
-        return positional[min(place, len(positional) - 1)] if positional else "argument"
+        return name_of(self.signature, place)
 
     def bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
         try:
@@ -226,11 +221,9 @@ class Operator(GenericFunc[..., Any]):
         @functools.cache
         def results_on(target: Target, choices: object) -> Results | None:
             with within(around):
-                chains = self.candidates(target)
-                chosen, schedule = (resolution.first_accepting(each, args, kwargs) for each in chains)
-                if cost_of(chosen) is not None or (chosen.key is not None and records.of(self.name)):
-                    contest = Contest(self, target, chains[0], schedule, args, kwargs)
-                    chosen = contest.decide().chosen if len(contest.entrants) > 1 else chosen
+                contest = contest_for(self, target, args, kwargs)
+                chosen = contest.decide().chosen if len(contest.entrants) > 1 else contest.entrants[0]
+                schedule = contest.scheduler
                 record(Call(self.name, target, chosen.key, chosen.function))
                 # Inside one of the operator's own overrides, its schedule is already at work.
                 if schedule.key is not None and not any(each in around for each in self._chain(target)):

@@ -6,6 +6,7 @@ from typing import Any
 from genericfunc import ArgumentError, InvalidValueError
 from schedules.te import Expr, Tensor
 from topi.errors import ShapeError
+from topi.operators.assuming import assume
 
 
 class Shapes:
@@ -85,9 +86,17 @@ def _match(
     return None
 
 
-def same_size(a: Any, b: Any) -> bool:
-    """Sizes from `te.var` are the same only if they are written alike."""
+def written_alike(a: Any, b: Any) -> bool:
+    """Whether two sizes are sure to be equal."""
     return a is b if isinstance(a, Expr) or isinstance(b, Expr) else bool(a == b)
+
+
+def same_size(a: Any, b: Any) -> bool:
+    """For sizes that have to agree. In a graph, a symbolic one is assumed to, with anything but 0 and 1."""
+    if written_alike(a, b):
+        return True
+    is_open = any(isinstance(each, Expr) for each in (a, b))
+    return is_open and not any(type(each) is int and each < 2 for each in (a, b)) and assume(a == b)
 
 
 def same_shape(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:

@@ -7,7 +7,7 @@ from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
 from topi.errors import ShapeError
-from topi.operators.shapes import same_size
+from topi.operators.shapes import same_size, written_alike
 from topi.ops.attributes import fits_within, is_below, real
 from topi.ops.declaring import broadcast_indices, broadcast_shape, builtin, element, tensor
 from topi.ops.precision import common_dtype, converted, floats, widened
@@ -117,7 +117,7 @@ def _heads_sharing(q: te.Tensor, k: te.Tensor, v: te.Tensor) -> Any:
     """How many of the query's heads go to each of the key's; None if it is one."""
     if min(q.ndim, k.ndim, v.ndim) >= 3 and same_size(k.shape[-3], v.shape[-3]):
         many, few = q.shape[-3], k.shape[-3]
-        if same_size(many, few):
+        if written_alike(many, few):
             return None
         if not is_below(few, 1) and (isinstance(rest := many % few, te.Expr) or not rest):
             return many // few

@@ -13,6 +13,7 @@ from schedules.ir.operations import cast
 from schedules.ir.promotion import convert
 from schedules.te.tensor import plain
 from topi.errors import ShapeError
+from topi.operators.assuming import assume
 
 
 def is_integer(value: Any) -> bool:
@@ -55,8 +56,14 @@ def sizes(value: Any, name: str) -> tuple[Any, ...]:
 
 
 def surely(condition: Any) -> bool:
-    """Whether a condition on sizes holds; False if it is on a `te.var`, which has no value yet."""
-    return not isinstance(condition, te.Expr) and bool(condition)
+    """Whether a condition on sizes holds; False if it is on a `te.var`, which has no value yet.
+
+    A graph then refuses the sizes for which it does hold.
+    """
+    if isinstance(condition, te.Expr):
+        assume(~condition)
+        return False
+    return bool(condition)
 
 
 def dtype_of(dtype: Any, default: str) -> str:

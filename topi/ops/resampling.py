@@ -9,7 +9,7 @@ from schedules.ir import dtypes
 from schedules.ir.promotion import as_index
 from schedules.te.tensor import plain
 from topi.errors import ShapeError
-from topi.operators.shapes import same_size
+from topi.operators.shapes import written_alike
 from topi.ops.attributes import count, for_each_axis, is_below
 from topi.ops.declaring import builtin, tensor
 from topi.ops.parameters import one_of, real
@@ -69,7 +69,7 @@ def interpolate(
         return _nearest(x, sizes, steps, 0.5 if mode == "nearest-exact" else 0)
     result = floats(x, "input")
     for axis, (new, step) in enumerate(zip(sizes, steps, strict=True), 2):
-        if mode == "bicubic" or not same_size(new, x.shape[axis]):
+        if mode == "bicubic" or not written_alike(new, x.shape[axis]):
             taps = _cubic if mode == "bicubic" else _linear
             result = _blended(result, axis, new, step, taps, 0 if align_corners else 0.5)
     return converted(result, x.dtype, "interpolate")

@@ -6,7 +6,9 @@ from typing import Any
 import attrs
 
 from schedules import te
+from schedules.te.tensor import dense_strides, redeclared
 from topi.errors import ShapeError
+from topi.operators.shapes import written_alike
 from topi.ops.attributes import is_below
 from topi.ops.declaring import tensor
 
@@ -94,6 +96,9 @@ def padded(x: te.Tensor, windows: Sequence[Window], fill: Any, spacing: Sequence
         return te.if_then_else(te.all(*inside), x(*source), te.const(fill, x.dtype))
 
     result: te.Tensor = te.compute((*x.shape[:lead], *_padded_sizes(x, windows, steps)), at_point, "padded")
+    if x.op.strides is not None and lead and written_alike(x.op.strides[lead - 1], 1):  # Channels stay last.
+        order = [*range(lead - 1), *range(lead, x.ndim), lead - 1]
+        return redeclared(result.op, strides=dense_strides(result.shape, order))[0]
     return result
 
 

@@ -1,0 +1,208 @@
+"""Python's operators and indexing, for arrays and for what stands in for them."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import numpy as np
+
+from genericfunc import ArgumentError
+from schedules.te import Expr
+from targets.arrays import view_of
+from topi.eager.falling_back import callers_frame
+from topi.errors import CaptureError
+from topi.operators.definition import Operator
+from topi.operators.tracers import Tracer
+from topi.ops import elementwise, indexing, linalg, views
+from topi.ops.parameters import is_integer
+
+SCALARS = (int, float, np.generic)
+UFUNCS: dict[np.ufunc, Operator] = {
+    np.matmul: linalg.matmul,
+    **{
+        getattr(np, name): getattr(elementwise, name)
+        for name in elementwise.__all__
+        if isinstance(getattr(np, name), np.ufunc)
+    },
+}
+
+
+def _forward(function: Operator) -> Callable[[Any, Any], Any]:
+    def method(self: Methods, other: Any) -> Any:
+        other = self._operand(other)
+        return other if other is NotImplemented else function(self, other)
+
+    return method
+
+
+def _both_ways(function: Operator) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
+    def reflected(self: Methods, other: Any) -> Any:
+        other = self._operand(other)
+        return other if other is NotImplemented else self._own(function(other, self))
+
+    return _forward(function), reflected
+
+
+class Methods:
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        @property
+        def shape(self) -> tuple[Any, ...]: ...
+        @property
+        def dtype(self) -> np.dtype[Any]: ...
+
+    def _operand(self, value: Any) -> Any:
+        """`value` as an operator is to get it beside this array, or `NotImplemented`."""
+        raise NotImplementedError
+
+    def _own(self, result: Any) -> Self:
+        """An operator's result as this kind of array."""
+        return result  # type: ignore[no-any-return]
+
+    def _indices(self, given: Any) -> Any:
+        return self._operand(given)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Self:
+        """A view with the axes reversed."""
+        return self._own(views.permute_dims(self))
+
+    @property
+    def mT(self) -> Self:
+        """A view with the last two axes swapped."""
+        return self._own(views.matrix_transpose(self))
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        return importlib.import_module("topi")
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ArgumentError("An array with no axes has no length.")
+        return self.shape[0]  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[Self]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: Any) -> Self:
+        """A view, for integers, slices, None and ``...``; a copy, if one entry is an array of integers."""
+        entries = key if isinstance(key, tuple) else (key,)
+        places = [place for place, each in enumerate(entries) if _is_array(each)]
+        if len(places) > 1:
+            raise ArgumentError("A key can have one array of indices. For more, use topi.take_along_axis.")
+        return self._own(self._taken(entries, places[0]) if places else indexing.slice(self, key))
+
+    def _taken(self, entries: tuple[Any, ...], place: int) -> Any:
+        given, whole = entries[place], slice(None)
+        is_empty_list = isinstance(given, list | tuple) and not given
+        indices = self._indices(np.zeros(0, np.int64) if is_empty_list else given)
+        if indices.dtype.kind == "b":
+            raise ArgumentError("A mask would give a shape that depends on data. Use topi.where.")
+        key = views.replaced(entries, place, whole)
+        axes = [each for each in indexing.spelled_out(key, self.ndim) if each is None or type(each) is slice]
+        axis = next(axis for axis, each in enumerate(axes) if each is whole)
+        result = indexing.take(indexing.slice(self, key), indices, axis)
+        # NumPy puts the indices' axes first when a slice parts them from an integer.
+        picks = [at for at, each in enumerate(entries) if at == place or is_integer(each)]
+        if picks[-1] - picks[0] >= len(picks):
+            result = views.moveaxis(result, [*range(axis, axis + indices.ndim)], [*range(indices.ndim)])
+        return result
+
+    def __neg__(self) -> Self:
+        return self._own(elementwise.negative(self))
+
+    def __pos__(self) -> Self:
+        return self._own(elementwise.positive(self))
+
+    def __abs__(self) -> Self:
+        return self._own(elementwise.abs(self))
+
+    def __invert__(self) -> Self:
+        return self._own(elementwise.bitwise_invert(self))
+
+    __add__, __radd__ = _both_ways(elementwise.add)
+    __sub__, __rsub__ = _both_ways(elementwise.subtract)
+    __mul__, __rmul__ = _both_ways(elementwise.multiply)
+    __truediv__, __rtruediv__ = _both_ways(elementwise.divide)
+    __floordiv__, __rfloordiv__ = _both_ways(elementwise.floor_divide)
+    __mod__, __rmod__ = _both_ways(elementwise.remainder)
+    __pow__, __rpow__ = _both_ways(elementwise.pow)
+    __matmul__, __rmatmul__ = _both_ways(linalg.matmul)
+    __and__, __rand__ = _both_ways(elementwise.bitwise_and)
+    __or__, __ror__ = _both_ways(elementwise.bitwise_or)
+    __xor__, __rxor__ = _both_ways(elementwise.bitwise_xor)
+    __lshift__, __rlshift__ = _both_ways(elementwise.bitwise_left_shift)
+    __rshift__, __rrshift__ = _both_ways(elementwise.bitwise_right_shift)
+    __lt__, __le__ = _forward(elementwise.less), _forward(elementwise.less_equal)
+    __gt__, __ge__ = _forward(elementwise.greater), _forward(elementwise.greater_equal)
+    __eq__, __ne__ = _forward(elementwise.equal), _forward(elementwise.not_equal)  # type: ignore[assignment]
+
+
+def _is_array(entry: Any) -> bool:
+    if entry is None or entry is ... or isinstance(entry, (slice, *SCALARS)):
+        return False
+    return isinstance(entry, list | tuple | Tracer) or view_of(entry) is not None
+
+
+class Traced(Methods, Tracer):
+    """A tracer that passes for an array wherever no data is needed."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+
+    def _refuse(self, what: str, cure: str) -> NoReturn:
+        import linecache
+
+        frame = callers_frame()[0]
+        file, line = frame.f_code.co_filename, frame.f_lineno
+        text = linecache.getline(file, line, frame.f_globals).strip()
+        shown = f"\n    {text}" if text else ""
+        raise CaptureError(f"{file}, line {line}: {self!r} is being recorded, so {what}.{shown}\n{cure}")
+
+    def _operand(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return np.asarray(value)
+        is_taken = isinstance(value, (Tracer, Expr, *SCALARS))
+        return value if is_taken or view_of(value) is not None else NotImplemented
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method != "__call__" or ufunc not in UFUNCS or options:
+            self._refuse(f"NumPy's {ufunc.__name__} cannot take it this way", "Use an operator of topi.")
+        return UFUNCS[ufunc](*(each[()] if type(each) is np.ndarray and not each.ndim else each for each in inputs))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        self._refuse("NumPy cannot have its data", "Use an operator of topi, or define one with topi.operator.")
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        self._refuse("it cannot be written to", "Use topi.where, topi.scatter or topi.concat.")
+
+    def __bool__(self) -> bool:
+        self._refuse("Python cannot branch on it", "Compute both ways, and choose with topi.where.")
+
+    def item(self) -> Any:
+        self._refuse("it has no value as a Python number", "Keep it an array, or return it.")
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        return int(self.item())
+
+    def numpy(self) -> NoReturn:
+        self.__array__()

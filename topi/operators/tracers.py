@@ -1,0 +1,40 @@
+"""Stand-ins for arrays, which take over the calls of operators that they are given to."""
+
+from __future__ import annotations
+
+import abc
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from topi.operators.arguments import Arguments
+    from topi.operators.definition import Operator
+
+
+class Interceptor(abc.ABC):
+    """A capture or a differentiation in progress."""
+
+    level = 0
+    """Of two that meet in one call, the higher takes it, and hands the other's tracers on."""
+
+    @abc.abstractmethod
+    def intercept(self, operator: Operator, arguments: Arguments) -> Any: ...
+
+
+class Tracer:
+    __slots__ = ()
+
+    def _interceptor(self) -> Interceptor:
+        """Raises if the tracer has outlived it."""
+        raise NotImplementedError
+
+
+interceptors: ContextVar[tuple[Interceptor, ...]] = ContextVar("topi.interceptors", default=())
+"""Those in progress, the innermost last."""
+
+
+def interceptor_of(arguments: Arguments) -> Interceptor | None:
+    found = [each._interceptor() for each in arguments.arrays if isinstance(each, Tracer)]
+    if not found and arguments.has_symbols and not arguments.has_tensors:
+        found = [each for each in interceptors.get() if not each.level][-1:]  # A capture's sizes are its tracers.
+    return max(found, key=lambda each: each.level, default=None)
