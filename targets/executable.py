@@ -168,12 +168,22 @@ class Plan:
 
     def run(self, device: Device, arrays: Sequence[View]) -> None:
         """Call it inside `Device.ordered`, with arrays that have been checked."""
-        executable = self.executable
-        kernels = executable.kernels_on(device)
         views = [*arrays, *[memory.empty(device, shape, dtype) for shape, dtype in self.temporaries]]
-        if executable.program.faults:
+        if self.executable.program.faults:
             views.append(memory.empty(device, (1,), _STATUS))
             device.copy_in(views[-1].buffer, np.zeros(_STATUS.itemsize, np.uint8))
+
+        def check() -> None:
+            code = np.empty(1, _STATUS)
+            device.copy_out(code.view(np.uint8), views[-1].buffer)
+            self.report(int(code[0]))
+
+        self.queue(device, views, check)
+
+    def queue(self, device: Device, views: Sequence[View], check: Callable[[], None] | None = None) -> None:
+        """`views` has the temporaries and the status too. `check` follows each launch that may set that."""
+        executable = self.executable
+        kernels = executable.kernels_on(device)
         for step in self.steps:
             if isinstance(step, Extern):
                 self._call(step, device, views)
@@ -181,10 +191,8 @@ class Plan:
             for launch in executable.repeated(step, self.values) if isinstance(step, Repeat) else (step,):
                 arguments = [views[each] if type(each) is int else each for each in launch.arguments]
                 device.launch(kernels[launch.kernel], arguments, grid=launch.grid, block=launch.block)  # type: ignore[arg-type]
-                if launch.may_fault:
-                    code = np.empty(1, _STATUS)
-                    device.copy_out(code.view(np.uint8), views[-1].buffer)
-                    self.report(int(code[0]))
+                if launch.may_fault and check is not None:
+                    check()
 
     def cycles(self) -> float:
         """At most about how long its kernels take on one core."""

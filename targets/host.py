@@ -57,7 +57,7 @@ class _Window:
         self.__array_interface__ = {
             "version": 3,
             # An empty array is never read, and may have no buffer; but NumPy gives null a meaning.
-            "data": (_first_element(view) or ALIGNMENT, view.readonly),
+            "data": (first_element(view) or ALIGNMENT, view.readonly),
             "shape": view.shape,
             "strides": tuple([stride * itemsize for stride in view.strides]),
             "typestr": view.dtype.str,
@@ -68,7 +68,7 @@ def _start_of(buffer: Any) -> int:
     return address_of(buffer) if isinstance(buffer, np.ndarray) else buffer or 0
 
 
-def _first_element(view: View) -> int:
+def first_element(view: View) -> int:
     return _start_of(view.buffer) + view.offset * view.dtype.itemsize
 
 
@@ -122,7 +122,7 @@ class HostDevice(Device):
         for argument in arguments:
             if isinstance(argument, View):
                 codes += "Q"
-                values.append(_first_element(argument))
+                values.append(first_element(argument))
             else:
                 codes += "d" if isinstance(argument, np.floating) else "q"
                 values.append(argument)

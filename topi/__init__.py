@@ -1,9 +1,11 @@
 """What is computed: operators, each written once as a tensor expression."""
 
 # isort: off
+from typing import TYPE_CHECKING
+
 from topi.array import Array, asarray, from_dlpack
 from topi.eager.falling_back import fallback
-from topi.errors import AxisError, FallbackWarning, ShapeError
+from topi.errors import AxisError, CaptureError, FallbackWarning, ModuleFileError, ShapeError
 from topi.operators.definition import Operator, operator
 from topi.ops.activations import gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus
 from topi.ops.attention import scaled_dot_product_attention
@@ -42,36 +44,45 @@ from topi.ops.views import (
 from topi.overrides import cuda as _cuda  # noqa: F401
 
 __all__ = [
-    "Array", "AxisError", "FallbackWarning", "Operator", "ShapeError", "abs", "acos", "acosh",
-    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
-    "adaptive_max_pool2d", "adaptive_max_pool3d", "add", "all", "any", "arange", "argmax", "argmin",
-    "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "avg_pool1d", "avg_pool2d",
-    "avg_pool3d", "batch_norm", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
-    "bitwise_right_shift", "bitwise_xor", "broadcast_arrays", "broadcast_to", "ceil", "clip", "concat",
-    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "copysign",
-    "cos", "cosh", "count_nonzero", "cumulative_prod", "cumulative_sum", "divide", "einsum", "embedding",
-    "empty", "empty_like", "equal", "exp", "expand_dims", "expm1", "eye", "fallback", "flip", "floor",
-    "floor_divide", "from_dlpack", "full", "full_like", "gelu", "greater", "greater_equal", "group_norm",
-    "hypot", "interpolate", "isfinite", "isinf", "isnan", "layer_norm", "leaky_relu", "less", "less_equal",
-    "linear", "linspace", "log", "log1p", "log2", "log10", "log_softmax", "logaddexp", "logical_and",
-    "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max",
-    "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "mean", "meshgrid", "min", "minimum", "moveaxis",
-    "multiply", "negative", "nextafter", "not_equal", "ones", "ones_like", "operator", "pad", "permute_dims",
-    "positive", "pow", "prod", "reciprocal", "relu", "remainder", "repeat", "reshape", "rms_norm", "roll",
-    "round", "scaled_dot_product_attention", "scatter", "sigmoid", "sign", "signbit", "silu", "sin", "sinh",
-    "slice", "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract",
-    "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tril", "triu", "trunc",
-    "unstack", "var", "vecdot", "where", "zeros", "zeros_like",
+    "Array", "AxisError", "CaptureError", "FallbackWarning", "Graph", "Module", "ModuleFileError", "Operator",
+    "ShapeError", "abs", "acos", "acosh", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d",
+    "adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d", "add", "all", "any", "arange",
+    "argmax", "argmin", "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh",
+    "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "bitwise_and", "bitwise_invert",
+    "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "broadcast_arrays",
+    "broadcast_to", "capture", "ceil", "clip", "compile", "concat", "conv1d", "conv2d", "conv3d",
+    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "copysign", "cos", "cosh", "count_nonzero",
+    "cumulative_prod", "cumulative_sum", "divide", "einsum", "embedding", "empty", "empty_like", "equal",
+    "exp", "expand_dims", "expm1", "eye", "fallback", "flip", "floor", "floor_divide", "from_dlpack", "full",
+    "full_like", "gelu", "greater", "greater_equal", "group_norm", "hypot", "interpolate", "isfinite",
+    "isinf", "isnan", "jit", "layer_norm", "leaky_relu", "less", "less_equal", "linear", "linspace", "load",
+    "log", "log1p", "log2", "log10", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "max_pool1d", "max_pool2d", "max_pool3d",
+    "maximum", "mean", "meshgrid", "min", "minimum", "moveaxis", "multiply", "negative", "nextafter",
+    "not_equal", "ones", "ones_like", "operator", "pad", "permute_dims", "positive", "pow", "prod",
+    "reciprocal", "relu", "remainder", "repeat", "reshape", "rms_norm", "roll", "round",
+    "scaled_dot_product_attention", "scatter", "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "slice",
+    "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum",
+    "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tril", "triu", "trunc", "unstack",
+    "var", "vecdot", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
-_ON_FIRST_USE = ("testing", "tuning")
+if TYPE_CHECKING:
+    from topi.graph import Graph, Module, capture, compile, jit, load
+
+_PACKAGES = ("graph", "testing", "tuning")
+_HOMES = {
+    **dict.fromkeys(("Graph", "Module", "capture", "compile", "jit", "load"), "graph"),
+    "tune": "tuning",
+}
 
 
 def __getattr__(name: str) -> object:
+    """What few programs need loads on first use."""
     import importlib
 
-    if name == "tune":
-        return importlib.import_module("topi.tuning").tune
-    if name not in _ON_FIRST_USE:
+    if name in _PACKAGES:
+        return importlib.import_module(f"topi.{name}")
+    if name not in _HOMES:
         raise AttributeError(f"module 'topi' has no attribute {name!r}")
-    return importlib.import_module(f"topi.{name}")
+    return globals().setdefault(name, getattr(importlib.import_module(f"topi.{_HOMES[name]}"), name))

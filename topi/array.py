@@ -27,7 +27,6 @@ __all__ = ["Array", "asarray", "from_dlpack"]
 _MOST_SHOWN = 1 << 20  # Elements that `repr` will fetch from a device.
 
 
-
 def _in_place(function: Operator) -> Callable[[Array, Any], Array]:
     def method(self: Array, other: Any) -> Any:
         if (other := self._operand(other)) is NotImplemented:

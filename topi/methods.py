@@ -181,10 +181,14 @@ class Traced(Methods, Tracer):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" or ufunc not in UFUNCS or options:
             self._refuse(f"NumPy's {ufunc.__name__} cannot take it this way", "Use an operator of topi.")
-        return UFUNCS[ufunc](*(each[()] if type(each) is np.ndarray and not each.ndim else each for each in inputs))
+        return UFUNCS[ufunc](
+            *(each[()] if type(each) is np.ndarray and not each.ndim else each for each in inputs)
+        )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        self._refuse("NumPy cannot have its data", "Use an operator of topi, or define one with topi.operator.")
+        self._refuse(
+            "NumPy cannot have its data", "Use an operator of topi, or define one with topi.operator."
+        )
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         self._refuse("it cannot be written to", "Use topi.where, topi.scatter or topi.concat.")

@@ -38,7 +38,11 @@ def check_arguments(schedule: Schedule, args: Sequence[Tensor | Var]) -> None:
         if tensor not in written and tensor not in listed:
             raise ScheduleError(f"The input {tensor.name!r} is read, but is not among the arguments.")
     for tensor in args:
-        if isinstance(tensor, Tensor) and tensor not in written and not isinstance(tensor.op, PlaceholderOp):
+        if (
+            isinstance(tensor, Tensor)
+            and tensor not in written | schedule.given
+            and not isinstance(tensor.op, PlaceholderOp)
+        ):
             raise ScheduleError(f"The argument {tensor.name!r} is not computed by this schedule.")
     for op in schedule.outputs:
         if listed.isdisjoint(op.outputs):

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from schedules.errors import ScheduleError
@@ -25,6 +25,8 @@ class Schedule:
         """Those that run, each after the ones that it reads."""
         self.replaced: list[ComputeOp] = []
         """Operations from which stages were derived. Their reads are the ones that are checked."""
+        self.given: set[Tensor] = set()
+        """Computed tensors that have no stage, because the caller supplies them."""
         self._stages: dict[Operation, Stage] = {}
         wanted = set(self.outputs)
         chosen = functools.cache(_implementation)
@@ -121,6 +123,21 @@ class Schedule:
                 readers += not other.is_inlined
                 wanted.update(other.destinations if other.is_inlined else ())
         return rounded if readers > 1 else values
+
+    def give(self, tensors: Iterable[Tensor]) -> None:
+        """Makes inputs of these, and drops the stages that only they needed."""
+        self.given.update(tensors)
+        needed: set[Tensor] = set()
+        kept = []
+        for stage in reversed(self.stages):
+            if (
+                stage.is_output
+                or isinstance(stage.op, WriteOp)
+                or needed.intersection(stage.destinations) - self.given
+            ):
+                needed.update(stage.op.input_tensors)
+                kept.append(stage)
+        self.stages = kept[::-1]
 
     def with_fresh(self, stages: Sequence[Stage]) -> "Schedule":
         """A schedule that shares every stage but these, which it has with no directives."""

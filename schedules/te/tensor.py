@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 import attrs
 
 from schedules.errors import DefinitionError, ExpressionTypeError
+from schedules.ir.cost import estimate
 from schedules.ir.dtypes import DType
 from schedules.ir.expr import Axis, Expr, Read, Reduce, walk
 from schedules.ir.promotion import as_index
@@ -22,6 +23,9 @@ LAYOUTS = ("contiguous", "channels_last", "strided", "broadcast")
 
 
 def layout_of(shape: Sequence[Any], strides: Sequence[Any]) -> str:
+    """A size from `te.var` is taken to be large."""
+    shape, strides = ([estimate(n) if isinstance(n, Expr) else n for n in each] for each in (shape, strides))
+
     def runs_through(order: Iterable[int]) -> bool:
         step = 1
         for axis in order:

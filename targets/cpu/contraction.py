@@ -74,7 +74,12 @@ class _Arrangement:
         panel = estimate(self.k) * self.term_bytes
         is_fixed = not self.k.variables
         # A few rows use each element of a panel once, so there is nothing to gain from a copy of it.
-        is_direct = trips(self.other) <= tiling.height and tiling.copies_rows and len(self.reduced) == 1
+        is_direct = (
+            trips(self.other) <= tiling.height
+            and tiling.copies_rows
+            and len(self.reduced) == 1
+            and not tiling.is_prepared
+        )
         is_small = (
             is_fixed
             and not self.n.variables
@@ -103,8 +108,8 @@ class _Arrangement:
             if is_direct:
                 stage.compute_inline()
                 continue
-            self._arrange_panel(stage, is_whole=is_whole)
-            if not is_whole:
+            self._arrange_panel(stage, is_whole=is_whole or tiling.is_prepared)
+            if not is_whole and not tiling.is_prepared:
                 stage.set_scope("local")
                 stage.compute_at(*((tile, depth) if is_blocked else (host, task)))
 

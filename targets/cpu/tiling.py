@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
+from schedules.generic.constants import constant_tensors, is_constant
 from schedules.generic.products import Product, step_along
 from schedules.generic.structure import Traffic, step, trips
 from schedules.ir import dtypes
@@ -12,7 +13,7 @@ from schedules.ir.polynomial import Polynomial
 from targets.backend import Facts
 
 # Cycles to move one element.
-_COPYING, _STEPPING, _TRANSPOSING, _GATHERING = 0.15, 0.35, 0.5, 2.0
+_PREPARED, _COPYING, _STEPPING, _TRANSPOSING, _GATHERING = 0.01, 0.15, 0.35, 0.5, 2.0
 _MOST_ROWS = 8  # Each may need a pointer of its own.
 
 
@@ -47,6 +48,11 @@ class Tiling:
         return self.packing == _COPYING
 
     @property
+    def is_prepared(self) -> bool:
+        """Whether the packed operand is a constant, and so is packed only once."""
+        return self.packing == _PREPARED
+
+    @property
     def packs_across(self) -> bool:
         """Whether the packed operand lies along the reduction."""
         return self.packing == _TRANSPOSING
@@ -66,7 +72,7 @@ def tilings(
     )
     registers = 32 if facts.features & {"avx512f", "neon"} else 16
     points, terms = trips(order), trips(product.reduction.axes)
-    found = []
+    constants, found = constant_tensors(product.schedule), []
     for side in (0, 1):
         own, other = (
             [axis for axis in order if axis in set(each)]
@@ -78,6 +84,7 @@ def tilings(
         longest = _last_run(own, flow, loops)
         for columns in [longest, own[-1:]][: min(len(longest), 2)]:
             packing = max((_packing(each, columns, product.reduction.axes) for each in operands), default=0)
+            packing = _PREPARED if operands and is_constant(operands, constants) else packing
             writing = _TRANSPOSING if is_transposed else _COPYING if order[-1] is own[-1] else _GATHERING
             m, n = trips(rows), trips(columns)
             for height, vectors in _tiles(registers, len(operands), len(product.sources)):

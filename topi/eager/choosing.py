@@ -174,11 +174,15 @@ class Contest:
         return _ratio(cost(*args, **kwargs), f"The cost= of {entrant.name} at {entrant.location} must give")
 
 
-def contest_for(operator: Operator, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Contest:
+def contest_for(
+    operator: Operator, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Contest:
     """For a call with tensors in place of arrays. Eager calls and graphs both choose through it."""
     chain, schedules = operator.candidates(target)
     with target:
-        return Contest(operator, target, chain, resolution.first_accepting(schedules, args, kwargs), args, kwargs)
+        return Contest(
+            operator, target, chain, resolution.first_accepting(schedules, args, kwargs), args, kwargs
+        )
 
 
 @attrs.frozen(eq=False)
@@ -191,12 +195,12 @@ class Decision:
 
 
 @contextlib.contextmanager
-def unseen() -> Iterator[None]:
+def unseen(*, keeps_guards: bool = False) -> Iterator[None]:
     """What is only being weighed is no part of the trace, the knobs or the variant around it."""
     traces = scope.active_traces()
     scope.set_traces(())
     try:
-        with knobs.setting({}), symbols.recording(()):
+        with knobs.setting({}), contextlib.nullcontext() if keeps_guards else symbols.recording(()):
             yield
     finally:
         scope.set_traces(traces)

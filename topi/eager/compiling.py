@@ -193,12 +193,7 @@ class Request:
     def _schedule(self, results: Results, scheduler: Registration) -> te.Schedule:
         if scheduler.key is not None:
             record(Call(f"{self.operator.name}.schedule", self.target, scheduler.key, scheduler.function))
-        schedule = scheduler.function(list(results.tensors))
-        if not isinstance(schedule, te.Schedule):
-            raise ScheduleError(
-                f"{scheduler.name} at {scheduler.location} must return a schedule, not {schedule!r}."
-            )
-        return schedule
+        return scheduled(scheduler, results.tensors)
 
     def _with_own_functions(self, plan: Plan, chosen: Registration) -> Plan | None:
         with self.target, setting(self.knobs.wanted):
@@ -222,6 +217,15 @@ class Request:
             if unit is None
         ]
         return names + [self.operator.name_of(place) for place in self.arguments.owners_of_numbers()]
+
+
+def scheduled(scheduler: Registration, outputs: Sequence[te.Tensor]) -> te.Schedule:
+    schedule = scheduler.function(list(outputs))
+    if not isinstance(schedule, te.Schedule):
+        raise ScheduleError(
+            f"{scheduler.name} at {scheduler.location} must return a schedule, not {schedule!r}."
+        )
+    return schedule
 
 
 def input_names(operator: Operator, arguments: Arguments) -> list[str]:

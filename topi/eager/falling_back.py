@@ -3,18 +3,20 @@
 import contextlib
 import sys
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
 from types import FrameType
-from typing import Literal
+from typing import Any, Literal
 
-from genericfunc import InvalidValueError, Target
+from genericfunc import GenericFunc, InvalidValueError, Target
 from genericfunc.errors import close_names
 from targets.errors import UnsupportedError
 from topi.errors import FallbackWarning
 
 _POLICIES = ("raise", "warn", "allow")
 _OURS = ("topi", "targets", "schedules", "genericfunc", "numpy")
+_warned: weakref.WeakKeyDictionary[object, set[Target]] = weakref.WeakKeyDictionary()
 _policy: ContextVar[str | None] = ContextVar("topi.fallback", default=None)
 
 
@@ -33,9 +35,9 @@ def fallback(policy: Literal["raise", "warn", "allow"]) -> Iterator[None]:
         _policy.reset(token)
 
 
-def apply_policy(name: str, target: Target, reason: str, warned: set[Target], *, instead: str) -> None:
-    """`warned` has the targets of which this operator has already warned."""
-    policy, problem = _policy.get(), f"{name} cannot run on '{target}': {reason}"
+def apply_policy(operator: GenericFunc[..., Any], target: Target, reason: str, *, instead: str) -> None:
+    policy, problem = _policy.get(), f"{operator.name} cannot run on '{target}': {reason}"
+    warned = _warned.setdefault(operator, set())
     if policy == "raise":
         raise UnsupportedError(
             f'{problem} Under topi.fallback("warn") or ("allow") it would run on {instead}.'

@@ -1,13 +1,16 @@
 """What a definition's structure says about where its outputs can lie."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
 from schedules import te
 from schedules.generic.structure import expanded, step
-from schedules.ir.expr import ZERO, Expr, Read, substitute, walk
+from schedules.ir.cost import estimate
+from schedules.ir.expr import ONE, ZERO, Expr, Read, substitute, walk
 from schedules.ir.polynomial import Polynomial
+from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
 from schedules.ir.symbols import guards
@@ -33,12 +36,7 @@ def as_views(outputs: Sequence[te.Tensor], inputs: Sequence[te.Tensor]) -> list[
     """None unless each output takes one input's elements, unchanged and at fixed steps."""
     windows = []
     for output in outputs:
-        if (
-            output.op.tag == NEVER_A_VIEW
-            or (body := _written_out(output)) is None
-            or not isinstance(body, Read)
-            or body.tensor not in set(inputs)
-        ):
+        if (body := _picked(output, inputs)) is None:
             return None
         axes = output.op.axis  # type: ignore[attr-defined]
         simplify = Simplifier(within_axes(Ranges().assuming(*guards()), axes))
@@ -50,6 +48,25 @@ def as_views(outputs: Sequence[te.Tensor], inputs: Sequence[te.Tensor]) -> list[
         source = next(place for place, each in enumerate(inputs) if each is body.tensor)
         windows.append(Window(source, strides, substitute(position, dict.fromkeys(axes, ZERO))))
     return windows
+
+
+def only_picks(outputs: Sequence[te.Tensor], inputs: Sequence[te.Tensor]) -> bool:
+    """Whether they are views of inputs that lie suitably."""
+    return all(_picked(each, inputs) is not None for each in outputs)
+
+
+def _picked(output: te.Tensor, inputs: Sequence[te.Tensor]) -> Read | None:
+    body = None if output.op.tag == NEVER_A_VIEW else _written_out(output)
+    return body if isinstance(body, Read) and body.tensor in set(inputs) else None
+
+
+def is_row_major(shape: Sequence[Any], strides: Sequence[Any] | None) -> bool:
+    """Whether that is sure, for sizes that may be symbolic. It leaves no guard on them."""
+    triples = zip(shape, strides or (), dense_strides(shape, range(len(shape))), strict=False)
+    return all(
+        convert(size) is ONE or Polynomial.of(convert(a)) == Polynomial.of(convert(b))
+        for size, a, b in triples
+    )
 
 
 def in_order_of(outputs: tuple[te.Tensor, ...], inputs: Sequence[te.Tensor]) -> tuple[te.Tensor, ...]:
@@ -78,7 +95,7 @@ def _order(tensor: te.Tensor) -> tuple[int, ...] | None:
         return backward
     if tensor.layout == "broadcast":
         return None
-    strides = tensor.op.strides
+    strides = [estimate(each) if isinstance(each, Expr) else each for each in tensor.op.strides]
     return tuple(sorted(backward, key=lambda axis: (strides[axis] == 0, abs(strides[axis]))))
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from genericfunc import ArgumentError, InvalidValueError, Target, scope
+from genericfunc import ArgumentError, InvalidValueError, scope
 from genericfunc.tracing import is_tracing, record
 from targets.arrays import hand_back, is_writable, like, view_of
 from targets.device import View
@@ -30,8 +29,6 @@ if TYPE_CHECKING:
     from topi.operators.definition import Operator
 
 MOST_SIGNATURES = 512
-
-_warned: weakref.WeakKeyDictionary[Operator, set[Target]] = weakref.WeakKeyDictionary()
 
 
 def bind_site(operator: Operator) -> Callable[..., Any]:
@@ -127,8 +124,7 @@ class Site:
                 call := OperatorCall(operator.name, ready.asked, told.chosen.key, told.chosen.function, told)
             )
         if ready.fallback is not None:
-            warned = _warned.setdefault(operator, set())
-            apply_policy(operator.name, ready.asked, ready.fallback, warned, instead=f"'{ready.target}'")
+            apply_policy(operator, ready.asked, ready.fallback, instead=f"'{ready.target}'")
         return call
 
     def _run(

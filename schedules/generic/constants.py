@@ -1,0 +1,65 @@
+"""Finds what a schedule computes from constants alone, so that it can be done once, ahead of time."""
+
+from collections.abc import Iterable
+
+from schedules.generic.structure import expanded
+from schedules.ir.expr import Axis, Expr, Read, rewrite, walk
+from schedules.schedule.schedule import Schedule
+from schedules.te.tensor import ComputeOp, PlaceholderOp, Tensor
+
+CONSTANT = "constant"
+"""The tag of a placeholder whose data is known when it is compiled."""
+
+
+def constant_tensors(schedule: Schedule) -> set[Tensor]:
+    """The tagged placeholders, and what stages compute from nothing else."""
+    found = {
+        each
+        for stage in schedule.stages
+        for each in stage.op.input_tensors
+        if isinstance(each.op, PlaceholderOp) and each.op.tag == CONSTANT
+    }
+    for stage in schedule.stages if found else ():
+        op = stage.op
+        is_inner = type(op) is ComputeOp and not stage.is_output and op.input_tensors
+        if is_inner and is_constant([*op.expressions, *(axis.extent for axis in op.axis)], found):
+            found.update(stage.destinations)
+    return found
+
+
+def is_constant(values: Iterable[Expr], constants: set[Tensor]) -> bool:
+    """Whether they depend on nothing but `constants`, and axes of fixed lengths."""
+    values = list(values)
+    variables = (each for value in values for each in value.variables)
+    return all(isinstance(each, Axis) and not each.extent.variables for each in variables) and all(
+        node.tensor in constants for node in walk(*values) if isinstance(node, Read)
+    )
+
+
+def take_out_constants(schedule: Schedule) -> dict[Tensor, Tensor]:
+    """Makes an input of each constant tensor that has a kernel of its own. Gives a plain definition for each."""
+    constants = constant_tensors(schedule)
+    sources: dict[Tensor, Tensor] = {}
+    taken: dict[Tensor, Tensor] = {}
+
+    def plainly(node: Expr) -> Expr:
+        return (
+            Read(sources[node.tensor], node.operands)
+            if isinstance(node, Read) and node.tensor in sources
+            else node
+        )
+
+    for stage in schedule.stages:
+        if stage.is_inlined or not constants.issuperset(stage.destinations):
+            continue
+        body = tuple(rewrite(each, plainly) for each in expanded(schedule, stage.op.body))
+        op = ComputeOp(name=stage.op.name, axis=stage.op.axis, reduce_axis=stage.op.reduce_axis, body=body)
+        made = op.declare(
+            [each.shape for each in stage.destinations], [each.dtype for each in stage.destinations]
+        )
+        sources.update(zip(stage.destinations, made, strict=True))
+        if stage.attachment is None and all(each.op.strides is None for each in stage.destinations):
+            taken.update(zip(stage.destinations, made, strict=True))
+    if taken:
+        schedule.give(taken)
+    return taken

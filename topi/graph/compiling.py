@@ -1,0 +1,158 @@
+"""From a graph to a module: partition it, run each part's passes, and assemble the steps."""
+
+from __future__ import annotations
+
+import concurrent.futures
+from collections.abc import Iterable, Mapping, Sequence
+
+import attrs
+
+from genericfunc import ArgumentError, InvalidValueError, Target
+from genericfunc.origins import name_of
+from genericfunc.target import TargetLike
+from targets.building import or_current
+from targets.cpu.hardware import usable_cores
+from targets.errors import UnsupportedError
+from topi.eager.falling_back import apply_policy
+from topi.graph.assembling import Assembler, Progress, Workshop
+from topi.graph.binding import remembering_bindings
+from topi.graph.blueprint import Blueprint, Compute, Partition
+from topi.graph.delegates import Delegate, SubgraphDelegate, as_delegate
+from topi.graph.ir import Graph, checked_graph, variables_of
+from topi.graph.module import Module
+from topi.graph.partition import Part, Placement, Selector
+from topi.graph.pipeline import Pass, passes
+from topi.graph.simplifying import fold_constants, remove_dead_code, share_common_subexpressions
+from topi.graph.traffic import overlapped
+from topi.operators.assuming import assumptions
+from topi.operators.definition import Operator
+
+_SIMPLIFYING = (remove_dead_code, fold_constants, share_common_subexpressions)
+
+
+@attrs.frozen
+class Fallback:
+    operator: Operator
+    target: Target
+    reason: str
+    instead: Target
+
+    def announce(self) -> None:
+        apply_policy(self.operator, self.target, self.reason, instead=f"'{self.instead}'")
+
+
+def compile(
+    graph: Graph,
+    target: TargetLike | None = None,
+    *,
+    delegates: Iterable[Delegate | TargetLike] = (),
+    pin: Mapping[Selector, TargetLike] | None = None,
+    exclude: Iterable[Selector] = (),
+    split: bool = True,
+    progress: Progress | None = None,
+) -> Module:
+    """A module for `target`, else for the current one, else for the CPU. It needs no device until it is called.
+
+    Each node is offered to the `delegates` in turn. `pin` maps nodes, by name or by operator, to the targets that
+    must run them, and `exclude` keeps nodes from all delegates. With ``split=False`` a delegate gets the whole
+    graph or none of it. ``progress(done, total)`` is called as nodes are compiled.
+    """
+    if isinstance(delegates, str | Target | Delegate | Mapping):
+        raise ArgumentError(f"delegates= is a list, such as [{delegates!r}].")
+    main, offered = or_current(target), [as_delegate(each) for each in delegates]
+    if len({main, *(each.target for each in offered)}) <= len(offered):
+        raise InvalidValueError(f"A delegate is named twice, or is the module's own target '{main}'.")
+    placement = Placement(checked_graph(graph), main, offered, pin=pin or {}, exclude=exclude, split=split)
+    blueprint, fallbacks = blueprint_of(graph, placement, progress)
+    module = Module(blueprint, offered)
+    module._ports.check_solvable(variables_of(size for each in blueprint.storages for size in each.shape))
+    for each in fallbacks:
+        each.announce()
+    return module
+
+
+def blueprint_of(
+    graph: Graph, placement: Placement, progress: Progress | None = None
+) -> tuple[Blueprint, list[Fallback]]:
+    main = placement.main.target
+    pool = concurrent.futures.ThreadPoolExecutor(usable_cores())
+    try:
+        with remembering_bindings(), assumptions() as assumed:
+            workshop = Workshop(pool)
+            with main:  # Or a delegate would be weighed on work that is never done.
+                graph = _through(_SIMPLIFYING if placement.delegates else [remove_dead_code], graph)
+            while True:
+                parts, assembler = placement.parts(graph), Assembler(graph, main, workshop)
+                _assemble(parts, assembler, progress)
+                outputs = {} if assembler.failures else assembler.outputs(graph)
+                _await_binaries(assembler, workshop)
+                if not assembler.failures:
+                    break
+                if assembler.failures.keys() <= placement.failures.keys():  # A pass made the node that fails.
+                    raise UnsupportedError(next(iter(assembler.failures.values())))
+                placement.failures.update(assembler.failures)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    blueprint = Blueprint(
+        name=graph.name,
+        target=main,
+        inputs=assembler.inputs,
+        outputs=outputs,
+        is_single=graph.is_single,
+        steps=overlapped(assembler.steps),
+        requirements={**dict.fromkeys(assumed, graph.name), **graph.requirements},
+        partitions=[
+            Partition(
+                str(each.place.target), tuple(dict.fromkeys(n.name for n in each.graph.nodes)), each.reason
+            )
+            for each in parts
+        ],
+        choices=assembler.choices,
+        refusals=placement.reasons,
+    )
+    return blueprint, [
+        Fallback(node.operator, main, placement.reasons[node.name][str(main)], part.place.target)
+        for part in parts
+        if part.place in placement.fallbacks
+        for node in part.graph.nodes
+    ]
+
+
+def _through(listed: Iterable[Pass], graph: Graph) -> Graph:
+    for each in listed:
+        if not isinstance(graph := each(graph), Graph):
+            raise ArgumentError(f"The pass {name_of(each)} must return a graph, not {graph!r}.")
+    return graph
+
+
+def _assemble(parts: Sequence[Part], assembler: Assembler, progress: Progress | None) -> None:
+    passed = []
+    for part in parts:
+        with part.place.target:
+            passed.append(
+                _through(_SIMPLIFYING if isinstance(part.place, SubgraphDelegate) else passes(), part.graph)
+            )
+    total = sum(
+        len(graph.nodes)
+        for part, graph in zip(parts, passed, strict=True)
+        if not isinstance(part.place, SubgraphDelegate)
+    )
+    counts = iter(range(1, total + 1))
+    for number, (part, graph) in enumerate(zip(parts, passed, strict=True)):
+        with part.place.target:
+            if isinstance(part.place, SubgraphDelegate):
+                assembler.add_delegated(number, part.graph, graph, part.place)
+            else:
+                assembler.add(number, part.graph, graph, lambda: progress and progress(next(counts), total))
+
+
+def _await_binaries(assembler: Assembler, workshop: Workshop) -> None:
+    for step in (each for each in assembler.steps if isinstance(each, Compute)):
+        try:
+            workshop.binaries[step.executable].result()
+        except UnsupportedError as error:
+            if step not in assembler.names:
+                raise
+            assembler.failures.update(
+                ((name, step.executable.target), str(error)) for name in assembler.names[step]
+            )

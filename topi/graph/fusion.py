@@ -1,0 +1,103 @@
+"""Groups nodes by their structure, so that the generic schedules can make one kernel of each group.
+
+Only a group's last node has outputs that are read outside it, so no group can form a cycle.
+"""
+
+from collections.abc import Hashable
+
+import attrs
+
+from topi.graph.binding import Role, binding_of
+from topi.graph.compounds import fused, with_groups
+from topi.graph.ir import Graph, Node, key_of
+
+_MOST_NODES = 40
+_MOST_INPUTS = 24  # Well inside the parameters that a GPU's kernel may have.
+
+
+@attrs.define(eq=False)
+class _Group:
+    members: list[Node]
+    inputs: int
+    has_contraction: bool = False
+    rows: Hashable = None
+    """The shape that its reductions read."""
+
+
+def fuse(graph: Graph) -> Graph:
+    """Fuses epilogues into contractions, and then injective nodes and reductions into their one reader."""
+    places, outputs = {node: place for place, node in enumerate(graph.nodes)}, graph.output_set
+    roles = {node: Role.OPAQUE if node.members else binding_of(node).role for node in graph.nodes}
+    groups: dict[Node, _Group] = {}
+    for node in reversed(graph.nodes):
+        if roles[node] is Role.CONTRACTION:
+            members = _with_epilogue(node, graph, places, groups, roles)
+            group = _Group(members, sum(len(each.inputs) for each in members) - len(members) + 1, True)
+            groups.update(dict.fromkeys(members, group))
+
+    def is_leaf(node: Node) -> bool:
+        writers = (graph.writers[each] for each in node.inputs if each in graph.writers)
+        return all(roles[each] in (Role.OPAQUE, Role.VIEW) or each in groups for each in writers)
+
+    for node in reversed(graph.nodes):
+        role = roles[node]
+        if node in groups or role is Role.OPAQUE:
+            continue
+        rows = key_of(node.inputs[0].shape) if role is Role.REDUCTION and node.inputs else None
+        readers = {groups.get(reader) for value in node.outputs for reader in graph.readers[value]}
+        host = readers.pop() if len(readers) == 1 and outputs.isdisjoint(node.outputs) else None
+        if (
+            host is not None
+            and len(host.members) < _MOST_NODES
+            and host.inputs + len(node.inputs) <= _MOST_INPUTS
+            # The end of a chain saves more by staying with that chain than by joining a contraction.
+            and (not host.has_contraction or (role is not Role.REDUCTION and is_leaf(node)))
+            and (rows is None or host.rows in (None, rows))
+        ):
+            host.members.append(node)
+            host.inputs += len(node.inputs) - 1
+            host.rows = host.rows or rows
+            groups[node] = host
+        elif role is not Role.VIEW or (node.outputs[0] in outputs and node.outputs[0].strides is not None):
+            groups[node] = _Group([node], len(node.inputs), rows=rows)
+    made = {}
+    for group in dict.fromkeys(groups.values()):
+        if len(members := _without_free_views(sorted(group.members, key=places.__getitem__), roles)) > 1:
+            made.update(dict.fromkeys(members, fused(members)))
+    return with_groups(graph, made)
+
+
+def _with_epilogue(
+    anchor: Node,
+    graph: Graph,
+    places: dict[Node, int],
+    taken: dict[Node, _Group],
+    roles: dict[Node, Role],
+) -> list[Node]:
+    """The longest run of elementwise readers after which nothing but the last one's output is needed."""
+    members, length, inputs = [anchor], 1, len(anchor.inputs)
+    inside = set(anchor.outputs)
+    waiting = sorted({places[reader] for value in anchor.outputs for reader in graph.readers[value]})
+    while waiting and len(members) < _MOST_NODES and graph.output_set.isdisjoint(members[-1].outputs):
+        node = graph.nodes[waiting.pop(0)]
+        read = {place for place, value in enumerate(node.inputs) if value in inside}
+        inputs += len(node.inputs) - len(read)
+        if node in taken or roles[node] is not Role.INJECTIVE or not read <= binding_of(node).pointwise:
+            break
+        if inputs > _MOST_INPUTS:
+            break
+        members.append(node)
+        inside.update(node.outputs)
+        length = length if waiting else len(members)
+        waiting = sorted({*waiting, *(places[reader] for reader in graph.readers[node.outputs[0]])})
+    return members[:length]
+
+
+def _without_free_views(members: list[Node], roles: dict[Node, Role]) -> list[Node]:
+    """A view of what is stored anyway needs no kernel, and leaves the group with simpler indices."""
+    kept, inside = [], set()  # type: ignore[var-annotated]
+    for node in members:
+        if roles[node] is not Role.VIEW or not inside.isdisjoint(node.inputs):
+            kept.append(node)
+            inside.update(node.outputs)
+    return kept

@@ -1,0 +1,129 @@
+"""`jit`: a function of operators that is captured and compiled when it is called."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from genericfunc import Target, scope, tracing
+from schedules.ir.expr import Var
+from targets.arrays import common_device, device_for
+from targets.errors import UnsupportedError
+from topi.eager.native import in_front_of
+from topi.eager.variants import Histories, keep
+from topi.graph.compiling import Fallback, blueprint_of
+from topi.graph.ir import settled
+from topi.graph.module import Engine
+from topi.graph.partition import Placement
+from topi.graph.recording import input_value, order_of, record, signature_of
+from topi.operators.arguments import Arguments, bits_of
+from topi.operators.calling import name_of, names_of
+from topi.operators.implementations import is_defining
+from topi.operators.tracers import interceptors
+
+_MOST_SITES = 16
+
+
+class _Variant(NamedTuple):
+    engine: Engine
+    returned: Arguments
+    fallbacks: Sequence[Fallback]
+
+
+def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, fused. It takes and returns arrays, also in tuples, lists and dicts, and runs where they are.
+
+    It is captured for each new kind of call, with symbols for the sizes and numbers that have varied. So it must
+    depend on nothing but its arguments: an array that it finds elsewhere is copied when it is captured.
+    """
+    return Jitted(function)
+
+
+class Jitted:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._signature = function, signature_of(function)
+        self._sites: dict[Hashable, Callable[..., Any]] = {}
+        self._histories = Histories()
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if interceptors.get() or is_defining.get():
+            return self._function(*args, **kwargs)
+        if tracing.is_tracing():
+            return self._run(*args, **kwargs)
+        key = scope.choices(), scope.entered_target()
+        site = self._sites.get(key) or keep(
+            self._sites, key, in_front_of(self._run, self._describe), _MOST_SITES
+        )
+        return site(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __reduce__(self) -> Any:
+        return reduced(self, jit, self._function)
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments(args, kwargs)
+        if arguments.has_tensors:
+            return self._function(*args, **kwargs)
+        (engine, returned, fallbacks), values = self._variant(arguments)
+        for each in fallbacks:
+            each.announce()
+        for choice in engine.blueprint.choices if tracing.is_tracing() else ():
+            tracing.record(choice.call)  # type: ignore[arg-type]
+        try:
+            outputs = engine.run(arguments.arrays, values)
+        except UnsupportedError:  # A hand-written kernel refused its arrays, and eager calls can fall back.
+            return self._function(*args, **kwargs)
+        result = returned.rebuilt(outputs)[0][0]
+        return settled(result, values) if returned.has_symbols else result
+
+    def _describe(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if "out" in kwargs:  # To C, that is no input.
+            return None
+        arguments = Arguments(args, kwargs)
+        (engine, returned, fallbacks), values = self._variant(arguments)
+        result = returned.args[0]
+        is_flat = type(result) is tuple and list(map(id, result)) == list(map(id, returned.arrays))
+        if fallbacks or not (engine.blueprint.is_single or is_flat):
+            return None
+        return engine.launch(arguments.arrays, range(len(arguments.arrays)), values)
+
+    def _variant(self, arguments: Arguments) -> tuple[_Variant, dict[Var, Any]]:
+        views, names = arguments.views, names_of(self._signature, arguments.owners_of_arrays())
+        target, named = scope.entered_target(), list(zip(names, views, strict=True))
+        if views and not (home := common_device(named)).is_host:
+            device_for(target := target or home.target, named)
+        target = target or scope.current_target() or Target("cpu")
+        kinds = tuple([(len(each.shape), each.dtype, order_of(each)) for each in views])
+        sizes = [size for each in views for size in each.shape]
+        slots, bits = [*sizes, *arguments.numbers], [*sizes, *map(bits_of, arguments.numbers)]
+
+        def make(standing: Sequence[Any]) -> _Variant:
+            supply = iter(standing)
+            inputs = [
+                input_value(name, [next(supply) for _ in range(rank)], dtype, order)
+                for name, (rank, dtype, order) in zip(names, kinds, strict=True)
+            ]
+            graph, returned = record(self._function, arguments, inputs, list(supply))
+            blueprint, fallbacks = blueprint_of(
+                graph, Placement(graph, target, (), pin={}, exclude=(), split=True)
+            )
+            return _Variant(Engine(blueprint), returned, fallbacks)
+
+        family = self._histories.family((scope.choices(), target, arguments.form, kinds))
+        if (found := family.find(slots, bits)) is not None:
+            return found
+        labels = [f"{name}.size{axis}" for name, view in named for axis in range(len(view.shape))]
+        labels += [name_of(self._signature, place) for place in arguments.owners_of_numbers()]
+        return family.add(slots, bits, labels, make)
+
+
+def reduced(wrapper: Any, make: Callable[..., Any], *arguments: Any) -> Any:
+    """A decorated function pickles by its name where that finds it, and else as what it wraps."""
+    name = getattr(wrapper, "__qualname__", "")
+    is_found = getattr(sys.modules.get(wrapper.__module__), name, None) is wrapper
+    return name if is_found and wrapper.__module__ != "__main__" else (make, arguments)

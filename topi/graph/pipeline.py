@@ -1,0 +1,31 @@
+"""The passes that a graph goes through."""
+
+from collections.abc import Callable
+
+from genericfunc import generic_func
+from topi.graph.compounds import claim_compounds
+from topi.graph.fusion import fuse
+from topi.graph.ir import Graph
+from topi.graph.layouts import choose_layouts
+from topi.graph.simplifying import (
+    fold_batch_norms,
+    fold_constants,
+    remove_dead_code,
+    share_common_subexpressions,
+)
+
+Pass = Callable[[Graph], Graph]
+
+
+@generic_func("topi.graph.passes")
+def passes() -> list[Pass]:
+    """Those for the current target, in order. Each partition goes through its own target's."""
+    return [
+        remove_dead_code,
+        fold_constants,
+        share_common_subexpressions,
+        claim_compounds,  # Before anything changes the calls that a vendor's pattern names.
+        fold_batch_norms,
+        fuse,
+        choose_layouts,  # Last, since it names values that other passes would replace.
+    ]

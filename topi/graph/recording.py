@@ -1,0 +1,218 @@
+"""Records the operators that a function calls, and infers the type of each result."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import numpy.typing as npt
+
+from genericfunc import ArgumentError
+from genericfunc.origins import name_of
+from schedules import te
+from schedules.ir import dtypes
+from schedules.ir.expr import Expr
+from schedules.te.tensor import dense_strides, plain
+from targets import transfers
+from targets.arrays import view_of
+from targets.device import View
+from topi.eager import layouts
+from topi.errors import CaptureError
+from topi.graph.ir import Graph, Node, Order, Value
+from topi.operators.arguments import Arguments
+from topi.operators.assuming import assumptions
+from topi.operators.calling import names_of
+from topi.operators.definition import Operator
+from topi.operators.implementations import pack
+from topi.operators.tracers import Interceptor, interceptors
+
+_Type = tuple[Sequence[Any], np.dtype[Any], Sequence[Any] | None]
+
+
+class Recorder(Interceptor):
+    def __init__(self, inputs: Sequence[Value]) -> None:
+        self.nodes: list[Node] = []
+        self.requirements: dict[Expr, str] = {}
+        self.standing_for: tuple[str, ...] = ()
+        """The names that calls are to be recorded under; else each is named after its operator."""
+        self._inputs, self._known = tuple(inputs), set(inputs)
+        self._taken, self._counts = {each.name for each in inputs}, Counter[str]()
+        self._constants: dict[int, tuple[object, Value]] = {}
+        self._types: dict[Hashable, tuple[Node, list[_Type], type | None]] = {}
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[Recorder]:
+        token = interceptors.set((*interceptors.get(), self))
+        try:
+            yield self
+        finally:
+            interceptors.reset(token)
+
+    def intercept(self, operator: Operator, arguments: Arguments) -> Any:
+        values = [self.value_of(each) for each in arguments.arrays]
+        if any(a is not b for a, b in zip(values, arguments.arrays, strict=True)):
+            arguments = Arguments(*arguments.rebuilt(values))
+        name = self.unused(self.standing_for[-1] if self.standing_for else operator.__name__)
+        node = Node(self.standing_for or (name,), operator, arguments, ())
+        if node.signature not in self._types:
+            with self.assuming(node.name):
+                self._types[node.signature] = (node, *_infer(node))
+        _, types, container = self._types[node.signature]
+        names = [name] if len(types) == 1 else [self.unused(f"{name}.{at}") for at in range(len(types))]
+        outputs = tuple(Value(name, *each) for name, each in zip(names, types, strict=True))
+        self.keep(attrs.evolve(node, outputs=outputs))
+        return pack(container, outputs)
+
+    @contextlib.contextmanager
+    def assuming(self, name: str) -> Iterator[None]:
+        """What is assumed inside is needed by the call of this name."""
+        with assumptions() as assumed:
+            yield
+        for condition in assumed:
+            self.requirements.setdefault(condition, name)
+
+    def keep(self, node: Node) -> None:
+        self.nodes.append(node)
+        self._known.update(node.outputs)
+        self._taken.update(each.name for each in node.outputs)
+
+    def unused(self, name: str) -> str:
+        found = name
+        while found in self._taken:
+            self._counts[name] += 1
+            found = f"{name}_{self._counts[name]}"
+        self._taken.add(found)
+        return found
+
+    def value_of(self, array: Any) -> Value:
+        """A real array becomes a constant: a copy, so that the graph does not change with it."""
+        if isinstance(array, Value):
+            if array.constant is None and array not in self._known:
+                raise CaptureError(f"{array!r} belongs to another graph. Pass it to this one as an argument.")
+            return array
+        if id(array) not in self._constants:
+            if (view := view_of(array)) is None:
+                raise CaptureError(
+                    f"A graph is made of arrays, and cannot hold {array!r}. Pass it as an argument."
+                )
+            data = np.array(transfers.to_numpy(view), order="K")
+            strides = None if view.is_contiguous else view.strides
+            self._constants[id(array)] = array, constant(self.unused("constant"), data, strides)
+        return self._constants[id(array)][1]
+
+    def graph(self, name: str, outputs: Mapping[str, Any], *, is_single: bool) -> Graph:
+        values = tuple(map(self.value_of, outputs.values()))
+        return Graph(
+            name, self._inputs, tuple(self.nodes), values, tuple(outputs), is_single, self.requirements
+        )
+
+
+def constant(name: str, data: npt.NDArray[Any], strides: Sequence[Any] | None = None) -> Value:
+    """Nothing may change `data` later."""
+    return Value(name, data.shape, data.dtype, strides, data)
+
+
+def _infer(node: Node) -> tuple[list[_Type], type | None]:
+    inputs = node.placeholders()
+    results = node.operator.defined(*node.call.rebuilt(inputs))
+    if node.operator.gives_views and (windows := layouts.as_views(results.tensors, inputs)):
+        strides: list[Any] = [tuple(map(plain, each.strides)) for each in windows]
+    else:
+        strides = [each.op.strides for each in layouts.in_order_of(results.tensors, inputs)]
+    types: list[_Type] = [
+        (each.shape, dtypes.to_numpy(each.dtype), None if layouts.is_row_major(each.shape, steps) else steps)
+        for each, steps in zip(results.tensors, strides, strict=True)
+    ]
+    return types, results.container
+
+
+def rewrite(graph: Graph, rule: Callable[[Node], Any]) -> Graph:
+    others: dict[Value, Value] = {}
+    with Recorder(graph.inputs).active() as recorder:
+        for node in graph.nodes:
+            node, recorder.standing_for = node.reading(others), node.names
+            result = rule(node)
+            if result is None or isinstance(result, Node):
+                recorder.keep(result or node)
+                continue
+            made = [
+                recorder.value_of(each) for each in (result if isinstance(result, tuple | list) else [result])
+            ]
+            if [(each.dtype, each.ndim) for each in made] != [
+                (each.dtype, each.ndim) for each in node.outputs
+            ] or any(
+                type(a) is type(b) is int and a != b
+                for new, old in zip(made, node.outputs, strict=True)
+                for a, b in zip(new.shape, old.shape, strict=True)
+            ):
+                raise ArgumentError(
+                    f"A pass replaced {list(node.outputs)} with {made}. The types must be the same."
+                )
+            others.update(zip(node.outputs, made, strict=True))
+    return attrs.evolve(
+        graph,
+        nodes=tuple(recorder.nodes),
+        outputs=tuple(others.get(each, each) for each in graph.outputs),
+        requirements={**recorder.requirements, **graph.requirements},
+    )
+
+
+def order_of(view: View) -> Order | None:
+    """None if it is row-major, or has gaps, and so is best copied to that."""
+    if view.is_contiguous or not view.is_dense:
+        return None
+    return tuple(sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis]))
+
+
+def input_value(name: str, shape: Sequence[Any], dtype: Any, order: Order | None = None) -> Value:
+    return Value(name, shape, dtype, None if order is None else dense_strides(shape, order))
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    if not callable(function):
+        raise ArgumentError(f"Expected a function of arrays, not {function!r}.")
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):
+        return inspect.Signature()
+
+
+def record(
+    function: Callable[..., Any], arguments: Arguments, inputs: Sequence[Value], numbers: Sequence[Any]
+) -> tuple[Graph, Arguments]:
+    """The graph, and what the function returned."""
+    args, kwargs = arguments.rebuilt(inputs, numbers)
+    with Recorder(inputs).active() as recorder:
+        returned = function(*args, **kwargs)
+    results = Arguments([returned], {})
+    if not results.arrays:
+        raise ArgumentError(f"{name_of(function)} must return arrays, not {returned!r}.")
+    is_single = results.arrays[0] is returned
+    names = ["output"] if is_single else [f"output{at}" for at in range(len(results.arrays))]
+    if type(returned) is dict and list(map(id, returned.values())) == list(map(id, results.arrays)):
+        names = list(map(str, returned))
+    outputs = dict(zip(names, results.arrays, strict=True))
+    return recorder.graph(name_of(function), outputs, is_single=is_single), results
+
+
+def capture(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Graph:
+    """The graph of the operators that `function` calls on these arguments.
+
+    Each array among them, in lists and dicts too, becomes an input of that shape and dtype. For symbolic sizes,
+    give ``te.placeholder((te.var("n"), 64))`` in place of an array. All else is fixed, as are the arrays that
+    `function` finds elsewhere.
+    """
+    signature, arguments = signature_of(function), Arguments(examples, named)
+    inputs = []
+    for name, each in zip(names_of(signature, arguments.owners_of_arrays()), arguments.arrays, strict=True):
+        if isinstance(each, te.Tensor):
+            inputs.append(Value(name, each.shape, dtypes.to_numpy(each.dtype)))
+        else:
+            view = view_of(each)
+            inputs.append(input_value(name, each.shape, (view or each).dtype, view and order_of(view)))
+    return record(function, arguments, inputs, arguments.numbers)[0]

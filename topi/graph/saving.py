@@ -1,0 +1,311 @@
+"""A module as one file: a preamble, a header of JSON, and the weights and the code. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import mmap
+import os
+import stat
+import struct
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+
+from genericfunc import Error, Target
+from genericfunc.target import TargetLike
+from schedules.ir import dtypes
+from schedules.ir.expr import Expr, evaluate
+from schedules.lowering.loops import Extern
+from targets import storing
+from targets.errors import UnsupportedError
+from targets.host import HOST
+from topi.eager.native import aligned
+from topi.errors import ModuleFileError
+from topi.graph.binding import is_on_host
+from topi.graph.blueprint import (
+    Arrive,
+    Blueprint,
+    Choice,
+    Compute,
+    Delegated,
+    Fetch,
+    Operand,
+    Partition,
+    Port,
+    Send,
+    Step,
+    Storage,
+)  # fmt: skip
+from topi.graph.delegates import Delegate, as_delegate
+from topi.graph.module import Module
+
+VERSION = 1
+MAGIC = b"\x89topi\r\n\x1a"
+_PREAMBLE = struct.Struct(
+    "<8sQQQ32s"
+)  # The magic, the version, the file's and the header's lengths, a checksum.
+_KINDS = {"compute": Compute, "delegated": Delegated, "send": Send, "fetch": Fetch, "arrive": Arrive}
+
+
+def refuse_externs(steps: Iterable[Step], action: str) -> None:
+    for step in (each for each in steps if isinstance(each, Compute)):
+        for extern in (each for each in step.executable.program.steps if isinstance(each, Extern)):
+            raise UnsupportedError(
+                f"The node {step.name!r} calls the Python function {extern.label!r}, which cannot be {action}. "
+                "Compile without the override or the -libs that chose it, or leave the node outside the graph."
+            )
+
+
+class _Writer:
+    def __init__(self, blueprint: Blueprint) -> None:
+        refuse_externs(blueprint.steps, "saved")
+        self._expressions = storing.ExpressionWriter()
+        self._blobs: list[Any] = []
+        self._length = 0
+        self._storages = {each: at for at, each in enumerate(blueprint.storages)}
+        self._steps = {each: at for at, each in enumerate(blueprint.steps)}
+        found = dict.fromkeys(each.executable for each in blueprint.steps if isinstance(each, Compute))
+        self._programs = {each: at for at, each in enumerate(found)}
+        self._header = {
+            "name": blueprint.name,
+            "target": str(blueprint.target),
+            "inputs": [self._port(*each) for each in blueprint.inputs.items()],
+            "outputs": [self._port(*each) for each in blueprint.outputs.items()],
+            "is_single": blueprint.is_single,
+            "requirements": [
+                [self._expressions.add(each), name] for each, name in blueprint.requirements.items()
+            ],
+            "storages": [self._storage(each) for each in self._storages],
+            "programs": [
+                {
+                    "target": str(each.target),
+                    "description": storing.describe(each, self._expressions),
+                    "binary": self._blob(each.binary()),
+                    "source": self._blob(each.source.encode(errors="backslashreplace")),
+                }
+                for each in self._programs
+            ],
+            "steps": [self._step(each) for each in self._steps],
+            "partitions": [attrs.asdict(each) for each in blueprint.partitions],
+            "choices": [
+                attrs.asdict(each, filter=lambda field, _: field.name != "call") for each in blueprint.choices
+            ],
+            "refusals": blueprint.refusals,
+            "expressions": self._expressions.rows,
+        }
+
+    def pieces(self) -> list[Any]:
+        header = json.dumps(self._header, separators=(",", ":")).encode()
+        header = header.ljust(aligned(len(header)))
+        numbers = MAGIC, VERSION, _PREAMBLE.size + len(header) + self._length, len(header)
+        return [_PREAMBLE.pack(*numbers, _checksum(numbers, [header, *self._blobs])), header, *self._blobs]
+
+    def _blob(self, data: Any) -> list[int]:
+        start, length = self._length, len(data)
+        self._blobs += data, bytes(aligned(length) - length)
+        self._length += aligned(length)
+        return [start, length]
+
+    def _port(self, name: str, port: Port) -> dict[str, Any]:
+        sizes = self._expressions.add_all
+        strides = None if port.strides is None else sizes(port.strides)
+        return {
+            "name": name,
+            "storage": self._storages[port.storage],
+            "shape": sizes(port.shape),
+            "strides": strides,
+        }
+
+    def _storage(self, storage: Storage) -> dict[str, Any]:
+        return {
+            "name": storage.name,
+            "home": storage.home and str(storage.home),
+            "shape": self._expressions.add_all(storage.shape),
+            "dtype": storage.dtype.name,
+            "data": None if storage.data is None else self._blob(storage.data.reshape(-1).view(np.uint8)),
+        }
+
+    def _step(self, step: Step) -> dict[str, Any]:
+        kind = next(name for name, each in _KINDS.items() if type(step) is each)
+        record: dict[str, Any] = {"kind": kind, "name": step.name, "partition": step.partition}
+        for side, operands in (("inputs", step.inputs), ("outputs", step.outputs)):
+            record[side] = [
+                [self._storages[storage], self._expressions.add(offset)] for storage, offset in operands
+            ]
+        if isinstance(step, Compute):
+            record |= {
+                "operator": step.operator,
+                "program": self._programs[step.executable],
+                "in_place": sorted(step.in_place),
+            }
+        elif isinstance(step, Delegated):
+            shapes = [self._expressions.add_all(each) for each in step.shapes]
+            record |= {"target": str(step.target), "compiled": self._blob(step.compiled), "shapes": shapes}
+        elif isinstance(step, Arrive):
+            record["fetch"] = self._steps[step.fetch]
+        return record
+
+
+def _checksum(numbers: Sequence[Any], pieces: Iterable[Any]) -> bytes:
+    digest = hashlib.sha256(_PREAMBLE.pack(*numbers, b""))
+    for each in pieces:
+        digest.update(each)
+    return digest.digest()
+
+
+def to_bytes(blueprint: Blueprint) -> bytes:
+    return b"".join(_Writer(blueprint).pieces())
+
+
+def save(blueprint: Blueprint, path: str | os.PathLike[str]) -> None:
+    pieces, file = _Writer(blueprint).pieces(), Path(os.path.realpath(path))
+    part = file.with_name(f".{os.urandom(8).hex()}.part")
+    try:
+        if file.exists() and not file.is_file():
+            raise ModuleFileError(f"{path} cannot be written: it is not a regular file.")
+        with open(part, "xb") as stream:
+            stream.writelines(pieces)
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(part, file)
+    except OSError as error:
+        raise ModuleFileError(f"{path} cannot be written: {error.strerror}.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            part.unlink()
+
+
+def load(path: str | os.PathLike[str], *, delegates: Iterable[Delegate | TargetLike] = ()) -> Module:
+    """The module that `Module.save` wrote. It needs no compiler, and its weights are mapped, not read.
+
+    The file holds machine code, so trust it as you would a program. `delegates` are for subgraphs whose delegate
+    no plugin supplies.
+    """
+    try:
+        # Without O_NONBLOCK, a named pipe would hang the process.
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            status = os.fstat(file.fileno())
+            has_content = stat.S_ISREG(status.st_mode) and status.st_size
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if has_content else b""
+    except OSError as error:
+        raise ModuleFileError(f"{path} cannot be read: {error.strerror}.") from error
+    return from_bytes(content, str(path), [as_delegate(each) for each in delegates])
+
+
+def from_bytes(content: Any, name: str = "The module", delegates: Sequence[Delegate] = ()) -> Module:
+    data = memoryview(content)
+    if not data or not MAGIC.startswith(bytes(data[: len(MAGIC)])):
+        raise ModuleFileError(f"{name} is not a saved module{'' if data else ': it is empty'}.")
+    if len(data) < _PREAMBLE.size:
+        raise ModuleFileError(f"{name} is cut short: it has only {len(data)} bytes.")
+    *numbers, checksum = _PREAMBLE.unpack_from(data)
+    _, version, length, header_length = numbers
+    if version > VERSION:
+        raise ModuleFileError(
+            f"{name} has the newer format version {version}, and this release reads up to {VERSION}. Upgrade genericfunc."
+        )
+    if len(data) < length:
+        raise ModuleFileError(f"{name} is cut short: it has {len(data):,} of its {length:,} bytes.")
+    if _checksum(numbers, [data[_PREAMBLE.size :]]) != checksum:
+        raise ModuleFileError(f"{name} is damaged or was altered: its checksum does not match.")
+    try:
+        end = _PREAMBLE.size + header_length
+        blueprint = _Reader(json.loads(bytes(data[_PREAMBLE.size : end])), data[end:]).blueprint()
+        module = Module(blueprint, delegates)
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        cause = (
+            error
+            if isinstance(error, Error)
+            else f"its header is not valid ({type(error).__name__}: {error})."
+        )
+        raise ModuleFileError(f"{name} cannot be loaded: {cause}") from error
+    on_host = (each.executable for each in blueprint.steps if isinstance(each, Compute) and each.home is None)
+    if lacking := HOST.lacks(sorted({each for executable in on_host for each in executable.requires})):
+        raise ModuleFileError(
+            f"{name} was built for instructions that this CPU lacks: {', '.join(lacking)}. Compile it here, or with "
+            "a -mcpu that this machine has."
+        )
+    return module
+
+
+class _Reader:
+    def __init__(self, header: dict[str, Any], blobs: memoryview) -> None:
+        self._header, self._blobs = header, blobs
+        self._expressions = storing.read_expressions(header["expressions"])
+        self._storages = [self._storage(**each) for each in header["storages"]]
+        self._programs = [
+            storing.restore(
+                each["description"],
+                self._expressions,
+                Target(each["target"]),
+                binary=bytes(self._blob(*each["binary"])),
+                source=bytes(self._blob(*each["source"])).decode(),
+            )
+            for each in header["programs"]
+        ]
+        self._steps: list[Step] = []
+
+    def blueprint(self) -> Blueprint:
+        header = self._header
+        for each in header["steps"]:
+            self._steps.append(self._step(**each))
+        return Blueprint(
+            name=header["name"],
+            target=Target(header["target"]),
+            inputs=dict(self._port(**each) for each in header["inputs"]),
+            outputs=dict(self._port(**each) for each in header["outputs"]),
+            is_single=header["is_single"],
+            steps=self._steps,
+            requirements={self._expressions[each]: name for each, name in header["requirements"]},
+            partitions=[
+                Partition(each["target"], tuple(each["nodes"]), each["reason"])
+                for each in header["partitions"]
+            ],
+            choices=[Choice(**each) for each in header["choices"]],
+            refusals=header["refusals"],
+        )
+
+    def _blob(self, start: int, length: int) -> memoryview:
+        if not 0 <= start <= start + length <= len(self._blobs):
+            raise ValueError("a part lies outside the file")
+        return self._blobs[start : start + length]
+
+    def _sizes(self, places: Sequence[int]) -> tuple[Expr, ...]:
+        return tuple(self._expressions[each] for each in places)
+
+    def _port(self, name: str, storage: int, shape: list[int], strides: list[int] | None) -> tuple[str, Port]:
+        return name, Port(
+            self._storages[storage], self._sizes(shape), None if strides is None else self._sizes(strides)
+        )
+
+    def _storage(
+        self, name: str, home: str | None, shape: list[int], dtype: str, data: list[int] | None
+    ) -> Storage:
+        sizes, element, array = self._sizes(shape), dtypes.to_numpy(dtypes.named(dtype)), None
+        if data is not None:
+            array = np.frombuffer(self._blob(*data), np.uint8).view(element)
+            array = np.require(array.reshape([evaluate(each, {}) for each in sizes]), requirements="A")
+        return Storage(name, None if home is None else Target(home), sizes, element, array)
+
+    def _step(self, kind: str, **fields: Any) -> Step:
+        for side in ("inputs", "outputs"):
+            fields[side] = tuple(Operand(self._storages[a], self._expressions[b]) for a, b in fields[side])
+        if kind == "compute":
+            executable = fields["executable"] = self._programs[fields.pop("program")]
+            fields["home"] = None if is_on_host(executable.target) else executable.target
+            fields["in_place"] = frozenset(fields["in_place"])
+        elif kind == "delegated":
+            fields["target"], fields["compiled"] = (
+                Target(fields["target"]),
+                bytes(self._blob(*fields["compiled"])),
+            )
+            fields["shapes"] = tuple(map(self._sizes, fields["shapes"]))
+        elif kind == "arrive":
+            fields["fetch"] = self._steps[fields["fetch"]]
+        step: Step = _KINDS[kind](**fields)
+        return step

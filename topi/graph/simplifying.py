@@ -1,0 +1,121 @@
+"""Passes that leave a graph with less to compute."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from genericfunc import Target
+from topi.eager.choosing import unseen
+from topi.graph.binding import binding_of
+from topi.graph.interpreting import called
+from topi.graph.ir import Graph, Node, Value
+from topi.graph.recording import constant
+from topi.operators.arguments import Arguments
+from topi.ops import convolution, normalisation
+
+_LARGEST_GROWTH = 1 << 20  # Bytes that folding may add, beyond widening its inputs four times.
+_CONVOLUTIONS = (convolution.conv1d, convolution.conv2d, convolution.conv3d)
+
+
+def remove_dead_code(graph: Graph) -> Graph:
+    """Drops the nodes on which no output depends."""
+    needed, kept = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    return attrs.evolve(graph, nodes=tuple(reversed(kept)))
+
+
+def share_common_subexpressions(graph: Graph) -> Graph:
+    """Makes each call once."""
+    seen: dict[Hashable, Node] = {}
+
+    def rule(node: Node) -> Any:
+        first = seen.setdefault((node.attributes, *map(id, node.inputs)), node)
+        return None if first is node else first.outputs
+
+    return graph.rewritten(rule)
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Computes now what depends on no input, unless it is overridden or much larger than what it is made from."""
+
+    def rule(node: Node) -> Any:
+        if node.call.has_symbols or any(each.constant is None for each in node.inputs):
+            return None
+        binding = binding_of(node)
+        if binding.is_overridden or not all(each.needs_host for each in binding.externs):
+            return None
+        allowed = 4 * sum(map(_nbytes, node.inputs)) + _LARGEST_GROWTH
+        return folded(node) if sum(map(_nbytes, node.outputs)) <= allowed else None
+
+    return graph.rewritten(rule)
+
+
+def folded(node: Node) -> list[Value]:
+    """The outputs of a node whose inputs are constants. NumPy evaluates it, so no device is needed."""
+    with Target("reference"), unseen():
+        arrays = called(node, [each.constant for each in node.inputs], {})
+    return [
+        constant(value.name, array, value.strides) for value, array in zip(node.outputs, arrays, strict=True)
+    ]
+
+
+def _nbytes(value: Value) -> int:
+    return math.prod(value.shape) * value.dtype.itemsize  # type: ignore[no-any-return]
+
+
+def fold_batch_norms(graph: Graph) -> Graph:
+    """Scales a convolution's constant weights, in place of normalising what it gives."""
+    convolutions: dict[Value, Node] = {}
+    outputs = graph.output_set
+
+    def rule(node: Node) -> Any:
+        if node.operator in _CONVOLUTIONS:
+            convolutions[node.outputs[0]] = node
+        if node.operator is not normalisation.batch_norm:
+            return None
+        norm = node.arguments
+        conv = convolutions.get(norm["input"])
+        if (
+            conv is None
+            or norm["training"]
+            or norm["input"] in outputs
+            or len(graph.readers[norm["input"]]) > 1
+        ):
+            return None
+        call = conv.arguments
+        x, weight = call["input"], call["weight"]
+        if (
+            any(
+                each.constant is None
+                for each in (*conv.inputs, *node.inputs)
+                if each is not x and each is not norm["input"]
+            )
+            or weight.constant is None
+            or weight.ndim != x.ndim
+            or weight.dtype != norm["input"].dtype
+            or weight.dtype.itemsize < 4  # Half weights would be rounded again.
+            or node.call.has_symbols
+            or any(binding_of(each).is_overridden for each in (conv, node))
+        ):
+            return None
+
+        def data(value: Value | None, default: float) -> Any:
+            return default if value is None else np.asarray(value.constant, np.float64)
+
+        with np.errstate(all="ignore"):
+            scale = data(norm["weight"], 1) / np.sqrt(data(norm["running_var"], 1) + norm["eps"])
+            shift = (data(call["bias"], 0) - data(norm["running_mean"], 0)) * scale + data(norm["bias"], 0)
+            scale = scale.astype(weight.dtype).reshape(-1, *[1] * (weight.ndim - 1))
+        if not np.isfinite(scale).all():
+            return None
+        call["weight"] = constant(f"{weight.name}.scaled", weight.constant * scale)
+        call["bias"] = constant(f"{weight.name}.shift", shift.astype(weight.dtype))
+        return Node((*conv.names, *node.names), conv.operator, Arguments((), call), node.outputs)
+
+    return remove_dead_code(graph.rewritten(rule))
