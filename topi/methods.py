@@ -148,7 +148,7 @@ class Methods:
     __rshift__, __rrshift__ = _both_ways(elementwise.bitwise_right_shift)
     __lt__, __le__ = _forward(elementwise.less), _forward(elementwise.less_equal)
     __gt__, __ge__ = _forward(elementwise.greater), _forward(elementwise.greater_equal)
-    __eq__, __ne__ = _forward(elementwise.equal), _forward(elementwise.not_equal)  # type: ignore[assignment]
+    __eq__, __ne__ = _forward(elementwise.equal), _forward(elementwise.not_equal)
 
 
 def _is_array(entry: Any) -> bool:

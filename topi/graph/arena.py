@@ -65,6 +65,6 @@ def _placed(order: np.ndarray, sizes: np.ndarray, firsts: np.ndarray, lasts: np.
             spare = starts[near] - ends[:-1] - size
             (gaps,) = (spare >= 0).nonzero()
             starts[at] = ends[gaps[spare[gaps].argmin()] if gaps.size else -1]
-    offsets = np.empty_like(starts)
+    offsets: np.ndarray = np.empty_like(starts)
     offsets[order] = starts
     return offsets

@@ -85,7 +85,7 @@ class Assembler:
         self._windows: dict[Hashable, tuple[object, list[layouts.Window] | None]] = {}
         self.inputs = {
             value.name: Port(
-                slot.storage, slot.storage.shape, slot.strides and tuple(map(convert, slot.strides))
+                slot.storage, slot.storage.shape, tuple(map(convert, slot.strides or ())) or None
             )
             for value, slot in self._whole.items()
         }
@@ -279,7 +279,7 @@ def _storage(value: Value, home: Target | None) -> Storage:
 
 
 def _constant(name: str, data: npt.NDArray[Any], home: Target | None) -> Storage:
-    data = np.require(data, requirements="CA")
+    data = np.require(data, requirements=["C", "A"])
     return Storage(name, home, tuple(map(convert, data.shape)), data.dtype, data)
 
 

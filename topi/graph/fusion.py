@@ -43,7 +43,7 @@ def fuse(graph: Graph) -> Graph:
         role = roles[node]
         if node in groups or role is Role.OPAQUE:
             continue
-        rows = key_of(node.inputs[0].shape) if role is Role.REDUCTION and node.inputs else None
+        rows = ("rows", key_of(node.inputs[0].shape)) if role is Role.REDUCTION and node.inputs else None
         readers = {groups.get(reader) for value in node.outputs for reader in graph.readers[value]}
         host = readers.pop() if len(readers) == 1 and outputs.isdisjoint(node.outputs) else None
         if (

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
+import ml_dtypes
 import numpy as np
 
 from genericfunc import ArgumentError, Target
@@ -139,9 +140,7 @@ def first_difference(
 def _worst(a: Any, b: Any, tolerance: float | None) -> tuple[int, ...] | None:
     gaps = a != b
     if dtypes.is_float(a.dtype.name):
-        import ml_dtypes
-
-        tolerance = math.sqrt(ml_dtypes.finfo(a.dtype).eps) if tolerance is None else tolerance
+        tolerance = math.sqrt(ml_dtypes.finfo(a.dtype).eps) if tolerance is None else tolerance  # type: ignore[no-untyped-call]
         a, b = a.astype(np.float64), b.astype(np.float64)
         with np.errstate(all="ignore"):
             gaps = np.where(gaps & ~(np.isnan(a) & np.isnan(b)), np.nan_to_num(abs(a - b), nan=np.inf), 0)

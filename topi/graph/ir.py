@@ -40,8 +40,8 @@ class Value(Traced):
         constant: npt.NDArray[Any] | None = None,
     ) -> None:
         self.name = name
-        self.shape: tuple[Any, ...] = tuple(shape)  # type: ignore[misc]
-        self.dtype: np.dtype[Any] = np.dtype(dtype)  # type: ignore[misc]
+        self.shape: tuple[Any, ...] = tuple(shape)
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.strides = None if strides is None else tuple(strides)
         """As eager mode would lay it out, which is what calls are dispatched on; None for row-major."""
         self.constant = constant
@@ -68,7 +68,7 @@ def type_text(dtype: np.dtype[Any], shape: Iterable[Any]) -> str:
 
 def key_of(sizes: Iterable[Any] | None) -> Hashable:
     """Equal for sizes that are written alike, as long as they live. Hashing a symbol itself would pin it."""
-    return sizes and tuple([each if type(each) is int else (id(convert(each)),) for each in sizes])
+    return tuple([each if type(each) is int else (id(convert(each)),) for each in sizes or ()])
 
 
 def variables_of(sizes: Iterable[Any]) -> frozenset[Var]:

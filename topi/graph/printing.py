@@ -42,7 +42,7 @@ def _line(graph: Graph, node: Node) -> str:
 def drawing(graph: Graph) -> str:
     places = {node: place for place, node in enumerate(graph.nodes)}
     boxes = [(node.name, node.operator.name, 0) for node in graph.nodes]
-    arrows = [
+    arrows: list[tuple[int | str, int | str, str]] = [
         (places[graph.writers[value]] if value in graph.writers else value.name, places[node], _type(value))
         for node in graph.nodes
         for value in dict.fromkeys(node.inputs)

@@ -214,5 +214,7 @@ def capture(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Gr
             inputs.append(Value(name, each.shape, dtypes.to_numpy(each.dtype)))
         else:
             view = view_of(each)
-            inputs.append(input_value(name, each.shape, (view or each).dtype, view and order_of(view)))
+            inputs.append(
+                input_value(name, each.shape, (view or each).dtype, order_of(view) if view else None)
+            )
     return record(function, arguments, inputs, arguments.numbers)[0]

@@ -6,7 +6,7 @@ import attrs
 
 from schedules.lowering.loops import Extern
 from topi.eager.records import Copy
-from topi.graph.blueprint import Arrive, Choice, Compute, Delegated, Partition, Send, Step
+from topi.graph.blueprint import Arrive, Choice, Compute, Delegated, Partition, Send, Step, Storage
 from topi.graph.ir import type_text
 from topi.graph.printing import digraph, table
 from topi.graph.sizing import Sized
@@ -52,10 +52,13 @@ class Report:
             sources[step.outputs[0].storage] = sources[
                 (step.fetch if isinstance(step, Arrive) else step).inputs[0].storage
             ]
-        ends = [(each.storage, place) for place, step in enumerate(steps) for each in step.inputs]
+        ends: list[tuple[Storage, int | str]] = [
+            (each.storage, place) for place, step in enumerate(steps) for each in step.inputs
+        ]
+        ends += [(port.storage, name) for name, port in blueprint.outputs.items()]
         arrows = [
             (sources[storage], end, type_text(storage.dtype, storage.shape))
-            for storage, end in (*ends, *((port.storage, name) for name, port in blueprint.outputs.items()))
+            for storage, end in ends
             if storage in sources
         ]
         boxes = [(each.name, getattr(each, "operator", "subgraph"), each.partition) for each in steps]
@@ -67,7 +70,7 @@ class Report:
             for refusal in refusals.items():
                 reasons.setdefault(refusal, []).append(node)
         overridden = [each for each in self.choices if each.key or each.schedule_key]
-        sections = {
+        sections: dict[str, list[tuple[str, ...]]] = {
             "kernels": [(each.name, each.target, each.symbol) for each in self.kernels],
             "overrides": [
                 (each.node, each.key or each.schedule_key or "", each.implementation) for each in overridden

@@ -108,10 +108,10 @@ class _Bound:
             self._checked[device][1].append(step)
         self._actions = [(step, self._action(step)) for step in steps]
         self._merged: list[Action] = []
-        for device, group in itertools.groupby(self._actions, lambda each: self._recorder(each[0])):
+        for recorder, group in itertools.groupby(self._actions, lambda each: self._recorder(each[0])):
             actions = [action for _, action in group]
             self._merged += (
-                actions if device is None or len(actions) < 2 else [self._replayed(device, actions)]
+                actions if recorder is None or len(actions) < 2 else [self._replayed(recorder, actions)]
             )
 
     def run(self, arrays: Sequence[View], watch: Watch | None) -> None:

@@ -66,7 +66,7 @@ def folded(node: Node) -> list[Value]:
 
 
 def _nbytes(value: Value) -> int:
-    return math.prod(value.shape) * value.dtype.itemsize  # type: ignore[no-any-return]
+    return math.prod(value.shape) * value.dtype.itemsize
 
 
 def fold_batch_norms(graph: Graph) -> Graph:

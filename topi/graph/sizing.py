@@ -75,7 +75,7 @@ class Sized:
         )
 
     def nbytes(self, storage: Storage) -> int:
-        return math.prod(self.numbers(storage.shape)) * storage.dtype.itemsize  # type: ignore[no-any-return]
+        return math.prod(self.numbers(storage.shape)) * storage.dtype.itemsize
 
     def whole(self, storage: Storage, shape: Sequence[Expr] | None = None) -> Place:
         return Place(
@@ -90,9 +90,7 @@ class Sized:
             (*step.inputs, *step.outputs), plan.executable.arrays, strict=True
         ):
             base, start = self._bases[storage]
-            spec = Spec(
-                self.numbers(buffer.shape), storage.dtype, buffer.strides and self.numbers(buffer.strides)
-            )
+            spec = Spec(self.numbers(buffer.shape), storage.dtype, self.numbers(buffer.strides or ()) or None)
             start += 0 if 0 in spec.shape else self.numbers([offset])[0] * storage.dtype.itemsize
             found.append(Place(base, start, spec))
         return found + [
@@ -110,7 +108,7 @@ class Sized:
             yield from plan.executable.repeated(each, plan.values) if isinstance(each, Repeat) else (each,)
 
     def _spec(self, port: Port) -> Spec:
-        return Spec(self.numbers(port.shape), port.dtype, port.strides and self.numbers(port.strides))
+        return Spec(self.numbers(port.shape), port.dtype, self.numbers(port.strides or ()) or None)
 
     def _plan_memory(self) -> None:
         steps = self.blueprint.steps

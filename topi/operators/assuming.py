@@ -13,7 +13,8 @@ _noted: ContextVar[dict[Expr, None] | None] = ContextVar("topi.assumptions", def
 @contextlib.contextmanager
 def assumptions() -> Iterator[dict[Expr, None]]:
     """Gives the conditions that are assumed inside."""
-    token = _noted.set(noted := {})
+    noted: dict[Expr, None] = {}
+    token = _noted.set(noted)
     try:
         yield noted
     finally:

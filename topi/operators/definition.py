@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 import attrs
 
@@ -52,6 +52,10 @@ class Operator(GenericFunc[..., Any]):
         self._shapes = None if shapes is None else Shapes(shapes)
         super().__init__(definition, name)
         self._schedules = registry.Overrides(f"The schedule of {self.name}")
+
+    if TYPE_CHECKING:  # So that a field which holds an operator is not taken for a method.
+
+        def __get__(self, instance: object, owner: type | None = None, /) -> Self: ...  # type: ignore[override]
 
     def register(
         self,
