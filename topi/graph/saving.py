@@ -7,16 +7,17 @@ import hashlib
 import json
 import mmap
 import os
+import reprlib
 import stat
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 import numpy as np
 
-from genericfunc import Error, Target
+from genericfunc import ArgumentError, Error, Target
 from genericfunc.target import TargetLike
 from schedules.ir import dtypes
 from schedules.ir.expr import Expr, evaluate
@@ -46,14 +47,17 @@ from topi.graph.module import Module
 
 VERSION = 1
 MAGIC = b"\x89topi\r\n\x1a"
-_PREAMBLE = struct.Struct(
-    "<8sQQQ32s"
-)  # The magic, the version, the file's and the header's lengths, a checksum.
+_PREAMBLE = struct.Struct("<8sQQQ32s")
+"""The magic, the version, the file's and the header's lengths, and a checksum."""
 _KINDS = {"compute": Compute, "delegated": Delegated, "send": Send, "fetch": Fetch, "arrive": Arrive}
 
 
 def refuse_externs(steps: Iterable[Step], action: str) -> None:
     for step in (each for each in steps if isinstance(each, Compute)):
+        if "reference" in (target := step.executable.target).kind.lineage:
+            raise UnsupportedError(
+                f"The node {step.name!r} runs on '{target}', which generates no code, so it cannot be {action}."
+            )
         for extern in (each for each in step.executable.program.steps if isinstance(each, Extern)):
             raise UnsupportedError(
                 f"The node {step.name!r} calls the Python function {extern.label!r}, which cannot be {action}. "
@@ -162,22 +166,38 @@ def to_bytes(blueprint: Blueprint) -> bytes:
     return b"".join(_Writer(blueprint).pieces())
 
 
-def save(blueprint: Blueprint, path: str | os.PathLike[str]) -> None:
-    pieces, file = _Writer(blueprint).pieces(), Path(os.path.realpath(path))
-    part = file.with_name(f".{os.urandom(8).hex()}.part")
+def checked_path(path: object) -> str:
+    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise ArgumentError(f"Expected a path, not {reprlib.repr(path)}.")
+    return text
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """An empty file to fill, which takes the place of `path` only if all goes well."""
+    file = Path(os.path.realpath(checked_path(path)))
+    part = file.parent / f".{os.urandom(8).hex()}.part"
     try:
         if file.exists() and not file.is_file():
             raise ModuleFileError(f"{path} cannot be written: it is not a regular file.")
         with open(part, "xb") as stream:
-            stream.writelines(pieces)
-            stream.flush()
+            if file.exists():  # A private file stays private.
+                part.chmod(stat.S_IMODE(file.stat().st_mode) | stat.S_IWUSR)
+            yield part
             os.fsync(stream.fileno())
         os.replace(part, file)
     except OSError as error:
-        raise ModuleFileError(f"{path} cannot be written: {error.strerror}.") from error
+        raise ModuleFileError(f"{path} cannot be written: {error.strerror or error}.") from error
     finally:
         with contextlib.suppress(OSError):
             part.unlink()
+
+
+def save(blueprint: Blueprint, path: str | os.PathLike[str]) -> None:
+    pieces = _Writer(blueprint).pieces()
+    with replacing(path) as part, open(part, "wb") as stream:
+        stream.writelines(pieces)
 
 
 def load(path: str | os.PathLike[str], *, delegates: Iterable[Delegate | TargetLike] = ()) -> Module:
@@ -186,15 +206,19 @@ def load(path: str | os.PathLike[str], *, delegates: Iterable[Delegate | TargetL
     The file holds machine code, so trust it as you would a program. `delegates` are for subgraphs whose delegate
     no plugin supplies.
     """
+    if isinstance(delegates, str | Target | Delegate):
+        raise ArgumentError(f"delegates= is a list, such as [{delegates!r}].")
+    path = checked_path(path)
     try:
         # Without O_NONBLOCK, a named pipe would hang the process.
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             status = os.fstat(file.fileno())
-            has_content = stat.S_ISREG(status.st_mode) and status.st_size
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if has_content else b""
+            if not stat.S_ISREG(status.st_mode):
+                raise ModuleFileError(f"{path} cannot be read: it is not a regular file.")
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b""
     except OSError as error:
         raise ModuleFileError(f"{path} cannot be read: {error.strerror}.") from error
-    return from_bytes(content, str(path), [as_delegate(each) for each in delegates])
+    return from_bytes(content, path, [as_delegate(each) for each in delegates])
 
 
 def from_bytes(content: Any, name: str = "The module", delegates: Sequence[Delegate] = ()) -> Module:
@@ -207,7 +231,8 @@ def from_bytes(content: Any, name: str = "The module", delegates: Sequence[Deleg
     _, version, length, header_length = numbers
     if version > VERSION:
         raise ModuleFileError(
-            f"{name} has the newer format version {version}, and this release reads up to {VERSION}. Upgrade genericfunc."
+            f"{name} has the newer format version {version}, and this release reads up to {VERSION}. "
+            "Upgrade genericfunc."
         )
     if len(data) < length:
         raise ModuleFileError(f"{name} is cut short: it has {len(data):,} of its {length:,} bytes.")
