@@ -1,0 +1,237 @@
+import ctypes
+import shutil
+import subprocess
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import targets
+import topi
+from schedules import te
+from topi.errors import ModuleFileError
+from topi.graph import SubgraphDelegate
+
+RANDOM = np.random.default_rng(0)
+W = RANDOM.standard_normal((48, 64), "f").T
+X = RANDOM.standard_normal((300, 64), "f")
+ROWS = np.array([299, 0, -2])
+COMPILERS = [
+    pytest.param(each, marks=pytest.mark.skipif(not shutil.which(each), reason=f"{each} is not installed"))
+    for each in ("gcc", "clang")
+]
+
+
+def network(x, rows):
+    hidden = topi.softmax(topi.matmul(x, W))
+    return {"hidden": hidden, "picked": topi.take(hidden, rows, axis=0)}
+
+
+@pytest.fixture(scope="module")
+def module():
+    return topi.compile(topi.capture(network, te.placeholder((te.var("n"), 64)), ROWS), "cpu")
+
+
+@pytest.fixture(scope="module")
+def folder(module, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export") / "made" / "here"
+    module.export_c(folder, {"n": len(X)})
+    build(folder, "-Wall", "-Werror")
+    return folder
+
+
+def build(folder, *flags, compiler="cc", output="example"):
+    command = [compiler, "-O2", *flags, *sorted(each.name for each in folder.glob("*.c"))]
+    done = subprocess.run([*command, "-lm", "-pthread", "-o", output], cwd=folder, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+def example(folder, *words):
+    return subprocess.run([folder / "example", *words], capture_output=True, text=True, timeout=60)
+
+
+def files_of(folder, arrays):
+    paths = [folder / f"input{at}.bin" for at in range(len(arrays))]
+    for path, array in zip(paths, arrays, strict=True):
+        path.write_bytes(array.tobytes())
+    return paths
+
+
+def assert_agrees(folder, module, *arrays):
+    expected = module(*arrays)
+    expected = expected if type(expected) is tuple else (expected,)
+    paths = [folder / f"output{at}.bin" for at in range(len(expected))]
+    done = example(folder, *files_of(folder, arrays), *paths)
+    assert done.returncode == 0, done.stderr
+    for path, wanted in zip(paths, expected, strict=True):
+        found = np.fromfile(path, wanted.dtype).reshape(wanted.shape)
+        np.testing.assert_allclose(found.astype("d"), wanted.astype("d"), rtol=1e-5, atol=1e-7)
+    return done.stdout
+
+
+def test_the_example_gives_the_modules_results(folder, module):
+    assert_agrees(folder, module, X, ROWS)
+
+
+def test_the_example_makes_up_its_own_inputs(folder, module):
+    hidden, picked = example(folder).stdout.splitlines()
+    assert hidden.startswith("hidden: float32[300, 48] = [") and picked.startswith("picked: float32[3, 48]")
+    expected = module(np.resize(np.arange(1, 8, dtype="f") / 8, X.shape), 0 * ROWS)[0][0, :6]
+    np.testing.assert_allclose(np.array(hidden.split("= [")[1].split(",")[:6], "f"), expected, rtol=1e-4)
+
+
+def test_a_bad_index_is_a_fault_with_the_modules_message(folder, module):
+    with pytest.raises(IndexError) as raised:
+        module(X, ROWS + 1)
+    done = example(folder, *files_of(folder, [X, ROWS + 1]))
+    assert (done.returncode, done.stderr.strip()) == (1, str(raised.value))
+
+
+def test_the_example_refuses_files_that_do_not_fit(folder):
+    for rows in (X[1:], np.concatenate([X, X])):
+        done = example(folder, *files_of(folder, [rows, ROWS]))
+        assert done.returncode == 2 and "float32[300, 64], which takes 76800 bytes" in done.stderr
+    assert "input rows: int64[3]" in example(folder, "one").stderr
+
+
+def test_the_arena_may_lie_anywhere_and_is_not_overrun(folder, module):
+    build(folder, "-shared", "-fPIC", output="library.so")
+    library = ctypes.CDLL(str(folder / "library.so"))
+    size = int((folder / "network_module.h").read_text().split("ARENA_BYTES ((size_t)")[1].split(")")[0])
+    room, outputs = np.full(size + 200, 7, "u1"), [np.empty((rows, 48), "f") for rows in (300, 3)]
+    start = 65 - room.ctypes.data % 64
+    arrays = X, ROWS, *outputs, room[start:]
+    assert library.network_run(*[ctypes.c_void_p(each.ctypes.data) for each in arrays]) == 0
+    np.testing.assert_allclose(outputs[1], module(X, ROWS)[1], rtol=1e-5)
+    assert size and (room[:start] == 7).all() and (room[start + size :] == 7).all()
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="make is not installed")
+def test_the_makefile_builds_it(module, tmp_path):
+    module.export_c(tmp_path, {"n": 300})
+    subprocess.run(["make", "-C", tmp_path], check=True, capture_output=True)
+    assert "-fwrapv" in (tmp_path / "Makefile").read_text()
+    assert_agrees(tmp_path, module, X, ROWS)
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_a_loaded_module_exports_with_no_compiler(module, tmp_path, python, compiler):
+    module.save(tmp_path / "m.topi")
+    script = f"import topi; topi.load('{tmp_path}/m.topi').export_c('{tmp_path}/c', {{'n': 300}})"
+    python(script, PATH="", CC="no-such-compiler")
+    build(tmp_path / "c", compiler=compiler)
+    assert_agrees(tmp_path / "c", module, X, ROWS)
+
+
+def test_any_names_dtypes_and_layouts_build(tmp_path):
+    def function(int, größe, grosse, arena, empty):
+        return {
+            "a*/b": topi.add(int, 1),
+            "a/*b": größe,
+            'q"??/\\': grosse,
+            "arena": arena,
+            "\n%s$": empty,
+            "wraps": topi.greater(topi.add(int, 1), int),
+        }
+
+    function.__name__ = function.__qualname__ = "*/ int"
+    arrays = (
+        np.array([[1, 2, 2**31 - 1], [4, 5, 6]], "i4").T,
+        np.array([-1.5, 2**-24, np.inf], "f2"),
+        np.array(-3.25, ml_dtypes.bfloat16),
+        np.array([2**64 - 1], "u8"),
+        np.zeros((0, 3)),
+    )
+    module = topi.compile(topi.capture(function, *arrays), "cpu")
+    module.export_c(tmp_path)
+    build(tmp_path, "-Wall", "-Werror")
+    printed = assert_agrees(tmp_path, module, *arrays)
+    assert "a*/b: int32[3, 2] = [2, 5, 3, 6, -2147483648, 7]" in printed
+    assert "a/*b: float16[3] = [-1.5, 5.96046e-08, inf]" in printed
+    assert 'q"??/\\: bfloat16[] = [-3.25]' in printed and f"[{2**64 - 1}]" in printed
+    assert "with the strides [1, 3]" in next(tmp_path.glob("*.h")).read_text()
+
+
+@topi.operator
+def paths(x):
+    columns, state = x.shape[1], te.placeholder(x.shape)
+    first = te.compute((1, columns), lambda t, j: x[0, j])
+    step = te.compute(
+        x.shape, lambda t, j: te.maximum(state[t - 1, j], state[t - 1, (j + 1) % columns]) + x[t, j]
+    )
+    return te.scan(first, step, state)
+
+
+def test_a_scan_is_a_loop(tmp_path):
+    x = RANDOM.standard_normal((2000, 5), "f")
+    module = topi.compile(topi.capture(paths, x), "cpu")
+    module.export_c(tmp_path)
+    source = next(tmp_path.glob("*_module.c")).read_text()
+    assert "time < 1999" in source and len(source) < 3000
+    build(tmp_path)
+    assert_agrees(tmp_path, module, x)
+
+
+def test_an_export_replaces_an_earlier_one_and_nothing_else(module, tmp_path):
+    module.export_c(tmp_path, {"n": 4})
+    shutil.copy(tmp_path / "network_module.h", tmp_path / "kept.h")
+    (tmp_path / "notes.txt").write_text("mine")
+
+    def small(x):
+        return topi.negative(x)
+
+    other = topi.compile(topi.capture(small, X), "cpu")
+    other.export_c(tmp_path)
+    assert not [*tmp_path.glob("network*")] and (tmp_path / "kept.h").exists()
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+    build(tmp_path)
+    assert_agrees(tmp_path, other, X)
+
+    edited = tmp_path / "example.c"
+    edited.write_text("// mine\n" + edited.read_text())
+    before = {each: each.read_bytes() for each in tmp_path.iterdir()}
+    with pytest.raises(ModuleFileError, match=r"would replace example\.c"):
+        module.export_c(tmp_path, {"n": 4})
+    assert before == {each: each.read_bytes() for each in tmp_path.iterdir()}
+    with pytest.raises(ModuleFileError, match="cannot be written"):
+        module.export_c(edited, {"n": 4})
+
+
+@topi.operator
+def by_hand(x):
+    return te.compute(x.shape, lambda *at: x[at])
+
+
+@by_hand.register_kernel("cpu")
+def copy(x):
+    return x.copy()
+
+
+class Opaque(SubgraphDelegate):
+    def compile(self, graph):
+        return b"its own"
+
+    def load(self, compiled):
+        return lambda inputs, outputs: np.negative(*inputs, out=outputs[0])
+
+
+@pytest.mark.parametrize(
+    ("operator", "options", "message"),
+    [
+        (by_hand, {"target": "cpu"}, "'by_hand' calls the Python function"),
+        (topi.negative, {"target": "reference"}, "'negative' runs on 'reference'"),
+        pytest.param(
+            topi.negative, {"target": "opencl"}, "'negative' runs on 'opencl'", marks=pytest.mark.opencl
+        ),
+        (
+            topi.negative,
+            {"target": "cpu", "delegates": [Opaque("reference")], "pin": {"negative": "reference"}},
+            "'negative' is a subgraph",
+        ),
+    ],
+)
+def test_what_is_not_c_is_refused_before_anything_is_written(operator, options, message, tmp_path):
+    module = topi.compile(topi.capture(operator, X), **options)
+    with pytest.raises(targets.UnsupportedError, match=message):
+        module.export_c(tmp_path / "c")
+    assert not (tmp_path / "c").exists()
