@@ -10,9 +10,17 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from genericfunc import Error
-from topi.cli import bench, cache, doctor, explain, tune
+from topi.cli import bench, cache, compile, doctor, explain, run, tune
 
-_SUBCOMMANDS = {"doctor": doctor, "explain": explain, "bench": bench, "tune": tune, "cache": cache}
+_SUBCOMMANDS = {
+    "doctor": doctor,
+    "explain": explain,
+    "bench": bench,
+    "tune": tune,
+    "compile": compile,
+    "run": run,
+    "cache": cache,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

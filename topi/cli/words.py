@@ -1,11 +1,13 @@
-"""Reads an operator and its arguments from the words of a command line."""
+"""Reads an operator or a function, and its arguments, from the words of a command line."""
 
 import ast
+import functools
 import importlib
 import os
 import re
 import sys
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,9 @@ import numpy as np
 import topi
 from genericfunc import ArgumentError, InvalidValueError, UnknownNameError
 from genericfunc.errors import close_names
+from schedules import te
 from schedules.ir import dtypes
+from schedules.ir.expr import Var
 from topi.operators.definition import Operator
 
 _ARRAY = re.compile(r"(\w+)\[([^\]]*)\]")
@@ -31,17 +35,40 @@ def operator_named(word: str) -> Operator:
     return found
 
 
-def call_of(words: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
-    """The positional and the keyword arguments."""
+def attribute_named(word: str) -> Any:
+    """``module:name``, where the name may have dots."""
+    home, _, path = word.partition(":")
+    found = _imported(home)
+    for name in path.split("."):
+        if not hasattr(found, name):
+            known = [each for each in dir(found) if not each.startswith("_")]
+            raise UnknownNameError(f"{home} has no {path!r}. {close_names(name, known)}")
+        found = getattr(found, name)
+    return found
+
+
+def call_of(words: Sequence[str], symbols: dict[str, Var] | None = None) -> tuple[list[Any], dict[str, Any]]:
+    """The positional and the keyword arguments. An .npz file gives a keyword for each of its arrays.
+
+    With `symbols`, a type is a placeholder, and that gathers the symbolic sizes that the shapes name.
+    """
     args, kwargs = [], {}
+    typed = _zeros if symbols is None else functools.partial(_placeholder, symbols)
     for word in words:
         name, is_named, text = word.partition("=")
-        if not (is_named and name.isidentifier()):
-            args.append(_value(word))
-        elif name in kwargs:
-            raise ArgumentError(f"{name}= is given twice.")
+        # A module's input can have any name, and a file's name can have an equals sign.
+        is_file = word.endswith((".npy", ".npz")) and os.path.exists(word)
+        if is_named and not is_file and (name.isidentifier() or text.endswith(".npy")):
+            named = {name: _value(text, typed)}
+        elif word.endswith(".npz"):
+            named = _archived(word)
         else:
-            kwargs[name] = _value(text)
+            args.append(_value(word, typed))
+            continue
+        for name, value in named.items():
+            if name in kwargs:
+                raise ArgumentError(f"{name}= is given twice.")
+            kwargs[name] = value
     return args, kwargs
 
 
@@ -56,20 +83,39 @@ def _imported(name: str) -> Any:
         ) from error
 
 
-def _value(text: str) -> Any:
+def _archived(path: str) -> dict[str, Any]:
+    arrays = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for name in archive.namelist():
+                with archive.open(name) as member:
+                    array = np.lib.format.read_array(member, allow_pickle=False)
+                arrays[name.removesuffix(".npy")] = _retyped(array)
+    except Exception as error:
+        raise InvalidValueError(f"{path} cannot be read as arrays: {error}") from error
+    return arrays
+
+
+def _retyped(array: Any) -> Any:
+    """NumPy's files have no name for bfloat16, which they keep as two plain bytes."""
+    return array.view(dtypes.to_numpy("bfloat16")) if array.dtype == np.dtype("V2") else array
+
+
+def _value(text: str, typed: Callable[[str, str, str], Any]) -> Any:
     if text.endswith(".npy"):
         try:
-            return np.lib.format.open_memmap(text, mode="r")  # It reads no data, and never unpickles.
+            # It reads no data, and never unpickles.
+            return _retyped(np.lib.format.open_memmap(text, mode="r"))
         except Exception as error:
             raise InvalidValueError(f"{text} cannot be read as an array: {error}") from error
     if match := _ARRAY.fullmatch(text):
-        return _zeros(text, *match.groups())
+        return typed(text, *match.groups())
     if (
         text.startswith("[")
         and (arrays := [*_ARRAY.finditer(text)])
         and not _ARRAY.sub("", text).strip("[], ")
     ):
-        return [_value(each.group()) for each in arrays]
+        return [_value(each.group(), typed) for each in arrays]
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
@@ -86,3 +132,15 @@ def _zeros(text: str, dtype: str, sizes: str) -> Any:
         return np.zeros([int(each) for each in sizes.split(",") if each.strip()], known)
     except (ValueError, MemoryError, OverflowError) as error:
         raise InvalidValueError(f"There can be no array {text}: {error}") from None
+
+
+def _placeholder(symbols: dict[str, Var], text: str, dtype: str, sizes: str) -> te.Tensor:
+    shape: list[int | Var] = []
+    for size in filter(None, map(str.strip, sizes.split(","))):
+        if size.isidentifier():
+            shape.append(symbols.setdefault(size, te.var(size)))
+        elif size.isdecimal():
+            shape.append(int(size))
+        else:
+            raise InvalidValueError(f"There can be no array {text}: {size!r} is not a size or a name.")
+    return te.placeholder(tuple(shape), dtypes.named(dtype))

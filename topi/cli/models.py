@@ -1,0 +1,59 @@
+"""What ``compile`` and ``run`` share: from the first word of the command line to a module."""
+
+import argparse
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+
+import topi
+from genericfunc import Error, InvalidValueError
+from topi.cli import words
+from topi.graph import Graph, Module
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="module:function, or the file of a saved module")
+    parser.add_argument("--target", help="such as cuda or 'cpu -mcpu=haswell'")
+    parser.add_argument(
+        "--delegate",
+        action="append",
+        default=[],
+        metavar="TARGET",
+        help="offer it the nodes; may be repeated",
+    )
+
+
+def model_named(word: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Graph | Module:
+    """A file's module, or the graph of a function on these arguments."""
+    if os.path.exists(word) or ":" not in word:
+        return topi.load(word)
+    found = words.attribute_named(word)
+    if isinstance(found, Graph | Module):
+        return found
+    try:
+        return topi.capture(found, *args, **kwargs)
+    except Error:
+        raise
+    except Exception as error:  # The user's code may refuse in its own way.
+        raise InvalidValueError(f"{word} raised {type(error).__name__}: {error}") from error
+
+
+def compiled(model: Graph | Module, options: argparse.Namespace, console: Console) -> Module:
+    from rich.progress import Progress  # The other commands have no use for it.
+
+    if isinstance(model, Module):
+        if options.target is not None or options.delegate:
+            raise InvalidValueError(
+                f"{options.model} is compiled already, so --target and --delegate cannot apply to it."
+            )
+        return model
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("compiling", total=None)
+        return topi.compile(
+            model,
+            options.target,
+            delegates=options.delegate,
+            progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )

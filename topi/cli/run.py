@@ -1,0 +1,81 @@
+"""Run a saved module, or a function of operators, on arrays from files."""
+
+import argparse
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from rich.console import Console
+
+from genericfunc import InvalidValueError
+from topi.cli import models, words
+from topi.graph import Graph
+from topi.graph.ir import type_text
+from topi.graph.saving import replacing
+from topi.operators.arguments import Arguments
+
+_SHOWN = 6
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    models.configure(parser)
+    parser.add_argument(
+        "arguments",
+        nargs="*",
+        help="x.npy, name=x.npy, or an .npz file of named inputs; for a function, Python literals too",
+    )
+    parser.add_argument("-o", "--output", metavar="FILE", help="an .npz file, or for one output a .npy file")
+    parser.add_argument("--profile", action="store_true", help="print the time of each step")
+    parser.add_argument("--trace", metavar="FILE", help="write those times as a Chrome trace")
+
+
+def run(options: argparse.Namespace, console: Console) -> int:
+    path = options.output
+    if path is not None and not path.endswith((".npy", ".npz")):
+        raise InvalidValueError(f"-o takes a .npy or an .npz file, not {path!r}.")
+    args, kwargs = words.call_of(options.arguments)
+    model = models.model_named(options.model, args, kwargs)
+    if path is not None and path.endswith(".npy") and len(names := model.output_names) != 1:
+        raise InvalidValueError(
+            f"A .npy file holds one array, and the outputs are {', '.join(names)}. Use .npz."
+        )
+    module = models.compiled(model, options, console)
+    if isinstance(model, Graph):
+        args, kwargs = _inputs(args, kwargs)
+    returned = module(*args, **kwargs)
+    outputs = dict(zip(module.output_names, returned if type(returned) is tuple else [returned], strict=True))
+    for name, array in outputs.items():
+        values = [*map(str, array.flat[:_SHOWN]), *["..."] * (array.size > _SHOWN)]
+        console.out(f"{name}: {type_text(array.dtype, array.shape)} = [{', '.join(values)}]")
+    if path is not None:
+        _save(outputs, path)
+    if options.profile or options.trace is not None:
+        profile = module.profile(*args, **kwargs)
+        if options.profile:
+            console.out(f"\n{profile}")
+        if options.trace is not None:
+            with replacing(options.trace) as part:
+                profile.save_trace(part)
+    return 0
+
+
+def _inputs(args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """A captured function's other arguments are fixed in its graph, and its lists of arrays are flattened."""
+    if all(isinstance(each, np.ndarray) for each in (*args, *kwargs.values())):
+        return args, kwargs
+    return list(Arguments(args, kwargs).arrays), {}
+
+
+def _save(outputs: Mapping[str, npt.NDArray[Any]], path: str) -> None:
+    with replacing(path) as part, open(part, "wb") as stream:
+        if path.endswith(".npy"):
+            (array,) = outputs.values()
+            np.lib.format.write_array(stream, array, allow_pickle=False)
+            return
+        # np.savez would take an output named `file` for its own parameter.
+        with zipfile.ZipFile(stream, "w") as archive:
+            for name, array in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
