@@ -162,6 +162,12 @@ class Traced(Methods, Tracer):
 
     __slots__ = ()
     __hash__ = object.__hash__
+    _takes_symbols = True  # Or ``rate * x`` would pin `rate`, and compile for each value.
+
+    def __len__(self) -> int:
+        if self.shape and issubclass(type(self.shape[0]), Expr):
+            self._refuse("Python cannot have its symbolic length", "Give shape[0] to an operator instead.")
+        return super().__len__()
 
     def _refuse(self, what: str, cure: str) -> NoReturn:
         import linecache

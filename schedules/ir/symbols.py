@@ -102,6 +102,11 @@ def _now(value: Any) -> Any:
     return value._now if type(value) is Symbol else value
 
 
+def takes_symbols(value: Any) -> bool:
+    """Whether its own operators take a symbol as it is, as those of an array that is being recorded do."""
+    return getattr(type(value), "_takes_symbols", False)
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.integer | np.floating)
 
@@ -118,7 +123,7 @@ def _arithmetic(name: str, op: str, *, swapped: bool = False) -> Callable[[Symbo
     def method(self: Symbol, other: Any) -> Any:
         if isinstance(other, Expr) or (type(other) is not Symbol and hasattr(other, "as_expr")):
             return NotImplemented
-        if op in ("equal", "not_equal") and isinstance(other, _NEVER_EQUAL):
+        if takes_symbols(other) or (op in ("equal", "not_equal") and isinstance(other, _NEVER_EQUAL)):
             return NotImplemented
         other = int(other) if type(other) is bool else other  # To the IR, a bool is not weak.
         a, b = (other, self) if swapped else (self, other)
@@ -185,6 +190,8 @@ class Symbol:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """NumPy's scalars come this way with their operators, too."""
+        if any(map(takes_symbols, inputs)):
+            return NotImplemented
         name = _REFLECTED.get(ufunc.__name__) if method == "__call__" and not options else None
         if name is not None and inputs[1] is self and issubclass(type(inputs[0]), np.generic):
             return getattr(self, name)(inputs[0])
