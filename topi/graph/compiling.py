@@ -57,8 +57,8 @@ def compile(
     must run them, and `exclude` keeps nodes from all delegates. With ``split=False`` a delegate gets the whole
     graph or none of it. ``progress(done, total)`` is called as nodes are compiled.
     """
-    if isinstance(delegates, str | Target | Delegate | Mapping):
-        raise ArgumentError(f"delegates= is a list, such as [{delegates!r}].")
+    if isinstance(delegates, str | Mapping) or not isinstance(delegates, Iterable):
+        raise ArgumentError(f"delegates= is a list, such as ['cuda'], not {delegates!r}.")
     main, offered = or_current(target), [as_delegate(each) for each in delegates]
     if len({main, *(each.target for each in offered)}) <= len(offered):
         raise InvalidValueError(f"A delegate is named twice, or is the module's own target '{main}'.")

@@ -54,19 +54,24 @@ class Placement:
         self.reasons: dict[str, dict[str, str]] = {}
         """By a node's name, why each target that it was offered to does not run it."""
         self._pinned: dict[str, Delegate] = {}
-        if isinstance(exclude, str | Operator) or not isinstance(pin, Mapping):
+        if isinstance(exclude, str) or not isinstance(exclude, Iterable) or not isinstance(pin, Mapping):
             raise ArgumentError("pin= is a dict from nodes to targets, and exclude= a list of nodes.")
         places = {each.target: each for each in (*delegates, self.main)}
         for selector, target in (*pin.items(), *((each, main) for each in exclude)):
             if Target(target) not in places:
                 listed = ", ".join(f"'{each}'" for each in places)
                 raise InvalidValueError(f"A node can be pinned to {listed}, not to '{target}'.")
-            self._pinned.update(dict.fromkeys(_selected(graph, selector), places[Target(target)]))
+            place = places[Target(target)]
+            for name in _selected(graph, selector):
+                if (other := self._pinned.setdefault(name, place)) is not place:
+                    raise InvalidValueError(
+                        f"pin= and exclude= put {name!r} on both '{other.target}' and '{place.target}'."
+                    )
 
     def parts(self, graph: Graph) -> list[Part]:
         """In an order in which they can run."""
         self.reasons = {}
-        places = {node: self._place(node) for node in graph.nodes}
+        places = {node: self._place(node, self.delegates) for node in graph.nodes}
         for delegate in () if self._split else self.delegates:
             if left := next((node for node in graph.nodes if places[node] is not delegate), None):
                 reason = f"it does not take {left.name!r}, and with split=False it takes all or nothing"
@@ -82,12 +87,14 @@ class Placement:
             declined = [
                 (piece, costs) for piece, costs in weighed if costs[0] > costs[1] and not self._is_held(piece)
             ]
-            for piece, (copies, saving) in declined:
+            if not declined:
+                break
+            # One delegate at a time, since what it gives up may make the next one's pieces worth their copies.
+            first = min((places[piece[0]] for piece, _ in declined), key=self.delegates.index)
+            for piece, (copies, saving) in [each for each in declined if places[each[0][0]] is first]:
                 self._take_back(
                     piece, f"the copies would take {spelled(copies)}, and save {spelled(saving)}", places
                 )
-            if not declined:
-                break
         if len(phases) <= 1:
             place = places[phases[0][0]] if phases else self.main
             return [Part(place, graph, self._reason(graph, graph.nodes, place, places))]
@@ -106,18 +113,14 @@ class Placement:
     def _is_held(self, piece: Sequence[Node]) -> bool:
         return not self._split or any(map(self._pin, piece))
 
-    def _place(self, node: Node) -> Delegate:
+    def _place(self, node: Node, delegates: Sequence[Delegate]) -> Delegate:
         pinned = self._pin(node)
-        for delegate in self.delegates:
+        for delegate in delegates:
             reason = (
                 self._refusal(node, delegate) if pinned in (None, delegate) else "it is pinned or excluded"
             )
             if reason is None:
                 return delegate
-            if pinned is delegate:
-                raise UnsupportedError(
-                    f"{node.name!r} is pinned to '{delegate.target}', which refuses it: {reason}"
-                )
             self._note(node, delegate, reason)
         return self._at_home(node)
 
@@ -137,12 +140,14 @@ class Placement:
             return reason or (None if isinstance(place, SubgraphDelegate) else binding_of(node).refusal)
 
     def _note(self, node: Node, place: Delegate, reason: str) -> None:
+        if place is not self.main and place is self._pin(node):
+            raise UnsupportedError(f"{node.name!r} is pinned to '{place.target}', which refuses it: {reason}")
         self.reasons.setdefault(node.name, {}).setdefault(str(place.target), reason)
 
     def _take_back(self, nodes: Iterable[Node], reason: str, places: dict[Node, Delegate]) -> None:
         for node in nodes:
             self._note(node, places[node], reason)
-            places[node] = self._at_home(node)
+            places[node] = self._place(node, self.delegates[self.delegates.index(places[node]) + 1 :])
 
     def _weigh(
         self, graph: Graph, nodes: Sequence[Node], places: Mapping[Node, Delegate]
