@@ -13,7 +13,7 @@ import numpy.typing as npt
 from genericfunc import ArgumentError, Target
 from genericfunc.tracing import Call
 from schedules import schedule_injective, te
-from schedules.ir.expr import ZERO, Expr, Var
+from schedules.ir.expr import ZERO, Expr
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.te.declaration import copy_of
@@ -201,7 +201,9 @@ class Assembler:
             executable=routine.executable,
             home=_home(target),
             in_place=routine.in_place,
-            for_sizes=functools.partial(_for_sizes, recipe) if routine.has_externs and is_symbolic else None,
+            for_sizes=functools.partial(recipe.plan, routine.executable)
+            if routine.has_externs and is_symbolic
+            else None,
         )
         self.steps.append(step)
         self.names[step] = node.names
@@ -264,10 +266,6 @@ class Assembler:
             )
         )
         return made
-
-
-def _for_sizes(recipe: Recipe, sizes: Mapping[Var, Any]) -> Executable:
-    return recipe.routine(sizes).executable
 
 
 def _home(target: Target) -> Target | None:

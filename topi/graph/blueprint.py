@@ -14,7 +14,7 @@ import numpy.typing as npt
 from genericfunc import Target
 from genericfunc.tracing import Call
 from schedules.ir.expr import ONE, Expr, Var
-from targets.executable import Executable
+from targets.executable import Executable, Plan
 
 
 @attrs.frozen(eq=False)
@@ -82,8 +82,8 @@ class Compute(Step):
     home: Target | None
     in_place: frozenset[int] = frozenset()
     """The inputs that the output may be written over."""
-    for_sizes: Callable[[Mapping[Var, Any]], Executable] | None = None
-    """Python's functions hold the numbers that they were made with, so a step with one is made for each size."""
+    for_sizes: Callable[[Mapping[Var, Any]], Plan] | None = None
+    """Python's functions hold the numbers that they were made with, so a step with one is planned for each size."""
 
 
 @attrs.frozen(eq=False, kw_only=True)

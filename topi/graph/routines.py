@@ -16,7 +16,7 @@ from schedules.knobs import setting
 from schedules.lowering.loops import Extern
 from schedules.te.declaration import copy_of
 from schedules.te.tensor import dense_strides, redeclared
-from targets.executable import Executable
+from targets.executable import Executable, Plan
 from targets.reference.evaluator import evaluate
 from topi.eager import layouts
 from topi.eager.compiling import scheduled
@@ -38,9 +38,8 @@ class Recipe:
 
     def routine(self, sizes: Mapping[Var, Any] | None = None) -> Routine:
         """With `sizes`, for those alone."""
-        knobs = {name: value for _, binding in self.calls for name, value in binding.knobs.items()}
         scheduler = self.calls[-1][1].scheduler
-        with self.target, setting(knobs):
+        with self.target, setting(self._knobs):
             inputs, outputs = self._tensors(sizes)
             schedule = scheduled(scheduler, outputs)
             has_externs = any(isinstance(stage.op, te.ExternOp) for stage in schedule.stages)
@@ -60,6 +59,24 @@ class Recipe:
         return Routine(
             executable, inputs, used, wanted, layouts.safe_in_place(executable.program, len(given))
         )
+
+    def plan(self, general: Executable, sizes: Mapping[Var, Any]) -> Plan:
+        """With the kernels that serve all sizes, and the functions of Python that were made for these."""
+        with self.target, setting(self._knobs):
+            stages = te.create_schedule(self._tensors(sizes)[1]).stages
+        own, plan = [stage.op for stage in stages if isinstance(stage.op, te.ExternOp)], general.plan(sizes)
+        if [op.name for op in own] != [step.label for step in plan.steps if isinstance(step, Extern)]:
+            return self.routine(sizes).executable.plan({})
+        functions = (op.function for op in own)
+        steps = [
+            attrs.evolve(step, function=next(functions)) if isinstance(step, Extern) else step
+            for step in plan.steps
+        ]
+        return attrs.evolve(plan, steps=tuple(steps))
+
+    @property
+    def _knobs(self) -> dict[str, Any]:
+        return {name: value for _, binding in self.calls for name, value in binding.knobs.items()}
 
     def _tensors(self, sizes: Mapping[Var, Any] | None) -> tuple[list[te.Tensor], list[te.Tensor]]:
         def now(value: Any) -> Any:

@@ -49,7 +49,7 @@ class Sized:
         self.plans: dict[Step, Plan] = {}
         for step in (each for each in blueprint.steps if isinstance(each, Compute)):
             if step.for_sizes is not None:
-                self.plans[step] = step.for_sizes(values).plan({})
+                self.plans[step] = step.for_sizes(values)
             else:
                 self.plans[step] = plans.get(step.executable) or plans.setdefault(
                     step.executable, step.executable.plan(values)
