@@ -64,6 +64,9 @@ class Holdings:
             bound = workspace.bound.get(key) or keep(
                 workspace.bound, key, _Bound(sized, devices, workspace, self), _MOST_BOUND
             )
+            # The last call to use the workspace may still be at work, on another stream.
+            for device, views in bound.own.items():
+                stack.enter_context(device.ordered(views))
             bound.run(arrays, watch)
         self.spares.append(workspace)
 
@@ -107,6 +110,11 @@ class _Bound:
                 )
             self._checked[device][1].append(step)
         self._actions = [(step, self._action(step)) for step in steps]
+        self.own: dict[Device, list[View]] = {}
+        """The scratch memory and the constants on each device but the host."""
+        for view in (*self._bases.values(), *(statuses for statuses, _ in self._checked.values())):
+            if not view.device.is_host:
+                self.own.setdefault(view.device, []).append(view)
         self._merged: list[Action] = []
         for recorder, group in itertools.groupby(self._actions, lambda each: self._recorder(each[0])):
             actions = [action for _, action in group]
@@ -199,20 +207,16 @@ class _Bound:
     def _replayed(self, device: Device, actions: Sequence[Action]) -> Action:
         """A recording holds addresses, so it is made when a call's arrays lie where an earlier call's did."""
         replays: dict[Hashable, Callable[[], None] | None] = {}
-        own = [each for each in self._bases.values() if each.device is device]
-        own += [self._checked[device][0]] if device in self._checked else []
 
         def run(arrays: Sequence[View]) -> None:
             def work() -> None:
                 for action in actions:
                     action(arrays)
 
-            theirs = [each for each in arrays if each.device is device]
-            key = tuple([(device.locate(each), each.offset) for each in theirs])
-            with device.ordered([*theirs, *own]):
-                if key in replays:
-                    replays[key] = replays.get(key) or device.record(work)
-                (keep(replays, key, None, _MOST_REPLAYS) or work)()
+            key = tuple([(device.locate(each), each.offset) for each in arrays if each.device is device])
+            if key in replays:
+                replays[key] = replays.get(key) or device.record(work)
+            (keep(replays, key, None, _MOST_REPLAYS) or work)()
 
         return run
 
