@@ -18,12 +18,17 @@ from targets import transfers
 from targets.arrays import view_of
 from targets.device import View
 from topi.array import Array
+from topi.errors import CaptureError
 from topi.graph.ir import Graph, Node, Value, checked_graph, settled
 from topi.graph.ports import Ports
 from topi.operators.tracers import Tracer
 
 
 def checked_view(name: str, array: Any) -> View:
+    if isinstance(array, Tracer):
+        raise CaptureError(
+            f"The input {name!r} is being recorded, and compiled code needs data. Call the module's graph instead."
+        )
     view = view_of(np.asarray(array) if isinstance(array, np.generic) else array)
     if view is None:
         raise ArgumentError(f"The input {name!r} must be an array, not {type(array).__name__}.")

@@ -29,6 +29,7 @@ from topi.operators.assuming import assumptions
 from topi.operators.calling import names_of
 from topi.operators.definition import Operator
 from topi.operators.implementations import pack
+from topi.operators.shapes import same_shape
 from topi.operators.tracers import Interceptor, interceptors
 
 _Type = tuple[Sequence[Any], np.dtype[Any], Sequence[Any] | None]
@@ -95,14 +96,16 @@ class Recorder(Interceptor):
             if array.constant is None and array not in self._known:
                 raise CaptureError(f"{array!r} belongs to another graph. Pass it to this one as an argument.")
             return array
-        if id(array) not in self._constants:
-            if (view := view_of(array)) is None:
-                raise CaptureError(
-                    f"A graph is made of arrays, and cannot hold {array!r}. Pass it as an argument."
-                )
-            data = np.array(transfers.to_numpy(view), order="K")
+        if (view := view_of(array)) is None:
+            raise CaptureError(
+                f"A graph is made of arrays, and cannot hold {array!r}. Pass it as an argument."
+            )
+        data = transfers.to_numpy(view)
+        # The function may have written to it since its last use.
+        if id(array) not in self._constants or not _has_bits(self._constants[id(array)][1], data):
             strides = None if view.is_contiguous else view.strides
-            self._constants[id(array)] = array, constant(self.unused("constant"), data, strides)
+            made = constant(self.unused("constant"), np.array(data, order="K"), strides)
+            self._constants[id(array)] = array, made
         return self._constants[id(array)][1]
 
     def graph(self, name: str, outputs: Mapping[str, Any], *, is_single: bool) -> Graph:
@@ -115,6 +118,11 @@ class Recorder(Interceptor):
 def constant(name: str, data: npt.NDArray[Any], strides: Sequence[Any] | None = None) -> Value:
     """Nothing may change `data` later."""
     return Value(name, data.shape, data.dtype, strides, data)
+
+
+def _has_bits(value: Value, data: npt.NDArray[Any]) -> bool:
+    bits, held = f"u{data.itemsize}", np.asarray(value.constant)
+    return held.dtype == data.dtype and np.array_equal(held.view(bits), data.view(bits))
 
 
 def _infer(node: Node) -> tuple[list[_Type], type | None]:
@@ -143,13 +151,12 @@ def rewrite(graph: Graph, rule: Callable[[Node], Any]) -> Graph:
             made = [
                 recorder.value_of(each) for each in (result if isinstance(result, tuple | list) else [result])
             ]
-            if [(each.dtype, each.ndim) for each in made] != [
-                (each.dtype, each.ndim) for each in node.outputs
-            ] or any(
-                type(a) is type(b) is int and a != b
-                for new, old in zip(made, node.outputs, strict=True)
-                for a, b in zip(new.shape, old.shape, strict=True)
-            ):
+            with recorder.assuming(node.name):
+                is_alike = len(made) == len(node.outputs) and all(
+                    new.dtype == old.dtype and same_shape(new.shape, old.shape)
+                    for new, old in zip(made, node.outputs, strict=True)
+                )
+            if not is_alike:
                 raise ArgumentError(
                     f"A pass replaced {list(node.outputs)} with {made}. The types must be the same."
                 )
@@ -195,7 +202,8 @@ def record(
     is_single = results.arrays[0] is returned
     names = ["output"] if is_single else [f"output{at}" for at in range(len(results.arrays))]
     if type(returned) is dict and list(map(id, returned.values())) == list(map(id, results.arrays)):
-        names = list(map(str, returned))
+        keys = list(map(str, returned))
+        names = keys if len(set(keys)) == len(keys) else names
     outputs = dict(zip(names, results.arrays, strict=True))
     return recorder.graph(name_of(function), outputs, is_single=is_single), results
 
