@@ -175,3 +175,23 @@ def test_a_fork_a_lack_of_memory_and_a_dead_worker_are_clear_errors(run):
 def test_the_worker_ends_with_a_parent_that_does_not_clean_up(run):
     # The worker inherits the stream of errors, so this returns only when both processes have ended.
     assert run("print(topi.asarray(x, 'remote').device.name, flush=True); os._exit(0)") == ["remote:0"]
+
+
+def test_it_is_a_delegate_as_it_stands(run):
+    run("""
+        weight = x.T @ x
+
+        def model(x):
+            y = topi.relu(x @ weight + 1)
+            return topi.softmax(topi.sort(y)[:, ::2] / 9) * topi.max(y)
+
+        graph = topi.capture(model, te.placeholder((te.var("n"), 7)))
+        module = topi.compile(graph, "cpu", delegates=["remote"], pin={"matmul": "remote", "softmax": "remote"})
+        report = module.report({"n": 5})
+        assert [each.target for each in report.partitions] == ["remote", "cpu", "remote"], report
+        assert "NumPy" in report.refusals["sort"]["remote"] and len(report.transfers) == 4, report
+        for given in (x, x[:2], x):
+            with Target("reference"):
+                expected = model(given)
+            np.testing.assert_allclose(module(given), expected, 1e-4, 1e-5, strict=True)
+    """)
