@@ -45,9 +45,15 @@ class GpuDialect(Dialect):
     indices: Mapping[str, str]
     """The spelling of each ``threadIdx``, ``blockIdx`` and ``gridDim``."""
     varying_zero: str = ""
-    """Added to the end of each loop that only some threads may reach, for a compiler that must be told so."""
+    """Added to the end of each loop that only some threads may reach or finish, for a compiler that must be told so."""
     takes_offsets: bool = False
     """Whether each buffer is followed by the position of its first element."""
+
+
+def _threads_may_part(loop: For) -> bool:
+    """Whether it guards its trips, which an optimiser may turn into an exit that only some threads take."""
+    guards = (each.condition for each in statements(loop.body) if isinstance(each, If))
+    return not has_barrier(loop.body) and any(each.variables - {loop.variable} for each in guards)
 
 
 def generate(program: Program, facts: Facts, dialect: GpuDialect) -> str:
@@ -194,7 +200,7 @@ class _KernelPrinter(Printer):
         return lines
 
     def loop(self, loop: For) -> list[str]:
-        if not loop.is_bound and self._may_diverge and self.dialect.varying_zero:
+        if not loop.is_bound and self.dialect.varying_zero and (self._may_diverge or _threads_may_part(loop)):
             return self.counted(
                 loop, self.text(loop.start), f"{self.bound(loop.stop)} + {self.dialect.varying_zero}"
             )

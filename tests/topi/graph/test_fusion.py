@@ -39,6 +39,12 @@ def test_an_epilogue_joins_its_product_and_the_weights_are_packed_beforehand(nor
     assert [each.name for each in module.report().kernels] == ["matmul + add + gelu", "linear + add_1"]
 
 
+def test_a_product_shallower_than_its_tile_serves_any_batch(target, normal, agrees):
+    weight = normal(4, 64)
+    module = topi.compile(topi.capture(lambda x: x @ weight, te.placeholder((te.var("n"), 34, 4))))
+    agrees(module, lambda x: x @ weight, normal(3, 34, 4))
+
+
 def test_a_value_that_is_also_an_output_is_stored(normal, checked):
     weight = normal(8, 8)
     checked(lambda x: (y := x @ weight, z := topi.relu(y), z + y), normal(4, 8))
