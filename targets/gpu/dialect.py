@@ -45,15 +45,9 @@ class GpuDialect(Dialect):
     indices: Mapping[str, str]
     """The spelling of each ``threadIdx``, ``blockIdx`` and ``gridDim``."""
     varying_zero: str = ""
-    """Added to the end of each loop that only some threads may reach or finish, for a compiler that must be told so."""
+    """Added to the end of each loop with no barrier, for a compiler that would otherwise put one there."""
     takes_offsets: bool = False
     """Whether each buffer is followed by the position of its first element."""
-
-
-def _threads_may_part(loop: For) -> bool:
-    """Whether it guards its trips, which an optimiser may turn into an exit that only some threads take."""
-    guards = (each.condition for each in statements(loop.body) if isinstance(each, If))
-    return not has_barrier(loop.body) and any(each.variables - {loop.variable} for each in guards)
 
 
 def generate(program: Program, facts: Facts, dialect: GpuDialect) -> str:
@@ -189,18 +183,8 @@ class _KernelPrinter(Printer):
             braced(signature(f"{entry} {kernel.name}", parameters), [*preface, *self.block(kernel.body)])
         )
 
-    def statement(self, statement: Statement) -> list[str]:
-        is_choice = isinstance(statement, If) or (
-            isinstance(statement, For) and not statement.is_bound and not isinstance(statement.stop, Const)
-        )
-        before = self._may_diverge
-        self._may_diverge = before or (is_choice and not has_barrier((statement,)))
-        lines = super().statement(statement)
-        self._may_diverge = before
-        return lines
-
     def loop(self, loop: For) -> list[str]:
-        if not loop.is_bound and self.dialect.varying_zero and (self._may_diverge or _threads_may_part(loop)):
+        if not loop.is_bound and self.dialect.varying_zero and not has_barrier(loop.body):
             return self.counted(
                 loop, self.text(loop.start), f"{self.bound(loop.stop)} + {self.dialect.varying_zero}"
             )
