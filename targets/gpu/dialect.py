@@ -153,7 +153,7 @@ class _KernelPrinter(Printer):
 
     def __init__(self, dialect: GpuDialect, kernel: Kernel, index_type: str) -> None:
         super().__init__(dialect, index_type=index_type)
-        self._kernel, self._may_diverge = kernel, False
+        self._kernel = kernel
 
     def function(self) -> str:
         kernel, dialect, written = self._kernel, self.dialect, self._kernel.written
