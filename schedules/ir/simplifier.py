@@ -4,6 +4,7 @@ Arithmetic on data is left as written: reordering it would change rounding and o
 """
 
 import math
+from collections.abc import Iterable
 
 from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import Call, Const, Expr, rewrite
@@ -62,6 +63,12 @@ class Simplifier:
         """The quotient and the remainder, for a positive divisor."""
         nonnegative = self.ranges.is_nonnegative
         whole, rest = dividend.divided(divisor)
+        if any(_is_remainder(atom) and atom.operands[1].variables for atom in rest.atoms):
+            # An earlier division may have taken the slowest digit out of a fused index, which this brings back.
+            more, less = self._without_remainders(rest).divided(divisor)
+            if _divisions(less) < _divisions(rest):
+                quotient, remainder = self._divide(less, divisor)
+                return whole + more + quotient, remainder
         if not nonnegative(rest) and nonnegative(dividend):
             whole, rest = Polynomial(), dividend  # C divides faster what is not negative.
         if nonnegative(rest) and nonnegative(divisor - rest - 1):
@@ -79,23 +86,38 @@ class Simplifier:
         top, bottom = rest.expr(), divisor.expr()
         remainder = Polynomial.of(call("remainder", INDEX, top, bottom))
         match top:
-            case Call("floor_divide", (inner, Const(by))) if by > 0 and size is not None:
-                top, bottom = inner, Const(by * size, INDEX)
+            case Call("floor_divide", (inner, by)) if nonnegative(Polynomial.of(by) - 1):
+                top, bottom = inner, (divisor * by).expr()
         return whole + call("floor_divide", INDEX, top, bottom), remainder
 
     def _rejoin(self, total: Polynomial) -> Polynomial:
         """Undoes a fusion of axes that a flat index does not need: ``x // d * d + x % d`` is `x`."""
         if len(total.terms) < 2:
             return total
-        for atom in total.atoms:
-            match atom:
-                case Call("remainder", (x, d)) if self.ranges.is_nonnegative(Polynomial.of(d) - 1):
-                    factor, rest = total.around(atom)
-                    quotient = self._divide(Polynomial.of(x), Polynomial.of(d))[0]
-                    joined = factor * (Polynomial.of(x) - quotient * d) + rest
-                    if _divisions(joined) < _divisions(total):
-                        return self._rejoin(joined)
+        for atom in filter(_is_remainder, total.atoms):
+            joined = self._without_remainders(total, [atom])
+            # Trading a digit for a quotient that overlaps the next digit would only hide the range of the sum.
+            is_trade = (
+                len(set(joined.atoms) - set(total.atoms)) == len(set(total.atoms) - set(joined.atoms)) == 1
+            )
+            if _divisions(joined) < _divisions(total) and not (
+                is_trade and _divisions(Polynomial.of(atom.operands[0]))
+            ):
+                return self._rejoin(joined)
         return total
+
+    def _without_remainders(self, total: Polynomial, atoms: Iterable[Expr] | None = None) -> Polynomial:
+        """With ``x - x // d * d`` for each ``x % d`` among its `atoms`."""
+        for atom in filter(_is_remainder, total.atoms if atoms is None else atoms):
+            x, d = map(Polynomial.of, atom.operands)
+            if self.ranges.is_nonnegative(d - 1):
+                factor, rest = total.around(atom)
+                total = factor * (x - self._divide(x, d)[0] * d) + rest
+        return total
+
+
+def _is_remainder(atom: Expr) -> bool:
+    return isinstance(atom, Call) and atom.op == "remainder"
 
 
 def _divisions(total: Polynomial) -> int:

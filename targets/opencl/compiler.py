@@ -27,7 +27,10 @@ class OpenCLCompiler(Compiler):
         if is_pocl and any(has_barrier(each.body) for each in program.kernels):
             # It copies the code between barriers many times over, and takes ten times as long if that is unrolled.
             # It also adds barriers to loops whose length is the same for all threads, even if not all reach them.
-            dialect = evolve(OPENCL, unroll="// {trips} trips", varying_zero="(int)(get_local_id(0) >> 20)")
+            # The mask shows that such a loop is never empty: it aborts on some branches that would test that.
+            dialect = evolve(
+                OPENCL, unroll="// {trips} trips", varying_zero="(int)(get_local_id(0) >> 20 & 1)"
+            )
         return generate(program, facts, dialect)
 
     def compile(self, source: str) -> bytes:

@@ -173,3 +173,17 @@ def test_shared_operands_are_bounded_once():
 def test_deep_expressions_need_no_recursion():
     value = functools.reduce(lambda x, _: te.maximum(x + j, k) // 2, range(400), i)
     assert Simplifier(TILED)(value).variables == {i, j, k}
+
+
+def test_a_fused_index_is_found_again_after_a_division_took_its_slowest_digit():
+    n, p = te.var("n"), te.var("p")
+    simplify = Simplifier(Ranges().assuming(n > 0).within(p, 0, 32 * n))
+    slow, middle, fast = p // n // 8, p // n % 8, p % n
+    assert simplify(2 * n * slow + (n * middle + fast) // 4) is simplify(p // 4)
+    assert simplify((n * middle + fast) % 4) is simplify(p % 4)
+
+
+def test_digits_with_a_gap_between_them_stay_digits():
+    t = te.var("t")
+    simplify = Simplifier(Ranges().within(t, 0, 128))
+    assert simplify((t // 32 * 32 + t // 8 % 4 * 4) // 32) is simplify(t // 32)
