@@ -15,6 +15,7 @@ SUITES = (
     "reductions",
     "contractions",
     "convolutions",
+    "graphs",
     "tuning",
     "gpu",
 )

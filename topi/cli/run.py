@@ -56,8 +56,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
         if options.profile:
             console.out(f"\n{profile}")
         if options.trace is not None:
-            with replacing(options.trace) as part:
-                profile.save_trace(part)
+            profile.save_trace(options.trace)
     return 0
 
 

@@ -137,7 +137,7 @@ class Module:
 
     def __init__(self, blueprint: Blueprint, delegates: Sequence[Delegate] = ()) -> None:
         self._engine = engine = Engine(blueprint, delegates)
-        self._blueprint, self._ports = blueprint, engine.ports
+        self._blueprint, self._ports, self._delegates = blueprint, engine.ports, delegates
         # Not methods, so that the weights go with the last reference, and wait for no collection.
         self._call = in_front_of(functools.partial(_call, engine), functools.partial(_describe, engine))
 
@@ -196,7 +196,7 @@ class Module:
     def __reduce__(self) -> tuple[Any, ...]:
         from topi.graph.saving import from_bytes, to_bytes
 
-        return from_bytes, (to_bytes(self._blueprint),)
+        return from_bytes, (to_bytes(self._blueprint), self._blueprint.name, self._delegates)
 
     def __repr__(self) -> str:
         inputs, outputs = (

@@ -4,7 +4,6 @@ import json
 import os
 import statistics
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -13,6 +12,7 @@ from targets.cost import spelled
 from topi.graph.blueprint import Arrive, Fetch, Send, Step
 from topi.graph.module import Engine
 from topi.graph.printing import table
+from topi.graph.saving import replacing
 
 _RUNS = 5
 _COPIES = {Send: "send", Fetch: "fetch", Arrive: "receive"}
@@ -60,7 +60,8 @@ class Profile:
                 }
             )
             now += each.seconds * 1e6
-        Path(path).write_text(json.dumps({"traceEvents": events}))
+        with replacing(path) as part:
+            part.write_text(json.dumps({"traceEvents": events}))
 
     def __repr__(self) -> str:
         total, slowest = self.seconds or 1, sorted(self.steps, key=lambda each: -each.seconds)

@@ -55,7 +55,7 @@ class Operator(GenericFunc[..., Any]):
 
     if TYPE_CHECKING:  # So that a field which holds an operator is not taken for a method.
 
-        def __get__(self, instance: object, owner: type | None = None, /) -> Self: ...  # type: ignore[override]
+        def __get__(self, instance: object, owner: type | None = None, /) -> Self: ...
 
     def register(
         self,
