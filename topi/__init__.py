@@ -70,7 +70,7 @@ __all__ = [
 if TYPE_CHECKING:
     from topi.graph import Graph, Module, capture, compile, jit, load
 
-_PACKAGES = ("graph", "testing", "tuning")
+_PACKAGES = ("graph", "onnx", "testing", "tuning")
 _HOMES = {
     **dict.fromkeys(("Graph", "Module", "capture", "compile", "jit", "load"), "graph"),
     "tune": "tuning",

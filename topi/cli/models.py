@@ -14,7 +14,7 @@ from topi.graph import Graph, Module
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="module:function, or the file of a saved module")
+    parser.add_argument("model", help="module:function, a .onnx file, or the file of a saved module")
     parser.add_argument("--target", help="such as cuda or 'cpu -mcpu=haswell'")
     parser.add_argument(
         "--delegate",
@@ -26,7 +26,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def model_named(word: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Graph | Module:
-    """A file's module, or the graph of a function on these arguments."""
+    """A file's module or graph, or the graph of a function on these arguments."""
+    if word.lower().endswith(".onnx"):
+        from topi.onnx import load
+
+        return load(word)
     if os.path.exists(word) or ":" not in word:
         return topi.load(word)
     found = words.attribute_named(word)

@@ -55,7 +55,7 @@ class Site:
             return done
         device = kwargs.pop("device", None) if kwargs and not self._takes_device else None
         arguments = Arguments(args, kwargs)
-        if (arguments.has_tensors or arguments.has_symbols) and not is_defining.get():
+        if (arguments.has_tensors or arguments.has_symbols or not arguments.arrays) and not is_defining.get():
             interceptor = interceptor_of(arguments)
             if interceptor is not None and out is not None:
                 raise ArgumentError(f"{self._operator.name} is being recorded, so it takes no out=.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
@@ -62,8 +63,12 @@ def compile(
     main, offered = or_current(target), [as_delegate(each) for each in delegates]
     if len({main, *(each.target for each in offered)}) <= len(offered):
         raise InvalidValueError(f"A delegate is named twice, or is the module's own target '{main}'.")
-    placement = Placement(checked_graph(graph), main, offered, pin=pin or {}, exclude=exclude, split=split)
-    blueprint, fallbacks = blueprint_of(graph, placement, progress)
+    place = functools.partial(
+        Placement, main=main, delegates=offered, pin=pin or {}, exclude=exclude, split=split
+    )
+    if (module := checked_graph(graph)._module(main, place)) is not None:
+        return module
+    blueprint, fallbacks = blueprint_of(graph, place(graph), progress)
     module = Module(blueprint, offered)
     module._ports.check_solvable(variables_of(size for each in blueprint.storages for size in each.shape))
     for each in fallbacks:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
 import numpy.typing as npt
 
-from genericfunc import ArgumentError
+from genericfunc import ArgumentError, Target
 from schedules import te
 from schedules.ir.expr import Expr, Var, evaluate
 from schedules.ir.promotion import convert
@@ -21,6 +21,10 @@ from topi.operators.arguments import Arguments, bits_of
 from topi.operators.calling import names_of
 from topi.operators.definition import Operator
 from topi.operators.tracers import Interceptor, interceptors
+
+if TYPE_CHECKING:
+    from topi.graph.module import Module
+    from topi.graph.partition import Placement
 
 Order = tuple[int, ...]
 """An array's axes as they lie in memory, the slowest first."""
@@ -192,6 +196,10 @@ class Graph:
         from topi.graph.interpreting import interpret
 
         return interpret(self, args, kwargs)
+
+    def _module(self, target: Target, place: Callable[[Graph], Placement]) -> Module | None:
+        """For a subclass that is compiled in another way."""
+        return None
 
     def dot(self) -> str:
         """As Graphviz's language."""

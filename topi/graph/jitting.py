@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -14,16 +15,18 @@ from targets.errors import UnsupportedError
 from topi.eager.native import in_front_of
 from topi.eager.variants import Histories, keep
 from topi.graph.compiling import Fallback, blueprint_of
-from topi.graph.ir import settled
+from topi.graph.ir import Graph, settled
 from topi.graph.module import Engine
 from topi.graph.partition import Placement
 from topi.graph.recording import input_value, order_of, record, signature_of
+from topi.graph.report import Report, report_of
+from topi.graph.sizing import Sized
 from topi.operators.arguments import Arguments, bits_of
 from topi.operators.calling import name_of, names_of
 from topi.operators.implementations import is_defining
 from topi.operators.tracers import interceptors
 
-_MOST_SITES = 16
+_MOST_SITES, _MOST_REPORTED = 16, 64
 
 
 class _Variant(NamedTuple):
@@ -42,7 +45,13 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Jitted:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], place: Callable[[Graph], Placement] | None = None
+    ) -> None:
+        self._place, self._latest = (
+            place,
+            collections.deque[tuple[Engine, dict[Var, Any]]](maxlen=_MOST_REPORTED),
+        )
         self._function, self._signature = function, signature_of(function)
         self._sites: dict[Hashable, Callable[..., Any]] = {}
         self._histories = Histories()
@@ -61,6 +70,10 @@ class Jitted:
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
+
+    def reports(self) -> list[Report]:
+        """Of its latest variants, each for the call that it was compiled in."""
+        return [report_of(Sized(engine.blueprint, values)) for engine, values in list(self._latest)]
 
     def __reduce__(self) -> Any:
         return reduced(self, jit, self._function)
@@ -109,17 +122,22 @@ class Jitted:
                 for name, (rank, dtype, order) in zip(names, kinds, strict=True)
             ]
             graph, returned = record(self._function, arguments, inputs, list(supply))
-            blueprint, fallbacks = blueprint_of(
-                graph, Placement(graph, target, (), pin={}, exclude=(), split=True)
+            placement = (
+                self._place(graph)
+                if self._place
+                else Placement(graph, target, (), pin={}, exclude=(), split=True)
             )
-            return _Variant(Engine(blueprint), returned, fallbacks)
+            blueprint, fallbacks = blueprint_of(graph, placement)
+            return _Variant(Engine(blueprint, placement.delegates), returned, fallbacks)
 
         family = self._histories.family((scope.choices(), target, arguments.form, kinds))
         if (found := family.find(slots, bits)) is not None:
             return found
         labels = [f"{name}.size{axis}" for name, view in named for axis in range(len(view.shape))]
         labels += [name_of(self._signature, place) for place in arguments.owners_of_numbers()]
-        return family.add(slots, bits, labels, make)
+        variant, values = family.add(slots, bits, labels, make)
+        self._latest.append((variant.engine, values))
+        return variant, values
 
 
 def reduced(wrapper: Any, make: Callable[..., Any], *arguments: Any) -> Any:

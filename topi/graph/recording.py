@@ -30,7 +30,7 @@ from topi.operators.calling import names_of
 from topi.operators.definition import Operator
 from topi.operators.implementations import pack
 from topi.operators.shapes import same_shape
-from topi.operators.tracers import Interceptor, interceptors
+from topi.operators.tracers import Interceptor, intercepted_by, interceptors
 
 _Type = tuple[Sequence[Any], np.dtype[Any], Sequence[Any] | None]
 
@@ -48,11 +48,8 @@ class Recorder(Interceptor):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Recorder]:
-        token = interceptors.set((*interceptors.get(), self))
-        try:
+        with intercepted_by((*interceptors.get(), self)):
             yield self
-        finally:
-            interceptors.reset(token)
 
     def intercept(self, operator: Operator, arguments: Arguments) -> Any:
         values = [self.value_of(each) for each in arguments.arrays]
@@ -113,6 +110,10 @@ class Recorder(Interceptor):
         return Graph(
             name, self._inputs, tuple(self.nodes), values, tuple(outputs), is_single, self.requirements
         )
+
+
+def current_recorder() -> Recorder:
+    return next(each for each in reversed(interceptors.get()) if isinstance(each, Recorder))
 
 
 def constant(name: str, data: npt.NDArray[Any], strides: Sequence[Any] | None = None) -> Value:

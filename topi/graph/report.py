@@ -1,12 +1,13 @@
 """What a module runs, where and why."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import attrs
 
 from schedules.lowering.loops import Extern
 from topi.eager.records import Copy
-from topi.graph.blueprint import Arrive, Choice, Compute, Delegated, Partition, Send, Step, Storage
+from topi.graph.blueprint import Arrive, Blueprint, Choice, Compute, Delegated, Partition, Send, Step, Storage
 from topi.graph.ir import type_text
 from topi.graph.printing import digraph, table
 from topi.graph.sizing import Sized
@@ -40,11 +41,14 @@ class Report:
     choices: list[Choice]
     refusals: Mapping[str, Mapping[str, str]]
     """By a node's name, why each target that it was offered to does not run it."""
-    _sized: Sized
+    _blueprints: Sequence[Blueprint]
 
     def dot(self) -> str:
         """The fused steps in Graphviz's language, coloured by partition."""
-        blueprint = self._sized.blueprint
+        return "".join(map(self._drawing, self._blueprints))
+
+    @staticmethod
+    def _drawing(blueprint: Blueprint) -> str:
         steps = [each for each in blueprint.steps if isinstance(each, Compute | Delegated)]
         sources: dict[object, int | str] = {port.storage: name for name, port in blueprint.inputs.items()}
         sources |= {each.storage: place for place, step in enumerate(steps) for each in step.outputs}
@@ -62,7 +66,7 @@ class Report:
             if storage in sources
         ]
         boxes = [(each.name, getattr(each, "operator", "subgraph"), each.partition) for each in steps]
-        return digraph(blueprint.name, boxes, arrows, [each.target for each in self.partitions])
+        return digraph(blueprint.name, boxes, arrows, [each.target for each in blueprint.partitions])
 
     def __repr__(self) -> str:
         reasons: dict[tuple[str, str], list[str]] = {}
@@ -103,8 +107,22 @@ def report_of(sized: Sized) -> Report:
         sum(each.data.nbytes for each in blueprint.storages if each.data is not None),
         list(blueprint.choices),
         blueprint.refusals,
-        sized,
+        [blueprint],
     )
+
+
+def joined(reports: Sequence[Report]) -> Report:
+    """Of modules that run in turn."""
+    fields: dict[str, Any] = {}
+    for field in attrs.fields(Report):
+        parts = [getattr(each, field.name) for each in reports]
+        if field.name == "refusals":
+            fields[field.alias] = {name: reasons for part in parts for name, reasons in part.items()}
+        else:
+            fields[field.alias] = (
+                sum(parts) if field.type is int else [each for part in parts for each in part]
+            )
+    return Report(**fields)
 
 
 def _kernels(step: Step) -> Iterator[Kernel]:

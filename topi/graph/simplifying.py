@@ -14,6 +14,7 @@ from topi.graph.interpreting import called
 from topi.graph.ir import Graph, Node, Value
 from topi.graph.recording import constant
 from topi.operators.arguments import Arguments
+from topi.operators.tracers import intercepted_by
 from topi.ops import convolution, normalisation
 
 _LARGEST_GROWTH = 1 << 20  # Bytes that folding may add, beyond widening its inputs four times.
@@ -58,7 +59,7 @@ def fold_constants(graph: Graph) -> Graph:
 
 def folded(node: Node) -> list[Value]:
     """The outputs of a node whose inputs are constants. NumPy evaluates it, so no device is needed."""
-    with Target("reference"), unseen():
+    with Target("reference"), unseen(), intercepted_by(()):
         arrays = called(node, [each.constant for each in node.inputs], {})
     return [
         constant(value.name, array, value.strides) for value, array in zip(node.outputs, arrays, strict=True)

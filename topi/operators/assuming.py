@@ -6,6 +6,7 @@ from contextvars import ContextVar
 
 from schedules.ir.expr import Axis, Expr
 from schedules.ir.ranges import Ranges
+from schedules.ir.simplifier import Simplifier
 
 _noted: ContextVar[dict[Expr, None] | None] = ContextVar("topi.assumptions", default=None)
 
@@ -28,7 +29,7 @@ def assume(condition: Expr | bool) -> bool:
     noted = _noted.get()
     if noted is None or condition.reads or any(isinstance(each, Axis) for each in condition.variables):
         return False
-    decided = Ranges().assuming(*(each >= 0 for each in condition.variables)).decide(condition)
+    decided = Ranges().assuming(*(each >= 0 for each in condition.variables)).decide(Simplifier()(condition))
     if decided is None:
         noted[condition] = None
     return decided is not False

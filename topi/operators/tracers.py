@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -35,8 +37,17 @@ interceptors: ContextVar[tuple[Interceptor, ...]] = ContextVar("topi.interceptor
 
 def interceptor_of(arguments: Arguments) -> Interceptor | None:
     found = [each._interceptor() for each in arguments.arrays if isinstance(each, Tracer)]
-    if not found and arguments.has_symbols and not arguments.has_tensors:
+    if not found and (arguments.has_symbols or not arguments.arrays) and not arguments.has_tensors:
         found = [each for each in interceptors.get() if not each.level][
             -1:
         ]  # A capture's sizes are its tracers.
     return max(found, key=lambda each: each.level, default=None)
+
+
+@contextlib.contextmanager
+def intercepted_by(listed: tuple[Interceptor, ...]) -> Iterator[None]:
+    token = interceptors.set(listed)
+    try:
+        yield
+    finally:
+        interceptors.reset(token)

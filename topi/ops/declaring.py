@@ -20,6 +20,12 @@ def builtin(definition: Definition) -> Operator:
     return Operator(definition, f"topi.{definition.__name__}")
 
 
+def internal(definition: Definition) -> Operator:
+    """As `builtin`, for one that only a converter or a gradient rule calls, and that `topi` does not export."""
+    definition.__name__ = definition.__name__.lstrip("_")
+    return Operator(definition, f"{definition.__module__}.{definition.__name__}")
+
+
 def builtin_view(definition: Definition) -> Operator:
     """As `builtin`, for an operator whose result shares its input's memory wherever strides can express it."""
     made = builtin(definition)

@@ -8,7 +8,9 @@ from typing import Any
 
 from genericfunc import InvalidValueError
 from schedules import te
-from schedules.te.tensor import redeclared
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.promotion import convert
+from schedules.te.tensor import plain, redeclared
 from topi.eager.layouts import NEVER_A_VIEW, as_views
 from topi.errors import ShapeError
 from topi.operators.shapes import same_size
@@ -100,12 +102,23 @@ def reshape(x: Any, shape: Any, *, copy: bool | None = None) -> te.Tensor:
     total, wanted = tensor(x, "x").size, integers(shape, "shape")
     free = [axis for axis, length in enumerate(wanted) if surely(length == -1)]
     rest = math.prod(size(length, "shape") for axis, length in enumerate(wanted) if axis not in free)
-    if len(free) > 1 or (surely(rest == 0) or surely(total % rest != 0) if free else surely(total != rest)):
+    if len(free) > 1 or (
+        surely(rest == 0) or surely(_quotient(total, rest) * rest != total) if free else surely(total != rest)
+    ):
         raise ShapeError(f"An array of shape {x.shape} cannot take the shape {wanted}.")
-    result = reshaped(x, replaced(wanted, free[0], total // rest) if free else wanted, "reshape")
+    result = reshaped(x, replaced(wanted, free[0], _quotient(total, rest)) if free else wanted, "reshape")
     if copy is False and x.op.strides is not None and as_views([result], [x]) is None:
         raise InvalidValueError(f"With the strides {x.strides}, the shape {wanted} needs a copy.")
     return redeclared(result.op, tag=NEVER_A_VIEW)[0] if copy else result
+
+
+def _quotient(total: Any, part: Any) -> Any:
+    """Symbolic sizes that both have cancel, which they could not where they might be 0."""
+    if isinstance(part, te.Expr):
+        whole, left = Polynomial.of(convert(total)).divided(Polynomial.of(part))
+        if not left.terms:
+            return plain(whole.expr())
+    return total // part
 
 
 def _permuted(x: te.Tensor, order: Sequence[int], name: str) -> te.Tensor:

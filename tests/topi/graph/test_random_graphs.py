@@ -34,7 +34,7 @@ class Program:
             at = self.choose.choice([len(made) - 1] * 2 + [self.choose.randrange(len(made))])
             if (step := self.choose.choice(kinds)(made[at], made)) is not None:
                 with Target("reference"):
-                    result = step(made[at], made)
+                    result = np.asarray(step(made[at], made))
                 if 0 < result.size < 20_000 and abs(result).max() < 1000:
                     made.append(result)
                     self.steps.append((at, step))

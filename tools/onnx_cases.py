@@ -1,0 +1,129 @@
+"""Runs ONNX's node cases, which come from the installed package, on one target.
+
+A case passes, is refused by name as unsupported, or fails. The status is 1 if any fails.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import functools
+import multiprocessing
+import re
+import sys
+import traceback
+import unittest
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import topi
+from topi.onnx import backend
+
+
+@functools.cache
+def cases():
+    from onnx.backend.test.loader import load_model_tests
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return {case.name: case for case in load_model_tests(kind="node")}
+
+
+def array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def check(case, target):
+    """Raises `unittest.SkipTest` for a refusal. The tolerances are the case's own, as ONNX's runner applies them."""
+    prepared = backend.prepare(case.model, target=target)
+    for inputs, expected in case.data_sets:
+        outputs = prepared.run(list(inputs))
+        assert len(outputs) == len(expected), f"{len(outputs)} outputs, not {len(expected)}"
+        for ours, theirs in zip(outputs, map(array, expected), strict=True):
+            assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), (
+                f"{ours.dtype}{list(ours.shape)}, not {theirs.dtype}{list(theirs.shape)}"
+            )
+            if ours.dtype.kind in "iub":
+                np.testing.assert_array_equal(ours, theirs)
+            else:
+                rtol = max(case.rtol, 2**-6) if ours.dtype.name == "bfloat16" else case.rtol
+                np.testing.assert_allclose(
+                    ours.astype(float), theirs.astype(float), rtol=rtol, atol=case.atol
+                )
+
+
+def outcome(name, target, verbose=False):
+    """``passed``, ``fell back``, ``refused`` or ``failed``, and the cause."""
+    try:
+        with warnings.catch_warnings(record=True) as caught, topi.fallback("warn"):
+            warnings.simplefilter("always", topi.FallbackWarning)
+            check(cases()[name], target)
+    except unittest.SkipTest as error:
+        return "refused", str(error)
+    except Exception as error:
+        return "failed", traceback.format_exc() if verbose else " ".join(
+            f"{type(error).__name__}: {error}".split()
+        )[:300]
+    fallbacks = [str(each.message) for each in caught if each.category is topi.FallbackWarning]
+    return ("fell back", fallbacks[0]) if fallbacks else ("passed", "")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the cases' names")
+    parser.add_argument("--target", default="cpu")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--verbose", action="store_true", help="print tracebacks, and why cases are refused")
+    parser.add_argument("--table", type=Path, help="write the table of operators to this file")
+    options = parser.parse_args()
+    names = [name for name in cases() if re.search(options.pattern, name)]
+    run, results = functools.partial(outcome, target=options.target, verbose=options.verbose), {}
+    with concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        found = pool.map(run, names, chunksize=8) if options.jobs > 1 else map(run, names)
+        for name, (kind, cause) in zip(names, found, strict=True):
+            results[name] = kind
+            if kind == "failed" or (options.verbose and kind != "passed"):
+                print(f"{name} {kind}: {cause}", flush=True)
+    counts = collections.Counter(results.values())
+    summary = (
+        f"Of {len(names):,} node cases in onnx {onnx.__version__}, on `{options.target}`: "
+        f"{counts['passed'] + counts['fell back']:,} pass ({counts['passed']:,} with no fallback), "
+        f"{counts['refused']:,} are refused as unsupported, and {counts['failed']:,} fail."
+    )
+    print(summary)
+    if options.table:
+        options.table.write_text(table(results, summary))
+    return 1 if counts["failed"] else 0
+
+
+def table(results, summary):
+    from topi.onnx.schemas import has_body
+    from topi.onnx.table import converted
+
+    counts = collections.defaultdict(collections.Counter)
+    for name, kind in results.items():
+        # An expanded case counts for the operator that it was expanded from.
+        node = cases().get(re.sub(r"_expanded(_ver\d+)?$", "", name), cases()[name]).model.graph.node[-1]
+        counts[node.domain, node.op_type].update(all=1, passed=kind in ("passed", "fell back"))
+    rows, absent = [], []
+    for schema in sorted(onnx.defs.get_all_schemas(), key=lambda each: (each.domain, each.name)):
+        key, name = (schema.domain, schema.name), f"{schema.domain}.{schema.name}".lstrip(".")
+        if key in converted() or has_body(schema):
+            way = "a converter" if key in converted() else "its function body"
+            rows.append(f"| {name} | {way} | {counts[key]['passed']} of {counts[key]['all']} |")
+        else:
+            absent.append(name)
+    head = ["# ONNX's operators", "", f"`make onnx` writes this page. {summary}", ""]
+    head += [
+        f"Not supported: {', '.join(absent)}.",
+        "",
+        "| Operator | Through | Cases that pass |",
+        "| --- | --- | --- |",
+    ]
+    return "\n".join([*head, *rows, ""])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,20 @@
+"""ONNX: one operator eagerly, and whole models as graphs."""
+
+import importlib.util
+
+from genericfunc import PluginError
+
+if importlib.util.find_spec("onnx") is None:
+    raise PluginError("topi.onnx needs the package onnx. Run `pip install 'genericfunc[onnx]'`.")
+
+from topi.onnx import backend
+from topi.onnx.eager import dispatch
+from topi.onnx.errors import InferenceError, MissingKernelError, MixedDevicesError, ModelError
+from topi.onnx.knowing import measured, numbers
+from topi.onnx.loading import load
+from topi.onnx.table import default_opset, register, set_default_opset
+
+__all__ = [
+    "InferenceError", "MissingKernelError", "MixedDevicesError", "ModelError", "backend", "default_opset",
+    "dispatch", "load", "measured", "numbers", "register", "set_default_opset",
+]  # fmt: skip

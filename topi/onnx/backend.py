@@ -1,0 +1,137 @@
+"""The interface that ``onnx.backend`` defines, so that ONNX's own tests can run here."""
+
+from __future__ import annotations
+
+import contextlib
+import unittest
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.base import BackendRep
+
+from genericfunc import Error, InvalidValueError, Target
+from genericfunc.target import TargetLike
+from targets.building import or_current
+from targets.errors import UnsupportedError
+from targets.machine import why_unavailable
+from topi.graph import Module, compile
+from topi.onnx.eager import dispatch
+from topi.onnx.errors import MissingKernelError
+from topi.onnx.loading import load
+
+__all__ = ["prepare", "run_model", "run_node", "supports_device"]
+
+
+class _RefusalError(MissingKernelError, unittest.SkipTest):
+    """ONNX's runner would count its own exception for this as a pass."""
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        raise _RefusalError(str(error)) from error
+
+
+class Prepared(BackendRep):
+    def __init__(self, module: Module) -> None:
+        self.module = module
+
+    def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
+        """`inputs` is a list, a dict by name, or one array."""
+        with _refusing():
+            if isinstance(inputs, Mapping):
+                outputs = self.module(**{name: _array(each) for name, each in inputs.items()})
+            else:
+                outputs = self.module(*map(_array, inputs if isinstance(inputs, list | tuple) else [inputs]))
+        return _Outputs(outputs if isinstance(outputs, tuple) else (outputs,), self.module.output_names)
+
+
+class _Outputs(tuple[Any, ...]):
+    """By position, and by name too."""
+
+    _names: Sequence[str]
+
+    def __new__(cls, arrays: Sequence[Any], names: Sequence[str] = ()) -> _Outputs:
+        made = super().__new__(cls, arrays)
+        made._names = names
+        return made
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(self._names.index(key) if isinstance(key, str) else key)
+
+
+def _array(value: Any) -> Any:
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def _target(device: str, target: TargetLike | None) -> Target:
+    kind, _, index = str(device).upper().partition(":")
+    if kind not in ("CPU", "CUDA") or not (index or "0").isdecimal():
+        raise InvalidValueError(
+            f'A device is "CPU", "CUDA" or "CUDA:1", not {device!r}. For any other, pass target=.'
+        )
+    return (
+        or_current(target)
+        if target is not None or kind == "CPU"
+        else Target(f"cuda -index={index}" if index else "cuda")
+    )
+
+
+def prepare(model: Any, device: str = "CPU", *, target: TargetLike | None = None, **options: Any) -> Prepared:
+    """Compiles a model for `target`, else for `device`. What is unsupported also raises ``unittest.SkipTest``."""
+    with _target(device, target), _refusing():
+        return Prepared(compile(load(model)))
+
+
+def run_model(model: Any, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
+    return prepare(model, device, **options).run(inputs)
+
+
+def run_node(
+    node: onnx.NodeProto,
+    inputs: Any,
+    device: str = "CPU",
+    outputs_info: Any = None,
+    *,
+    target: TargetLike | None = None,
+    opset_version: int | None = None,
+    **options: Any,
+) -> tuple[Any, ...]:
+    """`inputs` has an array for each input that the node names."""
+    names = [name for name in node.input if name]
+    arrays = [inputs[name] for name in names] if isinstance(inputs, Mapping) else list(inputs)
+    if len(arrays) != len(names):
+        raise InvalidValueError(
+            f"The node {node.op_type} has {len(names)} inputs, and is given {len(arrays)}."
+        )
+    supply = map(_array, arrays)
+    attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+    with _target(device, target), _refusing():
+        given = [next(supply) if name else None for name in node.input]
+        outputs = dispatch(
+            node.op_type,
+            given,
+            attributes,
+            domain=node.domain,
+            opset=opset_version,
+            num_outputs=len(node.output),
+        )
+    return _Outputs(
+        [each for each, name in zip(outputs, node.output, strict=True) if name],
+        list(filter(None, node.output)),
+    )
+
+
+def supports_device(device: str) -> bool:
+    try:
+        return (
+            why_unavailable(Target("cpu") if str(device).upper() == "CPU" else _target(device, None)) is None
+        )
+    except Error:
+        return False

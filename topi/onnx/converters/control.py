@@ -1,0 +1,84 @@
+"""Branches and loops. The branch that is taken is recorded in place, and a loop is unrolled."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import topi
+from topi.errors import ShapeError
+from topi.onnx.errors import MissingKernelError
+from topi.onnx.knowing import constant, measured, numbers
+from topi.onnx.table import register
+from topi.ops.declaring import axis_of
+
+MOST_TRIPS = 512
+
+Subgraph = Callable[..., list[Any]]
+
+
+def _holds(condition: Any) -> bool:
+    if len(truths := measured(condition)) != 1:
+        raise ShapeError(f"A condition has one element, not the shape {condition.shape}.")
+    return bool(truths[0])
+
+
+def _trips(count: int) -> range:
+    if count > MOST_TRIPS:
+        raise MissingKernelError(f"Loops are unrolled, so they can have at most {MOST_TRIPS} trips.")
+    return range(count)
+
+
+def _stacked(rows: Sequence[Sequence[Any]], place: int, axis: int = 0, is_reversed: int = 0) -> Any:
+    if not rows:
+        raise MissingKernelError("A loop with no trips gives no shape for its outputs.")
+    return topi.stack([row[place] for row in (rows[::-1] if is_reversed else rows)], axis)
+
+
+@register("If")
+def if_(condition: Any, *, then_branch: Subgraph, else_branch: Subgraph) -> Any:
+    return then_branch() if _holds(condition) else else_branch()
+
+
+@register("Loop")
+def loop(limit: Any = None, condition: Any = None, *carried: Any, body: Subgraph, outputs: int | None) -> Any:
+    most = MOST_TRIPS + 1 if limit is None else min(int(numbers(limit)[0]), MOST_TRIPS + 1)
+    state, rows = list(carried), []  # type: ignore[var-annotated]
+    going = constant(True) if condition is None else condition
+    while len(rows) < most and (condition is None or _holds(going)):
+        _trips(len(rows) + 1)
+        going, *results = body(constant(len(rows), np.int64), going, *state)
+        state, rows = results[: len(state)], [*rows, results[len(state) :]]
+    gathered = len(rows[0]) if rows else (outputs or len(state)) - len(state)
+    return [*state, *(_stacked(rows, place) for place in range(gathered))]
+
+
+@register("Scan", since=9)
+def scan(
+    *inputs: Any,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+    outputs: int | None,
+) -> Any:
+    state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
+    axes = [
+        axis_of(axis, each.ndim)
+        for each, axis in zip(scanned, scan_input_axes or [0] * len(scanned), strict=True)
+    ]
+    lengths = {int(each.shape[axis]) for each, axis in zip(scanned, axes, strict=True)}
+    if len(lengths) != 1:
+        raise ShapeError(f"Its inputs must be of one length, not {sorted(lengths)}.")
+    rows = []
+    for trip in _trips(lengths.pop()):
+        triples = zip(scanned, axes, scan_input_directions or [0] * len(scanned), strict=True)
+        results = body(
+            *state, *(x[(slice(None),) * axis + (~trip if back else trip,)] for x, axis, back in triples)
+        )
+        state, rows = results[: len(state)], [*rows, results[len(state) :]]
+    gathered = len(rows[0]) if rows else (outputs or len(state)) - len(state)
+    ways = zip(scan_output_axes or [0] * gathered, scan_output_directions or [0] * gathered, strict=True)
+    return [*state, *(_stacked(rows, place, *way) for place, way in enumerate(ways))]

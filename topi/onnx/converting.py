@@ -1,0 +1,253 @@
+"""Records a model's nodes as calls of operators: by their converters, or by expanding the functions that they are."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import attrs
+
+from genericfunc import Error
+from targets.building import or_current
+from targets.errors import UnsupportedError
+from topi.graph import recording
+from topi.graph.ir import Value
+from topi.graph.recording import Recorder
+from topi.onnx import knowing, schemas
+from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
+from topi.onnx.parsing import DEEPEST_NESTING, MOST_FOLDED_BYTES, MOST_NODES, Body, Call, Function, Reference
+from topi.onnx.table import OLDEST_OPSET, converter_of, schema_of
+
+Scope = MutableMapping[str, Value]
+_MISTAKES = (Error, ValueError, TypeError, LookupError, ArithmeticError)
+
+
+@attrs.frozen(eq=False)
+class Model:
+    name: str
+    body: Body
+    opsets: Mapping[str, int]
+    functions: Mapping[tuple[str, str, str], Function] = attrs.field(factory=dict)
+    """By domain, name and overload."""
+    weight_bytes: int = 0
+    counts_outputs: bool = True
+    """False for an eager call that leaves the number of its outputs to the operator."""
+
+
+@attrs.frozen
+class _Frame:
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, Any] = attrs.field(factory=dict)
+    depth: int = 0
+
+
+class Conversion:
+    def __init__(self, model: Model, recorder: Recorder, inputs: Sequence[Value]) -> None:
+        self._model, self._recorder = model, recorder
+        self.knowledge = knowing.Knowledge(recorder, inputs)
+        self._calls = self._checked = self._folded_bytes = 0
+        self._fixed: set[Value] = set()
+        self._named: set[Value] = set(inputs)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[Conversion]:
+        token = knowing.current.set(self.knowledge)
+        try:
+            yield self
+        finally:
+            knowing.current.reset(token)
+            self._recorder.standing_for = ()
+
+    def constants(self, body: Body) -> dict[str, Value]:
+        made = {name: recording.constant(name, data) for name, data in body.constants.items()}
+        self._named.update(made.values())
+        return made
+
+    def convert(self, call: Call, scope: Scope) -> list[Value | None]:
+        """One of the model's own nodes. What it records has its name, and its outputs have theirs."""
+        self._recorder.standing_for = (call.name,)
+        results = self._call(call, scope, _Frame(self._model.opsets))
+        for name, value in zip(call.outputs, results, strict=False):
+            if name and value is not None and value not in self._named:
+                value.name = name
+                self._named.add(value)
+        return results
+
+    def _call(self, call: Call, scope: Scope, frame: _Frame) -> list[Value | None]:
+        self._calls += 1
+        if self._calls > MOST_NODES or frame.depth > DEEPEST_NESTING:
+            raise ModelError(
+                f"It expands to more than {MOST_NODES:,} nodes, or more than {DEEPEST_NESTING} levels."
+            )
+        opset = frame.opsets.get(call.domain) or self._model.opsets.get(call.domain, 1)
+        inputs = [scope.get(name) for name in call.inputs]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        attributes = {
+            name: frame.attributes.get(value.name) if isinstance(value, Reference) else value
+            for name, value in call.attributes.items()
+        }
+        attributes = {name: value for name, value in attributes.items() if value is not None}
+        with _in_the_name_of(call, opset):
+            results = self._results(call, inputs, attributes, opset, scope, frame)
+            wanted = [place for place, name in enumerate(call.outputs) if name]
+            if any(place >= len(results) or results[place] is None for place in wanted):
+                raise InferenceError(
+                    f"It gives {len(results)} outputs, and {len(call.outputs)} are asked for."
+                )
+        self._limit_folding(call)
+        scope.update((call.outputs[place], results[place]) for place in wanted)  # type: ignore[misc]
+        return results
+
+    def _results(
+        self,
+        call: Call,
+        inputs: list[Value | None],
+        attributes: dict[str, Any],
+        opset: int,
+        scope: Scope,
+        frame: _Frame,
+    ) -> list[Value | None]:
+        schema, converter = (
+            schema_of(call.domain, call.op_type, opset),
+            converter_of(call.domain, call.op_type, opset),
+        )
+        function = self._model.functions.get((call.domain, call.op_type, call.overload))
+        outputs = len(call.outputs) if frame.depth or self._model.counts_outputs else None
+        if problem := missing(call, opset, self._model):
+            raise MissingKernelError(problem)
+        if schema is not None and function is None:
+            schemas.check(schema, inputs, attributes, outputs)
+        if converter is not None and (function is None or schema is None):
+            keywords = {
+                name: functools.partial(self._subgraph, value, scope, frame)
+                if isinstance(value, Body)
+                else value
+                for name, value in attributes.items()
+            }
+            try:
+                returned = _called(converter, inputs, keywords, {"opset": opset, "outputs": outputs}, schema)
+            except MissingKernelError:
+                if function is None and not schemas.has_body(schema):
+                    raise
+            else:
+                listed = returned if isinstance(returned, tuple | list) else [returned]
+                return [None if each is None else self._recorder.value_of(each) for each in listed]
+        function = function or schemas.body_of(schema, call, inputs, attributes, opset)
+        if len(inputs) > len(function.body.inputs):
+            raise InferenceError(f"It has {len(function.body.inputs)} inputs, not {len(inputs)}.")
+        inner = {
+            name: value
+            for name, value in zip(function.body.inputs, inputs, strict=False)
+            if value is not None
+        }
+        return self._body(
+            function.body,
+            inner,
+            _Frame(function.opsets, {**function.defaults, **attributes}, frame.depth + 1),
+        )
+
+    def _subgraph(self, body: Body, scope: Scope, frame: _Frame, /, *inputs: Value) -> list[Value | None]:
+        if len(inputs) != len(body.inputs):
+            raise InferenceError(f"Its subgraph has {len(body.inputs)} inputs, and is given {len(inputs)}.")
+        inner = collections.ChainMap(
+            {**self.constants(body), **dict(zip(body.inputs, inputs, strict=True))}, scope
+        )
+        return self._body(body, inner, attrs.evolve(frame, depth=frame.depth + 1))
+
+    def _body(self, body: Body, scope: Scope, frame: _Frame) -> list[Value | None]:
+        for call in body.calls:
+            self._call(call, scope, frame)
+        return [scope.get(name) for name in body.outputs]
+
+    def _limit_folding(self, call: Call) -> None:
+        for node in self._recorder.nodes[self._checked :]:
+            if not node.call.has_symbols and all(
+                each.constant is not None or each in self._fixed for each in node.inputs
+            ):
+                self._fixed.update(node.outputs)
+                sizes = [math.prod(each.shape) * each.dtype.itemsize for each in node.outputs]
+                self._folded_bytes += sum(sizes)
+        self._checked = len(self._recorder.nodes)
+        if self._model.counts_outputs and self._folded_bytes > (
+            limit := MOST_FOLDED_BYTES + 8 * self._model.weight_bytes
+        ):
+            raise ModelError(
+                f"By the node {call.name!r}, it computes {self._folded_bytes:,} bytes from constants alone, and the "
+                f"limit for folding them is {limit:,}."
+            )
+
+
+def missing(call: Call, opset: int, model: Model) -> str | None:
+    """Why nothing implements this call, whatever its inputs."""
+    if (call.domain, call.op_type, call.overload) in model.functions:
+        return None
+    schema = schema_of(call.domain, call.op_type, opset)
+    if (
+        schema is None
+        and (later := schema_of(call.domain, call.op_type, 1 << 30)) is not None
+        and later.since_version > opset
+    ):
+        return "The operator came in a later opset."
+    if (
+        not call.domain
+        and opset < OLDEST_OPSET
+        and schema is not None
+        and schema.since_version != schema_of("", call.op_type, OLDEST_OPSET).since_version
+    ):
+        return f"Its meaning before opset {OLDEST_OPSET} is not supported. onnx.version_converter can raise the opset."
+    if converter_of(call.domain, call.op_type, opset) is None and not schemas.has_body(schema):
+        return "There is no kernel for it. topi.onnx.register adds one."
+    return None
+
+
+def described(op_type: str, domain: str, opset: int, device: object) -> str:
+    return f"{op_type} (domain {domain or 'ai.onnx'}, opset {opset}, on {device})"
+
+
+@contextlib.contextmanager
+def _in_the_name_of(call: Call, opset: int) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except _MISTAKES as error:
+        node = f"The node {call.name!r}, " if call.name != call.op_type else ""
+        what = f"{node}{described(call.op_type, call.domain, opset, or_current(None))}"
+        kind = MissingKernelError if isinstance(error, UnsupportedError) else InferenceError
+        cause = (
+            error if isinstance(error, Error) else f"Its inputs and attributes do not fit together ({error})."
+        )
+        raise kind(f"{what}: {cause}") from error
+
+
+@functools.lru_cache(maxsize=1024)
+def _signature(converter: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(converter)
+
+
+def _called(
+    converter: Callable[..., Any],
+    inputs: Sequence[Any],
+    attributes: Mapping[str, Any],
+    extras: Mapping[str, Any],
+    schema: Any,
+) -> Any:
+    """An input or an attribute that the converter does not know is refused, never ignored."""
+    parameters = _signature(converter).parameters
+    kinds = [each.kind for each in parameters.values()]
+    positional = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+    if len(inputs) > positional and inspect.Parameter.VAR_POSITIONAL not in kinds:
+        raise MissingKernelError(f"Its converter takes {positional} inputs, not {len(inputs)}.")
+    keywords = {name: value for name, value in extras.items() if name in parameters}
+    for name, value in attributes.items():
+        if name in parameters or inspect.Parameter.VAR_KEYWORD in kinds:
+            keywords[name] = value
+        elif schema is None or repr(schemas.defaults_of(schema).get(name)) != repr(value):
+            raise MissingKernelError(f"Its converter does not take {name}={value!r}.")
+    return converter(*inputs, **keywords)

@@ -1,0 +1,160 @@
+"""One ONNX operator, run at once."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from genericfunc import ArgumentError, GenericFunc, InvalidValueError, scope
+from genericfunc.tracing import is_tracing
+from schedules.ir import dtypes
+from targets.arrays import common_device, device_for, view_of
+from targets.errors import DeviceError
+from topi.eager.native import in_front_of
+from topi.eager.variants import keep
+from topi.onnx import schemas
+from topi.onnx.converting import Model, described
+from topi.onnx.errors import MissingKernelError, MixedDevicesError
+from topi.onnx.parsing import Body, Call, Parser, check_closed, domain_of
+from topi.onnx.staging import Stages
+from topi.onnx.table import default_opset, opset_problem, schema_of
+from topi.onnx.tensors import Tensors
+from topi.operators.tracers import Tracer
+
+_MOST_PROGRAMS = 1024
+_programs: dict[Hashable, Stages] = {}
+
+
+def dispatch(
+    op_type: str,
+    inputs: Sequence[Any],
+    attrs: Mapping[str, Any] | None = None,
+    *,
+    domain: str = "",
+    opset: int | None = None,
+    num_outputs: int | None = None,
+) -> list[Any]:
+    """The outputs of one operator, computed where its inputs are. None stands for an input that is left out.
+
+    Without `num_outputs` it gives those that the operator must have, or all if the schema cannot tell.
+    """
+    try:
+        name, items = sys.intern(op_type), tuple(attrs.items()) if attrs else None
+    except (TypeError, AttributeError):
+        raise ArgumentError(
+            'dispatch takes a name, a list and a dict, as in dispatch("Elu", [x], {"alpha": 2.0}).'
+        ) from None
+    return list(_dispatch(name, inputs, items, domain, opset, num_outputs))
+
+
+def _run(*call: Any) -> Any:
+    """The implementation of `dispatch`, with the attributes as pairs."""
+    stages, arrays = _prepared(*call)
+    return stages.run(arrays)
+
+
+def _describe(call: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    if any(isinstance(value, np.ndarray) for _, value in call[2] or ()):  # C would take it for an input.
+        return None
+    stages, arrays = _prepared(*call)
+    return (
+        stages.launch(arrays) if all(type(each) is np.ndarray or each is None for each in call[1]) else None
+    )
+
+
+class _Dispatch(GenericFunc[..., Any]):
+    def _bind(self) -> Callable[..., Any]:
+        bound = super()._bind()
+        return in_front_of(bound, _describe) if bound is _run and not is_tracing() else bound
+
+
+_dispatch = _Dispatch(_run, "topi.onnx.dispatch")
+
+
+def _prepared(
+    op_type: str, inputs: Sequence[Any], items: Any, domain: str, opset: int | None, outputs: int | None
+) -> tuple[Stages, list[Any]]:
+    if not isinstance(inputs, list | tuple) or not isinstance(domain, str):
+        raise ArgumentError(f"The inputs of {op_type} are a list of arrays, and its domain is a string.")
+    if outputs is not None and (not isinstance(outputs, int) or outputs < 1):
+        raise InvalidValueError(f"num_outputs= is a positive integer, not {outputs!r}.")
+    domain = domain_of(domain)
+    opset = default_opset(domain) if opset is None else opset
+    given = {
+        f"input{at}": np.asarray(each) if isinstance(each, np.generic) else each
+        for at, each in enumerate(inputs)
+        if each is not None
+    }
+    _check_arrays(given, lambda device: described(op_type, domain, opset, device))
+    key = op_type, domain, opset, outputs, tuple(given), _frozen(items)
+    if (stages := _programs.get(key)) is None:
+        what = described(op_type, domain, opset, scope.current_target() or "cpu")
+        parser = Parser(Tensors())
+        attributes = {
+            name: _own(parser.plain(value), schema_of(domain, op_type, opset), name)
+            for name, value in items or ()
+        }
+        if problem := opset_problem(domain, opset) or next(iter(parser.unsupported), None):
+            raise MissingKernelError(f"{what}: {problem}")
+        count = outputs or schemas.required_outputs(schema_of(domain, op_type, opset)) or 1
+        names = tuple(f"output{at}" for at in range(count))
+        call = Call(
+            op_type,
+            domain,
+            op_type,
+            tuple(f"input{at}" if f"input{at}" in given else "" for at in range(len(inputs))),
+            names,
+            attributes,
+        )
+        for body in call.bodies:
+            check_closed(body)
+        model = Model(
+            op_type,
+            Body(tuple(given), names, [call]),
+            {"": default_opset(), domain: opset},
+            counts_outputs=outputs is not None,
+        )
+        stages = keep(_programs, key, Stages(model), _MOST_PROGRAMS)
+    return stages, list(given.values())
+
+
+def _check_arrays(arrays: Mapping[str, Any], what: Callable[[object], str]) -> None:
+    views, target = [], scope.entered_target()
+    for name, array in arrays.items():
+        if isinstance(array, np.ndarray) and array.dtype.name not in dtypes.STORED:
+            raise MissingKernelError(
+                f"{what(target or 'cpu')}: The element type {array.dtype} is not supported."
+            )
+        if not isinstance(array, Tracer):
+            if (view := view_of(array)) is None:
+                raise ArgumentError(
+                    f"{what(target or 'cpu')}: {name!r} must be an array, not {type(array).__name__}."
+                )
+            views.append((name, view))
+    try:
+        if views and not (device := common_device(views)).is_host:
+            device_for(target or device.target, views)
+    except DeviceError as error:
+        devices = " and ".join(dict.fromkeys(view.device.name for _, view in views))
+        raise MixedDevicesError(f"{what(devices)}: {error}") from None
+
+
+def _own(value: Any, schema: Any, name: str) -> Any:
+    """An attribute as a parsed model has it, and safe from later changes."""
+    if not isinstance(value, np.ndarray):
+        return value
+    is_tensor = (
+        schema is None or name not in schema.attributes or "TENSOR" in schema.attributes[name].type.name
+    )
+    return value.copy() if is_tensor else tuple(value.tolist()) if value.ndim else value.item()
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    return value.SerializeToString() if hasattr(value, "SerializeToString") else repr(value)

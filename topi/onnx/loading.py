@@ -1,0 +1,190 @@
+"""From an ONNX file to a graph."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from genericfunc import ArgumentError, InvalidValueError
+from genericfunc.errors import close_names
+from schedules import ExpressionTypeError, te
+from topi.graph.ir import Graph, Value
+from topi.graph.recording import Recorder
+from topi.onnx.converting import Conversion, Model, missing
+from topi.onnx.dynamic import DynamicGraph
+from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
+from topi.onnx.knowing import NeedsDataError
+from topi.onnx.parsing import DEEPEST_NESTING, MOST_NODES, Body, Parser, check_closed, opsets_of
+from topi.onnx.table import opset_problem
+from topi.onnx.tensors import Tensors, dtype_of, mapped
+
+
+def load(
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto, *, sizes: Mapping[str, int] | None = None
+) -> Graph:
+    """The graph of a model, with its own names. Its symbolic sizes stay so, but for those that `sizes` fixes.
+
+    Converters are chosen for the current target.
+    """
+    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    if path is None and not isinstance(model, bytes | onnx.ModelProto):
+        raise ArgumentError(f"A model is a path, a ModelProto or its bytes, not {type(model).__name__}.")
+    try:
+        proto = (
+            model
+            if isinstance(model, onnx.ModelProto)
+            else _decoded(model if path is None else mapped(path, "It"))
+        )
+        parsed, inputs = _parsed(proto, path, sizes or {})
+        del proto
+        return _graph(parsed, inputs)
+    except ModelError as error:
+        raise ModelError(f"{path or 'The model'} cannot be loaded. {error}") from None
+
+
+def _decoded(content: Any) -> onnx.ModelProto:
+    try:
+        return onnx.ModelProto.FromString(memoryview(content))  # type: ignore[arg-type]
+    except (DecodeError, RecursionError) as error:
+        # A model starts with the number of its format, which is field 1.
+        cause = "It is cut short, damaged or nested too deep" if content[:1] == b"\x08" else "It is not ONNX"
+        raise ModelError(f"{cause} ({error}).") from None
+
+
+def _parsed(
+    proto: onnx.ModelProto, path: Path | None, sizes: Mapping[str, int]
+) -> tuple[Model, list[Value | None]]:
+    if not proto.HasField("graph") or not proto.graph.output:
+        raise ModelError("It is not ONNX, or is cut short: it has no graph with outputs.")
+    if not (opsets := opsets_of(proto.opset_import)):
+        raise ModelError("It imports no opset, so it may be cut short.")
+    parser = Parser(tensors := Tensors(path))
+    body = parser.graph(proto.graph)
+    check_closed(body)
+    functions = {(each.domain, each.name, each.overload): parser.function(each) for each in proto.functions}
+    for function in functions.values():
+        check_closed(function.body)
+    name = proto.graph.name if path is None else path.stem
+    model = Model(name or "model", body, opsets, functions, tensors.nbytes)
+    unsupported = dict.fromkeys(
+        [*parser.unsupported, *_unsupported_types([*proto.graph.input, *proto.graph.output])]
+    )
+    operators = _Survey(model).missing
+    if operators or unsupported:
+        listed = [f"These operators are not supported: {', '.join(operators)}."] if operators else []
+        raise MissingKernelError(
+            " ".join([f"{path or 'The model'} cannot be loaded.", *listed, *unsupported])
+        )
+    declared = {each.name: each.type.tensor_type for each in proto.graph.input}
+    return model, _inputs({name: declared[name] for name in body.inputs}, sizes)
+
+
+def _unsupported_types(values: Sequence[onnx.ValueInfoProto]) -> Iterator[str]:
+    for value in values:
+        kind = value.type.WhichOneof("value")
+        if kind not in (None, "tensor_type"):
+            yield f"{value.name!r} is of the type {kind.removesuffix('_type')}, and only tensors are supported."
+        elif value.type.tensor_type.elem_type:
+            try:
+                dtype_of(value.type.tensor_type.elem_type)
+            except MissingKernelError as error:
+                yield str(error)
+
+
+class _Survey:
+    """Finds every operator that is not supported, and refuses functions that would expand past the limits."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._sizes: dict[Body, int] = {}
+        self.missing: dict[str, None] = {}
+        self._size(model.body, model.opsets, 0)
+
+    def _size(self, body: Body, opsets: Mapping[str, int], depth: int) -> int:
+        if depth > DEEPEST_NESTING:
+            raise ModelError(
+                f"Its functions and subgraphs are nested more than {DEEPEST_NESTING} deep, or call themselves."
+            )
+        if body in self._sizes:
+            return self._sizes[body]
+        size = len(body.calls)
+        for call in body.calls:
+            function = self._model.functions.get((call.domain, call.op_type, call.overload))
+            opset = opsets.get(call.domain, self._model.opsets.get(call.domain))
+            if opset is None and function is None:
+                raise ModelError(
+                    f"The node {call.name!r} is of the domain {call.domain!r}, whose opset it does not import."
+                )
+            if opset is not None and (problem := opset_problem(call.domain, opset)):
+                raise ModelError(problem)
+            if missing(call, opset or 1, self._model):
+                self.missing[f"{call.op_type} ({call.domain or 'ai.onnx'} {opset})"] = None
+            size += sum(self._size(each, opsets, depth + 1) for each in call.bodies)
+            size += self._size(function.body, function.opsets, depth + 1) if function else 0
+        if size > MOST_NODES:
+            raise ModelError(f"With its functions expanded, it has more than {MOST_NODES:,} nodes.")
+        return self._sizes.setdefault(body, size)
+
+
+def _inputs(declared: Mapping[str, Any], sizes: Mapping[str, int]) -> list[Value | None]:
+    """None for one whose rank or dtype the model does not say."""
+    variables: dict[str, Any] = {}
+
+    def size(name: str, axis: int, dim: Any) -> Any:
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            return dim.dim_value
+        label = dim.dim_param if dim.dim_param not in ("", "?") else f"{name}.size{axis}"
+        return variables.setdefault(label, sizes[label] if label in sizes else te.var(label))
+
+    for label, given in sizes.items():
+        if type(given) is not int or given < 0:
+            raise InvalidValueError(
+                f"The size {label!r} is a whole number that is not negative, not {given!r}."
+            )
+    inputs = [
+        Value(name, [size(name, *each) for each in enumerate(kind.shape.dim)], dtype_of(kind.elem_type))
+        if kind.elem_type and kind.HasField("shape")
+        else None
+        for name, kind in declared.items()
+    ]
+    for label in sizes.keys() - variables.keys():
+        raise InvalidValueError(f"The model has no symbolic size {label!r}. {close_names(label, variables)}")
+    return inputs
+
+
+def _graph(model: Model, declared: Sequence[Value | None]) -> Graph:
+    inputs = [each for each in declared if each is not None]
+    for name in (name for name, value in zip(model.body.inputs, declared, strict=True) if value is None):
+        return DynamicGraph.of(model, declared, f"the model does not give the rank of its input {name!r}")
+    with Recorder(inputs).active() as recorder, Conversion(model, recorder, inputs).active() as conversion:
+        scope = {**conversion.constants(model.body), **{each.name: each for each in inputs}}
+        for call in model.body.calls:
+            try:
+                with recorder.assuming(call.name):
+                    conversion.convert(call, scope)
+            except NeedsDataError:
+                return DynamicGraph.of(
+                    model, declared, f"the node {call.name!r} depends on data for a shape or a branch"
+                )
+            except InferenceError as error:
+                if not _is_for_want_of_sizes(error):
+                    raise
+                return DynamicGraph.of(
+                    model, declared, f"the node {call.name!r} needs the value of a symbolic size"
+                )
+        outputs = model.body.outputs
+        names = [name if name not in outputs[:at] else f"{name}.{at}" for at, name in enumerate(outputs)]
+        return recorder.graph(
+            model.name, {a: scope[b] for a, b in zip(names, outputs, strict=True)}, is_single=len(names) == 1
+        )
+
+
+def _is_for_want_of_sizes(error: BaseException | None) -> bool:
+    while error is not None and not isinstance(error, ExpressionTypeError):
+        error = error.__cause__
+    return error is not None

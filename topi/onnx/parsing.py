@@ -1,0 +1,181 @@
+"""Reads a model's protos into plain structures, and refuses what is malformed."""
+
+from __future__ import annotations
+
+import functools
+import heapq
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy.typing as npt
+import onnx
+from onnx import AttributeProto
+
+from topi.onnx.errors import MissingKernelError, ModelError
+from topi.onnx.tensors import Tensors
+
+DEEPEST_NESTING = 32
+MOST_NODES = 1_000_000
+MOST_FOLDED_BYTES = 4 << 30
+
+
+@attrs.frozen
+class Reference:
+    """In a function's body, an attribute of the node that calls it."""
+
+    name: str
+
+
+@attrs.frozen(eq=False)
+class Call:
+    """A node. An input or an output that is left out has the empty name."""
+
+    name: str
+    domain: str
+    op_type: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]
+    overload: str = ""
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [each for each in self.attributes.values() if isinstance(each, Body)]
+
+    @functools.cached_property
+    def needs(self) -> tuple[str, ...]:
+        """Its inputs, and what its subgraphs read from around it."""
+        return tuple(
+            dict.fromkeys(filter(None, (*self.inputs, *(name for each in self.bodies for name in each.free))))
+        )
+
+
+@attrs.frozen(eq=False)
+class Body:
+    """A graph or a function. Each call comes after those that it reads."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    calls: Sequence[Call]
+    constants: Mapping[str, npt.NDArray[Any]] = attrs.field(factory=dict)
+    free: Mapping[str, str] = attrs.field(factory=dict)
+    """The names that it reads and does not define, each with a reader."""
+
+
+@attrs.frozen(eq=False)
+class Function:
+    body: Body
+    opsets: Mapping[str, int]
+    defaults: Mapping[str, Any]
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def opsets_of(imports: Iterable[Any]) -> dict[str, int]:
+    return {domain_of(each.domain): each.version for each in imports}
+
+
+class Parser:
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors, self._depth = tensors, 0
+        self.unsupported: list[str] = []
+        """Why some of the tensors were left out."""
+
+    def graph(self, graph: onnx.GraphProto) -> Body:
+        self._depth += 1
+        if self._depth > DEEPEST_NESTING:
+            raise ModelError(f"Its subgraphs are nested more than {DEEPEST_NESTING} deep.")
+        constants = {each.name: self._tensor(each) for each in graph.initializer}
+        constants |= {each.values.name: self._tensor(each) for each in graph.sparse_initializer}
+        inputs = tuple(each.name for each in graph.input if each.name not in constants)
+        body = _sorted(inputs, tuple(each.name for each in graph.output), self._calls(graph.node), constants)
+        self._depth -= 1
+        return body
+
+    def function(self, function: onnx.FunctionProto) -> Function:
+        body = _sorted(tuple(function.input), tuple(function.output), self._calls(function.node), {})
+        defaults = {each.name: self.attribute(each) for each in function.attribute_proto}
+        return Function(body, opsets_of(function.opset_import), defaults)
+
+    def attribute(self, attribute: AttributeProto) -> Any:
+        if attribute.ref_attr_name:
+            return Reference(attribute.ref_attr_name)
+        if attribute.type == AttributeProto.UNDEFINED:
+            raise ModelError(f"The attribute {attribute.name!r} has no type.")
+        return self.plain(onnx.helper.get_attribute_value(attribute))
+
+    def plain(self, value: Any) -> Any:
+        """An attribute's value with no proto in it."""
+        if isinstance(value, bytes):
+            return value.decode(errors="replace")
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            return self._tensor(value)
+        if isinstance(value, onnx.GraphProto):
+            return self.graph(value)
+        return tuple(map(self.plain, value)) if isinstance(value, list | tuple) else value
+
+    def _tensor(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Any:
+        try:
+            if isinstance(tensor, onnx.SparseTensorProto):
+                return self._tensors.sparse(tensor, MOST_FOLDED_BYTES)
+            return self._tensors.dense(tensor)
+        except MissingKernelError as error:
+            self.unsupported.append(str(error))
+            return None
+
+    def _calls(self, nodes: Sequence[onnx.NodeProto]) -> list[Call]:
+        return [
+            Call(
+                node.name or f"{node.op_type}_{place}",
+                domain_of(node.domain),
+                node.op_type,
+                tuple(node.input),
+                tuple(node.output),
+                {each.name: self.attribute(each) for each in node.attribute},
+                node.overload,
+            )
+            for place, node in enumerate(nodes)
+        ]
+
+
+def check_closed(body: Body) -> None:
+    for name, reader in body.free.items():
+        raise ModelError(f"{reader} names the value {name!r}, which is missing: nothing defines it.")
+
+
+def _sorted(
+    inputs: tuple[str, ...], outputs: tuple[str, ...], calls: Sequence[Call], constants: Mapping[str, Any]
+) -> Body:
+    writers: dict[str, int | None] = {}
+    defined = [
+        *((name, None) for name in (*inputs, *constants)),
+        *((name, at) for at, call in enumerate(calls) for name in call.outputs),
+    ]
+    for name, place in defined:
+        if name and name in writers:
+            raise ModelError(f"The value {name!r} is defined twice.")
+        writers[name] = place
+    free = {name: f"The node {call.name!r}" for call in calls for name in call.needs if name not in writers}
+    free |= {name: "An output" for name in outputs if name not in writers and name not in free}
+    waits = [{writers.get(name) for name in call.needs} - {None} for call in calls]
+    followers: list[list[int]] = [[] for _ in calls]
+    for place, earlier in enumerate(waits):
+        for each in earlier:
+            followers[each].append(place)  # type: ignore[index]
+    ready, ordered = [place for place, each in enumerate(waits) if not each], []
+    while ready:
+        ordered.append(calls[place := heapq.heappop(ready)])
+        for later in followers[place]:
+            waits[later].remove(place)
+            if not waits[later]:
+                heapq.heappush(ready, later)
+    if len(ordered) < len(calls):
+        stuck, seen = next(place for place, each in enumerate(waits) if each), set()
+        while stuck not in seen:
+            seen.add(stuck)
+            stuck = min(waits[stuck])  # type: ignore[type-var,assignment]
+        raise ModelError(f"Its graph has a cycle, through the node {calls[stuck].name!r}.")
+    return Body(inputs, outputs, ordered, constants, free)

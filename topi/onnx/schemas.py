@@ -1,0 +1,131 @@
+"""Holds a node against ONNX's schema for it, and finds the body that the standard defines it by."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from genericfunc.errors import close_names
+from topi.graph.ir import Value
+from topi.onnx.errors import InferenceError, MissingKernelError
+from topi.onnx.parsing import Call, Function, Parser
+from topi.onnx.tensors import Tensors, code_of, type_name
+
+_OPTION = onnx.defs.OpSchema.FormalParameterOption
+_NUMBER = (int, float, np.integer, np.floating)
+_KINDS: dict[str, Any] = {"INT": (int, np.integer), "FLOAT": _NUMBER, "STRING": str, "TENSOR": np.ndarray}
+
+
+def check(
+    schema: Any, inputs: Sequence[Value | None], attributes: Mapping[str, Any], outputs: int | None
+) -> None:
+    for side, count, least, most in (
+        ("inputs", len(inputs), schema.min_input, schema.max_input),
+        ("outputs", schema.min_output if outputs is None else outputs, schema.min_output, schema.max_output),
+    ):
+        if not least <= count <= most:
+            wanted = (
+                least if least == most else f"at least {least}" if most > 1 << 30 else f"{least} to {most}"
+            )
+            raise InferenceError(f"It has {wanted} {side}, not {count}.")
+    known, formals, chosen = schema.attributes, schema.inputs, {}  # type: ignore[var-annotated]
+    for name, value in attributes.items():
+        if name not in known:
+            raise InferenceError(f"It has no attribute {name!r}. {close_names(name, known)}")
+        kind = known[name].type.name
+        parts = value if kind.endswith("S") and isinstance(value, tuple) else [value]
+        is_list = kind.endswith("S") == isinstance(value, tuple)
+        if not is_list or not all(
+            isinstance(each, _KINDS.get(kind.removesuffix("S"), object)) for each in parts
+        ):
+            raise InferenceError(f"Its attribute {name!r} is of the type {kind}, not {value!r}.")
+    for name in (name for name, each in known.items() if each.required and name not in attributes):
+        raise InferenceError(f"It needs the attribute {name!r}.")
+    for place, value in enumerate(inputs):
+        formal = formals[min(place, len(formals) - 1)]
+        if value is None:
+            if formal.option == _OPTION.Single or (
+                formal.is_homogeneous and formal.option == _OPTION.Variadic
+            ):
+                raise InferenceError(f"Its input {formal.name!r} cannot be left out.")
+            continue
+        if f"tensor({type_name(code_of(value.dtype))})" not in formal.types:
+            legal = ", ".join(sorted(each[7:-1] for each in formal.types if each.startswith("tensor(")))
+            raise InferenceError(
+                f"Its input {formal.name!r} cannot be {value.dtype}. The choices are {legal or 'no tensors'}."
+            )
+        other, dtype = chosen.setdefault(formal.type_str, (formal.name, value.dtype))
+        if formal.is_homogeneous and dtype != value.dtype:
+            raise InferenceError(
+                f"Its inputs {other!r} and {formal.name!r} must have one type, not {dtype} and {value.dtype}."
+            )
+
+
+def required_outputs(schema: Any) -> int | None:
+    """None where the schema cannot tell."""
+    options = [each.option for each in schema.outputs] if schema is not None else []
+    return None if _OPTION.Variadic in options else options.count(_OPTION.Single) or None
+
+
+@functools.cache
+def defaults_of(schema: Any) -> dict[str, Any]:
+    parser, given = (
+        Parser(Tensors()),
+        ((name, each.default_value) for name, each in schema.attributes.items()),
+    )
+    return {name: parser.attribute(value) for name, value in given if value.type}
+
+
+def has_body(schema: Any) -> bool:
+    return schema is not None and (schema.has_function or schema.has_context_dependent_function)
+
+
+def body_of(
+    schema: Any, call: Call, inputs: Sequence[Value | None], attributes: Mapping[str, Any], opset: int
+) -> Function:
+    dependent = schema.context_dependent_function_opset_versions
+    versions = [*dependent, *schema.function_opset_versions]
+    version = max((each for each in versions if each <= opset), default=min(versions))
+    if version in dependent:
+        node = helper.make_node(call.op_type, call.inputs, call.outputs, domain=call.domain)
+        for name, value in attributes.items():
+            node.attribute.append(_attribute(name, value, schema))
+        types = [onnx.TypeProto() if each is None else _type(each) for each in inputs]
+        try:
+            text = schema.get_context_dependent_function_with_opset_version(
+                version, node.SerializeToString(), [each.SerializeToString() for each in types]
+            )
+        except Exception as error:  # Whatever the schema's own C++ throws.
+            raise InferenceError(
+                f"ONNX's definition of it refuses these inputs and attributes: {error}"
+            ) from None
+    else:
+        text = schema.get_function_with_opset_version(version)
+    proto = onnx.FunctionProto.FromString(text)
+    if not proto.node:
+        raise MissingKernelError("ONNX gives no definition of it for these inputs and attributes.")
+    parser = Parser(Tensors())
+    function = parser.function(proto)
+    if parser.unsupported:
+        raise MissingKernelError(parser.unsupported[0])
+    return Function(function.body, function.opsets, {**defaults_of(schema), **function.defaults})
+
+
+def _attribute(name: str, value: Any, schema: Any) -> onnx.AttributeProto:
+    kind = int(schema.attributes[name].type.value)
+    if kind == onnx.AttributeProto.GRAPH:
+        raise MissingKernelError(f"Its attribute {name!r} is a graph, which is not supported here.")
+    if isinstance(value, np.ndarray):
+        value = onnx.numpy_helper.from_array(value)
+    return helper.make_attribute(
+        name, float(value) if kind == onnx.AttributeProto.FLOAT else value, attr_type=kind
+    )
+
+
+def _type(value: Value) -> onnx.TypeProto:
+    # A size that varies must not decide the body.
+    shape = [size if type(size) is int else None for size in value.shape]
+    return helper.make_tensor_type_proto(code_of(value.dtype), shape)

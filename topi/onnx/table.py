@@ -1,0 +1,124 @@
+"""Converters: a generic function for each domain, operator and first opset."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import onnx.defs
+
+from genericfunc import ArgumentError, GenericFunc, InvalidValueError, scope
+from genericfunc.locking import LOCK
+from targets.building import or_current
+from topi.onnx.parsing import domain_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+OLDEST_OPSET = 7
+NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
+"""The last whose meanings the converters were written for."""
+
+_table: dict[tuple[str, str], dict[int, GenericFunc[..., Any]]] = {}
+_defaults: dict[str, int] = {}
+
+
+def _absent(*inputs: Any, **attributes: Any) -> Any:
+    """The default of a converter that only some targets have."""
+
+
+def register(
+    op_type: str,
+    *,
+    domain: str = "",
+    since: int = 1,
+    key: str | Iterable[str] | None = None,
+    priority: int = 0,
+) -> Callable[[F], F]:
+    """Registers a converter, for the opsets from `since` up to the next that has one.
+
+    It takes the node's inputs by position, with None for one that is left out, and its attributes by keyword. It
+    calls operators, and returns their results. It may also name the keywords ``opset``, and ``outputs`` for how
+    many are wanted. With `key` it overrides on those targets; without, it replaces the default.
+    """
+    if not (isinstance(op_type, str) and isinstance(domain, str) and isinstance(since, int)):
+        raise ArgumentError(
+            'A converter is registered as in register("Gelu", domain="com.example", since=1).'
+        )
+    _load_builtins()  # They must not come later, and replace this one.
+    domain = domain_of(domain)
+
+    def add(converter: F) -> F:
+        with LOCK:
+            versions = _table.setdefault((domain, op_type), {})
+            if since not in versions:
+                versions[since] = GenericFunc(_absent, f"onnx:{domain}:{op_type}:{since}")
+            if key is None:
+                versions[since].set_default(converter)
+            else:
+                versions[since].register(key, converter, priority=priority)
+        return converter
+
+    return add
+
+
+def _load_builtins() -> None:
+    importlib.import_module("topi.onnx.converters")
+
+
+def converter_of(domain: str, op_type: str, opset: int) -> Callable[..., Any] | None:
+    """On the current target."""
+    _load_builtins()
+    target, versions = or_current(None), _table.get((domain, op_type), {})
+    found = (versions[since].resolve(target) for since in sorted(versions, reverse=True) if since <= opset)
+    return next((each for each in found if each is not _absent), None)
+
+
+def converted() -> dict[tuple[str, str], list[int]]:
+    """For each domain and operator, the first opsets of its converters."""
+    _load_builtins()
+    return {name: sorted(versions) for name, versions in _table.items()}
+
+
+@functools.lru_cache(maxsize=4096)
+def schema_of(domain: str, op_type: str, opset: int) -> Any:
+    try:
+        return onnx.defs.get_schema(op_type, opset, domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+def newest_opset(domain: str) -> int | None:
+    """None for a domain that is not the standard's."""
+    if domain not in NEWEST_OPSETS:
+        return None
+    return min(NEWEST_OPSETS[domain], int(onnx.defs.C.schema_version_map().get(domain, (1, 1))[1]))
+
+
+def opset_problem(domain: str, opset: Any) -> str | None:
+    if not isinstance(opset, int) or isinstance(opset, bool):
+        return f"An opset is an integer, not {opset!r}."
+    newest, name = newest_opset(domain), domain or "ai.onnx"
+    if opset < 1:
+        return f"The opset of {name} is at least 1, not {opset}."
+    if newest is not None and opset > newest:
+        return f"The opset {opset} of {name} is newer than {newest}, the newest that is known here."
+    return None
+
+
+def default_opset(domain: str = "") -> int:
+    """What `dispatch` takes when it is given none: the one that was set, else the newest."""
+    domain = domain_of(domain)
+    registered = (
+        since for (each, _), versions in converted().items() if each == domain for since in versions
+    )
+    return _defaults.get(domain) or newest_opset(domain) or max(registered, default=1)
+
+
+def set_default_opset(opset: int | None, domain: str = "") -> None:
+    """For this process. None goes back to the newest."""
+    if opset is not None and (problem := opset_problem(domain_of(domain), opset)):
+        raise InvalidValueError(problem)
+    _defaults[domain_of(domain)] = opset or 0
+    scope.invalidate()
