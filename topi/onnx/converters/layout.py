@@ -1,0 +1,203 @@
+"""Padding, cropping, triangles, and moving blocks between axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import topi
+from genericfunc import InvalidValueError
+from schedules import te
+from schedules.te.tensor import plain
+from topi.errors import ShapeError
+from topi.onnx.converters.shapes import _window, given
+from topi.onnx.knowing import constant, numbers
+from topi.onnx.table import register
+from topi.onnx.tensors import dtype_of
+from topi.ops.declaring import axes_of, internal
+from topi.ops.parameters import one_of, surely
+from topi.ops.precision import converted, widened
+from topi.ops.views import flat_index, made
+
+
+def scalar(value: Any, name: str) -> Any:
+    """An input of one element, without its axes."""
+    if surely(value.size != 1):
+        raise ShapeError(f"{name!r} must be one number, not an array of shape {value.shape}.")
+    return topi.reshape(value, ()) if value.ndim else value
+
+
+@internal
+def _framed(x: te.Tensor, fill: te.Tensor | None, starts: Sequence[Any], shape: Sequence[Any]) -> te.Tensor:
+    """An array of `shape` in which `x` begins at `starts`. Sizes may be of either sign, so it crops too."""
+
+    def at_point(*at: Any) -> Any:
+        place = [i - start for i, start in zip(at, starts, strict=True)]
+        inside = [te.all(i >= 0, i < length) for i, length in zip(place, x.shape, strict=True)]
+        return te.if_then_else(te.all(*inside), x(*place), te.const(0, x.dtype) if fill is None else fill())
+
+    return made("pad", shape, at_point)
+
+
+@register("Pad", since=2)
+def pad(
+    x: Any,
+    widths: Any = None,
+    fill: Any = None,
+    axes: Any = None,
+    *,
+    mode: str = "constant",
+    pads: Any = None,
+    value: float = 0.0,
+    opset: int,
+) -> Any:
+    one_of(mode, ("constant", "reflect", "edge", "wrap")[: 4 if opset >= 19 else 3], "mode")
+    amounts, named = given(widths if pads is None else pads) or [], axes_of(given(axes), x.ndim)
+    if len(amounts) != 2 * len(named):
+        raise ShapeError(f"It takes two pads for each of {len(named)} axes, not {amounts}.")
+    sides = [(0, 0)] * x.ndim
+    for place, axis in enumerate(named):
+        sides[axis] = (amounts[place], amounts[place + len(named)])
+    shape = tuple(length + sum(pair) for length, pair in zip(x.shape, sides, strict=True))
+    if any(surely(each < 0) for each in shape):
+        raise ShapeError(f"The pads {amounts} remove more than there is of the shape {x.shape}.")
+    if not x.ndim:
+        return x
+    if mode == "constant":
+        if pads is not None and value:
+            fill = constant(value, x.dtype)
+        if fill is not None and surely(fill.size == 0):  # Some exporters write this for "left out".
+            fill = None
+        if fill is None and all(isinstance(each, int) and each >= 0 for each in amounts):
+            return topi.pad(x, tuple(sides))
+        fill = None if fill is None else scalar(fill, "constant_value")
+        return _framed(x, fill, tuple(before for before, _ in sides), shape)
+    cuts = [[-each if surely(each < 0) else 0 for each in pair] for pair in sides]
+    if any(each for pair in cuts for each in pair):
+        kept = tuple((cut[0], 1, length - sum(cut)) for cut, length in zip(cuts, x.shape, strict=True))
+        if any(surely(count < 0) for _, _, count in kept):
+            raise ShapeError(f"The pads {amounts} remove more than there is of the shape {x.shape}.")
+        x = _window(x, kept)
+    return topi.pad(x, tuple((a + c, b + d) for (a, b), (c, d) in zip(sides, cuts, strict=True)), mode)
+
+
+@register("CenterCropPad")
+def center_crop_pad(x: Any, shape: Any, *, axes: Any = None) -> Any:
+    named, wanted = axes_of(axes, x.ndim), numbers(shape)
+    if len(wanted) != len(named) or any(surely(each < 0) for each in wanted):
+        raise ShapeError(f"It takes a size for each of {len(named)} axes, not {wanted}.")
+    sizes, starts = list(x.shape), [0] * x.ndim
+    for axis, new in zip(named, wanted, strict=True):
+        sizes[axis], growth = new, new - x.shape[axis]
+        starts[axis] = plain(te.truncdiv(te.const(growth), 2))
+    return _framed(x, None, tuple(starts), tuple(sizes))
+
+
+@internal
+def _triangle(x: te.Tensor, k: te.Tensor, upper: bool) -> te.Tensor:
+    if x.ndim < 2:
+        raise ShapeError(f"It takes a matrix or a stack of them, not the shape {x.shape}.")
+
+    def at_point(*at: Any) -> Any:
+        diagonal = (at[-1] - at[-2]).astype("int64")
+        return te.if_then_else(diagonal >= k() if upper else diagonal <= k(), x(*at), te.const(0, x.dtype))
+
+    return made("trilu", x.shape, at_point)
+
+
+@register("Trilu")
+def trilu(x: Any, k: Any = None, *, upper: int = 1) -> Any:
+    if k is None or (k.constant is not None and k.size == 1):
+        return (topi.triu if upper else topi.tril)(x, 0 if k is None else k.constant.item())
+    return _triangle(x, scalar(k, "k"), bool(upper))
+
+
+@register("EyeLike")
+def eye_like(x: Any, *, dtype: int | None = None, k: int = 0) -> Any:
+    if x.ndim != 2:
+        raise ShapeError(f"It takes a matrix, not the shape {x.shape}.")
+    return topi.eye(*x.shape, k, x.dtype if dtype is None else dtype_of(dtype))
+
+
+def _is_depth_first(x: Any, blocksize: int, mode: str) -> bool:
+    if x.ndim != 4 or blocksize < 1:
+        raise ShapeError(
+            f"It takes 4 axes and a positive block size, not the shape {x.shape} and {blocksize}."
+        )
+    return one_of(mode, ("DCR", "CRD"), "mode") == "DCR"
+
+
+@register("DepthToSpace")
+def depth_to_space(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
+    is_dcr, side = _is_depth_first(x, blocksize, mode), blocksize
+    batch, channels, height, width = x.shape
+    if surely(channels % side**2 != 0):
+        raise ShapeError(f"{channels} channels do not make blocks of {side} by {side}.")
+    depth = channels // side**2
+    parts, order = (
+        ((side, side, depth), (0, 3, 4, 1, 5, 2)) if is_dcr else ((depth, side, side), (0, 1, 4, 2, 5, 3))
+    )
+    moved = topi.permute_dims(topi.reshape(x, (batch, *parts, height, width)), order)
+    return topi.reshape(moved, (batch, depth, height * side, width * side))
+
+
+@register("SpaceToDepth")
+def space_to_depth(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
+    is_dcr, side = _is_depth_first(x, blocksize, mode), blocksize
+    batch, channels, height, width = x.shape
+    if surely(height % side != 0) or surely(width % side != 0):
+        raise ShapeError(f"An image of {height} by {width} does not make blocks of {side} by {side}.")
+    blocks = topi.reshape(x, (batch, channels, height // side, side, width // side, side))
+    moved = topi.permute_dims(blocks, (0, 3, 5, 1, 2, 4) if is_dcr else (0, 1, 3, 5, 2, 4))
+    return topi.reshape(moved, (batch, channels * side**2, height // side, width // side))
+
+
+@internal
+def _fold(x: te.Tensor, axes: Sequence[tuple[Any, ...]]) -> te.Tensor:
+    """For each spatial axis: the image's size, the block's, the count of blocks, the stride, dilation and first pad."""
+    image, block, counts, strides, dilations, pads = zip(*axes, strict=True)
+    offsets = [te.reduce_axis((0, length), f"offset{axis}") for axis, length in enumerate(block)]
+
+    def at_point(batch: Any, channel: Any, *at: Any) -> Any:
+        corners = [
+            i + pad - offset * step for i, pad, offset, step in zip(at, pads, offsets, dilations, strict=True)
+        ]
+        which = [corner // stride for corner, stride in zip(corners, strides, strict=True)]
+        exists = te.all(
+            *(
+                te.all(c % s == 0, w >= 0, w < n)
+                for c, s, w, n in zip(corners, strides, which, counts, strict=True)
+            )
+        )
+        row = channel * math.prod(block) + flat_index(block, offsets)
+        term = widened(x(batch, row, flat_index(counts, which)))
+        total = te.max if x.dtype == "bool" else te.sum
+        return total(te.if_then_else(exists, term, te.const(0, term.dtype)), offsets)
+
+    sums = made("col2im", (x.shape[0], x.shape[1] // math.prod(block), *image), at_point)
+    return converted(sums, x.dtype, "image")
+
+
+@register("Col2Im")
+def col2im(
+    x: Any, image_shape: Any, block_shape: Any, *, dilations: Any = (), pads: Any = (), strides: Any = ()
+) -> Any:
+    image, block = numbers(image_shape), numbers(block_shape)
+    rank = len(image)
+    dilations, strides, pads = dilations or (1,) * rank, strides or (1,) * rank, pads or (0,) * 2 * rank
+    if x.ndim != 3 or {len(block), len(dilations), len(strides), len(pads) / 2} != {rank}:
+        raise ShapeError(
+            f"It takes 3 axes, and a block, a stride, a dilation and two pads for each size in {image}."
+        )
+    if any(surely(each < 1) for each in (*block, *dilations, *strides)) or min(pads, default=0) < 0:
+        raise InvalidValueError("Blocks, strides and dilations are at least 1, and pads at least 0.")
+    counts = [
+        (image[i] + pads[i] + pads[rank + i] - dilations[i] * (block[i] - 1) - 1) // strides[i] + 1
+        for i in range(rank)
+    ]
+    if (
+        any(surely(each < 1) for each in counts)
+        or surely(x.shape[1] % math.prod(block) != 0)
+        or surely(x.shape[2] != math.prod(counts))
+    ):
+        raise ShapeError(f"The shape {x.shape} is not that of {counts} blocks of {block}.")
+    return _fold(x, tuple(zip(image, block, counts, strides, dilations, pads[:rank], strict=True)))
