@@ -1,35 +1,193 @@
 """Arithmetic, comparisons and logic on each element."""
 
+import functools
+import operator
 from typing import Any
+
+import numpy as np
 
 import topi
 from schedules import te
+from schedules.ir import dtypes
+from topi.errors import ShapeError
+from topi.onnx.errors import InferenceError
 from topi.onnx.table import register
 from topi.onnx.tensors import dtype_of
 from topi.ops.declaring import elementwise, internal
+from topi.ops.parameters import one_of, surely
+
+_UNARY = {
+    "Abs": topi.abs, "Acos": topi.acos, "Acosh": topi.acosh, "Asin": topi.asin, "Asinh": topi.asinh,
+    "Atan": topi.atan, "Atanh": topi.atanh, "BitwiseNot": topi.bitwise_invert, "Ceil": topi.ceil,
+    "Cos": topi.cos, "Cosh": topi.cosh, "Exp": topi.exp, "Expm1": topi.expm1, "Floor": topi.floor,
+    "IsNaN": topi.isnan, "Log": topi.log, "Log1p": topi.log1p, "Neg": topi.negative, "Not": topi.logical_not,
+    "Reciprocal": topi.reciprocal, "Round": topi.round, "Sign": topi.sign, "Sin": topi.sin, "Sinh": topi.sinh,
+    "Sqrt": topi.sqrt, "Tan": topi.tan, "Tanh": topi.tanh,
+}  # fmt: skip
+_BINARY = {
+    "Add": topi.add, "And": topi.logical_and, "BitwiseAnd": topi.bitwise_and, "BitwiseOr": topi.bitwise_or,
+    "BitwiseXor": topi.bitwise_xor, "Equal": topi.equal, "Greater": topi.greater,
+    "GreaterOrEqual": topi.greater_equal, "Less": topi.less, "LessOrEqual": topi.less_equal,
+    "Mul": topi.multiply, "Or": topi.logical_or, "Sub": topi.subtract, "Xor": topi.logical_xor,
+}  # fmt: skip
+
+
+def _unary(function: Any) -> Any:
+    return lambda x: function(x)
 
 
 def _binary(function: Any) -> Any:
     return lambda a, b: function(a, b)
 
 
-for _name, _function in {
-    "Add": topi.add,
-    "Sub": topi.subtract,
-    "Mul": topi.multiply,
-    "Equal": topi.equal,
-}.items():
+for _name, _function in _UNARY.items():
+    register(_name)(_unary(_function))
+for _name, _function in _BINARY.items():
     register(_name, since=7)(_binary(_function))
 
 
+def is_float(x: Any) -> bool:
+    return dtypes.is_float(x.dtype.name)
+
+
+def as_type(x: Any, dtype: Any) -> Any:
+    """`x` converted, with no node if it has that type already."""
+    return x if x.dtype == dtype else topi.astype(x, dtype)
+
+
+def wide(x: Any) -> Any:
+    """`x` in the type that it accumulates in: float32 for the half types."""
+    return as_type(x, dtypes.to_numpy(dtypes.widened(x.dtype.name)))
+
+
+def scalar(x: Any, name: str) -> Any:
+    """An input of one element, with no axes. Exporters often give it one."""
+    if surely(x.size != 1):
+        raise ShapeError(f"Its input {name!r} must be a scalar, not of the shape {x.shape}.")
+    return topi.reshape(x, ()) if x.ndim else x
+
+
 @internal
-def _truncating_divide(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+def _truncating_divide(a: te.Tensor, b: Any) -> te.Tensor:
     return elementwise("divide", te.truncdiv, a, b)
 
 
 @register("Div", since=7)
 def div(a: Any, b: Any) -> Any:
-    return _truncating_divide(a, b) if a.dtype.kind in "iu" else topi.divide(a, b)
+    return topi.divide(a, b) if is_float(a) else _truncating_divide(a, b)
+
+
+@internal
+def _fmod(a: te.Tensor, b: te.Tensor) -> te.Tensor:
+    return elementwise("fmod", te.truncmod, a, b)
+
+
+@register("Mod")
+def mod(a: Any, b: Any, *, fmod: int = 0, opset: int) -> Any:
+    if fmod not in (0, 1):
+        raise InferenceError(f"Its attribute 'fmod' is 0 or 1, not {fmod}.")
+    if not fmod and is_float(a) and opset < 28:
+        raise InferenceError("Before opset 28, floats need fmod=1.")
+    return _fmod(a, b) if fmod else topi.remainder(a, b)
+
+
+@internal
+def _integer_power(base: te.Tensor, exponent: te.Tensor) -> te.Tensor:
+    """Whole exponents stay in integers: a float just short of the result would be cut to the integer below."""
+
+    def formula(x: te.Expr, y: te.Expr) -> te.Expr:
+        exact = te.power(x.astype("int64"), y.astype("int64")).astype(x.dtype)
+        if not dtypes.is_float(y.dtype):
+            return exact
+        is_whole = te.all(y == te.floor(y), te.abs(y.astype("float64")) < 2.0**62)
+        return te.if_then_else(is_whole, exact, te.power(x.astype("float64"), y).astype(x.dtype))
+
+    return elementwise("pow", formula, base, exponent)
+
+
+@register("Pow", since=7)
+def pow_(x: Any, y: Any) -> Any:
+    is_fixed = y.constant is not None and y.constant.size == 1 and y.ndim <= x.ndim
+    exponent = float(y.constant.reshape(())) if is_fixed else None
+    if exponent == 1:
+        return x
+    if exponent == 2:
+        return topi.multiply(x, x)
+    if exponent == 3:
+        base = wide(x)
+        return as_type(topi.multiply(topi.multiply(base, base), base), x.dtype)
+    if not is_float(x):
+        return _integer_power(x, y)
+    if exponent == 0.5:
+        return topi.sqrt(x)
+    if exponent is not None and float(np.float32(exponent)) == exponent:  # Its type need not widen the work.
+        return as_type(topi.pow(wide(x), exponent), x.dtype)
+    return as_type(topi.pow(x, y) if x.dtype == y.dtype else topi.pow(wide(x), y), x.dtype)
+
+
+@internal
+def _erf(x: te.Tensor) -> te.Tensor:
+    return elementwise("erf", lambda value: te.erf(value).astype(x.dtype), x)
+
+
+@register("Erf")
+def erf(x: Any) -> Any:
+    return _erf(x)
+
+
+@register("IsInf")
+def is_inf(x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -> Any:
+    if detect_negative and detect_positive:
+        return topi.isinf(x)
+    if detect_negative or detect_positive:
+        return topi.equal(x, np.inf if detect_positive else -np.inf)
+    return topi.full(x.shape, False, "bool")
+
+
+@register("BitShift")
+def bit_shift(x: Any, y: Any, *, direction: str) -> Any:
+    is_left = one_of(direction, ("LEFT", "RIGHT"), "direction") == "LEFT"
+    return (topi.bitwise_left_shift if is_left else topi.bitwise_right_shift)(x, y)
+
+
+@register("Clip", since=6)
+def clip_by_attributes(x: Any, *, min: float | None = None, max: float | None = None) -> Any:
+    greatest = float(np.finfo(np.float32).max)
+    with np.errstate(over="ignore"):
+        low = x.dtype.type(-greatest if min is None else min)
+        high = x.dtype.type(greatest if max is None else max)
+    return topi.clip(x, float(low), float(high))
+
+
+@register("Clip", since=11)
+def clip(x: Any, low: Any = None, high: Any = None) -> Any:
+    """A bound that is left out clips nothing, not even an infinity, as in the standard's function body."""
+    if low is None and high is None:
+        return x
+    bounds = (None if each is None else scalar(each, name) for each, name in ((low, "min"), (high, "max")))
+    return topi.clip(x, *bounds)
+
+
+@register("Max", since=6)
+def max_(*parts: Any) -> Any:
+    return functools.reduce(topi.maximum, parts)
+
+
+@register("Min", since=6)
+def min_(*parts: Any) -> Any:
+    return functools.reduce(topi.minimum, parts)
+
+
+@register("Sum", since=6)
+def sum_(*parts: Any) -> Any:
+    if len(parts) <= 2:
+        return functools.reduce(operator.add, parts)
+    return as_type(functools.reduce(operator.add, map(wide, parts)), parts[0].dtype)
+
+
+@register("Mean", since=6)
+def mean(*parts: Any) -> Any:
+    return as_type(functools.reduce(operator.add, map(wide, parts)) / len(parts), parts[0].dtype)
 
 
 @register("Where")
@@ -40,9 +198,24 @@ def where(condition: Any, x: Any, y: Any) -> Any:
 @register("Cast", since=6)
 def cast(x: Any, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
     """The other attributes concern 8-bit floats alone."""
-    return x if x.dtype == dtype_of(to) else topi.astype(x, dtype_of(to))
+    return as_type(x, dtype_of(to))
 
 
 @register("CastLike")
 def cast_like(x: Any, like: Any, *, saturate: int = 1, round_mode: str = "up") -> Any:
-    return x if x.dtype == like.dtype else topi.astype(x, like.dtype)
+    return as_type(x, like.dtype)
+
+
+@internal
+def _reinterpret(x: te.Tensor, dtype: str) -> te.Tensor:
+    def formula(value: te.Expr) -> te.Expr:
+        return value.astype(dtype) if "bool" in (x.dtype, dtype) else te.reinterpret(value, dtype)
+
+    return elementwise("reinterpret", formula, x)
+
+
+@register("BitCast")
+def bit_cast(x: Any, *, to: int) -> Any:
+    if (dtype := dtype_of(to)).itemsize != x.dtype.itemsize:
+        raise InferenceError(f"{x.dtype} and {dtype} do not have the same number of bits.")
+    return x if dtype == x.dtype else _reinterpret(x, dtype.name)
