@@ -8,7 +8,7 @@ from genericfunc import InvalidValueError
 from schedules import te
 from topi.errors import ShapeError
 from topi.operators.shapes import same_shape, same_size
-from topi.ops.attributes import fixed_count, fixed_counts, is_below
+from topi.ops.attributes import count, fixed_count, fixed_counts, for_each_axis, is_below
 from topi.ops.declaring import builtin, tensor
 from topi.ops.parameters import one_of
 from topi.ops.precision import common_dtype, converted, widened
@@ -29,7 +29,8 @@ def conv1d(
 ) -> te.Tensor:
     """Convolves (batch, channels, length) with a `weight` of (outputs, channels / groups, length).
 
-    `padding` may also be ``"valid"``, or ``"same"`` to keep the input's size. The batch axis is optional.
+    `padding` may also be ``"valid"``, ``"same"`` to keep the input's size, or a (before, after) pair for each
+    axis. The batch axis is optional.
     """
     return _forward(1, input, weight, bias, stride, padding, dilation, groups)
 
@@ -241,7 +242,7 @@ def _forward(
     stride, dilation = fixed_counts(stride, rank, "stride", 1), fixed_counts(dilation, rank, "dilation", 1)
     groups = fixed_count(groups, "groups", 1)
     if not isinstance(padding, str):
-        ends = [(each, each) for each in fixed_counts(padding, rank, "padding", 0)]
+        ends = [_ends(each) for each in for_each_axis(padding, rank, "padding")]
     elif one_of(padding, ("same", "valid"), "padding") == "valid":
         ends = [(0, 0)] * rank
     elif max(stride) > 1:
@@ -254,6 +255,18 @@ def _forward(
         ]
         ends = [(total // 2, total - total // 2) for total in totals]
     return convolution(x, weight, bias, stride=stride, padding=ends, dilation=dilation, groups=groups)
+
+
+def _ends(padding: Any) -> tuple[Any, Any]:
+    """Of one axis. A pair may follow from a symbolic size."""
+    if not isinstance(padding, tuple | list):
+        return (fixed_count(padding, "padding", 0),) * 2
+    if len(padding) != 2:
+        raise InvalidValueError(f"'padding' takes a number or a (before, after) pair an axis, not {padding}.")
+    before, after = (
+        (count if isinstance(end, te.Expr) else fixed_count)(end, "padding", 0) for end in padding
+    )
+    return before, after
 
 
 def _transposed(

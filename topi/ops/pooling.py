@@ -182,7 +182,6 @@ def max_pool(input: Any, windows: Sequence[Window], *, ceil_mode: bool, return_i
 def avg_pool(
     input: Any, windows: Sequence[Window], *, ceil_mode: bool, count_include_pad: bool, divisor: Any = None
 ) -> te.Tensor:
-    """The windows have no dilation."""
     x, rank = floats(_not_empty(input, len(windows)), "input"), len(windows)
     if divisor is not None:
         fixed = real(divisor, "divisor_override", dtypes.widened(x.dtype))
@@ -193,11 +192,14 @@ def avg_pool(
     totals = _reduced(te.sum, lambda *at: widened(source(*at)), x, sizes, _sliding(reaching), "totals")
 
     def counted(index: Any, size: Any, window: Window) -> Any:
-        if not ceil_mode and (count_include_pad or window.before == window.after == 0):
+        is_bare = not any(isinstance(end, te.Expr) or end for end in (window.before, window.after))
+        if not ceil_mode and (count_include_pad or is_bare):
             return window.size
         low, high = (-window.before, size + window.after) if count_include_pad else (0, size)
         start = index * window.stride - window.before
-        return te.minimum(start + window.size, high) - te.maximum(start, low)
+        # The taps before a bound are its distance from the start in steps of the dilation, rounded up.
+        first, stop = ((bound - start + window.dilation - 1) // window.dilation for bound in (low, high))
+        return te.minimum(stop, window.size) - te.maximum(first, 0)
 
     def mean(*at: Any) -> Any:
         number = math.prod(map(counted, at[-rank:], x.shape[-rank:], windows)) if divisor is None else fixed
