@@ -1,0 +1,222 @@
+"""Normalisations, and dropout where it drops nothing."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import topi
+from genericfunc import InvalidValueError
+from schedules import te
+from schedules.ir import dtypes
+from topi.errors import ShapeError
+from topi.onnx.errors import MissingKernelError
+from topi.onnx.knowing import numbers
+from topi.onnx.table import register
+from topi.onnx.tensors import dtype_of
+from topi.operators.shapes import same_shape, written_alike
+from topi.ops.attributes import fits_within, fixed_count, real
+from topi.ops.declaring import axes_of, axis_of, internal
+from topi.ops.precision import widened
+from topi.ops.rows import Rows
+
+
+def _as(x: Any, dtype: Any) -> Any:
+    return x if x.dtype == dtype else topi.astype(x, dtype)
+
+
+def _wide(x: Any) -> Any:
+    return _as(x, dtypes.widened(x.dtype.name))
+
+
+def _stashed(x: Any, stash_type: int) -> Any:
+    """The norms work in float32 or in the input's type, whichever is wider, so only float64 asks for more."""
+    if not dtypes.is_float((stash := dtype_of(stash_type)).name):
+        raise InvalidValueError(f"'stash_type' must name a type of floats, not {stash}.")
+    return _as(x, stash) if stash == np.float64 else x
+
+
+def _moments(x: Any, axes: tuple[int, ...], *, keepdims: bool) -> tuple[Any, Any]:
+    wide = _wide(x)
+    return topi.mean(wide, axis=axes, keepdims=keepdims), topi.var(wide, axis=axes, keepdims=keepdims)
+
+
+def _scaled(norm: Any, x: Any, axis: int, parameters: Sequence[Any], epsilon: float) -> Any:
+    """`norm` of the axes from `axis` on, times the first of `parameters`, plus the second if there is one."""
+    row = x.shape[axis:]
+    if all(each.ndim == len(row) and all(map(written_alike, each.shape, row)) for each in parameters):
+        return norm(x, row, *parameters, eps=epsilon)
+    for each in parameters:
+        if not fits_within(each.shape, x.shape):
+            raise ShapeError(f"A scale or a bias of shape {each.shape} does not broadcast to {x.shape}.")
+    y = norm(_wide(x), row, eps=epsilon) * _wide(parameters[0])
+    return y + _wide(parameters[1]) if parameters[1:] else y
+
+
+@register("LayerNormalization", since=17)
+def layer_normalization(
+    x: Any,
+    scale: Any,
+    bias: Any = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    outputs: int | None,
+) -> Any:
+    axis, parameters = axis_of(axis, x.ndim), [scale] if bias is None else [scale, bias]
+    y = _as(_scaled(topi.layer_norm, _stashed(x, stash_type), axis, parameters, epsilon), x.dtype)
+    if (outputs or 1) == 1:
+        return y
+    mean, variance = _moments(x, tuple(range(axis, x.ndim)), keepdims=True)
+    return y, *(_as(each, dtype_of(stash_type)) for each in (mean, 1 / topi.sqrt(variance + epsilon)))
+
+
+@register("RMSNormalization", since=23)
+def rms_normalization(
+    x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Any:
+    source = _stashed(x if x.dtype == scale.dtype else _wide(x), stash_type)
+    return _as(_scaled(topi.rms_norm, source, axis_of(axis, x.ndim), [scale], epsilon), scale.dtype)
+
+
+@register("BatchNormalization", since=7)
+def batch_normalization(
+    x: Any,
+    scale: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+    opset: int,
+    outputs: int | None,
+) -> Any:
+    if not training_mode and (outputs or 1) > 1:
+        if opset >= 14:
+            raise InvalidValueError("It has one output, unless training_mode=1.")
+        raise MissingKernelError("Training needs opset 14: before it, the saved statistics are not defined.")
+    shape, parameters = x.shape, (scale, bias, mean, variance)
+    if is_flattened := x.ndim == 1 or not spatial:  # Each element of a sample is then a channel.
+        x = topi.reshape(x, (shape[0], math.prod(shape[1:])))
+        scale, bias, mean, variance = (topi.reshape(each, (each.size,)) for each in parameters)
+    if not training_mode:
+        y = topi.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
+        return topi.reshape(y, shape) if is_flattened else y
+    current = _moments(x, (0, *range(2, x.ndim)), keepdims=False)
+    if not all(same_shape(each.shape, current[0].shape) for each in (mean, variance)):
+        raise ShapeError(
+            f"The running statistics must have the shape {current[0].shape}, one for each channel."
+        )
+    y = topi.batch_norm(x, *current, scale, bias, eps=epsilon)
+    running = (
+        _as(_wide(old) * momentum + new * (1 - momentum), old.dtype)
+        for old, new in zip((mean, variance), current, strict=True)
+    )
+    return topi.reshape(y, shape) if is_flattened else y, *running
+
+
+@register("InstanceNormalization", since=6)
+def instance_normalization(x: Any, scale: Any, bias: Any, *, epsilon: float = 1e-5) -> Any:
+    if x.ndim < 3 or not all(same_shape(each.shape, x.shape[1:2]) for each in (scale, bias)):
+        raise ShapeError(
+            "It takes (batch, channels, space...), with a scale and a bias for each channel, not "
+            f"{x.shape}, {scale.shape} and {bias.shape}."
+        )
+    if not isinstance(channels := scale.shape[0], te.Expr):
+        return topi.group_norm(x, max(int(channels), 1), scale, bias, epsilon)
+    scale, bias = (_wide(topi.expand_dims(each, tuple(range(1, x.ndim - 1)))) for each in (scale, bias))
+    return _as(topi.layer_norm(_wide(x), x.shape[2:], eps=epsilon) * scale + bias, x.dtype)
+
+
+@register("GroupNormalization", since=18)
+def group_normalization(
+    x: Any, scale: Any, bias: Any, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, opset: int
+) -> Any:
+    if opset < 21:  # There is a scale and a bias for each group, and later for each channel.
+        if not all(same_shape(each.shape, (num_groups,)) for each in (scale, bias)):
+            raise ShapeError(f"Before opset 21, the scale and the bias have the shape ({num_groups},).")
+        members = x.shape[1] // num_groups
+        scale, bias = (
+            topi.reshape(topi.broadcast_to(each[:, None], (num_groups, members)), (x.shape[1],))
+            for each in (scale, bias)
+        )
+    return _as(topi.group_norm(_stashed(x, stash_type), num_groups, scale, bias, epsilon), x.dtype)
+
+
+@internal
+def _lp_normalized(x: te.Tensor, axis: int, is_squared: bool) -> te.Tensor:
+    rows = Rows(x.shape, (axis_of(axis, x.ndim),))
+
+    def term(*at: Any) -> Any:
+        value = widened(x(*at))
+        return value * value if is_squared else te.abs(value)
+
+    def divided(*at: Any) -> Any:
+        norm = te.sqrt(total(*rows.of(at))) if is_squared else total(*rows.of(at))
+        return te.if_then_else(norm == 0, 0, widened(x(*at)) / norm).astype(x.dtype)
+
+    total = rows.reduced(te.sum, term, "total")
+    result: te.Tensor = te.compute(x.shape, divided, "normalized")
+    return result
+
+
+@register("LpNormalization")
+def lp_normalization(x: Any, *, axis: int = -1, p: int = 2) -> Any:
+    if p not in (1, 2):
+        raise InvalidValueError(f"'p' is 1 or 2, not {p}.")
+    return _lp_normalized(x, axis, p == 2)
+
+
+@register("MeanVarianceNormalization", since=9)
+def mean_variance_normalization(x: Any, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Any:
+    mean, variance = _moments(x, axes_of(axes or None, x.ndim), keepdims=True)
+    return _as((_wide(x) - mean) / (topi.sqrt(variance) + epsilon), x.dtype)
+
+
+@internal
+def _local_response(x: te.Tensor, size: Any, alpha: Any, beta: Any, bias: Any) -> te.Tensor:
+    size, wide = fixed_count(size, "size", 1), dtypes.widened(x.dtype)
+    if x.ndim < 2:
+        raise ShapeError(f"The input must have the shape (batch, channels, ...), not {x.shape}.")
+
+    def nearby(n: Any, c: Any, *at: Any) -> Any:
+        step = te.reduce_axis((0, size), "step")
+        other = c + step - (size - 1) // 2
+        value = widened(x(n, other, *at))
+        return te.sum(te.if_then_else(te.all(other >= 0, other < x.shape[1]), value * value, 0), axis=step)
+
+    def divided(*at: Any) -> Any:
+        base = real(bias, "bias", wide) + real(alpha, "alpha", wide) / size * squares(*at)
+        return (widened(x(*at)) / base ** real(beta, "beta", wide)).astype(x.dtype)
+
+    squares = te.compute(x.shape, nearby, "squares")
+    result: te.Tensor = te.compute(x.shape, divided, "local_response")
+    return result
+
+
+@register("LRN")
+def lrn(x: Any, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Any:
+    return _local_response(x, size, alpha, beta, bias)
+
+
+def _kept(x: Any, outputs: int | None, mask_dtype: Any) -> Any:
+    return (x, topi.full(x.shape, 1, mask_dtype)) if outputs == 2 else x
+
+
+@register("Dropout", since=7)
+def dropout_7(x: Any, *, ratio: float = 0.5, opset: int, outputs: int | None) -> Any:
+    return _kept(x, outputs, x.dtype if opset < 10 else np.bool_)
+
+
+@register("Dropout", since=12)
+def dropout(x: Any, ratio: Any = None, training: Any = None, *, seed: int = 0, outputs: int | None) -> Any:
+    if training is not None and numbers(training) != [False] and (ratio is None or numbers(ratio) != [0]):
+        raise MissingKernelError(
+            "Training with a ratio other than 0 needs random numbers, and none are drawn."
+        )
+    return _kept(x, outputs, np.bool_)

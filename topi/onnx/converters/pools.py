@@ -1,0 +1,159 @@
+"""Pools. Those that PyTorch's arguments can express become the public operators."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import topi
+from genericfunc import InvalidValueError
+from schedules import te
+from topi.onnx.sliding import Ends, counts, even, geometry, space_of
+from topi.onnx.table import register
+from topi.ops import pooling
+from topi.ops.attributes import fixed_count
+from topi.ops.declaring import internal
+from topi.ops.precision import widened
+from topi.ops.rows import Rows
+from topi.ops.windows import Window, windows_of
+
+_GREATEST = {1: topi.max_pool1d, 2: topi.max_pool2d, 3: topi.max_pool3d}
+_MEAN = {1: topi.avg_pool1d, 2: topi.avg_pool2d, 3: topi.avg_pool3d}
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], Ends, bool]
+"""The kernel, the strides, the dilations, the padding, and whether a last window may hang over the end."""
+
+
+def _layout(
+    x: Any,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Layout:
+    kernel = counts(kernel_shape or [0], len(space_of(x)), "kernel_shape", 1)
+    steps, gaps, ends = geometry(
+        x, kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations
+    )
+    # With auto_pad, the standard's formulas for the two modes give the same sizes.
+    if overhangs := bool(ceil_mode) and auto_pad == "NOTSET":
+        # No window starts in the padding at the end.
+        ends = tuple(
+            (a, min(b, gap * (taps - 1))) for (a, b), gap, taps in zip(ends, gaps, kernel, strict=True)
+        )
+    return kernel, steps, gaps, ends, overhangs
+
+
+def _public_padding(layout: Layout) -> tuple[int, ...] | None:
+    kernel, padding = layout[0], even(layout[3])
+    fits = (
+        padding
+        and len(kernel) <= 3
+        and all(2 * end <= taps for end, taps in zip(padding, kernel, strict=True))
+    )
+    return padding if fits else None
+
+
+def _windows(layout: Layout) -> list[Window]:
+    kernel, steps, gaps = (list(map(int, each)) for each in layout[:3])
+    ends = [[end if isinstance(end, te.Expr) else int(end) for end in pair] for pair in layout[3]]
+    return windows_of(kernel, steps, gaps, [(before, after) for before, after in ends])
+
+
+@internal
+def _max_pool(x: te.Tensor, layout: Layout, with_indices: bool) -> Any:
+    return pooling.max_pool(x, _windows(layout), ceil_mode=layout[4], return_indices=with_indices)
+
+
+@internal
+def _whole_indices(within: te.Tensor, space: Sequence[Any], is_column_major: bool) -> te.Tensor:
+    """From places within one channel to places in the whole input."""
+
+    def index(n: Any, c: Any, *at: Any) -> Any:
+        place = row_major = within(n, c, *at)
+        if is_column_major:
+            place = sum(
+                row_major // math.prod(space[axis + 1 :]) % size * math.prod(space[:axis])
+                for axis, size in enumerate(space)
+            )
+        return ((n * within.shape[1] + c) * math.prod(space) + place).astype("int64")
+
+    result: te.Tensor = te.compute(within.shape, index, "indices")
+    return result
+
+
+@register("MaxPool")
+def max_pool(x: Any, *, storage_order: int = 0, outputs: int | None, **window: Any) -> Any:
+    kernel, steps, gaps, _, overhangs = layout = _layout(x, **window)
+    if storage_order not in (0, 1):
+        raise InvalidValueError(f"'storage_order' is 0 or 1, not {storage_order}.")
+    with_indices = outputs == 2
+    if padding := _public_padding(layout):
+        found = _GREATEST[len(kernel)](x, kernel, steps, padding, gaps, overhangs, with_indices)
+    else:
+        found = _max_pool(x, layout, with_indices)
+    return (found[0], _whole_indices(found[1], x.shape[2:], bool(storage_order))) if with_indices else found
+
+
+@internal
+def _average_pool(x: te.Tensor, layout: Layout, counts_padding: bool) -> te.Tensor:
+    return pooling.avg_pool(x, _windows(layout), ceil_mode=layout[4], count_include_pad=counts_padding)
+
+
+@register("AveragePool", since=7)
+def average_pool(x: Any, *, count_include_pad: int = 0, **window: Any) -> Any:
+    kernel, steps, gaps, _, overhangs = layout = _layout(x, **window)
+    if max(gaps) == 1 and (padding := _public_padding(layout)):
+        return _MEAN[len(kernel)](x, kernel, steps, padding, overhangs, bool(count_include_pad))
+    return _average_pool(x, layout, bool(count_include_pad))
+
+
+@internal
+def _lp_pool(x: te.Tensor, layout: Layout | None, p: Any) -> te.Tensor:
+    """With no layout, over all of space."""
+    p = fixed_count(p, "p", 1)
+
+    def power(*at: Any) -> Any:
+        size = te.abs(widened(x(*at)))
+        return size if p == 1 else size * size if p == 2 else size**p
+
+    def norm(*at: Any) -> Any:
+        total = totals(*at[: totals.ndim])
+        return (total if p == 1 else te.sqrt(total) if p == 2 else total ** (1 / p)).astype(x.dtype)
+
+    if layout is None:
+        totals = Rows(x.shape, tuple(range(2, x.ndim))).reduced(te.sum, power, "totals")
+    else:
+        powers = te.compute(x.shape, power, "powers")
+        totals = pooling.avg_pool(
+            powers, _windows(layout), ceil_mode=layout[4], count_include_pad=True, divisor=1
+        )
+    result: te.Tensor = te.compute((*totals.shape, *[1] * (x.ndim - totals.ndim)), norm, "lp_pool")
+    return result
+
+
+@register("LpPool", since=2)
+def lp_pool(x: Any, *, p: int = 2, **window: Any) -> Any:
+    return _lp_pool(x, _layout(x, **window), p)
+
+
+def _spatial_axes(x: Any) -> tuple[int, ...]:
+    return tuple(range(2, 2 + len(space_of(x))))
+
+
+@register("GlobalAveragePool")
+def global_average_pool(x: Any) -> Any:
+    return topi.mean(x, axis=_spatial_axes(x), keepdims=True)
+
+
+@register("GlobalMaxPool")
+def global_max_pool(x: Any) -> Any:
+    return topi.max(x, axis=_spatial_axes(x), keepdims=True)
+
+
+@register("GlobalLpPool", since=2)
+def global_lp_pool(x: Any, *, p: int = 2) -> Any:
+    space_of(x)
+    return _lp_pool(x, None, p)

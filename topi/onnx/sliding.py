@@ -1,0 +1,78 @@
+"""From the attributes that convolutions and pools share to the geometry of their windows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from genericfunc import InvalidValueError
+from schedules import te
+from schedules.te.tensor import plain
+from topi.errors import ShapeError
+from topi.ops.parameters import one_of
+
+AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+Ends = tuple[tuple[Any, Any], ...]
+
+
+def space_of(x: Any) -> tuple[Any, ...]:
+    if x.ndim < 3:
+        raise ShapeError(f"The input has a batch, channels and at least one axis of space, not {x.shape}.")
+    return tuple(x.shape[2:])
+
+
+def counts(values: Sequence[int] | None, length: int, name: str, least: int) -> tuple[int, ...]:
+    """An attribute whose entries default to the least that they can be."""
+    if not values:
+        return (least,) * length
+    if len(values) != length or min(values) < least:
+        raise InvalidValueError(f"{name!r} takes {length} numbers of at least {least}, not {list(values)}.")
+    return tuple(values)
+
+
+def explicit_ends(pads: Sequence[int] | None, rank: int, auto_pad: str = "NOTSET") -> Ends:
+    ends = counts(pads, 2 * rank, "pads", 0)
+    if one_of(auto_pad, AUTO_PADS, "auto_pad") != "NOTSET" and any(ends):
+        raise InvalidValueError(f"'pads' cannot be given together with auto_pad={auto_pad!r}.")
+    return tuple(zip(ends[:rank], ends[rank:], strict=True))
+
+
+def halves(total: Any, *, more_after: bool) -> tuple[Any, Any]:
+    less = total // 2
+    return (less, total - less) if more_after else (total - less, less)
+
+
+def geometry(
+    x: Any,
+    kernel: Sequence[Any],
+    *,
+    auto_pad: str,
+    pads: Sequence[int] | None,
+    strides: Sequence[int] | None,
+    dilations: Sequence[int] | None,
+) -> tuple[tuple[int, ...], tuple[int, ...], Ends]:
+    """The strides, the dilations, and the padding before and after each axis."""
+    rank = len(space := space_of(x))
+    steps, gaps = counts(strides, rank, "strides", 1), counts(dilations, rank, "dilations", 1)
+    ends = explicit_ends(pads, rank, auto_pad)
+    if auto_pad.startswith("SAME"):
+        totals = map(_to_keep_size, space, kernel, steps, gaps)
+        ends = tuple(halves(total, more_after=auto_pad == "SAME_UPPER") for total in totals)
+    return steps, gaps, ends
+
+
+def _to_keep_size(size: Any, taps: Any, step: int, gap: int) -> Any:
+    """The last window starts at the last multiple of `step`, and the padding is what it then lacks."""
+    reach = gap * (taps - 1)
+    if step == 1 or (isinstance(reach, int) and reach == 0):
+        return reach
+    lacking = reach - (size - 1) % step
+    if not isinstance(lacking, te.Expr):
+        return max(int(lacking), 0)
+    return lacking if isinstance(reach, int) and reach >= step - 1 else plain(te.maximum(lacking, 0))
+
+
+def even(ends: Ends) -> tuple[int, ...] | None:
+    """One number for each axis, if both of its ends have the same."""
+    if any(isinstance(end, te.Expr) for pair in ends for end in pair) or any(a != b for a, b in ends):
+        return None
+    return tuple(int(before) for before, _ in ends)
