@@ -9,7 +9,7 @@ DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).
 CUDA := $(if $(filter Linux,$(shell uname)),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
 SOURCES := pyproject.toml setup.py $(wildcard genericfunc/*.c genericfunc/include/*.h targets/cpu/*.c topi/eager/*.c)
 
-.PHONY: demo test sweep lint bench gpu clean
+.PHONY: demo test sweep onnx models lint bench gpu clean
 
 demo: $(VENV)/.demo $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
 	$(BIN)/python examples/photo_edges.py
@@ -22,6 +22,18 @@ test: $(VENV)/.test $(VENV)/.demo $(VENV)/.opencl $(CUDA:%=$(VENV)/.%) $(EXTRAS:
 sweep: $(VENV)/.test $(VENV)/.torch $(VENV)/.opencl $(CUDA:%=$(VENV)/.%)
 	FULL_SWEEP=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 tests/topi/ops $(ARGS)
 
+# All of ONNX's node cases. On the CPU it also rewrites the table of operators.
+TARGET ?= cpu
+onnx: $(VENV)/.test $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
+	$(BIN)/python tools/onnx_cases.py --target '$(TARGET)' --jobs $(shell getconf _NPROCESSORS_ONLN) \
+		$(if $(filter cpu,$(TARGET)$(ARGS)),--table docs/onnx-operators.md) $(ARGS)
+
+# Real models, which it downloads, against ONNX Runtime.
+models: $(VENV)/.models $(VENV)/.opencl
+	$(BIN)/python tools/onnx_models.py
+	$(BIN)/python tools/onnx_models.py minilm --target opencl
+	$(BIN)/python examples/rank_sentences.py
+
 lint: $(VENV)/.lint $(VENV)/.test $(VENV)/.opencl
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,10 +41,10 @@ lint: $(VENV)/.lint $(VENV)/.test $(VENV)/.opencl
 	$(BIN)/lint-imports
 
 # OpenBLAS is left to detect the CPU itself, so that NumPy is at its best.
-bench: $(VENV)/.peers $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
+bench: $(VENV)/.peers $(VENV)/.models $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ARGS)
 
-gpu: $(VENV)/.test $(VENV)/.peers $(VENV)/.opencl $(VENV)/.$(CUDA)
+gpu: $(VENV)/.test $(VENV)/.peers $(VENV)/.models $(VENV)/.opencl $(VENV)/.$(CUDA)
 	PYTHON=$(BIN)/python tools/on_a_gpu.sh
 
 clean:

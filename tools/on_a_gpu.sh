@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs all that needs an NVIDIA card: the CUDA tests, the OpenCL tests on that card, and the GPU benchmarks.
+# Runs all that needs an NVIDIA card: the CUDA tests, the OpenCL tests on that card, ONNX's cases and the GPU benchmarks.
 # It installs nothing; `make gpu` does that first. The log also goes to $OUT/gpu.log.
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -20,5 +20,6 @@ fi
 
 status=0
 "$python" -m pytest -q -n 8 -m "cuda or opencl" || status=1
+"$python" tools/onnx_cases.py --target cuda --jobs 8 || status=1
 "$python" -m benchmarks gpu || status=1
 exit $status

@@ -21,6 +21,7 @@ from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.expr import Call, Const, Expr, Read, Reduce, Var, walk
 from schedules.ir.operations import call, cast
+from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
@@ -210,8 +211,18 @@ def _element(body: Expr, point: Mapping[Any, Expr], held: Mapping[te.Tensor, npt
                 and node.op in _AS_FOR_SIZES
                 and all(_is_natural(each) for each in operands)
             )
-            done[node] = call(_AS_FOR_SIZES[node.op] if is_plain else node.op, dtype, *operands)
+            done[node] = _cancelled(call(_AS_FOR_SIZES[node.op] if is_plain else node.op, dtype, *operands))
     return done[body]
+
+
+def _cancelled(size: Expr) -> Expr:
+    """``a * b // a`` as `b`, since sizes agree only where they are written alike."""
+    match size:
+        case Call("floor_divide", (total, part)) if size.dtype == dtypes.INDEX and part.variables:
+            whole, left = Polynomial.of(total).divided(Polynomial.of(part))
+            if not left.terms and assume(plain(part) != 0):
+                return whole.expr()
+    return size
 
 
 def _is_natural(size: Expr) -> bool:

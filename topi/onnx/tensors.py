@@ -69,10 +69,8 @@ class Tensors:
                 array = onnx.numpy_helper.to_array(tensor)
         except ModelError:
             raise
-        except (ValueError, TypeError, OverflowError) as error:
-            raise ModelError(
-                f"The data of the tensor {tensor.name!r} does not fit its shape {shape}: {error}"
-            ) from None
+        except (ValueError, TypeError, OverflowError):
+            raise ModelError(f"The data of the tensor {tensor.name!r} does not fit its shape {shape}.") from None
         self.nbytes += array.nbytes
         # Kernels take a bool to be 0 or 1, and an element to be aligned.
         return (

@@ -1,0 +1,105 @@
+"""Real models, fetched by name from Hugging Face and exported once into ``out/models``."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import attrs
+import numpy as np
+
+FOLDER = Path(__file__).parents[1] / "out" / "models"
+
+
+@attrs.frozen
+class Model:
+    repository: str
+    inputs: Callable[..., dict[str, np.ndarray]]
+    """From a batch size, and perhaps a length."""
+    file: str = ""
+    """Its ONNX file in the repository; else it is exported."""
+    kind: str = "AutoModel"
+    dynamo: bool = False
+    """Which of PyTorch's exporters."""
+    part: str = ""
+    tolerance: float = 1e-4
+    """Of the largest difference from ONNX Runtime, relative to the largest element."""
+
+    def path(self) -> Path:
+        if self.file:
+            from huggingface_hub import hf_hub_download
+
+            return Path(hf_hub_download(self.repository, self.file))
+        path = (
+            FOLDER / f"{self.repository.replace('/', '--')}{'--dynamo' if self.dynamo else ''}" / "model.onnx"
+        )
+        if not path.exists():
+            part = path.parent.with_suffix(".part")
+            part.mkdir(parents=True, exist_ok=True)
+            with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+                warnings.simplefilter("ignore")
+                self._export(part / path.name)
+            part.rename(path.parent)
+        return path
+
+    def _export(self, path: Path) -> None:
+        import torch
+        import transformers
+
+        inputs = {name: torch.from_numpy(each) for name, each in self.inputs(2).items()}
+        model = getattr(transformers, self.kind).from_pretrained(self.repository, attn_implementation="eager")
+        model.config.use_cache = False
+        inner = getattr(model, self.part) if self.part else model
+
+        class First(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.inner = inner
+
+            def forward(self, arrays):
+                return self.inner(**dict(zip(inputs, arrays, strict=True)))[0]
+
+        axes = {
+            name: {0: "batch"} if each.is_floating_point() else {0: "batch", 1: "length"}
+            for name, each in inputs.items()
+        }
+        dynamic = (
+            {"dynamic_shapes": (list(axes.values()),)}
+            if self.dynamo
+            else {"dynamic_axes": axes, "opset_version": 17}
+        )
+        arguments = (list(inputs.values()),)
+        torch.onnx.export(
+            First().eval(), arguments, str(path), input_names=list(inputs), dynamo=self.dynamo, **dynamic
+        )
+
+
+def _floats(name: str, *shape: int) -> Callable[..., dict[str, np.ndarray]]:
+    return lambda batch=1: {name: np.random.default_rng(0).standard_normal((batch, *shape), np.float32)}
+
+
+def _tokens(*others: str) -> Callable[..., dict[str, np.ndarray]]:
+    def inputs(batch: int = 1, length: int = 128) -> dict[str, np.ndarray]:
+        ids = np.random.default_rng(0).integers(1000, 20000, (batch, length))
+        mask = np.ones_like(ids)
+        mask[1:, length * 3 // 4 :] = 0
+        return {"input_ids": ids, "attention_mask": mask, **{name: np.zeros_like(ids) for name in others}}
+
+    return inputs
+
+
+_IMAGES, _CLASSIFIER = _floats("pixel_values", 3, 224, 224), "AutoModelForImageClassification"
+MODELS = {
+    "minilm": Model("Xenova/all-MiniLM-L6-v2", _tokens("token_type_ids"), "onnx/model.onnx"),
+    "resnet50": Model("microsoft/resnet-50", _IMAGES, kind=_CLASSIFIER),
+    "resnet50-dynamo": Model("microsoft/resnet-50", _IMAGES, kind=_CLASSIFIER, dynamo=True),
+    "distilbert": Model("distilbert/distilbert-base-uncased", _tokens()),
+    "distilbert-dynamo": Model("distilbert/distilbert-base-uncased", _tokens(), dynamo=True),
+    "distilgpt2-dynamo": Model("distilbert/distilgpt2", _tokens(), dynamo=True),
+    "t5-encoder": Model("google-t5/t5-small", _tokens(), part="encoder"),
+    "dinov2": Model("facebook/dinov2-small", _IMAGES),
+    "whisper-encoder-dynamo": Model(
+        "openai/whisper-tiny", _floats("input_features", 80, 3000), dynamo=True, part="encoder"
+    ),
+}
