@@ -117,9 +117,11 @@ def joined(reports: Sequence[Report]) -> Report:
     for field in attrs.fields(Report):
         parts = [getattr(each, field.name) for each in reports]
         if field.name == "refusals":
-            fields[field.alias] = {name: reasons for part in parts for name, reasons in part.items()}
+            fields[field.name.lstrip("_")] = {
+                name: reasons for part in parts for name, reasons in part.items()
+            }
         else:
-            fields[field.alias] = (
+            fields[field.name.lstrip("_")] = (
                 sum(parts) if field.type is int else [each for part in parts for each in part]
             )
     return Report(**fields)

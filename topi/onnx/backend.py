@@ -36,7 +36,7 @@ def _refusing() -> Iterator[None]:
         raise _RefusalError(str(error)) from error
 
 
-class Prepared(BackendRep):
+class Prepared(BackendRep):  # type: ignore[misc]
     def __init__(self, module: Module) -> None:
         self.module = module
 

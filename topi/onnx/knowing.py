@@ -133,18 +133,18 @@ class Knowledge:
         held = dict(zip(inputs, arrays, strict=True))
         simplify = Simplifier(Ranges().assuming(*(each >= 0 for each in self._sizes)))
         for op in (op for op in operations_behind(each.op for each in outputs) if op.parts):
-            extents = (
-                [axis.extent for axis in (*op.axis, *op.reduce_axis)] if type(op) is te.ComputeOp else [None]
-            )
-            if (
-                not all(isinstance(each, Const) for each in extents)
-                or math.prod(map(int, extents)) > MOST_ELEMENTS
-            ):  # type: ignore[arg-type]
+            if type(op) is not te.ComputeOp:
                 return None
-            for tensor, body in zip(op.outputs, op.body, strict=True):  # type: ignore[attr-defined]
-                points = (
-                    dict(zip(op.axis, map(convert, at), strict=True)) for at in np.ndindex(tensor.shape)
-                )  # type: ignore[attr-defined,arg-type]
+            extents = [axis.extent for axis in (*op.axis, *op.reduce_axis)]
+            if (
+                variables_of(extents)
+                or any(each.reads for each in extents)
+                or math.prod(map(int, extents)) > MOST_ELEMENTS
+            ):
+                return None
+            for tensor, body in zip(op.outputs, op.body, strict=True):
+                places = np.ndindex(*map(int, tensor.shape))
+                points = (dict(zip(op.axis, map(convert, at), strict=True)) for at in places)
                 elements = [simplify(_element(body, point, held)) for point in points]
                 if any(each.name is _OUTSIDE for element in elements for each in element.variables):
                     return None
@@ -198,8 +198,8 @@ def _element(body: Expr, point: Mapping[Any, Expr], held: Mapping[te.Tensor, npt
                 held[node.tensor],
                 [each.value if isinstance(each, Const) else -1 for each in operands],
             )
-            is_inside = all(0 <= index < size for index, size in zip(at, array.shape, strict=True))
-            found = array[tuple(at)] if is_inside else Var(_OUTSIDE, dtype)
+            is_inside = all(0 <= index < size for index, size in zip(place, array.shape, strict=True))
+            found = array[tuple(place)] if is_inside else Var(_OUTSIDE, dtype)
             done[node] = cast(convert(found.number if isinstance(found, _Box) else found), dtype)
         elif not isinstance(node, Call):
             done[node] = cast(node, dtype)

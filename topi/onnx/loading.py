@@ -49,7 +49,7 @@ def load(
 
 def _decoded(content: Any) -> onnx.ModelProto:
     try:
-        return onnx.ModelProto.FromString(memoryview(content))  # type: ignore[arg-type]
+        return onnx.ModelProto.FromString(memoryview(content))
     except (DecodeError, RecursionError) as error:
         # A model starts with the number of its format, which is field 1.
         cause = "It is cut short, damaged or nested too deep" if content[:1] == b"\x08" else "It is not ONNX"

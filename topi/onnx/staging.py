@@ -47,7 +47,8 @@ class Stages:
         self._last |= dict.fromkeys(model.body.outputs, len(calls))
 
     def run(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
-        held, start, answers = dict(zip(self.model.body.inputs, arrays, strict=True)), 0, ()  # type: ignore[var-annotated]
+        held, start = dict(zip(self.model.body.inputs, arrays, strict=True)), 0
+        answers: tuple[Any, ...] = ()
         while True:
             known = {
                 name: _numbers(held[name]) for name in sorted(self._by_value.get(start, ())) if name in held

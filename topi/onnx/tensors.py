@@ -38,7 +38,7 @@ def dtype_of(code: int) -> np.dtype[Any]:
 
 
 def code_of(dtype: np.dtype[Any]) -> int:
-    return _CODES[dtype.name]
+    return int(_CODES[dtype.name])
 
 
 def type_name(code: int) -> str:
@@ -70,7 +70,9 @@ class Tensors:
         except ModelError:
             raise
         except (ValueError, TypeError, OverflowError):
-            raise ModelError(f"The data of the tensor {tensor.name!r} does not fit its shape {shape}.") from None
+            raise ModelError(
+                f"The data of the tensor {tensor.name!r} does not fit its shape {shape}."
+            ) from None
         self.nbytes += array.nbytes
         # Kernels take a bool to be 0 or 1, and an element to be aligned.
         return (

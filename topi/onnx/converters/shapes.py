@@ -150,15 +150,10 @@ def _pick(start: Any, end: Any, step: Any, length: Any) -> tuple[Any, Any, Any]:
     if step != 1 or not any(isinstance(each, te.Expr) for each in (start, end, length)):
         # Unlike Python's, a backward slice that starts before the first element still takes it.
         start = 0 if step < 0 and surely(start < -length) else start
-        bounds = (
-            None
-            if surely(abs(each) >= _FAR)
-            and isinstance(length, te.Expr)
-            and (each > 0) == ((step > 0) == is_end)
-            else each
-            for is_end, each in enumerate((start, end))
-        )
-        return span(slice(*bounds, step), length)
+        if isinstance(length, te.Expr):
+            start = None if surely(start <= -_FAR if step > 0 else start >= _FAR) else start
+            end = None if surely(end >= _FAR if step > 0 else end <= -_FAR) else end
+        return span(slice(start, end, step), length)
 
     def inside(bound: Any) -> Any:
         if surely(bound < 0):
