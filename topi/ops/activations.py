@@ -93,8 +93,12 @@ def log_softmax(input: Any, axis: Any = -1, *, dtype: Any = None) -> te.Tensor:
     def shifted(*at: Any) -> Any:
         return widened(x(*at), dtype) - greatest(*rows.of(at))
 
-    total = rows.reduced(te.sum, lambda *at: te.exp(shifted(*at)), "total")
-    logarithm = rows.each(lambda *row: te.log(total(*row)), "logarithm")
+    # The greatest element's 1 is kept out of the sum, where it would round the smallest terms away.
+    ties = rows.reduced(te.sum, lambda *at: (shifted(*at) == 0).astype(greatest.dtype), "ties")
+    rest = rows.reduced(
+        te.sum, lambda *at: te.if_then_else(shifted(*at) == 0, 0, te.exp(shifted(*at))), "rest"
+    )
+    logarithm = rows.each(lambda *row: te.log1p(rest(*row) + (ties(*row) - 1)), "logarithm")
     result: te.Tensor = te.compute(
         x.shape, lambda *at: (shifted(*at) - logarithm(*rows.of(at))).astype(dtype), "log_softmax"
     )

@@ -28,6 +28,11 @@ def test_softmax_is_stable(target):
     assert topi.softmax(rows).tolist() == [[0] * 2048 + [0.5, 0.5]] * 3
 
 
+def test_log_softmax_keeps_the_digits_of_a_probability_near_one():
+    found = topi.log_softmax(np.float32([[0, -20, -20], [3, 3, -np.inf]]))
+    np.testing.assert_allclose(found[:, 0], [-2 * np.exp(-20), -np.log(2)], rtol=1e-6)
+
+
 def test_log_softmax_stays_finite_where_softmax_underflows():
     assert topi.log_softmax(np.float32([1000, 0, -np.inf])).tolist() == [0, -1000, -np.inf]
 
