@@ -209,7 +209,7 @@ def cast_like(x: Any, like: Any, *, saturate: int = 1, round_mode: str = "up") -
 @internal
 def _reinterpret(x: te.Tensor, dtype: str) -> te.Tensor:
     def formula(value: te.Expr) -> te.Expr:
-        return value.astype(dtype) if "bool" in (x.dtype, dtype) else te.reinterpret(value, dtype)
+        return value.astype(dtype) if "bool" in (x.dtype, dtype) else te.reinterpret(dtype, value)
 
     return elementwise("reinterpret", formula, x)
 

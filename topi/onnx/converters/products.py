@@ -1,16 +1,17 @@
-"""Products of matrices and tensors."""
+"""Products of matrices and tensors, and determinants."""
 
 from typing import Any
 
 import topi
 from schedules import te
+from schedules.ir import dtypes
 from topi.errors import ShapeError
 from topi.onnx.converters.arithmetic import as_type, is_float, wide
 from topi.onnx.table import register
 from topi.operators.shapes import same_shape, same_size
 from topi.ops.attributes import fits_within
 from topi.ops.declaring import internal
-from topi.ops.precision import widened
+from topi.ops.precision import converted, widened
 from topi.ops.views import made
 
 
@@ -89,3 +90,46 @@ def grouped_matmul(x: Any, weights: Any, groups: Any, bias: Any = None, *, trans
     raise ShapeError(
         f"It takes the shapes (M, K), {'(G, N, K)' if transB else '(G, K, N)'}, (M, S) and (G, N), not {shapes}."
     )
+
+
+@internal
+def _determinant(x: te.Tensor) -> te.Tensor:
+    """Gaussian elimination with partial pivoting. Step ``t`` clears the column ``t - 1`` below the diagonal."""
+    *batch, size, _ = x.shape
+    state = te.placeholder((size + 1, *x.shape), dtypes.widened(x.dtype), "state")
+    rows, steps = te.reduce_axis((0, size), "row"), (size + 1, *batch)
+
+    def height(t: Any, at: Any) -> Any:
+        return te.if_then_else(rows >= t - 1, te.abs(state(t - 1, *at, rows, t - 1)), -1)
+
+    peak = made("peak", steps, lambda t, *at: te.max(height(t, at), axis=rows))
+
+    def first_peak(t: Any, *at: Any) -> Any:  # Where the peak is NaN no row has it, and any will do.
+        return te.min(te.if_then_else(height(t, at) == peak(t, *at), rows, size - 1), axis=rows)
+
+    pivot = made("pivot", steps, first_peak)
+
+    def eliminated(t: Any, *place: Any) -> Any:
+        *at, i, j = place
+        column, chosen = t - 1, pivot(t, *at)
+
+        def before(row: Any, j: Any) -> Any:
+            return state(t - 1, *at, row, j)
+
+        row, lead = te.if_then_else(i == chosen, column, i), before(chosen, column)
+        lower = before(row, j) - te.if_then_else(lead == 0, 0, before(row, column) / lead) * before(chosen, j)
+        # An exchange of rows negates the determinant, so one of the two is negated to keep it.
+        raised = te.if_then_else(chosen == column, before(chosen, j), -before(chosen, j))
+        return te.if_then_else(i < column, before(i, j), te.if_then_else(i == column, raised, lower))
+
+    first = made("first", (1, *x.shape), lambda _, *at: widened(x(*at)))
+    matrices = te.scan(first, made("eliminated", state.shape, eliminated), state, name="elimination")
+    product = made("product", batch, lambda *at: te.prod(matrices(size, *at, rows, rows), axis=rows))
+    return converted(product, x.dtype, "determinant")
+
+
+@register("Det")
+def det(x: Any) -> Any:
+    if x.ndim < 2 or not same_size(*x.shape[-2:]):
+        raise ShapeError(f"It takes square matrices, not the shape {x.shape}.")
+    return _determinant(x)

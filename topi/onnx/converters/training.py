@@ -1,0 +1,140 @@
+"""Losses, and the steps of optimisers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import topi
+from schedules import te
+from topi.errors import ShapeError
+from topi.onnx.converters.arithmetic import as_type, scalar, wide
+from topi.onnx.errors import InferenceError
+from topi.onnx.table import register
+from topi.operators.shapes import same_shape
+from topi.ops.declaring import internal
+from topi.ops.parameters import one_of
+from topi.ops.precision import widened
+from topi.ops.views import made
+
+_TRAINING = "ai.onnx.preview.training"
+
+
+@internal
+def _label_losses(
+    x: te.Tensor, labels: te.Tensor, weights: te.Tensor | None, ignored: int | None
+) -> tuple[te.Tensor, te.Tensor]:
+    """The weighted loss of each label, and its weight. An ignored label reads nothing, so it may be any number."""
+
+    def counted(name: str, formula: Callable[..., Any]) -> te.Tensor:
+        def at_point(*at: Any) -> Any:
+            if ignored is None:
+                return formula(*at)
+            return te.if_then_else(labels(*at).astype("int64") == ignored, 0, formula(*at))
+
+        return made(name, labels.shape, at_point)
+
+    def weight(*at: Any) -> Any:
+        return widened(te.const(1, x.dtype) if weights is None else weights(labels(*at)))
+
+    losses = counted("losses", lambda n, *at: -widened(x(n, labels(n, *at), *at)) * weight(n, *at))
+    return losses, counted("weights", weight)
+
+
+@register("NegativeLogLikelihoodLoss")
+def negative_log_likelihood(
+    x: Any, labels: Any, weights: Any = None, *, reduction: str = "mean", ignore_index: int | None = None
+) -> Any:
+    one_of(reduction, ("none", "sum", "mean"), "reduction")
+    if x.ndim < 2 or not same_shape(labels.shape, (x.shape[0], *x.shape[2:])):
+        raise ShapeError(f"It takes the shapes (N, C, ...) and (N, ...), not {x.shape} and {labels.shape}.")
+    if weights is not None and not same_shape(weights.shape, x.shape[1:2]):
+        raise ShapeError(
+            f"It takes a weight for each of {x.shape[1]} classes, not the shape {weights.shape}."
+        )
+    losses, shares = _label_losses(x, labels, weights, ignore_index)
+    if reduction != "none":
+        losses = topi.sum(losses) / topi.sum(shares) if reduction == "mean" else topi.sum(losses)
+    return as_type(losses, x.dtype)
+
+
+@register("SoftmaxCrossEntropyLoss")
+def softmax_cross_entropy(
+    x: Any, labels: Any, weights: Any = None, *, reduction: str = "mean", ignore_index: int | None = None
+) -> Any:
+    logarithms = topi.log_softmax(wide(x), 1)
+    loss = negative_log_likelihood(
+        logarithms, labels, weights, reduction=reduction, ignore_index=ignore_index
+    )
+    return as_type(loss, x.dtype), as_type(logarithms, x.dtype)
+
+
+def _each_parameter(step: Callable[..., Sequence[Any]], tensors: Sequence[Any], kinds: int) -> list[Any]:
+    """The inputs are all the parameters, then all their gradients, then each kind of state. So are the outputs."""
+    count, extra = divmod(len(tensors), kinds)
+    if extra or any(each is None for each in tensors):
+        raise InferenceError(
+            f"After R and T it takes {kinds} tensors for each parameter, with none left out."
+        )
+    results = []
+    for x, gradient, *states in (tensors[at::count] for at in range(count)):
+        updated = step(x, gradient, *states)
+        results.append([as_type(new, old.dtype) for new, old in zip(updated, (x, *states), strict=True)])
+    return [each for kind in zip(*results, strict=True) for each in kind]
+
+
+@register("Adagrad", domain=_TRAINING)
+def adagrad(
+    rate: Any,
+    count: Any,
+    *tensors: Any,
+    decay_factor: float = 0.0,
+    epsilon: float = 1e-6,
+    norm_coefficient: float = 0.0,
+) -> Any:
+    rate = scalar(rate, "R") / (as_type(scalar(count, "T"), rate.dtype) * decay_factor + 1)
+
+    def step(x: Any, gradient: Any, squares: Any) -> Any:
+        gradient = x * norm_coefficient + gradient
+        squares = squares + gradient * gradient
+        return x - rate * gradient / (topi.sqrt(squares) + epsilon), squares
+
+    return _each_parameter(step, tensors, 3)
+
+
+@register("Adam", domain=_TRAINING)
+def adam(
+    rate: Any,
+    count: Any,
+    *tensors: Any,
+    alpha: float = 0.9,
+    beta: float = 0.999,
+    epsilon: float = 1e-6,
+    norm_coefficient: float = 0.0,
+    norm_coefficient_post: float = 0.0,
+) -> Any:
+    rate, count = scalar(rate, "R"), as_type(scalar(count, "T"), rate.dtype)
+    correction = topi.sqrt(1 - topi.pow(beta, count)) / (1 - topi.pow(alpha, count))
+    rate = topi.where(topi.greater(count, 0), rate * correction, rate)
+
+    def step(x: Any, gradient: Any, mean: Any, squares: Any) -> Any:
+        gradient = x * norm_coefficient + gradient
+        mean = mean * alpha + gradient * (1 - alpha)
+        squares = squares * beta + gradient * gradient * (1 - beta)
+        moved = x - rate * mean / (topi.sqrt(squares) + epsilon)
+        return moved * (1 - norm_coefficient_post), mean, squares
+
+    return _each_parameter(step, tensors, 4)
+
+
+@register("Momentum", domain=_TRAINING)
+def momentum(
+    rate: Any, count: Any, *tensors: Any, alpha: float, beta: float, mode: str, norm_coefficient: float
+) -> Any:
+    is_nesterov = one_of(mode, ("standard", "nesterov"), "mode") == "nesterov"
+    rate, has_begun = scalar(rate, "R"), topi.greater(scalar(count, "T"), 0)
+
+    def step(x: Any, gradient: Any, velocity: Any) -> Any:
+        gradient = x * norm_coefficient + gradient
+        velocity = velocity * alpha + topi.where(has_begun, gradient * beta, gradient)
+        return x - rate * (gradient + velocity * alpha if is_nesterov else velocity), velocity
+
+    return _each_parameter(step, tensors, 3)
