@@ -25,7 +25,8 @@ def _scaled(x: Any, factor: float) -> Any:
         return x
     if is_float(x):
         return x * factor
-    is_whole = float(factor).is_integer() and 0 <= factor < 2**31
+    least, most = dtypes.limits(x.dtype.name)
+    is_whole = float(factor).is_integer() and least <= factor <= most
     return x * int(factor) if is_whole else as_type(x, "float64") * factor
 
 
