@@ -45,7 +45,7 @@ def _radices(length: Any) -> list[Any]:
 
 
 def _transformed(
-    signal: Callable[..., Any], batch: Sequence[Any], parts: int, length: Any, bins: Any, sign: int
+    signal: Callable[..., Any], batch: Sequence[Any], parts: Any, length: Any, bins: Any, sign: int
 ) -> Callable[..., Any]:
     """The first `bins` of the transform of ``signal(*batch, sample, part)``, indexed in the same way.
 
