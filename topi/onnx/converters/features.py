@@ -1,0 +1,102 @@
+"""Features for classical models, and optional values that are plain tensors."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import topi
+from genericfunc import InvalidValueError
+from schedules import te
+from topi.errors import ShapeError
+from topi.onnx.knowing import constant
+from topi.onnx.table import register
+from topi.ops.declaring import internal
+from topi.ops.parameters import one_of
+from topi.ops.views import made
+
+
+@register("Binarizer", domain="ai.onnx.ml")
+def binarizer(x: Any, *, threshold: float = 0.0) -> Any:
+    return topi.astype(topi.greater(x, threshold), x.dtype)
+
+
+@register("ArrayFeatureExtractor", domain="ai.onnx.ml")
+def array_feature_extractor(x: Any, indices: Any) -> Any:
+    """A vector counts as a matrix of one row."""
+    return topi.take(x[None] if x.ndim == 1 else x, topi.reshape(indices, (indices.size,)), -1)
+
+
+@internal
+def _occurrences(x: te.Tensor, grams: te.Tensor, most_skipped: Any) -> te.Tensor:
+    """How often each row of `grams` is in each line of `x`, evenly spaced."""
+    words, length = int(grams.shape[1]), x.shape[-1]
+    skip = te.reduce_axis((0, te.minimum(most_skipped, length) + 1 if words > 1 else 1), "skip")
+    start = te.reduce_axis((0, length), "start")
+
+    def at_point(*at: Any) -> Any:
+        places = [start + word * (skip + 1) for word in range(words)]
+        matches = te.all(*(x(*at[:-1], place) == grams(at[-1], word) for word, place in enumerate(places)))
+        fits = te.all(*(place < length for place in places))
+        return te.sum(te.if_then_else(fits, matches.astype("int64"), 0), [skip, start])
+
+    return made("occurrences", (*x.shape[:-1], grams.shape[0]), at_point)
+
+
+@register("TfIdfVectorizer")
+def tf_idf_vectorizer(
+    x: Any,
+    *,
+    max_gram_length: int,
+    max_skip_count: int,
+    min_gram_length: int,
+    mode: str,
+    ngram_counts: Sequence[int],
+    ngram_indexes: Sequence[int],
+    pool_int64s: Sequence[int],
+    weights: Sequence[float] = (),
+) -> Any:
+    one_of(mode, ("TF", "IDF", "TFIDF"), "mode")
+    if x.ndim not in (1, 2):
+        raise ShapeError(f"It takes a sequence or a batch of them, not the shape {x.shape}.")
+    if (
+        not 1 <= min_gram_length <= max_gram_length
+        or max_skip_count < 0
+        or min(ngram_indexes, default=-1) < 0
+    ):
+        raise InvalidValueError("Lengths of n-grams run upward from 1, and skips and indexes are at least 0.")
+    bounds = itertools.pairwise((*ngram_counts, len(pool_int64s)))
+    pools = [
+        np.array(pool_int64s[a:b], np.int64).reshape(-1, words) for words, (a, b) in enumerate(bounds, 1)
+    ]
+    if {sum(map(len, pools)), len(weights or ngram_indexes)} != {len(ngram_indexes)}:
+        raise InvalidValueError(
+            "There must be an index, and a weight if there are any, for each n-gram of the pool."
+        )
+    counts = [
+        _occurrences(x, constant(pool), max_skip_count)
+        if min_gram_length <= words <= max_gram_length
+        else topi.zeros((*x.shape[:-1], len(pool)), "int64")
+        for words, pool in enumerate(pools, 1)
+        if len(pool)
+    ]
+    found = topi.astype(topi.concat(counts, -1), "float32")
+    if mode == "IDF":
+        found = topi.minimum(found, 1)
+    if mode != "TF" and weights:
+        found = topi.multiply(found, constant(weights, np.float32))
+    places = topi.broadcast_to(constant(ngram_indexes, np.int64), found.shape)
+    return topi.scatter(
+        topi.zeros((*x.shape[:-1], max(ngram_indexes) + 1), "float32"), places, found, -1, reduce="sum"
+    )
+
+
+@register("OptionalHasElement", since=18)
+def optional_has_element(x: Any = None) -> Any:
+    return constant(x is not None)
+
+
+@register("OptionalGetElement", since=18)
+def optional_get_element(x: Any) -> Any:
+    return x

@@ -1,0 +1,187 @@
+"""Operators whose shapes depend on data. Each marks what it keeps, measures how many that is, and gathers them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+import topi
+from genericfunc import InvalidValueError
+from schedules import te
+from schedules.ir import dtypes
+from schedules.ir.promotion import as_index
+from schedules.te.tensor import redeclared
+from topi.errors import ShapeError
+from topi.onnx.converters.layout import scalar
+from topi.onnx.knowing import constant, measured
+from topi.onnx.table import register
+from topi.operators.shapes import same_shape
+from topi.ops.declaring import axis_of, internal
+from topi.ops.views import made, replaced
+
+
+@internal
+def _packed_places(marks: te.Tensor, totals: te.Tensor, count: Any) -> te.Tensor:
+    """The unmarked are written to one spare slot."""
+
+    def written(i: te.Expr) -> Any:
+        return te.if_then_else(marks(i), as_index(totals(i), "A count") - 1, count), i.astype("int64")
+
+    slots = te.scatter(made("slots", (count + 1,), lambda i: te.const(0, "int64")), marks.shape, written)
+    return made("places", (count,), lambda i: slots(i))
+
+
+def _places(marks: Any) -> Any:
+    """Where a vector of booleans is true."""
+    (count,) = measured(topi.count_nonzero(marks))
+    return _packed_places(marks, topi.cumulative_sum(marks, dtype="int64"), count)
+
+
+def _flat(x: Any) -> Any:
+    return x if x.ndim == 1 else topi.reshape(x, (x.size,))
+
+
+@internal
+def _coordinates(places: te.Tensor, shape: Sequence[Any]) -> te.Tensor:
+    """A row for each axis of `shape`, and a column for each place in the flattened array."""
+
+    def at_point(row: Any, column: Any) -> Any:
+        chosen = te.const(0, "int64")
+        for axis, length in enumerate(shape):
+            index = places(column) // math.prod(shape[axis + 1 :]) % length
+            chosen = te.if_then_else(row == axis, index, chosen)
+        return chosen
+
+    return made("coordinates", (len(shape), places.shape[0]), at_point)
+
+
+@register("NonZero")
+def non_zero(x: Any) -> Any:
+    return _coordinates(_places(topi.astype(_flat(x), "bool")), x.shape)
+
+
+@register("Compress")
+def compress(x: Any, condition: Any, *, axis: int | None = None) -> Any:
+    if condition.ndim != 1:
+        raise ShapeError(f"The condition has one axis, not the shape {condition.shape}.")
+    return topi.take(x, _places(condition), axis)
+
+
+@internal
+def _run_starts(ordered: te.Tensor) -> te.Tensor:
+    """As in NumPy's unique, all NaNs are one value."""
+
+    def at_point(i: te.Expr) -> Any:
+        this, previous = ordered(i), ordered(te.maximum(i - 1, 0))
+        differs = this != previous
+        if dtypes.is_float(ordered.dtype):
+            differs &= ~te.isnan(previous)
+        return te.any(i == 0, differs)
+
+    return made("run_starts", ordered.shape, at_point)
+
+
+def _grouped(keys: Any) -> tuple[Any, Any, Any]:
+    """The order of a vector; where in that each new value starts; and for each key, how many values are below it."""
+    order = topi.argsort(keys)
+    starts = _run_starts(topi.take(keys, order))
+    ranks = topi.subtract(topi.cumulative_sum(starts, dtype="int64"), 1)
+    return order, starts, topi.scatter(topi.zeros_like(order), order, ranks)
+
+
+def _row_keys(x: Any, axis: int) -> Any:
+    """A key for each slice along `axis`, in their lexicographic order. Each sort halves the columns."""
+    count, width = x.shape[axis], math.prod(replaced(x.shape, axis))
+    if isinstance(width, te.Expr):  # Asking for data ends the graph here, and the stages know their sizes.
+        measured(topi.count_nonzero(x))
+    if (width := int(width)) == 0:
+        return topi.zeros((count,), "int64")
+    keys = topi.reshape(topi.moveaxis(x, axis, 0), (count, width))
+    while width > 1:
+        ranks = topi.reshape(_grouped(_flat(keys))[2], keys.shape)
+        ranks = topi.pad(ranks, ((0, 0), (0, width % 2)))
+        keys = topi.add(topi.multiply(ranks[:, ::2], count * width), ranks[:, 1::2])
+        width = (width + 1) // 2
+    return keys[:, 0]
+
+
+@register("Unique")
+def unique(x: Any, *, axis: int | None = None, sorted: int = 1) -> Any:
+    x, axis = (_flat(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    order, starts, inverse = _grouped(x if x.ndim == 1 else _row_keys(x, axis))
+    firsts = topi.take(order, _places(starts))
+    if not sorted:
+        by_first = topi.argsort(firsts)
+        firsts, inverse = topi.take(firsts, by_first), topi.take(topi.argsort(by_first), inverse)
+    counts = topi.scatter(topi.zeros_like(firsts), inverse, 1, reduce="sum")
+    return topi.take(x, firsts, axis), firsts, inverse, counts
+
+
+def _greedily(corners: npt.NDArray[Any], left: npt.NDArray[Any], most: int, limit: Any) -> list[int]:
+    """The places of the boxes that stay. Each row of `corners` is a box's low and then high corner, the best first."""
+    low, high, kept = corners[:, :2], corners[:, 2:], list[int]()
+    areas = (high - low).prod(axis=1)
+    while left.size and len(kept) < most:
+        best, left = left[0], left[1:]
+        kept.append(best)
+        sides = np.minimum(high[left], high[best]) - np.maximum(low[left], low[best])
+        shared = np.maximum(sides, 0).prod(axis=1)
+        left = left[~(shared / (areas[left] + areas[best] - shared) > limit)]
+    return kept
+
+
+@internal
+def _survivors(
+    corners: te.Tensor, order: te.Tensor, eligible: te.Tensor, most: te.Tensor, limit: te.Tensor
+) -> te.Tensor:
+    """Which places of `order` stay. This is NumPy's work: a scan would keep a mask of all boxes for every step."""
+
+    def fill(ins: list[Any], outs: list[Any]) -> None:
+        corners, order, eligible, most, limit = ins
+        outs[0][...] = False
+        with np.errstate(all="ignore"):  # Boxes with no area overlap by 0 / 0, which exceeds no limit.
+            for at in np.ndindex(order.shape[:2]):
+                kept = _greedily(corners[at[0], order[at]], np.flatnonzero(eligible[at]), int(most), limit)
+                outs[0][at][kept] = True
+
+    marks = te.extern([order.shape], [corners, order, eligible, most, limit], fill, "survivors", ["bool"])
+    return redeclared((marks[0] if isinstance(marks, tuple) else marks).op, needs_host=True)[0]
+
+
+@register("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Any,
+    scores: Any,
+    most: Any = None,
+    overlap: Any = None,
+    least: Any = None,
+    *,
+    center_point_box: int = 0,
+) -> Any:
+    if scores.ndim != 3 or not same_shape(boxes.shape, (scores.shape[0], scores.shape[2], 4)):
+        raise ShapeError(
+            f"It takes boxes (batch, n, 4) and scores (batch, classes, n), not {boxes.shape} and {scores.shape}."
+        )
+    if center_point_box not in (0, 1):
+        raise InvalidValueError(f"'center_point_box' is 0 or 1, not {center_point_box}.")
+    if most is None:
+        return topi.zeros((0, 3), "int64")
+    a, b = boxes[..., :2], boxes[..., 2:]
+    if center_point_box:
+        a, b = topi.subtract(a, topi.multiply(b, 0.5)), topi.add(a, topi.multiply(b, 0.5))
+    order = topi.argsort(scores, descending=True)
+    ranked = topi.take_along_axis(scores, order)
+    marks = _survivors(
+        topi.concat([topi.minimum(a, b), topi.maximum(a, b)], 2),
+        order,
+        topi.ones_like(ranked, "bool")
+        if least is None
+        else topi.greater(ranked, scalar(least, "score_threshold")),
+        scalar(most, "max_output_boxes_per_class"),
+        constant(0, np.float32) if overlap is None else scalar(overlap, "iou_threshold"),
+    )
+    places = _places(_flat(marks))
+    rows = _coordinates(places, scores.shape)
+    return topi.stack([rows[0], rows[1], topi.take(order, places)], 1)
