@@ -65,7 +65,9 @@ class Recipe:
         with self.target, setting(self._knobs):
             stages = te.create_schedule(self._tensors(sizes)[1]).stages
         own, plan = [stage.op for stage in stages if isinstance(stage.op, te.ExternOp)], general.plan(sizes)
-        if [op.name for op in own] != [step.label for step in plan.steps if isinstance(step, Extern)]:
+        labels = [step.label for step in plan.steps if isinstance(step, Extern)]
+        # On `reference` the one step is the whole routine, though it may be named like an extern in it.
+        if self.target.kind.name == "reference" or [op.name for op in own] != labels:
             return self.routine(sizes).executable.plan({})
         functions = (op.function for op in own)
         steps = [
