@@ -186,7 +186,7 @@ def _blended(
         weights = made(f"{name}.shares", raw.shape, lambda i, tap: raw(i, tap) / totals(i))
 
     def at_point(*at: Any) -> Any:
-        def term(tap: Any) -> te.Expr:
+        def term(tap: Any) -> Any:
             element = x(*replaced(at, s.axis, clamped(source(at[s.axis], tap), s.old)))
             return weights(at[s.axis], tap) * element.astype(wide)
 

@@ -47,7 +47,7 @@ def sample_grid(x: te.Tensor, grid: te.Tensor, mode: str, padding: str, align_co
         )
 
     def at_point(batch: Any, channel: Any, *at: Any) -> Any:
-        def term(corner: Sequence[tuple[te.Expr, Any]]) -> te.Expr:
+        def term(corner: Sequence[tuple[te.Expr, Any]]) -> Any:
             indices, weights = zip(*corner, strict=True)
             value = x(batch, channel, *map(source, indices, sizes))
             if padding == "zeros":
@@ -96,14 +96,12 @@ def align_regions(
         count = te.const(ratio, width.dtype) if ratio > 0 else te.maximum(te.ceil(width), 0)
         origin, step = start + place * width, width / count
         if ratio > 0:
-            sample = k = te.reduce_axis((0, ratio), f"sample{axis}")
+            first, number = te.const(0), te.const(ratio)
         else:  # Samples are over half an element apart, so however vast the region, few of them meet the image.
             first = te.maximum(te.minimum(whole((-2 - origin) / step), whole(count) - 1), 0)
-            k = te.reduce_axis(
-                (0, te.maximum(te.minimum(whole(count) - first, 2 * size + 10), 0)), f"sample{axis}"
-            )
-            sample = first + k
-        point = origin + (sample.astype(width.dtype) + 0.5) * step
+            number = te.maximum(te.minimum(whole(count) - first, 2 * size + 10), 0)
+        k = te.reduce_axis((0, number), f"sample{axis}")
+        point = origin + ((first + k).astype(width.dtype) + 0.5) * step
         taps = _taps(te.minimum(te.maximum(point, 0), size - 1), "linear")
         return (
             k,

@@ -85,7 +85,7 @@ def center_crop_pad(x: Any, shape: Any, *, axes: Any = None) -> Any:
     named, wanted = axes_of(axes, x.ndim), numbers(shape)
     if len(wanted) != len(named) or any(surely(each < 0) for each in wanted):
         raise ShapeError(f"It takes a size for each of {len(named)} axes, not {wanted}.")
-    sizes, starts = list(x.shape), [0] * x.ndim
+    sizes, starts = list(x.shape), list[Any]([0] * x.ndim)
     for axis, new in zip(named, wanted, strict=True):
         sizes[axis], growth = new, new - x.shape[axis]
         starts[axis] = plain(te.truncdiv(te.const(growth), 2))
