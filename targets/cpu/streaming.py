@@ -30,6 +30,9 @@ def stream_large_outputs(kernel: Kernel, facts: Facts, snippets: Snippets) -> Ke
         count = math.prod(buffer.shape, start=ONE)
         if buffer.scope != "global" or buffer in read or not count.variables <= sizes:
             return FALSE
+        # Shapes are not legalised, so one that is worked out in floats cannot be printed.
+        if any(dtypes.is_float(node.dtype) for node in walk(count)):
+            return FALSE
         # The inputs want the cache too, and so do other programs.
         return count >= facts.cache_bytes[-1] // 4 * 8 // dtypes.bits(buffer.dtype)
 
