@@ -171,7 +171,7 @@ def _blended(
     reach = te.maximum(-_floor(-radius * s.bottom, s.top), radius) if antialias else radius
     narrowing = te.minimum(te.const(s.top) / s.bottom, 1.0).astype(wide) if antialias else 1
 
-    def source(i: te.Expr, tap: Any) -> te.Expr:
+    def source(i: te.Expr, tap: Any) -> Any:
         return _floor(*position(i)) + (tap + 1 - reach)
 
     def weight(i: te.Expr, tap: te.Expr) -> te.Expr:

@@ -67,7 +67,7 @@ def sample_grid(x: te.Tensor, grid: te.Tensor, mode: str, padding: str, align_co
 def transformed_grid(theta: te.Tensor, sizes: Sequence[Any], align_corners: bool) -> te.Tensor:
     wide, rank = dtypes.widened(theta.dtype), len(sizes)
 
-    def normal(i: te.Expr, size: Any) -> te.Expr:
+    def normal(i: te.Expr, size: Any) -> Any:
         if align_corners:
             return (2 * i).astype(wide) / te.maximum(size - 1, 1) - 1
         return (2 * i + 1).astype(wide) / size - 1
