@@ -194,7 +194,7 @@ def _element(body: Expr, point: Mapping[Any, Expr], held: Mapping[te.Tensor, npt
         dtype = dtypes.INDEX if node.dtype in _SIZE_TYPES else node.dtype
         operands = [done[each] for each in node.operands]
         if isinstance(node, Read):
-            array, at = (
+            array, place = (
                 held[node.tensor],
                 [each.value if isinstance(each, Const) else -1 for each in operands],
             )

@@ -111,7 +111,8 @@ class Tensors:
             raise ModelError(f"{what} has the length {length:,}, and its shape needs {nbytes:,} bytes.")
         if offset < 0 or offset + length > len(content):
             raise ModelError(
-                f"{what} runs from byte {offset:,} to {offset + length:,}, outside {location!r}, which has {len(content):,}."
+                f"{what} runs from byte {offset:,} to {offset + length:,}, "
+                f"outside {location!r}, which has {len(content):,}."
             )
         return np.frombuffer(content, np.uint8, length, offset)
 
