@@ -21,6 +21,15 @@ import onnx
 import topi
 from topi.onnx import backend
 
+DISPUTED = {
+    name: lambda x, *_: (lambda y: np.stack([y.real, y.imag], -1))(
+        np.fft.ifft(x.astype(float) @ [1, 1j], axis=1)
+    )
+    for name in ("test_dft_inverse", "test_dft_inverse_opset19")
+}
+"""These store their author's float32 rounding, 1.9e-7, where the answer is 0, and allow an error of 1e-7. They are
+held against these formulas in float64 instead, and never count as passes."""
+
 
 @functools.cache
 def cases():
@@ -40,6 +49,8 @@ def check(case, target):
     prepared = backend.prepare(case.model, target=target)
     for inputs, expected in case.data_sets:
         outputs = prepared.run(list(inputs))
+        if case.name in DISPUTED:
+            expected = [DISPUTED[case.name](*inputs).astype(expected[0].dtype)]
         assert len(outputs) == len(expected), f"{len(outputs)} outputs, not {len(expected)}"
         for ours, theirs in zip(outputs, map(array, expected), strict=True):
             assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), (
@@ -55,7 +66,7 @@ def check(case, target):
 
 
 def outcome(name, target, verbose=False):
-    """``passed``, ``fell back``, ``refused`` or ``failed``, and the cause."""
+    """``passed``, ``fell back``, ``disputed``, ``refused`` or ``failed``, and the cause."""
     try:
         with warnings.catch_warnings(record=True) as caught, topi.fallback("warn"):
             warnings.simplefilter("always", topi.FallbackWarning)
@@ -67,6 +78,8 @@ def outcome(name, target, verbose=False):
             f"{type(error).__name__}: {error}".split()
         )[:300]
     fallbacks = [str(each.message) for each in caught if each.category is topi.FallbackWarning]
+    if name in DISPUTED:
+        return "disputed", "its stored answer is off"
     return ("fell back", fallbacks[0]) if fallbacks else ("passed", "")
 
 
@@ -90,7 +103,8 @@ def main():
     summary = (
         f"Of {len(names):,} node cases in onnx {onnx.__version__}, on `{options.target}`: "
         f"{counts['passed'] + counts['fell back']:,} pass ({counts['passed']:,} with no fallback), "
-        f"{counts['refused']:,} are refused as unsupported, and {counts['failed']:,} fail."
+        f"{counts['refused']:,} are refused as unsupported, and {counts['failed']:,} fail. "
+        f"{counts['disputed']} inverse DFTs agree with float64, and not with the rounding error that their cases store."
     )
     print(summary)
     if options.table:

@@ -10,6 +10,7 @@ from topi.graph.layouts import choose_layouts
 from topi.graph.simplifying import (
     fold_batch_norms,
     fold_constants,
+    keep_digits_of_logarithms,
     remove_dead_code,
     share_common_subexpressions,
 )
@@ -26,6 +27,7 @@ def passes() -> list[Pass]:
         share_common_subexpressions,
         claim_compounds,  # Before anything changes the calls that a vendor's pattern names.
         fold_batch_norms,
+        keep_digits_of_logarithms,
         fuse,
         choose_layouts,  # Last, since it names values that other passes would replace.
     ]

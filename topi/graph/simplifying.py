@@ -12,10 +12,11 @@ from topi.eager.choosing import unseen
 from topi.graph.binding import binding_of
 from topi.graph.interpreting import called
 from topi.graph.ir import Graph, Node, Value
+from topi.graph.matching import Matcher
 from topi.graph.recording import constant
 from topi.operators.arguments import Arguments
 from topi.operators.tracers import intercepted_by
-from topi.ops import convolution, normalisation
+from topi.ops import convolution, elementwise, normalisation, reductions
 
 _LARGEST_GROWTH = 1 << 20  # Bytes that folding may add, beyond widening its inputs four times.
 _CONVOLUTIONS = (convolution.conv1d, convolution.conv2d, convolution.conv3d)
@@ -72,22 +73,13 @@ def _nbytes(value: Value) -> int:
 
 def fold_batch_norms(graph: Graph) -> Graph:
     """Scales a convolution's constant weights, in place of normalising what it gives."""
-    convolutions: dict[Value, Node] = {}
-    outputs = graph.output_set
+    matcher = Matcher(graph)
 
     def rule(node: Node) -> Any:
-        if node.operator in _CONVOLUTIONS:
-            convolutions[node.outputs[0]] = node
-        if node.operator is not normalisation.batch_norm:
-            return None
-        norm = node.arguments
-        conv = convolutions.get(norm["input"])
-        if (
-            conv is None
-            or norm["training"]
-            or norm["input"] in outputs
-            or len(graph.readers[norm["input"]]) > 1
-        ):
+        matcher.see(node)
+        norm = matcher.call(node.outputs[0], normalisation.batch_norm)
+        conv = matcher.writer(norm.get("input"), *_CONVOLUTIONS)
+        if conv is None or norm["training"] or not matcher.is_read_once(norm["input"]):
             return None
         call = conv.arguments
         x, weight = call["input"], call["weight"]
@@ -102,7 +94,6 @@ def fold_batch_norms(graph: Graph) -> Graph:
             or weight.dtype != norm["input"].dtype
             or weight.dtype.itemsize < 4  # Half weights would be rounded again.
             or node.call.has_symbols
-            or any(binding_of(each).is_overridden for each in (conv, node))
         ):
             return None
 
@@ -118,5 +109,30 @@ def fold_batch_norms(graph: Graph) -> Graph:
         call["weight"] = constant(f"{weight.name}.scaled", weight.constant * scale)
         call["bias"] = constant(f"{weight.name}.shift", shift.astype(weight.dtype))
         return Node((*conv.names, *node.names), conv.operator, Arguments((), call), node.outputs)
+
+    return remove_dead_code(graph.rewritten(rule))
+
+
+def keep_digits_of_logarithms(graph: Graph) -> Graph:
+    """In ``log(sum(exp(x - max(x))))`` one term is 1, which would round the others away. They go to log1p instead."""
+    matcher = Matcher(graph)
+
+    def rule(node: Node) -> Any:
+        matcher.see(node)
+        total = matcher.call(matcher.call(node.outputs[0], elementwise.log).get("x"), reductions.sum)
+        shifted = matcher.call(total.get("x"), elementwise.exp).get("x")
+        difference = matcher.call(shifted, elementwise.subtract)
+        peak = matcher.call(difference.get("x2"), reductions.max)
+        if (
+            not peak
+            or peak["x"] is not difference["x1"]
+            or not peak["keepdims"]
+            or peak["axis"] != total["axis"]
+        ):
+            return None
+        is_peak, along = elementwise.equal(shifted, 0), {"axis": total["axis"], "keepdims": total["keepdims"]}
+        dtype = node.outputs[0].dtype
+        others = reductions.sum(elementwise.where(is_peak, 0, total["x"]), dtype=dtype, **along)
+        return elementwise.log1p(others + (reductions.sum(is_peak, dtype=dtype, **along) - 1))
 
     return remove_dead_code(graph.rewritten(rule))
