@@ -131,3 +131,13 @@ def test_three_thousand_nodes_meet_no_recursion_limit():
     module = topi.compile(graph)
     assert len(graph.nodes) == 3000 and np.array_equal(module(x), expected)
     assert len(str(graph).splitlines()) > 3000 and graph.dot() and module.report().dot()
+
+
+def test_a_spelled_out_log_softmax_keeps_the_digits_of_a_probability_near_one():
+    def log_softmax(x):
+        shifted = x - topi.max(x, 1, keepdims=True)
+        return shifted - topi.log(topi.sum(topi.exp(shifted), 1, keepdims=True))
+
+    x = np.array([[0, -30, -31], [2, 2, -np.inf], [np.nan, 0, 1]], "float32")
+    expected = [[-np.exp(-30) - np.exp(-31), -30, -31], [-np.log(2), -np.log(2), -np.inf], [np.nan] * 3]
+    np.testing.assert_allclose(topi.jit(log_softmax)(x), expected, rtol=1e-6)
