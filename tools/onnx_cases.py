@@ -120,7 +120,7 @@ def table(results, summary):
     for name, kind in results.items():
         # An expanded case counts for the operator that it was expanded from.
         node = cases().get(re.sub(r"_expanded(_ver\d+)?$", "", name), cases()[name]).model.graph.node[-1]
-        counts[node.domain, node.op_type].update(all=1, passed=kind in ("passed", "fell back"))
+        counts[node.domain, node.op_type].update(all=1, passed=int(kind in ("passed", "fell back")))
     rows, absent = [], []
     for schema in sorted(onnx.defs.get_all_schemas(), key=lambda each: (each.domain, each.name)):
         key, name = (schema.domain, schema.name), f"{schema.domain}.{schema.name}".lstrip(".")

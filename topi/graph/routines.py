@@ -11,6 +11,7 @@ import numpy.typing as npt
 from genericfunc import Target
 from schedules import schedule_auto, te
 from schedules.generic.constants import CONSTANT, take_out_constants
+from schedules.ir import dtypes
 from schedules.ir.expr import Var
 from schedules.knobs import setting
 from schedules.lowering.loops import Extern
@@ -97,8 +98,22 @@ class Recipe:
         for node, binding in self.calls:
             results = binding.results(*now(node.call.rebuilt([tensors[each] for each in node.inputs])))
             for value, tensor in zip(node.outputs, results.tensors, strict=True):
+                tensor = tensor if node is self.calls[-1][0] else _rounded(tensor)
                 tensors[value] = _laid_out(tensor, self.orders.get(value))
         return inputs, [tensors[each] for each in self.calls[-1][0].outputs]
+
+
+def _rounded(tensor: te.Tensor) -> te.Tensor:
+    """A half type is rounded between fused nodes, as it is where eager mode stores it."""
+    op = tensor.op
+    if (
+        tensor.dtype not in dtypes.HALVES
+        or type(op) is not te.ComputeOp
+        or op.reduction is not None
+        or op.num_outputs > 1
+    ):
+        return tensor
+    return redeclared(op, body=(op.body[0].astype(tensor.dtype),))[0]
 
 
 def _laid_out(tensor: te.Tensor, order: Order | None) -> te.Tensor:

@@ -168,6 +168,17 @@ def _register_along(name: str, function: Any) -> None:
         return function(x, axis_of(axis, x.ndim))
 
 
-_register_along("Softmax", topi.softmax)
+def _softmax(x: Any, axis: int) -> Any:
+    """The standard defines it in steps that each round to the input's type, which shows in half types."""
+    length = x.shape[axis]
+    if (
+        x.dtype.itemsize > 2 or isinstance(length, te.Expr) or not 0 < length < 1 << 15
+    ):  # Or the sum might overflow.
+        return topi.softmax(x, axis)
+    powers = topi.exp(x - topi.max(x, axis, keepdims=True))
+    return powers / topi.sum(powers, axis, keepdims=True)
+
+
+_register_along("Softmax", _softmax)
 _register_along("LogSoftmax", topi.log_softmax)
 _register_along("Hardmax", _hardmax)
