@@ -1,6 +1,6 @@
 """Checks an operator's inputs against a specification such as ``"n d, d"``."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from genericfunc import ArgumentError, InvalidValueError
@@ -99,5 +99,5 @@ def same_size(a: Any, b: Any) -> bool:
     return is_open and not any(type(each) is int and each < 2 for each in (a, b)) and assume(a == b)
 
 
-def same_shape(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(map(same_size, a, b))

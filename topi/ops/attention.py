@@ -74,7 +74,7 @@ def scaled_dot_product_attention(
         return te.sum(weights(*at[:-1], s) * read(v, at, s, at[-1]), axis=s)
 
     products = te.compute((*lead, queries, keys), product, "products")
-    weights = _weights(te.compute(products.shape, score, "scores"))
+    weights = softmax_or_zeros(te.compute(products.shape, score, "scores"))
     mixed = te.compute((*lead, queries, v.shape[-1]), mixture, "mixed")
     if sharing is None:
         return converted(mixed, dtype, "attention")
@@ -86,7 +86,7 @@ def scaled_dot_product_attention(
     return result
 
 
-def _weights(scores: te.Tensor) -> te.Tensor:
+def softmax_or_zeros(scores: te.Tensor) -> te.Tensor:
     """The softmax of each row, and zeros for one that is all ``-inf``."""
     rows, nothing = Rows(scores.shape, (scores.ndim - 1,)), te.min_value(scores.dtype)
     greatest = rows.reduced(te.max, scores, "greatest")

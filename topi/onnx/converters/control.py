@@ -72,7 +72,7 @@ def scan(
     lengths = {int(each.shape[axis]) for each, axis in zip(scanned, axes, strict=True)}
     if len(lengths) != 1:
         raise ShapeError(f"Its inputs must be of one length, not {sorted(lengths)}.")
-    rows = []
+    rows: list[Sequence[Any]] = []
     for trip in _trips(lengths.pop()):
         triples = zip(scanned, axes, scan_input_directions or [0] * len(scanned), strict=True)
         results = body(

@@ -1,5 +1,6 @@
 """Convolutions."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,12 +8,16 @@ import topi
 from genericfunc import InvalidValueError
 from schedules import te
 from topi.errors import ShapeError
+from topi.onnx.deforming import deformed_samples
+from topi.onnx.operands import as_dtype, check_shape, wide
 from topi.onnx.sliding import counts, even, explicit_ends, geometry, halves, space_of
 from topi.onnx.table import register
 from topi.operators.shapes import same_shape
 from topi.ops import convolution
 from topi.ops.attributes import fixed_count
 from topi.ops.declaring import internal
+from topi.ops.parameters import one_of, surely
+from topi.ops.windows import positions, windows_of
 
 _FORWARD = {1: topi.conv1d, 2: topi.conv2d, 3: topi.conv3d}
 _TRANSPOSED = {1: topi.conv_transpose1d, 2: topi.conv_transpose2d, 3: topi.conv_transpose3d}
@@ -116,3 +121,57 @@ def conv_transpose(
     if rank in _TRANSPOSED and (padding := even(ends)) and min(padding) >= 0:
         return _TRANSPOSED[rank](x, w, b, steps, padding, extra, group, gaps)
     return _conv_transpose(x, w, b, steps, ends, extra, group, gaps)
+
+
+@register("DeformConv", since=19)
+def deform_conv(
+    x: Any,
+    w: Any,
+    offset: Any,
+    b: Any = None,
+    mask: Any = None,
+    *,
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    offset_group: int = 1,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Any:
+    """Each tap's samples become channels, and a convolution of size 1 mixes them."""
+    kernel = _kernel(x, w, kernel_shape)
+    steps, gaps, ends = geometry(
+        x, kernel, auto_pad="NOTSET", pads=pads, strides=strides, dilations=dilations
+    )
+    (batch, channels), taps, rank = x.shape[:2], math.prod(kernel), len(kernel)
+    if offset_group < 1 or surely(channels % offset_group != 0):
+        raise ShapeError(f"The {channels} channels do not divide into offset_group={offset_group} groups.")
+    space = positions(x, windows_of(kernel, steps, gaps, ends))
+    check_shape(offset, (batch, offset_group * taps * rank, *space), "offset")
+    check_shape(mask, (batch, offset_group * taps, *space), "mask")
+    offset = topi.reshape(offset, (batch, offset_group, taps, rank, *offset.shape[2:]))
+    mask = None if mask is None else topi.reshape(mask, (batch, offset_group, taps, *mask.shape[2:]))
+    samples = deformed_samples(x, offset, mask, kernel, steps, gaps, tuple(before for before, _ in ends))
+    columns = topi.reshape(samples, (batch, channels * taps, math.prod(samples.shape[3:])))
+    y = topi.conv1d(columns, topi.reshape(w, (w.shape[0], w.shape[1] * taps, 1)), b, groups=group)
+    return as_dtype(topi.reshape(y, (batch, w.shape[0], *samples.shape[3:])), x.dtype)
+
+
+@register("CausalConvWithState", since=27)
+def causal_conv_with_state(
+    x: Any, w: Any, b: Any = None, past: Any = None, *, activation: str = "none", dilation: int = 1
+) -> Any:
+    if x.ndim != 3 or w.ndim != 3 or surely(w.shape[2] < 1):
+        raise ShapeError(
+            f"It takes (batch, channels, length) and (channels, 1, taps), not {x.shape} and {w.shape}."
+        )
+    is_gated = one_of(activation, ("none", "silu", "swish"), "activation") != "none"
+    (batch, channels, length), reach = x.shape, (w.shape[2] - 1) * fixed_count(dilation, "dilation", 1)
+    check_shape(w, (channels, 1, w.shape[2]), "weight")
+    check_shape(b, (channels,), "bias")
+    check_shape(past, (batch, channels, reach), "past_state")
+    whole = topi.concat([topi.zeros((batch, channels, reach), x.dtype) if past is None else past, x], 2)
+    if surely(length == 0):
+        return x, whole
+    y = topi.conv1d(wide(whole), w, b, dilation=dilation, groups=w.shape[0])
+    return as_dtype(topi.silu(y) if is_gated else y, x.dtype), whole[:, :, length : length + reach]

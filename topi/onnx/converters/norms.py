@@ -13,6 +13,7 @@ from schedules.ir import dtypes
 from topi.errors import ShapeError
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.knowing import numbers
+from topi.onnx.operands import as_dtype, wide
 from topi.onnx.table import register
 from topi.onnx.tensors import dtype_of
 from topi.operators.shapes import same_shape, written_alike
@@ -22,24 +23,16 @@ from topi.ops.precision import widened
 from topi.ops.rows import Rows
 
 
-def _as(x: Any, dtype: Any) -> Any:
-    return x if x.dtype == dtype else topi.astype(x, dtype)
-
-
-def _wide(x: Any) -> Any:
-    return _as(x, dtypes.widened(x.dtype.name))
-
-
 def _stashed(x: Any, stash_type: int) -> Any:
     """The norms work in float32 or in the input's type, whichever is wider, so only float64 asks for more."""
     if not dtypes.is_float((stash := dtype_of(stash_type)).name):
         raise InvalidValueError(f"'stash_type' must name a type of floats, not {stash}.")
-    return _as(x, stash) if stash == np.float64 else x
+    return as_dtype(x, stash) if stash == np.float64 else x
 
 
 def _moments(x: Any, axes: tuple[int, ...], *, keepdims: bool) -> tuple[Any, Any]:
-    wide = _wide(x)
-    return topi.mean(wide, axis=axes, keepdims=keepdims), topi.var(wide, axis=axes, keepdims=keepdims)
+    x = wide(x)
+    return topi.mean(x, axis=axes, keepdims=keepdims), topi.var(x, axis=axes, keepdims=keepdims)
 
 
 def _scaled(norm: Any, x: Any, axis: int, parameters: Sequence[Any], epsilon: float) -> Any:
@@ -50,8 +43,8 @@ def _scaled(norm: Any, x: Any, axis: int, parameters: Sequence[Any], epsilon: fl
     for each in parameters:
         if not fits_within(each.shape, x.shape):
             raise ShapeError(f"A scale or a bias of shape {each.shape} does not broadcast to {x.shape}.")
-    y = norm(_wide(x), row, eps=epsilon) * _wide(parameters[0])
-    return y + _wide(parameters[1]) if parameters[1:] else y
+    y = norm(wide(x), row, eps=epsilon) * wide(parameters[0])
+    return y + wide(parameters[1]) if parameters[1:] else y
 
 
 @register("LayerNormalization", since=17)
@@ -66,19 +59,19 @@ def layer_normalization(
     outputs: int | None,
 ) -> Any:
     axis, parameters = axis_of(axis, x.ndim), [scale] if bias is None else [scale, bias]
-    y = _as(_scaled(topi.layer_norm, _stashed(x, stash_type), axis, parameters, epsilon), x.dtype)
+    y = as_dtype(_scaled(topi.layer_norm, _stashed(x, stash_type), axis, parameters, epsilon), x.dtype)
     if (outputs or 1) == 1:
         return y
     mean, variance = _moments(x, tuple(range(axis, x.ndim)), keepdims=True)
-    return y, *(_as(each, dtype_of(stash_type)) for each in (mean, 1 / topi.sqrt(variance + epsilon)))
+    return y, *(as_dtype(each, dtype_of(stash_type)) for each in (mean, 1 / topi.sqrt(variance + epsilon)))
 
 
 @register("RMSNormalization", since=23)
 def rms_normalization(
     x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
-    source = _stashed(x if x.dtype == scale.dtype else _wide(x), stash_type)
-    return _as(_scaled(topi.rms_norm, source, axis_of(axis, x.ndim), [scale], epsilon), scale.dtype)
+    source = _stashed(x if x.dtype == scale.dtype else wide(x), stash_type)
+    return as_dtype(_scaled(topi.rms_norm, source, axis_of(axis, x.ndim), [scale], epsilon), scale.dtype)
 
 
 @register("BatchNormalization", since=7)
@@ -114,7 +107,7 @@ def batch_normalization(
         )
     y = topi.batch_norm(x, *current, scale, bias, eps=epsilon)
     running = (
-        _as(_wide(old) * momentum + new * (1 - momentum), old.dtype)
+        as_dtype(wide(old) * momentum + new * (1 - momentum), old.dtype)
         for old, new in zip((mean, variance), current, strict=True)
     )
     return topi.reshape(y, shape) if is_flattened else y, *running
@@ -129,8 +122,8 @@ def instance_normalization(x: Any, scale: Any, bias: Any, *, epsilon: float = 1e
         )
     if not isinstance(channels := scale.shape[0], te.Expr):
         return topi.group_norm(x, max(int(channels), 1), scale, bias, epsilon)
-    scale, bias = (_wide(topi.expand_dims(each, tuple(range(1, x.ndim - 1)))) for each in (scale, bias))
-    return _as(topi.layer_norm(_wide(x), x.shape[2:], eps=epsilon) * scale + bias, x.dtype)
+    scale, bias = (wide(topi.expand_dims(each, tuple(range(1, x.ndim - 1)))) for each in (scale, bias))
+    return as_dtype(topi.layer_norm(wide(x), x.shape[2:], eps=epsilon) * scale + bias, x.dtype)
 
 
 @register("GroupNormalization", since=18)
@@ -145,7 +138,7 @@ def group_normalization(
             topi.reshape(topi.broadcast_to(each[:, None], (num_groups, members)), (x.shape[1],))
             for each in (scale, bias)
         )
-    return _as(topi.group_norm(_stashed(x, stash_type), num_groups, scale, bias, epsilon), x.dtype)
+    return as_dtype(topi.group_norm(_stashed(x, stash_type), num_groups, scale, bias, epsilon), x.dtype)
 
 
 @internal
@@ -175,12 +168,12 @@ def lp_normalization(x: Any, *, axis: int = -1, p: int = 2) -> Any:
 @register("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(x: Any, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Any:
     mean, variance = _moments(x, axes_of(axes or None, x.ndim), keepdims=True)
-    return _as((_wide(x) - mean) / (topi.sqrt(variance) + epsilon), x.dtype)
+    return as_dtype((wide(x) - mean) / (topi.sqrt(variance) + epsilon), x.dtype)
 
 
 @internal
 def _local_response(x: te.Tensor, size: Any, alpha: Any, beta: Any, bias: Any) -> te.Tensor:
-    size, wide = fixed_count(size, "size", 1), dtypes.widened(x.dtype)
+    size, dtype = fixed_count(size, "size", 1), dtypes.widened(x.dtype)
     if x.ndim < 2:
         raise ShapeError(f"The input must have the shape (batch, channels, ...), not {x.shape}.")
 
@@ -191,8 +184,8 @@ def _local_response(x: te.Tensor, size: Any, alpha: Any, beta: Any, bias: Any) -
         return te.sum(te.if_then_else(te.all(other >= 0, other < x.shape[1]), value * value, 0), axis=step)
 
     def divided(*at: Any) -> Any:
-        base = real(bias, "bias", wide) + real(alpha, "alpha", wide) / size * squares(*at)
-        return (widened(x(*at)) / base ** real(beta, "beta", wide)).astype(x.dtype)
+        base = real(bias, "bias", dtype) + real(alpha, "alpha", dtype) / size * squares(*at)
+        return (widened(x(*at)) / base ** real(beta, "beta", dtype)).astype(x.dtype)
 
     squares = te.compute(x.shape, nearby, "squares")
     result: te.Tensor = te.compute(x.shape, divided, "local_response")

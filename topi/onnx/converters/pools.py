@@ -7,11 +7,16 @@ from typing import Any
 import topi
 from genericfunc import InvalidValueError
 from schedules import te
+from topi.errors import ShapeError
+from topi.onnx.knowing import numbers
+from topi.onnx.operands import check_shape
 from topi.onnx.sliding import Ends, counts, even, geometry, space_of
 from topi.onnx.table import register
+from topi.operators.shapes import same_shape
 from topi.ops import pooling
 from topi.ops.attributes import fixed_count
 from topi.ops.declaring import internal
+from topi.ops.parameters import sizes
 from topi.ops.precision import widened
 from topi.ops.rows import Rows
 from topi.ops.windows import Window, windows_of
@@ -72,7 +77,7 @@ def _whole_indices(within: te.Tensor, space: Sequence[Any], is_column_major: boo
     """From places within one channel to places in the whole input."""
 
     def index(n: Any, c: Any, *at: Any) -> Any:
-        place = row_major = within(n, c, *at)
+        place: Any = (row_major := within(n, c, *at))
         if is_column_major:
             place = sum(
                 row_major // math.prod(space[axis + 1 :]) % size * math.prod(space[:axis])
@@ -99,7 +104,12 @@ def max_pool(x: Any, *, storage_order: int = 0, outputs: int | None, **window: A
 
 @internal
 def _average_pool(x: te.Tensor, layout: Layout, counts_padding: bool) -> te.Tensor:
-    return pooling.avg_pool(x, _windows(layout), ceil_mode=layout[4], count_include_pad=counts_padding)
+    # Whether the part of a window that hangs over the end is padding, the standard does not say. PyTorch, whose
+    # models come this way, does not count it. It has no dilation, and there ONNX's own cases do count it.
+    whole = math.prod(layout[0]) if counts_padding and max(layout[2]) > 1 else None
+    return pooling.avg_pool(
+        x, _windows(layout), ceil_mode=layout[4], count_include_pad=counts_padding, divisor=whole
+    )
 
 
 @register("AveragePool", since=7)
@@ -157,3 +167,29 @@ def global_max_pool(x: Any) -> Any:
 def global_lp_pool(x: Any, *, p: int = 2) -> Any:
     space_of(x)
     return _lp_pool(x, None, p)
+
+
+@internal
+def _unpooled(values: te.Tensor, places: te.Tensor, size: Any) -> te.Tensor:
+    zeros = te.compute((size,), lambda _: te.const(0, values.dtype), "zeros")
+    return te.scatter(zeros, values.shape, lambda *at: (places(*at), values(*at)))
+
+
+@register("MaxUnpool", since=9)
+def max_unpool(
+    x: Any,
+    indices: Any,
+    output_shape: Any = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Any:
+    kernel, steps, _, ends, _ = _layout(x, kernel_shape=kernel_shape, pads=pads, strides=strides)
+    check_shape(indices, x.shape, "I")
+    axes = zip(x.shape[2:], kernel, steps, ends, strict=True)
+    space = [(size - 1) * step + taps - sum(pair) for size, taps, step, pair in axes]
+    shape = sizes((*x.shape[:2], *space) if output_shape is None else numbers(output_shape), "output_shape")
+    if len(shape) != x.ndim or not same_shape(shape[:2], x.shape[:2]):
+        raise ShapeError(f"'output_shape' must have the axes, batch and channels of {x.shape}, not {shape}.")
+    return topi.reshape(_unpooled(x, indices, math.prod(shape)), shape)

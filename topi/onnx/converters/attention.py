@@ -1,0 +1,254 @@
+"""Attention in its several kinds, and rotary embeddings."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import topi
+from genericfunc import InvalidValueError
+from schedules import te
+from topi.errors import ShapeError
+from topi.onnx.operands import as_dtype, check_shape, wide
+from topi.onnx.recurrences import linear_attention_states
+from topi.onnx.table import register
+from topi.onnx.tensors import dtype_of
+from topi.operators.assuming import assume
+from topi.operators.shapes import same_size, written_alike
+from topi.ops.attention import softmax_or_zeros
+from topi.ops.attributes import fits_within
+from topi.ops.declaring import broadcast_indices, broadcast_shape, internal
+from topi.ops.parameters import one_of, surely
+
+_SWAPPED = (0, 2, 1, 3)
+
+
+def _unpacked(x: Any, heads: int | None, name: str) -> Any:
+    """From (batch, time, heads * features) to (batch, time, heads, features)."""
+    if heads is None or heads < 1 or x.ndim != 3 or surely(x.shape[2] % heads != 0):
+        raise ShapeError(f"{name}={heads} must be positive, and divide the last of the 3 axes of {x.shape}.")
+    return topi.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
+
+
+def _packed(x: Any) -> Any:
+    return topi.reshape(x, (*x.shape[:2], x.shape[2] * x.shape[3]))
+
+
+def _shared(x: Any, heads: Any, axis: int) -> Any:
+    """With each head repeated, to make `heads`."""
+    if written_alike(few := x.shape[axis], heads):
+        return x
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    spread = topi.broadcast_to(topi.expand_dims(x, axis + 1), (*before, few, heads // few, *after))
+    return topi.reshape(spread, (*before, heads, *after))
+
+
+@internal
+def _visible(mask: Any, lengths: Any, sizes: Any, past: Any, left: Any, right: Any) -> te.Tensor:
+    """`mask`, hiding also the keys past its own end, past a sample's length, or outside a query's window."""
+    queries, keys = sizes
+    own = () if mask is None else mask.shape[:-2]
+    lead = broadcast_shape(own, () if lengths is None else (lengths.shape[0], 1))
+
+    def entry(*at: Any) -> Any:
+        *_, query, key = at
+        place, seen = query + past, []
+        if lengths is not None:
+            length = lengths(*broadcast_indices(lengths.shape, lead[:1], at[:1]))
+            place, seen = query + length - queries, [key < length]
+        seen += [] if left is None else [place - key <= left]
+        seen += [] if right is None else [key - place <= right]
+        if mask is None:
+            return te.all(*seen)
+        value = mask(*broadcast_indices(mask.shape[:-1], (*lead, queries), at[:-1]), key)
+        hidden = te.const(False) if mask.dtype == "bool" else te.min_value(mask.dtype)
+        value = te.if_then_else(key < mask.shape[-1], value, hidden)
+        return te.if_then_else(te.all(*seen), value, hidden) if seen else value
+
+    result: te.Tensor = te.compute((*lead, queries, keys), entry, "visible")
+    return result
+
+
+@internal
+def _attention_weights(scores: te.Tensor) -> te.Tensor:
+    return softmax_or_zeros(scores)
+
+
+def _checked_mask(mask: Any, shape: tuple[Any, ...], opset: int) -> Any:
+    """As bools or floats. From opset 24, its last axis may be short."""
+    if mask is None:
+        return None
+    if opset < 24 or not mask.ndim:
+        fits = fits_within(mask.shape, shape)
+        mask = topi.broadcast_to(mask, (*mask.shape[:-1], shape[-1])) if fits else mask
+    else:
+        fits = fits_within(mask.shape[:-1], shape[:-1]) and assume(mask.shape[-1] <= shape[-1])
+    if not fits:
+        raise ShapeError(f"A mask of shape {mask.shape} does not broadcast to the scores' {shape}.")
+    return as_dtype(mask, np.float32) if mask.dtype.kind in "iu" else mask
+
+
+def _stages(q: Any, k: Any, mask: Any, scale: float | None, softcap: float) -> list[Any]:
+    """The scores as they are, capped and masked, and then the weights."""
+    factor = 1 / math.sqrt(max(int(q.shape[3]), 1)) if scale is None else scale
+    raw = topi.matmul(q * factor, topi.permute_dims(_shared(k, q.shape[1], 1), (0, 1, 3, 2)))
+    masked = capped = topi.tanh(raw / softcap) * softcap if softcap else raw
+    if mask is not None:
+        masked = (
+            topi.where(mask, capped, -math.inf) if mask.dtype == bool else capped + as_dtype(mask, q.dtype)
+        )
+    return [raw, capped, masked, _attention_weights(masked)]
+
+
+@register("Attention", since=23)
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    past_key: Any = None,
+    past_value: Any = None,
+    lengths: Any = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int | None = None,
+    left_window_size: int = -1,
+    q_num_heads: int | None = None,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int | None = None,
+    opset: int,
+    outputs: int | None,
+) -> Any:
+    if not (q.ndim == k.ndim == v.ndim and q.ndim in (3, 4)):
+        raise ShapeError(f"Q, K and V have 3 axes each or 4 each, not {q.shape}, {k.shape} and {v.shape}.")
+    if min(left_window_size, right_window_size) < -1 or qk_matmul_output_mode not in range(4):
+        raise InvalidValueError("A window's size is at least -1, and 'qk_matmul_output_mode' is 0 to 3.")
+    if (past_key is None) != (past_value is None) or (past_key is not None and lengths is not None):
+        raise InvalidValueError("'past_key' and 'past_value' come together, and without 'nonpad_kv_seqlen'.")
+    if is_packed := q.ndim == 3:
+        q = topi.permute_dims(_unpacked(q, q_num_heads, "q_num_heads"), _SWAPPED)
+        k, v = (topi.permute_dims(_unpacked(each, kv_num_heads, "kv_num_heads"), _SWAPPED) for each in (k, v))
+    batch, heads, queries, features = q.shape
+    check_shape(k, (batch, *k.shape[1:3], features), "K")
+    check_shape(v, (*k.shape[:3], v.shape[3]), "V")
+    check_shape(lengths, (batch,), "nonpad_kv_seqlen")
+    if surely(k.shape[1] < 1) or surely(heads % k.shape[1] != 0):
+        raise ShapeError(f"The query's {heads} heads must be a multiple of the key's {k.shape[1]}.")
+    past = 0
+    if past_key is not None:
+        k, v, past = topi.concat([past_key, k], 2), topi.concat([past_value, v], 2), past_key.shape[2]
+    present, dtype, keys = (k, v), q.dtype, k.shape[2]
+    if softmax_precision is not None and dtype_of(softmax_precision) == np.float64:
+        q, k = as_dtype(q, np.float64), as_dtype(k, np.float64)  # Anything less is met by float32.
+
+    mask, is_staged = _checked_mask(mask, (batch, heads, queries, keys), opset), softcap or outputs == 4
+    left, right = (None if each < 0 else each for each in (left_window_size, right_window_size))
+    is_irregular = lengths is not None or left is not None or right is not None
+    is_irregular |= mask is not None and not written_alike(mask.shape[-1], keys)
+    if is_irregular or (is_causal and (past_key is not None or is_staged)):
+        mask, is_causal = _visible(mask, lengths, (queries, keys), past, left, 0 if is_causal else right), 0
+    scores = None
+    if is_staged:
+        stages = _stages(wide(q), wide(k), mask, scale, softcap)
+        y, scores = (
+            topi.matmul(stages[3], _shared(wide(v), heads, 1)),
+            as_dtype(stages[qk_matmul_output_mode], dtype),
+        )
+    else:
+        y = topi.scaled_dot_product_attention(
+            q,
+            k,
+            v,
+            mask,
+            is_causal=bool(is_causal),
+            scale=scale,
+            enable_gqa=not written_alike(heads, k.shape[1]),
+        )
+    y = as_dtype(_packed(topi.permute_dims(y, _SWAPPED)) if is_packed else y, dtype)
+    return (y, *present, scores)[: outputs or 1]
+
+
+@register("RotaryEmbedding", since=23)
+def rotary_embedding(
+    x: Any,
+    cos: Any,
+    sin: Any,
+    positions: Any = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int | None = None,
+    rotary_embedding_dim: int = 0,
+) -> Any:
+    heads = x if x.ndim == 4 else _unpacked(x, num_heads, "num_heads")
+    batch, steps, features = x.shape[0], x.shape[-2], heads.shape[3]
+    turned = rotary_embedding_dim or features
+    if surely(turned % 2 != 0) or surely(turned < 0) or surely(turned > features):
+        raise ShapeError(f"It rotates an even number of a head's {features} features, not {turned}.")
+    half = turned // 2
+    check_shape(sin, cos.shape, "sin_cache")
+    if positions is not None:
+        cos, sin = topi.take(cos, positions, 0), topi.take(sin, positions, 0)
+    if cos.ndim != 3 or not same_size(cos.shape[2], half) or not fits_within(cos.shape[:2], (batch, steps)):
+        raise ShapeError(f"The caches must give angles of shape {(batch, steps, half)}, not {cos.shape}.")
+    cos, sin = (wide(topi.expand_dims(each, 1 if x.ndim == 4 else 2)) for each in (cos, sin))
+    halves = (slice(0, turned, 2), slice(1, turned, 2)) if interleaved else (slice(half), slice(half, turned))
+    first, second = (wide(heads[..., each]) for each in halves)
+    parts = [as_dtype(each, x.dtype) for each in (cos * first - sin * second, sin * first + cos * second)]
+    if interleaved:
+        parts = [topi.reshape(topi.stack(parts, -1), (*heads.shape[:3], turned))]
+    if not written_alike(turned, features):
+        parts.append(heads[..., turned:])
+    y = topi.concat(parts, -1) if parts[1:] else parts[0]
+    return y if x.ndim == 4 else _packed(y)
+
+
+@register("LinearAttention", since=27)
+def linear_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    past: Any = None,
+    decay: Any = None,
+    beta: Any = None,
+    *,
+    q_num_heads: int,
+    kv_num_heads: int,
+    v_num_heads: int = 0,
+    scale: float = 0.0,
+    update_rule: str = "gated_delta",
+    chunk_size: int = 64,
+    outputs: int | None,
+) -> Any:
+    """`chunk_size` is a hint that changes no result."""
+    one_of(update_rule, ("linear", "gated", "delta", "gated_delta"), "update_rule")
+    if ("gated" in update_rule, "delta" in update_rule) != (decay is not None, beta is not None):
+        raise InvalidValueError(
+            f"Gated rules alone take 'decay', and delta rules 'beta'. This is {update_rule!r}."
+        )
+    dtype, state_dtype, heads = q.dtype, q.dtype if past is None else past.dtype, v_num_heads or kv_num_heads
+    q, k, v, past, decay, beta = (
+        None if each is None else as_dtype(each, np.float32) for each in (q, k, v, past, decay, beta)
+    )
+    q, k = _unpacked(q, q_num_heads, "q_num_heads"), _unpacked(k, kv_num_heads, "kv_num_heads")
+    v, readers = _unpacked(v, heads, "v_num_heads"), v_num_heads or q_num_heads
+    if readers % kv_num_heads or (v_num_heads and q_num_heads != kv_num_heads):
+        raise ShapeError("The heads of either the query or the value may be a multiple of the key's.")
+    (batch, steps, _, width), depth = q.shape, v.shape[3]
+    check_shape(k, (batch, steps, kv_num_heads, width), "key")
+    check_shape(v, (batch, steps, heads, depth), "value")
+    check_shape(past, shape := (batch, heads, width, depth), "past_state")
+    if decay is not None:
+        decay = topi.broadcast_to(
+            topi.exp(_unpacked(decay, heads, "v_num_heads")), (batch, steps, heads, width)
+        )
+    if beta is not None:
+        beta = topi.broadcast_to(beta, (batch, steps, heads))
+    start = topi.zeros(shape, np.float32) if past is None else past
+    states, last = linear_attention_states(_shared(k, heads, 2), v, start, decay, beta)
+    asked = topi.reshape(_shared(q, readers, 2), (batch, steps, heads, readers // heads, width))
+    y = topi.matmul(asked, states) * (scale or 1 / math.sqrt(int(width)))
+    y = as_dtype(topi.reshape(y, (batch, steps, readers * depth)), dtype)
+    return (y, as_dtype(last, state_dtype), as_dtype(states, state_dtype))[: outputs or 2]
