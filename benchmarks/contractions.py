@@ -7,7 +7,7 @@ import numpy as np
 
 import topi
 from benchmarks.harness import Case
-from benchmarks.peers import compilers, fresh, random
+from benchmarks.peers import compilers, eager_torch, fresh, random
 from genericfunc import Target
 from schedules import te
 
@@ -65,6 +65,14 @@ def through_cblas(a, b):
     return Case("matmul 1024, -libs=cblas", ours, {"OpenBLAS": lambda: a @ b}, tolerance=1e-5)
 
 
+def of_bytes(first):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(0, 256, (1024, 1024), np.uint8).view(each) for each in (first, "int8"))
+    peer = eager_torch(lambda torch, a, b: torch._int_mm(a.view(torch.int8), b), a, b)
+    ours = fresh(lambda a, b: topi.matmul(a, b, dtype="int32"), a, b)
+    return Case(f"matmul 1024, {first} by int8", ours, peer, tolerance=0 if first == "int8" else None)
+
+
 def cases() -> Iterator[Case]:
     a, b = random(1024, 1024), random(1024, 1024) + 1
     yield beside_numpy("matmul 1024", a, b)
@@ -76,6 +84,7 @@ def cases() -> Iterator[Case]:
     yield beside_numpy("matmul 4 x 2048 x 2048", random(4, 2048), random(2048, 2048))
     yield beside_numpy("matrix by vector, 2048", random(2048, 2048), random(2048, 1))
     yield beside_numpy("vector by matrix, 2048", random(1, 2048), random(2048, 2048))
+    yield from map(of_bytes, ("int8", "uint8"))
     yield beside_neighbour(127, 128)
     yield beside_neighbour(1000, 1024)
     yield symbolic(1024)

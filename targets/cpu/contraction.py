@@ -22,6 +22,7 @@ from schedules.generic.products import (
     step_along,
 )
 from schedules.generic.structure import traffic, trips
+from schedules.generic.words import byte_factors, in_words
 from schedules.ir import dtypes
 from schedules.ir.cost import estimate
 from schedules.ir.expr import ONE, ZERO, Axis, Expr, Read, Reduce, substitute, walk
@@ -29,12 +30,14 @@ from schedules.ir.operations import cast
 from schedules.ir.promotion import apply
 from schedules.te import Schedule, Stage, Tensor
 from targets.cpu.injective import LARGEST_SQUARE
+from targets.cpu.integers import Instruction, instruction_for
 from targets.cpu.tiling import Tiling, tilings
 from targets.machine import facts
 
 _SUM_BLOCK = 256
 _LARGEST_PANEL = 640 << 10
 _MOST_TILINGS = 8
+_WORD_BLOCK = 32  # What an intrinsic takes of a sum whose length is symbolic.
 _ROWS_A_PANEL = 384  # So many repay packing a panel again.
 
 
@@ -50,10 +53,18 @@ def arrange(s: Schedule, out: Tensor) -> None:
     label = knob("tile", [each.label for each in ranked])
     tiling = next(each for each in ranked if each.label == label)
     sides = product.sides[tiling.side], product.sides[1 - tiling.side]
-    _Arrangement(product.absorb_inputs(*sides), tiling, order).apply(host, loops)
+    product = product.absorb_inputs(*sides)
+    factors = byte_factors(product)
+    if factors is not None and (instruction := instruction_for(factors[tiling.side].dtype, facts())):
+        _WordArrangement(product, tiling, order, instruction).apply(host, loops)
+    else:
+        _Arrangement(product, tiling, order).apply(host, loops)
 
 
 class _Arrangement:
+    takes_any_terms = True
+    """Whether its tile can take a block of the terms, or read them where they lie."""
+
     def __init__(self, product: Product, tiling: Tiling, order: Sequence[Axis]) -> None:
         self.product, self.tiling, self.reduced = product, tiling, product.reduction.axes
         self.own, self.other = product.sides[tiling.side], product.sides[1 - tiling.side]
@@ -74,24 +85,21 @@ class _Arrangement:
         panel = estimate(self.k) * self.term_bytes
         is_fixed = not self.k.variables
         # A few rows use each element of a panel once, so there is nothing to gain from a copy of it.
-        is_direct = (
-            trips(self.other) <= tiling.height
-            and tiling.copies_rows
-            and len(self.reduced) == 1
-            and not tiling.is_prepared
-        )
+        is_direct = trips(self.other) <= tiling.height and tiling.copies_rows and len(self.reduced) == 1
+        is_direct &= self.takes_any_terms
         is_small = (
             is_fixed
             and not self.n.variables
             and panel * estimate(blocks(self.n, tiling.width)) <= budget // 2
         )
-        can_block = not any(axis.extent.variables for axis in self.reduced[1:])
+        can_block = self.takes_any_terms and not any(axis.extent.variables for axis in self.reduced[1:])
         is_blocked = not is_direct and can_block and (not is_fixed or panel > budget)
         is_whole = (
             not is_direct
             and not is_blocked
-            and (not can_block or (is_small and trips(self.packed_batch) == 1))
+            and (not (can_block or is_fixed) or (is_small and trips(self.packed_batch) == 1))
         )
+        is_apart = is_whole or tiling.is_prepared or (not is_blocked and panel > budget)
 
         panels = [self._pack(each) for each in self.operands]
         tile = self._tile(panels)
@@ -108,8 +116,8 @@ class _Arrangement:
             if is_direct:
                 stage.compute_inline()
                 continue
-            self._arrange_panel(stage, is_whole=is_whole or tiling.is_prepared)
-            if not is_whole and not tiling.is_prepared:
+            self._arrange_panel(stage, is_whole=is_apart)
+            if not is_apart:
                 stage.set_scope("local")
                 stage.compute_at(*((tile, depth) if is_blocked else (host, task)))
 
@@ -157,7 +165,7 @@ class _Arrangement:
             values[operand] = self._broadcast(operand, point, row)
         reduction = self.product.reduction
         sources = [substitute(each, {**point, **values}) for each in self.product.sources]
-        operands = (*sources, *reduction.initial, reduction.where)
+        operands = (*sources, *(substitute(each, point) for each in reduction.initial), reduction.where)
         body = [Reduce(reduction.combiner, self.reduced, place, operands) for place in range(len(sources))]
         return self.product.add(f"{self.name}.tile", [*batch.values(), row, column], body, self.reduced)
 
@@ -301,3 +309,45 @@ class _Arrangement:
         if is_whole:
             stage.parallel(stage.fuse(*outer))
         stage.vectorize(column)
+
+
+class _WordArrangement(_Arrangement):
+    """A product of 8-bit integers. Both sides are packed into words, and an intrinsic works out each tile."""
+
+    takes_any_terms = False
+
+    def __init__(
+        self, product: Product, tiling: Tiling, order: Sequence[Axis], instruction: Instruction
+    ) -> None:
+        is_fixed = not size_of(product.reduction.axes).variables
+        self.words = in_words(product, 1 - tiling.side, instruction.types, 1 if is_fixed else _WORD_BLOCK)
+        super().__init__(self.words, tiling, order)
+        self.depth = estimate(self.k) if is_fixed else _WORD_BLOCK
+        self.intrinsic = instruction.tile(tiling.height, tiling.vectors, tiling.lanes, self.depth)
+
+    def _broadcast(self, operand: Expr, point: dict[Expr, Expr], row: Axis) -> Expr:
+        batch = self._fresh([axis for axis in self.batch if axis in operand.variables])
+        line, term = new_axis("line", row.extent), new_axis("term", self.k)
+        own = {**self.short, **batch, **point_at(self.tiling.rows, line), **point_at(self.reduced, term)}
+        stage = self.product.add(
+            f"{name_of(operand)}.words", [*batch.values(), line, term], [padded(operand, own, line < self.m)]
+        )
+        stage.parallel(stage.fuse(*batch.values(), line))
+        run = self.words.run
+        stage.vectorize(term if run.variables or not estimate(run) else stage.split(term, run)[1])
+        return Read(stage.destinations[0], (*(point[axis] for axis in batch), row, position_in(self.reduced)))
+
+    def _arrange_tile(self, tile: Stage, depth: int | None) -> Axis:
+        *_, row, column = tile.op.axis
+        tile.set_scope("local")
+        strips, row = tile.split(row, self.tiling.height)
+        outer, term = tile.split(self.reduced[0], self.depth)
+        tile.reorder(strips, outer, row, column, term)
+        tile.tensorize(row, self.intrinsic)
+        tile.vectorize(column)
+        return strips
+
+    def _arrange_panel(self, stage: Stage, *, is_whole: bool) -> None:
+        if is_whole:
+            stage.parallel(stage.fuse(*stage.op.axis[:-2]))
+        stage.vectorize(stage.op.axis[-1])

@@ -6,7 +6,7 @@ from genericfunc import Target
 from targets.backend import Compiler, Facts, find_device, get_compiler, get_device, get_facts, import_dlpack
 from targets.cuda import cards, compiler
 from targets.device import Device, View
-from targets.gpu import matrix_instruction
+from targets.gpu import dot_instruction, matrix_instruction
 
 if TYPE_CHECKING:
     from schedules.te import Intrinsic
@@ -56,5 +56,16 @@ def cuda_dlpack(array: object) -> View:
 def cuda_matrix_instruction(dtype: str) -> "Intrinsic | None":
     from targets.cuda.tensor_cores import mma
 
-    capability = "".join(filter(str.isdigit, cards.arch(Target.current(allow_none=False))))
-    return mma(dtype) if int(capability or 0) >= 80 else None
+    return mma(dtype) if _capability() >= 80 else None
+
+
+@dot_instruction.register("cuda", priority=-100)
+def cuda_dot_instruction(first: str, second: str) -> str | None:
+    if _capability() < 61:
+        return None
+    signs = ".".join("u32" if each == "uint8" else "s32" for each in (first, second))
+    return f'asm("dp4a.{signs} %0, %1, %2, %0;" : "+r"({{sum}}) : "r"({{a}}), "r"({{b}}));'
+
+
+def _capability() -> int:
+    return int("".join(filter(str.isdigit, cards.arch(Target.current(allow_none=False)))) or 0)

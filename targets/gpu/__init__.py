@@ -14,6 +14,12 @@ def matrix_instruction(dtype: str) -> "Intrinsic | None":
     return None
 
 
+@generic_func("targets.gpu.dot_instruction")
+def dot_instruction(first: str, second: str) -> str | None:
+    """The statement that adds to ``{sum}`` the dot of the words ``{a}`` and ``{b}``, of four of these integers each."""
+    return None
+
+
 @register("schedule_injective_from_existing", "gpu", priority=-100)
 def gpu_injective(s: "Schedule", out: "Tensor") -> "Schedule":
     from targets.gpu.injective import arrange

@@ -24,12 +24,13 @@ from schedules.generic.products import (
     step_along,
 )
 from schedules.generic.structure import traffic, trips
+from schedules.generic.words import Types, WordProduct, byte_factors, dot_intrinsic, in_words
 from schedules.ir import dtypes
 from schedules.ir.expr import ONE, ZERO, Call, Expr, Read, Reduce, substitute
 from schedules.ir.operations import cast
 from schedules.ir.promotion import apply
 from schedules.schedule.relations import flattened, unflattened
-from targets.gpu import matrix_instruction
+from targets.gpu import dot_instruction, matrix_instruction
 from targets.machine import facts
 
 _X = te.thread_axis("threadIdx.x")
@@ -79,6 +80,9 @@ def arrange(s: te.Schedule, out: te.Tensor) -> None:
     sides = [[axis for axis in order if axis in set(side)] for side in product.sides]
     rows, columns = sorted(sides, key=lambda side: [id(each) for each in order].index(id(side[-1])))
     batch = [axis for axis in order if axis not in {*rows, *columns}]
+    side, factors = int(rows[0] in set(product.sides[1])), byte_factors(product)
+    if factors is not None and dot_instruction(*(types := (factors[side].dtype, factors[1 - side].dtype))):
+        product = in_words(product, side, types)
     ranked = list(_shapes(product, trips(batch), trips(rows), trips(columns), instruction))
     label = knob("tile", [each.label for each in ranked])
     shape = next(each for each in ranked if each.label == label)
@@ -101,6 +105,16 @@ def _instruction(product: Product) -> te.Intrinsic | None:
     if is_parted and product.reduction.combiner.is_sum and a.dtype == b.dtype and a.dtype in dtypes.HALVES:
         return matrix_instruction(a.dtype)
     return None
+
+
+def _dots(types: Types, count: int) -> te.Intrinsic:
+    """One word of a row with so many neighbouring columns."""
+    step = dot_instruction(*types) or ""
+    places = (
+        {"sum": f"sums[{at} * sums_stride1]", "a": "rows[0]", "b": f"columns[{at} * columns_stride1]"}
+        for at in range(count)
+    )
+    return dot_intrinsic("dot", (1, count, 1), types, "\n".join(step.format(**each) for each in places))
 
 
 def _is_long_sum(reduction: Reduce) -> bool:
@@ -271,6 +285,8 @@ class _Arrangement:
         if self.instruction is None:
             inner = [term, rows[2], rows[4], columns[2], columns[4]]
             tile.reorder(*fixed, depths, *inner)
+            if isinstance(self.product, WordProduct):
+                tile.tensorize(inner.pop(), _dots(self.product.types, self.shape.columns[3]))
         else:
             steps, term = tile.split(term, int(self.instruction.output.op.reduce_axis[0].extent))  # type: ignore[attr-defined]
             pairs, pair = tile.split(rows[2], 2)

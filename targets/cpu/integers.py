@@ -1,0 +1,63 @@
+"""x86's instructions for products of small integers, as intrinsics that each work out a tile."""
+
+import attrs
+
+from schedules import te
+from schedules.generic.words import Types, dot_intrinsic
+from targets.backend import Facts
+
+_TILE = """
+{S} tile[{height}][{vectors}];
+{each} tile[i][j] = load_{S}(sums + i * sums_stride0 + j * {lanes});
+for (int k = 0; k < {depth}; k++) {{
+  {each} {{
+    {U} row = splat_{U}(rows[i * rows_stride0 + k]), column = load_{U}(columns + k * columns_stride0 + j * {lanes});
+    {S} sum = tile[i][j];
+    {step}
+    tile[i][j] = sum;
+  }}
+}}
+{each} store_{S}(sums + i * sums_stride0 + j * {lanes}, tile[i][j]);
+"""
+_EACH = '_Pragma("GCC unroll 8") for (int i = 0; i < {height}; i++) _Pragma("GCC unroll 8") for (int j = 0; j < {vectors}; j++)'
+
+
+@attrs.frozen
+class Instruction:
+    name: str
+    types: Types
+    """Of the integers in a row's words, and in a column's."""
+    step: str
+    """Adds the dots of ``row`` and ``column`` to ``sum``."""
+
+    def tile(self, height: int, vectors: int, lanes: int, depth: int) -> te.Intrinsic:
+        sizes = {"height": height, "vectors": vectors, "lanes": lanes, "depth": depth}
+        code = _TILE.format(
+            S=f"i32x{lanes}", U=f"u32x{lanes}", each=_EACH.format(**sizes), step=self.step, **sizes
+        )
+        return dot_intrinsic(self.name, (height, vectors * lanes, depth), self.types, code)
+
+
+def instruction_for(column: str, facts: Facts) -> Instruction | None:
+    """For columns of this 8-bit type. None leaves the product to plain 32-bit arithmetic."""
+    is_wide = facts.vector_bytes == 64
+    if ("avx512vnni" if is_wide else "avxvnni") in facts.features:
+        # It takes one factor of each sign, the unsigned one first.
+        types, order = (
+            (("uint8", column), ("row", "column"))
+            if column == "int8"
+            else (("int8", column), ("column", "row"))
+        )
+        prefix, register = ("", "v") if is_wide else ("%{vex%} ", "x")
+        operands = ", ".join(f'"{register}"({each})' for each in order)
+        return Instruction(
+            "vpdpbusd", types, f'__asm__("{prefix}vpdpbusd %2, %1, %0" : "+{register}"(sum) : {operands});'
+        )
+    if ("avx512bw" if is_wide else "avx2") in facts.features:
+        # Not vpmaddubsw, which saturates at 16 bits.
+        register = "v" if is_wide else "x"
+        pairs = f'__asm__("vpmaddwd %2, %1, %0" : "={register}"(pairs) : "{register}"(row), "{register}"(column));'
+        return Instruction(
+            "vpmaddwd", ("int16", "int16"), f"__typeof__(sum) pairs;\n    {pairs}\n    sum += pairs;"
+        )
+    return None
