@@ -74,6 +74,13 @@ def _attention_weights(scores: te.Tensor) -> te.Tensor:
     return softmax_or_zeros(scores)
 
 
+def _check_heads(q: Any, k: Any, v: Any) -> None:
+    check_shape(k, (q.shape[0], *k.shape[1:3], q.shape[3]), "K")
+    check_shape(v, (*k.shape[:3], v.shape[3]), "V")
+    if surely(k.shape[1] < 1) or surely(q.shape[1] % k.shape[1] != 0):
+        raise ShapeError(f"The query's {q.shape[1]} heads must be a multiple of the key's {k.shape[1]}.")
+
+
 def _checked_mask(mask: Any, shape: tuple[Any, ...], opset: int) -> Any:
     """As bools or floats. From opset 24, its last axis may be short."""
     if mask is None:
@@ -131,12 +138,9 @@ def attention(
     if is_packed := q.ndim == 3:
         q = topi.permute_dims(_unpacked(q, q_num_heads, "q_num_heads"), _SWAPPED)
         k, v = (topi.permute_dims(_unpacked(each, kv_num_heads, "kv_num_heads"), _SWAPPED) for each in (k, v))
-    batch, heads, queries, features = q.shape
-    check_shape(k, (batch, *k.shape[1:3], features), "K")
-    check_shape(v, (*k.shape[:3], v.shape[3]), "V")
+    batch, heads, queries, _ = q.shape
+    _check_heads(q, k, v)
     check_shape(lengths, (batch,), "nonpad_kv_seqlen")
-    if surely(k.shape[1] < 1) or surely(heads % k.shape[1] != 0):
-        raise ShapeError(f"The query's {heads} heads must be a multiple of the key's {k.shape[1]}.")
     past = 0
     if past_key is not None:
         k, v, past = topi.concat([past_key, k], 2), topi.concat([past_value, v], 2), past_key.shape[2]
@@ -169,6 +173,37 @@ def attention(
         )
     y = as_dtype(_packed(topi.permute_dims(y, _SWAPPED)) if is_packed else y, dtype)
     return (y, *present, scores)[: outputs or 1]
+
+
+def _modified(x: Any, subgraph: Any, name: str) -> Any:
+    if subgraph is None:
+        return x
+    found = subgraph(x)
+    if len(found) != 1 or found[0].dtype != x.dtype:
+        raise ShapeError(f"{name!r} must give one array of {x.dtype}.")
+    check_shape(found[0], x.shape, name)
+    return found[0]
+
+
+@register("FlexAttention", domain="ai.onnx.preview")
+def flex_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    prob_mod: Any = None,
+    scale: float | None = None,
+    score_mod: Any = None,
+    softmax_precision: int | None = None,
+) -> Any:
+    if not q.ndim == k.ndim == v.ndim == 4:
+        raise ShapeError(f"Q, K and V have 4 axes each, not {q.shape}, {k.shape} and {v.shape}.")
+    _check_heads(q, k, v)
+    scores = _stages(wide(q), wide(k), None, scale, 0)[0]
+    precision = scores.dtype if softmax_precision is None else dtype_of(softmax_precision)
+    weights = topi.softmax(_modified(as_dtype(scores, precision), score_mod, "score_mod"))
+    weights = wide(_modified(weights, prob_mod, "prob_mod"))
+    return as_dtype(topi.matmul(weights, _shared(wide(v), q.shape[1], 1)), q.dtype)
 
 
 @register("RotaryEmbedding", since=23)
