@@ -92,6 +92,9 @@ def _tokens(*others: str) -> Callable[..., dict[str, np.ndarray]]:
 _IMAGES, _CLASSIFIER = _floats("pixel_values", 3, 224, 224), "AutoModelForImageClassification"
 MODELS = {
     "minilm": Model("Xenova/all-MiniLM-L6-v2", _tokens("token_type_ids"), "onnx/model.onnx"),
+    "minilm-quantised": Model(
+        "Xenova/all-MiniLM-L6-v2", _tokens("token_type_ids"), "onnx/model_quantized.onnx", tolerance=5e-2
+    ),
     "resnet50": Model("microsoft/resnet-50", _IMAGES, kind=_CLASSIFIER),
     "resnet50-dynamo": Model("microsoft/resnet-50", _IMAGES, kind=_CLASSIFIER, dynamo=True),
     "distilbert": Model("distilbert/distilbert-base-uncased", _tokens()),

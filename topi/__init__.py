@@ -60,6 +60,7 @@ __all__ = [
     "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "max_pool1d", "max_pool2d", "max_pool3d",
     "maximum", "mean", "meshgrid", "min", "minimum", "moveaxis", "multiply", "negative", "nextafter",
     "not_equal", "ones", "ones_like", "operator", "pad", "permute_dims", "positive", "pow", "prod",
+    "dequantize", "quantize", "quantized_conv1d", "quantized_conv2d", "quantized_conv3d", "quantized_matmul",
     "reciprocal", "relu", "remainder", "repeat", "reshape", "rms_norm", "roll", "round",
     "scaled_dot_product_attention", "scatter", "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "slice",
     "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum",
@@ -69,11 +70,16 @@ __all__ = [
 
 if TYPE_CHECKING:
     from topi.graph import Graph, Module, capture, compile, jit, load
+    from topi.ops.quantised import (
+        dequantize, quantize, quantized_conv1d, quantized_conv2d, quantized_conv3d, quantized_matmul,
+    )  # fmt: skip
 
 _PACKAGES = ("graph", "onnx", "testing", "tuning")
 _HOMES = {
     **dict.fromkeys(("Graph", "Module", "capture", "compile", "jit", "load"), "graph"),
     "tune": "tuning",
+    **dict.fromkeys(("dequantize", "quantize", "quantized_matmul"), "ops.quantised"),
+    **dict.fromkeys(("quantized_conv1d", "quantized_conv2d", "quantized_conv3d"), "ops.quantised"),
 }
 
 

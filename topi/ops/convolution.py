@@ -122,14 +122,8 @@ def convolution(
     groups: int,
 ) -> te.Tensor:
     """Over as many spatial axes as `stride` has entries."""
-    sizes = _filter_sizes(weight, len(stride), groups)
-    outputs, members = weight.shape[:2]
-    if not same_size(x.shape[-len(sizes) - 1], members * groups):
-        raise ShapeError(
-            f"A weight of shape {weight.shape} with groups={groups} takes {members * groups} channels, and the "
-            f"input of shape {x.shape} has {x.shape[-len(sizes) - 1]}."
-        )
-    windows, filters = windows_of(sizes, stride, dilation, padding), outputs // groups
+    windows, (outputs, members) = sliding(x, weight, stride, padding, dilation, groups), weight.shape[:2]
+    filters = outputs // groups
     space = positions(x, windows)
 
     def coefficient(group: Any, output: Any, channel: Any, along: Sequence[Any]) -> te.Expr:
@@ -139,6 +133,25 @@ def convolution(
     return _correlated(
         padded(x, windows, 0), windows, coefficient, bias, shape, common_dtype(x, weight, bias)
     )
+
+
+def sliding(
+    x: te.Tensor,
+    weight: te.Tensor,
+    stride: Sequence[int],
+    padding: Padding,
+    dilation: Sequence[int],
+    groups: int,
+) -> list[Window]:
+    """The windows of a weight that fits the input."""
+    sizes = _filter_sizes(weight, len(stride), groups)
+    members = weight.shape[1]
+    if not same_size(x.shape[-len(sizes) - 1], members * groups):
+        raise ShapeError(
+            f"A weight of shape {weight.shape} with groups={groups} takes {members * groups} channels, and the "
+            f"input of shape {x.shape} has {x.shape[-len(sizes) - 1]}."
+        )
+    return windows_of(sizes, stride, dilation, padding)
 
 
 def transposed_convolution(
@@ -239,6 +252,14 @@ def _forward(
     rank: int, input: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: Any
 ) -> te.Tensor:
     x, weight, bias = _arrays(rank, input, weight, bias)
+    stride, ends, dilation, groups = geometry(rank, weight, stride, padding, dilation, groups)
+    return convolution(x, weight, bias, stride=stride, padding=ends, dilation=dilation, groups=groups)
+
+
+def geometry(
+    rank: int, weight: te.Tensor, stride: Any, padding: Any, dilation: Any, groups: Any
+) -> tuple[Sequence[int], Padding, Sequence[int], int]:
+    """The last four arguments, checked and spelled out for each axis."""
     stride, dilation = fixed_counts(stride, rank, "stride", 1), fixed_counts(dilation, rank, "dilation", 1)
     groups = fixed_count(groups, "groups", 1)
     if not isinstance(padding, str):
@@ -254,7 +275,7 @@ def _forward(
             gap * (size - 1) for gap, size in zip(dilation, _filter_sizes(weight, rank, groups), strict=True)
         ]
         ends = [(total // 2, total - total // 2) for total in totals]
-    return convolution(x, weight, bias, stride=stride, padding=ends, dilation=dilation, groups=groups)
+    return stride, ends, dilation, groups
 
 
 def _ends(padding: Any) -> tuple[Any, Any]:

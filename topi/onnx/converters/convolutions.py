@@ -23,7 +23,7 @@ _FORWARD = {1: topi.conv1d, 2: topi.conv2d, 3: topi.conv3d}
 _TRANSPOSED = {1: topi.conv_transpose1d, 2: topi.conv_transpose2d, 3: topi.conv_transpose3d}
 
 
-def _kernel(x: Any, w: Any, kernel_shape: Sequence[int] | None) -> tuple[Any, ...]:
+def kernel_of(x: Any, w: Any, kernel_shape: Sequence[int] | None) -> tuple[Any, ...]:
     if w.ndim != len(space_of(x)) + 2:
         raise ShapeError(f"The weight {w.shape} must have as many axes as the input {x.shape}.")
     if kernel_shape and not same_shape(w.shape[2:], kernel_shape):
@@ -53,7 +53,7 @@ def conv(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Any:
-    kernel = _kernel(x, w, kernel_shape)
+    kernel = kernel_of(x, w, kernel_shape)
     steps, gaps, ends = geometry(
         x, kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations
     )
@@ -95,7 +95,7 @@ def conv_transpose(
     strides: Sequence[int] | None = None,
 ) -> Any:
     """Before opset 11 the text puts an odd crop at one end and its formula at the other. This follows the text."""
-    rank = len(kernel := _kernel(x, w, kernel_shape))
+    rank = len(kernel := kernel_of(x, w, kernel_shape))
     steps, gaps = counts(strides, rank, "strides", 1), counts(dilations, rank, "dilations", 1)
     extra = counts(output_padding, rank, "output_padding", 0)
     if any(each >= max(step, gap) for each, step, gap in zip(extra, steps, gaps, strict=True)):
@@ -139,7 +139,7 @@ def deform_conv(
     strides: Sequence[int] | None = None,
 ) -> Any:
     """Each tap's samples become channels, and a convolution of size 1 mixes them."""
-    kernel = _kernel(x, w, kernel_shape)
+    kernel = kernel_of(x, w, kernel_shape)
     steps, gaps, ends = geometry(
         x, kernel, auto_pad="NOTSET", pads=pads, strides=strides, dilations=dilations
     )

@@ -1,0 +1,320 @@
+"""Quantised arrays, in which the integer ``q`` stands for ``(q - zero_point) * scale``, and their products.
+
+A product sums the raw 8-bit elements, which is what the integer instructions match. Zero points are corrected
+afterwards, through sums of each operand alone.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from genericfunc import ArgumentError
+from schedules import te
+from schedules.ir import dtypes
+from topi.errors import ShapeError
+from topi.operators.shapes import same_shape
+from topi.ops import convolution, linalg, scales
+from topi.ops.declaring import builtin, internal, tensor
+from topi.ops.parameters import one_of
+from topi.ops.precision import floats
+from topi.ops.scales import Lookup, lookup, scale_of, zero_point_of
+from topi.ops.views import made, replaced
+from topi.ops.windows import padded, places, positions, taps, with_space
+
+__all__ = [
+    "dequantize", "quantize", "quantized_conv1d", "quantized_conv2d", "quantized_conv3d", "quantized_matmul",
+]  # fmt: skip
+
+BYTES = ("int8", "uint8")
+
+
+@builtin
+def quantize(
+    x: Any, scale: Any, zero_point: Any = None, *, axis: Any = None, block_size: Any = None, dtype: Any = None
+) -> te.Tensor:
+    """``round(x / scale) + zero_point``, rounded half to even and saturated. NaN gives the zero point.
+
+    `scale` and `zero_point` are numbers, or arrays with an entry for each place along `axis`, or for each
+    `block_size` places. With no `axis` they broadcast. `dtype` defaults to the zero point's, else to int8.
+    """
+    x, dtype = floats(x, "x"), scales.integer_dtype(dtype, zero_point)
+    working, layout = dtypes.widened(x.dtype), (x.shape, axis, block_size)
+    step = lookup(scale_of(scale, "scale", working), "scale", *layout)
+    zero = lookup(zero_point_of(zero_point, "zero_point", dtype), "zero_point", *layout)
+    return made(
+        "quantize", x.shape, lambda *at: scales.saturated(x(*at).astype(working) / step(at), zero(at), dtype)
+    )
+
+
+@builtin
+def dequantize(
+    x: Any, scale: Any, zero_point: Any = None, *, axis: Any = None, block_size: Any = None, dtype: Any = None
+) -> te.Tensor:
+    """``(x - zero_point) * scale``, with the arguments of `quantize`. `dtype` defaults to the scale's, or float32."""
+    x, dtype = scales.integers(x, "x"), scales.float_dtype(dtype, scale)
+    working, layout = dtypes.widened(dtype), (x.shape, axis, block_size)
+    step = lookup(scale_of(scale, "scale", working), "scale", *layout)
+    zero = lookup(zero_point_of(zero_point, "zero_point", x.dtype), "zero_point", *layout)
+    exact = "int64" if x.dtype == "int32" else "int32"
+
+    def at_point(*at: Any) -> Any:
+        steps = x(*at) if zero(at) is None else x(*at).astype(exact) - zero(at).astype(exact)
+        return (steps.astype(working) * step(at)).astype(dtype)
+
+    return made("dequantize", x.shape, at_point)
+
+
+@builtin
+def quantized_matmul(
+    a: Any,
+    b: Any,
+    bias: Any = None,
+    *,
+    a_scale: Any = None,
+    a_zero_point: Any = None,
+    b_scale: Any = None,
+    b_zero_point: Any = None,
+    activation: str | None = None,
+    out_scale: Any = None,
+    out_zero_point: Any = None,
+    dtype: Any = None,
+) -> te.Tensor:
+    """``activation((a - a_zero_point) @ (b - b_zero_point) * a_scale * b_scale + bias)``, for 8-bit arrays.
+
+    A scale or a zero point is one for all, one for each row of `a`, or one for each column of `b`. An int32 `bias`
+    is added before scaling. The result is int32 with no scales, quantised with `out_scale`, and otherwise floats.
+    """
+    a, b = scales.integers(a, "a", BYTES), scales.integers(b, "b", BYTES)
+    product = linalg.matmul.fdefault(a, b, dtype="int32")
+    shape, depth = product.shape, a.shape[-1]
+    batch = shape[: len(shape) - (a.ndim > 1) - (b.ndim > 1)]
+    # With both axes of a matrix, whether or not an operand is a vector.
+    rows = (*batch, a.shape[-2] if a.ndim > 1 else 1, 1)
+    columns = (*batch, 1, b.shape[-1] if b.ndim > 1 else 1)
+
+    def by_row(value: Any, name: str) -> Lookup:
+        found = lookup(value, name, rows, -2 if getattr(value, "ndim", 0) == 1 else None)
+        return lambda at: found((*at[: len(batch)], at[len(batch)] if a.ndim > 1 else 0, 0))
+
+    def by_column(value: Any, name: str) -> Lookup:
+        found = lookup(value, name, columns)
+        return lambda at: found((*at[: len(batch)], 0, at[-1] if b.ndim > 1 else 0))
+
+    def sums(x: te.Tensor, axis: int, name: str) -> te.Tensor:
+        k = te.reduce_axis((0, depth), "k")
+        return made(
+            name,
+            replaced(x.shape, axis, 1),
+            lambda *at: te.sum(x(*replaced(at, axis, k)).astype("int32"), axis=k),
+        )
+
+    sides = (
+        _Side("a", a.dtype, a_scale, a_zero_point, by_row, by_row(sums(a, a.ndim - 1, "row_sums"), "a")),
+        _Side(
+            "b",
+            b.dtype,
+            b_scale,
+            b_zero_point,
+            by_column,
+            by_column(sums(b, max(b.ndim - 2, 0), "column_sums"), "b"),
+        ),
+    )
+    ending = _Ending(bias, None, activation, out_scale, out_zero_point, dtype)
+    return _finished("quantized_matmul", shape, lambda at: product(*at), depth, sides, ending)
+
+
+def _convolution_of(rank: int | None) -> Any:
+    def quantized_conv(
+        input: Any,
+        weight: Any,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: Any = 1,
+        *,
+        input_scale: Any = None,
+        input_zero_point: Any = None,
+        weight_scale: Any = None,
+        weight_zero_point: Any = None,
+        activation: str | None = None,
+        out_scale: Any = None,
+        out_zero_point: Any = None,
+        dtype: Any = None,
+    ) -> te.Tensor:
+        """A convolution of 8-bit arrays, padded with the input's zero point, that ends as `quantized_matmul` does.
+
+        The input has one scale and one zero point. The weight may have one for each output channel.
+        """
+        x, w = scales.integers(input, "input", BYTES), scales.integers(weight, "weight", BYTES)
+        axes = w.ndim - 2 if rank is None else rank
+        steps, ends, gaps, count = convolution.geometry(axes, w, stride, padding, dilation, groups)
+        windows = convolution.sliding(with_space(x, axes), w, steps, ends, gaps, count)
+        lead, (outputs, members) = x.ndim - axes - 1, w.shape[:2]
+        filters, space = outputs // count, positions(x, windows)
+        shape = (*x.shape[:lead], outputs, *space)
+        if bias is not None and not same_shape(tensor(bias, "bias").shape, [outputs]):
+            raise ShapeError(
+                f"'bias' must have the shape ({outputs},), one for each output, not {bias.shape}."
+            )
+
+        def for_all(value: Any, name: str) -> Lookup:
+            return lookup(value, name, ())
+
+        def by_output(value: Any, name: str) -> Lookup:
+            return lookup(value, name, shape, lead)
+
+        fill = for_all(zero_point_of(input_zero_point, "input_zero_point", x.dtype), "input_zero_point")(())
+        source = padded(x, windows, 0 if fill is None else fill)
+        channel, along = te.reduce_axis((0, members), "c"), taps(windows)
+        # The groups have an axis of their own, so that no index of a reduction holds a division.
+        outer = (*x.shape[:lead], *([count] if count > 1 else []))
+
+        def pixel(at: Sequence[Any]) -> Any:
+            first = at[lead] * members if count > 1 else 0
+            return source(*at[:lead], first + channel, *places(windows, at[-axes:], along)).astype("int32")
+
+        def coefficient(output: Any) -> Any:
+            return w(output, channel, *along).astype("int32")
+
+        def term(at: Sequence[Any]) -> Any:
+            return pixel(at) * coefficient((at[lead] * filters if count > 1 else 0) + at[-axes - 1])
+
+        def group_of(at: Sequence[Any]) -> Sequence[Any]:
+            return (*at[:lead], *([at[lead] // filters] if count > 1 else []))
+
+        summed = [channel, *along]
+        product = made("sums", (*outer, filters, *space), lambda *at: te.sum(term(at), axis=summed))
+        pixels = made("window_sums", (*outer, *space), lambda *at: te.sum(pixel(at), axis=summed))
+        weights = made("filter_sums", [outputs], lambda output: te.sum(coefficient(output), axis=summed))
+        sides = (
+            _Side(
+                "input",
+                x.dtype,
+                input_scale,
+                input_zero_point,
+                for_all,
+                lambda at: pixels(*group_of(at), *at[-axes:]),
+            ),
+            _Side(
+                "weight", w.dtype, weight_scale, weight_zero_point, by_output, lambda at: weights(at[lead])
+            ),
+        )
+        return _finished(
+            "quantized_convolution",
+            shape,
+            lambda at: product(*group_of(at), at[lead] % filters if count > 1 else at[lead], *at[-axes:]),
+            math.prod(w.shape[1:]),
+            sides,
+            _Ending(bias, lead, activation, out_scale, out_zero_point, dtype),
+        )
+
+    if rank is None:
+        return internal(quantized_conv)
+    quantized_conv.__name__ = quantized_conv.__qualname__ = f"quantized_conv{rank}d"
+    return builtin(quantized_conv)
+
+
+quantized_conv1d, quantized_conv2d, quantized_conv3d = map(_convolution_of, (1, 2, 3))
+quantized_conv = _convolution_of(None)
+"""Over as many axes as its weight has."""
+
+
+@attrs.frozen(eq=False)
+class _Side:
+    """One operand of a product."""
+
+    name: str
+    dtype: str
+    scale: Any
+    zero_point: Any
+    spread: Callable[[Any, str], Lookup]
+    """Lays its scale or its zero point over the result."""
+    sums: Lookup
+    """Of those of its elements that a place in the result is made from."""
+
+
+@attrs.frozen(eq=False)
+class _Ending:
+    bias: Any
+    bias_axis: int | None
+    activation: str | None
+    scale: Any
+    zero_point: Any
+    dtype: Any
+
+
+def _finished(
+    name: str, shape: Sequence[Any], product: Lookup, depth: Any, sides: Sequence[_Side], ending: _Ending
+) -> te.Tensor:
+    """All that follows the sum of `depth` raw products, in one stage."""
+    zeros = [
+        each.spread(zero_point_of(each.zero_point, label, each.dtype), label)
+        for each in sides
+        for label in [f"{each.name}_zero_point"]
+    ]
+    dtype, working = _result_dtype(sides, ending)
+    bias = None if ending.bias is None else tensor(ending.bias, "bias")
+    if bias is not None and bias.dtype != "int32" and not (working and dtypes.is_float(bias.dtype)):
+        raise ArgumentError(f"'bias' must hold int32, or with scales floats, not {bias.dtype}.")
+    shift = lookup(bias, "bias", shape, ending.bias_axis)
+    if ending.activation is not None:
+        one_of(ending.activation, ("relu", "relu6") if working else ("relu",), "activation")
+
+    def total(at: Sequence[Any]) -> Any:
+        left, right = (None if each(at) is None else each(at).astype("int32") for each in zeros)
+        value = product(at)
+        if left is not None:
+            value = value - left * sides[1].sums(at)
+        if right is not None:
+            own = sides[0].sums(at)
+            value = value - right * (own if left is None else own - left * te.const(depth).astype("int32"))
+        return value + shift(at) if bias is not None and bias.dtype == "int32" else value
+
+    if working is None:
+        return made(name, shape, lambda *at: te.maximum(total(at), 0) if ending.activation else total(at))
+    first, second = (
+        each.spread(scale_of(each.scale, label, working), label)
+        for each in sides
+        for label in [f"{each.name}_scale"]
+    )
+    is_quantised, layout = ending.scale is not None, (shape, ending.bias_axis)
+    step = lookup(
+        scale_of(ending.scale, "out_scale", working) if is_quantised else None, "out_scale", *layout
+    )
+    zero = lookup(zero_point_of(ending.zero_point, "out_zero_point", dtype), "out_zero_point", *layout)
+
+    def at_point(*at: Any) -> Any:
+        def in_steps(real: Any) -> Any:
+            return real / step(at) if is_quantised else real
+
+        value = total(at).astype(working) * in_steps(first(at) * second(at))
+        if bias is not None and bias.dtype != "int32":
+            value = value + in_steps(shift(at).astype(working))
+        if ending.activation is not None:
+            value = te.maximum(value, 0)
+        if ending.activation == "relu6":
+            value = te.minimum(value, in_steps(te.const(6, working)))
+        return scales.saturated(value, zero(at), dtype) if is_quantised else value.astype(dtype)
+
+    return made(name, shape, at_point)
+
+
+def _result_dtype(sides: Sequence[_Side], ending: _Ending) -> tuple[str, str | None]:
+    """And the type that it is scaled in, if it is."""
+    given = [each.scale for each in sides if each.scale is not None]
+    names = " and ".join(f"'{each.name}_scale'" for each in sides)
+    if len(given) == 1 or (ending.scale is not None and not given):
+        raise ArgumentError(f"A result that is scaled needs both {names}.")
+    if ending.scale is not None:
+        return scales.integer_dtype(ending.dtype, ending.zero_point), "float32"
+    if ending.zero_point is not None:
+        raise ArgumentError("'out_zero_point' needs 'out_scale'.")
+    if given:
+        dtype = scales.float_dtype(ending.dtype, *given)
+        return dtype, dtypes.widened(dtype)
+    if ending.dtype is not None and dtypes.named(ending.dtype) != "int32":
+        raise ArgumentError(f"Without {names} the result is int32, not {dtypes.named(ending.dtype)}.")
+    return "int32", None

@@ -1,0 +1,141 @@
+"""Scales and zero points: checks them, and finds the one that belongs to an element."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from genericfunc import ArgumentError, InvalidValueError
+from schedules import te
+from schedules.ir import dtypes
+from topi.errors import ShapeError
+from topi.operators.shapes import same_shape, same_size
+from topi.ops import parameters
+from topi.ops.attributes import fits_within, fixed_count
+from topi.ops.declaring import axis_of, element, tensor
+from topi.ops.precision import floats
+from topi.ops.views import made, replaced
+
+Lookup = Callable[[Sequence[Any]], Any]
+"""From a place in an array to the scale or the zero point there."""
+
+QUANTISED = ("int8", "uint8", "int16", "uint16", "int32")
+_RULE = "must be positive and finite"
+
+
+def integers(value: Any, name: str, choices: Sequence[str] = QUANTISED) -> te.Tensor:
+    found = tensor(value, name)
+    if found.dtype not in choices:
+        raise ArgumentError(f"{name!r} must hold one of {', '.join(choices)}, not {found.dtype}.")
+    return found
+
+
+def check_known(data: npt.NDArray[Any], name: str) -> None:
+    """Of scales that are constants of a graph."""
+    wide = np.asarray(data, np.float64)
+    for each in wide[~(np.isfinite(wide) & (wide > 0))][:1]:
+        raise InvalidValueError(f"{name!r} {_RULE}, and has {each}.")
+
+
+def scale_of(value: Any, name: str, dtype: str) -> Any:
+    """A number or a tensor of `dtype`. A number is checked at once, and an array by the kernel."""
+    if not isinstance(value, te.Tensor):
+        number, limits = parameters.real(value, name), np.finfo(dtype)
+        if not (float(limits.smallest_subnormal) <= number and number <= float(limits.max)):
+            raise InvalidValueError(f"{name!r} {_RULE} as a {dtype}, not {number}.")
+        return te.const(number, dtype)
+    scales, guard = floats(value, name), made(f"{name} {_RULE}", (1,), lambda _: te.const(1, dtype))
+
+    def checked(*at: Any) -> Any:
+        scale = scales(*at).astype(dtype)
+        return scale * guard(te.if_then_else((scale > 0) & (scale < math.inf), 0, 1))
+
+    return made(f"{name}.checked", scales.shape, checked)
+
+
+def zero_point_of(value: Any, name: str, dtype: str, limits: tuple[int, int] | None = None) -> Any:
+    """For integers of `dtype`. None if there is nothing to correct."""
+    if isinstance(value, te.Tensor):
+        if value.dtype != dtype:
+            raise ArgumentError(
+                f"{name!r} must hold {dtype}, as the quantised array does, not {value.dtype}."
+            )
+        return value
+    if value is None:
+        return None
+    number, (least, most) = parameters.integer(value, name), limits or dtypes.limits(dtype)
+    if parameters.surely(number < least) or parameters.surely(number > most):
+        raise InvalidValueError(f"{name!r} must be from {least} to {most}, not {number}.")
+    return None if parameters.surely(number == 0) else te.const(number).astype(dtype)
+
+
+def float_dtype(dtype: Any, *scales: Any) -> str:
+    """Of a dequantised result: the one asked for, else that of the first scale that is an array."""
+    own = next((floats(each, "scale").dtype for each in scales if isinstance(each, te.Tensor)), "float32")
+    if not dtypes.is_float(found := parameters.dtype_of(dtype, own)):
+        raise ArgumentError(f"A dequantised result holds floats, so 'dtype' cannot be {found}.")
+    return found
+
+
+def integer_dtype(dtype: Any, zero_point: Any) -> str:
+    """Of a quantised result: the one asked for, else its zero point's, else int8."""
+    own = zero_point.dtype if isinstance(zero_point, te.Tensor) else "int8"
+    if isinstance(zero_point, np.integer) and (name := np.dtype(zero_point.__class__).name) in QUANTISED:
+        own = name
+    if (found := parameters.dtype_of(dtype, own)) not in QUANTISED:
+        raise ArgumentError(f"A quantised result holds one of {', '.join(QUANTISED)}, not {found}.")
+    return found
+
+
+def is_single(value: Any) -> bool:
+    """Whether it is one for a whole array."""
+    return not isinstance(value, te.Tensor) or all(
+        not isinstance(size, te.Expr) and same_size(size, 1) for size in value.shape
+    )
+
+
+def lookup(value: Any, name: str, shape: Sequence[Any], axis: Any = None, block_size: Any = None) -> Lookup:
+    """For an array of `shape`: one for all, one for each place or block along `axis`, or else broadcast."""
+    if block_size is not None:
+        block_size = fixed_count(block_size, "block_size", 1)
+        if axis is None:
+            raise ArgumentError("'block_size' needs the 'axis' along which the blocks lie.")
+    if not isinstance(value, te.Tensor):
+        return lambda at: value
+    if not value.ndim:
+        return lambda at: value()
+    if block_size is not None and not (value.ndim == 1 and is_single(value)):
+        along = axis_of(axis, len(shape))
+        wanted = replaced(shape, along, (shape[along] + block_size - 1) // block_size)
+        if not same_shape(value.shape, wanted):
+            raise ShapeError(
+                f"For blocks of {block_size} along the axis {along} of {tuple(shape)}, {name!r} must have the "
+                f"shape {wanted}, not {value.shape}."
+            )
+        return lambda at: value(*replaced(at, along, at[along] // block_size))
+    if is_single(value):
+        return lambda at: value(*[0] * value.ndim)
+    if axis is None:
+        if not fits_within(value.shape, shape):
+            raise ShapeError(f"{name!r}, of shape {value.shape}, does not broadcast to {tuple(shape)}.")
+        return lambda at: element(value, shape, at)
+    along = axis_of(axis, len(shape))
+    if not same_shape(value.shape, [shape[along]]):
+        raise ShapeError(
+            f"{name!r} must have the shape ({shape[along]},), one for each place along the axis {along} of "
+            f"{tuple(shape)}, not {value.shape}."
+        )
+    return lambda at: value(at[along])
+
+
+def saturated(steps: te.Expr, zero_point: Any, dtype: str) -> te.Expr:
+    """A real number of steps from the zero point, rounded half to even. NaN gives the zero point."""
+    least, most = dtypes.limits(dtype)
+    whole = te.round(te.if_then_else(te.isnan(steps), 0, steps))
+    if dtype == "int32":  # Its limits are not float32 numbers.
+        whole = whole.astype("float64")
+    if zero_point is not None:
+        whole = whole + zero_point.astype(whole.dtype)
+    return te.minimum(te.maximum(whole, least), most).astype(dtype)
