@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from topi.array import Array, asarray, from_dlpack
 from topi.eager.falling_back import fallback
-from topi.errors import AxisError, CaptureError, FallbackWarning, ModuleFileError, ShapeError
+from topi.errors import AxisError, CaptureError, FallbackWarning, GradientError, ModuleFileError, ShapeError
 from topi.operators.definition import Operator, operator
 from topi.ops.activations import gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus
 from topi.ops.attention import scaled_dot_product_attention
@@ -44,7 +44,8 @@ from topi.ops.views import (
 from topi.overrides import cuda as _cuda  # noqa: F401
 
 __all__ = [
-    "Array", "AxisError", "CaptureError", "FallbackWarning", "Graph", "Module", "ModuleFileError", "Operator",
+    "Array", "AxisError", "CaptureError", "FallbackWarning", "GradientError", "Graph",
+    "Module", "ModuleFileError", "Operator",
     "ShapeError", "abs", "acos", "acosh", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d",
     "adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d", "add", "all", "any", "arange",
     "argmax", "argmin", "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh",
@@ -54,7 +55,8 @@ __all__ = [
     "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "copysign", "cos", "cosh", "count_nonzero",
     "cumulative_prod", "cumulative_sum", "divide", "einsum", "embedding", "empty", "empty_like", "equal",
     "exp", "expand_dims", "expm1", "eye", "fallback", "flip", "floor", "floor_divide", "from_dlpack", "full",
-    "full_like", "gelu", "greater", "greater_equal", "group_norm", "hypot", "interpolate", "isfinite",
+    "full_like", "gelu", "grad",
+    "greater", "greater_equal", "group_norm", "hypot", "interpolate", "isfinite",
     "isinf", "isnan", "jit", "layer_norm", "leaky_relu", "less", "less_equal", "linear", "linspace", "load",
     "log", "log1p", "log2", "log10", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or",
     "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "max_pool1d", "max_pool2d", "max_pool3d",
@@ -65,10 +67,11 @@ __all__ = [
     "scaled_dot_product_attention", "scatter", "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "slice",
     "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum",
     "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "tril", "triu", "trunc", "unstack",
-    "var", "vecdot", "where", "zeros", "zeros_like",
+    "value_and_grad", "var", "vecdot", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
+    from topi.autograd import grad, value_and_grad
     from topi.graph import Graph, Module, capture, compile, jit, load
     from topi.ops.quantised import (
         dequantize, quantize, quantized_conv1d, quantized_conv2d, quantized_conv3d, quantized_matmul,
@@ -77,6 +80,7 @@ if TYPE_CHECKING:
 _PACKAGES = ("graph", "onnx", "testing", "tuning")
 _HOMES = {
     **dict.fromkeys(("Graph", "Module", "capture", "compile", "jit", "load"), "graph"),
+    **dict.fromkeys(("grad", "value_and_grad"), "autograd"),
     "tune": "tuning",
     **dict.fromkeys(("dequantize", "quantize", "quantized_matmul"), "ops.quantised"),
     **dict.fromkeys(("quantized_conv1d", "quantized_conv2d", "quantized_conv3d"), "ops.quantised"),

@@ -15,6 +15,10 @@ class CaptureError(Error, TypeError):
     """Python asked for the data of an array that is only being recorded."""
 
 
+class GradientError(Error, TypeError):
+    """What was asked for has no gradient, or an operator has no rule that gives it."""
+
+
 class ModuleFileError(Error, ValueError):
     """A file is no saved module that can be used here, or a module cannot be written."""
 

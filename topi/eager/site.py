@@ -84,6 +84,8 @@ class Site:
         device = None if self._takes_device else kwargs.pop("device", None)
         arguments = Arguments(args, kwargs)
         if arguments.has_tensors:
+            if (taker := interceptor_of(arguments)) and (told := taker.explain(self._operator, arguments)):
+                return told
             raise ArgumentError(f"{self._operator.name}.explain takes arrays, not te tensors.")
         ready = Router(self._operator, must_start=False).prepare(arguments, outs, device)
         return explanation(ready, self._operator, arguments)

@@ -121,7 +121,7 @@ class Jitted:
                 input_value(name, [next(supply) for _ in range(rank)], dtype, order)
                 for name, (rank, dtype, order) in zip(names, kinds, strict=True)
             ]
-            graph, returned = record(self._function, arguments, inputs, list(supply))
+            graph, returned = record(self._function, arguments, inputs, list(supply), target)
             placement = (
                 self._place(graph)
                 if self._place

@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 import numpy.typing as npt
 
-from genericfunc import ArgumentError
+from genericfunc import ArgumentError, Target
 from genericfunc.origins import name_of
 from schedules import te
 from schedules.ir import dtypes
@@ -191,11 +191,16 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def record(
-    function: Callable[..., Any], arguments: Arguments, inputs: Sequence[Value], numbers: Sequence[Any]
+    function: Callable[..., Any],
+    arguments: Arguments,
+    inputs: Sequence[Value],
+    numbers: Sequence[Any],
+    target: Target | None = None,
 ) -> tuple[Graph, Arguments]:
     """The graph, and what the function returned."""
     args, kwargs = arguments.rebuilt(inputs, numbers)
     with Recorder(inputs).active() as recorder:
+        recorder.target = target
         returned = function(*args, **kwargs)
     results = Arguments([returned], {})
     if not results.arrays:

@@ -52,6 +52,8 @@ class Operator(GenericFunc[..., Any]):
         self._shapes = None if shapes is None else Shapes(shapes)
         super().__init__(definition, name)
         self._schedules = registry.Overrides(f"The schedule of {self.name}")
+        self._gradients = registry.Overrides(f"The gradient of {self.name}")
+        self._gradient: Function | None = None
 
     if TYPE_CHECKING:  # So that a field which holds an operator is not taken for a method.
 
@@ -142,12 +144,46 @@ class Operator(GenericFunc[..., Any]):
 
         return add if func is None else add(func)
 
+    def register_gradient(
+        self,
+        rule: Function | None = None,
+        *,
+        key: Keys | None = None,
+        priority: int = 0,
+        name: str | None = None,
+        override: bool = False,
+    ) -> Any:
+        """Sets the gradient rule, or with `key` overrides it on those targets. Without `rule`, it is a decorator.
+
+        The rule gets the result's gradient, the result, and the call's arguments with their defaults. For each
+        array, in order or in a dict by parameter, it gives a gradient, None, or a function that computes one.
+        """
+
+        def add(function: Function) -> Function:
+            if not callable(function):
+                raise ArgumentError(f"A gradient rule is a function, not {function!r}. A key goes in key=.")
+            if key is None:
+                self._gradient = function
+                scope.invalidate()  # What `jit` has compiled holds the old rule.
+            else:
+                added = registry.describe_overrides(key, function, priority=priority, name=name)
+                self._gradients.add(added, override=override)
+            return function
+
+        return add if rule is None else add(rule)
+
+    def gradient_for(self, target: Target) -> tuple[str | None, Function] | None:
+        """The key and the rule, of those from `register_gradient`, that win on `target`."""
+        for each in resolution.in_order(target, (), self._gradients.ranked):
+            return each.key, each.function
+        return None if self._gradient is None else (None, self._gradient)
+
     def unregister(self, key: Keys, name: str | None = None) -> None:
-        """Removes the implementation or the schedule of this name under `key` or, with no name, all of them."""
+        """Removes the implementation, schedule or gradient rule of this name under `key`; with no name, all."""
         for each in checked_keys(key):
             tables = [
                 table
-                for table in (self._overrides, self._schedules)
+                for table in (self._overrides, self._schedules, self._gradients)
                 if any(found.key == each and name in (None, found.name) for found in table.ranked)
             ]
             for table in tables or [self._overrides]:
@@ -168,8 +204,10 @@ class Operator(GenericFunc[..., Any]):
             for name, value in super().__getstate__().items()
             if name not in ("histories", "signature")
         }
-        portable = [attrs.evolve(each, run=Run(each.run.module)) for each in self._schedules.ranked]
-        return {**state, "_schedules": registry.Overrides(self._schedules.name, portable)}
+        for name, table in (("_schedules", self._schedules), ("_gradients", self._gradients)):
+            portable = [attrs.evolve(each, run=Run(each.run.module)) for each in table.ranked]
+            state[name] = registry.Overrides(table.name, portable)
+        return state
 
     @functools.cached_property
     def histories(self) -> Histories:

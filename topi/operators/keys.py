@@ -23,6 +23,8 @@ class DispatchKey:
     device: str
     dtypes: tuple[str, ...]
     layouts: tuple[str, ...]
+    recorded: bool = False
+    """Whether the call is recorded for a gradient."""
 
     @property
     def layout(self) -> str:
@@ -30,7 +32,8 @@ class DispatchKey:
         return _least_regular(self.layouts)
 
     def __str__(self) -> str:
-        return f"{self.operator} on {self.device}, {' '.join(self.dtypes) or 'no inputs'}, {self.layout}"
+        text = f"{self.operator} on {self.device}, {' '.join(self.dtypes) or 'no inputs'}, {self.layout}"
+        return f"{text}, recorded" if self.recorded else text
 
 
 def _least_regular(layouts: Iterable[str]) -> str:

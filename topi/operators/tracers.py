@@ -9,6 +9,8 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from genericfunc import Target
+    from topi.eager.records import OperatorExplanation
     from topi.operators.arguments import Arguments
     from topi.operators.definition import Operator
 
@@ -18,6 +20,13 @@ class Interceptor(abc.ABC):
 
     level = 0
     """Of two that meet in one call, the higher takes it, and hands the other's tracers on."""
+
+    target: Target | None = None
+    """What it records for, if that is known and need not be in scope."""
+
+    def explain(self, operator: Operator, arguments: Arguments) -> OperatorExplanation | None:
+        """None if its tracers have no arrays behind them."""
+        return None
 
     @abc.abstractmethod
     def intercept(self, operator: Operator, arguments: Arguments) -> Any: ...
