@@ -79,7 +79,9 @@ def _differentiated(
             result = function(*args, **kwargs)
         _check_result(function, result)
         value = tape.primal_of(result)
-        found = tape.gradients(result, ones_like(value), inputs) if tape.holds(result) else [None] * len(inputs)
+        found = (
+            tape.gradients(result, ones_like(value), inputs) if tape.holds(result) else [None] * len(inputs)
+        )
     finally:
         tape.finish()
     supply = _handed_back(inputs, found)
@@ -103,7 +105,9 @@ def _checked(leaf: Any, place: int, everything: list[Any]) -> Any:
         return full((), leaf, device=device)
     array = own(leaf)
     if not isinstance(array, Array | Tracer) or not is_float(array):
-        kind = f"an array of {own(leaf).dtype}" if isinstance(array, Array | Tracer) else leaf.__class__.__name__
+        kind = (
+            f"an array of {own(leaf).dtype}" if isinstance(array, Array | Tracer) else leaf.__class__.__name__
+        )
         raise GradientError(
             f"Only floats have gradients, and the argument {place} holds {kind}. "
             "Convert it, or leave it out of 'argnums'."

@@ -1,0 +1,10 @@
+"""The gradient rules of the built-in operators, which load when a tape first needs one.
+
+In a rule, `g` is the gradient of the result `y`. Its arrays have topi's own Python operators. The tape sums what
+was broadcast and converts dtypes, so no rule does.
+"""
+
+from topi.autograd.rules import arranging, elementwise, networks, products, reductions, windows  # noqa: F401
+from topi.autograd.rules.table import RULES
+
+__all__ = ["RULES"]

@@ -1,0 +1,136 @@
+"""The rules of norms and of attention. They compute the statistics and the weights again, and keep none."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import topi
+from topi.autograd.pulling import unbroadcast
+from topi.autograd.rules.arranging import numbered
+from topi.autograd.rules.reductions import wide
+from topi.autograd.rules.table import rule
+from topi.ops.attention import softmax_or_zeros
+from topi.ops.declaring import internal
+from topi.ops.parameters import listed
+
+
+def _standardised(g: Any, x: Any, axes: Sequence[int], eps: Any, *, centred: bool = True) -> tuple[Any, Any]:
+    """`x` normalised over `axes`, and a function for the gradient of `x`, where `g` is that of the first."""
+    mean = functools.partial(topi.mean, axis=tuple(axes), keepdims=True)
+    x, g = wide(x) - mean(wide(x)) if centred else wide(x), wide(g)
+    scale = 1 / topi.sqrt(mean(x * x) + eps)
+    standard = x * scale
+    return standard, lambda: ((g - mean(g) if centred else g) - standard * mean(g * standard)) * scale
+
+
+def _last(x: Any, shape: Any) -> range:
+    return range(x.ndim - len(listed(shape)), x.ndim)
+
+
+@rule(topi.layer_norm)
+def _layer_norm(g: Any, y: Any, x: Any, shape: Any, weight: Any, bias: Any, eps: Any) -> Any:
+    standard, of_input = _standardised(g if weight is None else g * weight, x, _last(x, shape), eps)
+    return {"input": of_input, "weight": lambda: g * standard, "bias": g}
+
+
+@rule(topi.rms_norm)
+def _rms_norm(g: Any, y: Any, x: Any, shape: Any, weight: Any, eps: Any) -> Any:
+    x = wide(x)
+    eps = float(np.finfo(x.dtype).eps) if eps is None else eps
+    standard, of_input = _standardised(
+        g if weight is None else g * weight, x, _last(x, shape), eps, centred=False
+    )
+    return {"input": of_input, "weight": lambda: g * standard}
+
+
+def _by_channel(values: Any, x: Any) -> Any:
+    return 1 if values is None else topi.expand_dims(wide(values), tuple(range(1, x.ndim - 1)))
+
+
+def channel_totals(x: Any) -> Any:
+    return topi.sum(x, (0, *range(2, x.ndim)))
+
+
+@rule(topi.group_norm)
+def _group_norm(g: Any, y: Any, x: Any, groups: Any, weight: Any, bias: Any, eps: Any) -> Any:
+    shape = (x.shape[0], groups, x.shape[1] // groups * math.prod(x.shape[2:]))
+    scaled = topi.reshape(g * _by_channel(weight, x), shape)
+    standard, of_input = _standardised(scaled, topi.reshape(x, shape), [2], eps)
+    return {
+        "input": lambda: topi.reshape(of_input(), x.shape),
+        "weight": lambda: channel_totals(g * topi.reshape(standard, x.shape)),
+        "bias": lambda: channel_totals(g),
+    }
+
+
+@rule(topi.batch_norm)
+def _batch_norm(
+    g: Any, y: Any, x: Any, mean: Any, var: Any, weight: Any, bias: Any, training: bool, _: Any, eps: Any
+) -> Any:
+    scaled = g * _by_channel(weight, x)
+    if training:
+        standard, of_input = _standardised(scaled, x, (0, *range(2, x.ndim)), eps)
+        parts = {"input": of_input}
+    else:
+        scale = 1 / topi.sqrt(_by_channel(var, x) + eps)
+        standard = (x - _by_channel(mean, x)) * scale
+        parts = {
+            "input": lambda: scaled * scale,
+            "running_mean": lambda: -channel_totals(scaled * scale),
+            "running_var": lambda: channel_totals(scaled * standard * scale * scale) * -0.5,
+        }
+    return parts | {"weight": lambda: channel_totals(g * standard), "bias": lambda: channel_totals(g)}
+
+
+@internal
+def _attention_weights(scores: Any) -> Any:
+    """The softmax of each row, and zeros for one that sees no key."""
+    return softmax_or_zeros(scores)
+
+
+@rule(_attention_weights)
+def _of_scores(g: Any, y: Any, scores: Any) -> Any:
+    return y * (g - topi.sum(g * y, -1, keepdims=True))
+
+
+@rule(topi.scaled_dot_product_attention)
+def _attention(
+    g: Any,
+    y: Any,
+    q: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    _: Any,
+    is_causal: bool,
+    scale: Any,
+    is_shared: bool,
+) -> Any:
+    g, q, k, v = map(wide, (g, q, key, value))
+    if is_shared:
+        sharing = q.shape[-3] // k.shape[-3]
+        k, v = topi.repeat(k, sharing, -3), topi.repeat(v, sharing, -3)
+
+    def joined(heads: Any, x: Any) -> Any:
+        if not is_shared:
+            return heads
+        return topi.sum(topi.reshape(heads, (*heads.shape[:-3], x.shape[-3], sharing, *heads.shape[-2:])), -3)
+
+    scale = (q.shape[-1] * 1.0) ** -0.5 if scale is None else scale
+    scores = topi.matmul(q * scale, k.mT)
+    if mask is not None:
+        scores = topi.where(mask, scores, -math.inf) if mask.dtype.kind == "b" else scores + mask
+    if is_causal:
+        is_seen = topi.less_equal(numbered(g, (k.shape[-2],)), numbered(g, (q.shape[-2], 1)))
+        scores = topi.where(is_seen, scores, -math.inf)
+    weights = _attention_weights(scores)
+    of_scores = _of_scores(unbroadcast(topi.matmul(g, v.mT), weights.shape), weights, scores)
+    return {
+        "query": lambda: topi.matmul(of_scores, k) * scale,
+        "key": lambda: joined(topi.matmul(of_scores.mT, q) * scale, key),
+        "value": lambda: joined(topi.matmul(weights.mT, g), value),
+        "attn_mask": of_scores,
+    }
