@@ -16,6 +16,7 @@ SUITES = (
     "contractions",
     "convolutions",
     "graphs",
+    "training",
     "models",
     "tuning",
     "gpu",
