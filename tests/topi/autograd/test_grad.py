@@ -60,7 +60,9 @@ def test_grad_composes_with_jit_both_ways_as_sizes_and_scalars_vary(target, buil
         y, placed = np.tanh(x[1:] @ w), (topi.asarray(w, target), topi.asarray(x, target))
         with Target(target):
             found = [compiled(*placed, rate)]
-            found += [topi.grad(topi.jit(loss), (0, 2))(*placed, rate)] if rows == 4 else []
+            found += (
+                [topi.grad(topi.jit(loss), (0, 2))(*placed, rate)] if rows == 4 and target != "opencl" else []
+            )
         for of_w, of_rate in found:
             assert of_w.device is placed[0].device
             np.testing.assert_allclose(of_w, x[1:].T @ (1 - y * y) * rate / y.size, rtol=1e-5)

@@ -8,6 +8,7 @@ from genericfunc import Target, trace
 from topi.autograd.rules import RULES
 
 INDICES = np.array([[2, 0, 2], [-1, 1, 0]])
+BYTES = INDICES.astype(np.int8)
 SEEN = np.array([[True, False, True], [False, False, False]])
 UNARY = """abs acos asin asinh atan atanh ceil cos cosh exp expm1 floor gelu leaky_relu log_softmax negative positive
     reciprocal relu round sigmoid sign silu sin sinh softmax softplus square tan tanh trunc empty_like ones_like
@@ -31,6 +32,15 @@ def of_positives(name, *shapes):
 
 def scattering(reduce):
     return case("scatter", lambda x, v: topi.scatter(x, INDICES, v, 1, reduce=reduce), (2, 4), (2, 3))
+
+
+def quantized_matmul(a, b, bias):
+    return topi.quantized_matmul(BYTES, BYTES.T, bias, a_scale=a + 1, b_scale=b + 1, activation="relu6")
+
+
+def quantized_conv(rank):
+    conv, x = getattr(topi, f"quantized_conv{rank}d"), BYTES.reshape(2, 1, 3, *[1] * (rank - 1))
+    return lambda a, b, bias: conv(x, x, bias, input_scale=a + 1, weight_scale=b + 1, input_zero_point=1)
 
 
 def windows(rank):
@@ -120,7 +130,10 @@ CASES = [
     call("scaled_dot_product_attention", (2, 2, 3), (3, 3), (2, 3, 2), (2, 3), scale=0.7),
     call("scaled_dot_product_attention", (2, 3), (3, 3), (2, 3, 2), then=(SEEN,)),
     call("scaled_dot_product_attention", (4, 2, 3), (2, 3, 3), (2, 3, 2), is_causal=True, enable_gqa=True),
-    case("dequantize", lambda s: topi.dequantize(INDICES.astype(np.int8), s + 2, axis=1), (3,)),
+    case("dequantize", lambda s: topi.dequantize(BYTES, s + 2, axis=1), (3,)),
+    case("dequantize", lambda s: topi.dequantize(BYTES, s + 2, 1, axis=1, block_size=2), (2, 2)),
+    case("quantized_matmul", quantized_matmul, (2,), (2,), (2,)),
+    *(case(f"quantized_conv{rank}d", quantized_conv(rank), (), (2,), (2,)) for rank in (1, 2, 3)),
 ]
 
 
@@ -168,7 +181,7 @@ def test_every_public_operator_that_takes_and_gives_floats_has_a_rule_and_a_case
         for name in topi.__all__
         if isinstance(getattr(topi, name), topi.Operator)
         and name not in exempt
-        and not name.startswith(("bitwise_", "logical_", "quantized_"))
+        and not name.startswith(("bitwise_", "logical_"))
     ]
     assert [name for name in names if getattr(topi, name) not in RULES or name not in tested] == []
 

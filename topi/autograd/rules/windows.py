@@ -152,7 +152,7 @@ def _max_pool(pool: topi.Operator, rank: int, g: Any, y: Any, x: Any, *options: 
 
 def _avg_pool(pool: topi.Operator, rank: int, g: Any, y: Any, x: Any, *options: Any) -> Any:
     space = x.shape[-rank:]
-    ones, windows = filled(g, (1, *space), 1), _windows(rank, *options[:3], 1)
+    ones, windows = filled(g, (1, *space), 1), _windows(rank, options[0], options[1], options[2], 1)
     g = g * (pool(ones, *options) / pool(ones, *options[:-1], 1))
     # Padding after the end that no window reaches does no harm, and covers a window that hangs over.
     padding = tuple((each.before, each.after + each.stride - 1) for each in windows)
