@@ -10,7 +10,7 @@ from schedules.ir.promotion import convert
 from schedules.ir.simplifier import Simplifier
 from schedules.lowering.bounds import any_of, from_data, paths_to
 from schedules.lowering.loops import Block, Buffer, If, Load, Store
-from schedules.te.tensor import Tensor
+from schedules.te.tensor import COMPLAINT, Tensor
 
 
 def inside(read: Read) -> Expr:
@@ -31,8 +31,11 @@ class Elements:
 
     def fault(self, stage: str, read: Read) -> Const:
         """The code that reports a bad index in `read`."""
+        tag = read.tensor.op.tag
         self.faults.append(
-            f"In {stage!r}, an index that comes from data is outside {read.tensor.name!r} "
+            tag.removeprefix(COMPLAINT)
+            if tag.startswith(COMPLAINT)
+            else f"In {stage!r}, an index that comes from data is outside {read.tensor.name!r} "
             f"of shape {tuple(map(convert, read.tensor.shape))}: `{read}`."
         )
         return Const(len(self.faults), "int32")

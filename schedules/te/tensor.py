@@ -20,6 +20,8 @@ Shape: TypeAlias = tuple[Size, ...]
 
 
 LAYOUTS = ("contiguous", "channels_last", "strided", "broadcast")
+COMPLAINT = "complaint: "
+"""Begins a tag whose rest is the error to give if an index that comes from data is outside that tensor."""
 
 
 def layout_of(shape: Sequence[Any], strides: Sequence[Any]) -> str:

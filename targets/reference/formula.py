@@ -18,7 +18,7 @@ from schedules import BoundsError
 from schedules.ir import dtypes
 from schedules.ir.expr import Call, Const, Expr, Read, Var, walk
 from schedules.ir.operations import OPERATIONS
-from schedules.te.tensor import Tensor
+from schedules.te.tensor import COMPLAINT, Tensor
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -106,6 +106,8 @@ class Formula:
         position = tuple(np.argwhere(mark)[0])
         read = self._nodes[int(mark[position]) - 1]
         assert isinstance(read, Read)
+        if read.tensor.op.tag.startswith(COMPLAINT):
+            raise BoundsError(read.tensor.op.tag.removeprefix(COMPLAINT))
         values, _ = Formula(read.operands)._evaluate(points)
         found = [int(np.broadcast_to(values[index], points.shape)[position]) for index in read.operands]
         raise BoundsError(

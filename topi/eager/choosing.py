@@ -26,6 +26,7 @@ from targets.tuning import records
 from topi.eager.compiling import Request, Spec
 from topi.operators.arguments import Arguments
 from topi.operators.calling import as_taken_by
+from topi.operators.csr import CSR
 
 if TYPE_CHECKING:
     from topi.operators.definition import Operator
@@ -178,7 +179,7 @@ def contest_for(
     operator: Operator, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Contest:
     """For a call with tensors in place of arrays. Eager calls and graphs both choose through it."""
-    chain, schedules = operator.candidates(target)
+    chain, schedules = operator.candidates_for(target, args, kwargs)
     with target:
         return Contest(
             operator, target, chain, resolution.first_accepting(schedules, args, kwargs), args, kwargs
@@ -210,6 +211,8 @@ def _now(value: Any) -> Any:
     """With the number of the call being traced for each symbol, and a nominal one for what has none."""
     if type(value) in (tuple, list):
         return type(value)(map(_now, value))
+    if type(value) is CSR:
+        return CSR(*map(_now, value))
     if type(value) is dict:
         return {name: _now(each) for name, each in value.items()}
     if type(value) is symbols.Symbol:

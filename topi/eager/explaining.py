@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
@@ -17,8 +17,9 @@ from topi.eager.choosing import Decision
 from topi.eager.compiling import Request, Spec
 from topi.eager.ready import Ready
 from topi.eager.records import Copy, OperatorExplanation
+from topi.operators import csr
 from topi.operators.arguments import Arguments
-from topi.operators.keys import DispatchKey
+from topi.operators.keys import DispatchKey, inputs_of
 
 if TYPE_CHECKING:
     from topi.operators.definition import Operator
@@ -26,17 +27,15 @@ if TYPE_CHECKING:
 
 def explanation(ready: Ready, operator: Operator, arguments: Arguments) -> OperatorExplanation:
     request, compiled = Request(operator, arguments, ready.given, ready.target), ready.work.compiled
-    tensors, args, kwargs = request.stand_ins(request.slots)
+    _, args, kwargs = request.stand_ins(request.slots)
     with ready.target:
         chosen, rejected, rejected_schedules = operator.judged(ready.target, args, kwargs)
     if ready.decision is not None:
         chosen, rejected = _as_decided(ready.decision, chosen, rejected)
-    types, layouts = (
-        tuple(dtypes.named(each.dtype) for each in tensors),
-        tuple(each.layout for each in tensors),
-    )
+    inputs = inputs_of(Arguments(args, kwargs))
+    types, layouts = tuple(dtypes.named(each.dtype) for each, _ in inputs), tuple(each for _, each in inputs)
     executable = compiled.executable
-    copies: list[Copy] = []
+    copies = conversions(arguments, operator.name_of)
     if executable is not None and ready.device is not ready.home:
         here, there = ready.home.name, ready.target.kind.name if ready.device is None else ready.device.name
         copies += _copies(request.input_names(), ready.inputs, here, there)
@@ -60,6 +59,18 @@ def explanation(ready: Ready, operator: Operator, arguments: Arguments) -> Opera
         record=ready.decision.record if ready.decision else None,
         estimate=functools.partial(_estimates, ready, chosen),
     )
+
+
+def conversions(arguments: Arguments, name_of: Callable[[int | str], str]) -> list[Copy]:
+    """Of the sparse matrices that came in another format."""
+    owners, views = arguments.owners_of_arrays(), arguments.views
+    return [
+        Copy(
+            name_of(owners[at]), given, csr.LAYOUT, sum(v.size * v.dtype.itemsize for v in views[at : at + 3])
+        )
+        for at, given in arguments.sparse
+        if given != csr.LAYOUT
+    ]
 
 
 def _as_decided(

@@ -151,8 +151,11 @@ class Router:
 
     def _choose(self, request: Request) -> Sequence[Registration]:
         target = request.target
-        if in_progress.get():
-            candidates: Sequence[Sequence[Registration]] = self._operator.candidates(target)
+        candidates: Sequence[Sequence[Registration]]
+        if request.arguments.sparse:
+            candidates = self._operator.candidates_for(target, *request.stand_ins(request.slots)[1:])
+        elif in_progress.get():
+            candidates = self._operator.candidates(target)
         else:
             candidates = self._candidates.get(target) or self._candidates.setdefault(
                 target, self._operator.candidates(target)

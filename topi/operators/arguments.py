@@ -12,6 +12,7 @@ from schedules.ir.symbols import Symbol
 from schedules.te import Expr, Tensor
 from targets.arrays import view_of
 from targets.device import View
+from topi.operators import csr
 from topi.operators.tracers import Tracer
 
 _ARRAY, _NUMBER = object(), object()
@@ -24,7 +25,7 @@ _bytes_of = struct.Struct("d").pack
 class Arguments:
     """`form` is hashable, and equal for calls that differ only in `arrays` and `numbers`."""
 
-    __slots__ = ("args", "arrays", "form", "has_symbols", "kwargs", "numbers", "views")
+    __slots__ = ("args", "arrays", "form", "has_symbols", "kwargs", "numbers", "sparse", "views")
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
@@ -33,6 +34,8 @@ class Arguments:
         self.views: list[View] = []
         self.numbers: list[Any] = []
         self.has_symbols = False
+        self.sparse: tuple[tuple[int, str], ...] = ()
+        """For each sparse matrix, where its three parts start among `arrays`, and the format that it came in."""
         self.form: tuple[Any, ...] = tuple(map(self._form, args))
         if kwargs:
             self.form += (*map(self._form, kwargs.values()), *kwargs)
@@ -72,14 +75,31 @@ class Arguments:
             return _NUMBER, kind
         if kind is tuple or kind is list:
             return kind, tuple(map(self._form, value))
-        if (view := view_of(value)) is not None:
+        try:
+            view = view_of(value)
+        except ArgumentError:  # PyTorch's sparse tensors are of the same type as its arrays.
+            if (found := csr.taken(value)) is None:
+                raise
+            return self._sparse_form(*found)
+        if view is not None:
             self.views.append(view)
         elif kind is not Tensor and not issubclass(kind, Tracer):
             return self._rarer_form(value, kind)
         self.arrays.append(value)
         return _AN_ARRAY
 
+    def _sparse_form(self, matrix: csr.CSR, given: str) -> tuple[Any, ...]:
+        self.sparse += ((len(self.arrays), given),)
+        parts = tuple(map(self._form, matrix))
+        if parts[:3] != (_AN_ARRAY,) * 3 or parts[3][0] not in (tuple, list):
+            raise ArgumentError(
+                "A CSR is three arrays, its values, columns and pointers, and a tuple of sizes."
+            )
+        return csr.CSR, parts
+
     def _rarer_form(self, value: Any, kind: type) -> tuple[Any, ...]:
+        if kind is csr.CSR:
+            return self._sparse_form(value, csr.LAYOUT)
         if issubclass(kind, np.generic):
             if value.dtype.name == "bool" or value.dtype.name not in dtypes.STORED:
                 return kind, (value.dtype, value.tobytes())
@@ -96,6 +116,8 @@ class Arguments:
             return kind, id(value.as_expr() if kind is Symbol else value)
         if issubclass(kind, float | complex):
             return kind, _bytes_of(value.real) + _bytes_of(value.imag)
+        if (found := csr.taken(value)) is not None:
+            return self._sparse_form(*found)
         try:
             hash(value)
         except TypeError:
@@ -116,6 +138,8 @@ def _rebuilt(value: Any, form: Any, supply: Mapping[object, Iterator[Any]]) -> A
     kind = form[0]
     if kind in supply:
         return next(supply[kind])
+    if kind is csr.CSR:
+        value = None, None, None, value.shape  # It may be a library's own object.
     if issubclass(kind, tuple | list):
         parts = [_rebuilt(each, inner, supply) for each, inner in zip(value, form[1], strict=True)]
         return (

@@ -24,6 +24,7 @@ from topi.eager.variants import Histories
 from topi.operators import keys
 from topi.operators.arguments import Arguments
 from topi.operators.calling import name_of
+from topi.operators.csr import holds_sparse
 from topi.operators.implementations import (
     Results,
     as_extern,
@@ -233,26 +234,45 @@ class Operator(GenericFunc[..., Any]):
     def defined(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Results:
         """What the operator means, for these tensors and attributes."""
         bound = self.bound(args, kwargs)
+        if holds_sparse((args, kwargs)):
+            return results_of(
+                self.name, self.candidates_for(None, args, kwargs)[0][-1].function, args, kwargs
+            )
         if self._shapes is not None:
             bound.apply_defaults()
             self._shapes.check(self.name, bound.arguments)
         return results_of(self.name, self.fdefault, args, kwargs)
 
-    def candidates(self, target: Target) -> tuple[list[Registration], list[Registration]]:
+    def candidates(self, target: Target | None) -> tuple[list[Registration], list[Registration]]:
         """The implementations and the schedules that apply, each best first and ending with the default."""
         around = in_progress.get()
         schedules = resolution.in_order(target, (), self._schedules.ranked)
         return [each for each in self._chain(target) if each not in around], [*schedules, _AUTOMATIC]
 
+    def candidates_for(
+        self, target: Target | None, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[list[Registration], list[Registration]]:
+        """As `candidates`. A sparse matrix is handed only to what has asked for its layout."""
+        implementations, schedules = self.candidates(target)
+        if not holds_sparse((args, kwargs)):
+            return implementations, schedules
+        from topi.sparse.choosing import asks_for_csr, definition_for  # Few programs need it.
+
+        definition = definition_for(self, args, kwargs) or implementations[-1]
+        implementations, schedules = ([*filter(asks_for_csr, each)] for each in (implementations, schedules))
+        return [*implementations, definition], [*schedules, _AUTOMATIC]
+
     def judged(
         self, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Candidate, tuple[Candidate, ...], tuple[Candidate, ...]]:
         """The implementation that wins, those that lose, and the registered schedules that lose."""
-        implementations, schedules = self.candidates(target)
+        implementations, schedules = self.candidates_for(target, args, kwargs)
         every = [*scope.scoped_overrides(self), *self._overrides.ranked]
         others = [each for each in every if each not in in_progress.get()]
         unused = resolution.judge(target, schedules, self._schedules.ranked, args, kwargs)[1]
         chosen, rejected = resolution.judge(target, implementations, others, args, kwargs)
+        if holds_sparse((args, kwargs)):
+            rejected, unused = (keys.passed_over(each, target) for each in (rejected, unused))
         return chosen, rejected, tuple(each for each in unused if each.key is not None)
 
     def on_tensors(self, arguments: Arguments) -> Any:

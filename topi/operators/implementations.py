@@ -25,6 +25,7 @@ from targets.arrays import view_of
 from targets.device import View
 from topi.operators.arguments import Arguments
 from topi.operators.calling import as_taken_by
+from topi.operators.csr import holds_sparse
 from topi.operators.shapes import same_shape
 
 if TYPE_CHECKING:
@@ -70,6 +71,10 @@ def results_of(
     """Each output is a computed tensor of its own, even if an input or another output was returned."""
     if _asks_for_types(getattr(function, "__code__", None)):
         symbols.pin_all()
+    if holds_sparse((args, kwargs)):
+        from topi.sparse.checking import with_checks  # It builds on this module.
+
+        args, kwargs = with_checks((args, kwargs))
     token = is_defining.set(True)
     try:
         returned = function(*args, **kwargs)

@@ -6,13 +6,17 @@ from typing import Any
 
 import attrs
 
-from genericfunc import ArgumentError, InvalidValueError
+from genericfunc import ArgumentError, InvalidValueError, Target
 from genericfunc.errors import close_names
+from genericfunc.explanation import Candidate
 from genericfunc.resolution import Refusal
 from schedules.ir import dtypes
-from schedules.te.tensor import LAYOUTS
+from schedules.te import tensor as dense
+from topi.operators import csr
 from topi.operators.arguments import Arguments
 from topi.operators.calling import as_taken_by
+
+LAYOUTS = (*dense.LAYOUTS, csr.LAYOUT)
 
 
 @attrs.frozen
@@ -36,6 +40,16 @@ class DispatchKey:
         return f"{text}, recorded" if self.recorded else text
 
 
+def inputs_of(arguments: Arguments) -> list[tuple[Any, str]]:
+    """The tensor and the layout of each input. A sparse matrix is one input, for which its values stand."""
+    firsts = {first for first, _ in arguments.sparse}
+    return [
+        (each, csr.LAYOUT if place in firsts else each.layout)
+        for place, each in enumerate(arguments.arrays)
+        if firsts.isdisjoint((place - 1, place - 2))
+    ]
+
+
 def _least_regular(layouts: Iterable[str]) -> str:
     return max(layouts, key=LAYOUTS.index, default=LAYOUTS[0])
 
@@ -50,11 +64,11 @@ class Filter:
     signature: inspect.Signature
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> object:
-        tensors = Arguments(args, kwargs).arrays
-        for tensor in tensors if self.dtypes else ():
+        inputs = inputs_of(Arguments(args, kwargs))
+        for tensor, _ in inputs if self.dtypes else ():
             if tensor.dtype not in self.dtypes:
                 return Refusal(f"it takes {' or '.join(self.dtypes)}, and {tensor.name!r} is {tensor.dtype}")
-        if self.layouts and (layout := _least_regular(each.layout for each in tensors)) not in self.layouts:
+        if self.layouts and (layout := _least_regular(each for _, each in inputs)) not in self.layouts:
             return Refusal(f"it takes the layout {' or '.join(self.layouts)}, not {layout}")
         if self.when is None:
             return True
@@ -79,6 +93,16 @@ def condition(
     for each in (each for each in layouts if each not in LAYOUTS):
         raise InvalidValueError(f"There is no layout {each!r}. {close_names(each, LAYOUTS)}")
     return Filter(tuple(map(dtypes.named, _listed(dtype))), layouts, when, signature)
+
+
+def passed_over(rejected: Iterable[Candidate], target: Target) -> tuple[Candidate, ...]:
+    """With the true reason for those that a sparse call left out, although the target has their key."""
+    return tuple(
+        attrs.evolve(each, reason=f"it does not ask for the layout {csr.LAYOUT}")
+        if each.key in target.keys and each.reason.startswith("the target has no key")
+        else each
+        for each in rejected
+    )
 
 
 def _listed(value: Any) -> list[Any]:

@@ -1,0 +1,130 @@
+"""The structure as which a sparse matrix reaches definitions, and how other libraries' matrices become it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from genericfunc import ArgumentError
+
+LAYOUT = "csr"
+HOW_TO_ASK = "No dense copy is made unasked: pass topi.sparse.to_dense(matrix) if you want one."
+
+
+class CSR(NamedTuple):
+    """Row ``i`` has ``values[k]`` in ``columns[k]``, for ``k`` from ``pointers[i]`` up to ``pointers[i + 1]``.
+
+    The three are arrays, or tensors in a definition. Columns may be unsorted, and repeated ones add up.
+    """
+
+    values: Any
+    columns: Any
+    pointers: Any
+    shape: tuple[Any, Any]
+
+    __array_ufunc__ = None  # So that `array @ matrix` comes here.
+
+    @property
+    def dtype(self) -> Any:
+        return self.values.dtype
+
+    @property
+    def ndim(self) -> int:
+        return 2
+
+    def __getitem__(self, place: Any) -> Any:
+        if type(place) not in (int, slice):
+            raise ArgumentError(
+                f"A sparse matrix has no element to index. Loop over its values, columns and pointers. {HOW_TO_ASK}"
+            )
+        return tuple.__getitem__(self, place)
+
+    def __matmul__(self, other: Any) -> Any:
+        from topi.ops.linalg import matmul  # It builds on this module.
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        from topi.ops.linalg import matmul
+
+        return matmul(other, self)
+
+    def _refuse(self, other: Any) -> Any:
+        """A tuple would be joined or repeated."""
+        raise ArgumentError(f"A sparse matrix has no + or *; compute with its values. {HOW_TO_ASK}")
+
+    __add__ = __radd__ = __mul__ = __rmul__ = _refuse
+
+
+def holds_sparse(values: Iterable[Any]) -> bool:
+    for each in values:
+        kind = type(each)
+        if kind is CSR:
+            return True
+        if issubclass(kind, tuple | list | dict) and holds_sparse(each.values() if kind is dict else each):
+            return True
+    return False
+
+
+def taken(matrix: Any) -> tuple[CSR, str] | None:
+    """The parts of a library's sparse matrix, and the format that it had. None for anything else."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(matrix, torch.Tensor):
+        return _from_torch(torch, matrix)
+    libraries = (sys.modules.get(name) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
+    if not any(each is not None and each.issparse(matrix) for each in libraries):
+        return None
+    _check_axes(matrix.shape)
+    rows = matrix if matrix.format == LAYOUT else _converted(matrix)
+    return CSR(rows.data, rows.indices, rows.indptr, _shape_of(matrix)), matrix.format
+
+
+def _converted(matrix: Any) -> Any:
+    # The libraries' conversions trust the indices. Checks may change what they check, so they get a copy.
+    try:
+        own = matrix.copy()
+        if hasattr(own, "check_format"):
+            own.check_format()
+        return own.tocsr()
+    except ValueError as error:
+        raise ArgumentError(f"This {matrix.format} matrix is malformed: {error}.") from None
+
+
+def _from_torch(torch: Any, tensor: Any) -> tuple[CSR, str] | None:
+    given = str(tensor.layout).removeprefix("torch.sparse_")
+    if given not in ("csr", "csc", "coo", "bsr", "bsc") or tensor.requires_grad:
+        return None
+    _check_axes(tensor.shape)
+    if tensor.dense_dim():
+        raise ArgumentError("The elements of a sparse matrix must be numbers, and this one has dense axes.")
+    rows = tensor if given == LAYOUT else _checked_by(torch, tensor, given).to_sparse_coo().to_sparse_csr()
+    return CSR(rows.values(), rows.col_indices(), rows.crow_indices(), _shape_of(tensor)), given
+
+
+def _checked_by(torch: Any, tensor: Any, given: str) -> Any:
+    """PyTorch makes sparse tensors without looking at their indices, and then converts them on trust."""
+    try:
+        if given == "coo":
+            return torch.sparse_coo_tensor(
+                tensor._indices(), tensor._values(), tensor.shape, check_invariants=True
+            )
+        indices = (
+            (tensor.crow_indices(), tensor.col_indices())
+            if given == "bsr"
+            else (tensor.ccol_indices(), tensor.row_indices())
+        )
+        return torch.sparse_compressed_tensor(
+            *indices, tensor.values(), tensor.shape, layout=tensor.layout, check_invariants=True
+        )
+    except RuntimeError as error:
+        raise ArgumentError(f"This {given} tensor is malformed: {error}") from None
+
+
+def _check_axes(shape: Any) -> None:
+    if len(shape) != 2:
+        raise ArgumentError(f"A sparse matrix has two axes, and this one has the shape {tuple(shape)}.")
+
+
+def _shape_of(matrix: Any) -> tuple[int, int]:
+    return int(matrix.shape[0]), int(matrix.shape[1])

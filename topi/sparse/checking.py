@@ -1,0 +1,77 @@
+"""Holds a sparse matrix to its format: sizes and types when a call is defined, and pointers in its kernels."""
+
+from typing import Any
+
+from genericfunc import ArgumentError
+from schedules import te
+from schedules.ir import dtypes
+from schedules.te.tensor import COMPLAINT
+from topi.errors import ShapeError
+from topi.operators.csr import CSR
+from topi.operators.shapes import same_size
+from topi.ops.declaring import tensor
+from topi.ops.parameters import size
+
+_CHECKED = "checked pointers"
+_BAD_POINTERS = "The row pointers of a sparse matrix must start at 0, never decrease, and not pass the number of its values."
+_BAD_COLUMN = "A column index of a sparse matrix is negative, or not below its number of columns."
+
+
+def sparse(value: Any, name: str) -> CSR:
+    """`value`, which the parameter `name` requires to be a sparse matrix, checked."""
+    if type(value) is not CSR:
+        raise ArgumentError(f"{name!r} must be a sparse matrix, not a dense array or a number.")
+    return _checked(value)
+
+
+def with_checks(value: Any) -> Any:
+    """`value`, in which each sparse matrix has pointers that make a kernel raise if they are malformed."""
+    kind = type(value)
+    if kind is CSR:
+        return _checked(value)
+    if kind is dict:
+        return {name: with_checks(each) for name, each in value.items()}
+    return kind(map(with_checks, value)) if kind in (tuple, list) else value
+
+
+def by_column(shape: Any, element: Any, name: str) -> te.Tensor:
+    """A tensor that is to be indexed by a matrix's columns, and blames them for an index that is outside it."""
+    result: te.Tensor = te.compute(shape, element, name, tag=COMPLAINT + _BAD_COLUMN)
+    return result
+
+
+def _checked(matrix: CSR) -> CSR:
+    values, columns, pointers = map(tensor, matrix[:3], CSR._fields)
+    if pointers.op.tag == _CHECKED:
+        return matrix
+    _check_parts(values, columns, pointers, matrix.shape)
+    count = values.shape[0]
+    gate = te.compute((1,), lambda _: te.const(0, "int64"), "pointers.gate", tag=COMPLAINT + _BAD_POINTERS)
+
+    def pointer(i: Any) -> Any:
+        own, before = pointers[i].astype("int64"), pointers[te.maximum(i - 1, 0)].astype("int64")
+        holds = (before <= own) & (own <= count) & ((i > 0) | (own == 0))
+        # Clamped, so that the loops which run before the error is raised are short.
+        return te.minimum(te.maximum(own, 0), count) + gate[(~holds).astype("int32")]
+
+    checked = te.compute(pointers.shape, pointer, "pointers", tag=_CHECKED)
+    return CSR(values, columns, checked, (pointers.shape[0] - 1, matrix.shape[1]))
+
+
+def _check_parts(values: te.Tensor, columns: te.Tensor, pointers: te.Tensor, shape: Any) -> None:
+    if not isinstance(shape, tuple | list) or len(shape) != 2:
+        raise ShapeError(f"The shape of a sparse matrix is a pair of sizes, not {shape!r}.")
+    rows, _ = (size(each, "shape") for each in shape)
+    for name, part in zip(CSR._fields, (values, columns, pointers), strict=False):
+        if part.ndim != 1:
+            raise ShapeError(f"The {name} of a sparse matrix must have one axis, not the shape {part.shape}.")
+        if name != "values" and not dtypes.is_integer(part.dtype):
+            raise ArgumentError(f"The {name} of a sparse matrix must be integers, not {part.dtype}.")
+    if not same_size(values.shape[0], columns.shape[0]):
+        raise ShapeError(
+            f"A sparse matrix has {values.shape[0]} values, and {columns.shape[0]} columns for them."
+        )
+    if not same_size(pointers.shape[0], rows + 1):
+        raise ShapeError(
+            f"A sparse matrix of {rows} rows needs {rows + 1} pointers, not {pointers.shape[0]}."
+        )

@@ -1,0 +1,70 @@
+"""The operators that take only sparse matrices."""
+
+from collections.abc import Callable
+from typing import Any
+
+from genericfunc import ArgumentError
+from schedules import te
+from topi.errors import ShapeError
+from topi.operators.csr import CSR, taken
+from topi.operators.definition import Operator
+from topi.operators.shapes import same_shape, same_size
+from topi.ops.declaring import tensor
+from topi.ops.precision import common_dtype, converted, widened
+from topi.sparse.checking import by_column, sparse
+from topi.sparse.rows import rows_at
+
+
+def _declared(definition: Callable[..., Any]) -> Operator:
+    return Operator(definition, f"topi.sparse.{definition.__name__}")
+
+
+def as_csr(matrix: Any) -> CSR:
+    """The parts of a sparse matrix of SciPy, CuPy or PyTorch: its own arrays if it is CSR, else converted ones."""
+    if type(matrix) is CSR:
+        return matrix
+    if (found := taken(matrix)) is None:
+        raise ArgumentError(
+            f"Expected a sparse matrix that requires no gradients, not this {type(matrix).__name__}."
+        )
+    return found[0]
+
+
+@_declared
+def to_dense(matrix: Any, /) -> te.Tensor:
+    """A dense copy."""
+    matrix = sparse(matrix, "matrix")
+    (height, width), count = matrix.shape, matrix.values.shape[0]
+    rows = rows_at(matrix, count, 1, "rows")
+    zeros = te.compute((height, width), lambda i, j: te.const(0, matrix.dtype), "zeros")
+    zero = te.const(0, matrix.dtype)
+
+    def update(k: Any) -> Any:
+        place = te.minimum(rows[k], height - 1), matrix.columns[k]
+        return place, te.if_then_else(rows[k] < height, matrix.values[k], zero)
+
+    return te.scatter(zeros, (count,), update, te.max if matrix.dtype == "bool" else te.sum, "to_dense")
+
+
+@_declared
+def sampled_matmul(pattern: Any, x1: Any, x2: Any, /) -> te.Tensor:
+    """The elements of ``x1 @ x2`` at the non-zeros of `pattern`, in their order. Its values are not read."""
+    pattern, a, b = sparse(pattern, "pattern"), tensor(x1, "x1"), tensor(x2, "x2")
+    if not (
+        a.ndim == b.ndim == 2
+        and same_size(a.shape[1], b.shape[0])
+        and same_shape((a.shape[0], b.shape[1]), pattern.shape)
+    ):
+        raise ShapeError(f"The product of {a.shape} and {b.shape} is no matrix of shape {pattern.shape}.")
+    count, dtype = pattern.values.shape[0], common_dtype(a, b)
+    rows, inner = rows_at(pattern, count, 1, "rows"), te.reduce_axis((0, a.shape[1]), "inner")
+    right = by_column(b.shape[::-1], lambda j, d: b[d, j], "right")
+    wide = "int64" if dtype == "bool" else dtype
+
+    def sample(k: Any) -> Any:
+        left = a[te.minimum(rows[k], a.shape[0] - 1), inner]
+        return te.sum(widened(left, wide) * widened(right[pattern.columns[k], inner], wide), inner)
+
+    sums = te.compute((count,), sample, "products")
+    used = te.compute((count,), lambda k: te.if_then_else(rows[k] < a.shape[0], sums[k], 0), "sampled")
+    return converted(used, dtype, "sampled_matmul")

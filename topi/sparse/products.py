@@ -1,0 +1,118 @@
+"""What `matmul` and `linear` mean when one operand is sparse."""
+
+from typing import Any
+
+from genericfunc import ArgumentError
+from schedules import te
+from schedules.ir import dtypes
+from topi.errors import ShapeError
+from topi.operators.csr import CSR, HOW_TO_ASK
+from topi.operators.shapes import same_size
+from topi.ops.attributes import fits_within
+from topi.ops.declaring import element, tensor
+from topi.ops.precision import common_dtype, converted, widened
+from topi.sparse.checking import by_column
+from topi.sparse.rows import row_sums, rows_at
+
+
+def sparse_times_vector(x1: CSR, x2: Any, /, *, dtype: Any = None) -> te.Tensor:
+    return sparse_times_dense(x1, x2, dtype=dtype)
+
+
+def sparse_times_dense(x1: CSR, x2: Any, /, *, dtype: Any = None) -> te.Tensor:
+    dense = _dense(x2, "x2")
+    axis, dtype = max(dense.ndim - 2, 0), _result_type(x1, dense, dtype)
+    _check_summed("matmul", x1, 1, dense, axis)
+    return _moved(_gathered(x1, _moved(dense, axis, 0), dtype, "matmul"), 0, axis, dtype)
+
+
+def dense_times_sparse(x1: Any, x2: CSR, /, *, dtype: Any = None) -> te.Tensor:
+    dense = _dense(x1, "x1")
+    axis, dtype = dense.ndim - 1, _result_type(x2, dense, dtype)
+    _check_summed("matmul", x2, 0, dense, axis)
+    # With the batch last, each non-zero updates a run of memory.
+    across, count = _moved(dense, axis, 0), x2.values.shape[0]
+    rows, wide = rows_at(x2, count, 1, "rows"), _summed_as(dtype)
+    zeros = te.compute((x2.shape[1], *across.shape[1:]), lambda *_: te.const(0, wide), "zeros")
+
+    def update(k: Any, *at: Any) -> Any:
+        product = _product(x2.values[k], across(rows[k], *at), dtype)
+        return (x2.columns[k], *at), te.if_then_else(rows[k] < x2.shape[0], product, 0)
+
+    sums = te.scatter(zeros, (count, *across.shape[1:]), update, te.sum, "by_column")
+    return _moved(sums, 0, axis, dtype)
+
+
+def sparse_linear(input: Any, weight: Any, bias: Any = None) -> te.Tensor:
+    """The weight is sparse, or the input."""
+    shifts = None if bias is None else _dense(bias, "bias")
+    matrix, dense = (
+        (weight, _dense(input, "input")) if type(weight) is CSR else (input, _dense(weight, "weight"))
+    )
+    if matrix is input and dense.ndim > 2:
+        raise ShapeError(f"linear takes a weight of the shape (outputs, inputs), not {dense.shape}.")
+    axis, dtype = dense.ndim - 1, common_dtype(matrix.values, dense, shifts)
+    _check_summed("linear", matrix, 1, dense, axis)
+    sums = _gathered(matrix, _moved(dense, axis, 0), dtype, "product")
+    product = _moved(sums, 0, axis if matrix is weight else 0)
+    if shifts is None:
+        return converted(product, dtype, "linear")
+    if not fits_within(shifts.shape, product.shape):
+        raise ShapeError(
+            f"A bias of shape {shifts.shape} does not broadcast to the result's {product.shape}."
+        )
+
+    def at_point(*at: Any) -> Any:
+        return (product(*at) + widened(element(shifts, product.shape, at), dtype)).astype(dtype)
+
+    result: te.Tensor = te.compute(product.shape, at_point, "linear")
+    return result
+
+
+def _gathered(matrix: CSR, dense: te.Tensor, dtype: str, name: str) -> te.Tensor:
+    """Sums over the first axis of `dense`."""
+    picked = by_column(dense.shape, lambda *at: dense(*at), "dense")
+
+    def term(i: Any, k: Any, *at: Any) -> Any:
+        return _product(matrix.values[k], picked(matrix.columns[k], *at), dtype)
+
+    return row_sums(matrix, term, dense.shape[1:], name)
+
+
+def _summed_as(dtype: str) -> str:
+    return "int64" if dtype == "bool" else dtypes.widened(dtype)
+
+
+def _product(a: te.Expr, b: te.Expr, dtype: str) -> te.Expr:
+    return a.astype(dtype).astype(_summed_as(dtype)) * b.astype(dtype).astype(_summed_as(dtype))
+
+
+def _moved(values: te.Tensor, source: int, place: int, dtype: str | None = None) -> te.Tensor:
+    """With the axis `source` at `place`."""
+    if source != place:
+        given, order = values, [axis for axis in range(values.ndim) if axis != source]
+        order.insert(place, source)
+        values = te.compute(
+            [given.shape[axis] for axis in order],
+            lambda *at: given(*(at[order.index(axis)] for axis in range(given.ndim))),
+            f"{given.name}.moved",
+        )
+    return values if dtype is None else converted(values, dtype, "matmul")
+
+
+def _dense(value: Any, name: str) -> te.Tensor:
+    if type(value) is CSR:
+        raise ArgumentError(f"A product takes one sparse matrix, and {name!r} must be dense. {HOW_TO_ASK}")
+    return tensor(value, name)
+
+
+def _result_type(matrix: CSR, dense: te.Tensor, dtype: Any) -> str:
+    return common_dtype(matrix.values, dense) if dtype is None else dtypes.named(dtype)
+
+
+def _check_summed(name: str, matrix: CSR, own: int, dense: te.Tensor, axis: int) -> None:
+    if not dense.ndim or not same_size(matrix.shape[own], dense.shape[axis]):
+        raise ShapeError(
+            f"{name} sums over the {('rows', 'columns')[own]} of a sparse matrix of shape {matrix.shape}, "
+            f"which do not match an array of shape {dense.shape}."
+        )
