@@ -15,6 +15,7 @@ SUITES = (
     "reductions",
     "contractions",
     "convolutions",
+    "sparse",
     "graphs",
     "training",
     "models",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import targets
 import topi
-from benchmarks import injective, reductions
+from benchmarks import injective, reductions, sparse
 from benchmarks.harness import Case, Figure
 from targets.machine import why_unavailable
 
@@ -56,6 +56,17 @@ def small_call() -> Case:
     return Case("add, 16 elements", queued(lambda: topi.add(a, b), SMALL_CALLS), peers, SMALL_CALLS)
 
 
+def sparse_products() -> Iterator[Case]:
+    import cupy
+    import cupyx.scipy.sparse
+
+    for rows, matrix in sparse.matrices():
+        for columns, dense in sparse.operands():
+            a, x = cupyx.scipy.sparse.csr_matrix(matrix), cupy.asarray(dense)
+            ours, theirs = queued(lambda a=a, x=x: topi.matmul(a, x)), queued(lambda a=a, x=x: a @ x)
+            yield Case(f"CSR {sparse.SIZE}, {rows} rows, x {columns}", ours, {"CuPy": theirs}, CALLS)
+
+
 def clamped_heat(xp, u):
     rows = xp.concatenate([u[:1], u, u[-1:]])
     return injective.heat_of_padded(u, xp.concatenate([rows[:, :1], rows, rows[:, -1:]], 1))
@@ -69,6 +80,7 @@ def cases() -> Iterator[Case | Figure]:
 
     yield Figure("card", targets.facts("cuda").model)
     yield small_call()
+    yield from sparse_products()
     x, r = (cupy.random.standard_normal((8192, 8192), "float32") for _ in range(2))
     yield case(
         "gelu(x + b) + r, 8192 x 8192",

@@ -146,6 +146,33 @@ def has_fixed_ranges(stage: Stage) -> bool:
     return not any(each.reads or any(isinstance(v, Axis) for v in each.variables) for each in bounds)
 
 
+@attrs.frozen(eq=False)
+class Ragged:
+    """A reduction over a range that comes from data, such as a row of a sparse matrix."""
+
+    rows: list[Axis]
+    """The spatial axes up to the last that the range depends on."""
+    columns: list[Axis]
+    """The others, whose points can take their terms in step."""
+    terms: Axis
+    is_shared: bool
+    """Whether lanes or threads should share the range, for want of columns."""
+
+
+def ragged_of(chain: Chain) -> Ragged | None:
+    op = chain.host.op
+    if chain.members or len(op.reduce_axis) != 1 or not op.reduce_axis[0].extent.reads:
+        return None
+    (terms,) = op.reduce_axis
+    steering = terms.start.variables | terms.extent.variables
+    count = max((place + 1 for place, axis in enumerate(op.axis) if axis in steering), default=0)
+    if not count:
+        return None
+    columns = list(op.axis[count:])
+    is_shared = all(axis.extent is ONE for axis in columns) and not _needs_order(chain.host)
+    return Ragged(list(op.axis[:count]), columns, terms, is_shared)
+
+
 def reduced_runs(flow: Traffic, stage: Stage) -> list[list[Axis]]:
     """Its reduction axes as the largest input lies, in groups that can be fused for free."""
     axes = list(stage.op.reduce_axis)

@@ -60,6 +60,11 @@ def from_data(value: Expr) -> bool:
     return value.reads or any(from_data(axis.start) or from_data(axis.extent) for axis in axes)
 
 
+def is_confined(index: Expr, size: Expr) -> bool:
+    """Whether `index` is an axis whose range, wherever it comes from, is clamped to `size`."""
+    return isinstance(index, Axis) and _is_inside(index, size, within_axes(Ranges(), [index]), ())
+
+
 def within_axes(ranges: Ranges, axes: Sequence[Axis]) -> Ranges:
     for axis in axes:
         ranges = ranges.within(axis, axis.start, axis.start + axis.extent)

@@ -8,7 +8,7 @@ from schedules.ir.expr import TRUE, ZERO, Call, Const, Expr, Read, rebuilt, rewr
 from schedules.ir.operations import conjunction
 from schedules.ir.promotion import convert
 from schedules.ir.simplifier import Simplifier
-from schedules.lowering.bounds import any_of, from_data, paths_to
+from schedules.lowering.bounds import any_of, from_data, is_confined, paths_to
 from schedules.lowering.loops import Block, Buffer, If, Load, Store
 from schedules.te.tensor import COMPLAINT, Tensor
 
@@ -70,7 +70,10 @@ class Elements:
                 failures.append((any_of(paths[node]) & ~node.operands[1], node.operands[2]))
                 value = value.operands[0]
             elif isinstance(value, Read) and value.tensor in self.buffers:  # The others wait for a region.
-                is_certain = not any(paths[node]) and not any(map(from_data, node.operands))
+                is_certain = not any(paths[node]) and all(
+                    not from_data(index) or is_confined(index, convert(size))
+                    for index, size in zip(node.operands, node.tensor.shape, strict=True)
+                )
                 buffer = self.buffers[value.tensor]
                 value = Load(buffer, buffer.flat_index(value.operands), TRUE if is_certain else inside(value))
             done[node] = value

@@ -5,18 +5,21 @@ from collections.abc import Iterable
 from schedules import knob
 from schedules.generic.chains import (
     Chain,
+    Ragged,
     alone,
     chain_of,
     has_fixed_ranges,
     is_along,
     is_plain,
+    ragged_of,
     readers_of,
     reduction_loops,
 )
-from schedules.generic.structure import traffic, trips
+from schedules.generic.structure import step, traffic, trips
 from schedules.ir import dtypes
 from schedules.ir.cost import cost
-from schedules.ir.expr import ONE, Axis, Const, substitute, walk
+from schedules.ir.expr import ONE, Axis, Const, Read, substitute, walk
+from schedules.ir.ranges import Ranges
 from schedules.te import ComputeOp, Schedule, Stage, Tensor
 from targets.cpu.injective import share_among_threads
 from targets.machine import facts
@@ -27,11 +30,15 @@ _LONGEST_KEPT_ROW = 1 << 14
 _WORTH_KEEPING = 15  # An element that costs more is kept for the row's next pass, not computed again.
 _WINDOW = 64  # A reduction of no more terms keeps its accumulators in registers.
 _WIDEST_COLUMNS = 1024
+_SHORT_SUM = 128  # Terms that one accumulator can take without blocks.
 
 
 def arrange(s: Schedule, out: Tensor) -> None:
     host = s[out]
     chain = _chain(s, host)
+    if (ragged := ragged_of(chain)) is not None:
+        _ragged(s, host, ragged)
+        return
     leader = chain.reductions[0]
     along = is_along(s, leader)
     if _needs_parts(chain, along=along):
@@ -45,6 +52,38 @@ def arrange(s: Schedule, out: Tensor) -> None:
             (_rows if is_along(s, stage) else _columns)(s, alone(stage))
         return
     (_rows if along else _columns)(s, chain)
+
+
+def _ragged(s: Schedule, stage: Stage, ragged: Ragged) -> None:
+    """Threads take rows from each other as they finish, which evens out their lengths."""
+    bits = max(dtypes.bits(dtypes.widened(each.dtype)) for each in stage.op.body)
+    lanes, rows = max(facts().vector_bytes * 8 // bits, 1), ragged.rows
+    if ragged.is_shared:
+        if Ranges().interval(ragged.terms.extent)[1] <= _SHORT_SUM * lanes:
+            stage.sum_block = None
+        stage.spread(stage.split(ragged.terms, lanes, exact=True)[1])
+    elif ragged.columns:
+        *between, last = ragged.columns
+        width = 4 * lanes if last.extent.variables else min(-(-trips([last]) // lanes), 4) * lanes
+        tiles, inner = stage.split(last, max(width, lanes), exact=True)
+        stage.reorder(*rows, *between, tiles, ragged.terms, inner)
+        stage.vectorize(inner)
+        _store_gathered(s, stage, last)
+    share_among_threads(stage, rows)
+
+
+def _store_gathered(s: Schedule, stage: Stage, column: Axis) -> None:
+    """Stores a transposed operand whose rows the terms pick, so that each is a run of memory."""
+    for read in (node for node in walk(*stage.op.body) if isinstance(node, Read)):
+        if isinstance(read.tensor.op, ComputeOp) and read.operands and read.operands[-1] is column:
+            picked = s[read.tensor]
+            if picked.is_inlined and read.operands[0].reads and not _runs_along_memory(s, picked):
+                picked.compute_root()
+
+
+def _runs_along_memory(s: Schedule, stage: Stage) -> bool:
+    steps = (step(position, stage.op.axis[-1]) for _, position in traffic(s, stage).reads)
+    return all(each is not None and each.constant in (0, 1) for each in steps)
 
 
 def _chain(s: Schedule, host: Stage) -> Chain:

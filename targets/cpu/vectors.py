@@ -1,7 +1,7 @@
 """Turns each legal loop over a vector's lanes into operations on whole vectors.
 
 A condition that differs between lanes becomes a mask: a vector of signed integers, each 0 or -1. What has no
-vector form, such as a gather, is worked out lane by lane into a small array, and the rest stays vectors.
+vector form, such as most gathers, is worked out lane by lane into a small array, and the rest stays vectors.
 """
 
 from __future__ import annotations
@@ -290,6 +290,12 @@ class _Values:
             return Load(buffer, line[1], TRUE if mask is None else self._mask_for(mask, dtype), dtype)
         if line is not None and line[0] in _STRIDED_LOADS and mask is None and load.mask is TRUE:
             return Call(_STRIDED_LOADS[line[0]], dtype, (Address(buffer, line[1]),))
+        if index.reads and buffer.dtype == load.dtype and buffer.scope != "local":
+            name = f"gather_by_{self._index_type(index)}"
+            if self._lanes.snippets.has(name, suffix(dtype)):
+                mask = self.both(mask, self.vector(load.mask))
+                places = self.convert(self.vector(index), self._index_type(index))
+                return Call(name, dtype, (Address(buffer, ZERO), places, self._mask_for(mask, dtype)))
         return self._lane_by_lane(buffer.name, self._scalar(load), load.dtype)
 
     def _of_lane(self, vector: Expr, dtype: str) -> Expr:

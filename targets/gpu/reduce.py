@@ -1,7 +1,16 @@
 """How a GPU arranges reductions: a row's threads share it, or each thread takes a column."""
 
 from schedules import knob, te
-from schedules.generic.chains import Chain, alone, chain_of, has_fixed_ranges, is_along, reduction_loops
+from schedules.generic.chains import (
+    Chain,
+    Ragged,
+    alone,
+    chain_of,
+    has_fixed_ranges,
+    is_along,
+    ragged_of,
+    reduction_loops,
+)
 from schedules.generic.structure import traffic, trips
 from schedules.ir import dtypes
 from schedules.ir.expr import Const
@@ -11,12 +20,16 @@ _THREADS = 256
 _TERMS_A_THREAD = 4  # Their loads are in flight together.
 _ENOUGH_THREADS = 1 << 16  # To keep a large card's memory busy.
 _PART = 1 << 13
+_RAGGED_THREADS = 16  # For a row whose length is unknown, and often a few dozen.
 _BLOCK, _X, _Y = map(te.thread_axis, ("blockIdx.x", "threadIdx.x", "threadIdx.y"))
 
 
 def arrange(s: te.Schedule, out: te.Tensor) -> None:
     host = s[out]
     chain = chain_of(s, host)
+    if (ragged := ragged_of(chain)) is not None and ragged.is_shared:
+        _ragged(host, ragged)
+        return
     leader = chain.reductions[0]
     along = is_along(s, leader)
     if (part := _part(chain, along=along)) is None:
@@ -27,6 +40,17 @@ def arrange(s: te.Schedule, out: te.Tensor) -> None:
         made = s.rfactor(out, parts, -1 if along else 0)
         for stage in (s[made[0] if isinstance(made, tuple) else made], host):
             (_rows if is_along(s, stage) else _columns)(s, alone(stage))
+
+
+def _ragged(stage: te.Stage, ragged: Ragged) -> None:
+    """A few threads share each row, so that they read its terms together."""
+    held, limits = 8 * len(stage.op.body), facts()
+    most = _power_of_two(min(_THREADS, limits.max_num_threads, limits.max_shared_memory_per_block // held))
+    threads = knob("threads a row", [min(each, most) for each in (_RAGGED_THREADS, 4, 8, 32)])
+    blocks, row = stage.split(stage.fuse(*stage.op.axis), most // threads, exact=True)
+    stage.bind(blocks, _BLOCK)
+    stage.bind(row, _Y)
+    stage.bind(stage.split(ragged.terms, threads, exact=True)[1], _X)
 
 
 def _part(chain: Chain, *, along: bool) -> int | None:

@@ -90,6 +90,13 @@ def _told(record: Record, time: str) -> str:
 
 
 @attrs.frozen
+class Conversion(Call):
+    """The record in a trace of the sparse matrices that a function under `jit` had to convert."""
+
+    copies: tuple[Copy, ...]
+
+
+@attrs.frozen
 class OperatorCall(Call):
     """The record of an operator's call in a trace. It also has every attribute of its `explanation`."""
 

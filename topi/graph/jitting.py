@@ -12,7 +12,9 @@ from genericfunc import Target, scope, tracing
 from schedules.ir.expr import Var
 from targets.arrays import common_device, device_for
 from targets.errors import UnsupportedError
+from topi.eager.explaining import conversions
 from topi.eager.native import in_front_of
+from topi.eager.records import Conversion
 from topi.eager.variants import Histories, keep
 from topi.graph.compiling import Fallback, blueprint_of
 from topi.graph.ir import Graph, settled
@@ -21,6 +23,7 @@ from topi.graph.partition import Placement
 from topi.graph.recording import input_value, order_of, record, signature_of
 from topi.graph.report import Report, report_of
 from topi.graph.sizing import Sized
+from topi.operators import csr
 from topi.operators.arguments import Arguments, bits_of
 from topi.operators.calling import name_of, names_of
 from topi.operators.implementations import is_defining
@@ -85,6 +88,10 @@ class Jitted:
         (engine, returned, fallbacks), values = self._variant(arguments)
         for each in fallbacks:
             each.announce()
+        if arguments.sparse and tracing.is_tracing():
+            copies = tuple(conversions(arguments, functools.partial(name_of, self._signature)))
+            if copies:
+                tracing.record(Conversion("topi.sparse.as_csr", None, None, csr.taken, copies))
         for choice in engine.blueprint.choices if tracing.is_tracing() else ():
             tracing.record(choice.call)  # type: ignore[arg-type]
         try:

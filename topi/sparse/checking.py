@@ -13,7 +13,9 @@ from topi.ops.declaring import tensor
 from topi.ops.parameters import size
 
 _CHECKED = "checked pointers"
-_BAD_POINTERS = "The row pointers of a sparse matrix must start at 0, never decrease, and not pass the number of its values."
+_BAD_POINTERS = (
+    "The row pointers of a sparse matrix must start at 0, never decrease, and not pass its last value."
+)
 _BAD_COLUMN = "A column index of a sparse matrix is negative, or not below its number of columns."
 
 

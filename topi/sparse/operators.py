@@ -12,7 +12,7 @@ from topi.operators.shapes import same_shape, same_size
 from topi.ops.declaring import tensor
 from topi.ops.precision import common_dtype, converted, widened
 from topi.sparse.checking import by_column, sparse
-from topi.sparse.rows import rows_at
+from topi.sparse.rows import row_of_each
 
 
 def _declared(definition: Callable[..., Any]) -> Operator:
@@ -35,7 +35,7 @@ def to_dense(matrix: Any, /) -> te.Tensor:
     """A dense copy."""
     matrix = sparse(matrix, "matrix")
     (height, width), count = matrix.shape, matrix.values.shape[0]
-    rows = rows_at(matrix, count, 1, "rows")
+    rows = row_of_each(matrix)
     zeros = te.compute((height, width), lambda i, j: te.const(0, matrix.dtype), "zeros")
     zero = te.const(0, matrix.dtype)
 
@@ -57,7 +57,7 @@ def sampled_matmul(pattern: Any, x1: Any, x2: Any, /) -> te.Tensor:
     ):
         raise ShapeError(f"The product of {a.shape} and {b.shape} is no matrix of shape {pattern.shape}.")
     count, dtype = pattern.values.shape[0], common_dtype(a, b)
-    rows, inner = rows_at(pattern, count, 1, "rows"), te.reduce_axis((0, a.shape[1]), "inner")
+    rows, inner = row_of_each(pattern), te.reduce_axis((0, a.shape[1]), "inner")
     right = by_column(b.shape[::-1], lambda j, d: b[d, j], "right")
     wide = "int64" if dtype == "bool" else dtype
 

@@ -12,7 +12,7 @@ from topi.ops.attributes import fits_within
 from topi.ops.declaring import element, tensor
 from topi.ops.precision import common_dtype, converted, widened
 from topi.sparse.checking import by_column
-from topi.sparse.rows import row_sums, rows_at
+from topi.sparse.rows import row_of_each, row_sums
 
 
 def sparse_times_vector(x1: CSR, x2: Any, /, *, dtype: Any = None) -> te.Tensor:
@@ -32,7 +32,7 @@ def dense_times_sparse(x1: Any, x2: CSR, /, *, dtype: Any = None) -> te.Tensor:
     _check_summed("matmul", x2, 0, dense, axis)
     # With the batch last, each non-zero updates a run of memory.
     across, count = _moved(dense, axis, 0), x2.values.shape[0]
-    rows, wide = rows_at(x2, count, 1, "rows"), _summed_as(dtype)
+    rows, wide = row_of_each(x2), _summed_as(dtype)
     zeros = te.compute((x2.shape[1], *across.shape[1:]), lambda *_: te.const(0, wide), "zeros")
 
     def update(k: Any, *at: Any) -> Any:

@@ -4,26 +4,45 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from schedules import te
+from schedules.ir.promotion import as_index
 from topi.operators.csr import CSR
 from topi.ops.parameters import surely
 from topi.sparse.checking import sparse
 
 _PART = 512  # Non-zeros. No sum over them is more than twice as long, however long its row.
+_MARK = (
+    64  # Non-zeros between two whose rows are searched for. The rows of the others are counted from there.
+)
 
 
-def rows_at(matrix: CSR, count: Any, step: int, name: str) -> te.Tensor:
+def _rows_at(matrix: CSR, count: Any, step: int, name: str) -> te.Tensor:
     """The row of every `step`-th non-zero, by bisection. Beyond the last row's, it is the number of rows."""
     rows = matrix.shape[0]
     bits = next((each for each in (8, 16, 24, 32) if surely(rows < 1 << each)), 40)
+    state = te.placeholder((bits + 1, count), "int64", f"{name}.state")
 
-    def search(at: Any) -> Any:
-        row = te.const(0, "int64")
-        for bit in reversed(range(bits)):
-            later = te.minimum(row + (1 << bit), rows)
-            row = row + (later - row) * (matrix.pointers[later] <= at * step).astype("int64")
-        return row
+    def narrowed(t: Any, at: Any) -> Any:
+        stride = te.const(1, "int64") << (bits - t).astype("int64")
+        later = te.minimum(state[t - 1, at] + stride, rows)
+        return te.if_then_else(matrix.pointers[later] <= at * step, later, state[t - 1, at])
 
-    result: te.Tensor = te.compute((count,), search, name)
+    start = te.compute((1, count), lambda t, at: te.const(0, "int64"), f"{name}.start")
+    steps = te.scan(start, te.compute(state.shape, narrowed, f"{name}.step"), state, name=f"{name}.search")
+    result: te.Tensor = te.compute((count,), lambda at: steps[bits, at], name)
+    return result
+
+
+def row_of_each(matrix: CSR) -> te.Tensor:
+    """Of each non-zero. For a value beyond the last pointer, it is the number of rows."""
+    count = matrix.values.shape[0]
+    marks = _rows_at(matrix, count // _MARK + 2, _MARK, "marks")
+
+    def row(k: Any) -> Any:
+        first = marks[k // _MARK]
+        passed = te.reduce_axis((first + 1, marks[k // _MARK + 1] + 1), "passed")
+        return te.sum((matrix.pointers[passed] <= k).astype("int64"), passed, init=first)
+
+    result: te.Tensor = te.compute((count,), row, "rows")
     return result
 
 
@@ -37,7 +56,13 @@ def row_sums(
     matrix = sparse(matrix, "matrix")
     pointers, rows = matrix.pointers, matrix.shape[0]
     parts = matrix.values.shape[0] // _PART + 1
-    owners = rows_at(matrix, parts, _PART, f"{name}.owners")
+    owners = _rows_at(matrix, parts, _PART, f"{name}.owners")
+
+    def run(first: Any, length: Any) -> Any:
+        """Its clamps change nothing, but prove that reads at it need no check, and that its sum is short."""
+        start = te.maximum(as_index(first, "A pointer"), 0)
+        most = te.minimum(matrix.values.shape[0] - start, 2 * _PART)
+        return te.reduce_axis((start, start + te.minimum(as_index(length, "A length"), most)), "k")
 
     def first_part(i: Any) -> Any:
         """A row keeps the rest of the part in which it starts, and the next. So a short one is never cut."""
@@ -55,7 +80,7 @@ def row_sums(
         return ((end_of(i) + (_PART - 1)) // _PART - q) * (first_part(i) == q).astype("int64")
 
     def part(q: Any, *at: Any) -> Any:
-        k = te.reduce_axis((q * _PART, q * _PART + part_length(q)), "k")
+        k = run(q * _PART, part_length(q))
         return te.sum(term(owners[q], k, *at), k)
 
     def tail(q: Any, *at: Any) -> Any:
@@ -65,7 +90,7 @@ def row_sums(
 
     def row(i: Any, *at: Any) -> Any:
         cut = first_part(i) * _PART
-        k = te.reduce_axis((pointers[i], te.minimum(pointers[i + 1], cut)), "k")
+        k = run(pointers[i], te.minimum(pointers[i + 1], cut) - pointers[i])
         rest = te.if_then_else(pointers[i + 1] > cut, tails(first_part(i), *at), 0)
         return te.sum(term(i, k, *at), k, init=rest)
 

@@ -28,6 +28,38 @@ $INLINE $T load_masked_$t(const $S *p, $I mask) {
   return v;
 }
 
+//: gather_by_int32 f32x8 f32x16 +avx512bw +avx512vl
+$INLINE $T gather_by_int32_$t(const $S *p, i32x$N at, $I mask) {
+  $T v = {0};
+  uint64_t k = mask_bits_$i(mask);
+  __asm__("vgatherdps (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[])p));
+  return v;
+}
+
+//: gather_by_int32 f64x8 +avx512bw +avx512vl
+$INLINE $T gather_by_int32_$t(const $S *p, i32x$N at, $I mask) {
+  $T v = {0};
+  uint64_t k = mask_bits_$i(mask);
+  __asm__("vgatherdpd (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[])p));
+  return v;
+}
+
+//: gather_by_int64 f32x8 +avx512bw +avx512vl
+$INLINE $T gather_by_int64_$t(const $S *p, i64x$N at, $I mask) {
+  $T v = {0};
+  uint64_t k = mask_bits_$i(mask);
+  __asm__("vgatherqps (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[])p));
+  return v;
+}
+
+//: gather_by_int64 f64x8 +avx512bw +avx512vl
+$INLINE $T gather_by_int64_$t(const $S *p, i64x$N at, $I mask) {
+  $T v = {0};
+  uint64_t k = mask_bits_$i(mask);
+  __asm__("vgatherqpd (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[])p));
+  return v;
+}
+
 //: store_masked anyx16 anyx32 anyx64 i16x8 u16x8 f32x8 i32x8 u32x8 f64x8 i64x8 u64x8 +avx512bw +avx512vl
 $INLINE void store_masked_$t($S *p, $T v, $I mask) {
   __asm__("vmovdqu$B %1, %0%{%2%}" : "+m"(*($S(*)[$N])p) : "v"(v), "Yk"(mask_bits_$i(mask)));
@@ -72,6 +104,10 @@ $INLINE $T load_reversed_$t(const $S *p) {
   $T v = load_$t(p - ($N - 1));
   return permute_$t(v, v, ($N - 1) - iota_$u());
 }
+
+//: prefetch any
+// Into the second cache. It never faults, whatever the address.
+$INLINE void prefetch_$t(const $S *p) { __builtin_prefetch(p, 0, 2); }
 
 //: stream anyxN +avx
 // Past the caches, where the address allows it. Other threads see it only after a fence.
