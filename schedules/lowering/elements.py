@@ -72,7 +72,7 @@ class Elements:
             elif isinstance(value, Read) and value.tensor in self.buffers:  # The others wait for a region.
                 is_certain = not any(paths[node]) and all(
                     not from_data(index) or is_confined(index, convert(size))
-                    for index, size in zip(node.operands, node.tensor.shape, strict=True)
+                    for index, size in zip(node.operands, value.tensor.shape, strict=True)
                 )
                 buffer = self.buffers[value.tensor]
                 value = Load(buffer, buffer.flat_index(value.operands), TRUE if is_certain else inside(value))

@@ -23,8 +23,6 @@ class CSR(NamedTuple):
     pointers: Any
     shape: tuple[Any, Any]
 
-    __array_ufunc__ = None  # So that `array @ matrix` comes here.
-
     @property
     def dtype(self) -> Any:
         return self.values.dtype
@@ -50,11 +48,15 @@ class CSR(NamedTuple):
 
         return matmul(other, self)
 
-    def _refuse(self, other: Any) -> Any:
-        """A tuple would be joined or repeated."""
-        raise ArgumentError(f"A sparse matrix has no + or *; compute with its values. {HOW_TO_ASK}")
 
-    __add__ = __radd__ = __mul__ = __rmul__ = _refuse
+def _refuse(matrix: CSR, other: Any) -> Any:
+    """A tuple would be joined or repeated."""
+    raise ArgumentError(f"A sparse matrix has no + or *; compute with its values. {HOW_TO_ASK}")
+
+
+# A named tuple's body can only declare fields and methods. With no ufuncs, `array @ matrix` comes here.
+for _name in ("__add__", "__radd__", "__mul__", "__rmul__", "__array_ufunc__"):
+    setattr(CSR, _name, None if _name == "__array_ufunc__" else _refuse)
 
 
 def holds_sparse(values: Iterable[Any]) -> bool:
