@@ -92,8 +92,10 @@ def _tokens(*others: str) -> Callable[..., dict[str, np.ndarray]]:
 _IMAGES, _CLASSIFIER = _floats("pixel_values", 3, 224, 224), "AutoModelForImageClassification"
 MODELS = {
     "minilm": Model("Xenova/all-MiniLM-L6-v2", _tokens("token_type_ids"), "onnx/model.onnx"),
+    # A last bit can move a dynamically quantised value by a whole step, and each layer spreads that. On these
+    # inputs ONNX Runtime differs from itself, with its optimisations off, by up to 0.064.
     "minilm-quantised": Model(
-        "Xenova/all-MiniLM-L6-v2", _tokens("token_type_ids"), "onnx/model_quantized.onnx", tolerance=5e-2
+        "Xenova/all-MiniLM-L6-v2", _tokens("token_type_ids"), "onnx/model_quantized.onnx", tolerance=0.1
     ),
     "resnet50": Model("microsoft/resnet-50", _IMAGES, kind=_CLASSIFIER),
     "resnet50-dynamo": Model("microsoft/resnet-50", _IMAGES, kind=_CLASSIFIER, dynamo=True),

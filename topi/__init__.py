@@ -55,22 +55,24 @@ __all__ = [
     "count_nonzero", "cumulative_prod", "cumulative_sum", "dequantize", "divide", "einsum", "embedding",
     "empty", "empty_like", "equal", "exp", "expand_dims", "expm1", "eye", "fallback", "flip", "floor",
     "floor_divide", "from_dlpack", "full", "full_like", "gelu", "grad", "greater", "greater_equal",
-    "group_norm", "hypot", "interpolate", "isfinite", "isinf", "isnan", "jit", "layer_norm", "leaky_relu",
-    "less", "less_equal", "linear", "linspace", "load", "log", "log1p", "log2", "log10", "log_softmax",
-    "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
-    "matrix_transpose", "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "mean", "meshgrid", "min",
-    "minimum", "moveaxis", "multiply", "negative", "nextafter", "not_equal", "ones", "ones_like", "operator",
-    "pad", "permute_dims", "positive", "pow", "prod", "quantize", "quantized_conv1d", "quantized_conv2d",
-    "quantized_conv3d", "quantized_matmul", "reciprocal", "relu", "remainder", "repeat", "reshape",
-    "rms_norm", "roll", "round", "scaled_dot_product_attention", "scatter", "sigmoid", "sign", "signbit",
-    "silu", "sin", "sinh", "slice", "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze",
-    "stack", "std", "subtract", "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk",
-    "tril", "triu", "trunc", "unstack", "value_and_grad", "var", "vecdot", "where", "zeros", "zeros_like",
+    "group_norm", "hypot", "int4_matmul", "interpolate", "isfinite", "isinf", "isnan", "jit", "layer_norm",
+    "leaky_relu", "less", "less_equal", "linear", "linspace", "load", "log", "log1p", "log2", "log10",
+    "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
+    "matmul", "matrix_transpose", "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "mean",
+    "meshgrid", "min", "minimum", "moveaxis", "multiply", "negative", "nextafter", "not_equal", "ones",
+    "ones_like", "operator", "pack_int4", "pad", "permute_dims", "positive", "pow", "prod", "quantize",
+    "quantized_conv1d", "quantized_conv2d", "quantized_conv3d", "quantized_matmul", "reciprocal", "relu",
+    "remainder", "repeat", "reshape", "rms_norm", "roll", "round", "scaled_dot_product_attention", "scatter",
+    "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "slice", "softmax", "softplus", "sort", "split",
+    "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tan", "tanh",
+    "tensordot", "tile", "topk", "tril", "triu", "trunc", "unstack", "value_and_grad", "var", "vecdot",
+    "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
     from topi.autograd import grad, value_and_grad
     from topi.graph import Graph, Module, capture, compile, jit, load
+    from topi.ops.packed import int4_matmul, pack_int4
     from topi.ops.quantised import (
         dequantize, quantize, quantized_conv1d, quantized_conv2d, quantized_conv3d, quantized_matmul,
     )  # fmt: skip
@@ -80,6 +82,7 @@ _HOMES = {
     **dict.fromkeys(("Graph", "Module", "capture", "compile", "jit", "load"), "graph"),
     **dict.fromkeys(("grad", "value_and_grad"), "autograd"),
     "tune": "tuning",
+    **dict.fromkeys(("int4_matmul", "pack_int4"), "ops.packed"),
     **dict.fromkeys(("dequantize", "quantize", "quantized_matmul"), "ops.quantised"),
     **dict.fromkeys(("quantized_conv1d", "quantized_conv2d", "quantized_conv3d"), "ops.quantised"),
 }

@@ -16,6 +16,9 @@ _LARGEST = 2000  # The most that one inlined element may cost, so that kernels c
 _Copy = tuple[Stage, tuple[Expr, ...]]
 """A stored stage that computes a copy of an element, and that element's indices in terms of its axes."""
 
+STORED = "stored"
+"""The tag of a stage that is not to be inlined, however cheap it is."""
+
 
 def inline_cheap_stages(schedule: Schedule) -> None:
     """Inlines each stage for which the repeated work costs less than storing it. Reductions never are."""
@@ -43,6 +46,7 @@ def inline_cheap_stages(schedule: Schedule) -> None:
         is_view = isinstance(stage.op.body[0], Read) and own <= 4
         if (
             stage.inlining_obstacle() is None
+            and stage.op.tag != STORED
             and whole.isdisjoint(stage.destinations)
             and (is_view or repeated * (own - 2) <= size * _STORING + _LAUNCHING)
             and all(weight[root] + own * count <= _LARGEST for root, count in counts.items())

@@ -23,12 +23,13 @@ from topi.graph.ir import Graph, checked_graph, variables_of
 from topi.graph.module import Module
 from topi.graph.partition import Part, Placement, Selector
 from topi.graph.pipeline import Pass, passes
+from topi.graph.quantising import multiply_as_integers
 from topi.graph.simplifying import fold_constants, remove_dead_code, share_common_subexpressions
 from topi.graph.traffic import overlapped
 from topi.operators.assuming import assumptions
 from topi.operators.definition import Operator
 
-_SIMPLIFYING = (remove_dead_code, fold_constants, share_common_subexpressions)
+_SIMPLIFYING = (remove_dead_code, multiply_as_integers, fold_constants, share_common_subexpressions)
 
 
 @attrs.frozen

@@ -7,6 +7,7 @@ from topi.graph.compounds import claim_compounds
 from topi.graph.fusion import fuse
 from topi.graph.ir import Graph
 from topi.graph.layouts import choose_layouts
+from topi.graph.quantising import multiply_as_integers, settle_scales
 from topi.graph.simplifying import (
     fold_batch_norms,
     fold_constants,
@@ -14,6 +15,7 @@ from topi.graph.simplifying import (
     remove_dead_code,
     share_common_subexpressions,
 )
+from topi.graph.winograd import use_winograd
 
 Pass = Callable[[Graph], Graph]
 
@@ -23,11 +25,14 @@ def passes() -> list[Pass]:
     """Those for the current target, in order. Each partition goes through its own target's."""
     return [
         remove_dead_code,
+        multiply_as_integers,  # Before folding dequantises the weights.
         fold_constants,
+        settle_scales,
         share_common_subexpressions,
         claim_compounds,  # Before anything changes the calls that a vendor's pattern names.
         fold_batch_norms,
         keep_digits_of_logarithms,
+        use_winograd,
         fuse,
         choose_layouts,  # Last, since it names values that other passes would replace.
     ]

@@ -90,10 +90,17 @@ class Recipe:
             for node, _ in self.calls[::-1]
             for name, value in zip(node.input_names(), node.inputs, strict=True)
         }
+        kept = {
+            value
+            for node, _ in self.calls
+            for value in node.inputs
+            if node.operator.keeps_bytes and value.dtype.itemsize == 1
+        }
         tensors = {}
         for value, strides in self.inputs.items():
             tensor = te.placeholder(now(value.shape), value.dtype, names[value], strides=now(strides))
-            tensors[value] = tensor if value.constant is None else redeclared(tensor.op, tag=CONSTANT)[0]
+            is_prepared = value.constant is not None and value not in kept
+            tensors[value] = redeclared(tensor.op, tag=CONSTANT)[0] if is_prepared else tensor
         inputs = list(tensors.values())
         for node, binding in self.calls:
             results = binding.results(*now(node.call.rebuilt([tensors[each] for each in node.inputs])))

@@ -20,6 +20,8 @@ from topi.graph import Module, compile
 from topi.onnx.eager import dispatch
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.loading import load
+from topi.onnx.nibbles import HOLDERS
+from topi.onnx.tensors import stored_dtype_of, type_name
 
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]
 
@@ -37,17 +39,24 @@ def _refusing() -> Iterator[None]:
 
 
 class Prepared(BackendRep):  # type: ignore[misc]
-    def __init__(self, module: Module) -> None:
-        self.module = module
+    def __init__(self, module: Module, narrow: Mapping[str, np.dtype[Any]] | None = None) -> None:
+        """`narrow` has the dtypes of the 4-bit outputs, which the module gives in bytes."""
+        self.module, self._narrow = module, narrow or {}
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
         """`inputs` is a list, a dict by name, or one array."""
         with _refusing():
             if isinstance(inputs, Mapping):
-                outputs = self.module(**{name: _array(each) for name, each in inputs.items()})
+                outputs = self.module(**{name: _in_bytes(each) for name, each in inputs.items()})
             else:
-                outputs = self.module(*map(_array, inputs if isinstance(inputs, list | tuple) else [inputs]))
-        return _Outputs(outputs if isinstance(outputs, tuple) else (outputs,), self.module.output_names)
+                outputs = self.module(
+                    *map(_in_bytes, inputs if isinstance(inputs, list | tuple) else [inputs])
+                )
+        names, arrays = self.module.output_names, outputs if isinstance(outputs, tuple) else (outputs,)
+        pairs = zip(names, arrays, strict=True)
+        return _Outputs(
+            [a.astype(self._narrow[name]) if name in self._narrow else a for name, a in pairs], names
+        )
 
 
 class _Outputs(tuple[Any, ...]):
@@ -70,6 +79,18 @@ def _array(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, np.generic) else value
 
 
+def _in_bytes(value: Any) -> Any:
+    array = _array(value)
+    holder = HOLDERS.get(array.dtype.name) if isinstance(array, np.ndarray) else None
+    return array if holder is None else array.astype(holder)
+
+
+def _narrow_outputs(model: Any) -> dict[str, np.dtype[Any]]:
+    outputs = model.graph.output if isinstance(model, onnx.ModelProto) else ()
+    codes = {each.name: each.type.tensor_type.elem_type for each in outputs}
+    return {name: stored_dtype_of(code) for name, code in codes.items() if type_name(code) in HOLDERS}
+
+
 def _target(device: str, target: TargetLike | None) -> Target:
     kind, _, index = str(device).upper().partition(":")
     if kind not in ("CPU", "CUDA") or not (index or "0").isdecimal():
@@ -86,7 +107,7 @@ def _target(device: str, target: TargetLike | None) -> Target:
 def prepare(model: Any, device: str = "CPU", *, target: TargetLike | None = None, **options: Any) -> Prepared:
     """Compiles a model for `target`, else for `device`. What is unsupported also raises ``unittest.SkipTest``."""
     with _target(device, target), _refusing():
-        return Prepared(compile(load(model)))
+        return Prepared(compile(load(model)), _narrow_outputs(model))
 
 
 def run_model(model: Any, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:

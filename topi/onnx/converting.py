@@ -18,7 +18,7 @@ from targets.errors import UnsupportedError
 from topi.graph import recording
 from topi.graph.ir import Value
 from topi.graph.recording import Recorder
-from topi.onnx import knowing, schemas
+from topi.onnx import knowing, nibbles, schemas
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
 from topi.onnx.parsing import DEEPEST_NESTING, MOST_FOLDED_BYTES, MOST_NODES, Body, Call, Function, Reference
 from topi.onnx.table import OLDEST_OPSET, converter_of, schema_of
@@ -121,6 +121,8 @@ class Conversion:
         outputs = len(call.outputs) if frame.depth or self._model.counts_outputs else None
         if problem := missing(call, opset, self._model):
             raise MissingKernelError(problem)
+        if function is None and call.op_type not in nibbles.READERS and any(map(nibbles.is_narrow, inputs)):
+            raise MissingKernelError(f"Only {' and '.join(nibbles.READERS)} take 4-bit integers.")
         if schema is not None and function is None:
             schemas.check(schema, inputs, attributes, outputs)
         if converter is not None and (function is None or schema is None):
@@ -137,7 +139,12 @@ class Conversion:
                     raise
             else:
                 listed = returned if isinstance(returned, tuple | list) else [returned]
-                return [None if each is None else self._recorder.value_of(each) for each in listed]
+                return [
+                    each
+                    if each is None or isinstance(each, nibbles.Nibbles)
+                    else self._recorder.value_of(each)
+                    for each in listed
+                ]
         function = function or schemas.body_of(schema, call, inputs, attributes, opset)
         if len(inputs) > len(function.body.inputs):
             raise InferenceError(f"It has {len(function.body.inputs)} inputs, not {len(inputs)}.")

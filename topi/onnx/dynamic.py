@@ -20,6 +20,8 @@ from topi.graph.partition import Placement
 from topi.graph.ports import Ports
 from topi.graph.report import Report, joined
 from topi.onnx.converting import Model
+from topi.onnx.errors import MissingKernelError
+from topi.onnx.nibbles import is_narrow
 from topi.onnx.staging import Stages
 
 
@@ -33,6 +35,8 @@ class DynamicGraph(Graph):
     @classmethod
     def of(cls, model: Model, inputs: Sequence[Value | None], reason: str) -> DynamicGraph:
         typed, names = tuple(each for each in inputs if each is not None), model.body.outputs
+        for each in filter(is_narrow, typed):
+            raise MissingKernelError(f"The input {each.name!r} cannot be {each.dtype} where {reason}.")
         return cls(model.name, typed, (), (), names, len(names) == 1, model=model, reason=reason)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -15,13 +15,14 @@ from genericfunc.errors import close_names
 from schedules import ExpressionTypeError, te
 from topi.graph.ir import Graph, Value
 from topi.graph.recording import Recorder
+from topi.onnx import nibbles
 from topi.onnx.converting import Conversion, Model, missing
 from topi.onnx.dynamic import DynamicGraph
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
 from topi.onnx.knowing import NeedsDataError
 from topi.onnx.parsing import DEEPEST_NESTING, MOST_NODES, Body, Parser, check_closed, opsets_of
 from topi.onnx.table import opset_problem
-from topi.onnx.tensors import Tensors, dtype_of, mapped
+from topi.onnx.tensors import Tensors, mapped, stored_dtype_of
 
 
 def load(
@@ -91,7 +92,7 @@ def _unsupported_types(values: Sequence[onnx.ValueInfoProto]) -> Iterator[str]:
             yield f"{value.name!r} is of the type {kind.removesuffix('_type')}, and only tensors are supported."
         elif value.type.tensor_type.elem_type:
             try:
-                dtype_of(value.type.tensor_type.elem_type)
+                stored_dtype_of(value.type.tensor_type.elem_type)
             except MissingKernelError as error:
                 yield str(error)
 
@@ -147,7 +148,9 @@ def _inputs(declared: Mapping[str, Any], sizes: Mapping[str, int]) -> list[Value
                 f"The size {label!r} is a whole number that is not negative, not {given!r}."
             )
     inputs = [
-        Value(name, [size(name, *each) for each in enumerate(kind.shape.dim)], dtype_of(kind.elem_type))
+        Value(
+            name, [size(name, *each) for each in enumerate(kind.shape.dim)], stored_dtype_of(kind.elem_type)
+        )
         if kind.elem_type and kind.HasField("shape")
         else None
         for name, kind in declared.items()
@@ -158,11 +161,14 @@ def _inputs(declared: Mapping[str, Any], sizes: Mapping[str, int]) -> list[Value
 
 
 def _graph(model: Model, declared: Sequence[Value | None]) -> Graph:
-    inputs = [each for each in declared if each is not None]
+    typed = [each for each in declared if each is not None]
+    inputs = list(map(nibbles.in_bytes, typed))
     for name in (name for name, value in zip(model.body.inputs, declared, strict=True) if value is None):
         return DynamicGraph.of(model, declared, f"the model does not give the rank of its input {name!r}")
     with Recorder(inputs).active() as recorder, Conversion(model, recorder, inputs).active() as conversion:
-        scope = {**conversion.constants(model.body), **{each.name: each for each in inputs}}
+        scope = conversion.constants(model.body)
+        for own, each in zip(typed, inputs, strict=True):
+            scope[each.name] = each if each is own else nibbles.Nibbles(each, own.dtype)
         for call in model.body.calls:
             try:
                 with recorder.assuming(call.name):
@@ -180,7 +186,9 @@ def _graph(model: Model, declared: Sequence[Value | None]) -> Graph:
         outputs = model.body.outputs
         names = [name if name not in outputs[:at] else f"{name}.{at}" for at, name in enumerate(outputs)]
         return recorder.graph(
-            model.name, {a: scope[b] for a, b in zip(names, outputs, strict=True)}, is_single=len(names) == 1
+            model.name,
+            {a: nibbles.held(scope[b]) for a, b in zip(names, outputs, strict=True)},
+            is_single=len(names) == 1,
         )
 
 

@@ -14,7 +14,7 @@ from topi.graph.interpreting import checked_view
 from topi.graph.ir import Value
 from topi.graph.jitting import Jitted
 from topi.graph.recording import current_recorder
-from topi.onnx import schemas
+from topi.onnx import nibbles, schemas
 from topi.onnx.converting import Conversion, Model
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.knowing import NeedsDataError, flat
@@ -119,7 +119,7 @@ class Stages:
                 if place == start:
                     conversion.knowledge.answers = iter(())
             if model.counts_outputs:
-                return tuple(scope[name] for name in model.body.outputs)
+                return tuple(nibbles.held(scope[name]) for name in model.body.outputs)
             return tuple(
                 results[
                     : schemas.required_outputs(

@@ -27,7 +27,8 @@ _NAMES = {
         for name in (f"int{bits}", f"uint{bits}")
     },
 }
-_CODES = {name: code for code, name in _NAMES.items()}
+_NARROW = {TensorProto.INT4: "int4", TensorProto.UINT4: "uint4"}
+_CODES = {name: code for code, name in (_NAMES | _NARROW).items()}
 
 
 def dtype_of(code: int) -> np.dtype[Any]:
@@ -35,6 +36,11 @@ def dtype_of(code: int) -> np.dtype[Any]:
     if code not in _NAMES:
         raise MissingKernelError(f"The element type {type_name(code)} is not supported.")
     return dtypes.to_numpy(_NAMES[code])
+
+
+def stored_dtype_of(code: int) -> np.dtype[Any]:
+    """As `dtype_of`, with the 4-bit types too, which only quantising makes and reads."""
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code)) if code in _NARROW else dtype_of(code)
 
 
 def code_of(dtype: np.dtype[Any]) -> int:
@@ -59,11 +65,15 @@ class Tensors:
         self.nbytes = 0
 
     def dense(self, tensor: TensorProto) -> npt.NDArray[Any]:
-        dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+        dtype, shape = stored_dtype_of(tensor.data_type), tuple(tensor.dims)
         if min(shape, default=0) < 0:
             raise ModelError(f"The tensor {tensor.name!r} has the shape {shape}.")
         try:
-            if tensor.data_location == TensorProto.EXTERNAL:
+            if tensor.data_location == TensorProto.EXTERNAL and tensor.data_type in _NARROW:
+                pairs = self._external(tensor, (math.prod(shape) + 1) // 2)
+                halves = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(-1)
+                array = halves[: math.prod(shape)].view(dtype).reshape(shape)
+            elif tensor.data_location == TensorProto.EXTERNAL:
                 array = self._external(tensor, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
             else:
                 array = onnx.numpy_helper.to_array(tensor)

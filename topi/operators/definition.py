@@ -48,6 +48,8 @@ class Operator(GenericFunc[..., Any]):
 
     gives_views = False
     """Whether a result that only picks elements of an input at regular steps shares that input's memory."""
+    keeps_bytes = False
+    """Whether a module leaves its constant 8-bit inputs as they are, since what it makes of them is much larger."""
 
     def __init__(self, definition: Function, name: str | None = None, shapes: str | None = None) -> None:
         self._shapes = None if shapes is None else Shapes(shapes)

@@ -16,7 +16,7 @@ from schedules.ir import dtypes
 from topi.errors import ShapeError
 from topi.operators.shapes import same_shape
 from topi.ops import convolution, linalg, scales
-from topi.ops.declaring import builtin, internal, tensor
+from topi.ops.declaring import builtin, tensor
 from topi.ops.parameters import one_of
 from topi.ops.precision import floats
 from topi.ops.scales import Lookup, lookup, scale_of, zero_point_of
@@ -125,7 +125,9 @@ def quantized_matmul(
     return _finished("quantized_matmul", shape, lambda at: product(*at), depth, sides, ending)
 
 
-def _convolution_of(rank: int | None) -> Any:
+def convolution_of(rank: int | None) -> Callable[..., te.Tensor]:
+    """The definition over `rank` spatial axes; with None, over as many as its weight has."""
+
     def quantized_conv(
         input: Any,
         weight: Any,
@@ -211,15 +213,11 @@ def _convolution_of(rank: int | None) -> Any:
             _Ending(bias, lead, activation, out_scale, out_zero_point, dtype),
         )
 
-    if rank is None:
-        return internal(quantized_conv)
-    quantized_conv.__name__ = quantized_conv.__qualname__ = f"quantized_conv{rank}d"
-    return builtin(quantized_conv)
+    quantized_conv.__name__ = quantized_conv.__qualname__ = f"quantized_conv{rank or 'n'}d"
+    return quantized_conv
 
 
-quantized_conv1d, quantized_conv2d, quantized_conv3d = map(_convolution_of, (1, 2, 3))
-quantized_conv = _convolution_of(None)
-"""Over as many axes as its weight has."""
+quantized_conv1d, quantized_conv2d, quantized_conv3d = (builtin(convolution_of(rank)) for rank in (1, 2, 3))
 
 
 @attrs.frozen(eq=False)

@@ -9,14 +9,16 @@ import numpy.typing as npt
 
 from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
+from schedules.generic.inlining import STORED
 from schedules.ir import dtypes
+from schedules.te.tensor import COMPLAINT
 from topi.errors import ShapeError
 from topi.operators.shapes import same_shape, same_size
 from topi.ops import parameters
 from topi.ops.attributes import fits_within, fixed_count
 from topi.ops.declaring import axis_of, element, tensor
 from topi.ops.precision import floats
-from topi.ops.views import made, replaced
+from topi.ops.views import replaced
 
 Lookup = Callable[[Sequence[Any]], Any]
 """From a place in an array to the scale or the zero point there."""
@@ -46,13 +48,15 @@ def scale_of(value: Any, name: str, dtype: str) -> Any:
         if not (float(limits.smallest_subnormal) <= number and number <= float(limits.max)):
             raise InvalidValueError(f"{name!r} {_RULE} as a {dtype}, not {number}.")
         return te.const(number, dtype)
-    scales, guard = floats(value, name), made(f"{name} {_RULE}", (1,), lambda _: te.const(1, dtype))
+    scales, complaint = floats(value, name), f"{COMPLAINT}{name!r} {_RULE}."
+    gate = te.compute((1, *scales.shape), lambda _, *at: scales(*at).astype(dtype), f"{name}.gate", complaint)
 
     def checked(*at: Any) -> Any:
         scale = scales(*at).astype(dtype)
-        return scale * guard(te.if_then_else((scale > 0) & (scale < math.inf), 0, 1))
+        return gate(te.if_then_else((scale > 0) & (scale < math.inf), 0, 1), *at)
 
-    return made(f"{name}.checked", scales.shape, checked)
+    # Inlined, the check would be made for every element that the scale serves.
+    return te.compute(scales.shape, checked, f"{name}.checked", STORED)
 
 
 def zero_point_of(value: Any, name: str, dtype: str, limits: tuple[int, int] | None = None) -> Any:

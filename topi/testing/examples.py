@@ -48,11 +48,18 @@ def _indices(*shape: int) -> Any:
     return np.random.default_rng(0).integers(0, 6, shape)
 
 
+def _bytes(*shape: int) -> Any:
+    return np.random.default_rng(0).integers(-128, 128, shape, np.int8)
+
+
 def _windows(rank: int) -> dict[str, list[Example]]:
     space, kernel = (11, 9, 7)[:rank], (3,) * rank
-    image = _x(2, 4, *space)
+    image, scales = _x(2, 4, *space), {"input_scale": 0.5, "weight_scale": 0.25}
     return {
         f"conv{rank}d": [_call(image, _x(6, 4, *kernel), _x(6), padding=1)],
+        f"quantized_conv{rank}d": [
+            _call(_bytes(*image.shape), _bytes(6, 4, *kernel), _x(6), padding=1, input_zero_point=3, **scales)
+        ],
         f"conv_transpose{rank}d": [_call(image, _x(4, 6, *kernel), _x(6), stride=2, padding=1)],
         f"avg_pool{rank}d": [_call(image, 3, stride=2, padding=1)],
         f"max_pool{rank}d": [_call(image, 3, stride=2, padding=1)],
@@ -102,6 +109,13 @@ _TABLE: list[dict[str, list[Example]]] = [
         "topk": [_call(_M, 3)],
         "embedding": [_call(_indices(3, 9), _M)],
         "matmul": [_call(_M, _x(20, 12))],
+        "quantize": [_call(_M, 0.0625, 3)],
+        "dequantize": [_call(_bytes(6, 20), _Blank((20,), is_positive=True), 3)],
+        "quantized_matmul": [
+            _call(_bytes(6, 20), _bytes(20, 12), _x(12), a_scale=0.5, a_zero_point=3, b_scale=0.25)
+        ],
+        "pack_int4": [_call(_bytes(7, 20) // 16)],
+        "int4_matmul": [_call(_M, _bytes(10, 12), _Blank((3, 12), is_positive=True), block_size=8)],
         "tensordot": [_call(_M, _x(20, 12), axes=1)],
         "einsum": [_call("bik,bjk->bij", _x(3, 6, 20), _x(3, 12, 20))],
         "linear": [_call(_M, _x(12, 20), _x(12))],

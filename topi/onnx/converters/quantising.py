@@ -3,21 +3,26 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 import topi
 from genericfunc import InvalidValueError
 from schedules import te
 from topi.errors import ShapeError
 from topi.onnx.converters.convolutions import kernel_of
 from topi.onnx.errors import InferenceError
+from topi.onnx.nibbles import HOLDERS, Nibbles, held
 from topi.onnx.operands import as_dtype, wide
 from topi.onnx.sliding import even, geometry
 from topi.onnx.table import register
-from topi.onnx.tensors import dtype_of
+from topi.onnx.tensors import dtype_of, stored_dtype_of
 from topi.operators.shapes import same_shape
-from topi.ops import quantised, scales
+from topi.ops import packed, quantised, scales
 from topi.ops.declaring import elementwise, internal
+from topi.ops.views import made
 
 _CONVOLUTIONS = {1: quantised.quantized_conv1d, 2: quantised.quantized_conv2d, 3: quantised.quantized_conv3d}
+_ANY_CONVOLUTION = internal(quantised.convolution_of(None))
 
 
 def _scale(value: Any) -> Any:
@@ -42,7 +47,7 @@ def _granularity(scale: Any, axis: int, block_size: int, opset: int) -> dict[str
 def _divided(x: te.Tensor, scale: te.Tensor, axis: Any, block_size: Any) -> te.Tensor:
     """Rounded to the half type of `x`, where `quantize` would keep float32."""
     step = scales.lookup(scales.scale_of(scale, "scale", "float32"), "scale", x.shape, axis, block_size)
-    return te.compute(x.shape, lambda *at: (x(*at).astype("float32") / step(at)).astype(x.dtype), "divided")
+    return made("divided", x.shape, lambda *at: (x(*at).astype("float32") / step(at)).astype(x.dtype))
 
 
 @register("QuantizeLinear", since=10)
@@ -60,7 +65,7 @@ def quantize_linear(
 ) -> Any:
     """`saturate` concerns 8-bit floats alone."""
     own = None if zero_point is None else zero_point.dtype
-    dtype = dtype_of(output_dtype) if output_dtype else "uint8" if own is None else own
+    dtype = stored_dtype_of(output_dtype) if output_dtype else np.dtype("uint8") if own is None else own
     if own is not None and own != dtype:
         raise InferenceError(f"'output_dtype' is {dtype}, and the zero point holds {own}.")
     layout, scale = _granularity(scale, axis, block_size, opset), _scale(scale)
@@ -68,7 +73,9 @@ def quantize_linear(
     x, scale = as_dtype(x, working), as_dtype(scale, working)
     if working.itemsize < 4:
         x, scale = wide(_divided(x, scale, **layout)), 1.0
-    return topi.quantize(x, scale, _zero(zero_point), dtype=str(dtype), **layout)
+    holder = HOLDERS.get(dtype.name, dtype.name)
+    y = topi.quantize(x, scale, _zero(held(zero_point)), dtype=holder, **layout)
+    return Nibbles(topi.clip(y, *packed.LIMITS[holder]), dtype) if dtype.name in HOLDERS else y
 
 
 @register("DequantizeLinear", since=10)
@@ -84,7 +91,7 @@ def dequantize_linear(
 ) -> Any:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     layout = _granularity(scale, axis, block_size, opset)
-    return topi.dequantize(x, _scale(scale), _zero(zero_point), dtype=dtype.name, **layout)
+    return topi.dequantize(held(x), _scale(scale), _zero(held(zero_point)), dtype=dtype.name, **layout)
 
 
 @internal
@@ -160,7 +167,7 @@ def _convolved(
     steps, gaps, ends = geometry(
         x, kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations
     )
-    operator = _CONVOLUTIONS.get(len(kernel), quantised.quantized_conv)
+    operator = _CONVOLUTIONS.get(len(kernel), _ANY_CONVOLUTION)
     return operator(x, w, bias, steps, even(ends) or ends, gaps, group, **quantising)
 
 

@@ -1,0 +1,40 @@
+"""ONNX's 4-bit integers. No kernel takes them, so each element travels in a byte of the same sign."""
+
+from typing import Any
+
+import numpy as np
+
+from topi.graph.ir import Value
+from topi.graph.recording import constant
+
+HOLDERS = {"int4": "int8", "uint4": "uint8"}
+READERS = ("QuantizeLinear", "DequantizeLinear")
+"""The operators that take them."""
+
+
+class Nibbles(Value):
+    """What a converter sees. The graph has only `held`."""
+
+    __slots__ = ("held",)
+
+    def __init__(self, held: Value, dtype: np.dtype[Any]) -> None:
+        super().__init__(held.name, held.shape, dtype)
+        self.held = held
+
+
+def is_narrow(value: Value | None) -> bool:
+    return value is not None and value.dtype.name in HOLDERS
+
+
+def held(value: Any) -> Any:
+    """In bytes, if it is of a 4-bit type."""
+    if isinstance(value, Nibbles):
+        return value.held
+    return (
+        constant(value.name, value.constant.astype(HOLDERS[value.dtype.name])) if is_narrow(value) else value
+    )
+
+
+def in_bytes(value: Value) -> Value:
+    """What a graph takes for an input that is declared so."""
+    return Value(value.name, value.shape, HOLDERS[value.dtype.name]) if is_narrow(value) else value

@@ -1,0 +1,74 @@
+"""Weights of 4 bits, two to a byte."""
+
+from typing import Any
+
+from schedules import te
+from schedules.ir import dtypes
+from topi.errors import ShapeError
+from topi.operators.shapes import same_size
+from topi.ops import scales
+from topi.ops.declaring import builtin
+from topi.ops.precision import converted, floats
+from topi.ops.views import made
+
+__all__ = ["int4_matmul", "pack_int4"]
+
+LIMITS = {"int8": (-8, 7), "uint8": (0, 15)}
+"""Of 4 bits, by the type that holds them."""
+
+
+@builtin
+def pack_int4(weight: Any) -> te.Tensor:
+    """Saturates an 8-bit matrix to 4 bits, and packs each even row into the low half of a byte and the next above.
+
+    The result keeps the dtype, which says whether the halves are signed.
+    """
+    w = scales.integers(weight, "weight", tuple(LIMITS))
+    if w.ndim != 2:
+        raise ShapeError(f"'weight' must have the shape (inputs, outputs), not {w.shape}.")
+    (rows, columns), (least, most) = w.shape, LIMITS[w.dtype]
+
+    def half(row: Any, column: Any) -> Any:
+        return te.minimum(te.maximum(w(row, column).astype("int32"), least), most) & 15
+
+    def at_point(pair: Any, column: Any) -> Any:
+        high = te.if_then_else(2 * pair + 1 < rows, half(2 * pair + 1, column), 0)
+        return (half(2 * pair, column) | high << 4).astype(w.dtype)
+
+    return made("pack_int4", ((rows + 1) // 2, columns), at_point)
+
+
+@builtin
+def int4_matmul(
+    x: Any, packed: Any, scale: Any, zero_point: Any = None, *, block_size: Any = None
+) -> te.Tensor:
+    """``x @ dequantize(weight, scale, zero_point, axis=0, block_size=block_size)``, given ``pack_int4(weight)``.
+
+    Without `block_size`, the scale and the zero point broadcast to the weight. The zero point is not packed.
+    """
+    x, w = floats(x, "x"), scales.integers(packed, "packed", tuple(LIMITS))
+    if not x.ndim or w.ndim != 2 or not same_size(w.shape[0], (x.shape[-1] + 1) // 2):
+        raise ShapeError(
+            f"int4_matmul takes the shapes (..., inputs) and (ceil(inputs / 2), outputs), not {x.shape} and {w.shape}."
+        )
+    working, k = dtypes.widened(x.dtype), te.reduce_axis((0, x.shape[-1]), "k")
+    layout = (x.shape[-1], w.shape[1]), None if block_size is None else 0, block_size
+    step = scales.lookup(scales.scale_of(scale, "scale", working), "scale", *layout)
+    zero = scales.lookup(
+        scales.zero_point_of(zero_point, "zero_point", w.dtype, LIMITS[w.dtype]), "zero_point", *layout
+    )
+
+    def weight(*at: Any) -> Any:
+        value = (w(at[0] // 2, at[1]).astype("int32") >> (at[0] % 2 * 4).astype("int32")) & 15
+        value = (value ^ 8) - 8 if w.dtype == "int8" else value
+        return (value if zero(at) is None else value - zero(at).astype("int32")).astype(working) * step(at)
+
+    product = made(
+        "int4_matmul",
+        (*x.shape[:-1], w.shape[1]),
+        lambda *at: te.sum(x(*at[:-1], k).astype(working) * weight(k, at[-1]), axis=k),
+    )
+    return converted(product, x.dtype, f"int4_matmul.{x.dtype}")
+
+
+int4_matmul.keeps_bytes = True
