@@ -64,32 +64,32 @@ def test_a_bad_scale_is_named(bad):
             call()
 
 
-def layer(a):
-    y = topi.dequantize(a, 0.125, 100) @ topi.dequantize(B, SCALES, axis=1) + SCALES
+def layer(a, b):
+    y = topi.dequantize(a, 0.125, 100) @ topi.dequantize(b, SCALES, axis=1) + SCALES
     return topi.quantize(topi.relu(y), 0.5, -7)
 
 
 def test_a_dequantised_layer_becomes_one_integer_operator():
-    module = topi.compile(topi.capture(layer, A))
-    assert operators(module) == {"topi.quantized_matmul"} and np.array_equal(module(A), layer(A))
+    module = topi.compile(topi.capture(layer, A, B))
+    assert operators(module) == {"topi.quantized_matmul"} and np.array_equal(module(A, B), layer(A, B))
 
 
 def test_an_overridden_product_stays():
     with topi.matmul.scoped("cpu", lambda a, b: topi.einsum("ij,jk", a, b)):
-        assert "topi.matmul" in operators(topi.compile(topi.capture(layer, A)))
+        assert "topi.matmul" in operators(topi.compile(topi.capture(layer, A, B)))
 
 
 def test_a_dequantised_convolution_becomes_an_integer_one():
     x, w = rng.integers(0, 256, (1, 3, 6, 6), "uint8"), rng.integers(-99, 99, (19, 3, 3, 3), "int8")
 
-    def block(x):
+    def block(x, w):
         y = topi.conv2d(topi.dequantize(x, 0.125, 9), topi.dequantize(w, SCALES, axis=0), SCALES, padding=1)
         return topi.quantize(topi.relu(y), 0.5)
 
-    module = topi.compile(topi.capture(block, x))
+    module = topi.compile(topi.capture(block, x, w))
     with Target("reference"):
-        expected = block(x)
-    assert operators(module) == {"topi.quantized_conv2d"} and np.array_equal(module(x), expected)
+        expected = block(x, w)
+    assert operators(module) == {"topi.quantized_conv2d"} and np.array_equal(module(x, w), expected)
 
 
 @pytest.mark.parametrize(("rows", "transposed"), [(1, 0), (24, 0), (24, 1)])
