@@ -263,7 +263,7 @@ def geometry(
     stride, dilation = fixed_counts(stride, rank, "stride", 1), fixed_counts(dilation, rank, "dilation", 1)
     groups = fixed_count(groups, "groups", 1)
     if not isinstance(padding, str):
-        ends = [_ends(each) for each in for_each_axis(padding, rank, "padding")]
+        ends = [padding_ends(each) for each in for_each_axis(padding, rank, "padding")]
     elif one_of(padding, ("same", "valid"), "padding") == "valid":
         ends = [(0, 0)] * rank
     elif max(stride) > 1:
@@ -278,7 +278,7 @@ def geometry(
     return stride, ends, dilation, groups
 
 
-def _ends(padding: Any) -> tuple[Any, Any]:
+def padding_ends(padding: Any) -> tuple[Any, Any]:
     """Of one axis. A pair may follow from a symbolic size."""
     if not isinstance(padding, tuple | list):
         return (fixed_count(padding, "padding", 0),) * 2

@@ -100,7 +100,7 @@ def einsum(subscripts: str, /, *operands: Any, dtype: Any = None) -> te.Tensor:
     terms = inputs.split(",")
     if len(terms) != len(tensors):
         raise ArgumentError(f"{subscripts!r} describes {len(terms)} operands, and there are {len(tensors)}.")
-    labels = [_labels_of(term, each) for term, each in zip(terms, tensors, strict=True)]
+    labels = [operand_labels(term, each) for term, each in zip(terms, tensors, strict=True)]
     _check_sizes(subscripts, tensors, labels)
     every = [label for each in labels for label in each]
     unnamed = len({label for label in every if isinstance(label, int)})
@@ -112,7 +112,7 @@ def einsum(subscripts: str, /, *operands: Any, dtype: Any = None) -> te.Tensor:
         raise InvalidValueError(
             f"The operands of {subscripts!r} have axes under ..., so its output needs ... too."
         )
-    kept = _spelled(output, unnamed)
+    kept = term_labels(output, unnamed)
     for label in kept:
         if label not in every or kept.count(label) > 1:
             problem = "is repeated" if label in every else "is in no operand"
@@ -193,7 +193,7 @@ def _from_the_end(rank: int) -> Labels:
     return tuple(range(-rank, 0))
 
 
-def _spelled(term: str, unnamed: int) -> Labels:
+def term_labels(term: str, unnamed: int) -> Labels:
     """The labels of one term of einsum's, in which ``...`` stands for `unnamed` axes."""
     before, dots, after = term.partition("...")
     for letter in before + after:
@@ -204,8 +204,8 @@ def _spelled(term: str, unnamed: int) -> Labels:
     return (*before, *_from_the_end(unnamed if dots else 0), *after)
 
 
-def _labels_of(term: str, operand: te.Tensor) -> Labels:
-    labels = _spelled(term, operand.ndim - len(term.replace("...", "")))
+def operand_labels(term: str, operand: te.Tensor) -> Labels:
+    labels = term_labels(term, operand.ndim - len(term.replace("...", "")))
     if len(labels) != operand.ndim:
         raise ShapeError(f"The term {term!r} of einsum does not fit its operand, of shape {operand.shape}.")
     return labels

@@ -89,7 +89,7 @@ _SOURCES: dict[str, Callable[[te.Expr, Any], te.Expr]] = {
 """For an index outside an axis, the one inside that stands for it."""
 
 
-def _for_each_side(value: Any, rank: int, name: str) -> list[Sequence[Any]]:
+def for_each_side(value: Any, rank: int, name: str) -> list[Sequence[Any]]:
     """A pair for each axis, from one value, one pair, or either for each axis."""
     is_nested = any(isinstance(each, tuple | list) for each in listed(value))
     rows = [listed(row) for row in (value if is_nested else [value])]
@@ -102,9 +102,9 @@ def _for_each_side(value: Any, rank: int, name: str) -> list[Sequence[Any]]:
 def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = None) -> te.Tensor:
     """`x` widened before and after each axis, as by NumPy's constant, edge, reflect, symmetric or wrap."""
     rank = tensor(x, "x").ndim
-    widths = [sizes(pair, "pad_width") for pair in _for_each_side(pad_width, rank, "pad_width")]
+    widths = [sizes(pair, "pad_width") for pair in for_each_side(pad_width, rank, "pad_width")]
     padded = [axis for axis, pair in enumerate(widths) if not same_size(sum(pair), 0)]
-    fills = _for_each_side(0 if constant_values is None else constant_values, rank, "constant_values")
+    fills = for_each_side(0 if constant_values is None else constant_values, rank, "constant_values")
     if any(shape_of(fill) for pair in fills for fill in pair):
         raise ArgumentError("'constant_values' holds numbers, not arrays.")
     if one_of(mode, ("constant", *_SOURCES), "mode") != "constant":

@@ -40,7 +40,7 @@ def max_pool1d(
     `stride` defaults to `kernel_size`, and `ceil_mode` keeps a last window that hangs over the end.
     `return_indices` adds where each was first found, counting row-major through the spatial axes.
     """
-    windows = _windows(1, kernel_size, stride, padding, dilation)
+    windows = pool_windows(1, kernel_size, stride, padding, dilation)
     return max_pool(input, windows, ceil_mode=ceil_mode, return_indices=return_indices)
 
 
@@ -55,7 +55,7 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Any:
     """As `max_pool1d`, over (batch, channels, height, width)."""
-    windows = _windows(2, kernel_size, stride, padding, dilation)
+    windows = pool_windows(2, kernel_size, stride, padding, dilation)
     return max_pool(input, windows, ceil_mode=ceil_mode, return_indices=return_indices)
 
 
@@ -70,7 +70,7 @@ def max_pool3d(
     return_indices: bool = False,
 ) -> Any:
     """As `max_pool1d`, over (batch, channels, depth, height, width)."""
-    windows = _windows(3, kernel_size, stride, padding, dilation)
+    windows = pool_windows(3, kernel_size, stride, padding, dilation)
     return max_pool(input, windows, ceil_mode=ceil_mode, return_indices=return_indices)
 
 
@@ -88,7 +88,7 @@ def avg_pool1d(
 
     A sum is divided by `divisor_override`, else by how many elements it has: with or without the padding.
     """
-    windows = _windows(1, kernel_size, stride, padding, 1)
+    windows = pool_windows(1, kernel_size, stride, padding, 1)
     return avg_pool(
         input, windows, ceil_mode=ceil_mode, count_include_pad=count_include_pad, divisor=divisor_override
     )
@@ -105,7 +105,7 @@ def avg_pool2d(
     divisor_override: Any = None,
 ) -> te.Tensor:
     """As `avg_pool1d`, over (batch, channels, height, width)."""
-    windows = _windows(2, kernel_size, stride, padding, 1)
+    windows = pool_windows(2, kernel_size, stride, padding, 1)
     return avg_pool(
         input, windows, ceil_mode=ceil_mode, count_include_pad=count_include_pad, divisor=divisor_override
     )
@@ -122,7 +122,7 @@ def avg_pool3d(
     divisor_override: Any = None,
 ) -> te.Tensor:
     """As `avg_pool1d`, over (batch, channels, depth, height, width)."""
-    windows = _windows(3, kernel_size, stride, padding, 1)
+    windows = pool_windows(3, kernel_size, stride, padding, 1)
     return avg_pool(
         input, windows, ceil_mode=ceil_mode, count_include_pad=count_include_pad, divisor=divisor_override
     )
@@ -295,7 +295,7 @@ def _overhanging(x: te.Tensor, windows: Sequence[Window]) -> list[Window]:
     return longer
 
 
-def _windows(rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> list[Window]:
+def pool_windows(rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> list[Window]:
     sizes, ends = fixed_counts(kernel_size, rank, "kernel_size", 1), fixed_counts(padding, rank, "padding", 0)
     if any(end > size // 2 for end, size in zip(ends, sizes, strict=True)):
         raise InvalidValueError(f"'padding' may be at most half of the kernel's size {sizes}, not {ends}.")

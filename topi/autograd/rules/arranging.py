@@ -12,7 +12,7 @@ from topi.autograd.rules.table import RULES, passes_nothing, rule
 from topi.methods import Methods
 from topi.ops.declaring import axes_of, axis_of, internal
 from topi.ops.indexing import spelled_out
-from topi.ops.manipulation import _for_each_side
+from topi.ops.manipulation import for_each_side
 from topi.ops.parameters import integer, listed, sizes, surely
 from topi.ops.views import flat_index, made, replaced, span
 
@@ -167,7 +167,7 @@ def _repeat(g: Any, y: Any, x: Any, repeats: Any, axis: Any) -> Any:
 
 @rule(topi.pad)
 def _pad(g: Any, y: Any, x: Any, pad_width: Any, mode: str, **_: Any) -> Any:
-    for axis, (before, after) in enumerate(_for_each_side(pad_width, x.ndim, "pad_width")):
+    for axis, (before, after) in enumerate(for_each_side(pad_width, x.ndim, "pad_width")):
         length = x.shape[axis]
         if mode == "constant" or not before + after:
             g = g[at_axis(axis, slice(before, before + length))]

@@ -11,7 +11,7 @@ from topi.autograd.pulling import unbroadcast
 from topi.autograd.rules.arranging import identity
 from topi.autograd.rules.table import rule
 from topi.ops.declaring import axes_of, axis_of
-from topi.ops.linalg import _labels_of, _spelled
+from topi.ops.linalg import operand_labels, term_labels
 
 Labels = Sequence[Hashable]
 
@@ -76,12 +76,12 @@ def _of_factors(g: Any, arrays: Sequence[Any], labels: Sequence[Labels], kept: L
 @rule(topi.einsum)
 def _einsum(g: Any, y: Any, subscripts: str, *operands: Any, **_: Any) -> Any:
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
-    labels = list(map(_labels_of, inputs.split(","), operands))
+    labels = list(map(operand_labels, inputs.split(","), operands))
     if not arrow:
         output = "..." + "".join(
             sorted(each for each in inputs if each.isalpha() and inputs.count(each) == 1)
         )
-    return _of_factors(g, operands, labels, _spelled(output, g.ndim - len(output.replace("...", ""))))
+    return _of_factors(g, operands, labels, term_labels(output, g.ndim - len(output.replace("...", ""))))
 
 
 @rule(topi.tensordot)

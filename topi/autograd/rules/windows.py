@@ -14,9 +14,9 @@ from schedules import te
 from topi.autograd.rules.arranging import filled, identity
 from topi.autograd.rules.table import RULES, rule
 from topi.ops.attributes import fixed_count, fixed_counts, for_each_axis
-from topi.ops.convolution import _ends, convolution, transposed_convolution
+from topi.ops.convolution import convolution, padding_ends, transposed_convolution
 from topi.ops.declaring import internal
-from topi.ops.pooling import _windows
+from topi.ops.pooling import pool_windows
 from topi.ops.precision import common_dtype, converted, widened
 from topi.ops.views import made, replaced, reshaped
 from topi.ops.windows import padded, places, windows_of
@@ -33,7 +33,7 @@ class _Geometry(NamedTuple):
         rank = len(self.stride)
         return {
             "stride": fixed_counts(self.stride, rank, "stride", 1),
-            "padding": [_ends(each) for each in self.padding],
+            "padding": [padding_ends(each) for each in self.padding],
             "dilation": fixed_counts(self.dilation, rank, "dilation", 1),
             "groups": fixed_count(self.groups, "groups", 1),
         }
@@ -152,7 +152,7 @@ def _max_pool(pool: topi.Operator, rank: int, g: Any, y: Any, x: Any, *options: 
 
 def _avg_pool(pool: topi.Operator, rank: int, g: Any, y: Any, x: Any, *options: Any) -> Any:
     space = x.shape[-rank:]
-    ones, windows = filled(g, (1, *space), 1), _windows(rank, options[0], options[1], options[2], 1)
+    ones, windows = filled(g, (1, *space), 1), pool_windows(rank, options[0], options[1], options[2], 1)
     g = g * (pool(ones, *options) / pool(ones, *options[:-1], 1))
     # Padding after the end that no window reaches does no harm, and covers a window that hangs over.
     padding = tuple((each.before, each.after + each.stride - 1) for each in windows)
