@@ -7,7 +7,7 @@ from schedules.ir.expr import Axis, Call, Expr, evaluate, walk
 from schedules.ir.operations import OPERATIONS
 from schedules.ir.promotion import convert
 
-NOMINAL_SIZE = 1024
+NOMINAL_SIZE, MODEST_SIZE = 1024, 128
 
 
 def cost(roots: Iterable[Expr]) -> int:
@@ -28,3 +28,11 @@ def estimate(size: Expr | int) -> int:
     if size.reads or any(isinstance(each, Axis) for each in size.variables):
         return 16
     return int(evaluate(size, {each: max(NOMINAL_SIZE, each.value or 0) for each in size.variables}))
+
+
+def modest(size: Expr) -> int:
+    """What a size is when a call has little to do, and so time is easily lost: one image, or a short text."""
+    if not size.variables or size.reads or any(isinstance(each, Axis) for each in size.variables):
+        return estimate(size)
+    least = int(evaluate(size, dict.fromkeys(size.variables, 1)))
+    return least if least >= MODEST_SIZE // 4 else max(least, 1) * MODEST_SIZE

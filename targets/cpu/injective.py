@@ -2,7 +2,7 @@
 
 from schedules.generic.structure import Traffic, traffic, trips
 from schedules.ir import dtypes
-from schedules.ir.expr import Axis, Const
+from schedules.ir.expr import Axis, Const, Var
 from schedules.te import Schedule, Stage, Tensor
 from targets.machine import facts
 
@@ -11,6 +11,7 @@ _BLOCK = 4096  # Elements of a long row that one trip takes.
 LARGEST_SQUARE = 16
 _TILE = 64  # The side of a transposition's tile.
 _COSTLY = 20
+_MOST_CHOICES = 64
 
 
 def arrange(s: Schedule, out: Tensor) -> None:
@@ -19,7 +20,13 @@ def arrange(s: Schedule, out: Tensor) -> None:
     axes = flow.in_memory_order(stage.op.axis)
     if not axes or len(stage.leaf_iter_vars) != len(axes) + len(stage.op.reduce_axis) or stage.is_arranged:
         return
-    stage.reorder(*axes)
+    choices = _choices(flow, axes[:-1]) if not stage.op.reduce_axis else []
+    axes = [axis for axis in axes if axis not in set(choices)]
+    stage.reorder(*axes[:-1], *choices, axes[-1])
+    if choices:
+        return _arrange_choices(
+            stage, axes, choices, facts().vector_bytes * 8 // dtypes.bits(dtypes.widened(out.dtype))
+        )
     runs = flow.runs(axes)
     across = flow.crossing(axes[-1], [run[-1] for run in runs[:-1]]) if not stage.op.reduce_axis else None
     lanes = facts().vector_bytes * 8 // dtypes.bits(dtypes.widened(out.dtype))
@@ -45,6 +52,27 @@ def arrange(s: Schedule, out: Tensor) -> None:
         step is not None and step.constant in (0, 1) for step in flow.steps(axes[-1])
     ):
         stage.vectorize(inner)
+
+
+def _choices(flow: Traffic, axes: list[Axis]) -> list[Axis]:
+    """Short axes that only choose among formulas of the same elements."""
+    moving = frozenset[Var]().union(*(position.variables for _, position in flow.reads))
+    found = [
+        axis
+        for axis in axes
+        if axis in flow.tested - moving and isinstance(axis.extent, Const) and 1 < trips([axis]) <= 8
+    ]
+    return found if flow.cost > _COSTLY and trips(found) <= _MOST_CHOICES and len(flow.reads) > 1 else []
+
+
+def _arrange_choices(stage: Stage, axes: list[Axis], choices: list[Axis], lanes: int) -> None:
+    """Unrolled around one vector, they fold away, and the compiler shares what their formulas have in common."""
+    vectors, lane = stage.split(axes[-1], lanes, exact=True)
+    stage.reorder(vectors, *choices, lane)
+    share_among_threads(stage, [*axes[:-1], vectors])
+    for axis in choices:
+        stage.unroll(axis)
+    stage.vectorize(lane)
 
 
 def share_among_threads(stage: Stage, outer: list[Axis]) -> Axis:
