@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from schedules.errors import ScheduleError
-from schedules.ir.expr import ONE, TRUE, ZERO, Axis, Expr, Read, Var, rewrite, substitute
+from schedules.ir.expr import ONE, TRUE, ZERO, Axis, Call, Expr, Read, Var, rewrite, substitute
 from schedules.ir.operations import cast, conjunction
 from schedules.ir.promotion import apply
 from schedules.ir.ranges import slack
@@ -14,13 +14,13 @@ from schedules.lowering import attaching
 from schedules.lowering.accumulation import Accumulation, block_start
 from schedules.lowering.bounds import loop_axes, within_axes
 from schedules.lowering.elements import inside
-from schedules.lowering.loops import Block, For, If, Store
+from schedules.lowering.loops import Address, Block, Evaluate, For, If, Store
 from schedules.lowering.regions import Region
 from schedules.lowering.storage import Loop, Place, Storage, Workspace
 from schedules.lowering.work import cycles
 from schedules.schedule import relations
 from schedules.schedule.stage import Stage, check_unrolling
-from schedules.te.tensor import ComputeOp, WriteOp
+from schedules.te.tensor import ComputeOp, Tensor, WriteOp
 
 
 class Nest:
@@ -47,6 +47,7 @@ class Nest:
             dict(stage.marks),
         )
         self._guests = attaching.guests_by_loop(stage, space)
+        self._prefetches = dict(stage.prefetches)
         self._roots = self._region_axes(region)
         self._given = dict(zip(self._roots, region.extents, strict=True)) if region else {}
         self.extents = relations.Extents(self.relations, self._given)
@@ -80,6 +81,8 @@ class Nest:
         self.leaves = [
             part for each in self.leaves for part in ((made.outer, made.inner) if each is leaf else [each])
         ]
+        if leaf in self._prefetches:
+            self._prefetches[made.inner] = self._prefetches.pop(leaf)
         self._guests[made.inner] = self._guests.pop(leaf, [])
         self.extents = relations.Extents(self.relations, self._given)
         return made.inner
@@ -153,6 +156,8 @@ class Nest:
                 check_unrolling(leaf, stop)
             before: Block = ()
             body = self._checks_at(place) + body if whole else body
+            if whole and leaf in self._prefetches:
+                body = (self._prefetch(*self._prefetches[leaf], place), *body)
             if self._guests.get(leaf):
                 here = self.place
                 for each in self.leaves[: place + 1]:
@@ -172,6 +177,11 @@ class Nest:
             inner = (If(conjunction(kept), body),) if kept else body
             body = (*before, For(loop.variable, ZERO, stop, inner, loop.kind, work, intrinsic))
         return body
+
+    def _prefetch(self, tensor: Tensor, position: Expr, depth: int) -> Evaluate:
+        inner = {self.variables[leaf]: ZERO for leaf in self.leaves[depth + 1 :]}
+        address = Address(self.space.elements.buffers[tensor], substitute(self.bound(position), inner))
+        return Evaluate(Call("prefetch", tensor.dtype, (address,)))
 
     def _region_axes(self, region: Region | None) -> Sequence[Axis]:
         if region is None or not region.is_flat:

@@ -66,6 +66,8 @@ class Stage:
         self.marks: dict[Axis, str] = {}
         """For a loop that is not serial: ``parallel``, ``vectorized``, ``unrolled``, ``spread`` or a thread's tag."""
         self.tensorized: tuple[Axis, Intrinsic] | None = None
+        self.prefetches: dict[Axis, tuple[Any, Expr]] = {}
+        """For a loop on a CPU, a stored tensor and the flat position in it that each trip asks the cache for."""
 
     @property
     def is_arranged(self) -> bool:

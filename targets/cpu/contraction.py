@@ -24,10 +24,11 @@ from schedules.generic.products import (
 from schedules.generic.structure import traffic, trips
 from schedules.generic.words import byte_factors, in_words
 from schedules.ir import dtypes
-from schedules.ir.cost import estimate
+from schedules.ir.cost import MODEST_SIZE, estimate, modest
 from schedules.ir.expr import ONE, ZERO, Axis, Expr, Read, Reduce, substitute, walk
 from schedules.ir.operations import cast
 from schedules.ir.promotion import apply
+from schedules.lowering.program import buffer_for
 from schedules.te import Schedule, Stage, Tensor
 from targets.cpu.injective import LARGEST_SQUARE
 from targets.cpu.integers import Instruction, instruction_for
@@ -37,6 +38,9 @@ from targets.machine import facts
 _SUM_BLOCK = 256
 _LARGEST_PANEL = 640 << 10
 _MOST_TILINGS = 8
+_LARGEST_GROUP = 256 << 10
+_FETCHING_STRIPS = 16
+_NEAR_TERMS = 16
 _WORD_BLOCK = 32  # What an intrinsic takes of a sum whose length is symbolic.
 _ROWS_A_PANEL = 384  # So many repay packing a panel again.
 
@@ -68,6 +72,14 @@ class _Arrangement:
     def __init__(self, product: Product, tiling: Tiling, order: Sequence[Axis]) -> None:
         self.product, self.tiling, self.reduced = product, tiling, product.reduction.axes
         self.own, self.other = product.sides[tiling.side], product.sides[1 - tiling.side]
+        if tiling.is_prepared:  # Its panels can take the terms in any order, so the other side decides.
+            others = product.operands(self.other, self.own)
+
+            def distance(axis: Axis) -> float:
+                steps = [step for each in others for step in step_along(each, [axis])]
+                return math.inf if axis.extent is ONE or not all(steps) else max(map(abs, steps), default=0)  # type: ignore[arg-type]
+
+            self.reduced = tuple(sorted(self.reduced, key=distance, reverse=True))
         tiled = {*tiling.rows, *tiling.columns}
         self.batch = [axis for axis in order if axis not in tiled]
         self.m, self.n, self.k = (size_of(axes) for axes in (tiling.rows, tiling.columns, self.reduced))
@@ -93,6 +105,8 @@ class _Arrangement:
             and panel * estimate(blocks(self.n, tiling.width)) <= budget // 2
         )
         can_block = self.takes_any_terms and not any(axis.extent.variables for axis in self.reduced[1:])
+        # As in attention: no more terms than rows, and a narrow panel. Packing it whole costs next to nothing.
+        can_block &= is_fixed or bool(self.n.variables) or not self.k.variables <= self.m.variables
         is_blocked = not is_direct and can_block and (not is_fixed or panel > budget)
         is_whole = (
             not is_direct
@@ -112,6 +126,8 @@ class _Arrangement:
         task, tiles = self._arrange_host(host, loops, step, is_blocked=is_blocked, is_whole=is_whole)
         tile.compute_at(host, task if is_blocked else tiles)
         depth = self._arrange_tile(tile, budget // self.term_bytes if is_blocked else None)
+        if tiling.is_prepared and self.takes_any_terms and not is_whole:
+            self._fetch_ahead(tile, panels[0], depth if is_blocked else None)
         for stage in panels:
             if is_direct:
                 stage.compute_inline()
@@ -239,6 +255,10 @@ class _Arrangement:
         if is_whole:
             host.reorder(*repeated, steps, panel, row, column)
             task, tiles = [*shared, *repeated, steps], panel
+        elif tiling.is_prepared:
+            group, tiles = host.split(steps, self._steps_a_group(trips([*shared, *repeated, panel]), step))
+            host.reorder(*repeated, group, panel, tiles, row, column)
+            task = [*shared, *repeated, group, panel]
         else:
             group, tiles = host.split(
                 steps,
@@ -257,6 +277,32 @@ class _Arrangement:
             _, _, column, row = host.tile(column, row, side, side)
         host.vectorize(row if tiling.is_transposed else column)
         return fused, tiles
+
+    def _steps_a_group(self, panels: int, step: int) -> int:
+        """With nothing to pack, a group of rows stays in the cache while every panel goes by."""
+        rows, cores = modest(self.m), facts().cores
+        fitting = max(_LARGEST_GROUP // (4 * max(estimate(self.k), 1)), MODEST_SIZE)
+        # Threads take neighbouring tasks, so each reads its part of the larger side, and all of the smaller.
+        groups = 1 if rows <= estimate(self.n) else cores * -(-rows // (fitting * cores))
+        groups = max(groups, -(-2 * cores // panels))
+        return -(-rows // (step * groups))
+
+    def _fetch_ahead(self, tile: Stage, panel: Stage, outer: Axis | None) -> None:
+        """Constants come from far away. While the strips work on one block of terms, they fetch the next."""
+        *_, row, column = tile.op.axis
+        tiling, (packed,) = self.tiling, panel.destinations
+        loops = [each for each in tile.leaf_iter_vars if each.kind == "reduce" and each is not outer]
+        length, strips = trips(loops), min(-(-modest(self.m) // tiling.height), _FETCHING_STRIPS)
+        (read,) = {node for node in walk(*tile.op.body) if isinstance(node, Read) and node.tensor is packed}
+        term = position_in(self.reduced)
+        within = term if outer is None else term % length
+        start = substitute(
+            buffer_for(packed).flat_index(read.operands), {column: column // tiling.width * tiling.width}
+        )
+        step = -(-tiling.width // strips)
+        share = row // tiling.height % strips * length + within
+        ahead = start + (length - within) * tiling.width + share * step
+        tile.prefetches[loops[-1]] = packed, ahead if strips > 1 else start + _NEAR_TERMS * tiling.width
 
     def _steps_a_task(self, panels: int, repeats: int, steps: int, step: int, *, is_blocked: bool) -> int:
         """All of them, so that a panel is packed once; unless the threads, or the accumulators, need fewer."""

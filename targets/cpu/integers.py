@@ -19,7 +19,8 @@ for (int k = 0; k < {depth}; k++) {{
 }}
 {each} store_{S}(sums + i * sums_stride0 + j * {lanes}, tile[i][j]);
 """
-_EACH = '_Pragma("GCC unroll 8") for (int i = 0; i < {height}; i++) _Pragma("GCC unroll 8") for (int j = 0; j < {vectors}; j++)'
+_UNROLL = '_Pragma("GCC unroll 8")'
+_EACH = f"{_UNROLL} for (int i = 0; i < {{height}}; i++) {_UNROLL} for (int j = 0; j < {{vectors}}; j++)"
 
 
 @attrs.frozen

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import attrs
 
 from schedules.generic.constants import constant_tensors, is_constant
-from schedules.generic.products import Product, step_along
+from schedules.generic.products import Product, size_of, step_along
 from schedules.generic.structure import Traffic, step, trips
 from schedules.ir import dtypes
+from schedules.ir.cost import MODEST_SIZE, modest
 from schedules.ir.expr import Axis, Expr, walk
 from schedules.ir.polynomial import Polynomial
 from targets.backend import Facts
@@ -140,8 +141,9 @@ def _tiles(registers: int, operands: int, results: int) -> Iterator[tuple[int, i
 
 
 def _waste(axes: Sequence[Axis], length: int) -> float:
-    size = trips(axes)
-    if any(axis.extent.variables for axis in axes):  # Sizes are often multiples of a power of two.
+    total = size_of(axes)
+    size = modest(total)
+    if total.variables and size % MODEST_SIZE == 0:  # Sizes are often multiples of a power of two.
         return 1 if length.bit_count() == 1 else 1 + length / 500
     return -(-size // length) * length / size
 
