@@ -14,7 +14,7 @@ from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply, convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
-from schedules.lowering.loops import Block, For, own_blocks, own_expressions
+from schedules.lowering.loops import Block, For, If, own_blocks, own_expressions
 from schedules.lowering.work import most_trips
 from schedules.schedule.relations import flattened
 from schedules.te.tensor import Tensor
@@ -89,6 +89,10 @@ def _uses(
             trips = most_trips(statement.stop, sizes)
             inner = ranges.within(statement.variable, ZERO, statement.stop if trips is None else trips)
             yield from _uses(tensors, statement.body, inner, {**moving, statement.variable: trips}, sizes)
+        elif isinstance(statement, If) and not statement.condition.reads:
+            # Only under its guard does the index of a split axis come apart again, as in a convolution's groups.
+            yield from _uses(tensors, statement.then, ranges.assuming(statement.condition), moving, sizes)
+            yield from _uses(tensors, statement.otherwise, ranges, moving, sizes)
         else:
             for nested in own_blocks(statement):
                 yield from _uses(tensors, nested, ranges, moving, sizes)
