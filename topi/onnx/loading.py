@@ -23,6 +23,7 @@ from topi.onnx.knowing import NeedsDataError
 from topi.onnx.parsing import DEEPEST_NESTING, MOST_NODES, Body, Parser, check_closed, opsets_of
 from topi.onnx.table import opset_problem
 from topi.onnx.tensors import Tensors, mapped, stored_dtype_of
+from topi.onnx.wire import Weights, without_weights
 
 
 def load(
@@ -36,16 +37,19 @@ def load(
     if path is None and not isinstance(model, bytes | onnx.ModelProto):
         raise ArgumentError(f"A model is a path, a ModelProto or its bytes, not {type(model).__name__}.")
     try:
-        proto = (
-            model
-            if isinstance(model, onnx.ModelProto)
-            else _decoded(model if path is None else mapped(path, "It"))
-        )
-        parsed, inputs = _parsed(proto, path, sizes or {})
-        del proto
+        proto, weights = _read(model if path is None else path)
+        parsed, inputs = _parsed(proto, weights, path, sizes or {})
+        del proto, weights
         return _graph(parsed, inputs)
     except ModelError as error:
         raise ModelError(f"{path or 'The model'} cannot be loaded. {error}") from None
+
+
+def _read(model: Path | bytes | onnx.ModelProto) -> tuple[onnx.ModelProto, Weights]:
+    if isinstance(model, onnx.ModelProto):
+        return model, {}
+    content, weights = without_weights(mapped(model, "It"), model) if isinstance(model, Path) else (model, {})
+    return _decoded(content), weights
 
 
 def _decoded(content: Any) -> onnx.ModelProto:
@@ -58,14 +62,14 @@ def _decoded(content: Any) -> onnx.ModelProto:
 
 
 def _parsed(
-    proto: onnx.ModelProto, path: Path | None, sizes: Mapping[str, int]
+    proto: onnx.ModelProto, weights: Weights, path: Path | None, sizes: Mapping[str, int]
 ) -> tuple[Model, list[Value | None]]:
     if not proto.HasField("graph") or not proto.graph.output:
         raise ModelError("It is not ONNX, or is cut short: it has no graph with outputs.")
     if not (opsets := opsets_of(proto.opset_import)):
         raise ModelError("It imports no opset, so it may be cut short.")
     parser = Parser(tensors := Tensors(path))
-    body = parser.graph(proto.graph)
+    body = parser.graph(proto.graph, weights)
     check_closed(body)
     functions = {(each.domain, each.name, each.overload): parser.function(each) for each in proto.functions}
     for function in functions.values():

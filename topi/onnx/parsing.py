@@ -14,6 +14,7 @@ from onnx import AttributeProto
 
 from topi.onnx.errors import MissingKernelError, ModelError
 from topi.onnx.tensors import Tensors
+from topi.onnx.wire import Weights
 
 DEEPEST_NESTING = 32
 MOST_NODES = 1_000_000
@@ -84,11 +85,14 @@ class Parser:
         self.unsupported: list[str] = []
         """Why some of the tensors were left out."""
 
-    def graph(self, graph: onnx.GraphProto) -> Body:
+    def graph(self, graph: onnx.GraphProto, weights: Weights | None = None) -> Body:
         self._depth += 1
         if self._depth > DEEPEST_NESTING:
             raise ModelError(f"Its subgraphs are nested more than {DEEPEST_NESTING} deep.")
-        constants = {each.name: self._tensor(each) for each in graph.initializer}
+        constants = {
+            each.name: self._tensor(each, (weights or {}).get(at))
+            for at, each in enumerate(graph.initializer)
+        }
         constants |= {each.values.name: self._tensor(each) for each in graph.sparse_initializer}
         inputs = tuple(each.name for each in graph.input if each.name not in constants)
         body = _sorted(inputs, tuple(each.name for each in graph.output), self._calls(graph.node), constants)
@@ -117,11 +121,11 @@ class Parser:
             return self.graph(value)
         return tuple(map(self.plain, value)) if isinstance(value, list | tuple) else value
 
-    def _tensor(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Any:
+    def _tensor(self, tensor: onnx.TensorProto | onnx.SparseTensorProto, raw: Any = None) -> Any:
         try:
             if isinstance(tensor, onnx.SparseTensorProto):
                 return self._tensors.sparse(tensor, MOST_FOLDED_BYTES)
-            return self._tensors.dense(tensor)
+            return self._tensors.dense(tensor, raw)
         except MissingKernelError as error:
             self.unsupported.append(str(error))
             return None

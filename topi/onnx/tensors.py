@@ -64,19 +64,18 @@ class Tensors:
         self._files: dict[str, Any] = {}
         self.nbytes = 0
 
-    def dense(self, tensor: TensorProto) -> npt.NDArray[Any]:
+    def dense(self, tensor: TensorProto, raw: npt.NDArray[np.uint8] | None = None) -> npt.NDArray[Any]:
+        """`raw` is its raw data, if that was taken out of it."""
         dtype, shape = stored_dtype_of(tensor.data_type), tuple(tensor.dims)
         if min(shape, default=0) < 0:
             raise ModelError(f"The tensor {tensor.name!r} has the shape {shape}.")
         try:
-            if tensor.data_location == TensorProto.EXTERNAL and tensor.data_type in _NARROW:
-                pairs = self._external(tensor, (math.prod(shape) + 1) // 2)
-                halves = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(-1)
-                array = halves[: math.prod(shape)].view(dtype).reshape(shape)
-            elif tensor.data_location == TensorProto.EXTERNAL:
-                array = self._external(tensor, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
-            else:
-                array = onnx.numpy_helper.to_array(tensor)
+            count, is_narrow = math.prod(shape), tensor.data_type in _NARROW
+            if tensor.data_location == TensorProto.EXTERNAL:
+                raw = self._external(tensor, (count + 1) // 2 if is_narrow else count * dtype.itemsize)
+            if raw is not None and is_narrow:
+                raw = np.stack([raw & 15, raw >> 4], axis=-1).reshape(-1)[:count]
+            array = onnx.numpy_helper.to_array(tensor) if raw is None else raw.view(dtype).reshape(shape)
         except ModelError:
             raise
         except (ValueError, TypeError, OverflowError):

@@ -260,3 +260,19 @@ def test_the_commands_take_onnx_files(tmp_path, monkeypatch):
     )
     assert np.array_equal(np.load("a.npy"), np.load("b.npy")) and np.load("a.npy").shape == (2, 3, 2, 4)
     assert main(["run", "absent.onnx"]) == 2
+
+
+def test_large_weights_inside_a_file_outlive_it(tmp_path):
+    x, w = np.ones((1, 200), "f"), np.random.default_rng(0).random((200, 200), "f")
+    nodes = [node("Add", ["x", "small"], ["h"]), node("MatMul", ["h", "w"], ["y"])]
+    proto, path = model(nodes, [typed("x", [1, 200])], small=np.float32(1), w=w), tmp_path / "m.onnx"
+    onnx.save(proto, path)
+    loaded = load(path)
+    path.write_bytes(path.read_bytes()[:-999])
+    assert np.allclose(topi.compile(loaded)(x), 2 * x @ w)
+    with pytest.raises(ModelError, match="cut short"):
+        load(path)
+    proto.graph.initializer[1].dims[0] += 1
+    onnx.save(proto, path)
+    with pytest.raises(ModelError, match="does not fit its shape"):
+        load(path)
