@@ -204,6 +204,10 @@ class Call(Expr):
     op: str
 
     def __new__(cls, op: str, dtype: str, operands: tuple[Expr, ...]) -> Self:
+        if (
+            op == "checked"
+        ):  # Lowering finds it among the reads, even if inlining has left only constants in it.
+            return intern(cls, op, dtype, operands, op=op, reads=True)
         return intern(cls, op, dtype, operands, op=op)
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:

@@ -74,6 +74,14 @@ def test_a_dequantised_layer_becomes_one_integer_operator():
     assert operators(module) == {"topi.quantized_matmul"} and np.array_equal(module(A, B), layer(A, B))
 
 
+def test_a_scale_is_checked_where_fusion_makes_it_a_constant():
+    q = np.int8([[1, 2], [3, -4]])
+    by = topi.jit(lambda like, value: topi.dequantize(q, topi.full_like(like, value), axis=1))
+    np.testing.assert_array_equal(by(np.ones(2, "float32"), 2), 2 * q)
+    with pytest.raises(genericfunc.Error, match="'scale' must be positive"):
+        by(np.ones(2, "float32"), 0.0)
+
+
 def test_an_overridden_product_stays():
     with topi.matmul.scoped("cpu", lambda a, b: topi.einsum("ij,jk", a, b)):
         assert "topi.matmul" in operators(topi.compile(topi.capture(layer, A, B)))
