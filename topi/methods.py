@@ -15,6 +15,7 @@ from schedules.te import Expr
 from targets.arrays import view_of
 from topi.eager.falling_back import callers_frame
 from topi.errors import CaptureError
+from topi.operators.csr import is_sparse
 from topi.operators.definition import Operator
 from topi.operators.tracers import Tracer
 from topi.ops import elementwise, indexing, linalg, views
@@ -31,9 +32,15 @@ UFUNCS: dict[np.ufunc, Operator] = {
 }
 
 
+def _operand_beside(array: Methods, value: Any) -> Any:
+    """A sparse matrix goes to the operator as it is, although a `CSR` is a tuple."""
+    is_common = isinstance(value, (Methods, *SCALARS))
+    return array._operand(value) if is_common or not is_sparse(value) else value
+
+
 def _forward(function: Operator) -> Callable[[Any, Any], Any]:
     def method(self: Methods, other: Any) -> Any:
-        other = self._operand(other)
+        other = _operand_beside(self, other)
         return other if other is NotImplemented else function(self, other)
 
     return method
@@ -41,7 +48,7 @@ def _forward(function: Operator) -> Callable[[Any, Any], Any]:
 
 def _both_ways(function: Operator) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
     def reflected(self: Methods, other: Any) -> Any:
-        other = self._operand(other)
+        other = _operand_beside(self, other)
         return other if other is NotImplemented else self._own(function(other, self))
 
     return _forward(function), reflected

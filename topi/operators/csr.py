@@ -69,13 +69,20 @@ def holds_sparse(values: Iterable[Any]) -> bool:
     return False
 
 
+def is_sparse(value: Any) -> bool:
+    """Whether it is a `CSR`, or a library's sparse matrix in any format."""
+    if (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor):
+        return str(value.layout).startswith("torch.sparse_")
+    libraries = (sys.modules.get(name) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
+    return type(value) is CSR or any(each is not None and each.issparse(value) for each in libraries)
+
+
 def taken(matrix: Any) -> tuple[CSR, str] | None:
     """The parts of a library's sparse matrix, and the format that it had. None for anything else."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(matrix, torch.Tensor):
         return _from_torch(torch, matrix)
-    libraries = (sys.modules.get(name) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
-    if not any(each is not None and each.issparse(matrix) for each in libraries):
+    if type(matrix) is CSR or not is_sparse(matrix):
         return None
     _check_axes(matrix.shape)
     rows = matrix if matrix.format == LAYOUT else _converted(matrix)

@@ -42,6 +42,14 @@ def by_column(shape: Any, element: Any, name: str) -> te.Tensor:
     return result
 
 
+def column_of(matrix: CSR, k: Any, is_used: Any) -> te.Expr:
+    """Of the non-zero `k`, as a place to write to. It is 0, whatever the matrix holds, unless `is_used`."""
+    places = by_column(matrix.shape[1:], lambda j: j.astype("int64"), "columns")
+    column = te.if_then_else(is_used, places[matrix.columns[k]], 0)
+    # Clamped, so that the write has no complaint of its own to put in the place of this one.
+    return te.maximum(te.minimum(column, matrix.shape[1] - 1), 0)
+
+
 def _checked(matrix: CSR) -> CSR:
     values, columns, pointers = map(tensor, matrix[:3], CSR._fields)
     if pointers.op.tag == _CHECKED:

@@ -9,9 +9,9 @@ from topi.errors import ShapeError
 from topi.operators.csr import CSR, taken
 from topi.operators.definition import Operator
 from topi.operators.shapes import same_shape, same_size
-from topi.ops.declaring import tensor
+from topi.ops.declaring import internal, tensor
 from topi.ops.precision import common_dtype, converted, widened
-from topi.sparse.checking import by_column, sparse
+from topi.sparse.checking import by_column, column_of, sparse
 from topi.sparse.rows import row_of_each
 
 
@@ -40,10 +40,23 @@ def to_dense(matrix: Any, /) -> te.Tensor:
     zero = te.const(0, matrix.dtype)
 
     def update(k: Any) -> Any:
-        place = te.minimum(rows[k], height - 1), matrix.columns[k]
+        place = te.minimum(rows[k], height - 1), column_of(matrix, k, rows[k] < height)
         return place, te.if_then_else(rows[k] < height, matrix.values[k], zero)
 
     return te.scatter(zeros, (count,), update, te.max if matrix.dtype == "bool" else te.sum, "to_dense")
+
+
+@internal
+def at_non_zeros(pattern: Any, x: Any, /) -> te.Tensor:
+    """The elements of `x`, which has the shape of `pattern`, at its non-zeros: the transpose of `to_dense`."""
+    rows, height = row_of_each(pattern), pattern.shape[0]
+    picked = by_column(x.shape, lambda i, j: x[i, j], "dense")
+
+    def element(k: Any) -> Any:
+        return te.if_then_else(rows[k] < height, picked[rows[k], pattern.columns[k]], 0)
+
+    result: te.Tensor = te.compute(pattern.values.shape, element, "at_non_zeros")
+    return result
 
 
 @_declared
@@ -63,7 +76,8 @@ def sampled_matmul(pattern: Any, x1: Any, x2: Any, /) -> te.Tensor:
 
     def sample(k: Any) -> Any:
         left = a[te.minimum(rows[k], a.shape[0] - 1), inner]
-        return te.sum(widened(left, wide) * widened(right[pattern.columns[k], inner], wide), inner)
+        column = te.if_then_else(rows[k] < a.shape[0], pattern.columns[k], 0)
+        return te.sum(widened(left, wide) * widened(right[column, inner], wide), inner)
 
     sums = te.compute((count,), sample, "products")
     used = te.compute((count,), lambda k: te.if_then_else(rows[k] < a.shape[0], sums[k], 0), "sampled")

@@ -11,7 +11,7 @@ from topi.operators.shapes import same_size
 from topi.ops.attributes import fits_within
 from topi.ops.declaring import element, tensor
 from topi.ops.precision import common_dtype, converted, widened
-from topi.sparse.checking import by_column
+from topi.sparse.checking import by_column, column_of
 from topi.sparse.rows import row_of_each, row_sums
 
 
@@ -37,7 +37,8 @@ def dense_times_sparse(x1: Any, x2: CSR, /, *, dtype: Any = None) -> te.Tensor:
 
     def update(k: Any, *at: Any) -> Any:
         product = _product(x2.values[k], across(rows[k], *at), dtype)
-        return (x2.columns[k], *at), te.if_then_else(rows[k] < x2.shape[0], product, 0)
+        is_used = rows[k] < x2.shape[0]
+        return (column_of(x2, k, is_used), *at), te.if_then_else(is_used, product, 0)
 
     sums = te.scatter(zeros, (count, *across.shape[1:]), update, te.sum, "by_column")
     return _moved(sums, 0, axis, dtype)

@@ -167,11 +167,26 @@ def test_malformed_indices_are_an_error(part, place, value, target):
     getattr(bad, part)[place] = value
     with Target(target):
         for name, (function, _) in PRODUCTS.items():
-            is_scattered = part == "columns" and name in ("from the left", "copy")
-            words = "outside" if is_scattered else "row pointers" if part == "pointers" else "column index"
-            if target == "reference" or name in ("vector", "dense"):
+            words = "row pointers" if part == "pointers" else "column index"
+            if target == "reference" or name in ("vector", "dense", "from the left"):
                 with pytest.raises(BoundsError, match=words):
                     function(bad)
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_what_lies_beyond_the_last_pointer_is_ignored(target):
+    longer = CSR(np.append(A.data, np.float32("nan")), np.append(A.indices, np.int32(-7)), A.indptr, A.shape)
+    with Target(target):
+        for name, (function, expected) in PRODUCTS.items():
+            if target == "reference" or name == "from the left":
+                np.testing.assert_array_equal(function(longer)[: len(expected)], expected)
+
+
+def test_the_matmul_sign_takes_a_matrix_on_its_right():
+    with Target("reference"):
+        for a in (A, as_csr(A)):
+            np.testing.assert_array_equal((topi.asarray(LEFT) @ a).numpy(), LEFT @ DENSE)
+            np.testing.assert_array_equal(topi.jit(lambda x, a: x @ a)(LEFT, a), LEFT @ DENSE)
 
 
 def test_a_users_operator_has_its_pointers_checked():
