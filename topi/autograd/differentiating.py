@@ -11,12 +11,14 @@ from genericfunc.origins import name_of
 from targets.arrays import like, view_of
 from topi.array import Array
 from topi.autograd.pulling import is_float, own
-from topi.autograd.tape import Recorded, Tape
+from topi.autograd.tape import Recorded, Tape, is_weak
 from topi.errors import GradientError
 from topi.operators.arguments import Arguments
+from topi.operators.csr import CSR, is_sparse
 from topi.operators.tracers import Tracer, intercepted_by, interceptors
 from topi.ops.creation import full, ones_like, zeros_like
 from topi.ops.elementwise import positive
+from topi.sparse import as_csr
 
 Function = Callable[..., Any]
 
@@ -24,8 +26,8 @@ Function = Callable[..., Any]
 def grad(function: Function, argnums: int | Sequence[int] = 0) -> Function:
     """The gradient of `function`, whose result is one float, for its positional argument `argnums`.
 
-    That argument is an array of floats or a float, or tuples, lists and dicts of them, and the gradient has its
-    form. Several `argnums` give a tuple.
+    That argument is an array of floats, a float or a sparse matrix, or tuples, lists and dicts of them, and the
+    gradient has its form. Several `argnums` give a tuple.
     """
     both = value_and_grad(function, argnums)
 
@@ -65,11 +67,13 @@ def _places(numbers: Sequence[Any], count: int) -> list[int]:
 def _differentiated(
     function: Function, places: Sequence[int], args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[Any, list[Any]]:
+    for place in places:
+        args[place] = _mapped(lambda leaf: leaf, args[place])  # A sparse matrix is converted only once.
     tape, inputs, given = Tape(), list[Recorded](), [args[place] for place in places]
     everything = [*args, *kwargs.values()]
 
     def watched(place: int, leaf: Any) -> Recorded:
-        inputs.append(tape.watch(_checked(leaf, place, everything)))
+        inputs.append(tape.watch(_checked(leaf, place, everything), is_weak(leaf)))
         return inputs[-1]
 
     try:
@@ -89,6 +93,10 @@ def _differentiated(
 
 
 def _mapped(function: Function, tree: Any) -> Any:
+    """The one leaf of a sparse matrix is its values."""
+    if is_sparse(tree):
+        matrix: CSR = as_csr(tree)
+        return matrix._replace(values=function(matrix.values))
     if isinstance(tree, dict):
         return {name: _mapped(function, each) for name, each in tree.items()}
     if isinstance(tree, tuple | list):

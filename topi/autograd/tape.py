@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 
 from genericfunc import scope
+from schedules.ir import dtypes
 from topi.array import Array
 from topi.autograd.pulling import is_float, own, pulled_back
 from topi.eager.records import OperatorCall, OperatorExplanation
@@ -17,17 +20,31 @@ from topi.methods import Traced
 from topi.operators.arguments import Arguments
 from topi.operators.definition import Operator
 from topi.operators.tracers import Interceptor, interceptors
+from topi.ops import elementwise, quantised
 from topi.ops.creation import zeros_like
-from topi.ops.elementwise import add
+from topi.ops.parameters import dtype_of
+
+_OF_PYTHON = {
+    elementwise.abs, elementwise.add, elementwise.divide, elementwise.floor_divide, elementwise.multiply,
+    elementwise.negative, elementwise.positive, elementwise.pow, elementwise.remainder, elementwise.subtract,
+}  # fmt: skip
+"""What Python's own operators call. On Python's floats, those would give one."""
+_SCALING = {
+    quantised.dequantize, quantised.quantized_matmul,
+    quantised.quantized_conv1d, quantised.quantized_conv2d, quantised.quantized_conv3d,
+}  # fmt: skip
+"""Their only floats may be scales, and for one that is a number they give float32 unless told otherwise."""
 
 
 class Recorded(Traced):
     """An array whose gradient is wanted. Its `primal` is a real array, a graph's value or an outer tape's tracer."""
 
-    __slots__ = ("dtype", "primal", "shape", "slot", "tape")
+    __slots__ = ("dtype", "is_weak", "primal", "shape", "slot", "tape")
 
-    def __init__(self, tape: Tape, slot: int, primal: Any) -> None:
+    def __init__(self, tape: Tape, slot: int, primal: Any, is_weak: bool) -> None:
         self.tape, self.slot, self.primal = tape, slot, primal
+        self.is_weak = is_weak
+        """Whether it stands for a Python float, and so takes the dtype of the floats that it meets."""
         typed = own(primal)
         self.shape: tuple[Any, ...] = typed.shape
         self.dtype: Any = typed.dtype
@@ -50,6 +67,29 @@ class Recorded(Traced):
         return f"Recorded({self.dtype}, {self.ndim} axes)"  # Printing a size would pin it under jit.
 
 
+def is_weak(value: Any) -> bool:
+    if type(value) is Recorded:
+        return value.is_weak
+    return isinstance(value, int | float) and not isinstance(value, np.generic)
+
+
+def _with_weak_converted(operator: Operator, arguments: Arguments) -> Arguments:
+    if not any(map(is_weak, arguments.arrays)):
+        return arguments
+    strong = [own(each) for each in (*arguments.arrays, *arguments.numbers) if not is_weak(each)]
+    floats = [each.dtype.name for each in strong if is_float(each)]
+    if operator in _SCALING:
+        asked = dtype_of(arguments.kwargs.get("dtype"), "float32")
+        floats.append(asked if asked == "float64" else "float32")
+    if not floats or (dtype := functools.reduce(dtypes.promote, floats)) == "float64":
+        return arguments
+    return Arguments(
+        *arguments.rebuilt(
+            elementwise.astype(each, dtype) if is_weak(each) else each for each in arguments.arrays
+        )
+    )
+
+
 class _Entry(NamedTuple):
     operator: Operator
     call: Arguments
@@ -64,8 +104,8 @@ class Tape(Interceptor):
         self._entries: list[_Entry] = []
         self._slots = itertools.count()
 
-    def watch(self, primal: Any) -> Recorded:
-        return Recorded(self, next(self._slots), primal)
+    def watch(self, primal: Any, is_weak: bool) -> Recorded:
+        return Recorded(self, next(self._slots), primal, is_weak)
 
     def holds(self, value: Any) -> bool:
         return type(value) is Recorded and value.tape is self
@@ -74,6 +114,8 @@ class Tape(Interceptor):
         return value.primal if self.holds(value) else value
 
     def intercept(self, operator: Operator, arguments: Arguments) -> Any:
+        arguments = _with_weak_converted(operator, arguments)
+        stays_weak = operator in _OF_PYTHON and all(map(is_weak, (*arguments.arrays, *arguments.numbers)))
         args, kwargs = arguments.rebuilt(map(self.primal_of, arguments.arrays))
         traces = [(calls, len(calls)) for calls in scope.active_traces()]
         made = Arguments([operator(*args, **kwargs)], {})
@@ -81,7 +123,7 @@ class Tape(Interceptor):
             for at, call in enumerate(calls[start:], start):
                 if isinstance(call, OperatorCall) and call.name == operator.name:
                     calls[at] = attrs.evolve(call, explanation=_as_recorded(call.explanation))
-        results = [self.watch(each) if is_float(own(each)) else each for each in made.arrays]
+        results = [self.watch(each, stays_weak) if is_float(own(each)) else each for each in made.arrays]
         if any(map(self.holds, results)):
             # Both are rebuilt, because the caller may change a list that it gave or got.
             given = Arguments(*arguments.rebuilt(arguments.arrays))
@@ -112,7 +154,7 @@ class Tape(Interceptor):
             )
             for each, part in zip(call.arrays, leaving, strict=True):
                 if part is not None:
-                    found[each.slot] = add(found[each.slot], part) if each.slot in found else part
+                    found[each.slot] = elementwise.add(found[each.slot], part) if each.slot in found else part
         return [found.get(each.slot) for each in inputs]
 
     def finish(self) -> None:

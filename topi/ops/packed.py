@@ -7,7 +7,7 @@ from schedules.ir import dtypes
 from topi.errors import ShapeError
 from topi.operators.shapes import same_size
 from topi.ops import scales
-from topi.ops.declaring import builtin
+from topi.ops.declaring import builtin, internal
 from topi.ops.precision import converted, floats
 from topi.ops.views import made
 
@@ -38,6 +38,17 @@ def pack_int4(weight: Any) -> te.Tensor:
     return made("pack_int4", ((rows + 1) // 2, columns), at_point)
 
 
+def _half(packed: te.Tensor, row: Any, column: Any) -> Any:
+    value = (packed(row // 2, column).astype("int32") >> (row % 2 * 4).astype("int32")) & 15
+    return (value ^ 8) - 8 if packed.dtype == "int8" else value
+
+
+@internal
+def unpacked(packed: Any, rows: Any) -> te.Tensor:
+    """The matrix of this many rows that `pack_int4` made `packed` of."""
+    return made("unpacked", (rows, packed.shape[1]), lambda *at: _half(packed, *at).astype(packed.dtype))
+
+
 @builtin
 def int4_matmul(
     x: Any, packed: Any, scale: Any, zero_point: Any = None, *, block_size: Any = None
@@ -59,8 +70,7 @@ def int4_matmul(
     )
 
     def weight(*at: Any) -> Any:
-        value = (w(at[0] // 2, at[1]).astype("int32") >> (at[0] % 2 * 4).astype("int32")) & 15
-        value = (value ^ 8) - 8 if w.dtype == "int8" else value
+        value = _half(w, *at)
         return (value if zero(at) is None else value - zero(at).astype("int32")).astype(working) * step(at)
 
     product = made(

@@ -1,6 +1,7 @@
 """Resizes the spatial axes of an array, with PyTorch's conventions for where the samples lie."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from genericfunc import ArgumentError, InvalidValueError
@@ -15,11 +16,14 @@ from topi.ops.declaring import builtin, tensor
 from topi.ops.parameters import one_of, real
 from topi.ops.pooling import adaptive_avg_pool
 from topi.ops.precision import converted, floats, widened
+from topi.ops.views import made, replaced
 
 __all__ = ["interpolate"]
 
 Taps = Callable[[te.Expr], list[tuple[int, Any]]]
 """From how far a point lies past a sample, to the offsets of the samples around it and their weights."""
+Samples = Callable[[te.Expr], list[tuple[te.Expr, Any]]]
+"""From a place along an axis of the result, to the places in the input that make it up and their weights."""
 
 _RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
 _MODES = ("nearest", "nearest-exact", "area", *_RANKS)
@@ -43,6 +47,34 @@ def interpolate(
     first and last samples on the input's own; otherwise the outer edges of their cells coincide.
     """
     x = tensor(input, "input")
+    axes = resizing(x, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+    sizes = [new for new, _ in axes]
+    if mode == "area":
+        return adaptive_avg_pool(x, sizes)
+    if mode not in _RANKS:
+
+        def picked(n: Any, c: Any, *at: Any) -> Any:
+            return x(
+                n, c, *(samples(i)[0][0] if samples else i for i, (_, samples) in zip(at, axes, strict=True))
+            )
+
+        return made("interpolate", (*x.shape[:2], *sizes), picked)
+    result = floats(x, "input")
+    for axis, (new, samples) in enumerate(axes, 2):
+        result = result if samples is None else _blended(result, axis, new, samples)
+    return converted(result, x.dtype, "interpolate")
+
+
+def resizing(
+    x: te.Tensor,
+    size: Any,
+    scale_factor: Any,
+    mode: str,
+    align_corners: bool | None,
+    recompute_scale_factor: bool | None,
+    antialias: bool,
+) -> list[tuple[Any, Samples | None]]:
+    """The new size of each spatial axis, and its samples. It has none if it is left as it is, or pooled."""
     rank = _checked_rank(x, one_of(mode, _MODES, "mode"), align_corners)
     if antialias:
         raise InvalidValueError(
@@ -58,50 +90,52 @@ def interpolate(
     if any(is_below(each, 1) for each in (*x.shape[2:], *sizes)):
         raise ShapeError(f"Spatial sizes must be at least 1, and {x.shape[2:]} is to become {tuple(sizes)}.")
     if mode == "area":
-        return adaptive_avg_pool(x, sizes)
+        return [(new, None) for new in sizes]
     if align_corners:
         steps = [(old - 1) / te.maximum(new - 1, 1) for old, new in zip(x.shape[2:], sizes, strict=True)]
     elif size is None and not recompute_scale_factor:
         steps = [1 / te.const(each) for each in factors]
     else:
         steps = [old / te.const(new) for old, new in zip(x.shape[2:], sizes, strict=True)]
-    if mode not in _RANKS:
-        return _nearest(x, sizes, steps, 0.5 if mode == "nearest-exact" else 0)
-    result = floats(x, "input")
-    for axis, (new, step) in enumerate(zip(sizes, steps, strict=True), 2):
-        if mode == "bicubic" or not written_alike(new, x.shape[axis]):
-            taps = _cubic if mode == "bicubic" else _linear
-            result = _blended(result, axis, new, step, taps, 0 if align_corners else 0.5)
-    return converted(result, x.dtype, "interpolate")
+    centre = 0 if align_corners or mode == "nearest" else 0.5
+    taps, wide = _cubic if mode == "bicubic" else _linear, dtypes.widened(x.dtype)
+
+    def samples(old: Any, new: Any, step: Any) -> Samples | None:
+        if mode not in _RANKS:
+            return functools.partial(_nearest, old, step, centre)
+        is_kept = taps is _linear and written_alike(new, old)
+        return None if is_kept else functools.partial(_around, old, step, centre, taps, wide)
+
+    return list(zip(sizes, map(samples, x.shape[2:], sizes, steps), strict=True))
 
 
-def _nearest(x: te.Tensor, sizes: Sequence[Any], steps: Sequence[Any], centre: float) -> te.Tensor:
-    def source(index: Any, size: Any, step: Any) -> te.Expr:
-        # PyTorch works in float32 here, and exact arithmetic would now and then pick the next sample.
-        point = (index.astype("float32") + centre) * step.astype("float32")
-        return _clamped(_whole(point), size)
-
-    result: te.Tensor = te.compute(
-        (*x.shape[:2], *sizes), lambda n, c, *at: x(n, c, *map(source, at, x.shape[2:], steps)), "interpolate"
-    )
-    return result
+def _nearest(size: Any, step: Any, centre: float, index: Any) -> list[tuple[te.Expr, Any]]:
+    # PyTorch works in float32 here, and exact arithmetic would now and then pick the next sample.
+    point = (index.astype("float32") + centre) * step.astype("float32")
+    return [(_clamped(_whole(point), size), 1)]
 
 
-def _blended(x: te.Tensor, axis: int, size: Any, step: Any, taps: Taps, centre: float) -> te.Tensor:
-    """`x`, resized along one axis. A sample lies `centre` into its cell."""
-    wide = dtypes.widened(x.dtype)
+def _around(
+    size: Any, step: Any, centre: float, taps: Taps, dtype: str, index: Any
+) -> list[tuple[te.Expr, Any]]:
+    """A sample lies `centre` into its cell."""
+    point = (index.astype(dtype) + centre) * step.astype(dtype) - centre
+    point = te.maximum(point, 0) if taps is _linear else point
+    return [
+        (_clamped(_whole(point) + offset, size), weight) for offset, weight in taps(point - te.floor(point))
+    ]
+
+
+def _blended(x: te.Tensor, axis: int, size: Any, samples: Samples) -> te.Tensor:
+    """`x`, resized along one axis."""
 
     def at_point(*at: Any) -> Any:
-        point = (at[axis].astype(wide) + centre) * step.astype(wide) - centre
-        point = te.maximum(point, 0) if taps is _linear else point
         first, *others = (
-            weight * widened(x(*at[:axis], _clamped(_whole(point) + offset, x.shape[axis]), *at[axis + 1 :]))
-            for offset, weight in taps(point - te.floor(point))
+            weight * widened(x(*replaced(at, axis, place))) for place, weight in samples(at[axis])
         )
         return sum(others, first)
 
-    result: te.Tensor = te.compute((*x.shape[:axis], size, *x.shape[axis + 1 :]), at_point, f"resized{axis}")
-    return result
+    return made(f"resized{axis}", replaced(x.shape, axis, size), at_point)
 
 
 def _linear(past: te.Expr) -> list[tuple[int, Any]]:

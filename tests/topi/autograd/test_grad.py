@@ -42,6 +42,32 @@ def test_nested_gradients_keep_their_arguments_apart():
     assert topi.grad(lambda x: x * topi.grad(lambda y: x + y)(1.0))(1.0) == 1
 
 
+@pytest.mark.parametrize("wrapped", [lambda function: function, topi.jit])
+def test_a_python_float_takes_the_dtype_of_the_floats_that_it_meets(wrapped, x):
+    def loss(by, x):
+        return topi.sum((1 - by**2) * x)
+
+    with Target("reference"):
+        for by, dtype in ((3.0, "float32"), (0.5, "float32"), (np.float64(3), "float64")):
+            value, slope = wrapped(topi.value_and_grad(loss))(by, x)
+            assert value.dtype == loss(by, x).dtype == dtype
+            assert slope == -2 * by * 66
+        assert wrapped(topi.grad(topi.grad(loss)))(3.0, x) == -2 * 66
+        scaled = wrapped(topi.value_and_grad(lambda by, q: topi.sum(topi.dequantize(q, by))))
+        assert scaled(0.5, x.astype("int8"))[0].dtype == "float32"
+
+
+def test_resizing_a_long_axis_has_a_gradient():
+    """As a matrix, its weights would take a terabyte."""
+
+    def loss(x):
+        return topi.sum(topi.adaptive_avg_pool1d(topi.interpolate(x, scale_factor=2, mode="linear"), 2))
+
+    with Target("reference"):
+        found = topi.grad(loss)(np.ones((1, 1, 2**18)))
+    np.testing.assert_allclose(found, 2 / 2**18)
+
+
 def test_a_pytorch_tensor_gets_a_pytorch_gradient(torch):
     assert torch.equal(topi.grad(squares)(torch.ones(3)), torch.full((3,), 2.0))
 

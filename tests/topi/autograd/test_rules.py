@@ -122,6 +122,8 @@ CASES = [
     call("interpolate", (1, 2, 3, 4), size=(5, 3), mode="bilinear", align_corners=True),
     call("interpolate", (1, 1, 3, 4), scale_factor=(1.5, 2), mode="bicubic"),
     call("interpolate", (1, 1, 5, 4), size=3, mode="area"),
+    call("interpolate", (1, 1, 2, 5), size=(7, 3), mode="area"),
+    call("interpolate", (1, 1, 2, 5), size=(2, 3), mode="nearest-exact"),
     case("layer_norm", lambda x, w, b: topi.layer_norm(x, (2, 3), w, b), (2, 2, 3), (2, 3), (2, 3)),
     case("rms_norm", lambda x, w: topi.rms_norm(x, 3, w), (2, 3), (3,)),
     case("group_norm", lambda x, w, b: topi.group_norm(x, 2, w, b), (2, 4, 3), (4,), (4,)),
@@ -132,6 +134,8 @@ CASES = [
     call("scaled_dot_product_attention", (4, 2, 3), (2, 3, 3), (2, 3, 2), is_causal=True, enable_gqa=True),
     case("dequantize", lambda s: topi.dequantize(BYTES, s + 2, axis=1), (3,)),
     case("dequantize", lambda s: topi.dequantize(BYTES, s + 2, 1, axis=1, block_size=2), (2, 2)),
+    case("int4_matmul", lambda x, s: topi.int4_matmul(x, BYTES, s + 2, 1, block_size=2), (2, 2, 3), (2, 3)),
+    case("int4_matmul", lambda x, s: topi.int4_matmul(x, BYTES.view("uint8"), s + 2), (4,), (3,)),
     case("quantized_matmul", quantized_matmul, (2,), (2,), (2,)),
     *(case(f"quantized_conv{rank}d", quantized_conv(rank), (), (2,), (2,)) for rank in (1, 2, 3)),
 ]
@@ -173,7 +177,7 @@ def test_first_and_second_derivatives_are_the_slopes(name, function, shapes):
 
 def test_every_public_operator_that_takes_and_gives_floats_has_a_rule_and_a_case():
     gives_no_floats = """all any argmax argmin argsort count_nonzero equal greater greater_equal isfinite isinf isnan
-        less less_equal not_equal signbit quantize"""
+        less less_equal not_equal signbit quantize pack_int4"""
     takes_no_arrays = "arange empty eye linspace ones zeros"
     exempt, tested = f"{gives_no_floats} {takes_no_arrays}".split(), {each.values[0] for each in CASES}
     names = [

@@ -4,7 +4,17 @@ In a rule, `g` is the gradient of the result `y`. Its arrays have topi's own Pyt
 was broadcast and converts dtypes, so no rule does.
 """
 
-from topi.autograd.rules import arranging, elementwise, networks, products, quantised, reductions, windows  # noqa: F401
+from topi.autograd.rules import (  # noqa: F401
+    arranging,
+    elementwise,
+    networks,
+    products,
+    quantised,
+    reductions,
+    resizing,
+    sparse,
+    windows,
+)
 from topi.autograd.rules.table import RULES
 
 __all__ = ["RULES"]

@@ -1,7 +1,6 @@
 """The rules of products. Each gradient is a product of views, and so gets the schedule of a contraction."""
 
 import functools
-import math
 import string
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -9,25 +8,25 @@ from typing import Any
 import topi
 from topi.autograd.pulling import unbroadcast
 from topi.autograd.rules.arranging import identity
+from topi.autograd.rules.sparse import as_rows, of_linear, of_matmul
 from topi.autograd.rules.table import rule
+from topi.operators.csr import holds_sparse
 from topi.ops.declaring import axes_of, axis_of
 from topi.ops.linalg import operand_labels, term_labels
 
 Labels = Sequence[Hashable]
 
 
-def _rows(x: Any) -> Any:
-    return topi.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
-
-
 @rule(topi.matmul)
 def _matmul(g: Any, y: Any, x1: Any, x2: Any, **_: Any) -> Any:
+    if holds_sparse((x1, x2)):
+        return of_matmul(g, x1, x2)
     b, g = (x2, g) if x2.ndim > 1 else (topi.expand_dims(x2, -1), topi.expand_dims(g, -1))
     a, g = (x1, g) if x1.ndim > 1 else (topi.expand_dims(x1, 0), topi.expand_dims(g, -2))
 
     def second() -> Any:
         # A matrix that the whole batch shares gets one long product, and not one for each member.
-        found = topi.matmul(_rows(a).mT, _rows(g)) if b.ndim == 2 < a.ndim else topi.matmul(a.mT, g)
+        found = topi.matmul(as_rows(a).mT, as_rows(g)) if b.ndim == 2 < a.ndim else topi.matmul(a.mT, g)
         return found if x2.ndim > 1 else topi.squeeze(found, -1)
 
     return {"x1": lambda: topi.matmul(g, b.mT), "x2": second}
@@ -35,10 +34,12 @@ def _matmul(g: Any, y: Any, x1: Any, x2: Any, **_: Any) -> Any:
 
 @rule(topi.linear)
 def _linear(g: Any, y: Any, x: Any, weight: Any, bias: Any) -> Any:
+    if holds_sparse((x, weight)):
+        return of_linear(g, x, weight)
     w, columns = (weight, g) if weight.ndim > 1 else (topi.expand_dims(weight, 0), topi.expand_dims(g, -1))
     return {
         "input": lambda: topi.matmul(columns, w),
-        "weight": lambda: topi.matmul(_rows(columns).mT, _rows(x)),
+        "weight": lambda: topi.matmul(as_rows(columns).mT, as_rows(x)),
         "bias": g,
     }
 

@@ -3,10 +3,12 @@
 from typing import Any
 
 import topi
+from topi.autograd.rules.sparse import as_rows
 from topi.autograd.rules.table import rule
 from topi.methods import Methods
 from topi.operators.shapes import written_alike
 from topi.ops.declaring import axis_of
+from topi.ops.packed import unpacked
 from topi.ops.views import replaced
 
 
@@ -43,6 +45,22 @@ def _dequantize(
     widths = replaced([(0, 0)] * x.ndim, axis, (0, blocks * block_size - x.shape[axis]))
     whole = topi.reshape(topi.pad(g * steps, widths), replaced(x.shape, axis, blocks, block_size))
     return {"scale": topi.sum(whole, axis + 1)}
+
+
+@rule(topi.int4_matmul)
+def _int4_matmul(g: Any, y: Any, x: Any, packed: Any, scale: Any, zero: Any, *, block_size: Any) -> Any:
+    weight = unpacked(packed, x.shape[-1])
+    layout = {"axis": None if block_size is None else 0, "block_size": block_size}
+
+    def of_scale() -> Any:
+        return _dequantize(topi.matmul(as_rows(x).mT, as_rows(g)), None, weight, scale, zero, **layout)[
+            "scale"
+        ]
+
+    return {
+        "x": lambda: topi.linear(g, topi.dequantize(weight, scale, zero, dtype=g.dtype.name, **layout)),
+        "scale": of_scale,
+    }
 
 
 def _activated(g: Any, y: Any, activation: str | None) -> Any:

@@ -1,4 +1,4 @@
-"""The rules of convolutions, pools and resizing.
+"""The rules of convolutions and pools.
 
 A convolution is a sum over an input, a weight and a result, so each of the three has an operator that makes it from
 the other two. The rule of each calls the others.
@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import topi
 from schedules import te
-from topi.autograd.rules.arranging import filled, identity
+from topi.autograd.rules.arranging import filled
 from topi.autograd.rules.table import RULES, rule
 from topi.ops.attributes import fixed_count, fixed_counts, for_each_axis
 from topi.ops.convolution import convolution, padding_ends, transposed_convolution
 from topi.ops.declaring import internal
 from topi.ops.pooling import pool_windows
 from topi.ops.precision import common_dtype, converted, widened
-from topi.ops.views import made, replaced, reshaped
+from topi.ops.views import made, reshaped
 from topi.ops.windows import padded, places, windows_of
 
 
@@ -162,41 +162,10 @@ def _avg_pool(pool: topi.Operator, rank: int, g: Any, y: Any, x: Any, *options: 
     return topi.reshape(_convolution_input(planes, box, space, geometry), x.shape)
 
 
-def _unresized(g: Any, x: Any, rank: int, resize: Callable[[Any, int], Any]) -> Any:
-    """For a linear map that treats each axis apart. Resizing an identity matrix gives that axis's weights."""
-    for axis in range(rank):
-        at = x.ndim - rank + axis
-        old, new = x.shape[at], g.shape[at]
-        probe = topi.reshape(identity(g, old), (1, old, *replaced((1,) * rank, axis, old)))
-        weights = topi.reshape(resize(probe, axis), (old, new))
-        g = topi.moveaxis(topi.linear(topi.moveaxis(g, at, -1), weights), -1, at)
-    return g
-
-
-def _adaptive_avg_pool(pool: topi.Operator, rank: int, g: Any, y: Any, x: Any, _: Any) -> Any:
-    return _unresized(
-        g, x, rank, lambda probe, axis: pool(probe, replaced((1,) * rank, axis, y.shape[axis - rank]))
-    )
-
-
-@rule(topi.interpolate)
-def _interpolate(g: Any, y: Any, x: Any, size: Any, factors: Any, *options: Any) -> Any:
-    rank = x.ndim - 2
-
-    def resize(probe: Any, axis: int) -> Any:
-        if size is not None:
-            return topi.interpolate(probe, replaced((1,) * rank, axis, y.shape[2 + axis]), None, *options)
-        factor = for_each_axis(factors, rank, "scale_factor")[axis]
-        return topi.interpolate(probe, None, replaced((1,) * rank, axis, factor), *options)
-
-    return _unresized(g, x, rank, resize)
-
-
 _POOLS: dict[str, Callable[..., Any]] = {
     "max_pool": _max_pool,
     "adaptive_max_pool": _max_pool,
     "avg_pool": _avg_pool,
-    "adaptive_avg_pool": _adaptive_avg_pool,
 }
 for _name, _rule in _POOLS.items():
     for _rank in (1, 2, 3):
