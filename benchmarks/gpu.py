@@ -67,6 +67,19 @@ def sparse_products() -> Iterator[Case]:
             yield Case(f"CSR {sparse.SIZE}, {rows} rows, x {columns}", ours, {"CuPy": theirs}, CALLS)
 
 
+def product_of_bytes() -> Case:
+    import cupy
+
+    a, b = (cupy.random.randint(-128, 128, (1024, 1024)).astype("int8") for _ in range(2))
+    peers = {}
+    if importlib.util.find_spec("torch") and (torch := importlib.import_module("torch")).cuda.is_available():
+        c, d = torch.from_dlpack(a), torch.from_dlpack(b)
+        by_columns = d.T.contiguous().T  # cuBLAS has its best integer kernels for this layout.
+        peers["torch._int_mm"] = queued(lambda: torch._int_mm(c, d))
+        peers["torch._int_mm, second by columns"] = queued(lambda: torch._int_mm(c, by_columns))
+    return Case("matmul 1024, int8", queued(lambda: topi.matmul(a, b, dtype="int32")), peers, CALLS)
+
+
 def clamped_heat(xp, u):
     rows = xp.concatenate([u[:1], u, u[-1:]])
     return injective.heat_of_padded(u, xp.concatenate([rows[:, :1], rows, rows[:, -1:]], 1))
@@ -81,6 +94,7 @@ def cases() -> Iterator[Case | Figure]:
     yield Figure("card", targets.facts("cuda").model)
     yield small_call()
     yield from sparse_products()
+    yield product_of_bytes()
     x, r = (cupy.random.standard_normal((8192, 8192), "float32") for _ in range(2))
     yield case(
         "gelu(x + b) + r, 8192 x 8192",
