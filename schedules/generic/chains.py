@@ -104,7 +104,7 @@ def _with_rows(
         return Chain(host, rows, {})
     for stage in earlier:
         found = [
-            _row_axes(stage, read, own[reader]) if reader in own and read is not None else None
+            row_axes(stage, read, own[reader]) if reader in own and read is not None else None
             for reader, read in readers[stage]
         ]
         if (
@@ -130,7 +130,7 @@ def _with_rows(
     return Chain(host, rows, {stage: axes for stage, axes in own.items() if stage is not host})
 
 
-def _row_axes(stage: Stage, read: Read, readers: dict[Axis, Axis]) -> dict[Axis, Axis] | None:
+def row_axes(stage: Stage, read: Read, readers: dict[Axis, Axis]) -> dict[Axis, Axis] | None:
     """The stage's axis for each of the row's, if `read` takes each of them as it is."""
     found = {}
     for row, axis in readers.items():

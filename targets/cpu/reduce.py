@@ -43,7 +43,9 @@ def arrange(s: Schedule, out: Tensor) -> None:
     along = is_along(s, leader)
     if _needs_parts(chain, along=along):
         for member in (
-            each for each in chain.members if each in _costly(s, inlined=False) and chain.within_row(each)
+            each
+            for each in chain.members
+            if each in costly_stages(s, inlined=False) and chain.within_row(each)
         ):
             member.compute_inline()
         if host.op.reduction is None:
@@ -88,7 +90,7 @@ def _runs_along_memory(s: Schedule, stage: Stage) -> bool:
 
 def _chain(s: Schedule, host: Stage) -> Chain:
     """With a row's worth of each costly stage that several passes over the row would compute."""
-    costly = _costly(s, inlined=True)
+    costly = costly_stages(s, inlined=True)
     if not costly or not is_along(s, (plain := chain_of(s, host)).reductions[0]):
         return chain_of(s, host)
     for stage in costly:
@@ -100,7 +102,7 @@ def _chain(s: Schedule, host: Stage) -> Chain:
     return chain_of(s, host, longest_row=_LONGEST_KEPT_ROW) if is_better else plain
 
 
-def _costly(s: Schedule, *, inlined: bool) -> list[Stage]:
+def costly_stages(s: Schedule, *, inlined: bool) -> list[Stage]:
     inputs = [set(stage.op.input_tensors) for stage in s.stages]
     return [
         stage

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 
 import attrs
 
+from targets.machine import facts
 from topi.graph.binding import Role, binding_of
 from topi.graph.compounds import fused, with_groups
 from topi.graph.ir import Graph, Node, key_of
@@ -60,11 +61,45 @@ def fuse(graph: Graph) -> Graph:
             groups[node] = host
         elif role is not Role.VIEW or (node.outputs[0] in outputs and node.outputs[0].strides is not None):
             groups[node] = _Group([node], len(node.inputs), rows=rows)
+    if facts().vector_bytes:
+        _join_products(graph, groups, places)
     made = {}
     for group in dict.fromkeys(groups.values()):
         if len(members := _without_free_views(sorted(group.members, key=places.__getitem__), roles)) > 1:
             made.update(dict.fromkeys(members, fused(members)))
     return with_groups(graph, made)
+
+
+def _join_products(graph: Graph, groups: dict[Node, _Group], places: dict[Node, int]) -> None:
+    """Joins two products of computed arrays with the reductions between them, which the CPU takes in strips."""
+
+    def only_reader(group: _Group) -> _Group | None:
+        last = max(group.members, key=places.__getitem__)
+        readers = {groups.get(reader) for value in last.outputs for reader in graph.readers[value]}
+        return readers.pop() if len(readers) == 1 and graph.output_set.isdisjoint(last.outputs) else None
+
+    def is_batched(group: _Group) -> bool:
+        anchor = group.members[0]
+        return group.has_contraction and all(
+            each.constant is None and each.ndim > 2 for each in anchor.inputs
+        )
+
+    for first in list(filter(is_batched, dict.fromkeys(groups.values()))):
+        middle = only_reader(first) if groups[first.members[0]] is first else None
+        if (
+            middle is None
+            or middle.has_contraction
+            or middle.rows != ("rows", key_of(first.members[0].outputs[0].shape))
+        ):
+            continue
+        last = only_reader(middle)
+        if (
+            last is not None
+            and is_batched(last)
+            and first.inputs + middle.inputs + last.inputs <= _MOST_INPUTS
+        ):
+            joined = _Group([*first.members, *middle.members, *last.members], _MOST_INPUTS, True)
+            groups.update(dict.fromkeys(joined.members, joined))
 
 
 def _with_epilogue(
