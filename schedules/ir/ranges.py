@@ -55,6 +55,8 @@ class Ranges:
         low, high = Polynomial.of(start), Polynomial.of(stop) - 1
         for fact in (high - low, -low + variable, high - variable):
             inner._learn(fact)
+        for factor in self._factors_of(high - low + 1):  # A loop that runs has no empty axis in it.
+            inner._learn(Polynomial.of(factor) - 1)
         inner._find_witnesses = lambda: list(
             filter(None, (each.within(variable, low, high) for each in self._witnesses))
         )
@@ -124,6 +126,16 @@ class Ranges:
 
     def _rank(self, atom: Expr) -> tuple[Any, ...]:
         return max((self._levels.get(each, 0) for each in atom.variables), default=0), atom.depth, order(atom)
+
+    def _factors_of(self, length: Polynomial) -> list[Expr]:
+        """Sizes without which there would be no blocks, if `length` is ``ceil(a * b * ... / block)``."""
+        match length.expr() if len(length.terms) == 1 else None:
+            case Call("floor_divide", (total, Const(block))) if block > 0:
+                product = Polynomial.of(total) - (block - 1)
+                if len(product.terms) == 1:
+                    factors = [atom for atom in product.atoms if self.is_nonnegative(Polynomial.of(atom))]
+                    return list(map(_unclamped, factors))
+        return []
 
     def _learn(self, fact: Polynomial) -> None:
         if fact.constant is not None:
@@ -234,6 +246,13 @@ class Ranges:
                 yield [(self, factor * (Polynomial.of(d) - 1) + rest)]
         if sign and math.isfinite(end := self.interval(atom)[sign < 0]):
             yield [(self, factor * int(end) + rest)]
+
+
+def _unclamped(length: Expr) -> Expr:
+    match length:
+        case Call("maximum", (size, Const(0))):
+            return size
+    return length
 
 
 def _product(first: Interval, second: Interval) -> Interval:

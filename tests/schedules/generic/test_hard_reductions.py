@@ -1,6 +1,8 @@
 import numpy as np
 
+import schedules
 import topi
+from genericfunc import Target
 from schedules import te
 
 
@@ -39,3 +41,11 @@ def test_a_reduction_with_no_results_is_empty(target):
     for shape, axis in (((5, 0), 0), ((0, 5), 1)):
         total = topi.operator(lambda x, axis=axis: topi.sum(x, axis=axis))
         assert total(np.zeros(shape, "float32")).shape == (0,)
+
+
+def test_a_sum_over_several_symbolic_axes_reads_along_memory():
+    x = te.placeholder((te.var("a"), te.var("b"), 24))
+    axes = [te.reduce_axis((0, size)) for size in x.shape]
+    total = te.compute((), lambda: te.sum(x(*axes), axes))
+    with Target("cpu"):
+        assert "%" not in str(schedules.lower(schedules.schedule_auto(total), [x, total]))
