@@ -15,7 +15,7 @@ demo: $(VENV)/.demo $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
 	$(BIN)/python examples/photo_edges.py
 
 # The tests that need PyTorch skip without it. EXTRAS=torch installs it first.
-test: $(VENV)/.test $(VENV)/.demo $(VENV)/.opencl $(CUDA:%=$(VENV)/.%) $(EXTRAS:%=$(VENV)/.%)
+test: $(VENV)/.test $(VENV)/.dask $(VENV)/.demo $(VENV)/.opencl $(CUDA:%=$(VENV)/.%) $(EXTRAS:%=$(VENV)/.%)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
 
 # Every built-in operator on every target and dtype, where `test` takes a sample.
@@ -34,14 +34,14 @@ models: $(VENV)/.models $(VENV)/.opencl
 	$(BIN)/python tools/onnx_models.py minilm --target opencl
 	$(BIN)/python examples/rank_sentences.py
 
-lint: $(VENV)/.lint $(VENV)/.test $(VENV)/.opencl
+lint: $(VENV)/.lint $(VENV)/.test $(VENV)/.dask $(VENV)/.opencl
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 # OpenBLAS is left to detect the CPU itself, so that NumPy is at its best.
-bench: $(VENV)/.peers $(VENV)/.models $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
+bench: $(VENV)/.peers $(VENV)/.dask $(VENV)/.models $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ARGS)
 
 gpu: $(VENV)/.test $(VENV)/.peers $(VENV)/.models $(VENV)/.opencl $(VENV)/.$(CUDA)

@@ -77,7 +77,7 @@ if TYPE_CHECKING:
         dequantize, quantize, quantized_conv1d, quantized_conv2d, quantized_conv3d, quantized_matmul,
     )  # fmt: skip
 
-_PACKAGES = ("graph", "onnx", "sparse", "testing", "tuning")
+_PACKAGES = ("cluster", "graph", "onnx", "sparse", "testing", "tuning")
 _HOMES = {
     **dict.fromkeys(("Graph", "Module", "capture", "compile", "jit", "load"), "graph"),
     **dict.fromkeys(("grad", "value_and_grad"), "autograd"),

@@ -35,6 +35,11 @@ def fallback(policy: Literal["raise", "warn", "allow"]) -> Iterator[None]:
         _policy.reset(token)
 
 
+def policy_in_scope() -> Any:
+    """None outside any `fallback` block."""
+    return _policy.get()
+
+
 def apply_policy(operator: GenericFunc[..., Any], target: Target, reason: str, *, instead: str) -> None:
     policy, problem = _policy.get(), f"{operator.name} cannot run on '{target}': {reason}"
     warned = _warned.setdefault(operator, set())

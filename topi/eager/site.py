@@ -56,6 +56,8 @@ class Site:
         device = kwargs.pop("device", None) if kwargs and not self._takes_device else None
         arguments = Arguments(args, kwargs)
         if (arguments.has_tensors or arguments.has_symbols or not arguments.arrays) and not is_defining.get():
+            if arguments.is_lazy:
+                return self._lazily(arguments, out, device)
             interceptor = interceptor_of(arguments)
             if interceptor is not None and out is not None:
                 raise ArgumentError(f"{self._operator.name} is being recorded, so it takes no out=.")
@@ -83,6 +85,10 @@ class Site:
         outs = self._outs(kwargs.pop("out", None))[1]
         device = None if self._takes_device else kwargs.pop("device", None)
         arguments = Arguments(args, kwargs)
+        if arguments.is_lazy:
+            raise ArgumentError(
+                f"{self._operator.name}.explain takes one chunk, such as x.blocks[0].compute()."
+            )
         if arguments.has_tensors:
             if (taker := interceptor_of(arguments)) and (told := taker.explain(self._operator, arguments)):
                 return told
@@ -110,6 +116,15 @@ class Site:
         if launch is None:
             keep(self._ready, _signature(arguments, outs, None), ready, MOST_SIGNATURES)
         return launch
+
+    def _lazily(self, arguments: Arguments, out: Any, device: Any) -> Any:
+        if out is not None or device is not None:
+            raise ArgumentError(
+                f"On Dask's arrays {self._operator.name} is lazy, so it takes no out= or device=."
+            )
+        from topi.cluster.operating import lazily  # It imports Dask.
+
+        return lazily(self._operator, arguments)
 
     def _find(self, arguments: Arguments, outs: Sequence[View], device: Any) -> Ready:
         signature = _signature(arguments, outs, device)

@@ -28,6 +28,7 @@ from topi.graph.ports import Ports
 from topi.graph.running import Devices, Holdings, Watch
 from topi.graph.sizing import Sized
 from topi.graph.traffic import for_host_arrays
+from topi.operators.arguments import is_chunked
 
 if TYPE_CHECKING:
     from topi.graph.profiling import Profile
@@ -40,7 +41,7 @@ class Engine:
     """Runs a blueprint. Each set of sizes is planned once."""
 
     def __init__(self, blueprint: Blueprint, delegates: Sequence[Delegate] = ()) -> None:
-        self.blueprint = blueprint
+        self.blueprint, self.delegates = blueprint, delegates
         self.ports = Ports(blueprint.name, blueprint.inputs, blueprint.requirements)
         self._holdings = Holdings(functools.partial(_loaded, {each.target: each for each in delegates}))
         self._arenas: list[Any] = []
@@ -207,7 +208,12 @@ class Module:
 
 
 def _call(engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
-    outputs = engine.run(engine.ports.in_order(args, kwargs))
+    arrays = engine.ports.in_order(args, kwargs)
+    if any(map(is_chunked, arrays)):
+        from topi.cluster.batching import over_batches  # It imports Dask.
+
+        return over_batches(engine, arrays)
+    outputs = engine.run(arrays)
     return outputs[0] if engine.blueprint.is_single else tuple(outputs)
 
 

@@ -1,6 +1,7 @@
 """Takes a call's arguments apart into arrays, numbers and the rest, and puts stand-ins back in their places."""
 
 import struct
+import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,15 +26,15 @@ _bytes_of = struct.Struct("d").pack
 class Arguments:
     """`form` is hashable, and equal for calls that differ only in `arrays` and `numbers`."""
 
-    __slots__ = ("args", "arrays", "form", "has_symbols", "kwargs", "numbers", "sparse", "views")
+    __slots__ = ("args", "arrays", "form", "has_symbols", "is_lazy", "kwargs", "numbers", "sparse", "views")
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         self.arrays: list[Any] = []
-        """As they were given; tensors and tracers count too."""
+        """As they were given; tensors, tracers and Dask's arrays count too."""
         self.views: list[View] = []
         self.numbers: list[Any] = []
-        self.has_symbols = False
+        self.has_symbols = self.is_lazy = False
         self.sparse: tuple[tuple[int, str], ...] = ()
         """For each sparse matrix, where its three parts start among `arrays`, and the format that it came in."""
         self.form: tuple[Any, ...] = tuple(map(self._form, args))
@@ -118,6 +119,10 @@ class Arguments:
             return kind, _bytes_of(value.real) + _bytes_of(value.imag)
         if (found := csr.taken(value)) is not None:
             return self._sparse_form(*found)
+        if is_chunked(value):
+            self.is_lazy = True
+            self.arrays.append(value)
+            return _AN_ARRAY
         try:
             hash(value)
         except TypeError:
@@ -125,6 +130,11 @@ class Arguments:
                 f"An operator takes arrays, and attributes that can be hashed; a {kind.__name__} is neither."
             ) from None
         return kind, value
+
+
+def is_chunked(value: Any) -> bool:
+    """Whether it is one of Dask's arrays. Whoever has one has imported Dask, so this never does."""
+    return isinstance(value, getattr(sys.modules.get("dask.array"), "Array", ()))
 
 
 def _count(form: Any, tag: object) -> int:

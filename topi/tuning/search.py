@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -51,6 +52,10 @@ def tune(
     if not isinstance(op, Operator):
         raise ArgumentError(f"tune takes an operator, made by topi.operator, not {op!r}.")
     seconds, arguments = first_dispatch.checked_seconds(seconds), Arguments(args, attributes)
+    if arguments.is_lazy:
+        raise ArgumentError(
+            "tune takes arrays in memory. For one of Dask's, pass a chunk: x.blocks[0].compute()."
+        )
     if arguments.has_tensors:
         raise ArgumentError("tune takes arrays, not te tensors.")
     if target is None:
@@ -58,9 +63,13 @@ def tune(
     else:
         with Target(target):
             contest, device = Router(op).contest(arguments)
+    return _Search(_tunable(contest), device, arguments.views, seconds, progress).run()
+
+
+def _tunable(contest: Contest) -> Contest:
     if "reference" in contest.target.kind.lineage:
         raise InvalidValueError("The target 'reference' ignores schedules, so there is nothing to tune.")
-    return _Search(contest, device, arguments.views, seconds, progress).run()
+    return contest
 
 
 def at_first_dispatch(contest: Contest, device: Device, views: Sequence[View], seconds: float) -> None:
@@ -234,21 +243,66 @@ class _Search:
 
     def _keep_the_best(self) -> None:
         """At once, so that an interruption loses nothing."""
-        contest, best, least = self._contest, None, math.inf
-        for each in self._tried:
-            if each.entrant in contest.entrants and (each.trial.seconds or math.inf) < _GAIN * least:
-                best, least = each.trial, each.trial.seconds or math.inf
-        if best is None or best is self._best:
-            return
+        best = fastest(each.trial for each in self._tried if each.entrant in self._contest.entrants)
+        if best is not None and best is not self._best:
+            self._best, self._kept = best, records.keep(with_winner(self.blank_record(), best))
+
+    def blank_record(self) -> records.Record:
+        contest = self._contest
         structure, shapes = contest.problem
-        record = records.Record(
+        return records.Record(
             operator=contest.operator.name,
             structure=structure,
             hardware=contest.hardware(),
             shapes=shapes,
-            implementation=best.implementation,
-            knobs=dict(best.knobs),
-            seconds=float(f"{least:.4g}"),
+            implementation="",
+            knobs={},
+            seconds=0,
             measured=list(contest.labels.values()),
         )
-        self._best, self._kept = best, records.keep(record)
+
+
+class Bench(_Search):
+    """Measures the candidates that a search in another process asks for, each named by its label and knobs."""
+
+    def __init__(self, op: Operator, arguments: Arguments, seconds: float) -> None:
+        contest, device = Router(op).contest(arguments)
+        super().__init__(_tunable(contest), device, arguments.views, seconds, None)
+        self.target, self.entrants = contest.target, [contest.labels[each] for each in contest.entrants]
+
+    def openers(self) -> list[tuple[str, Mapping[str, Any]]]:
+        """What is measured whatever the budget: first what runs untuned, and last what was found before."""
+        contest, before = self._contest, self._contest.decide().record
+        labels = dict.fromkeys([contest.labels[contest.by_cost().chosen], *contest.labels.values()])
+        again = [(before.implementation, before.knobs)] if before and before.knobs else []
+        return [*((label, {}) for label in labels), *again]
+
+    def trial(self, label: str, knobs: Mapping[str, Any]) -> tuple[Trial, Mapping[str, tuple[Any, ...]]]:
+        """With the choices of each knob that it met."""
+        entrant = next((each for each, own in self._contest.labels.items() if own == label), None)
+        if entrant is None:
+            return Trial(implementation=label, knobs=knobs, problem="this process lacks it"), {}
+        token = first_dispatch.budget.set(0)
+        try:
+            self._measure(candidate := self._lowered(entrant, knobs), self._scratch)
+        finally:
+            first_dispatch.budget.reset(token)
+        return candidate.trial, dict(candidate.choices)
+
+    @functools.cached_property
+    def _scratch(self) -> Scratch:
+        return Scratch(self._contest, self._device, self._views)
+
+
+def fastest(trials: Iterable[Trial]) -> Trial | None:
+    """Of those that are level but for noise, the first."""
+    best, least = None, math.inf
+    for each in trials:
+        if each.seconds and each.seconds < _GAIN * least:
+            best, least = each, each.seconds
+    return best
+
+
+def with_winner(record: records.Record, best: Trial) -> records.Record:
+    seconds = float(f"{best.seconds:.4g}")
+    return attrs.evolve(record, implementation=best.implementation, knobs=dict(best.knobs), seconds=seconds)

@@ -1,0 +1,228 @@
+"""Reads from a definition how its inputs' chunks carry over to each stage, and what a block of a stage reads.
+
+The cuts only decide how the work is parted. What a block reads is inferred from its own indices, so any cuts
+give the right result.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from schedules import te
+from schedules.ir.expr import Axis, Call, Const, Expr, Read, Var, evaluate, walk
+from schedules.ir.ranges import Ranges
+from schedules.ir.simplifier import Simplifier
+from schedules.te.tensor import Operation, operations_behind
+from topi.cluster.errors import ChunkError
+
+Span = tuple[int, int]
+"""A start and a stop."""
+Box = tuple[Span, ...]
+Cuts = tuple[int, ...]
+"""Where along an axis each chunk but the first starts."""
+_Origins = frozenset[tuple[str, int]]
+"""The chunked axes of inputs that some cuts come from."""
+_FAR = 2**62
+
+
+def spans_of(cuts: Cuts, start: int, stop: int) -> list[Span]:
+    return list(itertools.pairwise((start, *cuts, stop)))
+
+
+def range_of(axis: Axis) -> Span | None:
+    """None if it depends on another axis or on data."""
+    if isinstance(axis.start, Const) and isinstance(axis.extent, Const):
+        return axis.start.value, axis.start.value + axis.extent.value
+    return None
+
+
+class Axes:
+    """An axis of a stage is independent or has a halo if it is spatial and cut, and is reduced in parts if not."""
+
+    def __init__(self, name: str, inputs: Mapping[te.Tensor, Sequence[Cuts]], outputs: Sequence[te.Tensor]):
+        self._name = name
+        self.operations = operations_behind(each.op for each in outputs)
+        self.cuts = {tensor: tuple(cuts) for tensor, cuts in inputs.items()}
+        self.parts: dict[Operation, dict[Axis, Cuts]] = {}
+        """For each stage that reduces across chunks, the cuts of those axes."""
+        self._origins: dict[te.Tensor, list[_Origins]] = {
+            tensor: [frozenset([(tensor.name, at)] if each else []) for at, each in enumerate(cuts)]
+            for tensor, cuts in inputs.items()
+        }
+        self._reads: dict[Operation, list[Read]] = {}
+        self._spans: dict[tuple[Any, ...], Span] = {}
+        for op in self.operations:
+            if type(op) is te.ComputeOp:
+                self._follow(op)
+            elif not isinstance(op, te.PlaceholderOp):
+                self._refuse(
+                    f"its step {op.name!r} is a scan, a scatter or a library call, which needs whole arrays",
+                    frozenset().union(*(each for tensor in inputs for each in self._origins[tensor])),
+                )
+
+    def regions(
+        self, wanted: Mapping[Operation, Box], given: Collection[Operation], part: Mapping[Axis, Span]
+    ) -> dict[Operation, Box]:
+        """The box of each stage that `wanted` needs, down to those that are `given`. `part` limits its reduction."""
+        boxes = dict(wanted)
+        points: Counter[tuple[te.Tensor, int]] = Counter()
+        for op in reversed(self.operations):
+            if op not in boxes or op in given:
+                continue
+            assert isinstance(op, te.ComputeOp)
+            spans: dict[Var, Span | None] = dict(zip(op.axis, boxes[op], strict=True))
+            for axis in op.reduce_axis:
+                spans[axis] = part[axis] if op in wanted and axis in part else range_of(axis)
+            for read in self._reads[op]:
+                pairs = zip(read.operands, read.tensor.shape, strict=True)
+                box = tuple([_clamped(self._span(index, spans), int(size)) for index, size in pairs])
+                others = zip(box, boxes.get(read.tensor.op, box), strict=True)
+                boxes[read.tensor.op] = tuple([(min(a[0], b[0]), max(a[1], b[1])) for a, b in others])
+                for at, index in enumerate(read.operands):
+                    if len(self.cuts[read.tensor][at]) > 1:
+                        taken = (spans[each] or (0, 0) for each in index.variables)
+                        points[read.tensor, at] += math.prod(stop - start for start, stop in taken)
+        for (tensor, at), count in points.items():
+            # A box from end to end for the sake of a few elements would take the memory that chunks are to save.
+            if boxes[tensor.op][at] == (0, tensor.shape[at]) and 0 < 2 * count < tensor.shape[at]:
+                self._refuse(f"one block reads both ends of {tensor.name!r}", self._origins[tensor][at])
+        return boxes
+
+    def links(self) -> list[tuple[Operation, int, Operation, int]] | None:
+        """Each cut axis of a stage, with one that it indexes; None unless that is all that cut axes ever do."""
+        found: list[tuple[Operation, int, Operation, int]] = []
+        for op, reads in self._reads.items():
+            assert isinstance(op, te.ComputeOp)
+            cuts = zip(op.axis, self.cuts[op.output(0)], strict=True)
+            cut: dict[Expr, int] = {axis: at for at, (axis, each) in enumerate(cuts) if each}
+            values = [*op.body, *(axis.start + axis.extent for axis in op.reduce_axis)]
+            values += [axis.start for axis in op.reduce_axis]
+            if op in self.parts or any(each in cut for each in _outside_reads(values)):
+                return None
+            for read in reads:
+                for at, index in enumerate(read.operands):
+                    if index in cut:
+                        found.append((op, cut[index], read.tensor.op, at))
+                    elif self.cuts[read.tensor][at] or any(each in cut for each in _outside_reads([index])):
+                        return None
+        return found
+
+    def _follow(self, op: te.ComputeOp) -> None:
+        self._reads[op] = reads = [each for each in walk(*op.expressions) if isinstance(each, Read)]
+        offers: dict[Axis, dict[tuple[te.Tensor, int], list[Cuts]]] = defaultdict(lambda: defaultdict(list))
+        exact: dict[Axis, set[int]] = defaultdict(set)
+        for read in reads:
+            for at, (index, cuts) in enumerate(zip(read.operands, self.cuts[read.tensor], strict=True)):
+                if cuts and (index.variables or index.reads):
+                    axis, moved = self._carried(index, cuts, read.tensor, at)
+                    offers[axis][read.tensor, at].append(moved)
+                    exact[axis].update(moved if index is axis else ())
+        chosen: dict[Axis, Cuts] = {}
+        origins: dict[Axis, _Origins] = {}
+        for axis, offered in offers.items():
+            middles = [_middle(each, self.cuts[tensor][at]) for (tensor, at), each in offered.items()]
+            chosen[axis] = _merged(exact[axis], middles, axis)
+            origins[axis] = frozenset().union(*(self._origins[tensor][at] for tensor, at in offered))
+        for tensor in op.outputs:
+            self.cuts[tensor] = tuple(chosen.get(axis, ()) for axis in op.axis)
+            self._origins[tensor] = [origins.get(axis, frozenset()) for axis in op.axis]
+        if parts := {axis: chosen[axis] for axis in op.reduce_axis if chosen.get(axis)}:
+            self.parts[op] = parts
+
+    def _carried(self, index: Expr, cuts: Cuts, tensor: te.Tensor, at: int) -> tuple[Axis, Cuts]:
+        """The axis that moves `index` furthest, and where along it the index crosses `cuts`."""
+        origins = self._origins[tensor][at]
+        if index.reads:
+            self._refuse(f"it reads {tensor.name!r} at places that come from data", origins)
+        spans: dict[Var, Span] = {}
+        for axis in sorted(index.variables, key=lambda each: each.serial):
+            if not isinstance(axis, Axis) or (span := range_of(axis)) is None:
+                self._refuse(f"it reduces {tensor.name!r} over a range that varies", origins)
+            spans[axis] = span
+        index = Simplifier(_ranges(spans))(index)
+        if any(isinstance(each, Call) and each.op in ("remainder", "fmod") for each in walk(index)):
+            self._refuse(f"its index `{index}` wraps around {tensor.name!r}", origins)
+        middle = {axis: (start + stop - 1) // 2 for axis, (start, stop) in spans.items()}
+
+        def reach(axis: Var) -> int:
+            only = {each: (value, value + 1) for each, value in middle.items()} | {axis: spans[axis]}
+            low, high = _clamped(self._span(index, only), int(tensor.shape[at]))
+            return high - low
+
+        driver = max(spans, key=lambda each: (reach(each), isinstance(each, Axis) and each.kind == "spatial"))
+        assert isinstance(driver, Axis)
+        steps = range(*spans[driver])
+
+        def value(step: int) -> int:
+            return int(evaluate(index, middle | {driver: step}))
+
+        if index is driver or not steps:
+            moved: Iterable[int] = cuts
+        elif 2 * abs(value(steps[-1]) - value(steps[0])) + 2 < reach(driver):  # It ends near where it began.
+            self._refuse(f"its index `{index}` wraps around {tensor.name!r}", origins)
+        elif value(steps[0]) <= value(steps[-1]):
+            moved = (steps.start + bisect.bisect_left(steps, cut, key=value) for cut in cuts)
+        else:
+            moved = (steps.start + bisect.bisect_right(steps, -cut, key=lambda i: -value(i)) for cut in cuts)
+        return driver, tuple(sorted({each for each in moved if steps.start < each < steps.stop}))
+
+    def _span(self, index: Expr, spans: Mapping[Var, Span | None]) -> Span:
+        """Of the values that `index` takes."""
+        if isinstance(index, Var) and (span := spans[index]):
+            return span
+        known = {each: span for each in index.variables if (span := spans[each])}
+        if index.reads or len(known) < len(index.variables):
+            return -_FAR, _FAR
+        key = index, *known.values()
+        if key not in self._spans:
+            ranges = _ranges(known)
+            low, high = ranges.interval(Simplifier(ranges)(index))
+            self._spans[key] = int(max(low, -_FAR)), int(min(high, _FAR)) + 1
+        return self._spans[key]
+
+    def _refuse(self, reason: str, origins: _Origins) -> NoReturn:
+        by_input: dict[str, dict[int, int]] = defaultdict(dict)
+        for name, axis in sorted(origins):
+            by_input[name][axis] = -1
+        advice = " and ".join(f"{name}.rechunk({axes})" for name, axes in by_input.items())
+        raise ChunkError(f"{self._name} cannot work chunk by chunk: {reason}. Pass {advice}.")
+
+
+def _outside_reads(values: Iterable[Expr]) -> Iterable[Expr]:
+    return walk(*values, skip=lambda node: isinstance(node, Read))
+
+
+def _ranges(spans: Mapping[Var, Span]) -> Ranges:
+    ranges = Ranges()
+    for axis, (start, stop) in spans.items():
+        ranges = ranges.within(axis, start, max(stop, start + 1))
+    return ranges
+
+
+def _clamped(span: Span, size: int) -> Span:
+    """What lies outside is read only under a condition. One element stays, so that no kernel is for none."""
+    start = max(min(span[0], size - 1), 0)
+    return start, min(max(span[1], start + 1), size)
+
+
+def _middle(offers: Sequence[Cuts], own: Cuts) -> Cuts:
+    """The taps of a stencil offer a tensor's `own` cuts, each a little moved. One set stands for all."""
+    return own if min(offers) <= own <= max(offers) else sorted(offers)[len(offers) // 2]
+
+
+def _merged(exact: Collection[int], others: Iterable[Cuts], axis: Axis) -> Cuts:
+    """All of `exact`, as Dask unifies chunks, and those of the others that would make no sliver."""
+    merged, (start, stop) = sorted(exact), range_of(axis) or (0, 0)
+    for cuts in others:
+        room = (stop - start) // (len(cuts) + 1) // 4
+        before = merged.copy()
+        for cut in cuts:
+            place = bisect.bisect_left(before, cut - room)
+            if place == len(before) or before[place] > cut + room:
+                bisect.insort(merged, cut)
+    return tuple(merged)

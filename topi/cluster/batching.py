@@ -1,0 +1,123 @@
+"""A module on Dask's arrays: one call for each chunk of the first axis."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from dask.base import tokenize
+
+from schedules.ir.expr import Const, evaluate
+from topi.cluster.axes import spans_of
+from topi.cluster.errors import ChunkError
+from topi.cluster.parcels import Destination, Parcel
+from topi.cluster.tasks import Layer, chunked, cuts_of
+from topi.eager.compiling import Spec
+from topi.graph.module import Engine, Module
+
+
+def over_batches(engine: Engine, given: Sequence[Any]) -> Any:
+    blueprint, owner = engine.blueprint, engine.blueprint.name
+    arrays = {name: chunked(owner, name, each) for name, each in zip(blueprint.inputs, given, strict=True)}
+    batched = _batched(engine, arrays)
+    lengths = {arrays[name].shape[0] for name in batched} or {1}
+    if len(lengths) > 1:
+        sizes = ", ".join(f"{name!r} has {arrays[name].shape[0]}" for name in batched)
+        raise ChunkError(f"{owner} maps over the first axis, which must be of one length: {sizes}.")
+    cuts = tuple(sorted({cut for name in batched for cut in cuts_of(arrays[name])[0]}))
+    batches = spans_of(cuts, 0, lengths.pop())
+    for name in batched:
+        size = blueprint.inputs[name].shape[0]
+        if isinstance(size, Const) and any(stop - start != size.value for start, stop in batches):
+            whole = size.value and not arrays[name].shape[0] % size.value
+            advice = f"Pass {name}.rechunk({{0: {size.value}}})" if whole else "Pad the last batch"
+            raise ChunkError(
+                f"{owner} was compiled for batches of {size.value}. {advice}, or compile it with a symbolic size."
+            )
+    shapes = {length: _outputs(engine, arrays, batched, length) for length in {b - a for a, b in batches}}
+    module, destination = Parcel(Module(blueprint, engine.delegates), owner), Destination.of(blueprint.target)
+    token = tokenize(module.token, repr(destination), [each.name for each in arrays.values()])
+    layer = Layer(f"{owner}-{token}", destination, list(arrays.values()))
+    # A task of its own, so that the weights reach each worker once.
+    parcel = layer.add((f"module-{layer.name}", 0), _same, module)
+    ports = list(blueprint.outputs.values())
+    axes = [_batch_axis(engine, name, batched) if cuts else None for name in blueprint.outputs]
+    for at, batch in enumerate(batches):
+        boxes = [
+            tuple(batch if name in batched and not axis else (0, n) for axis, n in enumerate(each.shape))
+            for name, each in arrays.items()
+        ]
+        block = [at if axis == axes[0] else 0 for axis in range(len(ports[0].shape))]
+        layer.call_on((layer.name, *block), _run, boxes, parcel)
+    spans = []
+    for place, along in enumerate(axes):
+        own = [shapes[stop - start][place] for start, stop in batches]
+        chunks = [[each[axis] for each in (own if axis == along else own[:1])] for axis in range(len(own[0]))]
+        spans.append([list(itertools.pairwise([0, *itertools.accumulate(each)])) for each in chunks])
+    results = layer.arrays(spans, [each.dtype for each in ports])
+    return results[0] if blueprint.is_single else tuple(results)
+
+
+def _batched(engine: Engine, arrays: dict[str, Any]) -> list[str]:
+    """The inputs whose first axis is chunked, and those that share its size."""
+    ports, owner = engine.blueprint.inputs, engine.blueprint.name
+    for name, array in arrays.items():
+        if others := {axis: -1 for axis, cuts in enumerate(cuts_of(array)) if axis and cuts}:
+            raise ChunkError(f"{owner} maps over the first axis alone. Pass {name}.rechunk({others}).")
+    firsts = {name: port.shape[0] for name, port in ports.items() if port.shape and arrays[name].ndim}
+    sizes = {size for name, size in firsts.items() if cuts_of(arrays[name])[0]}
+    if len(sizes) > 1:
+        names = [name for name in firsts if cuts_of(arrays[name])[0]]
+        raise ChunkError(
+            f"The first axes of {' and '.join(names)} are not one size in {owner}, so they are no one batch. "
+            f"Pass {names[-1]}.rechunk(-1)."
+        )
+    return [
+        name
+        for name, size in firsts.items()
+        if size in sizes and not (isinstance(size, Const) and arrays[name].shape[0] == size.value)
+    ] or _refuse_parts(engine, arrays, firsts)
+
+
+def _refuse_parts(engine: Engine, arrays: dict[str, Any], firsts: dict[str, Any]) -> list[str]:
+    for name in firsts:
+        if cuts_of(arrays[name])[0]:
+            raise ChunkError(
+                f"{engine.blueprint.name} takes all of {name!r} at once. Pass {name}.rechunk(-1)."
+            )
+    return []
+
+
+def _outputs(engine: Engine, arrays: dict[str, Any], batched: Sequence[str], length: int) -> list[list[int]]:
+    """Their shapes for one batch. Raises, as a call would, unless the inputs fit."""
+    specs = [
+        Spec((length, *each.shape[1:]) if name in batched else each.shape, each.dtype)
+        for name, each in arrays.items()
+    ]
+    values = engine.ports.sizes(specs)
+    return [[evaluate(size, values) for size in port.shape] for port in engine.blueprint.outputs.values()]
+
+
+def _batch_axis(engine: Engine, output: str, batched: Sequence[str]) -> int:
+    blueprint = engine.blueprint
+    size, shape = blueprint.inputs[batched[0]].shape[0], blueprint.outputs[output].shape
+    if isinstance(size, Const):
+        found = [0] if shape and shape[0] is size else []
+    else:
+        found = [axis for axis, each in enumerate(shape) if each.variables & size.variables]
+    if len(found) != 1:
+        advice = " and ".join(f"{name}.rechunk(-1)" for name in batched)
+        raise ChunkError(
+            f"The output {output!r} of {blueprint.name} has no one axis for the batch, so batches cannot be put "
+            f"together. Pass {advice}."
+        )
+    return found[0]
+
+
+def _same(parcel: Parcel) -> Parcel:
+    return parcel
+
+
+def _run(arrays: Sequence[Any], module: Parcel) -> Any:
+    return module.open()(*arrays)

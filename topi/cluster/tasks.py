@@ -1,0 +1,149 @@
+"""Builds Dask's graphs: tasks that gather boxes of arrays, call something on them, and make up new arrays."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import itertools
+import math
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.array.core import concatenate3
+from dask.array.utils import meta_from_array
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Task, TaskRef
+
+from genericfunc import ArgumentError
+from schedules.ir import dtypes
+from targets import transfers
+from targets.arrays import view_of
+from targets.host import HOST
+from topi.cluster.axes import Box, Cuts, Span
+from topi.cluster.errors import ChunkError
+from topi.cluster.parcels import Destination
+
+_POOLS_IN_A_WORKER = 10
+
+
+def chunked(owner: str, name: str, array: Any) -> Any:
+    """`array` as a Dask array whose sizes are known. Any other array becomes one chunk."""
+    if not isinstance(array, da.Array):
+        view = view_of(array)
+        if view is None or not view.device.is_host:
+            raise ArgumentError(
+                f"Beside Dask's arrays, {owner} takes only arrays on the host, which {name!r} is not."
+            )
+        return da.from_array(transfers.to_numpy(view), chunks=-1)
+    if any(math.isnan(size) for size in array.shape):
+        raise ChunkError(f"{owner} needs the sizes of the chunks. Pass {name}.compute_chunk_sizes().")
+    dtypes.named(array.dtype)
+    return array
+
+
+def cuts_of(array: Any) -> tuple[Cuts, ...]:
+    return tuple(tuple(sorted(set(itertools.accumulate(sizes)) - {0, sum(sizes)})) for sizes in array.chunks)
+
+
+class Layer:
+    """The tasks of one step. Their keys begin with `name`, which must tell all that they depend on."""
+
+    def __init__(self, name: str, destination: Destination, sources: Sequence[Any]) -> None:
+        self.name, self._destination, self._sources = name, destination, sources
+        self._edges = [[[0, *itertools.accumulate(sizes)] for sizes in each.chunks] for each in sources]
+        self._tasks: dict[Any, Any] = {}
+
+    def add(self, key: tuple[Any, ...], function: Callable[..., Any], *args: Any) -> Any:
+        self._tasks[key] = Task(key, function, *args)
+        return TaskRef(key)
+
+    def call(self, key: tuple[Any, ...], function: Callable[..., Any], *args: Any) -> Any:
+        """As `add`, for a function that runs under the target."""
+        return self.add(key, _under, self._destination, function, *args)
+
+    def call_on(self, key: tuple[Any, ...], function: Any, boxes: Sequence[Box], *more: Any) -> Any:
+        """Calls ``function(arrays, *more)``, with a box of each source."""
+        gathered = [self._gathered(place, box) for place, box in enumerate(boxes)]
+        grids = tuple(grid for grid, _ in gathered)
+        parts = [part for _, parts in gathered for part in parts]
+        return self.call(key, _on_boxes, function, grids, len(more), *more, *parts)
+
+    def arrays(self, spans: Sequence[Sequence[Sequence[Span]]], types: Sequence[Any]) -> list[Any]:
+        """What the tasks ``(name, *block)`` give: an array, or a tuple with a block of each of several."""
+        graph = HighLevelGraph.from_collections(self.name, self._tasks, dependencies=self._sources)
+        example, results = self._sources[0]._meta if self._sources else np.empty(0), []
+        for place, (own, dtype) in enumerate(zip(spans, types, strict=True)):
+            chunks = tuple(tuple(stop - start for start, stop in each) for each in own)
+            name, whole = self.name, graph
+            if len(types) > 1:
+                name = f"{self.name}-{place}"
+                tasks = {
+                    (name, *block): Task((name, *block), operator.getitem, TaskRef(key), place)
+                    for block, key in zip(np.ndindex(*map(len, own)), self._blocks(), strict=True)
+                }
+                whole = HighLevelGraph(
+                    {**graph.layers, name: tasks}, {**graph.dependencies, name: {self.name}}
+                )
+            results.append(da.Array(whole, name, chunks, meta=meta_from_array(example, len(own), dtype)))
+        return results
+
+    def _blocks(self) -> list[Any]:
+        return [key for key in self._tasks if key[0] == self.name]
+
+    def _gathered(self, place: int, box: Box) -> tuple[tuple[int, ...], list[Any]]:
+        """How many parts of chunks the box has along each axis, and the parts."""
+        source, parts = self._sources[place], []
+        along = [_overlaps(edges, span) for edges, span in zip(self._edges[place], box, strict=True)]
+        for overlaps in itertools.product(*along):
+            block, within = tuple(at for at, _ in overlaps), tuple(span for _, span in overlaps)
+            part = TaskRef((source.name, *block))
+            if within != tuple((0, sizes[at]) for sizes, at in zip(source.chunks, block, strict=True)):
+                # A task of its own runs where the chunk is, so that only the halo crosses the network.
+                key = (f"halo-{self.name}", place, *block, *itertools.chain(*within))
+                part = self.add(key, _part, part, within)
+            parts.append(part)
+        return tuple(map(len, along)), parts
+
+
+def _overlaps(edges: Sequence[int], span: Span) -> list[tuple[int, Span]]:
+    """The chunks that `span` meets, each with the part of it that does."""
+    start, stop = span
+    places = range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop))
+    found = [(at, (max(start - edges[at], 0), min(stop, edges[at + 1]) - edges[at])) for at in places]
+    return [(at, (low, high)) for at, (low, high) in found if low < high] or [(0, (0, 0))]
+
+
+def _part(chunk: Any, box: Box) -> Any:
+    # A copy, since a view would keep the whole chunk in memory, unknown to Dask.
+    return chunk[tuple(slice(*span) for span in box)].copy()
+
+
+def _under(destination: Destination, function: Callable[..., Any], *args: Any) -> Any:
+    _limit_the_pool()
+    with destination.entered():
+        return function(*args)
+
+
+def _limit_the_pool() -> None:
+    """Dask cannot spill the freed arrays that we keep for reuse. A worker that they filled would pause for good."""
+    if (distributed := sys.modules.get("distributed")) is not None:
+        with contextlib.suppress(ValueError):  # This is no worker.
+            if limit := distributed.get_worker().memory_manager.memory_limit:
+                HOST.pool_bytes = min(HOST.pool_bytes, limit // _POOLS_IN_A_WORKER)
+
+
+def _on_boxes(function: Callable[..., Any], grids: Sequence[tuple[int, ...]], count: int, *rest: Any) -> Any:
+    parts = iter(rest[count:])
+
+    def nested(grid: tuple[int, ...]) -> Any:
+        return [nested(grid[1:]) for _ in range(grid[0])] if grid else next(parts)
+
+    arrays = [next(parts) if math.prod(grid) == 1 else concatenate3(nested(grid)) for grid in grids]
+    # Dask's chunks with no axes are often scalars, which an operator would take for attributes.
+    arrays = [np.asarray(each) if isinstance(each, np.generic | int | float) else each for each in arrays]
+    result = function(arrays, *rest[:count])
+    return result[0] if isinstance(result, tuple | list) and len(result) == 1 else result
