@@ -90,6 +90,8 @@ def cases() -> Iterator[Figure]:
                 f"{spelled(spread):10}one process {spelled(alone)} ({alone / spread:.2f} x)   "
                 f"overhead {1e3 * (spread - alone) / _CHUNKS:.1f} ms a chunk",
             )
+        _, plain = _timed(lambda count: _streamed(count).sum(axis=0).compute())
+        yield Figure("the column sums alone, by Dask and NumPy", spelled(plain))
         yield Figure(
             f"peak memory of a worker, whose limit is {_LIMIT >> 20} MiB",
             f"{max(client.run(_peak_bytes).values()) >> 20} MiB   "

@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -28,6 +28,7 @@ Cuts = tuple[int, ...]
 _Origins = frozenset[tuple[str, int]]
 """The chunked axes of inputs that some cuts come from."""
 _FAR = 2**62
+_MOST_HALVINGS = 160
 
 
 def spans_of(cuts: Cuts, start: int, stop: int) -> list[Span]:
@@ -145,8 +146,10 @@ class Axes:
                 self._refuse(f"it reduces {tensor.name!r} over a range that varies", origins)
             spans[axis] = span
         index = Simplifier(_ranges(spans))(index)
-        if any(isinstance(each, Call) and each.op in ("remainder", "fmod") for each in walk(index)):
-            self._refuse(f"its index `{index}` wraps around {tensor.name!r}", origins)
+        wraps = f"its indices wrap around {tensor.name!r}"
+        always = walk(index, skip=_is_choice)  # A reflected border has its remainders under a condition.
+        if any(isinstance(each, Call) and each.op in ("remainder", "fmod") for each in always):
+            self._refuse(wraps, origins)
         middle = {axis: (start + stop - 1) // 2 for axis, (start, stop) in spans.items()}
 
         def reach(axis: Var) -> int:
@@ -162,10 +165,12 @@ class Axes:
             return int(evaluate(index, middle | {driver: step}))
 
         if index is driver or not steps:
-            moved: Iterable[int] = cuts
-        elif 2 * abs(value(steps[-1]) - value(steps[0])) + 2 < reach(driver):  # It ends near where it began.
-            self._refuse(f"its index `{index}` wraps around {tensor.name!r}", origins)
-        elif value(steps[0]) <= value(steps[-1]):
+            return driver, tuple(each for each in cuts if steps.start < each < steps.stop)
+        rise, centre = value(steps[-1]) - value(steps[0]), steps[(len(steps) - 1) // 2]
+        slope = value(min(centre + 1, steps[-1])) - value(centre)
+        if 2 * abs(rise) + 2 < reach(driver) or rise * slope < 0:  # Its ends are not where its course leads.
+            self._refuse(wraps, origins)
+        if rise >= 0:
             moved = (steps.start + bisect.bisect_left(steps, cut, key=value) for cut in cuts)
         else:
             moved = (steps.start + bisect.bisect_right(steps, -cut, key=lambda i: -value(i)) for cut in cuts)
@@ -180,9 +185,7 @@ class Axes:
             return -_FAR, _FAR
         key = index, *known.values()
         if key not in self._spans:
-            ranges = _ranges(known)
-            low, high = ranges.interval(Simplifier(ranges)(index))
-            self._spans[key] = int(max(low, -_FAR)), int(min(high, _FAR)) + 1
+            self._spans[key] = _hull(index, known)
         return self._spans[key]
 
     def _refuse(self, reason: str, origins: _Origins) -> NoReturn:
@@ -202,6 +205,31 @@ def _ranges(spans: Mapping[Var, Span]) -> Ranges:
     for axis, (start, stop) in spans.items():
         ranges = ranges.within(axis, start, max(stop, start + 1))
     return ranges
+
+
+def _hull(index: Expr, spans: Mapping[Var, Span]) -> Span:
+    """An interval takes in both branches of a condition, so ranges are halved until each takes one."""
+    pending = deque([(index, spans)])
+    found: list[float] = []
+    for halvings in itertools.count():
+        if not pending:
+            break
+        index, spans = pending.popleft()
+        ranges = _ranges(spans)
+        index = Simplifier(ranges)(index)
+        if halvings < _MOST_HALVINGS and index.variables and any(map(_is_choice, walk(index))):
+            axis = max(index.variables, key=lambda each: (spans[each][1] - spans[each][0], each.serial))
+            start, stop = spans[axis]
+            if stop - start > 1:
+                halves = spans_of(((start + stop) // 2,), start, stop)
+                pending.extend((index, {**spans, axis: half}) for half in halves)
+                continue
+        found += ranges.interval(index)
+    return int(max(min(found), -_FAR)), int(min(max(found), _FAR)) + 1
+
+
+def _is_choice(node: Expr) -> bool:
+    return isinstance(node, Call) and node.op == "select"
 
 
 def _clamped(span: Span, size: int) -> Span:

@@ -115,6 +115,8 @@ CALLS = {
     "an initial value and a condition": (sum_from, [ROWS, ((10,), None)], {}),
     "two reads far apart": (symmetric, [((8, 8), 4)], {}),
     "a varying range within chunks": (running_total, [ROWS], {}),
+    "a reflected border": (topi.pad, [((40, 3), (5, 3)), [(2, 3), (0, 0)], "reflect"], {}),
+    "a repeated border": (topi.pad, [((40, 3), (5, 3)), 2, "edge"], {}),
     "flip": (topi.flip, [GRID], {"axis": 0}),
     "a transposition": (topi.matrix_transpose, [GRID], {}),
     "reshape": (topi.reshape, [ROWS], {"shape": (120,)}),
@@ -238,6 +240,7 @@ def test_a_jitted_function_is_lazy_too(x):
         (lambda x: topi.take(x, np.array([3, 1]), axis=1), {1: -1}),
         (lambda x: topi.roll(x, 1, axis=0), {0: -1}),
         (lambda x: topi.reshape(x, (120,)), {1: -1}),
+        (lambda x: topi.pad(x, ((1, 1), (0, 0)), "wrap"), {0: -1}),
         (running_total, {1: -1}),
         (lambda x: topi.sort(x, axis=1), {0: -1, 1: -1}),
     ],
@@ -250,6 +253,11 @@ def test_chunks_that_cannot_work_are_refused_with_advice_that_does(call, advice)
     assert f"x.rechunk({advice})" in str(caught.value)
     with Target("reference"):
         np.testing.assert_allclose(call(x.rechunk(advice)), call(whole), atol=1e-5)
+
+
+def test_no_block_quietly_reads_from_end_to_end():
+    with pytest.raises(ChunkError, match="reads both ends of 'x'"):
+        symmetric(da.zeros((100, 100), chunks=10))
 
 
 def test_mistakes_are_found_at_the_call(x):
