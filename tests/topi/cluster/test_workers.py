@@ -203,3 +203,21 @@ def test_a_worker_that_dies_mid_job_costs_no_result(client, double, tmp_path):
         lazy = topi.sum(topi.pad(double(x), ((1, 1), (0, 0))), axis=0)
     np.testing.assert_array_equal(client.compute(lazy).result(timeout=120), 2 * X.sum(axis=0))
     assert (tmp_path / "died").exists()
+
+
+def test_a_worker_that_dies_while_tuning_costs_no_trial(client, stepped, tmp_path, monkeypatch):
+    monkeypatch.setenv("GENERICFUNC_TUNING_DIR", str(tmp_path))
+
+    @stepped.register_schedule("cpu", priority=1)
+    def dying_once(outs):
+        if knob("step", [2, 4]) == 4:
+            with contextlib.suppress(FileExistsError):
+                (tmp_path / "died").mkdir()
+                os._exit(1)
+        return te.create_schedule(outs)
+
+    client.wait_for_workers(2)
+    x = np.ones(8, "float32")
+    (report,) = topi.cluster.tune(client, stepped, x, target="cpu -num-cores=1", seconds=600).values()
+    assert [each.knobs["step"] for each in report.trials] == [2, 4] and not report.dropped
+    assert (tmp_path / "died").exists()
