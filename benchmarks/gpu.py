@@ -1,5 +1,6 @@
 """Operators on a CUDA card, beside a copy on the card, CuPy and torch.compile."""
 
+import functools
 import importlib.util
 from collections.abc import Callable, Iterator
 
@@ -7,6 +8,7 @@ import targets
 import topi
 from benchmarks import injective, reductions, sparse
 from benchmarks.harness import Case, Figure
+from benchmarks.zoo import MODELS
 from targets.machine import why_unavailable
 
 CALLS = 20
@@ -80,6 +82,34 @@ def product_of_bytes() -> Case:
     return Case("matmul 1024, int8", queued(lambda: topi.matmul(a, b, dtype="int32")), peers, CALLS)
 
 
+def whole_models() -> Iterator[Case | Figure]:
+    """Ours comes from the ONNX file, and PyTorch's from the same weights. Inputs and outputs stay on the card."""
+    import cupy
+
+    try:
+        import torch
+        import transformers
+
+        originals = {"resnet50": "microsoft/resnet-50", "minilm": "sentence-transformers/all-MiniLM-L6-v2"}
+        found = {
+            name: (MODELS[name].path(), getattr(transformers, MODELS[name].kind).from_pretrained(repository))
+            for name, repository in originals.items()
+        }
+    except (ImportError, OSError) as error:
+        yield Figure("models not run", str(error).splitlines()[0])
+        return
+    for name, (path, network) in found.items():
+        module = topi.compile(topi.onnx.load(path), "cuda")
+        inputs = {key: cupy.asarray(each) for key, each in MODELS[name].inputs(1).items()}
+        peers = {}
+        if torch.cuda.is_available():
+            eager = network.eval().requires_grad_(False).cuda()
+            tensors = {key: torch.from_dlpack(each) for key, each in inputs.items()}
+            for label, each in (("torch", eager), ("torch.compile", torch.compile(eager))):
+                peers[label] = queued(functools.partial(each, **tensors))
+        yield Case(name, queued(functools.partial(module, **inputs)), peers, CALLS)
+
+
 def clamped_heat(xp, u):
     rows = xp.concatenate([u[:1], u, u[-1:]])
     return injective.heat_of_padded(u, xp.concatenate([rows[:, :1], rows, rows[:, -1:]], 1))
@@ -95,6 +125,7 @@ def cases() -> Iterator[Case | Figure]:
     yield small_call()
     yield from sparse_products()
     yield product_of_bytes()
+    yield from whole_models()
     x, r = (cupy.random.standard_normal((8192, 8192), "float32") for _ in range(2))
     yield case(
         "gelu(x + b) + r, 8192 x 8192",

@@ -31,7 +31,8 @@ class Figure:
     """Something that is measured alone."""
 
     name: str
-    text: str
+    text: str | Callable[[], str]
+    """A function, if it is slow to measure and so should be only when it is wanted."""
 
 
 def medians(functions: Mapping[str, Callable[[], object]]) -> dict[str, float]:
@@ -69,7 +70,7 @@ def spelled(seconds: float) -> str:
 def report(cases: Iterable[Case | Figure]) -> None:
     for case in cases:
         if isinstance(case, Figure):
-            print(f"{case.name:52}{case.text}", flush=True)
+            print(f"{case.name:52}{case.text() if callable(case.text) else case.text}", flush=True)
             continue
         _check(case)
         times = medians({"ours": case.ours, **case.peers})

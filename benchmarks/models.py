@@ -1,15 +1,49 @@
 """Whole models, compiled as they are loaded, beside ONNX Runtime with all its optimisations and the same threads."""
 
 import functools
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnxruntime
 
 import targets
 import topi
-from benchmarks.harness import Case
+from benchmarks.harness import Case, Figure, medians, spelled
 from benchmarks.zoo import MODELS
+
+HEADLINE = ("resnet50", "minilm", "minilm-quantised")
+_SECONDS_A_CALL = 2
+
+# A new process builds a model from argv[1], calls it, and prints its seconds of building and its peak memory.
+_PROCESS = """
+import pickle, re, sys, time
+{imports}
+start = time.perf_counter()
+model = {build}
+seconds = time.perf_counter() - start
+inputs = pickle.loads(sys.stdin.buffer.read())
+for _ in range(5):
+    {call}
+print(seconds, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+_COMPILING = {
+    "imports": "import topi",
+    "build": "topi.compile(topi.onnx.load(sys.argv[1]))",
+    "call": "model(**inputs)",
+}
+_LOADING = _COMPILING | {"build": "topi.load(sys.argv[1])"}
+_THEIRS = {
+    "imports": "import onnxruntime",
+    "build": "onnxruntime.InferenceSession(sys.argv[1])",
+    "call": "model.run(None, inputs)",
+}
 
 
 def session_of(path):
@@ -32,7 +66,45 @@ def beside_onnxruntime(name, *sizes):
     return Case(label, lambda: both(name)[0](**inputs), peer, tolerance=MODELS[name].tolerance)
 
 
-def cases() -> Iterator[Case]:
+def starting(name):
+    def process(parts, path):
+        command = [sys.executable, "-c", _PROCESS.format(**parts), path]
+        settings = os.environ | {"GENERICFUNC_CACHE_DIR": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        seconds, kilobytes = subprocess.check_output(command, input=inputs, env=settings).split()
+        return spelled(float(seconds)), int(kilobytes) // 1024
+
+    inputs, path = pickle.dumps(MODELS[name].inputs(1)), MODELS[name].path()
+    with tempfile.TemporaryDirectory() as folder:
+        both(name)[0].save(saved := Path(folder, "saved.topi"))
+        (cold, _), (warm, ours) = process(_COMPILING, path), process(_COMPILING, path)
+        (loading, least), (_, theirs) = process(_LOADING, saved), process(_THEIRS, path)
+    return (
+        f"compiling {cold}, warm {warm}, loading {loading}; "
+        f"peak {ours} MB ({ours / theirs:.2f} of ONNX Runtime's {theirs}), from the saved file {least}"
+    )
+
+
+def tuned(name):
+    """Tunes each distinct product and convolution, at the sizes of one call."""
+    inputs, path = MODELS[name].inputs(1), MODELS[name].path()
+    pairs = (zip(each.shape, inputs[each.name].shape, strict=True) for each in topi.onnx.load(path).inputs)
+    graph = topi.onnx.load(path, sizes={a.name: b for pair in pairs for a, b in pair if type(a) is not int})
+    untuned, calls = topi.compile(graph), {}
+    for node in graph.nodes:
+        if node.operator in (topi.conv2d, topi.matmul):
+            calls[node.operator, str([each.shape for each in node.inputs]), node.arguments.get("stride")] = (
+                node
+            )
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, GENERICFUNC_TUNING_DIR=folder):
+        for node in calls.values():
+            args, kwargs = node.call.rebuilt([np.zeros(each.shape, each.dtype) for each in node.inputs])
+            topi.tune(node.operator, *args, seconds=_SECONDS_A_CALL, **kwargs)
+        module = topi.compile(graph)
+    times = medians({"tuned": lambda: module(**inputs), "untuned": lambda: untuned(**inputs)})
+    return f"{times['untuned'] / times['tuned']:.2f} x, after tuning {len(calls)} calls"
+
+
+def cases() -> Iterator[Case | Figure]:
     x = np.arange(16, dtype=np.float32)
     yield Case(
         "onnx.dispatch of Add, 16 elements",
@@ -41,7 +113,10 @@ def cases() -> Iterator[Case]:
     )
     for name in MODELS:
         yield beside_onnxruntime(name, 1)
-        if name in ("minilm", "minilm-quantised", "resnet50"):
+        if name in HEADLINE:
             yield beside_onnxruntime(name, 8)
+            yield Figure(f"starting {name}", functools.partial(starting, name))
         for length in (16, 57, 512) if name == "minilm" else ():
             yield beside_onnxruntime(name, 1, length)
+    for name in HEADLINE[:2]:
+        yield Figure(f"tuning {name}", functools.partial(tuned, name))
