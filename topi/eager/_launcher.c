@@ -406,20 +406,48 @@ static PyObject *find(Table *self, const Signature *signature, PyObject *const *
     return learn(self, (hash + self->evictions++ % PROBES) % TABLE_SLOTS, signature, args, count, keywords);
 }
 
+static PyObject *call_spelled(Table *self, Signature *signature, PyObject *const *args, size_t flagged_count, PyObject *keywords) {
+    /* Another thread could take one out of its list while the GIL is free. */
+    for (int at = 0; at < signature->arrays; at++) Py_INCREF(signature->array[at]);
+    PyObject *launch = find(self, signature, args, PyVectorcall_NARGS(flagged_count), keywords), *result = NULL;
+    if (launch != NULL) {
+        int is_native = Py_IS_TYPE(launch, &LaunchType) && can_write((Launch *)launch, signature);
+        result = is_native ? run((Launch *)launch, signature) : PyObject_Vectorcall(self->slow, args, flagged_count, keywords);
+        Py_DECREF(launch);
+    }
+    for (int at = 0; at < signature->arrays; at++) Py_DECREF(signature->array[at]);
+    return result;
+}
+
+/* By the type of a structure of arrays, such as a sparse matrix: a function that gives it as a tuple. */
+static PyObject *structures;
+
+/* The arguments with each structure as its tuple; None if there is no structure among them. */
+static PyObject *taken_apart(PyObject *const *args, Py_ssize_t count) {
+    Py_ssize_t first = 0;
+    while (first < count && PyDict_GetItem(structures, (PyObject *)Py_TYPE(args[first])) == NULL) first++;
+    if (first == count) Py_RETURN_NONE;
+    PyObject *parts = PyTuple_New(count);
+    for (Py_ssize_t at = 0; parts != NULL && at < count; at++) {
+        PyObject *function = PyDict_GetItem(structures, (PyObject *)Py_TYPE(args[at]));
+        PyObject *part = function == NULL ? Py_NewRef(args[at]) : PyObject_CallOneArg(function, args[at]);
+        if (part == NULL) Py_CLEAR(parts);
+        else PyTuple_SET_ITEM(parts, at, part);
+    }
+    return parts;
+}
+
 static PyObject *table_call(PyObject *object, PyObject *const *args, size_t flagged_count, PyObject *keywords) {
     Table *self = (Table *)object;
     Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
     Signature signature;
-    if (!spell_call(&signature, args, count, keywords)) return PyObject_Vectorcall(self->slow, args, flagged_count, keywords);
-    /* Another thread could take one out of its list while the GIL is free. */
-    for (int at = 0; at < signature.arrays; at++) Py_INCREF(signature.array[at]);
-    PyObject *launch = find(self, &signature, args, count, keywords), *result = NULL;
-    if (launch != NULL) {
-        int is_native = Py_IS_TYPE(launch, &LaunchType) && can_write((Launch *)launch, &signature);
-        result = is_native ? run((Launch *)launch, &signature) : PyObject_Vectorcall(self->slow, args, flagged_count, keywords);
-        Py_DECREF(launch);
-    }
-    for (int at = 0; at < signature.arrays; at++) Py_DECREF(signature.array[at]);
+    if (spell_call(&signature, args, count, keywords)) return call_spelled(self, &signature, args, flagged_count, keywords);
+    PyObject *parts = taken_apart(args, count + (keywords == NULL ? 0 : PyTuple_GET_SIZE(keywords)));
+    if (parts == NULL) return NULL;
+    int is_spelled = parts != Py_None && spell_call(&signature, PySequence_Fast_ITEMS(parts), count, keywords);
+    PyObject *result = is_spelled ? call_spelled(self, &signature, args, flagged_count, keywords)
+                                  : PyObject_Vectorcall(self->slow, args, flagged_count, keywords);
+    Py_DECREF(parts);
     return result;
 }
 
@@ -466,5 +494,7 @@ PyMODINIT_FUNC PyInit__launcher(void) {
     import_array();
     PyObject *module = PyModule_Create(&definition);
     if (module != NULL && (PyModule_AddType(module, &TableType) < 0 || PyModule_AddType(module, &LaunchType) < 0)) Py_CLEAR(module);
+    if (module != NULL && ((structures = PyDict_New()) == NULL || PyModule_AddObjectRef(module, "structures", structures) < 0))
+        Py_CLEAR(module);
     return module;
 }

@@ -1,6 +1,8 @@
 from collections.abc import Callable
 from typing import Any
 
+structures: dict[type, Callable[[Any], tuple[Any, ...]]]
+
 def Table(slow: Callable[..., Any], describe: Callable[..., Any], /) -> Callable[..., Any]: ...
 def Launch(
     outputs: tuple[Any, ...],

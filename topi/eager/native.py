@@ -15,6 +15,8 @@ from targets.executable import Launch
 from targets.host import ALIGNMENT, HOST, HostKernel
 from topi.eager.compiling import Spec
 from topi.eager.ready import Ready
+from topi.operators import csr
+from topi.operators.arguments import Arguments
 
 try:
     from topi.eager import _launcher
@@ -30,6 +32,20 @@ ABSOLUTE, SCRATCH, STATUS, FIRST_ARRAY = range(4)
 def in_front_of(slow: Callable[..., Any], describe: Callable[..., Any]) -> Callable[..., Any]:
     """A callable that asks `describe` once for each signature, and calls `slow` where that gives None."""
     return slow if _launcher is None or not hitpath.COMPILED else _launcher.Table(slow, describe)
+
+
+def notice_sparse(arguments: Arguments) -> None:
+    """Tells C how to take apart the types of this call's matrices, if they are in CSR as they come."""
+    for each in (*arguments.args, *arguments.kwargs.values()) if _launcher is not None else ():
+        if type(each) is csr.CSR or (csr.is_sparse(each) and getattr(each, "format", None) == csr.LAYOUT):
+            _launcher.structures.setdefault(type(each), _parts_of)
+
+
+def _parts_of(matrix: Any) -> tuple[Any, ...]:
+    """It starts with this function, so that no caller's own tuple is spelled the same."""
+    if type(matrix) is csr.CSR:
+        return _parts_of, *matrix
+    return _parts_of, matrix.data, matrix.indices, matrix.indptr, matrix.shape
 
 
 def launch_for(ready: Ready, outs: Sequence[View]) -> Any:

@@ -69,6 +69,8 @@ class Site:
                     f"{self._operator.name} was given both te tensors and arrays. Pass arrays as its inputs."
                 )
             return self._operator.on_tensors(arguments)
+        if arguments.sparse:
+            native.notice_sparse(arguments)
         given, outs = ((), ()) if out is None else self._outs(out)
         ready = self._find(arguments, outs, device)
         told = self._announce(ready, arguments) if self._is_tracing or ready.fallback is not None else None

@@ -13,7 +13,7 @@ from schedules.ir.expr import Var
 from targets.arrays import common_device, device_for
 from targets.errors import UnsupportedError
 from topi.eager.explaining import conversions
-from topi.eager.native import in_front_of
+from topi.eager.native import in_front_of, notice_sparse
 from topi.eager.records import Conversion
 from topi.eager.variants import Histories, keep
 from topi.graph.compiling import Fallback, blueprint_of
@@ -88,6 +88,8 @@ class Jitted:
         (engine, returned, fallbacks), values = self._variant(arguments)
         for each in fallbacks:
             each.announce()
+        if arguments.sparse:
+            notice_sparse(arguments)
         if arguments.sparse and tracing.is_tracing():
             copies = tuple(conversions(arguments, functools.partial(name_of, self._signature)))
             if copies:

@@ -210,3 +210,15 @@ def test_a_users_operator_has_its_pointers_checked():
 def test_parts_that_do_not_fit_are_an_error(change):
     with pytest.raises(genericfunc.Error, match=r"sparse matrix|CSR"):
         topi.matmul(as_csr(A)._replace(**change), VECTOR)
+
+
+@pytest.mark.parametrize("product", [topi.matmul, topi.jit(topi.matmul)])
+def test_a_warm_call_sees_the_matrix_as_it_is_now(product):
+    matrix = uneven()
+    for _ in range(3):
+        matrix.data = matrix.data + 1
+        for given in (matrix, as_csr(matrix)):
+            assert np.array_equal(product(given, VECTOR), matrix.toarray() @ VECTOR)
+    matrix.indices[5] = 20
+    with pytest.raises(BoundsError, match="column index"):
+        product(matrix, VECTOR)
