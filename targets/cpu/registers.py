@@ -1,7 +1,5 @@
 """Declares a local array as one of vectors where it is only used so, which lets registers hold it."""
 
-import math
-
 import attrs
 
 from schedules.ir import dtypes
@@ -39,8 +37,8 @@ def declare_vectors(kernel: Kernel) -> Kernel:
     wide = {}
     for buffer, (dtype, *others) in types.items():
         if dtype and not others:
-            length = -(-math.prod(map(int, buffer.shape)) // dtypes.lanes(dtype))
-            wide[buffer] = attrs.evolve(buffer, dtype=dtype, shape=(convert(length),))
+            length = -(-buffer.length // dtypes.lanes(dtype))
+            wide[buffer] = attrs.evolve(buffer, dtype=dtype, shape=(convert(length),), strides=None)
     done: dict[Expr, Expr] = {}
 
     def place(buffer: Buffer, index: Expr) -> tuple[Buffer, Expr]:

@@ -226,3 +226,17 @@ def test_other_mistakes_say_what_is_legal(mistake, message):
     with pytest.raises(ScheduleError, match=message):
         mistake(s, a, b, c)
         lower(s, [a, c])
+
+
+def test_a_padded_cache_of_whole_vectors_has_room_for_its_padding():
+    a = te.placeholder((8, 64), name="a")
+    b = te.compute(a.shape, lambda i, j: a[i, j] + 1, "b")
+    c = te.compute(a.shape, lambda i, j: b[i, j] * 2, "c")
+    s = te.create_schedule(c)
+    s[b].compute_at(s[c], s[c].split(c.op.axis[0], 4)[0])
+    s[b].storage_align(b.op.axis[0], 128, 0)
+    for each in (b, c):
+        s[each].vectorize(each.op.axis[1])
+    lanes = targets.facts("cpu").vector_bytes // 4
+    assert f"f32x{lanes} b[{(3 * 128 + 64) // lanes}];" in targets.build(s, [a, c], "cpu").source
+    check(s, [a, c], "cpu")
