@@ -34,11 +34,11 @@ for _ in range(5):
 print(seconds, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 _COMPILING = {
-    "imports": "import topi",
+    "imports": "import topi.onnx",
     "build": "topi.compile(topi.onnx.load(sys.argv[1]))",
     "call": "model(**inputs)",
 }
-_LOADING = _COMPILING | {"build": "topi.load(sys.argv[1])"}
+_LOADING = _COMPILING | {"imports": "import topi", "build": "topi.load(sys.argv[1])"}
 _THEIRS = {
     "imports": "import onnxruntime",
     "build": "onnxruntime.InferenceSession(sys.argv[1])",

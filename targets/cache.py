@@ -119,11 +119,20 @@ def compiled(compiler: Compiler, source: str, *, counted: bool = True) -> bytes:
         binary = compiler.compile(source)
         _memory.count(compiles=counted)
         _memory.keep(folder, key, binary)
+    remember(key, binary)
+    return binary
+
+
+def recalled(key: str) -> bytes | None:
+    """What was remembered under this SHA-256 digest, if it is still on the disk and whole."""
+    return _read(location(), key)
+
+
+def remember(key: str, content: bytes) -> None:
     try:
-        _write(folder, key, binary)
+        _write(folder := location(), key, content)
     except OSError as error:
         _warn_once(folder, error)
-    return binary
 
 
 def holds(compiler: Compiler, source: str) -> bool:
@@ -273,5 +282,5 @@ def _warn_once(folder: Path, error: OSError) -> None:
         f"The kernel cache in {folder} cannot be used: {error.strerror or error}. Each process will compile "
         "its kernels again. Set GENERICFUNC_CACHE_DIR to a folder that only you can write.",
         CacheWarning,
-        stacklevel=3,
+        stacklevel=4,
     )

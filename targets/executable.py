@@ -49,13 +49,20 @@ class Executable:
         target: Target,
         facts: Facts,
         *,
-        binary: bytes,
+        binary: bytes | Compiler,
         source: str,
         requires: Sequence[str] = (),
     ) -> Self:
-        """One that was compiled before. It asks nothing of the back end, and its kernels need no bodies."""
+        """One that was generated before, so its kernels need no bodies. `binary` may be the compiler of `source`."""
         executable = cls.__new__(cls)
-        executable._prepare(program, target, facts, source, requires, bytes(binary))
+        executable._prepare(
+            program,
+            target,
+            facts,
+            source,
+            requires,
+            binary if isinstance(binary, Compiler) else bytes(binary),
+        )
         return executable
 
     def _prepare(

@@ -15,7 +15,7 @@ from schedules.ir.promotion import convert
 from schedules.lowering.bounds import Access
 from schedules.lowering.loops import Buffer, Extern, Kernel, Program, Repeat
 from schedules.te.tensor import PlaceholderOp, Tensor
-from targets.backend import Facts
+from targets.backend import Compiler, Facts
 from targets.errors import UnsupportedError
 from targets.executable import THREAD_TAGS, Executable
 
@@ -100,11 +100,14 @@ def _python_type(dtype: str) -> type[int]:
     return bool if dtype == "bool" else int
 
 
-def read_expressions(rows: Sequence[Record]) -> list[Expr]:
-    """The expression of each row. Malformed ones raise `ValueError`, `TypeError` or `LookupError`."""
-    found: list[Expr] = []
+def read_expressions(rows: Sequence[Record], first: Sequence[Expr] = ()) -> list[Expr]:
+    """The expression of each row, but for the `first`, which are known.
+
+    Malformed ones raise `ValueError`, `TypeError` or `LookupError`.
+    """
+    found = list(first)
     tensors: dict[int, Tensor] = {}
-    for row in _each(rows, dict):
+    for row in _each(rows, dict)[len(first) :]:
         found.append(_expression(row, found, tensors))
     return found
 
@@ -218,7 +221,12 @@ def describe(executable: Executable, expressions: ExpressionWriter) -> Record:
 
 
 def restore(
-    description: Mapping[str, Any], expressions: Sequence[Expr], target: Target, *, binary: bytes, source: str
+    description: Mapping[str, Any],
+    expressions: Sequence[Expr],
+    target: Target,
+    *,
+    binary: bytes | Compiler,
+    source: str,
 ) -> Executable:
     """What `describe` was given, with no need of a compiler or a device. It fails as `read_expressions` does.
 

@@ -7,6 +7,7 @@ are keyed by it, and ``==`` is free to build a comparison. Never look for a node
 from __future__ import annotations
 
 import itertools
+import operator
 import os
 import threading
 import weakref
@@ -204,9 +205,8 @@ class Call(Expr):
     op: str
 
     def __new__(cls, op: str, dtype: str, operands: tuple[Expr, ...]) -> Self:
-        if (
-            op == "checked"
-        ):  # Lowering finds it among the reads, even if inlining has left only constants in it.
+        # Lowering finds it among the reads, even if inlining has left only constants in it.
+        if op == "checked":
             return intern(cls, op, dtype, operands, op=op, reads=True)
         return intern(cls, op, dtype, operands, op=op)
 
@@ -296,14 +296,14 @@ def walk(*roots: Expr, skip: Callable[[Expr], bool] | None = None) -> Iterator[E
         elif node not in seen and not (skip and skip(node)):
             seen.add(node)
             stack.append((node, True))
-            stack.extend((operand, False) for operand in reversed(node.operands))
+            for operand in reversed(node.operands):
+                stack.append((operand, False))
 
 
 def rebuilt(node: Expr, done: Mapping[Expr, Expr]) -> Expr:
     """`node` on what `done` has made of its operands."""
-    operands = tuple(done.get(operand, operand) for operand in node.operands)
-    changed = any(new is not old for new, old in zip(operands, node.operands, strict=True))
-    return node.with_operands(operands) if changed else node
+    operands = tuple(map(done.get, node.operands, node.operands))
+    return node.with_operands(operands) if any(map(operator.is_not, operands, node.operands)) else node
 
 
 def rewrite(root: Expr, rule: Callable[[Expr], Expr], done: dict[Expr, Expr] | None = None) -> Expr:

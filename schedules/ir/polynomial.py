@@ -79,7 +79,7 @@ class Polynomial:
         return self * -1
 
     def __sub__(self, other: Polynomial | Expr | int) -> Polynomial:
-        return self + Polynomial.of(other) * -1
+        return Polynomial([*self.terms.items(), *[(a, -b) for a, b in Polynomial.of(other).terms.items()]])
 
     def __mul__(self, other: Polynomial | Expr | int) -> Polynomial:
         if type(other) is int:
@@ -167,8 +167,12 @@ class Polynomial:
             if total is ZERO and not monomial:
                 total = Const(coefficient, INDEX)
                 continue
-            term: Expr = Const(1, INDEX)
-            for factor in (*monomial, Const(abs(coefficient), INDEX)):
+            term, *factors = (
+                monomial
+                if monomial and abs(coefficient) == 1
+                else (*monomial, Const(abs(coefficient), INDEX))
+            )
+            for factor in factors:
                 term = call("multiply", INDEX, term, factor)
             if coefficient > 0:
                 total = call("add", INDEX, total, term)

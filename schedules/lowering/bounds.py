@@ -131,10 +131,16 @@ def unproved_accesses(op: ComputeOp, sizes: Ranges) -> Iterator[Access]:
         paths = paths_to(roots)
         for node in walk(*roots, skip=lambda node: not node.reads):
             if isinstance(node, Read):
-                for dimension, path in itertools.product(range(node.tensor.ndim), paths[node]):
-                    access = Access(op.name, node, dimension, axes, (*conjuncts(guard), *path))
-                    if not access.is_proved(ranges):
-                        yield access
+                for dimension, index in enumerate(node.operands):
+                    # Most need no condition, and taking each path's for granted is slow.
+                    if len(paths[node]) > 1 and _is_inside(
+                        index, convert(node.tensor.shape[dimension]), ranges, ()
+                    ):
+                        continue
+                    for path in paths[node]:
+                        access = Access(op.name, node, dimension, axes, (*conjuncts(guard), *path))
+                        if not access.is_proved(ranges):
+                            yield access
 
 
 def _sites(op: ComputeOp) -> Iterator[tuple[tuple[Axis, ...], Expr, list[Expr]]]:

@@ -1,5 +1,6 @@
 """Chooses, by their estimated cycles, a contraction's register tile and which of its sides runs along vectors."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
@@ -87,14 +88,14 @@ def tilings(
             packing = max((_packing(each, columns, product.reduction.axes) for each in operands), default=0)
             packing = _PREPARED if operands and is_constant(operands, constants) else packing
             writing = _TRANSPOSING if is_transposed else _COPYING if order[-1] is own[-1] else _GATHERING
-            m, n = trips(rows), trips(columns)
+            m, n, down, across = trips(rows), trips(columns), size_of(rows), size_of(columns)
             for height, vectors in _tiles(registers, len(operands), len(product.sources)):
                 if height > m or (vectors - 1) * lanes >= n:
                     continue
-                waste = _waste(rows, height) * _waste(columns, vectors * lanes)
-                work = waste * _slowness(height, vectors) / (2 * lanes) + packing * _waste(
-                    columns, vectors * lanes
-                ) / trips(other)
+                work = _waste(down, height) * _slowness(height, vectors) / (2 * lanes) + packing / trips(
+                    other
+                )
+                work *= _waste(across, vectors * lanes)
                 cycles = points * (terms * work + writing)
                 found.append(
                     Tiling(
@@ -140,8 +141,8 @@ def _tiles(registers: int, operands: int, results: int) -> Iterator[tuple[int, i
                 yield height, vectors
 
 
-def _waste(axes: Sequence[Axis], length: int) -> float:
-    total = size_of(axes)
+@functools.lru_cache(maxsize=64)
+def _waste(total: Expr, length: int) -> float:
     size = modest(total)
     if total.variables and size % MODEST_SIZE == 0:  # Sizes are often multiples of a power of two.
         return 1 if length.bit_count() == 1 else 1 + length / 500

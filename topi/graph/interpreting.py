@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
-import ml_dtypes
 import numpy as np
 
 from genericfunc import ArgumentError, Target
@@ -145,6 +144,8 @@ def first_difference(
 def _worst(a: Any, b: Any, tolerance: float | None) -> tuple[int, ...] | None:
     gaps = a != b
     if dtypes.is_float(a.dtype.name):
+        import ml_dtypes  # It takes longer to import than all the rest.
+
         tolerance = math.sqrt(ml_dtypes.finfo(a.dtype).eps) if tolerance is None else tolerance  # type: ignore[no-untyped-call]
         a, b = a.astype(np.float64), b.astype(np.float64)
         with np.errstate(all="ignore"):

@@ -19,10 +19,10 @@ from schedules.te.declaration import copy_of
 from schedules.te.tensor import dense_strides, redeclared
 from targets.executable import Executable, Plan
 from targets.reference.evaluator import evaluate
-from topi.eager import layouts
 from topi.eager.compiling import scheduled
 from topi.graph.binding import Binding
 from topi.graph.ir import Node, Order, Value, settled
+from topi.graph.remembering import lowered
 
 _LONGEST_NAME = 4  # Of operators in a kernel's name.
 
@@ -55,11 +55,9 @@ class Recipe:
             used = [place for place, each in enumerate(inputs) if each in read or not prepared]
             given = [*(inputs[place] for place in used), *(each for each in prepared if each in read)]
             names = [node.operator.__name__ for node, _ in self.calls][:_LONGEST_NAME]
-            executable = Executable(schedule, [*given, *outputs], self.target, "_".join(names))
+            executable, in_place = lowered(schedule, given, outputs, self.target, "_".join(names))
         wanted = [source for tensor, source in prepared.items() if tensor in read]
-        return Routine(
-            executable, inputs, used, wanted, layouts.safe_in_place(executable.program, len(given))
-        )
+        return Routine(executable, inputs, used, wanted, in_place)
 
     def plan(self, general: Executable, sizes: Mapping[Var, Any]) -> Plan:
         """With the kernels that serve all sizes, and the functions of Python that were made for these."""

@@ -1,0 +1,57 @@
+"""A digest of all that a schedule holds, which is the same in every process."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+
+from schedules.ir.expr import Axis, Var
+from schedules.schedule.schedule import Schedule
+from schedules.schedule.stage import Stage
+
+_PLAIN = (str, int, float, type(None))
+_IGNORED = frozenset({"serial", "variables", "choose"})
+"""What counts objects, what follows from the rest, and what has been asked by the time there is a schedule."""
+
+
+def fingerprint(*roots: Any) -> tuple[str, list[Var]] | None:
+    """With the free variables, in an order that it fixes. None if they hold a function, or a size with a value.
+
+    It goes through every field of every object, so that a new directive cannot be left out.
+    """
+    places: dict[int, int] = {}
+    objects: list[Any] = []
+
+    def spelled(value: Any) -> Any:
+        if issubclass(type(value), _PLAIN):  # To isinstance, a size that varies passes for an int.
+            return value
+        if isinstance(value, tuple | list):
+            return [spelled(each) for each in value]
+        if isinstance(value, dict):
+            return [spelled(each) for each in value.items()]
+        if isinstance(value, set | frozenset):
+            return spelled(
+                sorted(value, key=lambda each: (str(getattr(each, "name", each)), places.get(id(each), -1)))
+            )
+        if id(value) not in places:
+            places[id(value)] = len(objects)
+            objects.append(value)
+        return (places[id(value)],)
+
+    digest = hashlib.sha256(ascii(spelled(roots)).encode())
+    for each in objects:  # It grows meanwhile.
+        if (fields := _fields(each)) is None or (type(each) is Var and each.value is not None):
+            return None
+        digest.update(
+            ascii((type(each).__name__, spelled([getattr(each, name) for name in fields]))).encode()
+        )
+    return digest.hexdigest(), [
+        each for each in objects if isinstance(each, Var) and not isinstance(each, Axis)
+    ]
+
+
+def _fields(value: Any) -> Iterable[str] | None:
+    if attrs.has(type(value)):
+        return [field.name for field in attrs.fields(type(value)) if field.name not in _IGNORED]
+    return vars(value) if isinstance(value, Schedule | Stage) else None
