@@ -22,7 +22,7 @@ from schedules.generic.products import (
 from schedules.generic.strips import Strips, after, strips_of
 from schedules.generic.structure import traffic, trips
 from schedules.generic.words import byte_factors, in_words
-from schedules.ir.cost import estimate
+from schedules.ir.cost import estimate, modest
 from schedules.ir.expr import Axis, Expr, Read
 from schedules.te import Schedule, Stage, Tensor
 from targets.cpu.integers import Instruction, instruction_for
@@ -32,6 +32,7 @@ from targets.cpu.tiling import Tiling, tilings
 from targets.machine import facts
 
 _MOST_TILINGS = 8
+_STRIPS_A_GROUP = 8
 _WORD_BLOCK = 32  # What an intrinsic takes of a sum whose length is symbolic.
 
 
@@ -70,7 +71,10 @@ def arrange(s: Schedule, out: Tensor) -> None:
     site, strips = _Site.of(product), strips_of(product)
     if strips is not None and is_plain(site.host) and _arrange_strips(strips, site):
         return
-    ranked = site.tilings[:_MOST_TILINGS]
+    # A record was measured where both sides are packed in each call, so it must not undo packing a constant once.
+    ranked = [each for each in site.tilings if each.is_prepared >= site.tilings[0].is_prepared][
+        :_MOST_TILINGS
+    ]
     label = knob("tile", [each.label for each in ranked])
     tiling = next(each for each in ranked if each.label == label)
     product = site.absorbing(tiling)
@@ -95,12 +99,15 @@ def _arrange_strips(strips: Strips, first: _Site) -> bool:
     early, late = min(pairs, key=lambda pair: pair[0].cycles + pair[1].cycles)
     for stage in set(costly_stages(s, inlined=True)) & set(after(s, first.product.stage)):
         stage.compute_root()
-    panels, _, _ = _StripArrangement(first.absorbing(early), early, first.order).place(
-        first.host, first.loops
-    )
-    more, batch, steps = _StripArrangement(last.absorbing(late), late, last.order).place(
-        last.host, last.loops
-    )
+    before = _StripArrangement(first.absorbing(early), early, first.order)
+    panels, _, _ = before.place(first.host, first.loops, panels_outside=True)
+    behind = _StripArrangement(last.absorbing(late), late, last.order)
+    more, batch, steps = behind.place(last.host, last.loops, panels_outside=False)
+    elements = sum(modest(each.k) * modest(each.n) for each in (before, behind))
+    if (
+        4 * elements > facts().cache_bytes[:2][-1] // 2
+    ):  # The panels no longer stay, so strips share each fetch.
+        steps, _ = last.host.split(steps, _STRIPS_A_GROUP)
     # Few tasks, since each has buffers of its own, and packs both products' panels.
     heads = trips([axis for axis in batch if not axis.extent.variables])
     parts = -(-3 * facts().cores // heads)
@@ -109,7 +116,6 @@ def _arrange_strips(strips: Strips, first: _Site) -> bool:
         batch.append(part)
     last.host.parallel(task := last.host.fuse(*batch))
     for stage in (*panels, *more):
-        stage.set_scope("local")
         stage.compute_at(last.host, task)
     later = after(s, first.product.stage)
     between = [first.product.stage, *later[: later.index(strips.last.stage)]]
@@ -121,13 +127,14 @@ def _arrange_strips(strips: Strips, first: _Site) -> bool:
     for stage in (first.product.stage, *later[: later.index(strips.last.stage)]):
         if not stage.is_inlined and stage.attachment is None:
             stage.marks = {axis: mark for axis, mark in stage.marks.items() if mark != "parallel"}
-            stage.set_scope("local")
             stage.compute_at(last.host, steps)
     return True
 
 
 class _StripArrangement(Arrangement):
-    def place(self, host: Stage, loops: dict[Axis, Axis]) -> tuple[list[Stage], list[Axis], Axis]:
+    def place(
+        self, host: Stage, loops: dict[Axis, Axis], *, panels_outside: bool
+    ) -> tuple[list[Stage], list[Axis], Axis]:
         """Gives the panels, which are still to be attached, the loops of the batch, and that of the strips."""
         tiling, panels = self.tiling, [self._pack(each) for each in self.operands]
         tile = self._tile(panels)
@@ -137,9 +144,10 @@ class _StripArrangement(Arrangement):
         host.reorder(*batch, *rows, *columns)
         steps, row = host.split(rows[0], tiling.height, exact=True)
         panel, column = host.split(host.fuse(*columns), tiling.width, exact=True)
-        host.reorder(panel, row, column)
+        outer, inner = (panel, steps) if panels_outside else (steps, panel)
+        host.reorder(outer, inner, row, column)
         host.vectorize(column)
-        tile.compute_at(host, panel)
+        tile.compute_at(host, inner)
         self._arrange_tile(tile, None)
         for stage in panels:
             self._arrange_panel(stage, is_whole=False)

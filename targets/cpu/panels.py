@@ -1,4 +1,4 @@
-"""The usual arrangement of a contraction on the CPU: one side packed in panels, and a tile of accumulators in registers."""
+"""The CPU's usual contraction: one side packed in panels, and a tile of accumulators in registers."""
 
 import math
 from collections.abc import Sequence

@@ -14,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from schedules import te
+from schedules.generic.inlining import STORED
 from schedules.ir.cost import modest
 from schedules.ir.promotion import convert
 from targets.machine import facts
@@ -68,12 +69,15 @@ def _both_ways(matrix: npt.NDArray[Any], i: te.Expr, j: te.Expr, element: Any) -
 def _to_points(x: te.Tensor, side: int, before: Sequence[int], tiles: Sequence[int]) -> te.Tensor:
     """From (batch, channels, height, width) to (batch, tiles down, tiles across, point, point, channels)."""
     side, axes = int(side), zip(x.shape[2:], before, tiles, strict=True)
-    source = padded(
+    wide = padded(
         x, [Window(3, 1, 1, start, count * side + 2 - size - start) for size, start, count in axes], 0
     )
+    # With the channels last, however the input lies, since vectors run along them.
+    shape = wide.shape[0], *wide.shape[2:], wide.shape[1]
+    source = te.compute(shape, lambda n, y, z, c: wide(n, c, y, z), "channels_last", tag=STORED)
 
     def at_point(n: Any, y: Any, z: Any, i: Any, j: Any, c: Any) -> Any:
-        return _both_ways(_matrices(side)[0], i, j, lambda a, b: source(n, c, y * side + a, z * side + b))
+        return _both_ways(_matrices(side)[0], i, j, lambda a, b: source(n, y * side + a, z * side + b, c))
 
     return views.made("points", (x.shape[0], *tiles, side + 2, side + 2, x.shape[1]), at_point)
 

@@ -28,7 +28,9 @@ def drawn(batch, n, m, d, e):
     return [random.random((batch, *shape), "float32") for shape in ((n, d), (m, d), (m, e))]
 
 
-@pytest.mark.parametrize("sizes", [(1, 50, 70, 9, 40), (7, 3, 17, 32, 20), (2, 64, 128, 16, 64)])
+@pytest.mark.parametrize(
+    "sizes", [(1, 50, 70, 9, 40), (7, 3, 17, 32, 20), (2, 64, 128, 16, 64), (1, 61, 1100, 70, 70)]
+)
 def test_two_products_with_row_work_between_them_are_one_loop(sizes):
     arrays = drawn(*sizes)
     inputs = [te.placeholder(each.shape) for each in arrays]
