@@ -7,7 +7,7 @@ from schedules.ir import dtypes
 from topi.errors import ShapeError
 from topi.operators.shapes import same_size
 from topi.ops import scales
-from topi.ops.declaring import builtin, internal
+from topi.ops.declaring import builtin
 from topi.ops.precision import converted, floats
 from topi.ops.views import made
 
@@ -38,15 +38,9 @@ def pack_int4(weight: Any) -> te.Tensor:
     return made("pack_int4", ((rows + 1) // 2, columns), at_point)
 
 
-def _half(packed: te.Tensor, row: Any, column: Any) -> Any:
+def four_bits(packed: te.Tensor, row: Any, column: Any) -> Any:
     value = (packed(row // 2, column).astype("int32") >> (row % 2 * 4).astype("int32")) & 15
     return (value ^ 8) - 8 if packed.dtype == "int8" else value
-
-
-@internal
-def unpacked(packed: Any, rows: Any) -> te.Tensor:
-    """The matrix of this many rows that `pack_int4` made `packed` of."""
-    return made("unpacked", (rows, packed.shape[1]), lambda *at: _half(packed, *at).astype(packed.dtype))
 
 
 @builtin
@@ -70,7 +64,7 @@ def int4_matmul(
     )
 
     def weight(*at: Any) -> Any:
-        value = _half(w, *at)
+        value = four_bits(w, *at)
         return (value if zero(at) is None else value - zero(at).astype("int32")).astype(working) * step(at)
 
     product = made(

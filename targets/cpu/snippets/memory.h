@@ -32,7 +32,7 @@ $INLINE $T load_masked_$t(const $S *p, $I mask) {
 $INLINE $T gather_by_int32_$t(const $S *p, i32x$N at, $I mask) {
   $T v = {0};
   uint64_t k = mask_bits_$i(mask);
-  __asm__("vgatherdps (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[])p));
+  __asm__("vgatherdps (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[1 << 27])p));
   return v;
 }
 
@@ -40,7 +40,7 @@ $INLINE $T gather_by_int32_$t(const $S *p, i32x$N at, $I mask) {
 $INLINE $T gather_by_int32_$t(const $S *p, i32x$N at, $I mask) {
   $T v = {0};
   uint64_t k = mask_bits_$i(mask);
-  __asm__("vgatherdpd (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[])p));
+  __asm__("vgatherdpd (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[1 << 27])p));
   return v;
 }
 
@@ -48,7 +48,7 @@ $INLINE $T gather_by_int32_$t(const $S *p, i32x$N at, $I mask) {
 $INLINE $T gather_by_int64_$t(const $S *p, i64x$N at, $I mask) {
   $T v = {0};
   uint64_t k = mask_bits_$i(mask);
-  __asm__("vgatherqps (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[])p));
+  __asm__("vgatherqps (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[1 << 27])p));
   return v;
 }
 
@@ -56,7 +56,7 @@ $INLINE $T gather_by_int64_$t(const $S *p, i64x$N at, $I mask) {
 $INLINE $T gather_by_int64_$t(const $S *p, i64x$N at, $I mask) {
   $T v = {0};
   uint64_t k = mask_bits_$i(mask);
-  __asm__("vgatherqpd (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[])p));
+  __asm__("vgatherqpd (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[1 << 27])p));
   return v;
 }
 

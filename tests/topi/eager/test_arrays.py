@@ -143,10 +143,11 @@ def test_writing_to_a_pytorch_tensor_is_known_to_autograd(double, torch):
         product.backward()
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
 def test_pytorch_tensors_that_would_lose_something_are_refused(double, torch):
     refused = {
         "requires gradients": torch.ones(3, requires_grad=True),
-        "no dense data": torch.eye(3).to_sparse(),
+        "No dense copy is made unasked": torch.eye(3).to_sparse(),
         "has no dense": torch.ones(3, device="meta"),
         "complex64 is not supported": torch.ones(3, dtype=torch.complex64),
         "float8_e5m2 is not supported": torch.ones(3).to(torch.float8_e5m2),

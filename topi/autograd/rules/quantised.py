@@ -7,9 +7,15 @@ from topi.autograd.rules.sparse import as_rows
 from topi.autograd.rules.table import rule
 from topi.methods import Methods
 from topi.operators.shapes import written_alike
-from topi.ops.declaring import axis_of
-from topi.ops.packed import unpacked
-from topi.ops.views import replaced
+from topi.ops.declaring import axis_of, internal
+from topi.ops.packed import four_bits
+from topi.ops.views import made, replaced
+
+
+@internal
+def unpacked(packed: Any, rows: Any) -> Any:
+    """The matrix of this many rows that `pack_int4` made `packed` of."""
+    return made("unpacked", (rows, packed.shape[1]), lambda *at: four_bits(packed, *at).astype(packed.dtype))
 
 
 def _totals(terms: Any, scale: Any, axis: Any) -> Any:
