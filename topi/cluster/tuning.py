@@ -156,16 +156,14 @@ class _Search:
             self._unexpanded.append((trial, choices))
         best = fastest(each for each in self._trials if each.implementation in self.opening.entrants)
         has_all = {each.implementation for each in self._trials} >= set(self.opening.record.measured)
-        if (
-            has_all and best is not None and best is not self._best
-        ):  # At once, so that an interruption loses nothing.
+        # At once, so that an interruption loses nothing.
+        if has_all and best is not None and best is not self._best:
             self._best, self._kept = best, records.keep(with_winner(self.opening.record, best))
         return True
 
     def report(self, client: Any, name: str) -> Report:
-        if self._kept is not None and (
-            living := [each for each in self.workers if each in client.nthreads()]
-        ):
+        living = list(client.nthreads().keys() & self.workers)
+        if self._kept is not None and living:
             client.run(records.keep, attrs.evolve(self._kept, origin=""), workers=living, on_error="ignore")
         return Report(
             operator=name,

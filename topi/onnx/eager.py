@@ -22,6 +22,7 @@ from topi.onnx.parsing import Body, Call, Parser, check_closed, domain_of
 from topi.onnx.staging import Stages
 from topi.onnx.table import default_opset, opset_problem, schema_of
 from topi.onnx.tensors import Tensors
+from topi.operators.arguments import is_chunked
 from topi.operators.tracers import Tracer
 
 _MOST_PROGRAMS = 1024
@@ -130,9 +131,8 @@ def _check_arrays(arrays: Mapping[str, Any], what: Callable[[object], str]) -> N
             )
         if not isinstance(array, Tracer):
             if (view := view_of(array)) is None:
-                raise ArgumentError(
-                    f"{what(target or 'cpu')}: {name!r} must be an array, not {type(array).__name__}."
-                )
+                kind = "one of Dask's" if is_chunked(array) else type(array).__name__
+                raise ArgumentError(f"{what(target or 'cpu')}: {name!r} must be an array, not {kind}.")
             views.append((name, view))
     try:
         if views and not (device := common_device(views)).is_host:

@@ -9,7 +9,7 @@ from genericfunc import InvalidValueError
 from schedules import te
 from schedules.te.tensor import plain
 from topi.errors import ShapeError
-from topi.onnx.converters.shapes import _window, given
+from topi.onnx.converters.shapes import given, window
 from topi.onnx.knowing import constant, numbers
 from topi.onnx.table import register
 from topi.onnx.tensors import dtype_of
@@ -76,7 +76,7 @@ def pad(
         kept = tuple((cut[0], 1, length - sum(cut)) for cut, length in zip(cuts, x.shape, strict=True))
         if any(surely(count < 0) for _, _, count in kept):
             raise ShapeError(f"The pads {amounts} remove more than there is of the shape {x.shape}.")
-        x = _window(x, kept)
+        x = window(x, kept)
     return topi.pad(x, tuple((a + c, b + d) for (a, b), (c, d) in zip(sides, cuts, strict=True)), mode)
 
 

@@ -132,7 +132,7 @@ def concat(*parts: Any, axis: int) -> Any:
 
 
 @internal
-def _window(x: te.Tensor, picks: Sequence[tuple[Any, Any, Any]]) -> te.Tensor:
+def window(x: te.Tensor, picks: Sequence[tuple[Any, Any, Any]]) -> te.Tensor:
     """For each axis, the first index, the step and the count."""
     counts = [count for _, _, count in picks]
     return made(
@@ -142,7 +142,7 @@ def _window(x: te.Tensor, picks: Sequence[tuple[Any, Any, Any]]) -> te.Tensor:
     )
 
 
-_window.gives_views = True
+window.gives_views = True
 
 
 def _pick(start: Any, end: Any, step: Any, length: Any) -> tuple[Any, Any, Any]:
@@ -176,7 +176,7 @@ def slice_(x: Any, *inputs: Any, **attributes: Any) -> Any:
     named = axes_of(list(range(len(starts))) if axes is None else axes, x.ndim)
     for axis, start, end, step in zip(named, starts, ends, steps or [1] * len(starts), strict=True):
         picks[axis] = _pick(start, end, step, x.shape[axis])
-    return _window(x, tuple(picks))
+    return window(x, tuple(picks))
 
 
 @register("Split")
@@ -201,9 +201,7 @@ def split(
     if any(surely(each < 0) for each in lengths) or surely(sum(lengths) != length):
         raise ShapeError(f"An axis of size {length} cannot be split into {lengths}.")
     whole = [(0, 1, size) for size in x.shape]
-    return [
-        _window(x, replaced(whole, axis, (sum(lengths[:at]), 1, each))) for at, each in enumerate(lengths)
-    ]
+    return [window(x, replaced(whole, axis, (sum(lengths[:at]), 1, each))) for at, each in enumerate(lengths)]
 
 
 @register("Gather")
