@@ -1,6 +1,6 @@
 """Ranks sentences by how close each is in meaning to a question, with all-MiniLM-L6-v2 from Hugging Face.
 
-It needs ``pip install 'genericfunc[onnx]' huggingface_hub tokenizers``.
+It needs ``pip install onnx huggingface_hub tokenizers``.
 """
 
 import argparse

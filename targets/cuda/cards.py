@@ -10,7 +10,8 @@ from genericfunc import Target, UnavailableError
 from targets.backend import Facts
 
 INSTALL_CUPY = (
-    "Run pip install 'genericfunc[cuda13]', or 'genericfunc[cuda12]' if nvidia-smi shows CUDA version 12."
+    "Run `pip install 'cupy-cuda13x>=14' 'nvidia-cuda-nvrtc>=13,<14'`; or, if nvidia-smi shows CUDA version 12, "
+    "`pip install 'cupy-cuda12x>=14' 'nvidia-cuda-nvrtc-cu12>=12.1'`."
 )
 DEFAULT_ARCH = "sm_80"
 _LIMITS = ("max_num_threads", "thread_warp_size", "max_shared_memory_per_block")

@@ -119,7 +119,7 @@ def _listed_devices() -> list[Any]:
     except ImportError as error:
         raise UnavailableError(
             f"The opencl target needs PyOpenCL, which did not load ({error}). "
-            "Install it with: pip install 'genericfunc[opencl]'"
+            "Run `pip install 'pyopencl>=2025.1'`."
         ) from error
     try:
         platforms = cl.get_platforms()

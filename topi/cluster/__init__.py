@@ -5,7 +5,7 @@ import importlib.util
 from genericfunc import UnavailableError
 
 if importlib.util.find_spec("dask") is None:
-    raise UnavailableError("topi.cluster needs Dask: pip install 'genericfunc[dask]'.")
+    raise UnavailableError("topi.cluster needs Dask. Run `pip install 'dask[array,distributed]>=2025.4'`.")
 
 from topi.cluster.errors import ChunkError
 from topi.cluster.tuning import tune

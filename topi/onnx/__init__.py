@@ -2,10 +2,10 @@
 
 import importlib.util
 
-from genericfunc import PluginError
+from genericfunc import UnavailableError
 
 if importlib.util.find_spec("onnx") is None:
-    raise PluginError("topi.onnx needs the package onnx. Run `pip install 'genericfunc[onnx]'`.")
+    raise UnavailableError("topi.onnx needs the package onnx. Run `pip install 'onnx>=1.18'`.")
 
 from topi.onnx import backend
 from topi.onnx.eager import dispatch

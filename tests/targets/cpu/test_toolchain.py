@@ -56,7 +56,7 @@ def test_no_compiler_is_an_error_with_the_cure(monkeypatch, tmp_path):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(NoCompilerError, match=r"genericfunc\[cc\]") as caught:
+    with pytest.raises(NoCompilerError, match=r"pip install 'ziglang") as caught:
         CCompiler(Target("cpu"))
     assert isinstance(caught.value, genericfunc.UnavailableError)
 

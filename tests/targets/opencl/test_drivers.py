@@ -90,7 +90,7 @@ def test_without_pyopencl_only_the_device_is_unavailable(monkeypatch, undiscover
     assert (facts.max_num_threads, facts.max_shared_memory_per_block) == (256, 16384)
     assert facts.features == {"fp64"}
     assert ask(get_compiler, target).compile("// größe") == "// größe".encode()
-    with pytest.raises(UnavailableError, match=r"genericfunc\[opencl\]"):
+    with pytest.raises(UnavailableError, match=r"pip install 'pyopencl"):
         ask(get_device, target)
 
 
