@@ -9,7 +9,7 @@ DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).
 CUDA := $(if $(filter Linux,$(shell uname)),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
 SOURCES := pyproject.toml setup.py $(wildcard genericfunc/*.c genericfunc/include/*.h targets/cpu/*.c topi/eager/*.c)
 
-.PHONY: demo test sweep onnx models lint bench gpu clean
+.PHONY: demo test sweep onnx models lint docs bench gpu clean
 
 demo: $(VENV)/.demo $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
 	$(BIN)/python examples/photo_edges.py
@@ -39,6 +39,10 @@ lint: $(VENV)/.lint $(VENV)/.test $(VENV)/.dask $(VENV)/.opencl
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual, as a site.
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict --site-dir '$(CURDIR)/out/site'
 
 # OpenBLAS is left to detect the CPU itself, so that NumPy is at its best.
 bench: $(VENV)/.peers $(VENV)/.dask $(VENV)/.models $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
