@@ -11,6 +11,7 @@ from schedules import BoundsError, DefinitionError
 from schedules.ir import dtypes
 from schedules.ir.evaluation import evaluator
 from schedules.ir.expr import ONE, Var
+from schedules.lowering.faults import fault_message
 from schedules.lowering.loops import Buffer, Extern, Kernel, Program, Repeat
 from schedules.te import Schedule, Tensor
 from targets import cache, memory
@@ -55,14 +56,8 @@ class Executable:
     ) -> Self:
         """One that was generated before, so its kernels need no bodies. `binary` may be the compiler of `source`."""
         executable = cls.__new__(cls)
-        executable._prepare(
-            program,
-            target,
-            facts,
-            source,
-            requires,
-            binary if isinstance(binary, Compiler) else bytes(binary),
-        )
+        code = binary if isinstance(binary, Compiler) else bytes(binary)
+        executable._prepare(program, target, facts, source, requires, code)
         return executable
 
     def _prepare(
@@ -205,9 +200,12 @@ class Plan:
         """At most about how long its kernels take on one core."""
         return sum(self.executable.cycles(self.values))
 
+    def fault(self, status: int) -> str:
+        return fault_message(self.executable.program, status, self.values)
+
     def report(self, status: int) -> None:
         if status:
-            raise BoundsError(self.executable.program.faults[status - 1])
+            raise BoundsError(self.fault(status))
 
     def _call(self, extern: Extern, device: Device, views: Sequence[View]) -> None:
         places = self.executable.places

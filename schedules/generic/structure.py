@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import attrs
 
 from schedules.ir.cost import cost, estimate
-from schedules.ir.expr import ONE, Axis, Call, Expr, Read, Var, rewrite, substitute, walk
+from schedules.ir.expr import ONE, Axis, Call, Expr, Read, Var, rewrite, walk
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
 from schedules.lowering.bounds import loop_axes, within_axes
 from schedules.lowering.program import buffer_for
+from schedules.schedule.expansion import Inlined, written_out
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp
@@ -21,29 +22,7 @@ _LONGEST_SHORT_STEP = 4
 
 def expanded(schedule: Schedule, values: Sequence[Expr]) -> list[Expr]:
     """`values` with every inlined stage written out."""
-    inlined = {
-        tensor: stage for stage in schedule.stages if stage.is_inlined for tensor in stage.destinations
-    }
-    bodies: dict[object, Expr] = {}
-    done: dict[Expr, Expr] = {}
-
-    def expand(node: Expr) -> Expr:
-        if not isinstance(node, Read) or node.tensor not in inlined:
-            return node
-        return substitute(
-            bodies[node.tensor], dict(zip(inlined[node.tensor].op.indices, node.operands, strict=True))
-        )
-
-    needed = {node.tensor for node in walk(*values) if isinstance(node, Read)}
-    for tensor, stage in reversed(inlined.items()):
-        if tensor in needed:
-            needed.update(stage.op.input_tensors)
-    for tensor, stage in inlined.items():
-        if tensor in needed:
-            bodies[tensor] = rewrite(
-                schedule.inlined_values(stage)[stage.destinations.index(tensor)], expand, done
-            )
-    return [rewrite(value, expand, done) for value in values]
+    return written_out(values, Inlined(schedule.stages).definition_of)
 
 
 @attrs.frozen

@@ -4,13 +4,15 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from schedules.ir.expr import TRUE, ZERO, Call, Const, Expr, Read, rebuilt, rewrite, substitute, walk
+from schedules.ir.expr import TRUE, ZERO, Call, Const, Expr, Read, Var, rebuilt, rewrite, walk
 from schedules.ir.operations import conjunction
 from schedules.ir.promotion import convert
 from schedules.ir.simplifier import Simplifier
 from schedules.lowering.bounds import any_of, from_data, is_confined, paths_to
+from schedules.lowering.faults import describe_fault
 from schedules.lowering.loops import Block, Buffer, If, Load, Store
-from schedules.te.tensor import COMPLAINT, Tensor
+from schedules.schedule.expansion import Definition, written_out
+from schedules.te.tensor import Tensor
 
 
 def inside(read: Read) -> Expr:
@@ -24,36 +26,29 @@ class Elements:
     """What the stages of one program share while their expressions are lowered."""
 
     buffers: Mapping[Tensor, Buffer]
+    parameters: Sequence[Buffer | Var]
     status: Buffer
     faults: list[str] = attrs.field(factory=list)
-    inlined: dict[Tensor, tuple[Sequence[Expr], Expr]] = attrs.field(factory=dict)
-    """The indices and the value of each tensor that is not stored."""
+    inlined: dict[Tensor, Definition] = attrs.field(factory=dict)
+    """Each with its suspect reads marked, and with those of other inlined tensors still in it."""
 
     def fault(self, stage: str, read: Read) -> Const:
         """The code that reports a bad index in `read`."""
-        tag = read.tensor.op.tag
-        self.faults.append(
-            tag.removeprefix(COMPLAINT)
-            if tag.startswith(COMPLAINT)
-            else f"In {stage!r}, an index that comes from data is outside {read.tensor.name!r} "
-            f"of shape {tuple(map(convert, read.tensor.shape))}: `{read}`."
-        )
+        self.faults.append(describe_fault(stage, read, self.parameters))
         return Const(len(self.faults), "int32")
 
-    def expand(self, stage: str, roots: Sequence[Expr], suspects: set[Expr]) -> list[Expr]:
-        """Marks the reads among `suspects` to be checked, then replaces those of inlined tensors."""
+    def mark(self, stage: str, roots: Sequence[Expr], suspects: set[Expr]) -> list[Expr]:
+        """`roots`, with the reads among `suspects` marked to be checked."""
         done: dict[Expr, Expr] = {}
-        for node in walk(*roots, skip=lambda node: not node.reads):
+        for node in walk(*roots, skip=lambda node: not node.reads) if suspects else ():
             value = done[node] = rebuilt(node, done)
-            if isinstance(node, Read) and isinstance(value, Read):
-                if node.tensor in self.inlined:
-                    indices, body = self.inlined[node.tensor]
-                    done[node] = substitute(body, dict(zip(indices, value.operands, strict=True)))
-                if node in suspects:
-                    done[node] = Call(
-                        "checked", node.dtype, (done[node], inside(value), self.fault(stage, node))
-                    )
+            if node in suspects and isinstance(node, Read) and isinstance(value, Read):
+                done[node] = Call("checked", node.dtype, (value, inside(value), self.fault(stage, node)))
         return [done.get(root, root) for root in roots]
+
+    def expand(self, stage: str, roots: Sequence[Expr], suspects: set[Expr]) -> list[Expr]:
+        """As `mark`, and then replaces the reads of inlined tensors."""
+        return written_out(self.mark(stage, roots, suspects), self.inlined.get)
 
     def load(self, roots: Sequence[Expr], simplify: Simplifier) -> tuple[Block, list[Expr]]:
         """The statements that report bad indices in expanded `roots`, and the values in terms of loads.

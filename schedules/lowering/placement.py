@@ -1,9 +1,10 @@
 """Refuses a `compute_at` from which some reader of the stage is out of reach."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from schedules.errors import ScheduleError
 from schedules.ir.expr import Axis
+from schedules.schedule.expansion import stored_readers
 from schedules.schedule.stage import Stage
 
 _Spot = tuple[Stage, Axis]
@@ -17,17 +18,11 @@ def check_attachments(stages: Sequence[Stage]) -> None:
             )
     order = {stage: place for place, stage in enumerate(stages)}
     attached = [stage for stage in reversed(stages) if stage.attachment is not None]
-    inputs = {stage: set(stage.op.input_tensors) for stage in (stages if attached else ())}
-
-    def readers(stage: Stage) -> Iterator[Stage]:
-        for other in stages[order[stage] + 1 :]:
-            if not inputs[other].isdisjoint(stage.destinations):
-                yield from readers(other) if other.is_inlined else [other]
-
+    readers = stored_readers(stages) if attached else {}
     for stage in attached:  # Readers first, so that what they are attached to is known to be sound.
         assert stage.attachment is not None
         parent, axis = stage.attachment
-        reading = list(dict.fromkeys(readers(stage)))
+        reading = sorted(readers[stage], key=order.__getitem__)
         around = [
             dict.fromkeys((each, id(leaf)) for each, leaf in _loops_around(reader)) for reader in reading
         ]

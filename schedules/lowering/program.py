@@ -17,6 +17,7 @@ from schedules.lowering.nest import Nest
 from schedules.lowering.placement import check_attachments
 from schedules.lowering.storage import Loop, Place, Workspace
 from schedules.lowering.work import cycles
+from schedules.schedule.expansion import Inlined
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Tensor, WriteOp
@@ -65,7 +66,9 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     stored = [stage for stage in schedule.stages if _is_stored(stage, listed.keys() | needed_whole)]
     check_attachments(schedule.stages)
     inner = {each: buffer_for(each) for stage in stored for each in stage.destinations if each not in listed}
-    elements = Elements(listed | inner, Buffer("status", "int32", (ONE,)))
+    parameters = tuple(listed[each] if isinstance(each, Tensor) else each for each in args)
+    elements = Elements(listed | inner, parameters, Buffer("status", "int32", (ONE,)))
+    inlined = Inlined(schedule.stages)
     tensors = [*listed, *(each for stage in schedule.stages for each in stage.destinations)]
     sizes = dict.fromkeys(convert(size) for each in tensors for size in each.shape)
     known = Ranges().assuming(*(size >= 0 for size in sizes), *guards())
@@ -124,16 +127,14 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
             if stage in kept:
                 made.append(kernel(stage, with_time=in_one_kernel))
             elif stage.is_inlined:
-                values = elements.expand(op.name, schedule.inlined_values(stage), suspects[stage])
-                elements.inlined.update(
-                    (t, (op.indices, v)) for t, v in zip(stage.destinations, values, strict=True)
-                )
+                values = elements.mark(op.name, inlined.values(stage), suspects[stage])
+                for tensor, value in zip(stage.destinations, values, strict=True):
+                    elements.inlined[tensor] = op.indices, value
         if time is not None and not in_one_kernel:
             kernels = tuple(each for each in made if isinstance(each, Kernel))
             made = [Repeat(time, time.start, time.start + time.extent, kernels)]
         steps += made
 
-    parameters = tuple(listed[each] if isinstance(each, Tensor) else each for each in args)
     return Program(
         name,
         parameters,

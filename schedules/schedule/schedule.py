@@ -6,9 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from schedules.errors import ScheduleError
-from schedules.ir import dtypes
-from schedules.ir.expr import Axis, Call, Expr
-from schedules.ir.operations import select
+from schedules.ir.expr import Axis
 from schedules.schedule.caching import reading, write_through
 from schedules.schedule.rfactor import factor_reduction
 from schedules.schedule.stage import Stage
@@ -107,23 +105,6 @@ class Schedule:
         self._stages[copying] = stage
         return _one_or_several(cache.outputs)
 
-    def inlined_values(self, stage: Stage) -> Sequence[Expr]:
-        """What stands for the elements of an inlined stage.
-
-        A product that several stages compute must be the same in each, so none may fuse it with a sum. Else
-        ``x * scale - max(x * scale)`` would not be zero at the greatest element, and its exp could overflow.
-        """
-        values: Sequence[Expr] = stage.op.body
-        rounded = [_rounded(value) for value in values]
-        if all(a is b for a, b in zip(values, rounded, strict=True)):
-            return values
-        wanted, readers = set(stage.destinations), 0
-        for other in self.stages[self.stages.index(stage) + 1 :]:
-            if not wanted.isdisjoint(other.op.input_tensors):
-                readers += not other.is_inlined
-                wanted.update(other.destinations if other.is_inlined else ())
-        return rounded if readers > 1 else values
-
     def give(self, tensors: Iterable[Tensor]) -> None:
         """Makes inputs of these, and drops the stages that only they needed."""
         self.given.update(tensors)
@@ -158,15 +139,6 @@ class Schedule:
         """Computes the stage's tensors by `op` instead, with no directives."""
         stage.start_over(op)
         self._stages[op] = stage
-
-
-def _rounded(value: Expr) -> Expr:
-    match value:
-        case Call("multiply", operands) if value.reads and dtypes.is_float(value.dtype):
-            return Call("rounded_product", value.dtype, operands)
-        case Call("select", (condition, a, b)) if value.depth < 50:
-            return select(condition, _rounded(a), _rounded(b))
-    return value
 
 
 def _one_or_several(tensors: Sequence[Tensor]) -> Any:

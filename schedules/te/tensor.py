@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeAlias
@@ -223,6 +224,10 @@ class ComputeOp(Operation):
 
     @property
     def input_tensors(self) -> list[Tensor]:
+        return list(self._inputs)
+
+    @functools.cached_property
+    def _inputs(self) -> list[Tensor]:
         return tensors_read(self.expressions)
 
 

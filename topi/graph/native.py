@@ -55,6 +55,4 @@ def launch_of(
 
 
 def fault_in(sized: Sized, step: Compute, status: int) -> BoundsError:
-    return BoundsError(
-        f"In the node {step.name!r}: {sized.plans[step].executable.program.faults[status - 1]}"
-    )
+    return BoundsError(f"In the node {step.name!r}: {sized.plans[step].fault(status)}")

@@ -131,3 +131,13 @@ def test_a_range_from_data_is_checked_in_the_kernel(target):
     for bad in ([0, 2, 2, 7], [-1, 2, 2, 6]):
         with pytest.raises(BoundsError, match="outside 'x'"):
             kernel(data, np.array(bad, "int32"), out)
+
+
+def test_a_bad_index_from_data_is_reported_with_the_sizes_of_the_call(target):
+    rows, columns = te.var(), te.var()
+    x, places = te.placeholder((rows, columns), name="x"), te.placeholder((1,), "int64", "places")
+    y = te.compute((columns,), lambda j: x[places[0], j], name="y")
+    kernel = targets.build(schedule_injective(y), [x, places, y])
+    for height, width in ((7, 3), (2, 5)):
+        with pytest.raises(BoundsError, match=rf"'x' of shape \({height}, {width}\)"):
+            kernel(np.zeros((height, width), "float32"), np.array([9]), np.empty(width, "float32"))

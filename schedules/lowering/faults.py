@@ -1,0 +1,46 @@
+"""The messages about a bad index from data, which are written before a program's sizes are known.
+
+In one, ``{size 0}`` stands for the value of the first variable that the program's parameters name, and so on.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from schedules.ir.expr import Read, Var, walk
+from schedules.ir.promotion import convert
+from schedules.ir.text import show
+from schedules.lowering.loops import Buffer, Program
+from schedules.te.tensor import COMPLAINT
+
+_BLANK = re.compile(r"\{size \d+\}")
+
+
+def describe_fault(stage: str, read: Read, parameters: Sequence[Buffer | Var]) -> str:
+    """What to say if `read` leaves its tensor, with a blank for each variable of `parameters`."""
+    tensor, blanks = read.tensor, _blanks(parameters)
+    if tensor.op.tag.startswith(COMPLAINT):
+        return tensor.op.tag.removeprefix(COMPLAINT)
+
+    def name_of(named: Any) -> str:
+        return blanks.get(named, str(named.name))
+
+    sizes = [show(convert(size), name_of) for size in tensor.shape]
+    shape = f"({sizes[0]},)" if len(sizes) == 1 else f"({', '.join(sizes)})"
+    return (
+        f"In {stage!r}, an index that comes from data is outside {tensor.name!r} of shape {shape}: "
+        f"`{show(read, name_of)}`."
+    )
+
+
+def fault_message(program: Program, status: int, values: Mapping[Var, Any]) -> str:
+    """What `status` reports, in a run with these sizes and scalars."""
+    blanks = _blanks(program.parameters)
+    filled = {blank: str(values.get(variable, variable.name)) for variable, blank in blanks.items()}
+    return _BLANK.sub(lambda found: filled.get(found[0], found[0]), program.faults[status - 1])
+
+
+def _blanks(parameters: Sequence[Buffer | Var]) -> dict[Var, str]:
+    sizes = (size for each in parameters for size in (each.shape if isinstance(each, Buffer) else [each]))
+    variables = (node for node in walk(*sizes) if isinstance(node, Var))
+    return {variable: f"{{size {place}}}" for place, variable in enumerate(variables)}

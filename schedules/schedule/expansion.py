@@ -1,0 +1,92 @@
+"""Writes inlined stages out where they are read."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from schedules.ir import dtypes
+from schedules.ir.expr import Call, Expr, Read, rebuilt, substitute
+from schedules.ir.operations import select
+from schedules.schedule.stage import Stage
+from schedules.te.tensor import Tensor
+
+Definition = tuple[Sequence[Expr], Expr]
+"""The indices of an inlined tensor, and its element there."""
+
+_DEEPEST_CHOICE = 50  # Bounds the recursion through conditionals.
+
+
+def written_out(roots: Sequence[Expr], definition_of: Callable[[Tensor], Definition | None]) -> list[Expr]:
+    """`roots` with no read left of a tensor that has a definition.
+
+    It works from the readers down. Writing out each stage in turn would copy all the stages before it.
+    """
+    done: dict[Expr, Expr] = {}
+    elements: dict[Expr, Expr] = {}
+    pending = list(roots)
+    while pending:
+        node = pending[-1]
+        if node in done or not node.reads:
+            pending.pop()
+        elif node in elements:
+            done[node] = done.get(elements[node], elements[node])
+        elif waiting := [each for each in node.operands if each.reads and each not in done]:
+            pending += waiting
+        else:
+            value = rebuilt(node, done)
+            if isinstance(value, Read) and (definition := definition_of(value.tensor)) is not None:
+                indices, body = definition
+                elements[node] = substitute(body, dict(zip(indices, value.operands, strict=True)))
+                pending.append(elements[node])
+            else:
+                done[node] = value
+    return [done.get(root, root) for root in roots]
+
+
+def stored_readers(stages: Sequence[Stage]) -> dict[Stage, list[Stage]]:
+    """For each stage, the later ones that read it and are not inlined, if only through some that are."""
+    by_tensor: dict[Tensor, dict[Stage, None]] = {}
+    found: dict[Stage, list[Stage]] = {}
+    for stage in reversed(stages):
+        readers = {each: None for tensor in stage.destinations for each in by_tensor.get(tensor, ())}
+        found[stage] = list(readers)
+        for tensor in stage.op.input_tensors:
+            by_tensor.setdefault(tensor, {}).update(readers if stage.is_inlined else {stage: None})
+    return found
+
+
+class Inlined:
+    """What stands for the elements of the stages that are inlined at present."""
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self._stages = stages
+        self._writers = {tensor: each for each in stages if each.is_inlined for tensor in each.destinations}
+
+    def definition_of(self, tensor: Tensor) -> Definition | None:
+        if (stage := self._writers.get(tensor)) is None:
+            return None
+        return stage.op.indices, self.values(stage)[stage.destinations.index(tensor)]
+
+    def values(self, stage: Stage) -> Sequence[Expr]:
+        """A product that several stages compute must be the same in each, so none may fuse it with a sum.
+
+        Else ``x * scale - max(x * scale)`` would not be zero at the greatest element, and its exp could overflow.
+        """
+        values: Sequence[Expr] = stage.op.body
+        rounded = [_rounded(value, {}) for value in values]
+        has_product = any(a is not b for a, b in zip(values, rounded, strict=True))
+        return rounded if has_product and len(self._readers[stage]) > 1 else values
+
+    @functools.cached_property
+    def _readers(self) -> dict[Stage, list[Stage]]:
+        return stored_readers(self._stages)
+
+
+def _rounded(value: Expr, done: dict[Expr, Expr]) -> Expr:
+    match value:
+        case Call("multiply", operands) if value.reads and dtypes.is_float(value.dtype):
+            return Call("rounded_product", value.dtype, operands)
+        case Call("select", (condition, a, b)) if value.depth < _DEEPEST_CHOICE:
+            if value not in done:
+                done[value] = select(condition, _rounded(a, done), _rounded(b, done))
+            return done[value]
+    return value
