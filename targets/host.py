@@ -60,7 +60,9 @@ class _Window:
             "data": (first_element(view) or ALIGNMENT, view.readonly),
             "shape": view.shape,
             "strides": tuple([stride * itemsize for stride in view.strides]),
-            "typestr": view.dtype.str,
+            "typestr": (typestr := view.dtype.str),
+            # This is the default, but without it NumPy 2.1 crashes on plain bytes, such as bfloat16's.
+            "descr": [("", typestr)],
         }
 
 
