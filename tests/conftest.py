@@ -34,7 +34,7 @@ def nvrtc_obstacle():
     from targets.backend import ask, get_compiler
 
     try:
-        ask(get_compiler, Target("cuda"))
+        ask(get_compiler, Target("cuda")).compile("__global__ void nothing() {}")
     except Error as error:
         return error
     return None

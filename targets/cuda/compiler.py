@@ -20,21 +20,28 @@ _OPTIONS = ("--std=c++17", "--ftz=false", "--prec-div=true", "--prec-sqrt=true",
 class CudaCompiler(Compiler):
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._nvrtc, version, supported = _load_nvrtc()
         self.arch = cards.arch(target)
+        self.requires = (self.arch,)
+        self.options = [f"--gpu-architecture={self.arch}", *_OPTIONS]
+        try:
+            _, version, supported = _load_nvrtc()
+        except UnavailableError:
+            version = "missing"  # `explain` needs only the source, and `compile` says what to install.
+        else:
+            self._check_arch(version, supported)
+        self.identity = " ".join([f"NVRTC {version}", *self.options])
+
+    def _check_arch(self, version: str, supported: tuple[int, ...]) -> None:
         spelled = re.fullmatch(r"sm_(\d+)[af]?", self.arch)
         if not spelled or int(spelled[1]) not in supported:
             problem = f"NVRTC {version} cannot compile for {self.arch!r}."
             choices = ", ".join(f"sm_{number}" for number in supported)
-            if "arch" in target.options:
+            if "arch" in self._target.options:
                 raise CompileError(f"{problem} Give -arch one of: {choices}.")
             raise UnavailableError(
                 f"{problem} It knows {choices}. Cards before sm_75 need CUDA 12, and the newest need the "
                 f"newest NVRTC. {cards.INSTALL_CUPY}"
             )
-        self.requires = (self.arch,)
-        self.options = [f"--gpu-architecture={self.arch}", *_OPTIONS]
-        self.identity = " ".join([f"NVRTC {version}", *self.options])
 
     def generate(self, program: "Program") -> str:
         from targets.cuda.dialect import CUDA
@@ -43,7 +50,7 @@ class CudaCompiler(Compiler):
         return generate(program, ask(get_facts, self._target), CUDA)
 
     def compile(self, source: str) -> bytes:
-        nvrtc = self._nvrtc
+        nvrtc, _, _ = _load_nvrtc()
         program = nvrtc.createProgram(source, "kernel.cu", [], [])
         try:
             nvrtc.compileProgram(program, self.options)

@@ -100,7 +100,7 @@ def test_a_missing_nvrtc_names_the_extras(nvrtc, monkeypatch):
     monkeypatch.setattr(nvrtc, "getVersion", absent)
     compiler._load_nvrtc.cache_clear()
     with pytest.raises(UnavailableError, match=r"libnvrtc.*cuda13.*cuda12"):
-        ask(get_compiler, Target("cuda"))
+        ask(get_compiler, Target("cuda")).compile("")
 
 
 def test_without_cupy_there_are_still_facts(monkeypatch):
@@ -114,9 +114,27 @@ def test_without_cupy_there_are_still_facts(monkeypatch):
         49152,
     )
     assert (facts.vector_bytes, facts.features) == (0, {"fp64", "shuffle"})
-    for function in (get_compiler, get_device):
-        with pytest.raises(UnavailableError, match=r"(?s)CuPy.*cuda13.*cuda12"):
-            ask(function, Target("cuda"))
+    with pytest.raises(UnavailableError, match=r"(?s)CuPy.*cuda13.*cuda12"):
+        ask(get_device, Target("cuda"))
+
+
+def test_without_cupy_a_call_is_explained_but_nothing_is_compiled(python):
+    script = """
+        import sys
+        sys.modules["cupy"] = None
+        import numpy as np, pytest, topi
+        from genericfunc import Target, UnavailableError
+
+        x = np.ones(8, "float32")
+        with Target("cuda"):
+            told = topi.exp.explain(x)
+            assert "__global__" in told.source
+            for run in (topi.exp, topi.jit(topi.exp), lambda x: topi.compile(topi.capture(topi.exp, x))):
+                with pytest.raises(UnavailableError, match="pip install 'cupy"):
+                    run(x)
+        print(told)
+    """
+    assert any("cannot run here" in line and "pip install 'cupy" in line for line in python(script))
 
 
 @pytest.mark.nvrtc
