@@ -11,25 +11,36 @@ from genericfunc.target import Target
 
 @attrs.frozen
 class Candidate:
-    """An implementation, and why it would or would not run. The default has the key None."""
+    """An implementation, and why it would or would not run."""
 
     key: str | None
+    """The key that it is registered under; None for the default."""
     name: str
+    """What `unregister` knows it by."""
     function: Callable[..., Any]
+    """The implementation itself."""
     location: Location
+    """Where it is defined."""
     reason: str
+    """Why it was chosen or passed over."""
     priority: int = 0
+    """As it was registered."""
 
 
 @attrs.frozen(repr=False)
 class Explanation:
-    """What a call would run. `warnings` tells of the target's plugins that failed or are switched off."""
+    """What a call would run. It prints as a table."""
 
     name: str
+    """That of the generic function."""
     target: Target | None
+    """The current one, if any."""
     chosen: Candidate
+    """What would run."""
     rejected: tuple[Candidate, ...]
+    """Every other implementation."""
     warnings: tuple[str, ...]
+    """Of the target's plugins that failed or are switched off."""
 
     def __str__(self) -> str:
         if self.target is None:

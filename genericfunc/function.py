@@ -16,11 +16,8 @@ from genericfunc.keys import checked_keys
 from genericfunc.locking import LOCK
 from genericfunc.origins import Location, name_of, path_of
 from genericfunc.registry import Registration
-from genericfunc.resolution import Refusal
 from genericfunc.target import Target, TargetLike, plugin_names
 from genericfunc.tracing import is_tracing
-
-__all__ = ["GenericFunc", "Refusal", "Registration", "generic_func", "register"]
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -42,6 +39,7 @@ class GenericFunc(Dispatcher, Generic[P, R]):
     """
 
     name: str
+    """What `GenericFunc.get` finds it by."""
     __name__: str
     __qualname__: str
     __wrapped__: Callable[P, R]

@@ -20,14 +20,18 @@ from genericfunc.specs import read_spec, spelling
 
 @attrs.frozen(repr=False)
 class Kind:
-    """A family of targets. `options` and `presets` go by the underscored spelling of an option's name."""
+    """A family of targets, built in or from `register_kind`."""
 
     name: str
+    """The first word of a target's string."""
     parent: Kind | None
+    """The kind whose keys, options and back end it inherits."""
     keys: tuple[str, ...]
+    """Those of a target that names none."""
     options: Mapping[str, Option] = attrs.field(hash=False)
+    """Internal: by the underscored spelling of their names."""
     presets: Mapping[str, Any] = attrs.field(hash=False)
-    """The values that a child kind asks for, as opposed to defaults that stand in for the real hardware."""
+    """Internal: the values that a child kind asks for, as opposed to defaults that stand in for the real hardware."""
 
     @property
     def lineage(self) -> tuple[str, ...]:
@@ -35,7 +39,7 @@ class Kind:
         return (self.name, *(self.parent.lineage if self.parent else ()))
 
     def keys_for(self, triple: str | None) -> tuple[str, ...]:
-        """Return the default keys, with a CPU's architecture taken from `triple` if there is one."""
+        """Internal: the default keys, with a CPU's architecture taken from `triple` if there is one."""
         if triple is None or self.lineage[-1] != "cpu":
             return self.keys
         own = self.keys[: len(self.keys) - len(_cpu_keys(_MACHINE))]

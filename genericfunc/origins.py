@@ -16,11 +16,14 @@ NATIVE_LOCATION = "_native_location"
 
 @attrs.frozen
 class Location:
-    """A place in somebody's source. `package` is the top-level name that it is imported by."""
+    """A place in somebody's source."""
 
     package: str
+    """The top-level name that it is imported by."""
     file: str
+    """Its path."""
     line: int
+    """Counted from 1."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line} ({self.package})"

@@ -8,6 +8,7 @@ from typing import Any
 from genericfunc.errors import ArgumentError, TargetError
 
 _OPTION = re.compile(r"--?([^\W\d][\w.+-]*)(?:=(.*))?", re.DOTALL)
+_MOST_QUOTED = 500
 
 
 def read_spec(spec: object) -> dict[str, Any]:
@@ -40,8 +41,10 @@ def _read_json(text: str) -> dict[str, Any]:
 
     try:
         config: dict[str, Any] = json.loads(text, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
-        raise TargetError(f"The target {text!r} is not valid JSON: {error}.") from None
+    except TargetError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise TargetError(f"The target {text[:_MOST_QUOTED]!r} is not valid JSON: {error}.") from None
     return config
 
 

@@ -17,6 +17,8 @@ from genericfunc.specs import read_spec, spelling, write_spec
 TargetLike: TypeAlias = "Target | str | Mapping[str, Any]"
 
 MOST_PARSED = 512
+MOST_HOSTS = 4
+"""In a chain of hosts of hosts. Each multiplies the quotes in a target's string, and a tag could be its own."""
 _KEYS = Option("keys", tuple, pattern=NAME)
 _parsed: dict[str, Target] = kinds.parsed
 
@@ -27,18 +29,20 @@ class Target:
 
     `spec` is a string such as "cuda -arch=sm_90 -libs=cublas", a tag, a dict, JSON or another target.
     Making one touches no hardware. Inside `with target:`, generic functions dispatch on it.
-
-    `attrs` has every option that has a value, defaults included, and each can be read as an attribute.
-    `options` has only those that were asked for: in the spec, by a tag or by a child kind.
     """
 
     __slots__ = ("__dict__", "__weakref__", "_hash", "_identity", "_text")
 
     kind: Kind
+    """Its family, such as the one whose `name` is ``cuda``."""
     keys: tuple[str, ...]
+    """What dispatch tries, from left to right."""
     attrs: Mapping[str, Any]
+    """Every option that has a value, defaults included. Each can also be read as an attribute."""
     options: Mapping[str, Any]
+    """Only those that were asked for: in the spec, by a tag or by a child kind."""
     host: Target | None
+    """The target that launches its kernels, if one was named."""
     _hash: int
     _identity: str
     _text: str
@@ -124,14 +128,14 @@ def _parse_and_keep(spec: str) -> Target:
     return target
 
 
-def _make(spec: object, host: TargetLike | None) -> tuple[Target, bool]:
+def _make(spec: object, host: TargetLike | None, depth: int = 0) -> tuple[Target, bool]:
     """Return the target, and whether all its plugins have finished loading."""
     while True:
         revision = kinds.revision
         kind, config = _expand_tags(read_spec(spec))
         if host is not None:
             config["host"] = host
-        target = _assemble(kind, config)
+        target = _assemble(kind, config, depth)
         names = plugin_names(target)
         complete = plugins.load(names)
         # The kind may be that of a plugin which another thread was loading, and which then failed.
@@ -159,7 +163,7 @@ def _expand_tags(config: dict[str, Any]) -> tuple[Kind, dict[str, Any]]:
         name = config.pop("kind", found.get("tag"))
 
 
-def _assemble(kind: Kind, config: dict[str, Any]) -> Target:
+def _assemble(kind: Kind, config: dict[str, Any], depth: int) -> Target:
     given_keys, host = config.pop("keys", None), config.pop("host", None)
     asked = dict(kind.presets)
     for name, value in config.items():
@@ -177,7 +181,7 @@ def _assemble(kind: Kind, config: dict[str, Any]) -> Target:
     options = {kind.options[name].name: asked[name] for name in sorted(asked)}
     values = {name: asked.get(name, option.default) for name, option in kind.options.items()}
     attrs = {kind.options[name].name: value for name, value in values.items() if value is not None}
-    host = None if host is None else Target(host)
+    host = None if host is None else _host(host, depth + 1)
 
     written: dict[str, object] = {} if keys == usual_keys else {"keys": keys}
     written |= {name: value for name, value in options.items() if value != kind.presets.get(spelling(name))}
@@ -192,6 +196,18 @@ def _assemble(kind: Kind, config: dict[str, Any]) -> Target:
     for slot, content in (("_text", text), ("_identity", identity), ("_hash", hash(identity))):
         object.__setattr__(target, slot, content)
     return target
+
+
+def _host(spec: TargetLike, depth: int) -> Target:
+    if depth > MOST_HOSTS:
+        raise TargetError(
+            f"A target's hosts can be nested {MOST_HOSTS} deep at most, and none can be its own."
+        )
+    if not isinstance(spec, Target):
+        return _make(spec, None, depth)[0]
+    if spec.host is not None:
+        _host(spec.host, depth + 1)
+    return spec
 
 
 def _distinct(keys: tuple[str, ...]) -> tuple[str, ...]:

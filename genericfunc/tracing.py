@@ -12,12 +12,16 @@ from genericfunc.target import Target
 
 @attrs.frozen
 class Call:
-    """One call of a generic function. `key` is None when the default ran."""
+    """One call of a generic function."""
 
     name: str
+    """That of the generic function."""
     target: Target | None
+    """The current one, if any."""
     key: str | None
+    """That of the override that ran; None for the default."""
     implementation: Callable[..., Any]
+    """What ran."""
 
 
 @contextmanager

@@ -3,7 +3,7 @@ import pytest
 
 from genericfunc import Target
 from genericfunc.explanation import Explanation
-from genericfunc.function import Refusal
+from genericfunc.resolution import Refusal
 
 
 def never(*args):

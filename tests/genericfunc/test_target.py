@@ -4,7 +4,7 @@ import platform
 
 import pytest
 
-from genericfunc import ArgumentError, Target, TargetError
+from genericfunc import ArgumentError, Target, TargetError, register_tag
 
 
 @pytest.mark.parametrize(
@@ -145,3 +145,21 @@ def test_a_bad_spec_says_what_is_wrong(spec, words):
 def test_a_spec_of_the_wrong_type_is_a_type_error(spec):
     with pytest.raises(ArgumentError, match="A target is a string"):
         Target(spec)
+
+
+@pytest.mark.parametrize("value", ["[" * 100_000, "1" * 5000 + "}"], ids=["deep", "long"])
+def test_json_beyond_the_limits_of_python_is_refused(value):
+    with pytest.raises(TargetError, match="not valid JSON"):
+        Target('{"kind": "cpu", "index": ' + value)
+
+
+def test_hosts_cannot_nest_without_end():
+    register_tag("endless/host", {"kind": "cpu", "host": "endless/host"})
+    with pytest.raises(TargetError, match="4 deep"):
+        Target("endless/host")
+    target = Target("cpu")
+    for _ in range(4):
+        target = Target("cpu", host=target)
+    assert Target(str(target)) == target
+    with pytest.raises(TargetError, match="4 deep"):
+        Target("cpu", host=target)
