@@ -29,22 +29,19 @@ def knob(name: str, choices: Iterable[Choice]) -> Choice:
 
     Every choice must give the same result. List the likelier ones first: they are tried first.
     """
-    listed = tuple(dict.fromkeys(each for each in choices if _is_plain(each, name)))
+    if not isinstance(name, str) or not isinstance(choices, Iterable):
+        raise ScheduleError(f"A knob takes a name and a list of choices, not {name!r} and {choices!r}.")
+    listed = tuple(dict.fromkeys(_checked(each, name) for each in choices))
     if not listed:
         raise ScheduleError(f"The knob {name!r} has no choices.")
     if (settings := _settings.get()) is None:
         return listed[0]
-    # Several stages may declare one name.
-    key = next(
-        each
-        for count in range(len(settings.choices) + 1)
-        if (each := name + "'" * count) not in settings.choices
-    )
+    key = name
+    while key in settings.choices:  # Several stages may declare one name.
+        key += "'"
     wanted = settings.wanted.get(key)
-    chosen = next(
-        (each for each in listed if each == (tuple(wanted) if isinstance(wanted, list) else wanted)),
-        listed[0],
-    )
+    wanted = tuple(wanted) if isinstance(wanted, list) else wanted  # JSON has no tuples.
+    chosen = next((each for each in listed if each == wanted), listed[0])
     settings.choices[key], settings.chosen[key] = listed, chosen
     return chosen
 
@@ -59,11 +56,10 @@ def setting(wanted: Mapping[str, Any]) -> Iterator[Settings]:
         _settings.reset(token)
 
 
-def _is_plain(choice: object, name: str) -> bool:
-    if not all(
-        isinstance(each, int | float | str) for each in (choice if isinstance(choice, tuple) else [choice])
-    ):
+def _checked(choice: Choice, name: str) -> Choice:
+    parts = choice if isinstance(choice, tuple) else (choice,)
+    if not all(isinstance(each, int | float | str) for each in parts):
         raise ScheduleError(
             f"A choice of the knob {name!r} is a number, a string or a tuple of them, not {choice!r}."
         )
-    return True
+    return choice

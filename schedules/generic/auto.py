@@ -17,10 +17,7 @@ def schedule_auto(outs: Outputs) -> Schedule:
         name = "schedule_injective"
     else:
         trial = inlined(outs)
-        name = (
-            "schedule_contraction"
-            if any(product_of(trial, stage) for stage in trial.stages)
-            else "schedule_reduce"
-        )
+        has_product = any(product_of(trial, stage) for stage in trial.stages)
+        name = "schedule_contraction" if has_product else "schedule_reduce"
     schedule: Schedule = GenericFunc.get(name)(outs)
     return schedule

@@ -7,12 +7,12 @@ import attrs
 
 from schedules.generic.structure import Traffic, expanded, step, traffic, trips
 from schedules.ir.cost import estimate
-from schedules.ir.expr import ONE, Axis, Expr, Read, substitute, walk
+from schedules.ir.expr import ONE, Axis, Expr, Read, substitute, varies, walk
 from schedules.ir.operations import constant
 from schedules.ir.polynomial import Polynomial
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
-from schedules.te.tensor import ComputeOp
+from schedules.te.tensor import ComputeOp, Tensor
 
 _SHORTEST_ROW = 8
 
@@ -56,10 +56,10 @@ def readers_of(schedule: Schedule) -> dict[Stage, list[tuple[Stage, Read | None]
     writers = {tensor: stage for stage in schedule.stages for tensor in stage.destinations}
     found: dict[Stage, list[tuple[Stage, Read | None]]] = {stage: [] for stage in schedule.stages}
     for stage in (each for each in schedule.stages if not each.is_inlined):
-        uses = [(read.tensor, read) for read in stored_reads(schedule, stage)]
-        for tensor, read in (
-            uses if isinstance(stage.op, ComputeOp) else [(t, None) for t in stage.op.input_tensors]
-        ):
+        uses: list[tuple[Tensor, Read | None]] = [(tensor, None) for tensor in stage.op.input_tensors]
+        if isinstance(stage.op, ComputeOp):
+            uses = [(read.tensor, read) for read in stored_reads(schedule, stage)]
+        for tensor, read in uses:
             if tensor in writers:
                 found[writers[tensor]].append((stage, read))
     return found
@@ -103,22 +103,9 @@ def _with_rows(
     if host.op.reduction is not None and is_along(schedule, host) != along:
         return Chain(host, rows, {})
     for stage in earlier:
-        found = [
-            row_axes(stage, read, own[reader]) if reader in own and read is not None else None
-            for reader, read in readers[stage]
-        ]
-        if (
-            not found
-            or found[0] is None
-            or any(
-                each is None or list(map(id, each.values())) != list(map(id, found[0].values()))
-                for each in found
-            )
-        ):
+        if (axes := row_axes_for_all(stage, readers[stage], own)) is None:
             continue
-        others = [
-            axis for axis in stage.op.axis if axis not in set(found[0].values()) and axis.extent is not ONE
-        ]
+        others = [axis for axis in stage.op.axis if axis not in set(axes.values()) and axis.extent is not ONE]
         if stage.op.reduction is not None:
             fits = not others and is_along(schedule, stage) == along and has_fixed_ranges(stage)
         else:
@@ -126,8 +113,20 @@ def _with_rows(
                 not any(axis.extent.variables for axis in others) and trips(others) <= longest_row
             )
         if fits:
-            own[stage] = found[0]
+            own[stage] = axes
     return Chain(host, rows, {stage: axes for stage, axes in own.items() if stage is not host})
+
+
+def row_axes_for_all(
+    stage: Stage, uses: Sequence[tuple[Stage, Read | None]], own: dict[Stage, dict[Axis, Axis]]
+) -> dict[Axis, Axis] | None:
+    """As `row_axes`, if there are `uses` and all agree. `own` has the row's axes for each reader."""
+    found = [
+        row_axes(stage, read, own[reader]) if reader in own and read is not None else None
+        for reader, read in uses
+    ]
+    distinct = {None if each is None else tuple(map(id, each.values())) for each in found}
+    return found[0] if len(distinct) == 1 else None
 
 
 def row_axes(stage: Stage, read: Read, readers: dict[Axis, Axis]) -> dict[Axis, Axis] | None:
@@ -143,7 +142,7 @@ def row_axes(stage: Stage, read: Read, readers: dict[Axis, Axis]) -> dict[Axis, 
 
 def has_fixed_ranges(stage: Stage) -> bool:
     bounds = [bound for axis in stage.op.reduce_axis for bound in (axis.start, axis.extent)]
-    return not any(each.reads or any(isinstance(v, Axis) for v in each.variables) for each in bounds)
+    return not any(varies(each) for each in bounds)
 
 
 @attrs.frozen(eq=False)

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from schedules.generic.structure import expanded
-from schedules.ir.expr import Axis, Expr, Read, rewrite, walk
+from schedules.ir.expr import Axis, Expr, Read, walk
 from schedules.schedule.schedule import Schedule
-from schedules.te.tensor import ComputeOp, PlaceholderOp, Tensor
+from schedules.te.tensor import ComputeOp, PlaceholderOp, Tensor, redirected
 
 CONSTANT = "constant"
 """The tag of a placeholder whose data is known when it is compiled."""
@@ -42,17 +42,10 @@ def take_out_constants(schedule: Schedule) -> dict[Tensor, Tensor]:
     sources: dict[Tensor, Tensor] = {}
     taken: dict[Tensor, Tensor] = {}
 
-    def plainly(node: Expr) -> Expr:
-        return (
-            Read(sources[node.tensor], node.operands)
-            if isinstance(node, Read) and node.tensor in sources
-            else node
-        )
-
     for stage in schedule.stages:
         if stage.is_inlined or not constants.issuperset(stage.destinations):
             continue
-        body = tuple(rewrite(each, plainly) for each in expanded(schedule, stage.op.body))
+        body = redirected(expanded(schedule, stage.op.body), sources)
         op = ComputeOp(name=stage.op.name, axis=stage.op.axis, reduce_axis=stage.op.reduce_axis, body=body)
         made = op.declare(
             [each.shape for each in stage.destinations], [each.dtype for each in stage.destinations]

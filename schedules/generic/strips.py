@@ -2,7 +2,7 @@
 
 import attrs
 
-from schedules.generic.chains import has_fixed_ranges, is_plain, readers_of, row_axes
+from schedules.generic.chains import has_fixed_ranges, is_plain, readers_of, row_axes_for_all
 from schedules.generic.products import Product, product_of
 from schedules.ir import dtypes
 from schedules.ir.expr import ONE, Axis
@@ -57,11 +57,7 @@ def _traced(
     """The first stage's axis for each of `kept`, if every read on the way takes them as they are."""
     readers, own = readers_of(schedule), {last: {axis: axis for axis in kept}}
     for stage in reversed(between):
-        found = [
-            row_axes(stage, read, own[reader]) if reader in own and read is not None else None
-            for reader, read in readers[stage]
-        ]
-        if len({each and tuple(map(id, each.values())) for each in found}) != 1 or found[0] is None:
+        if (axes := row_axes_for_all(stage, readers[stage], own)) is None:
             return None
-        own[stage] = found[0]
+        own[stage] = axes
     return own[between[0]]

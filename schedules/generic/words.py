@@ -71,10 +71,8 @@ def dot(a: Expr, b: Expr, types: Sequence[str]) -> Expr:
 def dot_intrinsic(name: str, shape: tuple[int, int, int], types: Types, code: str) -> te.Intrinsic:
     """For `code` that adds to ``sums[i, j]`` the dots of ``rows[i, k]`` and ``columns[k, j]``, of these `types`."""
     height, width, depth = shape
-    rows, columns = (
-        te.placeholder((height, depth), "uint32", "rows"),
-        te.placeholder((depth, width), "uint32", "columns"),
-    )
+    rows = te.placeholder((height, depth), "uint32", "rows")
+    columns = te.placeholder((depth, width), "uint32", "columns")
     k = te.reduce_axis((0, depth))
     sums = te.compute((height, width), lambda i, j: te.sum(dot(rows[i, k], columns[k, j], types), k), "sums")
     return te.intrinsic(sums, code, f"{name}_{types[0][0]}{types[1][0]}_{height}x{width}x{depth}")

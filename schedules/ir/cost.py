@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from schedules.ir import dtypes
-from schedules.ir.expr import Axis, Call, Expr, evaluate, walk
+from schedules.ir.expr import Call, Expr, evaluate, varies, walk
 from schedules.ir.operations import OPERATIONS
 from schedules.ir.promotion import convert
 
@@ -25,14 +25,14 @@ def cost(roots: Iterable[Expr]) -> int:
 def estimate(size: Expr | int) -> int:
     """A size's value, taking each variable to be large: one kernel is to serve whatever it turns out to be."""
     size = convert(size)
-    if size.reads or any(isinstance(each, Axis) for each in size.variables):
+    if varies(size):
         return 16
     return int(evaluate(size, {each: max(NOMINAL_SIZE, each.value or 0) for each in size.variables}))
 
 
 def modest(size: Expr) -> int:
     """What a size is when a call has little to do, and so time is easily lost: one image, or a short text."""
-    if not size.variables or size.reads or any(isinstance(each, Axis) for each in size.variables):
+    if not size.variables or varies(size):
         return estimate(size)
     least = int(evaluate(size, dict.fromkeys(size.variables, 1)))
     return least if least >= MODEST_SIZE // 4 else max(least, 1) * MODEST_SIZE

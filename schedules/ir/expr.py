@@ -86,20 +86,25 @@ class Expr:
     """A scalar value: an index, a size, an element, or arithmetic on them."""
 
     dtype: str
+    """The name of its type: a tensor's, or the weak ``index`` or ``real``."""
     operands: tuple[Expr, ...]
+    """The expressions that it is made of."""
     variables: frozenset[Var]
+    """Internal: the free variables in it."""
     reads: bool
-    """Whether the value depends on a tensor's elements."""
+    """Internal: whether the value depends on a tensor's elements."""
     depth: int
+    """Internal: the longest way down to a leaf."""
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        """Internal: the same node on other operands."""
         return self
 
     def astype(self, dtype: Any) -> Expr:
         """The value converted, as by NumPy's ``astype``."""
         return typed().astype(self, dtype)  # type: ignore[no-any-return]
 
-    def known_value(self, purpose: str) -> Any:
+    def _known_value(self, purpose: str) -> Any:
         """The value in the call being traced, which only sizes and Python scalars have."""
         from schedules.ir import symbols  # It builds on this module.
 
@@ -112,13 +117,13 @@ class Expr:
         return symbols.number(self)
 
     def __bool__(self) -> bool:
-        return bool(self.known_value("as a truth value"))
+        return bool(self._known_value("as a truth value"))
 
     def __int__(self) -> int:
-        return int(self.known_value("as a number"))
+        return int(self._known_value("as a number"))
 
     def __float__(self) -> float:
-        return float(self.known_value("as a number"))
+        return float(self._known_value("as a number"))
 
     def __index__(self) -> int:
         if not dtypes.is_integer(self.dtype):
@@ -152,15 +157,19 @@ class Expr:
     __lt__, __gt__ = _binary("less"), _binary("less", swapped=True)
     __le__, __ge__ = _binary("less_equal"), _binary("less_equal", swapped=True)
     __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
-    equal = _binary("equal")  # TVM's spelling.
+    equal = _binary("equal")
+    """TVM's spelling of ``==``."""
     __neg__, __invert__, __abs__ = _unary("negative"), _unary("not"), _unary("abs")
     __hash__ = object.__hash__
 
 
 @attrs.frozen(eq=False, init=False, repr=False)
 class Const(Expr):
+    """A number or a truth value."""
+
     __match_args__ = ("value",)
     value: Any
+    """A Python bool, int or float."""
 
     def __new__(cls, value: Scalar, dtype: str) -> Self:
         return intern(cls, value.hex() if isinstance(value, float) else value, dtype, (), value=value)
@@ -171,9 +180,11 @@ class Var(Expr):
     """A variable. Each is distinct, whatever its name."""
 
     name: str
+    """Any text."""
     serial: int
+    """Internal: the order in which it was made."""
     value: Scalar | None
-    """For a size or a scalar of an operator's call, what it is in the call being traced."""
+    """Internal: for a size or a scalar of an operator's call, what it is in the call being traced."""
 
     def __new__(cls, name: str, dtype: str = dtypes.INDEX, value: Scalar | None = None) -> Self:
         node = _fill(object.__new__(cls), name=name, dtype=dtype, value=value, serial=next(_serials))
@@ -185,8 +196,11 @@ class Axis(Var):
     """A variable that runs over ``range(start, start + extent)``."""
 
     start: Expr
+    """Its first value."""
     extent: Expr
+    """How many values it takes."""
     kind: Literal["spatial", "reduce"]
+    """Whether it indexes the result or is reduced over."""
 
     def __new__(cls, name: str, start: Expr, extent: Expr, kind: Literal["spatial", "reduce"]) -> Self:
         return _fill(Var.__new__(cls, name), start=start, extent=extent, kind=kind)
@@ -199,10 +213,11 @@ class Axis(Var):
 
 @attrs.frozen(eq=False, init=False, repr=False)
 class Call(Expr):
-    """An operation of `schedules.ir.operations` on operands that already have the types it takes."""
+    """An operation on operands that already have the types it takes."""
 
     __match_args__ = ("op", "operands")
     op: str
+    """Its name, such as ``add``. `schedules.loops` lists them."""
 
     def __new__(cls, op: str, dtype: str, operands: tuple[Expr, ...]) -> Self:
         # Lowering finds it among the reads, even if inlining has left only constants in it.
@@ -211,6 +226,7 @@ class Call(Expr):
         return intern(cls, op, dtype, operands, op=op)
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        """Internal: folds what it can."""
         return typed().call(self.op, self.dtype, *operands)  # type: ignore[no-any-return]
 
 
@@ -298,6 +314,11 @@ def walk(*roots: Expr, skip: Callable[[Expr], bool] | None = None) -> Iterator[E
             stack.append((node, True))
             for operand in reversed(node.operands):
                 stack.append((operand, False))
+
+
+def varies(value: Expr) -> bool:
+    """Whether it depends on an axis or an element, and so is no size."""
+    return value.reads or any(isinstance(each, Axis) for each in value.variables)
 
 
 def rebuilt(node: Expr, done: Mapping[Expr, Expr]) -> Expr:

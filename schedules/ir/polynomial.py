@@ -176,10 +176,10 @@ class Polynomial:
                 term = call("multiply", INDEX, term, factor)
             if coefficient > 0:
                 total = call("add", INDEX, total, term)
+            elif total is ZERO:
+                total = call("negative", INDEX, term)
             else:
-                total = (
-                    call("negative", INDEX, term) if total is ZERO else call("subtract", INDEX, total, term)
-                )
+                total = call("subtract", INDEX, total, term)
         return total
 
 

@@ -264,6 +264,6 @@ def _product(first: Interval, second: Interval) -> Interval:
 
 
 def _quotient(dividend: float, divisor: float) -> float:
-    return (
-        dividend if math.isinf(dividend) else -(dividend < 0) if math.isinf(divisor) else dividend // divisor
-    )
+    if math.isinf(dividend):
+        return dividend
+    return -(dividend < 0) if math.isinf(divisor) else dividend // divisor

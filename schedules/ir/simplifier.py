@@ -32,9 +32,8 @@ class Simplifier:
                     quotient.dtype == INDEX
                 ):
                     if self.ranges.decide(node) is None and self.ranges.is_nonnegative(Polynomial.of(d) - 1):
-                        node = call(
-                            "less", "bool", x, (Polynomial.of(bound) * d).expr()
-                        )  # Linear, so it can be solved.
+                        # Linear, so that it can be solved.
+                        node = call("less", "bool", x, (Polynomial.of(bound) * d).expr())
             verdict = self.ranges.decide(node)
             return node if verdict is None else Const(verdict, "bool")
         if node.dtype != INDEX:
@@ -97,12 +96,10 @@ class Simplifier:
         for atom in filter(_is_remainder, total.atoms):
             joined = self._without_remainders(total, [atom])
             # Trading a digit for a quotient that overlaps the next digit would only hide the range of the sum.
-            is_trade = (
-                len(set(joined.atoms) - set(total.atoms)) == len(set(total.atoms) - set(joined.atoms)) == 1
-            )
-            if _divisions(joined) < _divisions(total) and not (
-                is_trade and _divisions(Polynomial.of(atom.operands[0]))
-            ):
+            before, after = set(total.atoms), set(joined.atoms)
+            is_trade = len(after - before) == len(before - after) == 1
+            hides_range = is_trade and _divisions(Polynomial.of(atom.operands[0]))
+            if _divisions(joined) < _divisions(total) and not hides_range:
                 return self._rejoin(joined)
         return total
 

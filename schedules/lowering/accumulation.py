@@ -71,11 +71,9 @@ def _is_sequential(nest: Nest, leaf: Axis) -> bool:
 
 def _length(nest: Nest, leaves: Sequence[Axis]) -> float:
     extents = [nest.extents[leaf] for leaf in leaves if _is_sequential(nest, leaf)]
-    return (
-        0
-        if any(each is ZERO for each in extents)
-        else math.prod(each.value if isinstance(each, Const) else math.inf for each in extents)
-    )
+    if any(each is ZERO for each in extents):
+        return 0
+    return math.prod(each.value if isinstance(each, Const) else math.inf for each in extents)
 
 
 def _split_long_sum(nest: Nest) -> Axis | None:
@@ -117,7 +115,7 @@ class Accumulation:
         checks, initial = nest.lower(self._reduction.initial, loop_axes(nest.op))
         is_parted = self._spread is not None or bool(self._tags)
         start = combiner.identities if is_parted else initial
-        tiles, middle = list(totals), None
+        tiles = list(totals)
         starting: Block = (*(() if is_parted else checks), *map(_Tile.set, totals, start))
         if self._cut is None:
             middle = self._accumulate(totals, inner)
@@ -147,9 +145,8 @@ class Accumulation:
         if self._tags:
             finish += (JoinThreads(tuple(_places(results)), combiner, self._tags),)
         values = [each.value for each in results]
-        if is_parted and any(
-            cast(a, b.dtype) is not b for a, b in zip(initial, combiner.identities, strict=True)
-        ):
+        pairs = zip(initial, combiner.identities, strict=True)
+        if is_parted and any(cast(a, b.dtype) is not b for a, b in pairs):
             values = combiner.join([cast(a, b.dtype) for a, b in zip(initial, values, strict=True)], values)
             finish += checks
         finish += nest.stores(values, [nest.bound(each) for each in nest.op.indices])
@@ -179,10 +176,8 @@ class Accumulation:
         place = nest.place
         for leaf in (each for each in nest.leaves if each not in set(covered)):
             place = place.inside(nest.loop(leaf))
-        extents, offsets = (
-            [nest.extents[leaf] for leaf in covered],
-            [nest.variables[leaf] for leaf in covered],
-        )
+        extents = [nest.extents[leaf] for leaf in covered]
+        offsets = [nest.variables[leaf] for leaf in covered]
         made = (
             nest.space.storage(f"{nest.op.name}.{role}", each.dtype, extents, place)
             for each in self._combiner.left

@@ -133,9 +133,8 @@ def unproved_accesses(op: ComputeOp, sizes: Ranges) -> Iterator[Access]:
             if isinstance(node, Read):
                 for dimension, index in enumerate(node.operands):
                     # Most need no condition, and taking each path's for granted is slow.
-                    if len(paths[node]) > 1 and _is_inside(
-                        index, convert(node.tensor.shape[dimension]), ranges, ()
-                    ):
+                    size = convert(node.tensor.shape[dimension])
+                    if len(paths[node]) > 1 and _is_inside(index, size, ranges, ()):
                         continue
                     for path in paths[node]:
                         access = Access(op.name, node, dimension, axes, (*conjuncts(guard), *path))

@@ -18,14 +18,19 @@ from schedules.ir.ranges import Ranges
 
 if TYPE_CHECKING:
     from schedules.lowering.bounds import Access
-    from schedules.te.intrinsic import Intrinsic
+    from schedules.te.intrinsics import Intrinsic
 
 
 @attrs.frozen(eq=False)
 class Buffer:
+    """An array in memory. Each is distinct, whatever its name."""
+
     name: str
+    """Any text."""
     dtype: str
+    """The type of its elements."""
     shape: tuple[Expr, ...]
+    """In terms of the program's sizes."""
     strides: tuple[Expr, ...] | None = None
     """In elements; None for row-major."""
     scope: str = "global"
@@ -33,21 +38,18 @@ class Buffer:
 
     @property
     def length(self) -> int:
-        """The elements that one of constant shape takes up."""
-        return (
-            0
-            if any(size is ZERO for size in self.shape)
-            else int(self.flat_index([size - 1 for size in self.shape])) + 1
-        )
+        """The number of elements that one of constant shape takes up."""
+        if any(size is ZERO for size in self.shape):
+            return 0
+        return int(self.flat_index([size - 1 for size in self.shape])) + 1
 
     def flat_index(self, indices: Sequence[Expr]) -> Expr:
+        """Internal: the position of the element at these indices."""
         total: Expr = constant(0, dtypes.INDEX)
+        if self.strides is not None:
+            return sum((index * self.strides[place] for place, index in enumerate(indices)), start=total)
         for place, index in enumerate(indices):
-            total = (
-                total * self.shape[place] + index
-                if self.strides is None
-                else total + index * self.strides[place]
-            )
+            total = total * self.shape[place] + index
         return total
 
 
@@ -57,24 +59,29 @@ class Load(Expr):
 
     __match_args__ = ("buffer",)
     buffer: Buffer
+    """What it reads."""
 
     def __new__(cls, buffer: Buffer, index: Expr, mask: Expr = TRUE, dtype: str | None = None) -> Self:
         return intern(cls, id(buffer), dtype or buffer.dtype, (index, mask), buffer=buffer, reads=True)
 
     @property
     def index(self) -> Expr:
+        """In elements from the buffer's first."""
         return self.operands[0]
 
     @property
     def mask(self) -> Expr:
+        """The condition under which it reads."""
         return self.operands[1]
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        """Internal: zero if the mask is false."""
         if operands[1] is FALSE and dtypes.lanes(self.dtype) == 1:
             return constant(0, self.dtype)
         return Load(self.buffer, operands[0], operands[1], self.dtype)
 
     def spell(self, name_of: Callable[[object], str], operands: list[str]) -> str:
+        """Internal: its text in printed loops."""
         return f"{name_of(self.buffer)}[{operands[0]}{'' if self.mask is TRUE else ' if ' + operands[1]}]"
 
 
@@ -96,11 +103,16 @@ class Address(Load):
 
 @attrs.frozen(eq=False)
 class Store:
+    """``buffer[index] = value``."""
+
     buffer: Buffer
+    """What it writes."""
     index: Expr
+    """In elements from the buffer's first."""
     value: Expr
+    """Of the buffer's dtype."""
     mask: Expr = TRUE
-    """Of a vector's lanes."""
+    """Which of a vector's lanes are written. For a scalar it is true."""
 
 
 @attrs.frozen(eq=False)
@@ -122,7 +134,9 @@ class Let:
     """Names a value for the statements that follow in the same block."""
 
     variable: Var
+    """The name."""
     value: Expr
+    """What it stands for."""
 
 
 @attrs.frozen(eq=False)
@@ -130,30 +144,43 @@ class Allocate:
     """Declares a local buffer, of constant size, for the statements that follow in the same block."""
 
     buffer: Buffer
+    """Its elements start out undefined."""
 
 
 @attrs.frozen(eq=False)
 class If:
+    """Runs one of two blocks."""
+
     condition: Expr
+    """A bool."""
     then: Block
+    """What runs if it holds."""
     otherwise: Block = ()
+    """What runs if not. It may be empty."""
 
 
 @attrs.frozen(eq=False)
 class For:
+    """``for variable in range(start, stop): body``."""
+
     variable: Var
+    """Declared by the loop."""
     start: Expr
+    """The first value."""
     stop: Expr
+    """One past the last."""
     body: Block
+    """The statements of one trip."""
     kind: str = "serial"
     """``serial``, ``parallel``, ``unrolled``, ``vectorized``, ``lanes`` (one vector), or a thread's tag."""
     work: Expr = ONE
-    """For a parallel loop, about how many cycles a trip takes."""
+    """Internal: for a parallel loop, about how many cycles a trip takes."""
     intrinsic: Intrinsic | None = None
-    """What is to replace it."""
+    """Internal: what is to replace it."""
 
     @property
     def is_bound(self) -> bool:
+        """Whether its trips go to a GPU's blocks or threads."""
         return "Idx." in self.kind
 
 
@@ -198,20 +225,23 @@ class Kernel:
     label: str
     """The user's name for what it computes."""
     body: Block
+    """Its statements."""
     parameters: tuple[Buffer | Var, ...] = ()
+    """The buffers, and then the variables."""
     extents: tuple[Expr, ...] = ()
-    """It is launched only if each of these is positive."""
+    """Internal: it is launched only if each of these is positive."""
     threads: Mapping[str, Expr] = attrs.field(factory=dict)
     """The extent of each thread tag that is bound."""
     known: Ranges = attrs.field(factory=Ranges)
-    """What holds of its sizes."""
+    """Internal: what holds of its sizes."""
     work: Expr = ONE
-    """About how many cycles it takes on one core."""
+    """Internal: about how many cycles it takes on one core."""
     derived: Mapping[Var, Expr] = attrs.field(factory=dict)
-    """Parameters that the launcher works out from the program's own."""
+    """Internal: parameters that the launcher works out from the program's own."""
 
     @property
     def written(self) -> set[Buffer]:
+        """The buffers that it writes."""
         return written_by(self.body)
 
 
@@ -244,21 +274,29 @@ class Program:
     """What a schedule lowers to. Print it to see the loops."""
 
     name: str
+    """As given to `lower` or `targets.build`."""
     parameters: tuple[Buffer | Var, ...]
+    """A buffer or a variable for each argument."""
     temporaries: tuple[Buffer, ...]
+    """The buffers that the launcher allocates."""
     steps: tuple[Step, ...]
+    """Internal: its kernels, Python externs and repeated launches, in order."""
     status: Buffer
-    """One int32, which a kernel sets to the position of one of `faults`, counted from 1."""
+    """Internal: one int32, which a kernel sets to the position of one of `faults`, counted from 1."""
     faults: tuple[str, ...] = ()
+    """Internal: the messages that `faults.fault_message` completes."""
     accesses: tuple[Access, ...] = ()
-    """Reads that must be checked for each new set of sizes."""
+    """Internal: reads that must be checked for each new set of sizes."""
 
     @property
     def kernels(self) -> list[Kernel]:
+        """All that a back end has to compile."""
         nested = (step.kernels if isinstance(step, Repeat) else [step] for step in self.steps)
         return [step for steps in nested for step in steps if isinstance(step, Kernel)]
 
     def map_kernels(self, change: Callable[[Kernel], Kernel]) -> Program:
+        """Internal: the program with `change` applied to each kernel."""
+
         def changed(step: Step) -> Step:
             if isinstance(step, Repeat):
                 return attrs.evolve(step, kernels=tuple(map(change, step.kernels)))

@@ -41,11 +41,8 @@ class Nest:
     ) -> None:
         self.stage, self.space, self.place, self._storages = stage, space, place, storages
         self.op: ComputeOp = stage.op
-        self.leaves, self.relations, self.marks = (
-            list(stage.leaf_iter_vars),
-            list(stage.relations),
-            dict(stage.marks),
-        )
+        self.leaves, self.relations = list(stage.leaf_iter_vars), list(stage.relations)
+        self.marks = dict(stage.marks)
         self._guests = attaching.guests_by_loop(stage, space)
         self._prefetches = dict(stage.prefetches)
         self._roots = self._region_axes(region)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from schedules.errors import ScheduleError
-from schedules.ir.expr import ONE, ZERO, Axis, Expr, Read, Var, walk
+from schedules.ir.expr import ONE, ZERO, Axis, Expr, Read, Var, varies, walk
 from schedules.ir.promotion import apply, convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
@@ -94,9 +94,8 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
             each for axis in loops for each in axis.extent.variables if not isinstance(each, Axis)
         )
         tags: dict[str, Loop] = {}
-        for tag, leaf in sorted(
-            (each for each in bound if each[0].startswith("thread")), key=lambda each: each[0]
-        ):
+        threaded = (each for each in bound if each[0].startswith("thread"))
+        for tag, leaf in sorted(threaded, key=lambda each: each[0]):
             longest = apply("maximum", leaf.extent, tags[tag].extent) if tag in tags else leaf.extent
             tags[tag] = Loop(Var(tag.replace("Idx", "")), longest, tag)
         space = Workspace(elements, suspects, order, fixed, tags, bool(bound))
@@ -170,7 +169,7 @@ def _threads(stage: Stage, body: Block, ranges: Ranges) -> dict[str, Expr]:
                 apply("maximum", threads.get(loop.kind, loop.stop), loop.stop)
             )
     for tag, extent in threads.items():
-        if extent.reads or any(isinstance(each, Axis) for each in extent.variables):
+        if varies(extent):
             raise ScheduleError(
                 f"In {stage.op.name!r}, {tag} is bound to a loop whose length varies. Split it first."
             )
@@ -201,8 +200,7 @@ def _columns_are_apart(stages: Sequence[Stage]) -> bool:
         for node in walk(*op.expressions):
             if isinstance(node, Read) and node.tensor in written:
                 pairs = zip(node.operands, op.indices, strict=False)
-                if node.tensor.ndim != len(op.indices) or any(
-                    a is not b and b is not op.time for a, b in pairs
-                ):
+                is_elsewhere = any(a is not b and b is not op.time for a, b in pairs)
+                if node.tensor.ndim != len(op.indices) or is_elsewhere:
                     return False
     return True

@@ -154,12 +154,8 @@ def _widest(widths: Sequence[Polynomial], ranges: Ranges) -> Polynomial:
 
 class _Spans:
     def __init__(self, use: _Use, sizes: Set[Var]) -> None:
-        self._moving, self._simplify, self._ranges, self._sizes = (
-            use.moving,
-            use.simplify,
-            use.simplify.ranges,
-            sizes,
-        )
+        self._moving, self._sizes = use.moving, sizes
+        self._simplify, self._ranges = use.simplify, use.simplify.ranges
 
     def of(self, index: Expr) -> _Span | None:
         if index.reads:

@@ -65,6 +65,7 @@ class Workspace:
     threads: Mapping[str, Loop]
     """For each thread index that any of its stages binds, a variable that is that index, and a bound on it."""
     is_gpu: bool
+    """Whether any loop is bound to blocks or threads. Lowering knows no target."""
     temporaries: list[Buffer] = attrs.field(factory=list)
 
     @property
@@ -84,25 +85,19 @@ class Workspace:
         """On the stack or in shared memory if its size has a bound; else a temporary with a part for each thread."""
         bounds = [place.ranges.interval(each)[1] for each in extents]
         is_fixed = all(isinstance(each, Const) for each in extents)
+        is_private = scope != "shared"
         most = LARGEST_UNASKED // 16 if self.is_gpu else LARGEST_UNASKED
         if (is_fixed and scope != "global") or math.prod(max(each, 1) for each in bounds) <= most:
             shape = [max(int(each), 1) for each in bounds]
             strides = tuple(map(convert, _strides(shape, alignments))) if alignments else None
-            return Storage(
-                Buffer(
-                    name,
-                    dtype,
-                    tuple(map(convert, shape)),
-                    strides,
-                    "shared" if scope == "shared" else "local",
-                ),
-                (),
-                scope != "shared",
+            buffer = Buffer(
+                name, dtype, tuple(map(convert, shape)), strides, "local" if is_private else scope
             )
+            return Storage(buffer, (), is_private)
         apart = [loop for loop in place.loops if loop.kind.startswith(("parallel", "vectorized", "block"))]
-        apart += [] if scope == "shared" else self.threads.values()
+        apart += self.threads.values() if is_private else []
         self.temporaries.append(whole := Buffer(name, dtype, (*(loop.extent for loop in apart), *extents)))
-        return Storage(whole, tuple(loop.variable for loop in apart), scope != "shared")
+        return Storage(whole, tuple(loop.variable for loop in apart), is_private)
 
 
 def _strides(shape: Sequence[int], alignments: Mapping[int, tuple[int, int]]) -> list[int]:

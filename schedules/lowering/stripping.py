@@ -46,16 +46,9 @@ def lane_bits(loop: For) -> int:
         node.dtype
         for node in walk(*expressions(loop.body), skip=lambda node: named.isdisjoint(node.variables))
     }
-    types |= {
-        each.buffer.dtype
-        for each in statements(loop.body)
-        if isinstance(each, Store) and each.buffer.scope == "local"
-    }
-    types |= {
-        each.buffer.dtype
-        for each in statements(loop.body)
-        if isinstance(each, Store) and loop.variable in each.index.variables
-    }
+    for store in (each for each in statements(loop.body) if isinstance(each, Store)):
+        if store.buffer.scope == "local" or loop.variable in store.index.variables:
+            types.add(store.buffer.dtype)
     return max((dtypes.bits(dtypes.widened(each)) for each in types - {dtypes.INDEX}), default=32)
 
 

@@ -24,7 +24,7 @@ from schedules.lowering.loops import (
     statements,
 )
 from schedules.lowering.partition import least_over
-from schedules.te.intrinsic import Intrinsic
+from schedules.te.intrinsics import Intrinsic
 from schedules.te.tensor import ComputeOp, Tensor
 
 

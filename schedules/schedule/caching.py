@@ -5,26 +5,15 @@ from collections.abc import Mapping
 import attrs
 
 from schedules.errors import ScheduleError
-from schedules.ir.expr import ZERO, Axis, Expr, Read, rewrite, substitute
+from schedules.ir.expr import ZERO, Axis, Expr, Read, substitute
 from schedules.schedule.relations import Split
 from schedules.schedule.stage import Stage
-from schedules.te.tensor import ComputeOp, Tensor, WriteOp, redeclared
+from schedules.te.tensor import ComputeOp, Tensor, WriteOp, redeclared, redirected
 
 
 def reading(op: ComputeOp, others: Mapping[Tensor, Tensor]) -> ComputeOp:
     """`op`, with the same axes, reading `others` in place of their keys."""
-    done: dict[Expr, Expr] = {}
-
-    def redirect(node: Expr) -> Expr:
-        return (
-            Read(others[node.tensor], node.operands)
-            if isinstance(node, Read) and node.tensor in others
-            else node
-        )
-
-    changed = redeclared(op, body=tuple(rewrite(value, redirect, done) for value in op.body), choose=None)[
-        0
-    ].op
+    changed = redeclared(op, body=redirected(op.body, others), choose=None)[0].op
     assert isinstance(changed, ComputeOp)
     return changed
 

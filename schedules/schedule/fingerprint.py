@@ -46,9 +46,8 @@ def fingerprint(*roots: Any) -> tuple[str, list[Var]] | None:
         digest.update(
             ascii((type(each).__name__, spelled([getattr(each, name) for name in fields]))).encode()
         )
-    return digest.hexdigest(), [
-        each for each in objects if isinstance(each, Var) and not isinstance(each, Axis)
-    ]
+    free = [each for each in objects if isinstance(each, Var) and not isinstance(each, Axis)]
+    return digest.hexdigest(), free
 
 
 def _fields(value: Any) -> Iterable[str] | None:

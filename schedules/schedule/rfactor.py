@@ -1,7 +1,7 @@
 """Parts one reduction into two, so that the first has a spatial axis more."""
 
 from schedules.errors import ScheduleError
-from schedules.ir.expr import FALSE, TRUE, ZERO, Axis, Expr, Read, Reduce, substitute
+from schedules.ir.expr import FALSE, TRUE, ZERO, Axis, Expr, Read, Reduce, substitute, varies
 from schedules.ir.operations import cast, conjunction, select
 from schedules.schedule.relations import offsets
 from schedules.schedule.stage import Stage
@@ -16,7 +16,7 @@ def factor_reduction(stage: Stage, axis: Axis, factor_axis: int) -> tuple[Comput
     if reduction is None or not any(leaf is axis for leaf in leaves):
         legal = ", ".join(leaf.name for leaf in leaves) if reduction is not None else "none"
         raise ScheduleError(f"rfactor takes a reduction loop of {op.name!r} ({legal}), not {axis!r}.")
-    if axis.extent.reads or any(isinstance(each, Axis) for each in axis.extent.variables):
+    if varies(axis.extent):
         raise ScheduleError(f"rfactor needs a fixed length, not `{axis.extent}`. Split {axis.name!r} first.")
     if factor_axis not in range(-len(op.axis) - 1, len(op.axis) + 1):
         raise ScheduleError(f"factor_axis must be between {-len(op.axis) - 1} and {len(op.axis)}.")

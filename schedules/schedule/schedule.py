@@ -19,12 +19,13 @@ class Schedule:
 
     def __init__(self, outputs: Sequence[Operation]) -> None:
         self.outputs = list(dict.fromkeys(outputs))
+        """The operations that it was made for."""
         self.stages: list[Stage] = []
-        """Those that run, each after the ones that it reads."""
+        """The stages that run, each after those that it reads."""
         self.replaced: list[ComputeOp] = []
-        """Operations from which stages were derived. Their reads are the ones that are checked."""
+        """Internal: operations from which stages were derived. Their reads are the ones that are checked."""
         self.given: set[Tensor] = set()
-        """Computed tensors that have no stage, because the caller supplies them."""
+        """Internal: computed tensors that have no stage, because the caller supplies them."""
         self._stages: dict[Operation, Stage] = {}
         wanted = set(self.outputs)
         chosen = functools.cache(_implementation)
@@ -98,15 +99,13 @@ class Schedule:
         stage = self[tensor[0] if isinstance(tensor, tuple | list) and tensor else tensor]
         cache, copying = write_through(stage, scope)
         self.insert(cache, before=stage, scope=scope)
-        stage.op, stage.leaf_iter_vars = (
-            copying,
-            [each for each in stage.leaf_iter_vars if each.kind == "spatial"],
-        )
+        stage.op = copying
+        stage.leaf_iter_vars = [each for each in stage.leaf_iter_vars if each.kind == "spatial"]
         self._stages[copying] = stage
         return _one_or_several(cache.outputs)
 
     def give(self, tensors: Iterable[Tensor]) -> None:
-        """Makes inputs of these, and drops the stages that only they needed."""
+        """Internal: makes inputs of these, and drops the stages that only they needed."""
         self.given.update(tensors)
         needed: set[Tensor] = set()
         kept = []
@@ -121,14 +120,14 @@ class Schedule:
         self.stages = kept[::-1]
 
     def with_fresh(self, stages: Sequence[Stage]) -> "Schedule":
-        """A schedule that shares every stage but these, which it has with no directives."""
+        """Internal: a schedule that shares every stage but these, which it has with no directives."""
         other, fresh = copy.copy(self), {stage: Stage(stage.op) for stage in stages}
         other.stages = [fresh.get(stage, stage) for stage in self.stages]
         other._stages = {op: fresh.get(stage, stage) for op, stage in self._stages.items()}
         return other
 
     def insert(self, op: Operation, *, before: Stage, scope: str = "global") -> Stage:
-        """Adds a stage for an operation that a directive has made."""
+        """Internal: adds a stage for an operation that a directive has made."""
         stage = Stage(op)
         stage.set_scope(scope)
         self._stages[op] = stage
@@ -136,7 +135,7 @@ class Schedule:
         return stage
 
     def replace(self, stage: Stage, op: Operation) -> None:
-        """Computes the stage's tensors by `op` instead, with no directives."""
+        """Internal: computes the stage's tensors by `op` instead, with no directives."""
         stage.start_over(op)
         self._stages[op] = stage
 

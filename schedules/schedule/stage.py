@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import attrs
+import numpy as np
 
 from genericfunc.errors import close_names
 from schedules.errors import ScheduleError
-from schedules.ir.expr import Axis, Const, Expr, Var
+from schedules.ir.expr import Axis, Const, Expr, Var, varies
 from schedules.ir.promotion import as_index
 from schedules.schedule import relations
-from schedules.te.intrinsic import Intrinsic
+from schedules.te.intrinsics import Intrinsic
 from schedules.te.tensor import ComputeOp, Operation, WriteOp
 
 THREAD_TAGS = tuple(f"{level}.{axis}" for level in ("blockIdx", "threadIdx") for axis in "xyz")
@@ -21,7 +22,10 @@ SUM_BLOCK = 32
 
 @attrs.frozen
 class ThreadAxis:
+    """Made by `thread_axis`, for `Stage.bind`."""
+
     tag: str
+    """Its name, such as ``threadIdx.x``."""
 
     @property
     def var(self) -> Var:
@@ -38,40 +42,49 @@ def thread_axis(dom: Any = None, tag: str = "") -> ThreadAxis:
 
 
 class Stage:
-    """Get one with ``schedule[tensor]``."""
+    """The loops of one operation, and the directives that arrange them. Get one with ``schedule[tensor]``."""
 
     def __init__(self, op: Operation, *, is_output: bool = False) -> None:
         self.origin_op = op
+        """The operation as it was defined."""
         self.is_output = is_output
+        """Whether it is one of the schedule's outputs."""
         self.is_inlined = False
+        """Whether it is computed where it is read."""
         self.scope = "global"
-        """Once it is attached, ``global`` leaves the choice to its loops."""
+        """What `set_scope` gave it. Once it is attached, ``global`` leaves the choice to its loops."""
         self.attachment: tuple[Stage, Axis] | None = None
+        """Internal: the stage and the loop that `compute_at` gave it."""
         self.guests: list[Stage] = []
-        """The stages that are attached to its loops."""
+        """Internal: the stages that are attached to its loops."""
         self.is_double_buffered = False
+        """Internal: set by `double_buffer`."""
         self.alignments: dict[int, tuple[int, int]] = {}
+        """Internal: the factor and the offset of `storage_align`, by the axis's place."""
         self.is_derived = False
-        """Whether its operation was made from one whose reads are checked instead."""
+        """Internal: whether its operation was made from one whose reads are checked instead."""
         self.sum_block: int | None = SUM_BLOCK
-        """How many terms of a long float sum are added before they join the rest; None for all."""
+        """Internal: how many terms of a long float sum are added before they join the rest; None for all."""
         self.start_over(op)
 
     def start_over(self, op: Operation) -> None:
-        """Computes the same tensors by `op`, with no directives."""
+        """Internal: computes the same tensors by `op`, with no directives."""
         self.op: Any = op
+        """The operation that runs, which `cache_read`, `cache_write` and `rfactor` replace."""
         self.leaf_iter_vars: list[Axis] = [*op.axis, *op.reduce_axis] if isinstance(op, ComputeOp) else []
         """Its loops, from the outermost in."""
         self.relations: list[relations.Relation] = []
+        """Internal: its splits and fusions, in order."""
         self.marks: dict[Axis, str] = {}
-        """For a loop that is not serial: ``parallel``, ``vectorized``, ``unrolled``, ``spread`` or a thread's tag."""
+        """Internal: ``parallel``, ``vectorized``, ``unrolled``, ``spread`` or a thread's tag, by loop."""
         self.tensorized: tuple[Axis, Intrinsic] | None = None
+        """Internal: what `tensorize` was given."""
         self.prefetches: dict[Axis, tuple[Any, Expr]] = {}
-        """For a loop on a CPU, a stored tensor and the flat position in it that each trip asks the cache for."""
+        """Internal: by loop, a stored tensor and the flat position in it that each trip asks the cache for."""
 
     @property
     def is_arranged(self) -> bool:
-        """Whether any directive has been given."""
+        """Internal: whether any directive has been given."""
         return bool(
             self.is_inlined
             or self.relations
@@ -83,7 +96,7 @@ class Stage:
 
     @property
     def destinations(self) -> list[Any]:
-        """The tensors that it writes."""
+        """Internal: the tensors that it writes."""
         op = self.origin_op
         return list(op.destinations if isinstance(op, ComputeOp) else op.outputs)
 
@@ -124,7 +137,7 @@ class Stage:
         if len({axis.kind for axis in axes}) > 1:
             raise ScheduleError(f"A reduction axis cannot be fused with a spatial one. {self._loops()}")
         for axis in axes:
-            if _varies(axis.extent):
+            if varies(axis.extent):
                 raise ScheduleError(f"{axis.name!r} cannot be fused: its length `{axis.extent}` varies.")
         made = relations.fuse(axes)
         self.relations.append(made)
@@ -162,6 +175,7 @@ class Stage:
         if self._unmarked(x_parent, "tile") == self._unmarked(y_parent, "tile"):
             raise ScheduleError(f"tile needs two different loops. {self._loops()}")
         before = list(self.leaf_iter_vars), list(self.relations)
+        attachments = [(guest, guest.attachment) for guest in self.guests]
         x_factor, y_factor = _split_count(x_parent, x_factor), _split_count(y_parent, y_factor)
         x_outer, x_inner = self.split(x_parent, x_factor)
         y_outer, y_inner = self.split(y_parent, y_factor)
@@ -169,6 +183,8 @@ class Stage:
             self.reorder(x_outer, y_outer, x_inner, y_inner)
         except ScheduleError:
             self.leaf_iter_vars, self.relations = before
+            for guest, attachment in attachments:
+                guest.attachment = attachment
             raise
         return x_outer, y_outer, x_inner, y_inner
 
@@ -212,11 +228,8 @@ class Stage:
             for k.inner in range(16):        for k.inner in vectorized(16): totals[k.inner] += x[...]
                 total += x[...]          total = the sum of totals
         """
-        if (
-            self._unmarked(var, "spread") != len(self.leaf_iter_vars) - 1
-            or self.op.reduction is None
-            or var.kind != "reduce"
-        ):
+        is_innermost = self._unmarked(var, "spread") == len(self.leaf_iter_vars) - 1
+        if not is_innermost or self.op.reduction is None or var.kind != "reduce":
             raise ScheduleError(
                 f"spread takes the innermost loop, which must be of a reduction. {self._loops()}"
             )
@@ -272,12 +285,13 @@ class Stage:
         """
         self._need_loops("storage_align")
         place = next((at for at, each in enumerate(self.op.axis) if each is axis), None)
-        if place is None or not (type(factor) is type(offset) is int and 0 <= offset < factor):
+        are_whole = all(isinstance(each, int | np.integer) for each in (factor, offset))
+        if place is None or not (are_whole and 0 <= offset < factor):
             names = ", ".join(each.name for each in self.op.axis)
             raise ScheduleError(
                 f"storage_align takes an axis of {self.op.name!r} ({names}), and 0 <= offset < factor."
             )
-        self.alignments[place] = factor, offset
+        self.alignments[place] = int(factor), int(offset)
 
     def double_buffer(self) -> None:
         """Fills the next trip's region while this trip's is read, which on a GPU also saves a barrier::
@@ -311,6 +325,7 @@ class Stage:
         self.is_inlined, self.attachment = False, None
 
     def inlining_obstacle(self) -> str | None:
+        """Internal: why it cannot be inlined; None if it can."""
         if not isinstance(self.op, ComputeOp):
             return "it is not a te.compute"
         if self.is_output:
@@ -387,10 +402,6 @@ def check_unrolling(axis: Axis, extent: Expr) -> None:
 
 def _split_count(axis: Axis, given: Any) -> Expr:
     count = as_index(given, "The factor of a split")
-    if _varies(count) or (isinstance(count, Const) and count.value < 1):
+    if varies(count) or (isinstance(count, Const) and count.value < 1):
         raise ScheduleError(f"{axis.name!r} cannot be split by `{count}`: use a size of at least 1.")
     return count
-
-
-def _varies(size: Expr) -> bool:
-    return size.reads or any(isinstance(each, Axis) for each in size.variables)

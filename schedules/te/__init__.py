@@ -4,7 +4,7 @@ from schedules.ir.expr import Axis, Expr, Var
 from schedules.schedule.schedule import Schedule, create_schedule
 from schedules.schedule.stage import Stage, thread_axis
 from schedules.te.declaration import compute, const, extern, placeholder, reduce_axis, var
-from schedules.te.intrinsic import Intrinsic, intrinsic
+from schedules.te.intrinsics import Intrinsic, intrinsic
 from schedules.te.maths import (
     abs,
     acos,
@@ -27,6 +27,7 @@ from schedules.te.maths import (
     floor,
     floordiv,
     floormod,
+    fmod,
     hypot,
     if_then_else,
     isfinite,
@@ -38,6 +39,7 @@ from schedules.te.maths import (
     log10,
     maximum,
     minimum,
+    nearbyint,
     nextafter,
     power,
     reinterpret,
@@ -52,7 +54,7 @@ from schedules.te.maths import (
     trunc,
     truncdiv,
     truncmod,
-)  # fmt: skip
+)
 from schedules.te.recurrence import scan, scatter
 from schedules.te.reduction import comm_reducer, max, max_value, min, min_value, prod, sum
 from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Tensor
@@ -94,6 +96,7 @@ __all__ = [
     "floor",
     "floordiv",
     "floormod",
+    "fmod",
     "hypot",
     "if_then_else",
     "intrinsic",
@@ -110,6 +113,7 @@ __all__ = [
     "min",
     "min_value",
     "minimum",
+    "nearbyint",
     "nextafter",
     "placeholder",
     "power",
@@ -132,4 +136,4 @@ __all__ = [
     "truncdiv",
     "truncmod",
     "var",
-]  # fmt: skip
+]

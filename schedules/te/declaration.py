@@ -6,7 +6,7 @@ from typing import Any
 
 from schedules.errors import DefinitionError, ExpressionTypeError
 from schedules.ir import dtypes
-from schedules.ir.expr import ZERO, Axis, Expr, Read, Reduce, Value, Var, rewrite, substitute, walk
+from schedules.ir.expr import ZERO, Axis, Expr, Read, Reduce, Value, Var, rewrite, substitute, varies, walk
 from schedules.ir.promotion import apply, as_index, coerce, convert
 from schedules.ir.simplifier import Simplifier
 from schedules.ir.symbols import is_known, number
@@ -33,7 +33,8 @@ def placeholder(
     name = str(name)
     sizes = as_shape(shape, name)
     if strides is not None:
-        strides = tuple(plain(as_index(stride, f"A stride of {name!r}")) for stride in strides)
+        given = strides if isinstance(strides, Iterable) else [strides]
+        strides = tuple(plain(as_index(stride, f"A stride of {name!r}")) for stride in given)
         if len(strides) != len(sizes):
             raise DefinitionError(f"{name!r} has {len(sizes)} axes but {len(strides)} strides.")
     return PlaceholderOp(name=name, strides=strides).declare([sizes], [dtypes.named(dtype or "float32")])[0]
@@ -62,7 +63,9 @@ def compute(shape: Any, fcompute: Callable[..., Any], name: str = "compute", tag
     several = isinstance(result, tuple | list)
     if result is None or (several and not result):
         raise DefinitionError(f"The function of {name!r} must return the element's value.")
-    outputs = _declare(name, tag, axes, [as_element(value) for value in (result if several else [result])])
+    outputs = _declare(
+        name, str(tag or ""), axes, [as_element(value) for value in (result if several else [result])]
+    )
     return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
 
@@ -94,7 +97,7 @@ def extern(
     if len(types) != len(shapes):
         raise DefinitionError(f"{name!r} has {len(shapes)} shapes but {len(types)} dtypes.")
     dense = tuple(each if each.op.strides is None else copy_of(each, f"{each.name}.dense") for each in inputs)
-    op = ExternOp(name=name, tag=tag, inputs=dense, function=fcompute)
+    op = ExternOp(name=name, tag=str(tag or ""), inputs=dense, function=fcompute)
     outputs = op.declare(shapes, [dtypes.named(each) for each in types])
     return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
@@ -111,7 +114,7 @@ def as_shape(shape: Any, name: str) -> Shape:
     sizes = []
     for each in given:
         size = as_index(each, f"A size of {name!r}")
-        if size.reads or any(isinstance(variable, Axis) for variable in size.variables):
+        if varies(size):
             raise DefinitionError(f"The size `{size}` of {name!r} depends on an index or an element.")
         if is_known(size) and not 0 <= number(size) < 2**63:
             raise DefinitionError(f"{name!r} cannot have a size of {int(size)}: its shape is {tuple(given)}.")
@@ -150,9 +153,8 @@ def without_reductions(name: str, values: Iterable[Expr]) -> list[Expr]:
         if not isinstance(node, Reduce):
             return node
         if node not in lifted:
-            outer = sorted(
-                (each for each in node.variables if isinstance(each, Axis)), key=lambda a: a.serial
-            )
+            around = (each for each in node.variables if isinstance(each, Axis))
+            outer = sorted(around, key=lambda each: each.serial)
             own = {axis: _as_spatial(axis, node, name) for axis in outer}
             moved = {axis: own[axis] + axis.start for axis in outer if own[axis] is not axis}
             results = _results(node)
@@ -169,10 +171,8 @@ def without_reductions(name: str, values: Iterable[Expr]) -> list[Expr]:
 
 
 def check_axes(name: str, own: Iterable[Axis], expressions: Iterable[Expr]) -> None:
-    strangers = {each for value in expressions for each in value.variables if isinstance(each, Axis)} - set(
-        own
-    )
-    for axis in sorted(strangers, key=lambda each: each.serial):
+    used = {each for value in expressions for each in value.variables if isinstance(each, Axis)}
+    for axis in sorted(used - set(own), key=lambda each: each.serial):
         if axis.kind == "reduce":
             raise DefinitionError(
                 f"{name!r} uses the reduction axis {axis.name!r} outside a reduction over it. "
@@ -195,7 +195,7 @@ def _as_spatial(axis: Axis, reduction: Reduce, name: str) -> Axis:
     if axis.kind == "spatial":
         return axis
     bounds_use_it = any(axis in (each.start + each.extent).variables for each in reduction.axes)
-    if bounds_use_it or axis.extent.reads or any(isinstance(each, Axis) for each in axis.extent.variables):
+    if bounds_use_it or varies(axis.extent):
         raise DefinitionError(
             f"In {name!r}, a reduction inside the one over {axis.name!r} needs ranges that do not vary. "
             "Reduce over both axes at once, with axis=[...]."

@@ -20,12 +20,12 @@ def _unary(op: str, meaning: str = "") -> Callable[[Value], Expr]:
     return function
 
 
-def _binary(op: str, meaning: str = "") -> Callable[[Value, Value], Expr]:
+def _binary(name: str, op: str = "", meaning: str = "") -> Callable[[Value, Value], Expr]:
     def function(a: Value, b: Value) -> Expr:
-        return apply(op, a, b)
+        return apply(op or name, a, b)
 
-    function.__name__ = function.__qualname__ = op
-    function.__doc__ = meaning or f"As NumPy's ``{op}``."
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = meaning or f"As NumPy's ``{name}``."
     return function
 
 
@@ -36,11 +36,12 @@ sinh, cosh, tanh, asinh, acosh, atanh = map(_unary, ("sinh", "cosh", "tanh", "as
 sqrt, abs, floor, ceil, trunc = map(_unary, ("sqrt", "abs", "floor", "ceil", "trunc"))
 erf = _unary("erf", "The error function.")
 atan2, hypot, copysign, nextafter = map(_binary, ("atan2", "hypot", "copysign", "nextafter"))
-minimum, maximum, power = map(_binary, ("minimum", "maximum", "pow"))
-floordiv = _binary("floor_divide", "``a // b``: rounds down. Integers give 0 for a zero divisor.")
-floormod = _binary("remainder", "``a % b``: has the sign of `b`. Integers give 0 for a zero divisor.")
-truncdiv = _binary("trunc_divide", "Divides as C does, toward zero. Integers give 0 for a zero divisor.")
-truncmod = _binary("fmod", "The remainder of `truncdiv`, with the sign of `a`.")
+minimum, maximum, fmod = map(_binary, ("minimum", "maximum", "fmod"))
+power = _binary("power", "pow")
+floordiv = _binary("floordiv", "floor_divide", "``a // b``: rounds down. Integers give 0 for a zero divisor.")
+floormod = _binary("floormod", "remainder", "``a % b``, with the sign of `b`. Integers give 0 for ``a % 0``.")
+truncdiv = _binary("truncdiv", "trunc_divide", "Divides toward zero. Integers give 0 for a zero divisor.")
+truncmod = _binary("truncmod", "fmod", "The remainder of `truncdiv`, with the sign of `a`.")
 
 
 def if_then_else(cond: Value, t: Value, f: Value) -> Expr:
@@ -63,6 +64,11 @@ def round(x: Value) -> Expr:
     """To the nearest integer, and halves to the even one."""
     value = convert(x)
     return apply("rint", value) if dtypes.is_float(value.dtype) else value
+
+
+def nearbyint(x: Value) -> Expr:
+    """TVM's other name for `round`."""
+    return round(x)
 
 
 def rsqrt(x: Value) -> Expr:

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from schedules.errors import DefinitionError, ExpressionTypeError
-from schedules.ir.expr import ZERO, Axis, Expr, Read, rewrite, substitute, walk
+from schedules.ir.expr import ZERO, Axis, Expr, Read, substitute, walk
 from schedules.ir.operations import cast
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply, coerce, convert
@@ -21,6 +21,7 @@ from schedules.te.tensor import (
     Tensor,
     WriteOp,
     operations_behind,
+    redirected,
     tensors_read,
 )
 
@@ -190,19 +191,13 @@ def _check_step(name: str, op: ComputeOp, axis: int, cell: set[Tensor], states: 
 
 def _step(op: ComputeOp, axis: int, time: Axis, renamed: dict[Tensor, Tensor]) -> WriteOp:
     """What `op` does at one step, in terms of the scan's own outputs."""
-
-    def rename(node: Expr) -> Expr:
-        if isinstance(node, Read) and node.tensor in renamed:
-            return Read(renamed[node.tensor], node.operands)
-        return node
-
-    done: dict[Expr, Expr] = {op.axis[axis]: time}
+    body = redirected((substitute(value, {op.axis[axis]: time}) for value in op.body), renamed)
     return WriteOp(
         name=op.name,
         tag=op.tag,
         axis=(*op.axis[:axis], *op.axis[axis + 1 :]),
         reduce_axis=op.reduce_axis,
-        body=tuple(rewrite(value, rename, done) for value in op.body),
+        body=body,
         into=tuple(renamed.get(tensor, tensor) for tensor in op.outputs),
         place=(*op.axis[:axis], time, *op.axis[axis + 1 :]),
         time=time,

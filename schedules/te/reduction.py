@@ -9,7 +9,7 @@ import attrs
 
 from schedules.errors import DefinitionError, ExpressionTypeError
 from schedules.ir import dtypes
-from schedules.ir.expr import TRUE, Axis, Combiner, Expr, Reduce, Var
+from schedules.ir.expr import TRUE, Axis, Combiner, Expr, Reduce, Var, varies
 from schedules.ir.operations import cast, constant
 from schedules.ir.promotion import apply, as_condition, coerce, convert
 from schedules.te.declaration import as_element
@@ -22,8 +22,11 @@ class Reducer:
     """Call it as ``reducer(expr, axis, where=None, init=None)``."""
 
     combine: Callable[[Any, Any], Any]
+    """Internal: joins two values."""
     identity: Callable[..., Any]
+    """Internal: gives what changes no value, for some dtypes."""
     name: str
+    """For messages and printed loops."""
     _combiners: dict[tuple[object, ...], Combiner] = attrs.field(factory=dict, init=False, repr=False)
     """Kept so that a reduction which is written twice is one node, and is computed once."""
 
@@ -67,7 +70,7 @@ class Reducer:
         return results if several else results[0]
 
     def combiner(self, types: Sequence[str], *, several: bool = False) -> Combiner:
-        """For values of these types. It works in float32 on half types."""
+        """Internal: for values of these types. It works in float32 on half types."""
         if (key := (several, *types)) in self._combiners:
             return self._combiners[key]
         wide = [dtypes.widened(dtype) for dtype in types]
@@ -76,7 +79,7 @@ class Reducer:
         results = self._values(joined, wide, "result")
         identities = self._values(self.identity(*types), wide, "identity")
         used = (*results, *identities)
-        if any(each.reads or any(isinstance(v, Axis) for v in each.variables) for each in used):
+        if any(varies(each) for each in used):
             raise DefinitionError(f"The reducer {self.name} may use only the values that it is given.")
         return self._combiners.setdefault(key, Combiner(self.name, left, right, results, identities))
 
@@ -118,6 +121,10 @@ def max_value(dtype: Any) -> Expr:
 
 
 sum = Reducer(lambda a, b: apply("add", a, b), lambda dtype: constant(0, dtype), "sum")
+"""``sum(expr, axis, where=None, init=None)``, over one reduction axis or a list. Bools are counted in int64."""
 prod = Reducer(lambda a, b: apply("multiply", a, b), lambda dtype: constant(1, dtype), "prod")
+"""The product, with the arguments of `sum`."""
 min = Reducer(lambda a, b: apply("minimum", a, b), max_value, "min")
+"""The least, with the arguments of `sum`. ``min(a, b)`` is the lesser of two values."""
 max = Reducer(lambda a, b: apply("maximum", a, b), min_value, "max")
+"""The greatest, with the arguments of `sum`. ``max(a, b)`` is the greater of two values."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import attrs
@@ -12,7 +12,7 @@ import attrs
 from schedules.errors import DefinitionError, ExpressionTypeError
 from schedules.ir.cost import estimate
 from schedules.ir.dtypes import DType
-from schedules.ir.expr import Axis, Expr, Read, Reduce, walk
+from schedules.ir.expr import Axis, Expr, Read, Reduce, rewrite, walk
 from schedules.ir.promotion import as_index
 from schedules.ir.symbols import is_known, number
 
@@ -62,22 +62,29 @@ class Tensor:
     """An array that is described, not stored. Index it to get an element: ``x[i, j]``."""
 
     op: Operation
+    """What produces it."""
     value_index: int
+    """Its place among the outputs of `op`."""
     name: str
+    """For messages and generated code. It need not be unique."""
     shape: Shape
+    """Integers, or expressions for symbolic sizes."""
     dtype: str = attrs.field(converter=DType)
+    """The name of its element type, which also equals NumPy's spellings of it."""
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> Any:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def strides(self) -> Shape:
-        """In elements."""
+        """The step along each axis, in elements."""
         if self.op.strides is not None:
             return self.op.strides
         return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(self.ndim))
@@ -101,7 +108,7 @@ class Tensor:
         return Read(self, tuple(as_index(index, f"An index of {self.name!r}") for index in indices))
 
     def as_expr(self) -> Expr:
-        """The one element of a tensor with no axes."""
+        """Internal: the one element of a tensor with no axes."""
         return self()
 
     def __eq__(self, other: object) -> Any:
@@ -146,42 +153,50 @@ for _name in "add sub mul truediv floordiv mod pow".split():  # noqa: SIM905
     for _method in (f"__{_name}__", f"__r{_name}__"):
         setattr(Tensor, _method, _forward(_method))
         setattr(_Row, _method, _forward(_method))
-for _method in ("__neg__", "__lt__", "__le__", "__gt__", "__ge__", "astype"):
+for _method in ("__neg__", "__abs__", "__lt__", "__le__", "__gt__", "__ge__", "astype"):
     setattr(Tensor, _method, _forward(_method))
     setattr(_Row, _method, _forward(_method))
 
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
 class Operation:
+    """What produces one tensor or several."""
+
     name: str
+    """For messages and generated code."""
     tag: str = ""
+    """Any text that its author gave it."""
     strides: Shape | None = None
-    """Of each output, in elements; None for row-major."""
+    """Internal: of each output, in elements; None for row-major."""
     choose: Callable[[], Operation | None] | None = None
-    """For the result of an operator: what computes the same outputs on the current target, if not this."""
+    """Internal: for an operator's result, what computes the same outputs on the current target, if not this."""
     outputs: list[Tensor] = attrs.field(factory=list, init=False)
+    """The tensors that it produces."""
 
     def declare(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> list[Tensor]:
-        """Creates the outputs, which refer back to the operation."""
+        """Internal: creates the outputs, which refer back to the operation."""
         for position, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True)):
             name = self.name if len(shapes) == 1 else f"{self.name}.v{position}"
             self.outputs.append(Tensor(self, position, name, shape, dtype))
         return self.outputs
 
     def output(self, position: int) -> Tensor:
+        """One of `outputs`."""
         return self.outputs[position]
 
     @property
     def num_outputs(self) -> int:
+        """The length of `outputs`."""
         return len(self.outputs)
 
     @property
     def input_tensors(self) -> list[Tensor]:
+        """The tensors that it reads."""
         return []
 
     @property
     def parts(self) -> Sequence[Operation]:
-        """The operations that run, in order, to carry this one out. Each is a stage of a schedule."""
+        """Internal: the operations that run, in order, to carry this one out. Each is a stage of a schedule."""
         return [self]
 
     def __repr__(self) -> str:
@@ -190,40 +205,49 @@ class Operation:
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
 class PlaceholderOp(Operation):
+    """The operation behind an input, from `placeholder`."""
+
     @property
     def parts(self) -> Sequence[Operation]:
+        """Internal: nothing runs."""
         return []
 
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
 class ComputeOp(Operation):
-    """At each point of `axis`, gives `body`: one value for each output, all of them `Reduce` or none."""
+    """The operation behind a tensor from `compute`."""
 
     axis: tuple[Axis, ...]
+    """One for each dimension of the outputs."""
     reduce_axis: tuple[Axis, ...] = ()
+    """Those that it reduces over."""
     body: tuple[Expr, ...]
+    """The element of each output at a point of `axis`. All are reductions, or none is."""
 
     @property
     def reduction(self) -> Reduce | None:
+        """Internal: the first of `body`, if that is a reduction."""
         return self.body[0] if isinstance(self.body[0], Reduce) else None
 
     @property
     def destinations(self) -> Sequence[Tensor]:
-        """The tensors that are written."""
+        """Internal: the tensors that are written."""
         return self.outputs
 
     @property
     def indices(self) -> tuple[Expr, ...]:
-        """Where in them."""
+        """Internal: where in `destinations` it writes."""
         return self.axis
 
     @property
     def expressions(self) -> list[Expr]:
+        """Internal: all that it evaluates."""
         bounds = [bound for axis in self.reduce_axis for bound in (axis.start, axis.extent)]
         return [*self.body, *self.indices, *bounds]
 
     @property
     def input_tensors(self) -> list[Tensor]:
+        """The tensors that it reads, in the order of their first use."""
         return list(self._inputs)
 
     @functools.cached_property
@@ -262,13 +286,18 @@ class WriteOp(ComputeOp):
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
 class ExternOp(Operation):
+    """The operation behind a tensor from `extern`."""
+
     inputs: tuple[Tensor, ...]
+    """Internal: its `input_tensors`."""
     function: Callable[[list[Any], list[Any]], object]
+    """Takes a list of arrays for the inputs and one for the outputs, and fills those."""
     needs_host: bool = False
-    """Whether `function` takes nothing but NumPy's arrays."""
+    """Internal: whether `function` takes nothing but NumPy's arrays."""
 
     @property
     def input_tensors(self) -> list[Tensor]:
+        """The tensors whose arrays `function` is given."""
         return list(self.inputs)
 
 
@@ -286,6 +315,18 @@ def plain(size: Expr) -> Size:
 def tensors_read(expressions: Iterable[Expr]) -> list[Tensor]:
     nodes = walk(*expressions, skip=lambda node: not node.reads)
     return list(dict.fromkeys(node.tensor for node in nodes if isinstance(node, Read)))
+
+
+def redirected(values: Iterable[Expr], others: Mapping[Tensor, Tensor]) -> tuple[Expr, ...]:
+    """`values`, reading `others` in place of their keys."""
+
+    def redirect(node: Expr) -> Expr:
+        if isinstance(node, Read) and node.tensor in others:
+            return Read(others[node.tensor], node.operands)
+        return node
+
+    done: dict[Expr, Expr] = {}
+    return tuple(rewrite(value, redirect, done) for value in values)
 
 
 def operations_behind(

@@ -218,3 +218,23 @@ def test_the_writes_of_a_scatter_keep_their_order():
     with pytest.raises(ScheduleError, match="taken in order") as caught:
         stage.parallel(i)
     assert "rfactor" not in str(caught.value)
+
+
+def test_a_refused_tile_leaves_attached_stages_where_they_were():
+    x = te.placeholder((4, 4), name="x")
+    doubled = te.compute((4, 4), lambda i, j: x[i, j] * 2)
+    y = te.scatter(x, (4, 4), lambda i, j: ((0, 0), doubled[i, j]))
+    s = te.create_schedule(y)
+    i, j = s[y].op.reduce_axis
+    s[doubled].compute_at(s[y], i)
+    before = str(lower(s, [x, y]))
+    with pytest.raises(ScheduleError, match="order"):
+        s[y].tile(i, j, 2, 2)
+    assert str(lower(s, [x, y])) == before
+
+
+def test_a_tag_of_none_is_no_tag():
+    x, places = te.placeholder((4,)), te.placeholder((4,), "int32")
+    table = te.compute((4,), lambda i: x[i] + 1, "table", tag=None)
+    y = te.compute((4,), lambda i: table[places[i]])
+    assert "outside 'table'" in lower(te.create_schedule(y), [x, places, y]).faults[0]

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -88,3 +90,13 @@ def test_only_axes_that_cannot_collide_are_spatial_in_a_scatter():
     write = y.op.parts[-1]
     assert [[axis.name for axis in axes] for axes in (write.axis, write.reduce_axis)] == [["row"], ["column"]]
     assert_array_equal(value_of(y) - DATA, [[2, 2, 0, 0]] * 3)
+
+
+def test_fmod_and_nearbyint_are_those_of_c():
+    y = te.compute(x.shape, lambda i, j: te.fmod(-x[i, j], 3) + te.nearbyint(x[i, j] / 2))
+    assert_array_equal(value_of(y), np.fmod(-DATA, 3) + np.rint(DATA / 2))
+
+
+def test_functions_go_by_the_names_that_they_are_exported_under():
+    for function in (te.power, te.floordiv, te.floormod, te.truncdiv, te.truncmod):
+        assert pickle.loads(pickle.dumps(function)) is function

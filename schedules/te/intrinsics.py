@@ -11,11 +11,18 @@ from schedules.te.tensor import ComputeOp, Tensor
 
 @attrs.frozen(eq=False, repr=False)
 class Intrinsic:
+    """Made by `intrinsic`, for `Stage.tensorize`."""
+
     name: str
+    """That of its function in generated code."""
     output: Tensor
+    """Internal: its meaning."""
     inputs: tuple[Tensor, ...]
+    """Internal: the placeholders that its meaning reads."""
     code: str
+    """Internal: the body of its function."""
     prelude: str
+    """Internal: what stands before that function."""
 
     def __repr__(self) -> str:
         return f"Intrinsic({self.name!r})"
