@@ -29,9 +29,10 @@ plugins:
             extensions: [docs/site/surface.py]
             docstring_style: null
             filters: ["!^_"]
-            inherited_members: false
+            inherited_members: true
             merge_init_into_class: true
             separate_signature: true
+            preload_modules: [genericfunc, schedules, targets]
             show_attribute_values: false
             show_bases: false
             show_if_no_docstring: true

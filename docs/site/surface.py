@@ -1,17 +1,19 @@
 """Makes what mkdocstrings reads from the source agree with the public surface."""
 
-import functools
 import importlib
 import inspect
 import re
 import textwrap
+import types
 
 import griffe
 
 
 class Surface(griffe.Extension):
     def on_package(self, *, pkg, **_):
-        for owner in _owners(pkg):
+        for owner in list(_owners(pkg)):
+            if owner.is_module and owner.exports:
+                _add_made_functions(owner)
             for name, member in list(owner.members.items()):
                 member.runtime = True  # Names that load lazily are imported only for type checkers.
                 if member.is_alias or member.docstring is None:
@@ -21,30 +23,34 @@ class Surface(griffe.Extension):
                 else:
                     member.docstring.value = _fenced(member.docstring.value)
 
-    def on_attribute(self, *, attr, **_):
-        """An operator that a call makes has its signature and its docstring only once it is imported."""
-        if not attr.parent.is_module or attr.name not in _operators() or attr.package.name != "topi":
-            return
-        found = getattr(importlib.import_module(attr.parent.path), attr.name, None)
-        if found is _operators()[attr.name]:
-            parameters = griffe.Parameters(*map(_parameter, inspect.signature(found).parameters.values()))
-            docstring = griffe.Docstring(found.__doc__ or "")
-            attr.parent.set_member(
-                attr.name, griffe.Function(attr.name, parameters=parameters, docstring=docstring)
-            )
-
 
 def _owners(owner):
     yield owner
-    for member in list(owner.members.values()):
+    for member in owner.members.values():
         if not member.is_alias and (member.is_module or member.is_class):
             yield from _owners(member)
 
 
-@functools.cache
-def _operators():
-    topi = importlib.import_module("topi")
-    return {name: each for name in topi.__all__ if isinstance(each := getattr(topi, name), topi.Operator)}
+def _add_made_functions(module):
+    """What a call makes, such as `topi.add`, has its signature and its docstring only once it is imported."""
+    for name in [name for name in map(str, module.exports) if not _is_spelled_out(module, name)]:
+        found = getattr(importlib.import_module(module.path), name)
+        if callable(found) and not isinstance(found, type | types.GenericAlias):
+            parameters = griffe.Parameters(*map(_parameter, inspect.signature(found).parameters.values()))
+            assigned = module.members.get(name)  # Its own docstring says more than its class's.
+            docstring = getattr(assigned, "docstring", None) or griffe.Docstring(inspect.getdoc(found) or "")
+            module.members[name] = griffe.Function(
+                name, parameters=parameters, docstring=docstring, parent=module
+            )
+
+
+def _is_spelled_out(module, name):
+    try:
+        member = module.members[name]
+        # A function hides the file that it shares its name with.
+        return name not in member.members if member.is_module else not member.is_attribute
+    except (KeyError, griffe.AliasResolutionError):
+        return False
 
 
 def _parameter(parameter):
