@@ -12,7 +12,7 @@ import numpy as np
 from genericfunc import ArgumentError, Target, scope
 from schedules.ir import dtypes
 from targets import dlpack, pytorch, transfers
-from targets.backend import ask, find_device, get_device
+from targets.backend import ask, find_device, for_key, get_device
 from targets.device import Device, View
 from targets.errors import DeviceError
 
@@ -64,7 +64,7 @@ def _library_of(kind: type, choices: Hashable) -> _Library:
     if issubclass(kind, View):
         return _Library(lambda view: view, _wrapped)
     if issubclass(kind, dlpack.Exported):
-        return _Library(lambda array: array._view, lambda example, view: kind(view))
+        return _Library(dlpack.view_in, lambda example, view: kind(view))
     if pytorch.is_tensor_type(kind):
         return _Library(pytorch.view_of, lambda example, view: pytorch.tensor_of(view))
     finders, has_dlpack = _finders(kind), hasattr(kind, "__dlpack__")
@@ -82,7 +82,7 @@ def _library_of(kind: type, choices: Hashable) -> _Library:
 def _finders(kind: type) -> list[Callable[[Any], Device | None]]:
     libraries = dict.fromkeys(str(each.__module__).partition(".")[0] for each in kind.__mro__)
     keys = (each for each in libraries if each.isascii() and each[:1].isalpha() and each.isidentifier())
-    found = (find_device.resolve(Target({"kind": "reference", "keys": [key]})) for key in keys)
+    found = (for_key(find_device, key) for key in keys)
     return [find for find in found if find is not find_device.fdefault]
 
 
@@ -119,8 +119,7 @@ def _in_namespace(example: Any, view: View) -> Any:
 def device_for(target: Target, arrays: Sequence[tuple[str, View]]) -> Device:
     """The one device that the named arrays lie on, which must run `target`; with none, the target's own."""
     if not arrays:
-        device: Device = ask(get_device, target)
-        return device
+        return ask(get_device, target)
     device = common_device(arrays)
     if device.target.kind.name not in target.kind.lineage or not device.serves(target):
         raise DeviceError(

@@ -1,36 +1,47 @@
-"""The three things that a back end registers: its facts, its compiler and its device."""
+"""The three things that a back end registers: its facts, its compiler and its device.
+
+These generic functions are for back ends to override. The framework chooses the override by the kind of the
+target that it passes, whichever is in scope; to do the same, call ``get_device.resolve(target)(target)``.
+"""
 
 import abc
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 
-from genericfunc import Target, UnavailableError, generic_func
+from genericfunc import GenericFunc, Target, UnavailableError, generic_func
 from targets.device import Device, View
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
 
     from schedules.lowering.loops import Program
     from schedules.te import Schedule, Tensor, Var
 
+_Result = TypeVar("_Result")
+
 
 @attrs.frozen(kw_only=True)
 class Facts:
-    """What schedules and printers may know about the hardware behind a target."""
+    """What schedules and printers may know about the hardware behind a target. Every field has a default."""
 
     model: str = ""
+    """The hardware's name, for people and for tuning records. No choice of code depends on it."""
     cores: int = 1
     """Threads that a CPU kernel may use, or a device's compute units."""
     vector_bytes: int = 0
     """The width of explicit vectors; 0 where generated code has none."""
     cache_bytes: tuple[int, ...] = ()
-    """The data caches, nearest first."""
+    """The sizes of the data caches, nearest first; empty if they are unknown."""
     features: frozenset[str] = frozenset()
-    """Optional abilities in lower case, such as ``avx2`` or ``fp64``."""
+    """Optional abilities in lower case, such as ``avx2`` or ``fp64``. With ``shuffle``, a warp's threads can
+    exchange values without shared memory."""
     max_num_threads: int = 1
+    """The most threads in a block."""
     thread_warp_size: int = 1
+    """How many of a block's threads run in step."""
     max_shared_memory_per_block: int = 0
+    """In bytes."""
 
 
 class Compiler(abc.ABC):
@@ -52,10 +63,14 @@ class Compiler(abc.ABC):
 
     @abc.abstractmethod
     def generate(self, program: "Program") -> str:
-        """Source with one entry point for each of the program's kernels, under that kernel's name."""
+        """Source with one entry point for each of the program's kernels, under that kernel's name.
+
+        Raises `UnsupportedError` for what the device cannot do, and an operator then falls back to the CPU.
+        """
 
     @abc.abstractmethod
-    def compile(self, source: str) -> bytes: ...
+    def compile(self, source: str) -> bytes:
+        """What `Device.load` takes; the kernel cache keeps it. Raises `CompileError` if the source is refused."""
 
 
 def _no_back_end(target: Target) -> UnavailableError:
@@ -91,10 +106,19 @@ def find_device(array: Any) -> Device | None:
 
 @generic_func("targets.import_dlpack")
 def import_dlpack(array: Any) -> View:
-    """The view of a DLPack array that is not on the host. The key is that of the kind whose device holds it."""
+    """The view of a DLPack array that is not on the host.
+
+    The key of an override, and its entry point, is DLPack's name for the type of device in lower case, such as
+    ``cuda``, ``rocm``, ``metal``, ``oneapi`` or ``extdev``.
+    """
     raise BufferError(f"no back end takes arrays from the DLPack device {array.__dlpack_device__()}.")
 
 
-def ask(function: Any, target: Target, *arguments: Any) -> Any:
+def ask(function: "GenericFunc[[Target], _Result]", target: Target) -> _Result:
     """Calls a back end's function. The kind chooses it, so that ``-keys=`` never changes the back end."""
-    return function.resolve(Target(target.kind.name))(target, *arguments)
+    return function.resolve(Target(target.kind.name))(target)
+
+
+def for_key(function: "GenericFunc[[Any], _Result]", key: str) -> "Callable[[Any], _Result]":
+    """The override for one key, which need not be any kind's, with that key's plugins loaded."""
+    return function.resolve(Target({"kind": "reference", "keys": [key]}))

@@ -50,10 +50,19 @@ class Kernel:
     The arrays are its target's own, or NumPy's, which are copied to a device and back.
     """
 
+    name: str
+    """The name that `build` was given."""
+    target: Target
+    """What it was compiled for."""
+    source: str
+    """The generated code."""
+
     def __init__(self, executable: Executable, is_output: Sequence[bool]) -> None:
+        """Internal: `build` makes it."""
         self._executable, self._is_output = executable, is_output
         self._program = program = executable.program
         self.name, self.target, self.source = program.name, executable.target, executable.source
+        self._names = [each.name for each in executable.arrays]
         self._solutions = _solutions(program, executable.arrays)
         self._plans: dict[tuple[Any, ...], tuple[Plan, list[list[int] | None]]] = {}
 
@@ -65,6 +74,7 @@ class Kernel:
         return f"<kernel {self.name}({', '.join(each.name for each in self._program.parameters)}) for {self.target}>"
 
     def __call__(self, *arguments: Any) -> None:
+        """Fills the outputs. On a device's own arrays it may return before the work is done."""
         parameters = self._program.parameters
         if len(arguments) != len(parameters):
             names = ", ".join(each.name for each in parameters)
@@ -78,14 +88,8 @@ class Kernel:
             for (each, given), writes in zip(arrays, self._is_output, strict=True)
         ]
         scalars = {each: self._scalar(each, given) for each, given in pairs if isinstance(each, Var)}
-        device = device_for(
-            self.target,
-            [
-                (each.name, view)
-                for (each, _), view in zip(arrays, views, strict=True)
-                if not view.device.is_host
-            ],
-        )
+        named = zip(self._names, views, strict=True)
+        device = device_for(self.target, [(name, view) for name, view in named if not view.device.is_host])
         key = (*[(view.shape, view.strides) for view in views], *map(repr, scalars.values()))
         if (found := self._plans.get(key)) is None:
             if len(self._plans) >= _MOST_PLANS:

@@ -46,6 +46,7 @@ class Stats:
     """What this process has asked of the kernel cache."""
 
     compiles: int = 0
+    """Kernels that a compiler was run for."""
     cache_hits: int = 0
     """Kernels that were found in memory or on disk."""
 
@@ -129,8 +130,9 @@ def recalled(key: str) -> bytes | None:
 
 
 def remember(key: str, content: bytes) -> None:
+    folder = location()
     try:
-        _write(folder := location(), key, content)
+        _write(folder, key, content)
     except OSError as error:
         _warn_once(folder, error)
 
@@ -147,7 +149,7 @@ def _key(compiler: Compiler, source: str) -> str:
 
 
 def stats() -> Stats:
-    """The counts so far. A forked child starts from zero."""
+    """This process's `compiles` and `cache_hits` so far. A forked child starts from zero."""
     with _memory.lock:
         return Stats(_memory.compiles, _memory.hits)
 
@@ -236,9 +238,8 @@ def _write(folder: Path, key: str, binary: bytes) -> None:
         part = f"{key}.{os.urandom(8).hex()}.part"
         try:
             # No fsync: what a power cut leaves half written fails its checksum.
-            with open(
-                os.open(part, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=kernels), "wb"
-            ) as file:
+            entry = os.open(part, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=kernels)
+            with open(entry, "wb") as file:
                 file.write(content)
             with contextlib.suppress(FileNotFoundError):  # Another process has just cleared the cache.
                 os.replace(part, f"{key}.kernel", src_dir_fd=kernels, dst_dir_fd=kernels)

@@ -21,9 +21,13 @@ class View:
     """Where an array's elements lie in one of a device's buffers."""
 
     device: "Device"
+    """The device that holds them."""
     buffer: Any
+    """What that device's `allocate` or `unwrap` gave. The framework never looks inside it."""
     shape: tuple[int, ...]
+    """The length of each axis."""
     dtype: np.dtype[Any]
+    """NumPy's, in the machine's byte order."""
     strides: tuple[int, ...]
     """In elements; any may be negative or zero."""
     offset: int = 0
@@ -31,9 +35,11 @@ class View:
     owner: object = None
     """Keeps the buffer alive: the framework's storage, or the array that was unwrapped."""
     readonly: bool = False
+    """Whether it may not be an output."""
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
@@ -49,6 +55,7 @@ class View:
 
     @property
     def is_contiguous(self) -> bool:
+        """Whether it is row-major, with no gaps."""
         steps = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
         return all(size == 1 or stride == step for size, stride, step in steps) or not self.size
 
@@ -61,10 +68,6 @@ class View:
                 return False
             step *= size
         return True
-
-    def as_type(self, dtype: np.dtype[Any]) -> "View":
-        """The same bytes as another dtype of the same width."""
-        return attrs.evolve(self, dtype=dtype)
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -91,19 +94,23 @@ class Device(abc.ABC):
     target: Target
     """The target that arrays on this device run on when none is in scope."""
     is_host: bool = False
-    """Whether its own arrays are NumPy's, so that nothing is copied."""
+    """Whether it is this process's own memory, as NumPy sees it. A back end's own device leaves this False."""
     pool_bytes: int = 256 << 20
     """How much freed memory the framework may keep for reuse; 0 if the device has a pool of its own."""
     can_record: bool = False
     """Whether `record` is worth calling."""
-    _shortcut: "type[Shortcut] | None" = None
+    shortcut: "type[Shortcut] | None" = None
+    """Internal: what repeats a small call on the library's own arrays with less overhead."""
 
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> Any:
-        """A new buffer; `nbytes` is at least 1. Raises `MemoryError` when there is no room."""
+        """A new buffer; `nbytes` is at least 1. Raises `OutOfMemoryError` when there is no room."""
 
     def free(self, buffer: Any) -> None:  # noqa: B027
-        """Gives a buffer back. By default, dropping the last reference to it is enough."""
+        """Gives a buffer back. By default, dropping the last reference to it is enough.
+
+        Work on it may still be queued. A garbage collection may call this in the middle of any other method.
+        """
 
     @abc.abstractmethod
     def copy_in(self, buffer: Any, data: npt.NDArray[np.uint8], *, offset: int = 0) -> None:
@@ -179,7 +186,7 @@ class Device(abc.ABC):
         return id(view.buffer), 0
 
     def serves(self, target: Target) -> bool:
-        """Whether code compiled for `target` runs here, given that they belong to one back end."""
+        """Whether `target`, which is of this device's kind or a child of it, names this device."""
         return (target.index or 0) == (self.target.index or 0)
 
     def lacks(self, requires: Sequence[str]) -> list[str]:

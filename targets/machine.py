@@ -14,8 +14,7 @@ from targets.errors import DeviceError
 
 def facts(target: TargetLike | None = None) -> Facts:
     """Vector width, caches, cores and limits: from the target's options, else from the real hardware."""
-    found: Facts = ask(get_facts, or_current(target))
-    return found
+    return ask(get_facts, or_current(target))
 
 
 def synchronize(target: TargetLike | None = None) -> None:
@@ -32,10 +31,10 @@ def available() -> list[Target]:
 
 def diagnose() -> dict[str, Error | None]:
     """For each kind, the error that keeps it from working here, with its cause and its cure; or None."""
-    return {name: why_unavailable(name) for name in kind_names()}
+    return {name: why_unavailable(name) for name in _kind_names()}
 
 
-def kind_names() -> list[str]:
+def _kind_names() -> list[str]:
     """Every kind, those of installed plugins included."""
     plugins.load([entry.name for entry in plugins.entries()])
     return kinds.names()

@@ -113,12 +113,6 @@ def empty(
     return View(device, storage.buffer, shape, dtype, steps, -first, storage)
 
 
-def pooled_bytes(device: Device) -> int:
-    """How much freed memory is being kept for `device`."""
-    pool = _pools.get(device)
-    return 0 if pool is None else sum(spare.nbytes for spare in pool.spares[:])
-
-
 def overlap(first: View, second: View) -> bool:
     """Whether the two may share memory."""
     if first.device is not second.device or not first.size or not second.size:

@@ -42,7 +42,8 @@ def view_of(tensor: Any) -> View:
             raise dlpack.ExchangeError(f"This PyTorch tensor cannot be read in place: {error}") from error
         if address and not address % dtype.itemsize:
             return View(HOST, address, tuple(tensor.shape), dtype, tensor.stride(), 0, storage)
-    return dlpack.take(tensor)
+    # No tensor is read-only, though an old PyTorch's capsules cannot say so.
+    return attrs.evolve(dlpack.take(tensor), readonly=False)
 
 
 def tensor_of(view: View) -> Any:

@@ -29,9 +29,7 @@ def host_view(array: npt.NDArray[Any]) -> View:
 
 def to_numpy(view: View) -> npt.NDArray[Any]:
     """On the host, the same memory; from elsewhere, a copy."""
-    if view.device.is_host:
-        return HOST.wrap(view)
-    return HOST.wrap(moved(view, HOST))
+    return HOST.wrap(view if view.device.is_host else moved(view, HOST))
 
 
 def moved(view: View, device: Device, strides: Sequence[int] | None = None) -> View:
@@ -53,7 +51,7 @@ def copy(destination: View, source: View) -> None:
         _copy_on_device(destination, source)
     elif not (to.is_host or origin.is_host):
         copy(destination, moved(source, HOST))
-    elif _lie_alike(destination, source):
+    elif destination.is_dense and has_strides(destination, source.strides):
         far, near = (source, destination) if to.is_host else (destination, source)
         data = HOST.wrap(attrs.evolve(near, shape=(near.size,), strides=(1,))).view(np.uint8)
         with far.device.ordered([far]):
@@ -67,11 +65,6 @@ def copy(destination: View, source: View) -> None:
         copy(destination, moved(source, HOST, source.strides))
     else:
         copy(destination, moved(source, origin if to.is_host else to))
-
-
-def _lie_alike(first: View, second: View) -> bool:
-    steps = zip(first.shape, first.strides, second.strides, strict=True)
-    return first.is_dense and all(size == 1 or a == b for size, a, b in steps)
 
 
 def _copy_on_device(destination: View, source: View) -> None:

@@ -45,7 +45,7 @@ class _Recording(threading.local):
 class CudaDevice(Device):
     pool_bytes = 0
     can_record = True
-    _shortcut = CudaShortcut
+    shortcut = CudaShortcut
 
     def __init__(self, index: int) -> None:
         self.name = f"cuda:{index}"
@@ -292,6 +292,8 @@ class CudaDevice(Device):
         for memory in buffers:
             if memory.key != key:
                 self._traffic.move(memory, stream, key)
+            elif memory.stream is None:  # A user's array, on which this is our first work.
+                memory.stream = stream
         return stream
 
     def _failure(self, action: str, error: Exception) -> DeviceError:

@@ -11,12 +11,23 @@ from typing import Any
 import cupy
 
 _DEFAULT_STREAM, _PER_THREAD_STREAM = 0, 2
+_WOULD_JOIN_A_CAPTURE = 906
 
 
 def key_of(stream: Any) -> int:
     """Tells streams apart. The per-thread stream has one handle, and is another stream in each thread."""
     handle: int = stream.ptr
     return -threading.get_ident() if handle == _PER_THREAD_STREAM else handle
+
+
+def _is_part_of_a_capture(stream: Any) -> bool:
+    """Also true of the default stream while a blocking one is captured, when CUDA answers with an error."""
+    try:
+        return bool(stream.is_capturing())
+    except RuntimeError as error:
+        if getattr(error, "status", None) == _WOULD_JOIN_A_CAPTURE:
+            return True
+        raise
 
 
 class Memory:
@@ -48,7 +59,7 @@ class Traffic:
         self.lock = threading.RLock()
         self.capture_lock = threading.RLock()
         """Held while we capture a graph, and while we wait for the whole card, which CUDA forbids during that."""
-        self.strays: collections.deque[tuple[Any, Any, int | None]] = collections.deque()
+        self.strays: collections.deque[tuple[Any, Any, int]] = collections.deque()
         """Blocks that were dropped while away from their own stream, with the stream that they were on."""
         self._held: list[tuple[Any, Any]] = []
         """Strays, and the host memory of copies, that wait for an event."""
@@ -76,7 +87,7 @@ class Traffic:
         with self.lock:
             for _ in range(len(self.strays)):
                 pointer, stream, key = stray = self.strays.popleft()
-                if stream.is_capturing():
+                if _is_part_of_a_capture(stream):
                     self.strays.append(stray)
                 else:
                     self._held.append((pointer, self._mark(stream, key)))
@@ -92,7 +103,7 @@ class Traffic:
         with self.capture_lock:
             cupy.cuda.runtime.deviceSynchronize()
 
-    def _mark(self, stream: Any, key: int | None) -> Any:
+    def _mark(self, stream: Any, key: int) -> Any:
         """An event for all that was queued on the stream so far."""
         if key != key_of(stream):
             self.wait_for_all()  # Another thread's own stream cannot be named from this one.

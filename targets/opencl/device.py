@@ -31,7 +31,7 @@ class OpenCLDevice(Device):
     # A user can queue work on a wrapped array anywhere, leave no event, and drop the array. Only the driver
     # knows when that work ends, and it keeps a released buffer until then.
     pool_bytes = 0
-    _shortcut = OpenCLShortcut
+    shortcut = OpenCLShortcut
 
     def __init__(self, context: Any, handle: Any, *, name: str, index: int) -> None:
         self.name = name

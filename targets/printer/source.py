@@ -145,12 +145,9 @@ class Printer:
                 return [f"{self.type(stored_type(buffer.dtype))} {self.names.declare(buffer)};"]
             case Allocate(buffer):
                 array = f"{self.type(stored_type(buffer.dtype))} {self.names.declare(buffer)}[{max(buffer.length, 1)}]"
-                return [
-                    self.dialect.arrays.get(
-                        buffer.scope if dtypes.lanes(buffer.dtype) == 1 else "", "{}"
-                    ).format(array)
-                    + ";"
-                ]
+                is_of_vectors = dtypes.lanes(buffer.dtype) > 1  # Their type aligns them.
+                form = "{}" if is_of_vectors else self.dialect.arrays.get(buffer.scope, "{}")
+                return [f"{form.format(array)};"]
             case If(condition, then, otherwise):
                 lines = braced(f"if ({self.text(condition)})", self.block(then))
                 return [*lines[:-1], *braced("} else", self.block(otherwise))] if otherwise else lines

@@ -22,9 +22,8 @@ Array = npt.NDArray[Any]
 
 _TIMING_SECONDS = 0.05
 _LEAST_ROUNDS = 3
-_ROUND_SECONDS = (
-    1e-3  # Brief kernels are queued several at a time, so that waiting for a device counts little.
-)
+# Brief kernels are queued several at a time, so that waiting for a device counts little.
+_ROUND_SECONDS = 1e-3
 _MESSAGE_BYTES = 2000
 
 

@@ -34,7 +34,7 @@ class Shortcuts:
 
     def learn(self, ready: Ready, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """From a call that has just gone the long way."""
-        kind, work, plan = ready.home._shortcut, ready.work, ready.work.plan
+        kind, work, plan = ready.home.shortcut, ready.work, ready.work.plan
         if (
             kind is None
             or plan is None

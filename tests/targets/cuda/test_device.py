@@ -337,6 +337,30 @@ def test_a_wrapped_array_is_ready_on_the_current_stream_and_is_followed_when_it_
     assert first(view) == 6
 
 
+def test_our_work_on_a_users_array_on_the_default_stream_is_waited_for_on_another(driver, device):
+    array = cupy.ndarray((1,), np.float32, driver.alloc(4))
+    ctypes.c_float.from_address(array.data.ptr).value = 1
+    scale(view := device.unwrap(array), 2)
+    with driver.on(100):
+        assert first(view) == 2
+
+
+def test_memory_dropped_on_the_default_stream_does_not_spoil_a_users_capture(driver, device, monkeypatch):
+    def refuse():
+        raise DriverError(906)
+
+    with driver.on(100):
+        view = upload(device, X)
+    scale(view, 2)
+    del view
+    with driver.on(200), monkeypatch.context() as capturing:
+        capturing.setattr(driver.streams[0], "is_capturing", refuse)
+        device.allocate(4)
+    assert len(driver.blocks) == 1
+    device.synchronize()
+    assert not driver.blocks
+
+
 def test_each_threads_own_stream_is_another_stream(driver, device):
     with driver.on(2) as stream:
         view = upload(device, X[1:])
@@ -443,7 +467,7 @@ def test_arrays_that_a_kernel_cannot_address_are_refused(device, offset, stride,
 def test_a_shortcut_launches_on_the_default_stream_alone(driver, device):
     array = device.wrap(upload(device, X))
     launch = Launch(0, (0, np.float32(3), 1), (2, 1, 1), (32, 1, 1), False)
-    shortcut = device._shortcut(
+    shortcut = device.shortcut(
         device, device.load(b"sm_89", ["scale"]), [launch], [((3, 4), X.dtype, (1, 3))]
     )
     assert shortcut.signature(array) == shortcut.signature(array[:]) != shortcut.signature(array[::2])
