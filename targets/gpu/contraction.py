@@ -29,6 +29,7 @@ from schedules.ir import dtypes
 from schedules.ir.expr import ONE, ZERO, Call, Expr, Read, Reduce, substitute
 from schedules.ir.operations import cast
 from schedules.ir.promotion import apply
+from schedules.ir.ranges import Ranges
 from schedules.schedule.relations import flattened, unflattened
 from targets.gpu import dot_instruction, matrix_instruction
 from targets.machine import facts
@@ -37,6 +38,7 @@ _X = te.thread_axis("threadIdx.x")
 _FEWEST_RESULTS = 256  # With fewer, the threads are better spent sharing each reduction.
 _ENOUGH_BLOCKS = 128
 _LONGEST_PLAIN_SUM = 1 << 14
+_SHORTEST_MATRIX_SIDE = 9
 
 
 @attrs.frozen
@@ -99,6 +101,9 @@ def _instruction(product: Product) -> te.Intrinsic | None:
         case _:
             return None
     first, second = product.sides
+    # Lowering would trim a warp's tile to a shorter side, and the instruction needs every thread and all its rows.
+    if any(Ranges().interval(size_of(side))[1] < _SHORTEST_MATRIX_SIDE for side in product.sides):
+        return None
     is_parted = any(
         x.variables.isdisjoint(first) and y.variables.isdisjoint(second) for x, y in ((a, b), (b, a))
     )
@@ -159,9 +164,8 @@ def _shapes(
     def cost(shape: _Shape) -> float:
         count = batch * -(-m // shape.height) * -(-n // shape.width)
         own = shape.rows[1] * shape.rows[3], shape.columns[1] * shape.columns[3]
-        loads = 2 * sum(own) / (own[0] * own[1]) + 16 * (shape.height + shape.width) / (
-            shape.height * shape.width
-        )
+        fetches = 16 * (shape.height + shape.width) / (shape.height * shape.width)
+        loads = 2 * sum(own) / (own[0] * own[1]) + fetches
         return max(count, _ENOUGH_BLOCKS) * shape.height * shape.width * (1 + loads + 0.5 / shape.depth)
 
     return iter(sorted(filter(fits, shapes), key=cost)[:8])
@@ -254,9 +258,8 @@ class _Arrangement:
         return stage
 
     def _arrange_host(self, host: te.Stage, loops: dict[te.Axis, te.Axis]) -> te.Axis:
-        outer = [axis for axis in host.leaf_iter_vars if axis not in set(loops.values())] + [
-            loops[axis] for axis in self.batch
-        ]
+        outer = [axis for axis in host.leaf_iter_vars if axis not in set(loops.values())]
+        outer += [loops[axis] for axis in self.batch]
         sides = [[loops[axis] for axis in axes] for axes in (self.rows, self.columns)]
         host.reorder(*outer, *sides[0], *sides[1])
         digits = []

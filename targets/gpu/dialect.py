@@ -31,9 +31,8 @@ from targets.grid import GRID_LIMITS, check_block, check_memory
 from targets.printer.legal import argument_type, bytes_in, legalise
 from targets.printer.source import Dialect, Printer, braced, signature, translation_unit
 
-_MOST_STACK = (
-    256 << 10
-)  # A driver for CPUs keeps a whole block's on one stack, so 16 times this is the most for all.
+# For one thread. A driver for CPUs keeps a whole block's on one stack, so 16 times this is the most for all.
+_MOST_STACK = 256 << 10
 
 
 @attrs.frozen(kw_only=True)
@@ -66,9 +65,8 @@ def generate(program: Program, facts: Facts, dialect: GpuDialect) -> str:
 def _check(kernel: Kernel, facts: Facts) -> None:
     if any(isinstance(each, For) and each.kind == "parallel" for each in statements(kernel.body)):
         raise ScheduleError(f"{kernel.label!r} has a parallel loop, which is for CPUs. Use bind instead.")
-    if not kernel.threads and any(
-        extent is not ONE and bool(extent.variables or extent) for extent in kernel.extents
-    ):
+    has_loops = any(extent is not ONE and bool(extent.variables or extent) for extent in kernel.extents)
+    if has_loops and not kernel.threads:
         raise ScheduleError(
             f"No loop of {kernel.label!r} is bound to a GPU's threads. Split one, and bind its parts to "
             'te.thread_axis("blockIdx.x") and te.thread_axis("threadIdx.x"); or use schedules.schedule_auto.'
@@ -77,12 +75,8 @@ def _check(kernel: Kernel, facts: Facts) -> None:
         check_block(kernel.label, block, facts)
     check_memory(kernel.label, "shared memory", bytes_in(kernel, "shared"), facts.max_shared_memory_per_block)
     threads = facts.max_num_threads if block is None else max(math.prod(block), 1)
-    check_memory(
-        kernel.label,
-        "stack in each thread",
-        bytes_in(kernel, "local"),
-        min(_MOST_STACK, 16 * _MOST_STACK // threads),
-    )
+    stack = min(_MOST_STACK, 16 * _MOST_STACK // threads)
+    check_memory(kernel.label, "stack in each thread", bytes_in(kernel, "local"), stack)
 
 
 def _block(kernel: Kernel) -> tuple[int, ...] | None:
@@ -121,9 +115,8 @@ def _threads_outermost(kernel: Kernel) -> Kernel:
             elif isinstance(statement, For) and statement.is_bound:
                 name = statement.variable.name
                 if statement.kind not in indices:
-                    indices[statement.kind] = Var(
-                        statement.kind.replace("Idx", "") if len(name) > 12 else name
-                    )
+                    short = statement.kind.replace("Idx", "") if len(name) > 12 else name
+                    indices[statement.kind] = Var(short)
                 index = indices[statement.kind]
                 body = replace(statement.body, {statement.variable: index})
                 is_whole = kernel.known.is_nonnegative(statement.stop - kernel.threads[statement.kind])
@@ -161,13 +154,11 @@ class _KernelPrinter(Printer):
         for each in kernel.parameters:
             name = self.names(each)
             if isinstance(each, Buffer):
-                parameters.append(
-                    f"{self.pointer(each, is_written=each in written)}{dialect.restrict} {name}"
-                )
+                pointer = self.pointer(each, is_written=each in written)
+                parameters.append(f"{pointer}{dialect.restrict} {name}")
                 if dialect.takes_offsets:
-                    parameters.append(
-                        f"{self.type('int64')} {(offset := self.names.fresh(f'{name} offset'))}"
-                    )
+                    offset = self.names.fresh(f"{name} offset")
+                    parameters.append(f"{self.type('int64')} {offset}")
                     preface.append(f"{name} += {offset};")
             elif self.type(each.dtype) == (passed := self.type(argument_type(each.dtype))):
                 parameters.append(f"{passed} {name}")
@@ -176,18 +167,15 @@ class _KernelPrinter(Printer):
                 preface.append(f"{self.type(each.dtype)} {name} = {wide};")
         entry = dialect.open_entry
         if (block := _block(kernel)) is not None:
-            entry = dialect.entry.format(
-                threads=max(math.prod(block), 1), **{a: max(n, 1) for a, n in zip("xyz", block, strict=True)}
-            )
-        return "\n".join(
-            braced(signature(f"{entry} {kernel.name}", parameters), [*preface, *self.block(kernel.body)])
-        )
+            x, y, z = (max(each, 1) for each in block)
+            entry = dialect.entry.format(threads=max(math.prod(block), 1), x=x, y=y, z=z)
+        head = signature(f"{entry} {kernel.name}", parameters)
+        return "\n".join(braced(head, [*preface, *self.block(kernel.body)]))
 
     def loop(self, loop: For) -> list[str]:
         if not loop.is_bound and self.dialect.varying_zero and not has_barrier(loop.body):
-            return self.counted(
-                loop, self.text(loop.start), f"{self.bound(loop.stop)} + {self.dialect.varying_zero}"
-            )
+            start, stop = self.text(loop.start), self.bound(loop.stop)
+            return self.counted(loop, start, f"{stop} + {self.dialect.varying_zero}")
         if not loop.is_bound:
             return super().loop(loop)
         index, extent = self.dialect.indices[loop.kind], self._kernel.threads[loop.kind]

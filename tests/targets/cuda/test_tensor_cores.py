@@ -62,6 +62,12 @@ def test_older_cards_and_wider_types_do_without(arch, dtype):
     assert "mma" not in built(matmul(32, 32, 32, dtype), f"cuda -arch={arch}").source
 
 
+@pytest.mark.nvrtc
+@pytest.mark.parametrize(("m", "n"), [(8, 64), (200, 2), (200, 3)])
+def test_a_side_too_short_for_a_warps_tile_does_without(m, n):
+    assert "mma" not in built(matmul(m, n, 16, "float16"), "cuda -arch=sm_80").source
+
+
 @pytest.mark.cuda
 @every_case
 def test_products_of_halves_are_right_on_a_card(case, dtype):
@@ -113,9 +119,9 @@ def calls(block, values):
                 yield from calls(each.body, {**values, each.variable: trip})
 
 
-@pytest.mark.parametrize("case", [*CASES, "large"])
+@pytest.mark.parametrize("case", [*CASES, (4000, 4001, 70), (9, 40, 16), (40, 9, 16)], ids=str)
 def test_a_whole_warp_reaches_each_instruction_with_the_rows_and_columns_that_it_assumes(case):
-    args = matmul(4000, 4001, 70, "float16") if case == "large" else CASES[case]("float16")
+    args = CASES[case]("float16") if case in CASES else matmul(*case, "float16")
     with Target("cuda -arch=sm_80"):
         kernel = lower(schedule_auto(args[-1]), args, warp_size=32).kernels[-1]
     count = int(kernel.threads["threadIdx.x"])
@@ -123,7 +129,9 @@ def test_a_whole_warp_reaches_each_instruction_with_the_rows_and_columns_that_it
     sizes = {**SIZES[0], **{each: evaluate(value, SIZES[0]) for each, value in kernel.derived.items()}}
     for warp in {0, count - 32}:
         lanes = [list(calls(kernel.body, {**sizes, "threadIdx.x": warp + lane})) for lane in range(32)]
-        assert lanes[0] and len(set(map(len, lanes))) == 1
+        assert len(set(map(len, lanes))) == 1
+        if warp and not lanes[0]:  # It lies wholly outside the result.
+            continue
         *_, rows, row_step, row_term, columns, column_step, column_term = np.transpose(lanes, (2, 1, 0))
         g, t = np.divmod(np.arange(32), 4)
         assert (row_term == 1).all() and (column_term == 1).all() and (row_step % 16 == 0).all()
