@@ -8,13 +8,14 @@ import attrs
 
 from genericfunc import Target, UnavailableError
 from targets.backend import Facts
+from targets.gpu.limits import facts_for
 
 INSTALL_CUPY = (
-    "Run `pip install 'cupy-cuda13x>=14' 'nvidia-cuda-nvrtc>=13,<14'`; or, if nvidia-smi shows CUDA version 12, "
-    "`pip install 'cupy-cuda12x>=14' 'nvidia-cuda-nvrtc-cu12>=12.1'`."
+    "Run `pip install 'cupy-cuda13x>=14' 'nvidia-cuda-nvrtc>=13,<14' 'nvidia-cuda-runtime>=13,<14'`; or, if "
+    "nvidia-smi shows CUDA version 12, "
+    "`pip install 'cupy-cuda12x>=14' 'nvidia-cuda-nvrtc-cu12>=12.1' 'nvidia-cuda-runtime-cu12>=12.1'`."
 )
 DEFAULT_ARCH = "sm_80"
-_LIMITS = ("max_num_threads", "thread_warp_size", "max_shared_memory_per_block")
 _FEATURES = frozenset({"fp64", "shuffle"})
 
 
@@ -97,13 +98,8 @@ def arch(target: Target) -> str:
 
 
 def facts(target: Target) -> Facts:
-    """From the target's options, else from its card, else from its kind's defaults."""
     card = _card_if_any(target)
-    known = (
-        card.facts if card else Facts(features=_FEATURES, **{name: target.attrs[name] for name in _LIMITS})
-    )
-    asked = {name: target.options[name] for name in ("model", *_LIMITS) if name in target.options}
-    return attrs.evolve(known, **asked)
+    return facts_for(target, card.facts if card else None, _FEATURES)
 
 
 def _card_if_any(target: Target) -> Card | None:

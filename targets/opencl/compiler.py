@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+import attrs
+
 from genericfunc import Target
 from targets.backend import Compiler, ask, get_facts
 
@@ -16,19 +18,16 @@ class OpenCLCompiler(Compiler):
         self._target = target
 
     def generate(self, program: "Program") -> str:
-        from attrs import evolve
-
         from schedules.lowering.loops import has_barrier
         from targets.gpu.dialect import generate
         from targets.opencl.dialect import OPENCL
 
         facts, dialect = ask(get_facts, self._target), OPENCL
-        is_pocl = facts.model.startswith(("pthread-", "cpu-"))
-        if is_pocl and any(has_barrier(each.body) for each in program.kernels):
+        if "pocl" in facts.features and any(has_barrier(each.body) for each in program.kernels):
             # It copies the code between barriers many times over, and takes ten times as long if that is unrolled.
             # It also adds barriers to loops whose length is the same for all threads, even if not all reach them.
             # The mask shows that such a loop is never empty: it aborts on some branches that would test that.
-            dialect = evolve(
+            dialect = attrs.evolve(
                 OPENCL, unroll="// {trips} trips", varying_zero="(int)(get_local_id(0) >> 20 & 1)"
             )
         return generate(program, facts, dialect)

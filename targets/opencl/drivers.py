@@ -9,12 +9,12 @@ import attrs
 from genericfunc import Target, UnavailableError
 from targets.backend import Facts
 from targets.errors import CompileError, DeviceError
+from targets.gpu.limits import facts_for
 
 INSTALL_DRIVER = (
     "Install your GPU vendor's OpenCL driver or, to run on the CPU, PoCL "
     "(on Debian and Ubuntu: apt install pocl-opencl-icd)."
 )
-_LIMITS = ("max_num_threads", "thread_warp_size", "max_shared_memory_per_block")
 
 
 @attrs.frozen
@@ -78,13 +78,11 @@ def index_of(handle: Any) -> int:
 
 
 def facts(target: Target) -> Facts:
-    """From the target's options, else from its device, else from its kind's defaults."""
     try:
-        known = hardware_at(target.index or 0).facts
+        measured = hardware_at(target.index or 0).facts
     except UnavailableError:
-        known = Facts(features=frozenset({"fp64"}), **{name: target.attrs[name] for name in _LIMITS})
-    asked = {name: target.options[name] for name in ("model", *_LIMITS) if name in target.options}
-    return attrs.evolve(known, **asked)
+        measured = None
+    return facts_for(target, measured, frozenset({"fp64"}))
 
 
 def why_broken(handle: Any) -> str | None:
@@ -160,11 +158,14 @@ def _measure(handle: Any) -> Facts:
         warp_size = handle.warp_size_nv
     elif "cl_amd_device_attribute_query" in extensions and _rank(handle) == 0:
         warp_size = handle.wavefront_width_amd
+    features = {"fp64"} if "cl_khr_fp64" in extensions else set()
+    if handle.platform.name.strip() == "Portable Computing Language" and _rank(handle) == 2:
+        features.add("pocl")  # On a CPU, where its compiler needs other source.
     return Facts(
         model=handle.name.strip(),
         cores=handle.max_compute_units,
         cache_bytes=(handle.global_mem_cache_size,) if handle.global_mem_cache_size else (),
-        features=frozenset({"fp64"} if "cl_khr_fp64" in extensions else ()),
+        features=frozenset(features),
         max_num_threads=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
         thread_warp_size=warp_size,
         max_shared_memory_per_block=handle.local_mem_size,

@@ -83,6 +83,12 @@ def test_options_outrank_the_hardware_and_defaults_do_not(machine):
     assert (facts.cores, facts.vector_bytes, facts.features) == (4, 0, frozenset())
 
 
+@pytest.mark.parametrize("kind", ["CPU", "GPU"])
+def test_pocl_on_a_cpu_is_known_by_its_platform_whatever_the_model_is_called(machine, kind):
+    machine(**{"Portable Computing Language": kind})
+    assert ("pocl" in ask(get_facts, Target("opencl -model=mine")).features) == (kind == "CPU")
+
+
 def test_without_pyopencl_only_the_device_is_unavailable(monkeypatch, undiscovered):
     monkeypatch.setitem(sys.modules, "pyopencl", None)
     target = Target("opencl")
