@@ -10,6 +10,11 @@ exec > >(tee "$out/gpu.log") 2>&1
 
 nvidia-smi --query-gpu=name,driver_version --format=csv,noheader || exit 1
 "$python" -c 'import sys; from targets.machine import why_unavailable; sys.exit(why_unavailable("cuda"))' || exit 1
+# The tests and the peers use cuBLAS, cuRAND and cuSPARSE, which the driver and our extras do not bring.
+"$python" -c 'from cupy_backends.cuda.libs import cublas, curand, cusparse' || {
+  echo "Run pip install 'cupy-cuda13x[ctk]', or 'cupy-cuda12x[ctk]' if that is your CuPy."
+  exit 1
+}
 
 # Containers often have the driver's OpenCL library, and no file that names it.
 if ! ls /etc/OpenCL/vendors/nvidia* >/dev/null 2>&1; then

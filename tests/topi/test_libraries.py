@@ -1,12 +1,16 @@
 """``-libs=cblas`` and ``-libs=cublas``."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import topi
-from genericfunc import GenericFunc, Target
+from genericfunc import GenericFunc, Target, UnavailableError
 from schedules import lower, schedule_auto, te
 from schedules.lowering.loops import Extern
+from topi.overrides import blas
 
 SPECS = ["cpu -libs=cblas", pytest.param("cuda -libs=cublas", marks=pytest.mark.cuda)]
 
@@ -73,6 +77,15 @@ def test_the_shared_hook_schedules_a_bias_and_an_activation_as_one_kernel(spec):
         with hook.scoped(target.keys[0], lambda s, each: (seen.append(each), builtin(s, each))[1]):
             call, _ = lower(schedule_auto(out), [*inputs, out]).steps
     assert isinstance(call, Extern) and call.label == target.libs[0] and len(seen) == 1
+
+
+def test_a_missing_cublas_gives_the_command_that_installs_it(monkeypatch):
+    def matmul(a, b, out):
+        raise ImportError("libcublas.so.13: cannot open shared object file")
+
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(matmul=matmul))
+    with pytest.raises(UnavailableError, match=r"libcublas.*pip install 'cupy-cuda13x\[ctk\]'"):
+        blas._cublas(whole(2, 2), whole(2, 2), whole(2, 2))
 
 
 def test_importing_topi_does_not_import_cupy(python):

@@ -1,5 +1,3 @@
 """What is particular to one operator on one key. Importing these loads no device library."""
 
-from topi.overrides import blas, cuda
-
-__all__ = ["blas", "cuda"]
+from topi.overrides import blas, cuda  # noqa: F401

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from genericfunc import Target
+from genericfunc import Target, UnavailableError
 from schedules import te
 from schedules.ir import dtypes
 from topi.ops import layers, linalg
@@ -22,7 +22,13 @@ def _cblas(a: Any, b: Any, out: Any) -> None:
 def _cublas(a: Any, b: Any, out: Any) -> None:
     import cupy
 
-    cupy.matmul(a, b, out=out)
+    try:
+        cupy.matmul(a, b, out=out)
+    except ImportError as error:  # CuPy loads the library at its first use.
+        raise UnavailableError(
+            f"-libs=cublas needs cuBLAS, which did not load ({error}). Run `pip install 'cupy-cuda13x[ctk]'`, "
+            "or 'cupy-cuda12x[ctk]' if that is your CuPy; or drop -libs=cublas."
+        ) from error
 
 
 def _call(name: str, function: Multiply, a: te.Tensor, b: te.Tensor, shape: Sequence[Any]) -> te.Tensor:
