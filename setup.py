@@ -12,7 +12,11 @@ EXTENSIONS = [
         optional=True,
     ),
     Extension(
-        "topi.eager._launcher", ["topi/eager/_launcher.c"], include_dirs=[numpy.get_include()], optional=True
+        "topi.eager._launcher",
+        ["topi/eager/_launcher.c"],
+        depends=["topi/eager/launch.h", "topi/eager/signature.h"],
+        include_dirs=[numpy.get_include()],
+        optional=True,
     ),
     Extension(
         "targets.cpu._pool",

@@ -26,7 +26,7 @@ except ImportError:  # The install had no compiler.
 _BRIEF_CYCLES = 2000  # A kernel that takes fewer keeps the GIL: giving it up would be much of the call.
 _BYTE = np.dtype(np.uint8)
 ABSOLUTE, SCRATCH, STATUS, FIRST_ARRAY = range(4)
-"""The bases of `_launcher.c`."""
+"""The bases of `launch.h`."""
 
 
 def in_front_of(slow: Callable[..., Any], describe: Callable[..., Any]) -> Callable[..., Any]:
