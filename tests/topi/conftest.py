@@ -1,4 +1,5 @@
 import importlib
+import logging
 import os
 
 import numpy as np
@@ -7,6 +8,21 @@ import pytest
 import targets
 import topi
 from schedules import te
+
+
+@pytest.fixture(autouse=True)
+def symbolic_failures():
+    """A failure with symbols costs a user only compiles, so nothing else would show it. Clear those that are meant."""
+    logger, handler = logging.getLogger("topi.eager.variants"), logging.Handler()
+    failures, level = [], logger.level
+    handler.emit = lambda record: failures.append(record.exc_info[1])
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    yield failures
+    logger.removeHandler(handler)
+    logger.setLevel(level)
+    if failures:
+        raise AssertionError("Compiling with symbols failed, and numbers hid it.") from failures[0]
 
 
 @pytest.fixture

@@ -32,6 +32,13 @@ if TYPE_CHECKING:
     from topi.operators.definition import Operator
 
 
+# Stored records hold the digests made here, so a change to what goes into one orphans them.
+_FACTS = (
+    "model", "cores", "vector_bytes", "cache_bytes", "features", "max_num_threads", "thread_warp_size",
+    "max_shared_memory_per_block",
+)  # fmt: skip
+
+
 def cost_of(registration: Registration) -> Any:
     return registration.extra.get("cost")
 
@@ -118,7 +125,9 @@ class Contest:
 
     def hardware(self) -> str:
         facts = ask(get_facts, self.target)
-        digest = _digest(attrs.astuple(attrs.evolve(facts, features=sorted(facts.features))))
+        digest = _digest(
+            tuple(sorted(facts.features) if name == "features" else getattr(facts, name) for name in _FACTS)
+        )
         return f"{self.target.kind.name}, {facts.model}, {facts.cores} cores, {digest}"
 
     @functools.cached_property

@@ -21,6 +21,7 @@ from schedules.lowering.loops import Extern
 from targets.device import contiguous_strides
 from targets.executable import Executable, Plan
 from topi.eager import layouts
+from topi.eager.variants import NothingToGainError
 from topi.operators.arguments import Arguments, bits_of
 from topi.operators.calling import names_of
 from topi.operators.implementations import Results, implemented, in_progress
@@ -146,7 +147,8 @@ class Request:
         plan = None if compiled.executable is None else compiled.executable.plan(values)
         if plan is not None and values and compiled.has_externs:
             # Python's functions hold the numbers of the call in which they were made.
-            plan = self._with_own_functions(plan, chosen)
+            with self.target, setting(self.knobs.wanted):
+                plan = with_own_functions(plan, self._results(self.slots, chosen)[1].tensors)
             if plan is None:
                 compiled, values = self._compile(self.slots, chosen, scheduler), {}
                 plan = compiled.executable and compiled.executable.plan(values)
@@ -178,7 +180,7 @@ class Request:
             )
         program = executable.program
         if slots is not self.slots and not program.kernels:
-            raise ScheduleError("With nothing to compile, there is nothing to gain from symbols.")
+            raise NothingToGainError("There is no kernel to compile.")
         numbers = [each for tensor in results.tensors for each in (*tensor.shape, *(tensor.op.strides or ()))]
         return Compiled(
             results,
@@ -194,18 +196,6 @@ class Request:
         if scheduler.key is not None:
             record(Call(f"{self.operator.name}.schedule", self.target, scheduler.key, scheduler.function))
         return scheduled(scheduler, results.tensors)
-
-    def _with_own_functions(self, plan: Plan, chosen: Registration) -> Plan | None:
-        with self.target, setting(self.knobs.wanted):
-            stages = te.create_schedule(self._results(self.slots, chosen)[1].tensors).stages
-        own = [stage.op for stage in stages if isinstance(stage.op, te.ExternOp)]
-        if [op.name for op in own] != [step.label for step in plan.steps if isinstance(step, Extern)]:
-            return None
-        functions = (op.function for op in own)
-        steps = [
-            attrs.evolve(s, function=next(functions)) if isinstance(s, Extern) else s for s in plan.steps
-        ]
-        return attrs.evolve(plan, steps=tuple(steps))
 
     def _slot_names(self) -> list[str]:
         inputs = list(zip(self.input_names(), self.inputs, self._units, strict=True))
@@ -226,6 +216,16 @@ def scheduled(scheduler: Registration, outputs: Sequence[te.Tensor]) -> te.Sched
             f"{scheduler.name} at {scheduler.location} must return a schedule, not {schedule!r}."
         )
     return schedule
+
+
+def with_own_functions(plan: Plan, outputs: Sequence[te.Tensor]) -> Plan | None:
+    """`plan`, calling the functions of the externs behind `outputs`. None if those are other steps than its own."""
+    own = [stage.op for stage in te.create_schedule(outputs).stages if isinstance(stage.op, te.ExternOp)]
+    if [op.name for op in own] != [step.label for step in plan.steps if isinstance(step, Extern)]:
+        return None
+    functions = (op.function for op in own)
+    steps = [attrs.evolve(s, function=next(functions)) if isinstance(s, Extern) else s for s in plan.steps]
+    return attrs.evolve(plan, steps=tuple(steps))
 
 
 def input_names(operator: Operator, arguments: Arguments) -> list[str]:

@@ -41,13 +41,11 @@ def explanation(ready: Ready, operator: Operator, arguments: Arguments) -> Opera
         copies += _copies(request.input_names(), ready.inputs, here, there)
         copies += _copies([each.name for each in compiled.results.tensors], ready.work.outputs, there, here)
     return OperatorExplanation(
-        *(
-            operator.name,
-            ready.asked,
-            chosen,
-            rejected,
-            plugins.failures(plugin_names(ready.asked)) + ready.warnings,
-        ),
+        operator.name,
+        ready.asked,
+        chosen,
+        rejected,
+        plugins.failures(plugin_names(ready.asked)) + ready.warnings,
         dispatch_key=DispatchKey(operator.name, ready.home.name, types, layouts),
         schedule=compiled.schedule,
         rejected_schedules=rejected_schedules,

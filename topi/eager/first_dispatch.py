@@ -7,8 +7,9 @@ from contextvars import ContextVar
 from numbers import Real
 from typing import Any
 
-from genericfunc import InvalidValueError, scope
+from genericfunc import InvalidValueError
 from targets import settings
+from topi.eager.variants import afresh
 
 budget: ContextVar[float | None] = ContextVar("topi.autotune", default=None)
 
@@ -29,11 +30,8 @@ def checked_seconds(seconds: Any) -> float:
 def autotune(seconds: float = 5.0) -> Iterator[None]:
     """In this thread or task, tunes each call that no record serves, for about so long. 0 turns that off."""
     token = budget.set(checked_seconds(seconds))
-    # Cached choices go by the scoped overrides, so one of nothing makes warm calls come to be tuned too.
-    override = object(), ()
-    scope.enter_override(override)
     try:
-        yield
+        with afresh():  # So that warm calls come to be tuned too.
+            yield
     finally:
-        scope.leave_override(override)
         budget.reset(token)

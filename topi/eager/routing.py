@@ -17,6 +17,7 @@ from targets.tuning import records
 from topi.eager.choosing import Contest, Decision, contest_for, cost_of
 from topi.eager.compiling import Request, Spec, Specialised, input_names
 from topi.eager.first_dispatch import seconds_to_tune
+from topi.eager.kinds import is_interpreted
 from topi.eager.ready import Ready, is_broadcast
 from topi.errors import ShapeError
 from topi.operators.arguments import Arguments
@@ -80,7 +81,7 @@ class Router:
         return self._devices.get(target) or self._devices.setdefault(target, device_for(target, []))
 
     def _instead(self, error: Exception, asked: Target, home: Device, *call: Any) -> Ready:
-        if asked.kind.name == "reference":
+        if asked.kind.name == "reference":  # The last resort. A child of it falls back like any target.
             raise error
         if isinstance(error, NoCompilerError):
             ready = self._on(Target("reference"), asked, home, *call)
@@ -136,7 +137,7 @@ class Router:
         if cost_of(first) is None and not seconds and not self._has_records:
             return None
         contest = self._contest(request)
-        may_tune = not in_progress.get() and "reference" not in request.target.kind.lineage
+        may_tune = not in_progress.get() and not is_interpreted(request.target)
         if seconds and device and may_tune and contest.record() is None:
             from topi.tuning.search import at_first_dispatch  # It builds on this module.
 

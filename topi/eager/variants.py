@@ -3,16 +3,20 @@
 Every size, stride and scalar of a call is a slot. The first call compiles with all of them constant. After
 that, slots that have differed become symbols, and those that have always been equal share one. A variant
 serves any call that agrees with its constants and passes the guards that its definition relied on.
+
+What fails with symbols but works with numbers is logged at the level INFO, with its traceback.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import attrs
 import numpy as np
 
+from genericfunc import scope
 from schedules.ir import symbols
 from schedules.ir.evaluation import Evaluator, evaluator
 from schedules.ir.expr import Var
@@ -24,12 +28,28 @@ _MOST_ATTEMPTS = 64  # Each settles at least one slot.
 Made = TypeVar("Made")
 
 
+class NothingToGainError(Exception):
+    """Raised by what makes a variant, to decline symbols that would save no work."""
+
+
 def keep(table: dict[Any, Any], key: Hashable, value: Any, limit: int) -> Any:
     """``table.setdefault``, dropping the oldest entries to stay within `limit`. It needs no lock."""
     if len(table) >= limit:
         for oldest in list(table)[: limit // 4]:
             table.pop(oldest, None)
     return table.setdefault(key, value)
+
+
+@contextlib.contextmanager
+def afresh() -> Iterator[None]:
+    """Calls inside share no cached choice, and no history of sizes, with those outside."""
+    # Both go by the scoped overrides, so one of nothing is enough.
+    override = object(), ()
+    scope.enter_override(override)
+    try:
+        yield
+    finally:
+        scope.leave_override(override)
 
 
 @attrs.frozen(eq=False)
@@ -79,7 +99,19 @@ class Family(Generic[Made]):
         """As `find`, with what `make` gives for these slots, of which some are symbols."""
         seen = always, groups = self._with_call(slots, bits)
         varied = {slot: group for slot, group in enumerate(groups) if always[slot] is None}
-        variant = _general(slots, bits, varied, names, make) or Variant(make(slots), tuple(enumerate(bits)))
+        variant = failure = None
+        try:
+            variant = _general(slots, bits, varied, names, make)
+        except NothingToGainError:
+            pass
+        except Exception as error:  # With real numbers it either works, or fails in the user's own terms.
+            failure = error
+        variant = variant or Variant(make(slots), tuple(enumerate(bits)))
+        if failure is not None:
+            import logging  # Importing topi does without it.
+
+            message = "With symbols for %s it failed, so each of their values is compiled."
+            logging.getLogger(__name__).info(message, [names[slot] for slot in varied], exc_info=failure)
         # Only now, since a wrong call says nothing about what varies.
         self._seen, self._variants = seen, (*self._variants[1 - _MOST_VARIANTS :], variant)
         values = variant.values_for(slots, bits)
@@ -113,19 +145,16 @@ def _general(
         }
         variables: dict[int, Any] = {first: symbol.as_expr() for first, symbol in shared.items()}
         standing = [shared[varied[slot]] if slot in varied else each for slot, each in enumerate(slots)]
-        try:
-            with symbols.recording(variables.values()) as assumptions:
-                made = make(standing)
-            if not assumptions.settled:
-                variant = Variant(
-                    made,
-                    tuple(each for each in enumerate(bits) if each[0] not in varied),
-                    tuple((slot, variables[first]) for slot, first in varied.items()),
-                    evaluator(list(assumptions.guards)),
-                )
-                return None if variant.values_for(slots, bits) is None else variant
-        except Exception:  # With real numbers it either works, or fails in the user's own terms.
-            break
+        with symbols.recording(variables.values()) as assumptions:
+            made = make(standing)
+        if not assumptions.settled:
+            variant = Variant(
+                made,
+                tuple(each for each in enumerate(bits) if each[0] not in varied),
+                tuple((slot, variables[first]) for slot, first in varied.items()),
+                evaluator(list(assumptions.guards)),
+            )
+            return None if variant.values_for(slots, bits) is None else variant
         firsts = {variable: first for first, variable in variables.items()}
         now = {
             slot: assumptions.settled.get(variables[first], variables[first])

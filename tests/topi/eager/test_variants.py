@@ -184,3 +184,15 @@ def test_varying_strides_take_few_compiles(double, builds):
         part = whole[:n, ::step][:, :n]
         assert np.array_equal(double(part), 2 * part)
     assert builds() <= 4
+
+
+def test_a_failure_with_symbols_alone_is_logged_and_the_call_goes_on(caplog, symbolic_failures):
+    @topi.operator
+    def fussy(x):
+        return te.compute(x.shape, lambda i: x[i] * int.bit_length(x.shape[0]))
+
+    with caplog.at_level("INFO", "topi"):
+        assert [fussy(np.ones(n, "f"))[0] for n in (3, 5)] == [2, 3]
+    (record,) = caplog.records
+    assert "x.size0" in record.getMessage() and record.exc_info[0] is TypeError
+    symbolic_failures.clear()
