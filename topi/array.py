@@ -18,6 +18,7 @@ from targets.dlpack import Exported
 from targets.errors import DeviceError
 from topi.errors import ShapeError
 from topi.methods import SCALARS, UFUNCS, Methods
+from topi.operators.arguments import is_chunked
 from topi.operators.definition import Operator
 from topi.operators.tracers import Tracer
 from topi.ops import creation, elementwise, indexing, linalg
@@ -50,6 +51,7 @@ class Array(Methods, Exported):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
         return self._view.shape
 
     @property
@@ -64,6 +66,7 @@ class Array(Methods, Exported):
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of the elements, as NumPy's."""
         return self._view.dtype
 
     @property
@@ -76,10 +79,12 @@ class Array(Methods, Exported):
             return value
         if isinstance(value, list | tuple):
             return asarray(value, self.device)
-        return NotImplemented if (view := view_of(value)) is None else Array(view)
+        if (view := view_of(value)) is not None:
+            return Array(view)
+        return value if is_chunked(value) else NotImplemented
 
     def _own(self, result: Any) -> Any:
-        return asarray(result)
+        return result if type(result) is not Array and is_chunked(result) else asarray(result)
 
     def _indices(self, given: Any) -> Any:
         return asarray(given, self.device)

@@ -77,10 +77,12 @@ class Methods:
 
     @property
     def ndim(self) -> int:
+        """How many axes it has."""
         return len(self.shape)
 
     @property
     def size(self) -> Any:
+        """How many elements it has."""
         return math.prod(self.shape)
 
     @property
@@ -210,6 +212,7 @@ class Traced(Methods, Tracer):
         self._refuse("Python cannot branch on it", "Compute both ways, and choose with topi.where.")
 
     def item(self) -> Any:
+        """Raises `CaptureError`, since it has no data."""
         self._refuse("it has no value as a Python number", "Keep it an array, or return it.")
 
     def __int__(self) -> int:
@@ -222,4 +225,5 @@ class Traced(Methods, Tracer):
         return int(self.item())
 
     def numpy(self) -> NoReturn:
+        """Raises `CaptureError`, since it has no data."""
         self.__array__()

@@ -20,6 +20,7 @@ from topi.array import Array
 from topi.errors import CaptureError
 from topi.graph.ir import Graph, Node, Value, checked_graph, settled
 from topi.graph.ports import Ports
+from topi.operators.arguments import is_chunked
 from topi.operators.tracers import Tracer
 
 
@@ -29,6 +30,10 @@ def checked_view(name: str, array: Any) -> View:
             f"The input {name!r} is being recorded, and compiled code needs data. Call the module's graph instead."
         )
     view = view_of(np.asarray(array) if isinstance(array, np.generic) else array)
+    if view is None and is_chunked(array):
+        raise ArgumentError(
+            f"The input {name!r} must be in memory. Of Dask's, pass a chunk: x.blocks[0].compute()."
+        )
     if view is None:
         raise ArgumentError(f"The input {name!r} must be an array, not {type(array).__name__}.")
     return view
@@ -52,10 +57,10 @@ class _Walk:
             for each in ports.in_order(args, kwargs)
         ]
         typed = [
-            each if isinstance(each, Tracer) else checked_view(value.name, each)
+            each if isinstance(each, Tracer) or is_chunked(each) else checked_view(value.name, each)
             for value, each in zip(graph.inputs, given, strict=True)
         ]
-        self.sizes, self._graph = ports.sizes(typed), graph  # type: ignore[arg-type]
+        self.sizes, self._graph = ports.sizes(typed), graph
         self._arrays: dict[Value, Any] = dict(zip(graph.inputs, given, strict=True))
         self._device = next(
             (each.device for each in typed if isinstance(each, View) and not each.device.is_host), None

@@ -44,6 +44,7 @@ class Value(Traced):
         constant: npt.NDArray[Any] | None = None,
     ) -> None:
         self.name = name
+        """As a listing shows it."""
         self.shape: tuple[Any, ...] = tuple(shape)
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.strides = None if strides is None else tuple(strides)
@@ -52,6 +53,7 @@ class Value(Traced):
         """Its data, if that is known before the graph runs."""
 
     def placeholder(self, name: str) -> te.Tensor:
+        """Internal: a tensor of its type and layout."""
         return te.placeholder(self.shape, self.dtype, name, strides=self.strides)
 
     def _interceptor(self) -> Interceptor:
@@ -103,17 +105,22 @@ class Node:
     names: tuple[str, ...]
     """Of the recorded calls that it stands for."""
     operator: Operator
+    """What it calls."""
     call: Arguments
+    """Internal: its arguments as they were given."""
     outputs: tuple[Value, ...]
+    """One for each array that the operator gives."""
     members: tuple[Node, ...] = ()
     """For a compound operator, the calls that were fused."""
 
     @property
     def name(self) -> str:
+        """Its `names`, joined by ``+``."""
         return " + ".join(self.names)
 
     @property
     def inputs(self) -> Sequence[Value]:
+        """The arrays among its arguments, in order."""
         return self.call.arrays
 
     @property
@@ -125,24 +132,26 @@ class Node:
 
     @functools.cached_property
     def attributes(self) -> Hashable:
-        """Equal for calls that differ only in their inputs."""
+        """Internal: equal for calls that differ only in their inputs."""
         return self.operator, self.call.form, *map(bits_of, self.call.numbers)
 
     @functools.cached_property
     def signature(self) -> Hashable:
-        """Equal for calls that differ only in their inputs' data."""
+        """Internal: equal for calls that differ only in their inputs' data."""
         return self.attributes, *[
             (each.dtype, key_of(each.shape), key_of(each.strides)) for each in self.inputs
         ]
 
     def input_names(self) -> list[str]:
+        """Internal: the parameter that takes each input."""
         return names_of(self.operator.signature, self.call.owners_of_arrays())
 
     def placeholders(self) -> list[te.Tensor]:
+        """Internal: a tensor for each input."""
         return [value.placeholder(name) for name, value in zip(self.input_names(), self.inputs, strict=True)]
 
     def reading(self, others: Mapping[Value, Value]) -> Node:
-        """The same call, with these in place of some inputs."""
+        """Internal: the same call, with these in place of some inputs."""
         if not any(each in others for each in self.inputs):
             return self
         call = Arguments(*self.call.rebuilt([others.get(each, each) for each in self.inputs]))
@@ -157,16 +166,21 @@ class Graph:
     """Made by `topi.capture`. Print it for a listing, and call it to run its operators one at a time."""
 
     name: str
+    """Of the function or the model that it came from."""
     inputs: tuple[Value, ...]
+    """In the order in which a call takes them."""
     nodes: tuple[Node, ...]
+    """Each after those that it reads."""
     outputs: tuple[Value, ...]
+    """In the order in which a call gives them."""
     output_names: tuple[str, ...]
+    """One for each output."""
     is_single: bool = False
     """Whether a call gives its one output, and not a tuple."""
     requirements: Mapping[Expr, str] = attrs.field(factory=dict)
-    """What must hold of its symbolic sizes, each with the name of the call that needs it."""
+    """Internal: what must hold of its symbolic sizes, each with the name of the call that needs it."""
     orders: Mapping[Value, Order] = attrs.field(factory=dict)
-    """Of the values that are not to be stored row-major."""
+    """Internal: the order of each value that is not to be stored row-major."""
 
     @functools.cached_property
     def readers(self) -> Mapping[Value, Sequence[Node]]:
@@ -180,10 +194,12 @@ class Graph:
 
     @functools.cached_property
     def writers(self) -> Mapping[Value, Node]:
+        """For every value that is no input and no constant, the node that gives it."""
         return {value: node for node in self.nodes for value in node.outputs}
 
     @functools.cached_property
     def output_set(self) -> frozenset[Value]:
+        """Internal: `outputs`, to look values up in."""
         return frozenset(self.outputs)
 
     def rewritten(self, rule: Callable[[Node], Any]) -> Graph:

@@ -164,10 +164,6 @@ def _rebuilt(value: Any, form: Any, supply: Mapping[object, Iterator[Any]]) -> A
 
 def bits_of(number: Any) -> Hashable:
     """Equal for two numbers of one type exactly if they are the same: it tells -0.0 from 0.0, and NaN is NaN."""
-    return (
-        number
-        if type(number) is int
-        else number.tobytes()
-        if type(number) is not float
-        else _bytes_of(number)
-    )
+    if type(number) is int:
+        return number
+    return _bytes_of(number) if type(number) is float else number.tobytes()

@@ -46,11 +46,6 @@ _AUTOMATIC = registry.describe_default(schedule_auto)
 class Operator(GenericFunc[..., Any]):
     """Made by `operator`. On arrays it runs; on `te` tensors it gives tensors."""
 
-    gives_views = False
-    """Whether a result that only picks elements of an input at regular steps shares that input's memory."""
-    keeps_bytes = False
-    """Whether a module leaves its constant 8-bit inputs as they are, since what it makes of them is much larger."""
-
     def __init__(self, definition: Function, name: str | None = None, shapes: str | None = None) -> None:
         self._shapes = None if shapes is None else Shapes(shapes)
         super().__init__(definition, name)
@@ -176,7 +171,7 @@ class Operator(GenericFunc[..., Any]):
         return add if rule is None else add(rule)
 
     def gradient_for(self, target: Target) -> tuple[str | None, Function] | None:
-        """The key and the rule, of those from `register_gradient`, that win on `target`."""
+        """Internal: the key and the rule, of those from `register_gradient`, that win on `target`."""
         for each in resolution.in_order(target, (), self._gradients.ranked):
             return each.key, each.function
         return None if self._gradient is None else (None, self._gradient)
@@ -197,6 +192,7 @@ class Operator(GenericFunc[..., Any]):
         return Site(self).explain(args, kwargs)
 
     def set_default(self, func: F, allow_override: bool = True) -> F:
+        """Replaces the definition."""
         super().set_default(func, allow_override)
         vars(self).pop("signature", None)
         return func
@@ -213,18 +209,31 @@ class Operator(GenericFunc[..., Any]):
         return state
 
     @functools.cached_property
+    def gives_views(self) -> bool:
+        """Internal: set where a result that only picks an input's elements at regular steps shares its memory."""
+        return False
+
+    @functools.cached_property
+    def keeps_bytes(self) -> bool:
+        """Internal: set where a module is to leave constant 8-bit inputs as they are, and not make larger ones."""
+        return False
+
+    @functools.cached_property
     def histories(self) -> Histories:
+        """Internal: its compiled variants."""
         return Histories()
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
+        """Internal: the definition's."""
         return inspect.signature(self.fdefault)
 
     def name_of(self, place: int | str) -> str:
-        """Of the parameter that takes the argument at this position, or with this keyword."""
+        """Internal: the parameter that takes the argument at this position, or with this keyword."""
         return name_of(self.signature, place)
 
     def bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
+        """Internal: the arguments by parameter. Raises `ArgumentError` if they do not fit."""
         try:
             return self.signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -234,7 +243,7 @@ class Operator(GenericFunc[..., Any]):
             raise ArgumentError(f"{self.name}({parameters}): {error}.") from None
 
     def defined(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Results:
-        """What the operator means, for these tensors and attributes."""
+        """Internal: what the operator means, for these tensors and attributes."""
         bound = self.bound(args, kwargs)
         if holds_sparse((args, kwargs)):
             return results_of(
@@ -246,7 +255,7 @@ class Operator(GenericFunc[..., Any]):
         return results_of(self.name, self.fdefault, args, kwargs)
 
     def candidates(self, target: Target | None) -> tuple[list[Registration], list[Registration]]:
-        """The implementations and the schedules that apply, each best first and ending with the default."""
+        """Internal: the implementations and the schedules that apply, each best first with the default last."""
         around = in_progress.get()
         schedules = resolution.in_order(target, (), self._schedules.ranked)
         return [each for each in self._chain(target) if each not in around], [*schedules, _AUTOMATIC]
@@ -254,7 +263,7 @@ class Operator(GenericFunc[..., Any]):
     def candidates_for(
         self, target: Target | None, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[list[Registration], list[Registration]]:
-        """As `candidates`. A sparse matrix is handed only to what has asked for its layout."""
+        """Internal: as `candidates`. A sparse matrix is handed only to what has asked for its layout."""
         implementations, schedules = self.candidates(target)
         if not holds_sparse((args, kwargs)):
             return implementations, schedules
@@ -267,7 +276,7 @@ class Operator(GenericFunc[..., Any]):
     def judged(
         self, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Candidate, tuple[Candidate, ...], tuple[Candidate, ...]]:
-        """The implementation that wins, those that lose, and the registered schedules that lose."""
+        """Internal: the implementation that wins, those that lose, and the registered schedules that lose."""
         implementations, schedules = self.candidates_for(target, args, kwargs)
         every = [*scope.scoped_overrides(self), *self._overrides.ranked]
         others = [each for each in every if each not in in_progress.get()]
@@ -278,7 +287,7 @@ class Operator(GenericFunc[..., Any]):
         return chosen, rejected, tuple(each for each in unused if each.key is not None)
 
     def on_tensors(self, arguments: Arguments) -> Any:
-        """The definition's tensors. Scheduling them puts the implementation of its target in their place."""
+        """Internal: the definition's tensors. Scheduling them puts the target's implementation in their place."""
         args, kwargs, around = arguments.args, arguments.kwargs, in_progress.get()
         defined = self.defined(args, kwargs)
 

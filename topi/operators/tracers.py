@@ -47,9 +47,8 @@ interceptors: ContextVar[tuple[Interceptor, ...]] = ContextVar("topi.interceptor
 def interceptor_of(arguments: Arguments) -> Interceptor | None:
     found = [each._interceptor() for each in arguments.arrays if isinstance(each, Tracer)]
     if not found and (arguments.has_symbols or not arguments.arrays) and not arguments.has_tensors:
-        found = [each for each in interceptors.get() if not each.level][
-            -1:
-        ]  # A capture's sizes are its tracers.
+        captures = [each for each in interceptors.get() if not each.level]
+        found = captures[-1:]  # A capture's sizes are its tracers.
     return max(found, key=lambda each: each.level, default=None)
 
 
