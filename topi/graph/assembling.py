@@ -21,7 +21,8 @@ from schedules.te.tensor import dense_strides
 from targets.errors import NoCompilerError, UnsupportedError
 from targets.executable import Executable
 from topi.eager import layouts
-from topi.graph.binding import Binding, Role, binding_of, is_on_host
+from topi.eager.kinds import is_on_host
+from topi.graph.binding import Binding, Role, binding_of
 from topi.graph.blueprint import Choice, Compute, Delegated, Operand, Port, Step, Storage
 from topi.graph.compounds import is_claimed
 from topi.graph.delegates import SubgraphDelegate

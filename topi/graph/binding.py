@@ -27,6 +27,7 @@ from targets.errors import UnsupportedError
 from targets.tuning import records
 from topi.eager import layouts
 from topi.eager.choosing import contest_for, unseen
+from topi.eager.kinds import is_on_host
 from topi.graph.ir import Node
 from topi.operators.implementations import Results, implemented
 
@@ -95,11 +96,6 @@ def binding_of(node: Node) -> Binding:
         return _bind(node, target)
     key = target, node.signature
     return known.get(key) or known.setdefault(key, _bind(node, target))
-
-
-def is_on_host(target: Target) -> bool:
-    """Whether its arrays are NumPy's, which is known without starting a device."""
-    return not {"cpu", "reference"}.isdisjoint(target.kind.lineage)
 
 
 def _bind(node: Node, target: Target) -> Binding:

@@ -18,7 +18,7 @@ from topi.eager.falling_back import apply_policy
 from topi.graph.assembling import Assembler, Progress, Workshop
 from topi.graph.binding import remembering_bindings
 from topi.graph.blueprint import Blueprint, Compute, Partition
-from topi.graph.delegates import Delegate, SubgraphDelegate, as_delegate
+from topi.graph.delegates import Delegate, SubgraphDelegate, as_delegates
 from topi.graph.ir import Graph, checked_graph, variables_of
 from topi.graph.module import Module
 from topi.graph.partition import Part, Placement, Selector
@@ -59,9 +59,7 @@ def compile(
     must run them, and `exclude` keeps nodes from all delegates. With ``split=False`` a delegate gets the whole
     graph or none of it. ``progress(done, total)`` is called as nodes are compiled.
     """
-    if isinstance(delegates, str | Mapping) or not isinstance(delegates, Iterable):
-        raise ArgumentError(f"delegates= is a list, such as ['cuda'], not {delegates!r}.")
-    main, offered = or_current(target), [as_delegate(each) for each in delegates]
+    main, offered = or_current(target), as_delegates(delegates)
     if len({main, *(each.target for each in offered)}) <= len(offered):
         raise InvalidValueError(f"A delegate is named twice, or is the module's own target '{main}'.")
     place = functools.partial(

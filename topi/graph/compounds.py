@@ -22,7 +22,9 @@ class Earlier:
     """Among a step's arguments, an output of an earlier step."""
 
     step: int
+    """Its place among the steps."""
     output: int = 0
+    """Which of that step's outputs."""
 
 
 class Step(NamedTuple):

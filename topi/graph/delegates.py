@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy.typing as npt
 
-from genericfunc import Target, generic_func
+from genericfunc import ArgumentError, Target, generic_func
 from genericfunc.target import TargetLike
 from topi.graph.ir import Graph, Node
 
@@ -18,6 +18,8 @@ Runner = Callable[[Sequence[npt.NDArray[Any]], Sequence[npt.NDArray[Any]]], obje
 class Delegate:
     """A target, as a delegate. The figures decide whether a partition repays its copies."""
 
+    target: Target
+    """Where the nodes that it takes run."""
     speedup: float = 20
     """How many times as fast as the module's own target it is taken to be."""
     bandwidth: float = 12e9
@@ -56,3 +58,9 @@ def as_delegate(given: Delegate | TargetLike) -> Delegate:
         return given
     with Target(given) as target:
         return get_delegate(target)
+
+
+def as_delegates(given: Iterable[Delegate | TargetLike]) -> list[Delegate]:
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        raise ArgumentError(f"delegates= is a list, such as ['cuda'], not {given!r}.")
+    return [as_delegate(each) for each in given]

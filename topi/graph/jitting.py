@@ -51,10 +51,8 @@ class Jitted:
     def __init__(
         self, function: Callable[..., Any], place: Callable[[Graph], Placement] | None = None
     ) -> None:
-        self._place, self._latest = (
-            place,
-            collections.deque[tuple[Engine, dict[Var, Any]]](maxlen=_MOST_REPORTED),
-        )
+        self._place = place
+        self._latest = collections.deque[tuple[Engine, dict[Var, Any]]](maxlen=_MOST_REPORTED)
         self._function, self._signature = function, signature_of(function)
         self._sites: dict[Hashable, Callable[..., Any]] = {}
         self._histories = Histories()

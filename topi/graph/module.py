@@ -16,9 +16,9 @@ from targets import memory, transfers
 from targets.arrays import common_device, device_for, like
 from targets.device import Device, View
 from targets.host import HOST, first_element
+from topi.eager.kinds import is_on_host
 from topi.eager.native import in_front_of
 from topi.eager.variants import keep
-from topi.graph.binding import is_on_host
 from topi.graph.blueprint import Blueprint, Compute, Delegated
 from topi.graph.delegates import Delegate, Runner, SubgraphDelegate, as_delegate
 from topi.graph.interpreting import checked_view
@@ -147,10 +147,12 @@ class Module:
 
     @property
     def input_names(self) -> tuple[str, ...]:
+        """In the order in which a call takes them."""
         return tuple(self._blueprint.inputs)
 
     @property
     def output_names(self) -> tuple[str, ...]:
+        """In the order in which a call gives them."""
         return tuple(self._blueprint.outputs)
 
     def report(self, sizes: Mapping[str, int] | None = None) -> Report:

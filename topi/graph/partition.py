@@ -236,12 +236,12 @@ def _edges(graph: Graph, nodes: Sequence[Node]) -> tuple[list[Value], list[Value
     """The values that go in, without the constants, and those that come out."""
     inside = set(nodes)
     read = dict.fromkeys(value for node in nodes for value in node.inputs)
-    return [each for each in read if each.constant is None and graph.writers.get(each) not in inside], [
-        value
-        for node in nodes
-        for value in node.outputs
-        if value in graph.output_set or not inside.issuperset(graph.readers[value])
+    written = [value for node in nodes for value in node.outputs]
+    inputs = [each for each in read if each.constant is None and graph.writers.get(each) not in inside]
+    outputs = [
+        each for each in written if each in graph.output_set or not inside.issuperset(graph.readers[each])
     ]
+    return inputs, outputs
 
 
 def _subgraph(graph: Graph, nodes: Sequence[Node], number: int) -> Graph:

@@ -10,9 +10,9 @@ import attrs
 
 from targets.cost import spelled
 from topi.graph.blueprint import Arrive, Fetch, Send, Step
+from topi.graph.files import replacing
 from topi.graph.module import Engine
 from topi.graph.printing import table
-from topi.graph.saving import replacing
 
 _RUNS = 5
 _COPIES = {Send: "send", Fetch: "fetch", Arrive: "receive"}

@@ -14,6 +14,7 @@ from targets import cache, storing
 from targets.backend import ask, get_compiler, get_facts
 from targets.executable import Executable
 from topi.eager import layouts
+from topi.eager.kinds import is_interpreted
 
 
 def lowered(
@@ -26,7 +27,7 @@ def lowered(
     """The executable, and the inputs that its output may lie over."""
     compiler, args = ask(get_compiler, target), [*inputs, *outputs]
     # What a plugin's compiler generates can change with nothing here to show it.
-    is_ours = type(compiler).__module__.startswith("targets.") and target.kind.name != "reference"
+    is_ours = type(compiler).__module__.startswith("targets.") and not is_interpreted(target)
     context = _code(), compiler.identity, str(target), ask(get_facts, target), name
     found = fingerprint(context, schedule, args) if is_ours else None
     if found is not None and (kept := cache.recalled(found[0])) is not None:

@@ -52,10 +52,8 @@ class Report:
         steps = [each for each in blueprint.steps if isinstance(each, Compute | Delegated)]
         sources: dict[object, int | str] = {port.storage: name for name, port in blueprint.inputs.items()}
         sources |= {each.storage: place for place, step in enumerate(steps) for each in step.outputs}
-        for step in (each for each in blueprint.steps if isinstance(each, Send | Arrive)):
-            sources[step.outputs[0].storage] = sources[
-                (step.fetch if isinstance(step, Arrive) else step).inputs[0].storage
-            ]
+        for _, source, destination in _copies(blueprint):
+            sources[destination] = sources[source]
         ends: list[tuple[Storage, int | str]] = [
             (each.storage, place) for place, step in enumerate(steps) for each in step.inputs
         ]
@@ -90,13 +88,9 @@ class Report:
 
 def report_of(sized: Sized) -> Report:
     blueprint, transfers = sized.blueprint, []
-    for step in (each for each in blueprint.steps if isinstance(each, Send | Arrive)):
-        source, destination = (
-            (step.fetch if isinstance(step, Arrive) else step).inputs[0].storage,
-            step.outputs[0].storage,
-        )
+    for name, source, destination in _copies(blueprint):
         transfers.append(
-            Copy(step.name, str(source.home or "cpu"), str(destination.home or "cpu"), sized.nbytes(source))
+            Copy(name, str(source.home or "cpu"), str(destination.home or "cpu"), sized.nbytes(source))
         )
     return Report(
         [kernel for step in blueprint.steps for kernel in _kernels(step)],
@@ -125,6 +119,13 @@ def joined(reports: Sequence[Report]) -> Report:
                 sum(parts) if field.type is int else [each for part in parts for each in part]
             )
     return Report(**fields)
+
+
+def _copies(blueprint: Blueprint) -> Iterator[tuple[str, Storage, Storage]]:
+    """The name, the source and the destination of each."""
+    for step in (each for each in blueprint.steps if isinstance(each, Send | Arrive)):
+        first = step.fetch if isinstance(step, Arrive) else step
+        yield step.name, first.inputs[0].storage, step.outputs[0].storage
 
 
 def _kernels(step: Step) -> Iterator[Kernel]:

@@ -19,7 +19,8 @@ from schedules.te.declaration import copy_of
 from schedules.te.tensor import dense_strides, redeclared
 from targets.executable import Executable, Plan
 from targets.reference.evaluator import evaluate
-from topi.eager.compiling import scheduled
+from topi.eager.compiling import scheduled, with_own_functions
+from topi.eager.kinds import is_interpreted
 from topi.graph.binding import Binding
 from topi.graph.ir import Node, Order, Value, settled
 from topi.graph.remembering import lowered
@@ -45,11 +46,7 @@ class Recipe:
             schedule = scheduled(scheduler, outputs)
             has_externs = any(isinstance(stage.op, te.ExternOp) for stage in schedule.stages)
             prepared: dict[te.Tensor, te.Tensor] = {}
-            if (
-                scheduler.function is schedule_auto
-                and not has_externs
-                and self.target.kind.name != "reference"
-            ):
+            if scheduler.function is schedule_auto and not has_externs and not is_interpreted(self.target):
                 prepared = take_out_constants(schedule)
             read = {each for stage in schedule.stages for each in stage.op.input_tensors}
             used = [place for place, each in enumerate(inputs) if each in read or not prepared]
@@ -62,18 +59,11 @@ class Recipe:
     def plan(self, general: Executable, sizes: Mapping[Var, Any]) -> Plan:
         """With the kernels that serve all sizes, and the functions of Python that were made for these."""
         with self.target, setting(self._knobs):
-            stages = te.create_schedule(self._tensors(sizes)[1]).stages
-        own, plan = [stage.op for stage in stages if isinstance(stage.op, te.ExternOp)], general.plan(sizes)
-        labels = [step.label for step in plan.steps if isinstance(step, Extern)]
-        # On `reference` the one step is the whole routine, though it may be named like an extern in it.
-        if self.target.kind.name == "reference" or [op.name for op in own] != labels:
+            plan = with_own_functions(general.plan(sizes), self._tensors(sizes)[1])
+        # An interpreter's one step is the whole routine, though it may be named like an extern in it.
+        if plan is None or is_interpreted(self.target):
             return self.routine(sizes).executable.plan({})
-        functions = (op.function for op in own)
-        steps = [
-            attrs.evolve(step, function=next(functions)) if isinstance(step, Extern) else step
-            for step in plan.steps
-        ]
-        return attrs.evolve(plan, steps=tuple(steps))
+        return plan
 
     @property
     def _knobs(self) -> dict[str, Any]:

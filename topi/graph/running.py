@@ -104,10 +104,8 @@ class _Bound:
         for step in (each for each in steps if isinstance(each, Compute) and each.executable.program.faults):
             device = devices[step.home]
             if device not in self._checked:
-                self._checked[device] = (
-                    transfers.moved(transfers.host_view(np.zeros(len(steps), _STATUS)), device),
-                    [],
-                )
+                zeros = transfers.host_view(np.zeros(len(steps), _STATUS))
+                self._checked[device] = transfers.moved(zeros, device), []
             self._checked[device][1].append(step)
         self._actions = [(step, self._action(step)) for step in steps]
         self.own: dict[Device, list[View]] = {}
@@ -159,10 +157,8 @@ class _Bound:
             return lambda arrays: plan.queue(device, [*find(arrays), *status])
         if isinstance(step, Delegated):
             pairs = zip((*step.inputs, *step.outputs), step.shapes, strict=True)
-            find, run = (
-                self._finder([sized.whole(each.storage, shape) for each, shape in pairs]),
-                self._holdings.runner(step),
-            )
+            find = self._finder([sized.whole(each.storage, shape) for each, shape in pairs])
+            run = self._holdings.runner(step)
 
             def delegated(arrays: Sequence[View]) -> None:
                 wrapped = [HOST.wrap(each).view() for each in find(arrays)]

@@ -1,23 +1,23 @@
-"""A module as one file: a preamble, a header of JSON, and the weights and the code. docs/formats.md describes it."""
+"""A module as one file: a preamble, a header of JSON, and the weights and the code. docs/formats.md describes it.
+
+This is a stored format. Each key is spelled out here, so that no change to a class can change it, and the reader
+passes over keys that it does not know. Whatever an older reader must not pass over needs a new version.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import mmap
 import os
-import reprlib
 import stat
 import struct
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
-from genericfunc import ArgumentError, Error, Target
+from genericfunc import Error, Target
 from genericfunc.target import TargetLike
 from schedules.ir import dtypes
 from schedules.ir.expr import Expr, evaluate
@@ -25,9 +25,9 @@ from schedules.lowering.loops import Extern
 from targets import storing
 from targets.errors import UnsupportedError
 from targets.host import HOST
+from topi.eager.kinds import is_interpreted, is_on_host
 from topi.eager.native import aligned
 from topi.errors import ModuleFileError
-from topi.graph.binding import is_on_host
 from topi.graph.blueprint import (
     Arrive,
     Blueprint,
@@ -42,7 +42,8 @@ from topi.graph.blueprint import (
     Step,
     Storage,
 )  # fmt: skip
-from topi.graph.delegates import Delegate, as_delegate
+from topi.graph.delegates import Delegate, as_delegates
+from topi.graph.files import checked_path, replacing
 from topi.graph.module import Module
 
 VERSION = 1
@@ -50,11 +51,12 @@ MAGIC = b"\x89topi\r\n\x1a"
 _PREAMBLE = struct.Struct("<8sQQQ32s")
 """The magic, the version, the file's and the header's lengths, and a checksum."""
 _KINDS = {"compute": Compute, "delegated": Delegated, "send": Send, "fetch": Fetch, "arrive": Arrive}
+_CHOICE_KEYS = ("node", "operator", "target", "key", "implementation", "schedule_key", "is_tuned")
 
 
 def refuse_externs(steps: Iterable[Step], action: str) -> None:
     for step in (each for each in steps if isinstance(each, Compute)):
-        if "reference" in (target := step.executable.target).kind.lineage:
+        if is_interpreted(target := step.executable.target):
             raise UnsupportedError(
                 f"The node {step.name!r} runs on '{target}', which generates no code, so it cannot be {action}."
             )
@@ -95,10 +97,11 @@ class _Writer:
                 for each in self._programs
             ],
             "steps": [self._step(each) for each in self._steps],
-            "partitions": [attrs.asdict(each) for each in blueprint.partitions],
-            "choices": [
-                attrs.asdict(each, filter=lambda field, _: field.name != "call") for each in blueprint.choices
+            "partitions": [
+                {"target": each.target, "nodes": each.nodes, "reason": each.reason}
+                for each in blueprint.partitions
             ],
+            "choices": [{key: getattr(each, key) for key in _CHOICE_KEYS} for each in blueprint.choices],
             "refusals": blueprint.refusals,
             "expressions": self._expressions.rows,
         }
@@ -166,34 +169,6 @@ def to_bytes(blueprint: Blueprint) -> bytes:
     return b"".join(_Writer(blueprint).pieces())
 
 
-def checked_path(path: object) -> str:
-    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise ArgumentError(f"Expected a path, not {reprlib.repr(path)}.")
-    return text
-
-
-@contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """An empty file to fill, which takes the place of `path` only if all goes well."""
-    file = Path(os.path.realpath(checked_path(path)))
-    part = file.parent / f".{os.urandom(8).hex()}.part"
-    try:
-        if file.exists() and not file.is_file():
-            raise ModuleFileError(f"{path} cannot be written: it is not a regular file.")
-        with open(part, "xb") as stream:
-            if file.exists():  # A private file stays private.
-                part.chmod(stat.S_IMODE(file.stat().st_mode) | stat.S_IWUSR)
-            yield part
-            os.fsync(stream.fileno())
-        os.replace(part, file)
-    except OSError as error:
-        raise ModuleFileError(f"{path} cannot be written: {error.strerror or error}.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            part.unlink()
-
-
 def save(blueprint: Blueprint, path: str | os.PathLike[str]) -> None:
     pieces = _Writer(blueprint).pieces()
     with replacing(path) as part, open(part, "wb") as stream:
@@ -201,14 +176,12 @@ def save(blueprint: Blueprint, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str], *, delegates: Iterable[Delegate | TargetLike] = ()) -> Module:
-    """The module that `Module.save` wrote. It needs no compiler, and its weights are mapped, not read.
+    """The module that `Module.save` wrote. It needs no compiler, and its weights are mapped, not copied.
 
     The file holds machine code, so trust it as you would a program. `delegates` are for subgraphs whose delegate
     no plugin supplies.
     """
-    if isinstance(delegates, str | Target | Delegate):
-        raise ArgumentError(f"delegates= is a list, such as [{delegates!r}].")
-    path = checked_path(path)
+    path, offered = checked_path(path), as_delegates(delegates)
     try:
         # Without O_NONBLOCK, a named pipe would hang the process.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
@@ -218,7 +191,7 @@ def load(path: str | os.PathLike[str], *, delegates: Iterable[Delegate | TargetL
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b""
     except OSError as error:
         raise ModuleFileError(f"{path} cannot be read: {error.strerror}.") from error
-    return from_bytes(content, path, [as_delegate(each) for each in delegates])
+    return from_bytes(content, path, offered)
 
 
 def from_bytes(content: Any, name: str = "The module", delegates: Sequence[Delegate] = ()) -> Module:
@@ -262,7 +235,7 @@ class _Reader:
     def __init__(self, header: dict[str, Any], blobs: memoryview) -> None:
         self._header, self._blobs = header, blobs
         self._expressions = storing.read_expressions(header["expressions"])
-        self._storages = [self._storage(**each) for each in header["storages"]]
+        self._storages = [self._storage(each) for each in header["storages"]]
         self._programs = [
             storing.restore(
                 each["description"],
@@ -278,12 +251,12 @@ class _Reader:
     def blueprint(self) -> Blueprint:
         header = self._header
         for each in header["steps"]:
-            self._steps.append(self._step(**each))
+            self._steps.append(self._step(each))
         return Blueprint(
             name=header["name"],
             target=Target(header["target"]),
-            inputs=dict(self._port(**each) for each in header["inputs"]),
-            outputs=dict(self._port(**each) for each in header["outputs"]),
+            inputs=dict(map(self._port, header["inputs"])),
+            outputs=dict(map(self._port, header["outputs"])),
             is_single=header["is_single"],
             steps=self._steps,
             requirements={self._expressions[each]: name for each, name in header["requirements"]},
@@ -291,7 +264,7 @@ class _Reader:
                 Partition(each["target"], tuple(each["nodes"]), each["reason"])
                 for each in header["partitions"]
             ],
-            choices=[Choice(**each) for each in header["choices"]],
+            choices=[Choice(**{key: each[key] for key in _CHOICE_KEYS}) for each in header["choices"]],
             refusals=header["refusals"],
         )
 
@@ -303,34 +276,36 @@ class _Reader:
     def _sizes(self, places: Sequence[int]) -> tuple[Expr, ...]:
         return tuple(self._expressions[each] for each in places)
 
-    def _port(self, name: str, storage: int, shape: list[int], strides: list[int] | None) -> tuple[str, Port]:
-        return name, Port(
-            self._storages[storage], self._sizes(shape), None if strides is None else self._sizes(strides)
+    def _port(self, record: dict[str, Any]) -> tuple[str, Port]:
+        strides = None if record["strides"] is None else self._sizes(record["strides"])
+        return record["name"], Port(self._storages[record["storage"]], self._sizes(record["shape"]), strides)
+
+    def _storage(self, record: dict[str, Any]) -> Storage:
+        sizes, dtype, array = (
+            self._sizes(record["shape"]),
+            dtypes.to_numpy(dtypes.named(record["dtype"])),
+            None,
         )
-
-    def _storage(
-        self, name: str, home: str | None, shape: list[int], dtype: str, data: list[int] | None
-    ) -> Storage:
-        sizes, element, array = self._sizes(shape), dtypes.to_numpy(dtypes.named(dtype)), None
-        if data is not None:
-            array = np.frombuffer(self._blob(*data), np.uint8).view(element)
+        if record["data"] is not None:
+            array = np.frombuffer(self._blob(*record["data"]), np.uint8).view(dtype)
             array = np.require(array.reshape([evaluate(each, {}) for each in sizes]), requirements="A")
-        return Storage(name, None if home is None else Target(home), sizes, element, array)
+        home = None if record["home"] is None else Target(record["home"])
+        return Storage(record["name"], home, sizes, dtype, array)
 
-    def _step(self, kind: str, **fields: Any) -> Step:
+    def _step(self, record: dict[str, Any]) -> Step:
+        kind, fields = _KINDS[record["kind"]], {"name": record["name"], "partition": record["partition"]}
         for side in ("inputs", "outputs"):
-            fields[side] = tuple(Operand(self._storages[a], self._expressions[b]) for a, b in fields[side])
-        if kind == "compute":
-            executable = fields["executable"] = self._programs[fields.pop("program")]
+            fields[side] = tuple(Operand(self._storages[a], self._expressions[b]) for a, b in record[side])
+        if kind is Compute:
+            executable = fields["executable"] = self._programs[record["program"]]
             fields["home"] = None if is_on_host(executable.target) else executable.target
-            fields["in_place"] = frozenset(fields["in_place"])
-        elif kind == "delegated":
-            fields["target"], fields["compiled"] = (
-                Target(fields["target"]),
-                bytes(self._blob(*fields["compiled"])),
-            )
-            fields["shapes"] = tuple(map(self._sizes, fields["shapes"]))
-        elif kind == "arrive":
-            fields["fetch"] = self._steps[fields["fetch"]]
-        step: Step = _KINDS[kind](**fields)
+            fields["operator"] = record["operator"]
+            fields["in_place"] = frozenset(record["in_place"])
+        elif kind is Delegated:
+            fields["target"] = Target(record["target"])
+            fields["compiled"] = bytes(self._blob(*record["compiled"]))
+            fields["shapes"] = tuple(map(self._sizes, record["shapes"]))
+        elif kind is Arrive:
+            fields["fetch"] = self._steps[record["fetch"]]
+        step: Step = kind(**fields)
         return step

@@ -173,8 +173,6 @@ class Sized:
         written = step.outputs[0].storage
         for storage, offset in (step.inputs[place] for place in sorted(step.in_place)):
             is_once = sum(each.storage is storage for each in step.inputs) == 1
-            is_alike = storage.dtype.itemsize == written.dtype.itemsize and self.nbytes(
-                storage
-            ) == self.nbytes(written)
-            if offset is ZERO and is_once and is_alike:
+            is_as_wide = storage.dtype.itemsize == written.dtype.itemsize
+            if offset is ZERO and is_once and is_as_wide and self.nbytes(storage) == self.nbytes(written):
                 yield storage

@@ -124,9 +124,8 @@ def use_winograd(graph: Graph) -> Graph:
 
     def rule(node: Node) -> Any:
         matcher.see(node)
-        if (
-            source := matcher.call(node.outputs[0], activations.relu).get("input")
-        ) is not None and source in tiled:
+        source = matcher.call(node.outputs[0], activations.relu).get("input")
+        if source is not None and source in tiled:
             return untiled(activations.relu(tiled[source][0]), tiled[source][1])  # So that it fuses.
         call = matcher.call(node.outputs[0], convolution.conv2d)
         if not call or node.call.has_symbols or not _is_suited(call, node.outputs[0]):
@@ -134,13 +133,8 @@ def use_winograd(graph: Graph) -> Graph:
         x, weight, space = call["input"], call["weight"], node.outputs[0].shape[2:]
         if (side := _best_side(x, weight.shape[0], space)) is None:
             return None
-        ends = for_each_axis(
-            {"same": 1, "valid": 0}.get(call["padding"])
-            if isinstance(call["padding"], str)
-            else call["padding"],
-            2,
-            "padding",
-        )
+        padding = call["padding"]
+        ends = for_each_axis(int(padding == "same") if isinstance(padding, str) else padding, 2, "padding")
         before = tuple(each[0] if isinstance(each, tuple | list) else each for each in ends)
         points = _to_points(x, side, before, tuple(-(-size // side) for size in space))
         products = linalg.einsum(

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import genericfunc
 import topi
 from schedules import BoundsError, te
 from schedules.schedule.fingerprint import fingerprint
@@ -32,3 +33,12 @@ def test_a_second_compile_lowers_nothing_and_keeps_its_checks(monkeypatch):
     assert np.array_equal(second(table, np.array([3, 0])), table[[3, 0]] * 3)
     with pytest.raises(BoundsError):
         second(table, np.array([4]))
+
+
+def test_a_child_of_reference_runs_a_graph_itself():
+    genericfunc.register_kind("slate", parent="reference")
+    x, w = np.ones((2, 3), "float32"), np.ones((3, 4), "float32")
+    with topi.fallback("raise"):
+        module = topi.compile(topi.capture(lambda x: topi.sort(x @ w), x), "slate")
+    assert {each.target for each in module.report().kernels} == {"slate"}
+    assert np.array_equal(module(x), x @ w)

@@ -1,5 +1,6 @@
 import errno
 import hashlib
+import json
 import os
 import pickle
 import platform
@@ -239,3 +240,23 @@ def test_it_is_saved_for_a_gpu_with_no_device(file):
     loaded = reloaded(topi.compile(graph(), "cuda -arch=sm_90"), file)
     assert {each.target for each in loaded.report().kernels} == {"cuda -arch=sm_90"}
     assert b"\x7fELF" in file.read_bytes()
+
+
+def test_keys_that_a_later_writer_adds_are_passed_over(module, file):
+    module.save(file)
+    content = file.read_bytes()
+    end = 64 + struct.unpack_from("<Q", content, 24)[0]
+    header = json.loads(content[64:end])
+    for table in ("inputs", "outputs", "storages", "programs", "steps", "partitions", "choices"):
+        header[table] = [each | {"later": 1} for each in header[table]]
+    text = json.dumps(header | {"later": 1}).encode()
+    text += b" " * (-len(text) % 64)
+    lengths = struct.pack("<QQ", len(content) - end + 64 + len(text), len(text))
+    file.write_bytes(resealed(content[:16] + lengths + bytes(32) + text + content[end:]))
+    assert np.array_equal(topi.load(file)(X), module(X))
+
+
+@pytest.mark.parametrize("delegates", [None, "opencl", {"kind": "opencl"}])
+def test_delegates_are_a_list(file, delegates):
+    with pytest.raises(genericfunc.ArgumentError, match="delegates= is a list"):
+        topi.load(file, delegates=delegates)

@@ -1,0 +1,308 @@
+"""The text of each file that a module is exported as."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import shlex
+import string
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from genericfunc import Error
+from schedules.lowering.loops import Extern, Repeat
+from targets.backend import ask, get_compiler
+from targets.cpu.threads import POOL_SOURCE
+from targets.cpu.toolchain import CCompiler
+from targets.executable import Executable, Launch
+from targets.host import ALIGNMENT
+from targets.printer.names import Names
+from topi.graph.blueprint import Compute, Storage
+from topi.graph.ir import type_text
+from topi.graph.native import fault_in
+from topi.graph.rerolling import loops_in
+from topi.graph.sizing import Place, Region, Sized
+
+_SAMPLES = 7
+_LINE_BYTES, _CHUNK_BYTES = 256, 1 << 20
+_OCTAL = np.array([b"\\%03o" % each for each in range(256)], "S4")
+_TYPES = {
+    "bool": "uint8_t",
+    "float16": "uint16_t",
+    "bfloat16": "uint16_t",
+    "float32": "float",
+    "float64": "double",
+}
+_PLAIN_FLAGS = ("-O2", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
+_GCC_ONLY = "no-tree-loop-if-convert"
+# On Arm, these are the sets that an intrinsic may need. The rest only let a compiler choose other instructions.
+_ARM_SETS = {"dotprod": "dotprod", "matmul_int8": "i8mm", "bf16": "bf16", "sve": "sve", "sve2": "sve2"}
+
+_MAKEFILE = """CC = {command}
+CFLAGS = {flags}
+OBJECTS = {objects}
+
+example: example.o $(OBJECTS)
+\t$(CC) $(CFLAGS) $(LDFLAGS) -o $@ example.o $(OBJECTS) -lm -pthread
+
+example.o {prefix}_module.o: {prefix}_module.h
+
+clean:
+\trm -f example example.o $(OBJECTS)
+
+.PHONY: clean
+"""
+
+
+class Sources:
+    def __init__(self, sized: Sized) -> None:
+        self._sized, blueprint = sized, sized.blueprint
+        self._prefix = prefix = Names().fresh(blueprint.name).rstrip("_")
+        self._arena_bytes = f"{prefix.upper()}_ARENA_BYTES"
+        self._steps = [each for each in blueprint.steps if isinstance(each, Compute)]
+        self._labels = [*blueprint.inputs, *blueprint.outputs]
+        self._count = len(blueprint.inputs)
+        units = {
+            each.executable.source: each.executable for each in self._steps if each.executable.program.kernels
+        }
+        self._units = {
+            source: (f"{prefix}_kernels{at}", each) for at, (source, each) in enumerate(units.items())
+        }
+        constants = (each for each in blueprint.storages if each.data is not None)
+        self._weights = {each: f"{prefix}_weight{at}" for at, each in enumerate(constants)}
+
+    def files(self) -> dict[str, Iterable[bytes]]:
+        prefix = self._prefix
+        texts = {
+            f"{prefix}_module.h": self._header(),
+            f"{prefix}_module.c": self._module(),
+            **{f"{name}.c": _unit(name, each) for name, each in self._units.values()},
+            "pool.c": POOL_SOURCE.read_text(encoding="utf-8"),
+        }
+        files: dict[str, Iterable[bytes]] = {name: [_encoded(text)] for name, text in texts.items()}
+        if self._weights:
+            files[f"{prefix}_weights.c"] = _embedded(self._weights)
+        objects = [f"{name[:-2]}.o" for name in files if name.endswith(".c")]
+        return files | {
+            "example.c": [_encoded(self._example())],
+            "Makefile": [_encoded(self._makefile(objects))],
+        }
+
+    def _parameters(self, names: Sequence[str]) -> str:
+        declared = [
+            f"{'const ' * (at < self._count)}{_TYPES.get(spec.dtype.name, f'{spec.dtype.name}_t')} *{name}"
+            for at, (name, spec) in enumerate(zip(names, self._sized.specs, strict=True))
+        ]
+        return ", ".join([*declared, "void *arena"])
+
+    def _header(self) -> str:
+        sized, supply = self._sized, Names()
+        for word in ("arena", "errno", "stdin", "stdout", "stderr"):
+            supply.fresh(word)
+        names, lines, counts = [supply.fresh(each) for each in self._labels], [], []
+        for at, (name, label, spec) in enumerate(zip(names, self._labels, sized.specs, strict=True)):
+            alias = "" if name == label else f", named {_comment(label)}"
+            strides = "" if spec.strides is None else f", with the strides {list(spec.strides)}"
+            role = "input" if at < self._count else "output"
+            lines.append(f" *     {name}: {role} {type_text(spec.dtype, spec.shape)}{strides}{alias}")
+            counts.append(f"#define {self._prefix.upper()}_{name}_COUNT ((size_t){math.prod(spec.shape)})")
+        arena = sized.regions.get(Region(None), 0)
+        return _filled(
+            "module.h",
+            name=_comment(sized.blueprint.name),
+            target=_comment(str(sized.blueprint.target)),
+            prefix=self._prefix,
+            arena_bytes=self._arena_bytes,
+            arena=arena and arena + ALIGNMENT - 1,
+            counts="\n".join(counts),
+            arrays="\n".join(lines),
+            parameters=self._parameters(names),
+        )
+
+    def _module(self) -> str:
+        sized, faults, body = self._sized, list[str](), []
+        for step in self._steps:
+            body += ["", f"/* {_comment(step.name)} */", *self._launches(step, len(faults))]
+            count = len(step.executable.program.faults)
+            faults += [str(fault_in(sized, step, status)) for status in range(1, count + 1)]
+        declarations = [
+            f"entry_t {name}_{at};"
+            for name, each in self._units.values()
+            for at in range(len(each.program.kernels))
+        ]
+        declarations += [f"extern const unsigned char {name}[];" for name in self._weights.values()]
+        return _filled(
+            "module.c",
+            prefix=self._prefix,
+            declarations="\n".join(declarations),
+            faults="".join(f"    case {at}: return {_text(each)};\n" for at, each in enumerate(faults, 1)),
+            # The user's names could hide a kernel's.
+            parameters=self._parameters([f"array{at}" for at in range(len(self._labels))]),
+            slack=ALIGNMENT - 1,
+            body="\n".join(f"    {line}".rstrip() for line in body),
+        )
+
+    def _launches(self, step: Compute, earlier_faults: int) -> Iterator[str]:
+        plan, places = self._sized.plans[step], [*map(self._address, self._sized.places(step)), "&status"]
+
+        def lines(launch: Launch, slopes: Sequence[int]) -> Iterator[str]:
+            arguments = [
+                f"{{.pointer = {places[each]}}}" if isinstance(each, int) else _scalar(each, slope)
+                for each, slope in zip(launch.arguments, slopes, strict=True)
+            ]
+            entry = f"{self._units[step.executable.source][0]}_{launch.kernel}"
+            # In a block of their own, all launches' arguments share a little of the stack.
+            yield f"{{ {entry}((argument[]){{{', '.join(arguments) or '{0}'}}}, gf_parallel_for); }}"
+            if launch.may_fault:
+                yield f"if (status) return {earlier_faults} + status;"
+
+        for each in plan.steps:
+            assert not isinstance(each, Extern)
+            launches = plan.executable.repeated(each, plan.values) if isinstance(each, Repeat) else [each]
+            for first, slopes, times in loops_in(launches):
+                body = [line for pair in zip(first, slopes, strict=True) for line in lines(*pair)]
+                if times > 1:
+                    head = f"for (int64_t time = 0; time < {times}; time++) {{"
+                    body = [head, *(f"    {line}" for line in body), "}"]
+                yield from body
+
+    def _address(self, place: Place) -> str:
+        base, offset, _ = place
+        if isinstance(base, Region):
+            start = "scratch"
+        else:
+            start = f"(char *){self._weights[base] if isinstance(base, Storage) else f'array{base}'}"
+        return f"{start} + {offset}" if offset else start
+
+    def _example(self) -> str:
+        sized, rows = self._sized, []
+        may_fault = any(each.executable.program.faults for each in self._steps)
+        for label, port, spec in zip(self._labels, sized.blueprint.ports, sized.specs, strict=True):
+            samples: npt.NDArray[Any] = np.arange(1, _SAMPLES + 1) / 8
+            if spec.dtype.kind in "biu":  # Integers may be indices, of which 0 is the safest.
+                samples = np.arange(_SAMPLES) * (not may_fault)
+            strides = spec.strides or [math.prod(spec.shape[at + 1 :]) for at in range(len(spec.shape))]
+            fields = [
+                _text(label),
+                _text(type_text(spec.dtype, spec.shape)),
+                spec.dtype.name.upper(),
+                spec.dtype.itemsize,
+                math.prod(spec.shape),
+                sized.nbytes(port.storage),
+                len(spec.shape),
+                *(f"(int64_t[]){{{', '.join(map(str, each)) or 0}}}" for each in (spec.shape, strides)),
+            ]
+            data = _octal(samples.astype(spec.dtype).view(np.uint8)).decode()
+            rows.append(f'    {{{", ".join(map(str, fields))},\n     "{data}", NULL}},')
+        return _filled(
+            "example.c",
+            header=f"{self._prefix}_module.h",
+            prefix=self._prefix,
+            inputs=self._count,
+            arrays=len(rows),
+            samples=_SAMPLES,
+            table="\n".join(rows),
+            arena_bytes=self._arena_bytes,
+            arguments=", ".join([*(f"(void *)arrays[{at}].data" for at in range(len(rows))), "arena"]),
+        )
+
+    def _makefile(self, objects: Sequence[str]) -> str:
+        command, flags = ["cc"], list(_PLAIN_FLAGS)
+        # Without a compiler for this target, the kernels' pragmas name the instruction sets.
+        with contextlib.suppress(Error):
+            if isinstance(compiler := ask(get_compiler, self._sized.blueprint.target), CCompiler):
+                command = [os.path.basename(compiler.command[0]), *compiler.command[1:]]
+                flags = [each for each in compiler.flags if each != f"-f{_GCC_ONLY}"]  # For `make CC=clang`.
+        return _MAKEFILE.format(
+            command=shlex.join(command).replace("$", "$$"),
+            flags=shlex.join(flags).replace("$", "$$"),
+            objects=" ".join(objects),
+            prefix=self._prefix,
+        )
+
+
+def _filled(template: str, **fields: object) -> str:
+    text = Path(__file__).with_name(f"exported_{template}").read_text(encoding="utf-8")
+    return string.Template(text).substitute(fields)
+
+
+def _scalar(value: np.generic, slope: int) -> str:
+    number = value.item()
+    if isinstance(number, float):
+        if math.isfinite(number):
+            return f"{{.real = {number.hex()}}}"
+        builtin = '__builtin_nan("")' if math.isnan(number) else "__builtin_inf()"
+        return f"{{.real = {'-' * (math.copysign(1, number) < 0)}{builtin}}}"
+    start = "INT64_MIN" if number == -(1 << 63) else number
+    return f"{{.integer = {start}{f' + time * {slope}' if slope else ''}}}"
+
+
+def _unit(name: str, executable: Executable) -> str:
+    """Its source, between pragmas that stand in for flags. Clang has none for -fwrapv."""
+    family, *sets = executable.requires or [""]
+    if family == "aarch64":
+        sets = [_ARM_SETS[each] for each in sets if each in _ARM_SETS]
+        for_gcc = "".join(f"+{each}" for each in sets)
+    else:
+        sets = [each.replace("sse4_", "sse4.").replace("_", "-") for each in sets]
+        for_gcc = ",".join(sets)
+    lines = []
+    if family in ("x86_64", "aarch64"):
+        lines += [f"#ifndef __{family}__", f'#error "These kernels were generated for {family}."', "#endif"]
+    push = f'#pragma clang attribute push(__attribute__((target("{",".join(sets)}"))), apply_to = function)'
+    lines += [
+        '#pragma GCC diagnostic ignored "-Wunused-variable"',
+        "#ifdef __clang__",
+        "#pragma clang fp contract(fast)",
+        *([push] if sets else []),
+        "#else",
+        f'#pragma GCC optimize("wrapv", "no-strict-aliasing", "fp-contract=fast", "no-math-errno", "{_GCC_ONLY}")',
+        *([f'#pragma GCC target("{for_gcc}")'] if sets else []),
+        "#endif",
+        "",
+        *(f"#define {kernel.name} {name}_{at}" for at, kernel in enumerate(executable.program.kernels)),
+        "",
+        executable.source,
+        *(["#ifdef __clang__", "#pragma clang attribute pop", "#endif"] if sets else []),
+    ]
+    return "\n".join([*lines, ""])
+
+
+def _embedded(weights: Mapping[Storage, str]) -> Iterator[bytes]:
+    """As strings, which compile many times faster than lists of numbers."""
+    for storage, name in weights.items():
+        assert storage.data is not None
+        data = storage.data.reshape(-1).view(np.uint8)
+        yield _encoded(f"/* {_comment(storage.name)}: {type_text(storage.dtype, storage.data.shape)} */\n")
+        yield f'_Alignas({ALIGNMENT}) const unsigned char {name}[{data.size + 1}] = ""\n'.encode()
+        for start in range(0, data.size, _CHUNK_BYTES):
+            text, width = _octal(data[start : start + _CHUNK_BYTES]), _LINE_BYTES * _OCTAL.itemsize
+            yield b"".join([b'"%s"\n' % text[at : at + width] for at in range(0, len(text), width)])
+        yield b";\n"
+
+
+def _octal(data: npt.NDArray[np.uint8]) -> bytes:
+    return _OCTAL[data].tobytes()
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
+def _text(text: str) -> str:
+    """A string literal. Two question marks could start a trigraph."""
+    return (
+        '"' + re.sub(rb'[^ -~]|["\\?]', lambda found: b"\\%03o" % found[0][0], _encoded(text)).decode() + '"'
+    )
+
+
+def _comment(text: str) -> str:
+    """What can stand in a comment, and neither ends it nor joins the next line to it."""
+    printable = "".join(each if each.isprintable() and each != "\\" else " " for each in text)
+    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", printable)
