@@ -65,8 +65,8 @@ __all__ = [
     "remainder", "repeat", "reshape", "rms_norm", "roll", "round", "scaled_dot_product_attention", "scatter",
     "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "slice", "softmax", "softplus", "sort", "split",
     "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tan", "tanh",
-    "tensordot", "tile", "topk", "tril", "triu", "trunc", "unstack", "value_and_grad", "var", "vecdot",
-    "where", "zeros", "zeros_like",
+    "tensordot", "tile", "topk", "tril", "triu", "trunc", "tune", "unstack", "value_and_grad", "var",
+    "vecdot", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -76,6 +76,7 @@ if TYPE_CHECKING:
     from topi.ops.quantised import (
         dequantize, quantize, quantized_conv1d, quantized_conv2d, quantized_conv3d, quantized_matmul,
     )  # fmt: skip
+    from topi.tuning import tune
 
 _PACKAGES = ("cluster", "graph", "onnx", "sparse", "testing", "tuning")
 _HOMES = {
@@ -97,3 +98,7 @@ def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'topi' has no attribute {name!r}")
     return globals().setdefault(name, getattr(importlib.import_module(f"topi.{_HOMES[name]}"), name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

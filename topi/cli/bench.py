@@ -12,12 +12,13 @@ from rich.console import Console
 
 import targets
 import topi
-from genericfunc import Error, InvalidValueError, Target, trace
+from genericfunc import Target, trace
 from genericfunc.registry import Registration
 from targets.arrays import device_for, view_of
 from targets.transfers import to_numpy
 from topi.cli import words
 from topi.eager.records import OperatorCall
+from topi.eager.variants import afresh
 from topi.operators.implementations import within
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ def _case(options: argparse.Namespace) -> "Case":
     from topi.testing.deriving import Values
 
     operator = words.operator_named(options.operator)
-    try:
+    with words.users_code(operator.name):
         case = Case.of(operator, *words.call_of(options.arguments))
         values, arrays = Values(case), list(case.arrays)
         for place, given in enumerate(case.arguments.arrays):
@@ -78,16 +79,10 @@ def _case(options: argparse.Namespace) -> "Case":
         case = case.having(arrays)
         if not options.no_error:
             case.oracle  # noqa: B018
-    except Error:
-        raise
-    except Exception as error:  # A definition is the user's code, and may refuse in its own way.
-        raise InvalidValueError(f"{operator.name} raised {type(error).__name__}: {error}") from error
     return case
 
 
 def _rows(case: "Case", target: Target, options: argparse.Namespace) -> Iterator[_Row]:
-    from topi.testing.running import afresh
-
     chain = case.operator.candidates(target)[0]
     for place, each in enumerate(chain if options.implementations else chain[:1]):
         name = _name(each) if options.implementations else ""

@@ -10,7 +10,7 @@ from genericfunc import Error, InvalidValueError
 from schedules.ir.expr import Var
 from topi.cli import models, words
 from topi.graph import Module
-from topi.graph.saving import replacing
+from topi.graph.files import replacing
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import contextlib
 
 from rich.console import Console
 
-from genericfunc import Error, InvalidValueError, Target
+from genericfunc import Target
 from topi.cli import words
 
 
@@ -24,13 +24,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace, console: Console) -> int:
     operator = words.operator_named(options.operator)
     args, kwargs = words.call_of(options.arguments)
-    with contextlib.nullcontext() if options.target is None else Target(options.target):
-        try:
-            told = operator.explain(*args, **kwargs)
-        except Error:
-            raise
-        except Exception as error:  # A definition is the user's code, and may refuse in its own way.
-            raise InvalidValueError(f"{operator.name} raised {type(error).__name__}: {error}") from error
+    target = contextlib.nullcontext() if options.target is None else Target(options.target)
+    with target, words.users_code(operator.name):
+        told = operator.explain(*args, **kwargs)
     console.out(told)
     if options.loops and told.loops is not None:
         console.out(f"\n{told.loops}")

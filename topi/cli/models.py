@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 import topi
-from genericfunc import Error, InvalidValueError
+from genericfunc import InvalidValueError
 from topi.cli import words
 from topi.graph import Graph, Module
 
@@ -36,12 +36,8 @@ def model_named(word: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Gr
     found = words.attribute_named(word)
     if isinstance(found, Graph | Module):
         return found
-    try:
+    with words.users_code(word):
         return topi.capture(found, *args, **kwargs)
-    except Error:
-        raise
-    except Exception as error:  # The user's code may refuse in its own way.
-        raise InvalidValueError(f"{word} raised {type(error).__name__}: {error}") from error
 
 
 def compiled(model: Graph | Module, options: argparse.Namespace, console: Console) -> Module:

@@ -12,8 +12,8 @@ from rich.console import Console
 from genericfunc import InvalidValueError
 from topi.cli import models, words
 from topi.graph import Graph
+from topi.graph.files import replacing
 from topi.graph.ir import type_text
-from topi.graph.saving import replacing
 from topi.operators.arguments import Arguments
 
 _SHOWN = 6

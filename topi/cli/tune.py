@@ -5,7 +5,6 @@ import time
 
 from rich.console import Console
 
-from genericfunc import Error, InvalidValueError
 from topi.cli import words
 
 
@@ -40,15 +39,17 @@ def run(options: argparse.Namespace, console: Console) -> int:
             bar.update(task, completed=elapsed, description=f"{len(trials)} tried", refresh=True)
 
         try:
-            report = tune(
-                operator, *args, target=options.target, seconds=options.seconds, progress=advance, **kwargs
-            )
+            with words.users_code(operator.name):
+                report = tune(
+                    operator,
+                    *args,
+                    target=options.target,
+                    seconds=options.seconds,
+                    progress=advance,
+                    **kwargs,
+                )
         except KeyboardInterrupt:
             console.out(f"Interrupted after {len(trials)} candidates. What was recorded is kept.")
             return 130
-        except Error:
-            raise
-        except Exception as error:  # A definition is the user's code, and may refuse in its own way.
-            raise InvalidValueError(f"{operator.name} raised {type(error).__name__}: {error}") from error
     console.out(report)
     return 1 if report.best is None else 0

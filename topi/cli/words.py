@@ -1,19 +1,20 @@
 """Reads an operator or a function, and its arguments, from the words of a command line."""
 
 import ast
+import contextlib
 import functools
 import importlib
 import os
 import re
 import sys
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 import topi
-from genericfunc import ArgumentError, InvalidValueError, UnknownNameError
+from genericfunc import ArgumentError, Error, InvalidValueError, UnknownNameError
 from genericfunc.errors import close_names
 from schedules import te
 from schedules.ir import dtypes
@@ -27,12 +28,33 @@ def operator_named(word: str) -> Operator:
     """``matmul``, ``topi.matmul`` or ``module:name``."""
     home, _, name = word.rpartition(":")
     module = _imported(home) if home else topi
-    operators = {key: each for key, each in vars(module).items() if isinstance(each, Operator)}
+    operators = _operators_in(module, name.removeprefix("topi."))
     if (found := operators.get(name.removeprefix("topi."))) is None:
         raise UnknownNameError(
             f"{module.__name__} has no operator {name!r}. {close_names(name, list(operators))}"
         )
     return found
+
+
+def _operators_in(module: Any, name: str) -> dict[str, Operator]:
+    """`name` alone if it is one, since asking for all would load those that load on first use."""
+    names = (
+        [name]
+        if isinstance(getattr(module, name, None), Operator)
+        else [*vars(module), *getattr(module, "__all__", ())]
+    )
+    return {key: each for key in names if isinstance(each := getattr(module, key, None), Operator)}
+
+
+@contextlib.contextmanager
+def users_code(name: str) -> Iterator[None]:
+    """A definition or a model may refuse in its own way, which is then a mistake like any other."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise InvalidValueError(f"{name} raised {type(error).__name__}: {error}") from error
 
 
 def attribute_named(word: str) -> Any:

@@ -13,11 +13,12 @@ from genericfunc.explanation import Candidate
 from targets.arrays import common_device, device_for
 from targets.device import Device
 from targets.host import HOST
+from topi.eager.variants import afresh
 from topi.operators.definition import Operator
 from topi.testing.cases import Case
 from topi.testing.deriving import derived
 from topi.testing.placing import PLAIN, Guarded
-from topi.testing.running import Outcome, afresh, run
+from topi.testing.running import Outcome, run
 from topi.testing.shrinking import shrunk
 
 

@@ -1,13 +1,12 @@
 """Runs one input on a target, and says what ran and what, if anything, was wrong."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import topi
-from genericfunc import Target, resolution, scope, trace
+from genericfunc import Target, resolution, trace
 from genericfunc.explanation import Candidate
 from genericfunc.origins import locate, name_of
 from genericfunc.tracing import Call
@@ -17,6 +16,7 @@ from targets.device import Device
 from targets.host import HOST
 from targets.reference.formula import Array
 from targets.transfers import to_numpy
+from topi.eager.kinds import is_interpreted
 from topi.eager.records import OperatorCall
 from topi.operators.implementations import implemented
 from topi.testing.cases import Case
@@ -30,18 +30,6 @@ class Outcome(NamedTuple):
     fallback: str | None
     problem: str | None
     cause: Exception | None
-
-
-@contextlib.contextmanager
-def afresh() -> Iterator[None]:
-    """Calls inside share no cached choice, and no history of sizes, with those outside."""
-    # Both go by the scoped overrides, so one of nothing is enough.
-    override = object(), ()
-    scope.enter_override(override)
-    try:
-        yield
-    finally:
-        scope.leave_override(override)
 
 
 def run(case: Case, target: Target, device: Device) -> Outcome:
@@ -58,7 +46,7 @@ def run(case: Case, target: Target, device: Device) -> Outcome:
     with target, topi.fallback("allow"), np.errstate(all="ignore"):
         with trace() as calls:
             try:
-                if "reference" in target.kind.lineage:
+                if is_interpreted(target):
                     problem = _fault_of_kernel(case, target)
                 returned = None if problem else case.operator(*args, **kwargs)
                 with device.ordered([]):

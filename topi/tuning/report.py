@@ -14,10 +14,13 @@ class Trial:
     """One candidate: an implementation, with a value for each knob that it met."""
 
     implementation: str
+    """``definition``, or an override's key and name."""
     knobs: Mapping[str, Any]
+    """By name."""
     estimate: float | None = None
     """In seconds, by the cost model."""
     seconds: float | None = None
+    """As measured; None if it was dropped."""
     problem: str | None = None
     """Why it was dropped, if it was."""
 
@@ -38,9 +41,11 @@ class Report:
     best: Trial | None
     """What was recorded; None if no candidate that may run was right."""
     kept_in: str | None
+    """The file that holds the record."""
 
     @property
     def dropped(self) -> tuple[Trial, ...]:
+        """The trials that were wrong, or that failed."""
         return tuple(each for each in self.trials if each.problem is not None)
 
     def __str__(self) -> str:

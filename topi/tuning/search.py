@@ -22,6 +22,7 @@ from targets.tuning.trials import TrialError
 from topi.eager import first_dispatch
 from topi.eager.choosing import Contest, cost_of
 from topi.eager.compiling import Specialised
+from topi.eager.kinds import is_interpreted
 from topi.eager.routing import Router
 from topi.operators.arguments import Arguments
 from topi.operators.definition import Operator
@@ -67,8 +68,10 @@ def tune(
 
 
 def _tunable(contest: Contest) -> Contest:
-    if "reference" in contest.target.kind.lineage:
-        raise InvalidValueError("The target 'reference' ignores schedules, so there is nothing to tune.")
+    if is_interpreted(contest.target):
+        raise InvalidValueError(
+            f"The target '{contest.target}' ignores schedules, so there is nothing to tune."
+        )
     return contest
 
 

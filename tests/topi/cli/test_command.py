@@ -97,3 +97,8 @@ def test_cache_says_where_and_how_large_and_clears(command, tmp_path, monkeypatc
     double(x)
     assert "\n0 kernels" not in command("cache")[1]
     assert command("cache", "clear")[1].startswith("Removed") and "\n0 kernels" in command("cache")[1]
+
+
+def test_operators_that_load_on_first_use_are_found_by_name(python):
+    script = "from topi.cli import main\nassert main(['explain', 'dequantize', 'int8[4]', '0.5']) == 0"
+    assert "topi.dequantize" in python(script)[0]
