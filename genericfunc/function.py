@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from genericfunc import pickling, plugins, registry, resolution, scope
+from genericfunc import pickling, plugins, registry, resolution, scope, signatures
 from genericfunc.errors import ArgumentError, InvalidValueError, RegistrationError, UnknownNameError
 from genericfunc.explanation import Explanation
 from genericfunc.hitpath import Dispatcher, keep_vectorcall
@@ -49,7 +49,7 @@ class GenericFunc(Dispatcher, Generic[P, R]):
         self.__module__, self.__qualname__ = path_of(default)
         self.__name__ = name_of(default)
         # A generic function's own attributes are its state, which must not pass to one that wraps it.
-        functools.update_wrapper(self, default, updated=())
+        signatures.stand_for(self, default)
         self.name = f"{self.__module__}.{self.__qualname__}" if name is None else _checked_name(name)
         self._default = described
         self._overrides = registry.define(self.name, self, described)

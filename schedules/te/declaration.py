@@ -1,9 +1,9 @@
 """Declares variables, axes, inputs, computed tensors and library calls."""
 
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from genericfunc import signatures
 from schedules.errors import DefinitionError, ExpressionTypeError
 from schedules.ir import dtypes
 from schedules.ir.expr import ZERO, Axis, Expr, Read, Reduce, Value, Var, rewrite, substitute, varies, walk
@@ -131,7 +131,7 @@ def axes_over(shape: Shape, function: Callable[..., Any], name: str) -> tuple[Ax
     """An axis for each size, named after the parameters of `function`."""
     if not callable(function):
         raise ExpressionTypeError(f"{name!r} needs a function of its indices, not {function!r}.")
-    parameters = inspect.signature(function).parameters.values()
+    parameters = signatures.of(function).parameters.values()
     named = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     required = sum(each.default is each.empty for each in named)
     open_ended = any(each.kind is each.VAR_POSITIONAL for each in parameters)

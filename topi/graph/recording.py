@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 import numpy.typing as npt
 
-from genericfunc import ArgumentError, Target
+from genericfunc import ArgumentError, Target, signatures
 from genericfunc.origins import name_of
 from schedules import te
 from schedules.ir import dtypes
@@ -185,7 +185,7 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     if not callable(function):
         raise ArgumentError(f"Expected a function of arrays, not {function!r}.")
     try:
-        return inspect.signature(function)
+        return signatures.of(function)
     except (TypeError, ValueError):
         return inspect.Signature()
 

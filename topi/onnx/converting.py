@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from genericfunc import Error
+from genericfunc import Error, signatures
 from targets.building import or_current
 from targets.errors import UnsupportedError
 from topi.graph import recording
@@ -235,7 +235,7 @@ def _in_the_name_of(call: Call, opset: int) -> Iterator[None]:
 
 @functools.lru_cache(maxsize=1024)
 def _signature(converter: Callable[..., Any]) -> inspect.Signature:
-    return inspect.signature(converter)
+    return signatures.of(converter)
 
 
 def _called(

@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from genericfunc import signatures
+
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -19,7 +21,7 @@ def as_taken_by(
     left out, gets the definition's default, so that no override has to repeat that or can change it.
     """
     try:
-        own, bound = inspect.signature(function), defined.bind(*args, **kwargs)
+        own, bound = signatures.of(function), defined.bind(*args, **kwargs)
     except (TypeError, ValueError):
         return args, kwargs
     by_name = {name for name, each in own.parameters.items() if each.kind in _BY_NAME}

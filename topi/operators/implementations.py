@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from types import CodeType
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import numpy as np
 
+from genericfunc import signatures
 from genericfunc.registry import Registration
 from schedules import DefinitionError, te
 from schedules.ir import symbols
@@ -164,7 +164,7 @@ def as_extern(
 
 def _takes_out(function: Callable[..., Any]) -> bool:
     try:
-        return hasattr(function, "register_kernel") or "out" in inspect.signature(function).parameters
+        return hasattr(function, "register_kernel") or "out" in signatures.of(function).parameters
     except (TypeError, ValueError):
         return False
 
