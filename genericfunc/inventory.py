@@ -50,5 +50,5 @@ def survey() -> list[Plugin]:
 def _version(distribution: str) -> str:
     try:
         return metadata.version(distribution) or "?"
-    except (metadata.PackageNotFoundError, KeyError, TypeError, ValueError):  # Its metadata is damaged.
+    except (metadata.PackageNotFoundError, OSError, KeyError, TypeError, ValueError):  # It is damaged.
         return "?"
