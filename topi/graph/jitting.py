@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from genericfunc import Target, scope, tracing
+from genericfunc import Target, scope, signatures, tracing
 from schedules.ir.expr import Var
 from targets.arrays import common_device, device_for
 from targets.errors import UnsupportedError
@@ -56,7 +56,7 @@ class Jitted:
         self._function, self._signature = function, signature_of(function)
         self._sites: dict[Hashable, Callable[..., Any]] = {}
         self._histories = Histories()
-        functools.update_wrapper(self, function, updated=())
+        signatures.stand_for(self, function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if interceptors.get() or is_defining.get():

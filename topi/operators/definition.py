@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 import attrs
 
-from genericfunc import ArgumentError, GenericFunc, Target, registry, resolution, scope
+from genericfunc import ArgumentError, GenericFunc, Target, registry, resolution, scope, signatures
 from genericfunc.explanation import Candidate
 from genericfunc.function import Keys, When
 from genericfunc.keys import checked_keys
@@ -226,7 +226,7 @@ class Operator(GenericFunc[..., Any]):
     @functools.cached_property
     def signature(self) -> inspect.Signature:
         """Internal: the definition's."""
-        return inspect.signature(self.fdefault)
+        return signatures.of(self.fdefault)
 
     def name_of(self, place: int | str) -> str:
         """Internal: the parameter that takes the argument at this position, or with this keyword."""
