@@ -9,7 +9,7 @@ DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).
 CUDA := $(if $(filter Linux,$(shell uname)),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
 SOURCES := pyproject.toml setup.py $(wildcard genericfunc/*.c genericfunc/include/*.h targets/cpu/*.c topi/eager/*.c)
 
-.PHONY: demo test sweep onnx models lint docs bench gpu clean
+.PHONY: demo test sweep onnx models lint docs wheel installs bench gpu clean
 
 demo: $(VENV)/.demo $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
 	$(BIN)/python examples/photo_edges.py
@@ -43,6 +43,14 @@ lint: $(VENV)/.lint $(VENV)/.test $(VENV)/.dask $(VENV)/.opencl
 # The manual, as a site.
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict --site-dir '$(CURDIR)/out/site'
+
+# Builds the wheel, installs it in a clean environment, and runs it outside the checkout.
+wheel: $(VENV)/.installs
+	$(BIN)/python tools/check_install.py wheel
+
+# The same for the sdist, a git URL, each extra, no compiler and the oldest dependencies.
+installs: $(VENV)/.installs
+	$(BIN)/python tools/check_install.py $(ARGS)
 
 # OpenBLAS is left to detect the CPU itself, so that NumPy is at its best.
 bench: $(VENV)/.peers $(VENV)/.dask $(VENV)/.models $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
