@@ -197,6 +197,13 @@ def reduction_loops(schedule: Schedule, stage: Stage) -> list[Axis]:
     return [stage.fuse(*run) for run in runs]
 
 
+def in_parts(schedule: Schedule, stage: Stage, loop: Axis, length: int, *, along: bool) -> list[Chain]:
+    """Has a new stage reduce each `length` trips of `loop`, and `stage` join those parts. Gives the two, in order."""
+    parts, _ = stage.split(loop, length)
+    made = schedule.rfactor(stage.op.output(0), parts, -1 if along else 0)
+    return [alone(schedule[made[0] if isinstance(made, tuple) else made]), alone(stage)]
+
+
 def is_along(schedule: Schedule, stage: Stage) -> bool:
     """Whether its reduction runs along memory, for long enough that lanes or threads should share it."""
     flow = traffic(schedule, stage)

@@ -29,6 +29,7 @@ from targets.cpu.integers import Instruction, instruction_for
 from targets.cpu.panels import Arrangement
 from targets.cpu.reduce import costly_stages
 from targets.cpu.tiling import Tiling, tilings
+from targets.cpu.widths import second_cache
 from targets.machine import facts
 
 _MOST_TILINGS = 8
@@ -56,9 +57,8 @@ class _Site:
         return cls(product, host, loops, order, tilings(product, order, flow, loops, facts()))
 
     def absorbing(self, tiling: Tiling) -> Product:
-        return self.product.absorb_inputs(
-            self.product.sides[tiling.side], self.product.sides[1 - tiling.side]
-        )
+        sides = self.product.sides
+        return self.product.absorb_inputs(sides[tiling.side], sides[1 - tiling.side])
 
     def down(self, rows: Axis) -> list[Tiling]:
         """The tilings whose rows are that axis alone."""
@@ -72,9 +72,8 @@ def arrange(s: Schedule, out: Tensor) -> None:
     if strips is not None and is_plain(site.host) and _arrange_strips(strips, site):
         return
     # A record was measured where both sides are packed in each call, so it must not undo packing a constant once.
-    ranked = [each for each in site.tilings if each.is_prepared >= site.tilings[0].is_prepared][
-        :_MOST_TILINGS
-    ]
+    allowed = [each for each in site.tilings if each.is_prepared >= site.tilings[0].is_prepared]
+    ranked = allowed[:_MOST_TILINGS]
     label = knob("tile", [each.label for each in ranked])
     tiling = next(each for each in ranked if each.label == label)
     product = site.absorbing(tiling)
@@ -104,9 +103,7 @@ def _arrange_strips(strips: Strips, first: _Site) -> bool:
     behind = _StripArrangement(last.absorbing(late), late, last.order)
     more, batch, steps = behind.place(last.host, last.loops, panels_outside=False)
     elements = sum(modest(each.k) * modest(each.n) for each in (before, behind))
-    if (
-        4 * elements > facts().cache_bytes[:2][-1] // 2
-    ):  # The panels no longer stay, so strips share each fetch.
+    if 4 * elements > second_cache(facts()) // 2:  # The panels no longer stay, so strips share each fetch.
         steps, _ = last.host.split(steps, _STRIPS_A_GROUP)
     # Few tasks, since each has buffers of its own, and packs both products' panels.
     heads = trips([axis for axis in batch if not axis.extent.variables])

@@ -64,7 +64,7 @@ _MACROS = {
     **{name: f"__{name.upper()}__" for name in _X86_SETS},
     **{name: f"__ARM_FEATURE_{name.upper()}" for name in _ARM_SETS},
 }
-_USUAL_CACHES = (32 << 10, 512 << 10, 8 << 20)
+USUAL_CACHES = (32 << 10, 512 << 10, 8 << 20)
 
 
 def facts(target: Target) -> Facts:
@@ -77,7 +77,7 @@ def facts(target: Target) -> Facts:
         model=target.attrs.get("model") or model or toolchain.architecture(target),
         cores=target.attrs.get("num-cores") or usable_cores(),
         vector_bytes=64 if "avx512f" in features else 32 if "avx" in features else 16,
-        cache_bytes=(_caches() if here else ()) or _USUAL_CACHES,
+        cache_bytes=(_caches() if here else ()) or USUAL_CACHES,
         features=features,
     )
 

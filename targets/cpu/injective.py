@@ -1,9 +1,9 @@
 """How the CPU arranges one stage: vectors along the output, and threads across it."""
 
 from schedules.generic.structure import Traffic, traffic, trips
-from schedules.ir import dtypes
 from schedules.ir.expr import Axis, Const, Var
 from schedules.te import Schedule, Stage, Tensor
+from targets.cpu.widths import lanes_for
 from targets.machine import facts
 
 _ENOUGH_TRIPS = 64  # For threads to share evenly.
@@ -23,13 +23,12 @@ def arrange(s: Schedule, out: Tensor) -> None:
     choices = _choices(flow, axes[:-1]) if not stage.op.reduce_axis else []
     axes = [axis for axis in axes if axis not in set(choices)]
     stage.reorder(*axes[:-1], *choices, axes[-1])
+    lanes = lanes_for([out.dtype], facts())
     if choices:
-        return _arrange_choices(
-            stage, axes, choices, facts().vector_bytes * 8 // dtypes.bits(dtypes.widened(out.dtype))
-        )
+        _arrange_choices(stage, axes, choices, lanes)
+        return
     runs = flow.runs(axes)
     across = flow.crossing(axes[-1], [run[-1] for run in runs[:-1]]) if not stage.op.reduce_axis else None
-    lanes = facts().vector_bytes * 8 // dtypes.bits(dtypes.widened(out.dtype))
     if across is None and len(runs) > 1 and _is_worth_dividing(flow, trips(runs[-1]), lanes):
         runs[-2:] = [runs[-2] + runs[-1]]
     *outer, inner = (stage.fuse(*run) for run in runs)
@@ -39,19 +38,20 @@ def arrange(s: Schedule, out: Tensor) -> None:
         outer[place], rows = stage.split(outer[place], _TILE)
         columns, inner = stage.split(inner, _TILE)
         # Squares of a vector's width are transposed in registers.
-        *squares, rows, inner = stage.tile(
-            rows, inner, min(lanes, LARGEST_SQUARE), min(lanes, LARGEST_SQUARE)
-        )
+        side = min(lanes, LARGEST_SQUARE)
+        *squares, rows, inner = stage.tile(rows, inner, side, side)
         stage.reorder(*outer, columns, *squares, rows, inner)
         outer.append(columns)
     elif not outer or (trips([inner]) > 2 * _BLOCK and not _is_plenty(outer)):
         blocks, inner = stage.split(inner, _BLOCK if not stage.op.reduce_axis else lanes)
         outer.append(blocks)
     share_among_threads(stage, outer)
-    if not stage.op.reduce_axis or all(
-        step is not None and step.constant in (0, 1) for step in flow.steps(axes[-1])
-    ):
+    if not stage.op.reduce_axis or _reads_runs(flow, axes[-1]):
         stage.vectorize(inner)
+
+
+def _reads_runs(flow: Traffic, axis: Axis) -> bool:
+    return all(step is not None and step.constant in (0, 1) for step in flow.steps(axis))
 
 
 def _choices(flow: Traffic, axes: list[Axis]) -> list[Axis]:

@@ -25,6 +25,7 @@ from schedules.lowering.program import buffer_for
 from schedules.te import Stage
 from targets.cpu.injective import LARGEST_SQUARE
 from targets.cpu.tiling import Tiling
+from targets.cpu.widths import second_cache
 from targets.machine import facts
 
 _SUM_BLOCK = 256
@@ -62,8 +63,7 @@ class Arrangement:
         self.name = product.stage.op.name
 
     def apply(self, host: Stage, loops: dict[Axis, Axis]) -> None:
-        tiling, caches = self.tiling, facts().cache_bytes
-        budget = min(caches[min(1, len(caches) - 1)] // 2, _LARGEST_PANEL)
+        tiling, budget = self.tiling, min(second_cache(facts()) // 2, _LARGEST_PANEL)
         panel = estimate(self.k) * self.term_bytes
         is_fixed = not self.k.variables
         # A few rows use each element of a panel once, so there is nothing to gain from a copy of it.
@@ -88,11 +88,7 @@ class Arrangement:
         panels = [self._pack(each) for each in self.operands]
         tile = self._tile(panels)
         self.product.finish(tile, [*self.batch, position_in(tiling.rows), position_in(tiling.columns)], host)
-        step = (
-            math.lcm(tiling.height, min(tiling.lanes, LARGEST_SQUARE))
-            if tiling.is_transposed
-            else tiling.height
-        )
+        step = math.lcm(tiling.height, min(tiling.lanes, LARGEST_SQUARE) if tiling.is_transposed else 1)
         task, tiles = self._arrange_host(host, loops, step, is_blocked=is_blocked, is_whole=is_whole)
         tile.compute_at(host, task if is_blocked else tiles)
         depth = self._arrange_tile(tile, budget // self.term_bytes if is_blocked else None)
@@ -134,9 +130,8 @@ class Arrangement:
         row = new_axis("row", blocks(self.m, tiling.height) * tiling.height)
         column = new_axis("column", blocks(self.n, tiling.width) * tiling.width)
         point = {**self.short, **batch}
-        point |= point_at(tiling.rows, apply("minimum", row, self.m - 1)) | point_at(
-            tiling.columns, apply("minimum", column, self.n - 1)
-        )
+        point |= point_at(tiling.rows, apply("minimum", row, self.m - 1))
+        point |= point_at(tiling.columns, apply("minimum", column, self.n - 1))
         place = (
             *(batch[axis] for axis in self.packed_batch),
             column // tiling.width,
@@ -189,12 +184,9 @@ class Arrangement:
         if isinstance(wide, Read):
             return substitute(operand, point)
         reads = [node for node in walk(operand) if isinstance(node, Read)]
-        uses_axes = any(
-            isinstance(node, Axis) for node in walk(operand, skip=lambda node: isinstance(node, Read))
-        )
-        if (
-            len(reads) == 1 and not uses_axes
-        ):  # In the input's own shape, which a window's overlap cannot inflate.
+        around_reads = walk(operand, skip=lambda node: isinstance(node, Read))
+        if len(reads) == 1 and not any(isinstance(node, Axis) for node in around_reads):
+            # In the input's own shape, which a window's overlap cannot inflate.
             (read,) = reads
             axes = [new_axis(f"i{at}", size) for at, size in enumerate(read.tensor.shape)]
             value, indices = substitute(wide, {read: Read(read.tensor, tuple(axes))}), read.operands
@@ -230,15 +222,10 @@ class Arrangement:
             host.reorder(*repeated, group, panel, tiles, row, column)
             task = [*shared, *repeated, group, panel]
         else:
-            group, tiles = host.split(
-                steps,
-                self._steps_a_task(
-                    trips([*shared, panel]), trips(repeated), trips([steps]), step, is_blocked=is_blocked
-                ),
-            )
-            is_enough = (
-                trips([*shared, panel]) >= 4 * facts().cores and not is_blocked and trips([group]) == 1
-            )
+            panels = trips([*shared, panel])
+            length = self._steps_a_task(panels, trips(repeated), trips([steps]), step, is_blocked=is_blocked)
+            group, tiles = host.split(steps, length)
+            is_enough = panels >= 4 * facts().cores and not is_blocked and trips([group]) == 1
             host.reorder(panel, *repeated, group, tiles, row, column)
             task = [*shared, panel] if is_enough else [*shared, panel, *repeated, group]
         host.parallel(fused := host.fuse(*task))
@@ -304,9 +291,8 @@ class Arrangement:
         if depth is not None:
             count = max(min(depth, _SUM_BLOCK * 4) // trips(terms[1:]), 1)
             size = estimate(terms[0].extent)
-            outer, terms[0] = tile.split(
-                terms[0], count if terms[0].extent.variables else -(-size // -(-size // count))
-            )
+            evened = count if terms[0].extent.variables else -(-size // -(-size // count))
+            outer, terms[0] = tile.split(terms[0], evened)
             around = [outer]
         tile.reorder(*around, strips, *terms, row, column)
         # With symbolic sizes there are several copies of this loop, and unrolling them takes too long to compile.

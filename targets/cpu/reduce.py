@@ -6,9 +6,9 @@ from schedules import knob
 from schedules.generic.chains import (
     Chain,
     Ragged,
-    alone,
     chain_of,
     has_fixed_ranges,
+    in_parts,
     is_along,
     is_plain,
     ragged_of,
@@ -16,12 +16,12 @@ from schedules.generic.chains import (
     reduction_loops,
 )
 from schedules.generic.structure import step, traffic, trips
-from schedules.ir import dtypes
 from schedules.ir.cost import cost
 from schedules.ir.expr import ONE, Axis, Const, Read, substitute, walk
 from schedules.ir.ranges import Ranges
 from schedules.te import ComputeOp, Schedule, Stage, Tensor
 from targets.cpu.injective import share_among_threads
+from targets.cpu.widths import lanes_for
 from targets.machine import facts
 
 _PART = 1 << 14  # Terms that one thread takes at a time, of a reduction that threads share.
@@ -42,24 +42,20 @@ def arrange(s: Schedule, out: Tensor) -> None:
     leader = chain.reductions[0]
     along = is_along(s, leader)
     if _needs_parts(chain, along=along):
-        for member in (
-            each
-            for each in chain.members
-            if each in costly_stages(s, inlined=False) and chain.within_row(each)
-        ):
-            member.compute_inline()
+        for member in chain.members:
+            if member in costly_stages(s, inlined=False) and chain.within_row(member):
+                member.compute_inline()
         if host.op.reduction is None:
             return
-        for stage in (_in_parts(s, host, along=along), host):
-            (_rows if is_along(s, stage) else _columns)(s, alone(stage))
+        for each in _in_parts(s, host, along=along):
+            (_rows if is_along(s, each.host) else _columns)(s, each)
         return
     (_rows if along else _columns)(s, chain)
 
 
 def _ragged(s: Schedule, stage: Stage, ragged: Ragged) -> None:
     """Threads take rows from each other as they finish, which evens out their lengths."""
-    bits = max(dtypes.bits(dtypes.widened(each.dtype)) for each in stage.op.body)
-    lanes, rows = max(facts().vector_bytes * 8 // bits, 1), ragged.rows
+    lanes, rows = lanes_for([each.dtype for each in stage.op.body], facts()), ragged.rows
     if ragged.is_shared:
         if Ranges().interval(ragged.terms.extent)[1] <= _SHORT_SUM * lanes:
             stage.sum_block = None
@@ -124,9 +120,8 @@ def _needs_parts(chain: Chain, *, along: bool) -> bool:
     varies = any(axis.extent.variables for axis in leader.op.reduce_axis)
     if along:
         fixed = trips([axis for axis in chain.rows if isinstance(axis.extent, Const)])
-        return (fixed < _ENOUGH_ROWS and terms >= 8 * _PART) or (
-            rows < 2 * facts().cores and (varies or terms >= 4 * _PART)
-        )
+        leaves_cores_idle = rows < 2 * facts().cores and (varies or terms >= 4 * _PART)
+        return leaves_cores_idle or (fixed < _ENOUGH_ROWS and terms >= 8 * _PART)
     is_wide = any(chain.within_row(each) for each in (chain.host, *chain.members))
     return (
         not is_wide
@@ -136,21 +131,16 @@ def _needs_parts(chain: Chain, *, along: bool) -> bool:
     )
 
 
-def _in_parts(s: Schedule, stage: Stage, *, along: bool) -> Stage:
+def _in_parts(s: Schedule, stage: Stage, *, along: bool) -> list[Chain]:
     """The number of parts does not depend on the threads, so neither does the result."""
     outermost, *inner = reduction_loops(s, stage)
     points = trips(inner) * (1 if along else trips(stage.op.axis))
-    parts, _ = stage.split(
-        outermost,
-        max(_PART // points, 1 if along else max(_WINDOW // trips(inner), trips([outermost]) // 32, 1)),
-    )
-    made = s.rfactor(stage.op.output(0), parts, -1 if along else 0)
-    return s[made[0] if isinstance(made, tuple) else made]
+    least = 1 if along else max(_WINDOW // trips(inner), trips([outermost]) // 32, 1)
+    return in_parts(s, stage, outermost, max(_PART // points, least), along=along)
 
 
-def lanes_of(stage: Stage) -> int:
-    types = [node.dtype for node in walk(*stage.op.body) if node.reads and node.dtype != dtypes.INDEX]
-    return facts().vector_bytes * 8 // max((dtypes.bits(dtypes.widened(each)) for each in types), default=32)
+def _lanes_of(stage: Stage) -> int:
+    return lanes_for([node.dtype for node in walk(*stage.op.body) if node.reads], facts())
 
 
 def _rows(s: Schedule, chain: Chain) -> None:
@@ -177,7 +167,7 @@ def _rows(s: Schedule, chain: Chain) -> None:
 
 
 def _spread(s: Schedule, stage: Stage) -> None:
-    loops, lanes = reduction_loops(s, stage), lanes_of(stage)
+    loops, lanes = reduction_loops(s, stage), _lanes_of(stage)
     if not loops:
         return
     # Several vectors of accumulators, since each addition waits for the one before it.
@@ -216,12 +206,8 @@ def _columns(s: Schedule, chain: Chain) -> None:
     for member in chain.members:
         member.compute_at(host, tiles if tiles in left else shared)
     if tiles in left:
-        _attach_planes(
-            s,
-            chain,
-            {axis for run, loop in zip(runs, outer, strict=False) if loop not in left for axis in run},
-            shared,
-        )
+        fused = {axis for run, loop in zip(runs, outer, strict=False) if loop not in left for axis in run}
+        _attach_planes(s, chain, fused, shared)
 
 
 def _own(chain: Chain, stage: Stage, axes: Iterable[Axis]) -> set[Axis]:
@@ -252,16 +238,15 @@ def _apart_from_windows(s: Schedule, chain: Chain, runs: list[list[Axis]]) -> li
 def _width(chain: Chain, outer: list[Axis], inner: Axis) -> int:
     """Few columns where registers can keep the sums, and many where memory is to be read in long runs."""
     leader = chain.reductions[0]
-    lanes, terms = lanes_of(leader), trips(leader.op.reduce_axis)
+    lanes, terms = _lanes_of(leader), trips(leader.op.reduce_axis)
     is_window = terms <= (_WINDOW if len(leader.op.reduce_axis) > 1 else 8) or not has_fixed_ranges(leader)
     if chain.within_row(chain.host):
         width = 4 * lanes if is_window or trips(outer) < _ENOUGH_ROWS else 16 * lanes
     else:
         width = 4 * lanes if is_window else _WIDEST_COLUMNS
     most = _WIDEST_COLUMNS if inner.extent.variables else max(-(-trips([inner]) // lanes), 1) * lanes
-    return knob(
-        "columns", [min(each, most) for each in (width, 2 * lanes, 4 * lanes, 16 * lanes, _WIDEST_COLUMNS)]
-    )
+    widths = width, 2 * lanes, 4 * lanes, 16 * lanes, _WIDEST_COLUMNS
+    return knob("columns", [min(each, most) for each in widths])
 
 
 def _attach_planes(s: Schedule, chain: Chain, axes: set[Axis], loop: Axis) -> None:

@@ -18,6 +18,7 @@ from schedules.lowering.loops import (
     with_blocks,
 )
 from targets.backend import Facts
+from targets.cpu.hardware import USUAL_CACHES
 from targets.printer.source import suffix
 from targets.snippets import Snippets
 
@@ -34,16 +35,15 @@ def stream_large_outputs(kernel: Kernel, facts: Facts, snippets: Snippets) -> Ke
         if any(dtypes.is_float(node.dtype) for node in walk(count)):
             return FALSE
         # The inputs want the cache too, and so do other programs.
-        return count >= facts.cache_bytes[-1] // 4 * 8 // dtypes.bits(buffer.dtype)
+        return count >= (facts.cache_bytes or USUAL_CACHES)[-1] // 4 * 8 // dtypes.bits(buffer.dtype)
 
     def changed(statement: Statement) -> Statement:
         match statement:
             case Store(buffer, index, value, mask) if mask is TRUE and dtypes.lanes(value.dtype) > 1:
                 is_whole = dtypes.lanes(value.dtype) * dtypes.bits(value.dtype) == 8 * facts.vector_bytes
                 if is_whole and snippets.has("stream", suffix(value.dtype)) and is_large(buffer) is not FALSE:
-                    return Evaluate(
-                        Call("stream", value.dtype, (Address(buffer, index), value, is_large(buffer))), buffer
-                    )
+                    operands = Address(buffer, index), value, is_large(buffer)
+                    return Evaluate(Call("stream", value.dtype, operands), buffer)
         return with_blocks(statement, lambda block: tuple(map(changed, block)))
 
     return attrs.evolve(kernel, body=tuple(map(changed, kernel.body)))

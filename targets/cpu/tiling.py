@@ -8,11 +8,11 @@ import attrs
 from schedules.generic.constants import constant_tensors, is_constant
 from schedules.generic.products import Product, size_of, step_along
 from schedules.generic.structure import Traffic, step, trips
-from schedules.ir import dtypes
 from schedules.ir.cost import MODEST_SIZE, modest
 from schedules.ir.expr import Axis, Expr, walk
 from schedules.ir.polynomial import Polynomial
 from targets.backend import Facts
+from targets.cpu.widths import lanes_for
 
 # Cycles to move one element.
 _PREPARED, _COPYING, _STEPPING, _TRANSPOSING, _GATHERING = 0.01, 0.15, 0.35, 0.5, 2.0
@@ -64,14 +64,8 @@ def tilings(
     product: Product, order: Sequence[Axis], flow: Traffic, loops: Mapping[Axis, Axis], facts: Facts
 ) -> list[Tiling]:
     """The best first. `order` has the long axes as the output lies; `flow` and `loops` are those of its stage."""
-    types = [node.dtype for node in walk(*product.sources) if node.reads] + [
-        each.dtype for each in product.reduction.combiner.left
-    ]
-    lanes = (
-        facts.vector_bytes
-        * 8
-        // max(dtypes.bits(dtypes.widened(each)) for each in types if each != dtypes.INDEX)
-    )
+    types = [node.dtype for node in walk(*product.sources) if node.reads]
+    lanes = lanes_for([*types, *(each.dtype for each in product.reduction.combiner.left)], facts)
     registers = 32 if facts.features & {"avx512f", "neon"} else 16
     points, terms = trips(order), trips(product.reduction.axes)
     constants, found = constant_tensors(product.schedule), []
@@ -92,24 +86,11 @@ def tilings(
             for height, vectors in _tiles(registers, len(operands), len(product.sources)):
                 if height > m or (vectors - 1) * lanes >= n:
                     continue
-                work = _waste(down, height) * _slowness(height, vectors) / (2 * lanes) + packing / trips(
-                    other
-                )
-                work *= _waste(across, vectors * lanes)
+                work = _waste(down, height) * _slowness(height, vectors) / (2 * lanes)
+                work = (work + packing / trips(other)) * _waste(across, vectors * lanes)
                 cycles = points * (terms * work + writing)
-                found.append(
-                    Tiling(
-                        tuple(rows),
-                        tuple(columns),
-                        side,
-                        height,
-                        vectors,
-                        lanes,
-                        is_transposed,
-                        packing,
-                        cycles,
-                    )
-                )
+                tile = height, vectors, lanes
+                found.append(Tiling(tuple(rows), tuple(columns), side, *tile, is_transposed, packing, cycles))
     return sorted(found, key=lambda each: each.cycles)
 
 

@@ -66,12 +66,9 @@ def _with_tiles(loop: For, ranges: Ranges) -> Block:
             continue
         down = Polynomial.of(node.index).linear_in(lanes.variable)
         across = down and down[1].linear_in(loop.variable)
-        if (
-            not down
-            or not across
-            or across[0].constant != 1
-            or abs(down[0].constant or side + 1) <= _LONGEST_LOADED_STEP
-        ):
+        if not down or not across or across[0].constant != 1:
+            continue
+        if abs(down[0].constant or side + 1) <= _LONGEST_LOADED_STEP:
             continue
         is_local = node.buffer.scope == "local" and ranges.is_nonnegative(node.index)
         is_safe = node in certain or (is_local and ranges.is_nonnegative(node.buffer.length - 1 - node.index))

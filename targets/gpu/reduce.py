@@ -4,9 +4,9 @@ from schedules import knob, te
 from schedules.generic.chains import (
     Chain,
     Ragged,
-    alone,
     chain_of,
     has_fixed_ranges,
+    in_parts,
     is_along,
     ragged_of,
     reduction_loops,
@@ -36,10 +36,8 @@ def arrange(s: te.Schedule, out: te.Tensor) -> None:
         (_rows if along else _columns)(s, chain)
     elif host.op.reduction is not None:
         outermost, *inner = reduction_loops(s, host)
-        parts, _ = host.split(outermost, max(part // trips(inner), 1))
-        made = s.rfactor(out, parts, -1 if along else 0)
-        for stage in (s[made[0] if isinstance(made, tuple) else made], host):
-            (_rows if is_along(s, stage) else _columns)(s, alone(stage))
+        for each in in_parts(s, host, outermost, max(part // trips(inner), 1), along=along):
+            (_rows if is_along(s, each.host) else _columns)(s, each)
 
 
 def _ragged(stage: te.Stage, ragged: Ragged) -> None:
@@ -62,9 +60,8 @@ def _part(chain: Chain, *, along: bool) -> int | None:
     varies = any(axis.extent.variables for axis in leader.op.reduce_axis)
     if along:
         fixed = trips([axis for axis in chain.rows if isinstance(axis.extent, Const)])
-        is_few = (fixed * _THREADS < _ENOUGH_THREADS and terms >= 8 * _PART) or (
-            rows < 32 and (varies or terms >= 2 * _PART)
-        )
+        is_few = rows < 32 and (varies or terms >= 2 * _PART)
+        is_few |= fixed * _THREADS < _ENOUGH_THREADS and terms >= 8 * _PART
         return max(_PART, terms // 2048) if is_few else None
     wanted = _ENOUGH_THREADS * 2 // max(rows, 1)
     return max(terms // wanted, 32) if wanted >= 4 and terms >= 256 else None
@@ -79,9 +76,8 @@ def _rows(s: te.Schedule, chain: Chain) -> None:
     wanted = min(max(_power_of_two(length // _TERMS_A_THREAD), min(_power_of_two(length), 32)), most)
     if any(each[-1].extent.variables for each in loops.values() if each):
         wanted = min(128, most)
-    threads = knob(
-        "threads a row", [wanted, *(each for each in (32, 64, 128, 256) if each <= min(most, length))]
-    )
+    others = [each for each in (32, 64, 128, 256) if each <= min(most, length)]
+    threads = knob("threads a row", [wanted, *others])
 
     flow, within = traffic(s, host), set(chain.within_row(host))
     axes = flow.in_memory_order(host.op.axis)
