@@ -16,7 +16,6 @@ import topi
 from genericfunc import Target
 from schedules import schedule_injective, te
 
-
 RANDOM = np.random.default_rng(0)
 X, W = (RANDOM.standard_normal(shape, "float32") for shape in [(300, 256), (256, 200)])
 MODEL = """

@@ -25,12 +25,12 @@ from topi.onnx.nibbles import is_narrow
 from topi.onnx.staging import Stages
 
 
-@attrs.frozen(eq=False, repr=False, kw_only=True)
+@attrs.frozen(eq=False, repr=False)
 class DynamicGraph(Graph):
     """It has no nodes. Its module compiles a stage up to each such point when it is called."""
 
-    model: Model
-    reason: str
+    model: Model = attrs.field(kw_only=True)
+    reason: str = attrs.field(kw_only=True)
 
     @classmethod
     def of(cls, model: Model, inputs: Sequence[Value | None], reason: str) -> DynamicGraph:

@@ -103,7 +103,10 @@ def opset_problem(domain: str, opset: Any) -> str | None:
     if opset < 1:
         return f"The opset of {name} is at least 1, not {opset}."
     if newest is not None and opset > newest:
-        return f"The opset {opset} of {name} is newer than {newest}, the newest that is known here."
+        problem = f"The opset {opset} of {name} is newer than {newest}, the newest that"
+        if opset <= NEWEST_OPSETS[domain]:
+            return f"{problem} onnx {onnx.__version__} knows. Run `pip install --upgrade onnx`."
+        return f"{problem} is known here."
     return None
 
 

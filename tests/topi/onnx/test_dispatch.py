@@ -152,3 +152,9 @@ def test_the_product_calls_no_other_runtime(python):
         print([name for name in sys.modules if name.startswith(("onnxruntime", "onnx.reference"))])
     """
     assert python(script) == ["[]"]
+
+
+def test_an_opset_that_only_the_installed_onnx_lacks_asks_for_a_later_one(x, monkeypatch):
+    monkeypatch.setattr("onnx.defs.C.schema_version_map", lambda: {"": (1, 23)})
+    with pytest.raises(MissingKernelError, match=r"24 .* newer than 23.*pip install --upgrade onnx"):
+        dispatch("Neg", [x], opset=24)
