@@ -28,7 +28,7 @@ _CODE_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fno-
 _LIBRARY_FLAGS = ("-shared", "-fPIC", "-pipe", "-Werror=implicit-function-declaration")
 
 _CURE = (
-    "Install gcc or clang, or run `pip install 'ziglang>=0.13'`, which brings one; "
+    "Install gcc or clang, or run `pip install 'ziglang>=0.14'`, which brings one; "
     "or set CC to a compiler that is not on the PATH."
 )
 _MESSAGE_LINES = 20
