@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # CuPy and NVRTC must match the driver. With no driver they still compile, so the tests take them on any Linux.
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
 CUDA := $(if $(filter Linux,$(shell uname)),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
-SOURCES := pyproject.toml setup.py $(wildcard genericfunc/*.c genericfunc/include/*.h targets/cpu/*.c topi/eager/*.c)
+SOURCES := pyproject.toml setup.py $(wildcard genericfunc/*.c genericfunc/include/*.h targets/cpu/*.c topi/eager/*.[ch])
 
 .PHONY: demo test sweep onnx models lint docs wheel installs bench gpu clean
 
