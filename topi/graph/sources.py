@@ -7,6 +7,7 @@ import math
 import os
 import re
 import shlex
+import shutil
 import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -217,7 +218,10 @@ class Sources:
         # Without a compiler for this target, the kernels' pragmas name the instruction sets.
         with contextlib.suppress(Error):
             if isinstance(compiler := ask(get_compiler, self._sized.blueprint.target), CCompiler):
-                command = [os.path.basename(compiler.command[0]), *compiler.command[1:]]
+                command = list(compiler.command)
+                # Its bare name serves other machines too, but here it may be another program, or none.
+                if shutil.which(name := os.path.basename(command[0])) == command[0]:
+                    command[0] = name
                 flags = [each for each in compiler.flags if each != f"-f{_GCC_ONLY}"]  # For `make CC=clang`.
         return _MAKEFILE.format(
             command=shlex.join(command).replace("$", "$$"),

@@ -114,6 +114,16 @@ def test_the_makefile_builds_it(module, tmp_path):
     assert_agrees(tmp_path, module, X, ROWS)
 
 
+def test_the_makefile_has_the_path_of_a_compiler_only_if_its_name_would_not_find_it(
+    module, tmp_path, monkeypatch
+):
+    (hidden := tmp_path / "cc").symlink_to(shutil.which("cc"))
+    for compiler in ("cc", str(hidden)):
+        monkeypatch.setenv("CC", compiler)
+        module.export_c(tmp_path / "exported", {"n": 300})
+        assert (tmp_path / "exported" / "Makefile").read_text().startswith(f"CC = {compiler}\n")
+
+
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_a_loaded_module_exports_with_no_compiler(module, tmp_path, python, compiler):
     module.save(tmp_path / "m.topi")
