@@ -146,9 +146,7 @@ def predefined_macros(command: tuple[str, ...], flags: tuple[str, ...]) -> Mappi
 
 def native_macros() -> Mapping[str, str]:
     """The macros for this very CPU, whatever machine options ``CC`` itself holds."""
-    command = find_compiler()
-    if not _is_zig(command):
-        command = tuple(word for word in command if not _is_machine_option(word))
+    command = tuple(word for word in find_compiler() if not _is_machine_option(word))
     return predefined_macros(command, _native_flags(command))
 
 
