@@ -37,8 +37,7 @@ def _add_made_functions(module):
         found = getattr(importlib.import_module(module.path), name)
         if callable(found) and not isinstance(found, type | types.GenericAlias):
             parameters = griffe.Parameters(*map(_parameter, inspect.signature(found).parameters.values()))
-            assigned = module.members.get(name)  # Its own docstring says more than its class's.
-            docstring = getattr(assigned, "docstring", None) or griffe.Docstring(inspect.getdoc(found) or "")
+            docstring = _docstring(module, name) or griffe.Docstring(inspect.getdoc(found) or "")
             module.members[name] = griffe.Function(
                 name, parameters=parameters, docstring=docstring, parent=module
             )
@@ -51,6 +50,14 @@ def _is_spelled_out(module, name):
         return name not in member.members if member.is_module else not member.is_attribute
     except (KeyError, griffe.AliasResolutionError):
         return False
+
+
+def _docstring(module, name):
+    """That under an assignment, which says more than the class of what is assigned."""
+    try:
+        return module.members[name].docstring
+    except (KeyError, griffe.AliasResolutionError):
+        return None
 
 
 def _parameter(parameter):
