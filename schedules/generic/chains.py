@@ -10,6 +10,7 @@ from schedules.ir.cost import estimate
 from schedules.ir.expr import ONE, Axis, Expr, Read, substitute, varies, walk
 from schedules.ir.operations import constant
 from schedules.ir.polynomial import Polynomial
+from schedules.schedule.expansion import Inlined, written_out
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp, Tensor
@@ -55,10 +56,12 @@ def readers_of(schedule: Schedule) -> dict[Stage, list[tuple[Stage, Read | None]
     """The stages, not inlined, that read each one; None stands for a use of all of it."""
     writers = {tensor: stage for stage in schedule.stages for tensor in stage.destinations}
     found: dict[Stage, list[tuple[Stage, Read | None]]] = {stage: [] for stage in schedule.stages}
+    inlined = Inlined(schedule.stages)
     for stage in (each for each in schedule.stages if not each.is_inlined):
         uses: list[tuple[Tensor, Read | None]] = [(tensor, None) for tensor in stage.op.input_tensors]
         if isinstance(stage.op, ComputeOp):
-            uses = [(read.tensor, read) for read in stored_reads(schedule, stage)]
+            nodes = walk(*written_out(stage.op.expressions, inlined.definition_of))
+            uses = [(node.tensor, node) for node in nodes if isinstance(node, Read)]
         for tensor, read in uses:
             if tensor in writers:
                 found[writers[tensor]].append((stage, read))
