@@ -48,7 +48,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
     except Error:
         if sizes or options.report or options.dot is not None:
             raise
-        report = None  # A size that is not given counts as 1, which may be too small for this graph.
+        report = None  # What stands in for a size that is not given may not suit this graph.
     console.out(repr(module))
     if options.report:
         console.out(report)

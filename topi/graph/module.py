@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -19,6 +20,7 @@ from targets.host import HOST, first_element
 from topi.eager.kinds import is_on_host
 from topi.eager.native import in_front_of
 from topi.eager.variants import keep
+from topi.errors import ShapeError
 from topi.graph.blueprint import Blueprint, Compute, Delegated
 from topi.graph.delegates import Delegate, Runner, SubgraphDelegate, as_delegate
 from topi.graph.interpreting import checked_view
@@ -33,6 +35,8 @@ from topi.operators.arguments import is_chunked
 if TYPE_CHECKING:
     from topi.graph.profiling import Profile
     from topi.graph.report import Report
+
+_POWERS_TRIED = 17
 
 _MOST_SIGNATURES = 128
 
@@ -156,9 +160,15 @@ class Module:
         return tuple(self._blueprint.outputs)
 
     def report(self, sizes: Mapping[str, int] | None = None) -> Report:
-        """What runs where, and why. Bytes are for these symbolic `sizes`, by name; any other counts as 1."""
+        """What runs where, and why. Bytes are for these symbolic `sizes`, by name.
+
+        Any other counts as 1; or, where that is too small for the graph, as the first power of two that is not.
+        """
         from topi.graph.report import report_of
 
+        for power in range(_POWERS_TRIED):
+            with contextlib.suppress(ShapeError):
+                return report_of(Sized(self._blueprint, self._values(sizes or {}, default=1 << power)))
         return report_of(Sized(self._blueprint, self._values(sizes or {}, default=1)))
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:

@@ -160,6 +160,15 @@ def test_a_report_is_for_the_sizes_that_are_asked_for():
             module.report(sizes)
 
 
+def test_a_report_needs_no_sizes_where_one_is_too_small_for_a_window():
+    module = topi.compile(
+        topi.capture(lambda x: topi.max_pool1d(x, 5, 1), te.placeholder((1, 2, te.var("n"))))
+    )
+    assert module.report().kernels == module.report({"n": 8}).kernels
+    with pytest.raises(topi.ShapeError, match="would have the shape"):
+        module.report({"n": 2})
+
+
 def test_a_profile_names_each_node_in_a_table_and_a_trace(x, tmp_path):
     module = topi.compile(topi.capture(lambda x: topi.sort(topi.exp(x) + 1), x))
     profile = module.profile(x=x)
