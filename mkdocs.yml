@@ -28,7 +28,7 @@ plugins:
           options:
             extensions: [docs/site/surface.py]
             docstring_style: null
-            filters: ["!^_"]
+            filters: public
             inherited_members: true
             merge_init_into_class: true
             separate_signature: true

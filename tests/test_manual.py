@@ -79,7 +79,7 @@ def test_every_exported_error_and_warning_is_listed_with_its_bases():
     exported = {
         f"{module.__name__}.{name}": value
         for module in map(importlib.import_module, documented_modules())
-        for name in getattr(module, "__all__", ())
+        for name in module.__all__
         if isinstance(value := getattr(module, name), type) and issubclass(value, BaseException)
     }
     del exported["genericfunc.Error"]

@@ -16,6 +16,9 @@ class Surface(griffe.Extension):
                 _add_made_functions(owner)
             for name, member in list(owner.members.items()):
                 member.runtime = True  # Names that load lazily are imported only for type checkers.
+                if name.startswith("__") and name != "__init__":
+                    del owner.members[name]
+                    continue
                 if member.is_alias or member.docstring is None:
                     continue
                 if member.docstring.value.startswith("Internal:"):
