@@ -1,5 +1,6 @@
 """Finds the system's C compiler, spells a target's options for it, and runs it."""
 
+import errno
 import functools
 import hashlib
 import importlib.util
@@ -10,16 +11,15 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 import types
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from genericfunc import Target
-from targets import settings
+from targets import processes, settings
 from targets.backend import Compiler, ask, get_facts
-from targets.errors import CompileError, NoCompilerError
+from targets.errors import CompileError, DeviceError, NoCompilerError, OutOfMemoryError
 
 if TYPE_CHECKING:
     from schedules.lowering.loops import Program
@@ -32,6 +32,7 @@ _CURE = (
     "or set CC to a compiler that is not on the PATH."
 )
 _MESSAGE_LINES = 20
+_NO_MEMORY = re.compile("memory exhausted|out of memory|Cannot allocate memory|failed to map segment")
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*")
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 # LLVM's names, where gcc or zig knows only another.
@@ -85,12 +86,12 @@ class CCompiler(Compiler):
 
     def compile(self, source: str) -> bytes:
         try:
-            with tempfile.TemporaryDirectory(prefix="genericfunc-") as folder:
+            with processes.temporary_folder() as folder:
                 code, library = Path(folder, "kernel.c"), Path(folder, "kernel.so")
                 code.write_bytes(source.encode(errors="backslashreplace"))
                 for link in self._links:
                     arguments = (*self.flags, *_LIBRARY_FLAGS, str(code), "-o", str(library), *link)
-                    result = _run(self.command, arguments)
+                    result = _run(self.command, arguments, folder)
                     if result.returncode == 0:
                         return library.read_bytes()
                 message = _message(result).replace(folder + os.sep, "")
@@ -266,13 +267,22 @@ def _fingerprint(command: tuple[str, ...], flags: tuple[str, ...]) -> str:
     ).hexdigest()
 
 
-def _run(command: Sequence[str], arguments: Sequence[str]) -> subprocess.CompletedProcess[str]:
+def _run(
+    command: Sequence[str], arguments: Sequence[str], folder: str | None = None
+) -> subprocess.CompletedProcess[str]:
+    """A shortage passes, so it must not be taken for a missing compiler or a refused option: those are kept."""
     try:
-        return subprocess.run(
-            (*command, *arguments), stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-        )
+        result = processes.run((*command, *arguments), folder)
     except OSError as error:
-        raise NoCompilerError(f"{shlex.join(command)} could not be started: {error}. {_CURE}") from error
+        problem = f"{shlex.join(command)} could not be started: {error}."
+        if error.errno == errno.ENOMEM:
+            raise OutOfMemoryError(problem) from error
+        if error.errno in (errno.EAGAIN, errno.EMFILE, errno.ENFILE):
+            raise DeviceError(f"{problem} Raise the limit on processes or on open files.") from error
+        raise NoCompilerError(f"{problem} {_CURE}") from error
+    if result.returncode and _NO_MEMORY.search(result.stderr):
+        raise OutOfMemoryError(f"{shlex.join(command)} ran out of memory:\n{_message(result)}")
+    return result
 
 
 def _message(result: subprocess.CompletedProcess[str]) -> str:

@@ -47,7 +47,8 @@ class Workshop:
     def __init__(self, pool: concurrent.futures.Executor) -> None:
         self._pool = pool
         self._routines: dict[Hashable, tuple[Recipe, Routine | Exception]] = {}
-        self.binaries: dict[Executable, concurrent.futures.Future[bytes]] = {}
+        self.binaries: dict[Executable, Callable[[], bytes]] = {}
+        """For each, what waits for its binary."""
 
     def routine(self, recipe: Recipe) -> Routine:
         places = {value: place for place, value in enumerate(recipe.inputs)}
@@ -69,7 +70,10 @@ class Workshop:
         return found[1]
 
     def start(self, executable: Executable) -> None:
-        self.binaries[executable] = self._pool.submit(executable.binary)
+        try:
+            self.binaries[executable] = self._pool.submit(executable.binary).result
+        except RuntimeError:  # There is no room for a thread, or the main one has ended.
+            self.binaries[executable] = executable.binary
 
 
 class Assembler:

@@ -14,6 +14,7 @@ from genericfunc.target import TargetLike
 from targets.building import or_current
 from targets.cpu.hardware import usable_cores
 from targets.errors import UnsupportedError
+from targets.processes import Batch
 from topi.eager.falling_back import apply_policy
 from topi.graph.assembling import Assembler, Progress, Workshop
 from topi.graph.binding import remembering_bindings
@@ -78,8 +79,8 @@ def compile(
 def blueprint_of(
     graph: Graph, placement: Placement, progress: Progress | None = None
 ) -> tuple[Blueprint, list[Fallback]]:
-    main = placement.main.target
-    pool = concurrent.futures.ThreadPoolExecutor(usable_cores())
+    main, compilers = placement.main.target, Batch()
+    pool = concurrent.futures.ThreadPoolExecutor(usable_cores(), initializer=compilers.join)
     try:
         with remembering_bindings(), assumptions() as assumed:
             workshop = Workshop(pool)
@@ -95,6 +96,10 @@ def blueprint_of(
                 if assembler.failures.keys() <= placement.failures.keys():  # A pass made the node that fails.
                     raise UnsupportedError(next(iter(assembler.failures.values())))
                 placement.failures.update(assembler.failures)
+    except BaseException:
+        compilers.stop()
+        pool.shutdown(cancel_futures=True)  # Once its threads are back, their temporary files are gone.
+        raise
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     blueprint = Blueprint(
@@ -153,7 +158,7 @@ def _assemble(parts: Sequence[Part], assembler: Assembler, progress: Progress | 
 def _await_binaries(assembler: Assembler, workshop: Workshop) -> None:
     for step in (each for each in assembler.steps if isinstance(each, Compute)):
         try:
-            workshop.binaries[step.executable].result()
+            workshop.binaries[step.executable]()
         except UnsupportedError as error:
             if step not in assembler.names:
                 raise
