@@ -3,7 +3,12 @@
 import os
 import threading
 
+from genericfunc import forking
+
 LOCK = threading.RLock()
+
+# First, so that it looks last: other threads go on while a fork waits for a lock.
+forking.watch()
 
 if hasattr(os, "register_at_fork"):
     # Held across a fork, so that the child sees no change half made and no lock whose owner is gone.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -289,6 +290,9 @@ class OpenCLDevice(Device):
 _registry_lock = threading.Lock()
 _by_index: dict[int, OpenCLDevice] = {}
 _by_handles: dict[tuple[int, int], OpenCLDevice] = {}
+if hasattr(os, "register_at_fork"):
+    # Its holder may not have started the driver yet, and then the child can.
+    os.register_at_fork(after_in_child=_registry_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def device_at(index: int) -> OpenCLDevice:
