@@ -17,8 +17,8 @@ _BITS = np.dtype(np.int16)
 
 
 def is_tensor_type(kind: type) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and issubclass(kind, torch.Tensor)
+    # Another thread may be in the middle of importing it.
+    return issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def view_of(tensor: Any) -> View:

@@ -130,9 +130,9 @@ def _under(destination: Destination, function: Callable[..., Any], *args: Any) -
 
 def _limit_the_pool() -> None:
     """Dask cannot spill the freed arrays that we keep for reuse. A worker that they filled would pause for good."""
-    if (distributed := sys.modules.get("distributed")) is not None:
+    if (get_worker := getattr(sys.modules.get("distributed"), "get_worker", None)) is not None:
         with contextlib.suppress(ValueError):  # This is no worker.
-            if limit := distributed.get_worker().memory_manager.memory_limit:
+            if limit := get_worker().memory_manager.memory_limit:
                 HOST.pool_bytes = min(HOST.pool_bytes, limit // _POOLS_IN_A_WORKER)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from genericfunc import ArgumentError
+from targets.pytorch import is_tensor_type
 
 LAYOUT = "csr"
 HOW_TO_ASK = "No dense copy is made unasked: pass topi.sparse.to_dense(matrix) if you want one."
@@ -71,17 +72,19 @@ def holds_sparse(values: Iterable[Any]) -> bool:
 
 def is_sparse(value: Any) -> bool:
     """Whether it is a `CSR`, or a library's sparse matrix in any format."""
-    if (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor):
+    if is_tensor_type(type(value)):
         return str(value.layout).startswith("torch.sparse_")
-    libraries = (sys.modules.get(name) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
-    return type(value) is CSR or any(each is not None and each.issparse(value) for each in libraries)
+    # Another thread may be in the middle of importing one.
+    tests = (
+        getattr(sys.modules.get(name), "issparse", None) for name in ("scipy.sparse", "cupyx.scipy.sparse")
+    )
+    return type(value) is CSR or any(each is not None and each(value) for each in tests)
 
 
 def taken(matrix: Any) -> tuple[CSR, str] | None:
     """The parts of a library's sparse matrix, and the format that it had. None for anything else."""
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(matrix, torch.Tensor):
-        return _from_torch(torch, matrix)
+    if is_tensor_type(type(matrix)):
+        return _from_torch(sys.modules["torch"], matrix)
     if type(matrix) is CSR or not is_sparse(matrix):
         return None
     _check_axes(matrix.shape)
