@@ -1,5 +1,6 @@
 """Keeps what tuning found, as lines of JSON, and finds the record that serves a call."""
 
+import errno
 import json
 import math
 import os
@@ -106,7 +107,13 @@ def keep(record: Record) -> Record:
         # One unbuffered write at the end, so that the lines of several writers never mix.
         with open(file, "a+b", buffering=0) as stream:
             stream.seek(max(stream.seek(0, os.SEEK_END) - 1, 0))
-            stream.write(line if stream.read(1) in (b"", b"\n") else b"\n" + line)
+            line = line if stream.read(1) in (b"", b"\n") else b"\n" + line
+            if (written := stream.write(line)) < len(line):
+                # The disk is full. Blanked and not cut off, since another writer's line may follow by now.
+                with open(file, "r+b", buffering=0) as again:
+                    again.seek(stream.tell() - written)
+                    again.write(b"\n" * written)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         record = attrs.evolve(record, origin=str(file))
     except OSError as error:
         _warn(f"{file} cannot be written ({error.strerror}), so this tuning lasts for this process only.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
@@ -29,9 +30,13 @@ def export(sized: Sized, folder: str | os.PathLike[str]) -> None:
                 f"Exporting would replace {', '.join(taken)} in {home}, which no export wrote, or which changed "
                 "since. Move that away, or choose another folder."
             )
-        for name, pieces in files.items():
-            with replacing(home / name) as part, open(part, "wb") as stream:
-                stream.writelines(_sealed(name, pieces))
+        # None takes its place until all are written, or a full disk would leave parts of two exports.
+        with contextlib.ExitStack() as written:
+            for name, pieces in files.items():
+                with open(written.enter_context(replacing(home / name)), "wb") as stream:
+                    stream.writelines(_sealed(name, pieces))
+                    stream.flush()
+                    os.fsync(stream.fileno())  # Some file systems admit only now that they are full.
         for name in earlier - files.keys():
             (home / name).unlink()
     except OSError as error:

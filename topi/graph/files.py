@@ -26,10 +26,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     try:
         if file.exists() and not file.is_file():
             raise ModuleFileError(f"{path} cannot be written: it is not a regular file.")
-        with open(part, "xb") as stream:
-            if file.exists():  # A private file stays private.
-                part.chmod(stat.S_IMODE(file.stat().st_mode) | stat.S_IWUSR)
-            yield part
+        part.touch(exist_ok=False)
+        if file.exists():  # A private file stays private.
+            part.chmod(stat.S_IMODE(file.stat().st_mode) | stat.S_IWUSR)
+        yield part
+        with open(part, "ab") as stream:
             os.fsync(stream.fileno())
         os.replace(part, file)
     except OSError as error:
