@@ -217,7 +217,10 @@ def _refuse_unknown(name: str, prefix: str) -> NoReturn:
     known = list(_tags if "/" in name else _kinds)
     if "/" not in name:
         served = {key for registered in list(_kinds.values()) for key in registered.value.keys}
-        known += {entry.name for entry in plugins.entries()} - served - {name, plugins.EVERY_TARGET}
+        # The other entries of a module that serves a known key are no kinds: they name its arrays' library.
+        settled = {entry.module for entry in plugins.entries() if entry.name in served}
+        offered = {entry.name for entry in plugins.entries() if entry.module not in settled}
+        known += offered - {name, plugins.EVERY_TARGET}
         known += [tag for tag in list(_tags) if "/" not in tag or tag.endswith(f"/{name}")]
     sentences = [f"There is no target {what} {name!r}.", close_names(name, known)]
     raise TargetError(" ".join([*sentences, *plugins.failures([plugins.EVERY_TARGET])]))

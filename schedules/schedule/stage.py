@@ -33,8 +33,11 @@ class ThreadAxis:
         return Var(self.tag)
 
 
-def thread_axis(dom: Any = None, tag: str = "") -> ThreadAxis:
-    """One of a GPU's block or thread indices, such as ``"threadIdx.x"``. Its range is that of what is bound."""
+def thread_axis(dom: Any = None, tag: str = "", name: str = "") -> ThreadAxis:
+    """One of a GPU's block or thread indices, such as ``"threadIdx.x"``.
+
+    Its range is that of what is bound, so TVM's `dom` and `name` change nothing.
+    """
     tag = tag or dom
     if tag not in THREAD_TAGS:
         raise ScheduleError(f"There is no thread axis {tag!r}. {close_names(str(tag), THREAD_TAGS)}")

@@ -3,7 +3,7 @@
 from schedules.ir.expr import Axis, Expr, Var
 from schedules.schedule.schedule import Schedule, create_schedule
 from schedules.schedule.stage import Stage, thread_axis
-from schedules.te.declaration import compute, const, extern, placeholder, reduce_axis, var
+from schedules.te.declaration import compute, const, extern, placeholder, reduce_axis, size_var, var
 from schedules.te.intrinsics import Intrinsic, intrinsic
 from schedules.te.maths import (
     abs,
@@ -30,6 +30,8 @@ from schedules.te.maths import (
     fmod,
     hypot,
     if_then_else,
+    indexdiv,
+    indexmod,
     isfinite,
     isinf,
     isnan,
@@ -99,6 +101,8 @@ __all__ = [
     "fmod",
     "hypot",
     "if_then_else",
+    "indexdiv",
+    "indexmod",
     "intrinsic",
     "isfinite",
     "isinf",
@@ -127,6 +131,7 @@ __all__ = [
     "sigmoid",
     "sin",
     "sinh",
+    "size_var",
     "sqrt",
     "sum",
     "tan",

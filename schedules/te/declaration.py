@@ -21,6 +21,11 @@ def var(name: str = "n", dtype: Any = "int32") -> Var:
     return Var(str(name), dtypes.INDEX if dtype in ("int32", "int64") else dtype)
 
 
+def size_var(name: str = "n", dtype: Any = "int32") -> Var:
+    """TVM's name for a `var` that is a size."""
+    return var(name, dtype)
+
+
 def const(value: Value, dtype: Any = None) -> Expr:
     """A constant of `dtype`; without one it is weak, like the Python scalar itself."""
     return convert(value) if dtype is None else coerce(convert(value), dtypes.named(dtype))

@@ -40,6 +40,8 @@ minimum, maximum, fmod = map(_binary, ("minimum", "maximum", "fmod"))
 power = _binary("power", "pow")
 floordiv = _binary("floordiv", "floor_divide", "``a // b``: rounds down. Integers give 0 for a zero divisor.")
 floormod = _binary("floormod", "remainder", "``a % b``, with the sign of `b`. Integers give 0 for ``a % 0``.")
+indexdiv = _binary("indexdiv", "floor_divide", "TVM's name for `floordiv` of indices.")
+indexmod = _binary("indexmod", "remainder", "TVM's name for `floormod` of indices.")
 truncdiv = _binary("truncdiv", "trunc_divide", "Divides toward zero. Integers give 0 for a zero divisor.")
 truncmod = _binary("truncmod", "fmod", "The remainder of `truncdiv`, with the sign of `a`.")
 

@@ -95,3 +95,9 @@ def test_a_tag_that_refers_to_itself_is_an_error(unique):
 def test_a_bad_declaration_says_what_is_wrong(mistake, error, words):
     with pytest.raises(error, match=words):
         mistake()
+
+
+def test_an_unknown_kind_is_offered_only_kinds():
+    with pytest.raises(TargetError, match="opencl") as raised:
+        Target("zzzz")
+    assert "cupy" not in str(raised.value)

@@ -100,3 +100,9 @@ def test_fmod_and_nearbyint_are_those_of_c():
 def test_functions_go_by_the_names_that_they_are_exported_under():
     for function in (te.power, te.floordiv, te.floormod, te.truncdiv, te.truncmod):
         assert pickle.loads(pickle.dumps(function)) is function
+
+
+def test_tvms_other_spellings_mean_the_same():
+    n = te.size_var("n")
+    assert te.indexdiv(n, 4) is n // 4 and te.indexmod(n, 4) is n % 4
+    assert te.thread_axis((0, 8), "threadIdx.x", name="tx").tag == "threadIdx.x"
