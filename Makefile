@@ -9,7 +9,7 @@ DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).
 CUDA := $(if $(filter Linux,$(shell uname)),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
 SOURCES := pyproject.toml setup.py $(wildcard genericfunc/*.c genericfunc/include/*.h targets/cpu/*.c topi/eager/*.[ch])
 
-.PHONY: demo test sweep onnx models lint docs wheel installs bench gpu clean
+.PHONY: demo test stress sweep onnx models lint docs wheel installs bench gpu clean
 
 demo: $(VENV)/.demo $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
 	$(BIN)/python examples/photo_edges.py
@@ -17,6 +17,11 @@ demo: $(VENV)/.demo $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
 # The tests that need PyTorch skip without it. EXTRAS=torch installs it first.
 test: $(VENV)/.test $(VENV)/.dask $(VENV)/.demo $(VENV)/.opencl $(CUDA:%=$(VENV)/.%) $(EXTRAS:%=$(VENV)/.%)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+# The long forms of the random, fuzzing and failure tests, where `test` takes a sample.
+stress: $(VENV)/.test $(VENV)/.opencl $(CUDA:%=$(VENV)/.%)
+	STRESS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 2 tests/stress tests/random_programs \
+		tests/topi/graph/test_random_graphs.py $(ARGS)
 
 # Every built-in operator on every target and dtype, where `test` takes a sample.
 sweep: $(VENV)/.test $(VENV)/.torch $(VENV)/.opencl $(CUDA:%=$(VENV)/.%)
