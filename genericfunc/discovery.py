@@ -53,7 +53,7 @@ def _read_folders(folders: list[str]) -> Iterator[EntryPoint]:
 def _read_file(path: str, distribution: str) -> Iterator[EntryPoint]:
     try:
         with open(path, encoding="utf-8", errors="replace") as file:
-            text = file.read()
+            text = file.read().removeprefix("\ufeff")
     except OSError:
         return
     in_group = False

@@ -36,7 +36,10 @@ class Kind:
     @property
     def lineage(self) -> tuple[str, ...]:
         """The name of this kind, then those of its ancestors."""
-        return (self.name, *(self.parent.lineage if self.parent else ()))
+        kinds = [self]
+        while (parent := kinds[-1].parent) is not None:
+            kinds.append(parent)
+        return tuple(each.name for each in kinds)
 
     def keys_for(self, triple: str | None) -> tuple[str, ...]:
         """Internal: the default keys, with a CPU's architecture taken from `triple` if there is one."""

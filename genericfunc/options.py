@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+import reprlib
 from typing import Any
 
 import attrs
@@ -21,6 +22,8 @@ _TYPE_NAMES: dict[type, str] = {
     tuple: "a list",
 }
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 200
 
 
 @attrs.frozen
@@ -72,7 +75,7 @@ class Option:
         return converted
 
     def _refuse(self, value: object, wanted: str) -> TargetError:
-        given = "but it was given no value" if value is True else f"not {value!r}"
+        given = "but it was given no value" if value is True else f"not {_BRIEF.repr(value)}"
         return TargetError(f"The option -{self.name} takes {wanted}, {given}.")
 
 

@@ -9,6 +9,8 @@ from genericfunc.errors import ArgumentError, TargetError
 
 _OPTION = re.compile(r"--?([^\W\d][\w.+-]*)(?:=(.*))?", re.DOTALL)
 _MOST_QUOTED = 500
+_LONGEST = 1 << 16
+"""In characters. The time that shlex takes grows with the square of a word's length."""
 
 
 def read_spec(spec: object) -> dict[str, Any]:
@@ -17,17 +19,27 @@ def read_spec(spec: object) -> dict[str, Any]:
         return _without_repeats(spec.items())
     if not isinstance(spec, str):
         raise ArgumentError(f"A target is a string such as 'cuda -arch=sm_90' or a dict, not {spec!r}.")
-    return _read_json(spec) if spec.lstrip().startswith("{") else _read_words(spec)
+    text = spec.removeprefix("\ufeff")  # It may come from a file.
+    return _read_json(text) if text.lstrip().startswith("{") else _read_words(_short(text))
 
 
 def write_spec(kind: str, values: Mapping[str, object]) -> str:
     """Return the string that `read_spec` reads as this kind and these values."""
-    return " ".join([kind, *(f"-{name}={shlex.quote(_text(value))}" for name, value in values.items())])
+    options = (f"-{name}={shlex.quote(_text(value))}" for name, value in values.items())
+    return _short(" ".join([kind, *options]))
 
 
 def spelling(option: str) -> str:
     """Return the form in which option names are compared: `num-cores` is `num_cores`."""
     return option.replace("-", "_")
+
+
+def _short(text: str) -> str:
+    if len(text) > _LONGEST:
+        raise TargetError(
+            f"The target {text[:40]!r}... has {len(text):,} characters; the most is {_LONGEST:,}."
+        )
+    return text
 
 
 def _text(value: object) -> str:
