@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -80,14 +82,16 @@ class Overrides:
 
     def __init__(self, name: str, registrations: Iterable[Registration] = ()) -> None:
         self.name = name
-        self.ranked = tuple(registrations)
+        self.ranked = tuple(sorted(registrations, key=_rank))
 
     def add(self, added: tuple[Registration, ...], *, override: bool) -> None:
         """Add all of these, or none if one clashes."""
         with LOCK:
             replaced = []
             for new in added:
-                for old in [old for old in self.ranked if old.key == new.key]:
+                # Only a namesake, or another with no condition, can be replaced or clash.
+                rivals = [old for old in self.ranked if old.name == new.name or old.when is new.when is None]
+                for old in [old for old in rivals if old.key == new.key]:
                     if _is_rerun(old, new) or (override and _is_displaced(old, new)):
                         replaced.append(old)
                     elif _clash(old, new):
@@ -114,8 +118,11 @@ class Overrides:
         plugins.on_failure(undo, *effects)
 
     def _replace(self, added: tuple[Registration, ...], removed: tuple[Registration, ...]) -> None:
-        kept = [each for each in self.ranked if each not in removed and each not in added]
-        self.ranked = tuple(sorted([*kept, *added], key=_rank))
+        changed = {*added, *removed}
+        ranked = list(itertools.filterfalse(changed.__contains__, self.ranked))
+        for each in added:
+            bisect.insort(ranked, each, key=_rank)
+        self.ranked = tuple(ranked)
         scope.invalidate()
 
     def _named(self, key: str, name: str | None) -> list[Registration]:
