@@ -44,6 +44,7 @@ from topi.graph.blueprint import (
 )  # fmt: skip
 from topi.graph.delegates import Delegate, as_delegates
 from topi.graph.files import checked_path, replacing
+from topi.graph.header import checked_header
 from topi.graph.module import Module
 
 VERSION = 1
@@ -213,7 +214,9 @@ def from_bytes(content: Any, name: str = "The module", delegates: Sequence[Deleg
         raise ModuleFileError(f"{name} is damaged or was altered: its checksum does not match.")
     try:
         end = _PREAMBLE.size + header_length
-        blueprint = _Reader(json.loads(bytes(data[_PREAMBLE.size : end])), data[end:]).blueprint()
+        header = checked_header(json.loads(bytes(data[_PREAMBLE.size : end])))
+        blueprint = _Reader(header, data[end:]).blueprint()
+        _check_connected(blueprint)
         module = Module(blueprint, delegates)
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
         cause = (
@@ -229,6 +232,29 @@ def from_bytes(content: Any, name: str = "The module", delegates: Sequence[Deleg
             "a -mcpu that this machine has."
         )
     return module
+
+
+def _check_connected(blueprint: Blueprint) -> None:
+    """Each step has the operands that it takes, each array is made before it is read, and each size is known."""
+    made = {each.storage for each in blueprint.inputs.values()}
+    made.update(each for each in blueprint.storages if each.data is not None)
+    sizes = [*blueprint.requirements, *(size for each in blueprint.storages for size in each.shape)]
+    for step in blueprint.steps:
+        operands = (*step.inputs, *step.outputs)
+        if isinstance(step, Compute) and not (
+            step.outputs
+            and len(operands) == len(step.executable.arrays)
+            and all(each < len(step.inputs) for each in step.in_place)
+        ):
+            raise ValueError(f"the operands of {step.name!r} do not fit its program")
+        if not made.issuperset(each.storage for each in step.inputs):
+            raise ValueError(f"{step.name!r} reads an array that nothing has made")
+        made.update(each.storage for each in step.outputs)
+        sizes += [each.offset for each in operands]
+    sizes += [size for port in blueprint.ports for size in (*port.shape, *(port.strides or ()))]
+    given = {size for port in blueprint.inputs.values() for size in port.shape}
+    if any(each.reads or not each.variables <= given for each in sizes):
+        raise ValueError("a size does not follow from the inputs' shapes")
 
 
 class _Reader:
