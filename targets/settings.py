@@ -74,6 +74,8 @@ def num_threads() -> int | None:
 def c_compiler() -> tuple[str, ...]:
     """``CC`` as a program and its arguments; empty if it is unset or blank."""
     text = os.environ.get("CC", "")
+    if os.sep in text and os.path.isfile(text):  # A path with spaces needs no quotes.
+        return (text,)
     try:
         return tuple(shlex.split(text))
     except ValueError as error:

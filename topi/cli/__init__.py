@@ -4,6 +4,7 @@ A subcommand is a module with a docstring, ``configure(parser)`` and ``run(optio
 """
 
 import argparse
+import io
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -39,6 +40,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentP
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit status, which is 2 for a mistake."""
     words = list(sys.argv[1:] if arguments is None else arguments)
+    for stream in (sys.stdout, sys.stderr):
+        # A name that the terminal's encoding lacks must not stop the work.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     parser, subparsers = _parsers()
     # Only a subcommand's own parser can take options between its positional arguments.
     command = parser.parse_args(words[:1]).command if not words or words[0] not in _SUBCOMMANDS else words[0]

@@ -63,7 +63,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
         module.save(options.output)
     if options.dot is not None and report is not None:
         with replacing(options.dot) as part:
-            part.write_text(report.dot(), encoding="utf-8")
+            part.write_text(report.dot(), encoding="utf-8", errors="backslashreplace")
     written = [each for each in (options.output, options.export_c, options.dot) if each is not None]
     console.out(f"Wrote {', '.join(written)}" if written else "Nothing was written. To save it, add -o FILE.")
     return 0
@@ -73,7 +73,7 @@ def _sizes(given: Sequence[str]) -> dict[str, int]:
     sizes = {}
     for word in given:
         name, _, number = word.rpartition("=")
-        if not (name and number.isdecimal()):
+        if not (name and words.is_size(number)):
             raise InvalidValueError(f"--size takes a name and a whole number, such as n=8, not {word!r}.")
         if name in sizes:
             raise InvalidValueError(f"--size {name}= is given twice.")

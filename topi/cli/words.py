@@ -7,6 +7,7 @@ import importlib
 import os
 import re
 import sys
+import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -94,6 +95,10 @@ def call_of(words: Sequence[str], symbols: dict[str, Var] | None = None) -> tupl
     return args, kwargs
 
 
+def is_size(text: str) -> bool:
+    return text.isdecimal() and len(text) < 20
+
+
 def _imported(name: str) -> Any:
     if os.getcwd() not in sys.path:  # ``python -m`` looks there, and an installed script does not.
         sys.path.insert(0, os.getcwd())
@@ -139,7 +144,8 @@ def _value(text: str, typed: Callable[[str, str, str], Any]) -> Any:
     ):
         return [_value(each.group(), typed) for each in arrays]
     try:
-        return ast.literal_eval(text)
+        with warnings.catch_warnings(action="ignore"):  # Python's parser remarks on words such as 1if.
+            return ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         if text.isidentifier():  # The shell has taken its quotes.
             return float(text) if text in ("inf", "nan") else text
@@ -161,7 +167,7 @@ def _placeholder(symbols: dict[str, Var], text: str, dtype: str, sizes: str) -> 
     for size in filter(None, map(str.strip, sizes.split(","))):
         if size.isidentifier():
             shape.append(symbols.setdefault(size, te.var(size)))
-        elif size.isdecimal():
+        elif is_size(size):
             shape.append(int(size))
         else:
             raise InvalidValueError(f"There can be no array {text}: {size!r} is not a size or a name.")

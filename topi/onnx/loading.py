@@ -74,7 +74,8 @@ def _parsed(
     functions = {(each.domain, each.name, each.overload): parser.function(each) for each in proto.functions}
     for function in functions.values():
         check_closed(function.body)
-    name = proto.graph.name if path is None else path.stem
+    # The same file gives the same name in every locale.
+    name = proto.graph.name if path is None else os.fsencode(path.stem).decode(errors="replace")
     model = Model(name or "model", body, opsets, functions, tensors.nbytes)
     unsupported = dict.fromkeys(
         [*parser.unsupported, *_unsupported_types([*proto.graph.input, *proto.graph.output])]

@@ -128,7 +128,8 @@ class Tensors:
     def _resolved(self, location: str, what: str) -> Path:
         if self._model is None:
             raise ModelError(f"{what} is in {location!r}, and a proto has no folder. Pass the model's path.")
-        path = PurePosixPath(location.replace("\\", "/"))
+        # A model spells names in UTF-8, whatever this process's locale is.
+        path = PurePosixPath(os.fsdecode(location.replace("\\", "/").encode()))
         if location and "\0" not in location and not path.is_absolute() and ".." not in path.parts:
             file = Path(os.path.realpath(self._model.parent / path))
             # In a cache made of links, as Hugging Face's is, the data lies beside what the model's own link leads to.
