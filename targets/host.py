@@ -135,7 +135,10 @@ class HostDevice(Device):
         is_plain = type(whole) is np.ndarray and whole is view.buffer and not (view.offset or view.readonly)
         if is_plain and _lies_like(whole, view):
             return whole  # type: ignore[no-any-return]
-        array = np.asarray(_Window(view))
+        try:
+            array = np.asarray(_Window(view))
+        except (ValueError, OverflowError) as error:
+            raise OutOfMemoryError(f"NumPy cannot describe an array of the shape {view.shape}.") from error
         # The array interface has no name for bfloat16, which arrives as two plain bytes.
         return array if array.dtype is view.dtype else array.view(view.dtype)
 

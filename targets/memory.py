@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from targets.device import Device, View, contiguous_strides
+from targets.errors import OutOfMemoryError
 
 SMALLEST_POOLED = 256 << 10
 """On the host. Below it NumPy's own allocator is quicker."""
@@ -107,7 +108,10 @@ def empty(
         first, end = View(device, None, shape, dtype, steps).span
     nbytes = (end - first) * dtype.itemsize or 1
     if device.is_host and nbytes < SMALLEST_POOLED and strides is None:
-        array = np.empty(shape, dtype)
+        try:
+            array = np.empty(shape, dtype)
+        except ValueError as error:  # It has no elements, and NumPy counts the other axes all the same.
+            raise OutOfMemoryError(f"NumPy cannot describe an array of the shape {shape}.") from error
         return View(device, array, shape, dtype, steps, 0, array)
     storage = Storage(device, nbytes) if device.pool_bytes else _Unpooled(device, nbytes)
     return View(device, storage.buffer, shape, dtype, steps, -first, storage)

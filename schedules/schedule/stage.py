@@ -18,6 +18,7 @@ THREAD_TAGS = tuple(f"{level}.{axis}" for level in ("blockIdx", "threadIdx") for
 SCOPES = ("global", "shared", "local")
 MAX_UNROLL = 1024
 SUM_BLOCK = 32
+_MOST_LOOPS = 128  # The passes of lowering recurse once for each.
 
 
 @attrs.frozen
@@ -117,6 +118,10 @@ class Stage:
         place = self._unmarked(parent, "split")
         if (factor is None) == (nparts is None):
             raise ScheduleError(f"To split {parent.name!r}, give either factor or nparts.")
+        if len(self.leaf_iter_vars) >= _MOST_LOOPS:
+            raise ScheduleError(
+                f"{parent.name[:40]!r} cannot be split: a stage has {_MOST_LOOPS} loops at most."
+            )
         count = _split_count(parent, nparts if factor is None else factor)
         made = relations.split(parent, count, counts_parts=factor is None, is_exact=exact)
         self.relations.append(made)

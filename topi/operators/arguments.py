@@ -37,9 +37,14 @@ class Arguments:
         self.has_symbols = self.is_lazy = False
         self.sparse: tuple[tuple[int, str], ...] = ()
         """For each sparse matrix, where its three parts start among `arrays`, and the format that it came in."""
-        self.form: tuple[Any, ...] = tuple(map(self._form, args))
-        if kwargs:
-            self.form += (*map(self._form, kwargs.values()), *kwargs)
+        try:
+            self.form: tuple[Any, ...] = tuple(map(self._form, args))
+            if kwargs:
+                self.form += (*map(self._form, kwargs.values()), *kwargs)
+        except RecursionError:
+            raise ArgumentError(
+                "An argument holds itself, or is nested past Python's recursion limit."
+            ) from None
 
     @property
     def has_tensors(self) -> bool:

@@ -21,6 +21,8 @@ from topi.ops.precision import common_dtype, converted, widened
 
 __all__ = ["einsum", "matmul", "tensordot", "vecdot"]
 
+_MOST_OPERANDS = 64  # Of einsum, which weighs every pair of them at each step.
+
 Labels = tuple[Hashable, ...]
 
 
@@ -95,6 +97,8 @@ def einsum(subscripts: str, /, *operands: Any, dtype: Any = None) -> te.Tensor:
     """
     if not isinstance(subscripts, str):
         raise ArgumentError(f'einsum begins with a string such as "ij,jk->ik", not {subscripts!r}.')
+    if len(operands) > _MOST_OPERANDS:
+        raise ArgumentError(f"einsum takes {_MOST_OPERANDS} operands at most, not {len(operands)}.")
     tensors = [tensor(each, "operands") for each in operands]
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     terms = inputs.split(",")
