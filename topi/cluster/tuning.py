@@ -19,7 +19,7 @@ from topi.cluster.parcels import Destination, Parcel
 from topi.eager.first_dispatch import checked_seconds
 from topi.operators.arguments import Arguments
 from topi.operators.definition import Operator
-from topi.tuning.report import Report, Trial
+from topi.tuning import Report, Trial
 from topi.tuning.search import Bench, Progress, fastest, with_winner
 
 _Wanted = tuple[str, Mapping[str, Any]]

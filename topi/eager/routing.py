@@ -139,9 +139,9 @@ class Router:
         contest = self._contest(request)
         may_tune = not in_progress.get() and not is_interpreted(request.target)
         if seconds and device and may_tune and contest.record() is None:
-            from topi.tuning.search import at_first_dispatch  # It builds on this module.
+            from topi.tuning import search  # It builds on this module.
 
-            at_first_dispatch(contest, device, request.arguments.views, seconds)
+            search.at_first_dispatch(contest, device, request.arguments.views, seconds)
         with request.target:
             return contest.decide()
 

@@ -18,8 +18,10 @@ from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.te.declaration import copy_of
 from schedules.te.tensor import dense_strides
+from targets.cpu import hardware
 from targets.errors import NoCompilerError, UnsupportedError
 from targets.executable import Executable
+from targets.processes import Batch
 from topi.eager import layouts
 from topi.eager.kinds import is_on_host
 from topi.graph.binding import Binding, Role, binding_of
@@ -44,11 +46,22 @@ class Slot(NamedTuple):
 class Workshop:
     """Builds each distinct routine once. The compiler's own work goes on in other threads."""
 
-    def __init__(self, pool: concurrent.futures.Executor) -> None:
-        self._pool = pool
+    def __init__(self) -> None:
+        self._pool: concurrent.futures.Executor | None = None
+        self._compilers = Batch()
         self._routines: dict[Hashable, tuple[Recipe, Routine | Exception]] = {}
         self.binaries: dict[Executable, Callable[[], bytes]] = {}
         """For each, what waits for its binary."""
+
+    def __enter__(self) -> Workshop:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        if failure:
+            self._compilers.stop()
+        if self._pool:
+            # Once the stopped threads are back, their temporary files are gone.
+            self._pool.shutdown(wait=bool(failure), cancel_futures=True)
 
     def routine(self, recipe: Recipe) -> Routine:
         places = {value: place for place, value in enumerate(recipe.inputs)}
@@ -71,6 +84,9 @@ class Workshop:
 
     def start(self, executable: Executable) -> None:
         try:
+            self._pool = self._pool or concurrent.futures.ThreadPoolExecutor(
+                hardware.usable_cores(), initializer=self._compilers.join
+            )
             self.binaries[executable] = self._pool.submit(executable.binary).result
         except RuntimeError:  # There is no room for a thread, or the main one has ended.
             self.binaries[executable] = executable.binary

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -12,9 +11,7 @@ from genericfunc import ArgumentError, InvalidValueError, Target
 from genericfunc.origins import name_of
 from genericfunc.target import TargetLike
 from targets.building import or_current
-from targets.cpu.hardware import usable_cores
 from targets.errors import UnsupportedError
-from targets.processes import Batch
 from topi.eager.falling_back import apply_policy
 from topi.graph.assembling import Assembler, Progress, Workshop
 from topi.graph.binding import remembering_bindings
@@ -79,29 +76,20 @@ def compile(
 def blueprint_of(
     graph: Graph, placement: Placement, progress: Progress | None = None
 ) -> tuple[Blueprint, list[Fallback]]:
-    main, compilers = placement.main.target, Batch()
-    pool = concurrent.futures.ThreadPoolExecutor(usable_cores(), initializer=compilers.join)
-    try:
-        with remembering_bindings(), assumptions() as assumed:
-            workshop = Workshop(pool)
-            with main:  # Or a delegate would be weighed on work that is never done.
-                graph = _through(_SIMPLIFYING if placement.delegates else [remove_dead_code], graph)
-            while True:
-                parts, assembler = placement.parts(graph), Assembler(graph, main, workshop)
-                _assemble(parts, assembler, progress)
-                outputs = {} if assembler.failures else assembler.outputs(graph)
-                _await_binaries(assembler, workshop)
-                if not assembler.failures:
-                    break
-                if assembler.failures.keys() <= placement.failures.keys():  # A pass made the node that fails.
-                    raise UnsupportedError(next(iter(assembler.failures.values())))
-                placement.failures.update(assembler.failures)
-    except BaseException:
-        compilers.stop()
-        pool.shutdown(cancel_futures=True)  # Once its threads are back, their temporary files are gone.
-        raise
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    main = placement.main.target
+    with remembering_bindings(), assumptions() as assumed, Workshop() as workshop:
+        with main:  # Or a delegate would be weighed on work that is never done.
+            graph = _through(_SIMPLIFYING if placement.delegates else [remove_dead_code], graph)
+        while True:
+            parts, assembler = placement.parts(graph), Assembler(graph, main, workshop)
+            _assemble(parts, assembler, progress)
+            outputs = {} if assembler.failures else assembler.outputs(graph)
+            _await_binaries(assembler, workshop)
+            if not assembler.failures:
+                break
+            if assembler.failures.keys() <= placement.failures.keys():  # A pass made the node that fails.
+                raise UnsupportedError(next(iter(assembler.failures.values())))
+            placement.failures.update(assembler.failures)
     blueprint = Blueprint(
         name=graph.name,
         target=main,

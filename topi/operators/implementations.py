@@ -72,9 +72,9 @@ def results_of(
     if _asks_for_types(getattr(function, "__code__", None)):
         symbols.pin_all()
     if holds_sparse((args, kwargs)):
-        from topi.sparse.checking import with_checks  # It builds on this module.
+        from topi.sparse import checking  # It builds on this module.
 
-        args, kwargs = with_checks((args, kwargs))
+        args, kwargs = checking.with_checks((args, kwargs))
     token = is_defining.set(True)
     try:
         returned = function(*args, **kwargs)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
+import topi.testing  # noqa: F401 (Before its modules, or a thread that imports it meanwhile would deadlock.)
 from schedules import te
 from schedules.ir import dtypes
 from targets import memory, transfers
