@@ -7,6 +7,7 @@ from typing import Any
 
 from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
+from schedules.generic.inlining import STORED
 from schedules.ir import dtypes
 from topi.errors import ShapeError
 from topi.operators.shapes import same_shape, same_size
@@ -15,6 +16,9 @@ from topi.ops.parameters import integers, kind_of, listed, one_of, size, sizes, 
 from topi.ops.views import along, flattened, made, replaced, reshaped
 
 __all__ = ["concat", "pad", "repeat", "roll", "stack", "tile"]
+
+_MOST_PARTS, _GROUP = 256, 16
+"""More parts than the most are joined in groups first: a kernel's compile time grows with the square of its arrays."""
 
 
 def _parts(arrays: Any, name: str) -> list[te.Tensor]:
@@ -25,11 +29,14 @@ def _parts(arrays: Any, name: str) -> list[te.Tensor]:
     return [tensor(each, f"arrays[{place}]") for place, each in enumerate(arrays)]
 
 
-def _joined(index: te.Expr, starts: Sequence[Any], values: Sequence[te.Expr]) -> te.Expr:
-    """The value of the part in which `index` lies, found by halving."""
+def _common_dtype(parts: Sequence[te.Tensor]) -> str:
     # Floats come first, as in NumPy: float16 holds both int8 and uint8, but not their int16.
-    types = sorted((each.dtype for each in values), key=dtypes.is_float, reverse=True)
-    dtype = functools.reduce(dtypes.promote, types)
+    types = sorted((each.dtype for each in parts), key=dtypes.is_float, reverse=True)
+    return functools.reduce(dtypes.promote, types)
+
+
+def _joined(index: te.Expr, starts: Sequence[Any], values: Sequence[te.Expr], dtype: str) -> te.Expr:
+    """The value of the part in which `index` lies, found by halving."""
 
     def among(first: int, end: int) -> te.Expr:
         if (middle := (first + end) // 2) == first:
@@ -37,6 +44,41 @@ def _joined(index: te.Expr, starts: Sequence[Any], values: Sequence[te.Expr]) ->
         return te.if_then_else(index < starts[middle], among(first, middle), among(middle, end))
 
     return among(0, len(values))
+
+
+def _concatenated(parts: Sequence[te.Tensor], axis: int, dtype: str, name: str, tag: str = "") -> te.Tensor:
+    if len(parts) > _MOST_PARTS:
+        return _in_groups(_concatenated, parts, axis, dtype, name)
+    *starts, total = itertools.accumulate((each.shape[axis] for each in parts), initial=0)
+
+    def at_point(*at: Any) -> te.Expr:
+        values = [x(*replaced(at, axis, at[axis] - start)) for x, start in zip(parts, starts, strict=True)]
+        return _joined(at[axis], starts, values, dtype)
+
+    result: te.Tensor = te.compute(replaced(parts[0].shape, axis, total), at_point, name, tag)
+    return result
+
+
+def _stacked(parts: Sequence[te.Tensor], axis: int, dtype: str, name: str, tag: str = "") -> te.Tensor:
+    if len(parts) > _MOST_PARTS:
+        return _in_groups(_stacked, parts, axis, dtype, name)
+
+    def at_point(*at: Any) -> te.Expr:
+        return _joined(at[axis], range(len(parts)), [each(*replaced(at, axis)) for each in parts], dtype)
+
+    shape = parts[0].shape
+    result: te.Tensor = te.compute((*shape[:axis], len(parts), *shape[axis:]), at_point, name, tag)
+    return result
+
+
+def _in_groups(
+    join: Callable[..., te.Tensor], parts: Sequence[te.Tensor], axis: int, dtype: str, name: str
+) -> te.Tensor:
+    groups = [
+        join(parts[at : at + _GROUP], axis, dtype, f"{name}.{len(parts)}.{at}", STORED)
+        for at in range(0, len(parts), _GROUP)
+    ]
+    return _concatenated(groups, axis, dtype, name)
 
 
 @builtin
@@ -49,13 +91,7 @@ def concat(arrays: Any, axis: Any = 0) -> te.Tensor:
     for each in parts:
         if each.ndim != first.ndim or not same_shape(replaced(each.shape, axis), replaced(first.shape, axis)):
             raise ShapeError(f"The shapes {first.shape} and {each.shape} may differ only on the axis {axis}.")
-    *starts, total = itertools.accumulate((each.shape[axis] for each in parts), initial=0)
-
-    def at_point(*at: Any) -> te.Expr:
-        values = [x(*replaced(at, axis, at[axis] - start)) for x, start in zip(parts, starts, strict=True)]
-        return _joined(at[axis], starts, values)
-
-    return made("concat", replaced(first.shape, axis, total), at_point)
+    return _concatenated(parts, axis, _common_dtype(parts), "concat")
 
 
 @builtin
@@ -66,11 +102,7 @@ def stack(arrays: Any, axis: Any = 0) -> te.Tensor:
     for each in parts:
         if not same_shape(each.shape, shape):
             raise ShapeError(f"stack takes arrays of one shape, not {shape} and {each.shape}.")
-
-    def at_point(*at: Any) -> te.Expr:
-        return _joined(at[axis], range(len(parts)), [each(*replaced(at, axis)) for each in parts])
-
-    return made("stack", (*shape[:axis], len(parts), *shape[axis:]), at_point)
+    return _stacked(parts, axis, _common_dtype(parts), "stack")
 
 
 def _mirrored(i: te.Expr, length: Any, repeated: int) -> te.Expr:
