@@ -92,7 +92,7 @@ class Sources:
         objects = [f"{name[:-2]}.o" for name in files if name.endswith(".c")]
         return files | {
             "example.c": [_encoded(self._example())],
-            "Makefile": [_encoded(self._makefile(objects))],
+            "Makefile": [os.fsencode(self._makefile(objects))],
         }
 
     def _parameters(self, names: Sequence[str]) -> str:
@@ -224,11 +224,15 @@ class Sources:
                     command[0] = name
                 flags = [each for each in compiler.flags if each != f"-f{_GCC_ONLY}"]  # For `make CC=clang`.
         return _MAKEFILE.format(
-            command=shlex.join(command).replace("$", "$$"),
-            flags=shlex.join(flags).replace("$", "$$"),
+            command=_for_make(command),
+            flags=_for_make(flags),
             objects=" ".join(objects),
             prefix=self._prefix,
         )
+
+
+def _for_make(words: Sequence[str]) -> str:
+    return shlex.join(words).replace("$", "$$").replace("#", "\\#")
 
 
 def _filled(template: str, **fields: object) -> str:
