@@ -56,11 +56,11 @@ def _check(value: Any, layout: Any, key: str) -> None:
     if type(layout) is tuple:
         if value is not None:
             _check(value, layout[0], key)
-    elif type(value) is not (layout if type(layout) is type else type(layout)) or (
-        layout is int and value < 0
-    ):
+        return
+    found, wanted = type(value), layout if type(layout) is type else type(layout)
+    if found is not wanted or (wanted is int and value < 0):
         raise TypeError(f"{key!r} cannot hold {reprlib.repr(value)}")
-    elif type(layout) is list:
+    if type(layout) is list:
         for each in value:
             _check(each, layout[0], key)
     elif type(layout) is dict:

@@ -20,7 +20,7 @@ import numpy as np
 from genericfunc import Error, Target
 from genericfunc.target import TargetLike
 from schedules.ir import dtypes
-from schedules.ir.expr import Expr, evaluate
+from schedules.ir.expr import Const, Expr, evaluate, walk
 from schedules.lowering.loops import Extern
 from targets import storing
 from targets.errors import UnsupportedError
@@ -252,9 +252,11 @@ def _check_connected(blueprint: Blueprint) -> None:
         made.update(each.storage for each in step.outputs)
         sizes += [each.offset for each in operands]
     sizes += [size for port in blueprint.ports for size in (*port.shape, *(port.strides or ()))]
-    given = {size for port in blueprint.inputs.values() for size in port.shape}
-    if any(each.reads or not each.variables <= given for each in sizes):
-        raise ValueError("a size does not follow from the inputs' shapes")
+    given = {size for port in blueprint.inputs.values() for size in port.shape if size.dtype == dtypes.INDEX}
+    for node in walk(*sizes):
+        is_folded = isinstance(node, Const) or node.variables
+        if node.reads or not is_folded or not node.variables <= given:
+            raise ValueError("a size does not follow from the inputs' shapes")
 
 
 class _Reader:
