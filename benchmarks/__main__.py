@@ -20,6 +20,7 @@ SUITES = (
     "training",
     "models",
     "tuning",
+    "scaling",
     "cluster",
     "gpu",
 )
