@@ -1,5 +1,6 @@
 """The environment variables that the library reads, each at the moment when it is asked for."""
 
+import contextlib
 import functools
 import math
 import os
@@ -20,9 +21,7 @@ def cache_dir() -> Path:
     """``GENERICFUNC_CACHE_DIR``, else the platform's cache folder for this user."""
     if text := os.environ.get("GENERICFUNC_CACHE_DIR"):
         return Path(os.path.expanduser(text)).absolute()
-    import platformdirs  # Slow to import, and only this default needs it.
-
-    return platformdirs.user_cache_path("genericfunc", appauthor=False)
+    return _in_the_home("user_cache_path")
 
 
 def tuning_dir() -> Path:
@@ -34,9 +33,18 @@ def tuning_dir() -> Path:
 
 @functools.cache
 def _data_dir() -> Path:
-    import platformdirs
+    return _in_the_home("user_data_path") / "tuning"
 
-    return platformdirs.user_data_path("genericfunc", appauthor=False) / "tuning"
+
+def _in_the_home(place: str) -> Path:
+    """For a user with no home, as in some containers, a folder that cannot be made. That costs a warning."""
+    import platformdirs  # Slow to import, and only these defaults need it.
+
+    with contextlib.suppress(RuntimeError):
+        folder: Path = getattr(platformdirs, place)("genericfunc", appauthor=False)
+        if not str(folder).startswith("~"):
+            return folder
+    return Path(os.devnull, "no-home")
 
 
 def tuning_seconds() -> float:
