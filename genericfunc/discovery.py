@@ -4,6 +4,7 @@ Importing `importlib.metadata` and asking it costs tens of milliseconds, which e
 its first target. So ordinary folders are read directly, and it is asked only about archives and import hooks.
 """
 
+import errno
 import os
 import sys
 from collections.abc import Iterator
@@ -40,7 +41,8 @@ def _read_folders(folders: list[str]) -> Iterator[EntryPoint]:
     for folder in folders:
         try:
             children = sorted(os.listdir(folder))
-        except OSError:
+        except OSError as error:
+            _raise_a_shortage(error)
             continue
         for child in children:
             stem, _, suffix = child.rpartition(".")
@@ -54,7 +56,8 @@ def _read_file(path: str, distribution: str) -> Iterator[EntryPoint]:
     try:
         with open(path, encoding="utf-8", errors="replace") as file:
             text = file.read().removeprefix("\ufeff")
-    except OSError:
+    except OSError as error:
+        _raise_a_shortage(error)
         return
     in_group = False
     for line in map(str.strip, text.splitlines() if GROUP in text else ()):
@@ -63,6 +66,14 @@ def _read_file(path: str, distribution: str) -> Iterator[EntryPoint]:
         elif in_group and "=" in line and not line.startswith(("#", ";")):
             name, _, module = line.partition("=")
             yield EntryPoint(name.strip(), module.strip(), distribution)
+
+
+def _raise_a_shortage(error: OSError) -> None:
+    """It passes, but a search that it had cut short would be kept."""
+    if error.errno == errno.ENOMEM:
+        raise MemoryError("There is no memory to look for plugins.") from error
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        raise error
 
 
 def normalise(distribution: str) -> str:

@@ -182,8 +182,8 @@ def _import(name: str) -> bool:
             return False
         with LOCK:
             _roll_back(name, first_change)
-            if not isinstance(error, Exception | SystemExit):
-                raise
+            if isinstance(error, MemoryError) or not isinstance(error, Exception | SystemExit):
+                raise  # The plugin is not at fault, and is tried again.
             _failures.setdefault(name, error)
         return True
     if is_importing(getattr(module, "__spec__", None)):

@@ -175,6 +175,15 @@ def _lies_like(array: npt.NDArray[Any], view: View) -> bool:
     return view.strides == _in_elements(array.strides, array.itemsize) or not array.size
 
 
+def has_room(nbytes: int) -> bool:
+    """Whether the process may map that much more memory."""
+    try:
+        mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE).close()
+    except (OSError, MemoryError):
+        return False
+    return True
+
+
 def _huge_pages(nbytes: int) -> npt.NDArray[np.uint8]:
     """Starts on a huge page's edge, so that filling it takes one fault for every 2 MB instead of 512."""
     pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)

@@ -9,10 +9,12 @@ import sys
 import tempfile
 import weakref
 
-from targets.errors import DeviceError
+from targets.errors import DeviceError, OutOfMemoryError
+from targets.host import has_room
 
 # Linux 6.3 can be set to refuse executable memory files that do not ask for it; older ones refuse the flag.
 _MFD_EXEC = 0x10
+_LOADER_BYTES = 4 << 20
 
 
 class Library:
@@ -39,6 +41,8 @@ def _open(binary: bytes) -> ctypes.CDLL:
     try:
         return _open_in_file(binary, digest)
     except OSError as error:
+        if not has_room(len(binary) + _LOADER_BYTES):  # The loader's message does not say why it failed.
+            raise OutOfMemoryError("The host has no room to load the compiled kernel.") from error
         raise DeviceError(
             f"The compiled kernel could not be loaded: {error}. If this system forbids running code from "
             "memory and from the temporary folder, set TMPDIR to a folder where it is allowed."

@@ -16,6 +16,7 @@ import numpy.typing as npt
 from genericfunc import Error
 from targets import transfers
 from targets.device import Device, View
+from targets.errors import OutOfMemoryError
 from targets.executable import Plan
 
 Array = npt.NDArray[Any]
@@ -74,7 +75,11 @@ def _timed(plan: Plan, device: Device, views: Sequence[View]) -> float:
 
 
 def _shared(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    return np.ndarray(shape, dtype, mmap.mmap(-1, max(int(np.prod(shape)) * dtype.itemsize, 1)))
+    nbytes = max(int(np.prod(shape)) * dtype.itemsize, 1)
+    try:
+        return np.ndarray(shape, dtype, mmap.mmap(-1, nbytes))
+    except OSError as error:
+        raise OutOfMemoryError(f"The host has no room for an array of {nbytes:,} bytes.") from error
 
 
 def _in_a_child(work: Callable[[], None], patience: float) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from schedules.te.tensor import dense_strides
 from targets.cpu import hardware
 from targets.errors import NoCompilerError, UnsupportedError
 from targets.executable import Executable
+from targets.host import has_room
 from targets.processes import Batch
 from topi.eager import layouts
 from topi.eager.kinds import is_on_host
@@ -33,6 +35,8 @@ from topi.graph.routines import Recipe, Routine
 from topi.graph.traffic import copy_steps, twin
 
 Progress = Callable[[int, int], object]
+
+_THREAD_BYTES = 32 << 20
 
 
 class Slot(NamedTuple):
@@ -83,13 +87,16 @@ class Workshop:
         return found[1]
 
     def start(self, executable: Executable) -> None:
-        try:
+        self.binaries[executable] = executable.binary
+        if not has_room(_THREAD_BYTES):  # Python waits for ever for a thread that has no memory to begin.
+            return
+        with contextlib.suppress(
+            RuntimeError
+        ):  # The system allows no more threads, or the main one has ended.
             self._pool = self._pool or concurrent.futures.ThreadPoolExecutor(
                 hardware.usable_cores(), initializer=self._compilers.join
             )
             self.binaries[executable] = self._pool.submit(executable.binary).result
-        except RuntimeError:  # There is no room for a thread, or the main one has ended.
-            self.binaries[executable] = executable.binary
 
 
 class Assembler:

@@ -6,6 +6,7 @@ passes over keys that it does not know. Whatever an older reader must not pass o
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import mmap
@@ -23,7 +24,7 @@ from schedules.ir import dtypes
 from schedules.ir.expr import Const, Expr, evaluate, walk
 from schedules.lowering.loops import Extern
 from targets import storing
-from targets.errors import UnsupportedError
+from targets.errors import OutOfMemoryError, UnsupportedError
 from targets.host import HOST
 from topi.eager.kinds import is_interpreted, is_on_host
 from topi.eager.native import aligned
@@ -191,6 +192,8 @@ def load(path: str | os.PathLike[str], *, delegates: Iterable[Delegate | TargetL
                 raise ModuleFileError(f"{path} cannot be read: it is not a regular file.")
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b""
     except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise OutOfMemoryError(f"The host has no room to map {path}.") from error
         raise ModuleFileError(f"{path} cannot be read: {error.strerror}.") from error
     return from_bytes(content, path, offered)
 
