@@ -1,5 +1,6 @@
 """ONNX's element types, and the data of its tensors, wherever that lies."""
 
+import errno
 import math
 import mmap
 import os
@@ -13,6 +14,7 @@ import onnx
 from onnx import TensorProto
 
 from schedules.ir import dtypes
+from targets.errors import OutOfMemoryError
 from topi.onnx.errors import MissingKernelError, ModelError
 
 _NAMES = {
@@ -150,4 +152,6 @@ def mapped(path: Path, what: str) -> Any:
                 raise ModelError(f"{what} is in {path}, which is not a regular file.")
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b""
     except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise OutOfMemoryError(f"The host has no room to map {path}.") from error
         raise ModelError(f"{what} cannot be read from {path}: {error.strerror}.") from error
