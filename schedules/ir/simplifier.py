@@ -3,6 +3,7 @@
 Arithmetic on data is left as written: reordering it would change rounding and overflow.
 """
 
+import itertools
 import math
 from collections.abc import Iterable
 
@@ -60,7 +61,7 @@ class Simplifier:
 
     def _divide(self, dividend: Polynomial, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
         """The quotient and the remainder, for a positive divisor."""
-        nonnegative = self.ranges.is_nonnegative
+        nonnegative, dividend = self.ranges.is_nonnegative, self._merge_digits(dividend)
         whole, rest = dividend.divided(divisor)
         if any(_is_remainder(atom) and atom.operands[1].variables for atom in rest.atoms):
             # An earlier division may have taken the slowest digit out of a fused index, which this brings back.
@@ -86,8 +87,26 @@ class Simplifier:
         remainder = Polynomial.of(call("remainder", INDEX, top, bottom))
         match top:
             case Call("floor_divide", (inner, by)) if nonnegative(Polynomial.of(by) - 1):
-                top, bottom = inner, (divisor * by).expr()
+                # As that quotient is spelled when it is asked for at once, or the two would not cancel.
+                return whole + self._divide(Polynomial.of(inner), divisor * by)[0], remainder
         return whole + call("floor_divide", INDEX, top, bottom), remainder
+
+    def _merge_digits(self, total: Polynomial) -> Polynomial:
+        """``x // d % m * d + x % d`` is ``x % (d * m)``, for positive constants."""
+        digits = [
+            (atom, base.value)
+            for atom in filter(_is_remainder, total.atoms)
+            if isinstance(base := atom.operands[1], Const) and base.value > 0
+        ]
+        for (low, d), (high, m) in itertools.permutations(digits, 2):
+            scale, rest = total.around(low)
+            if scale.constant is None or total.around(high)[0].constant != scale.constant * d:
+                continue
+            x = Polynomial.of(low.operands[0])
+            if self._divide(self._divide(x, Polynomial.of(d))[0], Polynomial.of(m))[1].expr() is high:
+                both = self._divide(x, Polynomial.of(d * m))[1]
+                return self._merge_digits(rest.around(high)[1] + both * scale)
+        return total
 
     def _rejoin(self, total: Polynomial) -> Polynomial:
         """Undoes a fusion of axes that a flat index does not need: ``x // d * d + x % d`` is `x`."""

@@ -183,6 +183,17 @@ def test_a_fused_index_is_found_again_after_a_division_took_its_slowest_digit():
     assert simplify((n * middle + fast) % 4) is simplify(p % 4)
 
 
+@pytest.mark.parametrize(("height", "width", "run"), [(18, 25, 2), (6, 5, 6), (8, 9, 4), (10, 56, 4)])
+def test_a_tile_of_fused_axes_is_found_again_from_their_indices(height, width, run):
+    tile, lane = te.var("tile"), te.var("lane")
+    simplify = Simplifier(Ranges().within(tile, 0, 1000).within(lane, 0, run))
+    p = tile * run + lane
+    image, within = p // width // height, p // width % height * width + p % width
+    assert simplify(image * height * width + within) is simplify(p)
+    assert simplify(image * (height * width // run) + within // run) is tile
+    assert simplify(within % run) is lane
+
+
 def test_digits_with_a_gap_between_them_stay_digits():
     t = te.var("t")
     simplify = Simplifier(Ranges().within(t, 0, 128))
