@@ -113,5 +113,5 @@ def traffic(schedule: Schedule, stage: Stage) -> Traffic:
 
 
 def trips(axes: Sequence[Axis]) -> int:
-    """About how many points `axes` span."""
-    return math.prod(estimate(axis.extent) for axis in axes)
+    """About how many points `axes` span. An empty one counts as 1, since schedules divide by this."""
+    return math.prod(max(estimate(axis.extent), 1) for axis in axes)
