@@ -9,6 +9,7 @@ from genericfunc.errors import ArgumentError, TargetError
 
 _OPTION = re.compile(r"--?([^\W\d][\w.+-]*)(?:=(.*))?", re.DOTALL)
 _MOST_QUOTED = 500
+_MOST_BITS = 2048
 _LONGEST = 1 << 16
 """In characters. The time that shlex takes grows with the square of a word's length."""
 
@@ -16,6 +17,7 @@ _LONGEST = 1 << 16
 def read_spec(spec: object) -> dict[str, Any]:
     """Return a string, JSON or mapping as a dict. Its "kind" is the first word, which may be a tag."""
     if isinstance(spec, Mapping):
+        _check_integers(spec)
         return _without_repeats(spec.items())
     if not isinstance(spec, str):
         raise ArgumentError(f"A target is a string such as 'cuda -arch=sm_90' or a dict, not {spec!r}.")
@@ -32,6 +34,18 @@ def write_spec(kind: str, values: Mapping[str, object]) -> str:
 def spelling(option: str) -> str:
     """Return the form in which option names are compared: `num-cores` is `num_cores`."""
     return option.replace("-", "_")
+
+
+def _check_integers(spec: object) -> None:
+    """Python refuses to print a long one, even in a message."""
+    pending, seen = [spec], set()
+    while pending:
+        value = pending.pop()
+        if isinstance(value, int) and value.bit_length() > _MOST_BITS:
+            raise TargetError(f"A target cannot hold an integer of {value.bit_length():,} bits.")
+        if isinstance(value, Mapping | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            pending += [*value, *value.values()] if isinstance(value, Mapping) else value
 
 
 def _short(text: str) -> str:

@@ -163,3 +163,10 @@ def test_hosts_cannot_nest_without_end():
     assert Target(str(target)) == target
     with pytest.raises(TargetError, match="4 deep"):
         Target("cpu", host=target)
+
+
+@pytest.mark.parametrize("option", ["kind", "num-cores", "mattr", "host"])
+def test_an_integer_too_long_to_print_is_refused(option):
+    for value in (10**5000, [[10**5000]]):
+        with pytest.raises(TargetError, match="16,610 bits"):
+            Target({"kind": "cpu", option: value})
