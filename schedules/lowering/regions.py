@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 import attrs
 
 from schedules.ir.cost import estimate
-from schedules.ir.expr import ONE, ZERO, Call, Const, Expr, Read, Var, walk
+from schedules.ir.dtypes import INDEX
+from schedules.ir.expr import ONE, ZERO, Call, Const, Expr, Read, Var, rewrite, walk
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply, convert
 from schedules.ir.ranges import Ranges
@@ -91,7 +92,8 @@ def _uses(
             yield from _uses(tensors, statement.body, inner, {**moving, statement.variable: trips}, sizes)
         elif isinstance(statement, If) and not statement.condition.reads:
             # Only under its guard does the index of a split axis come apart again, as in a convolution's groups.
-            yield from _uses(tensors, statement.then, ranges.assuming(statement.condition), moving, sizes)
+            guarded = ranges.assuming(statement.condition, simplify(statement.condition))
+            yield from _uses(tensors, statement.then, guarded, moving, sizes)
             yield from _uses(tensors, statement.otherwise, ranges, moving, sizes)
         else:
             for nested in own_blocks(statement):
@@ -107,7 +109,7 @@ def _region(
     may_overhang: bool,
 ) -> Region:
     simplified = [
-        [index if index.reads else use.simplify(index) for index in each]
+        [index if index.reads else use.simplify(_unsplit(index, use.simplify)) for index in each]
         for use, each in zip(uses, indices, strict=True)
     ]
     simplify = Simplifier(ranges)
@@ -125,6 +127,27 @@ def _region(
         for use, each in zip(uses, simplified, strict=True)
     }
     return Region(tuple(starts), tuple(extents), offsets, tuple(whole))
+
+
+def _unsplit(index: Expr, simplify: Simplifier) -> Expr:
+    """``(outer * d + inner) // d`` is `outer` where a guard keeps `inner` below `d`.
+
+    The normal form would move the multiples of `d` out of `inner` too, and so lose what the guard says of it.
+    """
+
+    def apart(node: Expr) -> Expr:
+        match node:
+            case Call("floor_divide" | "remainder" as op, (Call("add", (scaled, inner)), divisor)):
+                size, holds = Polynomial.of(simplify(divisor)), simplify.ranges.is_nonnegative
+                outer, rest = Polynomial.of(scaled).divided(size)
+                if rest.terms or not holds(plain := simplify(inner)):
+                    return node
+                # Simplifying can take out of it a loop that the guard speaks of.
+                if holds(size - 1 - inner) or holds(size - 1 - plain):
+                    return inner if op == "remainder" else outer.expr()
+        return node
+
+    return rewrite(index, lambda node: apart(node) if node.dtype == INDEX else node)
 
 
 def _hull(spans: list[_Span], ranges: Ranges) -> _Span | None:

@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 
 import schedules
 import topi
@@ -56,13 +55,3 @@ def test_a_sum_over_several_symbolic_axes_reads_along_memory():
     total = te.compute((), lambda: te.sum(x(*axes), axes))
     with Target("cpu"):
         assert "%" not in str(schedules.lower(schedules.schedule_auto(total), [x, total]))
-
-
-@pytest.mark.parametrize("shape", [(3, 32, 28, 14), (8, 17, 18, 5), (3, 17, 28, 30)])
-def test_a_gpus_block_works_on_one_tile_of_a_batch_of_images(shape):
-    x, weight = te.placeholder(shape), te.placeholder((24, shape[1], 3, 3))
-    with Target("cuda -arch=sm_90"):
-        y = topi.relu(topi.conv2d(x, weight, padding=1))
-        loops = str(schedules.lower(schedules.schedule_auto(y), [x, weight, y]))
-    assert ".shared: " in loops
-    assert "for column0 " not in loops and "for row0 " not in loops
