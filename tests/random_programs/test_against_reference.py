@@ -1,17 +1,15 @@
-"""Random definitions under random schedules. ``RANDOM_PROGRAMS=2000`` asks for a longer run."""
+"""Random definitions under random schedules. ``STRESS=1`` runs more, and ``RANDOM_PROGRAMS=2000`` so many."""
 
 import os
 import platform
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.conftest import require
 from tests.random_programs.arrangements import check
+from tests.random_programs.sanitizers import needs_gcc, settings_for
 
-COUNT = int(os.environ.get("RANDOM_PROGRAMS", "60"))
+COUNT = int(os.environ.get("RANDOM_PROGRAMS", "200" if os.environ.get("STRESS") else "60"))
 ROOT = Path(__file__).parents[2]
 
 
@@ -65,20 +63,12 @@ for case in ("distances", "nearest", "grouped", "rms_norm", "argmax", "column_no
 
 @pytest.fixture
 def sanitized(python):
-    """Runs a script whose kernels end the process at their first stray access."""
-    library = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    require(None if Path(library).is_absolute() else "gcc has no address sanitizer.", in_ci=True)
-    settings = {"CC": "gcc -fsanitize=address", "LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0"}
-    return lambda source: python(source, PYTHONPATH=str(ROOT), **settings)
-
-
-needs_gcc = pytest.mark.skipif(
-    platform.system() != "Linux" or not shutil.which("gcc"), reason="No GNU C here."
-)
+    """Runs a script whose kernels end the process at their first stray access or undefined operation."""
+    return lambda source: python(source, PYTHONPATH=str(ROOT), **settings_for("address,undefined"))
 
 
 @needs_gcc
-def test_the_address_sanitizer_finds_no_stray_access(sanitized):
+def test_the_sanitizers_find_no_stray_access_and_nothing_undefined(sanitized):
     sanitized(f"""
         from tests.random_programs.arrangements import check
         from tests.schedules.generic.test_by_structure import check_case
@@ -90,14 +80,18 @@ def test_the_address_sanitizer_finds_no_stray_access(sanitized):
 
 
 @needs_gcc
-def test_the_address_sanitizer_would_report_a_stray_access(sanitized):
-    with pytest.raises(AssertionError, match="heap-buffer-overflow"):
-        sanitized("""
+@pytest.mark.parametrize(
+    ("statement", "finding"),
+    [("y[0] = x[1000];", "heap-buffer-overflow"), ("y[0] = 1 << (int)(99 * x[0]);", "shift exponent")],
+)
+def test_the_sanitizers_would_report_a_fault(sanitized, statement, finding):
+    with pytest.raises(AssertionError, match=finding):
+        sanitized(f"""
             import numpy as np, targets
             from schedules import te
             x = te.placeholder((1000,), name="x")
             y = te.compute((1000,), lambda i: x[i] + 1, "y")
             s = te.create_schedule(y)
-            s[y].tensorize(y.op.axis[0], te.intrinsic(y, "y[0] = x[1000];"))
+            s[y].tensorize(y.op.axis[0], te.intrinsic(y, "{statement}"))
             targets.build(s, [x, y], "cpu")(np.ones(1000, "float32"), np.ones(1000, "float32"))
         """)

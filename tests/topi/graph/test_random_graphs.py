@@ -1,4 +1,7 @@
-"""Random graphs, fused and delegated, against eager calls on `reference`. RANDOM_GRAPHS=500 tries more seeds."""
+"""Random graphs, fused and delegated, against eager calls on `reference`.
+
+``STRESS=1`` tries more seeds, and ``RANDOM_GRAPHS=500`` so many.
+"""
 
 import functools
 import math
@@ -12,7 +15,8 @@ import topi
 from genericfunc import Target
 from schedules import te
 
-FIRST, COUNT = int(os.environ.get("RANDOM_GRAPHS_FROM", "0")), int(os.environ.get("RANDOM_GRAPHS", "8"))
+FIRST = int(os.environ.get("RANDOM_GRAPHS_FROM", "0"))
+COUNT = int(os.environ.get("RANDOM_GRAPHS", "60" if os.environ.get("STRESS") else "8"))
 SEEDS = range(FIRST, FIRST + COUNT)
 BATCH = 7  # No other axis has this size, so a step can tell the one that may be symbolic.
 
@@ -181,9 +185,10 @@ def captured(program, *, is_symbolic):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_fused_graph_agrees(seed):
     program = Program(seed)
-    module = topi.compile(captured(program, is_symbolic=seed % 2), "cpu")
+    module, recalled = (topi.compile(captured(program, is_symbolic=seed % 2), "cpu") for _ in range(2))
     for batch in (BATCH, 1, 20) if seed % 2 else (BATCH,):
         agree(program, module, batch)
+        agree(program, recalled, batch)
 
 
 @pytest.mark.parametrize("seed", SEEDS[::4])
