@@ -3,64 +3,82 @@
 These packages import much of themselves on first use, so any call may be in the middle of an import.
 """
 
+import _imp
 import functools
 import importlib
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
+from importlib.machinery import ExtensionFileLoader
 from types import FrameType
 
 from genericfunc.origins import is_importing
 
 _OURS = ("genericfunc", "schedules", "targets", "topi")
+_PATIENCE_SECONDS = 2
 
-_imports_of_others: dict[int, list[str]] = {}
-"""By thread, at the latest fork."""
+_left_alone: set[str] | None = None
+"""What other threads were importing at the latest fork, though not for us. None if there were no others."""
 
 
 def watch() -> None:
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_note_imports, after_in_child=_recover)
+        os.register_at_fork(before=_look_at_imports, after_in_child=_recover)
 
 
 def _is_ours(module: object) -> bool:
     return str(module).partition(".")[0] in _OURS
 
 
-def _note_imports() -> None:
-    global _imports_of_others
-    others = sys._current_frames()
-    del others[threading.get_ident()]
-    _imports_of_others = {thread: list(_imported_for_us(frame)) for thread, frame in others.items()}
+def _look_at_imports() -> None:
+    """Waits a little for a compiled module that is being loaded for us, since few can be loaded twice."""
+    global _left_alone
+    end = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        others = sys._current_frames()
+        del others[threading.get_ident()]
+        steps = [each for frame in others.values() for each in _steps_of_imports(frame)]
+        ours = [frame for frame, is_for_us in steps if is_for_us]
+        # If Python's lock on all imports is held, the fork waits for it, and that thread goes on meanwhile.
+        is_delicate = ours and (_imp.lock_held() or any(map(_loads_compiled_code, ours)))
+        if not is_delicate or time.monotonic() > end:
+            break
+        time.sleep(0.001)
+    names = {frame.f_locals.get("name", "") for frame, is_for_us in steps if not is_for_us}
+    _left_alone = {name for name in names if not _is_ours(name)} if others else None
 
 
-def _imported_for_us(frame: FrameType | None) -> Iterator[str]:
-    """A program's own module, whose body calls us, is not among them: it must not run a second time."""
-    inside: list[str] = []
+def _steps_of_imports(frame: FrameType | None) -> Iterator[tuple[FrameType, bool]]:
+    """Each with whether our code asked for it. A program's own module that calls us must not run twice."""
+    inside: list[FrameType] = []
     while frame is not None:
-        if frame.f_code.co_name == "_find_and_load":
-            inside.append(frame.f_locals.get("name", ""))
+        if frame.f_code.co_name in ("_find_and_load", "create_module", "exec_module"):
+            inside.append(frame)
         elif _is_ours(frame.f_globals.get("__name__")):
-            yield from inside
+            yield from ((each, True) for each in inside)
             inside.clear()
         frame = frame.f_back
+    yield from ((each, False) for each in inside)
+
+
+def _loads_compiled_code(frame: FrameType) -> bool:
+    return isinstance(frame.f_locals.get("self"), ExtensionFileLoader)
 
 
 def _recover() -> None:
-    if _imports_of_others:
-        _abandon_imports({name for names in _imports_of_others.values() for name in names})
+    if _left_alone is not None:
+        _abandon_imports(_left_alone)
         if sys.version_info < (3, 12):
             _unlock_cached_properties()
 
 
-def _abandon_imports(for_us: set[str]) -> None:
+def _abandon_imports(left_alone: set[str]) -> None:
     """Leaves each as an exception would have: the next import of that module starts afresh."""
     locks = getattr(getattr(importlib, "_bootstrap", None), "_module_locks", {})
     for name, reference in list(locks.items()):
-        if (name in for_us or _is_ours(name)) and getattr(
-            reference(), "owner", None
-        ) != threading.get_ident():
+        if name not in left_alone and getattr(reference(), "owner", None) != threading.get_ident():
             locks.pop(name, None)
             if is_importing(getattr(sys.modules.get(name), "__spec__", None)):
                 del sys.modules[name]

@@ -15,10 +15,19 @@ from contextvars import ContextVar
 from targets.errors import CompileError
 
 _starting = threading.RLock()
+
+
+def _after_a_fork() -> None:
+    with contextlib.suppress(RuntimeError):  # The fork had begun when another thread imported this module.
+        _starting.release()
+
+
 # A child that was forked while a program starts would inherit the writing ends of that program's pipes, and
 # whoever reads them would wait for as long as the child lives.
 os.register_at_fork(
-    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
+    before=_starting.acquire,
+    after_in_parent=_after_a_fork,
+    after_in_child=_starting._at_fork_reinit,  # type: ignore[attr-defined]
 )
 
 
