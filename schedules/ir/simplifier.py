@@ -92,7 +92,19 @@ class Simplifier:
         return whole + call("floor_divide", INDEX, top, bottom), remainder
 
     def _merge_digits(self, total: Polynomial) -> Polynomial:
-        """``x // d % m * d + x % d`` is ``x % (d * m)``, for positive constants."""
+        """``x // d % m * d + x % d`` is ``x % (d * m)``, and ``x // (d * m) * m + x % (d * m) // d`` is ``x // d``."""
+        for atom in total.atoms if len(total.terms) > 1 else ():
+            match atom:
+                case Call("floor_divide", (Call("remainder", (x, Const(span))), Const(d))) if (
+                    span > 0 < d and span % d == 0
+                ):
+                    fine, coarse = (self._divide(Polynomial.of(x), Polynomial.of(by))[0] for by in (d, span))
+                    scale, rest = total.around(atom)
+                    merged = scale * (fine - coarse * (span // d)) + rest
+                    if not set(coarse.atoms).isdisjoint(rest.atoms) and _divisions(merged) < _divisions(
+                        total
+                    ):
+                        return self._merge_digits(merged)
         digits = [
             (atom, base.value)
             for atom in filter(_is_remainder, total.atoms)
@@ -102,9 +114,9 @@ class Simplifier:
             scale, rest = total.around(low)
             if scale.constant is None or total.around(high)[0].constant != scale.constant * d:
                 continue
-            x = Polynomial.of(low.operands[0])
-            if self._divide(self._divide(x, Polynomial.of(d))[0], Polynomial.of(m))[1].expr() is high:
-                both = self._divide(x, Polynomial.of(d * m))[1]
+            whole = Polynomial.of(low.operands[0])
+            if self._divide(self._divide(whole, Polynomial.of(d))[0], Polynomial.of(m))[1].expr() is high:
+                both = self._divide(whole, Polynomial.of(d * m))[1]
                 return self._merge_digits(rest.around(high)[1] + both * scale)
         return total
 
