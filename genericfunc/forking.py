@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from importlib.machinery import ExtensionFileLoader
+from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 from types import FrameType
 
 from genericfunc.origins import is_importing
@@ -82,6 +82,17 @@ def _abandon_imports(left_alone: set[str]) -> None:
             locks.pop(name, None)
             if is_importing(getattr(sys.modules.get(name), "__spec__", None)):
                 del sys.modules[name]
+                if not _is_ours(name):
+                    _forget_submodules(name)
+
+
+def _forget_submodules(package: str) -> None:
+    """One that is loaded already would not become an attribute of the new package, which may count on that."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{package}.") and isinstance(
+            getattr(module, "__loader__", None), SourceFileLoader
+        ):
+            del sys.modules[name]
 
 
 def _unlock_cached_properties() -> None:
