@@ -63,9 +63,11 @@ class Simplifier:
         """The quotient and the remainder, for a positive divisor."""
         nonnegative, dividend = self.ranges.is_nonnegative, self._merge_digits(dividend)
         whole, rest = dividend.divided(divisor)
-        if any(_is_remainder(atom) and atom.operands[1].variables for atom in rest.atoms):
-            # An earlier division may have taken the slowest digit out of a fused index, which this brings back.
-            more, less = self._without_remainders(rest).divided(divisor)
+        symbolic = [atom for atom in rest.atoms if _is_remainder(atom) and atom.operands[1].variables]
+        # An earlier division may have taken the slowest digit out of a fused index, which this brings back. The
+        # other remainders stay if they can, since they show their ranges.
+        for atoms in (symbolic, None) if symbolic else ():
+            more, less = self._without_remainders(rest, atoms).divided(divisor)
             if _divisions(less) < _divisions(rest):
                 quotient, remainder = self._divide(less, divisor)
                 return whole + more + quotient, remainder
@@ -86,6 +88,8 @@ class Simplifier:
         top, bottom = rest.expr(), divisor.expr()
         remainder = Polynomial.of(call("remainder", INDEX, top, bottom))
         match top:
+            case Call("remainder", (inner, Const(span))) if size and span > 0 and span % size == 0:
+                remainder = self._divide(Polynomial.of(inner), divisor)[1]
             case Call("floor_divide", (inner, by)) if nonnegative(Polynomial.of(by) - 1):
                 # As that quotient is spelled when it is asked for at once, or the two would not cancel.
                 return whole + self._divide(Polynomial.of(inner), divisor * by)[0], remainder

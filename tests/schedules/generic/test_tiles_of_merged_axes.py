@@ -28,6 +28,7 @@ def attention(query, key):
         (convolution, [(N, 128, 4, 4), (64, 4, 3, 3)]),
         (attention, [(3, 15, 300, 16), (3, 5, 17, 16)]),
         (attention, [(6, N, 32), (2, 130, 32)]),
+        (convolution, [(N, 16, 64, 64), (128, 16, 3, 3)]),
     ],
 )
 def test_a_thread_works_on_one_tile(function, shapes):

@@ -197,6 +197,7 @@ def test_a_tile_of_fused_axes_is_found_again_from_their_indices(height, width, r
 def test_a_quotient_is_found_again_from_its_two_parts():
     p, simplify = te.var("p"), Simplifier()
     assert simplify((p // 300 * 75 + p % 300 // 4) // 2) is simplify(p // 8)
+    assert simplify(p % 300 % 4) is simplify(p % 4)
 
 
 def test_digits_with_a_gap_between_them_stay_digits():
