@@ -88,7 +88,8 @@ def _kill(process: subprocess.Popen[str]) -> None:
 @contextlib.contextmanager
 def temporary_folder() -> Iterator[str]:
     """Unlike `tempfile.TemporaryDirectory`, it stays when a child that was forked meanwhile exits."""
-    folder = tempfile.mkdtemp(prefix="genericfunc-")
+    with _starting:  # Its first call holds a lock of its own, which a fork would leave held.
+        folder = tempfile.mkdtemp(prefix="genericfunc-")
     remove = functools.partial(_remove, folder, os.getpid())
     try:
         atexit.register(remove)  # A daemon thread may never come back here.

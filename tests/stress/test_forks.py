@@ -19,7 +19,7 @@ PAUSED = """
             if is_there(frame):
                 sys.settrace(None)
                 arrived.set()
-                forked.wait(1)  # It may hold a lock for which the fork rightly waits.
+                forked.wait(0.3)  # It may hold a lock for which the fork rightly waits.
         def run():
             sys.settrace(pause)
             try:
@@ -43,6 +43,7 @@ def test_a_child_finishes_what_another_thread_was_importing_or_working_out(pytho
     script = """
     afresh(workload.jit, lambda frame: frame.f_globals.get("__name__") == "topi.graph.module")
     afresh(workload.eager, lambda frame: frame.f_code.co_qualname == "CCompiler.requires")
+    afresh(lambda _: workload.eager(-2.25), lambda frame: frame.f_code.co_name == "_get_default_tempdir")
     for module in ("onnx.checker", "onnx.helper", "difflib") if os.environ.get("STRESS") else ():
         afresh(workload.onnx, lambda frame: frame.f_globals.get("__name__") == module)
     print("done")

@@ -35,10 +35,10 @@ def test_threads_begin_with_every_kind_of_job_at_once(python):
     assert python(AT_ONCE, PYTHONPATH=PATH, JOBS=jobs, ROUNDS=rounds, COPIES=copies) == ["done"]
 
 
+@pytest.mark.skipif(not LONG, reason="It runs with STRESS=1.")
 @pytest.mark.opencl
 def test_threads_start_opencl_at_once(python):
-    jobs, rounds, copies = ("opencl eager onnx", "3", "3") if LONG else ("opencl", "1", "2")
-    assert python(AT_ONCE, PYTHONPATH=PATH, JOBS=jobs, ROUNDS=rounds, COPIES=copies) == ["done"]
+    assert python(AT_ONCE, PYTHONPATH=PATH, JOBS="opencl eager onnx", ROUNDS="3", COPIES="3") == ["done"]
 
 
 @pytest.mark.skipif(not LONG, reason="It runs with STRESS=1.")

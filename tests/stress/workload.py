@@ -7,7 +7,6 @@ import faulthandler
 import os
 import signal
 import sys
-import tempfile
 import traceback
 from pathlib import Path
 
@@ -59,7 +58,7 @@ def grad(number):
 
 
 def module(number):
-    file = Path(tempfile.gettempdir(), f"{os.urandom(8).hex()}.topi")
+    file = Path(sys.path[0], f"{os.urandom(8).hex()}.topi")
     try:
         module_of(number).save(file)
         loaded = topi.load(file)
