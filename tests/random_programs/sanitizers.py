@@ -15,8 +15,11 @@ needs_gcc = pytest.mark.skipif(
 RUNTIMES = {"address": "libasan.so", "undefined": "libubsan.so", "thread": "libtsan.so"}
 
 
-def settings_for(sanitizers):
-    """The environment for a list such as ``address,undefined``, which kernels are then built with too."""
+def settings_for(sanitizers, level=2):
+    """The environment for a list such as ``address,undefined``, which kernels are then built with too.
+
+    Optimising a large kernel with the checks in it takes minutes, which ``level=0`` saves.
+    """
     libraries = [
         subprocess.check_output(["gcc", f"-print-file-name={RUNTIMES[each]}"], text=True).strip()
         for each in sanitizers.split(",")
@@ -25,7 +28,7 @@ def settings_for(sanitizers):
         None if all(Path(each).is_absolute() for each in libraries) else "gcc has no sanitizers.", in_ci=True
     )
     return {
-        "CC": f"env -u LD_PRELOAD gcc -fsanitize={sanitizers}",
+        "CC": f"""env -u LD_PRELOAD sh -c 'exec gcc "$@" -O{level}' gcc -fsanitize={sanitizers}""",
         "LD_PRELOAD": " ".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0",
         "UBSAN_OPTIONS": "halt_on_error=1",

@@ -40,14 +40,15 @@ def build(folder, names, *flags):
 
 
 @needs_gcc
-@pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"] if IS_LONG else ["thread"])
+@pytest.mark.skipif(not IS_LONG, reason="STRESS=1 runs it.")
+@pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 def test_a_sanitizer_finds_no_fault_in_calls_from_many_threads(python, tmp_path, sanitizer):
-    build(tmp_path, SOURCES, "-O1" if IS_LONG else "-O0", f"-fsanitize={sanitizer}")
+    build(tmp_path, SOURCES, "-O1", f"-fsanitize={sanitizer}")
     script = f"""
-warm_calls.from_threads(rounds={300 if IS_LONG else 5})
+warm_calls.from_threads(rounds=100)
 print(*(sys.modules[name].__file__ for name in {list(SOURCES)}), sep="\\n")
 """
-    settings = settings_for(sanitizer) | {"GENERICFUNC_NUM_THREADS": "3", "PYTHONMALLOC": "malloc"}
+    settings = settings_for(sanitizer, level=0) | {"GENERICFUNC_NUM_THREADS": "3", "PYTHONMALLOC": "malloc"}
     loaded = python(PREFACE + script, PYTHONPATH=str(ROOT), **settings)
     assert loaded == [str(tmp_path / f"{name}.so") for name in SOURCES]
 

@@ -39,7 +39,9 @@ def test_on_a_device(family, kind):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_sanitizers_find_no_stray_access_and_nothing_undefined(python, family):
     python(
-        SCRIPT.format(family, FIRST + 200, "cpu"), PYTHONPATH=str(ROOT), **settings_for("address,undefined")
+        SCRIPT.format(family, FIRST + 200, "cpu"),
+        PYTHONPATH=str(ROOT),
+        **settings_for("address,undefined", level=0),
     )
 
 
