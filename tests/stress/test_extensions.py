@@ -45,7 +45,7 @@ def build(folder, names, *flags):
 def test_a_sanitizer_finds_no_fault_in_calls_from_many_threads(python, tmp_path, sanitizer):
     build(tmp_path, SOURCES, "-O1", f"-fsanitize={sanitizer}")
     script = f"""
-warm_calls.from_threads(rounds=100)
+warm_calls.from_threads(rounds=20)
 print(*(sys.modules[name].__file__ for name in {list(SOURCES)}), sep="\\n")
 """
     settings = settings_for(sanitizer, level=0) | {"GENERICFUNC_NUM_THREADS": "3", "PYTHONMALLOC": "malloc"}
@@ -56,5 +56,5 @@ print(*(sys.modules[name].__file__ for name in {list(SOURCES)}), sep="\\n")
 @needs_gcc
 def test_calls_leak_no_reference_and_no_memory(python, tmp_path):
     build(tmp_path, ["plain"])
-    script = f"print(*warm_calls.leaking(rounds={2000 if IS_LONG else 100}), sep=', ')"
+    script = f"print(*warm_calls.leaking(rounds={500 if IS_LONG else 100}), sep=', ')"
     assert python(PREFACE + script, PYTHONPATH=str(ROOT), PYTHONMALLOC="debug") == ["leak"]

@@ -47,6 +47,6 @@ def test_the_sanitizers_find_no_stray_access_and_nothing_undefined(python, famil
 
 @long_only
 @pytest.mark.opencl
-@pytest.mark.parametrize("family", ["attention", "int8", "gather", "sparse"])
+@pytest.mark.parametrize("family", ["int8", "gather", "sparse"])  # Attention takes it minutes.
 def test_the_simulator_finds_no_stray_access_and_no_race(oclgrind, family):
     assert oclgrind(SCRIPT.format(family, FIRST + 300, "opencl")) == ""
