@@ -14,6 +14,7 @@ from schedules.generic.chains import (
     ragged_of,
     readers_of,
     reduction_loops,
+    stored_reads,
 )
 from schedules.generic.structure import step, traffic, trips
 from schedules.ir.cost import cost
@@ -30,7 +31,7 @@ _LONGEST_KEPT_ROW = 1 << 14
 _WORTH_KEEPING = 15  # An element that costs more is kept for the row's next pass, not computed again.
 _WINDOW = 64  # A reduction of no more terms keeps its accumulators in registers.
 _WIDEST_COLUMNS = 1024
-_SHORT_SUM = 128  # Terms that one accumulator can take without blocks.
+_LONGEST_PLAIN_ROW = 1024  # Of a sparse matrix. Summed in blocks, such rows take three times as long.
 
 
 def arrange(s: Schedule, out: Tensor) -> None:
@@ -57,9 +58,14 @@ def _ragged(s: Schedule, stage: Stage, ragged: Ragged) -> None:
     """Threads take rows from each other as they finish, which evens out their lengths."""
     lanes, rows = lanes_for([each.dtype for each in stage.op.body], facts()), ragged.rows
     if ragged.is_shared:
-        if Ranges().interval(ragged.terms.extent)[1] <= _SHORT_SUM * lanes:
+        if Ranges().interval(ragged.terms.extent)[1] <= _LONGEST_PLAIN_ROW:
             stage.sum_block = None
-        stage.spread(stage.split(ragged.terms, lanes, exact=True)[1])
+        indices = (index for read in stored_reads(s, stage) for index in read.operands)
+        # A row is a few vectors at most, and masking and gathering them takes longer than single loads do.
+        gathers = any(index.reads and ragged.terms in index.variables for index in indices)
+        lanes = knob("row lanes", (1, lanes)) if gathers else lanes
+        if lanes > 1:
+            stage.spread(stage.split(ragged.terms, lanes, exact=True)[1])
     elif ragged.columns:
         *between, last = ragged.columns
         width = 4 * lanes if last.extent.variables else min(-(-trips([last]) // lanes), 4) * lanes
