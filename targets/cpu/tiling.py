@@ -16,6 +16,7 @@ from targets.cpu.widths import lanes_for
 
 # Cycles to move one element.
 _PREPARED, _COPYING, _STEPPING, _TRANSPOSING, _GATHERING = 0.01, 0.15, 0.35, 0.5, 2.0
+_UNEVEN_SQUARES = 1.15
 _MOST_ROWS = 8  # Each may need a pointer of its own.
 
 
@@ -88,6 +89,10 @@ def tilings(
                     continue
                 work = _waste(down, height) * _slowness(height, vectors) / (2 * lanes)
                 work = (work + packing / trips(other)) * _waste(across, vectors * lanes)
+                # Transposing takes whole squares, for which other heights need several strips at once.
+                work *= (
+                    _UNEVEN_SQUARES if is_transposed and height.bit_count() > 1 and m > height * lanes else 1
+                )
                 cycles = points * (terms * work + writing)
                 tile = height, vectors, lanes
                 found.append(Tiling(tuple(rows), tuple(columns), side, *tile, is_transposed, packing, cycles))
