@@ -8,12 +8,12 @@ from pathlib import Path
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 CHART = PAGE.with_name("performance.svg")
 _SECTIONS = ("Whole models", "Integers, sparse matrices and training")
-_LEFT, _UNIT, _ROW = 330, 170, 20
+_LEFT, _UNIT, _ROW = 360, 170, 20
 
 
 def ratios() -> Iterator[tuple[str, float]]:
     """For each row of those sections' tables, our speed beside the fastest peer."""
-    for section in PAGE.read_text().split("\n## "):
+    for section in PAGE.read_text("utf-8").split("\n## "):
         for line in section.splitlines() if section.startswith(_SECTIONS) else ():
             label, *cells = line.strip("| ").split(" | ")
             if found := [
@@ -46,4 +46,4 @@ def drawing() -> str:
 
 
 if __name__ == "__main__":
-    CHART.write_text(drawing())
+    CHART.write_text(drawing(), "utf-8")

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import chart
+
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
@@ -118,3 +120,8 @@ def test_the_demo_agrees_with_numpy_on_every_target(python, tmp_path):
     assert {"cpu", "opencl", "reference"} <= differences.keys()
     assert max(map(float, differences.values())) < 1e-5
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_chart_shows_the_figures_of_its_page():
+    assert len(list(chart.ratios())) > 10
+    assert text_of(chart.CHART) == chart.drawing(), "Run python -m benchmarks.chart."
