@@ -8,7 +8,7 @@ from genericfunc import Target
 from targets.backend import Compiler, ask, get_facts
 
 if TYPE_CHECKING:
-    from schedules.lowering.loops import Program
+    from schedules.lowering.loops import Block, Program
 
 
 class OpenCLCompiler(Compiler):
@@ -30,7 +30,19 @@ class OpenCLCompiler(Compiler):
             dialect = attrs.evolve(
                 OPENCL, unroll="// {trips} trips", varying_zero="(int)(get_local_id(0) >> 20 & 1)"
             )
+            program = program.map_kernels(lambda kernel: attrs.evolve(kernel, body=_fenced(kernel.body)))
         return generate(program, facts, dialect)
 
     def compile(self, source: str) -> bytes:
         return source.encode()
+
+
+def _fenced(block: "Block") -> "Block":
+    """With a barrier after each loop that has one. PoCL can write out of bounds if a branch follows it directly."""
+    from schedules.lowering.loops import BARRIER, For, has_barrier, with_blocks
+
+    result: Block = ()
+    for each in block:
+        is_fenced = isinstance(each, For) and not each.is_bound and has_barrier(each.body)
+        result += (with_blocks(each, _fenced), BARRIER) if is_fenced else (with_blocks(each, _fenced),)
+    return result

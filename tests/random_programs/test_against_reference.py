@@ -10,6 +10,7 @@ from tests.random_programs.arrangements import check
 from tests.random_programs.sanitizers import needs_gcc, settings_for
 
 COUNT = int(os.environ.get("RANDOM_PROGRAMS", "200" if os.environ.get("STRESS") else "60"))
+BRANCH_AFTER_BARRIERS = 219  # A seed whose kernel PoCL miscompiles without our workaround.
 ROOT = Path(__file__).parents[2]
 
 
@@ -20,9 +21,9 @@ def test_on_the_cpu(seed):
 
 
 @pytest.mark.opencl
-@pytest.mark.parametrize("seed", range(COUNT, COUNT + COUNT // 2))
+@pytest.mark.parametrize("seed", sorted({*range(COUNT, COUNT + COUNT // 2), BRANCH_AFTER_BARRIERS}))
 def test_on_opencl(seed):
-    check(seed, "opencl")
+    check(seed, "opencl -max_shared_memory_per_block=49152")  # So that its twin for CUDA fits too.
 
 
 @pytest.mark.cuda
