@@ -16,6 +16,9 @@ LIMITED = """
 
     @contextlib.contextmanager
     def room_for(nbytes):
+        # CPython makes an int to enter a handler, and tries for ever if it cannot. So gaps are left for ints.
+        between_gaps = list(range(1000, 201_000))[::2]
+        repr(np.float32(0.1))  # glibc aborts if NumPy's thread-local data is first wanted with no room.
         before = resource.getrlimit(resource.RLIMIT_AS)
         with open("/proc/self/statm") as file:
             used = int(file.read().split()[0]) * resource.getpagesize()
