@@ -40,6 +40,17 @@ _MOST_STAGED = 64
 _WAIT = Together((BARRIER,))
 
 
+@attrs.frozen(eq=False)
+class Trip:
+    """A loop's body. A guard may skip `own` alone: `ahead` and `behind` fill the next trip's double buffers."""
+
+    own: Block
+    ahead: Block = ()
+    behind: Block = ()
+    before: Block = ()
+    """What goes before the loop."""
+
+
 def guests_by_loop(stage: Stage, space: Workspace) -> dict[Axis, list[Stage]]:
     found: dict[Axis, list[Stage]] = {}
     for guest in sorted(stage.guests, key=space.order.__getitem__):
@@ -56,10 +67,8 @@ def fused_whole(stage: Stage) -> Axis | None:
     )
 
 
-def attach(
-    guests: Sequence[Stage], body: Block, space: Workspace, place: Place, build: type[Nest]
-) -> tuple[Block, Block]:
-    """What goes before the innermost loop of `place`, and its new body."""
+def attach(guests: Sequence[Stage], body: Block, space: Workspace, place: Place, build: type[Nest]) -> Trip:
+    """The new body of the innermost loop of `place`."""
     loop = place.loops[-1]
     declared: Block = ()
     first: Block = ()
@@ -109,8 +118,8 @@ def attach(
     # The barrier keeps a fill from overtaking the reads of the trip before.
     wait = (_WAIT,) if waits else ()
     if first:
-        return (*declared, *wait, *first), (*wait, *ahead, *body, *behind)
-    return (), (*declared, *wait, *body)
+        return Trip(body, (*wait, *ahead), behind, before=(*declared, *wait, *first))
+    return Trip((*declared, *wait, *body))
 
 
 def _scope(guest: Stage, space: Workspace) -> tuple[str, frozenset[str]]:

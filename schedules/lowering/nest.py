@@ -151,15 +151,9 @@ class Nest:
                 )
             if loop.kind == "unrolled":
                 check_unrolling(leaf, stop)
-            before: Block = ()
             body = self._checks_at(place) + body if whole else body
             if whole and leaf in self._prefetches:
                 body = (self._prefetch(*self._prefetches[leaf], place), *body)
-            if self._guests.get(leaf):
-                here = self.place
-                for each in self.leaves[: place + 1]:
-                    here = here.inside(self.loop(each))
-                before, body = attaching.attach(self._guests[leaf], body, self.space, here, Nest)
             kept = []
             for guard in (each for each in guards if self._depth(each.variables) == place):
                 line = room.linear_in(loop.variable) if (room := slack(guard)) is not None else None
@@ -168,11 +162,17 @@ class Nest:
                     stop = apply("minimum", stop, (line[1] + 1).expr())
                 else:
                     kept.append(guard)
+            trip = attaching.Trip(body)
+            if self._guests.get(leaf):
+                here = self.place
+                for each in self.leaves[: place + 1]:
+                    here = here.inside(self.loop(each))
+                trip = attaching.attach(self._guests[leaf], body, self.space, here, Nest)
+            body = (*trip.ahead, *((If(conjunction(kept), trip.own),) if kept else trip.own), *trip.behind)
             work = cycles(body, self.space.sizes) if loop.kind == "parallel" else ONE
             tensorized = self.stage.tensorized
             intrinsic = tensorized[1] if tensorized and tensorized[0] is leaf and whole else None
-            inner = (If(conjunction(kept), body),) if kept else body
-            body = (*before, For(loop.variable, ZERO, stop, inner, loop.kind, work, intrinsic))
+            body = (*trip.before, For(loop.variable, ZERO, stop, body, loop.kind, work, intrinsic))
         return body
 
     def _prefetch(self, tensor: Tensor, position: Expr, depth: int) -> Evaluate:

@@ -74,6 +74,19 @@ def test_local_caches_hold_a_tile_of_constant_size(sizes, is_double):
     check(s, args, "cpu", {M: 5, N: 17, K: 7}, {M: 1, N: 1, K: 0})
 
 
+@pytest.mark.parametrize("n", [11, N], ids=str)
+def test_a_trip_that_is_skipped_still_fills_the_next_ones_buffer(n):
+    a = te.placeholder((n,), name="a")
+    b = te.compute((n,), lambda i: a[i] * 2, "b")
+    c = te.compute((n,), lambda i: b[i] + 100, "c")
+    d = te.compute((n,), lambda i: te.if_then_else(i >= 2, c[i - 2], 0) + c[i], "d")
+    s = te.create_schedule(d)
+    s[c].compute_at(s[d], d.op.axis[0])  # Its first region starts before its first element.
+    s[b].compute_at(s[c], c.op.axis[0])
+    s[b].double_buffer()
+    check(s, [a, d], "cpu", {N: 9}, {N: 1})
+
+
 def shared_matmul(*sizes, depth=8):
     """As TVM's tutorials write it."""
     a, b, c = args = matmul(*sizes)
