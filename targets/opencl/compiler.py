@@ -38,11 +38,22 @@ class OpenCLCompiler(Compiler):
 
 
 def _fenced(block: "Block") -> "Block":
-    """With a barrier after each loop that has one. PoCL can write out of bounds if a branch follows it directly."""
+    """With a barrier to end each trip of a loop that has one.
+
+    Without it PoCL can write out of bounds if a branch follows the loop. A barrier after the loop cures that too, but
+    spoils the sums of a loop whose length is an argument.
+    """
     from schedules.lowering.loops import BARRIER, For, has_barrier, with_blocks
 
     result: Block = ()
-    for each in block:
-        is_fenced = isinstance(each, For) and not each.is_bound and has_barrier(each.body)
-        result += (with_blocks(each, _fenced), BARRIER) if is_fenced else (with_blocks(each, _fenced),)
+    for statement in block:
+        each = with_blocks(statement, _fenced)
+        if (
+            isinstance(each, For)
+            and not each.is_bound
+            and has_barrier(each.body)
+            and each.body[-1] != BARRIER
+        ):
+            each = attrs.evolve(each, body=(*each.body, BARRIER))
+        result += (each,)
     return result

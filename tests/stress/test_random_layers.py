@@ -25,6 +25,11 @@ def test_on_the_cpu(family, seed):
     check_layer(family, seed, CPUS[seed % len(CPUS)], export=seed % 11 == 10)
 
 
+@pytest.mark.opencl
+def test_a_product_of_symbolic_depth_keeps_its_sums_on_opencl():
+    check_layer("dense", 100, "opencl")  # PoCL gets it wrong if a barrier follows the loop over the depth.
+
+
 @long_only
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
