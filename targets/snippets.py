@@ -7,7 +7,8 @@ A snippet file is C in sections. A section starts with a line such as::
 which gives its name, the types that it serves, and the features that it needs. A type is a suffix
 (``f32``, ``u8x16``) or a group (``float``, ``signed``, ``unsigned``, ``integer``, ``any``), and a
 trailing ``xN`` stands for vectors of any length. The first section that fits is used, so special cases
-come first. The section defines ``<name>_$t``, and may call other snippets by their full names.
+come first. One that needs features serves no vector wider than a register. The section defines
+``<name>_$t``, and may call other snippets by their full names.
 
 ======================  =====================================================================
 ``$T``, ``$t``          the C type and its suffix
@@ -36,6 +37,11 @@ _GROUPS = {"float": "f", "signed": "i", "unsigned": "u", "integer": "iu", "any":
 def is_reserved(name: str) -> bool:
     """Whether `name` has the form of a snippet or a vector type, so that no variable may take it."""
     return _MENTION.fullmatch(name) is not None
+
+
+def _size(suffix: str) -> int:
+    scalar, _, lanes = suffix.partition("x")
+    return int(scalar[1:]) // 8 * int(lanes or 1)
 
 
 @attrs.frozen
@@ -78,6 +84,7 @@ class Snippets:
     features: frozenset[str] = frozenset()
     library: tuple[str, str] = ("{}f", "{}")
     """How the maths library spells a function of float32, and of float64."""
+    register_bytes: int = 64
 
     def has(self, name: str, suffix: str) -> bool:
         return self._find(name, suffix) is not None
@@ -107,8 +114,9 @@ class Snippets:
         return (["\n".join(types.values())] if types else []) + list(functions.values())
 
     def _find(self, name: str, suffix: str) -> _Section | None:
+        features = self.features if _size(suffix) <= self.register_bytes else frozenset()
         for section in _read(self.files).get(name, ()):
-            if section.features <= self.features and section.serves(suffix):
+            if section.features <= features and section.serves(suffix):
                 return section
         return None
 
@@ -117,9 +125,8 @@ class Snippets:
         return Template(text).substitute(self._spellings(suffix))
 
     def _vector_type(self, suffix: str) -> str:
-        scalar, _, lanes = suffix.partition("x")
-        size = int(scalar[1:]) // 8 * int(lanes)
-        return f"typedef {self.scalar_types[scalar]} {suffix} __attribute__((vector_size({size})));"
+        lane = self.scalar_types[suffix.partition("x")[0]]
+        return f"typedef {lane} {suffix} __attribute__((vector_size({_size(suffix)})));"
 
     def _spellings(self, suffix: str) -> dict[str, str]:
         scalar, _, lanes = suffix.partition("x")

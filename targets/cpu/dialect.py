@@ -6,10 +6,21 @@ from pathlib import Path
 from schedules import ScheduleError
 from schedules.ir import dtypes
 from schedules.ir.expr import ZERO, Call, Var
-from schedules.lowering.loops import Address, Buffer, Evaluate, For, Kernel, Program, free_names, statements
+from schedules.lowering.loops import (
+    Address,
+    Allocate,
+    Buffer,
+    Evaluate,
+    For,
+    Kernel,
+    Program,
+    Statement,
+    free_names,
+    statements,
+)
 from schedules.lowering.naming import name_values
 from targets.backend import Facts
-from targets.cpu.registers import declare_vectors
+from targets.cpu.registers import blended_registers, declare_vectors
 from targets.cpu.streaming import stream_large_outputs
 from targets.cpu.transposing import transpose_tiles
 from targets.cpu.vectors import vectorise
@@ -31,7 +42,13 @@ typedef void parallel_for_t(void task(const void *closure, int64_t begin, int64_
 
 def generate(program: Program, facts: Facts, max_threads: int) -> str:
     dialect = Dialect(
-        snippets=Snippets(_FILES, _TYPES, features=facts.features, library=("__builtin_{}f", "__builtin_{}")),
+        snippets=Snippets(
+            _FILES,
+            _TYPES,
+            features=facts.features,
+            library=("__builtin_{}f", "__builtin_{}"),
+            register_bytes=facts.vector_bytes,
+        ),
         boolean="_Bool",
         infinity="__builtin_inff()",
         nan='__builtin_nanf("")',
@@ -48,15 +65,16 @@ def generate(program: Program, facts: Facts, max_threads: int) -> str:
         check_memory(kernel.label, "stack", bytes_in(kernel, "local"), _MOST_STACK)
         vectors = declare_vectors(vectorise(transpose_tiles(legalise(kernel)), dialect.snippets))
         ready = name_values(stream_large_outputs(vectors, facts, dialect.snippets))
-        functions += _KernelPrinter(dialect, ready, max_threads).functions()
+        functions += _KernelPrinter(dialect, ready, max_threads, blended_registers(vectors)).functions()
     return translation_unit(dialect, [_PRELUDE], functions)
 
 
 class _KernelPrinter(Printer):
     """Loops stand in functions with typed parameters, the only place where compilers heed ``restrict``."""
 
-    def __init__(self, dialect: Dialect, kernel: Kernel, max_threads: int) -> None:
+    def __init__(self, dialect: Dialect, kernel: Kernel, max_threads: int, zeroed: set[Buffer]) -> None:
         super().__init__(dialect)
+        self._zeroed = zeroed
         self._kernel, self._max_threads, self._written = kernel, max_threads, kernel.written
         self._functions: list[list[str]] = []
         self._is_in_task = False
@@ -78,6 +96,12 @@ class _KernelPrinter(Printer):
             f"void {name}(const argument *arguments, parallel_for_t *parallel_for)", body + self._fence
         )
         return [*self.routines] + ["\n".join(lines) for lines in (*self._functions, entry)]
+
+    def statement(self, statement: Statement) -> list[str]:
+        lines = super().statement(statement)
+        if isinstance(statement, Allocate) and statement.buffer in self._zeroed:
+            return [lines[0].removesuffix(";") + " = {0};"]
+        return lines
 
     def loop(self, loop: For) -> list[str]:
         if loop.kind != "parallel" or self._is_in_task:

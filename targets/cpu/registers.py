@@ -3,7 +3,7 @@
 import attrs
 
 from schedules.ir import dtypes
-from schedules.ir.expr import TRUE, Expr, rewrite, walk
+from schedules.ir.expr import TRUE, Call, Expr, rewrite, walk
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.lowering.loops import (
@@ -19,6 +19,8 @@ from schedules.lowering.loops import (
     with_blocks,
     with_expressions,
 )
+
+_MOST_REGISTER_BYTES = 4096  # Twice what any CPU has. Longer arrays are filled by loops, and stay in memory.
 
 
 def declare_vectors(kernel: Kernel) -> Kernel:
@@ -59,6 +61,24 @@ def declare_vectors(kernel: Kernel) -> Kernel:
         return with_blocks(statement, lambda block: tuple(map(changed, block)))
 
     return attrs.evolve(kernel, body=tuple(map(changed, kernel.body))) if wide else kernel
+
+
+def blended_registers(kernel: Kernel) -> set[Buffer]:
+    """The small local buffers that keep some old lanes at a store, and so must start out defined.
+
+    A blend reads the old vector twice. gcc may give an undefined register two values, which spoils the new lanes too.
+    """
+    blended = set()
+    for statement in statements(kernel.body):
+        match statement:
+            case Store(buffer, _, Call(op="select", operands=(_, _, Load() as old))) if old.buffer is buffer:
+                blended.add(buffer)
+    return {
+        each
+        for each in blended
+        if each.scope == "local"
+        and each.length * dtypes.lanes(each.dtype) * dtypes.bits(each.dtype) // 8 <= _MOST_REGISTER_BYTES
+    }
 
 
 def _loads(block: Block) -> list[Load]:

@@ -11,10 +11,12 @@ from tests.random_programs.sanitizers import needs_gcc, settings_for
 
 COUNT = int(os.environ.get("RANDOM_PROGRAMS", "200" if os.environ.get("STRESS") else "60"))
 BRANCH_AFTER_BARRIERS = 219  # A seed whose kernel PoCL miscompiles without our workaround.
+WIDER_THAN_A_REGISTER = 10155, 10659  # Seeds with vectors that no single instruction takes.
+BLENDS_A_NEW_REGISTER = 10443  # One that gcc gets wrong unless the register starts out defined.
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("seed", range(COUNT))
+@pytest.mark.parametrize("seed", sorted({*range(COUNT), *WIDER_THAN_A_REGISTER, BLENDS_A_NEW_REGISTER}))
 def test_on_the_cpu(seed):
     is_narrow = seed % 3 == 0 and platform.machine() == "x86_64"
     check(seed, f"cpu -mattr=-{'avx512f' if seed % 2 else 'avx'}" if is_narrow else "cpu")
