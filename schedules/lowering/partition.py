@@ -100,11 +100,14 @@ def _part_loop(loop: For, samples: Samples, around: tuple[For, ...]) -> Block:
     stop = select(conjunction(others), apply("maximum", stop, start), start)
     middle = attrs.evolve(loop, start=start, stop=stop, body=interior)
     match loop.body:
-        case (If(guard, _, ()),) if all(
-            wish.value is TRUE and wish.node in set(conjuncts(guard)) for wish in wishes
-        ):
+        case (If(guard, _, ()),) if all(_is_all_of(wish, guard) for wish in wishes):
             return (middle,)  # The range is the guard, solved exactly: there is no edge.
     return attrs.evolve(loop, stop=start), middle, attrs.evolve(loop, start=stop)
+
+
+def _is_all_of(wish: _Wish, guard: Expr) -> bool:
+    """Whether the guard fails wherever the wish does. For ``i != 3`` it does not: the wish is one side only."""
+    return wish.value is TRUE and wish.node in set(conjuncts(guard)) and slack(wish.node) is not None
 
 
 def _wishes(

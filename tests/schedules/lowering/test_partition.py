@@ -1,5 +1,6 @@
 """Full tiles are parted from edge tiles, and a stencil's interior from its border."""
 
+import operator
 import re
 
 import numpy as np
@@ -103,3 +104,14 @@ def test_the_parts_cover_every_size_and_write_nothing_else(stencil, mode):
         wide = np.pad(x, 1, mode)
         assert (room[1:-1] == wide[:-2, 1:-1] + wide[2:, 1:-1] + wide[1:-1, :-2] + wide[1:-1, 2:]).all()
         assert (room[[0, -1]] == -1).all()
+
+
+@pytest.mark.parametrize("compare", [operator.ne, operator.eq, operator.lt, operator.ge])
+@pytest.mark.parametrize("n", [3, 40, te.var("n")], ids=["short", "long", "symbolic"])
+def test_a_guarded_sum_keeps_the_terms_on_both_sides_of_a_point(compare, n):
+    x, k = te.placeholder((n,), "int32", name="x"), te.reduce_axis((0, n))
+    sums = [te.compute((), lambda at=at: te.sum(x[k], k, where=compare(k, at))) for at in (0, 1, 2, 38)]
+    values = np.arange(1, 1 + (n if isinstance(n, int) else 50), dtype="int32")
+    found = [np.zeros((), "int32") for _ in sums]
+    targets.build(te.create_schedule(sums), [x, *sums], "cpu")(values, *found)
+    assert found == [values[compare(np.arange(values.size), at)].sum() for at in (0, 1, 2, 38)]
