@@ -8,6 +8,7 @@ import numpy as np
 
 from genericfunc import ArgumentError
 from schedules import te
+from schedules.ir import dtypes
 from topi.errors import AxisError, ShapeError
 from topi.operators.definition import Operator
 from topi.operators.shapes import same_size
@@ -34,7 +35,9 @@ def builtin_view(definition: Definition) -> Operator:
 
 
 def tensor(value: Any, name: str) -> te.Tensor:
-    """`value`, which the parameter `name` requires to be an array."""
+    """`value`, which the parameter `name` requires to be an array. A NumPy scalar is one with no axes."""
+    if isinstance(value, np.generic) and value.dtype.name in dtypes.STORED:
+        value = te.compute((), lambda scalar=value: te.const(scalar), name)
     if not isinstance(value, te.Tensor):
         raise ArgumentError(f"{name!r} must be an array, not {value.__class__.__name__}.")
     return value

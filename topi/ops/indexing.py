@@ -62,9 +62,10 @@ def _from_front(index: te.Expr, length: Any) -> te.Expr:
 @builtin_view
 def slice(x: Any, key: Any) -> te.Tensor:
     """``x[key]``, for a key of integers, slices, None and ``...``."""
+    x = tensor(x, "x")
     shape: list[Any] = []
     picks: list[tuple[Any, Any, int | None]] = []  # The first index, the step, and the result's axis.
-    for entry in spelled_out(key, tensor(x, "x").ndim):
+    for entry in spelled_out(key, x.ndim):
         if entry is None:
             shape.append(1)
         elif isinstance(entry, builtins.slice):

@@ -133,7 +133,8 @@ def for_each_side(value: Any, rank: int, name: str) -> list[Sequence[Any]]:
 @builtin
 def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = None) -> te.Tensor:
     """`x` widened before and after each axis, as by NumPy's constant, edge, reflect, symmetric or wrap."""
-    rank = tensor(x, "x").ndim
+    x = tensor(x, "x")
+    rank = x.ndim
     widths = [sizes(pair, "pad_width") for pair in for_each_side(pad_width, rank, "pad_width")]
     padded = [axis for axis, pair in enumerate(widths) if not same_size(sum(pair), 0)]
     fills = for_each_side(0 if constant_values is None else constant_values, rank, "constant_values")
@@ -168,8 +169,8 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
 @builtin
 def tile(x: Any, repetitions: Any) -> te.Tensor:
     """The whole of `x`, repeated this many times along each of the last axes."""
-    counts = sizes(repetitions, "repetitions")
-    counts = (1,) * (tensor(x, "x").ndim - len(counts)) + counts
+    x, counts = tensor(x, "x"), sizes(repetitions, "repetitions")
+    counts = (1,) * (x.ndim - len(counts)) + counts
     new = len(counts) - x.ndim
     shape = [count * length for count, length in zip(counts, (1,) * new + x.shape, strict=True)]
     return made("tile", shape, lambda *at: x(*(i % n for i, n in zip(at[new:], x.shape, strict=True))))

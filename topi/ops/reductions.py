@@ -205,6 +205,7 @@ def argmin(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 
 def _running(name: str, join: Any, identity: int, x: Any, axis: Any, dtype: Any, has_initial: bool) -> Any:
+    x = tensor(x, "x")
     dtype = _total_type(x, dtype)
     if axis is None and x.ndim > 1:
         raise ShapeError(f"{name} needs an axis for an array of shape {x.shape}.")

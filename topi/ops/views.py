@@ -59,7 +59,8 @@ def flattened(x: te.Tensor) -> te.Tensor:
 
 def along(x: Any, axis: Any) -> tuple[te.Tensor, int]:
     """An array and one of its axes. As in NumPy, the axis None is the only one of the flattened array."""
-    return (flattened(tensor(x, "x")), 0) if axis is None else (x, axis_of(axis, tensor(x, "x").ndim))
+    x = tensor(x, "x")
+    return (flattened(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
 
 
 def check_broadcast(shape: Sequence[Any], whole: Sequence[Any]) -> None:
@@ -99,7 +100,8 @@ def _greater(a: Any, b: Any) -> Any:
 @builtin_view
 def reshape(x: Any, shape: Any, *, copy: bool | None = None) -> te.Tensor:
     """The same elements in row-major order, in a shape of which one size may be -1."""
-    total, wanted = tensor(x, "x").size, integers(shape, "shape")
+    x = tensor(x, "x")
+    total, wanted = x.size, integers(shape, "shape")
     free = [axis for axis, length in enumerate(wanted) if surely(length == -1)]
     rest = math.prod(size(length, "shape") for axis, length in enumerate(wanted) if axis not in free)
     if len(free) > 1 or (
@@ -129,7 +131,8 @@ def _permuted(x: te.Tensor, order: Sequence[int], name: str) -> te.Tensor:
 @builtin_view
 def permute_dims(x: Any, axes: Any = None) -> te.Tensor:
     """`x` with its axes in the order `axes`, by default reversed."""
-    rank = tensor(x, "x").ndim
+    x = tensor(x, "x")
+    rank = x.ndim
     order = range(rank)[::-1] if axes is None else axes_of(list(listed(axes)), rank)
     if len(order) != rank:
         raise ShapeError(f"The order {order} does not name each of {rank} axes.")
@@ -147,7 +150,8 @@ def matrix_transpose(x: Any) -> te.Tensor:
 @builtin_view
 def moveaxis(x: Any, source: Any, destination: Any) -> te.Tensor:
     """`x` with the axes `source` moved to `destination`, and the others in their order."""
-    sources, places = (axes_of(listed(each), tensor(x, "x").ndim) for each in (source, destination))
+    x = tensor(x, "x")
+    sources, places = (axes_of(listed(each), x.ndim) for each in (source, destination))
     if len(sources) != len(places):
         raise ShapeError(f"moveaxis has {len(sources)} axes to move, and {len(places)} places for them.")
     order = [axis for axis in range(x.ndim) if axis not in sources]
@@ -179,7 +183,8 @@ def broadcast_arrays(*arrays: Any) -> tuple[te.Tensor, ...]:
 @builtin_view
 def expand_dims(x: Any, axis: Any = 0) -> te.Tensor:
     """`x` with a new axis of size 1 at each place of the result that `axis` names."""
-    rank = tensor(x, "x").ndim + len(listed(axis))
+    x = tensor(x, "x")
+    rank = x.ndim + len(listed(axis))
     new, old = axes_of(listed(axis), rank), iter(x.shape)
     shape = [1 if each in new else next(old) for each in range(rank)]
     return made("expand_dims", shape, lambda *at: x(*(i for each, i in enumerate(at) if each not in new)))
@@ -188,7 +193,8 @@ def expand_dims(x: Any, axis: Any = 0) -> te.Tensor:
 @builtin_view
 def squeeze(x: Any, axis: Any = None) -> te.Tensor:
     """`x` without these axes of size 1; by default, without all such."""
-    named = axes_of(axis, tensor(x, "x").ndim)
+    x = tensor(x, "x")
+    named = axes_of(axis, x.ndim)
     dropped = [each for each in named if same_size(x.shape[each], 1)]
     if axis is not None and len(dropped) < len(named):
         raise ShapeError(f"Only axes of size 1 can be squeezed, not {axis} of the shape {x.shape}.")
@@ -203,7 +209,8 @@ def squeeze(x: Any, axis: Any = None) -> te.Tensor:
 @builtin_view
 def flip(x: Any, axis: Any = None) -> te.Tensor:
     """`x` reversed along these axes; by default, along all."""
-    axes = axes_of(axis, tensor(x, "x").ndim)
+    x = tensor(x, "x")
+    axes = axes_of(axis, x.ndim)
 
     def at_point(*at: Any) -> Any:
         return x(*(x.shape[each] - 1 - i if each in axes else i for each, i in enumerate(at)))
