@@ -1,9 +1,9 @@
 """Quantised operators, held against NumPy and PyTorch. Scales are powers of two, so that results are exact."""
 
 import numpy as np
-import torch
 
 import topi
+from tests.topi.ops.pytorch import require_torch
 from tests.topi.ops.rows import FLOATS, Row
 
 BYTES = ("int8", "uint8")
@@ -66,6 +66,7 @@ def convolution(rank):
         return (x, w, draw.array([4], "int32", -99, 99), draw.random.randint(1, 2), 1, 1, groups), zeros
 
     def oracle(x, w, bias, *geometry, input_zero_point, weight_zero_point):
+        torch = require_torch()
         w = w.astype(float) - weight_zero_point.reshape(-1, *[1] * (rank + 1))
         arrays = (
             torch.tensor(each.astype(float).copy()) for each in (x.astype(float) - input_zero_point, w, bias)
