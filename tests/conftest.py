@@ -1,6 +1,7 @@
 """What all tests share: a private kernel cache, the targets to run on, and NVRTC for what no card can run."""
 
 import functools
+import importlib
 import os
 import shutil
 import subprocess
@@ -12,6 +13,9 @@ from pathlib import Path
 import pytest
 
 from genericfunc import Error, Target
+
+# PoCL has more shared memory than a card, and each program's twin for CUDA has to fit too.
+CARD_SIZED_OPENCL = "opencl -max_shared_memory_per_block=49152"
 
 
 def pytest_configure(config):
@@ -45,6 +49,11 @@ def require(problem, *, in_ci):
         pytest.fail(str(problem))
     if problem is not None:
         pytest.skip(str(problem))
+
+
+def require_torch():
+    """Skips where PyTorch is missing, except in CI."""
+    return importlib.import_module("torch") if os.environ.get("CI") else pytest.importorskip("torch")
 
 
 def pytest_runtest_setup(item):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.conftest import CARD_SIZED_OPENCL
 from tests.random_programs.arrangements import check
 from tests.random_programs.sanitizers import needs_gcc, settings_for
 
@@ -25,7 +26,7 @@ def test_on_the_cpu(seed):
 @pytest.mark.opencl
 @pytest.mark.parametrize("seed", sorted({*range(COUNT, COUNT + COUNT // 2), BRANCH_AFTER_BARRIERS}))
 def test_on_opencl(seed):
-    check(seed, "opencl -max_shared_memory_per_block=49152")  # So that its twin for CUDA fits too.
+    check(seed, CARD_SIZED_OPENCL)
 
 
 @pytest.mark.cuda

@@ -1,6 +1,4 @@
-import importlib
 import logging
-import os
 
 import numpy as np
 import pytest
@@ -8,6 +6,7 @@ import pytest
 import targets
 import topi
 from schedules import te
+from tests.conftest import require_torch
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +46,7 @@ def add():
 
 @pytest.fixture
 def torch():
-    return importlib.import_module("torch") if os.environ.get("CI") else pytest.importorskip("torch")
+    return require_torch()
 
 
 @pytest.fixture

@@ -1,21 +1,11 @@
 """PyTorch as the oracle of the network operators."""
 
-import os
 import warnings
 
 import numpy as np
-import pytest
 
+from tests.conftest import require_torch
 from tests.topi.ops.rows import FLOATS
-
-
-def require_torch():
-    """Skips where PyTorch is missing, except in CI."""
-    try:
-        import torch
-    except ImportError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"The oracle is PyTorch: {error}")
-    return torch
 
 
 def functional(name, *, real="float64", integer="int64"):

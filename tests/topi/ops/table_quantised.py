@@ -3,7 +3,7 @@
 import numpy as np
 
 import topi
-from tests.topi.ops.pytorch import require_torch
+from tests.topi.ops.pytorch import functional
 from tests.topi.ops.rows import FLOATS, Row
 
 BYTES = ("int8", "uint8")
@@ -66,12 +66,9 @@ def convolution(rank):
         return (x, w, draw.array([4], "int32", -99, 99), draw.random.randint(1, 2), 1, 1, groups), zeros
 
     def oracle(x, w, bias, *geometry, input_zero_point, weight_zero_point):
-        torch = require_torch()
         w = w.astype(float) - weight_zero_point.reshape(-1, *[1] * (rank + 1))
-        arrays = (
-            torch.tensor(each.astype(float).copy()) for each in (x.astype(float) - input_zero_point, w, bias)
-        )
-        return getattr(torch.nn.functional, f"conv{rank}d")(*arrays, *geometry).numpy().astype("int32")
+        x = x.astype(float) - input_zero_point
+        return functional(f"conv{rank}d")(x, w, bias.astype(float), *geometry).astype("int32")
 
     return Row(getattr(topi, f"quantized_conv{rank}d"), oracle, example, BYTES)
 

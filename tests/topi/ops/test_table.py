@@ -19,6 +19,7 @@ import genericfunc
 import topi
 from genericfunc import Target
 from schedules.ir.dtypes import promote
+from tests.conftest import CARD_SIZED_OPENCL
 from tests.topi.ops.drawing import LAYOUTS, Draw
 from tests.topi.ops.rows import FLOATS
 
@@ -27,8 +28,6 @@ DRAWS = int(os.environ.get("SWEEP_DRAWS", "3")) if IS_FULL else 1
 SEED = os.environ.get("SWEEP_SEED", "0")
 SORTS = ("sort", "argsort", "topk")
 WRITABLE = [layout for layout in LAYOUTS if layout != "broadcast"]
-# PoCL has more shared memory than a card, and each program's twin for CUDA has to fit too.
-TARGETS = {"opencl": "opencl -max_shared_memory_per_block=49152"}
 
 
 def named_rows():
@@ -128,7 +127,7 @@ def test_an_operator_agrees_with_its_oracle(name, kind, dtype):
         shown = mapped(lambda each: f"{each.dtype}{list(each.shape)} by {each.strides}", (args, kwargs))
         call, before = f"{name}{shown}", mapped(np.ndarray.tobytes, [args, list(kwargs.values())])
         expected = expectations(row, args, kwargs)
-        with Target(TARGETS.get(kind, kind)), topi.fallback("allow"):
+        with Target(CARD_SIZED_OPENCL if kind == "opencl" else kind), topi.fallback("allow"):
             with genericfunc.trace() as calls:
                 results = row.operator(*args, **kwargs)
             check_results(row, results, expected, call)
