@@ -1,4 +1,4 @@
-"""What all tests share: a private kernel cache, the targets to run on, and NVRTC for what no card can run."""
+"""What all tests share: a private kernel cache, the targets to run on, and the CUDA simulator where there is no card."""
 
 import functools
 import importlib
@@ -8,22 +8,47 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import zlib
 from pathlib import Path
 
 import pytest
 
 from genericfunc import Error, Target
+from tests import simulator
+from tests.simulator import hooks
 
-# PoCL has more shared memory than a card, and each program's twin for CUDA has to fit too.
+# PoCL has far more shared memory than a card, and would get tiles that no card does.
 CARD_SIZED_OPENCL = "opencl -max_shared_memory_per_block=49152"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulate-one-in",
+        type=int,
+        default=1,
+        metavar="N",
+        help="on the CUDA simulator, run only a fixed sample of the tests that are marked cuda",
+    )
 
 
 def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="genericfunc-tests-")
     config.add_cleanup(folder.cleanup)
+    if not (simulator.is_on() or simulator.has_a_driver() or simulator.obstacle()):
+        os.environ.update(simulator.settings(folder.name))
+        hooks.install()
     os.environ["GENERICFUNC_CACHE_DIR"] = folder.name
     os.environ["GENERICFUNC_TUNING_DIR"] = os.path.join(folder.name, "tuning")
     os.environ.pop("GENERICFUNC_AUTOTUNE", None)
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_left_out(item):
+        return item.get_closest_marker("cuda") and zlib.crc32(item.nodeid.encode()) % step
+
+    if simulator.is_on() and (step := config.getoption("simulate_one_in")) > 1:
+        config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+        items[:] = [item for item in items if not is_left_out(item)]
 
 
 @functools.cache
@@ -57,10 +82,13 @@ def require_torch():
 
 
 def pytest_runtest_setup(item):
-    """A marked test skips, with the reason, where it cannot run. In CI only a card may be missing."""
+    """A marked test skips, with the reason, where it cannot run. In CI it fails instead."""
+    if item.get_closest_marker("simulator") and not simulator.is_on():
+        with_a_card = "A card is in use. `python -m tests.simulator pytest` runs this on the simulator."
+        require(simulator.obstacle() or with_a_card, in_ci=not simulator.has_a_driver())
     for kind in ("opencl", "cuda"):
         if item.get_closest_marker(kind):
-            require(obstacle(kind), in_ci=kind == "opencl")
+            require(obstacle(kind), in_ci=True)
     if item.get_closest_marker("nvrtc"):
         require(nvrtc_obstacle(), in_ci=True)
 
@@ -80,29 +108,13 @@ def target(request):
 
 
 @pytest.fixture(autouse=True)
-def cuda_twins(monkeypatch):
-    """With no card, each program that a test makes for OpenCL is also printed as CUDA and compiled to a cubin.
-
-    The two share every schedule, so these are the kernels that the skipped CUDA tests would have run.
-    """
-    from targets.opencl.compiler import OpenCLCompiler
-
-    programs, generate = [], OpenCLCompiler.generate
-
-    def noting(self, program):
-        source = generate(self, program)
-        programs.append(program)
-        return source
-
-    monkeypatch.setattr(OpenCLCompiler, "generate", noting)
+def no_fault_left_behind(request):
+    """A kernel that nothing waited for still runs, and its fault fails the test that launched it."""
     yield
-    if programs and nvrtc_obstacle() is None and obstacle("cuda") is not None:
-        from targets import cache
-        from targets.backend import ask, get_compiler
+    if any(map(request.node.get_closest_marker, ("cuda", "simulator"))):
+        import targets
 
-        compiler = ask(get_compiler, Target("cuda -max_num_threads=4096"))
-        for program in (each for each in programs if each.kernels):
-            assert cache.compiled(compiler, compiler.generate(program), counted=False).startswith(b"\x7fELF")
+        targets.synchronize("cuda")
 
 
 @pytest.fixture

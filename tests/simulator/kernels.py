@@ -1,0 +1,125 @@
+"""Loads a cubin by way of its PTX, and runs its kernels."""
+
+import ctypes
+import functools
+import math
+import struct
+import time
+from collections.abc import Sequence
+
+import attrs
+
+from tests.simulator import cards
+from tests.simulator.abi import CudaError, Status, say
+from tests.simulator.building import build
+from tests.simulator.ptx import parser, translator
+from tests.simulator.streams import Work
+
+# The PTX goes after the cubin, and where it starts goes in the spare bytes of the ELF header. So it follows the
+# cubin through every cache and saved module.
+_TAG, _TAG_AT, _LOCATOR = b"PTX", 9, struct.Struct("<3sI")
+_SECONDS_TO_OPTIMISE_A_LINE = 5e-4
+
+
+def keep_ptx(nvrtc) -> None:
+    plain = nvrtc.getCUBIN
+
+    def with_ptx(program):
+        cubin = bytearray(plain(program) + b"\0")
+        _LOCATOR.pack_into(cubin, _TAG_AT, _TAG, len(cubin))
+        return bytes(cubin) + nvrtc.getPTX(program) + b"\0"
+
+    nvrtc.getCUBIN = with_ptx
+
+
+class _Launch(ctypes.Structure):
+    """As in kernel.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_uint32 * 3) for name in ("grid", "block", "position")),
+        ("dynamic_start", ctypes.c_uint32),
+        ("shared_bytes", ctypes.c_uint32),
+        ("globals", ctypes.c_uint64),
+        ("bounds", ctypes.c_char_p),
+        ("bound_count", ctypes.c_uint64),
+        ("fault", ctypes.c_char * 256),
+    )
+
+
+@functools.cache
+def _scheduler() -> ctypes.CDLL:
+    library = ctypes.CDLL(build('#include "threads.c"\n#include "arithmetic.c"\n', "-O2"))
+    library.run_blocks.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint64]
+    return library
+
+
+class Module:
+    def __init__(self, image: int) -> None:
+        tag, start = _LOCATOR.unpack(ctypes.string_at(image + _TAG_AT, _LOCATOR.size))
+        if tag != _TAG:
+            say("this cubin was compiled elsewhere, so its PTX is missing.")
+            raise CudaError(Status.INVALID_IMAGE)
+        parsed, self.card = parser.parse(ctypes.string_at(image + start).decode()), cards.current()
+        if not self.card.runs(parsed.arch):
+            raise CudaError(Status.NO_BINARY_FOR_GPU)
+        self.translation = translator.translate(parsed)
+        initial = bytes(self.translation.initial)
+        self.globals = self.card.heap.allocate(len(initial)) if initial else 0
+        ctypes.memmove(self.globals, initial, len(initial))
+        self._library: ctypes.CDLL | None = None
+        self._allowance = 0.0
+        """The seconds that it may still run unoptimised."""
+
+    def run(self, symbol: str, parameters: ctypes.Array, blocks: range) -> None:
+        """Most kernels take less time to run than to optimise, so one is optimised only once it has run that long."""
+        scheduler = _scheduler()
+        if self._allowance <= 0:
+            is_first = self._library is None
+            flags = ["-O0" if is_first else "-O2", "-Wl,--no-as-needed", scheduler._name]
+            self._library = ctypes.CDLL(build(self.translation.source, *flags))
+            lines = self.translation.source.count("\n")
+            self._allowance = 0.05 + lines * _SECONDS_TO_OPTIMISE_A_LINE if is_first else math.inf
+        start = time.thread_time()
+        scheduler.run_blocks(self._library[symbol], parameters, blocks.start, blocks.stop)
+        self._allowance -= time.thread_time() - start
+
+
+@attrs.define(eq=False)
+class Kernel:
+    module: Module
+    name: str
+    entry: translator.Entry
+    max_dynamic_bytes: int
+
+    @property
+    def max_threads(self) -> int:
+        return self.entry.max_threads or cards.MAX_THREADS
+
+    def prepare(
+        self, grid: Sequence[int], block: Sequence[int], dynamic_bytes: int, given: Sequence[int]
+    ) -> Work:
+        """Takes the arguments, and the bounds of the arrays that are alive, as they are now."""
+        sizes = zip((*grid, *block), (*cards.MAX_GRID, *cards.MAX_BLOCK), strict=True)
+        fits = all(0 < size <= most for size, most in sizes) and math.prod(block) <= self.max_threads
+        if not fits or dynamic_bytes > self.max_dynamic_bytes:
+            raise CudaError(Status.INVALID_VALUE)
+        fixed, bounds = self.entry.shared_bytes, self.module.card.heap.arrays.bounds
+        start = fixed + -fixed % 128
+        shared_bytes = start + dynamic_bytes if dynamic_bytes else fixed
+        launch = _Launch(
+            grid, block, (0, 0, 0), start, shared_bytes, self.module.globals, bounds.tobytes(), len(bounds)
+        )
+        values = [ctypes.string_at(given[at], size) for at, size in enumerate(self.entry.parameter_sizes)]
+        return functools.partial(self._run, launch, (ctypes.c_char_p * len(values))(*values))
+
+    def _run(self, prepared: _Launch, parameters: ctypes.Array) -> None:
+        launch = _Launch.in_dll(_scheduler(), "launch")
+        ctypes.pointer(launch)[0] = prepared
+        first, count = 0, math.prod(launch.grid)
+        while first < count and not launch.fault:
+            blocks = range(first, min(first + 1 + first // 4, count))
+            self.module.run(self.entry.symbol, parameters, blocks)
+            first = blocks.stop
+        if launch.fault:
+            say(f"{self.name}: {launch.fault.decode()}.")
+            self.module.card.has_faulted = True
