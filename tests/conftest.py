@@ -1,4 +1,4 @@
-"""What all tests share: a private kernel cache, the targets to run on, and the CUDA simulator where there is no card."""
+"""What all tests share: a private kernel cache, the targets to run on, and with no card the CUDA simulator."""
 
 import functools
 import importlib
@@ -114,7 +114,12 @@ def no_fault_left_behind(request):
     if any(map(request.node.get_closest_marker, ("cuda", "simulator"))):
         import targets
 
-        targets.synchronize("cuda")
+        try:
+            targets.synchronize("cuda")
+        except targets.DeviceError:
+            if "PYTEST_XDIST_WORKER" in os.environ and not simulator.is_on():
+                os._exit(1)  # A fault ruins a real card for the process, and xdist starts another.
+            raise
 
 
 @pytest.fixture
@@ -125,6 +130,8 @@ def python(tmp_path):
         script = tmp_path / "script.py"
         script.write_text(textwrap.dedent(source))
         command = [*under, sys.executable, script]
+        if "PYTHONPATH" in environment.keys() & os.environ.keys():
+            environment["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
         done = subprocess.run(
             command, capture_output=True, text=True, timeout=300, env=os.environ | environment
         )

@@ -13,7 +13,8 @@ HERE = Path(__file__).parent
 _FOLDER, _COMPILER, _ENVIRONMENT = Path(os.environ[FOLDER_SETTING]), shutil.which("cc"), dict(os.environ)
 # Integers wrap, memory has no type, and nothing is fused that the PTX does not fuse. A fortified _longjmp would
 # refuse to change stacks.
-_FLAGS = "-shared -fPIC -pipe -w -march=native -fwrapv -fno-strict-aliasing -ffp-contract=off -fno-math-errno -U_FORTIFY_SOURCE"
+_FLAGS = "-fwrapv -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
+_FLAGS += " -shared -fPIC -pipe -w -march=native -fno-math-errno"
 
 
 def build(source: str, *flags: str) -> str:

@@ -1,1 +1,1 @@
-"""Translates NVRTC's PTX to C, so that what runs is what NVIDIA's compiler made, with its maths library and our `asm`."""
+"""Translates PTX to C, so that what runs is what NVIDIA's compiler made, with its maths library and our `asm`."""

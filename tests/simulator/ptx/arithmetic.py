@@ -94,7 +94,7 @@ def _rounded(instruction, scope, result, type_, formula, given):
     before = ""
     if direction := instruction.choice(_DIRECTIONS):
         # Volatile, or the compiler could move the arithmetic to either side of the change of direction.
-        copies = {name: value for name, value in zip("abc", given, strict=False)}
+        copies = dict(zip("abc", given, strict=False))
         before = "".join(f"volatile __auto_type {name} = {value}; " for name, value in copies.items())
         if type_ in HALVES:
             raise NotImplementedError(direction)
