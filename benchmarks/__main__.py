@@ -23,6 +23,7 @@ SUITES = (
     "scaling",
     "cluster",
     "gpu",
+    "gpu_models",
 )
 
 

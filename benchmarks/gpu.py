@@ -1,18 +1,30 @@
 """Operators on a CUDA card, beside a copy on the card, CuPy and torch.compile."""
 
-import functools
 import importlib.util
 from collections.abc import Callable, Iterator
+
+import numpy as np
 
 import targets
 import topi
 from benchmarks import injective, reductions, sparse
 from benchmarks.harness import Case, Figure
-from benchmarks.zoo import MODELS
 from targets.machine import why_unavailable
 
 CALLS = 20
 SMALL_CALLS = 1000
+
+
+def obstacle() -> str | None:
+    if (problem := why_unavailable("cuda")) is not None:
+        return str(problem)
+    return "A simulator gives no timing." if "Simulator" in targets.facts("cuda").model else None
+
+
+def torch_on_the_card():
+    """PyTorch, if it is installed and was built for CUDA; else None."""
+    torch = importlib.util.find_spec("torch") and importlib.import_module("torch")
+    return torch if torch and torch.cuda.is_available() else None
 
 
 def queued(function: Callable[[], object], calls: int = CALLS) -> Callable[[], None]:
@@ -34,7 +46,7 @@ def case(name, operator, formula, *arrays, copies=True):
     if copies:
         source = cupy.zeros((sum(each.nbytes for each in arrays) + operator(*arrays).nbytes) // 2, "uint8")
         peers["copy"] = source.copy
-    if importlib.util.find_spec("torch") and (torch := importlib.import_module("torch")).cuda.is_available():
+    if torch := torch_on_the_card():
         torch.compiler.reset()
         compiled, tensors = (
             torch.compile(formula, dynamic=False),
@@ -52,7 +64,7 @@ def small_call() -> Case:
 
     a, b = cupy.ones(16, "float32"), cupy.ones(16, "float32")
     peers = {"CuPy": queued(lambda: cupy.add(a, b), SMALL_CALLS)}
-    if importlib.util.find_spec("torch") and (torch := importlib.import_module("torch")).cuda.is_available():
+    if torch := torch_on_the_card():
         c, d = torch.from_dlpack(a), torch.from_dlpack(b)
         peers["torch"] = queued(lambda: torch.add(c, d), SMALL_CALLS)
     return Case("add, 16 elements", queued(lambda: topi.add(a, b), SMALL_CALLS), peers, SMALL_CALLS)
@@ -72,42 +84,14 @@ def sparse_products() -> Iterator[Case]:
 def product_of_bytes() -> Case:
     import cupy
 
-    a, b = (cupy.random.randint(-128, 128, (1024, 1024)).astype("int8") for _ in range(2))
+    a, b = cupy.asarray(np.random.default_rng(0).integers(-128, 128, (2, 1024, 1024), "int8"))
     peers = {}
-    if importlib.util.find_spec("torch") and (torch := importlib.import_module("torch")).cuda.is_available():
+    if torch := torch_on_the_card():
         c, d = torch.from_dlpack(a), torch.from_dlpack(b)
         by_columns = d.T.contiguous().T  # cuBLAS has its best integer kernels for this layout.
         peers["torch._int_mm"] = queued(lambda: torch._int_mm(c, d))
         peers["torch._int_mm, second by columns"] = queued(lambda: torch._int_mm(c, by_columns))
     return Case("matmul 1024, int8", queued(lambda: topi.matmul(a, b, dtype="int32")), peers, CALLS)
-
-
-def whole_models() -> Iterator[Case | Figure]:
-    """Ours comes from the ONNX file, and PyTorch's from the same weights. Inputs and outputs stay on the card."""
-    import cupy
-
-    try:
-        import torch
-        import transformers
-
-        originals = {"resnet50": "microsoft/resnet-50", "minilm": "sentence-transformers/all-MiniLM-L6-v2"}
-        found = {
-            name: (MODELS[name].path(), getattr(transformers, MODELS[name].kind).from_pretrained(repository))
-            for name, repository in originals.items()
-        }
-    except (ImportError, OSError) as error:
-        yield Figure("models not run", str(error).splitlines()[0])
-        return
-    for name, (path, network) in found.items():
-        module = topi.compile(topi.onnx.load(path), "cuda")
-        inputs = {key: cupy.asarray(each) for key, each in MODELS[name].inputs(1).items()}
-        peers = {}
-        if torch.cuda.is_available():
-            eager = network.eval().requires_grad_(False).cuda()
-            tensors = {key: torch.from_dlpack(each) for key, each in inputs.items()}
-            for label, each in (("torch", eager), ("torch.compile", torch.compile(eager))):
-                peers[label] = queued(functools.partial(each, **tensors))
-        yield Case(name, queued(functools.partial(module, **inputs)), peers, CALLS)
 
 
 def clamped_heat(xp, u):
@@ -116,17 +100,14 @@ def clamped_heat(xp, u):
 
 
 def cases() -> Iterator[Case | Figure]:
-    if (problem := why_unavailable("cuda")) is not None:
-        yield Figure("not run", str(problem))
+    if problem := obstacle():
+        yield Figure("not run", problem)
         return
     import cupy
 
     yield Figure("card", targets.facts("cuda").model)
     yield small_call()
-    yield from sparse_products()
-    yield product_of_bytes()
-    yield from whole_models()
-    x, r = (cupy.random.standard_normal((8192, 8192), "float32") for _ in range(2))
+    x, r = cupy.asarray(np.random.default_rng(0).standard_normal((2, 8192, 8192), "float32"))
     yield case(
         "gelu(x + b) + r, 8192 x 8192",
         injective.bias_gelu_residual,
@@ -149,3 +130,5 @@ def cases() -> Iterator[Case | Figure]:
             a.copy(),
             copies=False,
         )
+    yield product_of_bytes()
+    yield from sparse_products()

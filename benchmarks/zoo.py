@@ -1,4 +1,4 @@
-"""Real models, fetched by name from Hugging Face and exported once into ``out/models``."""
+"""Models from Hugging Face, or their likes with random weights, each exported once into ``out/models``."""
 
 import contextlib
 import io
@@ -25,6 +25,21 @@ class Model:
     part: str = ""
     tolerance: float = 1e-4
     """Of the largest difference from ONNX Runtime, relative to the largest element."""
+    config: dict[str, object] | None = None
+    """If given, the settings of a network with random weights, which needs no download."""
+
+    def network(self, attention: str | None = None):
+        """As a module of PyTorch's, by default with its fastest attention."""
+        import torch
+        import transformers
+
+        kind = getattr(transformers, self.kind)
+        if self.config is None:
+            return kind.from_pretrained(self.repository, attn_implementation=attention)
+        torch.manual_seed(0)
+        return kind.from_config(
+            transformers.AutoConfig.for_model(**self.config), attn_implementation=attention
+        )
 
     def path(self) -> Path:
         if self.file:
@@ -45,10 +60,9 @@ class Model:
 
     def _export(self, path: Path) -> None:
         import torch
-        import transformers
 
         inputs = {name: torch.from_numpy(each) for name, each in self.inputs(2).items()}
-        model = getattr(transformers, self.kind).from_pretrained(self.repository, attn_implementation="eager")
+        model = self.network("eager")
         model.config.use_cache = False
         inner = getattr(model, self.part) if self.part else model
 
@@ -106,5 +120,14 @@ MODELS = {
     "dinov2": Model("facebook/dinov2-small", _IMAGES),
     "whisper-encoder-dynamo": Model(
         "openai/whisper-tiny", _floats("input_features", 80, 3000), dynamo=True, part="encoder"
+    ),
+}
+_MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
+UNTRAINED = {
+    "minilm-untrained": Model(
+        "untrained/minilm", _tokens("token_type_ids"), config={"model_type": "bert", **_MINILM}
+    ),
+    "resnet50-untrained": Model(
+        "untrained/resnet-50", _IMAGES, kind=_CLASSIFIER, config={"model_type": "resnet", "num_labels": 1000}
     ),
 }

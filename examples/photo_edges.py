@@ -104,9 +104,11 @@ def main():
             continue
         with Target(kind):
             pictures.append(edges(photo))
-            time = milliseconds(edges, photo)
-            print(f"\n== {kind}: {time:.2f} ms, {numpy_time / time:.2f} x NumPy's speed, ", end="")
-            print(f"largest difference {np.abs(pictures[-1] - expected).max():.1e}")
+            speed = "simulated, so not timed"
+            if "Simulator" not in targets.facts().model:
+                time = milliseconds(edges, photo)
+                speed = f"{time:.2f} ms, {numpy_time / time:.2f} x NumPy's speed"
+            print(f"\n== {kind}: {speed}, largest difference {np.abs(pictures[-1] - expected).max():.1e}")
             print(edges.explain(photo))
             print(f"the extern step runs {strong_edge.explain([], []).chosen.name}")
     options.out.parent.mkdir(parents=True, exist_ok=True)

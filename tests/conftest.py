@@ -1,7 +1,7 @@
 """What all tests share: a private kernel cache, the targets to run on, and with no card the CUDA simulator."""
 
 import functools
-import importlib
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -19,6 +19,9 @@ from tests.simulator import hooks
 
 # PoCL has far more shared memory than a card, and would get tiles that no card does.
 CARD_SIZED_OPENCL = "opencl -max_shared_memory_per_block=49152"
+
+if not (os.environ.get("CI") or importlib.util.find_spec("dask")):
+    collect_ignore = ["topi/cluster", "topi/test_chunked_operands.py"]
 
 
 def pytest_addoption(parser):

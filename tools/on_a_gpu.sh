@@ -1,30 +1,118 @@
 #!/usr/bin/env bash
-# Runs all that needs an NVIDIA card: the CUDA tests, the OpenCL tests on that card, ONNX's cases and the GPU benchmarks.
-# It installs nothing; `make gpu` does that first. The log also goes to $OUT/gpu.log.
+# tools/on_a_gpu.sh [PART ...] runs what needs an NVIDIA card, from a bare checkout and with no network.
+# docs/gpu.md says what the machine must have. With no PART it runs all of these, the most informative first:
+#
+#   first         the back end's own tests, and the demo
+#   tests         every CUDA test
+#   models        MiniLM and ResNet-50, with random weights, against ONNX Runtime
+#   bench         operators beside CuPy and PyTorch
+#   onnx          ONNX's node cases
+#   opencl        the OpenCL tests, on NVIDIA's driver
+#   bench-models  the two models beside PyTorch
+#
+# Each is stopped after $LIMIT seconds (540), and leaves $OUT/PART.log (in out/gpu) and a line in $OUT/summary.txt.
+#
+# tools/on_a_gpu.sh wheels [PYTHON_VERSION] is for a machine with a network. It fetches the small packages that the
+# other machine may lack into .whl, which must travel with the checkout.
 set -uo pipefail
-cd "$(dirname "$0")/.."
-python=${PYTHON:-python3}
-out=${OUT:-out}
-mkdir -p "$out"
-exec > >(tee "$out/gpu.log") 2>&1
+cd "$(dirname "$0")/.." || exit
+python=${PYTHON:-python3} out=${OUT:-out/gpu} site=$PWD/build/gpu-site
+jobs=${JOBS:-$(nproc)}
+all_parts=(first tests models bench onnx opencl bench-models)
 
-nvidia-smi --query-gpu=name,driver_version --format=csv,noheader || exit 1
-"$python" -c 'import sys; from targets.machine import why_unavailable; sys.exit(why_unavailable("cuda"))' || exit 1
-# The tests and the peers use cuBLAS, cuRAND and cuSPARSE, which the driver and our extras do not bring.
-"$python" -c 'from cupy_backends.cuda.libs import cublas, curand, cusparse' || {
-  echo "Run pip install 'cupy-cuda13x[ctk]', or 'cupy-cuda12x[ctk]' if that is your CuPy."
-  exit 1
+fetch_wheels() {
+  local wanted platforms=()
+  mapfile -t wanted < <("$python" -c '
+import tomllib
+project = tomllib.load(open("pyproject.toml", "rb"))["project"]
+print(*project["dependencies"], *project["optional-dependencies"]["opencl"], sep="\n")')
+  for glibc in 2014 _2_17 _2_24 _2_27 _2_28; do platforms+=(--platform "manylinux${glibc}_$(uname -m)"); done
+  rm -rf .whl
+  "$python" -m pip download -q --disable-pip-version-check --only-binary :all: --dest .whl "${platforms[@]}" \
+    ${1:+--python-version "$1"} "${wanted[@]}" pytest pytest-xdist setuptools || return
+  rm .whl/numpy-*  # It is large, and CuPy brings it.
+  du -sh .whl
 }
 
-# Containers often have the driver's OpenCL library, and no file that names it.
-if ! ls /etc/OpenCL/vendors/nvidia* >/dev/null 2>&1; then
-  OCL_ICD_VENDORS=$(mktemp -d)
-  export OCL_ICD_VENDORS
-  echo libnvidia-opencl.so.1 > "$OCL_ICD_VENDORS/nvidia.icd"
+# Builds the project, and puts its entry points and the wheels that the machine lacks in a folder of their own.
+set_up() {
+  local missing pip=("$python" -m pip install -q --disable-pip-version-check --root-user-action ignore --no-index
+    --no-deps --no-build-isolation --no-compile --upgrade --target "$site")
+  mapfile -t missing < <("$python" -c '
+import importlib.metadata, pathlib
+for wheel in pathlib.Path(".whl").glob("*.whl"):
+    name = wheel.name.partition("-")[0]
+    # An old setuptools cannot read pyproject.toml.
+    if name == "setuptools" or not any(importlib.metadata.distributions(name=name)):
+        print(wheel)')
+  rm -rf "$site"
+  export PYTHONPATH=$PWD:$site${PYTHONPATH:+:$PYTHONPATH}
+  [ ${#missing[@]} = 0 ] || "${pip[@]}" "${missing[@]}" || return
+  "${pip[@]}" --editable . || return
+  "$python" -c 'import attrs, ml_dtypes, platformdirs, pytest, rich, xdist' || {
+    echo "Run 'tools/on_a_gpu.sh wheels $("$python" -V | grep -oE '3\.[0-9]+')' where there is a network, and bring .whl along."
+    return 1
+  }
+}
+
+# Else its tests would be skipped, and the part would seem to pass.
+require() {
+  "$python" -c '
+import sys, targets
+from targets.machine import why_unavailable
+sys.exit(why_unavailable(sys.argv[1]) or print(sys.argv[1], "is", targets.facts(sys.argv[1]).model))' "$1"
+}
+
+run_tests() {
+  "$python" -m pytest -q -n "$jobs" --max-worker-restart 100 --tb short "$@"
+}
+
+run_part() {
+  if [ "$1" = opencl ]; then
+    # Containers often have NVIDIA's OpenCL library, and no file that names it.
+    mkdir -p "$site/vendors" && echo libnvidia-opencl.so.1 > "$site/vendors/nvidia.icd"
+    export OCL_ICD_VENDORS=${OCL_ICD_VENDORS:-$site/vendors}
+    require opencl || return
+  else
+    require cuda || return
+  fi
+  case $1 in
+    first)
+      nvidia-smi 2>/dev/null
+      "$python" -m pip list --disable-pip-version-check | grep -iE '^(cupy|cuda|nvidia-cuda|numpy|onnx|torch )'
+      run_tests -m cuda tests/targets/cuda tests/examples/test_photo_edges.py && "$python" examples/photo_edges.py ;;
+    tests) run_tests -m cuda ;;
+    models) "$python" tools/onnx_models.py minilm-untrained resnet50-untrained --target cuda ;;
+    bench) "$python" -m benchmarks gpu ;;
+    onnx) "$python" tools/onnx_cases.py --target cuda --jobs "$jobs" ;;
+    opencl) run_tests -m opencl ;;
+    bench-models) "$python" -m benchmarks gpu_models ;;
+  esac
+}
+
+if [ "${1:-}" = wheels ]; then
+  fetch_wheels "${2:-}"
+  exit
 fi
+parts=("${@:-${all_parts[@]}}")
+for part in "${parts[@]}"; do
+  [[ " ${all_parts[*]} " = *" $part "* ]] || { echo "There is no part '$part'. The parts are: ${all_parts[*]}."; exit 2; }
+done
+mkdir -p "$out"
+export PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 python jobs site
+export -f require run_tests run_part
+set_up > >(tee "$out/${parts[0]}.log") 2>&1 || exit
 
 status=0
-"$python" -m pytest -q -n 8 -m "cuda or opencl" || status=1
-"$python" tools/onnx_cases.py --target cuda --jobs 8 || status=1
-"$python" -m benchmarks gpu || status=1
+for part in "${parts[@]}"; do
+  start=$SECONDS
+  # An interruption, so that pytest still reports what it found.
+  timeout --signal INT --kill-after 20 "${LIMIT:-540}" bash -c 'run_part "$0"' "$part" 2>&1 | tee "$out/$part.log"
+  case ${PIPESTATUS[0]} in
+    0) outcome=passed ;;
+    124 | 137) outcome="ran out of time" status=1 ;;
+    *) outcome=failed status=1 ;;
+  esac
+  echo "$part: $outcome, in $((SECONDS - start)) s" | tee -a "$out/summary.txt"
+done
 exit $status

@@ -11,11 +11,13 @@ import onnxruntime
 import topi
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from benchmarks.zoo import MODELS
+from benchmarks.zoo import MODELS, UNTRAINED
+
+KNOWN = MODELS | UNTRAINED
 
 
 def error_of(name, target):
-    model = MODELS[name]
+    model = KNOWN[name]
     path, start = model.path(), time.perf_counter()
     with topi.fallback("raise"):
         module = topi.compile(topi.onnx.load(path), target)
@@ -33,10 +35,10 @@ def error_of(name, target):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(MODELS), help=", ".join(MODELS))
+    parser.add_argument("names", nargs="*", default=list(MODELS), help=", ".join(KNOWN))
     parser.add_argument("--target", default="cpu")
     options = parser.parse_args()
-    return int(not all([error_of(name, options.target) <= MODELS[name].tolerance for name in options.names]))  # noqa: C419
+    return int(not all([error_of(name, options.target) <= KNOWN[name].tolerance for name in options.names]))  # noqa: C419
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Scripts for maintainers. A regular package, so that no installed one of this name can hide it."""
