@@ -17,6 +17,7 @@ INSTALL_CUPY = (
 )
 DEFAULT_ARCH = "sm_80"
 _FEATURES = frozenset({"fp64", "shuffle"})
+_TEGRA = frozenset({(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)})
 
 
 @attrs.frozen
@@ -31,11 +32,11 @@ class Card:
         return "sm_{}{}".format(*self.capability)
 
     def runs(self, arch: str) -> bool:
-        """A cubin serves its own major version from its minor one on; one such as ``sm_90a``, only its own."""
+        """A cubin serves its own major version from its minor one on. Tegra and ``sm_90a`` need an exact match."""
         if not (spelled := re.fullmatch(r"sm_(\d{1,3})(\d)([af]?)", arch)):
             return False
         major, minor = int(spelled[1]), int(spelled[2])
-        if spelled[3] == "a":
+        if spelled[3] == "a" or _TEGRA & {(major, minor), self.capability}:
             return (major, minor) == self.capability
         return major == self.capability[0] and minor <= self.capability[1]
 

@@ -15,7 +15,7 @@ import numpy.typing as npt
 from genericfunc import Target
 from targets.cuda import cards, graphs
 from targets.cuda.shortcut import CudaShortcut
-from targets.cuda.streams import Memory, Traffic, key_of
+from targets.cuda.streams import Memory, Traffic, beside_any_capture, is_capturing, key_of
 from targets.device import Device, View
 from targets.errors import DeviceError, OutOfMemoryError
 
@@ -58,12 +58,13 @@ class CudaDevice(Device):
     def allocate(self, nbytes: int) -> Memory:
         try:
             self._traffic.release()
-            try:
-                pointer = cupy.cuda.alloc(nbytes)
-            except MemoryError:
-                # Blocks that are held for other streams may make the room.
-                self._traffic.release(wait=True)
-                pointer = cupy.cuda.alloc(nbytes)
+            with beside_any_capture():
+                try:
+                    pointer = cupy.cuda.alloc(nbytes)
+                except MemoryError:
+                    # Blocks that are held for other streams may make the room.
+                    self._traffic.release(wait=True)
+                    pointer = cupy.cuda.alloc(nbytes)
         except MemoryError as error:
             raise OutOfMemoryError(f"{self.name} has no room for {nbytes:,} bytes. {error}") from error
         except RuntimeError as error:
@@ -73,7 +74,8 @@ class CudaDevice(Device):
     def staging(self, nbytes: int) -> npt.NDArray[np.uint8]:
         try:
             self._traffic.release()
-            pinned = cupy.cuda.alloc_pinned_memory(max(nbytes, 1))
+            with beside_any_capture():
+                pinned = cupy.cuda.alloc_pinned_memory(max(nbytes, 1))
         except RuntimeError as error:
             if getattr(error, "status", None) == _NO_MEMORY:
                 raise OutOfMemoryError(
@@ -106,7 +108,7 @@ class CudaDevice(Device):
         direction = runtime.memcpyHostToDevice if inward else runtime.memcpyDeviceToHost
         try:
             stream = self._claim([memory])
-            is_refused = _is_capturing(stream)
+            is_refused = is_capturing(stream)
             if not is_refused:
                 runtime.memcpyAsync(*ends, data.nbytes, direction, stream.ptr)
         except RuntimeError as error:
@@ -132,7 +134,8 @@ class CudaDevice(Device):
     def _finish_copy(self, stream_or_event: Any) -> None:
         cards.refuse_after_fork()
         try:
-            stream_or_event.synchronize()
+            with beside_any_capture():
+                stream_or_event.synchronize()
         except RuntimeError as error:
             raise self._failure("copy an array", error) from error
 
@@ -193,7 +196,7 @@ class CudaDevice(Device):
 
     def record(self, work: Callable[[], None]) -> Callable[[], None] | None:
         try:
-            if _is_capturing(cupy.cuda.get_current_stream(self.index)):
+            if is_capturing(cupy.cuda.get_current_stream(self.index)):
                 return None
         except RuntimeError as error:
             raise self._failure("record a graph", error) from error
@@ -214,7 +217,7 @@ class CudaDevice(Device):
     def _replay(self, graph: Any, calls: Sequence[graphs.Call]) -> None:
         stream = cupy.cuda.get_current_stream(self.index)
         try:
-            if _is_capturing(stream):
+            if is_capturing(stream):
                 graphs.queue(calls, stream)  # The launch of a graph cannot be captured into another.
             else:
                 # Threads may share a recording, and CUDA's graphs are not safe for that.
@@ -298,11 +301,6 @@ class CudaDevice(Device):
 
     def _failure(self, action: str, error: Exception) -> DeviceError:
         return DeviceError(f"{self.name} could not {action}: {error}")
-
-
-def _is_capturing(stream: Any) -> bool:
-    # The default stream never is, and asking costs a call of the driver.
-    return bool(stream.ptr and stream.is_capturing())
 
 
 def _extent(array: Any) -> tuple[int, int]:

@@ -5,7 +5,11 @@ waiting for any other stream that may still be using it.
 """
 
 import collections
+import contextlib
+import ctypes
+import functools
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import cupy
@@ -18,6 +22,30 @@ def key_of(stream: Any) -> int:
     """Tells streams apart. The per-thread stream has one handle, and is another stream in each thread."""
     handle: int = stream.ptr
     return -threading.get_ident() if handle == _PER_THREAD_STREAM else handle
+
+
+def is_capturing(stream: Any) -> bool:
+    # The default stream never is, and asking costs a call of the driver.
+    return bool(stream.ptr and stream.is_capturing())
+
+
+@contextlib.contextmanager
+def beside_any_capture() -> Iterator[None]:
+    """For allocating and for asking about events, which would otherwise spoil a capture that is in a strict mode.
+
+    That is PyTorch's default, and in it even the calls of other threads count.
+    """
+    mode = ctypes.byref(ctypes.c_int(cupy.cuda.runtime.streamCaptureModeRelaxed))
+    _exchange_capture_mode()(mode)
+    try:
+        yield
+    finally:
+        _exchange_capture_mode()(mode)
+
+
+@functools.cache
+def _exchange_capture_mode() -> Any:
+    return ctypes.PyDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode  # CuPy has no binding for it.
 
 
 def _is_part_of_a_capture(stream: Any) -> bool:
@@ -85,18 +113,21 @@ class Traffic:
         if not self.strays and not self._held:
             return
         with self.lock:
+            is_captured = is_capturing(cupy.cuda.get_current_stream(self._index))
             for _ in range(len(self.strays)):
                 pointer, stream, key = stray = self.strays.popleft()
-                if _is_part_of_a_capture(stream):
+                # Marking another thread's own stream waits for the whole card, which no capture survives.
+                if _is_part_of_a_capture(stream) or (is_captured and key != key_of(stream)):
                     self.strays.append(stray)
                 else:
                     self._held.append((pointer, self._mark(stream, key)))
             events = [event for _, event in self._held]
-        if wait:
-            for event in events:
-                event.synchronize()
-        with self.lock:
-            self._held = [(pointer, event) for pointer, event in self._held if not event.done]
+        with beside_any_capture():
+            if wait:
+                for event in events:
+                    event.synchronize()
+            with self.lock:
+                self._held = [(pointer, event) for pointer, event in self._held if not event.done]
 
     def wait_for_all(self) -> None:
         """The card must be the current one."""

@@ -10,7 +10,11 @@ from tests.simulator import FOLDER_SETTING
 
 HERE = Path(__file__).parent
 # Read now, as tests change the environment to see how the product copes.
-_FOLDER, _COMPILER, _ENVIRONMENT = Path(os.environ[FOLDER_SETTING]), shutil.which("cc"), dict(os.environ)
+_FOLDER, _COMPILER, _ENVIRONMENT = (
+    Path(os.environ.get(FOLDER_SETTING, "")),
+    shutil.which("cc"),
+    dict(os.environ),
+)
 # Integers wrap, memory has no type, and nothing is fused that the PTX does not fuse. A fortified _longjmp would
 # refuse to change stacks.
 _FLAGS = "-fwrapv -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"

@@ -1,5 +1,6 @@
 """Follows CuPy's memory pool, so that an array in one of its blocks has exact bounds and starts out poisoned."""
 
+import atexit
 import ctypes
 import functools
 import threading
@@ -31,6 +32,8 @@ def watch(cupy) -> None:
         return pointer
 
     cupy.cuda.set_allocator(allocate)
+    # Arrays are still freed after this module has been torn down.
+    atexit.register(lambda: hasattr(this_thread, "hook") and this_thread.hook.__exit__())
 
 
 def _lend(address: int, size: int, block_size: int, handle: int) -> None:

@@ -1,7 +1,6 @@
 """``-libs=cblas`` and ``-libs=cublas``."""
 
-import sys
-from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ import topi
 from genericfunc import GenericFunc, Target, UnavailableError
 from schedules import lower, schedule_auto, te
 from schedules.lowering.loops import Extern
-from topi.overrides import blas
+from targets import DeviceError, OutOfMemoryError
 
 SPECS = ["cpu -libs=cblas", pytest.param("cuda -libs=cublas", marks=pytest.mark.cuda)]
 
@@ -79,13 +78,23 @@ def test_the_shared_hook_schedules_a_bias_and_an_activation_as_one_kernel(spec):
     assert isinstance(call, Extern) and call.label == target.libs[0] and len(seen) == 1
 
 
-def test_a_missing_cublas_gives_the_command_that_installs_it(monkeypatch):
-    def matmul(a, b, out):
-        raise ImportError("libcublas.so.13: cannot open shared object file")
-
-    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(matmul=matmul))
-    with pytest.raises(UnavailableError, match=r"libcublas.*pip install 'cupy-cuda13x\[ctk\]'"):
-        blas._cublas(whole(2, 2), whole(2, 2), whole(2, 2))
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("cause", "error", "message"),
+    [
+        (
+            ImportError("no libcublas.so.13"),
+            UnavailableError,
+            r"libcublas.*pip install 'cupy-cuda13x\[ctk\]'",
+        ),
+        (RuntimeError("CUBLAS_STATUS_EXECUTION_FAILED"), DeviceError, "cuBLAS.*EXECUTION_FAILED"),
+        (MemoryError(), OutOfMemoryError, "no room"),
+    ],
+)
+def test_a_failure_of_cublas_is_one_of_our_errors(monkeypatch, cause, error, message):
+    monkeypatch.setattr("cupy.matmul", mock.Mock(side_effect=cause))
+    with Target("cuda -libs=cublas"), pytest.raises(error, match=message):
+        topi.matmul(whole(2, 2), whole(2, 2))
 
 
 def test_importing_topi_does_not_import_cupy(python):

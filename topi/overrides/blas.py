@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from genericfunc import Target, UnavailableError
+from genericfunc import Target
 from schedules import te
 from schedules.ir import dtypes
 from topi.ops import layers, linalg
@@ -22,13 +22,14 @@ def _cblas(a: Any, b: Any, out: Any) -> None:
 def _cublas(a: Any, b: Any, out: Any) -> None:
     import cupy
 
-    try:
-        cupy.matmul(a, b, out=out)
-    except ImportError as error:  # CuPy loads the library at its first use.
-        raise UnavailableError(
-            f"-libs=cublas needs cuBLAS, which did not load ({error}). Run `pip install 'cupy-cuda13x[ctk]'`, "
-            "or 'cupy-cuda12x[ctk]' if that is your CuPy; or drop -libs=cublas."
-        ) from error
+    from targets.cuda import device, libraries
+
+    if libraries.can_be_called():
+        with libraries.calling("cuBLAS, which -libs=cublas names,"):
+            cupy.matmul(a, b, out=out)
+    else:
+        with device.device_of(out).target:  # It names no library, so the kernel is generated.
+            linalg.matmul(a, b, out=out)
 
 
 def _call(name: str, function: Multiply, a: te.Tensor, b: te.Tensor, shape: Sequence[Any]) -> te.Tensor:

@@ -1,31 +1,30 @@
 """Operators that CuPy computes on CUDA."""
 
+from collections.abc import Callable
 from typing import Any
 
 from topi.ops import sorting
 
 
-def _along(x: Any, axis: Any) -> tuple[Any, int]:
-    return (x.ravel(), 0) if axis is None else (x, int(axis) % x.ndim)
+def _by_cupy(function: Callable[[Any, Any, int], Any], x: Any, axis: Any) -> Any:
+    import cupy
+
+    from targets.cuda.libraries import calling
+
+    with calling("CuPy's sort"):
+        return function(cupy, x.ravel(), 0) if axis is None else function(cupy, x, int(axis) % x.ndim)
 
 
 def cupy_sort(x: Any, axis: Any = -1, *, descending: bool = False, stable: bool = True) -> Any:
-    import cupy
-
-    return sorting.in_order(cupy, *_along(x, axis), descending)
+    return _by_cupy(lambda cupy, x, axis: sorting.in_order(cupy, x, axis, descending), x, axis)
 
 
 def cupy_argsort(x: Any, axis: Any = -1, *, descending: bool = False, stable: bool = True) -> Any:
-    import cupy
-
-    return sorting.order_of(cupy, *_along(x, axis), descending)
+    return _by_cupy(lambda cupy, x, axis: sorting.order_of(cupy, x, axis, descending), x, axis)
 
 
 def cupy_topk(x: Any, k: Any, axis: Any = -1, largest: bool = True, sorted: bool = True) -> Any:
-    import cupy
-
-    x, axis = _along(x, axis)
-    return sorting.first_in_order(cupy, x, int(k), axis, largest)
+    return _by_cupy(lambda cupy, x, axis: sorting.first_in_order(cupy, x, int(k), axis, largest), x, axis)
 
 
 sorting.sort.register_kernel("cuda", cupy_sort, priority=-100)

@@ -1,7 +1,5 @@
 """Results that random draws seldom reach."""
 
-import sys
-
 import numpy as np
 import pytest
 
@@ -70,14 +68,14 @@ def test_a_sort_leaves_opencl_by_the_fallback_policy(x):
         topi.sort(x)
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("axis", [None, 0, -1])
 @pytest.mark.parametrize(("name", "args"), [("sort", ()), ("argsort", ()), ("topk", (2,))])
-def test_the_sorts_for_cuda_agree_with_the_definitions_given_numpy_for_cupy(monkeypatch, x, name, args, axis):
+def test_the_sorts_for_cuda_agree_with_the_definitions(x, name, args, axis):
     operator, x = getattr(sorting, name), x * 5 % 7
-    expected, override = operator(x, *args, axis), operator.dispatch_dict["cuda"]
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "cupy", np)
-        same(override(x, *args, axis), expected)
+    expected = operator(x, *args, axis)
+    with Target("cuda"), topi.fallback("raise"):
+        same(operator(x, *args, axis), expected)
 
 
 def test_importing_topi_loads_no_plugin_and_no_device_library(python):
