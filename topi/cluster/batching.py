@@ -38,7 +38,8 @@ def over_batches(engine: Engine, given: Sequence[Any]) -> Any:
     shapes = {length: _outputs(engine, arrays, batched, length) for length in {b - a for a, b in batches}}
     module, destination = Parcel(Module(blueprint, engine.delegates), owner), Destination.of(blueprint.target)
     token = tokenize(module.token, repr(destination), [each.name for each in arrays.values()])
-    layer = Layer(f"{owner}-{token}", destination, list(arrays.values()))
+    sources = [(f"{name!r} in {owner}", each) for name, each in arrays.items()]
+    layer = Layer(f"{owner}-{token}", destination, sources)
     # A task of its own, so that the weights reach each worker once.
     parcel = layer.add((f"module-{layer.name}", 0), _same, module)
     ports = list(blueprint.outputs.values())

@@ -4,4 +4,4 @@ from topi.errors import ShapeError
 
 
 class ChunkError(ShapeError):
-    """A call cannot be made chunk by chunk. The message says how to rechunk."""
+    """A call cannot be made chunk by chunk, or a chunk is not what its array declares. The message has the cure."""

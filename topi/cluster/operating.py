@@ -57,12 +57,13 @@ class _Call:
             found.update(zip(group, self._mapped(group), strict=True))
         return self._defined.packed([found[each] for each in outputs])
 
-    def _layer(self, what: object, sources: Sequence[Any]) -> Layer:
+    def _layer(self, what: object, sources: Sequence[te.Tensor]) -> Layer:
         token = tokenize(self._job.key, repr(self._destination), what, [each.name for each in self._arrays])
-        return Layer(f"{self._operator.__name__}-{token}", self._destination, sources)
+        named = [(f"{each.name!r} in {self._operator.name}", self._known[each]) for each in sources]
+        return Layer(f"{self._operator.__name__}-{token}", self._destination, named)
 
     def _whole(self) -> list[Any]:
-        outputs, layer = self._defined.tensors, self._layer("whole", self._arrays)
+        outputs, layer = self._defined.tensors, self._layer("whole", self._inputs)
         layer.call_on((layer.name, *[0] * outputs[0].ndim), self._job, list(map(_all_of, self._inputs)))
         return layer.arrays([[[span] for span in _all_of(each)] for each in outputs], _types(outputs))
 
@@ -75,13 +76,13 @@ class _Call:
         }
         piece, parameters = self._piece(tensors, list(regions.values()), [()] * len(regions))
         if len(tensors) == len(self._defined.tensors) and self._is_independent(list(regions.values())):
-            layer = self._layer("blocks", self._arrays)
+            layer = self._layer("blocks", self._inputs)
             for block, boxes in regions.items():
                 needed = [boxes.get(each.op, _all_of(each)) for each in self._inputs]
                 layer.call_on((layer.name, *block), self._job, needed)
         else:
             sources = self._sources(piece)
-            layer = self._layer(piece.results, [self._known[each] for each in sources])
+            layer = self._layer(piece.results, sources)
             for (block, boxes), own in zip(regions.items(), parameters, strict=True):
                 layer.call_on((layer.name, *block), piece, [boxes[each.op] for each in sources], own)
         return layer.arrays([spans] * len(tensors), _types(tensors))
@@ -108,7 +109,7 @@ class _Call:
         pairs = zip(op.reduction.initial, op.reduction.combiner.identities, strict=True)
         first = attrs.evolve(piece, is_first=any(a.astype(b.dtype) is not b for a, b in pairs))
         sources, each_task = self._sources(piece), zip(regions, parameters, strict=True)
-        layer = self._layer(piece.results, [self._known[each] for each in sources])
+        layer = self._layer(piece.results, sources)
         for block, _ in blocks:
             level = [
                 layer.call_on(

@@ -100,6 +100,8 @@ def _piece(arrays: Sequence[te.Tensor], piece: Piece, parameters: Sequence[Any])
     }
     part = {at: (next(numbers), next(numbers)) for at in piece.parted}
     local = {tensor: next(supply) for at in piece.given for tensor in operations[at].outputs}
+    # The bodies keep the types of the whole, so any other array would be stored at the wrong width.
+    assert all(whole.dtype == own.dtype for whole, own in local.items())
     for op, box in boxes.items():
         if op.output(0) not in local:
             assert isinstance(op, te.ComputeOp)

@@ -11,28 +11,34 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
+import dask
 import dask.array as da
 import numpy as np
 from dask.array.core import concatenate3
 from dask.array.utils import meta_from_array
+from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
+from dask.utils import key_split
 
-from genericfunc import ArgumentError
+from genericfunc import ArgumentError, UnavailableError
 from schedules.ir import dtypes
 from targets import transfers
 from targets.arrays import view_of
 from targets.host import HOST
 from topi.cluster.axes import Box, Cuts, Span
+from topi.cluster.chunks import Declared
 from topi.cluster.errors import ChunkError
 from topi.cluster.parcels import Destination
+from topi.operators.arguments import is_chunked
 
 _POOLS_IN_A_WORKER = 10
 
 
 def chunked(owner: str, name: str, array: Any) -> Any:
     """`array` as a Dask array whose sizes are known. Any other array becomes one chunk."""
-    if not isinstance(array, da.Array):
+    if not is_chunked(array):
         view = view_of(array)
         if view is None or not view.device.is_host:
             raise ArgumentError(
@@ -52,9 +58,13 @@ def cuts_of(array: Any) -> tuple[Cuts, ...]:
 class Layer:
     """The tasks of one step. Their keys begin with `name`, which must tell all that they depend on."""
 
-    def __init__(self, name: str, destination: Destination, sources: Sequence[Any]) -> None:
-        self.name, self._destination, self._sources = name, destination, sources
-        self._edges = [[[0, *itertools.accumulate(sizes)] for sizes in each.chunks] for each in sources]
+    def __init__(self, name: str, destination: Destination, sources: Sequence[tuple[str, Any]]) -> None:
+        """`sources` are Dask's arrays, each after what a message is to call it."""
+        self.name, self._destination = name, destination
+        self._labels, self._sources = [label for label, _ in sources], [each for _, each in sources]
+        # Under query planning, the keys of an array's chunks need not bear its own name.
+        self._names = [next(flatten(each.__dask_keys__()))[0] for each in self._sources]
+        self._edges = [[[0, *itertools.accumulate(sizes)] for sizes in each.chunks] for each in self._sources]
         self._tasks: dict[Any, Any] = {}
 
     def add(self, key: tuple[Any, ...], function: Callable[..., Any], *args: Any) -> Any:
@@ -70,7 +80,8 @@ class Layer:
         gathered = [self._gathered(place, box) for place, box in enumerate(boxes)]
         grids = tuple(grid for grid, _ in gathered)
         parts = [part for _, parts in gathered for part in parts]
-        return self.call(key, _on_boxes, function, grids, len(more), *more, *parts)
+        declared = tuple(each for each, _ in parts)
+        return self.call(key, _on_boxes, function, grids, declared, *more, *(part for _, part in parts))
 
     def arrays(self, spans: Sequence[Sequence[Sequence[Span]]], types: Sequence[Any]) -> list[Any]:
         """What the tasks ``(name, *block)`` give: an array, or a tuple with a block of each of several."""
@@ -88,25 +99,44 @@ class Layer:
                 whole = HighLevelGraph(
                     {**graph.layers, name: tasks}, {**graph.dependencies, name: {self.name}}
                 )
-            results.append(da.Array(whole, name, chunks, meta=meta_from_array(example, len(own), dtype)))
+            results.append(_array(whole, name, chunks, meta_from_array(example, len(own), dtype)))
         return results
 
     def _blocks(self) -> list[Any]:
         return [key for key in self._tasks if key[0] == self.name]
 
-    def _gathered(self, place: int, box: Box) -> tuple[tuple[int, ...], list[Any]]:
-        """How many parts of chunks the box has along each axis, and the parts."""
+    def _gathered(self, place: int, box: Box) -> tuple[tuple[int, ...], list[tuple[Declared, Any]]]:
+        """How many parts of chunks the box has along each axis; and the parts, each after what it must be."""
         source, parts = self._sources[place], []
         along = [_overlaps(edges, span) for edges, span in zip(self._edges[place], box, strict=True)]
         for overlaps in itertools.product(*along):
             block, within = tuple(at for at, _ in overlaps), tuple(span for _, span in overlaps)
-            part = TaskRef((source.name, *block))
-            if within != tuple((0, sizes[at]) for sizes, at in zip(source.chunks, block, strict=True)):
+            part = TaskRef((self._names[place], *block))
+            shape = tuple(int(sizes[at]) for sizes, at in zip(source.chunks, block, strict=True))
+            declared = Declared(self._labels[place], block, shape, source.dtype.newbyteorder("="))
+            if within != tuple((0, size) for size in shape):
                 # A task of its own runs where the chunk is, so that only the halo crosses the network.
                 key = (f"halo-{self.name}", place, *block, *itertools.chain(*within))
-                part = self.add(key, _part, part, within)
-            parts.append(part)
+                part = self.add(key, _part, declared, part, within)
+                declared = attrs.evolve(declared, shape=tuple(stop - start for start, stop in within))
+            parts.append((declared, part))
         return tuple(map(len, along)), parts
+
+
+def _array(graph: Any, name: str, chunks: tuple[tuple[int, ...], ...], meta: Any) -> Any:
+    if da.Array is da.core.Array:
+        return da.Array(graph, name, chunks, meta=meta)
+    # Query planning has a class of its own, and no public way to make one from tasks.
+    keys = [(name, *block) for block in np.ndindex(*map(len, chunks))]
+    try:
+        from dask.array._array_expr._collection import from_graph
+
+        return from_graph(dict(graph), meta, chunks, keys, key_split(name))
+    except (ImportError, TypeError) as error:
+        raise UnavailableError(
+            f"topi cannot make arrays under the query planning of Dask {dask.__version__}. "
+            "Set array.query-planning to False in Dask's configuration."
+        ) from error
 
 
 def _overlaps(edges: Sequence[int], span: Span) -> list[tuple[int, Span]]:
@@ -117,9 +147,9 @@ def _overlaps(edges: Sequence[int], span: Span) -> list[tuple[int, Span]]:
     return [(at, (low, high)) for at, (low, high) in found if low < high] or [(0, (0, 0))]
 
 
-def _part(chunk: Any, box: Box) -> Any:
+def _part(declared: Declared, chunk: Any, box: Box) -> Any:
     # A copy, since a view would keep the whole chunk in memory, unknown to Dask.
-    return chunk[tuple(slice(*span) for span in box)].copy()
+    return declared.checked(chunk)[tuple(slice(*span) for span in box)].copy()
 
 
 def _under(destination: Destination, function: Callable[..., Any], *args: Any) -> Any:
@@ -136,14 +166,15 @@ def _limit_the_pool() -> None:
                 HOST.pool_bytes = min(HOST.pool_bytes, limit // _POOLS_IN_A_WORKER)
 
 
-def _on_boxes(function: Callable[..., Any], grids: Sequence[tuple[int, ...]], count: int, *rest: Any) -> Any:
-    parts = iter(rest[count:])
+def _on_boxes(
+    function: Callable[..., Any], grids: Sequence[tuple[int, ...]], declared: Sequence[Declared], *rest: Any
+) -> Any:
+    count = len(rest) - len(declared)
+    parts = map(Declared.checked, declared, rest[count:])
 
     def nested(grid: tuple[int, ...]) -> Any:
         return [nested(grid[1:]) for _ in range(grid[0])] if grid else next(parts)
 
     arrays = [next(parts) if math.prod(grid) == 1 else concatenate3(nested(grid)) for grid in grids]
-    # Dask's chunks with no axes are often scalars, which an operator would take for attributes.
-    arrays = [np.asarray(each) if isinstance(each, np.generic | int | float) else each for each in arrays]
     result = function(arrays, *rest[:count])
     return result[0] if isinstance(result, tuple | list) and len(result) == 1 else result

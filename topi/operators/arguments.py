@@ -139,7 +139,11 @@ class Arguments:
 
 def is_chunked(value: Any) -> bool:
     """Whether it is one of Dask's arrays. Whoever has one has imported Dask, so this never does."""
-    return isinstance(value, getattr(sys.modules.get("dask.array"), "Array", ()))
+    if (module := sys.modules.get("dask.array")) is None:
+        return False
+    # Under query planning these are two classes, and Dask makes arrays of both.
+    planned, plain = getattr(module, "Array", ()), getattr(sys.modules.get("dask.array.core"), "Array", ())
+    return isinstance(value, (planned, plain))
 
 
 def _count(form: Any, tag: object) -> int:

@@ -1,0 +1,53 @@
+"""Holds a chunk to what its array declares. Dask takes ``dtype=`` and ``chunks=`` on trust, and a kernel cannot."""
+
+from typing import Any
+
+import attrs
+import numpy as np
+
+from genericfunc import Error
+from targets import transfers
+from targets.arrays import view_of
+from topi.cluster.errors import ChunkError
+
+
+@attrs.frozen
+class Declared:
+    """What a Dask array says of one of its chunks."""
+
+    array: str
+    block: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    """In the machine's byte order."""
+
+    def checked(self, chunk: Any) -> Any:
+        """`chunk` as an array of this shape and dtype, which on the host is NumPy's."""
+        try:
+            view = view_of(self._from_scalar(chunk))
+        except (Error, OverflowError) as error:
+            raise self._refusal(f"cannot be used. {error}") from error
+        if view is None:
+            raise self._refusal(f"is a {type(chunk).__name__}, where a dense array is needed.")
+        if view.shape != self.shape:
+            raise self._refusal(
+                f"has the shape {view.shape}, and its Dask array declares {self.shape}. Declare the true "
+                "shape where that is made, or call compute_chunk_sizes() on it."
+            )
+        if view.device.is_host and np.can_cast(view.dtype, self.dtype, "safe"):
+            return transfers.to_numpy(view).astype(self.dtype, copy=False)
+        if view.dtype != self.dtype:
+            raise self._refusal(
+                f"is {view.dtype}, and its Dask array declares {self.dtype}. Declare the true dtype where that "
+                f"is made, or convert with .map_blocks(lambda chunk: chunk.astype('{self.dtype}'))."
+            )
+        return chunk
+
+    def _from_scalar(self, chunk: Any) -> Any:
+        """Chunks with no axes are often scalars, which an operator would take for attributes. Python's are weak."""
+        if type(chunk) in (bool, int, float):
+            return np.asarray(chunk, np.result_type(self.dtype, chunk))
+        return np.asarray(chunk) if isinstance(chunk, np.generic) else chunk
+
+    def _refusal(self, problem: str) -> ChunkError:
+        return ChunkError(f"The chunk {list(self.block)} of {self.array} {problem}")
