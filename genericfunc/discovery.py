@@ -33,7 +33,9 @@ def _ask_importlib() -> Iterator[EntryPoint]:
     from importlib.metadata import entry_points
 
     for entry in entry_points(group=GROUP):
-        yield EntryPoint(entry.name, entry.value, normalise(entry.dist.name if entry.dist else ""))
+        yield EntryPoint(
+            entry.name, _without_extras(entry.value), normalise(entry.dist.name if entry.dist else "")
+        )
 
 
 def _read_folders(folders: list[str]) -> Iterator[EntryPoint]:
@@ -65,7 +67,12 @@ def _read_file(path: str, distribution: str) -> Iterator[EntryPoint]:
             in_group = line.strip("[]") == GROUP
         elif in_group and "=" in line and not line.startswith(("#", ";")):
             name, _, module = line.partition("=")
-            yield EntryPoint(name.strip(), module.strip(), distribution)
+            yield EntryPoint(name.strip(), _without_extras(module), distribution)
+
+
+def _without_extras(value: str) -> str:
+    """An entry may end in ``[extra, ...]``, which says what to install and is no part of the module's name."""
+    return value.partition("[")[0].strip()
 
 
 def _raise_a_shortage(error: OSError) -> None:

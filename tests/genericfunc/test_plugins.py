@@ -309,3 +309,17 @@ def test_discovery_looks_inside_archives(tmp_path, monkeypatch):
         archive.writestr("zipped-1.0.dist-info/entry_points.txt", f"[{GROUP}]\nacme = zipped\n")
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path / "plugins.zip")])
     assert EntryPoint("acme", "zipped", "zipped") in find_entry_points()
+
+
+@pytest.mark.parametrize("is_archive", [False, True])
+def test_the_extras_of_an_entry_are_no_part_of_its_module(tmp_path, monkeypatch, is_archive):
+    with zipfile.ZipFile(tmp_path / "plugins.zip", "w") as archive:
+        archive.writestr("acme-1.0.dist-info/METADATA", "Name: acme\n")
+        archive.writestr(
+            "acme-1.0.dist-info/entry_points.txt", f"[{GROUP}]\na = acme.a [fast]\nb=acme.b[x, y]\n"
+        )
+        archive.extractall(tmp_path / "plugins")
+    monkeypatch.setattr(
+        sys, "path", [*sys.path, str(tmp_path / ("plugins.zip" if is_archive else "plugins"))]
+    )
+    assert {EntryPoint("a", "acme.a", "acme"), EntryPoint("b", "acme.b", "acme")} <= set(find_entry_points())
