@@ -125,6 +125,7 @@ class Conversion:
             raise MissingKernelError(f"Only {' and '.join(nibbles.READERS)} take 4-bit integers.")
         if schema is not None and function is None:
             schemas.check(schema, inputs, attributes, outputs)
+            outputs = outputs and schemas.wanted_outputs(schema, call.outputs)
         if converter is not None and (function is None or schema is None):
             keywords = {
                 name: functools.partial(self._subgraph, value, scope, frame)

@@ -20,7 +20,7 @@ from topi.onnx.converting import Conversion, Model, missing
 from topi.onnx.dynamic import DynamicGraph
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
 from topi.onnx.knowing import NeedsDataError
-from topi.onnx.parsing import DEEPEST_NESTING, MOST_NODES, Body, Parser, check_closed, opsets_of
+from topi.onnx.parsing import DEEPEST_NESTING, MOST_NODES, Body, Parser, check_closed, domain_of, opsets_of
 from topi.onnx.table import opset_problem
 from topi.onnx.tensors import Tensors, mapped, stored_dtype_of
 from topi.onnx.wire import Weights, without_weights
@@ -71,7 +71,9 @@ def _parsed(
     parser = Parser(tensors := Tensors(path))
     body = parser.graph(proto.graph, weights)
     check_closed(body)
-    functions = {(each.domain, each.name, each.overload): parser.function(each) for each in proto.functions}
+    functions = {
+        (domain_of(each.domain), each.name, each.overload): parser.function(each) for each in proto.functions
+    }
     for function in functions.values():
         check_closed(function.body)
     # The same file gives the same name in every locale.

@@ -76,7 +76,12 @@ def domain_of(name: str) -> str:
 
 
 def opsets_of(imports: Iterable[Any]) -> dict[str, int]:
-    return {domain_of(each.domain): each.version for each in imports}
+    """Of several imports of one domain, the highest counts."""
+    opsets: dict[str, int] = {}
+    for each in imports:
+        domain = domain_of(each.domain)
+        opsets[domain] = max(each.version, opsets.get(domain, each.version))
+    return opsets
 
 
 class Parser:

@@ -64,6 +64,16 @@ def check(
             )
 
 
+def wanted_outputs(schema: Any, names: Sequence[str]) -> int:
+    """How many a node has, but for the optional ones at the end that it leaves out by an empty name."""
+    count, formals = len(names), schema.outputs
+    while (
+        1 < count <= len(formals) and not names[count - 1] and formals[count - 1].option == _OPTION.Optional
+    ):
+        count -= 1
+    return count
+
+
 def required_outputs(schema: Any) -> int | None:
     """None where the schema cannot tell."""
     options = [each.option for each in schema.outputs] if schema is not None else []

@@ -93,12 +93,16 @@ class Tensors:
         )
 
     def sparse(self, tensor: onnx.SparseTensorProto, most_bytes: int) -> npt.NDArray[Any]:
-        values, indices, shape = self.dense(tensor.values), self.dense(tensor.indices), tuple(tensor.dims)
+        values, shape = self.dense(tensor.values), tuple(tensor.dims)
+        indices = self.dense(tensor.indices) if tensor.HasField("indices") else np.zeros(0, np.int64)
         name = f"The sparse tensor {tensor.values.name!r}"
         if math.prod(shape) * values.itemsize > most_bytes:
             raise ModelError(
                 f"{name} has the shape {shape}, which is more than {most_bytes:,} bytes when dense."
             )
+        # NumPy would broadcast the values, take booleans for a mask, and count a negative index from the end.
+        if indices.dtype.kind not in "iu" or values.shape != indices.shape[:1] or (indices < 0).any():
+            raise ModelError(f"{name} is malformed: each value needs one index of integers, none negative.")
         try:
             array = np.zeros(shape, values.dtype)
             array.reshape(-1)[
