@@ -3,18 +3,21 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
-from genericfunc import ArgumentError, Target, scope
+from genericfunc import ArgumentError, InvalidValueError, Target, scope
 from schedules.ir import dtypes
 from targets import dlpack, pytorch, transfers
-from targets.backend import ask, find_device, for_key, get_device
-from targets.device import Device, View
+from targets.backend import ask, find_device, for_key, get_device, import_cuda_interface
+from targets.device import Device, View, is_broadcast
 from targets.errors import DeviceError
+from targets.transfers import StandIn
+
+_CUDA_INTERFACE = "__cuda_array_interface__"
 
 
 @attrs.frozen
@@ -40,19 +43,22 @@ def like(example: Any, view: View) -> Any:
     return _library_of(kind, scope.choices()).make(example, view)
 
 
+def check_writable(view: View, what: str) -> None:
+    """Raises unless all that a kernel writes to `view`, which is `what`, will reach the user's array."""
+    if view.readonly and isinstance(view, StandIn) and view.is_copy and view.hand_back is None:
+        raise InvalidValueError(f"{what} is read-only: its library gives it only as a copy.")
+    if view.readonly:
+        raise InvalidValueError(f"{what} is read-only.")
+    if is_broadcast(view.shape, view.strides):
+        raise InvalidValueError(f"{what} is a broadcast array, whose elements share memory.")
+
+
 def hand_back(array: Any, view: View) -> None:
     """Makes what was written to ``view_of(array)`` visible in `array`."""
-    if isinstance(array, np.ndarray):
-        if view.owner is not array:  # It is byte-swapped, or not aligned.
-            np.copyto(array, transfers.to_numpy(view))
-    elif pytorch.is_tensor_type(type(array)):
+    if type(view) is StandIn and view.hand_back is not None:
+        view.hand_back()
+    if type(array) is not np.ndarray and pytorch.is_tensor_type(type(array)):
         pytorch.mark_written(array, view)
-
-
-def is_writable(array: Any, view: View) -> bool:
-    if isinstance(array, np.ndarray):
-        return bool(array.flags.writeable)
-    return not view.readonly and not (pytorch.is_tensor_type(type(array)) and array.is_neg())
 
 
 @functools.lru_cache(maxsize=256)
@@ -68,12 +74,19 @@ def _library_of(kind: type, choices: Hashable) -> _Library:
     if pytorch.is_tensor_type(kind):
         return _Library(pytorch.view_of, lambda example, view: pytorch.tensor_of(view))
     finders, has_dlpack = _finders(kind), hasattr(kind, "__dlpack__")
+    # It is often an instance's own attribute. Asking any other object for it could run its `__getattr__`.
+    has_interface, has_dict = hasattr(kind, _CUDA_INTERFACE), bool(kind.__dictoffset__)
 
     def read(array: Any) -> View | None:
         for find in finders:
             if (device := find(array)) is not None:
                 return _supported(device.unwrap(array))
-        return _supported(dlpack.take(array)) if has_dlpack else None
+        if has_dlpack:
+            return _supported(dlpack.take(array))
+        may_have = has_interface or (has_dict and _CUDA_INTERFACE in vars(array))
+        if may_have and isinstance(interface := getattr(array, _CUDA_INTERFACE, None), Mapping):
+            return _supported(for_key(import_cuda_interface, "cuda")(array, interface))
+        return None
 
     is_foreign = not finders and hasattr(kind, "__array_namespace__")
     return _Library(read, _in_namespace if is_foreign else _wrapped)
@@ -92,6 +105,11 @@ _checked_dtype = functools.lru_cache(maxsize=64)(dtypes.named)
 def _supported(view: View | None) -> View | None:
     if view is not None:
         _checked_dtype(view.dtype)
+        if not view.dtype.isnative:
+            raise ArgumentError(
+                f"This array on {view.device.name} is byte-swapped ({view.dtype.str}), and kernels read the "
+                "machine's own order. Convert it on the host, before it is sent."
+            )
     return view
 
 

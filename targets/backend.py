@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 
-from genericfunc import GenericFunc, Target, UnavailableError, generic_func
+from genericfunc import GenericFunc, InvalidValueError, Target, UnavailableError, generic_func
 from targets.device import Device, View
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Mapping, Sequence
+    from contextlib import AbstractContextManager
 
     from schedules.lowering.loops import Program
     from schedules.te import Schedule, Tensor, Var
@@ -114,11 +115,23 @@ def import_dlpack(array: Any) -> View:
     raise BufferError(f"no back end takes arrays from the DLPack device {array.__dlpack_device__()}.")
 
 
-def ask(function: "GenericFunc[[Target], _Result]", target: Target) -> _Result:
+@generic_func("targets.import_cuda_interface")
+def import_cuda_interface(array: Any, interface: "Mapping[str, Any]") -> View:
+    """Internal: the view of an array that has only this ``__cuda_array_interface__``."""
+    raise UnavailableError(f"No back end takes a {type(array).__name__}, which lies on a CUDA card.")
+
+
+@generic_func("targets.use_stream")
+def use_stream(target: Target, stream: Any) -> "AbstractContextManager[object]":
+    """Internal: inside, work on the target's device goes to a stream that a user has named."""
+    raise InvalidValueError(f"'{target}' has no streams to choose from, so stream= must be None.")
+
+
+def ask(function: "GenericFunc[..., _Result]", target: Target, *more: Any) -> _Result:
     """Calls a back end's function. The kind chooses it, so that ``-keys=`` never changes the back end."""
-    return function.resolve(Target(target.kind.name))(target)
+    return function.resolve(Target(target.kind.name))(target, *more)
 
 
-def for_key(function: "GenericFunc[[Any], _Result]", key: str) -> "Callable[[Any], _Result]":
+def for_key(function: "GenericFunc[..., _Result]", key: str) -> "Callable[..., _Result]":
     """The override for one key, which need not be any kind's, with that key's plugins loaded."""
     return function.resolve(Target({"kind": "reference", "keys": [key]}))

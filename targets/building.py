@@ -20,7 +20,7 @@ from schedules.ir.polynomial import Polynomial
 from schedules.lowering.loops import Buffer, Extern, Program
 from schedules.te import PlaceholderOp, Schedule, Tensor
 from targets import memory, transfers
-from targets.arrays import device_for, hand_back, is_writable, view_of
+from targets.arrays import check_writable, device_for, hand_back, view_of
 from targets.device import Device, View, contiguous_strides
 from targets.executable import Executable, Plan
 
@@ -125,8 +125,8 @@ class Kernel:
             raise ArgumentError(f"{what} must be {buffer.dtype}, not {view.dtype}.")
         if len(view.shape) != len(buffer.shape):
             raise InvalidValueError(f"{what} must have the shape {buffer.shape}, not {view.shape}.")
-        if writes and not is_writable(given, view):
-            raise InvalidValueError(f"{what} is an output, and this array is read-only.")
+        if writes:
+            check_writable(view, f"{what}, an output,")
         return view
 
     def _scalar(self, variable: Var, given: Any) -> Any:

@@ -78,6 +78,13 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides)
 
 
+def is_broadcast(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether some of the elements share their memory for want of a stride."""
+    if 0 not in strides or 0 in shape:
+        return False
+    return any(size > 1 and not step for size, step in zip(shape, strides, strict=True))
+
+
 def _already_done() -> None:
     pass
 

@@ -11,7 +11,7 @@ from genericfunc import ArgumentError
 from schedules.ir import dtypes
 from targets import dlpack, transfers
 from targets.device import View
-from targets.host import HOST
+from targets.host import HOST, first_element
 
 _BITS = np.dtype(np.int16)
 
@@ -33,17 +33,29 @@ def view_of(tensor: Any) -> View:
         )
     dtype = _numpy_dtype(tensor.dtype)
     if tensor.is_neg():
-        tensor = tensor.resolve_neg()
-    if tensor.is_cpu and type(tensor) is torch.Tensor:
-        # DLPack takes ten times as long, and `numpy()` would forbid the tensor's owner to resize it.
-        try:
-            address, storage = tensor.data_ptr(), tensor.untyped_storage()
-        except RuntimeError as error:
-            raise dlpack.ExchangeError(f"This PyTorch tensor cannot be read in place: {error}") from error
-        if address and not address % dtype.itemsize:
-            return View(HOST, address, tuple(tensor.shape), dtype, tensor.stride(), 0, storage)
+        return transfers.stand_in(view_of(tensor.resolve_neg()), readonly=True, is_copy=True)
+    try:
+        address, storage = tensor.data_ptr(), tensor.untyped_storage()
+    except RuntimeError as error:
+        raise dlpack.ExchangeError(f"This PyTorch tensor cannot be read in place: {error}") from error
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    # A storage can be shrunk under its tensors, which is how PyTorch's sharding frees weights.
+    if (reach := _reach(shape, strides)) and (
+        tensor.storage_offset() + reach
+    ) * dtype.itemsize > storage.nbytes():
+        raise ArgumentError(
+            f"This PyTorch tensor of the shape {shape} reaches outside its storage of {storage.nbytes()} bytes."
+        )
+    # DLPack takes ten times as long, and `numpy()` would forbid the tensor's owner to resize it.
+    if tensor.is_cpu and type(tensor) is torch.Tensor and address and not address % dtype.itemsize:
+        return View(HOST, address, shape, dtype, strides, 0, storage)
     # No tensor is read-only, though an old PyTorch's capsules cannot say so.
-    return attrs.evolve(dlpack.take(tensor), readonly=False)
+    return dlpack.take(tensor, is_writable=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return View(HOST, None, shape, _BITS, strides).span[1]
 
 
 def tensor_of(view: View) -> Any:
@@ -54,6 +66,12 @@ def tensor_of(view: View) -> Any:
         view = transfers.moved(view, view.device)
     if not view.device.is_host:
         return torch.from_dlpack(dlpack.Exported(view))
+    if isinstance(storage := view.owner, torch.UntypedStorage):
+        # A view of PyTorch's own follows the storage when that is resized, and one through NumPy would dangle.
+        offset, odd = divmod(first_element(view) - storage.data_ptr(), view.dtype.itemsize)
+        if not odd:
+            empty = torch.empty(0, dtype=getattr(torch, dtypes.named(view.dtype)), device="cpu")
+            return empty.set_(storage, offset, view.shape, view.strides)
     array = HOST.wrap(view)
     if view.dtype.kind == "V":
         return torch.from_numpy(array.view(_BITS)).view(torch.bfloat16)
@@ -64,8 +82,6 @@ def mark_written(tensor: Any, view: View) -> None:
     sys.modules["torch"].autograd.graph.increment_version(tensor)
     if not view.device.is_host:
         tensor_of(view)  # Its stream then waits for ours.
-    elif view.size and isinstance(view.owner, np.ndarray) and tensor.data_ptr() % view.dtype.itemsize:
-        tensor.copy_(tensor_of(view))  # The view was of an aligned copy.
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """Copies arrays within a device and between devices, whatever their strides."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -18,13 +18,42 @@ from targets.executable import Executable
 from targets.host import HOST
 
 
+@attrs.frozen(eq=False)
+class StandIn(View):
+    """The view of a user's array that does not simply see what a kernel writes."""
+
+    is_copy: bool = False
+    """Whether this is other memory than the array's own. Without `hand_back`, it is then read-only."""
+    hand_back: Callable[[], None] | None = None
+    """Makes what was written here visible in the array."""
+
+
+def stand_in(view: View, **fields: Any) -> StandIn:
+    return StandIn(**attrs.asdict(view, recurse=False) | fields)
+
+
+def is_copy(view: View) -> bool:
+    return type(view) is StandIn and view.is_copy
+
+
+def detached(view: View) -> View:
+    """A stand-in's copy as an array in its own right."""
+    return View(view.device, view.buffer, view.shape, view.dtype, view.strides, view.offset, view.owner)
+
+
 def host_view(array: npt.NDArray[Any]) -> View:
     """A view of `array`; or of a copy, if it is byte-swapped or its elements are not aligned."""
-    if not array.dtype.isnative or not array.flags.aligned:
-        array = np.array(array, array.dtype.newbyteorder("="), order="C")
-    view = HOST.unwrap(array)
-    assert view is not None
-    return view
+    if array.dtype.isnative and array.flags.aligned:
+        view = HOST.unwrap(array)
+        assert view is not None
+        return view
+    converted = np.array(array, array.dtype.newbyteorder("="), order="C")
+    return stand_in(
+        host_view(converted),
+        readonly=not array.flags.writeable,
+        is_copy=True,
+        hand_back=functools.partial(np.copyto, array, converted),
+    )
 
 
 def to_numpy(view: View) -> npt.NDArray[Any]:

@@ -11,10 +11,10 @@ import numpy.typing as npt
 from genericfunc import ArgumentError, InvalidValueError, Target
 from schedules import RangeError
 from schedules.ir import dtypes
-from targets import transfers
-from targets.arrays import device_for, view_of
+from targets import dlpack, transfers
+from targets.arrays import device_for, hand_back, view_of
+from targets.backend import ask, use_stream
 from targets.device import Device, View
-from targets.dlpack import Exported
 from targets.errors import DeviceError
 from topi.errors import ShapeError
 from topi.methods import SCALARS, UFUNCS, Methods
@@ -28,25 +28,42 @@ __all__ = ["Array", "asarray", "from_dlpack"]
 _MOST_SHOWN = 1 << 20  # Elements that `repr` will fetch from a device.
 
 
+class NoDLPackError(ArgumentError, AttributeError):
+    """The array API names the second for an object with no ``__dlpack__``."""
+
+
 def _in_place(function: Operator) -> Callable[[Array, Any], Array]:
     def method(self: Array, other: Any) -> Any:
         if (other := self._operand(other)) is NotImplemented:
             return other
-        if getattr(other, "dtype", self.dtype) == self.dtype:
-            return function(self, other, out=self)
-        result = function(self, other)
-        if _kind(result.dtype) != _kind(self.dtype):
-            raise ArgumentError(f"{function.name} gives {result.dtype}, which {self.dtype} cannot hold.")
-        return elementwise.astype(result, self.dtype, out=self)
+        return _into(self, function, self, other)
 
     return method
 
 
-def _kind(dtype: np.dtype[Any]) -> str:
-    return "f" if dtypes.is_float(dtype.name) else dtype.kind
+def _into(out: Any, function: Operator, *operands: Any) -> Any:
+    """As a ufunc fills ``out=``: the result is cast within its kind or to a later one, and broadcast."""
+    try:
+        return function(*operands, out=out)
+    except (ArgumentError, ShapeError):  # Nothing was written. If the operands are at fault, they fail again.
+        if any(map(is_chunked, operands)) or (view := view_of(out)) is None:
+            raise
+    result = function(*operands)
+    if _kind(result.dtype) > _kind(view.dtype):
+        raise ArgumentError(f"{function.name} gives {result.dtype}, which {view.dtype} cannot hold.")
+    # The axes of a matrix are not stretched.
+    fixed = sum(min(each.ndim, 2) - 1 for each in operands) if function is linalg.matmul else 0
+    pairs = enumerate(zip(reversed(result.shape), reversed(view.shape), strict=False))
+    if result.ndim > len(view.shape) or any(a != b and (a != 1 or at < fixed) for at, (a, b) in pairs):
+        raise ShapeError(f"{function.name} gives the shape {result.shape}, and out= has {view.shape}.")
+    return creation.full(view.shape, result, view.dtype, out=out)
 
 
-class Array(Methods, Exported):
+def _kind(dtype: np.dtype[Any]) -> int:
+    return "buif".index("f" if dtypes.is_float(dtypes.named(dtype)) else dtype.kind)
+
+
+class Array(Methods, dlpack.Exported):
     """Made by `asarray`, and by operators that are given one. Views share its memory, and keep that alive."""
 
     @property
@@ -93,9 +110,26 @@ class Array(Methods, Exported):
         """On the host, the same memory; from a device, a copy."""
         return transfers.to_numpy(self._view)
 
-    def to_device(self, device: Device | Target | str, /) -> Array:
-        """This array if it is there already, else a copy."""
-        return asarray(self, device)
+    def to_device(self, device: Device | Target | str, /, *, stream: Any = None) -> Array:
+        """This array if it is there already, else a copy. To or from CUDA, that may be on a given `stream`."""
+        if stream is None:
+            return asarray(self, device)
+        home = _device_of(device, self._view)
+        with ask(use_stream, (self.device if home.is_host else home).target, stream):
+            return asarray(self, home)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Only on CUDA. Its stream is the current one, which then waits for all work on this array."""
+        view = self._view
+        # The interface has no name for bfloat16, which a consumer would take for plain bytes.
+        if not view.device.is_host and view.dtype.kind != "V":
+            with view.device.ordered([view]):
+                if interface := getattr(view.device.wrap(view), "__cuda_array_interface__", None):
+                    return {**interface, "data": (interface["data"][0], view.readonly)}
+        raise AttributeError(
+            f"An array of {view.dtype} on {view.device.name} has no __cuda_array_interface__."
+        )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
         if self.device.is_host:
@@ -106,13 +140,15 @@ class Array(Methods, Exported):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """Brings ``ndarray + Array`` here. What `topi` has no operator for, NumPy computes on the host."""
-        if method == "__call__" and ufunc in UFUNCS and set(options) <= {"out"}:
+        out = options.get("out", [None])[0]
+        is_foreign = isinstance(out, np.ndarray) and out.dtype.name not in dtypes.STORED
+        if method == "__call__" and ufunc in UFUNCS and set(options) <= {"out"} and not is_foreign:
             # NumPy passes on some of its scalars as arrays, which would then count as lying on the host.
             scalars = (each[()] if type(each) is np.ndarray and not each.ndim else each for each in inputs)
             operands = [self._operand(each) for each in scalars]
             if any(each is NotImplemented for each in operands):
                 return NotImplemented
-            return UFUNCS[ufunc](*operands, out=options.get("out", [None])[0])
+            return UFUNCS[ufunc](*operands) if out is None else _into(out, UFUNCS[ufunc], *operands)
         if method == "at" or any(isinstance(each, Array) for each in options.get("out", ())):
             return NotImplemented  # NumPy might write to a copy.
         keywords = {name: _for_numpy(value) for name, value in options.items()}
@@ -153,11 +189,16 @@ class Array(Methods, Exported):
     def __setitem__(self, key: Any, value: Any) -> None:
         """For a key of integers, slices, None and ``...``. The value is converted and broadcast."""
         part = indexing.slice(self, key)
+        if part.size and part._view.buffer is not self._view.buffer:
+            raise InvalidValueError(
+                "An override makes topi.slice give a copy here, so the write would be lost."
+            )
         if not isinstance(value, SCALARS):
             value = asarray(value, self.device)
             while value.ndim > part.ndim and len(value) == 1:
                 value = value[0]
         creation.full(part.shape, value, self.dtype, out=part)
+        hand_back(self, self._view)
 
     __iadd__ = _in_place(elementwise.add)
     __isub__ = _in_place(elementwise.subtract)
@@ -196,16 +237,16 @@ def asarray(
     dtype = None if dtype is None else dtypes.to_numpy(dtypes.named(dtype))
     if isinstance(x, Tracer):  # It is on no device yet, and nothing can write to it.
         return x if dtype is None else elementwise.astype(x, dtype, copy=False)  # type: ignore[return-value]
-    own = view_of(x)
-    view = own or _from_python(x, dtype)
-    if isinstance(x, np.ndarray) and view.owner is not x:  # It was byte-swapped, or not aligned.
-        own = None
-    home = _device_of(device if target is None else target, view)
+    place = device if target is None else target
+    view = own = _view_of_any(x, dtype, may_move=place is not None, may_copy=copy is not False)
+    home, is_copy = _device_of(place, view), transfers.is_copy(view)
     converts = dtype is not None and dtype != view.dtype
-    if copy is False and (own is None or converts or home is not view.device):
-        raise InvalidValueError(f"This {type(x).__name__} cannot become such an array without a copy.")
-    if home is not view.device or (copy and not converts):
+    if copy is False and (is_copy or converts or home is not view.device):
+        raise _needs_a_copy(x)
+    if home is not view.device or ((view.readonly if is_copy else copy) and not converts):
         view = transfers.moved(view, home)
+    elif is_copy:
+        view = transfers.detached(view)
     result = x if isinstance(x, Array) and view is own else Array(view)
     return asarray(elementwise.astype(result, dtype)) if converts else result
 
@@ -213,19 +254,35 @@ def asarray(
 def from_dlpack(x: Any, /, *, device: Device | Target | str | None = None, copy: bool | None = None) -> Array:
     """An `Array` on the memory of any array that has ``__dlpack__``."""
     if not hasattr(x, "__dlpack__"):
-        raise ArgumentError(f"A {type(x).__name__} has no __dlpack__. Use topi.asarray.")
+        raise NoDLPackError(f"A {type(x).__name__} has no __dlpack__. Use topi.asarray.")
     return asarray(x, device, copy=copy)
 
 
-def _from_python(value: Any, dtype: np.dtype[Any] | None) -> View:
+def _view_of_any(x: Any, dtype: np.dtype[Any] | None, *, may_move: bool, may_copy: bool) -> View:
     try:
-        array = np.asarray(value, dtype)
+        return view_of(x) or _from_python(x, dtype, may_copy)
+    except dlpack.ExchangeError:
+        if not (may_move and hasattr(x, "__dlpack__")):
+            raise
+    return dlpack.take_to_host(x)
+
+
+def _from_python(value: Any, dtype: np.dtype[Any] | None, may_copy: bool) -> View:
+    """NumPy shares the memory of a buffer, and copies the rest."""
+    try:
+        array = np.asarray(value, dtype, copy=None if may_copy else False)
     except (TypeError, ValueError) as error:
+        if not may_copy:
+            raise _needs_a_copy(value) from error
         raise InvalidValueError(f"This {type(value).__name__} is no array of numbers: {error}") from None
     except OverflowError as error:
         raise RangeError(f"{error}.") from None
     dtypes.named(array.dtype)
     return transfers.host_view(array)
+
+
+def _needs_a_copy(value: Any) -> dlpack.CopyError:
+    return dlpack.CopyError(f"This {type(value).__name__} cannot become such an array without a copy.")
 
 
 def _device_of(place: Device | Target | str | None, view: View) -> Device:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
-from genericfunc import ArgumentError
+from genericfunc import ArgumentError, InvalidValueError
 from schedules.te import Expr
 from targets.arrays import view_of
 from topi.eager.falling_back import callers_frame
@@ -22,6 +22,7 @@ from topi.ops import elementwise, indexing, linalg, views
 from topi.ops.parameters import is_integer
 
 SCALARS = (int, float, np.generic)
+_API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 UFUNCS: dict[np.ufunc, Operator] = {
     np.matmul: linalg.matmul,
     **{
@@ -96,6 +97,11 @@ class Methods:
         return self._own(views.matrix_transpose(self))
 
     def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and api_version not in _API_VERSIONS:
+            raise InvalidValueError(
+                f"{api_version!r} is no version of the array API that topi follows. The choices are "
+                f"{', '.join(_API_VERSIONS)}."
+            )
         return importlib.import_module("topi")
 
     def __len__(self) -> int:

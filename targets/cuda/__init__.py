@@ -1,9 +1,21 @@
 """The CUDA back end. Importing it registers it; CuPy loads only when a card or the compiler is asked for."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 from genericfunc import Target
-from targets.backend import Compiler, Facts, find_device, get_compiler, get_device, get_facts, import_dlpack
+from targets.backend import (
+    Compiler,
+    Facts,
+    find_device,
+    get_compiler,
+    get_device,
+    get_facts,
+    import_cuda_interface,
+    import_dlpack,
+    use_stream,
+)
 from targets.cuda import cards, compiler
 from targets.device import Device, View
 from targets.gpu import dot_instruction, matrix_instruction
@@ -50,6 +62,22 @@ def cuda_dlpack(array: object) -> View:
     view = device_of(taken).unwrap(taken)
     assert view is not None
     return view
+
+
+@import_cuda_interface.register("cuda", priority=-100)
+def cuda_interface(array: object, interface: Mapping[str, Any]) -> View:
+    cards.card_at(0)
+
+    from targets.cuda import exchange
+
+    return exchange.take(array, interface)
+
+
+@use_stream.register("cuda", priority=-100)
+def cuda_stream(target: Target, stream: object) -> AbstractContextManager[object]:
+    from targets.cuda import exchange
+
+    return exchange.using(target.index or 0, stream)
 
 
 @matrix_instruction.register("cuda", priority=-100)

@@ -208,7 +208,7 @@ WRONG_CALLS = [
     ((10**400, X, X, X), OverflowError, "too large"),
     ((1, X, X[0], X), ValueError, r"'y' must have the shape \(m, n\), not \(3,\)"),
     ((1, X, X, X.T), ValueError, r"'z' must have the shape \(m, n\), here \(2, 3\), not \(3, 2\)"),
-    ((1, X, X, np.broadcast_to(X, X.shape)), ValueError, "'z' is an output, and this array is read-only"),
+    ((1, X, X, np.broadcast_to(X, X.shape)), ValueError, "'z', an output, is read-only"),
 ]
 
 

@@ -77,6 +77,33 @@ def test_a_copy_that_is_asked_for_is_made_and_marked_as_one(request_):
     x = np.arange(3)
     given = dlpack.Exported(on_card(x))
     capsule = given.__dlpack__(max_version=(1, 0), **request_)
-    assert dlpack._flags_of(capsule).value == 2
+    assert dlpack._opened(capsule)[1].flags == 2
     copy = np.from_dlpack(type("Holder", (), {"__dlpack__": lambda self, **request: capsule})())
     assert copy.tolist() == [0, 1, 2] and not np.shares_memory(copy, x)
+
+
+def test_a_negative_stride_is_given_rightly_where_the_library_divides_it_as_unsigned(monkeypatch):
+    def as_older_cupy(self, **request):
+        capsule = self.array.__dlpack__(**request)
+        dlpack._opened(capsule)[0].strides[0] = self.array.strides[0] % 2**64 // self.array.itemsize
+        return capsule
+
+    monkeypatch.setattr(Foreign, "__dlpack__", as_older_cupy)
+    capsule = dlpack.Exported(on_card(np.zeros((3, 2), "float32")[::-1])).__dlpack__()
+    assert dlpack._opened(capsule)[0].strides[:2] == [-2, 1]
+
+
+@pytest.mark.parametrize("spoil", ["no capsule", "used", "version 2"])
+def test_a_capsule_that_cannot_be_read_is_refused(spoil):
+    capsule = np.arange(3).__dlpack__(max_version=(1, 0))
+    given = type(
+        "Given", (), {"__dlpack__": lambda *_, **__: capsule, "__dlpack_device__": lambda _: (1, 0)}
+    )()
+    if spoil == "no capsule":
+        capsule = None
+    elif spoil == "used":
+        np.from_dlpack(given)
+    else:
+        dlpack._opened(capsule)[1].major = 2
+    with pytest.raises(dlpack.ExchangeError, match=r"no unused capsule|DLPack 2\."):
+        dlpack.take(given)

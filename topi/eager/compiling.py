@@ -54,6 +54,8 @@ class Compiled:
     """None if the outputs are views."""
     sources: tuple[int, ...] = ()
     """For views, the input that each is of."""
+    refuses_copies: bool = False
+    """Whether they must be views of the caller's own memory."""
     schedule: tuple[Call, ...] = ()
     in_place: frozenset[int] = frozenset()
     """The inputs that the output may be written over."""
@@ -239,7 +241,12 @@ def _evaluator(numbers: Sequence[Expr | int]) -> Evaluator:
 def _viewing(results: Results, views: Sequence[layouts.Window]) -> Compiled:
     pairs = zip(results.tensors, views, strict=True)
     numbers = [each for tensor, view in pairs for each in (*tensor.shape, *view.strides, view.offset)]
-    return Compiled(results, _evaluator(numbers), sources=tuple(view.source for view in views))
+    return Compiled(
+        results,
+        _evaluator(numbers),
+        sources=tuple(view.source for view in views),
+        refuses_copies=any(each.op.tag == layouts.NEVER_A_COPY for each in results.tensors),
+    )
 
 
 def _specialised(compiled: Compiled, numbers: list[int], plan: Plan | None) -> Specialised:

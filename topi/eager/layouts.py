@@ -21,6 +21,8 @@ from schedules.te.tensor import dense_strides, redeclared
 
 NEVER_A_VIEW = "copy"
 """The tag of an output for which the caller asked for memory of its own."""
+NEVER_A_COPY = "view"
+"""And of one for which the caller asked for the memory of the input."""
 
 
 @attrs.frozen(eq=False)

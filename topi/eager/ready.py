@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from genericfunc import Target
+from genericfunc import InvalidValueError, Target
 from targets import memory, transfers
-from targets.device import Device, View
+from targets.device import Device, View, is_broadcast
 from targets.executable import Plan
 from topi.eager.choosing import Decision
 from topi.eager.compiling import Spec, Specialised
@@ -36,6 +36,11 @@ class Ready(NamedTuple):
         """Call it inside ``home.ordered``."""
         device, work = self.device, self.work
         if work.plan is None:
+            if work.compiled.refuses_copies and any(map(transfers.is_copy, views)):
+                raise InvalidValueError(
+                    "This array can be read only through a copy, as a byte-swapped or unaligned one is, and "
+                    "copy=False forbids that."
+                )
             windows = zip(work.compiled.sources, work.outputs, work.offsets, strict=True)
             return [_window(views[source], spec, offset) for source, spec, offset in windows]
         assert device is not None
@@ -72,13 +77,6 @@ def _delivered(results: Sequence[View], outs: Sequence[View]) -> Sequence[View]:
         if result is not out:
             transfers.copy(out, result)
     return outs
-
-
-def is_broadcast(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether some of the elements share their memory for want of a stride."""
-    if 0 not in strides or 0 in shape:
-        return False
-    return any(size > 1 and not step for size, step in zip(shape, strides, strict=True))
 
 
 def _window(source: View, spec: Spec, offset: int) -> View:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from genericfunc import ArgumentError, InvalidValueError, Target, UnavailableError, scope
+from genericfunc import ArgumentError, Target, UnavailableError, scope
 from genericfunc.registry import Registration
 from schedules.lowering.loops import Extern
 from targets.arrays import common_device, device_for
@@ -18,7 +18,7 @@ from topi.eager.choosing import Contest, Decision, contest_for, cost_of
 from topi.eager.compiling import Request, Spec, Specialised, input_names
 from topi.eager.first_dispatch import seconds_to_tune
 from topi.eager.kinds import is_interpreted
-from topi.eager.ready import Ready, is_broadcast
+from topi.eager.ready import Ready
 from topi.errors import ShapeError
 from topi.operators.arguments import Arguments
 from topi.operators.implementations import in_progress
@@ -190,5 +190,3 @@ def _check_outs(name: str, outputs: Sequence[Spec], outs: Sequence[View]) -> Non
             raise ShapeError(f"{name} gives the shape {output.shape}, and out= has {out.shape}.")
         if out.dtype != output.dtype:
             raise ArgumentError(f"{name} gives {output.dtype}, and out= is {out.dtype}.")
-        if is_broadcast(out.shape, out.strides):
-            raise InvalidValueError(f"{name} cannot write to a broadcast array, whose elements share memory.")

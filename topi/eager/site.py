@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from genericfunc import ArgumentError, InvalidValueError, scope
+from genericfunc import ArgumentError, scope
 from genericfunc.tracing import is_tracing, record
-from targets.arrays import hand_back, is_writable, like, view_of
+from targets.arrays import check_writable, hand_back, like, view_of
 from targets.device import View
 from targets.errors import UnsupportedError
 from targets.host import HOST
@@ -42,6 +42,7 @@ class Site:
     def __init__(self, operator: Operator) -> None:
         self._operator, self._is_tracing = operator, is_tracing()
         self._takes_device = "device" in operator.signature.parameters
+        self._out_label = f"The out= of {operator.name}"
         self._router = Router(operator)
         self._ready: dict[Hashable, Ready] = {}
         self._shortcuts = Shortcuts()
@@ -166,8 +167,7 @@ class Site:
                 raise ArgumentError(
                     f"out= is an array, or a tuple with one for each output; not {type(array).__name__}."
                 )
-            if not is_writable(array, view):
-                raise InvalidValueError(f"The out= of {self._operator.name} is read-only.")
+            check_writable(view, self._out_label)
             views.append(view)
         return given, views
 

@@ -97,7 +97,8 @@ class Engine:
             return found
         if values is None:
             values = self.ports.sizes(views)
-        self.ports.check(values)
+        else:
+            self.ports.check_arrays(views, values)
         blueprint, named = self.blueprint, list(zip(self.blueprint.inputs, views, strict=True))
         devices: dict[Target | None, Device] = {None: HOST}
         if views and not common_device(named).is_host:

@@ -64,21 +64,28 @@ class Ports:
 
     def sizes(self, arrays: Sequence[Typed]) -> dict[Var, int]:
         """Raises unless these arrays fit."""
-        pairs = list(zip(self._inputs.items(), arrays, strict=True))
-        for (name, wanted), given in pairs:
+        self._check_types(arrays)
+        values = {each: arrays[place].shape[axis] for each, (place, axis) in self._places.items()}
+        self.check_arrays(arrays, values)
+        return values
+
+    def check_arrays(self, arrays: Sequence[Typed], values: Mapping[Var, Any]) -> None:
+        """Raises unless they fit, with these sizes."""
+        self._check_types(arrays)
+        found = iter(self._evaluate(values))
+        for name, given in zip(self._inputs, arrays, strict=True):
+            if tuple(next(found) for _ in given.shape) != tuple(given.shape):
+                raise self._misfit(name, given, values)
+        self.check(values)
+
+    def _check_types(self, arrays: Sequence[Typed]) -> None:
+        for (name, wanted), given in zip(self._inputs.items(), arrays, strict=True):
             if given.dtype != wanted.dtype:
                 raise ArgumentError(
                     f"The input {name!r} of {self._owner} must be {wanted.dtype}, not {given.dtype}."
                 )
             if len(given.shape) != len(wanted.shape):
                 raise self._misfit(name, given, {})
-        values = {each: arrays[place].shape[axis] for each, (place, axis) in self._places.items()}
-        found = iter(self._evaluate(values))
-        for (name, _), given in pairs:
-            if tuple(next(found) for _ in given.shape) != tuple(given.shape):
-                raise self._misfit(name, given, values)
-        self.check(values)
-        return values
 
     def check(self, values: Mapping[Var, Any]) -> None:
         holding = self._evaluate(values)[len(self._sizes) :]

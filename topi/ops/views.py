@@ -11,7 +11,7 @@ from schedules import te
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.te.tensor import plain, redeclared
-from topi.eager.layouts import NEVER_A_VIEW, as_views
+from topi.eager.layouts import NEVER_A_COPY, NEVER_A_VIEW, as_views
 from topi.errors import ShapeError
 from topi.operators.shapes import same_size
 from topi.ops.declaring import axes_of, axis_of, broadcast_shape, builtin_view, element, shape_of, tensor
@@ -111,7 +111,7 @@ def reshape(x: Any, shape: Any, *, copy: bool | None = None) -> te.Tensor:
     result = reshaped(x, replaced(wanted, free[0], _quotient(total, rest)) if free else wanted, "reshape")
     if copy is False and x.op.strides is not None and as_views([result], [x]) is None:
         raise InvalidValueError(f"With the strides {x.strides}, the shape {wanted} needs a copy.")
-    return redeclared(result.op, tag=NEVER_A_VIEW)[0] if copy else result
+    return result if copy is None else redeclared(result.op, tag=NEVER_A_VIEW if copy else NEVER_A_COPY)[0]
 
 
 def _quotient(total: Any, part: Any) -> Any:
