@@ -10,25 +10,30 @@ from schedules import ScheduleError, lower, schedule_auto, te
 from schedules.generic.chains import readers_of
 from schedules.ir import dtypes
 from schedules.ir.expr import Const, evaluate
+from schedules.te.tensor import WriteOp, operations_behind
 from tests.random_programs.definitions import Definition
 
+MOST_CYCLES = 20_000_000
 
-def check(seed, spec, most_cycles=20_000_000):
-    definition, target = Definition(seed), Target(spec)
+
+def check(seed, spec, most_cycles=MOST_CYCLES, kind=Definition):
+    definition, target = kind(seed), Target(spec)
     with target:
-        schedule = random_schedule(definition.output, random.Random(seed), is_gpu="gpu" in target.keys)
-        kernels = lower(schedule, [*definition.inputs, definition.output]).kernels
-        if sum(evaluate(each.work, definition.sizes) for each in kernels) > most_cycles:
-            schedule = schedule_auto(definition.output)  # The random one recomputes without end.
+        schedule = affordable_schedule(definition.output, random.Random(seed), definition.sizes, most_cycles)
     expected, _ = run(definition, te.create_schedule(definition.output), "reference")
     try:
         found, kernel = run(definition, schedule, target)
     except ScheduleError as error:
-        if " bytes of " not in str(error):  # Only lowering can tell that a region is too large.
+        if not is_too_large(error):
             raise
         with target:
             found, kernel = run(definition, schedule_auto(definition.output), target)
     assert np.array_equal(found, expected), f"seed {seed} on {spec}:\n{found}\n{expected}\n{kernel.source}"
+
+
+def is_too_large(error):
+    """Only a back end can tell that a region does not fit, so a legal schedule may still be refused for that."""
+    return " bytes of " in str(error)
 
 
 def run(definition, schedule, target):
@@ -41,6 +46,15 @@ def run(definition, schedule, target):
     return room[80:-80].reshape(shape), kernel
 
 
+def affordable_schedule(output, chance, sizes, most_cycles=MOST_CYCLES):
+    """A random one for the current target, unless that would recompute without end."""
+    schedule = random_schedule(output, chance, is_gpu="gpu" in Target.current().keys)
+    inputs = [op.output(0) for op in operations_behind([output.op]) if isinstance(op, te.PlaceholderOp)]
+    kernels = lower(schedule, [*inputs, output]).kernels
+    is_endless = sum(evaluate(each.work, sizes) for each in kernels) > most_cycles
+    return schedule_auto(output) if is_endless else schedule
+
+
 def random_schedule(output, chance, *, is_gpu):
     if chance.random() < 0.35:
         return schedule_auto(output)
@@ -51,7 +65,7 @@ def random_schedule(output, chance, *, is_gpu):
         else:
             add_stages(schedule, stage, chance)
     for stage in (each for each in reversed(schedule.stages) if not each.is_inlined):
-        places = [] if stage.is_output else legal_places(schedule, stage)
+        places = [] if stage.is_output or isinstance(stage.op, WriteOp) else legal_places(schedule, stage)
         if places and chance.random() < 0.8:
             stage.compute_at(*chance.choice(places))
         if stage.attachment is None or chance.random() < 0.6:
@@ -65,6 +79,8 @@ def random_schedule(output, chance, *, is_gpu):
 
 
 def add_stages(schedule, stage, chance):
+    if isinstance(stage.op, WriteOp):
+        return
     out = stage.destinations[0]
     if stage.op.input_tensors and chance.random() < 0.4:
         schedule.cache_read(chance.choice(stage.op.input_tensors), chance.choice(("shared", "global")), [out])
@@ -111,7 +127,7 @@ def mark_attached(schedule, stage, chance, *, is_gpu):
 
 def share_reduction(stage, chance, *, is_gpu):
     loops = [axis for axis in stage.leaf_iter_vars if axis.kind == "reduce" and axis not in stage.marks]
-    if not loops or chance.random() < 0.5:
+    if not loops or stage.op.reduction is None or chance.random() < 0.5:
         return
     free = [tag for tag in ("threadIdx.x", "threadIdx.y") if tag not in stage.marks.values()]
     if is_gpu and free:
@@ -136,7 +152,11 @@ def reshape_loops(stage, chance):
             case "fuse" if place and loops[place - 1].kind == loops[place].kind:
                 stage.fuse(loops[place - 1], loops[place])
             case "reorder":
-                stage.reorder(*chance.sample(loops, len(loops)))
+                order = chance.sample(loops, len(loops))
+                if stage.op.reduction is None:  # A scatter's writes keep their order.
+                    ordered = (axis for axis in loops if axis.kind == "reduce")
+                    order = [next(ordered) if axis.kind == "reduce" else axis for axis in order]
+                stage.reorder(*order)
 
 
 def mark_loops(stage, chance, *, is_gpu):

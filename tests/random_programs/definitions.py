@@ -147,8 +147,15 @@ class Definition:
 
     def read(self, axes):
         tensor = self.tensors[-1] if self.random.random() < 0.4 else self.random.choice(self.tensors)
+        return self.element(tensor, axes)
+
+    def element(self, tensor, axes, fixed=()):
+        """`fixed` has the indices that are not to be drawn, by their place."""
         indices, guards = [], []
         for place, size in enumerate(tensor.shape):
+            if place in fixed:
+                indices.append(fixed[place])
+                continue
             fitting = [axis for axis in axes if axis.extent is te.const(size)]
             if fitting and self.random.random() < 0.6:
                 indices.append(fitting[-1] if place == tensor.ndim - 1 else self.random.choice(fitting))

@@ -8,12 +8,18 @@ import pytest
 
 from tests.conftest import CARD_SIZED_OPENCL
 from tests.random_programs.arrangements import check
+from tests.random_programs.overrides import check_override
+from tests.random_programs.recurrences import Recurrence
 from tests.random_programs.sanitizers import needs_gcc, settings_for
 
 COUNT = int(os.environ.get("RANDOM_PROGRAMS", "200" if os.environ.get("STRESS") else "60"))
 BRANCH_AFTER_BARRIERS = 219  # A seed whose kernel PoCL miscompiles without our workaround.
 WIDER_THAN_A_REGISTER = 10155, 10659  # Seeds with vectors that no single instruction takes.
 BLENDS_A_NEW_REGISTER = 10443  # One that gcc gets wrong unless the register starts out defined.
+SPECS = [
+    "cpu",
+    pytest.param(CARD_SIZED_OPENCL, marks=pytest.mark.opencl, id="opencl"),
+]
 ROOT = Path(__file__).parents[2]
 
 
@@ -35,13 +41,29 @@ def test_on_cuda(seed):
     check(seed, "cuda")
 
 
+@pytest.mark.parametrize("seed", range(COUNT // 6))
+@pytest.mark.parametrize("spec", SPECS)
+def test_scans_and_scatters(spec, seed):
+    check(seed, spec, kind=Recurrence)
+
+
+@pytest.mark.parametrize("seed", range(COUNT // 7))
+@pytest.mark.parametrize("spec", SPECS)
+def test_the_override_that_ranks_first_is_reached(spec, seed):
+    check_override(seed, spec)
+
+
 @pytest.mark.opencl
 def test_the_simulator_finds_no_stray_access_and_no_race(oclgrind):
-    script = "from tests.random_programs.arrangements import check\n"
-    assert (
-        oclgrind(script + f"for seed in range(5000, {5000 + COUNT // 3}): check(seed, 'opencl', 200_000)")
-        == ""
-    )
+    script = f"""
+from tests.random_programs.arrangements import check
+from tests.random_programs.recurrences import Recurrence
+for seed in range(5000, {5000 + COUNT // 3}):
+    check(seed, "opencl", 200_000)
+for seed in range(5000, {5000 + COUNT // 20}):
+    check(seed, "opencl", 200_000, Recurrence)
+"""
+    assert oclgrind(script) == ""
 
 
 @pytest.mark.opencl
@@ -75,9 +97,12 @@ def sanitized(python):
 def test_the_sanitizers_find_no_stray_access_and_nothing_undefined(sanitized):
     sanitized(f"""
         from tests.random_programs.arrangements import check
+        from tests.random_programs.recurrences import Recurrence
         from tests.schedules.generic.test_by_structure import check_case
         for seed in range(7000, {7000 + COUNT // 10}):
             check(seed, "cpu")
+        for seed in range(7000, {7000 + COUNT // 30}):
+            check(seed, "cpu", kind=Recurrence)
         for case in ("distances", "rms_norm"):
             check_case(case, "cpu")
     """)
