@@ -77,8 +77,8 @@ def arrange(s: Schedule, out: Tensor) -> None:
     label = knob("tile", [each.label for each in ranked])
     tiling = next(each for each in ranked if each.label == label)
     product = site.absorbing(tiling)
-    factors = byte_factors(product)
-    if factors is not None and (instruction := instruction_for(factors[tiling.side].dtype, facts())):
+    types = [each.dtype for each in byte_factors(product) or ()]
+    if types and (instruction := instruction_for(types[1 - tiling.side], types[tiling.side], facts())):
         _WordArrangement(product, tiling, site.order, instruction).apply(site.host, site.loops)
     else:
         Arrangement(product, tiling, site.order).apply(site.host, site.loops)

@@ -28,6 +28,8 @@ _FEATURES = {
     "avx512vnni": ("__AVX512VNNI__", "avx512_vnni"),
     "avxvnni": ("__AVXVNNI__", "avx_vnni"),
     "neon": ("__ARM_NEON", "asimd"),
+    "dotprod": ("__ARM_FEATURE_DOTPROD", "asimddp"),
+    "i8mm": ("__ARM_FEATURE_MATMUL_INT8", "i8mm"),
 }
 # The instruction sets that a kernel can come to hold. Others that -mcpu implies, such as SGX, never appear.
 _INSTRUCTIONS = re.compile(
@@ -115,6 +117,11 @@ def lacks(requires: Sequence[str]) -> list[str]:
     return [name for name in requires if name not in met]
 
 
+def reported_features() -> set[str] | None:
+    """The features that the system finds in this CPU; None if it has no /proc/cpuinfo to say so."""
+    return _system_features() if _system_flags() else None
+
+
 def usable_cores() -> int:
     """``GENERICFUNC_NUM_THREADS``, else the cores that affinity and the container's quota allow."""
     if count := settings.num_threads():
@@ -138,20 +145,49 @@ def container_cores(process: Path = Path("/proc/self")) -> int | None:
 
 
 def _control_groups(process: Path) -> Iterator[Path]:
+    """The folders of the process's groups and of their parents, as far up as a mount shows them."""
     groups = {
         "cgroup" if controllers else "cgroup2": Path(path)
         for controllers, path in re.findall(r"^\d+:([^:\n]*):(.*)$", _text(process / "cgroup"), re.MULTILINE)
         if not controllers or "cpu" in controllers.split(",")
     }
-    mounts = re.findall(
-        r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", _text(process / "mountinfo"), re.MULTILINE
-    )
-    for root, mount, version, options in mounts:
-        if version in groups and (version == "cgroup2" or "cpu" in options.split(",")):
-            # A container sees only part of the tree, and its own group may be the top of that.
-            group = groups[version]
-            inside = group.relative_to(root) if group.is_relative_to(root) else Path()
-            yield from (mount / part for part in (inside, *inside.parents))
+    for mount, (root, system, options) in _mounts(process).items():
+        if system in groups and (system == "cgroup2" or "cpu" in options):
+            inside = _place_under(mount, root, groups[system])
+            if inside is not None:
+                yield from (mount / part for part in (inside, *inside.parents))
+
+
+def _mounts(process: Path) -> dict[Path, tuple[Path, str, list[str]]]:
+    """By mount point: the folder that it shows, the file system and its options. A later mount hides an earlier."""
+
+    def unescaped(field: str) -> Path:
+        return Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field))
+
+    mounts = {}
+    for line in _text(process / "mountinfo").split("\n"):
+        if found := re.fullmatch(r"(?:[^ ]+ ){3}([^ ]+) ([^ ]+) .*? - ([^ ]+) [^ ]* ([^ ]+)", line):
+            mounts[unescaped(found[2])] = unescaped(found[1]), found[3], found[4].split(",")
+    return mounts
+
+
+def _place_under(mount: Path, root: Path, group: Path) -> Path | None:
+    """Where `group` lies in a mount of `root`; None if outside it, where the quotas are other groups'.
+
+    Both paths start at the top of the process's cgroup namespace, and climb out of it with ``..``.
+    """
+    if group.is_relative_to(root):
+        inside = group.relative_to(root)
+        return None if ".." in inside.parts else inside
+    unnamed = root.parts.count("..") - group.parts.count("..")
+    if unnamed <= 0 or root.name != "..":
+        return None
+    # The mount starts above the namespace, and no file names the folders in between.
+    known = [part for part in group.parts[1:] if part != ".."]
+    for folder in mount.glob("*/" * unnamed):
+        if str(os.getpid()) in _text(folder.joinpath(*known, "cgroup.procs")).split():
+            return folder.joinpath(*known).relative_to(mount)
+    return Path()
 
 
 def _features(target: Target) -> frozenset[str]:
@@ -221,6 +257,6 @@ def _caches() -> tuple[int, ...]:
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text(errors="replace")
+        return os.fsdecode(path.read_bytes())  # Some hold paths, which may be any bytes.
     except OSError:
         return ""

@@ -1,4 +1,4 @@
-"""x86's instructions for products of small integers, as intrinsics that each work out a tile."""
+"""x86's and Arm's instructions for products of small integers, as intrinsics that each work out a tile."""
 
 import attrs
 
@@ -39,8 +39,24 @@ class Instruction:
         return dot_intrinsic(self.name, (height, vectors * lanes, depth), self.types, code)
 
 
-def instruction_for(column: str, facts: Facts) -> Instruction | None:
-    """For columns of this 8-bit type. None leaves the product to plain 32-bit arithmetic."""
+def instruction_for(row: str, column: str, facts: Facts) -> Instruction | None:
+    """For rows and columns of these 8-bit types. None leaves the product to plain 32-bit arithmetic."""
+    return _on_arm(row, column, facts) if "neon" in facts.features else _on_x86(column, facts)
+
+
+def _on_arm(row: str, column: str, facts: Facts) -> Instruction | None:
+    if row != column and "i8mm" in facts.features:
+        name, types = "usdot", (row, column)
+    elif "dotprod" in facts.features:
+        name, types = "sdot" if column == "int8" else "udot", (column, column)
+    else:
+        return None
+    # Of two signs, the unsigned factor comes first.
+    operands = '"w"(row), "w"(column)' if types[0] == "uint8" else '"w"(column), "w"(row)'
+    return Instruction(name, types, f'__asm__("{name} %0.4s, %1.16b, %2.16b" : "+w"(sum) : {operands});')
+
+
+def _on_x86(column: str, facts: Facts) -> Instruction | None:
     is_wide = facts.vector_bytes == 64
     if ("avx512vnni" if is_wide else "avxvnni") in facts.features:
         # It takes one factor of each sign, the unsigned one first.

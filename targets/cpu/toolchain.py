@@ -46,6 +46,7 @@ _X86_CPUS = {
 }
 _X86_FEATURES = {"sse4_1": "sse4.1", "sse4_2": "sse4.2"}
 _ARM_FEATURES = {"neon": "simd", "fullfp16": "fp16"}
+_ARM_DOTS = ("dotprod", "i8mm")
 
 
 class CCompiler(Compiler):
@@ -53,7 +54,7 @@ class CCompiler(Compiler):
 
     def __init__(self, target: Target, *, pthreads: bool = False) -> None:
         self.target = target
-        self.command = find_compiler()
+        self.command = _compiler_for(target)
         self.machine_flags = _machine_flags(self.command, target)
         self.macros = predefined_macros(self.command, self.machine_flags)
         # gcc 12 can turn a loop of conditional stores into one that reads and writes every element.
@@ -108,6 +109,20 @@ def find_compiler() -> tuple[str, ...]:
     return _find_compiler(settings.c_compiler(), tuple(os.get_exec_path()))
 
 
+def _compiler_for(target: Target) -> tuple[str, ...]:
+    """With no ``CC``, a triple that the usual compiler cannot serve goes to the cross gcc of that name."""
+    command, triple = find_compiler(), target.attrs.get("mtriple")
+    if (
+        not triple
+        or settings.c_compiler()
+        or _serves(command, _checked("mtriple", triple), architecture(target))
+    ):
+        return command
+    names = triple, _without_vendor(triple, architecture(target))
+    found = (shutil.which(f"{name}-gcc") for name in names)
+    return next(((os.path.abspath(program),) for program in found if program), command)
+
+
 @functools.cache
 def _find_compiler(chosen: tuple[str, ...], folders: tuple[str, ...]) -> tuple[str, ...]:
     path = os.pathsep.join(folders)
@@ -148,7 +163,9 @@ def predefined_macros(command: tuple[str, ...], flags: tuple[str, ...]) -> Mappi
 def native_macros() -> Mapping[str, str]:
     """The macros for this very CPU, whatever machine options ``CC`` itself holds."""
     command = tuple(word for word in find_compiler() if not _is_machine_option(word))
-    return predefined_macros(command, _native_flags(command))
+    macros = predefined_macros(command, _native_flags(command))
+    # The system may know of instructions in an Arm core that is newer than the compiler.
+    return {**macros, **predefined_macros(command, _machine_flags(command, Target("cpu")))}
 
 
 def architecture(target: Target | None = None) -> str:
@@ -191,6 +208,13 @@ def _machine_flags(command: tuple[str, ...], target: Target) -> tuple[str, ...]:
     switches = feature_switches(target)
     family = architecture(target)
     flags = _triple_flags(command, triple, family) if triple else ()
+    if family == architecture() == "aarch64" and cpu in ("", "native") and not _is_zig(command):
+        from targets.cpu.hardware import reported_features  # It builds on this module.
+
+        # gcc's `native` takes no suffixes, and finds no features in a core that is newer than itself.
+        if (reported := reported_features()) is not None:
+            switches = [*((name, True) for name in _ARM_DOTS if name in reported), *switches]
+            return (*flags, *([_arm_flag("", switches)] if switches else _native_flags(command)))
     if not cpu and family == architecture():
         if not switches:
             return (*flags, *_native_flags(command))
@@ -220,28 +244,39 @@ def _native_flags(command: tuple[str, ...]) -> tuple[str, ...]:
 
 def _arm_flag(cpu: str, switches: list[tuple[str, bool]]) -> str:
     """On Arm, features are suffixes of one flag, and LLVM counts the version (``v8.2a``) among them."""
-    base, suffixes = f"-mcpu={cpu}" if cpu else "-march=armv8-a", ""
+    version, suffixes = "v8", ""
     for name, on in switches:
-        if version := re.fullmatch(r"(v[\d.]+)a", name):
-            base = f"-march=arm{version[1]}-a" if on and cpu in ("", "generic") else base
+        if found := re.fullmatch(r"(v[\d.]+)a", name):
+            version = found[1] if on else version
         else:
             suffixes += ("+" if on else "+no") + _ARM_FEATURES.get(name, name)
-    return base + suffixes
+    if version in ("v8", "v8.1") and any(map(dict(switches).get, _ARM_DOTS)):
+        version = "v8.2"  # GNU's assembler refuses these instructions in an earlier one.
+    is_named = cpu and (cpu != "generic" or version == "v8")
+    return (f"-mcpu={cpu}" if is_named else f"-march=arm{version}-a") + suffixes
+
+
+def _without_vendor(triple: str, family: str) -> str:
+    return "-".join(
+        (family, *(part for part in triple.split("-")[1:] if part not in ("unknown", "pc", "apple")))
+    )
+
+
+def _serves(command: tuple[str, ...], triple: str, family: str) -> bool:
+    if _is_zig(command) or "__clang__" in (macros := predefined_macros(command, ())):
+        return True
+    return f"__{family}__" in macros and ("linux" in triple) == ("__linux__" in macros)
 
 
 def _triple_flags(command: tuple[str, ...], triple: str, family: str) -> tuple[str, ...]:
+    if not _serves(command, triple, family):
+        raise CompileError(
+            f"{shlex.join(command)} cannot compile for -mtriple={triple}: each gcc serves one kind of machine. "
+            f"Install a cross compiler such as {triple}-gcc and unset CC, or set CC to that or to clang."
+        )
     if _is_zig(command):
-        parts = [part for part in triple.split("-")[1:] if part not in ("unknown", "pc", "apple")]
-        return ("-target", "-".join((family, *parts)).replace("darwin", "macos"))
-    macros = predefined_macros(command, ())
-    if "__clang__" in macros:
-        return (f"--target={triple}",)
-    if f"__{family}__" in macros and ("linux" in triple) == ("__linux__" in macros):
-        return ()
-    raise CompileError(
-        f"{shlex.join(command)} cannot compile for -mtriple={triple}: each gcc serves one kind of machine. "
-        f"Set CC to clang, or to a cross compiler such as {triple}-gcc."
-    )
+        return ("-target", _without_vendor(triple, family).replace("darwin", "macos"))
+    return (f"--target={triple}",) if "__clang__" in predefined_macros(command, ()) else ()
 
 
 def _links(command: tuple[str, ...], macros: Mapping[str, str]) -> tuple[tuple[str, ...], ...]:

@@ -35,15 +35,23 @@ def source_if_exact(operator, types, m=19, k=131, n=70):
     return operator.explain(a, b).source
 
 
-def expected_instruction():
+def expected_instruction(types):
     features = targets.facts().features
+    if "dotprod" in features:
+        return (
+            "usdot"
+            if "i8mm" in features and types[0] != types[1]
+            else "sdot"
+            if types[1] == "int8"
+            else "udot"
+        )
     return "vpdpbusd" if features & {"avx512vnni", "avxvnni"} else "vpmaddwd" if "avx2" in features else None
 
 
 @pytest.mark.parametrize("types", SIGNS)
 def test_the_native_path(types):
     with Target("cpu"):
-        source, name = source_if_exact(topi.operator(correlation), types), expected_instruction()
+        source, name = source_if_exact(topi.operator(correlation), types), expected_instruction(types)
     assert f"intrinsic_{name}" in source if name else "intrinsic" not in source
 
 

@@ -256,7 +256,8 @@ def _unit(name: str, executable: Executable) -> str:
     family, *sets = executable.requires or [""]
     if family == "aarch64":
         sets = [_ARM_SETS[each] for each in sets if each in _ARM_SETS]
-        for_gcc = "".join(f"+{each}" for each in sets)
+        # Each came with version 8.2 or later, and GNU's assembler refuses it in an earlier one.
+        for_gcc = "+".join(["arch=armv8.2-a", *sets])
     else:
         sets = [each.replace("sse4_", "sse4.").replace("_", "-") for each in sets]
         for_gcc = ",".join(sets)

@@ -144,5 +144,8 @@ $INLINE $T trunc_$t($T x) {
 //: rounded_product f32 f64 f32x4 f32x8 f32x16 f64x2 f64x4 f64x8 +avx
 $INLINE $T rounded_product_$t($T a, $T b) { $T r = a * b; __asm__("" : "+v"(r)); return r; }
 
+//: rounded_product f32 f64 f32x4 f64x2 +neon
+$INLINE $T rounded_product_$t($T a, $T b) { $T r = a * b; __asm__("" : "+w"(r)); return r; }
+
 //: rounded_product float floatxN
 $INLINE $T rounded_product_$t($T a, $T b) { volatile $T r = a * b; return r; }

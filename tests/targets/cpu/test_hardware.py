@@ -74,6 +74,56 @@ def test_a_containers_quota_is_read_from_either_version(tmp_path, group, root, s
     assert hardware.container_cores(tmp_path) == cores
 
 
+def cores_of(folder, group, mounts, quotas):
+    """`mounts` are (root, mount point) as the system spells them, and `quotas` are in cores, by folder."""
+    lines = [f"30 20 0:26 {root} {folder}/{point} rw - cgroup2  rw\n" for root, point in mounts]
+    (folder / "mountinfo").write_bytes(os.fsencode("".join(lines)))
+    (folder / "cgroup").write_bytes(os.fsencode(f"0::{group}\n"))
+    for name, cores in quotas.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        (folder / name / "cpu.max").write_text(f"{cores}00 100\n")
+    return hardware.container_cores(folder)
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("name", "spelled"),
+    [
+        ("a b", r"a\040b"),
+        (r"a\x2db", r"a\134x2db"),
+        (r"\040", r"\134040"),
+        ("a\xa0\r\udcff", "a\xa0\r\udcff"),
+    ],
+    ids=["space", "backslash", "escaped escape", "any bytes"],
+)
+def test_the_paths_of_a_mount_are_unescaped(tmp_path, name, spelled):
+    quotas = {name: 5, f"{name}/job": 3}
+    assert cores_of(tmp_path, f"/{name}/job", [(f"/{spelled}", spelled)], quotas) == 3
+
+
+@pytest.mark.parametrize(
+    ("group", "root"), [("/../x", "/"), ("/mine", "/other"), ("/../../x", "/.."), ("/", "/../x")]
+)
+def test_the_quota_of_a_mount_that_does_not_hold_the_group_is_not_taken(tmp_path, group, root):
+    assert cores_of(tmp_path, group, [(root, "mount")], {"mount": 2, "x": 1}) is None
+
+
+def test_a_mount_that_another_hides_is_passed_over(tmp_path):
+    mounts = [("/", "mount"), ("/job", "mount")]
+    assert cores_of(tmp_path, "/job", mounts, {"mount": 4, "mount/job": 1}) == 4
+
+
+@pytest.mark.parametrize(
+    ("group", "root"), [("/job", "/../.."), ("/../b/job", "/../.."), ("/../a/b/job", "/..")]
+)
+def test_a_group_is_found_in_a_mount_from_above_its_namespace(tmp_path, group, root):
+    for name, process in (("a/b/job", os.getpid()), ("a/c/job", os.getpid() + 1)):
+        (tmp_path / "mount" / name).mkdir(parents=True)
+        (tmp_path / "mount" / name / "cgroup.procs").write_text(f"{process}\n")
+    quotas = {"mount": 8, "mount/a/b": 3, "mount/a/c/job": 1}
+    assert cores_of(tmp_path, group, [(root, "mount")], quotas) == 3
+
+
 @on_x86
 def test_instructions_that_this_cpu_lacks_are_refused_before_anything_runs(monkeypatch):
     assert ask(get_device, Target("cpu -mcpu=x86-64")) is HOST

@@ -110,6 +110,10 @@ def test_arguments_in_cc_reach_the_compiler_and_the_identity(monkeypatch):
             "-mcpu=cortex-a76+simd+nosve",
         ),
         ("cc", "-mtriple=aarch64-linux-gnu -mattr=+v8.2a,+dotprod", "-march=armv8.2-a+dotprod"),
+        ("cc", "-mtriple=aarch64-linux-gnu -mattr=+dotprod", "-march=armv8.2-a+dotprod"),
+        ("cc", "-mtriple=aarch64-linux-gnu -mcpu=generic -mattr=+i8mm", "-march=armv8.2-a+i8mm"),
+        ("cc", "-mtriple=aarch64-linux-gnu -mattr=+v8.6a,+i8mm", "-march=armv8.6-a+i8mm"),
+        ("cc", "-mtriple=aarch64-linux-gnu -mattr=-dotprod", "-march=armv8-a+nodotprod"),
         ("zig", "-mcpu=skylake-avx512 -mattr=-sse4.1", "-mcpu=skylake_avx512-sse4_1"),
         ("zig", "-mtriple=aarch64-unknown-linux-gnu", "-target aarch64-linux-gnu -mcpu=baseline"),
     ],
@@ -134,6 +138,22 @@ def test_clang_takes_a_foreign_triple_and_gcc_says_why_it_cannot(monkeypatch):
     assert "__aarch64__" in CCompiler(target).macros
     use(monkeypatch, "gcc")
     with pytest.raises(CompileError, match="aarch64-linux-gnu-gcc"):
+        CCompiler(target)
+
+
+@pytest.mark.parametrize("triple", ["aarch64-linux-gnu", "aarch64-unknown-linux-gnu"])
+def test_a_foreign_triple_finds_its_cross_gcc_unless_cc_is_set(monkeypatch, tmp_path, triple):
+    macros = "echo '#define __GNUC__ 9'; echo '#define __linux__ 1'; echo '#define __{}__ 1'"
+    usual = fake_compiler(tmp_path, "cc", macros.format("x86_64"))
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    target = Target(f"cpu -mtriple={triple} -mcpu=generic")
+    with pytest.raises(CompileError, match="Install a cross compiler"):
+        CCompiler(target)
+    cross = fake_compiler(tmp_path, "aarch64-linux-gnu-gcc", macros.format("aarch64"))
+    assert CCompiler(target).command == (str(cross),)
+    monkeypatch.setenv("CC", str(usual))
+    with pytest.raises(CompileError, match="unset CC"):
         CCompiler(target)
 
 
