@@ -96,6 +96,7 @@ class _Cublas(types.ModuleType):
     CUBLASError = type("CUBLASError", (RuntimeError,), {})
     CUBLAS_OP_N, CUBLAS_OP_T = 0, 1
     create, destroy = staticmethod(lambda: 1), staticmethod(lambda handle: None)
+    getVersion = staticmethod(lambda handle: 130000)
     gemmEx, gemmStridedBatchedEx = staticmethod(_gemm), staticmethod(_strided_gemm)
     sgemmBatched, dgemmBatched = (staticmethod(_listed_gemm(each)) for each in _DTYPES.values())
 

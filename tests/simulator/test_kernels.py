@@ -95,6 +95,12 @@ def test_the_maths_library_runs_with_its_tables_and_its_calls():
     np.testing.assert_allclose(run("y[i] = sin(x[i]);", x), np.sin(x), 1e-15)
 
 
+@pytest.mark.cuda
+def test_a_load_that_the_compiler_widens_past_the_end_is_no_fault():
+    body = "__shared__ __align__(16) int s[3]; if (i < 3) s[i] = x[i]; __syncthreads(); y[i] = s[0] ^ s[1] ^ s[2];"
+    assert (run(body, WORDS[:32]) == np.bitwise_xor.reduce(WORDS[:3])).all()
+
+
 @pytest.mark.simulator
 @pytest.mark.parametrize(
     ("body", "message"),

@@ -49,8 +49,13 @@ def call(instruction, scope):
 def _pointer(instruction: Instruction, scope: Scope, operand: str, size: int) -> str:
     """Checked for bounds and alignment."""
     space = instruction.choice(("global", "const", "shared", "shared::cta", "local", "param")) or "generic"
-    check = {"const": "global", "shared::cta": "shared"}.get(space, space)
-    return f"IN_{check.upper()}({scope.address(operand)}, {size})"
+    check = "IN_" + {"const": "global", "shared::cta": "shared"}.get(space, space).upper()
+    address = scope.address(operand)
+    if used := [int(each[6:], 0) for each in instruction.modifiers if each.startswith("used::")]:
+        # The compiler widened this load, and the bytes that it added may lie outside the array.
+        first, last = (used[0] & -used[0]).bit_length() - 1, used[0].bit_length() - 1
+        return f"({check}({address} + {first}, 1), aligned((u64){check}({address} + {last}, 1) - {last}, {size}))"
+    return f"{check}({address}, {size})"
 
 
 @rule("ld", "ldu", "st")

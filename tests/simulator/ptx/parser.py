@@ -8,6 +8,7 @@ import attrs
 _IGNORED = re.compile(
     r"/\*.*?\*/|//[^\n]*|^\s*\.(?:version|target|address_size|file|loc)\b[^\n]*|\.pragma[^;]*;", re.S | re.M
 )
+_USED_BYTES = re.compile(r'\.pragma "used_bytes_mask (\w+)";\s*((?:@\S+\s+)?ld)')
 _HEADER = re.compile(r"\.(entry|func)\s*(?:\(([^)]*)\))?\s*([\w$]+)\s*(?:\(([^)]*)\))?")
 _STATEMENT = re.compile(r"\s*([{}]|[\w$]+:(?!:)|[^;]+;)")
 _INSTRUCTION = re.compile(r"(?:@(\S+)\s+)?([\w.:]+)\s*(.*)", re.S)
@@ -88,6 +89,9 @@ class Module:
 
 def parse(text: str) -> Module:
     module = Module(re.search(r"^\.target\s+(\w+)", text, re.M)[1], [], [])
+    text = _USED_BYTES.sub(
+        r"\2.used::\1", text
+    )  # It is of the load that follows, so it becomes a modifier of that.
     for head, braced in _declarations(_IGNORED.sub("", text)):
         if header := _HEADER.search(head):
             kind, result, name, given = header.groups("")
