@@ -1,6 +1,6 @@
 """Runs ONNX's node cases, which come from the installed package, on one target.
 
-A case passes, is refused by name as unsupported, or fails. The status is 1 if any fails.
+Each must pass, except that those in ``onnx_refused.txt`` must be refused as unsupported. Else the status is 1.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import collections
 import concurrent.futures
 import functools
 import multiprocessing
+import random
 import re
 import sys
 import traceback
@@ -21,6 +22,7 @@ import onnx
 import topi
 from topi.onnx import backend
 
+REFUSED = Path(__file__).with_name("onnx_refused.txt")
 DISPUTED = {
     name: lambda x, *_: (lambda y: np.stack([y.real, y.imag], -1))(
         np.fft.ifft(x.astype(float) @ [1, 1j], axis=1)
@@ -38,6 +40,16 @@ def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return {case.name: case for case in load_model_tests(kind="node")}
+
+
+@functools.cache
+def pinned_refusals():
+    return frozenset(REFUSED.read_text().split())
+
+
+def sample(names, count, target):
+    """The same each time, and another for each target."""
+    return sorted(random.Random(target).sample(sorted(names), min(count, len(names))))
 
 
 def array(value):
@@ -83,19 +95,34 @@ def outcome(name, target, verbose=False):
     return ("fell back", fallbacks[0]) if fallbacks else ("passed", "")
 
 
+def held_to_the_list(name, kind, cause):
+    """An outcome, as a failure if the list of refusals says otherwise."""
+    if kind == "failed" or (kind == "refused") == (name in pinned_refusals()):
+        return kind, cause
+    if kind == "refused":
+        return "failed", f"it is refused, and is not in {REFUSED.name}: {cause}"
+    return "failed", f"it is no longer refused. Take it out of {REFUSED.name}."
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the cases' names")
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--sample", type=int, metavar="N", help="run only so many, the same each time")
     parser.add_argument("--verbose", action="store_true", help="print tracebacks, and why cases are refused")
     parser.add_argument("--table", type=Path, help="write the table of operators to this file")
     options = parser.parse_args()
     names = [name for name in cases() if re.search(options.pattern, name)]
+    if not names:
+        parser.error(f"no case's name matches {options.pattern!r}")
+    if options.sample:
+        names = sample(names, options.sample, options.target)
     run, results = functools.partial(outcome, target=options.target, verbose=options.verbose), {}
     with concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         found = pool.map(run, names, chunksize=8) if options.jobs > 1 else map(run, names)
-        for name, (kind, cause) in zip(names, found, strict=True):
+        for name, each in zip(names, found, strict=True):
+            kind, cause = held_to_the_list(name, *each)
             results[name] = kind
             if kind == "failed" or (options.verbose and kind != "passed"):
                 print(f"{name} {kind}: {cause}", flush=True)

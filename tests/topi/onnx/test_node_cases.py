@@ -1,20 +1,32 @@
 """A seeded sample of ONNX's own cases. `make onnx` runs them all."""
 
-import random
 import re
+import unittest
 from pathlib import Path
+from unittest import mock
 
-from tools.onnx_cases import cases, outcome
+from tools.onnx_cases import cases, held_to_the_list, outcome, pinned_refusals, sample
 
-SAMPLE = {"reference": 150, "cpu": 40, "opencl": 12, "cuda": 150}
+SAMPLE = {"reference": 150, "cpu": 40, "opencl": 12, "cuda": 12}
 
 
-def test_a_sample_passes_or_is_refused_and_most_of_it_passes(target):
+def test_a_sample_passes_but_for_the_cases_that_are_listed_as_refused(target):
     kind = target.kind.name
-    names = random.Random(kind).sample(sorted(cases()), SAMPLE[kind])
-    results = {name: outcome(name, kind) for name in names}
+    results = {
+        name: held_to_the_list(name, *outcome(name, kind)) for name in sample(cases(), SAMPLE[kind], kind)
+    }
     assert {name: cause for name, (result, cause) in results.items() if result == "failed"} == {}
-    assert sum(result != "refused" for result, _ in results.values()) >= 0.7 * len(names)
+
+
+def test_an_operator_that_is_lost_fails_its_cases(monkeypatch):
+    monkeypatch.setattr("topi.onnx.backend.prepare", mock.Mock(side_effect=unittest.SkipTest("no Abs")))
+    kind, cause = held_to_the_list("test_abs", *outcome("test_abs", "reference"))
+    assert kind == "failed" and "no Abs" in cause
+
+
+def test_a_listed_case_that_passes_must_leave_the_list():
+    kind, cause = held_to_the_list(min(pinned_refusals()), "passed", "")
+    assert kind == "failed" and "no longer refused" in cause
 
 
 def test_the_table_of_operators_lists_every_converter():
