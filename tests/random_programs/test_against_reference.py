@@ -19,6 +19,7 @@ BLENDS_A_NEW_REGISTER = 10443  # One that gcc gets wrong unless the register sta
 SPECS = [
     "cpu",
     pytest.param(CARD_SIZED_OPENCL, marks=pytest.mark.opencl, id="opencl"),
+    pytest.param("cuda", marks=pytest.mark.cuda),
 ]
 ROOT = Path(__file__).parents[2]
 
