@@ -48,7 +48,7 @@ def drawn(seed, kinds, specs):
 
 
 def serve(connection, folder):
-    os.setsid()  # So that a compiler which hangs is ended with it.
+    os.setpgrp()  # So that a compiler which hangs is ended with it.
     os.environ.update(GENERICFUNC_CACHE_DIR=folder, GENERICFUNC_TUNING_DIR=os.path.join(folder, "tuning"))
     os.environ.pop("GENERICFUNC_AUTOTUNE", None)
     faulthandler.enable()
