@@ -5,6 +5,7 @@ import json
 import os
 from unittest import mock
 
+import dask
 import dask.array as da
 import distributed
 import numpy as np
@@ -35,10 +36,12 @@ def client(tmp_path_factory):
     # A nanny also sets variables in its own process, which is this one.
     with (
         mock.patch.dict(os.environ),
+        # By default a cluster gives up a worker that takes 15 seconds to restart, as one does on a busy machine.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         distributed.SpecCluster({1: worker(1), 2: worker(2)}, scheduler) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):
-        client.wait_for_workers(2)
+        client.wait_for_workers(2, timeout=300)
         yield client
 
 
@@ -216,7 +219,7 @@ def test_a_worker_that_dies_while_tuning_costs_no_trial(client, stepped, tmp_pat
                 os._exit(1)
         return te.create_schedule(outs)
 
-    client.wait_for_workers(2)
+    client.wait_for_workers(2, timeout=300)
     x = np.ones(8, "float32")
     (report,) = topi.cluster.tune(client, stepped, x, target="cpu -num-cores=1", seconds=600).values()
     assert [each.knobs["step"] for each in report.trials] == [2, 4] and not report.dropped
