@@ -172,7 +172,7 @@ def _takes_out(function: Callable[..., Any]) -> bool:
 def _checked(name: str, out: View | None, result: Any) -> tuple[View, View]:
     assert out is not None
     if isinstance(result, np.ndarray | np.generic | int | float):
-        result = np.asarray(result)
+        result = np.asanyarray(result)  # A masked array stays one, and is refused.
         result = (
             result.astype(out.dtype, copy=False)
             if np.can_cast(result.dtype, out.dtype, "same_kind")

@@ -102,6 +102,12 @@ def test_a_kernel_may_fill_out_and_may_not_change_its_inputs(double, x):
     assert np.array_equal(double(x, out=x), expected)
 
 
+def test_a_kernel_may_not_return_a_mask_that_would_be_lost(double, x):
+    double.register_kernel("cpu", lambda x, by=2: np.ma.masked_less(x, 3))
+    with pytest.raises(TypeError, match="mask"):
+        double(x)
+
+
 def test_overrides_and_conditions_get_the_arguments_however_they_are_spelled(double, x):
     @double.register("cpu", when=lambda a, *, by: by > 1)
     def renamed(a, *, by=1000):
