@@ -43,13 +43,17 @@ def project_files():
     return {name for name in listed.split("\0") if (ROOT / name).is_file()}
 
 
+def copy_of_the_project(source):
+    for name in project_files():
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, source / name)
+    return source
+
+
 @functools.cache
 def distributions(folder, python):
     """The sdist, and the wheel that `python` builds from it. A copy is built, so that no old output hides a gap."""
-    source, output, files = folder / "source", folder / "dist", project_files()
-    for name in files:
-        (source / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, source / name)
+    source, output, files = copy_of_the_project(folder / "source"), folder / "dist", project_files()
     run(sys.executable, "-m", "uv", "build", "--python", python, "--out-dir", output, source)
     (sdist,), (wheel,) = output.glob("*.tar.gz"), output.glob("*.whl")
     with tarfile.open(sdist) as archive:
@@ -173,18 +177,37 @@ def with_extra(extra, environment):
     environment.job(JOBS[extra])
 
 
-def lowest(extras, environment):
-    """The oldest releases that pyproject.toml admits, for the build too."""
+def install_lowest(extras, environment, *beside):
+    """The oldest releases that pyproject.toml admits, for the build too. `beside` may be any that suit those."""
     wanted = [*SETTINGS["build-system"]["requires"], *SETTINGS["project"]["dependencies"]]
     wanted += [each for extra in extras for each in EXTRAS[extra]]
-    install = (sys.executable, "-m", "uv", "pip", "install", "--python", environment.bin / "python")
-    environment.run(*install, "--resolution", "lowest-direct", *wanted)
+    uv, python = (sys.executable, "-m", "uv", "pip"), ("--python", environment.bin / "python")
+    bounded = [each for each in beside if ">=" in each]
+    environment.run(*uv, "install", *python, "--resolution", "lowest-direct", *wanted, *bounded)
+    if beside:
+        pins = environment.folder / "pins.txt"
+        pins.write_text(environment.run(*uv, "freeze", "--quiet", *python), encoding="utf-8")
+        environment.run(*uv, "install", *python, "--constraint", pins, *beside)
+
+
+def lowest(extras, environment):
+    install_lowest(extras, environment)
     environment.install("--no-build-isolation", "--no-deps", environment.sdist)
     for name in ("extensions", "compiled", *(JOBS[extra] for extra in extras if extra != "cc")):
         environment.job(name)
     if "cc" in extras:
         environment.hide_compilers()
         environment.job("compiled")
+
+
+def tests_on_lowest(environment):
+    """The test suite, in a copy of the tree. PYTEST_ADDOPTS picks a part of it."""
+    install_lowest(["dask", "onnx", "opencl"], environment, *EXTRAS["test"], *EXTRAS["demo"], "pip")
+    source = copy_of_the_project(environment.folder / "source")
+    environment.install("--no-build-isolation", "--no-deps", "--editable", source)
+    environment.variables.pop("CI", None)  # There, the lack of PyTorch and CuPy would be a failure.
+    pytest = (environment.bin / "python", "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8")
+    print(run(*pytest, cwd=source, env=environment.variables).splitlines()[-1])
 
 
 CHECKS = {
@@ -196,6 +219,7 @@ CHECKS = {
     # The two builds of CuPy cannot share an environment.
     "lowest": functools.partial(lowest, [extra for extra in JOBS if extra != "cuda12"]),
     "lowest-cuda12": functools.partial(lowest, ["cuda12"]),
+    "lowest-tests": tests_on_lowest,
 }
 
 

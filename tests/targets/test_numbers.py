@@ -119,11 +119,10 @@ def exact_operations(dtype):
         table |= {"copysign": (te.copysign, np.copysign), "nextafter": (te.nextafter, next_after)}
         table["weak"] = (lambda a, b: a * 2.0, lambda a, b: a * a.dtype.type(2))
         table["maximum with 0"] = (lambda a, b: te.maximum(0, a), lambda a, b: np.maximum(a.dtype.type(0), a))
-        alike |= {
-            "plus 0": lambda a, b: a + 0,
-            "times 0": lambda a, b: a * 0,
-            "less itself": lambda a, b: a - a,
-        }
+        # Older releases of ml_dtypes make float32 of a bfloat16 array and a Python number.
+        table["plus 0"] = (lambda a, b: a + 0, lambda a, b: a + a.dtype.type(0))
+        table["times 0"] = (lambda a, b: a * 0, lambda a, b: a * a.dtype.type(0))
+        alike["less itself"] = lambda a, b: a - a
     return table | {name: (function, function) for name, function in alike.items()}
 
 

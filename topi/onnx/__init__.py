@@ -5,7 +5,7 @@ import importlib.util
 from genericfunc import UnavailableError
 
 if importlib.util.find_spec("onnx") is None:
-    raise UnavailableError("topi.onnx needs the package onnx. Run `pip install 'onnx>=1.18'`.")
+    raise UnavailableError("topi.onnx needs the package onnx. Run `pip install 'onnx>=1.19'`.")
 
 from topi.onnx import backend
 from topi.onnx.eager import dispatch

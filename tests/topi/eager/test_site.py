@@ -135,10 +135,10 @@ def test_a_forked_child_runs_warm_and_new_calls(python):
         from schedules import te
         double = topi.operator(lambda x: te.compute(x.shape, lambda i: 2 * x[i]))
         def total(size):
-            return double(np.ones(size, "f")).sum()
+            return int(double(np.ones(size, "f")).sum())
         kept = double(np.full(1 << 20, 4, "f"))
         total(1 << 20)
         with multiprocessing.get_context("fork").Pool(2) as pool:
             print(*pool.map(total, [1 << 20, 1 << 20, 5]), kept.min(), kept.max())
     """
-    assert python(script, GENERICFUNC_NUM_THREADS="2") == ["2.097152e+06 2.097152e+06 10.0 8.0 8.0"]
+    assert python(script, GENERICFUNC_NUM_THREADS="2") == ["2097152 2097152 10 8.0 8.0"]

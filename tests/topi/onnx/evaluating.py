@@ -1,14 +1,23 @@
 """Runs one node on the reference target, for the tests of the arithmetic families."""
 
 import numpy as np
+import pytest
 
 import topi
 from genericfunc import Target
 from tests.topi.onnx.building import model, node, typed
 from topi.onnx import dispatch, load
+from topi.onnx.table import newest_opset
+
+NEWEST = newest_opset("")
 
 
-def outputs(op_type, *inputs, opset=29, domain="", count=None, **attributes):
+def since(opset):
+    """Marks a test of what came with this opset. An older onnx lacks its schema, and `load` then says to upgrade."""
+    return pytest.mark.skipif(opset > NEWEST, reason=f"The installed onnx reads opsets up to {NEWEST}.")
+
+
+def outputs(op_type, *inputs, opset=NEWEST, domain="", count=None, **attributes):
     arrays = [None if each is None else np.asarray(each) for each in inputs]
     with Target("reference"):
         return dispatch(op_type, arrays, attributes, domain=domain, opset=opset, num_outputs=count)
@@ -18,7 +27,7 @@ def result(op_type, *inputs, **keywords):
     return outputs(op_type, *inputs, **keywords)[0]
 
 
-def compiled(op_type, shape, *constants, opset=29, target="reference", **attributes):
+def compiled(op_type, shape, *constants, opset=NEWEST, target="reference", **attributes):
     """A node whose first input has a `shape` that may name sizes, and whose others are constants."""
     named = {f"c{place}": each for place, each in enumerate(constants)}
     nodes = [node(op_type, ["x", *named], ["y"], **attributes)]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.topi.onnx.evaluating import assert_close, compiled, drawn, result
+from tests.topi.onnx.evaluating import assert_close, compiled, drawn, result, since
 from topi.onnx import InferenceError
 
 
@@ -29,7 +29,10 @@ def test_rows_may_be_empty(op_type):
     assert result(op_type, drawn(2, 0)).shape == (2, 0)
 
 
-@pytest.mark.parametrize("op_type", ["Elu", "Celu", "Softplus", "Mish", "HardSwish", "Swish", "Gelu"])
+@pytest.mark.parametrize(
+    "op_type",
+    ["Elu", pytest.param("Celu", marks=since(28)), "Softplus", "Mish", "HardSwish", "Swish", "Gelu"],
+)
 def test_large_inputs_do_not_overflow_and_nan_stays(op_type):
     assert_close(result(op_type, np.float16([60000, np.nan])), [60000, np.nan], "float16")
 

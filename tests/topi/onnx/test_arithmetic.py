@@ -65,7 +65,7 @@ def test_is_inf_may_detect_nothing():
     [
         ("Mod", [1.0, 2.0], {"opset": 13}, "fmod=1"),
         ("Mod", [1, 2], {"fmod": 2}, "0 or 1"),
-        ("BitShift", [1, 2], {"direction": "UP"}, "direction"),
+        ("BitShift", [np.uint8(1), np.uint8(2)], {"direction": "UP"}, "direction"),
         ("BitCast", [1.0], {"to": TensorProto.INT32}, "number of bits"),
         ("Clip", [[1.0, 2.0], [0.0, 1.0]], {}, "must be a scalar"),
         ("Max", [[1.0, 2.0], [0.0, 1.0, 2.0]], {}, "broadcast"),

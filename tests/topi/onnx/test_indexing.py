@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from genericfunc import Target
+from tests.topi.onnx.evaluating import since
 from topi.onnx import InferenceError, dispatch
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -37,9 +38,13 @@ def test_an_index_outside_is_an_error(op_type, inputs):
         run(op_type, *inputs)
 
 
-def test_scattered_sums_and_means_are_taken_widely():
+def test_scattered_sums_are_taken_widely():
     ones = np.ones(2100, np.float16)
     assert run("ScatterElements", ones[:1] * 0, [0] * 2100, ones, reduction="add") == 2100
+
+
+@since(29)
+def test_scattered_means_are_taken_widely():
     mean = run("ScatterND", np.int8([127, -3]), [[0], [1]], np.int8([127, 0]), reduction="mean")
     assert (mean.dtype, mean.tolist()) == (np.int8, [127, -2])
 
@@ -69,6 +74,7 @@ def test_early_top_k_takes_an_attribute():
     np.testing.assert_array_equal(run("TopK", X, opset=9, k=2), X[:, :1:-1])
 
 
+@since(28)
 @pytest.mark.parametrize("mode", ["DCR", "CRD"])
 def test_space_to_depth_undoes_depth_to_space(mode):
     x = np.arange(48).reshape(1, 8, 2, 3)

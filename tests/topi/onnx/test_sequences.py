@@ -6,6 +6,7 @@ import pytest
 import topi
 from genericfunc import Target
 from tests.topi.onnx.building import model, node, typed
+from tests.topi.onnx.evaluating import NEWEST, since
 from tests.topi.onnx.test_windows import close, normal
 from topi.onnx import InferenceError, dispatch, load
 
@@ -68,12 +69,14 @@ def test_an_empty_sequence_leaves_the_state():
     assert y.shape == (0, 1, 2, 4) and np.array_equal(last, h)
 
 
-@pytest.mark.parametrize("options", [{}, {"softcap": 2.0}, {"left_window_size": 1}])
+@pytest.mark.parametrize(
+    "options", [{}, {"softcap": 2.0}, pytest.param({"left_window_size": 1}, marks=since(25))]
+)
 def test_attention_with_a_symbolic_cache_agrees_with_one_pass(options):
     options = {"is_causal": 1, "q_num_heads": 4, "kv_num_heads": 2, **options}
     call = node("Attention", ["q", "k", "k", "", "past", "past"], ["y", "keys", "values"], **options)
     inputs = [typed("q", ["n", "new", 8]), typed("k", ["n", "new", 4]), typed("past", ["n", 2, "old", 2])]
-    module = topi.compile(load(model([call], inputs, ["y", "keys"], opset=25)), "reference")
+    module = topi.compile(load(model([call], inputs, ["y", "keys"], opset=NEWEST)), "reference")
     q, k, past = normal(2, 6, 8), normal(2, 6, 4), normal(2, 2, 0, 2)
     (whole,) = dispatch("Attention", [q, k, k], options)
     for part in (slice(3), slice(3, 4), slice(4, 6)):
@@ -96,6 +99,7 @@ def test_rotary_embeddings_turn_pairs_and_check_positions():
         dispatch("RotaryEmbedding", [x, *caches, positions + 1])
 
 
+@since(27)
 def test_linear_attention_of_a_symbolic_length_is_causal_attention_with_no_softmax():
     call = node("LinearAttention", ["x"] * 3, ["y", "s"], q_num_heads=1, kv_num_heads=1, update_rule="linear")
     module = topi.compile(load(model([call], [typed("x", ["n", "time", 4])], opset=27)), "reference")

@@ -6,6 +6,7 @@ import pytest
 import topi
 from genericfunc import Target
 from tests.topi.onnx.building import model, node, typed
+from tests.topi.onnx.evaluating import since
 from topi.onnx import InferenceError, dispatch, load
 
 
@@ -112,6 +113,7 @@ def test_deforming_by_whole_steps_shifts_the_input(torch):
     assert not dispatch("DeformConv", [x, w, offset * 1e30], groups)[0].any()
 
 
+@since(27)
 def test_a_causal_convolution_in_chunks_is_the_whole():
     x, w, state, parts = normal(1, 2, 7), normal(2, 1, 3), None, []
     for chunk in np.split(x, [1, 1, 5], axis=2):
