@@ -13,6 +13,7 @@ from schedules.ir import dtypes
 from targets import transfers
 from targets.backend import for_key, import_dlpack
 from targets.device import View
+from targets.host import HOST, address_of
 
 _HOST = (1, 0)
 _HOST_TYPES = (1, 3, 11)
@@ -79,7 +80,7 @@ def take(array: Any, *, is_writable: bool = False) -> View:
     with source.reading():
         device_type, _ = array.__dlpack_device__()
         if device_type in _HOST_TYPES:
-            return source.described(transfers.host_view(np.from_dlpack(source)))
+            return source.on_the_host()
         return source.described(for_key(import_dlpack, _KEYS.get(device_type, "none"))(source))
 
 
@@ -87,7 +88,7 @@ def take_to_host(array: Any) -> View:
     """As `take`, for a device that no back end serves: the array's own library brings it to the host."""
     source = _Producer(array, is_copy=True)
     with source.reading():
-        return source.described(transfers.host_view(np.from_dlpack(source, device="cpu")))
+        return source.on_the_host(device="cpu")
 
 
 def _device_of(view: View) -> tuple[int, int]:
@@ -219,6 +220,14 @@ class _Producer:
             raise ExchangeError(
                 f"This {type(self._array).__name__} cannot be read in place: {error}"
             ) from error
+
+    def on_the_host(self, **options: Any) -> View:
+        array = np.from_dlpack(self, **options)
+        if self._is_writable and not array.flags.writeable:  # NumPy 2.1 takes every capsule to be read-only.
+            view = HOST.unwrap(array)
+            assert view is not None
+            array = HOST.wrap(attrs.evolve(view, buffer=address_of(array), readonly=False))
+        return self.described(transfers.host_view(array))
 
     def described(self, view: View) -> View:
         """`view`, which was made from this, with what was learnt."""
