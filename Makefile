@@ -7,16 +7,22 @@ BIN := $(VENV)/bin
 # CuPy and NVRTC must match the driver. With no driver they still compile, so the tests take them on any Linux.
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
 CUDA := $(if $(filter Linux,$(shell uname)),$(if $(filter 12,$(DRIVER)),cuda12,cuda13))
+# What runs a check of CUDA: the card if there is one, and else the tests' simulator.
+ON_CUDA := $(if $(DRIVER),,$(BIN)/python -m tests.simulator)
 SOURCES := pyproject.toml setup.py $(wildcard genericfunc/*.c genericfunc/include/*.h targets/cpu/*.c topi/eager/*.[ch])
 
-.PHONY: demo test stress sweep onnx models lint docs wheel installs bench gpu clean
+.PHONY: demo test cuda stress sweep onnx models lint docs wheel installs bench gpu clean
 
 demo: $(VENV)/.demo $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
 	$(BIN)/python examples/photo_edges.py
 
 # The tests that need PyTorch skip without it. EXTRAS=torch installs it first.
 test: $(VENV)/.test $(VENV)/.dask $(VENV)/.demo $(VENV)/.opencl $(CUDA:%=$(VENV)/.%) $(EXTRAS:%=$(VENV)/.%)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(if $(ARGS),$(ARGS),--simulate-one-in 10)
+
+# Every test of CUDA, with the demo's. With no card, `test` takes a sample.
+cuda: $(VENV)/.test $(VENV)/.demo $(VENV)/.$(CUDA) $(EXTRAS:%=$(VENV)/.%)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m cuda $(ARGS)
 
 # The long forms of the random, fuzzing and failure tests, where `test` takes a sample.
 stress: $(VENV)/.test $(VENV)/.opencl $(CUDA:%=$(VENV)/.%)
@@ -29,15 +35,16 @@ sweep: $(VENV)/.test $(VENV)/.torch $(VENV)/.opencl $(CUDA:%=$(VENV)/.%)
 
 # All of ONNX's node cases. On the CPU it also rewrites the table of operators.
 TARGET ?= cpu
-onnx: $(VENV)/.test $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
-	$(BIN)/python tools/onnx_cases.py --target '$(TARGET)' --jobs $(shell getconf _NPROCESSORS_ONLN) \
+ON_TARGET := $(if $(filter cuda,$(TARGET)),$(ON_CUDA))
+onnx: $(VENV)/.test $(VENV)/.opencl $(CUDA:%=$(VENV)/.%)
+	$(ON_TARGET) $(BIN)/python tools/onnx_cases.py --target '$(TARGET)' --jobs $(shell getconf _NPROCESSORS_ONLN) \
 		$(if $(filter cpu,$(TARGET)$(ARGS)),--table docs/onnx-operators.md) $(ARGS)
 
-# Real models, which it downloads, against ONNX Runtime.
-models: $(VENV)/.models $(VENV)/.opencl
-	$(BIN)/python tools/onnx_models.py
-	$(BIN)/python tools/onnx_models.py minilm --target opencl
-	$(BIN)/python examples/rank_sentences.py
+# Real models, which it downloads, against ONNX Runtime: all of them on the CPU, and two on another TARGET.
+models: $(VENV)/.models $(VENV)/.opencl $(CUDA:%=$(VENV)/.%)
+	$(ON_TARGET) $(BIN)/python tools/onnx_models.py --target '$(TARGET)' \
+		$(or $(ARGS),$(if $(filter cpu,$(TARGET)),,minilm resnet50))
+	$(if $(filter cpu,$(TARGET)$(ARGS)),$(BIN)/python examples/rank_sentences.py)
 
 lint: $(VENV)/.lint $(VENV)/.test $(VENV)/.dask $(VENV)/.opencl
 	$(BIN)/ruff check .
@@ -61,8 +68,8 @@ installs: $(VENV)/.installs
 bench: $(VENV)/.peers $(VENV)/.dask $(VENV)/.models $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ARGS)
 
-gpu: $(VENV)/.test $(VENV)/.peers $(VENV)/.models $(VENV)/.opencl $(VENV)/.$(CUDA)
-	PYTHON=$(BIN)/python tools/on_a_gpu.sh
+gpu: $(VENV)/.test $(VENV)/.demo $(VENV)/.peers $(VENV)/.models $(VENV)/.opencl $(VENV)/.$(CUDA)
+	PYTHON=$(BIN)/python tools/on_a_gpu.sh $(ARGS)
 
 clean:
 	rm -rf $(VENV) build out

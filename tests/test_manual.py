@@ -1,4 +1,4 @@
-"""The examples of the manual, and the demo, really run; and what the manual lists is what there is."""
+"""The examples of the manual really run, and what the manual lists is what there is."""
 
 import builtins
 import importlib
@@ -106,20 +106,6 @@ def test_contributing_lists_every_command_of_the_makefile():
     commands = set(re.search(r"^\.PHONY: (.*)", text_of(ROOT / "Makefile"), re.MULTILINE)[1].split())
     listed = re.findall(r"^\| `make (\w+)`", text_of(ROOT / "docs/contributing.md"), re.MULTILINE)
     assert commands - set(listed) == {"clean"}
-
-
-@pytest.mark.opencl
-def test_the_demo_agrees_with_numpy_on_every_target(python, tmp_path):
-    picture = tmp_path / "edges.png"
-    script = f"""
-        import runpy, sys
-        sys.argv[1:] = ["--out", {str(picture)!r}]
-        runpy.run_path({str(ROOT / "examples" / "photo_edges.py")!r}, run_name="__main__")
-    """
-    differences = dict(re.findall(r"== (\w+): .* largest difference (\S+)", "\n".join(python(script))))
-    assert {"cpu", "opencl", "reference"} <= differences.keys()
-    assert max(map(float, differences.values())) < 1e-5
-    assert picture.read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_chart_shows_the_figures_of_its_page():

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # tools/on_a_gpu.sh [PART ...] runs what needs an NVIDIA card, from a bare checkout and with no network.
-# docs/gpu.md says what the machine must have. With no PART it runs all of these, the most informative first:
+# docs/hardware.md says what the machine must have. With no PART it runs all of these, the most informative first:
 #
 #   first         the back end's own tests, and the demo
 #   tests         every CUDA test
@@ -48,11 +48,11 @@ for wheel in pathlib.Path(".whl").glob("*.whl"):
   rm -rf "$site"
   export PYTHONPATH=$PWD:$site${PYTHONPATH:+:$PYTHONPATH}
   [ ${#missing[@]} = 0 ] || "${pip[@]}" "${missing[@]}" || return
-  "${pip[@]}" --editable . || return
-  "$python" -c 'import attrs, ml_dtypes, platformdirs, pytest, rich, xdist' || {
+  "$python" -c 'import attrs, ml_dtypes, platformdirs, pytest, rich, setuptools, xdist' || {
     echo "Run 'tools/on_a_gpu.sh wheels $("$python" -V | grep -oE '3\.[0-9]+')' where there is a network, and bring .whl along."
     return 1
   }
+  "${pip[@]}" --editable .
 }
 
 # Else its tests would be skipped, and the part would seem to pass.
@@ -99,7 +99,8 @@ for part in "${parts[@]}"; do
   [[ " ${all_parts[*]} " = *" $part "* ]] || { echo "There is no part '$part'. The parts are: ${all_parts[*]}."; exit 2; }
 done
 mkdir -p "$out"
-export PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 python jobs site
+# JAX would take most of the card's memory in each process that imports it.
+export JAX_PLATFORMS=cpu PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 python jobs site
 export -f require run_tests run_part
 set_up > >(tee "$out/${parts[0]}.log") 2>&1 || exit
 

@@ -1,7 +1,7 @@
 """A CUDA simulator: the real CuPy finds two cards, and kernels run on the CPU from the PTX that NVRTC made of them.
 
 It is built to make mistakes show. Work runs only when something waits for it, new memory is full of NaNs, and every
-access is checked against the bounds of the live arrays. docs/simulator.md says how to use it, and what it cannot see.
+access is checked against the bounds of the live arrays. docs/hardware.md says how to use it, and what it cannot see.
 
 | Part | Job |
 | --- | --- |
