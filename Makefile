@@ -69,6 +69,7 @@ bench: $(VENV)/.peers $(VENV)/.dask $(VENV)/.models $(VENV)/.opencl $(if $(DRIVE
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ARGS)
 
 gpu: $(VENV)/.test $(VENV)/.demo $(VENV)/.peers $(VENV)/.models $(VENV)/.opencl $(VENV)/.$(CUDA)
+	$(BIN)/python -m pip install -q --disable-pip-version-check 'cupy-$(CUDA)x[ctk]'
 	PYTHON=$(BIN)/python tools/on_a_gpu.sh $(ARGS)
 
 clean:

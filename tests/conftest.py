@@ -19,6 +19,7 @@ from tests.simulator import hooks
 
 # PoCL has far more shared memory than a card, and would get tiles that no card does.
 CARD_SIZED_OPENCL = "opencl -max_shared_memory_per_block=49152"
+GPUS = [pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in ("opencl", "cuda")]
 
 if not (os.environ.get("CI") or importlib.util.find_spec("dask")):
     collect_ignore = ["topi/cluster", "topi/test_chunked_operands.py"]
@@ -96,14 +97,7 @@ def pytest_runtest_setup(item):
         require(nvrtc_obstacle(), in_ci=True)
 
 
-@pytest.fixture(
-    params=[
-        "cpu",
-        "reference",
-        pytest.param("opencl", marks=pytest.mark.opencl),
-        pytest.param("cuda", marks=pytest.mark.cuda),
-    ]
-)
+@pytest.fixture(params=["cpu", "reference", *GPUS])
 def target(request):
     """Each target in turn, entered."""
     with Target(request.param) as entered:

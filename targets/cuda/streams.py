@@ -77,6 +77,7 @@ class Memory:
         # No CUDA call here: a collection can come in any thread, and in the middle of a graph capture.
         if self.key != self.home:
             self.traffic.strays.append((self.pointer, self.stream, self.key))
+        self.traffic.last_streams.pop(id(self), None)
 
 
 class Traffic:
@@ -89,6 +90,9 @@ class Traffic:
         """Held while we capture a graph, and while we wait for the whole card, which CUDA forbids during that."""
         self.strays: collections.deque[tuple[Any, Any, int]] = collections.deque()
         """Blocks that were dropped while away from their own stream, with the stream that they were on."""
+        self.last_streams: dict[int, Any] = {}
+        """By the identity of each buffer that has moved. A stream that only a buffer kept could be collected in the
+        same cycle, and CuPy would destroy it just as it was needed."""
         self._held: list[tuple[Any, Any]] = []
         """Strays, and the host memory of copies, that wait for an event."""
 
@@ -102,6 +106,7 @@ class Traffic:
                         return
                     stream.wait_event(self._mark(memory.stream, memory.key))
             memory.stream, memory.key = stream, key
+            self.last_streams[id(memory)] = stream
 
     def hold(self, owner: object, event: Any) -> None:
         """Keeps `owner` alive until a `release` finds that `event` is over."""

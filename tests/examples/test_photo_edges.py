@@ -6,13 +6,12 @@ from pathlib import Path
 import pytest
 
 import targets
+from tests.conftest import GPUS
 
 DEMO = Path(__file__).parents[2] / "examples" / "photo_edges.py"
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(each, marks=getattr(pytest.mark, each)) for each in ("opencl", "cuda")]
-)
+@pytest.mark.parametrize("kind", GPUS)
 def test_the_demo_agrees_with_numpy_on_every_target_and_times_no_simulator(python, tmp_path, kind):
     picture = tmp_path / "edges.png"
     script = f"""

@@ -10,6 +10,7 @@ _PATCHES = {
     "cupy_backends.cuda.libs.nvrtc": "kernels:keep_ptx",
     "cupy_backends.cuda.libs": "libraries:replace_cublas",
     "cupy.cuda.thrust": "libraries:replace_thrust",
+    "cupyx": "libraries:replace_cusparse",
     "cupy": "pool:watch",
 }
 

@@ -1,4 +1,4 @@
-"""NumPy in place of the little that our operators need of cuBLAS and Thrust, which come as machine code."""
+"""NumPy in place of the little that our operators need of NVIDIA's libraries, which come as machine code."""
 
 import ctypes
 import math
@@ -105,6 +105,12 @@ class _Cublas(types.ModuleType):
         if not name.startswith("CUBLAS_"):
             raise AttributeError(f"The CUDA simulator has no cuBLAS function {name}.")
         return 0
+
+
+def replace_cusparse(cupyx) -> None:
+    """Only so that a sparse matrix can be made from its parts."""
+    cupyx.cusparse = sys.modules["cupyx.cusparse"] = types.ModuleType("cusparse")
+    cupyx.cusparse.MatDescriptor = types.SimpleNamespace(create=object)
 
 
 def replace_cublas(libraries) -> None:

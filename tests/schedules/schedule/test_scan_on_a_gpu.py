@@ -3,11 +3,10 @@ import pytest
 
 import targets
 from schedules import te
+from tests.conftest import GPUS
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in ("opencl", "cuda")]
-)
+@pytest.mark.parametrize("kind", GPUS)
 def test_binding_the_init_and_the_update_is_enough(kind):
     m, n = te.var("m"), te.var("n")
     x, state = te.placeholder((m, n), name="x"), te.placeholder((m, n), name="state")

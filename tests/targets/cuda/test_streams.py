@@ -1,5 +1,6 @@
 """Order and lifetimes across streams. The simulator runs nothing until it is waited for, so a missing wait shows."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -74,6 +75,17 @@ def test_memory_is_held_until_its_work_on_another_stream_is_over(device, stream,
     assert bytes_in_use()
     stream.synchronize()
     device.allocate(4)
+    assert not bytes_in_use()
+
+
+def test_a_stream_that_is_collected_in_one_cycle_with_memory_outlives_it(cupy, device, bytes_in_use):
+    cycle = [upload(device, X)]
+    cycle.append(cycle)
+    with cupy.cuda.Stream(non_blocking=True):
+        scale(cycle[0], 2)
+    del cycle
+    gc.collect()
+    device.synchronize()
     assert not bytes_in_use()
 
 

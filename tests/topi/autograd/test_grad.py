@@ -11,8 +11,9 @@ import pytest
 import topi
 from genericfunc import ArgumentError, Target, trace
 from schedules import te
+from tests.conftest import GPUS
 
-TARGETS = ["cpu", "reference", pytest.param("opencl", marks=pytest.mark.opencl)]
+TARGETS = ["cpu", "reference", *GPUS]
 
 
 def squares(x):
@@ -202,7 +203,7 @@ def test_a_finished_tape_frees_its_arrays_and_refuses_its_tracers(x):
         topi.exp(kept[0])
 
 
-@pytest.mark.parametrize("target", [TARGETS[0], TARGETS[2]])
+@pytest.mark.parametrize("target", ["cpu", GPUS[0]])
 def test_the_example_learns_the_digits(target):
     pytest.importorskip("sklearn")
     example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "train_digits.py"))

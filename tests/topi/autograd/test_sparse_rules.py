@@ -6,6 +6,7 @@ import scipy.sparse
 
 import topi
 from genericfunc import Target
+from tests.conftest import GPUS
 from topi.sparse import CSR, as_csr, sampled_matmul, to_dense
 
 RANDOM = np.random.default_rng(0)
@@ -45,7 +46,7 @@ def test_first_and_second_derivatives_are_the_slopes(name):
 
 
 @pytest.mark.parametrize("wrapped", [lambda function: function, topi.jit], ids=["eagerly", "under jit"])
-@pytest.mark.parametrize("target", ["reference", "cpu", pytest.param("opencl", marks=pytest.mark.opencl)])
+@pytest.mark.parametrize("target", ["reference", "cpu", *GPUS])
 def test_the_gradient_of_a_matrix_has_its_pattern(target, wrapped):
     dense = np.float32([[1, 0, 2, 0], [0, 0, 0, 0], [0, -3, 1, 4]])
     a, x = scipy.sparse.csr_array(dense), np.arange(8, dtype="float32").reshape(4, 2)

@@ -7,10 +7,11 @@ import genericfunc
 import targets
 import topi
 from schedules import te
+from tests.conftest import GPUS
 from topi.eager import ready
 
 
-@pytest.fixture(params=[pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in ("opencl", "cuda")])
+@pytest.fixture(params=GPUS)
 def put(request):
     if request.param == "cuda":
         return pytest.importorskip("cupy").asarray

@@ -17,6 +17,7 @@ import topi
 from schedules import te
 from targets.cpu import hardware
 from targets.host import HostDevice, address_of
+from tests.conftest import GPUS
 from topi.errors import ModuleFileError
 from topi.graph import SubgraphDelegate, saving
 
@@ -93,11 +94,11 @@ def test_a_module_pickles(module):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(module))(X), module(X))
 
 
-@pytest.mark.opencl
-def test_a_delegates_partition_survives(file):
-    module = topi.compile(graph(), "cpu", delegates=["opencl"], pin={"matmul": "opencl"}, exclude=["tanh"])
+@pytest.mark.parametrize("kind", GPUS)
+def test_a_delegates_partition_survives(file, kind):
+    module = topi.compile(graph(), "cpu", delegates=[kind], pin={"matmul": kind}, exclude=["tanh"])
     loaded = reloaded(module, file)
-    assert [each.target for each in loaded.report().partitions] == ["opencl", "cpu"]
+    assert [each.target for each in loaded.report().partitions] == [kind, "cpu"]
     np.testing.assert_allclose(loaded(X), np.tanh(X @ W), atol=1e-5)
 
 

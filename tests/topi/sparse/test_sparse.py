@@ -8,10 +8,10 @@ import genericfunc
 import topi
 from genericfunc import ArgumentError, Target
 from schedules import BoundsError, te
+from tests.conftest import GPUS
 from topi.sparse import CSR, as_csr, sampled_matmul, to_dense
 
 RANDOM = np.random.default_rng(0)
-OPENCL = pytest.param("opencl", marks=pytest.mark.opencl)
 
 
 def random(*shape):
@@ -49,7 +49,7 @@ def row_maxima(a, x):
     return te.compute((a.shape[0],), row)
 
 
-@pytest.mark.parametrize("target", ["reference", "cpu", OPENCL])
+@pytest.mark.parametrize("target", ["reference", "cpu", *GPUS])
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_products_match_dense_ones(name, target):
     function, expected = PRODUCTS[name]
@@ -118,6 +118,16 @@ def test_pytorch_gets_tensors_back():
             assert torch.equal(topi.matmul(a, torch.from_numpy(VECTOR)), torch.from_numpy(DENSE @ VECTOR))
 
 
+@pytest.mark.cuda
+def test_cupys_matrices_are_multiplied_on_their_card():
+    import cupy
+    import cupyx.scipy.sparse
+
+    parts = tuple(map(cupy.asarray, (A.data, A.indices, A.indptr)))
+    result = topi.matmul(cupyx.scipy.sparse.csr_matrix(parts, shape=A.shape), cupy.asarray(WIDE))
+    np.testing.assert_array_equal(result.get(), DENSE @ WIDE)
+
+
 def test_only_an_override_that_asks_for_csr_gets_it():
     seen = []
 
@@ -149,7 +159,7 @@ def test_no_dense_copy_is_made_unasked(call):
         call(A)
 
 
-@pytest.mark.parametrize("target", ["reference", "cpu", OPENCL])
+@pytest.mark.parametrize("target", ["reference", "cpu", *GPUS])
 @pytest.mark.parametrize(
     ("part", "place", "value"),
     [
