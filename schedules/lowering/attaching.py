@@ -77,8 +77,9 @@ def attach(guests: Sequence[Stage], body: Block, space: Workspace, place: Place,
     unsettled, waits = body, False  # What runs between here and the next barrier.
     for guest in reversed(guests):
         scope, tags = _scope(guest, space)
-        spanned = {each.variable: each.extent for each in place.loops if each.kind in tags}
         rest = (*ahead, *body, *behind)
+        tags |= _cooperating_readers(rest, guest.destinations)
+        spanned = {each.variable: each.extent for each in place.loops if each.kind in tags}
         region = region_of(
             guest.destinations,
             rest,
@@ -137,6 +138,12 @@ def _scope(guest: Stage, space: Workspace) -> tuple[str, frozenset[str]]:
     if space.tags and (guest.scope == "shared" or is_divided):
         return "shared", space.tags
     return "global" if guest.scope == "global" else "local", frozenset(bound)
+
+
+def _cooperating_readers(block: Block, tensors: Sequence[Tensor]) -> frozenset[str]:
+    """The threads that read `tensors` together. Each needs its own copy, even if a guard leaves it no other work."""
+    found = (each for each in statements(block) if isinstance(each, Together) and _reads(each.body, tensors))
+    return frozenset(tag for each in found for tag in each.tags or ())
 
 
 def _may_flatten(guest: Stage) -> bool:
