@@ -43,6 +43,12 @@ class Facts:
     """How many of a block's threads run in step."""
     max_shared_memory_per_block: int = 0
     """In bytes."""
+    max_parameter_bytes: int | None = None
+    """The most that one kernel's arguments may take up; None if there is no limit."""
+    keeps_denormals: bool = True
+    """False if float32 arithmetic may take a denormal number for zero."""
+    rounds_division: bool = True
+    """Whether the hardware's own float32 division and square root are correctly rounded."""
 
 
 class Compiler(abc.ABC):

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 
+from schedules.generic.parameters import parameter_bytes, stage_budget
 from schedules.ir.cost import cost, estimate
 from schedules.ir.expr import Expr, Read, substitute, walk
 from schedules.schedule.schedule import Schedule
@@ -36,6 +37,16 @@ def inline_cheap_stages(schedule: Schedule) -> None:
     # Readers are decided first, so each stage knows at how many points, and in how many copies, it is wanted.
     copies: dict[Stage, list[_Copy]] = {}
     weight: dict[Stage, int] = {}
+    arrays = {stage: {*stage.op.input_tensors, *stage.destinations} for stage in schedule.stages}
+    budget = stage_budget()
+    is_roomy = budget == math.inf or parameter_bytes(set().union(*arrays.values())) <= budget
+
+    def arrays_with(root: Stage, stage: Stage) -> set[Tensor]:
+        return (arrays[root] | arrays[stage]) - set(stage.destinations)
+
+    def has_room(root: Stage, stage: Stage) -> bool:
+        return parameter_bytes(arrays_with(root, stage)) <= max(budget, parameter_bytes(arrays[root]))
+
     for stage in reversed(schedule.stages):
         if stage not in reads:
             continue
@@ -50,9 +61,11 @@ def inline_cheap_stages(schedule: Schedule) -> None:
             and whole.isdisjoint(stage.destinations)
             and (is_view or repeated * (own - 2) <= size * _STORING + _LAUNCHING)
             and all(weight[root] + own * count <= _LARGEST for root, count in counts.items())
+            and (is_roomy or all(has_room(root, stage) for root in counts))
         ):
             stage.compute_inline()
             copies[stage] = wanted
+            arrays.update({root: arrays_with(root, stage) for root in counts if not is_roomy})
             weight.update((root, weight[root] + own * count) for root, count in counts.items())
         else:
             copies[stage], weight[stage] = [(stage, stage.op.indices)], own

@@ -4,9 +4,11 @@ import functools
 import re
 from typing import TYPE_CHECKING, Any
 
+import attrs
+
 from genericfunc import Target, UnavailableError
 from targets.backend import Compiler, ask, get_facts
-from targets.cuda import cards
+from targets.cuda import cards, shared_memory
 from targets.errors import CompileError
 
 if TYPE_CHECKING:
@@ -44,10 +46,15 @@ class CudaCompiler(Compiler):
             )
 
     def generate(self, program: "Program") -> str:
-        from targets.cuda.dialect import CUDA
+        from targets.cuda.dialect import CUDA, CudaPrinter
         from targets.gpu.dialect import generate
 
-        return generate(program, ask(get_facts, self._target), CUDA)
+        facts = ask(get_facts, self._target)
+        if "max_shared_memory_per_block" not in self._target.options:
+            # Generic schedules keep to the usual 48 KB, so that several blocks share a multiprocessor. Others need not.
+            most = max(facts.max_shared_memory_per_block, shared_memory.most_for(self.arch))
+            facts = attrs.evolve(facts, max_shared_memory_per_block=most)
+        return generate(program, facts, CUDA, CudaPrinter)
 
     def compile(self, source: str) -> bytes:
         nvrtc, _, _ = _load_nvrtc()

@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from genericfunc import Target
-from targets.cuda import cards, graphs
+from targets.cuda import cards, graphs, shared_memory
 from targets.cuda.shortcut import CudaShortcut
 from targets.cuda.streams import Memory, Traffic, beside_any_capture, is_capturing, key_of
 from targets.device import Device, View
@@ -29,6 +29,8 @@ class Kernel:
     function: Any
     """A `cupy.cuda.Function`, which keeps its module loaded."""
     max_threads: int
+    shared_bytes: int = 0
+    """Of dynamic shared memory, which each launch asks for."""
 
 
 class _LentMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
@@ -146,10 +148,15 @@ class CudaDevice(Device):
             module.load(binary)
             functions = {name: module.get_function(name) for name in names}
             limit = driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+            shared = shared_memory.recorded_in(binary)
+            for name in (each for each in names if each in shared):
+                self._allow_shared_memory(name, functions[name], shared[name])
             return [
-                Kernel(name, functions[name], driver.funcGetAttribute(limit, functions[name].ptr))
-                for name in names
+                Kernel(name, function, driver.funcGetAttribute(limit, function.ptr), shared.get(name, 0))
+                for name, function in functions.items()
             ]
+        except DeviceError:
+            raise
         except RuntimeError as error:
             if getattr(error, "status", None) == _NO_BINARY_FOR_GPU:
                 raise DeviceError(
@@ -157,6 +164,16 @@ class CudaDevice(Device):
                     f"another architecture. Leave -arch out of the target, or give -arch={self._card.arch}."
                 ) from error
             raise self._failure(f"load {', '.join(names)}", error) from error
+
+    def _allow_shared_memory(self, name: str, function: Any, nbytes: int) -> None:
+        most = cupy.cuda.runtime.getDeviceProperties(self.index)["sharedMemPerBlockOptin"]
+        if nbytes > most:
+            raise DeviceError(
+                f"The kernel {name!r} needs {nbytes:,} bytes of shared memory, and {self.name} "
+                f"({self._card.facts.model}) has {most:,}. Use smaller tiles."
+            )
+        driver = cupy.cuda.driver
+        driver.funcSetAttribute(function.ptr, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes)
 
     def launch(
         self,
@@ -185,12 +202,12 @@ class CudaDevice(Device):
             else:
                 values.append(argument)
         if (calls := self._recording.calls) is not None:
-            calls.append(graphs.Call(kernel.function, grid, block, values))
+            calls.append(graphs.Call(kernel.function, grid, block, values, kernel.shared_bytes))
             return
         try:
             # Held across the launch, so that no other thread marks this stream before the kernel is on it.
             with self._traffic.lock:
-                kernel.function(grid, block, values, 0, self._claim(used))
+                kernel.function(grid, block, values, kernel.shared_bytes, self._claim(used))
         except RuntimeError as error:
             raise self._failure(f"launch {kernel.name!r} on {grid} blocks of {block}", error) from error
 

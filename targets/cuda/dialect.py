@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
-from targets.gpu.dialect import GpuDialect
+from schedules.ir import dtypes
+from schedules.lowering.loops import Allocate, Buffer, Kernel, Statement
+from targets.cuda import shared_memory
+from targets.gpu.dialect import GpuDialect, KernelPrinter
 from targets.printer.source import SCALAR_SNIPPETS
 from targets.snippets import Snippets
 
@@ -10,6 +13,7 @@ _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 _TYPES = {f"i{bits}": name for bits, name in _INTEGERS.items()}
 _TYPES |= {f"u{bits}": f"unsigned {name}" for bits, name in _INTEGERS.items()}
 _TYPES |= {"i8": "signed char", "f32": "float", "f64": "double"}
+_POOL = "DYNAMIC_SHARED"  # No variable of a user's is given a name like a macro's.
 
 CUDA = GpuDialect(
     snippets=Snippets(
@@ -26,3 +30,31 @@ CUDA = GpuDialect(
         f"{name}.{axis}": f"{name}.{axis}" for name in ("threadIdx", "blockIdx", "gridDim") for axis in "xyz"
     },
 )
+
+
+class CudaPrinter(KernelPrinter):
+    """Carves the shared arrays out of dynamic shared memory if they are too large to declare."""
+
+    def __init__(self, dialect: GpuDialect, kernel: Kernel, index_type: str) -> None:
+        super().__init__(dialect, kernel, index_type)
+        declared = (each.buffer for each in kernel.body if isinstance(each, Allocate))
+        self._offsets, self._total = dict[Buffer, int](), 0
+        for buffer in (each for each in declared if each.scope == "shared"):
+            self._offsets[buffer] = self._total
+            self._total += -(-max(buffer.length, 1) * dtypes.bits(buffer.dtype) // 128) * 16
+        self._is_dynamic = self._total > shared_memory.MOST_STATIC
+
+    def body(self) -> list[str]:
+        if not self._is_dynamic:
+            return super().body()
+        self.routines[shared_memory.record(self.kernel.name, self._total)] = None
+        return [f"extern __shared__ __attribute__((aligned(16))) char {_POOL}[];", *super().body()]
+
+    def statement(self, statement: Statement) -> list[str]:
+        match statement:
+            case Allocate(buffer) if self._is_dynamic and buffer in self._offsets:
+                pointer = self.pointer(buffer, is_written=True)
+                return [
+                    f"{pointer}{self.names.declare(buffer)} = ({pointer})({_POOL} + {self._offsets[buffer]});"
+                ]
+        return super().statement(statement)

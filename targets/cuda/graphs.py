@@ -20,11 +20,12 @@ class Call:
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     values: list[object]
+    shared_bytes: int = 0
 
 
 def queue(calls: Sequence[Call], stream: Any) -> None:
     for call in calls:
-        call.function(call.grid, call.block, call.values, 0, stream)
+        call.function(call.grid, call.block, call.values, call.shared_bytes, stream)
 
 
 def capture(calls: Sequence[Call]) -> Any:

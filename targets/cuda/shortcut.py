@@ -30,7 +30,7 @@ class CudaShortcut(Shortcut):
                 arrays.append(cupy.ndarray(shape, dtype, cuda.alloc(size * dtype.itemsize), strides))
             for kernel, launch in self.launches:
                 values = [arrays[each].data.ptr if type(each) is int else each for each in launch.arguments]
-                kernel.function(launch.grid, launch.block, values, 0, stream)
+                kernel.function(launch.grid, launch.block, values, kernel.shared_bytes, stream)
         except (MemoryError, RuntimeError):
             return None
         return arrays

@@ -27,6 +27,13 @@ def dot_instruction(first: str, second: str) -> str | None:
     return None
 
 
+@register("schedules.max_parameter_bytes", "gpu", priority=-100)
+def gpu_max_parameter_bytes() -> int | None:
+    from targets.machine import facts
+
+    return facts().max_parameter_bytes
+
+
 @register("schedule_injective_from_existing", "gpu", priority=-100)
 def gpu_injective(s: "Schedule", out: "Tensor") -> "Schedule":
     from targets.gpu.injective import arrange

@@ -1,7 +1,7 @@
 """What CUDA C and OpenCL C share: loops that are bound to threads, and indices no wider than they need be."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import attrs
 
@@ -19,7 +19,6 @@ from schedules.lowering.loops import (
     Program,
     Statement,
     descend,
-    has_barrier,
     own_expressions,
     statements,
     with_blocks,
@@ -27,6 +26,7 @@ from schedules.lowering.loops import (
 from schedules.lowering.naming import name_values
 from schedules.lowering.simplification import replace
 from targets.backend import Facts
+from targets.errors import UnsupportedError
 from targets.grid import GRID_LIMITS, check_block, check_memory
 from targets.printer.legal import argument_type, bytes_in, legalise
 from targets.printer.source import Dialect, Printer, braced, signature, translation_unit
@@ -43,20 +43,24 @@ class GpuDialect(Dialect):
     """And when they are not known until it is launched."""
     indices: Mapping[str, str]
     """The spelling of each ``threadIdx``, ``blockIdx`` and ``gridDim``."""
-    varying_zero: str = ""
-    """Added to the end of each loop with no barrier, for a compiler that would otherwise put one there."""
     takes_offsets: bool = False
     """Whether each buffer is followed by the position of its first element."""
 
 
-def generate(program: Program, facts: Facts, dialect: GpuDialect) -> str:
+def generate(
+    program: Program,
+    facts: Facts,
+    dialect: GpuDialect,
+    printer_for: "Callable[[GpuDialect, Kernel, str], KernelPrinter] | None" = None,
+) -> str:
     functions = []
     for kernel in program.kernels:
         _check(kernel, facts)
+        _check_parameters(kernel, facts, dialect)
         kernel = _threads_outermost(kernel)
         index_type = "int32" if _fits_32_bits(kernel.body, kernel.known) else "int64"
-        ready = name_values(legalise(kernel, has_float64="fp64" in facts.features))
-        printer = _KernelPrinter(dialect, ready, index_type)
+        legal = legalise(kernel, has_float64="fp64" in facts.features)
+        printer = (printer_for or KernelPrinter)(dialect, legal, index_type)
         function = printer.function()
         functions += [*printer.routines, function]
     return translation_unit(dialect, [], functions)
@@ -77,6 +81,17 @@ def _check(kernel: Kernel, facts: Facts) -> None:
     threads = facts.max_num_threads if block is None else max(math.prod(block), 1)
     stack = min(_MOST_STACK, 16 * _MOST_STACK // threads)
     check_memory(kernel.label, "stack in each thread", bytes_in(kernel, "local"), stack)
+
+
+def _check_parameters(kernel: Kernel, facts: Facts, dialect: GpuDialect) -> None:
+    arrays = sum(isinstance(each, Buffer) for each in kernel.parameters)
+    needed = 8 * (len(kernel.parameters) + (arrays if dialect.takes_offsets else 0))
+    if facts.max_parameter_bytes is not None and needed > facts.max_parameter_bytes:
+        raise UnsupportedError(
+            f"{kernel.label!r} takes {arrays} arrays and {len(kernel.parameters) - arrays} scalars, which are "
+            f"{needed:,} bytes of parameters, and the device allows {facts.max_parameter_bytes:,}. "
+            "Compute it in several stages, each of which reads fewer."
+        )
 
 
 def _block(kernel: Kernel) -> tuple[int, ...] | None:
@@ -141,15 +156,17 @@ def _unswitched(statement: Statement) -> Statement:
     return statement
 
 
-class _KernelPrinter(Printer):
+class KernelPrinter(Printer):
+    """Prints one legal kernel, whose bound loops are outermost."""
+
     dialect: GpuDialect
 
     def __init__(self, dialect: GpuDialect, kernel: Kernel, index_type: str) -> None:
         super().__init__(dialect, index_type=index_type)
-        self._kernel = kernel
+        self.kernel = kernel
 
     def function(self) -> str:
-        kernel, dialect, written = self._kernel, self.dialect, self._kernel.written
+        kernel, dialect, written = self.kernel, self.dialect, self.kernel.written
         parameters, preface = [], []
         for each in kernel.parameters:
             name = self.names(each)
@@ -170,16 +187,16 @@ class _KernelPrinter(Printer):
             x, y, z = (max(each, 1) for each in block)
             entry = dialect.entry.format(threads=max(math.prod(block), 1), x=x, y=y, z=z)
         head = signature(f"{entry} {kernel.name}", parameters)
-        return "\n".join(braced(head, [*preface, *self.block(kernel.body)]))
+        return "\n".join(braced(head, [*preface, *self.body()]))
+
+    def body(self) -> list[str]:
+        return self.block(name_values(self.kernel).body)
 
     def loop(self, loop: For) -> list[str]:
-        if not loop.is_bound and self.dialect.varying_zero and not has_barrier(loop.body):
-            start, stop = self.text(loop.start), self.bound(loop.stop)
-            return self.counted(loop, start, f"{stop} + {self.dialect.varying_zero}")
         if not loop.is_bound:
             return super().loop(loop)
-        index, extent = self.dialect.indices[loop.kind], self._kernel.threads[loop.kind]
-        if self._kernel.known.interval(extent)[1] > GRID_LIMITS.get(loop.kind, math.inf):
+        index, extent = self.dialect.indices[loop.kind], self.kernel.threads[loop.kind]
+        if self.kernel.known.interval(extent)[1] > GRID_LIMITS.get(loop.kind, math.inf):
             # The grid may be smaller than the loop.
             blocks = self.dialect.indices[loop.kind.replace("blockIdx", "gridDim")]
             return self.counted(loop, index, self.bound(loop.stop), f" += {blocks}")

@@ -1,5 +1,7 @@
 """A GPU's facts, with the limits that its target sets."""
 
+from typing import Any
+
 import attrs
 
 from genericfunc import Target
@@ -8,8 +10,10 @@ from targets.backend import Facts
 _LIMITS = ("max_num_threads", "thread_warp_size", "max_shared_memory_per_block")
 
 
-def facts_for(target: Target, measured: Facts | None, usual_features: frozenset[str]) -> Facts:
+def facts_for(target: Target, measured: Facts | None, usual_features: frozenset[str], **usual: Any) -> Facts:
     """From the target's options, else from its hardware if that was measured, else from its kind's defaults."""
-    known = measured or Facts(features=usual_features, **{name: target.attrs[name] for name in _LIMITS})
+    known = measured or Facts(
+        features=usual_features, **usual, **{name: target.attrs[name] for name in _LIMITS}
+    )
     asked = {name: target.options[name] for name in ("model", *_LIMITS) if name in target.options}
     return attrs.evolve(known, **asked)

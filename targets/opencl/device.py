@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 import numpy.typing as npt
 import pyopencl as cl
@@ -14,10 +15,14 @@ from pyopencl.array import Array
 
 from genericfunc import Error, Target, UnavailableError
 from targets.device import Device, View
-from targets.errors import CompileError, DeviceError, OutOfMemoryError
+from targets.errors import DeviceError, OutOfMemoryError
 from targets.opencl import drivers, kernels
 from targets.opencl.queues import Memory, Queue
 from targets.opencl.shortcut import OpenCLShortcut
+
+_WRITE_ONLY = cl.mem_flags.WRITE_ONLY
+_NO_HOST_READ = cl.mem_flags.HOST_NO_ACCESS | cl.mem_flags.HOST_WRITE_ONLY
+_NO_HOST_WRITE = cl.mem_flags.HOST_NO_ACCESS | cl.mem_flags.HOST_READ_ONLY
 
 
 class _Scope(threading.local):
@@ -39,12 +44,16 @@ class OpenCLDevice(Device):
         self.target = Target(f"opencl -index={index}" if index else "opencl")
         self.context = context
         self.handle = handle
+        # A CPU's memory is the host's anyway, and PoCL finds room for such a buffer at once. For another
+        # it waits until the first use, and ends the process if there is none.
+        at_once = cl.mem_flags.ALLOC_HOST_PTR if handle.type == cl.device_type.CPU else 0
+        self.buffer_flags = cl.mem_flags.READ_WRITE | at_once
         self._own_queue = Queue(cl.CommandQueue(context, handle))
         self._scope = _Scope()
         # Held while a command is queued, and never while one is waited for.
         self.lock = threading.RLock()
-        self._pending: dict[int, Any] = {}
-        """The event of our last work on each of the user's queues."""
+        self._pending: dict[Any, Any] = {}
+        """The user's queues, each with the event of our last work on it. Not every driver's event keeps its queue."""
         self._copies: set[Any] = set()
         """The events of copies that may not be over. Each keeps its host memory, and dropping it would wait."""
 
@@ -54,7 +63,7 @@ class OpenCLDevice(Device):
         return self._scope.queue or self._own_queue
 
     def allocate(self, nbytes: int) -> Memory:
-        return Memory(self._buffer(nbytes, cl.mem_flags.READ_WRITE))
+        return Memory(self._buffer(nbytes, self.buffer_flags))
 
     def _buffer(self, nbytes: int, flags: int) -> Any:
         drivers.refuse_after_fork()
@@ -94,26 +103,44 @@ class OpenCLDevice(Device):
     def start_copy_in(
         self, buffer: Memory, data: npt.NDArray[np.uint8], *, offset: int = 0
     ) -> Callable[[], None]:
-        return self._start_copy(buffer, buffer.handle, data, dst_offset=offset)
+        return self._start_copy(buffer, data, offset, inward=True)
 
     def start_copy_out(
         self, data: npt.NDArray[np.uint8], buffer: Memory, *, offset: int = 0
     ) -> Callable[[], None]:
-        return self._start_copy(buffer, data, buffer.handle, src_offset=offset)
+        return self._start_copy(buffer, data, offset, inward=False)
 
-    def _start_copy(self, memory: Memory, destination: Any, source: Any, **offset: int) -> Callable[[], None]:
+    def _start_copy(
+        self, memory: Memory, data: npt.NDArray[np.uint8], offset: int, *, inward: bool
+    ) -> Callable[[], None]:
         queue = self._queue
         try:
             with self.lock:
                 self._forget_finished_copies()
                 queue.claim(memory)
                 queue.fence()
-                done = cl.enqueue_copy(queue.handle, destination, source, is_blocking=False, **offset)
+                done = (self._write if inward else self._read)(queue, memory, data, offset)
                 self._copies.add(done)
             queue.handle.flush()
         except cl.Error as error:
             raise self._failure("copy an array", error) from error
         return functools.partial(self._finish_copy, done)
+
+    def _read(self, queue: Queue, memory: Memory, data: npt.NDArray[np.uint8], offset: int) -> Any:
+        source = memory.handle
+        if memory.flags & _NO_HOST_READ:
+            source = self._buffer(data.nbytes, self.buffer_flags)
+            queue.copy(source, 0, memory.handle, offset, data.nbytes)
+            offset = 0
+        return cl.enqueue_copy(queue.handle, data, source, is_blocking=False, src_offset=offset)
+
+    def _write(self, queue: Queue, memory: Memory, data: npt.NDArray[np.uint8], offset: int) -> Any:
+        if not memory.flags & _NO_HOST_WRITE:
+            return cl.enqueue_copy(queue.handle, memory.handle, data, is_blocking=False, dst_offset=offset)
+        stand_in = self._buffer(data.nbytes, self.buffer_flags)
+        done = cl.enqueue_copy(queue.handle, stand_in, data, is_blocking=False)
+        queue.copy(memory.handle, offset, stand_in, 0, data.nbytes)
+        return done
 
     def _finish_copy(self, done: Any) -> None:
         drivers.refuse_after_fork()
@@ -133,13 +160,8 @@ class OpenCLDevice(Device):
         drivers.refuse_after_fork()
         try:
             return kernels.build(self.context, self.handle, binary.decode(), names)
-        except CompileError:
-            # A machine's only device was not probed, so the source may not be at fault.
-            if (fault := drivers.why_broken(self.handle)) is None:
-                raise
-            raise UnavailableError(
-                f"{self.name} cannot build any kernel. {drivers.INSTALL_DRIVER}\n{fault}"
-            ) from None
+        except cl.Error as error:
+            raise self._failure(f"build {', '.join(names)}", error) from error
 
     def launch(
         self,
@@ -152,21 +174,48 @@ class OpenCLDevice(Device):
         queue = self._queue
         try:
             with self.lock:
+                flags = 0
                 for argument in arguments:
                     if isinstance(argument, View):
                         queue.claim(argument.buffer)
+                        flags |= argument.buffer.flags
                 queue.fence()
-                kernel.enqueue(queue.handle, arguments, grid, block)
+                if flags & _WRITE_ONLY:
+                    with self._readable(queue, kernel, arguments) as readable:
+                        kernel.enqueue(queue.handle, readable, grid, block)
+                else:
+                    kernel.enqueue(queue.handle, arguments, grid, block)
                 queue.fence()
         except cl.Error as error:
             raise self._failure(f"launch {kernel.name!r} on {grid} blocks of {block}", error) from error
+
+    @contextlib.contextmanager
+    def _readable(
+        self, queue: Queue, kernel: kernels.Kernel, arguments: Sequence[View | np.generic]
+    ) -> Iterator[list[View | np.generic]]:
+        """With copies in place of write-only buffers, which a kernel may not read. It may read its outputs too."""
+        readable, outputs, parameter = [], [], 0
+        for argument in arguments:
+            if isinstance(argument, View) and argument.buffer.flags & _WRITE_ONLY and argument.size:
+                (first, end), itemsize = argument.span, argument.dtype.itemsize
+                handle, start, nbytes = argument.buffer.handle, first * itemsize, (end - first) * itemsize
+                stand_in = self.allocate(nbytes)
+                queue.copy(stand_in.handle, 0, handle, start, nbytes)
+                if kernel.may_write(parameter):
+                    outputs.append((handle, start, stand_in.handle, 0, nbytes))
+                argument = attrs.evolve(argument, buffer=stand_in, offset=argument.offset - first)
+            readable.append(argument)
+            parameter += 2 if isinstance(argument, View) else 1
+        yield readable
+        for each in outputs:
+            queue.copy(*each)
 
     def synchronize(self) -> None:
         try:
             for queue in {self._queue, self._own_queue}:
                 queue.handle.finish()
-            for event in list(self._pending.values()):
-                event.command_queue.finish()
+            for handle in list(self._pending):
+                handle.finish()
             self._forget_finished_copies()
         except cl.Error as error:
             raise self._failure("finish its work", error) from error
@@ -219,15 +268,16 @@ class OpenCLDevice(Device):
                 f"This PyOpenCL array's offset ({array.offset}) and strides {array.strides} are not whole "
                 f"numbers of its {itemsize}-byte elements, so a kernel cannot address them."
             )
+        flags = 0 if handle is None else handle.flags
         view = View(
             self,
-            Memory(handle, array=array),
+            Memory(handle, array=array, flags=flags),
             tuple(map(int, array.shape)),
             array.dtype,
             tuple(int(stride) // itemsize for stride in array.strides),
             int(array.offset) // itemsize,
             owner=array,
-            readonly=handle is not None and bool(handle.flags & cl.mem_flags.READ_ONLY),
+            readonly=bool(flags & cl.mem_flags.READ_ONLY),
         )
         first, end = view.span
         if handle is not None and first != end and (first < 0 or end * itemsize > handle.size):
@@ -253,37 +303,42 @@ class OpenCLDevice(Device):
         theirs = next((array.queue for array in arrays if array.queue is not None), None)
         if theirs is not None and theirs != queue.handle:
             queue = Queue(theirs)
-        if arrays:
-            queue.follow(arrays)
+        try:
+            if arrays:
+                queue.follow(arrays)
+        except cl.Error as error:
+            raise self._failure("wait for the work on an array", error) from error
         enclosing = scope.queue, scope.arrays
         scope.queue, scope.arrays = queue, arrays
         try:
             yield
         finally:
             scope.queue, scope.arrays = enclosing
-            if arrays:
-                self.remember(queue.handle, queue.lead(arrays))
+            try:
+                if arrays:
+                    self.remember(queue.handle, queue.lead(arrays))
+            except cl.Error as error:
+                raise self._failure("mark its work on an array", error) from error
 
     def remember(self, queue: Any, event: Any) -> None:
         """So that `synchronize` waits for a user's queue too."""
-        key = queue.int_ptr
         with self.lock:
-            # An event keeps its queue alive, so those that are over go whenever a new queue comes.
-            if key not in self._pending:
+            # This keeps queues alive, so those on which our work is over go whenever a new one comes.
+            if queue not in self._pending:
                 over = cl.command_execution_status.COMPLETE
                 self._pending = {
                     other: last
                     for other, last in self._pending.items()
                     if last.command_execution_status > over
                 }
-            self._pending[key] = event
+            self._pending[queue] = event
 
     def stream(self) -> Hashable:
         return int(self._queue.handle.int_ptr)
 
     def _failure(self, action: str, error: Exception) -> Error:
         # Most drivers find room for a buffer at its first use, so any command can run out of memory.
-        kind = OutOfMemoryError if isinstance(error, cl.MemoryError) else DeviceError
+        kind = OutOfMemoryError if kernels.is_out_of_memory(error) else DeviceError
         return kind(f"{self.name} could not {action}: {error}")
 
 

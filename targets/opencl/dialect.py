@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import attrs
+
+from targets.backend import Facts
 from targets.gpu.dialect import GpuDialect
 from targets.printer.source import SCALAR_SNIPPETS
 from targets.snippets import Snippets
@@ -27,3 +30,9 @@ OPENCL = GpuDialect(
     },
     takes_offsets=True,
 )
+
+
+def dialect_for(facts: Facts) -> GpuDialect:
+    """With the snippets that make up for what this device or its driver gets wrong."""
+    features = facts.features | (set() if facts.rounds_division else {"inexact_division"})
+    return attrs.evolve(OPENCL, snippets=attrs.evolve(OPENCL.snippets, features=features))

@@ -6,15 +6,15 @@ from typing import Any
 
 import attrs
 
-from genericfunc import Target, UnavailableError
+from genericfunc import Error, Target, UnavailableError
 from targets.backend import Facts
-from targets.errors import CompileError, DeviceError
 from targets.gpu.limits import facts_for
 
 INSTALL_DRIVER = (
     "Install your GPU vendor's OpenCL driver or, to run on the CPU, PoCL "
     "(on Debian and Ubuntu: apt install pocl-opencl-icd)."
 )
+_LEAST_PARAMETER_BYTES = 1024  # What OpenCL guarantees.
 
 
 @attrs.frozen
@@ -82,32 +82,37 @@ def facts(target: Target) -> Facts:
         measured = hardware_at(target.index or 0).facts
     except UnavailableError:
         measured = None
-    return facts_for(target, measured, frozenset({"fp64"}))
+    return facts_for(target, measured, frozenset({"fp64"}), max_parameter_bytes=_LEAST_PARAMETER_BYTES)
 
 
-def why_broken(handle: Any) -> str | None:
-    """Why a device cannot build even a trivial kernel, as when its LLVM does not know this CPU."""
+def probe(handle: Any) -> int:
+    """The most threads that a trivial kernel may have in a block, which can be fewer than its device claims.
+
+    It fails on a device that can build nothing, as when its LLVM does not know this CPU.
+    """
     import pyopencl as cl
 
     from targets.opencl.kernels import build
 
-    try:
-        build(cl.Context([handle]), handle, "kernel void probe(global int *x) { *x = 1; }", ["probe"])
-    except (cl.Error, CompileError, DeviceError) as error:
-        return str(error)
-    return None
+    source = "kernel void probe(global int *x) { *x = 1; }"
+    return build(cl.Context([handle]), handle, source, ["probe"])[0].max_threads
 
 
 def _discover() -> tuple[Hardware, ...]:
     refuse_after_fork()
     listed = sorted(_listed_devices(), key=_rank)
-    # A probe takes most of a second, and with one device there is nothing to choose.
-    faults = [why_broken(handle) for handle in listed] if len(listed) > 1 else [None]
-    working = [handle for handle, fault in zip(listed, faults, strict=True) if fault is None]
+
+    import pyopencl as cl
+
+    working, causes = [], ""
+    for handle in listed:
+        try:
+            working.append(Hardware(handle, _describe(handle), _measure(handle, probe(handle))))
+        except (cl.Error, Error) as error:
+            causes += f"\n{error}"
     if not working:
-        causes = "".join(f"\n{fault}" for fault in faults)
         raise UnavailableError(f"No OpenCL device here can build a kernel. {INSTALL_DRIVER}{causes}")
-    return tuple(Hardware(handle, _describe(handle), _measure(handle)) for handle in working)
+    return tuple(working)
 
 
 def _listed_devices() -> list[Any]:
@@ -151,7 +156,9 @@ def _describe(handle: Any) -> str:
     return f"{handle.name.strip()} ({handle.platform.name.strip()})"
 
 
-def _measure(handle: Any) -> Facts:
+def _measure(handle: Any, most_threads: int) -> Facts:
+    import pyopencl as cl
+
     extensions = handle.extensions.split()
     warp_size = 1
     if "cl_nv_device_attribute_query" in extensions:
@@ -161,12 +168,18 @@ def _measure(handle: Any) -> Facts:
     features = {"fp64"} if "cl_khr_fp64" in extensions else set()
     if handle.platform.name.strip() == "Portable Computing Language" and _rank(handle) == 2:
         features.add("pocl")  # On a CPU, where its compiler needs other source.
+    if handle.platform.name.strip() == "rusticl":
+        features.add("rusticl")
     return Facts(
         model=handle.name.strip(),
         cores=handle.max_compute_units,
         cache_bytes=(handle.global_mem_cache_size,) if handle.global_mem_cache_size else (),
         features=frozenset(features),
-        max_num_threads=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
+        max_num_threads=min(most_threads, handle.max_work_group_size, handle.max_work_item_sizes[0]),
         thread_warp_size=warp_size,
         max_shared_memory_per_block=handle.local_mem_size,
+        # An argument counts for 8 bytes, and OpenCL allows no more than 255 of them.
+        max_parameter_bytes=min(handle.max_parameter_size, 255 * 8),
+        keeps_denormals=bool(handle.single_fp_config & cl.device_fp_config.DENORM),
+        rounds_division=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
     )

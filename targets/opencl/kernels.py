@@ -27,9 +27,11 @@ class Kernel:
             self._handle = cl.Kernel(program, name)
             self._parameters: int = self._handle.num_args
         except cl.Error as error:
+            if is_out_of_memory(error):
+                raise
             raise CompileError(f"The OpenCL program has no kernel named {name!r} ({error}).") from None
         info = cl.kernel_work_group_info
-        self._max_threads: int = self._handle.get_work_group_info(info.WORK_GROUP_SIZE, device)
+        self.max_threads: int = self._handle.get_work_group_info(info.WORK_GROUP_SIZE, device)
         # Some drivers end the process when such a kernel is launched.
         shared = self._handle.get_work_group_info(info.LOCAL_MEM_SIZE, device)
         if shared > device.local_mem_size:
@@ -37,6 +39,11 @@ class Kernel:
                 f"The kernel {name!r} needs {shared} bytes of shared memory, and {device.name.strip()} has "
                 f"{device.local_mem_size}. Use smaller tiles."
             )
+
+    def may_write(self, parameter: int) -> bool:
+        """Whether the pointer at that place among its parameters is not to constants."""
+        qualifiers = self._handle.get_arg_info(parameter, cl.kernel_arg_info.TYPE_QUALIFIER)
+        return not qualifiers & cl.kernel_arg_type_qualifier.CONST
 
     def repeat(self, queue: Any, launch: "Launch", arrays: Sequence[Any], events: Sequence[Any]) -> Any:
         """As `enqueue`, for a launch that has been made before, on PyOpenCL's arrays. Gives its event."""
@@ -60,11 +67,11 @@ class Kernel:
         block: tuple[int, int, int],
     ) -> None:
         """OpenCL keeps the arguments in the kernel until it is queued, so the caller must hold a lock."""
-        if math.prod(block) > self._max_threads:
+        if math.prod(block) > self.max_threads:
             raise DeviceError(
                 f"The kernel {self.name!r} was launched with {math.prod(block)} threads in a block, and "
-                f"{queue.device.name.strip()} allows it {self._max_threads}. Bind fewer threads, or give "
-                f"the target -max_num_threads={self._max_threads}."
+                f"{queue.device.name.strip()} allows it {self.max_threads}. Bind fewer threads, or give "
+                f"the target -max_num_threads={self.max_threads}."
             )
         handle, at = self._handle, 0
         for argument in arguments:
@@ -87,8 +94,15 @@ class Kernel:
         return cl.enqueue_nd_range_kernel(queue, self._handle, threads, block, None, events)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """`pyopencl.MemoryError` stands for only one of these."""
+    status = cl.status_code
+    codes = status.MEM_OBJECT_ALLOCATION_FAILURE, status.OUT_OF_HOST_MEMORY, status.OUT_OF_RESOURCES
+    return getattr(error, "code", None) in codes
+
+
 def build_options(device: Any) -> list[str]:
-    options = ["-cl-std=CL1.2", "-w"]
+    options = ["-cl-std=CL1.2", "-cl-kernel-arg-info", "-w"]
     if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
     return options
@@ -99,6 +113,8 @@ def build(context: Any, device: Any, source: str, names: Sequence[str]) -> list[
     try:
         program._build(options=" ".join(build_options(device)).encode(), devices=[device])
     except cl.Error as error:
+        if is_out_of_memory(error):
+            raise
         log = program.get_build_info(device, cl.program_build_info.LOG).strip()
         raise CompileError(
             f"OpenCL could not build {', '.join(names)} for {device.name.strip()}:\n{log or error}"

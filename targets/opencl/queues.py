@@ -17,6 +17,8 @@ class Memory:
     """The queue that we last used it on."""
     array: Any = None
     """A PyOpenCL array that shares its list of events with the user's; None while no user has one."""
+    flags: int = 0
+    """Of a user's buffer, which may forbid kernels or the host to read it or write it."""
 
 
 class Queue:
@@ -30,6 +32,12 @@ class Queue:
         """Later commands start after earlier ones end."""
         if self._out_of_order:
             cl.enqueue_barrier(self.handle)
+
+    def copy(self, destination: Any, to: int, source: Any, start: int, nbytes: int) -> None:
+        """Between buffers, at byte offsets. No flag of theirs forbids it."""
+        self.fence()
+        cl.enqueue_copy(self.handle, destination, source, byte_count=nbytes, src_offset=start, dst_offset=to)
+        self.fence()
 
     def claim(self, memory: Memory) -> None:
         """Later commands wait for ours on `memory`, whichever queue those went to."""

@@ -10,6 +10,7 @@ from targets.opencl import drivers
 from targets.shortcuts import Shortcut
 
 _OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+_WRITE_ONLY = cl.mem_flags.WRITE_ONLY
 
 
 class OpenCLShortcut(Shortcut):
@@ -19,6 +20,8 @@ class OpenCLShortcut(Shortcut):
     def signature(array: Any) -> Hashable:
         data, queue = array.base_data, array.queue
         if queue is None or type(data) is not cl.Buffer or queue.properties & _OUT_OF_ORDER:
+            return None
+        if data.flags & _WRITE_ONLY:
             return None
         return array.shape, array.strides, array.dtype, array.offset, data.size, queue
 
@@ -30,7 +33,7 @@ class OpenCLShortcut(Shortcut):
         events = [event for each in arrays for event in each.events]
         try:
             for shape, dtype, strides, size in self.made:
-                data = cl.Buffer(context, cl.mem_flags.READ_WRITE, size * dtype.itemsize)
+                data = cl.Buffer(context, self.device.buffer_flags, size * dtype.itemsize)
                 fast: dict[str, Any] = {"_fast": True, "_size": size, "_context": context, "_queue": queue}
                 arrays.append(Array(None, shape, dtype, data=data, strides=strides, **fast))
             with self.device.lock:

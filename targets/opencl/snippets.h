@@ -8,3 +8,39 @@ $INLINE ushort narrow_half_$t($T x) { ushort h; vstore_half_rte(x, 0, (half *)&h
 
 //: rounded_product float
 $INLINE $T rounded_product_$t($T a, $T b) { volatile $T r = a * b; return r; }
+
+//: divide f32 +inexact_division
+// The device's own may be 2.5 ulp off, so that 6 / 3 truncates to 1. A Newton step on the exact residual mends that.
+$INLINE $T divide_$t($T a, $T b) {
+  $T q = a / b, step = fma(-q, b, a) / b;
+  return isfinite(step) && step != 0 && fabs(a) > 0x1p-100f ? q + step : q;
+}
+
+//: sqrt f32 +inexact_division
+$INLINE $T sqrt_$t($T x) {
+  $T root = sqrt(x), step = fma(-root, root, x) / (2 * root);
+  return isfinite(step) && x > 0x1p-100f ? root + step : root;
+}
+
+//: floor_divide f32 +inexact_division
+$INLINE $T floor_divide_$t($T a, $T b) {
+  $T r = fmod(a, b), q = divide_$t(a - r, b) - (r != 0 && (r < 0) != (b < 0));
+  return b == 0 ? a / b : q == 0 ? copysign(q, a / b) : rint(q);
+}
+
+//: select i8 u8 i16 u16 i32 u32 f32 +rusticl
+// Mesa can crash on a `?:` between a constant and a widened byte: it narrows the one to 16 bits and the other to 8.
+$INLINE $T select_$t(bool holds, $T a, $T b) { return select(b, a, ($U)holds); }
+
+//: minimum i8 u8 i16 u16 i32 u32 f32 +rusticl
+$INLINE $T minimum_$t($T a, $T b) { return select_$t(b < a || b != b, b, a); }
+
+//: maximum i8 u8 i16 u16 i32 u32 f32 +rusticl
+$INLINE $T maximum_$t($T a, $T b) { return select_$t(b > a || b != b, b, a); }
+
+//: left_shift i8 u8 +rusticl
+$INLINE $T left_shift_$t($T x, $T count) { return select_$t(($U)count < $B, ($U)x << count, 0); }
+
+//: widen_int i64 +rusticl
+// Mesa 22 gives the wrong answer to `(long)x < 9` for an int `x`, which is how an index from data is checked.
+$INLINE $T widen_int_$t(int x) { return upsample(x >> 31, (uint)x); }

@@ -179,6 +179,9 @@ class Printer:
     def _element(self, buffer: Buffer, index: Expr) -> str:
         return self.names(buffer) if buffer in self.scalars else f"{self.names(buffer)}[{self.text(index)}]"
 
+    def _has(self, snippet: str, dtype: str) -> bool:
+        return self.dialect.snippets.has(snippet, self._suffix(dtype))
+
     def _call(self, name: str, dtype: str, operands: Iterable[Expr]) -> str:
         snippets, instance = self.dialect.snippets, self._suffix(dtype)
         function = f"{name}_{instance}" if snippets.has(name, instance) else snippets.libm(name, instance)
@@ -217,6 +220,8 @@ class Printer:
                 return self._element(buffer, node.index), _ATOM
             case Load(buffer):
                 return f"{self.text(node.mask, _BITWISE)} ? {self._element(buffer, node.index)} : 0", _CHOICE
+            case Call("divide" | "select" as op) if not is_vector and self._has(op, node.dtype):
+                pass  # The dialect cannot rely on C's own operator.
             case Call("select", (condition, a, b)) if condition.dtype == "bool":
                 text = f"{self.text(condition, _BITWISE)} ? {self.text(a, _BITWISE)} : {self.text(b)}"
                 if isinstance(a, Const) and isinstance(b, Const) and dtypes.is_integer(node.dtype):
@@ -224,6 +229,10 @@ class Printer:
                 return text, _CHOICE
             case Call("cast", (value,)) if is_vector:
                 return f"__builtin_convertvector({self.text(value)}, {self.type(node.dtype)})", _ATOM
+            case Call("cast", (value,)) if self._suffix(value.dtype) == "i32" and self._has(
+                "widen_int", node.dtype
+            ):
+                return self._call("widen_int", node.dtype, (value,)), _ATOM
             case Call("cast" | "reinterpret", (value,)):
                 return self._cast(node.dtype, self.text(value, _PREFIX))
             case Call("lane", (vector, lane)):

@@ -216,6 +216,28 @@ def test_mixed_types_promote_as_in_numpy(run):
     assert not wrong, "\n".join(wrong)
 
 
+def test_quotients_and_roots_that_are_whole_come_out_whole(run):
+    whole, divisor = (each.ravel().astype("float32") for each in np.mgrid[1:60, 1:60])
+    functions = {
+        "truncdiv": lambda q, b: te.truncdiv(q * b, b),
+        "floordiv": lambda q, b: q * b // b,
+        "cast": lambda q, b: (q * b / b).astype("int32"),
+        "root": lambda q, b: te.floor(te.sqrt(q * q)),
+    }
+    for name, found in elementwise(run, functions, whole, divisor).items():
+        assert np.array_equal(found, whole), name
+
+
+def test_narrow_integers_are_compared_and_chosen_after_widening(run):
+    functions = {
+        "compared": lambda a, b: a.astype("int64") < 9,
+        "clipped": lambda a, b: te.minimum(te.maximum(b, 0), 50),
+        "chosen": lambda a, b: te.if_then_else(b > 50, 7, b.astype("float32")),
+    }
+    found = elementwise(run, functions, *(np.array([-20, 5, 100], dtype) for dtype in ("int32", "int8")))
+    assert [each.tolist() for each in found.values()] == [[True, True, False], [0, 5, 50], [-20, 5, 7]]
+
+
 def test_narrowing_rounds_once_and_halves_to_even(run):
     ties = np.array([-300, -1.5, 0.5, 2.5, 300, 1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 65519, 65520, 2**-25])
     wide = np.concatenate([ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])

@@ -8,7 +8,8 @@ from typing import Any
 from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
 from schedules.generic.inlining import STORED
-from schedules.ir import dtypes
+from schedules.generic.parameters import parameter_bytes, stage_budget, variables_of
+from schedules.ir import dtypes, symbols
 from topi.errors import ShapeError
 from topi.operators.shapes import same_shape, same_size
 from topi.ops.declaring import axis_of, builtin, shape_of, tensor
@@ -47,8 +48,8 @@ def _joined(index: te.Expr, starts: Sequence[Any], values: Sequence[te.Expr], dt
 
 
 def _concatenated(parts: Sequence[te.Tensor], axis: int, dtype: str, name: str, tag: str = "") -> te.Tensor:
-    if len(parts) > _MOST_PARTS:
-        return _in_groups(_concatenated, parts, axis, dtype, name)
+    if _are_too_many(parts):
+        return _in_groups(_concatenated, parts, axis, dtype, name, tag)
     *starts, total = itertools.accumulate((each.shape[axis] for each in parts), initial=0)
 
     def at_point(*at: Any) -> te.Expr:
@@ -60,8 +61,8 @@ def _concatenated(parts: Sequence[te.Tensor], axis: int, dtype: str, name: str, 
 
 
 def _stacked(parts: Sequence[te.Tensor], axis: int, dtype: str, name: str, tag: str = "") -> te.Tensor:
-    if len(parts) > _MOST_PARTS:
-        return _in_groups(_stacked, parts, axis, dtype, name)
+    if _are_too_many(parts):
+        return _in_groups(_stacked, parts, axis, dtype, name, tag)
 
     def at_point(*at: Any) -> te.Expr:
         return _joined(at[axis], range(len(parts)), [each(*replaced(at, axis)) for each in parts], dtype)
@@ -71,14 +72,22 @@ def _stacked(parts: Sequence[te.Tensor], axis: int, dtype: str, name: str, tag: 
     return result
 
 
+def _are_too_many(parts: Sequence[te.Tensor]) -> bool:
+    """For one kernel. Two never are, so that grouping ends."""
+    return len(parts) > _MOST_PARTS or (len(parts) > 2 and parameter_bytes(parts) > stage_budget())
+
+
 def _in_groups(
-    join: Callable[..., te.Tensor], parts: Sequence[te.Tensor], axis: int, dtype: str, name: str
+    join: Callable[..., te.Tensor], parts: Sequence[te.Tensor], axis: int, dtype: str, name: str, tag: str
 ) -> te.Tensor:
+    count = min(_GROUP, (len(parts) + 1) // 2)
     groups = [
-        join(parts[at : at + _GROUP], axis, dtype, f"{name}.{len(parts)}.{at}", STORED)
-        for at in range(0, len(parts), _GROUP)
+        join(parts[at : at + count], axis, dtype, f"{name}.{len(parts)}.{at}", STORED)
+        for at in range(0, len(parts), count)
     ]
-    return _concatenated(groups, axis, dtype, name)
+    if 8 * len(variables_of(groups)) > stage_budget():
+        symbols.pin_all()  # The joined length depends on more sizes than a kernel can take.
+    return _concatenated(groups, axis, dtype, name, tag)
 
 
 @builtin

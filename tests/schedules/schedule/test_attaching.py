@@ -3,6 +3,8 @@
 import pytest
 
 import targets
+import topi
+from genericfunc import Target
 from schedules import ScheduleError, lower, te
 from schedules.lowering.loops import BARRIER, statements
 from tests.schedules.running import allocated, check, matmul
@@ -89,7 +91,10 @@ def test_a_trip_that_is_skipped_still_fills_the_next_ones_buffer(n):
 
 def shared_matmul(*sizes, depth=8):
     """As TVM's tutorials write it."""
-    a, b, c = args = matmul(*sizes)
+    return shared_tiles(*matmul(*sizes), depth)
+
+
+def shared_tiles(a, b, c, depth):
     s = te.create_schedule(c.op)
     shared = [s.cache_read(each, "shared", [c]) for each in (a, b)]
     local = [s.cache_read(each, "local", [c]) for each in shared]
@@ -108,7 +113,7 @@ def shared_matmul(*sizes, depth=8):
         s[own].compute_at(s[tile], ki)
         for axis, thread in zip(s[block].op.axis, (Y, X), strict=True):
             s[block].bind(s[block].split(axis, nparts=4)[0], thread)
-    return s, args, shared
+    return s, [a, b, c], shared
 
 
 @pytest.mark.parametrize("kind", GPUS)
@@ -148,6 +153,23 @@ def test_threads_write_a_shared_cache_that_others_read(kind):
     program = lower(s, [a, c])
     assert allocated(program)["b.shared"].length == 10 and barriers(program)
     check(s, [a, c], kind, {N: 3}, {N: 29})
+
+
+@pytest.mark.parametrize("kind", GPUS)
+@pytest.mark.parametrize("reader", ["fill", "reduction"])
+def test_a_thread_with_no_result_of_its_own_still_computes_what_it_contributes(kind, reader):
+    a, k = te.placeholder((6,), name="a"), te.reduce_axis((0, 6), "k")
+    own = te.compute((6,), lambda i: a[i] * 2, "own")
+    together = te.compute(
+        (2,), lambda i: te.sum(own[k], k) if reader == "reduction" else own[i + 3], "together"
+    )
+    c = te.compute((1, 2), lambda i, j: together[j] + together[1 - j], "c")
+    s = te.create_schedule(c)
+    s[c].bind(c.op.axis[0], X)
+    for each in (own, together):
+        s[each].compute_at(s[c], c.op.axis[0])
+    s[together].bind(k if reader == "reduction" else together.op.axis[0], X)
+    check(s, [a, c], kind)
 
 
 def row_sums(m, n):
@@ -196,10 +218,34 @@ def test_a_misplaced_stage_is_refused_with_the_legal_places():
 
 
 @pytest.mark.nvrtc
-def test_too_much_shared_memory_is_refused_with_the_limit():
-    s, args, _ = shared_matmul(64, 64, 4096, depth=1024)
-    with pytest.raises(ScheduleError, match=r"65,?536 bytes of shared memory.*49,?152"):
-        targets.build(s, args, "cuda -arch=sm_80")
+@pytest.mark.parametrize(
+    ("options", "limit"),
+    [("-arch=sm_86", "101,376"), ("-arch=sm_90 -max_shared_memory_per_block=49152", "49,152")],
+)
+def test_too_much_shared_memory_is_refused_with_the_limit(options, limit):
+    s, args, _ = shared_matmul(64, 64, 4096, depth=2048)
+    with pytest.raises(ScheduleError, match=f"131,072 bytes of shared memory.*{limit}"):
+        targets.build(s, args, f"cuda {options}")
+
+
+@pytest.mark.cuda
+def test_a_block_may_have_more_shared_memory_than_can_be_declared():
+    s, args, _ = shared_matmul(9, 11, 1500, depth=800)
+    assert "extern __shared__" in check(s, args, "cuda").source
+
+
+@pytest.mark.cuda
+def test_large_tiles_are_launched_alike_the_long_way_the_short_way_and_from_a_graph():
+    import cupy
+
+    product = topi.operator(lambda a, b: topi.matmul(a, b), name="with_large_tiles")
+    product.register_schedule("cuda")(lambda outs: shared_tiles(*outs[0].op.input_tensors, outs[0], 800)[0])
+    a, b = cupy.ones((8, 800), "float32"), cupy.ones((800, 8), "float32")
+    with Target("cuda"):
+        module = topi.compile(topi.capture(lambda a, b: product(a, b), a, b))
+    for function in (product, module):
+        for _ in range(4):
+            assert (function(a, b).get() == 800).all()
 
 
 @pytest.mark.parametrize("spec", ["cpu", pytest.param("cuda -arch=sm_80", marks=pytest.mark.nvrtc)])

@@ -1,6 +1,7 @@
 """The OpenCL device, on a real driver, with hand-written kernels."""
 
 import gc
+import sys
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from genericfunc import Error, Target, UnavailableError
+import targets
+import topi
+from genericfunc import Error, Target
 from targets.backend import ask, get_compiler, get_device
 from targets.device import View, contiguous_strides
 from targets.errors import CompileError, DeviceError
@@ -88,7 +91,10 @@ def download(view):
 
 
 def fill_later(cl, queue, array, value, gate):
-    return cl.enqueue_fill_buffer(queue, array.base_data, np.float32(value), 0, array.nbytes, wait_for=[gate])
+    after = [gate, *array.events]  # A blocking write may return before it has reached the buffer.
+    done = cl.enqueue_fill_buffer(queue, array.base_data, np.float32(value), 0, array.nbytes, wait_for=after)
+    queue.flush()  # Another queue may wait for the event only after this.
+    return done
 
 
 def test_a_target_gives_the_same_device_each_time(device):
@@ -124,10 +130,11 @@ def test_the_grid_counts_blocks(device, kernels):
     assert download(y).tolist() == [2, 3, 5, 4, 2, 1]
 
 
-def test_denormals_are_kept(device, scale):
+def test_denormals_are_kept_by_a_device_that_says_so(device, scale):
     x = upload(device, np.array([1e-39], np.float32))
     scale(x, x, 2)
-    assert download(x)[0] == np.float32(1e-39) * 2
+    allowed = [np.float32(1e-39) * 2, *([] if targets.facts("opencl").keeps_denormals else [0])]
+    assert download(x)[0] in allowed
 
 
 def test_one_kernel_is_launched_from_many_threads(cl, device, scale):
@@ -149,12 +156,6 @@ def test_one_kernel_is_launched_from_many_threads(cl, device, scale):
 def test_a_failed_build_gives_the_log(device):
     with pytest.raises(CompileError, match="no_such_name"):
         device.load(b"kernel void broken(global int *x) { *x = no_such_name; }", ["broken"])
-
-
-def test_a_device_that_builds_nothing_is_unavailable(device, monkeypatch):
-    monkeypatch.setattr("targets.opencl.kernels.build_options", lambda device: ["-no-such-option"])
-    with pytest.raises(UnavailableError, match="pocl-opencl-icd"):
-        device.load(SOURCE.encode(), ["scale"])
 
 
 def test_compiler_warnings_do_not_leak(device, capfd):
@@ -193,6 +194,33 @@ def test_no_room_is_a_memory_error(device):
     with pytest.raises(MemoryError, match="opencl:0") as caught:
         device.allocate(1 << 50)
     assert isinstance(caught.value, Error)
+
+
+@pytest.mark.parametrize("code", ["MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "OUT_OF_RESOURCES"])
+def test_each_of_opencls_words_for_no_room_is_a_memory_error(cl, device, monkeypatch, code):
+    def refuse(*_):
+        raise cl.RuntimeError(cl._cl._ErrorRecord("clCreateBuffer", getattr(cl.status_code, code), ""))
+
+    monkeypatch.setattr(cl, "Buffer", refuse)
+    with pytest.raises(targets.OutOfMemoryError):
+        device.staging(8)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces RLIMIT_AS.")
+def test_an_array_that_the_host_has_no_room_for_does_not_end_the_process(python):
+    script = """
+        import resource, targets, topi
+
+        topi.zeros((2,), dtype="float32", device="opencl").numpy()
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (600 << 20), resource.RLIM_INFINITY))
+        try:
+            topi.zeros((1 << 28,), dtype="float32", device="opencl")
+            targets.synchronize("opencl")
+        except targets.OutOfMemoryError:
+            print(topi.zeros((2,), dtype="float32", device="opencl").numpy())
+    """
+    assert python(script) == ["[0. 0.]"]
 
 
 def test_a_wrapped_array_works_in_pyopencl_and_comes_back(device):
@@ -265,6 +293,38 @@ def test_an_array_from_pyopencls_pool_is_accepted(cl, device, scale):
 def test_a_read_only_buffer_gives_a_read_only_view(cl, device):
     buffer = cl.Buffer(device.context, cl.mem_flags.READ_ONLY, 32)
     assert device.unwrap(cl.array.Array(device.context, 8, np.float32, data=buffer)).readonly
+
+
+def flagged(cl, device, flags):
+    buffer = cl.Buffer(device.context, flags | cl.mem_flags.COPY_HOST_PTR, hostbuf=X)
+    return cl.array.Array(cl.CommandQueue(device.context), 8, np.float32, data=buffer)
+
+
+def test_no_kernel_is_given_a_write_only_buffer(cl, device, monkeypatch):
+    from targets.opencl.kernels import Kernel
+
+    given, enqueue = [], Kernel.enqueue
+
+    def noting(self, queue, arguments, *sizes):
+        given.extend(each.buffer.handle.flags for each in arguments if isinstance(each, View))
+        enqueue(self, queue, arguments, *sizes)
+
+    monkeypatch.setattr(Kernel, "enqueue", noting)
+    monkeypatch.setattr(Kernel, "repeat", None)
+    x = flagged(cl, device, cl.mem_flags.WRITE_ONLY)
+    for _ in range(3):
+        assert topi.negative(x[4:]).get().tolist() == [-4, -5, -6, -7]
+    topi.negative(x[4:], out=x[:4])
+    assert x.get().tolist() == [-4, -5, -6, -7, 4, 5, 6, 7]
+    assert given and not any(flags & cl.mem_flags.WRITE_ONLY for flags in given)
+
+
+@pytest.mark.parametrize("flag", ["HOST_NO_ACCESS", "HOST_READ_ONLY", "HOST_WRITE_ONLY"])
+def test_a_buffer_that_is_closed_to_the_host_is_copied_all_the_same(cl, device, flag):
+    view = device.unwrap(flagged(cl, device, cl.mem_flags.READ_WRITE | getattr(cl.mem_flags, flag))[2:5])
+    with device.ordered([view]):
+        device.copy_in(view.buffer, np.array([9], np.float32).view(np.uint8), offset=12)
+        assert download(view).tolist() == [2, 9, 4]
 
 
 @pytest.mark.parametrize(
@@ -353,6 +413,18 @@ def test_synchronize_waits_for_our_work_on_the_users_queues(cl, device, scale):
         scale(view, view, 2)
     device.synchronize()
     assert x.events[-1].command_execution_status == cl.command_execution_status.COMPLETE
+
+
+def test_synchronize_outlives_a_queue_that_the_user_has_dropped(cl, device, scale):
+    x = cl.array.to_device(cl.CommandQueue(device.context), X)
+    view = device.unwrap(x)
+    with device.ordered([view]):
+        scale(view, view, 2)
+    kept = x.with_queue(None)
+    del x, view
+    gc.collect()
+    device.synchronize()
+    assert kept.get(cl.CommandQueue(device.context)).tolist() == (2 * X).tolist()
 
 
 def test_started_copies_do_not_block_and_keep_their_order_with_launches(cl, device, scale, gate):

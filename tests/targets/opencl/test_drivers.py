@@ -11,6 +11,7 @@ import pytest
 
 from genericfunc import Target, UnavailableError
 from targets.backend import ask, get_compiler, get_device, get_facts
+from targets.errors import CompileError
 from targets.opencl import drivers
 
 
@@ -31,6 +32,11 @@ def machine(monkeypatch, undiscovered):
     """Lists made-up devices, one a platform; those named ``broken`` cannot build."""
     cl = pytest.importorskip("pyopencl")
 
+    def probe(device):
+        if "broken" in device.name:
+            raise CompileError("unknown CPU")
+        return 32 if "modest" in device.name else 512
+
     def install(**types):
         platforms = []
         for name, kind in types.items():
@@ -44,10 +50,12 @@ def machine(monkeypatch, undiscovered):
                 max_work_group_size=512,
                 max_work_item_sizes=[128, 128, 64],
                 local_mem_size=1024,
+                max_parameter_size=4096,
+                single_fp_config=0,
             )
             platforms.append(SimpleNamespace(get_devices=lambda device=device: [device]))
         monkeypatch.setattr(cl, "get_platforms", lambda: platforms)
-        monkeypatch.setattr(drivers, "why_broken", lambda at: "unknown CPU" if "broken" in at.name else None)
+        monkeypatch.setattr(drivers, "probe", probe)
 
     return install
 
@@ -83,6 +91,17 @@ def test_options_outrank_the_hardware_and_defaults_do_not(machine):
     assert (facts.cores, facts.vector_bytes, facts.features) == (4, 0, frozenset())
 
 
+def test_the_limit_on_threads_is_a_kernels_own_where_that_is_lower(machine):
+    machine(modest="GPU")
+    assert ask(get_facts, Target("opencl")).max_num_threads == 32
+
+
+def test_what_opencl_leaves_optional_is_asked_of_the_device(machine):
+    machine(card="GPU")
+    facts = ask(get_facts, Target("opencl"))
+    assert (facts.keeps_denormals, facts.rounds_division, facts.max_parameter_bytes) == (False, False, 2040)
+
+
 @pytest.mark.parametrize("kind", ["CPU", "GPU"])
 def test_pocl_on_a_cpu_is_known_by_its_platform_whatever_the_model_is_called(machine, kind):
     machine(**{"Portable Computing Language": kind})
@@ -115,8 +134,10 @@ def test_a_missing_driver_names_the_system_package(machine, monkeypatch):
 
 
 @pytest.mark.opencl
-def test_a_real_device_passes_the_probe():
-    assert drivers.why_broken(drivers.hardware_at(0).handle) is None
+def test_an_only_device_that_builds_nothing_is_unavailable(monkeypatch, undiscovered):
+    monkeypatch.setattr("targets.opencl.kernels.build_options", lambda device: ["-no-such-option"])
+    with pytest.raises(UnavailableError, match="pocl-opencl-icd"):
+        ask(get_device, Target("opencl"))
 
 
 @pytest.mark.opencl

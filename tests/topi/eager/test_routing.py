@@ -117,7 +117,8 @@ def test_work_waits_on_the_callers_queue_and_results_belong_to_it(double, x, put
 def test_a_context_of_the_callers_own_is_a_device_of_its_own(add, x, put, queue):
     import pyopencl as cl
 
-    own = cl.CommandQueue(cl.Context([queue.device]))
+    context = cl.Context([queue.device])  # On Intel's driver a queue does not keep it.
+    own = cl.CommandQueue(context)
     result = add(put(x, own), put(x, own))
     assert result.context == own.context and np.array_equal(result.get(), 2 * x)
     with pytest.raises(targets.DeviceError, match=r"'a' on opencl:0, 'b' on opencl:0 \(context"):

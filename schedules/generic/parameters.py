@@ -1,0 +1,32 @@
+"""How much room a kernel has for its parameters, and how much its arrays take."""
+
+from collections.abc import Iterable
+
+from genericfunc import generic_func
+from schedules.ir.expr import Var
+from schedules.ir.promotion import convert
+from schedules.te.tensor import Tensor
+
+
+@generic_func("schedules.max_parameter_bytes")
+def max_parameter_bytes() -> int | None:
+    """The most that one kernel's arguments may take up on the current target; None if there is no limit."""
+    return None
+
+
+def variables_of(tensors: Iterable[Tensor]) -> set[Var]:
+    """Those in their sizes and strides."""
+    sizes = (size for each in tensors for size in (*each.shape, *(each.op.strides or ())))
+    return {variable for size in sizes for variable in convert(size).variables}
+
+
+def parameter_bytes(tensors: Iterable[Tensor]) -> int:
+    """At most: a pointer and an offset for each, and an integer for each of their variables."""
+    distinct = set(tensors)
+    return 16 * len(distinct) + 8 * len(variables_of(distinct))
+
+
+def stage_budget() -> float:
+    """The bytes of parameters that one stage should keep to. The rest is for scalars, and for stages attached to it."""
+    limit = max_parameter_bytes()
+    return float("inf") if limit is None else limit // 2

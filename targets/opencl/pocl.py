@@ -1,0 +1,165 @@
+"""Prints kernels that have barriers in the one form that PoCL's compiler for CPUs gets right.
+
+PoCL runs a block by putting a loop over its threads around each region between barriers. It finds the regions from
+the kernel's branches, and errs where those are mixed with barriers: it gives all threads the branch of the first,
+adds barriers to loops that only some threads run, or aborts. So here it sees no branch but the end of a loop. Each
+region is a function that is not inlined, each condition moves into the regions under it, and each loop with a barrier
+makes at least one trip and ends with a barrier.
+"""
+
+import itertools
+
+import attrs
+
+from schedules.ir.dtypes import INDEX
+from schedules.ir.expr import ONE, TRUE, ZERO, Expr, Var, walk
+from schedules.ir.operations import call, conjunction, select
+from schedules.lowering.loops import (
+    BARRIER,
+    Address,
+    Allocate,
+    Block,
+    Buffer,
+    For,
+    If,
+    Kernel,
+    Let,
+    Load,
+    Statement,
+    Store,
+    expressions,
+    has_barrier,
+    statements,
+    with_blocks,
+    written_by,
+)
+from schedules.lowering.naming import name_values
+from schedules.lowering.simplification import replace
+from targets.gpu.dialect import GpuDialect, KernelPrinter
+from targets.printer.source import Printer, braced, indented, signature
+
+
+def printer_for(dialect: GpuDialect, kernel: Kernel, index_type: str) -> KernelPrinter:
+    return (_SkeletonPrinter if has_barrier(kernel.body) else KernelPrinter)(dialect, kernel, index_type)
+
+
+class _SkeletonPrinter(KernelPrinter):
+    def __init__(self, dialect: GpuDialect, kernel: Kernel, index_type: str) -> None:
+        super().__init__(dialect, kernel, index_type)
+        self._numbers = itertools.count(1)
+        self._declared: set[Buffer | Var] = set(kernel.parameters)
+
+    def body(self) -> list[str]:
+        return self.block(_skeleton(_spilled(self.kernel.body), TRUE))
+
+    def statement(self, statement: Statement) -> list[str]:
+        match statement:
+            case If():
+                return [self._outlined(statement)]
+            case Allocate(name) | For(name):
+                self._declared.add(name)
+        return super().statement(statement)
+
+    def counted(self, loop: For, start: str, stop: str, step: str = "++") -> list[str]:
+        name = self.names.declare(loop.variable)
+        trip = [
+            *self.block(loop.body if loop.body[-1] is BARRIER else (*loop.body, BARRIER)),
+            f"{name}{step};",
+        ]
+        return [
+            f"{self.type(INDEX)} {name} = {start};",
+            "do {",
+            *indented(trip),
+            f"}} while ({name} < {stop});",
+        ]
+
+    def _outlined(self, region: If) -> str:
+        """Adds its function to `routines`, and gives the call."""
+        body = region.then if region.condition is TRUE else (region,)
+        inner, written = Printer(self.dialect, index_type=self.index_type), written_by(body)
+        parameters, arguments = [], []
+        for each in (each for each in _mentioned(body) if each in self._declared):
+            if isinstance(each, Buffer):
+                pointer = self.pointer(each, is_written=each in written)
+                parameters.append(f"{pointer}{self.dialect.restrict} {inner.names(each)}")
+                arguments.append(self.text(Address(each, ZERO)))
+            else:
+                parameters.append(f"{self.type(each.dtype)} {inner.names(each)}")
+                arguments.append(self.names(each))
+        name = f"{self.kernel.name}_region{next(self._numbers)}"
+        # Were it static, the addresses of shared arrays would be folded into it, and PoCL would then inline it.
+        head = signature(f"__attribute__((noinline)) void {name}", parameters)
+        lines = inner.block(name_values(attrs.evolve(self.kernel, body=body)).body)
+        self.routines |= {**inner.routines, "\n".join(braced(head, lines)): None}
+        return f"{name}({', '.join(arguments)});"
+
+
+def _skeleton(block: Block, guard: Expr) -> Block:
+    """Only declarations, barriers, the loops around them, and an `If` for each region. All threads agree on `guard`."""
+    result: list[Statement] = []
+    end = 0
+    for waits, group in itertools.groupby(block, key=lambda each: has_barrier((each,))):
+        run = tuple(group)
+        end += len(run)
+        if waits:
+            result += [each for statement in run for each in _unconditional(statement, guard)]
+            continue
+        later = set(_mentioned(block[end:]))
+        lasting = [each for each in run if isinstance(each, Allocate) and each.buffer in later]
+        result += lasting
+        if not all(isinstance(each, Allocate) for each in run):
+            result.append(If(guard, tuple(each for each in run if each not in lasting)))
+    return tuple(result)
+
+
+def _unconditional(statement: Statement, guard: Expr) -> Block:
+    """A statement that has a barrier, in a form that reaches the barrier whether or not `guard` holds."""
+    match statement:
+        case If(condition, then, otherwise):
+            return (
+                *_skeleton(then, conjunction([guard, condition])),
+                *_skeleton(otherwise, conjunction([guard, call("not", "bool", condition)])),
+            )
+        case For(body=body) if statement.is_bound:
+            return (attrs.evolve(statement, body=_skeleton(body, guard)),)
+        case For(variable, start, stop, body):
+            is_entered = conjunction([guard, call("less", "bool", start, stop)])
+            return (For(variable, start, select(guard, stop, start), _skeleton(body, is_entered)),)
+    return (statement,)
+
+
+def _spilled(block: Block) -> Block:
+    """With a local buffer for each value that may have to outlast a region."""
+    cells: dict[Var, Buffer] = {}
+
+    def store(cell: Buffer, value: Expr) -> Block:
+        return Allocate(cell), Store(cell, ZERO, value)
+
+    def change(inner: Block) -> Block:
+        result: list[Statement] = []
+        for statement in (with_blocks(each, change) for each in inner):
+            match statement:
+                case Let(variable, value):
+                    result += store(cells.setdefault(variable, _cell(variable.name, variable.dtype)), value)
+                case If(condition) if condition.reads and has_barrier((statement,)):
+                    # It is tested again in each region, by when what it reads may have changed.
+                    result += store(cell := _cell("holds", "bool"), condition)
+                    result.append(attrs.evolve(statement, condition=Load(cell, ZERO)))
+                case _:
+                    result.append(statement)
+        return tuple(result)
+
+    changed = change(block)
+    return replace(changed, {variable: Load(cell, ZERO) for variable, cell in cells.items()})
+
+
+def _cell(name: str, dtype: str) -> Buffer:
+    return Buffer(name, dtype, (ONE,), scope="local")
+
+
+def _mentioned(block: Block) -> list[Buffer | Var]:
+    stored = [each.buffer for each in statements(block) if isinstance(each, Store)]
+    nodes = (each for each in walk(*expressions(block)) if isinstance(each, Load | Var))
+    return list(
+        dict.fromkeys([*stored, *(each.buffer if isinstance(each, Load) else each for each in nodes)])
+    )
