@@ -55,10 +55,10 @@ def make_calls():
             with pytest.raises(KeyError):
                 f(failing)
 
-    def launch():
+    def launch():  # NumPy 2.1 itself keeps a reference to the dtype for each `2 * X`.
         own = SMALL.copy()
         assert doubled(own, LABEL, out=own) is own and np.array_equal(own, doubled(SMALL, label=LABEL))
-        assert np.array_equal(doubled(X), 2 * X)
+        assert np.array_equal(doubled(X), X + X)
 
     def refused():
         with pytest.raises(ValueError, match="shape"):
@@ -67,8 +67,8 @@ def make_calls():
             module(X, ROWS + len(X))
 
     def unspelled():
-        assert np.array_equal(doubled(SMALL, 1 << 70), 2 * SMALL)
-        assert np.array_equal(doubled(SMALL.astype(">f4")), 2 * SMALL)
+        assert np.array_equal(doubled(SMALL, 1 << 70), SMALL + SMALL)
+        assert np.array_equal(doubled(SMALL.astype(">f4")), SMALL + SMALL)
 
     def sparse():
         assert topi.matmul(SPARSE, SMALL).tolist() == [1, 5]
