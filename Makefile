@@ -11,7 +11,7 @@ CUDA := $(if $(filter Linux,$(shell uname)),$(if $(filter 12,$(DRIVER)),cuda12,c
 ON_CUDA := $(if $(DRIVER),,$(BIN)/python -m tests.simulator)
 SOURCES := pyproject.toml setup.py $(wildcard genericfunc/*.c genericfunc/include/*.h targets/cpu/*.c topi/eager/*.[ch])
 
-.PHONY: demo test cuda stress sweep onnx models lint docs wheel installs bench gpu clean
+.PHONY: demo test cuda stress sweep onnx models lint docs wheel installs lowest bench gpu clean
 
 demo: $(VENV)/.demo $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
 	$(BIN)/python examples/photo_edges.py
@@ -63,6 +63,10 @@ wheel: $(VENV)/.installs
 # The same for the sdist, a git URL, each extra, no compiler and the oldest dependencies.
 installs: $(VENV)/.installs
 	$(BIN)/python tools/check_install.py $(ARGS)
+
+# The tests, on the lowest version of each dependency that pyproject.toml allows.
+lowest: $(VENV)/.installs
+	$(BIN)/python tools/check_install.py lowest-tests
 
 # OpenBLAS is left to detect the CPU itself, so that NumPy is at its best.
 bench: $(VENV)/.peers $(VENV)/.dask $(VENV)/.models $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))

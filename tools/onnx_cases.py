@@ -23,6 +23,12 @@ import topi
 from topi.onnx import backend
 
 REFUSED = Path(__file__).with_name("onnx_refused.txt")
+# Releases of onnx before 1.24 store answers for these that it has since corrected, so they are left out.
+CORRECTED = re.compile(
+    "adam_multiple|attention_.*(gqa|qk_matmul_(bias|softcap))|averagepool_3d_dilations_large|l2normalization_axis_0"
+    "|maxunpool_export_with_output_shape|qlinearmatmul_.D_int8|resize_downsample_scales_.*_align_corners"
+    "|rotary_embedding_.*rotary_dim"
+)
 DISPUTED = {
     name: lambda x, *_: (lambda y: np.stack([y.real, y.imag], -1))(
         np.fft.ifft(x.astype(float) @ [1, 1j], axis=1)
@@ -35,11 +41,14 @@ held against these formulas in float64 instead, and never count as passes."""
 
 @functools.cache
 def cases():
-    from onnx.backend.test.loader import load_model_tests
+    # Older releases of onnx also ship them as files, for which their loader gives only the paths.
+    from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return {case.name: case for case in load_model_tests(kind="node")}
+        found = collect_testcases(None)
+    is_corrected = onnx.defs.onnx_opset_version() >= 29
+    return {case.name: case for case in found if is_corrected or not CORRECTED.search(case.name)}
 
 
 @functools.cache

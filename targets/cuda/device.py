@@ -14,6 +14,7 @@ import numpy.typing as npt
 
 from genericfunc import Target
 from targets.cuda import cards, graphs, shared_memory
+from targets.cuda.arrays import LentMemory, extent, leaves
 from targets.cuda.shortcut import CudaShortcut
 from targets.cuda.streams import Memory, Traffic, beside_any_capture, is_capturing, key_of
 from targets.device import Device, View
@@ -31,12 +32,6 @@ class Kernel:
     max_threads: int
     shared_bytes: int = 0
     """Of dynamic shared memory, which each launch asks for."""
-
-
-class _LentMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
-    """What a wrapped array and all its views lie in. It leads back to the buffer when they are unwrapped."""
-
-    memory: Memory
 
 
 class _Recording(threading.local):
@@ -254,7 +249,7 @@ class CudaDevice(Device):
         cards.refuse_after_fork()
         memory, itemsize = view.buffer, view.dtype.itemsize
         self._claim([memory])
-        lent = _LentMemory(memory.address, memory.size, view.owner, self.index)
+        lent = LentMemory(memory.address, memory.size, view.owner, self.index)
         lent.memory = memory
         pointer = cupy.cuda.MemoryPointer(lent, view.offset * itemsize if view.size else 0)
         return cupy.ndarray(view.shape, view.dtype, pointer, tuple(step * itemsize for step in view.strides))
@@ -266,7 +261,7 @@ class CudaDevice(Device):
         if pointer.device_id != self.index:
             return None
         address, itemsize = pointer.ptr, dtype.itemsize
-        first, end = _extent(array)
+        first, end = extent(array)
         # A misaligned or stray access leaves the card unusable for the rest of the process.
         if address % itemsize or any(step % itemsize for step in array.strides):
             raise DeviceError(
@@ -274,14 +269,12 @@ class CudaDevice(Device):
                 f"{itemsize}-byte elements, so a kernel cannot address them. Pass a copy of it."
             )
         block = pointer.mem
-        # Other kinds of memory come from other libraries, whose word on the size cannot be trusted.
-        sized = isinstance(block, _LentMemory | cupy.cuda.memory.PooledMemory)
-        if sized and first != end and (first < block.ptr or end > block.ptr + block.size):
+        if leaves(block, first, end):
             raise DeviceError(
                 f"This CuPy array reaches from byte {first - block.ptr} to byte {end - block.ptr}, "
                 f"outside its buffer of {block.size} bytes."
             )
-        if isinstance(block, _LentMemory) and (address - block.ptr) % itemsize == 0:
+        if isinstance(block, LentMemory) and (address - block.ptr) % itemsize == 0:
             memory = block.memory
         else:
             memory = Memory(self._traffic, pointer, first, end - first)
@@ -318,19 +311,6 @@ class CudaDevice(Device):
 
     def _failure(self, action: str, error: Exception) -> DeviceError:
         return DeviceError(f"{self.name} could not {action}: {error}")
-
-
-def _extent(array: Any) -> tuple[int, int]:
-    """The address of the lowest byte of a CuPy array, and one past the highest."""
-    first = end = array.data.ptr
-    if not array.size:
-        return first, end
-    for size, step in zip(array.shape, array.strides, strict=True):
-        if step < 0:
-            first += (size - 1) * step
-        else:
-            end += (size - 1) * step
-    return first, end + array.itemsize
 
 
 _devices: dict[int, CudaDevice] = {}

@@ -6,6 +6,7 @@ from typing import Any
 import cupy
 
 from targets.cuda import cards
+from targets.cuda.arrays import LentMemory, extent, leaves
 from targets.shortcuts import Shortcut
 
 
@@ -15,8 +16,9 @@ class CudaShortcut(Shortcut):
     @staticmethod
     def signature(array: Any) -> Hashable:
         data = array.data
-        # Memory that we lent knows its last stream, for which the long way waits.
-        if (lent := getattr(data.mem, "memory", None)) is not None and lent.key:
+        block = data.mem
+        # The long way waits for the last stream of memory that we lent, and refuses an array outside its memory.
+        if (isinstance(block, LentMemory) and block.memory.key) or leaves(block, *extent(array)):
             return None
         return array.shape, array.strides, array.dtype, data.device_id, data.ptr & 7
 

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import topi
 from genericfunc import Error, Target, UnavailableError
 from targets.backend import ask, get_device, get_facts
 from targets.cuda import cards
@@ -97,8 +98,6 @@ def test_a_launch_passes_a_views_first_element_on_the_current_stream_of_its_card
 
 
 def test_operators_run_on_the_card_that_holds_their_arrays(cupy):
-    import topi
-
     with cupy.cuda.Device(1):
         x = cupy.asarray(X)
     result = topi.sum(topi.exp(x))
@@ -225,3 +224,12 @@ def test_tegra_shares_no_cubin_with_other_cards():
     orin, ada = cards.Card((8, 7), None), cards.Card((8, 9), None)
     assert list(filter(orin.runs, ["sm_80", "sm_86", "sm_87"])) == ["sm_87"]
     assert list(filter(ada.runs, ["sm_86", "sm_87"])) == ["sm_86"]
+
+
+def test_an_array_that_leaves_its_buffer_is_refused_in_a_repeated_call_too(cupy):
+    whole = cupy.zeros(128, "float32")
+    for size, strides in ((128, None), (64, (8,))):
+        for _ in range(2):
+            topi.negative(cupy.ndarray((size,), "float32", whole.data, strides))
+        with pytest.raises(DeviceError, match="outside its buffer"):
+            topi.negative(cupy.ndarray((size,), "float32", whole.data + (whole.data.mem.size - 256), strides))

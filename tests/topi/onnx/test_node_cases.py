@@ -5,23 +5,15 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
-from tests.topi.onnx.evaluating import NEWEST
 from tools.onnx_cases import cases, held_to_the_list, outcome, pinned_refusals, sample
 
 SAMPLE = {"reference": 150, "cpu": 40, "opencl": 12, "cuda": 12}
-# Releases of onnx before 1.24 store answers for these that it has since corrected.
-CORRECTED = re.compile(
-    "adam_multiple|attention_.*(gqa|qk_matmul_(bias|softcap))|averagepool_3d_dilations_large|l2normalization_axis_0"
-    "|maxunpool_export_with_output_shape|qlinearmatmul_.D_int8|resize_downsample_scales_.*_align_corners"
-    "|rotary_embedding_.*rotary_dim"
-)
 
 
 def test_a_sample_passes_but_for_the_cases_that_are_listed_as_refused(target):
     kind = target.kind.name
-    names = [name for name in cases() if NEWEST >= 29 or not CORRECTED.search(name)]
     results = {
-        name: held_to_the_list(name, *outcome(name, kind)) for name in sample(names, SAMPLE[kind], kind)
+        name: held_to_the_list(name, *outcome(name, kind)) for name in sample(cases(), SAMPLE[kind], kind)
     }
     assert {name: cause for name, (result, cause) in results.items() if result == "failed"} == {}
 
