@@ -21,6 +21,7 @@ from schedules import ScheduleError
 from targets import UnsupportedError
 from targets.machine import facts, why_unavailable
 from targets.opencl.drivers import working_hardware
+from topi.errors import FallbackWarning
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -53,12 +54,14 @@ class OnlyTheDriver:
 
     def pytest_collection_modifyitems(self, items: list[pytest.Function]) -> None:
         items[:] = [each for each in items if "oclgrind" not in each.fixturenames]
+        for each in items:  # Else it would pass by running on the CPU.
+            each.add_marker(pytest.mark.filterwarnings("error:.*needs float64"))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         try:
             return (yield)
-        except (UnsupportedError, ScheduleError) as error:
+        except (UnsupportedError, FallbackWarning, ScheduleError) as error:
             if "needs float64" in str(error) and "fp64" not in facts("opencl").features:
                 pytest.skip("The device has no float64.")
             if "threads in a block" in str(error) and item.nodeid.startswith(SCHEDULED_BY_HAND):

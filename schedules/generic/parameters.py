@@ -28,5 +28,6 @@ def parameter_bytes(tensors: Iterable[Tensor]) -> int:
 
 def stage_budget() -> float:
     """The bytes of parameters that one stage should keep to. The rest is for scalars, and for stages attached to it."""
-    limit = max_parameter_bytes()
+    # Resolved first, so that a mere question is not listed among the schedules that a call went through.
+    limit = max_parameter_bytes.resolve()()
     return float("inf") if limit is None else limit // 2

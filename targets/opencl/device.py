@@ -17,7 +17,7 @@ from genericfunc import Error, Target, UnavailableError
 from targets.device import Device, View
 from targets.errors import DeviceError, OutOfMemoryError
 from targets.opencl import drivers, kernels
-from targets.opencl.queues import Memory, Queue
+from targets.opencl.queues import Memory, Queue, finish
 from targets.opencl.shortcut import OpenCLShortcut
 
 _WRITE_ONLY = cl.mem_flags.WRITE_ONLY
@@ -212,10 +212,8 @@ class OpenCLDevice(Device):
 
     def synchronize(self) -> None:
         try:
-            for queue in {self._queue, self._own_queue}:
-                queue.handle.finish()
-            for handle in list(self._pending):
-                handle.finish()
+            for queue in {self._queue.handle, self._own_queue.handle, *list(self._pending)}:
+                finish(queue)
             self._forget_finished_copies()
         except cl.Error as error:
             raise self._failure("finish its work", error) from error

@@ -52,13 +52,25 @@ class _SkeletonPrinter(KernelPrinter):
     def body(self) -> list[str]:
         return self.block(_skeleton(_spilled(self.kernel.body), TRUE))
 
+    def block(self, block: Block) -> list[str]:
+        outside = set(self._declared)
+        lines = super().block(block)
+        self._declared = outside
+        return lines
+
     def statement(self, statement: Statement) -> list[str]:
         match statement:
             case If():
                 return [self._outlined(statement)]
-            case Allocate(name) | For(name):
-                self._declared.add(name)
+            case Allocate(buffer):
+                self._declared.add(buffer)
         return super().statement(statement)
+
+    def loop(self, loop: For) -> list[str]:
+        self._declared.add(loop.variable)
+        lines = super().loop(loop)
+        self._declared.remove(loop.variable)  # A copy of the loop that has no barrier declares it again.
+        return lines
 
     def counted(self, loop: For, start: str, stop: str, step: str = "++") -> list[str]:
         name = self.names.declare(loop.variable)

@@ -68,6 +68,11 @@ class Queue:
         return {array.queue for array in arrays if array.queue is not None and array.queue != self.handle}
 
 
+def finish(queue: Any) -> None:
+    """Waits for all that was queued. Rusticl's `clFinish` does not wait for what has already been flushed."""
+    _mark(queue).wait()
+
+
 def _mark(queue: Any) -> Any:
     """An event for all that was queued so far. Another queue may wait for it only after a flush."""
     event = cl.enqueue_marker(queue)

@@ -12,14 +12,15 @@ $INLINE $T rounded_product_$t($T a, $T b) { volatile $T r = a * b; return r; }
 //: divide f32 +inexact_division
 // The device's own may be 2.5 ulp off, so that 6 / 3 truncates to 1. A Newton step on the exact residual mends that.
 $INLINE $T divide_$t($T a, $T b) {
-  $T q = a / b, step = fma(-q, b, a) / b;
-  return isfinite(step) && step != 0 && fabs(a) > 0x1p-100f ? q + step : q;
+  $T q = a / b, rest = fma(-q, b, a), next = q + rest / b;
+  return fabs(fma(-next, b, a)) < fabs(rest) && fmin(fabs(a), fabs(q)) > 0x1p-100f ? next : q;
 }
 
 //: sqrt f32 +inexact_division
 $INLINE $T sqrt_$t($T x) {
-  $T root = sqrt(x), step = fma(-root, root, x) / (2 * root);
-  return isfinite(step) && x > 0x1p-100f ? root + step : root;
+  $T root = sqrt(x), next = root + fma(-root, root, x) / (2 * root);
+  // Of two candidates, the greater is the nearer if `x` is above their product.
+  return isfinite(next) && x > 0x1p-100f && (fma(-next, root, x) > 0) == (next > root) ? next : root;
 }
 
 //: floor_divide f32 +inexact_division
@@ -44,3 +45,7 @@ $INLINE $T left_shift_$t($T x, $T count) { return select_$t(($U)count < $B, ($U)
 //: widen_int i64 +rusticl
 // Mesa 22 gives the wrong answer to `(long)x < 9` for an int `x`, which is how an index from data is checked.
 $INLINE $T widen_int_$t(int x) { return upsample(x >> 31, (uint)x); }
+
+//: zero f32 +rusticl
+// llvmpipe takes `x * 0` for 0 and `x + 0` for `x`, whatever `x` is, unless it cannot see that the zero is one.
+$INLINE $T zero_$t(void) { return as_float((uint)(get_group_id(2) >> 20)); }

@@ -269,7 +269,9 @@ class Printer:
         if dtypes.is_float(dtype) and not math.isfinite(value):
             text = self.dialect.nan if value != value else ("-" if value < 0 else "") + self.dialect.infinity
             return (text, _PREFIX) if dtype == "float32" else self._cast(dtype, text)
-        if dtypes.is_float(dtype):
+        if dtypes.is_float(dtype) and value == 0 and self._has("zero", dtype):
+            text = ("-" if math.copysign(1, value) < 0 else "") + self._call("zero", dtype, ())
+        elif dtypes.is_float(dtype):
             text = f"{np.float32(value)!s}f" if dtype == "float32" else repr(value)
         elif value in (-(2**31), -(2**63)):
             return f"{value + 1} - 1", _SUM  # Its negation is no literal of the same type.

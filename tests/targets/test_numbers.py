@@ -39,6 +39,8 @@ def run(request):
         kernel(*inputs.values(), *results)
         return results
 
+    run.keeps_denormals = targets.facts(kind).keeps_denormals
+    run.has_float64 = kind != "opencl" or "fp64" in targets.facts(kind).features
     return run
 
 
@@ -142,6 +144,8 @@ def is_defined(name, a, b):
 def test_arithmetic_and_casts_are_numpys_on_edge_values(run, dtype):
     a, b = pairs(dtype)
     table = exact_operations(dtype) | casts(dtype)
+    if not run.has_float64 and dtype != "float64":
+        table = {name: pair for name, pair in table.items() if pair[1](a, b).dtype != "float64"}
     found = elementwise(run, {name: ours for name, (ours, _) in table.items()}, a, b)
     wrong = []
     for name, (_, theirs) in table.items():
@@ -185,6 +189,8 @@ def test_maths_is_within_4_ulp_and_right_at_the_ends(run, dtype):
     for name, values in found.items():
         expected = (MATHS[name](wide[0]) if name in MATHS else BINARY_MATHS[name](*wide)).astype(dtype)
         is_near = (np.abs(values - expected) <= 4 * np.spacing(np.abs(expected))) & (values != expected)
+        if not run.keeps_denormals:
+            is_near |= (values == 0) & (expected != 0) & (np.abs(expected) < np.finfo(dtype).tiny)
         wrong += differences(name, values, expected, (a, b), where=~is_near)
     assert not wrong, "\n".join(wrong)
 

@@ -107,15 +107,15 @@ def run(block, values, buffers):
                 buffers[buffer][value_of(index)] = value_of(value)
             case If(condition, then) if value_of(condition):
                 yield from run(then, values, buffers)
-            case For(variable, _, stop, body):
-                for trip in range(value_of(stop)):
+            case For(variable, start, stop, body):
+                for trip in range(value_of(start), value_of(stop)):
                     yield from run(body, {**values, variable: trip}, buffers)
             case _ if statement is BARRIER:
                 yield
 
 
-def check(seed):
-    nest, target = Nest(seed), Target("opencl")
+def check(nest):
+    target = Target("opencl")
     compiler, device = ask(get_compiler, target), ask(get_device, target)
     source = compiler.generate(Program("nest", (), (), (nest.kernel(),), nest.out))
     with device.ordered([]):
@@ -126,6 +126,14 @@ def check(seed):
             assert device.wrap(out).get().tolist() == nest.expected(n), source
 
 
+def test_two_copies_of_a_loop_may_share_their_variable():
+    nest, trip = Nest(0), Var("trip")
+    *steps, end = nest.steps
+    copies = For(trip, ZERO, N, nest.exchange()), For(trip, N, N + 2, (nest.add(trip),))
+    nest.steps = (*steps, *copies, end)
+    check(nest)
+
+
 @pytest.mark.parametrize("seed", sorted({*range(COUNT), *HARD}))
 def test_each_thread_takes_its_own_branches_between_barriers(seed):
-    check(seed)
+    check(Nest(seed))

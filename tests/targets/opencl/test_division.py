@@ -17,9 +17,9 @@ def test_a_quotient_and_a_root_that_are_2_ulp_short_are_mended(monkeypatch):
     facts, compile_source = drivers.facts, OpenCLCompiler.compile
 
     def worsened(self, source):
-        for exact in ("a / b", "sqrt(x)"):
-            assert source.count(f"= {exact}, step") == 1
-            source = source.replace(f"= {exact}, step", f"= {exact} * (1 - 0x1p-23f), step")
+        for exact in ("q = a / b", "root = sqrt(x)"):
+            assert source.count(exact) == 1
+            source = source.replace(exact, f"{exact} * (1 - 0x1p-23f)")
         return compile_source(self, source)
 
     monkeypatch.setattr(drivers, "facts", lambda target: attrs.evolve(facts(target), rounds_division=False))

@@ -78,6 +78,7 @@ def test_it_waits_for_work_that_another_queue_has_pending(x, double):
     double(array), double(array), targets.synchronize("opencl")
     other = cl.CommandQueue(context)
     array.add_event(cl.enqueue_copy(other, array.data, x, wait_for=[gate], is_blocking=False))
+    other.flush()  # Another queue may wait for the event only after this.
     result = double(array)
     gate.set_status(cl.command_execution_status.COMPLETE)
     assert np.array_equal(result.get(), 2 * x)
