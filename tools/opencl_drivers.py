@@ -43,8 +43,10 @@ SAMPLE = (
     "tests/targets/opencl",
     "tests/targets/test_numbers.py",
     "tests/schedules/generic/test_by_structure.py",
+    "tests/schedules/schedule/test_results.py",
+    "tests/topi/ops/test_table.py",
     "tests/topi/eager/test_shortcuts.py",
-    "tests/topi/graph/test_module.py",
+    "tests/topi/graph/test_delegates.py",
 )
 SCHEDULED_BY_HAND = ("tests/schedules/schedule/", "tests/random_programs/")
 
@@ -61,8 +63,11 @@ class OnlyTheDriver:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         try:
             return (yield)
-        except (UnsupportedError, FallbackWarning, ScheduleError) as error:
-            if "needs float64" in str(error) and "fp64" not in facts("opencl").features:
+        except (UnsupportedError, FallbackWarning, ScheduleError, AssertionError) as error:
+            if (
+                "needs float64, which this device lacks" in str(error)
+                and "fp64" not in facts("opencl").features
+            ):
                 pytest.skip("The device has no float64.")
             if "threads in a block" in str(error) and item.nodeid.startswith(SCHEDULED_BY_HAND):
                 pytest.skip("The device allows fewer threads than this test binds.")
