@@ -72,6 +72,7 @@ nav:
       - glossary.md
       - architecture.md
       - contributing.md
+      - hardware.md
   - API:
       - api/index.md
       - api/genericfunc.md
