@@ -52,7 +52,8 @@ for wheel in pathlib.Path(".whl").glob("*.whl"):
     echo "Run 'tools/on_a_gpu.sh wheels $("$python" -V | grep -oE '3\.[0-9]+')' where there is a network, and bring .whl along."
     return 1
   }
-  "${pip[@]}" --editable .
+  # The extensions are optional, and without them the benchmarks would time the paths in Python.
+  "${pip[@]}" --editable . && "$python" -c 'import genericfunc._hitpath, targets.cpu._pool, topi.eager._launcher'
 }
 
 # Else its tests would be skipped, and the part would seem to pass.
@@ -80,7 +81,8 @@ run_part() {
     first)
       nvidia-smi 2>/dev/null
       "$python" -m pip list --disable-pip-version-check | grep -iE '^(cupy|cuda|nvidia-cuda|numpy|onnx|torch )'
-      run_tests -m cuda tests/targets/cuda tests/examples/test_photo_edges.py && "$python" examples/photo_edges.py ;;
+      "$python" examples/photo_edges.py
+      run_tests -m cuda tests/targets/cuda tests/simulator tests/examples/test_photo_edges.py ;;
     tests) run_tests -m cuda ;;
     models) "$python" tools/onnx_models.py minilm-untrained resnet50-untrained --target cuda ;;
     bench) "$python" -m benchmarks gpu ;;

@@ -36,7 +36,9 @@ def _in_place(function: Operator) -> Callable[[Array, Any], Array]:
     def method(self: Array, other: Any) -> Any:
         if (other := self._operand(other)) is NotImplemented:
             return other
-        return _into(self, function, self, other)
+        # Another dtype nearly always needs the cast, and finding that out by failing is slow.
+        is_alike = getattr(other, "dtype", self.dtype) == self.dtype or is_chunked(other)
+        return (_into if is_alike else _cast_into)(self, function, self, other)
 
     return method
 
@@ -46,9 +48,14 @@ def _into(out: Any, function: Operator, *operands: Any) -> Any:
     try:
         return function(*operands, out=out)
     except (ArgumentError, ShapeError):  # Nothing was written. If the operands are at fault, they fail again.
-        if any(map(is_chunked, operands)) or (view := view_of(out)) is None:
+        if any(map(is_chunked, operands)) or view_of(out) is None:
             raise
-    result = function(*operands)
+    return _cast_into(out, function, *operands)
+
+
+def _cast_into(out: Any, function: Operator, *operands: Any) -> Any:
+    result, view = function(*operands), view_of(out)
+    assert view is not None
     if _kind(result.dtype) > _kind(view.dtype):
         raise ArgumentError(f"{function.name} gives {result.dtype}, which {view.dtype} cannot hold.")
     # The axes of a matrix are not stretched.

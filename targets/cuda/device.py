@@ -15,8 +15,9 @@ import numpy.typing as npt
 from genericfunc import Target
 from targets.cuda import cards, graphs, shared_memory
 from targets.cuda.arrays import LentMemory, extent, leaves
+from targets.cuda.captures import beside_any_capture, is_capturing
 from targets.cuda.shortcut import CudaShortcut
-from targets.cuda.streams import Memory, Traffic, beside_any_capture, is_capturing, key_of
+from targets.cuda.streams import Memory, Traffic, key_of
 from targets.device import Device, View
 from targets.errors import DeviceError, OutOfMemoryError
 
@@ -139,11 +140,14 @@ class CudaDevice(Device):
     def load(self, binary: bytes, names: Sequence[str]) -> Sequence[Kernel]:
         driver = cupy.cuda.driver
         try:
-            module = cupy.cuda.Module()
-            module.load(binary)
-            functions = {name: module.get_function(name) for name in names}
+            module, shared = cupy.cuda.Module(), shared_memory.recorded_in(binary)
+            with beside_any_capture():
+                module.load(binary)
+                functions = {
+                    name: module.get_function(shared_memory.symbol(name, shared.get(name, 0)))
+                    for name in names
+                }
             limit = driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
-            shared = shared_memory.recorded_in(binary)
             for name in (each for each in names if each in shared):
                 self._allow_shared_memory(name, functions[name], shared[name])
             return [
@@ -202,7 +206,7 @@ class CudaDevice(Device):
         try:
             # Held across the launch, so that no other thread marks this stream before the kernel is on it.
             with self._traffic.lock:
-                kernel.function(grid, block, values, kernel.shared_bytes, self._claim(used))
+                kernel.function(grid, block, values, kernel.shared_bytes, self._claim(used, kernel))
         except RuntimeError as error:
             raise self._failure(f"launch {kernel.name!r} on {grid} blocks of {block}", error) from error
 
@@ -230,6 +234,7 @@ class CudaDevice(Device):
         stream = cupy.cuda.get_current_stream(self.index)
         try:
             if is_capturing(stream):
+                self._traffic.retained.add(stream, [calls])
                 graphs.queue(calls, stream)  # The launch of a graph cannot be captured into another.
             else:
                 # Threads may share a recording, and CUDA's graphs are not safe for that.
@@ -298,10 +303,12 @@ class CudaDevice(Device):
     def stream(self) -> Hashable:
         return key_of(cupy.cuda.get_current_stream(self.index))
 
-    def _claim(self, buffers: Sequence[Memory]) -> Any:
-        """The current stream, made to wait for our work on the buffers."""
+    def _claim(self, buffers: Sequence[Memory], kernel: Kernel | None = None) -> Any:
+        """The current stream, made to wait for our work on the buffers. A graph that it is captured into keeps them."""
         stream = cupy.cuda.get_current_stream(self.index)
         key = key_of(stream)
+        if buffers and is_capturing(stream):
+            self._traffic.retained.add(stream, [*buffers, kernel])
         for memory in buffers:
             if memory.key != key:
                 self._traffic.move(memory, stream, key)

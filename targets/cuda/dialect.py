@@ -47,7 +47,8 @@ class CudaPrinter(KernelPrinter):
     def body(self) -> list[str]:
         if not self._is_dynamic:
             return super().body()
-        self.routines[shared_memory.record(self.kernel.name, self._total)] = None
+        name = self.kernel.name
+        self.routines[f"#define {name} {shared_memory.symbol(name, self._total)}"] = None
         return [f"extern __shared__ __attribute__((aligned(16))) char {_POOL}[];", *super().body()]
 
     def statement(self, statement: Statement) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import cupy
 
 from genericfunc import UnavailableError
-from targets.cuda.streams import is_capturing
+from targets.cuda.captures import is_capturing
 from targets.errors import DeviceError, OutOfMemoryError
 
 

@@ -1,6 +1,7 @@
 """Shared memory past 48 KB, which a kernel cannot declare: it asks for it when it is loaded and launched.
 
-A cubin does not record how much of that a kernel needs, so we put the number in the name of a variable beside it.
+A cubin does not record how much of that a kernel needs, so we put the number in the kernel's symbol. A release that
+does not know of this then cannot find the kernel, where it would launch it with no shared memory.
 """
 
 import re
@@ -17,9 +18,9 @@ def most_for(arch: str) -> int:
     return next((size << 10 for size, numbers in _ARCHITECTURES.items() if number in numbers), MOST_STATIC)
 
 
-def record(kernel: str, nbytes: int) -> str:
-    """The declaration that `recorded_in` finds."""
-    return f"__device__ char dynamic_shared_bytes_{nbytes}_of_{kernel};"
+def symbol(kernel: str, nbytes: int) -> str:
+    """What the cubin calls a kernel with so much dynamic shared memory."""
+    return f"dynamic_shared_bytes_{nbytes}_of_{kernel}" if nbytes else kernel
 
 
 def recorded_in(cubin: bytes) -> dict[str, int]:

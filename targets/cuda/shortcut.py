@@ -16,11 +16,16 @@ class CudaShortcut(Shortcut):
     @staticmethod
     def signature(array: Any) -> Hashable:
         data = array.data
-        block = data.mem
-        # The long way waits for the last stream of memory that we lent, and refuses an array outside its memory.
-        if (isinstance(block, LentMemory) and block.memory.key) or leaves(block, *extent(array)):
+        block, address = data.mem, data.ptr
+        kind = type(block)
+        # Memory that we lent knows its last stream, for which the long way waits.
+        if kind is LentMemory and block.memory.key:
             return None
-        return array.shape, array.strides, array.dtype, data.device_id, data.ptr & 7
+        # Most arrays start their block, whose size then settles whether they fit, and sooner than their extent does.
+        room = block.size if address == block.ptr else None
+        if room is None and leaves(block, *extent(array)):
+            return None
+        return array.shape, array.strides, array.dtype, data.device_id, address & 7, kind, room
 
     def __call__(self, arrays: list[Any]) -> list[Any] | None:
         cards.refuse_after_fork()

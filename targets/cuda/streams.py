@@ -5,14 +5,12 @@ waiting for any other stream that may still be using it.
 """
 
 import collections
-import contextlib
-import ctypes
-import functools
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import cupy
+
+from targets.cuda.captures import Retained, beside_any_capture, is_capturing
 
 _DEFAULT_STREAM, _PER_THREAD_STREAM = 0, 2
 _WOULD_JOIN_A_CAPTURE = 906
@@ -22,30 +20,6 @@ def key_of(stream: Any) -> int:
     """Tells streams apart. The per-thread stream has one handle, and is another stream in each thread."""
     handle: int = stream.ptr
     return -threading.get_ident() if handle == _PER_THREAD_STREAM else handle
-
-
-def is_capturing(stream: Any) -> bool:
-    # The default stream never is, and asking costs a call of the driver.
-    return bool(stream.ptr and stream.is_capturing())
-
-
-@contextlib.contextmanager
-def beside_any_capture() -> Iterator[None]:
-    """For allocating and for asking about events, which would otherwise spoil a capture that is in a strict mode.
-
-    That is PyTorch's default, and in it even the calls of other threads count.
-    """
-    mode = ctypes.byref(ctypes.c_int(cupy.cuda.runtime.streamCaptureModeRelaxed))
-    _exchange_capture_mode()(mode)
-    try:
-        yield
-    finally:
-        _exchange_capture_mode()(mode)
-
-
-@functools.cache
-def _exchange_capture_mode() -> Any:
-    return ctypes.PyDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode  # CuPy has no binding for it.
 
 
 def _is_part_of_a_capture(stream: Any) -> bool:
@@ -93,6 +67,7 @@ class Traffic:
         self.last_streams: dict[int, Any] = {}
         """By the identity of each buffer that has moved. A stream that only a buffer kept could be collected in the
         same cycle, and CuPy would destroy it just as it was needed."""
+        self.retained = Retained()
         self._held: list[tuple[Any, Any]] = []
         """Strays, and the host memory of copies, that wait for an event."""
 
@@ -115,6 +90,7 @@ class Traffic:
 
     def release(self, *, wait: bool = False) -> None:
         """Lets the pool have the strays whose work is over. The card must be the current one."""
+        self.retained.release()
         if not self.strays and not self._held:
             return
         with self.lock:

@@ -33,6 +33,10 @@ class _Scope(threading.local):
     """Those that get an event on leaving."""
 
 
+class _OutOfResourcesError(OutOfMemoryError, DeviceError):
+    """Drivers have one code for want of memory, for a kernel with too many registers, and for one that faulted."""
+
+
 class OpenCLDevice(Device):
     # A user can queue work on a wrapped array anywhere, leave no event, and drop the array. Only the driver
     # knows when that work ends, and it keeps a released buffer until then.
@@ -336,7 +340,9 @@ class OpenCLDevice(Device):
 
     def _failure(self, action: str, error: Exception) -> Error:
         # Most drivers find room for a buffer at its first use, so any command can run out of memory.
-        kind = OutOfMemoryError if kernels.is_out_of_memory(error) else DeviceError
+        kind: type[Error] = OutOfMemoryError if kernels.is_out_of_memory(error) else DeviceError
+        if getattr(error, "code", None) == cl.status_code.OUT_OF_RESOURCES:
+            kind = _OutOfResourcesError
         return kind(f"{self.name} could not {action}: {error}")
 
 

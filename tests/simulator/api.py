@@ -334,8 +334,41 @@ def cudaStreamEndCapture(handle: Handle, out: POINTER(Handle)):
         if each.capture is capture:
             each.capture = None
     if capture.is_invalid:
+        _drop(capture)
         raise CudaError(Status.CAPTURE_INVALIDATED)
     out[0] = _new_handle(capture)
+
+
+def _drop(capture: Capture) -> None:
+    capture.references -= 1
+    if not capture.references and capture.destructors:
+        current().run_all()  # Its launches end first.
+        for destructor in capture.destructors:
+            destructor()
+
+
+@export
+def cuStreamGetCaptureInfo_v2(
+    handle: Handle, status: POINTER(c_int), number: POINTER(Address), graph: POINTER(Handle)
+):
+    cudaStreamIsCapturing(handle, status)
+    if capture := stream_at(handle).capture:
+        number[0], graph[0] = capture.number, _new_handle(capture)
+
+
+@export
+def cuUserObjectCreate(
+    out: POINTER(Handle), pointer: Address, destructor: Address, count: c_uint, flags: c_uint
+):
+    out[0] = _new_handle(functools.partial(ctypes.CFUNCTYPE(None, Address)(destructor), pointer))
+
+
+@export
+def cuGraphRetainUserObject(graph: Handle, owner: Handle, count: c_uint, flags: c_uint):
+    """Only where the graph takes over the one reference."""
+    if (count, flags) != (1, 1):
+        raise CudaError(Status.NOT_SUPPORTED)
+    _find(graph, Capture).destructors.append(_destroy(owner, functools.partial))
 
 
 @export
@@ -345,7 +378,8 @@ def cuThreadExchangeStreamCaptureMode(mode: POINTER(c_int)):
 
 @export
 def cudaGraphInstantiate(out: POINTER(Handle), graph: Handle):
-    out[0] = _new_handle(_find(graph, Capture))
+    out[0] = _new_handle(capture := _find(graph, Capture))
+    capture.references += 1
 
 
 @export
@@ -359,12 +393,12 @@ def cudaGraphLaunch(graph: Handle, handle: Handle):
 
 @export
 def cudaGraphDestroy(graph: Handle):
-    _destroy(graph, Capture)
+    _drop(_destroy(graph, Capture))
 
 
 @export
 def cudaGraphExecDestroy(graph: Handle):
-    _destroy(graph, Capture)
+    _drop(_destroy(graph, Capture))
 
 
 # Kernels

@@ -3,6 +3,7 @@
 import collections
 import enum
 import functools
+import itertools
 import threading
 from collections.abc import Callable
 
@@ -29,6 +30,11 @@ class Capture:
     thread: int = attrs.Factory(threading.get_ident)
     work: list[Work] = attrs.Factory(list)
     is_invalid: bool = False
+    number: int = attrs.Factory(itertools.count(1).__next__)
+    destructors: list[Work] = attrs.Factory(list)
+    """Of its user objects."""
+    references: int = 1
+    """The graph, and each executable one that was made from it."""
 
     def invalidate(self, status: Status) -> CudaError:
         self.is_invalid = True

@@ -34,8 +34,11 @@ class Declared:
                 f"has the shape {view.shape}, and its Dask array declares {self.shape}. Declare the true "
                 "shape where that is made, or call compute_chunk_sizes() on it."
             )
-        if view.device.is_host and np.can_cast(view.dtype, self.dtype, "safe"):
-            return transfers.to_numpy(view).astype(self.dtype, copy=False)
+        if (
+            view.device.is_host
+            and (converted := _converted(transfers.to_numpy(view), self.dtype)) is not None
+        ):
+            return converted
         if view.dtype != self.dtype:
             raise self._refusal(
                 f"is {view.dtype}, and its Dask array declares {self.dtype}. Declare the true dtype where that "
@@ -51,3 +54,16 @@ class Declared:
 
     def _refusal(self, problem: str) -> ChunkError:
         return ChunkError(f"The chunk {list(self.block)} of {self.array} {problem}")
+
+
+def _converted(chunk: Any, dtype: np.dtype[Any]) -> Any:
+    """None if more would be lost than a float's last bits. Dask itself declares float32 for some float64 results."""
+    if np.can_cast(chunk.dtype, dtype, "safe"):
+        return chunk.astype(dtype, copy=False)
+    with np.errstate(all="ignore"):
+        result = chunk.astype(dtype)
+        if chunk.dtype.kind == dtype.kind == "f":
+            is_kept = np.isinf(result) == np.isinf(chunk)
+        else:
+            is_kept = (result == chunk) & (result.astype(chunk.dtype) == chunk)
+    return result if is_kept.all() else None

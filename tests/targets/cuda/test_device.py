@@ -202,6 +202,7 @@ def test_a_shortcut_launches_on_the_default_stream_alone(cupy, device):
     launch = Launch(0, (0, np.float32(3)), (2, 1, 1), (32, 1, 1), False)
     shortcut = device.shortcut(device, [kernel_on(device)], [launch], [((3, 4), X.dtype, (1, 3))])
     assert shortcut.signature(array) == shortcut.signature(array[:]) != shortcut.signature(array[::2])
+    assert shortcut.signature(array[2:4]) == shortcut.signature(array[6:8])
     _, made = shortcut([array])
     assert (made.shape, made.strides, made.dtype) == ((3, 4), (4, 12), X.dtype)
     with cupy.cuda.Stream(non_blocking=True):

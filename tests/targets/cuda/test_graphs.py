@@ -1,7 +1,9 @@
 """Our own recordings, and our work during a user's capture."""
 
 import contextlib
+import gc
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -183,6 +185,32 @@ def test_our_work_in_another_thread_does_not_spoil_a_capture_in_the_strictest_mo
     kernel_on(device)
     with ThreadPoolExecutor(1) as pool, captured(cupy, "Global"):
         assert pool.submit(work).result() == 2
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("route", ["eager", "cold module", "warm module"])
+def test_a_users_graph_keeps_the_memory_and_the_kernels_that_it_uses(cupy, device, bytes_in_use, route):
+    x = cupy.ones(1 << 16, "float32")
+    total = topi.sum if route == "eager" else topi.compile(topi.capture(topi.sum, x), "cuda")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        cupy.cuda.runtime.deviceSynchronize()
+        for _ in range(3 * (route == "warm module")):
+            total(x)
+        stream.begin_capture()
+        result = total(x)
+        graph = stream.end_capture()
+        del total, x
+        gc.collect()
+        others = [cupy.full(size, 7, "float32") for size in (1, 8, 128, 1 << 16) for _ in range(4)]
+        graph.launch()
+        assert result.get() == 1 << 16 and all((each.get() == 7).all() for each in others)
+    del graph, result, others
+    for _ in range(100):  # A real driver says from another thread that the graph is gone.
+        device.synchronize()
+        if not bytes_in_use():
+            break
+        time.sleep(0.05)
+    assert not bytes_in_use()
 
 
 @pytest.mark.cuda

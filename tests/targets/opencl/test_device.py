@@ -202,8 +202,9 @@ def test_each_of_opencls_words_for_no_room_is_a_memory_error(cl, device, monkeyp
         raise cl.RuntimeError(cl._cl._ErrorRecord("clCreateBuffer", getattr(cl.status_code, code), ""))
 
     monkeypatch.setattr(cl, "Buffer", refuse)
-    with pytest.raises(targets.OutOfMemoryError):
+    with pytest.raises(targets.OutOfMemoryError) as caught:
         device.staging(8)
+    assert isinstance(caught.value, targets.DeviceError) == (code == "OUT_OF_RESOURCES")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces RLIMIT_AS.")

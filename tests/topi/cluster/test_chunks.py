@@ -48,8 +48,8 @@ def declared(*chunks, shape=(2, 4), dtype="float32"):
 @pytest.mark.parametrize(
     ("chunk", "said"),
     [
-        (X[2:].astype("float64"), "is float64, and its Dask array declares float32"),
-        (X[2:].astype("int32"), "is int32, and"),
+        (X[2:].astype("float64") * 1e300, "is float64, and its Dask array declares float32"),
+        (X[2:].astype("int32") + 2**30, "is int32, and"),
         (X[2:].astype("complex64"), "complex64 is not supported"),
         (X[1:], r"has the shape \(3, 4\), and its Dask array declares \(2, 4\)"),
         (X[3:], r"has the shape \(1, 4\)"),
@@ -70,7 +70,9 @@ def test_a_chunk_that_is_not_as_declared_is_refused_by_name(path, chunk, said):
 
 
 @pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("convert", [np.float16, np.int8, lambda x: x.astype(">f4"), topi.asarray])
+@pytest.mark.parametrize(
+    "convert", [np.float16, np.int8, np.float64, np.int64, lambda x: x.astype(">f4"), topi.asarray]
+)
 def test_a_chunk_that_loses_nothing_is_converted(path, convert):
     call, expected = PATHS[path]
     np.testing.assert_array_equal(call(declared(convert(X[:2]), X[2:])).compute(), expected, strict=True)
@@ -78,7 +80,7 @@ def test_a_chunk_that_loses_nothing_is_converted(path, convert):
 
 def test_an_array_of_one_chunk_is_checked_too():
     with pytest.raises(ChunkError, match="is float64"):
-        topi.sum(declared(X.astype("float64"), shape=(4, 4))).compute()
+        topi.sum(declared(X.astype("float64") * 1e300, shape=(4, 4))).compute()
 
 
 def test_a_python_number_is_a_chunk_with_no_axes_of_any_dtype_of_its_kind():
@@ -91,12 +93,18 @@ def test_a_python_number_is_a_chunk_with_no_axes_of_any_dtype_of_its_kind():
             negated(number, "int8")
 
 
-def test_the_cure_that_the_error_names_works_on_a_compiled_reduction():
+def test_wider_floats_are_rounded_to_the_declared_dtype_for_a_compiled_reduction():
     wide = declared(*np.ones((2, 2, 4096)), shape=(2, 4096))
     with Target("cpu"):
-        with pytest.raises(ChunkError, match=r"map_blocks\(lambda chunk: chunk.astype\('float32'\)\)"):
-            topi.sum(wide, axis=0).compute()
-        assert (topi.sum(wide.map_blocks(lambda chunk: chunk.astype("float32")), axis=0).compute() == 4).all()
+        assert (topi.sum(wide, axis=0).compute() == 4).all()
+        assert topi.negative(da.percentile(da.from_array(X[0] / 3, 4), [50])).compute() == np.float32(-0.5)
+
+
+def test_the_cure_that_the_error_names_works():
+    halves = declared(X[:2] + 0.5, X[2:] + 0.5, dtype="int32")
+    with pytest.raises(ChunkError, match=r"map_blocks\(lambda chunk: chunk.astype\('int32'\)\)"):
+        topi.sum(halves).compute()
+    assert topi.sum(halves.map_blocks(lambda chunk: chunk.astype("int32"))).compute() == X.sum()
 
 
 def test_operators_and_modules_work_under_query_planning(python):

@@ -1,0 +1,87 @@
+"""Lets our work be part of a user's capture into a CUDA graph, or go on beside one.
+
+CuPy has no bindings for the driver's functions that this needs.
+"""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import cupy
+
+_NO_DESTRUCTOR_SYNC = _MOVE_THE_REFERENCE = 1
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def is_capturing(stream: Any) -> bool:
+    # The default stream never is, and asking costs a call of the driver.
+    return bool(stream.ptr and stream.is_capturing())
+
+
+class beside_any_capture:
+    """For allocating, loading and asking about events, which would otherwise spoil a capture in a strict mode.
+
+    That is PyTorch's default, and in it even the calls of other threads count.
+    """
+
+    __slots__ = ("_mode",)
+
+    def __enter__(self) -> None:
+        self._mode = ctypes.byref(ctypes.c_int(cupy.cuda.runtime.streamCaptureModeRelaxed))
+        _driver().cuThreadExchangeStreamCaptureMode(self._mode)
+
+    def __exit__(self, *_: object) -> None:
+        _driver().cuThreadExchangeStreamCaptureMode(self._mode)
+
+
+class Retained:
+    """The memory and the kernels that users' graphs use, each kept until those graphs are destroyed.
+
+    Else the pool would lend out a temporary as soon as its call returned, and every replay would write over it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._captures: dict[int, tuple[ctypes.c_int64, dict[int, object]]] = {}
+        """By each capture's number: a word that stops being 0 when its graphs are gone, and what it keeps."""
+
+    def add(self, stream: Any, things: Iterable[object]) -> None:
+        """`stream` is being captured."""
+        status, number, graph = ctypes.c_int(), ctypes.c_uint64(), ctypes.c_void_p()
+        outputs = map(ctypes.byref, (status, number, graph))
+        _driver().cuStreamGetCaptureInfo_v2(ctypes.c_void_p(stream.ptr), *outputs, None, None)
+        if status.value != cupy.cuda.runtime.streamCaptureStatusActive:
+            return  # It has been spoiled, and will give no graph.
+        with self._lock:
+            if number.value not in self._captures:
+                self._captures[number.value] = _set_on_destruction(graph), {}
+            self._captures[number.value][1].update({id(each): each for each in things})
+
+    def release(self) -> None:
+        if self._captures:
+            with self._lock:
+                self._captures = {
+                    number: each for number, each in self._captures.items() if not each[0].value
+                }
+
+
+def _set_on_destruction(graph: ctypes.c_void_p) -> ctypes.c_int64:
+    """A word that CUDA sets once the graph, all made from it and their launches are over.
+
+    It does that from a thread of its own, in which Python must not run. So the destructor is C's `time`, which only
+    writes to its argument. The word is never freed, as that can happen while Python is ending.
+    """
+    libc, owner = ctypes.CDLL(None), ctypes.c_void_p()
+    libc.calloc.restype = ctypes.c_void_p
+    word = ctypes.c_int64.from_address(libc.calloc(1, 8))
+    if not _driver().cuUserObjectCreate(
+        ctypes.byref(owner), ctypes.byref(word), libc.time, 1, _NO_DESTRUCTOR_SYNC
+    ):
+        _driver().cuGraphRetainUserObject(graph, owner, 1, _MOVE_THE_REFERENCE)
+    return word
