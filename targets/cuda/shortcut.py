@@ -17,7 +17,7 @@ class CudaShortcut(Shortcut):
     def signature(array: Any) -> Hashable:
         data = array.data
         block, address = data.mem, data.ptr
-        kind = type(block)
+        kind: Any = type(block)
         # Memory that we lent knows its last stream, for which the long way waits.
         if kind is LentMemory and block.memory.key:
             return None
