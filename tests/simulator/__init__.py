@@ -12,12 +12,9 @@ access is checked against the bounds of the live arrays. docs/hardware.md says h
 | `libraries` | NumPy in place of cuBLAS and Thrust, which come with no PTX |
 """
 
-import ctypes
-import importlib.metadata
+# Every process that a test starts imports this, and some tests count what is imported. So the rest is imported late.
 import os
-import shutil
 import sys
-from pathlib import Path
 
 FOLDER_SETTING = "CUDA_SIMULATOR_DIR"
 
@@ -28,6 +25,8 @@ def is_on() -> bool:
 
 def has_a_driver() -> bool:
     """Whether NVIDIA's own is installed."""
+    import ctypes
+
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -37,6 +36,9 @@ def has_a_driver() -> bool:
 
 def obstacle() -> str | None:
     """What keeps it from working here."""
+    import importlib.metadata
+    import shutil
+
     if sys.platform != "linux" or not shutil.which("cc"):
         return "The CUDA simulator needs Linux and a C compiler."
     try:
@@ -51,7 +53,7 @@ def obstacle() -> str | None:
 
 def settings(folder: str) -> dict[str, str]:
     """The environment in which a new process has the simulator. It keeps what it compiles in `folder`."""
-    path = [str(Path(__file__).with_name("site")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    path = [os.path.join(os.path.dirname(__file__), "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {
         FOLDER_SETTING: folder,
         "PYTHONPATH": os.pathsep.join(path),
