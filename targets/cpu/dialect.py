@@ -53,6 +53,7 @@ def generate(program: Program, facts: Facts, max_threads: int) -> str:
         infinity="__builtin_inff()",
         nan='__builtin_nanf("")',
         unroll="#pragma GCC unroll {trips}",
+        most_unrolled=2048,  # gcc's time grows much faster than the code: ten times this has taken it minutes.
         arrays={"local": f"_Alignas({facts.vector_bytes}) {{}}"},
         wraps=True,
     )

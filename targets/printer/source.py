@@ -24,6 +24,8 @@ from schedules.lowering.loops import (
     Load,
     Statement,
     Store,
+    own_blocks,
+    statements,
 )
 from schedules.te import Intrinsic
 from targets.printer.legal import stored_type
@@ -60,6 +62,8 @@ class Dialect:
     nan: str
     unroll: str = "#pragma unroll"
     """Stands before a loop of ``{trips}`` trips."""
+    most_unrolled: float = math.inf
+    """The statements that nested unrolled loops may become. Past it, the outer ones stay loops."""
     restrict: str = "restrict"
     scopes: Mapping[str, str] = attrs.field(factory=dict)
     """The qualifier of a pointer into each scope of memory that needs one."""
@@ -156,8 +160,8 @@ class Printer:
 
     def loop(self, loop: For) -> list[str]:
         pragma = []
-        if loop.kind == "unrolled" and isinstance(loop.start, Const) and isinstance(loop.stop, Const):
-            pragma = [self.dialect.unroll.format(trips=loop.stop.value - loop.start.value)]
+        if loop.kind == "unrolled" and (trips := _unrolled_trips(loop, self.dialect.most_unrolled)[0]):
+            pragma = [self.dialect.unroll.format(trips=trips)]
         return [*pragma, *self.counted(loop, self.text(loop.start), self.bound(loop.stop))]
 
     def bound(self, stop: Expr) -> str:
@@ -287,3 +291,18 @@ def _without_splat(operands: tuple[Expr, ...]) -> tuple[Expr, ...]:
             case Call("splat", (scalar,)) if isinstance(scalar, Const) or dtypes.is_float(scalar.dtype):
                 return (operands[0], scalar) if place else (scalar, operands[1])
     return operands
+
+
+def _unrolled_trips(statement: Statement, most: float) -> tuple[int, int]:
+    """How often the compiler is told to repeat it, or 0 for not at all; and how many statements it then is."""
+    inner = [each for block in own_blocks(statement) for each in block]
+    size = sum(_unrolled_trips(each, most)[1] for each in inner)
+    match statement:
+        case For(kind="unrolled", start=Const(value=start), stop=Const(value=stop)):
+            trips = int(stop - start)
+            is_nested = any(
+                isinstance(each, For) and each.kind == "unrolled" for each in statements(statement.body)
+            )
+            if trips * size <= most or not is_nested:
+                return trips, trips * size
+    return 0, 1 + size
