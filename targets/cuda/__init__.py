@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-import attrs
-
 from genericfunc import Target
 from targets.backend import (
     Compiler,
@@ -25,12 +23,10 @@ from targets.gpu import dot_instruction, matrix_instruction
 if TYPE_CHECKING:
     from schedules.te import Intrinsic
 
-_MOST_PARAMETER_BYTES = 32_764  # From CUDA 12.1 on.
-
 
 @get_facts.register("cuda", priority=-100)
 def cuda_facts(target: Target) -> Facts:
-    return attrs.evolve(cards.facts(target), max_parameter_bytes=_MOST_PARAMETER_BYTES)
+    return cards.facts(target)
 
 
 @get_compiler.register("cuda", priority=-100)

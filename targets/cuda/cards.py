@@ -17,6 +17,7 @@ INSTALL_CUPY = (
 )
 DEFAULT_ARCH = "sm_80"
 _FEATURES = frozenset({"fp64", "shuffle"})
+_MOST_PARAMETER_BYTES = 32_764  # From CUDA 12.1 on.
 _TEGRA = frozenset({(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)})
 
 
@@ -100,7 +101,9 @@ def arch(target: Target) -> str:
 
 def facts(target: Target) -> Facts:
     card = _card_if_any(target)
-    return facts_for(target, card.facts if card else None, _FEATURES)
+    return facts_for(
+        target, card.facts if card else None, _FEATURES, max_parameter_bytes=_MOST_PARAMETER_BYTES
+    )
 
 
 def _card_if_any(target: Target) -> Card | None:
@@ -150,5 +153,6 @@ def _measure(properties: dict[str, Any]) -> Card:
             max_num_threads=properties["maxThreadsPerBlock"],
             thread_warp_size=properties["warpSize"],
             max_shared_memory_per_block=properties["sharedMemPerBlock"],
+            max_parameter_bytes=_MOST_PARAMETER_BYTES,
         ),
     )

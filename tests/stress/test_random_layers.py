@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.conftest import GPUS
 from tests.random_programs.layers import FAMILIES
 from tests.random_programs.routes import check_layer
 from tests.random_programs.sanitizers import needs_gcc, settings_for
@@ -32,9 +33,7 @@ def test_a_product_of_symbolic_depth_keeps_its_sums_on_opencl():
 
 @long_only
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(
-    "kind", [pytest.param(each, marks=getattr(pytest.mark, each)) for each in ("opencl", "cuda")]
-)
+@pytest.mark.parametrize("kind", GPUS)
 def test_on_a_device(family, kind):
     check_layer(family, FIRST + 100, kind)
 

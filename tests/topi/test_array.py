@@ -9,14 +9,14 @@ import pytest
 import topi
 from genericfunc import ArgumentError, Error
 from targets import DeviceError
+from tests.conftest import GPUS
 
 COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]
 ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
 BITWISE = ["and", "or", "xor", "lshift", "rshift"]
-DEVICES = [pytest.param("opencl", marks=pytest.mark.opencl), pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
-@pytest.fixture(params=["cpu", *DEVICES])
+@pytest.fixture(params=["cpu", *GPUS])
 def place(request):
     return request.param
 
@@ -141,7 +141,7 @@ def test_other_objects_are_left_to_python(x):
             call()
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", GPUS)
 def test_arrays_on_different_devices_do_not_mix(device, x):
     with pytest.raises(DeviceError, match="different devices"):
         x + topi.asarray(x, device)

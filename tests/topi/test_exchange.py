@@ -10,9 +10,9 @@ import topi
 from genericfunc import ArgumentError, Error, InvalidValueError, Target
 from schedules import schedule_injective, te
 from targets import dlpack
+from tests.conftest import GPUS
 
 X = np.arange(4, dtype="float32")
-DEVICES = [pytest.param("opencl", marks=pytest.mark.opencl), pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 @pytest.fixture(autouse=True)
@@ -169,7 +169,7 @@ def test_an_array_on_a_device_with_no_back_end_can_be_brought_to_the_host():
             topi.from_dlpack(Faraway(X), **options)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", GPUS)
 def test_an_array_on_any_device_can_be_taken_to_the_host_by_others(device, torch):
     a = topi.from_dlpack(Faraway(X), device=device)
     assert a.__dlpack_device__() == ({"cuda": 2, "opencl": 4}[device], 0)
@@ -273,6 +273,6 @@ def test_a_byte_swapped_array_on_a_device_is_refused():
         topi.negative(to_device(queue, X.astype(">f4")))
 
 
-@pytest.mark.parametrize("device", ["cpu", DEVICES[0]])
+@pytest.mark.parametrize("device", ["cpu", GPUS[0]])
 def test_only_arrays_on_a_card_have_the_cuda_array_interface(device):
     assert not hasattr(topi.asarray(X, device), "__cuda_array_interface__")

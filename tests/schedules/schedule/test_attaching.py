@@ -7,9 +7,9 @@ import topi
 from genericfunc import Target
 from schedules import ScheduleError, lower, te
 from schedules.lowering.loops import BARRIER, statements
+from tests.conftest import GPUS
 from tests.schedules.running import allocated, check, matmul
 
-GPUS = [pytest.param("opencl", marks=pytest.mark.opencl), pytest.param("cuda", marks=pytest.mark.cuda)]
 M, N, K = te.var("m"), te.var("n"), te.var("depth")
 BLOCK_X, BLOCK_Y, X, Y = map(te.thread_axis, ("blockIdx.x", "blockIdx.y", "threadIdx.x", "threadIdx.y"))
 

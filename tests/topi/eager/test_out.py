@@ -4,6 +4,7 @@ import pytest
 import genericfunc
 import topi
 from schedules import te
+from tests.conftest import GPUS
 
 
 @pytest.fixture
@@ -42,7 +43,7 @@ def test_out_may_overlap_the_inputs(target, add, pick):
 
 @pytest.mark.parametrize(
     "kind",
-    ["cpu", pytest.param("opencl", marks=pytest.mark.opencl), pytest.param("cuda", marks=pytest.mark.cuda)],
+    ["cpu", *GPUS],
 )
 def test_out_may_overlap_on_a_device_too(add, kind):
     array, expected = topi.asarray(square(), kind), square()
