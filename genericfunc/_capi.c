@@ -11,6 +11,22 @@
 static PyObject *policy;    /* the module genericfunc.native */
 static PyObject *functions; /* the registry's own dict */
 
+/* PyObject_CallMethod would make a new string of the name at each call, and the type cache would keep many alive.
+ * The format is always a tuple's. */
+static PyObject *call_method(PyObject *object, const char *name, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    PyObject *arguments = Py_VaBuildValue(format, values);
+    va_end(values);
+    PyObject *key = arguments == NULL ? NULL : PyUnicode_InternFromString(name);
+    PyObject *method = key == NULL ? NULL : PyObject_GetAttr(object, key);
+    PyObject *result = method == NULL ? NULL : PyObject_Call(method, arguments, NULL);
+    Py_XDECREF(method);
+    Py_XDECREF(key);
+    Py_XDECREF(arguments);
+    return result;
+}
+
 /* Function */
 
 typedef struct {
@@ -47,7 +63,7 @@ static void function_dealloc(PyObject *object) {
     Py_TYPE(object)->tp_free(object);
 }
 
-static PyObject *function_repr(PyObject *self) { return PyObject_CallMethod(policy, "represent", "(O)", self); }
+static PyObject *function_repr(PyObject *self) { return call_method(policy, "represent", "(O)", self); }
 
 static PyGetSetDef function_properties[] = {{"__dict__", PyObject_GenericGetDict}, {NULL}};
 
@@ -66,7 +82,7 @@ static PyTypeObject FunctionType = {
     .tp_getset = function_properties,
 };
 
-/* The table. Every format is a tuple, or an argument that is itself a tuple would be unpacked. */
+/* The table */
 
 static int status(PyObject *result) {
     Py_XDECREF(result);
@@ -84,8 +100,8 @@ static PyObject *new_function(GenericFuncBody body, void *data, void (*release)(
     self->body = body;
     self->data = data;
     self->release = release;
-    if (status(PyObject_CallMethod(policy, "label", "(Ossyi)", self, source->module, source->name, source->file,
-                                   source->line)) < 0)
+    if (status(call_method(policy, "label", "(Ossyi)", self, source->module, source->name, source->file,
+                           source->line)) < 0)
         Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -94,37 +110,37 @@ static PyObject *get(const char *name) {
     PyObject *key = PyUnicode_FromString(name);
     if (key == NULL) return NULL;
     PyObject *found = Py_XNewRef(PyDict_GetItemWithError(functions, key));
-    if (found == NULL && !PyErr_Occurred()) found = PyObject_CallMethod(policy, "get", "(O)", key);
+    if (found == NULL && !PyErr_Occurred()) found = call_method(policy, "get", "(O)", key);
     Py_DECREF(key);
     return found;
 }
 
 static PyObject *define(const char *name, PyObject *default_function) {
-    return PyObject_CallMethod(policy, "define", "(sO)", name, default_function);
+    return call_method(policy, "define", "(sO)", name, default_function);
 }
 
 static int set_default(PyObject *generic, PyObject *function) {
-    return status(PyObject_CallMethod(generic, "set_default", "(O)", function));
+    return status(call_method(generic, "set_default", "(O)", function));
 }
 
 static int register_func(PyObject *generic, const char *key, PyObject *function, const GenericFuncOptions *options) {
     static const GenericFuncOptions defaults;
     if (options == NULL) options = &defaults;
-    return status(PyObject_CallMethod(policy, "register_func", "(OsOOsii)", generic, key, function,
-                                      options->when == NULL ? Py_None : options->when, options->name,
-                                      options->priority, options->replace));
+    return status(call_method(policy, "register_func", "(OsOOsii)", generic, key, function,
+                              options->when == NULL ? Py_None : options->when, options->name,
+                              options->priority, options->replace));
 }
 
-static PyObject *new_target(PyObject *spec) { return PyObject_CallMethod(policy, "new_target", "(O)", spec); }
+static PyObject *new_target(PyObject *spec) { return call_method(policy, "new_target", "(O)", spec); }
 
-static PyObject *current_target(void) { return PyObject_CallMethod(policy, "current_target", NULL); }
+static PyObject *current_target(void) { return call_method(policy, "current_target", "()"); }
 
-static int enter_target(PyObject *target) { return status(PyObject_CallMethod(policy, "enter_target", "(O)", target)); }
+static int enter_target(PyObject *target) { return status(call_method(policy, "enter_target", "(O)", target)); }
 
 static int leave_target(PyObject *target) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    int result = status(PyObject_CallMethod(policy, "leave_target", "(O)", target));
+    int result = status(call_method(policy, "leave_target", "(O)", target));
     if (type != NULL) PyErr_Restore(type, value, traceback);
     return result;
 }
