@@ -1,14 +1,20 @@
-"""Writes a file so that a failure leaves the old one whole."""
+"""Reads a file into memory of our own, and writes one so that a failure leaves the old one whole."""
 
+import concurrent.futures
 import contextlib
+import io
+import mmap
 import os
 import reprlib
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from genericfunc import ArgumentError
+from targets.host import has_room
 from topi.errors import ModuleFileError
+
+_PART_BYTES, _THREAD_BYTES = 4 << 20, 32 << 20
 
 
 def checked_path(path: object) -> str:
@@ -16,6 +22,28 @@ def checked_path(path: object) -> str:
     if not isinstance(text, str) or not text or "\0" in text:
         raise ArgumentError(f"Expected a path, not {reprlib.repr(path)}.")
     return text
+
+
+def read_into(room: memoryview, file: io.BufferedReader, digest: Callable[[memoryview], object]) -> int:
+    """Gives the count of bytes read. Another thread hands each part to `digest`, which hides the copy's cost."""
+    filled = digested = 0
+    # Python waits for ever for a thread that has no memory to begin.
+    has_helper = len(room) > _PART_BYTES and has_room(_THREAD_BYTES)
+    with concurrent.futures.ThreadPoolExecutor(1) as helper:
+        while count := file.readinto(room[filled : filled + _PART_BYTES]):
+            filled += count
+            if has_helper:
+                try:
+                    helper.submit(digest, room[digested:filled])
+                    digested = filled
+                except RuntimeError:  # The system allows no more threads.
+                    has_helper = False
+    digest(room[digested:filled])
+    return filled
+
+
+def mapped_content(file: io.BufferedReader) -> memoryview:
+    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import errno
 import hashlib
+import io
 import json
-import mmap
 import os
 import stat
 import struct
@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from genericfunc import Error, Target
+from genericfunc import ArgumentError, Error, Target
 from genericfunc.target import TargetLike
 from schedules.ir import dtypes
 from schedules.ir.expr import Const, Expr, evaluate, walk
@@ -44,7 +44,7 @@ from topi.graph.blueprint import (
     Storage,
 )  # fmt: skip
 from topi.graph.delegates import Delegate, as_delegates
-from topi.graph.files import checked_path, replacing
+from topi.graph.files import checked_path, mapped_content, read_into, replacing
 from topi.graph.header import checked_header
 from topi.graph.module import Module
 
@@ -177,46 +177,73 @@ def save(blueprint: Blueprint, path: str | os.PathLike[str]) -> None:
         stream.writelines(pieces)
 
 
-def load(path: str | os.PathLike[str], *, delegates: Iterable[Delegate | TargetLike] = ()) -> Module:
-    """The module that `Module.save` wrote. It needs no compiler, and its weights are mapped, not copied.
+def load(
+    path: str | os.PathLike[str], *, delegates: Iterable[Delegate | TargetLike] = (), mmap: bool = False
+) -> Module:
+    """The module that `Module.save` wrote. It needs no compiler, and nothing done to the file later affects it.
 
     The file holds machine code, so trust it as you would a program. `delegates` are for subgraphs whose delegate
-    no plugin supplies.
+    no plugin supplies. With `mmap` the weights are mapped, so that processes share them; you then promise that
+    nothing writes into the file while the module lives.
     """
     path, offered = checked_path(path), as_delegates(delegates)
+    if not isinstance(mmap, bool | np.bool_):
+        raise ArgumentError(f"mmap= is True or False, not {mmap!r}.")
     try:
         # Without O_NONBLOCK, a named pipe would hang the process.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode):
                 raise ModuleFileError(f"{path} cannot be read: it is not a regular file.")
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b""
-    except OSError as error:
-        if error.errno == errno.ENOMEM:
-            raise OutOfMemoryError(f"The host has no room to map {path}.") from error
-        raise ModuleFileError(f"{path} cannot be read: {error.strerror}.") from error
-    return from_bytes(content, path, offered)
+            content, checksum = (
+                (mapped_content(file), None)
+                if mmap and status.st_size
+                else _copied(file, status.st_size, path)
+            )
+    except (OSError, MemoryError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise ModuleFileError(f"{path} cannot be read: {error.strerror}.") from error
+        raise OutOfMemoryError(f"The host has no room for {path}.") from error
+    return from_bytes(content, path, offered, checksum)
 
 
-def from_bytes(content: Any, name: str = "The module", delegates: Sequence[Delegate] = ()) -> Module:
-    data = memoryview(content)
-    if not data or not MAGIC.startswith(bytes(data[: len(MAGIC)])):
-        raise ModuleFileError(f"{name} is not a saved module{'' if data else ': it is empty'}.")
-    if len(data) < _PREAMBLE.size:
-        raise ModuleFileError(f"{name} is cut short: it has only {len(data)} bytes.")
-    *numbers, checksum = _PREAMBLE.unpack_from(data)
-    _, version, length, header_length = numbers
+def _copied(file: io.BufferedReader, size: int, name: str) -> tuple[memoryview, bytes]:
+    """Its content, and the checksum of that very copy."""
+    start = file.read(_PREAMBLE.size)
+    *numbers, _ = _preamble(start, size, name)  # Another kind of file may be huge.
+    room, digest = HOST.allocate(max(size, len(start))).data, hashlib.sha256(_PREAMBLE.pack(*numbers, b""))
+    room[: len(start)] = start
+    count = read_into(room[len(start) :], file, digest.update)
+    return room[: len(start) + count].toreadonly(), digest.digest()
+
+
+def _preamble(start: bytes, size: int, name: str) -> tuple[Any, ...]:
+    """Its fields, from the start of a file of this size."""
+    if not start or not MAGIC.startswith(start[: len(MAGIC)]):
+        raise ModuleFileError(f"{name} is not a saved module{'' if start else ': it is empty'}.")
+    if len(start) < _PREAMBLE.size:
+        raise ModuleFileError(f"{name} is cut short: it has only {len(start)} bytes.")
+    fields = _, version, length, _, _ = _PREAMBLE.unpack(start)
     if version > VERSION:
         raise ModuleFileError(
             f"{name} has the newer format version {version}, and this release reads up to {VERSION}. "
             "Upgrade genericfunc."
         )
-    if len(data) < length:
-        raise ModuleFileError(f"{name} is cut short: it has {len(data):,} of its {length:,} bytes.")
-    if _checksum(numbers, [data[_PREAMBLE.size :]]) != checksum:
+    if size < length:
+        raise ModuleFileError(f"{name} is cut short: it has {size:,} of its {length:,} bytes.")
+    return fields
+
+
+def from_bytes(
+    content: Any, name: str = "The module", delegates: Sequence[Delegate] = (), found: bytes | None = None
+) -> Module:
+    """`found` is the checksum of `content`, if that has been worked out."""
+    data = memoryview(content)
+    *numbers, checksum = _preamble(bytes(data[: _PREAMBLE.size]), len(data), name)
+    if (found or _checksum(numbers, [data[_PREAMBLE.size :]])) != checksum:
         raise ModuleFileError(f"{name} is damaged or was altered: its checksum does not match.")
     try:
-        end = _PREAMBLE.size + header_length
+        end = _PREAMBLE.size + numbers[-1]
         header = checked_header(json.loads(bytes(data[_PREAMBLE.size : end])))
         blueprint = _Reader(header, data[end:]).blueprint()
         _check_connected(blueprint)

@@ -23,6 +23,7 @@ from topi.graph import SubgraphDelegate, saving
 
 RANDOM = np.random.default_rng(0)
 W, X = RANDOM.standard_normal((8, 16), "f").T, RANDOM.standard_normal((5, 16), "f")
+LONG = RANDOM.standard_normal(30_000, "f")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86 CPUs")
 
 
@@ -143,14 +144,60 @@ def test_it_loads_and_runs_with_no_compiler(module, file, python, tmp_path):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="it reads Linux's list of mappings")
-def test_weights_are_mapped_and_outlive_the_file(module, file):
-    loaded = reloaded(module, file)
+def test_weights_are_mapped_on_request_and_outlive_the_file(module, file):
+    module.save(file)
+    loaded = topi.load(file, mmap=True)
     (line,) = [each for each in Path("/proc/self/maps").read_text().splitlines() if str(file) in each]
     start, end = (int(each, 16) for each in line.split()[0].split("-"))
     places = [address_of(each.data) for each in loaded._blueprint.storages if each.data is not None]
     assert places and all(start <= each < end and each % 64 == 0 for each in places)
     topi.compile(topi.capture(topi.negative, X), "cpu").save(file)
     np.testing.assert_array_equal(loaded(X), module(X))
+
+
+def test_a_loaded_module_owns_its_weights(module, file):
+    loaded = reloaded(module, file)
+    weights = [each.data for each in loaded._blueprint.storages if each.data is not None]
+    assert weights and not any(address_of(each) % 64 or each.flags.writeable for each in weights)
+    for content in (bytes(file.stat().st_size), b""):
+        file.write_bytes(content)
+        np.testing.assert_array_equal(loaded(X), module(X))
+
+
+@pytest.mark.parametrize(("kept", "message"), [(1.0, "checksum"), (0.5, "cut short")])
+def test_a_file_that_changes_while_it_is_read_is_refused(file, monkeypatch, kept, message):
+    topi.compile(topi.capture(lambda x: x + LONG, LONG), "cpu").save(file)
+    content, allocate = file.read_bytes(), HostDevice.allocate
+
+    def interfering(self, nbytes):
+        file.write_bytes(content[: int(nbytes * kept) - 1] + b"!")
+        return allocate(self, nbytes)
+
+    monkeypatch.setattr(HostDevice, "allocate", interfering)
+    with pytest.raises(ModuleFileError, match=message):
+        topi.load(file)
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_a_file_is_read_in_parts_with_or_without_a_second_thread(file, monkeypatch, has_threads):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    topi.compile(topi.capture(lambda x: x + LONG, LONG), "cpu").save(file)
+    with monkeypatch.context() as patch:
+        patch.setattr("topi.graph.files._PART_BYTES", 10_000)
+        if not has_threads:
+            patch.setattr("threading.Thread.start", refuse)
+        loaded = topi.load(file)
+    np.testing.assert_array_equal(loaded(LONG), 2 * LONG)
+
+
+def test_a_captured_function_keeps_its_own_copy_of_a_mapped_array(tmp_path):
+    np.save(tmp_path / "w.npy", X)
+    mapped = np.load(tmp_path / "w.npy", mmap_mode="r")
+    captured = topi.capture(lambda x: x + mapped, X)
+    np.save(tmp_path / "w.npy", 0 * X)
+    np.testing.assert_array_equal(topi.compile(captured, "reference")(X), 2 * X)
 
 
 def test_a_save_that_fails_leaves_the_old_file(module, file, monkeypatch):
