@@ -74,7 +74,7 @@ def _case(options: argparse.Namespace) -> "Case":
         case = Case.of(operator, *words.call_of(options.arguments))
         values, arrays = Values(case), list(case.arrays)
         for place, given in enumerate(case.arguments.arrays):
-            if not isinstance(given, np.memmap):
+            if given.flags.writeable:  # It came from no file.
                 arrays[place] = values.ordinary(place, given.shape)
         case = case.having(arrays)
         if not options.no_error:

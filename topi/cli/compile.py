@@ -9,6 +9,7 @@ from rich.filesize import decimal
 from genericfunc import Error, InvalidValueError
 from schedules.ir.expr import Var
 from topi.cli import models, words
+from topi.cli.outputs import Outputs
 from topi.graph import Module
 from topi.graph.files import replacing
 
@@ -35,11 +36,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, console: Console) -> int:
+    outputs = Outputs({"-o": options.output, "--dot": options.dot}, options.export_c)
+    outputs.spare(words.files_in(options.arguments), "the input")
     symbols: dict[str, Var] = {}
-    sizes, (args, kwargs) = _sizes(options.size), words.call_of(options.arguments, symbols)
+    sizes, (args, kwargs) = _sizes(options.size), words.call_of(options.arguments, symbols, needs_data=False)
     if options.export_c is not None and (missing := [name for name in symbols if name not in sizes]):
         raise InvalidValueError(f"C is exported for fixed sizes. Add --size {missing[0]}=N.")
-    model = models.model_named(options.model, args, kwargs)
+    model = models.model_named(options.model, args, kwargs, outputs)
     if isinstance(model, Module) and options.arguments:
         raise InvalidValueError(f"{options.model} is compiled already, so it takes no arguments here.")
     module = models.compiled(model, options, console)

@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace, console: Console) -> int:
     operator = words.operator_named(options.operator)
-    args, kwargs = words.call_of(options.arguments)
+    args, kwargs = words.call_of(options.arguments, needs_data=False)
     target = contextlib.nullcontext() if options.target is None else Target(options.target)
     with target, words.users_code(operator.name):
         told = operator.explain(*args, **kwargs)

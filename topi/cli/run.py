@@ -11,6 +11,7 @@ from rich.console import Console
 
 from genericfunc import InvalidValueError
 from topi.cli import models, words
+from topi.cli.outputs import Outputs
 from topi.graph import Graph
 from topi.graph.files import replacing
 from topi.graph.ir import type_text
@@ -35,8 +36,10 @@ def run(options: argparse.Namespace, console: Console) -> int:
     path = options.output
     if path is not None and not path.endswith((".npy", ".npz")):
         raise InvalidValueError(f"-o takes a .npy or an .npz file, not {path!r}.")
+    written = Outputs({"-o": path, "--trace": options.trace})
+    written.spare(words.files_in(options.arguments), "the input")
     args, kwargs = words.call_of(options.arguments)
-    model = models.model_named(options.model, args, kwargs)
+    model = models.model_named(options.model, args, kwargs, written)
     if path is not None and path.endswith(".npy") and len(names := model.output_names) != 1:
         raise InvalidValueError(
             f"A .npy file holds one array, and the outputs are {', '.join(names)}. Use .npz."

@@ -70,10 +70,13 @@ def attribute_named(word: str) -> Any:
     return found
 
 
-def call_of(words: Sequence[str], symbols: dict[str, Var] | None = None) -> tuple[list[Any], dict[str, Any]]:
+def call_of(
+    words: Sequence[str], symbols: dict[str, Var] | None = None, *, needs_data: bool = True
+) -> tuple[list[Any], dict[str, Any]]:
     """The positional and the keyword arguments. An .npz file gives a keyword for each of its arrays.
 
-    With `symbols`, a type is a placeholder, and that gathers the symbolic sizes that the shapes name.
+    Arrays from files are read-only. With `symbols`, a type is a placeholder, and that gathers the symbolic sizes
+    that the shapes name.
     """
     args, kwargs = [], {}
     typed = _zeros if symbols is None else functools.partial(_placeholder, symbols)
@@ -82,17 +85,24 @@ def call_of(words: Sequence[str], symbols: dict[str, Var] | None = None) -> tupl
         # A module's input can have any name, and a file's name can have an equals sign.
         is_file = word.endswith((".npy", ".npz")) and os.path.exists(word)
         if is_named and not is_file and (name.isidentifier() or text.endswith(".npy")):
-            named = {name: _value(text, typed)}
+            named = {name: _value(text, typed, needs_data)}
         elif word.endswith(".npz"):
             named = _archived(word)
         else:
-            args.append(_value(word, typed))
+            args.append(_value(word, typed, needs_data))
             continue
         for name, value in named.items():
             if name in kwargs:
                 raise ArgumentError(f"{name}= is given twice.")
             kwargs[name] = value
     return args, kwargs
+
+
+def files_in(words: Sequence[str]) -> list[str]:
+    """Every file that `call_of` could read for these."""
+    return [
+        each for word in words for each in (word, word.partition("=")[2]) if each.endswith((".npy", ".npz"))
+    ]
 
 
 def is_size(text: str) -> bool:
@@ -125,14 +135,19 @@ def _archived(path: str) -> dict[str, Any]:
 
 def _retyped(array: Any) -> Any:
     """NumPy's files have no name for bfloat16, which they keep as two plain bytes."""
+    array.flags.writeable = False
     return array.view(dtypes.to_numpy("bfloat16")) if array.dtype == np.dtype("V2") else array
 
 
-def _value(text: str, typed: Callable[[str, str, str], Any]) -> Any:
+def _value(text: str, typed: Callable[[str, str, str], Any], needs_data: bool) -> Any:
     if text.endswith(".npy"):
         try:
-            # It reads no data, and never unpickles.
-            return _retyped(np.lib.format.open_memmap(text, mode="r"))
+            # This checks the file's length, but reads no data and never unpickles.
+            array: Any = np.lib.format.open_memmap(text, mode="r")
+            if needs_data:  # A mapping would change with the file.
+                with open(text, "rb") as stream:
+                    array = np.lib.format.read_array(stream, allow_pickle=False)
+            return _retyped(array)
         except Exception as error:
             raise InvalidValueError(f"{text} cannot be read as an array: {error}") from error
     if match := _ARRAY.fullmatch(text):
@@ -142,7 +157,7 @@ def _value(text: str, typed: Callable[[str, str, str], Any]) -> Any:
         and (arrays := [*_ARRAY.finditer(text)])
         and not _ARRAY.sub("", text).strip("[], ")
     ):
-        return [_value(each.group(), typed) for each in arrays]
+        return [typed(each.group(), *each.groups()) for each in arrays]
     try:
         with warnings.catch_warnings(action="ignore"):  # Python's parser remarks on words such as 1if.
             return ast.literal_eval(text)

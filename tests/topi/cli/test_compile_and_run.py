@@ -109,7 +109,7 @@ def test_a_write_that_fails_leaves_the_old_file(command, monkeypatch):
     monkeypatch.setattr(np.lib.format, "write_array", halfway)
     before = sorted(os.listdir())
     status, text = command(
-        "run", "shell_model:layer", "x.npy", "w.npy", "-o", "x.npy", "--target", "reference"
+        "run", "shell_model:layer", "w.npy", "w.npy", "-o", "x.npy", "--target", "reference"
     )
     assert status == 2 and "No space left" in text
     assert sorted(os.listdir()) == before and (np.load("x.npy") == X).all()
@@ -163,3 +163,64 @@ def test_a_mistake_is_a_short_message(command, line, message):
     status, text = command(*line.split())
     assert status == 2 and message in text and len(text.splitlines()) <= 3
     assert sorted(os.listdir()) == before
+
+
+def contents():
+    return {each: each.read_bytes() for each in Path().rglob("*") if each.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run shell_model:layer x.npy w.npy -o x.npy", "the input x.npy"),
+        ("run shell_model:layer x.npy w=w.npy -o sub/../w.npy", "the input w.npy"),
+        ("run shell_model:layer x.npy w.npy -o soft.npy", "the input x.npy"),
+        ("run shell_model:layer soft.npy w.npy --trace hard.npy", "the input soft.npy"),
+        ("run shell_model:layer in.npz -o here/in.npz", "the input in.npz"),
+        ("run shell_model:layer in.npz -o y.npy --trace here/y.npy", "each other"),
+        ("run m.topi x.npy --trace m.topi", "the model m.topi"),
+        ("compile m.topi -o ./m.topi", "the model m.topi"),
+        ("compile shell_model:both x.npy -o shell_model.py", "the Python source"),
+        ("compile shell_model:both x.npy --dot x.npy", "the input"),
+        ("compile shell_model:both x.npy --export-c x.npy", "the input"),
+        ("compile shell_model:both x.npy -o new --dot dangling", "each other"),
+        ("compile shell_model:both x.npy -o c --export-c c/inner", "each other"),
+        ("compile shell_model:both x.npy --dot here/c/Makefile --export-c c", "each other"),
+        ("compile shell_model:both x.npy -o c/both_module.h --export-c c/", "each other"),
+    ],
+)
+def test_an_output_replaces_no_input_and_no_other_output(command, line, message):
+    os.mkdir("sub")
+    os.symlink("x.npy", "soft.npy"), os.link("x.npy", "hard.npy")
+    os.symlink(".", "here"), os.symlink("new", "dangling")
+    np.savez("in.npz", x=X, w=W)
+    Path("m.topi").write_text("never opened")
+    before, (status, text) = contents(), command(*line.split())
+    assert status == 2 and message in text and contents() == before
+
+
+def test_an_output_replaces_no_part_of_an_onnx_model(command):
+    onnx = pytest.importorskip("onnx")
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 21]> g (float[4,4] x) => (float[4,4] y) { y = Add(x, w) }'
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(W, "w"))
+    os.mkdir("sub")
+    onnx.save(model, "sub/m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+    before = contents()
+    assert "the model sub/m.onnx" in command("compile", "sub/m.onnx", "-o", "sub/m.onnx")[1]
+    assert "external data sub/w.bin" in command("run", "sub/m.onnx", "w.npy", "--trace", "sub/w.bin")[1]
+    assert contents() == before
+
+
+def test_an_earlier_output_is_replaced_and_may_lie_beside_the_c(command):
+    for _ in range(2):
+        assert command("compile", "shell_model:both", "x.npy", "-o", "c/m.topi", "--export-c", "c")[0] == 0
+
+
+def test_an_input_is_read_before_anything_can_change_its_file(command):
+    Path("shell_model.py").write_text(
+        "import numpy\nnumpy.save('x.npy', numpy.zeros((3, 4), 'f'))\n" + SOURCE
+    )
+    assert command("run", "shell_model:layer", "x.npy", "w.npy", "-o", "y.npy")[0] == 0
+    np.testing.assert_array_equal(np.load("y.npy"), X @ W)

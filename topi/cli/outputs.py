@@ -1,0 +1,51 @@
+"""Keeps a command's outputs off its inputs and off each other, however their paths are spelled."""
+
+import itertools
+import os
+from collections.abc import Hashable, Iterable, Mapping
+from pathlib import Path
+
+from genericfunc import InvalidValueError
+from topi.graph.files import checked_path
+
+
+class Outputs:
+    """Making one raises if two of them would meet."""
+
+    def __init__(self, files: Mapping[str, str | None], export: str | None = None) -> None:
+        """`files` are by their flags, and `export` is the folder of ``--export-c``."""
+        given = {**files, "--export-c": export}
+        self._paths = {
+            f"{flag} {path}": Path(os.path.realpath(checked_path(path)))
+            for flag, path in given.items()
+            if path is not None
+        }
+        for (first, file), (second, other) in itertools.combinations(self._paths.items(), 2):
+            # A file may lie beside the C, under a name that no export uses.
+            is_exported = (
+                second == f"--export-c {export}"
+                and _identity(file.parent) == _identity(other)
+                and (file.name == "Makefile" or file.suffix in (".c", ".h"))
+            )
+            if is_exported or _identity(file) in map(_identity, (other, *other.parents)):
+                raise InvalidValueError(
+                    f"{first} and {second} would replace each other. Give each its own path."
+                )
+
+    def spare(self, inputs: Iterable[str], role: str) -> None:
+        """Raises if an output is one of these files. They are not gone through unless some output exists."""
+        existing = {_identity(path): label for label, path in self._paths.items() if os.path.isfile(path)}
+        for each in inputs if existing else ():
+            if os.path.isfile(each) and (label := existing.get(_identity(Path(each)))):
+                raise InvalidValueError(f"{label} would replace {role} {each}. Choose another path.")
+
+
+def _identity(path: Path) -> Hashable:
+    """Equal for two paths of one file, even of one that is yet to be made."""
+    for known in (path, *path.parents):
+        try:
+            status = known.stat()
+        except OSError:
+            continue
+        return status.st_dev, status.st_ino, path.relative_to(known)
+    return path
