@@ -20,8 +20,11 @@ An index counts elements from the array's first, and is negative where a stride 
   not_equal left_shift right_shift sqrt floor ceil trunc rint copysign nextafter hypot exp exp2 expm1 log log2 log10
   log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh``. The others are ``and or xor not`` (of
   bits or of bools), ``pow`` (an integer's negative power is truncated), ``trunc_divide``, ``erf``, ``select`` (a
-  condition and two values), ``rounded_product`` (a ``multiply`` that must not be fused with a sum), and
+  condition and two values), ``fma`` (``a * b + c`` with one rounding, from ``te.fma``), and
   ``cast`` and ``reinterpret`` (to the call's dtype).
+
+Each operation rounds by itself, so a C compiler must be told to contract nothing. Only a product that is added to
+a buffer that `is_accumulator` may be fused with that sum.
 
 Beside the dtypes of arrays there are ``index``, which is int64, and ``real``, which is float64 where a device has
 that. Half types are computed in float32, and rounded by a store or a cast. Nodes with the same content are one object,

@@ -25,7 +25,7 @@ _Item = TypeVar("_Item")
 _DTYPES = frozenset({*dtypes.STORED, dtypes.INDEX, dtypes.REAL})
 _OPERAND_COUNTS = {
     # But for erf, the meanings that are not NumPy's own functions take two.
-    **{name: getattr(operation.meaning, "nin", 2) for name, operation in OPERATIONS.items()},
+    **{name: operation.arity for name, operation in OPERATIONS.items()},
     "erf": 1,
     "cast": 1,
     "reinterpret": 1,

@@ -185,8 +185,8 @@ def literal(value: mpf, suffix: str) -> str:
 
 def horner(name: str, variable: str, literals: list[str]) -> list[str]:
     *rest, second, first = literals
-    start = f"$T {name} = {variable} * {first} + {second};"
-    return [start, *(f"{name} = {name} * {variable} + {each};" for each in reversed(rest))]
+    start = f"$T {name} = mad_$t({variable}, {first}, {second});"
+    return [start, *(f"{name} = mad_$t({name}, {variable}, {each});" for each in reversed(rest))]
 
 
 def definition(fit: Fit, suffix: str, coefficients: list[mpf]) -> str:
@@ -201,7 +201,7 @@ def definition(fit: Fit, suffix: str, coefficients: list[mpf]) -> str:
         lines = [*horner("p", "x", literals), "return p;"]
     else:
         chains = [*horner("odd", "z", literals[1::2]), *horner("even", "z", literals[2::2])]
-        lines = ["$T z = x * x;", *chains, f"return (even * x + odd) * x + {literals[0]};"]
+        lines = ["$T z = x * x;", *chains, f"return mad_$t(mad_$t(even, x, odd), x, {literals[0]});"]
     return "\n  ".join([f"$INLINE $T {fit.name}_$t($T x) {{", *lines]) + "\n}"
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from schedules.errors import RangeError
 from schedules.ir import dtypes
 from schedules.ir.expr import FALSE, TRUE, Call, Const, Expr, Scalar
+from schedules.ir.fma import fma
 
 
 @attrs.frozen
@@ -22,6 +23,10 @@ class Operation:
     cost: int = 1
     """Roughly, in additions."""
     symbol: str = ""
+
+    @property
+    def arity(self) -> int:
+        return 3 if self.meaning is fma else getattr(self.meaning, "nin", 2)
 
 
 def _trunc_divide(a: Any, b: Any) -> Any:
@@ -45,7 +50,7 @@ OPERATIONS: dict[str, Operation] = {
     "add": Operation("arithmetic", np.add, symbol="+"),
     "subtract": Operation("arithmetic", np.subtract, symbol="-"),
     "multiply": Operation("arithmetic", np.multiply, symbol="*"),
-    "rounded_product": Operation("arithmetic", np.multiply),  # Never fused with a sum.
+    "fma": Operation("floating", fma),
     "negative": Operation("arithmetic", np.negative, symbol="-"),
     "abs": Operation("arithmetic", np.abs),
     "minimum": Operation("arithmetic", np.minimum),

@@ -11,7 +11,7 @@ from schedules.ir.expr import Call, Const, Expr, Value
 from schedules.ir.operations import OPERATIONS, call, cast, constant, select
 from schedules.ir.symbols import is_known, number
 
-_ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "rounded_product": "and", "minimum": "and"}
+_ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 _ROUNDING = ("floor", "ceil", "trunc")
 _EASY_EXPONENTS = (2, 0.5)  # These are worked out another way, even where the exponent varies.
 

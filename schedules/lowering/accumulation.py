@@ -179,7 +179,7 @@ class Accumulation:
         extents = [nest.extents[leaf] for leaf in covered]
         offsets = [nest.variables[leaf] for leaf in covered]
         made = (
-            nest.space.storage(f"{nest.op.name}.{role}", each.dtype, extents, place)
+            nest.space.storage(f"{nest.op.name}.{role}", each.dtype, extents, place, is_accumulator=True)
             for each in self._combiner.left
         )
         return [_Tile(storage, storage.index(offsets)) for storage in made]

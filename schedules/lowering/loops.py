@@ -35,6 +35,8 @@ class Buffer:
     """In elements; None for row-major."""
     scope: str = "global"
     """``global``, ``shared`` by a block's threads, or ``local`` to one thread."""
+    is_accumulator: bool = False
+    """Whether it holds a reduction's running total, to which a product may be added with one rounding."""
 
     @property
     def length(self) -> int:

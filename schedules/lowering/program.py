@@ -17,7 +17,6 @@ from schedules.lowering.nest import Nest
 from schedules.lowering.placement import check_attachments
 from schedules.lowering.storage import Loop, Place, Workspace
 from schedules.lowering.work import cycles
-from schedules.schedule.expansion import Inlined
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Tensor, WriteOp
@@ -68,7 +67,6 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     inner = {each: buffer_for(each) for stage in stored for each in stage.destinations if each not in listed}
     parameters = tuple(listed[each] if isinstance(each, Tensor) else each for each in args)
     elements = Elements(listed | inner, parameters, Buffer("status", "int32", (ONE,)))
-    inlined = Inlined(schedule.stages)
     tensors = [*listed, *(each for stage in schedule.stages for each in stage.destinations)]
     sizes = dict.fromkeys(convert(size) for each in tensors for size in each.shape)
     known = Ranges().assuming(*(size >= 0 for size in sizes), *guards())
@@ -126,7 +124,7 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
             if stage in kept:
                 made.append(kernel(stage, with_time=in_one_kernel))
             elif stage.is_inlined:
-                values = elements.mark(op.name, inlined.values(stage), suspects[stage])
+                values = elements.mark(op.name, op.body, suspects[stage])
                 for tensor, value in zip(stage.destinations, values, strict=True):
                     elements.inlined[tensor] = op.indices, value
         if time is not None and not in_one_kernel:

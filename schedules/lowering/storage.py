@@ -81,6 +81,7 @@ class Workspace:
         *,
         scope: str = "global",
         alignments: Mapping[int, tuple[int, int]] | None = None,
+        is_accumulator: bool = False,
     ) -> Storage:
         """On the stack or in shared memory if its size has a bound; else a temporary with a part for each thread."""
         bounds = [place.ranges.interval(each)[1] for each in extents]
@@ -90,13 +91,15 @@ class Workspace:
         if (is_fixed and scope != "global") or math.prod(max(each, 1) for each in bounds) <= most:
             shape = [max(int(each), 1) for each in bounds]
             strides = tuple(map(convert, _strides(shape, alignments))) if alignments else None
-            buffer = Buffer(
-                name, dtype, tuple(map(convert, shape)), strides, "local" if is_private else scope
-            )
+            scope = "local" if is_private else scope
+            buffer = Buffer(name, dtype, tuple(map(convert, shape)), strides, scope, is_accumulator)
             return Storage(buffer, (), is_private)
         apart = [loop for loop in place.loops if loop.kind.startswith(("parallel", "vectorized", "block"))]
         apart += self.threads.values() if is_private else []
-        self.temporaries.append(whole := Buffer(name, dtype, (*(loop.extent for loop in apart), *extents)))
+        whole = Buffer(
+            name, dtype, (*(loop.extent for loop in apart), *extents), is_accumulator=is_accumulator
+        )
+        self.temporaries.append(whole)
         return Storage(whole, tuple(loop.variable for loop in apart), is_private)
 
 

@@ -1,18 +1,13 @@
 """Writes inlined stages out where they are read."""
 
-import functools
 from collections.abc import Callable, Sequence
 
-from schedules.ir import dtypes
-from schedules.ir.expr import Call, Expr, Read, rebuilt, substitute
-from schedules.ir.operations import select
+from schedules.ir.expr import Expr, Read, rebuilt, substitute
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import Tensor
 
 Definition = tuple[Sequence[Expr], Expr]
 """The indices of an inlined tensor, and its element there."""
-
-_DEEPEST_CHOICE = 50  # Bounds the recursion through conditionals.
 
 
 def written_out(roots: Sequence[Expr], definition_of: Callable[[Tensor], Definition | None]) -> list[Expr]:
@@ -58,35 +53,9 @@ class Inlined:
     """What stands for the elements of the stages that are inlined at present."""
 
     def __init__(self, stages: Sequence[Stage]) -> None:
-        self._stages = stages
         self._writers = {tensor: each for each in stages if each.is_inlined for tensor in each.destinations}
 
     def definition_of(self, tensor: Tensor) -> Definition | None:
         if (stage := self._writers.get(tensor)) is None:
             return None
-        return stage.op.indices, self.values(stage)[stage.destinations.index(tensor)]
-
-    def values(self, stage: Stage) -> Sequence[Expr]:
-        """A product that several stages compute must be the same in each, so none may fuse it with a sum.
-
-        Else ``x * scale - max(x * scale)`` would not be zero at the greatest element, and its exp could overflow.
-        """
-        values: Sequence[Expr] = stage.op.body
-        rounded = [_rounded(value, {}) for value in values]
-        has_product = any(a is not b for a, b in zip(values, rounded, strict=True))
-        return rounded if has_product and len(self._readers[stage]) > 1 else values
-
-    @functools.cached_property
-    def _readers(self) -> dict[Stage, list[Stage]]:
-        return stored_readers(self._stages)
-
-
-def _rounded(value: Expr, done: dict[Expr, Expr]) -> Expr:
-    match value:
-        case Call("multiply", operands) if value.reads and dtypes.is_float(value.dtype):
-            return Call("rounded_product", value.dtype, operands)
-        case Call("select", (condition, a, b)) if value.depth < _DEEPEST_CHOICE:
-            if value not in done:
-                done[value] = select(condition, _rounded(a, done), _rounded(b, done))
-            return done[value]
-    return value
+        return stage.op.indices, stage.op.body[stage.destinations.index(tensor)]

@@ -73,6 +73,15 @@ def nearbyint(x: Value) -> Expr:
     return round(x)
 
 
+def fma(a: Value, b: Value, c: Value) -> Expr:
+    """``a * b + c``, rounded once. Written with ``*`` and ``+``, it is rounded twice."""
+    x, y, z = map(convert, (a, b, c))
+    dtype = (plain := x * y + z).dtype
+    if not dtypes.is_float(dtype):
+        return plain
+    return call("fma", dtype, *(cast(each, dtype) for each in (x, y, z)))
+
+
 def rsqrt(x: Value) -> Expr:
     """``1 / sqrt(x)``."""
     return 1 / sqrt(x)

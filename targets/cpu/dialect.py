@@ -55,6 +55,7 @@ def generate(program: Program, facts: Facts, max_threads: int) -> str:
         unroll="#pragma GCC unroll {trips}",
         most_unrolled=2048,  # gcc's time grows much faster than the code: ten times this has taken it minutes.
         arrays={"local": f"_Alignas({facts.vector_bytes}) {{}}"},
+        prelude=(_PRELUDE,),
         wraps=True,
     )
     functions = []
@@ -67,7 +68,7 @@ def generate(program: Program, facts: Facts, max_threads: int) -> str:
         vectors = declare_vectors(vectorise(transpose_tiles(legalise(kernel)), dialect.snippets))
         ready = name_values(stream_large_outputs(vectors, facts, dialect.snippets))
         functions += _KernelPrinter(dialect, ready, max_threads, blended_registers(vectors)).functions()
-    return translation_unit(dialect, [_PRELUDE], functions)
+    return translation_unit(dialect, functions)
 
 
 class _KernelPrinter(Printer):

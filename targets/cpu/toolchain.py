@@ -24,7 +24,7 @@ from targets.errors import CompileError, DeviceError, NoCompilerError, OutOfMemo
 if TYPE_CHECKING:
     from schedules.lowering.loops import Program
 
-_CODE_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
+_CODE_FLAGS = ("-O2", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
 _LIBRARY_FLAGS = ("-shared", "-fPIC", "-pipe", "-Werror=implicit-function-declaration")
 
 _CURE = (

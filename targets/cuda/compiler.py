@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # NVRTC's defaults, spelled out because right answers depend on them. CuPy's own RawModule is no use here:
 # it needs a driver, and it flushes denormals whatever it is told.
-_OPTIONS = ("--std=c++17", "--ftz=false", "--prec-div=true", "--prec-sqrt=true", "--fmad=true")
+_OPTIONS = ("--std=c++17", "--ftz=false", "--prec-div=true", "--prec-sqrt=true", "--fmad=false")
 
 
 class CudaCompiler(Compiler):

@@ -9,8 +9,5 @@ $INLINE unsigned short narrow_half_$t($T x) { unsigned short h; asm("cvt.rn.f16.
 //: shuffle any
 $INLINE $T shuffle_$t($T x, int distance) { return __shfl_xor_sync(0xffffffff, x, distance); }
 
-//: rounded_product f32
-$INLINE $T rounded_product_$t($T a, $T b) { return __fmul_rn(a, b); }
-
-//: rounded_product f64
-$INLINE $T rounded_product_$t($T a, $T b) { return __dmul_rn(a, b); }
+//: multiply_add float
+$INLINE $T multiply_add_$t($T a, $T b, $T c) { return $LIBM(fma)(a, b, c); }

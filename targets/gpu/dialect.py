@@ -63,7 +63,7 @@ def generate(
         printer = (printer_for or KernelPrinter)(dialect, legal, index_type)
         function = printer.function()
         functions += [*printer.routines, function]
-    return translation_unit(dialect, [], functions)
+    return translation_unit(dialect, functions)
 
 
 def _check(kernel: Kernel, facts: Facts) -> None:

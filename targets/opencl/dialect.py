@@ -28,6 +28,7 @@ OPENCL = GpuDialect(
     indices={
         f"{name}.{axis}": f"{call}({at})" for name, call in _INDICES.items() for at, axis in enumerate("xyz")
     },
+    prelude=("#pragma OPENCL FP_CONTRACT OFF",),
     takes_offsets=True,
 )
 

@@ -6,8 +6,12 @@ $INLINE $T widen_half_$t(ushort h) { return vload_half(0, (const half *)&h); }
 //: narrow_half f32
 $INLINE ushort narrow_half_$t($T x) { ushort h; vstore_half_rte(x, 0, (half *)&h); return h; }
 
-//: rounded_product float
-$INLINE $T rounded_product_$t($T a, $T b) { volatile $T r = a * b; return r; }
+//: multiply_add float
+// Not fma(), which a device without the instruction works out slowly.
+$INLINE $T multiply_add_$t($T a, $T b, $T c) {
+#pragma OPENCL FP_CONTRACT ON
+  return a * b + c;
+}
 
 //: divide f32 +inexact_division
 // The device's own may be 2.5 ulp off, so that 6 / 3 truncates to 1. A Newton step on the exact residual mends that.

@@ -17,6 +17,7 @@ from schedules.lowering.loops import (
     Address,
     Allocate,
     Block,
+    Buffer,
     Kernel,
     Let,
     Load,
@@ -75,6 +76,7 @@ class _Legaliser:
             match statement := with_expressions(descend(statement, ranges, self.block), legal):
                 case Store(buffer, index, value, mask):
                     self._type(buffer.dtype)
+                    value = _contracted(value, buffer) if buffer.is_accumulator else value
                     return Store(buffer, index, _stored(value, buffer.dtype), mask)
                 case Let(variable, value):
                     return Let(self.variable(variable), value)
@@ -135,6 +137,16 @@ class _Legaliser:
                 return call(op, dtype, *reversed(operands))  # The test for NaN in the second then folds.
         assert isinstance(node, Call)
         return call(node.op, dtype, *operands)
+
+
+def _contracted(total: Expr, accumulator: Buffer) -> Expr:
+    """The one place where a product and a sum that were written apart may share a rounding."""
+    match total:
+        case Call("add", (Load(buffer) as old, Call("multiply", factors))) if buffer is accumulator:
+            return (
+                Call("multiply_add", total.dtype, (*factors, old)) if dtypes.is_float(total.dtype) else total
+            )
+    return total
 
 
 def _loaded(value: Expr, dtype: str) -> Expr:

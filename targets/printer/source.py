@@ -70,6 +70,8 @@ class Dialect:
     arrays: Mapping[str, str] = attrs.field(factory=dict)
     """The declaration of the array ``{}`` in each scope that needs more than that."""
     barrier: str = ""
+    prelude: tuple[str, ...] = ()
+    """What stands before all else."""
     wraps: bool = False
     """Whether signed overflow is defined."""
 
@@ -99,10 +101,10 @@ def signature(head: str, parameters: Iterable[str]) -> str:
     return f"{head}({', '.join(listed)})" if fits else f"{head}(\n    " + ",\n    ".join(listed) + ")"
 
 
-def translation_unit(dialect: Dialect, prelude: Iterable[str], functions: Iterable[str]) -> str:
+def translation_unit(dialect: Dialect, functions: Iterable[str]) -> str:
     """`functions`, after the snippets that they use."""
     body = "\n\n".join(dict.fromkeys(functions))
-    return "\n\n".join([*prelude, *dialect.snippets.used_by(body), body]) + "\n"
+    return "\n\n".join([*dialect.prelude, *dialect.snippets.used_by(body), body]) + "\n"
 
 
 class Printer:

@@ -268,10 +268,10 @@ def _unit(name: str, executable: Executable) -> str:
     lines += [
         '#pragma GCC diagnostic ignored "-Wunused-variable"',
         "#ifdef __clang__",
-        "#pragma clang fp contract(fast)",
+        "#pragma clang fp contract(off)",
         *([push] if sets else []),
         "#else",
-        f'#pragma GCC optimize("wrapv", "no-strict-aliasing", "fp-contract=fast", "no-math-errno", "{_GCC_ONLY}")',
+        f'#pragma GCC optimize("wrapv", "no-strict-aliasing", "fp-contract=off", "no-math-errno", "{_GCC_ONLY}")',
         *([f'#pragma GCC target("{for_gcc}")'] if sets else []),
         "#endif",
         "",

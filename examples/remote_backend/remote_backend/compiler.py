@@ -15,7 +15,6 @@ _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64
 _TYPES = {"index": "int64", "real": "float64"} | {name: name for name in ("bool", "float32", *_INTEGERS)}
 _OPERATIONS = {
     "add": "{} + {}", "subtract": "{} - {}", "multiply": "{} * {}", "divide": "{} / {}", "negative": "-{}",
-    "rounded_product": "{} * {}",
     "floor_divide": "{} // {}", "remainder": "{} % {}", "less": "{} < {}", "less_equal": "{} <= {}",
     "equal": "{} == {}", "not_equal": "{} != {}", "and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "not": "~{}",
     "minimum": "np.minimum({}, {})", "maximum": "np.maximum({}, {})", "select": "np.where({}, {}, {})",

@@ -81,6 +81,9 @@ $INLINE $T abs_$t($T x) { return (x ^ (x < 0)) - (x < 0); }
 //: copysign floatxN
 $INLINE $T copysign_$t($T x, $T sign) { return ($T)((($I)x & INT${B}_MAX) | (($I)sign & INT${B}_MIN)); }
 
+//: times_sign floatxN
+$INLINE $T times_sign_$t($T y, $T x) { return ($T)(($I)y ^ (($I)x & INT${B}_MIN)); }
+
 //: sqrt f32x4 f32x8 f32x16 +avx
 $INLINE $T sqrt_$t($T x) { $T r; __asm__("vsqrtps %1, %0" : "=v"(r) : "v"(x)); return r; }
 
@@ -140,12 +143,3 @@ $INLINE $T trunc_$t($T x) {
   for (int i = 0; i < $N; i++) x[i] = __builtin_trunc(x[i]);
   return x;
 }
-
-//: rounded_product f32 f64 f32x4 f32x8 f32x16 f64x2 f64x4 f64x8 +avx
-$INLINE $T rounded_product_$t($T a, $T b) { $T r = a * b; __asm__("" : "+v"(r)); return r; }
-
-//: rounded_product f32 f64 f32x4 f64x2 +neon
-$INLINE $T rounded_product_$t($T a, $T b) { $T r = a * b; __asm__("" : "+w"(r)); return r; }
-
-//: rounded_product float floatxN
-$INLINE $T rounded_product_$t($T a, $T b) { volatile $T r = a * b; return r; }

@@ -28,27 +28,27 @@ $INLINE $T clamp_$t($T x, $S low, $S high) { return at_most_$t(at_least_$t(x, sp
 // Finds n and returns expm1(r). The first part of log(2) is short, so that its product is exact.
 $INLINE $T exp_split_$t($T x, $T *shifted) {
   x = clamp_$t(x, -110, 110);
-  *shifted = x * 1.44269504f + shifter_$t();
-  $T n = *shifted - shifter_$t(), r = x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;
-  return r + r * r * expm1_poly_$t(r);
+  *shifted = mad_$t(x, 1.44269504f, shifter_$t());
+  $T n = *shifted - shifter_$t(), r = mad_$t(n, -0x1.7f7d1cp-20f, mad_$t(n, -0x1.62e4p-1f, x));
+  return mad_$t(r * r, expm1_poly_$t(r), r);
 }
 
 //: exp_split f64xN
 // Finds n and returns expm1(r). The first part of log(2) is short, so that its product is exact.
 $INLINE $T exp_split_$t($T x, $T *shifted) {
   x = clamp_$t(x, -750, 750);
-  *shifted = x * 1.4426950408889634 + shifter_$t();
-  $T n = *shifted - shifter_$t(), r = x - n * 0x1.62e42fefa4p-1 + n * 0x1.8432a1b0e2634p-43;
-  return r + r * r * expm1_poly_$t(r);
+  *shifted = mad_$t(x, 1.4426950408889634, shifter_$t());
+  $T n = *shifted - shifter_$t(), r = mad_$t(n, 0x1.8432a1b0e2634p-43, mad_$t(n, -0x1.62e42fefa4p-1, x));
+  return mad_$t(r * r, expm1_poly_$t(r), r);
 }
 
 //: exp f32xN
 // The square of exp(x / 2), which is always normal: one product then gives denormals, 0 and infinity.
 $INLINE $T exp_$t($T x) {
   x = clamp_$t(x, -110, 110);
-  $T shifted = x * 0.72134752f + shifter_$t(), n = shifted - shifter_$t(), power = two_to_$t(shifted);
-  $T r = x - n * 0x1.62e4p0f - n * 0x1.7f7d1cp-19f;
-  $T root = power * r * root_exp_poly_$t(r) + power;
+  $T shifted = mad_$t(x, 0.72134752f, shifter_$t()), n = shifted - shifter_$t(), power = two_to_$t(shifted);
+  $T r = mad_$t(n, -0x1.7f7d1cp-19f, mad_$t(n, -0x1.62e4p0f, x));
+  $T root = mad_$t(power * r, root_exp_poly_$t(r), power);
   return root * root;
 }
 
@@ -62,14 +62,14 @@ $INLINE $T exp_$t($T x) {
 $INLINE $T exp2_$t($T x) {
   x = clamp_$t(x, -160, 160);
   $T shifted = x + shifter_$t(), r = x - (shifted - shifter_$t());
-  return scale_$t(r * exp2_poly_$t(r) + 1, shifted);
+  return scale_$t(mad_$t(r, exp2_poly_$t(r), 1), shifted);
 }
 
 //: exp2 f64xN
 $INLINE $T exp2_$t($T x) {
   x = clamp_$t(x, -1090, 1090);
   $T shifted = x + shifter_$t(), r = x - (shifted - shifter_$t());
-  return scale_$t(r * exp2_poly_$t(r) + 1, shifted);
+  return scale_$t(mad_$t(r, exp2_poly_$t(r), 1), shifted);
 }
 
 //: expm1 floatxN
@@ -96,38 +96,38 @@ $INLINE $T cosh_$t($T x) {
 //: sinh floatxN
 $INLINE $T sinh_$t($T x) {
   $T a = abs_$t(x), z = a * a, half = half_exp_$t(a);
-  return copysign_$t(select_$t(a < 1, a + a * z * sinh_poly_$t(z), half - 0.25f / half), x);
+  return copysign_$t(select_$t(a < 1, mad_$t(a * z, sinh_poly_$t(z), a), half - 0.25f / half), x);
 }
 
 //: tanh_denominator floatxN +fma
-$INLINE $T tanh_denominator_$t($T power, $T w, $T r) { return (1 + power) * w - r; }
+$INLINE $T tanh_denominator_$t($T power, $T w, $T r) { return mad_$t(1 + power, w, -r); }
 
 //: tanh_denominator floatxN
 // Slower by one dependent step, but its product is exact, so it needs no fusing.
-$INLINE $T tanh_denominator_$t($T power, $T w, $T r) { return power * w + (w - r); }
+$INLINE $T tanh_denominator_$t($T power, $T w, $T r) { return mad_$t(power, w, w - r); }
 
 //: tanh floatxN
-// With x = n log(2) / 2 + r and w = r / (1 - exp(-2r)), tanh(x) = ((2^n - 1) w + r) / ((2^n + 1) w - r).
+// With |x| = n log(2) / 2 + r and w = r / (1 - exp(-2r)), tanh|x| = ((2^n - 1) w + r) / ((2^n + 1) w - r).
 // This is r itself near 0, and far out the error in w cancels, so one formula serves for every x.
 $INLINE $T tanh_$t($T x) {
-  x = clamp_$t(x, -20, 20);
-  $T shifted = x * ($S)2.8853900817779268 + shifter_$t(), power = two_to_$t(shifted);
-  $T r = x - (shifted - shifter_$t()) * ($S)0.34657359027997264;
-  $T w = (r * tanh_poly_$t(r * r) + 0.5f) * r + 0.5f;
-  return (r - (1 - power) * w) / tanh_denominator_$t(power, w, r);
+  $T a = at_most_$t(abs_$t(x), splat_$t(20));
+  $T shifted = mad_$t(a, ($S)2.8853900817779268, shifter_$t()), power = two_to_$t(shifted);
+  $T r = mad_$t(shifted - shifter_$t(), ($S)-0.34657359027997264, a);
+  $T w = mad_$t(mad_$t(r, tanh_poly_$t(r * r), 0.5f), r, 0.5f);
+  return times_sign_$t(mad_$t(power - 1, w, r) / tanh_denominator_$t(power, w, r), x);
 }
 
 //: erf_exponent f32xN
-$INLINE $T erf_exponent_$t($T a) { a = at_most_$t(a, splat_$t(4)); return -a - a * erf_poly_$t(a); }
+$INLINE $T erf_exponent_$t($T a) { a = at_most_$t(a, splat_$t(4)); return mad_$t(-a, erf_poly_$t(a), -a); }
 
 //: erf_exponent f64xN
-$INLINE $T erf_exponent_$t($T a) { a = at_most_$t(a, splat_$t(6)); return -a - a * erf_poly_$t(a); }
+$INLINE $T erf_exponent_$t($T a) { a = at_most_$t(a, splat_$t(6)); return mad_$t(-a, erf_poly_$t(a), -a); }
 
 //: erf floatxN
 // -expm1(log(erfc(|x|))). That logarithm is smooth enough for one polynomial, so no lane takes a second path.
 $INLINE $T erf_$t($T x) {
   $T u = erf_exponent_$t(abs_$t(x));
-  $T shifted = u * ($S)1.4426950408889634 + shifter_$t(), power = two_to_$t(shifted);
-  $T r = u - (shifted - shifter_$t()) * ($S)0.6931471805599453;
-  return copysign_$t((1 - power) - power * (r + r * r * expm1_poly_$t(r)), x);
+  $T shifted = mad_$t(u, ($S)1.4426950408889634, shifter_$t()), power = two_to_$t(shifted);
+  $T r = mad_$t(shifted - shifter_$t(), ($S)-0.6931471805599453, u);
+  return copysign_$t(mad_$t(-power, mad_$t(r * r, expm1_poly_$t(r), r), 1 - power), x);
 }

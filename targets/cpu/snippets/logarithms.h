@@ -36,32 +36,32 @@ $INLINE $T log_split_$t($T x, $T *n) {
 }
 
 //: log1p_small f32xN
-$INLINE $T log1p_small_$t($T f) { return f + f * f * log1p_poly_$t(f); }
+$INLINE $T log1p_small_$t($T f) { return mad_$t(f * f, log1p_poly_$t(f), f); }
 
 //: log1p_small f64xN
 // 2 atanh(s), with its first term written f - s f so that the error in s hardly counts.
 $INLINE $T log1p_small_$t($T f) {
   $T s = f / (2 + f), z = s * s;
-  return f - s * (f - 2 * z * atanh_poly_$t(z));
+  return mad_$t(-s, mad_$t(-2 * z, atanh_poly_$t(z), f), f);
 }
 
 //: log floatxN
 $INLINE $T log_$t($T x) {
   $T n, f = log_split_$t(x, &n);
-  return n * ($S)0.6931471805599453 + log1p_small_$t(f);
+  return mad_$t(n, ($S)0.6931471805599453, log1p_small_$t(f));
 }
 
 //: log2 floatxN
 $INLINE $T log2_$t($T x) {
   $T n, f = log_split_$t(x, &n);
-  return n + log1p_small_$t(f) * ($S)1.4426950408889634;
+  return mad_$t(log1p_small_$t(f), ($S)1.4426950408889634, n);
 }
 
 //: log10 floatxN
 // log10(2) is in two parts, so that powers of ten give whole numbers.
 $INLINE $T log10_$t($T x) {
   $T n, f = log_split_$t(x, &n);
-  return n * 0x1.344p-2f + (n * ($S)4.605038981195214e-06 + log1p_small_$t(f) * ($S)0.4342944819032518);
+  return mad_$t(n, 0x1.344p-2f, mad_$t(n, ($S)4.605038981195214e-06, log1p_small_$t(f) * ($S)0.4342944819032518));
 }
 
 //: log1p floatxN
@@ -85,7 +85,7 @@ $INLINE $T asinh_$t($T x) {
 $INLINE $T acosh_$t($T x) {
   $T d = x - 1;
   $I large = x > 0x1p28f;
-  $T y = log1p_$t(select_$t(large, d, d + sqrt_$t(d * d + 2 * d)));
+  $T y = log1p_$t(select_$t(large, d, d + sqrt_$t(mad_$t(d, d, 2 * d))));
   return ($T)(($I)select_$t(large, y + ($S)0.6931471805599453, y) | (x < 1));
 }
 

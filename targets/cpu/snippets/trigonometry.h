@@ -4,15 +4,15 @@
 //: quadrant_split f32xN +fma
 // Finds n, in its low bits, and returns r. Fused, the first step is exact.
 $INLINE $T quadrant_split_$t($T x, $U *quadrant) {
-  $T shifted = x * 0.63661977f + 0x1.8p23f, n = shifted - 0x1.8p23f;
+  $T shifted = mad_$t(x, 0.63661977f, 0x1.8p23f), n = shifted - 0x1.8p23f;
   *quadrant = ($U)shifted;
-  return x - n * 0x1.921fb6p0f + n * 0x1.777a5cp-25f + n * 0x1.ee59dap-50f;
+  return mad_$t(n, 0x1.ee59dap-50f, mad_$t(n, 0x1.777a5cp-25f, mad_$t(n, -0x1.921fb6p0f, x)));
 }
 
 //: quadrant_split f32xN
 // Finds n, in its low bits, and returns r. The first part of pi/2 is short, so that its product is exact.
 $INLINE $T quadrant_split_$t($T x, $U *quadrant) {
-  $T shifted = x * 0.63661977f + 0x1.8p23f;
+  $T shifted = mad_$t(x, 0.63661977f, 0x1.8p23f);
   *quadrant = ($U)shifted;
   f64x$N n = __builtin_convertvector(shifted - 0x1.8p23f, f64x$N), wide = __builtin_convertvector(x, f64x$N);
   return __builtin_convertvector(wide - n * 0x1.921fb544p0 - n * 0x1.0b4611a626331p-34, $T);
@@ -21,9 +21,10 @@ $INLINE $T quadrant_split_$t($T x, $U *quadrant) {
 //: quadrant_split f64xN
 // Finds n, in its low bits, and returns r. Three parts of pi/2 are short, so that their products are exact.
 $INLINE $T quadrant_split_$t($T x, $U *quadrant) {
-  $T shifted = x * 0.6366197723675814 + 0x1.8p52, n = shifted - 0x1.8p52;
+  $T shifted = mad_$t(x, 0.6366197723675814, 0x1.8p52), n = shifted - 0x1.8p52;
   *quadrant = ($U)shifted;
-  return x - n * 0x1.921fb58p0 + n * 0x1.dde974p-27 - n * 0x1.1a62633p-54 - n * 0x1.45c06e0e68948p-86;
+  $T r = mad_$t(n, 0x1.dde974p-27, mad_$t(n, -0x1.921fb58p0, x));
+  return mad_$t(n, -0x1.45c06e0e68948p-86, mad_$t(n, -0x1.1a62633p-54, r));
 }
 
 //: beyond_split floatxN
@@ -32,12 +33,9 @@ $INLINE $I beyond_split_$t($T x) { return abs_$t(x) > 0x1p17f; }
 //: quadrant_sin floatxN
 // sin(quadrant pi/2 + r).
 $INLINE $T quadrant_sin_$t($T r, $U quadrant) {
-  $T z = r * r, y = select_$t((quadrant & 1) == 0, r + r * z * sin_poly_$t(z), 1 + z * cos_poly_$t(z));
+  $T z = r * r, y = select_$t((quadrant & 1) == 0, mad_$t(r * z, sin_poly_$t(z), r), mad_$t(z, cos_poly_$t(z), 1));
   return ($T)(($U)y ^ ((quadrant & 2) << ($B - 2)));
 }
-
-//: times_sign floatxN
-$INLINE $T times_sign_$t($T y, $T x) { return ($T)(($I)y ^ (($I)x & INT${B}_MIN)); }
 
 //: sin floatxN
 $INLINE $T sin_$t($T x) {
@@ -82,7 +80,7 @@ $INLINE $T complement_$t($T angle) { return 0x1.921fb6p0f - angle - 0x1.777a5cp-
 $INLINE $T complement_$t($T angle) { return 0x1.921fb54442d18p0 - angle + 0x1.1a62633145c07p-54; }
 
 //: atan_small floatxN
-$INLINE $T atan_small_$t($T q) { return q + q * (q * q) * atan_poly_$t(q * q); }
+$INLINE $T atan_small_$t($T q) { return mad_$t(q * (q * q), atan_poly_$t(q * q), q); }
 
 //: atan floatxN
 $INLINE $T atan_$t($T x) {
@@ -104,8 +102,8 @@ $INLINE $T atan2_$t($T y, $T x) {
 //: asin_folded floatxN
 // asin(a) up to 1/2, and beyond that acos(a) / 2, which is asin(sqrt((1 - a) / 2)).
 $INLINE $T asin_folded_$t($T a) {
-  $T z = at_most_$t(a * a, 0.5f - 0.5f * a), s = select_$t(a > 0.5f, sqrt_$t(z), a);
-  return s + s * z * asin_poly_$t(z);
+  $T z = at_most_$t(a * a, mad_$t(a, -0.5f, 0.5f)), s = select_$t(a > 0.5f, sqrt_$t(z), a);
+  return mad_$t(s * z, asin_poly_$t(z), s);
 }
 
 //: asin floatxN

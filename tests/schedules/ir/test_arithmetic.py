@@ -18,7 +18,7 @@ from targets.reference.evaluator import evaluate
 
 # Each has the types of this ufunc.
 OWN = {"trunc_divide": np.floor_divide, "pow": np.power, "erf": np.exp, "nextafter": np.nextafter}
-UFUNCS = {op: OWN.get(op, operation.meaning) for op, operation in OPERATIONS.items()}
+UFUNCS = {op: OWN.get(op, operation.meaning) for op, operation in OPERATIONS.items() if op != "fma"}
 BINARY = [op for op, ufunc in UFUNCS.items() if ufunc.nin == 2]
 COMPARISONS = [op for op in BINARY if OPERATIONS[op].rule == "comparison"]
 NUMPYS = [dtype for dtype in dtypes.STORED if dtype != "bfloat16"]
@@ -64,7 +64,7 @@ def spelled(values):
     return [repr(value) for value in values]
 
 
-@pytest.mark.parametrize("op", OPERATIONS)
+@pytest.mark.parametrize("op", UFUNCS)
 def test_result_types_are_numpys(op):
     for types in itertools.product(NUMPYS, repeat=UFUNCS[op].nin):
         expected = outcome(UFUNCS[op], *(np.ones(1, dtype) for dtype in types))
@@ -116,7 +116,7 @@ def test_integers_compare_by_value_with_any_python_integer(op):
         ]
 
 
-@pytest.mark.parametrize("op", OPERATIONS)
+@pytest.mark.parametrize("op", UFUNCS)
 def test_folding_gives_what_running_gives(op):
     for dtype in ("bool", "int8", "int64", "uint64", "float16", "bfloat16", "float32", "float64"):
         arrays = [edges(dtype)] * UFUNCS[op].nin

@@ -24,7 +24,16 @@ C_TYPES = {scalar: f"{dtype}_t" for scalar, dtype in DTYPES.items()} | {"f32": "
 DTYPES |= {"f32": np.dtype("f4"), "f64": np.dtype("f8")}
 X86_FEATURES = ["sse4_1", "avx", "avx2", "fma", "f16c", "avx512f", "avx512vl", "avx512bw", "avx512dq"]
 FEATURE_MACROS = {feature: f"__{feature.upper()}__" for feature in X86_FEATURES} | {"neon": "__aarch64__"}
-FLAGS = ["-O2", "-march=native", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing", "-Wall", "-Werror"]
+FLAGS = [
+    "-O2",
+    "-march=native",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fwrapv",
+    "-fno-strict-aliasing",
+    "-Wall",
+    "-Werror",
+]
 SAMPLE_SIZE = 8192
 
 FLOATS = ["f32", "f64"]
@@ -70,7 +79,7 @@ def kernel_source(name: str, scalar: str, lanes: int) -> str:
 class Build:
     """Every kernel, compiled one way."""
 
-    def __init__(self, folder: Path, compiler: str, *, special: bool, fused: bool, every_width: bool) -> None:
+    def __init__(self, folder: Path, compiler: str, *, special: bool, every_width: bool) -> None:
         probe = [compiler, "-march=native", "-dM", "-E", "-x", "c", "-"]
         macros = subprocess.run(probe, input="", capture_output=True, text=True, check=True).stdout.split()
         features = frozenset(feature for feature, macro in FEATURE_MACROS.items() if macro in macros)
@@ -82,11 +91,15 @@ class Build:
             for scalar in scalars
             for lanes in self.widths(scalar)
         )
-        snippets = Snippets(FILES, C_TYPES, features=features if special else frozenset())
+        snippets = Snippets(
+            FILES,
+            C_TYPES,
+            features=features if special else frozenset(),
+            library=("__builtin_{}f", "__builtin_{}"),
+        )
         source = "\n".join(["#include <stdint.h>", *snippets.used_by(kernels), kernels])
         library = folder / "kernels.so"
-        contraction = "-ffp-contract=" + ("fast" if fused else "off")
-        command = [compiler, *FLAGS, contraction, "-shared", "-fPIC", "-x", "c", "-", "-o", library, "-lm"]
+        command = [compiler, *FLAGS, "-shared", "-fPIC", "-x", "c", "-", "-o", library, "-lm"]
         subprocess.run(command, input=source, text=True, check=True)
         self.library = ctypes.CDLL(str(library))
 
@@ -111,10 +124,9 @@ class Build:
 
 
 BUILDS = {
-    "special": ("cc", {"special": True, "fused": True, "every_width": True}),
-    "special-clang": ("clang", {"special": True, "fused": True, "every_width": False}),
-    "portable": ("cc", {"special": False, "fused": True, "every_width": False}),
-    "portable-unfused": ("cc", {"special": False, "fused": False, "every_width": False}),
+    "special": ("cc", {"special": True, "every_width": True}),
+    "special-clang": ("clang", {"special": True, "every_width": False}),
+    "portable": ("cc", {"special": False, "every_width": False}),
 }
 
 

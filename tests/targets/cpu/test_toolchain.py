@@ -162,6 +162,6 @@ def test_flags_describe_the_code_and_the_machine_but_not_the_kind_of_file(monkey
     command = toolchain.find_compiler()
     monkeypatch.setenv("CC", f"{' '.join(command)} -mbmi2")
     flags = toolchain.CCompiler(Target("cpu -mcpu=x86-64 -mattr=+avx2")).flags
-    assert {"-O2", "-fwrapv", "-ffp-contract=fast"} <= set(flags)
+    assert {"-O2", "-fwrapv", "-ffp-contract=off"} <= set(flags)
     assert not {"-shared", "-fPIC", "-pipe", "-lm"} & set(flags)
     assert {"__AVX2__", "__BMI2__"} <= toolchain.predefined_macros(command, flags).keys()
