@@ -32,12 +32,18 @@ class _Quantised(NamedTuple):
     axis: int | None
     """None if one scale serves all."""
     block_size: int | None
+    strict: bool
 
     def transposed(self) -> "_Quantised":
         """Of a matrix."""
         parts = [_transposed(each) if getattr(each, "ndim", 0) == 2 else each for each in self[:3]]
         return _Quantised(
-            parts[0], parts[1], parts[2], None if self.axis is None else 1 - self.axis, self.block_size
+            parts[0],
+            parts[1],
+            parts[2],
+            None if self.axis is None else 1 - self.axis,
+            self.block_size,
+            self.strict,
         )
 
     def is_bytes_along(self, axis: int | None) -> bool:
@@ -65,10 +71,12 @@ def _dequantised(matcher: Matcher, value: Any) -> _Quantised | None:
         return None
     x, *others = parts = call["x"], call["scale"], call["zero_point"]
     if all(map(_is_single, others)):
-        return _Quantised(*parts, None, None)
+        return _Quantised(*parts, None, None, call["strict"])
     if call["axis"] is None:
         return None
-    return _Quantised(*parts, int(call["axis"]) % x.ndim, call["block_size"] and int(call["block_size"]))
+    return _Quantised(
+        *parts, int(call["axis"]) % x.ndim, call["block_size"] and int(call["block_size"]), call["strict"]
+    )
 
 
 def _is_short(*sizes: Any) -> bool:
@@ -108,18 +116,21 @@ def _matrix_product(matcher: Matcher, node: Node) -> Any:
     b = b.transposed() if node.operator is layers.linear else b
     if (
         a is not None
+        and a.strict == b.strict
         and a.is_bytes_along(left.ndim - 2)
         and b.is_bytes_along(right.ndim - 1)
         and _is_short(b.values.shape[-2])
     ):
-        call = {**a.named("a"), **b.named("b"), "dtype": result.dtype.name}
+        call = {**a.named("a"), **b.named("b"), "dtype": result.dtype.name, "strict": b.strict}
         arguments = Arguments((a.values, b.values, bias), call)
         return Node(node.names, quantised.quantized_matmul, arguments, node.outputs)
     if (weight := _in_four_bits(b)) is None:
         return None
     if b.block_size is None and b.axis == 0:
         b = b._replace(**{name: _column(getattr(b, name)) for name in ("scale", "zero_point")})
-    product = packed.int4_matmul(left, weight, b.scale, b.zero_point, block_size=b.block_size)
+    product = packed.int4_matmul(
+        left, weight, b.scale, b.zero_point, block_size=b.block_size, strict=b.strict
+    )
     return product if bias is None else product + bias
 
 
@@ -152,12 +163,13 @@ def _convolution(matcher: Matcher, node: Node) -> Node | None:
     if (
         x is None
         or w is None
+        or x.strict != w.strict
         or not (x.is_bytes_along(None) and w.is_bytes_along(0) and _is_short(*w.values.shape[1:]))
         or any(each.dtype != result.dtype for each in node.inputs)
     ):
         return None
     call |= {"input": x.values, "weight": w.values}
-    call |= {**x.named("input"), **w.named("weight"), "dtype": result.dtype.name}
+    call |= {**x.named("input"), **w.named("weight"), "dtype": result.dtype.name, "strict": w.strict}
     return Node(node.names, _CONVOLUTIONS[node.operator], Arguments((), call), node.outputs)
 
 
@@ -172,7 +184,10 @@ def _absorbed(matcher: Matcher, node: Node) -> Node | None:
             continue
         call, (result,) = product.arguments, node.outputs
         if node.operator is quantised.quantize:
-            if not (_is_single(own["scale"]) and _is_single(own["zero_point"])):
+            if (
+                not (_is_single(own["scale"]) and _is_single(own["zero_point"]))
+                or own["strict"] != call["strict"]
+            ):
                 continue
             call |= {
                 "out_scale": own["scale"],
@@ -198,7 +213,7 @@ def _absorbed(matcher: Matcher, node: Node) -> Node | None:
 
 
 def settle_scales(graph: Graph) -> Graph:
-    """Checks the scales that are constants, and drops the zero points that are constant zeros."""
+    """Checks the constant scales of strict calls, and drops the zero points that are constant zeros."""
 
     def rule(node: Node) -> Any:
         if node.operator not in _SCALED:
@@ -207,7 +222,7 @@ def settle_scales(graph: Graph) -> Graph:
         known = {name: each.constant for name, each in call.items() if isinstance(each, Value)}
         zeros = []
         for name, data in ((name, data) for name, data in known.items() if data is not None):
-            if name.endswith("scale"):
+            if name.endswith("scale") and call["strict"]:
                 scales.check_known(data, name)
             elif name.endswith("zero_point") and not data.any():
                 zeros.append(name)

@@ -45,11 +45,12 @@ def four_bits(packed: te.Tensor, row: Any, column: Any) -> Any:
 
 @builtin
 def int4_matmul(
-    x: Any, packed: Any, scale: Any, zero_point: Any = None, *, block_size: Any = None
+    x: Any, packed: Any, scale: Any, zero_point: Any = None, *, block_size: Any = None, strict: bool = True
 ) -> te.Tensor:
     """``x @ dequantize(weight, scale, zero_point, axis=0, block_size=block_size)``, given ``pack_int4(weight)``.
 
     Without `block_size`, the scale and the zero point broadcast to the weight. The zero point is not packed.
+    `strict` is as in `quantize`.
     """
     x, w = floats(x, "x"), scales.integers(packed, "packed", tuple(LIMITS))
     if not x.ndim or w.ndim != 2 or not same_size(w.shape[0], (x.shape[-1] + 1) // 2):
@@ -58,7 +59,7 @@ def int4_matmul(
         )
     working, k = dtypes.widened(x.dtype), te.reduce_axis((0, x.shape[-1]), "k")
     layout = (x.shape[-1], w.shape[1]), None if block_size is None else 0, block_size
-    step = scales.lookup(scales.scale_of(scale, "scale", working), "scale", *layout)
+    step = scales.lookup(scales.scale_of(scale, "scale", working, strict=strict), "scale", *layout)
     zero = scales.lookup(
         scales.zero_point_of(zero_point, "zero_point", w.dtype, LIMITS[w.dtype]), "zero_point", *layout
     )

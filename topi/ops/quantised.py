@@ -32,30 +32,48 @@ BYTES = ("int8", "uint8")
 
 @builtin
 def quantize(
-    x: Any, scale: Any, zero_point: Any = None, *, axis: Any = None, block_size: Any = None, dtype: Any = None
+    x: Any,
+    scale: Any,
+    zero_point: Any = None,
+    *,
+    axis: Any = None,
+    block_size: Any = None,
+    dtype: Any = None,
+    strict: bool = True,
 ) -> te.Tensor:
     """``round(x / scale) + zero_point``, rounded half to even and saturated. NaN gives the zero point.
 
     `scale` and `zero_point` are numbers, or arrays with an entry for each place along `axis`, or for each
     `block_size` places. With no `axis` they broadcast. `dtype` defaults to the zero point's, else to int8.
+
+    A scale must be positive and finite. With ``strict=False`` it may be any number, and NaN gives the least integer.
     """
     x, dtype = floats(x, "x"), scales.integer_dtype(dtype, zero_point)
     working, layout = dtypes.widened(x.dtype), (x.shape, axis, block_size)
-    step = lookup(scale_of(scale, "scale", working), "scale", *layout)
+    step = lookup(scale_of(scale, "scale", working, strict=strict), "scale", *layout)
     zero = lookup(zero_point_of(zero_point, "zero_point", dtype), "zero_point", *layout)
     return made(
-        "quantize", x.shape, lambda *at: scales.saturated(x(*at).astype(working) / step(at), zero(at), dtype)
+        "quantize",
+        x.shape,
+        lambda *at: scales.saturated(x(*at).astype(working) / step(at), zero(at), dtype, strict=strict),
     )
 
 
 @builtin
 def dequantize(
-    x: Any, scale: Any, zero_point: Any = None, *, axis: Any = None, block_size: Any = None, dtype: Any = None
+    x: Any,
+    scale: Any,
+    zero_point: Any = None,
+    *,
+    axis: Any = None,
+    block_size: Any = None,
+    dtype: Any = None,
+    strict: bool = True,
 ) -> te.Tensor:
     """``(x - zero_point) * scale``, with the arguments of `quantize`. `dtype` defaults to the scale's, or float32."""
     x, dtype = scales.integers(x, "x"), scales.float_dtype(dtype, scale)
     working, layout = dtypes.widened(dtype), (x.shape, axis, block_size)
-    step = lookup(scale_of(scale, "scale", working), "scale", *layout)
+    step = lookup(scale_of(scale, "scale", working, strict=strict), "scale", *layout)
     zero = lookup(zero_point_of(zero_point, "zero_point", x.dtype), "zero_point", *layout)
     exact = "int64" if x.dtype == "int32" else "int32"
 
@@ -80,11 +98,13 @@ def quantized_matmul(
     out_scale: Any = None,
     out_zero_point: Any = None,
     dtype: Any = None,
+    strict: bool = True,
 ) -> te.Tensor:
     """``activation((a - a_zero_point) @ (b - b_zero_point) * a_scale * b_scale + bias)``, for 8-bit arrays.
 
     A scale or a zero point is one for all, one for each row of `a`, or one for each column of `b`. An int32 `bias`
     is added before scaling. The result is int32 with no scales, quantised with `out_scale`, and otherwise floats.
+    `strict` is as in `quantize`.
     """
     a, b = scales.integers(a, "a", BYTES), scales.integers(b, "b", BYTES)
     product = linalg.matmul.fdefault(a, b, dtype="int32")
@@ -121,7 +141,7 @@ def quantized_matmul(
             by_column(sums(b, max(b.ndim - 2, 0), "column_sums"), "b"),
         ),
     )
-    ending = _Ending(bias, None, activation, out_scale, out_zero_point, dtype)
+    ending = _Ending(bias, None, activation, out_scale, out_zero_point, dtype, strict)
     return _finished("quantized_matmul", shape, lambda at: product(*at), depth, sides, ending)
 
 
@@ -145,6 +165,7 @@ def convolution_of(rank: int | None) -> Callable[..., te.Tensor]:
         out_scale: Any = None,
         out_zero_point: Any = None,
         dtype: Any = None,
+        strict: bool = True,
     ) -> te.Tensor:
         """A convolution of 8-bit arrays, padded with the input's zero point, that ends as `quantized_matmul` does.
 
@@ -210,7 +231,7 @@ def convolution_of(rank: int | None) -> Callable[..., te.Tensor]:
             lambda at: product(*group_of(at), at[lead] % filters if count > 1 else at[lead], *at[-axes:]),
             math.prod(w.shape[1:]),
             sides,
-            _Ending(bias, lead, activation, out_scale, out_zero_point, dtype),
+            _Ending(bias, lead, activation, out_scale, out_zero_point, dtype, strict),
         )
 
     quantized_conv.__name__ = quantized_conv.__qualname__ = f"quantized_conv{rank or 'n'}d"
@@ -242,6 +263,7 @@ class _Ending:
     scale: Any
     zero_point: Any
     dtype: Any
+    strict: bool
 
 
 def _finished(
@@ -274,30 +296,47 @@ def _finished(
     if working is None:
         return made(name, shape, lambda *at: te.maximum(total(at), 0) if ending.activation else total(at))
     first, second = (
-        each.spread(scale_of(each.scale, label, working), label)
+        each.spread(scale_of(each.scale, label, working, strict=ending.strict), label)
         for each in sides
         for label in [f"{each.name}_scale"]
     )
     is_quantised, layout = ending.scale is not None, (shape, ending.bias_axis)
     step = lookup(
-        scale_of(ending.scale, "out_scale", working) if is_quantised else None, "out_scale", *layout
+        scale_of(ending.scale, "out_scale", working, strict=ending.strict) if is_quantised else None,
+        "out_scale",
+        *layout,
     )
     zero = lookup(zero_point_of(ending.zero_point, "out_zero_point", dtype), "out_zero_point", *layout)
 
+    has_real_bias = bias is not None and bias.dtype != "int32"
+    # A bias and an activation are worked in steps of the result, which is right only for a positive, finite step.
+    is_split = is_quantised and not ending.strict and (has_real_bias or ending.activation is not None)
+
     def at_point(*at: Any) -> Any:
+        unit = _magnitude(step(at)) if is_split else step(at)
+
         def in_steps(real: Any) -> Any:
-            return real / step(at) if is_quantised else real
+            return real / unit if is_quantised else real
 
         value = total(at).astype(working) * in_steps(first(at) * second(at))
-        if bias is not None and bias.dtype != "int32":
+        if has_real_bias:
             value = value + in_steps(shift(at).astype(working))
         if ending.activation is not None:
             value = te.maximum(value, 0)
         if ending.activation == "relu6":
             value = te.minimum(value, in_steps(te.const(6, working)))
-        return scales.saturated(value, zero(at), dtype) if is_quantised else value.astype(dtype)
+        if not is_quantised:
+            return value.astype(dtype)
+        value = value * (unit / step(at)) if is_split else value
+        return scales.saturated(value, zero(at), dtype, strict=ending.strict)
 
     return made(name, shape, at_point)
+
+
+def _magnitude(step: te.Expr) -> te.Expr:
+    """1 for 0, an infinity and NaN."""
+    size = te.abs(step)
+    return te.if_then_else((size > 0) & (size < math.inf), size, 1)
 
 
 def _result_dtype(sides: Sequence[_Side], ending: _Ending) -> tuple[str, str | None]:

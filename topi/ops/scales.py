@@ -17,7 +17,7 @@ from topi.operators.shapes import same_shape, same_size
 from topi.ops import parameters
 from topi.ops.attributes import fits_within, fixed_count
 from topi.ops.declaring import axis_of, element, tensor
-from topi.ops.precision import floats
+from topi.ops.precision import converted, floats
 from topi.ops.views import replaced
 
 Lookup = Callable[[Sequence[Any]], Any]
@@ -41,8 +41,12 @@ def check_known(data: npt.NDArray[Any], name: str) -> None:
         raise InvalidValueError(f"{name!r} {_RULE}, and has {each}.")
 
 
-def scale_of(value: Any, name: str, dtype: str) -> Any:
-    """A number or a tensor of `dtype`. A number is checked at once, and an array by the kernel."""
+def scale_of(value: Any, name: str, dtype: str, *, strict: bool) -> Any:
+    """A number or a tensor of `dtype`. If `strict`, a number is checked at once, and an array by the kernel."""
+    if not strict:
+        if isinstance(value, te.Tensor):
+            return converted(floats(value, name), dtype, f"{name}.{dtype}")
+        return te.const(parameters.real(value, name), dtype)
     if not isinstance(value, te.Tensor):
         number, limits = parameters.real(value, name), np.finfo(dtype)
         if not (float(limits.smallest_subnormal) <= number and number <= float(limits.max)):
@@ -134,10 +138,13 @@ def lookup(value: Any, name: str, shape: Sequence[Any], axis: Any = None, block_
     return lambda at: value(at[along])
 
 
-def saturated(steps: te.Expr, zero_point: Any, dtype: str) -> te.Expr:
-    """A real number of steps from the zero point, rounded half to even. NaN gives the zero point."""
+def saturated(steps: te.Expr, zero_point: Any, dtype: str, *, strict: bool) -> te.Expr:
+    """A real number of steps from the zero point, rounded half to even.
+
+    NaN gives the zero point if `strict`, and otherwise the least integer, as in ONNX Runtime.
+    """
     least, most = dtypes.limits(dtype)
-    whole = te.round(te.if_then_else(te.isnan(steps), 0, steps))
+    whole = te.round(te.if_then_else(te.isnan(steps), 0 if strict else -math.inf, steps))
     if dtype == "int32":  # Its limits are not float32 numbers.
         whole = whole.astype("float64")
     if zero_point is not None:

@@ -54,9 +54,11 @@ def _dequantize(
 
 
 @rule(topi.int4_matmul)
-def _int4_matmul(g: Any, y: Any, x: Any, packed: Any, scale: Any, zero: Any, *, block_size: Any) -> Any:
+def _int4_matmul(
+    g: Any, y: Any, x: Any, packed: Any, scale: Any, zero: Any, *, block_size: Any, strict: bool
+) -> Any:
     weight = unpacked(packed, x.shape[-1])
-    layout = {"axis": None if block_size is None else 0, "block_size": block_size}
+    layout = {"axis": None if block_size is None else 0, "block_size": block_size, "strict": strict}
 
     def of_scale() -> Any:
         return _dequantize(topi.matmul(as_rows(x).mT, as_rows(g)), None, weight, scale, zero, **layout)[

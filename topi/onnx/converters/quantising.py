@@ -1,4 +1,4 @@
-"""Quantising, and the products of quantised tensors."""
+"""Quantising, and the products of quantised tensors. ONNX allows any scale, so no call is strict."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,8 +26,6 @@ _ANY_CONVOLUTION = internal(quantised.convolution_of(None))
 
 
 def _scale(value: Any) -> Any:
-    if value.constant is not None:
-        scales.check_known(value.constant, value.name)
     return as_dtype(value, "float64") if value.dtype == "int32" else value
 
 
@@ -46,7 +44,9 @@ def _granularity(scale: Any, axis: int, block_size: int, opset: int) -> dict[str
 @internal
 def _divided(x: te.Tensor, scale: te.Tensor, axis: Any, block_size: Any) -> te.Tensor:
     """Rounded to the half type of `x`, where `quantize` would keep float32."""
-    step = scales.lookup(scales.scale_of(scale, "scale", "float32"), "scale", x.shape, axis, block_size)
+    step = scales.lookup(
+        scales.scale_of(scale, "scale", "float32", strict=False), "scale", x.shape, axis, block_size
+    )
     return made("divided", x.shape, lambda *at: (x(*at).astype("float32") / step(at)).astype(x.dtype))
 
 
@@ -74,7 +74,7 @@ def quantize_linear(
     if working.itemsize < 4:
         x, scale = wide(_divided(x, scale, **layout)), 1.0
     holder = HOLDERS.get(dtype.name, dtype.name)
-    y = topi.quantize(x, scale, _zero(held(zero_point)), dtype=holder, **layout)
+    y = topi.quantize(x, scale, _zero(held(zero_point)), dtype=holder, strict=False, **layout)
     return Nibbles(topi.clip(y, *packed.LIMITS[holder]), dtype) if dtype.name in HOLDERS else y
 
 
@@ -91,13 +91,17 @@ def dequantize_linear(
 ) -> Any:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     layout = _granularity(scale, axis, block_size, opset)
-    return topi.dequantize(held(x), _scale(scale), _zero(held(zero_point)), dtype=dtype.name, **layout)
+    return topi.dequantize(
+        held(x), _scale(scale), _zero(held(zero_point)), dtype=dtype.name, strict=False, **layout
+    )
 
 
 @internal
 def _dynamically_quantized(x: te.Tensor, scale: te.Tensor, zero_point: te.Tensor) -> te.Tensor:
     """The scale is not checked, since an input that is not finite is no mistake."""
-    return elementwise("quantize", lambda a, b, c: scales.saturated(a / b, c, "uint8"), x, scale, zero_point)
+    return elementwise(
+        "quantize", lambda a, b, c: scales.saturated(a / b, c, "uint8", strict=False), x, scale, zero_point
+    )
 
 
 @internal
@@ -115,7 +119,7 @@ def _fitted(x: te.Tensor) -> tuple[te.Tensor, te.Tensor]:
     def both() -> Any:
         step = (most() - least()) / 255
         step = te.if_then_else(step == 0, 1, step)
-        return step, scales.saturated(-least() / step, None, "uint8")
+        return step, scales.saturated(-least() / step, None, "uint8", strict=False)
 
     return tuple(te.compute((), both, "fitted"))
 
@@ -132,7 +136,12 @@ def matmul_integer(a: Any, b: Any, a_zero_point: Any = None, b_zero_point: Any =
 
 
 def _requantising(scale: Any, zero_point: Any) -> dict[str, Any]:
-    return {"out_scale": _scale(scale), "out_zero_point": _zero(zero_point), "dtype": zero_point.dtype.name}
+    return {
+        "out_scale": _scale(scale),
+        "out_zero_point": _zero(zero_point),
+        "dtype": zero_point.dtype.name,
+        "strict": False,
+    }
 
 
 @register("QLinearMatMul", since=10)
