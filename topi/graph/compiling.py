@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import attrs
 
@@ -63,10 +63,17 @@ def compile(
     place = functools.partial(
         Placement, main=main, delegates=offered, pin=pin or {}, exclude=exclude, split=split
     )
-    if (module := checked_graph(graph)._module(main, place)) is not None:
+    if (module := checked_graph(graph)._module(main, place, progress)) is not None:
         return module
-    blueprint, fallbacks = blueprint_of(graph, place(graph), progress)
-    module = Module(blueprint, offered)
+    return module_of(graph, place(graph), progress)
+
+
+def module_of(
+    graph: Graph, placement: Placement, progress: Progress | None, make: Callable[..., Module] = Module
+) -> Module:
+    """`make` takes the blueprint and the delegates."""
+    blueprint, fallbacks = blueprint_of(graph, placement, progress)
+    module = make(blueprint, placement.delegates)
     module._ports.check_solvable(variables_of(size for each in blueprint.storages for size in each.shape))
     for each in fallbacks:
         each.announce()

@@ -23,6 +23,7 @@ from topi.operators.definition import Operator
 from topi.operators.tracers import Interceptor, interceptors
 
 if TYPE_CHECKING:
+    from topi.graph.assembling import Progress
     from topi.graph.module import Module
     from topi.graph.partition import Placement
 
@@ -213,7 +214,9 @@ class Graph:
 
         return interpret(self, args, kwargs)
 
-    def _module(self, target: Target, place: Callable[[Graph], Placement]) -> Module | None:
+    def _module(
+        self, target: Target, place: Callable[[Graph], Placement], progress: Progress | None
+    ) -> Module | None:
         """For a subclass that is compiled in another way."""
         return None
 

@@ -20,7 +20,8 @@ from topi.graph.ir import Value
 from topi.graph.recording import Recorder
 from topi.onnx import knowing, nibbles, schemas
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
-from topi.onnx.parsing import DEEPEST_NESTING, MOST_FOLDED_BYTES, MOST_NODES, Body, Call, Function, Reference
+from topi.onnx.limits import DEEPEST_NESTING, MOST_FOLDED_BYTES, MOST_NODES
+from topi.onnx.parsing import Body, Call, Function, Reference
 from topi.onnx.table import OLDEST_OPSET, converter_of, schema_of
 
 Scope = MutableMapping[str, Value]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import attrs
@@ -12,6 +12,7 @@ import numpy as np
 
 from genericfunc import Target
 from targets.errors import UnsupportedError
+from topi.graph.assembling import Progress
 from topi.graph.interpreting import checked_view
 from topi.graph.ir import Graph, Value
 from topi.graph.jitting import Jitted
@@ -22,32 +23,37 @@ from topi.graph.report import Report, joined
 from topi.onnx.converting import Model
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.nibbles import is_narrow
+from topi.onnx.signature import Signature, values_of
 from topi.onnx.staging import Stages
+from topi.onnx.variants import ModelGraph, Variants
 
 
 @attrs.frozen(eq=False, repr=False)
-class DynamicGraph(Graph):
+class DynamicGraph(ModelGraph):
     """It has no nodes. Its module compiles a stage up to each such point when it is called."""
 
     model: Model = attrs.field(kw_only=True)
     reason: str = attrs.field(kw_only=True)
 
     @classmethod
-    def of(cls, model: Model, inputs: Sequence[Value | None], reason: str) -> DynamicGraph:
-        typed, names = tuple(each for each in inputs if each is not None), model.body.outputs
+    def of(cls, model: Model, signature: Signature, reason: str) -> DynamicGraph:
+        typed, names = tuple(values_of(signature, ties_axes=False).values()), model.body.outputs
         for each in filter(is_narrow, typed):
             raise MissingKernelError(f"The input {each.name!r} cannot be {each.dtype} where {reason}.")
         return cls(model.name, typed, (), (), names, len(names) == 1, model=model, reason=reason)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._anywhere(*args, **kwargs)
 
     @functools.cached_property
     def _anywhere(self) -> StagedModule:
         return StagedModule(self, None, Jitted)
 
-    def _module(self, target: Target, place: Callable[[Graph], Placement]) -> Module:
-        return StagedModule(self, target, functools.partial(Jitted, place=place))
+    def _module(
+        self, target: Target, place: Callable[[Graph], Placement], progress: Progress | None
+    ) -> Module:
+        jit = functools.partial(Jitted, place=place)
+        return StagedModule(self, target, jit, self._compiled_variants(target, place))
 
     def __repr__(self) -> str:
         return f"graph {self.name}({', '.join(map(repr, self.inputs))}): in stages, since {self.reason}"
@@ -55,13 +61,20 @@ class DynamicGraph(Graph):
 
 class StagedModule(Module):
     def __init__(
-        self, graph: DynamicGraph, target: Target | None, jit: Callable[[Callable[..., Any]], Jitted]
+        self,
+        graph: DynamicGraph,
+        target: Target | None,
+        jit: Callable[[Callable[..., Any]], Jitted],
+        variants: Variants | None = None,
     ) -> None:
+        self._variants = variants
         self._graph, self._target, self._stages = graph, target, Stages(graph.model, jit)
         self._names = Ports(graph.name, dict.fromkeys(graph.model.body.inputs, Value("", (), bool)), {})
         self._typed = Ports(graph.name, {each.name: each for each in graph.inputs}, {})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._variants and not self._variants.optional.isdisjoint(kwargs):
+            return self._variants.taking(kwargs)(*args, **kwargs)
         given = dict(zip(self.input_names, self._names.in_order(args, kwargs), strict=True))
         views = {name: checked_view(name, each) for name, each in given.items()}
         self._typed.sizes([views[each.name] for each in self._graph.inputs])

@@ -2,53 +2,69 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import onnx
 from google.protobuf.message import DecodeError
 
-from genericfunc import ArgumentError, InvalidValueError
-from genericfunc.errors import close_names
-from schedules import ExpressionTypeError, te
-from topi.graph.ir import Graph, Value
+from genericfunc import ArgumentError, Target
+from schedules import ExpressionTypeError
+from targets.building import or_current
+from topi.graph.ir import Graph
 from topi.graph.recording import Recorder
 from topi.onnx import nibbles
 from topi.onnx.converting import Conversion, Model, missing
 from topi.onnx.dynamic import DynamicGraph
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
+from topi.onnx.files import File
 from topi.onnx.knowing import NeedsDataError
-from topi.onnx.parsing import DEEPEST_NESTING, MOST_NODES, Body, Parser, check_closed, domain_of, opsets_of
+from topi.onnx.limits import DEEPEST_NESTING, MOST_NODES
+from topi.onnx.parsing import Body, Parser, check_closed, domain_of, opsets_of
+from topi.onnx.signature import Signature, shared_axes, signature_of, values_of
 from topi.onnx.table import opset_problem
-from topi.onnx.tensors import Tensors, mapped, stored_dtype_of
+from topi.onnx.tensors import Tensors, stored_dtype_of
+from topi.onnx.variants import ModelGraph, Source
 from topi.onnx.wire import Weights, without_weights
 
 
 def load(
-    model: str | os.PathLike[str] | bytes | onnx.ModelProto, *, sizes: Mapping[str, int] | None = None
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    *,
+    sizes: Mapping[str, int] | None = None,
+    mmap: bool = False,
 ) -> Graph:
     """The graph of a model, with its own names. Its symbolic sizes stay so, but for those that `sizes` fixes.
 
-    Converters are chosen for the current target.
+    The graph owns its weights. With `mmap` they are mapped from the model's files instead, which nothing may then
+    change while the graph or its modules live. Converters are chosen for the current target.
     """
     path = Path(model) if isinstance(model, str | os.PathLike) else None
     if path is None and not isinstance(model, bytes | onnx.ModelProto):
         raise ArgumentError(f"A model is a path, a ModelProto or its bytes, not {type(model).__name__}.")
+    if path is None and mmap:
+        raise ArgumentError("Only files can be mapped, so mmap=True needs the model's path.")
     try:
-        proto, weights = _read(model if path is None else path)
-        parsed, inputs = _parsed(proto, weights, path, sizes or {})
+        proto, weights = _read(model if path is None else path, is_mapped=mmap)
+        parsed = _parsed(proto, weights, path, Tensors(path, is_mapped=mmap))
+        signature = signature_of(proto.graph.input, sizes or {})
         del proto, weights
-        return _graph(parsed, inputs)
+        return _with_variants(parsed, signature, or_current(None))
     except ModelError as error:
         raise ModelError(f"{path or 'The model'} cannot be loaded. {error}") from None
 
 
-def _read(model: Path | bytes | onnx.ModelProto) -> tuple[onnx.ModelProto, Weights]:
+def _read(model: Path | bytes | onnx.ModelProto, *, is_mapped: bool) -> tuple[onnx.ModelProto, Weights]:
     if isinstance(model, onnx.ModelProto):
         return model, {}
-    content, weights = without_weights(mapped(model, "It"), model) if isinstance(model, Path) else (model, {})
+    if isinstance(model, bytes):
+        return _decoded(model), {}
+    with (file := File(model, is_mapped=is_mapped)).opened("It"):
+        content, weights = without_weights(file)
     return _decoded(content), weights
 
 
@@ -61,14 +77,12 @@ def _decoded(content: Any) -> onnx.ModelProto:
         raise ModelError(f"{cause} ({error}).") from None
 
 
-def _parsed(
-    proto: onnx.ModelProto, weights: Weights, path: Path | None, sizes: Mapping[str, int]
-) -> tuple[Model, list[Value | None]]:
+def _parsed(proto: onnx.ModelProto, weights: Weights, path: Path | None, tensors: Tensors) -> Model:
     if not proto.HasField("graph") or not proto.graph.output:
         raise ModelError("It is not ONNX, or is cut short: it has no graph with outputs.")
     if not (opsets := opsets_of(proto.opset_import)):
         raise ModelError("It imports no opset, so it may be cut short.")
-    parser = Parser(tensors := Tensors(path))
+    parser = Parser(tensors)
     body = parser.graph(proto.graph, weights)
     check_closed(body)
     functions = {
@@ -88,8 +102,7 @@ def _parsed(
         raise MissingKernelError(
             " ".join([f"{path or 'The model'} cannot be loaded.", *listed, *unsupported])
         )
-    declared = {each.name: each.type.tensor_type for each in proto.graph.input}
-    return model, _inputs({name: declared[name] for name in body.inputs}, sizes)
+    return model
 
 
 def _unsupported_types(values: Sequence[onnx.ValueInfoProto]) -> Iterator[str]:
@@ -139,39 +152,36 @@ class _Survey:
         return self._sizes.setdefault(body, size)
 
 
-def _inputs(declared: Mapping[str, Any], sizes: Mapping[str, int]) -> list[Value | None]:
-    """None for one whose rank or dtype the model does not say."""
-    variables: dict[str, Any] = {}
+def _with_variants(model: Model, signature: Signature, target: Target) -> Graph:
+    """`signature` has the initializers that are listed as inputs too."""
+    required = {name: signature[name] for name in model.body.inputs}
 
-    def size(name: str, axis: int, dim: Any) -> Any:
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
-            return dim.dim_value
-        label = dim.dim_param if dim.dim_param not in ("", "?") else f"{name}.size{axis}"
-        return variables.setdefault(label, sizes[label] if label in sizes else te.var(label))
-
-    for label, given in sizes.items():
-        if type(given) is not int or given < 0:
-            raise InvalidValueError(
-                f"The size {label!r} is a whole number that is not negative, not {given!r}."
-            )
-    inputs = [
-        Value(
-            name, [size(name, *each) for each in enumerate(kind.shape.dim)], stored_dtype_of(kind.elem_type)
+    def taking(names: frozenset[str]) -> Graph:
+        body = attrs.evolve(
+            model.body,
+            inputs=(*model.body.inputs, *sorted(names)),
+            constants={name: data for name, data in model.body.constants.items() if name not in names},
         )
-        if kind.elem_type and kind.HasField("shape")
-        else None
-        for name, kind in declared.items()
-    ]
-    for label in sizes.keys() - variables.keys():
-        raise InvalidValueError(f"The model has no symbolic size {label!r}. {close_names(label, variables)}")
-    return inputs
+        return _with_variants(attrs.evolve(model, body=body), signature, target)
+
+    with target:
+        graph = _graph(model, required)
+    return graph.with_source(
+        Source(
+            model.body.inputs,
+            frozenset(signature.keys() - required.keys()),
+            [] if isinstance(graph, DynamicGraph) else list(shared_axes(required).values()),
+            taking,
+            functools.partial(DynamicGraph.of, model, required, "axes that share a name differ in size"),
+        )
+    )
 
 
-def _graph(model: Model, declared: Sequence[Value | None]) -> Graph:
-    typed = [each for each in declared if each is not None]
-    inputs = list(map(nibbles.in_bytes, typed))
-    for name in (name for name, value in zip(model.body.inputs, declared, strict=True) if value is None):
+def _graph(model: Model, declared: Signature) -> ModelGraph:
+    for name in (name for name, kind in declared.items() if kind is None):
         return DynamicGraph.of(model, declared, f"the model does not give the rank of its input {name!r}")
+    typed = list(values_of(declared, ties_axes=True).values())
+    inputs = list(map(nibbles.in_bytes, typed))
     with Recorder(inputs).active() as recorder, Conversion(model, recorder, inputs).active() as conversion:
         scope = conversion.constants(model.body)
         for own, each in zip(typed, inputs, strict=True):
@@ -192,11 +202,12 @@ def _graph(model: Model, declared: Sequence[Value | None]) -> Graph:
                 )
         outputs = model.body.outputs
         names = [name if name not in outputs[:at] else f"{name}.{at}" for at, name in enumerate(outputs)]
-        return recorder.graph(
+        graph = recorder.graph(
             model.name,
             {a: nibbles.held(scope[b]) for a, b in zip(names, outputs, strict=True)},
             is_single=len(names) == 1,
         )
+    return ModelGraph(**attrs.asdict(graph, recurse=False))
 
 
 def _is_for_want_of_sizes(error: BaseException | None) -> bool:

@@ -13,12 +13,9 @@ import onnx
 from onnx import AttributeProto
 
 from topi.onnx.errors import MissingKernelError, ModelError
+from topi.onnx.limits import DEEPEST_NESTING
 from topi.onnx.tensors import Tensors
 from topi.onnx.wire import Weights
-
-DEEPEST_NESTING = 32
-MOST_NODES = 1_000_000
-MOST_FOLDED_BYTES = 4 << 30
 
 
 @attrs.frozen
@@ -129,7 +126,7 @@ class Parser:
     def _tensor(self, tensor: onnx.TensorProto | onnx.SparseTensorProto, raw: Any = None) -> Any:
         try:
             if isinstance(tensor, onnx.SparseTensorProto):
-                return self._tensors.sparse(tensor, MOST_FOLDED_BYTES)
+                return self._tensors.sparse(tensor)
             return self._tensors.dense(tensor, raw)
         except MissingKernelError as error:
             self.unsupported.append(str(error))

@@ -1,10 +1,9 @@
 """ONNX's element types, and the data of its tensors, wherever that lies."""
 
-import errno
+import collections
 import math
-import mmap
 import os
-import stat
+from collections.abc import Hashable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,9 +12,11 @@ import numpy.typing as npt
 import onnx
 from onnx import TensorProto
 
+from genericfunc import Error
 from schedules.ir import dtypes
-from targets.errors import OutOfMemoryError
+from topi.onnx import limits
 from topi.onnx.errors import MissingKernelError, ModelError
+from topi.onnx.files import File
 
 _NAMES = {
     TensorProto.BOOL: "bool",
@@ -58,47 +59,61 @@ def type_name(code: int) -> str:
     )
 
 
+def _shape(name: str, dims: Sequence[int]) -> tuple[int, ...]:
+    if len(dims) > limits.MOST_AXES:
+        raise ModelError(f"The tensor {name!r} has {len(dims):,} axes, and the limit is {limits.MOST_AXES}.")
+    if min(dims, default=0) < 0:
+        raise ModelError(f"The tensor {name!r} has the shape {tuple(dims)}.")
+    return tuple(dims)
+
+
 class Tensors:
     """Reads a model's tensors. `model` is its file, beside which any external data lies."""
 
-    def __init__(self, model: Path | None = None) -> None:
-        self._model = model
-        self._files: dict[str, Any] = {}
+    def __init__(self, model: Path | None = None, *, is_mapped: bool = False) -> None:
+        self._model, self._is_mapped = model, is_mapped
+        self._files: dict[Path, File] = {}
+        self._spans: dict[Hashable, npt.NDArray[Any]] = {}
+        """What has been read from them, since tensors may share their data."""
+        self._taken = collections.Counter[File]()
+        self._filled = 0
         self.nbytes = 0
 
     def dense(self, tensor: TensorProto, raw: npt.NDArray[np.uint8] | None = None) -> npt.NDArray[Any]:
         """`raw` is its raw data, if that was taken out of it."""
-        dtype, shape = stored_dtype_of(tensor.data_type), tuple(tensor.dims)
-        if min(shape, default=0) < 0:
-            raise ModelError(f"The tensor {tensor.name!r} has the shape {shape}.")
+        shape = _shape(tensor.name, tensor.dims)
+        stored_dtype_of(tensor.data_type)  # It refuses the types that are not supported.
         try:
-            count, is_narrow = math.prod(shape), tensor.data_type in _NARROW
             if tensor.data_location == TensorProto.EXTERNAL:
-                raw = self._external(tensor, (count + 1) // 2 if is_narrow else count * dtype.itemsize)
-            if raw is not None and is_narrow:
-                raw = np.stack([raw & 15, raw >> 4], axis=-1).reshape(-1)[:count]
-            array = onnx.numpy_helper.to_array(tensor) if raw is None else raw.view(dtype).reshape(shape)
-        except ModelError:
+                return self._external(tensor, math.prod(shape)).reshape(shape)
+            if raw is None:
+                return self._counted(onnx.numpy_helper.to_array(tensor))
+            return self._elements(raw, tensor.data_type, math.prod(shape)).reshape(shape)
+        except Error:
             raise
         except (ValueError, TypeError, OverflowError):
             raise ModelError(
                 f"The data of the tensor {tensor.name!r} does not fit its shape {shape}."
             ) from None
+
+    def _elements(self, raw: npt.NDArray[np.uint8], code: int, count: int) -> npt.NDArray[Any]:
+        if code in _NARROW:
+            raw = np.stack([raw & 15, raw >> 4], axis=-1).reshape(-1)[:count]
+        return self._counted(raw.view(stored_dtype_of(code)))
+
+    def _counted(self, array: npt.NDArray[Any]) -> npt.NDArray[Any]:
         self.nbytes += array.nbytes
         # Kernels take a bool to be 0 or 1, and an element to be aligned.
-        return (
-            array.view(np.uint8) != 0
-            if dtype == np.bool_ and array.ndim
-            else np.require(array, requirements="A")
-        )
+        return np.require(array.view(np.uint8) != 0 if array.dtype == np.bool_ else array, requirements="A")
 
-    def sparse(self, tensor: onnx.SparseTensorProto, most_bytes: int) -> npt.NDArray[Any]:
-        values, shape = self.dense(tensor.values), tuple(tensor.dims)
+    def sparse(self, tensor: onnx.SparseTensorProto) -> npt.NDArray[Any]:
+        values, shape = self.dense(tensor.values), _shape(tensor.values.name, tensor.dims)
         indices = self.dense(tensor.indices) if tensor.HasField("indices") else np.zeros(0, np.int64)
         name = f"The sparse tensor {tensor.values.name!r}"
-        if math.prod(shape) * values.itemsize > most_bytes:
+        self._filled += math.prod(shape) * values.itemsize
+        if self._filled > (limit := limits.MOST_FILLED_BYTES + limits.SPARSEST * self.nbytes):
             raise ModelError(
-                f"{name} has the shape {shape}, which is more than {most_bytes:,} bytes when dense."
+                f"{name} has the shape {shape}, so the sparse tensors are over {limit:,} bytes when dense."
             )
         # NumPy would broadcast the values, take booleans for a mask, and count a negative index from the end.
         if indices.dtype.kind not in "iu" or values.shape != indices.shape[:1] or (indices < 0).any():
@@ -112,24 +127,35 @@ class Tensors:
             raise ModelError(f"{name} is malformed: {error}") from None
         return array
 
-    def _external(self, tensor: TensorProto, nbytes: int) -> npt.NDArray[np.uint8]:
-        fields = {each.key: each.value for each in tensor.external_data}
+    def _external(self, tensor: TensorProto, count: int) -> npt.NDArray[Any]:
+        """Its `count` elements, as a vector."""
+        code, fields = tensor.data_type, {each.key: each.value for each in tensor.external_data}
+        nbytes = (count + 1) // 2 if code in _NARROW else count * dtype_of(code).itemsize
         location, what = fields.get("location", ""), f"The external data of {tensor.name!r}"
-        if location not in self._files:
-            self._files[location] = mapped(self._resolved(location, what), what)
-        content = self._files[location]
+        path = self._resolved(location, what)
+        file = self._files.setdefault(path, File(path, is_mapped=self._is_mapped))
         try:
             offset, length = int(fields.get("offset") or 0), int(fields.get("length") or nbytes)
         except ValueError:
             raise ModelError(f"{what} has an offset or a length that is no number.") from None
         if length != nbytes:
             raise ModelError(f"{what} has the length {length:,}, and its shape needs {nbytes:,} bytes.")
-        if offset < 0 or offset + length > len(content):
-            raise ModelError(
-                f"{what} runs from byte {offset:,} to {offset + length:,}, "
-                f"outside {location!r}, which has {len(content):,}."
-            )
-        return np.frombuffer(content, np.uint8, length, offset)
+        if (found := self._spans.get(key := (file, offset, count, code))) is not None:
+            return found
+        with file.opened(what):
+            if offset < 0 or offset + length > file.size:
+                raise ModelError(
+                    f"{what} runs from byte {offset:,} to {offset + length:,}, "
+                    f"outside {location!r}, which has {file.size:,}."
+                )
+            self._taken[file] += length
+            if self._taken[file] > limits.MOST_FILLED_BYTES + 2 * file.size:
+                raise ModelError(
+                    f"{what} overlaps that of other tensors, which makes {self._taken[file]:,} bytes of the "
+                    f"{file.size:,} in {location!r}."
+                )
+            raw = file.array(offset, offset + length)
+        return self._spans.setdefault(key, self._elements(raw, code, count))
 
     def _resolved(self, location: str, what: str) -> Path:
         if self._model is None:
@@ -145,17 +171,3 @@ class Tensors:
             ):
                 return file
         raise ModelError(f"{what} is in {location!r}, which is outside the model's folder.")
-
-
-def mapped(path: Path, what: str) -> Any:
-    try:
-        # Without O_NONBLOCK, a named pipe would hang the process.
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            status = os.fstat(file.fileno())
-            if not stat.S_ISREG(status.st_mode):
-                raise ModelError(f"{what} is in {path}, which is not a regular file.")
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b""
-    except OSError as error:
-        if error.errno == errno.ENOMEM:
-            raise OutOfMemoryError(f"The host has no room to map {path}.") from error
-        raise ModelError(f"{what} cannot be read from {path}: {error.strerror}.") from error

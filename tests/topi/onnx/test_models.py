@@ -12,6 +12,7 @@ from targets import UnsupportedError
 from tests.topi.onnx.building import graph, model, node, typed
 from topi.cli import main
 from topi.onnx import MissingKernelError, ModelError, backend, load
+from topi.onnx.files import File
 
 X = typed("x", ["batch", "length", 8])
 W = np.arange(64, dtype="float32").reshape(8, 8) / 64
@@ -197,13 +198,13 @@ def with_external_data(folder, location="w.bin", **fields):
     return folder / "model.onnx"
 
 
-def test_external_data_is_mapped_even_in_a_cache_of_links(tmp_path):
+def test_external_data_is_mapped_when_asked_even_in_a_cache_of_links(tmp_path):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots"
     with_external_data(blobs), snapshot.mkdir()
     for name, blob in (("model.onnx", "a1"), ("w.bin", "b2")):
         (blobs / name).rename(blobs / blob)
         (snapshot / name).symlink_to(f"../blobs/{blob}")
-    loaded = load(snapshot / "model.onnx")
+    loaded = load(snapshot / "model.onnx", mmap=True)
     base = loaded.nodes[0].inputs[1].constant
     while isinstance(base, np.ndarray):
         base = base.base
@@ -260,6 +261,29 @@ def test_the_commands_take_onnx_files(tmp_path, monkeypatch):
     )
     assert np.array_equal(np.load("a.npy"), np.load("b.npy")) and np.load("a.npy").shape == (2, 3, 2, 4)
     assert main(["run", "absent.onnx"]) == 2
+
+
+@pytest.mark.parametrize("content", [b"", bytes(64 + W.nbytes)], ids=["emptied", "rewritten"])
+def test_external_data_may_change_under_a_graph_and_its_module(tmp_path, content):
+    loaded = load(with_external_data(tmp_path))
+    module = topi.compile(loaded)
+    (tmp_path / "w.bin").write_bytes(content)
+    assert np.array_equal(module(W), 2 * W) and np.array_equal(loaded(W), 2 * W)
+
+
+def test_a_proto_may_change_under_its_graph():
+    proto = model([node("Add", ["x", "w"], ["y"])], [typed("x", [8, 8])], w=W)
+    loaded = load(proto)
+    proto.graph.initializer[0].raw_data = bytes(W.nbytes)
+    proto.Clear()
+    assert np.array_equal(loaded(W), 2 * W)
+
+
+def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path):
+    (path := tmp_path / "w.bin").write_bytes(bytes(64))
+    with pytest.raises(ModelError, match="changed while"), (file := File(path, is_mapped=False)).opened("It"):
+        path.write_bytes(b"")
+        file.array(0, 64)
 
 
 def test_large_weights_inside_a_file_outlive_it(tmp_path):
