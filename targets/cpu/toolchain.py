@@ -197,7 +197,7 @@ def _is_machine_option(word: str) -> bool:
     return word.startswith("-m") and word not in ("-m", "-mllvm")
 
 
-def _is_zig(command: Sequence[str]) -> bool:
+def is_zig(command: Sequence[str]) -> bool:
     return any(os.path.basename(word) in ("zig", "ziglang") for word in command)
 
 
@@ -208,7 +208,7 @@ def _machine_flags(command: tuple[str, ...], target: Target) -> tuple[str, ...]:
     switches = feature_switches(target)
     family = architecture(target)
     flags = _triple_flags(command, triple, family) if triple else ()
-    if family == architecture() == "aarch64" and cpu in ("", "native") and not _is_zig(command):
+    if family == architecture() == "aarch64" and cpu in ("", "native") and not is_zig(command):
         from targets.cpu.hardware import reported_features  # It builds on this module.
 
         # gcc's `native` takes no suffixes, and finds no features in a core that is newer than itself.
@@ -222,7 +222,7 @@ def _machine_flags(command: tuple[str, ...], target: Target) -> tuple[str, ...]:
     if family == "x86_64":
         cpu = _X86_CPUS.get(cpu, cpu)
         switches = [(_X86_FEATURES.get(name, name), on) for name, on in switches]
-    if _is_zig(command):
+    if is_zig(command):
         names = "".join(("+" if on else "-") + re.sub("[.-]", "_", name) for name, on in switches)
         return (*flags, f"-mcpu={cpu.replace('-', '_') or 'baseline'}{names}")
     if family == "aarch64":
@@ -263,7 +263,7 @@ def _without_vendor(triple: str, family: str) -> str:
 
 
 def _serves(command: tuple[str, ...], triple: str, family: str) -> bool:
-    if _is_zig(command) or "__clang__" in (macros := predefined_macros(command, ())):
+    if is_zig(command) or "__clang__" in (macros := predefined_macros(command, ())):
         return True
     return f"__{family}__" in macros and ("linux" in triple) == ("__linux__" in macros)
 
@@ -274,7 +274,7 @@ def _triple_flags(command: tuple[str, ...], triple: str, family: str) -> tuple[s
             f"{shlex.join(command)} cannot compile for -mtriple={triple}: each gcc serves one kind of machine. "
             f"Install a cross compiler such as {triple}-gcc and unset CC, or set CC to that or to clang."
         )
-    if _is_zig(command):
+    if is_zig(command):
         return ("-target", _without_vendor(triple, family).replace("darwin", "macos"))
     return (f"--target={triple}",) if "__clang__" in predefined_macros(command, ()) else ()
 
@@ -282,7 +282,7 @@ def _triple_flags(command: tuple[str, ...], triple: str, family: str) -> tuple[s
 def _links(command: tuple[str, ...], macros: Mapping[str, str]) -> tuple[tuple[str, ...], ...]:
     """The ways to link, quickest first."""
     usual = ("-lm",)
-    if "__linux__" not in macros or _is_zig(command):
+    if "__linux__" not in macros or is_zig(command):
         return (usual,)
     # Reading libc and the start files is a third of a small compile. A kernel has nothing to start,
     # and the process that loads it supplies libc; but it may not have libm where kernels can see it.

@@ -49,6 +49,8 @@ def modules():
     """Two whose exports differ in the first file and in the largest."""
     x = np.ones(30_000, "float32")
     functions = [lambda y: y + np.cumsum(x), lambda z: z + -np.cumsum(x)]
+    for each in functions:
+        each.__name__ = "added"  # Two versions of one module.
     return [topi.compile(topi.capture(each, x)) for each in functions]
 
 

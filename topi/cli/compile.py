@@ -24,6 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-o", "--output", metavar="FILE", help="save the module, such as to model.topi")
     parser.add_argument("--export-c", metavar="FOLDER", help="write C, a header, an example and a Makefile")
+    parser.add_argument("--name", help="of the C's files and functions; by default the model's own")
     parser.add_argument(
         "--size",
         action="append",
@@ -42,6 +43,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
     sizes, (args, kwargs) = _sizes(options.size), words.call_of(options.arguments, symbols, needs_data=False)
     if options.export_c is not None and (missing := [name for name in symbols if name not in sizes]):
         raise InvalidValueError(f"C is exported for fixed sizes. Add --size {missing[0]}=N.")
+    if options.name is not None and options.export_c is None:
+        raise InvalidValueError("--name is for the exported C. Add --export-c FOLDER.")
     model = models.model_named(options.model, args, kwargs, outputs)
     if isinstance(model, Module) and options.arguments:
         raise InvalidValueError(f"{options.model} is compiled already, so it takes no arguments here.")
@@ -61,7 +64,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
             f"{count} {'kernel' if count == 1 else 'kernels'}, {decimal(report.weight_bytes)} of weights"
         )
     if options.export_c is not None:
-        module.export_c(options.export_c, sizes)
+        module.export_c(options.export_c, sizes, name=options.name)
     if options.output is not None:
         module.save(options.output)
     if options.dot is not None and report is not None:

@@ -131,6 +131,8 @@ class Blueprint:
     choices: Sequence[Choice]
     refusals: Mapping[str, Mapping[str, str]]
     """By a node's name, why each target that it was offered to does not run it."""
+    origin: str = ""
+    """As its graph's. It tells a new version of a module from another of the same name."""
 
     @property
     def ports(self) -> list[Port]:

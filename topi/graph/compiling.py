@@ -113,6 +113,7 @@ def blueprint_of(
         ],
         choices=assembler.choices,
         refusals=placement.reasons,
+        origin=graph.origin,
     )
     return blueprint, [
         Fallback(node.operator, main, placement.reasons[node.name][str(main)], part.place.target)

@@ -1,4 +1,5 @@
 /* The module $name, for '$target'. */
+/* Exported from $origin. */
 
 #ifndef ${prefix}_module_h
 #define ${prefix}_module_h
@@ -13,7 +14,8 @@ extern "C" {
 #define $arena_bytes ((size_t)$arena)
 $counts
 
-/* Gives 0, or a fault if an index that came from data was out of bounds; the outputs then mean nothing.
+/* Gives 0, or a fault, after which the outputs mean nothing: -1 if this CPU lacks instructions that the kernels
+ * hold, and a positive number if an index that came from data was out of bounds.
  *
 $arrays
  *

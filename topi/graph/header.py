@@ -35,11 +35,15 @@ _HEADER = {
         }
     ],
     "refusals": dict,
+    "origin": str,
 }
+_OPTIONAL = {"origin": ""}
+"""The keys that the first release did not write."""
 
 
 def checked_header(header: Any) -> dict[str, Any]:
     """Raises `TypeError`, `ValueError` or `LookupError`."""
+    header = {**_OPTIONAL, **header}
     _check(header, _HEADER, "header")
     for step in header["steps"]:
         _check(step, _STEPS.get(step["kind"], dict), "steps")

@@ -182,6 +182,8 @@ class Graph:
     """Internal: what must hold of its symbolic sizes, each with the name of the call that needs it."""
     orders: Mapping[Value, Order] = attrs.field(factory=dict)
     """Internal: the order of each value that is not to be stored row-major."""
+    origin: str = ""
+    """Internal: the ``module:qualname`` of the function that it was captured from."""
 
     @functools.cached_property
     def readers(self) -> Mapping[Value, Sequence[Node]]:

@@ -184,13 +184,22 @@ class Module:
 
         save(self._blueprint, path)
 
-    def export_c(self, folder: str | os.PathLike[str], sizes: Mapping[str, int] | None = None) -> None:
-        """Writes C, a header, an example and a Makefile. Each symbolic size needs a value in `sizes`."""
+    def export_c(
+        self,
+        folder: str | os.PathLike[str],
+        sizes: Mapping[str, int] | None = None,
+        *,
+        name: str | None = None,
+    ) -> None:
+        """Writes C, a header, an example and a Makefile. Each symbolic size needs a value in `sizes`.
+
+        The files and the functions bear `name`, by default the module's own. Other modules in `folder` stay.
+        """
         from topi.graph.exporting import export
 
         values = self._values(sizes or {}, default=None)
         self._ports.check(values)
-        export(Sized(self._blueprint, values), folder)
+        export(Sized(self._blueprint, values), folder, name)
 
     def _values(self, sizes: Mapping[str, int], default: int | None) -> dict[Var, int]:
         names = [each.name for each in self._ports.variables]

@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from genericfunc import ArgumentError, Target, signatures
-from genericfunc.origins import name_of
+from genericfunc.origins import name_of, path_of
 from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.expr import Expr
@@ -231,4 +231,5 @@ def capture(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Gr
             inputs.append(
                 input_value(name, each.shape, (view or each).dtype, order_of(view) if view else None)
             )
-    return record(function, arguments, inputs, arguments.numbers)[0]
+    graph = record(function, arguments, inputs, arguments.numbers)[0]
+    return attrs.evolve(graph, origin=":".join(path_of(function)))

@@ -105,6 +105,7 @@ class _Writer:
             ],
             "choices": [{key: getattr(each, key) for key in _CHOICE_KEYS} for each in blueprint.choices],
             "refusals": blueprint.refusals,
+            "origin": blueprint.origin,
             "expressions": self._expressions.rows,
         }
 
@@ -324,6 +325,7 @@ class _Reader:
             ],
             choices=[Choice(**{key: each[key] for key in _CHOICE_KEYS}) for each in header["choices"]],
             refusals=header["refusals"],
+            origin=header["origin"],
         )
 
     def _blob(self, start: int, length: int) -> memoryview:

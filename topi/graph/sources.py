@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import re
@@ -20,10 +21,11 @@ from genericfunc import Error
 from schedules.lowering.loops import Extern, Repeat
 from targets.backend import ask, get_compiler
 from targets.cpu.threads import POOL_SOURCE
-from targets.cpu.toolchain import CCompiler
+from targets.cpu.toolchain import CCompiler, is_zig
 from targets.executable import Executable, Launch
 from targets.host import ALIGNMENT
 from targets.printer.names import Names
+from topi.graph import instructions
 from topi.graph.blueprint import Compute, Storage
 from topi.graph.ir import type_text
 from topi.graph.native import fault_in
@@ -42,8 +44,9 @@ _TYPES = {
 }
 _PLAIN_FLAGS = ("-O2", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
 _GCC_ONLY = "no-tree-loop-if-convert"
-# On Arm, these are the sets that an intrinsic may need. The rest only let a compiler choose other instructions.
-_ARM_SETS = {"dotprod": "dotprod", "matmul_int8": "i8mm", "bf16": "bf16", "sve": "sve", "sve2": "sve2"}
+# All but those that say how code is called or tuned.
+_CHOOSES_INSTRUCTIONS = re.compile(r"-m(?!(32|64|llvm|abi=.*|tune=.*|.*version-min=.*|)$)")
+_LACKING_CPU = -1
 
 _MAKEFILE = """CC = {command}
 CFLAGS = {flags}
@@ -53,18 +56,22 @@ example: example.o $(OBJECTS)
 \t$(CC) $(CFLAGS) $(LDFLAGS) -o $@ example.o $(OBJECTS) -lm -pthread
 
 example.o {prefix}_module.o: {prefix}_module.h
-
+{others}
 clean:
-\trm -f example example.o $(OBJECTS)
+\trm -f example example.o $(OBJECTS){made}
 
 .PHONY: clean
+"""
+_OTHER_EXAMPLE = """
+{name}_example: {objects} pool.o
+\t$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ -lm -pthread
 """
 
 
 class Sources:
-    def __init__(self, sized: Sized) -> None:
+    def __init__(self, sized: Sized, prefix: str, origin: str) -> None:
         self._sized, blueprint = sized, sized.blueprint
-        self._prefix = prefix = Names().fresh(blueprint.name).rstrip("_")
+        self._prefix, self._origin = prefix, origin
         self._arena_bytes = f"{prefix.upper()}_ARENA_BYTES"
         self._steps = [each for each in blueprint.steps if isinstance(each, Compute)]
         self._labels = [*blueprint.inputs, *blueprint.outputs]
@@ -75,15 +82,24 @@ class Sources:
         self._units = {
             source: (f"{prefix}_kernels{at}", each) for at, (source, each) in enumerate(units.items())
         }
+        needs = [each.requires for each in units.values() if each.requires]
+        self._family = needs[0][0] if needs else ""
+        self._sets = sorted({name for each in needs for name in each[1:]})
+        self._needed = instructions.spelled(self._family, self._sets)
         constants = (each for each in blueprint.storages if each.data is not None)
         self._weights = {each: f"{prefix}_weight{at}" for at, each in enumerate(constants)}
 
-    def files(self) -> dict[str, Iterable[bytes]]:
+    def files(self, others: Mapping[str, Sequence[str]]) -> dict[str, Iterable[bytes]]:
+        """`others` has the C files of each other module in the folder, which the Makefile goes on building."""
         prefix = self._prefix
+        check = instructions.check(f"{prefix}_can_run", self._family, self._sets) if self._needed else ""
         texts = {
             f"{prefix}_module.h": self._header(),
             f"{prefix}_module.c": self._module(),
-            **{f"{name}.c": _unit(name, each) for name, each in self._units.values()},
+            **{
+                f"{name}.c": _unit(name, each, "" if at else check)
+                for at, (name, each) in enumerate(self._units.values())
+            },
             "pool.c": POOL_SOURCE.read_text(encoding="utf-8"),
         }
         files: dict[str, Iterable[bytes]] = {name: [_encoded(text)] for name, text in texts.items()}
@@ -92,7 +108,7 @@ class Sources:
         objects = [f"{name[:-2]}.o" for name in files if name.endswith(".c")]
         return files | {
             "example.c": [_encoded(self._example())],
-            "Makefile": [os.fsencode(self._makefile(objects))],
+            "Makefile": [os.fsencode(self._makefile(objects, others))],
         }
 
     def _parameters(self, names: Sequence[str]) -> str:
@@ -119,6 +135,7 @@ class Sources:
             name=_comment(sized.blueprint.name),
             target=_comment(str(sized.blueprint.target)),
             prefix=self._prefix,
+            origin=_comment(self._origin),
             arena_bytes=self._arena_bytes,
             arena=arena and arena + ALIGNMENT - 1,
             counts="\n".join(counts),
@@ -138,11 +155,19 @@ class Sources:
             for at in range(len(each.program.kernels))
         ]
         declarations += [f"extern const unsigned char {name}[];" for name in self._weights.values()]
+        messages = dict(enumerate(faults, 1))
+        if self._needed:
+            declarations.append(f"int {self._prefix}_can_run(void);")
+            body.insert(0, f"if (!{self._prefix}_can_run()) return {_LACKING_CPU};")
+            messages[_LACKING_CPU] = (
+                f"This CPU lacks instructions that {self._prefix} was compiled for. It needs all of "
+                f"{', '.join(self._needed)}. Compile the module with an -mcpu that this machine has."
+            )
         return _filled(
             "module.c",
             prefix=self._prefix,
             declarations="\n".join(declarations),
-            faults="".join(f"    case {at}: return {_text(each)};\n" for at, each in enumerate(faults, 1)),
+            faults="".join(f"    case {at}: return {_text(each)};\n" for at, each in messages.items()),
             # The user's names could hide a kernel's.
             parameters=self._parameters([f"array{at}" for at in range(len(self._labels))]),
             slack=ALIGNMENT - 1,
@@ -213,9 +238,8 @@ class Sources:
             arguments=", ".join([*(f"(void *)arrays[{at}].data" for at in range(len(rows))), "arena"]),
         )
 
-    def _makefile(self, objects: Sequence[str]) -> str:
+    def _makefile(self, objects: Sequence[str], others: Mapping[str, Sequence[str]]) -> str:
         command, flags = ["cc"], list(_PLAIN_FLAGS)
-        # Without a compiler for this target, the kernels' pragmas name the instruction sets.
         with contextlib.suppress(Error):
             if isinstance(compiler := ask(get_compiler, self._sized.blueprint.target), CCompiler):
                 command = list(compiler.command)
@@ -223,12 +247,41 @@ class Sources:
                 if shutil.which(name := os.path.basename(command[0])) == command[0]:
                     command[0] = name
                 flags = [each for each in compiler.flags if each != f"-f{_GCC_ONLY}"]  # For `make CC=clang`.
+                if compiler.requires[0] in instructions.FAMILIES:
+                    # The pragmas name the sets, for the kernels alone: all else runs before the CPU is checked.
+                    command, flags = (
+                        [*itertools.filterfalse(_CHOOSES_INSTRUCTIONS.match, each)]
+                        for each in (command, flags)
+                    )
+                    flags += ["-mcpu=baseline"] * is_zig(command)
+        examples = {
+            name: " ".join(f"{each[:-2]}.o" for each in files)
+            for name, files in others.items()
+            if f"{name}_example.c" in files
+        }
         return _MAKEFILE.format(
+            others="".join(_OTHER_EXAMPLE.format(name=name, objects=each) for name, each in examples.items()),
+            made="".join(f" {name}_example {each}" for name, each in examples.items()),
             command=_for_make(command),
             flags=_for_make(flags),
             objects=" ".join(objects),
             prefix=self._prefix,
         )
+
+
+def origin_in(header: str) -> str | None:
+    found = re.search(r"^/\* Exported from (.*)\. \*/$", header, re.MULTILINE)
+    return found[1] if found else None
+
+
+def included_module(example: bytes) -> str:
+    found = re.search(rb'^#include "(\w+)_module\.h"$', example, re.MULTILINE)
+    return found[1].decode() if found else ""
+
+
+def example_kept(example: bytes) -> bytes:
+    """An example that is to stay beside a newer one, whose `main` wins where both are linked."""
+    return example.replace(b"\nint main(", b"\n__attribute__((weak)) int main(")
 
 
 def _for_make(words: Sequence[str]) -> str:
@@ -251,19 +304,16 @@ def _scalar(value: np.generic, slope: int) -> str:
     return f"{{.integer = {start}{f' + time * {slope}' if slope else ''}}}"
 
 
-def _unit(name: str, executable: Executable) -> str:
+def _unit(name: str, executable: Executable, check: str) -> str:
     """Its source, between pragmas that stand in for flags. Clang has none for -fwrapv."""
     family, *sets = executable.requires or [""]
-    if family == "aarch64":
-        sets = [_ARM_SETS[each] for each in sets if each in _ARM_SETS]
-        # Each came with version 8.2 or later, and GNU's assembler refuses it in an earlier one.
-        for_gcc = "+".join(["arch=armv8.2-a", *sets])
-    else:
-        sets = [each.replace("sse4_", "sse4.").replace("_", "-") for each in sets]
-        for_gcc = ",".join(sets)
+    sets = instructions.spelled(family, sets)
+    # Each of Arm's came with version 8.2 or later, and GNU's assembler refuses it in an earlier one.
+    for_gcc = "+".join(["arch=armv8.2-a", *sets]) if family == "aarch64" else ",".join(sets)
     lines = []
-    if family in ("x86_64", "aarch64"):
+    if family in instructions.FAMILIES:
         lines += [f"#ifndef __{family}__", f'#error "These kernels were generated for {family}."', "#endif"]
+    lines += [check] if check else []
     push = f'#pragma clang attribute push(__attribute__((target("{",".join(sets)}"))), apply_to = function)'
     lines += [
         '#pragma GCC diagnostic ignored "-Wunused-variable"',

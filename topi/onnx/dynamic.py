@@ -107,7 +107,7 @@ class StagedModule(Module):
     def save(self, path: Any) -> NoReturn:
         self._refuse("saved")
 
-    def export_c(self, folder: Any, sizes: Any = None) -> NoReturn:
+    def export_c(self, folder: Any, sizes: Any = None, *, name: Any = None) -> NoReturn:
         self._refuse("exported")
 
     def __reduce__(self) -> NoReturn:

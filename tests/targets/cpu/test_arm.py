@@ -261,6 +261,10 @@ def test_exported_c_builds_with_the_cross_compiler_and_runs(tmp_path, flags):
         np.fromfile(tmp_path / "out", "int32"), (a.astype("int64") @ b // 3).ravel()
     )
     assert "sdot" in subprocess.check_output([f"{TRIPLE}-objdump", "-d", tmp_path / "example"], text=True)
+    done = subprocess.run(
+        [*qemu(PLAIN), "example"], cwd=tmp_path, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 1 and "needs all of dotprod" in done.stderr
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=SCENARIOS.values())

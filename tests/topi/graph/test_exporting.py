@@ -1,4 +1,6 @@
 import ctypes
+import os
+import platform
 import shutil
 import subprocess
 
@@ -9,12 +11,14 @@ import pytest
 import targets
 import topi
 from schedules import te
+from targets.cpu import hardware
 from topi.errors import ModuleFileError
-from topi.graph import SubgraphDelegate
+from topi.graph import SubgraphDelegate, instructions
 
 RANDOM = np.random.default_rng(0)
 W = RANDOM.standard_normal((48, 64), "f").T
 X = RANDOM.standard_normal((300, 64), "f")
+ONES = np.ones(3, "f")
 ROWS = np.array([299, 0, -2])
 COMPILERS = [
     pytest.param(each, marks=pytest.mark.skipif(not shutil.which(each), reason=f"{each} is not installed"))
@@ -182,20 +186,134 @@ def test_a_scan_is_a_loop(tmp_path):
     assert_agrees(tmp_path, module, x)
 
 
-def test_an_export_replaces_an_earlier_one_and_nothing_else(module, tmp_path):
-    module.export_c(tmp_path, {"n": 4})
-    shutil.copy(tmp_path / "network_module.h", tmp_path / "kept.h")
-    (tmp_path / "notes.txt").write_text("mine")
+def scaled_by(by):
+    def scaled(x):
+        return x * np.full(3, by, "f") if by > 1 else topi.negative(x)
 
-    def small(x):
+    return topi.compile(topi.capture(scaled, ONES), "cpu")
+
+
+def visible(folder):
+    """What a compiler sees: an empty file adds nothing to a build."""
+    files = {
+        each.name: each.read_bytes() for each in folder.glob("[!.]*") if each.exists() or each.suffix == ".c"
+    }
+    return {name: content for name, content in files.items() if content}
+
+
+def test_two_modules_in_a_folder_both_build_and_link(tmp_path):
+    first, second = scaled_by(2), topi.compile(topi.capture(topi.abs, ONES), "cpu")
+    first.export_c(tmp_path)
+    own = {name: content for name, content in visible(tmp_path).items() if name.startswith("scaled")}
+    second.export_c(tmp_path)
+    assert own.items() <= visible(tmp_path).items()
+    build(tmp_path)
+    assert_agrees(tmp_path, second, -ONES)
+    subprocess.run(["make", "-s", "scaled_example"], cwd=tmp_path, check=True)
+    (tmp_path / "scaled_example").replace(tmp_path / "example")
+    assert_agrees(tmp_path, first, ONES)
+
+
+def test_another_module_of_the_same_name_destroys_nothing(tmp_path):
+    def scaled(x):
         return topi.negative(x)
 
-    other = topi.compile(topi.capture(small, X), "cpu")
-    other.export_c(tmp_path)
-    assert not [*tmp_path.glob("network*")] and (tmp_path / "kept.h").exists()
+    scaled_by(2).export_c(tmp_path)
+    before, other = visible(tmp_path), topi.compile(topi.capture(scaled, ONES), "cpu")
+    other.save(tmp_path / ".other.topi")
+    for each in (other, topi.load(tmp_path / ".other.topi")):
+        with pytest.raises(ModuleFileError, match=r"another module named scaled.*name="):
+            each.export_c(tmp_path)
+    with pytest.raises(ModuleFileError, match="macros"):
+        other.export_c(tmp_path, name="Scaled")
+    with pytest.raises(ValueError, match="a letter"):
+        other.export_c(tmp_path, name="../x")
+    assert visible(tmp_path) == before
+    other.export_c(tmp_path, name="negated")
+    assert visible(tmp_path)["scaled_weights.c"] and b"negated_run" in visible(tmp_path)["negated_module.h"]
+    other.export_c(tmp_path, name="scaled")
+    assert "scaled_weights.c" not in visible(tmp_path)
+
+
+def test_each_lambda_in_a_folder_gets_a_name_of_its_own(tmp_path):
+    first, second = (topi.compile(topi.capture(lambda x, w=ONES * by: x * w, ONES), "cpu") for by in (2, 3))
+    first.export_c(tmp_path)
+    weights = visible(tmp_path)["lambda_weights.c"]
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="exported as lambda_2"):
+            second.export_c(tmp_path)
+        first.export_c(tmp_path)
+    assert visible(tmp_path)["lambda_weights.c"] == weights != visible(tmp_path)["lambda_2_weights.c"]
+    assert len([*tmp_path.glob("*.h")]) == 2
+
+
+@pytest.mark.parametrize(("old", "new"), [(None, 2), (1, 2), (2, 1)], ids=["first", "more files", "fewer"])
+def test_an_export_is_all_or_nothing_at_every_step(tmp_path, monkeypatch, old, new):
+    """A kill leaves what the folder holds between two calls of the system, so each such state is kept."""
+    home, module, states = tmp_path / "c", scaled_by(new), []
+    if old:
+        scaled_by(old).export_c(home)
+    before = visible(home)
+
+    def watched(function):
+        def call(*args, **kwargs):
+            if not copying and home.exists():
+                copying.append(True)
+                states.append(shutil.copytree(home, tmp_path / f"{len(states)}", symlinks=True))
+                copying.clear()
+            return function(*args, **kwargs)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        copying = []
+        for name in ("replace", "rename", "unlink", "rmdir"):
+            patch.setattr(os, name, watched(getattr(os, name)))
+        module.export_c(home)
+    after = visible(home)
+    assert before != after and sorted(os.listdir(home)) == sorted(after) and (len(states) > 10) == bool(old)
+    assert all(visible(each) in (before, after) for each in states)
+    for each in states[::5]:
+        module.export_c(each)
+        assert visible(each) == after and sorted(os.listdir(each)) == sorted(after)
+
+
+def test_an_export_needs_no_links(tmp_path, monkeypatch):
+    def refuse(*paths):
+        raise PermissionError
+
+    scaled_by(1).export_c(tmp_path / "fresh")
+    scaled_by(2).export_c(tmp_path / "c")
+    monkeypatch.setattr(os, "symlink", refuse)
+    scaled_by(1).export_c(tmp_path / "c")
+    assert visible(tmp_path / "c") == visible(tmp_path / "fresh")
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="it needs x86 and qemu-user"
+)
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_a_cpu_without_the_instructions_gets_a_fault(tmp_path, compiler):
+    topi.compile(topi.capture(topi.tanh, X), "cpu -mcpu=haswell").export_c(tmp_path)
+    subprocess.run(["make", "-s", f"CC={compiler}"], cwd=tmp_path, check=True)
+    for cpu in ("Haswell", "qemu64", "IvyBridge", "Haswell,-fma", "Haswell,-xsave"):
+        done = subprocess.run(
+            ["qemu-x86_64", "-cpu", cpu, tmp_path / "example"], capture_output=True, text=True
+        )
+        assert (done.returncode, "lacks instructions" in done.stderr) == (cpu != "Haswell",) * 2, cpu
+
+
+def test_every_x86_set_that_a_kernel_can_require_is_checked():
+    assert {name for bits in instructions._CPUID.values() for name in bits} == set(hardware._X86_SETS)
+
+
+def test_an_export_replaces_its_earlier_version_and_nothing_else(module, tmp_path):
+    scaled_by(2).export_c(tmp_path)
+    shutil.copy(tmp_path / "scaled_module.h", tmp_path / "kept.h")
+    (tmp_path / "notes.txt").write_text("mine")
+    scaled_by(1).export_c(tmp_path)
+    assert not (tmp_path / "scaled_weights.c").exists() and (tmp_path / "kept.h").exists()
     assert (tmp_path / "notes.txt").read_text() == "mine"
-    build(tmp_path)
-    assert_agrees(tmp_path, other, X)
 
     edited = tmp_path / "example.c"
     edited.write_text("// mine\n" + edited.read_text())
