@@ -14,7 +14,7 @@ from schedules.lowering import attaching
 from schedules.lowering.accumulation import Accumulation, block_start
 from schedules.lowering.bounds import loop_axes, within_axes
 from schedules.lowering.elements import inside
-from schedules.lowering.loops import Address, Block, Evaluate, For, If, Store
+from schedules.lowering.loops import Address, Block, Evaluate, For, If, Let, Store
 from schedules.lowering.regions import Region
 from schedules.lowering.storage import Loop, Place, Storage, Workspace
 from schedules.lowering.work import cycles
@@ -208,7 +208,12 @@ class Nest:
         checks, (allowed, *values) = self.lower(
             [allowed, *op.body, *op.indices], [*loop_axes(op), *op.reduce_axis]
         )
-        stores = self.stores(values[: len(op.body)], values[len(op.body) :])
+        values, indices = values[: len(op.body)], values[len(op.body) :]
+        # Each value of a scatter may read what the store of another replaces.
+        named = [
+            Let(Var("written", each.dtype), each) for each in values if op.reduce_axis and len(values) > 1
+        ]
+        stores = (*named, *self.stores([each.variable for each in named] or values, indices))
         if allowed is not TRUE:
             stores = (If(allowed, stores, elements.report(elements.fault(op.name, place))),)
         return self.loops(self.leaves, checks + stores)

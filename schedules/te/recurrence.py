@@ -7,7 +7,8 @@ import attrs
 import numpy as np
 
 from schedules.errors import DefinitionError, ExpressionTypeError
-from schedules.ir.expr import ZERO, Axis, Expr, Read, substitute, walk
+from schedules.ir import dtypes
+from schedules.ir.expr import ZERO, Axis, Call, Expr, Read, substitute, walk
 from schedules.ir.operations import cast
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply, coerce, convert
@@ -24,6 +25,7 @@ from schedules.te.tensor import (
     redirected,
     tensors_read,
 )
+from schedules.te.totals import Carried, carried
 
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
@@ -42,15 +44,25 @@ class OrderedOp(Operation):
         read = tensors_read(value for write in self.writes for value in write.expressions)
         return [tensor for tensor in read if tensor not in own]
 
-    def _start_from(self, source: Tensor, destination: Tensor) -> None:
-        """Adds a write that copies `source` into the corner of `destination`."""
-        pairs = zip(source.shape, destination.shape, strict=True)
+    def _copy(
+        self, name: str, source: Tensor, into: Sequence[Tensor], values: Callable[[Expr], tuple[Expr, ...]]
+    ) -> None:
+        """Adds a write that puts the `values` of each element of `source` into the corner of the tensors `into`."""
+        pairs = zip(source.shape, into[0].shape, strict=True)
         extents = [Simplifier()(apply("minimum", a, b)) for a, b in pairs]
         axes = tuple(Axis(f"i{place}", ZERO, extent, "spatial") for place, extent in enumerate(extents))
-        name, body = f"{destination.name}.start", (source(*axes),)
-        self.writes.append(
-            WriteOp(name=name, axis=axes, body=body, into=(destination,), place=axes).declared()
-        )
+        body = values(source(*axes))
+        self.writes.append(WriteOp(name=name, axis=axes, body=body, into=tuple(into), place=axes).declared())
+
+    def _start(self, source: Tensor, held: Carried) -> None:
+        self._copy(f"{held.result.name}.start", source, held.tensors, held.start)
+
+    def _finish(self, held: Carried) -> None:
+        result = held.result
+        if held.total is not result:
+            self._copy(
+                f"{result.name}.rounded", held.total, [result], lambda total: (cast(total, result.dtype),)
+            )
 
 
 def scan(
@@ -60,6 +72,8 @@ def scan(
 
     The result has the shape of the placeholder. It starts with `init`, and goes on with `update`, which at
     step ``t`` may read the placeholder at ``t - 1`` and earlier. `inputs` is TVM's hint, and is not needed.
+
+    An update that is just the last step plus a term is a running total, and is as exact as `te.sum`.
     """
     inits, updates, states = (
         list(each) if isinstance(each, tuple | list) else [each] for each in (init, update, state_placeholder)
@@ -67,14 +81,20 @@ def scan(
     axis = _check_scan(name, inits, updates, states, axis)
     op = OrderedOp(name=str(name))
     outputs = op.declare([state.shape for state in states], [state.dtype for state in states])
-    for source, destination in zip(inits, outputs, strict=True):
-        op._start_from(source, destination)
-
     first = convert(inits[0].shape[axis])
     time = Axis("t", first, Simplifier()(convert(states[0].shape[axis]) - first), "reduce")
     renamed = dict(zip((*states, *updates), outputs * 2, strict=True))
+    behind = operations_behind(tensor.op for tensor in updates)
+    running: dict[Operation, tuple[Carried, str, Expr]] = {}
+    for source, update_, state, result in zip(inits, updates, states, outputs, strict=True):
+        held = Carried(result, result, None)
+        if (found := _running_total(update_, state, states, behind, axis)) is not None:
+            held = carried(result, found[0], [time])
+            running[update_.op] = (held, *found)
+        op._start(source, held)
+
     cell = set(states)
-    for each in operations_behind(tensor.op for tensor in updates):
+    for each in behind:
         if cell.isdisjoint(each.input_tensors) and not any(tensor in renamed for tensor in each.outputs):
             continue
         if isinstance(each, PlaceholderOp):
@@ -85,7 +105,13 @@ def scan(
             )
         _check_step(name, each, axis, cell, set(states))
         cell.update(each.outputs)
-        op.writes.append(_step(each, axis, time, renamed))
+        body, into = each.body, tuple(renamed.get(tensor, tensor) for tensor in each.outputs)
+        if each in running:
+            held, operation, term = running[each]
+            body, into = held.step(operation, _step_before(each, axis), term), held.tensors
+        op.writes.append(_step(each, axis, time, redirected(body, renamed), into))
+    for held, _, _ in running.values():
+        op._finish(held)
     return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
 
@@ -100,6 +126,7 @@ def scatter(
 
     Points that meet in one place are taken in row-major order: the last wins, or `combine`, a reducer such
     as `te.sum`, joins each with what is there. Only axes that appear in the place unchanged run in parallel.
+    A sum is as exact as that of `te.sum`, and half types are rounded once, at the end.
     """
     if not isinstance(base, Tensor) or not isinstance(combine, Reducer | None):
         raise ExpressionTypeError(
@@ -111,28 +138,79 @@ def scatter(
         raise DefinitionError(f"The function of {name!r} must return a pair: the indices, and the value.")
     op = OrderedOp(name=str(name))
     (out,) = op.declare([base.shape], [base.dtype])
-    op._start_from(base, out)
 
     place = base(*(result[0] if isinstance(result[0], tuple | list) else [result[0]])).operands
     value, *indices = without_reductions(name, [coerce(convert(result[1]), base.dtype), *place])
     check_axes(name, axes, [value, *indices])
-    if combine is not None:
-        combiner = combine.combiner([base.dtype])
-        old, new = (cast(each, combiner.left[0].dtype) for each in (Read(out, tuple(indices)), value))
-        value = cast(combiner.join([old], [new])[0], base.dtype)
     distinct = set(indices)
     ordered = {each: Axis(each.name, ZERO, each.extent, "reduce") for each in axes if each not in distinct}
+    held = Carried(out, out, None)
+    body: tuple[Expr, ...] = (value,)
+    if combine is not None:
+        held, body = _combined(combine, out, tuple(indices), value, list(ordered.values()))
+    op._start(base, held)
     write = WriteOp(
         name=str(name),
         axis=tuple(each for each in axes if each in distinct),
         reduce_axis=tuple(ordered.values()),
-        body=(substitute(value, ordered),),
-        into=(out,),
+        body=tuple(substitute(each, ordered) for each in body),
+        into=held.tensors,
         place=tuple(substitute(index, ordered) for index in indices),
         stands_for=op,
     )
     op.writes.append(write.declared())
+    op._finish(held)
     return out
+
+
+def _combined(
+    combine: Reducer, out: Tensor, place: tuple[Expr, ...], value: Expr, ordered: Sequence[Axis]
+) -> tuple[Carried, tuple[Expr, ...]]:
+    """What carries the totals of a scatter, and what it holds once `value` has joined the one at `place`."""
+    combiner = combine.combiner([out.dtype])
+    (left,), (right,), (result,) = combiner.left, combiner.right, combiner.results
+    is_bare = isinstance(result, Call) and len(result.operands) == 2 and set(result.operands) == {left, right}
+    operation = result.op if is_bare and isinstance(result, Call) else None
+    held = carried(out, operation, ordered)
+    if operation is not None and held.remainder is not None:
+        return held, held.step(operation, place, value)
+    old, new = (cast(each, left.dtype) for each in (Read(held.total, place), value))
+    return held, (cast(combiner.join([old], [new])[0], held.total.dtype),)
+
+
+def _running_total(
+    update: Tensor, state: Tensor, states: Sequence[Tensor], behind: Sequence[Operation], axis: int
+) -> tuple[str, Expr] | None:
+    """The operation and the term, if `update` only joins a term of floats to the step before.
+
+    Where the total meets any other part of the recurrence, as in a user's own compensated sum, how each step
+    rounds may matter, and it is left as it is written.
+    """
+    op = update.op
+    assert isinstance(op, ComputeOp)
+    value = op.body[0]
+    if len(op.body) > 1 or not isinstance(value, Call) or not dtypes.is_float(value.dtype):
+        return None
+    if value.op not in ("add", "subtract", "multiply"):
+        return None
+    if any(each is not op and not {state, update}.isdisjoint(each.input_tensors) for each in behind):
+        return None
+    last, term = value.operands
+    if value.op != "subtract" and state not in set(tensors_read([last])):
+        last, term = term, last
+    if not isinstance(last, Read) or last.tensor is not state:
+        return None
+    pairs = zip(last.operands, _step_before(op, axis), strict=True)
+    sources = operations_behind(tensor.op for tensor in tensors_read([term]))
+    if any(Polynomial.of(a) != Polynomial.of(b) for a, b in pairs) or {each.op for each in states} & set(
+        sources
+    ):
+        return None
+    return ("add", -term) if value.op == "subtract" else (value.op, term)
+
+
+def _step_before(op: ComputeOp, axis: int) -> tuple[Expr, ...]:
+    return (*op.axis[:axis], op.axis[axis] - 1, *op.axis[axis + 1 :])
 
 
 def _check_scan(name: str, inits: list[Any], updates: list[Any], states: list[Any], axis: int) -> int:
@@ -189,16 +267,15 @@ def _check_step(name: str, op: ComputeOp, axis: int, cell: set[Tensor], states: 
         raise DefinitionError(f"In {name!r}, a range of {op.name!r} depends on the step. Use where= instead.")
 
 
-def _step(op: ComputeOp, axis: int, time: Axis, renamed: dict[Tensor, Tensor]) -> WriteOp:
-    """What `op` does at one step, in terms of the scan's own outputs."""
-    body = redirected((substitute(value, {op.axis[axis]: time}) for value in op.body), renamed)
+def _step(op: ComputeOp, axis: int, time: Axis, body: Sequence[Expr], into: tuple[Tensor, ...]) -> WriteOp:
+    """What `op` does at one step. `body` and `into` are in terms of the scan's own tensors."""
     return WriteOp(
         name=op.name,
         tag=op.tag,
         axis=(*op.axis[:axis], *op.axis[axis + 1 :]),
         reduce_axis=op.reduce_axis,
-        body=body,
-        into=tuple(renamed.get(tensor, tensor) for tensor in op.outputs),
+        body=tuple(substitute(value, {op.axis[axis]: time}) for value in body),
+        into=into,
         place=(*op.axis[:axis], time, *op.axis[axis + 1 :]),
         time=time,
         stands_for=op,

@@ -14,12 +14,12 @@ from schedules.ir.operations import cast, constant
 from schedules.ir.promotion import apply, as_condition, coerce, convert
 from schedules.te.declaration import as_element
 
-_PARAMETERS = ("expr", "axis", "where", "init")
+_PARAMETERS = ("expr", "axis", "where", "init", "dtype")
 
 
 @attrs.frozen(eq=False)
 class Reducer:
-    """Call it as ``reducer(expr, axis, where=None, init=None)``."""
+    """Call it as ``reducer(expr, axis, where=None, init=None, dtype=None)``."""
 
     combine: Callable[[Any, Any], Any]
     """Internal: joins two values."""
@@ -38,12 +38,12 @@ class Reducer:
         given = dict(zip(_PARAMETERS, values, strict=False)) | options
         if len(given) != len(values) + len(options) or not {"expr", "axis"} <= set(given) <= set(_PARAMETERS):
             raise ExpressionTypeError(
-                f"{self.name} takes (expr, axis, where=None, init=None), "
+                f"{self.name} takes (expr, axis, where=None, init=None, dtype=None), "
                 f"not ({', '.join(['...'] * len(values) + [f'{option}=...' for option in options])})."
             )
         return self._reduce(**given)
 
-    def _reduce(self, expr: Any, axis: Any, where: Any = None, init: Any = None) -> Any:
+    def _reduce(self, expr: Any, axis: Any, where: Any = None, init: Any = None, dtype: Any = None) -> Any:
         axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
         if not all(map(_is_reduce_axis, axes)):
             raise DefinitionError(f"The axis of {self.name} must come from te.reduce_axis, not be {axis!r}.")
@@ -58,8 +58,14 @@ class Reducer:
         if several and not expr:
             raise DefinitionError(f"{self.name} needs at least one value to reduce.")
         sources = [as_element(value) for value in (expr if several else [expr])]
-        if self in (sum, prod):
-            sources = [cast(each, "int64") if each.dtype == "bool" else each for each in sources]
+        if dtype is not None:
+            if several:
+                raise DefinitionError(
+                    f"{self.name} takes no dtype for a tuple. Convert each value with astype."
+                )
+            sources = [cast(each, dtypes.named(dtype)) for each in sources]
+        elif self in (sum, prod):
+            sources = [cast(each, _total_type(each.dtype)) for each in sources]
         types = [source.dtype for source in sources]
         combiner = self.combiner(types, several=several)
         initial = self._values(self.identity(*types) if init is None else init, types, "init")
@@ -92,6 +98,12 @@ class Reducer:
         return tuple(coerce(convert(value), dtype) for value, dtype in zip(values, types, strict=True))
 
 
+def _total_type(dtype: str) -> str:
+    if dtypes.is_float(dtype) or dtypes.bits(dtype) >= 32:
+        return dtype
+    return "uint64" if dtypes.is_unsigned(dtype) else "int64"
+
+
 def _is_reduce_axis(value: Any) -> bool:
     return isinstance(value, Axis) and value.kind == "reduce"
 
@@ -121,7 +133,11 @@ def max_value(dtype: Any) -> Expr:
 
 
 sum = Reducer(lambda a, b: apply("add", a, b), lambda dtype: constant(0, dtype), "sum")
-"""``sum(expr, axis, where=None, init=None)``, over one reduction axis or a list. Bools are counted in int64."""
+"""``sum(expr, axis, where=None, init=None, dtype=None)``, over one reduction axis or a list.
+
+`dtype` is the type of the terms, the accumulator and the result. By default it is that of `expr`, except that bools
+and integers of under 32 bits are widened to 64. Half types always accumulate in float32.
+"""
 prod = Reducer(lambda a, b: apply("multiply", a, b), lambda dtype: constant(1, dtype), "prod")
 """The product, with the arguments of `sum`."""
 min = Reducer(lambda a, b: apply("minimum", a, b), max_value, "min")

@@ -4,6 +4,7 @@ Weak types are 64 bits wide. Half types are computed in float32, and rounded at 
 stage is stored. Sums of floats accumulate in float64.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 import attrs
@@ -97,19 +98,17 @@ def _read_only(array: Array) -> Array:
 
 
 def _run_in_order(op: OrderedOp, points: Points) -> None:
-    """The writes that stand alone, then the steps of a scan."""
+    """The writes one after another, where the steps of a scan go together."""
     inner = {tensor for write in op.writes for tensor in write.into}.difference(op.outputs)
     arrays = {**points.arrays, **{tensor: _allocate(tensor, points) for tensor in inner}}
-    time, steps = None, []
-    for write in op.writes:
-        outside = attrs.evolve(points, stage=write.name, arrays=arrays)
-        run = prepare(write, outside)
-        if write.time is None:
-            run(outside)
-        else:
-            time = write.time
-            steps.append((run, outside))
-    if time is not None:
+    for _, group in itertools.groupby(op.writes, key=lambda write: id(write.time)):
+        writes = list(group)
+        places = [attrs.evolve(points, stage=write.name, arrays=arrays) for write in writes]
+        steps = list(zip(map(prepare, writes, places), places, strict=True))
+        if (time := writes[0].time) is None:
+            for run, outside in steps:
+                run(outside)
+            continue
         start, extent = map(int, Formula([time.start, time.extent])(points))
         for now in range(start, start + extent):
             for run, outside in steps:

@@ -6,9 +6,10 @@ from typing import TypeAlias
 import numpy as np
 
 from schedules.ir import dtypes
-from schedules.ir.expr import Call, Read, Reduce, walk
+from schedules.ir.expr import Call, Expr, Read, Reduce, walk
 from schedules.ir.operations import OPERATIONS
 from schedules.te.tensor import ComputeOp, WriteOp
+from schedules.te.totals import compensated_step
 from targets.reference.chunks import Chunks
 from targets.reference.formula import Array, Formula, Points, stored
 
@@ -96,42 +97,66 @@ class _Scatter:
     """A write whose points may meet in one place, where they take effect in row-major order."""
 
     def __init__(self, op: ComputeOp, outside: Points) -> None:
-        (self._tensor,), (body,) = op.destinations, op.body
-        old = Read(self._tensor, op.indices)
+        self._tensors, body = op.destinations, op.body
+        old, *remainder = (Read(tensor, op.indices) for tensor in self._tensors)
         self._axes, self._place = (*op.axis, *op.reduce_axis), _place(op)
         self._ufunc: np.ufunc | None = None
-        match body:
-            case Call(name, (first, new)) if first is old and name in OPERATIONS:
-                meaning = OPERATIONS[name].meaning
-                if isinstance(meaning, np.ufunc) and not any(node is old for node in walk(new)):
-                    self._ufunc, body = meaning, new
-        self._combines = any(node is old for node in walk(body))
-        self._body = Formula([body])
+        step = compensated_step(body, old, *remainder) if remainder else _plain_step(body[0], old)
+        if step is not None and isinstance(meaning := OPERATIONS[step[0]].meaning, np.ufunc):
+            self._ufunc, body = meaning, (step[1],)
+        self._combines = any(node is old for node in walk(*body))
+        self._body = Formula(body)
         self._chunks = Chunks(op, outside, max(self._body.width, self._place.width))
 
     def __call__(self, points: Points) -> None:
-        array = points.arrays[self._tensor]
+        arrays = [points.arrays[tensor] for tensor in self._tensors]
         for _, tile in self._chunks.tiles(points):
             for run in self._chunks.runs(tile):
                 places = np.zeros(run.shape, np.int64)
-                for index, size in zip(self._place(run), array.shape, strict=False):
+                for index, size in zip(self._place(run), arrays[0].shape, strict=False):
                     places = places * size + index
-                self._write(array.reshape(-1), places.ravel(), run)
+                self._write([each.reshape(-1) for each in arrays], places.ravel(), run)
 
-    def _write(self, flat: Array, places: Array, run: Points) -> None:
+    def _write(self, flats: Sequence[Array], places: Array, run: Points) -> None:
+        dtype = self._tensors[0].dtype
         if self._combines:
             axes = {axis: np.broadcast_to(run.variables[axis], run.shape).ravel() for axis in self._axes}
             for turn in _turns(places):
                 some = run.binding({axis: values[turn] for axis, values in axes.items()}, turn.shape)
-                flat[places[turn]] = stored(self._body(some)[0], self._tensor.dtype)
+                for flat, value in zip(flats, self._body(some), strict=True):
+                    flat[places[turn]] = stored(value, dtype)
             return
-        values = np.broadcast_to(stored(self._body(run)[0], self._tensor.dtype), run.shape).ravel()
-        if self._ufunc is not None:
-            self._ufunc.at(flat, places, values)
-        else:
+        values = np.broadcast_to(stored(self._body(run)[0], dtype), run.shape).ravel()
+        if self._ufunc is None:
             # NumPy does not promise which of two assignments to one place wins.
             distinct, last = np.unique(places[::-1], return_index=True)
-            flat[distinct] = values[::-1][last]
+            flats[0][distinct] = values[::-1][last]
+        elif len(flats) == 1:
+            self._ufunc.at(flats[0], places, values)
+        else:
+            distinct, inverse = np.unique(places, return_inverse=True)
+            wide = _joined_pair(flats[0][distinct], flats[1][distinct])
+            self._ufunc.at(wide, inverse, values.astype(wide.dtype))
+            flats[0][distinct], flats[1][distinct] = _split_pair(wide, dtype)
+
+
+def _plain_step(value: Expr, old: Expr) -> tuple[str, Expr] | None:
+    """The operation and the term, if `value` joins one to `old`."""
+    match value:
+        case Call(name, (first, new)) if first is old and name in OPERATIONS:
+            return None if any(node is old for node in walk(new)) else (name, new)
+    return None
+
+
+def _joined_pair(total: Array, remainder: Array) -> Array:
+    """A compensated total as one wider float."""
+    wide = total.astype(np.float64 if total.dtype == np.float32 else np.longdouble)
+    return np.where(remainder == 0, wide, wide + remainder)
+
+
+def _split_pair(wide: Array, dtype: str) -> tuple[Array, Array]:
+    total = stored(wide, dtype)
+    return total, stored(np.where(np.isfinite(total), wide - total, 0), dtype)
 
 
 def _turns(places: Array) -> list[Array]:

@@ -212,7 +212,7 @@ def _correlated(
         group, output = at[len(batch)] if groups > 1 else 0, at[-rank - 1]
         value = source(*at[: len(batch)], group * members + channel, *places(windows, at[-rank:], along))
         product = widened(value, dtype) * widened(coefficient(group, output, channel, along), dtype)
-        return te.sum(product, axis=[channel, *along])
+        return te.sum(product, axis=[channel, *along], dtype=product.dtype)
 
     # The groups have an axis of their own here, so that no index of the reduction holds a division.
     sums = te.compute((*batch, *([groups] if groups > 1 else []), filters, *space), summed, "sums")

@@ -145,7 +145,7 @@ def sum_of_products(factors: Sequence[Factor], kept: Labels, name: str) -> te.Te
             for each in factors
         )
         term = functools.reduce(operator.mul, elements)
-        return te.sum(term, axis=list(summed.values())) if summed else term
+        return te.sum(term, axis=list(summed.values()), dtype=term.dtype) if summed else term
 
     result: te.Tensor = te.compute([sizes[label] for label in kept], at_point, name)
     return result

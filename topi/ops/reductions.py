@@ -51,7 +51,7 @@ class _Reduction:
 
 def _reduced(name: str, reducer: Any, x: Any, axis: Any, dtype: str, keepdims: bool) -> te.Tensor:
     result: te.Tensor = _Reduction(x, axis).compute(
-        name, lambda value, axes, _: reducer(value.astype(dtype), axis=axes), keepdims=keepdims
+        name, lambda value, axes, _: reducer(value, axis=axes, dtype=dtype), keepdims=keepdims
     )
     return result
 
@@ -72,16 +72,13 @@ def _mean_type(x: Any, dtype: Any) -> str:
 @builtin
 def sum(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> te.Tensor:
     """The sum. By default, integers and booleans are widened to 64 bits."""
-    dtype = _total_type(x, dtype)
-    # te.sum counts booleans, where NumPy's sum in that dtype is their `or`.
-    return _reduced("sum", te.max if dtype == "bool" else te.sum, x, axis, dtype, keepdims)
+    return _reduced("sum", te.sum, x, axis, _total_type(x, dtype), keepdims)
 
 
 @builtin
 def prod(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> te.Tensor:
     """The product. By default, integers and booleans are widened to 64 bits."""
-    dtype = _total_type(x, dtype)
-    return _reduced("prod", te.min if dtype == "bool" else te.prod, x, axis, dtype, keepdims)
+    return _reduced("prod", te.prod, x, axis, _total_type(x, dtype), keepdims)
 
 
 @builtin
@@ -113,7 +110,10 @@ def all(x: Any, axis: Any = None, *, keepdims: bool = False) -> te.Tensor:
 @builtin
 def count_nonzero(x: Any, axis: Any = None, *, keepdims: bool = False) -> te.Tensor:
     """How many elements are nonzero, as int64."""
-    return _reduced("count_nonzero", te.sum, x, axis, "bool", keepdims)
+    result: te.Tensor = _Reduction(x, axis).compute(
+        "count_nonzero", lambda value, axes, _: te.sum(value.astype("bool"), axis=axes), keepdims=keepdims
+    )
+    return result
 
 
 @builtin

@@ -43,7 +43,7 @@ def to_dense(matrix: Any, /) -> te.Tensor:
         place = te.minimum(rows[k], height - 1), column_of(matrix, k, rows[k] < height)
         return place, te.if_then_else(rows[k] < height, matrix.values[k], zero)
 
-    return te.scatter(zeros, (count,), update, te.max if matrix.dtype == "bool" else te.sum, "to_dense")
+    return te.scatter(zeros, (count,), update, te.sum, "to_dense")
 
 
 @internal
@@ -77,7 +77,8 @@ def sampled_matmul(pattern: Any, x1: Any, x2: Any, /) -> te.Tensor:
     def sample(k: Any) -> Any:
         left = a[te.minimum(rows[k], a.shape[0] - 1), inner]
         column = te.if_then_else(rows[k] < a.shape[0], pattern.columns[k], 0)
-        return te.sum(widened(left, wide) * widened(right[column, inner], wide), inner)
+        term = widened(left, wide) * widened(right[column, inner], wide)
+        return te.sum(term, inner, dtype=term.dtype)
 
     sums = te.compute((count,), sample, "products")
     used = te.compute((count,), lambda k: te.if_then_else(rows[k] < a.shape[0], sums[k], 0), "sampled")

@@ -146,7 +146,7 @@ OVERFLOW_ERRORS = {
     "constant": (lambda: te.const(-1, "uint8"), "-1 does not fit in uint8"),
     "side of a conditional": (lambda: te.if_then_else(n > 0, small[0], 128), "128 does not fit"),
     "element": (lambda: vector(lambda i: 2**63), "does not fit in int64"),
-    "init": (lambda: te.sum(small[k], k, init=300), "300 does not fit"),
+    "init": (lambda: te.max(small[k], k, init=300), "300 does not fit"),
 }
 
 

@@ -284,7 +284,7 @@ def test_integers_wrap_and_never_trap():
     assert each(lambda a, b: a % b, x, y).tolist() == [0, 1, 0, 0]
     assert each(lambda a, b: a >> b, x, y).tolist() == [-1, -2, 7, 0]
     assert each(lambda a, b: a**b, x, y).tolist() == [0, 49, 1, 0]
-    same(reduced(te.sum, np.full(3, 100, "int8")), np.array(44, "int8"))
+    same(reduced(te.sum, np.full(3, 100, "int8")), np.array(300))
 
 
 def test_no_warning_escapes():
