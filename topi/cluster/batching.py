@@ -1,4 +1,4 @@
-"""A module on Dask's arrays: one call for each chunk of the first axis."""
+"""A module on Dask's arrays: one call for each chunk of the first axis, if its rows are independent."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ def over_batches(engine: Engine, given: Sequence[Any]) -> Any:
             raise ChunkError(
                 f"{owner} was compiled for batches of {size.value}. {advice}, or compile it with a symbolic size."
             )
+    axes = _batch_axes(engine, batched) if cuts else [None] * len(blueprint.outputs)
     shapes = {length: _outputs(engine, arrays, batched, length) for length in {b - a for a, b in batches}}
     module, destination = Parcel(Module(blueprint, engine.delegates), owner), Destination.of(blueprint.target)
     token = tokenize(module.token, repr(destination), [each.name for each in arrays.values()])
@@ -43,7 +44,6 @@ def over_batches(engine: Engine, given: Sequence[Any]) -> Any:
     # A task of its own, so that the weights reach each worker once.
     parcel = layer.add((f"module-{layer.name}", 0), _same, module)
     ports = list(blueprint.outputs.values())
-    axes = [_batch_axis(engine, name, batched) if cuts else None for name in blueprint.outputs]
     for at, batch in enumerate(batches):
         boxes = [
             tuple(batch if name in batched and not axis else (0, n) for axis, n in enumerate(each.shape))
@@ -100,20 +100,22 @@ def _outputs(engine: Engine, arrays: dict[str, Any], batched: Sequence[str], len
     return [[evaluate(size, values) for size in port.shape] for port in engine.blueprint.outputs.values()]
 
 
-def _batch_axis(engine: Engine, output: str, batched: Sequence[str]) -> int:
-    blueprint = engine.blueprint
-    size, shape = blueprint.inputs[batched[0]].shape[0], blueprint.outputs[output].shape
-    if isinstance(size, Const):
-        found = [0] if shape and shape[0] is size else []
+def _batch_axes(engine: Engine, batched: Sequence[str]) -> Sequence[int | None]:
+    """For each output. Raises unless the rows are proved to be independent."""
+    fitting = [each for each in engine.blueprint.batchings() if set(batched) <= set(each.inputs)]
+    for each in (each for each in fitting if each.problem is None):
+        return each.axes
+    if fitting:
+        problem = min(fitting, key=lambda each: len(each.inputs)).problem
+    elif engine.blueprint.batchings():
+        problem = f"the first axis of {batched[0]!r} is no batch's size"
     else:
-        found = [axis for axis, each in enumerate(shape) if each.variables & size.variables]
-    if len(found) != 1:
-        advice = " and ".join(f"{name}.rechunk(-1)" for name in batched)
-        raise ChunkError(
-            f"The output {output!r} of {blueprint.name} has no one axis for the batch, so batches cannot be put "
-            f"together. Pass {advice}."
-        )
-    return found[0]
+        problem = "it holds no proof that its rows are independent. If an earlier release saved it, compile it again"
+    advice = " and ".join(f"{name}.rechunk(-1)" for name in batched)
+    raise ChunkError(
+        f"{engine.blueprint.name} cannot work chunk by chunk: {problem}. Pass {advice}; or, to take each chunk as a "
+        "batch of its own, use map_blocks."
+    )
 
 
 def _same(parcel: Parcel) -> Parcel:

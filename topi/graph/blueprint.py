@@ -118,6 +118,16 @@ class Partition:
     reason: str
 
 
+class Batching(NamedTuple):
+    """Whether these inputs may be cut along their first axis, and the results for the parts be put together."""
+
+    inputs: tuple[str, ...]
+    axes: tuple[int, ...]
+    """If they may, the axis along which each output is put together."""
+    problem: str | None
+    """If not, why."""
+
+
 @attrs.frozen(eq=False, kw_only=True)
 class Blueprint:
     name: str
@@ -133,6 +143,8 @@ class Blueprint:
     """By a node's name, why each target that it was offered to does not run it."""
     origin: str = ""
     """As its graph's. It tells a new version of a module from another of the same name."""
+    batchings: Callable[[], Sequence[Batching]] = tuple
+    """They are proved when they are first asked for."""
 
     @property
     def ports(self) -> list[Port]:

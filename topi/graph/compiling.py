@@ -17,6 +17,7 @@ from topi.graph.assembling import Assembler, Progress, Workshop
 from topi.graph.binding import remembering_bindings
 from topi.graph.blueprint import Blueprint, Compute, Partition
 from topi.graph.delegates import Delegate, SubgraphDelegate, as_delegates
+from topi.graph.independence import Outline
 from topi.graph.ir import Graph, checked_graph, variables_of
 from topi.graph.module import Module
 from topi.graph.partition import Part, Placement, Selector
@@ -73,6 +74,7 @@ def module_of(
 ) -> Module:
     """`make` takes the blueprint and the delegates."""
     blueprint, fallbacks = blueprint_of(graph, placement, progress)
+    blueprint = attrs.evolve(blueprint, batchings=Outline(remove_dead_code(graph)).batchings)
     module = make(blueprint, placement.delegates)
     module._ports.check_solvable(variables_of(size for each in blueprint.storages for size in each.shape))
     for each in fallbacks:

@@ -36,8 +36,9 @@ _HEADER = {
     ],
     "refusals": dict,
     "origin": str,
+    "batchings": [{"inputs": [str], "axes": _PLACES, "problem": _TEXT_OR_NONE}],
 }
-_OPTIONAL = {"origin": ""}
+_OPTIONAL = {"origin": "", "batchings": []}
 """The keys that the first release did not write."""
 
 

@@ -31,6 +31,7 @@ from topi.eager.native import aligned
 from topi.errors import ModuleFileError
 from topi.graph.blueprint import (
     Arrive,
+    Batching,
     Blueprint,
     Choice,
     Compute,
@@ -106,6 +107,10 @@ class _Writer:
             "choices": [{key: getattr(each, key) for key in _CHOICE_KEYS} for each in blueprint.choices],
             "refusals": blueprint.refusals,
             "origin": blueprint.origin,
+            "batchings": [
+                {"inputs": each.inputs, "axes": each.axes, "problem": each.problem}
+                for each in blueprint.batchings()
+            ],
             "expressions": self._expressions.rows,
         }
 
@@ -283,6 +288,10 @@ def _check_connected(blueprint: Blueprint) -> None:
         made.update(each.storage for each in step.outputs)
         sizes += [each.offset for each in operands]
     sizes += [size for port in blueprint.ports for size in (*port.shape, *(port.strides or ()))]
+    ranks = [len(port.shape) for port in blueprint.outputs.values()]
+    for axes in (each.axes for each in blueprint.batchings() if each.problem is None):
+        if any(axis >= rank for axis, rank in zip(axes, ranks, strict=True)):
+            raise ValueError("an output lacks its batch's axis")
     given = {size for port in blueprint.inputs.values() for size in port.shape if size.dtype == dtypes.INDEX}
     for node in walk(*sizes):
         is_folded = isinstance(node, Const) or node.variables
@@ -326,6 +335,10 @@ class _Reader:
             choices=[Choice(**{key: each[key] for key in _CHOICE_KEYS}) for each in header["choices"]],
             refusals=header["refusals"],
             origin=header["origin"],
+            batchings=[
+                Batching(tuple(each["inputs"]), tuple(each["axes"]), each["problem"])
+                for each in header["batchings"]
+            ].copy,
         )
 
     def _blob(self, start: int, length: int) -> memoryview:

@@ -18,6 +18,9 @@ from topi.ops.views import along, replaced
 
 __all__ = ["argsort", "sort", "topk"]
 
+ALONG = "along the axis "
+"""Begins the tag of an extern that treats each line along one axis by itself."""
+
 
 class TopK(NamedTuple):
     values: Any
@@ -52,13 +55,18 @@ def first_in_order(library: Any, x: Any, count: int, axis: int, descending: bool
 
 
 def _by_numpy(
-    name: str, x: te.Tensor, shape: Sequence[Any], types: list[str], function: Callable[[Any], Sequence[Any]]
+    name: str,
+    x: te.Tensor,
+    axis: int,
+    shape: Sequence[Any],
+    types: list[str],
+    function: Callable[[Any], Sequence[Any]],
 ) -> list[te.Tensor]:
     def fill(ins: list[Any], outs: list[Any]) -> None:
         for out, result in zip(outs, function(ins[0]), strict=True):
             out[...] = result
 
-    made = te.extern([shape] * len(types), [x], fill, name, types)
+    made = te.extern([shape] * len(types), [x], fill, name, types, f"{ALONG}{axis}")
     return redeclared((made[0] if isinstance(made, tuple) else made).op, needs_host=True)
 
 
@@ -66,14 +74,14 @@ def _by_numpy(
 def sort(x: Any, axis: Any = -1, *, descending: bool = False, stable: bool = True) -> te.Tensor:
     """The elements in order along `axis`; with None, all of them. It is always stable."""
     x, axis = along(x, axis)
-    return _by_numpy("sort", x, x.shape, [x.dtype], lambda x: [in_order(np, x, axis, descending)])[0]
+    return _by_numpy("sort", x, axis, x.shape, [x.dtype], lambda x: [in_order(np, x, axis, descending)])[0]
 
 
 @builtin
 def argsort(x: Any, axis: Any = -1, *, descending: bool = False, stable: bool = True) -> te.Tensor:
     """The indices that put the elements in order along `axis`. It is always stable."""
     x, axis = along(x, axis)
-    return _by_numpy("argsort", x, x.shape, ["int64"], lambda x: [order_of(np, x, axis, descending)])[0]
+    return _by_numpy("argsort", x, axis, x.shape, ["int64"], lambda x: [order_of(np, x, axis, descending)])[0]
 
 
 @builtin
@@ -83,4 +91,4 @@ def topk(x: Any, k: Any, axis: Any = -1, largest: bool = True, sorted: bool = Tr
     if surely(k > x.shape[axis]):
         raise ShapeError(f"topk cannot take {k} elements from an axis of size {x.shape[axis]}.")
     shape, types = replaced(x.shape, axis, k), [x.dtype, "int64"]
-    return TopK(*_by_numpy("topk", x, shape, types, lambda x: first_in_order(np, x, k, axis, largest)))
+    return TopK(*_by_numpy("topk", x, axis, shape, types, lambda x: first_in_order(np, x, k, axis, largest)))

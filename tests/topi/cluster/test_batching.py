@@ -1,5 +1,6 @@
 """Modules on Dask's arrays."""
 
+import attrs
 import dask.array as da
 import numpy as np
 import pytest
@@ -55,3 +56,19 @@ def test_inputs_that_do_not_fit_are_refused_at_the_call():
         module(da.from_array(X, (2, 4)), X[:9])
     with pytest.raises(ArgumentError, match="must be float32"):
         module(da.from_array(X, (2, 4)), X.astype("float64"))
+
+
+def test_a_loaded_module_keeps_its_proof_and_one_without_a_proof_is_refused(tmp_path):
+    def reloaded(function):
+        topi.compile(topi.capture(function, te.placeholder((te.var("n"), 4))), "cpu").save(
+            tmp_path / "m.topi"
+        )
+        return topi.load(tmp_path / "m.topi")
+
+    with pytest.raises(ChunkError, match="the node 'flip'"):
+        reloaded(lambda x: topi.flip(x, axis=0))(da.from_array(X, (4, 4)))
+    module = reloaded(topi.negative)
+    np.testing.assert_array_equal(module(da.from_array(X, (4, 4))), -X)
+    earlier = topi.graph.Module(attrs.evolve(module._blueprint, batchings=tuple))
+    with pytest.raises(ChunkError, match="compile it again"):
+        earlier(da.from_array(X, (4, 4)))

@@ -1,0 +1,90 @@
+"""Tensors of integers whose elements follow from their indices, as a range's do.
+
+Exported transformers look a row's mask up by the row's number. Only a formula shows that this reads no other row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+import numpy.typing as npt
+
+from schedules import te
+from schedules.ir.dtypes import INDEX
+from schedules.ir.expr import Call, Const, Expr, Read, Var, rewrite, substitute
+from schedules.ir.operations import call, cast
+from schedules.ir.polynomial import Polynomial
+
+_ARITHMETIC = ("add", "subtract", "multiply", "negative", "floor_divide", "remainder", "minimum", "maximum")
+_COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+_DEEPEST = 24
+
+
+@attrs.frozen(eq=False)
+class Formula:
+    axes: tuple[Var, ...]
+    index: Expr
+    """The element at a point of `axes`. Indices wrap as int64 does."""
+
+
+Known = Callable[[te.Tensor], Formula | None]
+
+
+def of_constant(data: npt.NDArray[Any]) -> Formula | None:
+    """For int64 elements, at least one, that move by a fixed step along each axis."""
+    axes, first = tuple(Var("at") for _ in data.shape), int(data.flat[0])
+    index = Polynomial.of(first)
+    for at in (at for at, length in enumerate(data.shape) if length > 1):
+        steps = np.diff(data, axis=at)
+        if (steps != steps.flat[0]).any():
+            return None
+        index += Polynomial.of(axes[at]) * int(steps.flat[0])
+    return Formula(axes, index.expr())
+
+
+def of_stage(op: te.ComputeOp, known: Known) -> Formula | None:
+    if op.reduction is not None or len(op.body) > 1 or op.body[0].dtype != "int64":
+        return None
+    index = _as_index(inlined(op.body[0], known))
+    return None if index is None or index.reads or index.depth > _DEEPEST else Formula(op.axis, index)
+
+
+def inlined(value: Expr, known: Known) -> Expr:
+    """With formulas in place of reads, and arithmetic on them as that of indices, which can be simplified."""
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Read) and (formula := known(node.tensor)) is not None:
+            return cast(
+                substitute(formula.index, dict(zip(formula.axes, node.operands, strict=True))), "int64"
+            )
+        if not isinstance(node, Call):
+            return node
+        condition = node.operands[: node.op == "select"]
+        indices = [
+            index for each in node.operands[len(condition) :] if (index := _as_index(each)) is not None
+        ]
+        if len(condition) + len(indices) < len(node.operands):
+            return node
+        if node.op in _COMPARISONS:
+            return call(node.op, "bool", *indices)
+        if node.op == "cast" and node.dtype in (INDEX, "int64"):
+            return cast(indices[0], node.dtype)
+        return (
+            cast(call(node.op, INDEX, *condition, *indices), "int64")
+            if condition or node.op in _ARITHMETIC
+            else node
+        )
+
+    return rewrite(value, rule)
+
+
+def _as_index(value: Expr) -> Expr | None:
+    match value:
+        case Const(number) if value.dtype == "int64":
+            return Const(number, INDEX)
+        case Call("cast", (index,)) if value.dtype == "int64" and index.dtype == INDEX:
+            return index
+    return None
