@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
+import attrs
+
 from genericfunc import pickling, plugins, registry, resolution, scope, signatures
 from genericfunc.errors import ArgumentError, InvalidValueError, RegistrationError, UnknownNameError
 from genericfunc.explanation import Explanation
 from genericfunc.hitpath import Dispatcher, keep_vectorcall
 from genericfunc.keys import checked_keys
 from genericfunc.locking import LOCK
-from genericfunc.origins import Location, name_of, path_of
+from genericfunc.origins import Location, current_run, name_of, path_of
 from genericfunc.registry import Registration
 from genericfunc.target import Target, TargetLike, plugin_names
 from genericfunc.tracing import is_tracing
@@ -51,7 +53,7 @@ class GenericFunc(Dispatcher, Generic[P, R]):
         # A generic function's own attributes are its state, which must not pass to one that wraps it.
         signatures.stand_for(self, default)
         self.name = f"{self.__module__}.{self.__qualname__}" if name is None else _checked_name(name)
-        self._default = described
+        self._own_default = described
         self._overrides = registry.define(self.name, self, described)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -138,15 +140,15 @@ class GenericFunc(Dispatcher, Generic[P, R]):
 
     def set_default(self, func: F, allow_override: bool = True) -> F:
         """Replace the default, and give back `func`."""
-        new = registry.describe_default(func)
+        new = attrs.evolve(registry.describe_default(func), run=current_run())
         with LOCK:
-            old = self._default
+            old = self._own_default
             if not allow_override:
                 raise RegistrationError(f"{self.name} already has the default {old.name} at {old.location}.")
-            self._default = new
+            self._own_default = new
             scope.invalidate()
             effect = "overrides", f"the default of {self.name}"
-            plugins.on_failure(lambda: setattr(self, "_default", old), effect)
+            plugins.on_failure(lambda: setattr(self, "_own_default", old), effect)
         return func
 
     @property
@@ -177,11 +179,16 @@ class GenericFunc(Dispatcher, Generic[P, R]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Return the attributes that a pickle by value carries. A subclass leaves its caches out."""
-        private = ("_couriers", "_default", "_is_copy", "_overrides", "_serial")
+        private = ("_couriers", "_is_copy", "_overrides", "_own_default", "_serial")
         return {name: value for name, value in vars(self).items() if name not in private}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+
+    @property
+    def _default(self) -> Registration:
+        amendment = scope.current_overrides().amended.get(self.name)
+        return (amendment and amendment.default) or self._own_default
 
     @functools.cached_property
     def _couriers(self) -> pickling.Couriers:

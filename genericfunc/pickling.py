@@ -56,16 +56,29 @@ class Couriers:
 
 
 def reduce(function: Function) -> str | tuple[Any, ...]:
-    if NATIVE_LOCATION in getattr(function.__wrapped__, "__dict__", ()):
+    if _is_native(function):
         return _find_native, (function.__module__, function.name)
-    found: object = sys.modules.get(function.__module__)
-    for part in function.__qualname__.split("."):
-        found = getattr(found, part, None)
-    if found is not function:
+    if not _is_found(function):
         return _shell, (_label(function),), _state(function), None, None, _fill
     if function.__module__ != "__main__":
         return function.__qualname__
     return _receive_shell, (function._couriers.label,), function._couriers.state, None, None, _receive_state
+
+
+def is_importable(function: Function) -> bool:
+    """Say whether it always goes by reference, and so without its overrides."""
+    return _is_native(function) or (function.__module__ != "__main__" and _is_found(function))
+
+
+def _is_native(function: Function) -> bool:
+    return NATIVE_LOCATION in getattr(function.__wrapped__, "__dict__", ())
+
+
+def _is_found(function: Function) -> bool:
+    found: object = sys.modules.get(function.__module__)
+    for part in function.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return found is function
 
 
 def _find_native(module: str, name: str) -> Any:
@@ -110,7 +123,7 @@ def _state(function: Function) -> _State:
     # What an imported module registered by name is a plugin's, which the other process loads for itself.
     local = [each for each in function._overrides.ranked if not (each.by_name and each.run.importing)]
     portable = [attrs.evolve(each, run=Run(each.run.module), by_name=False) for each in local]
-    return _State(function.__getstate__(), function._default, portable)
+    return _State(function.__getstate__(), attrs.evolve(function._default, run=Run()), portable)
 
 
 def _shell(label: tuple[type[Function], bytes]) -> Function:
@@ -128,8 +141,8 @@ def _fill(function: Function, state: _State) -> None:
         return
     with LOCK:
         function.__setstate__(state.attributes)
-        function._default = state.default
+        function._own_default = state.default
         if "_overrides" not in vars(function):
             function._overrides = registry.define_copy(function.name, function, state.default)
-        outdated = [each for each in function._overrides.ranked if not each.by_name]
+        outdated = [each for each in function._overrides._own if not each.by_name]
         function._overrides.change(state.overrides, outdated)

@@ -6,7 +6,7 @@ import bisect
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -75,14 +75,42 @@ def describe_overrides(
     )
 
 
-class Overrides:
-    """The registrations of one generic function. `ranked` is replaced whole, so readers need no lock."""
+class Amendment(NamedTuple):
+    """How one process's table of overrides differs from what importing gives."""
 
-    __slots__ = ("name", "ranked")
+    added: tuple[Registration, ...] = ()
+    withdrawn: frozenset[tuple[str | None, str]] = frozenset()
+    """Keys and names."""
+    default: Registration | None = None
+
+
+STAND_IN = "stands_in"
+"""In the `extra` of a registration that stands for one that could not be sent, and yields to the real one."""
+
+
+class Overrides:
+    """The registrations of one generic function. They are replaced whole, so readers need no lock."""
+
+    __slots__ = ("_own", "name", "withdrawn")
 
     def __init__(self, name: str, registrations: Iterable[Registration] = ()) -> None:
         self.name = name
-        self.ranked = tuple(sorted(registrations, key=_rank))
+        self._own = tuple(sorted(registrations, key=_rank))
+        self.withdrawn: frozenset[tuple[str | None, str]] = frozenset()
+        """The key and the name of each that an import made, and that was removed since."""
+
+    @property
+    def ranked(self) -> tuple[Registration, ...]:
+        """Those in force, best first."""
+        if (amendment := scope.current_overrides().amended.get(self.name)) is None:
+            return self._own
+        here = {(each.key, each.name) for each in self._own}
+        added = [
+            each for each in amendment.added if not (STAND_IN in each.extra and (each.key, each.name) in here)
+        ]
+        hidden = amendment.withdrawn | {(each.key, each.name) for each in added}
+        kept = (each for each in self._own if (each.key, each.name) not in hidden)
+        return tuple(sorted((*added, *kept), key=_rank))
 
     def add(self, added: tuple[Registration, ...], *, override: bool) -> None:
         """Add all of these, or none if one clashes."""
@@ -90,7 +118,7 @@ class Overrides:
             replaced = []
             for new in added:
                 # Only a namesake, or another with no condition, can be replaced or clash.
-                rivals = [old for old in self.ranked if old.name == new.name or old.when is new.when is None]
+                rivals = [old for old in self._own if old.name == new.name or old.when is new.when is None]
                 for old in [old for old in rivals if old.key == new.key]:
                     if _is_rerun(old, new) or (override and _is_displaced(old, new)):
                         replaced.append(old)
@@ -105,12 +133,13 @@ class Overrides:
     def change(self, added: Iterable[Registration], removed: Iterable[Registration]) -> None:
         added, removed = tuple(added), tuple(removed)
         self._replace(added, removed)
+        self.withdrawn |= {(each.key, each.name) for each in removed if each.run.importing}
 
         def undo() -> None:
             self._replace(removed, added)
             # The function may have been defined again since, with a copy of these registrations.
             successor = _overrides.get(self.name, self)
-            if any(each in successor.ranked for each in added):
+            if any(each in successor._own for each in added):
                 successor._replace(removed, added)
 
         effects = [("overrides", f"{self.name} for {each.key}") for each in added]
@@ -119,16 +148,16 @@ class Overrides:
 
     def _replace(self, added: tuple[Registration, ...], removed: tuple[Registration, ...]) -> None:
         changed = {*added, *removed}
-        ranked = list(itertools.filterfalse(changed.__contains__, self.ranked))
+        ranked = list(itertools.filterfalse(changed.__contains__, self._own))
         for each in added:
             bisect.insort(ranked, each, key=_rank)
-        self.ranked = tuple(ranked)
+        self._own = tuple(ranked)
         scope.invalidate()
 
     def _named(self, key: str, name: str | None) -> list[Registration]:
-        under_key = [each for each in self.ranked if each.key == key]
+        under_key = [each for each in self._own if each.key == key]
         if not under_key:
-            hint = close_names(key, [str(each.key) for each in self.ranked])
+            hint = close_names(key, [str(each.key) for each in self._own])
             raise UnknownNameError(f"{self.name} has no override for the key {key!r}. {hint}")
         if name is None:
             found = [each for each in under_key if each.priority != BUILT_IN_PRIORITY]
@@ -201,7 +230,7 @@ def define(name: str, function: object, default: Registration) -> Overrides:
                     "Rename one, or change the first with its register or set_default."
                     + plugins.name_both(earlier.location, default.location)
                 )
-            overrides = Overrides(name, [each for each in overrides.ranked if _outlives(each, earlier)])
+            overrides = Overrides(name, [each for each in overrides._own if _outlives(each, earlier)])
         functions[name], _definitions[name], _overrides[name] = function, default, overrides
 
         def undo() -> None:
@@ -222,9 +251,9 @@ def define_copy(name: str, function: object, default: Registration) -> Overrides
     with LOCK:
         earlier = functions.get(name)
         if earlier is not None and not vars(earlier).get("_is_copy"):
-            return Overrides(name, [each for each in overrides_of(name).ranked if each.by_name])
+            return Overrides(name, [each for each in overrides_of(name)._own if each.by_name])
         if earlier is not None:
-            _overrides[name] = Overrides(name, [each for each in _overrides[name].ranked if each.by_name])
+            _overrides[name] = Overrides(name, [each for each in _overrides[name]._own if each.by_name])
             del _definitions[name]
         return define(name, function, default)
 
@@ -249,6 +278,11 @@ def overrides_of(name: str) -> Overrides:
     return _overrides.setdefault(name, Overrides(name))
 
 
+def definition_of(name: str) -> Registration | None:
+    """Return the default that the function of this name was made with."""
+    return _definitions.get(name)
+
+
 def names() -> list[str]:
     """Return the name of every function that is defined, or that has overrides waiting."""
     return list(_overrides)
@@ -259,7 +293,7 @@ def find(name: str) -> Any:
         raise ArgumentError(f"A generic function is found by its name, a string, not by {name!r}.")
     function = functions.get(name)
     if function is None:
-        waiting = name in _overrides and _overrides[name].ranked
+        waiting = name in _overrides and _overrides[name]._own
         note = " It has overrides, but the module that defines it has not been imported." if waiting else ""
         hint = close_names(name, list(functions))
         raise UnknownNameError(f"There is no generic function named {name!r}.{note} {hint}")

@@ -7,8 +7,9 @@ choose alike share a table, and the tables belong to the set of scoped overrides
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakSet
@@ -18,7 +19,7 @@ from genericfunc.hitpath import Table, attach
 from genericfunc.locking import LOCK
 
 if TYPE_CHECKING:
-    from genericfunc.registry import Registration
+    from genericfunc.registry import Amendment, Registration
     from genericfunc.target import Target
 
 MOST_TABLES = 256
@@ -32,30 +33,39 @@ _Traces: TypeAlias = tuple[list[Any], ...]
 _serials = itertools.count()
 
 
-class _Overrides:
-    """A stack of scoped overrides, with the tables of the choices made under it, by target."""
+class Overrides:
+    """A stack of scoped overrides, with the tables of the choices made under it, by target.
 
-    __slots__ = ("outer", "serial", "stack", "traced", "untraced")
+    `amended` has the registrations of another process, for which this one works, by the name of each table.
+    """
 
-    def __init__(self, outer: _Overrides | None = None, *added: ScopedOverride) -> None:
+    __slots__ = ("amended", "outer", "serial", "stack", "traced", "untraced")
+
+    def __init__(
+        self,
+        outer: Overrides | None = None,
+        *added: ScopedOverride,
+        amended: Mapping[str, Amendment] | None = None,
+    ) -> None:
+        self.amended: Mapping[str, Amendment] = outer.amended if outer else amended or {}
         self.outer = outer
         self.stack: tuple[ScopedOverride, ...] = added + (outer.stack if outer else ())
         self.serial = next(_serials)
         self.untraced: dict[str, Table] = {}
         self.traced: dict[str, Table] = {}
 
-    def without(self, removed: ScopedOverride) -> _Overrides:
+    def without(self, removed: ScopedOverride) -> Overrides:
         if self.outer is None:
             return self
         if self.stack[0] is removed:
             return self.outer
-        return _Overrides(self.outer.without(removed), self.stack[0])
+        return Overrides(self.outer.without(removed), self.stack[0])
 
 
-_Scope: TypeAlias = "tuple[Table, _Targets, _Overrides, _Traces]"
+_Scope: TypeAlias = "tuple[Table, _Targets, Overrides, _Traces]"
 
 
-def _scope(targets: _Targets, overrides: _Overrides, traces: _Traces) -> _Scope:
+def _scope(targets: _Targets, overrides: Overrides, traces: _Traces) -> _Scope:
     tables = overrides.traced if traces else overrides.untraced
     identity = targets[0]._identity if targets else ""
     table = tables.get(identity)
@@ -66,7 +76,8 @@ def _scope(targets: _Targets, overrides: _Overrides, traces: _Traces) -> _Scope:
     return table, targets, overrides, traces
 
 
-_OUTERMOST = _scope(None, _Overrides(), ())
+NO_OVERRIDES = Overrides()
+_OUTERMOST = _scope(None, NO_OVERRIDES, ())
 _variable: ContextVar[_Scope] = ContextVar("genericfunc.scope", default=_OUTERMOST)
 _read, _write = _variable.get, _variable.set
 attach(_variable)
@@ -152,12 +163,27 @@ def scoped_overrides(function: object) -> list[Registration]:
 
 def enter_override(override: ScopedOverride) -> None:
     _, targets, overrides, traces = _read()
-    _write(_scope(targets, _Overrides(overrides, override), traces))
+    _write(_scope(targets, Overrides(overrides, override), traces))
 
 
 def leave_override(override: ScopedOverride) -> None:
     _, targets, overrides, traces = _read()
     _write(_scope(targets, overrides.without(override), traces))
+
+
+def current_overrides() -> Overrides:
+    return _read()[2]
+
+
+@contextlib.contextmanager
+def under(overrides: Overrides) -> Iterator[None]:
+    """Put these in the place of the current ones."""
+    _, targets, _, traces = _read()
+    token = _write(_scope(targets, overrides, traces))
+    try:
+        yield
+    finally:
+        _variable.reset(token)
 
 
 def active_traces() -> _Traces:

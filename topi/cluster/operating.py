@@ -14,8 +14,8 @@ from schedules import te
 from schedules.ir import dtypes
 from schedules.te.tensor import Operation
 from topi.cluster.axes import Axes, Box, Span, range_of, spans_of
+from topi.cluster.destinations import Destination
 from topi.cluster.likeness import twin_stages
-from topi.cluster.parcels import Destination
 from topi.cluster.pieces import Job, Piece, join
 from topi.cluster.tasks import Layer, chunked, cuts_of
 from topi.eager.compiling import input_names

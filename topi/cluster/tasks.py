@@ -29,8 +29,8 @@ from targets.arrays import view_of
 from targets.host import HOST
 from topi.cluster.axes import Box, Cuts, Span
 from topi.cluster.chunks import Declared
+from topi.cluster.destinations import Destination
 from topi.cluster.errors import ChunkError
-from topi.cluster.parcels import Destination
 from topi.operators.arguments import is_chunked
 
 _POOLS_IN_A_WORKER = 10
@@ -154,8 +154,7 @@ def _part(declared: Declared, chunk: Any, box: Box) -> Any:
 
 def _under(destination: Destination, function: Callable[..., Any], *args: Any) -> Any:
     _limit_the_pool()
-    with destination.entered():
-        return function(*args)
+    return destination.run(function, *args)
 
 
 def _limit_the_pool() -> None:

@@ -15,7 +15,8 @@ import attrs
 from genericfunc import ArgumentError, Target, UnavailableError
 from genericfunc.target import TargetLike
 from targets.tuning import records
-from topi.cluster.parcels import Destination, Parcel
+from topi.cluster.destinations import Destination
+from topi.cluster.parcels import Parcel
 from topi.eager.first_dispatch import checked_seconds
 from topi.operators.arguments import Arguments
 from topi.operators.definition import Operator

@@ -172,7 +172,7 @@ def _repeated(data: npt.NDArray[Any], sizes: Sequence[int]) -> frozenset[int]:
     for axis in (
         at for at, length in enumerate(data.shape) if data.size and any(not length % each for each in sizes)
     ):
-        bits = np.moveaxis(data.view(f"u{data.itemsize}"), axis, 0)
+        bits: Any = np.moveaxis(data.view(f"u{data.itemsize}"), axis, 0)
         line = bits[(slice(None), *[0] * (data.ndim - 1))]
         if (line == line[0]).all() and all((each == bits[0]).all() for each in bits):
             found.add(axis)

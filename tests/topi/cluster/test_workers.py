@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import threading
 from unittest import mock
 
 import dask
@@ -13,7 +14,7 @@ import pytest
 
 import targets
 import topi
-from genericfunc import ArgumentError, InvalidValueError, Target, generic_func
+from genericfunc import ArgumentError, InvalidValueError, PluginError, Target, generic_func
 from schedules import knob, te
 
 X = np.arange(120, dtype="float32").reshape(12, 10)
@@ -224,3 +225,57 @@ def test_a_worker_that_dies_while_tuning_costs_no_trial(client, stepped, tmp_pat
     (report,) = topi.cluster.tune(client, stepped, x, target="cpu -num-cores=1", seconds=600).values()
     assert [each.knobs["step"] for each in report.trials] == [2, 4] and not report.dropped
     assert (tmp_path / "died").exists()
+
+
+def marking(value):
+    """An override that shows that it has run."""
+    return lambda x, **attributes: te.compute(x.shape, lambda i: x[i] * 0 + value)
+
+
+@pytest.fixture(params=["sync", "threads", "cluster"])
+def computed(request):
+    scheduler = request.getfixturevalue("client") if request.param == "cluster" else request.param
+    return lambda *arrays: [each[0] for each in dask.compute(*arrays, scheduler=scheduler)]
+
+
+def test_the_scope_at_the_call_decides(computed, double):
+    x = da.ones(4, chunks=2)
+    with Target("reference"):
+        plain = topi.negative(x)
+        with topi.negative.scoped("reference", marking(5)), double.scoped("reference", marking(6)):
+            outer, local = topi.negative(x), double(x)
+            with topi.negative.scoped("reference", marking(7)):
+                inner = topi.negative(x)
+    bare = topi.negative(x)
+    assert computed(plain, outer, local, inner) == [-1, 5, 6, 7]
+    with Target("reference"), topi.negative.scoped(["cpu", "reference"], marking(8)):
+        assert computed(plain, outer, bare) == [-1, 5, -1]
+
+
+def test_what_a_script_does_to_an_imported_operator_reaches_its_tasks_alone(client):
+    def computed():
+        with Target("reference"):
+            return client.compute(topi.positive(da.ones(4, chunks=2))).result()[0]
+
+    topi.positive.register("reference", marking(3))
+    try:
+        assert computed() == 3
+    finally:
+        topi.positive.unregister("reference")
+    definition, default = topi.positive.fdefault, topi.positive._own_default
+    topi.positive.set_default(marking(4))
+    try:
+        assert computed() == 4
+    finally:
+        topi.positive.set_default(definition)
+        topi.positive._own_default = default
+    assert computed() == 1
+
+
+def test_an_override_that_cannot_be_sent_fails_only_the_tasks_that_need_it(client):
+    lock, x = threading.Lock(), da.ones(4, chunks=2)
+    with Target("reference"), topi.negative.scoped("reference", lambda x: lock and marking(5)(x)):
+        needing, other = topi.negative(x), topi.positive(x)
+    assert needing.compute(scheduler="threads")[0] == 5 and client.compute(other).result()[0] == 1
+    with pytest.raises(PluginError, match=r"lacks the override <lambda> of topi\.negative.*pickle"):
+        client.compute(needing).result()

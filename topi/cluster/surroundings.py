@@ -1,0 +1,118 @@
+"""Takes to a task the overrides that were in force at its call: the scoped ones, and those that a script registered."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Collection, Iterator
+from typing import Any, NoReturn
+
+import attrs
+
+from genericfunc import PluginError, scope
+from genericfunc.amendments import amendments
+from genericfunc.origins import Run
+from genericfunc.registry import STAND_IN, Amendment, Registration
+from topi.cluster.parcels import Parcel, this_worker
+from topi.eager.first_dispatch import budget
+from topi.eager.variants import keep
+from topi.operators.implementations import in_progress, within
+
+_MOST_KEPT = 64
+# Choices and kernels are cached under the overrides, so all tasks of a call must get one object.
+_opened: dict[str, scope.Overrides] = {}
+
+
+class _Sent:
+    """A registration. One that cannot travel fails only the calls that come to it."""
+
+    def __init__(self, each: Registration, owner: str) -> None:
+        self._label = f"the override {each.name} of {owner}, from {each.location}"
+        self._bare = attrs.evolve(each, function=print, when=None, run=Run(each.run.module), extra={})
+        self._when = Parcel(each.when, self._label, may_fail_late=True)
+        self._rest = Parcel((each.function, dict(each.extra)), self._label, may_fail_late=True)
+        self.token = each.key, each.name, each.priority, self._when.token, self._rest.token
+
+    def opened(self) -> Registration:
+        found = self._bare
+        try:
+            found = attrs.evolve(found, when=self._when.open())
+            function, extra = self._rest.open()
+        except Exception as error:
+            cause = error
+
+            def missing(*args: Any, **kwargs: Any) -> NoReturn:
+                raise PluginError(
+                    f"{this_worker()} lacks {self._label}, which could not be sent to it. Put that in a plugin, or "
+                    f"register it with client.run. {type(cause).__name__}: {cause}"
+                ) from cause
+
+            return attrs.evolve(found, function=missing, extra={STAND_IN: True})
+        return attrs.evolve(found, function=function, extra=extra)
+
+
+class Surroundings:
+    """Equal `token`s mean equal choices. In the process that made it, it gives the very scope."""
+
+    def __init__(self, packages: Collection[str]) -> None:
+        """A worker loads `packages` for itself."""
+        around, overrides = in_progress.get(), scope.current_overrides()
+        self._live: tuple[scope.Overrides, tuple[Registration, ...]] | None = overrides, around
+        self._seconds = budget.get()
+
+        def sent(registrations: Collection[Registration], owner: str) -> list[_Sent]:
+            # An override that has made this call gets what it shadows.
+            return [_Sent(each, owner) for each in registrations if each not in around]
+
+        self._scoped = [
+            (Parcel(function, name, may_fail_late=True), sent(registrations, name))
+            for function, registrations in overrides.stack
+            if (name := getattr(function, "name", ""))
+        ]
+        self._amended = {
+            name: (sent(added, name), sorted(withdrawn), sent([default] if default else [], name))
+            for name, (added, withdrawn, default) in amendments(packages).items()
+        }
+        parts: list[Any] = [(owner.token, [each.token for each in own]) for owner, own in self._scoped]
+        parts += [
+            (name, gone, [each.token for each in (*a, *b)]) for name, (a, gone, b) in self._amended.items()
+        ]
+        is_plain = not parts and self._seconds is None
+        self.token = "" if is_plain else hashlib.sha256(ascii((parts, self._seconds)).encode()).hexdigest()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_live": None}
+
+    def __repr__(self) -> str:
+        return f"Surroundings({self.token!r})"
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        overrides, around = self._live or (self._rebuilt(), ())
+        token = budget.set(self._seconds)
+        try:
+            with scope.under(overrides), within(around):
+                yield
+        finally:
+            budget.reset(token)
+
+    def _rebuilt(self) -> scope.Overrides:
+        if not self.token:
+            return scope.NO_OVERRIDES
+        if (found := _opened.get(self.token)) is not None:
+            return found
+        amended = {
+            name: Amendment(
+                tuple(each.opened() for each in added), frozenset(gone), *(each.opened() for each in new)
+            )
+            for name, (added, gone, new) in self._amended.items()
+        }
+        found = scope.Overrides(amended=amended)
+        for owner, own in reversed(self._scoped):
+            try:
+                function = owner.open()
+            except Exception:  # No task here can call a function that is not here.
+                continue
+            found = scope.Overrides(found, (function, tuple(each.opened() for each in own)))
+        keep(_opened, self.token, found, _MOST_KEPT)
+        return found
