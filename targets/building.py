@@ -234,4 +234,5 @@ def _variables(program: Program, arrays: Sequence[Buffer]) -> set[Var]:
             *(derived.get(each, each) for each in kernel.parameters if isinstance(each, Var)),
         ]
     values += [each for access in program.accesses for each in access.sizes]
+    values += program.limits
     return {each for value in values for each in value.variables} - own

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from genericfunc import Target
-from schedules import BoundsError, DefinitionError
+from schedules import BoundsError, DefinitionError, RangeError
 from schedules.ir import dtypes
 from schedules.ir.evaluation import evaluator
 from schedules.ir.expr import ONE, Var
@@ -79,6 +79,7 @@ class Executable:
             each: at for at, each in enumerate([*self.arrays, *program.temporaries, program.status])
         }
         self._temporaries = evaluator([size for each in program.temporaries for size in each.shape])
+        self._limits = evaluator(program.limits)
         self._launchers = {kernel: self._launcher(at, kernel) for at, kernel in enumerate(program.kernels)}
         self.cycles = evaluator([kernel.work for kernel in program.kernels])
         self._loaded: dict[Device, Sequence[Any]] = {}
@@ -111,6 +112,13 @@ class Executable:
             temporaries.append((shape, dtypes.to_numpy(buffer.dtype)))
         for access in self.program.accesses:
             access.verify(values)
+        if not all(self._limits(values)):
+            used = {each for limit in self.program.limits for each in limit.variables}
+            given = ", ".join(sorted(f"{each.name} = {values[each]}" for each in used))
+            raise RangeError(
+                f"The index arithmetic of {self.program.name!r} may overflow with {given}. "
+                'Convert the index with .astype("int64") first, and it wraps.'
+            )
         made = (
             self._launchers[step](values) if isinstance(step, Kernel) else step for step in self.program.steps
         )

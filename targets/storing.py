@@ -217,6 +217,7 @@ def describe(executable: Executable, expressions: ExpressionWriter) -> Record:
         ],
         "faults": list(program.faults),
         "accesses": [access(each) for each in program.accesses],
+        "limits": add_all(program.limits),
     }
 
 
@@ -245,8 +246,9 @@ def restore(
         for each in _each(description["steps"], dict)
     )
     accesses = tuple(_access(each, expressions) for each in _each(description["accesses"], dict))
+    limits = _sizes(expressions, description.get("limits", []))
     return Executable.from_binary(
-        Program(_name(description), parameters, temporaries, steps, status, faults, accesses),
+        Program(_name(description), parameters, temporaries, steps, status, faults, accesses, limits),
         target,
         Facts(max_num_threads=_typed(description["max_num_threads"], int)),
         binary=binary,

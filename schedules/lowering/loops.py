@@ -289,6 +289,8 @@ class Program:
     """Internal: the messages that `faults.fault_message` completes."""
     accesses: tuple[Access, ...] = ()
     """Internal: reads that must be checked for each new set of sizes."""
+    limits: tuple[Expr, ...] = ()
+    """Internal: the conditions on its sizes under which no ``index`` overflows."""
 
     @property
     def kernels(self) -> list[Kernel]:

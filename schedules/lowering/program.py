@@ -10,6 +10,7 @@ from schedules.ir.promotion import apply, convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
 from schedules.ir.symbols import guards
+from schedules.ir.wrapping import assumed_to_fit
 from schedules.lowering.bounds import Access, from_data, unproved_accesses
 from schedules.lowering.elements import Elements
 from schedules.lowering.loops import Block, Buffer, Extern, For, Kernel, Program, Repeat, Step, statements
@@ -132,6 +133,8 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
             made = [Repeat(time, time.start, time.start + time.extent, kernels)]
         steps += made
 
+    declared = [*schedule.replaced, *(each.op for each in schedule.stages if not each.is_derived)]
+    written = (value for op in declared if isinstance(op, ComputeOp) for value in op.expressions)
     return Program(
         name,
         parameters,
@@ -140,6 +143,7 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
         elements.status,
         tuple(elements.faults),
         tuple(accesses),
+        tuple(assumed_to_fit(written)),
     )
 
 

@@ -10,6 +10,7 @@ from schedules.ir.expr import ZERO, Axis, Expr, Read, Reduce, Value, Var, rewrit
 from schedules.ir.promotion import apply, as_index, coerce, convert
 from schedules.ir.simplifier import Simplifier
 from schedules.ir.symbols import is_known, number
+from schedules.ir.wrapping import with_wrapping
 from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Shape, Tensor, plain
 
 MAX_RANK = 32
@@ -49,11 +50,15 @@ def reduce_axis(dom: Sequence[Value], name: str = "k") -> Axis:
     """An axis to reduce over, through ``range(*dom)``. Its bounds may use other axes, or come from data."""
     if not isinstance(dom, tuple | list) or len(dom) != 2:
         raise DefinitionError(f"The range of the axis {name!r} is a pair (begin, end), not {dom!r}.")
-    start, stop = (as_index(bound, f"A bound of the axis {name!r}") for bound in dom)
+    bounds = (as_index(bound, f"A bound of the axis {name!r}") for bound in dom)
+    start, stop = (with_wrapping([bound])[0] if varies(bound) else bound for bound in bounds)
+    return axis_between(start, stop, str(name))
+
+
+def axis_between(start: Expr, stop: Expr, name: str) -> Axis:
+    """A reduction axis whose bounds are known not to overflow."""
     extent = Simplifier()(stop - start)
-    return Axis(
-        str(name), Simplifier()(start), extent if extent.operands else _not_negative(extent), "reduce"
-    )
+    return Axis(name, Simplifier()(start), extent if extent.operands else _not_negative(extent), "reduce")
 
 
 def compute(shape: Any, fcompute: Callable[..., Any], name: str = "compute", tag: str = "") -> Any:
@@ -68,9 +73,8 @@ def compute(shape: Any, fcompute: Callable[..., Any], name: str = "compute", tag
     several = isinstance(result, tuple | list)
     if result is None or (several and not result):
         raise DefinitionError(f"The function of {name!r} must return the element's value.")
-    outputs = _declare(
-        name, str(tag or ""), axes, [as_element(value) for value in (result if several else [result])]
-    )
+    body = with_wrapping([as_element(value) for value in (result if several else [result])], axes)
+    outputs = _declare(name, str(tag or ""), axes, body)
     return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
 

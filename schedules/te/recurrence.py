@@ -13,6 +13,7 @@ from schedules.ir.operations import cast
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply, coerce, convert
 from schedules.ir.simplifier import Simplifier
+from schedules.ir.wrapping import with_wrapping
 from schedules.te.declaration import as_shape, axes_over, check_axes, without_reductions
 from schedules.te.reduction import Reducer
 from schedules.te.tensor import (
@@ -140,7 +141,8 @@ def scatter(
     (out,) = op.declare([base.shape], [base.dtype])
 
     place = base(*(result[0] if isinstance(result[0], tuple | list) else [result[0]])).operands
-    value, *indices = without_reductions(name, [coerce(convert(result[1]), base.dtype), *place])
+    given = with_wrapping([coerce(convert(result[1]), base.dtype), *place], axes)
+    value, *indices = without_reductions(name, given)
     check_axes(name, axes, [value, *indices])
     distinct = set(indices)
     ordered = {each: Axis(each.name, ZERO, each.extent, "reduce") for each in axes if each not in distinct}

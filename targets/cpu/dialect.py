@@ -56,7 +56,6 @@ def generate(program: Program, facts: Facts, max_threads: int) -> str:
         most_unrolled=2048,  # gcc's time grows much faster than the code: ten times this has taken it minutes.
         arrays={"local": f"_Alignas({facts.vector_bytes}) {{}}"},
         prelude=(_PRELUDE,),
-        wraps=True,
     )
     functions = []
     for kernel in program.kernels:

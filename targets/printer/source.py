@@ -72,8 +72,6 @@ class Dialect:
     barrier: str = ""
     prelude: tuple[str, ...] = ()
     """What stands before all else."""
-    wraps: bool = False
-    """Whether signed overflow is defined."""
 
 
 def suffix(dtype: str) -> str:
@@ -256,7 +254,7 @@ class Printer:
         is_data = dtypes.is_integer(dtype) and dtype != INDEX and dtypes.lanes(dtype) == 1
         is_narrow = is_data and dtypes.bits(dtype) < 32
         overflows = is_narrow or (is_data and not dtypes.is_unsigned(dtype))
-        if overflows and node.op in _CAN_OVERFLOW and not self.dialect.wraps:
+        if overflows and node.op in _CAN_OVERFLOW:
             unsigned = f"uint{max(dtypes.bits(dtype), 32)}"
             parts = [self._cast(unsigned, self.text(each, _PREFIX))[0] for each in operands]
             is_narrow = True

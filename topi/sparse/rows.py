@@ -5,6 +5,7 @@ from typing import Any
 
 from schedules import te
 from schedules.ir.promotion import as_index
+from schedules.te.declaration import axis_between
 from topi.operators.csr import CSR
 from topi.ops.parameters import surely
 from topi.sparse.checking import sparse
@@ -62,7 +63,7 @@ def row_sums(
         """Its clamps change nothing, but prove that reads at it need no check, and that its sum is short."""
         start = te.maximum(as_index(first, "A pointer"), 0)
         most = te.minimum(matrix.values.shape[0] - start, 2 * _PART)
-        return te.reduce_axis((start, start + te.minimum(as_index(length, "A length"), most)), "k")
+        return axis_between(start, start + te.minimum(as_index(length, "A length"), most), "k")
 
     def first_part(i: Any) -> Any:
         """A row keeps the rest of the part in which it starts, and the next. So a short one is never cut."""

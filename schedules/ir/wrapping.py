@@ -1,0 +1,224 @@
+"""Makes index arithmetic that may overflow wrap, as NumPy's int64 does.
+
+The simplifier and the proofs of bounds take an ``index`` for an exact integer. That is true while it fits in 64 bits.
+So when a tensor is declared, each operation that may not fit is moved to ``int64``, which they leave as written.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias, TypeGuard
+
+from schedules.errors import RangeError
+from schedules.ir import dtypes
+from schedules.ir.dtypes import INDEX
+from schedules.ir.expr import (
+    ONE,
+    ZERO,
+    Axis,
+    Call,
+    Const,
+    Expr,
+    Read,
+    Reduce,
+    Var,
+    evaluate,
+    rebuilt,
+    varies,
+    walk,
+)
+from schedules.ir.operations import OPERATIONS, call, cast
+from schedules.ir.promotion import apply, convert
+from schedules.ir.symbols import is_known
+
+Magnitude: TypeAlias = Expr | int
+
+_MOST = 2**63 - 1
+_ANY = _MOST + 1
+_MODULAR = ("add", "subtract", "multiply", "negative", "not", "or", "xor", "left_shift", "pow")
+"""Their low 64 bits follow from those of their operands."""
+_GROWING = (*_MODULAR, "abs", "floor_divide", "trunc_divide")
+# How large a `te.var` is expected to get. Past that, a call that would overflow is refused.
+_MOST_ELEMENTS, _LARGEST_SCALAR = 2**40, 2**31
+
+
+def with_wrapping(values: Sequence[Expr], axes: Sequence[Axis] = ()) -> list[Expr]:
+    """`values`, which stand inside `axes`, with no ``index`` operation that may overflow."""
+    magnitudes, sizes = _Magnitudes(), _Sizes(values, axes)
+    done: dict[Expr, Expr] = {}
+    wrapped: set[Expr] = set()
+    for node in walk(*values):
+        value = done[node] = rebuilt(node, done)
+        if not isinstance(value, Call):
+            continue
+        if not wrapped.isdisjoint(node.operands) and value.op not in _MODULAR and is_known(node):
+            # Arithmetic on Python's own numbers is exact, whether or not they have been seen to vary.
+            done[node] = Const(_pinned(node), node.dtype)
+        elif _compares_with_huge(value):
+            operands = (each if _is_huge(each) else ZERO for each in value.operands)
+            done[node] = call(value.op, value.dtype, *operands)
+        elif _can_grow(value) and not sizes.fits(magnitudes.of_result(value)):
+            if value.op not in _MODULAR:
+                _refuse_huge(value)
+            done[node] = cast(call(value.op, "int64", *map(_as_int64, value.operands)), INDEX)
+            wrapped.add(node)
+        elif value.dtype == INDEX and not wrapped.isdisjoint(node.operands):
+            _refuse_huge(value)
+    sizes.guard()
+    return [done[value] for value in values]
+
+
+def assumed_to_fit(values: Iterable[Expr]) -> list[Expr]:
+    """What `with_wrapping` took for granted of variables with no value, as conditions on them."""
+    magnitudes = _Magnitudes()
+    bounds = [magnitudes.of_result(node) for node in walk(*values) if _can_grow(node)]
+    # One that never fits is of the length of a range from data, which we subtracted ourselves.
+    return [
+        bound <= _MOST
+        for bound in _outermost(each for each in bounds if isinstance(each, Expr) and not is_known(each))
+        if evaluate(bound, dict.fromkeys(bound.variables, 1)) <= _MOST
+    ]
+
+
+def _outermost(bounds: Iterable[Expr]) -> list[Expr]:
+    """Without those that are terms of another, and so no greater."""
+    listed = dict.fromkeys(bounds)
+    terms = {term for each in listed if isinstance(each, Call) and each.op == "add" for term in each.operands}
+    return [each for each in listed if each not in terms]
+
+
+class _Magnitudes:
+    """Bounds on absolute values: numbers, or expressions in sizes and scalars."""
+
+    def __init__(self) -> None:
+        self._found: dict[Expr, Magnitude] = {}
+
+    def of(self, root: Expr) -> Magnitude:
+        for node in walk(root, skip=lambda node: node in self._found or node.dtype != INDEX):
+            match node:
+                case Const(value):
+                    self._found[node] = abs(value)
+                    continue
+                case Axis():
+                    bound = self.of(node.start) + self.of(node.extent)
+                case Var():
+                    bound = abs(node)
+                case _:
+                    bound = self.of_result(node) if isinstance(node, Call) else _ANY
+            self._found[node] = bound if isinstance(bound, Expr) else min(bound, _ANY)
+        return self._found[root]
+
+    def of_result(self, node: Call) -> Magnitude:
+        """Were it exact."""
+        if node.op == "cast":
+            source = node.operands[0].dtype
+            return _ANY if dtypes.is_float(source) else int(max(map(abs, dtypes.limits(source))))
+        a, b = self.of(node.operands[-2:][0]), self.of(node.operands[-1])
+        match node.op, node.operands[-1]:
+            case "add" | "subtract", _:
+                return a + b
+            case "multiply", _:
+                return a * b
+            case "floor_divide" | "trunc_divide", Const(divisor) if abs(divisor) > 1:
+                return a // abs(int(divisor)) + 1
+            case "right_shift", Const(count) if count > 0:
+                return a // (1 << min(int(count), 63)) + 1
+            case "negative" | "abs" | "floor_divide" | "trunc_divide" | "right_shift", _:
+                return a
+            case "remainder" | "fmod", _:
+                return b
+            case "and", Const(mask) if mask >= 0:
+                return b
+            case "minimum" | "maximum" | "select", _:
+                return max(a, b) if isinstance(a, int) and isinstance(b, int) else apply("maximum", a, b)
+            case "and" | "or" | "xor" | "not", _:
+                return (a + b) * 2 + 1
+            case "left_shift", _ if isinstance(b, int) and b < 64:
+                return a * (1 << b)
+        return _ANY
+
+
+class _Sizes:
+    """Decides whether a magnitude fits, for the sizes that a stage may be called with."""
+
+    def __init__(self, values: Sequence[Expr], axes: Sequence[Axis]) -> None:
+        self._values, self._axes = values, axes
+        self._largest: dict[Var, int] = {}
+        self._relied_on: dict[Expr, None] = {}
+
+    def fits(self, bound: Magnitude) -> bool:
+        if isinstance(bound, int):
+            return bound <= _MOST
+        open_ = [each for each in bound.variables if each.value is None]
+        now = {each: 1 if each.value is None else each.value for each in bound.variables}
+        if not open_:
+            if fits := bool(evaluate(bound, now) <= _MOST):
+                self._relied_on[bound] = None
+            return fits
+        # An array has only so many elements, so its sizes are not all large at once. Scalars may be.
+        scalars = {each: _LARGEST_SCALAR for each in open_ if not self._largest_size(each)}
+        trials = [{each: self._largest_size(each)} for each in open_ if each not in scalars]
+        return all(evaluate(bound, now | scalars | trial) <= _MOST for trial in trials or [{}])
+
+    def guard(self) -> None:
+        """Keeps this trace from the calls whose numbers would not fit."""
+        for bound in _outermost(self._relied_on):
+            bool(bound <= _MOST)
+
+    def _largest_size(self, variable: Var) -> int:
+        """The greatest power of two that keeps the stage's loops and tensors in reason; 0 if it is no size."""
+        if variable not in self._largest:
+            counts = [each for each in self._counts() if variable in each.variables]
+
+            def is_in_reason(size: int) -> bool:
+                return all(
+                    evaluate(each, {other: other.value or 1 for other in each.variables} | {variable: size})
+                    <= _MOST_ELEMENTS
+                    for each in counts
+                )
+
+            sizes = (_MOST_ELEMENTS >> shift for shift in range(_MOST_ELEMENTS.bit_length()))
+            self._largest[variable] = next(filter(is_in_reason, sizes), 1) if counts else 0
+        return self._largest[variable]
+
+    def _counts(self) -> list[Expr]:
+        shapes = [[axis.extent for axis in self._axes]]
+        for node in walk(*self._values):
+            if isinstance(node, Read):
+                shapes.append(list(map(convert, node.tensor.shape)))
+            elif isinstance(node, Reduce):
+                shapes.append([axis.extent for axis in node.axes])
+        return [math.prod((size for size in shape if not varies(size)), start=ONE) for shape in shapes]
+
+
+def _can_grow(node: Expr) -> TypeGuard[Call]:
+    return isinstance(node, Call) and node.dtype == INDEX and node.op in _GROWING
+
+
+def _as_int64(index: Expr) -> Expr:
+    match index:
+        case Call("cast", (value,)) if value.dtype == "int64":
+            return value
+    return cast(index, "int64")
+
+
+def _pinned(known: Expr) -> Any:
+    return (
+        bool(known) if known.dtype == "bool" else float(known) if dtypes.is_float(known.dtype) else int(known)
+    )
+
+
+def _is_huge(node: Expr) -> bool:
+    return isinstance(node, Const) and node.dtype == INDEX and not -_ANY <= node.value <= _MOST
+
+
+def _compares_with_huge(node: Call) -> bool:
+    is_comparison = node.op in OPERATIONS and OPERATIONS[node.op].rule == "comparison"
+    return is_comparison and varies(node) and any(map(_is_huge, node.operands))
+
+
+def _refuse_huge(node: Call) -> None:
+    for operand in filter(_is_huge, node.operands):
+        raise RangeError(
+            f"{operand} does not fit in int64, in which `{node}` is computed. "
+            'Indices wrap by themselves; for unsigned arithmetic, convert with .astype("uint64").'
+        )
