@@ -115,6 +115,11 @@ def limits(dtype: str) -> tuple[int, int] | tuple[float, float]:
     return (0, 2**width - 1) if is_unsigned(dtype) else (-(2 ** (width - 1)), 2 ** (width - 1) - 1)
 
 
+def truncating_type(dtype: str) -> str:
+    """The signed type through which a float is converted to this integer type."""
+    return "int32" if bits(dtype) <= 32 and dtype != "uint32" else "int64"
+
+
 def widened(dtype: str) -> str:
     """The type in which values of `dtype` are computed and accumulated."""
     return "float32" if dtype in HALVES else dtype

@@ -124,8 +124,21 @@ def constant(value: Any, dtype: str) -> Const:
         exact = np.asarray(value if type(value) is int and -(2**63) <= value < 2**64 else float(value))
         with np.errstate(all="ignore"):
             return Const(float(exact.astype(dtypes.to_numpy(dtype))), dtype)
-    is_finite = isinstance(value, int) or math.isfinite(value)
-    return Const(_wrap(int(value if is_finite else dtypes.limits(dtype)[0]), dtype), dtype)
+    is_whole = isinstance(value, int) or np.asarray(value).dtype.kind in "biu"
+    return Const(_wrap(int(value if is_whole else truncated(value, dtype)), dtype), dtype)
+
+
+def truncated(floats: Any, dtype: str) -> Any:
+    """Floats as integers. Out of range, where NumPy's answer depends on the machine, this is the one on x86.
+
+    It goes through a signed type, whose least value stands for NaN and for what does not fit, and then wraps.
+    """
+    wide, signed = np.asarray(floats, np.float64), dtypes.truncating_type(dtype)
+    least = dtypes.limits(signed)[0]
+    is_high = (wide >= 2.0**63) & (dtype == "uint64")
+    low = np.where(is_high, wide - 2.0**63, wide)
+    whole = np.where(abs(low) < -least, low, least).astype(signed)
+    return np.where(is_high, whole ^ least, whole).astype(dtypes.to_numpy(dtype))
 
 
 def _wrap(value: int, dtype: str) -> int:

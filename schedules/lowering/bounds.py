@@ -15,7 +15,7 @@ import numpy as np
 from schedules.errors import BoundsError
 from schedules.ir import dtypes
 from schedules.ir.expr import FALSE, TRUE, Axis, Call, Const, Expr, Read, Var, rewrite, substitute, walk
-from schedules.ir.operations import OPERATIONS, call, conjunction, conjuncts
+from schedules.ir.operations import OPERATIONS, call, conjunction, conjuncts, truncated
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
@@ -216,6 +216,8 @@ def _on_arrays(root: Expr, values: dict[Expr, Any]) -> Any:
                     result = np.where(*operands)
                 case Call("reinterpret"):
                     result = operands[0].view(dtype)
+                case Call("cast", (value,)) if dtypes.is_float(value.dtype) and dtypes.is_integer(node.dtype):
+                    result = truncated(operands[0], node.dtype)
                 case Call(op):
                     result = operands[0] if op == "cast" else OPERATIONS[op].meaning(*operands)
             values[node] = np.asarray(result).astype(dtype)

@@ -64,7 +64,8 @@ def generate(program: Program, facts: Facts, max_threads: int) -> str:
                 f"{kernel.label!r} binds {', '.join(kernel.threads)}, which a CPU lacks. Use parallel instead."
             )
         check_memory(kernel.label, "stack", bytes_in(kernel, "local"), _MOST_STACK)
-        vectors = declare_vectors(vectorise(transpose_tiles(legalise(kernel)), dialect.snippets))
+        legal = legalise(kernel, is_x86="sse4_1" in facts.features)
+        vectors = declare_vectors(vectorise(transpose_tiles(legal), dialect.snippets))
         ready = name_values(stream_large_outputs(vectors, facts, dialect.snippets))
         functions += _KernelPrinter(dialect, ready, max_threads, blended_registers(vectors)).functions()
     return translation_unit(dialect, functions)

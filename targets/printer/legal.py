@@ -49,8 +49,9 @@ def argument_type(dtype: str) -> str:
     return dtypes.strong(dtypes.widened(dtype)) if dtypes.is_float(dtype) else "int64"
 
 
-def legalise(kernel: Kernel, *, has_float64: bool = True) -> Kernel:
-    legaliser = _Legaliser(kernel, has_float64)
+def legalise(kernel: Kernel, *, has_float64: bool = True, is_x86: bool = False) -> Kernel:
+    """x86 converts floats to signed integers as `operations.truncated` does, with no help."""
+    legaliser = _Legaliser(kernel, has_float64, is_x86)
     body = legaliser.block(kernel.body, kernel.known)
     parameters = tuple(
         legaliser.variable(each) if isinstance(each, Var) else each for each in kernel.parameters
@@ -59,8 +60,8 @@ def legalise(kernel: Kernel, *, has_float64: bool = True) -> Kernel:
 
 
 class _Legaliser:
-    def __init__(self, kernel: Kernel, has_float64: bool) -> None:
-        self._label, self._has_float64 = kernel.label, has_float64
+    def __init__(self, kernel: Kernel, has_float64: bool, is_x86: bool) -> None:
+        self._label, self._has_float64, self._is_x86 = kernel.label, has_float64, is_x86
         self._arguments = {each for each in kernel.parameters if isinstance(each, Var)}
         self._variables: dict[Var, Var] = {}
 
@@ -113,6 +114,8 @@ class _Legaliser:
                 if value.dtype == "float64" and node.dtype == "float16":
                     value = Call("round_to_odd", "float32", (value,))  # Rounding twice to nearest could err.
                 return _loaded(_stored(_cast(value, dtype), node.dtype), node.dtype)
+            case Call("cast", (source,)) if dtypes.is_float(source.dtype) and dtypes.is_integer(dtype):
+                return _truncated(operands[0], dtype, self._is_x86)
             case Call("cast" | "unrounded"):
                 return _cast(operands[0], dtype)
             case Call("reinterpret", (source,)):
@@ -166,10 +169,19 @@ def _stored(value: Expr, dtype: str) -> Expr:
 def _cast(value: Expr, dtype: str) -> Expr:
     if dtype == "bool" and value.dtype != "bool":
         return call("not_equal", "bool", value, constant(0, value.dtype))
-    if dtypes.is_float(value.dtype) and dtypes.is_integer(dtype) and dtypes.bits(dtype) <= 32:
-        # As NumPy does, so that a value a little out of range wraps.
-        value = cast(value, "int64" if dtype == "uint32" else "int32")
     return cast(value, dtype)
+
+
+def _truncated(value: Expr, dtype: str, is_x86: bool) -> Expr:
+    signed = dtypes.truncating_type(dtype)
+    if dtype == "uint64":
+        is_high = value >= 2.0**63
+        low = cast(_truncated(select(is_high, value - 2.0**63, value), signed, is_x86), dtype)
+        return select(is_high, low ^ 2**63, low)
+    least = dtypes.limits(signed)[0]
+    if not is_x86:
+        value = select(abs(value) < -least, value, constant(least, value.dtype))
+    return cast(cast(value, signed), dtype)
 
 
 def _bits(value: Expr, dtype: str) -> Expr:

@@ -17,7 +17,7 @@ from genericfunc.errors import ArgumentError
 from schedules import BoundsError
 from schedules.ir import dtypes
 from schedules.ir.expr import Call, Const, Expr, Read, Var, walk
-from schedules.ir.operations import OPERATIONS
+from schedules.ir.operations import OPERATIONS, truncated
 from schedules.te.tensor import COMPLAINT, Tensor
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -136,6 +136,8 @@ def _apply(node: Call, operands: Sequence[Array]) -> Any:
     match node.op:
         case "select":
             return np.where(operands[0], operands[1], operands[2])
+        case "cast" if dtypes.is_float(node.operands[0].dtype) and dtypes.is_integer(node.dtype):
+            return truncated(operands[0], node.dtype)
         case "cast":
             return stored(operands[0], node.dtype)
         case "reinterpret":

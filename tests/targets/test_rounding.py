@@ -122,3 +122,24 @@ def test_ptxas_is_left_no_product_or_sum_that_it_may_fuse():
     nvrtc.compileProgram(program, [*_OPTIONS, "--gpu-architecture=compute_90"])
     found = set(re.findall(r"\b(?:mul|add|sub|fma|mad)(?:\.\w+)*\.f32", nvrtc.getPTX(program).decode()))
     assert "mul.rn.f32" in found and found <= {"mul.rn.f32", "add.rn.f32", "sub.rn.f32"}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_float_out_of_range_becomes_the_same_integer_everywhere(target, dtype):
+    floats = np.array([np.nan, np.inf, -np.inf, 2.0**32 + 1024, -300.5, 1.5 * 2.0**63, 1e30] * 3, dtype)
+    int32, int64 = -(2**31), -(2**63)
+    wanted = {
+        "uint8": [0, 0, 0, 0, 212, 0, 0],
+        "int32": [int32, int32, int32, int32, -300, int32, int32],
+        "uint32": [0, 0, 0, 1024, 2**32 - 300, 0, 0],
+        "int64": [int64, int64, int64, 2**32 + 1024, -300, int64, int64],
+        "uint64": [2**63, 0, 2**63, 2**32 + 1024, 2**64 - 300, 3 * 2**62, 0],
+    }
+
+    @topi.operator
+    def converted(x):
+        return te.compute(x.shape, lambda i: tuple(x[i].astype(each) for each in wanted))
+
+    for found, (name, values) in zip(converted(floats), wanted.items(), strict=True):
+        assert found.tolist() == values * 3
+        assert [te.const(each).astype(name).value for each in floats[:7]] == values
