@@ -9,6 +9,7 @@ from schedules.ir.expr import ZERO, Call, Var
 from schedules.lowering.loops import (
     Address,
     Allocate,
+    Block,
     Buffer,
     Evaluate,
     For,
@@ -16,6 +17,7 @@ from schedules.lowering.loops import (
     Program,
     Statement,
     free_names,
+    own_blocks,
     statements,
 )
 from schedules.lowering.naming import name_values
@@ -32,7 +34,8 @@ from targets.snippets import Snippets
 _FILES = (*sorted(Path(__file__).with_name("snippets").glob("*.h")), SCALAR_SNIPPETS)
 _TYPES = {f"{sign or 'i'}{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _TYPES |= {"f32": "float", "f64": "double"}
-_MOST_STACK = 2 << 20  # A quarter of what a thread usually has.
+_MOST_STACK = 2 << 20  # pool.c finds room for this much, for whatever runs as one of its tasks.
+_MOST_CALLERS_STACK = 4 << 10
 _PRELUDE = """#include <stdint.h>
 
 typedef union { void *pointer; int64_t integer; double real; } argument;
@@ -94,9 +97,17 @@ class _KernelPrinter(Printer):
             head = signature(f"static inline void {name}_loops", map(self._declared, parameters))
             self._functions.append(braced(head, self.block(self._kernel.body)))
             body = [f"{name}_loops({', '.join(_unpacked(parameters))});"]
-        entry = braced(
-            f"void {name}(const argument *arguments, parallel_for_t *parallel_for)", body + self._fence
-        )
+        body += self._fence
+        if _bytes_outside_tasks(self._kernel.body) > _MOST_CALLERS_STACK:
+            head = f"static void {name}_whole(const void *closure, int64_t begin, int64_t end)"
+            unpacked = [
+                "const argument *arguments = ((const argument *)closure)[0].pointer;",
+                "parallel_for_t *parallel_for = (parallel_for_t *)((const argument *)closure)[1].pointer;",
+            ]
+            self._functions.append(braced(head, [*unpacked, *body]))
+            closure = "(argument[]){{(void *)arguments}, {(void *)parallel_for}}"
+            body = [f"parallel_for({name}_whole, {closure}, 1, 1, 1);"]
+        entry = braced(f"void {name}(const argument *arguments, parallel_for_t *parallel_for)", body)
         return [*self.routines] + ["\n".join(lines) for lines in (*self._functions, entry)]
 
     def statement(self, statement: Statement) -> list[str]:
@@ -135,6 +146,18 @@ class _KernelPrinter(Printer):
 
     def _packed(self, named: Buffer | Var) -> str:
         return self.names(named) if isinstance(named, Var) else f"(void *){self.text(Address(named, ZERO))}"
+
+
+def _bytes_outside_tasks(block: Block) -> int:
+    """Of the buffers that no parallel loop is around."""
+    total = 0
+    for statement in block:
+        if isinstance(statement, Allocate):
+            dtype = statement.buffer.dtype
+            total += statement.buffer.length * dtypes.lanes(dtype) * dtypes.bits(dtype) // 8
+        elif not (isinstance(statement, For) and statement.kind == "parallel"):
+            total += sum(map(_bytes_outside_tasks, own_blocks(statement)))
+    return total
 
 
 def _field(named: Buffer | Var) -> str:

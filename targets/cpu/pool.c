@@ -16,6 +16,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <time.h>
 
 /* Semaphores, not condition variables: a worker that is descheduled must hold no lock that the caller needs. */
@@ -49,6 +50,8 @@ enum {
     /* Each thread wakes this many, so that the caller does not pay for a large machine's every worker. */
     FAN_OUT = 4,
     STACK_BYTES = 8 << 20,
+    /* The most that a kernel's buffers may take, with room for its spills and for a signal. */
+    TASK_STACK_BYTES = (2 << 20) + (256 << 10),
 };
 
 typedef void (*gf_task)(const void *closure, int64_t begin, int64_t end);
@@ -216,8 +219,6 @@ static void forget_workers(void) {
     atomic_store(&pool.taken, false);
 }
 
-__attribute__((constructor)) static void watch_for_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
-
 static void share_out(gf_task task, const void *closure, int64_t extent, int64_t cycles, uint32_t threads) {
     int64_t each = least(CHUNKS_PER_THREAD, cycles / threads / CHUNK_CYCLES);
     uint64_t chunks = (uint64_t)least(extent, (each > 1 ? each : 1) * threads);
@@ -243,10 +244,7 @@ void gf_set_thread_count(int32_t count) {
     atomic_store(&pool.thread_count, count < 1 ? 1 : (int32_t)least(count, MAX_THREADS));
 }
 
-/* Calls `task` on ranges that together cover 0 to `extent` once, and returns when all are done. `cost` is
- * about the cycles of one iteration. `max_threads` lowers the thread count for this call, unless it is 0. */
-void gf_parallel_for(gf_task task, const void *closure, int64_t extent, int64_t cost, int32_t max_threads) {
-    if (extent <= 0) return;
+static void run(gf_task task, const void *closure, int64_t extent, int64_t cost, int32_t max_threads) {
     int64_t cycles;
     if (__builtin_mul_overflow(extent, cost > 1 ? cost : 1, &cycles)) cycles = INT64_MAX;
     int64_t threads = least(atomic_load(&pool.thread_count), least(extent, cycles / AWAKE_CYCLES));
@@ -265,4 +263,83 @@ void gf_parallel_for(gf_task task, const void *closure, int64_t extent, int64_t 
         atomic_store(&pool.taken, false);
     }
     atomic_store_explicit(&pool.last_call, now(), memory_order_relaxed);
+}
+
+/* A task keeps its buffers on the stack, and the caller's may be small. Such a thread gets a spare one. */
+static _Thread_local struct {
+    bool is_measured, is_on_spare;
+    uintptr_t low, high; /* Both 0 if they are unknown. */
+    char *spare;
+} stack;
+static pthread_key_t spare_key; /* Frees it when the thread ends. */
+static bool has_spare_key;
+
+static void measure_stack(void) {
+    stack.is_measured = true;
+#ifdef __linux__
+    pthread_attr_t attributes;
+    void *low;
+    size_t bytes;
+    if (pthread_getattr_np(pthread_self(), &attributes) != 0) return;
+    if (pthread_attr_getstack(&attributes, &low, &bytes) == 0) {
+        stack.low = (uintptr_t)low;
+        stack.high = stack.low + bytes;
+    }
+    pthread_attr_destroy(&attributes);
+#endif
+}
+
+static bool has_spare_stack(void) {
+    if (stack.spare == NULL && has_spare_key && (stack.spare = malloc(TASK_STACK_BYTES)) != NULL)
+        pthread_setspecific(spare_key, stack.spare);
+    return stack.spare != NULL;
+}
+
+/* function(argument), with the stack pointer at `top`. C cannot say that, and musl has no makecontext. */
+#if defined(__x86_64__)
+#define CALL_ON_STACK "push %rbp\n mov %rsp, %rbp\n mov %rdx, %rsp\n call *%rsi\n leave\n ret\n"
+#elif defined(__aarch64__)
+#define CALL_ON_STACK \
+    "stp x29, x30, [sp, #-16]!\n mov x29, sp\n mov sp, x2\n blr x1\n mov sp, x29\n ldp x29, x30, [sp], #16\n ret\n"
+#endif
+#ifdef CALL_ON_STACK
+__attribute__((visibility("hidden"))) void call_on_stack(void *argument, void function(void *), char *top)
+    __asm__("gf_call_on_stack");
+__asm__(".text\n .p2align 4\n .globl gf_call_on_stack\n gf_call_on_stack:\n" CALL_ON_STACK);
+#else
+static void call_on_stack(void *argument, void function(void *), char *top) { (void)top, function(argument); }
+#endif
+
+struct call {
+    gf_task task;
+    const void *closure;
+    int64_t extent, cost;
+    int32_t max_threads;
+};
+
+static void run_on_spare_stack(void *argument) {
+    const struct call *call = argument;
+    stack.is_on_spare = true;
+    run(call->task, call->closure, call->extent, call->cost, call->max_threads);
+    stack.is_on_spare = false;
+}
+
+/* Calls `task` on ranges that together cover 0 to `extent` once, and returns when all are done. `cost` is
+ * about the cycles of one iteration. `max_threads` lowers the thread count for this call, unless it is 0. */
+void gf_parallel_for(gf_task task, const void *closure, int64_t extent, int64_t cost, int32_t max_threads) {
+    if (extent <= 0) return;
+    if (!stack.is_measured) measure_stack();
+    uintptr_t here = (uintptr_t)__builtin_frame_address(0);
+    bool has_room = here > stack.low + TASK_STACK_BYTES && here < stack.high;
+    if (has_room || stack.is_on_spare || !has_spare_stack()) {
+        run(task, closure, extent, cost, max_threads);
+    } else {
+        struct call call = {task, closure, extent, cost, max_threads};
+        call_on_stack(&call, run_on_spare_stack, stack.spare + TASK_STACK_BYTES);
+    }
+}
+
+__attribute__((constructor)) static void start(void) {
+    pthread_atfork(NULL, NULL, forget_workers);
+    has_spare_key = pthread_key_create(&spare_key, free) == 0;
 }

@@ -139,3 +139,33 @@ def test_with_neither_the_pool_nor_a_compiler_a_kernel_runs_on_its_callers_threa
     print(counts.tolist())
     """
     assert python(script, CC="no-such-compiler") == ["[1, 2, 3, 0]"]
+
+
+ON_A_SMALL_STACK = """
+import threading
+import numpy as np
+import targets, topi
+from schedules import te
+
+x = np.ones((300, 2100), "float32")
+a = te.placeholder((60_000,))
+b = te.compute(a.shape, lambda i: a[i] * 2)
+c = te.compute((2, 60_000), lambda row, i: b[59_999 - i] + row)
+s = te.create_schedule(c.op)
+s[b].compute_at(s[c], c.op.axis[0])
+serial, out = targets.build(s, [a, c], "cpu"), np.empty(c.shape, "float32")
+module = topi.compile(topi.capture(lambda x: topi.softmax(x @ x.T, axis=-1) @ x, x))
+
+def work():
+    serial(np.ones(60_000, "float32"), out)
+    print(topi.matmul(x.T, x).min(), round(module(x).mean()), out.mean())
+
+threading.stack_size(128 << 10)
+for _ in range(2):
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+"""
+
+
+def test_kernels_with_large_buffers_run_on_a_thread_with_a_small_stack(python):
+    assert python(ON_A_SMALL_STACK) == ["300.0 1 2.5"] * 2
