@@ -37,7 +37,10 @@ def _trunc_divide(a: Any, b: Any) -> Any:
 
 def _pow(base: Any, exponent: Any) -> Any:
     if np.result_type(exponent).kind != "i":
-        return np.power(base, exponent)
+        # NumPy takes a square root for a lone exponent of 0.5, where the kernels have C's function.
+        return np.power(
+            np.where((exponent == 0.5) & (np.isinf(base) | (base == 0)), np.abs(base), base), exponent
+        )
     reciprocal = np.where(np.abs(base) == 1, np.power(base, exponent & 1), 0)
     return np.where(exponent < 0, reciprocal, np.power(base, np.maximum(exponent, 0)))
 
@@ -231,8 +234,6 @@ def _shorten(op: str, dtype: str, operands: tuple[Expr, ...]) -> Expr | None:
         case "pow", (base, Const(2 | 3 | 4 as count)):
             square = call("multiply", dtype, base, base)
             return square if count == 2 else call("multiply", dtype, square, base if count == 3 else square)
-        case "pow", (base, Const(0.5)):
-            return call("sqrt", dtype, base)
         case "pow", (base, Const(-1)) if not exact:
             return call("divide", dtype, constant(1, dtype), base)
         case "and" | "or", (Const(value), other) | (other, Const(value)) if dtype == "bool":

@@ -106,6 +106,9 @@ def apply(op: str, *values: Value) -> Expr:
             dtype = "int8"
         case _ if op == "pow" and dtype == dtypes.INDEX and is_known(operands[1]) and number(operands[1]) < 0:
             dtype = dtypes.REAL
+        case _ if op == "pow" and isinstance(operands[1], Const) and operands[1].value == 0.5:
+            # As in NumPy, only where it is written so: an array that fusion turns into 0.5 keeps C's function.
+            return call("sqrt", dtype, coerce(operands[0], dtype))
     return call(op, dtype, *(coerce(operand, dtype) for operand in operands))
 
 
