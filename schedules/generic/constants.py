@@ -1,14 +1,17 @@
 """Finds what a schedule computes from constants alone, so that it can be done once, ahead of time."""
 
+import math
 from collections.abc import Iterable
 
-from schedules.generic.structure import expanded
+from schedules.generic.structure import expanded, trips
+from schedules.ir.cost import estimate
 from schedules.ir.expr import Axis, Expr, Read, walk
 from schedules.schedule.schedule import Schedule
 from schedules.te.tensor import ComputeOp, PlaceholderOp, Tensor, redirected
 
 CONSTANT = "constant"
 """The tag of a placeholder whose data is known when it is compiled."""
+_FREE = 1 << 24
 
 
 def constant_tensors(schedule: Schedule) -> set[Tensor]:
@@ -19,12 +22,22 @@ def constant_tensors(schedule: Schedule) -> set[Tensor]:
         for each in stage.op.input_tensors
         if isinstance(each.op, PlaceholderOp) and each.op.tag == CONSTANT
     }
+    given = sum(math.prod(map(estimate, each.shape)) for each in found)
     for stage in schedule.stages if found else ():
         op = stage.op
         is_inner = type(op) is ComputeOp and not stage.is_output and op.input_tensors
-        if is_inner and is_constant([*op.expressions, *(axis.extent for axis in op.axis)], found):
+        if (
+            is_inner
+            and _is_in_proportion(op, given)
+            and is_constant([*op.expressions, *(axis.extent for axis in op.axis)], found)
+        ):
             found.update(stage.destinations)
     return found
+
+
+def _is_in_proportion(op: ComputeOp, given: float) -> bool:
+    """To the `given` elements, so that a few numbers cannot make compiling take minutes or gigabytes."""
+    return trips(op.axis) <= _FREE + 64 * given and trips([*op.axis, *op.reduce_axis]) <= _FREE + 4096 * given
 
 
 def is_constant(values: Iterable[Expr], constants: set[Tensor]) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from genericfunc import Target
 from topi.eager.choosing import unseen
+from topi.graph.allowance import Allowance
 from topi.graph.binding import binding_of
 from topi.graph.interpreting import called
 from topi.graph.ir import Graph, Node, Value
@@ -45,6 +46,7 @@ def share_common_subexpressions(graph: Graph) -> Graph:
 
 def fold_constants(graph: Graph) -> Graph:
     """Computes now what depends on no input, unless it is overridden or much larger than what it is made from."""
+    allowance = Allowance(sum(_nbytes(each) for each in graph.readers if each.constant is not None))
 
     def rule(node: Node) -> Any:
         if node.call.has_symbols or any(each.constant is None for each in node.inputs):
@@ -53,7 +55,7 @@ def fold_constants(graph: Graph) -> Graph:
         if binding.is_overridden or not all(each.needs_host for each in binding.externs):
             return None
         allowed = 4 * sum(map(_nbytes, node.inputs)) + _LARGEST_GROWTH
-        return folded(node) if sum(map(_nbytes, node.outputs)) <= allowed else None
+        return folded(node) if sum(map(_nbytes, node.outputs)) <= allowed and allowance.covers(node) else None
 
     return graph.rewritten(rule)
 
