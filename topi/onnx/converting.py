@@ -13,6 +13,8 @@ from typing import Any
 import attrs
 
 from genericfunc import Error, signatures
+from schedules import ExpressionTypeError
+from schedules.ir.expr import Expr
 from targets.building import or_current
 from targets.errors import UnsupportedError
 from topi.graph import recording
@@ -20,7 +22,14 @@ from topi.graph.ir import Value
 from topi.graph.recording import Recorder
 from topi.onnx import knowing, nibbles, schemas
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
-from topi.onnx.limits import DEEPEST_NESTING, MOST_FOLDED_BYTES, MOST_NODES
+from topi.onnx.limits import (
+    DEEPEST_NESTING,
+    FREE_NODES,
+    MOST_FOLDED_BYTES,
+    MOST_NODES,
+    MOST_TRIPS,
+    is_too_long,
+)
 from topi.onnx.parsing import Body, Call, Function, Reference
 from topi.onnx.table import OLDEST_OPSET, converter_of, schema_of
 
@@ -39,6 +48,16 @@ class Model:
     counts_outputs: bool = True
     """False for an eager call that leaves the number of its outputs to the operator."""
 
+    @functools.cached_property
+    def most_nodes(self) -> int:
+        """With its functions expanded and its loops unrolled."""
+        written = sum(map(_written, (self.body, *(each.body for each in self.functions.values()))))
+        return min(MOST_NODES, FREE_NODES + MOST_TRIPS * written)
+
+
+def _written(body: Body) -> int:
+    return len(body.calls) + sum(_written(each) for call in body.calls for each in call.bodies)
+
 
 @attrs.frozen
 class _Frame:
@@ -50,7 +69,7 @@ class _Frame:
 class Conversion:
     def __init__(self, model: Model, recorder: Recorder, inputs: Sequence[Value]) -> None:
         self._model, self._recorder = model, recorder
-        self.knowledge = knowing.Knowledge(recorder, inputs)
+        self.knowledge = knowing.Knowledge(recorder, inputs, model.weight_bytes)
         self._calls = self._checked = self._folded_bytes = 0
         self._fixed: set[Value] = set()
         self._named: set[Value] = set(inputs)
@@ -79,12 +98,15 @@ class Conversion:
                 self._named.add(value)
         return results
 
-    def _call(self, call: Call, scope: Scope, frame: _Frame) -> list[Value | None]:
+    def _count(self, frame: _Frame) -> None:
         self._calls += 1
-        if self._calls > MOST_NODES or frame.depth > DEEPEST_NESTING:
+        if self._calls > self._model.most_nodes or frame.depth > DEEPEST_NESTING:
             raise ModelError(
-                f"It expands to more than {MOST_NODES:,} nodes, or more than {DEEPEST_NESTING} levels."
+                f"It expands to more than {self._model.most_nodes:,} nodes, or more than {DEEPEST_NESTING} levels."
             )
+
+    def _call(self, call: Call, scope: Scope, frame: _Frame) -> list[Value | None]:
+        self._count(frame)
         opset = frame.opsets.get(call.domain) or self._model.opsets.get(call.domain, 1)
         inputs = [scope.get(name) for name in call.inputs]
         while inputs and inputs[-1] is None:
@@ -101,6 +123,9 @@ class Conversion:
                 raise InferenceError(
                     f"It gives {len(results)} outputs, and {len(call.outputs)} are asked for."
                 )
+            sizes = (size for each in results if each is not None for size in each.shape)
+            if any(is_too_long(size) for size in sizes if isinstance(size, Expr) and size.operands):
+                raise ExpressionTypeError("The size of its result is too long a formula of symbolic sizes.")
         self._limit_folding(call)
         scope.update((call.outputs[place], results[place]) for place in wanted)  # type: ignore[misc]
         return results
@@ -164,6 +189,7 @@ class Conversion:
     def _subgraph(self, body: Body, scope: Scope, frame: _Frame, /, *inputs: Value) -> list[Value | None]:
         if len(inputs) != len(body.inputs):
             raise InferenceError(f"Its subgraph has {len(body.inputs)} inputs, and is given {len(inputs)}.")
+        self._count(frame)  # A trip of a loop costs time even if its body is empty.
         inner = collections.ChainMap(
             {**self.constants(body), **dict(zip(body.inputs, inputs, strict=True))}, scope
         )

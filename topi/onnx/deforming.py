@@ -7,6 +7,7 @@ from typing import Any
 
 from schedules import te
 from schedules.ir.promotion import as_index
+from topi.onnx.resizing import check_neighbours, weighted
 from topi.ops.declaring import internal
 from topi.ops.precision import widened
 
@@ -23,6 +24,7 @@ def deformed_samples(
 ) -> te.Tensor:
     """As (batch, channels, taps, space...), from an `offset` of (batch, groups, taps, axes, space...)."""
     kernel, space = list(map(int, kernel)), x.shape[2:]
+    check_neighbours(2, len(space))
     members = x.shape[1] // int(offset.shape[1])
 
     def sample(n: Any, c: Any, tap: Any, *at: Any) -> Any:
@@ -40,7 +42,7 @@ def deformed_samples(
         for corner in itertools.product(*neighbours):
             indices, shares = zip(*corner, strict=True)
             inside = te.all(*(te.all(i >= 0, i < size) for i, size in zip(indices, space, strict=True)))
-            terms.append(te.if_then_else(inside, widened(x(n, c, *indices)), 0) * math.prod(shares))
+            terms.append(weighted(math.prod(shares), te.if_then_else(inside, widened(x(n, c, *indices)), 0)))
         total = sum(terms[1:], terms[0])
         return total if mask is None else total * widened(mask(n, group, tap, *at))
 

@@ -26,10 +26,13 @@ from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
 from schedules.te.tensor import operations_behind, plain
+from topi.errors import ShapeError
 from topi.graph import recording
+from topi.graph.allowance import Allowance
 from topi.graph.ir import Node, Value, variables_of
 from topi.graph.recording import Recorder
 from topi.graph.simplifying import folded
+from topi.onnx.limits import MOST_NUMBERS, is_too_long
 from topi.operators.assuming import assume
 from topi.ops.declaring import internal
 from topi.ops.parameters import surely
@@ -62,8 +65,8 @@ def _listed(numbers: Sequence[Any], shape: Sequence[int], dtype: str) -> Any:
 
 
 class Knowledge:
-    def __init__(self, recorder: Recorder, inputs: Sequence[Value]) -> None:
-        self._recorder, self._seen = recorder, 0
+    def __init__(self, recorder: Recorder, inputs: Sequence[Value], weight_bytes: int) -> None:
+        self._recorder, self._seen, self._allowance = recorder, 0, Allowance(weight_bytes)
         self._writers: dict[Value, Node] = {}
         self._contents: dict[Value, npt.NDArray[Any]] = {}
         self._sizes = variables_of(size for each in inputs for size in each.shape)
@@ -78,6 +81,10 @@ class Knowledge:
         return value
 
     def known(self, value: Value, *, is_data: bool) -> npt.NDArray[Any]:
+        if not isinstance(value.size, Expr) and value.size > MOST_NUMBERS:
+            raise ShapeError(
+                f"{value!r} decides a shape or a branch, so it can have at most {MOST_NUMBERS:,} elements."
+            )
         for node in self._recorder.nodes[self._seen :]:
             self._writers.update(dict.fromkeys(node.outputs, node))
         self._seen = len(self._recorder.nodes)
@@ -115,6 +122,8 @@ class Knowledge:
     def _work_out(self, node: Node) -> bool:
         arrays = [self._held(each) for each in node.inputs]
         if not node.call.has_symbols and all(each.dtype != object for each in arrays):
+            if not self._allowance.covers(node):
+                return False
             fixed = {
                 each: recording.constant(each.name, array)
                 for each, array in zip(node.inputs, arrays, strict=True)
@@ -145,7 +154,10 @@ class Knowledge:
             for tensor, body in zip(op.outputs, op.body, strict=True):
                 places = np.ndindex(*map(int, tensor.shape))
                 points = (dict(zip(op.axis, map(convert, at), strict=True)) for at in places)
-                elements = [simplify(_element(body, point, held)) for point in points]
+                written = [_element(body, point, held) for point in points]
+                if any(map(is_too_long, written)):
+                    return None
+                elements = list(map(simplify, written))
                 if any(each.name is _OUTSIDE for element in elements for each in element.variables):
                     return None
                 held[tensor] = _array(list(map(plain, elements)), tensor.shape, dtypes.to_numpy(tensor.dtype))

@@ -23,7 +23,7 @@ from topi.onnx.dynamic import DynamicGraph
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
 from topi.onnx.files import File
 from topi.onnx.knowing import NeedsDataError
-from topi.onnx.limits import DEEPEST_NESTING, MOST_NODES
+from topi.onnx.limits import DEEPEST_NESTING
 from topi.onnx.parsing import Body, Parser, check_closed, domain_of, opsets_of
 from topi.onnx.signature import Signature, shared_axes, signature_of, values_of
 from topi.onnx.table import opset_problem
@@ -147,8 +147,10 @@ class _Survey:
                 self.missing[f"{call.op_type} ({call.domain or 'ai.onnx'} {opset})"] = None
             size += sum(self._size(each, opsets, depth + 1) for each in call.bodies)
             size += self._size(function.body, function.opsets, depth + 1) if function else 0
-        if size > MOST_NODES:
-            raise ModelError(f"With its functions expanded, it has more than {MOST_NODES:,} nodes.")
+        if size > self._model.most_nodes:
+            raise ModelError(
+                f"With its functions expanded, it has more than {self._model.most_nodes:,} nodes."
+            )
         return self._sizes.setdefault(body, size)
 
 

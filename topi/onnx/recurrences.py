@@ -86,7 +86,17 @@ class _Pass:
             value = scanned[0](self.steps - time if self._backward else time + 1, b, j)
             return value if self._lengths is None else te.if_then_else(time < self._lengths(b), value, 0)
 
-        return te.compute((self.steps, *self.shape[1:]), output, "hidden"), *map(_last_step, scanned)
+        return te.compute((self.steps, *self.shape[1:]), output, "hidden"), *map(self._last, scanned)
+
+    def _last(self, states: te.Tensor) -> Any:
+        """A sequence of no length ends in zeros, as in ONNX Runtime."""
+        if (lengths := self._lengths) is None:
+            return _last_step(states)
+        return te.compute(
+            states.shape[1:],
+            lambda b, j: te.if_then_else(lengths(b) > 0, states(self.steps, b, j), 0),
+            "last",
+        )
 
 
 def _first_step(start: te.Tensor) -> Any:
@@ -155,7 +165,8 @@ def lstm(
     is_coupled: bool,
 ) -> Any:
     """The gates are in the order input, output, forget, cell."""
-    run, (f, g, h) = _Pass(driven, r, lengths, backward), (_activation(each, clip) for each in activations)
+    run, (f, g) = _Pass(driven, r, lengths, backward), (_activation(each, clip) for each in activations[:2])
+    h = _activation(activations[2], None)  # As in ONNX Runtime, only the gates are clipped.
     hidden, cell = run.state("h"), run.state("c")
     fed = run.fed_back(lambda t, b, k: hidden(t - 1, b, k), 0, 4, "fed")
 

@@ -6,10 +6,14 @@ A sample's position is kept as a fraction. Where both its parts are integers, no
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.operations import cast
 from schedules.ir.promotion import as_index
+from topi.onnx.errors import MissingKernelError
+from topi.onnx.limits import MOST_NEIGHBOURS
 from topi.ops.declaring import internal
 from topi.ops.precision import converted
 from topi.ops.views import made, replaced
@@ -85,6 +89,18 @@ def keys_cubic(sharpness: Any) -> Kernel:
         return te.if_then_else(d <= 1, near, te.if_then_else(d >= 2, 0, far))
 
     return weight
+
+
+def check_neighbours(taps: int, axes: int) -> None:
+    if taps**axes > MOST_NEIGHBOURS:
+        raise MissingKernelError(
+            f"Over {axes} axes a sample has {taps**axes:,} neighbours, and the limit is {MOST_NEIGHBOURS}."
+        )
+
+
+def weighted(weight: Any, element: te.Expr) -> te.Expr:
+    """A neighbour with no weight is no part of a sample, even if it is infinite."""
+    return te.if_then_else(weight == 0, 0, weight * element)
 
 
 def working_type(dtype: str) -> str:
@@ -188,7 +204,7 @@ def _blended(
     def at_point(*at: Any) -> Any:
         def term(tap: Any) -> Any:
             element = x(*replaced(at, s.axis, clamped(source(at[s.axis], tap), s.old)))
-            return weights(at[s.axis], tap) * element.astype(wide)
+            return weighted(weights(at[s.axis], tap), element.astype(wide))
 
         if antialias:
             tap = te.reduce_axis((0, 2 * reach), "tap")
@@ -203,7 +219,7 @@ def resize_blending(
     x: te.Tensor, roi: te.Tensor | None, axes: Sequence[Any], transform: str, sharpness: float | None, fill: Any,
     *, antialias: bool, exclude_outside: bool,
 ) -> te.Tensor:  # fmt: skip
-    """Linear, or with a `sharpness` cubic. Integers are rounded to the nearest, and saturate."""
+    """Linear, or with a `sharpness` cubic. Integers saturate, and are rounded as in ONNX Runtime."""
     kernel, radius = (triangle, 1) if sharpness is None else (keys_cubic(sharpness), 2)
     result, stretches = x, _stretches(axes)
     for s in stretches:
@@ -220,7 +236,10 @@ def resize_blending(
     low, high = te.min_value(x.dtype), te.max_value(x.dtype)
 
     def saturated(*at: Any) -> Any:
-        value = te.round(result(*at))
+        value = result(*at)
+        # A plain linear blend is cut toward zero, with slack for the rounding of what should be a whole number.
+        slack = te.minimum(te.abs(value) * 4 * float(np.finfo(value.dtype).eps), 0.25)
+        value = te.trunc(value + te.copysign(slack if sharpness is None and not antialias else 0.5, value))
         return te.if_then_else(value >= high, high, te.if_then_else(value > low, value.astype(x.dtype), low))
 
     return made("resize", result.shape, saturated)

@@ -10,7 +10,7 @@ from typing import Any
 from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.promotion import as_index
-from topi.onnx.resizing import clamped, inside, keys_cubic, whole, working_type
+from topi.onnx.resizing import check_neighbours, clamped, inside, keys_cubic, weighted, whole, working_type
 from topi.ops.declaring import internal
 from topi.ops.manipulation import _mirrored
 from topi.ops.precision import widened
@@ -35,6 +35,7 @@ def _taps(point: te.Expr, mode: str) -> Taps:
 @internal
 def sample_grid(x: te.Tensor, grid: te.Tensor, mode: str, padding: str, align_corners: bool) -> te.Tensor:
     sizes, wide = x.shape[2:], dtypes.promote(working_type(x.dtype), dtypes.widened(grid.dtype))
+    check_neighbours({"nearest": 1, "linear": 2, "cubic": 4}[mode], len(sizes))
 
     def point(normal: te.Expr, size: Any) -> te.Expr:
         shifted = normal.astype(wide) + 1
@@ -52,7 +53,7 @@ def sample_grid(x: te.Tensor, grid: te.Tensor, mode: str, padding: str, align_co
             value = x(batch, channel, *map(source, indices, sizes))
             if padding == "zeros":
                 value = te.if_then_else(te.all(*map(inside, indices, sizes)), value, te.const(0, x.dtype))
-            return value if mode == "nearest" else value.astype(wide) * math.prod(weights)
+            return value if mode == "nearest" else weighted(math.prod(weights), value.astype(wide))
 
         taps = [
             _taps(point(grid(batch, *at, len(sizes) - 1 - axis), size), mode)
@@ -69,7 +70,8 @@ def transformed_grid(theta: te.Tensor, sizes: Sequence[Any], align_corners: bool
 
     def normal(i: te.Expr, size: Any) -> Any:
         if align_corners:
-            return (2 * i).astype(wide) / te.maximum(size - 1, 1) - 1
+            # A lone element is both corners, and ONNX Runtime takes the last.
+            return te.if_then_else(te.const(size) > 1, 2 * i, 2).astype(wide) / te.maximum(size - 1, 1) - 1
         return (2 * i + 1).astype(wide) / size - 1
 
     def at_point(batch: Any, *at: Any) -> Any:
@@ -113,7 +115,9 @@ def align_regions(
     def pooled(roi: Any, channel: Any, *at: Any) -> Any:
         loops, _, are_inside, taps = zip(*(samples(roi, axis, at[axis]) for axis in (0, 1)), strict=True)
         batch = as_index(batches(roi), "A batch index")
-        terms = [a * b * widened(x(batch, channel, i, j)) for (i, a), (j, b) in itertools.product(*taps)]
+        terms = [
+            weighted(a * b, widened(x(batch, channel, i, j))) for (i, a), (j, b) in itertools.product(*taps)
+        ]
         # The standard's own cases take the greatest weighted corner, and not the greatest sample.
         value = functools.reduce(te.maximum if is_max else operator.add, terms)
         return (te.max if is_max else te.sum)(te.if_then_else(te.all(*are_inside), value, 0), loops)

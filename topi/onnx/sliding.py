@@ -31,7 +31,7 @@ def counts(values: Sequence[int] | None, length: int, name: str, least: int) -> 
 
 def explicit_ends(pads: Sequence[int] | None, rank: int, auto_pad: str = "NOTSET") -> Ends:
     ends = counts(pads, 2 * rank, "pads", 0)
-    if one_of(auto_pad, AUTO_PADS, "auto_pad") != "NOTSET" and any(ends):
+    if one_of(auto_pad or "NOTSET", AUTO_PADS, "auto_pad") != "NOTSET" and any(ends):
         raise InvalidValueError(f"'pads' cannot be given together with auto_pad={auto_pad!r}.")
     return tuple(zip(ends[:rank], ends[rank:], strict=True))
 

@@ -13,10 +13,12 @@ def test_a_constant_exponent_gives_the_same_power(exponent):
     assert_close(compiled("Pow", ["n"], np.float64(exponent))(x), x.astype(float) ** exponent)
 
 
-@pytest.mark.parametrize(("exponent", "expected"), [(2, {"multiply"}), (3, {"multiply"}), (0.5, {"sqrt"})])
+@pytest.mark.parametrize(
+    ("exponent", "expected"), [(2, {"multiply"}), (3, {"multiply"}), (0.5, {"half_power"})]
+)
 def test_small_constant_powers_need_no_pow(exponent, expected):
     graph = load(model([node("Pow", ["x", "e"], ["y"])], [typed("x", [4])], e=np.float32(exponent)))
-    assert {each.operator.name.removeprefix("topi.") for each in graph.nodes} == expected
+    assert {each.operator.name.rpartition(".")[2] for each in graph.nodes} == expected
 
 
 def test_a_constant_exponent_still_broadcasts():

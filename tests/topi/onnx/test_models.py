@@ -172,7 +172,7 @@ def short_tensor():
         (lambda: model([node("Neg", ["x"], ["y"])], [X], opset=99), "opset 99 .* newer"),
         (lambda: model([node("Neg", ["x"], ["y"], domain="other")], [X]), "does not import"),
         (lambda: model([node("ConstantOfShape", ["s"], ["y"])], s=[1 << 20, 1 << 20]), "limit for folding"),
-        (lambda: doubling(30), "more than 1,000,000 nodes"),
+        (lambda: doubling(30), "more than 50,720 nodes"),
         (calling_itself, "call themselves"),
         (short_tensor, "does not fit"),
     ],

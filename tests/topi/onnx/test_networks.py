@@ -35,7 +35,7 @@ def test_a_dilated_average_counts_only_the_taps_that_are_inside():
     assert_close(result("AveragePool", x, pads=[1, 1], ceil_mode=1, **window)[0, 0], [2, 4, 5])
     assert_close(
         result("AveragePool", x, pads=[1, 1], ceil_mode=1, count_include_pad=1, **window)[0, 0],
-        [4 / 3, 4, 5 / 3],
+        [4 / 3, 4, 5 / 2],
     )
 
 

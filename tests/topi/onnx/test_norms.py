@@ -53,13 +53,11 @@ def test_a_batch_norm_of_opset_7_may_have_statistics_for_each_element():
     close(y, (x - p) / np.sqrt(p * p + 1) * p + p)
 
 
-def test_training_a_batch_norm_needs_opset_14():
+def test_training_a_batch_norm_updates_its_statistics():
     x, one = normal(5), np.ones(1, "f")
     y, _, variance = dispatch("BatchNormalization", [x, *[one] * 4], {"training_mode": 1}, num_outputs=3)
     close(y, standard(x, 0) + 1)
     close(variance, 0.9 * one + 0.1 * x.var())
-    with pytest.raises(MissingKernelError, match="opset 14"):
-        dispatch("BatchNormalization", [x, *[one] * 4], opset=9, num_outputs=5)
 
 
 def test_a_group_norm_of_opset_18_scales_each_group():
@@ -79,7 +77,8 @@ def test_an_even_local_response_reaches_further_up():
 @pytest.mark.parametrize(("opset", "dtype"), [(7, "float32"), (10, "bool"), (13, "bool")])
 def test_dropout_keeps_everything(opset, dtype):
     y, mask = dispatch("Dropout", [x := normal(3)], opset=opset, num_outputs=2)
-    assert np.array_equal(y, x) and y is not x and mask.dtype == dtype and mask.all()
+    assert np.array_equal(y, x) and y is not x and mask.dtype == dtype
+    assert mask.tolist() == [opset >= 12] * 3  # Before that, ONNX Runtime's mask is zeros.
 
 
 def test_dropout_that_would_draw_numbers_is_refused():

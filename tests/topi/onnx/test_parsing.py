@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 from genericfunc import Target
 from tests.topi.onnx.building import model, node, typed
-from topi.onnx import MissingKernelError, ModelError, load
+from topi.onnx import ModelError, load
 
 X = np.arange(8, dtype="float32").reshape(2, 2, 2)
 
@@ -42,8 +42,8 @@ def test_an_output_with_the_empty_name_is_not_asked_for(opset, count):
 
 
 def test_a_named_output_after_empty_ones_is_asked_for():
-    with pytest.raises(MissingKernelError, match="Training"):
-        load(normalising(["y", "", "", "", "saved"], 9))
+    trained = load(normalising(["y", "", "", "", "saved"], 9))(X)
+    assert np.allclose(trained.mean((0, 2)), 0, atol=1e-6) and not np.allclose(trained, X)
 
 
 def test_empty_names_still_count_among_the_parts_of_a_split():

@@ -18,10 +18,9 @@ def test_non_zero_gives_a_row_for_each_axis(x):
     np.testing.assert_array_equal(run("NonZero", x)[0], np.argwhere(x).T, strict=True)
 
 
-def test_compress_refuses_a_selection_past_the_end():
+def test_compress_ignores_a_condition_past_the_end():
     assert run("Compress", np.arange(2), np.array([False, True, False]))[0].tolist() == [1]
-    with pytest.raises(IndexError):
-        run("Compress", np.arange(2), np.array([False, True, True]))
+    assert run("Compress", np.arange(2), np.array([False, True, True]))[0].tolist() == [1]
 
 
 @pytest.mark.parametrize(

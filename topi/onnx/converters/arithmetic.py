@@ -105,6 +105,12 @@ def _integer_power(base: te.Tensor, exponent: te.Tensor) -> te.Tensor:
     return elementwise("pow", formula, base, exponent)
 
 
+@internal
+def _half_power(x: te.Tensor) -> te.Tensor:
+    """A square root, but for -0 and -inf, where C's ``pow`` gives 0 and inf."""
+    return elementwise("pow", lambda a: te.abs(te.if_then_else(a == -np.inf, a, te.sqrt(a))), x)
+
+
 @register("Pow", since=7)
 def pow_(x: Any, y: Any) -> Any:
     is_fixed = y.constant is not None and y.constant.size == 1 and y.ndim <= x.ndim
@@ -119,7 +125,7 @@ def pow_(x: Any, y: Any) -> Any:
     if not is_float(x):
         return _integer_power(x, y)
     if exponent == 0.5:
-        return topi.sqrt(x)
+        return _half_power(x)
     if exponent is not None and float(np.float32(exponent)) == exponent:  # Its type need not widen the work.
         return as_type(topi.pow(wide(x), exponent), x.dtype)
     return as_type(topi.pow(x, y) if x.dtype == y.dtype else topi.pow(wide(x), y), x.dtype)
@@ -159,13 +165,22 @@ def clip_by_attributes(x: Any, *, min: float | None = None, max: float | None = 
     return topi.clip(x, float(low), float(high))
 
 
+def _bound(given: Any, x: Any, name: str, sign: int) -> Any:
+    """One that is left out is the type's last finite number, and one that is NaN clips nothing."""
+    if not is_float(x):
+        return None if given is None else scalar(given, name)
+    if given is None:
+        return sign * float(np.nextafter(x.dtype.type(np.inf), x.dtype.type(0)))
+    bound = scalar(given, name)
+    if given.constant is not None and not np.isnan(given.constant).any():
+        return bound
+    return topi.where(topi.isnan(bound), sign * np.inf, bound)
+
+
 @register("Clip", since=11)
 def clip(x: Any, low: Any = None, high: Any = None) -> Any:
-    """A bound that is left out clips nothing, not even an infinity, as in the standard's function body."""
-    if low is None and high is None:
-        return x
-    bounds = (None if each is None else scalar(each, name) for each, name in ((low, "min"), (high, "max")))
-    return topi.clip(x, *bounds)
+    low, high = _bound(low, x, "min", -1), _bound(high, x, "max", 1)
+    return x if low is None and high is None else topi.clip(x, low, high)
 
 
 @register("Max", since=6)

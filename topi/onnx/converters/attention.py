@@ -135,6 +135,7 @@ def attention(
         raise InvalidValueError("A window's size is at least -1, and 'qk_matmul_output_mode' is 0 to 3.")
     if (past_key is None) != (past_value is None) or (past_key is not None and lengths is not None):
         raise InvalidValueError("'past_key' and 'past_value' come together, and without 'nonpad_kv_seqlen'.")
+    softcap = softcap if softcap > 0 else 0.0
     if is_packed := q.ndim == 3:
         q = topi.permute_dims(_unpacked(q, q_num_heads, "q_num_heads"), _SWAPPED)
         k, v = (topi.permute_dims(_unpacked(each, kv_num_heads, "kv_num_heads"), _SWAPPED) for each in (k, v))

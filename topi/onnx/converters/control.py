@@ -9,10 +9,9 @@ import topi
 from topi.errors import ShapeError
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.knowing import constant, measured, numbers
+from topi.onnx.limits import MOST_TRIPS
 from topi.onnx.table import register
 from topi.ops.declaring import axis_of
-
-MOST_TRIPS = 512
 
 Subgraph = Callable[..., list[Any]]
 
@@ -64,6 +63,8 @@ def scan(
     scan_output_directions: Sequence[int] = (),
     outputs: int | None,
 ) -> Any:
+    if not 0 < num_scan_inputs <= len(inputs):
+        raise ShapeError(f"'num_scan_inputs' must be from 1 to {len(inputs)}, not {num_scan_inputs}.")
     state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
     axes = [
         axis_of(axis, each.ndim)

@@ -63,7 +63,7 @@ def pad(
     if not x.ndim:
         return x
     if mode == "constant":
-        if pads is not None and value:
+        if pads is not None and (value or math.copysign(1, value) < 0):
             fill = constant(value, x.dtype)
         if fill is not None and surely(fill.size == 0):  # Some exporters write this for "left out".
             fill = None

@@ -92,7 +92,7 @@ def batch_normalization(
     if not training_mode and (outputs or 1) > 1:
         if opset >= 14:
             raise InvalidValueError("It has one output, unless training_mode=1.")
-        raise MissingKernelError("Training needs opset 14: before it, the saved statistics are not defined.")
+        training_mode = 1  # Before that, asking for the statistics is what says so.
     shape, parameters = x.shape, (scale, bias, mean, variance)
     if is_flattened := x.ndim == 1 or not spatial:  # Each element of a sample is then a channel.
         x = topi.reshape(x, (shape[0], math.prod(shape[1:])))
@@ -110,7 +110,11 @@ def batch_normalization(
         as_dtype(wide(old) * momentum + new * (1 - momentum), old.dtype)
         for old, new in zip((mean, variance), current, strict=True)
     )
-    return topi.reshape(y, shape) if is_flattened else y, *running
+    # The text does not define the saved variance. ONNX Runtime gives the factor that it normalised by.
+    saved = [] if opset >= 14 else [current[0], 1 / topi.sqrt(current[1] + epsilon)]
+    y = topi.reshape(y, shape) if is_flattened else y
+    statistics = [*running, *(as_dtype(each, mean.dtype) for each in saved)]
+    return y, *(each if spatial else topi.reshape(each, parameters[2].shape) for each in statistics)
 
 
 @register("InstanceNormalization", since=6)
@@ -177,9 +181,13 @@ def _local_response(x: te.Tensor, size: Any, alpha: Any, beta: Any, bias: Any) -
     if x.ndim < 2:
         raise ShapeError(f"The input must have the shape (batch, channels, ...), not {x.shape}.")
 
+    before, after = (size - 1) // 2, size // 2
+    if type(channels := x.shape[1]) is int:  # However vast the window, only the channels are in it.
+        before, after = min(before, channels), min(after, channels)
+
     def nearby(n: Any, c: Any, *at: Any) -> Any:
-        step = te.reduce_axis((0, size), "step")
-        other = c + step - (size - 1) // 2
+        step = te.reduce_axis((0, before + after + 1), "step")
+        other = c + step - before
         value = widened(x(n, other, *at))
         return te.sum(te.if_then_else(te.all(other >= 0, other < x.shape[1]), value * value, 0), axis=step)
 
@@ -197,13 +205,10 @@ def lrn(x: Any, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: flo
     return _local_response(x, size, alpha, beta, bias)
 
 
-def _kept(x: Any, outputs: int | None, mask_dtype: Any) -> Any:
-    return (x, topi.full(x.shape, 1, mask_dtype)) if outputs == 2 else x
-
-
 @register("Dropout", since=7)
 def dropout_7(x: Any, *, ratio: float = 0.5, opset: int, outputs: int | None) -> Any:
-    return _kept(x, outputs, x.dtype if opset < 10 else np.bool_)
+    """The text does not say what the mask holds outside training, and ONNX Runtime gives zeros."""
+    return (x, topi.zeros(x.shape, x.dtype if opset < 10 else np.bool_)) if outputs == 2 else x
 
 
 @register("Dropout", since=12)
@@ -212,4 +217,4 @@ def dropout(x: Any, ratio: Any = None, training: Any = None, *, seed: int = 0, o
         raise MissingKernelError(
             "Training with a ratio other than 0 needs random numbers, and none are drawn."
         )
-    return _kept(x, outputs, np.bool_)
+    return (x, topi.ones(x.shape, np.bool_)) if outputs == 2 else x

@@ -43,7 +43,7 @@ def _layout(
         x, kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations
     )
     # With auto_pad, the standard's formulas for the two modes give the same sizes.
-    if overhangs := bool(ceil_mode) and auto_pad == "NOTSET":
+    if overhangs := bool(ceil_mode) and auto_pad in ("NOTSET", ""):
         # No window starts in the padding at the end.
         ends = tuple(
             (a, min(b, gap * (taps - 1))) for (a, b), gap, taps in zip(ends, gaps, kernel, strict=True)
@@ -104,9 +104,10 @@ def max_pool(x: Any, *, storage_order: int = 0, outputs: int | None, **window: A
 
 @internal
 def _average_pool(x: te.Tensor, layout: Layout, counts_padding: bool) -> te.Tensor:
-    # Whether the part of a window that hangs over the end is padding, the standard does not say. PyTorch, whose
-    # models come this way, does not count it. It has no dilation, and there ONNX's own cases do count it.
-    whole = math.prod(layout[0]) if counts_padding and max(layout[2]) > 1 else None
+    # The text does not say whether the part of a window that hangs over the end is padding. ONNX Runtime never counts
+    # it, but ONNX's own case for dilation with no pads does.
+    is_bare = not any(isinstance(end, te.Expr) or end for pair in layout[3] for end in pair)
+    whole = math.prod(layout[0]) if counts_padding and max(layout[2]) > 1 and is_bare else None
     return pooling.avg_pool(
         x, _windows(layout), ceil_mode=layout[4], count_include_pad=counts_padding, divisor=whole
     )

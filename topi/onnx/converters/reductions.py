@@ -7,6 +7,7 @@ from typing import Any
 import topi
 from schedules import te
 from schedules.ir import dtypes
+from schedules.te.tensor import plain
 from topi.errors import ShapeError
 from topi.onnx.converters.arithmetic import as_type, div, is_float, wide
 from topi.onnx.converters.shapes import given
@@ -66,9 +67,13 @@ def _prod(x: Any, axes: Axes, keepdims: bool) -> Any:
 def _mean(x: Any, axes: Axes, keepdims: bool) -> Any:
     if not axes:
         return x
-    if is_float(x):
+    count = _count(x, axes)
+    if not is_float(x):
+        return div(topi.sum(x, axes, keepdims=keepdims), count)
+    if not isinstance(count, te.Expr) and count != 0:
         return topi.mean(x, axes, keepdims=keepdims)
-    return div(topi.sum(x, axes, keepdims=keepdims), _count(x, axes))
+    # The mean of nothing is 0, as in ONNX Runtime.
+    return topi.sum(wide(x), axes, keepdims=keepdims) / plain(te.maximum(count, 1))
 
 
 def _extreme(function: Any, identity: Callable[[str], Any]) -> Reduction:

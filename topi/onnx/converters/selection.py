@@ -12,12 +12,13 @@ from genericfunc import InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.promotion import as_index
-from schedules.te.tensor import redeclared
+from schedules.te.tensor import plain, redeclared
 from topi.errors import ShapeError
 from topi.onnx.converters.layout import scalar
+from topi.onnx.converters.shapes import window
 from topi.onnx.knowing import constant, measured
 from topi.onnx.table import register
-from topi.operators.shapes import same_shape
+from topi.operators.shapes import same_shape, written_alike
 from topi.ops.declaring import axis_of, internal
 from topi.ops.views import made, replaced
 
@@ -66,6 +67,9 @@ def non_zero(x: Any) -> Any:
 def compress(x: Any, condition: Any, *, axis: int | None = None) -> Any:
     if condition.ndim != 1:
         raise ShapeError(f"The condition has one axis, not the shape {condition.shape}.")
+    length = x.size if axis is None else x.shape[axis_of(axis, x.ndim)]
+    if not written_alike(condition.shape[0], length):  # What it says past the end is ignored.
+        condition = window(condition, ((0, 1, plain(te.minimum(condition.shape[0], length))),))
     return topi.take(x, _places(condition), axis)
 
 

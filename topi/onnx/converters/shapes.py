@@ -1,5 +1,6 @@
 """Constants, sizes and views. These keep symbolic sizes in their simplest form, so shape arithmetic folds away."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from schedules.te.tensor import plain
 from topi.errors import ShapeError
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.knowing import constant, listed, numbers
+from topi.onnx.limits import MOST_AXES, MOST_NUMBERS
 from topi.onnx.table import register
 from topi.operators.assuming import assume
 from topi.ops.declaring import axes_of, axis_of, broadcast_shape, internal
@@ -21,9 +23,16 @@ from topi.ops.views import made, replaced, span
 _FAR = 2**31 - 1  # Exporters write this, or the greatest int64, for "to the end".
 
 
-def given(value: Any) -> list[Any] | None:
+def given(value: Any, most: int = 2 * MOST_AXES) -> list[Any] | None:
     """A list that is an attribute in early opsets, and an input in later ones."""
-    return None if value is None else list(value) if isinstance(value, tuple) else numbers(value)
+    return None if value is None else _short(value, most)
+
+
+def _short(value: Any, most: int = 2 * MOST_AXES) -> list[Any]:
+    found = list(value) if isinstance(value, tuple) else numbers(value)
+    if len(found) > most:
+        raise ShapeError(f"It takes a list of at most {most:,} numbers, not of {len(found):,}.")
+    return found
 
 
 @register("Constant")
@@ -55,7 +64,7 @@ def size(x: Any) -> Any:
 @register("ConstantOfShape")
 def constant_of_shape(shape: Any, *, value: Any = None) -> Any:
     fill = np.float32(0) if value is None else value.reshape(())[()]
-    return topi.full(tuple(numbers(shape)), fill, fill.dtype)
+    return topi.full(tuple(_short(shape)), fill, fill.dtype)
 
 
 @register("Range")
@@ -66,9 +75,7 @@ def range_(start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Any:
     if start.dtype.kind == "i":
         count = (stop - first + step - 1) // step if step > 0 else (first - stop - step - 1) // -step
     else:
-        count = math.ceil(
-            np.float32(stop - first) / np.float32(step) if start.dtype.itemsize < 8 else (stop - first) / step
-        )
+        count = math.ceil((stop - first) / step)  # In float64, as in ONNX Runtime.
     return _counted(first, step, count if assume(count >= 0) else 0, start.dtype.name)
 
 
@@ -79,7 +86,7 @@ def _counted(first: Any, step: Any, count: Any, dtype: str) -> te.Tensor:
 
 @register("Reshape")
 def reshape(x: Any, shape: Any, *, allowzero: int = 0) -> Any:
-    wanted = numbers(shape)
+    wanted = _short(shape)
     for axis, size in enumerate(wanted if not allowzero else ()):
         is_own = axis < x.ndim and isinstance(size, te.Expr) and size is x.shape[axis]
         if not is_own and surely(size == 0):
@@ -96,9 +103,9 @@ def flatten(x: Any, *, axis: int = 1) -> Any:
 @register("Squeeze")
 def squeeze(x: Any, places: Any = None, *, axes: Any = None) -> Any:
     named = given(places if axes is None else axes)
-    if named is None:
+    if not named:
         return topi.squeeze(x, tuple(axis for axis, size in enumerate(x.shape) if surely(size == 1)))
-    dropped = axes_of(named, x.ndim)
+    dropped = sorted({axis_of(each, x.ndim) for each in named})
     if not all(assume(x.shape[axis] == 1) for axis in dropped):
         raise ShapeError(f"Only axes of size 1 can be squeezed, not {dropped} of the shape {x.shape}.")
     return x[tuple(0 if axis in dropped else slice(None) for axis in range(x.ndim))]
@@ -116,7 +123,7 @@ def transpose(x: Any, *, perm: Sequence[int] | None = None) -> Any:
 
 @register("Expand")
 def expand(x: Any, shape: Any) -> Any:
-    return topi.broadcast_to(x, broadcast_shape(x.shape, numbers(shape)))
+    return topi.broadcast_to(x, broadcast_shape(x.shape, _short(shape)))
 
 
 @register("Tile")
@@ -147,6 +154,9 @@ window.gives_views = True
 
 def _pick(start: Any, end: Any, step: Any, length: Any) -> tuple[Any, Any, Any]:
     """A symbolic bound is taken to lie inside, since a size with a minimum in it would agree with no other."""
+    longest = _FAR if isinstance(length, te.Expr) else length + 1
+    if type(step) is int and abs(step) >= _FAR and abs(step) > longest:  # As a stride, it would overflow.
+        step = longest if step > 0 else -longest
     if step != 1 or not any(isinstance(each, te.Expr) for each in (start, end, length)):
         # Unlike Python's, a backward slice that starts before the first element still takes it.
         start = 0 if step < 0 and surely(start < -length) else start
@@ -189,11 +199,13 @@ def split(
     num_outputs: int | None = None,
     outputs: int | None,
 ) -> Any:
-    axis, lengths = axis_of(axis, x.ndim), given(sizes if split is None else split)
-    length, count = x.shape[axis], num_outputs or outputs
+    axis, lengths = axis_of(axis, x.ndim), given(sizes if split is None else split, MOST_NUMBERS)
+    length, count = x.shape[axis], outputs if num_outputs is None else num_outputs
+    if outputs is not None and (parts := len(lengths) if lengths else count) != outputs:
+        raise ShapeError(f"It has {outputs} outputs, and would make {parts:,} parts.")
     if not lengths:
-        if count is None:
-            raise ShapeError("It needs the sizes of its parts, or num_outputs=.")
+        if count is None or not 0 < count <= MOST_NUMBERS:
+            raise ShapeError(f"It needs the sizes of its parts, or num_outputs= from 1 to {MOST_NUMBERS:,}.")
         if num_outputs is None and surely(length % count != 0):
             raise ShapeError(f"An axis of size {length} cannot be split into {count} equal parts.")
         part = (length + count - 1) // count
@@ -201,7 +213,8 @@ def split(
     if any(surely(each < 0) for each in lengths) or surely(sum(lengths) != length):
         raise ShapeError(f"An axis of size {length} cannot be split into {lengths}.")
     whole = [(0, 1, size) for size in x.shape]
-    return [window(x, replaced(whole, axis, (sum(lengths[:at]), 1, each))) for at, each in enumerate(lengths)]
+    starts = itertools.accumulate(lengths, initial=0)
+    return [window(x, replaced(whole, axis, (a, 1, b))) for a, b in zip(starts, lengths, strict=False)]
 
 
 @register("Gather")

@@ -13,6 +13,7 @@ from schedules import te
 from topi.errors import ShapeError
 from topi.onnx.converters.arithmetic import scalar
 from topi.onnx.converters.reductions import single
+from topi.onnx.limits import LONGEST_TRANSFORM
 from topi.onnx.table import register
 from topi.onnx.tensors import dtype_of
 from topi.operators.shapes import same_shape
@@ -31,6 +32,8 @@ def _radices(length: Any) -> list[Any]:
     if isinstance(length, te.Expr):
         return [length]
     found, rest = [], operator.index(length)
+    if rest > LONGEST_TRANSFORM:  # Finding its factors could take hours.
+        raise ShapeError(f"A transform has at most {LONGEST_TRANSFORM:,} samples, not {rest:,}.")
     for radix in range(_GREATEST_RADIX, 1, -1):
         while rest % radix == 0:
             found.append(radix)
