@@ -12,7 +12,7 @@ def operators(graph):
 
 
 @pytest.mark.parametrize(("side", "error"), [(2, 2e-6), (4, 2e-5)])
-@pytest.mark.parametrize(("shape", "padding"), [((2, 16, 13, 10), 1), ((1, 19, 8, 9), ((0, 2), (3, 1)))])
+@pytest.mark.parametrize(("shape", "padding"), [((2, 16, 13, 10), 1), ((1, 19, 8, 9), ((0, 2), (2, 1)))])
 def test_it_keeps_to_its_stated_error(normal, monkeypatch, side, error, shape, padding):
     monkeypatch.setattr(winograd, "_best_side", lambda *_: side)
     x, weight, bias = normal(*shape), normal(21, shape[1], 3, 3), normal(21)
@@ -21,6 +21,51 @@ def test_it_keeps_to_its_stated_error(normal, monkeypatch, side, error, shape, p
     with Target("reference"):
         wanted = topi.relu(topi.conv2d(*(each.astype(float) for each in (x, weight, bias)), padding=padding))
     assert np.abs(topi.compile(graph, "cpu")(x) - wanted).max() <= error * wanted.max()
+
+
+def in_float64(x, weight):
+    wide = np.pad(x.astype(float), ((0, 0), (0, 0), (1, 1), (1, 1)))
+    windows = np.lib.stride_tricks.sliding_window_view(wide, (3, 3), (2, 3))
+    with np.errstate(all="ignore"):
+        return np.einsum("nchwij,fcij->nfhw", windows, weight.astype(float))
+
+
+@pytest.mark.parametrize("side", [2, 4])
+def test_an_output_depends_only_on_the_pixels_that_it_reads(normal, monkeypatch, side):
+    monkeypatch.setattr(winograd, "_best_side", lambda *_: side)
+    plain, weight = normal(2, 16, 11, 13), normal(19, 16, 3, 3) / 12
+    graph = topi.capture(lambda x: topi.conv2d(x, weight, padding=1), plain)
+    assert "conv2d" not in operators(graph)
+    module = topi.compile(graph, "cpu")
+
+    def check(x):
+        found, wanted = module(x), in_float64(x, weight)
+        is_finite = np.isfinite(wanted)
+        np.testing.assert_array_equal(found[~is_finite], wanted[~is_finite])
+        assert (
+            abs(found[is_finite] - wanted[is_finite]) <= 2e-5 * in_float64(abs(x), abs(weight))[is_finite]
+        ).all()
+
+    for value in (np.inf, -np.inf, np.nan, 3e38, 1e8, 1e4, 100, 30):
+        for row, column in ((5, 6), (4, 4), (0, 0), (10, 12)):
+            (x := plain.copy())[1, 3, row, column] = value
+            check(x)
+    check(plain * 1e37)
+    check(plain * (np.arange(13) > 5))
+    check(plain * 10 ** -np.arange(11, dtype="float32")[:, None])
+
+
+def test_weights_for_which_the_direct_method_is_exact_or_safer_keep_it(normal):
+    x, dense = normal(1, 32, 28, 28), normal(32, 32, 3, 3)
+    in_blocks = dense * (np.arange(32)[:, None] // 16 == np.arange(32) // 16)[..., None, None]
+    one_mask = np.concatenate([np.ones_like(dense[:1]), dense[1:]])
+
+    def is_direct(weight, padding=1):
+        return "conv2d" in operators(topi.capture(lambda x: topi.conv2d(x, weight, padding=padding), x))
+
+    assert not is_direct(dense) and not is_direct(np.concatenate([dense[:1] * 0, dense[1:]]))
+    assert all(map(is_direct, [np.rint(dense * 1e4), np.rint(dense * 4) / 16, one_mask, in_blocks]))
+    assert is_direct(dense * 1e30) and is_direct(dense * np.inf) and is_direct(dense, padding=3)
 
 
 def test_it_is_chosen_only_where_it_gains(normal):
