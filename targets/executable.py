@@ -17,6 +17,7 @@ from schedules.te import Schedule, Tensor
 from targets import cache, memory
 from targets.backend import Compiler, Facts, ask, get_compiler, get_facts
 from targets.device import Device, View
+from targets.externs import check_filled
 from targets.grid import GRID_LIMITS, check_block
 from targets.printer.legal import argument_type
 
@@ -220,4 +221,5 @@ class Plan:
         inputs = [device.wrap(attrs.evolve(views[places[each]], readonly=True)) for each in extern.inputs]
         outputs = [device.wrap(views[places[each]]) for each in extern.outputs]
         with self.executable.target:
-            extern.function(inputs, outputs, *[self.values[each] for each in extern.scalars])
+            returned = extern.function(inputs, outputs, *[self.values[each] for each in extern.scalars])
+            check_filled(extern.label, returned, outputs)

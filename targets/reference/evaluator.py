@@ -16,6 +16,7 @@ from schedules.ir import dtypes
 from schedules.ir.expr import Expr, Var
 from schedules.te.recurrence import OrderedOp
 from schedules.te.tensor import ComputeOp, ExternOp, Operation, PlaceholderOp, Tensor, operations_behind
+from targets.externs import check_filled
 from targets.reference.formula import Array, Formula, Points, scalar
 from targets.reference.stages import prepare
 
@@ -45,7 +46,8 @@ def evaluate(
             continue
         held.update({tensor: _allocate(tensor, points) for tensor in op.outputs})
         if isinstance(op, ExternOp):
-            op.function([_read_only(held[each]) for each in op.inputs], [held[each] for each in op.outputs])
+            filled = [held[each] for each in op.outputs]
+            check_filled(op.name, op.function([_read_only(held[each]) for each in op.inputs], filled), filled)
         else:
             with np.errstate(all="ignore"):
                 if isinstance(op, OrderedOp):

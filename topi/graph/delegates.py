@@ -44,7 +44,10 @@ class SubgraphDelegate(Delegate, abc.ABC):
 
     @abc.abstractmethod
     def load(self, compiled: bytes) -> Runner:
-        """A function ``run(inputs, outputs)`` on lists of row-major NumPy arrays. Threads may call it at once."""
+        """A function ``run(inputs, outputs)`` that fills `outputs`; both are lists of row-major NumPy arrays.
+
+        Threads may call it at once.
+        """
 
 
 @generic_func("topi.graph.get_delegate")

@@ -15,6 +15,7 @@ import numpy as np
 from genericfunc import Target
 from targets import memory, transfers
 from targets.device import Device, View
+from targets.externs import check_filled
 from targets.host import HOST
 from topi.eager.compiling import Spec
 from topi.eager.variants import keep
@@ -158,13 +159,14 @@ class _Bound:
         if isinstance(step, Delegated):
             pairs = zip((*step.inputs, *step.outputs), step.shapes, strict=True)
             find = self._finder([sized.whole(each.storage, shape) for each, shape in pairs])
-            run = self._holdings.runner(step)
+            run, label = self._holdings.runner(step), f"The delegate '{step.target}', for {step.name!r},"
 
             def delegated(arrays: Sequence[View]) -> None:
                 wrapped = [HOST.wrap(each).view() for each in find(arrays)]
                 for each in wrapped[: len(step.inputs)]:
                     each.flags.writeable = False
-                run(wrapped[: len(step.inputs)], wrapped[len(step.inputs) :])
+                outputs = wrapped[len(step.inputs) :]
+                check_filled(label, run(wrapped[: len(step.inputs)], outputs), outputs)
 
             return delegated
         return self._copying(step)

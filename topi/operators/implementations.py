@@ -23,6 +23,7 @@ from schedules.te.tensor import Operation, redeclared
 from targets import transfers
 from targets.arrays import view_of
 from targets.device import View
+from targets.externs import check_filled
 from topi.operators.arguments import Arguments
 from topi.operators.calling import as_taken_by
 from topi.operators.csr import holds_sparse
@@ -147,6 +148,7 @@ def as_extern(
         with within(around):
             returned = function(*positional, **keywords, **({"out": pack(container, outs)} if fills else {}))
         if fills:
+            check_filled(name, returned, outs)
             return
         results = list(returned) if isinstance(returned, tuple | list) else [returned]
         if len(results) != len(outs):
