@@ -89,20 +89,17 @@ def _scattered(x: te.Tensor, points: Sequence[Any], update: Update, reduction: s
         if reduction == "mean":
             raise InvalidValueError("Booleans have no mean.")
         reduction = _ON_BOOLS.get(reduction, reduction)
-    if reduction not in ("add", "mul", "mean"):
+    if reduction != "mean":
         return te.scatter(x, points, update, _REDUCERS[reduction])
     is_float = dtypes.is_float(x.dtype)
-    wide = dtypes.widened(x.dtype) if is_float else x.dtype
-    if reduction == "mean":  # A mean always fits its type, though the sum may not.
-        wide = wide if is_float else "uint64" if x.dtype == "uint64" else "int64"
+    # A mean always fits its type, though the sum may not.
+    wide = dtypes.widened(x.dtype) if is_float else "uint64" if x.dtype == "uint64" else "int64"
 
     def widely(*at: Any) -> Any:
         place, value = update(*at)
         return place, value.astype(wide)
 
-    totals = te.scatter(converted(x, wide, "widened"), points, widely, _REDUCERS[reduction])
-    if reduction != "mean":
-        return converted(totals, x.dtype, "scattered")
+    totals = te.scatter(converted(x, wide, "widened"), points, widely, te.sum)
     one = te.const(1, "int64")
     counts = te.scatter(
         made("ones", x.shape, lambda *at: one), points, lambda *at: (update(*at)[0], one), te.sum
