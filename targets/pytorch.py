@@ -78,6 +78,13 @@ def tensor_of(view: View) -> Any:
     return torch.from_numpy(array)
 
 
+def keep_in_place(tensor: Any) -> None:
+    """For memory that is shared beyond one call. Resizing would free it, so from now on PyTorch refuses to."""
+    if tensor.is_cpu:
+        torch = sys.modules["torch"]
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage()).numpy()
+
+
 def mark_written(tensor: Any, view: View) -> None:
     sys.modules["torch"].autograd.graph.increment_version(tensor)
     if not view.device.is_host:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,17 +12,17 @@ import numpy.typing as npt
 from genericfunc import ArgumentError, InvalidValueError, Target
 from schedules import RangeError
 from schedules.ir import dtypes
-from targets import dlpack, transfers
+from targets import dlpack, pytorch, transfers
 from targets.arrays import device_for, hand_back, view_of
 from targets.backend import ask, use_stream
 from targets.device import Device, View
 from targets.errors import DeviceError
 from topi.errors import ShapeError
-from topi.methods import SCALARS, UFUNCS, Methods
+from topi.methods import SCALARS, UFUNCS, Methods, Traced, fitted, kind_of
 from topi.operators.arguments import is_chunked
 from topi.operators.definition import Operator
-from topi.operators.tracers import Tracer
 from topi.ops import creation, elementwise, indexing, linalg
+from topi.state.arrays import Proxy, derived, exposed
 
 __all__ = ["Array", "asarray", "from_dlpack"]
 
@@ -34,6 +35,9 @@ class NoDLPackError(ArgumentError, AttributeError):
 
 def _in_place(function: Operator) -> Callable[[Array, Any], Array]:
     def method(self: Array, other: Any) -> Any:
+        if isinstance(other := exposed(other), Traced):
+            result = fitted(function(self, other), self, function)
+            return result._interceptor().written_to(self, result)
         if (other := self._operand(other)) is NotImplemented:
             return other
         # Another dtype nearly always needs the cast, and finding that out by failing is slow.
@@ -56,7 +60,7 @@ def _into(out: Any, function: Operator, *operands: Any) -> Any:
 def _cast_into(out: Any, function: Operator, *operands: Any) -> Any:
     result, view = function(*operands), view_of(out)
     assert view is not None
-    if _kind(result.dtype) > _kind(view.dtype):
+    if kind_of(result.dtype) > kind_of(view.dtype):
         raise ArgumentError(f"{function.name} gives {result.dtype}, which {view.dtype} cannot hold.")
     # The axes of a matrix are not stretched.
     fixed = sum(min(each.ndim, 2) - 1 for each in operands) if function is linalg.matmul else 0
@@ -64,10 +68,6 @@ def _cast_into(out: Any, function: Operator, *operands: Any) -> Any:
     if result.ndim > len(view.shape) or any(a != b and (a != 1 or at < fixed) for at, (a, b) in pairs):
         raise ShapeError(f"{function.name} gives the shape {result.shape}, and out= has {view.shape}.")
     return creation.full(view.shape, result, view.dtype, out=out)
-
-
-def _kind(dtype: np.dtype[Any]) -> int:
-    return "buif".index("f" if dtypes.is_float(dtypes.named(dtype)) else dtype.kind)
 
 
 class Array(Methods, dlpack.Exported):
@@ -242,8 +242,13 @@ def asarray(
     if target is not None and device is not None:
         raise ArgumentError("asarray takes target= or device=, which mean the same, and not both.")
     dtype = None if dtype is None else dtypes.to_numpy(dtypes.named(dtype))
-    if isinstance(x, Tracer):  # It is on no device yet, and nothing can write to it.
-        return x if dtype is None else elementwise.astype(x, dtype, copy=False)  # type: ignore[return-value]
+    if type(x) is Proxy:
+        step = functools.partial(asarray, target=target, dtype=dtype, device=device, copy=copy)
+        return derived(x, step)  # type: ignore[no-any-return]
+    if isinstance(x, Traced):  # It is on no device yet.
+        if dtype is None and not copy:
+            return x  # type: ignore[return-value]
+        return elementwise.astype(x, x.dtype if dtype is None else dtype, copy=bool(copy))  # type: ignore[no-any-return]
     place = device if target is None else target
     view = own = _view_of_any(x, dtype, may_move=place is not None, may_copy=copy is not False)
     home, is_copy = _device_of(place, view), transfers.is_copy(view)
@@ -254,6 +259,8 @@ def asarray(
         view = transfers.moved(view, home)
     elif is_copy:
         view = transfers.detached(view)
+    elif not converts and pytorch.is_tensor_type(type(x)):
+        pytorch.keep_in_place(x)
     result = x if isinstance(x, Array) and view is own else Array(view)
     return asarray(elementwise.astype(result, dtype)) if converts else result
 

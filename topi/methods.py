@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import numpy as np
 
 from genericfunc import ArgumentError, InvalidValueError
+from schedules.ir import dtypes
 from schedules.te import Expr
 from targets.arrays import view_of
 from topi.eager.falling_back import callers_frame
-from topi.errors import CaptureError
+from topi.errors import CaptureError, ShapeError
+from topi.operators.aliasing import WriteError
 from topi.operators.csr import is_sparse
 from topi.operators.definition import Operator
+from topi.operators.shapes import written_alike
 from topi.operators.tracers import Tracer
 from topi.ops import elementwise, indexing, linalg, views
 from topi.ops.parameters import is_integer
@@ -42,7 +45,7 @@ def _operand_beside(array: Methods, value: Any) -> Any:
 def _forward(function: Operator) -> Callable[[Any, Any], Any]:
     def method(self: Methods, other: Any) -> Any:
         other = _operand_beside(self, other)
-        return other if other is NotImplemented else function(self, other)
+        return other if other is NotImplemented else self._computed(function(self, other))
 
     return method
 
@@ -72,6 +75,10 @@ class Methods:
     def _own(self, result: Any) -> Self:
         """An operator's result as this kind of array."""
         return result  # type: ignore[no-any-return]
+
+    def _computed(self, result: Any) -> Any:
+        """The result of one of Python's operators."""
+        return result
 
     def _indices(self, given: Any) -> Any:
         return self._operand(given)
@@ -172,6 +179,41 @@ def _is_array(entry: Any) -> bool:
     return isinstance(entry, list | tuple | Tracer) or view_of(entry) is not None
 
 
+def _recorded_in_place(function: Operator) -> Callable[[Any, Any], Any]:
+    def method(self: Traced, other: Any) -> Any:
+        interceptor = self._interceptor()
+        if not interceptor.has_memory or self in interceptor.aliases.scalars:
+            return NotImplemented
+        if (other := _operand_beside(self, other)) is NotImplemented:
+            return NotImplemented
+        interceptor.aliases.write(self, fitted(function(self, other), self, function))
+        return self
+
+    return method
+
+
+def kind_of(dtype: np.dtype[Any]) -> int:
+    """A ufunc casts its result within its kind, or to a later one."""
+    return "buif".index("f" if dtypes.is_float(dtypes.named(dtype)) else dtype.kind)
+
+
+def fitted(result: Any, target: Any, function: Operator) -> Any:
+    """The tracer `result`, as it would be once it is written to `target`."""
+    if kind_of(result.dtype) > kind_of(target.dtype):
+        result._refuse(f"it is not cast to {target.dtype} in place, as in NumPy", "Write y = y + x instead.")
+    pairs = zip(result.shape, target.shape, strict=True)
+    if result.ndim != target.ndim or not all(written_alike(a, b) or _may_be_equal(a, b) for a, b in pairs):
+        raise ShapeError(f"{function.name} gives the shape {result.shape}, and writes to {target.shape}.")
+    return result if result.dtype == target.dtype else elementwise.astype(result, target.dtype.name)
+
+
+def _may_be_equal(size: Any, wanted: Any) -> bool:
+    """A graph's symbolic sizes are assumed to agree, and never to be 1."""
+    if any(issubclass(type(each), Expr) for each in (size, wanted)):
+        return not written_alike(wanted, 1)
+    return bool(size == wanted)
+
+
 class Traced(Methods, Tracer):
     """A tracer that passes for an array wherever no data is needed."""
 
@@ -184,14 +226,14 @@ class Traced(Methods, Tracer):
             self._refuse("Python cannot have its symbolic length", "Give shape[0] to an operator instead.")
         return super().__len__()
 
-    def _refuse(self, what: str, cure: str) -> NoReturn:
+    def _refuse(self, what: str, cure: str, error: type[CaptureError] = CaptureError) -> NoReturn:
         import linecache
 
         frame = callers_frame()[0]
         file, line = frame.f_code.co_filename, frame.f_lineno
         text = linecache.getline(file, line, frame.f_globals).strip()
         shown = f"\n    {text}" if text else ""
-        raise CaptureError(f"{file}, line {line}: {self!r} is being recorded, so {what}.{shown}\n{cure}")
+        raise error(f"{file}, line {line}: {self!r} is being recorded, so {what}.{shown}\n{cure}")
 
     def _operand(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -199,9 +241,25 @@ class Traced(Methods, Tracer):
         is_taken = isinstance(value, (Tracer, Expr, *SCALARS))
         return value if is_taken or view_of(value) is not None else NotImplemented
 
+    def _computed(self, result: Any) -> Any:
+        if isinstance(result, Traced) and not result.shape:
+            result._interceptor().aliases.note_scalar(result)
+        return result
+
+    def _own(self, result: Any) -> Self:
+        return self._computed(result)  # type: ignore[no-any-return]
+
+    def __copy__(self) -> Self:
+        return elementwise.astype(self, self.dtype.name)  # type: ignore[no-any-return]
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" or ufunc not in UFUNCS or options:
-            self._refuse(f"NumPy's {ufunc.__name__} cannot take it this way", "Use an operator of topi.")
+            is_write = set(options) == {"out"} and options["out"][0] is inputs[0]
+            what = f"NumPy's {ufunc.__name__} cannot take it this way"
+            self._refuse(what, "Use an operator of topi.", WriteError if is_write else CaptureError)
         return UFUNCS[ufunc](
             *(each[()] if type(each) is np.ndarray and not each.ndim else each for each in inputs)
         )
@@ -233,3 +291,17 @@ class Traced(Methods, Tracer):
     def numpy(self) -> NoReturn:
         """Raises `CaptureError`, since it has no data."""
         self.__array__()
+
+    __iadd__ = _recorded_in_place(elementwise.add)
+    __isub__ = _recorded_in_place(elementwise.subtract)
+    __imul__ = _recorded_in_place(elementwise.multiply)
+    __itruediv__ = _recorded_in_place(elementwise.divide)
+    __ifloordiv__ = _recorded_in_place(elementwise.floor_divide)
+    __imod__ = _recorded_in_place(elementwise.remainder)
+    __ipow__ = _recorded_in_place(elementwise.pow)
+    __imatmul__ = _recorded_in_place(linalg.matmul)
+    __ixor__ = _recorded_in_place(elementwise.bitwise_xor)
+    __ilshift__ = _recorded_in_place(elementwise.bitwise_left_shift)
+    __irshift__ = _recorded_in_place(elementwise.bitwise_right_shift)
+    __iand__ = _recorded_in_place(elementwise.bitwise_and)
+    __ior__ = _recorded_in_place(elementwise.bitwise_or)

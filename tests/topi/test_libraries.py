@@ -99,3 +99,12 @@ def test_a_failure_of_cublas_is_one_of_our_errors(monkeypatch, cause, error, mes
 
 def test_importing_topi_does_not_import_cupy(python):
     assert python("import sys, topi; print('cupy' in sys.modules)") == ["False"]
+
+
+def test_a_tensor_cannot_be_resized_under_an_array_that_shares_it(torch):
+    shared, copied, passed = torch.ones(4), torch.ones(4), torch.ones(4)
+    array, _, _ = topi.asarray(shared), topi.asarray(copied, copy=True), topi.negative(passed)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        shared.resize_(1 << 20)
+    copied.resize_(1 << 20), passed.resize_(1 << 20)
+    assert array.numpy().tolist() == [1] * 4

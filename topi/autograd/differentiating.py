@@ -15,10 +15,11 @@ from topi.autograd.tape import Recorded, Tape, is_weak
 from topi.errors import GradientError
 from topi.operators.arguments import Arguments
 from topi.operators.csr import CSR, is_sparse
-from topi.operators.tracers import Tracer, intercepted_by, interceptors
+from topi.operators.tracers import Tracer, intercepted_by, interceptors, latest
 from topi.ops.creation import full, ones_like, zeros_like
 from topi.ops.elementwise import positive
 from topi.sparse import as_csr
+from topi.state.arrays import exposed
 
 Function = Callable[..., Any]
 
@@ -73,7 +74,7 @@ def _differentiated(
     everything = [*args, *kwargs.values()]
 
     def watched(place: int, leaf: Any) -> Recorded:
-        inputs.append(tape.watch(_checked(leaf, place, everything), is_weak(leaf)))
+        inputs.append(tape.watch_input(_checked(leaf, place, everything), is_weak(leaf)))
         return inputs[-1]
 
     try:
@@ -82,6 +83,7 @@ def _differentiated(
         with intercepted_by((*interceptors.get(), tape)):
             result = function(*args, **kwargs)
         _check_result(function, result)
+        result = latest(exposed(result))
         value = tape.primal_of(result)
         found = (
             tape.gradients(result, ones_like(value), inputs) if tape.holds(result) else [None] * len(inputs)
@@ -143,6 +145,10 @@ def _handed_back(inputs: Sequence[Recorded], gradients: Sequence[Any]) -> Iterat
     buffers = set[int]()
     for each, gradient in zip(inputs, gradients, strict=True):
         gradient = zeros_like(each.primal) if gradient is None else gradient
+        if isinstance(gradient, Tracer):
+            base = id(gradient._interceptor().aliases.base_of(gradient))
+            gradient = positive(gradient) if base in buffers else gradient
+            buffers.add(base)
         if isinstance(gradient, Tracer) or (view := view_of(gradient)) is None:
             yield gradient
             continue

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,17 +13,22 @@ import numpy as np
 
 from genericfunc import scope
 from schedules.ir import dtypes
+from targets import memory, transfers
+from targets.arrays import like, view_of
+from targets.device import View
 from topi.array import Array
 from topi.autograd.pulling import is_float, own, pulled_back
 from topi.eager.records import OperatorCall, OperatorExplanation
 from topi.errors import GradientError
 from topi.methods import Traced
+from topi.operators.aliasing import Aliases, WriteError
 from topi.operators.arguments import Arguments
 from topi.operators.definition import Operator
-from topi.operators.tracers import Interceptor, interceptors
+from topi.operators.tracers import Interceptor, Tracer, interceptors, latest
 from topi.ops import elementwise, quantised
 from topi.ops.creation import zeros_like
 from topi.ops.parameters import dtype_of
+from topi.state.arrays import Proxy, exposed, has_elements, is_read_only
 
 _OF_PYTHON = {
     elementwise.abs, elementwise.add, elementwise.divide, elementwise.floor_divide, elementwise.multiply,
@@ -103,9 +109,49 @@ class Tape(Interceptor):
         self.is_finished = False
         self._entries: list[_Entry] = []
         self._slots = itertools.count()
+        self._copies: dict[int, tuple[weakref.ref[Any], Any]] = {}
+        self._frozen: list[tuple[Aliases, Any]] = []
+        self._overwritten: list[View] = []
 
     def watch(self, primal: Any, is_weak: bool) -> Recorded:
-        return Recorded(self, next(self._slots), primal, is_weak)
+        watched = Recorded(self, next(self._slots), primal, is_weak)
+        if is_weak:
+            self.aliases.scalars.add(watched)
+        return watched
+
+    def watch_input(self, array: Any, is_weak: bool) -> Recorded:
+        watched = self.watch(self._kept(latest(array)), is_weak)
+        self.aliases.frozen[watched] += 1
+        return watched
+
+    def written_to(self, array: Any, tracer: Any) -> Any:
+        if isinstance(tracer.primal, Tracer):
+            return super().written_to(array, tracer)
+        array[...] = tracer.primal
+        self._overwritten.append(array._view)
+        return tracer
+
+    def _kept(self, array: Any) -> Any:
+        """What the backward pass is to read, whatever is written to `array` meanwhile."""
+        if self.holds(array):
+            return array
+        if type(array) is Proxy:
+            captures = [each for each in interceptors.get() if not each.level]
+            array = captures[-1].value_of(array) if captures else exposed(array)
+        if isinstance(array, Tracer):
+            aliases = array._interceptor().aliases
+            self._frozen.append((aliases, aliases.base_of(array)))
+            aliases.frozen[aliases.base_of(array)] += 1
+            return array
+        if is_read_only(array) or (view := view_of(array)) is None:
+            return array
+        known = self._copies.get(id(array)) if type(array) is np.ndarray else None
+        if known is not None and known[0]() is array and has_elements(array, known[1]):
+            return known[1]
+        copy = _copy_of(array, view)
+        if type(array) is np.ndarray:  # A loop may read one array many times.
+            self._copies[id(array)] = weakref.ref(array), copy
+        return copy
 
     def holds(self, value: Any) -> bool:
         return type(value) is Recorded and value.tape is self
@@ -114,6 +160,12 @@ class Tape(Interceptor):
         return value.primal if self.holds(value) else value
 
     def intercept(self, operator: Operator, arguments: Arguments) -> Any:
+        if any(memory.overlap(view, each) for view in arguments.views for each in self._overwritten):
+            next(filter(self.holds, arguments.arrays))._refuse(
+                "it cannot meet an array that was changed in place with it, under another name",
+                "Write y = y + x there.",
+                WriteError,
+            )
         arguments = _with_weak_converted(operator, arguments)
         stays_weak = operator in _OF_PYTHON and all(map(is_weak, (*arguments.arrays, *arguments.numbers)))
         args, kwargs = arguments.rebuilt(map(self.primal_of, arguments.arrays))
@@ -126,8 +178,12 @@ class Tape(Interceptor):
         results = [self.watch(each, stays_weak) if is_float(own(each)) else each for each in made.arrays]
         if any(map(self.holds, results)):
             # Both are rebuilt, because the caller may change a list that it gave or got.
-            given = Arguments(*arguments.rebuilt(arguments.arrays))
-            self._entries.append(_Entry(operator, given, Arguments(*made.rebuilt(results))))
+            given = Arguments(*arguments.rebuilt(list(map(self._kept, arguments.arrays))))
+            self._entries.append(
+                _Entry(operator, given, Arguments(*made.rebuilt(list(map(self._kept, results)))))
+            )
+            if operator.gives_views and _is_view(made.arrays[0], Arguments(args, kwargs)):
+                self.aliases.note_views(results, list(filter(self.holds, arguments.arrays)))
         return made.rebuilt(results)[0][0]
 
     def explain(self, operator: Operator, arguments: Arguments) -> OperatorExplanation:
@@ -136,7 +192,7 @@ class Tape(Interceptor):
 
     def gradients(self, result: Recorded, seed: Any, inputs: Sequence[Recorded]) -> list[Any]:
         """For each input; None if `result` does not depend on it. Each call's arrays are let go once it is passed."""
-        found = {result.slot: seed}
+        found, self.aliases = {result.slot: seed}, Aliases()
         while self._entries:
             operator, call, made = self._entries.pop()
             if not any(self.holds(each) and each.slot in found for each in made.arrays):
@@ -160,6 +216,12 @@ class Tape(Interceptor):
     def finish(self) -> None:
         self.is_finished = True
         self._entries.clear()
+        self._copies.clear()
+        self._overwritten.clear()
+        self.aliases = Aliases()
+        while self._frozen:
+            aliases, base = self._frozen.pop()
+            aliases.frozen[base] -= 1
 
     def _arriving(self, result: Any, found: dict[int, Any]) -> Any:
         if not self.holds(result):
@@ -168,6 +230,30 @@ class Tape(Interceptor):
 
     def _for_rule(self, arguments: Arguments) -> Arguments:
         return Arguments(*arguments.rebuilt(own(self.primal_of(each)) for each in arguments.arrays))
+
+
+def _copy_of(array: Any, view: View) -> Any:
+    """In the same layout if that has no gaps, and with one element for each axis that is broadcast."""
+    shape = tuple(
+        min(size, 1) if not step else size for size, step in zip(view.shape, view.strides, strict=True)
+    )
+    part = attrs.evolve(view, shape=shape)
+    copy = transfers.moved(part, view.device, view.strides if view.is_dense else None)
+    if shape != view.shape:
+        steps = tuple(
+            step if a == b else 0 for step, a, b in zip(copy.strides, shape, view.shape, strict=True)
+        )
+        copy = attrs.evolve(copy, shape=view.shape, strides=steps)
+    with view.device.ordered([view, copy]):
+        return like(array, copy)
+
+
+def _is_view(result: Any, call: Arguments) -> bool:
+    if isinstance(result, Tracer):
+        aliases = result._interceptor().aliases
+        return aliases.base_of(result) is not result or bool(aliases.frozen[result])
+    view = view_of(result)
+    return view is not None and any(memory.overlap(view, each) for each in call.views)
 
 
 def _as_recorded(told: OperatorExplanation) -> OperatorExplanation:

@@ -17,7 +17,7 @@ typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
     PyObject *slow, *describe;
-    PyObject *entries; /* a list, made on first use, of None or (spelling, a launch or None, objects) */
+    PyObject *entries; /* a list, made on first use, of None or (spelling, what describe gave, objects) */
     size_t evictions;
 } Table;
 
@@ -50,7 +50,17 @@ static PyObject *learn(Table *self, size_t slot, const Signature *signature, PyO
     return launch;
 }
 
-static PyObject *find(Table *self, const Signature *signature, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+/* For a tuple of a launch and its checks: what the last check gives, or the first None. */
+static PyObject *checked(PyObject *guarded) {
+    PyObject *found = PyObject_CallNoArgs(PyTuple_GET_ITEM(guarded, 1));
+    for (Py_ssize_t at = 2; found != NULL && found != Py_None && at < PyTuple_GET_SIZE(guarded); at++)
+        Py_SETREF(found, PyObject_CallNoArgs(PyTuple_GET_ITEM(guarded, at)));
+    return found;
+}
+
+/* Sets `slot` to where the answer is kept. */
+static PyObject *find(Table *self, const Signature *signature, PyObject *const *args, Py_ssize_t count, PyObject *keywords,
+                      size_t *slot) {
     if (self->entries == NULL) {
         PyObject *entries = PyList_New(TABLE_SLOTS);
         if (entries == NULL) return NULL;
@@ -60,22 +70,54 @@ static PyObject *find(Table *self, const Signature *signature, PyObject *const *
     size_t hash = hash_of(signature);
     Py_ssize_t bytes = signature->words * sizeof(int64_t);
     for (int probe = 0; probe < PROBES; probe++) {
-        size_t slot = (hash + probe) % TABLE_SLOTS;
-        PyObject *entry = PyList_GET_ITEM(self->entries, slot);
-        if (entry == Py_None) return learn(self, slot, signature, args, count, keywords);
+        *slot = (hash + probe) % TABLE_SLOTS;
+        PyObject *entry = PyList_GET_ITEM(self->entries, *slot);
+        if (entry == Py_None) return learn(self, *slot, signature, args, count, keywords);
         PyObject *spelling = PyTuple_GET_ITEM(entry, 0);
         if (PyBytes_GET_SIZE(spelling) == bytes && !memcmp(PyBytes_AS_STRING(spelling), signature->word, bytes))
             return Py_NewRef(PyTuple_GET_ITEM(entry, 1));
     }
     /* Always taking the same probe would let two signatures in use put each other out for ever. */
-    return learn(self, (hash + self->evictions++ % PROBES) % TABLE_SLOTS, signature, args, count, keywords);
+    *slot = (hash + self->evictions++ % PROBES) % TABLE_SLOTS;
+    return learn(self, *slot, signature, args, count, keywords);
+}
+
+/* Runs a launch that has checks, with the arrays that they give as further inputs. If they fail, Python is asked
+ * again. It takes over the reference to `guarded`. */
+static PyObject *call_guarded(Table *self, size_t slot, PyObject *guarded, Signature *signature, PyObject *const *args,
+                              size_t flagged_count, PyObject *keywords) {
+    PyObject *outside = checked(guarded);
+    if (outside == Py_None) {
+        Py_SETREF(guarded, learn(self, slot, signature, args, PyVectorcall_NARGS(flagged_count), keywords));
+        if (guarded == NULL) Py_CLEAR(outside);
+        else if (PyTuple_CheckExact(guarded)) Py_SETREF(outside, checked(guarded));
+    }
+    PyObject *result = NULL;
+    if (outside != NULL) {
+        int arrays = signature->arrays, inputs = signature->inputs, is_native = PyTuple_CheckExact(outside);
+        if (is_native && PyTuple_GET_SIZE(outside)) {
+            is_native = signature->out == NULL && spell(signature, outside, 0) &&
+                        signature->arrays == arrays + PyTuple_GET_SIZE(outside);
+            signature->inputs = signature->arrays;
+        }
+        PyObject *launch = is_native ? PyTuple_GET_ITEM(guarded, 0) : Py_None;
+        is_native = Py_IS_TYPE(launch, &LaunchType) && can_write((Launch *)launch, signature);
+        result = is_native ? run((Launch *)launch, signature) : PyObject_Vectorcall(self->slow, args, flagged_count, keywords);
+        signature->arrays = arrays, signature->inputs = inputs;
+    }
+    Py_XDECREF(outside);
+    Py_XDECREF(guarded);
+    return result;
 }
 
 static PyObject *call_spelled(Table *self, Signature *signature, PyObject *const *args, size_t flagged_count, PyObject *keywords) {
     /* Another thread could take one out of its list while the GIL is free. */
     for (int at = 0; at < signature->arrays; at++) Py_INCREF(signature->array[at]);
-    PyObject *launch = find(self, signature, args, PyVectorcall_NARGS(flagged_count), keywords), *result = NULL;
-    if (launch != NULL) {
+    size_t slot;
+    PyObject *launch = find(self, signature, args, PyVectorcall_NARGS(flagged_count), keywords, &slot), *result = NULL;
+    if (launch != NULL && PyTuple_CheckExact(launch)) {
+        result = call_guarded(self, slot, launch, signature, args, flagged_count, keywords);
+    } else if (launch != NULL) {
         int is_native = Py_IS_TYPE(launch, &LaunchType) && can_write((Launch *)launch, signature);
         result = is_native ? run((Launch *)launch, signature) : PyObject_Vectorcall(self->slow, args, flagged_count, keywords);
         Py_DECREF(launch);

@@ -27,6 +27,8 @@ from topi.eager.compiling import Request, Spec
 from topi.operators.arguments import Arguments
 from topi.operators.calling import as_taken_by
 from topi.operators.csr import CSR
+from topi.operators.keys import Filter
+from topi.state.watching import follow
 
 if TYPE_CHECKING:
     from topi.operators.definition import Operator
@@ -41,6 +43,12 @@ _FACTS = (
 
 def cost_of(registration: Registration) -> Any:
     return registration.extra.get("cost")
+
+
+def deciders_of(registration: Registration) -> list[Any]:
+    """Its ``when=`` and its ``cost=``, where they are functions."""
+    when = registration.when
+    return list(filter(callable, (when.when if isinstance(when, Filter) else when, cost_of(registration))))
 
 
 def checked_cost(cost: Any) -> dict[str, Any]:
@@ -79,6 +87,8 @@ class Contest:
         self.entrants: list[Registration] = []
         """Those that a record may choose. A user's override with no cost hides all that is ranked below it."""
         for each in chain:
+            for function in deciders_of(each):
+                follow(function)
             if each.when is None or each.when(*args, **kwargs):
                 self.entrants.append(each)
                 if cost_of(each) is None and each.priority != BUILT_IN_PRIORITY:
@@ -189,6 +199,8 @@ def contest_for(
 ) -> Contest:
     """For a call with tensors in place of arrays. Eager calls and graphs both choose through it."""
     chain, schedules = operator.candidates_for(target, args, kwargs)
+    for function in (function for each in schedules for function in deciders_of(each)):
+        follow(function)
     with target:
         return Contest(
             operator, target, chain, resolution.first_accepting(schedules, args, kwargs), args, kwargs

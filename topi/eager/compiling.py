@@ -16,6 +16,7 @@ from schedules.ir import dtypes
 from schedules.ir.evaluation import Evaluator, evaluator
 from schedules.ir.expr import Expr
 from schedules.ir.promotion import convert
+from schedules.ir.symbols import Symbol
 from schedules.knobs import Settings, setting
 from schedules.lowering.loops import Extern
 from targets.device import contiguous_strides
@@ -25,6 +26,7 @@ from topi.eager.variants import NothingToGainError
 from topi.operators.arguments import Arguments, bits_of
 from topi.operators.calling import names_of
 from topi.operators.implementations import Results, implemented, in_progress
+from topi.state.watching import Check, follow
 
 if TYPE_CHECKING:
     from topi.operators.definition import Operator
@@ -79,6 +81,8 @@ class Specialised(NamedTuple):
     outputs: tuple[Spec, ...]
     offsets: tuple[int, ...]
     plan: Plan | None
+    check: Check | None = None
+    """Whether all that was read from outside is still as it was."""
 
 
 class Request:
@@ -141,10 +145,15 @@ class Request:
         self._may_view, self._any_order, self.knobs = may_view, any_order, Settings(knobs or {})
         choices = self.target, scope.choices(), in_progress.get(), chosen, scheduler, repr(knobs or None)
         family = self.operator.histories.family(
-            (choices, self.arguments.form, self._kinds, may_view, any_order)
+            (choices, self.arguments.form, self._kinds, may_view, any_order),
+            objects := self.arguments.objects,
         )
-        compiled, values = family.find(self.slots, self._bits) or family.add(
-            self.slots, self._bits, self._slot_names(), lambda slots: self._compile(slots, chosen, scheduler)
+        compiled, values, guard, reading = family.find(self.slots, self._bits, objects) or family.add(
+            self.slots,
+            self._bits,
+            objects,
+            self._slot_names(),
+            lambda slots: self._compile(slots, chosen, scheduler),
         )
         plan = None if compiled.executable is None else compiled.executable.plan(values)
         if plan is not None and values and compiled.has_externs:
@@ -154,7 +163,8 @@ class Request:
             if plan is None:
                 compiled, values = self._compile(self.slots, chosen, scheduler), {}
                 plan = compiled.executable and compiled.executable.plan(values)
-        return _specialised(compiled, compiled.numbers(values), plan)
+        work = _specialised(compiled, compiled.numbers(values), plan)
+        return work if guard is None else work._replace(check=Check(guard, reading[0]))
 
     def alone(self, chosen: Registration, scheduler: Registration, knobs: Mapping[str, Any]) -> Specialised:
         """For exactly these numbers, and leaving no mark on the operator's variants."""
@@ -181,7 +191,7 @@ class Request:
                 schedule, [*inputs, *results.tensors], self.target, self.operator.__name__
             )
         program = executable.program
-        if slots is not self.slots and not program.kernels:
+        if any(type(each) is Symbol for each in slots) and not program.kernels:
             raise NothingToGainError("There is no kernel to compile.")
         numbers = [each for tensor in results.tensors for each in (*tensor.shape, *(tensor.op.strides or ()))]
         return Compiled(
@@ -212,6 +222,7 @@ class Request:
 
 
 def scheduled(scheduler: Registration, outputs: Sequence[te.Tensor]) -> te.Schedule:
+    follow(scheduler.function)
     schedule = scheduler.function(list(outputs))
     if not isinstance(schedule, te.Schedule):
         raise ScheduleError(

@@ -34,6 +34,11 @@ def in_front_of(slow: Callable[..., Any], describe: Callable[..., Any]) -> Calla
     return slow if _launcher is None or not hitpath.COMPILED else _launcher.Table(slow, describe)
 
 
+def guarded(launch: Any, checks: Sequence[Callable[[], tuple[Any, ...] | None]]) -> Any:
+    """What a table is told for a launch that depends on state. The last check gives the inputs that lie outside."""
+    return (launch, *checks) if launch is not None and checks else launch
+
+
 def notice_sparse(arguments: Arguments) -> None:
     """Tells C how to take apart the types of this call's matrices, if they are in CSR as they come."""
     for each in (*arguments.args, *arguments.kwargs.values()) if _launcher is not None else ():
@@ -50,7 +55,7 @@ def _parts_of(matrix: Any) -> tuple[Any, ...]:
 
 def launch_for(ready: Ready, outs: Sequence[View]) -> Any:
     """None for a call that needs Python."""
-    compiled, outputs, _, plan = ready.work
+    compiled, outputs, plan = ready.work.compiled, ready.work.outputs, ready.work.plan
     container = compiled.results.container
     if (
         plan is None

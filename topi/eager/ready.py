@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from genericfunc import InvalidValueError, Target
 from targets import memory, transfers
@@ -11,6 +11,7 @@ from targets.device import Device, View, is_broadcast
 from targets.executable import Plan
 from topi.eager.choosing import Decision
 from topi.eager.compiling import Spec, Specialised
+from topi.state.watching import Check
 
 
 class Ready(NamedTuple):
@@ -31,6 +32,11 @@ class Ready(NamedTuple):
     warnings: tuple[str, ...] = ()
     decision: Decision | None = None
     """None if the order of the registrations alone chose."""
+    checks: tuple[Check, ...] = ()
+    """Of what its functions read from outside."""
+
+    def holds(self, objects: Sequence[Any] = ()) -> bool:
+        return all(check(objects) is not None for check in self.checks)
 
     def run(self, views: Sequence[View], outs: Sequence[View]) -> Sequence[View]:
         """Call it inside ``home.ordered``."""

@@ -14,7 +14,7 @@ from targets.errors import NoCompilerError, UnsupportedError
 from targets.host import HOST
 from targets.memory import row_major
 from targets.tuning import records
-from topi.eager.choosing import Contest, Decision, contest_for, cost_of
+from topi.eager.choosing import Contest, Decision, contest_for, cost_of, deciders_of
 from topi.eager.compiling import Request, Spec, Specialised, input_names
 from topi.eager.first_dispatch import seconds_to_tune
 from topi.eager.kinds import is_interpreted
@@ -22,6 +22,7 @@ from topi.eager.ready import Ready
 from topi.errors import ShapeError
 from topi.operators.arguments import Arguments
 from topi.operators.implementations import in_progress
+from topi.state.watching import Check, check_for
 
 if TYPE_CHECKING:
     from topi.operators.definition import Operator
@@ -90,7 +91,11 @@ class Router:
                 ready = self._on(Target("cpu"), asked, home, *call)
             except NoCompilerError:
                 ready = self._on(Target("reference"), asked, home, *call)
-        return ready._replace(fallback=str(error))
+        # What refused may not do so once what it read has changed.
+        refusing = [each for chain in self._operator.candidates(asked) for each in chain]
+        functions = (function for each in refusing for function in (each.function, *deciders_of(each)))
+        check = check_for(functions, call[1].objects)
+        return ready._replace(fallback=str(error), checks=(*ready.checks, *filter(None, [check])))
 
     def _on(
         self,
@@ -110,7 +115,7 @@ class Router:
                 raise
             device, warnings = None, (f"it cannot run here. {error}",)
         request = Request(operator, arguments, given, target)
-        chosen, scheduler = self._choose(request)
+        (chosen, scheduler), choice = self._choose(request)
         decision = self._decide(request, chosen, device)
         chosen = decision.chosen if decision else chosen
         knobs = decision.record.knobs if decision and decision.record else None
@@ -129,7 +134,8 @@ class Router:
             _refuse_host_externs(work)
         if outs:
             _check_outs(operator.name, work.outputs, outs)
-        return Ready(asked, target, home, device, given, inputs, work, None, warnings, decision)
+        checks = tuple(filter(None, (choice, work.check)))
+        return Ready(asked, target, home, device, given, inputs, work, None, warnings, decision, checks)
 
     def _decide(self, request: Request, first: Registration, device: Device | None) -> Decision | None:
         """None, and quickly, if nothing competes with the `first` whose condition holds."""
@@ -150,7 +156,7 @@ class Router:
         self._operator.bound(args, kwargs)
         return contest_for(self._operator, request.target, args, kwargs)
 
-    def _choose(self, request: Request) -> Sequence[Registration]:
+    def _choose(self, request: Request) -> tuple[Sequence[Registration], Check | None]:
         target = request.target
         candidates: Sequence[Sequence[Registration]]
         if request.arguments.sparse:
@@ -162,7 +168,11 @@ class Router:
                 target, self._operator.candidates(target)
             )
         best = chosen, scheduler = candidates[0][0], candidates[1][0]
-        return best if chosen.when is None and scheduler.when is None else request.choose(candidates)
+        if chosen.when is None and scheduler.when is None:
+            return best, None
+        deciders = (function for chain in candidates for each in chain for function in deciders_of(each))
+        check = check_for(deciders, request.arguments.objects)
+        return request.choose(candidates), check
 
 
 def _spec_of(view: View) -> Spec:

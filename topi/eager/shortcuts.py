@@ -19,7 +19,7 @@ class Shortcuts:
     def __init__(self) -> None:
         self.array_type: type | None = None
         self._signature: Callable[[Any], Hashable] = hash
-        self._known: dict[Hashable, tuple[Shortcut, int, type | None]] = {}
+        self._known: dict[Hashable, tuple[Shortcut, int, type | None, Ready | None]] = {}
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The call's result; None if it has to go the long way."""
@@ -27,7 +27,9 @@ class Shortcuts:
         found = self._known.get(self._key(args, kwargs, arrays))
         if found is None or in_progress.get():
             return None
-        shortcut, outputs, container = found
+        shortcut, outputs, container, guarded = found
+        if guarded is not None and not guarded.holds():
+            return None
         first = len(arrays)
         done = shortcut(arrays)
         return done and (done[first] if container is None else pack(container, done[first : first + outputs]))
@@ -51,7 +53,14 @@ class Shortcuts:
             self._signature, self.array_type = kind.signature, kind.array_type
         if self.array_type is kind.array_type and (key := self._key(args, kwargs, [])) is not None:
             shortcut = kind(ready.home, plan.executable.kernels_on(ready.home), launches, made)
-            keep(self._known, key, (shortcut, len(work.outputs), work.compiled.results.container), _MOST)
+            entry = (
+                shortcut,
+                len(work.outputs),
+                work.compiled.results.container,
+                ready if ready.checks else None,
+            )
+            self._known.pop(key, None)
+            keep(self._known, key, entry, _MOST)
 
     def _key(self, args: Sequence[Any], kwargs: Mapping[str, Any], arrays: list[Any]) -> Hashable:
         parts: list[Hashable] = [tuple(kwargs)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from operator import is_
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from topi.eager.shortcuts import Shortcuts
 from topi.eager.variants import keep
 from topi.operators.arguments import Arguments, bits_of
 from topi.operators.implementations import in_progress, is_defining, pack
-from topi.operators.tracers import interceptor_of
+from topi.operators.tracers import interceptor_of, latest
 
 if TYPE_CHECKING:
     from topi.operators.definition import Operator
@@ -60,10 +61,12 @@ class Site:
             if arguments.is_lazy:
                 return self._lazily(arguments, out, device)
             interceptor = interceptor_of(arguments)
+            if out is not None and not (arguments.arrays or arguments.has_symbols):
+                interceptor = None  # It fills a real array with a number.
             if interceptor is not None and out is not None:
                 raise ArgumentError(f"{self._operator.name} is being recorded, so it takes no out=.")
             if interceptor is not None:
-                return interceptor.intercept(self._operator, arguments)
+                return interceptor.intercept(self._operator, _as_written(arguments))
         if arguments.has_tensors or (not arguments.arrays and out is None and is_defining.get()):
             if arguments.views or out is not None:
                 raise ArgumentError(
@@ -112,13 +115,17 @@ class Site:
         arguments, outs = Arguments(args, kwargs), self._outs(out)[1]
         if not arguments.arrays:
             return None
+        if arguments.objects and not all(
+            each.guard.only_identifies for each in self._find(arguments, outs, None).checks
+        ):
+            return NotImplemented  # C would keep them alive.
         ready = self._router.prepare(arguments, outs)
         # C gives `out` back as it came.
         is_packed = out is None or type(out) is (ready.work.compiled.results.container or np.ndarray)
         launch = native.launch_for(ready, outs) if is_packed else None
         if launch is None:
-            keep(self._ready, _signature(arguments, outs, None), ready, MOST_SIGNATURES)
-        return launch
+            self._keep(_signature(arguments, outs, None), ready, arguments)
+        return launch if arguments.objects else native.guarded(launch, ready.checks)
 
     def _lazily(self, arguments: Arguments, out: Any, device: Any) -> Any:
         if out is not None or device is not None:
@@ -131,10 +138,15 @@ class Site:
 
     def _find(self, arguments: Arguments, outs: Sequence[View], device: Any) -> Ready:
         signature = _signature(arguments, outs, device)
-        ready: Ready = self._ready.get(signature) or keep(
-            self._ready, signature, self._router.prepare(arguments, outs, device), MOST_SIGNATURES
-        )
+        ready = self._ready.get(signature)
+        if ready is None or (ready.checks and not ready.holds(arguments.objects)):
+            self._keep(signature, ready := self._router.prepare(arguments, outs, device), arguments)
         return ready
+
+    def _keep(self, signature: Hashable, ready: Ready, arguments: Arguments) -> None:
+        self._ready.pop(signature, None)
+        if not (arguments.objects and ready.decision):  # That holds the call's arguments.
+            keep(self._ready, signature, ready, MOST_SIGNATURES)
 
     def _announce(self, ready: Ready, arguments: Arguments) -> OperatorCall | None:
         operator, call = self._operator, None
@@ -170,6 +182,11 @@ class Site:
             check_writable(view, self._out_label)
             views.append(view)
         return given, views
+
+
+def _as_written(arguments: Arguments) -> Arguments:
+    arrays = list(map(latest, arguments.arrays))
+    return arguments if all(map(is_, arrays, arguments.arrays)) else Arguments(*arguments.rebuilt(arrays))
 
 
 def _signature(arguments: Arguments, outs: Sequence[View], device: Any) -> Hashable:

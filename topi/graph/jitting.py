@@ -5,17 +5,22 @@ from __future__ import annotations
 import collections
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from genericfunc import Target, scope, signatures, tracing
 from schedules.ir.expr import Var
-from targets.arrays import common_device, device_for
+from targets import transfers
+from targets.arrays import common_device, device_for, view_of
 from targets.errors import UnsupportedError
+from targets.host import HOST
 from topi.eager.explaining import conversions
-from topi.eager.native import in_front_of, notice_sparse
+from topi.eager.native import guarded, in_front_of, notice_sparse
 from topi.eager.records import Conversion
-from topi.eager.variants import Histories, keep
+from topi.eager.variants import Histories, Served, keep
 from topi.graph.compiling import Fallback, blueprint_of
 from topi.graph.ir import Graph, settled
 from topi.graph.module import Engine
@@ -24,10 +29,13 @@ from topi.graph.recording import input_value, order_of, record, signature_of
 from topi.graph.report import Report, report_of
 from topi.graph.sizing import Sized
 from topi.operators import csr
+from topi.operators.aliasing import WriteError
 from topi.operators.arguments import Arguments, bits_of
 from topi.operators.calling import name_of, names_of
 from topi.operators.implementations import is_defining
 from topi.operators.tracers import interceptors
+from topi.state import watching
+from topi.state.watching import Check
 
 _MOST_SITES, _MOST_REPORTED = 16, 64
 
@@ -41,8 +49,9 @@ class _Variant(NamedTuple):
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, fused. It takes and returns arrays, also in tuples, lists and dicts, and runs where they are.
 
-    It is captured for each new kind of call, with symbols for the sizes and numbers that have varied. So it must
-    depend on nothing but its arguments: an array that it finds elsewhere is copied when it is captured.
+    It is captured for each new kind of call, with symbols for the sizes and numbers that have varied. What it
+    finds in closures, globals and attributes is followed: an array there is read at each call. A function that
+    changes any of that, or one of its arguments, runs unfused.
     """
     return Jitted(function)
 
@@ -52,7 +61,7 @@ class Jitted:
         self, function: Callable[..., Any], place: Callable[[Graph], Placement] | None = None
     ) -> None:
         self._place = place
-        self._latest = collections.deque[tuple[Engine, dict[Var, Any]]](maxlen=_MOST_REPORTED)
+        self._latest = collections.deque[tuple[weakref.ref[Engine], dict[Var, Any]]](maxlen=_MOST_REPORTED)
         self._function, self._signature = function, signature_of(function)
         self._sites: dict[Hashable, Callable[..., Any]] = {}
         self._histories = Histories()
@@ -74,7 +83,8 @@ class Jitted:
 
     def reports(self) -> list[Report]:
         """Of its latest variants, each for the call that it was compiled in."""
-        return [report_of(Sized(engine.blueprint, values)) for engine, values in list(self._latest)]
+        latest = [(engine(), values) for engine, values in list(self._latest)]
+        return [report_of(Sized(engine.blueprint, values)) for engine, values in latest if engine]
 
     def __reduce__(self) -> Any:
         return reduced(self, jit, self._function)
@@ -83,7 +93,10 @@ class Jitted:
         arguments = Arguments(args, kwargs)
         if arguments.has_tensors:
             return self._function(*args, **kwargs)
-        (engine, returned, fallbacks), values = self._variant(arguments)
+        variant, values, _, (_, outside) = self._variant(arguments)
+        if variant is None:
+            return self._function(*args, **kwargs)
+        engine, returned, fallbacks = variant
         for each in fallbacks:
             each.announce()
         if arguments.sparse:
@@ -95,7 +108,7 @@ class Jitted:
         for choice in engine.blueprint.choices if tracing.is_tracing() else ():
             tracing.record(choice.call)  # type: ignore[arg-type]
         try:
-            outputs = engine.run(arguments.arrays, values)
+            outputs = engine.run([*arguments.arrays, *_beside(arguments, outside)], values)
         except UnsupportedError:  # A hand-written kernel refused its arrays, and eager calls can fall back.
             return self._function(*args, **kwargs)
         result = returned.rebuilt(outputs)[0][0]
@@ -105,14 +118,21 @@ class Jitted:
         if "out" in kwargs:  # To C, that is no input.
             return None
         arguments = Arguments(args, kwargs)
-        (engine, returned, fallbacks), values = self._variant(arguments)
+        variant, values, guard, (numbers, outside) = self._variant(arguments)
+        if variant is None or (arguments.objects and not (guard and guard.only_identifies)):
+            return NotImplemented  # The first may pass, and C would keep the objects alive.
+        engine, returned, fallbacks = variant
         result = returned.args[0]
         is_flat = type(result) is tuple and list(map(id, result)) == list(map(id, returned.arrays))
         if fallbacks or not (engine.blueprint.is_single or is_flat):
             return None
-        return engine.launch(arguments.arrays, range(len(arguments.arrays)), values)
+        if any(type(each) is not np.ndarray or not each.flags.aligned for each in outside):
+            return None
+        arrays = [*arguments.arrays, *outside]
+        launch = engine.launch(arrays, range(len(arrays)), values)
+        return launch if guard is None or arguments.objects else guarded(launch, [Check(guard, numbers)])
 
-    def _variant(self, arguments: Arguments) -> tuple[_Variant, dict[Var, Any]]:
+    def _variant(self, arguments: Arguments) -> Served[_Variant | None]:
         views, names = arguments.views, names_of(self._signature, arguments.owners_of_arrays())
         target, named = scope.entered_target(), list(zip(names, views, strict=True))
         if views and not (home := common_device(named)).is_host:
@@ -122,13 +142,25 @@ class Jitted:
         sizes = [size for each in views for size in each.shape]
         slots, bits = [*sizes, *arguments.numbers], [*sizes, *map(bits_of, arguments.numbers)]
 
-        def make(standing: Sequence[Any]) -> _Variant:
+        def make(standing: Sequence[Any]) -> _Variant | None:
             supply = iter(standing)
             inputs = [
                 input_value(name, [next(supply) for _ in range(rank)], dtype, order)
                 for name, (rank, dtype, order) in zip(names, kinds, strict=True)
             ]
-            graph, returned = record(self._function, arguments, inputs, list(supply), target)
+            watch = watching.current.get()
+            assert watch is not None
+            watch.follow(self._function, is_definition=False)
+            try:
+                if watch.cannot_be_traced:
+                    raise WriteError("It reaches an iterator, or too many objects to follow.")
+                graph, returned = record(self._function, arguments, inputs, list(supply), target, watch)
+            except WriteError as error:
+                import logging  # Importing topi does without it.
+
+                logging.getLogger(__name__).info("%r runs unfused. %s", self._function, error)
+                watch.undo()
+                return None
             placement = (
                 self._place(graph)
                 if self._place
@@ -137,14 +169,22 @@ class Jitted:
             blueprint, fallbacks = blueprint_of(graph, placement)
             return _Variant(Engine(blueprint, placement.delegates), returned, fallbacks)
 
-        family = self._histories.family((scope.choices(), target, arguments.form, kinds))
-        if (found := family.find(slots, bits)) is not None:
+        family = self._histories.family((scope.choices(), target, arguments.form, kinds), arguments.objects)
+        if (found := family.find(slots, bits, arguments.objects)) is not None:
             return found
         labels = [f"{name}.size{axis}" for name, view in named for axis in range(len(view.shape))]
         labels += [name_of(self._signature, place) for place in arguments.owners_of_numbers()]
-        variant, values = family.add(slots, bits, labels, make)
-        self._latest.append((variant.engine, values))
-        return variant, values
+        served = family.add(slots, bits, arguments.objects, labels, make)
+        if served.made is not None:
+            self._latest.append((weakref.ref(served.made.engine), served.values))
+        return served
+
+
+def _beside(arguments: Arguments, outside: Sequence[Any]) -> list[Any]:
+    """The arrays from outside, on the device of the call."""
+    home = arguments.views[0].device if arguments.views else HOST
+    views = [view for view in map(view_of, outside) if view is not None]
+    return [view if view.device is home else transfers.moved(view, home) for view in views]
 
 
 def reduced(wrapper: Any, make: Callable[..., Any], *arguments: Any) -> Any:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import inspect
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from operator import is_
 from typing import Any
 
 import attrs
@@ -24,6 +26,7 @@ from targets.device import View
 from topi.eager import layouts
 from topi.errors import CaptureError
 from topi.graph.ir import Graph, Node, Order, Value
+from topi.operators.aliasing import WriteError
 from topi.operators.arguments import Arguments
 from topi.operators.assuming import assumptions
 from topi.operators.calling import names_of
@@ -31,12 +34,15 @@ from topi.operators.definition import Operator
 from topi.operators.implementations import pack
 from topi.operators.shapes import same_shape
 from topi.operators.tracers import Interceptor, intercepted_by, interceptors
+from topi.state.arrays import Proxy, exposed
+from topi.state.watching import Watch
 
 _Type = tuple[Sequence[Any], np.dtype[Any], Sequence[Any] | None]
 
 
 class Recorder(Interceptor):
-    def __init__(self, inputs: Sequence[Value]) -> None:
+    def __init__(self, inputs: Sequence[Value], watch: Watch | None = None) -> None:
+        """With `watch`, the arrays that it has found outside become further inputs."""
         self.nodes: list[Node] = []
         self.requirements: dict[Expr, str] = {}
         self.standing_for: tuple[str, ...] = ()
@@ -44,7 +50,9 @@ class Recorder(Interceptor):
         self._inputs, self._known = tuple(inputs), set(inputs)
         self._taken, self._counts = {each.name for each in inputs}, Counter[str]()
         self._constants: dict[int, tuple[object, Value]] = {}
-        self._types: dict[Hashable, tuple[Node, list[_Type], type | None]] = {}
+        self._types: dict[Hashable, tuple[Node, list[_Type], type | None, bool]] = {}
+        self._watch, self._outside = watch, dict[Proxy, Value]()
+        self.aliases.frozen.update(inputs)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Recorder]:
@@ -60,10 +68,12 @@ class Recorder(Interceptor):
         if node.signature not in self._types:
             with self.assuming(node.name):
                 self._types[node.signature] = (node, *_infer(node))
-        _, types, container = self._types[node.signature]
+        _, types, container, are_views = self._types[node.signature]
         names = [name] if len(types) == 1 else [self.unused(f"{name}.{at}") for at in range(len(types))]
         outputs = tuple(Value(name, *each) for name, each in zip(names, types, strict=True))
         self.keep(attrs.evolve(node, outputs=outputs))
+        if are_views:
+            self.aliases.note_views(outputs, values)
         return pack(container, outputs)
 
     @contextlib.contextmanager
@@ -89,10 +99,12 @@ class Recorder(Interceptor):
 
     def value_of(self, array: Any) -> Value:
         """A real array becomes a constant: a copy, so that the graph does not change with it."""
+        if type(array) is Proxy:
+            return self._value_of_proxy(array)
         if isinstance(array, Value):
             if array.constant is None and array not in self._known:
                 raise CaptureError(f"{array!r} belongs to another graph. Pass it to this one as an argument.")
-            return array
+            return self.aliases.latest(array)  # type: ignore[no-any-return]
         if (view := view_of(array)) is None:
             raise CaptureError(
                 f"A graph is made of arrays, and cannot hold {array!r}. Pass it as an argument."
@@ -103,7 +115,19 @@ class Recorder(Interceptor):
             strides = None if view.is_contiguous else view.strides
             made = constant(self.unused("constant"), np.array(data, order="K"), strides)
             self._constants[id(array)] = array, made
+            self.aliases.frozen[made] += 1
         return self._constants[id(array)][1]
+
+    def _value_of_proxy(self, proxy: Proxy) -> Value:
+        if self._watch is None or not self._watch.can_be_input(proxy):
+            return self.value_of(exposed(proxy))
+        if proxy not in self._outside:
+            label, view = self._watch.take_as_input(proxy)
+            value = input_value(self.unused(label), view.shape, view.dtype, order_of(view))
+            self._outside[proxy], self._inputs = value, (*self._inputs, value)
+            self._known.add(value)
+            self.aliases.frozen[value] += 1
+        return self._outside[proxy]
 
     def graph(self, name: str, outputs: Mapping[str, Any], *, is_single: bool) -> Graph:
         values = tuple(map(self.value_of, outputs.values()))
@@ -126,7 +150,7 @@ def _has_bits(value: Value, data: npt.NDArray[Any]) -> bool:
     return held.dtype == data.dtype and np.array_equal(held.view(bits), data.view(bits))
 
 
-def _infer(node: Node) -> tuple[list[_Type], type | None]:
+def _infer(node: Node) -> tuple[list[_Type], type | None, bool]:
     inputs = node.placeholders()
     results = node.operator.defined(*node.call.rebuilt(inputs))
     if node.operator.gives_views and (windows := layouts.as_views(results.tensors, inputs)):
@@ -137,12 +161,13 @@ def _infer(node: Node) -> tuple[list[_Type], type | None]:
         (each.shape, dtypes.to_numpy(each.dtype), None if layouts.is_row_major(each.shape, steps) else steps)
         for each, steps in zip(results.tensors, strides, strict=True)
     ]
-    return types, results.container
+    return types, results.container, node.operator.gives_views and layouts.only_picks(results.tensors, inputs)
 
 
 def rewrite(graph: Graph, rule: Callable[[Node], Any]) -> Graph:
     others: dict[Value, Value] = {}
     with Recorder(graph.inputs).active() as recorder:
+        recorder.has_memory = False
         for node in graph.nodes:
             node, recorder.standing_for = node.reading(others), node.names
             result = rule(node)
@@ -196,15 +221,22 @@ def record(
     inputs: Sequence[Value],
     numbers: Sequence[Any],
     target: Target | None = None,
+    watch: Watch | None = None,
 ) -> tuple[Graph, Arguments]:
     """The graph, and what the function returned."""
     args, kwargs = arguments.rebuilt(inputs, numbers)
-    with Recorder(inputs).active() as recorder:
+    given = Arguments(args, kwargs)
+    with Recorder(inputs, watch).active() as recorder:
         recorder.target = target
         returned = function(*args, **kwargs)
-    results = Arguments([returned], {})
+        results = Arguments([returned], {})
+        if watch is not None:
+            _check_effects(watch, given, results)
+        # With no proxy, which would keep its array alive.
+        results = Arguments(*results.rebuilt(list(map(recorder.value_of, results.arrays))))
     if not results.arrays:
         raise ArgumentError(f"{name_of(function)} must return arrays, not {returned!r}.")
+    returned = results.args[0]
     is_single = results.arrays[0] is returned
     names = ["output"] if is_single else [f"output{at}" for at in range(len(results.arrays))]
     if type(returned) is dict and list(map(id, returned.values())) == list(map(id, results.arrays)):
@@ -214,6 +246,19 @@ def record(
     return recorder.graph(name_of(function), outputs, is_single=is_single), results
 
 
+def _check_effects(watch: Watch, given: Arguments, results: Arguments) -> None:
+    """Raises if a graph could not do in each call all that the function has just done."""
+    if (label := watch.written()) is not None:
+        raise WriteError(f"It changes {label}.")
+    if any(not isinstance(each, type | enum.Enum) for each in results.objects):
+        raise WriteError("It returns an object, which may be a new one in each call.")
+    now = Arguments(given.args, given.kwargs)
+    if now.form != given.form or not all(
+        map(is_, [*now.arrays, *now.numbers], [*given.arrays, *given.numbers])
+    ):
+        raise WriteError("It changes a list or a dict among its arguments.")
+
+
 def capture(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Graph:
     """The graph of the operators that `function` calls on these arguments.
 
@@ -221,7 +266,7 @@ def capture(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Gr
     give ``te.placeholder((te.var("n"), 64))`` in place of an array. All else is fixed, as are the arrays that
     `function` finds elsewhere.
     """
-    signature, arguments = signature_of(function), Arguments(examples, named)
+    signature, arguments = signature_of(function), Arguments(exposed(examples), exposed(named))
     inputs = []
     for name, each in zip(names_of(signature, arguments.owners_of_arrays()), arguments.arrays, strict=True):
         if isinstance(each, te.Tensor):

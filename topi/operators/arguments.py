@@ -2,23 +2,26 @@
 
 import struct
 import sys
+import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from types import MethodType
 from typing import Any
 
 import numpy as np
 
 from genericfunc import ArgumentError
 from schedules.ir import dtypes
-from schedules.ir.symbols import Symbol
+from schedules.ir.symbols import Symbol, local
 from schedules.te import Expr, Tensor
 from targets.arrays import view_of
 from targets.device import View
 from topi.operators import csr
 from topi.operators.tracers import Tracer
+from topi.state.code import is_compared_by_value, is_followed
 
 _ARRAY, _NUMBER = object(), object()
 _AN_ARRAY = (_ARRAY,)
-_PLAIN = frozenset({str, bool, type(None), type(...), type, bytes})
+_PLAIN = frozenset({str, bool, type(None), type(...), bytes})
 _LARGEST_SLOT = 2**62  # Leaves a kernel room to add two.
 _bytes_of = struct.Struct("d").pack
 
@@ -26,7 +29,18 @@ _bytes_of = struct.Struct("d").pack
 class Arguments:
     """`form` is hashable, and equal for calls that differ only in `arrays` and `numbers`."""
 
-    __slots__ = ("args", "arrays", "form", "has_symbols", "is_lazy", "kwargs", "numbers", "sparse", "views")
+    __slots__ = (
+        "args",
+        "arrays",
+        "form",
+        "has_symbols",
+        "is_lazy",
+        "kwargs",
+        "numbers",
+        "objects",
+        "sparse",
+        "views",
+    )
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
@@ -34,6 +48,8 @@ class Arguments:
         """As they were given; tensors, tracers and Dask's arrays count too."""
         self.views: list[View] = []
         self.numbers: list[Any] = []
+        self.objects: tuple[Any, ...] = ()
+        """The attributes that may hold state. `form` keeps none alive, so a cache must also guard them."""
         self.has_symbols = self.is_lazy = False
         self.sparse: tuple[tuple[int, str], ...] = ()
         """For each sparse matrix, where its three parts start among `arrays`, and the format that it came in."""
@@ -76,13 +92,15 @@ class Arguments:
         kind = type(value)
         if kind in _PLAIN:
             return kind, value
+        if kind is type:
+            return self._object_form(value) if is_followed(value) else (kind, value)
         if kind is float or (kind is int and -_LARGEST_SLOT < value < _LARGEST_SLOT):
             self.numbers.append(value)
             return _NUMBER, kind
         if kind is tuple or kind is list:
             return kind, tuple(map(self._form, value))
         try:
-            view = view_of(value)
+            view = None if issubclass(kind, Tracer) else view_of(value)
         except ArgumentError:  # PyTorch's sparse tensors are of the same type as its arrays.
             if (found := csr.taken(value)) is None:
                 raise
@@ -112,11 +130,14 @@ class Arguments:
             self.numbers.append(value)
             return _NUMBER, kind
         if issubclass(kind, tuple | list):
+            self.objects += (kind,) if is_followed(kind) else ()
             return kind, tuple(map(self._form, value))
         if kind is slice:
             return kind, tuple(map(self._form, (value.start, value.stop, value.step)))
         if kind is dict:
             return kind, tuple(map(self._form, value.values())), tuple(value)
+        if (number := local(value)) is not value:
+            return self._form(number)
         if issubclass(kind, Expr) or hasattr(kind, "as_expr"):
             self.has_symbols = True  # A size or a scalar of the definition or the graph that makes this call.
             return kind, id(value.as_expr() if kind is Symbol else value)
@@ -128,6 +149,8 @@ class Arguments:
             self.is_lazy = True
             self.arrays.append(value)
             return _AN_ARRAY
+        if is_followed(value):
+            return self._object_form(value)
         try:
             hash(value)
         except TypeError:
@@ -135,6 +158,32 @@ class Arguments:
                 f"An operator takes arrays, and attributes that can be hashed; a {kind.__name__} is neither."
             ) from None
         return kind, value
+
+    def _object_form(self, value: Any) -> tuple[Any, ...]:
+        self.objects += (value,)
+        if (kind := type(value)) is MethodType:
+            return kind, id(value.__self__), id(value.__func__)
+        if not is_compared_by_value(value):
+            return kind, id(value)
+        return kind, _Weakly(value) if hasattr(value, "__weakref__") else value
+
+
+class _Weakly:
+    """Compares as its object does. Once that is gone the hash decides, and a guard tests all of its fields."""
+
+    __slots__ = ("_hash", "_object")
+
+    def __init__(self, value: Any) -> None:
+        self._hash, self._object = hash(value), weakref.ref(value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not _Weakly or other._hash != self._hash:
+            return False
+        a, b = self._object(), other._object()
+        return a is None or b is None or bool(a == b)
 
 
 def is_chunked(value: Any) -> bool:

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import dis
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -16,7 +13,6 @@ import numpy as np
 from genericfunc import signatures
 from genericfunc.registry import Registration
 from schedules import DefinitionError, te
-from schedules.ir import symbols
 from schedules.ir.promotion import convert
 from schedules.te.declaration import copy_of
 from schedules.te.tensor import Operation, redeclared
@@ -28,11 +24,10 @@ from topi.operators.arguments import Arguments
 from topi.operators.calling import as_taken_by
 from topi.operators.csr import holds_sparse
 from topi.operators.shapes import same_shape
+from topi.state.watching import follow
 
 if TYPE_CHECKING:
     from topi.operators.definition import Operator
-
-_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR")
 
 is_defining: ContextVar[bool] = ContextVar("topi.is_defining", default=False)
 """Inside a definition, an operator that takes no array gives a tensor too."""
@@ -70,8 +65,7 @@ def results_of(
     name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Results:
     """Each output is a computed tensor of its own, even if an input or another output was returned."""
-    if _asks_for_types(getattr(function, "__code__", None)):
-        symbols.pin_all()
+    follow(function)
     if holds_sparse((args, kwargs)):
         from topi.sparse import checking  # It builds on this module.
 
@@ -97,22 +91,6 @@ def results_of(
     if not tensors:
         raise DefinitionError(f"{name} returned no tensor.")
     return Results(tuple(tensors), type(returned) if several else None)
-
-
-@functools.lru_cache(maxsize=1024)
-def _asks_for_types(code: CodeType | None) -> bool:
-    """Whether it calls ``type``, the one test that tells a symbol from its number, for more than a name."""
-    if code is None:
-        return False
-    words = [
-        each.argval
-        for each in dis.get_instructions(code)
-        if "type" in code.co_names and each.opname in _LOADS
-    ]
-    pairs = zip(words, [*words[1:], None], strict=False)
-    return any(word == "type" and after != "__name__" for word, after in pairs) or any(
-        _asks_for_types(each) for each in code.co_consts if isinstance(each, CodeType)
-    )
 
 
 def implemented(
@@ -145,6 +123,7 @@ def as_extern(
 
     def run(ins: list[Any], outs: list[Any]) -> None:
         positional, keywords = arguments.rebuilt(ins)
+        follow(function, is_traced=False)  # A function that is being traced may keep the result.
         with within(around):
             returned = function(*positional, **keywords, **({"out": pack(container, outs)} if fills else {}))
         if fills:

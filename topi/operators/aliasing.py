@@ -1,0 +1,71 @@
+"""Augmented assignment on tracers, whose values never change: which share memory, and what each stands for by now.
+
+``y += 1`` records a new value, which `y` stands for from then on under all of its names. Other views of that memory
+become stale, and using one is an error.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from topi.errors import CaptureError
+
+
+class WriteError(CaptureError):
+    """A write cannot be recorded. `jit` then runs the function as it stands."""
+
+
+class Aliases:
+    """Of one capture or differentiation. Tracers are told apart by their identity."""
+
+    def __init__(self) -> None:
+        self.scalars: set[Any] = set()
+        """Those for which NumPy would have a scalar, which ``+=`` replaces and does not change."""
+        self.frozen = Counter[Any]()
+        """The bases whose memory someone else has too: the caller, or a gradient that is not yet taken."""
+        self._bases: dict[Any, Any] = {}
+        self._latest: dict[Any, Any] = {}
+        self._writes = Counter[Any]()
+        self._seen = Counter[Any]()
+        """How many writes to its base each has seen."""
+
+    def base_of(self, tracer: Any) -> Any:
+        return self._bases.get(tracer, tracer)
+
+    def note_views(self, views: Sequence[Any], sources: Sequence[Any]) -> None:
+        if len(sources) > 1:
+            self.frozen.update([*views, *map(self.base_of, sources)])
+            return
+        base = self.base_of(sources[0])
+        for each in views:
+            self._bases[each], self._seen[each] = base, self._writes[base]
+
+    def note_scalar(self, tracer: Any) -> None:
+        self.scalars.add(tracer)
+        self._bases.pop(tracer, None)
+        self._seen.pop(tracer, None)
+
+    def latest(self, tracer: Any) -> Any:
+        if not self._writes:
+            return tracer
+        if self._seen[tracer] != self._writes[self.base_of(tracer)]:
+            tracer._refuse(
+                "it does not see the augmented assignment to an array that shares its memory",
+                "Write y = y + x there, or take the view afterwards.",
+                WriteError,
+            )
+        return self._latest.get(tracer, tracer)
+
+    def write(self, tracer: Any, value: Any) -> None:
+        base = self.base_of(tracer)
+        if self.frozen[base]:
+            tracer._refuse(
+                "it cannot be changed in place: its memory is also the caller's, or needed for a gradient",
+                "Write y = y + x, and return the result.",
+                WriteError,
+            )
+        self._writes[base] += 1
+        self._latest[tracer], self._bases[value] = value, base
+        self._seen[tracer] = self._seen[value] = self._writes[base]

@@ -1,0 +1,1 @@
+"""Follows what a traced function reads and writes outside its arguments, so that no compilation outlives it."""

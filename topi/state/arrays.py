@@ -1,0 +1,256 @@
+"""Arrays that a function finds outside: how to tell that one has changed, and the proxy that notes how it is used."""
+
+from __future__ import annotations
+
+import copy
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from genericfunc import Error
+from schedules.ir.symbols import takes_symbols
+from targets import transfers
+from targets.arrays import view_of
+from targets.device import View
+from topi.operators.aliasing import WriteError
+from topi.operators.tracers import Interceptor, Tracer
+
+if TYPE_CHECKING:
+    from topi.operators.arguments import Arguments
+    from topi.operators.definition import Operator
+
+Recipe = tuple[Callable[[Any], Any], ...]
+"""The steps from an array to a view of it."""
+
+_FACTS = frozenset({"device", "dtype", "itemsize", "nbytes", "ndim", "shape", "size", "strides"})
+_VIEWS = frozenset({"T", "mT"})
+_VIEWING = frozenset({"astype", "detach", "ravel", "reshape", "squeeze", "swapaxes", "transpose"})
+
+
+def usable_view(value: Any) -> View | None:
+    """None unless an operator would take it."""
+    try:
+        return view_of(value)
+    except Error:
+        return None
+
+
+def layout_of(array: Any) -> object:
+    view = usable_view(array)
+    return view and (type(array), view.device, view.shape, view.dtype, view.strides)
+
+
+def is_read_only(array: Any) -> bool:
+    """Whether its memory can be written neither through it, nor through what it is a view of."""
+    while isinstance(array, np.ndarray):
+        if array.flags.writeable:
+            return False
+        if (array := array.base) is None:
+            return True
+    if isinstance(array, memoryview):
+        array = array.obj
+    return isinstance(array, bytes) or type(array).__module__.startswith(("jax.", "jaxlib."))
+
+
+def elements_of(array: Any) -> npt.NDArray[Any]:
+    """On the host, its own memory."""
+    if isinstance(array, np.ndarray):
+        return array
+    view = usable_view(array.detach() if hasattr(type(array), "detach") else array)
+    return np.asarray(array) if view is None else transfers.to_numpy(view)
+
+
+def has_elements(array: Any, kept: npt.NDArray[Any]) -> bool:
+    """Bit for bit."""
+    now = elements_of(array)
+    if now.shape != kept.shape or now.dtype != kept.dtype:
+        return False
+    if (
+        now.size < 4096
+        or type(now) is not np.ndarray
+        or now.dtype.hasobject
+        or now.itemsize not in (1, 2, 4, 8)
+    ):
+        return now.tobytes() == kept.tobytes()
+    return np.array_equal(now.view(f"u{now.itemsize}"), kept.view(f"u{now.itemsize}"))
+
+
+class Watched:
+    """An array while a function is traced."""
+
+    def __init__(self, array: Any, label: str) -> None:
+        self.array, self.label, self.thread = array, label, threading.get_ident()
+        self.kept: npt.NDArray[Any] | None = None
+        """Its elements from before Python first had them. The trace holds only as long as they do."""
+        self.is_open = True
+
+    def expose(self) -> None:
+        if self.kept is None and self.is_ours:
+            self.kept = elements_of(self.array).copy(order="K")
+
+    @property
+    def is_ours(self) -> bool:
+        return self.is_open and self.thread == threading.get_ident()
+
+    @property
+    def is_written(self) -> bool:
+        return self.kept is not None and not has_elements(self.array, self.kept)
+
+    def restore(self) -> None:
+        assert self.kept is not None
+        if (view := usable_view(self.array)) is None or isinstance(self.array, np.ndarray):
+            elements_of(self.array)[...] = self.kept
+        else:
+            transfers.copy(view, transfers.host_view(self.kept))
+
+
+class Proxy(Tracer):
+    """Takes an array's place while a function is traced, and passes for it, in every thread.
+
+    A graph takes it as an input. Whoever else wants its elements gets them, and that is noted.
+    """
+
+    __slots__ = ("_array", "_recipe", "_watched")
+    __hash__ = object.__hash__
+
+    def __init__(self, watched: Watched, array: Any, recipe: Recipe = ()) -> None:
+        for name, value in (("_watched", watched), ("_array", array), ("_recipe", recipe)):
+            object.__setattr__(self, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._array)
+
+    def _interceptor(self) -> Interceptor:
+        return _UNWRAPPING
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._array, name)
+        if name in _FACTS:
+            return found
+        if name in _VIEWS:
+            return derived(self, operator.attrgetter(name))
+        if name in _VIEWING:
+            return lambda *args, **kwargs: self._through(name, args, kwargs)
+        self._watched.expose()
+        return found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(exposed(self), name, value)
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._through("__getitem__", (key,), {})
+
+    def _through(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if _is_fixed((*args, *kwargs.values())):
+            return derived(self, operator.methodcaller(method, *args, **kwargs))
+        return getattr(exposed(self), method)(*exposed(args), **exposed(kwargs))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
+        return np.array(exposed(self), dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(map(takes_symbols, inputs)):
+            return NotImplemented
+        return getattr(ufunc, method)(*exposed(inputs), **exposed(options))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        # Not the public function, which would come back here for a proxy in a container of another kind.
+        return getattr(function, "_implementation", function)(*exposed(args), **exposed(kwargs))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return exposed(self).__reduce_ex__(protocol)
+
+
+def derived(proxy: Proxy, step: Callable[[Any], Any]) -> Any:
+    """What `step` makes of the array. A later call can take the same step, if that gives an array."""
+    made, watched = step(proxy._array), proxy._watched
+    if not watched.is_ours or usable_view(made) is None:
+        watched.expose()
+        return made
+    return Proxy(watched, made, (*proxy._recipe, step))
+
+
+def exposed(value: Any) -> Any:
+    """With the array itself in place of each proxy."""
+    kind = type(value)
+    if kind is Proxy:
+        value._watched.expose()
+        return value._array
+    if kind is dict:
+        return {name: exposed(each) for name, each in value.items()}
+    return kind(map(exposed, value)) if kind in (tuple, list) else value
+
+
+def _is_fixed(value: Any) -> bool:
+    if type(value) is slice:
+        value = value.start, value.stop, value.step
+    if type(value) is tuple:
+        return all(map(_is_fixed, value))
+    return type(value) in (int, bool, str, type, type(None), type(...)) or issubclass(type(value), np.dtype)
+
+
+class _Unwrapping(Interceptor):
+    """For a call with no other tracer, which runs at once."""
+
+    level = -1
+
+    def intercept(self, operator: Operator, arguments: Arguments) -> Any:
+        args, kwargs = arguments.rebuilt(map(exposed, arguments.arrays))
+        return operator(*args, **kwargs)
+
+
+_UNWRAPPING = _Unwrapping()
+
+
+def _forwarding(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(*exposed(args), **exposed(kwargs))
+
+
+def _binary(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda self, other: NotImplemented if takes_symbols(other) else function(*exposed((self, other)))
+
+
+def _in_place(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def method(self: Proxy, other: Any) -> Any:
+        if takes_symbols(other):
+            other._refuse("it cannot be written into an array from outside", "Return it instead.", WriteError)
+        return function(*exposed((self, other)))
+
+    return method
+
+
+for _name in (
+    "add",
+    "and",
+    "floordiv",
+    "lshift",
+    "matmul",
+    "mod",
+    "mul",
+    "or",
+    "pow",
+    "rshift",
+    "sub",
+    "truediv",
+    "xor",
+):
+    _function = getattr(operator, f"__{_name}__")
+    setattr(Proxy, f"__{_name}__", _binary(_function))
+    setattr(Proxy, f"__r{_name}__", _forwarding(lambda a, b, function=_function: function(b, a)))
+    setattr(Proxy, f"__i{_name}__", _in_place(getattr(operator, f"__i{_name}__")))
+for _name in ("eq", "ge", "gt", "le", "lt", "ne"):
+    setattr(Proxy, f"__{_name}__", _binary(getattr(operator, _name)))
+for _name in ("abs", "contains", "index", "invert", "neg", "pos", "setitem"):
+    setattr(Proxy, f"__{_name}__", _forwarding(getattr(operator, _name)))
+for _function in (bool, complex, copy.copy, copy.deepcopy, divmod, float, format, int, iter, repr, str):
+    setattr(Proxy, f"__{_function.__name__}__", _forwarding(_function))
+for _name in ("__dlpack__", "__dlpack_device__"):
+    setattr(Proxy, _name, _forwarding(lambda array, name=_name, **request: getattr(array, name)(**request)))

@@ -1,0 +1,200 @@
+"""Writes the function that tests, before a cached compilation is used, that what it read is as it was.
+
+The function walks from its roots at each call, and holds the objects that it compares with weakly. Its source has
+only names of its own: all that comes from the user is among its constants.
+"""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from schedules.ir.expr import Var
+from topi.state import arrays, places
+from topi.state.arrays import Recipe, Watched
+from topi.state.code import Use, is_followed
+from topi.state.places import Found, Kind, Place, Step
+from topi.state.walking import LARGEST_INTEGER
+
+Reading = tuple[tuple[Any, ...], tuple[Any, ...]]
+"""The numbers that have varied, and the arrays that are inputs."""
+
+_FIXED = (Step.ROOT, Step.CELL, Step.TYPE, Step.BASE)
+_NAMESPACES = ("__dict__", "__globals__")
+
+
+@attrs.frozen(eq=False)
+class Guard:
+    read: Callable[[Sequence[Any]], Reading | None]
+    """From the objects among a call's arguments. None if something has changed."""
+    variables: tuple[Var, ...] = ()
+    """One for each of the numbers."""
+    roots: tuple[Any, ...] = ()
+    """The functions that it starts from."""
+    mortals: tuple[weakref.ref[Any], ...] = ()
+    only_identifies: bool = False
+    """Whether it tests no more than which objects the arguments are."""
+    has_copies: bool = False
+    """Whether it holds the elements of an array."""
+
+    @property
+    def is_dead(self) -> bool:
+        """Whether it can never hold again."""
+        return any(each() is None for each in self.mortals)
+
+
+NEVER = Guard(lambda objects: None)
+
+
+class _Writer:
+    def __init__(
+        self, watched: Mapping[Found, Watched], numbers: Collection[Found], *, pins_arrays: bool
+    ) -> None:
+        self._watched, self._numbers, self._pins_arrays = watched, numbers, pins_arrays
+        self.mortals: list[weakref.ref[Any]] = []
+        self.constants: dict[str, Any] = {
+            "MISSING": places.MISSING, "contents": places.contents, "lookup": places.lookup, "is_": operator.is_,
+            "has_elements": arrays.has_elements, "layout_of": arrays.layout_of,
+            "is_read_only": arrays.is_read_only, "is_same": is_same,
+        }  # fmt: skip
+
+    def constant(self, value: Any) -> str:
+        self.constants[name := f"k{len(self.constants)}"] = value
+        return name
+
+    def fetch(self, place: Place, names: Mapping[Found, str]) -> str:
+        holder = place.holder and names[place.holder]
+        if place.holder is not None and place.step is Step.KEY and place.holder.kind is Kind.NAMESPACE:
+            return f"{holder}[{self.constant(place.key)}]"
+        return str(place.step.value).format(holder, self.constant(place.key))
+
+    def tests(self, found: Found) -> list[str]:
+        """With ``{0}`` for the object."""
+        value, k = found.value, self.constant
+        if found.is_only_appended_to:
+            return []
+        typed = f"type({{0}}) is {k(type(value))}"
+        match found.kind:
+            case Kind.NUMBER if found in self._numbers:
+                return [typed, *[f"abs({{0}}) < {LARGEST_INTEGER}"] * (type(value) is int)]
+            case Kind.NUMBER | Kind.VALUE:
+                return [f"({{0}} is {k(value)} or is_same({{0}}, {k(value)}))"]
+            case Kind.ARRAY:
+                return [typed, *self._of_array(found)]
+            case Kind.RECORD:
+                return [typed]
+            case Kind.SET:
+                return [typed, f"{{0}} == {k(found.held)}"]
+            case Kind.MAPPING | Kind.SEQUENCE:
+                return [typed, *self._of_items(found)]
+            case Kind.CELL:
+                return []
+        tests = [] if found.kind is Kind.NAMESPACE or _is_fixed(found.places[0]) else [self._identity(value)]
+        if found.kind in (Kind.NAMESPACE, Kind.CLASS) and (absent := found.uses - found.held.keys()):
+            keys = "{0}.keys()" if found.kind is Kind.NAMESPACE else "{0}.__dict__.keys()"
+            tests.append(f"{keys}.isdisjoint({k(frozenset(absent))})")
+        return tests
+
+    def _identity(self, value: Any) -> str:
+        try:
+            self.mortals.append(weakref.ref(value))
+        except TypeError:
+            if not is_followed(value):
+                return f"{{0}} is {self.constant(value)}"
+            # Another may come to have its address, and then still has to agree in all that is read.
+            return f"id({{0}}) == {id(value)} and type({{0}}) is {self.constant(type(value))}"
+        return f"{{0}} is {self.constant(self.mortals[-1])}() is not None"
+
+    def _of_items(self, found: Found) -> list[str]:
+        is_mapping, held, k = found.kind is Kind.MAPPING, found.held, self.constant
+        if Use.WHOLE not in found.uses:
+            return [] if is_mapping else [f"len({{0}}) == {len(held)}"]
+        tests = [f"list({{0}}) == {k(list(held))}" if is_mapping else f"len({{0}}) == {len(held)}"]
+        step, keys = (Step.KEY, held) if is_mapping else (Step.INDEX, range(len(held)))
+        if rest := [key for key in keys if (step, key) not in found.parts]:
+            items, kept = f"map({{0}}.__getitem__, {k(rest)})", k([held[key] for key in rest])
+            tests.append(f"(all(map(is_, {items}, {kept})) or all(map(is_same, {items}, {kept})))")
+        return tests
+
+    def _of_array(self, found: Found) -> list[str]:
+        value, watched, k = found.value, self._watched.get(found), self.constant
+        if watched is None:
+            return [self._identity(value), "is_read_only({0})"]
+        tests = [self._identity(value)] if self._pins_arrays and watched.kept is None else []
+        if isinstance(value, np.ndarray):
+            tests += [f"{{0}}.{name} == {k(getattr(value, name))}" for name in ("shape", "dtype", "strides")]
+        else:
+            tests.append(f"layout_of({{0}}) == {k(arrays.layout_of(value))}")
+        return tests if watched.kept is None else [*tests, f"has_elements({{0}}, {k(watched.kept)})"]
+
+
+def guard_of(
+    found: Sequence[Found],
+    watched: Mapping[Found, Watched],
+    numbers: Mapping[Found, Var],
+    inputs: Sequence[tuple[Found, Recipe]] = (),
+    *,
+    ignored: Collection[Found] = (),
+    pins_arrays: bool = False,
+) -> Guard | None:
+    """None if there is nothing to test. With `pins_arrays`, an array may not be replaced by one like it."""
+    writer = _Writer(watched, numbers, pins_arrays=pins_arrays)
+    tests = {each: [] if each in ignored else writer.tests(each) for each in found}
+    aliases = [
+        (each, place)
+        for each in found
+        for place in each.places[1:]
+        if not _is_fixed(place) and not each.is_only_appended_to
+    ]
+    needed = {each for each in found if tests[each]}
+    needed.update(part for each, place in aliases for part in (each, place.holder) if part is not None)
+    for each in reversed(found):
+        if each in needed and (holder := each.places[0].holder) is not None:
+            needed.add(holder)
+    if not needed:
+        return None
+    names = {each: f"v{at}" for at, each in enumerate(found) if each in needed}
+    lines = []
+    for each, name in names.items():
+        lines.append(f"{name} = {writer.fetch(each.places[0], names)}")
+        lines += [f"if not ({test.format(name)}): return None" for test in tests[each]]
+    lines += [f"if {writer.fetch(place, names)} is not {names[each]}: return None" for each, place in aliases]
+    taken = [_following(names[each], [*map(writer.constant, recipe)]) for each, recipe in inputs]
+    lines.append(
+        f"return ({''.join(names[each] + ',' for each in numbers)}), ({''.join(x + ',' for x in taken)})"
+    )
+    body = "".join(f"\n  {line}" for line in lines)
+    source = f"def read(objects):\n try:{body}\n except (LookupError, AttributeError): return None"
+    exec(compile(source, "<guard>", "exec"), writer.constants)
+    return Guard(
+        writer.constants.pop("read"),
+        tuple(numbers.values()),
+        tuple(each.value for each in found if any(place.step is Step.ROOT for place in each.places)),
+        tuple(writer.mortals),
+        all(each.places[0].step is Step.ARGUMENT and each.kind is Kind.OBJECT for each in needed),
+        any(each.kept is not None for each in watched.values()),
+    )
+
+
+def _is_fixed(place: Place) -> bool:
+    """Whether it cannot change while its holder is the same."""
+    return place.step in _FIXED or (place.step is Step.PART and place.key in _NAMESPACES)
+
+
+def _following(name: str, steps: Sequence[str]) -> str:
+    for step in steps:
+        name = f"{step}({name})"
+    return name
+
+
+def is_same(now: Any, kept: Any) -> bool:
+    if type(now) is not type(kept):
+        return False
+    if isinstance(kept, np.generic):
+        return bool(now.tobytes() == kept.tobytes())
+    return repr(now) == repr(kept) if isinstance(kept, float | complex) else bool(now == kept)

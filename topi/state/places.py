@@ -1,0 +1,186 @@
+"""The objects that a function can reach, each with the places that hold it and what it held when it was found."""
+
+from __future__ import annotations
+
+import collections
+import enum
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import attrs
+
+from topi.state.code import Use
+
+MISSING: Any = object()
+
+
+class Step(enum.Enum):
+    """How to get from an object to a part of it: the source of that expression, given the object and a key."""
+
+    ROOT = "{1}"
+    ARGUMENT = "objects[{1}]"
+    KEY = "lookup({0}, {1})"
+    INDEX = "{0}[{1}]"
+    MEMBER = "{0}.__dict__[{1}]"
+    FIELD = "getattr({0}, {1}, MISSING)"
+    CONTENTS = "contents({0})"
+    PART = "getattr({0}, {1})"
+    """One that cannot be assigned to, such as a method's function."""
+    SETTING = "{0}.get(MISSING)"
+    CELL = "{0}.__closure__[{1}]"
+    TYPE = "type({0})"
+    BASE = "{0}.__mro__[{1}]"
+
+
+class Kind(enum.Enum):
+    """What has to stay as it was."""
+
+    VALUE = "its type and its value"
+    NUMBER = "its type, and unless it has varied its value"
+    ARRAY = "its layout or its contents"
+    OBJECT = "its identity"
+    RECORD = "its type"
+    """An object for which an equal one may stand."""
+    MAPPING = "its type, and if it is read whole its keys"
+    SEQUENCE = "its type and its length"
+    SET = "its members"
+    NAMESPACE = "the absence of the names that it lacks"
+    CLASS = "its identity, and the absence of the names that it lacks"
+    CELL = "nothing"
+    GENERATOR = "nothing, and a function that draws from it cannot be compiled"
+
+
+class Place(NamedTuple):
+    holder: Found | None
+    step: Step
+    key: Any
+
+    @property
+    def is_assignable(self) -> bool:
+        if self.holder is not None and isinstance(self.holder.value, tuple) and self.step is Step.INDEX:
+            kind = type(self.holder.value)
+            return (kind is tuple or hasattr(kind, "_fields")) and self.holder.is_replaceable
+        if self.step is Step.KEY:
+            return self.holder is not None and isinstance(self.holder.value, dict)
+        return self.step in (Step.INDEX, Step.MEMBER, Step.FIELD, Step.CONTENTS)
+
+
+@attrs.define(eq=False)
+class Found:
+    value: Any
+    label: str
+    """How the user would spell it."""
+    kind: Kind
+    held: Any = None
+    """A shallow copy of a container, or the state of a random generator."""
+    places: list[Place] = attrs.field(factory=list)
+    parts: dict[tuple[Step, Any], Found] = attrs.field(factory=dict)
+    reached_as: set[str | None] = attrs.field(factory=set)
+    """The names under which code can get it; None for any other way."""
+    uses: set[Hashable] = attrs.field(factory=set)
+    """Of a container, as `Names.uses` has them. Of a namespace, the names that are looked up."""
+    stand_in: Any = MISSING
+    """What its places hold instead while a function is traced."""
+
+    @property
+    def current(self) -> Any:
+        return self.value if self.stand_in is MISSING else self.stand_in
+
+    @property
+    def is_replaceable(self) -> bool:
+        return all(each.is_assignable for each in self.places)
+
+    @property
+    def is_only_appended_to(self) -> bool:
+        return self.kind in (Kind.SEQUENCE, Kind.SET) and self.uses <= {Use.APPEND}
+
+    def replace(self, stand_in: Any) -> None:
+        """In all of its places, unless they have been assigned to since. `MISSING` puts it back."""
+        known = self.value, self.current
+        self.stand_in = stand_in
+        for holder, step, key in (each for each in self.places if each.is_assignable):
+            assert holder is not None
+            if isinstance(holder.value, tuple) and step is Step.INDEX:
+                items = [*holder.current[:key], self.current, *holder.current[key + 1 :]]
+                is_back = all(a is b for a, b in zip(items, holder.value, strict=True))
+                holder.replace(MISSING if is_back else tuple.__new__(type(holder.value), items))
+            elif any(read(holder.value, step, key) is each for each in known):
+                write(holder.value, step, key, self.current)
+
+    def changes(self, stored: set[str] | None) -> Iterator[tuple[Step, Any, Any]]:
+        """Each of its own places that has been assigned to, with what it held. `stored` are the names to look at."""
+        before: dict[tuple[Step, Any], Any] = {
+            place: part.value
+            for place, part in self.parts.items()
+            if place[0] is Step.CONTENTS
+            or (place[0] is Step.FIELD and (stored is None or place[1] in stored))
+        }
+        if self.kind is Kind.CELL and stored is not None and self.label not in stored:
+            return
+        if self.kind in (Kind.NAMESPACE, Kind.CLASS):
+            step = Step.KEY if self.kind is Kind.NAMESPACE else Step.MEMBER
+            names = self.uses if stored is None else self.uses & stored
+            before |= {(step, name): self.held.get(name, MISSING) for name in names}
+        elif self.kind is Kind.MAPPING and Use.WHOLE in self.uses:
+            before |= {(Step.KEY, key): self.held.get(key, MISSING) for key in (*self.held, *self.value)}
+        for (step, key), old in before.items():
+            now, part = read(self.value, step, key), self.parts.get((step, key))
+            if now is not old and (part is None or now is not part.current):
+                yield step, key, old
+
+    def has_other_items(self) -> bool:
+        """For a list, a deque or a set."""
+        if self.kind is Kind.SET:
+            return bool(self.value != self.held)
+        if self.kind is not Kind.SEQUENCE or isinstance(self.value, tuple):
+            return False
+        return len(self.value) != len(self.held) or any(
+            now is not old and now is not getattr(self.parts.get((Step.INDEX, at)), "stand_in", MISSING)
+            for at, (now, old) in enumerate(zip(list(self.value), self.held, strict=False))
+        )
+
+    def restore_items(self) -> None:
+        self.value.clear()
+        (self.value.update if self.kind is Kind.SET else self.value.extend)(self.held)
+
+
+def lookup(mapping: Mapping[Any, Any], key: Hashable) -> Any:
+    """Runs no ``__missing__``, and no method of a user's subclass."""
+    return dict.get(mapping, key, MISSING) if isinstance(mapping, dict) else mapping.get(key, MISSING)
+
+
+def contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def read(holder: Any, step: Step, key: Any) -> Any:
+    match step:
+        case Step.KEY:
+            return lookup(holder, key)
+        case Step.MEMBER:
+            return vars(holder).get(key, MISSING)
+        case Step.INDEX:
+            return holder[key] if key < len(holder) else MISSING
+        case Step.CONTENTS:
+            return contents(holder)
+    return getattr(holder, key, MISSING)
+
+
+def write(holder: Any, step: Step, key: Any, value: Any) -> None:
+    """Passes by a user's ``__setattr__`` and ``__setitem__``. `MISSING` empties the place."""
+    owner: Any = object
+    if step is Step.CONTENTS:
+        key = "cell_contents"
+    elif step is Step.MEMBER:
+        owner = type
+    elif step is not Step.FIELD:
+        kinds = (collections.OrderedDict, dict, list, collections.deque)
+        owner = next(each for each in kinds if isinstance(holder, each))
+    action = "item" if step in (Step.KEY, Step.INDEX) else "attr"
+    if value is MISSING:
+        getattr(owner, f"__del{action}__")(holder, key)
+    else:
+        getattr(owner, f"__set{action}__")(holder, key, value)

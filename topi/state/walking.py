@@ -1,0 +1,410 @@
+"""Finds all that a function can read: its cells, globals and defaults, and from those the attributes that it names.
+
+It goes by names, not by the flow of values: an attribute is followed on every object that has it, if any code that
+was reached names it. So it may find too much, which costs a guard. None of the user's code is run.
+"""
+
+from __future__ import annotations
+
+import array
+import builtins
+import collections
+import contextvars
+import functools
+import gc
+import io
+import numbers
+import os
+import random
+import sys
+import types
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from genericfunc import GenericFunc, scope
+from schedules.ir import dtypes
+from schedules.ir.symbols import Symbol
+from targets.dlpack import Exported
+from topi.operators import csr
+from topi.operators.tracers import Tracer
+from topi.state.arrays import Proxy, usable_view
+from topi.state.code import Names, Use, is_compared_by_value, is_followed, is_ours, is_users, names_in
+from topi.state.places import MISSING, Found, Kind, Place, Step, contents
+
+LARGEST_INTEGER = 2**62
+_MOST_FOUND = 100_000
+_MOST_NUMBERS = 64  # A longer row of plain values is one table, whose numbers never become symbols.
+_VALUES = (type(None), type(...), str, bytes, numbers.Number, np.generic, np.dtype, range, slice, frozenset)
+_UNCALLED = frozenset({
+    "__annotate__", "__annotate_func__", "__del__", "__delattr__", "__eq__", "__getstate__", "__hash__",
+    "__init_subclass__", "__replace__", "__repr__", "__setattr__", "__setstate__",
+})  # fmt: skip
+_CONSTRUCTORS = frozenset({"__attrs_post_init__", "__init__", "__new__", "__post_init__"})
+_PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    types.BuiltinMethodType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    functools.singledispatchmethod: ("dispatcher",),
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+
+
+class Walk:
+    def __init__(self) -> None:
+        self.found: list[Found] = []
+        """Each after the holder of its first place."""
+        self.stored: set[str] | None = set()
+        """The names that the code may assign to; None if it computes them."""
+        self.tells_numbers = False
+        """Whether the code could tell a symbol from its number."""
+        self.calls_type = False
+        self.is_endless = False
+        """Whether it reaches too much to guard."""
+        self.has_iterators = self.has_stand_ins = False
+        self._by_identity: dict[int, Found] = {}
+        self._codes: set[types.CodeType] = set()
+        self._attributes, self._compared = set[str](), set[str]()
+        self._uses: dict[str, set[Hashable]] = collections.defaultdict(set)
+        self._reflects = False
+        self._edits = 0
+
+    def add(self, value: Any, label: str, place: Place) -> None:
+        self._reach(value, label, place, None)
+
+    def _add_root(self, value: Any, label: str) -> None:
+        self._reach(value, label, Place(None, Step.ROOT, value), None)
+
+    def finish(self) -> None:
+        """Names that were met late may lead on from objects that were met early."""
+        done = -1
+        while done != self._edits and not self.is_endless:
+            done = self._edits
+            for each in self.found:  # It grows meanwhile.
+                self._expand(each)
+                if len(self.found) > _MOST_FOUND:
+                    self.is_endless = True
+                    break
+        self.tells_numbers |= self.calls_type or any(
+            each.kind is Kind.NUMBER and not self._compared.isdisjoint(each.reached_as) for each in self.found
+        )
+
+    def _reach(self, value: Any, label: str, place: Place, name: str | None) -> Found:
+        holder = place.holder
+        if holder is None or (found := holder.parts.get(place[1:])) is None:
+            if (found := self._by_identity.get(id(value))) is None:
+                found = self._new(value, label, place)
+            if holder is not None or place not in found.places:
+                found.places.append(place)
+            if holder is not None:
+                holder.parts[place[1:]] = found
+        if name not in found.reached_as:
+            found.reached_as.add(name)
+            self._edits += 1
+        return found
+
+    def _new(self, value: Any, label: str, place: Place) -> Found:
+        is_namespace = place.step is Step.PART and place.key in ("__dict__", "__globals__")
+        found = Found(value, label, Kind.NAMESPACE if is_namespace else _kind_of(value))
+        if found.kind in (Kind.NAMESPACE, Kind.MAPPING):
+            found.held = dict(dict.items(value)) if isinstance(value, dict) else dict(value)
+        elif found.kind is Kind.CLASS:
+            found.held = dict(vars(value))
+        elif found.kind in (Kind.SEQUENCE, Kind.SET):
+            found.held = (set if found.kind is Kind.SET else list)(value)
+        elif found.kind is Kind.GENERATOR:
+            found.held = state_of(value)
+        elif found.kind is Kind.OBJECT:
+            kind = type(value)
+            self.calls_type |= value is type and place.step is not Step.TYPE
+            self.has_stand_ins |= kind in (Symbol, Proxy)
+            self.has_iterators |= issubclass(kind, Iterator) and not (
+                is_users(kind.__module__) or issubclass(kind, io.IOBase)
+            )
+        if found.kind not in (Kind.VALUE, Kind.NUMBER):
+            self._by_identity[id(value)] = found
+        self.found.append(found)
+        return found
+
+    def _part(self, holder: Found, name: str) -> Found:
+        label = holder.label if name.startswith("__") else f"{holder.label}.{name}"
+        if (known := holder.parts.get((Step.PART, name))) is not None:
+            return known
+        return self._reach(getattr(holder.value, name), label, Place(holder, Step.PART, name), None)
+
+    def _expand(self, found: Found) -> None:
+        value, kind = found.value, type(found.value)
+        if found.kind in (Kind.MAPPING, Kind.SEQUENCE, Kind.SET):
+            self._expand_items(found)
+        elif found.kind is Kind.CLASS:
+            self._expand_class(found)
+        if found.kind in (Kind.VALUE, Kind.NUMBER, Kind.ARRAY, Kind.NAMESPACE, Kind.CLASS, Kind.CELL):
+            return
+        if kind is types.FunctionType:
+            self._expand_function(found)
+        elif issubclass(kind, types.ModuleType):
+            self._expand_module(found)
+        elif issubclass(kind, GenericFunc):
+            if not hasattr(kind, "register_kernel"):  # An operator's functions are followed when they run.
+                for each in (value._default, *value._overrides.ranked, *scope.scoped_overrides(value)):
+                    for function in filter(is_followed, (each.function, each.when)):
+                        self._add_root(function, each.name)
+        elif kind is Proxy:  # Something has kept it from an earlier trace.
+            self._add_root(value._watched.array, found.label)
+        elif is_ours(kind.__module__):
+            if not issubclass(kind, Tracer | Symbol) and "__wrapped__" in getattr(value, "__dict__", ()):
+                self._part(found, "__wrapped__")
+        elif kind is contextvars.ContextVar:
+            self._reach(value.get(MISSING), found.label, Place(found, Step.SETTING, None), None)
+        elif found.kind is not Kind.GENERATOR:
+            for name in next((names for each, names in _PARTS.items() if issubclass(kind, each)), ()):
+                self._part(found, name)
+            self._expand_instance(found)
+            if hasattr(kind, "cache_info"):
+                for each in _cached_by(value):
+                    self._add_root(each, f"{found.label}()")
+
+    def _expand_items(self, found: Found) -> None:
+        for name in found.reached_as:
+            found.uses |= {Use.WHOLE} if name is None or self._reflects_on(name) else self._uses[name]
+        if is_users(type(found.value).__module__):
+            found.uses.add(Use.WHOLE)
+        held, step = found.held, Step.KEY if found.kind is Kind.MAPPING else Step.INDEX
+        keys: Iterable[Any] = [each for each in found.uses if not isinstance(each, Use)]
+        if found.kind is Kind.SET:
+            return
+        if Use.WHOLE in found.uses:
+            keys = held if step is Step.KEY else range(len(held))
+            if len(held) > _MOST_NUMBERS:
+                keys = [key for key in keys if not issubclass(type(held[key]), _VALUES)]
+        elif step is Step.INDEX:
+            keys = [key % len(held) for key in keys if type(key) is int and -len(held) <= key < len(held)]
+        for key in keys:
+            item = held.get(key, MISSING) if step is Step.KEY else held[key]
+            spelled = key if type(key) in (int, str) else "..."
+            self._reach(item, f"{found.label}[{spelled}]", Place(found, step, key), None)
+
+    def _reflects_on(self, name: str) -> bool:
+        return self._reflects and not self._uses[name]
+
+    def _look_up(self, namespace: Found, names: Iterable[str], prefix: str) -> None:
+        step = Step.MEMBER if namespace.kind is Kind.CLASS else Step.KEY
+        if namespace.kind is Kind.MAPPING:  # It was first met as a plain dict, and is followed whole.
+            return
+        for name in set(names) - namespace.uses:
+            namespace.uses.add(name)
+            if name in namespace.held and not _is_library(name, value := namespace.held[name]):
+                is_named = name in self._uses
+                self._reach(
+                    value, f"{prefix}{name}", Place(namespace, step, name), name if is_named else None
+                )
+
+    def _names_for(self, held: Iterable[Any], *, takes_all: bool = False) -> set[str]:
+        if not (takes_all or self._reflects):
+            return self._attributes
+        return self._attributes | {name for name in held if type(name) is str and not name.startswith("__")}
+
+    def _expand_instance(self, found: Found) -> None:
+        value, kind = found.value, type(found.value)
+        users = [each for each in kind.__mro__ if is_users(each.__module__)]
+        # A library's code may read these for the user's, by names that are not seen.
+        takes_all = (
+            found.kind is Kind.RECORD
+            or issubclass(kind, Mapping | Sequence)
+            or csr.is_sparse(value)
+            or (bool(users) and hasattr(kind, "__getattr__"))
+        )
+        if type(getattr(value, "__dict__", None) if kind.__dictoffset__ or users else None) is dict or (
+            kind.__module__ == "_thread" and hasattr(value, "__dict__")
+        ):
+            namespace = self._part(found, "__dict__")
+            is_open = bool(users) or takes_all or kind.__name__.endswith("Namespace")
+            names = self._names_for(namespace.held, takes_all=takes_all) if is_open else self._attributes
+            if not is_open:
+                names = (names | {"__wrapped__"}) & namespace.held.keys()
+            self._look_up(namespace, names, f"{found.label}.")
+        for each in users:
+            slots = [name for name, slot in vars(each).items() if type(slot) is types.MemberDescriptorType]
+            for name in self._names_for(slots, takes_all=takes_all).intersection(slots):
+                place = Place(found, Step.FIELD, name)
+                named = name if name in self._uses else None
+                self._reach(getattr(value, name, MISSING), f"{found.label}.{name}", place, named)
+        if users:
+            self._reach(kind, kind.__name__, Place(found, Step.TYPE, None), "__class__")
+
+    def _expand_class(self, found: Found) -> None:
+        is_called = found.reached_as != {"__class__"}
+        hooks = {name for name, each in found.held.items() if name.startswith("__") and _is_method(each)}
+        hooks -= _UNCALLED if is_called else _UNCALLED | _CONSTRUCTORS
+        # A library's base class may call any method, as PyTorch's calls `forward`.
+        bases = found.value.__mro__
+        is_driven = any("__call__" in vars(each) and not is_users(each.__module__) for each in bases)
+        self._look_up(found, hooks | self._names_for(found.held, takes_all=is_driven), f"{found.label}.")
+        self._note(Names(attributes=set(found.held.get("__match_args__", ())) if is_called else set()))
+        for at, base in enumerate(bases[1:], 1):
+            if is_users(base.__module__):
+                self._reach(
+                    base, base.__name__, Place(found, Step.BASE, at), None if is_called else "__class__"
+                )
+
+    def _expand_module(self, found: Found) -> None:
+        module, prefix = found.value, f"{found.label}."
+        if is_users(module.__name__):
+            namespace = self._part(found, "__dict__")
+            self._look_up(namespace, self._names_for(namespace.held), prefix)
+        self.calls_type |= module is builtins and "type" in self._attributes
+
+    def _expand_function(self, found: Found) -> None:
+        function = found.value
+        if function.__dict__:
+            names = self._attributes | {"__wrapped__", "registry"}
+            self._look_up(self._part(found, "__dict__"), names & function.__dict__.keys(), f"{found.label}.")
+        is_own = is_users(function.__globals__.get("__name__"))
+        code = function.__code__
+        if is_own and code not in self._codes:
+            self._codes.add(code)
+            self._note(names_in(code))
+        for at, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
+            if is_own or (callable(contents(cell)) and is_followed(contents(cell))):
+                holder = self._reach(cell, name, Place(found, Step.CELL, at), None)
+                if not _is_library(name, value := contents(cell)):
+                    self._reach(value, name, Place(holder, Step.CONTENTS, None), name if is_own else None)
+        if not is_own:
+            return
+        for name in ("__defaults__", "__kwdefaults__"):
+            defaults = getattr(function, name) or ()
+            if not all(map(_is_constant, defaults.values() if type(defaults) is dict else defaults)):
+                self._reach(defaults, found.label, Place(found, Step.FIELD, name), None)
+        used, namespace = names_in(code), self._part(found, "__globals__")
+        names = {name for name in used.globals if name in namespace.held or not hasattr(builtins, name)}
+        if not used.globals.isdisjoint(("eval", "exec", "globals")):
+            names |= {name for name in namespace.held if not name.startswith("__")}
+        self._look_up(namespace, names, "")
+        for name in used.imports:
+            package = function.__globals__.get("__package__")
+            for spelled in (name, name.partition(".")[0], f"{package}.{name}".rstrip(".")):
+                if (module := sys.modules.get(spelled)) is not None and is_users(spelled):
+                    self._add_root(module, spelled)
+        for owner in _stateful(used, function):
+            self._add_root(owner, type(owner).__name__)
+
+    def _note(self, names: Names) -> None:
+        self._edits += not self._attributes >= names.attributes or bool(names.uses)
+        self._attributes |= names.attributes
+        self._compared |= names.compared
+        for name, use in names.uses:
+            self._uses[name].add(use)
+        self._reflects |= names.reflects
+        self.calls_type |= names.calls_type
+        self.tells_numbers |= names.compares_locals
+        if not (names.globals | names.attributes).isdisjoint(("__dict__", "__setattr__", "setattr", "vars")):
+            self.stored = None
+        elif self.stored is not None:
+            self.stored |= names.stored
+
+
+def _stateful(names: Names, function: Any) -> Iterator[Any]:
+    """What libraries keep for the whole process, where this code names it."""
+    spelled = names.globals | names.attributes | names.imports | {*function.__code__.co_freevars}
+    if "random" in spelled:
+        yield from (vars(random)["_inst"], np.random.mtrand._rand)
+    if not spelled.isdisjoint(("environ", "getenv")):
+        yield os.environ
+
+
+def _cached_by(function: Any) -> list[Any]:
+    """The results that a `functools.cache` holds, as far as they can change. It has no other way to tell."""
+    held = [each for each in gc.get_referents(function) if each is not function.__dict__]
+    tables = [each for each in held if type(each) is dict]
+    own = tables[-1] if tables else {}  # Its own table comes after any results that it lists one by one.
+    held = [*(each for each in held if each is not own), *own.values()]
+    return [
+        each
+        for each in held
+        if type(each) in (dict, list)
+        or issubclass(type(each), Proxy | np.ndarray | Exported)
+        or (is_followed(each) and not callable(each))
+    ]
+
+
+def _kind_of(value: Any) -> Kind:
+    kind = type(value)
+    if kind is float or (kind is int and abs(value) < LARGEST_INTEGER):
+        return Kind.NUMBER
+    if issubclass(kind, np.generic) and kind is not np.bool_ and value.dtype.name in dtypes.STORED:
+        return Kind.NUMBER
+    if value is MISSING or issubclass(kind, _VALUES):
+        return Kind.VALUE
+    if issubclass(kind, type):
+        return Kind.CLASS if is_users(value.__module__) else Kind.OBJECT
+    for kinds, found in _KINDS:
+        if issubclass(kind, kinds):
+            return found
+    if is_ours(kind.__module__) or kind in (types.FunctionType, types.ModuleType):
+        return Kind.OBJECT
+    if issubclass(kind, types.MethodType | types.BuiltinMethodType):
+        return Kind.RECORD if kind is types.MethodType else Kind.OBJECT
+    if kind.__module__.startswith("numpy.random") and hasattr(kind, "standard_normal"):
+        return Kind.GENERATOR
+    is_array = kind.__module__.startswith("pandas") and hasattr(kind, "__array__")
+    if is_array or ((hasattr(kind, "__dlpack__") or usable_view(value)) and not csr.is_sparse(value)):
+        return Kind.ARRAY
+    return Kind.RECORD if is_compared_by_value(value) and is_users(kind.__module__) else Kind.OBJECT
+
+
+_KINDS: tuple[tuple[Any, Kind], ...] = (
+    ((np.ndarray, Exported, bytearray, array.array, memoryview), Kind.ARRAY),
+    ((dict, types.MappingProxyType), Kind.MAPPING),
+    ((list, tuple, collections.deque), Kind.SEQUENCE),
+    (set, Kind.SET),
+    (types.CellType, Kind.CELL),
+    (random.SystemRandom, Kind.OBJECT),
+    (random.Random, Kind.GENERATOR),
+)
+
+
+def _is_library(name: str, value: Any) -> bool:
+    """Whether it is an import, which no program rebinds. Guarding those would slow every call."""
+    if type(value) is types.ModuleType:
+        return not is_users(value.__name__) and (name == "np" or value.__name__.endswith(name))
+    return (
+        (
+            type(value) in (type, types.FunctionType, types.BuiltinFunctionType)
+            or hasattr(type(value), "register_kernel")
+        )
+        and value.__name__ == name
+        and value.__module__ not in (None, "builtins")
+        and not is_followed(value)
+    )
+
+
+def _is_method(value: Any) -> bool:
+    return isinstance(value, types.FunctionType | classmethod | staticmethod) or hasattr(value, "__wrapped__")
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return issubclass(type(value), _VALUES) or (type(value) is type and not is_followed(value))
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return (
+        generator.bit_generator.state if hasattr(generator, "bit_generator") else generator.get_state(False)
+    )
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
