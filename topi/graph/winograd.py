@@ -110,7 +110,7 @@ def _to_points(source: te.Tensor, side: int) -> te.Tensor:
 
 
 def _uneven_tiles(
-    source: te.Tensor, shares: te.Tensor, side: int, before: Sequence[int], space: Sequence[int]
+    source: te.Tensor, shares: te.Tensor, side: int, before: Sequence[int], space: Sequence[Any]
 ) -> te.Tensor:
     """Whether each tile needs the direct method. A pixel's level is the most that any channel of it can add."""
     c = te.reduce_axis((0, source.shape[3]), "c")
@@ -253,7 +253,7 @@ def _shares(weight: npt.NDArray[Any]) -> npt.NDArray[Any] | None:
     # One level serves all filters. A channel that some of them ignore could hide the contrast in the others.
     relative = sizes[is_live] / largest[is_live, None]
     shares = relative.max(axis=0)
-    return np.maximum(shares, _LEAST_SHARE) if (relative >= shares * 2.0**-10).all() else None  # type: ignore[no-any-return]
+    return np.maximum(shares, _LEAST_SHARE) if (relative >= shares * 2.0**-10).all() else None
 
 
 def _filter_points(weight: npt.NDArray[Any], side: int) -> npt.NDArray[Any]:
