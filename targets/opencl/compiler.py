@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from genericfunc import Target
 from targets.backend import Compiler, ask, get_facts
+from targets.opencl.drivers import WITHOUT_WORKAROUND
 
 if TYPE_CHECKING:
     from schedules.lowering.loops import Program
@@ -13,14 +14,16 @@ class OpenCLCompiler(Compiler):
     identity = "OpenCL C 1.2 source"
 
     def __init__(self, target: Target) -> None:
-        self._target = target
+        self._facts = ask(get_facts, target)
+        needs = WITHOUT_WORKAROUND.items()
+        self.requires = tuple(need for feature, need in needs if feature not in self._facts.features)
 
     def generate(self, program: "Program") -> str:
         from targets.gpu.dialect import generate
         from targets.opencl import pocl
         from targets.opencl.dialect import dialect_for
 
-        facts = ask(get_facts, self._target)
+        facts = self._facts
         printer_for = pocl.printer_for if "pocl" in facts.features else None
         return generate(program, facts, dialect_for(facts), printer_for)
 

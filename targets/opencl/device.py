@@ -160,6 +160,10 @@ class OpenCLDevice(Device):
         with self.lock:
             self._copies = {event for event in self._copies if event.command_execution_status > over}
 
+    def lacks(self, requires: Sequence[str]) -> list[str]:
+        needs = (drivers.WITHOUT_WORKAROUND[each] for each in drivers.workarounds(self.handle))
+        return [each for each in needs if each in requires]
+
     def load(self, binary: bytes, names: Sequence[str]) -> Sequence[kernels.Kernel]:
         drivers.refuse_after_fork()
         try:

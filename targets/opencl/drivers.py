@@ -10,6 +10,8 @@ from genericfunc import Error, Target, UnavailableError
 from targets.backend import Facts
 from targets.gpu.limits import facts_for
 
+WITHOUT_WORKAROUND = {"pocl": "a driver other than PoCL for CPUs", "rusticl": "a driver other than Rusticl"}
+"""For each feature that makes us print around a driver's faults, what source that is printed without it requires."""
 INSTALL_DRIVER = (
     "Install your GPU vendor's OpenCL driver or, to run on the CPU, PoCL "
     "(on Debian and Ubuntu: apt install pocl-opencl-icd)."
@@ -156,6 +158,14 @@ def _describe(handle: Any) -> str:
     return f"{handle.name.strip()} ({handle.platform.name.strip()})"
 
 
+def workarounds(handle: Any) -> set[str]:
+    """Those of `WITHOUT_WORKAROUND` that this device's driver needs."""
+    platform = handle.platform.name.strip()
+    if platform == "Portable Computing Language" and _rank(handle) == 2:
+        return {"pocl"}
+    return {"rusticl"} if platform == "rusticl" else set()
+
+
 def _measure(handle: Any, most_threads: int) -> Facts:
     import pyopencl as cl
 
@@ -165,11 +175,7 @@ def _measure(handle: Any, most_threads: int) -> Facts:
         warp_size = handle.warp_size_nv
     elif "cl_amd_device_attribute_query" in extensions and _rank(handle) == 0:
         warp_size = handle.wavefront_width_amd
-    features = {"fp64"} if "cl_khr_fp64" in extensions else set()
-    if handle.platform.name.strip() == "Portable Computing Language" and _rank(handle) == 2:
-        features.add("pocl")  # On a CPU, where its compiler needs other source.
-    if handle.platform.name.strip() == "rusticl":
-        features.add("rusticl")
+    features = workarounds(handle) | ({"fp64"} if "cl_khr_fp64" in extensions else set())
     return Facts(
         model=handle.name.strip(),
         cores=handle.max_compute_units,

@@ -7,8 +7,12 @@ import sys
 import textwrap
 from types import SimpleNamespace
 
+import attrs
+import numpy as np
 import pytest
 
+import targets
+import topi
 from genericfunc import Target, UnavailableError
 from targets.backend import ask, get_compiler, get_device, get_facts
 from targets.errors import CompileError
@@ -188,3 +192,17 @@ def test_under_oclgrind_the_simulator_runs_our_calls_without_complaint(tmp_path)
     """
     assert run(script, "oclgrind", "--data-races", "--log", str(log)).strip() == "Oclgrind [0 1 2 3]"
     assert log.read_text() == ""
+
+
+@pytest.mark.opencl
+def test_a_module_without_this_drivers_workarounds_is_refused(tmp_path, monkeypatch):
+    x, own = np.ones(8, "float32"), targets.facts("opencl")
+    if own.features.isdisjoint(drivers.WITHOUT_WORKAROUND):
+        pytest.skip("This driver needs none.")
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(drivers, "facts", lambda target: attrs.evolve(own, features=frozenset()))
+        topi.compile(topi.capture(topi.sum, x), "opencl -device=other").save(tmp_path / "other.topi")
+    topi.compile(topi.capture(topi.sum, x), "opencl").save(tmp_path / "own.topi")
+    assert topi.load(tmp_path / "own.topi")(x) == 8
+    with pytest.raises(UnavailableError, match="compiled for a driver other than"):
+        topi.load(tmp_path / "other.topi")(x)
