@@ -1,5 +1,8 @@
 """Each graph is proved for a symbolic batch and for a fixed one, and each proof is held against NumPy."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -129,3 +132,11 @@ def test_a_constant_of_a_fixed_batchs_size_must_be_the_same_for_each_row():
 def test_a_weight_may_have_a_fixed_batchs_size():
     found = {each.inputs: each.problem for each in batchings(lambda x, w: x @ w, (6, 6), (6, 6))}
     assert found["x",] is None and "matmul" in found["x", "w"]
+
+
+def test_an_outline_keeps_no_weights_alive():
+    graph = topi.capture(lambda x: topi.relu(x @ W), te.placeholder((te.var("n"), 6)))
+    outline, weights = Outline(graph), weakref.ref(graph.nodes[0].inputs[1].constant)
+    del graph
+    gc.collect()
+    assert weights() is None and outline.batchings()[0].problem is None
