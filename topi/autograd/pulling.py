@@ -114,9 +114,10 @@ def _fitted(operator: Operator, gradient: Any, array: Any) -> Any:
 
 
 def unbroadcast(gradient: Any, shape: Sequence[Any]) -> Any:
-    """Sums over the axes along which an array of `shape` was repeated."""
+    """Sums over the axes along which an array of `shape` was repeated. A sum of a half type stays in float32."""
+    wide = dtypes.widened(gradient.dtype.name)
     if lead := gradient.ndim - len(shape):
-        gradient = reductions.sum(gradient, tuple(range(lead)))
+        gradient = reductions.sum(gradient, tuple(range(lead)), wide)
     pairs = enumerate(zip(gradient.shape, shape, strict=True))
     axes = [at for at, (has, size) in pairs if not written_alike(has, size) and written_alike(size, 1)]
-    return views.expand_dims(reductions.sum(gradient, tuple(axes)), tuple(axes)) if axes else gradient
+    return views.expand_dims(reductions.sum(gradient, tuple(axes), wide), tuple(axes)) if axes else gradient

@@ -96,6 +96,16 @@ def _with_weak_converted(operator: Operator, arguments: Arguments) -> Arguments:
     )
 
 
+def _added(total: Any, part: Any) -> Any:
+    """In float32 for half types, whose sum of many parts would stall."""
+    is_half = total.dtype.name in dtypes.HALVES
+    return elementwise.add(elementwise.astype(total, "float32") if is_half else total, part)
+
+
+def _rounded(total: Any, array: Recorded) -> Any:
+    return total if own(total).dtype == array.dtype else elementwise.astype(total, array.dtype.name)
+
+
 class _Entry(NamedTuple):
     operator: Operator
     call: Arguments
@@ -210,8 +220,8 @@ class Tape(Interceptor):
             )
             for each, part in zip(call.arrays, leaving, strict=True):
                 if part is not None:
-                    found[each.slot] = elementwise.add(found[each.slot], part) if each.slot in found else part
-        return [found.get(each.slot) for each in inputs]
+                    found[each.slot] = _added(found[each.slot], part) if each.slot in found else part
+        return [_rounded(found[each.slot], each) if each.slot in found else None for each in inputs]
 
     def finish(self) -> None:
         self.is_finished = True
@@ -226,7 +236,9 @@ class Tape(Interceptor):
     def _arriving(self, result: Any, found: dict[int, Any]) -> Any:
         if not self.holds(result):
             return None
-        return own(found.pop(result.slot) if result.slot in found else zeros_like(result.primal))
+        return own(
+            _rounded(found.pop(result.slot), result) if result.slot in found else zeros_like(result.primal)
+        )
 
     def _for_rule(self, arguments: Arguments) -> Arguments:
         return Arguments(*arguments.rebuilt(own(self.primal_of(each)) for each in arguments.arrays))
