@@ -74,7 +74,8 @@ def scan(
     The result has the shape of the placeholder. It starts with `init`, and goes on with `update`, which at
     step ``t`` may read the placeholder at ``t - 1`` and earlier. `inputs` is TVM's hint, and is not needed.
 
-    An update that is just the last step plus a term is a running total, and is as exact as `te.sum`.
+    An update that is just the last step plus, minus or times a term is a running total. Its error does not grow
+    with its length, and half types are carried in float32.
     """
     inits, updates, states = (
         list(each) if isinstance(each, tuple | list) else [each] for each in (init, update, state_placeholder)

@@ -13,6 +13,7 @@ import attrs
 from schedules.ir import dtypes
 from schedules.ir.expr import Axis, Call, Const, Expr, Read, walk
 from schedules.ir.operations import cast, constant, select
+from schedules.te.maths import fma
 from schedules.te.tensor import Operation, Tensor
 
 _LONGEST_PLAIN = 128  # Terms. A reduction of no more is not taken in blocks either.
@@ -32,7 +33,16 @@ def compensated_sum(total: Expr, remainder: Expr, term: Expr) -> tuple[Expr, Exp
     return _renormalised(rough, ((total - (rough - taken)) + (term - taken)) + remainder)
 
 
-COMPENSATED: dict[str, Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]] = {"add": compensated_sum}
+def compensated_product(total: Expr, remainder: Expr, factor: Expr) -> tuple[Expr, Expr]:
+    """The pair once it is multiplied by `factor`."""
+    rough = total * factor
+    return _renormalised(rough, fma(remainder, factor, fma(total, factor, -rough)))
+
+
+COMPENSATED: dict[str, Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]] = {
+    "add": compensated_sum,
+    "multiply": compensated_product,
+}
 """For each operation that can be, its form on a pair."""
 
 

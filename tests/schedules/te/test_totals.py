@@ -99,3 +99,11 @@ def test_a_users_own_compensation_is_not_done_twice():
 
     x = np.full(1000, 0.1, "float32")
     assert_array_equal(with_errors(x)[0], np.cumsum(x))
+
+
+def test_a_long_running_product_does_not_drift(target):
+    x = np.full(3000, 1 + 2**-23, "float32")
+    x[0], x[-3:] = 1.4, [-0.0, 2, np.inf]
+    found = topi.cumulative_prod(x)
+    assert_allclose(found[:-1], np.cumprod(x[:-1], dtype="float64"), rtol=1e-7)
+    assert np.signbit(found[-2]) and np.isnan(found[-1])
