@@ -106,10 +106,13 @@ def fold_batch_norms(graph: Graph) -> Graph:
             scale = data(norm["weight"], 1) / np.sqrt(data(norm["running_var"], 1) + norm["eps"])
             shift = (data(call["bias"], 0) - data(norm["running_mean"], 0)) * scale + data(norm["bias"], 0)
             scale = scale.astype(weight.dtype).reshape(-1, *[1] * (weight.ndim - 1))
-        if not np.isfinite(scale).all():
+            scaled, shift = weight.constant * scale, shift.astype(weight.dtype)
+        # Scaled first, a weight could overflow or vanish where the scaled sum does not.
+        vanishes = ((scaled == 0) & (weight.constant != 0) & (scale != 0)).any()
+        if vanishes or not (np.isfinite(scaled).all() and np.isfinite(shift).all()):
             return None
-        call["weight"] = constant(f"{weight.name}.scaled", weight.constant * scale)
-        call["bias"] = constant(f"{weight.name}.shift", shift.astype(weight.dtype))
+        call["weight"] = constant(f"{weight.name}.scaled", scaled)
+        call["bias"] = constant(f"{weight.name}.shift", shift)
         return Node((*conv.names, *node.names), conv.operator, Arguments((), call), node.outputs)
 
     return remove_dead_code(graph.rewritten(rule))

@@ -1,7 +1,7 @@
 """Convolutions over 1 to 3 spatial axes, and their transposes. As in every network library, they correlate."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from genericfunc import InvalidValueError
@@ -11,6 +11,7 @@ from topi.operators.shapes import same_shape, same_size
 from topi.ops.attributes import count, fixed_count, fixed_counts, for_each_axis, is_below
 from topi.ops.declaring import builtin, tensor
 from topi.ops.parameters import one_of
+from topi.ops.phases import Phases, Sums, transposed_sums
 from topi.ops.precision import common_dtype, converted, widened
 from topi.ops.windows import Padding, Window, padded, places, positions, taps, windows_of, with_space
 
@@ -124,15 +125,21 @@ def convolution(
     """Over as many spatial axes as `stride` has entries."""
     windows, (outputs, members) = sliding(x, weight, stride, padding, dilation, groups), weight.shape[:2]
     filters = outputs // groups
-    space = positions(x, windows)
+    rank, space, dtype = len(windows), positions(x, windows), common_dtype(x, weight, bias)
+    source, batch = padded(x, windows, 0), x.shape[: -rank - 1]
+    channel, along = te.reduce_axis((0, members), "c"), taps(windows)
 
-    def coefficient(group: Any, output: Any, channel: Any, along: Sequence[Any]) -> te.Expr:
-        return weight(group * filters + output, channel, *along)
+    def summed(*at: Any) -> Any:
+        group, output = at[len(batch)] if groups > 1 else 0, at[-rank - 1]
+        value = source(*at[: len(batch)], group * members + channel, *places(windows, at[-rank:], along))
+        product = widened(value, dtype) * widened(weight(group * filters + output, channel, *along), dtype)
+        return te.sum(product, axis=[channel, *along], dtype=product.dtype)
 
-    shape = (groups, filters, members, *space)
-    return _correlated(
-        padded(x, windows, 0), windows, coefficient, bias, shape, common_dtype(x, weight, bias)
-    )
+    # The groups have an axis of their own here, so that no index of the reduction holds a division.
+    sums = te.compute((*batch, *([groups] if groups > 1 else []), filters, *space), summed, "sums")
+    if groups == 1 and bias is None:
+        return converted(sums, dtype, "convolution")
+    return _finished(lambda lead, at: sums(*lead, *at), bias, batch, groups, filters, space, dtype)
 
 
 def sliding(
@@ -165,7 +172,7 @@ def transposed_convolution(
     dilation: Sequence[int],
     groups: int,
 ) -> te.Tensor:
-    """The convolution, with a flipped filter, of the input's elements set `stride` apart."""
+    """Each element of the input adds its product with the filter to the result, `stride` on from the last."""
     sizes = _filter_sizes(weight, len(stride), groups)
     channels, filters = weight.shape[:2]
     if not same_size(x.shape[-len(sizes) - 1], channels):
@@ -173,56 +180,36 @@ def transposed_convolution(
             f"A transposed weight of shape {weight.shape} takes {channels} channels, and the input of shape "
             f"{x.shape} has {x.shape[-len(sizes) - 1]}."
         )
-    windows, space, members = [], [], channels // groups
-    forward = windows_of(sizes, stride, dilation, padding)
-    for size, each, extra in zip(x.shape[-len(sizes) :], forward, output_padding, strict=True):
-        reach = each.span - 1
-        windows.append(Window(each.size, 1, each.dilation, reach - each.before, reach - each.after + extra))
-        space.append((size - 1) * each.stride + each.span - each.before - each.after + extra)
+    axes = list(map(Phases, windows_of(sizes, stride, dilation, padding), output_padding))
+    space = [each.outputs(size) for size, each in zip(x.shape[-len(sizes) :], axes, strict=True)]
     if any(is_below(size, 1) for size in (*x.shape[-len(sizes) :], *space)):
         raise ShapeError(
             f"A transposed convolution needs spatial sizes of at least 1. The input's shape is {x.shape}, and "
             f"after the padding is cropped the result's sizes would be {tuple(space)}."
         )
-
-    def coefficient(group: Any, output: Any, channel: Any, along: Sequence[Any]) -> te.Expr:
-        flipped = (size - 1 - tap for size, tap in zip(sizes, along, strict=True))
-        return weight(group * members + channel, output, *flipped)
-
-    shape, dtype = (groups, filters, members, *space), common_dtype(x, weight, bias)
-    return _correlated(padded(x, windows, 0, stride), windows, coefficient, bias, shape, dtype)
+    dtype = common_dtype(x, weight, bias)
+    sums = transposed_sums(x, weight, axes, groups, dtype)
+    return _finished(sums, bias, x.shape[: -len(sizes) - 1], groups, filters, space, dtype)
 
 
-def _correlated(
-    source: te.Tensor,
-    windows: Sequence[Window],
-    coefficient: Callable[[Any, Any, Any, Sequence[Any]], te.Expr],
+def _finished(
+    sums: Sums,
     bias: te.Tensor | None,
-    shape: Sequence[Any],
+    batch: Sequence[Any],
+    groups: int,
+    filters: Any,
+    space: Sequence[Any],
     dtype: str,
 ) -> te.Tensor:
-    """`shape` is the groups, the outputs and the channels of each, and the result's spatial sizes."""
-    groups, filters, members, *space = shape
-    rank, outputs = len(windows), groups * filters
+    """Joins the groups of `filters` outputs each, adds the bias and rounds."""
+    rank, outputs = len(space), groups * filters
     if bias is not None and not _is_one_for_each(bias, groups, filters):
         raise ShapeError(f"'bias' must have the shape ({outputs},), one for each output, not {bias.shape}.")
-    batch, channel, along = source.shape[: -rank - 1], te.reduce_axis((0, members), "c"), taps(windows)
-
-    def summed(*at: Any) -> Any:
-        group, output = at[len(batch)] if groups > 1 else 0, at[-rank - 1]
-        value = source(*at[: len(batch)], group * members + channel, *places(windows, at[-rank:], along))
-        product = widened(value, dtype) * widened(coefficient(group, output, channel, along), dtype)
-        return te.sum(product, axis=[channel, *along], dtype=product.dtype)
-
-    # The groups have an axis of their own here, so that no index of the reduction holds a division.
-    sums = te.compute((*batch, *([groups] if groups > 1 else []), filters, *space), summed, "sums")
-    if groups == 1 and bias is None:
-        return converted(sums, dtype, "convolution")
 
     def finished(*at: Any) -> Any:
         output = at[-rank - 1]
         split = [output // filters, output % filters] if groups > 1 else [output]
-        value = sums(*at[: len(batch)], *split, *at[-rank:])
+        value = sums([*at[: len(batch)], *split], at[-rank:])
         return (value if bias is None else value + widened(bias(output), dtype)).astype(dtype)
 
     result: te.Tensor = te.compute((*batch, outputs, *space), finished, "convolution")

@@ -126,12 +126,17 @@ def _around(
     ]
 
 
+def weighted(weight: Any, sample: te.Expr) -> te.Expr:
+    """A sample with no weight is no part of the result, though it be infinite or NaN."""
+    return te.if_then_else(weight == 0, 0, weight * sample)
+
+
 def _blended(x: te.Tensor, axis: int, size: Any, samples: Samples) -> te.Tensor:
     """`x`, resized along one axis."""
 
     def at_point(*at: Any) -> Any:
         first, *others = (
-            weight * widened(x(*replaced(at, axis, place))) for place, weight in samples(at[axis])
+            weighted(weight, widened(x(*replaced(at, axis, place)))) for place, weight in samples(at[axis])
         )
         return sum(others, first)
 

@@ -1,7 +1,7 @@
 """Rows of an array, as softmax and the norms see them: a statistic of each, and then a use of it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -27,6 +27,11 @@ class Rows:
         """The row that holds the element `at`."""
         return [index for axis, index in enumerate(at) if axis not in self.axes]
 
+    def place(self, row: Sequence[Any], along: Mapping[int, Any]) -> list[Any]:
+        """The element of `row` that has the index in `along` for each of `axes`."""
+        rest = iter(row)
+        return [along[axis] if axis in along else next(rest) for axis in range(len(self.shape))]
+
     def each(self, term: Term, name: str) -> te.Tensor:
         """A value for each row, from the row's indices."""
         result: te.Tensor = te.compute(self.of(self.shape), term, name)
@@ -36,8 +41,7 @@ class Rows:
         along = {axis: te.reduce_axis((0, self.shape[axis]), f"k{axis}") for axis in self.axes}
 
         def of_row(*row: Any) -> Any:
-            rest = iter(row)
-            value = term(*(along[axis] if axis in along else next(rest) for axis in range(len(self.shape))))
+            value = term(*self.place(row, along))
             return reducer(value, axis=list(along.values())) if along else value
 
         return self.each(of_row, name)

@@ -73,38 +73,30 @@ def places(windows: Sequence[Window], at: Sequence[Any], along: Sequence[Any]) -
     return [each.place(window, tap) for each, window, tap in zip(windows, at, along, strict=True)]
 
 
-def padded(x: te.Tensor, windows: Sequence[Window], fill: Any, spacing: Sequence[int] = ()) -> te.Tensor:
-    """`x` with `fill` around it, and between its elements if they are set `spacing` apart.
-
-    Negative padding crops.
-    """
-    steps, lead = spacing or [1] * len(windows), x.ndim - len(windows)
-    if not any(
-        step > 1 or _may_be_set(w.before) or _may_be_set(w.after)
-        for step, w in zip(steps, windows, strict=True)
-    ):
+def padded(x: te.Tensor, windows: Sequence[Window], fill: Any) -> te.Tensor:
+    """`x` with `fill` around it. Negative padding crops."""
+    lead = x.ndim - len(windows)
+    if not any(_may_be_set(each.before) or _may_be_set(each.after) for each in windows):
         return x
 
     def at_point(*at: Any) -> Any:
         source, inside = list(at[:lead]), []
-        for index, size, window, step in zip(at[lead:], x.shape[lead:], windows, steps, strict=True):
-            offset = index - window.before
-            source.append(offset // step)
+        for index, size, window in zip(at[lead:], x.shape[lead:], windows, strict=True):
+            source.append(offset := index - window.before)
             inside += [offset >= 0] if _may_be_set(window.before) else []
-            inside += [offset <= (size - 1) * step] if _may_be_set(window.after) else []
-            inside += [offset % step == 0] if step > 1 else []
+            inside += [offset <= size - 1] if _may_be_set(window.after) else []
         return te.if_then_else(te.all(*inside), x(*source), te.const(fill, x.dtype))
 
-    result: te.Tensor = te.compute((*x.shape[:lead], *_padded_sizes(x, windows, steps)), at_point, "padded")
+    result: te.Tensor = te.compute((*x.shape[:lead], *_padded_sizes(x, windows)), at_point, "padded")
     if x.op.strides is not None and lead and written_alike(x.op.strides[lead - 1], 1):  # Channels stay last.
         order = [*range(lead - 1), *range(lead, x.ndim), lead - 1]
         return redeclared(result.op, strides=dense_strides(result.shape, order))[0]
     return result
 
 
-def _padded_sizes(x: te.Tensor, windows: Sequence[Window], spacing: Sequence[int] = ()) -> list[Any]:
-    axes = zip(x.shape[x.ndim - len(windows) :], windows, spacing or [1] * len(windows), strict=True)
-    return [(size - 1) * step + 1 + each.before + each.after for size, each, step in axes]
+def _padded_sizes(x: te.Tensor, windows: Sequence[Window]) -> list[Any]:
+    axes = zip(x.shape[x.ndim - len(windows) :], windows, strict=True)
+    return [size + each.before + each.after for size, each in axes]
 
 
 def _may_be_set(amount: Any) -> bool:

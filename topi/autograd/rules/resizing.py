@@ -10,7 +10,7 @@ from schedules.ir import dtypes
 from topi.autograd.rules.table import RULES, passes_nothing, rule
 from topi.ops.declaring import internal
 from topi.ops.precision import converted, widened
-from topi.ops.resampling import Samples, resizing
+from topi.ops.resampling import Samples, resizing, weighted
 from topi.ops.views import made, replaced
 
 
@@ -52,7 +52,7 @@ def _handed_back(g: te.Tensor, axis: int, old: Any, samples: Samples) -> te.Tens
         for number, (other, share) in enumerate(others, 1):
             place = te.if_then_else(tap == number, other, place)
             weight = te.if_then_else(tap == number, share, weight)
-        return replaced(at, axis, place), weight * widened(g(*at))
+        return replaced(at, axis, place), weighted(weight, widened(g(*at)))
 
     return te.scatter(
         zeros, replaced(g.shape, axis, g.shape[axis], count), update, te.sum, f"unresized{axis}"

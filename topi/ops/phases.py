@@ -1,0 +1,140 @@
+"""The sums of a transposed convolution, by phases.
+
+The element ``i`` of the input and the tap ``k`` meet in the output ``i * stride + k * dilation - before``. The taps
+that can reach one output are a phase, and each phase is an ordinary convolution of the input with a stride of 1.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from schedules import te
+from schedules.ir import dtypes
+from schedules.ir.promotion import as_index
+from topi.operators.shapes import written_alike
+from topi.ops.precision import widened
+from topi.ops.rows import Rows
+from topi.ops.views import made
+from topi.ops.windows import Window, padded, places, taps
+
+Sums = Callable[[Sequence[Any], Sequence[Any]], Any]
+"""To an output's sum, from its batch, its group if there are several and its filter; and from its place."""
+
+
+@attrs.frozen(eq=False)
+class Phases:
+    """Along one axis. Phase ``p`` has the taps ``p``, ``p + period`` and so on."""
+
+    forward: Window
+    """Of the convolution that is transposed."""
+    extra: Any
+    """The output padding."""
+
+    @property
+    def common(self) -> int:
+        return math.gcd(self.forward.stride, self.forward.dilation)
+
+    @property
+    def period(self) -> int:
+        return self.forward.stride // self.common
+
+    @property
+    def count(self) -> int:
+        size = self.forward.size
+        return self.period if isinstance(size, te.Expr) else min(self.period, size)
+
+    @property
+    def is_even(self) -> bool:
+        """Whether all have as many taps."""
+        return written_alike(self.window.size * self.count, self.forward.size)
+
+    @property
+    def first(self) -> Any:
+        """The last element of the input that the first position of a phase reads."""
+        return -(((self.count - 1) * self.forward.dilation - self.forward.before) // self.forward.stride)
+
+    @property
+    def window(self) -> Window:
+        """Of each phase's convolution."""
+        forward = self.forward
+        size, gap = (forward.size + self.period - 1) // self.period, forward.dilation // self.common
+        after = (forward.span - 1 - forward.after + self.extra) // forward.stride
+        return Window(size, 1, gap, (size - 1) * gap - self.first, after)
+
+    def outputs(self, size: Any) -> Any:
+        """How many an input of `size` gives."""
+        forward = self.forward
+        return (size - 1) * forward.stride + forward.span - forward.before - forward.after + self.extra
+
+    def tap(self, phase: Any, along: Any) -> Any:
+        """The weight's, for one of `window`."""
+        return phase + (self.window.size - 1 - along) * self.period
+
+    def source(self, output: Any) -> tuple[Any, Any, Any]:
+        """The phase that holds an output, its position there, and whether any does."""
+        forward, uncropped = self.forward, output + self.forward.before
+        phase = uncropped // self.common * pow(self.window.dilation, -1, self.period) % self.period
+        position = (uncropped - phase * forward.dilation) // forward.stride - self.first
+        return phase, position, te.all(uncropped % self.common == 0, phase < self.count)
+
+
+def transposed_sums(x: te.Tensor, weight: te.Tensor, axes: Sequence[Phases], groups: int, dtype: str) -> Sums:
+    rank, windows = len(axes), [each.window for each in axes]
+    batch, members, filters = x.shape[: -rank - 1], weight.shape[0] // groups, weight.shape[1]
+    source, along = padded(x, windows, 0), taps(windows)
+    space = [size - each.span + 1 for size, each in zip(source.shape[-rank:], windows, strict=True)]
+    split = [axis for axis, each in enumerate(axes) if each.count > 1]
+    shape = (
+        *batch,
+        *([groups] if groups > 1 else []),
+        filters,
+        *(axes[axis].count for axis in split),
+        *space,
+    )
+
+    def term(at: Sequence[Any], channel: Any, *, is_masked: bool) -> Any:
+        group, (output, *phases) = at[len(batch)] if groups > 1 else 0, at[-rank - len(split) - 1 : -rank]
+        phase = dict(zip(split, phases, strict=True))
+        chosen = [each.tap(phase.get(axis, 0), along[axis]) for axis, each in enumerate(axes)]
+        exists = [k < each.forward.size for k, each in zip(chosen, axes, strict=True) if not each.is_even]
+        coefficient = widened(weight(group * members + channel, output, *chosen), dtype)
+        lead, place = (*at[: len(batch)], group * members + channel), places(windows, at[-rank:], along)
+        zero = te.const(0, coefficient.dtype)
+        if not is_masked:
+            return widened(source(*lead, *place), dtype) * te.if_then_else(te.all(*exists), coefficient, zero)
+        place = [index - each.before for index, each in zip(place, windows, strict=True)]
+        exists += [
+            te.all(index >= 0, index < size) for index, size in zip(place, x.shape[-rank:], strict=True)
+        ]
+        return te.if_then_else(te.all(*exists), widened(x(*lead, *place), dtype) * coefficient, zero)
+
+    def summed(at: Sequence[Any], channels: Any, *, is_masked: bool, init: Any = None) -> Any:
+        channel = te.reduce_axis((0, channels), "c")
+        product = term(at, channel, is_masked=is_masked)
+        return te.sum(product, axis=[channel, *along], init=init, dtype=product.dtype)
+
+    # A matrix product cannot skip terms, so zeros stand in for those that do not exist. That shows only as NaN,
+    # where one meets an infinity or a NaN, and a sample that has any is summed again without them.
+    zeros_show = dtypes.is_float(dtype) and (source is not x or not all(each.is_even for each in axes))
+    is_depthwise = written_alike(members, 1) and written_alike(filters, 1)
+    sums = made("sums", shape, lambda *at: summed(at, members, is_masked=is_depthwise))
+    if zeros_show and not is_depthwise:
+        fast, samples = sums, Rows(shape, tuple(range(len(batch), len(shape))))
+        spoilt = samples.reduced(te.max, lambda *at: te.isnan(fast(*at)).astype("int32"), "spoilt")
+
+        def repaired(*at: Any) -> Any:
+            is_spoilt = spoilt(*samples.of(at)) > 0
+            channels = te.minimum(as_index(is_spoilt.astype("int64"), "A flag") * members, members)
+            return summed(at, channels, is_masked=True, init=te.if_then_else(is_spoilt, 0, fast(*at)))
+
+        sums = made("repaired", shape, repaired)
+
+    def element(lead: Sequence[Any], at: Sequence[Any]) -> Any:
+        phase, position, exists = zip(*map(Phases.source, axes, at), strict=True)
+        value = sums(*lead, *(phase[axis] for axis in split), *position)
+        gaps = [each for each, axis in zip(exists, axes, strict=True) if axis.count < axis.forward.stride]
+        return te.if_then_else(te.all(*gaps), value, te.const(0, value.dtype))
+
+    return element
