@@ -56,7 +56,6 @@ def scaled_dot_product_attention(
     def product(*at: Any) -> Any:
         e = te.reduce_axis((0, features), "e")
         asked = widened(q(*broadcast_indices(q.shape[:-2], heads, head(at)), at[-2], e), dtype)
-        # Scaled here: after the sum, a fused multiply-add would keep the greatest score from cancelling itself.
         return te.sum(asked * factor * read(k, at, at[-1], e), axis=e)
 
     def score(*at: Any) -> Any:

@@ -1,6 +1,6 @@
 """The norms of networks. The result has the input's type, whatever the types of the weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from topi.errors import ShapeError
 from topi.operators.shapes import same_shape, same_size
 from topi.ops.attributes import count, fixed_count, real
 from topi.ops.declaring import builtin, tensor
+from topi.ops.moments import centre_of
 from topi.ops.precision import floats, widened
 from topi.ops.rows import Rows, Term
 
@@ -25,12 +26,8 @@ def layer_norm(
     """Gives the last axes, of `normalized_shape`, a mean of 0 and a variance of 1; then scales and shifts."""
     x = floats(input, "input")
     rows = _last_axes(x, normalized_shape)
-    mean, scale = _statistics(rows, x, eps)
-
-    def standard(*at: Any) -> Any:
-        return (widened(x(*at)) - mean(*rows.of(at))) * scale(*rows.of(at))
-
-    return _affine("layer_norm", x, standard, rows.axes, weight, bias)
+    standard = _standardiser(rows, x, eps)
+    return _affine("layer_norm", x, lambda *at: standard(x(*at), rows.of(at)), rows.axes, weight, bias)
 
 
 @builtin
@@ -41,7 +38,8 @@ def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = N
     """
     x = floats(input, "input")
     rows, wide = _last_axes(x, normalized_shape), dtypes.widened(x.dtype)
-    scale = _inverse_rms(rows, lambda *at: widened(x(*at)), float(np.finfo(wide).eps) if eps is None else eps)
+    squares = rows.reduced(te.sum, lambda *at: widened(x(*at)) * widened(x(*at)), "squares")
+    scale = _inverse_rms(rows, squares, real(float(np.finfo(wide).eps) if eps is None else eps, "eps", wide))
     return _affine("rms_norm", x, lambda *at: widened(x(*at)) * scale(*rows.of(at)), rows.axes, weight, None)
 
 
@@ -56,12 +54,10 @@ def group_norm(
         raise ShapeError(f"The {channels} channels of {x.shape} do not divide into {groups} groups.")
     members = channels // groups
     rows = Rows((samples, groups, members, *space), tuple(range(2, x.ndim + 1)))
-    mean, scale = _statistics(rows, lambda n, group, c, *at: x(n, group * members + c, *at), eps)
-
-    def standard(n: Any, c: Any, *at: Any) -> Any:
-        return (widened(x(n, c, *at)) - mean(n, c // members)) * scale(n, c // members)
-
-    return _affine("group_norm", x, standard, [1], weight, bias)
+    standard = _standardiser(rows, lambda n, group, c, *at: x(n, group * members + c, *at), eps)
+    return _affine(
+        "group_norm", x, lambda *at: standard(x(*at), (at[0], at[1] // members)), [1], weight, bias
+    )
 
 
 @builtin
@@ -92,15 +88,15 @@ def batch_norm(
             raise ShapeError(
                 f"Training needs more than one value in each channel, and the shape is {x.shape}."
             )
-        mean, scale = _statistics(rows, x, eps)
-    else:
-        if running_mean is None or running_var is None:
-            raise ArgumentError("batch_norm needs 'running_mean' and 'running_var', unless training=True.")
-        mean = _parameter(running_mean, "running_mean", x, [1])
-        variance = _parameter(running_var, "running_var", x, [1])
-        scale = te.compute(
-            variance.shape, lambda c: te.rsqrt(variance(c).astype(wide) + real(eps, "eps", wide)), "scale"
-        )
+        of_batch = _standardiser(rows, x, eps)
+        return _affine("batch_norm", x, lambda *at: of_batch(x(*at), rows.of(at)), [1], weight, bias)
+    if running_mean is None or running_var is None:
+        raise ArgumentError("batch_norm needs 'running_mean' and 'running_var', unless training=True.")
+    mean = _parameter(running_mean, "running_mean", x, [1])
+    variance = _parameter(running_var, "running_var", x, [1])
+    scale = te.compute(
+        variance.shape, lambda c: te.rsqrt(variance(c).astype(wide) + real(eps, "eps", wide)), "scale"
+    )
 
     def standard(n: Any, c: Any, *at: Any) -> Any:
         return (widened(x(n, c, *at)) - mean(c).astype(wide)) * scale(c)
@@ -108,17 +104,16 @@ def batch_norm(
     return _affine("batch_norm", x, standard, [1], weight, bias)
 
 
-def _statistics(rows: Rows, x: Term, eps: Any) -> tuple[te.Tensor, te.Tensor]:
-    """Each row's mean and its inverse deviation, in two passes, since one cancels when the mean is large."""
-    total = rows.reduced(te.sum, lambda *at: widened(x(*at)), "total")
-    mean = rows.each(lambda *row: total(*row) / rows.length, "mean")
-    return mean, _inverse_rms(rows, lambda *at: widened(x(*at)) - mean(*rows.of(at)), eps)
+def _standardiser(rows: Rows, x: Term, eps: Any) -> Callable[[te.Expr, Sequence[Any]], Any]:
+    """From an element and its row, to how many standard deviations it lies above the row's mean."""
+    centre = centre_of(rows, lambda *at: widened(x(*at)))
+    scale = _inverse_rms(rows, centre.squares(), real(eps, "eps", centre.nearest.dtype))
+    shift = rows.each(lambda *row: (0 - centre.remainder(*row)) * scale(*row), "shift")
+    return lambda value, row: te.fma(widened(value) - centre.nearest(*row), scale(*row), shift(*row))
 
 
-def _inverse_rms(rows: Rows, term: Term, eps: Any) -> te.Tensor:
-    squares = rows.reduced(te.sum, lambda *at: term(*at) * term(*at), "squares")
-    least = real(eps, "eps", squares.dtype)
-    return rows.each(lambda *row: te.rsqrt(squares(*row) / rows.length + least), "scale")
+def _inverse_rms(rows: Rows, squares: Term, eps: te.Expr) -> te.Tensor:
+    return rows.each(lambda *row: te.rsqrt(squares(*row) / rows.length + eps), "scale")
 
 
 def _affine(
@@ -130,10 +125,12 @@ def _affine(
 
     def at_point(*at: Any) -> Any:
         value, place = standard(*at), [at[axis] for axis in axes]
+        shift = None if shifts is None else shifts(*place).astype(value.dtype)
         if factors is not None:
-            value = value * factors(*place).astype(value.dtype)
-        if shifts is not None:
-            value = value + shifts(*place).astype(value.dtype)
+            factor = factors(*place).astype(value.dtype)
+            value = value * factor if shift is None else te.fma(value, factor, shift)
+        elif shift is not None:
+            value = value + shift
         return value.astype(x.dtype)
 
     result: te.Tensor = te.compute(x.shape, at_point, name)

@@ -10,7 +10,9 @@ from schedules import te
 from schedules.ir import dtypes
 from topi.errors import ShapeError
 from topi.ops.declaring import axes_of, axis_of, builtin, tensor
+from topi.ops.moments import centre_of
 from topi.ops.parameters import dtype_of, real, surely
+from topi.ops.rows import Rows
 from topi.ops.views import flat_index, flattened, made, replaced
 
 __all__ = [
@@ -128,16 +130,13 @@ def mean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False)
 
 
 def _spread(name: str, finish: Any, over: _Reduction, dtype: str, correction: Any, keepdims: bool) -> Any:
-    # Two passes: the mean of the squares, less the square of the mean, loses every digit far from 0.
-    wide, freedom = dtypes.widened(dtype), te.maximum(over.count - real(correction, "correction"), 0)
-    total = over.compute("total", lambda value, axes, _: te.sum(value.astype(wide), axis=axes))
-    centre = made("centre", total.shape, lambda *at: total(*at) / over.count)
-
-    def spread(value: te.Expr, axes: Any, place: Any) -> Any:
-        deviation = value.astype(wide) - centre(*place)
-        return finish(te.sum(deviation * deviation, axis=axes) / freedom).astype(dtype)
-
-    return over.compute(name, spread, keepdims=keepdims)
+    x, wide = over.x, dtypes.widened(dtype)
+    freedom = te.maximum(over.count - real(correction, "correction"), 0)
+    rows = Rows(x.shape, tuple(over.axes))
+    squares = centre_of(rows, lambda *at: x(*at).astype(wide)).squares()
+    return over.compute(
+        name, lambda _, __, place: finish(squares(*place) / freedom).astype(dtype), keepdims=keepdims
+    )
 
 
 @builtin

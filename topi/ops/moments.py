@@ -1,0 +1,57 @@
+"""The mean and the variance of rows, without cancellation. The norms, `var` and their gradients share them."""
+
+from typing import Any
+
+import attrs
+
+from schedules import te
+from topi.operators.shapes import written_alike
+from topi.ops.rows import Rows, Term
+
+
+@attrs.frozen(eq=False)
+class Centre:
+    """Each row's mean is `nearest` plus `remainder`, since a spread may be as small as the mean's last place."""
+
+    rows: Rows
+    element: Term
+    nearest: te.Tensor
+    remainder: te.Tensor
+
+    def rough_deviation(self, *at: Any) -> Any:
+        """Of an element from `nearest`."""
+        return self.element(*at) - self.nearest(*self.rows.of(at))
+
+    def deviation(self, *at: Any) -> Any:
+        return self.rough_deviation(*at) - self.remainder(*self.rows.of(at))
+
+    def squares(self) -> Term:
+        """From a row to the sum of its squared deviations."""
+        rough = self.rows.reduced(te.sum, lambda *at: (d := self.rough_deviation(*at)) * d, "squares")
+        # No float is nearer to the mean than `nearest`, so this takes away half at most.
+        return lambda *row: te.maximum(
+            rough(*row) - self.remainder(*row) * self.remainder(*row) * self.rows.length, 0
+        )
+
+
+def centre_of(rows: Rows, element: Term) -> Centre:
+    """What is summed is each element's distance from one of the row's own, which is exact where they are close."""
+    pivot = rows.each(lambda *row: _typical(rows, element, row), "pivot")
+    total = rows.reduced(te.sum, lambda *at: element(*at) - pivot(*rows.of(at)), "total")
+    offset = rows.each(lambda *row: total(*row) / te.maximum(rows.length, 1), "offset")
+    nearest = rows.each(lambda *row: pivot(*row) + offset(*row), "mean")
+    remainder = rows.each(lambda *row: offset(*row) - (nearest(*row) - pivot(*row)), "mean.remainder")
+    return Centre(rows, element, nearest, remainder)
+
+
+def _typical(rows: Rows, element: Term, row: Any) -> Any:
+    """The smaller of the first two, so that a lone outlier does not round the others away."""
+    long = [axis for axis in rows.axes if not written_alike(rows.shape[axis], 1)]
+
+    def sample(index: int) -> Any:
+        along = {axis: te.minimum(index, rows.shape[axis] - 1) for axis in long[-1:]}
+        return element(*rows.place(row, dict.fromkeys(rows.axes, 0) | along))
+
+    a, b = sample(0), sample(1)
+    smaller = te.if_then_else(abs(a) < abs(b), a, b)
+    return te.if_then_else(te.all(*(te.const(rows.shape[axis]) > 0 for axis in long)), smaller, 0)
