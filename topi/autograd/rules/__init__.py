@@ -12,6 +12,7 @@ from topi.autograd.rules import (  # noqa: F401
     quantised,
     reductions,
     resizing,
+    scattering,
     sparse,
     windows,
 )

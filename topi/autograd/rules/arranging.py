@@ -8,6 +8,7 @@ from typing import Any
 
 import topi
 from schedules import te
+from topi.autograd.rules.precision import wide
 from topi.autograd.rules.table import RULES, passes_nothing, rule
 from topi.methods import Methods
 from topi.ops.declaring import axes_of, axis_of, internal
@@ -35,11 +36,6 @@ def numbered(beside: Any, shape: Any) -> te.Tensor:
     """Each element's place in row-major order, on the device of `beside`."""
     shape = sizes(shape, "shape")
     return made("numbered", shape, lambda *at: flat_index(shape, at).astype("int64"))
-
-
-def identity(beside: Any, size: Any) -> Any:
-    places = numbered(beside, (size,))
-    return topi.astype(topi.equal(topi.expand_dims(places, 1), places), beside.dtype.name)
 
 
 @internal
@@ -173,7 +169,7 @@ def _pad(g: Any, y: Any, x: Any, pad_width: Any, mode: str, **_: Any) -> Any:
             g = g[at_axis(axis, slice(before, before + length))]
         else:
             sources = topi.pad(numbered(g, (length,)), (before, after), mode)
-            g = _added_at(g, sources, replaced(g.shape, axis, length), axis)
+            g = _added_at(wide(g), sources, replaced(g.shape, axis, length), axis)
     return {"x": g}
 
 
@@ -212,37 +208,3 @@ def _sort(g: Any, y: Any, x: Any, axis: Any, **options: Any) -> Any:
 @rule(topi.topk)
 def _topk(gs: Any, ys: Any, x: Any, k: Any, axis: Any, *_: Any) -> Any:
     return _take_along_axis(gs.values, ys.values, x, ys.indices, axis)
-
-
-@rule(topi.scatter)
-def _scatter(g: Any, y: Any, x: Any, indices: Any, values: Any, axis: Any, *, reduce: str | None) -> Any:
-    def fetched(array: Any) -> Any:
-        return topi.take_along_axis(array, indices, axis)
-
-    def joined(array: Any, parts: Any, how: str | None) -> Any:
-        return topi.scatter(array, indices, parts, axis, reduce=how)
-
-    def counted(own: Any, others: Any) -> Any:
-        return joined(topi.astype(own, "int32"), topi.astype(others, "int32"), "sum")
-
-    if reduce == "sum":
-        return {"x": g, "values": lambda: fetched(g)}
-    if reduce is None:
-        turns = numbered(g, fetched(g).shape)
-        last = joined(topi.full_like(g, -1, "int64"), turns, "max")
-        return {
-            "x": lambda: topi.where(topi.less(last, 0), g, 0),
-            "values": lambda: topi.where(topi.equal(fetched(last), turns), fetched(g), 0),
-        }
-    values = topi.full_like(fetched(g), values)
-    if reduce == "prod":
-        # A factor's gradient is the product of the others. Zeros are kept apart, so nothing is divided by one.
-        own, given = topi.where(x == 0, 1, x), topi.where(values == 0, 1, values)
-        rest, zeros = g * joined(own, given, "prod"), counted(x == 0, values == 0)
-        return {
-            "x": lambda: topi.where(topi.equal(zeros, x == 0), rest / own, 0),
-            "values": lambda: topi.where(topi.equal(fetched(zeros), values == 0), fetched(rest) / given, 0),
-        }
-    wins = values == fetched(y)
-    share = g / topi.astype(counted(x == y, wins), g.dtype.name)
-    return {"x": lambda: topi.where(x == y, share, 0), "values": lambda: topi.where(wins, fetched(share), 0)}

@@ -10,20 +10,22 @@ import numpy as np
 import topi
 from topi.autograd.pulling import unbroadcast
 from topi.autograd.rules.arranging import numbered
-from topi.autograd.rules.reductions import wide
+from topi.autograd.rules.precision import wide
+from topi.autograd.rules.reductions import deviations, of_shares, shares
 from topi.autograd.rules.table import rule
-from topi.ops.attention import softmax_or_zeros
-from topi.ops.declaring import internal
 from topi.ops.parameters import listed
 
 
 def _standardised(g: Any, x: Any, axes: Sequence[int], eps: Any, *, centred: bool = True) -> tuple[Any, Any]:
     """`x` normalised over `axes`, and a function for the gradient of `x`, where `g` is that of the first."""
     mean = functools.partial(topi.mean, axis=tuple(axes), keepdims=True)
-    x, g = wide(x) - mean(wide(x)) if centred else wide(x), wide(g)
+    x = deviations(wide(x), tuple(axes)) if centred else wide(x)
     scale = 1 / topi.sqrt(mean(x * x) + eps)
     standard = x * scale
-    return standard, lambda: ((g - mean(g) if centred else g) - standard * mean(g * standard)) * scale
+    return (
+        standard,
+        lambda: ((deviations(g, tuple(axes)) if centred else g) - standard * mean(g * standard)) * scale,
+    )
 
 
 def _last(x: Any, shape: Any) -> range:
@@ -32,13 +34,14 @@ def _last(x: Any, shape: Any) -> range:
 
 @rule(topi.layer_norm)
 def _layer_norm(g: Any, y: Any, x: Any, shape: Any, weight: Any, bias: Any, eps: Any) -> Any:
+    g = wide(g)
     standard, of_input = _standardised(g if weight is None else g * weight, x, _last(x, shape), eps)
     return {"input": of_input, "weight": lambda: g * standard, "bias": g}
 
 
 @rule(topi.rms_norm)
 def _rms_norm(g: Any, y: Any, x: Any, shape: Any, weight: Any, eps: Any) -> Any:
-    x = wide(x)
+    g, x = wide(g), wide(x)
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
     standard, of_input = _standardised(
         g if weight is None else g * weight, x, _last(x, shape), eps, centred=False
@@ -51,13 +54,13 @@ def _by_channel(values: Any, x: Any) -> Any:
 
 
 def channel_totals(x: Any) -> Any:
-    return topi.sum(x, (0, *range(2, x.ndim)))
+    return topi.sum(wide(x), (0, *range(2, x.ndim)))
 
 
 @rule(topi.group_norm)
 def _group_norm(g: Any, y: Any, x: Any, groups: Any, weight: Any, bias: Any, eps: Any) -> Any:
     shape = (x.shape[0], groups, x.shape[1] // groups * math.prod(x.shape[2:]))
-    scaled = topi.reshape(g * _by_channel(weight, x), shape)
+    scaled = topi.reshape(wide(g) * _by_channel(weight, x), shape)
     standard, of_input = _standardised(scaled, topi.reshape(x, shape), [2], eps)
     return {
         "input": lambda: topi.reshape(of_input(), x.shape),
@@ -70,7 +73,7 @@ def _group_norm(g: Any, y: Any, x: Any, groups: Any, weight: Any, bias: Any, eps
 def _batch_norm(
     g: Any, y: Any, x: Any, mean: Any, var: Any, weight: Any, bias: Any, training: bool, _: Any, eps: Any
 ) -> Any:
-    scaled = g * _by_channel(weight, x)
+    scaled = wide(g) * _by_channel(weight, x)
     if training:
         standard, of_input = _standardised(scaled, x, (0, *range(2, x.ndim)), eps)
         parts = {"input": of_input}
@@ -83,17 +86,6 @@ def _batch_norm(
             "running_var": lambda: channel_totals(scaled * standard * scale * scale) * -0.5,
         }
     return parts | {"weight": lambda: channel_totals(g * standard), "bias": lambda: channel_totals(g)}
-
-
-@internal
-def _attention_weights(scores: Any) -> Any:
-    """The softmax of each row, and zeros for one that sees no key."""
-    return softmax_or_zeros(scores)
-
-
-@rule(_attention_weights)
-def _of_scores(g: Any, y: Any, scores: Any) -> Any:
-    return y * (g - topi.sum(g * y, -1, keepdims=True))
 
 
 @rule(topi.scaled_dot_product_attention)
@@ -126,8 +118,8 @@ def _attention(
     if is_causal:
         is_seen = topi.less_equal(numbered(g, (k.shape[-2],)), numbered(g, (q.shape[-2], 1)))
         scores = topi.where(is_seen, scores, -math.inf)
-    weights = _attention_weights(scores)
-    of_scores = _of_scores(unbroadcast(topi.matmul(g, v.mT), weights.shape), weights, scores)
+    weights = shares(scores, -1)
+    of_scores = of_shares(unbroadcast(topi.matmul(g, v.mT), weights.shape), weights, scores, -1)
     return {
         "query": lambda: topi.matmul(of_scores, k) * scale,
         "key": lambda: joined(topi.matmul(of_scores.mT, q) * scale, key),

@@ -7,12 +7,13 @@ from typing import Any
 
 import topi
 from topi.autograd.pulling import unbroadcast
-from topi.autograd.rules.arranging import identity
+from topi.autograd.rules.arranging import numbered
 from topi.autograd.rules.sparse import as_rows, of_linear, of_matmul
 from topi.autograd.rules.table import rule
 from topi.operators.csr import holds_sparse
 from topi.ops.declaring import axes_of, axis_of
 from topi.ops.linalg import operand_labels, term_labels
+from topi.ops.views import replaced
 
 Labels = Sequence[Hashable]
 
@@ -61,13 +62,16 @@ def _of_factor(g: Any, arrays: Sequence[Any], labels: Sequence[Labels], kept: La
     if len(sizes) == len(labels[place]):
         return found
     # A label that is repeated picks a diagonal, on which the gradient is put back.
-    factors, terms, spread = [found], list[Labels]([list(sizes)]), list[Hashable]()
-    for axis, label in enumerate(labels[place]):
-        spread.append((label, axis) if label in spread else label)
-        if spread[-1] != label:
-            factors.append(identity(g, sizes[label]))
-            terms.append([label, spread[-1]])
-    return _einsum_of(factors, terms, spread)
+    own, whole = list(labels[place]), arrays[place].shape
+    firsts = [own.index(label) for label in own]
+    found = topi.expand_dims(found, [axis for axis, first in enumerate(firsts) if first != axis])
+
+    def index(axis: int) -> Any:
+        return numbered(g, replaced((1,) * len(own), axis, whole[axis]))
+
+    for axis, first in enumerate(firsts):
+        found = found if first == axis else topi.where(topi.equal(index(axis), index(first)), found, 0)
+    return found
 
 
 def _of_factors(g: Any, arrays: Sequence[Any], labels: Sequence[Labels], kept: Labels) -> Any:

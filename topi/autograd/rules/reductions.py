@@ -7,16 +7,13 @@ import topi
 from schedules import te
 from schedules.ir import dtypes
 from topi.autograd.rules.arranging import at_axis
-from topi.autograd.rules.table import rule
+from topi.autograd.rules.precision import wide, work_wide
+from topi.autograd.rules.table import RULES, rule
 from topi.ops.declaring import axes_of, axis_of, internal
+from topi.ops.moments import centre_of
 from topi.ops.precision import converted, widened
+from topi.ops.rows import Rows
 from topi.ops.views import made, replaced
-
-
-def wide(x: Any) -> Any:
-    """`x` in the type that it is computed in."""
-    dtype = dtypes.widened(x.dtype.name)
-    return x if dtype == x.dtype.name else topi.astype(x, dtype)
 
 
 def _kept(reduced: Any, x: Any, axis: Any, keepdims: bool) -> Any:
@@ -45,20 +42,56 @@ def _extreme(g: Any, y: Any, x: Any, axis: Any, *, keepdims: bool) -> Any:
     )
 
 
+def _rows(x: te.Tensor, axis: Any) -> Rows:
+    return Rows(x.shape, tuple(sorted(axes_of(axis, x.ndim))))
+
+
+@internal
+def shares(x: Any, axis: Any) -> te.Tensor:
+    """A softmax that is defined at infinities too: ``-inf`` has no share, and each ``inf`` an equal one."""
+    rows = _rows(x, axis)
+    greatest = rows.reduced(te.max, x, "greatest")
+
+    def power(*at: Any) -> Any:
+        value, peak = x(*at), greatest(*rows.of(at))
+        return te.if_then_else(value == peak, (peak > -math.inf).astype(x.dtype), te.exp(value - peak))
+
+    powers = made("powers", x.shape, power)
+    total = rows.reduced(te.sum, powers, "total")
+    return made("shares", x.shape, lambda *at: powers(*at) / te.maximum(total(*rows.of(at)), 1))
+
+
+@rule(shares)
+def of_shares(g: Any, y: Any, x: Any, axis: Any) -> Any:
+    return y * (g - topi.sum(g * y, axis, keepdims=True))
+
+
 @rule(topi.logsumexp)
 def _logsumexp(g: Any, y: Any, x: Any, axis: Any, *, keepdims: bool) -> Any:
-    return _kept(g, x, axis, keepdims) * topi.exp(x - _kept(y, x, axis, keepdims))
+    # Not exp(x - y): far from 0, the result has rounded away the logarithm of the sum.
+    return _kept(g, x, axis, keepdims) * shares(wide(x), axis)
+
+
+@internal
+def deviations(x: Any, axis: Any) -> te.Tensor:
+    """`x` less its mean, with the digits that subtracting a rounded mean would lose."""
+    return made("deviations", x.shape, centre_of(_rows(x, axis), x).deviation)
+
+
+RULES[deviations] = lambda g, y, x, axis: deviations(g, axis)
 
 
 @rule(topi.var)
 def _var(g: Any, y: Any, x: Any, axis: Any, dtype: Any, *, correction: Any, keepdims: bool) -> Any:
-    deviations = wide(x) - topi.mean(wide(x), axis, keepdims=True)
-    return _kept(wide(g), x, axis, keepdims) * 2 / (_count(x, axis) - correction) * deviations
+    return _kept(wide(g), x, axis, keepdims) * 2 / (_count(x, axis) - correction) * deviations(wide(x), axis)
 
 
 @rule(topi.std)
 def _std(g: Any, y: Any, *args: Any, **options: Any) -> Any:
     return _var(topi.where(y == 0, 0, g / (topi.where(y == 0, 1, y) * 2)), y, *args, **options)
+
+
+work_wide(topi.std)
 
 
 def _products_before(x: Any, axis: int) -> Any:
@@ -119,5 +152,5 @@ def _cumulative_sum(g: Any, y: Any, x: Any, axis: Any, dtype: Any, *, include_in
 @rule(topi.cumulative_prod)
 def _cumulative_prod(g: Any, y: Any, x: Any, axis: Any, dtype: Any, *, include_initial: bool) -> Any:
     g, axis = _steps(g, axis, include_initial)
-    x = topi.reshape(x, g.shape)
-    return _products_before(x, axis) * _backward(x, g, axis)
+    x = topi.reshape(wide(x), g.shape)
+    return _products_before(x, axis) * _backward(x, wide(g), axis)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import topi
 from schedules import te
 from topi.autograd.rules.arranging import filled
+from topi.autograd.rules.precision import wide
 from topi.autograd.rules.table import RULES, rule
 from topi.ops.attributes import fixed_count, fixed_counts, for_each_axis
 from topi.ops.convolution import convolution, padding_ends, transposed_convolution
@@ -151,7 +152,7 @@ def _max_pool(pool: topi.Operator, rank: int, g: Any, y: Any, x: Any, *options: 
 
 
 def _avg_pool(pool: topi.Operator, rank: int, g: Any, y: Any, x: Any, *options: Any) -> Any:
-    space = x.shape[-rank:]
+    g, space = wide(g), x.shape[-rank:]
     ones, windows = filled(g, (1, *space), 1), pool_windows(rank, options[0], options[1], options[2], 1)
     g = g * (pool(ones, *options) / pool(ones, *options[:-1], 1))
     # Padding after the end that no window reaches does no harm, and covers a window that hangs over.
