@@ -51,6 +51,8 @@ class Axes:
         self.cuts = {tensor: tuple(cuts) for tensor, cuts in inputs.items()}
         self.parts: dict[Operation, dict[Axis, Cuts]] = {}
         """For each stage that reduces across chunks, the cuts of those axes."""
+        self.picks: set[Operation] = set()
+        """The stages that read a chunked axis only at fixed places, which the blocks along it then share."""
         self._origins: dict[te.Tensor, list[_Origins]] = {
             tensor: [frozenset([(tensor.name, at)] if each else []) for at, each in enumerate(cuts)]
             for tensor, cuts in inputs.items()
@@ -123,6 +125,11 @@ class Axes:
                     axis, moved = self._carried(index, cuts, read.tensor, at)
                     offers[axis][read.tensor, at].append(moved)
                     exact[axis].update(moved if index is axis else ())
+        read_cut = {
+            (read.tensor, at) for read in reads for at, cuts in enumerate(self.cuts[read.tensor]) if cuts
+        }
+        if read_cut.difference(*offers.values()):
+            self.picks.add(op)
         chosen: dict[Axis, Cuts] = {}
         origins: dict[Axis, _Origins] = {}
         for axis, offered in offers.items():

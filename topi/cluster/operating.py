@@ -39,15 +39,17 @@ class _Call:
         self._job = Job.of(operator, arguments, types, self._destination.target)
         self._inputs, self._defined = self._job.defined(types)
         self._known = dict(zip(self._inputs, arrays, strict=True))
-        """The tensors that are Dask's arrays: the inputs, and reductions across chunks."""
+        """The tensors that are Dask's arrays: the inputs, picks, and reductions across chunks."""
 
     def results(self) -> Any:
         outputs, cuts = self._defined.tensors, {tensor: cuts_of(each) for tensor, each in self._known.items()}
         if not any(map(any, cuts.values())):
             return self._defined.packed(self._whole())
         self._axes = axes = Axes(self._operator.name, cuts, outputs)
-        for op in axes.parts:
-            self._known.update(zip(op.outputs, self._reduced(op), strict=True))
+        for op in axes.operations:
+            if op in axes.parts or op in axes.picks:
+                arrays = self._reduced(op) if op in axes.parts else self._mapped(op.outputs)
+                self._known.update(zip(op.outputs, arrays, strict=True))
         groups: dict[Any, list[te.Tensor]] = {}
         for tensor in outputs:
             if tensor not in self._known:

@@ -12,7 +12,6 @@ import attrs
 
 from schedules import te
 from schedules.ir import dtypes
-from schedules.ir.promotion import as_index
 from topi.operators.shapes import written_alike
 from topi.ops.precision import widened
 from topi.ops.rows import Rows
@@ -76,7 +75,9 @@ class Phases:
         """The phase that holds an output, its position there, and whether any does."""
         forward, uncropped = self.forward, output + self.forward.before
         phase = uncropped // self.common * pow(self.window.dilation, -1, self.period) % self.period
-        position = (uncropped - phase * forward.dilation) // forward.stride - self.first
+        # Unless the phases are dilated, what is taken off is the remainder of the division anyway.
+        start = uncropped if self.window.dilation == 1 else uncropped - phase * forward.dilation
+        position = start // forward.stride - self.first
         return phase, position, te.all(uncropped % self.common == 0, phase < self.count)
 
 
@@ -110,24 +111,24 @@ def transposed_sums(x: te.Tensor, weight: te.Tensor, axes: Sequence[Phases], gro
         ]
         return te.if_then_else(te.all(*exists), widened(x(*lead, *place), dtype) * coefficient, zero)
 
-    def summed(at: Sequence[Any], channels: Any, *, is_masked: bool, init: Any = None) -> Any:
-        channel = te.reduce_axis((0, channels), "c")
+    def summed(at: Sequence[Any], *outer: te.Axis, is_masked: bool, init: Any = None) -> Any:
+        channel = te.reduce_axis((0, members), "c")
         product = term(at, channel, is_masked=is_masked)
-        return te.sum(product, axis=[channel, *along], init=init, dtype=product.dtype)
+        return te.sum(product, axis=[*outer, channel, *along], init=init, dtype=product.dtype)
 
     # A matrix product cannot skip terms, so zeros stand in for those that do not exist. That shows only as NaN,
     # where one meets an infinity or a NaN, and a sample that has any is summed again without them.
     zeros_show = dtypes.is_float(dtype) and (source is not x or not all(each.is_even for each in axes))
     is_depthwise = written_alike(members, 1) and written_alike(filters, 1)
-    sums = made("sums", shape, lambda *at: summed(at, members, is_masked=is_depthwise))
+    sums = made("sums", shape, lambda *at: summed(at, is_masked=is_depthwise))
     if zeros_show and not is_depthwise:
         fast, samples = sums, Rows(shape, tuple(range(len(batch), len(shape))))
         spoilt = samples.reduced(te.max, lambda *at: te.isnan(fast(*at)).astype("int32"), "spoilt")
 
         def repaired(*at: Any) -> Any:
             is_spoilt = spoilt(*samples.of(at)) > 0
-            channels = te.minimum(as_index(is_spoilt.astype("int64"), "A flag") * members, members)
-            return summed(at, channels, is_masked=True, init=te.if_then_else(is_spoilt, 0, fast(*at)))
+            again = te.reduce_axis((0, te.if_then_else(is_spoilt, 1, 0)), "again")
+            return summed(at, again, is_masked=True, init=te.if_then_else(is_spoilt, 0, fast(*at)))
 
         sums = made("repaired", shape, repaired)
 

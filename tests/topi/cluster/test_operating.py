@@ -102,6 +102,11 @@ CALLS = {
         [((1, 4, 13, 8), (1, 2, 5, 8)), ((2, 4, 3, 3), None)],
         {"padding": 2, "stride": 2, "dilation": 2},
     ),
+    "a transposed convolution": (
+        topi.conv_transpose1d,
+        [((2, 4, 12), (1, 2, 5)), ((4, 2, 3), None)],
+        {"padding": 1, "stride": 2},
+    ),
     "pooling": (
         topi.max_pool2d,
         [((1, 2, 11, 8), (1, 2, 3, 8))],
