@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from schedules import te
+from schedules.ir import dtypes
 from schedules.ir.promotion import as_index
-from schedules.te.declaration import axis_between
+from schedules.te.declaration import as_element, axis_between
 from topi.operators.csr import CSR
 from topi.ops.parameters import surely
+from topi.ops.precision import converted, widened
 from topi.sparse.checking import sparse
 
 _PART = 512  # Non-zeros. No sum over them is more than twice as long, however long its row.
@@ -80,9 +82,13 @@ def row_sums(
         i = owners[q]
         return ((end_of(i) + (_PART - 1)) // _PART - q) * (first_part(i) == q).astype("int64")
 
+    def wide_term(*at: Any) -> Any:
+        """So that the parts of a half type are not rounded."""
+        return widened(as_element(term(*at)))
+
     def part(q: Any, *at: Any) -> Any:
         k = run(q * _PART, part_length(q))
-        return te.sum(term(owners[q], k, *at), k)
+        return te.sum(wide_term(owners[q], k, *at), k)
 
     def tail(q: Any, *at: Any) -> Any:
         """Of a long row, kept at its first part."""
@@ -93,9 +99,10 @@ def row_sums(
         cut = first_part(i) * _PART
         k = run(pointers[i], te.minimum(pointers[i + 1], cut) - pointers[i])
         rest = te.if_then_else(pointers[i + 1] > cut, tails(first_part(i), *at), 0)
-        return te.sum(term(i, k, *at), k, init=rest)
+        return te.sum(wide_term(i, k, *at), k, init=rest)
 
     summed = te.compute((parts, *sizes), part, f"{name}.parts")
     tails = te.compute((parts, *sizes), tail, f"{name}.tails")
-    result: te.Tensor = te.compute((rows, *sizes), row, name)
-    return result
+    sums: te.Tensor = te.compute((rows, *sizes), row, name)
+    dtype = as_element(term(*(te.var("index") for _ in range(len(sizes) + 2)))).dtype
+    return converted(sums, dtype, f"{name}.rounded") if dtype in dtypes.HALVES else sums

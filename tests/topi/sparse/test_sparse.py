@@ -232,3 +232,22 @@ def test_a_warm_call_sees_the_matrix_as_it_is_now(product):
     matrix.indices[5] = 20
     with pytest.raises(BoundsError, match="column index"):
         product(matrix, VECTOR)
+
+
+def test_a_long_row_keeps_its_digits_whichever_way_it_is_summed():
+    values, count = np.full(5000, 0.1, "float32"), np.array([0, 1000, 5000], "int32")
+    a = CSR(values, np.zeros(5000, "int32"), count, (2, 1))
+    np.testing.assert_allclose(topi.matmul(a, np.ones(1, "float32")), [100, 400], rtol=1e-6)
+    np.testing.assert_allclose(topi.matmul(np.ones(2, "float32"), a), [500], rtol=1e-6)
+    np.testing.assert_allclose(to_dense(a), [[100], [400]], rtol=1e-6)
+
+
+def test_the_parts_of_a_row_of_a_half_type_are_not_rounded():
+    @topi.operator
+    def totals(a):
+        return topi.sparse.row_sums(a, lambda i, k: a.values[k])
+
+    values = np.repeat(np.array([200, -200], "float16"), 1024)
+    with Target("reference"):
+        found = totals(CSR(values, np.zeros(2048, "int32"), np.array([0, 2048], "int32"), (1, 1)))
+    assert found.dtype == "float16" and found == 0
