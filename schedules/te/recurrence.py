@@ -89,7 +89,7 @@ def scan(
     behind = operations_behind(tensor.op for tensor in updates)
     running: dict[Operation, tuple[Carried, str, Expr]] = {}
     for source, update_, state, result in zip(inits, updates, states, outputs, strict=True):
-        held = Carried(result, result, None)
+        held = Carried(result, result)
         if (found := _running_total(update_, state, states, behind, axis)) is not None:
             held = carried(result, found[0], [time])
             running[update_.op] = (held, *found)
@@ -147,7 +147,7 @@ def scatter(
     check_axes(name, axes, [value, *indices])
     distinct = set(indices)
     ordered = {each: Axis(each.name, ZERO, each.extent, "reduce") for each in axes if each not in distinct}
-    held = Carried(out, out, None)
+    held = Carried(out, out)
     body: tuple[Expr, ...] = (value,)
     if combine is not None:
         held, body = _combined(combine, out, tuple(indices), value, list(ordered.values()))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from schedules.ir import dtypes
-from schedules.ir.expr import Axis, Call, Const, Expr, Read, walk
+from schedules.ir.expr import FALSE, ONE, TRUE, Axis, Call, Expr, Read, walk
 from schedules.ir.operations import cast, constant, select
 from schedules.te.maths import fma
 from schedules.te.tensor import Operation, Tensor
@@ -62,7 +62,9 @@ class Carried:
 
     result: Tensor
     total: Tensor
-    remainder: Tensor | None
+    remainder: Tensor | None = None
+    is_long: Expr = TRUE
+    """Whether the remainder is used. A kernel for any size then gives the bits of one for a single size."""
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -76,20 +78,22 @@ class Carried:
     def step(self, operation: str, place: tuple[Expr, ...], term: Expr) -> tuple[Expr, ...]:
         """What they hold once `term` has joined the total at `place`."""
         total, term = Read(self.total, place), cast(term, self.total.dtype)
+        plain = self.start(Call(operation, total.dtype, (total, term)))
         if self.remainder is None:
-            return (Call(operation, total.dtype, (total, term)),)
-        return COMPENSATED[operation](total, Read(self.remainder, place), term)
+            return plain
+        pair = COMPENSATED[operation](total, Read(self.remainder, place), term)
+        return tuple(select(self.is_long, a, b) for a, b in zip(pair, plain, strict=True))
 
 
 def carried(result: Tensor, operation: str | None, axes: Sequence[Axis]) -> Carried:
     """For terms that `operation` joins, one at each point of `axes`. None stands for a user's own way to join."""
     wide = dtypes.widened(str(result.dtype))
-    terms = math.prod(axis.extent.value if isinstance(axis.extent, Const) else math.inf for axis in axes)
+    is_long = math.prod((axis.extent for axis in axes), start=ONE) > _LONGEST_PLAIN
 
     def beside(role: str) -> Tensor:
         return Operation(name=f"{result.name}.{role}").declare([result.shape], [wide])[0]
 
-    is_compensated = dtypes.is_float(wide) and operation in COMPENSATED and terms > _LONGEST_PLAIN
+    is_compensated = dtypes.is_float(wide) and operation in COMPENSATED and is_long is not FALSE
     is_widened = wide != result.dtype and bool(axes) and operation not in ("minimum", "maximum")
     total = beside("total") if is_widened else result
-    return Carried(result, total, beside("remainder") if is_compensated else None)
+    return Carried(result, total, beside("remainder") if is_compensated else None, is_long)

@@ -31,7 +31,7 @@ _LONGEST_KEPT_ROW = 1 << 14
 _WORTH_KEEPING = 15  # An element that costs more is kept for the row's next pass, not computed again.
 _WINDOW = 64  # A reduction of no more terms keeps its accumulators in registers.
 _WIDEST_COLUMNS = 1024
-_LONGEST_PLAIN_ROW = 1024  # Of a sparse matrix. So few blocks need no compensation, which would triple the time.
+_LONGEST_PLAIN_ROW = 1024  # Of a sparse matrix. Its few blocks need no compensation, which is slow.
 _ROW_BLOCK = 64  # Most such rows are one block.
 
 

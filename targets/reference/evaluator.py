@@ -18,7 +18,7 @@ from schedules.te.recurrence import OrderedOp
 from schedules.te.tensor import ComputeOp, ExternOp, Operation, PlaceholderOp, Tensor, operations_behind
 from targets.externs import check_filled
 from targets.reference.formula import Array, Formula, Points, scalar
-from targets.reference.stages import prepare
+from targets.reference.stages import prepare, run_as_total
 
 
 def evaluate(
@@ -110,6 +110,8 @@ def _run_in_order(op: OrderedOp, points: Points) -> None:
         if (time := writes[0].time) is None:
             for run, outside in steps:
                 run(outside)
+            continue
+        if len(writes) == 1 and run_as_total(writes[0], places[0]):
             continue
         start, extent = map(int, Formula([time.start, time.extent])(points))
         for now in range(start, start + extent):

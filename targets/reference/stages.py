@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from schedules.ir import dtypes
-from schedules.ir.expr import Call, Expr, Read, Reduce, walk
+from schedules.ir.expr import Axis, Call, Expr, Read, Reduce, varies, walk
 from schedules.ir.operations import OPERATIONS
 from schedules.te.tensor import ComputeOp, WriteOp
 from schedules.te.totals import compensated_step
@@ -15,6 +15,7 @@ from targets.reference.formula import Array, Formula, Points, stored
 
 Runner: TypeAlias = Callable[[Points], None]
 """Fills a stage's destinations, among the arrays of the point that it is given."""
+_UFUNCS = {name: each.meaning for name, each in OPERATIONS.items() if isinstance(each.meaning, np.ufunc)}
 
 
 def prepare(op: ComputeOp, outside: Points) -> Runner:
@@ -33,6 +34,32 @@ def prepare(op: ComputeOp, outside: Points) -> Runner:
                 points.arrays[tensor][where] = stored(result, tensor.dtype)
 
     return run
+
+
+def run_as_total(step: WriteOp, points: Points) -> bool:
+    """If this one step of a scan is a compensated total, takes it at all times at once in a wider float."""
+    assert step.time is not None
+    body = [_decided(each, points) for each in step.body]
+    last = next(
+        (each for each in walk(body[0]) if isinstance(each, Read) and each.tensor is step.into[0]), None
+    )
+    if last is None or len(body) != 2:
+        return False
+    if (found := compensated_step(body, last, Read(step.into[1], last.operands))) is None:
+        return False
+    axes = [each for each in step.place if isinstance(each, Axis)]
+    spans = [tuple(map(int, Formula([each.start, each.start + each.extent])(points))) for each in axes]
+    if all(start < stop for start, stop in spans):
+        grids = np.ix_(*(np.arange(*span, dtype=np.int64) for span in spans))
+        shape = tuple(stop - start for start, stop in spans)
+        (terms,) = Formula([found[1]])(points.binding(dict(zip(axes, grids, strict=True)), shape))
+        along = next(at for at, each in enumerate(axes) if each is step.time)
+        box = tuple(slice(start - (at == along), stop) for at, (start, stop) in enumerate(spans))
+        totals = points.arrays[step.into[0]]
+        wide = _joined_pair(totals[box], points.arrays[step.into[1]][box])
+        wide[(*[slice(None)] * along, slice(1, None))] = terms
+        totals[box] = _UFUNCS[found[0]].accumulate(wide, along)
+    return True
 
 
 def _place(op: ComputeOp) -> Formula:
@@ -97,13 +124,16 @@ class _Scatter:
     """A write whose points may meet in one place, where they take effect in row-major order."""
 
     def __init__(self, op: ComputeOp, outside: Points) -> None:
-        self._tensors, body = op.destinations, op.body
+        self._tensors, body = op.destinations, tuple(_decided(each, outside) for each in op.body)
         old, *remainder = (Read(tensor, op.indices) for tensor in self._tensors)
         self._axes, self._place = (*op.axis, *op.reduce_axis), _place(op)
         self._ufunc: np.ufunc | None = None
-        step = compensated_step(body, old, *remainder) if remainder else _plain_step(body[0], old)
-        if step is not None and isinstance(meaning := OPERATIONS[step[0]].meaning, np.ufunc):
-            self._ufunc, body = meaning, (step[1],)
+        if (step := _plain_step(body[0], old)) is not None:
+            self._tensors, body = self._tensors[:1], body[:1]
+        elif remainder:
+            step = compensated_step(body, old, *remainder)
+        if step is not None:
+            self._ufunc, body = _UFUNCS[step[0]], (step[1],)
         self._combines = any(node is old for node in walk(*body))
         self._body = Formula(body)
         self._chunks = Chunks(op, outside, max(self._body.width, self._place.width))
@@ -140,10 +170,18 @@ class _Scatter:
             flats[0][distinct], flats[1][distinct] = _split_pair(wide, dtype)
 
 
+def _decided(value: Expr, points: Points) -> Expr:
+    """The side that is taken, if `value` is a choice that sizes alone make."""
+    match value:
+        case Call("select", (condition, chosen, otherwise)) if not varies(condition):
+            return chosen if Formula([condition])(points)[0] else otherwise
+    return value
+
+
 def _plain_step(value: Expr, old: Expr) -> tuple[str, Expr] | None:
     """The operation and the term, if `value` joins one to `old`."""
     match value:
-        case Call(name, (first, new)) if first is old and name in OPERATIONS:
+        case Call(name, (first, new)) if first is old and name in _UFUNCS:
             return None if any(node is old for node in walk(new)) else (name, new)
     return None
 

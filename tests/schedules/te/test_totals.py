@@ -71,7 +71,7 @@ def test_a_long_scattered_sum_keeps_its_digits_and_its_special_values(target):
 
 
 def test_a_long_running_sum_is_the_exact_one_rounded(target):
-    x = np.full(3000 if target.kind == "reference" else 10**6, 0.1, "float32")
+    x = np.full(10**6, 0.1, "float32")
     x[-4:] = [1e12, -1e12, np.inf, 1]
     found = topi.cumulative_sum(x)
     assert_allclose(found[:-4], np.cumsum(x, dtype="float64")[:-4], rtol=1e-7)
@@ -107,3 +107,17 @@ def test_a_long_running_product_does_not_drift(target):
     found = topi.cumulative_prod(x)
     assert_allclose(found[:-1], np.cumprod(x[:-1], dtype="float64"), rtol=1e-7)
     assert np.signbit(found[-2]) and np.isnan(found[-1])
+
+
+@pytest.mark.parametrize("kind", ["cpu", "reference"])
+def test_a_total_has_the_same_bits_whether_or_not_its_length_is_symbolic(kind):
+    def totals(x, places):
+        return topi.cumulative_sum(x), topi.scatter(x[:1] * 0, places, x, reduce="sum")
+
+    n = te.var("n")
+    module = topi.compile(topi.capture(totals, te.placeholder((n,)), te.placeholder((n,), "int32")), kind)
+    short, long = np.full(100, 0.1, "float32"), np.full(1000, 0.1, "float32")
+    for x, wanted in ((short, np.cumsum(short)), (long, np.cumsum(long, dtype="float64").astype("float32"))):
+        running, scattered = module(x, np.zeros(len(x), "int32"))
+        assert_array_equal(running, wanted)
+        assert scattered == wanted[-1]

@@ -174,7 +174,9 @@ def scatter(x, indices, values, axis, reduce):
     if reduce is None:
         x[tuple(each.ravel() for each in place)] = values.ravel()
     else:
-        JOINS[reduce].at(x, tuple(each.ravel() for each in place), values.ravel())
+        wide = x.astype("float32") if x.dtype.name in ("float16", "bfloat16") else x
+        JOINS[reduce].at(wide, tuple(each.ravel() for each in place), values.astype(wide.dtype).ravel())
+        x[...] = wide
     return x
 
 
