@@ -16,6 +16,7 @@ from schedules.te.tensor import Operation
 from topi.cluster.axes import Axes, Box, Span, range_of, spans_of
 from topi.cluster.destinations import Destination
 from topi.cluster.likeness import twin_stages
+from topi.cluster.meaning import Meaning
 from topi.cluster.pieces import Job, Piece, join
 from topi.cluster.tasks import Layer, chunked, cuts_of
 from topi.eager.compiling import input_names
@@ -36,8 +37,9 @@ class _Call:
     def __init__(self, operator: Operator, arguments: Arguments, arrays: Sequence[Any]) -> None:
         self._operator, self._arrays, self._destination = operator, arrays, Destination.of(Target.current())
         types = [(tuple(map(int, each.shape)), dtypes.named(each.dtype)) for each in arrays]
-        self._job = Job.of(operator, arguments, types, self._destination.target)
-        self._inputs, self._defined = self._job.defined(types)
+        job = Job.of(operator, arguments, types, self._destination.target)
+        self._inputs, self._defined = job.defined(types)
+        self._job = attrs.evolve(job, meaning=Meaning(operator, self._defined.tensors))
         self._known = dict(zip(self._inputs, arrays, strict=True))
         """The tensors that are Dask's arrays: the inputs, picks, and reductions across chunks."""
 

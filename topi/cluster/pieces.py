@@ -15,6 +15,7 @@ from schedules.ir.operations import cast
 from schedules.ir.promotion import convert
 from schedules.ir.simplifier import Simplifier
 from schedules.te.tensor import Operation, operations_behind
+from topi.cluster.meaning import Meaning
 from topi.cluster.parcels import Parcel
 from topi.eager.choosing import unseen
 from topi.operators.arguments import Arguments
@@ -36,6 +37,7 @@ class Job:
     """The positional and the keyword arguments, with a bare `Tracer` for each array."""
     types: tuple[Type, ...]
     target: str | None
+    meaning: Meaning | None = None
 
     @staticmethod
     def of(operator: Operator, arguments: Arguments, types: Sequence[Type], target: str | None) -> Job:
@@ -45,12 +47,23 @@ class Job:
 
     @property
     def key(self) -> tuple[Any, ...]:
-        return self.operator.token, self.attributes.token, self.types, self.target
+        return (
+            self.operator.token,
+            self.attributes.token,
+            self.types,
+            self.target,
+            self.meaning and self.meaning.digest,
+        )
 
     def __dask_tokenize__(self) -> tuple[Any, ...]:
         return self.key
 
+    def confirm(self) -> None:
+        if self.meaning is not None:
+            self.meaning.confirm(lambda: self.defined(self.types)[1].tensors)
+
     def __call__(self, arrays: Sequence[Any]) -> Any:
+        self.confirm()
         args, kwargs = Arguments(*self.attributes.open()).rebuilt(arrays)
         return self.operator.open()(*args, **kwargs)
 
@@ -86,6 +99,7 @@ class Piece:
     """Whether this part takes the reduction's initial value."""
 
     def __call__(self, arrays: Sequence[Any], parameters: Sequence[int]) -> Any:
+        self.job.confirm()
         return _piece(list(arrays), self, tuple(parameters))
 
 
@@ -155,6 +169,7 @@ def _restricted(
 
 def join(piece: Piece, is_last: bool, *partial: Any) -> Any:
     """Joins results of `piece` for neighbouring parts of its reduction."""
+    piece.job.confirm()
     return _joined([each if isinstance(each, tuple) else (each,) for each in partial], piece, is_last)
 
 

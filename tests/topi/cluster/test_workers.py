@@ -279,3 +279,19 @@ def test_an_override_that_cannot_be_sent_fails_only_the_tasks_that_need_it(clien
     assert needing.compute(scheduler="threads")[0] == 5 and client.compute(other).result()[0] == 1
     with pytest.raises(PluginError, match=r"lacks the override <lambda> of topi\.negative.*pickle"):
         client.compute(needing).result()
+
+
+def test_a_task_never_computes_with_a_value_other_than_its_calls(client):
+    @topi.operator
+    def scaled(x):
+        return te.compute(x.shape, lambda i: x[i] * gain)
+
+    with Target("reference"):
+        gain = 2.0
+        first = scaled(da.ones(4, chunks=2))
+        gain = 3.0
+        second = scaled(da.ones(4, chunks=2))
+    assert [client.compute(each).result()[0] for each in (first, second)] == [2, 3]
+    assert second.compute(scheduler="sync")[0] == 3
+    with pytest.raises(InvalidValueError, match="has changed since its call"):
+        first.compute(scheduler="sync")
