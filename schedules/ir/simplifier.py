@@ -33,8 +33,8 @@ class Simplifier:
                     quotient.dtype == INDEX
                 ):
                     if self.ranges.decide(node) is None and self.ranges.is_nonnegative(Polynomial.of(d) - 1):
-                        # Linear, so that it can be solved.
-                        node = call("less", "bool", x, (Polynomial.of(bound) * d).expr())
+                        limit = Polynomial.of(bound) * d  # Linear, so that it can be solved.
+                        node = node if self._is_huge(limit) else call("less", "bool", x, limit.expr())
             verdict = self.ranges.decide(node)
             return node if verdict is None else Const(verdict, "bool")
         if node.dtype != INDEX:
@@ -58,6 +58,11 @@ class Simplifier:
                     if nonnegative(side):
                         return side.expr()
         return node
+
+    def _is_huge(self, product: Polynomial) -> bool:
+        """Whether one that we made may overflow, where what was written does not."""
+        numbers = (*product.terms.values(), *self.ranges.interval(product))
+        return any(2**62 <= abs(each) < math.inf for each in numbers)
 
     def _divide(self, dividend: Polynomial, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
         """The quotient and the remainder, for a positive divisor."""
@@ -90,7 +95,9 @@ class Simplifier:
         match top:
             case Call("remainder", (inner, Const(span))) if size and span > 0 and span % size == 0:
                 remainder = self._divide(Polynomial.of(inner), divisor)[1]
-            case Call("floor_divide", (inner, by)) if nonnegative(Polynomial.of(by) - 1):
+            case Call("floor_divide", (inner, by)) if nonnegative(
+                Polynomial.of(by) - 1
+            ) and not self._is_huge(divisor * by):
                 # As that quotient is spelled when it is asked for at once, or the two would not cancel.
                 return whole + self._divide(Polynomial.of(inner), divisor * by)[0], remainder
         return whole + call("floor_divide", INDEX, top, bottom), remainder

@@ -53,9 +53,12 @@ def with_wrapping(values: Sequence[Expr], axes: Sequence[Axis] = ()) -> list[Exp
         if not wrapped.isdisjoint(node.operands) and value.op not in _MODULAR and is_known(node):
             # Arithmetic on Python's own numbers is exact, whether or not they have been seen to vary.
             done[node] = Const(_pinned(node), node.dtype)
-        elif _compares_with_huge(value):
+        elif _is_comparison(value) and any(map(_is_huge, value.operands)):
             operands = (each if _is_huge(each) else ZERO for each in value.operands)
             done[node] = call(value.op, value.dtype, *operands)
+        elif _is_comparison(value) and not value.reads and _is_near_limit(value, magnitudes):
+            # Loops are cut where the difference of its sides changes sign, and that might not fit.
+            done[node] = call(value.op, "bool", *map(_as_int64, value.operands))
         elif _can_grow(value) and not sizes.fits(magnitudes.of_result(value)):
             if value.op not in _MODULAR:
                 _refuse_huge(value)
@@ -211,9 +214,15 @@ def _is_huge(node: Expr) -> bool:
     return isinstance(node, Const) and node.dtype == INDEX and not -_ANY <= node.value <= _MOST
 
 
-def _compares_with_huge(node: Call) -> bool:
-    is_comparison = node.op in OPERATIONS and OPERATIONS[node.op].rule == "comparison"
-    return is_comparison and varies(node) and any(map(_is_huge, node.operands))
+def _is_comparison(node: Call) -> bool:
+    """Of indices."""
+    is_listed = node.op in OPERATIONS and OPERATIONS[node.op].rule == "comparison"
+    return is_listed and node.operands[0].dtype == INDEX and varies(node)
+
+
+def _is_near_limit(node: Call, magnitudes: _Magnitudes) -> bool:
+    sizes = (magnitudes.of(each) for each in node.operands if not isinstance(each, Axis))
+    return any(isinstance(size, int) and size >= 2**62 for size in sizes)
 
 
 def _refuse_huge(node: Call) -> None:

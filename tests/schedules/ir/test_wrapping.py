@@ -21,6 +21,8 @@ HASHES = [
     lambda i: (i + 3) ** 19 % 1000,
     lambda i: (i * BIG < 0) * 5 + (i + (2**63 - 9) > i) * 7,
     lambda i: -(i * 2**61 * 4) // 2**61 + 4,
+    lambda i: i * BIG // 2**40 // 2**40 + 1,
+    lambda i: (i * BIG // 1000 < i * 2**56) * 1,
 ]
 
 
@@ -69,6 +71,16 @@ def test_scatters_ranges_and_conversions_wrap_too(target):
     i = np.arange(9)
     wanted = np.bincount(i * BIG * 3 % 9, minlength=9), (i * BIG % 5) * (i * BIG % 5 + 1) // 2, i * BIG * 1.0
     assert_array_equal(several(np.zeros(9)), wanted)
+
+
+def test_an_index_compares_with_the_least_and_the_greatest_int64():
+    @topi.operator
+    def before(x):
+        return te.compute(x.shape, lambda i, j: (j < i * 2**62, j - 5 < 2**63 - 1))
+
+    for width in (19, 21):
+        i, j = np.indices((5, width))
+        assert_array_equal(before(i), [j < i * 2**62, j >= 0])
 
 
 def test_a_variant_for_small_numbers_does_not_serve_those_that_overflow():
