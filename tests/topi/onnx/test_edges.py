@@ -98,3 +98,10 @@ def test_a_lone_element_of_an_aligned_grid_is_its_last_corner():
 def test_a_negative_softcap_caps_nothing():
     q = drawn(1, 1, 3, 4)
     assert_array_equal(result("Attention", q, q, q, softcap=-1.0), result("Attention", q, q, q))
+
+
+def test_a_constant_channel_is_normalised_to_zero():
+    x, one = np.full((3, 1, 7, 11), 1234.567, F), F([1])
+    training = {"training_mode": 1, "epsilon": 1e-12, "count": 3}
+    assert not result("MeanVarianceNormalization", x).any()
+    assert not result("BatchNormalization", x, one, 0 * one, one, one, **training).any()
