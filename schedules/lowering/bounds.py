@@ -14,6 +14,7 @@ import numpy as np
 
 from schedules.errors import BoundsError
 from schedules.ir import dtypes
+from schedules.ir.cost import estimate
 from schedules.ir.expr import FALSE, TRUE, Axis, Call, Const, Expr, Read, Var, rewrite, substitute, walk
 from schedules.ir.operations import OPERATIONS, call, conjunction, conjuncts, truncated
 from schedules.ir.polynomial import Polynomial
@@ -25,7 +26,7 @@ Path = tuple[Expr, ...]
 """Conditions that all hold."""
 
 _MOST_PATHS = 16
-_CHUNK = 1 << 18
+_CHUNK, _MOST_POINTS = 1 << 18, 1 << 26
 
 
 def paths_to(roots: Sequence[Expr]) -> dict[Expr, list[Path]]:
@@ -96,7 +97,15 @@ class Access:
         values += [bound for axis in self.axes for bound in (axis.start, axis.extent)]
         return {each for value in values for each in value.variables if not isinstance(each, Axis)}
 
-    def verify(self, sizes: Mapping[Var, Any]) -> None:
+    @property
+    def is_vast(self) -> bool:
+        """Whether trying every point would take so long that the kernel had better check it."""
+        used = {
+            each for value in (self.read.operands[self.dimension], *self.path) for each in value.variables
+        }
+        return math.prod(estimate(axis.extent) for axis in self.axes if axis in used) > _MOST_POINTS
+
+    def verify(self, sizes: Mapping[Var, Any], *, corners_only: bool = False) -> None:
         """Raises `BoundsError`, with a point at which it happens, if the read leaves its tensor."""
         done: dict[Expr, Expr] = {each: Const(sizes[each], each.dtype) for each in self.sizes}
 
@@ -115,7 +124,9 @@ class Access:
         if _is_inside(index, convert(size), ranges, path):
             return
         guard = conjunction(_without_data(condition, holds=True) for condition in path)
-        if (point := _search(spans, ranges, guard & ((index < 0) | (index >= size)))) is not None:
+        if (
+            point := _search(spans, ranges, guard & ((index < 0) | (index >= size)), corners_only)
+        ) is not None:
             where = ", ".join(f"{axis.name} = {value}" for axis, value in point.items())
             found = int(substitute(index, {axis: convert(value) for axis, value in point.items()}))
             raise BoundsError(
@@ -177,7 +188,9 @@ def _without_data(condition: Expr, *, holds: bool) -> Expr:
     return Const(holds, "bool")
 
 
-def _search(spans: Mapping[Axis, tuple[Expr, Expr]], ranges: Ranges, wanted: Expr) -> dict[Axis, int] | None:
+def _search(
+    spans: Mapping[Axis, tuple[Expr, Expr]], ranges: Ranges, wanted: Expr, corners_only: bool
+) -> dict[Axis, int] | None:
     """A point of the axes where `wanted` holds: among the corners, else among them all."""
     needed = set(wanted.variables)
     for axis, (start, extent) in reversed(list(spans.items())):
@@ -189,7 +202,7 @@ def _search(spans: Mapping[Axis, tuple[Expr, Expr]], ranges: Ranges, wanted: Exp
     def batches() -> Iterator[Any]:
         corners = itertools.islice(itertools.product(*((0, length - 1) for length in lengths)), _CHUNK)
         yield np.array(list(corners), np.int64).T
-        total = math.prod(lengths) if axes else 0
+        total = math.prod(lengths) if axes and not corners_only else 0
         for first in range(0, total, _CHUNK):
             yield np.unravel_index(np.arange(first, min(first + _CHUNK, total)), lengths)
 

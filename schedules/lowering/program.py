@@ -187,7 +187,8 @@ def _settle(op: ComputeOp, known: Ranges, pending: list[Access]) -> set[Expr]:
         elif access.sizes:
             pending.append(access)
         else:
-            access.verify({})
+            access.verify({}, corners_only=access.is_vast)
+            suspects.update([access.read] if access.is_vast else [])
     return suspects
 
 

@@ -89,3 +89,9 @@ def test_sparse_tensors_are_limited_together():
         proto.graph.sparse_initializer.append(helper.make_sparse_tensor(values, ONE, [30 << 20]))
     with pytest.raises(ModelError, match="sparse tensor 'c'"):
         load(proto)
+
+
+def test_the_reads_of_a_vast_result_are_not_tried_one_by_one():
+    nodes = [node("ConvTranspose", ["x", "w"], ["y"], strides=[30_001], dilations=[3_000_000_000])]
+    module = topi.compile(load(model(nodes, [typed("x", [1, 1, 2]), typed("w", [1, 1, 3])])), "cpu")
+    assert "float32[1, 1, 6000030002]" in repr(module)
