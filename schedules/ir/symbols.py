@@ -59,6 +59,10 @@ def pin_all() -> None:
         _settle(assumptions.variables)
 
 
+def pin(variables: frozenset[Var]) -> None:
+    _settle(variables)
+
+
 def confine(variable: Var) -> None:
     """For a symbol that other threads can come across. Until it is released, it is just its number to them."""
     _threads[variable] = threading.get_ident()

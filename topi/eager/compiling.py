@@ -194,6 +194,9 @@ class Request:
         if any(type(each) is Symbol for each in slots) and not program.kernels:
             raise NothingToGainError("There is no kernel to compile.")
         numbers = [each for tensor in results.tensors for each in (*tensor.shape, *(tensor.op.strides or ()))]
+        if self.arguments.objects:  # The operations of an inner operator hold its arguments.
+            types = (te.placeholder(x.shape, x.dtype, x.name, strides=x.op.strides) for x in results.tensors)
+            results = Results(tuple(types), results.container)
         return Compiled(
             results,
             _evaluator(numbers),

@@ -153,9 +153,11 @@ class Jitted:
             watch.follow(self._function, is_definition=False)
             try:
                 if watch.cannot_be_traced:
-                    raise WriteError("It reaches an iterator, or too many objects to follow.")
+                    raise WriteError("It reaches an iterator, a queue, or too many objects to follow.")
                 graph, returned = record(self._function, arguments, inputs, list(supply), target, watch)
             except WriteError as error:
+                if watch.has_recorded_arithmetic:  # It may not happen when NumPy does that.
+                    raise
                 import logging  # Importing topi does without it.
 
                 logging.getLogger(__name__).info("%r runs unfused. %s", self._function, error)
@@ -175,7 +177,9 @@ class Jitted:
         labels = [f"{name}.size{axis}" for name, view in named for axis in range(len(view.shape))]
         labels += [name_of(self._signature, place) for place in arguments.owners_of_numbers()]
         served = family.add(slots, bits, arguments.objects, labels, make)
-        if served.made is not None:
+        if served.made is not None and not any(
+            each() is served.made.engine for each, _ in list(self._latest)
+        ):
             self._latest.append((weakref.ref(served.made.engine), served.values))
         return served
 

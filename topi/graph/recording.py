@@ -35,7 +35,7 @@ from topi.operators.implementations import pack
 from topi.operators.shapes import same_shape
 from topi.operators.tracers import Interceptor, intercepted_by, interceptors
 from topi.state.arrays import Proxy, exposed
-from topi.state.watching import Watch
+from topi.state.watching import Watch, holds_tracer
 
 _Type = tuple[Sequence[Any], np.dtype[Any], Sequence[Any] | None]
 
@@ -53,6 +53,8 @@ class Recorder(Interceptor):
         self._types: dict[Hashable, tuple[Node, list[_Type], type | None, bool]] = {}
         self._watch, self._outside = watch, dict[Proxy, Value]()
         self.aliases.frozen.update(inputs)
+        if watch is not None:
+            watch.recorder = self
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Recorder]:
@@ -232,6 +234,10 @@ def record(
         results = Arguments([returned], {})
         if watch is not None:
             _check_effects(watch, given, results)
+        if holds_tracer(results.objects):
+            raise ArgumentError(
+                f"{name_of(function)} must return arrays in tuples, lists and dicts, not in objects."
+            )
         # With no proxy, which would keep its array alive.
         results = Arguments(*results.rebuilt(list(map(recorder.value_of, results.arrays))))
     if not results.arrays:

@@ -15,7 +15,7 @@ from genericfunc.registry import Registration
 from schedules import DefinitionError, te
 from schedules.ir.promotion import convert
 from schedules.te.declaration import copy_of
-from schedules.te.tensor import Operation, redeclared
+from schedules.te.tensor import Operation, operations_behind, redeclared
 from targets import transfers
 from targets.arrays import view_of
 from targets.device import View
@@ -24,7 +24,8 @@ from topi.operators.arguments import Arguments
 from topi.operators.calling import as_taken_by
 from topi.operators.csr import holds_sparse
 from topi.operators.shapes import same_shape
-from topi.state.watching import follow
+from topi.state.code import is_followed
+from topi.state.watching import follow, hold_numbers
 
 if TYPE_CHECKING:
     from topi.operators.definition import Operator
@@ -90,6 +91,10 @@ def results_of(
         tensors[value] = None
     if not tensors:
         raise DefinitionError(f"{name} returned no tensor.")
+    if is_followed(function):
+        ops = operations_behind(each.op for each in tensors)
+        if any(isinstance(op, te.ExternOp) and is_followed(op.function) for op in ops):
+            hold_numbers()
     return Results(tuple(tensors), type(returned) if several else None)
 
 

@@ -82,11 +82,16 @@ def has_elements(array: Any, kept: npt.NDArray[Any]) -> bool:
 class Watched:
     """An array while a function is traced."""
 
-    def __init__(self, array: Any, label: str) -> None:
-        self.array, self.label, self.thread = array, label, threading.get_ident()
+    def __init__(self, array: Any, as_value: Callable[[Proxy], Any]) -> None:
+        self.array, self.thread = array, threading.get_ident()
+        self.as_value = as_value
+        """Gives the graph's value for a proxy, if what is computed from that alone is to be recorded; else None."""
         self.kept: npt.NDArray[Any] | None = None
         """Its elements from before Python first had them. The trace holds only as long as they do."""
         self.is_open = True
+
+    def close(self) -> None:
+        self.is_open, self.kept, self.as_value = False, None, lambda proxy: None
 
     def expose(self) -> None:
         if self.kept is None and self.is_ours:
@@ -111,11 +116,13 @@ class Watched:
 class Proxy(Tracer):
     """Takes an array's place while a function is traced, and passes for it, in every thread.
 
-    A graph takes it as an input. Whoever else wants its elements gets them, and that is noted.
+    A graph takes it as an input, and records arithmetic on it. Whoever else wants its elements gets them, and that
+    is noted.
     """
 
     __slots__ = ("_array", "_recipe", "_watched")
     __hash__ = object.__hash__
+    _takes_symbols = True
 
     def __init__(self, watched: Watched, array: Any, recipe: Recipe = ()) -> None:
         for name, value in (("_watched", watched), ("_array", array), ("_recipe", recipe)):
@@ -157,9 +164,10 @@ class Proxy(Tracer):
         return np.array(exposed(self), dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if any(map(takes_symbols, inputs)):
+        if any(map(_is_traced, inputs)):
             return NotImplemented
-        return getattr(ufunc, method)(*exposed(inputs), **exposed(options))
+        is_plain = method == "__call__" and not options
+        return getattr(ufunc, method)(*map(_operand if is_plain else exposed, inputs), **exposed(options))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         # Not the public function, which would come back here for a proxy in a container of another kind.
@@ -189,6 +197,20 @@ def exposed(value: Any) -> Any:
     return kind(map(exposed, value)) if kind in (tuple, list) else value
 
 
+def _operand(value: Any) -> Any:
+    if (
+        type(value) is Proxy
+        and value._watched.is_ours
+        and (made := value._watched.as_value(value)) is not None
+    ):
+        return made
+    return exposed(value)
+
+
+def _is_traced(value: Any) -> bool:
+    return takes_symbols(value) and type(value) is not Proxy
+
+
 def _is_fixed(value: Any) -> bool:
     if type(value) is slice:
         value = value.start, value.stop, value.step
@@ -198,12 +220,12 @@ def _is_fixed(value: Any) -> bool:
 
 
 class _Unwrapping(Interceptor):
-    """For a call with no other tracer, which runs at once."""
+    """For a call with no other tracer."""
 
     level = -1
 
     def intercept(self, operator: Operator, arguments: Arguments) -> Any:
-        args, kwargs = arguments.rebuilt(map(exposed, arguments.arrays))
+        args, kwargs = arguments.rebuilt(map(_operand, arguments.arrays))
         return operator(*args, **kwargs)
 
 
@@ -214,41 +236,39 @@ def _forwarding(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: function(*exposed(args), **exposed(kwargs))
 
 
+def _unary(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda self: function(_operand(self))
+
+
 def _binary(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda self, other: NotImplemented if takes_symbols(other) else function(*exposed((self, other)))
+    return lambda self, other: (
+        NotImplemented if _is_traced(other) else function(_operand(self), _operand(other))
+    )
+
+
+def _swapped(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda a, b: function(b, a)
 
 
 def _in_place(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def method(self: Proxy, other: Any) -> Any:
-        if takes_symbols(other):
+        if _is_traced(other):
             other._refuse("it cannot be written into an array from outside", "Return it instead.", WriteError)
         return function(*exposed((self, other)))
 
     return method
 
 
-for _name in (
-    "add",
-    "and",
-    "floordiv",
-    "lshift",
-    "matmul",
-    "mod",
-    "mul",
-    "or",
-    "pow",
-    "rshift",
-    "sub",
-    "truediv",
-    "xor",
-):
+for _name in "add and floordiv lshift matmul mod mul or pow rshift sub truediv xor".split():  # noqa: SIM905
     _function = getattr(operator, f"__{_name}__")
     setattr(Proxy, f"__{_name}__", _binary(_function))
-    setattr(Proxy, f"__r{_name}__", _forwarding(lambda a, b, function=_function: function(b, a)))
+    setattr(Proxy, f"__r{_name}__", _binary(_swapped(_function)))
     setattr(Proxy, f"__i{_name}__", _in_place(getattr(operator, f"__i{_name}__")))
 for _name in ("eq", "ge", "gt", "le", "lt", "ne"):
     setattr(Proxy, f"__{_name}__", _binary(getattr(operator, _name)))
-for _name in ("abs", "contains", "index", "invert", "neg", "pos", "setitem"):
+for _name in ("abs", "invert", "neg", "pos"):
+    setattr(Proxy, f"__{_name}__", _unary(getattr(operator, _name)))
+for _name in ("contains", "index", "setitem"):
     setattr(Proxy, f"__{_name}__", _forwarding(getattr(operator, _name)))
 for _function in (bool, complex, copy.copy, copy.deepcopy, divmod, float, format, int, iter, repr, str):
     setattr(Proxy, f"__{_function.__name__}__", _forwarding(_function))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import functools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -60,6 +61,8 @@ class Place(NamedTuple):
         if self.holder is not None and isinstance(self.holder.value, tuple) and self.step is Step.INDEX:
             kind = type(self.holder.value)
             return (kind is tuple or hasattr(kind, "_fields")) and self.holder.is_replaceable
+        if self.step is Step.PART and self.key == "args":
+            return self.holder is not None and isinstance(self.holder.value, functools.partial)
         if self.step is Step.KEY:
             return self.holder is not None and isinstance(self.holder.value, dict)
         return self.step in (Step.INDEX, Step.MEMBER, Step.FIELD, Step.CONTENTS)
@@ -171,6 +174,9 @@ def read(holder: Any, step: Step, key: Any) -> Any:
 
 def write(holder: Any, step: Step, key: Any, value: Any) -> None:
     """Passes by a user's ``__setattr__`` and ``__setitem__``. `MISSING` empties the place."""
+    if step is Step.PART:
+        holder.__setstate__((holder.func, value, holder.keywords, vars(holder)))
+        return
     owner: Any = object
     if step is Step.CONTENTS:
         key = "cell_contents"

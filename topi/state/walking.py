@@ -66,7 +66,7 @@ class Walk:
         self.calls_type = False
         self.is_endless = False
         """Whether it reaches too much to guard."""
-        self.has_iterators = self.has_stand_ins = False
+        self.has_iterators = self.has_stand_ins = self.has_caches = False
         self._by_identity: dict[int, Found] = {}
         self._codes: set[types.CodeType] = set()
         self._attributes, self._compared = set[str](), set[str]()
@@ -123,9 +123,8 @@ class Walk:
             kind = type(value)
             self.calls_type |= value is type and place.step is not Step.TYPE
             self.has_stand_ins |= kind in (Symbol, Proxy)
-            self.has_iterators |= issubclass(kind, Iterator) and not (
-                is_users(kind.__module__) or issubclass(kind, io.IOBase)
-            )
+            is_stream = issubclass(kind, Iterator) or kind.__module__ in ("queue", "_queue")
+            self.has_iterators |= is_stream and not (is_users(kind.__module__) or issubclass(kind, io.IOBase))
         if found.kind not in (Kind.VALUE, Kind.NUMBER):
             self._by_identity[id(value)] = found
         self.found.append(found)
@@ -165,7 +164,10 @@ class Walk:
             for name in next((names for each, names in _PARTS.items() if issubclass(kind, each)), ()):
                 self._part(found, name)
             self._expand_instance(found)
+            if kind is functools.cached_property and self.stored is not None:
+                self.stored.add(value.attrname)
             if hasattr(kind, "cache_info"):
+                self.has_caches = True
                 for each in _cached_by(value):
                     self._add_root(each, f"{found.label}()")
 
@@ -272,7 +274,7 @@ class Walk:
         for at, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
             if is_own or (callable(contents(cell)) and is_followed(contents(cell))):
                 holder = self._reach(cell, name, Place(found, Step.CELL, at), None)
-                if not _is_library(name, value := contents(cell)):
+                if type(value := contents(cell)) is not types.ModuleType or not _is_library(name, value):
                     self._reach(value, name, Place(holder, Step.CONTENTS, None), name if is_own else None)
         if not is_own:
             return

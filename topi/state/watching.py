@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import os
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -22,10 +23,10 @@ from schedules.ir import symbols
 from schedules.ir.expr import Var
 from targets.device import View
 from topi.operators.arguments import bits_of
-from topi.operators.tracers import Tracer
+from topi.operators.tracers import Interceptor, Tracer, interceptors
 from topi.state import places
 from topi.state.arrays import Proxy, Recipe, Watched, is_read_only, usable_view
-from topi.state.code import is_followed, names_in
+from topi.state.code import is_followed
 from topi.state.guards import NEVER, Guard, Reading, guard_of, is_same
 from topi.state.places import MISSING, Found, Kind, Place, Step
 from topi.state.walking import Walk, set_state, state_of
@@ -47,6 +48,18 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+@contextlib.contextmanager
+def alone() -> Iterator[bool]:
+    """Waits until no other thread has stand-ins in place. False if it gave up, as that one may wait for this."""
+    lock = _lock
+    is_held = lock.acquire(timeout=_PATIENCE)
+    try:
+        yield is_held
+    finally:
+        if is_held:
+            lock.release()
+
+
 class _WithoutStandInsError(BaseException):
     """Ends the trace of `watch`, which is to be made again with the real things."""
 
@@ -59,11 +72,14 @@ def follow(function: Any, *, is_traced: bool = True) -> None:
 
     Unless it `is_traced`, it gets no stand-ins.
     """
-    if not is_followed(function):
-        if (code := getattr(function, "__code__", None)) is not None and names_in(code).calls_type:
-            symbols.pin_all()
-    elif (watch := current.get()) is not None:
+    if (watch := current.get()) is not None:
         watch.follow(function, is_traced=is_traced)
+
+
+def hold_numbers() -> None:
+    """For a user's extern, whose function may hold a number from outside. A graph never makes that anew."""
+    if (watch := current.get()) is not None and watch.recorder is not None:
+        symbols.pin(frozenset(watch.variables))
 
 
 @attrs.frozen(eq=False)
@@ -97,7 +113,7 @@ class Outside:
     def __init__(self, objects: Sequence[Any], history: History) -> None:
         self.objects, self.history = objects, history
         self.pinned: set[Hashable] = set()
-        self.takes_proxies = self.takes_symbols = True
+        self.takes_proxies = self.takes_symbols = self.records_arithmetic = True
 
     @property
     def may_vary(self) -> bool:
@@ -121,7 +137,10 @@ class Outside:
         except Exception:
             if not watch.has_proxies:
                 raise
-            self.takes_proxies = False
+            if watch.has_recorded_arithmetic:
+                self.records_arithmetic = False
+            else:
+                self.takes_proxies = False
         finally:
             current.reset(token)
             watch.close()
@@ -144,7 +163,9 @@ class Watch:
         self._inputs: list[tuple[Found, Recipe]] = []
         self._arrays: list[Any] = []
         self._has_definitions = False
-        self.is_complete = False
+        self.recorder: Interceptor | None = None
+        """Of the graph that takes the arrays as inputs."""
+        self.is_complete = self.has_recorded_arithmetic = False
         self.guard: Guard | None = None
 
     @property
@@ -174,10 +195,7 @@ class Watch:
 
     def _take_lock(self) -> None:
         if self._has_lock is None:
-            # Its holder may be waiting for this thread. The trace then does without stand-ins.
-            self._has_lock = _lock.acquire(timeout=_PATIENCE)
-            if self._has_lock:
-                self._lock.callback(_lock.release)
+            self._has_lock = self._lock.enter_context(alone())
 
     def follow(self, function: Any, *, is_traced: bool = True, is_definition: bool = True) -> None:
         if self._roots.get(id(function)) is function or not is_followed(function):
@@ -234,7 +252,7 @@ class Watch:
             found.replace(symbol)
 
     def _take_array(self, found: Found, *, may_replace: bool) -> None:
-        watched = self._watched[found] = Watched(found.value, found.label)
+        watched = self._watched[found] = Watched(found.value, self._as_value)
         is_plain = type(found.value) is np.ndarray or not isinstance(found.value, np.ndarray)
         if (
             may_replace
@@ -247,6 +265,15 @@ class Watch:
             found.replace(Proxy(watched, found.value))
         else:
             watched.expose()
+
+    def _as_value(self, proxy: Proxy) -> Any:
+        captures = [each for each in interceptors.get() if not each.level]
+        if self.recorder is None or captures[-1:] != [self.recorder] or not self.can_be_input(proxy):
+            return None
+        if self._walk.has_caches or not self._outside.records_arithmetic:  # A cache would keep the tracer.
+            return None
+        self.has_recorded_arithmetic = True
+        return self.recorder.value_of(proxy)
 
     def can_be_input(self, proxy: Proxy) -> bool:
         """Not once Python has had its elements, and may have changed them."""
@@ -268,7 +295,7 @@ class Watch:
                 added = (
                     each.value - each.held if each.kind is Kind.SET else list(each.value)[len(each.held) :]
                 )
-                is_changed = _holds_array(list(added))
+                is_changed = holds_tracer(list(added))
             elif each.kind is Kind.GENERATOR:
                 is_changed = repr(state_of(each.value)) != repr(each.held)
             else:
@@ -326,8 +353,9 @@ class Watch:
             for each in (*self._numbers, *self._watched):
                 if each.stand_in is not MISSING:
                     each.replace(MISSING)
+            self.recorder = None
             for watched in self._watched.values():
-                watched.is_open, watched.kept = False, None
+                watched.close()
             for each, variable in self._numbers.items():
                 symbols.release(variable)
                 if self._assumptions and variable in self._assumptions.settled:
@@ -336,11 +364,12 @@ class Watch:
                 each.parts.clear()
 
 
-def _holds_array(value: Any) -> bool:
+def holds_tracer(value: Any) -> bool:
     if type(value) is dict:
         value = list(value.values())
     if issubclass(type(value), tuple | list):
-        return any(map(_holds_array, value))
+        return any(map(holds_tracer, value))
     if is_followed(value) and not callable(value):
-        return any(issubclass(type(each), Tracer) for each in getattr(value, "__dict__", {}).values())
+        fields = [*gc.get_referents(value), *getattr(value, "__dict__", {}).values()]
+        return any(issubclass(type(each), Tracer) for each in fields)
     return issubclass(type(value), Tracer)

@@ -1,6 +1,7 @@
 """A cached compilation gives what the function's Python would give now."""
 
 import collections
+import concurrent.futures
 import contextvars
 import dataclasses
 import functools
@@ -168,6 +169,7 @@ def test_an_array_is_followed_wherever_it_is(place, reference):
 DERIVED = {
     "view": lambda x, w: x @ w.T[::-1].reshape(4, 4) + w[0],
     "numpy": lambda x, w: x + w * 2 + np.exp(w) + np.concatenate([w, w])[:4],
+    "reshaped": lambda x, w: x + (w * 2).reshape(4, 4) + np.sort(w),
     "converted": lambda x, w: x * float(np.asarray(w)[0, 0]) + np.array([w])[0],
     "element": lambda x, w: x * float(w[0, 1]),
     "branch": lambda x, w: x if w.sum() > 130 else -x,
@@ -201,6 +203,40 @@ def test_weights_that_change_are_neither_traced_nor_compiled_again(target, build
         else:
             w = w + 1
     assert len(traces) == 1
+
+
+def test_arithmetic_on_outside_arrays_and_numbers_is_recorded(reference):
+    def step(w, x):
+        return x - box.rate * w + topi.exp(-w) + np.float32(2) * w
+
+    box, w = Box(rate=0.0), X.copy()
+    function = topi.jit(functools.partial(step, w))
+    for box.rate in np.linspace(0, 1, 6).tolist():
+        np.testing.assert_allclose(function(X), step(w, X), 1e-6, strict=True)
+        w += 1
+    assert len(function.reports()) == 2
+
+
+def test_an_extern_holds_the_outside_numbers_and_arrays_of_its_own_call():
+    box = Box(gain=1.0, table=X)
+
+    @topi.operator
+    def scaled(x):
+        gain, table = box.gain * 2, box.table
+        return te.extern(x.shape, [x], lambda ins, outs: np.copyto(outs[0], table * gain), dtype=x.dtype)
+
+    function = topi.jit(lambda x: scaled(x) + 0)
+    for box.gain, box.table in [(1.0, X), (2.0, X), (3.0, X), (3.0, X + 1)]:
+        assert np.array_equal([scaled(X), function(X)], [box.table * box.gain * 2] * 2)
+
+
+def test_threads_do_not_trace_again_for_each_others_stand_ins():
+    w, traces = X.copy(), []
+    function = topi.jit(lambda x: traces.append(None) or x * w)
+    function(np.ones((1, 4)))
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(function, [np.ones((n, 4)) for n in range(2, 40)]))
+    assert all(np.array_equal(each[-1], X) for each in results) and len(traces) == 2
 
 
 def test_two_hundred_rates_from_outside_cost_at_most_four_compiles(builds):
@@ -351,7 +387,8 @@ def test_the_environment_is_followed(reference, monkeypatch):
 
 @pytest.mark.parametrize("slots", [False, True])
 def test_a_dropped_instance_is_freed_with_its_arrays(slots):
-    scaled = topi.operator(lambda x, layer: te.compute(x.shape, lambda i: x[i] * layer.gain))
+    inner = topi.operator(lambda x, layer: te.compute(x.shape, lambda i: x[i] * layer.gain))
+    scaled = topi.operator(lambda x, layer: inner(x, layer))
 
     @dataclasses.dataclass(slots=slots)
     class Layer:
@@ -362,18 +399,14 @@ def test_a_dropped_instance_is_freed_with_its_arrays(slots):
         def forward(self, x):
             return scaled(x * self.w, self) + self.w * 2, self.w
 
-    gc.disable()
-    try:
-        for gain in (1.0, 2.0):
-            layer = Layer(X * gain, gain)
-            assert np.array_equal(layer.forward(X)[0], X * X * gain * gain + X * gain * 2)
-            assert np.array_equal(scaled(X, layer), X * gain)
-            array = weakref.ref(layer.w)
-            del layer
-            gc.collect()
-            assert array() is None
-    finally:
-        gc.enable()
+    for gain in (1.0, 2.0):
+        layer = Layer(X * gain, gain)
+        assert np.array_equal(layer.forward(X)[0], X * X * gain * gain + X * gain * 2)
+        assert np.array_equal(scaled(X, layer), X * gain)
+        array = weakref.ref(layer.w)
+        del layer
+        gc.collect()
+        assert array() is None
 
 
 def test_equal_frozen_options_share_a_compilation(reference):

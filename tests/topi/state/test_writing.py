@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import queue
 import random
 
 import numpy as np
@@ -223,6 +224,20 @@ def test_a_container_among_the_arguments_is_changed():
     weights, log = {"w": X}, []
     step(weights, log), step(weights, log)
     assert np.array_equal(weights["w"], X * 4) and len(log) == 2
+
+
+def test_results_reach_a_queue_and_an_object_as_arrays():
+    class Result:
+        def __init__(self, y):
+            self.y = y
+
+    sent = queue.Queue()
+    sends, wraps = topi.jit(lambda x: sent.put(x + 1) or x * 1), topi.jit(lambda x: (x, Result(x + 1)))
+    for n in range(2):
+        sends(X + n)
+        assert np.array_equal([sent.get_nowait(), wraps(X + n)[1].y], [X + n + 1] * 2)
+    with pytest.raises(TypeError, match="not in objects"):
+        topi.capture(wraps, X)
 
 
 def test_a_function_is_fused_once_it_has_made_its_lazy_weights():
