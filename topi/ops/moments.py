@@ -6,7 +6,9 @@ import attrs
 
 from schedules import te
 from topi.operators.shapes import written_alike
+from topi.ops.declaring import axes_of, internal
 from topi.ops.rows import Rows, Term
+from topi.ops.views import made
 
 
 @attrs.frozen(eq=False)
@@ -42,6 +44,13 @@ def centre_of(rows: Rows, element: Term) -> Centre:
     nearest = rows.each(lambda *row: pivot(*row) + offset(*row), "mean")
     remainder = rows.each(lambda *row: offset(*row) - (nearest(*row) - pivot(*row)), "mean.remainder")
     return Centre(rows, element, nearest, remainder)
+
+
+@internal
+def deviations(x: Any, axis: Any) -> te.Tensor:
+    """`x` less its mean, with the digits that subtracting a rounded mean would lose."""
+    rows = Rows(x.shape, tuple(sorted(axes_of(axis, x.ndim))))
+    return made("deviations", x.shape, centre_of(rows, x).deviation)
 
 
 def _typical(rows: Rows, element: Term, row: Any) -> Any:

@@ -18,6 +18,12 @@ from topi.ops.rows import Rows, Term
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "rms_norm"]
 
+HUGE, SHRINKING, LEAST_NORMAL = 2.0**40, 2.0**-80, 2.0**-126
+"""A row of bfloat16 with an element above the first is multiplied by the second, and its `eps` is the third."""
+
+_InRow = Callable[[te.Expr, Sequence[Any]], Any]
+"""From an element and its row to a value."""
+
 
 @builtin
 def layer_norm(
@@ -26,7 +32,7 @@ def layer_norm(
     """Gives the last axes, of `normalized_shape`, a mean of 0 and a variance of 1; then scales and shifts."""
     x = floats(input, "input")
     rows = _last_axes(x, normalized_shape)
-    standard = _standardiser(rows, x, eps)
+    standard = _standardiser(rows, x, x.dtype, eps)
     return _affine("layer_norm", x, lambda *at: standard(x(*at), rows.of(at)), rows.axes, weight, bias)
 
 
@@ -38,9 +44,15 @@ def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = N
     """
     x = floats(input, "input")
     rows, wide = _last_axes(x, normalized_shape), dtypes.widened(x.dtype)
-    squares = rows.reduced(te.sum, lambda *at: widened(x(*at)) * widened(x(*at)), "squares")
-    scale = _inverse_rms(rows, squares, real(float(np.finfo(wide).eps) if eps is None else eps, "eps", wide))
-    return _affine("rms_norm", x, lambda *at: widened(x(*at)) * scale(*rows.of(at)), rows.axes, weight, None)
+    scaled, least = _in_range(rows, x, x.dtype, float(np.finfo(wide).eps) if eps is None else eps)
+
+    def element(*at: Any) -> Any:
+        return scaled(x(*at), rows.of(at))
+
+    scale = _inverse_rms(
+        rows, rows.reduced(te.sum, lambda *at: element(*at) * element(*at), "squares"), least
+    )
+    return _affine("rms_norm", x, lambda *at: element(*at) * scale(*rows.of(at)), rows.axes, weight, None)
 
 
 @builtin
@@ -54,7 +66,7 @@ def group_norm(
         raise ShapeError(f"The {channels} channels of {x.shape} do not divide into {groups} groups.")
     members = channels // groups
     rows = Rows((samples, groups, members, *space), tuple(range(2, x.ndim + 1)))
-    standard = _standardiser(rows, lambda n, group, c, *at: x(n, group * members + c, *at), eps)
+    standard = _standardiser(rows, lambda n, group, c, *at: x(n, group * members + c, *at), x.dtype, eps)
     return _affine(
         "group_norm", x, lambda *at: standard(x(*at), (at[0], at[1] // members)), [1], weight, bias
     )
@@ -88,7 +100,7 @@ def batch_norm(
             raise ShapeError(
                 f"Training needs more than one value in each channel, and the shape is {x.shape}."
             )
-        of_batch = _standardiser(rows, x, eps)
+        of_batch = _standardiser(rows, x, x.dtype, eps)
         return _affine("batch_norm", x, lambda *at: of_batch(x(*at), rows.of(at)), [1], weight, bias)
     if running_mean is None or running_var is None:
         raise ArgumentError("batch_norm needs 'running_mean' and 'running_var', unless training=True.")
@@ -104,16 +116,30 @@ def batch_norm(
     return _affine("batch_norm", x, standard, [1], weight, bias)
 
 
-def _standardiser(rows: Rows, x: Term, eps: Any) -> Callable[[te.Expr, Sequence[Any]], Any]:
-    """From an element and its row, to how many standard deviations it lies above the row's mean."""
-    centre = centre_of(rows, lambda *at: widened(x(*at)))
-    scale = _inverse_rms(rows, centre.squares(), real(eps, "eps", centre.nearest.dtype))
+def _in_range(rows: Rows, x: Term, dtype: str, eps: Any) -> tuple[_InRow, Term]:
+    """An element as it is computed, and each row's `eps`, in a unit in which a half type's squares fit."""
+    least = real(eps, "eps", dtypes.widened(dtype))
+    if dtype != "bfloat16":  # It alone has no more range in the type that it is computed in.
+        return lambda value, row: widened(value), lambda *row: least
+    largest = rows.reduced(te.max, lambda *at: abs(widened(x(*at))), "largest")
+
+    def scaled(value: te.Expr, row: Sequence[Any]) -> Any:
+        return te.if_then_else(largest(*row) > HUGE, widened(value) * SHRINKING, widened(value))
+
+    return scaled, lambda *row: te.if_then_else(largest(*row) > HUGE, te.minimum(least, LEAST_NORMAL), least)
+
+
+def _standardiser(rows: Rows, x: Term, dtype: str, eps: Any) -> _InRow:
+    """Gives how many standard deviations an element lies above its row's mean."""
+    scaled, least = _in_range(rows, x, dtype, eps)
+    centre = centre_of(rows, lambda *at: scaled(x(*at), rows.of(at)))
+    scale = _inverse_rms(rows, centre.squares(), least)
     shift = rows.each(lambda *row: (0 - centre.remainder(*row)) * scale(*row), "shift")
-    return lambda value, row: te.fma(widened(value) - centre.nearest(*row), scale(*row), shift(*row))
+    return lambda value, row: te.fma(scaled(value, row) - centre.nearest(*row), scale(*row), shift(*row))
 
 
-def _inverse_rms(rows: Rows, squares: Term, eps: te.Expr) -> te.Tensor:
-    return rows.each(lambda *row: te.rsqrt(squares(*row) / rows.length + eps), "scale")
+def _inverse_rms(rows: Rows, squares: Term, eps: Term) -> te.Tensor:
+    return rows.each(lambda *row: te.rsqrt(squares(*row) / rows.length + eps(*row)), "scale")
 
 
 def _affine(

@@ -1,5 +1,6 @@
 """Statistics keep their digits where a row's spread is small beside its mean."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -44,3 +45,13 @@ def test_the_gradients_of_a_norm_and_of_a_deviation_keep_a_small_spread():
     wanted = g - g.mean(1, keepdims=True) - standard * (g * standard).mean(1, keepdims=True)
     assert_allclose(topi.grad(lambda x: topi.sum(NORMS["layer_norm"](x) * g))(x) / scale, wanted, atol=1e-5)
     assert_allclose(topi.grad(lambda x: topi.sum(topi.std(x, 1)))(x), standard / 770, rtol=1e-5, atol=1e-9)
+
+
+def test_the_squares_of_bfloat16_do_not_overflow_in_a_norm(target):
+    x = np.array([[3e38, -3e38], [1e20, 1e20], [-2, 2]], ml_dtypes.bfloat16)
+    assert topi.layer_norm(x, 2).tolist() == [[1, -1], [0, 0], [-1, 1]]
+    assert topi.rms_norm(x, 2).tolist() == [[1, -1], [1, 1], [-1, 1]]
+    of_weight = topi.jit(topi.grad(lambda w, x: topi.sum(topi.rms_norm(x, 2, w))))(
+        np.ones(2, "float32"), x[:2]
+    )
+    assert_allclose(of_weight, [2, 0], atol=1e-6)

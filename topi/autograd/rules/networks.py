@@ -11,17 +11,24 @@ import topi
 from topi.autograd.pulling import unbroadcast
 from topi.autograd.rules.arranging import numbered
 from topi.autograd.rules.precision import wide
-from topi.autograd.rules.reductions import deviations, of_shares, shares
+from topi.autograd.rules.reductions import of_shares, shares
 from topi.autograd.rules.table import rule
-from topi.ops.parameters import listed
+from topi.ops.moments import deviations
+from topi.ops.normalisation import HUGE, LEAST_NORMAL, SHRINKING
+from topi.ops.parameters import listed, surely
 
 
 def _standardised(g: Any, x: Any, axes: Sequence[int], eps: Any, *, centred: bool = True) -> tuple[Any, Any]:
     """`x` normalised over `axes`, and a function for the gradient of `x`, where `g` is that of the first."""
     mean = functools.partial(topi.mean, axis=tuple(axes), keepdims=True)
+    unit = None
+    if x.dtype.name == "bfloat16" and not surely(x.size == 0):
+        is_huge = topi.max(abs(x), tuple(axes), keepdims=True) > HUGE
+        unit = topi.where(is_huge, np.float32(SHRINKING), 1)
+        x, eps = x * unit, topi.where(is_huge, np.float32(LEAST_NORMAL), eps)
     x = deviations(wide(x), tuple(axes)) if centred else wide(x)
     scale = 1 / topi.sqrt(mean(x * x) + eps)
-    standard = x * scale
+    standard, scale = x * scale, scale if unit is None else scale * unit
     return (
         standard,
         lambda: ((deviations(g, tuple(axes)) if centred else g) - standard * mean(g * standard)) * scale,
@@ -41,8 +48,8 @@ def _layer_norm(g: Any, y: Any, x: Any, shape: Any, weight: Any, bias: Any, eps:
 
 @rule(topi.rms_norm)
 def _rms_norm(g: Any, y: Any, x: Any, shape: Any, weight: Any, eps: Any) -> Any:
-    g, x = wide(g), wide(x)
-    eps = float(np.finfo(x.dtype).eps) if eps is None else eps
+    g = wide(g)
+    eps = float(np.finfo(g.dtype).eps) if eps is None else eps
     standard, of_input = _standardised(
         g if weight is None else g * weight, x, _last(x, shape), eps, centred=False
     )

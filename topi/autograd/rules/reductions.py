@@ -10,7 +10,7 @@ from topi.autograd.rules.arranging import at_axis
 from topi.autograd.rules.precision import wide, work_wide
 from topi.autograd.rules.table import RULES, rule
 from topi.ops.declaring import axes_of, axis_of, internal
-from topi.ops.moments import centre_of
+from topi.ops.moments import deviations
 from topi.ops.precision import converted, widened
 from topi.ops.rows import Rows
 from topi.ops.views import made, replaced
@@ -42,14 +42,10 @@ def _extreme(g: Any, y: Any, x: Any, axis: Any, *, keepdims: bool) -> Any:
     )
 
 
-def _rows(x: te.Tensor, axis: Any) -> Rows:
-    return Rows(x.shape, tuple(sorted(axes_of(axis, x.ndim))))
-
-
 @internal
 def shares(x: Any, axis: Any) -> te.Tensor:
     """A softmax that is defined at infinities too: ``-inf`` has no share, and each ``inf`` an equal one."""
-    rows = _rows(x, axis)
+    rows = Rows(x.shape, axes_of(axis, x.ndim))
     greatest = rows.reduced(te.max, x, "greatest")
 
     def power(*at: Any) -> Any:
@@ -70,12 +66,6 @@ def of_shares(g: Any, y: Any, x: Any, axis: Any) -> Any:
 def _logsumexp(g: Any, y: Any, x: Any, axis: Any, *, keepdims: bool) -> Any:
     # Not exp(x - y): far from 0, the result has rounded away the logarithm of the sum.
     return _kept(g, x, axis, keepdims) * shares(wide(x), axis)
-
-
-@internal
-def deviations(x: Any, axis: Any) -> te.Tensor:
-    """`x` less its mean, with the digits that subtracting a rounded mean would lose."""
-    return made("deviations", x.shape, centre_of(_rows(x, axis), x).deviation)
 
 
 RULES[deviations] = lambda g, y, x, axis: deviations(g, axis)
