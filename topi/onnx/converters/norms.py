@@ -19,7 +19,7 @@ from topi.onnx.tensors import dtype_of
 from topi.operators.shapes import same_shape, written_alike
 from topi.ops.attributes import fits_within, fixed_count, real
 from topi.ops.declaring import axes_of, axis_of, internal
-from topi.ops.moments import centre_of
+from topi.ops.moments import deviations
 from topi.ops.precision import widened
 from topi.ops.rows import Rows
 
@@ -34,14 +34,6 @@ def _stashed(x: Any, stash_type: int) -> Any:
 def _moments(x: Any, axes: tuple[int, ...], *, keepdims: bool) -> tuple[Any, Any]:
     x = wide(x)
     return topi.mean(x, axis=axes, keepdims=keepdims), topi.var(x, axis=axes, keepdims=keepdims)
-
-
-@internal
-def _centred(x: te.Tensor, axes: Sequence[int]) -> te.Tensor:
-    """Less its mean, in the type that it is computed in. Subtracting a rounded mean would leave that rounding."""
-    centre = centre_of(Rows(x.shape, tuple(map(int, axes))), lambda *at: widened(x(*at)))
-    result: te.Tensor = te.compute(x.shape, centre.deviation, "centred")
-    return result
 
 
 def _scaled(norm: Any, x: Any, axis: int, parameters: Sequence[Any], epsilon: float) -> Any:
@@ -114,7 +106,9 @@ def batch_normalization(
         raise ShapeError(
             f"The running statistics must have the shape {current[0].shape}, one for each channel."
         )
-    y = topi.batch_norm(_centred(x, axes), topi.zeros_like(current[0]), current[1], scale, bias, eps=epsilon)
+    y = topi.batch_norm(
+        deviations(wide(x), axes), topi.zeros_like(current[0]), current[1], scale, bias, eps=epsilon
+    )
     running = (
         as_dtype(wide(old) * momentum + new * (1 - momentum), old.dtype)
         for old, new in zip((mean, variance), current, strict=True)
@@ -181,7 +175,9 @@ def lp_normalization(x: Any, *, axis: int = -1, p: int = 2) -> Any:
 @register("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(x: Any, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Any:
     over = tuple(sorted(axes_of(axes or None, x.ndim)))
-    return as_dtype(_centred(x, over) / (topi.std(wide(x), axis=over, keepdims=True) + epsilon), x.dtype)
+    return as_dtype(
+        deviations(wide(x), over) / (topi.std(wide(x), axis=over, keepdims=True) + epsilon), x.dtype
+    )
 
 
 @internal
