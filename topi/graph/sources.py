@@ -305,7 +305,7 @@ def _scalar(value: np.generic, slope: int) -> str:
 
 
 def _unit(name: str, executable: Executable, check: str) -> str:
-    """Its source, between pragmas that stand in for flags. Clang has none for -fwrapv."""
+    """Its source, between pragmas that stand in for flags."""
     family, *sets = executable.requires or [""]
     sets = instructions.spelled(family, sets)
     # Each of Arm's came with version 8.2 or later, and GNU's assembler refuses it in an earlier one.
