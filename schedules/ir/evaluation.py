@@ -10,7 +10,7 @@ from typing import Any
 
 from schedules.ir.dtypes import INDEX, REAL
 from schedules.ir.expr import Call, Const, Expr, Var, walk
-from schedules.ir.operations import call, constant
+from schedules.ir.operations import constant, folded_value
 
 Evaluator = Callable[[Mapping[Var, Any]], list[Any]]
 
@@ -67,10 +67,9 @@ def evaluator(roots: Sequence[Expr]) -> Evaluator:
 
 
 def _meaning(node: Call) -> Callable[..., Any]:
-    op, dtype, types = node.op, node.dtype, [each.dtype for each in node.operands]
-    if op == "cast":
-        return _as_float32 if dtype == "float32" else lambda value: constant(value, dtype).value
-    return lambda *values: call(op, dtype, *map(Const, values, types)).value  # type: ignore[attr-defined]
+    if node.op == "cast":
+        return _as_float32 if node.dtype == "float32" else lambda value: constant(value, node.dtype).value
+    return lambda *values: folded_value(node, values)
 
 
 def _as_float32(value: Any) -> Any:

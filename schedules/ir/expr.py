@@ -346,7 +346,13 @@ def evaluate(root: Expr | int, values: Mapping[Var, Any]) -> Any:
         return root
     if isinstance(root, Var):
         return values[root]
-    if not isinstance(root, Const):
-        root = substitute(root, {each: Const(values[each], each.dtype) for each in root.variables})
-    assert isinstance(root, Const)
-    return root.value
+    if isinstance(root, Const):
+        return root.value
+    found: dict[Expr, Any] = {}
+    fold = typed().folded_value
+    for node in walk(root):
+        if isinstance(node, Call):
+            found[node] = fold(node, [found[each] for each in node.operands])
+        else:
+            found[node] = node.value if isinstance(node, Const) else values[node]  # type: ignore[index]
+    return found[root]

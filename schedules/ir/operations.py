@@ -3,7 +3,7 @@
 import math
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -190,6 +190,16 @@ def call(op: str, dtype: str, *operands: Expr) -> Expr:
         return folded
     shorter = _shorten(op, dtype, operands)
     return Call(op, dtype, operands) if shorter is None else shorter
+
+
+def folded_value(node: Call, values: Sequence[Any]) -> Any:
+    """What `node` comes to if its operands have these values. For sizes, that builds no node."""
+    if node.op in _EXACT and node.operands[0].dtype == dtypes.INDEX:
+        return _EXACT[node.op](*values)
+    operands = (Const(value, each.dtype) for value, each in zip(values, node.operands, strict=True))
+    result = call(node.op, node.dtype, *operands)
+    assert isinstance(result, Const)
+    return result.value
 
 
 def _fold(op: str, dtype: str, source: str, values: list[Scalar]) -> Expr | None:
