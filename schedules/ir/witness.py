@@ -20,6 +20,7 @@ _MEANINGS: Mapping[str, Callable[..., int]] = {
     "not_equal": operator.ne,
     "and": operator.and_,
     "or": operator.or_,
+    "abs": abs,
     "minimum": min,
     "maximum": max,
     "floor_divide": lambda a, b: a // b if b else 0,

@@ -5,6 +5,7 @@ So when a tensor is declared, each operation that may not fit is moved to ``int6
 """
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
@@ -28,7 +29,7 @@ from schedules.ir.expr import (
 )
 from schedules.ir.operations import OPERATIONS, call, cast
 from schedules.ir.promotion import apply, convert
-from schedules.ir.symbols import is_known
+from schedules.ir.symbols import is_known, number
 
 Magnitude: TypeAlias = Expr | int
 
@@ -165,7 +166,7 @@ class _Sizes:
     def guard(self) -> None:
         """Keeps this trace from the calls whose numbers would not fit."""
         for bound in _outermost(self._relied_on):
-            bool(bound <= _MOST)
+            operator.le(number(bound), _MOST)  # Comparing a symbol records the answer.
 
     def _largest_size(self, variable: Var) -> int:
         """The greatest power of two that keeps the stage's loops and tensors in reason; 0 if it is no size."""

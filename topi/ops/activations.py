@@ -39,7 +39,7 @@ def gelu(input: Any, approximate: str = "none") -> te.Tensor:
         return _of_floats("gelu", lambda x: 0.5 * x * (1 + te.erf(x * math.sqrt(0.5))), input)
     # (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel for negative u.
     factor = 2 * math.sqrt(2 / math.pi)
-    return _of_floats("gelu", lambda x: x * te.sigmoid(x * te.fma(factor * 0.044715 * x, x, factor)), input)
+    return _of_floats("gelu", lambda x: x * te.sigmoid(x * (factor + factor * 0.044715 * x * x)), input)
 
 
 @builtin

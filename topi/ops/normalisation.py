@@ -134,8 +134,9 @@ def _standardiser(rows: Rows, x: Term, dtype: str, eps: Any) -> _InRow:
     scaled, least = _in_range(rows, x, dtype, eps)
     centre = centre_of(rows, lambda *at: scaled(x(*at), rows.of(at)))
     scale = _inverse_rms(rows, centre.squares(), least)
-    shift = rows.each(lambda *row: (0 - centre.remainder(*row)) * scale(*row), "shift")
-    return lambda value, row: te.fma(scaled(value, row) - centre.nearest(*row), scale(*row), shift(*row))
+    return lambda value, row: (
+        (scaled(value, row) - centre.nearest(*row) - centre.remainder(*row)) * scale(*row)
+    )
 
 
 def _inverse_rms(rows: Rows, squares: Term, eps: Term) -> te.Tensor:
@@ -151,12 +152,10 @@ def _affine(
 
     def at_point(*at: Any) -> Any:
         value, place = standard(*at), [at[axis] for axis in axes]
-        shift = None if shifts is None else shifts(*place).astype(value.dtype)
         if factors is not None:
-            factor = factors(*place).astype(value.dtype)
-            value = value * factor if shift is None else te.fma(value, factor, shift)
-        elif shift is not None:
-            value = value + shift
+            value = value * factors(*place).astype(value.dtype)
+        if shifts is not None:
+            value = value + shifts(*place).astype(value.dtype)
         return value.astype(x.dtype)
 
     result: te.Tensor = te.compute(x.shape, at_point, name)
