@@ -37,7 +37,7 @@ class DynamicGraph(ModelGraph):
 
     @classmethod
     def of(cls, model: Model, signature: Signature, reason: str) -> DynamicGraph:
-        typed, names = tuple(values_of(signature, ties_axes=False).values()), model.body.outputs
+        typed, names = tuple(values_of(signature, {}).values()), model.body.outputs
         for each in filter(is_narrow, typed):
             raise MissingKernelError(f"The input {each.name!r} cannot be {each.dtype} where {reason}.")
         return cls(model.name, typed, (), (), names, len(names) == 1, model=model, reason=reason)

@@ -12,7 +12,7 @@ import attrs
 import onnx
 from google.protobuf.message import DecodeError
 
-from genericfunc import ArgumentError, Target
+from genericfunc import ArgumentError, Target, scope
 from schedules import ExpressionTypeError
 from targets.building import or_current
 from topi.graph.ir import Graph
@@ -25,7 +25,7 @@ from topi.onnx.files import File
 from topi.onnx.knowing import NeedsDataError
 from topi.onnx.limits import DEEPEST_NESTING
 from topi.onnx.parsing import Body, Parser, check_closed, domain_of, opsets_of
-from topi.onnx.signature import Signature, shared_axes, signature_of, values_of
+from topi.onnx.signature import Place, Signature, shared_axes, signature_of, tied, values_of
 from topi.onnx.table import opset_problem
 from topi.onnx.tensors import Tensors, stored_dtype_of
 from topi.onnx.variants import ModelGraph, Source
@@ -157,6 +157,7 @@ class _Survey:
 def _with_variants(model: Model, signature: Signature, target: Target) -> Graph:
     """`signature` has the initializers that are listed as inputs too."""
     required = {name: signature[name] for name in model.body.inputs}
+    overrides = scope.current_overrides()
 
     def taking(names: frozenset[str]) -> Graph:
         body = attrs.evolve(
@@ -164,10 +165,13 @@ def _with_variants(model: Model, signature: Signature, target: Target) -> Graph:
             inputs=(*model.body.inputs, *sorted(names)),
             constants={name: data for name, data in model.body.constants.items() if name not in names},
         )
-        return _with_variants(attrs.evolve(model, body=body), signature, target)
+        with scope.under(overrides):
+            return _with_variants(attrs.evolve(model, body=body), signature, target)
 
     with target:
-        graph = _graph(model, required)
+        graph = _graph(model, required, by_name := tied(required))
+        if (ties := tied(required, graph.requirements)) != by_name:
+            graph = _graph(model, required, ties)
     return graph.with_source(
         Source(
             model.body.inputs,
@@ -179,19 +183,19 @@ def _with_variants(model: Model, signature: Signature, target: Target) -> Graph:
     )
 
 
-def _graph(model: Model, declared: Signature) -> ModelGraph:
+def _graph(model: Model, declared: Signature, ties: Mapping[Place, str]) -> ModelGraph:
     for name in (name for name, kind in declared.items() if kind is None):
         return DynamicGraph.of(model, declared, f"the model does not give the rank of its input {name!r}")
-    typed = list(values_of(declared, ties_axes=True).values())
+    typed = list(values_of(declared, ties).values())
     inputs = list(map(nibbles.in_bytes, typed))
     with Recorder(inputs).active() as recorder, Conversion(model, recorder, inputs).active() as conversion:
-        scope = conversion.constants(model.body)
+        known = conversion.constants(model.body)
         for own, each in zip(typed, inputs, strict=True):
-            scope[each.name] = each if each is own else nibbles.Nibbles(each, own.dtype)
+            known[each.name] = each if each is own else nibbles.Nibbles(each, own.dtype)
         for call in model.body.calls:
             try:
                 with recorder.assuming(call.name):
-                    conversion.convert(call, scope)
+                    conversion.convert(call, known)
             except NeedsDataError:
                 return DynamicGraph.of(
                     model, declared, f"the node {call.name!r} depends on data for a shape or a branch"
@@ -206,7 +210,7 @@ def _graph(model: Model, declared: Signature) -> ModelGraph:
         names = [name if name not in outputs[:at] else f"{name}.{at}" for at, name in enumerate(outputs)]
         graph = recorder.graph(
             model.name,
-            {a: nibbles.held(scope[b]) for a, b in zip(names, outputs, strict=True)},
+            {a: nibbles.held(known[b]) for a, b in zip(names, outputs, strict=True)},
             is_single=len(names) == 1,
         )
     return ModelGraph(**attrs.asdict(graph, recurse=False))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ import onnx
 from genericfunc import InvalidValueError
 from genericfunc.errors import close_names
 from schedules import te
+from schedules.ir.expr import Call, Expr, Var
 from topi.graph.ir import Value
 from topi.onnx.tensors import stored_dtype_of
 
@@ -27,6 +28,8 @@ class Declared(NamedTuple):
 
 Signature = Mapping[str, Declared | None]
 """By the inputs' names; None for one whose rank or dtype the model does not say."""
+Place = tuple[str, int]
+"""An input, and one of its axes."""
 
 
 def signature_of(inputs: Sequence[onnx.ValueInfoProto], sizes: Mapping[str, int]) -> Signature:
@@ -61,8 +64,8 @@ def signature_of(inputs: Sequence[onnx.ValueInfoProto], sizes: Mapping[str, int]
     return signature
 
 
-def shared_axes(signature: Signature) -> dict[str, list[tuple[str, int]]]:
-    """For each name that several axes have, their inputs and their places."""
+def shared_axes(signature: Signature) -> dict[str, list[Place]]:
+    """Those of each name that several have."""
     places = collections.defaultdict(list)
     for name, declared in signature.items():
         for axis, size in enumerate(declared.shape if declared else ()):
@@ -71,15 +74,40 @@ def shared_axes(signature: Signature) -> dict[str, list[tuple[str, int]]]:
     return {label: axes for label, axes in places.items() if len(axes) > 1}
 
 
-def values_of(signature: Signature, *, ties_axes: bool) -> dict[str, Value]:
-    """Of the inputs that have a type. With `ties_axes`, the axes that share a real name have one size."""
+def tied(signature: Signature, requirements: Iterable[Expr] = ()) -> dict[Place, str]:
+    """The name of the size of each axis that is one with another.
+
+    A real name ties its axes. Those of a placeholder are tied only where the operators require them to be equal.
+    """
+    equal = [
+        {each.name for each in condition.variables}
+        for condition in requirements
+        if isinstance(condition, Call)
+        and condition.op == "equal"
+        and all(isinstance(each, Var) for each in condition.operands)
+    ]
+    names: dict[Place, str] = {}
+    for label, places in shared_axes(signature).items():
+        own = {_own_name(*each): each for each in places}
+        groups = [set(own)] if not _is_placeholder(label) else []
+        for pair in (each for each in equal if each <= own.keys()):
+            joined = pair.union(*(each for each in groups if each & pair))
+            groups = [*(each for each in groups if not each & pair), joined]
+        for group in groups:
+            name = label if len(group) == len(own) else next(each for each in own if each in group)
+            names.update({own[each]: name for each in group})
+    return names
+
+
+def values_of(signature: Signature, ties: Mapping[Place, str]) -> dict[str, Value]:
+    """Of the inputs that have a type. Axes that share a name have sizes of their own, but for those in `ties`."""
     variables: dict[str, Any] = {}
-    untied = {label for label in shared_axes(signature) if not ties_axes or _is_placeholder(label)}
+    shared = shared_axes(signature)
 
     def size(name: str, axis: int, declared: int | str) -> Any:
         if isinstance(declared, int):
             return declared
-        label = _own_name(name, axis) if declared in untied else declared
+        label = ties.get((name, axis), _own_name(name, axis)) if declared in shared else declared
         return variables.setdefault(label, te.var(label))
 
     return {

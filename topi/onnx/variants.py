@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from genericfunc import Target
+from genericfunc import Target, scope
 from topi.eager.variants import keep
 from topi.errors import ShapeError
 from topi.graph.assembling import Progress
@@ -24,6 +24,7 @@ from topi.graph.ir import Graph
 from topi.graph.module import Module
 from topi.graph.partition import Placement
 from topi.onnx.errors import InferenceError
+from topi.onnx.signature import Place
 from topi.operators.tracers import intercepted_by
 
 if TYPE_CHECKING:
@@ -39,8 +40,8 @@ class Source:
     inputs: Sequence[str]
     optional: frozenset[str]
     """The initializers that a caller may pass."""
-    shared: Collection[Sequence[tuple[str, int]]]
-    """The groups of axes that share a name, each axis as its input and its place."""
+    shared: Collection[Sequence[Place]]
+    """The groups of axes that share a name."""
     taking: Callable[[frozenset[str]], Graph]
     """The graph in which these initializers are inputs."""
     untied: Callable[[], Graph]
@@ -114,8 +115,11 @@ class ModelGraph(Graph):
         return module_of(self, place(self), progress, functools.partial(_ModelModule, variants))
 
     def _compiled_variants(self, target: Target, place: Callable[[Graph], Placement]) -> Variants | None:
+        overrides = scope.current_overrides()  # A module keeps those that it was compiled under.
+
         def compiled(graph: Graph) -> Module:
-            return graph._module(target, place, None) or module_of(graph, place(graph), None)
+            with scope.under(overrides):
+                return graph._module(target, place, None) or module_of(graph, place(graph), None)
 
         return None if self.source is None else Variants(self.source, compiled)
 

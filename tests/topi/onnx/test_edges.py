@@ -105,3 +105,13 @@ def test_a_constant_channel_is_normalised_to_zero():
     training = {"training_mode": 1, "epsilon": 1e-12, "count": 3}
     assert not result("MeanVarianceNormalization", x).any()
     assert not result("BatchNormalization", x, one, 0 * one, one, one, **training).any()
+
+
+def test_a_window_that_is_too_long_by_less_than_a_stride_is_kept():
+    x, window = F([[[[1, 2, 3, 4, 9], [5, 6, 7, 8, 9]]]]), {"kernel_shape": [3, 2], "strides": [2, 2]}
+    assert result("MaxPool", x, **window).tolist() == [[[[6, 8]]]]
+    assert result("LpPool", x, p=1, **window).tolist() == [[[[14, 22]]]]
+    assert_allclose(result("AveragePool", x, count_include_pad=1, opset=19, **window), [[[[14 / 4, 22 / 4]]]])
+    assert_allclose(result("AveragePool", x, count_include_pad=1, opset=17, **window), [[[[14 / 6, 22 / 6]]]])
+    with pytest.raises(topi.onnx.InferenceError, match="does not fit"):
+        result("MaxPool", x, kernel_shape=[4, 2], strides=[2, 2])

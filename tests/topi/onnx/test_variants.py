@@ -60,6 +60,25 @@ def test_a_placeholder_name_relates_no_axes(name):
     assert pickle.loads(pickle.dumps(topi.compile(loaded)))(np.ones((2, 5), "f")).shape == (2, 5)
 
 
+def test_placeholders_that_must_be_equal_are_one_size():
+    def added(*shape):
+        return load(model([node("Add", ["a", "b"], ["y"])], [typed("a", shape), typed("b", shape)]))
+
+    assert "b: float32[None, 2]" in str(added("None", 2))
+    assert "b: float32[a.size0, a.size1]" in str(added("None", "None"))
+    lazy = pytest.importorskip("dask.array").from_array(W, chunks=(1, 2))
+    assert (topi.compile(added("None", 2))(lazy, lazy).compute(scheduler="sync") == 2 * W).all()
+
+
+def test_a_variant_has_the_overrides_that_its_module_was_compiled_under():
+    loaded = load(model([node("Mul", ["x", "k"], ["y"])], [typed("x", [2]), typed("k", [2])], k=W[0]))
+    plain = topi.compile(loaded, "cpu")
+    with topi.multiply.scoped("cpu", lambda x1, x2: topi.add(x1, x2)):
+        adding = topi.compile(loaded, "cpu")
+        assert plain(W[0], k=W[1]).tolist() == [3, 8]
+    assert adding(W[0], k=W[1]).tolist() == [4, 6]
+
+
 def test_sizes_fixes_a_placeholder_everywhere_or_at_one_axis():
     proto = model([node("Relu", ["x"], ["y"])], [typed("x", ["None", "None"])])
     assert "float32[2, 2]" in str(load(proto, sizes={"None": 2}))

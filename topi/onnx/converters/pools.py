@@ -51,6 +51,16 @@ def _layout(
     return kernel, steps, gaps, ends, overhangs
 
 
+def _fitted(x: Any, layout: Layout) -> Layout:
+    """ONNX Runtime keeps a first window that is too long by less than a stride. This pads the input to hold it."""
+    kernel, steps, gaps, ends, overhangs = layout
+    longer = []
+    for size, taps, step, gap, (before, after) in zip(x.shape[2:], kernel, steps, gaps, ends, strict=True):
+        lacking = gap * (taps - 1) + 1 - before - after - size if type(size) is int and size else 0
+        longer.append((before, after + lacking if 0 < lacking < step and not overhangs else after))
+    return kernel, steps, gaps, tuple(longer), overhangs
+
+
 def _public_padding(layout: Layout) -> tuple[int, ...] | None:
     kernel, padding = layout[0], even(layout[3])
     fits = (
@@ -91,7 +101,7 @@ def _whole_indices(within: te.Tensor, space: Sequence[Any], is_column_major: boo
 
 @register("MaxPool")
 def max_pool(x: Any, *, storage_order: int = 0, outputs: int | None, **window: Any) -> Any:
-    kernel, steps, gaps, _, overhangs = layout = _layout(x, **window)
+    kernel, steps, gaps, _, overhangs = layout = _fitted(x, _layout(x, **window))
     if storage_order not in (0, 1):
         raise InvalidValueError(f"'storage_order' is 0 or 1, not {storage_order}.")
     with_indices = outputs == 2
@@ -103,11 +113,13 @@ def max_pool(x: Any, *, storage_order: int = 0, outputs: int | None, **window: A
 
 
 @internal
-def _average_pool(x: te.Tensor, layout: Layout, counts_padding: bool) -> te.Tensor:
+def _average_pool(
+    x: te.Tensor, layout: Layout, counts_padding: bool, divisor: int | None = None
+) -> te.Tensor:
     # The text does not say whether the part of a window that hangs over the end is padding. ONNX Runtime never counts
     # it, but ONNX's own case for dilation with no pads does.
     is_bare = not any(isinstance(end, te.Expr) or end for pair in layout[3] for end in pair)
-    whole = math.prod(layout[0]) if counts_padding and max(layout[2]) > 1 and is_bare else None
+    whole = math.prod(layout[0]) if counts_padding and max(layout[2]) > 1 and is_bare else divisor
     return pooling.avg_pool(
         x, _windows(layout), ceil_mode=layout[4], count_include_pad=counts_padding, divisor=whole
     )
@@ -115,10 +127,22 @@ def _average_pool(x: te.Tensor, layout: Layout, counts_padding: bool) -> te.Tens
 
 @register("AveragePool", since=7)
 def average_pool(x: Any, *, count_include_pad: int = 0, **window: Any) -> Any:
-    kernel, steps, gaps, _, overhangs = layout = _layout(x, **window)
+    kernel, steps, gaps, _, overhangs = layout = _fitted(x, _layout(x, **window))
     if max(gaps) == 1 and (padding := _public_padding(layout)):
         return _MEAN[len(kernel)](x, kernel, steps, padding, overhangs, bool(count_include_pad))
     return _average_pool(x, layout, bool(count_include_pad))
+
+
+@register("AveragePool", since=19)
+def average_pool_19(x: Any, *, count_include_pad: int = 0, **window: Any) -> Any:
+    """From here on, ONNX Runtime does not count what a window that is too long has beyond the padding."""
+    kernel, _, gaps, ends, _ = layout = _layout(x, **window)
+    fitted = _fitted(x, layout)
+    beyond = [0 if new is old else new - old for (_, new), (_, old) in zip(fitted[3], ends, strict=True)]
+    if not count_include_pad or not any(beyond):
+        return average_pool(x, count_include_pad=count_include_pad, **window)
+    inside = (taps + -over // gap for taps, over, gap in zip(kernel, beyond, gaps, strict=True))
+    return _average_pool(x, fitted, True, math.prod(inside))
 
 
 @internal
@@ -147,7 +171,7 @@ def _lp_pool(x: te.Tensor, layout: Layout | None, p: Any) -> te.Tensor:
 
 @register("LpPool", since=2)
 def lp_pool(x: Any, *, p: int = 2, **window: Any) -> Any:
-    return _lp_pool(x, _layout(x, **window), p)
+    return _lp_pool(x, _fitted(x, _layout(x, **window)), p)
 
 
 def _spatial_axes(x: Any) -> tuple[int, ...]:
