@@ -36,46 +36,24 @@ def model_named(
     if word.lower().endswith(".onnx"):
         from topi.onnx import load
 
-        outputs.spare(_external_data(word), "the model's external data")
-        return load(word)
+        with outputs.sparing("the model's external data"):
+            return load(word)
     if os.path.exists(word) or ":" not in word:
         return topi.load(word)
-    found = words.attribute_named(word)
-    outputs.spare(_imported_files(), "the Python source")
-    if isinstance(found, Graph | Module):
-        return found
-    with words.users_code(word):
-        graph = topi.capture(found, *args, **kwargs)
-    outputs.spare(_imported_files(), "the Python source")  # The function may have imported more.
-    return graph
+    with outputs.sparing("the model's data"):
+        found = words.attribute_named(word)
+        if not isinstance(found, Graph | Module):
+            with words.users_code(word):
+                found = topi.capture(found, *args, **kwargs)
+        outputs.spare(_imported_files(), "the Python source")
+    model: Graph | Module = found
+    return model
 
 
 def _imported_files() -> Iterator[str]:
     for module in list(sys.modules.values()):
         if isinstance(file := inspect.getattr_static(module, "__file__", None), str):
             yield file
-
-
-def _external_data(path: str) -> Iterator[str]:
-    """The files that an ONNX model names, wherever in it a tensor lies."""
-    import onnx
-    from google.protobuf.message import DecodeError, Message
-
-    if not os.path.isfile(path):
-        return
-    try:
-        pending: list[Any] = [onnx.load(path, format="protobuf", load_external_data=False)]
-    except (OSError, DecodeError):  # Loading it will say what is wrong.
-        return
-    while pending:
-        if isinstance(message := pending.pop(), onnx.TensorProto):
-            for location in (each.value for each in message.external_data if each.key == "location"):
-                name = os.fsdecode(location.encode() if isinstance(location, str) else location)
-                yield os.path.join(os.path.dirname(path), name.replace("\\", "/"))
-            continue
-        for field, value in message.ListFields():
-            if field.message_type is not None:
-                pending += [value] if isinstance(value, Message) else value
 
 
 def compiled(model: Graph | Module, options: argparse.Namespace, console: Console) -> Module:

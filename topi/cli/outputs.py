@@ -1,12 +1,18 @@
 """Keeps a command's outputs off its inputs and off each other, however their paths are spelled."""
 
+import contextlib
+import functools
 import itertools
 import os
-from collections.abc import Hashable, Iterable, Mapping
+import sys
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from genericfunc import InvalidValueError
 from topi.graph.files import checked_path
+
+_opened: list[set[str]] = []
 
 
 class Outputs:
@@ -38,6 +44,28 @@ class Outputs:
         for each in inputs if existing else ():
             if os.path.isfile(each) and (label := existing.get(_identity(Path(each)))):
                 raise InvalidValueError(f"{label} would replace {role} {each}. Choose another path.")
+
+    @contextlib.contextmanager
+    def sparing(self, role: str) -> Iterator[None]:
+        """Raises at the end if an output is a file that Python opened inside."""
+        _watch_opening()
+        _opened.append(files := set[str]())
+        try:
+            yield
+        finally:
+            _opened.pop()
+        self.spare(sorted(files), role)
+
+
+@functools.cache
+def _watch_opening() -> None:
+    """Once, since an audit hook cannot be removed."""
+
+    def note(event: str, args: tuple[Any, ...]) -> None:
+        if _opened and event == "open" and isinstance(args[0], str | bytes | os.PathLike):
+            _opened[-1].add(os.fsdecode(args[0]))
+
+    sys.addaudithook(note)
 
 
 def _identity(path: Path) -> Hashable:

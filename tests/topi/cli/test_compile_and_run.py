@@ -209,8 +209,17 @@ def test_an_output_replaces_no_part_of_an_onnx_model(command):
     onnx.save(model, "sub/m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
     before = contents()
     assert "the model sub/m.onnx" in command("compile", "sub/m.onnx", "-o", "sub/m.onnx")[1]
-    assert "external data sub/w.bin" in command("run", "sub/m.onnx", "w.npy", "--trace", "sub/w.bin")[1]
+    assert (
+        "sub/w.bin would replace the model's external"
+        in command("run", "sub/m.onnx", "w.npy", "--trace", "sub/w.bin")[1]
+    )
     assert contents() == before
+
+
+def test_an_output_replaces_no_file_that_the_python_source_reads(command):
+    Path("shell_model.py").write_text("import numpy\nWEIGHTS = numpy.load('w.npy')\n" + SOURCE)
+    status, text = command("compile", "shell_model:both", "x.npy", "-o", "w.npy")
+    assert status == 2 and "the model's data w.npy" in text and (np.load("w.npy") == W).all()
 
 
 def test_an_earlier_output_is_replaced_and_may_lie_beside_the_c(command):
