@@ -37,9 +37,9 @@ _MOST_PADDING = 2  # With more, some outputs read no pixel at all.
 _WIDEST_CONTRAST = 16  # Between the pixels of a tile. In ResNet-50, photographs give up to 7.
 # With these, nothing that the transforms make can overflow.
 _LARGEST_LEVEL, _LEAST_SHARE, _LARGEST_WEIGHT = 2.0**40, 2.0**-20, 2.0**20
-_WORTHWHILE = (
-    0.8  # Of the direct method's time. The weights are kept in both forms, and tiles must be checked.
-)
+_LEAST_PART = 2.0**-10  # Below this part of the rest, a filter counts as ignoring a tap or a channel.
+# Of the direct method's time. The weights are kept in both forms, and tiles must be checked.
+_WORTHWHILE = 0.8
 # For one core.
 _WEIGHT_BYTES_A_CYCLE, _TRANSFORM_CYCLES_A_VECTOR = 3, 14
 
@@ -241,7 +241,8 @@ def _is_suited(call: dict[str, Any], result: Value) -> bool:
 
 def _shares(weight: npt.NDArray[Any]) -> npt.NDArray[Any] | None:
     """How much each channel counts in the filters. None if the direct method would be more exact on even tiles too."""
-    sizes = np.abs(weight).reshape(*weight.shape[:2], 9).max(axis=2)
+    magnitudes = np.abs(weight).reshape(*weight.shape[:2], 9)
+    sizes = magnitudes.max(axis=2)
     largest = sizes.max(axis=1)
     if not 0 < largest.max() <= _LARGEST_WEIGHT:
         return None
@@ -250,10 +251,13 @@ def _shares(weight: npt.NDArray[Any]) -> npt.NDArray[Any] | None:
     steps = np.ldexp(weight[is_live], np.maximum(12 - np.frexp(largest[is_live])[1], 0)[:, None, None, None])
     if (steps == np.rint(steps)).all(axis=(1, 2, 3)).any():
         return None
+    # A tap that a filter all but ignores, as a causal one does, would get the rounding errors of the others.
+    if (magnitudes.max(axis=1).min(axis=1) < largest * _LEAST_PART)[is_live].any():
+        return None
     # One level serves all filters. A channel that some of them ignore could hide the contrast in the others.
     relative = sizes[is_live] / largest[is_live, None]
     shares = relative.max(axis=0)
-    return np.maximum(shares, _LEAST_SHARE) if (relative >= shares * 2.0**-10).all() else None
+    return np.maximum(shares, _LEAST_SHARE) if (relative >= shares * _LEAST_PART).all() else None
 
 
 def _filter_points(weight: npt.NDArray[Any], side: int) -> npt.NDArray[Any]:

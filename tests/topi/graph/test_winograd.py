@@ -65,6 +65,8 @@ def test_weights_for_which_the_direct_method_is_exact_or_safer_keep_it(normal):
 
     assert not is_direct(dense) and not is_direct(np.concatenate([dense[:1] * 0, dense[1:]]))
     assert all(map(is_direct, [np.rint(dense * 1e4), np.rint(dense * 4) / 16, one_mask, in_blocks]))
+    causal, lopsided = np.float32([[1, 1, 1], [1, 0, 0], [0, 0, 0]]), np.float32([1e6, 1, 1])
+    assert is_direct(dense * causal) and is_direct(dense * lopsided)
     assert is_direct(dense * 1e30) and is_direct(dense * np.inf) and is_direct(dense, padding=3)
 
 
