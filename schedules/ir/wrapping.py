@@ -40,6 +40,7 @@ _MODULAR = ("add", "subtract", "multiply", "negative", "not", "or", "xor", "left
 _GROWING = (*_MODULAR, "abs", "floor_divide", "trunc_divide")
 # How large a `te.var` is expected to get. Past that, a call that would overflow is refused.
 _MOST_ELEMENTS, _LARGEST_SCALAR = 2**40, 2**31
+_STEEPEST = 2**43
 
 
 def with_wrapping(values: Sequence[Expr], axes: Sequence[Axis] = ()) -> list[Expr]:
@@ -60,7 +61,9 @@ def with_wrapping(values: Sequence[Expr], axes: Sequence[Axis] = ()) -> list[Exp
         elif _is_comparison(value) and not value.reads and _is_near_limit(value, magnitudes):
             # Loops are cut where the difference of its sides changes sign, and that might not fit.
             done[node] = call(value.op, "bool", *map(_as_int64, value.operands))
-        elif _can_grow(value) and not sizes.fits(magnitudes.of_result(value)):
+        elif _can_grow(value) and (
+            _is_steep(value, bound := magnitudes.of_result(value)) or not sizes.fits(bound)
+        ):
             if value.op not in _MODULAR:
                 _refuse_huge(value)
             done[node] = cast(call(value.op, "int64", *map(_as_int64, value.operands)), INDEX)
@@ -196,6 +199,14 @@ class _Sizes:
 
 def _can_grow(node: Expr) -> TypeGuard[Call]:
     return isinstance(node, Call) and node.dtype == INDEX and node.op in _GROWING
+
+
+def _is_steep(node: Call, bound: Magnitude) -> bool:
+    """Whether a schedule could overflow it: a split multiplies an axis's coefficient, however short the axis is."""
+    if node.op not in ("multiply", "left_shift") or not varies(node):
+        return False
+    least = bound if isinstance(bound, int) else evaluate(bound, dict.fromkeys(bound.variables, 1))
+    return bool(least > _STEEPEST)
 
 
 def _as_int64(index: Expr) -> Expr:

@@ -42,6 +42,16 @@ def test_a_hash_of_an_index_is_numpys_for_fixed_and_varying_lengths(target):
         assert_array_equal(looked_up(fenced_table(), np.zeros(length)), wanted)
 
 
+def test_a_product_that_fits_still_does_when_its_short_axis_is_split(target):
+    @topi.operator
+    def steep(table, x):
+        return te.compute(x.shape, lambda i: table[i * 2**55 % 997] + (i * 2**56 < 2**57))
+
+    for length in (2, 3, 100):
+        i = np.arange(length)
+        assert_array_equal(steep(fenced_table(), np.zeros(length)), i * 2**55 % 997 + (i < 2))
+
+
 def test_a_hash_is_numpys_for_a_declared_size_and_in_a_saved_module(tmp_path):
     graph = topi.capture(looked_up, fenced_table(), te.placeholder((te.var("n"),)))
     topi.compile(graph, "cpu").save(tmp_path / "m.topi")
