@@ -47,7 +47,7 @@ class Outputs:
 
     @contextlib.contextmanager
     def sparing(self, role: str) -> Iterator[None]:
-        """Raises at the end if an output is a file that Python opened inside."""
+        """Raises at the end if an output is a file that Python read inside."""
         _watch_opening()
         _opened.append(files := set[str]())
         try:
@@ -62,7 +62,7 @@ def _watch_opening() -> None:
     """Once, since an audit hook cannot be removed."""
 
     def note(event: str, args: tuple[Any, ...]) -> None:
-        if _opened and event == "open" and isinstance(args[0], str | bytes | os.PathLike):
+        if _opened and event == "open" and not isinstance(args[0], int) and not args[2] & os.O_WRONLY:
             _opened[-1].add(os.fsdecode(args[0]))
 
     sys.addaudithook(note)
