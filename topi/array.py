@@ -70,8 +70,17 @@ def _cast_into(out: Any, function: Operator, *operands: Any) -> Any:
     return creation.full(view.shape, result, view.dtype, out=out)
 
 
+class _Withheld:
+    """Is asked for an array's view only while a gradient withholds that, having written a tracer to the array."""
+
+    def __get__(self, array: Any, owner: type | None = None) -> Any:
+        return self if array is None else array._withheld()
+
+
 class Array(Methods, dlpack.Exported):
     """Made by `asarray`, and by operators that are given one. Views share its memory, and keep that alive."""
+
+    _view: View = _Withheld()  # type: ignore[assignment]
 
     @property
     def shape(self) -> tuple[int, ...]:

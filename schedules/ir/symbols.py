@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -39,8 +38,6 @@ class _Settled(BaseException):
 _NEVER_EQUAL = (type(None), type(...), str, bytes, tuple, list, slice)
 _recording: ContextVar[Assumptions | None] = ContextVar("schedules.assumptions", default=None)
 
-_threads: dict[Var, int] = {}
-
 
 @contextlib.contextmanager
 def recording(variables: Iterable[Var]) -> Iterator[Assumptions]:
@@ -61,23 +58,6 @@ def pin_all() -> None:
 
 def pin(variables: frozenset[Var]) -> None:
     _settle(variables)
-
-
-def confine(variable: Var) -> None:
-    """For a symbol that other threads can come across. Until it is released, it is just its number to them."""
-    _threads[variable] = threading.get_ident()
-
-
-def release(variable: Var) -> None:
-    del _threads[variable]
-
-
-def local(value: Any) -> Any:
-    """Its number, if it is a symbol that is confined to another thread."""
-    if _threads and type(value) is Symbol and type(value._expr) is Var:
-        here = threading.get_ident()
-        return value if _threads.get(value._expr, here) == here else value._now
-    return value
 
 
 def _settle(variables: frozenset[Var], value: Var | None = None) -> None:
@@ -145,9 +125,6 @@ def _arithmetic(name: str, op: str, *, swapped: bool = False) -> Callable[[Symbo
     python = getattr(operator, name)
 
     def method(self: Symbol, other: Any) -> Any:
-        if (own := local(self)) is not self:
-            return python(local(other), own) if swapped else python(own, local(other))
-        other = local(other)
         if isinstance(other, Expr) or (type(other) is not Symbol and hasattr(other, "as_expr")):
             return NotImplemented
         if takes_symbols(other) or (op in ("equal", "not_equal") and isinstance(other, _NEVER_EQUAL)):
@@ -201,13 +178,13 @@ class Symbol:
         return bool(operator.ne(self, 0))
 
     def __neg__(self) -> Any:
-        return Symbol(-self._expr, -self._now) if local(self) is self else -self._now
+        return Symbol(-self._expr, -self._now)
 
     def __pos__(self) -> Any:
         return self
 
     def __abs__(self) -> Any:
-        return Symbol(abs(self._expr), abs(self._now)) if local(self) is self else abs(self._now)
+        return Symbol(abs(self._expr), abs(self._now))
 
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other

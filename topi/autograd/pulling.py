@@ -15,7 +15,7 @@ from topi.operators.definition import Operator
 from topi.operators.shapes import same_shape, written_alike
 from topi.operators.tracers import Tracer, interceptors
 from topi.ops import elementwise, reductions, views
-from topi.state.watching import follow
+from topi.state.watching import to_trace
 
 
 def own(array: Any) -> Any:
@@ -46,8 +46,8 @@ def pulled_back(
             f"Give it one with {operator.__name__}.register_gradient."
         )
     record(Call(f"{operator.name}.gradient", target, *found))
-    follow(found[1])
-    parts = _for_each_array(operator, found[1](gradient, result, *call.args, **call.kwargs), call)
+    rule = to_trace(found[1])
+    parts = _for_each_array(operator, rule(gradient, result, *call.args, **call.kwargs), call)
     return [
         _fitted(operator, part() if callable(part) else part, array) if is_wanted else None
         for part, array, is_wanted in zip(parts, call.arrays, wanted, strict=True)

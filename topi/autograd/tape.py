@@ -121,7 +121,7 @@ class Tape(Interceptor):
         self._slots = itertools.count()
         self._copies: dict[int, tuple[weakref.ref[Any], Any]] = {}
         self._frozen: list[tuple[Aliases, Any]] = []
-        self._overwritten: list[View] = []
+        self._overwritten: list[tuple[Array, View]] = []
 
     def watch(self, primal: Any, is_weak: bool) -> Recorded:
         watched = Recorded(self, next(self._slots), primal, is_weak)
@@ -138,7 +138,15 @@ class Tape(Interceptor):
         if isinstance(tracer.primal, Tracer):
             return super().written_to(array, tracer)
         array[...] = tracer.primal
-        self._overwritten.append(array._view)
+        self._overwritten.append((array, view := array._view))
+
+        def withheld() -> View:
+            if self in interceptors.get():  # Its elements would pass for a constant.
+                _refuse_other_name(tracer)
+            return view
+
+        array._withheld = withheld
+        del array._view
         return tracer
 
     def _kept(self, array: Any) -> Any:
@@ -170,12 +178,8 @@ class Tape(Interceptor):
         return value.primal if self.holds(value) else value
 
     def intercept(self, operator: Operator, arguments: Arguments) -> Any:
-        if any(memory.overlap(view, each) for view in arguments.views for each in self._overwritten):
-            next(filter(self.holds, arguments.arrays))._refuse(
-                "it cannot meet an array that was changed in place with it, under another name",
-                "Write y = y + x there.",
-                WriteError,
-            )
+        if any(memory.overlap(view, each) for view in arguments.views for _, each in self._overwritten):
+            _refuse_other_name(next(filter(self.holds, arguments.arrays)))
         arguments = _with_weak_converted(operator, arguments)
         stays_weak = operator in _OF_PYTHON and all(map(is_weak, (*arguments.arrays, *arguments.numbers)))
         args, kwargs = arguments.rebuilt(map(self.primal_of, arguments.arrays))
@@ -227,7 +231,10 @@ class Tape(Interceptor):
         self.is_finished = True
         self._entries.clear()
         self._copies.clear()
-        self._overwritten.clear()
+        while self._overwritten:
+            array, view = self._overwritten.pop()
+            array._view = view
+            del vars(array)["_withheld"]
         self.aliases = Aliases()
         while self._frozen:
             aliases, base = self._frozen.pop()
@@ -242,6 +249,11 @@ class Tape(Interceptor):
 
     def _for_rule(self, arguments: Arguments) -> Arguments:
         return Arguments(*arguments.rebuilt(own(self.primal_of(each)) for each in arguments.arrays))
+
+
+def _refuse_other_name(tracer: Recorded) -> None:
+    what = "an array that was changed in place with it cannot be used under another name"
+    tracer._refuse(what, "Write y = y + x there.", WriteError)
 
 
 def _copy_of(array: Any, view: View) -> Any:

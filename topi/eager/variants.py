@@ -118,7 +118,7 @@ class Family(Generic[Made]):
         self._variants: tuple[Variant[Made], ...] = ()
         self._seen: tuple[Sequence[Hashable], list[int]] | None = None
         """What each slot has always been, or None if it has varied; and which slots have always been equal."""
-        self._outside: History = {}
+        self._outside = History()
         self.mortals: list[weakref.ref[Any]] = []
 
     def find(
@@ -141,19 +141,6 @@ class Family(Generic[Made]):
         make: Callable[[Sequence[Any]], Made],
     ) -> Served[Made]:
         """As `find`, with what `make` gives for these slots, of which some are symbols."""
-        if not any(each.outside for each in self._variants):
-            return self._add(slots, bits, objects, names, make)
-        with watching.alone():  # The guards may have failed only on the stand-ins of another thread's trace.
-            return self.find(slots, bits, objects) or self._add(slots, bits, objects, names, make)
-
-    def _add(
-        self,
-        slots: Sequence[Any],
-        bits: Sequence[Hashable],
-        objects: Sequence[Any],
-        names: Sequence[str],
-        make: Callable[[Sequence[Any]], Made],
-    ) -> Served[Made]:
         seen = always, groups = self._with_call(slots, bits)
         varied = {slot: group for slot, group in enumerate(groups) if always[slot] is None}
         found = failure = None

@@ -56,6 +56,7 @@ class Workshop:
         self._routines: dict[Hashable, tuple[Recipe, Routine | Exception]] = {}
         self.binaries: dict[Executable, Callable[[], bytes]] = {}
         """For each, what waits for its binary."""
+        self._futures: list[concurrent.futures.Future[Any]] = []
 
     def __enter__(self) -> Workshop:
         return self
@@ -64,8 +65,10 @@ class Workshop:
         if failure:
             self._compilers.stop()
         if self._pool:
-            # Once the stopped threads are back, their temporary files are gone.
-            self._pool.shutdown(wait=bool(failure), cancel_futures=True)
+            # Once the stopped threads are back, their temporary files are gone. An idle one that lingered
+            # would make the next trace take it for one of the program's.
+            is_idle = all(each.done() for each in self._futures)
+            self._pool.shutdown(wait=bool(failure) or is_idle, cancel_futures=True)
 
     def routine(self, recipe: Recipe) -> Routine:
         places = {value: place for place, value in enumerate(recipe.inputs)}
@@ -96,7 +99,8 @@ class Workshop:
             self._pool = self._pool or concurrent.futures.ThreadPoolExecutor(
                 hardware.usable_cores(), initializer=self._compilers.join
             )
-            self.binaries[executable] = self._pool.submit(executable.binary).result
+            self._futures.append(future := self._pool.submit(executable.binary))
+            self.binaries[executable] = future.result
 
 
 class Assembler:

@@ -150,11 +150,10 @@ class Jitted:
             ]
             watch = watching.current.get()
             assert watch is not None
-            watch.follow(self._function, is_definition=False)
+            function = watch.to_trace(self._function, [*arguments.args, *arguments.kwargs.values()])
             try:
-                if watch.cannot_be_traced:
-                    raise WriteError("It reaches an iterator, a queue, or too many objects to follow.")
-                graph, returned = record(self._function, arguments, inputs, list(supply), target, watch)
+                watch.check_traceable()
+                graph, returned = record(function, arguments, inputs, list(supply), target, watch)
             except WriteError as error:
                 if watch.has_recorded_arithmetic:  # It may not happen when NumPy does that.
                     raise

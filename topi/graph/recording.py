@@ -35,7 +35,8 @@ from topi.operators.implementations import pack
 from topi.operators.shapes import same_shape
 from topi.operators.tracers import Interceptor, intercepted_by, interceptors
 from topi.state.arrays import Proxy, exposed
-from topi.state.watching import Watch, holds_tracer
+from topi.state.watching import Watch
+from topi.state.writes import holds_tracer
 
 _Type = tuple[Sequence[Any], np.dtype[Any], Sequence[Any] | None]
 
@@ -117,6 +118,8 @@ class Recorder(Interceptor):
             strides = None if view.is_contiguous else view.strides
             made = constant(self.unused("constant"), np.array(data, order="K"), strides)
             self._constants[id(array)] = array, made
+            if self._watch is not None:
+                self._watch.note_constant(array)
             self.aliases.frozen[made] += 1
         return self._constants[id(array)][1]
 

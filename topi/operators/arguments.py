@@ -11,7 +11,7 @@ import numpy as np
 
 from genericfunc import ArgumentError
 from schedules.ir import dtypes
-from schedules.ir.symbols import Symbol, local
+from schedules.ir.symbols import Symbol
 from schedules.te import Expr, Tensor
 from targets.arrays import view_of
 from targets.device import View
@@ -136,8 +136,6 @@ class Arguments:
             return kind, tuple(map(self._form, (value.start, value.stop, value.step)))
         if kind is dict:
             return kind, tuple(map(self._form, value.values())), tuple(value)
-        if (number := local(value)) is not value:
-            return self._form(number)
         if issubclass(kind, Expr) or hasattr(kind, "as_expr"):
             self.has_symbols = True  # A size or a scalar of the definition or the graph that makes this call.
             return kind, id(value.as_expr() if kind is Symbol else value)

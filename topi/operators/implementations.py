@@ -25,7 +25,7 @@ from topi.operators.calling import as_taken_by
 from topi.operators.csr import holds_sparse
 from topi.operators.shapes import same_shape
 from topi.state.code import is_followed
-from topi.state.watching import follow, hold_numbers
+from topi.state.watching import follow, hold_numbers, to_trace
 
 if TYPE_CHECKING:
     from topi.operators.definition import Operator
@@ -66,7 +66,7 @@ def results_of(
     name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Results:
     """Each output is a computed tensor of its own, even if an input or another output was returned."""
-    follow(function)
+    function = to_trace(function)
     if holds_sparse((args, kwargs)):
         from topi.sparse import checking  # It builds on this module.
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import operator
-import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +17,7 @@ from targets.arrays import view_of
 from targets.device import View
 from topi.operators.aliasing import WriteError
 from topi.operators.tracers import Interceptor, Tracer
+from topi.state.code import is_mutator
 
 if TYPE_CHECKING:
     from topi.operators.arguments import Arguments
@@ -28,6 +28,7 @@ Recipe = tuple[Callable[[Any], Any], ...]
 
 _FACTS = frozenset({"device", "dtype", "itemsize", "nbytes", "ndim", "shape", "size", "strides"})
 _VIEWS = frozenset({"T", "mT"})
+_WRITING = frozenset({"copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"})
 _VIEWING = frozenset({"astype", "detach", "ravel", "reshape", "squeeze", "swapaxes", "transpose"})
 
 
@@ -83,7 +84,7 @@ class Watched:
     """An array while a function is traced."""
 
     def __init__(self, array: Any, as_value: Callable[[Proxy], Any]) -> None:
-        self.array, self.thread = array, threading.get_ident()
+        self.array = array
         self.as_value = as_value
         """Gives the graph's value for a proxy, if what is computed from that alone is to be recorded; else None."""
         self.kept: npt.NDArray[Any] | None = None
@@ -94,12 +95,13 @@ class Watched:
         self.is_open, self.kept, self.as_value = False, None, lambda proxy: None
 
     def expose(self) -> None:
-        if self.kept is None and self.is_ours:
+        if self.kept is None and self.is_open:
             self.kept = elements_of(self.array).copy(order="K")
 
-    @property
-    def is_ours(self) -> bool:
-        return self.is_open and self.thread == threading.get_ident()
+    def refuse_write(self) -> None:
+        """Before it happens, since putting the elements back could lose another thread's write."""
+        if self.is_open:
+            raise WriteError("It changes an array from outside.")
 
     @property
     def is_written(self) -> bool:
@@ -114,7 +116,7 @@ class Watched:
 
 
 class Proxy(Tracer):
-    """Takes an array's place while a function is traced, and passes for it, in every thread.
+    """Takes an array's place while a function is traced, and passes for it.
 
     A graph takes it as an input, and records arithmetic on it. Whoever else wants its elements gets them, and that
     is noted.
@@ -143,8 +145,14 @@ class Proxy(Tracer):
             return derived(self, operator.attrgetter(name))
         if name in _VIEWING:
             return lambda *args, **kwargs: self._through(name, args, kwargs)
+        if is_mutator(name) and name != "add" and callable(found):
+            self._watched.refuse_write()
         self._watched.expose()
         return found
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._watched.refuse_write()
+        self._array[exposed(key)] = exposed(value)
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(exposed(self), name, value)
@@ -166,10 +174,12 @@ class Proxy(Tracer):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if any(map(_is_traced, inputs)):
             return NotImplemented
+        _refuse_writes(*options.get("out", ()), *inputs[: method == "at"])
         is_plain = method == "__call__" and not options
         return getattr(ufunc, method)(*map(_operand if is_plain else exposed, inputs), **exposed(options))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        _refuse_writes(kwargs.get("out"), *args[: function.__name__ in _WRITING])
         # Not the public function, which would come back here for a proxy in a container of another kind.
         return getattr(function, "_implementation", function)(*exposed(args), **exposed(kwargs))
 
@@ -180,7 +190,7 @@ class Proxy(Tracer):
 def derived(proxy: Proxy, step: Callable[[Any], Any]) -> Any:
     """What `step` makes of the array. A later call can take the same step, if that gives an array."""
     made, watched = step(proxy._array), proxy._watched
-    if not watched.is_ours or usable_view(made) is None:
+    if not watched.is_open or usable_view(made) is None:
         watched.expose()
         return made
     return Proxy(watched, made, (*proxy._recipe, step))
@@ -197,10 +207,16 @@ def exposed(value: Any) -> Any:
     return kind(map(exposed, value)) if kind in (tuple, list) else value
 
 
+def _refuse_writes(*targets: Any) -> None:
+    for each in targets:
+        if type(each) is Proxy:
+            each._watched.refuse_write()
+
+
 def _operand(value: Any) -> Any:
     if (
         type(value) is Proxy
-        and value._watched.is_ours
+        and value._watched.is_open
         and (made := value._watched.as_value(value)) is not None
     ):
         return made
@@ -254,6 +270,7 @@ def _in_place(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def method(self: Proxy, other: Any) -> Any:
         if _is_traced(other):
             other._refuse("it cannot be written into an array from outside", "Return it instead.", WriteError)
+        self._watched.refuse_write()
         return function(*exposed((self, other)))
 
     return method
@@ -268,7 +285,7 @@ for _name in ("eq", "ge", "gt", "le", "lt", "ne"):
     setattr(Proxy, f"__{_name}__", _binary(getattr(operator, _name)))
 for _name in ("abs", "invert", "neg", "pos"):
     setattr(Proxy, f"__{_name}__", _unary(getattr(operator, _name)))
-for _name in ("contains", "index", "setitem"):
+for _name in ("contains", "index"):
     setattr(Proxy, f"__{_name}__", _forwarding(getattr(operator, _name)))
 for _function in (bool, complex, copy.copy, copy.deepcopy, divmod, float, format, int, iter, repr, str):
     setattr(Proxy, f"__{_function.__name__}__", _forwarding(_function))

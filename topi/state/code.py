@@ -25,12 +25,18 @@ _LIBRARIES = frozenset({
 _PADDING = frozenset({"CACHE", "EXTENDED_ARG", "NOP", "NOT_TAKEN", "PUSH_NULL"})
 _JUMPS = frozenset(dis.hasjrel)
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "STORE_GLOBAL", "DELETE_GLOBAL")
 _REFLECTION = frozenset({
     "__dict__", "__getattribute__", "__setattr__", "asdict", "astuple", "attrgetter", "delattr", "getattr", "hasattr",
     "methodcaller", "setattr", "vars",
 })  # fmt: skip
-_NO_NUMBERS = frozenset({"dict", "list", "set", "str", "tuple"})
+_MUTATORS = frozenset({
+    "add", "append", "appendleft", "clear", "discard", "extend", "fill", "insert", "pop", "popitem", "popleft", "put",
+    "remove", "reverse", "rotate", "setdefault", "sort", "update",
+})  # fmt: skip
+_REPORTS = frozenset({"critical", "debug", "error", "info", "print", "warn", "warning"})
+_TEXT = ("CONVERT_VALUE", "FORMAT")
 
 
 class Use(enum.Enum):
@@ -87,34 +93,89 @@ class Names:
 
     globals: set[str] = attrs.field(factory=set)
     attributes: set[str] = attrs.field(factory=set)
+    chains: set[tuple[str, str]] = attrs.field(factory=set)
+    """A name, and the attribute that is taken of it."""
     imports: set[str] = attrs.field(factory=set)
     stored: set[str] = attrs.field(factory=set)
+    nonlocals: set[str] = attrs.field(factory=set)
+    """Its free variables that it assigns to."""
+    assigns_globals: bool = False
+    changed: set[str] = attrs.field(factory=set)
+    """The variables and attributes whose objects it visibly changes in place."""
     uses: set[tuple[str, Hashable]] = attrs.field(factory=set)
     """For a variable or an attribute: a `Use`, or a key."""
     compared: set[str] = attrs.field(factory=set)
     """The variables and attributes that stand beside ``is``."""
     calls_type: bool = False
     """Where the answer for a number or an array may matter."""
-    compares_locals: bool = False
-    """With ``is``, where both might be numbers."""
+    compared_types: set[str] = attrs.field(factory=set)
+    """The globals with which it compares the answer of ``type``."""
+    compares_numbers: bool = False
+    """With ``is``, where one is written out."""
     reflects: bool = False
     """Whether it may reach attributes by names that it computes."""
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether it may reach any global."""
+        return not self.globals.isdisjoint(("eval", "exec", "globals"))
 
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     names = Names()
+    reports = set[int]()
     for each in _with_nested(code):
         strings = {*_identifiers(each.co_consts)}
         names.attributes |= strings
         names.uses |= {(name, Use.WHOLE) for name in strings}
         steps = [step for step in dis.get_instructions(each) if step.opname not in _PADDING]
+        # In `a.b[i] = c`, the loads of `a` and `b` start where the store does.
+        targets = {_start_of(step) for step in steps if step.opname.endswith(("E_SUBSCR", "STORE_SLICE"))}
+        reports |= _lines_of_reports(steps)
         for at, step in enumerate(steps):
             if step.opname == "IS_OP":
                 _note_comparison(names, steps[max(at - 2, 0) : at])
             elif step.opcode in dis.hasname or step.opname.endswith("DEREF"):
                 _note_name(names, step, steps[at + 1 : at + 40])
+                if _start_of(step) in targets or _is_mutator(steps[at + 1]):
+                    names.changed.add(step.argval)
+                if step.opname in _GLOBALS and step.argval == "type" and _start_of(step)[0] not in reports:
+                    _note_type(names, step, steps[at + 1 :])
+                if steps[at + 1].opname in _ATTRIBUTES:
+                    names.chains.add((step.argval, steps[at + 1].argval))
+                if step.opname == "STORE_DEREF" and step.argval in code.co_freevars:
+                    names.nonlocals.add(step.argval)
     return names
+
+
+def _start_of(step: dis.Instruction) -> tuple[int | None, int | None]:
+    return (step.positions.lineno, step.positions.col_offset) if step.positions else (None, None)
+
+
+def _lines_of_reports(steps: Sequence[dis.Instruction]) -> set[int]:
+    """Of the statements that print, log or raise, and of the expressions that build a sentence."""
+    starts = {_start_of(step) for step in steps if step.opcode in dis.hasname and step.argval in _REPORTS}
+    spans = [
+        call.positions
+        for call, after in itertools.pairwise(steps)
+        if call.opname.startswith("CALL") and after.opname == "POP_TOP" and _start_of(call) in starts
+    ]
+    spans += [step.positions for step in steps if step.opname == "RAISE_VARARGS" and step.arg]
+    sentences = {
+        _start_of(x) for x in steps if x.opname == "LOAD_CONST" and type(x.argval) is str and " " in x.argval
+    }
+    spans += [x.positions for x in steps if x.opname in ("CALL", "BINARY_OP") and _start_of(x) in sentences]
+    return {line for span in spans if span for line in range(span.lineno or 0, (span.end_lineno or 0) + 1)}
+
+
+def _is_mutator(step: dis.Instruction) -> bool:
+    return step.opname in _ATTRIBUTES and is_mutator(step.argval)
+
+
+def is_mutator(method: str) -> bool:
+    """PyTorch's end in one underscore."""
+    return method in _MUTATORS or (method.endswith("_") and not method.startswith("_"))
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -142,6 +203,7 @@ def _note_name(names: Names, step: dis.Instruction, following: Sequence[dis.Inst
         names.attributes.add(name)
     if step.opname.startswith(("STORE", "DELETE")):
         names.stored.add(name)
+        names.assigns_globals |= step.opname.endswith("GLOBAL")
         return
     names.uses.add((name, _use(following)))
     if name in _REFLECTION:
@@ -149,35 +211,28 @@ def _note_name(names: Names, step: dis.Instruction, following: Sequence[dis.Inst
             name in ("getattr", "hasattr") and len(following) > 2 and following[1].opname == "LOAD_CONST"
         )
         names.reflects |= not (is_spelled and following[2].opname.endswith(("CALL", "LOAD_CONST")))
-    if name == "type" and step.opname in _GLOBALS:
-        names.calls_type |= not _is_harmless(step, following)
 
 
-def _is_harmless(load: dis.Instruction, following: Sequence[dis.Instruction]) -> bool:
-    """Whether this ``type(...)`` is of ``self``, goes into an error, is called, or is compared with a container's."""
+def _note_type(names: Names, load: dis.Instruction, following: Sequence[dis.Instruction]) -> None:
+    """It is harmless if it is of ``self``, goes into an error or a text, is called, or is asked of ``isinstance``."""
     straight = [*itertools.takewhile(lambda each: each.opcode not in _JUMPS, following)]
-    if [each.opname for each in straight if each.opname.startswith(("RAISE", "RETURN", "STORE"))][:1] == [
-        "RAISE_VARARGS"
-    ]:
-        return True
-    if load.positions is not None and load.positions.col_offset is not None:
-        start = load.positions.lineno, load.positions.col_offset
-        around = [
-            x.opname
-            for x in straight
-            if x.positions and (x.positions.lineno, x.positions.col_offset) == start
-        ]
-        if [each for each in around if each != "PRECALL"][:2] == ["CALL", "CALL"]:
-            return True  # A stand-in's class cannot be called as the real one's is, so the trace fails and is repeated.
-    rest = [each for each in straight if each.opname != "PRECALL"]
-    if len(rest) < 3 or rest[1].opname != "CALL":
-        return False
-    others = [*itertools.takewhile(lambda each: not each.opname.endswith("_OP"), rest[2:])]
-    is_container = 0 < len(others) < len(rest) - 2 and all(
-        each.opname == "BUILD_TUPLE" or (each.opname in _GLOBALS and each.argval in _NO_NUMBERS)
-        for each in others
-    )
-    return is_container or rest[0].argval in ("self", "cls")
+    straight = [each for each in straight if each.opname != "PRECALL"]
+    if next((x.opname for x in straight if x.opname.startswith(("RAISE", "RETURN"))), "") == "RAISE_VARARGS":
+        return
+    own = [at for at, x in enumerate(straight) if x.opname == "CALL" and _start_of(x) == _start_of(load)]
+    if not own or _start_of(load)[1] is None:
+        names.calls_type |= not (straight and (straight[0].opname, straight[0].arg) == ("CALL", 2))
+        return
+    if len(own) > 1 and straight[own[0] + 1].opname not in _ATTRIBUTES:
+        return  # A stand-in's class cannot be called as the real one's is, so the trace fails and is repeated.
+    rest = [each for each in straight[own[0] + 1 :] if each.argval not in ("__name__", "__qualname__")]
+    if (own[0] == 1 and straight[0].argval in ("self", "cls")) or (rest and rest[0].opname.startswith(_TEXT)):
+        return
+    others = [*itertools.takewhile(lambda each: not each.opname.endswith("_OP"), rest)]
+    if 0 < len(others) < len(rest) and all(each.opname in (*_GLOBALS, "BUILD_TUPLE") for each in others):
+        names.compared_types.update(each.argval for each in others if each.opname in _GLOBALS)
+    else:
+        names.calls_type = True
 
 
 def _use(following: Sequence[dis.Instruction]) -> Hashable:
@@ -187,15 +242,13 @@ def _use(following: Sequence[dis.Instruction]) -> Hashable:
     is_item = second.opname == "BINARY_SUBSCR" or (second.opname, second.argrepr) == ("BINARY_OP", "[]")
     if first.opname in _CONSTANTS and is_item and type(first.argval) in (int, str):
         return first.argval  # type: ignore[no-any-return]
-    is_method = first.opname in ("LOAD_ATTR", "LOAD_METHOD")
+    is_method = first.opname in _ATTRIBUTES
     return Use.APPEND if is_method and first.argval in ("add", "append", "extend") else Use.WHOLE
 
 
 def _note_comparison(names: Names, operands: Sequence[dis.Instruction]) -> None:
     last = operands[-1]
     if last.opname in (*_CONSTANTS, "LOAD_COMMON_CONSTANT"):
-        names.compares_locals |= type(last.argval) in (int, float)
+        names.compares_numbers |= type(last.argval) in (int, float)
     elif last.opname in _GLOBALS or last.opname.endswith(("DEREF", "ATTR")):
         names.compared.update(each.argval for each in operands if isinstance(each.argval, str))
-    else:
-        names.compares_locals = True

@@ -158,6 +158,9 @@ def guard_of(
             needed.add(holder)
     if not needed:
         return None
+    for each in needed:  # A notebook that reloads a module gives its functions new code.
+        if (Step.PART, "__globals__") in each.parts:
+            tests[each].append(f"{{0}}.__code__ is {writer.constant(each.value.__code__)}")
     names = {each: f"v{at}" for at, each in enumerate(found) if each in needed}
     lines = []
     for each, name in names.items():

@@ -27,6 +27,7 @@ class Step(enum.Enum):
     CONTENTS = "contents({0})"
     PART = "getattr({0}, {1})"
     """One that cannot be assigned to, such as a method's function."""
+    REFERENT = "{0}()"
     SETTING = "{0}.get(MISSING)"
     CELL = "{0}.__closure__[{1}]"
     TYPE = "type({0})"
@@ -83,11 +84,18 @@ class Found:
     uses: set[Hashable] = attrs.field(factory=set)
     """Of a container, as `Names.uses` has them. Of a namespace, the names that are looked up."""
     stand_in: Any = MISSING
-    """What its places hold instead while a function is traced."""
+    """What its places hold instead while a function is traced: a proxy, a symbol or a private copy."""
+    has_readers: bool = False
+    """Whether other threads may have it, so that nothing is written to the original."""
 
     @property
     def current(self) -> Any:
         return self.value if self.stand_in is MISSING else self.stand_in
+
+    @property
+    def is_private(self) -> bool:
+        """Whether every change to `current` is the trace's own."""
+        return not self.has_readers or self.stand_in is not MISSING
 
     @property
     def is_replaceable(self) -> bool:
@@ -100,15 +108,18 @@ class Found:
     def replace(self, stand_in: Any) -> None:
         """In all of its places, unless they have been assigned to since. `MISSING` puts it back."""
         known = self.value, self.current
-        self.stand_in = stand_in
+        now = self.value if stand_in is MISSING else stand_in
+        if stand_in is not MISSING:  # It is set for as long as a place may hold it, in case of an interrupt.
+            self.stand_in = stand_in
         for holder, step, key in (each for each in self.places if each.is_assignable):
             assert holder is not None
             if isinstance(holder.value, tuple) and step is Step.INDEX:
-                items = [*holder.current[:key], self.current, *holder.current[key + 1 :]]
+                items = [*holder.current[:key], now, *holder.current[key + 1 :]]
                 is_back = all(a is b for a, b in zip(items, holder.value, strict=True))
                 holder.replace(MISSING if is_back else tuple.__new__(type(holder.value), items))
-            elif any(read(holder.value, step, key) is each for each in known):
-                write(holder.value, step, key, self.current)
+            elif holder.is_private and any(read(holder.current, step, key) is each for each in known):
+                write(holder.current, step, key, now)
+        self.stand_in = stand_in
 
     def changes(self, stored: set[str] | None) -> Iterator[tuple[Step, Any, Any]]:
         """Each of its own places that has been assigned to, with what it held. `stored` are the names to look at."""
@@ -125,26 +136,33 @@ class Found:
             names = self.uses if stored is None else self.uses & stored
             before |= {(step, name): self.held.get(name, MISSING) for name in names}
         elif self.kind is Kind.MAPPING and Use.WHOLE in self.uses:
-            before |= {(Step.KEY, key): self.held.get(key, MISSING) for key in (*self.held, *self.value)}
+            before |= {(Step.KEY, key): self.held.get(key, MISSING) for key in (*self.held, *self.current)}
         for (step, key), old in before.items():
-            now, part = read(self.value, step, key), self.parts.get((step, key))
+            now, part = read(self.current, step, key), self.parts.get((step, key))
             if now is not old and (part is None or now is not part.current):
                 yield step, key, old
 
     def has_other_items(self) -> bool:
         """For a list, a deque or a set."""
         if self.kind is Kind.SET:
-            return bool(self.value != self.held)
+            return bool(self.current != self.held)
         if self.kind is not Kind.SEQUENCE or isinstance(self.value, tuple):
             return False
-        return len(self.value) != len(self.held) or any(
+        return len(self.current) != len(self.held) or any(
             now is not old and now is not getattr(self.parts.get((Step.INDEX, at)), "stand_in", MISSING)
-            for at, (now, old) in enumerate(zip(list(self.value), self.held, strict=False))
+            for at, (now, old) in enumerate(zip(list(self.current), self.held, strict=False))
         )
 
+    def added(self) -> list[Any]:
+        """For one that is only appended to."""
+        return list(self.current - self.held) if self.kind is Kind.SET else [*self.current][len(self.held) :]
+
     def restore_items(self) -> None:
-        self.value.clear()
-        (self.value.update if self.kind is Kind.SET else self.value.extend)(self.held)
+        self.current.clear()
+        self.extend(self.current, self.held)
+
+    def extend(self, container: Any, items: Any) -> None:
+        (container.update if self.kind is Kind.SET else container.extend)(items)
 
 
 def lookup(mapping: Mapping[Any, Any], key: Hashable) -> Any:

@@ -18,6 +18,7 @@ import os
 import random
 import sys
 import types
+import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ import numpy as np
 from genericfunc import GenericFunc, scope
 from schedules.ir import dtypes
 from schedules.ir.symbols import Symbol
+from schedules.te import Tensor
 from targets.dlpack import Exported
 from topi.operators import csr
 from topi.operators.tracers import Tracer
@@ -41,6 +43,11 @@ _UNCALLED = frozenset({
     "__annotate__", "__annotate_func__", "__del__", "__delattr__", "__eq__", "__getstate__", "__hash__",
     "__init_subclass__", "__replace__", "__repr__", "__setattr__", "__setstate__",
 })  # fmt: skip
+_DATA = (Kind.ARRAY, Kind.NUMBER, Kind.VALUE)
+_NUMPYS_RANDOM = {("np", "random"), ("numpy", "random")}
+_TORCHS_RANDOM = ("bernoulli", "multinomial", "normal", "rand")
+_ALWAYS_READ = frozenset({"__wrapped__", "_buffers", "_modules", "_parameters"})  # The last are PyTorch's.
+_THREADS = frozenset({"Thread", "ThreadPool", "ThreadPoolExecutor", "Timer", "start_new_thread", "submit"})
 _CONSTRUCTORS = frozenset({"__attrs_post_init__", "__init__", "__new__", "__post_init__"})
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -61,15 +68,22 @@ class Walk:
         """Each after the holder of its first place."""
         self.stored: set[str] | None = set()
         """The names that the code may assign to; None if it computes them."""
-        self.tells_numbers = False
+        self.definitions: set[int] = set()
+        """The functions whose constant defaults belong to an operator's signature, and so cost no guard."""
+        self.needs_originals = False
+        """Whether it could tell a private copy by its address, or hand one to a thread that it starts."""
+        self.starts_threads = self.tells_numbers = False
         """Whether the code could tell a symbol from its number."""
         self.calls_type = False
         self.is_endless = False
         """Whether it reaches too much to guard."""
-        self.has_iterators = self.has_stand_ins = self.has_caches = False
+        self.streams: list[Found] = []
+        """Iterators and queues, from which nothing can be taken and put back."""
+        self.draws_unseen = self.has_stand_ins = self.has_caches = False
         self._by_identity: dict[int, Found] = {}
         self._codes: set[types.CodeType] = set()
         self._attributes, self._compared = set[str](), set[str]()
+        self._changed, self._nonlocals = set[str](), set[str]()
         self._uses: dict[str, set[Hashable]] = collections.defaultdict(set)
         self._reflects = False
         self._edits = 0
@@ -93,6 +107,28 @@ class Walk:
         self.tells_numbers |= self.calls_type or any(
             each.kind is Kind.NUMBER and not self._compared.isdisjoint(each.reached_as) for each in self.found
         )
+
+    def may_write(self, found: Found, *, may_add: bool = True) -> bool:
+        """Whether the code has a statement that would change it, or if `may_add` give it a new attribute."""
+        names: set[Any]
+        match found.kind:
+            case Kind.GENERATOR:
+                is_bound = any(place.key == "__self__" for place in found.places if place.holder)
+                return is_bound or any(hasattr(found.value, x) for x in self._attributes if x[0] != "_")
+            case Kind.ARRAY | Kind.MAPPING | Kind.SEQUENCE | Kind.SET:
+                return not self._changed.isdisjoint(found.reached_as)
+            case Kind.CELL:
+                return found.label in self._nonlocals
+            case Kind.CLASS:
+                names = {name for (_, name), part in found.parts.items() if part.kind in _DATA}
+            case Kind.NAMESPACE:
+                names = found.uses if any(place.key == "__dict__" for place in found.places) else set()
+                names = names if may_add else names & found.held.keys()
+            case _ if (Step.PART, "__globals__") in found.parts:
+                return names_in(found.value.__code__).assigns_globals
+            case _:
+                names = {name for step, name in found.parts if step is Step.FIELD}
+        return bool(names if self.stored is None else names & self.stored)
 
     def _reach(self, value: Any, label: str, place: Place, name: str | None) -> Found:
         holder = place.holder
@@ -124,7 +160,8 @@ class Walk:
             self.calls_type |= value is type and place.step is not Step.TYPE
             self.has_stand_ins |= kind in (Symbol, Proxy)
             is_stream = issubclass(kind, Iterator) or kind.__module__ in ("queue", "_queue")
-            self.has_iterators |= is_stream and not (is_users(kind.__module__) or issubclass(kind, io.IOBase))
+            if is_stream and not (is_users(kind.__module__) or issubclass(kind, io.IOBase)):
+                self.streams.append(found)
         if found.kind not in (Kind.VALUE, Kind.NUMBER):
             self._by_identity[id(value)] = found
         self.found.append(found)
@@ -142,6 +179,9 @@ class Walk:
             self._expand_items(found)
         elif found.kind is Kind.CLASS:
             self._expand_class(found)
+        elif kind is np.ndarray and value.dtype == object:
+            for item in (item for item in value.flat if not issubclass(type(item), _VALUES)):
+                self._add_root(item, f"{found.label}[...]")
         if found.kind in (Kind.VALUE, Kind.NUMBER, Kind.ARRAY, Kind.NAMESPACE, Kind.CLASS, Kind.CELL):
             return
         if kind is types.FunctionType:
@@ -158,9 +198,11 @@ class Walk:
         elif is_ours(kind.__module__):
             if not issubclass(kind, Tracer | Symbol) and "__wrapped__" in getattr(value, "__dict__", ()):
                 self._part(found, "__wrapped__")
+        elif issubclass(kind, weakref.ref):
+            self._reach(weakref.ref.__call__(value), found.label, Place(found, Step.REFERENT, None), None)
         elif kind is contextvars.ContextVar:
             self._reach(value.get(MISSING), found.label, Place(found, Step.SETTING, None), None)
-        elif found.kind is not Kind.GENERATOR:
+        elif found.kind is not Kind.GENERATOR and found not in self.streams:
             for name in next((names for each, names in _PARTS.items() if issubclass(kind, each)), ()):
                 self._part(found, name)
             self._expand_instance(found)
@@ -178,6 +220,9 @@ class Walk:
             found.uses.add(Use.WHOLE)
         held, step = found.held, Step.KEY if found.kind is Kind.MAPPING else Step.INDEX
         keys: Iterable[Any] = [each for each in found.uses if not isinstance(each, Use)]
+        if found.kind is not Kind.SEQUENCE and Use.WHOLE in found.uses:
+            for member in [each for each in held if type(each) is not str and is_followed(each)]:
+                self._add_root(member, f"{found.label}[...]")
         if found.kind is Kind.SET:
             return
         if Use.WHOLE in found.uses:
@@ -228,7 +273,7 @@ class Walk:
             is_open = bool(users) or takes_all or kind.__name__.endswith("Namespace")
             names = self._names_for(namespace.held, takes_all=takes_all) if is_open else self._attributes
             if not is_open:
-                names = (names | {"__wrapped__"}) & namespace.held.keys()
+                names = (names | _ALWAYS_READ) & namespace.held.keys()
             self._look_up(namespace, names, f"{found.label}.")
         for each in users:
             slots = [name for name, slot in vars(each).items() if type(slot) is types.MemberDescriptorType]
@@ -259,6 +304,9 @@ class Walk:
         if is_users(module.__name__):
             namespace = self._part(found, "__dict__")
             self._look_up(namespace, self._names_for(namespace.held), prefix)
+        elif module.__name__ in ("random", "numpy.random"):
+            for each in _global_generators():
+                self._add_root(each, type(each).__name__)
         self.calls_type |= module is builtins and "type" in self._attributes
 
     def _expand_function(self, found: Found) -> None:
@@ -280,13 +328,18 @@ class Walk:
             return
         for name in ("__defaults__", "__kwdefaults__"):
             defaults = getattr(function, name) or ()
-            if not all(map(_is_constant, defaults.values() if type(defaults) is dict else defaults)):
+            values = defaults.values() if type(defaults) is dict else defaults
+            if any(id(function) not in self.definitions or not _is_constant(each) for each in values):
                 self._reach(defaults, found.label, Place(found, Step.FIELD, name), None)
         used, namespace = names_in(code), self._part(found, "__globals__")
         names = {name for name in used.globals if name in namespace.held or not hasattr(builtins, name)}
-        if not used.globals.isdisjoint(("eval", "exec", "globals")):
+        if used.evaluates:
             names |= {name for name in namespace.held if not name.startswith("__")}
         self._look_up(namespace, names, "")
+        for name in used.compared_types:
+            self.calls_type |= not _is_never_stood_for(
+                namespace.held.get(name, getattr(builtins, name, None))
+            )
         for name in used.imports:
             package = function.__globals__.get("__package__")
             for spelled in (name, name.partition(".")[0], f"{package}.{name}".rstrip(".")):
@@ -299,11 +352,16 @@ class Walk:
         self._edits += not self._attributes >= names.attributes or bool(names.uses)
         self._attributes |= names.attributes
         self._compared |= names.compared
+        self._changed |= names.changed
+        self._nonlocals |= names.nonlocals
+        self.starts_threads |= not (names.globals | names.attributes).isdisjoint(_THREADS)
+        self.needs_originals |= self.starts_threads or "id" in names.globals
         for name, use in names.uses:
             self._uses[name].add(use)
         self._reflects |= names.reflects
+        self.draws_unseen |= any(a == "torch" and b.startswith(_TORCHS_RANDOM) for a, b in names.chains)
         self.calls_type |= names.calls_type
-        self.tells_numbers |= names.compares_locals
+        self.tells_numbers |= names.compares_numbers
         if not (names.globals | names.attributes).isdisjoint(("__dict__", "__setattr__", "setattr", "vars")):
             self.stored = None
         elif self.stored is not None:
@@ -312,11 +370,16 @@ class Walk:
 
 def _stateful(names: Names, function: Any) -> Iterator[Any]:
     """What libraries keep for the whole process, where this code names it."""
-    spelled = names.globals | names.attributes | names.imports | {*function.__code__.co_freevars}
-    if "random" in spelled:
-        yield from (vars(random)["_inst"], np.random.mtrand._rand)
+    variables = names.globals | names.imports | {*function.__code__.co_freevars}
+    spelled = variables | names.attributes
+    if not {"random", "numpy.random"}.isdisjoint(variables) or names.chains & _NUMPYS_RANDOM:
+        yield from _global_generators()
     if not spelled.isdisjoint(("environ", "getenv")):
         yield os.environ
+
+
+def _global_generators() -> tuple[Any, ...]:
+    return vars(random)["_inst"], np.random.mtrand._rand
 
 
 def _cached_by(function: Any) -> list[Any]:
@@ -371,18 +434,17 @@ _KINDS: tuple[tuple[Any, Kind], ...] = (
 
 
 def _is_library(name: str, value: Any) -> bool:
-    """Whether it is an import, which no program rebinds. Guarding those would slow every call."""
+    """Whether it is an imported module or class, which no program rebinds. Guarding those would slow every call."""
     if type(value) is types.ModuleType:
         return not is_users(value.__name__) and (name == "np" or value.__name__.endswith(name))
-    return (
-        (
-            type(value) in (type, types.FunctionType, types.BuiltinFunctionType)
-            or hasattr(type(value), "register_kernel")
-        )
-        and value.__name__ == name
-        and value.__module__ not in (None, "builtins")
-        and not is_followed(value)
-    )
+    is_class = type(value) is type and value.__name__ == name
+    return is_class and value.__module__ != "builtins" and not is_followed(value)
+
+
+def _is_never_stood_for(kind: Any) -> bool:
+    if not isinstance(kind, type):
+        return False
+    return kind in (bool, dict, list, set, slice, str, tuple, Tensor) or is_followed(kind)
 
 
 def _is_method(value: Any) -> bool:

@@ -2,16 +2,16 @@
 
 For as long as the trace lasts, the places that hold an array hold a `Proxy` of it, and those that hold a number that
 has varied hold a `Symbol`. So both reach the graph as an argument would. Each passes for the real thing, and a trace
-that fails with them is made again without.
+that fails with them is made again without. While other threads run, those places are in private copies, and the
+originals are only read.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import gc
-import os
-import threading
+import functools
+import sys
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -21,43 +21,32 @@ import numpy as np
 
 from schedules.ir import symbols
 from schedules.ir.expr import Var
+from schedules.ir.symbols import Symbol
 from targets.device import View
+from topi.operators.aliasing import WriteError
 from topi.operators.arguments import bits_of
-from topi.operators.tracers import Interceptor, Tracer, interceptors
-from topi.state import places
+from topi.operators.tracers import Interceptor, interceptors
+from topi.state import copying, writes
 from topi.state.arrays import Proxy, Recipe, Watched, is_read_only, usable_view
 from topi.state.code import is_followed
 from topi.state.guards import NEVER, Guard, Reading, guard_of, is_same
 from topi.state.places import MISSING, Found, Kind, Place, Step
-from topi.state.walking import Walk, set_state, state_of
+from topi.state.walking import Walk
 
-History = dict[Hashable, object]
-"""For each number that was found outside, what it has always been; None if it has varied."""
+_MOST_VALUES = 2
+
 
 current: ContextVar[Watch | None] = ContextVar("topi.watch", default=None)
-_PATIENCE = 30  # Seconds.
-_lock = threading.RLock()  # Or one trace would find another's stand-ins.
 
 
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
+@attrs.define
+class History:
+    """Of what the traces of one family found outside."""
 
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
-
-
-@contextlib.contextmanager
-def alone() -> Iterator[bool]:
-    """Waits until no other thread has stand-ins in place. False if it gave up, as that one may wait for this."""
-    lock = _lock
-    is_held = lock.acquire(timeout=_PATIENCE)
-    try:
-        yield is_held
-    finally:
-        if is_held:
-            lock.release()
+    always: dict[Hashable, object] = attrs.field(factory=dict)
+    """What each number has always been; None if it has varied."""
+    values: dict[Hashable, set[Hashable]] = attrs.field(factory=dict)
+    """Of each number and array that could have no stand-in because of other threads."""
 
 
 class _WithoutStandInsError(BaseException):
@@ -76,9 +65,16 @@ def follow(function: Any, *, is_traced: bool = True) -> None:
         watch.follow(function, is_traced=is_traced)
 
 
+def to_trace(function: Any) -> Any:
+    """As `follow`, for a caller that runs what this gives in place of `function`."""
+    return function if (watch := current.get()) is None else watch.to_trace(function)
+
+
 def hold_numbers() -> None:
     """For a user's extern, whose function may hold a number from outside. A graph never makes that anew."""
-    if (watch := current.get()) is not None and watch.recorder is not None:
+    if (watch := current.get()) is not None and watch.has_copies:  # It would go on using them.
+        raise _WithoutStandInsError(watch)
+    if watch is not None and watch.recorder is not None:
         symbols.pin(frozenset(watch.variables))
 
 
@@ -101,7 +97,7 @@ def check_for(functions: Iterable[Any], objects: Sequence[Any]) -> Check | None:
     """For answers that these functions have just given."""
     if not (functions := list(filter(is_followed, functions))):
         return None
-    with Outside(objects, {}).watching(None, replaces_arrays=False) as watch:
+    with Outside(objects, History()).watching(None, replaces_arrays=False) as watch:
         for each in functions:
             watch.follow(each, is_traced=False)
     return None if watch.guard is None else Check(watch.guard)
@@ -117,7 +113,7 @@ class Outside:
 
     @property
     def may_vary(self) -> bool:
-        return self.takes_symbols and not self.pinned.issuperset(self.history)
+        return self.takes_symbols and not self.pinned.issuperset(self.history.always)
 
     @contextlib.contextmanager
     def watching(
@@ -135,15 +131,20 @@ class Outside:
                 raise
             self.takes_proxies = self.takes_symbols = False
         except Exception:
-            if not watch.has_proxies:
+            if not (watch.has_proxies or watch.has_copies):
                 raise
             if watch.has_recorded_arithmetic:
                 self.records_arithmetic = False
             else:
+                self.takes_symbols &= watch.has_proxies
                 self.takes_proxies = False
         finally:
-            current.reset(token)
-            watch.close()
+            try:
+                current.reset(token)
+                watch.close()
+            except BaseException:  # Such as an interrupt. No stand-in may stay.
+                watch.close()
+                raise
 
 
 class Watch:
@@ -151,10 +152,14 @@ class Watch:
         self, outside: Outside, assumptions: symbols.Assumptions | None, *, replaces_arrays: bool
     ) -> None:
         self._outside, self._assumptions, self._replaces_arrays = outside, assumptions, replaces_arrays
-        self._outer, self._walk, self._lock = current.get(), Walk(), contextlib.ExitStack()
+        self._outer, self._walk = current.get(), Walk()
         self._roots: dict[int, Any] = {}
         self._handled = 0
-        self._has_lock: bool | None = None
+        self._has_readers = len(sys._current_frames()) > 1
+        self._private: dict[int, Any] = {}
+        """The roots, and the objects among the arguments, whose copies the trace will use."""
+        self._shared: set[Found] = set()
+        self._tripped: list[str] = []
         self._watched: dict[Found, Watched] = {}
         self._proxied: dict[Watched, Found] = {}
         self._numbers: dict[Found, Var] = {}
@@ -162,7 +167,7 @@ class Watch:
         self._labels = collections.Counter[str]()
         self._inputs: list[tuple[Found, Recipe]] = []
         self._arrays: list[Any] = []
-        self._has_definitions = False
+        self._has_definitions = self._is_undone = self._is_declined = False
         self.recorder: Interceptor | None = None
         """Of the graph that takes the arrays as inputs."""
         self.is_complete = self.has_recorded_arithmetic = False
@@ -178,39 +183,88 @@ class Watch:
         return bool(self._proxied)
 
     @property
+    def has_copies(self) -> bool:
+        return any(each.has_readers and each.is_private for each in self._walk.found)
+
+    @property
     def variables(self) -> tuple[Var, ...]:
         return tuple(self._numbers.values())
 
-    @property
-    def cannot_be_traced(self) -> bool:
-        """Whether running the function changes what can be neither guarded nor put back."""
-        return self._walk.is_endless or self._walk.has_iterators
+    def check_traceable(self) -> None:
+        """Raises if running the function may change what can be neither guarded nor put back."""
+        walk = self._walk
+        if walk.is_endless or walk.draws_unseen or any(each.stand_in is MISSING for each in walk.streams):
+            raise WriteError("It reaches an iterator, a queue, PyTorch's generator, or too much to follow.")
+        for each in walk.found:
+            if each.is_private or each.is_only_appended_to:
+                continue
+            if walk.may_write(each, may_add=False) or (each in self._shared and self._is_restless(each)):
+                self._is_declined = True
+                raise WriteError(f"Other threads can reach {each.label}, which may change.")
+
+    def _is_restless(self, found: Found) -> bool:
+        """Whether, with no stand-in, it costs more to follow than fusing saves."""
+        now: Hashable
+        if found in self._keys:
+            now = bits_of(found.value)
+        elif (watched := self._watched.get(found)) is not None and watched.kept is not None:
+            if (view := usable_view(found.value)) is not None and not view.device.is_host:
+                return True
+            now = hash(watched.kept.tobytes())
+        else:
+            return False
+        seen = self._outside.history.values.setdefault(self._key_for(found), set())
+        seen.add(now)
+        return len(seen) > _MOST_VALUES
 
     def start(self) -> None:
         """The objects among the arguments are walked with the first function, whose names lead on from them."""
-        if self._outside.objects:
-            self._take_lock()
         for at, each in enumerate(self._outside.objects):
             self._walk.add(each, getattr(type(each), "__name__", "").lower(), Place(None, Step.ARGUMENT, at))
 
-    def _take_lock(self) -> None:
-        if self._has_lock is None:
-            self._has_lock = self._lock.enter_context(alone())
+    def to_trace(self, function: Any, args: Sequence[Any] | None = None) -> Any:
+        """What to run in place of `function`. With `args` it is the whole call, and they are replaced too."""
+        nested = collections.Counter(map(id, self._outside.objects)) - collections.Counter(
+            map(id, args or ())
+        )
+        self._private.update((id(each), each) for each in (function, *(args or ())) if not nested[id(each)])
+        self._follow(function, is_traced=True, is_definition=args is None)
+        if not self.has_copies:
+            return function
+        copies = {
+            id(each.value): each.current for each in self._walk.found if id(each.value) in self._private
+        }
+        copy = copies.get(id(function), function)
+        if args is None:
+            return copy
 
-    def follow(self, function: Any, *, is_traced: bool = True, is_definition: bool = True) -> None:
+        def own(value: Any) -> Any:
+            return copies.get(id(value), value) if is_followed(value) else value
+
+        return functools.wraps(function)(
+            lambda *args, **kwargs: copy(*map(own, args), **{name: own(x) for name, x in kwargs.items()})
+        )
+
+    def follow(self, function: Any, *, is_traced: bool = True) -> None:
+        if self._has_readers and self._private.pop(id(function), None) is not None:
+            self._roots.pop(id(function), None)  # Now the original runs too.
+        self._follow(function, is_traced=is_traced, is_definition=True)
+
+    def _follow(self, function: Any, *, is_traced: bool, is_definition: bool) -> None:
         if self._roots.get(id(function)) is function or not is_followed(function):
             return
         if self._outer is not None:  # What is computed here is a constant there.
             self._outer.follow(function, is_traced=False)
         self._roots[id(function)] = function
-        self._take_lock()
+        if is_definition:
+            self._walk.definitions.add(id(function))
         known = len(self._walk.found)
         self._walk.add(function, getattr(function, "__name__", "function"), Place(None, Step.ROOT, function))
-        self._settle(is_traced=is_traced)
+        self._settle(is_traced=is_traced, holds_writes=not is_definition)
         self._has_definitions |= is_definition and len(self._walk.found) > known
 
-    def _settle(self, *, is_traced: bool) -> None:
-        walk, is_traced = self._walk, is_traced and bool(self._has_lock)
+    def _settle(self, *, is_traced: bool, holds_writes: bool = False) -> None:
+        walk = self._walk
         walk.finish()
         if walk.has_stand_ins:
             self._give_up_stand_ins()
@@ -219,16 +273,48 @@ class Watch:
         if (walk.calls_type and self.has_proxies) or (walk.tells_numbers and self._numbers):
             raise _WithoutStandInsError(self)
         new, self._handled = walk.found[self._handled :], len(walk.found)
+        if walk.starts_threads and not self._has_readers and (self.has_proxies or self._numbers):
+            raise _WithoutStandInsError(self)
+        self._has_readers |= walk.starts_threads
+        if self._has_readers:
+            self._find_shared()
         for each in (each for each in self._watched if each.stand_in is not MISSING):
             if each.is_replaceable:
                 each.replace(each.stand_in)  # It may have more places now.
             else:
                 raise _WithoutStandInsError(self)
+        stand_ins: dict[Found, Any] = {}
         for each in new:
+            may_replace = is_traced and each not in self._shared
             if each.kind is Kind.NUMBER:
-                self._take_number(each, may_replace=is_traced and not walk.tells_numbers)
+                stand_ins[each] = self._take_number(each, may_replace=may_replace and not walk.tells_numbers)
             elif each.kind is Kind.ARRAY and not is_read_only(each.value):
-                self._take_array(each, may_replace=is_traced and not walk.calls_type)
+                stand_ins[each] = self._take_array(each, may_replace=may_replace and not walk.calls_type)
+            elif holds_writes and may_replace and each in walk.streams and each.is_replaceable:
+                stand_ins[each] = writes.Tripwire(each, self._tripped)
+        stand_ins = {each: stand_in for each, stand_in in stand_ins.items() if stand_in is not None}
+        if self._has_readers and is_traced:
+            replaced = [*stand_ins, *self._numbers, *self._proxied.values()]
+            written = [x for x in new if holds_writes or (replaced and x.is_only_appended_to)]
+            written = [each for each in written if each not in self._shared and walk.may_write(each)]
+            copying.make_copies(walk.found, [*written, *replaced], self._shared)
+        for each, stand_in in stand_ins.items():
+            each.replace(stand_in)
+
+    def _find_shared(self) -> None:
+        walk, outside = self._walk, self._outside
+
+        def is_private(place: Place) -> bool:
+            return (
+                id(outside.objects[place.key] if place.step is Step.ARGUMENT else place.key) in self._private
+            )
+
+        for each in walk.found:
+            each.has_readers = True
+        takes_copies = (outside.takes_proxies or outside.takes_symbols) and not walk.needs_originals
+        self._shared = copying.shared_among(walk.found, is_private) if takes_copies else set(walk.found)
+        if any(each.stand_in is not MISSING for each in self._shared):
+            raise _WithoutStandInsError(self)
 
     def _give_up_stand_ins(self) -> None:
         watch: Watch | None = self
@@ -237,21 +323,24 @@ class Watch:
         if watch is not None:
             raise _WithoutStandInsError(watch)
 
-    def _take_number(self, found: Found, *, may_replace: bool) -> None:
-        outside, assumptions = self._outside, self._assumptions
+    def _key_for(self, found: Found) -> Hashable:
         self._labels[found.label] += 1
-        key = self._keys[found] = found.label, self._labels[found.label]
+        return found.label, self._labels[found.label]
+
+    def _take_number(self, found: Found, *, may_replace: bool) -> Symbol | None:
+        outside, assumptions = self._outside, self._assumptions
+        key = self._keys[found] = self._key_for(found)
         now = type(found.value), bits_of(found.value)
-        has_varied = outside.history.get(key, now) != now and key not in outside.pinned
+        has_varied = outside.history.always.get(key, now) != now and key not in outside.pinned
         if has_varied and may_replace and outside.takes_symbols and assumptions and found.is_replaceable:
             symbol = symbols.symbol(found.label, found.value)
             variable: Any = symbol.as_expr()
             self._numbers[found] = variable
             assumptions.variables |= {variable}
-            symbols.confine(variable)
-            found.replace(symbol)
+            return symbol
+        return None
 
-    def _take_array(self, found: Found, *, may_replace: bool) -> None:
+    def _take_array(self, found: Found, *, may_replace: bool) -> Proxy | None:
         watched = self._watched[found] = Watched(found.value, self._as_value)
         is_plain = type(found.value) is np.ndarray or not isinstance(found.value, np.ndarray)
         if (
@@ -262,9 +351,9 @@ class Watch:
             and usable_view(found.value)
         ):
             self._proxied[watched] = found
-            found.replace(Proxy(watched, found.value))
-        else:
-            watched.expose()
+            return Proxy(watched, found.value)
+        watched.expose()
+        return None
 
     def _as_value(self, proxy: Proxy) -> Any:
         captures = [each for each in interceptors.get() if not each.level]
@@ -274,6 +363,11 @@ class Watch:
             return None
         self.has_recorded_arithmetic = True
         return self.recorder.value_of(proxy)
+
+    def note_constant(self, array: Any) -> None:
+        """The trace has come by an array itself, by a way that the walk did not see."""
+        for watched in (each for each in self._proxied if each.array is array):
+            watched.expose()
 
     def can_be_input(self, proxy: Proxy) -> bool:
         """Not once Python has had its elements, and may have changed them."""
@@ -289,32 +383,13 @@ class Watch:
         return found.label, view
 
     def written(self) -> str | None:
-        """Something outside that has been changed. Appending to a list that is never read counts only for arrays."""
-        for each in self._walk.found:
-            if each.is_only_appended_to:
-                added = (
-                    each.value - each.held if each.kind is Kind.SET else list(each.value)[len(each.held) :]
-                )
-                is_changed = holds_tracer(list(added))
-            elif each.kind is Kind.GENERATOR:
-                is_changed = repr(state_of(each.value)) != repr(each.held)
-            else:
-                is_changed = each.has_other_items() or any(each.changes(self._walk.stored))
-            if is_changed or (each in self._watched and self._watched[each].is_written):
-                return each.label
-        return None
+        """Something outside that has been changed."""
+        return next(iter(self._tripped), None) or writes.first_written(self._walk, self._watched)
 
     def undo(self) -> None:
-        """Puts back all that has been changed, so that the function can run again."""
-        for each in self._walk.found:
-            for step, key, old in list(each.changes(self._walk.stored)):
-                places.write(each.value, step, key, old)
-            if each.has_other_items():
-                each.restore_items()
-            elif each.kind is Kind.GENERATOR:
-                set_state(each.value, each.held)
-            elif each in self._watched and self._watched[each].is_written:
-                self._watched[each].restore()
+        """So that the function can run again."""
+        writes.undo(self._walk, self._watched)
+        self._is_undone = True
 
     def finish(self) -> None:
         if self._walk.found:  # It may have imported a module, or filled a cache.
@@ -328,14 +403,16 @@ class Watch:
         }
         if not counters.isdisjoint(self._numbers):
             raise _WithoutStandInsError(self)
-        history = self._outside.history
+        if not self._is_undone and not writes.pass_on(self._walk):
+            raise _WithoutStandInsError(self)
+        history = self._outside.history.always
         for each, key in self._keys.items():
             now = type(each.value), bits_of(each.value)
             if each not in counters:
                 history[key] = now if history.get(key, now) == now else None
         if self._walk.is_endless:
             self.guard = NEVER
-        elif self._walk.found:
+        elif self._walk.found and not self._is_declined:
             self.guard = guard_of(
                 self._walk.found,
                 self._watched,
@@ -344,32 +421,20 @@ class Watch:
                 ignored=counters,
                 pins_arrays=self._has_definitions,  # An extern may have kept one.
             )
+            if self._has_readers and self.guard and self.guard.read(self._outside.objects) is None:
+                self.guard = NEVER  # Another thread has written meanwhile, and the trace may have seen that.
         self.is_complete = True
 
     def close(self) -> None:
-        with self._lock:
-            if not self.is_complete:
-                self.undo()
-            for each in (*self._numbers, *self._watched):
-                if each.stand_in is not MISSING:
-                    each.replace(MISSING)
-            self.recorder = None
-            for watched in self._watched.values():
-                watched.close()
-            for each, variable in self._numbers.items():
-                symbols.release(variable)
-                if self._assumptions and variable in self._assumptions.settled:
-                    self._outside.pinned.add(self._keys[each])
-            for each in self._walk.found:  # They refer to each other, and must not wait for the collector.
-                each.parts.clear()
-
-
-def holds_tracer(value: Any) -> bool:
-    if type(value) is dict:
-        value = list(value.values())
-    if issubclass(type(value), tuple | list):
-        return any(map(holds_tracer, value))
-    if is_followed(value) and not callable(value):
-        fields = [*gc.get_referents(value), *getattr(value, "__dict__", {}).values()]
-        return any(issubclass(type(each), Tracer) for each in fields)
-    return issubclass(type(value), Tracer)
+        """It may be run again, if it is interrupted."""
+        if not self.is_complete and not self._is_undone:
+            self.undo()
+        writes.remove_stand_ins(self._walk, [*self._numbers, *self._watched, *self._walk.streams])
+        self.recorder = None
+        for watched in self._watched.values():
+            watched.close()
+        for each, variable in self._numbers.items():
+            if self._assumptions and variable in self._assumptions.settled:
+                self._outside.pinned.add(self._keys[each])
+        for each in self._walk.found:  # They refer to each other, and must not wait for the collector.
+            each.parts.clear()

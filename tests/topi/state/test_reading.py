@@ -1,11 +1,11 @@
 """A cached compilation gives what the function's Python would give now."""
 
 import collections
-import concurrent.futures
 import contextvars
 import dataclasses
 import functools
 import gc
+import logging
 import math
 import os
 import sys
@@ -130,6 +130,11 @@ def in_missing_attribute(value):
     return (lambda: getattr(box, "special", box.usual)), lambda new: setattr(box, "special", new)
 
 
+def in_member_of_set(value):
+    boxes = {box := Box(gain=value)}
+    return (lambda: [each.gain for each in boxes][-1]), lambda new: setattr(box, "gain", new)
+
+
 def in_generic_function(value):
     box = Box(gain=value)
     single = functools.singledispatch(lambda _: None)
@@ -228,15 +233,6 @@ def test_an_extern_holds_the_outside_numbers_and_arrays_of_its_own_call():
     function = topi.jit(lambda x: scaled(x) + 0)
     for box.gain, box.table in [(1.0, X), (2.0, X), (3.0, X), (3.0, X + 1)]:
         assert np.array_equal([scaled(X), function(X)], [box.table * box.gain * 2] * 2)
-
-
-def test_threads_do_not_trace_again_for_each_others_stand_ins():
-    w, traces = X.copy(), []
-    function = topi.jit(lambda x: traces.append(None) or x * w)
-    function(np.ones((1, 4)))
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(function, [np.ones((n, 4)) for n in range(2, 40)]))
-    assert all(np.array_equal(each[-1], X) for each in results) and len(traces) == 2
 
 
 def test_two_hundred_rates_from_outside_cost_at_most_four_compiles(builds):
@@ -489,3 +485,86 @@ def test_the_type_of_a_number_has_one_answer_in_every_call(name, reference):
     for size, box.n in zip((3, 2, 1, 4, 2, 3), (3, 2, 1, 0.5, 1.5, True), strict=True):
         x = np.ones(size)
         assert function(x, box.n)[0] == operator(x, box.n)[0] == factor(x, box.n)
+
+
+def test_new_defaults_new_code_and_a_rebound_import_are_followed(reference):
+    names = {"relu": topi.relu}
+    exec("def helper(x, by=2.0, *, shift=0.0): return relu(x) * by + shift", names)
+    helper = names["helper"]
+    function = topi.jit(lambda x: helper(-x))
+    for change in (
+        lambda: names.update(relu=topi.abs),
+        lambda: setattr(helper, "__defaults__", (3.0,)),
+        lambda: helper.__kwdefaults__.update(shift=1.0),
+        lambda: setattr(helper, "__code__", (lambda x, by=0, *, shift=0: x - by).__code__),
+    ):
+        function(X), change()
+        assert np.array_equal(function(X), helper(-X))
+
+
+def test_weak_references_and_arrays_of_objects_are_followed(reference):
+    layer, rows = Box(w=X.copy()), np.array([None, None])
+    held, gains, rows[0] = weakref.ref(layer), weakref.WeakKeyDictionary({layer: 2}), X.copy()
+    function = topi.jit(lambda x: x * held().w * gains.get(layer, 0) + layer.w + rows[0])
+    for changed in (X.copy(), layer.w, rows[0]):
+        changed += 1
+        assert np.array_equal(function(X), X * layer.w * 2 + layer.w + rows[0])
+
+
+def test_the_parameters_of_pytorchs_own_modules_are_followed(reference):
+    torch = pytest.importorskip("torch")
+    net = torch.nn.Sequential(torch.nn.Linear(4, 4)).requires_grad_(False)
+    function = topi.jit(lambda x: x * net[0].bias)
+    for value in (2, 3):
+        net[0].bias.fill_(value)
+        assert np.array_equal(function(X), X * value)
+
+
+def complain(message):
+    raise TypeError(message)
+
+
+def compares_tensors(x):
+    y = x
+    return x if x is y else None
+
+
+def names_types_in_messages(x):
+    if not hasattr(x, "shape"):
+        message = "A {} is no array.".format(type(x).__name__)  # noqa: UP032
+        complain(f"{type(x)!r}: {message}")
+        raise TypeError(", ".join(type(each).__name__ for each in x))
+    logging.getLogger(__name__).debug("It is a %s.", type(x))
+    return x
+
+
+def asks_for_a_class(x):
+    return None if type(x) is Box or isinstance(x, type) else x
+
+
+def may_draw(x, rng=np.random.default_rng(0), serials=iter(range(9)), is_training=False):  # noqa: B008
+    return x * rng.random() + next(serials) if is_training else x
+
+
+@pytest.mark.parametrize("helper", [compares_tensors, names_types_in_messages, asks_for_a_class, may_draw])
+def test_ordinary_helpers_are_fused_once_for_all_sizes(helper, reference):
+    function = topi.jit(lambda x: helper(x) * 2)
+    assert all(np.array_equal(function(np.ones(size)), [2] * size) for size in range(2, 7))
+    assert len(function.reports()) == 2
+
+
+def test_an_object_may_be_an_argument_and_also_in_one(reference):
+    layer = Box(w=X.copy())
+    function = topi.jit(lambda x, first, rest: x * first.w + float(rest[0].w[0]))
+    for _ in range(2):
+        layer.w += 1
+        assert np.array_equal(function(X, layer, [layer]), X * layer.w + layer.w[0])
+
+
+def test_a_log_gets_no_stand_in(reference):
+    box, log = Box(w=X.copy(), rate=1.0), []
+    scaled = topi.operator(lambda x: log.append((box.rate, box.w)) or te.compute(x.shape, lambda i: x[i]))
+    function = topi.jit(lambda x: log.append((box.rate, box.w)) or x * box.rate)
+    for box.rate in (1.0, 2.0):
+        scaled(X), function(X)
+    assert len(log) >= 4 and all(type(rate) is float and w is box.w for rate, w in log)

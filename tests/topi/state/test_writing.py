@@ -304,9 +304,10 @@ def test_an_array_accumulates_a_gradients_tracers_but_not_under_two_names():
     def loss(p, has_alias):
         total = alias = topi.asarray(np.zeros(4, "float32"))
         total += p * p
-        return topi.sum(total + alias if has_alias else total)
+        return topi.sum([total, total + alias if has_alias == 1 else alias][bool(has_alias)])
 
     for gradient in (topi.grad(loss), topi.jit(topi.grad(loss))):
         assert np.array_equal(gradient(X, False), 2 * X)
-        with pytest.raises(topi.CaptureError, match="another name"):
-            gradient(X, True)
+        for has_alias in (1, 2):
+            with pytest.raises(topi.CaptureError, match="another name"):
+                gradient(X, has_alias)

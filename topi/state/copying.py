@@ -1,0 +1,150 @@
+"""Private copies of a function and of what it reaches, for a trace while other threads run.
+
+Stand-ins and the function's writes then go to the copies, where no other thread meets them. What can also be reached
+by a way that is not copied, such as a class, stays shared.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import enum
+import functools
+import types
+import weakref
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from topi.state.code import is_ours, is_users, names_in
+from topi.state.places import MISSING, Found, Kind, Place, Step, contents, write
+
+_CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque)
+_GLOBALS, _DICT, _WRAPPED = ((Step.PART, name) for name in ("__globals__", "__dict__", "__wrapped__"))
+
+
+def shared_among(found: Sequence[Found], is_private: Callable[[Place], bool]) -> set[Found]:
+    """What code can get the original of. `is_private` tells the roots for which it gets the copy."""
+    held = [key for each in found if each.kind in (Kind.MAPPING, Kind.SET) for key in each.held]
+    keys = {id(key() if type(key) is weakref.ref else key) for key in held}
+    seeds = [
+        each
+        for each in found
+        if any(place.holder is None and not is_private(place) for place in each.places)
+        or (each.parts and (id(each.value) in keys or not _can_copy(each)))
+    ]
+    return _closure(seeds, _reached_by)
+
+
+def make_copies(found: Sequence[Found], wanted: Iterable[Found], shared: Collection[Found]) -> None:
+    """Of each that is `wanted`, and of all that leads to one. None of those is `shared`."""
+    holders = collections.defaultdict[Found, list[Found]](list)
+    for each in found:
+        for part in _reached_by(each):
+            holders[part].append(each)
+    needed = _closure(wanted, holders.__getitem__)
+    needed |= {each.parts[_GLOBALS] for each in needed if _GLOBALS in each.parts}
+    needed = {each for each in needed if each not in shared and _can_copy(each)}
+
+    def own(each: Found) -> Any:
+        if each in needed and each.stand_in is MISSING and not isinstance(each.value, tuple):
+            each.stand_in = _copy_of(each, own)
+        return each.current
+
+    for each in found:  # An instance comes before its namespace.
+        own(each)
+    for each in (each for each in found if each in needed and each.stand_in is not MISSING):
+        each.replace(each.stand_in)
+
+
+def _closure(seeds: Iterable[Found], step: Callable[[Found], Iterable[Found]]) -> set[Found]:
+    pending, seen = list(seeds), set[Found]()
+    while pending:
+        if (each := pending.pop()) not in seen:
+            seen.add(each)
+            pending += step(each)
+    return seen
+
+
+def _reached_by(found: Found) -> list[Found]:
+    """A function reaches only those of its module's globals that it names."""
+    parts = [part for place, part in found.parts.items() if place != _GLOBALS]
+    if (namespace := found.parts.get(_GLOBALS)) is not None:
+        names = names_in(found.value.__code__)
+        parts += [
+            part for (_, name), part in namespace.parts.items() if name in names.globals or names.evaluates
+        ]
+    return parts
+
+
+def _can_copy(found: Found) -> bool:
+    kind = type(found.value)
+    if kind is types.MethodType:
+        return not isinstance(found.value.__self__, tuple)
+    if kind in (*_CONTAINERS, types.CellType, types.FunctionType, types.ModuleType, functools.partial, tuple):
+        return True
+    if _is_jitted(found):
+        return True
+    if issubclass(kind, tuple):
+        return hasattr(kind, "_fields")
+    if found.kind is Kind.GENERATOR:
+        return not is_users(kind.__module__)
+    is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+    return kind is types.SimpleNamespace or (
+        is_plain and bool(found.parts) and not is_ours(kind.__module__) and not issubclass(kind, enum.Enum)
+    )
+
+
+def _is_jitted(found: Found) -> bool:
+    """In a trace it only calls its function, whose copy can therefore stand for it."""
+    return type(found.value).__module__ == "topi.graph.jitting" and _WRAPPED in found.parts
+
+
+class _Module:
+    """A module's own ``__dict__`` cannot be assigned to."""
+
+
+def _copy_of(found: Found, own: Callable[[Found], Any]) -> Any:
+    """With the contents that the walk saw, which are those that are guarded."""
+    value, kind = found.value, type(found.value)
+
+    def part(step: Step, key: Any, otherwise: Any = None) -> Any:
+        return own(found.parts[step, key]) if (step, key) in found.parts else otherwise
+
+    made: Any
+    if kind is collections.defaultdict:
+        return kind(value.default_factory, found.held)
+    if kind is collections.deque:
+        return kind(found.held, value.maxlen)
+    if kind in _CONTAINERS:
+        return kind(found.held)
+    if found.kind is Kind.GENERATOR:
+        return copy.deepcopy(value)
+    if _is_jitted(found):
+        return part(*_WRAPPED)
+    if kind is types.MethodType:
+        return kind(part(Step.PART, "__func__"), part(Step.PART, "__self__"))
+    if kind is functools.partial:
+        made = kind(value.func)
+        made.__setstate__((part(Step.PART, "func"), value.args, part(Step.PART, "keywords"), {**vars(value)}))
+        return made
+    if kind is types.CellType:
+        held = next((each.value for each in found.parts.values()), contents(value))
+        return kind() if held is MISSING else kind(held)
+    if kind is types.FunctionType:
+        cells = tuple(part(Step.CELL, at, cell) for at, cell in enumerate(value.__closure__ or ()))
+        made = kind(value.__code__, part(*_GLOBALS, value.__globals__), None, value.__defaults__, cells)
+        for name in ("__kwdefaults__", "__module__", "__name__", "__qualname__"):
+            setattr(made, name, getattr(value, name))
+    else:
+        made = _Module() if kind is types.ModuleType else kind.__new__(kind)
+        for slot in (slot for base in type(made).__mro__ for slot in vars(base).values()):
+            if type(slot) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):  # It is empty, or read-only.
+                    slot.__set__(made, slot.__get__(value))
+    if kind is types.SimpleNamespace:
+        vars(made).update(found.parts[_DICT].held)
+        found.parts[_DICT].stand_in = vars(made)
+    elif hasattr(value, "__dict__"):
+        write(made, Step.FIELD, "__dict__", part(*_DICT, dict(vars(value))))
+    return made
