@@ -140,7 +140,7 @@ class Tape(Interceptor):
         array[...] = tracer.primal
         self._overwritten.append((array, view := array._view))
 
-        def withheld() -> View:
+        def withheld() -> Any:
             if self in interceptors.get():  # Its elements would pass for a constant.
                 _refuse_other_name(tracer)
             return view

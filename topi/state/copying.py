@@ -78,7 +78,7 @@ def _reached_by(found: Found) -> list[Found]:
 
 
 def _can_copy(found: Found) -> bool:
-    kind = type(found.value)
+    kind: Any = type(found.value)
     if kind is types.MethodType:
         return not isinstance(found.value.__self__, tuple)
     if kind in (*_CONTAINERS, types.CellType, types.FunctionType, types.ModuleType, functools.partial, tuple):
@@ -106,7 +106,8 @@ class _Module:
 
 def _copy_of(found: Found, own: Callable[[Found], Any]) -> Any:
     """With the contents that the walk saw, which are those that are guarded."""
-    value, kind = found.value, type(found.value)
+    value = found.value
+    kind: Any = type(value)
 
     def part(step: Step, key: Any, otherwise: Any = None) -> Any:
         return own(found.parts[step, key]) if (step, key) in found.parts else otherwise
