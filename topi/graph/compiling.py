@@ -27,6 +27,8 @@ from topi.graph.simplifying import fold_constants, remove_dead_code, share_commo
 from topi.graph.traffic import overlapped
 from topi.operators.assuming import assumptions
 from topi.operators.definition import Operator
+from topi.state.walking import functions_of
+from topi.state.watching import follow
 
 _SIMPLIFYING = (remove_dead_code, multiply_as_integers, fold_constants, share_common_subexpressions)
 
@@ -133,6 +135,8 @@ def _through(listed: Iterable[Pass], graph: Graph) -> Graph:
 
 
 def _assemble(parts: Sequence[Part], assembler: Assembler, progress: Progress | None) -> None:
+    for function in functions_of(passes):  # `jit` keeps what they make.
+        follow(function, is_traced=False)
     passed = []
     for part in parts:
         with part.place.target:

@@ -190,9 +190,8 @@ class Walk:
             self._expand_module(found)
         elif issubclass(kind, GenericFunc):
             if not hasattr(kind, "register_kernel"):  # An operator's functions are followed when they run.
-                for each in (value._default, *value._overrides.ranked, *scope.scoped_overrides(value)):
-                    for function in filter(is_followed, (each.function, each.when)):
-                        self._add_root(function, each.name)
+                for function in functions_of(value):
+                    self._add_root(function, found.label)
         elif kind is Proxy:  # Something has kept it from an earlier trace.
             self._add_root(value._watched.array, found.label)
         elif is_ours(kind.__module__):
@@ -366,6 +365,12 @@ class Walk:
             self.stored = None
         elif self.stored is not None:
             self.stored |= names.stored
+
+
+def functions_of(generic: GenericFunc[Any, Any]) -> list[Any]:
+    """The user's implementations and conditions."""
+    known = (generic._default, *generic._overrides.ranked, *scope.scoped_overrides(generic))
+    return [function for each in known for function in (each.function, each.when) if is_followed(function)]
 
 
 def _stateful(names: Names, function: Any) -> Iterator[Any]:

@@ -561,6 +561,16 @@ def test_an_object_may_be_an_argument_and_also_in_one(reference):
         assert np.array_equal(function(X, layer, [layer]), X * layer.w + layer.w[0])
 
 
+def test_what_a_users_pass_reads_is_followed(reference):
+    box, function = Box(negates=False), topi.jit(lambda x: topi.abs(x))
+
+    def negated(graph):
+        return graph.rewritten(lambda node: -node.inputs[0] if box.negates else None)
+
+    with topi.graph.passes.scoped("reference", lambda: [negated]):
+        assert [function(X)[0] for box.negates in (False, True, False)] == [1, -1, 1]
+
+
 def test_a_log_gets_no_stand_in(reference):
     box, log = Box(w=X.copy(), rate=1.0), []
     scaled = topi.operator(lambda x: log.append((box.rate, box.w)) or te.compute(x.shape, lambda i: x[i]))
