@@ -116,6 +116,8 @@ class _Magnitudes:
 
     def of_result(self, node: Call) -> Magnitude:
         """Were it exact."""
+        if node.op == "cast" and not varies(node) and any(dtypes.is_float(each.dtype) for each in walk(node)):
+            return abs(node)  # A size that was scaled and rounded.
         if node.op == "cast":
             source = node.operands[0].dtype
             return _ANY if dtypes.is_float(source) else int(max(map(abs, dtypes.limits(source))))

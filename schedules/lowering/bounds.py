@@ -197,7 +197,15 @@ def _search(
         if axis in needed or extent.variables:
             needed |= {axis} | start.variables | extent.variables
     axes = [axis for axis in spans if axis in needed]
-    lengths = [int(min(ranges.interval(spans[axis][1])[1], 2**31)) for axis in axes]
+    lengths: list[int] = []
+    for axis in axes:
+        extent = spans[axis][1]
+        if (most := ranges.interval(extent)[1]) >= 2**31 and math.prod(lengths) <= _MOST_POINTS:
+            outer: dict[Expr, Any] = {}  # Its form gives no bound, as that of a hash may not.
+            for before, steps in zip(axes, np.indices(lengths, sparse=True), strict=False):
+                outer[before] = _on_arrays(spans[before][0], outer) + steps
+            most = _on_arrays(extent, outer).max(initial=0)
+        lengths.append(int(min(most, 2**31)))
 
     def batches() -> Iterator[Any]:
         corners = itertools.islice(itertools.product(*((0, length - 1) for length in lengths)), _CHUNK)

@@ -93,6 +93,18 @@ def test_an_index_compares_with_the_least_and_the_greatest_int64():
         assert_array_equal(before(i), [j < i * 2**62, j >= 0])
 
 
+def test_reads_in_a_range_that_only_its_values_bound_are_checked_at_once():
+    @topi.operator
+    def prefixes(x):
+        def prefix(i):
+            k = te.reduce_axis((0, (i * BIG - i * BIG + i) * 2))
+            return te.sum(x[k], k)
+
+        return te.compute((5,), prefix)
+
+    assert prefixes(np.ones(8)).tolist() == [0, 2, 4, 6, 8]
+
+
 def test_a_variant_for_small_numbers_does_not_serve_those_that_overflow():
     @topi.operator
     def mixed(x, seed):
