@@ -17,6 +17,7 @@ from targets.tuning import records
 from tests.stress.mutating import changed_bytes, changed_data, changed_text, fuzz
 from topi.graph import saving
 from topi.onnx import wire
+from topi.onnx.files import File
 
 
 def test_a_damaged_record_is_skipped_and_spoils_no_call(tmp_path, monkeypatch):
@@ -122,7 +123,8 @@ def test_weights_are_taken_from_a_file_as_protobuf_reads_them(tmp_path, monkeypa
 
     def read(content):
         file.write_bytes(content)
-        slim, weights = wire.without_weights(content, file)
+        with (source := File(file, is_mapped=False)).opened("The model"):
+            slim, weights = wire.without_weights(source)
         ours, theirs = parsed(slim), parsed(content)
         assert (ours is None) == (theirs is None)
         if theirs is not None:

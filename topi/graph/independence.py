@@ -174,6 +174,6 @@ def _repeated(data: npt.NDArray[Any], sizes: Sequence[int]) -> frozenset[int]:
     ):
         bits: Any = np.moveaxis(data.view(f"u{data.itemsize}"), axis, 0)
         line = bits[(slice(None), *[0] * (data.ndim - 1))]
-        if (line == line[0]).all() and all((each == bits[0]).all() for each in bits):
+        if (line == line[0]).all() and (bits == bits[:1]).all():
             found.add(axis)
     return frozenset(found)

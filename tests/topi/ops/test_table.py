@@ -149,7 +149,9 @@ def test_every_operator_has_a_row():
 def test_every_operator_is_exported_under_its_own_name_with_a_docstring():
     for path in Path(topi.__file__).with_name("ops").glob("[a-z]*.py"):
         for name, value in vars(importlib.import_module(f"topi.ops.{path.stem}")).items():
-            if isinstance(value, topi.Operator):
+            if (
+                isinstance(value, topi.Operator) and value.name != f"{value.__module__}.{name}"
+            ):  # Not internal.
                 assert name in topi.__all__
                 assert getattr(topi, name) is value is genericfunc.GenericFunc.get(f"topi.{name}")
                 assert value.__doc__
