@@ -47,12 +47,13 @@ class Parcel:
         """A value that cannot be pickled raises when it is sent; or, if it `may_fail_late`, when it is opened."""
         self.name, self._value = name, value
         self._content: bytes | Exception
+        self.travels = True
         try:
             content = cloudpickle.dumps(value)
             self._content, self.token = content, hashlib.sha256(content).hexdigest()
         except Exception as error:  # Dask's threads can still run it.
             self._content = pickle.dumps(_Failure(str(error))) if may_fail_late else error
-            self.token = os.urandom(32).hex()
+            self.token, self.travels = os.urandom(32).hex(), False
 
     def __getstate__(self) -> tuple[str, str, bytes]:
         if isinstance(self._content, Exception):

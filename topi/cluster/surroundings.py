@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 from collections.abc import Collection, Iterator
 from typing import Any, NoReturn
 
@@ -19,6 +20,7 @@ from topi.eager.variants import keep
 from topi.operators.implementations import in_progress, within
 
 _MOST_KEPT = 64
+_PROCESS = os.urandom(16)
 # Choices and kernels are cached under the overrides, so all tasks of a call must get one object.
 _opened: dict[str, scope.Overrides] = {}
 
@@ -31,7 +33,9 @@ class _Sent:
         self._bare = attrs.evolve(each, function=print, when=None, run=Run(each.run.module), extra={})
         self._when = Parcel(each.when, self._label, may_fail_late=True)
         self._rest = Parcel((each.function, dict(each.extra)), self._label, may_fail_late=True)
-        self.token = each.key, each.name, each.priority, self._when.token, self._rest.token
+        # A parcel that stays here has a new token each time, for which a worker would prepare every call anew.
+        tokens = (part.token if part.travels else (_PROCESS, id(each)) for part in (self._when, self._rest))
+        self.token = each.key, each.name, each.priority, *tokens
 
     def opened(self) -> Registration:
         found = self._bare

@@ -14,7 +14,7 @@ import pytest
 
 import targets
 import topi
-from genericfunc import ArgumentError, InvalidValueError, PluginError, Target, generic_func
+from genericfunc import ArgumentError, InvalidValueError, PluginError, Target, generic_func, scope
 from schedules import knob, te
 
 X = np.arange(120, dtype="float32").reshape(12, 10)
@@ -63,16 +63,23 @@ def stepped():
     return stepped
 
 
-def test_a_worker_compiles_a_kernel_once(client, double):
+def test_a_worker_compiles_a_kernel_once(client, double, monkeypatch):
+    # What other tests have left registered travels too, and may change between calls.
+    monkeypatch.setattr("topi.cluster.surroundings.amendments", lambda packages: {})
+    lock = threading.Lock()
+
     def compiles():
         return np.array(
             list(client.run(lambda: targets.stats().compiles + targets.stats().cache_hits).values())
         )
 
+    with topi.tanh.scoped("cpu", lambda x: lock and x):  # It cannot be pickled, and no task needs it.
+        scoped = scope.current_overrides()
     before = compiles()
     for worker in 2 * list(client.nthreads()):
         x = np.random.default_rng().random((40, 3))
-        lazy = double(da.from_array(x, (2, 3)))
+        with scope.under(scoped):
+            lazy = double(da.from_array(x, (2, 3)))
         np.testing.assert_array_equal(client.compute(lazy, workers=[worker]).result(), 2 * x)
     assert list(compiles() - before) == [1, 1]
 
