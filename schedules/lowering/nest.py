@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from schedules.errors import ScheduleError
-from schedules.ir.expr import ONE, TRUE, ZERO, Axis, Call, Expr, Read, Var, rewrite, substitute
+from schedules.ir.expr import ONE, TRUE, ZERO, Axis, Call, Const, Expr, Read, Var, rewrite, substitute
 from schedules.ir.operations import cast, conjunction
+from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply
 from schedules.ir.ranges import slack
 from schedules.ir.simplifier import Simplifier
@@ -68,7 +69,7 @@ class Nest:
         outer = list(loop_axes(self.op))
         for root in (*outer, *self.op.reduce_axis):
             self._add_root(root, found, [] if any(root is each for each in outer) else outer)
-        self._guards = [self.bound(guard) for guard in guards]
+        self._guards = [self._coarsened(self.bound(guard)) for guard in guards]
         body = self._write() if self.op.reduction is None else Accumulation(self, cut).body()
         self.body = self._checks_at(-1) + body
 
@@ -174,6 +175,18 @@ class Nest:
             intrinsic = tensorized[1] if tensorized and tensorized[0] is leaf and whole else None
             body = (*trip.before, For(loop.variable, ZERO, stop, body, loop.kind, work, intrinsic))
         return body
+
+    def _coarsened(self, guard: Expr) -> Expr:
+        """``6 * a + b < 6 * n`` is ``a < n`` if `b` is an unrolled loop of 6 trips, so it can stand outside that."""
+        if (room := slack(guard)) is None:
+            return guard
+        for leaf in (each for each in self.leaves if self.kind(each) == "unrolled"):
+            line, trips = room.linear_in(self.variables[leaf]), self.extents[leaf]
+            if line is not None and line[0].constant == -1 and isinstance(trips, Const) and trips.value > 1:
+                whole, rest = (line[1] + 1).divided(Polynomial.of(trips))
+                if not rest.terms:
+                    return apply("less", 0, whole.expr())
+        return guard
 
     def _prefetch(self, tensor: Tensor, position: Expr, depth: int) -> Evaluate:
         inner = {self.variables[leaf]: ZERO for leaf in self.leaves[depth + 1 :]}
