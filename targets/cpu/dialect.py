@@ -22,6 +22,7 @@ from schedules.lowering.loops import (
 )
 from schedules.lowering.naming import name_values
 from targets.backend import Facts
+from targets.cpu.interleaving import interleave_vectors
 from targets.cpu.registers import blended_registers, declare_vectors
 from targets.cpu.streaming import stream_large_outputs
 from targets.cpu.transposing import transpose_tiles
@@ -69,7 +70,7 @@ def generate(program: Program, facts: Facts, max_threads: int) -> str:
         check_memory(kernel.label, "stack", bytes_in(kernel, "local"), _MOST_STACK)
         legal = legalise(kernel, is_x86="sse4_1" in facts.features)
         vectors = declare_vectors(vectorise(transpose_tiles(legal), dialect.snippets))
-        ready = name_values(stream_large_outputs(vectors, facts, dialect.snippets))
+        ready = interleave_vectors(name_values(stream_large_outputs(vectors, facts, dialect.snippets)))
         functions += _KernelPrinter(dialect, ready, max_threads, blended_registers(vectors)).functions()
     return translation_unit(dialect, functions)
 

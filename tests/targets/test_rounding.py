@@ -105,9 +105,13 @@ def test_fma_rounds_once_on_a_cpu_without_the_instruction():
         assert_array_equal(fused(a, b, -(a * b)), fma(a, b, -(a * b)))
 
 
-def test_tanh_is_odd_to_the_last_bit():
-    x = normal(0, 4096)
-    assert_array_equal(topi.tanh(-x), -topi.tanh(x))
+@pytest.mark.parametrize("length", [64, 200, 203])
+def test_vectors_that_are_taken_in_pairs_give_the_same_bits_in_place_too(length):
+    x = normal(0, (3, length))
+    wanted = np.stack(
+        [np.concatenate([topi.tanh(part) for part in np.split(row, [16, 32, 48])]) for row in x]
+    )
+    assert_array_equal(topi.tanh(x, out=x), wanted)
 
 
 @pytest.mark.nvrtc

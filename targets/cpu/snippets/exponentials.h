@@ -107,14 +107,14 @@ $INLINE $T tanh_denominator_$t($T power, $T w, $T r) { return mad_$t(1 + power, 
 $INLINE $T tanh_denominator_$t($T power, $T w, $T r) { return mad_$t(power, w, w - r); }
 
 //: tanh floatxN
-// With |x| = n log(2) / 2 + r and w = r / (1 - exp(-2r)), tanh|x| = ((2^n - 1) w + r) / ((2^n + 1) w - r).
+// With x = n log(2) / 2 + r and w = r / (1 - exp(-2r)), tanh(x) = ((2^n - 1) w + r) / ((2^n + 1) w - r).
 // This is r itself near 0, and far out the error in w cancels, so one formula serves for every x.
 $INLINE $T tanh_$t($T x) {
-  $T a = at_most_$t(abs_$t(x), splat_$t(20));
-  $T shifted = mad_$t(a, ($S)2.8853900817779268, shifter_$t()), power = two_to_$t(shifted);
-  $T r = mad_$t(shifted - shifter_$t(), ($S)-0.34657359027997264, a);
-  $T w = mad_$t(mad_$t(r, tanh_poly_$t(r * r), 0.5f), r, 0.5f);
-  return times_sign_$t(mad_$t(power - 1, w, r) / tanh_denominator_$t(power, w, r), x);
+  x = clamp_$t(x, -20, 20);
+  $T shifted = mad_$t(x, ($S)2.8853900817779268, shifter_$t()), power = two_to_$t(shifted);
+  $T r = mad_$t(shifted - shifter_$t(), ($S)-0.34657359027997264, x);
+  $T w = mad_$t(r * r, tanh_poly_$t(r * r), mad_$t(r, 0.5f, 0.5f));
+  return mad_$t(-(1 - power), w, r) / tanh_denominator_$t(power, w, r);
 }
 
 //: erf_exponent f32xN
