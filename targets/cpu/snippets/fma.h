@@ -1,6 +1,7 @@
 // Products and sums with one rounding. The compiler is told to contract nothing, so each is asked for here.
 //
 // `fma` always rounds once. `multiply_add` does so where the CPU has the instruction, and else rounds twice.
+// So it does for scalars, whose sums are one chain of steps, and an addition is the shorter step.
 
 //: fused floatxN
 // The two compilers have no builtin in common, but clang can be told to contract one expression.
@@ -43,10 +44,10 @@ $INLINE $T fma_$t($T a, $T b, $T c) {
 //: fma float
 $INLINE $T fma_$t($T a, $T b, $T c) { return $LIBM(fma)(a, b, c); }
 
-//: multiply_add float floatxN +fma
+//: multiply_add floatxN +fma
 $INLINE $T multiply_add_$t($T a, $T b, $T c) { return fma_$t(a, b, c); }
 
-//: multiply_add float floatxN +neon
+//: multiply_add floatxN +neon
 $INLINE $T multiply_add_$t($T a, $T b, $T c) { return fma_$t(a, b, c); }
 
 //: multiply_add float floatxN
