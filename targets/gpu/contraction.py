@@ -30,6 +30,7 @@ from schedules.ir.expr import ONE, ZERO, Call, Expr, Read, Reduce, substitute
 from schedules.ir.operations import cast
 from schedules.ir.promotion import apply
 from schedules.ir.ranges import Ranges
+from schedules.ir.symbols import is_known, number
 from schedules.schedule.relations import flattened, unflattened
 from targets.gpu import dot_instruction, matrix_instruction
 from targets.machine import facts
@@ -124,8 +125,12 @@ def _dots(types: Types, count: int) -> te.Intrinsic:
 
 def _is_long_sum(reduction: Reduce) -> bool:
     """Whether staying exact is worth two more sets of accumulators, and so a smaller tile."""
-    is_rounded = reduction.combiner.is_sum and dtypes.is_float(reduction.dtype)
-    return is_rounded and trips(reduction.axes) > _LONGEST_PLAIN_SUM
+    if not (reduction.combiner.is_sum and dtypes.is_float(reduction.dtype)):
+        return False
+    length = size_of(
+        reduction.axes
+    )  # Comparing one that varies is a guard. One with no value may be any length.
+    return not is_known(length) or bool(number(length) > _LONGEST_PLAIN_SUM)
 
 
 def _shapes(

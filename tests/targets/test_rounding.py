@@ -13,6 +13,7 @@ import topi
 from genericfunc import Target
 from schedules import te
 from schedules.ir.fma import fma
+from tests.conftest import GPUS
 
 
 def normal(seed, size=67, dtype="float32"):
@@ -147,3 +148,16 @@ def test_a_float_out_of_range_becomes_the_same_integer_everywhere(target, dtype)
     for found, (name, values) in zip(converted(floats), wanted.items(), strict=True):
         assert found.tolist() == values * 3
         assert [te.const(each).astype(name).value for each in floats[:7]] == values
+
+
+@pytest.mark.parametrize("kind", GPUS)
+def test_a_product_whose_length_varies_is_summed_in_blocks_when_it_is_long(kind):
+    def gram(x):
+        return topi.matmul(x.T, x * 0.1)
+
+    module = topi.compile(topi.capture(gram, te.placeholder((te.var("n"), 16))), kind)
+    with Target(kind):
+        for function in (module, topi.jit(gram)):
+            for length in (40, 50, 40_000):
+                found = function(np.ones((length, 16), "float32"))
+                np.testing.assert_allclose(found, length / 10, rtol=2e-6)
