@@ -68,10 +68,10 @@ def _gains(body: Block) -> bool:
 
 def _trip(body: Block, variable: Var, at: Expr) -> Block:
     """`body` for one value of the loop's variable, with variables of its own."""
-    fresh = {
-        each.variable: Var(each.variable.name, each.variable.dtype) for each in body if isinstance(each, Let)
-    }
+    declared = [each.variable for each in body if isinstance(each, Let)]
+    fresh = {each: Var(each.name, each.dtype) for each in declared}
+    values: dict[Expr, Expr] = dict([(variable, at), *fresh.items()])
     return tuple(
         Let(fresh[each.variable], each.value) if isinstance(each, Let) else each
-        for each in replace(body, {variable: at, **fresh})
+        for each in replace(body, values)
     )
