@@ -28,7 +28,7 @@ from targets.cpu.streaming import stream_large_outputs
 from targets.cpu.transposing import transpose_tiles
 from targets.cpu.vectors import vectorise
 from targets.grid import check_memory
-from targets.printer.legal import bytes_in, legalise
+from targets.printer.legal import bytes_in, bytes_of, legalise
 from targets.printer.source import SCALAR_SNIPPETS, Dialect, Printer, braced, signature, translation_unit
 from targets.snippets import Snippets
 
@@ -154,8 +154,7 @@ def _bytes_outside_tasks(block: Block) -> int:
     total = 0
     for statement in block:
         if isinstance(statement, Allocate):
-            dtype = statement.buffer.dtype
-            total += statement.buffer.length * dtypes.lanes(dtype) * dtypes.bits(dtype) // 8
+            total += bytes_of(statement.buffer)
         elif not (isinstance(statement, For) and statement.kind == "parallel"):
             total += sum(map(_bytes_outside_tasks, own_blocks(statement)))
     return total

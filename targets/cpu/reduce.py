@@ -31,7 +31,7 @@ _LONGEST_KEPT_ROW = 1 << 14
 _WORTH_KEEPING = 15  # An element that costs more is kept for the row's next pass, not computed again.
 _WINDOW = 64  # A reduction of no more terms keeps its accumulators in registers.
 _WIDEST_COLUMNS = 1024
-_LONGEST_PLAIN_ROW = 1024  # Of a sparse matrix. Its few blocks need no compensation, which is slow.
+_LONGEST_UNCOMPENSATED_ROW = 1024  # Of a sparse matrix. Its few blocks need no compensation, which is slow.
 _ROW_BLOCK = 64  # Most such rows are one block.
 
 
@@ -59,7 +59,7 @@ def _ragged(s: Schedule, stage: Stage, ragged: Ragged) -> None:
     """Threads take rows from each other as they finish, which evens out their lengths."""
     lanes, rows = lanes_for([each.dtype for each in stage.op.body], facts()), ragged.rows
     if ragged.is_shared:
-        if Ranges().interval(ragged.terms.extent)[1] <= _LONGEST_PLAIN_ROW:
+        if Ranges().interval(ragged.terms.extent)[1] <= _LONGEST_UNCOMPENSATED_ROW:
             stage.sum_block = _ROW_BLOCK
         indices = (index for read in stored_reads(s, stage) for index in read.operands)
         # A row is a few vectors at most, and masking and gathering them takes longer than single loads do.

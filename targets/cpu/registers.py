@@ -19,6 +19,7 @@ from schedules.lowering.loops import (
     with_blocks,
     with_expressions,
 )
+from targets.printer.legal import bytes_of
 
 _MOST_REGISTER_BYTES = 4096  # Twice what any CPU has. Longer arrays are filled by loops, and stay in memory.
 
@@ -73,12 +74,7 @@ def blended_registers(kernel: Kernel) -> set[Buffer]:
         match statement:
             case Store(buffer, _, Call(op="select", operands=(_, _, Load() as old))) if old.buffer is buffer:
                 blended.add(buffer)
-    return {
-        each
-        for each in blended
-        if each.scope == "local"
-        and each.length * dtypes.lanes(each.dtype) * dtypes.bits(each.dtype) // 8 <= _MOST_REGISTER_BYTES
-    }
+    return {each for each in blended if each.scope == "local" and bytes_of(each) <= _MOST_REGISTER_BYTES}
 
 
 def _loads(block: Block) -> list[Load]:

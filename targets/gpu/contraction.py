@@ -127,9 +127,8 @@ def _is_long_sum(reduction: Reduce) -> bool:
     """Whether staying exact is worth two more sets of accumulators, and so a smaller tile."""
     if not (reduction.combiner.is_sum and dtypes.is_float(reduction.dtype)):
         return False
-    length = size_of(
-        reduction.axes
-    )  # Comparing one that varies is a guard. One with no value may be any length.
+    length = size_of(reduction.axes)
+    # Comparing a length that varies is a guard. One with no value may turn out to be any.
     return not is_known(length) or bool(number(length) > _LONGEST_PLAIN_SUM)
 
 

@@ -38,10 +38,15 @@ def stored_type(dtype: str) -> str:
     return "uint16" if dtype in HALVES else "uint8" if dtype == "bool" else dtype
 
 
+def bytes_of(buffer: Buffer) -> int:
+    """Of one of constant shape, whose elements may be vectors."""
+    return buffer.length * dtypes.lanes(buffer.dtype) * dtypes.bits(buffer.dtype) // 8
+
+
 def bytes_in(kernel: Kernel, scope: str) -> int:
     """Of the buffers that it declares in that scope."""
     declared = {each.buffer for each in statements(kernel.body) if isinstance(each, Allocate)}
-    return sum(each.length * dtypes.bits(each.dtype) // 8 for each in declared if each.scope == scope)
+    return sum(bytes_of(each) for each in declared if each.scope == scope)
 
 
 def argument_type(dtype: str) -> str:
@@ -146,9 +151,8 @@ def _contracted(total: Expr, accumulator: Buffer) -> Expr:
     """The one place where a product and a sum that were written apart may share a rounding."""
     match total:
         case Call("add", (Load(buffer) as old, Call("multiply", factors))) if buffer is accumulator:
-            return (
-                Call("multiply_add", total.dtype, (*factors, old)) if dtypes.is_float(total.dtype) else total
-            )
+            if dtypes.is_float(total.dtype):
+                return Call("multiply_add", total.dtype, (*factors, old))
     return total
 
 
