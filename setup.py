@@ -12,9 +12,9 @@ EXTENSIONS = [
         optional=True,
     ),
     Extension(
-        "topi.eager._launcher",
-        ["topi/eager/_launcher.c"],
-        depends=["topi/eager/launch.h", "topi/eager/signature.h"],
+        "topi.dispatch._launcher",
+        ["topi/dispatch/_launcher.c"],
+        depends=["topi/dispatch/launch.h", "topi/dispatch/signature.h"],
         include_dirs=[numpy.get_include()],
         optional=True,
     ),

@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from targets.backend import Compiler, Facts, find_device, get_compiler, get_device, get_facts, import_dlpack
-from targets.device import Device, View
 from targets.errors import CompileError, DeviceError, OutOfMemoryError, UnsupportedError
+from targets.runtime.device import Device, View
 
 if TYPE_CHECKING:
-    from targets.building import Kernel, build
+    from targets.builder import Kernel, build
     from targets.cache import stats
     from targets.machine import available, diagnose, facts, synchronize
 
@@ -20,7 +20,7 @@ __all__ = [
 
 # These load on first use, because making a target imports its back end and so this package.
 _HOMES = {
-    **dict.fromkeys(("Kernel", "build"), "building"),
+    **dict.fromkeys(("Kernel", "build"), "builder"),
     **dict.fromkeys(("available", "diagnose", "facts", "synchronize"), "machine"),
     "stats": "cache",
 }

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import attrs
 
 from genericfunc import GenericFunc, InvalidValueError, Target, UnavailableError, generic_func
-from targets.device import Device, View
+from targets.runtime.device import Device, View
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence

@@ -14,7 +14,7 @@ from schedules.ir.operations import OPERATIONS
 from schedules.lowering import loops
 from schedules.lowering.loops import Block, Buffer, Extern, For, If, Kernel, Let, Load, Repeat, Store
 from targets.backend import Facts
-from targets.executable import Plan
+from targets.runtime.executable import Plan
 
 _CYCLE = 1 / 3e9
 _OPERATIONS_A_CYCLE = 3

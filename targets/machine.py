@@ -8,7 +8,7 @@ from genericfunc import Error, Target, UnavailableError, kinds, plugins
 from genericfunc.target import TargetLike
 from schedules import schedule_injective, te
 from targets.backend import Facts, ask, get_device, get_facts
-from targets.building import build, or_current
+from targets.builder import build, or_current
 from targets.errors import DeviceError
 
 

@@ -45,7 +45,7 @@ SAMPLE = (
     "tests/schedules/generic/test_by_structure.py",
     "tests/schedules/schedule/test_results.py",
     "tests/topi/ops/test_table.py",
-    "tests/topi/eager/test_shortcuts.py",
+    "tests/topi/dispatch/test_shortcuts.py",
     "tests/topi/graph/test_delegates.py",
 )
 SCHEDULED_BY_HAND = ("tests/schedules/schedule/", "tests/random_programs/")

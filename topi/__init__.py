@@ -4,9 +4,9 @@
 from typing import TYPE_CHECKING
 
 from topi.array import Array, asarray, from_dlpack
-from topi.eager.falling_back import fallback
+from topi.dispatch.fallback import fallback
 from topi.errors import AxisError, CaptureError, FallbackWarning, GradientError, ModuleFileError, ShapeError
-from topi.operators.definition import Operator, operator
+from topi.core.operator import Operator, operator
 from topi.ops.activations import gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus
 from topi.ops.attention import scaled_dot_product_attention
 from topi.ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
@@ -70,7 +70,7 @@ __all__ = [
 ]  # fmt: skip
 
 if TYPE_CHECKING:
-    from topi.autograd import grad, value_and_grad
+    from topi.autodiff import grad, value_and_grad
     from topi.graph import Graph, Module, capture, compile, jit, load
     from topi.ops.packed import int4_matmul, pack_int4
     from topi.ops.quantised import (
@@ -81,7 +81,7 @@ if TYPE_CHECKING:
 _PACKAGES = ("cluster", "graph", "onnx", "sparse", "testing", "tuning")
 _HOMES = {
     **dict.fromkeys(("Graph", "Module", "capture", "compile", "jit", "load"), "graph"),
-    **dict.fromkeys(("grad", "value_and_grad"), "autograd"),
+    **dict.fromkeys(("grad", "value_and_grad"), "autodiff"),
     "tune": "tuning",
     **dict.fromkeys(("int4_matmul", "pack_int4"), "ops.packed"),
     **dict.fromkeys(("dequantize", "quantize", "quantized_matmul"), "ops.quantised"),

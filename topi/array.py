@@ -12,15 +12,15 @@ import numpy.typing as npt
 from genericfunc import ArgumentError, InvalidValueError, Target
 from schedules import RangeError
 from schedules.ir import dtypes
-from targets import dlpack, pytorch, transfers
-from targets.arrays import device_for, hand_back, view_of
 from targets.backend import ask, use_stream
-from targets.device import Device, View
 from targets.errors import DeviceError
+from targets.runtime import dlpack, pytorch, transfers
+from targets.runtime.arrays import device_for, hand_back, view_of
+from targets.runtime.device import Device, View
+from topi.core.arguments import is_chunked
+from topi.core.operator import Operator
 from topi.errors import ShapeError
 from topi.methods import SCALARS, UFUNCS, Methods, Traced, fitted, kind_of
-from topi.operators.arguments import is_chunked
-from topi.operators.definition import Operator
 from topi.ops import creation, elementwise, indexing, linalg
 from topi.state.arrays import Proxy, derived, exposed
 

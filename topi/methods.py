@@ -13,14 +13,14 @@ import numpy as np
 from genericfunc import ArgumentError, InvalidValueError
 from schedules.ir import dtypes
 from schedules.te import Expr
-from targets.arrays import view_of
-from topi.eager.falling_back import callers_frame
+from targets.runtime.arrays import view_of
+from topi.core.aliasing import WriteError
+from topi.core.csr import is_sparse
+from topi.core.operator import Operator
+from topi.core.shapes import written_alike
+from topi.core.tracer import Tracer
+from topi.dispatch.fallback import callers_frame
 from topi.errors import CaptureError, ShapeError
-from topi.operators.aliasing import WriteError
-from topi.operators.csr import is_sparse
-from topi.operators.definition import Operator
-from topi.operators.shapes import written_alike
-from topi.operators.tracers import Tracer
 from topi.ops import elementwise, indexing, linalg, views
 from topi.ops.parameters import is_integer
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from genericfunc import GenericFunc
-from schedules.generic.chains import chain_of, is_plain
+from schedules.analysis.contraction import match_contraction
+from schedules.analysis.reduction import chain_of, is_plain
 from schedules.generic.inlining import inline_cheap_stages
-from schedules.generic.products import product_of
 from schedules.schedule.schedule import Schedule, create_schedule
 from schedules.te.tensor import ComputeOp, Tensor, WriteOp
 
@@ -22,7 +22,7 @@ def arrange(outs: Outputs, *, reductions: bool = False, contractions: bool = Fal
     """A hook may arrange its stage's neighbours too. What none of the others takes goes to the injective one."""
     schedule = inlined(outs)
     for stage in list(schedule.stages) if contractions else ():
-        if product_of(schedule, stage) is not None:
+        if match_contraction(schedule, stage) is not None:
             GenericFunc.get("schedule_contraction_from_existing")(schedule, stage.op.output(0))
     for stage in schedule.stages[::-1] if reductions else ():
         has_any = any(is_plain(each) and each.op.reduction is not None for each in schedule.stages)

@@ -1,8 +1,8 @@
 """Picks a generic schedule by the structure of a definition."""
 
 from genericfunc import GenericFunc, generic_func
+from schedules.analysis.contraction import match_contraction
 from schedules.generic.arranging import Outputs, inlined
-from schedules.generic.products import product_of
 from schedules.schedule.schedule import Schedule, create_schedule
 from schedules.te.tensor import ComputeOp, ExternOp
 
@@ -17,7 +17,7 @@ def schedule_auto(outs: Outputs) -> Schedule:
         name = "schedule_injective"
     else:
         trial = inlined(outs)
-        has_product = any(product_of(trial, stage) for stage in trial.stages)
+        has_product = any(match_contraction(trial, stage) for stage in trial.stages)
         name = "schedule_contraction" if has_product else "schedule_reduce"
     schedule: Schedule = GenericFunc.get(name)(outs)
     return schedule

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from schedules.generic.structure import expanded, trips
+from schedules.analysis.access import expanded, trips
 from schedules.ir.cost import estimate
 from schedules.ir.expr import Axis, Expr, Read, walk
 from schedules.schedule.schedule import Schedule

@@ -16,6 +16,7 @@ from schedules.lowering.loops import (
     Allocate,
     Block,
     Buffer,
+    CooperativeBlock,
     For,
     If,
     JoinThreads,
@@ -24,7 +25,6 @@ from schedules.lowering.loops import (
     Load,
     Statement,
     Store,
-    Together,
     statements,
 )
 from schedules.schedule.relations import flattened
@@ -39,7 +39,7 @@ def cooperate(kernel: Kernel, warp_size: int) -> Kernel:
 
 
 def _cooperates(block: Block) -> bool:
-    return any(isinstance(each, Together | JoinThreads) for each in statements(block))
+    return any(isinstance(each, CooperativeBlock | JoinThreads) for each in statements(block))
 
 
 class _Cooperation:
@@ -62,7 +62,7 @@ class _Cooperation:
 
     def _statement(self, statement: Statement, guards: tuple[Expr, ...], tags: Mapping[Var, str]) -> Block:
         match statement:
-            case Together(body, spanned):
+            case CooperativeBlock(body, spanned):
                 spanning = {each for each, tag in tags.items() if spanned is None or tag in spanned}
                 return self.block(
                     body, tuple(each for each in guards if spanning.isdisjoint(each.variables)), tags

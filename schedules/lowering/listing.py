@@ -5,6 +5,7 @@ from typing import Any
 
 from schedules.ir.expr import TRUE, ZERO, Expr
 from schedules.ir.text import show
+from schedules.lowering.cse import name_values
 from schedules.lowering.loops import (
     Allocate,
     Block,
@@ -19,7 +20,6 @@ from schedules.lowering.loops import (
     Step,
     Store,
 )
-from schedules.lowering.naming import name_values
 
 
 def listing(program: Program) -> str:

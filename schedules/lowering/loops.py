@@ -187,7 +187,7 @@ class For:
 
 
 @attrs.frozen(eq=False)
-class Together:
+class CooperativeBlock:
     """Run by every thread along `tags`, whatever guards on those threads stand around it. It has barriers in it."""
 
     body: Block
@@ -205,7 +205,7 @@ class JoinThreads:
 
 
 # The last two exist only until the pass in `cooperation`.
-Statement: TypeAlias = Store | Evaluate | Let | Allocate | If | For | Together | JoinThreads
+Statement: TypeAlias = Store | Evaluate | Let | Allocate | If | For | CooperativeBlock | JoinThreads
 Block: TypeAlias = tuple[Statement, ...]
 
 _EXPRESSIONS: dict[type, tuple[str, ...]] = {
@@ -215,7 +215,11 @@ _EXPRESSIONS: dict[type, tuple[str, ...]] = {
     If: ("condition",),
     For: ("start", "stop", "work"),
 }
-_BLOCKS: dict[type, tuple[str, ...]] = {If: ("then", "otherwise"), For: ("body",), Together: ("body",)}
+_BLOCKS: dict[type, tuple[str, ...]] = {
+    If: ("then", "otherwise"),
+    For: ("body",),
+    CooperativeBlock: ("body",),
+}
 
 
 @attrs.frozen(eq=False)
@@ -375,7 +379,7 @@ def descend(statement: Statement, ranges: Ranges, change: Callable[[Block, Range
             if otherwise:
                 otherwise = change(otherwise, ranges.assuming(call("not", "bool", condition)))
             return If(condition, change(then, ranges.assuming(condition)), otherwise)
-        case Together(body):
+        case CooperativeBlock(body):
             return attrs.evolve(statement, body=change(body, ranges))
     return statement
 

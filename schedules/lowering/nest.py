@@ -11,7 +11,7 @@ from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply
 from schedules.ir.ranges import slack
 from schedules.ir.simplifier import Simplifier
-from schedules.lowering import attaching
+from schedules.lowering import compute_at
 from schedules.lowering.accumulation import Accumulation, block_start
 from schedules.lowering.bounds import loop_axes, within_axes
 from schedules.lowering.elements import inside
@@ -44,7 +44,7 @@ class Nest:
         self.op: ComputeOp = stage.op
         self.leaves, self.relations = list(stage.leaf_iter_vars), list(stage.relations)
         self.marks = dict(stage.marks)
-        self._guests = attaching.guests_by_loop(stage, space)
+        self._guests = compute_at.guests_by_loop(stage, space)
         self._prefetches = dict(stage.prefetches)
         self._roots = self._region_axes(region)
         self._given = dict(zip(self._roots, region.extents, strict=True)) if region else {}
@@ -163,12 +163,12 @@ class Nest:
                     stop = apply("minimum", stop, (line[1] + 1).expr())
                 else:
                     kept.append(guard)
-            trip = attaching.Trip(body)
+            trip = compute_at.Trip(body)
             if self._guests.get(leaf):
                 here = self.place
                 for each in self.leaves[: place + 1]:
                     here = here.inside(self.loop(each))
-                trip = attaching.attach(self._guests[leaf], body, self.space, here, Nest)
+                trip = compute_at.attach(self._guests[leaf], body, self.space, here, Nest)
             body = (*trip.ahead, *((If(conjunction(kept), trip.own),) if kept else trip.own), *trip.behind)
             work = cycles(body, self.space.sizes) if loop.kind == "parallel" else ONE
             tensorized = self.stage.tensorized
@@ -196,7 +196,7 @@ class Nest:
     def _region_axes(self, region: Region | None) -> Sequence[Axis]:
         if region is None or not region.is_flat:
             return self.op.axis if region else ()
-        if (fused := attaching.fused_whole(self.stage)) is None:
+        if (fused := compute_at.fused_whole(self.stage)) is None:
             self.relations.insert(0, made := relations.fuse(self.op.axis))
             self.leaves[: len(self.op.axis)] = [fused := made.fused]
             if self.marks.pop(self.op.axis[-1], None):

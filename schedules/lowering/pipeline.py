@@ -7,13 +7,13 @@ import attrs
 
 from schedules.ir.expr import Var
 from schedules.lowering.cooperation import cooperate
-from schedules.lowering.hoisting import hoist_scalars
+from schedules.lowering.hoist import hoist_scalars
+from schedules.lowering.loop_peeling import partition
 from schedules.lowering.loops import Kernel, Program, free_names
-from schedules.lowering.partition import partition
 from schedules.lowering.program import build_program
-from schedules.lowering.simplification import simplify
-from schedules.lowering.stripping import strip_vectors
-from schedules.lowering.tensorizing import tensorize
+from schedules.lowering.simplify import simplify
+from schedules.lowering.strip_mine import strip_vectors
+from schedules.lowering.tensorize import tensorize
 from schedules.schedule.schedule import Schedule
 from schedules.te.tensor import Tensor
 

@@ -6,8 +6,8 @@ from genericfunc import Target, UnavailableError, register
 from targets.backend import Compiler, Facts, get_compiler, get_device, get_facts
 from targets.cpu import hardware
 from targets.cpu.toolchain import CCompiler
-from targets.device import Device
-from targets.host import HOST
+from targets.runtime.device import Device
+from targets.runtime.host import HOST
 
 if TYPE_CHECKING:
     from schedules.te import Schedule, Tensor

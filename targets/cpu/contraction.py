@@ -6,22 +6,22 @@ import attrs
 
 from genericfunc import GenericFunc
 from schedules import knob
-from schedules.generic.chains import chain_of, is_plain
-from schedules.generic.products import (
-    Product,
+from schedules.analysis.access import traffic, trips
+from schedules.analysis.contraction import (
+    Contraction,
     host_of,
     in_output_order,
+    match_contraction,
     name_of,
     new_axis,
     padded,
     point_at,
     position_in,
-    product_of,
     size_of,
 )
-from schedules.generic.strips import Strips, after, strips_of
-from schedules.generic.structure import traffic, trips
-from schedules.generic.words import byte_factors, in_words
+from schedules.analysis.int8_packing import byte_factors, in_words
+from schedules.analysis.reduction import chain_of, is_plain
+from schedules.analysis.strips import Strips, after, strips_of
 from schedules.ir.cost import estimate, modest
 from schedules.ir.expr import Axis, Expr, Read
 from schedules.te import Schedule, Stage, Tensor
@@ -41,14 +41,14 @@ _WORD_BLOCK = 32  # What an intrinsic takes of a sum whose length is symbolic.
 class _Site:
     """A product, with the stage that is to hold its tiles, and the tilings that it could have."""
 
-    product: Product
+    product: Contraction
     host: Stage
     loops: dict[Axis, Axis]
     order: list[Axis]
     tilings: list[Tiling]
 
     @classmethod
-    def of(cls, product: Product) -> "_Site":
+    def of(cls, product: Contraction) -> "_Site":
         host, loops = host_of(product)
         flow = traffic(product.schedule, host)
         if host is product.stage:  # Its reads move to the tile.
@@ -56,7 +56,7 @@ class _Site:
         order = in_output_order(host, loops, flow)
         return cls(product, host, loops, order, tilings(product, order, flow, loops, facts()))
 
-    def absorbing(self, tiling: Tiling) -> Product:
+    def absorbing(self, tiling: Tiling) -> Contraction:
         sides = self.product.sides
         return self.product.absorb_inputs(sides[tiling.side], sides[1 - tiling.side])
 
@@ -66,7 +66,7 @@ class _Site:
 
 
 def arrange(s: Schedule, out: Tensor) -> None:
-    product = product_of(s, s[out])
+    product = match_contraction(s, s[out])
     assert product is not None
     site, strips = _Site.of(product), strips_of(product)
     if strips is not None and is_plain(site.host) and _arrange_strips(strips, site):
@@ -157,7 +157,7 @@ class _WordArrangement(Arrangement):
     takes_any_terms = False
 
     def __init__(
-        self, product: Product, tiling: Tiling, order: Sequence[Axis], instruction: Instruction
+        self, product: Contraction, tiling: Tiling, order: Sequence[Axis], instruction: Instruction
     ) -> None:
         is_fixed = not size_of(product.reduction.axes).variables
         self.words = in_words(product, 1 - tiling.side, instruction.types, 1 if is_fixed else _WORD_BLOCK)

@@ -6,6 +6,7 @@ from pathlib import Path
 from schedules import ScheduleError
 from schedules.ir import dtypes
 from schedules.ir.expr import ZERO, Call, Var
+from schedules.lowering.cse import name_values
 from schedules.lowering.loops import (
     Address,
     Allocate,
@@ -20,17 +21,16 @@ from schedules.lowering.loops import (
     own_blocks,
     statements,
 )
-from schedules.lowering.naming import name_values
 from targets.backend import Facts
-from targets.cpu.interleaving import interleave_vectors
+from targets.codegen.grid import check_memory
+from targets.codegen.legalize import bytes_in, bytes_of, legalise
+from targets.codegen.printer import SCALAR_SNIPPETS, Dialect, Printer, braced, signature, translation_unit
+from targets.codegen.snippets import Snippets
+from targets.cpu.nontemporal import stream_large_outputs
 from targets.cpu.registers import blended_registers, declare_vectors
-from targets.cpu.streaming import stream_large_outputs
-from targets.cpu.transposing import transpose_tiles
-from targets.cpu.vectors import vectorise
-from targets.grid import check_memory
-from targets.printer.legal import bytes_in, bytes_of, legalise
-from targets.printer.source import SCALAR_SNIPPETS, Dialect, Printer, braced, signature, translation_unit
-from targets.snippets import Snippets
+from targets.cpu.transpose import transpose_tiles
+from targets.cpu.unroll_and_jam import interleave_vectors
+from targets.cpu.vectorize import vectorise
 
 _FILES = (*sorted(Path(__file__).with_name("snippets").glob("*.h")), SCALAR_SNIPPETS)
 _TYPES = {f"{sign or 'i'}{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)}

@@ -1,6 +1,6 @@
 """How the CPU arranges one stage: vectors along the output, and threads across it."""
 
-from schedules.generic.structure import Traffic, traffic, trips
+from schedules.analysis.access import AccessPattern, traffic, trips
 from schedules.ir.expr import Axis, Const, Var
 from schedules.te import Schedule, Stage, Tensor
 from targets.cpu.widths import lanes_for
@@ -50,11 +50,11 @@ def arrange(s: Schedule, out: Tensor) -> None:
         stage.vectorize(inner)
 
 
-def _reads_runs(flow: Traffic, axis: Axis) -> bool:
+def _reads_runs(flow: AccessPattern, axis: Axis) -> bool:
     return all(step is not None and step.constant in (0, 1) for step in flow.steps(axis))
 
 
-def _choices(flow: Traffic, axes: list[Axis]) -> list[Axis]:
+def _choices(flow: AccessPattern, axes: list[Axis]) -> list[Axis]:
     """Short axes that only choose among formulas of the same elements."""
     moving = frozenset[Var]().union(*(position.variables for _, position in flow.reads))
     found = [
@@ -86,6 +86,6 @@ def _is_plenty(axes: list[Axis]) -> bool:
     return trips([axis for axis in axes if isinstance(axis.extent, Const)]) >= _ENOUGH_TRIPS
 
 
-def _is_worth_dividing(flow: Traffic, row: int, lanes: int) -> bool:
+def _is_worth_dividing(flow: AccessPattern, row: int, lanes: int) -> bool:
     """Whether rows fill so little of a vector that it pays to run across them, finding elements by division."""
     return row <= 2 or (2 * row <= lanes and flow.cost > _COSTLY)

@@ -3,7 +3,7 @@
 import attrs
 
 from schedules import te
-from schedules.generic.words import Types, dot_intrinsic
+from schedules.analysis.int8_packing import Types, dot_intrinsic
 from targets.backend import Facts
 
 _TILE = """

@@ -10,7 +10,7 @@ import tempfile
 import weakref
 
 from targets.errors import DeviceError, OutOfMemoryError
-from targets.host import has_room
+from targets.runtime.host import has_room
 
 # Linux 6.3 can be set to refuse executable memory files that do not ask for it; older ones refuse the flag.
 _MFD_EXEC = 0x10

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from schedules.generic.products import (
-    Product,
+from schedules.analysis.access import traffic, trips
+from schedules.analysis.contraction import (
+    Contraction,
     blocks,
     held,
     name_of,
@@ -15,7 +16,6 @@ from schedules.generic.products import (
     size_of,
     step_along,
 )
-from schedules.generic.structure import traffic, trips
 from schedules.ir import dtypes
 from schedules.ir.cost import MODEST_SIZE, estimate, modest
 from schedules.ir.expr import ONE, ZERO, Axis, Expr, Read, Reduce, substitute, walk
@@ -40,7 +40,7 @@ class Arrangement:
     takes_any_terms = True
     """Whether its tile can take a block of the terms, or read them where they lie."""
 
-    def __init__(self, product: Product, tiling: Tiling, order: Sequence[Axis]) -> None:
+    def __init__(self, product: Contraction, tiling: Tiling, order: Sequence[Axis]) -> None:
         self.product, self.tiling, self.reduced = product, tiling, product.reduction.axes
         self.own, self.other = product.sides[tiling.side], product.sides[1 - tiling.side]
         if tiling.is_prepared:  # Its panels can take the terms in any order, so the other side decides.

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from schedules import knob
-from schedules.generic.chains import (
+from schedules.analysis.access import step, traffic, trips
+from schedules.analysis.reduction import (
     Chain,
     Ragged,
     chain_of,
@@ -16,7 +17,6 @@ from schedules.generic.chains import (
     reduction_loops,
     stored_reads,
 )
-from schedules.generic.structure import step, traffic, trips
 from schedules.ir.cost import cost
 from schedules.ir.expr import ONE, Axis, Const, Read, substitute, walk
 from schedules.ir.ranges import Ranges

@@ -19,7 +19,7 @@ from schedules.lowering.loops import (
     with_blocks,
     with_expressions,
 )
-from targets.printer.legal import bytes_of
+from targets.codegen.legalize import bytes_of
 
 _MOST_REGISTER_BYTES = 4096  # Twice what any CPU has. Longer arrays are filled by loops, and stay in memory.
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
+from schedules.analysis.access import AccessPattern, step, trips
+from schedules.analysis.contraction import Contraction, size_of, step_along
 from schedules.generic.constants import constant_tensors, is_constant
-from schedules.generic.products import Product, size_of, step_along
-from schedules.generic.structure import Traffic, step, trips
 from schedules.ir.cost import MODEST_SIZE, modest
 from schedules.ir.expr import Axis, Expr, walk
 from schedules.ir.polynomial import Polynomial
@@ -62,7 +62,7 @@ class Tiling:
 
 
 def tilings(
-    product: Product, order: Sequence[Axis], flow: Traffic, loops: Mapping[Axis, Axis], facts: Facts
+    product: Contraction, order: Sequence[Axis], flow: AccessPattern, loops: Mapping[Axis, Axis], facts: Facts
 ) -> list[Tiling]:
     """The best first. `order` has the long axes as the output lies; `flow` and `loops` are those of its stage."""
     types = [node.dtype for node in walk(*product.sources) if node.reads]
@@ -108,7 +108,7 @@ def _packing(operand: Expr, columns: Sequence[Axis], reduced: Sequence[Axis]) ->
     return max(map(each_read, step_along(operand, columns), step_along(operand, reduced)))
 
 
-def _last_run(axes: Sequence[Axis], flow: Traffic, loops: Mapping[Axis, Axis]) -> list[Axis]:
+def _last_run(axes: Sequence[Axis], flow: AccessPattern, loops: Mapping[Axis, Axis]) -> list[Axis]:
     """The last of `axes` that the output's stage walks as one."""
     run = [axes[-1]]
     for axis in reversed(axes[:-1]):

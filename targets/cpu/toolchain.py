@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from genericfunc import Target
-from targets import processes, settings
+from targets import settings
 from targets.backend import Compiler, ask, get_facts
+from targets.codegen import processes
 from targets.errors import CompileError, DeviceError, NoCompilerError, OutOfMemoryError
 
 if TYPE_CHECKING:

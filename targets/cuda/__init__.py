@@ -17,8 +17,8 @@ from targets.backend import (
     use_stream,
 )
 from targets.cuda import cards, compiler
-from targets.device import Device, View
 from targets.gpu import dot_instruction, matrix_instruction
+from targets.runtime.device import Device, View
 
 if TYPE_CHECKING:
     from schedules.te import Intrinsic

@@ -17,9 +17,9 @@ from targets.cuda import cards, graphs, shared_memory
 from targets.cuda.arrays import LentMemory, extent, leaves
 from targets.cuda.captures import beside_any_capture, is_capturing
 from targets.cuda.shortcut import CudaShortcut
-from targets.cuda.streams import Memory, Traffic, key_of
-from targets.device import Device, View
+from targets.cuda.streams import Memory, StreamTracker, key_of
 from targets.errors import DeviceError, OutOfMemoryError
+from targets.runtime.device import Device, View
 
 _NO_MEMORY, _NO_BINARY_FOR_GPU = 2, 209
 _ALREADY_CURRENT = contextlib.nullcontext()
@@ -50,7 +50,7 @@ class CudaDevice(Device):
         self.target = Target(f"cuda -index={index}" if index else "cuda")
         self.index = index
         self._card = cards.card_at(index)
-        self._traffic = Traffic(index)
+        self._traffic = StreamTracker(index)
         self._recording = _Recording()
 
     def allocate(self, nbytes: int) -> Memory:

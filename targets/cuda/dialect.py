@@ -4,10 +4,10 @@ from pathlib import Path
 
 from schedules.ir import dtypes
 from schedules.lowering.loops import Allocate, Buffer, Kernel, Statement
+from targets.codegen.printer import SCALAR_SNIPPETS
+from targets.codegen.snippets import Snippets
 from targets.cuda import shared_memory
 from targets.gpu.dialect import GpuDialect, KernelPrinter
-from targets.printer.source import SCALAR_SNIPPETS
-from targets.snippets import Snippets
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 _TYPES = {f"i{bits}": name for bits, name in _INTEGERS.items()}

@@ -10,10 +10,10 @@ import numpy as np
 
 from genericfunc import ArgumentError, InvalidValueError
 from schedules.ir import dtypes
-from targets import transfers
 from targets.cuda.device import device_at
-from targets.device import View
-from targets.dlpack import ExchangeError
+from targets.runtime import transfers
+from targets.runtime.device import View
+from targets.runtime.dlpack import ExchangeError
 
 _NEWEST_VERSION = 3
 _LEGACY_STREAM = 1

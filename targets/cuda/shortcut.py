@@ -7,7 +7,7 @@ import cupy
 
 from targets.cuda import cards
 from targets.cuda.arrays import LentMemory, extent, leaves
-from targets.shortcuts import Shortcut
+from targets.runtime.shortcuts import Shortcut
 
 
 class CudaShortcut(Shortcut):

@@ -37,7 +37,9 @@ class Memory:
 
     __slots__ = ("address", "home", "key", "pointer", "size", "stream", "traffic")
 
-    def __init__(self, traffic: "Traffic", pointer: Any, address: int, size: int, home: Any = None) -> None:
+    def __init__(
+        self, traffic: "StreamTracker", pointer: Any, address: int, size: int, home: Any = None
+    ) -> None:
         self.traffic = traffic
         self.pointer = pointer
         """The `cupy.cuda.MemoryPointer` that owns the bytes."""
@@ -54,7 +56,7 @@ class Memory:
         self.traffic.last_streams.pop(id(self), None)
 
 
-class Traffic:
+class StreamTracker:
     """The buffers of one card that have changed streams."""
 
     def __init__(self, index: int) -> None:

@@ -8,23 +8,23 @@ from typing import Any
 import attrs
 
 from schedules import knob, te
-from schedules.generic.products import (
-    Product,
+from schedules.analysis.access import traffic, trips
+from schedules.analysis.contraction import (
+    Contraction,
     blocks,
     held,
     host_of,
     in_output_order,
+    match_contraction,
     name_of,
     new_axis,
     padded,
     point_at,
     position_in,
-    product_of,
     size_of,
     step_along,
 )
-from schedules.generic.structure import traffic, trips
-from schedules.generic.words import Types, WordProduct, byte_factors, dot_intrinsic, in_words
+from schedules.analysis.int8_packing import Types, WordProduct, byte_factors, dot_intrinsic, in_words
 from schedules.ir import dtypes
 from schedules.ir.expr import ONE, ZERO, Call, Expr, Read, Reduce, substitute
 from schedules.ir.operations import cast
@@ -71,7 +71,7 @@ class _Shape:
 
 
 def arrange(s: te.Schedule, out: te.Tensor) -> None:
-    product = product_of(s, s[out])
+    product = match_contraction(s, s[out])
     assert product is not None
     if trips([*product.sides[0], *product.sides[1]]) < _FEWEST_RESULTS:
         return
@@ -92,7 +92,7 @@ def arrange(s: te.Schedule, out: te.Tensor) -> None:
     _Arrangement(product, shape, batch, rows, columns, instruction).apply(host, loops)
 
 
-def _instruction(product: Product) -> te.Intrinsic | None:
+def _instruction(product: Contraction) -> te.Intrinsic | None:
     """The target's matrix instruction, if this is a plain product of halves that is summed in float32."""
     match product.sources:
         case (Call("multiply", (Call("cast", (a,)), Call("cast", (b,)))) as term,) if term.dtype == "float32":
@@ -133,7 +133,7 @@ def _is_long_sum(reduction: Reduce) -> bool:
 
 
 def _shapes(
-    product: Product, batch: int, m: int, n: int, instruction: te.Intrinsic | None
+    product: Contraction, batch: int, m: int, n: int, instruction: te.Intrinsic | None
 ) -> Iterator[_Shape]:
     """Those that the device has room for, the best first."""
     limits, (first, second) = facts(), product.sides
@@ -178,7 +178,7 @@ def _shapes(
 class _Arrangement:
     def __init__(
         self,
-        product: Product,
+        product: Contraction,
         shape: _Shape,
         batch: list[te.Axis],
         rows: list[te.Axis],

@@ -9,6 +9,7 @@ from schedules import ScheduleError
 from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import ONE, ZERO, Const, Var, walk
 from schedules.ir.ranges import Ranges
+from schedules.lowering.cse import name_values
 from schedules.lowering.loops import (
     Allocate,
     Block,
@@ -23,13 +24,12 @@ from schedules.lowering.loops import (
     statements,
     with_blocks,
 )
-from schedules.lowering.naming import name_values
-from schedules.lowering.simplification import replace
+from schedules.lowering.simplify import replace
 from targets.backend import Facts
+from targets.codegen.grid import GRID_LIMITS, check_block, check_memory
+from targets.codegen.legalize import argument_type, bytes_in, legalise
+from targets.codegen.printer import Dialect, Printer, braced, signature, translation_unit
 from targets.errors import UnsupportedError
-from targets.grid import GRID_LIMITS, check_block, check_memory
-from targets.printer.legal import argument_type, bytes_in, legalise
-from targets.printer.source import Dialect, Printer, braced, signature, translation_unit
 
 # For one thread. A driver for CPUs keeps a whole block's on one stack, so 16 times this is the most for all.
 _MOST_STACK = 256 << 10

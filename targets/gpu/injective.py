@@ -1,7 +1,7 @@
 """How a GPU arranges one stage: neighbouring threads on neighbouring elements, and a few elements each."""
 
 from schedules import te
-from schedules.generic.structure import traffic, trips
+from schedules.analysis.access import traffic, trips
 from schedules.ir import dtypes
 from targets.machine import facts
 

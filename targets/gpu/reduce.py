@@ -1,7 +1,8 @@
 """How a GPU arranges reductions: a row's threads share it, or each thread takes a column."""
 
 from schedules import knob, te
-from schedules.generic.chains import (
+from schedules.analysis.access import traffic, trips
+from schedules.analysis.reduction import (
     Chain,
     Ragged,
     chain_of,
@@ -11,7 +12,6 @@ from schedules.generic.chains import (
     ragged_of,
     reduction_loops,
 )
-from schedules.generic.structure import traffic, trips
 from schedules.ir import dtypes
 from schedules.ir.expr import Const
 from targets.machine import facts

@@ -2,8 +2,8 @@
 
 from genericfunc import Target
 from targets.backend import Compiler, Facts, find_device, get_compiler, get_device, get_facts
-from targets.device import Device
 from targets.opencl import compiler, drivers
+from targets.runtime.device import Device
 
 
 @get_facts.register("opencl", priority=-100)

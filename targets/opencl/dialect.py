@@ -5,9 +5,9 @@ from pathlib import Path
 import attrs
 
 from targets.backend import Facts
+from targets.codegen.printer import SCALAR_SNIPPETS
+from targets.codegen.snippets import Snippets
 from targets.gpu.dialect import GpuDialect
-from targets.printer.source import SCALAR_SNIPPETS
-from targets.snippets import Snippets
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 _TYPES = {f"{sign or 'i'}{bits}": sign + name for sign in ("", "u") for bits, name in _INTEGERS.items()}

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyopencl as cl
 
-from targets.device import View
 from targets.errors import CompileError, DeviceError
+from targets.runtime.device import View
 
 if TYPE_CHECKING:
-    from targets.executable import Launch
+    from targets.runtime.executable import Launch
 
 
 class Kernel:

@@ -14,6 +14,7 @@ import attrs
 from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import ONE, TRUE, ZERO, Expr, Var, walk
 from schedules.ir.operations import call, conjunction, select
+from schedules.lowering.cse import name_values
 from schedules.lowering.loops import (
     BARRIER,
     Address,
@@ -33,10 +34,9 @@ from schedules.lowering.loops import (
     with_blocks,
     written_by,
 )
-from schedules.lowering.naming import name_values
-from schedules.lowering.simplification import replace
+from schedules.lowering.simplify import replace
+from targets.codegen.printer import Printer, braced, indented, signature
 from targets.gpu.dialect import GpuDialect, KernelPrinter
-from targets.printer.source import Printer, braced, indented, signature
 
 
 def printer_for(dialect: GpuDialect, kernel: Kernel, index_type: str) -> KernelPrinter:

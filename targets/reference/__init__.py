@@ -2,8 +2,8 @@
 
 from genericfunc import Target
 from targets.backend import Compiler, get_compiler, get_device
-from targets.device import Device
-from targets.host import HOST
+from targets.runtime.device import Device
+from targets.runtime.host import HOST
 
 
 @get_compiler.register("reference", priority=-100)

@@ -16,9 +16,9 @@ from schedules.ir import dtypes
 from schedules.ir.expr import Expr, Var
 from schedules.te.recurrence import OrderedOp
 from schedules.te.tensor import ComputeOp, ExternOp, Operation, PlaceholderOp, Tensor, operations_behind
-from targets.externs import check_filled
 from targets.reference.formula import Array, Formula, Points, scalar
 from targets.reference.stages import prepare, run_as_total
+from targets.runtime.externs import check_filled
 
 
 def evaluate(

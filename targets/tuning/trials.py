@@ -14,10 +14,10 @@ import numpy as np
 import numpy.typing as npt
 
 from genericfunc import Error
-from targets import transfers
-from targets.device import Device, View
 from targets.errors import OutOfMemoryError
-from targets.executable import Plan
+from targets.runtime import transfers
+from targets.runtime.device import Device, View
+from targets.runtime.executable import Plan
 
 Array = npt.NDArray[Any]
 

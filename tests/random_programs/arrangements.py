@@ -7,7 +7,7 @@ import numpy as np
 import targets
 from genericfunc import Target
 from schedules import ScheduleError, lower, schedule_auto, te
-from schedules.generic.chains import readers_of
+from schedules.analysis.reduction import readers_of
 from schedules.ir import dtypes
 from schedules.ir.expr import Const, evaluate
 from schedules.te.tensor import WriteOp, operations_behind

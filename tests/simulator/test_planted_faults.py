@@ -106,7 +106,7 @@ def test_a_missing_wait_between_streams_gives_wrong_numbers(monkeypatch):
         memory.stream, memory.key = stream, key
 
     assert is_right_across_streams()
-    monkeypatch.setattr("targets.cuda.streams.Traffic.move", move_without_waiting)
+    monkeypatch.setattr("targets.cuda.streams.StreamTracker.move", move_without_waiting)
     assert not is_right_across_streams()
 
 

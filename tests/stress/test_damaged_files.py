@@ -12,10 +12,10 @@ from google.protobuf.message import DecodeError
 
 import topi
 from schedules import te
-from targets.host import HostDevice
+from targets.runtime.host import HostDevice
 from targets.tuning import records
 from tests.stress.mutating import changed_bytes, changed_data, changed_text, fuzz
-from topi.graph import saving
+from topi.graph.export import save
 from topi.onnx import wire
 from topi.onnx.files import File
 
@@ -47,7 +47,7 @@ def test_a_damaged_record_is_skipped_and_spoils_no_call(tmp_path, monkeypatch):
 
 def sealed(header, blobs):
     header = header.ljust(-(-len(header) // 64) * 64)
-    start = saving.MAGIC + struct.pack("<QQQ", 1, 64 + len(header) + len(blobs), len(header))
+    start = save.MAGIC + struct.pack("<QQQ", 1, 64 + len(header) + len(blobs), len(header))
     return start + hashlib.sha256(start + bytes(32) + header + blobs).digest() + header + blobs
 
 
@@ -60,7 +60,7 @@ def saved():
         return topi.take(topi.tanh(x @ weights), rows, axis=0), x[1:].T
 
     inputs = te.placeholder((te.var("n"), 4)), te.placeholder((2,), "int64")
-    content = saving.to_bytes(topi.compile(topi.capture(model, *inputs), "cpu")._blueprint)
+    content = save.to_bytes(topi.compile(topi.capture(model, *inputs), "cpu")._blueprint)
     end = 64 + struct.unpack_from("<Q", content, 24)[0]
     return content[64:end], content[end:]
 
@@ -81,7 +81,7 @@ def saved():
 def test_a_header_that_makes_no_sense_is_refused_at_loading(saved, change):
     change(header := json.loads(saved[0]))
     with pytest.raises(topi.ModuleFileError, match="header is not valid"):
-        saving.from_bytes(sealed(json.dumps(header).encode(), saved[1]))
+        save.from_bytes(sealed(json.dumps(header).encode(), saved[1]))
 
 
 def test_a_changed_header_is_described_or_refused_and_no_code_is_loaded(saved, monkeypatch):
@@ -95,8 +95,8 @@ def test_a_changed_header_is_described_or_refused_and_no_code_is_loaded(saved, m
         return json.dumps(changed_data(numbers, header)).encode()
 
     def read(changed):
-        module = saving.from_bytes(sealed(changed, blobs))
-        assert repr(module) and saving.from_bytes(saving.to_bytes(module._blueprint))
+        module = save.from_bytes(sealed(changed, blobs))
+        assert repr(module) and save.from_bytes(save.to_bytes(module._blueprint))
         report = module.report({"n": 3})
         assert str(report) and report.dot()
 

@@ -10,8 +10,8 @@ import pytest
 import targets
 from genericfunc import Error, Target
 from schedules import ScheduleError, schedule_extern, schedule_injective, te
-from targets import transfers
 from targets.backend import ask, get_device
+from targets.runtime import transfers
 
 
 @functools.cache

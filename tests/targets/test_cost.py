@@ -3,7 +3,7 @@ import pytest
 from genericfunc import Target
 from schedules import te
 from targets.cost import estimate
-from targets.executable import Executable
+from targets.runtime.executable import Executable
 
 
 def seconds(arrange=lambda stage, axis: None, *, size=1 << 14, target="cpu -num-cores=4"):

@@ -7,8 +7,8 @@ import pytest
 import targets
 from genericfunc import InvalidValueError, Target
 from schedules import schedule_injective, te
-from targets import dlpack
-from targets.host import HOST, HostDevice
+from targets.runtime import dlpack
+from targets.runtime.host import HOST, HostDevice
 
 METAL = 8, 0
 

@@ -14,9 +14,9 @@ import pytest
 import genericfunc
 from genericfunc import Target
 from targets.cpu.toolchain import CCompiler
-from targets.device import View
 from targets.errors import DeviceError
-from targets.host import HOST, address_of
+from targets.runtime.device import View
+from targets.runtime.host import HOST, address_of
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 

@@ -6,8 +6,9 @@ import pytest
 import targets
 from genericfunc import Target
 from schedules import schedule_injective, te
-from targets import Device, OutOfMemoryError, memory, transfers
-from targets.host import HOST
+from targets import Device, OutOfMemoryError
+from targets.runtime import memory, transfers
+from targets.runtime.host import HOST
 
 BYTE = np.dtype("uint8")
 

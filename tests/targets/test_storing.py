@@ -11,9 +11,10 @@ from schedules import BoundsError, ScheduleError, schedule_injective, te
 from schedules.ir.expr import Axis, Call, Const, Var, evaluate
 from schedules.ir.operations import OPERATIONS
 from schedules.lowering.loops import Repeat
-from targets import UnsupportedError, building, executable
-from targets.executable import Executable
-from targets.storing import ExpressionWriter, describe, read_expressions, restore
+from targets import UnsupportedError, builder
+from targets.runtime import executable
+from targets.runtime.executable import Executable
+from targets.runtime.serialization import ExpressionWriter, describe, read_expressions, restore
 
 MALFORMED = (ValueError, TypeError, LookupError)
 X = np.arange(12, dtype=np.float32)
@@ -58,7 +59,7 @@ def rebuilt(target):
     def build(*args):
         original = Executable(schedule_injective(args[-1]), args, target, "f")
         tensors = [each for each in args if isinstance(each, te.Tensor)]
-        return building.Kernel(restored(original), [each is args[-1] for each in tensors])
+        return builder.Kernel(restored(original), [each is args[-1] for each in tensors])
 
     return build
 

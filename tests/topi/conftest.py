@@ -12,7 +12,7 @@ from tests.conftest import require_torch
 @pytest.fixture(autouse=True)
 def symbolic_failures():
     """A failure with symbols costs a user only compiles, so nothing else would show it. Clear those that are meant."""
-    logger, handler = logging.getLogger("topi.eager.variants"), logging.Handler()
+    logger, handler = logging.getLogger("topi.dispatch.variants"), logging.Handler()
     failures, level = [], logger.level
     handler.emit = lambda record: failures.append(record.exc_info[1])
     logger.setLevel(logging.INFO)

@@ -8,7 +8,7 @@ import pytest
 
 import topi
 from genericfunc import Error, InvalidValueError
-from targets import dlpack
+from targets.runtime import dlpack
 
 pytestmark = pytest.mark.cuda
 X = np.arange(12, dtype="float32").reshape(3, 4)

@@ -9,7 +9,7 @@ import targets
 import topi
 from genericfunc import ArgumentError, Error, InvalidValueError, Target
 from schedules import schedule_injective, te
-from targets import dlpack
+from targets.runtime import dlpack
 from tests.conftest import GPUS
 
 X = np.arange(4, dtype="float32")

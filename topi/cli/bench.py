@@ -14,12 +14,12 @@ import targets
 import topi
 from genericfunc import Target, trace
 from genericfunc.registry import Registration
-from targets.arrays import device_for, view_of
-from targets.transfers import to_numpy
-from topi.cli import words
-from topi.eager.records import OperatorCall
-from topi.eager.variants import afresh
-from topi.operators.implementations import within
+from targets.runtime.arrays import device_for, view_of
+from targets.runtime.transfers import to_numpy
+from topi.cli import arguments
+from topi.core.implementations import within
+from topi.dispatch.explanation import OperatorCall
+from topi.dispatch.variants import afresh
 
 if TYPE_CHECKING:
     from topi.testing.cases import Case
@@ -69,9 +69,9 @@ def _case(options: argparse.Namespace) -> "Case":
     from topi.testing.cases import Case
     from topi.testing.deriving import Values
 
-    operator = words.operator_named(options.operator)
-    with words.users_code(operator.name):
-        case = Case.of(operator, *words.call_of(options.arguments))
+    operator = arguments.operator_named(options.operator)
+    with arguments.users_code(operator.name):
+        case = Case.of(operator, *arguments.call_of(options.arguments))
         values, arrays = Values(case), list(case.arrays)
         for place, given in enumerate(case.arguments.arrays):
             if given.flags.writeable:  # It came from no file.

@@ -8,10 +8,10 @@ from rich.filesize import decimal
 
 from genericfunc import Error, InvalidValueError
 from schedules.ir.expr import Var
-from topi.cli import models, words
+from topi.cli import arguments, models
 from topi.cli.outputs import Outputs
 from topi.graph import Module
-from topi.graph.files import replacing
+from topi.graph.export.files import replacing
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,9 +38,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace, console: Console) -> int:
     outputs = Outputs({"-o": options.output, "--dot": options.dot}, options.export_c)
-    outputs.spare(words.files_in(options.arguments), "the input")
+    outputs.spare(arguments.files_in(options.arguments), "the input")
     symbols: dict[str, Var] = {}
-    sizes, (args, kwargs) = _sizes(options.size), words.call_of(options.arguments, symbols, needs_data=False)
+    sizes, (args, kwargs) = (
+        _sizes(options.size),
+        arguments.call_of(options.arguments, symbols, needs_data=False),
+    )
     if options.export_c is not None and (missing := [name for name in symbols if name not in sizes]):
         raise InvalidValueError(f"C is exported for fixed sizes. Add --size {missing[0]}=N.")
     if options.name is not None and options.export_c is None:
@@ -79,7 +82,7 @@ def _sizes(given: Sequence[str]) -> dict[str, int]:
     sizes = {}
     for word in given:
         name, _, number = word.rpartition("=")
-        if not (name and words.is_size(number)):
+        if not (name and arguments.is_size(number)):
             raise InvalidValueError(f"--size takes a name and a whole number, such as n=8, not {word!r}.")
         if name in sizes:
             raise InvalidValueError(f"--size {name}= is given twice.")

@@ -6,7 +6,7 @@ import contextlib
 from rich.console import Console
 
 from genericfunc import Target
-from topi.cli import words
+from topi.cli import arguments
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,10 +22,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, console: Console) -> int:
-    operator = words.operator_named(options.operator)
-    args, kwargs = words.call_of(options.arguments, needs_data=False)
+    operator = arguments.operator_named(options.operator)
+    args, kwargs = arguments.call_of(options.arguments, needs_data=False)
     target = contextlib.nullcontext() if options.target is None else Target(options.target)
-    with target, words.users_code(operator.name):
+    with target, arguments.users_code(operator.name):
         told = operator.explain(*args, **kwargs)
     console.out(told)
     if options.loops and told.loops is not None:

@@ -11,7 +11,7 @@ from rich.console import Console
 
 import topi
 from genericfunc import InvalidValueError
-from topi.cli import words
+from topi.cli import arguments
 from topi.cli.outputs import Outputs
 from topi.graph import Graph, Module
 
@@ -41,9 +41,9 @@ def model_named(
     if os.path.exists(word) or ":" not in word:
         return topi.load(word)
     with outputs.sparing("the model's data"):
-        found = words.attribute_named(word)
+        found = arguments.attribute_named(word)
         if not isinstance(found, Graph | Module):
-            with words.users_code(word):
+            with arguments.users_code(word):
                 found = topi.capture(found, *args, **kwargs)
         outputs.spare(_imported_files(), "the Python source")
     model: Graph | Module = found

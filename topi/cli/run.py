@@ -10,12 +10,12 @@ import numpy.typing as npt
 from rich.console import Console
 
 from genericfunc import InvalidValueError
-from topi.cli import models, words
+from topi.cli import arguments, models
 from topi.cli.outputs import Outputs
+from topi.core.arguments import Arguments
 from topi.graph import Graph
-from topi.graph.files import replacing
-from topi.graph.ir import type_text
-from topi.operators.arguments import Arguments
+from topi.graph.export.files import replacing
+from topi.graph.ir.nodes import type_text
 
 _SHOWN = 6
 
@@ -37,8 +37,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
     if path is not None and not path.endswith((".npy", ".npz")):
         raise InvalidValueError(f"-o takes a .npy or an .npz file, not {path!r}.")
     written = Outputs({"-o": path, "--trace": options.trace})
-    written.spare(words.files_in(options.arguments), "the input")
-    args, kwargs = words.call_of(options.arguments)
+    written.spare(arguments.files_in(options.arguments), "the input")
+    args, kwargs = arguments.call_of(options.arguments)
     model = models.model_named(options.model, args, kwargs, written)
     if path is not None and path.endswith(".npy") and len(names := model.output_names) != 1:
         raise InvalidValueError(

@@ -5,7 +5,7 @@ import time
 
 from rich.console import Console
 
-from topi.cli import words
+from topi.cli import arguments
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +24,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
 
     from topi.tuning import Trial, tune
 
-    operator = words.operator_named(options.operator)
-    args, kwargs = words.call_of(options.arguments)
+    operator = arguments.operator_named(options.operator)
+    args, kwargs = arguments.call_of(options.arguments)
     start, trials = time.monotonic(), []
     # With no thread to redraw it, which would disturb the timings and could hold a lock across a fork.
     with Progress(
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
             bar.update(task, completed=elapsed, description=f"{len(trials)} tried", refresh=True)
 
         try:
-            with words.users_code(operator.name):
+            with arguments.users_code(operator.name):
                 report = tune(
                     operator,
                     *args,

@@ -12,9 +12,9 @@ from schedules.ir.expr import Const, evaluate
 from topi.cluster.axes import spans_of
 from topi.cluster.destinations import Destination
 from topi.cluster.errors import ChunkError
-from topi.cluster.parcels import Parcel
+from topi.cluster.serialization import Parcel
 from topi.cluster.tasks import Layer, chunked, cuts_of
-from topi.eager.compiling import Spec
+from topi.dispatch.specialize import Spec
 from topi.graph.module import Engine, Module
 
 

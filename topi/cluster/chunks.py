@@ -6,8 +6,8 @@ import attrs
 import numpy as np
 
 from genericfunc import Error
-from targets import transfers
-from targets.arrays import view_of
+from targets.runtime import transfers
+from targets.runtime.arrays import view_of
 from topi.cluster.errors import ChunkError
 
 

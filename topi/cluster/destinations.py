@@ -13,9 +13,9 @@ import attrs
 from genericfunc import PluginError, Target, TargetError, plugins, scope
 from genericfunc.keys import canonical
 from genericfunc.target import plugin_names
-from topi.cluster.parcels import this_worker
+from topi.cluster.serialization import this_worker
 from topi.cluster.surroundings import Surroundings
-from topi.eager.falling_back import fallback, policy_in_scope
+from topi.dispatch.fallback import fallback, policy_in_scope
 
 _OWN_PACKAGES = ("genericfunc", "schedules", "targets", "topi")
 

@@ -10,8 +10,8 @@ from genericfunc import InvalidValueError
 from schedules import te
 from schedules.ir.expr import Call, Const, walk
 from schedules.te.tensor import operations_behind
-from topi.eager.variants import keep
-from topi.operators.definition import Operator
+from topi.core.operator import Operator
+from topi.dispatch.variants import keep
 from topi.state.code import is_followed
 from topi.state.watching import check_for
 

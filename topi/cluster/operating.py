@@ -15,13 +15,13 @@ from schedules.ir import dtypes
 from schedules.te.tensor import Operation
 from topi.cluster.axes import Axes, Box, Span, range_of, spans_of
 from topi.cluster.destinations import Destination
-from topi.cluster.likeness import twin_stages
 from topi.cluster.meaning import Meaning
 from topi.cluster.pieces import Job, Piece, join
+from topi.cluster.structural_equal import twin_stages
 from topi.cluster.tasks import Layer, chunked, cuts_of
-from topi.eager.compiling import input_names
-from topi.operators.arguments import Arguments
-from topi.operators.definition import Operator
+from topi.core.arguments import Arguments
+from topi.core.operator import Operator
+from topi.dispatch.specialize import input_names
 
 _JOINED_AT_ONCE = 4
 

@@ -16,13 +16,13 @@ from schedules.ir.promotion import convert
 from schedules.ir.simplifier import Simplifier
 from schedules.te.tensor import Operation, operations_behind
 from topi.cluster.meaning import Meaning
-from topi.cluster.parcels import Parcel
-from topi.eager.choosing import unseen
-from topi.operators.arguments import Arguments
-from topi.operators.calling import names_of
-from topi.operators.definition import Operator
-from topi.operators.implementations import Results
-from topi.operators.tracers import Tracer
+from topi.cluster.serialization import Parcel
+from topi.core.arguments import Arguments
+from topi.core.calling import names_of
+from topi.core.implementations import Results
+from topi.core.operator import Operator
+from topi.core.tracer import Tracer
+from topi.dispatch.select import unseen
 from topi.ops.declaring import internal
 
 Type = tuple[tuple[int, ...], str]

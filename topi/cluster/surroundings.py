@@ -14,10 +14,10 @@ from genericfunc import PluginError, scope
 from genericfunc.amendments import amendments
 from genericfunc.origins import Run
 from genericfunc.registry import STAND_IN, Amendment, Registration
-from topi.cluster.parcels import Parcel, this_worker
-from topi.eager.first_dispatch import budget
-from topi.eager.variants import keep
-from topi.operators.implementations import in_progress, within
+from topi.cluster.serialization import Parcel, this_worker
+from topi.core.implementations import in_progress, within
+from topi.dispatch.autotune import budget
+from topi.dispatch.variants import keep
 
 _MOST_KEPT = 64
 _PROCESS = os.urandom(16)

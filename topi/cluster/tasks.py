@@ -24,14 +24,14 @@ from dask.utils import key_split
 
 from genericfunc import ArgumentError, UnavailableError
 from schedules.ir import dtypes
-from targets import transfers
-from targets.arrays import view_of
-from targets.host import HOST
+from targets.runtime import transfers
+from targets.runtime.arrays import view_of
+from targets.runtime.host import HOST
 from topi.cluster.axes import Box, Cuts, Span
 from topi.cluster.chunks import Declared
 from topi.cluster.destinations import Destination
 from topi.cluster.errors import ChunkError
-from topi.operators.arguments import is_chunked
+from topi.core.arguments import is_chunked
 
 _POOLS_IN_A_WORKER = 10
 

@@ -16,10 +16,10 @@ from genericfunc import ArgumentError, Target, UnavailableError
 from genericfunc.target import TargetLike
 from targets.tuning import records
 from topi.cluster.destinations import Destination
-from topi.cluster.parcels import Parcel
-from topi.eager.first_dispatch import checked_seconds
-from topi.operators.arguments import Arguments
-from topi.operators.definition import Operator
+from topi.cluster.serialization import Parcel
+from topi.core.arguments import Arguments
+from topi.core.operator import Operator
+from topi.dispatch.autotune import checked_seconds
 from topi.tuning import Report, Trial
 from topi.tuning.search import Bench, Progress, fastest, with_winner
 

@@ -1,15 +1,15 @@
 """Graphs of operators: what passes, delegates and compound operators are written with."""
 
-from topi.graph.compiling import compile
-from topi.graph.compounds import Earlier, Step, compound
-from topi.graph.delegates import Delegate, SubgraphDelegate, get_delegate
-from topi.graph.interpreting import first_difference
-from topi.graph.ir import Graph, Node, Value
-from topi.graph.jitting import jit
+from topi.graph.compiler.driver import compile
+from topi.graph.compiler.jit import jit
+from topi.graph.export.save import load
+from topi.graph.ir.interpreter import first_difference
+from topi.graph.ir.nodes import Graph, Node, Value
+from topi.graph.ir.trace import capture
 from topi.graph.module import Module
-from topi.graph.pipeline import passes
-from topi.graph.recording import capture
-from topi.graph.saving import load
+from topi.graph.runtime.delegates import Delegate, SubgraphDelegate, get_delegate
+from topi.graph.transforms.compounds import Earlier, Step, compound
+from topi.graph.transforms.pipeline import passes
 
 __all__ = [
     "Delegate", "Earlier", "Graph", "Module", "Node", "Step", "SubgraphDelegate", "Value", "capture", "compile",

@@ -13,28 +13,28 @@ import numpy as np
 from genericfunc import InvalidValueError, Target, UnavailableError
 from genericfunc.errors import close_names
 from schedules.ir.expr import Var
-from targets import memory, transfers
-from targets.arrays import common_device, device_for, like
-from targets.device import Device, View
-from targets.host import HOST, first_element
-from topi.eager.kinds import is_on_host
-from topi.eager.native import in_front_of
-from topi.eager.variants import keep
+from targets.runtime import memory, transfers
+from targets.runtime.arrays import common_device, device_for, like
+from targets.runtime.device import Device, View
+from targets.runtime.host import HOST, first_element
+from topi.core.arguments import is_chunked
+from topi.dispatch.kinds import is_on_host
+from topi.dispatch.native import in_front_of
+from topi.dispatch.variants import keep
 from topi.errors import ShapeError
-from topi.graph.blueprint import Blueprint, Compute, Delegated
-from topi.graph.delegates import Delegate, Runner, SubgraphDelegate, as_delegate
-from topi.graph.interpreting import checked_view
-from topi.graph.ir import type_text
-from topi.graph.native import launch_of
-from topi.graph.ports import Ports
-from topi.graph.running import Devices, Holdings, Watch
-from topi.graph.sizing import Sized
-from topi.graph.traffic import for_host_arrays
-from topi.operators.arguments import is_chunked
+from topi.graph.ir.interpreter import checked_view
+from topi.graph.ir.nodes import type_text
+from topi.graph.ir.signature import InputSignature
+from topi.graph.runtime.delegates import Delegate, Runner, SubgraphDelegate, as_delegate
+from topi.graph.runtime.executor import Devices, RuntimeState, Watch
+from topi.graph.runtime.native import launch_of
+from topi.graph.runtime.plan import ExecutionPlan
+from topi.graph.runtime.program import Compute, Delegated, ExecutionProgram
+from topi.graph.runtime.transfers import for_host_arrays
 
 if TYPE_CHECKING:
-    from topi.graph.profiling import Profile
-    from topi.graph.report import Report
+    from topi.graph.runtime.profiling import Profile
+    from topi.graph.runtime.report import Report
 
 _POWERS_TRIED = 17
 
@@ -44,12 +44,12 @@ _MOST_SIGNATURES = 128
 class Engine:
     """Runs a blueprint. Each set of sizes is planned once."""
 
-    def __init__(self, blueprint: Blueprint, delegates: Sequence[Delegate] = ()) -> None:
+    def __init__(self, blueprint: ExecutionProgram, delegates: Sequence[Delegate] = ()) -> None:
         self.blueprint, self.delegates = blueprint, delegates
-        self.ports = Ports(blueprint.name, blueprint.inputs, blueprint.requirements)
-        self._holdings = Holdings(functools.partial(_loaded, {each.target: each for each in delegates}))
+        self.ports = InputSignature(blueprint.name, blueprint.inputs, blueprint.requirements)
+        self._holdings = RuntimeState(functools.partial(_loaded, {each.target: each for each in delegates}))
         self._arenas: list[Any] = []
-        self._ready: dict[Hashable, tuple[Sized, Devices, Callable[..., None] | None]] = {}
+        self._ready: dict[Hashable, tuple[ExecutionPlan, Devices, Callable[..., None] | None]] = {}
 
     def views(self, arrays: Sequence[Any]) -> list[View]:
         return [checked_view(name, each) for name, each in zip(self.blueprint.inputs, arrays, strict=True)]
@@ -88,7 +88,7 @@ class Engine:
 
     def _prepared(
         self, views: Sequence[View], values: Mapping[Var, Any] | None
-    ) -> tuple[Sized, Devices, Callable[..., None] | None]:
+    ) -> tuple[ExecutionPlan, Devices, Callable[..., None] | None]:
         key = (
             *[(each.shape, each.dtype, each.device) for each in views],
             repr(values and list(values.values())),
@@ -112,12 +112,12 @@ class Engine:
                     f"{blueprint.name} was compiled for {', '.join(lacking)}, which {device.name} lacks."
                 )
             devices.setdefault(None if is_on_host(target) else target, device)
-        sized = Sized(blueprint, values)
+        sized = ExecutionPlan(blueprint, values)
         launch = launch_of(sized, self._arenas, range(len(views)), is_tuple=not blueprint.is_single)
         return keep(self._ready, key, (sized, devices, launch), _MOST_SIGNATURES)  # type: ignore[no-any-return]
 
     @functools.cached_property
-    def _for_host_arrays(self) -> Blueprint:
+    def _for_host_arrays(self) -> ExecutionProgram:
         return for_host_arrays(self.blueprint)
 
     @functools.cached_property
@@ -141,7 +141,7 @@ def _loaded(delegates: Mapping[Target, Delegate], step: Delegated) -> Runner:
 class Module:
     """Made by `topi.compile` and `topi.load`. Call it with its inputs, by position or by name."""
 
-    def __init__(self, blueprint: Blueprint, delegates: Sequence[Delegate] = ()) -> None:
+    def __init__(self, blueprint: ExecutionProgram, delegates: Sequence[Delegate] = ()) -> None:
         self._engine = engine = Engine(blueprint, delegates)
         self._blueprint, self._ports, self._delegates = blueprint, engine.ports, delegates
         # Not methods, so that the weights go with the last reference, and wait for no collection.
@@ -165,22 +165,24 @@ class Module:
 
         Any other counts as 1; or, where that is too small for the graph, as the first power of two that is not.
         """
-        from topi.graph.report import report_of
+        from topi.graph.runtime.report import report_of
 
         for power in range(_POWERS_TRIED):
             with contextlib.suppress(ShapeError):
-                return report_of(Sized(self._blueprint, self._values(sizes or {}, default=1 << power)))
-        return report_of(Sized(self._blueprint, self._values(sizes or {}, default=1)))
+                return report_of(
+                    ExecutionPlan(self._blueprint, self._values(sizes or {}, default=1 << power))
+                )
+        return report_of(ExecutionPlan(self._blueprint, self._values(sizes or {}, default=1)))
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Runs it several times on these inputs, waiting for each step, and gives the time of each."""
-        from topi.graph.profiling import profile
+        from topi.graph.runtime.profiling import profile
 
         return profile(self._engine, self._ports.in_order(args, kwargs))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, which replaces any other only when it is complete."""
-        from topi.graph.saving import save
+        from topi.graph.export.save import save
 
         save(self._blueprint, path)
 
@@ -195,11 +197,11 @@ class Module:
 
         The files and the functions bear `name`, by default the module's own. Other modules in `folder` stay.
         """
-        from topi.graph.exporting import export
+        from topi.graph.export.c_project import export
 
         values = self._values(sizes or {}, default=None)
         self._ports.check(values)
-        export(Sized(self._blueprint, values), folder, name)
+        export(ExecutionPlan(self._blueprint, values), folder, name)
 
     def _values(self, sizes: Mapping[str, int], default: int | None) -> dict[Var, int]:
         names = [each.name for each in self._ports.variables]
@@ -217,7 +219,7 @@ class Module:
         return {each: int(sizes.get(each.name, default or 0)) for each in self._ports.variables}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from topi.graph.saving import from_bytes, to_bytes
+        from topi.graph.export.save import from_bytes, to_bytes
 
         return from_bytes, (to_bytes(self._blueprint), self._blueprint.name, self._delegates)
 

@@ -10,8 +10,8 @@ if importlib.util.find_spec("onnx") is None:
 from topi.onnx import backend
 from topi.onnx.eager import dispatch
 from topi.onnx.errors import InferenceError, MissingKernelError, MixedDevicesError, ModelError
-from topi.onnx.knowing import measured, numbers
 from topi.onnx.loading import load
+from topi.onnx.partial_eval import measured, numbers
 from topi.onnx.table import default_opset, register, set_default_opset
 
 __all__ = [

@@ -15,12 +15,12 @@ import attrs
 from genericfunc import Error, signatures
 from schedules import ExpressionTypeError
 from schedules.ir.expr import Expr
-from targets.building import or_current
+from targets.builder import or_current
 from targets.errors import UnsupportedError
-from topi.graph import recording
-from topi.graph.ir import Value
-from topi.graph.recording import Recorder
-from topi.onnx import knowing, nibbles, schemas
+from topi.graph.ir import trace
+from topi.graph.ir.nodes import Value
+from topi.graph.ir.trace import Recorder
+from topi.onnx import nibbles, partial_eval, schemas
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
 from topi.onnx.limits import (
     DEEPEST_NESTING,
@@ -69,22 +69,22 @@ class _Frame:
 class Conversion:
     def __init__(self, model: Model, recorder: Recorder, inputs: Sequence[Value]) -> None:
         self._model, self._recorder = model, recorder
-        self.knowledge = knowing.Knowledge(recorder, inputs, model.weight_bytes)
+        self.knowledge = partial_eval.Knowledge(recorder, inputs, model.weight_bytes)
         self._calls = self._checked = self._folded_bytes = 0
         self._fixed: set[Value] = set()
         self._named: set[Value] = set(inputs)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Conversion]:
-        token = knowing.current.set(self.knowledge)
+        token = partial_eval.current.set(self.knowledge)
         try:
             yield self
         finally:
-            knowing.current.reset(token)
+            partial_eval.current.reset(token)
             self._recorder.standing_for = ()
 
     def constants(self, body: Body) -> dict[str, Value]:
-        made = {name: recording.constant(name, data) for name, data in body.constants.items()}
+        made = {name: trace.constant(name, data) for name, data in body.constants.items()}
         self._named.update(made.values())
         return made
 

@@ -12,14 +12,14 @@ import numpy as np
 
 from genericfunc import Target
 from targets.errors import UnsupportedError
-from topi.graph.assembling import Progress
-from topi.graph.interpreting import checked_view
-from topi.graph.ir import Graph, Value
-from topi.graph.jitting import Jitted
+from topi.graph.compiler.assemble import Progress
+from topi.graph.compiler.jit import Jitted
+from topi.graph.compiler.partition import Placement
+from topi.graph.ir.interpreter import checked_view
+from topi.graph.ir.nodes import Graph, Value
+from topi.graph.ir.signature import InputSignature
 from topi.graph.module import Module
-from topi.graph.partition import Placement
-from topi.graph.ports import Ports
-from topi.graph.report import Report, joined
+from topi.graph.runtime.report import Report, joined
 from topi.onnx.converting import Model
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.nibbles import is_narrow
@@ -69,8 +69,10 @@ class StagedModule(Module):
     ) -> None:
         self._variants = variants
         self._graph, self._target, self._stages = graph, target, Stages(graph.model, jit)
-        self._names = Ports(graph.name, dict.fromkeys(graph.model.body.inputs, Value("", (), bool)), {})
-        self._typed = Ports(graph.name, {each.name: each for each in graph.inputs}, {})
+        self._names = InputSignature(
+            graph.name, dict.fromkeys(graph.model.body.inputs, Value("", (), bool)), {}
+        )
+        self._typed = InputSignature(graph.name, {each.name: each for each in graph.inputs}, {})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._variants and not self._variants.optional.isdisjoint(kwargs):

@@ -11,10 +11,12 @@ import numpy as np
 from genericfunc import ArgumentError, GenericFunc, InvalidValueError, scope
 from genericfunc.tracing import is_tracing
 from schedules.ir import dtypes
-from targets.arrays import common_device, device_for, view_of
 from targets.errors import DeviceError
-from topi.eager.native import in_front_of
-from topi.eager.variants import keep
+from targets.runtime.arrays import common_device, device_for, view_of
+from topi.core.arguments import is_chunked
+from topi.core.tracer import Tracer
+from topi.dispatch.native import in_front_of
+from topi.dispatch.variants import keep
 from topi.onnx import schemas
 from topi.onnx.converting import Model, described
 from topi.onnx.errors import MissingKernelError, MixedDevicesError
@@ -22,8 +24,6 @@ from topi.onnx.parsing import Body, Call, Parser, check_closed, domain_of
 from topi.onnx.staging import Stages
 from topi.onnx.table import default_opset, opset_problem, schema_of
 from topi.onnx.tensors import Tensors
-from topi.operators.arguments import is_chunked
-from topi.operators.tracers import Tracer
 
 _MOST_PROGRAMS = 1024
 _programs: dict[Hashable, Stages] = {}

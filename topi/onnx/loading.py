@@ -14,17 +14,17 @@ from google.protobuf.message import DecodeError
 
 from genericfunc import ArgumentError, Target, scope
 from schedules import ExpressionTypeError
-from targets.building import or_current
-from topi.graph.ir import Graph
-from topi.graph.recording import Recorder
+from targets.builder import or_current
+from topi.graph.ir.nodes import Graph
+from topi.graph.ir.trace import Recorder
 from topi.onnx import nibbles
 from topi.onnx.converting import Conversion, Model, missing
 from topi.onnx.dynamic import DynamicGraph
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
 from topi.onnx.files import File
-from topi.onnx.knowing import NeedsDataError
 from topi.onnx.limits import DEEPEST_NESTING
 from topi.onnx.parsing import Body, Parser, check_closed, domain_of, opsets_of
+from topi.onnx.partial_eval import NeedsDataError
 from topi.onnx.signature import Place, Signature, shared_axes, signature_of, tied, values_of
 from topi.onnx.table import opset_problem
 from topi.onnx.tensors import Tensors, stored_dtype_of

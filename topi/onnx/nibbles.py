@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from topi.graph.ir import Value
-from topi.graph.recording import constant
+from topi.graph.ir.nodes import Value
+from topi.graph.ir.trace import constant
 
 HOLDERS = {"int4": "int8", "uint4": "uint8"}
 READERS = ("QuantizeLinear", "DequantizeLinear")

@@ -5,8 +5,8 @@ from typing import Any
 
 import topi
 from schedules.ir import dtypes
+from topi.core.shapes import same_shape
 from topi.errors import ShapeError
-from topi.operators.shapes import same_shape
 
 
 def as_dtype(x: Any, dtype: Any) -> Any:

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper
 
 from genericfunc.errors import close_names
-from topi.graph.ir import Value
+from topi.graph.ir.nodes import Value
 from topi.onnx.errors import InferenceError, MissingKernelError
 from topi.onnx.parsing import Call, Function, Parser
 from topi.onnx.tensors import Tensors, code_of, type_name

@@ -13,7 +13,7 @@ from genericfunc import InvalidValueError
 from genericfunc.errors import close_names
 from schedules import te
 from schedules.ir.expr import Call, Expr, Var
-from topi.graph.ir import Value
+from topi.graph.ir.nodes import Value
 from topi.onnx.tensors import stored_dtype_of
 
 _PLACEHOLDERS = {"none", "null", "unk", "unknown", "dynamic", "dyn", "any", "-1", "*", "_"}

@@ -9,15 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from targets import transfers
-from topi.graph.interpreting import checked_view
-from topi.graph.ir import Value
-from topi.graph.jitting import Jitted
-from topi.graph.recording import current_recorder
+from targets.runtime import transfers
+from topi.graph.compiler.jit import Jitted
+from topi.graph.ir.interpreter import checked_view
+from topi.graph.ir.nodes import Value
+from topi.graph.ir.trace import current_recorder
 from topi.onnx import nibbles, schemas
 from topi.onnx.converting import Conversion, Model
 from topi.onnx.errors import MissingKernelError
-from topi.onnx.knowing import NeedsDataError, flat
+from topi.onnx.partial_eval import NeedsDataError, flat
 from topi.onnx.table import schema_of
 
 _MOST_QUESTIONS = 64  # Of one node. Each converts it again.

@@ -14,21 +14,21 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from genericfunc import Target, scope
-from topi.eager.variants import keep
+from topi.core.tracer import intercepted_by
+from topi.dispatch.variants import keep
 from topi.errors import ShapeError
-from topi.graph.assembling import Progress
-from topi.graph.blueprint import Blueprint
-from topi.graph.compiling import module_of
-from topi.graph.delegates import Delegate
-from topi.graph.ir import Graph
+from topi.graph.compiler.assemble import Progress
+from topi.graph.compiler.driver import module_of
+from topi.graph.compiler.partition import Placement
+from topi.graph.ir.nodes import Graph
 from topi.graph.module import Module
-from topi.graph.partition import Placement
+from topi.graph.runtime.delegates import Delegate
+from topi.graph.runtime.program import ExecutionProgram
 from topi.onnx.errors import InferenceError
 from topi.onnx.signature import Place
-from topi.operators.tracers import intercepted_by
 
 if TYPE_CHECKING:
-    from topi.graph.profiling import Profile
+    from topi.graph.runtime.profiling import Profile
 
 _MOST_VARIANTS = 8
 
@@ -127,7 +127,9 @@ class ModelGraph(Graph):
 class _ModelModule(Module):
     """What it saves and exports is its own blueprint, which refuses the calls that need a variant."""
 
-    def __init__(self, variants: Variants, blueprint: Blueprint, delegates: Sequence[Delegate]) -> None:
+    def __init__(
+        self, variants: Variants, blueprint: ExecutionProgram, delegates: Sequence[Delegate]
+    ) -> None:
         super().__init__(blueprint, delegates)
         self._variants, self._optional = variants, variants.optional
 

@@ -6,8 +6,8 @@ from typing import Any
 from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
+from topi.core.shapes import same_size, written_alike
 from topi.errors import ShapeError
-from topi.operators.shapes import same_size, written_alike
 from topi.ops.attributes import fits_within, is_below, real
 from topi.ops.declaring import broadcast_indices, broadcast_shape, builtin, element, tensor
 from topi.ops.precision import common_dtype, converted, floats, widened

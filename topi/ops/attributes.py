@@ -6,7 +6,7 @@ from typing import Any
 
 from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
-from topi.operators.shapes import same_size
+from topi.core.shapes import same_size
 from topi.ops import parameters
 
 
@@ -17,7 +17,7 @@ def real(value: Any, name: str, dtype: str) -> te.Expr:
 
 def is_below(size: Any, least: Any) -> bool:
     """Whether ``size < least``. A size from `te.var` is taken to be enough."""
-    return parameters.surely(size < least)
+    return parameters.assume_false(size < least)
 
 
 def count(value: Any, name: str, least: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 
 from genericfunc import InvalidValueError
 from schedules import te
+from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
-from topi.operators.shapes import same_shape, same_size
 from topi.ops.attributes import count, fixed_count, fixed_counts, for_each_axis, is_below
 from topi.ops.declaring import builtin, tensor
 from topi.ops.parameters import one_of

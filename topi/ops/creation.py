@@ -9,7 +9,7 @@ from schedules.ir import dtypes
 from schedules.ir.promotion import convert
 from topi.errors import ShapeError
 from topi.ops.declaring import builtin, element, shape_of, tensor
-from topi.ops.parameters import dtype_of, integer, is_integer, one_of, real, size, sizes, surely
+from topi.ops.parameters import assume_false, dtype_of, integer, is_integer, one_of, real, size, sizes
 from topi.ops.views import check_broadcast, flattened, made
 
 __all__ = [
@@ -24,7 +24,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> te
     if stop is None:
         start, stop = 0, start
     start, stop, step = real(start, "start"), real(stop, "stop"), real(step, "step")
-    if surely(step == 0):
+    if assume_false(step == 0):
         raise InvalidValueError("The step of arange cannot be 0.")
     if all(map(is_integer, (start, stop, step))):
         count, dtype = -((start - stop) // step), dtype_of(dtype, "int64")

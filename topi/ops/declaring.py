@@ -9,9 +9,9 @@ import numpy as np
 from genericfunc import ArgumentError
 from schedules import te
 from schedules.ir import dtypes
+from topi.core.operator import Operator
+from topi.core.shapes import same_size
 from topi.errors import AxisError, ShapeError
-from topi.operators.definition import Operator
-from topi.operators.shapes import same_size
 
 Definition = Callable[..., Any]
 

@@ -5,8 +5,8 @@ from typing import Any
 from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
+from topi.core.shapes import same_size
 from topi.errors import ShapeError
-from topi.operators.shapes import same_size
 from topi.ops.attributes import count, fits_within, is_below
 from topi.ops.declaring import builtin, element, tensor
 from topi.ops.linalg import Factor, sum_of_products

@@ -13,8 +13,8 @@ from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.cost import estimate
+from topi.core.shapes import same_size
 from topi.errors import AxisError, ShapeError
-from topi.operators.shapes import same_size
 from topi.ops.attributes import fixed_count
 from topi.ops.declaring import axes_of, axis_of, broadcast_shape, builtin, tensor
 from topi.ops.precision import common_dtype, converted, widened

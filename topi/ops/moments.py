@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 
 from schedules import te
-from topi.operators.shapes import written_alike
+from topi.core.shapes import written_alike
 from topi.ops.declaring import axes_of, internal
 from topi.ops.rows import Rows, Term
 from topi.ops.views import made

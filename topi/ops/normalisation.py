@@ -8,8 +8,8 @@ import numpy as np
 from genericfunc import ArgumentError
 from schedules import te
 from schedules.ir import dtypes
+from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
-from topi.operators.shapes import same_shape, same_size
 from topi.ops.attributes import count, fixed_count, real
 from topi.ops.declaring import builtin, tensor
 from topi.ops.moments import centre_of

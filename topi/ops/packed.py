@@ -4,8 +4,8 @@ from typing import Any
 
 from schedules import te
 from schedules.ir import dtypes
+from topi.core.shapes import same_size
 from topi.errors import ShapeError
-from topi.operators.shapes import same_size
 from topi.ops import scales
 from topi.ops.declaring import builtin
 from topi.ops.precision import converted, floats

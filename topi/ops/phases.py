@@ -12,7 +12,7 @@ import attrs
 
 from schedules import te
 from schedules.ir import dtypes
-from topi.operators.shapes import written_alike
+from topi.core.shapes import written_alike
 from topi.ops.precision import widened
 from topi.ops.rows import Rows
 from topi.ops.views import made

@@ -13,8 +13,8 @@ import attrs
 from genericfunc import ArgumentError
 from schedules import te
 from schedules.ir import dtypes
+from topi.core.shapes import same_shape
 from topi.errors import ShapeError
-from topi.operators.shapes import same_shape
 from topi.ops import convolution, linalg, scales
 from topi.ops.declaring import builtin, tensor
 from topi.ops.parameters import one_of

@@ -9,8 +9,8 @@ from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.promotion import as_index
 from schedules.te.tensor import plain
+from topi.core.shapes import written_alike
 from topi.errors import ShapeError
-from topi.operators.shapes import written_alike
 from topi.ops.attributes import count, for_each_axis, is_below
 from topi.ops.declaring import builtin, tensor
 from topi.ops.parameters import one_of, real

@@ -12,8 +12,8 @@ from schedules import te
 from schedules.generic.inlining import STORED
 from schedules.ir import dtypes
 from schedules.te.tensor import COMPLAINT
+from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
-from topi.operators.shapes import same_shape, same_size
 from topi.ops import parameters
 from topi.ops.attributes import fits_within, fixed_count
 from topi.ops.declaring import axis_of, element, tensor
@@ -74,9 +74,9 @@ def zero_point_of(value: Any, name: str, dtype: str, limits: tuple[int, int] | N
     if value is None:
         return None
     number, (least, most) = parameters.integer(value, name), limits or dtypes.limits(dtype)
-    if parameters.surely(number < least) or parameters.surely(number > most):
+    if parameters.assume_false(number < least) or parameters.assume_false(number > most):
         raise InvalidValueError(f"{name!r} must be from {least} to {most}, not {number}.")
-    return None if parameters.surely(number == 0) else te.const(number).astype(dtype)
+    return None if parameters.assume_false(number == 0) else te.const(number).astype(dtype)
 
 
 def float_dtype(dtype: Any, *scales: Any) -> str:

@@ -11,11 +11,11 @@ from schedules import te
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.te.tensor import plain, redeclared
-from topi.eager.layouts import NEVER_A_COPY, NEVER_A_VIEW, as_views
+from topi.core.shapes import same_size
+from topi.dispatch.layouts import NEVER_A_COPY, NEVER_A_VIEW, as_views
 from topi.errors import ShapeError
-from topi.operators.shapes import same_size
 from topi.ops.declaring import axes_of, axis_of, broadcast_shape, builtin_view, element, shape_of, tensor
-from topi.ops.parameters import integer, integers, listed, size, sizes, surely
+from topi.ops.parameters import assume_false, integer, integers, listed, size, sizes
 
 __all__ = [
     "broadcast_arrays", "broadcast_to", "expand_dims", "flip", "matrix_transpose", "moveaxis", "permute_dims",
@@ -80,7 +80,7 @@ def span(part: slice, length: Any) -> tuple[Any, Any, Any]:
         if bound is None:
             return default
         bound = integer(bound, "A slice's bound")
-        return _greater(bound + length, low) if surely(bound < 0) else _lesser(bound, high)
+        return _greater(bound + length, low) if assume_false(bound < 0) else _lesser(bound, high)
 
     first = clamped(part.start, low if step > 0 else high)
     distance = (clamped(part.stop, high if step > 0 else low) - first) * (1 if step > 0 else -1)
@@ -102,10 +102,12 @@ def reshape(x: Any, shape: Any, *, copy: bool | None = None) -> te.Tensor:
     """The same elements in row-major order, in a shape of which one size may be -1."""
     x = tensor(x, "x")
     total, wanted = x.size, integers(shape, "shape")
-    free = [axis for axis, length in enumerate(wanted) if surely(length == -1)]
+    free = [axis for axis, length in enumerate(wanted) if assume_false(length == -1)]
     rest = math.prod(size(length, "shape") for axis, length in enumerate(wanted) if axis not in free)
     if len(free) > 1 or (
-        surely(rest == 0) or surely(_quotient(total, rest) * rest != total) if free else surely(total != rest)
+        assume_false(rest == 0) or assume_false(_quotient(total, rest) * rest != total)
+        if free
+        else assume_false(total != rest)
     ):
         raise ShapeError(f"An array of shape {x.shape} cannot take the shape {wanted}.")
     result = reshaped(x, replaced(wanted, free[0], _quotient(total, rest)) if free else wanted, "reshape")
@@ -228,7 +230,7 @@ def split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[te.Tensor]:
         parts = [span(slice(*bounds), length)[::2] for bounds in cuts]
     else:
         count = operator.index(integer(indices_or_sections, "indices_or_sections"))
-        if count < 1 or surely(length % count != 0):
+        if count < 1 or assume_false(length % count != 0):
             raise ShapeError(f"An axis of size {length} cannot be split into {count} equal parts.")
         parts = [(length // count * place, length // count) for place in range(count)]
 

@@ -7,8 +7,8 @@ import attrs
 
 from schedules import te
 from schedules.te.tensor import dense_strides, redeclared
+from topi.core.shapes import written_alike
 from topi.errors import ShapeError
-from topi.operators.shapes import written_alike
 from topi.ops.attributes import is_below
 from topi.ops.declaring import tensor
 

@@ -1,6 +1,6 @@
 """Sparse matrices. `topi.matmul` and `topi.linear` take them too."""
 
-from topi.operators.csr import CSR
+from topi.core.csr import CSR
 from topi.sparse.operators import as_csr, sampled_matmul, to_dense
 from topi.sparse.rows import row_sums
 

@@ -6,9 +6,9 @@ from genericfunc import ArgumentError
 from schedules import te
 from schedules.ir import dtypes
 from schedules.te.tensor import COMPLAINT
+from topi.core.csr import CSR
+from topi.core.shapes import same_size
 from topi.errors import ShapeError
-from topi.operators.csr import CSR
-from topi.operators.shapes import same_size
 from topi.ops.declaring import tensor
 from topi.ops.parameters import size
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from genericfunc import ArgumentError, registry
 from genericfunc.registry import Registration
-from topi.operators.csr import CSR, HOW_TO_ASK, LAYOUT
-from topi.operators.definition import Operator
-from topi.operators.keys import Filter
+from topi.core.csr import CSR, HOW_TO_ASK, LAYOUT
+from topi.core.keys import Filter
+from topi.core.operator import Operator
 from topi.ops.layers import linear
 from topi.ops.linalg import matmul
 from topi.sparse import products

@@ -5,10 +5,10 @@ from typing import Any
 
 from genericfunc import ArgumentError
 from schedules import te
+from topi.core.csr import CSR, taken
+from topi.core.operator import Operator
+from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
-from topi.operators.csr import CSR, taken
-from topi.operators.definition import Operator
-from topi.operators.shapes import same_shape, same_size
 from topi.ops.declaring import internal, tensor
 from topi.ops.precision import common_dtype, converted, widened
 from topi.sparse.checking import by_column, column_of, sparse

@@ -5,9 +5,9 @@ from typing import Any
 from genericfunc import ArgumentError
 from schedules import te
 from schedules.ir import dtypes
+from topi.core.csr import CSR, HOW_TO_ASK
+from topi.core.shapes import same_size
 from topi.errors import ShapeError
-from topi.operators.csr import CSR, HOW_TO_ASK
-from topi.operators.shapes import same_size
 from topi.ops.attributes import fits_within
 from topi.ops.declaring import element, tensor
 from topi.ops.precision import common_dtype, converted, widened

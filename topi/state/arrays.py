@@ -12,16 +12,16 @@ import numpy.typing as npt
 
 from genericfunc import Error
 from schedules.ir.symbols import takes_symbols
-from targets import transfers
-from targets.arrays import view_of
-from targets.device import View
-from topi.operators.aliasing import WriteError
-from topi.operators.tracers import Interceptor, Tracer
+from targets.runtime import transfers
+from targets.runtime.arrays import view_of
+from targets.runtime.device import View
+from topi.core.aliasing import WriteError
+from topi.core.tracer import Interceptor, Tracer
 from topi.state.code import is_mutator
 
 if TYPE_CHECKING:
-    from topi.operators.arguments import Arguments
-    from topi.operators.definition import Operator
+    from topi.core.arguments import Arguments
+    from topi.core.operator import Operator
 
 Recipe = tuple[Callable[[Any], Any], ...]
 """The steps from an array to a view of it."""

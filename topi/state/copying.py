@@ -97,7 +97,7 @@ def _can_copy(found: Found) -> bool:
 
 def _is_jitted(found: Found) -> bool:
     """In a trace it only calls its function, whose copy can therefore stand for it."""
-    return type(found.value).__module__ == "topi.graph.jitting" and _WRAPPED in found.parts
+    return type(found.value).__module__ == "topi.graph.compiler.jit" and _WRAPPED in found.parts
 
 
 class _Module:

@@ -28,9 +28,9 @@ from genericfunc import GenericFunc, scope
 from schedules.ir import dtypes
 from schedules.ir.symbols import Symbol
 from schedules.te import Tensor
-from targets.dlpack import Exported
-from topi.operators import csr
-from topi.operators.tracers import Tracer
+from targets.runtime.dlpack import Exported
+from topi.core import csr
+from topi.core.tracer import Tracer
 from topi.state.arrays import Proxy, usable_view
 from topi.state.code import Names, Use, is_compared_by_value, is_followed, is_ours, is_users, names_in
 from topi.state.places import MISSING, Found, Kind, Place, Step, contents

@@ -22,10 +22,10 @@ import numpy as np
 from schedules.ir import symbols
 from schedules.ir.expr import Var
 from schedules.ir.symbols import Symbol
-from targets.device import View
-from topi.operators.aliasing import WriteError
-from topi.operators.arguments import bits_of
-from topi.operators.tracers import Interceptor, interceptors
+from targets.runtime.device import View
+from topi.core.aliasing import WriteError
+from topi.core.arguments import bits_of
+from topi.core.tracer import Interceptor, interceptors
 from topi.state import copying, writes
 from topi.state.arrays import Proxy, Recipe, Watched, is_read_only, usable_view
 from topi.state.code import is_followed

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from schedules.ir.symbols import Symbol
-from topi.operators.aliasing import WriteError
-from topi.operators.tracers import Tracer
+from topi.core.aliasing import WriteError
+from topi.core.tracer import Tracer
 from topi.state import places
 from topi.state.arrays import Proxy, Watched
 from topi.state.code import is_followed

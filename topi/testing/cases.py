@@ -14,9 +14,9 @@ import numpy as np
 from schedules import BoundsError
 from schedules.ir import dtypes
 from targets.reference.formula import Array
-from targets.transfers import to_numpy
-from topi.operators.arguments import Arguments
-from topi.operators.definition import Operator
+from targets.runtime.transfers import to_numpy
+from topi.core.arguments import Arguments
+from topi.core.operator import Operator
 from topi.testing.oracle import Definition, Oracle
 from topi.testing.placing import Layout, layout_of
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from genericfunc import ArgumentError, Error, Target, scope
 from genericfunc.explanation import Candidate
-from targets.arrays import common_device, device_for
-from targets.device import Device
-from targets.host import HOST
-from topi.eager.variants import afresh
-from topi.operators.definition import Operator
+from targets.runtime.arrays import common_device, device_for
+from targets.runtime.device import Device
+from targets.runtime.host import HOST
+from topi.core.operator import Operator
+from topi.dispatch.variants import afresh
 from topi.testing.cases import Case
 from topi.testing.deriving import derived
 from topi.testing.placing import PLAIN, Guarded

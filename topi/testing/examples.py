@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from schedules.ir import dtypes
-from topi.operators.arguments import Arguments
+from topi.core.arguments import Arguments
 
 
 class _Blank(NamedTuple):

@@ -14,9 +14,9 @@ from schedules.ir.expr import Const, Read, walk
 from schedules.te.tensor import operations_behind
 from targets.reference.evaluator import evaluate
 from targets.reference.formula import Array
-from topi.eager.compiling import input_names
-from topi.operators.arguments import Arguments
-from topi.operators.definition import Operator
+from topi.core.arguments import Arguments
+from topi.core.operator import Operator
+from topi.dispatch.specialize import input_names
 from topi.testing import rounding
 
 _MARGIN = 4  # A result may be this many times as far from the definition's as any disturbed one was.

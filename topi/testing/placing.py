@@ -7,10 +7,10 @@ import numpy as np
 
 import topi
 from schedules.ir import dtypes
-from targets import transfers
-from targets.device import Device, View
-from targets.host import ALIGNMENT, HOST, address_of
 from targets.reference.formula import Array
+from targets.runtime import transfers
+from targets.runtime.device import Device, View
+from targets.runtime.host import ALIGNMENT, HOST, address_of
 
 _GUARD_BYTES = 4096
 

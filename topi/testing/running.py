@@ -11,14 +11,14 @@ from genericfunc.explanation import Candidate
 from genericfunc.origins import locate, name_of
 from genericfunc.tracing import Call
 from schedules import te
-from targets.arrays import view_of
-from targets.device import Device
-from targets.host import HOST
 from targets.reference.formula import Array
-from targets.transfers import to_numpy
-from topi.eager.kinds import is_interpreted
-from topi.eager.records import OperatorCall
-from topi.operators.implementations import implemented
+from targets.runtime.arrays import view_of
+from targets.runtime.device import Device
+from targets.runtime.host import HOST
+from targets.runtime.transfers import to_numpy
+from topi.core.implementations import implemented
+from topi.dispatch.explanation import OperatorCall
+from topi.dispatch.kinds import is_interpreted
 from topi.testing.cases import Case
 from topi.testing.placing import PLAIN, Guarded, unlike
 

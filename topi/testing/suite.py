@@ -14,8 +14,8 @@ import pytest
 import topi
 from genericfunc import Error, Target
 from schedules.ir import dtypes
-from targets.arrays import device_for
-from topi.operators.keys import Filter
+from targets.runtime.arrays import device_for
+from topi.core.keys import Filter
 from topi.testing import CheckError, check
 from topi.testing.cases import Case
 from topi.testing.examples import EXAMPLES, Example

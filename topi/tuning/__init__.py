@@ -1,7 +1,7 @@
 """Measures an operator's implementations and knobs, and records the fastest."""
 
 from targets.tuning.records import TuningWarning, add_records
-from topi.eager.first_dispatch import autotune
+from topi.dispatch.autotune import autotune
 from topi.tuning.report import Report, Trial
 from topi.tuning.search import tune
 

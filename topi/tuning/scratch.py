@@ -9,13 +9,13 @@ import numpy as np
 import topi.testing  # noqa: F401 (Before its modules, or a thread that imports it meanwhile would deadlock.)
 from schedules import te
 from schedules.ir import dtypes
-from targets import memory, transfers
-from targets.device import Device, View
-from targets.host import HOST
+from targets.runtime import memory, transfers
+from targets.runtime.device import Device, View
+from targets.runtime.host import HOST
 from targets.tuning import trials
 from targets.tuning.trials import Array, TrialError
-from topi.eager.choosing import Contest
-from topi.eager.compiling import Specialised
+from topi.dispatch.select import Candidates
+from topi.dispatch.specialize import Specialized
 from topi.testing.oracle import Definition, Oracle, distance
 from topi.testing.placing import unlike
 from topi.testing.rounding import limits_of
@@ -25,7 +25,7 @@ _MARGIN = 8
 
 
 class Scratch:
-    def __init__(self, contest: Contest, device: Device, given: Sequence[View]) -> None:
+    def __init__(self, contest: Candidates, device: Device, given: Sequence[View]) -> None:
         self._contest, self._device = contest, device
         request, random = contest.request, np.random.default_rng(0)
         self._flats: list[tuple[Array, View]] = []
@@ -52,7 +52,7 @@ class Scratch:
         self._expected = self._by_its_kernel() if self._oracle is None else self._oracle.expected
         self._allowed: list[Array] = [self._tolerance(each) for each in self._expected]
 
-    def time(self, work: Specialised, patience: float) -> float:
+    def time(self, work: Specialized, patience: float) -> float:
         """Raises `TrialError` unless it gives the definition's results."""
         seconds, results = self._run(work, patience, self._poison)
         for place, (found, expected) in enumerate(zip(results, self._expected, strict=True)):
@@ -70,7 +70,7 @@ class Scratch:
         """So that an element left unwritten is wrong, whatever the memory held."""
         return [unlike(each) for each in self._expected]
 
-    def _run(self, work: Specialised, patience: float, fill: Sequence[Array]) -> tuple[float, list[Array]]:
+    def _run(self, work: Specialized, patience: float, fill: Sequence[Array]) -> tuple[float, list[Array]]:
         assert work.plan is not None
         device, inputs = self._device, []
         with device.ordered([]):

@@ -16,16 +16,16 @@ from genericfunc import ArgumentError, InvalidValueError, Target, scope
 from genericfunc.registry import Registration
 from genericfunc.target import TargetLike
 from targets.cost import estimate
-from targets.device import Device, View
+from targets.runtime.device import Device, View
 from targets.tuning import records
 from targets.tuning.trials import TrialError
-from topi.eager import first_dispatch
-from topi.eager.choosing import Contest, cost_of
-from topi.eager.compiling import Specialised
-from topi.eager.kinds import is_interpreted
-from topi.eager.routing import Router
-from topi.operators.arguments import Arguments
-from topi.operators.definition import Operator
+from topi.core.arguments import Arguments
+from topi.core.operator import Operator
+from topi.dispatch import autotune
+from topi.dispatch.kinds import is_interpreted
+from topi.dispatch.routing import Router
+from topi.dispatch.select import Candidates, cost_of
+from topi.dispatch.specialize import Specialized
 from topi.tuning.report import Report, Trial
 from topi.tuning.scratch import Scratch
 
@@ -52,7 +52,7 @@ def tune(
     """
     if not isinstance(op, Operator):
         raise ArgumentError(f"tune takes an operator, made by topi.operator, not {op!r}.")
-    seconds, arguments = first_dispatch.checked_seconds(seconds), Arguments(args, attributes)
+    seconds, arguments = autotune.checked_seconds(seconds), Arguments(args, attributes)
     if arguments.is_lazy:
         raise ArgumentError(
             "tune takes arrays in memory. For one of Dask's, pass a chunk: x.blocks[0].compute()."
@@ -67,7 +67,7 @@ def tune(
     return _Search(_tunable(contest), device, arguments.views, seconds, progress).run()
 
 
-def _tunable(contest: Contest) -> Contest:
+def _tunable(contest: Candidates) -> Candidates:
     if is_interpreted(contest.target):
         raise InvalidValueError(
             f"The target '{contest.target}' ignores schedules, so there is nothing to tune."
@@ -75,7 +75,7 @@ def _tunable(contest: Contest) -> Contest:
     return contest
 
 
-def at_first_dispatch(contest: Contest, device: Device, views: Sequence[View], seconds: float) -> None:
+def at_first_dispatch(contest: Candidates, device: Device, views: Sequence[View], seconds: float) -> None:
     """Whatever goes wrong, the call itself goes on."""
     search = _Search(contest, device, views, seconds, None)
     if not search.has_choices():
@@ -94,14 +94,19 @@ class _Candidate:
     entrant: Registration
     trial: Trial
     choices: Mapping[str, tuple[Any, ...]]
-    work: Specialised | None = None
+    work: Specialized | None = None
 
 
 class _Search:
     """Measures each implementation; then, from the fastest so far, all that differ from it in one knob."""
 
     def __init__(
-        self, contest: Contest, device: Device, views: Sequence[View], seconds: float, tell: Progress | None
+        self,
+        contest: Candidates,
+        device: Device,
+        views: Sequence[View],
+        seconds: float,
+        tell: Progress | None,
     ) -> None:
         self._contest, self._device, self._views, self._tell = contest, device, views, tell
         self._seconds, self._end = seconds, time.monotonic() + seconds
@@ -120,13 +125,13 @@ class _Search:
         return work.plan is not None and any(len(each) > 1 for each in work.compiled.knobs.choices.values())
 
     def run(self) -> Report:
-        contest, traces, token = self._contest, scope.active_traces(), first_dispatch.budget.set(0)
+        contest, traces, token = self._contest, scope.active_traces(), autotune.budget.set(0)
         scope.set_traces(())
         try:
             self._search(Scratch(contest, self._device, self._views))
         finally:
             scope.set_traces(traces)
-            first_dispatch.budget.reset(token)
+            autotune.budget.reset(token)
         return Report(
             operator=contest.operator.name,
             target=contest.target,
@@ -285,11 +290,11 @@ class Bench(_Search):
         entrant = next((each for each, own in self._contest.labels.items() if own == label), None)
         if entrant is None:
             return Trial(implementation=label, knobs=knobs, problem="this process lacks it"), {}
-        token = first_dispatch.budget.set(0)
+        token = autotune.budget.set(0)
         try:
             self._measure(candidate := self._lowered(entrant, knobs), self._scratch)
         finally:
-            first_dispatch.budget.reset(token)
+            autotune.budget.reset(token)
         return candidate.trial, dict(candidate.choices)
 
     @functools.cached_property

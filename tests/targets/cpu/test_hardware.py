@@ -5,7 +5,7 @@ import pytest
 from genericfunc import Target, UnavailableError
 from targets.backend import ask, get_device, get_facts
 from targets.cpu import hardware, toolchain
-from targets.host import HOST
+from targets.runtime.host import HOST
 
 on_x86 = pytest.mark.skipif(toolchain.architecture() != "x86_64", reason="needs an x86-64 machine")
 on_linux = pytest.mark.skipif(not os.path.exists("/proc/cpuinfo"), reason="needs Linux")

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import targets.cpu
-from targets.snippets import Snippets
+from targets.codegen.snippets import Snippets
 
 FILES = tuple(sorted((Path(targets.cpu.__file__).parent / "snippets").glob("*.h")))
 DTYPES = {f"{kind}{bits}": np.dtype(f"{kind}{bits // 8}") for kind in "iu" for bits in (8, 16, 32, 64)}

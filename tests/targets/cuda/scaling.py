@@ -7,7 +7,7 @@ import numpy as np
 
 from genericfunc import Target
 from targets.backend import ask, get_compiler
-from targets.device import View, contiguous_strides
+from targets.runtime.device import View, contiguous_strides
 
 X = np.arange(12, dtype=np.float32)
 SOURCE = """

@@ -12,9 +12,9 @@ import topi
 from genericfunc import Error, Target, UnavailableError
 from targets.backend import ask, get_device, get_facts
 from targets.cuda import cards
-from targets.device import View
 from targets.errors import DeviceError
-from targets.executable import Launch
+from targets.runtime.device import View
+from targets.runtime.executable import Launch
 from tests.simulator import abi
 from tests.targets.cuda.scaling import X, cubin, first, kernel_on, peek, scale, upload
 

@@ -7,8 +7,8 @@ import pytest
 from genericfunc import Target
 from targets.backend import ask, get_compiler, get_device, get_facts
 from targets.cuda import cards
-from targets.device import View
 from targets.errors import DeviceError
+from targets.runtime.device import View
 
 SOURCE = """
 extern "C" __global__ void scale(const float *x, long long step, float *y, float a) {

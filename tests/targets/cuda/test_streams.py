@@ -9,7 +9,7 @@ import pytest
 
 from genericfunc import Target
 from targets.backend import ask, get_device
-from targets.device import View
+from targets.runtime.device import View
 from tests.simulator.cards import CARDS
 from tests.targets.cuda.scaling import X, first, peek, scale, upload
 

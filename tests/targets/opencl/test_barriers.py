@@ -10,8 +10,8 @@ from genericfunc import Target
 from schedules.ir.expr import ONE, ZERO, Const, Var, evaluate, substitute, walk
 from schedules.ir.promotion import convert
 from schedules.lowering.loops import BARRIER, Allocate, Buffer, For, If, Kernel, Load, Program, Store
-from targets import memory
 from targets.backend import ask, get_compiler, get_device
+from targets.runtime import memory
 
 pytestmark = pytest.mark.opencl
 

@@ -14,8 +14,8 @@ import targets
 import topi
 from genericfunc import Error, Target
 from targets.backend import ask, get_compiler, get_device
-from targets.device import View, contiguous_strides
 from targets.errors import CompileError, DeviceError
+from targets.runtime.device import View, contiguous_strides
 
 pytestmark = pytest.mark.opencl
 

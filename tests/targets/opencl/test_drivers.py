@@ -181,7 +181,7 @@ def test_under_oclgrind_the_simulator_runs_our_calls_without_complaint(tmp_path)
         import numpy as np
         from genericfunc import Target
         from targets.backend import ask, get_device
-        from targets.device import View
+        from targets.runtime.device import View
 
         device = ask(get_device, Target("opencl"))
         source = b"kernel void count(global int *y, long at) { y[at + get_global_id(0)] = get_global_id(0); }"

@@ -101,7 +101,7 @@ def test_a_bare_kind_is_each_workers_own_hardware_and_options_travel(client, dou
 
 def test_a_worker_keeps_few_freed_arrays_for_its_memory_limit(client):
     def most_kept(chunk):
-        from targets.host import HOST
+        from targets.runtime.host import HOST
 
         return np.full_like(chunk, HOST.pool_bytes)
 

@@ -13,7 +13,8 @@ import topi
 from schedules import te
 from targets.cpu import hardware
 from topi.errors import ModuleFileError
-from topi.graph import SubgraphDelegate, instructions
+from topi.graph import SubgraphDelegate
+from topi.graph.export import instructions
 
 RANDOM = np.random.default_rng(0)
 W = RANDOM.standard_normal((48, 64), "f").T

@@ -9,7 +9,7 @@ import pytest
 import topi
 from genericfunc import Target
 from schedules import te
-from topi.graph.independence import Outline
+from topi.graph.batching.independence import Outline
 
 RANDOM = np.random.default_rng(0)
 X, W, FILTERS = (RANDOM.standard_normal(each, "f") for each in [(8, 4, 6), (6, 6), (3, 1, 3, 3)])

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from topi.graph.arena import Block, pack
+from topi.graph.runtime.arena import Block, pack
 
 
 def network(rng):

@@ -5,7 +5,7 @@ import topi
 from genericfunc import ArgumentError, Target
 from schedules import te
 from topi.graph import passes
-from topi.graph.simplifying import (
+from topi.graph.transforms.simplify import (
     fold_batch_norms,
     fold_constants,
     remove_dead_code,

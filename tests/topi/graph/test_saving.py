@@ -16,10 +16,11 @@ import targets
 import topi
 from schedules import te
 from targets.cpu import hardware
-from targets.host import HostDevice, address_of
+from targets.runtime.host import HostDevice, address_of
 from tests.conftest import GPUS
 from topi.errors import ModuleFileError
-from topi.graph import SubgraphDelegate, saving
+from topi.graph import SubgraphDelegate
+from topi.graph.export import save
 
 RANDOM = np.random.default_rng(0)
 W, X = RANDOM.standard_normal((8, 16), "f").T, RANDOM.standard_normal((5, 16), "f")
@@ -185,7 +186,7 @@ def test_a_file_is_read_in_parts_with_or_without_a_second_thread(file, monkeypat
 
     topi.compile(topi.capture(lambda x: x + LONG, LONG), "cpu").save(file)
     with monkeypatch.context() as patch:
-        patch.setattr("topi.graph.files._PART_BYTES", 10_000)
+        patch.setattr("topi.graph.export.files._PART_BYTES", 10_000)
         if not has_threads:
             patch.setattr("threading.Thread.start", refuse)
         loaded = topi.load(file)
@@ -234,7 +235,7 @@ def test_a_file_cut_at_any_length_is_refused(module, file, no_code):
     content = memoryview(file.read_bytes())
     for length in range(1, len(content)):
         with pytest.raises(ModuleFileError, match="cut short"):
-            saving.from_bytes(content[:length])
+            save.from_bytes(content[:length])
     for length, cause in ((len(content) - 1, "model.topi is cut short"), (0, "empty")):
         os.truncate(file, length)
         with pytest.raises(ModuleFileError, match=cause):
@@ -250,10 +251,10 @@ def test_a_file_altered_at_any_byte_is_refused(module, file, no_code):
             "not a saved" if at < 8 else "newer" if at < 16 else "cut short|altered" if at < 24 else "altered"
         )
         with pytest.raises(ModuleFileError, match=cause):
-            saving.from_bytes(content)
+            save.from_bytes(content)
         content[at] ^= 2
     with pytest.raises(ModuleFileError, match="altered"):
-        saving.from_bytes(content + b"\0")
+        save.from_bytes(content + b"\0")
 
 
 def test_a_newer_version_or_a_bad_header_is_refused(module, file, no_code):

@@ -3,7 +3,7 @@ import pytest
 
 import topi
 from genericfunc import Target
-from topi.graph import winograd
+from topi.graph.transforms import winograd
 
 
 def operators(graph):

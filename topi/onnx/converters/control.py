@@ -8,8 +8,8 @@ import numpy as np
 import topi
 from topi.errors import ShapeError
 from topi.onnx.errors import MissingKernelError
-from topi.onnx.knowing import constant, measured, numbers
 from topi.onnx.limits import MOST_TRIPS
+from topi.onnx.partial_eval import constant, measured, numbers
 from topi.onnx.table import register
 from topi.ops.declaring import axis_of
 

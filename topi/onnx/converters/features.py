@@ -10,7 +10,7 @@ import topi
 from genericfunc import InvalidValueError
 from schedules import te
 from topi.errors import ShapeError
-from topi.onnx.knowing import constant
+from topi.onnx.partial_eval import constant
 from topi.onnx.table import register
 from topi.ops.declaring import internal
 from topi.ops.parameters import one_of

@@ -10,13 +10,13 @@ import topi
 from genericfunc import InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
+from topi.core.shapes import same_shape, written_alike
 from topi.errors import ShapeError
 from topi.onnx.errors import MissingKernelError
-from topi.onnx.knowing import numbers
 from topi.onnx.operands import as_dtype, wide
+from topi.onnx.partial_eval import numbers
 from topi.onnx.table import register
 from topi.onnx.tensors import dtype_of
-from topi.operators.shapes import same_shape, written_alike
 from topi.ops.attributes import fits_within, fixed_count, real
 from topi.ops.declaring import axes_of, axis_of, internal
 from topi.ops.moments import deviations

@@ -7,12 +7,12 @@ from typing import Any
 import topi
 from genericfunc import InvalidValueError
 from schedules import te
+from topi.core.shapes import same_shape
 from topi.errors import ShapeError
-from topi.onnx.knowing import numbers
 from topi.onnx.operands import check_shape
+from topi.onnx.partial_eval import numbers
 from topi.onnx.sliding import Ends, counts, even, geometry, space_of
 from topi.onnx.table import register
-from topi.operators.shapes import same_shape
 from topi.ops import pooling
 from topi.ops.attributes import fixed_count
 from topi.ops.declaring import internal

@@ -5,10 +5,10 @@ from typing import Any
 import topi
 from schedules import te
 from schedules.ir import dtypes
+from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
 from topi.onnx.converters.arithmetic import as_type, is_float, wide
 from topi.onnx.table import register
-from topi.operators.shapes import same_shape, same_size
 from topi.ops.attributes import fits_within
 from topi.ops.declaring import internal
 from topi.ops.precision import converted, widened

@@ -8,6 +8,7 @@ import numpy as np
 import topi
 from genericfunc import InvalidValueError
 from schedules import te
+from topi.core.shapes import same_shape
 from topi.errors import ShapeError
 from topi.onnx.converters.convolutions import kernel_of
 from topi.onnx.errors import InferenceError
@@ -16,7 +17,6 @@ from topi.onnx.operands import as_dtype, wide
 from topi.onnx.sliding import even, geometry
 from topi.onnx.table import register
 from topi.onnx.tensors import dtype_of, stored_dtype_of
-from topi.operators.shapes import same_shape
 from topi.ops import packed, quantised, scales
 from topi.ops.declaring import elementwise, internal
 from topi.ops.views import made

@@ -13,12 +13,12 @@ from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.promotion import as_index
 from schedules.te.tensor import plain, redeclared
+from topi.core.shapes import same_shape, written_alike
 from topi.errors import ShapeError
 from topi.onnx.converters.layout import scalar
 from topi.onnx.converters.shapes import window
-from topi.onnx.knowing import constant, measured
+from topi.onnx.partial_eval import constant, measured
 from topi.onnx.table import register
-from topi.operators.shapes import same_shape, written_alike
 from topi.ops.declaring import axis_of, internal
 from topi.ops.views import made, replaced
 

@@ -10,14 +10,14 @@ import numpy as np
 import topi
 from schedules import te
 from schedules.te.tensor import plain
+from topi.core.assuming import assume
 from topi.errors import ShapeError
 from topi.onnx.errors import MissingKernelError
-from topi.onnx.knowing import constant, listed, numbers
 from topi.onnx.limits import MOST_AXES, MOST_NUMBERS
+from topi.onnx.partial_eval import constant, listed, numbers
 from topi.onnx.table import register
-from topi.operators.assuming import assume
 from topi.ops.declaring import axes_of, axis_of, broadcast_shape, internal
-from topi.ops.parameters import surely
+from topi.ops.parameters import assume_false
 from topi.ops.views import made, replaced, span
 
 _FAR = 2**31 - 1  # Exporters write this, or the greatest int64, for "to the end".
@@ -89,7 +89,7 @@ def reshape(x: Any, shape: Any, *, allowzero: int = 0) -> Any:
     wanted = _short(shape)
     for axis, size in enumerate(wanted if not allowzero else ()):
         is_own = axis < x.ndim and isinstance(size, te.Expr) and size is x.shape[axis]
-        if not is_own and surely(size == 0):
+        if not is_own and assume_false(size == 0):
             wanted[axis] = x.shape[axis]
     return topi.reshape(x, tuple(wanted))
 
@@ -104,7 +104,7 @@ def flatten(x: Any, *, axis: int = 1) -> Any:
 def squeeze(x: Any, places: Any = None, *, axes: Any = None) -> Any:
     named = given(places if axes is None else axes)
     if not named:
-        return topi.squeeze(x, tuple(axis for axis, size in enumerate(x.shape) if surely(size == 1)))
+        return topi.squeeze(x, tuple(axis for axis, size in enumerate(x.shape) if assume_false(size == 1)))
     dropped = sorted({axis_of(each, x.ndim) for each in named})
     if not all(assume(x.shape[axis] == 1) for axis in dropped):
         raise ShapeError(f"Only axes of size 1 can be squeezed, not {dropped} of the shape {x.shape}.")
@@ -159,14 +159,14 @@ def _pick(start: Any, end: Any, step: Any, length: Any) -> tuple[Any, Any, Any]:
         step = longest if step > 0 else -longest
     if step != 1 or not any(isinstance(each, te.Expr) for each in (start, end, length)):
         # Unlike Python's, a backward slice that starts before the first element still takes it.
-        start = 0 if step < 0 and surely(start < -length) else start
+        start = 0 if step < 0 and assume_false(start < -length) else start
         if isinstance(length, te.Expr):
-            start = None if surely(start <= -_FAR if step > 0 else start >= _FAR) else start
-            end = None if surely(end >= _FAR if step > 0 else end <= -_FAR) else end
+            start = None if assume_false(start <= -_FAR if step > 0 else start >= _FAR) else start
+            end = None if assume_false(end >= _FAR if step > 0 else end <= -_FAR) else end
         return span(slice(start, end, step), length)
 
     def inside(bound: Any) -> Any:
-        if surely(bound < 0):
+        if assume_false(bound < 0):
             bound = 0 if bound <= -_FAR else bound + length if bound == -1 else te.maximum(bound + length, 0)
             return bound if assume(bound >= 0) else 0
         if not isinstance(bound, te.Expr) and bound > 1:
@@ -206,11 +206,11 @@ def split(
     if not lengths:
         if count is None or not 0 < count <= MOST_NUMBERS:
             raise ShapeError(f"It needs the sizes of its parts, or num_outputs= from 1 to {MOST_NUMBERS:,}.")
-        if num_outputs is None and surely(length % count != 0):
+        if num_outputs is None and assume_false(length % count != 0):
             raise ShapeError(f"An axis of size {length} cannot be split into {count} equal parts.")
         part = (length + count - 1) // count
         lengths = [*[part] * (count - 1), length - part * (count - 1)]
-    if any(surely(each < 0) for each in lengths) or surely(sum(lengths) != length):
+    if any(assume_false(each < 0) for each in lengths) or assume_false(sum(lengths) != length):
         raise ShapeError(f"An axis of size {length} cannot be split into {lengths}.")
     whole = [(0, 1, size) for size in x.shape]
     starts = itertools.accumulate(lengths, initial=0)

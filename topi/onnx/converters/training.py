@@ -5,11 +5,11 @@ from typing import Any
 
 import topi
 from schedules import te
+from topi.core.shapes import same_shape
 from topi.errors import ShapeError
 from topi.onnx.converters.arithmetic import as_type, scalar, wide
 from topi.onnx.errors import InferenceError
 from topi.onnx.table import register
-from topi.operators.shapes import same_shape
 from topi.ops.declaring import internal
 from topi.ops.parameters import one_of
 from topi.ops.precision import widened

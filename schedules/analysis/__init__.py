@@ -1,0 +1,1 @@
+"""Recognises contractions, reductions and patterns of access, for the hooks that schedule them."""

@@ -1,0 +1,117 @@
+"""What a stage's loops do to memory, for schedules that go by structure."""
+
+import math
+from collections.abc import Sequence
+
+import attrs
+
+from schedules.ir.cost import cost, estimate
+from schedules.ir.expr import ONE, Axis, Call, Expr, Read, Var, rewrite, walk
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.ranges import Ranges
+from schedules.ir.simplifier import Simplifier
+from schedules.lowering.bounds import loop_axes, within_axes
+from schedules.lowering.program import buffer_for
+from schedules.schedule.expansion import Inlined, written_out
+from schedules.schedule.schedule import Schedule
+from schedules.schedule.stage import Stage
+from schedules.te.tensor import ComputeOp
+
+_LONGEST_SHORT_STEP = 4
+
+
+def expanded(schedule: Schedule, values: Sequence[Expr]) -> list[Expr]:
+    """`values` with every inlined stage written out."""
+    return written_out(values, Inlined(schedule.stages).definition_of)
+
+
+@attrs.frozen
+class AccessPattern:
+    """The flat positions that a stage touches, as polynomials in its axes, with clamps taken as not acting."""
+
+    reads: tuple[tuple[Read, Polynomial], ...]
+    write: Polynomial
+    tested: frozenset[Var]
+    """Axes that are used for more than finding elements: in conditions, in clamps or as values."""
+    cost: int
+    """Of one point, in additions."""
+
+    def steps(self, axis: Axis) -> list[Polynomial | None]:
+        """How far each read moves when `axis` grows by one; None where that is not fixed."""
+        return [step(position, axis) for _, position in self.reads]
+
+    def in_memory_order(self, axes: Sequence[Axis]) -> list[Axis]:
+        """`axes` as the output lies, the slowest first, and those of one trip before all."""
+
+        def distance(axis: Axis) -> float:
+            moved = step(self.write, axis)
+            return math.inf if moved is None or axis.extent is ONE else abs(estimate(moved.expr()))
+
+        return sorted(axes, key=distance, reverse=True)
+
+    def crossing(self, inner: Axis, others: Sequence[Axis]) -> Axis | None:
+        """The axis among `others` along which runs a read that `inner` takes in long steps: a transposition."""
+        for _, position in self.reads:
+            along = step(position, inner)
+            if along is not None and abs(estimate(along.expr())) > _LONGEST_SHORT_STEP:
+                for axis in others:
+                    if (moved := step(position, axis)) is not None and moved.constant in (1, -1):
+                        return axis
+        return None
+
+    def runs(self, axes: Sequence[Axis]) -> list[list[Axis]]:
+        """`axes` in groups, each of which can be fused for free. Those of one trip join any group."""
+        groups: list[list[Axis]] = []
+        last = None
+        for axis in axes:
+            if not groups or not (last is None or axis.extent is ONE or self.run_together(last, axis)):
+                groups.append([])
+            groups[-1].append(axis)
+            last = last if axis.extent is ONE else axis
+        return groups
+
+    def run_together(self, outer: Axis, inner: Axis) -> bool:
+        """Whether fusing two axes leaves no division behind, because everything walks them as one."""
+        if not self.tested.isdisjoint((outer, inner)):
+            return False
+        for position in (self.write, *(position for _, position in self.reads)):
+            far, near = step(position, outer), step(position, inner)
+            if far is None or near is None or far != near * inner.extent:
+                return False
+        return True
+
+
+def step(position: Polynomial, axis: Axis) -> Polynomial | None:
+    line = position.linear_in(axis)
+    return None if line is None else line[0]
+
+
+def traffic(schedule: Schedule, stage: Stage) -> AccessPattern:
+    op: ComputeOp = stage.op
+    simplify = Simplifier(within_axes(Ranges(), [*loop_axes(op), *op.reduce_axis]))
+    values = expanded(schedule, [*(op.body if op.reduction is None else op.reduction.operands), *op.indices])
+    body, place = values[: len(values) - len(op.indices)], values[len(values) - len(op.indices) :]
+    tested: set[Var] = set()
+
+    def unclamped(node: Expr) -> Expr:
+        if isinstance(node, Call) and node.op in ("minimum", "maximum") and not node.reads:
+            moving = [each for each in node.operands if any(isinstance(v, Axis) for v in each.variables)]
+            if len(moving) == 1:
+                tested.update(node.variables)
+                return moving[0]
+        return node
+
+    def position(read: Read) -> Polynomial:
+        return Polynomial.of(rewrite(simplify(buffer_for(read.tensor).flat_index(read.operands)), unclamped))
+
+    reads = tuple((node, position(node)) for node in walk(*body) if isinstance(node, Read))
+    write = position(Read(stage.destinations[0], tuple(place)))
+    outside_reads = walk(*body, skip=lambda node: isinstance(node, Read))
+    tested.update(node for node in outside_reads if isinstance(node, Axis))
+    tested.update(each for axis in op.reduce_axis for each in axis.start.variables | axis.extent.variables)
+    return AccessPattern(reads, write, frozenset(tested), cost(body))
+
+
+def trips(axes: Sequence[Axis]) -> int:
+    """About how many points `axes` span. An empty one counts as 1, since schedules divide by this."""
+    return math.prod(max(estimate(axis.extent), 1) for axis in axes)

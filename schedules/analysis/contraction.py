@@ -1,0 +1,246 @@
+"""Recognises a contraction, and rewrites it as a product of matrices that a target can tile.
+
+A contraction is a reduction with two groups of output axes such that no read uses both. What is computed from
+one group alone is an operand, and is worked out once for each element instead of once for each term.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from schedules.analysis.access import AccessPattern, expanded, trips
+from schedules.analysis.reduction import has_fixed_ranges, is_plain, readers_of, stored_reads
+from schedules.ir.cost import estimate
+from schedules.ir.expr import ONE, TRUE, ZERO, Axis, Call, Expr, Read, Reduce, Var, substitute, walk
+from schedules.ir.operations import cast, constant, select
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.promotion import convert
+from schedules.ir.ranges import Ranges
+from schedules.ir.simplifier import Simplifier
+from schedules.lowering.bounds import within_axes
+from schedules.lowering.program import buffer_for
+from schedules.schedule.caching import copying
+from schedules.schedule.relations import Split, flattened, unflattened
+from schedules.schedule.schedule import Schedule
+from schedules.schedule.stage import Stage
+from schedules.te.tensor import ComputeOp, Tensor, plain
+
+
+@attrs.frozen(eq=False)
+class Contraction:
+    schedule: Schedule
+    stage: Stage
+    sides: tuple[tuple[Axis, ...], tuple[Axis, ...]]
+    sources: tuple[Expr, ...]
+    """The reduction's, with inlined stages written out."""
+
+    @property
+    def reduction(self) -> Reduce:
+        found: Reduce = self.stage.op.reduction
+        return found
+
+    def operands(self, side: Sequence[Axis], other: Sequence[Axis]) -> list[Expr]:
+        """The largest parts of the sources that read tensors along `side`, and do not depend on `other`."""
+        found: dict[Expr, None] = {}
+
+        def is_settled(node: Expr) -> bool:
+            if node.reads and node.variables.isdisjoint(other) and not node.variables.isdisjoint(side):
+                found[node] = None
+            return not node.reads or node.variables.isdisjoint(other)
+
+        list(walk(*self.sources, skip=is_settled))
+        return list(found)
+
+    def add(
+        self, name: str, axes: Sequence[Axis], values: Sequence[Expr], reduced: Sequence[Axis] = ()
+    ) -> Stage:
+        """A new stage before this one, whose reads are safe because the contraction's are."""
+        op = ComputeOp(name=name, axis=tuple(axes), reduce_axis=tuple(reduced), body=tuple(values))
+        op.declare(
+            [tuple(plain(axis.extent) for axis in axes)] * len(values), [each.dtype for each in values]
+        )
+        stage = self.schedule.insert(op, before=self.stage)
+        stage.is_derived = True
+        return stage
+
+    def finish(self, tile: Stage, indices: Sequence[Expr], host: Stage) -> None:
+        """Makes the contraction's own stage read `tile`, and inlines it if `host` is its reader."""
+        self.schedule.replaced.append(self.stage.op)
+        values = tuple(
+            cast(Read(a, tuple(indices)), b.dtype)
+            for a, b in zip(tile.destinations, self.stage.op.body, strict=True)
+        )
+        self.schedule.replace(self.stage, copying(self.stage.op, values))
+        self.stage.is_derived = True
+        if host is not self.stage:
+            self.stage.compute_inline()
+
+    def absorb_inputs(self, side: Sequence[Axis], other: Sequence[Axis]) -> "Contraction":
+        """Inlines the elementwise stages that only these operands read, since packing reads each element once."""
+        readers = readers_of(self.schedule)
+        mine = {node for node in walk(*self.operands(side, other)) if isinstance(node, Read)}
+        for stage, uses in readers.items():
+            if (
+                is_plain(stage)
+                and stage.inlining_obstacle() is None
+                and len(uses) == 1
+                and uses[0][1] in mine
+            ):
+                is_once = all(not index.operands for index in uses[0][1].operands)
+                if is_once and not any(
+                    index.reads for read in stored_reads(self.schedule, stage) for index in read.operands
+                ):
+                    stage.compute_inline()
+        return attrs.evolve(self, sources=tuple(expanded(self.schedule, self.reduction.sources)))
+
+
+def match_contraction(schedule: Schedule, stage: Stage) -> Contraction | None:
+    reduction = stage.op.reduction if is_plain(stage) else None
+    if reduction is None or reduction.where is not TRUE or not reduction.axes or not has_fixed_ranges(stage):
+        return None
+    if any(axis.extent is ZERO for axis in (*stage.op.axis, *reduction.axes)):
+        return None
+    if any(each.reads or not each.variables.isdisjoint(stage.op.axis) for each in reduction.initial):
+        return None
+    sources = tuple(expanded(schedule, reduction.sources))
+    reads = [node for node in walk(*sources) if isinstance(node, Read)]
+    if any(
+        index.reads
+        for node in walk(*reduction.sources, *sources)
+        if isinstance(node, Read)
+        for index in node.operands
+    ):
+        return None
+    groups: dict[frozenset[Read], list[Axis]] = {}
+    for axis in (each for each in stage.op.axis if each.extent is not ONE):
+        groups.setdefault(frozenset(read for read in reads if axis in read.variables), []).append(axis)
+    pairs = [
+        (groups[a], groups[b]) for a, b in itertools.combinations(groups, 2) if a and b and a.isdisjoint(b)
+    ]
+    if not pairs:
+        return None
+    first, second = max(pairs, key=lambda pair: trips([*pair[0], *pair[1]]))
+    # An operand is computed for every point, so no condition outside it may be what keeps it in bounds.
+    for node in (each for each in walk(*sources) if isinstance(each, Call) and each.op == "select"):
+        is_mixed = not node.variables.isdisjoint(first) and not node.variables.isdisjoint(second)
+        if is_mixed and not all(
+            _is_whole(each) for each in walk(*node.operands[1:]) if isinstance(each, Read)
+        ):
+            return None
+    return Contraction(schedule, stage, (tuple(first), tuple(second)), sources)
+
+
+def _is_whole(read: Read) -> bool:
+    sizes = map(convert, read.tensor.shape)
+    return all(
+        index is ZERO or (isinstance(index, Axis) and index.start is ZERO and index.extent is size)
+        for index, size in zip(read.operands, sizes, strict=True)
+    )
+
+
+def host_of(product: Contraction) -> tuple[Stage, dict[Axis, Axis]]:
+    """The stage whose loops are to hold the tiles, and its loop for each of the contraction's long axes.
+
+    That is the one elementwise reader, if it takes each element once; else the contraction's own stage.
+    """
+    stage = product.stage
+    axes = [axis for axis in stage.op.axis if axis.extent is not ONE]
+    own = stage, {axis: axis for axis in axes}
+    uses = readers_of(product.schedule)[stage]
+    if stage.is_output or not uses or any(host is not uses[0][0] or read is None for host, read in uses):
+        return own
+    host, reads = uses[0][0], [read for _, read in uses if read is not None]
+    if (
+        not is_plain(host)
+        or host.op.reduction is not None
+        or len({tuple(map(id, each.operands)) for each in reads}) > 1
+    ):
+        return own
+    wanted = {
+        axis: index
+        for axis, index in zip(stage.op.axis, reads[0].operands, strict=True)
+        if axis.extent is not ONE
+    }
+    left = {index: axis for axis, index in wanted.items()}
+    loops: dict[Axis, Axis] = {}
+    splits = []
+    for loop in (each for each in host.op.axis if each.extent is not ONE):
+        inner = next((axis for index, axis in left.items() if index is loop % axis.extent), None)
+        if loop in left and left[loop].extent is loop.extent:
+            loops[left.pop(loop)] = loop
+        elif inner is not None and loop // inner.extent in left:  # As the groups of a convolution are merged.
+            splits.append((loop, left.pop(loop // inner.extent), left.pop(loop % inner.extent)))
+        else:
+            return own
+    if left or len(loops) + 2 * len(splits) < len(axes):
+        return own
+    for loop, outer, inner in splits:
+        loops[outer], loops[inner] = host.split(loop, inner.extent)
+    return host, loops
+
+
+def size_of(axes: Sequence[Axis]) -> Expr:
+    return Simplifier()(math.prod((axis.extent for axis in axes), start=ONE))
+
+
+def position_in(axes: Sequence[Axis]) -> Expr:
+    """Of the point `axes`, in row-major order."""
+    return flattened([axis - axis.start for axis in axes], [axis.extent for axis in axes])
+
+
+def point_at(axes: Sequence[Axis], position: Expr) -> dict[Any, Expr]:
+    indices = unflattened(position, [axis.extent for axis in axes])
+    return {axis: axis.start + index for axis, index in zip(axes, indices, strict=True)}
+
+
+def padded(value: Expr, point: Mapping[Expr, Expr], is_inside: Expr) -> Expr:
+    """`value` at `point`, and zero past the edge."""
+    return select(is_inside, substitute(value, point), constant(0, value.dtype))
+
+
+def new_axis(name: str, extent: Expr | int, *, reduces: bool = False) -> Axis:
+    return Axis(name, ZERO, Simplifier()(convert(extent)), "reduce" if reduces else "spatial")
+
+
+def blocks(size: Expr, length: int) -> Expr:
+    return Simplifier()((size + (length - 1)) // length)
+
+
+def name_of(operand: Expr) -> str:
+    tensor: Tensor = next(node.tensor for node in walk(operand) if isinstance(node, Read))
+    return tensor.name
+
+
+def held(value: Expr, operand: Expr) -> Expr:
+    """`value`, which holds `operand` as wide as it is computed, in the place of that operand."""
+    return value if value.dtype == operand.dtype else Call("unrounded", operand.dtype, (value,))
+
+
+def in_output_order(host: Stage, loops: Mapping[Axis, Axis], flow: AccessPattern) -> list[Axis]:
+    """The contraction's long axes as the output of `host` lies, the slowest first."""
+    splits = [each for each in host.relations if isinstance(each, Split)]
+    ranks = {axis: (place, 0) for place, axis in enumerate(flow.in_memory_order(host.op.axis))}
+    ranks |= {
+        part: (ranks[each.parent][0], at)
+        for each in splits
+        for at, part in enumerate((each.outer, each.inner))
+    }
+    return sorted(loops, key=lambda axis: ranks[loops[axis]])
+
+
+def step_along(operand: Expr, axes: Sequence[Axis]) -> list[int | None]:
+    """How far each of the operand's reads moves along these axes when they are fused; None if that varies."""
+    fused = Var("fused")
+    others = [each for each in operand.variables if isinstance(each, Axis) and each not in set(axes)]
+    simplify = Simplifier(within_axes(Ranges(), others).within(fused, 0, size_of(axes)))
+    steps = []
+    for read in (node for node in walk(operand) if isinstance(node, Read)):
+        position = simplify(
+            substitute(buffer_for(read.tensor).flat_index(read.operands), point_at(axes, fused))
+        )
+        line = Polynomial.of(position).linear_in(fused)
+        steps.append(None if line is None else estimate(line[0].expr()))
+    return steps

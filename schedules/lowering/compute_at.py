@@ -1,0 +1,259 @@
+"""Puts attached stages into a loop: each computes the region that the rest of that trip reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import attrs
+
+from schedules.errors import ScheduleError
+from schedules.ir.expr import TRUE, ZERO, Axis, Const, Expr, Read, rebuilt, walk
+from schedules.ir.operations import conjunction
+from schedules.ir.promotion import convert
+from schedules.lowering.loops import (
+    BARRIER,
+    Allocate,
+    Block,
+    Buffer,
+    CooperativeBlock,
+    For,
+    If,
+    Load,
+    Statement,
+    Store,
+    expressions,
+    map_expressions,
+    statements,
+)
+from schedules.lowering.regions import Region, region_of
+from schedules.lowering.simplify import replace
+from schedules.lowering.storage import Place, Storage, Workspace
+from schedules.schedule.relations import Fuse, Split, flattened
+from schedules.schedule.stage import Stage
+from schedules.te.tensor import Tensor
+
+if TYPE_CHECKING:
+    from schedules.lowering.nest import Nest
+
+_MOST_STAGED = 64
+_WAIT = CooperativeBlock((BARRIER,))
+
+
+@attrs.frozen(eq=False)
+class Trip:
+    """A loop's body. A guard may skip `own` alone: `ahead` and `behind` fill the next trip's double buffers."""
+
+    own: Block
+    ahead: Block = ()
+    behind: Block = ()
+    before: Block = ()
+    """What goes before the loop."""
+
+
+def guests_by_loop(stage: Stage, space: Workspace) -> dict[Axis, list[Stage]]:
+    found: dict[Axis, list[Stage]] = {}
+    for guest in sorted(stage.guests, key=space.order.__getitem__):
+        assert guest.attachment is not None
+        found.setdefault(guest.attachment[1], []).append(guest)
+    return found
+
+
+def fused_whole(stage: Stage) -> Axis | None:
+    """The loop into which all the stage's spatial axes were fused, in their own order."""
+    whole = tuple(map(id, stage.op.axis))
+    return next(
+        (r.fused for r in stage.relations if isinstance(r, Fuse) and tuple(map(id, r.parts)) == whole), None
+    )
+
+
+def attach(guests: Sequence[Stage], body: Block, space: Workspace, place: Place, build: type[Nest]) -> Trip:
+    """The new body of the innermost loop of `place`."""
+    loop = place.loops[-1]
+    declared: Block = ()
+    first: Block = ()
+    ahead: Block = ()
+    behind: Block = ()
+    unsettled, waits = body, False  # What runs between here and the next barrier.
+    for guest in reversed(guests):
+        scope, tags = _scope(guest, space)
+        rest = (*ahead, *body, *behind)
+        tags |= _cooperating_readers(rest, guest.destinations)
+        spanned = {each.variable: each.extent for each in place.loops if each.kind in tags}
+        region = region_of(
+            guest.destinations,
+            rest,
+            place.ranges,
+            spanned,
+            space.sizes,
+            may_flatten=_may_flatten(guest),
+            may_overhang=guest.is_derived or bool(guest.op.reduce_axis),
+        )
+        if region is None:
+            continue
+        is_double = guest.is_double_buffered
+        if is_double:
+            _check_double_buffer(guest, place)
+        storages = [_storage(guest, tensor, region, scope, space, place) for tensor in guest.destinations]
+        fill = build(guest, space, place, region=region, storages=storages).body
+        fill = (CooperativeBlock(fill, tags),) if tags else fill
+        is_read_soon = _reads(unsettled, guest.destinations)
+        ahead, body, behind = (
+            _resolved(each, guest.destinations, storages, region) for each in (ahead, body, behind)
+        )
+        declared += tuple(each for storage in storages for each in storage.declarations)
+        waits = waits or scope == "shared"
+        if is_double:
+            first = replace(fill, {loop.variable: ZERO}) + first
+            fetch, commit = _in_two_steps(
+                replace(fill, {loop.variable: loop.variable + 1}), storages, is_gpu=space.is_gpu
+            )
+            more = loop.variable + 1 < loop.extent
+            declared += tuple(each for each in fetch if isinstance(each, Allocate))
+            ahead = (If(more, tuple(each for each in fetch if not isinstance(each, Allocate))), *ahead)
+            behind += (If(more, commit),) if commit else ()
+        elif scope == "shared" and is_read_soon:
+            body, unsettled = (*fill, _WAIT, *body), fill
+        else:
+            body, unsettled = (*fill, *body), (*fill, *unsettled)
+    # The barrier keeps a fill from overtaking the reads of the trip before.
+    wait = (_WAIT,) if waits else ()
+    if first:
+        return Trip(body, (*wait, *ahead), behind, before=(*declared, *wait, *first))
+    return Trip((*declared, *wait, *body))
+
+
+def _scope(guest: Stage, space: Workspace) -> tuple[str, frozenset[str]]:
+    """Where its region lies, and the threads that fill it together."""
+    bound = {mark: leaf for leaf, mark in guest.marks.items() if "Idx." in mark}
+    for tag in (each for each in bound if each.startswith("block")):
+        raise ScheduleError(
+            f"{guest.op.name!r} is attached, so it runs within one block and cannot bind {tag}."
+        )
+    is_divided = any(leaf.kind == "spatial" for leaf in bound.values())
+    if guest.scope == "local" and is_divided:
+        raise ScheduleError(
+            f"{guest.op.name!r} is local to one thread, so it cannot bind {', '.join(bound)}. Make it shared."
+        )
+    if space.tags and (guest.scope == "shared" or is_divided):
+        return "shared", space.tags
+    return "global" if guest.scope == "global" else "local", frozenset(bound)
+
+
+def _cooperating_readers(block: Block, tensors: Sequence[Tensor]) -> frozenset[str]:
+    """The threads that read `tensors` together. Each needs its own copy, even if a guard leaves it no other work."""
+    found = (
+        each
+        for each in statements(block)
+        if isinstance(each, CooperativeBlock) and _reads(each.body, tensors)
+    )
+    return frozenset(tag for each in found for tag in each.tags or ())
+
+
+def _may_flatten(guest: Stage) -> bool:
+    axes = guest.op.axis
+    if fused_whole(guest) is not None:
+        return not guest.alignments
+    touched = [each.parent if isinstance(each, Split) else each.fused for each in guest.relations]
+    touched += (
+        [axis for axis, mark in guest.marks.items() if axis is not axes[-1] or mark != "vectorized"]
+        if axes
+        else []
+    )
+    touched += [each.attachment[1] for each in guest.guests if each.attachment]
+    in_order = all(a is b for a, b in zip(axes, guest.leaf_iter_vars, strict=False))
+    return (
+        in_order
+        and not (guest.alignments or guest.tensorized)
+        and all(axis.kind == "reduce" for axis in touched)
+    )
+
+
+def _storage(
+    guest: Stage, tensor: Tensor, region: Region, scope: str, space: Workspace, place: Place
+) -> Storage:
+    copies = [convert(2)] if guest.is_double_buffered else []
+    alignments = {axis + len(copies): each for axis, each in guest.alignments.items()}
+    storage = space.storage(
+        tensor.name, str(tensor.dtype), [*copies, *region.extents], place, scope=scope, alignments=alignments
+    )
+    return (
+        attrs.evolve(storage, prefix=(*storage.prefix, place.loops[-1].variable % 2)) if copies else storage
+    )
+
+
+def _reads(block: Block, tensors: Sequence[Tensor]) -> bool:
+    wanted = set(tensors)
+    return any(isinstance(node, Read) and node.tensor in wanted for node in walk(*expressions(block)))
+
+
+def _resolved(block: Block, tensors: Sequence[Tensor], storages: Sequence[Storage], region: Region) -> Block:
+    """`block`, with loads from the region in place of its reads of `tensors`."""
+    homes = dict(zip(tensors, storages, strict=True))
+    done: dict[Expr, Expr] = {}
+
+    def resolve(root: Expr) -> Expr:
+        for node in walk(root, skip=lambda node: node in done or not node.reads):
+            if not (isinstance(node, Read) and node.tensor in homes):
+                done[node] = rebuilt(node, done)
+                continue
+            offsets = [resolve(each) for each in region.offsets[node]]
+            spans = zip(offsets, region.extents, region.whole, strict=True)
+            mask = conjunction(
+                (offset >= 0) & (offset < extent) for offset, extent, is_whole in spans if is_whole
+            )
+            done[node] = Load(homes[node.tensor].buffer, homes[node.tensor].index(offsets), mask)
+        return done.get(root, root)
+
+    return map_expressions(block, resolve)
+
+
+def _check_double_buffer(guest: Stage, place: Place) -> None:
+    if place.loops[-1].kind not in ("serial", "unrolled"):
+        raise ScheduleError(
+            f"{guest.op.name!r} is double buffered, so it must be attached to a serial loop, and "
+            f"{place.loops[-1].variable.name!r} is {place.loops[-1].kind}."
+        )
+
+
+def _in_two_steps(fill: Block, storages: Sequence[Storage], *, is_gpu: bool) -> tuple[Block, Block]:
+    """A fill as a fetch into registers and a later commit, so that work between them hides the memory's delay."""
+    buffer = storages[0].buffer
+    loops = [each for each in statements(fill) if isinstance(each, For) and not each.is_bound]
+    stores = [each for each in statements(fill) if not isinstance(each, For | If | CooperativeBlock)]
+    is_plain = (
+        len(stores) == 1
+        and isinstance(stores[0], Store)
+        and all(isinstance(each.stop, Const) for each in loops)
+    )
+    if not (is_gpu and buffer.scope == "shared" and is_plain):
+        return fill, ()
+    held = Buffer(f"{buffer.name}.next", buffer.dtype, tuple(each.stop for each in loops), scope="local")
+    if held.length > _MOST_STAGED:
+        return fill, ()
+    index = flattened([each.variable for each in loops], held.shape)
+
+    def step(block: Block, *, fetches: bool) -> Block:
+        result: list[Statement] = []
+        for each in block:
+            if isinstance(each, Store):
+                result.append(
+                    Store(held, index, each.value)
+                    if fetches
+                    else Store(buffer, each.index, Load(held, index, TRUE))
+                )
+            elif isinstance(each, If):
+                result.append(If(each.condition, step(each.then, fetches=fetches)))
+            elif isinstance(each, For):
+                result.append(
+                    attrs.evolve(
+                        each,
+                        body=step(each.body, fetches=fetches),
+                        kind=each.kind if each.is_bound else "unrolled",
+                    )
+                )
+            elif isinstance(each, CooperativeBlock):
+                result.append(attrs.evolve(each, body=step(each.body, fetches=fetches)))
+        return tuple(result)
+
+    return (Allocate(held), *step(fill, fetches=True)), step(fill, fetches=False)

@@ -1,0 +1,81 @@
+"""Cuts each vectorized loop into vectors of the machine's width."""
+
+import attrs
+
+from schedules.ir import dtypes
+from schedules.ir.expr import ZERO, Const, Expr, Var, walk
+from schedules.ir.promotion import convert
+from schedules.lowering.loops import (
+    Evaluate,
+    For,
+    If,
+    Kernel,
+    Let,
+    Statement,
+    Store,
+    expressions,
+    statements,
+    with_blocks,
+    written_by,
+)
+from schedules.lowering.simplify import replace
+
+_MOST_UNROLLED_VECTORS = 4
+_MOST_UNROLLED_SCALARS = 16
+
+
+def strip_vectors(kernel: Kernel, vector_bytes: int) -> Kernel:
+    """Leaves loops of the kind ``lanes``, each one vector long. With no vectors, leaves scalar loops."""
+
+    def strip(statement: Statement, width: int) -> Statement:
+        if isinstance(statement, For) and statement.kind == "vectorized":
+            # A vectorized loop inside this one is left scalar.
+            return _strip(
+                attrs.evolve(statement, body=tuple(strip(each, 0) for each in statement.body)), width
+            )
+        return with_blocks(statement, lambda block: tuple(strip(each, width) for each in block))
+
+    return attrs.evolve(kernel, body=tuple(strip(each, vector_bytes) for each in kernel.body))
+
+
+def lane_bits(loop: For) -> int:
+    """The width of the widest data that differs between the loop's trips, as it is computed."""
+    named = {each.variable for each in statements(loop.body) if isinstance(each, Let)}
+    named.add(loop.variable)
+    types = {
+        node.dtype
+        for node in walk(*expressions(loop.body), skip=lambda node: named.isdisjoint(node.variables))
+    }
+    for store in (each for each in statements(loop.body) if isinstance(each, Store)):
+        if store.buffer.scope == "local" or loop.variable in store.index.variables:
+            types.add(store.buffer.dtype)
+    return max((dtypes.bits(dtypes.widened(each)) for each in types - {dtypes.INDEX}), default=32)
+
+
+def _strip(loop: For, vector_bytes: int) -> Statement:
+    length = loop.stop.value if isinstance(loop.stop, Const) else None
+    lanes = vector_bytes * 8 // lane_bits(loop)
+    if lanes < 2 or _steers_a_loop(loop):
+        is_short = length is not None and length <= _MOST_UNROLLED_SCALARS
+        return attrs.evolve(loop, kind="unrolled" if is_short else "serial")
+    if length is not None:
+        lanes = min(lanes, max(2, 1 << (length - 1).bit_length()))
+    vector, lane = Var(f"{loop.variable.name}.vector"), Var("lane")
+    position: Expr = vector * lanes + lane
+    body = (If(position < loop.stop, replace(loop.body, {loop.variable: position})),)
+    # Registers can hold an accumulator only if every vector of it has an instruction of its own.
+    accumulates = any(each.scope == "local" for each in written_by(loop.body))
+    most = _MOST_UNROLLED_VECTORS * lanes * (2 if accumulates else 1)
+    is_short = length is not None and (accumulates or length % lanes == 0) and length <= most
+    inner = For(lane, ZERO, convert(lanes), body, "lanes")
+    return For(
+        vector, ZERO, (loop.stop + (lanes - 1)) // lanes, (inner,), "unrolled" if is_short else "serial"
+    )
+
+
+def _steers_a_loop(loop: For) -> bool:
+    """Whether lanes would have to take different numbers of trips through an inner loop, or make a call each."""
+    inner = (each for each in statements(loop.body) if isinstance(each, For))
+    if any(isinstance(each, Evaluate) for each in statements(loop.body)):
+        return True
+    return any(loop.variable in each.start.variables | each.stop.variables for each in inner)

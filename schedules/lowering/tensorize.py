@@ -1,0 +1,150 @@
+"""Replaces loops by the call of an intrinsic, after checking that they mean what it does."""
+
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from schedules.errors import ScheduleError
+from schedules.ir.expr import ONE, TRUE, ZERO, Call, Expr, Read, Var, substitute
+from schedules.ir.operations import cast, conjunction, conjuncts
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.ranges import Ranges, slack
+from schedules.ir.simplifier import Simplifier
+from schedules.lowering.loop_peeling import least_over
+from schedules.lowering.loops import (
+    Address,
+    Block,
+    Evaluate,
+    For,
+    If,
+    Kernel,
+    Load,
+    Statement,
+    Store,
+    descend,
+    statements,
+)
+from schedules.te.intrinsics import Intrinsic
+from schedules.te.tensor import ComputeOp, Tensor
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def tensorize(kernel: Kernel) -> Kernel:
+    def change(block: Block, ranges: Ranges) -> Block:
+        result: list[Statement] = []
+        for statement in block:
+            if not (isinstance(statement, For) and statement.intrinsic is not None):
+                result.append(descend(statement, ranges, change))
+                continue
+            try:
+                result.append(_replaced(statement, statement.intrinsic, ranges))
+            except _MismatchError as reason:
+                raise ScheduleError(
+                    f"In {kernel.label!r}, the loops from {statement.variable.name!r} do not mean what the intrinsic "
+                    f"{statement.intrinsic.name!r} does: {reason}."
+                ) from None
+        return tuple(result)
+
+    is_wanted = any(isinstance(each, For) and each.intrinsic for each in statements(kernel.body))
+    return attrs.evolve(kernel, body=change(kernel.body, kernel.known)) if is_wanted else kernel
+
+
+def _replaced(outermost: For, intrinsic: Intrinsic, ranges: Ranges) -> Statement:
+    loops: list[For] = []
+    conditions: list[Expr] = []
+    block: Block = (outermost,)
+    while True:
+        match block:
+            case (For(variable, start, stop, block) as loop,):
+                loops.append(loop)
+                ranges = ranges.within(variable, start, stop)
+            case (If(condition, block, ()),):
+                conditions += conjuncts(condition)
+            case (Store() as store,):
+                break
+            case _:
+                raise _MismatchError("they hold more than one statement")
+    op = intrinsic.output.op
+    assert isinstance(op, ComputeOp)
+    axes = [axis for axis in (*op.axis, *op.reduce_axis) if axis.extent is not ONE]
+    long = [loop for loop in loops if loop.stop is not ONE]
+    if [id(axis.extent) for axis in axes] != [id(loop.stop) for loop in long]:
+        raise _MismatchError(
+            f"their lengths are {[loop.stop for loop in long]}, and its are {[axis.extent for axis in axes]}"
+        )
+
+    simplify = Simplifier(ranges)
+    once = {loop.variable: ZERO for loop in loops if loop.stop is ONE}
+    renamed: dict[Expr, Expr] = {axis: axis.start for axis in (*op.axis, *op.reduce_axis)}
+    renamed.update((axis, axis.start + loop.variable) for axis, loop in zip(axes, long, strict=True))
+    own = Read(intrinsic.output, op.axis)
+    meaning = op.body[0]
+    if op.reduction is not None:
+        wide = op.reduction.combiner.left[0].dtype
+        meaning = op.reduction.combiner.join([cast(own, wide)], [cast(op.reduction.sources[0], wide)])[0]
+    loads: dict[Read, Load] = {}
+    written = Load(store.buffer, simplify(substitute(store.index, once)))
+    _unify(substitute(own, renamed), written, loads)
+    _unify(substitute(meaning, renamed), simplify(substitute(store.value, once)), loads)
+
+    variables = [loop.variable for loop in long]
+    places = {read.tensor: _place(read, load, variables) for read, load in loads.items()}
+    tensors: Sequence[Tensor] = (intrinsic.output, *intrinsic.inputs)
+    call = Call(
+        f"intrinsic.{intrinsic.name}", "void", tuple(each for tensor in tensors for each in places[tensor])
+    )
+    conditions += [each for load in loads.values() for each in conjuncts(load.mask)]
+    whole = conjunction(_throughout(simplify(each), loops) for each in conditions)
+    return If(whole, (Evaluate(call, store.buffer, intrinsic),), (attrs.evolve(outermost, intrinsic=None),))
+
+
+def _unify(pattern: Expr, found: Expr, loads: dict[Read, Load]) -> None:
+    if isinstance(pattern, Read) and isinstance(found, Load) and pattern.dtype == found.dtype:
+        if loads.setdefault(pattern, found) is found:
+            return
+    elif (
+        isinstance(pattern, Call)
+        and isinstance(found, Call)
+        and (pattern.op, pattern.dtype) == (found.op, found.dtype)
+    ):
+        for each, other in zip(pattern.operands, found.operands, strict=True):
+            _unify(each, other, loads)
+        return
+    if pattern is not found:
+        raise _MismatchError(
+            f"they have `{found}` ({found.dtype}) where it has `{pattern}` ({pattern.dtype})"
+        )
+
+
+def _place(read: Read, load: Load, variables: Sequence[Var]) -> list[Expr]:
+    """The address and the strides at which `load` finds the elements of `read`."""
+    rest, strides = Polynomial.of(load.index), []
+    for axis, index in enumerate(read.operands):
+        others = frozenset[Var]().union(
+            *(each.variables for at, each in enumerate(read.operands) if at != axis)
+        )
+        stride = Polynomial()
+        for variable in (each for each in variables if each in index.variables - others):
+            own, line = (
+                Polynomial.of(index).linear_in(variable),
+                Polynomial.of(load.index).linear_in(variable),
+            )
+            if own is not None and line is not None:
+                stride = line[0].divided(own[0])[0]
+        rest -= stride * index
+        strides.append(stride)
+    if any(not each.variables.isdisjoint(variables) for each in (rest, *strides)):
+        raise _MismatchError(f"`{load}` does not move through memory as `{read}` does")
+    return [Address(load.buffer, rest.expr()), *(each.expr() for each in strides)]
+
+
+def _throughout(condition: Expr, loops: Sequence[For]) -> Expr:
+    moving: Mapping[Var, For] = {loop.variable: loop for loop in loops}
+    if condition is TRUE or condition.variables.isdisjoint(moving):
+        return condition
+    if (room := slack(condition)) is None or (least := least_over(room, tuple(loops))) is None:
+        raise _MismatchError(f"they run only where `{condition}`")
+    return least.expr() >= 0

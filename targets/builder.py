@@ -1,0 +1,238 @@
+"""`build`: a schedule becomes a kernel that is called with its inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from genericfunc import ArgumentError, InvalidValueError, Target
+from genericfunc.target import TargetLike
+from schedules import ScheduleError
+from schedules.generic.arranging import with_copies_arranged
+from schedules.ir import dtypes
+from schedules.ir.evaluation import evaluator
+from schedules.ir.expr import Expr, Var, evaluate
+from schedules.ir.operations import constant
+from schedules.ir.polynomial import Polynomial
+from schedules.lowering.loops import Buffer, Extern, Program
+from schedules.te import PlaceholderOp, Schedule, Tensor
+from targets.runtime import memory, transfers
+from targets.runtime.arrays import check_writable, device_for, hand_back, view_of
+from targets.runtime.device import Device, View, contiguous_strides
+from targets.runtime.executable import Executable, Plan
+
+_MOST_PLANS = 256
+
+
+def or_current(target: TargetLike | None) -> Target:
+    """`target`, else the current one, else the CPU."""
+    return Target(target) if target is not None else Target.current() or Target("cpu")
+
+
+def build(
+    s: Schedule, args: Sequence[Tensor | Var], target: TargetLike | None = None, name: str = "main"
+) -> Kernel:
+    """Compiles a schedule for `target`, else for the current one, else for the CPU. It needs no device."""
+    chosen = or_current(target)
+    with chosen:
+        executable = Executable(with_copies_arranged(s), args, chosen, str(name))
+    executable.binary()
+    is_output = [not isinstance(each.op, PlaceholderOp) for each in args if isinstance(each, Tensor)]
+    return Kernel(executable, is_output)
+
+
+class Kernel:
+    """Call it with an array for each tensor, and a number for each variable, that `build` was given.
+
+    The arrays are its target's own, or NumPy's, which are copied to a device and back.
+    """
+
+    name: str
+    """The name that `build` was given."""
+    target: Target
+    """What it was compiled for."""
+    source: str
+    """The generated code."""
+
+    def __init__(self, executable: Executable, is_output: Sequence[bool]) -> None:
+        """Internal: `build` makes it."""
+        self._executable, self._is_output = executable, is_output
+        self._program = program = executable.program
+        self.name, self.target, self.source = program.name, executable.target, executable.source
+        self._names = [each.name for each in executable.arrays]
+        self._solutions = _solutions(program, executable.arrays)
+        self._plans: dict[tuple[Any, ...], tuple[Plan, list[list[int] | None]]] = {}
+
+    def get_source(self) -> str:
+        """TVM's name for `source`."""
+        return self.source
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}({', '.join(each.name for each in self._program.parameters)}) for {self.target}>"
+
+    def __call__(self, *arguments: Any) -> None:
+        """Fills the outputs. On a device's own arrays it may return before the work is done."""
+        parameters = self._program.parameters
+        if len(arguments) != len(parameters):
+            names = ", ".join(each.name for each in parameters)
+            raise ArgumentError(
+                f"{self.name} takes {len(parameters)} arguments ({names}), not {len(arguments)}."
+            )
+        pairs = list(zip(parameters, arguments, strict=True))
+        arrays = [(each, given) for each, given in pairs if isinstance(each, Buffer)]
+        views = [
+            self._view(each, given, writes)
+            for (each, given), writes in zip(arrays, self._is_output, strict=True)
+        ]
+        scalars = {each: self._scalar(each, given) for each, given in pairs if isinstance(each, Var)}
+        named = zip(self._names, views, strict=True)
+        device = device_for(self.target, [(name, view) for name, view in named if not view.device.is_host])
+        key = (*[(view.shape, view.strides) for view in views], *map(repr, scalars.values()))
+        if (found := self._plans.get(key)) is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            found = self._plans[key] = self._plan(views, scalars)
+        self._run(device, views, *found)
+        for (_, given), view, writes in zip(arrays, views, self._is_output, strict=True):
+            if writes:
+                hand_back(given, view)
+
+    def _run(self, device: Device, views: list[View], plan: Plan, layouts: list[list[int] | None]) -> None:
+        with device.ordered([view for view in views if view.device is device]):
+            staged = []
+            for view, strides, writes in zip(views, layouts, self._is_output, strict=True):
+                fits = view.device is device and transfers.has_strides(view, strides)
+                if not writes:
+                    staged.append(view if fits else transfers.moved(view, device, strides))
+                elif fits and sum(memory.overlap(view, other) for other in views) <= 1:
+                    staged.append(view)
+                else:
+                    staged.append(memory.empty(device, view.shape, view.dtype, strides))
+            plan.run(device, staged)
+            for view, used, writes in zip(views, staged, self._is_output, strict=True):
+                if writes and used is not view:
+                    transfers.copy(view, used)
+
+    def _view(self, buffer: Buffer, given: Any, writes: bool) -> View:
+        what = f"{self.name}'s argument {buffer.name!r}"
+        view = view_of(np.asarray(given) if isinstance(given, np.generic) and not writes else given)
+        if view is None:
+            raise ArgumentError(f"{what} must be an array, not {type(given).__name__}.")
+        if view.dtype != dtypes.to_numpy(buffer.dtype):
+            raise ArgumentError(f"{what} must be {buffer.dtype}, not {view.dtype}.")
+        if len(view.shape) != len(buffer.shape):
+            raise InvalidValueError(f"{what} must have the shape {buffer.shape}, not {view.shape}.")
+        if writes:
+            check_writable(view, f"{what}, an output,")
+        return view
+
+    def _scalar(self, variable: Var, given: Any) -> Any:
+        is_float = dtypes.is_float(variable.dtype)
+        if not isinstance(given, int | np.integer | np.bool_) and not (
+            is_float and isinstance(given, float | np.floating)
+        ):
+            raise ArgumentError(
+                f"{self.name}'s argument {variable.name!r} must be {'a number' if is_float else 'an integer'}, "
+                f"not {type(given).__name__}."
+            )
+        low, high = dtypes.limits(variable.dtype)
+        if not is_float and not low <= int(given) <= high:
+            raise InvalidValueError(
+                f"{self.name}'s argument {variable.name!r} is {given}, outside {low} to {high}."
+            )
+        return constant(given, variable.dtype).value
+
+    def _plan(self, views: Sequence[View], scalars: dict[Var, Any]) -> tuple[Plan, list[list[int] | None]]:
+        """An array that lies otherwise than was declared is copied, so its elements must not then collide."""
+        refusals = []
+        for solved_from in _layouts_to_try(views):
+            values = dict(scalars)
+            layouts = self._solve(solved_from, values)
+            for buffer, view, strides in zip(self._executable.arrays, views, layouts, strict=True):
+                if strides and not transfers.has_strides(view, strides) and _may_collide(view.shape, strides):
+                    refusals.append(
+                        f"{self.name}'s argument {buffer.name!r} must have the strides {buffer.strides}, "
+                        f"in elements, not {view.strides}."
+                    )
+                    break
+            else:
+                return self._executable.plan(values), layouts
+        raise InvalidValueError(refusals[0])
+
+    def _solve(self, views: Sequence[View], values: dict[Var, Any]) -> list[list[int] | None]:
+        """Adds the sizes and strides to `values`, and gives the strides that each array must have."""
+        for variable, place, field, axis, step, rest in self._solutions:
+            values[variable] = (getattr(views[place], field)[axis] - evaluate(rest, values)) // step
+        layouts = []
+        for buffer, view in zip(self._executable.arrays, views, strict=True):
+            if (shape := tuple(evaluator(buffer.shape)(values))) != view.shape:
+                symbolic = f"{buffer.shape}, here " if any(size.variables for size in buffer.shape) else ""
+                raise InvalidValueError(
+                    f"{self.name}'s argument {buffer.name!r} must have the shape {symbolic}{shape}, not {view.shape}."
+                )
+            layouts.append(None if buffer.strides is None else evaluator(buffer.strides)(values))
+        return layouts
+
+
+def _layouts_to_try(views: Sequence[View]) -> Iterator[Sequence[View]]:
+    """As they lie, then row-major, then column-major."""
+    yield views
+    for order in (1, -1):
+        yield [attrs.evolve(view, strides=contiguous_strides(view.shape[::order])[::order]) for view in views]
+
+
+def _may_collide(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def _solutions(program: Program, arrays: Sequence[Buffer]) -> list[tuple[Var, int, str, int, int, Expr]]:
+    """How to find each variable in turn: an array's size or stride is ``step * variable + rest``."""
+    known = {each for each in program.parameters if isinstance(each, Var)}
+    equations = [
+        (place, field, axis, Polynomial.of(size))
+        for field in ("shape", "strides")
+        for place, buffer in enumerate(arrays)
+        for axis, size in enumerate(getattr(buffer, field) or ())
+    ]
+    solutions, count = [], -1
+    while count < (count := len(known)):
+        for place, field, axis, size in equations:
+            if len(unknown := size.variables - known) == 1:
+                (variable,) = unknown
+                if (line := size.linear_in(variable)) is not None and line[0].constant:
+                    solutions.append((variable, place, field, axis, line[0].constant, line[1].expr()))
+                    known.add(variable)
+    for variable in sorted(_variables(program, arrays) - known, key=lambda each: each.serial):
+        raise ScheduleError(
+            f"The value of {variable.name!r} cannot be found from the arguments' shapes. List it among the arguments."
+        )
+    return solutions
+
+
+def _variables(program: Program, arrays: Sequence[Buffer]) -> set[Var]:
+    values: list[Expr] = [
+        size for each in (*arrays, *program.temporaries) for size in (*each.shape, *(each.strides or ()))
+    ]
+    own: set[Var] = set()
+    for step in program.steps:
+        if isinstance(step, Extern):
+            values += step.scalars
+        elif hasattr(step, "variable"):
+            own.add(step.variable)
+    for kernel in program.kernels:
+        derived: Mapping[Any, Expr] = kernel.derived
+        values += [
+            *kernel.extents,
+            *(derived.get(each, each) for each in kernel.parameters if isinstance(each, Var)),
+        ]
+    values += [each for access in program.accesses for each in access.sizes]
+    values += program.limits
+    return {each for value in values for each in value.variables} - own

@@ -1,0 +1,308 @@
+"""Prints legal loops as C. What differs between its dialects is in a `Dialect`."""
+
+import math
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import attrs
+import numpy as np
+
+from schedules.ir import dtypes
+from schedules.ir.dtypes import INDEX
+from schedules.ir.expr import TRUE, ZERO, Call, Const, Expr, Var
+from schedules.ir.operations import OPERATIONS
+from schedules.lowering.loops import (
+    Address,
+    Allocate,
+    Block,
+    Buffer,
+    Evaluate,
+    For,
+    If,
+    Let,
+    Load,
+    Statement,
+    Store,
+    own_blocks,
+    statements,
+)
+from schedules.te import Intrinsic
+from targets.codegen.legalize import stored_type
+from targets.codegen.names import Names
+from targets.codegen.snippets import Snippets
+
+SCALAR_SNIPPETS = Path(__file__).with_name("scalars.h")
+
+_SYMBOLS = {
+    **{
+        name: each.symbol
+        for name, each in OPERATIONS.items()
+        if each.symbol not in ("", "//", "%", "<<", ">>")
+    },
+    "quotient": "/",
+    "modulo": "%",
+    "shl": "<<",
+    "shr": ">>",
+}
+# Lower binds more loosely. Operators that readers mix up share a level, and so get parentheses.
+_CHOICE, _BITWISE, _COMPARISON, _SUM, _PRODUCT, _PREFIX, _ATOM = range(7)
+_LEVELS = {"+": _SUM, "-": _SUM, "*": _PRODUCT, "/": _PRODUCT, "%": _PRODUCT}
+_LEVELS |= dict.fromkeys(("<", "<=", "==", "!="), _COMPARISON)
+_CAN_OVERFLOW = ("add", "subtract", "multiply", "negative", "shl")
+_NAMED_BY_OPERAND = ("any", "bits", "narrow_half", "narrow_bfloat")
+
+
+@attrs.frozen(kw_only=True)
+class Dialect:
+    snippets: Snippets
+    """Its scalar types, its maths library, and the small functions that it has."""
+    boolean: str = "bool"
+    infinity: str
+    nan: str
+    unroll: str = "#pragma unroll"
+    """Stands before a loop of ``{trips}`` trips."""
+    most_unrolled: float = math.inf
+    """The statements that nested unrolled loops may become. Past it, the outer ones stay loops."""
+    restrict: str = "restrict"
+    scopes: Mapping[str, str] = attrs.field(factory=dict)
+    """The qualifier of a pointer into each scope of memory that needs one."""
+    arrays: Mapping[str, str] = attrs.field(factory=dict)
+    """The declaration of the array ``{}`` in each scope that needs more than that."""
+    barrier: str = ""
+    prelude: tuple[str, ...] = ()
+    """What stands before all else."""
+
+
+def suffix(dtype: str) -> str:
+    """Such as ``f32`` or ``u8x16``."""
+    lanes = dtypes.lanes(dtype)
+    return f"{dtype[0]}{dtypes.bits(dtype)}{f'x{lanes}' if lanes > 1 else ''}"
+
+
+def function_name(node: Call) -> tuple[str, str]:
+    """The name of the snippet for an operation, and the dtype that picks its instance."""
+    return node.op, node.operands[0].dtype if node.op in _NAMED_BY_OPERAND else node.dtype
+
+
+def indented(lines: Iterable[str]) -> Iterator[str]:
+    return (f"  {line}" for line in lines)
+
+
+def braced(head: str, lines: Iterable[str]) -> list[str]:
+    return [f"{head} {{".lstrip(), *indented(lines), "}"]
+
+
+def signature(head: str, parameters: Iterable[str]) -> str:
+    listed = list(parameters)
+    fits = len(head) + sum(len(each) + 2 for each in listed) < 110
+    return f"{head}({', '.join(listed)})" if fits else f"{head}(\n    " + ",\n    ".join(listed) + ")"
+
+
+def translation_unit(dialect: Dialect, functions: Iterable[str]) -> str:
+    """`functions`, after the snippets that they use."""
+    body = "\n\n".join(dict.fromkeys(functions))
+    return "\n\n".join([*dialect.prelude, *dialect.snippets.used_by(body), body]) + "\n"
+
+
+class Printer:
+    """Prints the statements of one kernel. A back end adds its own kinds of loop by overriding `loop`."""
+
+    def __init__(self, dialect: Dialect, *, index_type: str = "int64") -> None:
+        self.dialect, self.index_type = dialect, index_type
+        self.names = Names()
+        self.scalars: set[Buffer] = set()
+        """Local buffers of one element, which are plain variables."""
+        self.routines: dict[str, None] = {}
+        """The text of each intrinsic that was called."""
+
+    def type(self, dtype: str) -> str:
+        if dtype == "bool":
+            return self.dialect.boolean
+        name = self._suffix(dtype)
+        return self.dialect.snippets.scalar_types.get(name, name)
+
+    def pointer(self, buffer: Buffer, *, is_written: bool) -> str:
+        scope = self.dialect.scopes.get(buffer.scope, "")
+        return f"{scope} {'' if is_written else 'const '}{self.type(stored_type(buffer.dtype))} *".lstrip()
+
+    def block(self, block: Block) -> list[str]:
+        return [line for statement in block for line in self.statement(statement)]
+
+    def statement(self, statement: Statement) -> list[str]:
+        match statement:
+            case Store(buffer, index, value, mask) if dtypes.lanes(value.dtype) > dtypes.lanes(buffer.dtype):
+                operands = (Address(buffer, index), value, *([] if mask is TRUE else [mask]))
+                return [f"{self._call('store' if mask is TRUE else 'store_masked', value.dtype, operands)};"]
+            case Store(buffer, index, value):
+                return [f"{self._element(buffer, index)} = {self.text(value)};"]
+            case Evaluate(Call("barrier")):
+                return [f"{self.dialect.barrier};"]
+            case Evaluate(Call(_, operands), _, Intrinsic() as intrinsic):
+                return [f"{self._routine(intrinsic, operands)}({', '.join(map(self.text, operands))});"]
+            case Evaluate(value):
+                return [f"{self.text(value)};"]
+            case Let(variable, value):
+                return [f"{self.type(variable.dtype)} {self.names.declare(variable)} = {self.text(value)};"]
+            case Allocate(buffer) if buffer.scope == "local" and buffer.length == 1:
+                self.scalars.add(buffer)
+                return [f"{self.type(stored_type(buffer.dtype))} {self.names.declare(buffer)};"]
+            case Allocate(buffer):
+                array = f"{self.type(stored_type(buffer.dtype))} {self.names.declare(buffer)}[{max(buffer.length, 1)}]"
+                is_of_vectors = dtypes.lanes(buffer.dtype) > 1  # Their type aligns them.
+                form = "{}" if is_of_vectors else self.dialect.arrays.get(buffer.scope, "{}")
+                return [f"{form.format(array)};"]
+            case If(condition, then, otherwise):
+                lines = braced(f"if ({self.text(condition)})", self.block(then))
+                return [*lines[:-1], *braced("} else", self.block(otherwise))] if otherwise else lines
+        assert isinstance(statement, For)
+        return self.loop(statement)
+
+    def loop(self, loop: For) -> list[str]:
+        pragma = []
+        if loop.kind == "unrolled" and (trips := _unrolled_trips(loop, self.dialect.most_unrolled)[0]):
+            pragma = [self.dialect.unroll.format(trips=trips)]
+        return [*pragma, *self.counted(loop, self.text(loop.start), self.bound(loop.stop))]
+
+    def bound(self, stop: Expr) -> str:
+        return self.text(stop, _SUM)
+
+    def counted(self, loop: For, start: str, stop: str, step: str = "++") -> list[str]:
+        name = self.names(loop.variable)
+        head = f"for ({self.type(INDEX)} {name} = {start}; {name} < {stop}; {name}{step})"
+        return braced(head, self.block(loop.body))
+
+    def text(self, value: Expr, level: int = _CHOICE) -> str:
+        """In parentheses if it binds more loosely than `level`. Values are named first, so none is deep."""
+        text, own = self._spelled(value)
+        return f"({text})" if own < level else text
+
+    def _suffix(self, dtype: str) -> str:
+        return suffix(self.index_type if dtype == INDEX else dtype)
+
+    def _element(self, buffer: Buffer, index: Expr) -> str:
+        return self.names(buffer) if buffer in self.scalars else f"{self.names(buffer)}[{self.text(index)}]"
+
+    def _has(self, snippet: str, dtype: str) -> bool:
+        return self.dialect.snippets.has(snippet, self._suffix(dtype))
+
+    def _call(self, name: str, dtype: str, operands: Iterable[Expr]) -> str:
+        snippets, instance = self.dialect.snippets, self._suffix(dtype)
+        function = f"{name}_{instance}" if snippets.has(name, instance) else snippets.libm(name, instance)
+        return f"{function}({', '.join(map(self.text, operands))})"
+
+    def _routine(self, intrinsic: Intrinsic, operands: Sequence[Expr]) -> str:
+        buffers = [each.buffer for each in operands if isinstance(each, Address)]
+        name = f"intrinsic_{intrinsic.name}_{''.join(each.scope[0] for each in buffers)}"
+        parameters = []
+        for tensor, buffer in zip((intrinsic.output, *intrinsic.inputs), buffers, strict=True):
+            parameters.append(self.pointer(buffer, is_written=tensor is intrinsic.output) + tensor.name)
+            parameters += [f"{self.type('int64')} {tensor.name}_stride{axis}" for axis in range(tensor.ndim)]
+        head = signature(f"{self.dialect.snippets.inline} void {name}", parameters)
+        body = "\n".join(braced(head, textwrap.dedent(intrinsic.code).strip().splitlines()))
+        self.routines.update(dict.fromkeys(filter(None, [textwrap.dedent(intrinsic.prelude).strip(), body])))
+        return name
+
+    def _cast(self, dtype: str, text: str) -> tuple[str, int]:
+        return f"({self.type(dtype)}){text}", _PREFIX
+
+    def _spelled(self, node: Expr) -> tuple[str, int]:
+        is_vector = dtypes.lanes(node.dtype) > 1
+        match node:
+            case Const():
+                return self._constant(node)
+            case Var():
+                return self.names(node), _ATOM
+            case Address(buffer) if node.index is ZERO and buffer not in self.scalars:
+                return self.names(buffer), _ATOM
+            case Address(buffer):
+                return f"&{self._element(buffer, node.index)}", _PREFIX
+            case Load(buffer) if is_vector and node.dtype != buffer.dtype:
+                operands = (Address(buffer, node.index), *([] if node.mask is TRUE else [node.mask]))
+                return self._call("load" if node.mask is TRUE else "load_masked", node.dtype, operands), _ATOM
+            case Load(buffer) if node.mask is TRUE:
+                return self._element(buffer, node.index), _ATOM
+            case Load(buffer):
+                return f"{self.text(node.mask, _BITWISE)} ? {self._element(buffer, node.index)} : 0", _CHOICE
+            case Call("divide" | "select" as op) if not is_vector and self._has(op, node.dtype):
+                pass  # The dialect cannot rely on C's own operator.
+            case Call("select", (condition, a, b)) if condition.dtype == "bool":
+                text = f"{self.text(condition, _BITWISE)} ? {self.text(a, _BITWISE)} : {self.text(b)}"
+                if isinstance(a, Const) and isinstance(b, Const) and dtypes.is_integer(node.dtype):
+                    return self._cast(node.dtype, f"({text})")  # C would take both for int.
+                return text, _CHOICE
+            case Call("cast", (value,)) if is_vector:
+                return f"__builtin_convertvector({self.text(value)}, {self.type(node.dtype)})", _ATOM
+            case Call("cast", (value,)) if self._suffix(value.dtype) == "i32" and self._has(
+                "widen_int", node.dtype
+            ):
+                return self._call("widen_int", node.dtype, (value,)), _ATOM
+            case Call("cast" | "reinterpret", (value,)):
+                return self._cast(node.dtype, self.text(value, _PREFIX))
+            case Call("lane", (vector, lane)):
+                return f"{self.text(vector, _ATOM)}[{self.text(lane)}]", _ATOM
+            case Call(op) if op in _SYMBOLS:
+                return self._operator(node)
+        assert isinstance(node, Call)
+        return self._call(*function_name(node), node.operands), _ATOM
+
+    def _operator(self, node: Call) -> tuple[str, int]:
+        symbol, dtype, operands = _SYMBOLS[node.op], node.dtype, node.operands
+        if dtype == "bool":
+            symbol = {"&": "&&", "|": "||", "~": "!"}.get(symbol, symbol)
+        level = _PREFIX if len(operands) == 1 else _LEVELS.get(symbol, _BITWISE)
+        is_data = dtypes.is_integer(dtype) and dtype != INDEX and dtypes.lanes(dtype) == 1
+        is_narrow = is_data and dtypes.bits(dtype) < 32
+        overflows = is_narrow or (is_data and not dtypes.is_unsigned(dtype))
+        if overflows and node.op in _CAN_OVERFLOW:
+            unsigned = f"uint{max(dtypes.bits(dtype), 32)}"
+            parts = [self._cast(unsigned, self.text(each, _PREFIX))[0] for each in operands]
+            is_narrow = True
+        elif len(operands) == 1:
+            parts = [self.text(operands[0], _ATOM)]
+        else:
+            a, b = _without_splat(operands)
+            repeats = level >= _SUM or (isinstance(a, Call) and a.op == node.op and level == _BITWISE)
+            least = _PRODUCT if level == _BITWISE and symbol not in ("&&", "||") else level + 1
+            parts = [self.text(a, level if repeats else least), self.text(b, least)]
+        text = f"{symbol}{parts[0]}" if len(parts) == 1 else f" {symbol} ".join(parts)
+        return self._cast(dtype, f"({text})") if is_narrow else (text, level)
+
+    def _constant(self, node: Const) -> tuple[str, int]:
+        value, dtype = node.value, node.dtype
+        if dtypes.is_float(dtype) and not math.isfinite(value):
+            text = self.dialect.nan if value != value else ("-" if value < 0 else "") + self.dialect.infinity
+            return (text, _PREFIX) if dtype == "float32" else self._cast(dtype, text)
+        if dtypes.is_float(dtype) and value == 0 and self._has("zero", dtype):
+            text = ("-" if math.copysign(1, value) < 0 else "") + self._call("zero", dtype, ())
+        elif dtypes.is_float(dtype):
+            text = f"{np.float32(value)!s}f" if dtype == "float32" else repr(value)
+        elif value in (-(2**31), -(2**63)):
+            return f"{value + 1} - 1", _SUM  # Its negation is no literal of the same type.
+        else:
+            text = f"{int(value)}{'u' if dtype in ('uint32', 'uint64') else ''}"
+        return text, _PREFIX if text.startswith("-") else _ATOM
+
+
+def _without_splat(operands: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    """C spreads a scalar across a vector's lanes itself, if the scalar is surely of the right type."""
+    for place in (1, 0):
+        match operands[place]:
+            case Call("splat", (scalar,)) if isinstance(scalar, Const) or dtypes.is_float(scalar.dtype):
+                return (operands[0], scalar) if place else (scalar, operands[1])
+    return operands
+
+
+def _unrolled_trips(statement: Statement, most: float) -> tuple[int, int]:
+    """How often the compiler is told to repeat it, or 0 for not at all; and how many statements it then is."""
+    inner = [each for block in own_blocks(statement) for each in block]
+    size = sum(_unrolled_trips(each, most)[1] for each in inner)
+    match statement:
+        case For(kind="unrolled", start=Const(value=start), stop=Const(value=stop)):
+            trips = int(stop - start)
+            is_nested = any(
+                isinstance(each, For) and each.kind == "unrolled" for each in statements(statement.body)
+            )
+            if trips * size <= most or not is_nested:
+                return trips, trips * size
+    return 0, 1 + size

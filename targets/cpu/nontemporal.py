@@ -1,0 +1,49 @@
+"""Writes an output that is too large for the caches straight to memory, which saves reading it first."""
+
+import math
+
+import attrs
+
+from schedules.ir import dtypes
+from schedules.ir.expr import FALSE, ONE, TRUE, Call, Expr, Var, walk
+from schedules.lowering.loops import (
+    Address,
+    Buffer,
+    Evaluate,
+    Kernel,
+    Load,
+    Statement,
+    Store,
+    expressions,
+    with_blocks,
+)
+from targets.backend import Facts
+from targets.codegen.printer import suffix
+from targets.codegen.snippets import Snippets
+from targets.cpu.hardware import USUAL_CACHES
+
+
+def stream_large_outputs(kernel: Kernel, facts: Facts, snippets: Snippets) -> Kernel:
+    read = {node.buffer for node in walk(*expressions(kernel.body)) if isinstance(node, Load)}
+    sizes = {each for each in kernel.parameters if isinstance(each, Var)}
+
+    def is_large(buffer: Buffer) -> Expr:
+        count = math.prod(buffer.shape, start=ONE)
+        if buffer.scope != "global" or buffer in read or not count.variables <= sizes:
+            return FALSE
+        # Shapes are not legalised, so one that is worked out in floats cannot be printed.
+        if any(dtypes.is_float(node.dtype) for node in walk(count)):
+            return FALSE
+        # The inputs want the cache too, and so do other programs.
+        return count >= (facts.cache_bytes or USUAL_CACHES)[-1] // 4 * 8 // dtypes.bits(buffer.dtype)
+
+    def changed(statement: Statement) -> Statement:
+        match statement:
+            case Store(buffer, index, value, mask) if mask is TRUE and dtypes.lanes(value.dtype) > 1:
+                is_whole = dtypes.lanes(value.dtype) * dtypes.bits(value.dtype) == 8 * facts.vector_bytes
+                if is_whole and snippets.has("stream", suffix(value.dtype)) and is_large(buffer) is not FALSE:
+                    operands = Address(buffer, index), value, is_large(buffer)
+                    return Evaluate(Call("stream", value.dtype, operands), buffer)
+        return with_blocks(statement, lambda block: tuple(map(changed, block)))
+
+    return attrs.evolve(kernel, body=tuple(map(changed, kernel.body)))

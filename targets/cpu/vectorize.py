@@ -1,0 +1,324 @@
+"""Turns each legal loop over a vector's lanes into operations on whole vectors.
+
+A condition that differs between lanes becomes a mask: a vector of signed integers, each 0 or -1. What has no
+vector form, such as most gathers, is worked out lane by lane into a small array, and the rest stays vectors.
+"""
+
+from __future__ import annotations
+
+import attrs
+
+from schedules.ir import dtypes
+from schedules.ir.dtypes import INDEX
+from schedules.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, rebuilt, substitute, walk
+from schedules.ir.operations import call, cast, conjunction, conjuncts, constant
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.promotion import apply, convert
+from schedules.ir.ranges import Ranges
+from schedules.ir.simplifier import Simplifier
+from schedules.lowering.loops import (
+    Address,
+    Allocate,
+    Block,
+    Buffer,
+    For,
+    If,
+    Kernel,
+    Let,
+    Load,
+    Statement,
+    Store,
+    descend,
+)
+from schedules.lowering.strip_mine import lane_bits
+from targets.codegen.legalize import stored_type
+from targets.codegen.printer import function_name, suffix
+from targets.codegen.snippets import Snippets
+
+_COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+_OPERATORS = ("add", "subtract", "multiply", "divide", "negative", "quotient", "modulo", "shl", "shr")
+_BITWISE = ("and", "or", "xor", "not")
+_STRIDED_LOADS = {2: "load_stride2", 3: "load_stride3", 4: "load_stride4", -1: "load_reversed"}
+
+
+def vectorise(kernel: Kernel, snippets: Snippets) -> Kernel:
+    def change(block: Block, ranges: Ranges) -> Block:
+        result: list[Statement] = []
+        for statement in block:
+            if isinstance(statement, For) and statement.kind == "lanes":
+                result += _Lanes(statement, snippets).block(statement.body, ranges, None)
+            else:
+                result.append(descend(statement, ranges, change))
+        return tuple(result)
+
+    return attrs.evolve(kernel, body=change(kernel.body, kernel.known))
+
+
+class _Lanes:
+    """One loop over lanes."""
+
+    def __init__(self, loop: For, snippets: Snippets) -> None:
+        self.lane, self.count, self.snippets = loop.variable, int(loop.stop), snippets
+        self.mask_bits = lane_bits(loop)
+        self.variables: dict[Expr, Expr] = {}
+        """The vector for each variable that is declared inside."""
+        self.buffers: dict[Buffer, Buffer] = {}
+        """For each buffer that is declared inside, one with a vector in place of each element."""
+
+    def block(self, block: Block, ranges: Ranges, mask: Expr | None) -> Block:
+        result: list[Statement] = []
+        for statement in block:
+            values = _Values(self, ranges, mask, result)
+            match statement:
+                case Store():
+                    values.store(statement)
+                case Let(variable, value):
+                    self.variables[variable] = values.named(variable.name, values.vector(value))
+                case Allocate(buffer):
+                    self.buffers[buffer] = attrs.evolve(
+                        buffer, shape=(convert(buffer.length * self.count),), strides=None
+                    )
+                    result.append(Allocate(self.buffers[buffer]))
+                case If(condition) if values.varies(condition):
+                    self._branch(statement, values)
+                case _:
+                    inner = descend(statement, ranges, lambda body, known: self.block(body, known, mask))
+                    if isinstance(inner, For) and inner.kind == "parallel":
+                        inner = attrs.evolve(inner, kind="serial")
+                    result.append(inner)
+        return tuple(result)
+
+    def _branch(self, branch: If, values: _Values) -> None:
+        parts = conjuncts(branch.condition)
+        shared = [] if branch.otherwise else [each for each in parts if not values.varies(each)]
+        own = conjunction(each for each in parts if values.varies(each)) if shared else branch.condition
+        holds = values.named("active", values.convert(values.vector(own), f"int{self.mask_bits}"))
+        for body, mask in ((branch.then, holds), (branch.otherwise, Call("not", holds.dtype, (holds,)))):
+            if not body:
+                continue
+            # With no lane active, even what all lanes share might be out of bounds.
+            first = Simplifier(values.ranges)(substitute(own, {self.lane: ZERO})) if not own.reads else own
+            has_lane = first is TRUE and mask is holds and values.mask is None
+            mask = values.both(values.mask, mask)
+            entry = conjunction([*shared, TRUE if has_lane else Call("any", "bool", (mask,))])
+            inner = self.block(body, values.ranges.assuming(*shared), mask)
+            values.result += inner if entry is TRUE else [If(entry, inner)]
+
+
+class _Values:
+    """The vectors of one statement. Statements that they need first are added to `result`."""
+
+    def __init__(self, lanes: _Lanes, ranges: Ranges, mask: Expr | None, result: list[Statement]) -> None:
+        self._lanes, self._lane, self._count = lanes, lanes.lane, lanes.count
+        self.ranges, self.mask, self.result = ranges.within(lanes.lane, 0, lanes.count), mask, result
+        self._vectors: dict[Expr, Expr] = dict(lanes.variables)
+        self._varies: dict[Expr, bool] = dict.fromkeys([lanes.lane, *lanes.variables], True)
+
+    def varies(self, root: Expr) -> bool:
+        for node in walk(root, skip=self._varies.__contains__):
+            is_widened = isinstance(node, Load) and node.buffer in self._lanes.buffers
+            self._varies[node] = is_widened or any(self._varies[each] for each in node.operands)
+        return self._varies[root]
+
+    def vector(self, root: Expr) -> Expr:
+        if not self.varies(root):
+            return self._splat(root)
+        # A load's index stays scalar, and so do the operands of what is linear in the lane.
+        stack = [root]
+        while stack:
+            node = stack[-1]
+            operands = () if isinstance(node, Load) or self._is_linear(node) else node.operands
+            if node in self._vectors:
+                stack.pop()
+            elif waiting := [each for each in operands if each not in self._vectors and self.varies(each)]:
+                stack += waiting
+            else:
+                self._vectors[stack.pop()] = self._vector(node)
+        return self._vectors[root]
+
+    def store(self, store: Store) -> None:
+        buffer, index = self._place(store.buffer, store.index)
+        if not self.varies(index) and not self.varies(store.value):
+            self.result.append(store)
+            return
+        value, line = self.vector(store.value), self._line(index)
+        if line is None or line[0] != 1:
+            active = TRUE if self.mask is None else self._of_lane(self.named("active", self.mask), "bool")
+            one = Store(
+                buffer, self._scalar(index), self._of_lane(self.named("value", value), store.value.dtype)
+            )
+            self._each_lane(one if active is TRUE else If(active, (one,)))
+        elif self.mask is None:
+            self.result.append(Store(buffer, line[1], value))
+        elif self._is_own(buffer, index):
+            old = Load(buffer, line[1], TRUE, value.dtype)
+            self.result.append(Store(buffer, line[1], self._select(self.mask, value, old)))
+        else:
+            self.result.append(Store(buffer, line[1], value, self._mask_for(self.mask, value.dtype)))
+
+    def named(self, name: str, value: Expr) -> Expr:
+        if isinstance(value, Var):
+            return value
+        self.result.append(Let(variable := Var(name, value.dtype), value))
+        return variable
+
+    def both(self, first: Expr | None, second: Expr) -> Expr:
+        if first is None:
+            return second
+        return Call("and", first.dtype, (first, self._mask_for(second, first.dtype)))
+
+    def convert(self, value: Expr, dtype: str) -> Expr:
+        """In steps that at most double or halve the width, since compilers take any other lane by lane."""
+        if isinstance(value, Call) and value.op == "splat":
+            return self._splat(cast(value.operands[0], dtype))
+        while (source := dtypes.lane(value.dtype)) != dtype:
+            have, want = dtypes.bits(source), dtypes.bits(dtype)
+            step = dtype
+            if dtypes.is_integer(source) and (want > have if dtypes.is_integer(dtype) else have < 32):
+                step = dtype if want == 2 * have and dtypes.is_integer(dtype) else f"int{2 * have}"
+            elif dtypes.is_integer(source) and dtypes.is_integer(dtype) and 2 * want < have:
+                step = f"int{have // 2}"
+            value = Call("cast", self._type(step), (value,))
+        return value
+
+    def _type(self, dtype: str) -> str:
+        return dtypes.vector(dtype, self._count)
+
+    def _index_type(self, *values: Expr) -> str:
+        spans = [self.ranges.interval(value) for value in values if value.dtype == INDEX]
+        return "int32" if all(low >= -(2**31) and high < 2**31 for low, high in spans) else "int64"
+
+    def _splat(self, value: Expr) -> Expr:
+        if value.dtype == "bool":
+            value = -cast(value, f"int{self._lanes.mask_bits}")
+        elif value.dtype == INDEX:
+            value = cast(value, self._index_type(value))
+        return Call("splat", self._type(value.dtype), (value,))
+
+    def _steps(self, step: int, dtype: str) -> Expr:
+        iota = Call("iota", self._type(dtype), ())
+        return iota if step == 1 else Call("multiply", iota.dtype, (iota, self._splat(constant(step, dtype))))
+
+    def _line(self, index: Expr | Polynomial) -> tuple[int, Expr] | None:
+        """The constant step of an index from lane to lane, and its value in the first."""
+        line = Polynomial.of(index).linear_in(self._lane)
+        if line is None or (step := line[0].constant) is None or self.varies(first := line[1].expr()):
+            return None
+        return step, first
+
+    def _is_linear(self, node: Expr) -> bool:
+        if isinstance(node, Call) and node.op in _COMPARISONS and node.operands[0].dtype == INDEX:
+            line = self._line(Polynomial.of(node.operands[0]) - node.operands[1])
+            return line is not None and abs(line[0]) < 2**20
+        return node.dtype == INDEX and self._line(node) is not None
+
+    def _vector(self, node: Expr) -> Expr:
+        if isinstance(node, Load):
+            return self._load(node)
+        if self._is_linear(node):
+            return self._ramp(node) if node.dtype == INDEX else self._compare_lanes(node)
+        assert isinstance(node, Call)
+        op, dtype = node.op, self._index_type(node, *node.operands) if node.dtype == INDEX else node.dtype
+        operands = [self.vector(each) for each in node.operands]
+        if op == "cast":
+            is_mask = node.operands[0].dtype == "bool"
+            one, zero = (self._splat(constant(value, dtype)) for value in (1, 0))
+            return self._select(operands[0], one, zero) if is_mask else self.convert(operands[0], dtype)
+        if op in ("bits", "from_bits"):
+            return Call("reinterpret", self._type(dtype), tuple(operands))
+        first = int(op == "select")
+        if node.operands[first].dtype in (INDEX, "bool"):
+            widths = [dtypes.bits(each.dtype) for each in operands[first:]]
+            common = dtype if node.dtype == INDEX else f"int{max(widths)}"
+            operands[first:] = [self.convert(each, common) for each in operands[first:]]
+        if op in _COMPARISONS:
+            return Call(op, self._type(f"int{dtypes.bits(operands[0].dtype)}"), tuple(operands))
+        if op == "select":
+            condition = operands[0] if self.varies(node.operands[0]) else node.operands[0]
+            return self._select(condition, operands[1], operands[2])
+        if op in _OPERATORS or op in _BITWISE:
+            return Call(op, operands[0].dtype, tuple(operands))
+        whole = Call(op, self._type(dtype), tuple(operands))
+        name, instance = function_name(whole)
+        if self._lanes.snippets.has(name, suffix(instance)):
+            return whole
+        pairs = zip(operands, node.operands, strict=True)
+        scalars = [
+            self._of_lane(self.named("operand", v), x.dtype) if self.varies(x) else x for v, x in pairs
+        ]
+        return self._lane_by_lane(op, call(op, node.dtype, *scalars), dtype)
+
+    def _ramp(self, index: Expr) -> Expr:
+        step, first = self._line(index) or (0, index)
+        dtype = self._index_type(index, index - first)
+        steps = self._steps(step, dtype)
+        return steps if first is ZERO else Call("add", steps.dtype, (steps, self._splat(cast(first, dtype))))
+
+    def _compare_lanes(self, node: Expr) -> Expr:
+        """Compares lanes' numbers with one clamped scalar, which needs no vector of 64-bit indices."""
+        assert isinstance(node, Call)
+        step, first = self._line(Polynomial.of(node.operands[0]) - node.operands[1]) or (0, ZERO)
+        low, high = sorted((0, step * (self._count - 1)))
+        bits = self._lanes.mask_bits if max(-low, high) < 126 else max(self._lanes.mask_bits, 32)
+        limit = Simplifier(self.ranges)(apply("minimum", apply("maximum", -first, low - 1), high + 1))
+        operands = self._steps(step, f"int{bits}"), self._splat(cast(limit, f"int{bits}"))
+        return Call(node.op, operands[0].dtype, operands)
+
+    def _mask_for(self, mask: Expr, dtype: str) -> Expr:
+        return self.convert(mask, f"int{dtypes.bits(dtype)}")
+
+    def _select(self, condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
+        condition = condition if condition.dtype == "bool" else self._mask_for(condition, chosen.dtype)
+        return Call("select", chosen.dtype, (condition, chosen, otherwise))
+
+    def _place(self, buffer: Buffer, index: Expr) -> tuple[Buffer, Expr]:
+        wide = self._lanes.buffers.get(buffer)
+        return (buffer, index) if wide is None else (wide, index * self._count + self._lane)
+
+    def _is_own(self, buffer: Buffer, index: Expr) -> bool:
+        """Whether every lane, active or not, is within memory that no other thread touches."""
+        if buffer.scope != "local":
+            return False
+        return self.ranges.is_nonnegative(index) and self.ranges.is_nonnegative(buffer.length - 1 - index)
+
+    def _load(self, load: Load) -> Expr:
+        buffer, index = self._place(load.buffer, load.index)
+        line, dtype = self._line(index), self._type(load.dtype)
+        mask = None if self._is_own(buffer, index) else self.mask
+        if line is not None and line[0] == 1:
+            mask = mask if load.mask is TRUE else self.both(mask, self.vector(load.mask))
+            return Load(buffer, line[1], TRUE if mask is None else self._mask_for(mask, dtype), dtype)
+        if line is not None and line[0] in _STRIDED_LOADS and mask is None and load.mask is TRUE:
+            return Call(_STRIDED_LOADS[line[0]], dtype, (Address(buffer, line[1]),))
+        if index.reads and buffer.dtype == load.dtype and buffer.scope != "local":
+            name = f"gather_by_{self._index_type(index)}"
+            if self._lanes.snippets.has(name, suffix(dtype)):
+                mask = self.both(mask, self.vector(load.mask))
+                places = self.convert(self.vector(index), self._index_type(index))
+                return Call(name, dtype, (Address(buffer, ZERO), places, self._mask_for(mask, dtype)))
+        return self._lane_by_lane(buffer.name, self._scalar(load), load.dtype)
+
+    def _of_lane(self, vector: Expr, dtype: str) -> Expr:
+        value = Call("lane", dtypes.lane(vector.dtype), (vector, self._lane))
+        return value != 0 if dtype == "bool" else cast(value, dtype)
+
+    def _scalar(self, root: Expr) -> Expr:
+        """`root` in one lane, touching no memory if the lane is not active."""
+        done: dict[Expr, Expr] = {}
+        active = TRUE if self.mask is None else self._of_lane(self.named("active", self.mask), "bool")
+        for node in walk(root, skip=lambda node: not self.varies(node)):
+            value = done[node] = rebuilt(node, done)
+            if node in self._lanes.variables:
+                done[node] = self._of_lane(self._lanes.variables[node], node.dtype)
+            elif isinstance(value, Load):
+                done[node] = Load(*self._place(value.buffer, value.index), active & value.mask, value.dtype)
+        return done.get(root, root)
+
+    def _each_lane(self, statement: Statement) -> None:
+        self.result.append(For(self._lane, ZERO, convert(self._count), (statement,)))
+
+    def _lane_by_lane(self, name: str, value: Expr, dtype: str) -> Expr:
+        results = Buffer(f"{name}.lanes", stored_type(dtype), (Const(self._count, INDEX),), scope="local")
+        self.result.append(Allocate(results))
+        self._each_lane(Store(results, self._lane, cast(value, dtype)))
+        return Load(results, ZERO, TRUE, self._type(dtype))

@@ -1,0 +1,1 @@
+"""Devices, their memory and arrays, and the launching of compiled kernels."""

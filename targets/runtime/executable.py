@@ -1,0 +1,226 @@
+"""A compiled program, and the plan of its launches for one set of sizes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import attrs
+import numpy as np
+
+from genericfunc import Target
+from schedules import BoundsError, DefinitionError, RangeError
+from schedules.ir import dtypes
+from schedules.ir.evaluation import evaluator
+from schedules.ir.expr import ONE, Var
+from schedules.lowering.faults import fault_message
+from schedules.lowering.loops import Buffer, Extern, Kernel, Program, Repeat
+from schedules.te import Schedule, Tensor
+from targets import cache
+from targets.backend import Compiler, Facts, ask, get_compiler, get_facts
+from targets.codegen.grid import GRID_LIMITS, check_block
+from targets.codegen.legalize import argument_type
+from targets.runtime import memory
+from targets.runtime.device import Device, View
+from targets.runtime.externs import check_filled
+
+THREAD_TAGS = (*GRID_LIMITS, "threadIdx.x", "threadIdx.y", "threadIdx.z")
+_STATUS = np.dtype(np.int32)
+
+
+@attrs.frozen
+class Launch:
+    kernel: int
+    arguments: tuple[int | np.generic, ...]
+    """A Python integer is the place of an array among the plan's."""
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    may_fault: bool
+
+
+class Executable:
+    """What a schedule compiles to for a target. Making one needs no device."""
+
+    def __init__(self, schedule: Schedule, args: Sequence[Tensor | Var], target: Target, name: str) -> None:
+        facts, compiler = ask(get_facts, target), ask(get_compiler, target)
+        program = compiler.lower(schedule, args, name, facts)
+        source = compiler.generate(program)
+        self._prepare(program, target, facts, source, compiler.requires, compiler if program.kernels else b"")
+
+    @classmethod
+    def from_binary(
+        cls,
+        program: Program,
+        target: Target,
+        facts: Facts,
+        *,
+        binary: bytes | Compiler,
+        source: str,
+        requires: Sequence[str] = (),
+    ) -> Self:
+        """One that was generated before, so its kernels need no bodies. `binary` may be the compiler of `source`."""
+        executable = cls.__new__(cls)
+        code = binary if isinstance(binary, Compiler) else bytes(binary)
+        executable._prepare(program, target, facts, source, requires, code)
+        return executable
+
+    def _prepare(
+        self,
+        program: Program,
+        target: Target,
+        facts: Facts,
+        source: str,
+        requires: Sequence[str],
+        code: bytes | Compiler,
+    ) -> None:
+        self.program, self.target, self.facts, self.source = program, target, facts, source
+        self.requires = tuple(requires)
+        """What its binary needs of the hardware, for `Device.lacks`."""
+        self._code = code
+        """The binary, or until that is asked for, the compiler that makes it."""
+        self.arrays = [each for each in program.parameters if isinstance(each, Buffer)]
+        self.places = {
+            each: at for at, each in enumerate([*self.arrays, *program.temporaries, program.status])
+        }
+        self._temporaries = evaluator([size for each in program.temporaries for size in each.shape])
+        self._limits = evaluator(program.limits)
+        self._launchers = {kernel: self._launcher(at, kernel) for at, kernel in enumerate(program.kernels)}
+        self.cycles = evaluator([kernel.work for kernel in program.kernels])
+        self._loaded: dict[Device, Sequence[Any]] = {}
+
+    def binary(self) -> bytes:
+        """Compiles it, unless that has been done."""
+        code = self._code
+        if not isinstance(code, bytes):
+            code = self._code = cache.compiled(code, self.source)
+        return code
+
+    def is_cached(self) -> bool:
+        code = self._code
+        return isinstance(code, bytes) or cache.holds(code, self.source)
+
+    def kernels_on(self, device: Device) -> Sequence[Any]:
+        if device not in self._loaded:
+            names = [kernel.name for kernel in self.program.kernels]
+            self._loaded.setdefault(device, device.load(self.binary(), names) if names else ())
+        return self._loaded[device]
+
+    def plan(self, values: Mapping[Var, Any]) -> "Plan":
+        """Raises `BoundsError` if a read would leave its tensor with these sizes and scalars."""
+        sizes = iter(self._temporaries(values))
+        temporaries = []
+        for buffer in self.program.temporaries:
+            shape = tuple([next(sizes) for _ in buffer.shape])
+            if min(shape, default=0) < 0:
+                raise DefinitionError(f"{buffer.name!r} cannot have the shape {shape}, from {buffer.shape}.")
+            temporaries.append((shape, dtypes.to_numpy(buffer.dtype)))
+        for access in self.program.accesses:
+            access.verify(values)
+        if not all(self._limits(values)):
+            used = {each for limit in self.program.limits for each in limit.variables}
+            given = ", ".join(sorted(f"{each.name} = {values[each]}" for each in used))
+            raise RangeError(
+                f"The index arithmetic of {self.program.name!r} may overflow with {given}. "
+                'Convert the index with .astype("int64") first, and it wraps.'
+            )
+        made = (
+            self._launchers[step](values) if isinstance(step, Kernel) else step for step in self.program.steps
+        )
+        return Plan(self, values, tuple(temporaries), tuple([step for step in made if step is not None]))
+
+    def repeated(self, repeat: Repeat, values: Mapping[Var, Any]) -> Iterator[Launch]:
+        for time in range(*evaluator([repeat.start, repeat.stop])(values)):
+            now = {**values, repeat.variable: time}
+            yield from filter(None, (self._launchers[kernel](now) for kernel in repeat.kernels))
+
+    def _launcher(self, position: int, kernel: Kernel) -> Callable[[Mapping[Var, Any]], Launch | None]:
+        scalars = [each for each in kernel.parameters if isinstance(each, Var)]
+        arrays = tuple(self.places[each] for each in kernel.parameters if isinstance(each, Buffer))
+        threads = [kernel.threads.get(tag, ONE) for tag in THREAD_TAGS]
+        evaluate = evaluator(
+            [*threads, *(kernel.derived.get(each, each) for each in scalars), *kernel.extents]
+        )
+        converters = [_CONVERTERS[argument_type(each.dtype)] for each in scalars]
+        may_fault = self.places[self.program.status] in arrays
+        end = len(THREAD_TAGS) + len(scalars)
+
+        def launch(values: Mapping[Var, Any]) -> Launch | None:
+            found = evaluate(values)
+            if min(found[end:], default=1) <= 0:
+                return None
+            passed = [
+                convert(value)
+                for convert, value in zip(converters, found[len(THREAD_TAGS) : end], strict=True)
+            ]
+            grid = block = (1, 1, 1)
+            if kernel.threads:
+                x, y, z = map(min, found, GRID_LIMITS.values())
+                grid, block = (x, y, z), (found[3], found[4], found[5])
+                check_block(kernel.label, block, self.facts)
+            return Launch(position, (*arrays, *passed), grid, block, may_fault)
+
+        return launch
+
+
+def _as_int64(value: int) -> np.int64:
+    return np.int64((int(value) + 2**63) % 2**64 - 2**63)
+
+
+_CONVERTERS: dict[str, Callable[[Any], np.generic]] = {
+    "int64": _as_int64,
+    "float32": np.float32,
+    "float64": np.float64,
+}
+
+
+@attrs.frozen
+class Plan:
+    executable: Executable
+    values: Mapping[Var, Any]
+    temporaries: tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]
+    steps: tuple[Launch | Extern | Repeat, ...]
+
+    def run(self, device: Device, arrays: Sequence[View]) -> None:
+        """Call it inside `Device.ordered`, with arrays that have been checked."""
+        views = [*arrays, *[memory.empty(device, shape, dtype) for shape, dtype in self.temporaries]]
+        if self.executable.program.faults:
+            views.append(memory.empty(device, (1,), _STATUS))
+            device.copy_in(views[-1].buffer, np.zeros(_STATUS.itemsize, np.uint8))
+
+        def check() -> None:
+            code = np.empty(1, _STATUS)
+            device.copy_out(code.view(np.uint8), views[-1].buffer)
+            self.report(int(code[0]))
+
+        self.queue(device, views, check)
+
+    def queue(self, device: Device, views: Sequence[View], check: Callable[[], None] | None = None) -> None:
+        """`views` has the temporaries and the status too. `check` follows each launch that may set that."""
+        executable = self.executable
+        kernels = executable.kernels_on(device)
+        for step in self.steps:
+            if isinstance(step, Extern):
+                self._call(step, device, views)
+                continue
+            for launch in executable.repeated(step, self.values) if isinstance(step, Repeat) else (step,):
+                arguments = [views[each] if type(each) is int else each for each in launch.arguments]
+                device.launch(kernels[launch.kernel], arguments, grid=launch.grid, block=launch.block)  # type: ignore[arg-type]
+                if launch.may_fault and check is not None:
+                    check()
+
+    def cycles(self) -> float:
+        """At most about how long its kernels take on one core."""
+        return sum(self.executable.cycles(self.values))
+
+    def fault(self, status: int) -> str:
+        return fault_message(self.executable.program, status, self.values)
+
+    def report(self, status: int) -> None:
+        if status:
+            raise BoundsError(self.fault(status))
+
+    def _call(self, extern: Extern, device: Device, views: Sequence[View]) -> None:
+        places = self.executable.places
+        inputs = [device.wrap(attrs.evolve(views[places[each]], readonly=True)) for each in extern.inputs]
+        outputs = [device.wrap(views[places[each]]) for each in extern.outputs]
+        with self.executable.target:
+            returned = extern.function(inputs, outputs, *[self.values[each] for each in extern.scalars])
+            check_filled(extern.label, returned, outputs)

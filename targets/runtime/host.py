@@ -1,0 +1,197 @@
+"""This process's own memory and cores, as a device."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import mmap
+import struct
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from genericfunc import Target
+from targets.errors import DeviceError, OutOfMemoryError
+from targets.runtime.device import Device, View
+
+if TYPE_CHECKING:
+    from targets.cpu.library import Library
+
+ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
+
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)
+_pointer_at = ctypes.c_size_t.from_address
+_DATA_FIELD = object.__basicsize__
+
+
+def address_of(array: npt.NDArray[Any]) -> int:
+    """Where the array's first element lies."""
+    # NumPy's ABI puts this pointer right after the object's header; `array.ctypes.data` is five times slower.
+    return _pointer_at(id(array) + _DATA_FIELD).value
+
+
+class HostKernel:
+    """``void NAME(const argument *arguments, gf_parallel_for_pointer parallel_for)``, loaded."""
+
+    __slots__ = ("address", "call", "library", "parallel_for")
+
+    def __init__(self, library: "Library", name: str, parallel_for: int) -> None:
+        self.parallel_for = parallel_for
+        self.library = library
+        self.address = library.address(name)
+        """Good only while this object lives."""
+        self.call = _Entry(self.address)
+
+
+class _Window:
+    """Shows NumPy some memory, and keeps that memory's owners alive as the array's base."""
+
+    __slots__ = ("__array_interface__", "view")
+
+    def __init__(self, view: View) -> None:
+        itemsize = view.dtype.itemsize
+        self.view = view
+        self.__array_interface__ = {
+            "version": 3,
+            # An empty array is never read, and may have no buffer; but NumPy gives null a meaning.
+            "data": (first_element(view) or ALIGNMENT, view.readonly),
+            "shape": view.shape,
+            "strides": tuple([stride * itemsize for stride in view.strides]),
+            "typestr": (typestr := view.dtype.str),
+            # This is the default, but without it NumPy 2.1 crashes on plain bytes, such as bfloat16's.
+            "descr": [("", typestr)],
+        }
+
+
+def _start_of(buffer: Any) -> int:
+    return address_of(buffer) if isinstance(buffer, np.ndarray) else buffer or 0
+
+
+def first_element(view: View) -> int:
+    return _start_of(view.buffer) + view.offset * view.dtype.itemsize
+
+
+class HostDevice(Device):
+    """A buffer is an address, or a NumPy array of which only the address counts. Offsets may be negative."""
+
+    name = "cpu"
+    is_host = True
+
+    @functools.cached_property
+    def target(self) -> Target:  # type: ignore[override]
+        # Not at import: making this target loads the back end.
+        return Target("cpu")
+
+    def allocate(self, nbytes: int) -> npt.NDArray[np.uint8]:
+        try:
+            if nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+                return _huge_pages(nbytes)
+            room = np.empty(nbytes + ALIGNMENT - 1, np.uint8)
+        except (MemoryError, OSError, OverflowError, ValueError) as error:
+            raise OutOfMemoryError(f"The host has no room for an array of {nbytes:,} bytes.") from error
+        start = -address_of(room) % ALIGNMENT
+        return room[start : start + nbytes]
+
+    def copy_in(self, buffer: Any, data: npt.NDArray[np.uint8], *, offset: int = 0) -> None:
+        data = np.ascontiguousarray(data)
+        ctypes.memmove(_start_of(buffer) + offset, address_of(data), data.nbytes)
+
+    def copy_out(self, data: npt.NDArray[np.uint8], buffer: Any, *, offset: int = 0) -> None:
+        source = View(self, buffer, (data.size,), data.dtype, (1,), offset)
+        data[...] = self.wrap(source).reshape(data.shape)
+
+    def load(self, binary: bytes, names: Sequence[str]) -> Sequence[HostKernel]:
+        # Not at import: these belong to the CPU's back end, and every target has arrays on the host.
+        from targets.cpu.library import Library
+        from targets.cpu.threads import parallel_for_address
+
+        library = Library(binary)
+        return [HostKernel(library, name, parallel_for_address()) for name in names]
+
+    def launch(
+        self,
+        kernel: HostKernel,
+        arguments: Sequence[View | np.generic],
+        *,
+        grid: tuple[int, int, int] = (1, 1, 1),
+        block: tuple[int, int, int] = (1, 1, 1),
+    ) -> None:
+        codes = ""
+        values: list[object] = []
+        for argument in arguments:
+            if isinstance(argument, View):
+                codes += "Q"
+                values.append(first_element(argument))
+            else:
+                codes += "d" if isinstance(argument, np.floating) else "q"
+                values.append(argument)
+        kernel.call(struct.pack(codes, *values), kernel.parallel_for)
+
+    def wrap(self, view: View) -> npt.NDArray[Any]:
+        whole: Any = view.owner
+        is_plain = type(whole) is np.ndarray and whole is view.buffer and not (view.offset or view.readonly)
+        if is_plain and _lies_like(whole, view):
+            return whole  # type: ignore[no-any-return]
+        try:
+            array = np.asarray(_Window(view))
+        except (ValueError, OverflowError) as error:
+            raise OutOfMemoryError(f"NumPy cannot describe an array of the shape {view.shape}.") from error
+        # The array interface has no name for bfloat16, which arrives as two plain bytes.
+        return array if array.dtype is view.dtype else array.view(view.dtype)
+
+    def unwrap(self, array: Any) -> View | None:
+        if not isinstance(array, np.ndarray):
+            return None
+        itemsize, shape, in_bytes = array.itemsize or 1, array.shape, array.strides
+        if math.gcd(itemsize, *in_bytes) != itemsize and array.size:
+            for size, stride in zip(shape, in_bytes, strict=True):
+                if stride % itemsize and size > 1:
+                    raise DeviceError(
+                        f"The strides {in_bytes} are not whole {array.dtype} elements. Pass a copy."
+                    )
+        strides = _in_elements(in_bytes, itemsize)
+        return View(self, array, shape, array.dtype, strides, 0, array, not array.flags.writeable)
+
+    def locate(self, view: View) -> tuple[Hashable, int]:
+        return "host", _start_of(view.buffer)
+
+    def lacks(self, requires: Sequence[str]) -> list[str]:
+        from targets.cpu import hardware  # Not at import, as in `load`.
+
+        return hardware.lacks(requires)
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_elements(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple([stride // itemsize for stride in strides])
+
+
+def _lies_like(array: npt.NDArray[Any], view: View) -> bool:
+    if array.shape != view.shape or array.dtype != view.dtype:
+        return False
+    return view.strides == _in_elements(array.strides, array.itemsize) or not array.size
+
+
+def has_room(nbytes: int) -> bool:
+    """Whether the process may map that much more memory."""
+    try:
+        mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE).close()
+    except (OSError, MemoryError):
+        return False
+    return True
+
+
+def _huge_pages(nbytes: int) -> npt.NDArray[np.uint8]:
+    """Starts on a huge page's edge, so that filling it takes one fault for every 2 MB instead of 512."""
+    pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    room = np.frombuffer(pages, np.uint8)
+    start = -address_of(room) % _HUGE_PAGE
+    with contextlib.suppress(OSError):  # The system may have been built without them.
+        pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes)
+    return room[start : start + nbytes]
+
+
+HOST = HostDevice()

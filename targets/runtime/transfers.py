@@ -1,0 +1,123 @@
+"""Copies arrays within a device and between devices, whatever their strides."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import numpy.typing as npt
+
+from genericfunc import Target
+from schedules import schedule_injective, te
+from schedules.te.declaration import copy_of
+from schedules.te.tensor import redeclared
+from targets.runtime import memory
+from targets.runtime.device import Device, View, contiguous_strides
+from targets.runtime.executable import Executable
+from targets.runtime.host import HOST
+
+
+@attrs.frozen(eq=False)
+class StandIn(View):
+    """The view of a user's array that does not simply see what a kernel writes."""
+
+    is_copy: bool = False
+    """Whether this is other memory than the array's own. Without `hand_back`, it is then read-only."""
+    hand_back: Callable[[], None] | None = None
+    """Makes what was written here visible in the array."""
+
+
+def stand_in(view: View, **fields: Any) -> StandIn:
+    return StandIn(**attrs.asdict(view, recurse=False) | fields)
+
+
+def is_copy(view: View) -> bool:
+    return type(view) is StandIn and view.is_copy
+
+
+def detached(view: View) -> View:
+    """A stand-in's copy as an array in its own right."""
+    return View(view.device, view.buffer, view.shape, view.dtype, view.strides, view.offset, view.owner)
+
+
+def host_view(array: npt.NDArray[Any]) -> View:
+    """A view of `array`; or of a copy, if it is byte-swapped or its elements are not aligned."""
+    if array.dtype.isnative and array.flags.aligned:
+        view = HOST.unwrap(array)
+        assert view is not None
+        return view
+    converted = np.array(array, array.dtype.newbyteorder("="), order="C")
+    return stand_in(
+        host_view(converted),
+        readonly=not array.flags.writeable,
+        is_copy=True,
+        hand_back=functools.partial(np.copyto, array, converted),
+    )
+
+
+def to_numpy(view: View) -> npt.NDArray[Any]:
+    """On the host, the same memory; from elsewhere, a copy."""
+    return HOST.wrap(view if view.device.is_host else moved(view, HOST))
+
+
+def moved(view: View, device: Device, strides: Sequence[int] | None = None) -> View:
+    """A copy on `device`, row-major unless `strides` say otherwise."""
+    with device.ordered([view] if view.device is device else []):
+        result = memory.empty(device, view.shape, view.dtype, strides)
+        copy(result, view)
+    return result
+
+
+def copy(destination: View, source: View) -> None:
+    """The two have one shape and dtype, and do not overlap."""
+    to, origin = destination.device, source.device
+    if not source.size:
+        return
+    if to.is_host and origin.is_host:
+        np.copyto(HOST.wrap(destination), HOST.wrap(source))
+    elif to is origin:
+        _copy_on_device(destination, source)
+    elif not (to.is_host or origin.is_host):
+        copy(destination, moved(source, HOST))
+    elif destination.is_dense and has_strides(destination, source.strides):
+        far, near = (source, destination) if to.is_host else (destination, source)
+        data = HOST.wrap(attrs.evolve(near, shape=(near.size,), strides=(1,))).view(np.uint8)
+        with far.device.ordered([far]):
+            if to.is_host:
+                origin.copy_out(data, far.buffer, offset=far.offset * far.dtype.itemsize)
+            else:
+                to.copy_in(far.buffer, data, offset=far.offset * far.dtype.itemsize)
+    elif origin.is_host and destination.is_dense:
+        copy(destination, moved(source, HOST, destination.strides))
+    elif to.is_host and source.is_dense:
+        copy(destination, moved(source, HOST, source.strides))
+    else:
+        copy(destination, moved(source, origin if to.is_host else to))
+
+
+def _copy_on_device(destination: View, source: View) -> None:
+    device = source.device
+    executable, variables = _copier(device.target, len(source.shape), source.dtype.itemsize)
+    numbers = (*source.shape, *source.strides, *destination.strides)
+    with device.ordered([destination, source]):
+        executable.plan(dict(zip(variables, numbers, strict=True))).run(device, [source, destination])
+
+
+@functools.lru_cache(maxsize=64)
+def _copier(target: Target, rank: int, itemsize: int) -> tuple[Executable, list[te.Var]]:
+    shape, steps, strides = (
+        [te.var(f"{role}{axis}") for axis in range(rank)] for role in ("n", "from", "to")
+    )
+    source = te.placeholder(shape, f"uint{8 * itemsize}", "source", strides=steps)
+    (destination,) = redeclared(copy_of(source, "destination").op, strides=tuple(strides))
+    with target:
+        schedule = schedule_injective(destination)
+    return Executable(schedule, [source, destination], target, "copy"), [*shape, *steps, *strides]
+
+
+def has_strides(view: View, strides: Sequence[int] | None) -> bool:
+    """Whether `view` lies as `strides` say; None stands for row-major."""
+    wanted = contiguous_strides(view.shape) if strides is None else strides
+    steps = zip(view.shape, view.strides, wanted, strict=True)
+    return all(size == 1 or a == b for size, a, b in steps) or not view.size

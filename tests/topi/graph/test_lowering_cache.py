@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+import genericfunc
+import topi
+from schedules import BoundsError, te
+from schedules.schedule.fingerprint import fingerprint
+from topi.graph.compiler import lowering_cache
+
+
+def digest(scale=2.0, factor=4, dtype="float32"):
+    x = te.placeholder((te.var("n"),), dtype)
+    y = te.compute(x.shape, lambda i: x[i] * scale)
+    s = te.create_schedule(y)
+    s[y].split(y.op.axis[0], factor)
+    return fingerprint(s, [x, y])[0]
+
+
+def test_a_fingerprint_changes_with_all_that_the_code_depends_on():
+    assert digest() == digest()
+    assert len({digest(), digest(scale=0.0), digest(scale=-0.0), digest(factor=8), digest(dtype="int8")}) == 5
+
+
+def test_a_second_compile_lowers_nothing_and_keeps_its_checks(monkeypatch):
+    def module():
+        table, rows = te.placeholder((te.var("n"), te.var("d"))), te.placeholder((te.var("k"),), "int64")
+        return topi.compile(topi.capture(lambda a, b: topi.take(a, b, axis=0) * 3, table, rows), "cpu")
+
+    first, table = module(), np.arange(12, dtype="float32").reshape(4, 3)
+    monkeypatch.setattr(lowering_cache, "Executable", None)
+    second = module()
+    assert second.report().kernels == first.report().kernels
+    assert np.array_equal(second(table, np.array([3, 0])), table[[3, 0]] * 3)
+    with pytest.raises(BoundsError):
+        second(table, np.array([4]))
+
+
+def test_a_child_of_reference_runs_a_graph_itself():
+    genericfunc.register_kind("slate", parent="reference")
+    x, w = np.ones((2, 3), "float32"), np.ones((3, 4), "float32")
+    with topi.fallback("raise"):
+        module = topi.compile(topi.capture(lambda x: topi.sort(x @ w), x), "slate")
+    assert {each.target for each in module.report().kernels} == {"slate"}
+    assert np.array_equal(module(x), x @ w)

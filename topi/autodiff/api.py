@@ -1,0 +1,158 @@
+"""`grad` and `value_and_grad`: functions that record another's calls, and give its gradients."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from genericfunc import ArgumentError
+from genericfunc.origins import name_of
+from targets.runtime.arrays import like, view_of
+from topi.array import Array
+from topi.autodiff.tape import Recorded, Tape, is_weak
+from topi.autodiff.vjp import is_float, own
+from topi.core.arguments import Arguments
+from topi.core.csr import CSR, is_sparse
+from topi.core.tracer import Tracer, intercepted_by, interceptors, latest
+from topi.errors import GradientError
+from topi.ops.creation import full, ones_like, zeros_like
+from topi.ops.elementwise import positive
+from topi.sparse import as_csr
+from topi.state.arrays import exposed
+
+Function = Callable[..., Any]
+
+
+def grad(function: Function, argnums: int | Sequence[int] = 0) -> Function:
+    """The gradient of `function`, whose result is one float, for its positional argument `argnums`.
+
+    That argument is an array of floats, a float or a sparse matrix, or tuples, lists and dicts of them, and the
+    gradient has its form. Several `argnums` give a tuple.
+    """
+    both = value_and_grad(function, argnums)
+
+    @functools.wraps(function, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        return both(*args, **kwargs)[1]
+
+    return gradient
+
+
+def value_and_grad(function: Function, argnums: int | Sequence[int] = 0) -> Function:
+    """As `grad`, for a pair: the result of `function`, and its gradient."""
+    if not callable(function):
+        raise ArgumentError(f"Expected a function of arrays, not {function!r}.")
+    numbers = list(argnums) if isinstance(argnums, tuple | list) else [argnums]
+    if not numbers or any(type(each) is not int for each in numbers):
+        raise ArgumentError(f"'argnums' is the position of an argument, or several, not {argnums!r}.")
+
+    @functools.wraps(function, updated=())
+    def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        value, gradients = _differentiated(function, _places(numbers, len(args)), list(args), kwargs)
+        return value, tuple(gradients) if isinstance(argnums, tuple | list) else gradients[0]
+
+    return both
+
+
+def _places(numbers: Sequence[Any], count: int) -> list[int]:
+    for each in numbers:
+        if not -count <= each < count:
+            raise ArgumentError(f"'argnums' has {each}, and the call has {count} positional arguments.")
+    places = [each % count for each in numbers]
+    if len(set(places)) < len(places):
+        raise ArgumentError(f"'argnums' names an argument twice: {tuple(numbers)}.")
+    return places
+
+
+def _differentiated(
+    function: Function, places: Sequence[int], args: list[Any], kwargs: dict[str, Any]
+) -> tuple[Any, list[Any]]:
+    for place in places:
+        args[place] = _mapped(lambda leaf: leaf, args[place])  # A sparse matrix is converted only once.
+    tape, inputs, given = Tape(), list[Recorded](), [args[place] for place in places]
+    everything = [*args, *kwargs.values()]
+
+    def watched(place: int, leaf: Any) -> Recorded:
+        inputs.append(tape.watch_input(_checked(leaf, place, everything), is_weak(leaf)))
+        return inputs[-1]
+
+    try:
+        for place in places:
+            args[place] = _mapped(functools.partial(watched, place), args[place])
+        with intercepted_by((*interceptors.get(), tape)):
+            result = function(*args, **kwargs)
+        _check_result(function, result)
+        result = latest(exposed(result))
+        value = tape.primal_of(result)
+        found = (
+            tape.gradients(result, ones_like(value), inputs) if tape.holds(result) else [None] * len(inputs)
+        )
+    finally:
+        tape.finish()
+    supply = _handed_back(inputs, found)
+    return value, [_mapped(lambda _: next(supply), each) for each in given]
+
+
+def _mapped(function: Function, tree: Any) -> Any:
+    """The one leaf of a sparse matrix is its values."""
+    if is_sparse(tree):
+        matrix: CSR = as_csr(tree)
+        return matrix._replace(values=function(matrix.values))
+    if isinstance(tree, dict):
+        return {name: _mapped(function, each) for name, each in tree.items()}
+    if isinstance(tree, tuple | list):
+        parts, kind = [_mapped(function, each) for each in tree], type(tree)
+        return kind(*parts) if hasattr(kind, "_fields") else parts if isinstance(tree, list) else tuple(parts)
+    return None if tree is None else function(tree)
+
+
+def _checked(leaf: Any, place: int, everything: list[Any]) -> Any:
+    if isinstance(leaf, float | np.floating):
+        devices: list[Any] = []
+        _mapped(lambda each: devices.append(getattr(own(each), "device", None)), everything)
+        device = next((each for each in devices if not getattr(each, "is_host", True)), None)
+        return full((), leaf, device=device)
+    array = own(leaf)
+    if not isinstance(array, Array | Tracer) or not is_float(array):
+        kind = (
+            f"an array of {own(leaf).dtype}" if isinstance(array, Array | Tracer) else leaf.__class__.__name__
+        )
+        raise GradientError(
+            f"Only floats have gradients, and the argument {place} holds {kind}. "
+            "Convert it, or leave it out of 'argnums'."
+        )
+    return leaf
+
+
+def _check_result(function: Function, result: Any) -> None:
+    if isinstance(result, float | np.floating):
+        return
+    array, start = own(result), f"A gradient is that of one float, and {name_of(function)} returned"
+    if not isinstance(array, Array | Tracer):
+        raise GradientError(f"{start} {result.__class__.__name__}.")
+    typed: Any = array
+    if isinstance(array, Tracer):
+        array._interceptor()
+    if not is_float(typed):
+        raise GradientError(f"{start} an array of {typed.dtype}.")
+    if typed.ndim:
+        raise GradientError(f"{start} the shape {typed.shape}. Reduce it, as with topi.sum.")
+
+
+def _handed_back(inputs: Sequence[Recorded], gradients: Sequence[Any]) -> Iterator[Any]:
+    """Each as the kind of array that its input is, and in memory of its own, so that it can be written to."""
+    buffers = set[int]()
+    for each, gradient in zip(inputs, gradients, strict=True):
+        gradient = zeros_like(each.primal) if gradient is None else gradient
+        if isinstance(gradient, Tracer):
+            base = id(gradient._interceptor().aliases.base_of(gradient))
+            gradient = positive(gradient) if base in buffers else gradient
+            buffers.add(base)
+        if isinstance(gradient, Tracer) or (view := view_of(gradient)) is None:
+            yield gradient
+            continue
+        if not view.is_dense or id(view.buffer) in buffers:
+            (view,) = Arguments([positive(gradient)], {}).views
+        buffers.add(id(view.buffer))
+        yield Array(view) if isinstance(each.primal, Tracer) else like(each.primal, view)

@@ -1,0 +1,174 @@
+"""The rules of convolutions and pools.
+
+A convolution is a sum over an input, a weight and a result, so each of the three has an operator that makes it from
+the other two. The rule of each calls the others.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import topi
+from schedules import te
+from topi.autodiff.rules.arranging import filled
+from topi.autodiff.rules.precision import wide
+from topi.autodiff.rules.table import RULES, rule
+from topi.ops.attributes import fixed_count, fixed_counts, for_each_axis
+from topi.ops.convolution import convolution, padding_ends, transposed_convolution
+from topi.ops.declaring import internal
+from topi.ops.pooling import pool_windows
+from topi.ops.precision import common_dtype, converted, widened
+from topi.ops.views import made, reshaped
+from topi.ops.windows import padded, places, windows_of
+
+
+class _Geometry(NamedTuple):
+    stride: Any
+    padding: Any
+    dilation: Any
+    groups: Any
+
+    def fixed(self) -> dict[str, Any]:
+        """As keywords, with the values pinned that make fast code by being constant."""
+        rank = len(self.stride)
+        return {
+            "stride": fixed_counts(self.stride, rank, "stride", 1),
+            "padding": [padding_ends(each) for each in self.padding],
+            "dilation": fixed_counts(self.dilation, rank, "dilation", 1),
+            "groups": fixed_count(self.groups, "groups", 1),
+        }
+
+
+@internal
+def _convolved(x: Any, weight: Any, geometry: _Geometry) -> te.Tensor:
+    return convolution(x, weight, None, **geometry.fixed())
+
+
+@internal
+def _convolution_input(g: Any, weight: Any, space: Any, geometry: _Geometry) -> te.Tensor:
+    """The gradient of an input with the spatial sizes `space`."""
+    fixed = geometry.fixed()
+    windows = windows_of(weight.shape[2:], fixed["stride"], fixed["dilation"], fixed["padding"])
+    unreached = [
+        size + each.before + each.after - (count - 1) * each.stride - each.span
+        for size, count, each in zip(space, g.shape[-len(space) :], windows, strict=True)
+    ]
+    return transposed_convolution(g, weight, None, output_padding=unreached, **fixed)
+
+
+@internal
+def _convolution_weight(x: Any, g: Any, sizes: Any, geometry: _Geometry) -> te.Tensor:
+    """The gradient of a weight with the spatial sizes `sizes`."""
+    fixed, rank, dtype = geometry.fixed(), len(sizes), common_dtype(x, g)
+    windows, groups = windows_of(sizes, fixed["stride"], fixed["dilation"], fixed["padding"]), fixed["groups"]
+    source, filters, members = (
+        padded(x, windows, 0),
+        g.shape[-rank - 1] // groups,
+        x.shape[-rank - 1] // groups,
+    )
+    batch = [te.reduce_axis((0, size), "n") for size in g.shape[: -rank - 1]]
+    over = [te.reduce_axis((0, size), f"p{axis}") for axis, size in enumerate(g.shape[-rank:])]
+
+    def summed(*at: Any) -> Any:
+        group, output, channel = at[0] if groups > 1 else 0, at[-rank - 2], at[-rank - 1]
+        value = source(*batch, group * members + channel, *places(windows, over, at[-rank:]))
+        product = widened(g(*batch, group * filters + output, *over), dtype) * widened(value, dtype)
+        return te.sum(product, axis=[*batch, *over])
+
+    sums = made("sums", (*([groups] if groups > 1 else []), filters, members, *sizes), summed)
+    sums = reshaped(sums, (g.shape[-rank - 1], members, *sizes), "weight") if groups > 1 else sums
+    return converted(sums, dtype, "rounded")
+
+
+@rule(_convolved)
+def _of_convolved(g: Any, y: Any, x: Any, weight: Any, geometry: _Geometry) -> Any:
+    return (
+        lambda: _convolution_input(g, weight, x.shape[2 - weight.ndim :], geometry),
+        lambda: _convolution_weight(x, g, weight.shape[2:], geometry),
+    )
+
+
+def _convolved_like(like: Any, x: Any, weight: Any, geometry: _Geometry) -> Any:
+    """An output padding beyond the stride makes room for more windows than there were."""
+    return _convolved(x, weight, geometry)[(..., *map(slice, like.shape[2 - weight.ndim :]))]
+
+
+@rule(_convolution_input)
+def _of_input(g: Any, y: Any, x: Any, weight: Any, space: Any, geometry: _Geometry) -> Any:
+    return (
+        lambda: _convolved_like(x, g, weight, geometry),
+        lambda: _convolution_weight(g, x, weight.shape[2:], geometry),
+    )
+
+
+@rule(_convolution_weight)
+def _of_weight(g: Any, y: Any, x: Any, other: Any, sizes: Any, geometry: _Geometry) -> Any:
+    return (
+        lambda: _convolution_input(other, g, x.shape[-len(sizes) :], geometry),
+        lambda: _convolved_like(other, x, g, geometry),
+    )
+
+
+def _geometry(weight: Any, stride: Any, padding: Any, dilation: Any, groups: Any) -> _Geometry:
+    rank = weight.ndim - 2
+    dilation = for_each_axis(dilation, rank, "dilation")
+    if isinstance(padding, str):
+        totals = [
+            gap * (size - 1) * (padding == "same")
+            for gap, size in zip(dilation, weight.shape[2:], strict=True)
+        ]
+        padding = [(total // 2, total - total // 2) for total in totals]
+    return _Geometry(
+        for_each_axis(stride, rank, "stride"), for_each_axis(padding, rank, "padding"), dilation, groups
+    )
+
+
+def _with_bias(g: Any, weight: Any, parts: Sequence[Any]) -> Any:
+    others = tuple(axis for axis in range(g.ndim) if axis != g.ndim - weight.ndim + 1)
+    return {"input": parts[0], "weight": parts[1], "bias": lambda: topi.sum(g, others)}
+
+
+@rule(topi.conv1d, topi.conv2d, topi.conv3d)
+def _conv(g: Any, y: Any, x: Any, weight: Any, bias: Any, *options: Any) -> Any:
+    return _with_bias(g, weight, _of_convolved(g, y, x, weight, _geometry(weight, *options)))
+
+
+@rule(topi.conv_transpose1d, topi.conv_transpose2d, topi.conv_transpose3d)
+def _conv_transpose(g: Any, y: Any, x: Any, weight: Any, bias: Any, *options: Any) -> Any:
+    stride, padding, _, groups, dilation = options
+    return _with_bias(
+        g, weight, _of_input(g, y, x, weight, None, _geometry(weight, stride, padding, dilation, groups))
+    )
+
+
+def _max_pool(pool: topi.Operator, rank: int, g: Any, y: Any, x: Any, *options: Any) -> Any:
+    g, indices = (g[0], y[1]) if options[-1] else (g, pool(x, *options[:-1], True)[1])
+    lead, size = x.shape[:-rank], math.prod(x.shape[-rank:])
+    indices, g = (topi.reshape(each, (*lead, math.prod(g.shape[-rank:]))) for each in (indices, g))
+    # A window that holds only padding names the place after the last.
+    total = topi.scatter(filled(g, (*lead, size + 1), 0), indices, g, -1, reduce="sum")
+    return topi.reshape(total[..., :size], x.shape)
+
+
+def _avg_pool(pool: topi.Operator, rank: int, g: Any, y: Any, x: Any, *options: Any) -> Any:
+    g, space = wide(g), x.shape[-rank:]
+    ones, windows = filled(g, (1, *space), 1), pool_windows(rank, options[0], options[1], options[2], 1)
+    g = g * (pool(ones, *options) / pool(ones, *options[:-1], 1))
+    # Padding after the end that no window reaches does no harm, and covers a window that hangs over.
+    padding = tuple((each.before, each.after + each.stride - 1) for each in windows)
+    geometry = _Geometry(tuple(each.stride for each in windows), padding, (1,) * rank, 1)
+    planes = topi.reshape(g, (math.prod(x.shape[:-rank]), 1, *g.shape[-rank:]))
+    box = filled(g, (1, 1, *(each.size for each in windows)), 1)
+    return topi.reshape(_convolution_input(planes, box, space, geometry), x.shape)
+
+
+_POOLS: dict[str, Callable[..., Any]] = {
+    "max_pool": _max_pool,
+    "adaptive_max_pool": _max_pool,
+    "avg_pool": _avg_pool,
+}
+for _name, _rule in _POOLS.items():
+    for _rank in (1, 2, 3):
+        _pool = getattr(topi, f"{_name}{_rank}d")
+        RULES[_pool] = functools.partial(_rule, _pool, _rank)

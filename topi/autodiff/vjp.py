@@ -1,0 +1,123 @@
+"""Takes the gradient of one call's result back to its arrays: finds the rule, runs it and fits what it gives."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from genericfunc import Target, scope
+from genericfunc.tracing import Call, record
+from schedules.ir import dtypes
+from targets.runtime.arrays import view_of
+from topi.array import Array
+from topi.core.arguments import Arguments
+from topi.core.operator import Operator
+from topi.core.shapes import same_shape, written_alike
+from topi.core.tracer import Tracer, interceptors
+from topi.errors import GradientError
+from topi.ops import elementwise, reductions, views
+from topi.state.watching import to_trace
+
+
+def own(array: Any) -> Any:
+    """`array` as something whose Python operators are topi's."""
+    return array if isinstance(array, Array | Tracer) or (view := view_of(array)) is None else Array(view)
+
+
+def is_float(array: Any) -> bool:
+    return dtypes.is_float(array.dtype.name)
+
+
+def rule_of(operator: Operator, target: Target) -> tuple[str | None, Callable[..., Any]] | None:
+    """The key under which the rule for this target was registered, and the rule."""
+    if (found := operator.gradient_for(target)) is not None:
+        return found
+    rule = importlib.import_module("topi.autodiff.rules").RULES.get(operator)
+    return None if rule is None else (None, rule)
+
+
+def pulled_back(
+    operator: Operator, gradient: Any, result: Any, call: Arguments, wanted: Sequence[bool]
+) -> list[Any]:
+    """For each array of the call its gradient, or None if it has none or that is not wanted."""
+    target = _target_of(call)
+    if (found := rule_of(operator, target)) is None:
+        raise GradientError(
+            f"{operator.name} has no gradient rule for the target '{target}'. "
+            f"Give it one with {operator.__name__}.register_gradient."
+        )
+    record(Call(f"{operator.name}.gradient", target, *found))
+    rule = to_trace(found[1])
+    parts = _for_each_array(operator, rule(gradient, result, *call.args, **call.kwargs), call)
+    return [
+        _fitted(operator, part() if callable(part) else part, array) if is_wanted else None
+        for part, array, is_wanted in zip(parts, call.arrays, wanted, strict=True)
+    ]
+
+
+def _target_of(call: Arguments) -> Target:
+    captures = [each.target for each in interceptors.get() if each.target is not None]
+    arrays = list(call.arrays)
+    while any(hasattr(each, "primal") for each in arrays):
+        arrays = [own(getattr(each, "primal", each)) for each in arrays]
+    homes = [each.device.target for each in arrays if isinstance(each, Array) and not each.device.is_host]
+    placed = next(iter([*captures, *homes]), None)
+    return scope.entered_target() or placed or scope.current_target() or Target("cpu")
+
+
+def _for_each_array(operator: Operator, given: Any, call: Arguments) -> list[Any]:
+    if given is None:
+        return [None] * len(call.arrays)
+    if not isinstance(given, Mapping):
+        return _counted(operator, given, len(call.arrays), "its call")
+    parameters = operator.bound(call.args, call.kwargs).arguments
+    for name in given.keys() - operator.signature.parameters.keys():
+        raise GradientError(f"The gradient rule of {operator.name} names {name!r}, which is no parameter.")
+    parts: list[Any] = []
+    for name, value in parameters.items():
+        if count := len(Arguments([value], {}).arrays):
+            part = given[name] if name in given else _missing(operator, name)
+            is_shared = part is None or name not in given
+            parts += [part] * count if is_shared else _counted(operator, part, count, repr(name))
+    return parts
+
+
+def _missing(operator: Operator, name: str) -> Callable[[], None]:
+    def refuse() -> None:
+        raise GradientError(f"The gradient rule of {operator.name} gives nothing for {name!r}.")
+
+    return refuse
+
+
+def _counted(operator: Operator, given: Any, count: int, holder: str) -> list[Any]:
+    parts = list(given) if isinstance(given, tuple | list) else [given]
+    if len(parts) != count:
+        raise GradientError(
+            f"The gradient rule of {operator.name} gave {len(parts)} gradients, and {holder} has {count} arrays."
+        )
+    return parts
+
+
+def _fitted(operator: Operator, gradient: Any, array: Any) -> Any:
+    if gradient is None:
+        return None
+    if not isinstance(gradient := own(gradient), Array | Tracer):
+        raise GradientError(
+            f"The gradient rule of {operator.name} gave a {type(gradient).__name__}, which is no array."
+        )
+    given: Any = gradient
+    summed = unbroadcast(given, array.shape) if given.ndim >= array.ndim else given
+    if not same_shape(summed.shape, array.shape):
+        raise GradientError(
+            f"The gradient rule of {operator.name} gave the shape {given.shape} for an array of {array.shape}."
+        )
+    return summed if summed.dtype == array.dtype else elementwise.astype(summed, array.dtype.name)
+
+
+def unbroadcast(gradient: Any, shape: Sequence[Any]) -> Any:
+    """Sums over the axes along which an array of `shape` was repeated. A sum of a half type stays in float32."""
+    wide = dtypes.widened(gradient.dtype.name)
+    if lead := gradient.ndim - len(shape):
+        gradient = reductions.sum(gradient, tuple(range(lead)), wide)
+    pairs = enumerate(zip(gradient.shape, shape, strict=True))
+    axes = [at for at, (has, size) in pairs if not written_alike(has, size) and written_alike(size, 1)]
+    return views.expand_dims(reductions.sum(gradient, tuple(axes), wide), tuple(axes)) if axes else gradient

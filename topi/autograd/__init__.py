@@ -1,5 +1,0 @@
-"""Gradients in reverse mode: a tape of operators' calls, and a rule for each operator."""
-
-from topi.autograd.differentiating import grad, value_and_grad
-
-__all__ = ["grad", "value_and_grad"]

@@ -1,0 +1,189 @@
+"""Reads an operator or a function, and its arguments, from the words of a command line."""
+
+import ast
+import contextlib
+import functools
+import importlib
+import os
+import re
+import sys
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+import topi
+from genericfunc import ArgumentError, Error, InvalidValueError, UnknownNameError
+from genericfunc.errors import close_names
+from schedules import te
+from schedules.ir import dtypes
+from schedules.ir.expr import Var
+from topi.core.operator import Operator
+
+_ARRAY = re.compile(r"(\w+)\[([^\]]*)\]")
+
+
+def operator_named(word: str) -> Operator:
+    """``matmul``, ``topi.matmul`` or ``module:name``."""
+    home, _, name = word.rpartition(":")
+    module = _imported(home) if home else topi
+    operators = _operators_in(module, name.removeprefix("topi."))
+    if (found := operators.get(name.removeprefix("topi."))) is None:
+        raise UnknownNameError(
+            f"{module.__name__} has no operator {name!r}. {close_names(name, list(operators))}"
+        )
+    return found
+
+
+def _operators_in(module: Any, name: str) -> dict[str, Operator]:
+    """`name` alone if it is one, since asking for all would load those that load on first use."""
+    names = (
+        [name]
+        if isinstance(getattr(module, name, None), Operator)
+        else [*vars(module), *getattr(module, "__all__", ())]
+    )
+    return {key: each for key in names if isinstance(each := getattr(module, key, None), Operator)}
+
+
+@contextlib.contextmanager
+def users_code(name: str) -> Iterator[None]:
+    """A definition or a model may refuse in its own way, which is then a mistake like any other."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise InvalidValueError(f"{name} raised {type(error).__name__}: {error}") from error
+
+
+def attribute_named(word: str) -> Any:
+    """``module:name``, where the name may have dots."""
+    home, _, path = word.partition(":")
+    found = _imported(home)
+    for name in path.split("."):
+        if not hasattr(found, name):
+            known = [each for each in dir(found) if not each.startswith("_")]
+            raise UnknownNameError(f"{home} has no {path!r}. {close_names(name, known)}")
+        found = getattr(found, name)
+    return found
+
+
+def call_of(
+    words: Sequence[str], symbols: dict[str, Var] | None = None, *, needs_data: bool = True
+) -> tuple[list[Any], dict[str, Any]]:
+    """The positional and the keyword arguments. An .npz file gives a keyword for each of its arrays.
+
+    Arrays from files are read-only. With `symbols`, a type is a placeholder, and that gathers the symbolic sizes
+    that the shapes name.
+    """
+    args, kwargs = [], {}
+    typed = _zeros if symbols is None else functools.partial(_placeholder, symbols)
+    for word in words:
+        name, is_named, text = word.partition("=")
+        # A module's input can have any name, and a file's name can have an equals sign.
+        is_file = word.endswith((".npy", ".npz")) and os.path.exists(word)
+        if is_named and not is_file and (name.isidentifier() or text.endswith(".npy")):
+            named = {name: _value(text, typed, needs_data)}
+        elif word.endswith(".npz"):
+            named = _archived(word)
+        else:
+            args.append(_value(word, typed, needs_data))
+            continue
+        for name, value in named.items():
+            if name in kwargs:
+                raise ArgumentError(f"{name}= is given twice.")
+            kwargs[name] = value
+    return args, kwargs
+
+
+def files_in(words: Sequence[str]) -> list[str]:
+    """Every file that `call_of` could read for these."""
+    return [
+        each for word in words for each in (word, word.partition("=")[2]) if each.endswith((".npy", ".npz"))
+    ]
+
+
+def is_size(text: str) -> bool:
+    return text.isdecimal() and len(text) < 20
+
+
+def _imported(name: str) -> Any:
+    if os.getcwd() not in sys.path:  # ``python -m`` looks there, and an installed script does not.
+        sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        raise InvalidValueError(
+            f"The module {name!r} cannot be imported: {type(error).__name__}: {error}"
+        ) from error
+
+
+def _archived(path: str) -> dict[str, Any]:
+    arrays = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for name in archive.namelist():
+                with archive.open(name) as member:
+                    array = np.lib.format.read_array(member, allow_pickle=False)
+                arrays[name.removesuffix(".npy")] = _retyped(array)
+    except Exception as error:
+        raise InvalidValueError(f"{path} cannot be read as arrays: {error}") from error
+    return arrays
+
+
+def _retyped(array: Any) -> Any:
+    """NumPy's files have no name for bfloat16, which they keep as two plain bytes."""
+    array.flags.writeable = False
+    return array.view(dtypes.to_numpy("bfloat16")) if array.dtype == np.dtype("V2") else array
+
+
+def _value(text: str, typed: Callable[[str, str, str], Any], needs_data: bool) -> Any:
+    if text.endswith(".npy"):
+        try:
+            # This checks the file's length, but reads no data and never unpickles.
+            array: Any = np.lib.format.open_memmap(text, mode="r")
+            if needs_data:  # A mapping would change with the file.
+                with open(text, "rb") as stream:
+                    array = np.lib.format.read_array(stream, allow_pickle=False)
+            return _retyped(array)
+        except Exception as error:
+            raise InvalidValueError(f"{text} cannot be read as an array: {error}") from error
+    if match := _ARRAY.fullmatch(text):
+        return typed(text, *match.groups())
+    if (
+        text.startswith("[")
+        and (arrays := [*_ARRAY.finditer(text)])
+        and not _ARRAY.sub("", text).strip("[], ")
+    ):
+        return [typed(each.group(), *each.groups()) for each in arrays]
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Python's parser remarks on words such as 1if.
+            return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        if text.isidentifier():  # The shell has taken its quotes.
+            return float(text) if text in ("inf", "nan") else text
+        raise InvalidValueError(
+            f"{text!r} is not an array such as float32[128,64], a .npy file or a Python literal."
+        ) from None
+
+
+def _zeros(text: str, dtype: str, sizes: str) -> Any:
+    known = dtypes.to_numpy(dtypes.named(dtype))
+    try:
+        return np.zeros([int(each) for each in sizes.split(",") if each.strip()], known)
+    except (ValueError, MemoryError, OverflowError) as error:
+        raise InvalidValueError(f"There can be no array {text}: {error}") from None
+
+
+def _placeholder(symbols: dict[str, Var], text: str, dtype: str, sizes: str) -> te.Tensor:
+    shape: list[int | Var] = []
+    for size in filter(None, map(str.strip, sizes.split(","))):
+        if size.isidentifier():
+            shape.append(symbols.setdefault(size, te.var(size)))
+        elif is_size(size):
+            shape.append(int(size))
+        else:
+            raise InvalidValueError(f"There can be no array {text}: {size!r} is not a size or a name.")
+    return te.placeholder(tuple(shape), dtypes.named(dtype))

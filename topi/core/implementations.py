@@ -1,0 +1,213 @@
+"""Gives the tensors that a registration computes, held to what the operator's definition says."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+
+from genericfunc import signatures
+from genericfunc.registry import Registration
+from schedules import DefinitionError, te
+from schedules.ir.promotion import convert
+from schedules.te.declaration import copy_of
+from schedules.te.tensor import Operation, operations_behind, redeclared
+from targets.runtime import transfers
+from targets.runtime.arrays import view_of
+from targets.runtime.device import View
+from targets.runtime.externs import check_filled
+from topi.core.arguments import Arguments
+from topi.core.calling import as_taken_by
+from topi.core.csr import holds_sparse
+from topi.core.shapes import same_shape
+from topi.state.code import is_followed
+from topi.state.watching import follow, hold_numbers, to_trace
+
+if TYPE_CHECKING:
+    from topi.core.operator import Operator
+
+is_defining: ContextVar[bool] = ContextVar("topi.is_defining", default=False)
+"""Inside a definition, an operator that takes no array gives a tensor too."""
+in_progress: ContextVar[tuple[Registration, ...]] = ContextVar("topi.in_progress", default=())
+"""The overrides around this call. One that calls its own operator gets what it shadows."""
+
+
+@contextlib.contextmanager
+def within(overrides: tuple[Registration, ...]) -> Iterator[None]:
+    token = in_progress.set(overrides)
+    try:
+        yield
+    finally:
+        in_progress.reset(token)
+
+
+@attrs.frozen
+class Results:
+    """An operator's outputs, and whether it gives them as one array, a tuple or a list."""
+
+    tensors: tuple[te.Tensor, ...]
+    container: type | None
+
+    def packed(self, values: Sequence[Any]) -> Any:
+        return pack(self.container, values)
+
+
+def pack(container: type | None, values: Sequence[Any]) -> Any:
+    if container is None:
+        return values[0]
+    return container(*values) if hasattr(container, "_fields") else container(values)
+
+
+def results_of(
+    name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Results:
+    """Each output is a computed tensor of its own, even if an input or another output was returned."""
+    function = to_trace(function)
+    if holds_sparse((args, kwargs)):
+        from topi.sparse import checking  # It builds on this module.
+
+        args, kwargs = checking.with_checks((args, kwargs))
+    token = is_defining.set(True)
+    try:
+        returned = function(*args, **kwargs)
+    finally:
+        is_defining.reset(token)
+    several = isinstance(returned, tuple | list)
+    tensors: dict[te.Tensor, None] = {}
+    for value in returned if several else [returned]:
+        if not isinstance(value, te.Tensor | te.Expr | int | float | np.generic):
+            raise DefinitionError(
+                f"{name} must return a tensor from te.compute or te.extern, or a tuple of them, "
+                f"not {type(value).__name__}."
+            )
+        if not isinstance(value, te.Tensor):
+            value = te.compute((), lambda value=value: convert(value), name.rpartition(".")[2])
+        elif isinstance(value.op, te.PlaceholderOp) or value in tensors:
+            value = copy_of(value, f"{value.name}.copy")
+        tensors[value] = None
+    if not tensors:
+        raise DefinitionError(f"{name} returned no tensor.")
+    if is_followed(function):
+        ops = operations_behind(each.op for each in tensors)
+        if any(isinstance(op, te.ExternOp) and is_followed(op.function) for op in ops):
+            hold_numbers()
+    return Results(tuple(tensors), type(returned) if several else None)
+
+
+def implemented(
+    operator: Operator, chosen: Registration, defined: Results, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Results:
+    if chosen.key is None:
+        return defined
+    args, kwargs = as_taken_by(chosen.function, operator.signature, args, kwargs)
+    with within((*in_progress.get(), chosen)):
+        if chosen.extra.get("takes_arrays"):
+            return as_extern(chosen.name, chosen.function, defined, args, kwargs)
+        found = results_of(chosen.name, chosen.function, args, kwargs)
+    pairs = zip(found.tensors, defined.tensors, strict=False)
+    if len(found.tensors) != len(defined.tensors) or not all(
+        a.dtype == b.dtype and same_shape(a.shape, b.shape) for a, b in pairs
+    ):
+        raise DefinitionError(
+            f"{chosen.name} at {chosen.location} gives {_described(found.tensors)}, where {operator.name} is "
+            f"defined to give {_described(defined.tensors)}. An override changes how, never what."
+        )
+    return Results(found.tensors, defined.container)
+
+
+def as_extern(
+    name: str, function: Callable[..., Any], defined: Results, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Results:
+    """`function` takes the call's arguments, with arrays. It returns the result, or fills ``out=`` if it has that."""
+    arguments, fills, around = Arguments(args, kwargs), _takes_out(function), in_progress.get()
+    container = defined.container
+
+    def run(ins: list[Any], outs: list[Any]) -> None:
+        positional, keywords = arguments.rebuilt(ins)
+        follow(function, is_traced=False)  # A function that is being traced may keep the result.
+        with within(around):
+            returned = function(*positional, **keywords, **({"out": pack(container, outs)} if fills else {}))
+        if fills:
+            check_filled(name, returned, outs)
+            return
+        results = list(returned) if isinstance(returned, tuple | list) else [returned]
+        if len(results) != len(outs):
+            raise DefinitionError(
+                f"{name} returned {len(results)} arrays, and the operator has {len(outs)} outputs."
+            )
+        pairs = [_checked(name, view_of(out), result) for out, result in zip(outs, results, strict=True)]
+        for out, result in pairs:
+            transfers.copy(out, result)
+
+    shapes, types = [each.shape for each in defined.tensors], [each.dtype for each in defined.tensors]
+    made = te.extern(shapes, arguments.arrays, run, name, types)
+    return Results(made if isinstance(made, tuple) else (made,), defined.container)
+
+
+def _takes_out(function: Callable[..., Any]) -> bool:
+    try:
+        return hasattr(function, "register_kernel") or "out" in signatures.of(function).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def _checked(name: str, out: View | None, result: Any) -> tuple[View, View]:
+    assert out is not None
+    if isinstance(result, np.ndarray | np.generic | int | float):
+        result = np.asanyarray(result)  # A masked array stays one, and is refused.
+        result = (
+            result.astype(out.dtype, copy=False)
+            if np.can_cast(result.dtype, out.dtype, "same_kind")
+            else result
+        )
+    view = view_of(result)
+    if view is None or view.shape != out.shape or view.dtype != out.dtype:
+        found = type(result).__name__ if view is None else f"{view.dtype}{list(view.shape)}"
+        raise DefinitionError(
+            f"{name} returned {found}, where the operator gives {out.dtype}{list(out.shape)}."
+        )
+    return out, view
+
+
+def remembering(defined: Results, choose: Callable[[], Results | None]) -> Results:
+    """`defined`, whose operations ask `choose` for other results when they are scheduled."""
+    first = defined.tensors[0].op
+    # Whatever computes them instead has to fit in one stage.
+    is_one_stage = all(same_shape(each.shape, first.outputs[0].shape) for each in first.outputs)
+    if tuple(first.outputs) == defined.tensors and _stands_alone(first) and is_one_stage:
+        tensors = redeclared(first, choose=lambda: _replacement(choose(), slice(None), first))
+        return Results(tuple(tensors), defined.container)
+    each_alone = []
+    for place, tensor in enumerate(defined.tensors):
+        op = (
+            tensor.op
+            if _stands_alone(tensor.op) and tensor.op.num_outputs == 1
+            else copy_of(tensor, tensor.name).op
+        )
+        part = slice(place, place + 1)
+        each_alone += redeclared(op, choose=lambda part=part, op=op: _replacement(choose(), part, op))
+    return Results(tuple(each_alone), defined.container)
+
+
+def _stands_alone(op: Operation) -> bool:
+    return type(op) in (te.ComputeOp, te.ExternOp)
+
+
+def _replacement(found: Results | None, part: slice, defined: Operation) -> Operation | None:
+    if found is None:
+        return defined if defined.choose is not None else None
+    tensors = found.tensors[part]
+    op = tensors[0].op
+    if tuple(op.outputs) == tensors and _stands_alone(op):
+        return op
+    copies = te.compute(tensors[0].shape, lambda *at: tuple(each(*at) for each in tensors), tensors[0].name)
+    copied: Operation = (copies[0] if isinstance(copies, tuple) else copies).op
+    return copied
+
+
+def _described(tensors: Sequence[te.Tensor]) -> str:
+    return ", ".join(f"{each.dtype}{list(each.shape)}" for each in tensors)

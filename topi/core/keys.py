@@ -1,0 +1,111 @@
+"""The dispatch key of a call, and the conditions with which registrations filter on it."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+
+from genericfunc import ArgumentError, InvalidValueError, Target
+from genericfunc.errors import close_names
+from genericfunc.explanation import Candidate
+from genericfunc.resolution import Refusal
+from schedules.ir import dtypes
+from schedules.te import tensor as dense
+from topi.core import csr
+from topi.core.arguments import Arguments
+from topi.core.calling import as_taken_by
+
+LAYOUTS = (*dense.LAYOUTS, csr.LAYOUT)
+
+
+@attrs.frozen
+class DispatchKey:
+    """What a call is dispatched on, beside its target. `dtypes` and `layouts` have an entry for each input."""
+
+    operator: str
+    device: str
+    dtypes: tuple[str, ...]
+    layouts: tuple[str, ...]
+    recorded: bool = False
+    """Whether the call is recorded for a gradient."""
+
+    @property
+    def layout(self) -> str:
+        """The least regular of the inputs' layouts."""
+        return _least_regular(self.layouts)
+
+    def __str__(self) -> str:
+        text = f"{self.operator} on {self.device}, {' '.join(self.dtypes) or 'no inputs'}, {self.layout}"
+        return f"{text}, recorded" if self.recorded else text
+
+
+def inputs_of(arguments: Arguments) -> list[tuple[Any, str]]:
+    """The tensor and the layout of each input. A sparse matrix is one input, for which its values stand."""
+    firsts = {first for first, _ in arguments.sparse}
+    return [
+        (each, csr.LAYOUT if place in firsts else each.layout)
+        for place, each in enumerate(arguments.arrays)
+        if firsts.isdisjoint((place - 1, place - 2))
+    ]
+
+
+def _least_regular(layouts: Iterable[str]) -> str:
+    return max(layouts, key=LAYOUTS.index, default=LAYOUTS[0])
+
+
+@attrs.frozen
+class Filter:
+    """A `when` that first tests the key. It is called with tensors, which have no data, in place of arrays."""
+
+    dtypes: tuple[str, ...]
+    layouts: tuple[str, ...]
+    when: Callable[..., object] | None
+    signature: inspect.Signature
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> object:
+        inputs = inputs_of(Arguments(args, kwargs))
+        for tensor, _ in inputs if self.dtypes else ():
+            if tensor.dtype not in self.dtypes:
+                return Refusal(f"it takes {' or '.join(self.dtypes)}, and {tensor.name!r} is {tensor.dtype}")
+        if self.layouts and (layout := _least_regular(each for _, each in inputs)) not in self.layouts:
+            return Refusal(f"it takes the layout {' or '.join(self.layouts)}, not {layout}")
+        if self.when is None:
+            return True
+        positional, keywords = as_taken_by(self.when, self.signature, args, kwargs)
+        return self.when(*positional, **keywords)
+
+
+def condition(
+    dtype: Any,
+    layout: Any,
+    when: Callable[..., object] | None,
+    signature: inspect.Signature,
+    cost: Any = None,
+) -> Filter | None:
+    """One `when` for a registration's `dtype=`, `layout=` and `when=`."""
+    if when is not None and not callable(when):
+        raise ArgumentError(f"when= is a function of the call's arguments, not {when!r}.")
+    # One with a cost may not run either, so it clashes with no other of its key and priority.
+    if dtype is None and layout is None and when is None and cost is None:
+        return None
+    layouts = tuple(str(each).replace("-", "_") for each in _listed(layout))
+    for each in (each for each in layouts if each not in LAYOUTS):
+        raise InvalidValueError(f"There is no layout {each!r}. {close_names(each, LAYOUTS)}")
+    return Filter(tuple(map(dtypes.named, _listed(dtype))), layouts, when, signature)
+
+
+def passed_over(rejected: Iterable[Candidate], target: Target) -> tuple[Candidate, ...]:
+    """With the true reason for those that a sparse call left out, although the target has their key."""
+    return tuple(
+        attrs.evolve(each, reason=f"it does not ask for the layout {csr.LAYOUT}")
+        if each.key in target.keys and each.reason.startswith("the target has no key")
+        else each
+        for each in rejected
+    )
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return [] if value is None else list(value) if isinstance(value, tuple | list) else [value]

@@ -1,0 +1,330 @@
+"""`Operator`: a generic function whose implementations are tensor expressions."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+
+import attrs
+
+from genericfunc import ArgumentError, GenericFunc, Target, registry, resolution, scope, signatures
+from genericfunc.explanation import Candidate
+from genericfunc.function import Keys, When
+from genericfunc.keys import checked_keys
+from genericfunc.origins import Run
+from genericfunc.registry import Registration
+from genericfunc.tracing import Call, record
+from schedules import schedule_auto
+from topi.core import keys
+from topi.core.arguments import Arguments
+from topi.core.calling import name_of
+from topi.core.csr import holds_sparse
+from topi.core.implementations import (
+    Results,
+    as_extern,
+    implemented,
+    in_progress,
+    remembering,
+    results_of,
+    within,
+)
+from topi.core.shapes import Shapes
+from topi.dispatch.call_cache import CallCache, bind_site
+from topi.dispatch.explanation import OperatorExplanation
+from topi.dispatch.select import candidates_of, checked_cost
+from topi.dispatch.variants import SpecializationCache
+
+Function = Callable[..., Any]
+Cost = float | Callable[..., float] | None
+F = TypeVar("F", bound=Function)
+
+_AUTOMATIC = registry.describe_default(schedule_auto)
+
+
+class Operator(GenericFunc[..., Any]):
+    """Made by `operator`. On arrays it runs; on `te` tensors it gives tensors."""
+
+    def __init__(self, definition: Function, name: str | None = None, shapes: str | None = None) -> None:
+        self._shapes = None if shapes is None else Shapes(shapes)
+        super().__init__(definition, name)
+        self._schedules = registry.Overrides(f"The schedule of {self.name}")
+        self._gradients = registry.Overrides(f"The gradient of {self.name}")
+        self._gradient: Function | None = None
+
+    if TYPE_CHECKING:  # So that a field which holds an operator is not taken for a method.
+
+        def __get__(self, instance: object, owner: type | None = None, /) -> Self: ...
+
+    def register(
+        self,
+        key_or_keys: Keys,
+        func: Function | None = None,
+        *,
+        dtype: Any = None,
+        layout: Any = None,
+        when: When | None = None,
+        priority: int = 0,
+        name: str | None = None,
+        override: bool = False,
+        cost: Cost = None,
+    ) -> Any:
+        """Adds another tensor expression for the operator, with the same shapes and dtypes.
+
+        `dtype` is one or several, and every input must have one of them; `layout` is tested against the least
+        regular input. `when` gets the call's arguments, with tensors that have no data in place of arrays.
+
+        Without `cost` it wins outright. With it, it competes: `cost` is its time relative to the definition's, a
+        function of the call's arguments that gives that, or True to have the cost model estimate it.
+        """
+        when, extra = keys.condition(dtype, layout, when, self.signature, cost), checked_cost(cost)
+        return self._adding(
+            key_or_keys, func, when=when, priority=priority, name=name, override=override, extra=extra
+        )
+
+    def register_kernel(
+        self,
+        key_or_keys: Keys,
+        func: Function | None = None,
+        *,
+        dtype: Any = None,
+        layout: Any = None,
+        when: When | None = None,
+        priority: int = 0,
+        name: str | None = None,
+        override: bool = False,
+        cost: Cost = None,
+    ) -> Callable[..., Any]:
+        """As `register`, for a function that takes the target's own arrays, row-major.
+
+        It returns the result; or, if it has a parameter ``out``, it fills that.
+        """
+        when, extra = keys.condition(dtype, layout, when, self.signature, cost), checked_cost(cost)
+        extra["takes_arrays"] = True
+        return self._adding(
+            key_or_keys, func, when=when, priority=priority, name=name, override=override, extra=extra
+        )
+
+    def _adding(self, key_or_keys: Keys, func: Function | None, **options: Any) -> Function:
+        checked = checked_keys(key_or_keys)
+
+        def add(function: Function) -> Function:
+            self._add(checked, function, **options)
+            return function
+
+        return add if func is None else add(func)
+
+    def register_schedule(
+        self,
+        key_or_keys: Keys,
+        func: Function | None = None,
+        *,
+        dtype: Any = None,
+        layout: Any = None,
+        when: When | None = None,
+        priority: int = 0,
+        name: str | None = None,
+        override: bool = False,
+    ) -> Any:
+        """As `register`, for a function from the list of the operator's outputs to their schedule.
+
+        The operator is then compiled alone, never fused with what surrounds it.
+        """
+        when = keys.condition(dtype, layout, when, self.signature)
+
+        def add(function: Function) -> Function:
+            added = registry.describe_overrides(
+                key_or_keys, function, when=when, priority=priority, name=name
+            )
+            self._schedules.add(added, override=override)
+            return function
+
+        return add if func is None else add(func)
+
+    def register_gradient(
+        self,
+        rule: Function | None = None,
+        *,
+        key: Keys | None = None,
+        priority: int = 0,
+        name: str | None = None,
+        override: bool = False,
+    ) -> Any:
+        """Sets the gradient rule, or with `key` overrides it on those targets. Without `rule`, it is a decorator.
+
+        The rule gets the result's gradient, the result, and the call's arguments with their defaults. For each
+        array, in order or in a dict by parameter, it gives a gradient, None, or a function that computes one.
+        """
+
+        def add(function: Function) -> Function:
+            if not callable(function):
+                raise ArgumentError(f"A gradient rule is a function, not {function!r}. A key goes in key=.")
+            if key is None:
+                self._gradient = function
+                scope.invalidate()  # What `jit` has compiled holds the old rule.
+            else:
+                added = registry.describe_overrides(key, function, priority=priority, name=name)
+                self._gradients.add(added, override=override)
+            return function
+
+        return add if rule is None else add(rule)
+
+    def gradient_for(self, target: Target) -> tuple[str | None, Function] | None:
+        """Internal: the key and the rule, of those from `register_gradient`, that win on `target`."""
+        for each in resolution.in_order(target, (), self._gradients.ranked):
+            return each.key, each.function
+        return None if self._gradient is None else (None, self._gradient)
+
+    def unregister(self, key: Keys, name: str | None = None) -> None:
+        """Removes the implementation, schedule or gradient rule of this name under `key`; with no name, all."""
+        for each in checked_keys(key):
+            tables = [
+                table
+                for table in (self._overrides, self._schedules, self._gradients)
+                if any(found.key == each and name in (None, found.name) for found in table.ranked)
+            ]
+            for table in tables or [self._overrides]:
+                table.remove(each, name)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> OperatorExplanation:
+        """Says what this call would run, where and why. It compiles nothing, and runs nothing."""
+        return CallCache(self).explain(args, kwargs)
+
+    def set_default(self, func: F, allow_override: bool = True) -> F:
+        """Replaces the definition."""
+        super().set_default(func, allow_override)
+        vars(self).pop("signature", None)
+        return func
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {
+            name: value
+            for name, value in super().__getstate__().items()
+            if name not in ("histories", "signature")
+        }
+        for name, table in (("_schedules", self._schedules), ("_gradients", self._gradients)):
+            portable = [attrs.evolve(each, run=Run(each.run.module)) for each in table.ranked]
+            state[name] = registry.Overrides(table.name, portable)
+        return state
+
+    @functools.cached_property
+    def gives_views(self) -> bool:
+        """Internal: set where a result that only picks an input's elements at regular steps shares its memory."""
+        return False
+
+    @functools.cached_property
+    def keeps_bytes(self) -> bool:
+        """Internal: set where a module is to leave constant 8-bit inputs as they are, and not make larger ones."""
+        return False
+
+    @functools.cached_property
+    def histories(self) -> SpecializationCache:
+        """Internal: its compiled variants."""
+        return SpecializationCache()
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        """Internal: the definition's."""
+        return signatures.of(self.fdefault)
+
+    def name_of(self, place: int | str) -> str:
+        """Internal: the parameter that takes the argument at this position, or with this keyword."""
+        return name_of(self.signature, place)
+
+    def bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
+        """Internal: the arguments by parameter. Raises `ArgumentError` if they do not fit."""
+        try:
+            return self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            parameters = ", ".join(
+                str(each).split(":")[0].split("=")[0] for each in self.signature.parameters.values()
+            )
+            raise ArgumentError(f"{self.name}({parameters}): {error}.") from None
+
+    def defined(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Results:
+        """Internal: what the operator means, for these tensors and attributes."""
+        bound = self.bound(args, kwargs)
+        if holds_sparse((args, kwargs)):
+            return results_of(
+                self.name, self.candidates_for(None, args, kwargs)[0][-1].function, args, kwargs
+            )
+        if self._shapes is not None:
+            bound.apply_defaults()
+            self._shapes.check(self.name, bound.arguments)
+        return results_of(self.name, self.fdefault, args, kwargs)
+
+    def candidates(self, target: Target | None) -> tuple[list[Registration], list[Registration]]:
+        """Internal: the implementations and the schedules that apply, each best first with the default last."""
+        around = in_progress.get()
+        schedules = resolution.in_order(target, (), self._schedules.ranked)
+        return [each for each in self._chain(target) if each not in around], [*schedules, _AUTOMATIC]
+
+    def candidates_for(
+        self, target: Target | None, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[list[Registration], list[Registration]]:
+        """Internal: as `candidates`. A sparse matrix is handed only to what has asked for its layout."""
+        implementations, schedules = self.candidates(target)
+        if not holds_sparse((args, kwargs)):
+            return implementations, schedules
+        from topi.sparse.choosing import asks_for_csr, definition_for  # Few programs need it.
+
+        definition = definition_for(self, args, kwargs) or implementations[-1]
+        implementations, schedules = ([*filter(asks_for_csr, each)] for each in (implementations, schedules))
+        return [*implementations, definition], [*schedules, _AUTOMATIC]
+
+    def judged(
+        self, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Candidate, tuple[Candidate, ...], tuple[Candidate, ...]]:
+        """Internal: the implementation that wins, those that lose, and the registered schedules that lose."""
+        implementations, schedules = self.candidates_for(target, args, kwargs)
+        every = [*scope.scoped_overrides(self), *self._overrides.ranked]
+        others = [each for each in every if each not in in_progress.get()]
+        unused = resolution.judge(target, schedules, self._schedules.ranked, args, kwargs)[1]
+        chosen, rejected = resolution.judge(target, implementations, others, args, kwargs)
+        if holds_sparse((args, kwargs)):
+            rejected, unused = (keys.passed_over(each, target) for each in (rejected, unused))
+        return chosen, rejected, tuple(each for each in unused if each.key is not None)
+
+    def on_tensors(self, arguments: Arguments) -> Any:
+        """Internal: the definition's tensors. Scheduling them puts the target's implementation in their place."""
+        args, kwargs, around = arguments.args, arguments.kwargs, in_progress.get()
+        defined = self.defined(args, kwargs)
+
+        @functools.cache
+        def results_on(target: Target, choices: object) -> Results | None:
+            with within(around):
+                contest = candidates_of(self, target, args, kwargs)
+                chosen = contest.decide().chosen if len(contest.entrants) > 1 else contest.entrants[0]
+                schedule = contest.scheduler
+                record(Call(self.name, target, chosen.key, chosen.function))
+                # Inside one of the operator's own overrides, its schedule is already at work.
+                if schedule.key is not None and not any(each in around for each in self._chain(target)):
+                    return as_extern(self.__name__, self, defined, args, kwargs)
+                return None if chosen.key is None else implemented(self, chosen, defined, args, kwargs)
+
+        def choose() -> Results | None:
+            target = scope.current_target()
+            return None if target is None else results_on(target, scope.choices())
+
+        return defined.packed(remembering(defined, choose).tensors)
+
+    def _bind(self) -> Function:
+        return bind_site(self)
+
+
+@overload
+def operator(definition: Function, /, *, name: str | None = None, shapes: str | None = None) -> Operator: ...
+@overload
+def operator(*, name: str | None = None, shapes: str | None = None) -> Callable[[Function], Operator]: ...
+def operator(
+    definition: Function | None = None, /, *, name: str | None = None, shapes: str | None = None
+) -> Any:
+    """Makes an operator of a function from `te` tensors and attributes to tensors.
+
+    Arrays, and lists of them, reach it as tensors, and all else unchanged. `shapes`, such as ``"n d, d"``,
+    checks the inputs. The operator also takes ``out=``.
+    """
+    if definition is None:
+        return functools.partial(Operator, name=name, shapes=shapes)
+    return Operator(definition, name, shapes)

@@ -1,0 +1,103 @@
+"""Checks an operator's inputs against a specification such as ``"n d, d"``."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from genericfunc import ArgumentError, InvalidValueError
+from schedules.te import Expr, Tensor
+from topi.core.assuming import assume
+from topi.errors import ShapeError
+
+
+class Shapes:
+    """One entry for each tensor argument, in which a word is an axis.
+
+    A name stands for the same size everywhere, a number for itself, and ``_`` for any size. One word of an
+    entry may stand for several axes: ``...`` for any, ``*name`` for the same ones everywhere.
+    """
+
+    def __init__(self, text: str) -> None:
+        if not isinstance(text, str):
+            raise ArgumentError(f'shapes= is a string such as "n d, d", not {text!r}.')
+        self.text, self._entries = text, [entry.split() for entry in text.lstrip("\ufeff").split(",")]
+        for words in self._entries:
+            for word in words:
+                is_number = word.isascii() and word.isdigit() and len(word) < 20
+                if not (word == "..." or word.removeprefix("*").isidentifier() or is_number):
+                    raise InvalidValueError(
+                        f"In shapes={text!r}, {word!r} is no axis. Use a name, a number, _, ... or *name, with "
+                        "spaces between axes and commas between inputs."
+                    )
+            if sum(map(_is_several, words)) > 1:
+                raise InvalidValueError(
+                    f"In shapes={text!r}, {' '.join(words)!r} has more than one ... or *name."
+                )
+
+    def check(self, operator: str, arguments: Mapping[str, Any]) -> None:
+        groups = {
+            name: found for name, value in arguments.items() if (found := _tensors(value)) or value is None
+        }
+        # An optional input that was left out still has its entry.
+        spare = len(self._entries) - sum(map(bool, groups.values()))
+        absent = [name for name, found in groups.items() if not found][: max(spare, 0)]
+        described = [(name, found) for name, found in groups.items() if found or name in absent]
+        if len(described) != len(self._entries):
+            raise ArgumentError(
+                f"{operator} takes {len(self._entries)} arrays ({self.text}), and was given "
+                f"{len(described) - len(absent)}: {', '.join(name for name, found in described if found) or 'none'}."
+            )
+        sizes: dict[str, tuple[Any, str]] = {}
+        for words, (name, tensors) in zip(self._entries, described, strict=True):
+            for tensor in tensors:
+                if (problem := _match(words, tensor.shape, name, sizes)) is not None:
+                    raise ShapeError(
+                        f"{operator} expects {name!r} to have the shape ({', '.join(words)}){problem}; "
+                        f"it has {tensor.shape}."
+                    )
+
+
+def _is_several(word: str) -> bool:
+    return word[0] in ".*"
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [
+        each for each in (value if isinstance(value, tuple | list) else [value]) if isinstance(each, Tensor)
+    ]
+
+
+def _match(
+    words: list[str], shape: tuple[Any, ...], name: str, sizes: dict[str, tuple[Any, str]]
+) -> str | None:
+    """None if the shape fits, else what there is to add to the entry in the message."""
+    extra = len(shape) - len(words)
+    if extra < -1 or (extra and not any(map(_is_several, words))):
+        return ""
+    rest = list(shape)
+    for word in words:
+        taken = tuple(rest.pop(0) for _ in range(extra + 1 if _is_several(word) else 1))
+        wanted, source = ((int(word),), "") if word.isdigit() else sizes.setdefault(word, (taken, name))
+        if word not in ("_", "...") and not same_shape(wanted, taken):
+            return (
+                f", where {word} = {wanted if _is_several(word) else wanted[0]} from {source!r}"
+                if source
+                else ""
+            )
+    return None
+
+
+def written_alike(a: Any, b: Any) -> bool:
+    """Whether two sizes are sure to be equal."""
+    return a is b if isinstance(a, Expr) or isinstance(b, Expr) else bool(a == b)
+
+
+def same_size(a: Any, b: Any) -> bool:
+    """For sizes that have to agree. In a graph, a symbolic one is assumed to, with anything but 0 and 1."""
+    if written_alike(a, b):
+        return True
+    is_open = any(isinstance(each, Expr) for each in (a, b))
+    return is_open and not any(type(each) is int and each < 2 for each in (a, b)) and assume(a == b)
+
+
+def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(same_size, a, b))

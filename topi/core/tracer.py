@@ -1,0 +1,88 @@
+"""Stand-ins for arrays, which take over the calls of operators that they are given to."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from topi.core.aliasing import Aliases, WriteError
+
+if TYPE_CHECKING:
+    from genericfunc import Target
+    from topi.core.arguments import Arguments
+    from topi.core.operator import Operator
+    from topi.dispatch.explanation import OperatorExplanation
+
+
+class Interceptor(abc.ABC):
+    """A capture or a differentiation in progress."""
+
+    level = 0
+    """Of two that meet in one call, the higher takes it, and hands the other's tracers on."""
+
+    target: Target | None = None
+    """What it records for, if that is known and need not be in scope."""
+
+    has_memory = True
+    """Whether ``+=`` changes its tracers, as it does arrays. A pass has plain values, and only rebinds a name."""
+
+    @functools.cached_property
+    def aliases(self) -> Aliases:
+        return Aliases()
+
+    def value_of(self, array: Any) -> Any:
+        """What stands for an array from outside, as it is now."""
+        return array
+
+    def written_to(self, array: Any, tracer: Any) -> Any:
+        """For an augmented assignment that leaves `tracer` in a real array. Gives what its name is bound to."""
+        tracer._refuse("it cannot be written into a real array", "Write y = y + x instead.", WriteError)
+
+    def explain(self, operator: Operator, arguments: Arguments) -> OperatorExplanation | None:
+        """None if its tracers have no arrays behind them."""
+        return None
+
+    @abc.abstractmethod
+    def intercept(self, operator: Operator, arguments: Arguments) -> Any: ...
+
+
+class Tracer:
+    __slots__ = ()
+
+    def _interceptor(self) -> Interceptor:
+        """Raises if the tracer has outlived it."""
+        raise NotImplementedError
+
+
+interceptors: ContextVar[tuple[Interceptor, ...]] = ContextVar("topi.interceptors", default=())
+"""Those in progress, the innermost last."""
+
+
+def latest(array: Any) -> Any:
+    """What a tracer stands for, after the augmented assignments to it. All else is as it is."""
+    return array._interceptor().aliases.latest(array) if isinstance(array, Tracer) else array
+
+
+def interceptor_of(arguments: Arguments) -> Interceptor | None:
+    found = [each._interceptor() for each in arguments.arrays if isinstance(each, Tracer)]
+    if (
+        all(each.level < 0 for each in found)
+        and (arguments.has_symbols or not arguments.arrays)
+        and (len(arguments.views) + len(found) == len(arguments.arrays))
+    ):
+        captures = [each for each in interceptors.get() if not each.level]
+        found += captures[-1:]  # A capture's sizes are its tracers.
+    return max(found, key=lambda each: each.level, default=None)
+
+
+@contextlib.contextmanager
+def intercepted_by(listed: tuple[Interceptor, ...]) -> Iterator[None]:
+    token = interceptors.set(listed)
+    try:
+        yield
+    finally:
+        interceptors.reset(token)

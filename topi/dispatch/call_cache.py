@@ -1,0 +1,219 @@
+"""The first cache: under one set of choices, an exact signature leads to a call that is ready to run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from operator import is_
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from genericfunc import ArgumentError, scope
+from genericfunc.tracing import is_tracing, record
+from targets.errors import UnsupportedError
+from targets.runtime.arrays import check_writable, hand_back, like, view_of
+from targets.runtime.device import View
+from targets.runtime.host import HOST
+from topi.core.arguments import Arguments, bits_of
+from topi.core.implementations import in_progress, is_defining, pack
+from topi.core.tracer import interceptor_of, latest
+from topi.dispatch import native
+from topi.dispatch.explain import explanation
+from topi.dispatch.explanation import OperatorCall, OperatorExplanation
+from topi.dispatch.fallback import apply_policy
+from topi.dispatch.prepared import PreparedCall
+from topi.dispatch.routing import Router
+from topi.dispatch.shortcuts import Shortcuts
+from topi.dispatch.variants import keep
+
+if TYPE_CHECKING:
+    from topi.core.operator import Operator
+
+MOST_SIGNATURES = 512
+
+
+def bind_site(operator: Operator) -> Callable[..., Any]:
+    site = CallCache(operator)
+    return site if is_tracing() else native.in_front_of(site, site.native)
+
+
+class CallCache:
+    """An operator under one target in scope, one set of overrides and one state of tracing."""
+
+    def __init__(self, operator: Operator) -> None:
+        self._operator, self._is_tracing = operator, is_tracing()
+        self._takes_device = "device" in operator.signature.parameters
+        self._out_label = f"The out= of {operator.name}"
+        self._router = Router(operator)
+        self._ready: dict[Hashable, PreparedCall] = {}
+        self._shortcuts = Shortcuts()
+
+    def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        if (
+            self._shortcuts.array_type
+            and out is None
+            and (done := self._shortcuts.run(args, kwargs)) is not None
+        ):
+            return done
+        device = kwargs.pop("device", None) if kwargs and not self._takes_device else None
+        arguments = Arguments(args, kwargs)
+        if (arguments.has_tensors or arguments.has_symbols or not arguments.arrays) and not is_defining.get():
+            if arguments.is_lazy:
+                return self._lazily(arguments, out, device)
+            interceptor = interceptor_of(arguments)
+            if out is not None and not (arguments.arrays or arguments.has_symbols):
+                interceptor = None  # It fills a real array with a number.
+            if interceptor is not None and out is not None:
+                raise ArgumentError(f"{self._operator.name} is being recorded, so it takes no out=.")
+            if interceptor is not None:
+                return interceptor.intercept(self._operator, _as_written(arguments))
+        if arguments.has_tensors or (not arguments.arrays and out is None and is_defining.get()):
+            if arguments.views or out is not None:
+                raise ArgumentError(
+                    f"{self._operator.name} was given both te tensors and arrays. Pass arrays as its inputs."
+                )
+            return self._operator.on_tensors(arguments)
+        if arguments.sparse:
+            native.notice_sparse(arguments)
+        given, outs = ((), ()) if out is None else self._outs(out)
+        ready = self._find(arguments, outs, device)
+        told = self._announce(ready, arguments) if self._is_tracing or ready.fallback is not None else None
+        try:
+            return self._run(ready, arguments, given, outs, device)
+        except UnsupportedError as error:
+            ready = self._router.instead_of(ready, error, arguments, outs)
+        for calls in scope.active_traces():
+            calls[:] = [each for each in calls if each is not told]
+        self._announce(ready, arguments)
+        return self._run(ready, arguments, given, outs, device)
+
+    def explain(self, args: Sequence[Any], kwargs: dict[str, Any]) -> OperatorExplanation:
+        outs = self._outs(kwargs.pop("out", None))[1]
+        device = None if self._takes_device else kwargs.pop("device", None)
+        arguments = Arguments(args, kwargs)
+        if arguments.is_lazy:
+            raise ArgumentError(
+                f"{self._operator.name}.explain takes one chunk, such as x.blocks[0].compute()."
+            )
+        if arguments.has_tensors:
+            if (taker := interceptor_of(arguments)) and (told := taker.explain(self._operator, arguments)):
+                return told
+            raise ArgumentError(f"{self._operator.name}.explain takes arrays, not te tensors.")
+        ready = Router(self._operator, must_start=False).prepare(arguments, outs, device)
+        return explanation(ready, self._operator, arguments)
+
+    def native(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The launch that C is to make for calls like this one, on NumPy's arrays.
+
+        None if they need Python, and `NotImplemented` if C is to ask again next time.
+        """
+        if in_progress.get():
+            return NotImplemented
+        if "device" in kwargs and not self._takes_device:
+            return None
+        out = kwargs.pop("out", None)
+        arguments, outs = Arguments(args, kwargs), self._outs(out)[1]
+        if not arguments.arrays:
+            return None
+        if arguments.objects and not all(
+            each.guard.only_identifies for each in self._find(arguments, outs, None).checks
+        ):
+            return NotImplemented  # C would keep them alive.
+        ready = self._router.prepare(arguments, outs)
+        # C gives `out` back as it came.
+        is_packed = out is None or type(out) is (ready.work.compiled.results.container or np.ndarray)
+        launch = native.launch_for(ready, outs) if is_packed else None
+        if launch is None:
+            self._keep(_signature(arguments, outs, None), ready, arguments)
+        return launch if arguments.objects else native.guarded(launch, ready.checks)
+
+    def _lazily(self, arguments: Arguments, out: Any, device: Any) -> Any:
+        if out is not None or device is not None:
+            raise ArgumentError(
+                f"On Dask's arrays {self._operator.name} is lazy, so it takes no out= or device=."
+            )
+        from topi.cluster.operating import lazily  # It imports Dask.
+
+        return lazily(self._operator, arguments)
+
+    def _find(self, arguments: Arguments, outs: Sequence[View], device: Any) -> PreparedCall:
+        signature = _signature(arguments, outs, device)
+        ready = self._ready.get(signature)
+        if ready is None or (ready.checks and not ready.holds(arguments.objects)):
+            self._keep(signature, ready := self._router.prepare(arguments, outs, device), arguments)
+        return ready
+
+    def _keep(self, signature: Hashable, ready: PreparedCall, arguments: Arguments) -> None:
+        self._ready.pop(signature, None)
+        if not (arguments.objects and ready.decision):  # That holds the call's arguments.
+            keep(self._ready, signature, ready, MOST_SIGNATURES)
+
+    def _announce(self, ready: PreparedCall, arguments: Arguments) -> OperatorCall | None:
+        operator, call = self._operator, None
+        if self._is_tracing:
+            told = explanation(ready, operator, arguments)
+            record(
+                call := OperatorCall(operator.name, ready.asked, told.chosen.key, told.chosen.function, told)
+            )
+        if ready.fallback is not None:
+            apply_policy(operator, ready.asked, ready.fallback, instead=f"'{ready.target}'")
+        return call
+
+    def _run(
+        self,
+        ready: PreparedCall,
+        arguments: Arguments,
+        given: Sequence[Any],
+        outs: Sequence[View],
+        device: Any,
+    ) -> Any:
+        if ready.home is HOST:
+            return _results(ready, arguments, given, outs, device)
+        # The results are made inside too, so that they belong to the caller's queue.
+        with ready.home.ordered([*arguments.views, *outs]):
+            results = _results(ready, arguments, given, outs, device)
+        if not (given or self._is_tracing):
+            self._shortcuts.learn(ready, arguments.args, arguments.kwargs)
+        return results
+
+    def _outs(self, out: Any) -> tuple[Sequence[Any], Sequence[View]]:
+        given = () if out is None else out if isinstance(out, tuple | list) and out else (out,)
+        views = []
+        for array in given:
+            if (view := view_of(array)) is None:
+                raise ArgumentError(
+                    f"out= is an array, or a tuple with one for each output; not {type(array).__name__}."
+                )
+            check_writable(view, self._out_label)
+            views.append(view)
+        return given, views
+
+
+def _as_written(arguments: Arguments) -> Arguments:
+    arrays = list(map(latest, arguments.arrays))
+    return arguments if all(map(is_, arrays, arguments.arrays)) else Arguments(*arguments.rebuilt(arrays))
+
+
+def _signature(arguments: Arguments, outs: Sequence[View], device: Any) -> Hashable:
+    parts = [arguments.form, device, in_progress.get(), *map(bits_of, arguments.numbers)]
+    for view in (*arguments.views, *outs):
+        parts += view.device, view.shape, view.strides, view.dtype
+    return tuple(parts)
+
+
+def _results(
+    ready: PreparedCall, arguments: Arguments, given: Sequence[Any], outs: Sequence[View], device: Any
+) -> Any:
+    views, container = ready.run(arguments.views, outs), ready.work.compiled.results.container
+    if given:
+        for array, view in zip(given, outs, strict=True):
+            hand_back(array, view)
+        return pack(container, given)
+    if arguments.arrays:
+        example = arguments.arrays[0]
+        if container is None:
+            return like(example, views[0])
+        return pack(container, [like(example, each) for each in views])
+    from topi.array import Array  # Its methods are operators.
+
+    return pack(container, [HOST.wrap(view) if device is None else Array(view) for view in views])

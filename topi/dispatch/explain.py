@@ -1,0 +1,116 @@
+"""Tells what a ready call runs, and why."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import attrs
+
+from genericfunc import plugins
+from genericfunc.explanation import Candidate
+from genericfunc.target import plugin_names
+from schedules.ir import dtypes
+from topi.core import csr
+from topi.core.arguments import Arguments
+from topi.core.keys import DispatchKey, inputs_of
+from topi.dispatch.explanation import Copy, OperatorExplanation
+from topi.dispatch.prepared import PreparedCall
+from topi.dispatch.select import Decision
+from topi.dispatch.specialize import Request, Spec
+
+if TYPE_CHECKING:
+    from topi.core.operator import Operator
+
+
+def explanation(ready: PreparedCall, operator: Operator, arguments: Arguments) -> OperatorExplanation:
+    request, compiled = Request(operator, arguments, ready.given, ready.target), ready.work.compiled
+    _, args, kwargs = request.stand_ins(request.slots)
+    with ready.target:
+        chosen, rejected, rejected_schedules = operator.judged(ready.target, args, kwargs)
+    if ready.decision is not None:
+        chosen, rejected = _as_decided(ready.decision, chosen, rejected)
+    inputs = inputs_of(Arguments(args, kwargs))
+    types, layouts = tuple(dtypes.named(each.dtype) for each, _ in inputs), tuple(each for _, each in inputs)
+    executable = compiled.executable
+    copies = conversions(arguments, operator.name_of)
+    if executable is not None and ready.device is not ready.home:
+        here, there = ready.home.name, ready.target.kind.name if ready.device is None else ready.device.name
+        copies += _copies(request.input_names(), ready.inputs, here, there)
+        copies += _copies([each.name for each in compiled.results.tensors], ready.work.outputs, there, here)
+    return OperatorExplanation(
+        operator.name,
+        ready.asked,
+        chosen,
+        rejected,
+        plugins.failures(plugin_names(ready.asked)) + ready.warnings,
+        dispatch_key=DispatchKey(operator.name, ready.home.name, types, layouts),
+        schedule=compiled.schedule,
+        rejected_schedules=rejected_schedules,
+        copies=tuple(copies),
+        fallback=ready.fallback,
+        loops=executable.program if executable else None,
+        source=executable.source if executable else "",
+        cached=executable is None or executable.is_cached(),
+        record=ready.decision.record if ready.decision else None,
+        estimate=functools.partial(_estimates, ready, chosen),
+    )
+
+
+def conversions(arguments: Arguments, name_of: Callable[[int | str], str]) -> list[Copy]:
+    """Of the sparse matrices that came in another format."""
+    owners, views = arguments.owners_of_arrays(), arguments.views
+    return [
+        Copy(
+            name_of(owners[at]), given, csr.LAYOUT, sum(v.size * v.dtype.itemsize for v in views[at : at + 3])
+        )
+        for at, given in arguments.sparse
+        if given != csr.LAYOUT
+    ]
+
+
+def _as_decided(
+    decision: Decision, first: Candidate, others: Sequence[Candidate]
+) -> tuple[Candidate, tuple[Candidate, ...]]:
+    """The candidates, with the reasons of a contest in place of those of their ranks."""
+    contest, winner = decision.contest, decision.chosen
+    reasons = {}
+    if decision.record is not None:
+        reasons = dict.fromkeys(contest.entrants, f"a tuning record chose {winner.name}")
+        reasons[winner] = "a tuning record chose it"
+    elif decision.ratios:
+        for each, ratio in decision.ratios.items():
+            reasons[each] = f"it is estimated at {ratio:.3g} times the definition's time"
+        plain = contest.entrants[len(decision.ratios)]
+        reasons[plain] = "nothing above it is estimated to beat the definition"
+        if plain is not winner:
+            reasons[plain] = f"{winner.name} is estimated to beat the definition"
+    chosen, rejected = first, []
+    for candidate in (first, *others):
+        for each, reason in reasons.items():
+            if (each.key, each.name, each.function) == (candidate.key, candidate.name, candidate.function):
+                candidate = attrs.evolve(candidate, reason=reason)
+        if (winner.key, winner.name, winner.function) == (candidate.key, candidate.name, candidate.function):
+            chosen = candidate
+        else:
+            rejected.append(candidate)
+    return chosen, tuple(rejected)
+
+
+def _estimates(ready: PreparedCall, chosen: Candidate) -> dict[str, float]:
+    from targets.cost import estimate  # Importing topi does without the model.
+
+    decision, plan = ready.decision, ready.work.plan
+    if decision is not None and decision.ratios:
+        baseline = decision.contest.baseline
+        return {"definition": baseline, **{each.name: baseline * by for each, by in decision.ratios.items()}}
+    if plan is None or ready.work.compiled.has_externs:
+        return {}
+    return {"definition" if chosen.key is None else chosen.name: estimate(plan)}
+
+
+def _copies(names: Sequence[str], arrays: Sequence[Spec], source: str, destination: str) -> Iterable[Copy]:
+    for name, each in zip(names, arrays, strict=True):
+        yield Copy(name, source, destination, math.prod(each.shape) * each.dtype.itemsize)

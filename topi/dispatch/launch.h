@@ -1,0 +1,257 @@
+/* Part of _launcher.c: the type Launch, which allocates a call's outputs and runs its kernels. */
+#pragma once
+
+#include <time.h>
+
+#include "signature.h"
+
+enum { MOST_BUFFERS = 128 };
+
+typedef union { void *pointer; int64_t integer; double real; } argument;
+typedef void kernel_function(const argument *arguments, void *parallel_for);
+
+/* A buffer is an offset from one of these, or from one of the call's arrays: the inputs, then the outputs. */
+enum { ABSOLUTE, SCRATCH, STATUS, FIRST_ARRAY };
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *outputs;      /* (dtype, shape, strides or None, a function that allocates it or None) for each */
+    PyObject *make_scratch; /* or None, if there is little of it */
+    PyObject *spares;       /* None, or a list that keeps scratch arrays between calls */
+    PyObject *report;       /* raises for a step's status; it also keeps the kernels and the constants alive */
+    void *parallel_for;
+    long long in_place;
+    int is_tuple, keeps_gil;
+    Py_ssize_t scratch_bytes, bases, step_count;
+    struct step { kernel_function *function; Py_ssize_t buffers, count; argument *arguments; int *base; } *step;
+} Launch;
+
+static int launch_traverse(PyObject *object, visitproc visit, void *arg) {
+    Launch *self = (Launch *)object;
+    Py_VISIT(self->outputs);
+    Py_VISIT(self->make_scratch);
+    Py_VISIT(self->spares);
+    Py_VISIT(self->report);
+    return 0;
+}
+
+static void launch_dealloc(PyObject *object) {
+    Launch *self = (Launch *)object;
+    PyObject_GC_UnTrack(self);
+    PyObject *owned[] = {self->outputs, self->make_scratch, self->spares, self->report};
+    for (size_t at = 0; at < Py_ARRAY_LENGTH(owned); at++) Py_XDECREF(owned[at]);
+    for (Py_ssize_t at = 0; at < self->step_count; at++) PyMem_Free(self->step[at].arguments);
+    PyMem_Free(self->step);
+    Py_TYPE(self)->tp_free(self);
+}
+
+/* From (address, arguments): first a (base, offset) for each buffer, and then NumPy's scalars. */
+static int read_step(Launch *launch, struct step *step, PyObject *description) {
+    unsigned long long address;
+    PyObject *given;
+    if (!PyArg_ParseTuple(description, "KO!", &address, &PyTuple_Type, &given)) return -1;
+    step->function = (kernel_function *)(uintptr_t)address;
+    step->count = PyTuple_GET_SIZE(given);
+    step->arguments = PyMem_Calloc(step->count + 1, sizeof(argument) + sizeof(int));
+    if (step->arguments == NULL) return PyErr_NoMemory(), -1;
+    step->base = (int *)(step->arguments + step->count);
+    for (Py_ssize_t at = 0; at < step->count && !PyErr_Occurred(); at++) {
+        PyObject *value = PyTuple_GET_ITEM(given, at);
+        long long offset;
+        if (PyArray_IsScalar(value, Floating)) {
+            step->arguments[at].real = PyFloat_AsDouble(value);
+        } else if (!PyTuple_Check(value)) {
+            step->arguments[at].integer = PyLong_AsLongLong(value);
+        } else if (PyArg_ParseTuple(value, "iL", &step->base[at], &offset)) {
+            step->arguments[step->buffers++].integer = offset;
+            launch->bases = Py_MAX(launch->bases, step->base[at] + 1);
+        }
+    }
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+/* Gives None for a call that is past this file's limits. */
+static PyObject *launch_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    PyObject *outputs, *make_scratch, *spares, *steps, *report;
+    unsigned long long parallel_for;
+    long long in_place;
+    Py_ssize_t scratch_bytes;
+    int is_tuple, keeps_gil;
+    if (!PyArg_ParseTuple(args, "O!pnOOO!KpLO:Launch", &PyTuple_Type, &outputs, &is_tuple, &scratch_bytes, &make_scratch,
+                          &spares, &PyTuple_Type, &steps, &parallel_for, &keeps_gil, &in_place, &report))
+        return NULL;
+    if (FIRST_ARRAY + MOST_ARRAYS + PyTuple_GET_SIZE(outputs) > MOST_BUFFERS) Py_RETURN_NONE;
+    Launch *self = (Launch *)type->tp_alloc(type, 0);
+    if (self == NULL) return NULL;
+    self->outputs = Py_NewRef(outputs), self->make_scratch = Py_NewRef(make_scratch);
+    self->spares = Py_NewRef(spares), self->report = Py_NewRef(report);
+    self->parallel_for = (void *)(uintptr_t)parallel_for;
+    self->scratch_bytes = scratch_bytes, self->in_place = in_place;
+    self->is_tuple = is_tuple, self->keeps_gil = keeps_gil;
+    self->step = PyMem_Calloc(PyTuple_GET_SIZE(steps) + 1, sizeof *self->step);
+    if (self->step == NULL) return Py_DECREF(self), PyErr_NoMemory();
+    self->step_count = PyTuple_GET_SIZE(steps);
+    for (Py_ssize_t at = 0; at < self->step_count; at++) {
+        if (read_step(self, &self->step[at], PyTuple_GET_ITEM(steps, at)) < 0) return Py_DECREF(self), NULL;
+        if (self->step[at].count > MOST_BUFFERS) return Py_DECREF(self), Py_NewRef(Py_None);
+    }
+    return (PyObject *)self;
+}
+
+/* Runs so many steps from `first`, or fewer if one sets the status, and gives the next. */
+static Py_ssize_t run_steps(const Launch *launch, Py_ssize_t first, Py_ssize_t most, void *const *bases) {
+    argument arguments[MOST_BUFFERS];
+    const struct step *step = launch->step + first, *end = step + Py_MIN(most, launch->step_count - first);
+    for (; step < end && !*(int32_t *)bases[STATUS]; step++) {
+        Py_ssize_t at = 0;
+        for (; at < step->buffers; at++) arguments[at].integer = (intptr_t)bases[step->base[at]] + step->arguments[at].integer;
+        for (; at < step->count; at++) arguments[at] = step->arguments[at];
+        step->function(arguments, launch->parallel_for);
+    }
+    return step - launch->step;
+}
+
+/* Without the GIL. A long run takes it back now and then, so that Ctrl-C is heard. */
+static Py_ssize_t run_freely(const Launch *launch, void *const *bases) {
+    enum { STEPS_A_LOOK = 8 };
+    Py_ssize_t next = 0;
+    for (;;) {
+        int is_over;
+        Py_BEGIN_ALLOW_THREADS
+        time_t start = time(NULL);
+        do {
+            next = run_steps(launch, next, STEPS_A_LOOK, bases);
+            is_over = next == launch->step_count || *(int32_t *)bases[STATUS];
+        } while (!is_over && time(NULL) == start);
+        Py_END_ALLOW_THREADS
+        if (is_over) return next;
+        if (PyErr_CheckSignals() < 0) return -1;
+    }
+}
+
+/* A spare that is large enough, else a new array. Spares that are too small are dropped. */
+static PyObject *take_scratch(const Launch *launch) {
+    for (Py_ssize_t count; launch->spares != Py_None && (count = PyList_GET_SIZE(launch->spares)) > 0;) {
+        PyObject *spare = PyList_GET_ITEM(launch->spares, count - 1);
+        Py_SET_SIZE(launch->spares, count - 1); /* The list's reference is now ours. */
+        if (PyArray_NBYTES((PyArrayObject *)spare) >= launch->scratch_bytes) return spare;
+        Py_DECREF(spare);
+    }
+    return PyObject_CallNoArgs(launch->make_scratch);
+}
+
+/* `bases` has the addresses of the call's arrays in place. */
+static int run_on(const Launch *launch, void **bases) {
+    PyObject *scratch = NULL;
+    void *own_scratch = NULL;
+    int32_t status = 0;
+    bases[ABSOLUTE] = bases[SCRATCH] = NULL, bases[STATUS] = &status;
+    if (launch->make_scratch != Py_None) {
+        if ((scratch = take_scratch(launch)) == NULL) return -1;
+        bases[SCRATCH] = PyArray_DATA((PyArrayObject *)scratch);
+    } else if (launch->scratch_bytes) {
+        if ((own_scratch = PyMem_Malloc(launch->scratch_bytes + 63)) == NULL) return PyErr_NoMemory(), -1;
+        bases[SCRATCH] = (void *)(((uintptr_t)own_scratch + 63) & ~(uintptr_t)63);
+    }
+    Py_ssize_t next = launch->keeps_gil ? run_steps(launch, 0, launch->step_count, bases) : run_freely(launch, bases);
+    PyMem_Free(own_scratch);
+    if (next >= 0 && scratch != NULL && launch->spares != Py_None && PyList_Append(launch->spares, scratch) < 0) next = -1;
+    Py_XDECREF(scratch);
+    if (next >= 0 && status) Py_XDECREF(PyObject_CallFunction(launch->report, "ni", next - 1, status));
+    return next < 0 || status ? -1 : 0;
+}
+
+/* launch(*addresses), of the inputs and then the outputs, for arrays that a table cannot spell. */
+static PyObject *launch_call(PyObject *object, PyObject *args, PyObject *kwargs) {
+    Launch *self = (Launch *)object;
+    Py_ssize_t count = PyTuple_GET_SIZE(args);
+    if (FIRST_ARRAY + count < self->bases) return PyErr_Format(PyExc_TypeError, "%zd addresses are too few", count);
+    void **bases = PyMem_Malloc((FIRST_ARRAY + count) * sizeof *bases);
+    if (bases == NULL) return PyErr_NoMemory();
+    for (Py_ssize_t at = 0; at < count; at++) bases[FIRST_ARRAY + at] = PyLong_AsVoidPtr(PyTuple_GET_ITEM(args, at));
+    int failed = PyErr_Occurred() || run_on(self, bases) < 0;
+    PyMem_Free(bases);
+    return failed ? NULL : Py_NewRef(Py_None);
+}
+
+static PyTypeObject LaunchType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "topi.dispatch._launcher.Launch",
+    .tp_basicsize = sizeof(Launch),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_new = launch_new,
+    .tp_call = launch_call,
+    .tp_dealloc = launch_dealloc,
+    .tp_traverse = launch_traverse,
+};
+
+static void find_span(PyArrayObject *array, char **first, char **end) {
+    *first = PyArray_BYTES(array), *end = *first + PyArray_ITEMSIZE(array);
+    for (int axis = 0; axis < PyArray_NDIM(array); axis++) {
+        npy_intp reach = (PyArray_DIM(array, axis) - 1) * PyArray_STRIDE(array, axis);
+        *(reach < 0 ? first : end) += reach;
+    }
+}
+
+static int are_same_elements(PyArrayObject *a, PyArrayObject *b) {
+    size_t bytes = PyArray_NDIM(a) * sizeof(npy_intp);
+    return PyArray_DATA(a) == PyArray_DATA(b) && PyArray_ITEMSIZE(a) == PyArray_ITEMSIZE(b) &&
+           PyArray_NDIM(a) == PyArray_NDIM(b) &&
+           (!bytes || (!memcmp(PyArray_DIMS(a), PyArray_DIMS(b), bytes) && !memcmp(PyArray_STRIDES(a), PyArray_STRIDES(b), bytes)));
+}
+
+/* Whether kernels may write straight into the arrays of out=. */
+static int can_write(const Launch *launch, const Signature *signature) {
+    for (int out = signature->inputs; out < signature->arrays; out++) {
+        PyArrayObject *written = signature->array[out];
+        if (!PyArray_ISWRITEABLE(written)) return 0;
+        char *first, *end, *other_first, *other_end;
+        find_span(written, &first, &end);
+        for (int other = 0; other < out; other++) {
+            find_span(signature->array[other], &other_first, &other_end);
+            int is_safe = launch->in_place >> other & 1 && are_same_elements(written, signature->array[other]);
+            if (first < other_end && other_first < end && !is_safe) return 0;
+        }
+    }
+    return 1;
+}
+
+static PyObject *new_output(PyObject *description) {
+    PyObject *shape = PyTuple_GET_ITEM(description, 1), *steps = PyTuple_GET_ITEM(description, 2);
+    if (PyTuple_GET_ITEM(description, 3) != Py_None) return PyObject_CallNoArgs(PyTuple_GET_ITEM(description, 3));
+    PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(PyTuple_GET_ITEM(description, 0));
+    npy_intp sizes[NPY_MAXDIMS], strides[NPY_MAXDIMS];
+    int rank = (int)PyTuple_GET_SIZE(shape);
+    for (int axis = 0; axis < rank; axis++) {
+        sizes[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(shape, axis));
+        /* They leave no gaps, so the room that NumPy takes for the shape is enough. */
+        if (steps != Py_None) strides[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(steps, axis)) * PyDataType_ELSIZE(dtype);
+    }
+    return PyArray_NewFromDescr(&PyArray_Type, dtype, rank, sizes, steps == Py_None ? NULL : strides, NULL, 0, NULL);
+}
+
+/* Gives the result, and puts the address of each output in `buffers`. */
+static PyObject *make_result(const Launch *launch, const Signature *signature, void **buffers) {
+    Py_ssize_t count = PyTuple_GET_SIZE(launch->outputs);
+    if (signature->out != NULL) {
+        for (Py_ssize_t at = 0; at < count; at++) buffers[at] = PyArray_DATA(signature->array[signature->inputs + at]);
+        return Py_NewRef(signature->out);
+    }
+    PyObject *result = launch->is_tuple ? PyTuple_New(count) : Py_None;
+    for (Py_ssize_t at = 0; result != NULL && at < count; at++) {
+        PyObject *output = new_output(PyTuple_GET_ITEM(launch->outputs, at));
+        if (output != NULL) buffers[at] = PyArray_DATA((PyArrayObject *)output);
+        if (!launch->is_tuple) return output;
+        if (output == NULL) Py_CLEAR(result);
+        else PyTuple_SET_ITEM(result, at, output);
+    }
+    return result;
+}
+
+static PyObject *run(const Launch *launch, const Signature *signature) {
+    void *bases[MOST_BUFFERS], **arrays = bases + FIRST_ARRAY;
+    for (int at = 0; at < signature->inputs; at++) arrays[at] = PyArray_DATA(signature->array[at]);
+    PyObject *result = make_result(launch, signature, arrays + signature->inputs);
+    if (result != NULL && run_on(launch, bases) < 0) Py_CLEAR(result);
+    return result;
+}

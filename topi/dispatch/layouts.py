@@ -1,0 +1,140 @@
+"""What a definition's structure says about where its outputs can lie."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from schedules import te
+from schedules.analysis.access import expanded, step
+from schedules.ir.cost import estimate
+from schedules.ir.expr import ONE, ZERO, Expr, Read, substitute, walk
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.promotion import convert
+from schedules.ir.ranges import Ranges
+from schedules.ir.simplifier import Simplifier
+from schedules.ir.symbols import guards
+from schedules.lowering.bounds import within_axes
+from schedules.lowering.loops import Load, Program, Store, own_expressions, statements
+from schedules.lowering.program import buffer_for
+from schedules.te.tensor import dense_strides, redeclared
+
+NEVER_A_VIEW = "copy"
+"""The tag of an output for which the caller asked for memory of its own."""
+NEVER_A_COPY = "view"
+"""And of one for which the caller asked for the memory of the input."""
+
+
+@attrs.frozen(eq=False)
+class Window:
+    """An output that is some of the elements of the input number `source`."""
+
+    source: int
+    strides: tuple[Expr, ...]
+    offset: Expr
+
+
+def as_views(outputs: Sequence[te.Tensor], inputs: Sequence[te.Tensor]) -> list[Window] | None:
+    """None unless each output takes one input's elements, unchanged and at fixed steps."""
+    windows = []
+    for output in outputs:
+        if (body := _picked(output, inputs)) is None:
+            return None
+        axes = output.op.axis  # type: ignore[attr-defined]
+        simplify = Simplifier(within_axes(Ranges().assuming(*guards()), axes))
+        position = simplify(buffer_for(body.tensor).flat_index(body.operands))
+        steps = [step(Polynomial.of(position), axis) for axis in axes]
+        if position.reads or any(each is None or not each.variables.isdisjoint(axes) for each in steps):
+            return None
+        strides = tuple(each.expr() for each in steps if each is not None)
+        source = next(place for place, each in enumerate(inputs) if each is body.tensor)
+        windows.append(Window(source, strides, substitute(position, dict.fromkeys(axes, ZERO))))
+    return windows
+
+
+def only_picks(outputs: Sequence[te.Tensor], inputs: Sequence[te.Tensor]) -> bool:
+    """Whether they are views of inputs that lie suitably."""
+    return all(_picked(each, inputs) is not None for each in outputs)
+
+
+def _picked(output: te.Tensor, inputs: Sequence[te.Tensor]) -> Read | None:
+    body = None if output.op.tag == NEVER_A_VIEW else _written_out(output)
+    return body if isinstance(body, Read) and body.tensor in set(inputs) else None
+
+
+def is_row_major(shape: Sequence[Any], strides: Sequence[Any] | None) -> bool:
+    """Whether that is sure, for sizes that may be symbolic. It leaves no guard on them."""
+    triples = zip(shape, strides or (), dense_strides(shape, range(len(shape))), strict=False)
+    return all(
+        convert(size) is ONE or Polynomial.of(convert(a)) == Polynomial.of(convert(b))
+        for size, a, b in triples
+    )
+
+
+def in_order_of(outputs: tuple[te.Tensor, ...], inputs: Sequence[te.Tensor]) -> tuple[te.Tensor, ...]:
+    """An elementwise output with its axes in the memory order that its inputs share, as NumPy gives it."""
+    if (
+        len(outputs) > 1
+        or all(each.op.strides is None for each in inputs)
+        or (body := _written_out(outputs[0])) is None
+    ):
+        return outputs
+    (output,) = outputs
+    axes = tuple(map(id, output.op.axis))  # type: ignore[attr-defined]
+    whole = [
+        each.tensor for each in walk(body) if isinstance(each, Read) and tuple(map(id, each.operands)) == axes
+    ]
+    orders = {_order(each) for each in whole}
+    if len(orders) != 1 or (order := orders.pop()) is None or order == tuple(reversed(range(len(axes)))):
+        return outputs
+    return tuple(redeclared(output.op, strides=dense_strides(output.shape, order[::-1])))
+
+
+def _order(tensor: te.Tensor) -> tuple[int, ...] | None:
+    """Its axes, the fastest first."""
+    backward = tuple(reversed(range(tensor.ndim)))
+    if tensor.op.strides is None:
+        return backward
+    if tensor.layout == "broadcast":
+        return None
+    strides = [estimate(each) if isinstance(each, Expr) else each for each in tensor.op.strides]
+    return tuple(sorted(backward, key=lambda axis: (strides[axis] == 0, abs(strides[axis]))))
+
+
+def _written_out(output: te.Tensor) -> Expr | None:
+    """The output's element in terms of the inputs, if nothing on the way has to be stored."""
+    schedule = te.create_schedule(output)
+    *inner, last = schedule.stages
+    if (
+        type(last.op) is not te.ComputeOp
+        or last.op is not output.op
+        or last.op.reduction is not None
+        or output.op.num_outputs > 1
+    ):
+        return None
+    for stage in inner:
+        if stage.inlining_obstacle() is not None:
+            return None
+        stage.compute_inline()
+    return expanded(schedule, last.op.body)[0]
+
+
+def safe_in_place(program: Program, inputs: int) -> frozenset[int]:
+    """The inputs of which each element is read only to write the output's element at the same position."""
+    if (
+        len(program.steps) != 1
+        or len(program.kernels) != 1
+        or len(program.parameters) != inputs + 1
+        or program.faults
+    ):
+        return frozenset()
+    unsafe, reads_output = set(), False
+    for statement in statements(program.kernels[0].body):
+        is_output = isinstance(statement, Store) and statement.buffer is program.parameters[-1]
+        for node in walk(*own_expressions(statement)):
+            reads_output |= isinstance(node, Load) and node.buffer is program.parameters[-1]
+            if isinstance(node, Load) and not (is_output and node.index is statement.index):  # type: ignore[union-attr]
+                unsafe.add(node.buffer)
+    if reads_output:  # It accumulates there, so an element is written before its last read.
+        return frozenset()
+    return frozenset(place for place in range(inputs) if program.parameters[place] not in unsafe)

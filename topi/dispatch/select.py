@@ -1,0 +1,277 @@
+"""Chooses among implementations that compete: by a tuning record, else by their costs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from genericfunc import ArgumentError, InvalidValueError, Target, resolution, scope
+from genericfunc.registry import BUILT_IN_PRIORITY, Registration
+from schedules import knobs, te
+from schedules.ir import cost as sizes
+from schedules.ir import dtypes, symbols
+from schedules.ir.expr import Call, Expr, Read, Reduce, Var, evaluate, walk
+from schedules.ir.promotion import convert
+from schedules.te.tensor import operations_behind
+from targets.backend import ask, get_facts
+from targets.errors import UnsupportedError
+from targets.tuning import records
+from topi.core.arguments import Arguments
+from topi.core.calling import as_taken_by
+from topi.core.csr import CSR
+from topi.core.keys import Filter
+from topi.dispatch.specialize import Request, Spec
+from topi.state.watching import follow
+
+if TYPE_CHECKING:
+    from topi.core.operator import Operator
+
+
+# Stored records hold the digests made here, so a change to what goes into one orphans them.
+_FACTS = (
+    "model", "cores", "vector_bytes", "cache_bytes", "features", "max_num_threads", "thread_warp_size",
+    "max_shared_memory_per_block",
+)  # fmt: skip
+
+
+def cost_of(registration: Registration) -> Any:
+    return registration.extra.get("cost")
+
+
+def deciders_of(registration: Registration) -> list[Any]:
+    """Its ``when=`` and its ``cost=``, where they are functions."""
+    when = registration.when
+    return list(filter(callable, (when.when if isinstance(when, Filter) else when, cost_of(registration))))
+
+
+def checked_cost(cost: Any) -> dict[str, Any]:
+    """What a registration keeps of its ``cost=``."""
+    if cost is not None and cost is not True and not callable(cost):
+        _ratio(cost, "cost= is True, a function of the call's arguments, or")
+    return {} if cost is None else {"cost": cost}
+
+
+def _ratio(value: Any, what: str) -> Any:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not value > 0:
+        raise (InvalidValueError if is_number else ArgumentError)(
+            f"{what} a positive number, the time relative to the definition's; not {value!r}."
+        )
+    return value
+
+
+class Candidates:
+    """The implementations whose conditions hold for one call, best ranked first and ending with the definition.
+
+    `args` and `kwargs` have tensors in place of arrays, and their sizes may be symbols.
+    """
+
+    def __init__(
+        self,
+        operator: Operator,
+        target: Target,
+        chain: Sequence[Registration],
+        scheduler: Registration,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        self.operator, self.target, self.scheduler = operator, target, scheduler
+        self._args, self._kwargs = args, kwargs
+        self.entrants: list[Registration] = []
+        """Those that a record may choose. A user's override with no cost hides all that is ranked below it."""
+        for each in chain:
+            for function in deciders_of(each):
+                follow(function)
+            if each.when is None or each.when(*args, **kwargs):
+                self.entrants.append(each)
+                if cost_of(each) is None and each.priority != BUILT_IN_PRIORITY:
+                    # Between equals, the order of names must not decide whether it wins outright.
+                    above = (x for x in self.entrants if (x.key, x.priority) != (each.key, each.priority))
+                    self.entrants = [*above, each]
+                    break
+        self.definition = chain[-1]
+        self.labels: dict[Registration, str] = {}
+        """What records call each."""
+        for each in (*self.entrants, self.definition):
+            label = "definition" if each.key is None else f"{each.key}:{each.name}"
+            while label in self.labels.values():
+                label += "'"
+            self.labels.setdefault(each, label)
+
+    def decide(self) -> Decision:
+        if (record := self.record()) is not None:
+            winner = next(each for each in self.entrants if self.labels[each] == record.implementation)
+            return Decision(self, winner, record)
+        return self.by_cost()
+
+    def by_cost(self) -> Decision:
+        place = next(at for at, each in enumerate(self.entrants) if cost_of(each) is None)
+        ratios = {each: self.relative_cost(each) for each in self.entrants[:place]}
+        # The first with no cost runs in the definition's place, unless one above it beats the definition.
+        best = min(ratios, key=ratios.__getitem__, default=None)
+        winner = best if best is not None and ratios[best] < 1 else self.entrants[place]
+        return Decision(self, winner, None, ratios)
+
+    def record(self) -> records.Record | None:
+        if not (known := records.of(self.operator.name)):
+            return None
+        wanted, hardware = {self.labels[each] for each in self.entrants}, self.hardware()
+        fitting = [
+            each
+            for each in known
+            if each.hardware == hardware and each.implementation in wanted and wanted <= set(each.measured)
+        ]
+        if not fitting:
+            return None
+        structure, shapes = self.problem
+        return records.nearest((each for each in fitting if each.structure == structure), shapes)
+
+    def hardware(self) -> str:
+        facts = ask(get_facts, self.target)
+        digest = _digest(
+            tuple(sorted(facts.features) if name == "features" else getattr(facts, name) for name in _FACTS)
+        )
+        return f"{self.target.kind.name}, {facts.model}, {facts.cores} cores, {digest}"
+
+    @functools.cached_property
+    def problem(self) -> tuple[str, list[list[int]]]:
+        """A digest of the definition without its names and numbers, and the shapes of its inputs and outputs."""
+        request = self.request
+        with self.target, unseen():
+            inputs, args, kwargs = request.stand_ins(request.slots)
+            outputs = self.operator.defined(args, kwargs).tensors
+        parts = [(str(each.dtype), each.ndim, each.layout) for each in inputs], _outline(inputs, outputs)
+        shapes = [[int(size) for size in each.shape] for each in (*inputs, *outputs)]
+        return _digest((self.scheduler.name, parts)), shapes
+
+    @functools.cached_property
+    def request(self) -> Request:
+        """The call with real numbers. A symbolic variant around it holds while each size keeps its power of two."""
+        arguments = Arguments(self._args, self._kwargs)
+        specs = [
+            Spec(
+                tuple(map(_typical, each.shape)),
+                dtypes.to_numpy(each.dtype),
+                None if each.op.strides is None else tuple(map(_now, each.op.strides)),
+            )
+            for each in arguments.arrays
+        ]
+        plain = Arguments(_now(list(self._args)), _now(dict(self._kwargs)))
+        return Request(self.operator, plain, specs, self.target)
+
+    def seconds(self, entrant: Registration) -> float:
+        """By the model."""
+        from targets.cost import estimate  # Few programs need it.
+
+        opaque = 0.0 if entrant is self.definition else self.baseline
+        request = self.request
+        try:
+            with unseen():
+                plan = request.specialise(entrant, self.scheduler, may_view=False, any_order=True).plan
+        except UnsupportedError:
+            return math.inf
+        assert plan is not None
+        return max(estimate(plan, extern_seconds=opaque), 1e-9)
+
+    @functools.cached_property
+    def baseline(self) -> float:
+        return self.seconds(self.definition)
+
+    def relative_cost(self, entrant: Registration) -> Any:
+        cost = cost_of(entrant)
+        if cost is True:
+            return self.seconds(entrant) / self.baseline if self.baseline < math.inf else 0.0
+        if not callable(cost):
+            return cost
+        args, kwargs = as_taken_by(cost, self.operator.signature, self._args, self._kwargs)
+        return _ratio(cost(*args, **kwargs), f"The cost= of {entrant.name} at {entrant.location} must give")
+
+
+def candidates_of(
+    operator: Operator, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Candidates:
+    """For a call with tensors in place of arrays. Eager calls and graphs both choose through it."""
+    chain, schedules = operator.candidates_for(target, args, kwargs)
+    for function in (function for each in schedules for function in deciders_of(each)):
+        follow(function)
+    with target:
+        return Candidates(
+            operator, target, chain, resolution.first_accepting(schedules, args, kwargs), args, kwargs
+        )
+
+
+@attrs.frozen(eq=False)
+class Decision:
+    contest: Candidates
+    chosen: Registration
+    record: records.Record | None
+    ratios: Mapping[Registration, Any] = attrs.field(factory=dict)
+    """Of each competing implementation's time to the definition's."""
+
+
+@contextlib.contextmanager
+def unseen(*, keeps_guards: bool = False) -> Iterator[None]:
+    """What is only being weighed is no part of the trace, the knobs or the variant around it."""
+    traces = scope.active_traces()
+    scope.set_traces(())
+    try:
+        with knobs.setting({}), contextlib.nullcontext() if keeps_guards else symbols.recording(()):
+            yield
+    finally:
+        scope.set_traces(traces)
+
+
+def _now(value: Any) -> Any:
+    """With the number of the call being traced for each symbol, and a nominal one for what has none."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_now, value))
+    if type(value) is CSR:
+        return CSR(*map(_now, value))
+    if type(value) is dict:
+        return {name: _now(each) for name, each in value.items()}
+    if type(value) is symbols.Symbol:
+        expr = value.as_expr()
+        return value.__class__(evaluate(expr, {each: each.value for each in expr.variables}))
+    return sizes.estimate(value) if isinstance(value, Expr) and value.dtype == dtypes.INDEX else value
+
+
+def _typical(size: Any) -> int:
+    now: int = _now(size)
+    if issubclass(type(size), symbols.Symbol):
+        high = 1 << now.bit_length()
+        bool(high // 2 <= size < high)  # Comparing is what leaves the guards.
+    return now
+
+
+def _outline(inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor]) -> list[Any]:
+    places: dict[object, int] = {tensor: at for at, tensor in enumerate(inputs)}
+
+    def place(thing: object) -> int:
+        return places.setdefault(thing, len(places))
+
+    parts: list[Any] = []
+    for op in (part for each in operations_behind(each.op for each in outputs) for part in each.parts):
+        parts.append((type(op).__name__, [place(each) for each in (*op.input_tensors, *op.outputs)]))
+        if isinstance(op, te.ComputeOp):
+            parts.append([place(axis) for axis in (*op.axis, *op.reduce_axis)])
+            texts: dict[Expr, str] = {}
+            for node in walk(*map(convert, op.body)):
+                own: Any = node.op if isinstance(node, Call) else None
+                if isinstance(node, Read | Var):
+                    own = place(node.tensor if isinstance(node, Read) else node)
+                elif isinstance(node, Reduce):
+                    own = node.combiner.name
+                texts[node] = _digest((own, str(node.dtype), [texts[each] for each in node.operands]))
+            parts.append([texts[each] for each in op.body])
+    return parts
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

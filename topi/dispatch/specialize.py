@@ -1,0 +1,275 @@
+"""From a call to what runs: the choice of an implementation, its schedule, and the compiled result."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from genericfunc import Target, resolution, scope, trace
+from genericfunc.registry import Registration
+from genericfunc.tracing import Call, record
+from schedules import ScheduleError, te
+from schedules.ir import dtypes
+from schedules.ir.evaluation import Evaluator, evaluator
+from schedules.ir.expr import Expr
+from schedules.ir.promotion import convert
+from schedules.ir.symbols import Symbol
+from schedules.knobs import Settings, setting
+from schedules.lowering.loops import Extern
+from targets.runtime.device import contiguous_strides
+from targets.runtime.executable import Executable, Plan
+from topi.core.arguments import Arguments, bits_of
+from topi.core.calling import names_of
+from topi.core.implementations import Results, implemented, in_progress
+from topi.dispatch import layouts
+from topi.dispatch.variants import NothingToGainError
+from topi.state.watching import Check, follow
+
+if TYPE_CHECKING:
+    from topi.core.operator import Operator
+
+
+class Spec(NamedTuple):
+    """An array without its data."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    strides: tuple[int, ...] | None = None
+    """None for row-major."""
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        return contiguous_strides(self.shape) if self.strides is None else self.strides
+
+
+@attrs.frozen(eq=False)
+class Compiled:
+    """One variant of an operator."""
+
+    results: Results
+    numbers: Evaluator
+    """The outputs' sizes and strides in turn; for views, each also has its offset."""
+    executable: Executable | None = None
+    """None if the outputs are views."""
+    sources: tuple[int, ...] = ()
+    """For views, the input that each is of."""
+    refuses_copies: bool = False
+    """Whether they must be views of the caller's own memory."""
+    schedule: tuple[Call, ...] = ()
+    in_place: frozenset[int] = frozenset()
+    """The inputs that the output may be written over."""
+    has_externs: bool = False
+    knobs: Settings = attrs.field(factory=lambda: Settings({}))
+    outputs: tuple[tuple[np.dtype[Any], int, bool], ...] = attrs.field(init=False)
+    """The dtype and the rank of each, and whether it has strides of its own."""
+
+    @outputs.default
+    def _outputs(self) -> tuple[tuple[np.dtype[Any], int, bool], ...]:
+        return tuple(
+            (dtypes.to_numpy(each.dtype), each.ndim, self.executable is None or each.op.strides is not None)
+            for each in self.results.tensors
+        )
+
+
+class Specialized(NamedTuple):
+    """A variant, with the numbers of one call."""
+
+    compiled: Compiled
+    outputs: tuple[Spec, ...]
+    offsets: tuple[int, ...]
+    plan: Plan | None
+    check: Check | None = None
+    """Whether all that was read from outside is still as it was."""
+
+
+class Request:
+    """A call as its target sees it."""
+
+    def __init__(
+        self, operator: Operator, arguments: Arguments, inputs: Sequence[Spec], target: Target
+    ) -> None:
+        self.operator, self.arguments, self.inputs, self.target = operator, arguments, inputs, target
+        self._may_view = self._any_order = False
+        self.knobs = Settings({})
+        """Those that were asked for, and met, when it was last compiled."""
+        self._units: list[tuple[int | None, ...] | None] = []
+        self.slots: list[Any] = []
+        kinds, strides = [], []
+        for shape, dtype, steps in inputs:
+            # A stride of 0 or 1 changes the kind of code, so it is no slot.
+            units = None if steps is None else tuple([step if 0 <= step <= 1 else None for step in steps])
+            if steps is not None:
+                strides += [step for step in steps if not 0 <= step <= 1]
+            self.slots += shape
+            self._units.append(units)
+            kinds.append((len(shape), dtype, units))
+        self._kinds = tuple(kinds)
+        self.slots += strides
+        self._bits: list[Hashable] = [*self.slots, *map(bits_of, arguments.numbers)]
+        self.slots += arguments.numbers
+
+    def stand_ins(self, slots: Sequence[Any]) -> tuple[list[te.Tensor], list[Any], dict[str, Any]]:
+        """A placeholder for each input, and the arguments for the definition."""
+        supply = iter(slots)
+        shapes = [[next(supply) for _ in each.shape] for each in self.inputs]
+        tensors = []
+        for name, shape, each, units in zip(
+            self.input_names(), shapes, self.inputs, self._units, strict=True
+        ):
+            strides = None if units is None else [next(supply) if unit is None else unit for unit in units]
+            tensors.append(te.placeholder(shape, each.dtype, name, strides=strides))
+        return tensors, *self.arguments.rebuilt(tensors, supply)
+
+    def input_names(self) -> list[str]:
+        return input_names(self.operator, self.arguments)
+
+    def choose(self, candidates: Sequence[Sequence[Registration]]) -> list[Registration]:
+        """The first of each list whose condition holds."""
+        _, args, kwargs = self.stand_ins(self.slots)
+        self.operator.bound(args, kwargs)
+        with self.target:
+            return [resolution.first_accepting(chain, args, kwargs) for chain in candidates]
+
+    def specialise(
+        self,
+        chosen: Registration,
+        scheduler: Registration,
+        *,
+        may_view: bool,
+        any_order: bool,
+        knobs: Mapping[str, Any] | None = None,
+    ) -> Specialized:
+        self._may_view, self._any_order, self.knobs = may_view, any_order, Settings(knobs or {})
+        choices = self.target, scope.choices(), in_progress.get(), chosen, scheduler, repr(knobs or None)
+        family = self.operator.histories.family(
+            (choices, self.arguments.form, self._kinds, may_view, any_order),
+            objects := self.arguments.objects,
+        )
+        compiled, values, guard, reading = family.find(self.slots, self._bits, objects) or family.add(
+            self.slots,
+            self._bits,
+            objects,
+            self._slot_names(),
+            lambda slots: self._compile(slots, chosen, scheduler),
+        )
+        plan = None if compiled.executable is None else compiled.executable.plan(values)
+        if plan is not None and values and compiled.has_externs:
+            # Python's functions hold the numbers of the call in which they were made.
+            with self.target, setting(self.knobs.wanted):
+                plan = with_own_functions(plan, self._results(self.slots, chosen)[1].tensors)
+            if plan is None:
+                compiled, values = self._compile(self.slots, chosen, scheduler), {}
+                plan = compiled.executable and compiled.executable.plan(values)
+        work = _specialised(compiled, compiled.numbers(values), plan)
+        return work if guard is None else work._replace(check=Check(guard, reading[0]))
+
+    def alone(self, chosen: Registration, scheduler: Registration, knobs: Mapping[str, Any]) -> Specialized:
+        """For exactly these numbers, and leaving no mark on the operator's variants."""
+        self._may_view, self._any_order, self.knobs = False, True, Settings(knobs)
+        compiled = self._compile(self.slots, chosen, scheduler)
+        assert compiled.executable is not None
+        return _specialised(compiled, compiled.numbers({}), compiled.executable.plan({}))
+
+    def _results(self, slots: Sequence[Any], chosen: Registration) -> tuple[list[te.Tensor], Results]:
+        tensors, args, kwargs = self.stand_ins(slots)
+        return tensors, implemented(self.operator, chosen, self.operator.defined(args, kwargs), args, kwargs)
+
+    def _compile(self, slots: Sequence[Any], chosen: Registration, scheduler: Registration) -> Compiled:
+        with self.target, setting(self.knobs.wanted) as self.knobs:
+            with trace() as calls:
+                inputs, results = self._results(slots, chosen)
+                may_view = self._may_view and chosen.key is None and scheduler.key is None
+                if may_view and (views := layouts.as_views(results.tensors, inputs)):
+                    return _viewing(results, views)
+                if self._any_order and scheduler.key is None:
+                    results = attrs.evolve(results, tensors=layouts.in_order_of(results.tensors, inputs))
+                schedule = self._schedule(results, scheduler)
+            executable = Executable(
+                schedule, [*inputs, *results.tensors], self.target, self.operator.__name__
+            )
+        program = executable.program
+        if any(type(each) is Symbol for each in slots) and not program.kernels:
+            raise NothingToGainError("There is no kernel to compile.")
+        numbers = [each for tensor in results.tensors for each in (*tensor.shape, *(tensor.op.strides or ()))]
+        if self.arguments.objects:  # The operations of an inner operator hold its arguments.
+            types = (te.placeholder(x.shape, x.dtype, x.name, strides=x.op.strides) for x in results.tensors)
+            results = Results(tuple(types), results.container)
+        return Compiled(
+            results,
+            _evaluator(numbers),
+            executable,
+            schedule=tuple(calls),
+            in_place=layouts.safe_in_place(program, len(inputs)),
+            has_externs=any(isinstance(step, Extern) for step in program.steps),
+            knobs=self.knobs,
+        )
+
+    def _schedule(self, results: Results, scheduler: Registration) -> te.Schedule:
+        if scheduler.key is not None:
+            record(Call(f"{self.operator.name}.schedule", self.target, scheduler.key, scheduler.function))
+        return scheduled(scheduler, results.tensors)
+
+    def _slot_names(self) -> list[str]:
+        inputs = list(zip(self.input_names(), self.inputs, self._units, strict=True))
+        names = [f"{name}.size{axis}" for name, each, _ in inputs for axis in range(len(each.shape))]
+        names += [
+            f"{name}.stride{axis}"
+            for name, _, units in inputs
+            for axis, unit in enumerate(units or ())
+            if unit is None
+        ]
+        return names + [self.operator.name_of(place) for place in self.arguments.owners_of_numbers()]
+
+
+def scheduled(scheduler: Registration, outputs: Sequence[te.Tensor]) -> te.Schedule:
+    follow(scheduler.function)
+    schedule = scheduler.function(list(outputs))
+    if not isinstance(schedule, te.Schedule):
+        raise ScheduleError(
+            f"{scheduler.name} at {scheduler.location} must return a schedule, not {schedule!r}."
+        )
+    return schedule
+
+
+def with_own_functions(plan: Plan, outputs: Sequence[te.Tensor]) -> Plan | None:
+    """`plan`, calling the functions of the externs behind `outputs`. None if those are other steps than its own."""
+    own = [stage.op for stage in te.create_schedule(outputs).stages if isinstance(stage.op, te.ExternOp)]
+    if [op.name for op in own] != [step.label for step in plan.steps if isinstance(step, Extern)]:
+        return None
+    functions = (op.function for op in own)
+    steps = [attrs.evolve(s, function=next(functions)) if isinstance(s, Extern) else s for s in plan.steps]
+    return attrs.evolve(plan, steps=tuple(steps))
+
+
+def input_names(operator: Operator, arguments: Arguments) -> list[str]:
+    return names_of(operator.signature, arguments.owners_of_arrays())
+
+
+def _evaluator(numbers: Sequence[Expr | int]) -> Evaluator:
+    return evaluator([convert(each) for each in numbers])
+
+
+def _viewing(results: Results, views: Sequence[layouts.Window]) -> Compiled:
+    pairs = zip(results.tensors, views, strict=True)
+    numbers = [each for tensor, view in pairs for each in (*tensor.shape, *view.strides, view.offset)]
+    return Compiled(
+        results,
+        _evaluator(numbers),
+        sources=tuple(view.source for view in views),
+        refuses_copies=any(each.op.tag == layouts.NEVER_A_COPY for each in results.tensors),
+    )
+
+
+def _specialised(compiled: Compiled, numbers: list[int], plan: Plan | None) -> Specialized:
+    outputs, offsets, at = [], [], 0
+    for dtype, rank, has_strides in compiled.outputs:
+        shape, strides = tuple(numbers[at : (at := at + rank)]), None
+        if has_strides:
+            strides = tuple(numbers[at : (at := at + rank)])
+        outputs.append(Spec(shape, dtype, strides))
+        if plan is None:
+            offsets += numbers[at : (at := at + 1)]
+    return Specialized(compiled, tuple(outputs), tuple(offsets), plan)

@@ -1,0 +1,1 @@
+"""Proves that a graph may be run on parts of a batch."""

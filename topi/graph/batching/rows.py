@@ -1,0 +1,245 @@
+"""Proves that a stage of a definition keeps the rows of a batch apart.
+
+A tensor *has rows* if each element belongs to one row, and is a function of that row's inputs which depends neither
+on the row's place in the batch nor on the batch's size. The proof writes one axis of a stage in terms of a row. It
+holds if that very row is read of each tensor that has rows, and the row and the size then appear nowhere else.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from schedules import te
+from schedules.ir.expr import ZERO, Axis, Expr, Read, Var, rewrite, substitute, varies
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.promotion import convert
+from schedules.ir.ranges import Ranges
+from schedules.ir.simplifier import Simplifier
+from schedules.te.tensor import Operation, WriteOp, operations_behind
+from topi.graph.batching import formulas
+from topi.graph.batching.formulas import Formula
+from topi.ops.sorting import ALONG
+
+_ONE = Polynomial.of(1)
+_ELSEWHERE = Var("elsewhere")
+
+
+@attrs.frozen
+class Rows:
+    """Along `axis` lie `outer` batches, and in each of them `inner` elements for every row, as heads do."""
+
+    axis: int
+    inner: Polynomial = _ONE
+    outer: Polynomial = _ONE
+
+
+@attrs.frozen
+class Shared:
+    """It depends on no row, and not on the batch's size."""
+
+    repeated: frozenset[int] = frozenset()
+    """The axes along which all elements are the same."""
+    formula: Formula | None = None
+
+
+@attrs.frozen
+class Mixed:
+    """Nothing is proved of it."""
+
+    reason: str
+    culprit: str | None = None
+    """The node or the input that is to blame, once that is known."""
+    formula: Formula | None = None
+
+
+Fact = Rows | Shared | Mixed
+
+
+class Batch:
+    """The proofs for batches of `size` rows, which is a symbolic size or a number above 1."""
+
+    def __init__(self, size: Expr, sizes: Iterable[Var]) -> None:
+        self._size, self._row = Polynomial.of(size), Var("row")
+        self._variables = size.variables
+        self._ranges = Ranges().assuming(*(each >= 0 for each in sizes), size >= 1)
+        self._simplified = Simplifier(self._ranges)
+
+    def growing(self, shape: Sequence[Any]) -> set[int]:
+        """The axes whose length depends on the batch's symbolic size."""
+        return {at for at, size in enumerate(shape) if self._length(size).variables & self._variables}
+
+    def share(self, length: Any) -> Polynomial | None:
+        """How much of an axis each row has, if all have the same."""
+        share, rest = self._length(length).divided(self._size)
+        return None if rest.terms or share.variables & self._variables else share
+
+    def through(
+        self, inputs: Mapping[te.Tensor, Fact], outputs: Sequence[te.Tensor], has_symbols: bool
+    ) -> list[Fact]:
+        """What follows for a definition's outputs. `has_symbols` says that Python is given symbolic sizes."""
+        facts = dict(inputs)
+        for op in operations_behind(each.op for each in outputs):
+            if isinstance(op, te.ExternOp):
+                facts.update(dict.fromkeys(op.outputs, self._of_extern(op, facts, has_symbols)))
+            elif type(op) is te.ComputeOp:
+                fact = self._of_stage(op, facts)
+                if not isinstance(fact, Rows):
+                    fact = attrs.evolve(fact, formula=formulas.of_stage(op, _formulas_in(facts)))
+                facts.update(dict.fromkeys(op.outputs, fact))
+            elif op.parts:
+                self._settle(op, facts)
+        return [facts[each] for each in outputs]
+
+    def _length(self, size: Any) -> Polynomial:
+        return Polynomial.of(self._simplified(convert(size)))
+
+    def _of_extern(self, op: te.ExternOp, facts: Mapping[te.Tensor, Fact], has_symbols: bool) -> Fact:
+        given = [facts[each] for each in op.inputs]
+        for each in (each for each in given if isinstance(each, Mixed)):
+            return Mixed(each.reason, each.culprit)
+        growing = {at for each in (*op.inputs, *op.outputs) for at in self.growing(each.shape)}
+        if op.tag.startswith(ALONG):
+            along, (fact,) = int(op.tag.removeprefix(ALONG)), given
+            if along in growing or (isinstance(fact, Rows) and fact.axis == along):
+                return Mixed("works across the rows")
+            return Shared(fact.repeated - {along}) if isinstance(fact, Shared) else fact
+        if (
+            growing
+            or (has_symbols and self._variables)
+            or not all(isinstance(each, Shared) for each in given)
+        ):
+            return Mixed("calls Python, of which nothing can be proved")
+        return Shared()
+
+    def _settle(self, op: Operation, facts: dict[te.Tensor, Fact]) -> None:
+        """A scan or a scatter reads what it writes, so the best is assumed, and weakened until each write keeps it."""
+        writes = [each for each in op.parts if isinstance(each, WriteOp)]
+        facts.update({each: Shared(frozenset(range(each.ndim))) for write in writes for each in write.into})
+        is_settled = False
+        while not is_settled:
+            is_settled = True
+            for write, tensor in ((each, tensor) for each in writes for tensor in each.into):
+                if isinstance(before := facts[tensor], Mixed):
+                    continue
+                found = self._of_stage(write, facts, before if isinstance(before, Rows) else None)
+                if isinstance(found, Shared) and isinstance(before, Shared):
+                    found = Shared(found.repeated & before.repeated)
+                facts[tensor], is_settled = found, is_settled and found == before
+
+    def _of_stage(
+        self, op: te.ComputeOp, facts: Mapping[te.Tensor, Fact], wanted: Rows | None = None
+    ) -> Fact:
+        given = [facts[each] for each in op.input_tensors]
+        mixed = [each for each in given if isinstance(each, Mixed)]
+        for each in (each for each in mixed if each.formula is None):
+            return each
+        shape, read = op.destinations[0].shape, [each for each in given if isinstance(each, Rows)]
+        spatial, growing = set(op.axis), self.growing(shape)
+        whole = {
+            at: index
+            for at, index in enumerate(op.indices)
+            if index in spatial
+            and isinstance(index, Axis)
+            and self._length(index.extent) == self._length(shape[at])
+        }
+        if not read and wanted is None:
+            repeated = frozenset(at for at in whole if self._is_free(op, facts, whole, at, growing))
+            if growing <= repeated and (growing or self._is_free(op, facts, whole, None, growing)):
+                return Shared(repeated)
+        places = sorted(
+            (at for at in whole if growing <= {at}), key=lambda at: not (read and read[0].axis == at)
+        )
+        for rows in [wanted] if wanted else self._layouts(shape, places):
+            if rows.axis in places and self._is_free(op, facts, whole, rows, growing):
+                return rows
+        if mixed:
+            return Mixed(mixed[0].reason, mixed[0].culprit)
+        if read:
+            return Mixed("reads across the rows, or uses their places or their number")
+        return Mixed("uses the rows' places or their number")
+
+    def _layouts(self, shape: Sequence[Any], places: Sequence[int]) -> Iterator[Rows]:
+        """Each way in which one of these axes could hold the rows, the likeliest first."""
+        shares = {at: share for at in places if (share := self.share(shape[at])) is not None}
+        yield from (Rows(at, share) for at, share in shares.items())
+        yield from (Rows(at, _ONE, share) for at, share in shares.items() if share != _ONE)
+        for at, share in shares.items():
+            for inner in _divisors(share):
+                if inner not in (_ONE, share):
+                    yield Rows(at, inner, share.divided(inner)[0])
+
+    def _is_free(
+        self,
+        op: te.ComputeOp,
+        facts: Mapping[te.Tensor, Fact],
+        whole: Mapping[int, Axis],
+        claim: Rows | int | None,
+        growing: set[int],
+    ) -> bool:
+        """Whether the stage is free of the batch's size, and has these rows or repeats along this axis."""
+        ranges, values = self._ranges, dict[Expr, Expr]()
+        banned, exempt = {_ELSEWHERE, self._row, *self._variables}, set(growing)
+        if isinstance(claim, Rows):
+            position = Polynomial()
+            digits = (Var("outer"), claim.outer), (self._row, self._size), (Var("inner"), claim.inner)
+            for digit, base in (each for each in digits if each[1] != _ONE):
+                ranges, position = ranges.within(digit, 0, base), position * base + digit
+            values[whole[claim.axis]] = position.expr()
+            exempt.add(claim.axis)
+        elif claim is not None:
+            banned.add(whole[claim])
+            exempt.add(claim)
+        own = {whole[at] for at in exempt if at in whole}
+        terms = [index for at, index in enumerate(op.indices) if at not in exempt]
+        time = [op.time] if isinstance(op, WriteOp) and op.time is not None else []
+        for axis in (*time, *op.axis, *op.reduce_axis):
+            bounds = axis.start, axis.start + axis.extent
+            terms += () if axis in own else bounds
+            if axis not in values and not any(map(varies, bounds)):
+                ranges = ranges.within(axis, *map(self._length, bounds))
+        reduction = op.reduction
+        terms += op.body if reduction is None else [*reduction.operands, *reduction.combiner.results]
+        terms = [formulas.inlined(each, _formulas_in(facts)) for each in terms]
+        simplified, rule = Simplifier(ranges), functools.partial(self._without_row, facts, ranges)
+        done: dict[Expr, Expr] = {}
+        return all(
+            banned.isdisjoint(rewrite(simplified(substitute(each, values)), rule, done).variables)
+            for each in terms
+        )
+
+    def _without_row(self, facts: Mapping[te.Tensor, Fact], ranges: Ranges, node: Expr) -> Expr:
+        """A read as it is within one row. One that may leave the row is marked with `_ELSEWHERE`."""
+        if not isinstance(node, Read):
+            return node
+        indices = list(node.operands)
+        if isinstance(fact := facts[node.tensor], Shared):
+            indices = [ZERO if at in fact.repeated else each for at, each in enumerate(indices)]
+        elif isinstance(fact, Rows):
+            step, rest = Polynomial.of(indices[fact.axis]).around(self._row)
+            outer, inner = rest.divided(self._size * fact.inner)
+            is_inside = step == fact.inner and all(map(ranges.is_nonnegative, (inner, step - inner - 1)))
+            indices[fact.axis] = (
+                (outer * step + inner).expr() if is_inside else indices[fact.axis] + _ELSEWHERE
+            )
+        return Read(node.tensor, tuple(indices))
+
+
+def _formulas_in(facts: Mapping[te.Tensor, Fact]) -> formulas.Known:
+    return lambda tensor: None if isinstance(fact := facts[tensor], Rows) else fact.formula
+
+
+def _divisors(product: Polynomial) -> Iterator[Polynomial]:
+    if len(product.terms) != 1:
+        return
+    ((atoms, number),) = product
+    small = [each for each in range(1, math.isqrt(max(number, 0)) + 1) if not number % each]
+    for count in range(len(atoms) + 1):
+        for some in itertools.combinations(atoms, count):
+            for each in sorted({*small, *(number // each for each in small)}):
+                yield Polynomial([(some, each)])

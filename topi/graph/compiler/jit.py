@@ -1,0 +1,197 @@
+"""`jit`: a function of operators that is captured and compiled when it is called."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from genericfunc import Target, scope, signatures, tracing
+from schedules.ir.expr import Var
+from targets.errors import UnsupportedError
+from targets.runtime import transfers
+from targets.runtime.arrays import common_device, device_for, view_of
+from targets.runtime.host import HOST
+from topi.core import csr
+from topi.core.aliasing import WriteError
+from topi.core.arguments import Arguments, bits_of
+from topi.core.calling import name_of, names_of
+from topi.core.implementations import is_defining
+from topi.core.tracer import interceptors
+from topi.dispatch.explain import conversions
+from topi.dispatch.explanation import Conversion
+from topi.dispatch.native import guarded, in_front_of, notice_sparse
+from topi.dispatch.variants import Served, SpecializationCache, keep
+from topi.graph.compiler.driver import Fallback, blueprint_of
+from topi.graph.compiler.partition import Placement
+from topi.graph.ir.nodes import Graph, settled
+from topi.graph.ir.trace import input_value, order_of, record, signature_of
+from topi.graph.module import Engine
+from topi.graph.runtime.plan import ExecutionPlan
+from topi.graph.runtime.report import Report, report_of
+from topi.state import watching
+from topi.state.watching import Check
+
+_MOST_SITES, _MOST_REPORTED = 16, 64
+
+
+class _Variant(NamedTuple):
+    engine: Engine
+    returned: Arguments
+    fallbacks: Sequence[Fallback]
+
+
+def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, fused. It takes and returns arrays, also in tuples, lists and dicts, and runs where they are.
+
+    It is captured for each new kind of call, with symbols for the sizes and numbers that have varied. What it
+    finds in closures, globals and attributes is followed: an array there is read at each call. A function that
+    changes any of that, or one of its arguments, runs unfused.
+    """
+    return Jitted(function)
+
+
+class Jitted:
+    def __init__(
+        self, function: Callable[..., Any], place: Callable[[Graph], Placement] | None = None
+    ) -> None:
+        self._place = place
+        self._latest = collections.deque[tuple[weakref.ref[Engine], dict[Var, Any]]](maxlen=_MOST_REPORTED)
+        self._function, self._signature = function, signature_of(function)
+        self._sites: dict[Hashable, Callable[..., Any]] = {}
+        self._histories = SpecializationCache()
+        signatures.stand_for(self, function)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if interceptors.get() or is_defining.get():
+            return self._function(*args, **kwargs)
+        if tracing.is_tracing():
+            return self._run(*args, **kwargs)
+        key = scope.choices(), scope.entered_target()
+        site = self._sites.get(key) or keep(
+            self._sites, key, in_front_of(self._run, self._describe), _MOST_SITES
+        )
+        return site(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def reports(self) -> list[Report]:
+        """Of its latest variants, each for the call that it was compiled in."""
+        latest = [(engine(), values) for engine, values in list(self._latest)]
+        return [report_of(ExecutionPlan(engine.blueprint, values)) for engine, values in latest if engine]
+
+    def __reduce__(self) -> Any:
+        return reduced(self, jit, self._function)
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments(args, kwargs)
+        if arguments.has_tensors:
+            return self._function(*args, **kwargs)
+        variant, values, _, (_, outside) = self._variant(arguments)
+        if variant is None:
+            return self._function(*args, **kwargs)
+        engine, returned, fallbacks = variant
+        for each in fallbacks:
+            each.announce()
+        if arguments.sparse:
+            notice_sparse(arguments)
+        if arguments.sparse and tracing.is_tracing():
+            copies = tuple(conversions(arguments, functools.partial(name_of, self._signature)))
+            if copies:
+                tracing.record(Conversion("topi.sparse.as_csr", None, None, csr.taken, copies))
+        for choice in engine.blueprint.choices if tracing.is_tracing() else ():
+            tracing.record(choice.call)  # type: ignore[arg-type]
+        try:
+            outputs = engine.run([*arguments.arrays, *_beside(arguments, outside)], values)
+        except UnsupportedError:  # A hand-written kernel refused its arrays, and eager calls can fall back.
+            return self._function(*args, **kwargs)
+        result = returned.rebuilt(outputs)[0][0]
+        return settled(result, values) if returned.has_symbols else result
+
+    def _describe(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if "out" in kwargs:  # To C, that is no input.
+            return None
+        arguments = Arguments(args, kwargs)
+        variant, values, guard, (numbers, outside) = self._variant(arguments)
+        if variant is None or (arguments.objects and not (guard and guard.only_identifies)):
+            return NotImplemented  # The first may pass, and C would keep the objects alive.
+        engine, returned, fallbacks = variant
+        result = returned.args[0]
+        is_flat = type(result) is tuple and list(map(id, result)) == list(map(id, returned.arrays))
+        if fallbacks or not (engine.blueprint.is_single or is_flat):
+            return None
+        if any(type(each) is not np.ndarray or not each.flags.aligned for each in outside):
+            return None
+        arrays = [*arguments.arrays, *outside]
+        launch = engine.launch(arrays, range(len(arrays)), values)
+        return launch if guard is None or arguments.objects else guarded(launch, [Check(guard, numbers)])
+
+    def _variant(self, arguments: Arguments) -> Served[_Variant | None]:
+        views, names = arguments.views, names_of(self._signature, arguments.owners_of_arrays())
+        target, named = scope.entered_target(), list(zip(names, views, strict=True))
+        if views and not (home := common_device(named)).is_host:
+            device_for(target := target or home.target, named)
+        target = target or scope.current_target() or Target("cpu")
+        kinds = tuple([(len(each.shape), each.dtype, order_of(each)) for each in views])
+        sizes = [size for each in views for size in each.shape]
+        slots, bits = [*sizes, *arguments.numbers], [*sizes, *map(bits_of, arguments.numbers)]
+
+        def make(standing: Sequence[Any]) -> _Variant | None:
+            supply = iter(standing)
+            inputs = [
+                input_value(name, [next(supply) for _ in range(rank)], dtype, order)
+                for name, (rank, dtype, order) in zip(names, kinds, strict=True)
+            ]
+            watch = watching.current.get()
+            assert watch is not None
+            function = watch.to_trace(self._function, [*arguments.args, *arguments.kwargs.values()])
+            try:
+                watch.check_traceable()
+                graph, returned = record(function, arguments, inputs, list(supply), target, watch)
+            except WriteError as error:
+                if watch.has_recorded_arithmetic:  # It may not happen when NumPy does that.
+                    raise
+                import logging  # Importing topi does without it.
+
+                logging.getLogger(__name__).info("%r runs unfused. %s", self._function, error)
+                watch.undo()
+                return None
+            placement = (
+                self._place(graph)
+                if self._place
+                else Placement(graph, target, (), pin={}, exclude=(), split=True)
+            )
+            blueprint, fallbacks = blueprint_of(graph, placement)
+            return _Variant(Engine(blueprint, placement.delegates), returned, fallbacks)
+
+        family = self._histories.family((scope.choices(), target, arguments.form, kinds), arguments.objects)
+        if (found := family.find(slots, bits, arguments.objects)) is not None:
+            return found
+        labels = [f"{name}.size{axis}" for name, view in named for axis in range(len(view.shape))]
+        labels += [name_of(self._signature, place) for place in arguments.owners_of_numbers()]
+        served = family.add(slots, bits, arguments.objects, labels, make)
+        if served.made is not None and not any(
+            each() is served.made.engine for each, _ in list(self._latest)
+        ):
+            self._latest.append((weakref.ref(served.made.engine), served.values))
+        return served
+
+
+def _beside(arguments: Arguments, outside: Sequence[Any]) -> list[Any]:
+    """The arrays from outside, on the device of the call."""
+    home = arguments.views[0].device if arguments.views else HOST
+    views = [view for view in map(view_of, outside) if view is not None]
+    return [view if view.device is home else transfers.moved(view, home) for view in views]
+
+
+def reduced(wrapper: Any, make: Callable[..., Any], *arguments: Any) -> Any:
+    """A decorated function pickles by its name where that finds it, and else as what it wraps."""
+    name = getattr(wrapper, "__qualname__", "")
+    is_found = getattr(sys.modules.get(wrapper.__module__), name, None) is wrapper
+    return name if is_found and wrapper.__module__ != "__main__" else (make, arguments)

@@ -1,0 +1,139 @@
+"""Compiles one node, fused or not, for the way in which its arrays lie."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy.typing as npt
+
+from genericfunc import Target
+from schedules import schedule_auto, te
+from schedules.generic.constants import CONSTANT, take_out_constants
+from schedules.ir import dtypes
+from schedules.ir.expr import Var
+from schedules.knobs import setting
+from schedules.lowering.loops import Extern
+from schedules.te.declaration import copy_of
+from schedules.te.tensor import dense_strides, redeclared
+from targets.reference.evaluator import evaluate
+from targets.runtime.executable import Executable, Plan
+from topi.dispatch.kinds import is_interpreted
+from topi.dispatch.specialize import scheduled, with_own_functions
+from topi.graph.compiler.lowering_cache import lowered
+from topi.graph.ir.nodes import Node, Order, Value, settled
+from topi.graph.transforms.binding import Binding
+
+_LONGEST_NAME = 4  # Of operators in a kernel's name.
+
+
+@attrs.frozen(eq=False)
+class FusedGroup:
+    """Calls in turn, of which the last gives the outputs."""
+
+    calls: Sequence[tuple[Node, Binding]]
+    inputs: Mapping[Value, Sequence[Any] | None]
+    """Each with the strides at which it really lies."""
+    orders: Mapping[Value, Order]
+    target: Target
+
+    def routine(self, sizes: Mapping[Var, Any] | None = None) -> CompiledKernel:
+        """With `sizes`, for those alone."""
+        scheduler = self.calls[-1][1].scheduler
+        with self.target, setting(self._knobs):
+            inputs, outputs = self._tensors(sizes)
+            schedule = scheduled(scheduler, outputs)
+            has_externs = any(isinstance(stage.op, te.ExternOp) for stage in schedule.stages)
+            prepared: dict[te.Tensor, te.Tensor] = {}
+            if scheduler.function is schedule_auto and not has_externs and not is_interpreted(self.target):
+                prepared = take_out_constants(schedule)
+            read = {each for stage in schedule.stages for each in stage.op.input_tensors}
+            used = [place for place, each in enumerate(inputs) if each in read or not prepared]
+            given = [*(inputs[place] for place in used), *(each for each in prepared if each in read)]
+            names = [node.operator.__name__ for node, _ in self.calls][:_LONGEST_NAME]
+            executable, in_place = lowered(schedule, given, outputs, self.target, "_".join(names))
+        wanted = [source for tensor, source in prepared.items() if tensor in read]
+        return CompiledKernel(executable, inputs, used, wanted, in_place)
+
+    def plan(self, general: Executable, sizes: Mapping[Var, Any]) -> Plan:
+        """With the kernels that serve all sizes, and the functions of Python that were made for these."""
+        with self.target, setting(self._knobs):
+            plan = with_own_functions(general.plan(sizes), self._tensors(sizes)[1])
+        # An interpreter's one step is the whole routine, though it may be named like an extern in it.
+        if plan is None or is_interpreted(self.target):
+            return self.routine(sizes).executable.plan({})
+        return plan
+
+    @property
+    def _knobs(self) -> dict[str, Any]:
+        return {name: value for _, binding in self.calls for name, value in binding.knobs.items()}
+
+    def _tensors(self, sizes: Mapping[Var, Any] | None) -> tuple[list[te.Tensor], list[te.Tensor]]:
+        def now(value: Any) -> Any:
+            return value if sizes is None else settled(value, sizes)
+
+        names = {
+            value: name
+            for node, _ in self.calls[::-1]
+            for name, value in zip(node.input_names(), node.inputs, strict=True)
+        }
+        kept = {
+            value
+            for node, _ in self.calls
+            for value in node.inputs
+            if node.operator.keeps_bytes and value.dtype.itemsize == 1
+        }
+        tensors = {}
+        for value, strides in self.inputs.items():
+            tensor = te.placeholder(now(value.shape), value.dtype, names[value], strides=now(strides))
+            is_prepared = value.constant is not None and value not in kept
+            tensors[value] = redeclared(tensor.op, tag=CONSTANT)[0] if is_prepared else tensor
+        inputs = list(tensors.values())
+        for node, binding in self.calls:
+            results = binding.results(*now(node.call.rebuilt([tensors[each] for each in node.inputs])))
+            for value, tensor in zip(node.outputs, results.tensors, strict=True):
+                tensor = tensor if node is self.calls[-1][0] else _rounded(tensor)
+                tensors[value] = _laid_out(tensor, self.orders.get(value))
+        return inputs, [tensors[each] for each in self.calls[-1][0].outputs]
+
+
+def _rounded(tensor: te.Tensor) -> te.Tensor:
+    """A half type is rounded between fused nodes, as it is where eager mode stores it."""
+    op = tensor.op
+    if (
+        tensor.dtype not in dtypes.HALVES
+        or type(op) is not te.ComputeOp
+        or op.reduction is not None
+        or op.num_outputs > 1
+    ):
+        return tensor
+    return redeclared(op, body=(op.body[0].astype(tensor.dtype),))[0]
+
+
+def _laid_out(tensor: te.Tensor, order: Order | None) -> te.Tensor:
+    if order is None and tensor.op.strides is None:
+        return tensor
+    if type(tensor.op) is not te.ComputeOp or tensor.op.num_outputs > 1 or tensor.op.choose is not None:
+        tensor = copy_of(tensor, tensor.name)
+    return redeclared(tensor.op, strides=None if order is None else dense_strides(tensor.shape, order))[0]
+
+
+@attrs.frozen(eq=False)
+class CompiledKernel:
+    """It takes the inputs that are `used`, then the `prepared` tensors, and then the outputs."""
+
+    executable: Executable
+    inputs: Sequence[te.Tensor]
+    used: Sequence[int]
+    prepared: Sequence[te.Tensor]
+    """What its schedule computes from constants alone, such as packed weights."""
+    in_place: frozenset[int]
+
+    @property
+    def has_externs(self) -> bool:
+        return any(isinstance(step, Extern) for step in self.executable.program.steps)
+
+    def prepare(self, inputs: Sequence[Value]) -> list[npt.NDArray[Any]]:
+        pairs = zip(self.inputs, inputs, strict=True)
+        return evaluate(self.prepared, {a: b.constant for a, b in pairs if b.constant is not None}, {})

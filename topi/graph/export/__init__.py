@@ -1,0 +1,1 @@
+"""Writes a compiled graph as a file, or as C."""

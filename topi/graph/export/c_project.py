@@ -1,0 +1,161 @@
+"""A module as a folder of C that needs nothing but a C compiler. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from genericfunc import InvalidValueError
+from targets.codegen.names import Names
+from targets.errors import UnsupportedError
+from topi.dispatch.fallback import callers_frame
+from topi.dispatch.kinds import is_compiled_to_c
+from topi.errors import ModuleFileError
+from topi.graph.export import folders
+from topi.graph.export.c_source import Sources, example_kept, included_module, origin_in
+from topi.graph.export.files import checked_path
+from topi.graph.export.save import refuse_externs
+from topi.graph.runtime.plan import ExecutionPlan
+from topi.graph.runtime.program import Compute, Delegated, ExecutionProgram
+
+_OWNER = re.compile(r"(\w+)_(module\.[ch]|kernels\d+\.c|weights\.c|example\.c)")
+_IDENTIFIER = re.compile("[A-Za-z][A-Za-z0-9_]{0,63}")
+_NAMELESS = "<lambda>"
+
+
+def export(sized: ExecutionPlan, folder: str | os.PathLike[str], name: str | None = None) -> None:
+    """Replaces this module's earlier export in `folder`, all at once, and leaves other modules as they are."""
+    blueprint = sized.blueprint
+    _refuse_all_but_c(blueprint)
+    if name is not None and not (isinstance(name, str) and _IDENTIFIER.fullmatch(name)):
+        raise InvalidValueError(
+            f"The C's name is a letter and up to 63 letters, digits and '_', not {name!r}."
+        )
+    home, origin = Path(os.path.realpath(checked_path(folder))), _origin(blueprint)
+    prefix = name or Names().fresh(blueprint.name).rstrip("_")
+    try:
+        if not home.exists() and folders.create(home, _changes(sized, home, prefix, origin)):
+            return
+        with folders.held(home):
+            prefix = name or _free_prefix(blueprint, home, prefix, origin)
+            folders.change(home, _changes(sized, home, prefix, origin), f"{prefix}_module.h")
+    except OSError as error:
+        raise ModuleFileError(f"The folder {folder} cannot be written: {error.strerror or error}.") from error
+
+
+def _origin(blueprint: ExecutionProgram) -> str:
+    """What the versions of one module share: their function, or else their nodes. Lambdas have no versions."""
+    if blueprint.origin and blueprint.name != _NAMELESS:
+        return blueprint.origin.encode("unicode_escape").decode()
+    nodes = sorted(name for each in blueprint.partitions for name in each.nodes)
+    ports = [*blueprint.inputs, *blueprint.outputs], [each.dtype.name for each in blueprint.ports]
+    digest = hashlib.sha256(ascii((blueprint.name, nodes, ports)).encode())
+    if blueprint.name == _NAMELESS:
+        for step in (each for each in blueprint.steps if isinstance(each, Compute)):
+            digest.update(ascii(step.executable.source).encode())
+        for data in (each.data for each in blueprint.storages if each.data is not None):
+            digest.update(data.reshape(-1).view(np.uint8).data)
+    return f"the graph {digest.hexdigest()[:16]}"
+
+
+def _is_same(first: str, second: str) -> bool:
+    """A script's functions are in ``__main__``, and in another module when the script is imported."""
+    (module, _, name), (other_module, _, other_name) = first.partition(":"), second.partition(":")
+    return name == other_name and (module == other_module or "__main__" in (module, other_module))
+
+
+def _free_prefix(blueprint: ExecutionProgram, home: Path, wanted: str, origin: str) -> str:
+    """One under which no other module lies in `home`."""
+    is_nameless = blueprint.name == _NAMELESS
+    for prefix in itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2))):
+        if not (header := home / f"{prefix}_module.h").is_file():
+            break
+        # The first release's headers name no origin.
+        found = origin_in(header.read_text(encoding="utf-8", errors="replace"))
+        if _is_same(found, origin) if found else not is_nameless:
+            break
+        if not is_nameless:
+            raise ModuleFileError(
+                f"{home} holds another module named {prefix}, from {found}; this one is from {origin}. Pass "
+                f"name= (--name in a shell): a new name keeps both, and {prefix!r} replaces the other."
+            )
+    if prefix != wanted:
+        warnings.warn(
+            f"{home} holds another lambda, so this one is exported as {prefix}. Pass name= to choose its name.",
+            stacklevel=callers_frame()[1],
+        )
+    return prefix
+
+
+def _changes(sized: ExecutionPlan, home: Path, prefix: str, origin: str) -> folders.Changes:
+    present = {each.name for each in home.iterdir()} if home.exists() else set()
+    owners = {name: found[1] for name in present if (found := _OWNER.fullmatch(name))}
+    modules = {owner for owner in owners.values() if f"{owner}_module.c" in present}
+    for other in (each for each in modules - {prefix} if each.lower() == prefix.lower()):
+        raise ModuleFileError(
+            f"{home} holds the module {other}, whose macros {prefix} would share. Pass name=."
+        )
+    kept = {}
+    if _is_sealed(home / "example.c"):
+        earlier = _unsealed((home / "example.c").read_bytes())
+        if (owner := included_module(earlier)) in modules - {prefix}:
+            kept[f"{owner}_example.c"], owners[f"{owner}_example.c"] = [example_kept(earlier)], owner
+    others = {
+        other: sorted(name for name, owner in owners.items() if owner == other and name.endswith(".c"))
+        for other in sorted(modules - {prefix})
+    }
+    files = Sources(sized, prefix, origin).files(others) | kept
+    if taken := [name for name in files if os.path.lexists(home / name) and not _is_sealed(home / name)]:
+        raise ModuleFileError(
+            f"Exporting would replace {', '.join(taken)} in {home}, which no export wrote, or which changed "
+            "since. Move that away, or choose another folder."
+        )
+    outdated = [
+        name for name in owners.keys() - files.keys() if owners[name] == prefix and _is_sealed(home / name)
+    ]
+    return {**dict.fromkeys(outdated), **{name: _sealed(name, pieces) for name, pieces in files.items()}}
+
+
+def _refuse_all_but_c(blueprint: ExecutionProgram) -> None:
+    refuse_externs(blueprint.steps, "exported as C")
+    for step in blueprint.steps:
+        if isinstance(step, Delegated):
+            where = f"is a subgraph that the delegate '{step.target}' compiled"
+        elif isinstance(step, Compute) and not is_compiled_to_c(step.executable.target):
+            where = f"runs on '{step.executable.target}'"
+        else:
+            continue
+        raise UnsupportedError(
+            f"The node {step.name!r} {where}, so it cannot be exported as C. Compile for 'cpu', with no delegates."
+        )
+    if any(each.home is not None for each in blueprint.storages):
+        raise UnsupportedError(f"{blueprint.name} has arrays on a device, so it cannot be exported as C.")
+
+
+def _sealed(name: str, pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Adds a last line by which a later export knows a file that nobody has changed or renamed."""
+    digest = hashlib.sha256(name.encode())
+    for each in pieces:
+        digest.update(each)
+        yield each
+    mark = "#" if name == "Makefile" else "//"
+    yield f"{mark} export_c may replace this file while it is unchanged: {digest.hexdigest()[:32]}\n".encode()
+
+
+def _unsealed(content: bytes) -> bytes:
+    return content[: content.rfind(b"\n", 0, -1) + 1]
+
+
+def _is_sealed(file: Path) -> bool:
+    if file.is_symlink() or not file.is_file() or not file.name.isascii() or not os.access(file, os.R_OK):
+        return False
+    content = file.read_bytes()
+    body = _unsealed(content)
+    return [*_sealed(file.name, [body])][-1] == content[len(body) :]

@@ -1,0 +1,367 @@
+"""The text of each file that a module is exported as."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import re
+import shlex
+import shutil
+import string
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from genericfunc import Error
+from schedules.lowering.loops import Extern, Repeat
+from targets.backend import ask, get_compiler
+from targets.codegen.names import Names
+from targets.cpu.threads import POOL_SOURCE
+from targets.cpu.toolchain import CCompiler, is_zig
+from targets.runtime.executable import Executable, Launch
+from targets.runtime.host import ALIGNMENT
+from topi.graph.export import instructions
+from topi.graph.export.rerolling import loops_in
+from topi.graph.ir.nodes import type_text
+from topi.graph.runtime.native import fault_in
+from topi.graph.runtime.plan import ExecutionPlan, Place, Region
+from topi.graph.runtime.program import Compute, Storage
+
+_SAMPLES = 7
+_LINE_BYTES, _CHUNK_BYTES = 256, 1 << 20
+_OCTAL = np.array([b"\\%03o" % each for each in range(256)], "S4")
+_TYPES = {
+    "bool": "uint8_t",
+    "float16": "uint16_t",
+    "bfloat16": "uint16_t",
+    "float32": "float",
+    "float64": "double",
+}
+_PLAIN_FLAGS = ("-O2", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
+_GCC_ONLY = "no-tree-loop-if-convert"
+# All but those that say how code is called or tuned.
+_CHOOSES_INSTRUCTIONS = re.compile(r"-m(?!(32|64|llvm|abi=.*|tune=.*|.*version-min=.*|)$)")
+_LACKING_CPU = -1
+
+_MAKEFILE = """CC = {command}
+CFLAGS = {flags}
+OBJECTS = {objects}
+
+example: example.o $(OBJECTS)
+\t$(CC) $(CFLAGS) $(LDFLAGS) -o $@ example.o $(OBJECTS) -lm -pthread
+
+example.o {prefix}_module.o: {prefix}_module.h
+{others}
+clean:
+\trm -f example example.o $(OBJECTS){made}
+
+.PHONY: clean
+"""
+_OTHER_EXAMPLE = """
+{name}_example: {objects} pool.o
+\t$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ -lm -pthread
+"""
+
+
+class Sources:
+    def __init__(self, sized: ExecutionPlan, prefix: str, origin: str) -> None:
+        self._sized, blueprint = sized, sized.blueprint
+        self._prefix, self._origin = prefix, origin
+        self._arena_bytes = f"{prefix.upper()}_ARENA_BYTES"
+        self._steps = [each for each in blueprint.steps if isinstance(each, Compute)]
+        self._labels = [*blueprint.inputs, *blueprint.outputs]
+        self._count = len(blueprint.inputs)
+        units = {
+            each.executable.source: each.executable for each in self._steps if each.executable.program.kernels
+        }
+        self._units = {
+            source: (f"{prefix}_kernels{at}", each) for at, (source, each) in enumerate(units.items())
+        }
+        needs = [each.requires for each in units.values() if each.requires]
+        self._family = needs[0][0] if needs else ""
+        self._sets = sorted({name for each in needs for name in each[1:]})
+        self._needed = instructions.spelled(self._family, self._sets)
+        constants = (each for each in blueprint.storages if each.data is not None)
+        self._weights = {each: f"{prefix}_weight{at}" for at, each in enumerate(constants)}
+
+    def files(self, others: Mapping[str, Sequence[str]]) -> dict[str, Iterable[bytes]]:
+        """`others` has the C files of each other module in the folder, which the Makefile goes on building."""
+        prefix = self._prefix
+        check = instructions.check(f"{prefix}_can_run", self._family, self._sets) if self._needed else ""
+        texts = {
+            f"{prefix}_module.h": self._header(),
+            f"{prefix}_module.c": self._module(),
+            **{
+                f"{name}.c": _unit(name, each, "" if at else check)
+                for at, (name, each) in enumerate(self._units.values())
+            },
+            "pool.c": POOL_SOURCE.read_text(encoding="utf-8"),
+        }
+        files: dict[str, Iterable[bytes]] = {name: [_encoded(text)] for name, text in texts.items()}
+        if self._weights:
+            files[f"{prefix}_weights.c"] = _embedded(self._weights)
+        objects = [f"{name[:-2]}.o" for name in files if name.endswith(".c")]
+        return files | {
+            "example.c": [_encoded(self._example())],
+            "Makefile": [os.fsencode(self._makefile(objects, others))],
+        }
+
+    def _parameters(self, names: Sequence[str]) -> str:
+        declared = [
+            f"{'const ' * (at < self._count)}{_TYPES.get(spec.dtype.name, f'{spec.dtype.name}_t')} *{name}"
+            for at, (name, spec) in enumerate(zip(names, self._sized.specs, strict=True))
+        ]
+        return ", ".join([*declared, "void *arena"])
+
+    def _header(self) -> str:
+        sized, supply = self._sized, Names()
+        for word in ("arena", "errno", "stdin", "stdout", "stderr"):
+            supply.fresh(word)
+        names, lines, counts = [supply.fresh(each) for each in self._labels], [], []
+        for at, (name, label, spec) in enumerate(zip(names, self._labels, sized.specs, strict=True)):
+            alias = "" if name == label else f", named {_comment(label)}"
+            strides = "" if spec.strides is None else f", with the strides {list(spec.strides)}"
+            role = "input" if at < self._count else "output"
+            lines.append(f" *     {name}: {role} {type_text(spec.dtype, spec.shape)}{strides}{alias}")
+            counts.append(f"#define {self._prefix.upper()}_{name}_COUNT ((size_t){math.prod(spec.shape)})")
+        arena = sized.regions.get(Region(None), 0)
+        return _filled(
+            "module.h",
+            name=_comment(sized.blueprint.name),
+            target=_comment(str(sized.blueprint.target)),
+            prefix=self._prefix,
+            origin=_comment(self._origin),
+            arena_bytes=self._arena_bytes,
+            arena=arena and arena + ALIGNMENT - 1,
+            counts="\n".join(counts),
+            arrays="\n".join(lines),
+            parameters=self._parameters(names),
+        )
+
+    def _module(self) -> str:
+        sized, faults, body = self._sized, list[str](), []
+        for step in self._steps:
+            body += ["", f"/* {_comment(step.name)} */", *self._launches(step, len(faults))]
+            count = len(step.executable.program.faults)
+            faults += [str(fault_in(sized, step, status)) for status in range(1, count + 1)]
+        declarations = [
+            f"entry_t {name}_{at};"
+            for name, each in self._units.values()
+            for at in range(len(each.program.kernels))
+        ]
+        declarations += [f"extern const unsigned char {name}[];" for name in self._weights.values()]
+        messages = dict(enumerate(faults, 1))
+        if self._needed:
+            declarations.append(f"int {self._prefix}_can_run(void);")
+            body.insert(0, f"if (!{self._prefix}_can_run()) return {_LACKING_CPU};")
+            messages[_LACKING_CPU] = (
+                f"This CPU lacks instructions that {self._prefix} was compiled for. It needs all of "
+                f"{', '.join(self._needed)}. Compile the module with an -mcpu that this machine has."
+            )
+        return _filled(
+            "module.c",
+            prefix=self._prefix,
+            declarations="\n".join(declarations),
+            faults="".join(f"    case {at}: return {_text(each)};\n" for at, each in messages.items()),
+            # The user's names could hide a kernel's.
+            parameters=self._parameters([f"array{at}" for at in range(len(self._labels))]),
+            slack=ALIGNMENT - 1,
+            body="\n".join(f"    {line}".rstrip() for line in body),
+        )
+
+    def _launches(self, step: Compute, earlier_faults: int) -> Iterator[str]:
+        plan, places = self._sized.plans[step], [*map(self._address, self._sized.places(step)), "&status"]
+
+        def lines(launch: Launch, slopes: Sequence[int]) -> Iterator[str]:
+            arguments = [
+                f"{{.pointer = {places[each]}}}" if isinstance(each, int) else _scalar(each, slope)
+                for each, slope in zip(launch.arguments, slopes, strict=True)
+            ]
+            entry = f"{self._units[step.executable.source][0]}_{launch.kernel}"
+            # In a block of their own, all launches' arguments share a little of the stack.
+            yield f"{{ {entry}((argument[]){{{', '.join(arguments) or '{0}'}}}, gf_parallel_for); }}"
+            if launch.may_fault:
+                yield f"if (status) return {earlier_faults} + status;"
+
+        for each in plan.steps:
+            assert not isinstance(each, Extern)
+            launches = plan.executable.repeated(each, plan.values) if isinstance(each, Repeat) else [each]
+            for first, slopes, times in loops_in(launches):
+                body = [line for pair in zip(first, slopes, strict=True) for line in lines(*pair)]
+                if times > 1:
+                    head = f"for (int64_t time = 0; time < {times}; time++) {{"
+                    body = [head, *(f"    {line}" for line in body), "}"]
+                yield from body
+
+    def _address(self, place: Place) -> str:
+        base, offset, _ = place
+        if isinstance(base, Region):
+            start = "scratch"
+        else:
+            start = f"(char *){self._weights[base] if isinstance(base, Storage) else f'array{base}'}"
+        return f"{start} + {offset}" if offset else start
+
+    def _example(self) -> str:
+        sized, rows = self._sized, []
+        may_fault = any(each.executable.program.faults for each in self._steps)
+        for label, port, spec in zip(self._labels, sized.blueprint.ports, sized.specs, strict=True):
+            samples: npt.NDArray[Any] = np.arange(1, _SAMPLES + 1) / 8
+            if spec.dtype.kind in "biu":  # Integers may be indices, of which 0 is the safest.
+                samples = np.arange(_SAMPLES) * (not may_fault)
+            strides = spec.strides or [math.prod(spec.shape[at + 1 :]) for at in range(len(spec.shape))]
+            fields = [
+                _text(label),
+                _text(type_text(spec.dtype, spec.shape)),
+                spec.dtype.name.upper(),
+                spec.dtype.itemsize,
+                math.prod(spec.shape),
+                sized.nbytes(port.storage),
+                len(spec.shape),
+                *(f"(int64_t[]){{{', '.join(map(str, each)) or 0}}}" for each in (spec.shape, strides)),
+            ]
+            data = _octal(samples.astype(spec.dtype).view(np.uint8)).decode()
+            rows.append(f'    {{{", ".join(map(str, fields))},\n     "{data}", NULL}},')
+        return _filled(
+            "example.c",
+            header=f"{self._prefix}_module.h",
+            prefix=self._prefix,
+            inputs=self._count,
+            arrays=len(rows),
+            samples=_SAMPLES,
+            table="\n".join(rows),
+            arena_bytes=self._arena_bytes,
+            arguments=", ".join([*(f"(void *)arrays[{at}].data" for at in range(len(rows))), "arena"]),
+        )
+
+    def _makefile(self, objects: Sequence[str], others: Mapping[str, Sequence[str]]) -> str:
+        command, flags = ["cc"], list(_PLAIN_FLAGS)
+        with contextlib.suppress(Error):
+            if isinstance(compiler := ask(get_compiler, self._sized.blueprint.target), CCompiler):
+                command = list(compiler.command)
+                # Its bare name serves other machines too, but here it may be another program, or none.
+                if shutil.which(name := os.path.basename(command[0])) == command[0]:
+                    command[0] = name
+                flags = [each for each in compiler.flags if each != f"-f{_GCC_ONLY}"]  # For `make CC=clang`.
+                if compiler.requires[0] in instructions.FAMILIES:
+                    # The pragmas name the sets, for the kernels alone: all else runs before the CPU is checked.
+                    command, flags = (
+                        [*itertools.filterfalse(_CHOOSES_INSTRUCTIONS.match, each)]
+                        for each in (command, flags)
+                    )
+                    flags += ["-mcpu=baseline"] * is_zig(command)
+        examples = {
+            name: " ".join(f"{each[:-2]}.o" for each in files)
+            for name, files in others.items()
+            if f"{name}_example.c" in files
+        }
+        return _MAKEFILE.format(
+            others="".join(_OTHER_EXAMPLE.format(name=name, objects=each) for name, each in examples.items()),
+            made="".join(f" {name}_example {each}" for name, each in examples.items()),
+            command=_for_make(command),
+            flags=_for_make(flags),
+            objects=" ".join(objects),
+            prefix=self._prefix,
+        )
+
+
+def origin_in(header: str) -> str | None:
+    found = re.search(r"^/\* Exported from (.*)\. \*/$", header, re.MULTILINE)
+    return found[1] if found else None
+
+
+def included_module(example: bytes) -> str:
+    found = re.search(rb'^#include "(\w+)_module\.h"$', example, re.MULTILINE)
+    return found[1].decode() if found else ""
+
+
+def example_kept(example: bytes) -> bytes:
+    """An example that is to stay beside a newer one, whose `main` wins where both are linked."""
+    return example.replace(b"\nint main(", b"\n__attribute__((weak)) int main(")
+
+
+def _for_make(words: Sequence[str]) -> str:
+    return shlex.join(words).replace("$", "$$").replace("#", "\\#")
+
+
+def _filled(template: str, **fields: object) -> str:
+    text = Path(__file__).with_name(f"exported_{template}").read_text(encoding="utf-8")
+    return string.Template(text).substitute(fields)
+
+
+def _scalar(value: np.generic, slope: int) -> str:
+    number = value.item()
+    if isinstance(number, float):
+        if math.isfinite(number):
+            return f"{{.real = {number.hex()}}}"
+        builtin = '__builtin_nan("")' if math.isnan(number) else "__builtin_inf()"
+        return f"{{.real = {'-' * (math.copysign(1, number) < 0)}{builtin}}}"
+    start = "INT64_MIN" if number == -(1 << 63) else number
+    return f"{{.integer = {start}{f' + time * {slope}' if slope else ''}}}"
+
+
+def _unit(name: str, executable: Executable, check: str) -> str:
+    """Its source, between pragmas that stand in for flags."""
+    family, *sets = executable.requires or [""]
+    sets = instructions.spelled(family, sets)
+    # Each of Arm's came with version 8.2 or later, and GNU's assembler refuses it in an earlier one.
+    for_gcc = "+".join(["arch=armv8.2-a", *sets]) if family == "aarch64" else ",".join(sets)
+    lines = []
+    if family in instructions.FAMILIES:
+        lines += [f"#ifndef __{family}__", f'#error "These kernels were generated for {family}."', "#endif"]
+    lines += [check] if check else []
+    push = f'#pragma clang attribute push(__attribute__((target("{",".join(sets)}"))), apply_to = function)'
+    lines += [
+        '#pragma GCC diagnostic ignored "-Wunused-variable"',
+        "#ifdef __clang__",
+        "#pragma clang fp contract(off)",
+        *([push] if sets else []),
+        "#else",
+        f'#pragma GCC optimize("wrapv", "no-strict-aliasing", "fp-contract=off", "no-math-errno", "{_GCC_ONLY}")',
+        *([f'#pragma GCC target("{for_gcc}")'] if sets else []),
+        "#endif",
+        "",
+        *(f"#define {kernel.name} {name}_{at}" for at, kernel in enumerate(executable.program.kernels)),
+        "",
+        executable.source,
+        *(["#ifdef __clang__", "#pragma clang attribute pop", "#endif"] if sets else []),
+    ]
+    return "\n".join([*lines, ""])
+
+
+def _embedded(weights: Mapping[Storage, str]) -> Iterator[bytes]:
+    """As strings, which compile many times faster than lists of numbers."""
+    for storage, name in weights.items():
+        assert storage.data is not None
+        data = storage.data.reshape(-1).view(np.uint8)
+        yield _encoded(f"/* {_comment(storage.name)}: {type_text(storage.dtype, storage.data.shape)} */\n")
+        yield f'_Alignas({ALIGNMENT}) const unsigned char {name}[{data.size + 1}] = ""\n'.encode()
+        for start in range(0, data.size, _CHUNK_BYTES):
+            text, width = _octal(data[start : start + _CHUNK_BYTES]), _LINE_BYTES * _OCTAL.itemsize
+            yield b"".join([b'"%s"\n' % text[at : at + width] for at in range(0, len(text), width)])
+        yield b";\n"
+
+
+def _octal(data: npt.NDArray[np.uint8]) -> bytes:
+    return _OCTAL[data].tobytes()
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
+def _text(text: str) -> str:
+    """A string literal. Two question marks could start a trigraph."""
+    return (
+        '"' + re.sub(rb'[^ -~]|["\\?]', lambda found: b"\\%03o" % found[0][0], _encoded(text)).decode() + '"'
+    )
+
+
+def _comment(text: str) -> str:
+    """What can stand in a comment, and neither ends it nor joins the next line to it."""
+    printable = "".join(each if each.isprintable() and each != "\\" else " " for each in text)
+    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", printable)

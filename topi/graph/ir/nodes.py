@@ -1,0 +1,242 @@
+"""A graph: calls of operators on typed values, each call after those that it reads."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+import numpy.typing as npt
+
+from genericfunc import ArgumentError, Target
+from schedules import te
+from schedules.ir.expr import Expr, Var, evaluate
+from schedules.ir.promotion import convert
+from schedules.ir.symbols import Symbol
+from topi.core.arguments import Arguments, bits_of
+from topi.core.calling import names_of
+from topi.core.operator import Operator
+from topi.core.tracer import Interceptor, interceptors
+from topi.errors import CaptureError
+from topi.methods import Traced
+
+if TYPE_CHECKING:
+    from topi.graph.compiler.assemble import Progress
+    from topi.graph.compiler.partition import Placement
+    from topi.graph.module import Module
+
+Order = tuple[int, ...]
+"""An array's axes as they lie in memory, the slowest first."""
+
+
+class Value(Traced):
+    """An array in a graph. While the graph is being recorded, operators take it as they take any array."""
+
+    __slots__ = ("constant", "dtype", "name", "shape", "strides")
+
+    def __init__(
+        self,
+        name: str,
+        shape: Sequence[Any],
+        dtype: npt.DTypeLike,
+        strides: Sequence[Any] | None = None,
+        constant: npt.NDArray[Any] | None = None,
+    ) -> None:
+        self.name = name
+        """As a listing shows it."""
+        self.shape: tuple[Any, ...] = tuple(shape)
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
+        self.strides = None if strides is None else tuple(strides)
+        """As eager mode would lay it out, which is what calls are dispatched on; None for row-major."""
+        self.constant = constant
+        """Its data, if that is known before the graph runs."""
+
+    def placeholder(self, name: str) -> te.Tensor:
+        """Internal: a tensor of its type and layout."""
+        return te.placeholder(self.shape, self.dtype, name, strides=self.strides)
+
+    def _interceptor(self) -> Interceptor:
+        for each in reversed(interceptors.get()):
+            if not each.level:
+                return each
+        raise CaptureError(
+            f"{self!r} belongs to a graph that is no longer being recorded. Return it instead."
+        )
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {type_text(self.dtype, self.shape)}"
+
+
+def type_text(dtype: np.dtype[Any], shape: Iterable[Any]) -> str:
+    return f"{dtype}[{', '.join(str(convert(size)) for size in shape)}]"
+
+
+def key_of(sizes: Iterable[Any] | None) -> Hashable:
+    """Equal for sizes that are written alike, as long as they live. Hashing a symbol itself would pin it."""
+    return tuple([each if type(each) is int else (id(convert(each)),) for each in sizes or ()])
+
+
+def variables_of(sizes: Iterable[Any]) -> frozenset[Var]:
+    return frozenset[Var]().union(*(convert(each).variables for each in sizes if type(each) is not int))
+
+
+def settled(value: Any, sizes: Mapping[Var, Any]) -> Any:
+    """An attribute or a shape, with a number for all that is symbolic in it."""
+    kind = type(value)
+    if kind is Symbol:
+        return value.__class__(evaluate(value.as_expr(), sizes))
+    if issubclass(kind, Expr):
+        return evaluate(value, sizes)
+    if kind is slice:
+        return slice(*settled((value.start, value.stop, value.step), sizes))
+    if kind is dict:
+        return {name: settled(each, sizes) for name, each in value.items()}
+    if issubclass(kind, tuple | list):
+        parts = [settled(each, sizes) for each in value]
+        return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+    return value
+
+
+@attrs.frozen(eq=False, repr=False)
+class Node:
+    """One call of an operator."""
+
+    names: tuple[str, ...]
+    """Of the recorded calls that it stands for."""
+    operator: Operator
+    """What it calls."""
+    call: Arguments
+    """Internal: its arguments as they were given."""
+    outputs: tuple[Value, ...]
+    """One for each array that the operator gives."""
+    members: tuple[Node, ...] = ()
+    """For a compound operator, the calls that were fused."""
+
+    @property
+    def name(self) -> str:
+        """Its `names`, joined by ``+``."""
+        return " + ".join(self.names)
+
+    @property
+    def inputs(self) -> Sequence[Value]:
+        """The arrays among its arguments, in order."""
+        return self.call.arrays
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """By the names of the operator's parameters, with their defaults."""
+        bound = self.operator.bound(self.call.args, self.call.kwargs)
+        bound.apply_defaults()
+        return dict(bound.arguments)
+
+    @functools.cached_property
+    def attributes(self) -> Hashable:
+        """Internal: equal for calls that differ only in their inputs."""
+        return self.operator, self.call.form, *map(bits_of, self.call.numbers)
+
+    @functools.cached_property
+    def signature(self) -> Hashable:
+        """Internal: equal for calls that differ only in their inputs' data."""
+        return self.attributes, *[
+            (each.dtype, key_of(each.shape), key_of(each.strides)) for each in self.inputs
+        ]
+
+    def input_names(self) -> list[str]:
+        """Internal: the parameter that takes each input."""
+        return names_of(self.operator.signature, self.call.owners_of_arrays())
+
+    def placeholders(self) -> list[te.Tensor]:
+        """Internal: a tensor for each input."""
+        return [value.placeholder(name) for name, value in zip(self.input_names(), self.inputs, strict=True)]
+
+    def reading(self, others: Mapping[Value, Value]) -> Node:
+        """Internal: the same call, with these in place of some inputs."""
+        if not any(each in others for each in self.inputs):
+            return self
+        call = Arguments(*self.call.rebuilt([others.get(each, each) for each in self.inputs]))
+        return attrs.evolve(self, call=call, members=tuple(each.reading(others) for each in self.members))
+
+    def __repr__(self) -> str:
+        return f"<node {self.name}: {self.operator.name}>"
+
+
+@attrs.frozen(eq=False, repr=False)
+class Graph:
+    """Made by `topi.capture`. Print it for a listing, and call it to run its operators one at a time."""
+
+    name: str
+    """Of the function or the model that it came from."""
+    inputs: tuple[Value, ...]
+    """In the order in which a call takes them."""
+    nodes: tuple[Node, ...]
+    """Each after those that it reads."""
+    outputs: tuple[Value, ...]
+    """In the order in which a call gives them."""
+    output_names: tuple[str, ...]
+    """One for each output."""
+    is_single: bool = False
+    """Whether a call gives its one output, and not a tuple."""
+    requirements: Mapping[Expr, str] = attrs.field(factory=dict)
+    """Internal: what must hold of its symbolic sizes, each with the name of the call that needs it."""
+    orders: Mapping[Value, Order] = attrs.field(factory=dict)
+    """Internal: the order of each value that is not to be stored row-major."""
+    origin: str = ""
+    """Internal: the ``module:qualname`` of the function that it was captured from."""
+
+    @functools.cached_property
+    def readers(self) -> Mapping[Value, Sequence[Node]]:
+        """For every value, each node that reads it, once."""
+        found: dict[Value, list[Node]] = {each: [] for each in self.inputs}
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                found.setdefault(value, []).append(node)
+            found.update((each, []) for each in node.outputs)
+        return found
+
+    @functools.cached_property
+    def writers(self) -> Mapping[Value, Node]:
+        """For every value that is no input and no constant, the node that gives it."""
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    @functools.cached_property
+    def output_set(self) -> frozenset[Value]:
+        """Internal: `outputs`, to look values up in."""
+        return frozenset(self.outputs)
+
+    def rewritten(self, rule: Callable[[Node], Any]) -> Graph:
+        """With what `rule` gives in place of each node's outputs. It may call operators; None keeps the node."""
+        from topi.graph.ir.trace import rewrite  # It builds on this module.
+
+        return rewrite(self, rule)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        from topi.graph.ir.interpreter import interpret
+
+        return interpret(self, args, kwargs)
+
+    def _module(
+        self, target: Target, place: Callable[[Graph], Placement], progress: Progress | None
+    ) -> Module | None:
+        """For a subclass that is compiled in another way."""
+        return None
+
+    def dot(self) -> str:
+        """As Graphviz's language."""
+        from topi.graph.ir.printing import drawing
+
+        return drawing(self)
+
+    def __repr__(self) -> str:
+        from topi.graph.ir.printing import listing
+
+        return listing(self)
+
+
+def checked_graph(graph: Any) -> Graph:
+    if not isinstance(graph, Graph):
+        raise ArgumentError(
+            f"Expected a graph, such as topi.capture(function, *examples) gives, not {graph!r}."
+        )
+    return graph

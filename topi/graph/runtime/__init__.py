@@ -1,0 +1,1 @@
+"""Plans a compiled graph for a call's sizes, and runs it."""

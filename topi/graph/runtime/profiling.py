@@ -1,0 +1,88 @@
+"""The time of each step of a module."""
+
+import json
+import os
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from targets.cost import spelled
+from topi.graph.export.files import replacing
+from topi.graph.ir.printing import table
+from topi.graph.module import Engine
+from topi.graph.runtime.program import Arrive, Fetch, Send, Step
+
+_RUNS = 5
+_COPIES = {Send: "send", Fetch: "fetch", Arrive: "receive"}
+
+
+@attrs.frozen
+class Timing:
+    name: str
+    """Those of the nodes in the step, joined by ``+``."""
+    target: str
+    seconds: float
+    """The median of several runs."""
+
+
+@attrs.frozen(repr=False)
+class Profile:
+    """Print it for a table, the slowest first."""
+
+    steps: list[Timing]
+    """As they run."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(each.seconds for each in self.steps)
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """As JSON for Chrome's and Perfetto's viewers, with a track for each target."""
+        tracks = {
+            name: number for number, name in enumerate(dict.fromkeys(each.target for each in self.steps))
+        }
+        events: list[dict[str, Any]] = [
+            {"name": "thread_name", "ph": "M", "pid": 0, "tid": number, "args": {"name": name}}
+            for name, number in tracks.items()
+        ]
+        now = 0.0
+        for each in self.steps:
+            events.append(
+                {
+                    "name": each.name,
+                    "ph": "X",
+                    "pid": 0,
+                    "tid": tracks[each.target],
+                    "ts": now,
+                    "dur": each.seconds * 1e6,
+                }
+            )
+            now += each.seconds * 1e6
+        with replacing(path) as part:
+            part.write_text(json.dumps({"traceEvents": events}))
+
+    def __repr__(self) -> str:
+        total, slowest = self.seconds or 1, sorted(self.steps, key=lambda each: -each.seconds)
+        rows = [
+            (spelled(each.seconds), f"{each.seconds / total:.1%}", each.target, each.name) for each in slowest
+        ]
+        return table([*rows, (spelled(self.seconds), "", "", "in all")])
+
+
+def profile(engine: Engine, arrays: Sequence[Any]) -> Profile:
+    times: dict[Step, list[float]] = {}
+    for _ in range(_RUNS + 1):
+        engine.run(arrays, watch=lambda step, start, end: times.setdefault(step, []).append(end - start))
+    partitions = engine.blueprint.partitions
+    return Profile(
+        [
+            Timing(
+                f"{_COPIES[type(step)]} {step.name}" if type(step) in _COPIES else step.name,
+                "copies" if type(step) in _COPIES else partitions[step.partition].target,
+                statistics.median(seconds[1:]),
+            )
+            for step, seconds in times.items()
+        ]
+    )

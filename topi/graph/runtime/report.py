@@ -1,0 +1,156 @@
+"""What a module runs, where and why."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from schedules.lowering.loops import Extern
+from topi.dispatch.explanation import Copy
+from topi.graph.ir.nodes import type_text
+from topi.graph.ir.printing import digraph, table
+from topi.graph.runtime.plan import ExecutionPlan
+from topi.graph.runtime.program import (
+    Arrive,
+    Choice,
+    Compute,
+    Delegated,
+    ExecutionProgram,
+    Partition,
+    Send,
+    Step,
+    Storage,
+)
+
+_MOST_NAMED = 6
+
+
+@attrs.frozen
+class Kernel:
+    """A generated kernel; or, with no source, a call of Python or a delegate's subgraph."""
+
+    name: str
+    """Those of the nodes that it computes, joined by ``+``."""
+    operator: str
+    target: str
+    symbol: str
+    source: str = attrs.field(repr=False)
+
+
+@attrs.frozen(repr=False)
+class Report:
+    kernels: list[Kernel]
+    partitions: list[Partition]
+    transfers: list[Copy]
+    """Between partitions, in each call. Weights are copied only once."""
+    arena_bytes: int
+    """The scratch memory of a call, on all devices."""
+    live_bytes: int
+    """The most that is in use at once, which is the least that the arena could be."""
+    weight_bytes: int
+    choices: list[Choice]
+    refusals: Mapping[str, Mapping[str, str]]
+    """By a node's name, why each target that it was offered to does not run it."""
+    _blueprints: Sequence[ExecutionProgram]
+
+    def dot(self) -> str:
+        """The fused steps in Graphviz's language, coloured by partition."""
+        return "".join(map(self._drawing, self._blueprints))
+
+    @staticmethod
+    def _drawing(blueprint: ExecutionProgram) -> str:
+        steps = [each for each in blueprint.steps if isinstance(each, Compute | Delegated)]
+        sources: dict[object, int | str] = {port.storage: name for name, port in blueprint.inputs.items()}
+        sources |= {each.storage: place for place, step in enumerate(steps) for each in step.outputs}
+        for _, source, destination in _copies(blueprint):
+            sources[destination] = sources[source]
+        ends: list[tuple[Storage, int | str]] = [
+            (each.storage, place) for place, step in enumerate(steps) for each in step.inputs
+        ]
+        ends += [(port.storage, name) for name, port in blueprint.outputs.items()]
+        arrows = [
+            (sources[storage], end, type_text(storage.dtype, storage.shape))
+            for storage, end in ends
+            if storage in sources
+        ]
+        boxes = [(each.name, getattr(each, "operator", "subgraph"), each.partition) for each in steps]
+        return digraph(blueprint.name, boxes, arrows, [each.target for each in blueprint.partitions])
+
+    def __repr__(self) -> str:
+        reasons: dict[tuple[str, str], list[str]] = {}
+        for node, refusals in self.refusals.items():
+            for refusal in refusals.items():
+                reasons.setdefault(refusal, []).append(node)
+        overridden = [each for each in self.choices if each.key or each.schedule_key]
+        sections: dict[str, list[tuple[str, ...]]] = {
+            "kernels": [(each.name, each.target, each.symbol) for each in self.kernels],
+            "overrides": [
+                (each.node, each.key or each.schedule_key or "", each.implementation) for each in overridden
+            ],
+            "partitions": [(each.target, _some(each.nodes), each.reason) for each in self.partitions],
+            "refusals": [(target, _some(nodes), reason) for (target, reason), nodes in reasons.items()],
+            "transfers": [(str(each),) for each in self.transfers],
+        }
+        lines = [f"{title} ({len(rows)}):\n{table(rows)}" for title, rows in sections.items() if rows]
+        lines.append(f"arena: {self.arena_bytes:,} bytes, for a peak of {self.live_bytes:,} in use")
+        return "\n".join([*lines, f"weights: {self.weight_bytes:,} bytes"])
+
+
+def report_of(sized: ExecutionPlan) -> Report:
+    blueprint, transfers = sized.blueprint, []
+    for name, source, destination in _copies(blueprint):
+        transfers.append(
+            Copy(name, str(source.home or "cpu"), str(destination.home or "cpu"), sized.nbytes(source))
+        )
+    return Report(
+        [kernel for step in blueprint.steps for kernel in _kernels(step)],
+        list(blueprint.partitions),
+        transfers,
+        sum(sized.regions.values()),
+        sized.live_bytes,
+        sum(each.data.nbytes for each in blueprint.storages if each.data is not None),
+        list(blueprint.choices),
+        blueprint.refusals,
+        [blueprint],
+    )
+
+
+def joined(reports: Sequence[Report]) -> Report:
+    """Of modules that run in turn."""
+    fields: dict[str, Any] = {}
+    for field in attrs.fields(Report):
+        parts = [getattr(each, field.name) for each in reports]
+        if field.name == "refusals":
+            fields[field.name.lstrip("_")] = {
+                name: reasons for part in parts for name, reasons in part.items()
+            }
+        else:
+            fields[field.name.lstrip("_")] = (
+                sum(parts) if field.type is int else [each for part in parts for each in part]
+            )
+    return Report(**fields)
+
+
+def _copies(blueprint: ExecutionProgram) -> Iterator[tuple[str, Storage, Storage]]:
+    """The name, the source and the destination of each."""
+    for step in (each for each in blueprint.steps if isinstance(each, Send | Arrive)):
+        first = step.fetch if isinstance(step, Arrive) else step
+        yield step.name, first.inputs[0].storage, step.outputs[0].storage
+
+
+def _kernels(step: Step) -> Iterator[Kernel]:
+    if isinstance(step, Delegated):
+        yield Kernel(
+            step.name, "subgraph", str(step.target), f"{len(step.compiled):,} bytes from its delegate", ""
+        )
+    if isinstance(step, Compute):
+        executable = step.executable
+        for kernel in executable.program.kernels:
+            yield Kernel(step.name, step.operator, str(executable.target), kernel.name, executable.source)
+        for extern in (each for each in executable.program.steps if isinstance(each, Extern)):
+            yield Kernel(step.name, step.operator, str(executable.target), f"{extern.label} (Python)", "")
+
+
+def _some(names: Sequence[str]) -> str:
+    rest = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")

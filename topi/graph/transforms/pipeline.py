@@ -1,0 +1,38 @@
+"""The passes that a graph goes through."""
+
+from collections.abc import Callable
+
+from genericfunc import generic_func
+from topi.graph.ir.nodes import Graph
+from topi.graph.transforms.compounds import claim_compounds
+from topi.graph.transforms.fuse import fuse
+from topi.graph.transforms.layout import choose_layouts
+from topi.graph.transforms.quantize import multiply_as_integers, settle_scales
+from topi.graph.transforms.simplify import (
+    fold_batch_norms,
+    fold_constants,
+    keep_digits_of_logarithms,
+    remove_dead_code,
+    share_common_subexpressions,
+)
+from topi.graph.transforms.winograd import use_winograd
+
+Pass = Callable[[Graph], Graph]
+
+
+@generic_func("topi.graph.passes")
+def passes() -> list[Pass]:
+    """Those for the current target, in order. Each partition goes through its own target's."""
+    return [
+        remove_dead_code,
+        multiply_as_integers,  # Before folding dequantises the weights.
+        fold_constants,
+        settle_scales,
+        share_common_subexpressions,
+        claim_compounds,  # Before anything changes the calls that a vendor's pattern names.
+        fold_batch_norms,
+        keep_digits_of_logarithms,
+        use_winograd,
+        fuse,
+        choose_layouts,  # Last, since it names values that other passes would replace.
+    ]

@@ -1,0 +1,277 @@
+"""What a converter can know of a value's data while the graph is being recorded.
+
+Constants are folded, and small arrays that come from sizes are worked out as expressions, through the
+definitions of whichever operators made them. Anything else ends the graph there: `staging` runs what there is,
+and converts the node again with the answer.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from genericfunc import ArgumentError
+from schedules import te
+from schedules.ir import dtypes
+from schedules.ir.expr import Call, Const, Expr, Read, Reduce, Var, walk
+from schedules.ir.operations import call, cast
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.promotion import convert
+from schedules.ir.ranges import Ranges
+from schedules.ir.simplifier import Simplifier
+from schedules.te.tensor import operations_behind, plain
+from topi.core.assuming import assume
+from topi.errors import ShapeError
+from topi.graph.ir import trace
+from topi.graph.ir.nodes import Node, Value, variables_of
+from topi.graph.ir.trace import Recorder
+from topi.graph.transforms.budget import Allowance
+from topi.graph.transforms.simplify import folded
+from topi.onnx.limits import MOST_NUMBERS, is_too_long
+from topi.ops.declaring import internal
+from topi.ops.parameters import assume_false
+
+MOST_ELEMENTS = 64
+"""Of an array that is worked out as expressions, or passed between stages as numbers."""
+
+_SIZE_TYPES = ("int64", "int32")
+_AS_FOR_SIZES = {"trunc_divide": "floor_divide", "fmod": "remainder"}
+_OUTSIDE = "outside"
+
+
+class NeedsDataError(Exception):
+    """A converter has to know `value`. It would, if it knew the graph's inputs `sources`, unless that is None."""
+
+    def __init__(self, value: Value, sources: Sequence[Value] | None) -> None:
+        self.value, self.sources = value, sources
+
+
+@internal
+def _listed(numbers: Sequence[Any], shape: Sequence[int], dtype: str) -> Any:
+    def element(*at: Any) -> Any:
+        place = sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(at))
+        chosen = te.const(numbers[-1]).astype(dtype)
+        for position, number in enumerate(numbers[:-1]):
+            chosen = te.if_then_else(place == position, te.const(number).astype(dtype), chosen)
+        return chosen
+
+    return te.compute(shape, element, "listed")
+
+
+class Knowledge:
+    def __init__(self, recorder: Recorder, inputs: Sequence[Value], weight_bytes: int) -> None:
+        self._recorder, self._seen, self._allowance = recorder, 0, Allowance(weight_bytes)
+        self._writers: dict[Value, Node] = {}
+        self._contents: dict[Value, npt.NDArray[Any]] = {}
+        self._sizes = variables_of(size for each in inputs for size in each.shape)
+        self.answers: Iterator[Any] = iter(())
+        """For the node being converted, what it has asked for before: a shape and its numbers, each time."""
+
+    def listed(self, numbers: Sequence[Any], shape: Sequence[int], dtype: npt.DTypeLike) -> Value:
+        if not _is_symbolic(numbers):
+            return constant(_array(numbers, shape, dtype))
+        value: Value = _listed(tuple(numbers), tuple(shape), np.dtype(dtype).name)
+        self._contents[value] = _array(numbers, shape, dtype)
+        return value
+
+    def known(self, value: Value, *, is_data: bool) -> npt.NDArray[Any]:
+        if not isinstance(value.size, Expr) and value.size > MOST_NUMBERS:
+            raise ShapeError(
+                f"{value!r} decides a shape or a branch, so it can have at most {MOST_NUMBERS:,} elements."
+            )
+        for node in self._recorder.nodes[self._seen :]:
+            self._writers.update(dict.fromkeys(node.outputs, node))
+        self._seen = len(self._recorder.nodes)
+        order, sources = self._behind(value)
+        if not sources and all(map(self._work_out, order)):
+            return self._held(value)
+        if (answer := next(self.answers, None)) is not None:
+            self._contents[value] = _array(answer[1], list(map(int, answer[0])), value.dtype)
+            return self._contents[value]
+        is_small = all(
+            assume_false(each.size <= MOST_ELEMENTS)
+            and (each is value or not dtypes.is_float(each.dtype.name))
+            for each in sources
+        )
+        raise NeedsDataError(value, sources if sources and is_small and not is_data else None)
+
+    def _held(self, value: Value) -> npt.NDArray[Any]:
+        return self._contents[value] if value.constant is None else value.constant
+
+    def _behind(self, value: Value) -> tuple[list[Node], list[Value]]:
+        """The nodes that are still to be worked out, in order, and the inputs that they need."""
+        order: dict[Node, None] = {}
+        sources, seen, stack = [], set(), [(value, False)]
+        while stack:
+            each, entered = stack.pop()
+            if entered:
+                order[self._writers[each]] = None
+            elif each not in seen and each.constant is None and each not in self._contents:
+                seen.add(each)
+                if each in self._writers:
+                    stack += [(each, True), *((earlier, False) for earlier in self._writers[each].inputs)]
+                else:
+                    sources.append(each)
+        return list(order), sources
+
+    def _work_out(self, node: Node) -> bool:
+        arrays = [self._held(each) for each in node.inputs]
+        if not node.call.has_symbols and all(each.dtype != object for each in arrays):
+            if not self._allowance.covers(node):
+                return False
+            fixed = {
+                each: trace.constant(each.name, array)
+                for each, array in zip(node.inputs, arrays, strict=True)
+            }
+            found = [each.constant for each in folded(node.reading(fixed))]
+        elif (found := self._as_expressions(node, arrays)) is None:  # type: ignore[assignment]
+            return False
+        self._contents.update(zip(node.outputs, found, strict=True))  # type: ignore[arg-type]
+        return True
+
+    def _as_expressions(
+        self, node: Node, arrays: Sequence[npt.NDArray[Any]]
+    ) -> list[npt.NDArray[Any]] | None:
+        inputs = node.placeholders()
+        outputs = node.operator.defined(*node.call.rebuilt(inputs)).tensors
+        held = dict(zip(inputs, arrays, strict=True))
+        simplify = Simplifier(Ranges().assuming(*(each >= 0 for each in self._sizes)))
+        for op in (op for op in operations_behind(each.op for each in outputs) if op.parts):
+            if type(op) is not te.ComputeOp:
+                return None
+            extents = [axis.extent for axis in (*op.axis, *op.reduce_axis)]
+            if (
+                variables_of(extents)
+                or any(each.reads for each in extents)
+                or math.prod(map(int, extents)) > MOST_ELEMENTS
+            ):
+                return None
+            for tensor, body in zip(op.outputs, op.body, strict=True):
+                places = np.ndindex(*map(int, tensor.shape))
+                points = (dict(zip(op.axis, map(convert, at), strict=True)) for at in places)
+                written = [_element(body, point, held) for point in points]
+                if any(map(is_too_long, written)):
+                    return None
+                elements = list(map(simplify, written))
+                if any(each.name is _OUTSIDE for element in elements for each in element.variables):
+                    return None
+                held[tensor] = _array(list(map(plain, elements)), tensor.shape, dtypes.to_numpy(tensor.dtype))
+        return [held[each] for each in outputs]
+
+
+class _Box:
+    """Keeps a symbolic size from NumPy, which would ask it for its value."""
+
+    def __init__(self, number: Any) -> None:
+        self.number = number
+
+
+def _is_symbolic(numbers: Sequence[Any]) -> bool:
+    return any(isinstance(each, Expr) or hasattr(each, "as_expr") for each in numbers)
+
+
+def _array(numbers: Sequence[Any], shape: Sequence[Any], dtype: npt.DTypeLike) -> npt.NDArray[Any]:
+    if _is_symbolic(numbers):
+        return np.array(list(map(_Box, numbers))).reshape(shape)
+    return np.array(numbers, dtype).reshape(shape)
+
+
+def _element(body: Expr, point: Mapping[Any, Expr], held: Mapping[te.Tensor, npt.NDArray[Any]]) -> Expr:
+    """`body` at one point, with wide integers as sizes, so that their arithmetic has the normal form of shapes."""
+    if isinstance(body, Reduce):
+        combiner, totals = body.combiner, [_element(each, point, held) for each in body.initial]
+        for at in itertools.product(*(range(int(axis.extent)) for axis in body.axes)):
+            inner = {
+                **point,
+                **{
+                    axis: _element(axis.start + step, point, held)
+                    for axis, step in zip(body.axes, at, strict=True)
+                },
+            }
+            terms = [_element(each, inner, held) for each in body.sources]
+            pairs = dict(zip((*combiner.left, *combiner.right), (*totals, *terms), strict=True))
+            where = _element(body.where, inner, held)
+            totals = [
+                te.if_then_else(where, _element(a, pairs, held), b)
+                for a, b in zip(combiner.results, totals, strict=True)
+            ]
+        return totals[body.position]
+    done: dict[Expr, Expr] = dict(point)
+    for node in walk(body, skip=point.__contains__):
+        dtype = dtypes.INDEX if node.dtype in _SIZE_TYPES else node.dtype
+        operands = [done[each] for each in node.operands]
+        if isinstance(node, Read):
+            array, place = (
+                held[node.tensor],
+                [each.value if isinstance(each, Const) else -1 for each in operands],
+            )
+            is_inside = all(0 <= index < size for index, size in zip(place, array.shape, strict=True))
+            found = array[tuple(place)] if is_inside else Var(_OUTSIDE, dtype)
+            done[node] = cast(convert(found.number if isinstance(found, _Box) else found), dtype)
+        elif not isinstance(node, Call):
+            done[node] = cast(node, dtype)
+        elif node.op == "cast":
+            done[node] = cast(operands[0], dtype)
+        else:
+            is_plain = (
+                dtype == dtypes.INDEX
+                and node.op in _AS_FOR_SIZES
+                and all(_is_natural(each) for each in operands)
+            )
+            done[node] = _cancelled(call(_AS_FOR_SIZES[node.op] if is_plain else node.op, dtype, *operands))
+    return done[body]
+
+
+def _cancelled(size: Expr) -> Expr:
+    """``a * b // a`` as `b`, since sizes agree only where they are written alike."""
+    match size:
+        case Call("floor_divide", (total, part)) if size.dtype == dtypes.INDEX and part.variables:
+            whole, left = Polynomial.of(total).divided(Polynomial.of(part))
+            if not left.terms and assume(plain(part) != 0):
+                return whole.expr()
+    return size
+
+
+def _is_natural(size: Expr) -> bool:
+    return assume(plain(size) >= 0)
+
+
+current: ContextVar[Knowledge] = ContextVar("topi.onnx.knowledge")
+
+
+def _knowledge() -> Knowledge:
+    if (found := current.get(None)) is None:
+        raise ArgumentError("Only a converter can ask for a value's data.")
+    return found
+
+
+def constant(data: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Value:
+    """A value with this data, which nothing may change later."""
+    return trace.constant("constant", np.asarray(data, dtype))
+
+
+def listed(numbers: Sequence[Any], shape: Sequence[int], dtype: npt.DTypeLike = np.int64) -> Value:
+    """A value with these elements, among which may be symbolic sizes."""
+    return _knowledge().listed(numbers, shape, dtype)
+
+
+def numbers(value: Value) -> list[Any]:
+    """The elements of an input that decides a shape, as Python's numbers or symbolic sizes."""
+    return flat(_knowledge().known(value, is_data=False))
+
+
+def measured(value: Value) -> list[Any]:
+    """As `numbers`, for what is computed from data, such as a count of nonzero elements or a condition."""
+    return flat(_knowledge().known(value, is_data=True))
+
+
+def flat(array: npt.NDArray[Any]) -> list[Any]:
+    if array.dtype == object:
+        return [each.number for each in array.flat]
+    return (array.astype(float) if dtypes.is_float(array.dtype.name) else array).ravel().tolist()  # type: ignore[no-any-return]
