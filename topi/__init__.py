@@ -4,6 +4,7 @@
 from typing import TYPE_CHECKING
 
 from topi.array import Array, asarray, from_dlpack
+from topi.dispatch import call_cache as _call_cache  # noqa: F401
 from topi.dispatch.fallback import fallback
 from topi.errors import AxisError, CaptureError, FallbackWarning, GradientError, ModuleFileError, ShapeError
 from topi.core.operator import Operator, operator

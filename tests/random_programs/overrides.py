@@ -58,7 +58,7 @@ class Candidate:
     """Whether it builds on what it shadows."""
 
 
-class Candidates:
+class Contest:
     """An operator, and candidates for one form of override. `reached` has the marks of those that were called."""
 
     def __init__(self, seed, target):
@@ -152,7 +152,7 @@ class Candidates:
 
 def check_override(seed, spec):
     """Calls it eagerly, inside another operator or in a graph; and at times before or after the registrations too."""
-    contest = Candidates(seed, Target(spec))
+    contest = Contest(seed, Target(spec))
     chance, operator = contest.chance, contest.operator
     with Target("reference"):
         plain = operator(contest.arrays)

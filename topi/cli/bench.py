@@ -17,7 +17,7 @@ from genericfunc.registry import Registration
 from targets.runtime.arrays import device_for, view_of
 from targets.runtime.transfers import to_numpy
 from topi.cli import arguments
-from topi.core.implementations import within
+from topi.core.operator import within
 from topi.dispatch.explanation import OperatorCall
 from topi.dispatch.variants import afresh
 

@@ -15,7 +15,8 @@ from topi.cluster.errors import ChunkError
 from topi.cluster.serialization import Parcel
 from topi.cluster.tasks import Layer, chunked, cuts_of
 from topi.dispatch.specialize import Spec
-from topi.graph.module import Engine, Module
+from topi.graph.module import Module
+from topi.graph.runtime.engine import Engine
 
 
 def over_batches(engine: Engine, given: Sequence[Any]) -> Any:

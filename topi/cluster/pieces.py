@@ -19,9 +19,9 @@ from topi.cluster.meaning import Meaning
 from topi.cluster.serialization import Parcel
 from topi.core.arguments import Arguments
 from topi.core.calling import names_of
-from topi.core.implementations import Results
 from topi.core.operator import Operator
 from topi.core.tracer import Tracer
+from topi.dispatch.implementations import Results, defined
 from topi.dispatch.select import unseen
 from topi.ops.declaring import internal
 
@@ -73,7 +73,7 @@ class Job:
         names = names_of(operator.signature, arguments.owners_of_arrays())
         inputs = [te.placeholder(*each, name) for each, name in zip(types, names, strict=True)]
         with unseen():
-            return inputs, operator.defined(*arguments.rebuilt(inputs))
+            return inputs, defined(operator, *arguments.rebuilt(inputs))
 
     def operations(self) -> list[Operation]:
         """In an order that every process agrees on."""

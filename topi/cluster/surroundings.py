@@ -15,7 +15,7 @@ from genericfunc.amendments import amendments
 from genericfunc.origins import Run
 from genericfunc.registry import STAND_IN, Amendment, Registration
 from topi.cluster.serialization import Parcel, this_worker
-from topi.core.implementations import in_progress, within
+from topi.core.operator import in_progress, within
 from topi.dispatch.autotune import budget
 from topi.dispatch.variants import keep
 

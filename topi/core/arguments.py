@@ -16,8 +16,8 @@ from schedules.te import Expr, Tensor
 from targets.runtime.arrays import view_of
 from targets.runtime.device import View
 from topi.core import csr
+from topi.core.code import is_compared_by_value, is_followed
 from topi.core.tracer import Tracer
-from topi.state.code import is_compared_by_value, is_followed
 
 _ARRAY, _NUMBER = object(), object()
 _AN_ARRAY = (_ARRAY,)

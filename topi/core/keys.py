@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from numbers import Real
 from typing import Any
 
 import attrs
@@ -9,6 +10,7 @@ import attrs
 from genericfunc import ArgumentError, InvalidValueError, Target
 from genericfunc.errors import close_names
 from genericfunc.explanation import Candidate
+from genericfunc.registry import Registration
 from genericfunc.resolution import Refusal
 from schedules.ir import dtypes
 from schedules.te import tensor as dense
@@ -109,3 +111,29 @@ def _listed(value: Any) -> list[Any]:
     if isinstance(value, set | frozenset):
         return sorted(value, key=str)
     return [] if value is None else list(value) if isinstance(value, tuple | list) else [value]
+
+
+def cost_of(registration: Registration) -> Any:
+    return registration.extra.get("cost")
+
+
+def deciders_of(registration: Registration) -> list[Any]:
+    """Its ``when=`` and its ``cost=``, where they are functions."""
+    when = registration.when
+    return list(filter(callable, (when.when if isinstance(when, Filter) else when, cost_of(registration))))
+
+
+def checked_cost(cost: Any) -> dict[str, Any]:
+    """What a registration keeps of its ``cost=``."""
+    if cost is not None and cost is not True and not callable(cost):
+        checked_ratio(cost, "cost= is True, a function of the call's arguments, or")
+    return {} if cost is None else {"cost": cost}
+
+
+def checked_ratio(value: Any, what: str) -> Any:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not value > 0:
+        raise (InvalidValueError if is_number else ArgumentError)(
+            f"{what} a positive number, the time relative to the definition's; not {value!r}."
+        )
+    return value

@@ -2,39 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, overload
 
 import attrs
 
 from genericfunc import ArgumentError, GenericFunc, Target, registry, resolution, scope, signatures
-from genericfunc.explanation import Candidate
 from genericfunc.function import Keys, When
 from genericfunc.keys import checked_keys
 from genericfunc.origins import Run
 from genericfunc.registry import Registration
-from genericfunc.tracing import Call, record
 from schedules import schedule_auto
 from topi.core import keys
-from topi.core.arguments import Arguments
 from topi.core.calling import name_of
-from topi.core.csr import holds_sparse
-from topi.core.implementations import (
-    Results,
-    as_extern,
-    implemented,
-    in_progress,
-    remembering,
-    results_of,
-    within,
-)
 from topi.core.shapes import Shapes
-from topi.dispatch.call_cache import CallCache, bind_site
-from topi.dispatch.explanation import OperatorExplanation
-from topi.dispatch.select import candidates_of, checked_cost
-from topi.dispatch.variants import SpecializationCache
+
+if TYPE_CHECKING:
+    from topi.dispatch.explanation import OperatorExplanation
 
 Function = Callable[..., Any]
 Cost = float | Callable[..., float] | None
@@ -42,12 +30,29 @@ F = TypeVar("F", bound=Function)
 
 _AUTOMATIC = registry.describe_default(schedule_auto)
 
+in_progress: ContextVar[tuple[Registration, ...]] = ContextVar("topi.in_progress", default=())
+"""The overrides around this call. Calling the operator in one runs the next-best implementation."""
+
+
+@contextlib.contextmanager
+def within(overrides: tuple[Registration, ...]) -> Iterator[None]:
+    token = in_progress.set(overrides)
+    try:
+        yield
+    finally:
+        in_progress.reset(token)
+
 
 class Operator(GenericFunc[..., Any]):
     """Made by `operator`. On arrays it runs; on `te` tensors it gives tensors."""
 
+    # `topi.dispatch` installs these two.
+    _bind_calls: ClassVar[Callable[[Operator], Function]]
+    _explain_call: ClassVar[Callable[[Operator, Sequence[Any], dict[str, Any]], OperatorExplanation]]
+
     def __init__(self, definition: Function, name: str | None = None, shapes: str | None = None) -> None:
-        self._shapes = None if shapes is None else Shapes(shapes)
+        self.shapes = None if shapes is None else Shapes(shapes)
+        """Internal: what checks its inputs."""
         super().__init__(definition, name)
         self._schedules = registry.Overrides(f"The schedule of {self.name}")
         self._gradients = registry.Overrides(f"The gradient of {self.name}")
@@ -78,7 +83,7 @@ class Operator(GenericFunc[..., Any]):
         Without `cost` it wins outright. With it, it competes: `cost` is its time relative to the definition's, a
         function of the call's arguments that gives that, or True to have the cost model estimate it.
         """
-        when, extra = keys.condition(dtype, layout, when, self.signature, cost), checked_cost(cost)
+        when, extra = keys.condition(dtype, layout, when, self.signature, cost), keys.checked_cost(cost)
         return self._adding(
             key_or_keys, func, when=when, priority=priority, name=name, override=override, extra=extra
         )
@@ -100,7 +105,7 @@ class Operator(GenericFunc[..., Any]):
 
         It returns the result; or, if it has a parameter ``out``, it fills that.
         """
-        when, extra = keys.condition(dtype, layout, when, self.signature, cost), checked_cost(cost)
+        when, extra = keys.condition(dtype, layout, when, self.signature, cost), keys.checked_cost(cost)
         extra["takes_arrays"] = True
         return self._adding(
             key_or_keys, func, when=when, priority=priority, name=name, override=override, extra=extra
@@ -189,7 +194,7 @@ class Operator(GenericFunc[..., Any]):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> OperatorExplanation:
         """Says what this call would run, where and why. It compiles nothing, and runs nothing."""
-        return CallCache(self).explain(args, kwargs)
+        return self._explain_call(args, kwargs)
 
     def set_default(self, func: F, allow_override: bool = True) -> F:
         """Replaces the definition."""
@@ -201,7 +206,7 @@ class Operator(GenericFunc[..., Any]):
         state = {
             name: value
             for name, value in super().__getstate__().items()
-            if name not in ("histories", "signature")
+            if name not in ("_specializations", "signature")
         }
         for name, table in (("_schedules", self._schedules), ("_gradients", self._gradients)):
             portable = [attrs.evolve(each, run=Run(each.run.module)) for each in table.ranked]
@@ -217,11 +222,6 @@ class Operator(GenericFunc[..., Any]):
     def keeps_bytes(self) -> bool:
         """Internal: set where a module is to leave constant 8-bit inputs as they are, and not make larger ones."""
         return False
-
-    @functools.cached_property
-    def histories(self) -> SpecializationCache:
-        """Internal: its compiled variants."""
-        return SpecializationCache()
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -242,75 +242,14 @@ class Operator(GenericFunc[..., Any]):
             )
             raise ArgumentError(f"{self.name}({parameters}): {error}.") from None
 
-    def defined(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Results:
-        """Internal: what the operator means, for these tensors and attributes."""
-        bound = self.bound(args, kwargs)
-        if holds_sparse((args, kwargs)):
-            return results_of(
-                self.name, self.candidates_for(None, args, kwargs)[0][-1].function, args, kwargs
-            )
-        if self._shapes is not None:
-            bound.apply_defaults()
-            self._shapes.check(self.name, bound.arguments)
-        return results_of(self.name, self.fdefault, args, kwargs)
-
     def candidates(self, target: Target | None) -> tuple[list[Registration], list[Registration]]:
         """Internal: the implementations and the schedules that apply, each best first with the default last."""
         around = in_progress.get()
         schedules = resolution.in_order(target, (), self._schedules.ranked)
         return [each for each in self._chain(target) if each not in around], [*schedules, _AUTOMATIC]
 
-    def candidates_for(
-        self, target: Target | None, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[list[Registration], list[Registration]]:
-        """Internal: as `candidates`. A sparse matrix is handed only to what has asked for its layout."""
-        implementations, schedules = self.candidates(target)
-        if not holds_sparse((args, kwargs)):
-            return implementations, schedules
-        from topi.sparse.choosing import asks_for_csr, definition_for  # Few programs need it.
-
-        definition = definition_for(self, args, kwargs) or implementations[-1]
-        implementations, schedules = ([*filter(asks_for_csr, each)] for each in (implementations, schedules))
-        return [*implementations, definition], [*schedules, _AUTOMATIC]
-
-    def judged(
-        self, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Candidate, tuple[Candidate, ...], tuple[Candidate, ...]]:
-        """Internal: the implementation that wins, those that lose, and the registered schedules that lose."""
-        implementations, schedules = self.candidates_for(target, args, kwargs)
-        every = [*scope.scoped_overrides(self), *self._overrides.ranked]
-        others = [each for each in every if each not in in_progress.get()]
-        unused = resolution.judge(target, schedules, self._schedules.ranked, args, kwargs)[1]
-        chosen, rejected = resolution.judge(target, implementations, others, args, kwargs)
-        if holds_sparse((args, kwargs)):
-            rejected, unused = (keys.passed_over(each, target) for each in (rejected, unused))
-        return chosen, rejected, tuple(each for each in unused if each.key is not None)
-
-    def on_tensors(self, arguments: Arguments) -> Any:
-        """Internal: the definition's tensors. Scheduling them puts the target's implementation in their place."""
-        args, kwargs, around = arguments.args, arguments.kwargs, in_progress.get()
-        defined = self.defined(args, kwargs)
-
-        @functools.cache
-        def results_on(target: Target, choices: object) -> Results | None:
-            with within(around):
-                contest = candidates_of(self, target, args, kwargs)
-                chosen = contest.decide().chosen if len(contest.entrants) > 1 else contest.entrants[0]
-                schedule = contest.scheduler
-                record(Call(self.name, target, chosen.key, chosen.function))
-                # Inside one of the operator's own overrides, its schedule is already at work.
-                if schedule.key is not None and not any(each in around for each in self._chain(target)):
-                    return as_extern(self.__name__, self, defined, args, kwargs)
-                return None if chosen.key is None else implemented(self, chosen, defined, args, kwargs)
-
-        def choose() -> Results | None:
-            target = scope.current_target()
-            return None if target is None else results_on(target, scope.choices())
-
-        return defined.packed(remembering(defined, choose).tensors)
-
     def _bind(self) -> Function:
-        return bind_site(self)
+        return self._bind_calls()
 
 
 @overload

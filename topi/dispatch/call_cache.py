@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from operator import is_
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,19 +15,18 @@ from targets.runtime.arrays import check_writable, hand_back, like, view_of
 from targets.runtime.device import View
 from targets.runtime.host import HOST
 from topi.core.arguments import Arguments, bits_of
-from topi.core.implementations import in_progress, is_defining, pack
+from topi.core.operator import Operator, in_progress
 from topi.core.tracer import interceptor_of, latest
 from topi.dispatch import native
 from topi.dispatch.explain import explanation
 from topi.dispatch.explanation import OperatorCall, OperatorExplanation
 from topi.dispatch.fallback import apply_policy
+from topi.dispatch.implementations import is_defining, pack
+from topi.dispatch.inner_calls import call_on_tensors
 from topi.dispatch.prepared import PreparedCall
 from topi.dispatch.routing import Router
 from topi.dispatch.shortcuts import Shortcuts
 from topi.dispatch.variants import keep
-
-if TYPE_CHECKING:
-    from topi.core.operator import Operator
 
 MOST_SIGNATURES = 512
 
@@ -72,7 +71,7 @@ class CallCache:
                 raise ArgumentError(
                     f"{self._operator.name} was given both te tensors and arrays. Pass arrays as its inputs."
                 )
-            return self._operator.on_tensors(arguments)
+            return call_on_tensors(self._operator, arguments)
         if arguments.sparse:
             native.notice_sparse(arguments)
         given, outs = ((), ()) if out is None else self._outs(out)
@@ -145,7 +144,7 @@ class CallCache:
 
     def _keep(self, signature: Hashable, ready: PreparedCall, arguments: Arguments) -> None:
         self._ready.pop(signature, None)
-        if not (arguments.objects and ready.decision):  # That holds the call's arguments.
+        if not (arguments.objects and ready.selection.candidates):  # That holds the call's arguments.
             keep(self._ready, signature, ready, MOST_SIGNATURES)
 
     def _announce(self, ready: PreparedCall, arguments: Arguments) -> OperatorCall | None:
@@ -217,3 +216,7 @@ def _results(
     from topi.array import Array  # Its methods are operators.
 
     return pack(container, [HOST.wrap(view) if device is None else Array(view) for view in views])
+
+
+Operator._bind_calls = bind_site
+Operator._explain_call = lambda operator, args, kwargs: CallCache(operator).explain(args, kwargs)

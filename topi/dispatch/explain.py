@@ -4,34 +4,32 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import attrs
 
-from genericfunc import plugins
+from genericfunc import Target, plugins, resolution, scope
 from genericfunc.explanation import Candidate
 from genericfunc.target import plugin_names
 from schedules.ir import dtypes
 from topi.core import csr
 from topi.core.arguments import Arguments
-from topi.core.keys import DispatchKey, inputs_of
+from topi.core.keys import DispatchKey, inputs_of, passed_over
+from topi.core.operator import Operator, in_progress
 from topi.dispatch.explanation import Copy, OperatorExplanation
+from topi.dispatch.implementations import candidates_for
 from topi.dispatch.prepared import PreparedCall
-from topi.dispatch.select import Decision
+from topi.dispatch.select import Selection
 from topi.dispatch.specialize import Request, Spec
-
-if TYPE_CHECKING:
-    from topi.core.operator import Operator
 
 
 def explanation(ready: PreparedCall, operator: Operator, arguments: Arguments) -> OperatorExplanation:
     request, compiled = Request(operator, arguments, ready.given, ready.target), ready.work.compiled
     _, args, kwargs = request.stand_ins(request.slots)
     with ready.target:
-        chosen, rejected, rejected_schedules = operator.judged(ready.target, args, kwargs)
-    if ready.decision is not None:
-        chosen, rejected = _as_decided(ready.decision, chosen, rejected)
+        chosen, rejected, rejected_schedules = judged(operator, ready.target, args, kwargs)
+    chosen, rejected = _as_decided(ready.selection, chosen, rejected)
     inputs = inputs_of(Arguments(args, kwargs))
     types, layouts = tuple(dtypes.named(each.dtype) for each, _ in inputs), tuple(each for _, each in inputs)
     executable = compiled.executable
@@ -54,9 +52,23 @@ def explanation(ready: PreparedCall, operator: Operator, arguments: Arguments) -
         loops=executable.program if executable else None,
         source=executable.source if executable else "",
         cached=executable is None or executable.is_cached(),
-        record=ready.decision.record if ready.decision else None,
+        record=ready.selection.record,
         estimate=functools.partial(_estimates, ready, chosen),
     )
+
+
+def judged(
+    operator: Operator, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Candidate, tuple[Candidate, ...], tuple[Candidate, ...]]:
+    """The implementation that ranks first, those that lose, and the registered schedules that lose."""
+    implementations, schedules = candidates_for(operator, target, args, kwargs)
+    every = [*scope.scoped_overrides(operator), *operator._overrides.ranked]
+    others = [override for override in every if override not in in_progress.get()]
+    unused = resolution.judge(target, schedules, operator._schedules.ranked, args, kwargs)[1]
+    chosen, rejected = resolution.judge(target, implementations, others, args, kwargs)
+    if csr.holds_sparse((args, kwargs)):
+        rejected, unused = passed_over(rejected, target), passed_over(unused, target)
+    return chosen, rejected, tuple(schedule for schedule in unused if schedule.key is not None)
 
 
 def conversions(arguments: Arguments, name_of: Callable[[int | str], str]) -> list[Copy]:
@@ -72,10 +84,12 @@ def conversions(arguments: Arguments, name_of: Callable[[int | str], str]) -> li
 
 
 def _as_decided(
-    decision: Decision, first: Candidate, others: Sequence[Candidate]
+    decision: Selection, first: Candidate, others: Sequence[Candidate]
 ) -> tuple[Candidate, tuple[Candidate, ...]]:
     """The candidates, with the reasons of a contest in place of those of their ranks."""
-    contest, winner = decision.contest, decision.chosen
+    contest, winner = decision.candidates, decision.implementation
+    if contest is None:
+        return first, tuple(others)
     reasons = {}
     if decision.record is not None:
         reasons = dict.fromkeys(contest.entrants, f"a tuning record chose {winner.name}")
@@ -102,9 +116,9 @@ def _as_decided(
 def _estimates(ready: PreparedCall, chosen: Candidate) -> dict[str, float]:
     from targets.cost import estimate  # Importing topi does without the model.
 
-    decision, plan = ready.decision, ready.work.plan
-    if decision is not None and decision.ratios:
-        baseline = decision.contest.baseline
+    decision, plan = ready.selection, ready.work.plan
+    if decision.candidates and decision.ratios:
+        baseline = decision.candidates.baseline
         return {"definition": baseline, **{each.name: baseline * by for each, by in decision.ratios.items()}}
     if plan is None or ready.work.compiled.has_externs:
         return {}

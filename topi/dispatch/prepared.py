@@ -9,7 +9,7 @@ from genericfunc import InvalidValueError, Target
 from targets.runtime import memory, transfers
 from targets.runtime.device import Device, View, is_broadcast
 from targets.runtime.executable import Plan
-from topi.dispatch.select import Decision
+from topi.dispatch.select import Selection
 from topi.dispatch.specialize import Spec, Specialized
 from topi.state.watching import Check
 
@@ -28,10 +28,9 @@ class PreparedCall(NamedTuple):
     inputs: tuple[Spec, ...]
     """As they lie on `device`."""
     work: Specialized
+    selection: Selection
     fallback: str | None = None
     warnings: tuple[str, ...] = ()
-    decision: Decision | None = None
-    """None if the order of the registrations alone chose."""
     checks: tuple[Check, ...] = ()
     """Of what its functions read from outside."""
 

@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from genericfunc import ArgumentError, Target, UnavailableError, scope
-from genericfunc.registry import Registration
 from schedules.lowering.loops import Extern
 from targets.errors import NoCompilerError, UnsupportedError
 from targets.runtime.arrays import common_device, device_for
 from targets.runtime.device import Device, View
 from targets.runtime.host import HOST
 from targets.runtime.memory import row_major
-from targets.tuning import records
 from topi.core.arguments import Arguments
-from topi.core.implementations import in_progress
+from topi.core.keys import deciders_of
+from topi.core.operator import Operator, in_progress
 from topi.dispatch.autotune import seconds_to_tune
 from topi.dispatch.kinds import is_interpreted
 from topi.dispatch.prepared import PreparedCall
-from topi.dispatch.select import Candidates, Decision, candidates_of, cost_of, deciders_of
+from topi.dispatch.select import Candidates, Selection, uncontested
 from topi.dispatch.specialize import Request, Spec, Specialized, input_names
 from topi.errors import ShapeError
 from topi.state.watching import Check, check_for
-
-if TYPE_CHECKING:
-    from topi.core.operator import Operator
 
 
 class Router:
@@ -35,9 +31,8 @@ class Router:
         self._operator, self._must_start = operator, must_start
         self._entered, self._default = scope.entered_target(), scope.current_target()
         self._tuning_seconds = seconds_to_tune() if must_start else 0
-        self._has_records = bool(records.of(operator.name))
         self._devices: dict[Target, Device] = {}
-        self._candidates: dict[Target, Sequence[Sequence[Registration]]] = {}
+        self._uncontested: dict[Target, Selection | None] = {}
 
     def prepare(self, arguments: Arguments, outs: Sequence[View], device: Any = None) -> PreparedCall:
         """`device` is the call's ``device=``, which places the result of a call with no arrays."""
@@ -52,7 +47,7 @@ class Router:
         """What could run a call, and where."""
         home, target = self._place(arguments, (), None)
         request = Request(self._operator, arguments, tuple(map(_spec_of, arguments.views)), target)
-        return self._contest(request), self._device(target) if home.is_host else home
+        return self._candidates(request), self._device(target) if home.is_host else home
 
     def instead_of(
         self, ready: PreparedCall, error: Exception, arguments: Arguments, outs: Sequence[View]
@@ -117,10 +112,8 @@ class Router:
                 raise
             device, warnings = None, (f"it cannot run here. {error}",)
         request = Request(operator, arguments, given, target)
-        (chosen, scheduler), choice = self._choose(request)
-        decision = self._decide(request, chosen, device)
-        chosen = decision.chosen if decision else chosen
-        knobs = decision.record.knobs if decision and decision.record else None
+        selection, choice = self._select(request, device)
+        chosen, scheduler, knobs = selection.implementation, selection.scheduler, selection.knobs
         may_view = operator.gives_views and not outs
         any_order = not outs or not any(out.is_contiguous for out in outs)
         work = None
@@ -138,45 +131,35 @@ class Router:
             _check_outs(operator.name, work.outputs, outs)
         checks = tuple(filter(None, (choice, work.check)))
         return PreparedCall(
-            asked, target, home, device, given, inputs, work, None, warnings, decision, checks
+            asked, target, home, device, given, inputs, work, selection, None, warnings, checks
         )
 
-    def _decide(self, request: Request, first: Registration, device: Device | None) -> Decision | None:
-        """None, and quickly, if nothing competes with the `first` whose condition holds."""
+    def _select(self, request: Request, device: Device | None) -> tuple[Selection, Check | None]:
+        """With a check of what the conditions and the costs read from outside."""
+        operator, target = self._operator, request.target
         seconds = self._tuning_seconds and seconds_to_tune()  # A search turns it off while it lasts.
-        if cost_of(first) is None and not seconds and not self._has_records:
-            return None
-        contest = self._contest(request)
-        may_tune = not in_progress.get() and not is_interpreted(request.target)
-        if seconds and device and may_tune and contest.record() is None:
+        is_outermost = not in_progress.get()
+        if is_outermost and not (seconds or request.arguments.sparse):
+            if target not in self._uncontested:
+                self._uncontested[target] = uncontested(operator, target)
+            if (selection := self._uncontested[target]) is not None:
+                return selection, None
+        chains = operator.candidates(target)
+        deciders = [function for chain in chains for entry in chain for function in deciders_of(entry)]
+        check = check_for(deciders, request.arguments.objects) if deciders else None
+        candidates = self._candidates(request)
+        if seconds and device and is_outermost and not is_interpreted(target) and candidates.record() is None:
             from topi.tuning import search  # It builds on this module.
 
-            search.at_first_dispatch(contest, device, request.arguments.views, seconds)
-        with request.target:
-            return contest.decide()
+            search.at_first_dispatch(candidates, device, request.arguments.views, seconds)
+        with target:
+            return candidates.decide(), check
 
-    def _contest(self, request: Request) -> Candidates:
+    def _candidates(self, request: Request) -> Candidates:
         _, args, kwargs = request.stand_ins(request.slots)
         self._operator.bound(args, kwargs)
-        return candidates_of(self._operator, request.target, args, kwargs)
-
-    def _choose(self, request: Request) -> tuple[Sequence[Registration], Check | None]:
-        target = request.target
-        candidates: Sequence[Sequence[Registration]]
-        if request.arguments.sparse:
-            candidates = self._operator.candidates_for(target, *request.stand_ins(request.slots)[1:])
-        elif in_progress.get():
-            candidates = self._operator.candidates(target)
-        else:
-            candidates = self._candidates.get(target) or self._candidates.setdefault(
-                target, self._operator.candidates(target)
-            )
-        best = chosen, scheduler = candidates[0][0], candidates[1][0]
-        if chosen.when is None and scheduler.when is None:
-            return best, None
-        deciders = (function for chain in candidates for each in chain for function in deciders_of(each))
-        check = check_for(deciders, request.arguments.objects)
-        return request.choose(candidates), check
+        with request.target:
+            return Candidates(self._operator, request.target, args, kwargs)
 
 
 def _spec_of(view: View) -> Spec:

@@ -7,12 +7,11 @@ import functools
 import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 
-from genericfunc import ArgumentError, InvalidValueError, Target, resolution, scope
+from genericfunc import Target, resolution, scope
 from genericfunc.registry import BUILT_IN_PRIORITY, Registration
 from schedules import knobs, te
 from schedules.ir import cost as sizes
@@ -26,13 +25,11 @@ from targets.tuning import records
 from topi.core.arguments import Arguments
 from topi.core.calling import as_taken_by
 from topi.core.csr import CSR
-from topi.core.keys import Filter
+from topi.core.keys import checked_ratio, cost_of, deciders_of
+from topi.core.operator import Operator
+from topi.dispatch.implementations import candidates_for, defined
 from topi.dispatch.specialize import Request, Spec
 from topi.state.watching import follow
-
-if TYPE_CHECKING:
-    from topi.core.operator import Operator
-
 
 # Stored records hold the digests made here, so a change to what goes into one orphans them.
 _FACTS = (
@@ -41,48 +38,20 @@ _FACTS = (
 )  # fmt: skip
 
 
-def cost_of(registration: Registration) -> Any:
-    return registration.extra.get("cost")
-
-
-def deciders_of(registration: Registration) -> list[Any]:
-    """Its ``when=`` and its ``cost=``, where they are functions."""
-    when = registration.when
-    return list(filter(callable, (when.when if isinstance(when, Filter) else when, cost_of(registration))))
-
-
-def checked_cost(cost: Any) -> dict[str, Any]:
-    """What a registration keeps of its ``cost=``."""
-    if cost is not None and cost is not True and not callable(cost):
-        _ratio(cost, "cost= is True, a function of the call's arguments, or")
-    return {} if cost is None else {"cost": cost}
-
-
-def _ratio(value: Any, what: str) -> Any:
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not is_number or not value > 0:
-        raise (InvalidValueError if is_number else ArgumentError)(
-            f"{what} a positive number, the time relative to the definition's; not {value!r}."
-        )
-    return value
-
-
 class Candidates:
     """The implementations whose conditions hold for one call, best ranked first and ending with the definition.
 
-    `args` and `kwargs` have tensors in place of arrays, and their sizes may be symbols.
+    `args` and `kwargs` have tensors in place of arrays, and their sizes may be symbols. Make it inside `target`.
     """
 
     def __init__(
-        self,
-        operator: Operator,
-        target: Target,
-        chain: Sequence[Registration],
-        scheduler: Registration,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        self, operator: Operator, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        self.operator, self.target, self.scheduler = operator, target, scheduler
+        chain, schedules = candidates_for(operator, target, args, kwargs)
+        for function in (function for schedule in schedules for function in deciders_of(schedule)):
+            follow(function)
+        self.operator, self.target = operator, target
+        self.scheduler = resolution.first_accepting(schedules, args, kwargs)
         self._args, self._kwargs = args, kwargs
         self.entrants: list[Registration] = []
         """Those that a record may choose. A user's override with no cost hides all that is ranked below it."""
@@ -105,19 +74,19 @@ class Candidates:
                 label += "'"
             self.labels.setdefault(each, label)
 
-    def decide(self) -> Decision:
+    def decide(self) -> Selection:
         if (record := self.record()) is not None:
             winner = next(each for each in self.entrants if self.labels[each] == record.implementation)
-            return Decision(self, winner, record)
+            return Selection(winner, self.scheduler, self, record)
         return self.by_cost()
 
-    def by_cost(self) -> Decision:
+    def by_cost(self) -> Selection:
         place = next(at for at, each in enumerate(self.entrants) if cost_of(each) is None)
         ratios = {each: self.relative_cost(each) for each in self.entrants[:place]}
         # The first with no cost runs in the definition's place, unless one above it beats the definition.
         best = min(ratios, key=ratios.__getitem__, default=None)
         winner = best if best is not None and ratios[best] < 1 else self.entrants[place]
-        return Decision(self, winner, None, ratios)
+        return Selection(winner, self.scheduler, self if ratios else None, None, ratios)
 
     def record(self) -> records.Record | None:
         if not (known := records.of(self.operator.name)):
@@ -146,7 +115,7 @@ class Candidates:
         request = self.request
         with self.target, unseen():
             inputs, args, kwargs = request.stand_ins(request.slots)
-            outputs = self.operator.defined(args, kwargs).tensors
+            outputs = defined(self.operator, args, kwargs).tensors
         parts = [(str(each.dtype), each.ndim, each.layout) for each in inputs], _outline(inputs, outputs)
         shapes = [[int(size) for size in each.shape] for each in (*inputs, *outputs)]
         return _digest((self.scheduler.name, parts)), shapes
@@ -191,29 +160,39 @@ class Candidates:
         if not callable(cost):
             return cost
         args, kwargs = as_taken_by(cost, self.operator.signature, self._args, self._kwargs)
-        return _ratio(cost(*args, **kwargs), f"The cost= of {entrant.name} at {entrant.location} must give")
-
-
-def candidates_of(
-    operator: Operator, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Candidates:
-    """For a call with tensors in place of arrays. Eager calls and graphs both choose through it."""
-    chain, schedules = operator.candidates_for(target, args, kwargs)
-    for function in (function for each in schedules for function in deciders_of(each)):
-        follow(function)
-    with target:
-        return Candidates(
-            operator, target, chain, resolution.first_accepting(schedules, args, kwargs), args, kwargs
+        return checked_ratio(
+            cost(*args, **kwargs), f"The cost= of {entrant.name} at {entrant.location} must give"
         )
 
 
 @attrs.frozen(eq=False)
-class Decision:
-    contest: Candidates
-    chosen: Registration
-    record: records.Record | None
+class Selection:
+    """What runs a call."""
+
+    implementation: Registration
+    scheduler: Registration
+    candidates: Candidates | None = None
+    """None if their ranks alone decided."""
+    record: records.Record | None = None
     ratios: Mapping[Registration, Any] = attrs.field(factory=dict)
     """Of each competing implementation's time to the definition's."""
+
+    @property
+    def knobs(self) -> Mapping[str, Any]:
+        return self.record.knobs if self.record else {}
+
+
+def select(operator: Operator, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Selection:
+    """For a call with tensors in place of arrays. Eager calls, inner calls and graphs all choose here."""
+    with target:
+        return Candidates(operator, target, args, kwargs).decide()
+
+
+def uncontested(operator: Operator, target: Target) -> Selection | None:
+    """What `select` gives for any dense arguments; None if that depends on them."""
+    (first, *_), (scheduler, *_) = operator.candidates(target)
+    is_certain = first.when is None and scheduler.when is None and not records.of(operator.name)
+    return Selection(first, scheduler) if is_certain else None
 
 
 @contextlib.contextmanager

@@ -5,7 +5,8 @@ from typing import Any
 
 from targets.runtime.executable import Launch
 from targets.runtime.shortcuts import Shortcut
-from topi.core.implementations import in_progress, pack
+from topi.core.operator import in_progress
+from topi.dispatch.implementations import pack
 from topi.dispatch.prepared import PreparedCall
 from topi.dispatch.variants import keep
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
-from genericfunc import Target, resolution, scope, trace
+from genericfunc import Target, scope, trace
 from genericfunc.registry import Registration
 from genericfunc.tracing import Call, record
 from schedules import ScheduleError, te
@@ -23,13 +23,11 @@ from targets.runtime.device import contiguous_strides
 from targets.runtime.executable import Executable, Plan
 from topi.core.arguments import Arguments, bits_of
 from topi.core.calling import names_of
-from topi.core.implementations import Results, implemented, in_progress
+from topi.core.operator import Operator, in_progress
 from topi.dispatch import layouts
-from topi.dispatch.variants import NothingToGainError
+from topi.dispatch.implementations import Results, defined, implemented
+from topi.dispatch.variants import NothingToGainError, SpecializationCache
 from topi.state.watching import Check, follow
-
-if TYPE_CHECKING:
-    from topi.core.operator import Operator
 
 
 class Spec(NamedTuple):
@@ -126,13 +124,6 @@ class Request:
     def input_names(self) -> list[str]:
         return input_names(self.operator, self.arguments)
 
-    def choose(self, candidates: Sequence[Sequence[Registration]]) -> list[Registration]:
-        """The first of each list whose condition holds."""
-        _, args, kwargs = self.stand_ins(self.slots)
-        self.operator.bound(args, kwargs)
-        with self.target:
-            return [resolution.first_accepting(chain, args, kwargs) for chain in candidates]
-
     def specialise(
         self,
         chosen: Registration,
@@ -144,7 +135,7 @@ class Request:
     ) -> Specialized:
         self._may_view, self._any_order, self.knobs = may_view, any_order, Settings(knobs or {})
         choices = self.target, scope.choices(), in_progress.get(), chosen, scheduler, repr(knobs or None)
-        family = self.operator.histories.family(
+        family = _specializations(self.operator).family(
             (choices, self.arguments.form, self._kinds, may_view, any_order),
             objects := self.arguments.objects,
         )
@@ -175,7 +166,7 @@ class Request:
 
     def _results(self, slots: Sequence[Any], chosen: Registration) -> tuple[list[te.Tensor], Results]:
         tensors, args, kwargs = self.stand_ins(slots)
-        return tensors, implemented(self.operator, chosen, self.operator.defined(args, kwargs), args, kwargs)
+        return tensors, implemented(self.operator, chosen, defined(self.operator, args, kwargs), args, kwargs)
 
     def _compile(self, slots: Sequence[Any], chosen: Registration, scheduler: Registration) -> Compiled:
         with self.target, setting(self.knobs.wanted) as self.knobs:
@@ -222,6 +213,15 @@ class Request:
             if unit is None
         ]
         return names + [self.operator.name_of(place) for place in self.arguments.owners_of_numbers()]
+
+
+def _specializations(operator: Operator) -> SpecializationCache:
+    """The operator holds it, so that the two go together."""
+    state = vars(operator)
+    cache: SpecializationCache = state.get("_specializations") or state.setdefault(
+        "_specializations", SpecializationCache()
+    )
+    return cache
 
 
 def scheduled(scheduler: Registration, outputs: Sequence[te.Tensor]) -> te.Schedule:

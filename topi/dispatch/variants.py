@@ -23,8 +23,8 @@ from genericfunc import scope
 from schedules.ir import symbols
 from schedules.ir.evaluation import Evaluator, evaluator
 from schedules.ir.expr import Var
+from topi.core.code import is_compared_by_value
 from topi.state import watching
-from topi.state.code import is_compared_by_value
 from topi.state.guards import Guard, Reading
 from topi.state.watching import History, Outside
 

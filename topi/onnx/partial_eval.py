@@ -27,6 +27,7 @@ from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
 from schedules.te.tensor import operations_behind, plain
 from topi.core.assuming import assume
+from topi.dispatch.implementations import defined
 from topi.errors import ShapeError
 from topi.graph.ir import trace
 from topi.graph.ir.nodes import Node, Value, variables_of
@@ -139,7 +140,7 @@ class Knowledge:
         self, node: Node, arrays: Sequence[npt.NDArray[Any]]
     ) -> list[npt.NDArray[Any]] | None:
         inputs = node.placeholders()
-        outputs = node.operator.defined(*node.call.rebuilt(inputs)).tensors
+        outputs = defined(node.operator, *node.call.rebuilt(inputs)).tensors
         held = dict(zip(inputs, arrays, strict=True))
         simplify = Simplifier(Ranges().assuming(*(each >= 0 for each in self._sizes)))
         for op in (op for op in operations_behind(each.op for each in outputs) if op.parts):

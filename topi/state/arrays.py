@@ -16,8 +16,8 @@ from targets.runtime import transfers
 from targets.runtime.arrays import view_of
 from targets.runtime.device import View
 from topi.core.aliasing import WriteError
+from topi.core.code import is_mutator
 from topi.core.tracer import Interceptor, Tracer
-from topi.state.code import is_mutator
 
 if TYPE_CHECKING:
     from topi.core.arguments import Arguments

@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from topi.state.code import is_ours, is_users, names_in
+from topi.core.code import is_ours, is_users, names_in
 from topi.state.places import MISSING, Found, Kind, Place, Step, contents, write
 
 _CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque)

@@ -15,9 +15,9 @@ import attrs
 import numpy as np
 
 from schedules.ir.expr import Var
+from topi.core.code import Use, is_followed
 from topi.state import arrays, places
 from topi.state.arrays import Recipe, Watched
-from topi.state.code import Use, is_followed
 from topi.state.places import Found, Kind, Place, Step
 from topi.state.walking import LARGEST_INTEGER
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from topi.state.code import Use
+from topi.core.code import Use
 
 MISSING: Any = object()
 

@@ -30,9 +30,9 @@ from schedules.ir.symbols import Symbol
 from schedules.te import Tensor
 from targets.runtime.dlpack import Exported
 from topi.core import csr
+from topi.core.code import Names, Use, is_compared_by_value, is_followed, is_ours, is_users, names_in
 from topi.core.tracer import Tracer
 from topi.state.arrays import Proxy, usable_view
-from topi.state.code import Names, Use, is_compared_by_value, is_followed, is_ours, is_users, names_in
 from topi.state.places import MISSING, Found, Kind, Place, Step, contents
 
 LARGEST_INTEGER = 2**62

@@ -25,10 +25,10 @@ from schedules.ir.symbols import Symbol
 from targets.runtime.device import View
 from topi.core.aliasing import WriteError
 from topi.core.arguments import bits_of
+from topi.core.code import is_followed
 from topi.core.tracer import Interceptor, interceptors
 from topi.state import copying, writes
 from topi.state.arrays import Proxy, Recipe, Watched, is_read_only, usable_view
-from topi.state.code import is_followed
 from topi.state.guards import NEVER, Guard, Reading, guard_of, is_same
 from topi.state.places import MISSING, Found, Kind, Place, Step
 from topi.state.walking import Walk

@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 
 from schedules.ir.symbols import Symbol
 from topi.core.aliasing import WriteError
+from topi.core.code import is_followed
 from topi.core.tracer import Tracer
 from topi.state import places
 from topi.state.arrays import Proxy, Watched
-from topi.state.code import is_followed
 from topi.state.places import MISSING, Found, Kind, Step
 from topi.state.walking import Walk, set_state, state_of
 

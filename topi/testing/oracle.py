@@ -16,6 +16,7 @@ from targets.reference.evaluator import evaluate
 from targets.reference.formula import Array
 from topi.core.arguments import Arguments
 from topi.core.operator import Operator
+from topi.dispatch.implementations import defined
 from topi.dispatch.specialize import input_names
 from topi.testing import rounding
 
@@ -33,7 +34,7 @@ class Definition:
         self.inputs = [te.placeholder(each.shape, each.dtype, name) for each, name in pairs]
         self.args, self.kwargs = arguments.rebuilt(self.inputs)
         with Target(_NO_KEYS):
-            self.results = operator.defined(self.args, self.kwargs)
+            self.results = defined(operator, self.args, self.kwargs)
         self.operations = operations_behind(each.op for each in self.results.tensors)
         self._computations = list(rounding.computations(self.operations))
         nodes = list(walk(*(value for op in self._computations for value in op.body)))

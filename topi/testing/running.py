@@ -16,8 +16,9 @@ from targets.runtime.arrays import view_of
 from targets.runtime.device import Device
 from targets.runtime.host import HOST
 from targets.runtime.transfers import to_numpy
-from topi.core.implementations import implemented
+from topi.dispatch.explain import judged
 from topi.dispatch.explanation import OperatorCall
+from topi.dispatch.implementations import implemented
 from topi.dispatch.kinds import is_interpreted
 from topi.testing.cases import Case
 from topi.testing.placing import PLAIN, Guarded, unlike
@@ -90,7 +91,7 @@ def _path(case: Case, target: Target, calls: Sequence[Call]) -> tuple[Candidate,
     if own:
         chosen, fallback = own[0].chosen, own[0].explanation.fallback
     else:  # It failed before it was ready to run.
-        chosen, fallback = case.operator.judged(target, *_without_data(case))[0], None
+        chosen, fallback = judged(case.operator, target, *_without_data(case))[0], None
     involved = (
         f"{name_of(each.implementation)}, for {each.name}, at {locate(each.implementation)}"
         for each in steps

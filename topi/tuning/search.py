@@ -20,11 +20,12 @@ from targets.runtime.device import Device, View
 from targets.tuning import records
 from targets.tuning.trials import TrialError
 from topi.core.arguments import Arguments
+from topi.core.keys import cost_of
 from topi.core.operator import Operator
 from topi.dispatch import autotune
 from topi.dispatch.kinds import is_interpreted
 from topi.dispatch.routing import Router
-from topi.dispatch.select import Candidates, cost_of
+from topi.dispatch.select import Candidates
 from topi.dispatch.specialize import Specialized
 from topi.tuning.report import Report, Trial
 from topi.tuning.scratch import Scratch
@@ -142,11 +143,11 @@ class _Search:
 
     def _search(self, scratch: Scratch) -> None:
         contest = self._contest
-        for entrant in dict.fromkeys([contest.by_cost().chosen, *contest.labels]):
+        for entrant in dict.fromkeys([contest.by_cost().implementation, *contest.labels]):
             self._measure(self._lowered(entrant, {}), scratch)
         # So that tuning again, for less long, does not lose what was found before.
         if (before := contest.decide()).record is not None and before.record.knobs:
-            again = self._lowered(before.chosen, before.record.knobs)
+            again = self._lowered(before.implementation, before.record.knobs)
             if self._is_new(again):
                 self._measure(again, scratch)
         self._keep_the_best()
@@ -281,7 +282,7 @@ class Bench(_Search):
     def openers(self) -> list[tuple[str, Mapping[str, Any]]]:
         """What is measured whatever the budget: first what runs untuned, and last what was found before."""
         contest, before = self._contest, self._contest.decide().record
-        labels = dict.fromkeys([contest.labels[contest.by_cost().chosen], *contest.labels.values()])
+        labels = dict.fromkeys([contest.labels[contest.by_cost().implementation], *contest.labels.values()])
         again = [(before.implementation, before.knobs)] if before and before.knobs else []
         return [*((label, {}) for label in labels), *again]
 

@@ -8,7 +8,7 @@ import topi
 from genericfunc import ArgumentError, Target
 from schedules import te
 from targets.tuning import records
-from topi.dispatch.select import candidates_of
+from topi.dispatch.select import Candidates
 from topi.graph import Earlier, compound
 
 
@@ -64,7 +64,7 @@ def test_a_tuning_record_chooses_for_both(double, x, monkeypatch, tmp_path):
     double.register("cpu", filled(7), cost=3)
     function = topi.jit(lambda x: double(x) + 1)
     assert np.array_equal(function(x), 2 * x + 1)
-    contest = candidates_of(double, Target("cpu"), [te.placeholder(x.shape)], {})
+    contest = Candidates(double, Target("cpu"), [te.placeholder(x.shape)], {})
     (structure, shapes), labels = contest.problem, list(contest.labels.values())
     fields = {"structure": structure, "shapes": shapes, "measured": labels, "implementation": labels[0]}
     records.keep(

@@ -18,6 +18,7 @@ from schedules import te
 from schedules.ir.expr import ONE, Const, Expr, Var
 from schedules.ir.promotion import convert
 from topi.core.assuming import assumptions
+from topi.dispatch.implementations import defined
 from topi.dispatch.select import unseen
 from topi.graph.batching import formulas
 from topi.graph.batching.rows import Batch, Fact, Mixed, Rows, Shared
@@ -145,7 +146,7 @@ class Outline:
 def _traced(node: Node) -> _Definition:
     inputs = node.placeholders()
     return _Definition(
-        inputs, node.operator.defined(*node.call.rebuilt(inputs)).tensors, node.call.has_symbols
+        inputs, defined(node.operator, *node.call.rebuilt(inputs)).tensors, node.call.has_symbols
     )
 
 

@@ -25,6 +25,7 @@ from targets.errors import NoCompilerError, UnsupportedError
 from targets.runtime.executable import Executable
 from targets.runtime.host import has_room
 from topi.dispatch import layouts
+from topi.dispatch.implementations import defined
 from topi.dispatch.kinds import is_on_host
 from topi.graph.compiler.kernels import CompiledKernel, FusedGroup
 from topi.graph.ir.nodes import Graph, Node, Value, key_of, variables_of
@@ -248,7 +249,7 @@ class Assembler:
             tensors = [
                 te.placeholder(value.shape, value.dtype, strides=slot.strides) for value, slot in pairs
             ]
-            results = node.operator.defined(*node.call.rebuilt(tensors))
+            results = defined(node.operator, *node.call.rebuilt(tensors))
             self._windows[key] = (node, sources), layouts.as_views(results.tensors, tensors)
         for value, window in zip(node.outputs, windows := self._windows[key][1] or (), strict=False):
             storage, _, offset = sources[window.source]

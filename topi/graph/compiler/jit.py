@@ -21,17 +21,17 @@ from topi.core import csr
 from topi.core.aliasing import WriteError
 from topi.core.arguments import Arguments, bits_of
 from topi.core.calling import name_of, names_of
-from topi.core.implementations import is_defining
 from topi.core.tracer import interceptors
 from topi.dispatch.explain import conversions
 from topi.dispatch.explanation import Conversion
+from topi.dispatch.implementations import is_defining
 from topi.dispatch.native import guarded, in_front_of, notice_sparse
 from topi.dispatch.variants import Served, SpecializationCache, keep
 from topi.graph.compiler.driver import Fallback, blueprint_of
 from topi.graph.compiler.partition import Placement
 from topi.graph.ir.nodes import Graph, settled
 from topi.graph.ir.trace import input_value, order_of, record, signature_of
-from topi.graph.module import Engine
+from topi.graph.runtime.engine import Engine
 from topi.graph.runtime.plan import ExecutionPlan
 from topi.graph.runtime.report import Report, report_of
 from topi.state import watching

@@ -27,11 +27,11 @@ from topi.core.aliasing import WriteError
 from topi.core.arguments import Arguments
 from topi.core.assuming import assumptions
 from topi.core.calling import names_of
-from topi.core.implementations import pack
 from topi.core.operator import Operator
 from topi.core.shapes import same_shape
 from topi.core.tracer import Interceptor, intercepted_by, interceptors
 from topi.dispatch import layouts
+from topi.dispatch.implementations import defined, pack
 from topi.errors import CaptureError
 from topi.graph.ir.nodes import Graph, Node, Order, Value
 from topi.state.arrays import Proxy, exposed
@@ -157,7 +157,7 @@ def _has_bits(value: Value, data: npt.NDArray[Any]) -> bool:
 
 def _infer(node: Node) -> tuple[list[_Type], type | None, bool]:
     inputs = node.placeholders()
-    results = node.operator.defined(*node.call.rebuilt(inputs))
+    results = defined(node.operator, *node.call.rebuilt(inputs))
     if node.operator.gives_views and (windows := layouts.as_views(results.tensors, inputs)):
         strides: list[Any] = [tuple(map(plain, each.strides)) for each in windows]
     else:

@@ -11,7 +11,7 @@ import attrs
 from targets.cost import spelled
 from topi.graph.export.files import replacing
 from topi.graph.ir.printing import table
-from topi.graph.module import Engine
+from topi.graph.runtime.engine import Engine
 from topi.graph.runtime.program import Arrive, Fetch, Send, Step
 
 _RUNS = 5

@@ -25,10 +25,10 @@ from schedules.te.tensor import Operation, operations_behind
 from targets.builder import or_current
 from targets.errors import UnsupportedError
 from targets.tuning import records
-from topi.core.implementations import Results, implemented
 from topi.dispatch import layouts
+from topi.dispatch.implementations import Results, defined, implemented
 from topi.dispatch.kinds import is_on_host
-from topi.dispatch.select import candidates_of, unseen
+from topi.dispatch.select import select, unseen
 from topi.graph.ir.nodes import Node
 
 _EXTERN_WORK = 100  # For each element, as in a sort.
@@ -74,7 +74,7 @@ class Binding:
 
     def results(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Results:
         operator = self.node.operator
-        return implemented(operator, self.chosen, operator.defined(args, kwargs), args, kwargs)
+        return implemented(operator, self.chosen, defined(operator, args, kwargs), args, kwargs)
 
 
 _known: ContextVar[dict[Hashable, Binding] | None] = ContextVar("topi.bindings", default=None)
@@ -101,16 +101,15 @@ def binding_of(node: Node) -> Binding:
 def _bind(node: Node, target: Target) -> Binding:
     inputs = node.placeholders()
     args, kwargs = node.call.rebuilt(inputs)
-    contest = candidates_of(node.operator, target, args, kwargs)
+    selection = select(node.operator, target, args, kwargs)
+    binding = Binding(node, selection.implementation, selection.scheduler, selection.record)
     with target:
-        decision = contest.decide()
-        binding = Binding(node, decision.chosen, contest.scheduler, decision.record)
         try:
             with unseen(keeps_guards=True):
-                defined = node.operator.defined(args, kwargs)
-                outputs = implemented(node.operator, binding.chosen, defined, args, kwargs).tensors
+                meaning = defined(node.operator, args, kwargs)
+                outputs = implemented(node.operator, binding.chosen, meaning, args, kwargs).tensors
                 work = _work(
-                    part for op in operations_behind(each.op for each in defined.tensors) for part in op.parts
+                    part for op in operations_behind(each.op for each in meaning.tensors) for part in op.parts
                 )
                 return _with_structure(attrs.evolve(binding, work=work), inputs, outputs, target)
         except UnsupportedError as error:

@@ -2,47 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import numpy as np
 
-from genericfunc import signatures
+from genericfunc import Target, signatures
 from genericfunc.registry import Registration
 from schedules import DefinitionError, te
 from schedules.ir.promotion import convert
 from schedules.te.declaration import copy_of
-from schedules.te.tensor import Operation, operations_behind, redeclared
+from schedules.te.tensor import operations_behind
 from targets.runtime import transfers
 from targets.runtime.arrays import view_of
 from targets.runtime.device import View
 from targets.runtime.externs import check_filled
 from topi.core.arguments import Arguments
 from topi.core.calling import as_taken_by
+from topi.core.code import is_followed
 from topi.core.csr import holds_sparse
+from topi.core.operator import Operator, in_progress, within
 from topi.core.shapes import same_shape
-from topi.state.code import is_followed
 from topi.state.watching import follow, hold_numbers, to_trace
-
-if TYPE_CHECKING:
-    from topi.core.operator import Operator
 
 is_defining: ContextVar[bool] = ContextVar("topi.is_defining", default=False)
 """Inside a definition, an operator that takes no array gives a tensor too."""
-in_progress: ContextVar[tuple[Registration, ...]] = ContextVar("topi.in_progress", default=())
-"""The overrides around this call. One that calls its own operator gets what it shadows."""
-
-
-@contextlib.contextmanager
-def within(overrides: tuple[Registration, ...]) -> Iterator[None]:
-    token = in_progress.set(overrides)
-    try:
-        yield
-    finally:
-        in_progress.reset(token)
 
 
 @attrs.frozen
@@ -60,6 +46,33 @@ def pack(container: type | None, values: Sequence[Any]) -> Any:
     if container is None:
         return values[0]
     return container(*values) if hasattr(container, "_fields") else container(values)
+
+
+def candidates_for(
+    operator: Operator, target: Target | None, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Registration], list[Registration]]:
+    """As `Operator.candidates`. A sparse matrix is handed only to what has asked for its layout."""
+    implementations, schedules = operator.candidates(target)
+    if not holds_sparse((args, kwargs)):
+        return implementations, schedules
+    from topi.sparse.choosing import asks_for_csr, definition_for  # Few programs need it.
+
+    definition = definition_for(operator, args, kwargs) or implementations[-1]
+    return [*filter(asks_for_csr, implementations), definition], [
+        *filter(asks_for_csr, schedules),
+        schedules[-1],
+    ]
+
+
+def defined(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Results:
+    """What the operator means, for these tensors and attributes."""
+    bound, function = operator.bound(args, kwargs), operator.fdefault
+    if holds_sparse((args, kwargs)):
+        function = candidates_for(operator, None, args, kwargs)[0][-1].function
+    elif operator.shapes is not None:
+        bound.apply_defaults()
+        operator.shapes.check(operator.name, bound.arguments)
+    return results_of(operator.name, function, args, kwargs)
 
 
 def results_of(
@@ -99,32 +112,32 @@ def results_of(
 
 
 def implemented(
-    operator: Operator, chosen: Registration, defined: Results, args: Sequence[Any], kwargs: Mapping[str, Any]
+    operator: Operator, chosen: Registration, meaning: Results, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Results:
     if chosen.key is None:
-        return defined
+        return meaning
     args, kwargs = as_taken_by(chosen.function, operator.signature, args, kwargs)
     with within((*in_progress.get(), chosen)):
         if chosen.extra.get("takes_arrays"):
-            return as_extern(chosen.name, chosen.function, defined, args, kwargs)
+            return as_extern(chosen.name, chosen.function, meaning, args, kwargs)
         found = results_of(chosen.name, chosen.function, args, kwargs)
-    pairs = zip(found.tensors, defined.tensors, strict=False)
-    if len(found.tensors) != len(defined.tensors) or not all(
+    pairs = zip(found.tensors, meaning.tensors, strict=False)
+    if len(found.tensors) != len(meaning.tensors) or not all(
         a.dtype == b.dtype and same_shape(a.shape, b.shape) for a, b in pairs
     ):
         raise DefinitionError(
             f"{chosen.name} at {chosen.location} gives {_described(found.tensors)}, where {operator.name} is "
-            f"defined to give {_described(defined.tensors)}. An override changes how, never what."
+            f"defined to give {_described(meaning.tensors)}. An override changes how, never what."
         )
-    return Results(found.tensors, defined.container)
+    return Results(found.tensors, meaning.container)
 
 
 def as_extern(
-    name: str, function: Callable[..., Any], defined: Results, args: Sequence[Any], kwargs: Mapping[str, Any]
+    name: str, function: Callable[..., Any], meaning: Results, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Results:
     """`function` takes the call's arguments, with arrays. It returns the result, or fills ``out=`` if it has that."""
     arguments, fills, around = Arguments(args, kwargs), _takes_out(function), in_progress.get()
-    container = defined.container
+    container = meaning.container
 
     def run(ins: list[Any], outs: list[Any]) -> None:
         positional, keywords = arguments.rebuilt(ins)
@@ -143,9 +156,9 @@ def as_extern(
         for out, result in pairs:
             transfers.copy(out, result)
 
-    shapes, types = [each.shape for each in defined.tensors], [each.dtype for each in defined.tensors]
+    shapes, types = [each.shape for each in meaning.tensors], [each.dtype for each in meaning.tensors]
     made = te.extern(shapes, arguments.arrays, run, name, types)
-    return Results(made if isinstance(made, tuple) else (made,), defined.container)
+    return Results(made if isinstance(made, tuple) else (made,), meaning.container)
 
 
 def _takes_out(function: Callable[..., Any]) -> bool:
@@ -171,42 +184,6 @@ def _checked(name: str, out: View | None, result: Any) -> tuple[View, View]:
             f"{name} returned {found}, where the operator gives {out.dtype}{list(out.shape)}."
         )
     return out, view
-
-
-def remembering(defined: Results, choose: Callable[[], Results | None]) -> Results:
-    """`defined`, whose operations ask `choose` for other results when they are scheduled."""
-    first = defined.tensors[0].op
-    # Whatever computes them instead has to fit in one stage.
-    is_one_stage = all(same_shape(each.shape, first.outputs[0].shape) for each in first.outputs)
-    if tuple(first.outputs) == defined.tensors and _stands_alone(first) and is_one_stage:
-        tensors = redeclared(first, choose=lambda: _replacement(choose(), slice(None), first))
-        return Results(tuple(tensors), defined.container)
-    each_alone = []
-    for place, tensor in enumerate(defined.tensors):
-        op = (
-            tensor.op
-            if _stands_alone(tensor.op) and tensor.op.num_outputs == 1
-            else copy_of(tensor, tensor.name).op
-        )
-        part = slice(place, place + 1)
-        each_alone += redeclared(op, choose=lambda part=part, op=op: _replacement(choose(), part, op))
-    return Results(tuple(each_alone), defined.container)
-
-
-def _stands_alone(op: Operation) -> bool:
-    return type(op) in (te.ComputeOp, te.ExternOp)
-
-
-def _replacement(found: Results | None, part: slice, defined: Operation) -> Operation | None:
-    if found is None:
-        return defined if defined.choose is not None else None
-    tensors = found.tensors[part]
-    op = tensors[0].op
-    if tuple(op.outputs) == tensors and _stands_alone(op):
-        return op
-    copies = te.compute(tensors[0].shape, lambda *at: tuple(each(*at) for each in tensors), tensors[0].name)
-    copied: Operation = (copies[0] if isinstance(copies, tuple) else copies).op
-    return copied
 
 
 def _described(tensors: Sequence[te.Tensor]) -> str:
