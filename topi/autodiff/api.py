@@ -14,6 +14,7 @@ from topi.autodiff.tape import Recorded, Tape, is_weak
 from topi.autodiff.vjp import is_float, own
 from topi.core.arguments import Arguments
 from topi.core.csr import CSR, is_sparse
+from topi.core.pytree import tree_map
 from topi.core.tracer import Tracer, intercepted_by, interceptors, latest
 from topi.errors import GradientError
 from topi.ops.creation import full, ones_like, zeros_like
@@ -96,15 +97,14 @@ def _differentiated(
 
 def _mapped(function: Function, tree: Any) -> Any:
     """The one leaf of a sparse matrix is its values."""
-    if is_sparse(tree):
-        matrix: CSR = as_csr(tree)
-        return matrix._replace(values=function(matrix.values))
-    if isinstance(tree, dict):
-        return {name: _mapped(function, each) for name, each in tree.items()}
-    if isinstance(tree, tuple | list):
-        parts, kind = [_mapped(function, each) for each in tree], type(tree)
-        return kind(*parts) if hasattr(kind, "_fields") else parts if isinstance(tree, list) else tuple(parts)
-    return None if tree is None else function(tree)
+
+    def on_leaf(leaf: Any) -> object:
+        if is_sparse(leaf):
+            matrix: CSR = as_csr(leaf)
+            return matrix._replace(values=function(matrix.values))
+        return None if leaf is None else function(leaf)
+
+    return tree_map(on_leaf, tree, is_leaf=is_sparse)
 
 
 def _checked(leaf: Any, place: int, everything: list[Any]) -> Any:

@@ -24,9 +24,9 @@ from targets.errors import UnsupportedError
 from targets.tuning import records
 from topi.core.arguments import Arguments
 from topi.core.calling import as_taken_by
-from topi.core.csr import CSR
 from topi.core.keys import checked_ratio, cost_of, deciders_of
 from topi.core.operator import Operator
+from topi.core.pytree import tree_map
 from topi.dispatch.implementations import candidates_for, defined
 from topi.dispatch.specialize import Request, Spec
 from topi.state.watching import follow
@@ -132,7 +132,7 @@ class Candidates:
             )
             for each in arguments.arrays
         ]
-        plain = Arguments(_now(list(self._args)), _now(dict(self._kwargs)))
+        plain = Arguments(*tree_map(_now, (self._args, self._kwargs)))
         return Request(self.operator, plain, specs, self.target)
 
     def seconds(self, entrant: Registration) -> float:
@@ -208,13 +208,7 @@ def unseen(*, keeps_guards: bool = False) -> Iterator[None]:
 
 
 def _now(value: Any) -> Any:
-    """With the number of the call being traced for each symbol, and a nominal one for what has none."""
-    if type(value) in (tuple, list):
-        return type(value)(map(_now, value))
-    if type(value) is CSR:
-        return CSR(*map(_now, value))
-    if type(value) is dict:
-        return {name: _now(each) for name, each in value.items()}
+    """For a symbol, its number in the call being traced; for a size that has none, a nominal one."""
     if type(value) is symbols.Symbol:
         expr = value.as_expr()
         return value.__class__(evaluate(expr, {each: each.value for each in expr.variables}))

@@ -18,7 +18,7 @@ from topi.dispatch.fallback import apply_policy
 from topi.graph.batching.independence import Outline
 from topi.graph.compiler.assemble import Assembler, CompilePool, Progress
 from topi.graph.compiler.partition import Part, Placement, Selector
-from topi.graph.ir.nodes import Graph, checked_graph, variables_of
+from topi.graph.ir.nodes import Graph, checked_graph, tracing_once, variables_of
 from topi.graph.module import Module
 from topi.graph.runtime.delegates import Delegate, SubgraphDelegate, as_delegates
 from topi.graph.runtime.program import Compute, ExecutionProgram, Partition
@@ -88,7 +88,7 @@ def blueprint_of(
     graph: Graph, placement: Placement, progress: Progress | None = None
 ) -> tuple[ExecutionProgram, list[Fallback]]:
     main = placement.main.target
-    with remembering_bindings(), assumptions() as assumed, CompilePool() as workshop:
+    with tracing_once(), remembering_bindings(), assumptions() as assumed, CompilePool() as workshop:
         with main:  # Or a delegate would be weighed on work that is never done.
             graph = _through(_SIMPLIFYING if placement.delegates else [remove_dead_code], graph)
         while True:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 import numpy as np
 import numpy.typing as npt
 
-from genericfunc import ArgumentError, Target
+from genericfunc import ArgumentError, Target, scope
 from schedules import te
 from schedules.ir.expr import Expr, Var, evaluate
 from schedules.ir.promotion import convert
@@ -18,7 +20,9 @@ from schedules.ir.symbols import Symbol
 from topi.core.arguments import Arguments, bits_of
 from topi.core.calling import names_of
 from topi.core.operator import Operator
+from topi.core.pytree import tree_map
 from topi.core.tracer import Interceptor, interceptors
+from topi.dispatch.implementations import Results, defined
 from topi.errors import CaptureError
 from topi.methods import Traced
 
@@ -84,19 +88,37 @@ def variables_of(sizes: Iterable[Any]) -> frozenset[Var]:
 
 def settled(value: Any, sizes: Mapping[Var, Any]) -> Any:
     """An attribute or a shape, with a number for all that is symbolic in it."""
-    kind = type(value)
-    if kind is Symbol:
-        return value.__class__(evaluate(value.as_expr(), sizes))
-    if issubclass(kind, Expr):
-        return evaluate(value, sizes)
-    if kind is slice:
-        return slice(*settled((value.start, value.stop, value.step), sizes))
-    if kind is dict:
-        return {name: settled(each, sizes) for name, each in value.items()}
-    if issubclass(kind, tuple | list):
-        parts = [settled(each, sizes) for each in value]
-        return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
-    return value
+
+    def number(leaf: object) -> object:
+        if type(leaf) is Symbol:
+            return leaf.__class__(evaluate(leaf.as_expr(), sizes))
+        return evaluate(leaf, sizes) if isinstance(leaf, Expr) else leaf
+
+    return tree_map(number, value)
+
+
+class Definition(NamedTuple):
+    """What a node computes, as tensor expressions of placeholders."""
+
+    inputs: list[te.Tensor]
+    args: list[Any]
+    kwargs: dict[str, Any]
+    results: Results
+
+
+_definitions: ContextVar[dict[Hashable, tuple[Node, Definition]] | None] = ContextVar(
+    "topi.definitions", default=None
+)
+
+
+@contextlib.contextmanager
+def tracing_once() -> Iterator[None]:
+    """Inside, nodes of one signature share their definition. Later it may differ, since it can read state."""
+    token = _definitions.set({} if (known := _definitions.get()) is None else known)
+    try:
+        yield
+    finally:
+        _definitions.reset(token)
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -150,6 +172,19 @@ class Node:
     def placeholders(self) -> list[te.Tensor]:
         """Internal: a tensor for each input."""
         return [value.placeholder(name) for name, value in zip(self.input_names(), self.inputs, strict=True)]
+
+    @property
+    def definition(self) -> Definition:
+        """Internal: traced under the current target, since it may call generic functions."""
+        known, key = _definitions.get(), (self.signature, scope.choices())
+        if known is not None and key in known:
+            return known[key][1]
+        inputs = self.placeholders()
+        args, kwargs = self.call.rebuilt(inputs)
+        definition = Definition(inputs, args, kwargs, defined(self.operator, args, kwargs))
+        if known is not None:
+            known[key] = self, definition  # The node keeps alive what its signature names.
+        return definition
 
     def reading(self, others: Mapping[Value, Value]) -> Node:
         """Internal: the same call, with these in place of some inputs."""

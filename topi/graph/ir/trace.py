@@ -31,7 +31,7 @@ from topi.core.operator import Operator
 from topi.core.shapes import same_shape
 from topi.core.tracer import Interceptor, intercepted_by, interceptors
 from topi.dispatch import layouts
-from topi.dispatch.implementations import defined, pack
+from topi.dispatch.implementations import pack
 from topi.errors import CaptureError
 from topi.graph.ir.nodes import Graph, Node, Order, Value
 from topi.state.arrays import Proxy, exposed
@@ -156,8 +156,7 @@ def _has_bits(value: Value, data: npt.NDArray[Any]) -> bool:
 
 
 def _infer(node: Node) -> tuple[list[_Type], type | None, bool]:
-    inputs = node.placeholders()
-    results = defined(node.operator, *node.call.rebuilt(inputs))
+    inputs, _, _, results = node.definition
     if node.operator.gives_views and (windows := layouts.as_views(results.tensors, inputs)):
         strides: list[Any] = [tuple(map(plain, each.strides)) for each in windows]
     else:

@@ -99,14 +99,12 @@ def binding_of(node: Node) -> Binding:
 
 
 def _bind(node: Node, target: Target) -> Binding:
-    inputs = node.placeholders()
-    args, kwargs = node.call.rebuilt(inputs)
-    selection = select(node.operator, target, args, kwargs)
+    selection = select(node.operator, target, *node.call.rebuilt(node.placeholders()))
     binding = Binding(node, selection.implementation, selection.scheduler, selection.record)
     with target:
         try:
             with unseen(keeps_guards=True):
-                meaning = defined(node.operator, args, kwargs)
+                inputs, args, kwargs, meaning = node.definition
                 outputs = implemented(node.operator, binding.chosen, meaning, args, kwargs).tensors
                 work = _work(
                     part for op in operations_behind(each.op for each in meaning.tensors) for part in op.parts

@@ -7,7 +7,6 @@ from schedules.analysis.access import trips
 from schedules.ir import dtypes
 from schedules.ir.cost import estimate
 from schedules.te.tensor import operations_behind
-from topi.dispatch.implementations import defined
 from topi.graph.ir.nodes import Node
 
 _FREE_BYTES, _FREE_TRIPS = 1 << 26, 1 << 28
@@ -21,7 +20,7 @@ class Allowance:
 
     def covers(self, node: Node) -> bool:
         """Whether there is enough left to fold it, which is then spent."""
-        results = defined(node.operator, *node.call.rebuilt(node.placeholders())).tensors
+        results = node.definition.results.tensors
         ops = [op for op in operations_behind(each.op for each in results) if op.parts]
         held = sum(_nbytes(each) for op in ops for each in op.outputs)
         stages = (part for op in ops for part in op.parts if isinstance(part, te.ComputeOp))

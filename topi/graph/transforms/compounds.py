@@ -11,6 +11,7 @@ from genericfunc.locking import LOCK
 from targets.builder import or_current
 from topi.core.arguments import Arguments
 from topi.core.operator import Operator
+from topi.core.pytree import tree_map
 from topi.graph.ir.nodes import Graph, Node, Value
 from topi.graph.transforms.binding import binding_of
 
@@ -39,15 +40,11 @@ def _in_turn(*steps: Step) -> Any:
     done: list[Sequence[Any]] = []
 
     def filled(value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(map(filled, value))
-        if type(value) is dict:
-            return {name: filled(each) for name, each in value.items()}
         return done[value.step][value.output] if isinstance(value, Earlier) else value
 
     result = None
     for operator, arguments in steps:
-        bound = inspect.BoundArguments(operator.signature, filled(arguments))
+        bound = inspect.BoundArguments(operator.signature, tree_map(filled, arguments))
         result = operator(*bound.args, **bound.kwargs)
         done.append(result if isinstance(result, tuple | list) else [result])
     return result
