@@ -26,11 +26,14 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: Any = None,
     enable_gqa: bool = False,
+    *,
+    softcap: Any = None,
 ) -> te.Tensor:
     """``softmax(query @ key.mT * scale + attn_mask) @ value``, where `scale` defaults to ``1 / sqrt(features)``.
 
     A mask of bools says which keys a query sees, and `is_causal` hides those after the query's own position. A
     query that sees none gives zeros. With `enable_gqa`, a run of the query's heads shares each head of the keys.
+    With `softcap`, each scaled product `s` becomes ``softcap * tanh(s / softcap)`` before the mask is applied.
     """
     q, k, v = floats(query, "query"), floats(key, "key"), floats(value, "value")
     if not isinstance(dropout_p, int | float) or dropout_p != 0:
@@ -45,6 +48,9 @@ def scaled_dot_product_attention(
     wide = dtypes.widened(dtype)
     mask = None if attn_mask is None else _mask(attn_mask, (*heads, queries, keys))
     factor = te.rsqrt(te.maximum(features, 1).astype(wide)) if scale is None else real(scale, "scale", wide)
+    cap = None if softcap is None else real(softcap, "softcap", wide)
+    if cap is not None and not isinstance(softcap, te.Tensor | te.Expr) and not softcap > 0:
+        raise InvalidValueError(f"'softcap' must be positive, or None for no cap, not {softcap}.")
 
     def head(at: Sequence[Any]) -> Sequence[Any]:
         """The query's head, and the batch before it."""
@@ -59,7 +65,7 @@ def scaled_dot_product_attention(
         return te.sum(asked * factor * read(k, at, at[-1], e), axis=e)
 
     def score(*at: Any) -> Any:
-        found = products(*at)
+        found = products(*at) if cap is None else cap * te.tanh(products(*at) / cap)
         if mask is not None:
             entry = element(mask, (*heads, queries, keys), (*head(at), *at[-2:]))
             is_flag = mask.dtype == "bool"

@@ -100,6 +100,15 @@ def test_attention_broadcasts_batches():
     np.testing.assert_allclose(attention(*call), functional("scaled_dot_product_attention")(*call), atol=1e-6)
 
 
+def test_softcap_bounds_the_scores_before_the_mask_is_added():
+    q, k, v, mask = 4 * noise(3, 4), noise(5, 4), noise(5, 2), noise(3, 5)
+    powers = np.exp(1.5 * np.tanh(q @ k.T / 2 / 1.5) + mask)
+    expected = powers / powers.sum(-1, keepdims=True) @ v
+    np.testing.assert_allclose(attention(q, k, v, mask, softcap=1.5), expected, atol=1e-6)
+    with pytest.raises(ValueError, match="'softcap' must be positive"):
+        attention(q, k, v, softcap=0)
+
+
 def test_the_shared_convolution_pads_each_end_on_its_own():
     x, weight = te.placeholder((1, 4)), te.placeholder((1, 1, 2))
     y = convolution(x, weight, None, stride=[1], padding=[(2, 0)], dilation=[1], groups=1)

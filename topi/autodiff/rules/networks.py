@@ -107,6 +107,7 @@ def _attention(
     is_causal: bool,
     scale: Any,
     is_shared: bool,
+    softcap: Any,
 ) -> Any:
     g, q, k, v = map(wide, (g, q, key, value))
     if is_shared:
@@ -120,6 +121,9 @@ def _attention(
 
     scale = (q.shape[-1] * 1.0) ** -0.5 if scale is None else scale
     scores = topi.matmul(q * scale, k.mT)
+    if softcap is not None:
+        squashed = topi.tanh(scores / softcap)
+        scores = squashed * softcap
     if mask is not None:
         scores = topi.where(mask, scores, -math.inf) if mask.dtype.kind == "b" else scores + mask
     if is_causal:
@@ -127,9 +131,10 @@ def _attention(
         scores = topi.where(is_seen, scores, -math.inf)
     weights = shares(scores, -1)
     of_scores = of_shares(unbroadcast(topi.matmul(g, v.mT), weights.shape), weights, scores, -1)
+    of_products = of_scores if softcap is None else of_scores * (1 - squashed * squashed)
     return {
-        "query": lambda: topi.matmul(of_scores, k) * scale,
-        "key": lambda: joined(topi.matmul(of_scores.mT, q) * scale, key),
+        "query": lambda: topi.matmul(of_products, k) * scale,
+        "key": lambda: joined(topi.matmul(of_products.mT, q) * scale, key),
         "value": lambda: joined(topi.matmul(weights.mT, g), value),
         "attn_mask": of_scores,
     }
