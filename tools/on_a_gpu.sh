@@ -48,7 +48,7 @@ for wheel in pathlib.Path(".whl").glob("*.whl"):
   rm -rf "$site"
   export PYTHONPATH=$PWD:$site${PYTHONPATH:+:$PYTHONPATH}
   [ ${#missing[@]} = 0 ] || "${pip[@]}" "${missing[@]}" || return
-  "$python" -c 'import attrs, ml_dtypes, platformdirs, pytest, rich, setuptools, xdist' || {
+  "$python" -c 'import attrs, ml_dtypes, msgspec, platformdirs, pytest, rich, setuptools, xdist' || {
     echo "Run 'tools/on_a_gpu.sh wheels $("$python" -V | grep -oE '3\.[0-9]+')' where there is a network, and bring .whl along."
     return 1
   }

@@ -187,6 +187,24 @@ def test_a_scan_is_a_loop(tmp_path):
     assert_agrees(tmp_path, module, x)
 
 
+@topi.operator
+def fading(x):
+    state = te.placeholder(x.shape)
+    first = te.compute((1, 3), lambda t, j: x[0, j])
+    step = te.compute(x.shape, lambda t, j: state[t - 1, 2 - j] + x[t, j] * (0.5 / (t * t)))
+    return te.scan(first, step, state)
+
+
+def test_a_scan_whose_scalars_follow_the_step_is_a_loop_too(tmp_path):
+    x = RANDOM.standard_normal((50, 3), "f")
+    module = topi.compile(topi.capture(fading, x), "cpu")
+    module.export_c(tmp_path)
+    source = next(tmp_path.glob("*_module.c")).read_text()
+    assert "time < 49" in source and "[time]" in source
+    build(tmp_path)
+    assert_agrees(tmp_path, module, x)
+
+
 def scaled_by(by):
     def scaled(x):
         return x * np.full(3, by, "f") if by > 1 else topi.negative(x)

@@ -81,6 +81,11 @@ def test_bfloat16_layouts_and_several_outputs_survive(file):
         assert found.dtype == expected.dtype and found.tobytes() == expected.tobytes()
 
 
+def test_a_name_that_is_not_valid_unicode_survives(file):
+    module = topi.compile(topi.capture(lambda x: {"y\udcff": topi.negative(x)}, X), "cpu")
+    assert reloaded(module, file).output_names == ("y\udcff",)
+
+
 def test_an_index_fault_keeps_its_message(file):
     module = topi.compile(topi.capture(lambda rows: topi.take(X, rows, axis=0), np.array([0])), "cpu")
     loaded, messages = reloaded(module, file), set()

@@ -18,7 +18,7 @@ import numpy as np
 import numpy.typing as npt
 
 from genericfunc import Error
-from schedules.lowering.loops import Extern, Repeat
+from schedules.lowering.loops import Repeat
 from targets.backend import ask, get_compiler
 from targets.codegen.names import Names
 from targets.cpu.threads import POOL_SOURCE
@@ -26,7 +26,6 @@ from targets.cpu.toolchain import CCompiler, is_zig
 from targets.runtime.executable import Executable, Launch
 from targets.runtime.host import ALIGNMENT
 from topi.graph.export import instructions
-from topi.graph.export.rerolling import loops_in
 from topi.graph.ir.nodes import type_text
 from topi.graph.runtime.native import fault_in
 from topi.graph.runtime.plan import ExecutionPlan, Place, Region
@@ -177,26 +176,39 @@ class Sources:
     def _launches(self, step: Compute, earlier_faults: int) -> Iterator[str]:
         plan, places = self._sized.plans[step], [*map(self._address, self._sized.places(step)), "&status"]
 
-        def lines(launch: Launch, slopes: Sequence[int]) -> Iterator[str]:
-            arguments = [
-                f"{{.pointer = {places[each]}}}" if isinstance(each, int) else _scalar(each, slope)
-                for each, slope in zip(launch.arguments, slopes, strict=True)
-            ]
-            entry = f"{self._units[step.executable.source][0]}_{launch.kernel}"
+        def call(launches: Sequence[Launch]) -> Iterator[str]:
+            """Writes one statement for a kernel's launches, of which the variable ``time`` selects one."""
+            tables, arguments = "", []
+            for index, values in enumerate(zip(*(launch.arguments for launch in launches), strict=True)):
+                first = values[0]
+                if isinstance(first, int):
+                    arguments.append(f"{{.pointer = {places[first]}}}")
+                elif len(set(map(_scalar, values))) == 1:
+                    arguments.append(_scalar(first))
+                elif isinstance(first, np.integer) and all(a == int(first) + b for b, a in enumerate(values)):
+                    arguments.append(f"{{.integer = {first} + time}}")
+                else:
+                    tables += (
+                        f"static const argument table{index}[] = {{{', '.join(map(_scalar, values))}}}; "
+                    )
+                    arguments.append(f"table{index}[time]")
+            entry = f"{self._units[step.executable.source][0]}_{launches[0].kernel}"
             # In a block of their own, all launches' arguments share a little of the stack.
-            yield f"{{ {entry}((argument[]){{{', '.join(arguments) or '{0}'}}}, gf_parallel_for); }}"
-            if launch.may_fault:
+            yield f"{{ {tables}{entry}((argument[]){{{', '.join(arguments) or '{0}'}}}, gf_parallel_for); }}"
+            if launches[0].may_fault:
                 yield f"if (status) return {earlier_faults} + status;"
 
-        for each in plan.steps:
-            assert not isinstance(each, Extern)
-            launches = plan.executable.repeated(each, plan.values) if isinstance(each, Repeat) else [each]
-            for first, slopes, times in loops_in(launches):
-                body = [line for pair in zip(first, slopes, strict=True) for line in lines(*pair)]
-                if times > 1:
-                    head = f"for (int64_t time = 0; time < {times}; time++) {{"
-                    body = [head, *(f"    {line}" for line in body), "}"]
-                yield from body
+        for planned in plan.steps:
+            if isinstance(planned, Launch):
+                yield from call([planned])
+            elif isinstance(planned, Repeat):
+                by_kernel: dict[int, list[Launch]] = {}
+                for launch in plan.executable.repeated(planned, plan.values):
+                    by_kernel.setdefault(launch.kernel, []).append(launch)
+                trips = max(map(len, by_kernel.values()), default=0)
+                yield f"for (int64_t time = 0; time < {trips}; time++) {{"
+                yield from (f"    {line}" for launches in by_kernel.values() for line in call(launches))
+                yield "}"
 
     def _address(self, place: Place) -> str:
         base, offset, _ = place
@@ -293,15 +305,14 @@ def _filled(template: str, **fields: object) -> str:
     return string.Template(text).substitute(fields)
 
 
-def _scalar(value: np.generic, slope: int) -> str:
+def _scalar(value: np.generic) -> str:
     number = value.item()
     if isinstance(number, float):
         if math.isfinite(number):
             return f"{{.real = {number.hex()}}}"
         builtin = '__builtin_nan("")' if math.isnan(number) else "__builtin_inf()"
         return f"{{.real = {'-' * (math.copysign(1, number) < 0)}{builtin}}}"
-    start = "INT64_MIN" if number == -(1 << 63) else number
-    return f"{{.integer = {start}{f' + time * {slope}' if slope else ''}}}"
+    return f"{{.integer = {'INT64_MIN' if number == -(1 << 63) else number}}}"
 
 
 def _unit(name: str, executable: Executable, check: str) -> str:

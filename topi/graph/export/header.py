@@ -1,73 +1,111 @@
-"""Checks the types in a saved module's header, so that a wrong one is refused at loading and not met later.
+"""The schema of a saved module's header, which msgspec checks. docs/formats.md describes it.
 
-`targets.runtime.serialization` checks the expressions and the programs' descriptions. Unknown keys are passed over.
+This is a stored format. It is spelled out apart from the classes of a running module, so that no change to those can
+change it. A reader ignores keys that it does not know, so a new key needs a default, and whatever an older reader
+must not ignore needs a new version.
 """
 
-import reprlib
-from typing import Any
+from typing import TypeAlias
 
-_TEXT_OR_NONE, _PLACES = (str, None), [int]
-_PORT = {"name": str, "storage": int, "shape": _PLACES, "strides": (_PLACES, None)}
-_STEP = {"kind": str, "name": str, "partition": int, "inputs": [_PLACES], "outputs": [_PLACES]}
-_STEPS: dict[str, Any] = {
-    "compute": {"operator": str, "program": int, "in_place": _PLACES},
-    "delegated": {"target": str, "compiled": _PLACES, "shapes": [_PLACES]},
-    "arrive": {"fetch": int},
-}
-_HEADER = {
-    "name": str,
-    "target": str,
-    "inputs": [_PORT],
-    "outputs": [_PORT],
-    "is_single": bool,
-    "requirements": [list],
-    "storages": [
-        {"name": str, "home": _TEXT_OR_NONE, "shape": _PLACES, "dtype": str, "data": (_PLACES, None)}
-    ],
-    "programs": [{"target": str, "description": dict, "binary": _PLACES, "source": _PLACES}],
-    "steps": [_STEP],
-    "partitions": [{"target": str, "nodes": [str], "reason": str}],
-    "choices": [
-        {
-            **dict.fromkeys(("node", "operator", "target", "implementation"), str),
-            **dict.fromkeys(("key", "schedule_key"), _TEXT_OR_NONE),
-            "is_tuned": bool,
-        }
-    ],
-    "refusals": dict,
-    "origin": str,
-    "batchings": [{"inputs": [str], "axes": _PLACES, "problem": _TEXT_OR_NONE}],
-}
-_OPTIONAL = {"origin": "", "batchings": []}
-"""The keys that the first release did not write."""
+from msgspec import Struct
+
+from targets.runtime.schema import Index, Tagged
+
+Blob: TypeAlias = tuple[Index, Index]
+"""A start and a length in bytes, counted from the end of the header."""
 
 
-def checked_header(header: Any) -> dict[str, Any]:
-    """Raises `TypeError`, `ValueError` or `LookupError`."""
-    header = {**_OPTIONAL, **header}
-    _check(header, _HEADER, "header")
-    for step in header["steps"]:
-        _check(step, _STEPS.get(step["kind"], dict), "steps")
-    for place, name in header["requirements"]:
-        _check({"place": place, "name": name}, {"place": int, "name": str}, "requirements")
-    for reasons in header["refusals"].values():
-        _check(reasons, dict, "refusals")
-        _check(list(reasons.values()), [str], "refusals")
-    return dict(header)
+class PortRecord(Struct):
+    name: str
+    storage: Index
+    shape: list[Index]
+    strides: list[Index] | None
 
 
-def _check(value: Any, layout: Any, key: str) -> None:
-    """A layout is a type, a list of one layout, a dict of them, or a pair of one and None. No int is negative."""
-    if type(layout) is tuple:
-        if value is not None:
-            _check(value, layout[0], key)
-        return
-    found, wanted = type(value), layout if type(layout) is type else type(layout)
-    if found is not wanted or (wanted is int and value < 0):
-        raise TypeError(f"{key!r} cannot hold {reprlib.repr(value)}")
-    if type(layout) is list:
-        for each in value:
-            _check(each, layout[0], key)
-    elif type(layout) is dict:
-        for name, inner in layout.items():
-            _check(value[name], inner, name)
+class StorageRecord(Struct):
+    name: str
+    home: str | None
+    shape: list[Index]
+    dtype: str
+    data: Blob | None
+
+
+class ExecutableRecord(Struct):
+    target: str
+    description: object
+    """`targets.runtime.serialization` checks this, and the expressions."""
+    binary: Blob
+    source: Blob
+
+
+class StepRecord(Tagged):
+    name: str
+    partition: Index
+    inputs: list[tuple[Index, Index]]
+    """Each is a storage and an offset."""
+    outputs: list[tuple[Index, Index]]
+
+
+class ComputeRecord(StepRecord, tag="compute"):
+    operator: str
+    program: Index
+    in_place: list[Index]
+
+
+class DelegatedRecord(StepRecord, tag="delegated"):
+    target: str
+    compiled: Blob
+    shapes: list[list[Index]]
+
+
+class SendRecord(StepRecord, tag="send"): ...
+
+
+class FetchRecord(StepRecord, tag="fetch"): ...
+
+
+class ArriveRecord(StepRecord, tag="arrive"):
+    fetch: Index
+
+
+AnyStep: TypeAlias = ComputeRecord | DelegatedRecord | SendRecord | FetchRecord | ArriveRecord
+
+
+class PartitionRecord(Struct):
+    target: str
+    nodes: tuple[str, ...]
+    reason: str
+
+
+class ChoiceRecord(Struct):
+    node: str
+    operator: str
+    target: str
+    key: str | None
+    implementation: str
+    schedule_key: str | None
+    is_tuned: bool
+
+
+class BatchingRecord(Struct):
+    inputs: tuple[str, ...]
+    axes: tuple[Index, ...]
+    problem: str | None
+
+
+class Header(Struct):
+    name: str
+    target: str
+    inputs: list[PortRecord]
+    outputs: list[PortRecord]
+    is_single: bool
+    requirements: list[tuple[Index, str]]
+    storages: list[StorageRecord]
+    programs: list[ExecutableRecord]
+    steps: list[AnyStep]
+    partitions: list[PartitionRecord]
+    choices: list[ChoiceRecord]
+    refusals: dict[str, dict[str, str]]
+    expressions: object
+    origin: str = ""
+    batchings: list[BatchingRecord] = []
