@@ -10,6 +10,7 @@ from schedules.ir import dtypes
 from targets.runtime.arrays import view_of
 from topi.array import Array
 from topi.core.arguments import Arguments
+from topi.core.calling import unsupported_options, without_unknown_defaults
 from topi.core.operator import Operator
 from topi.core.shapes import same_shape, written_alike
 from topi.core.tracer import Tracer, interceptors
@@ -27,10 +28,13 @@ def is_float(array: Any) -> bool:
     return dtypes.is_float(array.dtype.name)
 
 
-def rule_of(operator: Operator, target: Target) -> tuple[str | None, Callable[..., Any]] | None:
-    """The key under which the rule for this target was registered, and the rule."""
-    if (found := operator.gradient_for(target)) is not None:
-        return found
+def rule_of(
+    operator: Operator, target: Target, kwargs: Mapping[str, Any]
+) -> tuple[str | None, Callable[..., Any]] | None:
+    """The best rule for this target that takes the call's options, after the key that it was registered under."""
+    for key, registered in operator.gradients_for(target):
+        if not unsupported_options([registered], operator.signature, kwargs):
+            return key, registered
     rule = importlib.import_module("topi.autodiff.rules").RULES.get(operator)
     return None if rule is None else (None, rule)
 
@@ -40,14 +44,14 @@ def pulled_back(
 ) -> list[Any]:
     """For each array of the call its gradient, or None if it has none or that is not wanted."""
     target = _target_of(call)
-    if (found := rule_of(operator, target)) is None:
+    if (found := rule_of(operator, target, call.kwargs)) is None:
         raise GradientError(
             f"{operator.name} has no gradient rule for the target '{target}'. "
             f"Give it one with {operator.__name__}.register_gradient."
         )
     record(Call(f"{operator.name}.gradient", target, *found))
-    rule = to_trace(found[1])
-    parts = _for_each_array(operator, rule(gradient, result, *call.args, **call.kwargs), call)
+    rule, options = to_trace(found[1]), without_unknown_defaults(found[1], operator.signature, call.kwargs)
+    parts = _for_each_array(operator, rule(gradient, result, *call.args, **options), call)
     return [
         _fitted(operator, part() if callable(part) else part, array) if is_wanted else None
         for part, array, is_wanted in zip(parts, call.arrays, wanted, strict=True)

@@ -4,12 +4,59 @@ import contextlib
 import inspect
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from genericfunc import signatures
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+def options_unknown_to(function: Callable[..., Any], defined: inspect.Signature) -> dict[str, object]:
+    """The definition's keyword-only parameters that `function` cannot take, with their defaults.
+
+    An operator gains parameters only of this kind, so these are what an older override has never heard of.
+    """
+    options = {
+        name: option.default
+        for name, option in defined.parameters.items()
+        if option.kind is option.KEYWORD_ONLY
+    }
+    try:
+        own = signatures.of(function).parameters if options else {}
+    except (TypeError, ValueError):
+        return {}
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values()):
+        return {}
+    return {name: default for name, default in options.items() if name not in own}
+
+
+def unsupported_options(
+    functions: Iterable[Callable[..., Any]], defined: inspect.Signature, kwargs: Mapping[str, Any]
+) -> list[str]:
+    """The options that a call changes from their defaults, and that one of `functions` cannot take."""
+    return [
+        name
+        for function in (functions if kwargs else ())
+        for name, default in options_unknown_to(function, defined).items()
+        if name in kwargs and not _is_default(kwargs[name], default)
+    ]
+
+
+def without_unknown_defaults(
+    function: Callable[..., Any], defined: inspect.Signature, kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`kwargs`, less the options that `function` cannot take and that have their defaults."""
+    unknown = options_unknown_to(function, defined) if kwargs else {}
+    return {
+        name: value
+        for name, value in kwargs.items()
+        if not (name in unknown and _is_default(value, unknown[name]))
+    }
+
+
+def _is_default(value: object, default: object) -> bool:
+    return isinstance(value, type(default)) and bool(value == default)
 
 
 def as_taken_by(
@@ -20,6 +67,7 @@ def as_taken_by(
     A keyword that `function` does not name is passed by position. A parameter that it names, and that the caller
     left out, gets the definition's default, so that no override has to repeat that or can change it.
     """
+    kwargs = without_unknown_defaults(function, defined, kwargs)
     try:
         own, bound = signatures.of(function), defined.bind(*args, **kwargs)
     except (TypeError, ValueError):

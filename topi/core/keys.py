@@ -97,10 +97,10 @@ def condition(
     return Filter(tuple(map(dtypes.named, _listed(dtype))), layouts, when, signature)
 
 
-def passed_over(rejected: Iterable[Candidate], target: Target) -> tuple[Candidate, ...]:
-    """With the true reason for those that a sparse call left out, although the target has their key."""
+def passed_over(rejected: Iterable[Candidate], target: Target, reason: str) -> tuple[Candidate, ...]:
+    """With the true `reason` for those that a call left out, although the target has their key."""
     return tuple(
-        attrs.evolve(each, reason=f"it does not ask for the layout {csr.LAYOUT}")
+        attrs.evolve(each, reason=reason)
         if each.key in target.keys and each.reason.startswith("the target has no key")
         else each
         for each in rejected

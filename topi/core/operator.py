@@ -175,11 +175,12 @@ class Operator(GenericFunc[..., Any]):
 
         return add if rule is None else add(rule)
 
-    def gradient_for(self, target: Target) -> tuple[str | None, Function] | None:
-        """Internal: the key and the rule, of those from `register_gradient`, that win on `target`."""
-        for each in resolution.in_order(target, (), self._gradients.ranked):
-            return each.key, each.function
-        return None if self._gradient is None else (None, self._gradient)
+    def gradients_for(self, target: Target) -> Iterator[tuple[str | None, Function]]:
+        """Internal: the keys and the rules from `register_gradient` that apply on `target`, best first."""
+        for entry in resolution.in_order(target, (), self._gradients.ranked):
+            yield entry.key, entry.function
+        if self._gradient is not None:
+            yield None, self._gradient
 
     def unregister(self, key: Keys, name: str | None = None) -> None:
         """Removes the implementation, schedule or gradient rule of this name under `key`; with no name, all."""

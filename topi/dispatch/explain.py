@@ -66,8 +66,10 @@ def judged(
     others = [override for override in every if override not in in_progress.get()]
     unused = resolution.judge(target, schedules, operator._schedules.ranked, args, kwargs)[1]
     chosen, rejected = resolution.judge(target, implementations, others, args, kwargs)
+    reason = f"it has no parameter for one of this call's options ({', '.join(kwargs)})"
     if csr.holds_sparse((args, kwargs)):
-        rejected, unused = passed_over(rejected, target), passed_over(unused, target)
+        reason = f"it does not ask for the layout {csr.LAYOUT}"
+    rejected, unused = passed_over(rejected, target, reason), passed_over(unused, target, reason)
     return chosen, rejected, tuple(schedule for schedule in unused if schedule.key is not None)
 
 

@@ -20,9 +20,10 @@ from targets.runtime.arrays import view_of
 from targets.runtime.device import View
 from targets.runtime.externs import check_filled
 from topi.core.arguments import Arguments
-from topi.core.calling import as_taken_by
+from topi.core.calling import as_taken_by, unsupported_options
 from topi.core.code import is_followed
 from topi.core.csr import holds_sparse
+from topi.core.keys import deciders_of
 from topi.core.operator import Operator, in_progress, within
 from topi.core.shapes import same_shape
 from topi.state.watching import follow, hold_numbers, to_trace
@@ -51,8 +52,20 @@ def pack(container: type | None, values: Sequence[Any]) -> Any:
 def candidates_for(
     operator: Operator, target: Target | None, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[Registration], list[Registration]]:
-    """As `Operator.candidates`. A sparse matrix is handed only to what has asked for its layout."""
+    """As `Operator.candidates`. An option, or a sparse matrix, is handed only to what has asked for it."""
     implementations, schedules = operator.candidates(target)
+    if kwargs:
+        implementations = [
+            entry
+            for entry in implementations
+            if entry.key is None
+            or not unsupported_options([entry.function, *deciders_of(entry)], operator.signature, kwargs)
+        ]
+        schedules = [
+            entry
+            for entry in schedules
+            if not unsupported_options(deciders_of(entry), operator.signature, kwargs)
+        ]
     if not holds_sparse((args, kwargs)):
         return implementations, schedules
     from topi.sparse.choosing import asks_for_csr, definition_for  # Few programs need it.

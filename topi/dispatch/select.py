@@ -23,7 +23,7 @@ from targets.backend import ask, get_facts
 from targets.errors import UnsupportedError
 from targets.tuning import records
 from topi.core.arguments import Arguments
-from topi.core.calling import as_taken_by
+from topi.core.calling import as_taken_by, options_unknown_to
 from topi.core.keys import checked_ratio, cost_of, deciders_of
 from topi.core.operator import Operator
 from topi.core.pytree import tree_map
@@ -192,6 +192,8 @@ def uncontested(operator: Operator, target: Target) -> Selection | None:
     """What `select` gives for any dense arguments; None if that depends on them."""
     (first, *_), (scheduler, *_) = operator.candidates(target)
     is_certain = first.when is None and scheduler.when is None and not records.of(operator.name)
+    if first.key is not None and options_unknown_to(first.function, operator.signature):
+        return None
     return Selection(first, scheduler) if is_certain else None
 
 
