@@ -44,17 +44,17 @@ def case(name, operator, formula, *arrays, copies=True):
 
     peers = {"CuPy": lambda: formula(cupy, *arrays)}
     if copies:
-        source = cupy.zeros((sum(each.nbytes for each in arrays) + operator(*arrays).nbytes) // 2, "uint8")
+        source = cupy.zeros((sum(array.nbytes for array in arrays) + operator(*arrays).nbytes) // 2, "uint8")
         peers["copy"] = source.copy
     if torch := torch_on_the_card():
         torch.compiler.reset()
         compiled, tensors = (
             torch.compile(formula, dynamic=False),
-            [torch.from_dlpack(each) for each in arrays],
+            [torch.from_dlpack(array) for array in arrays],
         )
         peers["torch.compile"] = lambda: compiled(torch, *tensors)
     return Case(
-        name, queued(lambda: operator(*arrays)), {label: queued(each) for label, each in peers.items()}, CALLS
+        name, queued(lambda: operator(*arrays)), {label: queued(peer) for label, peer in peers.items()}, CALLS
     )
 
 

@@ -20,11 +20,11 @@ def cases() -> Iterator[Case | Figure]:
     yield Figure("card", targets.facts("cuda").model)
     for name, model in UNTRAINED.items():
         module = topi.compile(topi.onnx.load(model.path()), "cuda")
-        inputs = {key: cupy.asarray(each) for key, each in model.inputs(1).items()}
+        inputs = {key: cupy.asarray(array) for key, array in model.inputs(1).items()}
         peers = {}
         if torch := torch_on_the_card():
             eager = model.network().eval().requires_grad_(False).cuda()
-            tensors = {key: torch.from_dlpack(each) for key, each in inputs.items()}
-            for label, each in (("torch", eager), ("torch.compile", torch.compile(eager))):
-                peers[label] = queued(functools.partial(each, **tensors))
+            tensors = {key: torch.from_dlpack(array) for key, array in inputs.items()}
+            for label, network in (("torch", eager), ("torch.compile", torch.compile(eager))):
+                peers[label] = queued(functools.partial(network, **tensors))
         yield Case(name, queued(functools.partial(module, **inputs)), peers, CALLS)

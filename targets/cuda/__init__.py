@@ -91,7 +91,7 @@ def cuda_matrix_instruction(dtype: str) -> "Intrinsic | None":
 def cuda_dot_instruction(first: str, second: str) -> str | None:
     if _capability() < 61:
         return None
-    signs = ".".join("u32" if each == "uint8" else "s32" for each in (first, second))
+    signs = ".".join("u32" if dtype == "uint8" else "s32" for dtype in (first, second))
     return f'asm("dp4a.{signs} %0, %1, %2, %0;" : "+r"({{sum}}) : "r"({{a}}), "r"({{b}}));'
 
 

@@ -7,7 +7,6 @@ import ctypes
 import functools
 import threading
 from collections.abc import Iterable
-from typing import Any
 
 import cupy
 
@@ -19,7 +18,7 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def is_capturing(stream: Any) -> bool:
+def is_capturing(stream: cupy.cuda.Stream) -> bool:
     # The default stream never is, and asking costs a call of the driver.
     return bool(stream.ptr and stream.is_capturing())
 
@@ -51,7 +50,7 @@ class Retained:
         self._captures: dict[int, tuple[ctypes.c_int64, dict[int, object]]] = {}
         """By each capture's number: a word that stops being 0 when its graphs are gone, and what it keeps."""
 
-    def add(self, stream: Any, things: Iterable[object]) -> None:
+    def add(self, stream: cupy.cuda.Stream, things: Iterable[object]) -> None:
         """`stream` is being captured."""
         status, number, graph = ctypes.c_int(), ctypes.c_uint64(), ctypes.c_void_p()
         outputs = map(ctypes.byref, (status, number, graph))
@@ -61,13 +60,15 @@ class Retained:
         with self._lock:
             if number.value not in self._captures:
                 self._captures[number.value] = _set_on_destruction(graph), {}
-            self._captures[number.value][1].update({id(each): each for each in things})
+            self._captures[number.value][1].update({id(thing): thing for thing in things})
 
     def release(self) -> None:
         if self._captures:
             with self._lock:
                 self._captures = {
-                    number: each for number, each in self._captures.items() if not each[0].value
+                    number: (is_gone, kept)
+                    for number, (is_gone, kept) in self._captures.items()
+                    if not is_gone.value
                 }
 
 

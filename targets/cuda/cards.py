@@ -2,6 +2,7 @@
 
 import os
 import re
+from types import ModuleType
 from typing import Any
 
 import attrs
@@ -64,14 +65,15 @@ def refuse_after_fork() -> None:
         )
 
 
-def load_cupy() -> Any:
+def load_cupy() -> ModuleType:
     try:
         import cupy
     except ImportError as error:
         raise UnavailableError(
             f"The cuda target needs CuPy, which did not load ({str(error).strip()}). {INSTALL_CUPY}"
         ) from error
-    return cupy
+    module: ModuleType = cupy
+    return module
 
 
 def all_cards() -> tuple[Card, ...]:
@@ -128,7 +130,7 @@ def _discover() -> tuple[Card, ...]:
     return found
 
 
-def _cure(runtime: Any, error: Exception | None) -> str:
+def _cure(runtime: ModuleType, error: Exception | None) -> str:
     match getattr(error, "status", None):
         case 3:  # cudaErrorInitializationError
             return "If this process was forked from one that used CUDA, start it with 'spawn' instead."

@@ -2,7 +2,8 @@
 
 import functools
 import re
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -71,7 +72,7 @@ class CudaCompiler(Compiler):
 
 
 @functools.cache
-def _load_nvrtc() -> tuple[Any, str, tuple[int, ...]]:
+def _load_nvrtc() -> tuple[ModuleType, str, tuple[int, ...]]:
     """CuPy's binding, NVRTC's version, and the architectures that it knows."""
     cards.load_cupy()
     try:

@@ -5,19 +5,19 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import attrs
 import cupy
 import numpy as np
 import numpy.typing as npt
+from cupy.cuda import Event, MemoryPointer, Stream
 
 from genericfunc import Target
 from targets.cuda import cards, graphs, shared_memory
 from targets.cuda.arrays import LentMemory, extent, leaves
 from targets.cuda.captures import beside_any_capture, is_capturing
 from targets.cuda.shortcut import CudaShortcut
-from targets.cuda.streams import Memory, StreamTracker, key_of
+from targets.cuda.streams import CudaBuffer, StreamTracker, key_of
 from targets.errors import DeviceError, OutOfMemoryError
 from targets.runtime.device import Device, View
 
@@ -26,17 +26,17 @@ _ALREADY_CURRENT = contextlib.nullcontext()
 
 
 @attrs.frozen
-class Kernel:
+class CudaKernel:
     name: str
-    function: Any
-    """A `cupy.cuda.Function`, which keeps its module loaded."""
+    function: cupy.cuda.Function
+    """It keeps its module loaded."""
     max_threads: int
     shared_bytes: int = 0
     """Of dynamic shared memory, which each launch asks for."""
 
 
 class _Recording(threading.local):
-    calls: list[graphs.Call] | None = None
+    calls: list[graphs.KernelNode] | None = None
     """Where this thread's launches go instead of to the card."""
 
 
@@ -53,7 +53,7 @@ class CudaDevice(Device):
         self._traffic = StreamTracker(index)
         self._recording = _Recording()
 
-    def allocate(self, nbytes: int) -> Memory:
+    def allocate(self, nbytes: int) -> CudaBuffer:
         try:
             self._traffic.release()
             with beside_any_capture():
@@ -67,7 +67,9 @@ class CudaDevice(Device):
             raise OutOfMemoryError(f"{self.name} has no room for {nbytes:,} bytes. {error}") from error
         except RuntimeError as error:
             raise self._failure(f"allocate {nbytes:,} bytes", error) from error
-        return Memory(self._traffic, pointer, pointer.ptr, nbytes, cupy.cuda.get_current_stream(self.index))
+        return CudaBuffer(
+            self._traffic, pointer, pointer.ptr, nbytes, cupy.cuda.get_current_stream(self.index)
+        )
 
     def staging(self, nbytes: int) -> npt.NDArray[np.uint8]:
         try:
@@ -82,24 +84,26 @@ class CudaDevice(Device):
             raise self._failure(f"pin {nbytes:,} bytes", error) from error
         return np.frombuffer(pinned, np.uint8, nbytes)
 
-    def copy_in(self, buffer: Memory, data: npt.NDArray[np.uint8], *, offset: int = 0) -> None:
+    def copy_in(self, buffer: CudaBuffer, data: npt.NDArray[np.uint8], *, offset: int = 0) -> None:
         # It waits on the way in too: pinned memory is read in place, after CUDA's call has returned.
         self._finish_copy(self._queue_copy(buffer, data, offset, inward=True))
 
-    def copy_out(self, data: npt.NDArray[np.uint8], buffer: Memory, *, offset: int = 0) -> None:
+    def copy_out(self, data: npt.NDArray[np.uint8], buffer: CudaBuffer, *, offset: int = 0) -> None:
         self._finish_copy(self._queue_copy(buffer, data, offset, inward=False))
 
     def start_copy_in(
-        self, buffer: Memory, data: npt.NDArray[np.uint8], *, offset: int = 0
+        self, buffer: CudaBuffer, data: npt.NDArray[np.uint8], *, offset: int = 0
     ) -> Callable[[], None]:
         return self._waiter(self._queue_copy(buffer, data, offset, inward=True), data)
 
     def start_copy_out(
-        self, data: npt.NDArray[np.uint8], buffer: Memory, *, offset: int = 0
+        self, data: npt.NDArray[np.uint8], buffer: CudaBuffer, *, offset: int = 0
     ) -> Callable[[], None]:
         return self._waiter(self._queue_copy(buffer, data, offset, inward=False), data)
 
-    def _queue_copy(self, memory: Memory, data: npt.NDArray[np.uint8], offset: int, *, inward: bool) -> Any:
+    def _queue_copy(
+        self, memory: CudaBuffer, data: npt.NDArray[np.uint8], offset: int, *, inward: bool
+    ) -> Stream:
         """Gives the stream that it went to."""
         runtime, here, there = cupy.cuda.runtime, data.ctypes.data, memory.address + offset
         ends = (there, here) if inward else (here, there)
@@ -118,9 +122,9 @@ class CudaDevice(Device):
             )
         return stream
 
-    def _waiter(self, stream: Any, data: npt.NDArray[np.uint8]) -> Callable[[], None]:
+    def _waiter(self, stream: Stream, data: npt.NDArray[np.uint8]) -> Callable[[], None]:
         try:
-            event = stream.record(cupy.cuda.Event(disable_timing=True))
+            event = stream.record(Event(disable_timing=True))
             # The caller may drop both it and the function, and CuPy would then lend the memory again at once.
             self._traffic.hold(data, event)
             # This asks about the event, which also makes a driver that batches work submit it.
@@ -129,7 +133,7 @@ class CudaDevice(Device):
             raise self._failure("copy an array", error) from error
         return functools.partial(self._finish_copy, event)
 
-    def _finish_copy(self, stream_or_event: Any) -> None:
+    def _finish_copy(self, stream_or_event: Stream | Event) -> None:
         cards.refuse_after_fork()
         try:
             with beside_any_capture():
@@ -137,7 +141,7 @@ class CudaDevice(Device):
         except RuntimeError as error:
             raise self._failure("copy an array", error) from error
 
-    def load(self, binary: bytes, names: Sequence[str]) -> Sequence[Kernel]:
+    def load(self, binary: bytes, names: Sequence[str]) -> Sequence[CudaKernel]:
         driver = cupy.cuda.driver
         try:
             module, shared = cupy.cuda.Module(), shared_memory.recorded_in(binary)
@@ -148,10 +152,11 @@ class CudaDevice(Device):
                     for name in names
                 }
             limit = driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
-            for name in (each for each in names if each in shared):
-                self._allow_shared_memory(name, functions[name], shared[name])
+            for name, function in functions.items():
+                if name in shared:
+                    self._allow_shared_memory(name, function, shared[name])
             return [
-                Kernel(name, function, driver.funcGetAttribute(limit, function.ptr), shared.get(name, 0))
+                CudaKernel(name, function, driver.funcGetAttribute(limit, function.ptr), shared.get(name, 0))
                 for name, function in functions.items()
             ]
         except DeviceError:
@@ -164,7 +169,7 @@ class CudaDevice(Device):
                 ) from error
             raise self._failure(f"load {', '.join(names)}", error) from error
 
-    def _allow_shared_memory(self, name: str, function: Any, nbytes: int) -> None:
+    def _allow_shared_memory(self, name: str, function: cupy.cuda.Function, nbytes: int) -> None:
         most = cupy.cuda.runtime.getDeviceProperties(self.index)["sharedMemPerBlockOptin"]
         if nbytes > most:
             raise DeviceError(
@@ -176,7 +181,7 @@ class CudaDevice(Device):
 
     def launch(
         self,
-        kernel: Kernel,
+        kernel: CudaKernel,
         arguments: Sequence[View | np.generic],
         *,
         grid: tuple[int, int, int] = (1, 1, 1),
@@ -201,7 +206,7 @@ class CudaDevice(Device):
             else:
                 values.append(argument)
         if (calls := self._recording.calls) is not None:
-            calls.append(graphs.Call(kernel.function, grid, block, values, kernel.shared_bytes))
+            calls.append(graphs.KernelNode(kernel.function, grid, block, values, kernel.shared_bytes))
             return
         try:
             # Held across the launch, so that no other thread marks this stream before the kernel is on it.
@@ -217,7 +222,7 @@ class CudaDevice(Device):
         except RuntimeError as error:
             raise self._failure("record a graph", error) from error
         # Listed first, so that the capture is brief, runs no code of the caller's, and claims no buffer.
-        calls: list[graphs.Call] = []
+        calls: list[graphs.KernelNode] = []
         enclosing, self._recording.calls = self._recording.calls, calls
         try:
             work()
@@ -230,7 +235,7 @@ class CudaDevice(Device):
             raise self._failure(f"record a graph of {len(calls)} launches", error) from error
         return None if graph is None else functools.partial(self._replay, graph, calls)
 
-    def _replay(self, graph: Any, calls: Sequence[graphs.Call]) -> None:
+    def _replay(self, graph: cupy.cuda.Graph, calls: Sequence[graphs.KernelNode]) -> None:
         stream = cupy.cuda.get_current_stream(self.index)
         try:
             if is_capturing(stream):
@@ -250,16 +255,16 @@ class CudaDevice(Device):
         except RuntimeError as error:
             raise self._failure("finish its work", error) from error
 
-    def wrap(self, view: View) -> Any:
+    def wrap(self, view: View) -> cupy.ndarray:
         cards.refuse_after_fork()
         memory, itemsize = view.buffer, view.dtype.itemsize
         self._claim([memory])
         lent = LentMemory(memory.address, memory.size, view.owner, self.index)
         lent.memory = memory
-        pointer = cupy.cuda.MemoryPointer(lent, view.offset * itemsize if view.size else 0)
+        pointer = MemoryPointer(lent, view.offset * itemsize if view.size else 0)
         return cupy.ndarray(view.shape, view.dtype, pointer, tuple(step * itemsize for step in view.strides))
 
-    def unwrap(self, array: Any) -> View | None:
+    def unwrap(self, array: object) -> View | None:
         if not isinstance(array, cupy.ndarray):
             return super().unwrap(array)
         pointer, dtype = array.data, array.dtype
@@ -282,7 +287,7 @@ class CudaDevice(Device):
         if isinstance(block, LentMemory) and (address - block.ptr) % itemsize == 0:
             memory = block.memory
         else:
-            memory = Memory(self._traffic, pointer, first, end - first)
+            memory = CudaBuffer(self._traffic, pointer, first, end - first)
         strides = tuple(step // itemsize for step in array.strides)
         return View(self, memory, array.shape, dtype, strides, (address - memory.address) // itemsize, array)
 
@@ -303,7 +308,7 @@ class CudaDevice(Device):
     def stream(self) -> Hashable:
         return key_of(cupy.cuda.get_current_stream(self.index))
 
-    def _claim(self, buffers: Sequence[Memory], kernel: Kernel | None = None) -> Any:
+    def _claim(self, buffers: Sequence[CudaBuffer], kernel: CudaKernel | None = None) -> Stream:
         """The current stream, made to wait for our work on the buffers. A graph that it is captured into keeps them."""
         stream = cupy.cuda.get_current_stream(self.index)
         key = key_of(stream)
@@ -329,6 +334,6 @@ def device_at(index: int) -> CudaDevice:
     return _devices.get(index) or _devices.setdefault(index, CudaDevice(index))
 
 
-def device_of(array: Any) -> CudaDevice:
-    """The device that a `cupy.ndarray` lies on."""
+def device_of(array: cupy.ndarray) -> CudaDevice:
+    """The device that the array lies on."""
     return device_at(array.data.device_id)

@@ -37,9 +37,9 @@ class CudaPrinter(KernelPrinter):
 
     def __init__(self, dialect: GpuDialect, kernel: Kernel, index_type: str) -> None:
         super().__init__(dialect, kernel, index_type)
-        declared = (each.buffer for each in kernel.body if isinstance(each, Allocate))
+        declared = (statement.buffer for statement in kernel.body if isinstance(statement, Allocate))
         self._offsets, self._total = dict[Buffer, int](), 0
-        for buffer in (each for each in declared if each.scope == "shared"):
+        for buffer in (buffer for buffer in declared if buffer.scope == "shared"):
             self._offsets[buffer] = self._total
             self._total += -(-max(buffer.length, 1) * dtypes.bits(buffer.dtype) // 128) * 16
         self._is_dynamic = self._total > shared_memory.MOST_STATIC

@@ -20,7 +20,7 @@ _LEGACY_STREAM = 1
 _UNREGISTERED = 0
 
 
-def take(array: Any, interface: Mapping[str, Any]) -> View:
+def take(array: object, interface: Mapping[str, Any]) -> View:
     """A view of the array's own memory. Work on the current stream waits for the stream that it names."""
     try:
         # `cupy.asarray` would copy an array that is not on the current card, and block the host for its stream.
@@ -40,7 +40,9 @@ def take(array: Any, interface: Mapping[str, Any]) -> View:
     return transfers.stand_in(view, readonly=readonly, hand_back=hand_back)
 
 
-def _described(array: Any, interface: Mapping[str, Any]) -> tuple[Any, bool, Any]:
+def _described(
+    array: object, interface: Mapping[str, Any]
+) -> tuple[cupy.ndarray, bool, cupy.cuda.Stream | None]:
     """CuPy's array on that memory, whether it is read-only, and its stream."""
     if interface["version"] > _NEWEST_VERSION:
         raise ValueError(f"its version is {interface['version']}, and the newest known is {_NEWEST_VERSION}.")
@@ -64,17 +66,17 @@ def _described(array: Any, interface: Mapping[str, Any]) -> tuple[Any, bool, Any
     return taken, bool(readonly), None if handle is None else _stream(handle)
 
 
-def _lead(index: int, stream: Any) -> None:
+def _lead(index: int, stream: cupy.cuda.Stream) -> None:
     with cupy.cuda.Device(index):
         stream.wait_event(cupy.cuda.get_current_stream().record(_event()))
 
 
-def _event() -> Any:
+def _event() -> cupy.cuda.Event:
     return cupy.cuda.Event(disable_timing=True)
 
 
 @contextlib.contextmanager
-def using(index: int, stream: Any) -> Iterator[None]:
+def using(index: int, stream: object) -> Iterator[None]:
     with cupy.cuda.Device(index), _stream(stream):
         yield
 
@@ -87,7 +89,7 @@ class _Handle:
         return 0, self._handle
 
 
-def _stream(given: Any) -> Any:
+def _stream(given: object) -> cupy.cuda.Stream:
     """CuPy's stream for a handle as DLPack spells it, or for any library's stream."""
     if type(given) is int:
         if given <= 0:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import attrs
 import cupy
@@ -12,24 +11,24 @@ _CAPTURE_INVALIDATED = 901
 
 
 @attrs.frozen
-class Call:
+class KernelNode:
     """A launch, with its addresses worked out."""
 
-    function: Any
-    """A `cupy.cuda.Function`. It keeps its module loaded, which a graph does not."""
+    function: cupy.cuda.Function
+    """It keeps its module loaded, which a graph does not."""
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     values: list[object]
     shared_bytes: int = 0
 
 
-def queue(calls: Sequence[Call], stream: Any) -> None:
+def queue(calls: Sequence[KernelNode], stream: cupy.cuda.Stream) -> None:
     for call in calls:
         call.function(call.grid, call.block, call.values, call.shared_bytes, stream)
 
 
-def capture(calls: Sequence[Call]) -> Any:
-    """A `cupy.cuda.Graph` for the current card; None if other code spoiled it, as by waiting for the whole card."""
+def capture(calls: Sequence[KernelNode]) -> cupy.cuda.Graph | None:
+    """A graph for the current card; None if other code spoiled it, as by waiting for the whole card."""
     # Work on the default stream would have to join the capture of a blocking one.
     stream = cupy.cuda.Stream(non_blocking=True)
     # The stricter modes forbid allocating and freeing meanwhile: to other threads, or to a collection in this one.

@@ -1,7 +1,6 @@
 """Repeats a plan on CuPy's arrays, on the default stream, as one of CuPy's own functions would."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import cupy
 
@@ -14,10 +13,10 @@ class CudaShortcut(Shortcut):
     array_type = cupy.ndarray
 
     @staticmethod
-    def signature(array: Any) -> Hashable:
+    def signature(array: cupy.ndarray) -> Hashable:
         data = array.data
         block, address = data.mem, data.ptr
-        kind: Any = type(block)
+        kind: type = type(block)
         # Memory that we lent knows its last stream, for which the long way waits.
         if kind is LentMemory and block.memory.key:
             return None
@@ -27,7 +26,7 @@ class CudaShortcut(Shortcut):
             return None
         return array.shape, array.strides, array.dtype, data.device_id, address & 7, kind, room
 
-    def __call__(self, arrays: list[Any]) -> list[Any] | None:
+    def __call__(self, arrays: list[cupy.ndarray]) -> list[cupy.ndarray] | None:
         cards.refuse_after_fork()
         cuda, index = cupy.cuda, self.device.index
         if cuda.runtime.getDevice() != index or (stream := cuda.get_current_stream(index)).ptr:
@@ -36,7 +35,10 @@ class CudaShortcut(Shortcut):
             for shape, dtype, strides, size in self.made:
                 arrays.append(cupy.ndarray(shape, dtype, cuda.alloc(size * dtype.itemsize), strides))
             for kernel, launch in self.launches:
-                values = [arrays[each].data.ptr if type(each) is int else each for each in launch.arguments]
+                values = [
+                    arrays[argument].data.ptr if type(argument) is int else argument
+                    for argument in launch.arguments
+                ]
                 kernel.function(launch.grid, launch.block, values, kernel.shared_bytes, stream)
         except (MemoryError, RuntimeError):
             return None

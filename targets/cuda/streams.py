@@ -6,9 +6,9 @@ waiting for any other stream that may still be using it.
 
 import collections
 import threading
-from typing import Any
 
 import cupy
+from cupy.cuda import Event, MemoryPointer, Stream
 
 from targets.cuda.captures import Retained, beside_any_capture, is_capturing
 
@@ -16,13 +16,13 @@ _DEFAULT_STREAM, _PER_THREAD_STREAM = 0, 2
 _WOULD_JOIN_A_CAPTURE = 906
 
 
-def key_of(stream: Any) -> int:
+def key_of(stream: Stream) -> int:
     """Tells streams apart. The per-thread stream has one handle, and is another stream in each thread."""
     handle: int = stream.ptr
     return -threading.get_ident() if handle == _PER_THREAD_STREAM else handle
 
 
-def _is_part_of_a_capture(stream: Any) -> bool:
+def _is_part_of_a_capture(stream: Stream) -> bool:
     """Also true of the default stream while a blocking one is captured, when CUDA answers with an error."""
     try:
         return bool(stream.is_capturing())
@@ -32,17 +32,22 @@ def _is_part_of_a_capture(stream: Any) -> bool:
         raise
 
 
-class Memory:
+class CudaBuffer:
     """The device's buffer: an address, and the stream whose work ends after all of ours on it."""
 
     __slots__ = ("address", "home", "key", "pointer", "size", "stream", "traffic")
 
     def __init__(
-        self, traffic: "StreamTracker", pointer: Any, address: int, size: int, home: Any = None
+        self,
+        traffic: "StreamTracker",
+        pointer: MemoryPointer,
+        address: int,
+        size: int,
+        home: Stream | None = None,
     ) -> None:
         self.traffic = traffic
         self.pointer = pointer
-        """The `cupy.cuda.MemoryPointer` that owns the bytes."""
+        """It owns the bytes."""
         self.address = address
         self.size = size
         self.stream = home
@@ -64,16 +69,16 @@ class StreamTracker:
         self.lock = threading.RLock()
         self.capture_lock = threading.RLock()
         """Held while we capture a graph, and while we wait for the whole card, which CUDA forbids during that."""
-        self.strays: collections.deque[tuple[Any, Any, int]] = collections.deque()
+        self.strays: collections.deque[tuple[MemoryPointer, Stream, int]] = collections.deque()
         """Blocks that were dropped while away from their own stream, with the stream that they were on."""
-        self.last_streams: dict[int, Any] = {}
+        self.last_streams: dict[int, Stream] = {}
         """By the identity of each buffer that has moved. A stream that only a buffer kept could be collected in the
         same cycle, and CuPy would destroy it just as it was needed."""
         self.retained = Retained()
-        self._held: list[tuple[Any, Any]] = []
+        self._held: list[tuple[object, Event]] = []
         """Strays, and the host memory of copies, that wait for an event."""
 
-    def move(self, memory: Memory, stream: Any, key: int) -> None:
+    def move(self, memory: CudaBuffer, stream: Stream, key: int) -> None:
         """Later work on `stream` waits for ours on `memory`."""
         with self.lock:
             if memory.stream is not None:
@@ -85,7 +90,7 @@ class StreamTracker:
             memory.stream, memory.key = stream, key
             self.last_streams[id(memory)] = stream
 
-    def hold(self, owner: object, event: Any) -> None:
+    def hold(self, owner: object, event: Event) -> None:
         """Keeps `owner` alive until a `release` finds that `event` is over."""
         with self.lock:
             self._held.append((owner, event))
@@ -117,8 +122,8 @@ class StreamTracker:
         with self.capture_lock:
             cupy.cuda.runtime.deviceSynchronize()
 
-    def _mark(self, stream: Any, key: int) -> Any:
+    def _mark(self, stream: Stream, key: int) -> Event:
         """An event for all that was queued on the stream so far."""
         if key != key_of(stream):
             self.wait_for_all()  # Another thread's own stream cannot be named from this one.
-        return stream.record(cupy.cuda.Event(disable_timing=True))
+        return stream.record(Event(disable_timing=True))

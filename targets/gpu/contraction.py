@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import attrs
 
@@ -28,11 +27,11 @@ from schedules.analysis.int8_packing import Types, WordProduct, byte_factors, do
 from schedules.ir import dtypes
 from schedules.ir.expr import ONE, ZERO, Call, Expr, Read, Reduce, substitute
 from schedules.ir.operations import cast
-from schedules.ir.promotion import apply
+from schedules.ir.promotion import apply, convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.symbols import is_known, number
 from schedules.schedule.relations import flattened, unflattened
-from targets.gpu import dot_instruction, matrix_instruction
+from targets.gpu.instructions import dot_instruction, matrix_instruction
 from targets.machine import facts
 
 _X = te.thread_axis("threadIdx.x")
@@ -81,14 +80,14 @@ def arrange(s: te.Schedule, out: te.Tensor) -> None:
     host, loops = host_of(product)
     order = in_output_order(host, loops, traffic(s, host))
     sides = [[axis for axis in order if axis in set(side)] for side in product.sides]
-    rows, columns = sorted(sides, key=lambda side: [id(each) for each in order].index(id(side[-1])))
+    rows, columns = sorted(sides, key=lambda side: list(map(id, order)).index(id(side[-1])))
     batch = [axis for axis in order if axis not in {*rows, *columns}]
     side, factors = int(rows[0] in set(product.sides[1])), byte_factors(product)
     if factors is not None and dot_instruction(*(types := (factors[side].dtype, factors[1 - side].dtype))):
         product = in_words(product, side, types)
     ranked = list(_shapes(product, trips(batch), trips(rows), trips(columns), instruction))
-    label = knob("tile", [each.label for each in ranked])
-    shape = next(each for each in ranked if each.label == label)
+    label = knob("tile", [shape.label for shape in ranked])
+    shape = next(shape for shape in ranked if shape.label == label)
     _Arrangement(product, shape, batch, rows, columns, instruction).apply(host, loops)
 
 
@@ -120,7 +119,7 @@ def _dots(types: Types, count: int) -> te.Intrinsic:
         {"sum": f"sums[{at} * sums_stride1]", "a": "rows[0]", "b": f"columns[{at} * columns_stride1]"}
         for at in range(count)
     )
-    return dot_intrinsic("dot", (1, count, 1), types, "\n".join(step.format(**each) for each in places))
+    return dot_intrinsic("dot", (1, count, 1), types, "\n".join(step.format(**place) for place in places))
 
 
 def _is_long_sum(reduction: Reduce) -> bool:
@@ -151,9 +150,11 @@ def _shapes(
         shapes = [
             _Shape(rows, columns, depth) for rows, columns in itertools.product(*sides) for depth in (8, 16)
         ]
-    types = [each.dtype for each in (*product.operands(first, second), *product.operands(second, first))]
-    size = 2 if instruction is not None else max(dtypes.bits(dtypes.widened(each)) // 8 for each in types)
-    words = sum(max(dtypes.bits(each.dtype) // 32, 1) for each in product.reduction.combiner.left)
+    types = [
+        operand.dtype for operand in (*product.operands(first, second), *product.operands(second, first))
+    ]
+    size = 2 if instruction is not None else max(dtypes.bits(dtypes.widened(dtype)) // 8 for dtype in types)
+    words = sum(max(dtypes.bits(total.dtype) // 32, 1) for total in product.reduction.combiner.left)
 
     def fits(shape: _Shape) -> bool:
         lines = (shape.height + shape.width + 8) * (shape.depth + (8 if instruction is not None else 0))
@@ -187,7 +188,7 @@ class _Arrangement:
     ) -> None:
         self.product, self.shape, self.instruction = product, shape, instruction
         self.batch, self.rows, self.columns, self.reduced = batch, rows, columns, product.reduction.axes
-        self.short: dict[Any, Expr] = {axis: ZERO for axis in product.stage.op.axis if axis.extent is ONE}
+        self.short: dict[Expr, Expr] = {axis: ZERO for axis in product.stage.op.axis if axis.extent is ONE}
         self.k = size_of(self.reduced)
         # An instruction takes whole blocks of terms; in a sum of products, zeros may fill the last.
         self.depth = self.k if instruction is None else blocks(self.k, shape.depth) * shape.depth
@@ -196,7 +197,7 @@ class _Arrangement:
         shape, reduction = self.shape, self.product.reduction
         batch = {axis: new_axis(axis.name, axis.extent) for axis in self.batch}
         term = new_axis("term", self.depth, reduces=True)
-        point: dict[Any, Expr] = {**self.short, **batch, **point_at(self.reduced, term)}
+        point = point_at(self.reduced, term) | self.short | batch
         digits, copies, places, reads = [], [], [], []
         values: dict[Expr, Expr] = {}
         for name, axes, others, counts in (
@@ -204,20 +205,24 @@ class _Arrangement:
             ("column", self.columns, self.rows, shape.columns),
         ):
             length, size = math.prod(counts), size_of(axes)
-            extents: list[Any] = [blocks(size, length), *counts]
-            digits.append([new_axis(f"{name}{at}", each) for at, each in enumerate(extents)])
+            tiles = blocks(size, length)
+            digits.append(
+                [new_axis(f"{name}{at}", extent) for at, extent in enumerate(map(convert, (tiles, *counts)))]
+            )
             position = flattened(digits[-1], [axis.extent for axis in digits[-1]])
             point |= point_at(axes, apply("minimum", position, size - 1))
             places.append(unflattened(position_in(axes), [axis.extent for axis in digits[-1]]))
             for operand in self.product.operands(axes, others):
-                copies.append(stage := self._shared(operand, axes, extents[0] * length))
+                copies.append(stage := self._shared(operand, axes, tiles * length))
                 within = (term, position) if self.instruction is None else (position, term)
                 reads.append(Read(stage.destinations[0], (*batch.values(), *within)))
                 values[operand] = held(reads[-1], operand)
-        sources = [substitute(each, {**point, **values}) for each in self.product.sources]
+        sources = [substitute(source, {**point, **values}) for source in self.product.sources]
         if self.instruction is not None:
             sources = [cast(reads[0], "float32") * cast(reads[1], "float32")]
-        initial = [cast(each, source.dtype) for each, source in zip(reduction.initial, sources, strict=True)]
+        initial = [
+            cast(value, source.dtype) for value, source in zip(reduction.initial, sources, strict=True)
+        ]
         body = [
             Reduce(reduction.combiner, (term,), at, (*sources, *initial, reduction.where))
             for at in range(len(sources))
@@ -235,12 +240,7 @@ class _Arrangement:
     def _shared(self, operand: Expr, axes: Sequence[te.Axis], length: Expr) -> te.Stage:
         batch = {axis: new_axis(axis.name, axis.extent) for axis in self.batch}
         term, line = new_axis("term", self.depth), new_axis("line", length)
-        point: dict[Any, Expr] = {
-            **self.short,
-            **batch,
-            **point_at(axes, line),
-            **point_at(self.reduced, term),
-        }
+        point = point_at(axes, line) | point_at(self.reduced, term) | self.short | batch
         if self.instruction is None:
             value, within = cast(operand, dtypes.widened(operand.dtype)), [term, line]
         else:

@@ -67,7 +67,9 @@ def generate(
 
 
 def _check(kernel: Kernel, facts: Facts) -> None:
-    if any(isinstance(each, For) and each.kind == "parallel" for each in statements(kernel.body)):
+    if any(
+        isinstance(statement, For) and statement.kind == "parallel" for statement in statements(kernel.body)
+    ):
         raise ScheduleError(f"{kernel.label!r} has a parallel loop, which is for CPUs. Use bind instead.")
     has_loops = any(extent is not ONE and bool(extent.variables or extent) for extent in kernel.extents)
     if has_loops and not kernel.threads:
@@ -84,7 +86,7 @@ def _check(kernel: Kernel, facts: Facts) -> None:
 
 
 def _check_parameters(kernel: Kernel, facts: Facts, dialect: GpuDialect) -> None:
-    arrays = sum(isinstance(each, Buffer) for each in kernel.parameters)
+    arrays = sum(isinstance(parameter, Buffer) for parameter in kernel.parameters)
     needed = 8 * (len(kernel.parameters) + (arrays if dialect.takes_offsets else 0))
     if facts.max_parameter_bytes is not None and needed > facts.max_parameter_bytes:
         raise UnsupportedError(
@@ -96,7 +98,7 @@ def _check_parameters(kernel: Kernel, facts: Facts, dialect: GpuDialect) -> None
 
 def _block(kernel: Kernel) -> tuple[int, ...] | None:
     extents = [kernel.threads.get(f"threadIdx.{axis}", ONE) for axis in "xyz"]
-    return tuple(map(int, extents)) if all(isinstance(each, Const) for each in extents) else None
+    return tuple(map(int, extents)) if all(isinstance(extent, Const) for extent in extents) else None
 
 
 def _fits_32_bits(block: Block, ranges: Ranges) -> bool:
@@ -107,7 +109,7 @@ def _fits_32_bits(block: Block, ranges: Ranges) -> bool:
         nodes = walk(*(root for statement in inner for root in own_expressions(statement)))
         # Half the range, so that a loop's step past its end fits too.
         fits = fits and all(
-            max(map(abs, known.interval(each))) < 2**30 for each in nodes if each.dtype == INDEX
+            max(map(abs, known.interval(node))) < 2**30 for node in nodes if node.dtype == INDEX
         )
         for statement in inner if fits else ():
             descend(statement, known, visit)
@@ -124,7 +126,7 @@ def _threads_outermost(kernel: Kernel) -> Kernel:
 
     def unbind(block: Block) -> Block:
         result: list[Statement] = []
-        for statement in (with_blocks(each, unbind) for each in block):
+        for statement in (with_blocks(nested, unbind) for nested in block):
             if isinstance(statement, Allocate) and statement.buffer.scope == "shared":
                 shared[statement.buffer] = statement
             elif isinstance(statement, For) and statement.is_bound:
@@ -168,23 +170,23 @@ class KernelPrinter(Printer):
     def function(self) -> str:
         kernel, dialect, written = self.kernel, self.dialect, self.kernel.written
         parameters, preface = [], []
-        for each in kernel.parameters:
-            name = self.names(each)
-            if isinstance(each, Buffer):
-                pointer = self.pointer(each, is_written=each in written)
+        for parameter in kernel.parameters:
+            name = self.names(parameter)
+            if isinstance(parameter, Buffer):
+                pointer = self.pointer(parameter, is_written=parameter in written)
                 parameters.append(f"{pointer}{dialect.restrict} {name}")
                 if dialect.takes_offsets:
                     offset = self.names.fresh(f"{name} offset")
                     parameters.append(f"{self.type('int64')} {offset}")
                     preface.append(f"{name} += {offset};")
-            elif self.type(each.dtype) == (passed := self.type(argument_type(each.dtype))):
+            elif self.type(parameter.dtype) == (passed := self.type(argument_type(parameter.dtype))):
                 parameters.append(f"{passed} {name}")
             else:
                 parameters.append(f"{passed} {(wide := self.names.fresh(f'{name} wide'))}")
-                preface.append(f"{self.type(each.dtype)} {name} = {wide};")
+                preface.append(f"{self.type(parameter.dtype)} {name} = {wide};")
         entry = dialect.open_entry
         if (block := _block(kernel)) is not None:
-            x, y, z = (max(each, 1) for each in block)
+            x, y, z = (max(extent, 1) for extent in block)
             entry = dialect.entry.format(threads=max(math.prod(block), 1), x=x, y=y, z=z)
         head = signature(f"{entry} {kernel.name}", parameters)
         return "\n".join(braced(head, [*preface, *self.body()]))

@@ -26,14 +26,14 @@ def arrange(s: te.Schedule, out: te.Tensor) -> None:
     across = flow.crossing(axes[-1], axes[:-1]) if is_light and is_large and axes else None
     if across is not None:
         # A thread takes a whole sector of the transposed input, so that none is fetched twice.
-        rows, each = stage.split(across, min(_SECTOR // size, 8))
+        rows, element = stage.split(across, min(_SECTOR // size, 8))
         axes = [rows if axis is across else axis for axis in axes]
-        stage.reorder(*axes, each)
-        stage.unroll(each)
+        stage.reorder(*axes, element)
+        stage.unroll(element)
     blocks, thread = stage.split(stage.fuse(*axes), threads)
     if across is None and is_light and is_large:
-        blocks, each = stage.split(blocks, min(max(_BYTES_A_THREAD // size, 2), 8))
-        stage.reorder(blocks, thread, each)
-        stage.unroll(each)
+        blocks, element = stage.split(blocks, min(max(_BYTES_A_THREAD // size, 2), 8))
+        stage.reorder(blocks, thread, element)
+        stage.unroll(element)
     stage.bind(blocks, te.thread_axis("blockIdx.x"))
     stage.bind(thread, te.thread_axis("threadIdx.x"))

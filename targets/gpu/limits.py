@@ -1,7 +1,5 @@
 """A GPU's facts, with the limits that its target sets."""
 
-from typing import Any
-
 import attrs
 
 from genericfunc import Target
@@ -10,10 +8,14 @@ from targets.backend import Facts
 _LIMITS = ("max_num_threads", "thread_warp_size", "max_shared_memory_per_block")
 
 
-def facts_for(target: Target, measured: Facts | None, usual_features: frozenset[str], **usual: Any) -> Facts:
+def facts_for(
+    target: Target, measured: Facts | None, usual_features: frozenset[str], max_parameter_bytes: int
+) -> Facts:
     """From the target's options, else from its hardware if that was measured, else from its kind's defaults."""
     known = measured or Facts(
-        features=usual_features, **usual, **{name: target.attrs[name] for name in _LIMITS}
+        features=usual_features,
+        max_parameter_bytes=max_parameter_bytes,
+        **{name: target.attrs[name] for name in _LIMITS},
     )
     asked = {name: target.options[name] for name in ("model", *_LIMITS) if name in target.options}
     return attrs.evolve(known, **asked)

@@ -36,15 +36,15 @@ def arrange(s: te.Schedule, out: te.Tensor) -> None:
         (_rows if along else _columns)(s, chain)
     elif host.op.reduction is not None:
         outermost, *inner = reduction_loops(s, host)
-        for each in in_parts(s, host, outermost, max(part // trips(inner), 1), along=along):
-            (_rows if is_along(s, each.host) else _columns)(s, each)
+        for step in in_parts(s, host, outermost, max(part // trips(inner), 1), along=along):
+            (_rows if is_along(s, step.host) else _columns)(s, step)
 
 
 def _ragged(stage: te.Stage, ragged: Ragged) -> None:
     """A few threads share each row, so that they read its terms together."""
     held, limits = 8 * len(stage.op.body), facts()
     most = _power_of_two(min(_THREADS, limits.max_num_threads, limits.max_shared_memory_per_block // held))
-    threads = knob("threads a row", [min(each, most) for each in (_RAGGED_THREADS, 4, 8, 32)])
+    threads = knob("threads a row", [min(count, most) for count in (_RAGGED_THREADS, 4, 8, 32)])
     blocks, row = stage.split(stage.fuse(*stage.op.axis), most // threads, exact=True)
     stage.bind(blocks, _BLOCK)
     stage.bind(row, _Y)
@@ -70,13 +70,13 @@ def _part(chain: Chain, *, along: bool) -> int | None:
 def _rows(s: te.Schedule, chain: Chain) -> None:
     host, limits = chain.host, facts()
     loops = {stage: reduction_loops(s, stage) for stage in chain.reductions}
-    length = max(trips(each[-1:]) for each in loops.values())
+    length = max(trips(own[-1:]) for own in loops.values())
     held = sum(dtypes.bits(dtypes.widened(value.dtype)) // 8 for stage in loops for value in stage.op.body)
     most = _power_of_two(min(_THREADS, limits.max_num_threads, limits.max_shared_memory_per_block // held))
     wanted = min(max(_power_of_two(length // _TERMS_A_THREAD), min(_power_of_two(length), 32)), most)
-    if any(each[-1].extent.variables for each in loops.values() if each):
+    if any(own[-1].extent.variables for own in loops.values() if own):
         wanted = min(128, most)
-    others = [each for each in (32, 64, 128, 256) if each <= min(most, length)]
+    others = [count for count in (32, 64, 128, 256) if count <= min(most, length)]
     threads = knob("threads a row", [wanted, *others])
 
     flow, within = traffic(s, host), set(chain.within_row(host))
@@ -106,7 +106,7 @@ def _columns(s: te.Schedule, chain: Chain) -> None:
     host, within = chain.host, set(chain.within_row(chain.host))
     axes = traffic(s, host).in_memory_order(host.op.axis)
     host.reorder(*sorted(axes, key=within.__contains__))
-    threads = knob("threads", [min(each, facts().max_num_threads) for each in (128, 64, 256)])
+    threads = knob("threads", [min(count, facts().max_num_threads) for count in (128, 64, 256)])
     blocks, thread = host.split(host.fuse(*(axis for axis in axes if axis not in within)), threads)
     host.bind(blocks, _BLOCK)
     host.bind(thread, _X)

@@ -5,7 +5,6 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
 
 import attrs
 import numpy as np
@@ -16,7 +15,8 @@ from pyopencl.array import Array
 from genericfunc import Error, Target, UnavailableError
 from targets.errors import DeviceError, OutOfMemoryError
 from targets.opencl import drivers, kernels
-from targets.opencl.queues import Memory, Queue, finish
+from targets.opencl.kernels import OpenCLKernel
+from targets.opencl.queues import OpenCLBuffer, Queue, finish
 from targets.opencl.shortcut import OpenCLShortcut
 from targets.runtime.device import Device, View
 
@@ -29,7 +29,7 @@ class _Scope(threading.local):
     """What the innermost `ordered` of this thread has set."""
 
     queue: Queue | None = None
-    arrays: list[Any] | None = None
+    arrays: list[Array] | None = None
     """Those that get an event on leaving."""
 
 
@@ -43,7 +43,7 @@ class OpenCLDevice(Device):
     pool_bytes = 0
     shortcut = OpenCLShortcut
 
-    def __init__(self, context: Any, handle: Any, *, name: str, index: int) -> None:
+    def __init__(self, context: cl.Context, handle: cl.Device, *, name: str, index: int) -> None:
         self.name = name
         self.target = Target(f"opencl -index={index}" if index else "opencl")
         self.context = context
@@ -56,9 +56,9 @@ class OpenCLDevice(Device):
         self._scope = _Scope()
         # Held while a command is queued, and never while one is waited for.
         self.lock = threading.RLock()
-        self._pending: dict[Any, Any] = {}
+        self._pending: dict[cl.CommandQueue, cl.Event] = {}
         """The user's queues, each with the event of our last work on it. Not every driver's event keeps its queue."""
-        self._copies: set[Any] = set()
+        self._copies: set[cl.Event] = set()
         """The events of copies that may not be over. Each keeps its host memory, and dropping it would wait."""
 
     @property
@@ -66,10 +66,10 @@ class OpenCLDevice(Device):
         drivers.refuse_after_fork()
         return self._scope.queue or self._own_queue
 
-    def allocate(self, nbytes: int) -> Memory:
-        return Memory(self._buffer(nbytes, self.buffer_flags))
+    def allocate(self, nbytes: int) -> OpenCLBuffer:
+        return OpenCLBuffer(self._buffer(nbytes, self.buffer_flags))
 
-    def _buffer(self, nbytes: int, flags: int) -> Any:
+    def _buffer(self, nbytes: int, flags: int) -> cl.Buffer:
         drivers.refuse_after_fork()
         if nbytes > self.handle.max_mem_alloc_size:
             raise OutOfMemoryError(
@@ -94,28 +94,28 @@ class OpenCLDevice(Device):
         return np.asarray(mapped)[:nbytes]
 
     @functools.cached_property
-    def _mapping_queue(self) -> Any:
+    def _mapping_queue(self) -> cl.CommandQueue:
         """On any other, a mapping would wait for the kernels before it."""
         return cl.CommandQueue(self.context, self.handle)
 
-    def copy_in(self, buffer: Memory, data: npt.NDArray[np.uint8], *, offset: int = 0) -> None:
+    def copy_in(self, buffer: OpenCLBuffer, data: npt.NDArray[np.uint8], *, offset: int = 0) -> None:
         self.start_copy_in(buffer, data, offset=offset)()
 
-    def copy_out(self, data: npt.NDArray[np.uint8], buffer: Memory, *, offset: int = 0) -> None:
+    def copy_out(self, data: npt.NDArray[np.uint8], buffer: OpenCLBuffer, *, offset: int = 0) -> None:
         self.start_copy_out(data, buffer, offset=offset)()
 
     def start_copy_in(
-        self, buffer: Memory, data: npt.NDArray[np.uint8], *, offset: int = 0
+        self, buffer: OpenCLBuffer, data: npt.NDArray[np.uint8], *, offset: int = 0
     ) -> Callable[[], None]:
         return self._start_copy(buffer, data, offset, inward=True)
 
     def start_copy_out(
-        self, data: npt.NDArray[np.uint8], buffer: Memory, *, offset: int = 0
+        self, data: npt.NDArray[np.uint8], buffer: OpenCLBuffer, *, offset: int = 0
     ) -> Callable[[], None]:
         return self._start_copy(buffer, data, offset, inward=False)
 
     def _start_copy(
-        self, memory: Memory, data: npt.NDArray[np.uint8], offset: int, *, inward: bool
+        self, memory: OpenCLBuffer, data: npt.NDArray[np.uint8], offset: int, *, inward: bool
     ) -> Callable[[], None]:
         queue = self._queue
         try:
@@ -130,7 +130,7 @@ class OpenCLDevice(Device):
             raise self._failure("copy an array", error) from error
         return functools.partial(self._finish_copy, done)
 
-    def _read(self, queue: Queue, memory: Memory, data: npt.NDArray[np.uint8], offset: int) -> Any:
+    def _read(self, queue: Queue, memory: OpenCLBuffer, data: npt.NDArray[np.uint8], offset: int) -> cl.Event:
         source = memory.handle
         if memory.flags & _NO_HOST_READ:
             source = self._buffer(data.nbytes, self.buffer_flags)
@@ -138,7 +138,9 @@ class OpenCLDevice(Device):
             offset = 0
         return cl.enqueue_copy(queue.handle, data, source, is_blocking=False, src_offset=offset)
 
-    def _write(self, queue: Queue, memory: Memory, data: npt.NDArray[np.uint8], offset: int) -> Any:
+    def _write(
+        self, queue: Queue, memory: OpenCLBuffer, data: npt.NDArray[np.uint8], offset: int
+    ) -> cl.Event:
         if not memory.flags & _NO_HOST_WRITE:
             return cl.enqueue_copy(queue.handle, memory.handle, data, is_blocking=False, dst_offset=offset)
         stand_in = self._buffer(data.nbytes, self.buffer_flags)
@@ -146,7 +148,7 @@ class OpenCLDevice(Device):
         queue.copy(memory.handle, offset, stand_in, 0, data.nbytes)
         return done
 
-    def _finish_copy(self, done: Any) -> None:
+    def _finish_copy(self, done: cl.Event) -> None:
         drivers.refuse_after_fork()
         try:
             done.wait()
@@ -161,10 +163,10 @@ class OpenCLDevice(Device):
             self._copies = {event for event in self._copies if event.command_execution_status > over}
 
     def lacks(self, requires: Sequence[str]) -> list[str]:
-        needs = (drivers.WITHOUT_WORKAROUND[each] for each in drivers.workarounds(self.handle))
-        return [each for each in needs if each in requires]
+        needs = (drivers.WITHOUT_WORKAROUND[feature] for feature in drivers.workarounds(self.handle))
+        return [need for need in needs if need in requires]
 
-    def load(self, binary: bytes, names: Sequence[str]) -> Sequence[kernels.Kernel]:
+    def load(self, binary: bytes, names: Sequence[str]) -> Sequence[OpenCLKernel]:
         drivers.refuse_after_fork()
         try:
             return kernels.build(self.context, self.handle, binary.decode(), names)
@@ -173,7 +175,7 @@ class OpenCLDevice(Device):
 
     def launch(
         self,
-        kernel: kernels.Kernel,
+        kernel: OpenCLKernel,
         arguments: Sequence[View | np.generic],
         *,
         grid: tuple[int, int, int] = (1, 1, 1),
@@ -199,7 +201,7 @@ class OpenCLDevice(Device):
 
     @contextlib.contextmanager
     def _readable(
-        self, queue: Queue, kernel: kernels.Kernel, arguments: Sequence[View | np.generic]
+        self, queue: Queue, kernel: OpenCLKernel, arguments: Sequence[View | np.generic]
     ) -> Iterator[list[View | np.generic]]:
         """With copies in place of write-only buffers, which a kernel may not read. It may read its outputs too."""
         readable, outputs, parameter = [], [], 0
@@ -215,8 +217,8 @@ class OpenCLDevice(Device):
             readable.append(argument)
             parameter += 2 if isinstance(argument, View) else 1
         yield readable
-        for each in outputs:
-            queue.copy(*each)
+        for copy in outputs:
+            queue.copy(*copy)
 
     def synchronize(self) -> None:
         try:
@@ -226,7 +228,7 @@ class OpenCLDevice(Device):
         except cl.Error as error:
             raise self._failure("finish its work", error) from error
 
-    def wrap(self, view: View) -> Any:
+    def wrap(self, view: View) -> Array:
         queue, memory = self._queue, view.buffer
         with self.lock:
             queue.claim(memory)
@@ -257,12 +259,12 @@ class OpenCLDevice(Device):
             self._scope.arrays.append(array)
         return array
 
-    def unwrap(self, array: Any) -> View | None:
+    def unwrap(self, array: object) -> View | None:
         if not isinstance(array, Array):
             return super().unwrap(array)
         if array.context != self.context or (array.queue is not None and array.queue.device != self.handle):
             return None
-        handle: Any = array.base_data
+        handle = array.base_data
         itemsize = array.dtype.itemsize
         if handle is not None and not isinstance(handle, cl.MemoryObjectHolder):
             raise DeviceError(
@@ -277,7 +279,7 @@ class OpenCLDevice(Device):
         flags = 0 if handle is None else handle.flags
         view = View(
             self,
-            Memory(handle, array=array, flags=flags),
+            OpenCLBuffer(handle, array=array, flags=flags),
             tuple(map(int, array.shape)),
             array.dtype,
             tuple(int(stride) // itemsize for stride in array.strides),
@@ -326,7 +328,7 @@ class OpenCLDevice(Device):
             except cl.Error as error:
                 raise self._failure("mark its work on an array", error) from error
 
-    def remember(self, queue: Any, event: Any) -> None:
+    def remember(self, queue: cl.CommandQueue, event: cl.Event) -> None:
         """So that `synchronize` waits for a user's queue too."""
         with self.lock:
             # This keeps queues alive, so those on which our work is over go whenever a new one comes.
@@ -376,8 +378,8 @@ def device_at(index: int) -> OpenCLDevice:
         return _by_index[index]
 
 
-def device_of(array: Any) -> OpenCLDevice:
-    """The device of a `pyopencl.array.Array`: its queue's, in its own context."""
+def device_of(array: Array) -> OpenCLDevice:
+    """The device of an array: its queue's, in its own context."""
     drivers.refuse_after_fork()
     context = array.context
     handle = context.devices[0] if array.queue is None else array.queue.device

@@ -1,14 +1,19 @@
 """Finds the OpenCL devices that work on this machine, and puts them in the order that ``-index`` counts."""
 
+from __future__ import annotations
+
 import os
 import threading
-from typing import Any
+from typing import TYPE_CHECKING
 
 import attrs
 
 from genericfunc import Error, Target, UnavailableError
 from targets.backend import Facts
 from targets.gpu.limits import facts_for
+
+if TYPE_CHECKING:
+    import pyopencl as cl
 
 WITHOUT_WORKAROUND = {"pocl": "a driver other than PoCL for CPUs", "rusticl": "a driver other than Rusticl"}
 """For each feature that makes us print around a driver's faults, what source that is printed without it requires."""
@@ -23,7 +28,7 @@ _LEAST_PARAMETER_BYTES = 1024  # What OpenCL guarantees.
 class Hardware:
     """A `pyopencl.Device`, with what is known of it. Reading these fields never calls the driver."""
 
-    handle: Any
+    handle: cl.Device
     description: str
     facts: Facts
 
@@ -69,7 +74,7 @@ def hardware_at(index: int) -> Hardware:
     return found[index]
 
 
-def index_of(handle: Any) -> int:
+def index_of(handle: cl.Device) -> int:
     """The ``-index`` of a `pyopencl.Device`, or of the one that it is a partition of."""
     for index, hardware in enumerate(working_hardware()):
         if hardware.handle == handle:
@@ -87,7 +92,7 @@ def facts(target: Target) -> Facts:
     return facts_for(target, measured, frozenset({"fp64"}), max_parameter_bytes=_LEAST_PARAMETER_BYTES)
 
 
-def probe(handle: Any) -> int:
+def probe(handle: cl.Device) -> int:
     """The most threads that a trivial kernel may have in a block, which can be fewer than its device claims.
 
     It fails on a device that can build nothing, as when its LLVM does not know this CPU.
@@ -117,7 +122,7 @@ def _discover() -> tuple[Hardware, ...]:
     return tuple(working)
 
 
-def _listed_devices() -> list[Any]:
+def _listed_devices() -> list[cl.Device]:
     global _started
     try:
         import pyopencl as cl
@@ -143,7 +148,7 @@ def _listed_devices() -> list[Any]:
     return listed
 
 
-def _rank(handle: Any) -> int:
+def _rank(handle: cl.Device) -> int:
     import pyopencl as cl
 
     # The simulator claims to be of every type.
@@ -154,11 +159,11 @@ def _rank(handle: Any) -> int:
     return 1 if handle.type & cl.device_type.ACCELERATOR else 2
 
 
-def _describe(handle: Any) -> str:
+def _describe(handle: cl.Device) -> str:
     return f"{handle.name.strip()} ({handle.platform.name.strip()})"
 
 
-def workarounds(handle: Any) -> set[str]:
+def workarounds(handle: cl.Device) -> set[str]:
     """Those of `WITHOUT_WORKAROUND` that this device's driver needs."""
     platform = handle.platform.name.strip()
     if platform == "Portable Computing Language" and _rank(handle) == 2:
@@ -166,7 +171,7 @@ def workarounds(handle: Any) -> set[str]:
     return {"rusticl"} if platform == "rusticl" else set()
 
 
-def _measure(handle: Any, most_threads: int) -> Facts:
+def _measure(handle: cl.Device, most_threads: int) -> Facts:
     import pyopencl as cl
 
     extensions = handle.extensions.split()

@@ -6,10 +6,11 @@ which no thread-safe filter can hold back, and it is quick only through invokers
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyopencl as cl
+from pyopencl.array import Array
 
 from targets.errors import CompileError, DeviceError
 from targets.runtime.device import View
@@ -18,10 +19,10 @@ if TYPE_CHECKING:
     from targets.runtime.executable import Launch
 
 
-class Kernel:
+class OpenCLKernel:
     """One entry point of a built program."""
 
-    def __init__(self, program: Any, device: Any, name: str) -> None:
+    def __init__(self, program: cl._cl._Program, device: cl.Device, name: str) -> None:
         self.name = name
         try:
             self._handle = cl.Kernel(program, name)
@@ -45,7 +46,9 @@ class Kernel:
         qualifiers = self._handle.get_arg_info(parameter, cl.kernel_arg_info.TYPE_QUALIFIER)
         return not qualifiers & cl.kernel_arg_type_qualifier.CONST
 
-    def repeat(self, queue: Any, launch: "Launch", arrays: Sequence[Any], events: Sequence[Any]) -> Any:
+    def repeat(
+        self, queue: cl.CommandQueue, launch: "Launch", arrays: Sequence[Array], events: Sequence[cl.Event]
+    ) -> cl.Event:
         """As `enqueue`, for a launch that has been made before, on PyOpenCL's arrays. Gives its event."""
         handle, at = self._handle, 0
         for argument in launch.arguments:
@@ -61,7 +64,7 @@ class Kernel:
 
     def enqueue(
         self,
-        queue: Any,
+        queue: cl.CommandQueue,
         arguments: Sequence[View | np.generic],
         grid: tuple[int, int, int],
         block: tuple[int, int, int],
@@ -88,8 +91,12 @@ class Kernel:
         self._start(queue, grid, block, None)
 
     def _start(
-        self, queue: Any, grid: Sequence[int], block: Sequence[int], events: Sequence[Any] | None
-    ) -> Any:
+        self,
+        queue: cl.CommandQueue,
+        grid: Sequence[int],
+        block: Sequence[int],
+        events: Sequence[cl.Event] | None,
+    ) -> cl.Event:
         threads = (grid[0] * block[0], grid[1] * block[1], grid[2] * block[2])
         return cl.enqueue_nd_range_kernel(queue, self._handle, threads, block, None, events)
 
@@ -101,14 +108,14 @@ def is_out_of_memory(error: Exception) -> bool:
     return getattr(error, "code", None) in codes
 
 
-def build_options(device: Any) -> list[str]:
+def build_options(device: cl.Device) -> list[str]:
     options = ["-cl-std=CL1.2", "-cl-kernel-arg-info", "-w"]
     if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
     return options
 
 
-def build(context: Any, device: Any, source: str, names: Sequence[str]) -> list[Kernel]:
+def build(context: cl.Context, device: cl.Device, source: str, names: Sequence[str]) -> list[OpenCLKernel]:
     program = cl._cl._Program(context, source)
     try:
         program._build(options=" ".join(build_options(device)).encode(), devices=[device])
@@ -119,4 +126,4 @@ def build(context: Any, device: Any, source: str, names: Sequence[str]) -> list[
         raise CompileError(
             f"OpenCL could not build {', '.join(names)} for {device.name.strip()}:\n{log or error}"
         ) from None
-    return [Kernel(program, device, name) for name in names]
+    return [OpenCLKernel(program, device, name) for name in names]

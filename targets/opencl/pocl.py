@@ -90,14 +90,14 @@ class _SkeletonPrinter(KernelPrinter):
         body = region.then if region.condition is TRUE else (region,)
         inner, written = Printer(self.dialect, index_type=self.index_type), written_by(body)
         parameters, arguments = [], []
-        for each in (each for each in _mentioned(body) if each in self._declared):
-            if isinstance(each, Buffer):
-                pointer = self.pointer(each, is_written=each in written)
-                parameters.append(f"{pointer}{self.dialect.restrict} {inner.names(each)}")
-                arguments.append(self.text(Address(each, ZERO)))
+        for used in (used for used in _mentioned(body) if used in self._declared):
+            if isinstance(used, Buffer):
+                pointer = self.pointer(used, is_written=used in written)
+                parameters.append(f"{pointer}{self.dialect.restrict} {inner.names(used)}")
+                arguments.append(self.text(Address(used, ZERO)))
             else:
-                parameters.append(f"{self.type(each.dtype)} {inner.names(each)}")
-                arguments.append(self.names(each))
+                parameters.append(f"{self.type(used.dtype)} {inner.names(used)}")
+                arguments.append(self.names(used))
         name = f"{self.kernel.name}_region{next(self._numbers)}"
         # Were it static, the addresses of shared arrays would be folded into it, and PoCL would then inline it.
         head = signature(f"__attribute__((noinline)) void {name}", parameters)
@@ -110,17 +110,19 @@ def _skeleton(block: Block, guard: Expr) -> Block:
     """Only declarations, barriers, the loops around them, and an `If` for each region. All threads agree on `guard`."""
     result: list[Statement] = []
     end = 0
-    for waits, group in itertools.groupby(block, key=lambda each: has_barrier((each,))):
+    for waits, group in itertools.groupby(block, key=lambda statement: has_barrier((statement,))):
         run = tuple(group)
         end += len(run)
         if waits:
-            result += [each for statement in run for each in _unconditional(statement, guard)]
+            result += [part for statement in run for part in _unconditional(statement, guard)]
             continue
         later = set(_mentioned(block[end:]))
-        lasting = [each for each in run if isinstance(each, Allocate) and each.buffer in later]
+        lasting = [
+            statement for statement in run if isinstance(statement, Allocate) and statement.buffer in later
+        ]
         result += lasting
-        if not all(isinstance(each, Allocate) for each in run):
-            result.append(If(guard, tuple(each for each in run if each not in lasting)))
+        if not all(isinstance(statement, Allocate) for statement in run):
+            result.append(If(guard, tuple(statement for statement in run if statement not in lasting)))
     return tuple(result)
 
 
@@ -149,7 +151,7 @@ def _spilled(block: Block) -> Block:
 
     def change(inner: Block) -> Block:
         result: list[Statement] = []
-        for statement in (with_blocks(each, change) for each in inner):
+        for statement in (with_blocks(nested, change) for nested in inner):
             match statement:
                 case Let(variable, value):
                     result += store(cells.setdefault(variable, _cell(variable.name, variable.dtype)), value)
@@ -170,8 +172,8 @@ def _cell(name: str, dtype: str) -> Buffer:
 
 
 def _mentioned(block: Block) -> list[Buffer | Var]:
-    stored = [each.buffer for each in statements(block) if isinstance(each, Store)]
-    nodes = (each for each in walk(*expressions(block)) if isinstance(each, Load | Var))
+    stored = [store.buffer for store in statements(block) if isinstance(store, Store)]
+    nodes = (node for node in walk(*expressions(block)) if isinstance(node, Load | Var))
     return list(
-        dict.fromkeys([*stored, *(each.buffer if isinstance(each, Load) else each for each in nodes)])
+        dict.fromkeys([*stored, *(node.buffer if isinstance(node, Load) else node for node in nodes)])
     )

@@ -1,21 +1,21 @@
 """Keeps work in order when memory passes between OpenCL queues, ours and the user's."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import attrs
 import pyopencl as cl
+from pyopencl.array import Array
 
 
 @attrs.define(eq=False)
-class Memory:
+class OpenCLBuffer:
     """The device's buffer: an OpenCL one, and where to look for the work that is pending on it."""
 
-    handle: Any
+    handle: cl.Buffer | None
     """None for a user's empty array, which has no buffer."""
-    queue: Any = None
+    queue: cl.CommandQueue | None = None
     """The queue that we last used it on."""
-    array: Any = None
+    array: Array | None = None
     """A PyOpenCL array that shares its list of events with the user's; None while no user has one."""
     flags: int = 0
     """Of a user's buffer, which may forbid kernels or the host to read it or write it."""
@@ -24,7 +24,7 @@ class Memory:
 class Queue:
     """A PyOpenCL queue on which our commands run in order, even if it is an out-of-order one."""
 
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: cl.CommandQueue) -> None:
         self.handle = handle
         self._out_of_order = handle.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
 
@@ -33,27 +33,27 @@ class Queue:
         if self._out_of_order:
             cl.enqueue_barrier(self.handle)
 
-    def copy(self, destination: Any, to: int, source: Any, start: int, nbytes: int) -> None:
+    def copy(self, destination: cl.Buffer, to: int, source: cl.Buffer, start: int, nbytes: int) -> None:
         """Between buffers, at byte offsets. No flag of theirs forbids it."""
         self.fence()
         cl.enqueue_copy(self.handle, destination, source, byte_count=nbytes, src_offset=start, dst_offset=to)
         self.fence()
 
-    def claim(self, memory: Memory) -> None:
+    def claim(self, memory: OpenCLBuffer) -> None:
         """Later commands wait for ours on `memory`, whichever queue those went to."""
         if memory.queue is not self.handle:
             if memory.queue is not None and memory.queue != self.handle:
                 cl.enqueue_barrier(self.handle, wait_for=[_mark(memory.queue)])
             memory.queue = self.handle
 
-    def follow(self, arrays: Sequence[Any]) -> None:
+    def follow(self, arrays: Sequence[Array]) -> None:
         """Later commands wait for the arrays' events, and for their queues: raw kernels leave no event."""
         events = [event for array in arrays for event in array.events]
         events += [_mark(other) for other in self._others(arrays)]
         if events:
             cl.enqueue_barrier(self.handle, wait_for=events)
 
-    def lead(self, arrays: Sequence[Any]) -> Any:
+    def lead(self, arrays: Sequence[Array]) -> cl.Event:
         """What the user does next with the arrays waits for the event that this returns."""
         done = _mark(self.handle)
         # Slices share one list with their base.
@@ -64,16 +64,16 @@ class Queue:
             cl.enqueue_barrier(other, wait_for=[done])
         return done
 
-    def _others(self, arrays: Sequence[Any]) -> set[Any]:
+    def _others(self, arrays: Sequence[Array]) -> set[cl.CommandQueue]:
         return {array.queue for array in arrays if array.queue is not None and array.queue != self.handle}
 
 
-def finish(queue: Any) -> None:
+def finish(queue: cl.CommandQueue) -> None:
     """Waits for all that was queued. Rusticl's `clFinish` does not wait for what has already been flushed."""
     _mark(queue).wait()
 
 
-def _mark(queue: Any) -> Any:
+def _mark(queue: cl.CommandQueue) -> cl.Event:
     """An event for all that was queued so far. Another queue may wait for it only after a flush."""
     event = cl.enqueue_marker(queue)
     queue.flush()

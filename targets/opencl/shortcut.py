@@ -1,7 +1,6 @@
 """Repeats a plan on PyOpenCL's arrays of one in-order queue, as one of PyOpenCL's own functions would."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import pyopencl as cl
 from pyopencl.array import Array
@@ -17,7 +16,7 @@ class OpenCLShortcut(Shortcut):
     array_type = Array
 
     @staticmethod
-    def signature(array: Any) -> Hashable:
+    def signature(array: Array) -> Hashable:
         data, queue = array.base_data, array.queue
         if queue is None or type(data) is not cl.Buffer or queue.properties & _OUT_OF_ORDER:
             return None
@@ -25,16 +24,16 @@ class OpenCLShortcut(Shortcut):
             return None
         return array.shape, array.strides, array.dtype, array.offset, data.size, queue
 
-    def __call__(self, arrays: list[Any]) -> list[Any] | None:
+    def __call__(self, arrays: list[Array]) -> list[Array] | None:
         drivers.refuse_after_fork()
         queue, context = arrays[0].queue, self.device.context
-        if any(each.queue is not queue for each in arrays):
+        if any(array.queue is not queue for array in arrays):
             return None
-        events = [event for each in arrays for event in each.events]
+        events = [event for array in arrays for event in array.events]
         try:
             for shape, dtype, strides, size in self.made:
                 data = cl.Buffer(context, self.device.buffer_flags, size * dtype.itemsize)
-                fast: dict[str, Any] = {"_fast": True, "_size": size, "_context": context, "_queue": queue}
+                fast = {"_fast": True, "_size": size, "_context": context, "_queue": queue}
                 arrays.append(Array(None, shape, dtype, data=data, strides=strides, **fast))
             with self.device.lock:
                 for kernel, launch in self.launches:
@@ -49,7 +48,7 @@ class OpenCLShortcut(Shortcut):
         return arrays
 
 
-def _guards_a_copy(event: Any) -> bool:
+def _guards_a_copy(event: cl.Event) -> bool:
     """Dropping such an event would wait for it."""
     return (
         type(event) is not cl.Event and event.command_execution_status > cl.command_execution_status.COMPLETE

@@ -106,7 +106,7 @@ def _callback(name: str, *types: type) -> int:
 def _library() -> ctypes.CDLL:
     """Stands where NVIDIA's driver would. Once Python is ending, its functions do nothing."""
     names = [f"a{at}" for at in range(_MOST_PARAMETERS)]
-    declared = ", ".join(f"long {each}" for each in names)
+    declared = ", ".join(f"long {name}" for name in names)
     source = f"int (*answers[{len(FUNCTIONS)}])({declared});\n"
     for at, name in enumerate(FUNCTIONS):
         source += (
@@ -115,7 +115,7 @@ def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(build(source, "-Wl,-soname,libcuda.so.1"))
     answers = (ctypes.c_void_p * len(FUNCTIONS)).in_dll(library, "answers")
     for at, (name, function) in enumerate(FUNCTIONS.items()):
-        types = [each for key, each in function.__annotations__.items() if key != "return"]
+        types = [annotation for key, annotation in function.__annotations__.items() if key != "return"]
         answers[at] = _callback(name, *types)
     atexit.register(ctypes.memset, answers, 0, ctypes.sizeof(answers))
     return library

@@ -320,7 +320,7 @@ def cudaStreamBeginCapture(handle: Handle, mode: c_int):
 @export
 def cudaStreamIsCapturing(handle: Handle, out: POINTER(c_int)):
     stream = stream_at(handle)
-    if any(each.capture for each in stream.joined()):
+    if any(peer.capture for peer in stream.joined()):
         raise CudaError(Status.CAPTURE_IMPLICIT)
     out[0] = 1 + stream.capture.is_invalid if stream.capture else 0
 
@@ -330,9 +330,9 @@ def cudaStreamEndCapture(handle: Handle, out: POINTER(Handle)):
     stream = stream_at(handle)
     if (capture := stream.capture) is None:
         raise CudaError(Status.ILLEGAL_STATE)
-    for each in stream.peers:
-        if each.capture is capture:
-            each.capture = None
+    for peer in stream.peers:
+        if peer.capture is capture:
+            peer.capture = None
     if capture.is_invalid:
         _drop(capture)
         raise CudaError(Status.CAPTURE_INVALIDATED)
@@ -412,7 +412,7 @@ def cuModuleLoadData(out: POINTER(Handle), image: Address):
 @export
 def cuModuleUnload(handle: Handle):
     module = _destroy(handle, Module)
-    for key in [key for key, each in _handles.items() if isinstance(each, Kernel) and each.module is module]:
+    for key in [key for key, held in _handles.items() if isinstance(held, Kernel) and held.module is module]:
         del _handles[key]
 
 

@@ -85,7 +85,9 @@ def _strided_gemm(
 def _listed_gemm(dtype):
     def gemm(handle, turn_a, turn_b, m, n, k, one, a, lda, b, ldb, zero, c, ldc, count):
         def addresses():
-            return zip(*((ctypes.c_uint64 * count).from_address(each) for each in (a, b, c)), strict=True)
+            return zip(
+                *((ctypes.c_uint64 * count).from_address(address) for address in (a, b, c)), strict=True
+            )
 
         _multiply((turn_a, turn_b), (m, n, k), dtype, (lda, ldb, ldc), addresses)
 
@@ -98,7 +100,7 @@ class _Cublas(types.ModuleType):
     create, destroy = staticmethod(lambda: 1), staticmethod(lambda handle: None)
     getVersion = staticmethod(lambda handle: 130000)
     gemmEx, gemmStridedBatchedEx = staticmethod(_gemm), staticmethod(_strided_gemm)
-    sgemmBatched, dgemmBatched = (staticmethod(_listed_gemm(each)) for each in _DTYPES.values())
+    sgemmBatched, dgemmBatched = (staticmethod(_listed_gemm(dtype)) for dtype in _DTYPES.values())
 
     def __getattr__(self, name: str) -> int:
         """The other constants choose algorithms."""

@@ -56,7 +56,7 @@ class Stream:
         self.is_destroyed = False
         self.pending: collections.deque[Work] = collections.deque()
         self._finished = self._polls = 0
-        peers[:] = [*(each for each in peers if each.pending or not each.is_destroyed), self]
+        peers[:] = [*(peer for peer in peers if peer.pending or not peer.is_destroyed), self]
 
     @property
     def end(self) -> int:
@@ -67,7 +67,7 @@ class Stream:
         """The default stream waits for the blocking ones, and they for it."""
         default, *others = self.peers
         if self is default:
-            return [each for each in others if each.is_blocking]
+            return [peer for peer in others if peer.is_blocking]
         return [default] if self.is_blocking else []
 
     def add(self, work: Work) -> None:
@@ -93,7 +93,7 @@ class Stream:
         """The mark for a wait by the host, which a capture cannot have."""
         if self.capture:
             raise self.capture.invalidate(Status.CAPTURE_UNSUPPORTED)
-        if any(each.pending or each.capture for each in self.joined()):
+        if any(peer.pending or peer.capture for peer in self.joined()):
             self.add(lambda: None)
         return self.end
 

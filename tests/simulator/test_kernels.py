@@ -22,7 +22,7 @@ def run(body, x, dtype=None):
         "i8": "long long",
         "u2": "unsigned short",
     }
-    a, b = (names[each.dtype.str[1:]] for each in (x, y))
+    a, b = (names[array.dtype.str[1:]] for array in (x, y))
     source = f'extern "C" __global__ void run({a} *x, {b} *y) {{\n'
     source += f"int i = blockIdx.x * blockDim.x + threadIdx.x;\n{body}\n}}"
     module = cupy.cuda.Module()
@@ -58,7 +58,7 @@ LANES = np.arange(64)
         ("__shfl_sync(~0u, x[i], 2, 16)", WORDS[LANES // 16 * 16 + 2]),
         ("__ballot_sync(~0u, x[i] < 0)", np.packbits(WORDS < 0, bitorder="little").view("int32").repeat(32)),
     ],
-    ids=lambda each: each if isinstance(each, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_integers(expression, expected):
     np.testing.assert_array_equal(run(f"y[i] = {expression};", WORDS), expected.astype(int).astype("int32"))

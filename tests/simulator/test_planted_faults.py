@@ -25,10 +25,12 @@ def built(function, reference, shapes, dtypes):
             for shape, dtype in zip(shapes, dtypes, strict=True)
         ]
         with Target("cuda"):
-            inputs = [te.placeholder(each.shape, each.dtype.name, f"x{at}") for at, each in enumerate(arrays)]
+            inputs = [
+                te.placeholder(array.shape, array.dtype.name, f"x{at}") for at, array in enumerate(arrays)
+            ]
             out = function(*inputs)
             kernel = targets.build(schedule_auto(out), [*inputs, out])
-        expected = reference(*(each.astype(float) for each in arrays)).astype(out.dtype)
+        expected = reference(*(array.astype(float) for array in arrays)).astype(out.dtype)
         kernel(*arrays, found := np.zeros_like(expected))
         return np.allclose(found.astype(float), expected.astype(float), 1e-5, 0)
 
@@ -124,5 +126,5 @@ def is_right_after_its_input_is_dropped():
 
 def test_memory_that_is_reused_too_early_gives_wrong_numbers(monkeypatch):
     assert is_right_after_its_input_is_dropped()
-    monkeypatch.setattr("targets.cuda.streams.Memory.__del__", lambda self: None)
+    monkeypatch.setattr("targets.cuda.streams.CudaBuffer.__del__", lambda self: None)
     assert not is_right_after_its_input_is_dropped()

@@ -1,12 +1,21 @@
 """Operators that CuPy computes on CUDA."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, SupportsInt, TypeVar
 
 from topi.ops import sorting
 
+if TYPE_CHECKING:
+    from cupy import ndarray
 
-def _by_cupy(function: Callable[[Any, Any, int], Any], x: Any, axis: Any) -> Any:
+_Result = TypeVar("_Result")
+_Axis = SupportsInt | None
+
+
+def _by_cupy(function: Callable[[ModuleType, ndarray, int], _Result], x: ndarray, axis: _Axis) -> _Result:
     import cupy
 
     from targets.cuda.libraries import calling
@@ -15,15 +24,17 @@ def _by_cupy(function: Callable[[Any, Any, int], Any], x: Any, axis: Any) -> Any
         return function(cupy, x.ravel(), 0) if axis is None else function(cupy, x, int(axis) % x.ndim)
 
 
-def cupy_sort(x: Any, axis: Any = -1, *, descending: bool = False, stable: bool = True) -> Any:
+def cupy_sort(x: ndarray, axis: _Axis = -1, *, descending: bool = False, stable: bool = True) -> ndarray:
     return _by_cupy(lambda cupy, x, axis: sorting.in_order(cupy, x, axis, descending), x, axis)
 
 
-def cupy_argsort(x: Any, axis: Any = -1, *, descending: bool = False, stable: bool = True) -> Any:
+def cupy_argsort(x: ndarray, axis: _Axis = -1, *, descending: bool = False, stable: bool = True) -> ndarray:
     return _by_cupy(lambda cupy, x, axis: sorting.order_of(cupy, x, axis, descending), x, axis)
 
 
-def cupy_topk(x: Any, k: Any, axis: Any = -1, largest: bool = True, sorted: bool = True) -> Any:
+def cupy_topk(
+    x: ndarray, k: SupportsInt, axis: _Axis = -1, largest: bool = True, sorted: bool = True
+) -> sorting.TopK:
     return _by_cupy(lambda cupy, x, axis: sorting.first_in_order(cupy, x, int(k), axis, largest), x, axis)
 
 

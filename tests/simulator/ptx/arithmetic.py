@@ -74,7 +74,7 @@ def compute(instruction, scope):
         raise NotImplementedError(instruction.modifiers)
     result, *sources = instruction.operands
     counts = _COUNTS_FROM.get(instruction.opcode, len(sources))
-    given = [scope.read(each, type_ if at < counts else "u32") for at, each in enumerate(sources)]
+    given = [scope.read(source, type_ if at < counts else "u32") for at, source in enumerate(sources)]
     formula = "!{a}" if (instruction.opcode, type_) == ("not", "pred") else _INTEGERS[instruction.opcode]
     facts = {"bits": bits_of(type_), "is_signed": int(type_[0] == "s")}
     return scope.write(result, type_, formula.format(**dict(zip("abcd", given, strict=False)), **facts))
@@ -82,7 +82,7 @@ def compute(instruction, scope):
 
 def _with_floats(instruction, scope, type_):
     result, *sources = instruction.operands
-    given = [scope.read(each, type_, flush="ftz" in instruction.modifiers) for each in sources]
+    given = [scope.read(source, type_, flush="ftz" in instruction.modifiers) for source in sources]
     formula, suffix = look_up(_FLOATS, instruction.opcode), "f" if type_ == "f32" else ""
     if "NaN" in instruction.modifiers:
         formula = "{a} != {a} || {b} != {b} ? {a} + {b} : " + formula
@@ -122,7 +122,7 @@ def _product(instruction, scope, type_):
 def _multiply(instruction, scope, type_):
     result, _, _, *added = instruction.operands
     result_type = f"{type_[0]}{2 * bits_of(type_)}" if "wide" in instruction.modifiers else type_
-    terms = [_product(instruction, scope, type_), *(scope.read(each, result_type) for each in added)]
+    terms = [_product(instruction, scope, type_), *(scope.read(operand, result_type) for operand in added)]
     return scope.write(result, result_type, " + ".join(terms))
 
 
@@ -137,7 +137,7 @@ def _with_a_carry(instruction, scope, type_):
 
 @rule("shf")
 def funnel_shift(instruction, scope):
-    low, high, count = (scope.read(each, "b32") for each in instruction.operands[1:])
+    low, high, count = (scope.read(operand, "b32") for operand in instruction.operands[1:])
     count = f"({count} & 31)" if "wrap" in instruction.modifiers else f"({count} > 32 ? 32 : {count})"
     both = f"((u64){high} << 32 | {low})"
     value = f"{both} << {count} >> 32" if "l" in instruction.modifiers else f"{both} >> {count}"
@@ -147,8 +147,8 @@ def funnel_shift(instruction, scope):
 @rule("dp4a", "dp2a")
 def dot_product(instruction, scope):
     """Four bytes by four, or two halves of a word by two of the other's bytes."""
-    a, b, total = (scope.read(each, "b32") for each in instruction.operands[1:])
-    (first, _), (second, _) = (each.partition("32")[:2] for each in instruction.types)
+    a, b, total = (scope.read(operand, "b32") for operand in instruction.operands[1:])
+    (first, _), (second, _) = (name.partition("32")[:2] for name in instruction.types)
     count, skipped = int(instruction.opcode[2]), 16 * ("hi" in instruction.modifiers)
     bits = 32 // count
     terms = (
@@ -163,7 +163,7 @@ def compare(instruction, scope):
     if type_.endswith("x2"):
         raise NotImplementedError(type_)
     results, *sources = instruction.operands
-    a, b = (scope.read(each, type_, flush="ftz" in instruction.modifiers) for each in sources[:2])
+    a, b = (scope.read(source, type_, flush="ftz" in instruction.modifiers) for source in sources[:2])
     unordered = f"__builtin_isunordered({a}, {b})"
     test = {"nan": unordered, "num": f"!{unordered}"}.get(how) or f"{a} {_COMPARISONS[how[:2]]} {b}"
     if how.endswith("u"):
@@ -172,7 +172,9 @@ def compare(instruction, scope):
         test = f"!{unordered} && {test}"
     outcomes = ["holds", "!holds"]
     if joint := instruction.choice(("and", "or", "xor")):
-        outcomes = [_INTEGERS[joint].format(a=each, b=scope.read(sources[2], "pred")) for each in outcomes]
+        outcomes = [
+            _INTEGERS[joint].format(a=outcome, b=scope.read(sources[2], "pred")) for outcome in outcomes
+        ]
     if instruction.opcode == "set":
         result_type = instruction.types[0]
         written = [
@@ -180,8 +182,8 @@ def compare(instruction, scope):
         ]
     else:
         written = [
-            scope.write(each, "pred", value)
-            for each, value in zip(results.split("|"), outcomes, strict=False)
+            scope.write(result, "pred", value)
+            for result, value in zip(results.split("|"), outcomes, strict=False)
         ]
     return f"u8 holds = {test}; {' '.join(written)}"
 
@@ -199,7 +201,7 @@ def convert(instruction, scope):
     (new, old), (result, *sources) = instruction.types, instruction.operands
     if set(instruction.modifiers) - {new, old, "rn", "ftz", "sat", *_DIRECTIONS, *_TO_INTEGER}:
         raise NotImplementedError(instruction.modifiers)
-    given = [scope.read(each, old, flush="ftz" in instruction.modifiers) for each in sources]
+    given = [scope.read(source, old, flush="ftz" in instruction.modifiers) for source in sources]
     if new.endswith("x2"):
         return scope.write(result, "b32", "(u32)to_{0}({1}) << 16 | to_{0}({2})".format(new[:-2], *given))
     if whole := instruction.choice(_TO_INTEGER):
@@ -211,6 +213,6 @@ def convert(instruction, scope):
     bits = bits_of(new)
     low, high = (-(1 << bits - 1), (1 << bits - 1) - 1) if new[0] == "s" else (0, (1 << bits) - 1)
     for_nan = 1 << bits - 1 if 64 in (bits, bits_of(old)) else 0
-    low_bits, high_bits, nan_bits = (f"({new}){each % 2**64}ULL" for each in (low, high, for_nan))
+    low_bits, high_bits, nan_bits = (f"({new}){bound % 2**64}ULL" for bound in (low, high, for_nan))
     value = f"x != x ? {nan_bits} : x <= {low}.0 ? {low_bits} : x >= {high}.0 ? {high_bits} : ({new})x"
     return f"__auto_type x = {given[0]}; {scope.write(result, new, value)}"

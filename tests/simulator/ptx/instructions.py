@@ -40,9 +40,9 @@ def plain(instruction, scope):
 
 @rule("call")
 def call(instruction, scope):
-    (callee,) = (each for each in instruction.operands if each[0] != "(")
-    given = [each for group in instruction.operands if group[0] == "(" for each in elements(group)]
-    addresses = ", ".join(f"(u8 *){scope.read(each, 'u64')}" for each in given)
+    (callee,) = (operand for operand in instruction.operands if operand[0] != "(")
+    given = [operand for group in instruction.operands if group[0] == "(" for operand in elements(group)]
+    addresses = ", ".join(f"(u8 *){scope.read(operand, 'u64')}" for operand in given)
     return f"{identifier(callee)}((u8 *[]){{{addresses or 0}}});"
 
 
@@ -51,7 +51,7 @@ def _pointer(instruction: Instruction, scope: Scope, operand: str, size: int) ->
     space = instruction.choice(("global", "const", "shared", "shared::cta", "local", "param")) or "generic"
     check = "IN_" + {"const": "global", "shared::cta": "shared"}.get(space, space).upper()
     address = scope.address(operand)
-    if used := [int(each[6:], 0) for each in instruction.modifiers if each.startswith("used::")]:
+    if used := [int(modifier[6:], 0) for modifier in instruction.modifiers if modifier.startswith("used::")]:
         # The compiler widened this load, and the bytes that it added may lie outside the array.
         first, last = (used[0] & -used[0]).bit_length() - 1, used[0].bit_length() - 1
         return f"({check}({address} + {first}, 1), aligned((u64){check}({address} + {last}, 1) - {last}, {size}))"
@@ -65,8 +65,8 @@ def load_or_store(instruction, scope):
     values = elements(values)
     pointer = _pointer(instruction, scope, where, bits_of(type_) // 8 * len(values))
     moves = (
-        f"p[{at}] = {scope.read(each, type_)};" if is_store else scope.write(each, type_, f"p[{at}]")
-        for at, each in enumerate(values)
+        f"p[{at}] = {scope.read(value, type_)};" if is_store else scope.write(value, type_, f"p[{at}]")
+        for at, value in enumerate(values)
     )
     return f"{c_type(type_)} *p = {pointer}; {' '.join(moves)}"
 
@@ -102,11 +102,11 @@ def move(instruction, scope):
         return scope.write(results[0], type_, scope.read(sources[0], type_))
     bits = bits_of(type_) // max(len(results), len(sources))
     if len(results) == 1:
-        parts = (f"(u64){scope.read(each, f'b{bits}')} << {at * bits}" for at, each in enumerate(sources))
+        parts = (f"(u64){scope.read(source, f'b{bits}')} << {at * bits}" for at, source in enumerate(sources))
         return scope.write(results[0], type_, " | ".join(parts))
     whole = scope.read(sources[0], type_)
     return " ".join(
-        scope.write(each, f"b{bits}", f"{whole} >> {at * bits}") for at, each in enumerate(results)
+        scope.write(result, f"b{bits}", f"{whole} >> {at * bits}") for at, result in enumerate(results)
     )
 
 
@@ -139,7 +139,7 @@ def barrier(instruction, scope):
 @rule("shfl")
 def shuffle(instruction, scope):
     result, _, is_in_range = instruction.operands[0].partition("|")
-    given = ", ".join(scope.read(each, "b32") for each in instruction.operands[1:])
+    given = ", ".join(scope.read(operand, "b32") for operand in instruction.operands[1:])
     mode = instruction.choice(("up", "down", "bfly", "idx")).upper()
     value = scope.write(result, "b32", f"shuffle(SHUFFLE_{mode}, {given}, &is_in_range)")
     return f"u8 is_in_range; {value} {scope.write(is_in_range or '_', 'pred', 'is_in_range')}"
@@ -159,12 +159,12 @@ def vote(instruction, scope):
 
 @rule("mma")
 def multiply_matrices(instruction, scope):
-    forms = {f"sync.aligned.m16n8k16.row.col.f32.{each}.{each}.f32": each for each in ("f16", "bf16")}
+    forms = {f"sync.aligned.m16n8k16.row.col.f32.{half}.{half}.f32": half for half in ("f16", "bf16")}
     type_ = look_up(forms, ".".join(instruction.modifiers))
     results, rows, columns, sums = map(elements, instruction.operands)
-    fragments = ", ".join(scope.read(each, "b32") for each in rows + columns)
+    fragments = ", ".join(scope.read(fragment, "b32") for fragment in rows + columns)
     return (
-        f"f32 sums[] = {{{', '.join(scope.read(each, 'f32') for each in sums)}}}; "
+        f"f32 sums[] = {{{', '.join(scope.read(total, 'f32') for total in sums)}}}; "
         f"mma_m16n8k16(sums, (u32[]){{{fragments}}}, {int(type_ == 'bf16')}); "
-        + " ".join(scope.write(each, "f32", f"sums[{at}]") for at, each in enumerate(results))
+        + " ".join(scope.write(result, "f32", f"sums[{at}]") for at, result in enumerate(results))
     )

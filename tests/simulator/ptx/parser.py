@@ -59,11 +59,11 @@ class Instruction:
 
     @property
     def types(self) -> list[str]:
-        return [each for each in self.modifiers if TYPE.fullmatch(each)]
+        return [modifier for modifier in self.modifiers if TYPE.fullmatch(modifier)]
 
     def choice(self, among) -> str | None:
         """The modifier that is one of these."""
-        return next((each for each in self.modifiers if each in among), None)
+        return next((modifier for modifier in self.modifiers if modifier in among), None)
 
 
 Statement = Variable | Registers | Label | Brace | Instruction
@@ -96,8 +96,8 @@ def parse(text: str) -> Module:
         if header := _HEADER.search(head):
             kind, result, name, given = header.groups("")
             limit = re.search(r"\.maxntid\s+(\d+)", head)
-            parameters = [_variable(each) for each in items(result) + items(given)]
-            body = None if braced is None else [_statement(each) for each in _STATEMENT.findall(braced)]
+            parameters = [_variable(item) for item in items(result) + items(given)]
+            body = None if braced is None else [_statement(line) for line in _STATEMENT.findall(braced)]
             module.functions.append(
                 Function(name, kind == "entry", parameters, body, limit and int(limit[1]))
             )
@@ -109,7 +109,7 @@ def parse(text: str) -> Module:
 def items(text: str) -> list[str]:
     """What the commas part, outside braces and parentheses."""
     found = re.findall(r"(?:\{[^}]*\}|\([^)]*\)|[^,])+", text)
-    return [each.strip() for each in found if each.strip()]
+    return [item.strip() for item in found if item.strip()]
 
 
 def elements(operand: str) -> list[str]:
@@ -139,8 +139,8 @@ def _statement(text: str) -> Statement:
     text = text[:-1]
     if declared := re.match(r"\.reg\s*\.(\w+)\s+(.*)", text, re.S):
         names = []
-        for each in items(declared[2]):
-            stem, _, count = each.rstrip(">").partition("<")
+        for item in items(declared[2]):
+            stem, _, count = item.rstrip(">").partition("<")
             names += [f"{stem}{at}" for at in range(int(count))] if count else [stem]
         return Registers(declared[1], names)
     if _SPACE.match(text):

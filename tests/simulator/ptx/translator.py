@@ -59,11 +59,11 @@ def translate(module: Module) -> Translation:
             continue
         start, width = made.globals.add(variable), bits_of(variable.type) // 8
         symbols[variable.name] = f"(launch.globals + {start})"
-        data = b"".join(literal_bits(each).to_bytes(8, "little")[:width] for each in variable.initial)
+        data = b"".join(literal_bits(literal).to_bytes(8, "little")[:width] for literal in variable.initial)
         made.initial = made.initial.ljust(start, b"\0") + data.ljust(variable.size, b"\0")
     defined = {function.name for function in module.functions if function.body is not None}
     # Helpers first, so that every kernel's own shared memory comes after theirs.
-    for function in sorted(module.functions, key=lambda each: each.is_kernel):
+    for function in sorted(module.functions, key=lambda function: function.is_kernel):
         symbol = identifier(function.name)
         made.source += f"{'' if function.is_kernel else 'static '}void {symbol}(u8 **parameters)"
         if function.body is None:
@@ -74,15 +74,17 @@ def translate(module: Module) -> Translation:
         own = Layout(shared.size) if function.is_kernel else shared
         made.source += _body(function, Scope(dict(symbols)), own)
         if function.is_kernel:
-            sizes = [each.size for each in function.parameters]
+            sizes = [parameter.size for parameter in function.parameters]
             made.entries[function.name] = Entry(symbol, sizes, own.size, function.max_threads)
     return made
 
 
 def _body(function: Function, scope: Scope, shared: Layout) -> str:
-    scope.symbols |= {each.name: f"(u64)parameters[{at}]" for at, each in enumerate(function.parameters)}
+    scope.symbols |= {
+        parameter.name: f"(u64)parameters[{at}]" for at, parameter in enumerate(function.parameters)
+    }
     local = Layout()
-    lines = "\n".join(_statement(each, scope, shared, local) for each in function.body)
+    lines = "\n".join(_statement(statement, scope, shared, local) for statement in function.body)
     if not local.size:
         return f" {{\n{lines}\nleave:;\n}}\n"
     return f" {{\nu64 frame = push_frame({local.size});\n{lines}\nleave: pop_frame(frame);\n}}\n"

@@ -203,7 +203,7 @@ def test_a_users_graph_keeps_the_memory_and_the_kernels_that_it_uses(cupy, devic
         gc.collect()
         others = [cupy.full(size, 7, "float32") for size in (1, 8, 128, 1 << 16) for _ in range(4)]
         graph.launch()
-        assert result.get() == 1 << 16 and all((each.get() == 7).all() for each in others)
+        assert result.get() == 1 << 16 and all((other.get() == 7).all() for other in others)
     del graph, result, others
     for _ in range(100):  # A real driver says from another thread that the graph is gone.
         device.synchronize()

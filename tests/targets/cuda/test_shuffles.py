@@ -21,8 +21,8 @@ def through_shared_memory(kernel):
 
     def change(block):
         result = []
-        for each in block:
-            match each:
+        for statement in block:
+            match statement:
                 case Let(variable, Call("shuffle", (value, distance))):
                     slots = Buffer("slots", value.dtype, (width * height,), scope="shared")
                     x, y, theirs = (
@@ -43,7 +43,7 @@ def through_shared_memory(kernel):
                     )
                     result += [Allocate(slots), Allocate(theirs), threads, Let(variable, Load(theirs, ZERO))]
                 case _:
-                    result.append(with_blocks(each, change))
+                    result.append(with_blocks(statement, change))
         return tuple(result)
 
     changed = attrs.evolve(kernel, body=change(kernel.body))

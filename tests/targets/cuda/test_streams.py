@@ -23,8 +23,12 @@ def stream(cupy):
 
 def test_work_on_another_stream_is_waited_for(cupy, device, stream):
     view = upload(device, X[1:])
-    for each, factor in [(cupy.cuda.Stream.null, 2), (stream, 3), (cupy.cuda.Stream(non_blocking=True), 5)]:
-        with each:
+    for current, factor in [
+        (cupy.cuda.Stream.null, 2),
+        (stream, 3),
+        (cupy.cuda.Stream(non_blocking=True), 5),
+    ]:
+        with current:
             scale(view, factor)
     assert first(view) == 30
 

@@ -35,7 +35,7 @@ CASES = {
     "batched": applied(topi.matmul, (3, 20, 32), (3, 32, 24)),
     "odd": functools.partial(matmul, 37, 51, 19),
     "symbolic": functools.partial(matmul, M, N, K),
-    "epilogue": applied(lambda *each: topi.relu(topi.linear(*each)), (33, 40), (24, 40), (24,)),
+    "epilogue": applied(lambda *operands: topi.relu(topi.linear(*operands)), (33, 40), (24, 40), (24,)),
     "convolution": applied(lambda x, w: topi.conv2d(x, w, padding=1), (2, 3, 7, 7), (10, 3, 3, 3)),
 }
 every_case = pytest.mark.parametrize(
@@ -105,18 +105,24 @@ def test_the_schedule_is_right_with_plain_loops_for_the_instruction(oclgrind):
 
 def calls(block, values):
     """The operands of the instructions that one thread runs, as numbers, with every loop cut to two trips."""
-    for each in block:
-        if not any(isinstance(inner, Evaluate) and inner.intrinsic for inner in statements((each,))):
-            if isinstance(each, Let) and not each.value.reads:
-                values = {**values, each.variable: evaluate(each.value, values)}
-        elif isinstance(each, Evaluate):
-            yield [evaluate(getattr(operand, "index", operand), values) for operand in each.value.operands]
-        elif isinstance(each, If):
-            yield from calls(each.then if evaluate(each.condition, values) else each.otherwise, values)
+    for statement in block:
+        if not any(isinstance(inner, Evaluate) and inner.intrinsic for inner in statements((statement,))):
+            if isinstance(statement, Let) and not statement.value.reads:
+                values = {**values, statement.variable: evaluate(statement.value, values)}
+        elif isinstance(statement, Evaluate):
+            yield [
+                evaluate(getattr(operand, "index", operand), values) for operand in statement.value.operands
+            ]
+        elif isinstance(statement, If):
+            yield from calls(
+                statement.then if evaluate(statement.condition, values) else statement.otherwise, values
+            )
         else:
-            trips = range(evaluate(each.start, values), evaluate(each.stop, values))
-            for trip in [values[each.kind]] if each.kind == "threadIdx.x" else {*trips[:1], *trips[-1:]}:
-                yield from calls(each.body, {**values, each.variable: trip})
+            trips = range(evaluate(statement.start, values), evaluate(statement.stop, values))
+            for trip in (
+                [values[statement.kind]] if statement.kind == "threadIdx.x" else {*trips[:1], *trips[-1:]}
+            ):
+                yield from calls(statement.body, {**values, statement.variable: trip})
 
 
 @pytest.mark.parametrize("case", [*CASES, (4000, 4001, 70), (9, 40, 16), (40, 9, 16)], ids=str)
@@ -126,7 +132,7 @@ def test_a_whole_warp_reaches_each_instruction_with_the_rows_and_columns_that_it
         kernel = lower(schedule_auto(args[-1]), args, warp_size=32).kernels[-1]
     count = int(kernel.threads["threadIdx.x"])
     assert count % 32 == 0 and kernel.threads.keys() == {"blockIdx.x", "threadIdx.x"}
-    sizes = {**SIZES[0], **{each: evaluate(value, SIZES[0]) for each, value in kernel.derived.items()}}
+    sizes = {**SIZES[0], **{size: evaluate(value, SIZES[0]) for size, value in kernel.derived.items()}}
     for warp in {0, count - 32}:
         lanes = [list(calls(kernel.body, {**sizes, "threadIdx.x": warp + lane})) for lane in range(32)]
         assert len(set(map(len, lanes))) == 1
@@ -168,7 +174,7 @@ def test_the_fragments_lie_as_the_ptx_manual_says(tmp_path):
         for lane in range(32):
             g, t = divmod(lane, 4)
             arrays = fragments[lane], results[lane], sums[g, 2 * t :], rows[g], columns[2 * t]
-            thread(64 + lane, *(ctypes.c_void_p(each.ctypes.data) for each in arrays))
+            thread(64 + lane, *(ctypes.c_void_p(array.ctypes.data) for array in arrays))
 
     warp(np.zeros((32, 4), "float32"))
     g, t = np.divmod(np.arange(32)[:, None], 4)

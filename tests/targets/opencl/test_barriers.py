@@ -93,12 +93,12 @@ def run(block, values, buffers):
 
     def value_of(expr):
         loads = {
-            each: buffers[each.buffer][evaluate(each.index, values)]
-            for each in walk(expr)
-            if isinstance(each, Load)
+            load: buffers[load.buffer][evaluate(load.index, values)]
+            for load in walk(expr)
+            if isinstance(load, Load)
         }
         return evaluate(
-            substitute(expr, {each: Const(found, "int64") for each, found in loads.items()}), values
+            substitute(expr, {load: Const(found, "int64") for load, found in loads.items()}), values
         )
 
     for statement in block:

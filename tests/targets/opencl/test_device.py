@@ -302,16 +302,16 @@ def flagged(cl, device, flags):
 
 
 def test_no_kernel_is_given_a_write_only_buffer(cl, device, monkeypatch):
-    from targets.opencl.kernels import Kernel
+    from targets.opencl.kernels import OpenCLKernel
 
-    given, enqueue = [], Kernel.enqueue
+    given, enqueue = [], OpenCLKernel.enqueue
 
     def noting(self, queue, arguments, *sizes):
-        given.extend(each.buffer.handle.flags for each in arguments if isinstance(each, View))
+        given.extend(argument.buffer.handle.flags for argument in arguments if isinstance(argument, View))
         enqueue(self, queue, arguments, *sizes)
 
-    monkeypatch.setattr(Kernel, "enqueue", noting)
-    monkeypatch.setattr(Kernel, "repeat", None)
+    monkeypatch.setattr(OpenCLKernel, "enqueue", noting)
+    monkeypatch.setattr(OpenCLKernel, "repeat", None)
     x = flagged(cl, device, cl.mem_flags.WRITE_ONLY)
     for _ in range(3):
         assert topi.negative(x[4:]).get().tolist() == [-4, -5, -6, -7]

@@ -25,7 +25,7 @@ def test_a_quotient_and_a_root_that_are_2_ulp_short_are_mended(monkeypatch):
     monkeypatch.setattr(drivers, "facts", lambda target: attrs.evolve(facts(target), rounds_division=False))
     monkeypatch.setattr(OpenCLCompiler, "compile", worsened)
     monkeypatch.setattr(OpenCLCompiler, "identity", "with an inexact division")
-    whole, b = (each.ravel().astype("float32") for each in np.mgrid[-40:40, -40:40])
+    whole, b = (grid.ravel().astype("float32") for grid in np.mgrid[-40:40, -40:40])
     a = np.where(b == 0, whole, whole * b)
     x, y = (te.placeholder(a.shape) for _ in range(2))
     outputs = te.compute(
