@@ -7,7 +7,7 @@ from typing import Any
 
 from genericfunc import pickling, registry
 from genericfunc.locking import LOCK
-from genericfunc.registry import BUILT_IN_PRIORITY, Amendment, Overrides, Registration
+from genericfunc.registry import BUILT_IN_PRIORITY, Amendment, OverrideTable, Registration
 
 
 def amendments(packages: Collection[str]) -> dict[str, Amendment]:
@@ -17,7 +17,7 @@ def amendments(packages: Collection[str]) -> dict[str, Amendment]:
         for name in registry.names():
             function = registry.functions.get(name)
             if function is not None and pickling.is_importable(function):
-                tables = [each for each in vars(function).values() if isinstance(each, Overrides)]
+                tables = [each for each in vars(function).values() if isinstance(each, OverrideTable)]
                 found.update({each.name: _of_imported(function, each, packages) for each in tables})
             else:  # It takes all its other overrides along.
                 named = (each for each in registry.overrides_of(name).ranked if each.by_name)
@@ -25,7 +25,7 @@ def amendments(packages: Collection[str]) -> dict[str, Amendment]:
     return {name: each for name, each in found.items() if any(each)}
 
 
-def _of_imported(function: Any, table: Overrides, packages: Collection[str]) -> Amendment:
+def _of_imported(function: Any, table: OverrideTable, packages: Collection[str]) -> Amendment:
     home, ranked, default = function.__module__, table.ranked, function._default
     added = tuple(each for each in ranked if not _is_loaded(each, home, packages))
     withdrawn = table.withdrawn and table.withdrawn - {(each.key, each.name) for each in ranked}

@@ -32,7 +32,7 @@ def get_include() -> str:
 def connect(module: str, abi_version: int, table_bytes: int) -> object:
     """Return the capsule for `module`, whose header had this version and a table of this size."""
     try:
-        from genericfunc import _capi
+        import genericfunc._capi as _capi
     except ImportError as error:
         raise PluginError(
             f"{module} needs the C interface of genericfunc, which was installed without it. "

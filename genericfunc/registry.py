@@ -88,7 +88,7 @@ STAND_IN = "stands_in"
 """In the `extra` of a registration that stands for one that could not be sent, and yields to the real one."""
 
 
-class Overrides:
+class OverrideTable:
     """The registrations of one generic function. They are replaced whole, so readers need no lock."""
 
     __slots__ = ("_own", "name", "withdrawn")
@@ -214,10 +214,10 @@ def _is_rerun(old: Registration, new: Registration) -> bool:
 functions: dict[str, Any] = {}
 """By name. The C interface holds this very dict, so it is never replaced."""
 _definitions: dict[str, Registration] = {}
-_overrides: dict[str, Overrides] = {}
+_overrides: dict[str, OverrideTable] = {}
 
 
-def define(name: str, function: object, default: Registration) -> Overrides:
+def define(name: str, function: object, default: Registration) -> OverrideTable:
     """Make `function` the one of this name, and return its overrides, with those that were waiting."""
     with LOCK:
         earlier, overrides = _definitions.get(name), overrides_of(name)
@@ -230,7 +230,7 @@ def define(name: str, function: object, default: Registration) -> Overrides:
                     "Rename one, or change the first with its register or set_default."
                     + plugins.name_both(earlier.location, default.location)
                 )
-            overrides = Overrides(name, [each for each in overrides._own if _outlives(each, earlier)])
+            overrides = OverrideTable(name, [each for each in overrides._own if _outlives(each, earlier)])
         functions[name], _definitions[name], _overrides[name] = function, default, overrides
 
         def undo() -> None:
@@ -246,14 +246,14 @@ def define(name: str, function: object, default: Registration) -> Overrides:
         return overrides
 
 
-def define_copy(name: str, function: object, default: Registration) -> Overrides:
+def define_copy(name: str, function: object, default: Registration) -> OverrideTable:
     """Do as `define` for an unpickled function, which takes its name from no function but an earlier copy."""
     with LOCK:
         earlier = functions.get(name)
         if earlier is not None and not vars(earlier).get("_is_copy"):
-            return Overrides(name, [each for each in overrides_of(name)._own if each.by_name])
+            return OverrideTable(name, [each for each in overrides_of(name)._own if each.by_name])
         if earlier is not None:
-            _overrides[name] = Overrides(name, [each for each in _overrides[name]._own if each.by_name])
+            _overrides[name] = OverrideTable(name, [each for each in _overrides[name]._own if each.by_name])
             del _definitions[name]
         return define(name, function, default)
 
@@ -273,9 +273,9 @@ def _outlives(registration: Registration, definition: Registration) -> bool:
     return not is_local and registration.location.file != definition.location.file
 
 
-def overrides_of(name: str) -> Overrides:
+def overrides_of(name: str) -> OverrideTable:
     """Return the overrides of the function of this name, which need not be defined yet."""
-    return _overrides.setdefault(name, Overrides(name))
+    return _overrides.setdefault(name, OverrideTable(name))
 
 
 def definition_of(name: str) -> Registration | None:

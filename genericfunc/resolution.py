@@ -6,7 +6,7 @@ from typing import Any
 from genericfunc.explanation import Candidate
 from genericfunc.registry import Registration
 from genericfunc.target import Target
-from genericfunc.tracing import Call, record
+from genericfunc.tracing import GenericCall, record
 
 
 class Refusal:
@@ -57,7 +57,7 @@ def as_callable(chain: Sequence[Registration]) -> Callable[..., Any]:
 def as_traced_callable(chain: Sequence[Registration], name: str, target: Target | None) -> Callable[..., Any]:
     def traced(*args: Any, **kwargs: Any) -> Any:
         winner = first_accepting(chain, args, kwargs)
-        record(Call(name, target, winner.key, winner.function))
+        record(GenericCall(name, target, winner.key, winner.function))
         return winner.function(*args, **kwargs)
 
     return traced

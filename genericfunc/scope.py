@@ -33,7 +33,7 @@ _Traces: TypeAlias = tuple[list[Any], ...]
 _serials = itertools.count()
 
 
-class Overrides:
+class OverrideStack:
     """A stack of scoped overrides, with the tables of the choices made under it, by target.
 
     `amended` has the registrations of another process, for which this one works, by the name of each table.
@@ -43,7 +43,7 @@ class Overrides:
 
     def __init__(
         self,
-        outer: Overrides | None = None,
+        outer: OverrideStack | None = None,
         *added: ScopedOverride,
         amended: Mapping[str, Amendment] | None = None,
     ) -> None:
@@ -54,18 +54,18 @@ class Overrides:
         self.untraced: dict[str, Table] = {}
         self.traced: dict[str, Table] = {}
 
-    def without(self, removed: ScopedOverride) -> Overrides:
+    def without(self, removed: ScopedOverride) -> OverrideStack:
         if self.outer is None:
             return self
         if self.stack[0] is removed:
             return self.outer
-        return Overrides(self.outer.without(removed), self.stack[0])
+        return OverrideStack(self.outer.without(removed), self.stack[0])
 
 
-_Scope: TypeAlias = "tuple[Table, _Targets, Overrides, _Traces]"
+_Scope: TypeAlias = "tuple[Table, _Targets, OverrideStack, _Traces]"
 
 
-def _scope(targets: _Targets, overrides: Overrides, traces: _Traces) -> _Scope:
+def _scope(targets: _Targets, overrides: OverrideStack, traces: _Traces) -> _Scope:
     tables = overrides.traced if traces else overrides.untraced
     identity = targets[0]._identity if targets else ""
     table = tables.get(identity)
@@ -76,7 +76,7 @@ def _scope(targets: _Targets, overrides: Overrides, traces: _Traces) -> _Scope:
     return table, targets, overrides, traces
 
 
-NO_OVERRIDES = Overrides()
+NO_OVERRIDES = OverrideStack()
 _OUTERMOST = _scope(None, NO_OVERRIDES, ())
 _variable: ContextVar[_Scope] = ContextVar("genericfunc.scope", default=_OUTERMOST)
 _read, _write = _variable.get, _variable.set
@@ -163,7 +163,7 @@ def scoped_overrides(function: object) -> list[Registration]:
 
 def enter_override(override: ScopedOverride) -> None:
     _, targets, overrides, traces = _read()
-    _write(_scope(targets, Overrides(overrides, override), traces))
+    _write(_scope(targets, OverrideStack(overrides, override), traces))
 
 
 def leave_override(override: ScopedOverride) -> None:
@@ -171,12 +171,12 @@ def leave_override(override: ScopedOverride) -> None:
     _write(_scope(targets, overrides.without(override), traces))
 
 
-def current_overrides() -> Overrides:
+def current_overrides() -> OverrideStack:
     return _read()[2]
 
 
 @contextlib.contextmanager
-def under(overrides: Overrides) -> Iterator[None]:
+def under(overrides: OverrideStack) -> Iterator[None]:
     """Put these in the place of the current ones."""
     _, targets, _, traces = _read()
     token = _write(_scope(targets, overrides, traces))

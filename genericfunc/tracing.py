@@ -11,7 +11,7 @@ from genericfunc.target import Target
 
 
 @attrs.frozen
-class Call:
+class GenericCall:
     """One call of a generic function."""
 
     name: str
@@ -25,9 +25,9 @@ class Call:
 
 
 @contextmanager
-def trace() -> Iterator[list[Call]]:
-    """Collect a `Call` for each generic call that this thread or task begins inside the block."""
-    calls: list[Call] = []
+def trace() -> Iterator[list[GenericCall]]:
+    """Collect a `GenericCall` for each generic call that this thread or task begins inside the block."""
+    calls: list[GenericCall] = []
     scope.set_traces((*scope.active_traces(), calls))
     try:
         yield calls
@@ -40,7 +40,7 @@ def is_tracing() -> bool:
     return bool(scope.active_traces())
 
 
-def record(call: Call) -> None:
+def record(call: GenericCall) -> None:
     """Append `call` to every active trace."""
     for calls in scope.active_traces():
         calls.append(call)

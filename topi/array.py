@@ -22,7 +22,7 @@ from topi.core.operator import Operator
 from topi.errors import ShapeError
 from topi.methods import SCALARS, UFUNCS, Methods, Traced, fitted, kind_of
 from topi.ops import creation, elementwise, indexing, linalg
-from topi.state.arrays import Proxy, derived, exposed
+from topi.state.proxy import Proxy, derived, exposed
 
 __all__ = ["Array", "asarray", "from_dlpack"]
 

@@ -29,7 +29,7 @@ def test_another_process_is_told_what_was_added_and_removed_since_the_import(whe
     assert where.name not in amendments([])
     where.unregister("cpu")
     where.register("gpu", lambda: "added")
-    told = scope.Overrides(amended={where.name: amendments([])[where.name]})
+    told = scope.OverrideStack(amended={where.name: amendments([])[where.name]})
     where.unregister("gpu")
     where.register("cpu", lambda: "its own", name="own")
 

@@ -20,7 +20,7 @@ from topi.errors import GradientError
 from topi.ops.creation import full, ones_like, zeros_like
 from topi.ops.elementwise import positive
 from topi.sparse import as_csr
-from topi.state.arrays import exposed
+from topi.state.proxy import exposed
 
 Function = Callable[..., Any]
 

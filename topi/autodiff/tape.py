@@ -28,7 +28,7 @@ from topi.methods import Traced
 from topi.ops import elementwise, quantised
 from topi.ops.creation import zeros_like
 from topi.ops.parameters import dtype_of
-from topi.state.arrays import Proxy, exposed, has_elements, is_read_only
+from topi.state.proxy import Proxy, exposed, has_elements, is_read_only
 
 _OF_PYTHON = {
     elementwise.abs, elementwise.add, elementwise.divide, elementwise.floor_divide, elementwise.multiply,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from genericfunc import Target, scope
-from genericfunc.tracing import Call, record
+from genericfunc.tracing import GenericCall, record
 from schedules.ir import dtypes
 from targets.runtime.arrays import view_of
 from topi.array import Array
@@ -16,7 +16,7 @@ from topi.core.shapes import same_shape, written_alike
 from topi.core.tracer import Tracer, interceptors
 from topi.errors import GradientError
 from topi.ops import elementwise, reductions, views
-from topi.state.watching import to_trace
+from topi.state.tracking import to_trace
 
 
 def own(array: Any) -> Any:
@@ -49,7 +49,7 @@ def pulled_back(
             f"{operator.name} has no gradient rule for the target '{target}'. "
             f"Give it one with {operator.__name__}.register_gradient."
         )
-    record(Call(f"{operator.name}.gradient", target, *found))
+    record(GenericCall(f"{operator.name}.gradient", target, *found))
     rule, options = to_trace(found[1]), without_unknown_defaults(found[1], operator.signature, call.kwargs)
     parts = _for_each_array(operator, rule(gradient, result, *call.args, **options), call)
     return [

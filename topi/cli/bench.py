@@ -67,12 +67,12 @@ def run(options: argparse.Namespace, console: Console) -> int:
 def _case(options: argparse.Namespace) -> "Case":
     # Not at import: the other subcommands have no use for it.
     from topi.testing.cases import Case
-    from topi.testing.deriving import Values
+    from topi.testing.generate import ValueGenerator
 
     operator = arguments.operator_named(options.operator)
     with arguments.users_code(operator.name):
         case = Case.of(operator, *arguments.call_of(options.arguments))
-        values, arrays = Values(case), list(case.arrays)
+        values, arrays = ValueGenerator(case), list(case.arrays)
         for place, given in enumerate(case.arguments.arrays):
             if given.flags.writeable:  # It came from no file.
                 arrays[place] = values.ordinary(place, given.shape)
@@ -144,7 +144,7 @@ def _median(call: Callable[[], object], wait: Callable[[], None], seconds: float
 
 
 def _error(returned: Any, case: "Case") -> float:
-    from topi.testing.oracle import distance
+    from topi.oracle.compare import distance
 
     worst = 0.0
     results = returned if isinstance(returned, tuple | list) else [returned]

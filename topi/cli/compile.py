@@ -9,7 +9,7 @@ from rich.filesize import decimal
 from genericfunc import Error, InvalidValueError
 from schedules.ir.expr import Var
 from topi.cli import arguments, models
-from topi.cli.outputs import Outputs
+from topi.cli.outputs import OutputPaths
 from topi.graph import Module
 from topi.graph.export.files import replacing
 
@@ -37,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, console: Console) -> int:
-    outputs = Outputs({"-o": options.output, "--dot": options.dot}, options.export_c)
+    outputs = OutputPaths({"-o": options.output, "--dot": options.dot}, options.export_c)
     outputs.spare(arguments.files_in(options.arguments), "the input")
     symbols: dict[str, Var] = {}
     sizes, (args, kwargs) = (

@@ -12,7 +12,7 @@ from rich.console import Console
 import topi
 from genericfunc import InvalidValueError
 from topi.cli import arguments
-from topi.cli.outputs import Outputs
+from topi.cli.outputs import OutputPaths
 from topi.graph import Graph, Module
 
 
@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def model_named(
-    word: str, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Outputs
+    word: str, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: OutputPaths
 ) -> Graph | Module:
     """A file's module or graph, or the graph of a function on these arguments. No output may be a part of it."""
     outputs.spare([word], "the model")

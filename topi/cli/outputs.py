@@ -15,7 +15,7 @@ from topi.graph.export.files import checked_path
 _opened: list[set[str]] = []
 
 
-class Outputs:
+class OutputPaths:
     """Making one raises if two of them would meet."""
 
     def __init__(self, files: Mapping[str, str | None], export: str | None = None) -> None:

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from genericfunc import InvalidValueError
 from topi.cli import arguments, models
-from topi.cli.outputs import Outputs
+from topi.cli.outputs import OutputPaths
 from topi.core.arguments import Arguments
 from topi.graph import Graph
 from topi.graph.export.files import replacing
@@ -36,7 +36,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
     path = options.output
     if path is not None and not path.endswith((".npy", ".npz")):
         raise InvalidValueError(f"-o takes a .npy or an .npz file, not {path!r}.")
-    written = Outputs({"-o": path, "--trace": options.trace})
+    written = OutputPaths({"-o": path, "--trace": options.trace})
     written.spare(arguments.files_in(options.arguments), "the input")
     args, kwargs = arguments.call_of(options.arguments)
     model = models.model_named(options.model, args, kwargs, written)

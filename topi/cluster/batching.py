@@ -9,11 +9,11 @@ from typing import Any
 from dask.base import tokenize
 
 from schedules.ir.expr import Const, evaluate
-from topi.cluster.axes import spans_of
-from topi.cluster.destinations import Destination
+from topi.cluster.chunk_analysis import spans_of
 from topi.cluster.errors import ChunkError
-from topi.cluster.serialization import Parcel
-from topi.cluster.tasks import Layer, chunked, cuts_of
+from topi.cluster.serialization import Pickled
+from topi.cluster.task_context import TaskContext
+from topi.cluster.task_graph import TaskLayer, chunked, cuts_of
 from topi.dispatch.specialize import Spec
 from topi.graph.module import Module
 from topi.graph.runtime.engine import Engine
@@ -39,10 +39,13 @@ def over_batches(engine: Engine, given: Sequence[Any]) -> Any:
             )
     axes = _batch_axes(engine, batched) if cuts else [None] * len(blueprint.outputs)
     shapes = {length: _outputs(engine, arrays, batched, length) for length in {b - a for a, b in batches}}
-    module, destination = Parcel(Module(blueprint, engine.delegates), owner), Destination.of(blueprint.target)
+    module, destination = (
+        Pickled(Module(blueprint, engine.delegates), owner),
+        TaskContext.of(blueprint.target),
+    )
     token = tokenize(module.token, repr(destination), [each.name for each in arrays.values()])
     sources = [(f"{name!r} in {owner}", each) for name, each in arrays.items()]
-    layer = Layer(f"{owner}-{token}", destination, sources)
+    layer = TaskLayer(f"{owner}-{token}", destination, sources)
     # A task of its own, so that the weights reach each worker once.
     parcel = layer.add((f"module-{layer.name}", 0), _same, module)
     ports = list(blueprint.outputs.values())
@@ -120,9 +123,9 @@ def _batch_axes(engine: Engine, batched: Sequence[str]) -> Sequence[int | None]:
     )
 
 
-def _same(parcel: Parcel) -> Parcel:
+def _same(parcel: Pickled) -> Pickled:
     return parcel
 
 
-def _run(arrays: Sequence[Any], module: Parcel) -> Any:
+def _run(arrays: Sequence[Any], module: Pickled) -> Any:
     return module.open()(*arrays)

@@ -15,8 +15,8 @@ from schedules.ir.operations import cast
 from schedules.ir.promotion import convert
 from schedules.ir.simplifier import Simplifier
 from schedules.te.tensor import Operation, operations_behind
-from topi.cluster.meaning import Meaning
-from topi.cluster.serialization import Parcel
+from topi.cluster.definition_guard import DefinitionGuard
+from topi.cluster.serialization import Pickled
 from topi.core.arguments import Arguments
 from topi.core.calling import names_of
 from topi.core.operator import Operator
@@ -32,18 +32,18 @@ Type = tuple[tuple[int, ...], str]
 class Job:
     """A call of an operator, without the elements of its arrays."""
 
-    operator: Parcel
-    attributes: Parcel
+    operator: Pickled
+    attributes: Pickled
     """The positional and the keyword arguments, with a bare `Tracer` for each array."""
     types: tuple[Type, ...]
     target: str | None
-    meaning: Meaning | None = None
+    meaning: DefinitionGuard | None = None
 
     @staticmethod
     def of(operator: Operator, arguments: Arguments, types: Sequence[Type], target: str | None) -> Job:
         blank = arguments.rebuilt(Tracer() for _ in types)
-        attributes = Parcel(blank, f"the attributes of {operator.name}")
-        return Job(Parcel(operator, operator.name), attributes, tuple(types), target)
+        attributes = Pickled(blank, f"the attributes of {operator.name}")
+        return Job(Pickled(operator, operator.name), attributes, tuple(types), target)
 
     @property
     def key(self) -> tuple[Any, ...]:

@@ -40,7 +40,7 @@ def _fail(message: str) -> NoReturn:
     raise pickle.PicklingError(message)
 
 
-class Parcel:
+class Pickled:
     """Equal `token`s mean equal contents. In the process that made it, it gives the very object."""
 
     def __init__(self, value: Any, name: str, *, may_fail_late: bool = False) -> None:

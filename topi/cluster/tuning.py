@@ -15,8 +15,8 @@ import attrs
 from genericfunc import ArgumentError, Target, UnavailableError
 from genericfunc.target import TargetLike
 from targets.tuning import records
-from topi.cluster.destinations import Destination
-from topi.cluster.serialization import Parcel
+from topi.cluster.serialization import Pickled
+from topi.cluster.task_context import TaskContext
 from topi.core.arguments import Arguments
 from topi.core.operator import Operator
 from topi.dispatch.autotune import checked_seconds
@@ -29,9 +29,9 @@ _Wanted = tuple[str, Mapping[str, Any]]
 
 class _Problem(NamedTuple):
     serial: str
-    destination: Destination
-    operator: Parcel
-    arguments: Parcel
+    destination: TaskContext
+    operator: Pickled
+    arguments: Pickled
     seconds: float
 
 
@@ -69,8 +69,8 @@ def tune(
         raise ArgumentError(
             "tune takes arrays in memory. For one of Dask's, pass a chunk: x.blocks[0].compute()."
         )
-    destination = Destination.of(Target.current() if target is None else Target(target))
-    parcels = Parcel(op, op.name), Parcel((args, attributes), f"the arguments of {op.name}")
+    destination = TaskContext.of(Target.current() if target is None else Target(target))
+    parcels = Pickled(op, op.name), Pickled((args, attributes), f"the arguments of {op.name}")
     problem = _Problem(os.urandom(16).hex(), destination, *parcels, checked_seconds(seconds))
     try:
         searches = _searched(client, problem, progress)

@@ -54,8 +54,8 @@ class Operator(GenericFunc[..., Any]):
         self.shapes = None if shapes is None else Shapes(shapes)
         """Internal: what checks its inputs."""
         super().__init__(definition, name)
-        self._schedules = registry.Overrides(f"The schedule of {self.name}")
-        self._gradients = registry.Overrides(f"The gradient of {self.name}")
+        self._schedules = registry.OverrideTable(f"The schedule of {self.name}")
+        self._gradients = registry.OverrideTable(f"The gradient of {self.name}")
         self._gradient: Function | None = None
 
     if TYPE_CHECKING:  # So that a field which holds an operator is not taken for a method.
@@ -211,7 +211,7 @@ class Operator(GenericFunc[..., Any]):
         }
         for name, table in (("_schedules", self._schedules), ("_gradients", self._gradients)):
             portable = [attrs.evolve(each, run=Run(each.run.module)) for each in table.ranked]
-            state[name] = registry.Overrides(table.name, portable)
+            state[name] = registry.OverrideTable(table.name, portable)
         return state
 
     @functools.cached_property

@@ -131,7 +131,7 @@ class CallCache:
             raise ArgumentError(
                 f"On Dask's arrays {self._operator.name} is lazy, so it takes no out= or device=."
             )
-        from topi.cluster.operating import lazily  # It imports Dask.
+        from topi.cluster.blockwise import lazily  # It imports Dask.
 
         return lazily(self._operator, arguments)
 

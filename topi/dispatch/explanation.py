@@ -6,7 +6,7 @@ import attrs
 
 from genericfunc.explanation import Candidate, Explanation
 from genericfunc.origins import name_of
-from genericfunc.tracing import Call
+from genericfunc.tracing import GenericCall
 from schedules.lowering.loops import Extern, Program
 from targets.tuning.records import Record
 from topi.core.keys import DispatchKey
@@ -30,7 +30,7 @@ class OperatorExplanation(Explanation):
     """What a call of an operator runs. Print it for a summary, and `source` or `loops` for the code."""
 
     dispatch_key: DispatchKey
-    schedule: tuple[Call, ...] = ()
+    schedule: tuple[GenericCall, ...] = ()
     """The generic functions that arranged its loops, and the operators that it calls, in the order of their choice."""
     rejected_schedules: tuple[Candidate, ...] = ()
     """Those of `register_schedule` that lost."""
@@ -90,14 +90,14 @@ def _told(record: Record, time: str) -> str:
 
 
 @attrs.frozen
-class Conversion(Call):
+class Conversion(GenericCall):
     """The record in a trace of the sparse matrices that a function under `jit` had to convert."""
 
     copies: tuple[Copy, ...]
 
 
 @attrs.frozen
-class OperatorCall(Call):
+class OperatorCall(GenericCall):
     """The record of an operator's call in a trace. It also has every attribute of its `explanation`."""
 
     explanation: OperatorExplanation = attrs.field(repr=False)

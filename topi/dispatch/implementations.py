@@ -26,7 +26,7 @@ from topi.core.csr import holds_sparse
 from topi.core.keys import deciders_of
 from topi.core.operator import Operator, in_progress, within
 from topi.core.shapes import same_shape
-from topi.state.watching import follow, hold_numbers, to_trace
+from topi.state.tracking import follow, hold_numbers, to_trace
 
 is_defining: ContextVar[bool] = ContextVar("topi.is_defining", default=False)
 """Inside a definition, an operator that takes no array gives a tensor too."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from genericfunc import Target, scope
-from genericfunc.tracing import Call, record
+from genericfunc.tracing import GenericCall, record
 from schedules import te
 from schedules.te.declaration import copy_of
 from schedules.te.tensor import Operation, redeclared
@@ -26,7 +26,7 @@ def call_on_tensors(operator: Operator, arguments: Arguments) -> Any:
         with within(around):
             selection = select(operator, target, args, kwargs)
             chosen = selection.implementation
-            record(Call(operator.name, target, chosen.key, chosen.function))
+            record(GenericCall(operator.name, target, chosen.key, chosen.function))
             # Inside one of the operator's own overrides, its schedule is already at work.
             if selection.scheduler.key is not None and not any(x in around for x in operator._chain(target)):
                 return as_extern(operator.__name__, operator, meaning, args, kwargs)

@@ -11,7 +11,7 @@ from targets.runtime.device import Device, View, is_broadcast
 from targets.runtime.executable import Plan
 from topi.dispatch.select import Selection
 from topi.dispatch.specialize import Spec, Specialized
-from topi.state.watching import Check
+from topi.state.tracking import GuardCheck
 
 
 class PreparedCall(NamedTuple):
@@ -31,7 +31,7 @@ class PreparedCall(NamedTuple):
     selection: Selection
     fallback: str | None = None
     warnings: tuple[str, ...] = ()
-    checks: tuple[Check, ...] = ()
+    checks: tuple[GuardCheck, ...] = ()
     """Of what its functions read from outside."""
 
     def holds(self, objects: Sequence[Any] = ()) -> bool:

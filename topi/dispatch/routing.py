@@ -21,7 +21,7 @@ from topi.dispatch.prepared import PreparedCall
 from topi.dispatch.select import Candidates, Selection, uncontested
 from topi.dispatch.specialize import Request, Spec, Specialized, input_names
 from topi.errors import ShapeError
-from topi.state.watching import Check, check_for
+from topi.state.tracking import GuardCheck, check_for
 
 
 class Router:
@@ -134,7 +134,7 @@ class Router:
             asked, target, home, device, given, inputs, work, selection, None, warnings, checks
         )
 
-    def _select(self, request: Request, device: Device | None) -> tuple[Selection, Check | None]:
+    def _select(self, request: Request, device: Device | None) -> tuple[Selection, GuardCheck | None]:
         """With a check of what the conditions and the costs read from outside."""
         operator, target = self._operator, request.target
         seconds = self._tuning_seconds and seconds_to_tune()  # A search turns it off while it lasts.

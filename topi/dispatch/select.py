@@ -29,7 +29,7 @@ from topi.core.operator import Operator
 from topi.core.pytree import tree_map
 from topi.dispatch.implementations import candidates_for, defined
 from topi.dispatch.specialize import Request, Spec
-from topi.state.watching import follow
+from topi.state.tracking import follow
 
 # Stored records hold the digests made here, so a change to what goes into one orphans them.
 _FACTS = (

@@ -10,7 +10,7 @@ import numpy as np
 
 from genericfunc import Target, scope, trace
 from genericfunc.registry import Registration
-from genericfunc.tracing import Call, record
+from genericfunc.tracing import GenericCall, record
 from schedules import ScheduleError, te
 from schedules.ir import dtypes
 from schedules.ir.evaluation import Evaluator, evaluator
@@ -27,7 +27,7 @@ from topi.core.operator import Operator, in_progress
 from topi.dispatch import layouts
 from topi.dispatch.implementations import Results, defined, implemented
 from topi.dispatch.variants import NothingToGainError, SpecializationCache
-from topi.state.watching import Check, follow
+from topi.state.tracking import GuardCheck, follow
 
 
 class Spec(NamedTuple):
@@ -56,7 +56,7 @@ class Compiled:
     """For views, the input that each is of."""
     refuses_copies: bool = False
     """Whether they must be views of the caller's own memory."""
-    schedule: tuple[Call, ...] = ()
+    schedule: tuple[GenericCall, ...] = ()
     in_place: frozenset[int] = frozenset()
     """The inputs that the output may be written over."""
     has_externs: bool = False
@@ -79,7 +79,7 @@ class Specialized(NamedTuple):
     outputs: tuple[Spec, ...]
     offsets: tuple[int, ...]
     plan: Plan | None
-    check: Check | None = None
+    check: GuardCheck | None = None
     """Whether all that was read from outside is still as it was."""
 
 
@@ -155,7 +155,7 @@ class Request:
                 compiled, values = self._compile(self.slots, chosen, scheduler), {}
                 plan = compiled.executable and compiled.executable.plan(values)
         work = _specialised(compiled, compiled.numbers(values), plan)
-        return work if guard is None else work._replace(check=Check(guard, reading[0]))
+        return work if guard is None else work._replace(check=GuardCheck(guard, reading[0]))
 
     def alone(self, chosen: Registration, scheduler: Registration, knobs: Mapping[str, Any]) -> Specialized:
         """For exactly these numbers, and leaving no mark on the operator's variants."""
@@ -200,7 +200,9 @@ class Request:
 
     def _schedule(self, results: Results, scheduler: Registration) -> te.Schedule:
         if scheduler.key is not None:
-            record(Call(f"{self.operator.name}.schedule", self.target, scheduler.key, scheduler.function))
+            record(
+                GenericCall(f"{self.operator.name}.schedule", self.target, scheduler.key, scheduler.function)
+            )
         return scheduled(scheduler, results.tensors)
 
     def _slot_names(self) -> list[str]:

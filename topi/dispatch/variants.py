@@ -24,9 +24,9 @@ from schedules.ir import symbols
 from schedules.ir.evaluation import Evaluator, evaluator
 from schedules.ir.expr import Var
 from topi.core.code import is_compared_by_value
-from topi.state import watching
+from topi.state import tracking
 from topi.state.guards import Guard, Reading
-from topi.state.watching import History, Outside
+from topi.state.tracking import StateHistory, TraceAttempts
 
 _MOST_FAMILIES = 256
 _MOST_VARIANTS = 64
@@ -118,7 +118,7 @@ class Family(Generic[Made]):
         self._variants: tuple[Variant[Made], ...] = ()
         self._seen: tuple[Sequence[Hashable], list[int]] | None = None
         """What each slot has always been, or None if it has varied; and which slots have always been equal."""
-        self._outside = History()
+        self._outside = StateHistory()
         self.mortals: list[weakref.ref[Any]] = []
 
     def find(
@@ -127,8 +127,8 @@ class Family(Generic[Made]):
         """`objects` are those among the call's arguments."""
         for variant in self._variants:
             if (served := variant.serve(slots, bits, objects)) is not None:
-                for function in served.guard.roots if served.guard and watching.current.get() else ():
-                    watching.follow(function, is_traced=False)
+                for function in served.guard.roots if served.guard and tracking.current.get() else ():
+                    tracking.follow(function, is_traced=False)
                 return served
         return None
 
@@ -145,12 +145,12 @@ class Family(Generic[Made]):
         varied = {slot: group for slot, group in enumerate(groups) if always[slot] is None}
         found = failure = None
         try:
-            found = _general(slots, bits, varied, names, make, Outside(objects, self._outside))
+            found = _general(slots, bits, varied, names, make, TraceAttempts(objects, self._outside))
         except NothingToGainError:
             pass
         except Exception as error:  # With real numbers it either works, or fails in the user's own terms.
             failure = error
-        variant, served = found or _exact(slots, bits, make, Outside(objects, self._outside))
+        variant, served = found or _exact(slots, bits, make, TraceAttempts(objects, self._outside))
         if failure is not None:
             import logging  # Importing topi does without it.
 
@@ -179,7 +179,10 @@ def _worth_keeping(variants: Sequence[Variant[Made]], objects: Sequence[Any]) ->
 
 
 def _exact(
-    slots: Sequence[Any], bits: Sequence[Hashable], make: Callable[[Sequence[Any]], Made], outside: Outside
+    slots: Sequence[Any],
+    bits: Sequence[Hashable],
+    make: Callable[[Sequence[Any]], Made],
+    outside: TraceAttempts,
 ) -> tuple[Variant[Made], Served[Made]]:
     while True:
         with outside.watching(None) as watch:
@@ -195,7 +198,7 @@ def _general(
     varied: dict[int, int],
     names: Sequence[str],
     make: Callable[[Sequence[Any]], Made],
-    outside: Outside,
+    outside: TraceAttempts,
 ) -> tuple[Variant[Made], Served[Made]] | None:
     """A variant with symbols for as many of the slots as can be. Each leads to the first of those equal to it."""
     for _ in range(_MOST_ATTEMPTS):

@@ -16,15 +16,15 @@ import numpy as np
 
 from schedules.ir.expr import Var
 from topi.core.code import Use, is_followed
-from topi.state import arrays, places
-from topi.state.arrays import Recipe, Watched
-from topi.state.places import Found, Kind, Place, Step
-from topi.state.walking import LARGEST_INTEGER
+from topi.state import proxy, sources
+from topi.state.proxy import TrackedArray, ViewChain
+from topi.state.reachability import LARGEST_INTEGER
+from topi.state.sources import Accessor, GuardKind, Source, Tracked
 
 Reading = tuple[tuple[Any, ...], tuple[Any, ...]]
 """The numbers that have varied, and the arrays that are inputs."""
 
-_FIXED = (Step.ROOT, Step.CELL, Step.TYPE, Step.BASE)
+_FIXED = (Accessor.ROOT, Accessor.CELL, Accessor.TYPE, Accessor.BASE)
 _NAMESPACES = ("__dict__", "__globals__")
 
 
@@ -51,52 +51,60 @@ class Guard:
 NEVER = Guard(lambda objects: None)
 
 
-class _Writer:
+class _GuardWriter:
     def __init__(
-        self, watched: Mapping[Found, Watched], numbers: Collection[Found], *, pins_arrays: bool
+        self, watched: Mapping[Tracked, TrackedArray], numbers: Collection[Tracked], *, pins_arrays: bool
     ) -> None:
         self._watched, self._numbers, self._pins_arrays = watched, numbers, pins_arrays
         self.mortals: list[weakref.ref[Any]] = []
         self.constants: dict[str, Any] = {
-            "MISSING": places.MISSING, "contents": places.contents, "lookup": places.lookup, "is_": operator.is_,
-            "has_elements": arrays.has_elements, "layout_of": arrays.layout_of,
-            "is_read_only": arrays.is_read_only, "is_same": is_same,
+            "MISSING": sources.MISSING, "contents": sources.contents, "lookup": sources.lookup, "is_": operator.is_,
+            "has_elements": proxy.has_elements, "layout_of": proxy.layout_of,
+            "is_read_only": proxy.is_read_only, "is_same": is_same,
         }  # fmt: skip
 
     def constant(self, value: Any) -> str:
         self.constants[name := f"k{len(self.constants)}"] = value
         return name
 
-    def fetch(self, place: Place, names: Mapping[Found, str]) -> str:
+    def fetch(self, place: Source, names: Mapping[Tracked, str]) -> str:
         holder = place.holder and names[place.holder]
-        if place.holder is not None and place.step is Step.KEY and place.holder.kind is Kind.NAMESPACE:
+        if (
+            place.holder is not None
+            and place.step is Accessor.KEY
+            and place.holder.kind is GuardKind.NAMESPACE
+        ):
             return f"{holder}[{self.constant(place.key)}]"
         return str(place.step.value).format(holder, self.constant(place.key))
 
-    def tests(self, found: Found) -> list[str]:
+    def tests(self, found: Tracked) -> list[str]:
         """With ``{0}`` for the object."""
         value, k = found.value, self.constant
         if found.is_only_appended_to:
             return []
         typed = f"type({{0}}) is {k(type(value))}"
         match found.kind:
-            case Kind.NUMBER if found in self._numbers:
+            case GuardKind.NUMBER if found in self._numbers:
                 return [typed, *[f"abs({{0}}) < {LARGEST_INTEGER}"] * (type(value) is int)]
-            case Kind.NUMBER | Kind.VALUE:
+            case GuardKind.NUMBER | GuardKind.VALUE:
                 return [f"({{0}} is {k(value)} or is_same({{0}}, {k(value)}))"]
-            case Kind.ARRAY:
+            case GuardKind.ARRAY:
                 return [typed, *self._of_array(found)]
-            case Kind.RECORD:
+            case GuardKind.RECORD:
                 return [typed]
-            case Kind.SET:
+            case GuardKind.SET:
                 return [typed, f"{{0}} == {k(found.held)}"]
-            case Kind.MAPPING | Kind.SEQUENCE:
+            case GuardKind.MAPPING | GuardKind.SEQUENCE:
                 return [typed, *self._of_items(found)]
-            case Kind.CELL:
+            case GuardKind.CELL:
                 return []
-        tests = [] if found.kind is Kind.NAMESPACE or _is_fixed(found.places[0]) else [self._identity(value)]
-        if found.kind in (Kind.NAMESPACE, Kind.CLASS) and (absent := found.uses - found.held.keys()):
-            keys = "{0}.keys()" if found.kind is Kind.NAMESPACE else "{0}.__dict__.keys()"
+        tests = (
+            [] if found.kind is GuardKind.NAMESPACE or _is_fixed(found.places[0]) else [self._identity(value)]
+        )
+        if found.kind in (GuardKind.NAMESPACE, GuardKind.CLASS) and (
+            absent := found.uses - found.held.keys()
+        ):
+            keys = "{0}.keys()" if found.kind is GuardKind.NAMESPACE else "{0}.__dict__.keys()"
             tests.append(f"{keys}.isdisjoint({k(frozenset(absent))})")
         return tests
 
@@ -110,18 +118,18 @@ class _Writer:
             return f"id({{0}}) == {id(value)} and type({{0}}) is {self.constant(type(value))}"
         return f"{{0}} is {self.constant(self.mortals[-1])}() is not None"
 
-    def _of_items(self, found: Found) -> list[str]:
-        is_mapping, held, k = found.kind is Kind.MAPPING, found.held, self.constant
+    def _of_items(self, found: Tracked) -> list[str]:
+        is_mapping, held, k = found.kind is GuardKind.MAPPING, found.held, self.constant
         if Use.WHOLE not in found.uses:
             return [] if is_mapping else [f"len({{0}}) == {len(held)}"]
         tests = [f"list({{0}}) == {k(list(held))}" if is_mapping else f"len({{0}}) == {len(held)}"]
-        step, keys = (Step.KEY, held) if is_mapping else (Step.INDEX, range(len(held)))
+        step, keys = (Accessor.KEY, held) if is_mapping else (Accessor.INDEX, range(len(held)))
         if rest := [key for key in keys if (step, key) not in found.parts]:
             items, kept = f"map({{0}}.__getitem__, {k(rest)})", k([held[key] for key in rest])
             tests.append(f"(all(map(is_, {items}, {kept})) or all(map(is_same, {items}, {kept})))")
         return tests
 
-    def _of_array(self, found: Found) -> list[str]:
+    def _of_array(self, found: Tracked) -> list[str]:
         value, watched, k = found.value, self._watched.get(found), self.constant
         if watched is None:
             return [self._identity(value), "is_read_only({0})"]
@@ -129,21 +137,21 @@ class _Writer:
         if isinstance(value, np.ndarray):
             tests += [f"{{0}}.{name} == {k(getattr(value, name))}" for name in ("shape", "dtype", "strides")]
         else:
-            tests.append(f"layout_of({{0}}) == {k(arrays.layout_of(value))}")
+            tests.append(f"layout_of({{0}}) == {k(proxy.layout_of(value))}")
         return tests if watched.kept is None else [*tests, f"has_elements({{0}}, {k(watched.kept)})"]
 
 
 def guard_of(
-    found: Sequence[Found],
-    watched: Mapping[Found, Watched],
-    numbers: Mapping[Found, Var],
-    inputs: Sequence[tuple[Found, Recipe]] = (),
+    found: Sequence[Tracked],
+    watched: Mapping[Tracked, TrackedArray],
+    numbers: Mapping[Tracked, Var],
+    inputs: Sequence[tuple[Tracked, ViewChain]] = (),
     *,
-    ignored: Collection[Found] = (),
+    ignored: Collection[Tracked] = (),
     pins_arrays: bool = False,
 ) -> Guard | None:
     """None if there is nothing to test. With `pins_arrays`, an array may not be replaced by one like it."""
-    writer = _Writer(watched, numbers, pins_arrays=pins_arrays)
+    writer = _GuardWriter(watched, numbers, pins_arrays=pins_arrays)
     tests = {each: [] if each in ignored else writer.tests(each) for each in found}
     aliases = [
         (each, place)
@@ -159,7 +167,7 @@ def guard_of(
     if not needed:
         return None
     for each in needed:  # A notebook that reloads a module gives its functions new code.
-        if (Step.PART, "__globals__") in each.parts:
+        if (Accessor.PART, "__globals__") in each.parts:
             tests[each].append(f"{{0}}.__code__ is {writer.constant(each.value.__code__)}")
     names = {each: f"v{at}" for at, each in enumerate(found) if each in needed}
     lines = []
@@ -177,16 +185,16 @@ def guard_of(
     return Guard(
         writer.constants.pop("read"),
         tuple(numbers.values()),
-        tuple(each.value for each in found if any(place.step is Step.ROOT for place in each.places)),
+        tuple(each.value for each in found if any(place.step is Accessor.ROOT for place in each.places)),
         tuple(writer.mortals),
-        all(each.places[0].step is Step.ARGUMENT and each.kind is Kind.OBJECT for each in needed),
+        all(each.places[0].step is Accessor.ARGUMENT and each.kind is GuardKind.OBJECT for each in needed),
         any(each.kept is not None for each in watched.values()),
     )
 
 
-def _is_fixed(place: Place) -> bool:
+def _is_fixed(place: Source) -> bool:
     """Whether it cannot change while its holder is the same."""
-    return place.step in _FIXED or (place.step is Step.PART and place.key in _NAMESPACES)
+    return place.step in _FIXED or (place.step is Accessor.PART and place.key in _NAMESPACES)
 
 
 def _following(name: str, steps: Sequence[str]) -> str:

@@ -3,6 +3,6 @@
 `check` does it for one operator. ``pytest -p topi.testing.suite --target=KIND`` does it for every built-in one.
 """
 
-from topi.testing.checking import CheckError, Report, check
+from topi.testing.api import CheckError, Report, check
 
 __all__ = ["CheckError", "Report", "check"]

@@ -17,8 +17,8 @@ from targets.reference.formula import Array
 from targets.runtime.transfers import to_numpy
 from topi.core.arguments import Arguments
 from topi.core.operator import Operator
-from topi.testing.oracle import Definition, Oracle
-from topi.testing.placing import Layout, layout_of
+from topi.oracle.compare import DefinitionFacts, Oracle
+from topi.testing.layouts import Layout, layout_of
 
 MOST_POINTS = 1 << 19
 """In the largest stage or array of a derived input, which keeps the oracle quick."""
@@ -26,7 +26,7 @@ _MOST_NEW_STAGES = 6
 _MOST_PARTED = 6
 
 
-class Size(NamedTuple):
+class SizeGroup(NamedTuple):
     """Axes, as an array's place and the axis's number, that change together; and attributes that may follow."""
 
     axes: tuple[tuple[int, int], ...]
@@ -53,8 +53,8 @@ class Case:
         )
 
     @functools.cached_property
-    def definition(self) -> Definition:
-        return Definition(self.operator, Arguments(*self.call(self.arrays)), self.arrays)
+    def definition(self) -> DefinitionFacts:
+        return DefinitionFacts(self.operator, Arguments(*self.call(self.arrays)), self.arrays)
 
     @functools.cached_property
     def oracle(self) -> Oracle:
@@ -71,7 +71,7 @@ class Case:
         pairs = zip(made.layouts, made.arrays, strict=True)
         return attrs.evolve(made, arrays=tuple(layout.values(array) for layout, array in pairs))
 
-    def sizes(self) -> list[Size]:
+    def sizes(self) -> list[SizeGroup]:
         """The axes of equal length together. A call with no arrays has its sizes among its attributes."""
         axes: dict[int, list[tuple[int, int]]] = {}
         for place, array in enumerate(self.arrays):
@@ -80,13 +80,13 @@ class Case:
         if not self.arrays:
             axes = {each: [] for each in self.numbers if type(each) is int and each > 1}
         return [
-            Size(
+            SizeGroup(
                 tuple(found), tuple(at for at, n in enumerate(self.numbers) if type(n) is int and n == length)
             )
             for length, found in axes.items()
         ]
 
-    def parted(self, size: Size) -> list[Size]:
+    def parted(self, size: SizeGroup) -> list[SizeGroup]:
         """`size`, in the parts that are equal only by chance, as in a product of square matrices."""
         length, axes = max(self.length(size), 2), size.axes
 
@@ -95,13 +95,16 @@ class Case:
 
         for count in range(1, len(axes) // 2 + 1) if len(axes) <= _MOST_PARTED else ():
             for some in itertools.combinations(axes, count):
-                a, b = Size(some, size.numbers), Size(tuple(x for x in axes if x not in some), size.numbers)
+                a, b = (
+                    SizeGroup(some, size.numbers),
+                    SizeGroup(tuple(x for x in axes if x not in some), size.numbers),
+                )
                 # Both ways round, since a definition may accept a longer input only by ignoring its end.
                 if all(self.resized({x: length, y: length + 2}, zeros) for x, y in ((a, b), (b, a))):
                     return [*self.parted(a), *self.parted(b)]
         return [size]
 
-    def length(self, size: Size) -> int:
+    def length(self, size: SizeGroup) -> int:
         if not size.axes:
             return int(self.numbers[size.numbers[0]])
         place, axis = size.axes[0]
@@ -109,7 +112,7 @@ class Case:
 
     def resized(
         self,
-        lengths: Mapping[Size, int],
+        lengths: Mapping[SizeGroup, int],
         fill: Callable[[int, tuple[int, ...]], Array],
         limit: float = math.inf,
     ) -> Case | None:

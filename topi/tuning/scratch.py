@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-import topi.testing  # noqa: F401 (Before its modules, or a thread that imports it meanwhile would deadlock.)
 from schedules import te
 from schedules.ir import dtypes
 from targets.runtime import memory, transfers
@@ -16,9 +15,8 @@ from targets.tuning import trials
 from targets.tuning.trials import Array, TrialError
 from topi.dispatch.select import Candidates
 from topi.dispatch.specialize import Specialized
-from topi.testing.oracle import Definition, Oracle, distance
-from topi.testing.placing import unlike
-from topi.testing.rounding import limits_of
+from topi.oracle.compare import DefinitionFacts, Oracle, distance, poison_for
+from topi.oracle.rounding import limits_of
 
 _MOST_POINTS = 1 << 20  # Beyond this, NumPy would take much of the budget to evaluate the definition.
 _MARGIN = 8
@@ -37,7 +35,7 @@ class Scratch:
             steps = [step * spec.dtype.itemsize for step in spec.steps]
             self._arrays.append(np.lib.stride_tricks.as_strided(flat[-low:], spec.shape, steps))
             self._flats.append((flat, attrs.evolve(view, offset=-low)))
-        self._definition = definition = Definition(contest.operator, request.arguments, self._arrays)
+        self._definition = definition = DefinitionFacts(contest.operator, request.arguments, self._arrays)
         # Indices cannot be just anything, and neither, for all we know, can what a library is given.
         is_opaque = any(isinstance(op, te.ExternOp) for op in definition.operations)
         indices = definition.indices()
@@ -68,7 +66,7 @@ class Scratch:
     @functools.cached_property
     def _poison(self) -> list[Array]:
         """So that an element left unwritten is wrong, whatever the memory held."""
-        return [unlike(each) for each in self._expected]
+        return [poison_for(each) for each in self._expected]
 
     def _run(self, work: Specialized, patience: float, fill: Sequence[Array]) -> tuple[float, list[Array]]:
         assert work.plan is not None

@@ -65,7 +65,7 @@ def stepped():
 
 def test_a_worker_compiles_a_kernel_once(client, double, monkeypatch):
     # What other tests have left registered travels too, and may change between calls.
-    monkeypatch.setattr("topi.cluster.surroundings.amendments", lambda packages: {})
+    monkeypatch.setattr("topi.cluster.overrides.amendments", lambda packages: {})
     lock = threading.Lock()
 
     def compiles():

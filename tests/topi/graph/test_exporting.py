@@ -14,7 +14,7 @@ from schedules import te
 from targets.cpu import hardware
 from topi.errors import ModuleFileError
 from topi.graph import SubgraphDelegate
-from topi.graph.export import instructions
+from topi.graph.export import cpu_features
 
 RANDOM = np.random.default_rng(0)
 W = RANDOM.standard_normal((48, 64), "f").T
@@ -323,7 +323,7 @@ def test_a_cpu_without_the_instructions_gets_a_fault(tmp_path, compiler):
 
 
 def test_every_x86_set_that_a_kernel_can_require_is_checked():
-    assert {name for bits in instructions._CPUID.values() for name in bits} == set(hardware._X86_SETS)
+    assert {name for bits in cpu_features._CPUID.values() for name in bits} == set(hardware._X86_SETS)
 
 
 def test_an_export_replaces_its_earlier_version_and_nothing_else(module, tmp_path):

@@ -14,7 +14,7 @@ import pytest
 import topi
 from genericfunc import Target
 from schedules import te
-from topi.state import places
+from topi.state import sources
 
 X = np.arange(1, 5, dtype="float32")
 SHARED = X.copy()
@@ -147,7 +147,7 @@ def test_a_shared_array_that_keeps_changing_is_not_compiled_for_each_value(monke
 
 @pytest.mark.parametrize("at", range(4))
 def test_an_interrupt_leaves_no_stand_in(at, monkeypatch):
-    box, write, count = types.SimpleNamespace(a=X.copy(), b=X.copy()), places.write, iter(range(100))
+    box, write, count = types.SimpleNamespace(a=X.copy(), b=X.copy()), sources.write, iter(range(100))
 
     def interrupted(*place):
         if next(count) == at:
@@ -155,7 +155,7 @@ def test_an_interrupt_leaves_no_stand_in(at, monkeypatch):
         write(*place)
 
     monkeypatch.setattr("sys._current_frames", lambda: {0: None})
-    monkeypatch.setattr(places, "write", interrupted)
+    monkeypatch.setattr(sources, "write", interrupted)
     with pytest.raises(KeyboardInterrupt):
         topi.jit(lambda x: x * box.a * box.b)(X)
     assert type(box.a) is type(box.b) is np.ndarray

@@ -24,16 +24,16 @@ _DEEPEST = 24
 
 
 @attrs.frozen(eq=False)
-class Formula:
+class IndexFormula:
     axes: tuple[Var, ...]
     index: Expr
     """The element at a point of `axes`. Indices wrap as int64 does."""
 
 
-Known = Callable[[te.Tensor], Formula | None]
+Known = Callable[[te.Tensor], IndexFormula | None]
 
 
-def of_constant(data: npt.NDArray[Any]) -> Formula | None:
+def of_constant(data: npt.NDArray[Any]) -> IndexFormula | None:
     """For int64 elements, at least one, that move by a fixed step along each axis."""
     axes, first = tuple(Var("at") for _ in data.shape), int(data.flat[0])
     index = Polynomial.of(first)
@@ -42,14 +42,14 @@ def of_constant(data: npt.NDArray[Any]) -> Formula | None:
         if (steps != steps.flat[0]).any():
             return None
         index += Polynomial.of(axes[at]) * int(steps.flat[0])
-    return Formula(axes, index.expr())
+    return IndexFormula(axes, index.expr())
 
 
-def of_stage(op: te.ComputeOp, known: Known) -> Formula | None:
+def of_stage(op: te.ComputeOp, known: Known) -> IndexFormula | None:
     if op.reduction is not None or len(op.body) > 1 or op.body[0].dtype != "int64":
         return None
     index = _as_index(inlined(op.body[0], known))
-    return None if index is None or index.reads or index.depth > _DEEPEST else Formula(op.axis, index)
+    return None if index is None or index.reads or index.depth > _DEEPEST else IndexFormula(op.axis, index)
 
 
 def inlined(value: Expr, known: Known) -> Expr:

@@ -21,7 +21,7 @@ from topi.core.assuming import assumptions
 from topi.dispatch.implementations import defined
 from topi.dispatch.select import unseen
 from topi.graph.batching import formulas
-from topi.graph.batching.rows import Batch, Fact, Mixed, Rows, Shared
+from topi.graph.batching.row_analysis import Batched, Fact, Mixed, RowAnalysis, Unbatched
 from topi.graph.ir.nodes import Graph, Node, Value, variables_of
 from topi.graph.runtime.program import Batching
 
@@ -35,7 +35,7 @@ class _Definition(NamedTuple):
     has_symbols: bool
 
 
-class _Call(NamedTuple):
+class _OutlineNode(NamedTuple):
     """Values and definitions go by their places."""
 
     name: str
@@ -58,7 +58,7 @@ class Outline:
 
         firsts: dict[Hashable, tuple[int, Node]] = {}
         self._calls = [
-            _Call(
+            _OutlineNode(
                 node.name,
                 firsts.setdefault(node.signature, (len(firsts), node))[0],
                 placed(node.inputs),
@@ -90,9 +90,9 @@ class Outline:
         for size, names in self._groups.items():
             if size is ONE:  # A row that is alone in its batch meets no other.
                 axes = [0 if shape and convert(shape[0]) is ONE else None for _, _, shape in self._outputs]
-                found.append(self._verdict(names, axes, [Shared()] * len(axes)))
+                found.append(self._verdict(names, axes, [Unbatched()] * len(axes)))
             elif not isinstance(size, Const) or size.value:
-                batch, known = Batch(size, sizes), dict[Hashable, list[Fact]]()
+                batch, known = RowAnalysis(size, sizes), dict[Hashable, list[Fact]]()
                 for some in _parts_of(names) if isinstance(size, Const) else [names]:
                     facts = self._facts(batch, some, known)
                     pairs = zip(facts, self._outputs, strict=True)
@@ -101,13 +101,15 @@ class Outline:
         return found
 
     @functools.cached_property
-    def _constants(self) -> dict[int, Shared]:
+    def _constants(self) -> dict[int, Unbatched]:
         return {
-            at: Shared(repeated, formulas.of_constant(self._indices[at]) if at in self._indices else None)
+            at: Unbatched(repeated, formulas.of_constant(self._indices[at]) if at in self._indices else None)
             for at, repeated in self._repeated.items()
         }
 
-    def _facts(self, batch: Batch, batched: Sequence[str], known: dict[Hashable, list[Fact]]) -> list[Fact]:
+    def _facts(
+        self, batch: RowAnalysis, batched: Sequence[str], known: dict[Hashable, list[Fact]]
+    ) -> list[Fact]:
         """Of the outputs."""
         facts: dict[int, Fact] = dict(self._constants)
         for at, (name, shape) in enumerate(self._inputs.items()):
@@ -116,7 +118,7 @@ class Outline:
                     "has the batch's size elsewhere than as its first axis", f"the input {name!r}"
                 )
             else:
-                facts[at] = Rows(0) if name in batched else Shared()
+                facts[at] = Batched(0) if name in batched else Unbatched()
         for call in self._calls:
             given = [facts[each] for each in call.inputs]
             if spoiled := [each for each in given if isinstance(each, Mixed) and each.formula is None]:
@@ -158,12 +160,12 @@ def _parts_of(names: Sequence[str]) -> Iterator[Sequence[str]]:
     yield from ([name] for name in names[_MOST_COMBINED:])
 
 
-def _axis_of(batch: Batch, fact: Fact, shape: Sequence[Any]) -> int | None:
+def _axis_of(batch: RowAnalysis, fact: Fact, shape: Sequence[Any]) -> int | None:
     """That along which the results for parts of a batch make up the result for the whole."""
-    if isinstance(fact, Rows):
+    if isinstance(fact, Batched):
         return fact.axis if fact.outer.constant == 1 else None
     axis, *others = batch.growing(shape) or {0}
-    is_repeated = isinstance(fact, Shared) and axis in fact.repeated and not others
+    is_repeated = isinstance(fact, Unbatched) and axis in fact.repeated and not others
     return axis if is_repeated and batch.share(shape[axis]) is not None else None
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from genericfunc import ArgumentError, Target
-from genericfunc.tracing import Call
+from genericfunc.tracing import GenericCall
 from schedules import schedule_injective, te
 from schedules.ir.expr import ZERO, Expr
 from schedules.ir.polynomial import Polynomial
@@ -328,7 +328,7 @@ def _is_whole(slot: Slot, value: Value) -> bool:
 
 def _choice(node: Node, binding: Binding, target: Target) -> Choice:
     chosen, name, is_tuned = binding.chosen, node.operator.name, binding.record is not None
-    call = Call(name, target, chosen.key, chosen.function)
+    call = GenericCall(name, target, chosen.key, chosen.function)
     return Choice(
         node.name, name, str(target), chosen.key, chosen.name, binding.scheduler.key, is_tuned, call
     )

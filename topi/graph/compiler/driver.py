@@ -27,8 +27,8 @@ from topi.graph.transforms.binding import remembering_bindings
 from topi.graph.transforms.pipeline import Pass, passes
 from topi.graph.transforms.quantize import multiply_as_integers
 from topi.graph.transforms.simplify import fold_constants, remove_dead_code, share_common_subexpressions
-from topi.state.walking import functions_of
-from topi.state.watching import follow
+from topi.state.reachability import functions_of
+from topi.state.tracking import follow
 
 _SIMPLIFYING = (remove_dead_code, multiply_as_integers, fold_constants, share_common_subexpressions)
 

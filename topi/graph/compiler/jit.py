@@ -34,8 +34,8 @@ from topi.graph.ir.trace import input_value, order_of, record, signature_of
 from topi.graph.runtime.engine import Engine
 from topi.graph.runtime.plan import ExecutionPlan
 from topi.graph.runtime.report import Report, report_of
-from topi.state import watching
-from topi.state.watching import Check
+from topi.state import tracking
+from topi.state.tracking import GuardCheck
 
 _MOST_SITES, _MOST_REPORTED = 16, 64
 
@@ -130,7 +130,7 @@ class Jitted:
             return None
         arrays = [*arguments.arrays, *outside]
         launch = engine.launch(arrays, range(len(arrays)), values)
-        return launch if guard is None or arguments.objects else guarded(launch, [Check(guard, numbers)])
+        return launch if guard is None or arguments.objects else guarded(launch, [GuardCheck(guard, numbers)])
 
     def _variant(self, arguments: Arguments) -> Served[_Variant | None]:
         views, names = arguments.views, names_of(self._signature, arguments.owners_of_arrays())
@@ -148,7 +148,7 @@ class Jitted:
                 input_value(name, [next(supply) for _ in range(rank)], dtype, order)
                 for name, (rank, dtype, order) in zip(names, kinds, strict=True)
             ]
-            watch = watching.current.get()
+            watch = tracking.current.get()
             assert watch is not None
             function = watch.to_trace(self._function, [*arguments.args, *arguments.kwargs.values()])
             try:

@@ -18,8 +18,8 @@ from targets.errors import UnsupportedError
 from topi.dispatch.fallback import callers_frame
 from topi.dispatch.kinds import is_compiled_to_c
 from topi.errors import ModuleFileError
-from topi.graph.export import folders
-from topi.graph.export.c_source import Sources, example_kept, included_module, origin_in
+from topi.graph.export import atomic_folder
+from topi.graph.export.c_source import CSources, example_kept, included_module, origin_in
 from topi.graph.export.files import checked_path
 from topi.graph.export.save import refuse_externs
 from topi.graph.runtime.plan import ExecutionPlan
@@ -41,11 +41,11 @@ def export(sized: ExecutionPlan, folder: str | os.PathLike[str], name: str | Non
     home, origin = Path(os.path.realpath(checked_path(folder))), _origin(blueprint)
     prefix = name or Names().fresh(blueprint.name).rstrip("_")
     try:
-        if not home.exists() and folders.create(home, _changes(sized, home, prefix, origin)):
+        if not home.exists() and atomic_folder.create(home, _changes(sized, home, prefix, origin)):
             return
-        with folders.held(home):
+        with atomic_folder.held(home):
             prefix = name or _free_prefix(blueprint, home, prefix, origin)
-            folders.change(home, _changes(sized, home, prefix, origin), f"{prefix}_module.h")
+            atomic_folder.change(home, _changes(sized, home, prefix, origin), f"{prefix}_module.h")
     except OSError as error:
         raise ModuleFileError(f"The folder {folder} cannot be written: {error.strerror or error}.") from error
 
@@ -94,7 +94,7 @@ def _free_prefix(blueprint: ExecutionProgram, home: Path, wanted: str, origin: s
     return prefix
 
 
-def _changes(sized: ExecutionPlan, home: Path, prefix: str, origin: str) -> folders.Changes:
+def _changes(sized: ExecutionPlan, home: Path, prefix: str, origin: str) -> atomic_folder.Changes:
     present = {each.name for each in home.iterdir()} if home.exists() else set()
     owners = {name: found[1] for name in present if (found := _OWNER.fullmatch(name))}
     modules = {owner for owner in owners.values() if f"{owner}_module.c" in present}
@@ -111,7 +111,7 @@ def _changes(sized: ExecutionPlan, home: Path, prefix: str, origin: str) -> fold
         other: sorted(name for name, owner in owners.items() if owner == other and name.endswith(".c"))
         for other in sorted(modules - {prefix})
     }
-    files = Sources(sized, prefix, origin).files(others) | kept
+    files = CSources(sized, prefix, origin).files(others) | kept
     if taken := [name for name in files if os.path.lexists(home / name) and not _is_sealed(home / name)]:
         raise ModuleFileError(
             f"Exporting would replace {', '.join(taken)} in {home}, which no export wrote, or which changed "

@@ -25,7 +25,7 @@ from targets.cpu.threads import POOL_SOURCE
 from targets.cpu.toolchain import CCompiler, is_zig
 from targets.runtime.executable import Executable, Launch
 from targets.runtime.host import ALIGNMENT
-from topi.graph.export import instructions
+from topi.graph.export import cpu_features
 from topi.graph.ir.nodes import type_text
 from topi.graph.runtime.native import fault_in
 from topi.graph.runtime.plan import ExecutionPlan, Place, Region
@@ -67,7 +67,7 @@ _OTHER_EXAMPLE = """
 """
 
 
-class Sources:
+class CSources:
     def __init__(self, sized: ExecutionPlan, prefix: str, origin: str) -> None:
         self._sized, blueprint = sized, sized.blueprint
         self._prefix, self._origin = prefix, origin
@@ -84,14 +84,14 @@ class Sources:
         needs = [each.requires for each in units.values() if each.requires]
         self._family = needs[0][0] if needs else ""
         self._sets = sorted({name for each in needs for name in each[1:]})
-        self._needed = instructions.spelled(self._family, self._sets)
+        self._needed = cpu_features.spelled(self._family, self._sets)
         constants = (each for each in blueprint.storages if each.data is not None)
         self._weights = {each: f"{prefix}_weight{at}" for at, each in enumerate(constants)}
 
     def files(self, others: Mapping[str, Sequence[str]]) -> dict[str, Iterable[bytes]]:
         """`others` has the C files of each other module in the folder, which the Makefile goes on building."""
         prefix = self._prefix
-        check = instructions.check(f"{prefix}_can_run", self._family, self._sets) if self._needed else ""
+        check = cpu_features.check(f"{prefix}_can_run", self._family, self._sets) if self._needed else ""
         texts = {
             f"{prefix}_module.h": self._header(),
             f"{prefix}_module.c": self._module(),
@@ -259,7 +259,7 @@ class Sources:
                 if shutil.which(name := os.path.basename(command[0])) == command[0]:
                     command[0] = name
                 flags = [each for each in compiler.flags if each != f"-f{_GCC_ONLY}"]  # For `make CC=clang`.
-                if compiler.requires[0] in instructions.FAMILIES:
+                if compiler.requires[0] in cpu_features.FAMILIES:
                     # The pragmas name the sets, for the kernels alone: all else runs before the CPU is checked.
                     command, flags = (
                         [*itertools.filterfalse(_CHOOSES_INSTRUCTIONS.match, each)]
@@ -318,11 +318,11 @@ def _scalar(value: np.generic) -> str:
 def _unit(name: str, executable: Executable, check: str) -> str:
     """Its source, between pragmas that stand in for flags."""
     family, *sets = executable.requires or [""]
-    sets = instructions.spelled(family, sets)
+    sets = cpu_features.spelled(family, sets)
     # Each of Arm's came with version 8.2 or later, and GNU's assembler refuses it in an earlier one.
     for_gcc = "+".join(["arch=armv8.2-a", *sets]) if family == "aarch64" else ",".join(sets)
     lines = []
-    if family in instructions.FAMILIES:
+    if family in cpu_features.FAMILIES:
         lines += [f"#ifndef __{family}__", f'#error "These kernels were generated for {family}."', "#endif"]
     lines += [check] if check else []
     push = f'#pragma clang attribute push(__attribute__((target("{",".join(sets)}"))), apply_to = function)'

@@ -68,7 +68,7 @@ def refuse_externs(steps: Iterable[Step], action: str) -> None:
             )
 
 
-class _Writer:
+class _ModuleWriter:
     def __init__(self, program: ExecutionProgram) -> None:
         refuse_externs(program.steps, "saved")
         self._program, self._expressions = program, serialization.ExpressionWriter()
@@ -154,11 +154,11 @@ def _checksum(fields: Sequence[bytes | int], pieces: Iterable[_Bytes]) -> bytes:
 
 
 def to_bytes(program: ExecutionProgram) -> bytes:
-    return b"".join(_Writer(program).pieces())
+    return b"".join(_ModuleWriter(program).pieces())
 
 
 def save(program: ExecutionProgram, path: str | os.PathLike[str]) -> None:
-    pieces = _Writer(program).pieces()
+    pieces = _ModuleWriter(program).pieces()
     with replacing(path) as part, open(part, "wb") as stream:
         stream.writelines(pieces)
 
@@ -228,7 +228,7 @@ def from_bytes(
     try:
         end = _PREAMBLE.size + fields[3]
         stored = msgspec.convert(json.loads(bytes(data[_PREAMBLE.size : end])), header.Header)
-        program = _Reader(stored, data[end:]).program()
+        program = _ModuleReader(stored, data[end:]).program()
         _check_connected(program)
         module = Module(program, delegates)
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
@@ -273,7 +273,7 @@ def _check_connected(program: ExecutionProgram) -> None:
             raise ValueError("a size does not follow from the inputs' shapes")
 
 
-class _Reader:
+class _ModuleReader:
     def __init__(self, stored: header.Header, blobs: memoryview) -> None:
         self._header, self._blobs = stored, blobs
         self._expressions = serialization.read_expressions(stored.expressions)

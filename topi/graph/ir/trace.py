@@ -34,15 +34,15 @@ from topi.dispatch import layouts
 from topi.dispatch.implementations import pack
 from topi.errors import CaptureError
 from topi.graph.ir.nodes import Graph, Node, Order, Value
-from topi.state.arrays import Proxy, exposed
-from topi.state.watching import Watch
-from topi.state.writes import holds_tracer
+from topi.state.proxy import Proxy, exposed
+from topi.state.side_effects import holds_tracer
+from topi.state.tracking import StateTracker
 
 _Type = tuple[Sequence[Any], np.dtype[Any], Sequence[Any] | None]
 
 
 class Recorder(Interceptor):
-    def __init__(self, inputs: Sequence[Value], watch: Watch | None = None) -> None:
+    def __init__(self, inputs: Sequence[Value], watch: StateTracker | None = None) -> None:
         """With `watch`, the arrays that it has found outside become further inputs."""
         self.nodes: list[Node] = []
         self.requirements: dict[Expr, str] = {}
@@ -225,7 +225,7 @@ def record(
     inputs: Sequence[Value],
     numbers: Sequence[Any],
     target: Target | None = None,
-    watch: Watch | None = None,
+    watch: StateTracker | None = None,
 ) -> tuple[Graph, Arguments]:
     """The graph, and what the function returned."""
     args, kwargs = arguments.rebuilt(inputs, numbers)
@@ -254,7 +254,7 @@ def record(
     return recorder.graph(name_of(function), outputs, is_single=is_single), results
 
 
-def _check_effects(watch: Watch, given: Arguments, results: Arguments) -> None:
+def _check_effects(watch: StateTracker, given: Arguments, results: Arguments) -> None:
     """Raises if a graph could not do in each call all that the function has just done."""
     if (label := watch.written()) is not None:
         raise WriteError(f"It changes {label}.")

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from genericfunc import Target
-from genericfunc.tracing import Call
+from genericfunc.tracing import GenericCall
 from schedules.ir.expr import ONE, Expr, Var
 from targets.runtime.executable import Executable, Plan
 
@@ -63,7 +63,7 @@ class Choice:
     implementation: str
     schedule_key: str | None = None
     is_tuned: bool = False
-    call: Call | None = attrs.field(default=None, eq=False, repr=False)
+    call: GenericCall | None = attrs.field(default=None, eq=False, repr=False)
     """As a trace has it; None in a module that was loaded."""
 
 

@@ -13,14 +13,14 @@ from schedules.te.tensor import operations_behind
 from topi.core.code import is_followed
 from topi.core.operator import Operator
 from topi.dispatch.variants import keep
-from topi.state.watching import check_for
+from topi.state.tracking import check_for
 
 _MOST_KEPT = 256
-# A worker gets a new copy of a `Meaning` with each task.
+# A worker gets a new copy of a `DefinitionGuard` with each task.
 _confirmed: dict[tuple[str, str], bool] = {}
 
 
-class Meaning:
+class DefinitionGuard:
     def __init__(self, operator: Operator, outputs: Sequence[te.Tensor]) -> None:
         """`outputs` are what the definition has just given."""
         self._name = operator.name

@@ -14,7 +14,7 @@ from genericfunc import PluginError, scope
 from genericfunc.amendments import amendments
 from genericfunc.origins import Run
 from genericfunc.registry import STAND_IN, Amendment, Registration
-from topi.cluster.serialization import Parcel, this_worker
+from topi.cluster.serialization import Pickled, this_worker
 from topi.core.operator import in_progress, within
 from topi.dispatch.autotune import budget
 from topi.dispatch.variants import keep
@@ -22,17 +22,17 @@ from topi.dispatch.variants import keep
 _MOST_KEPT = 64
 _PROCESS = os.urandom(16)
 # Choices and kernels are cached under the overrides, so all tasks of a call must get one object.
-_opened: dict[str, scope.Overrides] = {}
+_opened: dict[str, scope.OverrideStack] = {}
 
 
-class _Sent:
+class _PickledOverride:
     """A registration. One that cannot travel fails only the calls that come to it."""
 
     def __init__(self, each: Registration, owner: str) -> None:
         self._label = f"the override {each.name} of {owner}, from {each.location}"
         self._bare = attrs.evolve(each, function=print, when=None, run=Run(each.run.module), extra={})
-        self._when = Parcel(each.when, self._label, may_fail_late=True)
-        self._rest = Parcel((each.function, dict(each.extra)), self._label, may_fail_late=True)
+        self._when = Pickled(each.when, self._label, may_fail_late=True)
+        self._rest = Pickled((each.function, dict(each.extra)), self._label, may_fail_late=True)
         # A parcel that stays here has a new token each time, for which a worker would prepare every call anew.
         tokens = (part.token if part.travels else (_PROCESS, id(each)) for part in (self._when, self._rest))
         self.token = each.key, each.name, each.priority, *tokens
@@ -55,21 +55,21 @@ class _Sent:
         return attrs.evolve(found, function=function, extra=extra)
 
 
-class Surroundings:
+class CapturedOverrides:
     """Equal `token`s mean equal choices. In the process that made it, it gives the very scope."""
 
     def __init__(self, packages: Collection[str]) -> None:
         """A worker loads `packages` for itself."""
         around, overrides = in_progress.get(), scope.current_overrides()
-        self._live: tuple[scope.Overrides, tuple[Registration, ...]] | None = overrides, around
+        self._live: tuple[scope.OverrideStack, tuple[Registration, ...]] | None = overrides, around
         self._seconds = budget.get()
 
-        def sent(registrations: Collection[Registration], owner: str) -> list[_Sent]:
+        def sent(registrations: Collection[Registration], owner: str) -> list[_PickledOverride]:
             # An override that has made this call gets what it shadows.
-            return [_Sent(each, owner) for each in registrations if each not in around]
+            return [_PickledOverride(each, owner) for each in registrations if each not in around]
 
         self._scoped = [
-            (Parcel(function, name, may_fail_late=True), sent(registrations, name))
+            (Pickled(function, name, may_fail_late=True), sent(registrations, name))
             for function, registrations in overrides.stack
             if (name := getattr(function, "name", ""))
         ]
@@ -100,7 +100,7 @@ class Surroundings:
         finally:
             budget.reset(token)
 
-    def _rebuilt(self) -> scope.Overrides:
+    def _rebuilt(self) -> scope.OverrideStack:
         if not self.token:
             return scope.NO_OVERRIDES
         if (found := _opened.get(self.token)) is not None:
@@ -111,12 +111,12 @@ class Surroundings:
             )
             for name, (added, gone, new) in self._amended.items()
         }
-        found = scope.Overrides(amended=amended)
+        found = scope.OverrideStack(amended=amended)
         for owner, own in reversed(self._scoped):
             try:
                 function = owner.open()
             except Exception:  # No task here can call a function that is not here.
                 continue
-            found = scope.Overrides(found, (function, tuple(each.opened() for each in own)))
+            found = scope.OverrideStack(found, (function, tuple(each.opened() for each in own)))
         keep(_opened, self.token, found, _MOST_KEPT)
         return found

@@ -13,12 +13,12 @@ from genericfunc import ArgumentError, Target
 from schedules import te
 from schedules.ir import dtypes
 from schedules.te.tensor import Operation
-from topi.cluster.axes import Axes, Box, Span, range_of, spans_of
-from topi.cluster.destinations import Destination
-from topi.cluster.meaning import Meaning
+from topi.cluster.chunk_analysis import Box, ChunkAnalysis, Span, range_of, spans_of
+from topi.cluster.definition_guard import DefinitionGuard
 from topi.cluster.pieces import Job, Piece, join
 from topi.cluster.structural_equal import twin_stages
-from topi.cluster.tasks import Layer, chunked, cuts_of
+from topi.cluster.task_context import TaskContext
+from topi.cluster.task_graph import TaskLayer, chunked, cuts_of
 from topi.core.arguments import Arguments
 from topi.core.operator import Operator
 from topi.dispatch.specialize import input_names
@@ -30,16 +30,16 @@ def lazily(operator: Operator, arguments: Arguments) -> Any:
     if arguments.sparse:
         raise ArgumentError(f"{operator.name} takes no sparse matrix beside Dask's arrays. Use map_blocks.")
     named = zip(input_names(operator, arguments), arguments.arrays, strict=True)
-    return _Call(operator, arguments, [chunked(operator.name, *each) for each in named]).results()
+    return _BlockwiseCall(operator, arguments, [chunked(operator.name, *each) for each in named]).results()
 
 
-class _Call:
+class _BlockwiseCall:
     def __init__(self, operator: Operator, arguments: Arguments, arrays: Sequence[Any]) -> None:
-        self._operator, self._arrays, self._destination = operator, arrays, Destination.of(Target.current())
+        self._operator, self._arrays, self._destination = operator, arrays, TaskContext.of(Target.current())
         types = [(tuple(map(int, each.shape)), dtypes.named(each.dtype)) for each in arrays]
         job = Job.of(operator, arguments, types, self._destination.target)
         self._inputs, self._defined = job.defined(types)
-        self._job = attrs.evolve(job, meaning=Meaning(operator, self._defined.tensors))
+        self._job = attrs.evolve(job, meaning=DefinitionGuard(operator, self._defined.tensors))
         self._known = dict(zip(self._inputs, arrays, strict=True))
         """The tensors that are Dask's arrays: the inputs, picks, and reductions across chunks."""
 
@@ -47,7 +47,7 @@ class _Call:
         outputs, cuts = self._defined.tensors, {tensor: cuts_of(each) for tensor, each in self._known.items()}
         if not any(map(any, cuts.values())):
             return self._defined.packed(self._whole())
-        self._axes = axes = Axes(self._operator.name, cuts, outputs)
+        self._axes = axes = ChunkAnalysis(self._operator.name, cuts, outputs)
         for op in axes.operations:
             if op in axes.parts or op in axes.picks:
                 arrays = self._reduced(op) if op in axes.parts else self._mapped(op.outputs)
@@ -61,10 +61,10 @@ class _Call:
             found.update(zip(group, self._mapped(group), strict=True))
         return self._defined.packed([found[each] for each in outputs])
 
-    def _layer(self, what: object, sources: Sequence[te.Tensor]) -> Layer:
+    def _layer(self, what: object, sources: Sequence[te.Tensor]) -> TaskLayer:
         token = tokenize(self._job.key, repr(self._destination), what, [each.name for each in self._arrays])
         named = [(f"{each.name!r} in {self._operator.name}", self._known[each]) for each in sources]
-        return Layer(f"{self._operator.__name__}-{token}", self._destination, named)
+        return TaskLayer(f"{self._operator.__name__}-{token}", self._destination, named)
 
     def _whole(self) -> list[Any]:
         outputs, layer = self._defined.tensors, self._layer("whole", self._inputs)

@@ -12,7 +12,7 @@ from topi.cluster.errors import ChunkError
 
 
 @attrs.frozen
-class Declared:
+class ChunkSpec:
     """What a Dask array says of one of its chunks."""
 
     array: str

@@ -7,8 +7,8 @@ from typing import TypeVar
 import numpy as np
 
 from targets.reference.formula import Array
-from topi.testing.cases import Case, Size
-from topi.testing.placing import PLAIN
+from topi.testing.cases import Case, SizeGroup
+from topi.testing.layouts import PLAIN
 
 _MOST_RUNS = 400
 _ALL_TRIED_BELOW = 66
@@ -38,7 +38,7 @@ def _plainer(case: Case) -> Iterator[Case]:
             yield case.but(layouts=(*case.layouts[:place], PLAIN, *case.layouts[place + 1 :]))
 
 
-def _smaller(case: Case, sizes: list[Size]) -> Iterator[Case | None]:
+def _smaller(case: Case, sizes: list[SizeGroup]) -> Iterator[Case | None]:
     for size in sizes:
         now = case.length(size)
         # Not by halving alone: a fault in a tail comes and goes with the length.

@@ -27,20 +27,20 @@ from topi.core.aliasing import WriteError
 from topi.core.arguments import bits_of
 from topi.core.code import is_followed
 from topi.core.tracer import Interceptor, interceptors
-from topi.state import copying, writes
-from topi.state.arrays import Proxy, Recipe, Watched, is_read_only, usable_view
+from topi.state import private_copies, side_effects
 from topi.state.guards import NEVER, Guard, Reading, guard_of, is_same
-from topi.state.places import MISSING, Found, Kind, Place, Step
-from topi.state.walking import Walk
+from topi.state.proxy import Proxy, TrackedArray, ViewChain, is_read_only, usable_view
+from topi.state.reachability import Reachability
+from topi.state.sources import MISSING, Accessor, GuardKind, Source, Tracked
 
 _MOST_VALUES = 2
 
 
-current: ContextVar[Watch | None] = ContextVar("topi.watch", default=None)
+current: ContextVar[StateTracker | None] = ContextVar("topi.watch", default=None)
 
 
 @attrs.define
-class History:
+class StateHistory:
     """Of what the traces of one family found outside."""
 
     always: dict[Hashable, object] = attrs.field(factory=dict)
@@ -52,7 +52,7 @@ class History:
 class _WithoutStandInsError(BaseException):
     """Ends the trace of `watch`, which is to be made again with the real things."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: StateTracker) -> None:
         self.watch = watch
 
 
@@ -79,7 +79,7 @@ def hold_numbers() -> None:
 
 
 @attrs.frozen(eq=False)
-class Check:
+class GuardCheck:
     """A guard for a call that is ready to run, and so has a value for each of its numbers."""
 
     guard: Guard
@@ -93,20 +93,20 @@ class Check:
         return reading[1] if not self.numbers or all(map(is_same, reading[0], self.numbers)) else None
 
 
-def check_for(functions: Iterable[Any], objects: Sequence[Any]) -> Check | None:
+def check_for(functions: Iterable[Any], objects: Sequence[Any]) -> GuardCheck | None:
     """For answers that these functions have just given."""
     if not (functions := list(filter(is_followed, functions))):
         return None
-    with Outside(objects, History()).watching(None, replaces_arrays=False) as watch:
+    with TraceAttempts(objects, StateHistory()).watching(None, replaces_arrays=False) as watch:
         for each in functions:
             watch.follow(each, is_traced=False)
-    return None if watch.guard is None else Check(watch.guard)
+    return None if watch.guard is None else GuardCheck(watch.guard)
 
 
-class Outside:
+class TraceAttempts:
     """What the attempts at one variant share."""
 
-    def __init__(self, objects: Sequence[Any], history: History) -> None:
+    def __init__(self, objects: Sequence[Any], history: StateHistory) -> None:
         self.objects, self.history = objects, history
         self.pinned: set[Hashable] = set()
         self.takes_proxies = self.takes_symbols = self.records_arithmetic = True
@@ -118,9 +118,9 @@ class Outside:
     @contextlib.contextmanager
     def watching(
         self, assumptions: symbols.Assumptions | None, *, replaces_arrays: bool = True
-    ) -> Iterator[Watch]:
+    ) -> Iterator[StateTracker]:
         """Afterwards the watch `is_complete`, or the trace is to be made again."""
-        watch = Watch(self, assumptions, replaces_arrays=replaces_arrays and self.takes_proxies)
+        watch = StateTracker(self, assumptions, replaces_arrays=replaces_arrays and self.takes_proxies)
         token = current.set(watch)
         try:
             watch.start()
@@ -147,25 +147,25 @@ class Outside:
                 raise
 
 
-class Watch:
+class StateTracker:
     def __init__(
-        self, outside: Outside, assumptions: symbols.Assumptions | None, *, replaces_arrays: bool
+        self, outside: TraceAttempts, assumptions: symbols.Assumptions | None, *, replaces_arrays: bool
     ) -> None:
         self._outside, self._assumptions, self._replaces_arrays = outside, assumptions, replaces_arrays
-        self._outer, self._walk = current.get(), Walk()
+        self._outer, self._walk = current.get(), Reachability()
         self._roots: dict[int, Any] = {}
         self._handled = 0
         self._has_readers = len(sys._current_frames()) > 1
         self._private: dict[int, Any] = {}
         """The roots, and the objects among the arguments, whose copies the trace will use."""
-        self._shared: set[Found] = set()
+        self._shared: set[Tracked] = set()
         self._tripped: list[str] = []
-        self._watched: dict[Found, Watched] = {}
-        self._proxied: dict[Watched, Found] = {}
-        self._numbers: dict[Found, Var] = {}
-        self._keys: dict[Found, Hashable] = {}
+        self._watched: dict[Tracked, TrackedArray] = {}
+        self._proxied: dict[TrackedArray, Tracked] = {}
+        self._numbers: dict[Tracked, Var] = {}
+        self._keys: dict[Tracked, Hashable] = {}
         self._labels = collections.Counter[str]()
-        self._inputs: list[tuple[Found, Recipe]] = []
+        self._inputs: list[tuple[Tracked, ViewChain]] = []
         self._arrays: list[Any] = []
         self._has_definitions = self._is_undone = self._is_declined = False
         self.recorder: Interceptor | None = None
@@ -202,7 +202,7 @@ class Watch:
                 self._is_declined = True
                 raise WriteError(f"Other threads can reach {each.label}, which may change.")
 
-    def _is_restless(self, found: Found) -> bool:
+    def _is_restless(self, found: Tracked) -> bool:
         """Whether, with no stand-in, it costs more to follow than fusing saves."""
         now: Hashable
         if found in self._keys:
@@ -220,7 +220,9 @@ class Watch:
     def start(self) -> None:
         """The objects among the arguments are walked with the first function, whose names lead on from them."""
         for at, each in enumerate(self._outside.objects):
-            self._walk.add(each, getattr(type(each), "__name__", "").lower(), Place(None, Step.ARGUMENT, at))
+            self._walk.add(
+                each, getattr(type(each), "__name__", "").lower(), Source(None, Accessor.ARGUMENT, at)
+            )
 
     def to_trace(self, function: Any, args: Sequence[Any] | None = None) -> Any:
         """What to run in place of `function`. With `args` it is the whole call, and they are replaced too."""
@@ -259,7 +261,9 @@ class Watch:
         if is_definition:
             self._walk.definitions.add(id(function))
         known = len(self._walk.found)
-        self._walk.add(function, getattr(function, "__name__", "function"), Place(None, Step.ROOT, function))
+        self._walk.add(
+            function, getattr(function, "__name__", "function"), Source(None, Accessor.ROOT, function)
+        )
         self._settle(is_traced=is_traced, holds_writes=not is_definition)
         self._has_definitions |= is_definition and len(self._walk.found) > known
 
@@ -283,51 +287,54 @@ class Watch:
                 each.replace(each.stand_in)  # It may have more places now.
             else:
                 raise _WithoutStandInsError(self)
-        stand_ins: dict[Found, Any] = {}
+        stand_ins: dict[Tracked, Any] = {}
         for each in new:
             may_replace = is_traced and each not in self._shared
-            if each.kind is Kind.NUMBER:
+            if each.kind is GuardKind.NUMBER:
                 stand_ins[each] = self._take_number(each, may_replace=may_replace and not walk.tells_numbers)
-            elif each.kind is Kind.ARRAY and not is_read_only(each.value):
+            elif each.kind is GuardKind.ARRAY and not is_read_only(each.value):
                 stand_ins[each] = self._take_array(each, may_replace=may_replace and not walk.calls_type)
             elif holds_writes and may_replace and each in walk.streams and each.is_replaceable:
-                stand_ins[each] = writes.Tripwire(each, self._tripped)
+                stand_ins[each] = side_effects.Tripwire(each, self._tripped)
         stand_ins = {each: stand_in for each, stand_in in stand_ins.items() if stand_in is not None}
         if self._has_readers and is_traced:
             replaced = [*stand_ins, *self._numbers, *self._proxied.values()]
             written = [x for x in new if holds_writes or (replaced and x.is_only_appended_to)]
             written = [each for each in written if each not in self._shared and walk.may_write(each)]
-            copying.make_copies(walk.found, [*written, *replaced], self._shared)
+            private_copies.make_copies(walk.found, [*written, *replaced], self._shared)
         for each, stand_in in stand_ins.items():
             each.replace(stand_in)
 
     def _find_shared(self) -> None:
         walk, outside = self._walk, self._outside
 
-        def is_private(place: Place) -> bool:
+        def is_private(place: Source) -> bool:
             return (
-                id(outside.objects[place.key] if place.step is Step.ARGUMENT else place.key) in self._private
+                id(outside.objects[place.key] if place.step is Accessor.ARGUMENT else place.key)
+                in self._private
             )
 
         for each in walk.found:
             each.has_readers = True
         takes_copies = (outside.takes_proxies or outside.takes_symbols) and not walk.needs_originals
-        self._shared = copying.shared_among(walk.found, is_private) if takes_copies else set(walk.found)
+        self._shared = (
+            private_copies.shared_among(walk.found, is_private) if takes_copies else set(walk.found)
+        )
         if any(each.stand_in is not MISSING for each in self._shared):
             raise _WithoutStandInsError(self)
 
     def _give_up_stand_ins(self) -> None:
-        watch: Watch | None = self
+        watch: StateTracker | None = self
         while watch is not None and not (watch.has_proxies or watch._numbers):
             watch = watch._outer
         if watch is not None:
             raise _WithoutStandInsError(watch)
 
-    def _key_for(self, found: Found) -> Hashable:
+    def _key_for(self, found: Tracked) -> Hashable:
         self._labels[found.label] += 1
         return found.label, self._labels[found.label]
 
-    def _take_number(self, found: Found, *, may_replace: bool) -> Symbol | None:
+    def _take_number(self, found: Tracked, *, may_replace: bool) -> Symbol | None:
         outside, assumptions = self._outside, self._assumptions
         key = self._keys[found] = self._key_for(found)
         now = type(found.value), bits_of(found.value)
@@ -340,8 +347,8 @@ class Watch:
             return symbol
         return None
 
-    def _take_array(self, found: Found, *, may_replace: bool) -> Proxy | None:
-        watched = self._watched[found] = Watched(found.value, self._as_value)
+    def _take_array(self, found: Tracked, *, may_replace: bool) -> Proxy | None:
+        watched = self._watched[found] = TrackedArray(found.value, self._as_value)
         is_plain = type(found.value) is np.ndarray or not isinstance(found.value, np.ndarray)
         if (
             may_replace
@@ -384,11 +391,11 @@ class Watch:
 
     def written(self) -> str | None:
         """Something outside that has been changed."""
-        return next(iter(self._tripped), None) or writes.first_written(self._walk, self._watched)
+        return next(iter(self._tripped), None) or side_effects.first_written(self._walk, self._watched)
 
     def undo(self) -> None:
         """So that the function can run again."""
-        writes.undo(self._walk, self._watched)
+        side_effects.undo(self._walk, self._watched)
         self._is_undone = True
 
     def finish(self) -> None:
@@ -399,11 +406,13 @@ class Watch:
             part
             for each in self._walk.found
             for step, key, _ in each.changes(self._walk.stored)
-            if (part := each.parts.get((step, key))) and part.kind is Kind.NUMBER and self._has_definitions
+            if (part := each.parts.get((step, key)))
+            and part.kind is GuardKind.NUMBER
+            and self._has_definitions
         }
         if not counters.isdisjoint(self._numbers):
             raise _WithoutStandInsError(self)
-        if not self._is_undone and not writes.pass_on(self._walk):
+        if not self._is_undone and not side_effects.pass_on(self._walk):
             raise _WithoutStandInsError(self)
         history = self._outside.history.always
         for each, key in self._keys.items():
@@ -429,7 +438,7 @@ class Watch:
         """It may be run again, if it is interrupted."""
         if not self.is_complete and not self._is_undone:
             self.undo()
-        writes.remove_stand_ins(self._walk, [*self._numbers, *self._watched, *self._walk.streams])
+        side_effects.remove_stand_ins(self._walk, [*self._numbers, *self._watched, *self._walk.streams])
         self.recorder = None
         for watched in self._watched.values():
             watched.close()

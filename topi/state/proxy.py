@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from topi.core.arguments import Arguments
     from topi.core.operator import Operator
 
-Recipe = tuple[Callable[[Any], Any], ...]
+ViewChain = tuple[Callable[[Any], Any], ...]
 """The steps from an array to a view of it."""
 
 _FACTS = frozenset({"device", "dtype", "itemsize", "nbytes", "ndim", "shape", "size", "strides"})
@@ -80,7 +80,7 @@ def has_elements(array: Any, kept: npt.NDArray[Any]) -> bool:
     return np.array_equal(now.view(f"u{now.itemsize}"), kept.view(f"u{now.itemsize}"))
 
 
-class Watched:
+class TrackedArray:
     """An array while a function is traced."""
 
     def __init__(self, array: Any, as_value: Callable[[Proxy], Any]) -> None:
@@ -126,7 +126,7 @@ class Proxy(Tracer):
     __hash__ = object.__hash__
     _takes_symbols = True
 
-    def __init__(self, watched: Watched, array: Any, recipe: Recipe = ()) -> None:
+    def __init__(self, watched: TrackedArray, array: Any, recipe: ViewChain = ()) -> None:
         for name, value in (("_watched", watched), ("_array", array), ("_recipe", recipe)):
             object.__setattr__(self, name, value)
 

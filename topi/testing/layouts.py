@@ -5,12 +5,12 @@ from typing import Any
 import attrs
 import numpy as np
 
-import topi
 from schedules.ir import dtypes
 from targets.reference.formula import Array
 from targets.runtime import transfers
 from targets.runtime.device import Device, View
 from targets.runtime.host import ALIGNMENT, HOST, address_of
+from topi.array import Array as TopiArray
 
 _GUARD_BYTES = 4096
 
@@ -59,7 +59,7 @@ def layout_of(view: View) -> Layout:
     return Layout(tuple(order), tuple(steps), padding=0 if view.is_dense or 0 in steps else 1)
 
 
-class Guarded:
+class GuardedArray:
     """`array` holds `values` on `device`, inside a larger buffer.
 
     Around an input's floats lies NaN, which spoils a result that reads it. Around an output lies noise, since a
@@ -84,7 +84,7 @@ class Guarded:
             self._whole = transfers.moved(self._whole, device)
         whole = self._whole
         view = attrs.evolve(self._view, device=whole.device, buffer=whole.buffer, owner=whole)
-        self.array: Any = HOST.wrap(view) if device.is_host else topi.Array(view)
+        self.array: Any = HOST.wrap(view) if device.is_host else TopiArray(view)
 
     def read(self) -> tuple[Array, Array, Array]:
         """Its values; which of them have the bits that they had; the changed guards, counted from its start."""
@@ -97,14 +97,3 @@ class Guarded:
 
     def _elements(self, whole: Array) -> Array:
         return HOST.wrap(attrs.evolve(self._view, buffer=whole, dtype=whole.dtype))
-
-
-def unlike(expected: Array) -> Array:
-    """What to fill an output with, so that no element is right before it is written."""
-    if not dtypes.is_float(expected.dtype.name):
-        return np.asarray(~expected)
-    # A NaN with every bit set, which arithmetic does not make.
-    filled = np.full(expected.shape, -1, f"i{expected.itemsize}").view(expected.dtype)
-    with np.errstate(invalid="ignore"):
-        filled[np.isnan(expected)] = -12345.0
-    return filled

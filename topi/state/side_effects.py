@@ -10,16 +10,16 @@ from schedules.ir.symbols import Symbol
 from topi.core.aliasing import WriteError
 from topi.core.code import is_followed
 from topi.core.tracer import Tracer
-from topi.state import places
-from topi.state.arrays import Proxy, Watched
-from topi.state.places import MISSING, Found, Kind, Step
-from topi.state.walking import Walk, set_state, state_of
+from topi.state import sources
+from topi.state.proxy import Proxy, TrackedArray
+from topi.state.reachability import Reachability, set_state, state_of
+from topi.state.sources import MISSING, Accessor, GuardKind, Tracked
 
 
 class Tripwire:
     """Stands for an iterator or a queue, and ends the trace before anything is taken or put."""
 
-    def __init__(self, found: Found, tripped: list[str]) -> None:
+    def __init__(self, found: Tracked, tripped: list[str]) -> None:
         self._kind, self._label, self._tripped = type(found.value), found.label, tripped
 
     @property  # type: ignore[misc]
@@ -33,12 +33,12 @@ class Tripwire:
     __getattr__ = __iter__ = __next__ = _trip
 
 
-def first_written(walk: Walk, watched: Mapping[Found, Watched]) -> str | None:
+def first_written(walk: Reachability, watched: Mapping[Tracked, TrackedArray]) -> str | None:
     """Its label. Appending to a list that is never read counts only for arrays."""
     for each in walk.found:
         if each.is_only_appended_to:
             is_changed = holds_tracer(each.added())
-        elif each.kind is Kind.GENERATOR:
+        elif each.kind is GuardKind.GENERATOR:
             is_changed = repr(state_of(each.current)) != repr(each.held)
         else:
             is_changed = each.has_other_items() or any(each.changes(walk.stored))
@@ -47,7 +47,7 @@ def first_written(walk: Walk, watched: Mapping[Found, Watched]) -> str | None:
     return None
 
 
-def undo(walk: Walk, watched: Mapping[Found, Watched]) -> None:
+def undo(walk: Reachability, watched: Mapping[Tracked, TrackedArray]) -> None:
     """Puts back only what no other thread can have written. A private copy is simply dropped."""
     for each in walk.found:
         if each.has_readers:
@@ -55,16 +55,16 @@ def undo(walk: Walk, watched: Mapping[Found, Watched]) -> None:
                 _remove_tracers(each, walk.stored)
             continue
         for step, key, old in list(each.changes(walk.stored)):
-            places.write(each.value, step, key, old)
+            sources.write(each.value, step, key, old)
         if each.has_other_items():
             each.restore_items()
-        elif each.kind is Kind.GENERATOR:
+        elif each.kind is GuardKind.GENERATOR:
             set_state(each.value, each.held)
         elif each in watched and watched[each].is_written:
             watched[each].restore()
 
 
-def pass_on(walk: Walk) -> bool:
+def pass_on(walk: Reachability) -> bool:
     """Adds to each log what was added to its copy. False if another copy has been changed."""
     copies = [each for each in walk.found if each.has_readers and each.is_private]
     others = (each for each in copies if not each.is_only_appended_to)
@@ -76,29 +76,29 @@ def pass_on(walk: Walk) -> bool:
     return True
 
 
-def remove_stand_ins(walk: Walk, replaced: Iterable[Found]) -> None:
+def remove_stand_ins(walk: Reachability, replaced: Iterable[Tracked]) -> None:
     """From the places that held them, and from any that the function has stored them in."""
     for each in replaced:
         if each.stand_in is not MISSING:
             each.replace(MISSING)
     for each in (each for each in walk.found if each.stand_in is MISSING):
         stored = [(step, key) for step, key, _ in each.changes(walk.stored)]
-        if each.kind is Kind.SEQUENCE and each.has_other_items():
-            stored += [(Step.INDEX, at) for at in range(len(each.value))]
+        if each.kind is GuardKind.SEQUENCE and each.has_other_items():
+            stored += [(Accessor.INDEX, at) for at in range(len(each.value))]
         for place in stored:
-            if (real := _real(now := places.read(each.value, *place), {})) is not now:
-                places.write(each.value, *place, real)
+            if (real := _real(now := sources.read(each.value, *place), {})) is not now:
+                sources.write(each.value, *place, real)
 
 
-def _remove_tracers(found: Found, stored: set[str] | None) -> None:
+def _remove_tracers(found: Tracked, stored: set[str] | None) -> None:
     """Of all the changes to what other threads have too, only these are surely the trace's."""
     for step, key, old in list(found.changes(stored)):
-        if holds_tracer(places.read(found.value, step, key)):
-            places.write(found.value, step, key, old)
-    if found.kind is Kind.SEQUENCE and found.has_other_items():
+        if holds_tracer(sources.read(found.value, step, key)):
+            sources.write(found.value, step, key, old)
+    if found.kind is GuardKind.SEQUENCE and found.has_other_items():
         for at, item in reversed(list(enumerate(list(found.value)))):
             if holds_tracer(item):
-                places.write(found.value, Step.INDEX, at, MISSING)
+                sources.write(found.value, Accessor.INDEX, at, MISSING)
 
 
 def _real(value: Any, originals: dict[int, Any]) -> Any:

@@ -42,7 +42,7 @@ def range_of(axis: Axis) -> Span | None:
     return None
 
 
-class Axes:
+class ChunkAnalysis:
     """An axis of a stage is independent or has a halo if it is spatial and cut, and is reduced in parts if not."""
 
     def __init__(self, name: str, inputs: Mapping[te.Tensor, Sequence[Cuts]], outputs: Sequence[te.Tensor]):

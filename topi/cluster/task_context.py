@@ -13,15 +13,15 @@ import attrs
 from genericfunc import PluginError, Target, TargetError, plugins, scope
 from genericfunc.keys import canonical
 from genericfunc.target import plugin_names
+from topi.cluster.overrides import CapturedOverrides
 from topi.cluster.serialization import this_worker
-from topi.cluster.surroundings import Surroundings
 from topi.dispatch.fallback import fallback, policy_in_scope
 
 _OWN_PACKAGES = ("genericfunc", "schedules", "targets", "topi")
 
 
 @attrs.frozen
-class Destination:
+class TaskContext:
     """A target as text, which says no more of the hardware than the user did, and the plugins that served it."""
 
     target: str | None
@@ -29,10 +29,10 @@ class Destination:
     """For each, the name that it serves, its module and its distribution."""
     policy: Any
     """For falling back."""
-    surroundings: Surroundings
+    surroundings: CapturedOverrides
 
     @staticmethod
-    def of(target: Target | None) -> Destination:
+    def of(target: Target | None) -> TaskContext:
         names = plugin_names(target or Target("cpu"))
         serving = sorted(
             (canonical(each.name), each.module, each.distribution)
@@ -40,7 +40,9 @@ class Destination:
             if canonical(each.name) in names and _is_loaded(each.module)
         )
         packages = {*_OWN_PACKAGES, *(module.partition(".")[0] for _, module, _ in serving)}
-        return Destination(target and str(target), tuple(serving), policy_in_scope(), Surroundings(packages))
+        return TaskContext(
+            target and str(target), tuple(serving), policy_in_scope(), CapturedOverrides(packages)
+        )
 
     def __dask_tokenize__(self) -> str:
         return repr(self)

@@ -23,7 +23,7 @@ from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
 from schedules.te.tensor import Operation, WriteOp, operations_behind
 from topi.graph.batching import formulas
-from topi.graph.batching.formulas import Formula
+from topi.graph.batching.formulas import IndexFormula
 from topi.ops.sorting import ALONG
 
 _ONE = Polynomial.of(1)
@@ -31,7 +31,7 @@ _ELSEWHERE = Var("elsewhere")
 
 
 @attrs.frozen
-class Rows:
+class Batched:
     """Along `axis` lie `outer` batches, and in each of them `inner` elements for every row, as heads do."""
 
     axis: int
@@ -40,12 +40,12 @@ class Rows:
 
 
 @attrs.frozen
-class Shared:
+class Unbatched:
     """It depends on no row, and not on the batch's size."""
 
     repeated: frozenset[int] = frozenset()
     """The axes along which all elements are the same."""
-    formula: Formula | None = None
+    formula: IndexFormula | None = None
 
 
 @attrs.frozen
@@ -55,13 +55,13 @@ class Mixed:
     reason: str
     culprit: str | None = None
     """The node or the input that is to blame, once that is known."""
-    formula: Formula | None = None
+    formula: IndexFormula | None = None
 
 
-Fact = Rows | Shared | Mixed
+Fact = Batched | Unbatched | Mixed
 
 
-class Batch:
+class RowAnalysis:
     """The proofs for batches of `size` rows, which is a symbolic size or a number above 1."""
 
     def __init__(self, size: Expr, sizes: Iterable[Var]) -> None:
@@ -89,7 +89,7 @@ class Batch:
                 facts.update(dict.fromkeys(op.outputs, self._of_extern(op, facts, has_symbols)))
             elif type(op) is te.ComputeOp:
                 fact = self._of_stage(op, facts)
-                if not isinstance(fact, Rows):
+                if not isinstance(fact, Batched):
                     fact = attrs.evolve(fact, formula=formulas.of_stage(op, _formulas_in(facts)))
                 facts.update(dict.fromkeys(op.outputs, fact))
             elif op.parts:
@@ -106,40 +106,42 @@ class Batch:
         growing = {at for each in (*op.inputs, *op.outputs) for at in self.growing(each.shape)}
         if op.tag.startswith(ALONG):
             along, (fact,) = int(op.tag.removeprefix(ALONG)), given
-            if along in growing or (isinstance(fact, Rows) and fact.axis == along):
+            if along in growing or (isinstance(fact, Batched) and fact.axis == along):
                 return Mixed("works across the rows")
-            return Shared(fact.repeated - {along}) if isinstance(fact, Shared) else fact
+            return Unbatched(fact.repeated - {along}) if isinstance(fact, Unbatched) else fact
         if (
             growing
             or (has_symbols and self._variables)
-            or not all(isinstance(each, Shared) for each in given)
+            or not all(isinstance(each, Unbatched) for each in given)
         ):
             return Mixed("calls Python, of which nothing can be proved")
-        return Shared()
+        return Unbatched()
 
     def _settle(self, op: Operation, facts: dict[te.Tensor, Fact]) -> None:
         """A scan or a scatter reads what it writes, so the best is assumed, and weakened until each write keeps it."""
         writes = [each for each in op.parts if isinstance(each, WriteOp)]
-        facts.update({each: Shared(frozenset(range(each.ndim))) for write in writes for each in write.into})
+        facts.update(
+            {each: Unbatched(frozenset(range(each.ndim))) for write in writes for each in write.into}
+        )
         is_settled = False
         while not is_settled:
             is_settled = True
             for write, tensor in ((each, tensor) for each in writes for tensor in each.into):
                 if isinstance(before := facts[tensor], Mixed):
                     continue
-                found = self._of_stage(write, facts, before if isinstance(before, Rows) else None)
-                if isinstance(found, Shared) and isinstance(before, Shared):
-                    found = Shared(found.repeated & before.repeated)
+                found = self._of_stage(write, facts, before if isinstance(before, Batched) else None)
+                if isinstance(found, Unbatched) and isinstance(before, Unbatched):
+                    found = Unbatched(found.repeated & before.repeated)
                 facts[tensor], is_settled = found, is_settled and found == before
 
     def _of_stage(
-        self, op: te.ComputeOp, facts: Mapping[te.Tensor, Fact], wanted: Rows | None = None
+        self, op: te.ComputeOp, facts: Mapping[te.Tensor, Fact], wanted: Batched | None = None
     ) -> Fact:
         given = [facts[each] for each in op.input_tensors]
         mixed = [each for each in given if isinstance(each, Mixed)]
         for each in (each for each in mixed if each.formula is None):
             return each
-        shape, read = op.destinations[0].shape, [each for each in given if isinstance(each, Rows)]
+        shape, read = op.destinations[0].shape, [each for each in given if isinstance(each, Batched)]
         spatial, growing = set(op.axis), self.growing(shape)
         whole = {
             at: index
@@ -151,7 +153,7 @@ class Batch:
         if not read and wanted is None:
             repeated = frozenset(at for at in whole if self._is_free(op, facts, whole, at, growing))
             if growing <= repeated and (growing or self._is_free(op, facts, whole, None, growing)):
-                return Shared(repeated)
+                return Unbatched(repeated)
         places = sorted(
             (at for at in whole if growing <= {at}), key=lambda at: not (read and read[0].axis == at)
         )
@@ -164,28 +166,28 @@ class Batch:
             return Mixed("reads across the rows, or uses their places or their number")
         return Mixed("uses the rows' places or their number")
 
-    def _layouts(self, shape: Sequence[Any], places: Sequence[int]) -> Iterator[Rows]:
+    def _layouts(self, shape: Sequence[Any], places: Sequence[int]) -> Iterator[Batched]:
         """Each way in which one of these axes could hold the rows, the likeliest first."""
         shares = {at: share for at in places if (share := self.share(shape[at])) is not None}
-        yield from (Rows(at, share) for at, share in shares.items())
-        yield from (Rows(at, _ONE, share) for at, share in shares.items() if share != _ONE)
+        yield from (Batched(at, share) for at, share in shares.items())
+        yield from (Batched(at, _ONE, share) for at, share in shares.items() if share != _ONE)
         for at, share in shares.items():
             for inner in _divisors(share):
                 if inner not in (_ONE, share):
-                    yield Rows(at, inner, share.divided(inner)[0])
+                    yield Batched(at, inner, share.divided(inner)[0])
 
     def _is_free(
         self,
         op: te.ComputeOp,
         facts: Mapping[te.Tensor, Fact],
         whole: Mapping[int, Axis],
-        claim: Rows | int | None,
+        claim: Batched | int | None,
         growing: set[int],
     ) -> bool:
         """Whether the stage is free of the batch's size, and has these rows or repeats along this axis."""
         ranges, values = self._ranges, dict[Expr, Expr]()
         banned, exempt = {_ELSEWHERE, self._row, *self._variables}, set(growing)
-        if isinstance(claim, Rows):
+        if isinstance(claim, Batched):
             position = Polynomial()
             digits = (Var("outer"), claim.outer), (self._row, self._size), (Var("inner"), claim.inner)
             for digit, base in (each for each in digits if each[1] != _ONE):
@@ -218,9 +220,9 @@ class Batch:
         if not isinstance(node, Read):
             return node
         indices = list(node.operands)
-        if isinstance(fact := facts[node.tensor], Shared):
+        if isinstance(fact := facts[node.tensor], Unbatched):
             indices = [ZERO if at in fact.repeated else each for at, each in enumerate(indices)]
-        elif isinstance(fact, Rows):
+        elif isinstance(fact, Batched):
             step, rest = Polynomial.of(indices[fact.axis]).around(self._row)
             outer, inner = rest.divided(self._size * fact.inner)
             is_inside = step == fact.inner and all(map(ranges.is_nonnegative, (inner, step - inner - 1)))
@@ -231,7 +233,7 @@ class Batch:
 
 
 def _formulas_in(facts: Mapping[te.Tensor, Fact]) -> formulas.Known:
-    return lambda tensor: None if isinstance(fact := facts[tensor], Rows) else fact.formula
+    return lambda tensor: None if isinstance(fact := facts[tensor], Batched) else fact.formula
 
 
 def _divisors(product: Polynomial) -> Iterator[Polynomial]:

@@ -32,8 +32,8 @@ from targets.runtime.dlpack import Exported
 from topi.core import csr
 from topi.core.code import Names, Use, is_compared_by_value, is_followed, is_ours, is_users, names_in
 from topi.core.tracer import Tracer
-from topi.state.arrays import Proxy, usable_view
-from topi.state.places import MISSING, Found, Kind, Place, Step, contents
+from topi.state.proxy import Proxy, usable_view
+from topi.state.sources import MISSING, Accessor, GuardKind, Source, Tracked, contents
 
 LARGEST_INTEGER = 2**62
 _MOST_FOUND = 100_000
@@ -43,7 +43,7 @@ _UNCALLED = frozenset({
     "__annotate__", "__annotate_func__", "__del__", "__delattr__", "__eq__", "__getstate__", "__hash__",
     "__init_subclass__", "__replace__", "__repr__", "__setattr__", "__setstate__",
 })  # fmt: skip
-_DATA = (Kind.ARRAY, Kind.NUMBER, Kind.VALUE)
+_DATA = (GuardKind.ARRAY, GuardKind.NUMBER, GuardKind.VALUE)
 _NUMPYS_RANDOM = {("np", "random"), ("numpy", "random")}
 _TORCHS_RANDOM = ("bernoulli", "multinomial", "normal", "rand")
 _ALWAYS_READ = frozenset({"__wrapped__", "_buffers", "_modules", "_parameters"})  # The last are PyTorch's.
@@ -62,9 +62,9 @@ _PARTS: dict[type, tuple[str, ...]] = {
 }
 
 
-class Walk:
+class Reachability:
     def __init__(self) -> None:
-        self.found: list[Found] = []
+        self.found: list[Tracked] = []
         """Each after the holder of its first place."""
         self.stored: set[str] | None = set()
         """The names that the code may assign to; None if it computes them."""
@@ -77,10 +77,10 @@ class Walk:
         self.calls_type = False
         self.is_endless = False
         """Whether it reaches too much to guard."""
-        self.streams: list[Found] = []
+        self.streams: list[Tracked] = []
         """Iterators and queues, from which nothing can be taken and put back."""
         self.draws_unseen = self.has_stand_ins = self.has_caches = False
-        self._by_identity: dict[int, Found] = {}
+        self._by_identity: dict[int, Tracked] = {}
         self._codes: set[types.CodeType] = set()
         self._attributes, self._compared = set[str](), set[str]()
         self._changed, self._nonlocals = set[str](), set[str]()
@@ -88,11 +88,11 @@ class Walk:
         self._reflects = False
         self._edits = 0
 
-    def add(self, value: Any, label: str, place: Place) -> None:
+    def add(self, value: Any, label: str, place: Source) -> None:
         self._reach(value, label, place, None)
 
     def _add_root(self, value: Any, label: str) -> None:
-        self._reach(value, label, Place(None, Step.ROOT, value), None)
+        self._reach(value, label, Source(None, Accessor.ROOT, value), None)
 
     def finish(self) -> None:
         """Names that were met late may lead on from objects that were met early."""
@@ -105,32 +105,33 @@ class Walk:
                     self.is_endless = True
                     break
         self.tells_numbers |= self.calls_type or any(
-            each.kind is Kind.NUMBER and not self._compared.isdisjoint(each.reached_as) for each in self.found
+            each.kind is GuardKind.NUMBER and not self._compared.isdisjoint(each.reached_as)
+            for each in self.found
         )
 
-    def may_write(self, found: Found, *, may_add: bool = True) -> bool:
+    def may_write(self, found: Tracked, *, may_add: bool = True) -> bool:
         """Whether the code has a statement that would change it, or if `may_add` give it a new attribute."""
         names: set[Any]
         match found.kind:
-            case Kind.GENERATOR:
+            case GuardKind.GENERATOR:
                 is_bound = any(place.key == "__self__" for place in found.places if place.holder)
                 return is_bound or any(hasattr(found.value, x) for x in self._attributes if x[0] != "_")
-            case Kind.ARRAY | Kind.MAPPING | Kind.SEQUENCE | Kind.SET:
+            case GuardKind.ARRAY | GuardKind.MAPPING | GuardKind.SEQUENCE | GuardKind.SET:
                 return not self._changed.isdisjoint(found.reached_as)
-            case Kind.CELL:
+            case GuardKind.CELL:
                 return found.label in self._nonlocals
-            case Kind.CLASS:
+            case GuardKind.CLASS:
                 names = {name for (_, name), part in found.parts.items() if part.kind in _DATA}
-            case Kind.NAMESPACE:
+            case GuardKind.NAMESPACE:
                 names = found.uses if any(place.key == "__dict__" for place in found.places) else set()
                 names = names if may_add else names & found.held.keys()
-            case _ if (Step.PART, "__globals__") in found.parts:
+            case _ if (Accessor.PART, "__globals__") in found.parts:
                 return names_in(found.value.__code__).assigns_globals
             case _:
-                names = {name for step, name in found.parts if step is Step.FIELD}
+                names = {name for step, name in found.parts if step is Accessor.FIELD}
         return bool(names if self.stored is None else names & self.stored)
 
-    def _reach(self, value: Any, label: str, place: Place, name: str | None) -> Found:
+    def _reach(self, value: Any, label: str, place: Source, name: str | None) -> Tracked:
         holder = place.holder
         if holder is None or (found := holder.parts.get(place[1:])) is None:
             if (found := self._by_identity.get(id(value))) is None:
@@ -144,45 +145,52 @@ class Walk:
             self._edits += 1
         return found
 
-    def _new(self, value: Any, label: str, place: Place) -> Found:
-        is_namespace = place.step is Step.PART and place.key in ("__dict__", "__globals__")
-        found = Found(value, label, Kind.NAMESPACE if is_namespace else _kind_of(value))
-        if found.kind in (Kind.NAMESPACE, Kind.MAPPING):
+    def _new(self, value: Any, label: str, place: Source) -> Tracked:
+        is_namespace = place.step is Accessor.PART and place.key in ("__dict__", "__globals__")
+        found = Tracked(value, label, GuardKind.NAMESPACE if is_namespace else _kind_of(value))
+        if found.kind in (GuardKind.NAMESPACE, GuardKind.MAPPING):
             found.held = dict(dict.items(value)) if isinstance(value, dict) else dict(value)
-        elif found.kind is Kind.CLASS:
+        elif found.kind is GuardKind.CLASS:
             found.held = dict(vars(value))
-        elif found.kind in (Kind.SEQUENCE, Kind.SET):
-            found.held = (set if found.kind is Kind.SET else list)(value)
-        elif found.kind is Kind.GENERATOR:
+        elif found.kind in (GuardKind.SEQUENCE, GuardKind.SET):
+            found.held = (set if found.kind is GuardKind.SET else list)(value)
+        elif found.kind is GuardKind.GENERATOR:
             found.held = state_of(value)
-        elif found.kind is Kind.OBJECT:
+        elif found.kind is GuardKind.OBJECT:
             kind = type(value)
-            self.calls_type |= value is type and place.step is not Step.TYPE
+            self.calls_type |= value is type and place.step is not Accessor.TYPE
             self.has_stand_ins |= kind in (Symbol, Proxy)
             is_stream = issubclass(kind, Iterator) or kind.__module__ in ("queue", "_queue")
             if is_stream and not (is_users(kind.__module__) or issubclass(kind, io.IOBase)):
                 self.streams.append(found)
-        if found.kind not in (Kind.VALUE, Kind.NUMBER):
+        if found.kind not in (GuardKind.VALUE, GuardKind.NUMBER):
             self._by_identity[id(value)] = found
         self.found.append(found)
         return found
 
-    def _part(self, holder: Found, name: str) -> Found:
+    def _part(self, holder: Tracked, name: str) -> Tracked:
         label = holder.label if name.startswith("__") else f"{holder.label}.{name}"
-        if (known := holder.parts.get((Step.PART, name))) is not None:
+        if (known := holder.parts.get((Accessor.PART, name))) is not None:
             return known
-        return self._reach(getattr(holder.value, name), label, Place(holder, Step.PART, name), None)
+        return self._reach(getattr(holder.value, name), label, Source(holder, Accessor.PART, name), None)
 
-    def _expand(self, found: Found) -> None:
+    def _expand(self, found: Tracked) -> None:
         value, kind = found.value, type(found.value)
-        if found.kind in (Kind.MAPPING, Kind.SEQUENCE, Kind.SET):
+        if found.kind in (GuardKind.MAPPING, GuardKind.SEQUENCE, GuardKind.SET):
             self._expand_items(found)
-        elif found.kind is Kind.CLASS:
+        elif found.kind is GuardKind.CLASS:
             self._expand_class(found)
         elif kind is np.ndarray and value.dtype == object:
             for item in (item for item in value.flat if not issubclass(type(item), _VALUES)):
                 self._add_root(item, f"{found.label}[...]")
-        if found.kind in (Kind.VALUE, Kind.NUMBER, Kind.ARRAY, Kind.NAMESPACE, Kind.CLASS, Kind.CELL):
+        if found.kind in (
+            GuardKind.VALUE,
+            GuardKind.NUMBER,
+            GuardKind.ARRAY,
+            GuardKind.NAMESPACE,
+            GuardKind.CLASS,
+            GuardKind.CELL,
+        ):
             return
         if kind is types.FunctionType:
             self._expand_function(found)
@@ -198,10 +206,12 @@ class Walk:
             if not issubclass(kind, Tracer | Symbol) and "__wrapped__" in getattr(value, "__dict__", ()):
                 self._part(found, "__wrapped__")
         elif issubclass(kind, weakref.ref):
-            self._reach(weakref.ref.__call__(value), found.label, Place(found, Step.REFERENT, None), None)
+            self._reach(
+                weakref.ref.__call__(value), found.label, Source(found, Accessor.REFERENT, None), None
+            )
         elif kind is contextvars.ContextVar:
-            self._reach(value.get(MISSING), found.label, Place(found, Step.SETTING, None), None)
-        elif found.kind is not Kind.GENERATOR and found not in self.streams:
+            self._reach(value.get(MISSING), found.label, Source(found, Accessor.SETTING, None), None)
+        elif found.kind is not GuardKind.GENERATOR and found not in self.streams:
             for name in next((names for each, names in _PARTS.items() if issubclass(kind, each)), ()):
                 self._part(found, name)
             self._expand_instance(found)
@@ -212,42 +222,42 @@ class Walk:
                 for each in _cached_by(value):
                     self._add_root(each, f"{found.label}()")
 
-    def _expand_items(self, found: Found) -> None:
+    def _expand_items(self, found: Tracked) -> None:
         for name in found.reached_as:
             found.uses |= {Use.WHOLE} if name is None or self._reflects_on(name) else self._uses[name]
         if is_users(type(found.value).__module__):
             found.uses.add(Use.WHOLE)
-        held, step = found.held, Step.KEY if found.kind is Kind.MAPPING else Step.INDEX
+        held, step = found.held, Accessor.KEY if found.kind is GuardKind.MAPPING else Accessor.INDEX
         keys: Iterable[Any] = [each for each in found.uses if not isinstance(each, Use)]
-        if found.kind is not Kind.SEQUENCE and Use.WHOLE in found.uses:
+        if found.kind is not GuardKind.SEQUENCE and Use.WHOLE in found.uses:
             for member in [each for each in held if type(each) is not str and is_followed(each)]:
                 self._add_root(member, f"{found.label}[...]")
-        if found.kind is Kind.SET:
+        if found.kind is GuardKind.SET:
             return
         if Use.WHOLE in found.uses:
-            keys = held if step is Step.KEY else range(len(held))
+            keys = held if step is Accessor.KEY else range(len(held))
             if len(held) > _MOST_NUMBERS:
                 keys = [key for key in keys if not issubclass(type(held[key]), _VALUES)]
-        elif step is Step.INDEX:
+        elif step is Accessor.INDEX:
             keys = [key % len(held) for key in keys if type(key) is int and -len(held) <= key < len(held)]
         for key in keys:
-            item = held.get(key, MISSING) if step is Step.KEY else held[key]
+            item = held.get(key, MISSING) if step is Accessor.KEY else held[key]
             spelled = key if type(key) in (int, str) else "..."
-            self._reach(item, f"{found.label}[{spelled}]", Place(found, step, key), None)
+            self._reach(item, f"{found.label}[{spelled}]", Source(found, step, key), None)
 
     def _reflects_on(self, name: str) -> bool:
         return self._reflects and not self._uses[name]
 
-    def _look_up(self, namespace: Found, names: Iterable[str], prefix: str) -> None:
-        step = Step.MEMBER if namespace.kind is Kind.CLASS else Step.KEY
-        if namespace.kind is Kind.MAPPING:  # It was first met as a plain dict, and is followed whole.
+    def _look_up(self, namespace: Tracked, names: Iterable[str], prefix: str) -> None:
+        step = Accessor.MEMBER if namespace.kind is GuardKind.CLASS else Accessor.KEY
+        if namespace.kind is GuardKind.MAPPING:  # It was first met as a plain dict, and is followed whole.
             return
         for name in set(names) - namespace.uses:
             namespace.uses.add(name)
             if name in namespace.held and not _is_library(name, value := namespace.held[name]):
                 is_named = name in self._uses
                 self._reach(
-                    value, f"{prefix}{name}", Place(namespace, step, name), name if is_named else None
+                    value, f"{prefix}{name}", Source(namespace, step, name), name if is_named else None
                 )
 
     def _names_for(self, held: Iterable[Any], *, takes_all: bool = False) -> set[str]:
@@ -255,12 +265,12 @@ class Walk:
             return self._attributes
         return self._attributes | {name for name in held if type(name) is str and not name.startswith("__")}
 
-    def _expand_instance(self, found: Found) -> None:
+    def _expand_instance(self, found: Tracked) -> None:
         value, kind = found.value, type(found.value)
         users = [each for each in kind.__mro__ if is_users(each.__module__)]
         # A library's code may read these for the user's, by names that are not seen.
         takes_all = (
-            found.kind is Kind.RECORD
+            found.kind is GuardKind.RECORD
             or issubclass(kind, Mapping | Sequence)
             or csr.is_sparse(value)
             or (bool(users) and hasattr(kind, "__getattr__"))
@@ -277,13 +287,13 @@ class Walk:
         for each in users:
             slots = [name for name, slot in vars(each).items() if type(slot) is types.MemberDescriptorType]
             for name in self._names_for(slots, takes_all=takes_all).intersection(slots):
-                place = Place(found, Step.FIELD, name)
+                place = Source(found, Accessor.FIELD, name)
                 named = name if name in self._uses else None
                 self._reach(getattr(value, name, MISSING), f"{found.label}.{name}", place, named)
         if users:
-            self._reach(kind, kind.__name__, Place(found, Step.TYPE, None), "__class__")
+            self._reach(kind, kind.__name__, Source(found, Accessor.TYPE, None), "__class__")
 
-    def _expand_class(self, found: Found) -> None:
+    def _expand_class(self, found: Tracked) -> None:
         is_called = found.reached_as != {"__class__"}
         hooks = {name for name, each in found.held.items() if name.startswith("__") and _is_method(each)}
         hooks -= _UNCALLED if is_called else _UNCALLED | _CONSTRUCTORS
@@ -295,10 +305,10 @@ class Walk:
         for at, base in enumerate(bases[1:], 1):
             if is_users(base.__module__):
                 self._reach(
-                    base, base.__name__, Place(found, Step.BASE, at), None if is_called else "__class__"
+                    base, base.__name__, Source(found, Accessor.BASE, at), None if is_called else "__class__"
                 )
 
-    def _expand_module(self, found: Found) -> None:
+    def _expand_module(self, found: Tracked) -> None:
         module, prefix = found.value, f"{found.label}."
         if is_users(module.__name__):
             namespace = self._part(found, "__dict__")
@@ -308,7 +318,7 @@ class Walk:
                 self._add_root(each, type(each).__name__)
         self.calls_type |= module is builtins and "type" in self._attributes
 
-    def _expand_function(self, found: Found) -> None:
+    def _expand_function(self, found: Tracked) -> None:
         function = found.value
         if function.__dict__:
             names = self._attributes | {"__wrapped__", "registry"}
@@ -320,16 +330,18 @@ class Walk:
             self._note(names_in(code))
         for at, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
             if is_own or (callable(contents(cell)) and is_followed(contents(cell))):
-                holder = self._reach(cell, name, Place(found, Step.CELL, at), None)
+                holder = self._reach(cell, name, Source(found, Accessor.CELL, at), None)
                 if type(value := contents(cell)) is not types.ModuleType or not _is_library(name, value):
-                    self._reach(value, name, Place(holder, Step.CONTENTS, None), name if is_own else None)
+                    self._reach(
+                        value, name, Source(holder, Accessor.CONTENTS, None), name if is_own else None
+                    )
         if not is_own:
             return
         for name in ("__defaults__", "__kwdefaults__"):
             defaults = getattr(function, name) or ()
             values = defaults.values() if type(defaults) is dict else defaults
             if any(id(function) not in self.definitions or not _is_constant(each) for each in values):
-                self._reach(defaults, found.label, Place(found, Step.FIELD, name), None)
+                self._reach(defaults, found.label, Source(found, Accessor.FIELD, name), None)
         used, namespace = names_in(code), self._part(found, "__globals__")
         names = {name for name in used.globals if name in namespace.held or not hasattr(builtins, name)}
         if used.evaluates:
@@ -402,39 +414,39 @@ def _cached_by(function: Any) -> list[Any]:
     ]
 
 
-def _kind_of(value: Any) -> Kind:
+def _kind_of(value: Any) -> GuardKind:
     kind = type(value)
     if kind is float or (kind is int and abs(value) < LARGEST_INTEGER):
-        return Kind.NUMBER
+        return GuardKind.NUMBER
     if issubclass(kind, np.generic) and kind is not np.bool_ and value.dtype.name in dtypes.STORED:
-        return Kind.NUMBER
+        return GuardKind.NUMBER
     if value is MISSING or issubclass(kind, _VALUES):
-        return Kind.VALUE
+        return GuardKind.VALUE
     if issubclass(kind, type):
-        return Kind.CLASS if is_users(value.__module__) else Kind.OBJECT
+        return GuardKind.CLASS if is_users(value.__module__) else GuardKind.OBJECT
     for kinds, found in _KINDS:
         if issubclass(kind, kinds):
             return found
     if is_ours(kind.__module__) or kind in (types.FunctionType, types.ModuleType):
-        return Kind.OBJECT
+        return GuardKind.OBJECT
     if issubclass(kind, types.MethodType | types.BuiltinMethodType):
-        return Kind.RECORD if kind is types.MethodType else Kind.OBJECT
+        return GuardKind.RECORD if kind is types.MethodType else GuardKind.OBJECT
     if kind.__module__.startswith("numpy.random") and hasattr(kind, "standard_normal"):
-        return Kind.GENERATOR
+        return GuardKind.GENERATOR
     is_array = kind.__module__.startswith("pandas") and hasattr(kind, "__array__")
     if is_array or ((hasattr(kind, "__dlpack__") or usable_view(value)) and not csr.is_sparse(value)):
-        return Kind.ARRAY
-    return Kind.RECORD if is_compared_by_value(value) and is_users(kind.__module__) else Kind.OBJECT
+        return GuardKind.ARRAY
+    return GuardKind.RECORD if is_compared_by_value(value) and is_users(kind.__module__) else GuardKind.OBJECT
 
 
-_KINDS: tuple[tuple[Any, Kind], ...] = (
-    ((np.ndarray, Exported, bytearray, array.array, memoryview), Kind.ARRAY),
-    ((dict, types.MappingProxyType), Kind.MAPPING),
-    ((list, tuple, collections.deque), Kind.SEQUENCE),
-    (set, Kind.SET),
-    (types.CellType, Kind.CELL),
-    (random.SystemRandom, Kind.OBJECT),
-    (random.Random, Kind.GENERATOR),
+_KINDS: tuple[tuple[Any, GuardKind], ...] = (
+    ((np.ndarray, Exported, bytearray, array.array, memoryview), GuardKind.ARRAY),
+    ((dict, types.MappingProxyType), GuardKind.MAPPING),
+    ((list, tuple, collections.deque), GuardKind.SEQUENCE),
+    (set, GuardKind.SET),
+    (types.CellType, GuardKind.CELL),
+    (random.SystemRandom, GuardKind.OBJECT),
+    (random.Random, GuardKind.GENERATOR),
 )
 
 

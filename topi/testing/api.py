@@ -16,10 +16,10 @@ from targets.runtime.host import HOST
 from topi.core.operator import Operator
 from topi.dispatch.variants import afresh
 from topi.testing.cases import Case
-from topi.testing.deriving import derived
-from topi.testing.placing import PLAIN, Guarded
-from topi.testing.running import Outcome, run
-from topi.testing.shrinking import shrunk
+from topi.testing.generate import derived
+from topi.testing.layouts import PLAIN, GuardedArray
+from topi.testing.runner import Outcome, run
+from topi.testing.shrink import shrunk
 
 
 class CheckError(Error, AssertionError):
@@ -115,7 +115,9 @@ def _smallest(case: Case, outcome: Outcome, target: Target, device: Device) -> C
         lines.append(f"  after leaving the target: {outcome.fallback}")
     error = CheckError("\n".join([*lines, "The smallest failing input:", *_described(case)]))
     pairs = zip(case.arrays, case.layouts, strict=True)
-    args, error.keywords = case.call([Guarded(x, layout, HOST, is_input=True).array for x, layout in pairs])
+    args, error.keywords = case.call(
+        [GuardedArray(x, layout, HOST, is_input=True).array for x, layout in pairs]
+    )
     error.arguments, error.chosen, error.__cause__ = tuple(args), chosen, outcome.cause
     return error
 

@@ -15,7 +15,7 @@ from topi.core.code import Use
 MISSING: Any = object()
 
 
-class Step(enum.Enum):
+class Accessor(enum.Enum):
     """How to get from an object to a part of it: the source of that expression, given the object and a key."""
 
     ROOT = "{1}"
@@ -34,7 +34,7 @@ class Step(enum.Enum):
     BASE = "{0}.__mro__[{1}]"
 
 
-class Kind(enum.Enum):
+class GuardKind(enum.Enum):
     """What has to stay as it was."""
 
     VALUE = "its type and its value"
@@ -52,33 +52,33 @@ class Kind(enum.Enum):
     GENERATOR = "nothing, and a function that draws from it cannot be compiled"
 
 
-class Place(NamedTuple):
-    holder: Found | None
-    step: Step
+class Source(NamedTuple):
+    holder: Tracked | None
+    step: Accessor
     key: Any
 
     @property
     def is_assignable(self) -> bool:
-        if self.holder is not None and isinstance(self.holder.value, tuple) and self.step is Step.INDEX:
+        if self.holder is not None and isinstance(self.holder.value, tuple) and self.step is Accessor.INDEX:
             kind = type(self.holder.value)
             return (kind is tuple or hasattr(kind, "_fields")) and self.holder.is_replaceable
-        if self.step is Step.PART and self.key == "args":
+        if self.step is Accessor.PART and self.key == "args":
             return self.holder is not None and isinstance(self.holder.value, functools.partial)
-        if self.step is Step.KEY:
+        if self.step is Accessor.KEY:
             return self.holder is not None and isinstance(self.holder.value, dict)
-        return self.step in (Step.INDEX, Step.MEMBER, Step.FIELD, Step.CONTENTS)
+        return self.step in (Accessor.INDEX, Accessor.MEMBER, Accessor.FIELD, Accessor.CONTENTS)
 
 
 @attrs.define(eq=False)
-class Found:
+class Tracked:
     value: Any
     label: str
     """How the user would spell it."""
-    kind: Kind
+    kind: GuardKind
     held: Any = None
     """A shallow copy of a container, or the state of a random generator."""
-    places: list[Place] = attrs.field(factory=list)
-    parts: dict[tuple[Step, Any], Found] = attrs.field(factory=dict)
+    places: list[Source] = attrs.field(factory=list)
+    parts: dict[tuple[Accessor, Any], Tracked] = attrs.field(factory=dict)
     reached_as: set[str | None] = attrs.field(factory=set)
     """The names under which code can get it; None for any other way."""
     uses: set[Hashable] = attrs.field(factory=set)
@@ -103,7 +103,7 @@ class Found:
 
     @property
     def is_only_appended_to(self) -> bool:
-        return self.kind in (Kind.SEQUENCE, Kind.SET) and self.uses <= {Use.APPEND}
+        return self.kind in (GuardKind.SEQUENCE, GuardKind.SET) and self.uses <= {Use.APPEND}
 
     def replace(self, stand_in: Any) -> None:
         """In all of its places, unless they have been assigned to since. `MISSING` puts it back."""
@@ -113,7 +113,7 @@ class Found:
             self.stand_in = stand_in
         for holder, step, key in (each for each in self.places if each.is_assignable):
             assert holder is not None
-            if isinstance(holder.value, tuple) and step is Step.INDEX:
+            if isinstance(holder.value, tuple) and step is Accessor.INDEX:
                 items = [*holder.current[:key], now, *holder.current[key + 1 :]]
                 is_back = all(a is b for a, b in zip(items, holder.value, strict=True))
                 holder.replace(MISSING if is_back else tuple.__new__(type(holder.value), items))
@@ -121,22 +121,24 @@ class Found:
                 write(holder.current, step, key, now)
         self.stand_in = stand_in
 
-    def changes(self, stored: set[str] | None) -> Iterator[tuple[Step, Any, Any]]:
+    def changes(self, stored: set[str] | None) -> Iterator[tuple[Accessor, Any, Any]]:
         """Each of its own places that has been assigned to, with what it held. `stored` are the names to look at."""
-        before: dict[tuple[Step, Any], Any] = {
+        before: dict[tuple[Accessor, Any], Any] = {
             place: part.value
             for place, part in self.parts.items()
-            if place[0] is Step.CONTENTS
-            or (place[0] is Step.FIELD and (stored is None or place[1] in stored))
+            if place[0] is Accessor.CONTENTS
+            or (place[0] is Accessor.FIELD and (stored is None or place[1] in stored))
         }
-        if self.kind is Kind.CELL and stored is not None and self.label not in stored:
+        if self.kind is GuardKind.CELL and stored is not None and self.label not in stored:
             return
-        if self.kind in (Kind.NAMESPACE, Kind.CLASS):
-            step = Step.KEY if self.kind is Kind.NAMESPACE else Step.MEMBER
+        if self.kind in (GuardKind.NAMESPACE, GuardKind.CLASS):
+            step = Accessor.KEY if self.kind is GuardKind.NAMESPACE else Accessor.MEMBER
             names = self.uses if stored is None else self.uses & stored
             before |= {(step, name): self.held.get(name, MISSING) for name in names}
-        elif self.kind is Kind.MAPPING and Use.WHOLE in self.uses:
-            before |= {(Step.KEY, key): self.held.get(key, MISSING) for key in (*self.held, *self.current)}
+        elif self.kind is GuardKind.MAPPING and Use.WHOLE in self.uses:
+            before |= {
+                (Accessor.KEY, key): self.held.get(key, MISSING) for key in (*self.held, *self.current)
+            }
         for (step, key), old in before.items():
             now, part = read(self.current, step, key), self.parts.get((step, key))
             if now is not old and (part is None or now is not part.current):
@@ -144,25 +146,29 @@ class Found:
 
     def has_other_items(self) -> bool:
         """For a list, a deque or a set."""
-        if self.kind is Kind.SET:
+        if self.kind is GuardKind.SET:
             return bool(self.current != self.held)
-        if self.kind is not Kind.SEQUENCE or isinstance(self.value, tuple):
+        if self.kind is not GuardKind.SEQUENCE or isinstance(self.value, tuple):
             return False
         return len(self.current) != len(self.held) or any(
-            now is not old and now is not getattr(self.parts.get((Step.INDEX, at)), "stand_in", MISSING)
+            now is not old and now is not getattr(self.parts.get((Accessor.INDEX, at)), "stand_in", MISSING)
             for at, (now, old) in enumerate(zip(list(self.current), self.held, strict=False))
         )
 
     def added(self) -> list[Any]:
         """For one that is only appended to."""
-        return list(self.current - self.held) if self.kind is Kind.SET else [*self.current][len(self.held) :]
+        return (
+            list(self.current - self.held)
+            if self.kind is GuardKind.SET
+            else [*self.current][len(self.held) :]
+        )
 
     def restore_items(self) -> None:
         self.current.clear()
         self.extend(self.current, self.held)
 
     def extend(self, container: Any, items: Any) -> None:
-        (container.update if self.kind is Kind.SET else container.extend)(items)
+        (container.update if self.kind is GuardKind.SET else container.extend)(items)
 
 
 def lookup(mapping: Mapping[Any, Any], key: Hashable) -> Any:
@@ -177,33 +183,33 @@ def contents(cell: Any) -> Any:
         return MISSING
 
 
-def read(holder: Any, step: Step, key: Any) -> Any:
+def read(holder: Any, step: Accessor, key: Any) -> Any:
     match step:
-        case Step.KEY:
+        case Accessor.KEY:
             return lookup(holder, key)
-        case Step.MEMBER:
+        case Accessor.MEMBER:
             return vars(holder).get(key, MISSING)
-        case Step.INDEX:
+        case Accessor.INDEX:
             return holder[key] if key < len(holder) else MISSING
-        case Step.CONTENTS:
+        case Accessor.CONTENTS:
             return contents(holder)
     return getattr(holder, key, MISSING)
 
 
-def write(holder: Any, step: Step, key: Any, value: Any) -> None:
+def write(holder: Any, step: Accessor, key: Any, value: Any) -> None:
     """Passes by a user's ``__setattr__`` and ``__setitem__``. `MISSING` empties the place."""
-    if step is Step.PART:
+    if step is Accessor.PART:
         holder.__setstate__((holder.func, value, holder.keywords, vars(holder)))
         return
     owner: Any = object
-    if step is Step.CONTENTS:
+    if step is Accessor.CONTENTS:
         key = "cell_contents"
-    elif step is Step.MEMBER:
+    elif step is Accessor.MEMBER:
         owner = type
-    elif step is not Step.FIELD:
+    elif step is not Accessor.FIELD:
         kinds = (collections.OrderedDict, dict, list, collections.deque)
         owner = next(each for each in kinds if isinstance(holder, each))
-    action = "item" if step in (Step.KEY, Step.INDEX) else "attr"
+    action = "item" if step in (Accessor.KEY, Accessor.INDEX) else "attr"
     if value is MISSING:
         getattr(owner, f"__del{action}__")(holder, key)
     else:

@@ -18,14 +18,14 @@ from topi.core.arguments import Arguments
 from topi.core.operator import Operator
 from topi.dispatch.implementations import defined
 from topi.dispatch.specialize import input_names
-from topi.testing import rounding
+from topi.oracle import rounding
 
 _MARGIN = 4  # A result may be this many times as far from the definition's as any disturbed one was.
 _TRIALS = (1, 3, 20)  # Most results pass after the first, and one fails only after all.
 _NO_KEYS = "reference -keys=definition"  # So that no override serves a call that a definition makes.
 
 
-class Definition:
+class DefinitionFacts:
     """An operator's tensors for one call, with no override of any operator. Making it evaluates nothing."""
 
     def __init__(self, operator: Operator, arguments: Arguments, arrays: Sequence[Array]) -> None:
@@ -75,7 +75,7 @@ class Definition:
 class Oracle:
     """Raises what the definition raises, if it refuses these arrays."""
 
-    def __init__(self, definition: Definition, arrays: Sequence[Array]) -> None:
+    def __init__(self, definition: DefinitionFacts, arrays: Sequence[Array]) -> None:
         self.definition = definition
         self._arrays = dict(zip(definition.inputs, arrays, strict=True))
         self.expected = self._evaluated(lambda op: op)
@@ -152,3 +152,14 @@ def distance(found: Array, expected: Array) -> Array:
             return np.where(found == expected, 0, np.maximum(np.abs(a - b), 1))
         apart = np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf)
         return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, apart)
+
+
+def poison_for(expected: Array) -> Array:
+    """Returns what to fill an output with, so that no element is right before it is written."""
+    if not dtypes.is_float(expected.dtype.name):
+        return np.asarray(~expected)
+    # A NaN with every bit set, which arithmetic does not make.
+    filled = np.full(expected.shape, -1, f"i{expected.itemsize}").view(expected.dtype)
+    with np.errstate(invalid="ignore"):
+        filled[np.isnan(expected)] = -12345.0
+    return filled

@@ -27,10 +27,10 @@ from schedules.ir import dtypes
 from targets.runtime import transfers
 from targets.runtime.arrays import view_of
 from targets.runtime.host import HOST
-from topi.cluster.axes import Box, Cuts, Span
-from topi.cluster.chunks import Declared
-from topi.cluster.destinations import Destination
+from topi.cluster.chunk_analysis import Box, Cuts, Span
+from topi.cluster.chunk_spec import ChunkSpec
 from topi.cluster.errors import ChunkError
+from topi.cluster.task_context import TaskContext
 from topi.core.arguments import is_chunked
 
 _POOLS_IN_A_WORKER = 10
@@ -55,10 +55,10 @@ def cuts_of(array: Any) -> tuple[Cuts, ...]:
     return tuple(tuple(sorted(set(itertools.accumulate(sizes)) - {0, sum(sizes)})) for sizes in array.chunks)
 
 
-class Layer:
+class TaskLayer:
     """The tasks of one step. Their keys begin with `name`, which must tell all that they depend on."""
 
-    def __init__(self, name: str, destination: Destination, sources: Sequence[tuple[str, Any]]) -> None:
+    def __init__(self, name: str, destination: TaskContext, sources: Sequence[tuple[str, Any]]) -> None:
         """`sources` are Dask's arrays, each after what a message is to call it."""
         self.name, self._destination = name, destination
         self._labels, self._sources = [label for label, _ in sources], [each for _, each in sources]
@@ -105,7 +105,7 @@ class Layer:
     def _blocks(self) -> list[Any]:
         return [key for key in self._tasks if key[0] == self.name]
 
-    def _gathered(self, place: int, box: Box) -> tuple[tuple[int, ...], list[tuple[Declared, Any]]]:
+    def _gathered(self, place: int, box: Box) -> tuple[tuple[int, ...], list[tuple[ChunkSpec, Any]]]:
         """How many parts of chunks the box has along each axis; and the parts, each after what it must be."""
         source, parts = self._sources[place], []
         along = [_overlaps(edges, span) for edges, span in zip(self._edges[place], box, strict=True)]
@@ -113,7 +113,7 @@ class Layer:
             block, within = tuple(at for at, _ in overlaps), tuple(span for _, span in overlaps)
             part = TaskRef((self._names[place], *block))
             shape = tuple(int(sizes[at]) for sizes, at in zip(source.chunks, block, strict=True))
-            declared = Declared(self._labels[place], block, shape, source.dtype.newbyteorder("="))
+            declared = ChunkSpec(self._labels[place], block, shape, source.dtype.newbyteorder("="))
             if within != tuple((0, size) for size in shape):
                 # A task of its own runs where the chunk is, so that only the halo crosses the network.
                 key = (f"halo-{self.name}", place, *block, *itertools.chain(*within))
@@ -147,12 +147,12 @@ def _overlaps(edges: Sequence[int], span: Span) -> list[tuple[int, Span]]:
     return [(at, (low, high)) for at, (low, high) in found if low < high] or [(0, (0, 0))]
 
 
-def _part(declared: Declared, chunk: Any, box: Box) -> Any:
+def _part(declared: ChunkSpec, chunk: Any, box: Box) -> Any:
     # A copy, since a view would keep the whole chunk in memory, unknown to Dask.
     return declared.checked(chunk)[tuple(slice(*span) for span in box)].copy()
 
 
-def _under(destination: Destination, function: Callable[..., Any], *args: Any) -> Any:
+def _under(destination: TaskContext, function: Callable[..., Any], *args: Any) -> Any:
     _limit_the_pool()
     return destination.run(function, *args)
 
@@ -166,10 +166,10 @@ def _limit_the_pool() -> None:
 
 
 def _on_boxes(
-    function: Callable[..., Any], grids: Sequence[tuple[int, ...]], declared: Sequence[Declared], *rest: Any
+    function: Callable[..., Any], grids: Sequence[tuple[int, ...]], declared: Sequence[ChunkSpec], *rest: Any
 ) -> Any:
     count = len(rest) - len(declared)
-    parts = map(Declared.checked, declared, rest[count:])
+    parts = map(ChunkSpec.checked, declared, rest[count:])
 
     def nested(grid: tuple[int, ...]) -> Any:
         return [nested(grid[1:]) for _ in range(grid[0])] if grid else next(parts)

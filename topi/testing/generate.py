@@ -9,9 +9,9 @@ import numpy as np
 import targets
 from schedules.ir import dtypes
 from targets.reference.formula import Array
-from topi.testing.cases import MOST_POINTS, Case, Size, is_ascending
-from topi.testing.placing import PLAIN, Layout
-from topi.testing.rounding import limits_of
+from topi.oracle.rounding import limits_of
+from topi.testing.cases import MOST_POINTS, Case, SizeGroup, is_ascending
+from topi.testing.layouts import PLAIN, Layout
 
 # Each side of every vector, warp and tile width up to 64; then enough for several blocks or threads.
 _LENGTHS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 131, 257, 1031, 0)
@@ -27,7 +27,7 @@ _MIXTURES = (
 )
 
 
-class Values:
+class ValueGenerator:
     """Makes the arrays of derived inputs."""
 
     def __init__(self, example: Case) -> None:
@@ -93,7 +93,7 @@ def derived(example: Case) -> Iterator[Case]:
     yield example
     # Only after the same call has passed between guards, since here a stray write could end the process.
     yield example.but(has_out=False)
-    values, sizes = Values(example), example.sizes()
+    values, sizes = ValueGenerator(example), example.sizes()
     base = _small(example, sizes, values)
     limit, roomy = max(MOST_POINTS, base.definition.points), None
     for lengths in _other_lengths(base, sizes):
@@ -107,7 +107,7 @@ def derived(example: Case) -> Iterator[Case]:
     yield from filter(None, (case.valid() for case in _with_other_layouts(base)))
 
 
-def _other_lengths(base: Case, sizes: list[Size]) -> Iterator[dict[Size, int]]:
+def _other_lengths(base: Case, sizes: list[SizeGroup]) -> Iterator[dict[SizeGroup, int]]:
     """Each is to be run before the next is asked for, which shows what it cost."""
     if not sizes:
         return
@@ -128,7 +128,7 @@ def _builds() -> int:
     return int(stats.compiles + stats.cache_hits)
 
 
-def _small(example: Case, sizes: list[Size], values: Values) -> Case:
+def _small(example: Case, sizes: list[SizeGroup], values: ValueGenerator) -> Case:
     """With ordinary values, and sizes that are the example's unless it is large."""
     for most in (math.inf, 64, 16, 8):
         lengths = {size: int(most) for size in sizes if example.length(size) > most}
@@ -137,7 +137,7 @@ def _small(example: Case, sizes: list[Size], values: Values) -> Case:
     return example
 
 
-def _with_other_values(case: Case, values: Values) -> Iterator[Case]:
+def _with_other_values(case: Case, values: ValueGenerator) -> Iterator[Case]:
     def only(*floats: float) -> Callable[[str], list[float]]:
         return lambda dtype: list(floats) if dtypes.is_float(dtype) else []
 

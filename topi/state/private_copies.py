@@ -17,15 +17,15 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from topi.core.code import is_ours, is_users, names_in
-from topi.state.places import MISSING, Found, Kind, Place, Step, contents, write
+from topi.state.sources import MISSING, Accessor, GuardKind, Source, Tracked, contents, write
 
 _CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque)
-_GLOBALS, _DICT, _WRAPPED = ((Step.PART, name) for name in ("__globals__", "__dict__", "__wrapped__"))
+_GLOBALS, _DICT, _WRAPPED = ((Accessor.PART, name) for name in ("__globals__", "__dict__", "__wrapped__"))
 
 
-def shared_among(found: Sequence[Found], is_private: Callable[[Place], bool]) -> set[Found]:
+def shared_among(found: Sequence[Tracked], is_private: Callable[[Source], bool]) -> set[Tracked]:
     """What code can get the original of. `is_private` tells the roots for which it gets the copy."""
-    held = [key for each in found if each.kind in (Kind.MAPPING, Kind.SET) for key in each.held]
+    held = [key for each in found if each.kind in (GuardKind.MAPPING, GuardKind.SET) for key in each.held]
     keys = {id(key() if type(key) is weakref.ref else key) for key in held}
     seeds = [
         each
@@ -36,9 +36,9 @@ def shared_among(found: Sequence[Found], is_private: Callable[[Place], bool]) ->
     return _closure(seeds, _reached_by)
 
 
-def make_copies(found: Sequence[Found], wanted: Iterable[Found], shared: Collection[Found]) -> None:
+def make_copies(found: Sequence[Tracked], wanted: Iterable[Tracked], shared: Collection[Tracked]) -> None:
     """Of each that is `wanted`, and of all that leads to one. None of those is `shared`."""
-    holders = collections.defaultdict[Found, list[Found]](list)
+    holders = collections.defaultdict[Tracked, list[Tracked]](list)
     for each in found:
         for part in _reached_by(each):
             holders[part].append(each)
@@ -46,7 +46,7 @@ def make_copies(found: Sequence[Found], wanted: Iterable[Found], shared: Collect
     needed |= {each.parts[_GLOBALS] for each in needed if _GLOBALS in each.parts}
     needed = {each for each in needed if each not in shared and _can_copy(each)}
 
-    def own(each: Found) -> Any:
+    def own(each: Tracked) -> Any:
         if each in needed and each.stand_in is MISSING and not isinstance(each.value, tuple):
             each.stand_in = _copy_of(each, own)
         return each.current
@@ -57,8 +57,8 @@ def make_copies(found: Sequence[Found], wanted: Iterable[Found], shared: Collect
         each.replace(each.stand_in)
 
 
-def _closure(seeds: Iterable[Found], step: Callable[[Found], Iterable[Found]]) -> set[Found]:
-    pending, seen = list(seeds), set[Found]()
+def _closure(seeds: Iterable[Tracked], step: Callable[[Tracked], Iterable[Tracked]]) -> set[Tracked]:
+    pending, seen = list(seeds), set[Tracked]()
     while pending:
         if (each := pending.pop()) not in seen:
             seen.add(each)
@@ -66,7 +66,7 @@ def _closure(seeds: Iterable[Found], step: Callable[[Found], Iterable[Found]]) -
     return seen
 
 
-def _reached_by(found: Found) -> list[Found]:
+def _reached_by(found: Tracked) -> list[Tracked]:
     """A function reaches only those of its module's globals that it names."""
     parts = [part for place, part in found.parts.items() if place != _GLOBALS]
     if (namespace := found.parts.get(_GLOBALS)) is not None:
@@ -77,7 +77,7 @@ def _reached_by(found: Found) -> list[Found]:
     return parts
 
 
-def _can_copy(found: Found) -> bool:
+def _can_copy(found: Tracked) -> bool:
     kind: Any = type(found.value)
     if kind is types.MethodType:
         return not isinstance(found.value.__self__, tuple)
@@ -87,7 +87,7 @@ def _can_copy(found: Found) -> bool:
         return True
     if issubclass(kind, tuple):
         return hasattr(kind, "_fields")
-    if found.kind is Kind.GENERATOR:
+    if found.kind is GuardKind.GENERATOR:
         return not is_users(kind.__module__)
     is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
     return kind is types.SimpleNamespace or (
@@ -95,21 +95,21 @@ def _can_copy(found: Found) -> bool:
     )
 
 
-def _is_jitted(found: Found) -> bool:
+def _is_jitted(found: Tracked) -> bool:
     """In a trace it only calls its function, whose copy can therefore stand for it."""
     return type(found.value).__module__ == "topi.graph.compiler.jit" and _WRAPPED in found.parts
 
 
-class _Module:
+class _ModuleCopy:
     """A module's own ``__dict__`` cannot be assigned to."""
 
 
-def _copy_of(found: Found, own: Callable[[Found], Any]) -> Any:
+def _copy_of(found: Tracked, own: Callable[[Tracked], Any]) -> Any:
     """With the contents that the walk saw, which are those that are guarded."""
     value = found.value
     kind: Any = type(value)
 
-    def part(step: Step, key: Any, otherwise: Any = None) -> Any:
+    def part(step: Accessor, key: Any, otherwise: Any = None) -> Any:
         return own(found.parts[step, key]) if (step, key) in found.parts else otherwise
 
     made: Any
@@ -119,26 +119,28 @@ def _copy_of(found: Found, own: Callable[[Found], Any]) -> Any:
         return kind(found.held, value.maxlen)
     if kind in _CONTAINERS:
         return kind(found.held)
-    if found.kind is Kind.GENERATOR:
+    if found.kind is GuardKind.GENERATOR:
         return copy.deepcopy(value)
     if _is_jitted(found):
         return part(*_WRAPPED)
     if kind is types.MethodType:
-        return kind(part(Step.PART, "__func__"), part(Step.PART, "__self__"))
+        return kind(part(Accessor.PART, "__func__"), part(Accessor.PART, "__self__"))
     if kind is functools.partial:
         made = kind(value.func)
-        made.__setstate__((part(Step.PART, "func"), value.args, part(Step.PART, "keywords"), {**vars(value)}))
+        made.__setstate__(
+            (part(Accessor.PART, "func"), value.args, part(Accessor.PART, "keywords"), {**vars(value)})
+        )
         return made
     if kind is types.CellType:
         held = next((each.value for each in found.parts.values()), contents(value))
         return kind() if held is MISSING else kind(held)
     if kind is types.FunctionType:
-        cells = tuple(part(Step.CELL, at, cell) for at, cell in enumerate(value.__closure__ or ()))
+        cells = tuple(part(Accessor.CELL, at, cell) for at, cell in enumerate(value.__closure__ or ()))
         made = kind(value.__code__, part(*_GLOBALS, value.__globals__), None, value.__defaults__, cells)
         for name in ("__kwdefaults__", "__module__", "__name__", "__qualname__"):
             setattr(made, name, getattr(value, name))
     else:
-        made = _Module() if kind is types.ModuleType else kind.__new__(kind)
+        made = _ModuleCopy() if kind is types.ModuleType else kind.__new__(kind)
         for slot in (slot for base in type(made).__mro__ for slot in vars(base).values()):
             if type(slot) is types.MemberDescriptorType:
                 with contextlib.suppress(AttributeError):  # It is empty, or read-only.
@@ -147,5 +149,5 @@ def _copy_of(found: Found, own: Callable[[Found], Any]) -> Any:
         vars(made).update(found.parts[_DICT].held)
         found.parts[_DICT].stand_in = vars(made)
     elif hasattr(value, "__dict__"):
-        write(made, Step.FIELD, "__dict__", part(*_DICT, dict(vars(value))))
+        write(made, Accessor.FIELD, "__dict__", part(*_DICT, dict(vars(value))))
     return made

@@ -9,7 +9,7 @@ import topi
 from genericfunc import Target, resolution, trace
 from genericfunc.explanation import Candidate
 from genericfunc.origins import locate, name_of
-from genericfunc.tracing import Call
+from genericfunc.tracing import GenericCall
 from schedules import te
 from targets.reference.formula import Array
 from targets.runtime.arrays import view_of
@@ -20,8 +20,9 @@ from topi.dispatch.explain import judged
 from topi.dispatch.explanation import OperatorCall
 from topi.dispatch.implementations import implemented
 from topi.dispatch.kinds import is_interpreted
+from topi.oracle.compare import poison_for
 from topi.testing.cases import Case
-from topi.testing.placing import PLAIN, Guarded, unlike
+from topi.testing.layouts import PLAIN, GuardedArray
 
 
 class Outcome(NamedTuple):
@@ -36,10 +37,10 @@ class Outcome(NamedTuple):
 def run(case: Case, target: Target, device: Device) -> Outcome:
     expected, home = case.oracle.expected, device if case.has_out else HOST
     pairs = zip(case.arrays, case.layouts, strict=True)
-    inputs = [Guarded(array, layout, home, is_input=True) for array, layout in pairs]
+    inputs = [GuardedArray(array, layout, home, is_input=True) for array, layout in pairs]
     # An output is misaligned when the inputs are.
     layout = next((each for each in case.layouts if each.offset), PLAIN)
-    outs = [Guarded(unlike(each), layout, home, is_input=False) for each in expected if case.has_out]
+    outs = [GuardedArray(poison_for(each), layout, home, is_input=False) for each in expected if case.has_out]
     args, kwargs = case.call([each.array for each in inputs])
     if outs:
         kwargs["out"] = case.definition.results.packed([each.array for each in outs])
@@ -79,13 +80,15 @@ def _fault_of_kernel(case: Case, target: Target) -> str | None:
         return None
     extern = implemented(case.operator, chosen, case.definition.results, args, kwargs).tensors[0].op
     assert isinstance(extern, te.ExternOp)
-    inputs = [Guarded(each, PLAIN, HOST, is_input=True) for each in case.arrays]
-    outs = [Guarded(unlike(each), PLAIN, HOST, is_input=False) for each in case.oracle.expected]
+    inputs = [GuardedArray(each, PLAIN, HOST, is_input=True) for each in case.arrays]
+    outs = [GuardedArray(poison_for(each), PLAIN, HOST, is_input=False) for each in case.oracle.expected]
     extern.function([each.array for each in inputs], [each.array for each in outs])
     return _harm(case, inputs) or _fault(case, outs, None)
 
 
-def _path(case: Case, target: Target, calls: Sequence[Call]) -> tuple[Candidate, tuple[str, ...], str | None]:
+def _path(
+    case: Case, target: Target, calls: Sequence[GenericCall]
+) -> tuple[Candidate, tuple[str, ...], str | None]:
     own = [each for each in calls if isinstance(each, OperatorCall) and each.name == case.operator.name]
     steps = [*calls, *(step for each in own for step in each.explanation.schedule)]
     if own:
@@ -100,7 +103,7 @@ def _path(case: Case, target: Target, calls: Sequence[Call]) -> tuple[Candidate,
     return chosen, tuple(dict.fromkeys(involved)), fallback
 
 
-def _harm(case: Case, inputs: Sequence[Guarded]) -> str | None:
+def _harm(case: Case, inputs: Sequence[GuardedArray]) -> str | None:
     for name, each in zip(case.definition.names, inputs, strict=True):
         _, unchanged, strays = each.read()
         if not unchanged.all():
@@ -110,7 +113,7 @@ def _harm(case: Case, inputs: Sequence[Guarded]) -> str | None:
     return None
 
 
-def _fault(case: Case, outs: Sequence[Guarded], returned: Any) -> str | None:
+def _fault(case: Case, outs: Sequence[GuardedArray], returned: Any) -> str | None:
     expected = case.oracle.expected
     results = returned if isinstance(returned, tuple | list) else [returned]
     for place, wanted in enumerate(expected):
