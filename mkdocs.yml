@@ -49,6 +49,7 @@ nav:
       - operators.md
       - library.md
       - schedules.md
+      - levels.md
       - tuning.md
       - gradients.md
       - sparse.md
@@ -72,6 +73,7 @@ nav:
       - glossary.md
       - architecture.md
       - contributing.md
+      - extending.md
       - hardware.md
   - API:
       - api/index.md

@@ -56,6 +56,16 @@ def test_the_readme_shows_lines_that_its_example_prints(python):
         assert any(re.fullmatch(pattern, each) for each in printed), line
 
 
+@pytest.mark.nvrtc
+def test_the_page_of_levels_shows_the_loops_and_source_that_it_prints(python):
+    page = ROOT / "docs/levels.md"
+    printed = "\n".join([*python("\n".join(blocks(page, "python"))), ""])
+    shown = blocks(page, "(?:text|c|cuda)")
+    assert len(shown) == 4
+    for output in shown:
+        assert output.replace("...\n", "") in printed
+
+
 def test_every_link_leads_to_a_page_and_a_heading():
     links = [
         (page, *link.partition("#")[::2])
