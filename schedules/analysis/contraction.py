@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from schedules.analysis.access import AccessPattern, expanded, trips
-from schedules.analysis.reduction import has_fixed_ranges, is_plain, readers_of, stored_reads
+from schedules.analysis.reduction import has_fixed_ranges, is_unscheduled, readers_of, stored_reads
 from schedules.ir.cost import estimate
 from schedules.ir.expr import ONE, TRUE, ZERO, Axis, Call, Expr, Read, Reduce, Var, substitute, walk
 from schedules.ir.operations import cast, constant, select
@@ -84,7 +84,7 @@ class Contraction:
         mine = {node for node in walk(*self.operands(side, other)) if isinstance(node, Read)}
         for stage, uses in readers.items():
             if (
-                is_plain(stage)
+                is_unscheduled(stage)
                 and stage.inlining_obstacle() is None
                 and len(uses) == 1
                 and uses[0][1] in mine
@@ -98,7 +98,7 @@ class Contraction:
 
 
 def match_contraction(schedule: Schedule, stage: Stage) -> Contraction | None:
-    reduction = stage.op.reduction if is_plain(stage) else None
+    reduction = stage.op.reduction if is_unscheduled(stage) else None
     if reduction is None or reduction.where is not TRUE or not reduction.axes or not has_fixed_ranges(stage):
         return None
     if any(axis.extent is ZERO for axis in (*stage.op.axis, *reduction.axes)):
@@ -154,7 +154,7 @@ def host_of(product: Contraction) -> tuple[Stage, dict[Axis, Axis]]:
         return own
     host, reads = uses[0][0], [read for _, read in uses if read is not None]
     if (
-        not is_plain(host)
+        not is_unscheduled(host)
         or host.op.reduction is not None
         or len({tuple(map(id, each.operands)) for each in reads}) > 1
     ):

@@ -19,7 +19,7 @@ _SHORTEST_ROW = 8
 
 
 @attrs.frozen(eq=False)
-class Chain:
+class ReductionChain:
     """For each point of the axes `rows` of `host`, each member is read only at that same point."""
 
     host: Stage
@@ -37,11 +37,11 @@ class Chain:
         return [axis for axis in stage.op.axis if axis not in taken and axis.extent is not ONE]
 
 
-def alone(stage: Stage) -> Chain:
-    return Chain(stage, tuple(axis for axis in stage.op.axis if axis.extent is not ONE), {})
+def alone(stage: Stage) -> ReductionChain:
+    return ReductionChain(stage, tuple(axis for axis in stage.op.axis if axis.extent is not ONE), {})
 
 
-def is_plain(stage: Stage) -> bool:
+def is_unscheduled(stage: Stage) -> bool:
     """Whether it is a te.compute to which no directive has been given."""
     return type(stage.op) is ComputeOp and not stage.is_arranged
 
@@ -68,13 +68,13 @@ def readers_of(schedule: Schedule) -> dict[Stage, list[tuple[Stage, Read | None]
     return found
 
 
-def chain_of(schedule: Schedule, host: Stage, *, longest_row: int = 0) -> Chain:
+def match_chain(schedule: Schedule, host: Stage, *, longest_row: int = 0) -> ReductionChain:
     """An elementwise member may hold up to `longest_row` elements of a row."""
     readers = readers_of(schedule)
     earlier = [
         each
         for each in reversed(schedule.stages[: schedule.stages.index(host)])
-        if is_plain(each) and not each.is_output
+        if is_unscheduled(each) and not each.is_output
     ]
     whole = tuple(axis for axis in host.op.axis if axis.extent is not ONE)
     # The nearest reduction says what a row is.
@@ -87,7 +87,9 @@ def chain_of(schedule: Schedule, host: Stage, *, longest_row: int = 0) -> Chain:
                 reach[stage] = dict(zip(stage.op.axis, indices, strict=True))
                 continue
             rows = tuple(axis for axis in whole if any(axis in index.variables for index in indices))
-            chain = _with_rows(host, rows, earlier, readers, longest_row, is_along(schedule, stage), schedule)
+            chain = _with_rows(
+                host, rows, earlier, readers, longest_row, is_inner_reduction(schedule, stage), schedule
+            )
             if stage in chain.members:
                 return chain
     return alone(host)
@@ -101,23 +103,23 @@ def _with_rows(
     longest_row: int,
     along: bool,
     schedule: Schedule,
-) -> Chain:
+) -> ReductionChain:
     own = {host: {axis: axis for axis in rows}}
-    if host.op.reduction is not None and is_along(schedule, host) != along:
-        return Chain(host, rows, {})
+    if host.op.reduction is not None and is_inner_reduction(schedule, host) != along:
+        return ReductionChain(host, rows, {})
     for stage in earlier:
         if (axes := row_axes_for_all(stage, readers[stage], own)) is None:
             continue
         others = [axis for axis in stage.op.axis if axis not in set(axes.values()) and axis.extent is not ONE]
         if stage.op.reduction is not None:
-            fits = not others and is_along(schedule, stage) == along and has_fixed_ranges(stage)
+            fits = not others and is_inner_reduction(schedule, stage) == along and has_fixed_ranges(stage)
         else:
             fits = not others or (
                 not any(axis.extent.variables for axis in others) and trips(others) <= longest_row
             )
         if fits:
             own[stage] = axes
-    return Chain(host, rows, {stage: axes for stage, axes in own.items() if stage is not host})
+    return ReductionChain(host, rows, {stage: axes for stage, axes in own.items() if stage is not host})
 
 
 def row_axes_for_all(
@@ -149,7 +151,7 @@ def has_fixed_ranges(stage: Stage) -> bool:
 
 
 @attrs.frozen(eq=False)
-class Ragged:
+class RaggedReduction:
     """A reduction over a range that comes from data, such as a row of a sparse matrix."""
 
     rows: list[Axis]
@@ -161,7 +163,7 @@ class Ragged:
     """Whether lanes or threads should share the range, for want of columns."""
 
 
-def ragged_of(chain: Chain) -> Ragged | None:
+def match_ragged(chain: ReductionChain) -> RaggedReduction | None:
     op = chain.host.op
     if chain.members or len(op.reduce_axis) != 1 or not op.reduce_axis[0].extent.reads:
         return None
@@ -172,7 +174,7 @@ def ragged_of(chain: Chain) -> Ragged | None:
         return None
     columns = list(op.axis[count:])
     is_shared = all(axis.extent is ONE for axis in columns) and not _needs_order(chain.host)
-    return Ragged(list(op.axis[:count]), columns, terms, is_shared)
+    return RaggedReduction(list(op.axis[:count]), columns, terms, is_shared)
 
 
 def reduced_runs(flow: AccessPattern, stage: Stage) -> list[list[Axis]]:
@@ -193,21 +195,23 @@ def reduced_runs(flow: AccessPattern, stage: Stage) -> list[list[Axis]]:
     return flow.runs(sorted(axes, key=distance, reverse=True))
 
 
-def reduction_loops(schedule: Schedule, stage: Stage) -> list[Axis]:
+def fuse_reduction_axes(schedule: Schedule, stage: Stage) -> list[Axis]:
     """Orders and fuses the stage's reduction axes by `reduced_runs`."""
     runs = reduced_runs(traffic(schedule, stage), stage)
     stage.reorder(*(axis for run in runs for axis in run))
     return [stage.fuse(*run) for run in runs]
 
 
-def in_parts(schedule: Schedule, stage: Stage, loop: Axis, length: int, *, along: bool) -> list[Chain]:
+def split_reduction(
+    schedule: Schedule, stage: Stage, loop: Axis, length: int, *, along: bool
+) -> list[ReductionChain]:
     """Has a new stage reduce each `length` trips of `loop`, and `stage` join those parts. Gives the two, in order."""
     parts, _ = stage.split(loop, length)
     made = schedule.rfactor(stage.op.output(0), parts, -1 if along else 0)
     return [alone(schedule[made[0] if isinstance(made, tuple) else made]), alone(stage)]
 
 
-def is_along(schedule: Schedule, stage: Stage) -> bool:
+def is_inner_reduction(schedule: Schedule, stage: Stage) -> bool:
     """Whether its reduction runs along memory, for long enough that lanes or threads should share it."""
     flow = traffic(schedule, stage)
     runs = reduced_runs(flow, stage)

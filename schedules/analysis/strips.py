@@ -3,7 +3,7 @@
 import attrs
 
 from schedules.analysis.contraction import Contraction, match_contraction
-from schedules.analysis.reduction import has_fixed_ranges, is_plain, readers_of, row_axes_for_all
+from schedules.analysis.reduction import has_fixed_ranges, is_unscheduled, readers_of, row_axes_for_all
 from schedules.ir import dtypes
 from schedules.ir.expr import ONE, Axis
 from schedules.schedule.schedule import Schedule
@@ -19,7 +19,7 @@ class Strips:
     last_rows: Axis
 
 
-def after(schedule: Schedule, stage: Stage) -> list[Stage]:
+def dependents_of(schedule: Schedule, stage: Stage) -> list[Stage]:
     """The stages that depend on this one, in order."""
     reached, found = set(stage.destinations), []
     for each in schedule.stages:
@@ -29,17 +29,17 @@ def after(schedule: Schedule, stage: Stage) -> list[Stage]:
     return found
 
 
-def strips_of(first: Contraction) -> Strips | None:
+def match_strips(first: Contraction) -> Strips | None:
     schedule, between = first.schedule, [first.stage]
-    for stage in (each for each in after(schedule, first.stage) if not each.is_inlined):
+    for stage in (each for each in dependents_of(schedule, first.stage) if not each.is_inlined):
         if (last := match_contraction(schedule, stage)) is not None:
             break
         between.append(stage)
     else:
         return None
-    if not any(is_plain(each) and each.op.reduction is not None for each in between[1:]):
+    if not any(is_unscheduled(each) and each.op.reduction is not None for each in between[1:]):
         return None
-    if not all(is_plain(each) and has_fixed_ranges(each) and not each.is_output for each in between):
+    if not all(is_unscheduled(each) and has_fixed_ranges(each) and not each.is_output for each in between):
         return None
     if not all(dtypes.is_float(each.stage.op.body[0].dtype) for each in (first, last)):
         return None

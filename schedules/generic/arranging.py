@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from genericfunc import GenericFunc
 from schedules.analysis.contraction import match_contraction
-from schedules.analysis.reduction import chain_of, is_plain
+from schedules.analysis.reduction import is_unscheduled, match_chain
 from schedules.generic.inlining import inline_cheap_stages
 from schedules.schedule.schedule import Schedule, create_schedule
 from schedules.te.tensor import ComputeOp, Tensor, WriteOp
@@ -25,8 +25,8 @@ def arrange(outs: Outputs, *, reductions: bool = False, contractions: bool = Fal
         if match_contraction(schedule, stage) is not None:
             GenericFunc.get("schedule_contraction_from_existing")(schedule, stage.op.output(0))
     for stage in schedule.stages[::-1] if reductions else ():
-        has_any = any(is_plain(each) and each.op.reduction is not None for each in schedule.stages)
-        if has_any and is_plain(stage) and chain_of(schedule, stage).reductions:
+        has_any = any(is_unscheduled(each) and each.op.reduction is not None for each in schedule.stages)
+        if has_any and is_unscheduled(stage) and match_chain(schedule, stage).reductions:
             GenericFunc.get("schedule_reduce_from_existing")(schedule, stage.op.output(0))
     hook = GenericFunc.get("schedule_injective_from_existing")
     for stage in list(schedule.stages):

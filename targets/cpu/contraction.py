@@ -20,8 +20,8 @@ from schedules.analysis.contraction import (
     size_of,
 )
 from schedules.analysis.int8_packing import byte_factors, in_words
-from schedules.analysis.reduction import chain_of, is_plain
-from schedules.analysis.strips import Strips, after, strips_of
+from schedules.analysis.reduction import is_unscheduled, match_chain
+from schedules.analysis.strips import Strips, dependents_of, match_strips
 from schedules.ir.cost import estimate, modest
 from schedules.ir.expr import Axis, Expr, Read
 from schedules.te import Schedule, Stage, Tensor
@@ -68,8 +68,8 @@ class _Site:
 def arrange(s: Schedule, out: Tensor) -> None:
     product = match_contraction(s, s[out])
     assert product is not None
-    site, strips = _Site.of(product), strips_of(product)
-    if strips is not None and is_plain(site.host) and _arrange_strips(strips, site):
+    site, strips = _Site.of(product), match_strips(product)
+    if strips is not None and is_unscheduled(site.host) and _arrange_strips(strips, site):
         return
     # A record was measured where both sides are packed in each call, so it must not undo packing a constant once.
     allowed = [each for each in site.tilings if each.is_prepared >= site.tilings[0].is_prepared]
@@ -96,7 +96,7 @@ def _arrange_strips(strips: Strips, first: _Site) -> bool:
     if not pairs:
         return False
     early, late = min(pairs, key=lambda pair: pair[0].cycles + pair[1].cycles)
-    for stage in set(costly_stages(s, inlined=True)) & set(after(s, first.product.stage)):
+    for stage in set(costly_stages(s, inlined=True)) & set(dependents_of(s, first.product.stage)):
         stage.compute_root()
     before = _StripArrangement(first.absorbing(early), early, first.order)
     panels, _, _ = before.place(first.host, first.loops, panels_outside=True)
@@ -114,13 +114,13 @@ def _arrange_strips(strips: Strips, first: _Site) -> bool:
     last.host.parallel(task := last.host.fuse(*batch))
     for stage in (*panels, *more):
         stage.compute_at(last.host, task)
-    later = after(s, first.product.stage)
+    later = dependents_of(s, first.product.stage)
     between = [first.product.stage, *later[: later.index(strips.last.stage)]]
     for stage in between[::-1]:
-        if is_plain(stage):
-            kind = "reduce" if chain_of(s, stage).reductions else "injective"
+        if is_unscheduled(stage):
+            kind = "reduce" if match_chain(s, stage).reductions else "injective"
             GenericFunc.get(f"schedule_{kind}_from_existing")(s, stage.op.output(0))
-    later = after(s, first.product.stage)  # A hook may have added some.
+    later = dependents_of(s, first.product.stage)  # A hook may have added some.
     for stage in (first.product.stage, *later[: later.index(strips.last.stage)]):
         if not stage.is_inlined and stage.attachment is None:
             stage.marks = {axis: mark for axis, mark in stage.marks.items() if mark != "parallel"}

@@ -5,16 +5,16 @@ from collections.abc import Iterable
 from schedules import knob
 from schedules.analysis.access import step, traffic, trips
 from schedules.analysis.reduction import (
-    Chain,
-    Ragged,
-    chain_of,
+    RaggedReduction,
+    ReductionChain,
+    fuse_reduction_axes,
     has_fixed_ranges,
-    in_parts,
-    is_along,
-    is_plain,
-    ragged_of,
+    is_inner_reduction,
+    is_unscheduled,
+    match_chain,
+    match_ragged,
     readers_of,
-    reduction_loops,
+    split_reduction,
     stored_reads,
 )
 from schedules.ir.cost import cost
@@ -38,11 +38,11 @@ _ROW_BLOCK = 64  # Most such rows are one block.
 def arrange(s: Schedule, out: Tensor) -> None:
     host = s[out]
     chain = _chain(s, host)
-    if (ragged := ragged_of(chain)) is not None:
+    if (ragged := match_ragged(chain)) is not None:
         _ragged(s, host, ragged)
         return
     leader = chain.reductions[0]
-    along = is_along(s, leader)
+    along = is_inner_reduction(s, leader)
     if _needs_parts(chain, along=along):
         for member in chain.members:
             if member in costly_stages(s, inlined=False) and chain.within_row(member):
@@ -50,12 +50,12 @@ def arrange(s: Schedule, out: Tensor) -> None:
         if host.op.reduction is None:
             return
         for each in _in_parts(s, host, along=along):
-            (_rows if is_along(s, each.host) else _columns)(s, each)
+            (_rows if is_inner_reduction(s, each.host) else _columns)(s, each)
         return
     (_rows if along else _columns)(s, chain)
 
 
-def _ragged(s: Schedule, stage: Stage, ragged: Ragged) -> None:
+def _ragged(s: Schedule, stage: Stage, ragged: RaggedReduction) -> None:
     """Threads take rows from each other as they finish, which evens out their lengths."""
     lanes, rows = lanes_for([each.dtype for each in stage.op.body], facts()), ragged.rows
     if ragged.is_shared:
@@ -91,18 +91,18 @@ def _runs_along_memory(s: Schedule, stage: Stage) -> bool:
     return all(each is not None and each.constant in (0, 1) for each in steps)
 
 
-def _chain(s: Schedule, host: Stage) -> Chain:
+def _chain(s: Schedule, host: Stage) -> ReductionChain:
     """With a row's worth of each costly stage that several passes over the row would compute."""
     costly = costly_stages(s, inlined=True)
-    if not costly or not is_along(s, (plain := chain_of(s, host)).reductions[0]):
-        return chain_of(s, host)
+    if not costly or not is_inner_reduction(s, (plain := match_chain(s, host)).reductions[0]):
+        return match_chain(s, host)
     for stage in costly:
         stage.compute_root()
-    chain = chain_of(s, host, longest_row=_LONGEST_KEPT_ROW)
+    chain = match_chain(s, host, longest_row=_LONGEST_KEPT_ROW)
     is_better = set(plain.members) <= set(chain.members)
     for stage in (each for each in costly if not is_better or each not in chain.members):
         stage.compute_inline()
-    return chain_of(s, host, longest_row=_LONGEST_KEPT_ROW) if is_better else plain
+    return match_chain(s, host, longest_row=_LONGEST_KEPT_ROW) if is_better else plain
 
 
 def costly_stages(s: Schedule, *, inlined: bool) -> list[Stage]:
@@ -118,7 +118,7 @@ def costly_stages(s: Schedule, *, inlined: bool) -> list[Stage]:
     ]
 
 
-def _needs_parts(chain: Chain, *, along: bool) -> bool:
+def _needs_parts(chain: ReductionChain, *, along: bool) -> bool:
     """Whether there are too few rows for the threads, and each is worth sharing."""
     leader = chain.reductions[0]
     if not has_fixed_ranges(leader) or not leader.op.reduce_axis:
@@ -138,19 +138,19 @@ def _needs_parts(chain: Chain, *, along: bool) -> bool:
     )
 
 
-def _in_parts(s: Schedule, stage: Stage, *, along: bool) -> list[Chain]:
+def _in_parts(s: Schedule, stage: Stage, *, along: bool) -> list[ReductionChain]:
     """The number of parts does not depend on the threads, so neither does the result."""
-    outermost, *inner = reduction_loops(s, stage)
+    outermost, *inner = fuse_reduction_axes(s, stage)
     points = trips(inner) * (1 if along else trips(stage.op.axis))
     least = 1 if along else max(_WINDOW // trips(inner), trips([outermost]) // 32, 1)
-    return in_parts(s, stage, outermost, max(_PART // points, least), along=along)
+    return split_reduction(s, stage, outermost, max(_PART // points, least), along=along)
 
 
 def _lanes_of(stage: Stage) -> int:
     return lanes_for([node.dtype for node in walk(*stage.op.body) if node.reads], facts())
 
 
-def _rows(s: Schedule, chain: Chain) -> None:
+def _rows(s: Schedule, chain: ReductionChain) -> None:
     host = chain.host
     flow = traffic(s, host)
     for stage in (host, *chain.members):
@@ -174,7 +174,7 @@ def _rows(s: Schedule, chain: Chain) -> None:
 
 
 def _spread(s: Schedule, stage: Stage) -> None:
-    loops, lanes = reduction_loops(s, stage), _lanes_of(stage)
+    loops, lanes = fuse_reduction_axes(s, stage), _lanes_of(stage)
     if not loops:
         return
     # Several vectors of accumulators, since each addition waits for the one before it.
@@ -184,7 +184,7 @@ def _spread(s: Schedule, stage: Stage) -> None:
     stage.spread(stage.split(loops[-1], width, exact=True)[1])
 
 
-def _columns(s: Schedule, chain: Chain) -> None:
+def _columns(s: Schedule, chain: ReductionChain) -> None:
     host = chain.host
     if not chain.rows:
         start = host.fuse()
@@ -205,7 +205,7 @@ def _columns(s: Schedule, chain: Chain) -> None:
         vector = inner if stage is host else chain.members[stage][last]
         loops = within if stage is host else chain.within_row(stage)
         if stage.op.reduction is not None:
-            loops = [*loops, *reduction_loops(s, stage)]
+            loops = [*loops, *fuse_reduction_axes(s, stage)]
         stage.reorder(*loops, vector)
         stage.vectorize(vector)
     shared = share_among_threads(host, [*outer, tiles])
@@ -217,14 +217,14 @@ def _columns(s: Schedule, chain: Chain) -> None:
         _attach_planes(s, chain, fused, shared)
 
 
-def _own(chain: Chain, stage: Stage, axes: Iterable[Axis]) -> set[Axis]:
+def _own(chain: ReductionChain, stage: Stage, axes: Iterable[Axis]) -> set[Axis]:
     """The stage's axes that stand for these of the host's."""
     return {
         axis if stage is chain.host else chain.members[stage][axis] for axis in axes if axis.extent is not ONE
     }
 
 
-def _apart_from_windows(s: Schedule, chain: Chain, runs: list[list[Axis]]) -> list[list[Axis]]:
+def _apart_from_windows(s: Schedule, chain: ReductionChain, runs: list[list[Axis]]) -> list[list[Axis]]:
     """`runs`, cut before the last axis and wherever the nearest reduction does not walk two axes as one."""
     leader = chain.reductions[0]
     flow, parted = traffic(s, leader), []
@@ -242,7 +242,7 @@ def _apart_from_windows(s: Schedule, chain: Chain, runs: list[list[Axis]]) -> li
     return parted
 
 
-def _width(chain: Chain, outer: list[Axis], inner: Axis) -> int:
+def _width(chain: ReductionChain, outer: list[Axis], inner: Axis) -> int:
     """Few columns where registers can keep the sums, and many where memory is to be read in long runs."""
     leader = chain.reductions[0]
     lanes, terms = _lanes_of(leader), trips(leader.op.reduce_axis)
@@ -256,14 +256,14 @@ def _width(chain: Chain, outer: list[Axis], inner: Axis) -> int:
     return knob("columns", [min(each, most) for each in widths])
 
 
-def _attach_planes(s: Schedule, chain: Chain, axes: set[Axis], loop: Axis) -> None:
+def _attach_planes(s: Schedule, chain: ReductionChain, axes: set[Axis], loop: Axis) -> None:
     """Computes an input of the reduction, such as a padded one, a plane at a time: while it is in the cache."""
     leader = chain.reductions[0]
     fixed = _own(chain, leader, axes)
     once = {axis: axis.start for axis in (*leader.op.axis, *leader.op.reduce_axis) if axis.extent is ONE}
     for stage, uses in readers_of(s).items():
         read = uses[0][1] if len(uses) == 1 and uses[0][0] is leader else None
-        if read is None or not is_plain(stage) or stage.inlining_obstacle() is not None:
+        if read is None or not is_unscheduled(stage) or stage.inlining_obstacle() is not None:
             continue
         indices = [substitute(index, once) for index in read.operands]
         plane = [axis for axis, index in zip(stage.op.axis, indices, strict=True) if index not in fixed]

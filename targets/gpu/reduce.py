@@ -3,14 +3,14 @@
 from schedules import knob, te
 from schedules.analysis.access import traffic, trips
 from schedules.analysis.reduction import (
-    Chain,
-    Ragged,
-    chain_of,
+    RaggedReduction,
+    ReductionChain,
+    fuse_reduction_axes,
     has_fixed_ranges,
-    in_parts,
-    is_along,
-    ragged_of,
-    reduction_loops,
+    is_inner_reduction,
+    match_chain,
+    match_ragged,
+    split_reduction,
 )
 from schedules.ir import dtypes
 from schedules.ir.expr import Const
@@ -26,21 +26,21 @@ _BLOCK, _X, _Y = map(te.thread_axis, ("blockIdx.x", "threadIdx.x", "threadIdx.y"
 
 def arrange(s: te.Schedule, out: te.Tensor) -> None:
     host = s[out]
-    chain = chain_of(s, host)
-    if (ragged := ragged_of(chain)) is not None and ragged.is_shared:
+    chain = match_chain(s, host)
+    if (ragged := match_ragged(chain)) is not None and ragged.is_shared:
         _ragged(host, ragged)
         return
     leader = chain.reductions[0]
-    along = is_along(s, leader)
+    along = is_inner_reduction(s, leader)
     if (part := _part(chain, along=along)) is None:
         (_rows if along else _columns)(s, chain)
     elif host.op.reduction is not None:
-        outermost, *inner = reduction_loops(s, host)
-        for step in in_parts(s, host, outermost, max(part // trips(inner), 1), along=along):
-            (_rows if is_along(s, step.host) else _columns)(s, step)
+        outermost, *inner = fuse_reduction_axes(s, host)
+        for step in split_reduction(s, host, outermost, max(part // trips(inner), 1), along=along):
+            (_rows if is_inner_reduction(s, step.host) else _columns)(s, step)
 
 
-def _ragged(stage: te.Stage, ragged: Ragged) -> None:
+def _ragged(stage: te.Stage, ragged: RaggedReduction) -> None:
     """A few threads share each row, so that they read its terms together."""
     held, limits = 8 * len(stage.op.body), facts()
     most = _power_of_two(min(_THREADS, limits.max_num_threads, limits.max_shared_memory_per_block // held))
@@ -51,7 +51,7 @@ def _ragged(stage: te.Stage, ragged: Ragged) -> None:
     stage.bind(stage.split(ragged.terms, threads, exact=True)[1], _X)
 
 
-def _part(chain: Chain, *, along: bool) -> int | None:
+def _part(chain: ReductionChain, *, along: bool) -> int | None:
     """How many terms to take in each part, if there are too few results to occupy the device."""
     leader = chain.reductions[0]
     if not has_fixed_ranges(leader) or not leader.op.reduce_axis:
@@ -67,9 +67,9 @@ def _part(chain: Chain, *, along: bool) -> int | None:
     return max(terms // wanted, 32) if wanted >= 4 and terms >= 256 else None
 
 
-def _rows(s: te.Schedule, chain: Chain) -> None:
+def _rows(s: te.Schedule, chain: ReductionChain) -> None:
     host, limits = chain.host, facts()
-    loops = {stage: reduction_loops(s, stage) for stage in chain.reductions}
+    loops = {stage: fuse_reduction_axes(s, stage) for stage in chain.reductions}
     length = max(trips(own[-1:]) for own in loops.values())
     held = sum(dtypes.bits(dtypes.widened(value.dtype)) // 8 for stage in loops for value in stage.op.body)
     most = _power_of_two(min(_THREADS, limits.max_num_threads, limits.max_shared_memory_per_block // held))
@@ -102,7 +102,7 @@ def _share(stage: te.Stage, loop: te.Axis, threads: int) -> None:
         stage.unroll(stage.split(rest, _TERMS_A_THREAD)[1])
 
 
-def _columns(s: te.Schedule, chain: Chain) -> None:
+def _columns(s: te.Schedule, chain: ReductionChain) -> None:
     host, within = chain.host, set(chain.within_row(chain.host))
     axes = traffic(s, host).in_memory_order(host.op.axis)
     host.reorder(*sorted(axes, key=within.__contains__))
@@ -111,7 +111,7 @@ def _columns(s: te.Schedule, chain: Chain) -> None:
     host.bind(blocks, _BLOCK)
     host.bind(thread, _X)
     for stage in chain.reductions:
-        if has_fixed_ranges(stage) and (loops := reduction_loops(s, stage)):
+        if has_fixed_ranges(stage) and (loops := fuse_reduction_axes(s, stage)):
             stage.unroll(stage.split(loops[-1], _TERMS_A_THREAD)[1])
     for member in chain.members:
         member.compute_at(host, thread)
