@@ -2,7 +2,7 @@
 
 from schedules import te  # isort: split
 
-from schedules import loops
+from schedules import analysis, dtypes, loops
 from schedules.errors import BoundsError, DefinitionError, ExpressionTypeError, RangeError, ScheduleError
 from schedules.generic.auto import schedule_auto
 from schedules.generic.contraction import schedule_contraction, schedule_contraction_from_existing
@@ -18,6 +18,8 @@ __all__ = [
     "ExpressionTypeError",
     "RangeError",
     "ScheduleError",
+    "analysis",
+    "dtypes",
     "knob",
     "loops",
     "lower",

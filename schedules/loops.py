@@ -32,12 +32,124 @@ and ``==`` builds a comparison: use ``is``, sets and dictionaries.
 
 Vectors, threads that share memory and intrinsics bring more, and so may a later version. So a compiler raises
 `targets.UnsupportedError` for every statement, kind of loop, scope, operation and dtype that it does not know.
+
+The functions here are for a compiler's own passes. `walk`, `rewrite` and `substitute` go over expressions, and
+`statements`, `with_blocks` and `descend` over loops. `call`, `cast`, `select` and `constant` build expressions and fold
+them. `Polynomial` takes an index apart, and `Ranges` proves its bounds.
 """
 
-from schedules.ir.expr import Call, Const, Expr, Var, walk
-from schedules.lowering.loops import Allocate, Block, Buffer, For, If, Kernel, Let, Load, Program, Store
+from schedules.ir.cse import name_values
+from schedules.ir.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Call,
+    Const,
+    Expr,
+    Var,
+    rebuilt,
+    rewrite,
+    substitute,
+    varies,
+    walk,
+)
+from schedules.ir.loops import (
+    BARRIER,
+    Address,
+    Allocate,
+    Block,
+    Buffer,
+    Evaluate,
+    For,
+    If,
+    Kernel,
+    Let,
+    Load,
+    Statement,
+    Store,
+    descend,
+    expressions,
+    free_names,
+    has_barrier,
+    own_blocks,
+    own_expressions,
+    replace,
+    statements,
+    with_blocks,
+    with_expressions,
+    written_by,
+)
+from schedules.ir.operations import (
+    OPERATIONS,
+    call,
+    cast,
+    conjunction,
+    conjuncts,
+    constant,
+    select,
+    truncated,
+)
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.program import Extern, Program
+from schedules.ir.ranges import Ranges
+from schedules.ir.simplifier import Simplifier
+from schedules.lowering.program import buffer_for, check_arguments
+from schedules.lowering.strip_mine import lane_bits
 
 __all__ = [
-    "Allocate", "Block", "Buffer", "Call", "Const", "Expr", "For", "If", "Kernel", "Let", "Load", "Program",
-    "Store", "Var", "walk",
+    "BARRIER",
+    "FALSE",
+    "ONE",
+    "OPERATIONS",
+    "TRUE",
+    "ZERO",
+    "Address",
+    "Allocate",
+    "Block",
+    "Buffer",
+    "Call",
+    "Const",
+    "Evaluate",
+    "Expr",
+    "Extern",
+    "For",
+    "If",
+    "Kernel",
+    "Let",
+    "Load",
+    "Polynomial",
+    "Program",
+    "Ranges",
+    "Simplifier",
+    "Statement",
+    "Store",
+    "Var",
+    "buffer_for",
+    "call",
+    "cast",
+    "check_arguments",
+    "conjunction",
+    "conjuncts",
+    "constant",
+    "descend",
+    "expressions",
+    "free_names",
+    "has_barrier",
+    "lane_bits",
+    "name_values",
+    "own_blocks",
+    "own_expressions",
+    "rebuilt",
+    "replace",
+    "rewrite",
+    "select",
+    "statements",
+    "substitute",
+    "truncated",
+    "varies",
+    "walk",
+    "with_blocks",
+    "with_expressions",
+    "written_by",
 ]  # fmt: skip

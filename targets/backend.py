@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
     from contextlib import AbstractContextManager
 
-    from schedules.lowering.loops import Program
+    from schedules.ir.program import Program
     from schedules.te import Schedule, Tensor, Var
 
 _Result = TypeVar("_Result")

@@ -15,9 +15,10 @@ from schedules.generic.arranging import with_copies_arranged
 from schedules.ir import dtypes
 from schedules.ir.evaluation import evaluator
 from schedules.ir.expr import Expr, Var, evaluate
+from schedules.ir.loops import Buffer
 from schedules.ir.operations import constant
 from schedules.ir.polynomial import Polynomial
-from schedules.lowering.loops import Buffer, Extern, Program
+from schedules.ir.program import Extern, Program
 from schedules.te import PlaceholderOp, Schedule, Tensor
 from targets.runtime import memory, transfers
 from targets.runtime.arrays import check_writable, device_for, hand_back, view_of

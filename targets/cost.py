@@ -7,12 +7,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from schedules.ir import dtypes
+from schedules.ir import dtypes, loops
 from schedules.ir.evaluation import evaluator
 from schedules.ir.expr import Call, Expr, Var, evaluate, walk
+from schedules.ir.loops import Block, Buffer, For, If, Kernel, Let, Load, Store
 from schedules.ir.operations import OPERATIONS
-from schedules.lowering import loops
-from schedules.lowering.loops import Block, Buffer, Extern, For, If, Kernel, Let, Load, Repeat, Store
+from schedules.ir.program import Extern, Repeat
 from targets.backend import Facts
 from targets.runtime.executable import Plan
 

@@ -1,1 +1,78 @@
-"""Recognises contractions, reductions and patterns of access, for the hooks that schedule them."""
+"""What a schedule hook needs to recognise a stage's structure, and to rewrite it for a target.
+
+- **Any stage**, such as a stencil: `access_pattern` says how its loops move through memory.
+- **A contraction:** `match_contraction` finds it, and `Gemm` rewrites it as packed operands and a tile of
+  accumulators. `pack_int8` prepares one for dot-product instructions, and `match_strips` finds attention.
+- **A reduction:** `match_chain` finds those that can share one kernel, and `split_reduction` cuts a long one up.
+- **Sizes** may be symbolic. `estimate` and `trip_count` give a number to choose by, and never decide a result.
+"""
+
+from schedules.analysis.access import AccessPattern, access_pattern, trip_count
+from schedules.analysis.contraction import (
+    Contraction,
+    Epilogue,
+    ceil_div,
+    flat_position,
+    match_contraction,
+    may_exceed,
+    new_axis,
+    strides_along,
+    total_extent,
+)
+from schedules.analysis.gemm import Gemm, Packed
+from schedules.analysis.int8_packing import Int8Contraction, dot_intrinsic, int8_factors, pack_int8
+from schedules.analysis.reduction import (
+    RaggedReduction,
+    ReductionChain,
+    fuse_reduction_axes,
+    has_fixed_ranges,
+    is_inner_reduction,
+    is_unscheduled,
+    match_chain,
+    match_ragged,
+    readers_of,
+    split_reduction,
+    stored_reads,
+)
+from schedules.analysis.strips import Strips, dependents_of, match_strips
+from schedules.ir.cost import cost, estimate, low_estimate
+from schedules.te.totals import compensated_step
+
+__all__ = [
+    "AccessPattern",
+    "Contraction",
+    "Epilogue",
+    "Gemm",
+    "Int8Contraction",
+    "Packed",
+    "RaggedReduction",
+    "ReductionChain",
+    "Strips",
+    "access_pattern",
+    "ceil_div",
+    "compensated_step",
+    "cost",
+    "dependents_of",
+    "dot_intrinsic",
+    "estimate",
+    "flat_position",
+    "fuse_reduction_axes",
+    "has_fixed_ranges",
+    "int8_factors",
+    "is_inner_reduction",
+    "is_unscheduled",
+    "low_estimate",
+    "match_chain",
+    "match_contraction",
+    "match_ragged",
+    "match_strips",
+    "may_exceed",
+    "new_axis",
+    "pack_int8",
+    "readers_of",
+    "split_reduction",
+    "stored_reads",
+    "strides_along",
+    "total_extent",
+    "trip_count",
+]  # fmt: skip

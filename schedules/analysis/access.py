@@ -30,21 +30,31 @@ class AccessPattern:
     """The flat positions that a stage touches, as polynomials in its axes, with clamps taken as not acting."""
 
     reads: tuple[tuple[Read, Polynomial], ...]
+    """Each read, with its flat position in its tensor."""
     write: Polynomial
+    """The flat position that is written."""
     tested: frozenset[Var]
     """Axes that are used for more than finding elements: in conditions, in clamps or as values."""
     cost: int
-    """Of one point, in additions."""
+    """What one point costs, in additions."""
 
     def steps(self, axis: Axis) -> list[Polynomial | None]:
         """How far each read moves when `axis` grows by one; None where that is not fixed."""
         return [step(position, axis) for _, position in self.reads]
 
+    def write_step(self, axis: Axis) -> Polynomial | None:
+        """How far the write moves when `axis` grows by one; None if that is not fixed."""
+        return step(self.write, axis)
+
+    def is_contiguous(self, axis: Axis) -> bool:
+        """Whether each read either runs along memory or stands still as `axis` grows."""
+        return all(moved is not None and moved.constant in (0, 1) for moved in self.steps(axis))
+
     def in_memory_order(self, axes: Sequence[Axis]) -> list[Axis]:
-        """`axes` as the output lies, the slowest first, and those of one trip before all."""
+        """`axes` in the order of the output's layout, the slowest first. Those of one trip come before all."""
 
         def distance(axis: Axis) -> float:
-            moved = step(self.write, axis)
+            moved = self.write_step(axis)
             return math.inf if moved is None or axis.extent is ONE else abs(estimate(moved.expr()))
 
         return sorted(axes, key=distance, reverse=True)
@@ -86,7 +96,8 @@ def step(position: Polynomial, axis: Axis) -> Polynomial | None:
     return None if line is None else line[0]
 
 
-def traffic(schedule: Schedule, stage: Stage) -> AccessPattern:
+def access_pattern(schedule: Schedule, stage: Stage) -> AccessPattern:
+    """How the loops of `stage` move through memory, with inlined stages written out."""
     op: ComputeOp = stage.op
     simplify = Simplifier(within_axes(Ranges(), [*loop_axes(op), *op.reduce_axis]))
     values = expanded(schedule, [*(op.body if op.reduction is None else op.reduction.operands), *op.indices])
@@ -112,6 +123,6 @@ def traffic(schedule: Schedule, stage: Stage) -> AccessPattern:
     return AccessPattern(reads, write, frozenset(tested), cost(body))
 
 
-def trips(axes: Sequence[Axis]) -> int:
+def trip_count(axes: Sequence[Axis]) -> int:
     """About how many points `axes` span. An empty one counts as 1, since schedules divide by this."""
     return math.prod(max(estimate(axis.extent), 1) for axis in axes)

@@ -1,4 +1,4 @@
-"""Recognises a contraction, and rewrites it as a product of matrices that a target can tile.
+"""Recognises a contraction, and the stage that is to store its tiles.
 
 A contraction is a reduction with two groups of output axes such that no read uses both. What is computed from
 one group alone is an operand, and is worked out once for each element instead of once for each term.
@@ -7,38 +7,60 @@ one group alone is an operand, and is worked out once for each element instead o
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import attrs
 
-from schedules.analysis.access import AccessPattern, expanded, trips
+from schedules.analysis.access import AccessPattern, access_pattern, expanded, trip_count
+from schedules.analysis.constants import constant_tensors, is_constant
 from schedules.analysis.reduction import has_fixed_ranges, is_unscheduled, readers_of, stored_reads
 from schedules.ir.cost import estimate
 from schedules.ir.expr import ONE, TRUE, ZERO, Axis, Call, Expr, Read, Reduce, Var, substitute, walk
-from schedules.ir.operations import cast, constant, select
+from schedules.ir.operations import constant, select
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
+from schedules.ir.symbols import is_known, number
 from schedules.lowering.bounds import within_axes
 from schedules.lowering.program import buffer_for
-from schedules.schedule.caching import copying
 from schedules.schedule.relations import Split, flattened, unflattened
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
-from schedules.te.tensor import ComputeOp, Tensor, plain
+from schedules.te.tensor import ComputeOp, plain
+
+
+@attrs.frozen(eq=False)
+class Epilogue:
+    """The stage that stores a contraction's tiles: its one elementwise reader, or else the contraction's own."""
+
+    stage: Stage
+    """The stage, whose loops a hook arranges."""
+    loops: dict[Axis, Axis]
+    """Its loop for each axis of the contraction that is longer than 1, in the order of the output's layout."""
+    rows: list[Axis]
+    """The side of the contraction along which the output moves more slowly, in that order."""
+    columns: list[Axis]
+    """The other side."""
+    pattern: AccessPattern
+    """How the stage moves through memory."""
 
 
 @attrs.frozen(eq=False)
 class Contraction:
+    """A reduction with two groups of output axes such that no read uses both. `match_contraction` makes it."""
+
     schedule: Schedule
+    """The schedule that it is in."""
     stage: Stage
+    """The stage that computes it."""
     sides: tuple[tuple[Axis, ...], tuple[Axis, ...]]
+    """The two groups of axes, such as a matrix product's rows and its columns. Other axes are the batch."""
     sources: tuple[Expr, ...]
-    """The reduction's, with inlined stages written out."""
+    """The reduction's terms, with inlined stages written out."""
 
     @property
     def reduction(self) -> Reduce:
+        """The reduction, with its `axes` and its `combiner`."""
         found: Reduce = self.stage.op.reduction
         return found
 
@@ -57,7 +79,7 @@ class Contraction:
     def add(
         self, name: str, axes: Sequence[Axis], values: Sequence[Expr], reduced: Sequence[Axis] = ()
     ) -> Stage:
-        """A new stage before this one, whose reads are safe because the contraction's are."""
+        """Internal: a new stage before this one, whose reads are safe because the contraction's are."""
         op = ComputeOp(name=name, axis=tuple(axes), reduce_axis=tuple(reduced), body=tuple(values))
         op.declare(
             [tuple(plain(axis.extent) for axis in axes)] * len(values), [each.dtype for each in values]
@@ -66,17 +88,25 @@ class Contraction:
         stage.is_derived = True
         return stage
 
-    def finish(self, tile: Stage, indices: Sequence[Expr], host: Stage) -> None:
-        """Makes the contraction's own stage read `tile`, and inlines it if `host` is its reader."""
-        self.schedule.replaced.append(self.stage.op)
-        values = tuple(
-            cast(Read(a, tuple(indices)), b.dtype)
-            for a, b in zip(tile.destinations, self.stage.op.body, strict=True)
-        )
-        self.schedule.replace(self.stage, copying(self.stage.op, values))
-        self.stage.is_derived = True
-        if host is not self.stage:
-            self.stage.compute_inline()
+    def is_constant(self, operands: Sequence[Expr]) -> bool:
+        """Whether these come from a model's weights alone, so that a stage which packs them runs only once."""
+        return is_constant(operands, constant_tensors(self.schedule))
+
+    def epilogue(self) -> Epilogue:
+        """Finds the stage that is to store the tiles. It may split that stage's loops, so call it once."""
+        stage, loops = _consumer(self)
+        pattern = access_pattern(self.schedule, stage)
+        if stage is self.stage:  # Its reads move to the tile.
+            pattern = attrs.evolve(pattern, reads=(), tested=frozenset())
+        ranks = {axis: (place, 0) for place, axis in enumerate(pattern.in_memory_order(stage.op.axis))}
+        for split in stage.relations:
+            if isinstance(split, Split):
+                place = ranks[split.parent][0]
+                ranks[split.outer], ranks[split.inner] = (place, 0), (place, 1)
+        order = sorted(loops, key=lambda axis: ranks[loops[axis]])
+        sides = ([axis for axis in order if axis in set(side)] for side in self.sides)
+        rows, columns = sorted(sides, key=lambda side: ranks[loops[side[-1]]])
+        return Epilogue(stage, {axis: loops[axis] for axis in order}, rows, columns, pattern)
 
     def absorb_inputs(self, side: Sequence[Axis], other: Sequence[Axis]) -> "Contraction":
         """Inlines the elementwise stages that only these operands read, since packing reads each element once."""
@@ -98,6 +128,7 @@ class Contraction:
 
 
 def match_contraction(schedule: Schedule, stage: Stage) -> Contraction | None:
+    """The contraction that `stage` computes; None if it is not one, or has been given a directive."""
     reduction = stage.op.reduction if is_unscheduled(stage) else None
     if reduction is None or reduction.where is not TRUE or not reduction.axes or not has_fixed_ranges(stage):
         return None
@@ -122,7 +153,7 @@ def match_contraction(schedule: Schedule, stage: Stage) -> Contraction | None:
     ]
     if not pairs:
         return None
-    first, second = max(pairs, key=lambda pair: trips([*pair[0], *pair[1]]))
+    first, second = max(pairs, key=lambda pair: trip_count([*pair[0], *pair[1]]))
     # An operand is computed for every point, so no condition outside it may be what keeps it in bounds.
     for node in (each for each in walk(*sources) if isinstance(each, Call) and each.op == "select"):
         is_mixed = not node.variables.isdisjoint(first) and not node.variables.isdisjoint(second)
@@ -141,7 +172,7 @@ def _is_whole(read: Read) -> bool:
     )
 
 
-def host_of(product: Contraction) -> tuple[Stage, dict[Axis, Axis]]:
+def _consumer(product: Contraction) -> tuple[Stage, dict[Axis, Axis]]:
     """The stage whose loops are to hold the tiles, and its loop for each of the contraction's long axes.
 
     That is the one elementwise reader, if it takes each element once; else the contraction's own stage.
@@ -150,12 +181,16 @@ def host_of(product: Contraction) -> tuple[Stage, dict[Axis, Axis]]:
     axes = [axis for axis in stage.op.axis if axis.extent is not ONE]
     own = stage, {axis: axis for axis in axes}
     uses = readers_of(product.schedule)[stage]
-    if stage.is_output or not uses or any(host is not uses[0][0] or read is None for host, read in uses):
-        return own
-    host, reads = uses[0][0], [read for _, read in uses if read is not None]
     if (
-        not is_unscheduled(host)
-        or host.op.reduction is not None
+        stage.is_output
+        or not uses
+        or any(consumer is not uses[0][0] or read is None for consumer, read in uses)
+    ):
+        return own
+    consumer, reads = uses[0][0], [read for _, read in uses if read is not None]
+    if (
+        not is_unscheduled(consumer)
+        or consumer.op.reduction is not None
         or len({tuple(map(id, each.operands)) for each in reads}) > 1
     ):
         return own
@@ -167,7 +202,7 @@ def host_of(product: Contraction) -> tuple[Stage, dict[Axis, Axis]]:
     left = {index: axis for axis, index in wanted.items()}
     loops: dict[Axis, Axis] = {}
     splits = []
-    for loop in (each for each in host.op.axis if each.extent is not ONE):
+    for loop in (each for each in consumer.op.axis if each.extent is not ONE):
         inner = next((axis for index, axis in left.items() if index is loop % axis.extent), None)
         if loop in left and left[loop].extent is loop.extent:
             loops[left.pop(loop)] = loop
@@ -178,20 +213,22 @@ def host_of(product: Contraction) -> tuple[Stage, dict[Axis, Axis]]:
     if left or len(loops) + 2 * len(splits) < len(axes):
         return own
     for loop, outer, inner in splits:
-        loops[outer], loops[inner] = host.split(loop, inner.extent)
-    return host, loops
+        loops[outer], loops[inner] = consumer.split(loop, inner.extent)
+    return consumer, loops
 
 
-def size_of(axes: Sequence[Axis]) -> Expr:
+def total_extent(axes: Sequence[Axis]) -> Expr:
+    """The number of points that `axes` span, as an expression."""
     return Simplifier()(math.prod((axis.extent for axis in axes), start=ONE))
 
 
-def position_in(axes: Sequence[Axis]) -> Expr:
-    """Of the point `axes`, in row-major order."""
+def flat_position(axes: Sequence[Axis]) -> Expr:
+    """The position of the point `axes` among all their points, in row-major order."""
     return flattened([axis - axis.start for axis in axes], [axis.extent for axis in axes])
 
 
-def point_at(axes: Sequence[Axis], position: Expr) -> dict[Any, Expr]:
+def point_at(axes: Sequence[Axis], position: Expr) -> dict[Expr, Expr]:
+    """The value of each of `axes` at a row-major `position`. It undoes `flat_position`."""
     indices = unflattened(position, [axis.extent for axis in axes])
     return {axis: axis.start + index for axis, index in zip(axes, indices, strict=True)}
 
@@ -202,40 +239,29 @@ def padded(value: Expr, point: Mapping[Expr, Expr], is_inside: Expr) -> Expr:
 
 
 def new_axis(name: str, extent: Expr | int, *, reduces: bool = False) -> Axis:
+    """An axis from 0 to `extent`, for a stage that a hook adds."""
     return Axis(name, ZERO, Simplifier()(convert(extent)), "reduce" if reduces else "spatial")
 
 
-def blocks(size: Expr, length: int) -> Expr:
+def ceil_div(size: Expr, length: int) -> Expr:
+    """The number of blocks of `length` that cover `size`."""
     return Simplifier()((size + (length - 1)) // length)
 
 
 def name_of(operand: Expr) -> str:
-    tensor: Tensor = next(node.tensor for node in walk(operand) if isinstance(node, Read))
-    return tensor.name
+    return next(node.tensor.name for node in walk(operand) if isinstance(node, Read))
 
 
-def held(value: Expr, operand: Expr) -> Expr:
-    """`value`, which holds `operand` as wide as it is computed, in the place of that operand."""
-    return value if value.dtype == operand.dtype else Call("unrounded", operand.dtype, (value,))
+def may_exceed(size: Expr, limit: int) -> bool:
+    """Whether `size` is above `limit`, or has no value yet. For a size that varies, the answer becomes a guard."""
+    return not is_known(size) or bool(number(size) > limit)
 
 
-def in_output_order(host: Stage, loops: Mapping[Axis, Axis], flow: AccessPattern) -> list[Axis]:
-    """The contraction's long axes as the output of `host` lies, the slowest first."""
-    splits = [each for each in host.relations if isinstance(each, Split)]
-    ranks = {axis: (place, 0) for place, axis in enumerate(flow.in_memory_order(host.op.axis))}
-    ranks |= {
-        part: (ranks[each.parent][0], at)
-        for each in splits
-        for at, part in enumerate((each.outer, each.inner))
-    }
-    return sorted(loops, key=lambda axis: ranks[loops[axis]])
-
-
-def step_along(operand: Expr, axes: Sequence[Axis]) -> list[int | None]:
+def strides_along(operand: Expr, axes: Sequence[Axis]) -> list[int | None]:
     """How far each of the operand's reads moves along these axes when they are fused; None if that varies."""
     fused = Var("fused")
     others = [each for each in operand.variables if isinstance(each, Axis) and each not in set(axes)]
-    simplify = Simplifier(within_axes(Ranges(), others).within(fused, 0, size_of(axes)))
+    simplify = Simplifier(within_axes(Ranges(), others).within(fused, 0, total_extent(axes)))
     steps = []
     for read in (node for node in walk(operand) if isinstance(node, Read)):
         position = simplify(

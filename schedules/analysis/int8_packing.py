@@ -9,41 +9,43 @@ import attrs
 from schedules import te
 from schedules.analysis.contraction import (
     Contraction,
-    blocks,
+    ceil_div,
     name_of,
     new_axis,
     padded,
     point_at,
-    size_of,
-    step_along,
+    strides_along,
+    total_extent,
 )
 from schedules.ir import dtypes
 from schedules.ir.expr import Axis, Call, Expr, Read, Reduce, substitute
 
 BYTES = ("int8", "uint8")
 Types = tuple[str, str]
-"""Of the integers in the words of each side."""
 
 
 @attrs.frozen(eq=False)
-class WordProduct(Contraction):
-    """Each term is the `dot` of a word from each side."""
+class Int8Contraction(Contraction):
+    """A contraction whose terms are dot products of a 32-bit word from each side. `pack_int8` makes it."""
 
-    words: tuple[Expr, Expr]
+    _words: tuple[Expr, Expr]
+    _summed: Reduce
     types: Types
-    summed: Reduce
+    """The types of the integers in a row's words and in a column's."""
     run: Expr
     """How many words in turn come from one row of the operands."""
 
     @property
     def reduction(self) -> Reduce:
-        return self.summed
+        """The sum over the words."""
+        return self._summed
 
     def operands(self, side: Sequence[Axis], other: Sequence[Axis]) -> list[Expr]:
-        return [self.words[side[0] in set(self.sides[1])]]
+        """The word of that side."""
+        return [self._words[side[0] in set(self.sides[1])]]
 
 
-def byte_factors(product: Contraction) -> tuple[Expr, Expr] | None:
+def int8_factors(product: Contraction) -> tuple[Expr, Expr] | None:
     """The 8-bit factor of each side, if this is a plain sum of their products in int32."""
     match product.sources:
         case (Call("multiply", (Call("cast", (a,)), Call("cast", (b,)))) as term,) if term.dtype == "int32":
@@ -69,7 +71,10 @@ def dot(a: Expr, b: Expr, types: Sequence[str]) -> Expr:
 
 
 def dot_intrinsic(name: str, shape: tuple[int, int, int], types: Types, code: str) -> te.Intrinsic:
-    """For `code` that adds to ``sums[i, j]`` the dots of ``rows[i, k]`` and ``columns[k, j]``, of these `types`."""
+    """An intrinsic whose `code` adds to ``sums[i, j]`` the dot products of ``rows[i, k]`` and ``columns[k, j]``.
+
+    `shape` gives the lengths of i, j and k, and `types` those of the integers in the words.
+    """
     height, width, depth = shape
     rows = te.placeholder((height, depth), "uint32", "rows")
     columns = te.placeholder((depth, width), "uint32", "columns")
@@ -78,18 +83,18 @@ def dot_intrinsic(name: str, shape: tuple[int, int, int], types: Types, code: st
     return te.intrinsic(sums, code, f"{name}_{types[0][0]}{types[1][0]}_{height}x{width}x{depth}")
 
 
-def in_words(product: Contraction, rows: int, types: Types, multiple: int = 1) -> WordProduct:
-    """`rows` is the side whose words have `types[0]`. Zeros fill the words up to a `multiple` of them.
+def pack_int8(product: Contraction, rows: int, types: Types, multiple: int = 1) -> Int8Contraction:
+    """Regroups a product that has `int8_factors` into words, filled with zeros up to a `multiple` of them.
 
-    If that type has the other sign than the side's own, its elements are shifted by 128, and the sum starts from
-    what makes up for that.
+    `rows` is the side whose words have `types[0]`. If that type has the other sign than the side's own, its elements
+    are shifted by 128, and the sum starts from what makes up for that.
     """
-    factors = byte_factors(product)
+    factors = int8_factors(product)
     assert factors is not None
     row, column, reduction = factors[rows], factors[1 - rows], product.reduction
-    axes = sorted(reduction.axes, key=lambda axis: step_along(row, [axis]) == [1])
-    count, terms, initial = 32 // dtypes.bits(types[0]), size_of(axes), reduction.initial[0]
-    word = new_axis("word", blocks(terms, count * multiple) * multiple, reduces=True)
+    axes = sorted(reduction.axes, key=lambda axis: strides_along(row, [axis]) == [1])
+    count, terms, initial = 32 // dtypes.bits(types[0]), total_extent(axes), reduction.initial[0]
+    word = new_axis("word", ceil_div(terms, count * multiple) * multiple, reduces=True)
     if types[0] in BYTES and types[0] != row.dtype:
         initial = initial + _sums(product, column) * (128 if row.dtype == "uint8" else -128)
         row = row.astype("uint8") ^ 128
@@ -105,14 +110,14 @@ def in_words(product: Contraction, rows: int, types: Types, multiple: int = 1) -
     a, b = packed(row, types[0]), packed(column, types[1])
     summed = Reduce(reduction.combiner, (word,), 0, (dot(a, b, types), initial, reduction.where))
     words = (b, a) if rows else (a, b)
-    return WordProduct(
+    return Int8Contraction(
         product.schedule,
         product.stage,
         product.sides,
         summed.sources,
         words,
-        types,
         summed,
+        types,
         axes[-1].extent // count,
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from schedules.analysis.access import AccessPattern, expanded, step, traffic, trips
+from schedules.analysis.access import AccessPattern, access_pattern, expanded, step, trip_count
 from schedules.ir.cost import estimate
 from schedules.ir.expr import ONE, Axis, Expr, Read, substitute, varies, walk
 from schedules.ir.operations import constant
@@ -20,19 +20,22 @@ _SHORTEST_ROW = 8
 
 @attrs.frozen(eq=False)
 class ReductionChain:
-    """For each point of the axes `rows` of `host`, each member is read only at that same point."""
+    """A stage with the reductions that it reads a row at a time, as in a softmax. `match_chain` makes it."""
 
     host: Stage
+    """The stage whose loops are to hold the others."""
     rows: tuple[Axis, ...]
+    """The axes of `host` that pick a row. Each member is read only at that same row."""
     members: dict[Stage, dict[Axis, Axis]]
-    """Each with the axis of its own that stands for each of `rows`. Readers come first."""
+    """The stages to attach, readers first, each with its own axis for each of `rows`."""
 
     @property
     def reductions(self) -> list[Stage]:
+        """Those of `host` and `members` that reduce."""
         return [each for each in (self.host, *self.members) if each.op.reduction is not None]
 
     def within_row(self, stage: Stage) -> list[Axis]:
-        """Its other spatial axes."""
+        """The spatial axes of `stage` that do not pick the row."""
         taken = set(self.rows if stage is self.host else self.members[stage].values())
         return [axis for axis in stage.op.axis if axis not in taken and axis.extent is not ONE]
 
@@ -47,13 +50,13 @@ def is_unscheduled(stage: Stage) -> bool:
 
 
 def stored_reads(schedule: Schedule, stage: Stage) -> list[Read]:
-    """Its reads, through all that is inlined. An extern has none, though it has inputs."""
+    """The reads of `stage`, with inlined stages written out. An extern has none, though it has inputs."""
     values = expanded(schedule, stage.op.expressions) if isinstance(stage.op, ComputeOp) else []
     return [node for node in walk(*values) if isinstance(node, Read)]
 
 
 def readers_of(schedule: Schedule) -> dict[Stage, list[tuple[Stage, Read | None]]]:
-    """The stages, not inlined, that read each one; None stands for a use of all of it."""
+    """For each stage, the stored stages that read it, with each read. None stands for a use of all of it."""
     writers = {tensor: stage for stage in schedule.stages for tensor in stage.destinations}
     found: dict[Stage, list[tuple[Stage, Read | None]]] = {stage: [] for stage in schedule.stages}
     inlined = Inlined(schedule.stages)
@@ -69,7 +72,7 @@ def readers_of(schedule: Schedule) -> dict[Stage, list[tuple[Stage, Read | None]
 
 
 def match_chain(schedule: Schedule, host: Stage, *, longest_row: int = 0) -> ReductionChain:
-    """An elementwise member may hold up to `longest_row` elements of a row."""
+    """The chain that ends in `host`. An elementwise member may hold up to `longest_row` elements of a row."""
     readers = readers_of(schedule)
     earlier = [
         each
@@ -115,7 +118,7 @@ def _with_rows(
             fits = not others and is_inner_reduction(schedule, stage) == along and has_fixed_ranges(stage)
         else:
             fits = not others or (
-                not any(axis.extent.variables for axis in others) and trips(others) <= longest_row
+                not any(axis.extent.variables for axis in others) and trip_count(others) <= longest_row
             )
         if fits:
             own[stage] = axes
@@ -146,6 +149,7 @@ def row_axes(stage: Stage, read: Read, readers: dict[Axis, Axis]) -> dict[Axis, 
 
 
 def has_fixed_ranges(stage: Stage) -> bool:
+    """Whether the ranges of its reduction depend on no axis and no data."""
     bounds = [bound for axis in stage.op.reduce_axis for bound in (axis.start, axis.extent)]
     return not any(varies(each) for each in bounds)
 
@@ -159,11 +163,13 @@ class RaggedReduction:
     columns: list[Axis]
     """The others, whose points can take their terms in step."""
     terms: Axis
+    """The axis that is reduced over."""
     is_shared: bool
     """Whether lanes or threads should share the range, for want of columns."""
 
 
 def match_ragged(chain: ReductionChain) -> RaggedReduction | None:
+    """The chain's one reduction, if its range comes from data and differs between rows."""
     op = chain.host.op
     if chain.members or len(op.reduce_axis) != 1 or not op.reduce_axis[0].extent.reads:
         return None
@@ -177,12 +183,12 @@ def match_ragged(chain: ReductionChain) -> RaggedReduction | None:
     return RaggedReduction(list(op.axis[:count]), columns, terms, is_shared)
 
 
-def reduced_runs(flow: AccessPattern, stage: Stage) -> list[list[Axis]]:
+def reduced_runs(pattern: AccessPattern, stage: Stage) -> list[list[Axis]]:
     """Its reduction axes as the largest input lies, in groups that can be fused for free."""
     axes = list(stage.op.reduce_axis)
-    if not has_fixed_ranges(stage) or not flow.reads or _needs_order(stage):
+    if not has_fixed_ranges(stage) or not pattern.reads or _needs_order(stage):
         return [[axis] for axis in axes]
-    position = _largest(flow)
+    position = _largest(pattern)
 
     def distance(axis: Axis) -> float:
         moved = step(position, axis)
@@ -192,12 +198,12 @@ def reduced_runs(flow: AccessPattern, stage: Stage) -> list[list[Axis]]:
             else float("inf")
         )
 
-    return flow.runs(sorted(axes, key=distance, reverse=True))
+    return pattern.runs(sorted(axes, key=distance, reverse=True))
 
 
 def fuse_reduction_axes(schedule: Schedule, stage: Stage) -> list[Axis]:
-    """Orders and fuses the stage's reduction axes by `reduced_runs`."""
-    runs = reduced_runs(traffic(schedule, stage), stage)
+    """Orders the stage's reduction axes as its largest input lies, and fuses those that need no division."""
+    runs = reduced_runs(access_pattern(schedule, stage), stage)
     stage.reorder(*(axis for run in runs for axis in run))
     return [stage.fuse(*run) for run in runs]
 
@@ -213,16 +219,16 @@ def split_reduction(
 
 def is_inner_reduction(schedule: Schedule, stage: Stage) -> bool:
     """Whether its reduction runs along memory, for long enough that lanes or threads should share it."""
-    flow = traffic(schedule, stage)
-    runs = reduced_runs(flow, stage)
+    pattern = access_pattern(schedule, stage)
+    runs = reduced_runs(pattern, stage)
     if not runs or not has_fixed_ranges(stage) or _needs_order(stage):
         return False
     spatial = [axis for axis in stage.op.axis if axis.extent is not ONE]
     if not spatial:
-        return trips(runs[-1]) > 1
-    if not flow.reads or trips(runs[-1]) < _SHORTEST_ROW:
+        return trip_count(runs[-1]) > 1
+    if not pattern.reads or trip_count(runs[-1]) < _SHORTEST_ROW:
         return False
-    position = _largest(flow)
+    position = _largest(pattern)
 
     def shortest(axes: Sequence[Axis]) -> float:
         steps = (step(position, axis) for axis in axes)
@@ -231,7 +237,7 @@ def is_inner_reduction(schedule: Schedule, stage: Stage) -> bool:
             default=float("inf"),
         )
 
-    return shortest(runs[-1]) < shortest([axis for axis in spatial if trips([axis]) >= 4] or spatial)
+    return shortest(runs[-1]) < shortest([axis for axis in spatial if trip_count([axis]) >= 4] or spatial)
 
 
 def _needs_order(stage: Stage) -> bool:
@@ -251,9 +257,9 @@ def _needs_order(stage: Stage) -> bool:
     return False
 
 
-def _largest(flow: AccessPattern) -> Polynomial:
+def _largest(pattern: AccessPattern) -> Polynomial:
     """The position of the read that spans the most points."""
     return max(
-        (position for _, position in flow.reads),
-        key=lambda each: trips([v for v in each.variables if isinstance(v, Axis)]),
+        (position for _, position in pattern.reads),
+        key=lambda each: trip_count([v for v in each.variables if isinstance(v, Axis)]),
     )

@@ -15,8 +15,11 @@ class Strips:
     """A row of `last` needs just the same row of the first product, and nothing else reads what lies between."""
 
     last: Contraction
+    """The second contraction."""
     first_rows: Axis
+    """The axis of the first contraction that picks a row."""
     last_rows: Axis
+    """The same axis of the second."""
 
 
 def dependents_of(schedule: Schedule, stage: Stage) -> list[Stage]:
@@ -30,6 +33,7 @@ def dependents_of(schedule: Schedule, stage: Stage) -> list[Stage]:
 
 
 def match_strips(first: Contraction) -> Strips | None:
+    """The contraction that follows `first`, if only work on whole rows lies between them."""
     schedule, between = first.schedule, [first.stage]
     for stage in (each for each in dependents_of(schedule, first.stage) if not each.is_inlined):
         if (last := match_contraction(schedule, stage)) is not None:

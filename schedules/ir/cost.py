@@ -11,7 +11,7 @@ NOMINAL_SIZE, MODEST_SIZE = 1024, 128
 
 
 def cost(roots: Iterable[Expr]) -> int:
-    """Of evaluating `roots` once, in additions. Plain index arithmetic counts as free."""
+    """What it costs to evaluate `roots` once, in additions. Plain index arithmetic counts as free."""
     total = 1
     for node in walk(*roots):
         if isinstance(node, Call):
@@ -30,7 +30,7 @@ def estimate(size: Expr | int) -> int:
     return int(evaluate(size, {each: max(NOMINAL_SIZE, each.value or 0) for each in size.variables}))
 
 
-def modest(size: Expr) -> int:
+def low_estimate(size: Expr) -> int:
     """What a size is when a call has little to do, and so time is easily lost: one image, or a short text."""
     if not size.variables or varies(size):
         return estimate(size)

@@ -61,6 +61,7 @@ def named(dtype: Any) -> str:
 
 
 def to_numpy(dtype: str) -> np.dtype[Any]:
+    """NumPy's dtype of that name. A weak type is 64 bits wide."""
     if dtype == "bfloat16":
         import ml_dtypes  # It takes longer to import than all the rest.
 
@@ -69,30 +70,37 @@ def to_numpy(dtype: str) -> np.dtype[Any]:
 
 
 def strong(dtype: str) -> str:
+    """The type that a weak one has when it stands alone; any other is itself."""
     return _STRONG.get(dtype, dtype)
 
 
 def is_weak(dtype: str) -> bool:
+    """Whether `dtype` is ``index`` or ``real``."""
     return dtype in _STRONG
 
 
 def is_float(dtype: str) -> bool:
+    """Whether `dtype` is a float of any width, or ``real``."""
     return dtype.startswith(("float", "bfloat", REAL))
 
 
 def is_integer(dtype: str) -> bool:
+    """Whether `dtype` is an integer of any width, or ``index``."""
     return dtype.startswith(("int", "uint", INDEX))
 
 
 def is_unsigned(dtype: str) -> bool:
+    """Whether `dtype` is an unsigned integer."""
     return dtype.startswith("uint")
 
 
 def vector(dtype: str, lanes: int) -> str:
+    """The type of a vector with so many `lanes` of `dtype`."""
     return f"{dtype}x{lanes}"
 
 
 def lanes(dtype: str) -> int:
+    """The number of lanes in `dtype`: 1 unless it is a vector type."""
     return 1 if dtype == INDEX or "x" not in dtype else int(dtype.rpartition("x")[2])
 
 
@@ -102,6 +110,7 @@ def lane(dtype: str) -> str:
 
 
 def bits(dtype: str) -> int:
+    """The width of one lane."""
     return to_numpy(lane(dtype)).itemsize * 8
 
 

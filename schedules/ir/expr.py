@@ -11,11 +11,12 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
+from numpy.typing import DTypeLike
 
 from schedules.errors import ExpressionTypeError
 from schedules.ir import dtypes
@@ -61,24 +62,32 @@ def intern(cls: type[_Node], key: Hashable, dtype: str, operands: tuple[Expr, ..
     return node
 
 
-def _binary(op: str, *, swapped: bool = False) -> Callable[[Expr, Any], Expr]:
-    def method(self: Expr, other: Any) -> Expr:
-        if not isinstance(other, Expr | int | float | np.generic) and not hasattr(other, "as_expr"):
+class _Rules:
+    """What the methods of a node need from the modules that build on this one. `schedules.ir` fills it in."""
+
+    apply: Callable[..., Expr]
+    astype: Callable[[Expr, DTypeLike], Expr]
+    call: Callable[..., Expr]
+    fold: Callable[[Call, Sequence[Scalar]], Scalar]
+    is_known: Callable[[Expr], bool]
+    number: Callable[[Expr], Scalar]
+    show: Callable[[Expr], str]
+
+
+rules = _Rules()
+
+
+def _binary(op: str, *, swapped: bool = False) -> Callable[[Expr, object], Expr]:
+    def method(self: Expr, other: object) -> Expr:
+        if not isinstance(other, _OPERANDS) and not hasattr(other, "as_expr"):
             return NotImplemented  # type: ignore[no-any-return]
-        return typed().apply(op, *((other, self) if swapped else (self, other)))  # type: ignore[no-any-return]
+        return rules.apply(op, other, self) if swapped else rules.apply(op, self, other)
 
     return method
 
 
 def _unary(op: str) -> Callable[[Expr], Expr]:
-    return lambda self: typed().apply(op, self)
-
-
-def typed() -> Any:
-    """The module `promotion`."""
-    from schedules.ir import promotion  # It builds on this module.
-
-    return promotion
+    return lambda self: rules.apply(op, self)
 
 
 @attrs.frozen(eq=False, init=False, repr=False)
@@ -90,9 +99,9 @@ class Expr:
     operands: tuple[Expr, ...]
     """The expressions that it is made of."""
     variables: frozenset[Var]
-    """Internal: the free variables in it."""
+    """The free variables in it, axes included."""
     reads: bool
-    """Internal: whether the value depends on a tensor's elements."""
+    """Whether the value depends on a tensor's elements."""
     depth: int
     """Internal: the longest way down to a leaf."""
 
@@ -100,21 +109,19 @@ class Expr:
         """Internal: the same node on other operands."""
         return self
 
-    def astype(self, dtype: Any) -> Expr:
+    def astype(self, dtype: DTypeLike) -> Expr:
         """The value converted, as by NumPy's ``astype``."""
-        return typed().astype(self, dtype)  # type: ignore[no-any-return]
+        return rules.astype(self, dtype)
 
-    def _known_value(self, purpose: str) -> Any:
+    def _known_value(self, purpose: str) -> Scalar:
         """The value in the call being traced, which only sizes and Python scalars have."""
-        from schedules.ir import symbols  # It builds on this module.
-
-        if not symbols.is_known(self):
+        if not rules.is_known(self):
             raise ExpressionTypeError(
                 f"Python cannot use `{self}` {purpose}: it has no value until the kernel runs.\n"
                 "For if, use te.if_then_else(condition, a, b); for and, or and not, use te.all, te.any "
                 "and ~; for min, max and the math module, use te.minimum, te.maximum, te.exp and so on."
             )
-        return symbols.number(self)
+        return rules.number(self)
 
     def __bool__(self) -> bool:
         return bool(self._known_value("as a truth value"))
@@ -131,9 +138,7 @@ class Expr:
         return int(self)
 
     def __repr__(self) -> str:
-        from schedules.ir.text import show  # It builds on this module.
-
-        return show(self)
+        return rules.show(self)
 
     def __pos__(self) -> Self:
         return self
@@ -227,7 +232,7 @@ class Call(Expr):
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
         """Internal: folds what it can."""
-        return typed().call(self.op, self.dtype, *operands)  # type: ignore[no-any-return]
+        return rules.call(self.op, self.dtype, *operands)
 
 
 @attrs.frozen(eq=False, init=False, repr=False)
@@ -236,11 +241,13 @@ class Read(Expr):
 
     __match_args__ = ("tensor", "operands")
     tensor: Tensor
+    """The tensor that it reads."""
 
     def __new__(cls, tensor: Tensor, indices: tuple[Expr, ...]) -> Self:
         return intern(cls, id(tensor), str(tensor.dtype), indices, tensor=tensor, reads=True)
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        """Internal: the element at other indices."""
         return Read(self.tensor, operands)
 
 
@@ -268,8 +275,11 @@ class Reduce(Expr):
     """Result number `position` of joining `initial` with `sources`, at each point of `axes` `where` holds."""
 
     combiner: Combiner
+    """How two partial results are joined."""
     axes: tuple[Axis, ...]
+    """The axes that are reduced over."""
     position: int
+    """Which of the combiner's results it is."""
 
     def __new__(
         cls, combiner: Combiner, axes: tuple[Axis, ...], position: int, operands: tuple[Expr, ...]
@@ -283,22 +293,27 @@ class Reduce(Expr):
 
     @property
     def sources(self) -> tuple[Expr, ...]:
+        """The terms, one for each result."""
         return self.operands[: len(self.combiner.results)]
 
     @property
     def initial(self) -> tuple[Expr, ...]:
+        """The values from which the results start."""
         return self.operands[len(self.combiner.results) : -1]
 
     @property
     def where(self) -> Expr:
+        """The condition under which a point of `axes` counts."""
         return self.operands[-1]
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        """Internal: the same reduction of other terms."""
         return Reduce(self.combiner, self.axes, self.position, operands)
 
 
 TRUE, FALSE = Const(True, "bool"), Const(False, "bool")
 ZERO, ONE = Const(0, dtypes.INDEX), Const(1, dtypes.INDEX)
+_OPERANDS = (Expr, int, float, np.generic)
 
 
 def walk(*roots: Expr, skip: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
@@ -317,12 +332,12 @@ def walk(*roots: Expr, skip: Callable[[Expr], bool] | None = None) -> Iterator[E
 
 
 def varies(value: Expr) -> bool:
-    """Whether it depends on an axis or an element, and so is no size."""
+    """Whether `value` depends on an axis or on an element, and so is not a size."""
     return value.reads or any(isinstance(each, Axis) for each in value.variables)
 
 
 def rebuilt(node: Expr, done: Mapping[Expr, Expr]) -> Expr:
-    """`node` on what `done` has made of its operands."""
+    """`node` with each operand that is a key of `done` replaced by its value there."""
     operands = tuple(map(done.get, node.operands, node.operands))
     return node.with_operands(operands) if any(map(operator.is_not, operands, node.operands)) else node
 
@@ -349,10 +364,9 @@ def evaluate(root: Expr | int, values: Mapping[Var, Any]) -> Any:
     if isinstance(root, Const):
         return root.value
     found: dict[Expr, Any] = {}
-    fold = typed().folded_value
     for node in walk(root):
         if isinstance(node, Call):
-            found[node] = fold(node, [found[each] for each in node.operands])
+            found[node] = rules.fold(node, [found[each] for each in node.operands])
         else:
             found[node] = node.value if isinstance(node, Const) else values[node]  # type: ignore[index]
     return found[root]

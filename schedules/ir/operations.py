@@ -3,7 +3,7 @@
 import math
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -16,7 +16,7 @@ from schedules.ir.fma import fma
 
 
 @attrs.frozen
-class Operation:
+class ScalarOp:
     rule: Literal["arithmetic", "numeric", "floating", "comparison", "bitwise"]
     """How operands' types are promoted. ``numeric`` is ``arithmetic`` with bool taken as int8."""
     meaning: Callable[..., Any]
@@ -49,43 +49,46 @@ _TRANSCENDENTAL = (
     "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 )
 
-OPERATIONS: dict[str, Operation] = {
-    "add": Operation("arithmetic", np.add, symbol="+"),
-    "subtract": Operation("arithmetic", np.subtract, symbol="-"),
-    "multiply": Operation("arithmetic", np.multiply, symbol="*"),
-    "fma": Operation("floating", fma),
-    "negative": Operation("arithmetic", np.negative, symbol="-"),
-    "abs": Operation("arithmetic", np.abs),
-    "minimum": Operation("arithmetic", np.minimum),
-    "maximum": Operation("arithmetic", np.maximum),
-    "divide": Operation("floating", np.divide, 6, "/"),
-    "floor_divide": Operation("numeric", np.floor_divide, 8, "//"),
-    "remainder": Operation("numeric", np.remainder, 8, "%"),
-    "trunc_divide": Operation("numeric", _trunc_divide, 8),
-    "fmod": Operation("numeric", np.fmod, 8),
-    "pow": Operation("numeric", _pow, 50),
-    "less": Operation("comparison", np.less, symbol="<"),
-    "less_equal": Operation("comparison", np.less_equal, symbol="<="),
-    "equal": Operation("comparison", np.equal, symbol="=="),
-    "not_equal": Operation("comparison", np.not_equal, symbol="!="),
-    "and": Operation("bitwise", np.bitwise_and, symbol="&"),
-    "or": Operation("bitwise", np.bitwise_or, symbol="|"),
-    "xor": Operation("bitwise", np.bitwise_xor, symbol="^"),
-    "not": Operation("bitwise", np.invert, symbol="~"),
-    "left_shift": Operation("bitwise", np.left_shift, symbol="<<"),
-    "right_shift": Operation("bitwise", np.right_shift, symbol=">>"),
-    "sqrt": Operation("floating", np.sqrt, 8),
-    "erf": Operation("floating", np.vectorize(math.erf, otypes=[np.float64]), 25),
+OPERATIONS: dict[str, ScalarOp] = {
+    "add": ScalarOp("arithmetic", np.add, symbol="+"),
+    "subtract": ScalarOp("arithmetic", np.subtract, symbol="-"),
+    "multiply": ScalarOp("arithmetic", np.multiply, symbol="*"),
+    "fma": ScalarOp("floating", fma),
+    "negative": ScalarOp("arithmetic", np.negative, symbol="-"),
+    "abs": ScalarOp("arithmetic", np.abs),
+    "minimum": ScalarOp("arithmetic", np.minimum),
+    "maximum": ScalarOp("arithmetic", np.maximum),
+    "divide": ScalarOp("floating", np.divide, 6, "/"),
+    "floor_divide": ScalarOp("numeric", np.floor_divide, 8, "//"),
+    "remainder": ScalarOp("numeric", np.remainder, 8, "%"),
+    "trunc_divide": ScalarOp("numeric", _trunc_divide, 8),
+    "fmod": ScalarOp("numeric", np.fmod, 8),
+    "pow": ScalarOp("numeric", _pow, 50),
+    "less": ScalarOp("comparison", np.less, symbol="<"),
+    "less_equal": ScalarOp("comparison", np.less_equal, symbol="<="),
+    "equal": ScalarOp("comparison", np.equal, symbol="=="),
+    "not_equal": ScalarOp("comparison", np.not_equal, symbol="!="),
+    "and": ScalarOp("bitwise", np.bitwise_and, symbol="&"),
+    "or": ScalarOp("bitwise", np.bitwise_or, symbol="|"),
+    "xor": ScalarOp("bitwise", np.bitwise_xor, symbol="^"),
+    "not": ScalarOp("bitwise", np.invert, symbol="~"),
+    "left_shift": ScalarOp("bitwise", np.left_shift, symbol="<<"),
+    "right_shift": ScalarOp("bitwise", np.right_shift, symbol=">>"),
+    "sqrt": ScalarOp("floating", np.sqrt, 8),
+    "erf": ScalarOp("floating", np.vectorize(math.erf, otypes=[np.float64]), 25),
     **{
-        name: Operation("floating", getattr(np, name))
+        name: ScalarOp("floating", getattr(np, name))
         for name in ("floor", "ceil", "trunc", "rint", "copysign")
     },
-    **{name: Operation("floating", getattr(np, name), 40) for name in ("atan2", "hypot")},
+    **{name: ScalarOp("floating", getattr(np, name), 40) for name in ("atan2", "hypot")},
     # From one float16 zero toward the other, NumPy 2.4 keeps the first (numpy/numpy#31472).
-    "nextafter": Operation("floating", lambda a, b: np.where(a == b, b, np.nextafter(a, b)), 40),
-    **{name: Operation("floating", getattr(np, name), 20) for name in _TRANSCENDENTAL.split()},
+    "nextafter": ScalarOp("floating", lambda a, b: np.where(a == b, b, np.nextafter(a, b)), 40),
+    **{name: ScalarOp("floating", getattr(np, name), 20) for name in _TRANSCENDENTAL.split()},
 }
-"""Beside these, a `Call` may be ``select``, ``cast``, ``reinterpret``, or an operation that lowering adds."""
+"""Each scalar operation by name, with its `meaning` on NumPy's arrays and its `cost` in additions.
+
+Beside these, a `Call` may be ``select``, ``cast``, ``reinterpret``, or an operation that lowering adds.
+"""
 
 # Weak integers are exact, as Python's are.
 _EXACT: dict[str, Callable[..., Any]] = {
@@ -150,14 +153,17 @@ def _wrap(value: int, dtype: str) -> int:
 
 
 def cast(value: Expr, dtype: str) -> Expr:
+    """`value` converted to `dtype`, which may be weak or a vector type."""
     return call("cast", dtype, value)
 
 
 def select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
+    """`chosen` where `condition` holds, else `otherwise`. Both must have one dtype."""
     return call("select", chosen.dtype, condition, chosen, otherwise)
 
 
-def conjunction(conditions: Any) -> Expr:
+def conjunction(conditions: Iterable[Expr]) -> Expr:
+    """The condition that all of `conditions` hold."""
     result: Expr = TRUE
     for condition in conditions:
         result = call("and", "bool", result, condition)

@@ -37,10 +37,13 @@ def order(node: Expr, levels: int = 6) -> tuple[Any, ...]:
 
 
 class Polynomial:
+    """An index in normal form, made by `of`. It has ``+``, ``-`` and ``*``, and iterates over its terms."""
+
     __slots__ = ("_hash", "terms")
 
     def __init__(self, terms: Iterable[tuple[Monomial, int]] = ()) -> None:
         self.terms: dict[Monomial, int] = {}
+        """The coefficient of each product of atoms."""
         self._hash: int | None = None
         for monomial, coefficient in terms:
             if total := self.terms.pop(monomial, 0) + coefficient:
@@ -48,6 +51,7 @@ class Polynomial:
 
     @staticmethod
     def of(value: Polynomial | Expr | int) -> Polynomial:
+        """The normal form of an index expression or an integer."""
         if type(value) is Polynomial:
             return value
         if isinstance(value, Expr):
@@ -111,18 +115,21 @@ class Polynomial:
 
     @property
     def degree(self) -> int:
+        """Internal: the most atoms in one term."""
         return max(map(len, self.terms), default=0)
 
     @property
     def atoms(self) -> list[Expr]:
+        """Internal: the distinct atoms of its terms."""
         return list(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
 
     @property
     def variables(self) -> frozenset[Var]:
+        """The variables in its atoms."""
         return frozenset[Var]().union(*(atom.variables for atom in self.atoms))
 
     def around(self, atom: Expr) -> tuple[Polynomial, Polynomial]:
-        """`factor` and `rest` such that this is ``factor * atom + rest``, with no `atom` in `rest`."""
+        """Internal: `factor` and `rest` such that this is ``factor * atom + rest``, with no `atom` in `rest`."""
         factor, rest = [], []
         for monomial, coefficient in self:
             remaining = _without(monomial, (atom,))
@@ -133,7 +140,7 @@ class Polynomial:
         return Polynomial(factor), Polynomial(rest)
 
     def linear_in(self, variable: Var) -> tuple[Polynomial, Polynomial] | None:
-        """As `around`, provided that `variable` is in neither part."""
+        """`factor` and `rest` such that this is ``factor * variable + rest``; None if it is not linear."""
         factor, rest = self.around(variable)
         return None if variable in factor.variables or variable in rest.variables else (factor, rest)
 
@@ -152,7 +159,7 @@ class Polynomial:
         return Polynomial(quotient), Polynomial(rest)
 
     def content(self) -> int:
-        """The greatest common divisor of the coefficients, the constant term left out."""
+        """Internal: the greatest common divisor of the coefficients, the constant term left out."""
         return math.gcd(*(coefficient for monomial, coefficient in self if monomial))
 
     def expr(self) -> Expr:

@@ -9,7 +9,6 @@ from schedules.errors import ExpressionTypeError, RangeError
 from schedules.ir import dtypes
 from schedules.ir.expr import Call, Const, Expr, Value
 from schedules.ir.operations import OPERATIONS, call, cast, constant, select
-from schedules.ir.operations import folded_value as folded_value
 from schedules.ir.symbols import is_known, number
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}

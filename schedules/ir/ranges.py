@@ -38,7 +38,7 @@ def slack(condition: Expr) -> Polynomial | None:
 
 
 class Ranges:
-    """Immutable: `within` and `assuming` give new ones."""
+    """What is known about indices at one place in the loops. `within` and `assuming` give new ones."""
 
     def __init__(self) -> None:
         self._levels: dict[Var, int] = {}
@@ -63,6 +63,7 @@ class Ranges:
         return inner
 
     def assuming(self, *conditions: Expr) -> Ranges:
+        """Where all of `conditions` hold too."""
         inner = self._copy()
         inner._find_witnesses = lambda: [
             each
@@ -84,6 +85,7 @@ class Ranges:
         return inner
 
     def is_nonnegative(self, value: Term) -> bool:
+        """Whether `value` is proved to be at least 0. False means only that no proof was found."""
         return self._prove(Polynomial.of(value), [_STEPS])
 
     def decide(self, condition: Expr) -> bool | None:
@@ -104,7 +106,7 @@ class Ranges:
         return None
 
     def interval(self, value: Term) -> Interval:
-        """Constant bounds."""
+        """Constant bounds on `value`, both included. Either may be infinite."""
         low: float = 0
         high: float = 0
         for monomial, coefficient in Polynomial.of(value):

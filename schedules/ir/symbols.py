@@ -18,7 +18,7 @@ import attrs
 import numpy as np
 
 from schedules.ir import dtypes
-from schedules.ir.expr import Call, Const, Expr, Var, evaluate, typed
+from schedules.ir.expr import Call, Const, Expr, Var, evaluate, rules
 
 
 @attrs.define
@@ -133,7 +133,7 @@ def _arithmetic(name: str, op: str, *, swapped: bool = False) -> Callable[[Symbo
         a, b = (other, self) if swapped else (self, other)
         if not op or not _is_number(other) or not _is_total(op, a, b):
             return python(_pinned(a), _pinned(b))
-        now, value = python(_now(a), _now(b)), typed().apply(op, a, b)
+        now, value = python(_now(a), _now(b)), rules.apply(op, a, b)
         if value.dtype == "bool":
             _guard(value if now else ~value)
         elif value.dtype != _dtype_of(now):

@@ -15,10 +15,10 @@ import attrs
 
 from schedules.ir import dtypes
 from schedules.ir.expr import ZERO, Axis, Const, Expr, Var
+from schedules.ir.loops import Allocate, Block, Buffer, For, If, JoinThreads, Let, Load, Store
 from schedules.ir.operations import cast, constant, select
 from schedules.ir.promotion import convert
 from schedules.lowering.bounds import loop_axes
-from schedules.lowering.loops import Allocate, Block, Buffer, For, If, JoinThreads, Let, Load, Store
 from schedules.lowering.storage import Storage
 from schedules.schedule.stage import SUM_BLOCK
 

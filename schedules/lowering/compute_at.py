@@ -9,9 +9,7 @@ import attrs
 
 from schedules.errors import ScheduleError
 from schedules.ir.expr import TRUE, ZERO, Axis, Const, Expr, Read, rebuilt, walk
-from schedules.ir.operations import conjunction
-from schedules.ir.promotion import convert
-from schedules.lowering.loops import (
+from schedules.ir.loops import (
     BARRIER,
     Allocate,
     Block,
@@ -24,10 +22,12 @@ from schedules.lowering.loops import (
     Store,
     expressions,
     map_expressions,
+    replace,
     statements,
 )
+from schedules.ir.operations import conjunction
+from schedules.ir.promotion import convert
 from schedules.lowering.regions import Region, region_of
-from schedules.lowering.simplify import replace
 from schedules.lowering.storage import Place, Storage, Workspace
 from schedules.schedule.relations import Fuse, Split, flattened
 from schedules.schedule.stage import Stage

@@ -8,10 +8,7 @@ import attrs
 
 from schedules.errors import ScheduleError
 from schedules.ir.expr import ZERO, Call, Const, Expr, Var
-from schedules.ir.operations import conjunction, conjuncts
-from schedules.ir.promotion import convert
-from schedules.lowering.accumulation import joined
-from schedules.lowering.loops import (
+from schedules.ir.loops import (
     BARRIER,
     Allocate,
     Block,
@@ -27,6 +24,9 @@ from schedules.lowering.loops import (
     Store,
     statements,
 )
+from schedules.ir.operations import conjunction, conjuncts
+from schedules.ir.promotion import convert
+from schedules.lowering.accumulation import joined
 from schedules.schedule.relations import flattened
 
 _SHUFFLED = ("float32", "float64", "int32", "int64", "uint32", "uint64")

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from schedules.ir.expr import TRUE, ZERO, Call, Const, Expr, Read, Var, rebuilt, rewrite, walk
+from schedules.ir.loops import Block, Buffer, If, Load, Store
 from schedules.ir.operations import conjunction
 from schedules.ir.promotion import convert
 from schedules.ir.simplifier import Simplifier
 from schedules.lowering.bounds import any_of, from_data, is_confined, paths_to
 from schedules.lowering.faults import describe_fault
-from schedules.lowering.loops import Block, Buffer, If, Load, Store
 from schedules.schedule.expansion import Definition, written_out
 from schedules.te.tensor import Tensor
 

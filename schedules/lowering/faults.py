@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from schedules.ir.expr import Read, Var, walk
+from schedules.ir.loops import Buffer
+from schedules.ir.program import Program
 from schedules.ir.promotion import convert
 from schedules.ir.text import show
-from schedules.lowering.loops import Buffer, Program
-from schedules.te.tensor import COMPLAINT
 
 _BLANK = re.compile(r"\{size \d+\}")
 
@@ -19,8 +19,8 @@ _BLANK = re.compile(r"\{size \d+\}")
 def describe_fault(stage: str, read: Read, parameters: Sequence[Buffer | Var]) -> str:
     """What to say if `read` leaves its tensor, with a blank for each variable of `parameters`."""
     tensor, blanks = read.tensor, _blanks(parameters)
-    if tensor.op.tag.startswith(COMPLAINT):
-        return tensor.op.tag.removeprefix(COMPLAINT)
+    if tensor.bounds_message is not None:
+        return tensor.bounds_message
 
     def name_of(named: Any) -> str:
         return blanks.get(named, str(named.name))

@@ -8,8 +8,7 @@ import attrs
 
 from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import Call, Expr, Var, walk
-from schedules.lowering.loops import Kernel, expressions, free_names
-from schedules.lowering.simplify import replace
+from schedules.ir.loops import Kernel, expressions, free_names, replace
 
 
 def hoist_scalars(kernel: Kernel) -> Kernel:

@@ -13,11 +13,7 @@ import attrs
 from schedules.ir.cost import NOMINAL_SIZE
 from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import FALSE, TRUE, Call, Const, Expr, Var, evaluate, rebuilt, walk
-from schedules.ir.operations import conjunction, conjuncts, select
-from schedules.ir.polynomial import Polynomial
-from schedules.ir.promotion import apply
-from schedules.ir.ranges import Ranges, slack
-from schedules.lowering.loops import (
+from schedules.ir.loops import (
     Block,
     For,
     If,
@@ -29,6 +25,10 @@ from schedules.lowering.loops import (
     own_expressions,
     with_blocks,
 )
+from schedules.ir.operations import conjunction, conjuncts, select
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.promotion import apply
+from schedules.ir.ranges import Ranges, slack
 
 _LONGEST_TILE_LOOP = 16  # A serial loop no longer than this, such as over a filter's taps, is part of a tile.
 

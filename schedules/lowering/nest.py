@@ -6,6 +6,7 @@ import attrs
 
 from schedules.errors import ScheduleError
 from schedules.ir.expr import ONE, TRUE, ZERO, Axis, Call, Const, Expr, Read, Var, rewrite, substitute
+from schedules.ir.loops import Address, Block, Evaluate, For, If, Let, Store
 from schedules.ir.operations import cast, conjunction
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply
@@ -15,7 +16,6 @@ from schedules.lowering import compute_at
 from schedules.lowering.accumulation import Accumulation, block_start
 from schedules.lowering.bounds import loop_axes, within_axes
 from schedules.lowering.elements import inside
-from schedules.lowering.loops import Address, Block, Evaluate, For, If, Let, Store
 from schedules.lowering.regions import Region
 from schedules.lowering.storage import Loop, Place, Storage, Workspace
 from schedules.lowering.work import cycles

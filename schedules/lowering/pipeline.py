@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from schedules.ir.expr import Var
+from schedules.ir.loops import Kernel, free_names
+from schedules.ir.program import Program
 from schedules.lowering.cooperation import cooperate
 from schedules.lowering.hoist import hoist_scalars
 from schedules.lowering.loop_peeling import partition
-from schedules.lowering.loops import Kernel, Program, free_names
 from schedules.lowering.program import build_program
 from schedules.lowering.simplify import simplify
 from schedules.lowering.strip_mine import strip_vectors

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from schedules.errors import ScheduleError
 from schedules.ir.expr import ONE, ZERO, Axis, Expr, Read, Var, varies, walk
+from schedules.ir.loops import Block, Buffer, For, Kernel, statements
+from schedules.ir.program import Extern, Program, Repeat, Step
 from schedules.ir.promotion import apply, convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
@@ -13,7 +15,6 @@ from schedules.ir.symbols import guards
 from schedules.ir.wrapping import assumed_to_fit
 from schedules.lowering.bounds import Access, from_data, unproved_accesses
 from schedules.lowering.elements import Elements
-from schedules.lowering.loops import Block, Buffer, Extern, For, Kernel, Program, Repeat, Step, statements
 from schedules.lowering.nest import Nest
 from schedules.lowering.placement import check_attachments
 from schedules.lowering.storage import Loop, Place, Workspace
@@ -51,6 +52,7 @@ def check_arguments(schedule: Schedule, args: Sequence[Tensor | Var]) -> None:
 
 
 def buffer_for(tensor: Tensor) -> Buffer:
+    """A new buffer with the name, dtype, shape and strides of `tensor`."""
     sizes, strides = tuple(map(convert, tensor.shape)), tensor.op.strides
     return Buffer(
         tensor.name, str(tensor.dtype), sizes, None if strides is None else tuple(map(convert, strides))

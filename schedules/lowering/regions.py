@@ -11,11 +11,11 @@ import attrs
 from schedules.ir.cost import estimate
 from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import ONE, ZERO, Call, Const, Expr, Read, Var, rewrite, walk
+from schedules.ir.loops import Block, For, If, own_blocks, own_expressions
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply, convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
-from schedules.lowering.loops import Block, For, If, own_blocks, own_expressions
 from schedules.lowering.work import most_trips
 from schedules.schedule.relations import flattened
 from schedules.te.tensor import Tensor

@@ -2,30 +2,25 @@
 
 import attrs
 
-from schedules.ir.expr import Const, Expr, rewrite
-from schedules.ir.operations import conjunction, conjuncts
-from schedules.ir.polynomial import Polynomial
-from schedules.ir.ranges import Ranges
-from schedules.ir.simplifier import Simplifier
-from schedules.lowering.loops import (
+from schedules.ir.expr import Const
+from schedules.ir.loops import (
     Block,
     For,
     If,
     Kernel,
     Statement,
     descend,
-    map_expressions,
+    replace,
     with_expressions,
 )
+from schedules.ir.operations import conjunction, conjuncts
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.ranges import Ranges
+from schedules.ir.simplifier import Simplifier
 
 
 def simplify(kernel: Kernel) -> Kernel:
     return attrs.evolve(kernel, body=simplify_block(kernel.body, kernel.known))
-
-
-def replace(block: Block, values: dict[Expr, Expr]) -> Block:
-    done = dict(values)
-    return map_expressions(block, lambda value: rewrite(value, lambda node: node, done))
 
 
 def simplify_block(block: Block, ranges: Ranges) -> Block:

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 from schedules.ir.expr import Const, Expr, Var
+from schedules.ir.loops import Allocate, Buffer
 from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
 from schedules.lowering.elements import Elements
-from schedules.lowering.loops import Allocate, Buffer
 from schedules.schedule.stage import Stage
 
 LARGEST_UNASKED = 1 << 16

@@ -4,8 +4,7 @@ import attrs
 
 from schedules.ir import dtypes
 from schedules.ir.expr import ZERO, Const, Expr, Var, walk
-from schedules.ir.promotion import convert
-from schedules.lowering.loops import (
+from schedules.ir.loops import (
     Evaluate,
     For,
     If,
@@ -14,11 +13,12 @@ from schedules.lowering.loops import (
     Statement,
     Store,
     expressions,
+    replace,
     statements,
     with_blocks,
     written_by,
 )
-from schedules.lowering.simplify import replace
+from schedules.ir.promotion import convert
 
 _MOST_UNROLLED_VECTORS = 4
 _MOST_UNROLLED_SCALARS = 16

@@ -6,12 +6,7 @@ import attrs
 
 from schedules.errors import ScheduleError
 from schedules.ir.expr import ONE, TRUE, ZERO, Call, Expr, Read, Var, substitute
-from schedules.ir.operations import cast, conjunction, conjuncts
-from schedules.ir.polynomial import Polynomial
-from schedules.ir.ranges import Ranges, slack
-from schedules.ir.simplifier import Simplifier
-from schedules.lowering.loop_peeling import least_over
-from schedules.lowering.loops import (
+from schedules.ir.loops import (
     Address,
     Block,
     Evaluate,
@@ -24,6 +19,11 @@ from schedules.lowering.loops import (
     descend,
     statements,
 )
+from schedules.ir.operations import cast, conjunction, conjuncts
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.ranges import Ranges, slack
+from schedules.ir.simplifier import Simplifier
+from schedules.lowering.loop_peeling import least_over
 from schedules.te.intrinsics import Intrinsic
 from schedules.te.tensor import ComputeOp, Tensor
 

@@ -4,7 +4,7 @@ from collections.abc import Set
 
 from schedules.ir.cost import cost
 from schedules.ir.expr import ZERO, Call, Expr, Var
-from schedules.lowering.loops import Block, For, own_blocks, own_expressions
+from schedules.ir.loops import Block, For, own_blocks, own_expressions
 
 _UNKNOWN_TRIPS = 16
 _ADDITIONS_A_CYCLE = 2

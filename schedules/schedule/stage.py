@@ -12,7 +12,7 @@ from schedules.ir.expr import Axis, Const, Expr, Var, varies
 from schedules.ir.promotion import as_index
 from schedules.schedule import relations
 from schedules.te.intrinsics import Intrinsic
-from schedules.te.tensor import ComputeOp, Operation, WriteOp
+from schedules.te.tensor import ComputeOp, Operation, Tensor, WriteOp
 
 THREAD_TAGS = tuple(f"{level}.{axis}" for level in ("blockIdx", "threadIdx") for axis in "xyz")
 SCOPES = ("global", "shared", "local")
@@ -58,7 +58,7 @@ class Stage:
         self.scope = "global"
         """What `set_scope` gave it. Once it is attached, ``global`` leaves the choice to its loops."""
         self.attachment: tuple[Stage, Axis] | None = None
-        """Internal: the stage and the loop that `compute_at` gave it."""
+        """The stage and the loop that `compute_at` gave it."""
         self.guests: list[Stage] = []
         """Internal: the stages that are attached to its loops."""
         self.is_double_buffered = False
@@ -68,7 +68,7 @@ class Stage:
         self.is_derived = False
         """Internal: whether its operation was made from one whose reads are checked instead."""
         self.sum_block: int | None = SUM_BLOCK
-        """Internal: how many terms of a long float sum are added before they join the rest; None for all."""
+        """How many terms of a long float sum are added before they join the rest; None for all."""
         self.start_over(op)
 
     def start_over(self, op: Operation) -> None:
@@ -80,15 +80,15 @@ class Stage:
         self.relations: list[relations.Relation] = []
         """Internal: its splits and fusions, in order."""
         self.marks: dict[Axis, str] = {}
-        """Internal: ``parallel``, ``vectorized``, ``unrolled``, ``spread`` or a thread's tag, by loop."""
+        """By loop, its directive: ``parallel``, ``vectorized``, ``unrolled``, ``spread`` or a thread's tag."""
         self.tensorized: tuple[Axis, Intrinsic] | None = None
         """Internal: what `tensorize` was given."""
-        self.prefetches: dict[Axis, tuple[Any, Expr]] = {}
+        self.prefetches: dict[Axis, tuple[Tensor, Expr]] = {}
         """Internal: by loop, a stored tensor and the flat position in it that each trip asks the cache for."""
 
     @property
     def is_arranged(self) -> bool:
-        """Internal: whether any directive has been given."""
+        """Whether any directive has been given."""
         return bool(
             self.is_inlined
             or self.relations
@@ -99,8 +99,8 @@ class Stage:
         )
 
     @property
-    def destinations(self) -> list[Any]:
-        """Internal: the tensors that it writes."""
+    def destinations(self) -> list[Tensor]:
+        """The tensors that it writes."""
         op = self.origin_op
         return list(op.destinations if isinstance(op, ComputeOp) else op.outputs)
 
@@ -312,6 +312,14 @@ class Stage:
         self._need_loops("double_buffer")
         self.is_double_buffered = True
 
+    def prefetch(self, tensor: Tensor, var: Axis, position: Expr) -> None:
+        """Has each trip of `var` ask the CPU's cache for the element at a flat `position` of a stored tensor.
+
+        `position` is in terms of the stage's own axes, and may lie outside the tensor.
+        """
+        self._place(var, "prefetch in")
+        self.prefetches[var] = tensor, as_index(position, "The position of a prefetch")
+
     def set_store_predicate(self, predicate: Any) -> None:
         """TVM needs this after a cross-thread reduction. Here the first thread always stores, so it does nothing."""
 
@@ -333,7 +341,7 @@ class Stage:
         self.is_inlined, self.attachment = False, None
 
     def inlining_obstacle(self) -> str | None:
-        """Internal: why it cannot be inlined; None if it can."""
+        """Why it cannot be inlined; None if it can."""
         if not isinstance(self.op, ComputeOp):
             return "it is not a te.compute"
         if self.is_output:

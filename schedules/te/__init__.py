@@ -1,6 +1,6 @@
 """Tensor expressions: say what each element of a result is, and leave the loops to a schedule."""
 
-from schedules.ir.expr import Axis, Expr, Var
+from schedules.ir.expr import Axis, Expr, Read, Reduce, Var
 from schedules.schedule.schedule import Schedule, create_schedule
 from schedules.schedule.stage import Stage, thread_axis
 from schedules.te.declaration import compute, const, extern, placeholder, reduce_axis, size_var, var
@@ -58,9 +58,17 @@ from schedules.te.maths import (
     truncdiv,
     truncmod,
 )
-from schedules.te.recurrence import scan, scatter
+from schedules.te.recurrence import OrderedOp, scan, scatter
 from schedules.te.reduction import comm_reducer, max, max_value, min, min_value, prod, sum
-from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Tensor
+from schedules.te.tensor import (
+    ComputeOp,
+    ExternOp,
+    Operation,
+    PlaceholderOp,
+    Tensor,
+    WriteOp,
+    operations_behind,
+)
 
 __all__ = [
     "Axis",
@@ -68,11 +76,16 @@ __all__ = [
     "Expr",
     "ExternOp",
     "Intrinsic",
+    "Operation",
+    "OrderedOp",
     "PlaceholderOp",
+    "Read",
+    "Reduce",
     "Schedule",
     "Stage",
     "Tensor",
     "Var",
+    "WriteOp",
     "abs",
     "acos",
     "acosh",
@@ -121,6 +134,7 @@ __all__ = [
     "minimum",
     "nearbyint",
     "nextafter",
+    "operations_behind",
     "placeholder",
     "power",
     "prod",

@@ -34,13 +34,16 @@ class OrderedOp(Operation):
     """An operation whose outputs are filled by several writes, one after another."""
 
     writes: list[WriteOp] = attrs.field(factory=list, init=False)
+    """The writes, in order."""
 
     @property
     def parts(self) -> Sequence[Operation]:
+        """Internal: each write is a stage."""
         return self.writes
 
     @property
     def input_tensors(self) -> list[Tensor]:
+        """The tensors that its writes read, without those that they fill."""
         own = {tensor for write in self.writes for tensor in write.into}
         read = tensors_read(value for write in self.writes for value in write.expressions)
         return [tensor for tensor in read if tensor not in own]

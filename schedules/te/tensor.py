@@ -94,6 +94,11 @@ class Tensor:
         """``contiguous``, ``channels_last``, ``strided`` or ``broadcast``."""
         return "contiguous" if self.op.strides is None else layout_of(self.shape, self.op.strides)
 
+    @property
+    def bounds_message(self) -> str | None:
+        """The error to give if an index that comes from data is outside it; None for the usual one."""
+        return self.op.tag.removeprefix(COMPLAINT) if self.op.tag.startswith(COMPLAINT) else None
+
     def __getitem__(self, indices: Any) -> Any:
         """The element; or, given fewer indices than axes, something that takes the rest."""
         indices = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
@@ -226,22 +231,22 @@ class ComputeOp(Operation):
 
     @property
     def reduction(self) -> Reduce | None:
-        """Internal: the first of `body`, if that is a reduction."""
+        """The first of `body`, if that is a reduction."""
         return self.body[0] if isinstance(self.body[0], Reduce) else None
 
     @property
     def destinations(self) -> Sequence[Tensor]:
-        """Internal: the tensors that are written."""
+        """The tensors that are written."""
         return self.outputs
 
     @property
     def indices(self) -> tuple[Expr, ...]:
-        """Internal: where in `destinations` it writes."""
+        """Where in `destinations` it writes."""
         return self.axis
 
     @property
     def expressions(self) -> list[Expr]:
-        """Internal: all that it evaluates."""
+        """Every expression that it evaluates."""
         bounds = [bound for axis in self.reduce_axis for bound in (axis.start, axis.extent)]
         return [*self.body, *self.indices, *bounds]
 
@@ -263,22 +268,26 @@ class WriteOp(ComputeOp):
     """
 
     into: tuple[Tensor, ...]
+    """The tensors that it writes."""
     place: tuple[Expr, ...]
+    """The indices that it writes at."""
     time: Axis | None = None
     """For a step of a scan, the axis of its recurrence, which is in neither list of axes."""
     stands_for: Operation | None = None
-    """The operation by which a user finds this stage."""
+    """Internal: the operation by which a user finds this stage."""
 
     @property
     def destinations(self) -> Sequence[Tensor]:
+        """The same as `into`."""
         return self.into
 
     @property
     def indices(self) -> tuple[Expr, ...]:
+        """The same as `place`."""
         return self.place
 
     def declared(self) -> WriteOp:
-        """With outputs in the shape of its loops, by which a generic schedule refers to it."""
+        """Internal: with outputs in the shape of its loops, by which a generic schedule refers to it."""
         shape = tuple(plain(axis.extent) for axis in self.axis)
         self.declare([shape] * len(self.body), [value.dtype for value in self.body])
         return self
@@ -289,7 +298,7 @@ class ExternOp(Operation):
     """The operation behind a tensor from `extern`."""
 
     inputs: tuple[Tensor, ...]
-    """Internal: its `input_tensors`."""
+    """The same as `input_tensors`."""
     function: Callable[[list[Any], list[Any]], object]
     """Takes a list of arrays for the inputs and one for the outputs, and fills those."""
     needs_host: bool = False

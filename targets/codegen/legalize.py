@@ -9,22 +9,29 @@ import attrs
 
 from schedules.ir import dtypes
 from schedules.ir.dtypes import HALVES, INDEX, REAL
-from schedules.ir.expr import Call, Const, Expr, Var, walk
-from schedules.ir.operations import call, cast, constant, select
-from schedules.ir.polynomial import Polynomial
-from schedules.ir.ranges import Ranges
-from schedules.lowering.loops import (
+from schedules.loops import (
     Address,
     Allocate,
     Block,
     Buffer,
+    Call,
+    Const,
+    Expr,
     Kernel,
     Let,
     Load,
+    Polynomial,
+    Ranges,
     Statement,
     Store,
+    Var,
+    call,
+    cast,
+    constant,
     descend,
+    select,
     statements,
+    walk,
     with_expressions,
 )
 from targets.errors import UnsupportedError

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from schedules.ir.operations import OPERATIONS
+from schedules.loops import OPERATIONS
 from targets.codegen.snippets import is_reserved
 
 _KEYWORDS = """

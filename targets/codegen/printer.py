@@ -8,22 +8,27 @@ from pathlib import Path
 import attrs
 import numpy as np
 
-from schedules.ir import dtypes
-from schedules.ir.dtypes import INDEX
-from schedules.ir.expr import TRUE, ZERO, Call, Const, Expr, Var
-from schedules.ir.operations import OPERATIONS
-from schedules.lowering.loops import (
+from schedules import dtypes
+from schedules.dtypes import INDEX
+from schedules.loops import (
+    OPERATIONS,
+    TRUE,
+    ZERO,
     Address,
     Allocate,
     Block,
     Buffer,
+    Call,
+    Const,
     Evaluate,
+    Expr,
     For,
     If,
     Let,
     Load,
     Statement,
     Store,
+    Var,
     own_blocks,
     statements,
 )

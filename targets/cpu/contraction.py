@@ -1,30 +1,29 @@
 """Chooses how the CPU arranges a contraction: in panels, in words of small integers, or in strips with the next."""
 
-from collections.abc import Sequence
-
 import attrs
 
 from genericfunc import GenericFunc
 from schedules import knob
-from schedules.analysis.access import traffic, trips
-from schedules.analysis.contraction import (
+from schedules.analysis import (
     Contraction,
-    host_of,
-    in_output_order,
+    Epilogue,
+    Strips,
+    dependents_of,
+    estimate,
+    flat_position,
+    int8_factors,
+    is_unscheduled,
+    low_estimate,
+    match_chain,
     match_contraction,
-    name_of,
+    match_strips,
     new_axis,
-    padded,
-    point_at,
-    position_in,
-    size_of,
+    pack_int8,
+    total_extent,
+    trip_count,
 )
-from schedules.analysis.int8_packing import byte_factors, in_words
-from schedules.analysis.reduction import is_unscheduled, match_chain
-from schedules.analysis.strips import Strips, dependents_of, match_strips
-from schedules.ir.cost import estimate, modest
-from schedules.ir.expr import Axis, Expr, Read
-from schedules.te import Schedule, Stage, Tensor
+from schedules.loops import Expr
+from schedules.te import Axis, Schedule, Stage, Tensor
 from targets.cpu.integers import Instruction, instruction_for
 from targets.cpu.panels import Arrangement
 from targets.cpu.reduce import costly_stages
@@ -42,19 +41,13 @@ class _Site:
     """A product, with the stage that is to hold its tiles, and the tilings that it could have."""
 
     product: Contraction
-    host: Stage
-    loops: dict[Axis, Axis]
-    order: list[Axis]
+    epilogue: Epilogue
     tilings: list[Tiling]
 
     @classmethod
     def of(cls, product: Contraction) -> "_Site":
-        host, loops = host_of(product)
-        flow = traffic(product.schedule, host)
-        if host is product.stage:  # Its reads move to the tile.
-            flow = attrs.evolve(flow, reads=(), tested=frozenset())
-        order = in_output_order(host, loops, flow)
-        return cls(product, host, loops, order, tilings(product, order, flow, loops, facts()))
+        epilogue = product.epilogue()
+        return cls(product, epilogue, tilings(product, epilogue, facts()))
 
     def absorbing(self, tiling: Tiling) -> Contraction:
         sides = self.product.sides
@@ -69,7 +62,7 @@ def arrange(s: Schedule, out: Tensor) -> None:
     product = match_contraction(s, s[out])
     assert product is not None
     site, strips = _Site.of(product), match_strips(product)
-    if strips is not None and is_unscheduled(site.host) and _arrange_strips(strips, site):
+    if strips is not None and is_unscheduled(site.epilogue.stage) and _arrange_strips(strips, site):
         return
     # A record was measured where both sides are packed in each call, so it must not undo packing a constant once.
     allowed = [each for each in site.tilings if each.is_prepared >= site.tilings[0].is_prepared]
@@ -77,11 +70,11 @@ def arrange(s: Schedule, out: Tensor) -> None:
     label = knob("tile", [each.label for each in ranked])
     tiling = next(each for each in ranked if each.label == label)
     product = site.absorbing(tiling)
-    types = [each.dtype for each in byte_factors(product) or ()]
+    types = [each.dtype for each in int8_factors(product) or ()]
     if types and (instruction := instruction_for(types[1 - tiling.side], types[tiling.side], facts())):
-        _WordArrangement(product, tiling, site.order, instruction).apply(site.host, site.loops)
+        _WordArrangement(product, site.epilogue, tiling, instruction).apply()
     else:
-        Arrangement(product, tiling, site.order).apply(site.host, site.loops)
+        Arrangement(product, site.epilogue, tiling).apply()
 
 
 def _arrange_strips(strips: Strips, first: _Site) -> bool:
@@ -98,22 +91,23 @@ def _arrange_strips(strips: Strips, first: _Site) -> bool:
     early, late = min(pairs, key=lambda pair: pair[0].cycles + pair[1].cycles)
     for stage in set(costly_stages(s, inlined=True)) & set(dependents_of(s, first.product.stage)):
         stage.compute_root()
-    before = _StripArrangement(first.absorbing(early), early, first.order)
-    panels, _, _ = before.place(first.host, first.loops, panels_outside=True)
-    behind = _StripArrangement(last.absorbing(late), late, last.order)
-    more, batch, steps = behind.place(last.host, last.loops, panels_outside=False)
-    elements = sum(modest(each.k) * modest(each.n) for each in (before, behind))
+    before = _StripArrangement(first.absorbing(early), first.epilogue, early)
+    panels, _, _ = before.place(panels_outside=True)
+    behind = _StripArrangement(last.absorbing(late), last.epilogue, late)
+    more, batch, steps = behind.place(panels_outside=False)
+    host = last.epilogue.stage
+    elements = sum(low_estimate(each.gemm.k) * low_estimate(each.gemm.n) for each in (before, behind))
     if 4 * elements > second_cache(facts()) // 2:  # The panels no longer stay, so strips share each fetch.
-        steps, _ = last.host.split(steps, _STRIPS_A_GROUP)
+        steps, _ = host.split(steps, _STRIPS_A_GROUP)
     # Few tasks, since each has buffers of its own, and packs both products' panels.
-    heads = trips([axis for axis in batch if not axis.extent.variables])
+    heads = trip_count([axis for axis in batch if not axis.extent.variables])
     parts = -(-3 * facts().cores // heads)
     if parts > 1:
-        part, steps = last.host.split(steps, nparts=parts)
+        part, steps = host.split(steps, nparts=parts)
         batch.append(part)
-    last.host.parallel(task := last.host.fuse(*batch))
+    host.parallel(task := host.fuse(*batch))
     for stage in (*panels, *more):
-        stage.compute_at(last.host, task)
+        stage.compute_at(host, task)
     later = dependents_of(s, first.product.stage)
     between = [first.product.stage, *later[: later.index(strips.last.stage)]]
     for stage in between[::-1]:
@@ -124,23 +118,17 @@ def _arrange_strips(strips: Strips, first: _Site) -> bool:
     for stage in (first.product.stage, *later[: later.index(strips.last.stage)]):
         if not stage.is_inlined and stage.attachment is None:
             stage.marks = {axis: mark for axis, mark in stage.marks.items() if mark != "parallel"}
-            stage.compute_at(last.host, steps)
+            stage.compute_at(host, steps)
     return True
 
 
 class _StripArrangement(Arrangement):
-    def place(
-        self, host: Stage, loops: dict[Axis, Axis], *, panels_outside: bool
-    ) -> tuple[list[Stage], list[Axis], Axis]:
+    def place(self, *, panels_outside: bool) -> tuple[list[Stage], list[Axis], Axis]:
         """Gives the panels, which are still to be attached, the loops of the batch, and that of the strips."""
-        tiling, panels = self.tiling, [self._pack(each) for each in self.operands]
-        tile = self._tile(panels)
-        self.product.finish(tile, [*self.batch, position_in(tiling.rows), position_in(tiling.columns)], host)
-        rows, columns = ([loops[axis] for axis in axes] for axes in (tiling.rows, tiling.columns))
-        batch = [axis for axis in host.leaf_iter_vars if axis not in {*rows, *columns}]
-        host.reorder(*batch, *rows, *columns)
-        steps, row = host.split(rows[0], tiling.height, exact=True)
-        panel, column = host.split(host.fuse(*columns), tiling.width, exact=True)
+        panels, tile = self._rewrite()
+        host, (batch, row, column) = self.epilogue.stage, self.gemm.fuse_epilogue()
+        steps, row = host.split(row, self.tiling.height, exact=True)
+        panel, column = host.split(column, self.tiling.width, exact=True)
         outer, inner = (panel, steps) if panels_outside else (steps, panel)
         host.reorder(outer, inner, row, column)
         host.vectorize(column)
@@ -157,31 +145,26 @@ class _WordArrangement(Arrangement):
     takes_any_terms = False
 
     def __init__(
-        self, product: Contraction, tiling: Tiling, order: Sequence[Axis], instruction: Instruction
+        self, product: Contraction, epilogue: Epilogue, tiling: Tiling, instruction: Instruction
     ) -> None:
-        is_fixed = not size_of(product.reduction.axes).variables
-        self.words = in_words(product, 1 - tiling.side, instruction.types, 1 if is_fixed else _WORD_BLOCK)
-        super().__init__(self.words, tiling, order)
-        self.depth = estimate(self.k) if is_fixed else _WORD_BLOCK
+        is_fixed = not total_extent(product.reduction.axes).variables
+        self.words = pack_int8(product, 1 - tiling.side, instruction.types, 1 if is_fixed else _WORD_BLOCK)
+        super().__init__(self.words, epilogue, tiling)
+        self.depth = estimate(self.gemm.k) if is_fixed else _WORD_BLOCK
         self.intrinsic = instruction.tile(tiling.height, tiling.vectors, tiling.lanes, self.depth)
 
-    def _broadcast(self, operand: Expr, point: dict[Expr, Expr], row: Axis) -> Expr:
-        batch = self._fresh([axis for axis in self.batch if axis in operand.variables])
-        line, term = new_axis("line", row.extent), new_axis("term", self.k)
-        own = {**self.short, **batch, **point_at(self.tiling.rows, line), **point_at(self.reduced, term)}
-        stage = self.product.add(
-            f"{name_of(operand)}.words", [*batch.values(), line, term], [padded(operand, own, line < self.m)]
-        )
-        stage.parallel(stage.fuse(*batch.values(), line))
-        run = self.words.run
+    def _broadcast(self, operand: Expr, row: Axis) -> Expr:
+        line, term = new_axis("line", row.extent), new_axis("term", self.gemm.k)
+        packed = self.gemm.pack(operand, self.gemm.rows, [line, term], line, term, name="words")
+        stage, run = packed.stage, self.words.run
+        stage.parallel(stage.fuse(*stage.op.axis[:-1]))
         stage.vectorize(term if run.variables or not estimate(run) else stage.split(term, run)[1])
-        return Read(stage.destinations[0], (*(point[axis] for axis in batch), row, position_in(self.reduced)))
+        return packed[row, flat_position(self.gemm.terms)]
 
     def _arrange_tile(self, tile: Stage, depth: int | None) -> Axis:
         *_, row, column = tile.op.axis
-        tile.set_scope("local")
         strips, row = tile.split(row, self.tiling.height)
-        outer, term = tile.split(self.reduced[0], self.depth)
+        outer, term = tile.split(self.gemm.terms[0], self.depth)
         tile.reorder(strips, outer, row, column, term)
         tile.tensorize(row, self.intrinsic)
         tile.vectorize(column)

@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from schedules import ScheduleError
-from schedules.ir import dtypes
-from schedules.ir.expr import ZERO, Call, Var
-from schedules.lowering.cse import name_values
-from schedules.lowering.loops import (
+from schedules import ScheduleError, dtypes
+from schedules.loops import (
+    ZERO,
     Address,
     Allocate,
     Block,
     Buffer,
+    Call,
     Evaluate,
     For,
     Kernel,
     Program,
     Statement,
+    Var,
     free_names,
+    name_values,
     own_blocks,
     statements,
 )

@@ -1,8 +1,8 @@
 """How the CPU arranges one stage: vectors along the output, and threads across it."""
 
-from schedules.analysis.access import AccessPattern, traffic, trips
-from schedules.ir.expr import Axis, Const, Var
-from schedules.te import Schedule, Stage, Tensor
+from schedules.analysis import AccessPattern, access_pattern, trip_count
+from schedules.loops import Const, Var
+from schedules.te import Axis, Schedule, Stage, Tensor
 from targets.cpu.widths import lanes_for
 from targets.machine import facts
 
@@ -16,20 +16,20 @@ _MOST_CHOICES = 64
 
 def arrange(s: Schedule, out: Tensor) -> None:
     stage = s[out]
-    flow = traffic(s, stage)
-    axes = flow.in_memory_order(stage.op.axis)
+    pattern = access_pattern(s, stage)
+    axes = pattern.in_memory_order(stage.op.axis)
     if not axes or len(stage.leaf_iter_vars) != len(axes) + len(stage.op.reduce_axis) or stage.is_arranged:
         return
-    choices = _choices(flow, axes[:-1]) if not stage.op.reduce_axis else []
+    choices = _choices(pattern, axes[:-1]) if not stage.op.reduce_axis else []
     axes = [axis for axis in axes if axis not in set(choices)]
     stage.reorder(*axes[:-1], *choices, axes[-1])
     lanes = lanes_for([out.dtype], facts())
     if choices:
         _arrange_choices(stage, axes, choices, lanes)
         return
-    runs = flow.runs(axes)
-    across = flow.crossing(axes[-1], [run[-1] for run in runs[:-1]]) if not stage.op.reduce_axis else None
-    if across is None and len(runs) > 1 and _is_worth_dividing(flow, trips(runs[-1]), lanes):
+    runs = pattern.runs(axes)
+    across = pattern.crossing(axes[-1], [run[-1] for run in runs[:-1]]) if not stage.op.reduce_axis else None
+    if across is None and len(runs) > 1 and _is_worth_dividing(pattern, trip_count(runs[-1]), lanes):
         runs[-2:] = [runs[-2] + runs[-1]]
     *outer, inner = (stage.fuse(*run) for run in runs)
 
@@ -42,27 +42,27 @@ def arrange(s: Schedule, out: Tensor) -> None:
         *squares, rows, inner = stage.tile(rows, inner, side, side)
         stage.reorder(*outer, columns, *squares, rows, inner)
         outer.append(columns)
-    elif not outer or (trips([inner]) > 2 * _BLOCK and not _is_plenty(outer)):
+    elif not outer or (trip_count([inner]) > 2 * _BLOCK and not _is_plenty(outer)):
         blocks, inner = stage.split(inner, _BLOCK if not stage.op.reduce_axis else lanes)
         outer.append(blocks)
     share_among_threads(stage, outer)
-    if not stage.op.reduce_axis or _reads_runs(flow, axes[-1]):
+    if not stage.op.reduce_axis or pattern.is_contiguous(axes[-1]):
         stage.vectorize(inner)
 
 
-def _reads_runs(flow: AccessPattern, axis: Axis) -> bool:
-    return all(step is not None and step.constant in (0, 1) for step in flow.steps(axis))
-
-
-def _choices(flow: AccessPattern, axes: list[Axis]) -> list[Axis]:
+def _choices(pattern: AccessPattern, axes: list[Axis]) -> list[Axis]:
     """Short axes that only choose among formulas of the same elements."""
-    moving = frozenset[Var]().union(*(position.variables for _, position in flow.reads))
+    moving = frozenset[Var]().union(*(position.variables for _, position in pattern.reads))
     found = [
         axis
         for axis in axes
-        if axis in flow.tested - moving and isinstance(axis.extent, Const) and 1 < trips([axis]) <= 8
+        if axis in pattern.tested - moving and isinstance(axis.extent, Const) and 1 < trip_count([axis]) <= 8
     ]
-    return found if flow.cost > _COSTLY and trips(found) <= _MOST_CHOICES and len(flow.reads) > 1 else []
+    return (
+        found
+        if pattern.cost > _COSTLY and trip_count(found) <= _MOST_CHOICES and len(pattern.reads) > 1
+        else []
+    )
 
 
 def _arrange_choices(stage: Stage, axes: list[Axis], choices: list[Axis], lanes: int) -> None:
@@ -83,9 +83,9 @@ def share_among_threads(stage: Stage, outer: list[Axis]) -> Axis:
 
 
 def _is_plenty(axes: list[Axis]) -> bool:
-    return trips([axis for axis in axes if isinstance(axis.extent, Const)]) >= _ENOUGH_TRIPS
+    return trip_count([axis for axis in axes if isinstance(axis.extent, Const)]) >= _ENOUGH_TRIPS
 
 
-def _is_worth_dividing(flow: AccessPattern, row: int, lanes: int) -> bool:
+def _is_worth_dividing(pattern: AccessPattern, row: int, lanes: int) -> bool:
     """Whether rows fill so little of a vector that it pays to run across them, finding elements by division."""
-    return row <= 2 or (2 * row <= lanes and flow.cost > _COSTLY)
+    return row <= 2 or (2 * row <= lanes and pattern.cost > _COSTLY)

@@ -3,7 +3,7 @@
 import attrs
 
 from schedules import te
-from schedules.analysis.int8_packing import Types, dot_intrinsic
+from schedules.analysis import dot_intrinsic
 from targets.backend import Facts
 
 _TILE = """
@@ -26,7 +26,7 @@ _EACH = f"{_UNROLL} for (int i = 0; i < {{height}}; i++) {_UNROLL} for (int j = 
 @attrs.frozen
 class Instruction:
     name: str
-    types: Types
+    types: tuple[str, str]
     """Of the integers in a row's words, and in a column's."""
     step: str
     """Adds the dots of ``row`` and ``column`` to ``sum``."""

@@ -4,17 +4,23 @@ import math
 
 import attrs
 
-from schedules.ir import dtypes
-from schedules.ir.expr import FALSE, ONE, TRUE, Call, Expr, Var, walk
-from schedules.lowering.loops import (
+from schedules import dtypes
+from schedules.loops import (
+    FALSE,
+    ONE,
+    TRUE,
     Address,
     Buffer,
+    Call,
     Evaluate,
+    Expr,
     Kernel,
     Load,
     Statement,
     Store,
+    Var,
     expressions,
+    walk,
     with_blocks,
 )
 from targets.backend import Facts

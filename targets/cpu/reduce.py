@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 
 from schedules import knob
-from schedules.analysis.access import step, traffic, trips
-from schedules.analysis.reduction import (
+from schedules.analysis import (
     RaggedReduction,
     ReductionChain,
+    access_pattern,
+    cost,
     fuse_reduction_axes,
     has_fixed_ranges,
     is_inner_reduction,
@@ -16,11 +17,10 @@ from schedules.analysis.reduction import (
     readers_of,
     split_reduction,
     stored_reads,
+    trip_count,
 )
-from schedules.ir.cost import cost
-from schedules.ir.expr import ONE, Axis, Const, Read, substitute, walk
-from schedules.ir.ranges import Ranges
-from schedules.te import ComputeOp, Schedule, Stage, Tensor
+from schedules.loops import ONE, Const, Ranges, substitute, walk
+from schedules.te import Axis, ComputeOp, Read, Schedule, Stage, Tensor
 from targets.cpu.injective import share_among_threads
 from targets.cpu.widths import lanes_for
 from targets.machine import facts
@@ -69,7 +69,7 @@ def _ragged(s: Schedule, stage: Stage, ragged: RaggedReduction) -> None:
             stage.spread(stage.split(ragged.terms, lanes, exact=True)[1])
     elif ragged.columns:
         *between, last = ragged.columns
-        width = 4 * lanes if last.extent.variables else min(-(-trips([last]) // lanes), 4) * lanes
+        width = 4 * lanes if last.extent.variables else min(-(-trip_count([last]) // lanes), 4) * lanes
         tiles, inner = stage.split(last, max(width, lanes), exact=True)
         stage.reorder(*rows, *between, tiles, ragged.terms, inner)
         stage.vectorize(inner)
@@ -82,13 +82,9 @@ def _store_gathered(s: Schedule, stage: Stage, column: Axis) -> None:
     for read in (node for node in walk(*stage.op.body) if isinstance(node, Read)):
         if isinstance(read.tensor.op, ComputeOp) and read.operands and read.operands[-1] is column:
             picked = s[read.tensor]
-            if picked.is_inlined and read.operands[0].reads and not _runs_along_memory(s, picked):
+            is_gathered = picked.is_inlined and read.operands[0].reads
+            if is_gathered and not access_pattern(s, picked).is_contiguous(picked.op.axis[-1]):
                 picked.compute_root()
-
-
-def _runs_along_memory(s: Schedule, stage: Stage) -> bool:
-    steps = (step(position, stage.op.axis[-1]) for _, position in traffic(s, stage).reads)
-    return all(each is not None and each.constant in (0, 1) for each in steps)
 
 
 def _chain(s: Schedule, host: Stage) -> ReductionChain:
@@ -123,10 +119,10 @@ def _needs_parts(chain: ReductionChain, *, along: bool) -> bool:
     leader = chain.reductions[0]
     if not has_fixed_ranges(leader) or not leader.op.reduce_axis:
         return False
-    rows, terms = trips(chain.rows), trips(leader.op.reduce_axis)
+    rows, terms = trip_count(chain.rows), trip_count(leader.op.reduce_axis)
     varies = any(axis.extent.variables for axis in leader.op.reduce_axis)
     if along:
-        fixed = trips([axis for axis in chain.rows if isinstance(axis.extent, Const)])
+        fixed = trip_count([axis for axis in chain.rows if isinstance(axis.extent, Const)])
         leaves_cores_idle = rows < 2 * facts().cores and (varies or terms >= 4 * _PART)
         return leaves_cores_idle or (fixed < _ENOUGH_ROWS and terms >= 8 * _PART)
     is_wide = any(chain.within_row(each) for each in (chain.host, *chain.members))
@@ -141,8 +137,8 @@ def _needs_parts(chain: ReductionChain, *, along: bool) -> bool:
 def _in_parts(s: Schedule, stage: Stage, *, along: bool) -> list[ReductionChain]:
     """The number of parts does not depend on the threads, so neither does the result."""
     outermost, *inner = fuse_reduction_axes(s, stage)
-    points = trips(inner) * (1 if along else trips(stage.op.axis))
-    least = 1 if along else max(_WINDOW // trips(inner), trips([outermost]) // 32, 1)
+    points = trip_count(inner) * (1 if along else trip_count(stage.op.axis))
+    least = 1 if along else max(_WINDOW // trip_count(inner), trip_count([outermost]) // 32, 1)
     return split_reduction(s, stage, outermost, max(_PART // points, least), along=along)
 
 
@@ -152,9 +148,9 @@ def _lanes_of(stage: Stage) -> int:
 
 def _rows(s: Schedule, chain: ReductionChain) -> None:
     host = chain.host
-    flow = traffic(s, host)
+    pattern = access_pattern(s, host)
     for stage in (host, *chain.members):
-        own = flow if stage is host else traffic(s, stage)
+        own = pattern if stage is host else access_pattern(s, stage)
         axes, inside = own.in_memory_order(stage.op.axis), set(chain.within_row(stage))
         runs = own.runs([axis for axis in axes if axis in inside])
         stage.reorder(*sorted(axes, key=inside.__contains__))
@@ -164,7 +160,7 @@ def _rows(s: Schedule, chain: ReductionChain) -> None:
             stage.vectorize(stage.fuse(*runs[-1]))
     outer = [axis for axis in host.leaf_iter_vars if axis in set(host.op.axis) - set(chain.within_row(host))]
     if outer:
-        outer = [host.fuse(*run) for run in flow.runs(outer)]
+        outer = [host.fuse(*run) for run in pattern.runs(outer)]
         shared = share_among_threads(host, outer)
         innermost = outer[-1] if outer[-1] in set(host.leaf_iter_vars) else shared
     else:
@@ -178,7 +174,7 @@ def _spread(s: Schedule, stage: Stage) -> None:
     if not loops:
         return
     # Several vectors of accumulators, since each addition waits for the one before it.
-    length, count = trips(loops[-1:]), len(stage.op.body)
+    length, count = trip_count(loops[-1:]), len(stage.op.body)
     vectors = 4 if length >= 16 * lanes and count == 1 else 2 if length >= 8 * lanes else 1
     width = min(knob("row vectors", (vectors, 1, 2, 4, 8)) * lanes, 1 << (length - 1).bit_length())
     stage.spread(stage.split(loops[-1], width, exact=True)[1])
@@ -191,9 +187,9 @@ def _columns(s: Schedule, chain: ReductionChain) -> None:
         for member in chain.members:
             member.compute_at(host, start)
         return
-    flow, within = traffic(s, host), chain.within_row(host)
-    rows = flow.in_memory_order([axis for axis in host.op.axis if axis not in set(within)])
-    runs = flow.runs(rows)
+    pattern, within = access_pattern(s, host), chain.within_row(host)
+    rows = pattern.in_memory_order([axis for axis in host.op.axis if axis not in set(within)])
+    runs = pattern.runs(rows)
     last = runs[-1][-1]
     if chain.members:  # Their regions are boxes, which a fused loop would not fill.
         runs = _apart_from_windows(s, chain, runs)
@@ -227,7 +223,7 @@ def _own(chain: ReductionChain, stage: Stage, axes: Iterable[Axis]) -> set[Axis]
 def _apart_from_windows(s: Schedule, chain: ReductionChain, runs: list[list[Axis]]) -> list[list[Axis]]:
     """`runs`, cut before the last axis and wherever the nearest reduction does not walk two axes as one."""
     leader = chain.reductions[0]
-    flow, parted = traffic(s, leader), []
+    pattern, parted = access_pattern(s, leader), []
     for run in runs:
         long = [axis for axis in run if axis.extent is not ONE]
         owns = [own for axis in long for own in _own(chain, leader, [axis])]
@@ -235,7 +231,7 @@ def _apart_from_windows(s: Schedule, chain: ReductionChain, runs: list[list[Axis
         cuts = {
             axis
             for axis, outer, inner in pairs
-            if axis is runs[-1][-1] or not flow.run_together(outer, inner)
+            if axis is runs[-1][-1] or not pattern.run_together(outer, inner)
         }
         starts = [at for at, axis in enumerate(run) if not at or axis in cuts]
         parted += [run[start:end] for start, end in zip(starts, [*starts[1:], len(run)], strict=True)]
@@ -245,13 +241,13 @@ def _apart_from_windows(s: Schedule, chain: ReductionChain, runs: list[list[Axis
 def _width(chain: ReductionChain, outer: list[Axis], inner: Axis) -> int:
     """Few columns where registers can keep the sums, and many where memory is to be read in long runs."""
     leader = chain.reductions[0]
-    lanes, terms = _lanes_of(leader), trips(leader.op.reduce_axis)
+    lanes, terms = _lanes_of(leader), trip_count(leader.op.reduce_axis)
     is_window = terms <= (_WINDOW if len(leader.op.reduce_axis) > 1 else 8) or not has_fixed_ranges(leader)
     if chain.within_row(chain.host):
-        width = 4 * lanes if is_window or trips(outer) < _ENOUGH_ROWS else 16 * lanes
+        width = 4 * lanes if is_window or trip_count(outer) < _ENOUGH_ROWS else 16 * lanes
     else:
         width = 4 * lanes if is_window else _WIDEST_COLUMNS
-    most = _WIDEST_COLUMNS if inner.extent.variables else max(-(-trips([inner]) // lanes), 1) * lanes
+    most = _WIDEST_COLUMNS if inner.extent.variables else max(-(-trip_count([inner]) // lanes), 1) * lanes
     widths = width, 2 * lanes, 4 * lanes, 16 * lanes, _WIDEST_COLUMNS
     return knob("columns", [min(each, most) for each in widths])
 
@@ -267,7 +263,7 @@ def _attach_planes(s: Schedule, chain: ReductionChain, axes: set[Axis], loop: Ax
             continue
         indices = [substitute(index, once) for index in read.operands]
         plane = [axis for axis, index in zip(stage.op.axis, indices, strict=True) if index not in fixed]
-        is_small = not any(axis.extent.variables for axis in plane) and trips(plane) <= _LONGEST_KEPT_ROW
+        is_small = not any(axis.extent.variables for axis in plane) and trip_count(plane) <= _LONGEST_KEPT_ROW
         if plane and is_small and fixed <= set(indices):
             stage.compute_at(chain.host, loop)
             stage.vectorize(plane[-1])

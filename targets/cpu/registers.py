@@ -2,23 +2,27 @@
 
 import attrs
 
-from schedules.ir import dtypes
-from schedules.ir.expr import TRUE, Call, Expr, rewrite, walk
-from schedules.ir.polynomial import Polynomial
-from schedules.ir.promotion import convert
-from schedules.lowering.loops import (
+from schedules import dtypes
+from schedules.loops import (
+    TRUE,
     Allocate,
     Block,
     Buffer,
+    Call,
+    Expr,
     Kernel,
     Load,
+    Polynomial,
     Statement,
     Store,
     expressions,
+    rewrite,
     statements,
+    walk,
     with_blocks,
     with_expressions,
 )
+from schedules.te import const
 from targets.codegen.legalize import bytes_of
 
 _MOST_REGISTER_BYTES = 4096  # Twice what any CPU has. Longer arrays are filled by loops, and stay in memory.
@@ -41,7 +45,7 @@ def declare_vectors(kernel: Kernel) -> Kernel:
     for buffer, (dtype, *others) in types.items():
         if dtype and not others:
             length = -(-buffer.length // dtypes.lanes(dtype))
-            wide[buffer] = attrs.evolve(buffer, dtype=dtype, shape=(convert(length),), strides=None)
+            wide[buffer] = attrs.evolve(buffer, dtype=dtype, shape=(const(length),), strides=None)
     done: dict[Expr, Expr] = {}
 
     def place(buffer: Buffer, index: Expr) -> tuple[Buffer, Expr]:

@@ -1,16 +1,20 @@
 """Chooses, by their estimated cycles, a contraction's register tile and which of its sides runs along vectors."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 
-from schedules.analysis.access import AccessPattern, step, trips
-from schedules.analysis.contraction import Contraction, size_of, step_along
-from schedules.generic.constants import constant_tensors, is_constant
-from schedules.ir.cost import MODEST_SIZE, modest
-from schedules.ir.expr import Axis, Expr, walk
-from schedules.ir.polynomial import Polynomial
+from schedules.analysis import (
+    Contraction,
+    Epilogue,
+    low_estimate,
+    strides_along,
+    total_extent,
+    trip_count,
+)
+from schedules.loops import Expr, Polynomial, walk
+from schedules.te import Axis
 from targets.backend import Facts
 from targets.cpu.widths import lanes_for
 
@@ -61,34 +65,38 @@ class Tiling:
         return self.packing == _TRANSPOSING
 
 
-def tilings(
-    product: Contraction, order: Sequence[Axis], flow: AccessPattern, loops: Mapping[Axis, Axis], facts: Facts
-) -> list[Tiling]:
-    """The best first. `order` has the long axes as the output lies; `flow` and `loops` are those of its stage."""
+def tilings(product: Contraction, epilogue: Epilogue, facts: Facts) -> list[Tiling]:
+    """The tilings that the registers have room for, the fastest first."""
+    order = list(epilogue.loops)
     types = [node.dtype for node in walk(*product.sources) if node.reads]
     lanes = lanes_for([*types, *(each.dtype for each in product.reduction.combiner.left)], facts)
     registers = 32 if facts.features & {"avx512f", "neon"} else 16
-    points, terms = trips(order), trips(product.reduction.axes)
-    constants, found = constant_tensors(product.schedule), []
+    points, terms = trip_count(order), trip_count(product.reduction.axes)
+    found = []
     for side in (0, 1):
         own, other = (
             [axis for axis in order if axis in set(each)]
             for each in (product.sides[side], product.sides[1 - side])
         )
         is_transposed = order[-1] in set(other)
-        rows = _last_run(other, flow, loops) if is_transposed else other
+        rows = _last_run(other, epilogue) if is_transposed else other
         operands = product.operands(own, other)
-        longest = _last_run(own, flow, loops)
+        longest = _last_run(own, epilogue)
         for columns in [longest, own[-1:]][: min(len(longest), 2)]:
             packing = max((_packing(each, columns, product.reduction.axes) for each in operands), default=0)
-            packing = _PREPARED if operands and is_constant(operands, constants) else packing
+            packing = _PREPARED if operands and product.is_constant(operands) else packing
             writing = _TRANSPOSING if is_transposed else _COPYING if order[-1] is own[-1] else _GATHERING
-            m, n, down, across = trips(rows), trips(columns), size_of(rows), size_of(columns)
+            m, n, down, across = (
+                trip_count(rows),
+                trip_count(columns),
+                total_extent(rows),
+                total_extent(columns),
+            )
             for height, vectors in _tiles(registers, len(operands), len(product.sources)):
                 if height > m or (vectors - 1) * lanes >= n:
                     continue
                 work = _waste(down, height) * _slowness(height, vectors) / (2 * lanes)
-                work = (work + packing / trips(other)) * _waste(across, vectors * lanes)
+                work = (work + packing / trip_count(other)) * _waste(across, vectors * lanes)
                 # Transposing takes whole squares, for which other heights need several strips at once.
                 work *= (
                     _UNEVEN_SQUARES if is_transposed and height.bit_count() > 1 and m > height * lanes else 1
@@ -105,15 +113,15 @@ def _packing(operand: Expr, columns: Sequence[Axis], reduced: Sequence[Axis]) ->
             return _COPYING if along in (0, 1) else _STEPPING
         return _TRANSPOSING if along is not None and across == 1 else _GATHERING
 
-    return max(map(each_read, step_along(operand, columns), step_along(operand, reduced)))
+    return max(map(each_read, strides_along(operand, columns), strides_along(operand, reduced)))
 
 
-def _last_run(axes: Sequence[Axis], flow: AccessPattern, loops: Mapping[Axis, Axis]) -> list[Axis]:
+def _last_run(axes: Sequence[Axis], epilogue: Epilogue) -> list[Axis]:
     """The last of `axes` that the output's stage walks as one."""
-    run = [axes[-1]]
+    run, pattern, loops = [axes[-1]], epilogue.pattern, epilogue.loops
     for axis in reversed(axes[:-1]):
-        is_whole = step(flow.write, loops[axis]) != Polynomial()
-        if not (is_whole and flow.run_together(loops[axis], loops[run[0]])):
+        is_whole = pattern.write_step(loops[axis]) != Polynomial()
+        if not (is_whole and pattern.run_together(loops[axis], loops[run[0]])):
             break
         run.insert(0, axis)
     return run
@@ -129,8 +137,8 @@ def _tiles(registers: int, operands: int, results: int) -> Iterator[tuple[int, i
 
 @functools.lru_cache(maxsize=64)
 def _waste(total: Expr, length: int) -> float:
-    size = modest(total)
-    if total.variables and size % MODEST_SIZE == 0:  # Sizes are often multiples of a power of two.
+    size = low_estimate(total)
+    if total.variables and size % 128 == 0:  # Sizes are often multiples of a power of two.
         return 1 if length.bit_count() == 1 else 1 + length / 500
     return -(-size // length) * length / size
 

@@ -23,7 +23,7 @@ from targets.codegen import processes
 from targets.errors import CompileError, DeviceError, NoCompilerError, OutOfMemoryError
 
 if TYPE_CHECKING:
-    from schedules.lowering.loops import Program
+    from schedules.loops import Program
 
 _CODE_FLAGS = ("-O2", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
 _LIBRARY_FLAGS = ("-shared", "-fPIC", "-pipe", "-Werror=implicit-function-declaration")

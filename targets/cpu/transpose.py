@@ -2,29 +2,33 @@
 
 import attrs
 
-from schedules.ir import dtypes
-from schedules.ir.expr import TRUE, ZERO, Call, Expr, walk
-from schedules.ir.polynomial import Polynomial
-from schedules.ir.ranges import Ranges
-from schedules.lowering.loops import (
+from schedules import dtypes
+from schedules.loops import (
+    TRUE,
+    ZERO,
     Address,
     Allocate,
     Block,
     Buffer,
+    Call,
     Evaluate,
+    Expr,
     For,
     If,
     Kernel,
     Let,
     Load,
+    Polynomial,
+    Ranges,
     Statement,
     descend,
     expressions,
     own_expressions,
+    replace,
     statements,
+    walk,
     written_by,
 )
-from schedules.lowering.simplify import replace
 
 _SIDES = (4, 8, 16)
 _LONGEST_LOADED_STEP = 4  # Vectors are loaded at steps up to this without a gather.

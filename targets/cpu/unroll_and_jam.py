@@ -4,22 +4,27 @@ from collections import Counter
 
 import attrs
 
-from schedules.ir import dtypes
-from schedules.ir.expr import ZERO, Call, Const, Expr, Var, walk
-from schedules.ir.operations import OPERATIONS
-from schedules.ir.promotion import convert
-from schedules.lowering.loops import (
+from schedules import dtypes
+from schedules.loops import (
+    OPERATIONS,
+    ZERO,
     Block,
+    Call,
+    Const,
+    Expr,
     For,
     Kernel,
     Let,
     Load,
     Statement,
     Store,
+    Var,
     expressions,
+    replace,
+    walk,
     with_blocks,
 )
-from schedules.lowering.simplify import replace
+from schedules.te import const
 
 _COSTLY = 20  # The least that a maths function costs.
 _MOST_CALLS = 2  # With more, a trip has chains enough of its own.
@@ -40,9 +45,9 @@ def _interleaved(block: Block) -> Block:
                     _trip(body, variable, variable * 2), _trip(body, variable, variable * 2 + 1), strict=True
                 )
                 result.append(
-                    For(variable, ZERO, convert(trips // 2), tuple(each for pair in pairs for each in pair))
+                    For(variable, ZERO, const(trips // 2), tuple(each for pair in pairs for each in pair))
                 )
-                result += _trip(body, variable, convert(trips - 1)) if trips % 2 else ()
+                result += _trip(body, variable, const(trips - 1)) if trips % 2 else ()
             case _:
                 result.append(with_blocks(statement, _interleaved))
     return tuple(result)

@@ -8,29 +8,41 @@ from __future__ import annotations
 
 import attrs
 
-from schedules.ir import dtypes
-from schedules.ir.dtypes import INDEX
-from schedules.ir.expr import TRUE, ZERO, Call, Const, Expr, Var, rebuilt, substitute, walk
-from schedules.ir.operations import call, cast, conjunction, conjuncts, constant
-from schedules.ir.polynomial import Polynomial
-from schedules.ir.promotion import apply, convert
-from schedules.ir.ranges import Ranges
-from schedules.ir.simplifier import Simplifier
-from schedules.lowering.loops import (
+from schedules import dtypes
+from schedules.dtypes import INDEX
+from schedules.loops import (
+    TRUE,
+    ZERO,
     Address,
     Allocate,
     Block,
     Buffer,
+    Call,
+    Const,
+    Expr,
     For,
     If,
     Kernel,
     Let,
     Load,
+    Polynomial,
+    Ranges,
+    Simplifier,
     Statement,
     Store,
+    Var,
+    call,
+    cast,
+    conjunction,
+    conjuncts,
+    constant,
     descend,
+    lane_bits,
+    rebuilt,
+    substitute,
+    walk,
 )
-from schedules.lowering.strip_mine import lane_bits
+from schedules.te import const, maximum, minimum
 from targets.codegen.legalize import stored_type
 from targets.codegen.printer import function_name, suffix
 from targets.codegen.snippets import Snippets
@@ -76,7 +88,7 @@ class _Lanes:
                     self.variables[variable] = values.named(variable.name, values.vector(value))
                 case Allocate(buffer):
                     self.buffers[buffer] = attrs.evolve(
-                        buffer, shape=(convert(buffer.length * self.count),), strides=None
+                        buffer, shape=(const(buffer.length * self.count),), strides=None
                     )
                     result.append(Allocate(self.buffers[buffer]))
                 case If(condition) if values.varies(condition):
@@ -260,7 +272,7 @@ class _Values:
         step, first = self._line(Polynomial.of(node.operands[0]) - node.operands[1]) or (0, ZERO)
         low, high = sorted((0, step * (self._count - 1)))
         bits = self._lanes.mask_bits if max(-low, high) < 126 else max(self._lanes.mask_bits, 32)
-        limit = Simplifier(self.ranges)(apply("minimum", apply("maximum", -first, low - 1), high + 1))
+        limit = Simplifier(self.ranges)(minimum(maximum(-first, low - 1), high + 1))
         operands = self._steps(step, f"int{bits}"), self._splat(cast(limit, f"int{bits}"))
         return Call(node.op, operands[0].dtype, operands)
 
@@ -315,7 +327,7 @@ class _Values:
         return done.get(root, root)
 
     def _each_lane(self, statement: Statement) -> None:
-        self.result.append(For(self._lane, ZERO, convert(self._count), (statement,)))
+        self.result.append(For(self._lane, ZERO, const(self._count), (statement,)))
 
     def _lane_by_lane(self, name: str, value: Expr, dtype: str) -> Expr:
         results = Buffer(f"{name}.lanes", stored_type(dtype), (Const(self._count, INDEX),), scope="local")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from schedules.ir import dtypes
+from schedules import dtypes
 from targets.backend import Facts
 from targets.cpu.hardware import USUAL_CACHES
 

@@ -13,7 +13,7 @@ from targets.cuda import cards, shared_memory
 from targets.errors import CompileError
 
 if TYPE_CHECKING:
-    from schedules.lowering.loops import Program
+    from schedules.loops import Program
 
 # NVRTC's defaults, spelled out because right answers depend on them. CuPy's own RawModule is no use here:
 # it needs a driver, and it flushes denormals whatever it is told.

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from schedules.ir import dtypes
-from schedules.lowering.loops import Allocate, Buffer, Kernel, Statement
+from schedules import dtypes
+from schedules.loops import Allocate, Buffer, Kernel, Statement
 from targets.codegen.printer import SCALAR_SNIPPETS
 from targets.codegen.snippets import Snippets
 from targets.cuda import shared_memory

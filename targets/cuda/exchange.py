@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 
 from genericfunc import ArgumentError, InvalidValueError
-from schedules.ir import dtypes
+from schedules import dtypes
 from targets.cuda.device import device_at
 from targets.runtime import transfers
 from targets.runtime.device import View

@@ -6,31 +6,26 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from schedules import knob, te
-from schedules.analysis.access import traffic, trips
-from schedules.analysis.contraction import (
+from schedules import dtypes, knob, te
+from schedules.analysis import (
     Contraction,
-    blocks,
-    held,
-    host_of,
-    in_output_order,
+    Gemm,
+    Int8Contraction,
+    Packed,
+    ceil_div,
+    dot_intrinsic,
+    flat_position,
+    int8_factors,
     match_contraction,
-    name_of,
+    may_exceed,
     new_axis,
-    padded,
-    point_at,
-    position_in,
-    size_of,
-    step_along,
+    pack_int8,
+    strides_along,
+    total_extent,
+    trip_count,
 )
-from schedules.analysis.int8_packing import Types, WordProduct, byte_factors, dot_intrinsic, in_words
-from schedules.ir import dtypes
-from schedules.ir.expr import ONE, ZERO, Call, Expr, Read, Reduce, substitute
-from schedules.ir.operations import cast
-from schedules.ir.promotion import apply, convert
-from schedules.ir.ranges import Ranges
-from schedules.ir.symbols import is_known, number
-from schedules.schedule.relations import flattened, unflattened
+from schedules.loops import Call, Expr, Ranges, cast
+from schedules.te import Reduce
 from targets.gpu.instructions import dot_instruction, matrix_instruction
 from targets.machine import facts
 
@@ -39,6 +34,7 @@ _FEWEST_RESULTS = 256  # With fewer, the threads are better spent sharing each r
 _ENOUGH_BLOCKS = 128
 _LONGEST_PLAIN_SUM = 1 << 14
 _SHORTEST_MATRIX_SIDE = 9
+_INSTRUCTION_DEPTH = 16
 
 
 @attrs.frozen
@@ -72,23 +68,22 @@ class _Shape:
 def arrange(s: te.Schedule, out: te.Tensor) -> None:
     product = match_contraction(s, s[out])
     assert product is not None
-    if trips([*product.sides[0], *product.sides[1]]) < _FEWEST_RESULTS:
+    if trip_count([*product.sides[0], *product.sides[1]]) < _FEWEST_RESULTS:
         return
     instruction = _instruction(product)
     if not any(_shapes(product, 1, 1, 1, instruction)):
         return
-    host, loops = host_of(product)
-    order = in_output_order(host, loops, traffic(s, host))
-    sides = [[axis for axis in order if axis in set(side)] for side in product.sides]
-    rows, columns = sorted(sides, key=lambda side: list(map(id, order)).index(id(side[-1])))
-    batch = [axis for axis in order if axis not in {*rows, *columns}]
-    side, factors = int(rows[0] in set(product.sides[1])), byte_factors(product)
+    epilogue = product.epilogue()
+    side, factors = int(epilogue.rows[0] in set(product.sides[1])), int8_factors(product)
     if factors is not None and dot_instruction(*(types := (factors[side].dtype, factors[1 - side].dtype))):
-        product = in_words(product, side, types)
-    ranked = list(_shapes(product, trips(batch), trips(rows), trips(columns), instruction))
+        product = pack_int8(product, side, types)
+    gemm = Gemm(product, epilogue)
+    ranked = list(
+        _shapes(product, trip_count(gemm.batch), trip_count(gemm.rows), trip_count(gemm.columns), instruction)
+    )
     label = knob("tile", [shape.label for shape in ranked])
     shape = next(shape for shape in ranked if shape.label == label)
-    _Arrangement(product, shape, batch, rows, columns, instruction).apply(host, loops)
+    _Arrangement(product, gemm, shape, instruction).apply(epilogue.stage)
 
 
 def _instruction(product: Contraction) -> te.Intrinsic | None:
@@ -102,7 +97,7 @@ def _instruction(product: Contraction) -> te.Intrinsic | None:
             return None
     first, second = product.sides
     # Lowering would trim a warp's tile to a shorter side, and the instruction needs every thread and all its rows.
-    if any(Ranges().interval(size_of(side))[1] < _SHORTEST_MATRIX_SIDE for side in product.sides):
+    if any(Ranges().interval(total_extent(side))[1] < _SHORTEST_MATRIX_SIDE for side in product.sides):
         return None
     is_parted = any(
         x.variables.isdisjoint(first) and y.variables.isdisjoint(second) for x, y in ((a, b), (b, a))
@@ -112,7 +107,7 @@ def _instruction(product: Contraction) -> te.Intrinsic | None:
     return None
 
 
-def _dots(types: Types, count: int) -> te.Intrinsic:
+def _dots(types: tuple[str, str], count: int) -> te.Intrinsic:
     """One word of a row with so many neighbouring columns."""
     step = dot_instruction(*types) or ""
     places = (
@@ -124,11 +119,8 @@ def _dots(types: Types, count: int) -> te.Intrinsic:
 
 def _is_long_sum(reduction: Reduce) -> bool:
     """Whether staying exact is worth two more sets of accumulators, and so a smaller tile."""
-    if not (reduction.combiner.is_sum and dtypes.is_float(reduction.dtype)):
-        return False
-    length = size_of(reduction.axes)
-    # Comparing a length that varies is a guard. One with no value may turn out to be any.
-    return not is_known(length) or bool(number(length) > _LONGEST_PLAIN_SUM)
+    is_float_sum = reduction.combiner.is_sum and dtypes.is_float(reduction.dtype)
+    return is_float_sum and may_exceed(total_extent(reduction.axes), _LONGEST_PLAIN_SUM)
 
 
 def _shapes(
@@ -178,98 +170,59 @@ def _shapes(
 
 class _Arrangement:
     def __init__(
-        self,
-        product: Contraction,
-        shape: _Shape,
-        batch: list[te.Axis],
-        rows: list[te.Axis],
-        columns: list[te.Axis],
-        instruction: te.Intrinsic | None,
+        self, product: Contraction, gemm: Gemm, shape: _Shape, instruction: te.Intrinsic | None
     ) -> None:
-        self.product, self.shape, self.instruction = product, shape, instruction
-        self.batch, self.rows, self.columns, self.reduced = batch, rows, columns, product.reduction.axes
-        self.short: dict[Expr, Expr] = {axis: ZERO for axis in product.stage.op.axis if axis.extent is ONE}
-        self.k = size_of(self.reduced)
+        self.product, self.gemm, self.shape, self.instruction = product, gemm, shape, instruction
         # An instruction takes whole blocks of terms; in a sum of products, zeros may fill the last.
-        self.depth = self.k if instruction is None else blocks(self.k, shape.depth) * shape.depth
+        self.depth = gemm.k if instruction is None else ceil_div(gemm.k, shape.depth) * shape.depth
 
-    def apply(self, host: te.Stage, loops: dict[te.Axis, te.Axis]) -> None:
-        shape, reduction = self.shape, self.product.reduction
-        batch = {axis: new_axis(axis.name, axis.extent) for axis in self.batch}
-        term = new_axis("term", self.depth, reduces=True)
-        point = point_at(self.reduced, term) | self.short | batch
-        digits, copies, places, reads = [], [], [], []
-        values: dict[Expr, Expr] = {}
+    def apply(self, host: te.Stage) -> None:
+        gemm, term = self.gemm, new_axis("term", self.depth, reduces=True)
+        digits, copies, reads = [], [], {}
         for name, axes, others, counts in (
-            ("row", self.rows, self.columns, shape.rows),
-            ("column", self.columns, self.rows, shape.columns),
+            ("row", gemm.rows, gemm.columns, self.shape.rows),
+            ("column", gemm.columns, gemm.rows, self.shape.columns),
         ):
-            length, size = math.prod(counts), size_of(axes)
-            tiles = blocks(size, length)
-            digits.append(
-                [new_axis(f"{name}{at}", extent) for at, extent in enumerate(map(convert, (tiles, *counts)))]
-            )
-            position = flattened(digits[-1], [axis.extent for axis in digits[-1]])
-            point |= point_at(axes, apply("minimum", position, size - 1))
-            places.append(unflattened(position_in(axes), [axis.extent for axis in digits[-1]]))
+            blocks = ceil_div(total_extent(axes), math.prod(counts))
+            extents: list[Expr | int] = [blocks, *counts]
+            digits.append([new_axis(f"{name}{at}", extent) for at, extent in enumerate(extents)])
+            position = flat_position(digits[-1])
             for operand in self.product.operands(axes, others):
-                copies.append(stage := self._shared(operand, axes, tiles * length))
-                within = (term, position) if self.instruction is None else (position, term)
-                reads.append(Read(stage.destinations[0], (*batch.values(), *within)))
-                values[operand] = held(reads[-1], operand)
-        sources = [substitute(source, {**point, **values}) for source in self.product.sources]
+                copies.append(copy := self._shared(operand, axes, blocks * math.prod(counts)))
+                reads[operand] = copy[(term, position) if self.instruction is None else (position, term)]
         if self.instruction is not None:
-            sources = [cast(reads[0], "float32") * cast(reads[1], "float32")]
-        initial = [
-            cast(value, source.dtype) for value, source in zip(reduction.initial, sources, strict=True)
-        ]
-        body = [
-            Reduce(reduction.combiner, (term,), at, (*sources, *initial, reduction.where))
-            for at in range(len(sources))
-        ]
-        tile = self.product.add(
-            f"{self.product.stage.op.name}.tile", [*batch.values(), *digits[0], *digits[1]], body, [term]
-        )
-        self.product.finish(tile, [*self.batch, *places[0], *places[1]], host)
-
-        tile.compute_at(host, self._arrange_host(host, loops))
+            row, column = (cast(read, "float32") for read in reads.values())
+            reads = {self.product.sources[0]: row * column}
+        tile = gemm.tile(digits[0], digits[1], reads, term)
+        tile.compute_at(host, self._arrange_host(host))
         depths = self._arrange_tile(tile, digits[0], digits[1], term)
-        for stage in copies:
-            stage.compute_at(tile, depths)
+        for copy in copies:
+            copy.stage.compute_at(tile, depths)
 
-    def _shared(self, operand: Expr, axes: Sequence[te.Axis], length: Expr) -> te.Stage:
-        batch = {axis: new_axis(axis.name, axis.extent) for axis in self.batch}
+    def _shared(self, operand: Expr, axes: Sequence[te.Axis], length: Expr) -> Packed:
+        gemm, is_plain = self.gemm, self.instruction is None
         term, line = new_axis("term", self.depth), new_axis("line", length)
-        point = point_at(axes, line) | point_at(self.reduced, term) | self.short | batch
-        if self.instruction is None:
-            value, within = cast(operand, dtypes.widened(operand.dtype)), [term, line]
-        else:
-            value, within = operand.operands[0] if operand.dtype == "float32" else operand, [line, term]
-        stage = self.product.add(
-            f"{name_of(operand)}.shared",
-            [*batch.values(), *within],
-            [padded(value, point, (line < size_of(axes)) & (term < self.k))],
-        )
+        within = [term, line] if is_plain else [line, term]
+        value = operand.operands[0] if not is_plain and operand.dtype == "float32" else operand
+        copy = gemm.pack(value, axes, within, line, term, batch=gemm.batch, name="shared", widen=is_plain)
+        stage = copy.stage
         stage.set_scope("shared")
         stage.double_buffer()
         # So that neither filling it nor reading it has two threads in one bank.
-        stage.storage_align(within[0], *((8, 4) if self.instruction is None else (16, 8)))
+        stage.storage_align(within[0], *((8, 4) if is_plain else (16, 8)))
         # Neighbouring threads fetch neighbouring elements.
-        stage.reorder(*((line, term) if step_along(operand, self.reduced)[0] == 1 else (term, line)))
+        stage.reorder(*((line, term) if strides_along(operand, gemm.terms)[0] == 1 else (term, line)))
         rest, thread = stage.split(stage.fuse(*stage.leaf_iter_vars[-2:]), self.shape.threads)
         stage.unroll(rest)
         stage.bind(thread, _X)
-        return stage
+        return copy
 
-    def _arrange_host(self, host: te.Stage, loops: dict[te.Axis, te.Axis]) -> te.Axis:
-        outer = [axis for axis in host.leaf_iter_vars if axis not in set(loops.values())]
-        outer += [loops[axis] for axis in self.batch]
-        sides = [[loops[axis] for axis in axes] for axes in (self.rows, self.columns)]
-        host.reorder(*outer, *sides[0], *sides[1])
+    def _arrange_host(self, host: te.Stage) -> te.Axis:
+        outer, row, column = self.gemm.fuse_epilogue()
         digits = []
-        for axes, counts in zip(sides, (self.shape.rows, self.shape.columns), strict=True):
+        for loop, counts in ((row, self.shape.rows), (column, self.shape.columns)):
             # From the outside in, so that only the first split can overrun and need a guard.
-            own = [host.fuse(*axes)]
+            own = [loop]
             for at in range(len(counts)):
                 own[-1:] = host.split(own[-1], math.prod(counts[at:]), exact=True)
             digits.append(own)
@@ -284,7 +237,6 @@ class _Arrangement:
     def _arrange_tile(
         self, tile: te.Stage, rows: list[te.Axis], columns: list[te.Axis], term: te.Axis
     ) -> te.Axis:
-        tile.set_scope("local")
         if self.instruction is not None or not _is_long_sum(tile.op.reduction):
             tile.sum_block = None
         depths, term = tile.split(term, self.shape.depth, exact=True)
@@ -292,10 +244,10 @@ class _Arrangement:
         if self.instruction is None:
             inner = [term, rows[2], rows[4], columns[2], columns[4]]
             tile.reorder(*fixed, depths, *inner)
-            if isinstance(self.product, WordProduct):
+            if isinstance(self.product, Int8Contraction):
                 tile.tensorize(inner.pop(), _dots(self.product.types, self.shape.columns[3]))
         else:
-            steps, term = tile.split(term, int(self.instruction.output.op.reduce_axis[0].extent))  # type: ignore[attr-defined]
+            steps, term = tile.split(term, _INSTRUCTION_DEPTH)
             pairs, pair = tile.split(rows[2], 2)
             inner = [steps, pairs, columns[2]]
             tile.reorder(*fixed, rows[4], depths, *inner, pair, columns[4], term)

@@ -6,25 +6,29 @@ from collections.abc import Callable, Mapping
 import attrs
 
 from schedules import ScheduleError
-from schedules.ir.dtypes import INDEX
-from schedules.ir.expr import ONE, ZERO, Const, Var, walk
-from schedules.ir.ranges import Ranges
-from schedules.lowering.cse import name_values
-from schedules.lowering.loops import (
+from schedules.dtypes import INDEX
+from schedules.loops import (
+    ONE,
+    ZERO,
     Allocate,
     Block,
     Buffer,
+    Const,
     For,
     If,
     Kernel,
     Program,
+    Ranges,
     Statement,
+    Var,
     descend,
+    name_values,
     own_expressions,
+    replace,
     statements,
+    walk,
     with_blocks,
 )
-from schedules.lowering.simplify import replace
 from targets.backend import Facts
 from targets.codegen.grid import GRID_LIMITS, check_block, check_memory
 from targets.codegen.legalize import argument_type, bytes_in, legalise

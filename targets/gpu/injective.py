@@ -1,8 +1,7 @@
 """How a GPU arranges one stage: neighbouring threads on neighbouring elements, and a few elements each."""
 
-from schedules import te
-from schedules.analysis.access import traffic, trips
-from schedules.ir import dtypes
+from schedules import dtypes, te
+from schedules.analysis import access_pattern, trip_count
 from targets.machine import facts
 
 _THREADS = 256
@@ -14,16 +13,16 @@ _COSTLIEST_UNROLLED = 300
 
 def arrange(s: te.Schedule, out: te.Tensor) -> None:
     stage = s[out]
-    flow = traffic(s, stage)
-    axes = flow.in_memory_order(stage.op.axis)
+    pattern = access_pattern(s, stage)
+    axes = pattern.in_memory_order(stage.op.axis)
     if len(stage.leaf_iter_vars) != len(axes) + len(stage.op.reduce_axis) or stage.is_arranged:
         return
     if axes:
         stage.reorder(*axes)
     threads, size = min(_THREADS, facts().max_num_threads), dtypes.bits(out.dtype) // 8
-    is_light = not stage.op.reduce_axis and flow.cost <= _COSTLIEST_UNROLLED
-    is_large = trips(axes) >= _ENOUGH_BLOCKS * threads or any(axis.extent.variables for axis in axes)
-    across = flow.crossing(axes[-1], axes[:-1]) if is_light and is_large and axes else None
+    is_light = not stage.op.reduce_axis and pattern.cost <= _COSTLIEST_UNROLLED
+    is_large = trip_count(axes) >= _ENOUGH_BLOCKS * threads or any(axis.extent.variables for axis in axes)
+    across = pattern.crossing(axes[-1], axes[:-1]) if is_light and is_large and axes else None
     if across is not None:
         # A thread takes a whole sector of the transposed input, so that none is fetched twice.
         rows, element = stage.split(across, min(_SECTOR // size, 8))

@@ -1,19 +1,19 @@
 """How a GPU arranges reductions: a row's threads share it, or each thread takes a column."""
 
-from schedules import knob, te
-from schedules.analysis.access import traffic, trips
-from schedules.analysis.reduction import (
+from schedules import dtypes, knob, te
+from schedules.analysis import (
     RaggedReduction,
     ReductionChain,
+    access_pattern,
     fuse_reduction_axes,
     has_fixed_ranges,
     is_inner_reduction,
     match_chain,
     match_ragged,
     split_reduction,
+    trip_count,
 )
-from schedules.ir import dtypes
-from schedules.ir.expr import Const
+from schedules.loops import Const
 from targets.machine import facts
 
 _THREADS = 256
@@ -36,7 +36,7 @@ def arrange(s: te.Schedule, out: te.Tensor) -> None:
         (_rows if along else _columns)(s, chain)
     elif host.op.reduction is not None:
         outermost, *inner = fuse_reduction_axes(s, host)
-        for step in split_reduction(s, host, outermost, max(part // trips(inner), 1), along=along):
+        for step in split_reduction(s, host, outermost, max(part // trip_count(inner), 1), along=along):
             (_rows if is_inner_reduction(s, step.host) else _columns)(s, step)
 
 
@@ -56,10 +56,10 @@ def _part(chain: ReductionChain, *, along: bool) -> int | None:
     leader = chain.reductions[0]
     if not has_fixed_ranges(leader) or not leader.op.reduce_axis:
         return None
-    rows, terms = trips(chain.rows), trips(leader.op.reduce_axis)
+    rows, terms = trip_count(chain.rows), trip_count(leader.op.reduce_axis)
     varies = any(axis.extent.variables for axis in leader.op.reduce_axis)
     if along:
-        fixed = trips([axis for axis in chain.rows if isinstance(axis.extent, Const)])
+        fixed = trip_count([axis for axis in chain.rows if isinstance(axis.extent, Const)])
         is_few = rows < 32 and (varies or terms >= 2 * _PART)
         is_few |= fixed * _THREADS < _ENOUGH_THREADS and terms >= 8 * _PART
         return max(_PART, terms // 2048) if is_few else None
@@ -70,7 +70,7 @@ def _part(chain: ReductionChain, *, along: bool) -> int | None:
 def _rows(s: te.Schedule, chain: ReductionChain) -> None:
     host, limits = chain.host, facts()
     loops = {stage: fuse_reduction_axes(s, stage) for stage in chain.reductions}
-    length = max(trips(own[-1:]) for own in loops.values())
+    length = max(trip_count(own[-1:]) for own in loops.values())
     held = sum(dtypes.bits(dtypes.widened(value.dtype)) // 8 for stage in loops for value in stage.op.body)
     most = _power_of_two(min(_THREADS, limits.max_num_threads, limits.max_shared_memory_per_block // held))
     wanted = min(max(_power_of_two(length // _TERMS_A_THREAD), min(_power_of_two(length), 32)), most)
@@ -79,11 +79,13 @@ def _rows(s: te.Schedule, chain: ReductionChain) -> None:
     others = [count for count in (32, 64, 128, 256) if count <= min(most, length)]
     threads = knob("threads a row", [wanted, *others])
 
-    flow, within = traffic(s, host), set(chain.within_row(host))
-    axes = flow.in_memory_order(host.op.axis)
+    pattern, within = access_pattern(s, host), set(chain.within_row(host))
+    axes = pattern.in_memory_order(host.op.axis)
     host.reorder(*sorted(axes, key=within.__contains__))
     rows = host.fuse(*(axis for axis in axes if axis not in within))
-    blocks, row = host.split(rows, min(most // threads, _power_of_two(2 * trips([rows]) - 1)), exact=True)
+    blocks, row = host.split(
+        rows, min(most // threads, _power_of_two(2 * trip_count([rows]) - 1)), exact=True
+    )
     host.bind(blocks, _BLOCK)
     host.bind(row, _Y)
     if within:
@@ -98,13 +100,13 @@ def _rows(s: te.Schedule, chain: ReductionChain) -> None:
 def _share(stage: te.Stage, loop: te.Axis, threads: int) -> None:
     rest, thread = stage.split(loop, threads, exact=True)
     stage.bind(thread, _X)
-    if trips([rest]) > 1:
+    if trip_count([rest]) > 1:
         stage.unroll(stage.split(rest, _TERMS_A_THREAD)[1])
 
 
 def _columns(s: te.Schedule, chain: ReductionChain) -> None:
     host, within = chain.host, set(chain.within_row(chain.host))
-    axes = traffic(s, host).in_memory_order(host.op.axis)
+    axes = access_pattern(s, host).in_memory_order(host.op.axis)
     host.reorder(*sorted(axes, key=within.__contains__))
     threads = knob("threads", [min(count, facts().max_num_threads) for count in (128, 64, 256)])
     blocks, thread = host.split(host.fuse(*(axis for axis in axes if axis not in within)), threads)

@@ -7,7 +7,7 @@ from targets.backend import Compiler, ask, get_facts
 from targets.opencl.drivers import WITHOUT_WORKAROUND
 
 if TYPE_CHECKING:
-    from schedules.lowering.loops import Program
+    from schedules.loops import Program
 
 
 class OpenCLCompiler(Compiler):

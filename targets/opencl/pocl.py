@@ -11,16 +11,17 @@ import itertools
 
 import attrs
 
-from schedules.ir.dtypes import INDEX
-from schedules.ir.expr import ONE, TRUE, ZERO, Expr, Var, walk
-from schedules.ir.operations import call, conjunction, select
-from schedules.lowering.cse import name_values
-from schedules.lowering.loops import (
+from schedules.dtypes import INDEX
+from schedules.loops import (
     BARRIER,
+    ONE,
+    TRUE,
+    ZERO,
     Address,
     Allocate,
     Block,
     Buffer,
+    Expr,
     For,
     If,
     Kernel,
@@ -28,13 +29,19 @@ from schedules.lowering.loops import (
     Load,
     Statement,
     Store,
+    Var,
+    call,
+    conjunction,
     expressions,
     has_barrier,
+    name_values,
+    replace,
+    select,
     statements,
+    walk,
     with_blocks,
     written_by,
 )
-from schedules.lowering.simplify import replace
 from targets.codegen.printer import Printer, braced, indented, signature
 from targets.gpu.dialect import GpuDialect, KernelPrinter
 

@@ -5,11 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from schedules.ir.expr import ONE, Axis, Expr, Var
-from schedules.ir.promotion import convert
-from schedules.lowering.loops import Buffer, Extern, Program
-from schedules.lowering.program import buffer_for, check_arguments
-from schedules.te import ComputeOp, PlaceholderOp, Schedule, Tensor, create_schedule
+from schedules.loops import ONE, Buffer, Expr, Extern, Program, Var, buffer_for, check_arguments
+from schedules.te import Axis, ComputeOp, PlaceholderOp, Schedule, Tensor, const, create_schedule
 from targets.backend import Compiler, Facts
 from targets.reference.evaluator import evaluate
 
@@ -27,7 +24,7 @@ class Interpreter(Compiler):
         plain = create_schedule(outputs).stages
         chosen = {stage.origin_op: stage.op for stage in plain}
         for op in chosen.values():
-            values += [convert(size) for tensor in op.outputs for size in tensor.shape]
+            values += [const(size) for tensor in op.outputs for size in tensor.shape]
             values += op.expressions if isinstance(op, ComputeOp) else []
         scalars = tuple({each for value in values for each in value.variables if not isinstance(each, Axis)})
 

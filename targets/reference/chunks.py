@@ -10,8 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from schedules.ir.expr import Axis
-from schedules.te.tensor import ComputeOp
+from schedules.te import Axis, ComputeOp
 from targets.reference.formula import Formula, Points
 
 _MOST_POINTS = 1 << 17  # In one chunk: enough to hide Python's share of the time, and near a cache's size.

@@ -11,11 +11,9 @@ import attrs
 import numpy as np
 
 from genericfunc.errors import ArgumentError, InvalidValueError
-from schedules import DefinitionError
-from schedules.ir import dtypes
-from schedules.ir.expr import Expr, Var
-from schedules.te.recurrence import OrderedOp
-from schedules.te.tensor import ComputeOp, ExternOp, Operation, PlaceholderOp, Tensor, operations_behind
+from schedules import DefinitionError, dtypes
+from schedules.loops import Expr, Var
+from schedules.te import ComputeOp, ExternOp, Operation, OrderedOp, PlaceholderOp, Tensor, operations_behind
 from targets.reference.formula import Array, Formula, Points, scalar
 from targets.reference.stages import prepare, run_as_total
 from targets.runtime.externs import check_filled

@@ -14,11 +14,9 @@ import attrs
 import numpy as np
 
 from genericfunc.errors import ArgumentError
-from schedules import BoundsError
-from schedules.ir import dtypes
-from schedules.ir.expr import Call, Const, Expr, Read, Var, walk
-from schedules.ir.operations import OPERATIONS, truncated
-from schedules.te.tensor import COMPLAINT, Tensor
+from schedules import BoundsError, dtypes
+from schedules.loops import OPERATIONS, Call, Const, Expr, Var, truncated, walk
+from schedules.te import Read, Tensor
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -106,8 +104,8 @@ class Formula:
         position = tuple(np.argwhere(mark)[0])
         read = self._nodes[int(mark[position]) - 1]
         assert isinstance(read, Read)
-        if read.tensor.op.tag.startswith(COMPLAINT):
-            raise BoundsError(read.tensor.op.tag.removeprefix(COMPLAINT))
+        if read.tensor.bounds_message is not None:
+            raise BoundsError(read.tensor.bounds_message)
         values, _ = Formula(read.operands)._evaluate(points)
         found = [int(np.broadcast_to(values[index], points.shape)[position]) for index in read.operands]
         raise BoundsError(

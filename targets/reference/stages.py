@@ -5,11 +5,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from schedules.ir import dtypes
-from schedules.ir.expr import Axis, Call, Expr, Read, Reduce, varies, walk
-from schedules.ir.operations import OPERATIONS
-from schedules.te.tensor import ComputeOp, WriteOp
-from schedules.te.totals import compensated_step
+from schedules import dtypes
+from schedules.analysis import compensated_step
+from schedules.loops import OPERATIONS, Call, Expr, varies, walk
+from schedules.te import Axis, ComputeOp, Read, Reduce, WriteOp
 from targets.reference.chunks import Chunks
 from targets.reference.formula import Array, Formula, Points, stored
 

@@ -11,8 +11,9 @@ from schedules import BoundsError, DefinitionError, RangeError
 from schedules.ir import dtypes
 from schedules.ir.evaluation import evaluator
 from schedules.ir.expr import ONE, Var
+from schedules.ir.loops import Buffer, Kernel
+from schedules.ir.program import Extern, Program, Repeat
 from schedules.lowering.faults import fault_message
-from schedules.lowering.loops import Buffer, Extern, Kernel, Program, Repeat
 from schedules.te import Schedule, Tensor
 from targets import cache
 from targets.backend import Compiler, Facts, ask, get_compiler, get_facts

@@ -13,10 +13,11 @@ import msgspec
 from genericfunc import Target
 from schedules.ir import dtypes
 from schedules.ir.expr import ONE, Axis, Call, Const, Expr, Read, Var
+from schedules.ir.loops import Buffer, Kernel
 from schedules.ir.operations import OPERATIONS
+from schedules.ir.program import Extern, Program, Repeat
 from schedules.ir.promotion import convert
 from schedules.lowering.bounds import Access
-from schedules.lowering.loops import Buffer, Extern, Kernel, Program, Repeat
 from schedules.te.tensor import PlaceholderOp, Tensor
 from targets.backend import Compiler, Facts
 from targets.errors import UnsupportedError

@@ -6,8 +6,8 @@ import targets
 from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.expr import evaluate
+from schedules.ir.loops import Allocate, statements
 from schedules.ir.promotion import convert
-from schedules.lowering.loops import Allocate, statements
 
 
 def shape_of(tensor, sizes):

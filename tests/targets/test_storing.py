@@ -10,7 +10,7 @@ from genericfunc import Target
 from schedules import BoundsError, ScheduleError, schedule_injective, te
 from schedules.ir.expr import Axis, Call, Const, Var, evaluate
 from schedules.ir.operations import OPERATIONS
-from schedules.lowering.loops import Repeat
+from schedules.ir.program import Repeat
 from targets import UnsupportedError, builder
 from targets.runtime import executable
 from targets.runtime.executable import Executable

@@ -8,7 +8,7 @@ import pytest
 import topi
 from genericfunc import GenericFunc, Target, UnavailableError
 from schedules import lower, schedule_auto, te
-from schedules.lowering.loops import Extern
+from schedules.ir.program import Extern
 from targets import DeviceError, OutOfMemoryError
 
 SPECS = ["cpu -libs=cblas", pytest.param("cuda -libs=cublas", marks=pytest.mark.cuda)]

@@ -7,7 +7,7 @@ import attrs
 from genericfunc.explanation import Candidate, Explanation
 from genericfunc.origins import name_of
 from genericfunc.tracing import GenericCall
-from schedules.lowering.loops import Extern, Program
+from schedules.ir.program import Extern, Program
 from targets.tuning.records import Record
 from topi.core.keys import DispatchKey
 

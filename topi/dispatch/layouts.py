@@ -9,13 +9,14 @@ from schedules import te
 from schedules.analysis.access import expanded, step
 from schedules.ir.cost import estimate
 from schedules.ir.expr import ONE, ZERO, Expr, Read, substitute, walk
+from schedules.ir.loops import Load, Store, own_expressions, statements
 from schedules.ir.polynomial import Polynomial
+from schedules.ir.program import Program
 from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
 from schedules.ir.symbols import guards
 from schedules.lowering.bounds import within_axes
-from schedules.lowering.loops import Load, Program, Store, own_expressions, statements
 from schedules.lowering.program import buffer_for
 from schedules.te.tensor import dense_strides, redeclared
 

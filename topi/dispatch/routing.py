@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from genericfunc import ArgumentError, Target, UnavailableError, scope
-from schedules.lowering.loops import Extern
+from schedules.ir.program import Extern
 from targets.errors import NoCompilerError, UnsupportedError
 from targets.runtime.arrays import common_device, device_for
 from targets.runtime.device import Device, View

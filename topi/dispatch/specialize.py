@@ -15,10 +15,10 @@ from schedules import ScheduleError, te
 from schedules.ir import dtypes
 from schedules.ir.evaluation import Evaluator, evaluator
 from schedules.ir.expr import Expr
+from schedules.ir.program import Extern
 from schedules.ir.promotion import convert
 from schedules.ir.symbols import Symbol
 from schedules.knobs import Settings, setting
-from schedules.lowering.loops import Extern
 from targets.runtime.device import contiguous_strides
 from targets.runtime.executable import Executable, Plan
 from topi.core.arguments import Arguments, bits_of

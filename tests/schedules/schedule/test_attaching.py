@@ -6,7 +6,7 @@ import targets
 import topi
 from genericfunc import Target
 from schedules import ScheduleError, lower, te
-from schedules.lowering.loops import BARRIER, statements
+from schedules.ir.loops import BARRIER, statements
 from tests.conftest import GPUS
 from tests.schedules.running import allocated, check, matmul
 

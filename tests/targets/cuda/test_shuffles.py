@@ -7,8 +7,8 @@ import targets
 from genericfunc import Target
 from schedules import lower, schedule_auto
 from schedules.ir.expr import ZERO, Call, Var
+from schedules.ir.loops import BARRIER, Allocate, Buffer, For, Let, Load, Store, with_blocks
 from schedules.ir.promotion import convert
-from schedules.lowering.loops import BARRIER, Allocate, Buffer, For, Let, Load, Store, with_blocks
 from targets.opencl.compiler import OpenCLCompiler
 from tests.schedules.generic.test_by_structure import CASES, check_case
 

@@ -12,7 +12,7 @@ import topi
 from genericfunc import Target
 from schedules import lower, schedule_auto, te
 from schedules.ir.expr import evaluate
-from schedules.lowering.loops import Evaluate, If, Let, statements
+from schedules.ir.loops import Evaluate, If, Let, statements
 from targets.cuda import tensor_cores
 from targets.gpu import matrix_instruction
 from tests.schedules.running import check, matmul

@@ -8,8 +8,9 @@ import pytest
 
 from genericfunc import Target
 from schedules.ir.expr import ONE, ZERO, Const, Var, evaluate, substitute, walk
+from schedules.ir.loops import BARRIER, Allocate, Buffer, For, If, Kernel, Load, Store
+from schedules.ir.program import Program
 from schedules.ir.promotion import convert
-from schedules.lowering.loops import BARRIER, Allocate, Buffer, For, If, Kernel, Load, Program, Store
 from targets.backend import ask, get_compiler, get_device
 from targets.runtime import memory
 

@@ -10,11 +10,11 @@ import numpy.typing as npt
 
 from genericfunc import Target
 from schedules import schedule_auto, te
-from schedules.generic.constants import CONSTANT, take_out_constants
+from schedules.analysis.constants import CONSTANT, take_out_constants
 from schedules.ir import dtypes
 from schedules.ir.expr import Var
+from schedules.ir.program import Extern
 from schedules.knobs import setting
-from schedules.lowering.loops import Extern
 from schedules.te.declaration import copy_of
 from schedules.te.tensor import dense_strides, redeclared
 from targets.reference.evaluator import evaluate

@@ -18,7 +18,7 @@ import numpy as np
 import numpy.typing as npt
 
 from genericfunc import Error
-from schedules.lowering.loops import Repeat
+from schedules.ir.program import Repeat
 from targets.backend import ask, get_compiler
 from targets.codegen.names import Names
 from targets.cpu.threads import POOL_SOURCE

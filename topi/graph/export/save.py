@@ -20,7 +20,7 @@ from genericfunc import ArgumentError, Error, Target
 from genericfunc.target import TargetLike
 from schedules.ir import dtypes
 from schedules.ir.expr import Const, Expr, evaluate, walk
-from schedules.lowering.loops import Extern
+from schedules.ir.program import Extern
 from targets.errors import OutOfMemoryError, UnsupportedError
 from targets.runtime import serialization
 from targets.runtime.executable import Executable

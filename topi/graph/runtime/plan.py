@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from genericfunc import Target
 from schedules.ir.expr import ZERO, Expr, Var, evaluate
-from schedules.lowering.loops import Extern, Repeat
+from schedules.ir.program import Extern, Repeat
 from targets.errors import OutOfMemoryError
 from targets.runtime.executable import Executable, Launch, Plan
 from topi.dispatch.native import aligned

@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from schedules.lowering.loops import Extern
+from schedules.ir.program import Extern
 from topi.dispatch.explanation import Copy
 from topi.graph.ir.nodes import type_text
 from topi.graph.ir.printing import digraph, table

@@ -14,7 +14,7 @@ import attrs
 from genericfunc import Target
 from genericfunc.registry import Registration
 from schedules import schedule_auto, te
-from schedules.analysis.access import expanded, trips
+from schedules.analysis.access import expanded, trip_count
 from schedules.analysis.contraction import match_contraction
 from schedules.analysis.reduction import stored_reads
 from schedules.generic.arranging import inlined
@@ -144,7 +144,7 @@ def _with_structure(
 
 def _work(ops: Iterable[Operation]) -> float:
     return sum(
-        trips([*op.axis, *op.reduce_axis]) * cost(op.body)
+        trip_count([*op.axis, *op.reduce_axis]) * cost(op.body)
         if isinstance(op, te.ComputeOp)
         else _EXTERN_WORK * math.prod(map(estimate, op.output(0).shape))
         for op in ops

@@ -3,7 +3,7 @@
 import math
 
 from schedules import te
-from schedules.analysis.access import trips
+from schedules.analysis.access import trip_count
 from schedules.ir import dtypes
 from schedules.ir.cost import estimate
 from schedules.te.tensor import operations_behind
@@ -24,7 +24,7 @@ class Allowance:
         ops = [op for op in operations_behind(each.op for each in results) if op.parts]
         held = sum(_nbytes(each) for op in ops for each in op.outputs)
         stages = (part for op in ops for part in op.parts if isinstance(part, te.ComputeOp))
-        work = sum(trips([*each.axis, *each.reduce_axis]) for each in stages)
+        work = sum(trip_count([*each.axis, *each.reduce_axis]) for each in stages)
         if held > self._bytes or work > self._trips:
             return False
         self._bytes, self._trips = self._bytes - sum(map(_nbytes, results)), self._trips - work

@@ -18,7 +18,7 @@ import numpy.typing as npt
 
 from schedules import te
 from schedules.generic.inlining import STORED
-from schedules.ir.cost import modest
+from schedules.ir.cost import low_estimate
 from schedules.ir.promotion import convert
 from targets.machine import facts
 from topi.graph.ir.nodes import Graph, Node, Value
@@ -165,7 +165,7 @@ def _from_points(
 def _best_side(x: Value, filters: int, space: Sequence[int]) -> int | None:
     """By the estimated cycles for one image; None if the direct convolution takes the fewest."""
     lanes, channels = facts().vector_bytes // 4, x.shape[1]
-    images = 1 if type(x.shape[0]) is not int else modest(convert(x.shape[0]))
+    images = 1 if type(x.shape[0]) is not int else low_estimate(convert(x.shape[0]))
 
     def cycles(side: int | None) -> float:
         tiles = images * math.prod(-(-size // (side or 1)) for size in space)

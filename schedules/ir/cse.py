@@ -6,7 +6,7 @@ import attrs
 
 from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import Call, Const, Expr, Var, rebuilt, walk
-from schedules.lowering.loops import (
+from schedules.ir.loops import (
     Address,
     Block,
     Buffer,
@@ -25,6 +25,7 @@ _DEEPEST = 10  # A deeper expression is named in parts, for readers and for comp
 
 
 def name_values(kernel: Kernel) -> Kernel:
+    """Common subexpression elimination: a `Let` for each value that is used twice or is nested too deep."""
     return attrs.evolve(kernel, body=_name(kernel.body, {}, kernel.written))
 
 

@@ -1,4 +1,4 @@
-"""The loop IR: immutable statements over flat buffers, gathered into kernels and a program.
+"""The loop IR: immutable statements over flat buffers, gathered into kernels.
 
 Expressions here are pure and total, so any may be evaluated early. A read that a condition protects carries
 its own mask, and a bad index from data is reported by a statement.
@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING, Self, TypeAlias
 import attrs
 
 from schedules.ir import dtypes
-from schedules.ir.expr import FALSE, ONE, TRUE, ZERO, Call, Combiner, Expr, Var, intern, walk
+from schedules.ir.expr import FALSE, ONE, TRUE, ZERO, Call, Combiner, Expr, Var, intern, rewrite, walk
 from schedules.ir.operations import call, constant
 from schedules.ir.ranges import Ranges
 
 if TYPE_CHECKING:
-    from schedules.lowering.bounds import Access
     from schedules.te.intrinsics import Intrinsic
 
 
@@ -46,7 +45,7 @@ class Buffer:
         return int(self.flat_index([size - 1 for size in self.shape])) + 1
 
     def flat_index(self, indices: Sequence[Expr]) -> Expr:
-        """Internal: the position of the element at these indices."""
+        """The position of the element at these indices."""
         total: Expr = constant(0, dtypes.INDEX)
         if self.strides is not None:
             return sum((index * self.strides[place] for place, index in enumerate(indices)), start=total)
@@ -97,9 +96,11 @@ class Address(Load):
         return Load.__new__(cls, buffer, index, TRUE, "pointer")
 
     def with_operands(self, operands: tuple[Expr, ...]) -> Expr:
+        """Internal: the address at another index."""
         return Address(self.buffer, operands[0])
 
     def spell(self, name_of: Callable[[object], str], operands: list[str]) -> str:
+        """Internal: its text in printed loops."""
         return f"&{name_of(self.buffer)}[{operands[0]}]"
 
 
@@ -122,9 +123,11 @@ class Evaluate:
     """A call that is made for its effect."""
 
     value: Expr
+    """The call."""
     writes: Buffer | None = None
+    """The buffer that the call changes, if any."""
     intrinsic: Intrinsic | None = None
-    """If it is the call of one."""
+    """The intrinsic that it calls, if any."""
 
 
 BARRIER = Evaluate(Call("barrier", "void", ()))
@@ -176,7 +179,7 @@ class For:
     kind: str = "serial"
     """``serial``, ``parallel``, ``unrolled``, ``vectorized``, ``lanes`` (one vector), or a thread's tag."""
     work: Expr = ONE
-    """Internal: for a parallel loop, about how many cycles a trip takes."""
+    """For a parallel loop, about how many cycles a trip takes."""
     intrinsic: Intrinsic | None = None
     """Internal: what is to replace it."""
 
@@ -235,11 +238,11 @@ class Kernel:
     parameters: tuple[Buffer | Var, ...] = ()
     """The buffers, and then the variables."""
     extents: tuple[Expr, ...] = ()
-    """Internal: it is launched only if each of these is positive."""
+    """It is launched only if each of these is positive."""
     threads: Mapping[str, Expr] = attrs.field(factory=dict)
     """The extent of each thread tag that is bound."""
     known: Ranges = attrs.field(factory=Ranges)
-    """Internal: what holds of its sizes."""
+    """What is known to hold of its sizes."""
     work: Expr = ONE
     """Internal: about how many cycles it takes on one core."""
     derived: Mapping[Var, Expr] = attrs.field(factory=dict)
@@ -251,78 +254,13 @@ class Kernel:
         return written_by(self.body)
 
 
-@attrs.frozen(eq=False)
-class Extern:
-    label: str
-    function: Callable[..., object]
-    """Takes a list of arrays for `inputs`, one for `outputs`, and then the value of each of `scalars`."""
-    inputs: tuple[Buffer, ...]
-    outputs: tuple[Buffer, ...]
-    scalars: tuple[Var, ...] = ()
-    needs_host: bool = False
-
-
-@attrs.frozen(eq=False)
-class Repeat:
-    """Launches `kernels` in turn for each value of `variable`, for a scan whose steps must wait for each other."""
-
-    variable: Var
-    start: Expr
-    stop: Expr
-    kernels: tuple[Kernel, ...]
-
-
-Step: TypeAlias = Kernel | Extern | Repeat
-
-
-@attrs.frozen(eq=False, repr=False)
-class Program:
-    """What a schedule lowers to. Print it to see the loops."""
-
-    name: str
-    """As given to `lower` or `targets.build`."""
-    parameters: tuple[Buffer | Var, ...]
-    """A buffer or a variable for each argument."""
-    temporaries: tuple[Buffer, ...]
-    """The buffers that the launcher allocates."""
-    steps: tuple[Step, ...]
-    """Internal: its kernels, Python externs and repeated launches, in order."""
-    status: Buffer
-    """Internal: one int32, which a kernel sets to the position of one of `faults`, counted from 1."""
-    faults: tuple[str, ...] = ()
-    """Internal: the messages that `faults.fault_message` completes."""
-    accesses: tuple[Access, ...] = ()
-    """Internal: reads that must be checked for each new set of sizes."""
-    limits: tuple[Expr, ...] = ()
-    """Internal: the conditions on its sizes under which no ``index`` overflows."""
-
-    @property
-    def kernels(self) -> list[Kernel]:
-        """All that a back end has to compile."""
-        nested = (step.kernels if isinstance(step, Repeat) else [step] for step in self.steps)
-        return [step for steps in nested for step in steps if isinstance(step, Kernel)]
-
-    def map_kernels(self, change: Callable[[Kernel], Kernel]) -> Program:
-        """Internal: the program with `change` applied to each kernel."""
-
-        def changed(step: Step) -> Step:
-            if isinstance(step, Repeat):
-                return attrs.evolve(step, kernels=tuple(map(change, step.kernels)))
-            return change(step) if isinstance(step, Kernel) else step
-
-        return attrs.evolve(self, steps=tuple(map(changed, self.steps)))
-
-    def __repr__(self) -> str:
-        from schedules.lowering.listing import listing  # It builds on this module.
-
-        return listing(self)
-
-
 def own_expressions(statement: Statement) -> list[Expr]:
+    """The expressions of `statement` itself, without those of the statements inside it."""
     return [getattr(statement, field) for field in _EXPRESSIONS.get(type(statement), ())]
 
 
 def own_blocks(statement: Statement) -> list[Block]:
+    """The blocks directly inside `statement`."""
     return [getattr(statement, field) for field in _BLOCKS.get(type(statement), ())]
 
 
@@ -335,6 +273,7 @@ def statements(block: Block) -> Iterator[Statement]:
 
 
 def written_by(block: Block) -> set[Buffer]:
+    """The buffers that `block` writes."""
     found = (
         s.buffer if isinstance(s, Store) else s.writes
         for s in statements(block)
@@ -350,15 +289,18 @@ def has_barrier(block: Block) -> bool:
 
 
 def expressions(block: Block) -> list[Expr]:
+    """The expressions of every statement in `block`, at any depth."""
     return [value for statement in statements(block) for value in own_expressions(statement)]
 
 
 def with_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
+    """`statement` with `change` applied to each of its own expressions."""
     fields = _EXPRESSIONS.get(type(statement), ())
     return attrs.evolve(statement, **{field: change(getattr(statement, field)) for field in fields})  # type: ignore[arg-type]
 
 
 def with_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
+    """`statement` with `change` applied to each block directly inside it."""
     fields = _BLOCKS.get(type(statement), ())
     return attrs.evolve(statement, **{field: change(getattr(statement, field)) for field in fields})  # type: ignore[arg-type]
 
@@ -368,6 +310,12 @@ def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
         with_blocks(with_expressions(statement, change), lambda inner: map_expressions(inner, change))
         for statement in block
     )
+
+
+def replace(block: Block, values: dict[Expr, Expr]) -> Block:
+    """`block` with each key of `values` replaced by its value, in every expression."""
+    done = dict(values)
+    return map_expressions(block, lambda value: rewrite(value, lambda node: node, done))
 
 
 def descend(statement: Statement, ranges: Ranges, change: Callable[[Block, Ranges], Block]) -> Statement:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from schedules.analysis.access import expanded, trips
+from schedules.analysis.access import expanded, trip_count
 from schedules.ir.cost import estimate
 from schedules.ir.expr import Axis, Expr, Read, walk
 from schedules.schedule.schedule import Schedule
@@ -37,7 +37,10 @@ def constant_tensors(schedule: Schedule) -> set[Tensor]:
 
 def _is_in_proportion(op: ComputeOp, given: float) -> bool:
     """To the `given` elements, so that a few numbers cannot make compiling take minutes or gigabytes."""
-    return trips(op.axis) <= _FREE + 64 * given and trips([*op.axis, *op.reduce_axis]) <= _FREE + 4096 * given
+    return (
+        trip_count(op.axis) <= _FREE + 64 * given
+        and trip_count([*op.axis, *op.reduce_axis]) <= _FREE + 4096 * given
+    )
 
 
 def is_constant(values: Iterable[Expr], constants: set[Tensor]) -> bool:
