@@ -10,7 +10,7 @@ CUDA := $(if $(filter Linux,$(shell uname)),$(if $(filter 12,$(DRIVER)),cuda12,c
 # Some checks take a TARGET. With no card, CUDA's run on the tests' simulator.
 TARGET ?= cpu
 ON_TARGET := $(if $(DRIVER),,$(if $(filter cuda,$(TARGET)),$(BIN)/python -m tests.simulator))
-SOURCES := pyproject.toml setup.py $(wildcard genericfunc/*.c genericfunc/include/*.h targets/cpu/*.c topi/dispatch/*.[ch])
+SOURCES := pyproject.toml setup.py $(wildcard genericfunc/*.c genericfunc/include/*.h targets/cpu/*.c targets/runtime/*.[ch])
 
 .PHONY: demo test cuda opencl arm fuzz stress sweep onnx models lint docs wheel installs lowest bench gpu clean
 

@@ -12,9 +12,9 @@ EXTENSIONS = [
         optional=True,
     ),
     Extension(
-        "topi.dispatch._launcher",
-        ["topi/dispatch/_launcher.c"],
-        depends=["topi/dispatch/launch.h", "topi/dispatch/signature.h"],
+        "targets.runtime._launcher",
+        ["targets/runtime/_launcher.c"],
+        depends=["targets/runtime/launch.h", "targets/runtime/signature.h"],
         include_dirs=[numpy.get_include()],
         optional=True,
     ),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
@@ -20,12 +20,19 @@ from schedules.ir.operations import constant
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.program import Extern, Program
 from schedules.te import PlaceholderOp, Schedule, Tensor
-from targets.runtime import memory, transfers
+from targets.cache import keep
+from targets.runtime import native, transfers
 from targets.runtime.arrays import check_writable, device_for, hand_back, view_of
-from targets.runtime.device import Device, View, contiguous_strides
+from targets.runtime.device import Device, Spec, View, contiguous_strides
 from targets.runtime.executable import Executable, Plan
+from targets.runtime.host import HOST
+from targets.runtime.pytorch import is_tensor_type
+from targets.runtime.staging import run_staged
 
 _MOST_PLANS = 256
+
+Item = TypeVar("Item")
+Strides = tuple[int, ...] | None
 
 
 def or_current(target: TargetLike | None) -> Target:
@@ -41,7 +48,7 @@ def build(
     with chosen:
         executable = Executable(with_copies_arranged(s), args, chosen, str(name))
     executable.binary()
-    is_output = [not isinstance(each.op, PlaceholderOp) for each in args if isinstance(each, Tensor)]
+    is_output = [isinstance(arg, Tensor) and not isinstance(arg.op, PlaceholderOp) for arg in args]
     return Kernel(executable, is_output)
 
 
@@ -60,12 +67,18 @@ class Kernel:
 
     def __init__(self, executable: Executable, is_output: Sequence[bool]) -> None:
         """Internal: `build` makes it."""
-        self._executable, self._is_output = executable, is_output
+        self._executable = executable
         self._program = program = executable.program
         self.name, self.target, self.source = program.name, executable.target, executable.source
-        self._names = [each.name for each in executable.arrays]
+        self._read = [place for place, writes in enumerate(is_output) if not writes]
+        self._written = [place for place, writes in enumerate(is_output) if writes]
+        inputs, outputs = self._split(program.parameters)
+        arrays = [parameter for parameter in (*inputs, *outputs) if isinstance(parameter, Buffer)]
+        self._order = [arrays.index(buffer) for buffer in executable.arrays]
+        """The place of each of the program's arrays, when the outputs come last."""
+        self._table = native.call_table(self._run, self._describe)
         self._solutions = _solutions(program, executable.arrays)
-        self._plans: dict[tuple[Any, ...], tuple[Plan, list[list[int] | None]]] = {}
+        self._plans: dict[tuple[Any, ...], tuple[Plan, list[Strides]]] = {}
 
     def get_source(self) -> str:
         """TVM's name for `source`."""
@@ -82,40 +95,61 @@ class Kernel:
             raise ArgumentError(
                 f"{self.name} takes {len(parameters)} arguments ({names}), not {len(arguments)}."
             )
-        pairs = list(zip(parameters, arguments, strict=True))
-        arrays = [(each, given) for each, given in pairs if isinstance(each, Buffer)]
-        views = [
-            self._view(each, given, writes)
-            for (each, given), writes in zip(arrays, self._is_output, strict=True)
-        ]
-        scalars = {each: self._scalar(each, given) for each, given in pairs if isinstance(each, Var)}
-        named = zip(self._names, views, strict=True)
-        device = device_for(self.target, [(name, view) for name, view in named if not view.device.is_host])
-        key = (*[(view.shape, view.strides) for view in views], *map(repr, scalars.values()))
-        if (found := self._plans.get(key)) is None:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            found = self._plans[key] = self._plan(views, scalars)
-        self._run(device, views, *found)
-        for (_, given), view, writes in zip(arrays, views, self._is_output, strict=True):
-            if writes:
-                hand_back(given, view)
+        inputs, outs = self._split(arguments)
+        self._table(*inputs, out=outs)
 
-    def _run(self, device: Device, views: list[View], plan: Plan, layouts: list[list[int] | None]) -> None:
+    def _run(self, /, *inputs: object, out: Sequence[object]) -> None:
+        device, views, plan, layouts = self._prepared(inputs, out)
+        count = len(views) - len(out)
+        outputs = [
+            Spec(view.shape, view.dtype, strides) for view, strides in zip(views, layouts, strict=True)
+        ]
+
+        def run(device: Device, staged: Sequence[View]) -> None:
+            plan.run(device, [staged[place] for place in self._order])
+
         with device.ordered([view for view in views if view.device is device]):
-            staged = []
-            for view, strides, writes in zip(views, layouts, self._is_output, strict=True):
-                fits = view.device is device and transfers.has_strides(view, strides)
-                if not writes:
-                    staged.append(view if fits else transfers.moved(view, device, strides))
-                elif fits and sum(memory.overlap(view, other) for other in views) <= 1:
-                    staged.append(view)
-                else:
-                    staged.append(memory.empty(device, view.shape, view.dtype, strides))
-            plan.run(device, staged)
-            for view, used, writes in zip(views, staged, self._is_output, strict=True):
-                if writes and used is not view:
-                    transfers.copy(view, used)
+            run_staged(run, device, views[:count], layouts[:count], outputs[count:], views[count:])
+        for given, view in zip(out, views[count:], strict=True):
+            hand_back(given, view)
+
+    def _describe(self, inputs: Sequence[object], keywords: Mapping[str, Sequence[object]]) -> object:
+        """Answers the table in C; see `call_table`."""
+        outs = keywords["out"]
+        device, views, plan, layouts = self._prepared(inputs, outs)
+        if device is not HOST or not all(map(transfers.has_strides, views, layouts)):
+            return None
+        # C takes a NumPy scalar for no array, and cannot tell autograd of a write.
+        if sum(map(bool, map(view_of, inputs))) + len(outs) < len(views) or any(
+            map(is_tensor_type, map(type, outs))
+        ):
+            return None
+        outputs = [Spec(view.shape, view.dtype) for view in views[len(views) - len(outs) :]]
+        return native.launch_of_plan(plan, self._order, outputs, is_tuple=True)
+
+    def _split(self, values: Sequence[Item]) -> tuple[list[Item], list[Item]]:
+        """From one for each parameter, those of the inputs and scalars, and those of the outputs."""
+        return [values[place] for place in self._read], [values[place] for place in self._written]
+
+    def _prepared(
+        self, inputs: Sequence[object], outs: Sequence[object]
+    ) -> tuple[Device, list[View], Plan, list[Strides]]:
+        """The views, and the strides that each must have, are those of the inputs and then of the outputs."""
+        given = dict(zip((*self._read, *self._written), (*inputs, *outs), strict=True))
+        arrays, scalars = [], {}
+        for place, parameter in enumerate(self._program.parameters):
+            if isinstance(parameter, Buffer):
+                arrays.append((parameter.name, self._view(parameter, given[place], place in self._written)))
+            else:
+                scalars[parameter] = self._scalar(parameter, given[place])
+        device = device_for(self.target, [(name, view) for name, view in arrays if not view.device.is_host])
+        views = [view for _, view in arrays]
+        key = (*[(view.shape, view.strides) for view in views], *map(repr, scalars.values()))
+        plan, layouts = self._plans.get(key) or keep(
+            self._plans, key, self._plan(views, scalars), _MOST_PLANS
+        )
+        places = sorted(range(len(views)), key=self._order.__getitem__)
+        return device, [views[place] for place in places], plan, [layouts[place] for place in places]
 
     def _view(self, buffer: Buffer, given: Any, writes: bool) -> View:
         what = f"{self.name}'s argument {buffer.name!r}"
@@ -146,7 +180,7 @@ class Kernel:
             )
         return constant(given, variable.dtype).value
 
-    def _plan(self, views: Sequence[View], scalars: dict[Var, Any]) -> tuple[Plan, list[list[int] | None]]:
+    def _plan(self, views: Sequence[View], scalars: dict[Var, Any]) -> tuple[Plan, list[Strides]]:
         """An array that lies otherwise than was declared is copied, so its elements must not then collide."""
         refusals = []
         for solved_from in _layouts_to_try(views):
@@ -163,7 +197,7 @@ class Kernel:
                 return self._executable.plan(values), layouts
         raise InvalidValueError(refusals[0])
 
-    def _solve(self, views: Sequence[View], values: dict[Var, Any]) -> list[list[int] | None]:
+    def _solve(self, views: Sequence[View], values: dict[Var, Any]) -> list[Strides]:
         """Adds the sizes and strides to `values`, and gives the strides that each array must have."""
         for variable, place, field, axis, step, rest in self._solutions:
             values[variable] = (getattr(views[place], field)[axis] - evaluate(rest, values)) // step
@@ -174,7 +208,7 @@ class Kernel:
                 raise InvalidValueError(
                     f"{self.name}'s argument {buffer.name!r} must have the shape {symbolic}{shape}, not {view.shape}."
                 )
-            layouts.append(None if buffer.strides is None else evaluator(buffer.strides)(values))
+            layouts.append(None if buffer.strides is None else tuple(evaluator(buffer.strides)(values)))
         return layouts
 
 

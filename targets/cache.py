@@ -1,5 +1,7 @@
 """Keeps compiled kernels, in memory and on disk, so that each is compiled once."""
 
+from __future__ import annotations
+
 import contextlib
 import hashlib
 import os
@@ -10,8 +12,9 @@ import time
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import attrs
 
@@ -31,6 +34,9 @@ _FORMAT = "genericfunc kernel 1"
 _CHECKSUM_BYTES = 32
 # Only files with such names are ever removed.
 _OURS = re.compile(r"[0-9a-f]{64}\.(kernel|[0-9a-f]{16}\.part)")
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 
 class CacheError(Error, OSError):
@@ -70,13 +76,9 @@ class _Memory:
     def restart(self) -> None:
         """Also runs in a forked child, where the threads that held the locks no longer exist."""
         self.lock = threading.Lock()
-        self.turns: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+        self.turns: weakref.WeakValueDictionary[Hashable, threading.RLock] = weakref.WeakValueDictionary()
         self.size = sum(map(len, self.binaries.values()))
         self.compiles = self.hits = 0
-
-    def turn(self, key: str) -> threading.Lock:
-        with self.lock:
-            return self.turns.setdefault(key, threading.Lock())
 
     def recall(self, folder: Path, key: str) -> bytes | None:
         with self.lock:
@@ -107,10 +109,24 @@ _memory = _Memory()
 os.register_at_fork(after_in_child=_memory.restart)
 
 
+def turn(key: Hashable) -> threading.RLock:
+    """The lock under which one thread makes what `key` names, while the others that need it wait."""
+    with _memory.lock:
+        return _memory.turns.setdefault(key, threading.RLock())
+
+
+def keep(table: dict[Key, Value], key: Key, value: Value, limit: int) -> Value:
+    """``table.setdefault``, dropping the oldest entries to stay within `limit`. It needs no lock."""
+    if len(table) >= limit:
+        for oldest in list(table)[: limit // 4]:
+            table.pop(oldest, None)
+    return table.setdefault(key, value)
+
+
 def compiled(compiler: Compiler, source: str, *, counted: bool = True) -> bytes:
     """What `compiler` makes of `source`. Support code passes ``counted=False`` to stay out of `stats`."""
     key, folder = _key(compiler, source), location()
-    with _memory.turn(key):
+    with turn(key):
         binary = _memory.recall(folder, key)
         if binary is None and (binary := _read(folder, key)) is not None:
             _memory.keep(folder, key, binary)

@@ -63,7 +63,12 @@ def interpreted():
 
 def extensions():
     """The C extensions are optional to the install, so one that fails to build goes unnoticed there."""
-    for name in ("genericfunc._hitpath", "genericfunc._capi", "topi.dispatch._launcher", "targets.cpu._pool"):
+    for name in (
+        "genericfunc._hitpath",
+        "genericfunc._capi",
+        "targets.runtime._launcher",
+        "targets.cpu._pool",
+    ):
         assert Path(importlib.import_module(name).__file__).is_relative_to(sys.prefix)
     assert Path(genericfunc.get_include(), "genericfunc.h").is_file()
 

@@ -53,7 +53,7 @@ for wheel in pathlib.Path(".whl").glob("*.whl"):
     return 1
   }
   # The extensions are optional, and without them the benchmarks would time the paths in Python.
-  "${pip[@]}" --editable . && "$python" -c 'import genericfunc._hitpath, targets.cpu._pool, topi.dispatch._launcher'
+  "${pip[@]}" --editable . && "$python" -c 'import genericfunc._hitpath, targets.cpu._pool, targets.runtime._launcher'
 }
 
 # Else its tests would be skipped, and the part would seem to pass.

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import attrs
 import numpy as np
 import numpy.typing as npt
 
@@ -14,9 +15,10 @@ from schedules import RangeError
 from schedules.ir import dtypes
 from targets.backend import ask, use_stream
 from targets.errors import DeviceError
-from targets.runtime import dlpack, pytorch, transfers
+from targets.runtime import dlpack, memory, native, pytorch, transfers
 from targets.runtime.arrays import device_for, hand_back, view_of
 from targets.runtime.device import Device, View
+from targets.runtime.host import HOST, address_of
 from topi.core.arguments import is_chunked
 from topi.core.operator import Operator
 from topi.errors import ShapeError
@@ -35,6 +37,8 @@ class NoDLPackError(ArgumentError, AttributeError):
 
 def _in_place(function: Operator) -> Callable[[Array, Any], Array]:
     def method(self: Array, other: Any) -> Any:
+        if type(other) in self._plain_operands and (type(other) is not Array or other.dtype == self.dtype):
+            return _into(self, function, self, other)
         if isinstance(other := exposed(other), Traced):
             result = fitted(function(self, other), self, function)
             return result._interceptor().written_to(self, result)
@@ -70,22 +74,46 @@ def _cast_into(out: Any, function: Operator, *operands: Any) -> Any:
     return creation.full(view.shape, result, view.dtype, out=out)
 
 
-class _Withheld:
-    """Is asked for an array's view only while a gradient withholds that, having written a tracer to the array."""
+class _OnDemand:
+    """An attribute that a function gives whenever the instance lacks it. The function may store it there."""
 
-    def __get__(self, array: Any, owner: type | None = None) -> Any:
-        return self if array is None else array._withheld()
+    def __init__(self, function: Callable[[Array], object]) -> None:
+        self._function = function
+
+    def __get__(self, array: Array | None, owner: type | None = None) -> object:
+        return self if array is None else self._function(array)
+
+
+def _view_on_demand(array: Array) -> object:
+    """A result from C has only a NumPy array at first. A gradient withholds the view of an array that it overwrote."""
+    state = vars(array)
+    if (data := state.get("_numpy")) is None:
+        return state["_withheld"]()
+    view, whole = transfers.host_view(data.view()), data.base
+    if type(whole) is np.ndarray:
+        offset, odd = divmod(address_of(data) - address_of(whole), data.itemsize)
+        view = view if odd else attrs.evolve(view, buffer=whole, offset=offset)
+    return state.setdefault("_view", view)
+
+
+def _numpy_on_demand(array: Array) -> object:
+    """What C reads in the array's place; None if it cannot. No user gets this object, so its shape stays."""
+    if (view := vars(array).get("_view")) is None:
+        return None
+    is_plain = type(view) is View and view.device.is_host and view.size
+    return vars(array).setdefault("_numpy", HOST.wrap(view).view() if is_plain else None)
 
 
 class Array(Methods, dlpack.Exported):
     """Made by `asarray`, and by operators that are given one. Views share its memory, and keep that alive."""
 
-    _view: View = _Withheld()  # type: ignore[assignment]
+    _view: View = _OnDemand(_view_on_demand)  # type: ignore[assignment]
+    _numpy: npt.NDArray[np.generic] | None = _OnDemand(_numpy_on_demand)  # type: ignore[assignment]
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The size of each axis."""
-        return self._view.shape
+        return (self._view if self._numpy is None else self._numpy).shape
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -100,7 +128,7 @@ class Array(Methods, dlpack.Exported):
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the elements, as NumPy's."""
-        return self._view.dtype
+        return (self._view if self._numpy is None else self._numpy).dtype
 
     @property
     def device(self) -> Device:
@@ -117,7 +145,7 @@ class Array(Methods, dlpack.Exported):
         return value if is_chunked(value) else NotImplemented
 
     def _own(self, result: Any) -> Any:
-        return result if type(result) is not Array and is_chunked(result) else asarray(result)
+        return result if type(result) is Array or is_chunked(result) else asarray(result)
 
     def _indices(self, given: Any) -> Any:
         return asarray(given, self.device)
@@ -205,7 +233,7 @@ class Array(Methods, dlpack.Exported):
     def __setitem__(self, key: Any, value: Any) -> None:
         """For a key of integers, slices, None and ``...``. The value is converted and broadcast."""
         part = indexing.slice(self, key)
-        if part.size and part._view.buffer is not self._view.buffer:
+        if part.size and not memory.overlap(part._view, self._view):
             raise InvalidValueError(
                 "An override makes topi.slice give a copy here, so the write would be lost."
             )
@@ -229,6 +257,10 @@ class Array(Methods, dlpack.Exported):
     __irshift__ = _in_place(elementwise.bitwise_right_shift)
     __iand__ = _in_place(elementwise.bitwise_and)
     __ior__ = _in_place(elementwise.bitwise_or)
+
+
+Array._plain_operands = frozenset({Array, int, float})
+native.adapters[Array] = native.Adapter("_numpy", Array)
 
 
 def _for_numpy(value: Any) -> Any:

@@ -6,7 +6,7 @@ import importlib
 import math
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
@@ -44,6 +44,8 @@ def _operand_beside(array: Methods, value: Any) -> Any:
 
 def _forward(function: Operator) -> Callable[[Any, Any], Any]:
     def method(self: Methods, other: Any) -> Any:
+        if type(other) in self._plain_operands:
+            return function(self, other)
         other = _operand_beside(self, other)
         return other if other is NotImplemented else self._computed(function(self, other))
 
@@ -52,6 +54,8 @@ def _forward(function: Operator) -> Callable[[Any, Any], Any]:
 
 def _both_ways(function: Operator) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
     def reflected(self: Methods, other: Any) -> Any:
+        if type(other) in self._plain_operands:
+            return function(other, self)
         other = _operand_beside(self, other)
         return other if other is NotImplemented else self._own(function(other, self))
 
@@ -60,6 +64,8 @@ def _both_ways(function: Operator) -> tuple[Callable[[Any, Any], Any], Callable[
 
 class Methods:
     __slots__ = ()
+    _plain_operands: ClassVar[frozenset[type]] = frozenset()
+    """The types beside which an operator is called as it is, and gives this kind of array."""
 
     if TYPE_CHECKING:
 
@@ -121,6 +127,8 @@ class Methods:
 
     def __getitem__(self, key: Any) -> Self:
         """A view, for integers, slices, None and ``...``; a copy, if one entry is an array of integers."""
+        if type(key) is int or type(key) is slice:
+            return self._own(indexing.slice(self, key))
         entries = key if isinstance(key, tuple) else (key,)
         places = [place for place, each in enumerate(entries) if _is_array(each)]
         if len(places) > 1:

@@ -72,6 +72,7 @@ def _library_of(kind: type, choices: Hashable) -> _Library:
     if issubclass(kind, dlpack.Exported):
         return _Library(dlpack.view_in, lambda example, view: kind(view))
     if pytorch.is_tensor_type(kind):
+        pytorch.install_adapter()
         return _Library(pytorch.view_of, lambda example, view: pytorch.tensor_of(view))
     finders, has_dlpack = _finders(kind), hasattr(kind, "__dlpack__")
     # It is often an instance's own attribute. Asking any other object for it could run its `__getattr__`.

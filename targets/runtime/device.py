@@ -4,7 +4,7 @@ import abc
 import contextlib
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -68,6 +68,20 @@ class View:
                 return False
             step *= size
         return True
+
+
+class Spec(NamedTuple):
+    """The shape, dtype and layout of an array, without its data."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    strides: tuple[int, ...] | None = None
+    """In elements; None for row-major."""
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The strides, also if it is row-major."""
+        return contiguous_strides(self.shape) if self.strides is None else self.strides
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -189,7 +189,8 @@ class Plan:
         def check() -> None:
             code = np.empty(1, _STATUS)
             device.copy_out(code.view(np.uint8), views[-1].buffer)
-            self.report(int(code[0]))
+            if code[0]:
+                raise self.fault(int(code[0]))
 
         self.queue(device, views, check)
 
@@ -211,12 +212,15 @@ class Plan:
         """At most about how long its kernels take on one core."""
         return sum(self.executable.cycles(self.values))
 
-    def fault(self, status: int) -> str:
-        return fault_message(self.executable.program, status, self.values)
+    def launches(self) -> Iterator[Launch]:
+        """Those of a plan that has no externs, with its scans written out."""
+        for step in self.steps:
+            assert not isinstance(step, Extern)
+            yield from self.executable.repeated(step, self.values) if isinstance(step, Repeat) else (step,)
 
-    def report(self, status: int) -> None:
-        if status:
-            raise BoundsError(self.fault(status))
+    def fault(self, status: int) -> BoundsError:
+        """The error for a status that a kernel has set."""
+        return BoundsError(fault_message(self.executable.program, status, self.values))
 
     def _call(self, extern: Extern, device: Device, views: Sequence[View]) -> None:
         places = self.executable.places

@@ -27,6 +27,10 @@ _pointer_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__
 
 
+def aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
+
+
 def address_of(array: npt.NDArray[Any]) -> int:
     """Where the array's first element lies."""
     # NumPy's ABI puts this pointer right after the object's header; `array.ctypes.data` is five times slower.

@@ -3,6 +3,7 @@
 Fresh memory costs a page fault for each page, which for a large output is more than computing it.
 """
 
+import bisect
 import contextlib
 import functools
 import math
@@ -123,6 +124,24 @@ def overlap(first: View, second: View) -> bool:
         return False
     (space, start, end), (other_space, other_start, other_end) = map(_bytes_of, (first, second))
     return space == other_space and start < other_end and other_start < end
+
+
+class Footprint:
+    """The memory of some views, of which no two overlap."""
+
+    def __init__(self) -> None:
+        self._ranges: dict[Hashable, list[tuple[int, int]]] = {}
+
+    def add(self, view: View) -> bool:
+        """False, and nothing is added, if `view` may share memory with an earlier one."""
+        space, start, end = _bytes_of(view)
+        ranges = self._ranges.setdefault((view.device, space), [])
+        place = bisect.bisect(ranges, (start, end))
+        if any(start < stop and first < end for first, stop in ranges[max(place - 1, 0) : place + 1]):
+            return False
+        if start < end:
+            ranges.insert(place, (start, end))
+        return True
 
 
 def same_elements(first: View, second: View) -> bool:

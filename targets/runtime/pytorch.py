@@ -6,10 +6,11 @@ from typing import Any
 
 import attrs
 import numpy as np
+import numpy.typing as npt
 
 from genericfunc import ArgumentError
 from schedules.ir import dtypes
-from targets.runtime import dlpack, transfers
+from targets.runtime import dlpack, native, transfers
 from targets.runtime.device import View
 from targets.runtime.host import HOST, first_element
 
@@ -72,8 +73,31 @@ def tensor_of(view: View) -> Any:
         if not odd:
             empty = torch.empty(0, dtype=getattr(torch, dtypes.named(view.dtype)), device="cpu")
             return empty.set_(storage, offset, view.shape, view.strides)
-    array = HOST.wrap(view)
-    if view.dtype.kind == "V":
+    return _from_numpy(HOST.wrap(view))
+
+
+@functools.cache
+def install_adapter() -> None:
+    """Lets C take the plain tensors of the CPU. For any other, it leaves the call to `view_of`."""
+    torch, borrow = sys.modules["torch"], native.borrow
+    types = {getattr(torch, name): dtypes.to_numpy(name) for name in dtypes.STORED}
+
+    def read(tensor: Any) -> object:
+        if borrow is None or tensor.requires_grad or not tensor.is_cpu or tensor.is_neg():
+            return None
+        try:
+            storage, dtype = tensor.untyped_storage(), types[tensor.dtype]
+            address, nbytes, offset = storage.data_ptr(), storage.nbytes(), tensor.storage_offset()
+            return borrow(storage, address, nbytes, offset, dtype, tensor.shape, tensor.stride())
+        except (KeyError, RuntimeError):
+            return None
+
+    native.adapters[torch.Tensor] = native.Adapter(read, _from_numpy)
+
+
+def _from_numpy(array: npt.NDArray[np.generic]) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype.kind == "V":
         return torch.from_numpy(array.view(_BITS)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

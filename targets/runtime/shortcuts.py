@@ -7,25 +7,20 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from targets.runtime.device import contiguous_strides
+from targets.runtime.device import Spec, contiguous_strides
 
 if TYPE_CHECKING:
     from targets.runtime.device import Device
     from targets.runtime.executable import Launch
 
-Layout = tuple[tuple[int, ...], np.dtype[Any], tuple[int, ...] | None]
-"""An array's shape, dtype, and strides in elements; None for row-major."""
-
 
 class Shortcut(abc.ABC):
-    """Made after the long way has run the same launches, and so has checked arrays of the same signatures."""
+    """Made after the general path has checked arrays of the same signatures, and planned the launches for them."""
 
     array_type: type
 
     def __init__(
-        self, device: Device, kernels: Sequence[Any], launches: Sequence[Launch], made: Sequence[Layout]
+        self, device: Device, kernels: Sequence[Any], launches: Sequence[Launch], made: Sequence[Spec]
     ) -> None:
         self.device: Any = device
         self.launches = [(kernels[each.kernel], each) for each in launches]

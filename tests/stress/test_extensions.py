@@ -15,7 +15,7 @@ IS_LONG = bool(os.environ.get("STRESS"))
 SOURCES = {
     "genericfunc._hitpath": ["genericfunc/_hitpath.c"],
     "genericfunc._capi": ["genericfunc/_capi.c"],
-    "topi.dispatch._launcher": ["topi/dispatch/_launcher.c"],
+    "targets.runtime._launcher": ["targets/runtime/_launcher.c"],
     "targets.cpu._pool": ["targets/cpu/pool.c", "targets/cpu/pool_module.c"],
     "plain": ["tests/genericfunc/plain.c"],
 }

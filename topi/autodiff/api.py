@@ -9,6 +9,7 @@ import numpy as np
 from genericfunc import ArgumentError
 from genericfunc.origins import name_of
 from targets.runtime.arrays import like, view_of
+from targets.runtime.memory import Footprint
 from topi.array import Array
 from topi.autodiff.tape import Recorded, Tape, is_weak
 from topi.autodiff.vjp import is_float, own
@@ -142,7 +143,7 @@ def _check_result(function: Function, result: Any) -> None:
 
 def _handed_back(inputs: Sequence[Recorded], gradients: Sequence[Any]) -> Iterator[Any]:
     """Each as the kind of array that its input is, and in memory of its own, so that it can be written to."""
-    buffers = set[int]()
+    buffers, footprint = set[int](), Footprint()
     for each, gradient in zip(inputs, gradients, strict=True):
         gradient = zeros_like(each.primal) if gradient is None else gradient
         if isinstance(gradient, Tracer):
@@ -152,7 +153,6 @@ def _handed_back(inputs: Sequence[Recorded], gradients: Sequence[Any]) -> Iterat
         if isinstance(gradient, Tracer) or (view := view_of(gradient)) is None:
             yield gradient
             continue
-        if not view.is_dense or id(view.buffer) in buffers:
+        if not view.is_dense or not footprint.add(view):
             (view,) = Arguments([positive(gradient)], {}).views
-        buffers.add(id(view.buffer))
         yield Array(view) if isinstance(each.primal, Tracer) else like(each.primal, view)

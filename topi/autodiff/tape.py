@@ -147,6 +147,7 @@ class Tape(Interceptor):
 
         array._withheld = withheld
         del array._view
+        vars(array).pop("_numpy", None)
         return tracer
 
     def _kept(self, array: Any) -> Any:

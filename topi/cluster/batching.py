@@ -9,12 +9,12 @@ from typing import Any
 from dask.base import tokenize
 
 from schedules.ir.expr import Const, evaluate
+from targets.runtime.device import Spec
 from topi.cluster.chunk_analysis import spans_of
 from topi.cluster.errors import ChunkError
 from topi.cluster.serialization import Pickled
 from topi.cluster.task_context import TaskContext
 from topi.cluster.task_graph import TaskLayer, chunked, cuts_of
-from topi.dispatch.specialize import Spec
 from topi.graph.module import Module
 from topi.graph.runtime.engine import Engine
 

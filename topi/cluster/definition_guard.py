@@ -10,9 +10,9 @@ from genericfunc import InvalidValueError
 from schedules import te
 from schedules.ir.expr import Call, Const, walk
 from schedules.te.tensor import operations_behind
+from targets.cache import keep
 from topi.core.code import is_followed
 from topi.core.operator import Operator
-from topi.dispatch.variants import keep
 from topi.state.tracking import check_for
 
 _MOST_KEPT = 256

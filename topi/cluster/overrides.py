@@ -14,10 +14,10 @@ from genericfunc import PluginError, scope
 from genericfunc.amendments import amendments
 from genericfunc.origins import Run
 from genericfunc.registry import STAND_IN, Amendment, Registration
+from targets.cache import keep
 from topi.cluster.serialization import Pickled, this_worker
 from topi.core.operator import in_progress, within
 from topi.dispatch.autotune import budget
-from topi.dispatch.variants import keep
 
 _MOST_KEPT = 64
 _PROCESS = os.urandom(16)

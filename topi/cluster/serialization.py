@@ -17,7 +17,7 @@ import attrs
 import cloudpickle
 
 from genericfunc import GenericFunc, PluginError
-from topi.dispatch.variants import keep
+from targets.cache import keep
 
 _MOST_FUNCTIONS = 256
 _SEALED = object()

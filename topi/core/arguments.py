@@ -1,5 +1,6 @@
 """Takes a call's arguments apart into arrays, numbers and the rest, and puts stand-ins back in their places."""
 
+import operator
 import struct
 import sys
 import weakref
@@ -13,6 +14,7 @@ from genericfunc import ArgumentError
 from schedules.ir import dtypes
 from schedules.ir.symbols import Symbol
 from schedules.te import Expr, Tensor
+from targets.runtime import native
 from targets.runtime.arrays import view_of
 from targets.runtime.device import View
 from topi.core import csr
@@ -23,6 +25,7 @@ _ARRAY, _NUMBER = object(), object()
 _AN_ARRAY = (_ARRAY,)
 _PLAIN = frozenset({str, bool, type(None), type(...), bytes})
 _LARGEST_SLOT = 2**62  # Leaves a kernel room to add two.
+_LIBRARY_CSR = native.Adapter(operator.attrgetter("data", "indices", "indptr", "shape"))
 _bytes_of = struct.Struct("d").pack
 
 
@@ -223,3 +226,12 @@ def bits_of(number: Any) -> Hashable:
     if type(number) is int:
         return number
     return _bytes_of(number) if type(number) is float else number.tobytes()
+
+
+def adapt_sparse(arguments: Arguments) -> None:
+    """Tells C how to take apart the types of this call's matrices, if they are in CSR as they come."""
+    for value in (*arguments.args, *arguments.kwargs.values()):
+        if type(value) is csr.CSR:
+            native.adapters.setdefault(csr.CSR, native.Adapter(tuple))
+        elif csr.is_sparse(value) and getattr(value, "format", None) == csr.LAYOUT:
+            native.adapters.setdefault(type(value), _LIBRARY_CSR)

@@ -6,18 +6,18 @@ from collections.abc import Callable, Hashable, Sequence
 from operator import is_
 from typing import Any
 
-import numpy as np
-
 from genericfunc import ArgumentError, scope
 from genericfunc.tracing import is_tracing, record
+from targets.cache import keep
 from targets.errors import UnsupportedError
+from targets.runtime import native
 from targets.runtime.arrays import check_writable, hand_back, like, view_of
 from targets.runtime.device import View
 from targets.runtime.host import HOST
-from topi.core.arguments import Arguments, bits_of
+from targets.runtime.pytorch import is_tensor_type
+from topi.core.arguments import Arguments, adapt_sparse, bits_of
 from topi.core.operator import Operator, in_progress
 from topi.core.tracer import interceptor_of, latest
-from topi.dispatch import native
 from topi.dispatch.explain import explanation
 from topi.dispatch.explanation import OperatorCall, OperatorExplanation
 from topi.dispatch.fallback import apply_policy
@@ -25,15 +25,13 @@ from topi.dispatch.implementations import is_defining, pack
 from topi.dispatch.inner_calls import call_on_tensors
 from topi.dispatch.prepared import PreparedCall
 from topi.dispatch.routing import Router
-from topi.dispatch.shortcuts import Shortcuts
-from topi.dispatch.variants import keep
 
 MOST_SIGNATURES = 512
 
 
 def bind_site(operator: Operator) -> Callable[..., Any]:
     site = CallCache(operator)
-    return site if is_tracing() else native.in_front_of(site, site.native)
+    return site if is_tracing() else native.call_table(site, site.native)
 
 
 class CallCache:
@@ -45,15 +43,8 @@ class CallCache:
         self._out_label = f"The out= of {operator.name}"
         self._router = Router(operator)
         self._ready: dict[Hashable, PreparedCall] = {}
-        self._shortcuts = Shortcuts()
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        if (
-            self._shortcuts.array_type
-            and out is None
-            and (done := self._shortcuts.run(args, kwargs)) is not None
-        ):
-            return done
         device = kwargs.pop("device", None) if kwargs and not self._takes_device else None
         arguments = Arguments(args, kwargs)
         if (arguments.has_tensors or arguments.has_symbols or not arguments.arrays) and not is_defining.get():
@@ -73,7 +64,7 @@ class CallCache:
                 )
             return call_on_tensors(self._operator, arguments)
         if arguments.sparse:
-            native.notice_sparse(arguments)
+            adapt_sparse(arguments)
         given, outs = ((), ()) if out is None else self._outs(out)
         ready = self._find(arguments, outs, device)
         told = self._announce(ready, arguments) if self._is_tracing or ready.fallback is not None else None
@@ -102,17 +93,16 @@ class CallCache:
         return explanation(ready, self._operator, arguments)
 
     def native(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The launch that C is to make for calls like this one, on NumPy's arrays.
-
-        None if they need Python, and `NotImplemented` if C is to ask again next time.
-        """
+        """Answers the table in C; see `call_table`."""
         if in_progress.get():
             return NotImplemented
         if "device" in kwargs and not self._takes_device:
             return None
         out = kwargs.pop("out", None)
-        arguments, outs = Arguments(args, kwargs), self._outs(out)[1]
-        if not arguments.arrays:
+        arguments, (given, outs) = Arguments(args, kwargs), self._outs(out)
+        if not arguments.arrays or any(
+            is_tensor_type(type(array)) for array in given
+        ):  # Autograd counts writes.
             return None
         if arguments.objects and not all(
             each.guard.only_identifies for each in self._find(arguments, outs, None).checks
@@ -120,8 +110,9 @@ class CallCache:
             return NotImplemented  # C would keep them alive.
         ready = self._router.prepare(arguments, outs)
         # C gives `out` back as it came.
-        is_packed = out is None or type(out) is (ready.work.compiled.results.container or np.ndarray)
-        launch = native.launch_for(ready, outs) if is_packed else None
+        container = ready.work.compiled.results.container
+        is_packed = out is None or (type(out) is container if container else given[0] is out)
+        launch = ready.table_entry(arguments, outs) if is_packed else None
         if launch is None:
             self._keep(_signature(arguments, outs, None), ready, arguments)
         return launch if arguments.objects else native.guarded(launch, ready.checks)
@@ -171,8 +162,8 @@ class CallCache:
         # The results are made inside too, so that they belong to the caller's queue.
         with ready.home.ordered([*arguments.views, *outs]):
             results = _results(ready, arguments, given, outs, device)
-        if not (given or self._is_tracing):
-            self._shortcuts.learn(ready, arguments.args, arguments.kwargs)
+        if (shortcut := ready.home.shortcut) is not None and shortcut.array_type not in native.adapters:
+            native.adapters[shortcut.array_type] = native.Adapter(shortcut.signature, is_on_device=True)
         return results
 
     def _outs(self, out: Any) -> tuple[Sequence[Any], Sequence[View]]:

@@ -13,6 +13,7 @@ from genericfunc import Target, plugins, resolution, scope
 from genericfunc.explanation import Candidate
 from genericfunc.target import plugin_names
 from schedules.ir import dtypes
+from targets.runtime.device import Spec
 from topi.core import csr
 from topi.core.arguments import Arguments
 from topi.core.keys import DispatchKey, inputs_of, passed_over
@@ -21,7 +22,7 @@ from topi.dispatch.explanation import Copy, OperatorExplanation
 from topi.dispatch.implementations import candidates_for
 from topi.dispatch.prepared import PreparedCall
 from topi.dispatch.select import Selection
-from topi.dispatch.specialize import Request, Spec
+from topi.dispatch.specialize import Request
 
 
 def explanation(ready: PreparedCall, operator: Operator, arguments: Arguments) -> OperatorExplanation:

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from genericfunc import InvalidValueError, Target
-from targets.runtime import memory, transfers
-from targets.runtime.device import Device, View, is_broadcast
-from targets.runtime.executable import Plan
+from targets.errors import UnsupportedError
+from targets.runtime import memory, native, transfers
+from targets.runtime.device import Device, Spec, View, is_broadcast
+from targets.runtime.executable import Launch, Plan
+from targets.runtime.host import HOST
+from targets.runtime.pytorch import is_tensor_type
+from targets.runtime.staging import run_staged
+from topi.core.arguments import Arguments
+from topi.dispatch.implementations import pack
 from topi.dispatch.select import Selection
-from topi.dispatch.specialize import Spec, Specialized
+from topi.dispatch.specialize import Specialized
 from topi.state.tracking import GuardCheck
 
 
@@ -49,39 +55,63 @@ class PreparedCall(NamedTuple):
             windows = zip(work.compiled.sources, work.outputs, work.offsets, strict=True)
             return [_window(views[source], spec, offset) for source, spec, offset in windows]
         assert device is not None
-        if device is not self.home:
-            return self._run_abroad(device, work.plan, views, outs)
-        results = [
-            outs[place] if outs and self._is_direct(place, views, outs) else memory.empty(device, *each)
-            for place, each in enumerate(work.outputs)
-        ]
-        work.plan.run(device, [*views, *results])
-        return _delivered(results, outs) if outs else results
-
-    def _run_abroad(
-        self, device: Device, plan: Plan, views: Sequence[View], outs: Sequence[View]
-    ) -> Sequence[View]:
-        outputs = self.work.outputs
+        if device is self.home:
+            return run_staged(work.plan.run, device, views, None, work.outputs, outs, work.compiled.in_place)
+        outs = outs or [memory.empty(self.home, *spec) for spec in work.outputs]
         with device.ordered([]):
-            pairs = zip(views, self.inputs, strict=True)
-            inputs = [transfers.moved(view, device, each.strides) for view, each in pairs]
-            results = [memory.empty(device, *each) for each in outputs]
-            plan.run(device, [*inputs, *results])
-            return _delivered(results, outs or [memory.empty(self.home, *each) for each in outputs])
+            return run_staged(
+                work.plan.run, device, views, [spec.strides for spec in self.inputs], work.outputs, outs
+            )
 
-    def _is_direct(self, place: int, views: Sequence[View], outs: Sequence[View]) -> bool:
-        out, in_place = outs[place], self.work.compiled.in_place
-        return transfers.has_strides(out, self.work.outputs[place].strides) and all(
-            not memory.overlap(out, view) or (at in in_place and memory.same_elements(out, view))
-            for at, view in enumerate([*views, *outs[:place], *outs[place + 1 :]])
+    def table_entry(self, arguments: Arguments, outs: Sequence[View]) -> object:
+        """What a table in C is to run for calls like this one; None if they need Python."""
+        compiled, outputs, plan = self.work.compiled, self.work.outputs, self.work.plan
+        container = compiled.results.container
+        if self.fallback is not None:
+            return None
+        if self.home is not HOST:
+            return (
+                self._shortcut(plan) if plan is not None and self.device is self.home and not outs else None
+            )
+        if container not in (None, tuple):
+            return None
+        if plan is None:
+            # A view of a PyTorch tensor has to follow its storage, and one without elements has no first.
+            if any(map(is_tensor_type, map(type, arguments.arrays))) or any(
+                0 in spec.shape for spec in outputs
+            ):
+                return None
+            views = zip(compiled.sources, outputs, self.work.offsets, strict=True)
+            return native.launch_of_views(views, is_tuple=container is tuple)
+        if self.device is not HOST or not all(
+            map(transfers.has_strides, outs, (spec.strides for spec in outputs))
+        ):
+            return None
+        order = range(len(plan.executable.arrays))
+        return native.launch_of_plan(
+            plan, order, outputs, is_tuple=container is tuple, in_place=compiled.in_place
         )
 
+    def _shortcut(self, plan: Plan) -> Callable[[list[Any]], object] | None:
+        device, count, container = self.home, len(self.work.outputs), self.work.compiled.results.container
+        launches = [step for step in plan.steps if isinstance(step, Launch) and not step.may_fault]
+        made = [*self.work.outputs, *(Spec(*temporary) for temporary in plan.temporaries)]
+        is_plain = launches and len(launches) == len(plan.steps) and all(0 not in spec.shape for spec in made)
+        if device.shortcut is None or not is_plain:
+            return None
+        try:
+            with device.ordered([]):
+                shortcut = device.shortcut(device, plan.executable.kernels_on(device), launches, made)
+        except UnsupportedError:
+            return None
 
-def _delivered(results: Sequence[View], outs: Sequence[View]) -> Sequence[View]:
-    for out, result in zip(outs, results, strict=True):
-        if result is not out:
-            transfers.copy(out, result)
-    return outs
+        def run(inputs: list[Any]) -> object:
+            first = len(inputs)
+            if (arrays := shortcut(inputs)) is None:
+                return NotImplemented
+            return arrays[first] if container is None else pack(container, arrays[first : first + count])
+
+        return run
 
 
 def _window(source: View, spec: Spec, offset: int) -> View:

@@ -9,7 +9,7 @@ from genericfunc import ArgumentError, Target, UnavailableError, scope
 from schedules.ir.program import Extern
 from targets.errors import NoCompilerError, UnsupportedError
 from targets.runtime.arrays import common_device, device_for
-from targets.runtime.device import Device, View
+from targets.runtime.device import Device, Spec, View
 from targets.runtime.host import HOST
 from targets.runtime.memory import row_major
 from topi.core.arguments import Arguments
@@ -19,7 +19,7 @@ from topi.dispatch.autotune import seconds_to_tune
 from topi.dispatch.kinds import is_interpreted
 from topi.dispatch.prepared import PreparedCall
 from topi.dispatch.select import Candidates, Selection, uncontested
-from topi.dispatch.specialize import Request, Spec, Specialized, input_names
+from topi.dispatch.specialize import Request, Specialized, input_names
 from topi.errors import ShapeError
 from topi.state.tracking import GuardCheck, check_for
 

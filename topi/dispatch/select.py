@@ -21,6 +21,7 @@ from schedules.ir.promotion import convert
 from schedules.te.tensor import operations_behind
 from targets.backend import ask, get_facts
 from targets.errors import UnsupportedError
+from targets.runtime.device import Spec
 from targets.tuning import records
 from topi.core.arguments import Arguments
 from topi.core.calling import as_taken_by, options_unknown_to
@@ -28,7 +29,7 @@ from topi.core.keys import checked_ratio, cost_of, deciders_of
 from topi.core.operator import Operator
 from topi.core.pytree import tree_map
 from topi.dispatch.implementations import candidates_for, defined
-from topi.dispatch.specialize import Request, Spec
+from topi.dispatch.specialize import Request
 from topi.state.tracking import follow
 
 # Stored records hold the digests made here, so a change to what goes into one orphans them.

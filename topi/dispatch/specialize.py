@@ -19,7 +19,7 @@ from schedules.ir.program import Extern
 from schedules.ir.promotion import convert
 from schedules.ir.symbols import Symbol
 from schedules.knobs import Settings, setting
-from targets.runtime.device import contiguous_strides
+from targets.runtime.device import Spec
 from targets.runtime.executable import Executable, Plan
 from topi.core.arguments import Arguments, bits_of
 from topi.core.calling import names_of
@@ -28,19 +28,6 @@ from topi.dispatch import layouts
 from topi.dispatch.implementations import Results, defined, implemented
 from topi.dispatch.variants import NothingToGainError, SpecializationCache
 from topi.state.tracking import GuardCheck, follow
-
-
-class Spec(NamedTuple):
-    """An array without its data."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    strides: tuple[int, ...] | None = None
-    """None for row-major."""
-
-    @property
-    def steps(self) -> tuple[int, ...]:
-        return contiguous_strides(self.shape) if self.strides is None else self.strides
 
 
 @attrs.frozen(eq=False)
@@ -139,11 +126,11 @@ class Request:
             (choices, self.arguments.form, self._kinds, may_view, any_order),
             objects := self.arguments.objects,
         )
-        compiled, values, guard, reading = family.find(self.slots, self._bits, objects) or family.add(
+        compiled, values, guard, reading = family.get(
             self.slots,
             self._bits,
             objects,
-            self._slot_names(),
+            self._slot_names,
             lambda slots: self._compile(slots, chosen, scheduler),
         )
         plan = None if compiled.executable is None else compiled.executable.plan(values)

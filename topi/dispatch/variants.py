@@ -23,6 +23,7 @@ from genericfunc import scope
 from schedules.ir import symbols
 from schedules.ir.evaluation import Evaluator, evaluator
 from schedules.ir.expr import Var
+from targets.cache import keep, turn
 from topi.core.code import is_compared_by_value
 from topi.state import tracking
 from topi.state.guards import Guard, Reading
@@ -31,6 +32,9 @@ from topi.state.tracking import StateHistory, TraceAttempts
 _MOST_FAMILIES = 256
 _MOST_VARIANTS = 64
 _MOST_OUTDATED = 2  # Of those that hold copies of arrays.
+_PATIENCE = (
+    60.0  # Seconds. The thread whose turn it is runs a user's code, which may be waiting for this one.
+)
 _MOST_ATTEMPTS = 64  # Each settles at least one slot.
 
 Made = TypeVar("Made")
@@ -38,14 +42,6 @@ Made = TypeVar("Made")
 
 class NothingToGainError(Exception):
     """Raised by what makes a variant, to decline symbols that would save no work."""
-
-
-def keep(table: dict[Any, Any], key: Hashable, value: Any, limit: int) -> Any:
-    """``table.setdefault``, dropping the oldest entries to stay within `limit`. It needs no lock."""
-    if len(table) >= limit:
-        for oldest in list(table)[: limit // 4]:
-            table.pop(oldest, None)
-    return table.setdefault(key, value)
 
 
 @contextlib.contextmanager
@@ -112,7 +108,7 @@ class Variant(Generic[Made]):
 
 
 class Family(Generic[Made]):
-    """The variants of calls that differ only in their slots. Threads may race: at worst one compiles again."""
+    """The variants of calls that differ only in their slots."""
 
     def __init__(self) -> None:
         self._variants: tuple[Variant[Made], ...] = ()
@@ -121,7 +117,28 @@ class Family(Generic[Made]):
         self._outside = StateHistory()
         self.mortals: list[weakref.ref[Any]] = []
 
-    def find(
+    def get(
+        self,
+        slots: Sequence[Any],
+        bits: Sequence[Hashable],
+        objects: Sequence[Any],
+        names: Callable[[], Sequence[str]],
+        make: Callable[[Sequence[Any]], Made],
+    ) -> Served[Made]:
+        """A variant for these slots. If none serves them, one thread at a time calls `make` for a new one."""
+        seen = self._variants
+        if (served := self._find(slots, bits, objects)) is not None:
+            return served
+        lock = turn(self)
+        is_mine = lock.acquire(timeout=_PATIENCE)
+        try:
+            served = None if self._variants is seen else self._find(slots, bits, objects)
+            return served or self._add(slots, bits, objects, names(), make)
+        finally:
+            if is_mine:
+                lock.release()
+
+    def _find(
         self, slots: Sequence[Any], bits: Sequence[Hashable], objects: Sequence[Any]
     ) -> Served[Made] | None:
         """`objects` are those among the call's arguments."""
@@ -132,7 +149,7 @@ class Family(Generic[Made]):
                 return served
         return None
 
-    def add(
+    def _add(
         self,
         slots: Sequence[Any],
         bits: Sequence[Hashable],
@@ -140,7 +157,7 @@ class Family(Generic[Made]):
         names: Sequence[str],
         make: Callable[[Sequence[Any]], Made],
     ) -> Served[Made]:
-        """As `find`, with what `make` gives for these slots, of which some are symbols."""
+        """`make` gets the slots, with symbols for those that have varied."""
         seen = always, groups = self._with_call(slots, bits)
         varied = {slot: group for slot, group in enumerate(groups) if always[slot] is None}
         found = failure = None

@@ -8,13 +8,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from genericfunc import InvalidValueError
 from genericfunc.errors import close_names
 from schedules.ir.expr import Var
+from targets.runtime.arrays import view_of
+from targets.runtime.native import call_table
 from topi.core.arguments import is_chunked
-from topi.dispatch.native import in_front_of
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import type_text
 from topi.graph.runtime.delegates import Delegate
@@ -36,7 +35,7 @@ class Module:
         self._engine = engine = Engine(blueprint, delegates)
         self._blueprint, self._ports, self._delegates = blueprint, engine.ports, delegates
         # Not methods, so that the weights go with the last reference, and wait for no collection.
-        self._call = in_front_of(functools.partial(_call, engine), functools.partial(_describe, engine))
+        self._call = call_table(functools.partial(_call, engine), functools.partial(_describe, engine))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
@@ -134,7 +133,7 @@ def _call(engine: Engine, /, *args: Any, **kwargs: Any) -> Any:
 
 def _describe(engine: Engine, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     arrays = engine.ports.in_order(args, kwargs)
-    if "out" in kwargs or not all(type(each) is np.ndarray for each in arrays):  # To C, out= is no input.
+    if "out" in kwargs or not all(map(view_of, arrays)):  # To C, out= is no input.
         return None
     names = [*list(engine.blueprint.inputs)[: len(args)], *kwargs]
     return engine.launch(arrays, [names.index(name) for name in engine.blueprint.inputs])

@@ -11,12 +11,12 @@ import numpy as np
 from genericfunc import ArgumentError, GenericFunc, InvalidValueError, scope
 from genericfunc.tracing import is_tracing
 from schedules.ir import dtypes
+from targets.cache import keep
 from targets.errors import DeviceError
 from targets.runtime.arrays import common_device, device_for, view_of
+from targets.runtime.native import call_table
 from topi.core.arguments import is_chunked
 from topi.core.tracer import Tracer
-from topi.dispatch.native import in_front_of
-from topi.dispatch.variants import keep
 from topi.onnx import schemas
 from topi.onnx.converting import Model, described
 from topi.onnx.errors import MissingKernelError, MixedDevicesError
@@ -58,18 +58,16 @@ def _run(*call: Any) -> Any:
 
 
 def _describe(call: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    if any(isinstance(value, np.ndarray) for _, value in call[2] or ()):  # C would take it for an input.
+    if any(view_of(value) for _, value in call[2] or ()):  # C would take it for an input.
         return None
     stages, arrays = _prepared(*call)
-    return (
-        stages.launch(arrays) if all(type(each) is np.ndarray or each is None for each in call[1]) else None
-    )
+    return stages.launch(arrays) if all(given is None or view_of(given) for given in call[1]) else None
 
 
 class _Dispatch(GenericFunc[..., Any]):
     def _bind(self) -> Callable[..., Any]:
         bound = super()._bind()
-        return in_front_of(bound, _describe) if bound is _run and not is_tracing() else bound
+        return call_table(bound, _describe) if bound is _run and not is_tracing() else bound
 
 
 _dispatch = _Dispatch(_run, "topi.onnx.dispatch")

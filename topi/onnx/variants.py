@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from genericfunc import Target, scope
+from targets.cache import keep
 from topi.core.tracer import intercepted_by
-from topi.dispatch.variants import keep
 from topi.errors import ShapeError
 from topi.graph.compiler.assemble import Progress
 from topi.graph.compiler.driver import module_of

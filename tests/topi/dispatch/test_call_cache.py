@@ -2,15 +2,19 @@
 
 import gc
 import sys
+import threading
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+import targets
 import topi
 from genericfunc import hitpath
 from schedules import te
+from targets.runtime.host import HOST
 
 EVERY_WAY = """
     import hashlib, numpy as np, topi
@@ -135,10 +139,100 @@ def test_a_forked_child_runs_warm_and_new_calls(python):
         from schedules import te
         double = topi.operator(lambda x: te.compute(x.shape, lambda i: 2 * x[i]))
         def total(size):
-            return int(double(np.ones(size, "f")).sum())
+            return int(double(np.ones(size, "f"), by=4099).sum())
         kept = double(np.full(1 << 20, 4, "f"))
         total(1 << 20)
         with multiprocessing.get_context("fork").Pool(2) as pool:
             print(*pool.map(total, [1 << 20, 1 << 20, 5]), kept.min(), kept.max())
     """
     assert python(script, GENERICFUNC_NUM_THREADS="2") == ["2097152 2097152 10 8.0 8.0"]
+
+
+@pytest.fixture(params=["topi", "torch"])
+def adopt(request):
+    return topi.asarray if request.param == "topi" else request.getfixturevalue("torch").from_numpy
+
+
+@pytest.mark.skipif(not hitpath.COMPILED, reason="the C extensions are not in use")
+def test_other_libraries_arrays_skip_the_general_path_by_every_route(adopt, double, x, monkeypatch):
+    array, jitted = adopt(x), topi.jit(lambda x: double(x) + 0)
+    routes = [double, jitted, topi.compile(topi.capture(double, x)), lambda a: topi.concat([a, a])[:3] * 2]
+    for route in routes * 3:
+        route(array)
+    monkeypatch.setattr("topi.dispatch.call_cache.Arguments", None)
+    monkeypatch.setattr("topi.graph.runtime.engine.Engine.run", None)
+    results = [route(array) for route in routes]
+    assert all(type(result) is type(array) and np.array_equal(result, 2 * x) for result in results)
+
+
+def test_the_result_is_of_the_first_arrays_library(adopt, add, x):
+    for _ in range(3):
+        assert type(add(adopt(x), x)) is type(adopt(x)) and type(add(x, adopt(x))) is np.ndarray
+
+
+def test_a_warm_call_still_refuses_a_tensor_that_it_would_misread(torch, double):
+    tensor = torch.ones(8)
+    for _ in range(3):
+        assert double(tensor.bfloat16()).dtype == torch.bfloat16 and double(tensor).tolist() == [2] * 8
+    assert double(torch._neg_view(tensor)).tolist() == [-2] * 8
+    with pytest.raises(TypeError, match="requires gradients"):
+        double(torch.ones(8, requires_grad=True))
+    tensor.untyped_storage().resize_(28)
+    with pytest.raises(TypeError, match="outside its storage"):
+        double(tensor)
+
+
+def test_a_warm_view_shares_memory_and_keeps_it_read_only(x):
+    frozen = x.copy()
+    frozen.flags.writeable = False
+    for _ in range(3):
+        view = topi.asarray(x)[1:, ::-2]
+        assert np.array_equal(view, x[1:, ::-2]) and np.shares_memory(view.numpy(), x)
+        assert view.strides == (4, -2) and view.numpy().flags.writeable
+        assert not topi.flip(frozen).flags.writeable
+        assert not topi.broadcast_to(x, (2, 3, 4)).flags.writeable
+
+
+def test_reshaping_the_numpy_array_of_a_result_leaves_the_result_as_it_is(double, x):
+    for _ in range(3):
+        result = double(topi.asarray(x))
+        result.numpy().resize((4, 3))
+        assert result.shape == double(result).shape == (3, 4)
+
+
+def test_threads_that_need_one_kernel_compile_it_once(double):
+    start, before = threading.Barrier(16), targets.stats().compiles
+
+    def work(size):
+        start.wait()
+        return double(np.ones(size, "f"), by=4099).sum()
+
+    with ThreadPoolExecutor(16) as threads:
+        assert list(threads.map(work, range(20, 36))) == [4099 * size for size in range(20, 36)]
+    assert targets.stats().compiles - before == 2  # For the first size, and for all sizes.
+
+
+@pytest.mark.parametrize("in_python", [False, True])
+def test_variants_share_scratch_memory_and_a_large_one_is_given_back(in_python, monkeypatch):
+    allocated, allocate = [], HOST.allocate
+
+    def watched(nbytes):
+        allocated.append(weakref.ref(buffer := allocate(nbytes)))
+        return buffer
+
+    monkeypatch.setattr(HOST, "allocate", watched, raising=False)
+    monkeypatch.setattr(HOST, "pool_bytes", 3 << 20, raising=False)
+    last = topi.sort if in_python else topi.negative
+
+    @topi.jit
+    def spread(x, label):
+        square = topi.exp(x[:, None] * x)
+        return last(topi.sum(square, axis=0) + topi.sum(square, axis=1))
+
+    def held():
+        return sum(buffer().nbytes for buffer in allocated if buffer() is not None)
+
+    for label in "abcde":
+        spread(np.zeros(512, "f"), label)
+    assert held() < 2 << 20
+    assert abs(spread(np.zeros(4096, "f"), "a")[0]) == 8192 and allocated and held() <= 3 << 20

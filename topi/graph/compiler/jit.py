@@ -13,25 +13,27 @@ import numpy as np
 
 from genericfunc import Target, scope, signatures, tracing
 from schedules.ir.expr import Var
+from targets.cache import keep
 from targets.errors import UnsupportedError
 from targets.runtime import transfers
 from targets.runtime.arrays import common_device, device_for, view_of
 from targets.runtime.host import HOST
+from targets.runtime.native import call_table, guarded
 from topi.core import csr
 from topi.core.aliasing import WriteError
-from topi.core.arguments import Arguments, bits_of
+from topi.core.arguments import Arguments, adapt_sparse, bits_of
 from topi.core.calling import name_of, names_of
 from topi.core.tracer import interceptors
 from topi.dispatch.explain import conversions
 from topi.dispatch.explanation import Conversion
 from topi.dispatch.implementations import is_defining
-from topi.dispatch.native import guarded, in_front_of, notice_sparse
-from topi.dispatch.variants import Served, SpecializationCache, keep
+from topi.dispatch.variants import Served, SpecializationCache
 from topi.graph.compiler.driver import Fallback, blueprint_of
 from topi.graph.compiler.partition import Placement
 from topi.graph.ir.nodes import Graph, settled
 from topi.graph.ir.trace import input_value, order_of, record, signature_of
 from topi.graph.runtime.engine import Engine
+from topi.graph.runtime.executor import Workspace
 from topi.graph.runtime.plan import ExecutionPlan
 from topi.graph.runtime.report import Report, report_of
 from topi.state import tracking
@@ -64,6 +66,7 @@ class Jitted:
         self._latest = collections.deque[tuple[weakref.ref[Engine], dict[Var, Any]]](maxlen=_MOST_REPORTED)
         self._function, self._signature = function, signature_of(function)
         self._sites: dict[Hashable, Callable[..., Any]] = {}
+        self._spares: list[Workspace] = []
         self._histories = SpecializationCache()
         signatures.stand_for(self, function)
 
@@ -74,7 +77,7 @@ class Jitted:
             return self._run(*args, **kwargs)
         key = scope.choices(), scope.entered_target()
         site = self._sites.get(key) or keep(
-            self._sites, key, in_front_of(self._run, self._describe), _MOST_SITES
+            self._sites, key, call_table(self._run, self._describe), _MOST_SITES
         )
         return site(*args, **kwargs)
 
@@ -100,7 +103,7 @@ class Jitted:
         for each in fallbacks:
             each.announce()
         if arguments.sparse:
-            notice_sparse(arguments)
+            adapt_sparse(arguments)
         if arguments.sparse and tracing.is_tracing():
             copies = tuple(conversions(arguments, functools.partial(name_of, self._signature)))
             if copies:
@@ -168,14 +171,15 @@ class Jitted:
                 else Placement(graph, target, (), pin={}, exclude=(), split=True)
             )
             blueprint, fallbacks = blueprint_of(graph, placement)
-            return _Variant(Engine(blueprint, placement.delegates), returned, fallbacks)
+            return _Variant(Engine(blueprint, placement.delegates, self._spares), returned, fallbacks)
 
         family = self._histories.family((scope.choices(), target, arguments.form, kinds), arguments.objects)
-        if (found := family.find(slots, bits, arguments.objects)) is not None:
-            return found
-        labels = [f"{name}.size{axis}" for name, view in named for axis in range(len(view.shape))]
-        labels += [name_of(self._signature, place) for place in arguments.owners_of_numbers()]
-        served = family.add(slots, bits, arguments.objects, labels, make)
+
+        def labels() -> list[str]:
+            found = [f"{name}.size{axis}" for name, view in named for axis in range(len(view.shape))]
+            return found + [name_of(self._signature, place) for place in arguments.owners_of_numbers()]
+
+        served = family.get(slots, bits, arguments.objects, labels, make)
         if served.made is not None and not any(
             each() is served.made.engine for each, _ in list(self._latest)
         ):

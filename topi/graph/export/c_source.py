@@ -27,7 +27,6 @@ from targets.runtime.executable import Executable, Launch
 from targets.runtime.host import ALIGNMENT
 from topi.graph.export import cpu_features
 from topi.graph.ir.nodes import type_text
-from topi.graph.runtime.native import fault_in
 from topi.graph.runtime.plan import ExecutionPlan, Place, Region
 from topi.graph.runtime.program import Compute, Storage
 
@@ -147,7 +146,7 @@ class CSources:
         for step in self._steps:
             body += ["", f"/* {_comment(step.name)} */", *self._launches(step, len(faults))]
             count = len(step.executable.program.faults)
-            faults += [str(fault_in(sized, step, status)) for status in range(1, count + 1)]
+            faults += [str(sized.fault(step, status)) for status in range(1, count + 1)]
         declarations = [
             f"entry_t {name}_{at};"
             for name, each in self._units.values()

@@ -24,9 +24,8 @@ from schedules.ir.program import Extern
 from targets.errors import OutOfMemoryError, UnsupportedError
 from targets.runtime import serialization
 from targets.runtime.executable import Executable
-from targets.runtime.host import HOST
+from targets.runtime.host import HOST, aligned
 from topi.dispatch.kinds import is_interpreted, is_on_host
-from topi.dispatch.native import aligned
 from topi.errors import ModuleFileError
 from topi.graph.export import header
 from topi.graph.export.files import checked_path, mapped_content, read_into, replacing

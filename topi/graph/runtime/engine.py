@@ -8,19 +8,19 @@ from typing import Any
 
 from genericfunc import Target, UnavailableError
 from schedules.ir.expr import Var
-from targets.runtime import memory, transfers
+from targets.cache import keep
+from targets.runtime import native, transfers
 from targets.runtime.arrays import common_device, device_for, like
 from targets.runtime.device import Device, View
-from targets.runtime.host import HOST, first_element
+from targets.runtime.host import HOST, address_of, first_element
+from targets.runtime.staging import run_staged
 from topi.dispatch.kinds import is_on_host
-from topi.dispatch.variants import keep
 from topi.graph.ir.interpreter import checked_view
 from topi.graph.ir.signature import InputSignature
 from topi.graph.runtime.delegates import Delegate, Runner, SubgraphDelegate, as_delegate
-from topi.graph.runtime.executor import Devices, RuntimeState, Watch
-from topi.graph.runtime.native import launch_of
-from topi.graph.runtime.plan import ExecutionPlan
-from topi.graph.runtime.program import Compute, Delegated, ExecutionProgram
+from topi.graph.runtime.executor import Devices, RuntimeState, Watch, Workspace
+from topi.graph.runtime.plan import ExecutionPlan, Place, Region
+from topi.graph.runtime.program import Compute, Delegated, ExecutionProgram, Storage
 from topi.graph.runtime.transfers import for_host_arrays
 
 _MOST_SIGNATURES = 128
@@ -29,11 +29,19 @@ _MOST_SIGNATURES = 128
 class Engine:
     """Runs a blueprint. Each set of sizes is planned once."""
 
-    def __init__(self, blueprint: ExecutionProgram, delegates: Sequence[Delegate] = ()) -> None:
+    def __init__(
+        self,
+        blueprint: ExecutionProgram,
+        delegates: Sequence[Delegate] = (),
+        spares: list[Workspace] | None = None,
+    ) -> None:
+        """The variants of one function share their `spares`, and so their scratch memory."""
         self.blueprint, self.delegates = blueprint, delegates
         self.ports = InputSignature(blueprint.name, blueprint.inputs, blueprint.requirements)
-        self._holdings = RuntimeState(functools.partial(_loaded, {each.target: each for each in delegates}))
-        self._arenas: list[Any] = []
+        self._holdings = RuntimeState(
+            functools.partial(_loaded, {each.target: each for each in delegates}),
+            [] if spares is None else spares,
+        )
         self._ready: dict[Hashable, tuple[ExecutionPlan, Devices, Callable[..., None] | None]] = {}
 
     def views(self, arrays: Sequence[Any]) -> list[View]:
@@ -46,22 +54,25 @@ class Engine:
         views = self.views(arrays)
         home = views[0].device if views else HOST
         sized, devices, launch = self._prepared(views, values)
-        with home.ordered(views):
-            for place, spec in enumerate(sized.specs[: len(views)]):
-                if not transfers.has_strides(views[place], spec.strides):
-                    views[place] = transfers.moved(views[place], home, spec.strides)
-            outputs = [memory.empty(home, *each) for each in sized.specs[len(views) :]]
+
+        def run(device: Device, staged: Sequence[View]) -> None:
             if launch is None or watch is not None:
-                self._holdings.run(sized, devices, [*views, *outputs], watch)
+                self._holdings.run(sized, devices, staged, watch)
             else:
-                launch(*map(first_element, (*views, *outputs)))
-            return [like(arrays[0], each) if arrays else HOST.wrap(each) for each in outputs]
+                launch(*map(first_element, staged))
+
+        layouts = [spec.strides for spec in sized.specs[: len(views)]]
+        with home.ordered(views):
+            outputs = run_staged(run, home, views, layouts, sized.specs[len(views) :])
+            return [like(arrays[0], output) if arrays else HOST.wrap(output) for output in outputs]
 
     def launch(
         self, arrays: Sequence[Any], order: Sequence[int], values: Mapping[Var, Any] | None = None
     ) -> Any:
-        """What C is to run for calls like this one, on NumPy's arrays; None if they need Python."""
+        """What C is to run for calls like this one; None if they need Python. `order` is as for `_native_launch`."""
         views = self.views(arrays)
+        if not all(view.device.is_host for view in views):
+            return None
         sized, _, launch = self._prepared(views, values)
         if launch is None or not all(
             map(transfers.has_strides, views, (each.strides for each in sized.specs))
@@ -69,7 +80,11 @@ class Engine:
             return None
         if list(order) == sorted(order):
             return launch
-        return launch_of(sized, self._arenas, order, is_tuple=not self.blueprint.is_single)
+        if type(arrays[0]) is not type(
+            arrays[order.index(0)]
+        ):  # C makes the outputs like the first that it is given.
+            return None
+        return _native_launch(sized, order)
 
     def _prepared(
         self, views: Sequence[View], values: Mapping[Var, Any] | None
@@ -98,8 +113,8 @@ class Engine:
                 )
             devices.setdefault(None if is_on_host(target) else target, device)
         sized = ExecutionPlan(blueprint, values)
-        launch = launch_of(sized, self._arenas, range(len(views)), is_tuple=not blueprint.is_single)
-        return keep(self._ready, key, (sized, devices, launch), _MOST_SIGNATURES)  # type: ignore[no-any-return]
+        launch = _native_launch(sized, range(len(views)))
+        return keep(self._ready, key, (sized, devices, launch), _MOST_SIGNATURES)
 
     @functools.cached_property
     def _for_host_arrays(self) -> ExecutionProgram:
@@ -111,6 +126,29 @@ class Engine:
         for step in (each for each in self.blueprint.steps if isinstance(each, Compute)):
             needs.setdefault(step.executable.target, set()).update(step.executable.requires)
         return needs
+
+
+def _native_launch(sized: ExecutionPlan, order: Sequence[int]) -> native.NativeLaunch | None:
+    """`order` has the place of each input among a call's arrays. None unless all steps are kernels on the host."""
+    count, steps = len(sized.blueprint.inputs), list(sized.plans)
+    if len(steps) < len(sized.blueprint.steps) or any(step.home or sized.has_externs(step) for step in steps):
+        return None
+
+    def address(place: Place) -> native.Address:
+        base, offset, _ = place
+        if isinstance(base, Region):
+            return native.SCRATCH, offset
+        if isinstance(base, Storage):
+            return native.ABSOLUTE, address_of(base.data) + offset  # type: ignore[arg-type]
+        return native.FIRST_ARRAY + (order[base] if base < count else base), offset
+
+    return native.launch_of_plans(
+        [(sized.plans[step], list(map(address, sized.places(step)))) for step in steps],
+        sized.specs[count:],
+        is_tuple=not sized.blueprint.is_single,
+        scratch_bytes=sized.regions.get(Region(None), 0),
+        fault=lambda place, status: sized.fault(steps[place], status),
+    )
 
 
 def _loaded(delegates: Mapping[Target, Delegate], step: Delegated) -> Runner:

@@ -13,15 +13,13 @@ from typing import Any
 import numpy as np
 
 from genericfunc import Target
+from targets.cache import keep
 from targets.runtime import memory, transfers
-from targets.runtime.device import Device, View
+from targets.runtime.device import Device, Spec, View
 from targets.runtime.externs import check_filled
 from targets.runtime.host import HOST
-from topi.dispatch.specialize import Spec
-from topi.dispatch.variants import keep
 from topi.graph.runtime.delegates import Runner
-from topi.graph.runtime.native import fault_in
-from topi.graph.runtime.plan import ExecutionPlan, Place
+from topi.graph.runtime.plan import ExecutionPlan, Place, Region
 from topi.graph.runtime.program import Arrive, Compute, Delegated, Fetch, Send, Step, Storage
 
 Devices = Mapping[Target | None, Device]
@@ -37,9 +35,9 @@ _MOST_BOUND, _MOST_REPLAYS = 32, 16
 class RuntimeState:
     """What all calls of a module share: each constant on its device, and the workspaces that are not in use."""
 
-    def __init__(self, load: Callable[[Delegated], Runner]) -> None:
+    def __init__(self, load: Callable[[Delegated], Runner], spares: list[Workspace]) -> None:
         self.runner = functools.cache(load)
-        self.spares: list[Workspace] = []
+        self.spares = spares
         self._constants: dict[tuple[Storage, Device], View] = {}
         self._uploading = threading.Lock()
 
@@ -71,18 +69,19 @@ class RuntimeState:
             for device, views in bound.own.items():
                 stack.enter_context(device.ordered(views))
             bound.run(arrays, watch)
-        self.spares.append(workspace)
+        if sized.regions.get(Region(None), 0) <= HOST.pool_bytes:
+            self.spares.append(workspace)
 
 
 class Workspace:
-    """The scratch memory of one call at a time. It grows to the largest sizes that it has served."""
+    """The scratch memory of one call at a time. It grows on demand, and shrinks if it is large and mostly idle."""
 
     def __init__(self) -> None:
         self._buffers: dict[Hashable, tuple[int, Any]] = {}
         self.bound: dict[Hashable, _Bound] = {}
 
     def buffer(self, key: Hashable, nbytes: int, make: Callable[[int], Any]) -> Any:
-        if self._buffers.get(key, (-1,))[0] < nbytes:
+        if not nbytes <= self._buffers.get(key, (-1,))[0] <= max(4 * nbytes, HOST.pool_bytes):
             if self._buffers.pop(key, None):
                 self.bound.clear()
             self._buffers[key] = nbytes, make(max(nbytes, 1))
@@ -140,7 +139,7 @@ class _Bound:
         for statuses, steps in self._checked.values():
             for step, status in zip(steps, transfers.to_numpy(statuses).tolist(), strict=False):
                 if status:
-                    raise fault_in(self._sized, step, status)
+                    raise self._sized.fault(step, status)
 
     def _finder(self, places: Sequence[Place]) -> Callable[[Sequence[View]], list[View]]:
         """Only the views of the caller's arrays are made in each call."""

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from genericfunc import Target
+from schedules import BoundsError
 from schedules.ir.expr import ZERO, Expr, Var, evaluate
-from schedules.ir.program import Extern, Repeat
+from schedules.ir.program import Extern
 from targets.errors import OutOfMemoryError
-from targets.runtime.executable import Executable, Launch, Plan
-from topi.dispatch.native import aligned
-from topi.dispatch.specialize import Spec
+from targets.runtime.device import Spec
+from targets.runtime.executable import Executable, Plan
+from targets.runtime.host import aligned
 from topi.errors import ShapeError
 from topi.graph.runtime.arena import Block, pack
 from topi.graph.runtime.program import Compute, ExecutionProgram, Port, Step, Storage
@@ -46,7 +47,7 @@ class ExecutionPlan:
                     f"With these inputs, {storage.name!r} in {blueprint.name} would have the shape {shape}."
                 )
         plans: dict[Executable, Plan] = {}
-        self.plans: dict[Step, Plan] = {}
+        self.plans: dict[Compute, Plan] = {}
         for step in (each for each in blueprint.steps if isinstance(each, Compute)):
             if step.for_sizes is not None:
                 self.plans[step] = step.for_sizes(values)
@@ -100,12 +101,8 @@ class ExecutionPlan:
     def has_externs(self, step: Compute) -> bool:
         return any(isinstance(each, Extern) for each in self.plans[step].steps)
 
-    def launches(self, step: Compute) -> Iterator[Launch]:
-        """Of a step with no externs."""
-        plan = self.plans[step]
-        for each in plan.steps:
-            assert not isinstance(each, Extern)
-            yield from plan.executable.repeated(each, plan.values) if isinstance(each, Repeat) else (each,)
+    def fault(self, step: Compute, status: int) -> BoundsError:
+        return BoundsError(f"In the node {step.name!r}: {self.plans[step].fault(status)}")
 
     def _spec(self, port: Port) -> Spec:
         return Spec(self.numbers(port.shape), port.dtype, self.numbers(port.strides or ()) or None)

@@ -1,7 +1,7 @@
-/* A warm call of an operator or a module on NumPy's arrays: spell its signature, look it up, allocate, launch.
+/* A warm call of an operator, a module or a kernel: encode its signature, look it up, allocate, launch.
  *
  * There is no policy here. native.py says what to launch for each new signature, and whatever this file
- * cannot spell or was told nothing for goes to the same call in Python. This file is the table; its two
+ * cannot encode or was told nothing for goes to the same call in Python. This file is the table; its two
  * headers hold their functions whole, so that the compiler sees the warm path as one unit. */
 #define PY_SSIZE_T_CLEAN
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
@@ -17,7 +17,7 @@ typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
     PyObject *slow, *describe;
-    PyObject *entries; /* a list, made on first use, of None or (spelling, what describe gave, objects) */
+    PyObject *entries; /* a list, made on first use, of None or (encoding, what describe gave, objects) */
     size_t evictions;
 } Table;
 
@@ -73,8 +73,8 @@ static PyObject *find(Table *self, const Signature *signature, PyObject *const *
         *slot = (hash + probe) % TABLE_SLOTS;
         PyObject *entry = PyList_GET_ITEM(self->entries, *slot);
         if (entry == Py_None) return learn(self, *slot, signature, args, count, keywords);
-        PyObject *spelling = PyTuple_GET_ITEM(entry, 0);
-        if (PyBytes_GET_SIZE(spelling) == bytes && !memcmp(PyBytes_AS_STRING(spelling), signature->word, bytes))
+        PyObject *encoding = PyTuple_GET_ITEM(entry, 0);
+        if (PyBytes_GET_SIZE(encoding) == bytes && !memcmp(PyBytes_AS_STRING(encoding), signature->word, bytes))
             return Py_NewRef(PyTuple_GET_ITEM(entry, 1));
     }
     /* Always taking the same probe would let two signatures in use put each other out for ever. */
@@ -82,79 +82,53 @@ static PyObject *find(Table *self, const Signature *signature, PyObject *const *
     return learn(self, *slot, signature, args, count, keywords);
 }
 
+/* Gives NotImplemented, with nothing done, for a call that has to go through Python. */
+static PyObject *run_entry(PyObject *entry, const Signature *signature) {
+    if (Py_IS_TYPE(entry, &LaunchType)) {
+        if (signature->on_device == NULL && can_write((Launch *)entry, signature)) return run((Launch *)entry, signature);
+    } else if (signature->on_device != NULL && PyCallable_Check(entry)) {
+        return PyObject_CallOneArg(entry, signature->on_device);
+    }
+    Py_RETURN_NOTIMPLEMENTED;
+}
+
 /* Runs a launch that has checks, with the arrays that they give as further inputs. If they fail, Python is asked
  * again. It takes over the reference to `guarded`. */
-static PyObject *call_guarded(Table *self, size_t slot, PyObject *guarded, Signature *signature, PyObject *const *args,
-                              size_t flagged_count, PyObject *keywords) {
+static PyObject *run_guarded(Table *self, size_t slot, PyObject *guarded, Signature *signature, PyObject *const *args,
+                             Py_ssize_t count, PyObject *keywords) {
     PyObject *outside = checked(guarded);
     if (outside == Py_None) {
-        Py_SETREF(guarded, learn(self, slot, signature, args, PyVectorcall_NARGS(flagged_count), keywords));
+        Py_SETREF(guarded, learn(self, slot, signature, args, count, keywords));
         if (guarded == NULL) Py_CLEAR(outside);
         else if (PyTuple_CheckExact(guarded)) Py_SETREF(outside, checked(guarded));
     }
-    PyObject *result = NULL;
-    if (outside != NULL) {
-        int arrays = signature->arrays, inputs = signature->inputs, is_native = PyTuple_CheckExact(outside);
-        if (is_native && PyTuple_GET_SIZE(outside)) {
-            is_native = signature->out == NULL && spell(signature, outside, 0) &&
-                        signature->arrays == arrays + PyTuple_GET_SIZE(outside);
-            signature->inputs = signature->arrays;
-        }
-        PyObject *launch = is_native ? PyTuple_GET_ITEM(guarded, 0) : Py_None;
-        is_native = Py_IS_TYPE(launch, &LaunchType) && can_write((Launch *)launch, signature);
-        result = is_native ? run((Launch *)launch, signature) : PyObject_Vectorcall(self->slow, args, flagged_count, keywords);
-        signature->arrays = arrays, signature->inputs = inputs;
+    int arrays = signature->arrays, holds = outside != NULL && PyTuple_CheckExact(outside);
+    if (holds && PyTuple_GET_SIZE(outside)) {
+        holds = signature->out == NULL && encode(signature, outside, 0, 0) && signature->arrays == arrays + PyTuple_GET_SIZE(outside);
+        signature->inputs = signature->arrays;
     }
+    PyObject *result = PyErr_Occurred() ? NULL : run_entry(holds ? PyTuple_GET_ITEM(guarded, 0) : Py_None, signature);
     Py_XDECREF(outside);
     Py_XDECREF(guarded);
     return result;
-}
-
-static PyObject *call_spelled(Table *self, Signature *signature, PyObject *const *args, size_t flagged_count, PyObject *keywords) {
-    /* Another thread could take one out of its list while the GIL is free. */
-    for (int at = 0; at < signature->arrays; at++) Py_INCREF(signature->array[at]);
-    size_t slot;
-    PyObject *launch = find(self, signature, args, PyVectorcall_NARGS(flagged_count), keywords, &slot), *result = NULL;
-    if (launch != NULL && PyTuple_CheckExact(launch)) {
-        result = call_guarded(self, slot, launch, signature, args, flagged_count, keywords);
-    } else if (launch != NULL) {
-        int is_native = Py_IS_TYPE(launch, &LaunchType) && can_write((Launch *)launch, signature);
-        result = is_native ? run((Launch *)launch, signature) : PyObject_Vectorcall(self->slow, args, flagged_count, keywords);
-        Py_DECREF(launch);
-    }
-    for (int at = 0; at < signature->arrays; at++) Py_DECREF(signature->array[at]);
-    return result;
-}
-
-/* By the type of a structure of arrays, such as a sparse matrix: a function that gives it as a tuple. */
-static PyObject *structures;
-
-/* The arguments with each structure as its tuple; None if there is no structure among them. */
-static PyObject *taken_apart(PyObject *const *args, Py_ssize_t count) {
-    Py_ssize_t first = 0;
-    while (first < count && PyDict_GetItem(structures, (PyObject *)Py_TYPE(args[first])) == NULL) first++;
-    if (first == count) Py_RETURN_NONE;
-    PyObject *parts = PyTuple_New(count);
-    for (Py_ssize_t at = 0; parts != NULL && at < count; at++) {
-        PyObject *function = PyDict_GetItem(structures, (PyObject *)Py_TYPE(args[at]));
-        PyObject *part = function == NULL ? Py_NewRef(args[at]) : PyObject_CallOneArg(function, args[at]);
-        if (part == NULL) Py_CLEAR(parts);
-        else PyTuple_SET_ITEM(parts, at, part);
-    }
-    return parts;
 }
 
 static PyObject *table_call(PyObject *object, PyObject *const *args, size_t flagged_count, PyObject *keywords) {
     Table *self = (Table *)object;
     Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
     Signature signature;
-    if (spell_call(&signature, args, count, keywords)) return call_spelled(self, &signature, args, flagged_count, keywords);
-    PyObject *parts = taken_apart(args, count + (keywords == NULL ? 0 : PyTuple_GET_SIZE(keywords)));
-    if (parts == NULL) return NULL;
-    int is_spelled = parts != Py_None && spell_call(&signature, PySequence_Fast_ITEMS(parts), count, keywords);
-    PyObject *result = is_spelled ? call_spelled(self, &signature, args, flagged_count, keywords)
-                                  : PyObject_Vectorcall(self->slow, args, flagged_count, keywords);
-    Py_DECREF(parts);
+    PyObject *entry, *result = NULL;
+    size_t slot;
+    if (!encode_call(&signature, args, count, keywords)) {
+        if (!PyErr_Occurred()) result = Py_NewRef(Py_NotImplemented);
+    } else if ((entry = find(self, &signature, args, count, keywords, &slot)) != NULL && PyTuple_CheckExact(entry)) {
+        result = run_guarded(self, slot, entry, &signature, args, count, keywords);
+    } else if (entry != NULL) {
+        result = run_entry(entry, &signature);
+        Py_DECREF(entry);
+    }
+    release(&signature);
+    if (result == Py_NotImplemented) Py_SETREF(result, PyObject_Vectorcall(self->slow, args, flagged_count, keywords));
     return result;
 }
 
@@ -185,7 +159,7 @@ static void table_dealloc(PyObject *object) {
 
 static PyTypeObject TableType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "topi.dispatch._launcher.Table",
+    .tp_name = "targets.runtime._launcher.Table",
     .tp_basicsize = sizeof(Table),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
     .tp_vectorcall_offset = offsetof(Table, vectorcall),
@@ -195,13 +169,15 @@ static PyTypeObject TableType = {
     .tp_traverse = table_traverse,
 };
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "topi.dispatch._launcher", .m_size = -1};
+static PyMethodDef functions[] = {{"borrow", (PyCFunction)(void (*)(void))borrow, METH_FASTCALL, NULL}, {NULL}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "targets.runtime._launcher", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__launcher(void) {
     import_array();
     PyObject *module = PyModule_Create(&definition);
     if (module != NULL && (PyModule_AddType(module, &TableType) < 0 || PyModule_AddType(module, &LaunchType) < 0)) Py_CLEAR(module);
-    if (module != NULL && ((structures = PyDict_New()) == NULL || PyModule_AddObjectRef(module, "structures", structures) < 0))
+    if (module != NULL && ((spares = PyList_New(0)) == NULL || (adapters = PyDict_New()) == NULL ||
+                           PyModule_AddObjectRef(module, "adapters", adapters) < 0))
         Py_CLEAR(module);
     return module;
 }

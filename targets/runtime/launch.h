@@ -15,22 +15,22 @@ enum { ABSOLUTE, SCRATCH, STATUS, FIRST_ARRAY };
 
 typedef struct {
     PyObject_HEAD
-    PyObject *outputs;      /* (dtype, shape, strides or None, a function that allocates it or None) for each */
-    PyObject *make_scratch; /* or None, if there is little of it */
-    PyObject *spares;       /* None, or a list that keeps scratch arrays between calls */
-    PyObject *report;       /* raises for a step's status; it also keeps the kernels and the constants alive */
+    /* For each: (dtype, shape, strides or None, origin). The origin is None, a function that allocates it, or for a
+     * view (the place of its input, an offset in elements, whether it may be written). */
+    PyObject *outputs;
+    PyObject *allocate; /* makes an array of so many bytes of scratch memory */
+    PyObject *report;   /* raises for a step's status; it also keeps the kernels and the constants alive */
     void *parallel_for;
     long long in_place;
     int is_tuple, keeps_gil;
-    Py_ssize_t scratch_bytes, bases, step_count;
+    Py_ssize_t scratch_bytes, most_kept_bytes, bases, step_count;
     struct step { kernel_function *function; Py_ssize_t buffers, count; argument *arguments; int *base; } *step;
 } Launch;
 
 static int launch_traverse(PyObject *object, visitproc visit, void *arg) {
     Launch *self = (Launch *)object;
     Py_VISIT(self->outputs);
-    Py_VISIT(self->make_scratch);
-    Py_VISIT(self->spares);
+    Py_VISIT(self->allocate);
     Py_VISIT(self->report);
     return 0;
 }
@@ -38,7 +38,7 @@ static int launch_traverse(PyObject *object, visitproc visit, void *arg) {
 static void launch_dealloc(PyObject *object) {
     Launch *self = (Launch *)object;
     PyObject_GC_UnTrack(self);
-    PyObject *owned[] = {self->outputs, self->make_scratch, self->spares, self->report};
+    PyObject *owned[] = {self->outputs, self->allocate, self->report};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(owned); at++) Py_XDECREF(owned[at]);
     for (Py_ssize_t at = 0; at < self->step_count; at++) PyMem_Free(self->step[at].arguments);
     PyMem_Free(self->step);
@@ -72,21 +72,20 @@ static int read_step(Launch *launch, struct step *step, PyObject *description) {
 
 /* Gives None for a call that is past this file's limits. */
 static PyObject *launch_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    PyObject *outputs, *make_scratch, *spares, *steps, *report;
+    PyObject *outputs, *allocate, *steps, *report;
     unsigned long long parallel_for;
     long long in_place;
-    Py_ssize_t scratch_bytes;
+    Py_ssize_t scratch_bytes, most_kept_bytes;
     int is_tuple, keeps_gil;
-    if (!PyArg_ParseTuple(args, "O!pnOOO!KpLO:Launch", &PyTuple_Type, &outputs, &is_tuple, &scratch_bytes, &make_scratch,
-                          &spares, &PyTuple_Type, &steps, &parallel_for, &keeps_gil, &in_place, &report))
+    if (!PyArg_ParseTuple(args, "O!pnOnO!KpLO:Launch", &PyTuple_Type, &outputs, &is_tuple, &scratch_bytes, &allocate,
+                          &most_kept_bytes, &PyTuple_Type, &steps, &parallel_for, &keeps_gil, &in_place, &report))
         return NULL;
     if (FIRST_ARRAY + MOST_ARRAYS + PyTuple_GET_SIZE(outputs) > MOST_BUFFERS) Py_RETURN_NONE;
     Launch *self = (Launch *)type->tp_alloc(type, 0);
     if (self == NULL) return NULL;
-    self->outputs = Py_NewRef(outputs), self->make_scratch = Py_NewRef(make_scratch);
-    self->spares = Py_NewRef(spares), self->report = Py_NewRef(report);
+    self->outputs = Py_NewRef(outputs), self->allocate = Py_NewRef(allocate), self->report = Py_NewRef(report);
     self->parallel_for = (void *)(uintptr_t)parallel_for;
-    self->scratch_bytes = scratch_bytes, self->in_place = in_place;
+    self->scratch_bytes = scratch_bytes, self->most_kept_bytes = most_kept_bytes, self->in_place = in_place;
     self->is_tuple = is_tuple, self->keeps_gil = keeps_gil;
     self->step = PyMem_Calloc(PyTuple_GET_SIZE(steps) + 1, sizeof *self->step);
     if (self->step == NULL) return Py_DECREF(self), PyErr_NoMemory();
@@ -129,39 +128,41 @@ static Py_ssize_t run_freely(const Launch *launch, void *const *bases) {
     }
 }
 
+/* The scratch arrays that no call is using. All launches share them. */
+static PyObject *spares;
+
 /* A spare that is large enough, else a new array. Spares that are too small are dropped. */
 static PyObject *take_scratch(const Launch *launch) {
-    for (Py_ssize_t count; launch->spares != Py_None && (count = PyList_GET_SIZE(launch->spares)) > 0;) {
-        PyObject *spare = PyList_GET_ITEM(launch->spares, count - 1);
-        Py_SET_SIZE(launch->spares, count - 1); /* The list's reference is now ours. */
+    for (Py_ssize_t count; (count = PyList_GET_SIZE(spares)) > 0;) {
+        PyObject *spare = PyList_GET_ITEM(spares, count - 1);
+        Py_SET_SIZE(spares, count - 1); /* The list's reference is now ours. */
         if (PyArray_NBYTES((PyArrayObject *)spare) >= launch->scratch_bytes) return spare;
         Py_DECREF(spare);
     }
-    return PyObject_CallNoArgs(launch->make_scratch);
+    return PyObject_CallFunction(launch->allocate, "n", launch->scratch_bytes);
+}
+
+static int keep_scratch(const Launch *launch, PyObject *scratch) {
+    Py_ssize_t room = launch->most_kept_bytes - PyArray_NBYTES((PyArrayObject *)scratch);
+    for (Py_ssize_t at = 0; at < PyList_GET_SIZE(spares); at++) room -= PyArray_NBYTES((PyArrayObject *)PyList_GET_ITEM(spares, at));
+    return room < 0 ? 0 : PyList_Append(spares, scratch);
 }
 
 /* `bases` has the addresses of the call's arrays in place. */
 static int run_on(const Launch *launch, void **bases) {
     PyObject *scratch = NULL;
-    void *own_scratch = NULL;
     int32_t status = 0;
-    bases[ABSOLUTE] = bases[SCRATCH] = NULL, bases[STATUS] = &status;
-    if (launch->make_scratch != Py_None) {
-        if ((scratch = take_scratch(launch)) == NULL) return -1;
-        bases[SCRATCH] = PyArray_DATA((PyArrayObject *)scratch);
-    } else if (launch->scratch_bytes) {
-        if ((own_scratch = PyMem_Malloc(launch->scratch_bytes + 63)) == NULL) return PyErr_NoMemory(), -1;
-        bases[SCRATCH] = (void *)(((uintptr_t)own_scratch + 63) & ~(uintptr_t)63);
-    }
+    if (launch->scratch_bytes && (scratch = take_scratch(launch)) == NULL) return -1;
+    bases[ABSOLUTE] = NULL, bases[STATUS] = &status;
+    bases[SCRATCH] = scratch == NULL ? NULL : PyArray_DATA((PyArrayObject *)scratch);
     Py_ssize_t next = launch->keeps_gil ? run_steps(launch, 0, launch->step_count, bases) : run_freely(launch, bases);
-    PyMem_Free(own_scratch);
-    if (next >= 0 && scratch != NULL && launch->spares != Py_None && PyList_Append(launch->spares, scratch) < 0) next = -1;
+    if (next >= 0 && scratch != NULL && keep_scratch(launch, scratch) < 0) next = -1;
     Py_XDECREF(scratch);
     if (next >= 0 && status) Py_XDECREF(PyObject_CallFunction(launch->report, "ni", next - 1, status));
     return next < 0 || status ? -1 : 0;
 }
 
-/* launch(*addresses), of the inputs and then the outputs, for arrays that a table cannot spell. */
+/* launch(*addresses), of the inputs and then the outputs, for arrays that a table cannot encode. */
 static PyObject *launch_call(PyObject *object, PyObject *args, PyObject *kwargs) {
     Launch *self = (Launch *)object;
     Py_ssize_t count = PyTuple_GET_SIZE(args);
@@ -176,7 +177,7 @@ static PyObject *launch_call(PyObject *object, PyObject *args, PyObject *kwargs)
 
 static PyTypeObject LaunchType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "topi.dispatch._launcher.Launch",
+    .tp_name = "targets.runtime._launcher.Launch",
     .tp_basicsize = sizeof(Launch),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = launch_new,
@@ -216,18 +217,25 @@ static int can_write(const Launch *launch, const Signature *signature) {
     return 1;
 }
 
-static PyObject *new_output(PyObject *description) {
+static PyObject *new_output(PyObject *description, const Signature *signature) {
     PyObject *shape = PyTuple_GET_ITEM(description, 1), *steps = PyTuple_GET_ITEM(description, 2);
-    if (PyTuple_GET_ITEM(description, 3) != Py_None) return PyObject_CallNoArgs(PyTuple_GET_ITEM(description, 3));
+    PyObject *origin = PyTuple_GET_ITEM(description, 3);
+    if (origin != Py_None && !PyTuple_CheckExact(origin)) return PyObject_CallNoArgs(origin);
     PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(PyTuple_GET_ITEM(description, 0));
     npy_intp sizes[NPY_MAXDIMS], strides[NPY_MAXDIMS];
     int rank = (int)PyTuple_GET_SIZE(shape);
     for (int axis = 0; axis < rank; axis++) {
         sizes[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(shape, axis));
-        /* They leave no gaps, so the room that NumPy takes for the shape is enough. */
+        /* Those of a new array leave no gaps, so the room that NumPy takes for the shape is enough. */
         if (steps != Py_None) strides[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(steps, axis)) * PyDataType_ELSIZE(dtype);
     }
-    return PyArray_NewFromDescr(&PyArray_Type, dtype, rank, sizes, steps == Py_None ? NULL : strides, NULL, 0, NULL);
+    if (origin == Py_None) return PyArray_NewFromDescr(&PyArray_Type, dtype, rank, sizes, steps == Py_None ? NULL : strides, NULL, 0, NULL);
+    PyArrayObject *source = signature->array[PyLong_AsLong(PyTuple_GET_ITEM(origin, 0))];
+    char *first = PyArray_BYTES(source) + PyLong_AsSsize_t(PyTuple_GET_ITEM(origin, 1)) * PyDataType_ELSIZE(dtype);
+    int flags = PyTuple_GET_ITEM(origin, 2) == Py_True ? PyArray_FLAGS(source) & NPY_ARRAY_WRITEABLE : 0;
+    PyObject *view = PyArray_NewFromDescr(&PyArray_Type, dtype, rank, sizes, strides, first, flags, NULL);
+    if (view != NULL && PyArray_SetBaseObject((PyArrayObject *)view, Py_NewRef(source)) < 0) Py_CLEAR(view);
+    return view;
 }
 
 /* Gives the result, and puts the address of each output in `buffers`. */
@@ -239,8 +247,9 @@ static PyObject *make_result(const Launch *launch, const Signature *signature, v
     }
     PyObject *result = launch->is_tuple ? PyTuple_New(count) : Py_None;
     for (Py_ssize_t at = 0; result != NULL && at < count; at++) {
-        PyObject *output = new_output(PyTuple_GET_ITEM(launch->outputs, at));
+        PyObject *output = new_output(PyTuple_GET_ITEM(launch->outputs, at), signature);
         if (output != NULL) buffers[at] = PyArray_DATA((PyArrayObject *)output);
+        if (output != NULL && signature->adapter != NULL) Py_SETREF(output, adapt(signature->adapter, output));
         if (!launch->is_tuple) return output;
         if (output == NULL) Py_CLEAR(result);
         else PyTuple_SET_ITEM(result, at, output);

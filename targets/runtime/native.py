@@ -1,0 +1,151 @@
+"""Describes launches to `_launcher.c`, which then makes a warm call with no Python in between.
+
+Operators, `jit`, modules, ONNX's `dispatch` and the kernels of `build` each put a `call_table` in front of their
+path through Python.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from genericfunc import hitpath
+from targets.errors import UnsupportedError
+from targets.runtime import memory
+from targets.runtime.device import Spec, is_broadcast
+from targets.runtime.executable import Launch, Plan
+from targets.runtime.host import HOST, aligned
+
+try:
+    from targets.runtime import _launcher
+except ImportError:  # The install had no compiler.
+    _launcher = None  # type: ignore[assignment]
+
+_IS_BUILT = _launcher is not None and hitpath.COMPILED
+_BRIEF_CYCLES = 2000  # A kernel that takes fewer keeps the GIL: giving it up would be much of the call.
+_MOST_LAUNCHES = 1 << 17  # A longer scan is left to a loop in Python, and not written out.
+ABSOLUTE, SCRATCH, STATUS, FIRST_ARRAY = range(4)
+"""The bases of `launch.h`."""
+
+Address: TypeAlias = tuple[int, int]
+"""One of the bases, and an offset from it in bytes."""
+NativeLaunch: TypeAlias = Callable[..., None]
+"""What a table runs. It can also be called with the addresses of the inputs and the outputs."""
+
+
+class Adapter(NamedTuple):
+    """Lets a table take a type that is not NumPy's array."""
+
+    read: Callable[[Any], object] | str
+    """Gives a NumPy array on the same memory, or a tuple of such parts; or None, to leave the call to Python.
+
+    A string names an attribute that holds that. `make` is then the class, and an output is a bare instance with it set.
+    """
+    make: Callable[[Any], object] | None = None
+    """Turns an output into this type, when the call's first array has it."""
+    is_on_device: bool = False
+    """If so, `read` gives only a key, and the table's entry is a function of the list of such arrays."""
+
+
+adapters: dict[type, Any] = _launcher.adapters if _IS_BUILT else {}
+borrow = _launcher.borrow if _IS_BUILT else None
+
+
+def call_table(slow: Callable[..., Any], describe: Callable[..., object]) -> Callable[..., Any]:
+    """A callable that asks ``describe(args, kwargs)`` what to run, once for each signature.
+
+    The answer is a launch, perhaps `guarded`; None, to call `slow`; or `NotImplemented`, to call `slow` and ask again.
+    """
+    return _launcher.Table(slow, describe) if _IS_BUILT else slow
+
+
+def guarded(launch: object, checks: Sequence[Callable[[], tuple[object, ...] | None]]) -> object:
+    """A launch that holds until one of `checks` gives None. The last check gives further inputs."""
+    return (launch, *checks) if launch is not None and checks else launch
+
+
+def launch_of_plans(
+    plans: Sequence[tuple[Plan, Sequence[Address]]],
+    outputs: Sequence[Spec],
+    *,
+    is_tuple: bool,
+    scratch_bytes: int,
+    fault: Callable[[int, int], Exception],
+    in_place: Iterable[int] = (),
+) -> NativeLaunch | None:
+    """Runs plans that have no externs in turn, each with the addresses of its arrays and temporaries.
+
+    `fault` gives the error for a plan's place and its status. It must keep alive all that the addresses point to.
+    """
+    if not _IS_BUILT:
+        return None
+    steps, owners, parallel_for, cycles = [], [], 0, 0.0
+    for owner, (plan, addresses) in enumerate(plans):
+        kernels, places = plan.executable.kernels_on(HOST), [*addresses, (STATUS, 0)]
+        for launch in itertools.islice(plan.launches(), _MOST_LAUNCHES + 1):
+            kernel = kernels[launch.kernel]
+            arguments = [
+                places[argument] if type(argument) is int else argument for argument in launch.arguments
+            ]
+            steps.append((kernel.address, tuple(arguments)))
+            owners.append(owner)
+            parallel_for = kernel.parallel_for
+        if len(steps) > _MOST_LAUNCHES:
+            return None
+        cycles += plan.cycles()
+
+    def report(step: int, status: int) -> None:
+        raise fault(owners[step], status)
+
+    return _launcher.Launch(
+        tuple([(spec.dtype, spec.shape, spec.strides, _pooled(spec)) for spec in outputs]),
+        is_tuple,
+        scratch_bytes,
+        HOST.allocate,
+        HOST.pool_bytes,
+        tuple(steps),
+        parallel_for,
+        cycles < _BRIEF_CYCLES,
+        sum([1 << place for place in in_place if place < 63]),
+        report,
+    )
+
+
+def launch_of_plan(
+    plan: Plan, order: Iterable[int], outputs: Sequence[Spec], *, is_tuple: bool, in_place: Iterable[int] = ()
+) -> NativeLaunch | None:
+    """`order` has the place of each of the plan's arrays among the call's inputs and outputs."""
+    # A table has room for many sizes, so a scan is not written out for each.
+    if not plan.steps or not all(type(step) is Launch for step in plan.steps):
+        return None
+    addresses, scratch_bytes = [(FIRST_ARRAY + place, 0) for place in order], 0
+    for shape, dtype in plan.temporaries:
+        addresses.append((SCRATCH, scratch_bytes))
+        scratch_bytes += aligned(math.prod(shape) * dtype.itemsize)
+    try:
+        return launch_of_plans(
+            [(plan, addresses)],
+            outputs,
+            is_tuple=is_tuple,
+            scratch_bytes=scratch_bytes,
+            fault=lambda _, status: plan.fault(status),
+            in_place=in_place,
+        )
+    except UnsupportedError:
+        return None
+
+
+def launch_of_views(views: Iterable[tuple[int, Spec, int]], *, is_tuple: bool) -> NativeLaunch | None:
+    """Runs nothing. Each output is a view of the input at some place, from some offset in elements."""
+    outputs = tuple(
+        (spec.dtype, spec.shape, spec.steps, (source, offset, not is_broadcast(spec.shape, spec.steps)))
+        for source, spec, offset in views
+    )
+    return _launcher.Launch(outputs, is_tuple, 0, HOST.allocate, 0, (), 0, True, 0, lambda step, status: None)
+
+
+def _pooled(spec: Spec) -> Callable[[], object] | None:
+    """What allocates an array that is too large to leave to NumPy."""
+    if math.prod(spec.shape) * spec.dtype.itemsize < memory.SMALLEST_POOLED:
+        return None
+    return lambda: HOST.wrap(memory.empty(HOST, *spec))
