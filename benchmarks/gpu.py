@@ -38,13 +38,22 @@ def queued(function: Callable[[], object], calls: int = CALLS) -> Callable[[], N
     return run
 
 
+def check(name: str, ours, theirs) -> None:
+    """No test has arrays this large, so a result is compared on the card before it is timed."""
+    tolerance = {"float16": 2e-3, "float32": 1e-4, "int32": 0}[ours.dtype.name]
+    error, largest = (float(abs(array).max()) for array in (ours - theirs, theirs))
+    if not error <= tolerance * largest:
+        raise SystemExit(f"{name}: ours differs from CuPy's by {error:.3g}, in values up to {largest:.3g}.")
+
+
 def case(name, operator, formula, *arrays, copies=True):
     """The copy moves as many bytes as the operator must, so its ratio is the share of the bandwidth reached."""
     import cupy
 
+    check(name, result := operator(*arrays), formula(cupy, *arrays))
     peers = {"CuPy": lambda: formula(cupy, *arrays)}
     if copies:
-        source = cupy.zeros((sum(array.nbytes for array in arrays) + operator(*arrays).nbytes) // 2, "uint8")
+        source = cupy.zeros((sum(array.nbytes for array in arrays) + result.nbytes) // 2, "uint8")
         peers["copy"] = source.copy
     if torch := torch_on_the_card():
         torch.compiler.reset()
@@ -77,6 +86,7 @@ def sparse_products() -> Iterator[Case]:
     for rows, matrix in sparse.matrices():
         for columns, dense in sparse.operands():
             a, x = cupyx.scipy.sparse.csr_matrix(matrix), cupy.asarray(dense)
+            check("CSR", topi.matmul(a, x), a @ x)
             ours, theirs = queued(lambda a=a, x=x: topi.matmul(a, x)), queued(lambda a=a, x=x: a @ x)
             yield Case(f"CSR {sparse.SIZE}, {rows} rows, x {columns}", ours, {"CuPy": theirs}, CALLS)
 
@@ -85,6 +95,7 @@ def product_of_bytes() -> Case:
     import cupy
 
     a, b = cupy.asarray(np.random.default_rng(0).integers(-128, 128, (2, 1024, 1024), "int8"))
+    check("int8", topi.matmul(a, b, dtype="int32"), a.astype(float) @ b.astype(float))
     peers = {}
     if torch := torch_on_the_card():
         c, d = torch.from_dlpack(a), torch.from_dlpack(b)
@@ -120,6 +131,7 @@ def cases() -> Iterator[Case | Figure]:
     yield case("swiglu, 8192 x 8192", injective.swiglu, lambda xp, a, b: a / (1 + xp.exp(-a)) * b, x, r)
     yield case("softmax, 8192 x 8192", topi.softmax, reductions.softmax, x)
     yield case("sum of rows, 8192 x 8192", lambda x: topi.sum(x, axis=1), lambda xp, x: x.sum(1), x)
+    yield case("sum of columns, 8192 x 8192", lambda x: topi.sum(x, axis=0), lambda xp, x: x.sum(0), x)
     for dtype in ("float32", "float16"):
         a = x[:4096, :4096].astype(dtype, order="C")
         yield case(

@@ -25,6 +25,8 @@ def cases() -> Iterator[Case | Figure]:
         if torch := torch_on_the_card():
             eager = model.network().eval().requires_grad_(False).cuda()
             tensors = {key: torch.from_dlpack(array) for key, array in inputs.items()}
-            for label, network in (("torch", eager), ("torch.compile", torch.compile(eager))):
+            # In this mode it replays a CUDA graph, as a module of ours does.
+            compiled = torch.compile(eager, mode="reduce-overhead")
+            for label, network in (("torch", eager), ("torch.compile", compiled)):
                 peers[label] = queued(functools.partial(network, **tensors))
         yield Case(name, queued(functools.partial(module, **inputs)), peers, CALLS)

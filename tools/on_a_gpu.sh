@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
 # tools/on_a_gpu.sh [PART ...] runs what needs an NVIDIA card, from a bare checkout and with no network.
-# docs/hardware.md says what the machine must have. With no PART it runs all of these, the most informative first:
+# docs/hardware.md says what the machine must have. With no PART it runs all of these:
 #
 #   first         the back end's own tests, and the demo
 #   tests         every CUDA test
+#   opencl        the OpenCL tests, on NVIDIA's driver
+#   onnx          ONNX's node cases
 #   models        MiniLM and ResNet-50, with random weights, against ONNX Runtime
 #   bench         operators beside CuPy and PyTorch
-#   onnx          ONNX's node cases
-#   opencl        the OpenCL tests, on NVIDIA's driver
 #   bench-models  the two models beside PyTorch
 #
+# The checks (tests, opencl, onnx and models) run side by side. The other parts are timed, so each runs alone.
 # Each is stopped after $LIMIT seconds (540), and leaves $OUT/PART.log (in out/gpu) and a line in $OUT/summary.txt.
 #
 # tools/on_a_gpu.sh wheels [PYTHON_VERSION] is for a machine with a network. It fetches the small packages that the
@@ -17,8 +18,8 @@
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python3} out=${OUT:-out/gpu} site=$PWD/build/gpu-site
-jobs=${JOBS:-$(nproc)}
-all_parts=(first tests models bench onnx opencl bench-models)
+jobs=${JOBS:-$((($(nproc) + 1) / 2))}
+all_parts=(first tests opencl onnx models bench bench-models)
 
 fetch_wheels() {
   local wanted platforms=()
@@ -85,9 +86,9 @@ run_part() {
       run_tests -m cuda tests/targets/cuda tests/simulator tests/examples/test_photo_edges.py ;;
     tests) run_tests -m cuda ;;
     models) "$python" tools/onnx_models.py minilm-untrained resnet50-untrained --target cuda ;;
-    bench) "$python" -m benchmarks gpu ;;
     onnx) "$python" tools/onnx_cases.py --target cuda --jobs "$jobs" ;;
     opencl) run_tests -m opencl ;;
+    bench) "$python" -m benchmarks gpu ;;
     bench-models) "$python" -m benchmarks gpu_models ;;
   esac
 }
@@ -106,16 +107,34 @@ export JAX_PLATFORMS=cpu PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 python jobs site
 export -f require run_tests run_part
 set_up > >(tee "$out/${parts[0]}.log") 2>&1 || exit
 
-status=0
-for part in "${parts[@]}"; do
-  start=$SECONDS
+# Gives a part's outcome as its status, and as a line of the summary.
+attempt() {
+  local start=$SECONDS outcome
   # An interruption, so that pytest still reports what it found.
-  timeout --signal INT --kill-after 20 "${LIMIT:-540}" bash -c 'run_part "$0"' "$part" 2>&1 | tee "$out/$part.log"
-  case ${PIPESTATUS[0]} in
+  timeout --signal INT --kill-after 20 "${LIMIT:-540}" bash -c 'run_part "$0"' "$1" > "$out/$1.log" 2>&1
+  case $? in
     0) outcome=passed ;;
-    124 | 137) outcome="ran out of time" status=1 ;;
-    *) outcome=failed status=1 ;;
+    124 | 137) outcome="ran out of time" ;;
+    *) outcome=failed ;;
   esac
-  echo "$part: $outcome, in $((SECONDS - start)) s" | tee -a "$out/summary.txt"
+  cat "$out/$1.log"
+  echo "$1: $outcome, in $((SECONDS - start)) s" | tee -a "$out/summary.txt"
+  [ "$outcome" = passed ]
+}
+
+status=0 checks=() timed=()
+for part in "${parts[@]}"; do
+  case $part in
+    first) attempt first || status=1 ;;
+    bench*) timed+=("$part") ;;
+    *) checks+=("$part") ;;
+  esac
 done
+running=()
+for part in "${checks[@]}"; do
+  OMP_NUM_THREADS=1 attempt "$part" &
+  running+=($!)
+done
+for process in "${running[@]}"; do wait "$process" || status=1; done
+for part in "${timed[@]}"; do attempt "$part" || status=1; done
 exit $status
