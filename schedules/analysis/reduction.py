@@ -17,6 +17,9 @@ from schedules.te.tensor import ComputeOp, Tensor
 
 _SHORTEST_ROW = 8
 
+RowAxes = dict[Axis, Axis]
+"""For each axis that tells rows apart, the axis of one stage that stands for it."""
+
 
 @attrs.frozen(eq=False)
 class ReductionChain:
@@ -111,7 +114,7 @@ def _with_rows(
     if host.op.reduction is not None and is_inner_reduction(schedule, host) != along:
         return ReductionChain(host, rows, {})
     for stage in earlier:
-        if (axes := row_axes_for_all(stage, readers[stage], own)) is None:
+        if (axes := row_axes(stage, ((read, own.get(reader)) for reader, read in readers[stage]))) is None:
             continue
         others = [axis for axis in stage.op.axis if axis not in set(axes.values()) and axis.extent is not ONE]
         if stage.op.reduction is not None:
@@ -125,26 +128,22 @@ def _with_rows(
     return ReductionChain(host, rows, {stage: axes for stage, axes in own.items() if stage is not host})
 
 
-def row_axes_for_all(
-    stage: Stage, uses: Sequence[tuple[Stage, Read | None]], own: dict[Stage, dict[Axis, Axis]]
-) -> dict[Axis, Axis] | None:
-    """As `row_axes`, if there are `uses` and all agree. `own` has the row's axes for each reader."""
-    found = [
-        row_axes(stage, read, own[reader]) if reader in own and read is not None else None
-        for reader, read in uses
-    ]
-    distinct = {None if each is None else tuple(map(id, each.values())) for each in found}
-    return found[0] if len(distinct) == 1 else None
+def row_axes(stage: Stage, uses: Iterable[tuple[Read | None, RowAxes | None]]) -> RowAxes | None:
+    """The stage's axis for each of a row's, if it has uses, and all take each of those axes as it is.
 
-
-def row_axes(stage: Stage, read: Read, readers: dict[Axis, Axis]) -> dict[Axis, Axis] | None:
-    """The stage's axis for each of the row's, if `read` takes each of them as it is."""
-    found = {}
-    for row, axis in readers.items():
-        places = [place for place, index in enumerate(read.operands) if axis in index.variables]
-        if len(places) != 1 or read.operands[places[0]] is not axis:
+    A use is a read of the stage, with the axes that stand for the row in the reader.
+    """
+    found: RowAxes | None = None
+    for read, readers in uses:
+        if read is None or readers is None:
             return None
-        found[row] = stage.op.axis[places[0]]
+        found = found or {}
+        for row, axis in readers.items():
+            places = [place for place, index in enumerate(read.operands) if axis in index.variables]
+            if len(places) != 1 or read.operands[places[0]] is not axis:
+                return None
+            if found.setdefault(row, own := stage.op.axis[places[0]]) is not own:
+                return None
     return found
 
 

@@ -1,13 +1,20 @@
 """Finds two contractions with only work on rows between them, as in attention."""
 
+import math
+from collections.abc import Sequence
+
 import attrs
 
-from schedules.analysis.contraction import Contraction, match_contraction
-from schedules.analysis.reduction import has_fixed_ranges, is_unscheduled, readers_of, row_axes_for_all
+from schedules.analysis.contraction import Contraction
+from schedules.analysis.dataflow import StageGraph, Vertex, downstream
+from schedules.analysis.reduction import has_fixed_ranges, is_unscheduled, row_axes
 from schedules.ir import dtypes
+from schedules.ir.cost import low_estimate
 from schedules.ir.expr import ONE, Axis
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
+
+_SHALLOW = 256  # Multiplications for each value between the products. Beside more, storing it costs little.
 
 
 @attrs.frozen(eq=False)
@@ -20,48 +27,66 @@ class Strips:
     """The axis of the first contraction that picks a row."""
     last_rows: Axis
     """The same axis of the second."""
+    vertices: Sequence[Vertex]
+    """Internal: the stages from the first product to the last."""
 
 
 def dependents_of(schedule: Schedule, stage: Stage) -> list[Stage]:
     """The stages that depend on this one, in order."""
     reached, found = set(stage.destinations), []
-    for each in schedule.stages:
-        if not reached.isdisjoint(each.op.input_tensors):
-            reached.update(each.destinations)
-            found.append(each)
+    for later in schedule.stages:
+        if not reached.isdisjoint(later.op.input_tensors):
+            reached.update(later.destinations)
+            found.append(later)
     return found
 
 
 def match_strips(first: Contraction) -> Strips | None:
-    """The contraction that follows `first`, if only work on whole rows lies between them."""
-    schedule, between = first.schedule, [first.stage]
-    for stage in (each for each in dependents_of(schedule, first.stage) if not each.is_inlined):
-        if (last := match_contraction(schedule, stage)) is not None:
+    """The later contraction that can take this one's result a few rows at a time, if there is one."""
+    vertices = StageGraph.of(first.schedule).vertices
+    return strips_from(next(vertex for vertex in vertices if vertex.pattern.stage is first.stage))
+
+
+def strips_from(start: Vertex) -> Strips | None:
+    first, last, between = start.pattern.contraction, None, [start]
+    for end, is_all in downstream(start) if first else ():
+        if end.pattern.is_anchor and end.pattern.contraction:
+            last = end.pattern.contraction if is_all else None
             break
-        between.append(stage)
-    else:
+        between.append(end)
+    if not (first and last and any(vertex.pattern.is_reduction for vertex in between[1:])):
         return None
-    if not any(is_unscheduled(each) and each.op.reduction is not None for each in between[1:]):
-        return None
-    if not all(is_unscheduled(each) and has_fixed_ranges(each) and not each.is_output for each in between):
-        return None
-    if not all(dtypes.is_float(each.stage.op.body[0].dtype) for each in (first, last)):
+    if not all(dtypes.is_float(product.reduction.dtype) for product in (first, last)):
         return None
     for rows, columns in (last.sides, last.sides[::-1]):
         kept = [axis for axis in last.stage.op.axis if axis not in set(columns) and axis.extent is not ONE]
-        found = _traced(schedule, between, last.stage, kept) if len(rows) == 1 else None
-        if found is not None:
-            return Strips(last, found[rows[0]], rows[0])
+        found = _traced(between, end, kept) if len(rows) == 1 else None
+        if found is not None and _is_worthwhile(first, last, kept, columns):
+            return Strips(last, found[rows[0]], rows[0], [*between, end])
     return None
 
 
-def _traced(
-    schedule: Schedule, between: list[Stage], last: Stage, kept: list[Axis]
-) -> dict[Axis, Axis] | None:
+def _traced(between: Sequence[Vertex], end: Vertex, kept: Sequence[Axis]) -> dict[Axis, Axis] | None:
     """The first stage's axis for each of `kept`, if every read on the way takes them as they are."""
-    readers, own = readers_of(schedule), {last: {axis: axis for axis in kept}}
-    for stage in reversed(between):
-        if (axes := row_axes_for_all(stage, readers[stage], own)) is None:
+    own = {end: {axis: axis for axis in kept}}
+    for vertex in reversed(between):
+        stage = vertex.pattern.stage
+        if vertex.is_output or not (stage.is_inlined or is_unscheduled(stage)) or not has_fixed_ranges(stage):
             return None
-        own[stage] = axes
+        uses = [(read, own.get(reader)) for reader in vertex.consumers for read in reader.reads_of(vertex)]
+        if (axes := row_axes(stage, uses)) is None:
+            return None
+        own[vertex] = axes
     return own[between[0]]
+
+
+def _is_worthwhile(
+    first: Contraction, last: Contraction, kept: Sequence[Axis], columns: Sequence[Axis]
+) -> bool:
+    """With no batch to share out, every thread reads both other operands whole, which large weights do not repay."""
+    if len(kept) > 1 or any(axis.extent.variables for axis in last.reduction.axes):
+        return True
+    depth = sum(
+        math.prod(low_estimate(axis.extent) for axis in axes) for axes in (first.reduction.axes, columns)
+    )
+    return depth <= max(_SHALLOW, low_estimate(kept[0].extent))

@@ -1,26 +1,16 @@
 """Hands each stage of a definition to the hook for its structure."""
 
-from collections.abc import Sequence
-
 from genericfunc import GenericFunc
 from schedules.analysis.contraction import match_contraction
 from schedules.analysis.reduction import is_unscheduled, match_chain
-from schedules.generic.inlining import inline_cheap_stages
-from schedules.schedule.schedule import Schedule, create_schedule
-from schedules.te.tensor import ComputeOp, Tensor, WriteOp
-
-Outputs = Tensor | Sequence[Tensor]
-
-
-def inlined(outs: Outputs) -> Schedule:
-    schedule = create_schedule(outs)
-    inline_cheap_stages(schedule)
-    return schedule
+from schedules.generic.fusion import Outputs, fused_schedule
+from schedules.schedule.schedule import Schedule
+from schedules.te.tensor import ComputeOp, WriteOp
 
 
 def arrange(outs: Outputs, *, reductions: bool = False, contractions: bool = False) -> Schedule:
     """A hook may arrange its stage's neighbours too. What none of the others takes goes to the injective one."""
-    schedule = inlined(outs)
+    schedule = fused_schedule(outs)
     for stage in list(schedule.stages) if contractions else ():
         if match_contraction(schedule, stage) is not None:
             GenericFunc.get("schedule_contraction_from_existing")(schedule, stage.op.output(0))

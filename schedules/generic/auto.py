@@ -2,7 +2,7 @@
 
 from genericfunc import GenericFunc, generic_func
 from schedules.analysis.contraction import match_contraction
-from schedules.generic.arranging import Outputs, inlined
+from schedules.generic.fusion import Outputs, fused_schedule
 from schedules.schedule.schedule import Schedule, create_schedule
 from schedules.te.tensor import ComputeOp, ExternOp
 
@@ -10,14 +10,19 @@ from schedules.te.tensor import ComputeOp, ExternOp
 @generic_func("schedule_auto")
 def schedule_auto(outs: Outputs) -> Schedule:
     """Calls the schedule for the first of these that the definition has: an extern, a contraction, a reduction."""
-    ops = [stage.op for stage in create_schedule(outs).stages]
+    plain = create_schedule(outs)
+    ops = [stage.op for stage in plain.stages]
     if any(isinstance(op, ExternOp) for op in ops):
         name = "schedule_extern"
     elif not any(type(op) is ComputeOp and op.reduction is not None for op in ops):
         name = "schedule_injective"
+    elif _has_contraction(plain) or _has_contraction(fused_schedule(outs)):  # Inlining may reveal one.
+        name = "schedule_contraction"
     else:
-        trial = inlined(outs)
-        has_product = any(match_contraction(trial, stage) for stage in trial.stages)
-        name = "schedule_contraction" if has_product else "schedule_reduce"
+        name = "schedule_reduce"
     schedule: Schedule = GenericFunc.get(name)(outs)
     return schedule
+
+
+def _has_contraction(schedule: Schedule) -> bool:
+    return any(match_contraction(schedule, stage) for stage in schedule.stages)

@@ -1,7 +1,8 @@
 """The schedule of elementwise work, stencils, gathers and transpositions, and the hook that targets override."""
 
 from genericfunc import generic_func
-from schedules.generic.arranging import Outputs, arrange
+from schedules.generic.arranging import arrange
+from schedules.generic.fusion import Outputs
 from schedules.schedule.schedule import Schedule
 from schedules.te.tensor import Tensor
 

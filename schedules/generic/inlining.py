@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Set
 
 from schedules.generic.parameters import parameter_bytes, stage_budget
 from schedules.ir.cost import cost, estimate
@@ -21,8 +22,11 @@ STORED = "stored"
 """The tag of a stage that is not to be inlined, however cheap it is."""
 
 
-def inline_cheap_stages(schedule: Schedule) -> None:
-    """Inlines each stage for which the repeated work costs less than storing it. Reductions never are."""
+def inline_cheap_stages(schedule: Schedule, kernel_ends: Set[Stage]) -> None:
+    """Inlines each stage for which the repeated work costs less than storing it. Reductions never are.
+
+    One of `kernel_ends` is inlined only into a single elementwise reader, which then ends the kernel in its place.
+    """
     reads: dict[Stage, list[Read]] = {}
     readers: dict[Tensor, list[tuple[Stage, Read]]] = defaultdict(list)
     whole: set[Tensor] = set()
@@ -58,6 +62,7 @@ def inline_cheap_stages(schedule: Schedule) -> None:
         if (
             stage.inlining_obstacle() is None
             and stage.op.tag != STORED
+            and (stage not in kernel_ends or [root.op.reduction is None for root, _ in wanted] == [True])
             and whole.isdisjoint(stage.destinations)
             and (is_view or repeated * (own - 2) <= size * _STORING + _LAUNCHING)
             and all(weight[root] + own * count <= _LARGEST for root, count in counts.items())

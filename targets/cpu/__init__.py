@@ -33,6 +33,11 @@ def cpu_device(target: Target) -> Device:
     return HOST
 
 
+@register("schedules.streams_contractions", "cpu", priority=-100)
+def cpu_streams_contractions() -> bool:
+    return True
+
+
 @register("schedule_injective_from_existing", "cpu", priority=-100)
 def cpu_injective(s: "Schedule", out: "Tensor") -> "Schedule":
     from targets.cpu.injective import arrange

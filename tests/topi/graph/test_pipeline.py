@@ -5,6 +5,7 @@ import topi
 from genericfunc import ArgumentError, Target
 from schedules import te
 from topi.graph import passes
+from topi.graph.transforms.layout import choose_layouts
 from topi.graph.transforms.simplify import (
     fold_batch_norms,
     fold_constants,
@@ -81,6 +82,18 @@ def test_channels_are_last_between_convolutions_and_no_kernel_converts_or_packs(
     assert graph.orders[graph.nodes[0].outputs[0]] == (0, 2, 3, 1) and graph.outputs[0] not in graph.orders
     module = checked(model, x)
     assert len(module.report().kernels) == 2 and module(x).flags.c_contiguous
+
+
+def test_a_layout_follows_its_axes_through_an_operator_that_permutes_them(normal):
+    @topi.operator
+    def doubled_with_channels_second_last(x):
+        n, c, h, w = x.shape
+        return te.compute((n, h, c, w), lambda b, y, k, z: 2 * x[b, k, y, z])
+
+    channels_last = normal(2, 5, 6, 3).transpose(0, 3, 1, 2)
+    graph = topi.capture(lambda x: -doubled_with_channels_second_last(x), channels_last)
+    with Target("cpu"):
+        assert choose_layouts(graph).orders[graph.nodes[0].outputs[0]] == (0, 1, 3, 2)
 
 
 def test_a_plugin_adds_a_pass_for_its_target(x):

@@ -32,7 +32,7 @@ from topi.graph.ir.nodes import Graph, Node, Value, key_of, variables_of
 from topi.graph.runtime.delegates import SubgraphDelegate
 from topi.graph.runtime.program import Choice, Compute, Delegated, Operand, Port, Step, Storage
 from topi.graph.runtime.transfers import copy_steps, twin
-from topi.graph.transforms.binding import Binding, OpPattern, binding_of
+from topi.graph.transforms.binding import Binding, binding_of
 from topi.graph.transforms.compounds import is_claimed
 
 Progress = Callable[[int, int], object]
@@ -204,7 +204,7 @@ class Assembler:
         members = node.members if node.members and not is_claimed(node) else (node,)
         calls = [(each, binding_of(each)) for each in members]
         self.choices += [_choice(each, binding, target) for each, binding in calls]
-        if len(calls) == 1 and calls[0][1].role is OpPattern.VIEW and self._add_view(node, slots, target):
+        if len(calls) == 1 and calls[0][1].is_view and self._add_view(node, slots, target):
             return
         inside = {value for each in members for value in each.outputs}
         inputs = list(

@@ -18,7 +18,7 @@ from targets.machine import facts
 from topi.core.operator import Operator
 from topi.graph.ir.nodes import Graph, Node, Value
 from topi.graph.runtime.delegates import Delegate, SubgraphDelegate
-from topi.graph.transforms.binding import OpPattern, binding_of
+from topi.graph.transforms.binding import binding_of
 
 Selector = str | Operator
 """A node's name, or an operator for all its nodes."""
@@ -167,7 +167,7 @@ class Placement:
                     sum(map(_nbytes, node.outputs)) / _BYTES_A_SECOND,
                 )
                 for node in nodes
-                if (binding := binding_of(node)).role is not OpPattern.VIEW
+                if not (binding := binding_of(node)).is_view
             )
         return copies, seconds / own.cores * (1 - 1 / delegate.speedup)
 

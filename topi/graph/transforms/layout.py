@@ -4,42 +4,48 @@ A layout is only strides, and every kernel reads any. So no conversion is a kern
 convolution reads the input as it lies, and the last kernel writes the output row-major.
 """
 
+import functools
+
 import attrs
 
 from schedules.ir.cost import estimate
 from targets.machine import facts
-from topi.graph.ir.nodes import Graph, Node, Order, Value
-from topi.graph.transforms.binding import OpPattern, binding_of
+from topi.graph.ir.nodes import Graph, Order, Value
+from topi.graph.transforms.binding import Binding, binding_of
 from topi.graph.transforms.compounds import is_claimed
 from topi.ops import views
 
 
 def choose_layouts(graph: Graph) -> Graph:
     """Puts a convolution's channels last where vectors can run along them, and passes that on to its readers."""
-    nodes = [
-        each
+    bindings = {
+        member: binding_of(member)
         for node in graph.nodes
-        for each in (node.members if node.members and not is_claimed(node) else [node])
-    ]
-    flat = attrs.evolve(graph, nodes=tuple(nodes))
-    has_vectors, outputs = facts().vector_bytes > 0, graph.output_set
-    orders: dict[Value, Order] = {each: _order(each) for each in graph.inputs if each.strides is not None}
-    for node in nodes:
-        binding, (value, *others) = binding_of(node), node.outputs
-        if others or value in outputs or binding.role in (OpPattern.OPAQUE, OpPattern.VIEW):
+        for member in (node.members if node.members and not is_claimed(node) else [node])
+    }
+    flat, moves = attrs.evolve(graph, nodes=tuple(bindings)), functools.cache(_moves)
+    has_vectors = facts().vector_bytes > 0
+    orders = {value: _order(value) for value in graph.inputs if value.strides is not None}
+    for node, binding in bindings.items():
+        value, *others = node.outputs
+        if others or value in graph.output_set or not binding.stages or binding.is_view:
             continue
-        roles = {binding_of(reader).role for reader in flat.readers[value]}
-        if OpPattern.OPAQUE in roles or roles == {OpPattern.VIEW}:
+        readers = [bindings[reader] for reader in flat.readers[value]]
+        anchors = [stage for stage in binding.stages if stage.is_anchor]
+        space = max((stage.window_axes for stage in anchors if len(stage.reads) > 1), default=0)
+        order = None
+        if readers and (
+            all(reader.is_view for reader in readers) or not all(reader.stages for reader in readers)
+        ):
             order = _for_permutation(flat, value)
-        elif has_vectors and 0 < binding.window_axes < value.ndim:
-            channels = value.ndim - binding.window_axes - 1
+        elif has_vectors and 0 < space < value.ndim:
+            channels = value.ndim - space - 1
             order = (*range(channels), *range(channels + 1, value.ndim), channels)
-        elif binding.role is OpPattern.CONTRACTION and len(node.inputs) > 1:
-            order = None
-        else:
-            order = next(
-                (orders[each] for each in node.inputs if each in orders and each.ndim == value.ndim), None
-            )
+        elif not anchors or len(node.inputs) == 1:
+            for place, source in enumerate(node.inputs):
+                if source in orders and source.ndim == value.ndim:
+                    order = tuple(moves(binding, place)[axis] for axis in orders[source])
+                    break
         if order is not None and order != tuple(range(value.ndim)):
             orders[value] = order
     return attrs.evolve(graph, orders=orders)
@@ -50,15 +56,34 @@ def _order(value: Value) -> Order:
     return tuple(sorted(range(value.ndim), key=lambda axis: -estimate(strides[axis])))
 
 
+def _moves(binding: Binding, place: int) -> list[int]:
+    """The output's axis for each axis of an input of the same rank. Those that follow no one axis keep their order."""
+    (output,) = binding.outputs
+    follows = {output: [{axis} for axis in range(output.ndim)]}
+    for stage in reversed(binding.stages):
+        own = dict(
+            zip(stage.op.axis, next(filter(None, map(follows.get, stage.destinations)), ()), strict=False)
+        )
+        for tensor, reads in stage.reads.items():
+            for axis, found in enumerate(follows.setdefault(tensor, [set() for _ in tensor.shape])):
+                found.update(
+                    *(own.get(variable, ()) for read in reads for variable in read.operands[axis].variables)
+                )
+    followed = enumerate(follows.get(binding.inputs[place], ()))
+    sources = {min(found): axis for axis, found in followed if len(found) == 1}
+    moved = {axis: to for to, axis in sources.items()}
+    left = (axis for axis in range(output.ndim) if axis not in sources)
+    return [moved[axis] if axis in moved else next(left) for axis in range(output.ndim)]
+
+
 def _for_permutation(graph: Graph, value: Value) -> Order | None:
     """The order in which the value's one reader, a permutation that must end up row-major, copies nothing."""
-    reader: Node
     reader, *others = graph.readers[value]
     if others or reader.operator is not views.permute_dims or reader.call.has_symbols:
         return None
     (permuted,), axes = reader.outputs, reader.arguments["axes"]
     if permuted not in graph.output_set and not any(
-        each.operator is views.reshape for each in graph.readers[permuted]
+        node.operator is views.reshape for node in graph.readers[permuted]
     ):
         return None
     order = tuple(int(axis) % value.ndim for axis in (range(value.ndim)[::-1] if axes is None else axes))

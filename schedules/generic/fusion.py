@@ -1,0 +1,88 @@
+"""The fuser, which decides where one kernel ends and the next begins. A model and a definition both ask it.
+
+`stored_vertices` picks the values that go to memory, and a model is cut into groups of nodes there. Between those
+values, `fused_schedule` inlines what is cheap, and a target's hooks attach the rest to the loops of its consumer.
+"""
+
+from collections.abc import Sequence, Set
+
+from genericfunc import generic_func
+from schedules.analysis.dataflow import StageGraph, Vertex, downstream
+from schedules.analysis.strips import strips_from
+from schedules.generic.inlining import inline_cheap_stages
+from schedules.schedule.schedule import Schedule, create_schedule
+from schedules.te.tensor import Tensor
+
+Outputs = Tensor | Sequence[Tensor]
+
+
+@generic_func("schedules.streams_contractions")
+def streams_contractions() -> bool:
+    """Whether the current target's hook makes one kernel of the two contractions that `match_strips` finds."""
+    return False
+
+
+def fused_schedule(outs: Outputs) -> Schedule:
+    """A schedule with no directives but inlining, ready for the hooks."""
+    schedule = create_schedule(outs)
+    if any(stage.inlining_obstacle() is None for stage in schedule.stages):
+        stored = stored_vertices(StageGraph.of(schedule))
+        inline_cheap_stages(schedule, {vertex.pattern.stage for vertex in stored})
+    return schedule
+
+
+def stored_vertices(graph: StageGraph) -> set[Vertex]:
+    """Those that end a kernel: each anchor's epilogue, and each chain of reductions whose result is read often."""
+    anchored: set[Vertex] = set()
+    for vertex in graph.vertices:  # An anchor inside a model's node lasts until that node ends.
+        if vertex.pattern.is_anchor or any(
+            producer in anchored and not producer.is_boundary for producer in vertex.producers.values()
+        ):
+            anchored.add(vertex)
+    stored = set()
+    for vertex in [
+        vertex for vertex in reversed(graph.vertices) if vertex in anchored and vertex.is_boundary
+    ]:
+        epilogue = _epilogue(vertex, anchored)
+        anchored.update(epilogue)
+        stored.add(epilogue[-1])
+    stored |= _chain_ends(graph, anchored)
+    # Resolved first, so that a mere question is not listed among the schedules that a call went through.
+    if anchored and streams_contractions.resolve()():
+        streamed: set[Vertex] = set()
+        for vertex in graph.vertices:
+            if vertex.pattern.is_anchor and vertex not in streamed and (strips := strips_from(vertex)):
+                streamed.update(strips.vertices)
+                stored.difference_update(strips.vertices[:-1])
+    return stored
+
+
+def _epilogue(anchor: Vertex, taken: Set[Vertex]) -> list[Vertex]:
+    """The anchor, and the longest run of elementwise consumers after which only the last is needed."""
+    run, length = [anchor], 1
+    for vertex, is_all in downstream(anchor):
+        inside = (tensor for tensor, producer in vertex.producers.items() if producer in run)
+        if run[-1].is_output or vertex in taken or not vertex.pattern.pointwise.issuperset(inside):
+            break
+        run.append(vertex)
+        if is_all and vertex.is_boundary:
+            length = len(run)
+    return run[:length]
+
+
+def _chain_ends(graph: StageGraph, anchored: Set[Vertex]) -> set[Vertex]:
+    """The last stage after a reduction, where an anchor or a reduction with other rows reads it next."""
+    operands: set[Vertex] = set()
+    for vertex in reversed(graph.vertices):
+        pattern, producers = vertex.pattern, vertex.producers
+        if vertex in anchored or (vertex in operands and (pattern.is_view or not vertex.is_boundary)):
+            operands.update(producers.values())
+        elif pattern.is_reduction:
+            operands.update(producers[tensor] for tensor in pattern.broadcast if tensor in producers)
+    chained: set[Vertex] = set()
+    ends: set[Vertex] = set()
+    for vertex in graph.vertices:
+        follows = vertex.pattern.is_reduction or not chained.isdisjoint(vertex.producers.values())
+        if follows and vertex not in anchored:
+            (ends if vertex in operands and vertex.is_boundary else chained).add(vertex)
+    return ends

@@ -1,0 +1,59 @@
+"""One fuser serves a definition and a graph, so the same work gets the same kernels however it is cut up."""
+
+import pytest
+
+import topi
+from genericfunc import Target
+from schedules import schedule_auto, te
+from topi.graph.transforms.fuse import fuse
+
+
+def attention(q, k, v):
+    return topi.matmul(topi.softmax(topi.multiply(topi.matmul(q, k), 0.25)), v)
+
+
+def normalised_between_products(x, a, b):
+    return topi.matmul(topi.softmax(topi.tanh(topi.matmul(x, a))), b)
+
+
+def vector_through_two_layers(x, a, b):
+    return topi.matmul(topi.tanh(topi.matmul(x, a)), b)
+
+
+def residual_then_rows(x, w, r):
+    return topi.softmax(topi.add(topi.matmul(x, w), r))
+
+
+def stored_shapes(outputs):
+    """The shape of what each kernel writes, leaving out the operands that hooks pack."""
+    stages = schedule_auto(outputs).stages
+    roots = [stage for stage in stages if not stage.is_inlined and stage.attachment is None]
+    return [
+        stage.destinations[0].shape for stage in roots if not stage.op.name.endswith((".packed", ".operand"))
+    ]
+
+
+CASES = [
+    ("cpu", attention, [(4, 64, 16), (4, 16, 96), (4, 96, 16)], 1),
+    ("cpu", attention, [(64, 16), (16, 96), (96, 16)], 1),
+    ("cuda", attention, [(4, 64, 16), (4, 16, 96), (4, 96, 16)], 3),
+    ("cpu", normalised_between_products, [(64, 512), (512, 96), (96, 512)], 3),
+    ("cpu", vector_through_two_layers, [(64,), (64, 96), (96, 128)], 2),
+    ("cpu", residual_then_rows, [(64, 32), (32, 96), (64, 96)], 2),
+]
+
+
+@pytest.mark.parametrize(("target", "function", "shapes", "count"), CASES)
+def test_a_graph_is_cut_where_one_definition_stores(target, function, shapes, count):
+    inputs = [te.placeholder(shape) for shape in shapes]
+    with Target(target):
+        cuts = [node.outputs[0].shape for node in fuse(topi.capture(function, *inputs)).nodes]
+        assert cuts == stored_shapes(function(*inputs)) and len(cuts) == count
+
+
+def test_an_epilogue_is_stored_in_place_of_the_product_that_several_passes_read():
+    x, w, r = (te.placeholder((64, 64)) for _ in range(3))
+    with Target("cpu"):
+        product = topi.matmul(x, w)
+        schedule = schedule_auto(topi.softmax(added := topi.add(product, r)))
+    assert schedule[product].is_inlined and not schedule[added].is_inlined
