@@ -19,6 +19,7 @@ from schedules.lowering.nest import Nest
 from schedules.lowering.placement import check_attachments
 from schedules.lowering.storage import Loop, Place, Workspace
 from schedules.lowering.work import cycles
+from schedules.schedule.nested import flattened, nested_schedules
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Tensor, WriteOp
@@ -62,26 +63,30 @@ def buffer_for(tensor: Tensor) -> Buffer:
 def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -> Program:
     check_arguments(schedule, args)
     listed = {each: buffer_for(each) for each in args if isinstance(each, Tensor)}
-    needed_whole = {
-        each for stage in schedule.stages if isinstance(stage.op, ExternOp) for each in stage.op.inputs
-    }
-    stored = [stage for stage in schedule.stages if _is_stored(stage, listed.keys() | needed_whole)]
-    check_attachments(schedule.stages)
-    inner = {each: buffer_for(each) for stage in stored for each in stage.destinations if each not in listed}
+    all_stages, aliases = flattened(schedule)
+    needed_whole = {x for stage in all_stages if isinstance(stage.op, ExternOp) for x in stage.op.inputs}
+    needed_whole.update(listed, aliases.values())
+    stored = [stage for stage in all_stages if _is_stored(stage, needed_whole)]
+    check_attachments(all_stages)
+    destinations = (aliases.get(tensor, tensor) for stage in stored for tensor in stage.destinations)
+    inner = {tensor: buffer_for(tensor) for tensor in destinations if tensor not in listed}
+    buffers = listed | inner
+    buffers |= {alias: buffers[tensor] for alias, tensor in aliases.items()}
+    replaced = [op for level in nested_schedules(schedule) for op in level.replaced]
     parameters = tuple(listed[each] if isinstance(each, Tensor) else each for each in args)
-    elements = Elements(listed | inner, parameters, Buffer("status", "int32", (ONE,)))
-    tensors = [*listed, *(each for stage in schedule.stages for each in stage.destinations)]
+    elements = Elements(buffers, parameters, Buffer("status", "int32", (ONE,)))
+    tensors = [*listed, *(each for stage in all_stages for each in stage.destinations)]
     sizes = dict.fromkeys(convert(size) for each in tensors for size in each.shape)
     known = Ranges().assuming(*(size >= 0 for size in sizes), *guards())
-    order = {stage: place for place, stage in enumerate(schedule.stages)}
+    order = {stage: place for place, stage in enumerate(all_stages)}
     suspects: dict[Stage, set[Expr]] = {}
     temporaries = list(inner.values())
     accesses: list[Access] = []
     steps: list[Step] = []
     numbers = itertools.count()
 
-    for replaced in schedule.replaced:
-        _settle(replaced, known, accesses)
+    for original in replaced:
+        _settle(original, known, accesses)
 
     def kernel(stage: Stage, *, with_time: bool) -> Kernel:
         extents = tuple(axis.extent for axis in stage.op.axis)
@@ -110,7 +115,7 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
         return Kernel(symbol, stage.op.name, body, (), extents, threads, ranges, cycles(body, fixed))
 
     is_stored = set(stored).__contains__
-    for _, group in itertools.groupby(schedule.stages, key=lambda stage: id(_time_of(stage))):
+    for _, group in itertools.groupby(all_stages, key=lambda stage: id(_time_of(stage))):
         stages = list(group)
         time, kept = _time_of(stages[0]), set(filter(is_stored, stages))
         in_one_kernel = time is None or (len(kept) == 1 and _columns_are_apart(stages))
@@ -135,7 +140,7 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
             made = [Repeat(time, time.start, time.start + time.extent, kernels)]
         steps += made
 
-    declared = [*schedule.replaced, *(each.op for each in schedule.stages if not each.is_derived)]
+    declared = [*replaced, *(each.op for each in all_stages if not each.is_derived)]
     written = (value for op in declared if isinstance(op, ComputeOp) for value in op.expressions)
     return Program(
         name,

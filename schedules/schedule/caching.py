@@ -13,7 +13,7 @@ from schedules.te.tensor import ComputeOp, Tensor, WriteOp, redeclared, redirect
 
 def reading(op: ComputeOp, others: Mapping[Tensor, Tensor]) -> ComputeOp:
     """`op`, with the same axes, reading `others` in place of their keys."""
-    changed = redeclared(op, body=redirected(op.body, others), choose=None)[0].op
+    changed = redeclared(op, body=redirected(op.body, others), calls=())[0].op
     assert isinstance(changed, ComputeOp)
     return changed
 
@@ -41,6 +41,6 @@ def write_through(stage: Stage, scope: str) -> tuple[ComputeOp, ComputeOp]:
 
 def copying(op: ComputeOp, values: tuple[Expr, ...]) -> ComputeOp:
     """An operation with the outputs and the spatial axes of `op`, that gives `values`."""
-    copy = attrs.evolve(op, body=values, reduce_axis=(), choose=None)
+    copy = attrs.evolve(op, body=values, reduce_axis=(), calls=())
     copy.declare([each.shape for each in op.outputs], [each.dtype for each in op.outputs])
     return copy

@@ -11,7 +11,7 @@ from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 
 _PLAIN = (str, int, float, type(None))
-_IGNORED = frozenset({"serial", "variables", "choose"})
+_IGNORED = frozenset({"serial", "variables", "calls"})
 """What counts objects, what follows from the rest, and what has been asked by the time there is a schedule."""
 
 

@@ -11,6 +11,7 @@ from schedules.schedule.caching import reading, write_through
 from schedules.schedule.rfactor import factor_reduction
 from schedules.schedule.stage import Stage
 from schedules.te.declaration import copy_of
+from schedules.te.inner_calls import implementation_of
 from schedules.te.tensor import ComputeOp, Operation, Tensor, WriteOp, operations_behind
 
 
@@ -28,7 +29,7 @@ class Schedule:
         """Internal: computed tensors that have no stage, because the caller supplies them."""
         self._stages: dict[Operation, Stage] = {}
         wanted = set(self.outputs)
-        chosen = functools.cache(_implementation)
+        chosen = functools.cache(implementation_of)
         for op in operations_behind(self.outputs, chosen):
             self._stages[op] = Stage(op)
             for part in op.parts:
@@ -142,12 +143,6 @@ class Schedule:
 
 def _one_or_several(tensors: Sequence[Tensor]) -> Any:
     return tuple(tensors) if len(tensors) > 1 else tensors[0]
-
-
-def _implementation(op: Operation) -> Operation:
-    while op.choose is not None and (other := op.choose()) is not None:
-        op = other
-    return op
 
 
 def create_schedule(ops: Any) -> Schedule:

@@ -1,6 +1,7 @@
 """Tensor expressions: say what each element of a result is, and leave the loops to a schedule."""
 
 from schedules.ir.expr import Axis, Expr, Read, Reduce, Var
+from schedules.schedule.nested import ScheduledOp
 from schedules.schedule.schedule import Schedule, create_schedule
 from schedules.schedule.stage import Stage, thread_axis
 from schedules.te.declaration import compute, const, extern, placeholder, reduce_axis, size_var, var
@@ -82,6 +83,7 @@ __all__ = [
     "Read",
     "Reduce",
     "Schedule",
+    "ScheduledOp",
     "Stage",
     "Tensor",
     "Var",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import attrs
 
@@ -163,6 +163,13 @@ for _method in ("__neg__", "__abs__", "__lt__", "__le__", "__gt__", "__ge__", "a
     setattr(_Row, _method, _forward(_method))
 
 
+class OverridableCall(Protocol):
+    """Internal: a call of an operator on tensors, which each target may implement in its own way."""
+
+    def implementation(self) -> Sequence[Tensor] | None:
+        """The tensors that replace the call's results on the current target; None if nothing overrides it."""
+
+
 @attrs.frozen(eq=False, repr=False, kw_only=True)
 class Operation:
     """What produces one tensor or several."""
@@ -173,8 +180,8 @@ class Operation:
     """Any text that its author gave it."""
     strides: Shape | None = None
     """Internal: of each output, in elements; None for row-major."""
-    choose: Callable[[], Operation | None] | None = None
-    """Internal: for an operator's result, what computes the same outputs on the current target, if not this."""
+    calls: tuple[tuple[OverridableCall, slice], ...] = ()
+    """Internal: the calls that returned its outputs, the outermost first, each with their place among its results."""
     outputs: list[Tensor] = attrs.field(factory=list, init=False)
     """The tensors that it produces."""
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from schedules.loops import ONE, Buffer, Expr, Extern, Program, Var, buffer_for, check_arguments
-from schedules.te import Axis, ComputeOp, PlaceholderOp, Schedule, Tensor, const, create_schedule
+from schedules.te import Axis, ComputeOp, PlaceholderOp, Schedule, ScheduledOp, Tensor, const, create_schedule
 from targets.backend import Compiler, Facts
 from targets.reference.evaluator import evaluate
 
@@ -22,6 +22,8 @@ class Interpreter(Compiler):
         values: list[Expr] = [size for buffer in buffers.values() for size in buffer.shape]
         # Directives are ignored, but not what operators have registered for this target.
         plain = create_schedule(outputs).stages
+        for stage in plain:  # It grows meanwhile.
+            plain += create_schedule(stage.op.results).stages if isinstance(stage.op, ScheduledOp) else []
         chosen = {stage.origin_op: stage.op for stage in plain}
         for op in chosen.values():
             values += [const(size) for tensor in op.outputs for size in tensor.shape]

@@ -13,7 +13,16 @@ import numpy as np
 from genericfunc.errors import ArgumentError, InvalidValueError
 from schedules import DefinitionError, dtypes
 from schedules.loops import Expr, Var
-from schedules.te import ComputeOp, ExternOp, Operation, OrderedOp, PlaceholderOp, Tensor, operations_behind
+from schedules.te import (
+    ComputeOp,
+    ExternOp,
+    Operation,
+    OrderedOp,
+    PlaceholderOp,
+    ScheduledOp,
+    Tensor,
+    operations_behind,
+)
 from targets.reference.formula import Array, Formula, Points, scalar
 from targets.reference.stages import prepare, run_as_total
 from targets.runtime.externs import check_filled
@@ -43,7 +52,10 @@ def evaluate(
             held[op.output(0)] = _given(op.output(0), arrays, points)
             continue
         held.update({tensor: _allocate(tensor, points) for tensor in op.outputs})
-        if isinstance(op, ExternOp):
+        if isinstance(op, ScheduledOp):
+            given = {placeholder: held[tensor] for placeholder, tensor in op.arguments.items()}
+            held.update(zip(op.outputs, evaluate(op.results, given, scalars, chosen), strict=True))
+        elif isinstance(op, ExternOp):
             filled = [held[each] for each in op.outputs]
             check_filled(op.name, op.function([_read_only(held[each]) for each in op.inputs], filled), filled)
         else:

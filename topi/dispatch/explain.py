@@ -18,6 +18,7 @@ from topi.core import csr
 from topi.core.arguments import Arguments
 from topi.core.keys import DispatchKey, inputs_of, passed_over
 from topi.core.operator import Operator, in_progress
+from topi.dispatch.choices import Choice, choice_of
 from topi.dispatch.explanation import Copy, OperatorExplanation
 from topi.dispatch.implementations import candidates_for
 from topi.dispatch.prepared import PreparedCall
@@ -31,6 +32,11 @@ def explanation(ready: PreparedCall, operator: Operator, arguments: Arguments) -
     with ready.target:
         chosen, rejected, rejected_schedules = judged(operator, ready.target, args, kwargs)
     chosen, rejected = _as_decided(ready.selection, chosen, rejected)
+    selection, is_tuned = ready.selection, ready.selection.record is not None
+    choice = choice_of(
+        operator, ready.target, selection.implementation, selection.scheduler, is_tuned, compiled.inner
+    )
+    chosen = _with_other_overrides(chosen, choice)
     inputs = inputs_of(Arguments(args, kwargs))
     types, layouts = tuple(dtypes.named(each.dtype) for each, _ in inputs), tuple(each for _, each in inputs)
     executable = compiled.executable
@@ -46,6 +52,7 @@ def explanation(ready: PreparedCall, operator: Operator, arguments: Arguments) -
         rejected,
         plugins.failures(plugin_names(ready.asked)) + ready.warnings,
         dispatch_key=DispatchKey(operator.name, ready.home.name, types, layouts),
+        choice=choice,
         schedule=compiled.schedule,
         rejected_schedules=rejected_schedules,
         copies=tuple(copies),
@@ -114,6 +121,15 @@ def _as_decided(
         else:
             rejected.append(candidate)
     return chosen, tuple(rejected)
+
+
+def _with_other_overrides(chosen: Candidate, choice: Choice) -> Candidate:
+    """Where the definition runs, an override may still apply: of its schedule, or of an operator inside."""
+    notes = [f"{choice.schedule} overrides its schedule"] if choice.schedule_key else []
+    if names := dict.fromkeys(inner.operator for inner in choice.inner if inner.is_overridden):
+        notes.append(f"an override runs in its call of {' and '.join(names)}")
+    is_misleading = notes and chosen.reason == "no override applies"
+    return attrs.evolve(chosen, reason="; ".join(notes)) if is_misleading else chosen
 
 
 def _estimates(ready: PreparedCall, chosen: Candidate) -> dict[str, float]:

@@ -10,6 +10,9 @@ from genericfunc.tracing import GenericCall
 from schedules.ir.program import Extern, Program
 from targets.tuning.records import Record
 from topi.core.keys import DispatchKey
+from topi.dispatch.choices import Choice
+
+_LABEL = 10  # The width of the column of labels.
 
 
 @attrs.frozen
@@ -30,6 +33,8 @@ class OperatorExplanation(Explanation):
     """What a call of an operator runs. Print it for a summary, and `source` or `loops` for the code."""
 
     dispatch_key: DispatchKey
+    choice: Choice | None = None
+    """The implementation and the schedule that run, with the choices for the operators inside in its `inner`."""
     schedule: tuple[GenericCall, ...] = ()
     """The generic functions that arranged its loops, and the operators that it calls, in the order of their choice."""
     rejected_schedules: tuple[Candidate, ...] = ()
@@ -65,12 +70,15 @@ class OperatorExplanation(Explanation):
             each.name if each.key is None else f"{each.name} [{each.key}: {name_of(each.implementation)}]"
             for each in self.schedule
         )
+        choice = self.choice
+        tree = choice.lines() if choice and (choice.inner or choice.schedule_key) else ()
         kernels = len(self.loops.kernels) if self.loops else 0
         state = "cached" if self.cached else "not compiled yet"
         code = f"{kernels} generated, in {len(self.source.splitlines())} lines; {state}"
         rows = {
             "key": str(self.dispatch_key),
             "fallback": self.fallback,
+            "calls": "\n".ljust(_LABEL + 1).join(tree),
             "schedule": " > ".join(steps),
             "unused": "; ".join(f"{each.name} ({each.reason})" for each in self.rejected_schedules),
             "copies": "; ".join(map(str, self.copies)) or "none",
@@ -80,7 +88,10 @@ class OperatorExplanation(Explanation):
             "tuned": self.record and _told(self.record, spelled(self.record.seconds)),
         }
         return "\n".join(
-            [Explanation.__str__(self), *(f"{name + ':':10}{text}" for name, text in rows.items() if text)]
+            [
+                Explanation.__str__(self),
+                *(f"{name + ':':{_LABEL}}{text}" for name, text in rows.items() if text),
+            ]
         )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from genericfunc import Target, signatures
 from genericfunc.registry import Registration
-from schedules import DefinitionError, te
+from schedules import DefinitionError, ScheduleError, te
 from schedules.ir.promotion import convert
 from schedules.te.declaration import copy_of
 from schedules.te.tensor import operations_behind
@@ -145,6 +145,16 @@ def implemented(
     return Results(found.tensors, meaning.container)
 
 
+def scheduled(scheduler: Registration, outputs: Sequence[te.Tensor]) -> te.Schedule:
+    follow(scheduler.function)
+    schedule = scheduler.function(list(outputs))
+    if not isinstance(schedule, te.Schedule):
+        raise ScheduleError(
+            f"{scheduler.name} at {scheduler.location} must return a schedule, not {schedule!r}."
+        )
+    return schedule
+
+
 def as_extern(
     name: str, function: Callable[..., Any], meaning: Results, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Results:
@@ -176,7 +186,7 @@ def as_extern(
 
 def _takes_out(function: Callable[..., Any]) -> bool:
     try:
-        return hasattr(function, "register_kernel") or "out" in signatures.of(function).parameters
+        return isinstance(function, Operator) or "out" in signatures.of(function).parameters
     except (TypeError, ValueError):
         return False
 

@@ -1,75 +1,98 @@
-"""An operator that is called on tensors, as it is inside another's definition."""
+"""An operator that is called on tensors, as it is inside another's definition.
 
-import functools
-from collections.abc import Callable
-from typing import Any
+The call gives the definition's tensors at once. What implements it is chosen only when those tensors are scheduled,
+because the target need not be known before then.
+"""
 
-from genericfunc import Target, scope
+from collections.abc import Callable, Sequence
+
+from genericfunc import Target
+from genericfunc.registry import Registration
 from genericfunc.tracing import GenericCall, record
-from schedules import te
-from schedules.te.declaration import copy_of
-from schedules.te.tensor import Operation, redeclared
+from schedules import knobs, te
+from schedules.schedule.nested import ScheduledOp
+from schedules.te.inner_calls import results_of_call
 from topi.core.arguments import Arguments
-from topi.core.operator import Operator, in_progress, within
-from topi.core.shapes import same_shape
-from topi.dispatch.implementations import Results, as_extern, defined, implemented
-from topi.dispatch.select import select
+from topi.core.operator import Operator
+from topi.dispatch.choices import InnerCall, Resolved, choice_of, inner_choices
+from topi.dispatch.implementations import Results, defined, implemented, scheduled
+from topi.dispatch.select import Candidates, select
+
+Operands = Callable[[], Sequence[object]]
+Finish = Callable[[te.Tensor], te.Tensor]
 
 
-def call_on_tensors(operator: Operator, arguments: Arguments) -> Any:
+def call_on_tensors(operator: Operator, arguments: Arguments) -> object:
     """The definition's tensors. Scheduling them puts the target's implementation in their place."""
-    args, kwargs, around = arguments.args, arguments.kwargs, in_progress.get()
-    meaning = defined(operator, args, kwargs)
-
-    @functools.cache
-    def results_on(target: Target, choices: object) -> Results | None:
-        with within(around):
-            selection = select(operator, target, args, kwargs)
-            chosen = selection.implementation
-            record(GenericCall(operator.name, target, chosen.key, chosen.function))
-            # Inside one of the operator's own overrides, its schedule is already at work.
-            if selection.scheduler.key is not None and not any(x in around for x in operator._chain(target)):
-                return as_extern(operator.__name__, operator, meaning, args, kwargs)
-            return None if chosen.key is None else implemented(operator, chosen, meaning, args, kwargs)
-
-    def choose() -> Results | None:
-        target = scope.current_target()
-        return None if target is None else results_on(target, scope.choices())
-
-    return meaning.packed(remembering(meaning, choose).tensors)
+    meaning = defined(operator, arguments.args, arguments.kwargs)
+    return meaning.packed(results_of_call(_WrittenCall(operator, arguments, meaning), meaning.tensors))
 
 
-def remembering(meaning: Results, choose: Callable[[], Results | None]) -> Results:
-    """`meaning`, whose operations ask `choose` for other results when they are scheduled."""
-    first = meaning.tensors[0].op
-    # Whatever computes them instead has to fit in one stage.
-    is_one_stage = all(same_shape(each.shape, first.outputs[0].shape) for each in first.outputs)
-    if tuple(first.outputs) == meaning.tensors and _stands_alone(first) and is_one_stage:
-        tensors = redeclared(first, choose=lambda: _replacement(choose(), slice(None), first))
-        return Results(tuple(tensors), meaning.container)
-    each_alone = []
-    for place, tensor in enumerate(meaning.tensors):
-        op = (
-            tensor.op
-            if _stands_alone(tensor.op) and tensor.op.num_outputs == 1
-            else copy_of(tensor, tensor.name).op
+def stands_for(stage: te.Tensor, operator: Operator, operands: Operands, finish: Finish) -> te.Tensor:
+    """Declares that `stage` means ``finish(operator(*operands()))``, so that an override of `operator` computes it.
+
+    Where nothing overrides `operator`, `stage` is kept. It can be better than the call, since it need not reshape
+    the operands, nor round them and the result to a half type.
+    """
+    return results_of_call(_ImpliedCall(operator, stage, operands, finish), [stage])[0]
+
+
+class _WrittenCall(InnerCall):
+    """A call that a definition makes."""
+
+    def __init__(self, operator: Operator, arguments: Arguments, meaning: Results) -> None:
+        super().__init__(operator)
+        self._arguments, self._meaning = arguments, meaning
+
+    def _resolve(self, target: Target) -> Resolved:
+        operator, arguments = self._operator, self._arguments
+        selection = select(operator, target, arguments.args, arguments.kwargs)
+        chosen, scheduler = selection.implementation, selection.scheduler
+        record(GenericCall(operator.name, target, chosen.key, chosen.function))
+        # Inside one of the operator's own overrides, its schedule is already at work.
+        if scheduler.key is not None and not set(self._around).isdisjoint(operator._chain(target)):
+            scheduler = operator.candidates(target)[1][-1]
+        if scheduler.key is None:
+            results = implemented(operator, chosen, self._meaning, arguments.args, arguments.kwargs).tensors
+            tensors = None if chosen.key is None else results
+        else:
+            record(GenericCall(f"{operator.name}.schedule", target, scheduler.key, scheduler.function))
+            with knobs.setting(selection.knobs):
+                op = self._under_own_schedule(chosen, scheduler)
+            results, tensors = op.results, tuple(op.outputs)
+        inner = inner_choices(target, results, arguments.arrays)
+        choice = choice_of(operator, target, chosen, scheduler, selection.record is not None, inner)
+        return Resolved(tensors, choice, arguments.arrays)
+
+    def _under_own_schedule(self, chosen: Registration, scheduler: Registration) -> ScheduledOp:
+        """The schedule is given the operator alone, on placeholders, as it is in an eager call."""
+        operator, inputs = self._operator, self._arguments.arrays
+        placeholders = [te.placeholder(x.shape, x.dtype, x.name, strides=x.op.strides) for x in inputs]
+        args, kwargs = self._arguments.rebuilt(placeholders)
+        results = implemented(operator, chosen, defined(operator, args, kwargs), args, kwargs).tensors
+        op = ScheduledOp(
+            name=operator.__name__,
+            schedule=scheduled(scheduler, results),
+            arguments=dict(zip(placeholders, inputs, strict=True)),
+            results=results,
         )
-        part = slice(place, place + 1)
-        each_alone += redeclared(op, choose=lambda part=part, op=op: _replacement(choose(), part, op))
-    return Results(tuple(each_alone), meaning.container)
-
-
-def _stands_alone(op: Operation) -> bool:
-    return type(op) in (te.ComputeOp, te.ExternOp)
-
-
-def _replacement(found: Results | None, part: slice, meaning: Operation) -> Operation | None:
-    if found is None:
-        return meaning if meaning.choose is not None else None
-    tensors = found.tensors[part]
-    op = tensors[0].op
-    if tuple(op.outputs) == tensors and _stands_alone(op):
+        op.declare([tensor.shape for tensor in results], [tensor.dtype for tensor in results])
         return op
-    copies = te.compute(tensors[0].shape, lambda *at: tuple(each(*at) for each in tensors), tensors[0].name)
-    copied: Operation = (copies[0] if isinstance(copies, tuple) else copies).op
-    return copied
+
+
+class _ImpliedCall(InnerCall):
+    """A call that a stage stands for. It is made only on a target that has an override for it."""
+
+    def __init__(self, operator: Operator, stage: te.Tensor, operands: Operands, finish: Finish) -> None:
+        super().__init__(operator)
+        self._stage, self._operands, self._finish = stage, operands, finish
+
+    def _resolve(self, target: Target) -> Resolved:
+        operator, operands = self._operator, self._operands()
+        candidates = Candidates(operator, target, operands, {})
+        chosen, scheduler = candidates.entrants[0], candidates.scheduler
+        if chosen.key is None and scheduler.key is None:
+            return Resolved(None, choice_of(operator, target, chosen, scheduler), [self._stage])
+        call = _WrittenCall(operator, Arguments(operands, {}), defined(operator, operands, {}))
+        results, choice, _ = call.on(target)
+        return Resolved(results and [self._finish(results[0])], choice, [self._stage])

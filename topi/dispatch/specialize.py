@@ -11,7 +11,7 @@ import numpy as np
 from genericfunc import Target, scope, trace
 from genericfunc.registry import Registration
 from genericfunc.tracing import GenericCall, record
-from schedules import ScheduleError, te
+from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.evaluation import Evaluator, evaluator
 from schedules.ir.expr import Expr
@@ -25,9 +25,10 @@ from topi.core.arguments import Arguments, bits_of
 from topi.core.calling import names_of
 from topi.core.operator import Operator, in_progress
 from topi.dispatch import layouts
-from topi.dispatch.implementations import Results, defined, implemented
+from topi.dispatch.choices import Choice, inner_choices
+from topi.dispatch.implementations import Results, defined, implemented, scheduled
 from topi.dispatch.variants import NothingToGainError, SpecializationCache
-from topi.state.tracking import GuardCheck, follow
+from topi.state.tracking import GuardCheck
 
 
 @attrs.frozen(eq=False)
@@ -44,6 +45,8 @@ class Compiled:
     refuses_copies: bool = False
     """Whether they must be views of the caller's own memory."""
     schedule: tuple[GenericCall, ...] = ()
+    inner: tuple[Choice, ...] = ()
+    """What runs each operator that its implementation calls."""
     in_place: frozenset[int] = frozenset()
     """The inputs that the output may be written over."""
     has_externs: bool = False
@@ -165,6 +168,7 @@ class Request:
                 if self._any_order and scheduler.key is None:
                     results = attrs.evolve(results, tensors=layouts.in_order_of(results.tensors, inputs))
                 schedule = self._schedule(results, scheduler)
+                inner = inner_choices(self.target, results.tensors)
             executable = Executable(
                 schedule, [*inputs, *results.tensors], self.target, self.operator.__name__
             )
@@ -180,6 +184,7 @@ class Request:
             _evaluator(numbers),
             executable,
             schedule=tuple(calls),
+            inner=inner,
             in_place=layouts.safe_in_place(program, len(inputs)),
             has_externs=any(isinstance(step, Extern) for step in program.steps),
             knobs=self.knobs,
@@ -211,16 +216,6 @@ def _specializations(operator: Operator) -> SpecializationCache:
         "_specializations", SpecializationCache()
     )
     return cache
-
-
-def scheduled(scheduler: Registration, outputs: Sequence[te.Tensor]) -> te.Schedule:
-    follow(scheduler.function)
-    schedule = scheduler.function(list(outputs))
-    if not isinstance(schedule, te.Schedule):
-        raise ScheduleError(
-            f"{scheduler.name} at {scheduler.location} must return a schedule, not {schedule!r}."
-        )
-    return schedule
 
 
 def with_own_functions(plan: Plan, outputs: Sequence[te.Tensor]) -> Plan | None:

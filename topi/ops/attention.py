@@ -7,11 +7,15 @@ from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
 from topi.core.shapes import same_size, written_alike
+from topi.dispatch.inner_calls import stands_for
 from topi.errors import ShapeError
+from topi.ops.activations import softmax
 from topi.ops.attributes import fits_within, is_below, real
 from topi.ops.declaring import broadcast_indices, broadcast_shape, builtin, element, tensor
+from topi.ops.linalg import Factor, as_matmul, batch_labels
 from topi.ops.precision import common_dtype, converted, floats, widened
 from topi.ops.rows import Rows
+from topi.ops.views import made
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -52,19 +56,21 @@ def scaled_dot_product_attention(
     if cap is not None and not isinstance(softcap, te.Tensor | te.Expr) and not softcap > 0:
         raise InvalidValueError(f"'softcap' must be positive, or None for no cap, not {softcap}.")
 
-    def head(at: Sequence[Any]) -> Sequence[Any]:
+    def head(at: Sequence[te.Expr]) -> Sequence[te.Expr]:
         """The query's head, and the batch before it."""
         return at[:-2] if sharing is None else (*at[:-4], at[-4] * sharing + at[-3])
 
-    def read(x: te.Tensor, at: Sequence[Any], *place: Any) -> te.Expr:
+    def read(x: te.Tensor, at: Sequence[te.Expr], *place: te.Expr) -> te.Expr:
         return widened(x(*broadcast_indices(x.shape[:-2], batch, at[: len(batch)]), *place), dtype)
 
-    def product(*at: Any) -> Any:
-        e = te.reduce_axis((0, features), "e")
-        asked = widened(q(*broadcast_indices(q.shape[:-2], heads, head(at)), at[-2], e), dtype)
-        return te.sum(asked * factor * read(k, at, at[-1], e), axis=e)
+    def scaled(*at: te.Expr) -> te.Expr:
+        return widened(q(*broadcast_indices(q.shape[:-2], heads, head(at)), *at[-2:]), dtype) * factor
 
-    def score(*at: Any) -> Any:
+    def product(*at: te.Expr) -> object:
+        e = te.reduce_axis((0, features), "e")
+        return te.sum(scaled(*at[:-1], e) * read(k, at, at[-1], e), axis=e)
+
+    def score(*at: te.Expr) -> te.Expr:
         found = products(*at) if cap is None else cap * te.tanh(products(*at) / cap)
         if mask is not None:
             entry = element(mask, (*heads, queries, keys), (*head(at), *at[-2:]))
@@ -74,21 +80,27 @@ def scaled_dot_product_attention(
             )
         return te.if_then_else(at[-1] <= at[-2], found, te.min_value(wide)) if is_causal else found
 
-    def mixture(*at: Any) -> Any:
+    def mixture(*at: te.Expr) -> object:
         s = te.reduce_axis((0, keys), "s")
         return te.sum(weights(*at[:-1], s) * read(v, at, s, at[-1]), axis=s)
 
-    products = te.compute((*lead, queries, keys), product, "products")
-    weights = softmax_or_zeros(te.compute(products.shape, score, "scores"))
-    mixed = te.compute((*lead, queries, v.shape[-1]), mixture, "mixed")
+    def as_product(stage: te.Tensor, left: te.Tensor, right: te.Tensor, axes: str) -> te.Tensor:
+        """`axes` labels the last two of `right`: ``k`` is summed over, and ``j`` is kept."""
+        rows = (*batch_labels(len(batch)), *"g" * (sharing is not None), "i")
+        second = Factor(right, (*batch_labels(right.ndim - 2), *axes), dtype)
+        return as_matmul(stage, Factor(left, (*rows, "k"), dtype), second, (*rows, "j"), dtype)
+
+    asked = made("query", (*lead, queries, features), scaled)
+    products = as_product(made("products", (*lead, queries, keys), product), asked, k, "jk")
+    weights = softmax_or_zeros(made("scores", products.shape, score))
+    mixed = as_product(made("mixed", (*lead, queries, v.shape[-1]), mixture), weights, v, "kj")
     if sharing is None:
         return converted(mixed, dtype, "attention")
-    result: te.Tensor = te.compute(
+    return made(
+        "attention",
         (*heads, *mixed.shape[-2:]),
         lambda *at: mixed(*at[:-3], at[-3] // sharing, at[-3] % sharing, *at[-2:]).astype(dtype),
-        "attention",
     )
-    return result
 
 
 def softmax_or_zeros(scores: te.Tensor) -> te.Tensor:
@@ -96,17 +108,22 @@ def softmax_or_zeros(scores: te.Tensor) -> te.Tensor:
     rows, nothing = Rows(scores.shape, (scores.ndim - 1,)), te.min_value(scores.dtype)
     greatest = rows.reduced(te.max, scores, "greatest")
 
-    def power(*at: Any) -> Any:
+    def power(*at: te.Expr) -> te.Expr:
         shift = greatest(*at[:-1])
         return te.exp(scores(*at) - te.if_then_else(shift == nothing, 0, shift))
 
-    powers = te.compute(scores.shape, power, "powers")
+    def or_zeros(shares: te.Tensor) -> te.Tensor:
+        return made(
+            "weights",
+            shares.shape,
+            lambda *at: te.if_then_else(greatest(*at[:-1]) == nothing, 0, shares(*at)),
+        )
+
+    powers = made("powers", scores.shape, power)
     total = rows.reduced(te.sum, powers, "total")
     # Any other row has exp(0) in its total.
-    weights: te.Tensor = te.compute(
-        scores.shape, lambda *at: powers(*at) / te.maximum(total(*at[:-1]), 1), "weights"
-    )
-    return weights
+    weights = made("weights", scores.shape, lambda *at: powers(*at) / te.maximum(total(*at[:-1]), 1))
+    return stands_for(weights, softmax, lambda: [scores], or_zeros)
 
 
 def _check_shapes(q: te.Tensor, k: te.Tensor, v: te.Tensor) -> None:

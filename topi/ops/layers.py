@@ -6,11 +6,14 @@ from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
 from topi.core.shapes import same_size
+from topi.dispatch.inner_calls import stands_for
 from topi.errors import ShapeError
 from topi.ops.attributes import count, fits_within, is_below
 from topi.ops.declaring import builtin, element, tensor
-from topi.ops.linalg import Factor, sum_of_products
+from topi.ops.indexing import take
+from topi.ops.linalg import Factor, contraction
 from topi.ops.precision import common_dtype, converted, widened
+from topi.ops.views import made
 
 __all__ = ["embedding", "linear"]
 
@@ -27,7 +30,12 @@ def linear(input: Any, weight: Any, bias: Any = None) -> te.Tensor:
         )
     dtype, batch, outputs = common_dtype(x, w, shifts), tuple(range(x.ndim - 1)), ("j",) * (w.ndim - 1)
     factors = [Factor(x, (*batch, "k"), dtype), Factor(w, (*outputs, "k"), dtype)]
-    product = sum_of_products(factors, (*batch, *outputs), "product")
+    product = contraction(factors, (*batch, *outputs), "product", dtype)
+    return with_bias(product, shifts, dtype)
+
+
+def with_bias(product: te.Tensor, shifts: te.Tensor | None, dtype: str) -> te.Tensor:
+    """The end of `linear`: adds the bias in the type that `product` was summed in, and rounds once."""
     if shifts is None:
         return converted(product, dtype, "linear")
     if not fits_within(shifts.shape, product.shape):
@@ -35,11 +43,10 @@ def linear(input: Any, weight: Any, bias: Any = None) -> te.Tensor:
             f"A bias of shape {shifts.shape} does not broadcast to the result's {product.shape}."
         )
 
-    def at_point(*at: Any) -> Any:
+    def at_point(*at: te.Expr) -> te.Expr:
         return (product(*at) + widened(element(shifts, product.shape, at), dtype)).astype(dtype)
 
-    result: te.Tensor = te.compute(product.shape, at_point, "linear")
-    return result
+    return made("linear", product.shape, at_point)
 
 
 @builtin
@@ -56,7 +63,11 @@ def embedding(input: Any, weight: Any, padding_idx: Any = None) -> te.Tensor:
     rows, features = table.shape
     if padding_idx is not None and is_below(rows - 1, count(padding_idx, "padding_idx", -rows)):
         raise InvalidValueError(f"'padding_idx' is {padding_idx}, and 'weight' has {rows} rows.")
-    result: te.Tensor = te.compute(
-        (*indices.shape, features), lambda *at: table(indices(*at[:-1]), at[-1]), "embedding"
-    )
-    return result
+
+    def operands() -> tuple[te.Tensor, te.Tensor, int]:
+        # Reading the number of each row refuses the negative indices that `take` would count from the end.
+        numbers = made(table.name, [rows], lambda row: row.astype(indices.dtype))
+        return table, made(indices.name, indices.shape, lambda *at: numbers(indices(*at))), 0
+
+    picked = made("embedding", (*indices.shape, features), lambda *at: table(indices(*at[:-1]), at[-1]))
+    return stands_for(picked, take, operands, lambda taken: taken)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -13,11 +13,14 @@ from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.cost import estimate
-from topi.core.shapes import same_size
+from schedules.te.tensor import Size
+from topi.core.shapes import same_shape, same_size
+from topi.dispatch.inner_calls import stands_for
 from topi.errors import AxisError, ShapeError
 from topi.ops.attributes import fixed_count
 from topi.ops.declaring import axes_of, axis_of, broadcast_shape, builtin, tensor
 from topi.ops.precision import common_dtype, converted, widened
+from topi.ops.views import flat_index, made, reshaped
 
 __all__ = ["einsum", "matmul", "tensordot", "vecdot"]
 
@@ -35,8 +38,14 @@ class Factor:
     dtype: str
 
     @property
-    def sizes(self) -> list[tuple[Hashable, Any]]:
+    def sizes(self) -> list[tuple[Hashable, Size]]:
         return list(zip(self.labels, self.values.shape, strict=True))
+
+    def at(self, place: Mapping[Hashable, te.Expr], sizes: Mapping[Hashable, Size]) -> te.Expr:
+        """Its element at an index for each label, when it is broadcast to `sizes`."""
+        return self.values(
+            *(place[label] if same_size(size, sizes[label]) else 0 for label, size in self.sizes)
+        )
 
 
 @builtin
@@ -51,8 +60,10 @@ def matmul(x1: Any, x2: Any, /, *, dtype: Any = None) -> te.Tensor:
     _check_summed("matmul", a, a.ndim - 1, b, max(b.ndim - 2, 0))
     batch = _check_batches("matmul", a, a.shape[:-2], b, b.shape[:-2])
     rows, columns = ("i",) * (a.ndim > 1), ("j",) * (b.ndim > 1)
-    left, right = (*_from_the_end(a.ndim - 2), *rows, "k"), (*_from_the_end(b.ndim - 2), "k", *columns)
-    return _product("matmul", [a, b], [left, right], (*batch, *rows, *columns), dtype)
+    left, right = (*batch_labels(a.ndim - 2), *rows, "k"), (*batch_labels(b.ndim - 2), "k", *columns)
+    dtype = common_dtype(a, b) if dtype is None else dtypes.named(dtype)
+    factors = Factor(a, left, dtype), Factor(b, right, dtype)
+    return converted(sum_of_products(factors, (*batch, *rows, *columns), "matmul"), dtype, f"matmul.{dtype}")
 
 
 @builtin
@@ -62,7 +73,7 @@ def vecdot(x1: Any, x2: Any, /, *, axis: Any = -1, dtype: Any = None) -> te.Tens
     i, j = axis_of(axis, a.ndim), axis_of(axis, b.ndim)
     _check_summed("vecdot", a, i, b, j)
     batch = _check_batches("vecdot", a, a.shape[:i] + a.shape[i + 1 :], b, b.shape[:j] + b.shape[j + 1 :])
-    left, right = _from_the_end(a.ndim - 1), _from_the_end(b.ndim - 1)
+    left, right = batch_labels(a.ndim - 1), batch_labels(b.ndim - 1)
     labels = [(*left[:i], "k", *left[i:]), (*right[:j], "k", *right[j:])]
     return _product("vecdot", [a, b], labels, batch, dtype)
 
@@ -126,42 +137,91 @@ def einsum(subscripts: str, /, *operands: Any, dtype: Any = None) -> te.Tensor:
 
 def sum_of_products(factors: Sequence[Factor], kept: Labels, name: str) -> te.Tensor:
     """One stage, in the type that it accumulates in, which sums over the labels that are not `kept`."""
-    sizes: dict[Hashable, Any] = {}
-    for label, size in (each for factor in factors for each in factor.sizes):
-        (sizes[label],) = broadcast_shape([sizes.get(label, size)], [size])
+    sizes = _sizes(factors)
     summed = {
         label: te.reduce_axis((0, size), str(label)) for label, size in sizes.items() if label not in kept
     }
 
-    def at_point(*at: Any) -> Any:
+    def at_point(*at: te.Expr) -> te.Expr:
         place = dict(zip(kept, at, strict=True)) | summed
-        elements = (
-            widened(
-                each.values(
-                    *(place[label] if same_size(size, sizes[label]) else 0 for label, size in each.sizes)
-                ),
-                each.dtype,
-            )
-            for each in factors
-        )
-        term = functools.reduce(operator.mul, elements)
+        elements = (widened(factor.at(place, sizes), factor.dtype) for factor in factors)
+        term: te.Expr = functools.reduce(operator.mul, elements)
         return te.sum(term, axis=list(summed.values()), dtype=term.dtype) if summed else term
 
-    result: te.Tensor = te.compute([sizes[label] for label in kept], at_point, name)
-    return result
+    return made(name, [sizes[label] for label in kept], at_point)
+
+
+def contraction(factors: Sequence[Factor], kept: Labels, name: str, dtype: str) -> te.Tensor:
+    """As `sum_of_products`. If that is a matrix product, an override of `matmul` for `dtype` computes it."""
+    stage = sum_of_products(factors, kept, name)
+    if len(factors) != 2 or set(factors[0].labels) <= set(kept):
+        return stage
+    return as_matmul(stage, factors[0], factors[1], kept, dtype)
+
+
+def as_matmul(stage: te.Tensor, left: Factor, right: Factor, kept: Labels, dtype: str) -> te.Tensor:
+    """Declares that `stage`, with the labels `kept`, is the product of two factors, and so a call of `matmul`.
+
+    The operands of that call are matrices of `dtype`. They have batch axes only for labels that both factors keep.
+    """
+    batch = [label for label in kept if label in left.labels and label in right.labels]
+    rows = [label for label in kept if label not in right.labels]
+    columns = [label for label in kept if label not in left.labels]
+    summed = [label for label in dict.fromkeys(left.labels) if label not in kept]
+    sizes = _sizes([left, right])
+
+    def matrices(factor: Factor, down: Sequence[Hashable], across: Sequence[Hashable]) -> te.Tensor:
+        labels, x = (*batch, *down, *across), factor.values
+        own = sizes | {label: size for label, size in factor.sizes if label in batch}
+        shape = [own[label] for label in labels]
+        if labels != factor.labels or x.dtype != dtype or not same_shape(shape, x.shape):
+            x = made(
+                x.name, shape, lambda *at: factor.at(dict(zip(labels, at, strict=True)), own).astype(dtype)
+            )
+        merged = (math.prod(sizes[label] for label in group) for group in (down, across))
+        return x if len(down) == len(across) == 1 else reshaped(x, (*shape[: len(batch)], *merged), x.name)
+
+    def finish(product: te.Tensor) -> te.Tensor:
+        if kept == (*batch, *rows, *columns) and len(rows) == len(columns) == 1:
+            return converted(product, stage.dtype, stage.name)
+
+        def at_point(*at: te.Expr) -> te.Expr:
+            place = dict(zip(kept, at, strict=True))
+            i, j = (
+                flat_index([sizes[label] for label in group], [place[label] for label in group])
+                for group in (rows, columns)
+            )
+            return product(*(place[label] for label in batch), i, j).astype(stage.dtype)
+
+        return made(stage.name, stage.shape, at_point)
+
+    return stands_for(
+        stage, matmul, lambda: (matrices(left, rows, summed), matrices(right, summed, columns)), finish
+    )
+
+
+def _sizes(factors: Sequence[Factor]) -> dict[Hashable, Size]:
+    """The size that each label broadcasts to."""
+    sizes: dict[Hashable, Size] = {}
+    for label, size in (pair for factor in factors for pair in factor.sizes):
+        (sizes[label],) = broadcast_shape([sizes.get(label, size)], [size])
+    return sizes
 
 
 def _product(
-    name: str, tensors: Sequence[te.Tensor], labels: Sequence[Labels], kept: Labels, dtype: Any
+    name: str, tensors: Sequence[te.Tensor], labels: Sequence[Labels], kept: Labels, wanted: object
 ) -> te.Tensor:
-    dtype = common_dtype(*tensors) if dtype is None else dtypes.named(dtype)
-    factors = [Factor(each, own, dtype) for each, own in zip(tensors, labels, strict=True)]
+    dtype = common_dtype(*tensors) if wanted is None else dtypes.named(wanted)
+    factors = [Factor(values, own, dtype) for values, own in zip(tensors, labels, strict=True)]
     steps = itertools.count()
 
-    def joined(group: Collection[Factor]) -> list[Factor]:
+    def joined(group: Sequence[Factor]) -> list[Factor]:
         left = _labels_left(group, factors, kept)
-        part = sum_of_products(list(group), left, f"{name}.part{next(steps)}")
-        return [Factor(part, left, dtypes.widened(dtype)), *(each for each in factors if each not in group)]
+        part = contraction(group, left, f"{name}.part{next(steps)}", dtype)
+        return [
+            Factor(part, left, dtypes.widened(dtype)),
+            *(other for other in factors if other not in group),
+        ]
 
     # An axis that only one operand has is summed first, or its length would multiply the others' work.
     for factor in list(factors) if len(factors) > 1 else ():
@@ -169,7 +229,7 @@ def _product(
             factors = joined([factor])
     while len(factors) > 2:
         factors = joined(min(itertools.combinations(factors, 2), key=lambda pair: _cost(pair, factors, kept)))
-    return converted(sum_of_products(factors, kept, name), dtype, f"{name}.{dtype}")
+    return converted(contraction(factors, kept, name, dtype), dtype, f"{name}.{dtype}")
 
 
 def _labels_left(group: Collection[Factor], factors: Sequence[Factor], kept: Labels) -> Labels:
@@ -192,7 +252,7 @@ def _cost(pair: Collection[Factor], factors: Sequence[Factor], kept: Labels) -> 
     return is_outer, after - before, math.prod(sizes.values())
 
 
-def _from_the_end(rank: int) -> Labels:
+def batch_labels(rank: int) -> Labels:
     """Labels for axes that broadcast, and so are aligned at the end."""
     return tuple(range(-rank, 0))
 
@@ -205,7 +265,7 @@ def term_labels(term: str, unnamed: int) -> Labels:
             raise InvalidValueError(
                 f"A term of einsum is letters and at most one ..., and {term!r} has {letter!r}."
             )
-    return (*before, *_from_the_end(unnamed if dots else 0), *after)
+    return (*before, *batch_labels(unnamed if dots else 0), *after)
 
 
 def operand_labels(term: str, operand: te.Tensor) -> Labels:
@@ -245,7 +305,7 @@ def _check_batches(
 ) -> Labels:
     """Gives the labels of the batch that `first` and `second` broadcast to."""
     try:
-        return _from_the_end(len(broadcast_shape(first, second)))
+        return batch_labels(len(broadcast_shape(first, second)))
     except ShapeError:
         raise ShapeError(
             f"{name} of {a.shape} and {b.shape}: the batches {first} and {second} do not broadcast."

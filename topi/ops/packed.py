@@ -8,6 +8,7 @@ from topi.core.shapes import same_size
 from topi.errors import ShapeError
 from topi.ops import scales
 from topi.ops.declaring import builtin
+from topi.ops.linalg import Factor, as_matmul, batch_labels
 from topi.ops.precision import converted, floats
 from topi.ops.views import made
 
@@ -73,7 +74,14 @@ def int4_matmul(
         (*x.shape[:-1], w.shape[1]),
         lambda *at: te.sum(x(*at[:-1], k).astype(working) * weight(k, at[-1]), axis=k),
     )
-    return converted(product, x.dtype, f"int4_matmul.{x.dtype}")
+    rows = batch_labels(x.ndim - 1)
+    left, right = (
+        Factor(x, (*rows, "k"), working),
+        Factor(made("weight", layout[0], weight), ("k", "j"), working),
+    )
+    return converted(
+        as_matmul(product, left, right, (*rows, "j"), x.dtype), x.dtype, f"int4_matmul.{x.dtype}"
+    )
 
 
 int4_matmul.keeps_bytes = True

@@ -14,11 +14,12 @@ from genericfunc import ArgumentError
 from schedules import te
 from schedules.ir import dtypes
 from topi.core.shapes import same_shape
+from topi.dispatch.inner_calls import stands_for
 from topi.errors import ShapeError
 from topi.ops import convolution, linalg, scales
 from topi.ops.declaring import builtin, tensor
 from topi.ops.parameters import one_of
-from topi.ops.precision import floats
+from topi.ops.precision import converted, floats
 from topi.ops.scales import Lookup, lookup, scale_of, zero_point_of
 from topi.ops.views import made, replaced
 from topi.ops.windows import padded, places, positions, taps, with_space
@@ -107,7 +108,12 @@ def quantized_matmul(
     `strict` is as in `quantize`.
     """
     a, b = scales.integers(a, "a", BYTES), scales.integers(b, "b", BYTES)
-    product = linalg.matmul.fdefault(a, b, dtype="int32")
+    product = stands_for(
+        linalg.matmul.fdefault(a, b, dtype="int32"),
+        linalg.matmul,
+        lambda: [converted(operand, "int32", operand.name) for operand in (a, b)],
+        lambda sums: sums,
+    )
     shape, depth = product.shape, a.shape[-1]
     batch = shape[: len(shape) - (a.ndim > 1) - (b.ndim > 1)]
     # With both axes of a matrix, whether or not an operand is a vector.

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from genericfunc import Target
+from genericfunc.registry import BUILT_IN_PRIORITY
 from schedules import te
 from schedules.ir import dtypes
 from topi.ops import layers, linalg
-from topi.ops.declaring import element
 
 Multiply = Callable[[Any, Any, Any], None]
 
@@ -52,7 +52,10 @@ def _register(key: str, library: str, multiply: Multiply) -> None:
         return serves(x1, x2, dtype=dtype)
 
     def linear_is_served(input: Any, weight: Any, bias: Any = None) -> bool:
-        return serves(input, weight, *(() if bias is None else (bias,)))
+        # Where `matmul` has another override, the definition's call of it decides.
+        implementations, schedules = linalg.matmul.candidates(Target.current())
+        is_alone = all(entry.key is None or entry.name == library for entry in (*implementations, *schedules))
+        return is_alone and serves(input, weight, *(() if bias is None else (bias,)))
 
     def matmul(x1: Any, x2: Any, /, *, dtype: Any = None) -> te.Tensor:
         return _call(library, multiply, x1, x2, linalg.matmul.fdefault(x1, x2).shape)
@@ -60,13 +63,10 @@ def _register(key: str, library: str, multiply: Multiply) -> None:
     def linear(input: Any, weight: Any, bias: Any = None) -> te.Tensor:
         shape = (*input.shape[:-1], *weight.shape[:-1])
         product = _call(library, lambda x, w, out: multiply(x, w.T, out), input, weight, shape)
-        if bias is None:
-            return product
-        result: te.Tensor = te.compute(shape, lambda *at: product(*at) + element(bias, shape, at), "linear")
-        return result
+        return layers.with_bias(product, bias, product.dtype)
 
-    linalg.matmul.register(key, matmul, when=matmul_is_served, priority=-100, name=library)
-    layers.linear.register(key, linear, when=linear_is_served, priority=-100, name=library)
+    linalg.matmul.register(key, matmul, when=matmul_is_served, priority=BUILT_IN_PRIORITY, name=library)
+    layers.linear.register(key, linear, when=linear_is_served, priority=BUILT_IN_PRIORITY, name=library)
 
 
 _register("cpu", "cblas", _cblas)

@@ -1,5 +1,6 @@
 """What `matmul` and `linear` mean when one operand is sparse."""
 
+import math
 from typing import Any
 
 from genericfunc import ArgumentError
@@ -7,10 +8,13 @@ from schedules import te
 from schedules.ir import dtypes
 from topi.core.csr import CSR, HOW_TO_ASK
 from topi.core.shapes import same_size
+from topi.dispatch.inner_calls import stands_for
 from topi.errors import ShapeError
-from topi.ops.attributes import fits_within
-from topi.ops.declaring import element, tensor
-from topi.ops.precision import common_dtype, converted, widened
+from topi.ops.declaring import tensor
+from topi.ops.layers import with_bias
+from topi.ops.linalg import matmul
+from topi.ops.precision import common_dtype, converted
+from topi.ops.views import reshaped
 from topi.sparse.checking import by_column, column_of
 from topi.sparse.rows import row_of_each, row_sums
 
@@ -54,20 +58,19 @@ def sparse_linear(input: Any, weight: Any, bias: Any = None) -> te.Tensor:
         raise ShapeError(f"linear takes a weight of the shape (outputs, inputs), not {dense.shape}.")
     axis, dtype = dense.ndim - 1, common_dtype(matrix.values, dense, shifts)
     _check_summed("linear", matrix, 1, dense, axis)
-    sums = _gathered(matrix, _moved(dense, axis, 0), dtype, "product")
-    product = _moved(sums, 0, axis if matrix is weight else 0)
-    if shifts is None:
-        return converted(product, dtype, "linear")
-    if not fits_within(shifts.shape, product.shape):
-        raise ShapeError(
-            f"A bias of shape {shifts.shape} does not broadcast to the result's {product.shape}."
-        )
-
-    def at_point(*at: Any) -> Any:
-        return (product(*at) + widened(element(shifts, product.shape, at), dtype)).astype(dtype)
-
-    result: te.Tensor = te.compute(product.shape, at_point, "linear")
-    return result
+    across = _moved(dense, axis, 0)
+    sums = _gathered(matrix, across, dtype, "product")
+    flat = (across.shape[0], math.prod(across.shape[1:]))
+    routed = stands_for(
+        sums,
+        matmul,
+        lambda: (
+            matrix,
+            converted(across if across.ndim <= 2 else reshaped(across, flat, "input"), dtype, "input"),
+        ),
+        lambda product: converted(reshaped(product, sums.shape, "product"), sums.dtype, "product"),
+    )
+    return with_bias(_moved(routed, 0, axis if matrix is weight else 0), shifts, dtype)
 
 
 def _gathered(matrix: CSR, dense: te.Tensor, dtype: str, name: str) -> te.Tensor:

@@ -12,7 +12,6 @@ import numpy as np
 import numpy.typing as npt
 
 from genericfunc import ArgumentError, Target
-from genericfunc.tracing import GenericCall
 from schedules import schedule_injective, te
 from schedules.ir.expr import ZERO, Expr
 from schedules.ir.polynomial import Polynomial
@@ -25,12 +24,13 @@ from targets.errors import NoCompilerError, UnsupportedError
 from targets.runtime.executable import Executable
 from targets.runtime.host import has_room
 from topi.dispatch import layouts
+from topi.dispatch.choices import Choice, choice_of
 from topi.dispatch.implementations import defined
 from topi.dispatch.kinds import is_on_host
 from topi.graph.compiler.kernels import CompiledKernel, FusedGroup
 from topi.graph.ir.nodes import Graph, Node, Value, key_of, variables_of
 from topi.graph.runtime.delegates import SubgraphDelegate
-from topi.graph.runtime.program import Choice, Compute, Delegated, Operand, Port, Step, Storage
+from topi.graph.runtime.program import Compute, Delegated, Operand, Port, Step, Storage
 from topi.graph.runtime.transfers import copy_steps, twin
 from topi.graph.transforms.binding import Binding, binding_of
 from topi.graph.transforms.compounds import is_claimed
@@ -327,8 +327,7 @@ def _is_whole(slot: Slot, value: Value) -> bool:
 
 
 def _choice(node: Node, binding: Binding, target: Target) -> Choice:
-    chosen, name, is_tuned = binding.chosen, node.operator.name, binding.record is not None
-    call = GenericCall(name, target, chosen.key, chosen.function)
-    return Choice(
-        node.name, name, str(target), chosen.key, chosen.name, binding.scheduler.key, is_tuned, call
+    is_tuned = binding.record is not None
+    return choice_of(
+        node.operator, target, binding.chosen, binding.scheduler, is_tuned, binding.inner, node.name
     )

@@ -19,8 +19,9 @@ from schedules.te.declaration import copy_of
 from schedules.te.tensor import dense_strides, redeclared
 from targets.reference.evaluator import evaluate
 from targets.runtime.executable import Executable, Plan
+from topi.dispatch.implementations import scheduled
 from topi.dispatch.kinds import is_interpreted
-from topi.dispatch.specialize import scheduled, with_own_functions
+from topi.dispatch.specialize import with_own_functions
 from topi.graph.compiler.lowering_cache import lowered
 from topi.graph.ir.nodes import Node, Order, Value, settled
 from topi.graph.transforms.binding import Binding
@@ -114,7 +115,7 @@ def _rounded(tensor: te.Tensor) -> te.Tensor:
 def _laid_out(tensor: te.Tensor, order: Order | None) -> te.Tensor:
     if order is None and tensor.op.strides is None:
         return tensor
-    if type(tensor.op) is not te.ComputeOp or tensor.op.num_outputs > 1 or tensor.op.choose is not None:
+    if type(tensor.op) is not te.ComputeOp or tensor.op.num_outputs > 1:
         tensor = copy_of(tensor, tensor.name)
     return redeclared(tensor.op, strides=None if order is None else dense_strides(tensor.shape, order))[0]
 

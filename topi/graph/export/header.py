@@ -85,6 +85,8 @@ class ChoiceRecord(Struct):
     implementation: str
     schedule_key: str | None
     is_tuned: bool
+    schedule: str = ""
+    inner: list["ChoiceRecord"] = []
 
 
 class BatchingRecord(Struct):

@@ -12,6 +12,7 @@ import stat
 import struct
 from collections.abc import Callable, Iterable, Sequence
 
+import attrs
 import msgspec
 import numpy as np
 from msgspec.structs import asdict
@@ -25,6 +26,7 @@ from targets.errors import OutOfMemoryError, UnsupportedError
 from targets.runtime import serialization
 from targets.runtime.executable import Executable
 from targets.runtime.host import HOST, aligned
+from topi.dispatch.choices import Choice
 from topi.dispatch.kinds import is_interpreted, is_on_host
 from topi.errors import ModuleFileError
 from topi.graph.export import header
@@ -34,7 +36,6 @@ from topi.graph.runtime.delegates import Delegate, as_delegates
 from topi.graph.runtime.program import (
     Arrive,
     Batching,
-    Choice,
     Compute,
     Delegated,
     ExecutionProgram,
@@ -293,7 +294,7 @@ class _ModuleReader:
             steps=self._steps,
             requirements={self._expressions[index]: node for index, node in stored.requirements},
             partitions=[Partition(**asdict(record)) for record in stored.partitions],
-            choices=[Choice(**asdict(record)) for record in stored.choices],
+            choices=list(map(_choice, stored.choices)),
             refusals=stored.refusals,
             origin=stored.origin,
             batchings=[Batching(**asdict(record)) for record in stored.batchings].copy,
@@ -348,3 +349,7 @@ class _ModuleReader:
                     raise ValueError(f"{record.name!r} ends a copy that no step has started")
                 return make(Arrive, fetch=fetch)
         return make(Send if isinstance(record, header.SendRecord) else Fetch)
+
+
+def _choice(record: header.ChoiceRecord) -> Choice:
+    return attrs.evolve(Choice(**asdict(record)), inner=tuple(map(_choice, record.inner)))

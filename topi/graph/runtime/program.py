@@ -12,9 +12,9 @@ import numpy as np
 import numpy.typing as npt
 
 from genericfunc import Target
-from genericfunc.tracing import GenericCall
 from schedules.ir.expr import ONE, Expr, Var
 from targets.runtime.executable import Executable, Plan
+from topi.dispatch.choices import Choice
 
 
 @attrs.frozen(eq=False)
@@ -50,21 +50,6 @@ class Port:
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.storage.dtype
-
-
-@attrs.frozen
-class Choice:
-    """What a node was bound to. A key is None where nothing overrides the default."""
-
-    node: str
-    operator: str
-    target: str
-    key: str | None
-    implementation: str
-    schedule_key: str | None = None
-    is_tuned: bool = False
-    call: GenericCall | None = attrs.field(default=None, eq=False, repr=False)
-    """As a trace has it; None in a module that was loaded."""
 
 
 @attrs.frozen(eq=False, kw_only=True)

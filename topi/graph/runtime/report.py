@@ -1,18 +1,18 @@
 """What a module runs, where and why."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from schedules.ir.program import Extern
+from topi.dispatch.choices import Choice
 from topi.dispatch.explanation import Copy
 from topi.graph.ir.nodes import type_text
 from topi.graph.ir.printing import digraph, table
 from topi.graph.runtime.plan import ExecutionPlan
 from topi.graph.runtime.program import (
     Arrive,
-    Choice,
     Compute,
     Delegated,
     ExecutionProgram,
@@ -81,12 +81,12 @@ class Report:
         for node, refusals in self.refusals.items():
             for refusal in refusals.items():
                 reasons.setdefault(refusal, []).append(node)
-        overridden = [each for each in self.choices if each.key or each.schedule_key]
         sections: dict[str, list[tuple[str, ...]]] = {
             "kernels": [(each.name, each.target, each.symbol) for each in self.kernels],
-            "overrides": [
-                (each.node, each.key or each.schedule_key or "", each.implementation) for each in overridden
-            ],
+            "overrides": _trees(choice for choice in self.choices if choice.is_overridden),
+            "inner operators": _trees(
+                choice for choice in self.choices if choice.inner and not choice.is_overridden
+            ),
             "partitions": [(each.target, _some(each.nodes), each.reason) for each in self.partitions],
             "refusals": [(target, _some(nodes), reason) for (target, reason), nodes in reasons.items()],
             "transfers": [(str(each),) for each in self.transfers],
@@ -149,6 +149,14 @@ def _kernels(step: Step) -> Iterator[Kernel]:
             yield Kernel(step.name, step.operator, str(executable.target), kernel.name, executable.source)
         for extern in (each for each in executable.program.steps if isinstance(each, Extern)):
             yield Kernel(step.name, step.operator, str(executable.target), f"{extern.label} (Python)", "")
+
+
+def _trees(choices: Iterable[Choice]) -> list[tuple[str, ...]]:
+    """A row for each distinct tree of choices, with the nodes that have it."""
+    nodes: dict[tuple[str, ...], list[str]] = {}
+    for choice in choices:
+        nodes.setdefault(tuple(choice.lines()), []).append(choice.node)
+    return [("\n    ".join([_some(names), *lines]),) for lines, names in nodes.items()]
 
 
 def _some(names: Sequence[str]) -> str:

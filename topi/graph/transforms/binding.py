@@ -21,6 +21,7 @@ from targets.builder import or_current
 from targets.errors import UnsupportedError
 from targets.tuning import records
 from topi.dispatch import layouts
+from topi.dispatch.choices import Choice, inner_choices
 from topi.dispatch.implementations import Results, defined, implemented
 from topi.dispatch.kinds import is_on_host
 from topi.dispatch.select import select, unseen
@@ -45,12 +46,16 @@ class Binding:
     work: float = 0
     """About how many additions it takes."""
     externs: tuple[te.ExternOp, ...] = ()
+    inner: tuple[Choice, ...] = ()
+    """What runs each operator that its implementation calls."""
     refusal: str | None = None
     """Why the target cannot run it."""
 
     @property
     def is_overridden(self) -> bool:
-        return self.chosen.key is not None or self.scheduler.function is not schedule_auto
+        """Whether a pass that replaced the call would hide an override, of this operator or of one inside it."""
+        keys = self.chosen.key, self.scheduler.key
+        return any(keys) or any(choice.is_overridden for choice in self.inner)
 
     @property
     def knobs(self) -> Mapping[str, Any]:
@@ -93,7 +98,8 @@ def _bind(node: Node, target: Target) -> Binding:
                 work = _work(
                     part for op in operations_behind(each.op for each in meaning.tensors) for part in op.parts
                 )
-                return _with_structure(attrs.evolve(binding, work=work), inputs, outputs, target)
+                binding = attrs.evolve(binding, work=work, inner=inner_choices(target, outputs))
+                return _with_structure(binding, inputs, outputs, target)
         except UnsupportedError as error:
             return attrs.evolve(binding, refusal=str(error))
 
