@@ -15,7 +15,6 @@ from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.evaluation import Evaluator, evaluator
 from schedules.ir.expr import Expr
-from schedules.ir.program import Extern
 from schedules.ir.promotion import convert
 from schedules.ir.symbols import Symbol
 from schedules.knobs import Settings, setting
@@ -27,6 +26,7 @@ from topi.core.operator import Operator, in_progress
 from topi.dispatch import layouts
 from topi.dispatch.choices import Choice, inner_choices
 from topi.dispatch.implementations import Results, defined, implemented, scheduled
+from topi.dispatch.kernels import lower_kernel, with_own_functions
 from topi.dispatch.variants import NothingToGainError, SpecializationCache
 from topi.state.tracking import GuardCheck
 
@@ -169,11 +169,8 @@ class Request:
                     results = attrs.evolve(results, tensors=layouts.in_order_of(results.tensors, inputs))
                 schedule = self._schedule(results, scheduler)
                 inner = inner_choices(self.target, results.tensors)
-            executable = Executable(
-                schedule, [*inputs, *results.tensors], self.target, self.operator.__name__
-            )
-        program = executable.program
-        if any(type(each) is Symbol for each in slots) and not program.kernels:
+            kernel = lower_kernel(schedule, inputs, results.tensors, self.target, self.operator.__name__)
+        if any(type(each) is Symbol for each in slots) and not kernel.executable.program.kernels:
             raise NothingToGainError("There is no kernel to compile.")
         numbers = [each for tensor in results.tensors for each in (*tensor.shape, *(tensor.op.strides or ()))]
         if self.arguments.objects:  # The operations of an inner operator hold its arguments.
@@ -182,11 +179,11 @@ class Request:
         return Compiled(
             results,
             _evaluator(numbers),
-            executable,
+            kernel.executable,
             schedule=tuple(calls),
             inner=inner,
-            in_place=layouts.safe_in_place(program, len(inputs)),
-            has_externs=any(isinstance(step, Extern) for step in program.steps),
+            in_place=kernel.in_place,
+            has_externs=kernel.has_externs,
             knobs=self.knobs,
         )
 
@@ -216,16 +213,6 @@ def _specializations(operator: Operator) -> SpecializationCache:
         "_specializations", SpecializationCache()
     )
     return cache
-
-
-def with_own_functions(plan: Plan, outputs: Sequence[te.Tensor]) -> Plan | None:
-    """`plan`, calling the functions of the externs behind `outputs`. None if those are other steps than its own."""
-    own = [stage.op for stage in te.create_schedule(outputs).stages if isinstance(stage.op, te.ExternOp)]
-    if [op.name for op in own] != [step.label for step in plan.steps if isinstance(step, Extern)]:
-        return None
-    functions = (op.function for op in own)
-    steps = [attrs.evolve(s, function=next(functions)) if isinstance(s, Extern) else s for s in plan.steps]
-    return attrs.evolve(plan, steps=tuple(steps))
 
 
 def input_names(operator: Operator, arguments: Arguments) -> list[str]:

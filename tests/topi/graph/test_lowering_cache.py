@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import genericfunc
+import schedules
 import topi
 from schedules import BoundsError, te
 from schedules.schedule.fingerprint import fingerprint
@@ -21,13 +22,13 @@ def test_a_fingerprint_changes_with_all_that_the_code_depends_on():
     assert len({digest(), digest(scale=0.0), digest(scale=-0.0), digest(factor=8), digest(dtype="int8")}) == 5
 
 
-def test_a_second_compile_lowers_nothing_and_keeps_its_checks(monkeypatch):
+def test_a_second_compile_schedules_nothing_and_keeps_its_checks(monkeypatch):
     def module():
         table, rows = te.placeholder((te.var("n"), te.var("d"))), te.placeholder((te.var("k"),), "int64")
         return topi.compile(topi.capture(lambda a, b: topi.take(a, b, axis=0) * 3, table, rows), "cpu")
 
     first, table = module(), np.arange(12, dtype="float32").reshape(4, 3)
-    monkeypatch.setattr(lowering_cache, "Executable", None)
+    monkeypatch.setattr(lowering_cache, "scheduled", None)
     second = module()
     assert second.report().kernels == first.report().kernels
     assert np.array_equal(second(table, np.array([3, 0])), table[[3, 0]] * 3)
@@ -42,3 +43,19 @@ def test_a_child_of_reference_runs_a_graph_itself():
         module = topi.compile(topi.capture(lambda x: topi.sort(x @ w), x), "slate")
     assert {each.target for each in module.report().kernels} == {"slate"}
     assert np.array_equal(module(x), x @ w)
+
+
+def test_a_second_compile_packs_its_own_weights(monkeypatch):
+    x, first, second = np.random.default_rng(0).integers(-3, 4, (3, 40, 40)).astype("float32")
+    topi.compile(topi.capture(lambda x: topi.linear(x, first), x), "cpu")
+    monkeypatch.setattr(lowering_cache, "scheduled", None)
+    module = topi.compile(topi.capture(lambda x: topi.linear(x, second), x), "cpu")
+    assert np.array_equal(module(x), x @ second.T)
+
+
+def test_a_hook_that_is_overridden_after_a_compile_is_still_asked():
+    graph, asked = topi.capture(lambda x: topi.exp(x) + 3, np.ones(77, "float32")), []
+    first = topi.compile(graph, "cpu")
+    with schedules.schedule_injective_from_existing.scoped("cpu", lambda s, out: asked.append(out) or s):
+        second = topi.compile(graph, "cpu")
+    assert asked and second.report().kernels[0].source != first.report().kernels[0].source

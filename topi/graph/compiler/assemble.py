@@ -26,8 +26,9 @@ from targets.runtime.host import has_room
 from topi.dispatch import layouts
 from topi.dispatch.choices import Choice, choice_of
 from topi.dispatch.implementations import defined
+from topi.dispatch.kernels import CompiledKernel
 from topi.dispatch.kinds import is_on_host
-from topi.graph.compiler.kernels import CompiledKernel, FusedGroup
+from topi.graph.compiler.kernels import FusedGroup, prepared_arrays
 from topi.graph.ir.nodes import Graph, Node, Value, key_of, variables_of
 from topi.graph.runtime.delegates import SubgraphDelegate
 from topi.graph.runtime.program import Compute, Delegated, Operand, Port, Step, Storage
@@ -262,7 +263,7 @@ class Assembler:
             return []
         key = routine, *[id(each.constant) for each in inputs]
         if key not in self._constants:
-            pairs = zip(routine.prepared, routine.prepare(inputs), strict=True)
+            pairs = zip(routine.prepared, prepared_arrays(routine, inputs), strict=True)
             self._constants[key] = inputs, [_constant(each.name, data, _home(target)) for each, data in pairs]
         return self._constants[key][1]
 

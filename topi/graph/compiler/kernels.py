@@ -6,22 +6,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 import numpy.typing as npt
 
 from genericfunc import Target
-from schedules import schedule_auto, te
-from schedules.analysis.constants import CONSTANT, take_out_constants
+from schedules import te
+from schedules.analysis.constants import CONSTANT
 from schedules.ir import dtypes
 from schedules.ir.expr import Var
-from schedules.ir.program import Extern
 from schedules.knobs import setting
 from schedules.te.declaration import copy_of
 from schedules.te.tensor import dense_strides, redeclared
 from targets.reference.evaluator import evaluate
 from targets.runtime.executable import Executable, Plan
-from topi.dispatch.implementations import scheduled
+from topi.dispatch.kernels import CompiledKernel, with_own_functions
 from topi.dispatch.kinds import is_interpreted
-from topi.dispatch.specialize import with_own_functions
 from topi.graph.compiler.lowering_cache import lowered
 from topi.graph.ir.nodes import Node, Order, Value, settled
 from topi.graph.transforms.binding import Binding
@@ -44,18 +43,8 @@ class FusedGroup:
         scheduler = self.calls[-1][1].scheduler
         with self.target, setting(self._knobs):
             inputs, outputs = self._tensors(sizes)
-            schedule = scheduled(scheduler, outputs)
-            has_externs = any(isinstance(stage.op, te.ExternOp) for stage in schedule.stages)
-            prepared: dict[te.Tensor, te.Tensor] = {}
-            if scheduler.function is schedule_auto and not has_externs and not is_interpreted(self.target):
-                prepared = take_out_constants(schedule)
-            read = {each for stage in schedule.stages for each in stage.op.input_tensors}
-            used = [place for place, each in enumerate(inputs) if each in read or not prepared]
-            given = [*(inputs[place] for place in used), *(each for each in prepared if each in read)]
-            names = [node.operator.__name__ for node, _ in self.calls][:_LONGEST_NAME]
-            executable, in_place = lowered(schedule, given, outputs, self.target, "_".join(names))
-        wanted = [source for tensor, source in prepared.items() if tensor in read]
-        return CompiledKernel(executable, inputs, used, wanted, in_place)
+            name = "_".join([node.operator.__name__ for node, _ in self.calls][:_LONGEST_NAME])
+            return lowered(scheduler, self._knobs, inputs, outputs, self.target, name)
 
     def plan(self, general: Executable, sizes: Mapping[Var, Any]) -> Plan:
         """With the kernels that serve all sizes, and the functions of Python that were made for these."""
@@ -120,21 +109,9 @@ def _laid_out(tensor: te.Tensor, order: Order | None) -> te.Tensor:
     return redeclared(tensor.op, strides=None if order is None else dense_strides(tensor.shape, order))[0]
 
 
-@attrs.frozen(eq=False)
-class CompiledKernel:
-    """It takes the inputs that are `used`, then the `prepared` tensors, and then the outputs."""
-
-    executable: Executable
-    inputs: Sequence[te.Tensor]
-    used: Sequence[int]
-    prepared: Sequence[te.Tensor]
-    """What its schedule computes from constants alone, such as packed weights."""
-    in_place: frozenset[int]
-
-    @property
-    def has_externs(self) -> bool:
-        return any(isinstance(step, Extern) for step in self.executable.program.steps)
-
-    def prepare(self, inputs: Sequence[Value]) -> list[npt.NDArray[Any]]:
-        pairs = zip(self.inputs, inputs, strict=True)
-        return evaluate(self.prepared, {a: b.constant for a, b in pairs if b.constant is not None}, {})
+def prepared_arrays(kernel: CompiledKernel, inputs: Sequence[Value]) -> list[npt.NDArray[np.generic]]:
+    """The data of the kernel's `prepared` tensors, for these inputs."""
+    pairs = zip(kernel.inputs, inputs, strict=True)
+    return evaluate(
+        kernel.prepared, {tensor: value.constant for tensor, value in pairs if value.constant is not None}, {}
+    )

@@ -1,62 +1,135 @@
-"""Keeps what a routine lowers to in the kernel cache. Once the binary is there, lowering is most of the wait."""
+"""Keeps lowered kernels on disk. Once a binary is cached, scheduling and lowering are most of the wait.
 
+An entry is pickled. It lies among the cache's machine code, under the same checks of its owner and its checksum.
+"""
+
+import contextlib
 import functools
-import json
-from collections.abc import Sequence
+import io
+import pickle
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import schedules
 import targets
-from genericfunc import Target
-from schedules import te
+from genericfunc import Target, registry
+from genericfunc.registry import Registration
+from genericfunc.tracing import is_tracing
+from schedules import schedule_auto, te
+from schedules.ir.expr import Expr, Var
+from schedules.ir.symbols import guards
 from schedules.schedule.fingerprint import fingerprint
 from targets import cache
-from targets.backend import ask, get_compiler, get_facts
+from targets.backend import Compiler, ask, get_compiler, get_facts
 from targets.runtime import serialization
-from targets.runtime.executable import Executable
-from topi.dispatch import layouts
+from topi.core.code import is_ours
+from topi.dispatch import kernels, layouts
+from topi.dispatch.implementations import scheduled
+from topi.dispatch.kernels import CompiledKernel, lower_kernel
 from topi.dispatch.kinds import is_interpreted
 
 
 def lowered(
-    schedule: te.Schedule,
+    scheduler: Registration,
+    knobs: Mapping[str, object],
     inputs: Sequence[te.Tensor],
     outputs: Sequence[te.Tensor],
     target: Target,
     name: str,
-) -> tuple[Executable, frozenset[int]]:
-    """The executable, and the inputs that its output may lie over."""
-    compiler, args = ask(get_compiler, target), [*inputs, *outputs]
+) -> CompiledKernel:
+    """Schedules and lowers `outputs`, unless that has been done. Call it inside `target`, with `knobs` set."""
+    compiler, is_automatic = ask(get_compiler, target), scheduler.function is schedule_auto
+    # Where only our own code schedules, the definition is key enough. A trace has to see the hooks run.
+    hooks = _hooks(target) if is_automatic and not is_tracing() else None
+    schedule = scheduled(scheduler, outputs) if hooks is None else te.create_schedule(outputs)
+    found, assumed = None, guards()
     # What a plugin's compiler generates can change with nothing here to show it.
-    is_ours = type(compiler).__module__.startswith("targets.") and not is_interpreted(target)
-    context = _code(), compiler.identity, str(target), ask(get_facts, target), name
-    found = fingerprint(context, schedule, args) if is_ours else None
-    if found is not None and (kept := cache.recalled(found[0])) is not None:
-        record = json.loads(kept)
-        expressions = serialization.read_expressions(record["expressions"], found[1])
-        executable = serialization.restore(
-            record["program"],
-            expressions,
-            target,
-            binary=compiler if record["program"]["steps"] else b"",
-            source=record["source"],
-        )
-        return executable, frozenset(record["in_place"])
-    executable = Executable(schedule, args, target, name)
-    in_place = layouts.safe_in_place(executable.program, len(inputs))
-    if found is not None:
-        writer = serialization.ExpressionWriter()
-        writer.add_all(found[1])
-        record = {"program": serialization.describe(executable, writer), "expressions": writer.rows}
-        record |= {"source": executable.source, "in_place": sorted(in_place)}
-        cache.remember(found[0], json.dumps(record).encode())
-    return executable, in_place
+    if is_ours(type(compiler).__module__) and not is_interpreted(target):
+        context = _code(), compiler.identity, str(target), ask(get_facts, target), name
+        found = fingerprint(context, is_automatic, hooks, dict(knobs), assumed, schedule, inputs, outputs)
+    if found is not None and (entry := cache.recalled(found[0])) is not None:
+        return _restored(entry, found[1], inputs, target, compiler)
+    if hooks is not None:
+        schedule = scheduled(scheduler, outputs)
+    prepares = is_automatic and not is_interpreted(target)
+    kernel = lower_kernel(schedule, inputs, outputs, target, name, prepares_constants=prepares)
+    if found is not None and len(guards()) == len(assumed):  # An entry could not add the new guards.
+        with contextlib.suppress(RecursionError):  # Some expression is too deep to pickle.
+            cache.remember(found[0], _entry(kernel, found[1]))
+    return kernel
+
+
+def _hooks(target: Target) -> list[tuple[str, str]] | None:
+    """The overrides of schedules and back ends that apply to `target`. None if another package has a say in them."""
+    hooks = [
+        hook for name, hook in list(registry.functions.items()) if name.startswith(("schedule", "targets."))
+    ]
+    # The defaults that the hooks were declared with name no module.
+    entries = [
+        (hook.name, entry) for hook in hooks for entry in hook._chain(target) if entry.key or entry.run.module
+    ]
+    if not all(is_ours(entry.run.module) and not entry.scoped for _, entry in entries):
+        return None
+    return sorted((name, entry.name) for name, entry in entries)
+
+
+class _Pickler(pickle.Pickler):
+    """Writes a kernel's inputs as their places, and expressions as bare copies, which are enough to evaluate."""
+
+    def __init__(self, file: io.BytesIO, inputs: Sequence[te.Tensor]) -> None:
+        super().__init__(file)
+        self._places = {id(tensor): place for place, tensor in enumerate(inputs)}
+
+    def persistent_id(self, value: object) -> int | None:
+        return self._places.get(id(value))
+
+    def reducer_override(self, value: object) -> Any:
+        if not isinstance(value, Expr):
+            return NotImplemented
+        return _blank, (type(value),), value.__getstate__()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, entry: bytes, inputs: Sequence[te.Tensor]) -> None:
+        super().__init__(io.BytesIO(entry))
+        self._inputs = inputs
+
+    def persistent_load(self, place: int) -> te.Tensor:
+        return self._inputs[place]
+
+
+def _blank(kind: type[Expr]) -> Expr:
+    return object.__new__(kind)
+
+
+def _entry(kernel: CompiledKernel, variables: Sequence[Var]) -> bytes:
+    writer, file = serialization.ExpressionWriter(), io.BytesIO()
+    writer.add_all(variables)
+    program = serialization.describe(kernel.executable, writer)
+    rest = kernel.used, kernel.prepared, kernel.in_place
+    has_kernels = bool(kernel.executable.program.kernels)
+    _Pickler(file, kernel.inputs).dump((program, writer.rows, kernel.executable.source, has_kernels, rest))
+    return file.getvalue()
+
+
+def _restored(
+    entry: bytes, variables: Sequence[Var], inputs: Sequence[te.Tensor], target: Target, compiler: Compiler
+) -> CompiledKernel:
+    program, rows, source, has_kernels, rest = _Unpickler(entry, inputs).load()
+    expressions = serialization.read_expressions(rows, variables)
+    executable = serialization.restore(
+        program, expressions, target, binary=compiler if has_kernels else b"", source=source
+    )
+    return CompiledKernel(executable, inputs, *rest)
 
 
 @functools.cache
 def _code() -> list[tuple[str, int, int]]:
     """Changes with any file that has a say in what is kept."""
     folders = (Path(package.__file__ or "").parent for package in (schedules, targets))
-    files = [each for folder in folders for kind in ("*.py", "*.h") for each in sorted(folder.rglob(kind))]
-    statuses = ((each.name, each.stat()) for each in (*files, Path(layouts.__file__), Path(__file__)))
-    return [(name, status.st_size, status.st_mtime_ns) for name, status in statuses]
+    files = [
+        file for folder in folders for pattern in ("*.py", "*.h") for file in sorted(folder.rglob(pattern))
+    ]
+    files += [Path(file or "") for file in (layouts.__file__, kernels.__file__, __file__)]
+    return [(file.name, status.st_size, status.st_mtime_ns) for file in files for status in [file.stat()]]
