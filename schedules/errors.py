@@ -1,5 +1,7 @@
 """The mistakes that can be made in a definition or a schedule."""
 
+from typing import Any
+
 from genericfunc import Error
 
 
@@ -9,6 +11,13 @@ class DefinitionError(Error, ValueError):
 
 class ExpressionTypeError(Error, TypeError):
     """An expression used where its type cannot serve, such as in Python's ``if``."""
+
+
+class UnknownSizeError(ExpressionTypeError):
+    """Python asked for the value of a symbolic size that has none yet."""
+
+    variables: frozenset[Any] = frozenset()
+    """The variables that the size is made of."""
 
 
 class RangeError(Error, OverflowError):

@@ -17,7 +17,7 @@ from targets.runtime.arrays import view_of
 from topi.core.aliasing import WriteError
 from topi.core.csr import is_sparse
 from topi.core.operator import Operator
-from topi.core.shapes import written_alike
+from topi.core.shapes import same_shape
 from topi.core.tracer import Tracer
 from topi.dispatch.fallback import callers_frame
 from topi.errors import CaptureError, ShapeError
@@ -209,17 +209,9 @@ def fitted(result: Any, target: Any, function: Operator) -> Any:
     """The tracer `result`, as it would be once it is written to `target`."""
     if kind_of(result.dtype) > kind_of(target.dtype):
         result._refuse(f"it is not cast to {target.dtype} in place, as in NumPy", "Write y = y + x instead.")
-    pairs = zip(result.shape, target.shape, strict=True)
-    if result.ndim != target.ndim or not all(written_alike(a, b) or _may_be_equal(a, b) for a, b in pairs):
+    if not same_shape(result.shape, target.shape):
         raise ShapeError(f"{function.name} gives the shape {result.shape}, and writes to {target.shape}.")
     return result if result.dtype == target.dtype else elementwise.astype(result, target.dtype.name)
-
-
-def _may_be_equal(size: Any, wanted: Any) -> bool:
-    """A graph's symbolic sizes are assumed to agree, and never to be 1."""
-    if any(issubclass(type(each), Expr) for each in (size, wanted)):
-        return not written_alike(wanted, 1)
-    return bool(size == wanted)
 
 
 class Traced(Methods, Tracer):
@@ -228,11 +220,6 @@ class Traced(Methods, Tracer):
     __slots__ = ()
     __hash__ = object.__hash__
     _takes_symbols = True  # Or ``rate * x`` would pin `rate`, and compile for each value.
-
-    def __len__(self) -> int:
-        if self.shape and issubclass(type(self.shape[0]), Expr):
-            self._refuse("Python cannot have its symbolic length", "Give shape[0] to an operator instead.")
-        return super().__len__()
 
     def _refuse(self, what: str, cure: str, error: type[CaptureError] = CaptureError) -> NoReturn:
         import linecache

@@ -5,5 +5,5 @@ from schedules.ir.expr import rules
 
 rules.apply, rules.astype = promotion.apply, promotion.astype
 rules.call, rules.fold = operations.call, operations.folded_value
-rules.is_known, rules.number = symbols.is_known, symbols.number
+rules.truth, rules.value_of = symbols.truth, symbols.value_of
 rules.show = text.show

@@ -69,8 +69,8 @@ class _Rules:
     astype: Callable[[Expr, DTypeLike], Expr]
     call: Callable[..., Expr]
     fold: Callable[[Call, Sequence[Scalar]], Scalar]
-    is_known: Callable[[Expr], bool]
-    number: Callable[[Expr], Scalar]
+    truth: Callable[[Expr], bool]
+    value_of: Callable[[Expr], Scalar]
     show: Callable[[Expr], str]
 
 
@@ -113,24 +113,14 @@ class Expr:
         """The value converted, as by NumPy's ``astype``."""
         return rules.astype(self, dtype)
 
-    def _known_value(self, purpose: str) -> Scalar:
-        """The value in the call being traced, which only sizes and Python scalars have."""
-        if not rules.is_known(self):
-            raise ExpressionTypeError(
-                f"Python cannot use `{self}` {purpose}: it has no value until the kernel runs.\n"
-                "For if, use te.if_then_else(condition, a, b); for and, or and not, use te.all, te.any "
-                "and ~; for min, max and the math module, use te.minimum, te.maximum, te.exp and so on."
-            )
-        return rules.number(self)
-
     def __bool__(self) -> bool:
-        return bool(self._known_value("as a truth value"))
+        return rules.truth(self)
 
     def __int__(self) -> int:
-        return int(self._known_value("as a number"))
+        return int(rules.value_of(self))
 
     def __float__(self) -> float:
-        return float(self._known_value("as a number"))
+        return float(rules.value_of(self))
 
     def __index__(self) -> int:
         if not dtypes.is_integer(self.dtype):

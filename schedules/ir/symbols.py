@@ -17,8 +17,9 @@ from typing import Any
 import attrs
 import numpy as np
 
-from schedules.ir import dtypes
-from schedules.ir.expr import Call, Const, Expr, Var, evaluate, rules
+from schedules.errors import ExpressionTypeError, UnknownSizeError
+from schedules.ir import dtypes, speculation
+from schedules.ir.expr import Call, Const, Expr, Var, evaluate, rules, varies
 
 
 @attrs.define
@@ -93,6 +94,34 @@ def number(value: Expr) -> Any:
     """For a known expression, the number if it is constant, else a `Symbol`."""
     now = evaluate(value, {each: each.value for each in value.variables})
     return Symbol(value, now) if value.variables else now
+
+
+def truth(value: Expr) -> bool:
+    """Answers Python's ``if``. Where the answer depends on sizes, it is recorded as a guard."""
+    answer = number(value) if is_known(value) else speculation.decide(value)
+    if answer is None:
+        raise _no_value(value, "as a truth value")
+    return bool(answer)
+
+
+def value_of(value: Expr) -> Any:
+    """Answers Python's ``int`` and ``float``, which only the sizes and scalars of a call can."""
+    if not is_known(value):
+        raise _no_value(value, "as a number")
+    return number(value)
+
+
+def _no_value(value: Expr, purpose: str) -> ExpressionTypeError:
+    message = (
+        f"Python cannot use `{value}` {purpose}: it has no value until the kernel runs.\n"
+        "For if, use te.if_then_else(condition, a, b); for and, or and not, use te.all, te.any "
+        "and ~; for min, max and the math module, use te.minimum, te.maximum, te.exp and so on."
+    )
+    if varies(value):
+        return ExpressionTypeError(message)
+    error = UnknownSizeError(message)
+    error.variables = value.variables
+    return error
 
 
 def _pinned(value: Any) -> Any:

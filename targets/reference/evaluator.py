@@ -12,7 +12,7 @@ import numpy as np
 
 from genericfunc.errors import ArgumentError, InvalidValueError
 from schedules import DefinitionError, dtypes
-from schedules.loops import Expr, Var
+from schedules.loops import Var
 from schedules.te import (
     ComputeOp,
     ExternOp,
@@ -21,6 +21,7 @@ from schedules.te import (
     PlaceholderOp,
     ScheduledOp,
     Tensor,
+    const,
     operations_behind,
 )
 from targets.reference.formula import Array, Formula, Points, scalar
@@ -80,7 +81,7 @@ def evaluate(
 def _shape(tensor: Tensor, points: Points) -> tuple[int, ...]:
     with np.errstate(all="ignore"):
         shape = tuple(
-            int(Formula([size])(points)[0]) if isinstance(size, Expr) else size for size in tensor.shape
+            size if type(size) is int else int(Formula([const(size)])(points)[0]) for size in tensor.shape
         )
     if min(shape, default=0) < 0:
         raise DefinitionError(f"{tensor.name!r} cannot have the shape {tensor.shape}: it comes to {shape}.")

@@ -95,7 +95,7 @@ def test_a_changed_header_is_described_or_refused_and_no_code_is_loaded(saved, m
         return json.dumps(changed_data(numbers, header)).encode()
 
     def read(changed):
-        module = save.from_bytes(sealed(changed, blobs))
+        module = topi.Module(save.from_bytes(sealed(changed, blobs)))
         assert repr(module) and save.from_bytes(save.to_bytes(module._blueprint))
         report = module.report({"n": 3})
         assert str(report) and report.dot()

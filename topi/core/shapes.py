@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from genericfunc import ArgumentError, InvalidValueError
+from schedules.ir.speculation import expect
+from schedules.ir.symbols import is_known
 from schedules.te import Expr, Tensor
-from topi.core.assuming import assume
+from schedules.te.tensor import Size
 from topi.errors import ShapeError
 
 
@@ -86,18 +88,22 @@ def _match(
     return None
 
 
-def written_alike(a: Any, b: Any) -> bool:
+def written_alike(a: Size, b: Size) -> bool:
     """Whether two sizes are sure to be equal."""
-    return a is b if isinstance(a, Expr) or isinstance(b, Expr) else bool(a == b)
+    return a is b if isinstance(a, Expr) or isinstance(b, Expr) else a == b
 
 
-def same_size(a: Any, b: Any) -> bool:
-    """For sizes that have to agree. In a graph, a symbolic one is assumed to, with anything but 0 and 1."""
-    if written_alike(a, b):
-        return True
-    is_open = any(isinstance(each, Expr) for each in (a, b))
-    return is_open and not any(type(each) is int and each < 2 for each in (a, b)) and assume(a == b)
+def holds(condition: Expr | bool) -> bool:
+    """For a condition that valid sizes meet, and that a graph therefore guards on unless it cannot hold."""
+    return expect(condition) if isinstance(condition, Expr) and not is_known(condition) else bool(condition)
 
 
-def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
+def same_size(a: Size, b: Size) -> bool:
+    """For sizes that have to agree. A graph expects its symbolic sizes to, but never to be 0 or 1."""
+    if not isinstance(a, Expr) and not isinstance(b, Expr):
+        return a == b
+    return a is b or (not any(type(size) is int and size < 2 for size in (a, b)) and holds(a == b))
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(map(same_size, a, b))

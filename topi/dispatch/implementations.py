@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -13,6 +14,7 @@ from genericfunc import Target, signatures
 from genericfunc.registry import Registration
 from schedules import DefinitionError, ScheduleError, te
 from schedules.ir.promotion import convert
+from schedules.ir.speculation import without_guards
 from schedules.te.declaration import copy_of
 from schedules.te.tensor import operations_behind
 from targets.runtime import transfers
@@ -21,7 +23,7 @@ from targets.runtime.device import View
 from targets.runtime.externs import check_filled
 from topi.core.arguments import Arguments
 from topi.core.calling import as_taken_by, unsupported_options
-from topi.core.code import is_followed
+from topi.core.code import is_followed, is_ours
 from topi.core.csr import holds_sparse
 from topi.core.keys import deciders_of
 from topi.core.operator import Operator, in_progress, within
@@ -99,7 +101,8 @@ def results_of(
         args, kwargs = checking.with_checks((args, kwargs))
     token = is_defining.set(True)
     try:
-        returned = function(*args, **kwargs)
+        trace = functools.partial(function, *args, **kwargs)
+        returned = without_guards(trace) if is_ours(getattr(function, "__module__", None)) else trace()
     finally:
         is_defining.reset(token)
     several = isinstance(returned, tuple | list)

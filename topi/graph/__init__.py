@@ -2,11 +2,11 @@
 
 from topi.graph.compiler.driver import compile
 from topi.graph.compiler.jit import jit
-from topi.graph.export.save import load
-from topi.graph.ir.interpreter import first_difference
-from topi.graph.ir.nodes import Graph, Node, Value
-from topi.graph.ir.trace import capture
-from topi.graph.module import Module
+from topi.graph.ir.capture import capture
+from topi.graph.ir.difference import first_difference
+from topi.graph.ir.graph import Graph
+from topi.graph.ir.nodes import Node, Value
+from topi.graph.module import Module, load
 from topi.graph.runtime.delegates import Delegate, SubgraphDelegate, get_delegate
 from topi.graph.transforms.compounds import Earlier, Step, compound
 from topi.graph.transforms.pipeline import passes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,9 +13,13 @@ from google.protobuf.message import DecodeError
 
 from genericfunc import ArgumentError, Target, scope
 from schedules import ExpressionTypeError
+from schedules.ir.speculation import Speculation, on_behalf_of, speculate
 from targets.builder import or_current
-from topi.graph.ir.nodes import Graph
+from topi.graph.ir.graph import Graph
+from topi.graph.ir.nodes import Value, variables_of
+from topi.graph.ir.signature import InputSignature
 from topi.graph.ir.trace import Recorder
+from topi.graph.ir.variants import GraphSource
 from topi.onnx import nibbles
 from topi.onnx.converting import Conversion, Model, missing
 from topi.onnx.dynamic import DynamicGraph
@@ -28,7 +31,6 @@ from topi.onnx.partial_eval import NeedsDataError
 from topi.onnx.signature import Place, Signature, shared_axes, signature_of, tied, values_of
 from topi.onnx.table import opset_problem
 from topi.onnx.tensors import Tensors, stored_dtype_of
-from topi.onnx.variants import ModelGraph, Source
 from topi.onnx.wire import Weights, without_weights
 
 
@@ -155,11 +157,16 @@ class _Survey:
 
 
 def _with_variants(model: Model, signature: Signature, target: Target) -> Graph:
-    """`signature` has the initializers that are listed as inputs too."""
-    required = {name: signature[name] for name in model.body.inputs}
-    overrides = scope.current_overrides()
+    """`signature` has the initializers that are listed as inputs too.
 
-    def taking(names: frozenset[str]) -> Graph:
+    A graph takes each initializer as a constant, and the axes that share a name as one size, which is what makes it
+    fast. A call that passes an initializer, gives those axes different sizes or breaks a guard converts it again.
+    """
+    required = {name: signature[name] for name in model.body.inputs}
+    optional, overrides = frozenset(signature.keys() - required.keys()), scope.current_overrides()
+    untied = list(values_of(required, {}).values())
+
+    def with_inputs(names: frozenset[str]) -> Graph:
         body = attrs.evolve(
             model.body,
             inputs=(*model.body.inputs, *sorted(names)),
@@ -168,52 +175,59 @@ def _with_variants(model: Model, signature: Signature, target: Target) -> Graph:
         with scope.under(overrides):
             return _with_variants(attrs.evolve(model, body=body), signature, target)
 
-    with target:
-        graph = _graph(model, required, by_name := tied(required))
-        if (ties := tied(required, graph.requirements)) != by_name:
-            graph = _graph(model, required, ties)
-    return graph.with_source(
-        Source(
-            model.body.inputs,
-            frozenset(signature.keys() - required.keys()),
-            [] if isinstance(graph, DynamicGraph) else list(shared_axes(required).values()),
-            taking,
-            functools.partial(DynamicGraph.of, model, required, "axes that share a name differ in size"),
-        )
-    )
+    def retrace(inputs: Sequence[Value]) -> Graph:
+        pairs = zip(untied, inputs, strict=True)
+        with scope.under(overrides), target:
+            return _graph(model, [Value(own.name, given.shape, own.dtype) for own, given in pairs])
+
+    def general(ties: Mapping[Place, str]) -> Graph:
+        inputs = list(values_of(required, ties).values())
+
+        def attempt(speculation: Speculation) -> Graph:
+            return attrs.evolve(_graph(model, inputs), guards=speculation.guards)
+
+        with target:
+            return speculate(attempt, variables_of(size for value in inputs for size in value.shape))
+
+    graph = general(by_name := tied(required))
+    if isinstance(graph, DynamicGraph):
+        graph = DynamicGraph.of(model, untied, graph.deferral)
+    elif (ties := tied(required, graph.guards)) != by_name:
+        graph = general(ties)
+    is_partial = not graph.deferral and bool(graph.guards or shared_axes(required))
+    accepted = InputSignature(model.name, {value.name: nibbles.in_bytes(value) for value in untied}, {})
+    # The source holds the weights as they came, so it is kept only if a call could need it.
+    source = GraphSource(accepted, retrace if is_partial else None, optional, with_inputs)
+    return graph.with_source(source if is_partial or optional else None)
 
 
-def _graph(model: Model, declared: Signature, ties: Mapping[Place, str]) -> ModelGraph:
-    for name in (name for name, kind in declared.items() if kind is None):
-        return DynamicGraph.of(model, declared, f"the model does not give the rank of its input {name!r}")
-    typed = list(values_of(declared, ties).values())
+def _graph(model: Model, typed: Sequence[Value]) -> Graph:
+    """`typed` are the inputs whose types the model gives."""
+    for name in sorted(set(model.body.inputs) - {value.name for value in typed}):
+        return DynamicGraph.of(model, typed, f"the model does not give the rank of its input {name!r}")
     inputs = list(map(nibbles.in_bytes, typed))
     with Recorder(inputs).active() as recorder, Conversion(model, recorder, inputs).active() as conversion:
         known = conversion.constants(model.body)
-        for own, each in zip(typed, inputs, strict=True):
-            known[each.name] = each if each is own else nibbles.Nibbles(each, own.dtype)
+        for declared, value in zip(typed, inputs, strict=True):
+            known[value.name] = value if value is declared else nibbles.Nibbles(value, declared.dtype)
         for call in model.body.calls:
             try:
-                with recorder.assuming(call.name):
+                with on_behalf_of(call.name):
                     conversion.convert(call, known)
             except NeedsDataError:
                 return DynamicGraph.of(
-                    model, declared, f"the node {call.name!r} depends on data for a shape or a branch"
+                    model, typed, f"the node {call.name!r} depends on data for a shape or a branch"
                 )
             except InferenceError as error:
                 if not _is_for_want_of_sizes(error):
                     raise
                 return DynamicGraph.of(
-                    model, declared, f"the node {call.name!r} needs the value of a symbolic size"
+                    model, typed, f"the node {call.name!r} needs the value of a symbolic size"
                 )
         outputs = model.body.outputs
         names = [name if name not in outputs[:at] else f"{name}.{at}" for at, name in enumerate(outputs)]
-        graph = recorder.graph(
-            model.name,
-            {a: nibbles.held(known[b]) for a, b in zip(names, outputs, strict=True)},
-            is_single=len(names) == 1,
-        )
-    return ModelGraph(**attrs.asdict(graph, recurse=False))
+        values = {name: nibbles.held(known[output]) for name, output in zip(names, outputs, strict=True)}
+        return Graph.recorded(recorder, model.name, values, is_single=len(names) == 1)
 
 
 def _is_for_want_of_sizes(error: BaseException | None) -> bool:

@@ -26,7 +26,6 @@ from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
 from schedules.te.tensor import operations_behind, plain
-from topi.core.assuming import assume
 from topi.dispatch.implementations import defined
 from topi.errors import ShapeError
 from topi.graph.ir import trace
@@ -36,7 +35,6 @@ from topi.graph.transforms.budget import Allowance
 from topi.graph.transforms.simplify import folded
 from topi.onnx.limits import MOST_NUMBERS, is_too_long
 from topi.ops.declaring import internal
-from topi.ops.parameters import assume_false
 
 MOST_ELEMENTS = 64
 """Of an array that is worked out as expressions, or passed between stages as numbers."""
@@ -96,7 +94,8 @@ class Knowledge:
             self._contents[value] = _array(answer[1], list(map(int, answer[0])), value.dtype)
             return self._contents[value]
         is_small = all(
-            assume_false(each.size <= MOST_ELEMENTS)
+            not isinstance(each.size, Expr)
+            and each.size <= MOST_ELEMENTS
             and (each is value or not dtypes.is_float(each.dtype.name))
             for each in sources
         )
@@ -234,13 +233,13 @@ def _cancelled(size: Expr) -> Expr:
     match size:
         case Call("floor_divide", (total, part)) if size.dtype == dtypes.INDEX and part.variables:
             whole, left = Polynomial.of(total).divided(Polynomial.of(part))
-            if not left.terms and assume(plain(part) != 0):
+            if not left.terms and plain(part) != 0:
                 return whole.expr()
     return size
 
 
 def _is_natural(size: Expr) -> bool:
-    return assume(plain(size) >= 0)
+    return bool(plain(size) >= 0)
 
 
 current: ContextVar[Knowledge] = ContextVar("topi.onnx.knowledge")

@@ -74,14 +74,14 @@ def shared_axes(signature: Signature) -> dict[str, list[Place]]:
     return {label: axes for label, axes in places.items() if len(axes) > 1}
 
 
-def tied(signature: Signature, requirements: Iterable[Expr] = ()) -> dict[Place, str]:
+def tied(signature: Signature, guards: Iterable[Expr] = ()) -> dict[Place, str]:
     """The name of the size of each axis that is one with another.
 
     A real name ties its axes. Those of a placeholder are tied only where the operators require them to be equal.
     """
     equal = [
         {each.name for each in condition.variables}
-        for condition in requirements
+        for condition in guards
         if isinstance(condition, Call)
         and condition.op == "equal"
         and all(isinstance(each, Var) for each in condition.operands)

@@ -10,7 +10,7 @@ from topi.core.shapes import same_size, written_alike
 from topi.dispatch.inner_calls import stands_for
 from topi.errors import ShapeError
 from topi.ops.activations import softmax
-from topi.ops.attributes import fits_within, is_below, real
+from topi.ops.attributes import fits_within, real
 from topi.ops.declaring import broadcast_indices, broadcast_shape, builtin, element, tensor
 from topi.ops.linalg import Factor, as_matmul, batch_labels
 from topi.ops.precision import common_dtype, converted, floats, widened
@@ -141,7 +141,7 @@ def _heads_sharing(q: te.Tensor, k: te.Tensor, v: te.Tensor) -> Any:
         many, few = q.shape[-3], k.shape[-3]
         if written_alike(many, few):
             return None
-        if not is_below(few, 1) and (isinstance(rest := many % few, te.Expr) or not rest):
+        if not few < 1 and (isinstance(rest := many % few, te.Expr) or not rest):
             return many // few
     raise ShapeError(
         "With enable_gqa, the heads are the third axis from the end. The key and the value have as many as each "

@@ -15,15 +15,10 @@ def real(value: Any, name: str, dtype: str) -> te.Expr:
     return te.const(parameters.real(value, name), dtype)
 
 
-def is_below(size: Any, least: Any) -> bool:
-    """Whether ``size < least``. A size from `te.var` is taken to be enough."""
-    return parameters.assume_false(size < least)
-
-
 def count(value: Any, name: str, least: Any) -> Any:
     """An integer that may vary between calls."""
     number = parameters.integer(value, name)
-    if is_below(number, least):
+    if number < least:
         raise InvalidValueError(f"{name!r} must be at least {least}, not {number}.")
     return number
 

@@ -8,7 +8,7 @@ from genericfunc import InvalidValueError
 from schedules import te
 from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
-from topi.ops.attributes import count, fixed_count, fixed_counts, for_each_axis, is_below
+from topi.ops.attributes import count, fixed_count, fixed_counts, for_each_axis
 from topi.ops.declaring import builtin, tensor
 from topi.ops.parameters import one_of
 from topi.ops.phases import Phases, Sums, transposed_sums
@@ -182,7 +182,7 @@ def transposed_convolution(
         )
     axes = list(map(Phases, windows_of(sizes, stride, dilation, padding), output_padding))
     space = [each.outputs(size) for size, each in zip(x.shape[-len(sizes) :], axes, strict=True)]
-    if any(is_below(size, 1) for size in (*x.shape[-len(sizes) :], *space)):
+    if any(size < 1 for size in (*x.shape[-len(sizes) :], *space)):
         raise ShapeError(
             f"A transposed convolution needs spatial sizes of at least 1. The input's shape is {x.shape}, and "
             f"after the padding is cropped the result's sizes would be {tuple(space)}."
@@ -223,7 +223,7 @@ def _is_one_for_each(bias: te.Tensor, groups: int, filters: Any) -> bool:
 
 
 def _filter_sizes(weight: te.Tensor, rank: int, groups: int) -> list[Any]:
-    if weight.ndim != rank + 2 or any(is_below(size, 1) for size in weight.shape[2:]):
+    if weight.ndim != rank + 2 or any(size < 1 for size in weight.shape[2:]):
         raise ShapeError(
             f"'weight' must have two axes of channels and {rank} of space that are not empty. "
             f"Its shape is {weight.shape}."

@@ -9,8 +9,8 @@ from schedules.ir import dtypes
 from schedules.ir.promotion import convert
 from topi.errors import ShapeError
 from topi.ops.declaring import builtin, element, shape_of, tensor
-from topi.ops.parameters import assume_false, dtype_of, integer, is_integer, one_of, real, size, sizes
-from topi.ops.views import check_broadcast, flattened, made
+from topi.ops.parameters import dtype_of, integer, is_integer, one_of, real, size, sizes
+from topi.ops.views import check_broadcast, flattened, greater, made
 
 __all__ = [
     "arange", "empty", "empty_like", "eye", "full", "full_like", "linspace", "meshgrid", "ones", "ones_like",
@@ -24,7 +24,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> te
     if stop is None:
         start, stop = 0, start
     start, stop, step = real(start, "start"), real(stop, "stop"), real(step, "step")
-    if assume_false(step == 0):
+    if step == 0:
         raise InvalidValueError("The step of arange cannot be 0.")
     if all(map(is_integer, (start, stop, step))):
         count, dtype = -((start - stop) // step), dtype_of(dtype, "int64")
@@ -34,7 +34,8 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> te
             raise InvalidValueError(f"There is no counting from {start} to {stop} by {step}.")
         count, dtype = te.ceil(steps).astype("int64"), dtype_of(dtype, "float64")
         step = (start + step) - start  # As NumPy rounds it.
-    count = te.maximum(integer(count, "stop"), 0)
+    count = integer(count, "stop")
+    count = greater(count, 0) if isinstance(count, te.Expr) else te.maximum(count, 0)
     return made("arange", (count,), lambda i: (start + i * step).astype(dtype))
 
 

@@ -12,7 +12,7 @@ from schedules.te.tensor import redeclared
 from topi.core.operator import Operator
 from topi.dispatch.layouts import NEVER_A_VIEW
 from topi.ops.declaring import builtin, builtin_view, elementwise
-from topi.ops.parameters import assume_false, is_integer
+from topi.ops.parameters import is_integer
 
 __all__ = [
     "abs", "acos", "acosh", "add", "asin", "asinh", "astype", "atan", "atan2", "atanh", "bitwise_and",
@@ -146,12 +146,7 @@ bitwise_right_shift = _binary("bitwise_right_shift", operator.rshift, "``x1 >> x
 @builtin
 def pow(x1: Any, x2: Any) -> te.Tensor:
     """``x1 ** x2``. Where an array of integers holds a negative exponent, the result is rounded toward zero."""
-    if (
-        isinstance(x1, te.Tensor)
-        and not dtypes.is_float(x1.dtype)
-        and is_integer(x2)
-        and assume_false(x2 < 0)
-    ):
+    if isinstance(x1, te.Tensor) and not dtypes.is_float(x1.dtype) and is_integer(x2) and x2 < 0:
         raise InvalidValueError(f"{x1.dtype} cannot be raised to the power {x2}. Convert it with astype.")
     return elementwise("pow", te.power, x1, x2)
 

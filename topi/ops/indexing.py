@@ -18,7 +18,7 @@ from topi.ops.declaring import (
     shape_of,
     tensor,
 )
-from topi.ops.parameters import assume_false, integer, is_integer, kind_of, one_of
+from topi.ops.parameters import integer, is_integer, kind_of, one_of
 from topi.ops.views import along, check_broadcast, made, replaced, span
 
 __all__ = ["scatter", "slice", "take", "take_along_axis"]
@@ -41,9 +41,9 @@ def spelled_out(key: Any, rank: int) -> list[Any]:
 def _checked(index: Any, length: Any, axis: int) -> Any:
     """An index that is a number, counted from the front."""
     index = integer(index, "index")
-    if assume_false(index < -length) or assume_false(index >= length):
+    if index < -length or index >= length:
         raise BoundsError(f"The index {index} is outside the axis {axis}, of size {length}.")
-    return index + length if assume_false(index < 0) else index
+    return index + length if index < 0 else index
 
 
 def _indices(value: Any) -> te.Tensor:

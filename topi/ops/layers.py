@@ -8,7 +8,7 @@ from schedules.ir import dtypes
 from topi.core.shapes import same_size
 from topi.dispatch.inner_calls import stands_for
 from topi.errors import ShapeError
-from topi.ops.attributes import count, fits_within, is_below
+from topi.ops.attributes import count, fits_within
 from topi.ops.declaring import builtin, element, tensor
 from topi.ops.indexing import take
 from topi.ops.linalg import Factor, contraction
@@ -61,7 +61,7 @@ def embedding(input: Any, weight: Any, padding_idx: Any = None) -> te.Tensor:
     if table.ndim != 2:
         raise ShapeError(f"'weight' must have the shape (rows, features), not {table.shape}.")
     rows, features = table.shape
-    if padding_idx is not None and is_below(rows - 1, count(padding_idx, "padding_idx", -rows)):
+    if padding_idx is not None and rows - 1 < count(padding_idx, "padding_idx", -rows):
         raise InvalidValueError(f"'padding_idx' is {padding_idx}, and 'weight' has {rows} rows.")
 
     def operands() -> tuple[te.Tensor, te.Tensor, int]:

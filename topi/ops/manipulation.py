@@ -13,7 +13,7 @@ from schedules.ir import dtypes, symbols
 from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
 from topi.ops.declaring import axis_of, builtin, shape_of, tensor
-from topi.ops.parameters import assume_false, integers, kind_of, listed, one_of, size, sizes
+from topi.ops.parameters import integers, kind_of, listed, one_of, size, sizes
 from topi.ops.views import along, flattened, made, replaced, reshaped
 
 __all__ = ["concat", "pad", "repeat", "roll", "stack", "tile"]
@@ -152,7 +152,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
     if one_of(mode, ("constant", *_SOURCES), "mode") != "constant":
         if constant_values is not None:
             raise ArgumentError(f"The mode {mode!r} takes no constant_values.")
-        if any(assume_false(x.shape[axis] == 0) for axis in padded):
+        if any(x.shape[axis] == 0 for axis in padded):
             raise ShapeError(f"The mode {mode!r} cannot widen an empty axis, and the shape is {x.shape}.")
 
     def at_point(*at: Any) -> Any:

@@ -12,7 +12,6 @@ from schedules.ir import dtypes
 from schedules.ir.operations import cast
 from schedules.ir.promotion import convert
 from schedules.te.tensor import plain
-from topi.core.assuming import assume
 from topi.errors import ShapeError
 
 
@@ -46,24 +45,13 @@ def real(value: Any, name: str) -> Any:
 def size(value: Any, name: str) -> Any:
     """An integer that is not negative."""
     number = integer(value, name)
-    if assume_false(number < 0):
+    if number < 0:
         raise ShapeError(f"{name!r} cannot be negative, and has {number}.")
     return number
 
 
 def sizes(value: Any, name: str) -> tuple[Any, ...]:
     return tuple(size(each, name) for each in listed(value))
-
-
-def assume_false(condition: Any) -> bool:
-    """Whether a condition on sizes holds; False if it is on a `te.var`, which has no value yet.
-
-    A graph then refuses the sizes for which it does hold.
-    """
-    if isinstance(condition, te.Expr):
-        assume(~condition)
-        return False
-    return bool(condition)
 
 
 def dtype_of(dtype: Any, default: str) -> str:

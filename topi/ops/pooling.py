@@ -10,7 +10,7 @@ from genericfunc import InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
 from topi.errors import ShapeError
-from topi.ops.attributes import count, fixed_counts, for_each_axis, is_below, real
+from topi.ops.attributes import count, fixed_counts, for_each_axis, real
 from topi.ops.declaring import builtin
 from topi.ops.precision import floats, widened
 from topi.ops.windows import Window, padded, places, positions, taps, windows_of, with_space
@@ -312,6 +312,6 @@ def _adapted(rank: int, input: Any, output_size: Any) -> tuple[te.Tensor, list[A
 
 def _not_empty(input: Any, rank: int) -> te.Tensor:
     x = with_space(input, rank)
-    if any(is_below(size, 1) for size in x.shape[-rank:]):
+    if any(size < 1 for size in x.shape[-rank:]):
         raise ShapeError(f"There is nothing to pool in an input of shape {x.shape}: a spatial axis is empty.")
     return x

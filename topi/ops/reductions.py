@@ -11,7 +11,7 @@ from schedules.ir import dtypes
 from topi.errors import ShapeError
 from topi.ops.declaring import axes_of, axis_of, builtin, tensor
 from topi.ops.moments import centre_of
-from topi.ops.parameters import assume_false, dtype_of, real
+from topi.ops.parameters import dtype_of, real
 from topi.ops.rows import Rows
 from topi.ops.views import flat_index, flattened, made, replaced
 
@@ -45,7 +45,7 @@ class _Reduction:
         return te.compute([1 if each in self.axes else x.shape[each] for each in shown], at_point, name)
 
     def require_elements(self, name: str) -> None:
-        if assume_false(self.count == 0):
+        if self.count == 0:
             raise ShapeError(
                 f"There is no {name} of no elements: the shape is {self.x.shape}, and the axes {self.axes}."
             )

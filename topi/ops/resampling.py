@@ -11,7 +11,7 @@ from schedules.ir.promotion import as_index
 from schedules.te.tensor import plain
 from topi.core.shapes import written_alike
 from topi.errors import ShapeError
-from topi.ops.attributes import count, for_each_axis, is_below
+from topi.ops.attributes import count, for_each_axis
 from topi.ops.declaring import builtin, tensor
 from topi.ops.parameters import one_of, real
 from topi.ops.pooling import adaptive_avg_pool
@@ -87,7 +87,7 @@ def resizing(
         sizes = list(map(_scaled, x.shape[2:], factors))
     else:
         sizes = [count(each, "size", 1) for each in for_each_axis(size, rank, "size")]
-    if any(is_below(each, 1) for each in (*x.shape[2:], *sizes)):
+    if any(each < 1 for each in (*x.shape[2:], *sizes)):
         raise ShapeError(f"Spatial sizes must be at least 1, and {x.shape[2:]} is to become {tuple(sizes)}.")
     if mode == "area":
         return [(new, None) for new in sizes]
@@ -166,7 +166,7 @@ def _clamped(index: Any, size: Any) -> te.Expr:
 
 
 def _scaled(size: Any, factor: Any) -> Any:
-    if not 0 < factor < float("inf") or is_below(_LONGEST, size * factor):
+    if not 0 < factor < float("inf") or size * factor > _LONGEST:
         raise InvalidValueError(f"'scale_factor' must be positive and give a size that exists, not {factor}.")
     return size * factor if isinstance(factor, int) else plain(_whole(size * te.const(factor)))
 

@@ -74,9 +74,9 @@ def zero_point_of(value: Any, name: str, dtype: str, limits: tuple[int, int] | N
     if value is None:
         return None
     number, (least, most) = parameters.integer(value, name), limits or dtypes.limits(dtype)
-    if parameters.assume_false(number < least) or parameters.assume_false(number > most):
+    if number < least or number > most:
         raise InvalidValueError(f"{name!r} must be from {least} to {most}, not {number}.")
-    return None if parameters.assume_false(number == 0) else te.const(number).astype(dtype)
+    return None if number == 0 else te.const(number).astype(dtype)
 
 
 def float_dtype(dtype: Any, *scales: Any) -> str:

@@ -13,7 +13,7 @@ from schedules import te
 from schedules.te.tensor import redeclared
 from topi.errors import ShapeError
 from topi.ops.declaring import builtin
-from topi.ops.parameters import assume_false, size
+from topi.ops.parameters import size
 from topi.ops.views import along, replaced
 
 __all__ = ["argsort", "sort", "topk"]
@@ -88,7 +88,7 @@ def argsort(x: Any, axis: Any = -1, *, descending: bool = False, stable: bool = 
 def topk(x: Any, k: Any, axis: Any = -1, largest: bool = True, sorted: bool = True) -> TopK:
     """The `k` largest or smallest elements along `axis`, and their indices. They are always sorted."""
     (x, axis), k = along(x, axis), size(k, "k")
-    if assume_false(k > x.shape[axis]):
+    if k > x.shape[axis]:
         raise ShapeError(f"topk cannot take {k} elements from an axis of size {x.shape[axis]}.")
     shape, types = replaced(x.shape, axis, k), [x.dtype, "int64"]
     return TopK(*_by_numpy("topk", x, axis, shape, types, lambda x: first_in_order(np, x, k, axis, largest)))

@@ -10,12 +10,13 @@ from genericfunc import InvalidValueError
 from schedules import te
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
-from schedules.te.tensor import plain, redeclared
-from topi.core.shapes import same_size
+from schedules.ir.speculation import without_clamps
+from schedules.te.tensor import Size, plain, redeclared
+from topi.core.shapes import holds, same_size
 from topi.dispatch.layouts import NEVER_A_COPY, NEVER_A_VIEW, as_views
 from topi.errors import ShapeError
 from topi.ops.declaring import axes_of, axis_of, broadcast_shape, builtin_view, element, shape_of, tensor
-from topi.ops.parameters import assume_false, integer, integers, listed, size, sizes
+from topi.ops.parameters import integer, integers, listed, size, sizes
 
 __all__ = [
     "broadcast_arrays", "broadcast_to", "expand_dims", "flip", "matrix_transpose", "moveaxis", "permute_dims",
@@ -72,29 +73,37 @@ def check_broadcast(shape: Sequence[Any], whole: Sequence[Any]) -> None:
 def span(part: slice, length: Any) -> tuple[Any, Any, Any]:
     """The first index, the step and the count of what `part` picks from a sequence of this length."""
     step = 1 if part.step is None else integer(part.step, "step")
-    if isinstance(step, te.Expr) or step == 0:
-        raise InvalidValueError(f"The step of a slice must be a number other than 0, not {step}.")
+    step = operator.index(step) if isinstance(step, te.Expr) else step
+    if step == 0:
+        raise InvalidValueError("The step of a slice must be a number other than 0.")
     low, high = (0, length) if step > 0 else (-1, length - 1)
 
-    def clamped(bound: Any, default: Any) -> Any:
+    def clamped(bound: Size | None, default: Size) -> Size:
         if bound is None:
             return default
         bound = integer(bound, "A slice's bound")
-        return _greater(bound + length, low) if assume_false(bound < 0) else _lesser(bound, high)
+        if isinstance(bound, te.Expr):
+            return _unclamped(te.if_then_else(bound < 0, greater(bound + length, low), lesser(bound, high)))
+        return greater(bound + length, low) if bound < 0 else lesser(bound, high)
 
     first = clamped(part.start, low if step > 0 else high)
     distance = (clamped(part.stop, high if step > 0 else low) - first) * (1 if step > 0 else -1)
     if part.start is not None and part.stop is not None:
-        distance = _greater(distance, 0)
+        distance = greater(distance, 0)
     return first, step, (distance + (abs(step) - 1)) // abs(step)
 
 
-def _lesser(a: Any, b: Any) -> Any:
-    return te.minimum(a, b) if isinstance(a - b, te.Expr) else min(a, b)
+def lesser(a: Size, b: Size) -> Size:
+    """As `min`. For a graph's symbolic sizes it is a clamp, which needs no guard."""
+    return _unclamped(te.minimum(a, b)) if isinstance(a - b, te.Expr) else min(a, b)
 
 
-def _greater(a: Any, b: Any) -> Any:
-    return te.maximum(a, b) if isinstance(a - b, te.Expr) else max(a, b)
+def greater(a: Size, b: Size) -> Size:
+    return _unclamped(te.maximum(a, b)) if isinstance(a - b, te.Expr) else max(a, b)
+
+
+def _unclamped(size: te.Expr) -> Size:
+    return plain(without_clamps(size))
 
 
 @builtin_view
@@ -102,18 +111,22 @@ def reshape(x: Any, shape: Any, *, copy: bool | None = None) -> te.Tensor:
     """The same elements in row-major order, in a shape of which one size may be -1."""
     x = tensor(x, "x")
     total, wanted = x.size, integers(shape, "shape")
-    free = [axis for axis, length in enumerate(wanted) if assume_false(length == -1)]
+    free = [axis for axis, length in enumerate(wanted) if length == -1]
     rest = math.prod(size(length, "shape") for axis, length in enumerate(wanted) if axis not in free)
-    if len(free) > 1 or (
-        assume_false(rest == 0) or assume_false(_quotient(total, rest) * rest != total)
-        if free
-        else assume_false(total != rest)
+    if (
+        len(free) > 1
+        or (free and rest == 0)
+        or not _fills(_quotient(total, rest) * rest if free else rest, total)
     ):
         raise ShapeError(f"An array of shape {x.shape} cannot take the shape {wanted}.")
     result = reshaped(x, replaced(wanted, free[0], _quotient(total, rest)) if free else wanted, "reshape")
     if copy is False and x.op.strides is not None and as_views([result], [x]) is None:
         raise InvalidValueError(f"With the strides {x.strides}, the shape {wanted} needs a copy.")
     return result if copy is None else redeclared(result.op, tag=NEVER_A_VIEW if copy else NEVER_A_COPY)[0]
+
+
+def _fills(count: Size, total: Size) -> bool:
+    return holds(count == total) or bool(count == total)
 
 
 def _quotient(total: Any, part: Any) -> Any:
@@ -197,7 +210,7 @@ def squeeze(x: Any, axis: Any = None) -> te.Tensor:
     """`x` without these axes of size 1; by default, without all such."""
     x = tensor(x, "x")
     named = axes_of(axis, x.ndim)
-    dropped = [each for each in named if same_size(x.shape[each], 1)]
+    dropped = [each for each in named if x.shape[each] == 1]
     if axis is not None and len(dropped) < len(named):
         raise ShapeError(f"Only axes of size 1 can be squeezed, not {axis} of the shape {x.shape}.")
     kept = [each for each in range(x.ndim) if each not in dropped]
@@ -230,7 +243,7 @@ def split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[te.Tensor]:
         parts = [span(slice(*bounds), length)[::2] for bounds in cuts]
     else:
         count = operator.index(integer(indices_or_sections, "indices_or_sections"))
-        if count < 1 or assume_false(length % count != 0):
+        if count < 1 or length % count != 0:
             raise ShapeError(f"An axis of size {length} cannot be split into {count} equal parts.")
         parts = [(length // count * place, length // count) for place in range(count)]
 
@@ -245,8 +258,8 @@ def split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[te.Tensor]:
 def unstack(x: Any, axis: Any = 0) -> tuple[te.Tensor, ...]:
     """The arrays that `x` is a stack of, along `axis`."""
     axis = axis_of(axis, tensor(x, "x").ndim)
-    if isinstance(length := x.shape[axis], te.Expr) or length == 0:
-        raise ShapeError(f"unstack needs an axis of a known size above 0, not {length}.")
+    if (length := operator.index(x.shape[axis])) == 0:
+        raise ShapeError("unstack needs an axis of a size above 0.")
 
     def part(place: int) -> te.Tensor:
         shape = replaced(x.shape, axis)

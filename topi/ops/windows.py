@@ -9,7 +9,6 @@ from schedules import te
 from schedules.te.tensor import dense_strides, redeclared
 from topi.core.shapes import written_alike
 from topi.errors import ShapeError
-from topi.ops.attributes import is_below
 from topi.ops.declaring import tensor
 
 Padding = Sequence[tuple[Any, Any]]
@@ -56,7 +55,7 @@ def with_space(value: Any, rank: int) -> te.Tensor:
 def positions(x: te.Tensor, windows: Sequence[Window]) -> list[Any]:
     """How many windows fit along each of the last axes of `x`."""
     padded_sizes = _padded_sizes(x, windows)
-    if any(is_below(size, each.span) for size, each in zip(padded_sizes, windows, strict=True)):
+    if any(size < each.span for size, each in zip(padded_sizes, windows, strict=True)):
         raise ShapeError(
             f"A window that spans {tuple(each.span for each in windows)} does not fit in an input of shape "
             f"{x.shape}, which with its padding spans {tuple(padded_sizes)}."

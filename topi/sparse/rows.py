@@ -8,7 +8,6 @@ from schedules.ir import dtypes
 from schedules.ir.promotion import as_index
 from schedules.te.declaration import as_element, axis_between
 from topi.core.csr import CSR
-from topi.ops.parameters import assume_false
 from topi.ops.precision import converted, widened
 from topi.sparse.checking import sparse
 
@@ -21,7 +20,8 @@ _MARK = (
 def _rows_at(matrix: CSR, count: Any, step: int, name: str) -> te.Tensor:
     """The row of every `step`-th non-zero, by bisection. Beyond the last row's, it is the number of rows."""
     rows = matrix.shape[0]
-    bits = next((each for each in (8, 16, 24, 32) if assume_false(rows < 1 << each)), 40)
+    widths = () if isinstance(rows, te.Expr) else (8, 16, 24, 32)  # A graph's one kernel serves every size.
+    bits = next((width for width in widths if rows < 1 << width), 40)
     state = te.placeholder((bits + 1, count), "int64", f"{name}.state")
 
     def narrowed(t: Any, at: Any) -> Any:

@@ -89,7 +89,9 @@ def _can_copy(found: Tracked) -> bool:
         return hasattr(kind, "_fields")
     if found.kind is GuardKind.GENERATOR:
         return not is_users(kind.__module__)
-    is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+    is_plain = (
+        kind.__new__ is object.__new__ and not hasattr(kind, "__del__") and kind.__module__ != "builtins"
+    )
     return kind is types.SimpleNamespace or (
         is_plain and bool(found.parts) and not is_ours(kind.__module__) and not issubclass(kind, enum.Enum)
     )

@@ -97,14 +97,13 @@ def test_an_override_inside_a_users_operator_is_kept(double, x):
     assert (compiled(lambda x: twice(x) + 1, x)(x) == twice(x) + 1).all()
 
 
-def test_a_condition_on_a_symbolic_size_is_refused_or_holds_for_every_size(double, normal):
+def test_a_condition_on_a_symbolic_size_is_decided_for_each_size(double, normal):
     double.register("cpu", filled(7), when=lambda x: x.shape[0] > 8)
     function = topi.jit(lambda x: double(x) + 1)
-    for n in (3, 4, 9, 20, 5, 8):
-        x = normal(n)
-        assert np.array_equal(function(x), double(x) + 1)
-    with pytest.raises(genericfunc.Error, match="n"):
-        compiled(function, te.placeholder((te.var("n"),)))
+    for call in (function, compiled(function, te.placeholder((te.var("n"),)))):
+        for n in (3, 4, 9, 20, 5, 8):
+            x = normal(n)
+            assert np.array_equal(call(x), double(x) + 1)
 
 
 def test_a_module_is_a_snapshot_and_jit_follows_registrations(double, x):

@@ -118,10 +118,10 @@ def test_what_needs_data_is_refused(use, x):
         topi.capture(use, x)
 
 
-@pytest.mark.parametrize("use", [len, list])
-def test_a_symbolic_length_is_refused_with_the_cure(use):
-    with pytest.raises(topi.CaptureError, match=r"shape\[0\]"):
-        topi.capture(use, te.placeholder((te.var("n"), 4)))
+@pytest.mark.parametrize("use", [len, lambda x: len(list(x))])
+def test_a_symbolic_length_is_known_once_the_graph_is_called(use, x):
+    graph = topi.capture(lambda x: x * use(x), te.placeholder((te.var("n"), 4)))
+    assert "traced when it is called" in str(graph) and np.array_equal(graph(x), x * len(x))
 
 
 def test_out_is_refused_and_not_ignored(x):

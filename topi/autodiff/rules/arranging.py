@@ -14,7 +14,7 @@ from topi.methods import Methods
 from topi.ops.declaring import axes_of, axis_of, internal
 from topi.ops.indexing import spelled_out
 from topi.ops.manipulation import for_each_side
-from topi.ops.parameters import assume_false, integer, listed, sizes
+from topi.ops.parameters import integer, listed, sizes
 from topi.ops.views import flat_index, made, replaced, span
 
 ALL = slice(None)
@@ -52,7 +52,7 @@ def placed(part: Any, shape: Any, key: Any) -> te.Tensor:
             i, length = next(axes)
             if not isinstance(entry, slice):
                 index = integer(entry, "index")
-                inside.append(i == (index + length if assume_false(index < 0) else index))
+                inside.append(i == (index + length if index < 0 else index))
                 continue
             first, step, count = span(entry, length)
             offset = (i - first) * (1 if step > 0 else -1)

@@ -15,14 +15,14 @@ from topi.autodiff.rules.table import rule
 from topi.autodiff.vjp import unbroadcast
 from topi.ops.moments import deviations
 from topi.ops.normalisation import HUGE, LEAST_NORMAL, SHRINKING
-from topi.ops.parameters import assume_false, listed
+from topi.ops.parameters import listed
 
 
 def _standardised(g: Any, x: Any, axes: Sequence[int], eps: Any, *, centred: bool = True) -> tuple[Any, Any]:
     """`x` normalised over `axes`, and a function for the gradient of `x`, where `g` is that of the first."""
     mean = functools.partial(topi.mean, axis=tuple(axes), keepdims=True)
     unit = None
-    if x.dtype.name == "bfloat16" and not assume_false(x.size == 0):
+    if x.dtype.name == "bfloat16" and x.size != 0:
         is_huge = topi.max(abs(x), tuple(axes), keepdims=True) > HUGE
         unit = topi.where(is_huge, np.float32(SHRINKING), 1)
         x, eps = x * unit, topi.where(is_huge, np.float32(LEAST_NORMAL), eps)

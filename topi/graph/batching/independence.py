@@ -17,12 +17,12 @@ import numpy.typing as npt
 from schedules import te
 from schedules.ir.expr import ONE, Const, Expr, Var
 from schedules.ir.promotion import convert
-from topi.core.assuming import assumptions
 from topi.dispatch.implementations import defined
 from topi.dispatch.select import unseen
 from topi.graph.batching import formulas
 from topi.graph.batching.row_analysis import Batched, Fact, Mixed, RowAnalysis, Unbatched
-from topi.graph.ir.nodes import Graph, Node, Value, variables_of
+from topi.graph.ir.graph import Graph
+from topi.graph.ir.nodes import Node, Value, variables_of
 from topi.graph.runtime.program import Batching
 
 _MOST_COMBINED = 4
@@ -67,7 +67,7 @@ class Outline:
             for node in graph.nodes
         ]
         # Now, since a definition may read what changes later.
-        with unseen(), assumptions():
+        with unseen():
             self._definitions = [_traced(node) for _, node in firsts.values()]
         shapes = [each.shape for each in graph.outputs]
         self._outputs = list(zip(graph.output_names, placed(graph.outputs), shapes, strict=True))

@@ -29,7 +29,8 @@ from topi.dispatch.implementations import defined
 from topi.dispatch.kernels import CompiledKernel
 from topi.dispatch.kinds import is_on_host
 from topi.graph.compiler.kernels import FusedGroup, prepared_arrays
-from topi.graph.ir.nodes import Graph, Node, Value, key_of, variables_of
+from topi.graph.ir.graph import Graph
+from topi.graph.ir.nodes import Node, Value, key_of, variables_of
 from topi.graph.runtime.delegates import SubgraphDelegate
 from topi.graph.runtime.program import Compute, Delegated, Operand, Port, Step, Storage
 from topi.graph.runtime.transfers import copy_steps, twin

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import attrs
 
 from genericfunc import ArgumentError, InvalidValueError, Target
 from genericfunc.origins import name_of
 from genericfunc.target import TargetLike
+from schedules.errors import UnknownSizeError
+from schedules.ir.speculation import speculating
 from targets.builder import or_current
 from targets.errors import UnsupportedError
-from topi.core.assuming import assumptions
 from topi.core.operator import Operator
 from topi.dispatch.fallback import apply_policy
 from topi.graph.batching.independence import Outline
 from topi.graph.compiler.assemble import Assembler, CompilePool, Progress
 from topi.graph.compiler.partition import Part, Placement, Selector
-from topi.graph.ir.nodes import Graph, checked_graph, tracing_once, variables_of
-from topi.graph.module import Module
+from topi.graph.ir.graph import Graph, checked_graph
+from topi.graph.ir.nodes import tracing_once, variables_of
+from topi.graph.ir.variants import GraphSource, Variants
+from topi.graph.module import DeferredModule, Module
 from topi.graph.runtime.delegates import Delegate, SubgraphDelegate, as_delegates
 from topi.graph.runtime.program import Compute, ExecutionProgram, Partition
 from topi.graph.runtime.transfers import overlapped
@@ -63,32 +66,60 @@ def compile(
     main, offered = or_current(target), as_delegates(delegates)
     if len({main, *(each.target for each in offered)}) <= len(offered):
         raise InvalidValueError(f"A delegate is named twice, or is the module's own target '{main}'.")
+    exclude = list(exclude) if isinstance(exclude, Iterator) else exclude  # Each variant needs it again.
     place = functools.partial(
         Placement, main=main, delegates=offered, pin=pin or {}, exclude=exclude, split=split
     )
-    if (module := checked_graph(graph)._module(main, place, progress)) is not None:
-        return module
-    return module_of(graph, place(graph), progress)
+    return module_of(checked_graph(graph), main, place, progress)
 
 
+@functools.singledispatch
 def module_of(
-    graph: Graph, placement: Placement, progress: Progress | None, make: Callable[..., Module] = Module
+    graph: Graph, target: Target, place: Callable[[Graph], Placement], progress: Progress | None = None
 ) -> Module:
-    """`make` takes the blueprint and the delegates."""
-    blueprint, fallbacks = blueprint_of(graph, placement, progress)
-    blueprint = attrs.evolve(blueprint, batchings=Outline(remove_dead_code(graph)).batchings)
-    module = make(blueprint, placement.delegates)
-    module._ports.check_solvable(variables_of(size for each in blueprint.storages for size in each.shape))
-    for each in fallbacks:
-        each.announce()
+    """A front end may register another way to compile its own kind of graph."""
+    if graph.deferral:
+        return DeferredModule(graph, variants_of(graph.source, target, place))
+    try:
+        with speculating(graph.variables, graph.guards) as speculation:
+            speculation.owner, placement = graph.name, place(graph)
+            blueprint, fallbacks = blueprint_of(graph, placement, progress)
+            batchings = Outline(remove_dead_code(graph)).batchings
+    except UnknownSizeError as error:
+        if not error.variables <= speculation.variables:
+            raise
+        deferred = attrs.evolve(
+            graph, nodes=(), outputs=(), deferral="an override needs the values of its sizes"
+        )
+        return DeferredModule(deferred, variants_of(_source_or_replay(graph), target, place))
+    source = _source_or_replay(graph) if len(speculation.guards) > len(graph.guards) else graph.source
+    blueprint = attrs.evolve(blueprint, requirements=speculation.guards, batchings=batchings)
+    module = Module(blueprint, placement.delegates, variants_of(source, target, place))
+    graph.signature.check_solvable(
+        variables_of(size for storage in blueprint.storages for size in storage.shape)
+    )
+    for fallback in fallbacks:
+        fallback.announce()
     return module
+
+
+def _source_or_replay(graph: Graph) -> GraphSource[Graph]:
+    """Where only compiling adds guards, as an override's condition does, the graph's own calls make the variants."""
+    source = graph.source or GraphSource(graph.signature, None)
+    return attrs.evolve(source, trace=source.trace or graph.replayed)
+
+
+def variants_of(
+    source: GraphSource[Graph] | None, target: Target, place: Callable[[Graph], Placement]
+) -> Variants[Graph, Module] | None:
+    return None if source is None else Variants(source, lambda graph: module_of(graph, target, place))
 
 
 def blueprint_of(
     graph: Graph, placement: Placement, progress: Progress | None = None
 ) -> tuple[ExecutionProgram, list[Fallback]]:
     main = placement.main.target
-    with tracing_once(), remembering_bindings(), assumptions() as assumed, CompilePool() as workshop:
+    with tracing_once(), remembering_bindings(), CompilePool() as workshop:
         with main:  # Or a delegate would be weighed on work that is never done.
             graph = _through(_SIMPLIFYING if placement.delegates else [remove_dead_code], graph)
         while True:
@@ -108,7 +139,7 @@ def blueprint_of(
         outputs=outputs,
         is_single=graph.is_single,
         steps=overlapped(assembler.steps),
-        requirements={**dict.fromkeys(assumed, graph.name), **graph.requirements},
+        requirements=graph.guards,
         partitions=[
             Partition(
                 str(each.place.target), tuple(dict.fromkeys(n.name for n in each.graph.nodes)), each.reason

@@ -30,8 +30,10 @@ from topi.dispatch.implementations import is_defining
 from topi.dispatch.variants import Served, SpecializationCache
 from topi.graph.compiler.driver import Fallback, blueprint_of
 from topi.graph.compiler.partition import Placement
-from topi.graph.ir.nodes import Graph, settled
-from topi.graph.ir.trace import input_value, order_of, record, signature_of
+from topi.graph.ir.capture import record, signature_of
+from topi.graph.ir.graph import Graph
+from topi.graph.ir.nodes import bind_sizes
+from topi.graph.ir.trace import input_value, order_of
 from topi.graph.runtime.engine import Engine
 from topi.graph.runtime.executor import Workspace
 from topi.graph.runtime.plan import ExecutionPlan
@@ -115,7 +117,7 @@ class Jitted:
         except UnsupportedError:  # A hand-written kernel refused its arrays, and eager calls can fall back.
             return self._function(*args, **kwargs)
         result = returned.rebuilt(outputs)[0][0]
-        return settled(result, values) if returned.has_symbols else result
+        return bind_sizes(result, values) if returned.has_symbols else result
 
     def _describe(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if "out" in kwargs:  # To C, that is no input.

@@ -22,7 +22,7 @@ from targets.runtime.executable import Executable, Plan
 from topi.dispatch.kernels import CompiledKernel, with_own_functions
 from topi.dispatch.kinds import is_interpreted
 from topi.graph.compiler.lowering_cache import lowered
-from topi.graph.ir.nodes import Node, Order, Value, settled
+from topi.graph.ir.nodes import Node, Order, Value, bind_sizes
 from topi.graph.transforms.binding import Binding
 
 _LONGEST_NAME = 4  # Of operators in a kernel's name.
@@ -61,7 +61,7 @@ class FusedGroup:
 
     def _tensors(self, sizes: Mapping[Var, Any] | None) -> tuple[list[te.Tensor], list[te.Tensor]]:
         def now(value: Any) -> Any:
-            return value if sizes is None else settled(value, sizes)
+            return value if sizes is None else bind_sizes(value, sizes)
 
         names = {
             value: name

@@ -16,7 +16,8 @@ from targets.cost import spelled
 from targets.errors import UnsupportedError
 from targets.machine import facts
 from topi.core.operator import Operator
-from topi.graph.ir.nodes import Graph, Node, Value
+from topi.graph.ir.graph import Graph
+from topi.graph.ir.nodes import Node, Value
 from topi.graph.runtime.delegates import Delegate, SubgraphDelegate
 from topi.graph.transforms.binding import binding_of
 

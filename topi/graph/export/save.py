@@ -18,7 +18,6 @@ import numpy as np
 from msgspec.structs import asdict
 
 from genericfunc import ArgumentError, Error, Target
-from genericfunc.target import TargetLike
 from schedules.ir import dtypes
 from schedules.ir.expr import Const, Expr, evaluate, walk
 from schedules.ir.program import Extern
@@ -31,8 +30,6 @@ from topi.dispatch.kinds import is_interpreted, is_on_host
 from topi.errors import ModuleFileError
 from topi.graph.export import header
 from topi.graph.export.files import checked_path, mapped_content, read_into, replacing
-from topi.graph.module import Module
-from topi.graph.runtime.delegates import Delegate, as_delegates
 from topi.graph.runtime.program import (
     Arrive,
     Batching,
@@ -163,16 +160,8 @@ def save(program: ExecutionProgram, path: str | os.PathLike[str]) -> None:
         stream.writelines(pieces)
 
 
-def load(
-    path: str | os.PathLike[str], *, delegates: Iterable[Delegate | TargetLike] = (), mmap: bool = False
-) -> Module:
-    """The module that `Module.save` wrote. It needs no compiler, and nothing done to the file later affects it.
-
-    The file holds machine code, so trust it as you would a program. `delegates` are for subgraphs whose delegate
-    no plugin supplies. With `mmap` the weights are mapped, so that processes share them; you then promise that
-    nothing writes into the file while the module lives.
-    """
-    path, offered = checked_path(path), as_delegates(delegates)
+def read(path: str | os.PathLike[str], *, mmap: bool) -> ExecutionProgram:
+    path = checked_path(path)
     if not isinstance(mmap, bool | np.bool_):
         raise ArgumentError(f"mmap= is True or False, not {mmap!r}.")
     try:
@@ -187,7 +176,7 @@ def load(
         if isinstance(error, OSError) and error.errno != errno.ENOMEM:
             raise ModuleFileError(f"{path} cannot be read: {error.strerror}.") from error
         raise OutOfMemoryError(f"The host has no room for {path}.") from error
-    return from_bytes(content, path, offered, checksum)
+    return from_bytes(content, path, checksum)
 
 
 def _copied(file: io.BufferedReader, size: int, name: str) -> tuple[memoryview, bytes]:
@@ -217,9 +206,7 @@ def _preamble(start: bytes, size: int, name: str) -> tuple[bytes, int, int, int,
     return fields
 
 
-def from_bytes(
-    content: _Bytes, name: str = "The module", delegates: Sequence[Delegate] = (), found: bytes | None = None
-) -> Module:
+def from_bytes(content: _Bytes, name: str = "The module", found: bytes | None = None) -> ExecutionProgram:
     """`found` is the checksum of `content`, if that has been worked out."""
     data = memoryview(content)
     fields = _preamble(bytes(data[: _PREAMBLE.size]), len(data), name)
@@ -230,7 +217,6 @@ def from_bytes(
         stored = msgspec.convert(json.loads(bytes(data[_PREAMBLE.size : end])), header.Header)
         program = _ModuleReader(stored, data[end:]).program()
         _check_connected(program)
-        module = Module(program, delegates)
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
         invalid = f"its header is not valid ({type(error).__name__}: {error})."
         cause = error if isinstance(error, Error) else invalid
@@ -241,7 +227,7 @@ def from_bytes(
             f"{name} was built for instructions that this CPU lacks: {', '.join(lacking)}. Compile it here, or with "
             "a -mcpu that this machine has."
         )
-    return module
+    return program
 
 
 def _check_connected(program: ExecutionProgram) -> None:

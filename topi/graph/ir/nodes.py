@@ -1,22 +1,23 @@
-"""A graph: calls of operators on typed values, each call after those that it reads."""
+"""What a graph is made of: typed values, and the calls of operators on them."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import attrs
 import numpy as np
 import numpy.typing as npt
 
-from genericfunc import ArgumentError, Target, scope
+from genericfunc import scope
 from schedules import te
-from schedules.ir.expr import Expr, Var, evaluate
+from schedules.ir.expr import Expr, Var, evaluate, substitute
 from schedules.ir.promotion import convert
 from schedules.ir.symbols import Symbol
+from schedules.te.tensor import Size, plain
 from topi.core.arguments import Arguments, bits_of
 from topi.core.calling import names_of
 from topi.core.operator import Operator
@@ -26,11 +27,7 @@ from topi.dispatch.implementations import Results, defined
 from topi.errors import CaptureError
 from topi.methods import Traced
 
-if TYPE_CHECKING:
-    from topi.graph.compiler.assemble import Progress
-    from topi.graph.compiler.partition import Placement
-    from topi.graph.module import Module
-
+Tree = TypeVar("Tree")
 Order = tuple[int, ...]
 """An array's axes as they lie in memory, the slowest first."""
 
@@ -86,15 +83,22 @@ def variables_of(sizes: Iterable[Any]) -> frozenset[Var]:
     return frozenset[Var]().union(*(convert(each).variables for each in sizes if type(each) is not int))
 
 
-def settled(value: Any, sizes: Mapping[Var, Any]) -> Any:
-    """An attribute or a shape, with a number for all that is symbolic in it."""
+def bind_sizes(tree: Tree, sizes: Mapping[Var, Size | float]) -> Tree:
+    """Attributes or shapes, with these values for their variables. The values may be symbolic themselves."""
 
-    def number(leaf: object) -> object:
-        if type(leaf) is Symbol:
-            return leaf.__class__(evaluate(leaf.as_expr(), sizes))
-        return evaluate(leaf, sizes) if isinstance(leaf, Expr) else leaf
+    def bound(leaf: object) -> object:
+        if type(leaf) is not Symbol and not isinstance(leaf, Expr):
+            return leaf
+        formula = convert(leaf)
+        values = {variable: sizes.get(variable, variable) for variable in formula.variables}
+        if any(isinstance(value, Expr | Symbol) for value in values.values()):
+            return plain(
+                substitute(formula, {variable: convert(value) for variable, value in values.items()})
+            )
+        number = evaluate(formula, values)
+        return leaf.__class__(number) if type(leaf) is Symbol else number
 
-    return tree_map(number, value)
+    return cast(Tree, tree_map(bound, tree))
 
 
 class Definition(NamedTuple):
@@ -195,83 +199,3 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<node {self.name}: {self.operator.name}>"
-
-
-@attrs.frozen(eq=False, repr=False)
-class Graph:
-    """Made by `topi.capture`. Print it for a listing, and call it to run its operators one at a time."""
-
-    name: str
-    """Of the function or the model that it came from."""
-    inputs: tuple[Value, ...]
-    """In the order in which a call takes them."""
-    nodes: tuple[Node, ...]
-    """Each after those that it reads."""
-    outputs: tuple[Value, ...]
-    """In the order in which a call gives them."""
-    output_names: tuple[str, ...]
-    """One for each output."""
-    is_single: bool = False
-    """Whether a call gives its one output, and not a tuple."""
-    requirements: Mapping[Expr, str] = attrs.field(factory=dict)
-    """Internal: what must hold of its symbolic sizes, each with the name of the call that needs it."""
-    orders: Mapping[Value, Order] = attrs.field(factory=dict)
-    """Internal: the order of each value that is not to be stored row-major."""
-    origin: str = ""
-    """Internal: the ``module:qualname`` of the function that it was captured from."""
-
-    @functools.cached_property
-    def readers(self) -> Mapping[Value, Sequence[Node]]:
-        """For every value, each node that reads it, once."""
-        found: dict[Value, list[Node]] = {each: [] for each in self.inputs}
-        for node in self.nodes:
-            for value in dict.fromkeys(node.inputs):
-                found.setdefault(value, []).append(node)
-            found.update((each, []) for each in node.outputs)
-        return found
-
-    @functools.cached_property
-    def writers(self) -> Mapping[Value, Node]:
-        """For every value that is no input and no constant, the node that gives it."""
-        return {value: node for node in self.nodes for value in node.outputs}
-
-    @functools.cached_property
-    def output_set(self) -> frozenset[Value]:
-        """Internal: `outputs`, to look values up in."""
-        return frozenset(self.outputs)
-
-    def rewritten(self, rule: Callable[[Node], Any]) -> Graph:
-        """With what `rule` gives in place of each node's outputs. It may call operators; None keeps the node."""
-        from topi.graph.ir.trace import rewrite  # It builds on this module.
-
-        return rewrite(self, rule)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        from topi.graph.ir.interpreter import interpret
-
-        return interpret(self, args, kwargs)
-
-    def _module(
-        self, target: Target, place: Callable[[Graph], Placement], progress: Progress | None
-    ) -> Module | None:
-        """For a subclass that is compiled in another way."""
-        return None
-
-    def dot(self) -> str:
-        """As Graphviz's language."""
-        from topi.graph.ir.printing import drawing
-
-        return drawing(self)
-
-    def __repr__(self) -> str:
-        from topi.graph.ir.printing import listing
-
-        return listing(self)
-
-
-def checked_graph(graph: Any) -> Graph:
-    if not isinstance(graph, Graph):
-        raise ArgumentError(
-            f"Expected a graph, such as topi.capture(function, *examples) gives, not {graph!r}."
-        )
-    return graph

@@ -10,7 +10,8 @@ import numpy.typing as npt
 
 from genericfunc import ArgumentError, Target, generic_func
 from genericfunc.target import TargetLike
-from topi.graph.ir.nodes import Graph, Node
+from topi.graph.ir.graph import Graph
+from topi.graph.ir.nodes import Node
 
 Runner = Callable[[Sequence[npt.NDArray[Any]], Sequence[npt.NDArray[Any]]], object]
 

@@ -12,7 +12,8 @@ from targets.builder import or_current
 from topi.core.arguments import Arguments
 from topi.core.operator import Operator
 from topi.core.pytree import tree_map
-from topi.graph.ir.nodes import Graph, Node, Value
+from topi.graph.ir.graph import Graph
+from topi.graph.ir.nodes import Node, Value
 from topi.graph.transforms.binding import binding_of
 
 _JOINT = "+"

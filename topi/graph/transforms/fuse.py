@@ -9,7 +9,8 @@ import attrs
 
 from schedules.analysis.dataflow import StageGraph, Vertex
 from schedules.generic.fusion import stored_vertices
-from topi.graph.ir.nodes import Graph, Node, Value
+from topi.graph.ir.graph import Graph
+from topi.graph.ir.nodes import Node, Value
 from topi.graph.transforms.binding import Binding, binding_of
 from topi.graph.transforms.compounds import fused, with_groups
 

@@ -10,7 +10,8 @@ import attrs
 
 from schedules.ir.cost import estimate
 from targets.machine import facts
-from topi.graph.ir.nodes import Graph, Order, Value
+from topi.graph.ir.graph import Graph
+from topi.graph.ir.nodes import Order, Value
 from topi.graph.transforms.binding import Binding, binding_of
 from topi.graph.transforms.compounds import is_claimed
 from topi.ops import views

@@ -3,7 +3,8 @@
 from typing import Any
 
 from topi.core.operator import Operator
-from topi.graph.ir.nodes import Graph, Node, Value
+from topi.graph.ir.graph import Graph
+from topi.graph.ir.nodes import Node, Value
 from topi.graph.transforms.binding import binding_of
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from genericfunc import generic_func
-from topi.graph.ir.nodes import Graph
+from topi.graph.ir.graph import Graph
 from topi.graph.transforms.compounds import claim_compounds
 from topi.graph.transforms.fuse import fuse
 from topi.graph.transforms.layout import choose_layouts

@@ -7,7 +7,8 @@ import numpy as np
 
 from topi.core.arguments import Arguments
 from topi.core.shapes import same_shape
-from topi.graph.ir.nodes import Graph, Node, Value
+from topi.graph.ir.graph import Graph
+from topi.graph.ir.nodes import Node, Value
 from topi.graph.ir.trace import constant
 from topi.graph.transforms.binding import binding_of
 from topi.graph.transforms.matching import Matcher

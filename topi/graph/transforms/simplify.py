@@ -11,8 +11,9 @@ from genericfunc import Target
 from topi.core.arguments import Arguments
 from topi.core.tracer import intercepted_by
 from topi.dispatch.select import unseen
+from topi.graph.ir.graph import Graph
 from topi.graph.ir.interpreter import called
-from topi.graph.ir.nodes import Graph, Node, Value
+from topi.graph.ir.nodes import Node, Value
 from topi.graph.ir.trace import constant
 from topi.graph.transforms.binding import binding_of
 from topi.graph.transforms.budget import Allowance

@@ -21,7 +21,8 @@ from schedules.generic.inlining import STORED
 from schedules.ir.cost import low_estimate
 from schedules.ir.promotion import convert
 from targets.machine import facts
-from topi.graph.ir.nodes import Graph, Node, Value
+from topi.graph.ir.graph import Graph
+from topi.graph.ir.nodes import Node, Value
 from topi.graph.ir.trace import constant
 from topi.graph.transforms.matching import Matcher
 from topi.graph.transforms.simplify import remove_dead_code

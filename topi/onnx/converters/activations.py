@@ -13,7 +13,6 @@ from topi.onnx.converters.arithmetic import as_type, wide
 from topi.onnx.table import register
 from topi.ops.attributes import fits_within, real
 from topi.ops.declaring import axis_of, elementwise, internal
-from topi.ops.parameters import assume_false
 from topi.ops.precision import widened
 from topi.ops.views import made, replaced
 
@@ -150,7 +149,7 @@ def _marked(x: te.Tensor, places: te.Tensor, axis: int) -> te.Tensor:
 
 
 def _hardmax(x: Any, axis: int) -> Any:
-    return x if assume_false(x.shape[axis] == 0) else _marked(x, topi.argmax(x, axis), axis)
+    return x if x.shape[axis] == 0 else _marked(x, topi.argmax(x, axis), axis)
 
 
 def _register_along(name: str, function: Any) -> None:

@@ -14,7 +14,7 @@ from topi.onnx.errors import InferenceError
 from topi.onnx.table import register
 from topi.onnx.tensors import dtype_of
 from topi.ops.declaring import elementwise, internal
-from topi.ops.parameters import assume_false, one_of
+from topi.ops.parameters import one_of
 
 _UNARY = {
     "Abs": topi.abs, "Acos": topi.acos, "Acosh": topi.acosh, "Asin": topi.asin, "Asinh": topi.asinh,
@@ -62,7 +62,7 @@ def wide(x: Any) -> Any:
 
 def scalar(x: Any, name: str) -> Any:
     """An input of one element, with no axes. Exporters often give it one."""
-    if assume_false(x.size != 1):
+    if x.size != 1:
         raise ShapeError(f"Its input {name!r} must be a scalar, not of the shape {x.shape}.")
     return topi.reshape(x, ()) if x.ndim else x
 

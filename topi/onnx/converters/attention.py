@@ -8,7 +8,6 @@ import numpy as np
 import topi
 from genericfunc import InvalidValueError
 from schedules import te
-from topi.core.assuming import assume
 from topi.core.shapes import same_size, written_alike
 from topi.errors import ShapeError
 from topi.onnx.operands import as_dtype, check_shape, wide
@@ -18,14 +17,14 @@ from topi.onnx.tensors import dtype_of
 from topi.ops.attention import softmax_or_zeros
 from topi.ops.attributes import fits_within
 from topi.ops.declaring import broadcast_indices, broadcast_shape, internal
-from topi.ops.parameters import assume_false, one_of
+from topi.ops.parameters import one_of
 
 _SWAPPED = (0, 2, 1, 3)
 
 
 def _unpacked(x: Any, heads: int | None, name: str) -> Any:
     """From (batch, time, heads * features) to (batch, time, heads, features)."""
-    if heads is None or heads < 1 or x.ndim != 3 or assume_false(x.shape[2] % heads != 0):
+    if heads is None or heads < 1 or x.ndim != 3 or x.shape[2] % heads != 0:
         raise ShapeError(f"{name}={heads} must be positive, and divide the last of the 3 axes of {x.shape}.")
     return topi.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
 
@@ -77,7 +76,7 @@ def _attention_weights(scores: te.Tensor) -> te.Tensor:
 def _check_heads(q: Any, k: Any, v: Any) -> None:
     check_shape(k, (q.shape[0], *k.shape[1:3], q.shape[3]), "K")
     check_shape(v, (*k.shape[:3], v.shape[3]), "V")
-    if assume_false(k.shape[1] < 1) or assume_false(q.shape[1] % k.shape[1] != 0):
+    if k.shape[1] < 1 or q.shape[1] % k.shape[1] != 0:
         raise ShapeError(f"The query's {q.shape[1]} heads must be a multiple of the key's {k.shape[1]}.")
 
 
@@ -89,7 +88,7 @@ def _checked_mask(mask: Any, shape: tuple[Any, ...], opset: int) -> Any:
         fits = fits_within(mask.shape, shape)
         mask = topi.broadcast_to(mask, (*mask.shape[:-1], shape[-1])) if fits else mask
     else:
-        fits = fits_within(mask.shape[:-1], shape[:-1]) and assume(mask.shape[-1] <= shape[-1])
+        fits = fits_within(mask.shape[:-1], shape[:-1]) and mask.shape[-1] <= shape[-1]
     if not fits:
         raise ShapeError(f"A mask of shape {mask.shape} does not broadcast to the scores' {shape}.")
     return as_dtype(mask, np.float32) if mask.dtype.kind in "iu" else mask
@@ -221,7 +220,7 @@ def rotary_embedding(
     heads = x if x.ndim == 4 else _unpacked(x, num_heads, "num_heads")
     batch, steps, features = x.shape[0], x.shape[-2], heads.shape[3]
     turned = rotary_embedding_dim or features
-    if assume_false(turned % 2 != 0) or assume_false(turned < 0) or assume_false(turned > features):
+    if turned % 2 != 0 or turned < 0 or turned > features:
         raise ShapeError(f"It rotates an even number of a head's {features} features, not {turned}.")
     half = turned // 2
     check_shape(sin, cos.shape, "sin_cache")

@@ -16,7 +16,7 @@ from topi.onnx.table import register
 from topi.ops import convolution
 from topi.ops.attributes import fixed_count
 from topi.ops.declaring import internal
-from topi.ops.parameters import assume_false, one_of
+from topi.ops.parameters import one_of
 from topi.ops.windows import positions, windows_of
 
 _FORWARD = {1: topi.conv1d, 2: topi.conv2d, 3: topi.conv3d}
@@ -144,7 +144,7 @@ def deform_conv(
         x, kernel, auto_pad="NOTSET", pads=pads, strides=strides, dilations=dilations
     )
     (batch, channels), taps, rank = x.shape[:2], math.prod(kernel), len(kernel)
-    if offset_group < 1 or assume_false(channels % offset_group != 0):
+    if offset_group < 1 or channels % offset_group != 0:
         raise ShapeError(f"The {channels} channels do not divide into offset_group={offset_group} groups.")
     space = positions(x, windows_of(kernel, steps, gaps, ends))
     check_shape(offset, (batch, offset_group * taps * rank, *space), "offset")
@@ -161,7 +161,7 @@ def deform_conv(
 def causal_conv_with_state(
     x: Any, w: Any, b: Any = None, past: Any = None, *, activation: str = "none", dilation: int = 1
 ) -> Any:
-    if x.ndim != 3 or w.ndim != 3 or assume_false(w.shape[2] < 1):
+    if x.ndim != 3 or w.ndim != 3 or w.shape[2] < 1:
         raise ShapeError(
             f"It takes (batch, channels, length) and (channels, 1, taps), not {x.shape} and {w.shape}."
         )
@@ -171,7 +171,7 @@ def causal_conv_with_state(
     check_shape(b, (channels,), "bias")
     check_shape(past, (batch, channels, reach), "past_state")
     whole = topi.concat([topi.zeros((batch, channels, reach), x.dtype) if past is None else past, x], 2)
-    if assume_false(length == 0):
+    if length == 0:
         return x, whole
     y = topi.conv1d(wide(whole), w, b, dilation=dilation, groups=w.shape[0])
     return as_dtype(topi.silu(y) if is_gated else y, x.dtype), whole[:, :, length : length + reach]

@@ -14,7 +14,7 @@ from topi.onnx.partial_eval import numbers
 from topi.onnx.table import register
 from topi.ops.declaring import axis_of, internal
 from topi.ops.indexing import _from_front
-from topi.ops.parameters import assume_false, one_of, size
+from topi.ops.parameters import one_of, size
 from topi.ops.precision import converted
 from topi.ops.views import made, replaced
 
@@ -27,7 +27,7 @@ _ON_BOOLS = {"add": "max", "mul": "min"}
 
 def _check_inside(x: te.Tensor, indices: te.Tensor, axis: int) -> None:
     pairs = zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=False)
-    if indices.ndim != x.ndim or any(assume_false(a > b) for a, b in pairs):
+    if indices.ndim != x.ndim or any(a > b for a, b in pairs):
         raise ShapeError(
             f"Apart from the axis {axis}, the indices {indices.shape} must fit in the data {x.shape}."
         )
@@ -163,7 +163,7 @@ def _tensor_scatter(
     if (
         update.ndim != cache.ndim
         or not same_shape(replaced(cache.shape, axis), replaced(update.shape, axis))
-        or assume_false(update.shape[axis] > length)
+        or update.shape[axis] > length
     ):
         raise ShapeError(
             f"The update {update.shape} must be as the cache {cache.shape}, or shorter on the axis {axis}."
@@ -187,7 +187,7 @@ def tensor_scatter(
 
 def only(value: Any, name: str) -> Any:
     """The one number of an input that decides a shape."""
-    if value.ndim > 1 or assume_false(value.size != 1):
+    if value.ndim > 1 or value.size != 1:
         raise ShapeError(f"{name!r} must be one number, not an array of shape {value.shape}.")
     return numbers(value)[0]
 

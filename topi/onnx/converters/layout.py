@@ -14,14 +14,14 @@ from topi.onnx.partial_eval import constant, numbers
 from topi.onnx.table import register
 from topi.onnx.tensors import dtype_of
 from topi.ops.declaring import axes_of, internal
-from topi.ops.parameters import assume_false, one_of
+from topi.ops.parameters import one_of
 from topi.ops.precision import converted, widened
 from topi.ops.views import flat_index, made
 
 
 def scalar(value: Any, name: str) -> Any:
     """An input of one element, without its axes."""
-    if assume_false(value.size != 1):
+    if value.size != 1:
         raise ShapeError(f"{name!r} must be one number, not an array of shape {value.shape}.")
     return topi.reshape(value, ()) if value.ndim else value
 
@@ -58,23 +58,23 @@ def pad(
     for place, axis in enumerate(named):
         sides[axis] = (amounts[place], amounts[place + len(named)])
     shape = tuple(length + sum(pair) for length, pair in zip(x.shape, sides, strict=True))
-    if any(assume_false(each < 0) for each in shape):
+    if any(each < 0 for each in shape):
         raise ShapeError(f"The pads {amounts} remove more than there is of the shape {x.shape}.")
     if not x.ndim:
         return x
     if mode == "constant":
         if pads is not None and (value or math.copysign(1, value) < 0):
             fill = constant(value, x.dtype)
-        if fill is not None and assume_false(fill.size == 0):  # Some exporters write this for "left out".
+        if fill is not None and fill.size == 0:  # Some exporters write this for "left out".
             fill = None
         if fill is None and all(isinstance(each, int) and each >= 0 for each in amounts):
             return topi.pad(x, tuple(sides))
         fill = None if fill is None else scalar(fill, "constant_value")
         return _framed(x, fill, tuple(before for before, _ in sides), shape)
-    cuts = [[-each if assume_false(each < 0) else 0 for each in pair] for pair in sides]
+    cuts = [[-each if each < 0 else 0 for each in pair] for pair in sides]
     if any(each for pair in cuts for each in pair):
         kept = tuple((cut[0], 1, length - sum(cut)) for cut, length in zip(cuts, x.shape, strict=True))
-        if any(assume_false(count < 0) for _, _, count in kept):
+        if any(count < 0 for _, _, count in kept):
             raise ShapeError(f"The pads {amounts} remove more than there is of the shape {x.shape}.")
         x = window(x, kept)
     return topi.pad(x, tuple((a + c, b + d) for (a, b), (c, d) in zip(sides, cuts, strict=True)), mode)
@@ -83,7 +83,7 @@ def pad(
 @register("CenterCropPad")
 def center_crop_pad(x: Any, shape: Any, *, axes: Any = None) -> Any:
     named, wanted = axes_of(axes, x.ndim), numbers(shape)
-    if len(wanted) != len(named) or any(assume_false(each < 0) for each in wanted):
+    if len(wanted) != len(named) or any(each < 0 for each in wanted):
         raise ShapeError(f"It takes a size for each of {len(named)} axes, not {wanted}.")
     sizes, starts = list(x.shape), list[Any]([0] * x.ndim)
     for axis, new in zip(named, wanted, strict=True):
@@ -130,7 +130,7 @@ def _is_depth_first(x: Any, blocksize: int, mode: str) -> bool:
 def depth_to_space(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
     is_dcr, side = _is_depth_first(x, blocksize, mode), blocksize
     batch, channels, height, width = x.shape
-    if assume_false(channels % side**2 != 0):
+    if channels % side**2 != 0:
         raise ShapeError(f"{channels} channels do not make blocks of {side} by {side}.")
     depth = channels // side**2
     parts, order = (
@@ -144,7 +144,7 @@ def depth_to_space(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
 def space_to_depth(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
     is_dcr, side = _is_depth_first(x, blocksize, mode), blocksize
     batch, channels, height, width = x.shape
-    if assume_false(height % side != 0) or assume_false(width % side != 0):
+    if height % side != 0 or width % side != 0:
         raise ShapeError(f"An image of {height} by {width} does not make blocks of {side} by {side}.")
     blocks = topi.reshape(x, (batch, channels, height // side, side, width // side, side))
     moved = topi.permute_dims(blocks, (0, 3, 5, 1, 2, 4) if is_dcr else (0, 1, 3, 5, 2, 4))
@@ -188,16 +188,16 @@ def col2im(
         raise ShapeError(
             f"It takes 3 axes, and a block, a stride, a dilation and two pads for each size in {image}."
         )
-    if any(assume_false(each < 1) for each in (*block, *dilations, *strides)) or min(pads, default=0) < 0:
+    if any(each < 1 for each in (*block, *dilations, *strides)) or min(pads, default=0) < 0:
         raise InvalidValueError("Blocks, strides and dilations are at least 1, and pads at least 0.")
     counts = [
         (image[i] + pads[i] + pads[rank + i] - dilations[i] * (block[i] - 1) - 1) // strides[i] + 1
         for i in range(rank)
     ]
     if (
-        any(assume_false(each < 1) for each in counts)
-        or assume_false(x.shape[1] % math.prod(block) != 0)
-        or assume_false(x.shape[2] != math.prod(counts))
+        any(each < 1 for each in counts)
+        or x.shape[1] % math.prod(block) != 0
+        or x.shape[2] != math.prod(counts)
     ):
         raise ShapeError(f"The shape {x.shape} is not that of {counts} blocks of {block}.")
     return _fold(x, tuple(zip(image, block, counts, strides, dilations, pads[:rank], strict=True)))

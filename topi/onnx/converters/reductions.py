@@ -14,7 +14,6 @@ from topi.onnx.converters.shapes import given
 from topi.onnx.partial_eval import numbers
 from topi.onnx.table import register
 from topi.ops.declaring import axes_of, axis_of, internal
-from topi.ops.parameters import assume_false
 from topi.ops.precision import converted, widened
 from topi.ops.views import made, replaced
 
@@ -24,7 +23,7 @@ Reduction = Callable[[Any, Axes, bool], Any]
 
 def single(value: Any, name: str) -> Any:
     """The one number of an input that decides a shape."""
-    if assume_false(value.size != 1):
+    if value.size != 1:
         raise ShapeError(f"Its input {name!r} must be a scalar, not of the shape {value.shape}.")
     return numbers(value)[0]
 
@@ -78,7 +77,7 @@ def _mean(x: Any, axes: Axes, keepdims: bool) -> Any:
 
 def _extreme(function: Any, identity: Callable[[str], Any]) -> Reduction:
     def reduction(x: Any, axes: Axes, keepdims: bool) -> Any:
-        if not assume_false(_count(x, axes) == 0):
+        if _count(x, axes) != 0:
             return function(x, axes, keepdims=keepdims) if axes else x
         shape = [1 if at in axes else size for at, size in enumerate(x.shape) if keepdims or at not in axes]
         return topi.full(tuple(shape), x.dtype.type(identity(x.dtype.name).value), x.dtype)

@@ -16,14 +16,14 @@ from topi.onnx.partial_eval import numbers
 from topi.onnx.resizing import CROP, Stretch
 from topi.onnx.table import register
 from topi.ops.declaring import axes_of
-from topi.ops.parameters import assume_false, one_of, sizes
+from topi.ops.parameters import one_of, sizes
 
 _LONGEST = 2.0**62
 
 
 def _ratio(scale: Any) -> tuple[Any, Any]:
     """As two small integers where it is that, so that sizes and indices stay exact and simple."""
-    if assume_false(scale <= 0) or assume_false(scale != scale) or assume_false(scale > _LONGEST):
+    if scale <= 0 or scale != scale or scale > _LONGEST:
         raise InvalidValueError(f"A scale must be positive and finite, not {scale}.")
     if type(scale) is float and (ratio := scale.as_integer_ratio())[1] <= 64:
         return ratio
@@ -63,7 +63,7 @@ def _changing(stretches: Sequence[Stretch], roi: Any = None) -> tuple[tuple[Any,
 
     found = [s for s in stretches if not (written_alike(s.top, s.bottom) and is_whole(s))]
     for s in found:
-        if assume_false(s.new < 0) or (assume_false(s.old == 0) and assume_false(s.new != 0)):
+        if s.new < 0 or (s.old == 0 and s.new != 0):
             raise ShapeError(f"The axis {s.axis}, of size {s.old}, cannot take the size {s.new}.")
     return tuple(map(tuple, found))
 
@@ -90,7 +90,7 @@ def upsample(x: Any, factors: Any = None, *, mode: str = "nearest", scales: Any 
     stretches = _changing([_by_scale(axis, x.shape[axis], scale, axis) for axis, scale in enumerate(listed)])
     if one_of(mode, ("nearest", "linear"), "mode") == "linear":
         return _blended(x, None, stretches, "asymmetric", None, 0.0) if stretches else x
-    roundings = tuple("ceil" if assume_false(listed[axis] < 1) else "floor" for axis, *_ in stretches)
+    roundings = tuple("ceil" if listed[axis] < 1 else "floor" for axis, *_ in stretches)
     return resizing.resize_nearest(x, None, stretches, "asymmetric", roundings, 0.0)
 
 
@@ -117,9 +117,7 @@ def resize(
     transform = one_of(coordinate_transformation_mode, transforms, "coordinate_transformation_mode")
     one_of(mode, ("nearest", "linear", "cubic"), "mode")
     named = axes_of(axes, x.ndim)
-    factors, wanted = (
-        [] if each is None or assume_false(each.size == 0) else numbers(each) for each in (scales, shape)
-    )
+    factors, wanted = ([] if each is None or each.size == 0 else numbers(each) for each in (scales, shape))
     if bool(factors) == bool(wanted):
         raise ShapeError("It takes exactly one of 'scales' and 'sizes'.")
     if transform != CROP:
@@ -145,7 +143,7 @@ def resize(
 
 
 def _check_image(x: Any) -> None:
-    if any(assume_false(each == 0) for each in x.shape[2:]):
+    if any(each == 0 for each in x.shape[2:]):
         raise ShapeError(f"An image of shape {x.shape} has nothing to sample.")
 
 
@@ -166,7 +164,7 @@ def grid_sample(
         x.ndim < 3
         or grid.ndim != x.ndim
         or not same_size(x.shape[0], grid.shape[0])
-        or assume_false(grid.shape[-1] != x.ndim - 2)
+        or grid.shape[-1] != x.ndim - 2
     ):
         raise ShapeError(
             f"It takes (N, C, r sizes) and a grid (N, r sizes, r), not {x.shape} and {grid.shape}."
@@ -182,7 +180,7 @@ def affine_grid(theta: Any, size: Any, *, align_corners: int = 0) -> Any:
     if (
         rank not in (2, 3)
         or theta.ndim != 3
-        or assume_false(theta.shape[0] != shape[0])
+        or theta.shape[0] != shape[0]
         or not same_shape(theta.shape[1:], (rank, rank + 1))
     ):
         raise ShapeError(f"It takes (N, 2, 3) for 4 sizes or (N, 3, 4) for 5, not {theta.shape} for {shape}.")
@@ -190,7 +188,7 @@ def affine_grid(theta: Any, size: Any, *, align_corners: int = 0) -> Any:
 
 
 def _check_regions(x: Any, rois: Any, columns: int, bins: Sequence[int]) -> None:
-    if x.ndim != 4 or rois.ndim != 2 or assume_false(rois.shape[1] != columns):
+    if x.ndim != 4 or rois.ndim != 2 or rois.shape[1] != columns:
         raise ShapeError(f"It takes (N, C, H, W) and regions (n, {columns}), not {x.shape} and {rois.shape}.")
     if len(bins) != 2 or min(bins) < 1:
         raise ShapeError(f"Each region becomes a height and a width of at least 1, not {bins}.")

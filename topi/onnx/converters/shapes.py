@@ -9,16 +9,15 @@ import numpy as np
 
 import topi
 from schedules import te
-from schedules.te.tensor import plain
-from topi.core.assuming import assume
+from schedules.te.tensor import Size
+from topi.core.shapes import holds, written_alike
 from topi.errors import ShapeError
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.limits import MOST_AXES, MOST_NUMBERS
 from topi.onnx.partial_eval import constant, listed, numbers
 from topi.onnx.table import register
 from topi.ops.declaring import axes_of, axis_of, broadcast_shape, internal
-from topi.ops.parameters import assume_false
-from topi.ops.views import made, replaced, span
+from topi.ops.views import greater, made
 
 _FAR = 2**31 - 1  # Exporters write this, or the greatest int64, for "to the end".
 
@@ -70,18 +69,9 @@ def constant_of_shape(shape: Any, *, value: Any = None) -> Any:
 @register("Range")
 def range_(start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Any:
     (first,), (stop,), (step,) = map(numbers, (start, limit, delta))
-    if isinstance(step, te.Expr) or step == 0:
-        raise ShapeError(f"The step of a range is a number other than 0, not {step}.")
-    if start.dtype.kind == "i":
-        count = (stop - first + step - 1) // step if step > 0 else (first - stop - step - 1) // -step
-    else:
-        count = math.ceil((stop - first) / step)  # In float64, as in ONNX Runtime.
-    return _counted(first, step, count if assume(count >= 0) else 0, start.dtype.name)
-
-
-@internal
-def _counted(first: Any, step: Any, count: Any, dtype: str) -> te.Tensor:
-    return made("range", (count,), lambda i: (first + i * step).astype(dtype))
+    if step == 0:
+        raise ShapeError("The step of a range is a number other than 0.")
+    return topi.arange(first, stop, step, start.dtype)
 
 
 @register("Reshape")
@@ -89,7 +79,7 @@ def reshape(x: Any, shape: Any, *, allowzero: int = 0) -> Any:
     wanted = _short(shape)
     for axis, size in enumerate(wanted if not allowzero else ()):
         is_own = axis < x.ndim and isinstance(size, te.Expr) and size is x.shape[axis]
-        if not is_own and assume_false(size == 0):
+        if not is_own and size == 0:
             wanted[axis] = x.shape[axis]
     return topi.reshape(x, tuple(wanted))
 
@@ -103,12 +93,7 @@ def flatten(x: Any, *, axis: int = 1) -> Any:
 @register("Squeeze")
 def squeeze(x: Any, places: Any = None, *, axes: Any = None) -> Any:
     named = given(places if axes is None else axes)
-    if not named:
-        return topi.squeeze(x, tuple(axis for axis, size in enumerate(x.shape) if assume_false(size == 1)))
-    dropped = sorted({axis_of(each, x.ndim) for each in named})
-    if not all(assume(x.shape[axis] == 1) for axis in dropped):
-        raise ShapeError(f"Only axes of size 1 can be squeezed, not {dropped} of the shape {x.shape}.")
-    return x[tuple(0 if axis in dropped else slice(None) for axis in range(x.ndim))]
+    return topi.squeeze(x, tuple({axis_of(axis, x.ndim) for axis in named}) if named else None)
 
 
 @register("Unsqueeze")
@@ -152,29 +137,19 @@ def window(x: te.Tensor, picks: Sequence[tuple[Any, Any, Any]]) -> te.Tensor:
 window.gives_views = True
 
 
-def _pick(start: Any, end: Any, step: Any, length: Any) -> tuple[Any, Any, Any]:
-    """A symbolic bound is taken to lie inside, since a size with a minimum in it would agree with no other."""
-    longest = _FAR if isinstance(length, te.Expr) else length + 1
-    if type(step) is int and abs(step) >= _FAR and abs(step) > longest:  # As a stride, it would overflow.
-        step = longest if step > 0 else -longest
-    if step != 1 or not any(isinstance(each, te.Expr) for each in (start, end, length)):
-        # Unlike Python's, a backward slice that starts before the first element still takes it.
-        start = 0 if step < 0 and assume_false(start < -length) else start
-        if isinstance(length, te.Expr):
-            start = None if assume_false(start <= -_FAR if step > 0 else start >= _FAR) else start
-            end = None if assume_false(end >= _FAR if step > 0 else end <= -_FAR) else end
-        return span(slice(start, end, step), length)
-
-    def inside(bound: Any) -> Any:
-        if assume_false(bound < 0):
-            bound = 0 if bound <= -_FAR else bound + length if bound == -1 else te.maximum(bound + length, 0)
-            return bound if assume(bound >= 0) else 0
-        if not isinstance(bound, te.Expr) and bound > 1:
-            return length if bound >= _FAR else plain(te.minimum(bound, length))
-        return bound if assume(bound <= length) else length
-
-    first, last = inside(start), inside(end)
-    return first, 1, last - first if assume(last - first >= 0) else 0
+def _slice_of(start: Size, end: Size, step: Size, length: Size) -> slice:
+    """Bounds and steps that no axis is long enough for are cut down, since as offsets they would overflow."""
+    far = _FAR if isinstance(length, te.Expr) else length + 1
+    start, end, step = (
+        max(-far, min(number, far)) if type(number) is int and abs(number) >= _FAR else number
+        for number in (start, end, step)
+    )
+    if step < 0:  # Unlike Python's, a backward slice that starts before the first element still takes it.
+        start = greater(start, -length)
+    before, beyond = (-far, far) if step > 0 else (far, -far)
+    return slice(
+        None if written_alike(start, before) else start, None if written_alike(end, beyond) else end, step
+    )
 
 
 @register("Slice")
@@ -182,11 +157,11 @@ def slice_(x: Any, *inputs: Any, **attributes: Any) -> Any:
     listed = [attributes.get(name) for name in ("starts", "ends", "axes")] if attributes else inputs
     starts, ends, axes, steps = map(given, (*listed, None, None)[:4])
     assert starts is not None and ends is not None
-    picks = [(0, 1, size) for size in x.shape]
+    key = [slice(None)] * x.ndim
     named = axes_of(list(range(len(starts))) if axes is None else axes, x.ndim)
     for axis, start, end, step in zip(named, starts, ends, steps or [1] * len(starts), strict=True):
-        picks[axis] = _pick(start, end, step, x.shape[axis])
-    return window(x, tuple(picks))
+        key[axis] = _slice_of(start, end, step, x.shape[axis])
+    return topi.slice(x, tuple(key))
 
 
 @register("Split")
@@ -206,15 +181,13 @@ def split(
     if not lengths:
         if count is None or not 0 < count <= MOST_NUMBERS:
             raise ShapeError(f"It needs the sizes of its parts, or num_outputs= from 1 to {MOST_NUMBERS:,}.")
-        if num_outputs is None and assume_false(length % count != 0):
+        if num_outputs is None and length % count != 0:
             raise ShapeError(f"An axis of size {length} cannot be split into {count} equal parts.")
         part = (length + count - 1) // count
         lengths = [*[part] * (count - 1), length - part * (count - 1)]
-    if any(assume_false(each < 0) for each in lengths) or assume_false(sum(lengths) != length):
+    if any(each < 0 for each in lengths) or not holds(sum(lengths) == length):
         raise ShapeError(f"An axis of size {length} cannot be split into {lengths}.")
-    whole = [(0, 1, size) for size in x.shape]
-    starts = itertools.accumulate(lengths, initial=0)
-    return [window(x, replaced(whole, axis, (a, 1, b))) for a, b in zip(starts, lengths, strict=False)]
+    return topi.split(x, tuple(itertools.accumulate(lengths[:-1])), axis)
 
 
 @register("Gather")

@@ -19,7 +19,6 @@ from topi.onnx.table import register
 from topi.onnx.tensors import dtype_of
 from topi.ops.attributes import count, fixed_count
 from topi.ops.declaring import axis_of, internal
-from topi.ops.parameters import assume_false
 from topi.ops.views import made
 
 _WORK = "float64"
@@ -146,7 +145,7 @@ def stft(x: Any, step: Any, window: Any = None, size: Any = None, *, onesided: i
         raise ShapeError(
             f"Frames of {length} samples need a window of as many, not the shape {window.shape}."
         )
-    if assume_false(x.shape[1] < length):
+    if x.shape[1] < length:
         raise ShapeError(f"A signal of {x.shape[1]} samples is shorter than one frame of {length}.")
     hop = fixed_count(single(step, "frame_step"), "frame_step", 1)
     return _short_time_fourier(x, window, hop, length, length // 2 + 1 if onesided else length)

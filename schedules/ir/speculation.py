@@ -1,0 +1,212 @@
+"""Decides comparisons of the sizes in a graph that is traced before any call has given them values.
+
+A comparison that the guards so far do not prove is answered as for typical sizes, and the answer becomes a guard,
+just as it does for a `Symbol`. A call that breaks a guard is traced again, with symbols for its own sizes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import TypeVar
+
+from schedules.errors import UnknownSizeError
+from schedules.ir.dtypes import INDEX
+from schedules.ir.expr import FALSE, TRUE, Call, Const, Expr, Var, evaluate, rewrite, walk
+from schedules.ir.ranges import Ranges
+from schedules.ir.simplifier import Simplifier
+
+Result = TypeVar("Result")
+
+_TYPICAL_SIZE = 1024
+_MOST_ATTEMPTS = 64
+_MOST_CLAMPS = 4  # In one comparison, whose every combination of sides is tried.
+
+
+class _Restart(BaseException):
+    """Ends a trace that has learned how to write its earlier sizes more simply."""
+
+
+class Speculation:
+    def __init__(self, variables: frozenset[Var], guards: Mapping[Expr, str], *, is_checked: bool) -> None:
+        self.variables, self.is_checked = variables, is_checked
+        self.guards = dict(guards)
+        """Each with the name of the call that relies on it."""
+        self.owner, self.may_restart = "", False
+        self.unguarded = Simplifier(Ranges().assuming(*(size >= 0 for size in variables)))
+        self._guarded = self._knowing()
+
+    def owns(self, value: Expr) -> bool:
+        return bool(value.variables) and value.variables <= self.variables and not value.reads
+
+    def decide(self, condition: Expr, *, is_expected: bool = False) -> bool:
+        if isinstance(proved := self._guarded(condition), Const):
+            return bool(proved.value)
+        condition = self.unguarded(condition)
+        if condition in self.guards or ~condition in self.guards:
+            return condition in self.guards
+        holds = not self.is_degenerate(condition) if is_expected else _is_typical(condition)
+        if is_expected and self.may_restart and (sides := self._sides_that_prove(condition)):
+            self.guards |= dict.fromkeys(sides, self.owner)
+            raise _Restart
+        self.guards[condition if holds else ~condition] = self.owner
+        self._guarded = self._knowing()
+        return holds
+
+    def is_degenerate(self, condition: Expr) -> bool:
+        """Whether it holds only for empty arrays."""
+        ranges = self.unguarded.ranges.assuming(condition)
+        return any(ranges.is_nonnegative(-size) for size in condition.variables)
+
+    def without_clamps(self, size: Expr, sides: Iterable[Expr]) -> Expr:
+        """`size`, with each clamp for which one of these conditions picks a side replaced by that side."""
+        known = set(sides)
+
+        def resolve(node: Expr) -> Expr:
+            node = self.unguarded(node)
+            return next((value for side, value in _sides_of(node) if side in known), node)
+
+        return rewrite(size, resolve)
+
+    def _knowing(self) -> Simplifier:
+        return Simplifier(self.unguarded.ranges.assuming(*self.guards))
+
+    def _sides_that_prove(self, condition: Expr) -> list[Expr]:
+        """``min(n, 512) == n`` is ``n <= 512``. Knowing that from the start, the trace would have no clamp."""
+        clamps = [options for node in walk(condition) if (options := _sides_of(node))]
+        if not 0 < len(clamps) <= _MOST_CLAMPS:
+            return []
+        for choice in itertools.product(*clamps):
+            sides = list[Expr]()
+            for side, _ in choice:
+                sides.append(side := self.without_clamps(side, sides))
+                if self._guarded(side) is FALSE or self.is_degenerate(side):
+                    break
+                if self.without_clamps(condition, sides) is TRUE:
+                    return [side for side in sides if side.variables and side not in self.guards]
+        return []
+
+
+def _sides_of(node: Expr) -> list[tuple[Expr, Expr]]:
+    """For a clamp, each of its two values after the condition that picks it."""
+    match node:
+        case Call("minimum", (a, b)) if node.dtype == INDEX:
+            return [(a <= b, a), (b <= a, b)]
+        case Call("maximum", (a, b)) if node.dtype == INDEX:
+            return [(b <= a, a), (a <= b, b)]
+        case Call("select", (condition, a, b)) if node.dtype == INDEX:
+            return [(condition, a), (~condition, b)]
+    return []
+
+
+def _is_typical(condition: Expr) -> bool:
+    """Typical sizes are large, differ from one another, and can be divided evenly."""
+    match condition:
+        case Call("equal" | "not_equal" as op, (Call("remainder"), Const(0))):
+            return op == "equal"
+        case Call("equal" | "not_equal" as op, (a, b)):
+            return (a is b) == (op == "equal")
+    return bool(evaluate(condition, dict.fromkeys(condition.variables, _TYPICAL_SIZE)))
+
+
+_current: ContextVar[Speculation | None] = ContextVar("schedules.speculation", default=None)
+
+
+@contextlib.contextmanager
+def speculating(
+    variables: Iterable[Var], guards: Mapping[Expr, str], *, is_checked: bool = True
+) -> Iterator[Speculation]:
+    """Inside, Python can compare those of these sizes that have no value. The result gathers the `guards`.
+
+    It `is_checked` if the guards will be tested in each call.
+    """
+    unknown = frozenset(variable for variable in variables if variable.value is None)
+    outer = _current.get()
+    outer = outer if outer is not None and unknown <= outer.variables else None
+    inherited = (
+        {guard: name for guard, name in outer.guards.items() if guard.variables <= unknown} if outer else {}
+    )
+    inner = Speculation(unknown, {**inherited, **guards}, is_checked=is_checked)
+    token = _current.set(inner if unknown else _current.get())
+    try:
+        yield inner
+    finally:
+        _current.reset(token)
+    for guard in inner.guards if outer else ():
+        expect(guard)
+
+
+def speculate(
+    trace: Callable[[Speculation], Result], variables: Iterable[Var], *, is_checked: bool = True
+) -> Result:
+    """Runs `trace` inside `speculating`. If it fails, as ``assert n <= 512`` does, the last answer is reversed."""
+    variables, failure, guards = list(variables), None, dict[Expr, str]()
+    for attempt in itertools.count(1):
+        try:
+            with speculating(variables, guards, is_checked=is_checked) as speculation:
+                given, speculation.may_restart = len(speculation.guards), attempt < _MOST_ATTEMPTS
+                return trace(speculation)
+        except _Restart:
+            guards = speculation.guards
+        except TypeError:
+            raise
+        except Exception as error:
+            if len(speculation.guards) == given or attempt >= _MOST_ATTEMPTS:
+                failure = failure or error
+                break
+            failure, (last, owner) = error, speculation.guards.popitem()
+            if speculation.is_degenerate(~last):
+                break
+            guards = {**speculation.guards, ~last: owner}
+    assert failure is not None
+    raise failure
+
+
+def without_guards(trace: Callable[[], Result]) -> Result:
+    """Runs a built-in definition, which only checks that sizes are valid, even on those of a plain `te` program."""
+    variables = frozenset[Var]()
+    while True:
+        try:
+            return speculate(lambda _: trace(), variables, is_checked=False) if variables else trace()
+        except UnknownSizeError as error:
+            if error.variables <= variables | getattr(_current.get(), "variables", frozenset()):
+                raise
+            variables |= error.variables
+
+
+@contextlib.contextmanager
+def on_behalf_of(name: str) -> Iterator[None]:
+    """The guards that are recorded inside bear this name."""
+    if (speculation := _current.get()) is None:
+        yield
+        return
+    outer, speculation.owner = speculation.owner, name
+    try:
+        yield
+    finally:
+        speculation.owner = outer
+
+
+def decide(value: Expr) -> bool | None:
+    """The truth of `value`, or None unless it is made of sizes that are being speculated on."""
+    if (speculation := _current.get()) is None or not speculation.owns(value):
+        return None
+    return speculation.decide(value if value.dtype == "bool" else value != 0)
+
+
+def expect(condition: Expr) -> bool:
+    """For a condition that a valid call meets. It is False if it cannot hold, or if no call would test it."""
+    if (speculation := _current.get()) is None or not (
+        speculation.is_checked and speculation.owns(condition)
+    ):
+        return condition is TRUE
+    return speculation.decide(condition, is_expected=True)
+
+
+def without_clamps(size: Expr) -> Expr:
+    """`size`, without the clamps that are known to do nothing."""
+    if (speculation := _current.get()) is None or not speculation.owns(size):
+        return size
+    return speculation.without_clamps(size, speculation.guards)
