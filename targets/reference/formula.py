@@ -19,6 +19,7 @@ from schedules.loops import OPERATIONS, Call, Const, Expr, Var, truncated, walk
 from schedules.te import Read, Tensor
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+_LEAST_FLATTENED = 4096
 
 
 @attrs.frozen(eq=False)
@@ -132,6 +133,8 @@ def scalar(value: Any, dtype: str) -> Array:
 
 def _apply(node: Call, operands: Sequence[Array]) -> Any:
     match node.op:
+        case "select" if operands[0].all():
+            return operands[1]
         case "select":
             return np.where(operands[0], operands[1], operands[2])
         case "cast" if dtypes.is_float(node.operands[0].dtype) and dtypes.is_integer(node.dtype):
@@ -154,7 +157,17 @@ def _gather(array: Array, indices: Sequence[Array]) -> tuple[Array, Array | None
         if wrong.any():
             outside = wrong if outside is None else outside | wrong
             safe[dimension] = np.where(wrong, 0, index)
-    return array[tuple(safe)] if array.size else np.zeros((), array.dtype), outside
+    if not array.size:
+        return np.zeros((), array.dtype), outside
+    if not (array.flags.c_contiguous and array.size >= _LEAST_FLATTENED):
+        return array[tuple(safe)], outside
+    # One index is several times quicker than many. Those of one shape are added up before any is broadcast.
+    offsets: dict[tuple[int, ...], Array] = {}
+    for index, stride in zip(safe, array.strides, strict=True):
+        offsets[index.shape] = offsets.get(index.shape, 0) + index.astype(np.int64) * (
+            stride // array.itemsize
+        )
+    return array.reshape(-1).take(functools.reduce(np.add, sorted(offsets.values(), key=np.size))), outside
 
 
 def _inherited(node: Expr, operands: Sequence[Array], marks: Mapping[Expr, Array]) -> Array | None:
