@@ -4,11 +4,16 @@ from schedules import te  # isort: split
 
 from schedules import analysis, dtypes, loops
 from schedules.errors import BoundsError, DefinitionError, ExpressionTypeError, RangeError, ScheduleError
-from schedules.generic.auto import schedule_auto
-from schedules.generic.contraction import schedule_contraction, schedule_contraction_from_existing
-from schedules.generic.extern import schedule_extern
-from schedules.generic.injective import schedule_injective, schedule_injective_from_existing
-from schedules.generic.reduce import schedule_reduce, schedule_reduce_from_existing
+from schedules.generic.hooks import (
+    schedule_auto,
+    schedule_contraction,
+    schedule_contraction_from_existing,
+    schedule_extern,
+    schedule_injective,
+    schedule_injective_from_existing,
+    schedule_reduce,
+    schedule_reduce_from_existing,
+)
 from schedules.knobs import knob
 from schedules.lowering.pipeline import lower
 

@@ -11,7 +11,7 @@ import numpy as np
 from genericfunc import ArgumentError, InvalidValueError, Target
 from genericfunc.target import TargetLike
 from schedules import ScheduleError
-from schedules.generic.arranging import with_copies_arranged
+from schedules.generic.hooks import with_copies_arranged
 from schedules.ir import dtypes
 from schedules.ir.evaluation import evaluator
 from schedules.ir.expr import Expr, Var, evaluate

@@ -35,7 +35,7 @@ from schedules.analysis.reduction import (
     stored_reads,
 )
 from schedules.analysis.strips import Strips, dependents_of, match_strips
-from schedules.ir.cost import cost, estimate, low_estimate
+from schedules.ir.cost import arithmetic_cycles, cost, estimate, low_estimate
 from schedules.te.totals import compensated_step
 
 __all__ = [
@@ -49,6 +49,7 @@ __all__ = [
     "ReductionChain",
     "Strips",
     "access_pattern",
+    "arithmetic_cycles",
     "ceil_div",
     "compensated_step",
     "cost",

@@ -1,6 +1,8 @@
 """Finds reductions that can be computed a row at a time, in the loops of the stage that uses them."""
 
+import functools
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 
 import attrs
@@ -9,7 +11,6 @@ from schedules.analysis.access import AccessPattern, access_pattern, expanded, s
 from schedules.ir.cost import estimate
 from schedules.ir.expr import ONE, Axis, Expr, Read, substitute, varies, walk
 from schedules.ir.operations import constant
-from schedules.ir.polynomial import Polynomial
 from schedules.schedule.expansion import Inlined, written_out
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
@@ -29,22 +30,27 @@ class ReductionChain:
     """The stage whose loops are to hold the others."""
     rows: tuple[Axis, ...]
     """The axes of `host` that pick a row. Each member is read only at that same row."""
-    members: dict[Stage, dict[Axis, Axis]]
+    members: dict[Stage, RowAxes]
     """The stages to attach, readers first, each with its own axis for each of `rows`."""
 
     @property
     def reductions(self) -> list[Stage]:
         """Those of `host` and `members` that reduce."""
-        return [each for each in (self.host, *self.members) if each.op.reduction is not None]
+        return [stage for stage in (self.host, *self.members) if stage.op.reduction is not None]
 
     def within_row(self, stage: Stage) -> list[Axis]:
         """The spatial axes of `stage` that do not pick the row."""
         taken = set(self.rows if stage is self.host else self.members[stage].values())
-        return [axis for axis in stage.op.axis if axis not in taken and axis.extent is not ONE]
+        return [axis for axis in long_axes(stage) if axis not in taken]
 
 
-def alone(stage: Stage) -> ReductionChain:
-    return ReductionChain(stage, tuple(axis for axis in stage.op.axis if axis.extent is not ONE), {})
+def long_axes(stage: Stage) -> tuple[Axis, ...]:
+    """Its spatial axes that have more than one trip."""
+    return tuple(axis for axis in stage.op.axis if axis.extent is not ONE)
+
+
+def _alone(stage: Stage) -> ReductionChain:
+    return ReductionChain(stage, long_axes(stage), {})
 
 
 def is_unscheduled(stage: Stage) -> bool:
@@ -52,22 +58,26 @@ def is_unscheduled(stage: Stage) -> bool:
     return type(stage.op) is ComputeOp and not stage.is_arranged
 
 
+def reads_in(values: Iterable[Expr]) -> list[Read]:
+    return [node for node in walk(*values, skip=lambda node: not node.reads) if isinstance(node, Read)]
+
+
 def stored_reads(schedule: Schedule, stage: Stage) -> list[Read]:
     """The reads of `stage`, with inlined stages written out. An extern has none, though it has inputs."""
-    values = expanded(schedule, stage.op.expressions) if isinstance(stage.op, ComputeOp) else []
-    return [node for node in walk(*values) if isinstance(node, Read)]
+    return reads_in(expanded(schedule, stage.op.expressions)) if isinstance(stage.op, ComputeOp) else []
 
 
 def readers_of(schedule: Schedule) -> dict[Stage, list[tuple[Stage, Read | None]]]:
     """For each stage, the stored stages that read it, with each read. None stands for a use of all of it."""
     writers = {tensor: stage for stage in schedule.stages for tensor in stage.destinations}
     found: dict[Stage, list[tuple[Stage, Read | None]]] = {stage: [] for stage in schedule.stages}
-    inlined = Inlined(schedule.stages)
-    for stage in (each for each in schedule.stages if not each.is_inlined):
+    definition_of = Inlined(schedule.stages).definition_of
+    for stage in (stage for stage in schedule.stages if not stage.is_inlined):
         uses: list[tuple[Tensor, Read | None]] = [(tensor, None) for tensor in stage.op.input_tensors]
         if isinstance(stage.op, ComputeOp):
-            nodes = walk(*written_out(stage.op.expressions, inlined.definition_of))
-            uses = [(node.tensor, node) for node in nodes if isinstance(node, Read)]
+            uses = [
+                (read.tensor, read) for read in reads_in(written_out(stage.op.expressions, definition_of))
+            ]
         for tensor, read in uses:
             if tensor in writers:
                 found[writers[tensor]].append((stage, read))
@@ -76,56 +86,41 @@ def readers_of(schedule: Schedule) -> dict[Stage, list[tuple[Stage, Read | None]
 
 def match_chain(schedule: Schedule, host: Stage, *, longest_row: int = 0) -> ReductionChain:
     """The chain that ends in `host`. An elementwise member may hold up to `longest_row` elements of a row."""
-    readers = readers_of(schedule)
-    earlier = [
-        each
-        for each in reversed(schedule.stages[: schedule.stages.index(host)])
-        if is_unscheduled(each) and not each.is_output
-    ]
-    whole = tuple(axis for axis in host.op.axis if axis.extent is not ONE)
+    readers, is_inner = readers_of(schedule), functools.cache(functools.partial(is_inner_reduction, schedule))
+    before = schedule.stages[: schedule.stages.index(host)]
+    earlier = [stage for stage in reversed(before) if is_unscheduled(stage) and not stage.is_output]
+
+    def fits(stage: Stage, axes: RowAxes, leader: Stage) -> bool:
+        others = [axis for axis in long_axes(stage) if axis not in set(axes.values())]
+        if stage.op.reduction is not None:
+            return not others and is_inner(stage) == is_inner(leader) and has_fixed_ranges(stage)
+        return not others or (
+            not any(axis.extent.variables for axis in others) and trip_count(others) <= longest_row
+        )
+
+    def members_for(rows: Sequence[Axis], leader: Stage) -> dict[Stage, RowAxes]:
+        own = {host: {axis: axis for axis in rows}}
+        for stage in earlier if host.op.reduction is None or is_inner(host) == is_inner(leader) else ():
+            axes = row_axes(stage, ((read, own.get(reader)) for reader, read in readers[stage]))
+            if axes is not None and fits(stage, axes, leader):
+                own[stage] = axes
+        del own[host]
+        return own
+
     # The nearest reduction says what a row is.
     reach: dict[Stage, dict[Expr, Expr]] = {host: {}}
     for stage in earlier:
-        if readers[stage] and all(reader in reach and read is not None for reader, read in readers[stage]):
-            reader, read = readers[stage][0]
-            indices = [substitute(index, reach[reader]) for index in read.operands]  # type: ignore[union-attr]
+        uses = [(reader, read) for reader, read in readers[stage] if reader in reach and read is not None]
+        if uses and len(uses) == len(readers[stage]):
+            indices = [substitute(index, reach[uses[0][0]]) for index in uses[0][1].operands]
+            rows = tuple(
+                axis for axis in long_axes(host) if any(axis in index.variables for index in indices)
+            )
             if stage.op.reduction is None:
                 reach[stage] = dict(zip(stage.op.axis, indices, strict=True))
-                continue
-            rows = tuple(axis for axis in whole if any(axis in index.variables for index in indices))
-            chain = _with_rows(
-                host, rows, earlier, readers, longest_row, is_inner_reduction(schedule, stage), schedule
-            )
-            if stage in chain.members:
-                return chain
-    return alone(host)
-
-
-def _with_rows(
-    host: Stage,
-    rows: tuple[Axis, ...],
-    earlier: Iterable[Stage],
-    readers: dict[Stage, list[tuple[Stage, Read | None]]],
-    longest_row: int,
-    along: bool,
-    schedule: Schedule,
-) -> ReductionChain:
-    own = {host: {axis: axis for axis in rows}}
-    if host.op.reduction is not None and is_inner_reduction(schedule, host) != along:
-        return ReductionChain(host, rows, {})
-    for stage in earlier:
-        if (axes := row_axes(stage, ((read, own.get(reader)) for reader, read in readers[stage]))) is None:
-            continue
-        others = [axis for axis in stage.op.axis if axis not in set(axes.values()) and axis.extent is not ONE]
-        if stage.op.reduction is not None:
-            fits = not others and is_inner_reduction(schedule, stage) == along and has_fixed_ranges(stage)
-        else:
-            fits = not others or (
-                not any(axis.extent.variables for axis in others) and trip_count(others) <= longest_row
-            )
-        if fits:
-            own[stage] = axes
-    return ReductionChain(host, rows, {stage: axes for stage, axes in own.items() if stage is not host})
+            elif stage in (members := members_for(rows, stage)):
+                return ReductionChain(host, rows, members)
+    return _alone(host)
 
 
 def row_axes(stage: Stage, uses: Iterable[tuple[Read | None, RowAxes | None]]) -> RowAxes | None:
@@ -150,7 +145,7 @@ def row_axes(stage: Stage, uses: Iterable[tuple[Read | None, RowAxes | None]]) -
 def has_fixed_ranges(stage: Stage) -> bool:
     """Whether the ranges of its reduction depend on no axis and no data."""
     bounds = [bound for axis in stage.op.reduce_axis for bound in (axis.start, axis.extent)]
-    return not any(varies(each) for each in bounds)
+    return not any(map(varies, bounds))
 
 
 @attrs.frozen(eq=False)
@@ -182,27 +177,16 @@ def match_ragged(chain: ReductionChain) -> RaggedReduction | None:
     return RaggedReduction(list(op.axis[:count]), columns, terms, is_shared)
 
 
-def reduced_runs(pattern: AccessPattern, stage: Stage) -> list[list[Axis]]:
+def _reduced_runs(pattern: AccessPattern, stage: Stage) -> list[list[Axis]]:
     """Its reduction axes as the largest input lies, in groups that can be fused for free."""
-    axes = list(stage.op.reduce_axis)
     if not has_fixed_ranges(stage) or not pattern.reads or _needs_order(stage):
-        return [[axis] for axis in axes]
-    position = _largest(pattern)
-
-    def distance(axis: Axis) -> float:
-        moved = step(position, axis)
-        return (
-            abs(estimate(moved.expr()))
-            if moved is not None and moved.terms and axis.extent is not ONE
-            else float("inf")
-        )
-
-    return pattern.runs(sorted(axes, key=distance, reverse=True))
+        return [[axis] for axis in stage.op.reduce_axis]
+    return pattern.runs(sorted(stage.op.reduce_axis, key=functools.partial(_distance, pattern), reverse=True))
 
 
 def fuse_reduction_axes(schedule: Schedule, stage: Stage) -> list[Axis]:
     """Orders the stage's reduction axes as its largest input lies, and fuses those that need no division."""
-    runs = reduced_runs(access_pattern(schedule, stage), stage)
+    runs = _reduced_runs(access_pattern(schedule, stage), stage)
     stage.reorder(*(axis for run in runs for axis in run))
     return [stage.fuse(*run) for run in runs]
 
@@ -213,30 +197,21 @@ def split_reduction(
     """Has a new stage reduce each `length` trips of `loop`, and `stage` join those parts. Gives the two, in order."""
     parts, _ = stage.split(loop, length)
     made = schedule.rfactor(stage.op.output(0), parts, -1 if along else 0)
-    return [alone(schedule[made[0] if isinstance(made, tuple) else made]), alone(stage)]
+    return [_alone(schedule[made[0] if isinstance(made, tuple) else made]), _alone(stage)]
 
 
 def is_inner_reduction(schedule: Schedule, stage: Stage) -> bool:
     """Whether its reduction runs along memory, for long enough that lanes or threads should share it."""
     pattern = access_pattern(schedule, stage)
-    runs = reduced_runs(pattern, stage)
+    runs = _reduced_runs(pattern, stage)
     if not runs or not has_fixed_ranges(stage) or _needs_order(stage):
         return False
-    spatial = [axis for axis in stage.op.axis if axis.extent is not ONE]
-    if not spatial:
+    if not (spatial := long_axes(stage)):
         return trip_count(runs[-1]) > 1
     if not pattern.reads or trip_count(runs[-1]) < _SHORTEST_ROW:
         return False
-    position = _largest(pattern)
-
-    def shortest(axes: Sequence[Axis]) -> float:
-        steps = (step(position, axis) for axis in axes)
-        return min(
-            (abs(estimate(each.expr())) for each in steps if each is not None and each.terms),
-            default=float("inf"),
-        )
-
-    return shortest(runs[-1]) < shortest([axis for axis in spatial if trip_count([axis]) >= 4] or spatial)
+    wide = [axis for axis in spatial if trip_count([axis]) >= 4] or spatial
+    return min(_distance(pattern, axis) for axis in runs[-1]) < min(_distance(pattern, axis) for axis in wide)
 
 
 def _needs_order(stage: Stage) -> bool:
@@ -247,7 +222,7 @@ def _needs_order(stage: Stage) -> bool:
     pairs = itertools.product([(0, 1), (1, 1), (1, 0)], repeat=len(combiner.left))
     for sample in itertools.islice(pairs, 81):
         a, b = (
-            [constant(pair[side], each.dtype) for pair, each in zip(sample, combiner.left, strict=True)]
+            [constant(pair[side], var.dtype) for pair, var in zip(sample, combiner.left, strict=True)]
             for side in (0, 1)
         )
         results = zip(combiner.join(a, b), combiner.join(b, a), strict=True)
@@ -256,9 +231,11 @@ def _needs_order(stage: Stage) -> bool:
     return False
 
 
-def _largest(pattern: AccessPattern) -> Polynomial:
-    """The position of the read that spans the most points."""
-    return max(
-        (position for _, position in pattern.reads),
-        key=lambda each: trip_count([v for v in each.variables if isinstance(v, Axis)]),
+def _distance(pattern: AccessPattern, axis: Axis) -> float:
+    """How far the read that spans the most points moves along `axis`; infinity if it stays, or that varies."""
+    positions = (position for _, position in pattern.reads)
+    largest = max(
+        positions, key=lambda at: trip_count([var for var in at.variables if isinstance(var, Axis)])
     )
+    moved = step(largest, axis)
+    return math.inf if moved is None or not moved.terms or axis.extent is ONE else abs(estimate(moved.expr()))

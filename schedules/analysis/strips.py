@@ -7,10 +7,10 @@ import attrs
 
 from schedules.analysis.contraction import Contraction
 from schedules.analysis.dataflow import StageGraph, Vertex, downstream
-from schedules.analysis.reduction import has_fixed_ranges, is_unscheduled, row_axes
+from schedules.analysis.reduction import RowAxes, has_fixed_ranges, is_unscheduled, long_axes, row_axes
 from schedules.ir import dtypes
 from schedules.ir.cost import low_estimate
-from schedules.ir.expr import ONE, Axis
+from schedules.ir.expr import Axis
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 
@@ -59,14 +59,14 @@ def strips_from(start: Vertex) -> Strips | None:
     if not all(dtypes.is_float(product.reduction.dtype) for product in (first, last)):
         return None
     for rows, columns in (last.sides, last.sides[::-1]):
-        kept = [axis for axis in last.stage.op.axis if axis not in set(columns) and axis.extent is not ONE]
+        kept = [axis for axis in long_axes(last.stage) if axis not in set(columns)]
         found = _traced(between, end, kept) if len(rows) == 1 else None
         if found is not None and _is_worthwhile(first, last, kept, columns):
             return Strips(last, found[rows[0]], rows[0], [*between, end])
     return None
 
 
-def _traced(between: Sequence[Vertex], end: Vertex, kept: Sequence[Axis]) -> dict[Axis, Axis] | None:
+def _traced(between: Sequence[Vertex], end: Vertex, kept: Sequence[Axis]) -> RowAxes | None:
     """The first stage's axis for each of `kept`, if every read on the way takes them as they are."""
     own = {end: {axis: axis for axis in kept}}
     for vertex in reversed(between):

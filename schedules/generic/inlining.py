@@ -4,15 +4,15 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Set
 
+from schedules.analysis.access import trip_count
+from schedules.analysis.reduction import reads_in
 from schedules.generic.parameters import parameter_bytes, stage_budget
-from schedules.ir.cost import cost, estimate
-from schedules.ir.expr import Expr, Read, substitute, walk
+from schedules.ir.cost import LAUNCH_COST, LOAD_COST, STORE_COST, cost
+from schedules.ir.expr import Expr, Read, substitute
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp, Tensor, WriteOp
 
-_STORING = 24  # What it costs to write an element to memory and fetch it again, in additions.
-_LAUNCHING = 20_000  # And to run one more kernel.
 _LARGEST = 2000  # The most that one inlined element may cost, so that kernels compile quickly.
 
 _Copy = tuple[Stage, tuple[Expr, ...]]
@@ -27,16 +27,14 @@ def inline_cheap_stages(schedule: Schedule, kernel_ends: Set[Stage]) -> None:
 
     One of `kernel_ends` is inlined only into a single elementwise reader, which then ends the kernel in its place.
     """
-    reads: dict[Stage, list[Read]] = {}
     readers: dict[Tensor, list[tuple[Stage, Read]]] = defaultdict(list)
     whole: set[Tensor] = set()
     for stage in schedule.stages:
-        if isinstance(stage.op, ComputeOp):
-            reads[stage] = [node for node in walk(*stage.op.expressions) if isinstance(node, Read)]
-            for read in reads[stage]:
-                readers[read.tensor].append((stage, read))
-        else:
+        if not isinstance(stage.op, ComputeOp):
             whole.update(stage.op.input_tensors)
+            continue
+        for read in reads_in(stage.op.expressions):
+            readers[read.tensor].append((stage, read))
 
     # Readers are decided first, so each stage knows at how many points, and in how many copies, it is wanted.
     copies: dict[Stage, list[_Copy]] = {}
@@ -52,10 +50,10 @@ def inline_cheap_stages(schedule: Schedule, kernel_ends: Set[Stage]) -> None:
         return parameter_bytes(arrays_with(root, stage)) <= max(budget, parameter_bytes(arrays[root]))
 
     for stage in reversed(schedule.stages):
-        if stage not in reads:
+        if not isinstance(stage.op, ComputeOp):
             continue
         own, size = cost(stage.op.body), _points(stage.op)
-        wanted = _wanted([each for tensor in stage.destinations for each in readers[tensor]], copies)
+        wanted = _wanted([use for tensor in stage.destinations for use in readers[tensor]], copies)
         counts = Counter(root for root, _ in wanted)
         repeated = sum(_points(root.op) * count for root, count in counts.items()) - size
         is_view = isinstance(stage.op.body[0], Read) and own <= 4
@@ -64,7 +62,7 @@ def inline_cheap_stages(schedule: Schedule, kernel_ends: Set[Stage]) -> None:
             and stage.op.tag != STORED
             and (stage not in kernel_ends or [root.op.reduction is None for root, _ in wanted] == [True])
             and whole.isdisjoint(stage.destinations)
-            and (is_view or repeated * (own - 2) <= size * _STORING + _LAUNCHING)
+            and (is_view or repeated * (own - LOAD_COST) <= size * STORE_COST + LAUNCH_COST)
             and all(weight[root] + own * count <= _LARGEST for root, count in counts.items())
             and (is_roomy or all(has_room(root, stage) for root in counts))
         ):
@@ -87,6 +85,6 @@ def _wanted(reads: list[tuple[Stage, Read]], copies: dict[Stage, list[_Copy]]) -
     return list(found.values())
 
 
-def _points(op: ComputeOp) -> float:
+def _points(op: ComputeOp) -> int:
     time = [op.time] if isinstance(op, WriteOp) and op.time is not None else []
-    return float(math.prod(max(estimate(axis.extent), 1) for axis in (*time, *op.axis, *op.reduce_axis)))
+    return trip_count([*time, *op.axis, *op.reduce_axis])

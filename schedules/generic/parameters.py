@@ -15,13 +15,13 @@ def max_parameter_bytes() -> int | None:
 
 
 def variables_of(tensors: Iterable[Tensor]) -> set[Var]:
-    """Those in their sizes and strides."""
-    sizes = (size for each in tensors for size in (*each.shape, *(each.op.strides or ())))
+    """The variables in these tensors' sizes and strides."""
+    sizes = (size for tensor in tensors for size in (*tensor.shape, *(tensor.op.strides or ())))
     return {variable for size in sizes for variable in convert(size).variables}
 
 
 def parameter_bytes(tensors: Iterable[Tensor]) -> int:
-    """At most: a pointer and an offset for each, and an integer for each of their variables."""
+    """An upper bound: a pointer and an offset for each tensor, and an integer for each variable."""
     distinct = set(tensors)
     return 16 * len(distinct) + 8 * len(variables_of(distinct))
 

@@ -1,4 +1,7 @@
-"""Rough measures of work, for decisions that change speed and never results."""
+"""The table of costs, and estimates of sizes, for decisions that change speed and never results.
+
+Work is counted in additions, with each operation's weight from `OPERATIONS`. The rates are those of a typical core.
+"""
 
 from collections.abc import Iterable
 
@@ -7,27 +10,39 @@ from schedules.ir.expr import Call, Expr, evaluate, varies, walk
 from schedules.ir.operations import OPERATIONS
 from schedules.ir.promotion import convert
 
-NOMINAL_SIZE, MODEST_SIZE = 1024, 128
+NOMINAL_SIZE, MODEST_SIZE, UNKNOWN_TRIPS = 1024, 128, 16
+ADDITIONS_A_CYCLE, BYTES_A_CYCLE, CACHED_BYTES_A_CYCLE = 2, 4, 16
+TYPICAL_LANES = 6  # Fewer than there are, since memory keeps vectors waiting.
+LOAD_COST, LAUNCH_COST = 2, 20_000
+STORE_COST = (
+    2 * 4 // BYTES_A_CYCLE * ADDITIONS_A_CYCLE * TYPICAL_LANES
+)  # To write four bytes and fetch them again.
+
+
+def operation_cost(node: Expr) -> int:
+    """What one node costs without its operands. Plain index arithmetic counts as free."""
+    if not isinstance(node, Call):
+        return LOAD_COST * node.reads
+    own = OPERATIONS[node.op].cost if node.op in OPERATIONS else 1
+    return own if own > 1 or node.dtype != dtypes.INDEX else 0
 
 
 def cost(roots: Iterable[Expr]) -> int:
-    """What it costs to evaluate `roots` once, in additions. Plain index arithmetic counts as free."""
-    total = 1
-    for node in walk(*roots):
-        if isinstance(node, Call):
-            own = OPERATIONS[node.op].cost if node.op in OPERATIONS else 1
-            total += own if own > 1 or node.dtype != dtypes.INDEX else 0
-        else:
-            total += 2 * node.reads
-    return total
+    """What it costs to evaluate `roots` once, in additions."""
+    return 1 + sum(map(operation_cost, walk(*roots)))
+
+
+def arithmetic_cycles(additions: float, lanes: int) -> float:
+    """How long one core takes for so much work, in vectors of this many lanes."""
+    return additions / (ADDITIONS_A_CYCLE * lanes)
 
 
 def estimate(size: Expr | int) -> int:
     """A size's value, taking each variable to be large: one kernel is to serve whatever it turns out to be."""
     size = convert(size)
     if varies(size):
-        return 16
-    return int(evaluate(size, {each: max(NOMINAL_SIZE, each.value or 0) for each in size.variables}))
+        return UNKNOWN_TRIPS
+    return int(evaluate(size, {var: max(NOMINAL_SIZE, var.value or 0) for var in size.variables}))
 
 
 def low_estimate(size: Expr) -> int:

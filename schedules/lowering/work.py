@@ -2,18 +2,14 @@
 
 from collections.abc import Set
 
-from schedules.ir.cost import cost
+from schedules.ir.cost import ADDITIONS_A_CYCLE, TYPICAL_LANES, UNKNOWN_TRIPS, cost
 from schedules.ir.expr import ZERO, Call, Expr, Var
 from schedules.ir.loops import Block, For, own_blocks, own_expressions
 
-_UNKNOWN_TRIPS = 16
-_ADDITIONS_A_CYCLE = 2
-_LANES = 6  # Fewer than there are, since memory keeps vectors waiting.
-
 
 def cycles(block: Block, sizes: Set[Var]) -> Expr:
-    """In terms of `sizes` alone."""
-    return _additions(block, sizes, _LANES) // (_ADDITIONS_A_CYCLE * _LANES) + 1
+    """An expression of `sizes` alone, which the kernel evaluates when it runs."""
+    return _additions(block, sizes, TYPICAL_LANES) // (ADDITIONS_A_CYCLE * TYPICAL_LANES) + 1
 
 
 def most_trips(stop: Expr, sizes: Set[Var]) -> Expr | None:
@@ -21,7 +17,7 @@ def most_trips(stop: Expr, sizes: Set[Var]) -> Expr | None:
     if not stop.reads and stop.variables <= sizes:
         return stop
     if isinstance(stop, Call) and stop.op == "minimum":
-        return next((bound for each in stop.operands if (bound := most_trips(each, sizes)) is not None), None)
+        return next((bound for side in stop.operands if (bound := most_trips(side, sizes)) is not None), None)
     return None
 
 
@@ -31,7 +27,7 @@ def _additions(block: Block, sizes: Set[Var], weight: int) -> Expr:
         if isinstance(statement, For):
             trips = most_trips(statement.stop, sizes)
             inner = _additions(statement.body, sizes, 1 if statement.kind == "vectorized" else weight)
-            total = total + inner * (_UNKNOWN_TRIPS if trips is None else trips)
+            total = total + inner * (UNKNOWN_TRIPS if trips is None else trips)
         elif blocks := own_blocks(statement):
             total = total + _additions(blocks[0], sizes, weight)
         elif roots := own_expressions(statement):

@@ -8,6 +8,7 @@ import attrs
 from schedules.analysis import (
     Contraction,
     Epilogue,
+    arithmetic_cycles,
     low_estimate,
     strides_along,
     total_extent,
@@ -95,7 +96,7 @@ def tilings(product: Contraction, epilogue: Epilogue, facts: Facts) -> list[Tili
             for height, vectors in _tiles(registers, len(operands), len(product.sources)):
                 if height > m or (vectors - 1) * lanes >= n:
                     continue
-                work = _waste(down, height) * _slowness(height, vectors) / (2 * lanes)
+                work = arithmetic_cycles(_waste(down, height) * _slowness(height, vectors), lanes)
                 work = (work + packing / trip_count(other)) * _waste(across, vectors * lanes)
                 # Transposing takes whole squares, for which other heights need several strips at once.
                 work *= (

@@ -12,7 +12,7 @@ from genericfunc import ArgumentError, InvalidValueError, Target, UnknownNameErr
 from genericfunc.errors import close_names
 from genericfunc.target import TargetLike
 from schedules.ir.cost import estimate
-from targets.cost import spelled
+from targets.cost import estimate_definition, spelled
 from targets.errors import UnsupportedError
 from targets.machine import facts
 from topi.core.operator import Operator
@@ -23,9 +23,6 @@ from topi.graph.transforms.binding import binding_of
 
 Selector = str | Operator
 """A node's name, or an operator for all its nodes."""
-
-# For each core.
-_BYTES_A_SECOND, _VECTORS_A_SECOND = 12e9, 12e9
 
 
 @attrs.frozen(eq=False)
@@ -155,22 +152,15 @@ class Placement:
     ) -> tuple[float, float]:
         """The seconds that the copies take, and those that the delegate saves."""
         delegate, own = places[nodes[0]], facts(self.main.target)
-        lanes = max(own.vector_bytes // 4, own.thread_warp_size)
         copies = sum(
             delegate.latency + _nbytes(each) / delegate.bandwidth
             for side in _edges(graph, nodes)
             for each in side
         )
         with self.main.target:
-            seconds = sum(
-                max(
-                    binding.work / lanes / _VECTORS_A_SECOND,
-                    sum(map(_nbytes, node.outputs)) / _BYTES_A_SECOND,
-                )
-                for node in nodes
-                if not (binding := binding_of(node)).is_view
-            )
-        return copies, seconds / own.cores * (1 - 1 / delegate.speedup)
+            working = (node for node in nodes if not binding_of(node).is_view)
+            seconds = sum(estimate_definition(binding_of(node).meaning, own) for node in working)
+        return copies, seconds * (1 - 1 / delegate.speedup)
 
     def _reason(
         self, graph: Graph, nodes: Sequence[Node], place: Delegate, places: Mapping[Node, Delegate]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,10 +12,7 @@ import attrs
 from genericfunc import Target
 from genericfunc.registry import Registration
 from schedules import schedule_auto, te
-from schedules.analysis.access import trip_count
 from schedules.analysis.dataflow import StagePattern, patterns_of
-from schedules.ir.cost import cost, estimate
-from schedules.te.tensor import Operation, operations_behind
 from targets.builder import or_current
 from targets.errors import UnsupportedError
 from targets.tuning import records
@@ -27,24 +23,21 @@ from topi.dispatch.kinds import is_on_host
 from topi.dispatch.select import select, unseen
 from topi.graph.ir.nodes import Node
 
-_EXTERN_WORK = 100  # For each element, as in a sort.
-
 
 @attrs.frozen(eq=False)
 class Binding:
     node: Node
-    """The first with this signature, which keeps alive what the signature names."""
+    """The first node with this signature. It keeps alive what the signature names."""
     chosen: Registration
     scheduler: Registration
     record: records.Record | None
     inputs: Sequence[te.Tensor] = ()
+    meaning: Sequence[te.Tensor] = ()
     outputs: Sequence[te.Tensor] = ()
-    """What the implementation computes from the placeholders `inputs`."""
+    """What the implementation computes from the placeholders `inputs`. `meaning` is what the definition does."""
     stages: Sequence[StagePattern] = ()
     """Empty if it fuses with nothing: it has an extern, a scan, a scatter or a schedule of its own."""
     is_view: bool = False
-    work: float = 0
-    """About how many additions it takes."""
     externs: tuple[te.ExternOp, ...] = ()
     inner: tuple[Choice, ...] = ()
     """What runs each operator that its implementation calls."""
@@ -79,7 +72,7 @@ def remembering_bindings() -> Iterator[None]:
 
 
 def binding_of(node: Node) -> Binding:
-    """On the current target."""
+    """The node's binding on the current target."""
     target, known = or_current(None), _known.get()
     if known is None:
         return _bind(node, target)
@@ -90,38 +83,19 @@ def binding_of(node: Node) -> Binding:
 def _bind(node: Node, target: Target) -> Binding:
     selection = select(node.operator, target, *node.call.rebuilt(node.placeholders()))
     binding = Binding(node, selection.implementation, selection.scheduler, selection.record)
-    with target:
-        try:
-            with unseen(keeps_guards=True):
-                inputs, args, kwargs, meaning = node.definition
-                outputs = implemented(node.operator, binding.chosen, meaning, args, kwargs).tensors
-                work = _work(
-                    part for op in operations_behind(each.op for each in meaning.tensors) for part in op.parts
-                )
-                binding = attrs.evolve(binding, work=work, inner=inner_choices(target, outputs))
-                return _with_structure(binding, inputs, outputs, target)
-        except UnsupportedError as error:
-            return attrs.evolve(binding, refusal=str(error))
-
-
-def _with_structure(
-    binding: Binding, inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor], target: Target
-) -> Binding:
-    stages = patterns_of(te.create_schedule(outputs))
+    try:
+        with target, unseen(keeps_guards=True):
+            inputs, args, kwargs, meaning = node.definition
+            outputs = implemented(node.operator, binding.chosen, meaning, args, kwargs).tensors
+            binding = attrs.evolve(binding, inner=inner_choices(target, outputs))
+            stages = patterns_of(te.create_schedule(outputs))
+            may_view = node.operator.gives_views and not binding.is_overridden
+            is_view = may_view and layouts.only_picks(outputs, inputs)
+    except UnsupportedError as error:
+        return attrs.evolve(binding, refusal=str(error))
     externs = tuple(stage.op for stage in stages if isinstance(stage.op, te.ExternOp))
-    binding = attrs.evolve(binding, inputs=inputs, outputs=outputs, externs=externs)
+    binding = attrs.evolve(binding, inputs=inputs, meaning=meaning.tensors, outputs=outputs, externs=externs)
     for op in (op for op in externs if op.needs_host and not is_on_host(target)):
         return attrs.evolve(binding, refusal=f"Its step {op.name!r} is a call of NumPy.")
-    if binding.scheduler.function is not schedule_auto or any(stage.is_opaque for stage in stages):
-        return binding
-    may_view = binding.node.operator.gives_views and not binding.is_overridden
-    return attrs.evolve(binding, stages=stages, is_view=may_view and layouts.only_picks(outputs, inputs))
-
-
-def _work(ops: Iterable[Operation]) -> float:
-    return sum(
-        trip_count([*op.axis, *op.reduce_axis]) * cost(op.body)
-        if isinstance(op, te.ComputeOp)
-        else _EXTERN_WORK * math.prod(map(estimate, op.output(0).shape))
-        for op in ops
-    )
+    is_alone = binding.scheduler.function is not schedule_auto or any(stage.is_opaque for stage in stages)
+    return binding if is_alone else attrs.evolve(binding, stages=stages, is_view=is_view)

@@ -1,0 +1,110 @@
+"""The generic schedules. Each fuses a definition, and hands its stages to the hooks that targets override."""
+
+from genericfunc import generic_func
+from schedules.analysis.contraction import match_contraction
+from schedules.analysis.reduction import is_unscheduled, match_chain
+from schedules.generic.fusion import Outputs, fused_schedule
+from schedules.schedule.schedule import Schedule, create_schedule
+from schedules.te.tensor import ComputeOp, ExternOp, Tensor, WriteOp
+
+
+@generic_func("schedule_injective_from_existing")
+def schedule_injective_from_existing(s: Schedule, out: Tensor) -> Schedule:
+    """Arranges the loops of the one stage `s[out]`. The default leaves them as they are defined."""
+    return s
+
+
+@generic_func("schedule_injective")
+def schedule_injective(outs: Outputs) -> Schedule:
+    """Inlines what is cheap to recompute, and hands every stage that is stored to the target's hook."""
+    return _arrange(outs)
+
+
+@generic_func("schedule_reduce_from_existing")
+def schedule_reduce_from_existing(s: Schedule, out: Tensor) -> Schedule:
+    """Arranges `s[out]`, which is a reduction or reads some a row at a time, and may attach those to it.
+
+    What it leaves alone, as the default does, goes to `schedule_injective_from_existing`.
+    """
+    return s
+
+
+@generic_func("schedule_reduce")
+def schedule_reduce(outs: Outputs) -> Schedule:
+    """Rows, columns and whole tensors; a chain such as softmax or a norm becomes one kernel."""
+    return _arrange(outs, reductions=True)
+
+
+@generic_func("schedule_contraction_from_existing")
+def schedule_contraction_from_existing(s: Schedule, out: Tensor) -> Schedule:
+    """Arranges the contraction `s[out]`, and may take in the elementwise stages before and after it.
+
+    What it leaves alone, as the default does, is scheduled as any other reduction.
+    """
+    return s
+
+
+@generic_func("schedule_contraction")
+def schedule_contraction(outs: Outputs) -> Schedule:
+    """Reductions over two operands that each lack an output axis: products, convolutions, distances."""
+    return _arrange(outs, reductions=True, contractions=True)
+
+
+@generic_func("schedule_extern")
+def schedule_extern(outs: Outputs) -> Schedule:
+    """Leaves each `te.extern` as it is, and hands every stored stage around it to the target's hooks.
+
+    No back end overrides this: `schedule_injective_from_existing`, and the hooks for any reductions, carry
+    all that differs between them.
+    """
+    return _arrange(outs, reductions=True, contractions=True)
+
+
+@generic_func("schedule_auto")
+def schedule_auto(outs: Outputs) -> Schedule:
+    """Calls the schedule for the first of these that the definition has: an extern, a contraction, a reduction."""
+    plain = create_schedule(outs)
+    if any(isinstance(stage.op, ExternOp) for stage in plain.stages):
+        return schedule_extern(outs)
+    if not _has_reduction(plain):
+        return schedule_injective(outs)
+    if _has_contraction(plain) or _has_contraction(fused_schedule(outs)):  # Inlining may reveal one.
+        return schedule_contraction(outs)
+    return schedule_reduce(outs)
+
+
+def _has_reduction(schedule: Schedule) -> bool:
+    return any(is_unscheduled(stage) and stage.op.reduction is not None for stage in schedule.stages)
+
+
+def _has_contraction(schedule: Schedule) -> bool:
+    return any(match_contraction(schedule, stage) for stage in schedule.stages)
+
+
+def _arrange(outs: Outputs, *, reductions: bool = False, contractions: bool = False) -> Schedule:
+    """A hook may arrange its stage's neighbours too. What none of the others takes goes to the injective one."""
+    schedule = fused_schedule(outs)
+    for stage in list(schedule.stages) if contractions else ():
+        if match_contraction(schedule, stage) is not None:
+            schedule_contraction_from_existing(schedule, stage.op.output(0))
+    for stage in schedule.stages[::-1] if reductions else ():
+        if is_unscheduled(stage) and _has_reduction(schedule) and match_chain(schedule, stage).reductions:
+            schedule_reduce_from_existing(schedule, stage.op.output(0))
+    for stage in list(schedule.stages):
+        if isinstance(stage.op, ComputeOp) and not stage.is_arranged:
+            schedule_injective_from_existing(schedule, stage.op.output(0))
+    return schedule
+
+
+def with_copies_arranged(schedule: Schedule) -> Schedule:
+    """A scan or a scatter starts with a copy for which its author holds no tensor. The target's hook takes those."""
+    hidden = [
+        stage
+        for stage in getattr(schedule, "stages", ())
+        if isinstance(stage.op, WriteOp) and stage.op.stands_for is None and not stage.is_arranged
+    ]
+    if hidden:
+        schedule = schedule.with_fresh(hidden)  # The caller may build its own for another target.
+    for stage in hidden:
+        schedule_injective_from_existing(schedule, stage.op.output(0))
+    return schedule
