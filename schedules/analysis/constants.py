@@ -1,17 +1,52 @@
 """Finds what a schedule computes from constants alone, so that it can be done once, ahead of time."""
 
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+
+import attrs
+import numpy as np
+import numpy.typing as npt
 
 from schedules.analysis.access import expanded, trip_count
 from schedules.ir.cost import estimate
 from schedules.ir.expr import Axis, Expr, Read, walk
 from schedules.schedule.schedule import Schedule
+from schedules.te.declaration import extern
 from schedules.te.tensor import ComputeOp, PlaceholderOp, Tensor, redirected
+
+Floats = npt.NDArray[np.floating]
 
 CONSTANT = "constant"
 """The tag of a placeholder whose data is known when it is compiled."""
 _FREE = 1 << 24
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class ConstantOp(PlaceholderOp):
+    """An input with its data, which is only for choosing an implementation. Kernels serve any data."""
+
+    data: Floats
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class _PrecomputedOp(PlaceholderOp):
+    definition: Tensor
+
+
+def precomputed(
+    name: str, shape: Sequence[int], function: Callable[..., Floats | None], constant: Tensor
+) -> Tensor:
+    """``function(constant)``, which NumPy computes once, when the constants are taken out of the schedule."""
+    definition = extern(shape, [constant], functools.partial(_fill, function), name)
+    op = _PrecomputedOp(name=name, tag=CONSTANT, definition=definition)
+    return op.declare([definition.shape], [definition.dtype])[0]
+
+
+def _fill(
+    function: Callable[..., Floats | None], inputs: Sequence[Floats], outputs: Sequence[Floats]
+) -> None:
+    outputs[0][...] = np.asarray(function(*inputs))
 
 
 def constant_tensors(schedule: Schedule) -> set[Tensor]:
@@ -55,8 +90,9 @@ def is_constant(values: Iterable[Expr], constants: set[Tensor]) -> bool:
 def take_out_constants(schedule: Schedule) -> dict[Tensor, Tensor]:
     """Makes an input of each constant tensor that has a kernel of its own. Gives a plain definition for each."""
     constants = constant_tensors(schedule)
-    sources: dict[Tensor, Tensor] = {}
-    taken: dict[Tensor, Tensor] = {}
+    read = (tensor for stage in schedule.stages for tensor in stage.op.input_tensors)
+    sources = {tensor: tensor.op.definition for tensor in read if isinstance(tensor.op, _PrecomputedOp)}
+    taken = dict(sources)
 
     for stage in schedule.stages:
         if stage.is_inlined or not constants.issuperset(stage.destinations):

@@ -11,8 +11,8 @@ from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 
 _PLAIN = (str, int, float, type(None))
-_IGNORED = frozenset({"serial", "variables", "calls"})
-"""What counts objects, what follows from the rest, and what has been asked by the time there is a schedule."""
+_IGNORED = frozenset({"serial", "variables", "calls", "definition"})
+"""What counts objects, what follows from the rest, and what is settled or taken out before lowering."""
 
 
 def fingerprint(*roots: Any) -> tuple[str, list[Var]] | None:

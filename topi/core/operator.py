@@ -225,6 +225,11 @@ class Operator(GenericFunc[..., Any]):
         return False
 
     @functools.cached_property
+    def chooses_by_constants(self) -> bool:
+        """Internal: set where a module is to show the data of constant inputs to the `when` of each override."""
+        return False
+
+    @functools.cached_property
     def signature(self) -> inspect.Signature:
         """Internal: the definition's."""
         return signatures.of(self.fdefault)

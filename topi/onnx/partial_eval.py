@@ -31,8 +31,7 @@ from topi.errors import ShapeError
 from topi.graph.ir import trace
 from topi.graph.ir.nodes import Node, Value, variables_of
 from topi.graph.ir.trace import Recorder
-from topi.graph.transforms.budget import Allowance
-from topi.graph.transforms.simplify import folded
+from topi.graph.transforms.fold import FoldingBudget, folded
 from topi.onnx.limits import MOST_NUMBERS, is_too_long
 from topi.ops.declaring import internal
 
@@ -65,7 +64,7 @@ def _listed(numbers: Sequence[Any], shape: Sequence[int], dtype: str) -> Any:
 
 class Knowledge:
     def __init__(self, recorder: Recorder, inputs: Sequence[Value], weight_bytes: int) -> None:
-        self._recorder, self._seen, self._allowance = recorder, 0, Allowance(weight_bytes)
+        self._recorder, self._seen, self._allowance = recorder, 0, FoldingBudget(weight_bytes)
         self._writers: dict[Value, Node] = {}
         self._contents: dict[Value, npt.NDArray[Any]] = {}
         self._sizes = variables_of(size for each in inputs for size in each.shape)

@@ -24,9 +24,9 @@ __all__ = [
 ]  # fmt: skip
 
 
-def made(name: str, shape: Sequence[Any], formula: Callable[..., Any]) -> te.Tensor:
+def made(name: str, shape: Sequence[Any], formula: Callable[..., Any], tag: str = "") -> te.Tensor:
     """`te.compute` of one tensor."""
-    result: te.Tensor = te.compute(shape, formula, name)
+    result: te.Tensor = te.compute(shape, formula, name, tag)
     return result
 
 

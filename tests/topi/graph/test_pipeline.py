@@ -5,13 +5,11 @@ import topi
 from genericfunc import ArgumentError, Target
 from schedules import te
 from topi.graph import passes
+from topi.graph.transforms.cse import share_common_subexpressions
+from topi.graph.transforms.dce import remove_dead_code
+from topi.graph.transforms.fold import fold_constants
+from topi.graph.transforms.fold_batch_norm import fold_batch_norms
 from topi.graph.transforms.layout import choose_layouts
-from topi.graph.transforms.simplify import (
-    fold_batch_norms,
-    fold_constants,
-    remove_dead_code,
-    share_common_subexpressions,
-)
 
 
 def operators(graph):

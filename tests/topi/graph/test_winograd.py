@@ -3,12 +3,14 @@ import pytest
 
 import topi
 from genericfunc import Target
-from topi.graph.transforms import winograd
+from schedules import te
+from topi.graph.transforms.binding import binding_of
+from topi.overrides import winograd
 
 
-def operators(graph):
+def uses_winograd(graph):
     with Target("cpu"):
-        return [node.operator.__name__ for node in winograd.use_winograd(graph).nodes]
+        return any(binding_of(node).chosen.name == "winograd" for node in graph.nodes)
 
 
 @pytest.mark.parametrize(("side", "error"), [(2, 2e-6), (4, 2e-5)])
@@ -17,7 +19,7 @@ def test_it_keeps_to_its_stated_error(normal, monkeypatch, side, error, shape, p
     monkeypatch.setattr(winograd, "_best_side", lambda *_: side)
     x, weight, bias = normal(*shape), normal(21, shape[1], 3, 3), normal(21)
     graph = topi.capture(lambda x: topi.relu(topi.conv2d(x, weight, bias, padding=padding)), x)
-    assert "conv2d" not in operators(graph)
+    assert uses_winograd(graph)
     with Target("reference"):
         wanted = topi.relu(topi.conv2d(*(each.astype(float) for each in (x, weight, bias)), padding=padding))
     assert np.abs(topi.compile(graph, "cpu")(x) - wanted).max() <= error * wanted.max()
@@ -35,7 +37,7 @@ def test_an_output_depends_only_on_the_pixels_that_it_reads(normal, monkeypatch,
     monkeypatch.setattr(winograd, "_best_side", lambda *_: side)
     plain, weight = normal(2, 16, 11, 13), normal(19, 16, 3, 3) / 12
     graph = topi.capture(lambda x: topi.conv2d(x, weight, padding=1), plain)
-    assert "conv2d" not in operators(graph)
+    assert uses_winograd(graph)
     module = topi.compile(graph, "cpu")
 
     def check(x):
@@ -61,7 +63,7 @@ def test_weights_for_which_the_direct_method_is_exact_or_safer_keep_it(normal):
     one_mask = np.concatenate([np.ones_like(dense[:1]), dense[1:]])
 
     def is_direct(weight, padding=1):
-        return "conv2d" in operators(topi.capture(lambda x: topi.conv2d(x, weight, padding=padding), x))
+        return not uses_winograd(topi.capture(lambda x: topi.conv2d(x, weight, padding=padding), x))
 
     assert not is_direct(dense) and not is_direct(np.concatenate([dense[:1] * 0, dense[1:]]))
     assert all(map(is_direct, [np.rint(dense * 1e4), np.rint(dense * 4) / 16, one_mask, in_blocks]))
@@ -74,7 +76,7 @@ def test_it_is_chosen_only_where_it_gains(normal):
     def is_direct(channels, size, dtype="float32", **options):
         x, weight = normal(1, channels, size, size), normal(channels, channels, 3, 3)
         graph = topi.capture(lambda x: topi.conv2d(x, weight.astype(dtype), **options), x.astype(dtype))
-        return "conv2d" in operators(graph)
+        return not uses_winograd(graph)
 
     assert not is_direct(64, 56)
     assert is_direct(256, 4) and is_direct(8, 56) and is_direct(64, 56, stride=2) and is_direct(64, 56, "f8")
@@ -84,4 +86,28 @@ def test_an_overridden_convolution_keeps_its_override(normal):
     x, weight = normal(1, 64, 56, 56), normal(64, 64, 3, 3)
     graph = topi.capture(lambda x: topi.conv2d(x, weight), x)
     with topi.conv2d.scoped("cpu", lambda *args, **kwargs: topi.conv2d.fdefault(*args, **kwargs)):
-        assert operators(graph) == ["conv2d"]
+        assert not uses_winograd(graph)
+    topi.conv2d.register_schedule("cpu", te.create_schedule)
+    try:
+        assert not uses_winograd(graph)
+    finally:
+        topi.conv2d.unregister("cpu", "create_schedule")
+
+
+def test_explain_says_why_an_eager_call_does_without_it(normal):
+    (passed_over,) = topi.conv2d.explain(normal(1, 2, 3, 3), normal(2, 2, 3, 3)).rejected
+    assert passed_over.name == "winograd" and "constants of a module" in passed_over.reason
+
+
+def test_layers_of_one_shape_are_judged_by_their_own_weights_after_folding(normal, monkeypatch, checked):
+    monkeypatch.setattr(winograd, "_best_side", lambda *_: 2)
+    weights = [normal(16, 16, 3, 3) / 12, np.rint(normal(16, 16, 3, 3)) / 16, normal(16, 16, 3, 3) / 12]
+    mean, variance = normal(16), 1 + normal(16) ** 2
+
+    def network(x):
+        for weight in weights:
+            x = topi.conv2d(x, weight, padding=1)
+        return topi.batch_norm(x, mean, variance)
+
+    choices = checked(network, normal(1, 16, 4, 4), tolerance=1e-4).report().choices
+    assert [choice.implementation for choice in choices] == ["winograd", "conv2d", "winograd"]

@@ -8,20 +8,24 @@ from contextvars import ContextVar
 from typing import Any
 
 import attrs
+import numpy as np
 
 from genericfunc import Target
-from genericfunc.registry import Registration
+from genericfunc.registry import BUILT_IN_PRIORITY, Registration
 from schedules import schedule_auto, te
+from schedules.analysis.constants import ConstantOp
 from schedules.analysis.dataflow import StagePattern, patterns_of
+from schedules.schedule.nested import flattened
 from targets.builder import or_current
 from targets.errors import UnsupportedError
 from targets.tuning import records
+from topi.core.code import is_ours
 from topi.dispatch import layouts
 from topi.dispatch.choices import Choice, inner_choices
 from topi.dispatch.implementations import Results, defined, implemented
 from topi.dispatch.kinds import is_on_host
-from topi.dispatch.select import select, unseen
-from topi.graph.ir.nodes import Node
+from topi.dispatch.select import Selection, select, unseen
+from topi.graph.ir.nodes import Node, Value
 
 
 @attrs.frozen(eq=False)
@@ -47,7 +51,10 @@ class Binding:
     @property
     def is_overridden(self) -> bool:
         """Whether a pass that replaced the call would hide an override, of this operator or of one inside it."""
-        keys = self.chosen.key, self.scheduler.key
+        # Our own other algorithms give way to passes. A library that the target names does not.
+        is_optional = self.chosen.priority == BUILT_IN_PRIORITY and not self.externs
+        is_optional = is_optional and is_ours(getattr(self.chosen.function, "__module__", None))
+        keys = None if is_optional else self.chosen.key, self.scheduler.key
         return any(keys) or any(choice.is_overridden for choice in self.inner)
 
     @property
@@ -74,26 +81,39 @@ def remembering_bindings() -> Iterator[None]:
 def binding_of(node: Node) -> Binding:
     """The node's binding on the current target."""
     target, known = or_current(None), _known.get()
-    if known is None:
-        return _bind(node, target)
-    key = target, node.signature
-    return known.get(key) or known.setdefault(key, _bind(node, target))
+    known = {} if known is None else known
+    shown = [
+        value for value in node.inputs if node.operator.chooses_by_constants and value.constant is not None
+    ]
+    if (key := (target, node.signature, *shown)) not in known:
+        inputs = [
+            _with_data(tensor, value) if shown and value.constant is not None else tensor
+            for tensor, value in zip(node.placeholders(), node.inputs, strict=True)
+        ]
+        selection = select(node.operator, target, *node.call.rebuilt(inputs))
+        shared = target, node.signature, selection.implementation
+        known[key] = known[shared] = known.get(shared) or _bind(node, target, selection)
+    return known[key]
 
 
-def _bind(node: Node, target: Target) -> Binding:
-    selection = select(node.operator, target, *node.call.rebuilt(node.placeholders()))
+def _with_data(tensor: te.Tensor, value: Value) -> te.Tensor:
+    op = ConstantOp(name=tensor.name, strides=tensor.op.strides, data=np.asarray(value.constant))
+    return op.declare([tensor.shape], [tensor.dtype])[0]
+
+
+def _bind(node: Node, target: Target, selection: Selection) -> Binding:
     binding = Binding(node, selection.implementation, selection.scheduler, selection.record)
     try:
         with target, unseen(keeps_guards=True):
             inputs, args, kwargs, meaning = node.definition
             outputs = implemented(node.operator, binding.chosen, meaning, args, kwargs).tensors
             binding = attrs.evolve(binding, inner=inner_choices(target, outputs))
-            stages = patterns_of(te.create_schedule(outputs))
+            stages = patterns_of(schedule := te.create_schedule(outputs))
             may_view = node.operator.gives_views and not binding.is_overridden
             is_view = may_view and layouts.only_picks(outputs, inputs)
     except UnsupportedError as error:
         return attrs.evolve(binding, refusal=str(error))
-    externs = tuple(stage.op for stage in stages if isinstance(stage.op, te.ExternOp))
+    externs = tuple(stage.op for stage in flattened(schedule)[0] if isinstance(stage.op, te.ExternOp))
     binding = attrs.evolve(binding, inputs=inputs, meaning=meaning.tensors, outputs=outputs, externs=externs)
     for op in (op for op in externs if op.needs_host and not is_on_host(target)):
         return attrs.evolve(binding, refusal=f"Its step {op.name!r} is a call of NumPy.")

@@ -8,6 +8,7 @@ import functools
 
 import attrs
 
+from schedules import te
 from schedules.ir.cost import estimate
 from targets.machine import facts
 from topi.graph.ir.graph import Graph
@@ -39,6 +40,8 @@ def choose_layouts(graph: Graph) -> Graph:
             all(reader.is_view for reader in readers) or not all(reader.stages for reader in readers)
         ):
             order = _for_permutation(flat, value)
+        elif (declared := binding.outputs[0]).op.strides is not None:
+            order = _order(declared)
         elif has_vectors and 0 < space < value.ndim:
             channels = value.ndim - space - 1
             order = (*range(channels), *range(channels + 1, value.ndim), channels)
@@ -52,9 +55,9 @@ def choose_layouts(graph: Graph) -> Graph:
     return attrs.evolve(graph, orders=orders)
 
 
-def _order(value: Value) -> Order:
+def _order(value: Value | te.Tensor) -> Order:
     strides = value.strides or ()
-    return tuple(sorted(range(value.ndim), key=lambda axis: -estimate(strides[axis])))
+    return tuple(sorted(range(value.ndim), key=lambda axis: -estimate(te.const(strides[axis]))))
 
 
 def _moves(binding: Binding, place: int) -> list[int]:

@@ -5,17 +5,14 @@ from collections.abc import Callable
 from genericfunc import generic_func
 from topi.graph.ir.graph import Graph
 from topi.graph.transforms.compounds import claim_compounds
+from topi.graph.transforms.cse import share_common_subexpressions
+from topi.graph.transforms.dce import remove_dead_code
+from topi.graph.transforms.fold import fold_constants
+from topi.graph.transforms.fold_batch_norm import fold_batch_norms
 from topi.graph.transforms.fuse import fuse
 from topi.graph.transforms.layout import choose_layouts
+from topi.graph.transforms.log_sum_exp import keep_digits_of_logarithms
 from topi.graph.transforms.quantize import multiply_as_integers, settle_scales
-from topi.graph.transforms.simplify import (
-    fold_batch_norms,
-    fold_constants,
-    keep_digits_of_logarithms,
-    remove_dead_code,
-    share_common_subexpressions,
-)
-from topi.graph.transforms.winograd import use_winograd
 
 Pass = Callable[[Graph], Graph]
 
@@ -32,7 +29,6 @@ def passes() -> list[Pass]:
         claim_compounds,  # Before anything changes the calls that a vendor's pattern names.
         fold_batch_norms,
         keep_digits_of_logarithms,
-        use_winograd,
         fuse,
         choose_layouts,  # Last, since it names values that other passes would replace.
     ]

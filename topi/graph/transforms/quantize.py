@@ -11,8 +11,8 @@ from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Node, Value
 from topi.graph.ir.trace import constant
 from topi.graph.transforms.binding import binding_of
+from topi.graph.transforms.dce import remove_dead_code
 from topi.graph.transforms.matching import Matcher
-from topi.graph.transforms.simplify import remove_dead_code
 from topi.ops import activations, convolution, elementwise, layers, linalg, packed, quantised, scales, views
 from topi.ops.attributes import fits_within
 
