@@ -38,13 +38,18 @@ def explanation(ready: PreparedCall, operator: Operator, arguments: Arguments) -
     )
     chosen = _with_other_overrides(chosen, choice)
     inputs = inputs_of(Arguments(args, kwargs))
-    types, layouts = tuple(dtypes.named(each.dtype) for each, _ in inputs), tuple(each for _, each in inputs)
+    types, layouts = (
+        tuple(dtypes.named(tensor.dtype) for tensor, _ in inputs),
+        tuple(layout for _, layout in inputs),
+    )
     executable = compiled.executable
     copies = conversions(arguments, operator.name_of)
     if executable is not None and ready.device is not ready.home:
         here, there = ready.home.name, ready.target.kind.name if ready.device is None else ready.device.name
         copies += _copies(request.input_names(), ready.inputs, here, there)
-        copies += _copies([each.name for each in compiled.results.tensors], ready.work.outputs, there, here)
+        copies += _copies(
+            [tensor.name for tensor in compiled.results.tensors], ready.work.outputs, there, here
+        )
     return OperatorExplanation(
         operator.name,
         ready.asked,
@@ -105,16 +110,20 @@ def _as_decided(
         reasons = dict.fromkeys(contest.entrants, f"a tuning record chose {winner.name}")
         reasons[winner] = "a tuning record chose it"
     elif decision.ratios:
-        for each, ratio in decision.ratios.items():
-            reasons[each] = f"it is estimated at {ratio:.3g} times the definition's time"
+        for entrant, ratio in decision.ratios.items():
+            reasons[entrant] = f"it is estimated at {ratio:.3g} times the definition's time"
         plain = contest.entrants[len(decision.ratios)]
         reasons[plain] = "nothing above it is estimated to beat the definition"
         if plain is not winner:
             reasons[plain] = f"{winner.name} is estimated to beat the definition"
     chosen, rejected = first, []
     for candidate in (first, *others):
-        for each, reason in reasons.items():
-            if (each.key, each.name, each.function) == (candidate.key, candidate.name, candidate.function):
+        for entrant, reason in reasons.items():
+            if (entrant.key, entrant.name, entrant.function) == (
+                candidate.key,
+                candidate.name,
+                candidate.function,
+            ):
                 candidate = attrs.evolve(candidate, reason=reason)
         if (winner.key, winner.name, winner.function) == (candidate.key, candidate.name, candidate.function):
             chosen = candidate
@@ -138,12 +147,15 @@ def _estimates(ready: PreparedCall, chosen: Candidate) -> dict[str, float]:
     decision, plan = ready.selection, ready.work.plan
     if decision.candidates and decision.ratios:
         baseline = decision.candidates.baseline
-        return {"definition": baseline, **{each.name: baseline * by for each, by in decision.ratios.items()}}
+        return {
+            "definition": baseline,
+            **{entrant.name: baseline * by for entrant, by in decision.ratios.items()},
+        }
     if plan is None or ready.work.compiled.has_externs:
         return {}
     return {"definition" if chosen.key is None else chosen.name: estimate(plan)}
 
 
 def _copies(names: Sequence[str], arrays: Sequence[Spec], source: str, destination: str) -> Iterable[Copy]:
-    for name, each in zip(names, arrays, strict=True):
-        yield Copy(name, source, destination, math.prod(each.shape) * each.dtype.itemsize)
+    for name, spec in zip(names, arrays, strict=True):
+        yield Copy(name, source, destination, math.prod(spec.shape) * spec.dtype.itemsize)

@@ -67,8 +67,8 @@ class OperatorExplanation(Explanation):
         from targets.cost import spelled  # Importing topi does without the model.
 
         steps = dict.fromkeys(
-            each.name if each.key is None else f"{each.name} [{each.key}: {name_of(each.implementation)}]"
-            for each in self.schedule
+            call.name if call.key is None else f"{call.name} [{call.key}: {name_of(call.implementation)}]"
+            for call in self.schedule
         )
         choice = self.choice
         tree = choice.lines() if choice and (choice.inner or choice.schedule_key) else ()
@@ -80,11 +80,13 @@ class OperatorExplanation(Explanation):
             "fallback": self.fallback,
             "calls": "\n".ljust(_LABEL + 1).join(tree),
             "schedule": " > ".join(steps),
-            "unused": "; ".join(f"{each.name} ({each.reason})" for each in self.rejected_schedules),
+            "unused": "; ".join(
+                f"{candidate.name} ({candidate.reason})" for candidate in self.rejected_schedules
+            ),
             "copies": "; ".join(map(str, self.copies)) or "none",
             "kernels": code if kernels else "none",
             "externs": ", ".join(self.externs),
-            "estimate": "; ".join(f"{name} {spelled(each)}" for name, each in self.estimates.items()),
+            "estimate": "; ".join(f"{name} {spelled(seconds)}" for name, seconds in self.estimates.items()),
             "tuned": self.record and _told(self.record, spelled(self.record.seconds)),
         }
         return "\n".join(

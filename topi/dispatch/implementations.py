@@ -121,7 +121,7 @@ def results_of(
     if not tensors:
         raise DefinitionError(f"{name} returned no tensor.")
     if is_followed(function):
-        ops = operations_behind(each.op for each in tensors)
+        ops = operations_behind(tensor.op for tensor in tensors)
         if any(isinstance(op, te.ExternOp) and is_followed(op.function) for op in ops):
             hold_numbers()
     return Results(tuple(tensors), type(returned) if several else None)
@@ -182,7 +182,7 @@ def as_extern(
         for out, result in pairs:
             transfers.copy(out, result)
 
-    shapes, types = [each.shape for each in meaning.tensors], [each.dtype for each in meaning.tensors]
+    shapes, types = [tensor.shape for tensor in meaning.tensors], [tensor.dtype for tensor in meaning.tensors]
     made = te.extern(shapes, arguments.arrays, run, name, types)
     return Results(made if isinstance(made, tuple) else (made,), meaning.container)
 
@@ -213,4 +213,4 @@ def _checked(name: str, out: View | None, result: Any) -> tuple[View, View]:
 
 
 def _described(tensors: Sequence[te.Tensor]) -> str:
-    return ", ".join(f"{each.dtype}{list(each.shape)}" for each in tensors)
+    return ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors)

@@ -41,7 +41,7 @@ def for_each_axis(value: Any, rank: int, name: str) -> tuple[Any, ...]:
 
 
 def fixed_counts(value: Any, rank: int, name: str, least: int) -> tuple[int, ...]:
-    return tuple(fixed_count(each, name, least) for each in for_each_axis(value, rank, name))
+    return tuple(fixed_count(number, name, least) for number in for_each_axis(value, rank, name))
 
 
 def fits_within(shape: Sequence[Any], whole: Sequence[Any]) -> bool:

@@ -60,7 +60,7 @@ def broadcast_shape(*shapes: Sequence[Any]) -> tuple[Any, ...]:
             # Equal sizes come first, so that one kernel serves them whether or not they are 1.
             if is_set[axis] and (same_size(result[axis], size) or same_size(size, 1)):
                 if isinstance(result[axis], te.Expr) and not same_size(size, 1):  # They are assumed equal.
-                    result[axis] = min(result[axis], size, key=lambda each: te.const(each).depth)
+                    result[axis] = min(result[axis], size, key=lambda length: te.const(length).depth)
                 continue
             if is_set[axis] and not same_size(result[axis], 1):
                 raise ShapeError(
@@ -86,8 +86,8 @@ def elementwise(name: str, formula: Callable[..., Any], *operands: Any) -> te.Te
     shape = broadcast_shape(*map(shape_of, operands))
 
     def at_point(*at: Any) -> Any:
-        found = (element(each, shape, at) for each in operands)
-        return formula(*(each if isinstance(each, te.Expr) else te.const(each) for each in found))
+        found = (element(operand, shape, at) for operand in operands)
+        return formula(*(value if isinstance(value, te.Expr) else te.const(value) for value in found))
 
     result: te.Tensor = te.compute(shape, at_point, name)
     return result
@@ -108,7 +108,7 @@ def axes_of(axis: Any, rank: int) -> tuple[int, ...]:
     """One axis, several, or with None all."""
     if axis is None:
         return tuple(range(rank))
-    axes = tuple(axis_of(each, rank) for each in (axis if isinstance(axis, tuple | list) else [axis]))
+    axes = tuple(axis_of(given, rank) for given in (axis if isinstance(axis, tuple | list) else [axis]))
     if len(set(axes)) < len(axes):
         raise ShapeError(f"An axis is repeated in {tuple(axis)}.")
     return axes

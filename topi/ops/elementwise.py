@@ -64,14 +64,14 @@ def _square(x: te.Expr) -> te.Expr:
 
 def _logaddexp(a: te.Expr, b: te.Expr) -> te.Expr:
     dtype = dtypes.strong(te.hypot(a, b).dtype)
-    a, b = (each.astype(dtype).astype(dtypes.widened(dtype)) for each in (a, b))
+    a, b = (operand.astype(dtype).astype(dtypes.widened(dtype)) for operand in (a, b))
     # Equal infinities have no difference.
     excess = te.if_then_else(a == b, math.log(2), te.log1p(te.exp(-te.abs(a - b))))
     return (te.maximum(a, b) + excess).astype(dtype)
 
 
 def _on_truths(formula: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *values: formula(*(each.astype("bool") for each in values))
+    return lambda *values: formula(*(value.astype("bool") for value in values))
 
 
 add = _binary("add", operator.add, "``x1 + x2``.")

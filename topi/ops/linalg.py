@@ -87,7 +87,7 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2, *, dtype: Any = None) -> te.Te
         if number > min(a.ndim, b.ndim):
             raise AxisError(f"axes={number} is out of range for the shapes {a.shape} and {b.shape}.")
         axes = list(range(-number, 0)), list(range(number))
-    if len(axes) != 2 or any(each is None for each in axes):
+    if len(axes) != 2 or any(side is None for side in axes):
         raise ArgumentError(f"'axes' is a number, or the axes of x1 and those of x2, not {axes!r}.")
     first, second = axes_of(axes[0], a.ndim), axes_of(axes[1], b.ndim)
     if len(first) != len(second):
@@ -110,18 +110,18 @@ def einsum(subscripts: str, /, *operands: Any, dtype: Any = None) -> te.Tensor:
         raise ArgumentError(f'einsum begins with a string such as "ij,jk->ik", not {subscripts!r}.')
     if len(operands) > _MOST_OPERANDS:
         raise ArgumentError(f"einsum takes {_MOST_OPERANDS} operands at most, not {len(operands)}.")
-    tensors = [tensor(each, "operands") for each in operands]
+    tensors = [tensor(operand, "operands") for operand in operands]
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     terms = inputs.split(",")
     if len(terms) != len(tensors):
         raise ArgumentError(f"{subscripts!r} describes {len(terms)} operands, and there are {len(tensors)}.")
-    labels = [operand_labels(term, each) for term, each in zip(terms, tensors, strict=True)]
+    labels = [operand_labels(term, operand) for term, operand in zip(terms, tensors, strict=True)]
     _check_sizes(subscripts, tensors, labels)
-    every = [label for each in labels for label in each]
+    every = [label for own in labels for label in own]
     unnamed = len({label for label in every if isinstance(label, int)})
     if not arrow:
         output = "..." + "".join(
-            sorted(each for each in every if isinstance(each, str) and every.count(each) == 1)
+            sorted(label for label in every if isinstance(label, str) and every.count(label) == 1)
         )
     if unnamed and "..." not in output:
         raise InvalidValueError(
@@ -234,8 +234,8 @@ def _product(
 
 def _labels_left(group: Collection[Factor], factors: Sequence[Factor], kept: Labels) -> Labels:
     """Those of `group` that the result or another factor still needs."""
-    needed = {*kept, *(label for each in factors if each not in group for label in each.labels)}
-    return tuple(dict.fromkeys(label for each in group for label in each.labels if label in needed))
+    needed = {*kept, *(label for factor in factors if factor not in group for label in factor.labels)}
+    return tuple(dict.fromkeys(label for factor in group for label in factor.labels if label in needed))
 
 
 def _cost(pair: Collection[Factor], factors: Sequence[Factor], kept: Labels) -> tuple[bool, float, float]:
@@ -244,11 +244,11 @@ def _cost(pair: Collection[Factor], factors: Sequence[Factor], kept: Labels) -> 
     Every order is right, so estimates decide it, and no kernel is tied to the sizes that it was made for.
     """
     sizes: dict[Hashable, float] = {}
-    for label, size in (each for factor in pair for each in factor.sizes):
+    for label, size in (sized for factor in pair for sized in factor.sizes):
         sizes[label] = max(sizes.get(label, 0), estimate(te.const(size)))
-    before = sum(math.prod(sizes[label] for label in each.labels) for each in pair)
+    before = sum(math.prod(sizes[label] for label in factor.labels) for factor in pair)
     after = math.prod(sizes[label] for label in _labels_left(pair, factors, kept))
-    is_outer = len(sizes) == sum(len(set(each.labels)) for each in pair)
+    is_outer = len(sizes) == sum(len(set(factor.labels)) for factor in pair)
     return is_outer, after - before, math.prod(sizes.values())
 
 
@@ -287,7 +287,7 @@ def _check_sizes(subscripts: str, tensors: Sequence[te.Tensor], labels: Sequence
                 index = f"the index {label!r}" if isinstance(label, str) else "an axis under ..."
                 raise ShapeError(
                     f"In {subscripts!r}, {index} has the sizes {known if same_size(size, within) else within} "
-                    f"and {size}. The shapes are {', '.join(str(each.shape) for each in tensors)}."
+                    f"and {size}. The shapes are {', '.join(str(operand.shape) for operand in tensors)}."
                 )
             (sizes[label],) = broadcast_shape([known], [size])
 

@@ -82,11 +82,11 @@ class Phases:
 
 
 def transposed_sums(x: te.Tensor, weight: te.Tensor, axes: Sequence[Phases], groups: int, dtype: str) -> Sums:
-    rank, windows = len(axes), [each.window for each in axes]
+    rank, windows = len(axes), [phases.window for phases in axes]
     batch, members, filters = x.shape[: -rank - 1], weight.shape[0] // groups, weight.shape[1]
     source, along = padded(x, windows, 0), taps(windows)
-    space = [size - each.span + 1 for size, each in zip(source.shape[-rank:], windows, strict=True)]
-    split = [axis for axis, each in enumerate(axes) if each.count > 1]
+    space = [size - window.span + 1 for size, window in zip(source.shape[-rank:], windows, strict=True)]
+    split = [axis for axis, phases in enumerate(axes) if phases.count > 1]
     shape = (
         *batch,
         *([groups] if groups > 1 else []),
@@ -98,14 +98,16 @@ def transposed_sums(x: te.Tensor, weight: te.Tensor, axes: Sequence[Phases], gro
     def term(at: Sequence[Any], channel: Any, *, is_masked: bool) -> Any:
         group, (output, *phases) = at[len(batch)] if groups > 1 else 0, at[-rank - len(split) - 1 : -rank]
         phase = dict(zip(split, phases, strict=True))
-        chosen = [each.tap(phase.get(axis, 0), along[axis]) for axis, each in enumerate(axes)]
-        exists = [k < each.forward.size for k, each in zip(chosen, axes, strict=True) if not each.is_even]
+        chosen = [own.tap(phase.get(axis, 0), along[axis]) for axis, own in enumerate(axes)]
+        exists = [
+            k < phases.forward.size for k, phases in zip(chosen, axes, strict=True) if not phases.is_even
+        ]
         coefficient = widened(weight(group * members + channel, output, *chosen), dtype)
         lead, place = (*at[: len(batch)], group * members + channel), places(windows, at[-rank:], along)
         zero = te.const(0, coefficient.dtype)
         if not is_masked:
             return widened(source(*lead, *place), dtype) * te.if_then_else(te.all(*exists), coefficient, zero)
-        place = [index - each.before for index, each in zip(place, windows, strict=True)]
+        place = [index - window.before for index, window in zip(place, windows, strict=True)]
         exists += [
             te.all(index >= 0, index < size) for index, size in zip(place, x.shape[-rank:], strict=True)
         ]
@@ -118,7 +120,7 @@ def transposed_sums(x: te.Tensor, weight: te.Tensor, axes: Sequence[Phases], gro
 
     # A matrix product cannot skip terms, so zeros stand in for those that do not exist. That shows only as NaN,
     # where one meets an infinity or a NaN, and a sample that has any is summed again without them.
-    zeros_show = dtypes.is_float(dtype) and (source is not x or not all(each.is_even for each in axes))
+    zeros_show = dtypes.is_float(dtype) and (source is not x or not all(phases.is_even for phases in axes))
     is_depthwise = written_alike(members, 1) and written_alike(filters, 1)
     sums = made("sums", shape, lambda *at: summed(at, is_masked=is_depthwise))
     if zeros_show and not is_depthwise:
@@ -135,7 +137,9 @@ def transposed_sums(x: te.Tensor, weight: te.Tensor, axes: Sequence[Phases], gro
     def element(lead: Sequence[Any], at: Sequence[Any]) -> Any:
         phase, position, exists = zip(*map(Phases.source, axes, at), strict=True)
         value = sums(*lead, *(phase[axis] for axis in split), *position)
-        gaps = [each for each, axis in zip(exists, axes, strict=True) if axis.count < axis.forward.stride]
+        gaps = [
+            is_held for is_held, axis in zip(exists, axes, strict=True) if axis.count < axis.forward.stride
+        ]
         return te.if_then_else(te.all(*gaps), value, te.const(0, value.dtype))
 
     return element

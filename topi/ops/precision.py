@@ -19,7 +19,7 @@ def floats(value: Any, name: str) -> te.Tensor:
 
 def common_dtype(*tensors: te.Tensor | None) -> str:
     """Of those that are given."""
-    return functools.reduce(dtypes.promote, (str(each.dtype) for each in tensors if each is not None))
+    return functools.reduce(dtypes.promote, (str(given.dtype) for given in tensors if given is not None))
 
 
 def widened(value: te.Expr, dtype: str | None = None) -> te.Expr:

@@ -277,9 +277,9 @@ def _finished(
 ) -> te.Tensor:
     """All that follows the sum of `depth` raw products, in one stage."""
     zeros = [
-        each.spread(zero_point_of(each.zero_point, label, each.dtype), label)
-        for each in sides
-        for label in [f"{each.name}_zero_point"]
+        side.spread(zero_point_of(side.zero_point, label, side.dtype), label)
+        for side in sides
+        for label in [f"{side.name}_zero_point"]
     ]
     dtype, working = _result_dtype(sides, ending)
     bias = None if ending.bias is None else tensor(ending.bias, "bias")
@@ -290,7 +290,9 @@ def _finished(
         one_of(ending.activation, ("relu", "relu6") if working else ("relu",), "activation")
 
     def total(at: Sequence[Any]) -> Any:
-        left, right = (None if each(at) is None else each(at).astype("int32") for each in zeros)
+        left, right = (
+            None if zero_point(at) is None else zero_point(at).astype("int32") for zero_point in zeros
+        )
         value = product(at)
         if left is not None:
             value = value - left * sides[1].sums(at)
@@ -302,9 +304,9 @@ def _finished(
     if working is None:
         return made(name, shape, lambda *at: te.maximum(total(at), 0) if ending.activation else total(at))
     first, second = (
-        each.spread(scale_of(each.scale, label, working, strict=ending.strict), label)
-        for each in sides
-        for label in [f"{each.name}_scale"]
+        side.spread(scale_of(side.scale, label, working, strict=ending.strict), label)
+        for side in sides
+        for label in [f"{side.name}_scale"]
     )
     is_quantised, layout = ending.scale is not None, (shape, ending.bias_axis)
     step = lookup(
@@ -347,8 +349,8 @@ def _magnitude(step: te.Expr) -> te.Expr:
 
 def _result_dtype(sides: Sequence[_Side], ending: _Ending) -> tuple[str, str | None]:
     """And the type that it is scaled in, if it is."""
-    given = [each.scale for each in sides if each.scale is not None]
-    names = " and ".join(f"'{each.name}_scale'" for each in sides)
+    given = [side.scale for side in sides if side.scale is not None]
+    names = " and ".join(f"'{side.name}_scale'" for side in sides)
     if len(given) == 1 or (ending.scale is not None and not given):
         raise ArgumentError(f"A result that is scaled needs both {names}.")
     if ending.scale is not None:

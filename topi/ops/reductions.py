@@ -27,8 +27,8 @@ class _Reduction:
     def __init__(self, x: Any, axis: Any) -> None:
         self.x = tensor(x, "x")
         self.axes = sorted(axes_of(axis, self.x.ndim))
-        self.kept = [each for each in range(self.x.ndim) if each not in self.axes]
-        self.lengths = [self.x.shape[each] for each in self.axes]
+        self.kept = [dimension for dimension in range(self.x.ndim) if dimension not in self.axes]
+        self.lengths = [self.x.shape[dimension] for dimension in self.axes]
         self.count = math.prod(self.lengths)
 
     def compute(self, name: str, formula: Callable[..., Any], *, keepdims: bool = False) -> Any:
@@ -38,11 +38,11 @@ class _Reduction:
 
         def at_point(*at: Any) -> Any:
             indices = dict(zip(shown, at, strict=True))
-            reduced = {each: te.reduce_axis((0, x.shape[each]), f"k{each}") for each in self.axes}
-            value = x(*((indices | reduced)[each] for each in range(x.ndim)))
-            return formula(value, list(reduced.values()), [indices[each] for each in self.kept])
+            reduced = {axis: te.reduce_axis((0, x.shape[axis]), f"k{axis}") for axis in self.axes}
+            value = x(*((indices | reduced)[axis] for axis in range(x.ndim)))
+            return formula(value, list(reduced.values()), [indices[axis] for axis in self.kept])
 
-        return te.compute([1 if each in self.axes else x.shape[each] for each in shown], at_point, name)
+        return te.compute([1 if axis in self.axes else x.shape[axis] for axis in shown], at_point, name)
 
     def require_elements(self, name: str) -> None:
         if self.count == 0:

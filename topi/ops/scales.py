@@ -37,8 +37,8 @@ def integers(value: Any, name: str, choices: Sequence[str] = QUANTISED) -> te.Te
 def check_known(data: npt.NDArray[Any], name: str) -> None:
     """Of scales that are constants of a graph."""
     wide = np.asarray(data, np.float64)
-    for each in wide[~(np.isfinite(wide) & (wide > 0))][:1]:
-        raise InvalidValueError(f"{name!r} {_RULE}, and has {each}.")
+    for scale in wide[~(np.isfinite(wide) & (wide > 0))][:1]:
+        raise InvalidValueError(f"{name!r} {_RULE}, and has {scale}.")
 
 
 def scale_of(value: Any, name: str, dtype: str, *, strict: bool) -> Any:
@@ -81,7 +81,7 @@ def zero_point_of(value: Any, name: str, dtype: str, limits: tuple[int, int] | N
 
 def float_dtype(dtype: Any, *scales: Any) -> str:
     """Of a dequantised result: the one asked for, else that of the first scale that is an array."""
-    own = next((floats(each, "scale").dtype for each in scales if isinstance(each, te.Tensor)), "float32")
+    own = next((floats(scale, "scale").dtype for scale in scales if isinstance(scale, te.Tensor)), "float32")
     if not dtypes.is_float(found := parameters.dtype_of(dtype, own)):
         raise ArgumentError(f"A dequantised result holds floats, so 'dtype' cannot be {found}.")
     return found

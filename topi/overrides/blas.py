@@ -43,9 +43,11 @@ def _register(key: str, library: str, multiply: Multiply) -> None:
         target = Target.current()
         if target is None or library not in (target.libs or ()):
             return False
-        if not all(isinstance(each, te.Tensor) for each in operands):
+        if not all(isinstance(operand, te.Tensor) for operand in operands):
             return False
-        types = {str(each.dtype) for each in operands} | (set() if dtype is None else {dtypes.named(dtype)})
+        types = {str(operand.dtype) for operand in operands} | (
+            set() if dtype is None else {dtypes.named(dtype)}
+        )
         return types in ({"float32"}, {"float64"})
 
     def matmul_is_served(x1: Any, x2: Any, /, *, dtype: Any = None) -> bool:

@@ -32,7 +32,7 @@ def with_checks(value: Any) -> Any:
     if kind is CSR:
         return _checked(value)
     if kind is dict:
-        return {name: with_checks(each) for name, each in value.items()}
+        return {name: with_checks(part) for name, part in value.items()}
     return kind(map(with_checks, value)) if kind in (tuple, list) else value
 
 
@@ -71,7 +71,7 @@ def _checked(matrix: CSR) -> CSR:
 def _check_parts(values: te.Tensor, columns: te.Tensor, pointers: te.Tensor, shape: Any) -> None:
     if not isinstance(shape, tuple | list) or len(shape) != 2:
         raise ShapeError(f"The shape of a sparse matrix is a pair of sizes, not {shape!r}.")
-    rows, _ = (size(each, "shape") for each in shape)
+    rows, _ = (size(length, "shape") for length in shape)
     for name, part in zip(CSR._fields, (values, columns, pointers), strict=False):
         if part.ndim != 1:
             raise ShapeError(f"The {name} of a sparse matrix must have one axis, not the shape {part.shape}.")

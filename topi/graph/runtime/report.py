@@ -59,13 +59,13 @@ class Report:
 
     @staticmethod
     def _drawing(blueprint: ExecutionProgram) -> str:
-        steps = [each for each in blueprint.steps if isinstance(each, Compute | Delegated)]
+        steps = [step for step in blueprint.steps if isinstance(step, Compute | Delegated)]
         sources: dict[object, int | str] = {port.storage: name for name, port in blueprint.inputs.items()}
-        sources |= {each.storage: place for place, step in enumerate(steps) for each in step.outputs}
+        sources |= {operand.storage: place for place, step in enumerate(steps) for operand in step.outputs}
         for _, source, destination in _copies(blueprint):
             sources[destination] = sources[source]
         ends: list[tuple[Storage, int | str]] = [
-            (each.storage, place) for place, step in enumerate(steps) for each in step.inputs
+            (operand.storage, place) for place, step in enumerate(steps) for operand in step.inputs
         ]
         ends += [(port.storage, name) for name, port in blueprint.outputs.items()]
         arrows = [
@@ -73,8 +73,10 @@ class Report:
             for storage, end in ends
             if storage in sources
         ]
-        boxes = [(each.name, getattr(each, "operator", "subgraph"), each.partition) for each in steps]
-        return digraph(blueprint.name, boxes, arrows, [each.target for each in blueprint.partitions])
+        boxes = [(step.name, getattr(step, "operator", "subgraph"), step.partition) for step in steps]
+        return digraph(
+            blueprint.name, boxes, arrows, [partition.target for partition in blueprint.partitions]
+        )
 
     def __repr__(self) -> str:
         reasons: dict[tuple[str, str], list[str]] = {}
@@ -82,14 +84,16 @@ class Report:
             for refusal in refusals.items():
                 reasons.setdefault(refusal, []).append(node)
         sections: dict[str, list[tuple[str, ...]]] = {
-            "kernels": [(each.name, each.target, each.symbol) for each in self.kernels],
+            "kernels": [(kernel.name, kernel.target, kernel.symbol) for kernel in self.kernels],
             "overrides": _trees(choice for choice in self.choices if choice.is_overridden),
             "inner operators": _trees(
                 choice for choice in self.choices if choice.inner and not choice.is_overridden
             ),
-            "partitions": [(each.target, _some(each.nodes), each.reason) for each in self.partitions],
+            "partitions": [
+                (partition.target, _some(partition.nodes), partition.reason) for partition in self.partitions
+            ],
             "refusals": [(target, _some(nodes), reason) for (target, reason), nodes in reasons.items()],
-            "transfers": [(str(each),) for each in self.transfers],
+            "transfers": [(str(copy),) for copy in self.transfers],
         }
         lines = [f"{title} ({len(rows)}):\n{table(rows)}" for title, rows in sections.items() if rows]
         lines.append(f"arena: {self.arena_bytes:,} bytes, for a peak of {self.live_bytes:,} in use")
@@ -108,7 +112,7 @@ def report_of(sized: ExecutionPlan) -> Report:
         transfers,
         sum(sized.regions.values()),
         sized.live_bytes,
-        sum(each.data.nbytes for each in blueprint.storages if each.data is not None),
+        sum(storage.data.nbytes for storage in blueprint.storages if storage.data is not None),
         list(blueprint.choices),
         blueprint.refusals,
         [blueprint],
@@ -119,21 +123,21 @@ def joined(reports: Sequence[Report]) -> Report:
     """Of modules that run in turn."""
     fields: dict[str, Any] = {}
     for field in attrs.fields(Report):
-        parts = [getattr(each, field.name) for each in reports]
+        parts = [getattr(report, field.name) for report in reports]
         if field.name == "refusals":
             fields[field.name.lstrip("_")] = {
                 name: reasons for part in parts for name, reasons in part.items()
             }
         else:
             fields[field.name.lstrip("_")] = (
-                sum(parts) if field.type is int else [each for part in parts for each in part]
+                sum(parts) if field.type is int else [member for part in parts for member in part]
             )
     return Report(**fields)
 
 
 def _copies(blueprint: ExecutionProgram) -> Iterator[tuple[str, Storage, Storage]]:
     """The name, the source and the destination of each."""
-    for step in (each for each in blueprint.steps if isinstance(each, Send | Arrive)):
+    for step in (step for step in blueprint.steps if isinstance(step, Send | Arrive)):
         first = step.fetch if isinstance(step, Arrive) else step
         yield step.name, first.inputs[0].storage, step.outputs[0].storage
 
@@ -147,7 +151,7 @@ def _kernels(step: Step) -> Iterator[Kernel]:
         executable = step.executable
         for kernel in executable.program.kernels:
             yield Kernel(step.name, step.operator, str(executable.target), kernel.name, executable.source)
-        for extern in (each for each in executable.program.steps if isinstance(each, Extern)):
+        for extern in (step for step in executable.program.steps if isinstance(step, Extern)):
             yield Kernel(step.name, step.operator, str(executable.target), f"{extern.label} (Python)", "")
 
 

@@ -56,9 +56,9 @@ def compound(*operators: Operator) -> Operator:
 
     Its implementations take a `Step` for each call. Registering one claims every such chain in a graph.
     """
-    if len(operators) < 2 or not all(isinstance(each, Operator) for each in operators):
+    if len(operators) < 2 or not all(isinstance(operator, Operator) for operator in operators):
         raise ArgumentError(f"A compound is made of two or more operators, not {operators!r}.")
-    return _named(_JOINT.join(each.name for each in operators))
+    return _named(_JOINT.join(operator.name for operator in operators))
 
 
 def _named(name: str) -> Operator:
@@ -72,7 +72,7 @@ def fused(members: Sequence[Node]) -> Node:
     earlier: dict[Value, Earlier] = {}
     steps = []
     for place, node in enumerate(members):
-        bound = node.operator.bound(*node.call.rebuilt([earlier.get(each, each) for each in node.inputs]))
+        bound = node.operator.bound(*node.call.rebuilt([earlier.get(value, value) for value in node.inputs]))
         bound.apply_defaults()
         steps.append(Step(node.operator, dict(bound.arguments)))
         earlier.update((value, Earlier(place, at)) for at, value in enumerate(node.outputs))
@@ -93,7 +93,7 @@ def is_claimed(node: Node) -> bool:
 
 
 def _has_overrides(operator: Operator) -> bool:
-    return any(len(each) > 1 for each in operator.candidates(or_current(None)))
+    return any(len(chain) > 1 for chain in operator.candidates(or_current(None)))
 
 
 def claim_compounds(graph: Graph) -> Graph:

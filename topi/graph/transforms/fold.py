@@ -30,10 +30,10 @@ class FoldingBudget:
     def covers(self, node: Node) -> bool:
         """Whether there is enough left to fold it, which is then spent."""
         results = node.definition.results.tensors
-        ops = [op for op in operations_behind(each.op for each in results) if op.parts]
-        held = sum(_nbytes(each) for op in ops for each in op.outputs)
+        ops = [op for op in operations_behind(tensor.op for tensor in results) if op.parts]
+        held = sum(_nbytes(tensor) for op in ops for tensor in op.outputs)
         stages = (part for op in ops for part in op.parts if isinstance(part, te.ComputeOp))
-        work = sum(trip_count([*each.axis, *each.reduce_axis]) for each in stages)
+        work = sum(trip_count([*stage.axis, *stage.reduce_axis]) for stage in stages)
         if held > self._bytes or work > self._trips:
             return False
         self._bytes, self._trips = self._bytes - sum(map(_nbytes, results)), self._trips - work
@@ -42,13 +42,13 @@ class FoldingBudget:
 
 def fold_constants(graph: Graph) -> Graph:
     """Computes now what depends on no input, unless it is overridden or much larger than what it is made from."""
-    budget = FoldingBudget(sum(_nbytes(each) for each in graph.readers if each.constant is not None))
+    budget = FoldingBudget(sum(_nbytes(value) for value in graph.readers if value.constant is not None))
 
     def rule(node: Node) -> Any:
-        if node.call.has_symbols or any(each.constant is None for each in node.inputs):
+        if node.call.has_symbols or any(value.constant is None for value in node.inputs):
             return None
         binding = binding_of(node)
-        if binding.is_overridden or not all(each.needs_host for each in binding.externs):
+        if binding.is_overridden or not all(extern.needs_host for extern in binding.externs):
             return None
         allowed = 4 * sum(map(_nbytes, node.inputs)) + _LARGEST_GROWTH
         return folded(node) if sum(map(_nbytes, node.outputs)) <= allowed and budget.covers(node) else None
@@ -59,7 +59,7 @@ def fold_constants(graph: Graph) -> Graph:
 def folded(node: Node) -> list[Value]:
     """The outputs of a node whose inputs are constants. NumPy evaluates it, so no device is needed."""
     with Target("reference"), unseen(), intercepted_by(()):
-        arrays = called(node, [each.constant for each in node.inputs], {})
+        arrays = called(node, [value.constant for value in node.inputs], {})
     return [
         constant(value.name, array, value.strides) for value, array in zip(node.outputs, arrays, strict=True)
     ]

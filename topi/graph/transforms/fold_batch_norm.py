@@ -29,9 +29,9 @@ def fold_batch_norms(graph: Graph) -> Graph:
         x, weight = call["input"], call["weight"]
         if (
             any(
-                each.constant is None
-                for each in (*conv.inputs, *node.inputs)
-                if each is not x and each is not norm["input"]
+                value.constant is None
+                for value in (*conv.inputs, *node.inputs)
+                if value is not x and value is not norm["input"]
             )
             or weight.constant is None
             or weight.ndim != x.ndim

@@ -37,7 +37,7 @@ class _Quantised(NamedTuple):
 
     def transposed(self) -> "_Quantised":
         """Of a matrix."""
-        parts = [_transposed(each) if getattr(each, "ndim", 0) == 2 else each for each in self[:3]]
+        parts = [_transposed(part) if getattr(part, "ndim", 0) == 2 else part for part in self[:3]]
         return _Quantised(
             parts[0],
             parts[1],
@@ -81,7 +81,7 @@ def _dequantised(matcher: Matcher, value: Any) -> _Quantised | None:
 
 
 def _is_short(*sizes: Any) -> bool:
-    return all(type(each) is int for each in sizes) and int(np.prod(sizes)) <= _MOST_TERMS
+    return all(type(size) is int for size in sizes) and int(np.prod(sizes)) <= _MOST_TERMS
 
 
 def multiply_as_integers(graph: Graph) -> Graph:
@@ -112,7 +112,7 @@ def _matrix_product(matcher: Matcher, node: Node) -> Any:
         left, right = node.arguments["input"], node.arguments["weight"]
     bias = node.arguments["bias"] if rest else None
     a, b = _dequantised(matcher, left), _dequantised(matcher, right)
-    if b is None or right.ndim < 2 or any(each.dtype != result.dtype for each in node.inputs):
+    if b is None or right.ndim < 2 or any(operand.dtype != result.dtype for operand in node.inputs):
         return None
     b = b.transposed() if node.operator is layers.linear else b
     if (
@@ -166,7 +166,7 @@ def _convolution(matcher: Matcher, node: Node) -> Node | None:
         or w is None
         or x.strict != w.strict
         or not (x.is_bytes_along(None) and w.is_bytes_along(0) and _is_short(*w.values.shape[1:]))
-        or any(each.dtype != result.dtype for each in node.inputs)
+        or any(operand.dtype != result.dtype for operand in node.inputs)
     ):
         return None
     call |= {"input": x.values, "weight": w.values}
@@ -200,11 +200,11 @@ def _absorbed(matcher: Matcher, node: Node) -> Node | None:
         elif node.operator is activations.relu:
             call["activation"] = "relu"
         else:
-            others = [each for each in node.inputs if each is not value]
+            others = [operand for operand in node.inputs if operand is not value]
             if (
                 product.operator is not quantised.quantized_matmul
                 or call["bias"] is not None
-                or [each.dtype for each in others] != [value.dtype]
+                or [other.dtype for other in others] != [value.dtype]
                 or not (fits_within(others[0].shape, value.shape) and same_shape(result.shape, value.shape))
             ):
                 continue
@@ -220,7 +220,7 @@ def settle_scales(graph: Graph) -> Graph:
         if node.operator not in _SCALED:
             return None
         call = node.arguments
-        known = {name: each.constant for name, each in call.items() if isinstance(each, Value)}
+        known = {name: value.constant for name, value in call.items() if isinstance(value, Value)}
         zeros = []
         for name, data in ((name, data) for name, data in known.items() if data is not None):
             if name.endswith("scale") and call["strict"]:
