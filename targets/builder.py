@@ -85,13 +85,13 @@ class Kernel:
         return self.source
 
     def __repr__(self) -> str:
-        return f"<kernel {self.name}({', '.join(each.name for each in self._program.parameters)}) for {self.target}>"
+        return f"<kernel {self.name}({', '.join(parameter.name for parameter in self._program.parameters)}) for {self.target}>"
 
     def __call__(self, *arguments: Any) -> None:
         """Fills the outputs. On a device's own arrays it may return before the work is done."""
         parameters = self._program.parameters
         if len(arguments) != len(parameters):
-            names = ", ".join(each.name for each in parameters)
+            names = ", ".join(parameter.name for parameter in parameters)
             raise ArgumentError(
                 f"{self.name} takes {len(parameters)} arguments ({names}), not {len(arguments)}."
             )
@@ -230,7 +230,7 @@ def _may_collide(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def _solutions(program: Program, arrays: Sequence[Buffer]) -> list[tuple[Var, int, str, int, int, Expr]]:
     """How to find each variable in turn: an array's size or stride is ``step * variable + rest``."""
-    known = {each for each in program.parameters if isinstance(each, Var)}
+    known = {parameter for parameter in program.parameters if isinstance(parameter, Var)}
     equations = [
         (place, field, axis, Polynomial.of(size))
         for field in ("shape", "strides")
@@ -245,7 +245,7 @@ def _solutions(program: Program, arrays: Sequence[Buffer]) -> list[tuple[Var, in
                 if (line := size.linear_in(variable)) is not None and line[0].constant:
                     solutions.append((variable, place, field, axis, line[0].constant, line[1].expr()))
                     known.add(variable)
-    for variable in sorted(_variables(program, arrays) - known, key=lambda each: each.serial):
+    for variable in sorted(_variables(program, arrays) - known, key=lambda unsolved: unsolved.serial):
         raise ScheduleError(
             f"The value of {variable.name!r} cannot be found from the arguments' shapes. List it among the arguments."
         )
@@ -254,7 +254,9 @@ def _solutions(program: Program, arrays: Sequence[Buffer]) -> list[tuple[Var, in
 
 def _variables(program: Program, arrays: Sequence[Buffer]) -> set[Var]:
     values: list[Expr] = [
-        size for each in (*arrays, *program.temporaries) for size in (*each.shape, *(each.strides or ()))
+        size
+        for buffer in (*arrays, *program.temporaries)
+        for size in (*buffer.shape, *(buffer.strides or ()))
     ]
     own: set[Var] = set()
     for step in program.steps:
@@ -266,8 +268,12 @@ def _variables(program: Program, arrays: Sequence[Buffer]) -> set[Var]:
         derived: Mapping[Any, Expr] = kernel.derived
         values += [
             *kernel.extents,
-            *(derived.get(each, each) for each in kernel.parameters if isinstance(each, Var)),
+            *(
+                derived.get(parameter, parameter)
+                for parameter in kernel.parameters
+                if isinstance(parameter, Var)
+            ),
         ]
-    values += [each for access in program.accesses for each in access.sizes]
+    values += [size for access in program.accesses for size in access.sizes]
     values += program.limits
-    return {each for value in values for each in value.variables} - own
+    return {variable for value in values for variable in value.variables} - own

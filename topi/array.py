@@ -67,7 +67,7 @@ def _cast_into(out: Any, function: Operator, *operands: Any) -> Any:
     if kind_of(result.dtype) > kind_of(view.dtype):
         raise ArgumentError(f"{function.name} gives {result.dtype}, which {view.dtype} cannot hold.")
     # The axes of a matrix are not stretched.
-    fixed = sum(min(each.ndim, 2) - 1 for each in operands) if function is linalg.matmul else 0
+    fixed = sum(min(operand.ndim, 2) - 1 for operand in operands) if function is linalg.matmul else 0
     pairs = enumerate(zip(reversed(result.shape), reversed(view.shape), strict=False))
     if result.ndim > len(view.shape) or any(a != b and (a != 1 or at < fixed) for at, (a, b) in pairs):
         raise ShapeError(f"{function.name} gives the shape {result.shape}, and out= has {view.shape}.")
@@ -188,12 +188,14 @@ class Array(Methods, dlpack.Exported):
         is_foreign = isinstance(out, np.ndarray) and out.dtype.name not in dtypes.STORED
         if method == "__call__" and ufunc in UFUNCS and set(options) <= {"out"} and not is_foreign:
             # NumPy passes on some of its scalars as arrays, which would then count as lying on the host.
-            scalars = (each[()] if type(each) is np.ndarray and not each.ndim else each for each in inputs)
-            operands = [self._operand(each) for each in scalars]
-            if any(each is NotImplemented for each in operands):
+            scalars = (
+                given[()] if type(given) is np.ndarray and not given.ndim else given for given in inputs
+            )
+            operands = [self._operand(scalar) for scalar in scalars]
+            if any(operand is NotImplemented for operand in operands):
                 return NotImplemented
             return UFUNCS[ufunc](*operands) if out is None else _into(out, UFUNCS[ufunc], *operands)
-        if method == "at" or any(isinstance(each, Array) for each in options.get("out", ())):
+        if method == "at" or any(isinstance(array, Array) for array in options.get("out", ())):
             return NotImplemented  # NumPy might write to a copy.
         keywords = {name: _for_numpy(value) for name, value in options.items()}
         return getattr(ufunc, method)(*map(_for_numpy, inputs), **keywords)

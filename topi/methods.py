@@ -130,7 +130,7 @@ class Methods:
         if type(key) is int or type(key) is slice:
             return self._own(indexing.slice(self, key))
         entries = key if isinstance(key, tuple) else (key,)
-        places = [place for place, each in enumerate(entries) if _is_array(each)]
+        places = [place for place, entry in enumerate(entries) if _is_array(entry)]
         if len(places) > 1:
             raise ArgumentError("A key can have one array of indices. For more, use topi.take_along_axis.")
         return self._own(self._taken(entries, places[0]) if places else indexing.slice(self, key))
@@ -142,11 +142,13 @@ class Methods:
         if indices.dtype.kind == "b":
             raise ArgumentError("A mask would give a shape that depends on data. Use topi.where.")
         key = views.replaced(entries, place, whole)
-        axes = [each for each in indexing.spelled_out(key, self.ndim) if each is None or type(each) is slice]
-        axis = next(axis for axis, each in enumerate(axes) if each is whole)
+        axes = [
+            entry for entry in indexing.spelled_out(key, self.ndim) if entry is None or type(entry) is slice
+        ]
+        axis = next(axis for axis, entry in enumerate(axes) if entry is whole)
         result = indexing.take(indexing.slice(self, key), indices, axis)
         # NumPy puts the indices' axes first when a slice parts them from an integer.
-        picks = [at for at, each in enumerate(entries) if at == place or is_integer(each)]
+        picks = [at for at, entry in enumerate(entries) if at == place or is_integer(entry)]
         if picks[-1] - picks[0] >= len(picks):
             result = views.moveaxis(result, [*range(axis, axis + indices.ndim)], [*range(indices.ndim)])
         return result
@@ -256,7 +258,7 @@ class Traced(Methods, Tracer):
             what = f"NumPy's {ufunc.__name__} cannot take it this way"
             self._refuse(what, "Use an operator of topi.", WriteError if is_write else CaptureError)
         return UFUNCS[ufunc](
-            *(each[()] if type(each) is np.ndarray and not each.ndim else each for each in inputs)
+            *(given[()] if type(given) is np.ndarray and not given.ndim else given for given in inputs)
         )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:

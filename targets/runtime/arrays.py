@@ -94,8 +94,12 @@ def _library_of(kind: type, choices: Hashable) -> _Library:
 
 
 def _finders(kind: type) -> list[Callable[[Any], Device | None]]:
-    libraries = dict.fromkeys(str(each.__module__).partition(".")[0] for each in kind.__mro__)
-    keys = (each for each in libraries if each.isascii() and each[:1].isalpha() and each.isidentifier())
+    libraries = dict.fromkeys(str(base.__module__).partition(".")[0] for base in kind.__mro__)
+    keys = (
+        library
+        for library in libraries
+        if library.isascii() and library[:1].isalpha() and library.isidentifier()
+    )
     found = (for_key(find_device, key) for key in keys)
     return [find for find in found if find is not find_device.fdefault]
 

@@ -77,11 +77,11 @@ class Executable:
         """What its binary needs of the hardware, for `Device.lacks`."""
         self._code = code
         """The binary, or until that is asked for, the compiler that makes it."""
-        self.arrays = [each for each in program.parameters if isinstance(each, Buffer)]
+        self.arrays = [parameter for parameter in program.parameters if isinstance(parameter, Buffer)]
         self.places = {
-            each: at for at, each in enumerate([*self.arrays, *program.temporaries, program.status])
+            buffer: at for at, buffer in enumerate([*self.arrays, *program.temporaries, program.status])
         }
-        self._temporaries = evaluator([size for each in program.temporaries for size in each.shape])
+        self._temporaries = evaluator([size for buffer in program.temporaries for size in buffer.shape])
         self._limits = evaluator(program.limits)
         self._launchers = {kernel: self._launcher(at, kernel) for at, kernel in enumerate(program.kernels)}
         self.cycles = evaluator([kernel.work for kernel in program.kernels])
@@ -116,8 +116,8 @@ class Executable:
         for access in self.program.accesses:
             access.verify(values)
         if not all(self._limits(values)):
-            used = {each for limit in self.program.limits for each in limit.variables}
-            given = ", ".join(sorted(f"{each.name} = {values[each]}" for each in used))
+            used = {variable for limit in self.program.limits for variable in limit.variables}
+            given = ", ".join(sorted(f"{variable.name} = {values[variable]}" for variable in used))
             raise RangeError(
                 f"The index arithmetic of {self.program.name!r} may overflow with {given}. "
                 'Convert the index with .astype("int64") first, and it wraps.'
@@ -133,13 +133,15 @@ class Executable:
             yield from filter(None, (self._launchers[kernel](now) for kernel in repeat.kernels))
 
     def _launcher(self, position: int, kernel: Kernel) -> Callable[[Mapping[Var, Any]], Launch | None]:
-        scalars = [each for each in kernel.parameters if isinstance(each, Var)]
-        arrays = tuple(self.places[each] for each in kernel.parameters if isinstance(each, Buffer))
+        scalars = [parameter for parameter in kernel.parameters if isinstance(parameter, Var)]
+        arrays = tuple(
+            self.places[parameter] for parameter in kernel.parameters if isinstance(parameter, Buffer)
+        )
         threads = [kernel.threads.get(tag, ONE) for tag in THREAD_TAGS]
         evaluate = evaluator(
-            [*threads, *(kernel.derived.get(each, each) for each in scalars), *kernel.extents]
+            [*threads, *(kernel.derived.get(scalar, scalar) for scalar in scalars), *kernel.extents]
         )
-        converters = [_CONVERTERS[argument_type(each.dtype)] for each in scalars]
+        converters = [_CONVERTERS[argument_type(scalar.dtype)] for scalar in scalars]
         may_fault = self.places[self.program.status] in arrays
         end = len(THREAD_TAGS) + len(scalars)
 
@@ -203,7 +205,9 @@ class Plan:
                 self._call(step, device, views)
                 continue
             for launch in executable.repeated(step, self.values) if isinstance(step, Repeat) else (step,):
-                arguments = [views[each] if type(each) is int else each for each in launch.arguments]
+                arguments = [
+                    views[argument] if type(argument) is int else argument for argument in launch.arguments
+                ]
                 device.launch(kernels[launch.kernel], arguments, grid=launch.grid, block=launch.block)  # type: ignore[arg-type]
                 if launch.may_fault and check is not None:
                     check()
@@ -224,8 +228,8 @@ class Plan:
 
     def _call(self, extern: Extern, device: Device, views: Sequence[View]) -> None:
         places = self.executable.places
-        inputs = [device.wrap(attrs.evolve(views[places[each]], readonly=True)) for each in extern.inputs]
-        outputs = [device.wrap(views[places[each]]) for each in extern.outputs]
+        inputs = [device.wrap(attrs.evolve(views[places[buffer]], readonly=True)) for buffer in extern.inputs]
+        outputs = [device.wrap(views[places[buffer]]) for buffer in extern.outputs]
         with self.executable.target:
-            returned = extern.function(inputs, outputs, *[self.values[each] for each in extern.scalars])
+            returned = extern.function(inputs, outputs, *[self.values[scalar] for scalar in extern.scalars])
             check_filled(extern.label, returned, outputs)

@@ -11,17 +11,17 @@ from targets.runtime.memory import overlap
 
 def check_filled(name: str, returned: object, outputs: Sequence[Any]) -> None:
     """Raises if it has returned a result that lies elsewhere, since the outputs then hold whatever was there."""
-    if returned is None or any(returned is each for each in outputs):
+    if returned is None or any(returned is output for output in outputs):
         return
     from targets.runtime.arrays import view_of  # It builds on the executables, which call this.
 
     several = [*returned.values()] if isinstance(returned, Mapping) else returned
-    own = [view for each in outputs if (view := view_of(each)) is not None and view.size]
+    own = [view for output in outputs if (view := view_of(output)) is not None and view.size]
     for result in several if isinstance(several, tuple | list) else [several]:
         if (view := view_of(result)) is not None:
-            is_lost = bool(view.size) and not any(overlap(view, each) for each in own)
+            is_lost = bool(view.size) and not any(overlap(view, output) for output in own)
         else:  # A plain integer is taken for a library's status.
-            is_lost = isinstance(result, np.generic | float) and any(each.size == 1 for each in own)
+            is_lost = isinstance(result, np.generic | float) and any(output.size == 1 for output in own)
         if is_lost and own:
             raise DefinitionError(
                 f"{name} returned a result instead of writing it into the output that it was given. "

@@ -57,7 +57,7 @@ class _Pool:
             self.trim(device, device.pool_bytes)
 
     def trim(self, device: Device, limit: int) -> None:
-        while len(self.spares) > _MOST_SPARES or sum([each.nbytes for each in self.spares[:]]) > limit:
+        while len(self.spares) > _MOST_SPARES or sum([spare.nbytes for spare in self.spares[:]]) > limit:
             try:
                 oldest = self.spares.pop(0)
             except IndexError:

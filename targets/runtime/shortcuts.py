@@ -23,7 +23,7 @@ class Shortcut(abc.ABC):
         self, device: Device, kernels: Sequence[Any], launches: Sequence[Launch], made: Sequence[Spec]
     ) -> None:
         self.device: Any = device
-        self.launches = [(kernels[each.kernel], each) for each in launches]
+        self.launches = [(kernels[launch.kernel], launch) for launch in launches]
         self.made = [
             (
                 shape,

@@ -39,8 +39,8 @@ class Aliases:
             self.frozen.update([*views, *map(self.base_of, sources)])
             return
         base = self.base_of(sources[0])
-        for each in views:
-            self._bases[each], self._seen[each] = base, self._writes[base]
+        for view in views:
+            self._bases[view], self._seen[view] = base, self._writes[base]
 
     def note_scalar(self, tracer: Any) -> None:
         self.scalars.add(tracer)

@@ -210,7 +210,7 @@ def _rebuilt(value: Any, form: Any, supply: Mapping[object, Iterator[Any]]) -> A
     if kind is csr.CSR:
         value = None, None, None, value.shape  # It may be a library's own object.
     if issubclass(kind, tuple | list):
-        parts = [_rebuilt(each, inner, supply) for each, inner in zip(value, form[1], strict=True)]
+        parts = [_rebuilt(child, inner, supply) for child, inner in zip(value, form[1], strict=True)]
         return (
             kind(*parts) if hasattr(kind, "_fields") else (list if issubclass(kind, list) else tuple)(parts)
         )

@@ -72,11 +72,11 @@ def as_taken_by(
         own, bound = signatures.of(function), defined.bind(*args, **kwargs)
     except (TypeError, ValueError):
         return args, kwargs
-    by_name = {name for name, each in own.parameters.items() if each.kind in _BY_NAME}
+    by_name = {name for name, parameter in own.parameters.items() if parameter.kind in _BY_NAME}
     omitted = {
-        name: each.default
-        for name, each in defined.parameters.items()
-        if name in by_name and name not in bound.arguments and each.default is not each.empty
+        name: parameter.default
+        for name, parameter in defined.parameters.items()
+        if name in by_name and name not in bound.arguments and parameter.default is not parameter.empty
     }
     for positional, keywords in ((args, kwargs), (bound.args, bound.kwargs)):
         with contextlib.suppress(TypeError):
@@ -91,7 +91,11 @@ def name_of(signature: inspect.Signature, place: int | str) -> str:
     """Of the parameter that takes the argument at this position, or with this keyword."""
     if isinstance(place, str):
         return place
-    positional = [each.name for each in signature.parameters.values() if each.kind <= each.VAR_POSITIONAL]
+    positional = [
+        parameter.name
+        for parameter in signature.parameters.values()
+        if parameter.kind <= parameter.VAR_POSITIONAL
+    ]
     return positional[min(place, len(positional) - 1)] if positional else "argument"
 
 

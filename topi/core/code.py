@@ -125,11 +125,11 @@ class Names:
 def names_in(code: CodeType) -> Names:
     names = Names()
     reports = set[int]()
-    for each in _with_nested(code):
-        strings = {*_identifiers(each.co_consts)}
+    for nested in _with_nested(code):
+        strings = {*_identifiers(nested.co_consts)}
         names.attributes |= strings
         names.uses |= {(name, Use.WHOLE) for name in strings}
-        steps = [step for step in dis.get_instructions(each) if step.opname not in _PADDING]
+        steps = [step for step in dis.get_instructions(nested) if step.opname not in _PADDING]
         # In `a.b[i] = c`, the loads of `a` and `b` start where the store does.
         targets = {_start_of(step) for step in steps if step.opname.endswith(("E_SUBSCR", "STORE_SLICE"))}
         reports |= _lines_of_reports(steps)
@@ -180,17 +180,17 @@ def is_mutator(method: str) -> bool:
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
     yield code
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield from _with_nested(each)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested(constant)
 
 
 def _identifiers(constants: Sequence[object]) -> Iterator[str]:
-    for each in constants:
-        if isinstance(each, tuple):
-            yield from _identifiers(each)
-        elif isinstance(each, str):
-            yield from filter(str.isidentifier, each.split(".") if " " not in each else ())
+    for constant in constants:
+        if isinstance(constant, tuple):
+            yield from _identifiers(constant)
+        elif isinstance(constant, str):
+            yield from filter(str.isidentifier, constant.split(".") if " " not in constant else ())
 
 
 def _note_name(names: Names, step: dis.Instruction, following: Sequence[dis.Instruction]) -> None:
@@ -215,8 +215,8 @@ def _note_name(names: Names, step: dis.Instruction, following: Sequence[dis.Inst
 
 def _note_type(names: Names, load: dis.Instruction, following: Sequence[dis.Instruction]) -> None:
     """It is harmless if it is of ``self``, goes into an error or a text, is called, or is asked of ``isinstance``."""
-    straight = [*itertools.takewhile(lambda each: each.opcode not in _JUMPS, following)]
-    straight = [each for each in straight if each.opname != "PRECALL"]
+    straight = [*itertools.takewhile(lambda instruction: instruction.opcode not in _JUMPS, following)]
+    straight = [instruction for instruction in straight if instruction.opname != "PRECALL"]
     if next((x.opname for x in straight if x.opname.startswith(("RAISE", "RETURN"))), "") == "RAISE_VARARGS":
         return
     own = [at for at, x in enumerate(straight) if x.opname == "CALL" and _start_of(x) == _start_of(load)]
@@ -225,12 +225,20 @@ def _note_type(names: Names, load: dis.Instruction, following: Sequence[dis.Inst
         return
     if len(own) > 1 and straight[own[0] + 1].opname not in _ATTRIBUTES:
         return  # A stand-in's class cannot be called as the real one's is, so the trace fails and is repeated.
-    rest = [each for each in straight[own[0] + 1 :] if each.argval not in ("__name__", "__qualname__")]
+    rest = [
+        instruction
+        for instruction in straight[own[0] + 1 :]
+        if instruction.argval not in ("__name__", "__qualname__")
+    ]
     if (own[0] == 1 and straight[0].argval in ("self", "cls")) or (rest and rest[0].opname.startswith(_TEXT)):
         return
-    others = [*itertools.takewhile(lambda each: not each.opname.endswith("_OP"), rest)]
-    if 0 < len(others) < len(rest) and all(each.opname in (*_GLOBALS, "BUILD_TUPLE") for each in others):
-        names.compared_types.update(each.argval for each in others if each.opname in _GLOBALS)
+    others = [*itertools.takewhile(lambda instruction: not instruction.opname.endswith("_OP"), rest)]
+    if 0 < len(others) < len(rest) and all(
+        instruction.opname in (*_GLOBALS, "BUILD_TUPLE") for instruction in others
+    ):
+        names.compared_types.update(
+            instruction.argval for instruction in others if instruction.opname in _GLOBALS
+        )
     else:
         names.calls_type = True
 
@@ -251,4 +259,4 @@ def _note_comparison(names: Names, operands: Sequence[dis.Instruction]) -> None:
     if last.opname in (*_CONSTANTS, "LOAD_COMMON_CONSTANT"):
         names.compares_numbers |= type(last.argval) in (int, float)
     elif last.opname in _GLOBALS or last.opname.endswith(("DEREF", "ATTR")):
-        names.compared.update(each.argval for each in operands if isinstance(each.argval, str))
+        names.compared.update(operand.argval for operand in operands if isinstance(operand.argval, str))

@@ -61,11 +61,11 @@ for _name in ("__add__", "__radd__", "__mul__", "__rmul__", "__array_ufunc__"):
 
 
 def holds_sparse(values: Iterable[Any]) -> bool:
-    for each in values:
-        kind = type(each)
+    for value in values:
+        kind = type(value)
         if kind is CSR:
             return True
-        if issubclass(kind, tuple | list | dict) and holds_sparse(each.values() if kind is dict else each):
+        if issubclass(kind, tuple | list | dict) and holds_sparse(value.values() if kind is dict else value):
             return True
     return False
 
@@ -78,7 +78,7 @@ def is_sparse(value: Any) -> bool:
     tests = (
         getattr(sys.modules.get(name), "issparse", None) for name in ("scipy.sparse", "cupyx.scipy.sparse")
     )
-    return type(value) is CSR or any(each is not None and each(value) for each in tests)
+    return type(value) is CSR or any(test is not None and test(value) for test in tests)
 
 
 def taken(matrix: Any) -> tuple[CSR, str] | None:

@@ -46,8 +46,8 @@ def inputs_of(arguments: Arguments) -> list[tuple[Any, str]]:
     """The tensor and the layout of each input. A sparse matrix is one input, for which its values stand."""
     firsts = {first for first, _ in arguments.sparse}
     return [
-        (each, csr.LAYOUT if place in firsts else each.layout)
-        for place, each in enumerate(arguments.arrays)
+        (tensor, csr.LAYOUT if place in firsts else tensor.layout)
+        for place, tensor in enumerate(arguments.arrays)
         if firsts.isdisjoint((place - 1, place - 2))
     ]
 
@@ -70,7 +70,7 @@ class Filter:
         for tensor, _ in inputs if self.dtypes else ():
             if tensor.dtype not in self.dtypes:
                 return Refusal(f"it takes {' or '.join(self.dtypes)}, and {tensor.name!r} is {tensor.dtype}")
-        if self.layouts and (layout := _least_regular(each for _, each in inputs)) not in self.layouts:
+        if self.layouts and (layout := _least_regular(own for _, own in inputs)) not in self.layouts:
             return Refusal(f"it takes the layout {' or '.join(self.layouts)}, not {layout}")
         if self.when is None:
             return True
@@ -91,19 +91,19 @@ def condition(
     # One with a cost may not run either, so it clashes with no other of its key and priority.
     if dtype is None and layout is None and when is None and cost is None:
         return None
-    layouts = tuple(str(each).replace("-", "_") for each in _listed(layout))
-    for each in (each for each in layouts if each not in LAYOUTS):
-        raise InvalidValueError(f"There is no layout {each!r}. {close_names(each, LAYOUTS)}")
+    layouts = tuple(str(spelling).replace("-", "_") for spelling in _listed(layout))
+    for unknown in (name for name in layouts if name not in LAYOUTS):
+        raise InvalidValueError(f"There is no layout {unknown!r}. {close_names(unknown, LAYOUTS)}")
     return Filter(tuple(map(dtypes.named, _listed(dtype))), layouts, when, signature)
 
 
 def passed_over(rejected: Iterable[Candidate], target: Target, reason: str) -> tuple[Candidate, ...]:
     """With the true `reason` for those that a call left out, although the target has their key."""
     return tuple(
-        attrs.evolve(each, reason=reason)
-        if each.key in target.keys and each.reason.startswith("the target has no key")
-        else each
-        for each in rejected
+        attrs.evolve(candidate, reason=reason)
+        if candidate.key in target.keys and candidate.reason.startswith("the target has no key")
+        else candidate
+        for candidate in rejected
     )
 
 

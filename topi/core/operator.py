@@ -184,14 +184,14 @@ class Operator(GenericFunc[..., Any]):
 
     def unregister(self, key: Keys, name: str | None = None) -> None:
         """Removes the implementation, schedule or gradient rule of this name under `key`; with no name, all."""
-        for each in checked_keys(key):
+        for checked in checked_keys(key):
             tables = [
                 table
                 for table in (self._overrides, self._schedules, self._gradients)
-                if any(found.key == each and name in (None, found.name) for found in table.ranked)
+                if any(found.key == checked and name in (None, found.name) for found in table.ranked)
             ]
             for table in tables or [self._overrides]:
-                table.remove(each, name)
+                table.remove(checked, name)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> OperatorExplanation:
         """Says what this call would run, where and why. It compiles nothing, and runs nothing."""
@@ -210,7 +210,9 @@ class Operator(GenericFunc[..., Any]):
             if name not in ("_specializations", "signature")
         }
         for name, table in (("_schedules", self._schedules), ("_gradients", self._gradients)):
-            portable = [attrs.evolve(each, run=Run(each.run.module)) for each in table.ranked]
+            portable = [
+                attrs.evolve(registration, run=Run(registration.run.module)) for registration in table.ranked
+            ]
             state[name] = registry.OverrideTable(table.name, portable)
         return state
 
@@ -244,7 +246,7 @@ class Operator(GenericFunc[..., Any]):
             return self.signature.bind(*args, **kwargs)
         except TypeError as error:
             parameters = ", ".join(
-                str(each).split(":")[0].split("=")[0] for each in self.signature.parameters.values()
+                str(parameter).split(":")[0].split("=")[0] for parameter in self.signature.parameters.values()
             )
             raise ArgumentError(f"{self.name}({parameters}): {error}.") from None
 
@@ -252,7 +254,10 @@ class Operator(GenericFunc[..., Any]):
         """Internal: the implementations and the schedules that apply, each best first with the default last."""
         around = in_progress.get()
         schedules = resolution.in_order(target, (), self._schedules.ranked)
-        return [each for each in self._chain(target) if each not in around], [*schedules, _AUTOMATIC]
+        return [registration for registration in self._chain(target) if registration not in around], [
+            *schedules,
+            _AUTOMATIC,
+        ]
 
     def _bind(self) -> Function:
         return self._bind_calls()

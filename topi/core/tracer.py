@@ -68,15 +68,15 @@ def latest(array: Any) -> Any:
 
 
 def interceptor_of(arguments: Arguments) -> Interceptor | None:
-    found = [each._interceptor() for each in arguments.arrays if isinstance(each, Tracer)]
+    found = [array._interceptor() for array in arguments.arrays if isinstance(array, Tracer)]
     if (
-        all(each.level < 0 for each in found)
+        all(interceptor.level < 0 for interceptor in found)
         and (arguments.has_symbols or not arguments.arrays)
         and (len(arguments.views) + len(found) == len(arguments.arrays))
     ):
-        captures = [each for each in interceptors.get() if not each.level]
+        captures = [interceptor for interceptor in interceptors.get() if not interceptor.level]
         found += captures[-1:]  # A capture's sizes are its tracers.
-    return max(found, key=lambda each: each.level, default=None)
+    return max(found, key=lambda interceptor: interceptor.level, default=None)
 
 
 @contextlib.contextmanager

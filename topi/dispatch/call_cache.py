@@ -73,7 +73,7 @@ class CallCache:
         except UnsupportedError as error:
             ready = self._router.instead_of(ready, error, arguments, outs)
         for calls in scope.active_traces():
-            calls[:] = [each for each in calls if each is not told]
+            calls[:] = [call for call in calls if call is not told]
         self._announce(ready, arguments)
         return self._run(ready, arguments, given, outs, device)
 
@@ -105,7 +105,7 @@ class CallCache:
         ):  # Autograd counts writes.
             return None
         if arguments.objects and not all(
-            each.guard.only_identifies for each in self._find(arguments, outs, None).checks
+            check.guard.only_identifies for check in self._find(arguments, outs, None).checks
         ):
             return NotImplemented  # C would keep them alive.
         ready = self._router.prepare(arguments, outs)
@@ -203,7 +203,7 @@ def _results(
         example = arguments.arrays[0]
         if container is None:
             return like(example, views[0])
-        return pack(container, [like(example, each) for each in views])
+        return pack(container, [like(example, view) for view in views])
     from topi.array import Array  # Its methods are operators.
 
     return pack(container, [HOST.wrap(view) if device is None else Array(view) for view in views])

@@ -45,17 +45,17 @@ def as_views(outputs: Sequence[te.Tensor], inputs: Sequence[te.Tensor]) -> list[
         simplify = Simplifier(within_axes(Ranges().assuming(*guards()), axes))
         position = simplify(buffer_for(body.tensor).flat_index(body.operands))
         steps = [step(Polynomial.of(position), axis) for axis in axes]
-        if position.reads or any(each is None or not each.variables.isdisjoint(axes) for each in steps):
+        if position.reads or any(stride is None or not stride.variables.isdisjoint(axes) for stride in steps):
             return None
-        strides = tuple(each.expr() for each in steps if each is not None)
-        source = next(place for place, each in enumerate(inputs) if each is body.tensor)
+        strides = tuple(stride.expr() for stride in steps if stride is not None)
+        source = next(place for place, tensor in enumerate(inputs) if tensor is body.tensor)
         windows.append(Window(source, strides, substitute(position, dict.fromkeys(axes, ZERO))))
     return windows
 
 
 def only_picks(outputs: Sequence[te.Tensor], inputs: Sequence[te.Tensor]) -> bool:
     """Whether they are views of inputs that lie suitably."""
-    return all(_picked(each, inputs) is not None for each in outputs)
+    return all(_picked(output, inputs) is not None for output in outputs)
 
 
 def _picked(output: te.Tensor, inputs: Sequence[te.Tensor]) -> Read | None:
@@ -76,16 +76,16 @@ def in_order_of(outputs: tuple[te.Tensor, ...], inputs: Sequence[te.Tensor]) -> 
     """An elementwise output with its axes in the memory order that its inputs share, as NumPy gives it."""
     if (
         len(outputs) > 1
-        or all(each.op.strides is None for each in inputs)
+        or all(tensor.op.strides is None for tensor in inputs)
         or (body := _written_out(outputs[0])) is None
     ):
         return outputs
     (output,) = outputs
     axes = tuple(map(id, output.op.axis))  # type: ignore[attr-defined]
     whole = [
-        each.tensor for each in walk(body) if isinstance(each, Read) and tuple(map(id, each.operands)) == axes
+        node.tensor for node in walk(body) if isinstance(node, Read) and tuple(map(id, node.operands)) == axes
     ]
-    orders = {_order(each) for each in whole}
+    orders = {_order(tensor) for tensor in whole}
     if len(orders) != 1 or (order := orders.pop()) is None or order == tuple(reversed(range(len(axes)))):
         return outputs
     return tuple(redeclared(output.op, strides=dense_strides(output.shape, order[::-1])))
@@ -98,7 +98,7 @@ def _order(tensor: te.Tensor) -> tuple[int, ...] | None:
         return backward
     if tensor.layout == "broadcast":
         return None
-    strides = [estimate(each) if isinstance(each, Expr) else each for each in tensor.op.strides]
+    strides = [estimate(stride) if isinstance(stride, Expr) else stride for stride in tensor.op.strides]
     return tuple(sorted(backward, key=lambda axis: (strides[axis] == 0, abs(strides[axis]))))
 
 

@@ -89,8 +89,12 @@ class Router:
             except NoCompilerError:
                 ready = self._on(Target("reference"), asked, home, *call)
         # What refused may not do so once what it read has changed.
-        refusing = [each for chain in self._operator.candidates(asked) for each in chain]
-        functions = (function for each in refusing for function in (each.function, *deciders_of(each)))
+        refusing = [registration for chain in self._operator.candidates(asked) for registration in chain]
+        functions = (
+            function
+            for registration in refusing
+            for function in (registration.function, *deciders_of(registration))
+        )
         check = check_for(functions, call[1].objects)
         return ready._replace(fallback=str(error), checks=(*ready.checks, *filter(None, [check])))
 
@@ -122,7 +126,7 @@ class Router:
         if work is None or (work.plan is not None and device is not home):
             # Only the elements travel, not the gaps between them.
             pairs = zip(given, arguments.views, strict=True)
-            inputs = tuple([each if view.is_dense else Spec(each.shape, each.dtype) for each, view in pairs])
+            inputs = tuple([spec if view.is_dense else Spec(spec.shape, spec.dtype) for spec, view in pairs])
             request = Request(operator, arguments, inputs, target)
             work = request.specialise(chosen, scheduler, may_view=False, any_order=any_order, knobs=knobs)
         if work.compiled.has_externs and not (device is not None and device.is_host):

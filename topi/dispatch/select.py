@@ -56,34 +56,40 @@ class Candidates:
         self._args, self._kwargs = args, kwargs
         self.entrants: list[Registration] = []
         """Those that a record may choose. A user's override with no cost hides all that is ranked below it."""
-        for each in chain:
-            for function in deciders_of(each):
+        for registration in chain:
+            for function in deciders_of(registration):
                 follow(function)
-            if each.when is None or each.when(*args, **kwargs):
-                self.entrants.append(each)
-                if cost_of(each) is None and each.priority != BUILT_IN_PRIORITY:
+            if registration.when is None or registration.when(*args, **kwargs):
+                self.entrants.append(registration)
+                if cost_of(registration) is None and registration.priority != BUILT_IN_PRIORITY:
                     # Between equals, the order of names must not decide whether it wins outright.
-                    above = (x for x in self.entrants if (x.key, x.priority) != (each.key, each.priority))
-                    self.entrants = [*above, each]
+                    above = (
+                        x
+                        for x in self.entrants
+                        if (x.key, x.priority) != (registration.key, registration.priority)
+                    )
+                    self.entrants = [*above, registration]
                     break
         self.definition = chain[-1]
         self.labels: dict[Registration, str] = {}
         """What records call each."""
-        for each in (*self.entrants, self.definition):
-            label = "definition" if each.key is None else f"{each.key}:{each.name}"
+        for entrant in (*self.entrants, self.definition):
+            label = "definition" if entrant.key is None else f"{entrant.key}:{entrant.name}"
             while label in self.labels.values():
                 label += "'"
-            self.labels.setdefault(each, label)
+            self.labels.setdefault(entrant, label)
 
     def decide(self) -> Selection:
         if (record := self.record()) is not None:
-            winner = next(each for each in self.entrants if self.labels[each] == record.implementation)
+            winner = next(
+                entrant for entrant in self.entrants if self.labels[entrant] == record.implementation
+            )
             return Selection(winner, self.scheduler, self, record)
         return self.by_cost()
 
     def by_cost(self) -> Selection:
-        place = next(at for at, each in enumerate(self.entrants) if cost_of(each) is None)
-        ratios = {each: self.relative_cost(each) for each in self.entrants[:place]}
+        place = next(at for at, entrant in enumerate(self.entrants) if cost_of(entrant) is None)
+        ratios = {entrant: self.relative_cost(entrant) for entrant in self.entrants[:place]}
         # The first with no cost runs in the definition's place, unless one above it beats the definition.
         best = min(ratios, key=ratios.__getitem__, default=None)
         winner = best if best is not None and ratios[best] < 1 else self.entrants[place]
@@ -92,16 +98,18 @@ class Candidates:
     def record(self) -> records.Record | None:
         if not (known := records.of(self.operator.name)):
             return None
-        wanted, hardware = {self.labels[each] for each in self.entrants}, self.hardware()
+        wanted, hardware = {self.labels[entrant] for entrant in self.entrants}, self.hardware()
         fitting = [
-            each
-            for each in known
-            if each.hardware == hardware and each.implementation in wanted and wanted <= set(each.measured)
+            record
+            for record in known
+            if record.hardware == hardware
+            and record.implementation in wanted
+            and wanted <= set(record.measured)
         ]
         if not fitting:
             return None
         structure, shapes = self.problem
-        return records.nearest((each for each in fitting if each.structure == structure), shapes)
+        return records.nearest((record for record in fitting if record.structure == structure), shapes)
 
     def hardware(self) -> str:
         facts = ask(get_facts, self.target)
@@ -117,8 +125,11 @@ class Candidates:
         with self.target, unseen():
             inputs, args, kwargs = request.stand_ins(request.slots)
             outputs = defined(self.operator, args, kwargs).tensors
-        parts = [(str(each.dtype), each.ndim, each.layout) for each in inputs], _outline(inputs, outputs)
-        shapes = [[int(size) for size in each.shape] for each in (*inputs, *outputs)]
+        parts = (
+            [(str(tensor.dtype), tensor.ndim, tensor.layout) for tensor in inputs],
+            _outline(inputs, outputs),
+        )
+        shapes = [[int(size) for size in tensor.shape] for tensor in (*inputs, *outputs)]
         return _digest((self.scheduler.name, parts)), shapes
 
     @functools.cached_property
@@ -127,11 +138,11 @@ class Candidates:
         arguments = Arguments(self._args, self._kwargs)
         specs = [
             Spec(
-                tuple(map(_typical, each.shape)),
-                dtypes.to_numpy(each.dtype),
-                None if each.op.strides is None else tuple(map(_now, each.op.strides)),
+                tuple(map(_typical, tensor.shape)),
+                dtypes.to_numpy(tensor.dtype),
+                None if tensor.op.strides is None else tuple(map(_now, tensor.op.strides)),
             )
-            for each in arguments.arrays
+            for tensor in arguments.arrays
         ]
         plain = Arguments(*tree_map(_now, (self._args, self._kwargs)))
         return Request(self.operator, plain, specs, self.target)
@@ -214,7 +225,7 @@ def _now(value: Any) -> Any:
     """For a symbol, its number in the call being traced; for a size that has none, a nominal one."""
     if type(value) is symbols.Symbol:
         expr = value.as_expr()
-        return value.__class__(evaluate(expr, {each: each.value for each in expr.variables}))
+        return value.__class__(evaluate(expr, {variable: variable.value for variable in expr.variables}))
     return sizes.estimate(value) if isinstance(value, Expr) and value.dtype == dtypes.INDEX else value
 
 
@@ -233,8 +244,8 @@ def _outline(inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor]) -> list[
         return places.setdefault(thing, len(places))
 
     parts: list[Any] = []
-    for op in (part for each in operations_behind(each.op for each in outputs) for part in each.parts):
-        parts.append((type(op).__name__, [place(each) for each in (*op.input_tensors, *op.outputs)]))
+    for op in (part for whole in operations_behind(output.op for output in outputs) for part in whole.parts):
+        parts.append((type(op).__name__, [place(tensor) for tensor in (*op.input_tensors, *op.outputs)]))
         if isinstance(op, te.ComputeOp):
             parts.append([place(axis) for axis in (*op.axis, *op.reduce_axis)])
             texts: dict[Expr, str] = {}
@@ -244,8 +255,8 @@ def _outline(inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor]) -> list[
                     own = place(node.tensor if isinstance(node, Read) else node)
                 elif isinstance(node, Reduce):
                     own = node.combiner.name
-                texts[node] = _digest((own, str(node.dtype), [texts[each] for each in node.operands]))
-            parts.append([texts[each] for each in op.body])
+                texts[node] = _digest((own, str(node.dtype), [texts[operand] for operand in node.operands]))
+            parts.append([texts[element] for element in op.body])
     return parts
 
 

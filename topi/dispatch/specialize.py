@@ -57,8 +57,12 @@ class Compiled:
     @outputs.default
     def _outputs(self) -> tuple[tuple[np.dtype[Any], int, bool], ...]:
         return tuple(
-            (dtypes.to_numpy(each.dtype), each.ndim, self.executable is None or each.op.strides is not None)
-            for each in self.results.tensors
+            (
+                dtypes.to_numpy(tensor.dtype),
+                tensor.ndim,
+                self.executable is None or tensor.op.strides is not None,
+            )
+            for tensor in self.results.tensors
         )
 
 
@@ -102,13 +106,13 @@ class Request:
     def stand_ins(self, slots: Sequence[Any]) -> tuple[list[te.Tensor], list[Any], dict[str, Any]]:
         """A placeholder for each input, and the arguments for the definition."""
         supply = iter(slots)
-        shapes = [[next(supply) for _ in each.shape] for each in self.inputs]
+        shapes = [[next(supply) for _ in spec.shape] for spec in self.inputs]
         tensors = []
-        for name, shape, each, units in zip(
+        for name, shape, spec, units in zip(
             self.input_names(), shapes, self.inputs, self._units, strict=True
         ):
             strides = None if units is None else [next(supply) if unit is None else unit for unit in units]
-            tensors.append(te.placeholder(shape, each.dtype, name, strides=strides))
+            tensors.append(te.placeholder(shape, spec.dtype, name, strides=strides))
         return tensors, *self.arguments.rebuilt(tensors, supply)
 
     def input_names(self) -> list[str]:
@@ -170,9 +174,11 @@ class Request:
                 schedule = self._schedule(results, scheduler)
                 inner = inner_choices(self.target, results.tensors)
             kernel = lower_kernel(schedule, inputs, results.tensors, self.target, self.operator.__name__)
-        if any(type(each) is Symbol for each in slots) and not kernel.executable.program.kernels:
+        if any(type(slot) is Symbol for slot in slots) and not kernel.executable.program.kernels:
             raise NothingToGainError("There is no kernel to compile.")
-        numbers = [each for tensor in results.tensors for each in (*tensor.shape, *(tensor.op.strides or ()))]
+        numbers = [
+            number for tensor in results.tensors for number in (*tensor.shape, *(tensor.op.strides or ()))
+        ]
         if self.arguments.objects:  # The operations of an inner operator hold its arguments.
             types = (te.placeholder(x.shape, x.dtype, x.name, strides=x.op.strides) for x in results.tensors)
             results = Results(tuple(types), results.container)
@@ -196,7 +202,7 @@ class Request:
 
     def _slot_names(self) -> list[str]:
         inputs = list(zip(self.input_names(), self.inputs, self._units, strict=True))
-        names = [f"{name}.size{axis}" for name, each, _ in inputs for axis in range(len(each.shape))]
+        names = [f"{name}.size{axis}" for name, spec, _ in inputs for axis in range(len(spec.shape))]
         names += [
             f"{name}.stride{axis}"
             for name, _, units in inputs
@@ -220,17 +226,17 @@ def input_names(operator: Operator, arguments: Arguments) -> list[str]:
 
 
 def _evaluator(numbers: Sequence[Expr | int]) -> Evaluator:
-    return evaluator([convert(each) for each in numbers])
+    return evaluator([convert(number) for number in numbers])
 
 
 def _viewing(results: Results, views: Sequence[layouts.Window]) -> Compiled:
     pairs = zip(results.tensors, views, strict=True)
-    numbers = [each for tensor, view in pairs for each in (*tensor.shape, *view.strides, view.offset)]
+    numbers = [number for tensor, view in pairs for number in (*tensor.shape, *view.strides, view.offset)]
     return Compiled(
         results,
         _evaluator(numbers),
         sources=tuple(view.source for view in views),
-        refuses_copies=any(each.op.tag == layouts.NEVER_A_COPY for each in results.tensors),
+        refuses_copies=any(tensor.op.tag == layouts.NEVER_A_COPY for tensor in results.tensors),
     )
 
 

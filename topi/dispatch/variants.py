@@ -180,7 +180,7 @@ class Family(Generic[Made]):
 
     def _with_call(self, slots: Sequence[Any], bits: Sequence[Hashable]) -> tuple[list[Hashable], list[int]]:
         # Only Python's integers can be sizes, so only they gain from sharing a variable.
-        alone = [-1 if type(each) is int else slot for slot, each in enumerate(slots)]
+        alone = [-1 if type(number) is int else slot for slot, number in enumerate(slots)]
         always, groups = self._seen or (bits, alone)
         first_of: dict[Hashable, int] = {}
         return (
@@ -190,9 +190,9 @@ class Family(Generic[Made]):
 
 
 def _worth_keeping(variants: Sequence[Variant[Made]], objects: Sequence[Any]) -> list[Variant[Made]]:
-    alive = [each for each in variants if not (each.outside and each.outside.is_dead)]
+    alive = [variant for variant in variants if not (variant.outside and variant.outside.is_dead)]
     outdated = [x for x in alive if x.outside and x.outside.has_copies and not x.outside.read(objects)]
-    return [each for each in alive if each not in outdated[:-_MOST_OUTDATED]]
+    return [variant for variant in alive if variant not in outdated[:-_MOST_OUTDATED]]
 
 
 def _exact(
@@ -225,13 +225,13 @@ def _general(
             first: symbols.symbol(names[first], slots[first]) for first in dict.fromkeys(varied.values())
         }
         variables: dict[int, Any] = {first: symbol.as_expr() for first, symbol in shared.items()}
-        standing = [shared[varied[slot]] if slot in varied else each for slot, each in enumerate(slots)]
+        standing = [shared[varied[slot]] if slot in varied else number for slot, number in enumerate(slots)]
         with symbols.recording(variables.values()) as assumptions, outside.watching(assumptions) as watch:
             made = make(standing)
         if watch.is_complete and not assumptions.settled:
             variant = Variant(
                 made,
-                tuple(each for each in enumerate(bits) if each[0] not in varied),
+                tuple(pair for pair in enumerate(bits) if pair[0] not in varied),
                 tuple((slot, variables[first]) for slot, first in varied.items()),
                 evaluator(list(assumptions.guards)),
                 watch.guard,
@@ -265,8 +265,8 @@ class SpecializationCache:
             if (own := histories()) is not None:
                 own._families.pop(key, None)
 
-        for each in objects:
-            owner = each.__self__ if type(each) is MethodType else each
+        for argument in objects:
+            owner = argument.__self__ if type(argument) is MethodType else argument
             if type(owner).__weakrefoffset__ and not is_compared_by_value(owner):
                 family.mortals.append(weakref.ref(owner, forget))
         return family

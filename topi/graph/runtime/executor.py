@@ -105,7 +105,7 @@ class _Bound:
         self._checked: dict[Device, tuple[View, list[Compute]]] = {}
         """For each device, a status for each step that checks indices."""
         steps = sized.blueprint.steps
-        for step in (each for each in steps if isinstance(each, Compute) and each.executable.program.faults):
+        for step in (step for step in steps if isinstance(step, Compute) and step.executable.program.faults):
             device = devices[step.home]
             if device not in self._checked:
                 zeros = transfers.host_view(np.zeros(len(steps), _STATUS))
@@ -118,7 +118,7 @@ class _Bound:
             if not view.device.is_host:
                 self.own.setdefault(view.device, []).append(view)
         self._merged: list[Action] = []
-        for recorder, group in itertools.groupby(self._actions, lambda each: self._recorder(each[0])):
+        for recorder, group in itertools.groupby(self._actions, lambda pair: self._recorder(pair[0])):
             actions = [action for _, action in group]
             self._merged += (
                 actions if recorder is None or len(actions) < 2 else [self._replayed(recorder, actions)]
@@ -143,9 +143,11 @@ class _Bound:
 
     def _finder(self, places: Sequence[Place]) -> Callable[[Sequence[View]], list[View]]:
         """Only the views of the caller's arrays are made in each call."""
-        for base in (each.base for each in places if isinstance(each.base, Storage)):
+        for base in (place.base for place in places if isinstance(place.base, Storage)):
             self._bases[base] = self._holdings.constant(base, self._devices[base.home])
-        fixed = [None if isinstance(each.base, int) else _at(self._bases[each.base], each) for each in places]
+        fixed = [
+            None if isinstance(place.base, int) else _at(self._bases[place.base], place) for place in places
+        ]
         pairs: list[tuple[Any, Any]] = list(zip(fixed, places, strict=True))
         return lambda arrays: [view or _at(arrays[place.base], place) for view, place in pairs]
 
@@ -161,13 +163,13 @@ class _Bound:
             return lambda arrays: plan.queue(device, [*find(arrays), *status])
         if isinstance(step, Delegated):
             pairs = zip((*step.inputs, *step.outputs), step.shapes, strict=True)
-            find = self._finder([sized.whole(each.storage, shape) for each, shape in pairs])
+            find = self._finder([sized.whole(operand.storage, shape) for operand, shape in pairs])
             run, label = self._holdings.runner(step), f"The delegate '{step.target}', for {step.name!r},"
 
             def delegated(arrays: Sequence[View]) -> None:
-                wrapped = [HOST.wrap(each).view() for each in find(arrays)]
-                for each in wrapped[: len(step.inputs)]:
-                    each.flags.writeable = False
+                wrapped = [HOST.wrap(view).view() for view in find(arrays)]
+                for array in wrapped[: len(step.inputs)]:
+                    array.flags.writeable = False
                 outputs = wrapped[len(step.inputs) :]
                 check_filled(label, run(wrapped[: len(step.inputs)], outputs), outputs)
 
@@ -181,7 +183,7 @@ class _Bound:
         if not nbytes:
             return lambda arrays: None
         staging = self._workspace.buffer((first, device), nbytes, device.staging)[:nbytes]
-        find = self._finder([self._sized.whole(each.storage) for each in (*step.inputs, *step.outputs)])
+        find = self._finder([self._sized.whole(operand.storage) for operand in (*step.inputs, *step.outputs)])
 
         def send(arrays: Sequence[View]) -> None:
             near, far = find(arrays)
@@ -214,7 +216,7 @@ class _Bound:
                 for action in actions:
                     action(arrays)
 
-            key = tuple([(device.locate(each), each.offset) for each in arrays if each.device is device])
+            key = tuple([(device.locate(view), view.offset) for view in arrays if view.device is device])
             if key in replays:
                 replays[key] = replays.get(key) or device.record(work)
             (keep(replays, key, None, _MOST_REPLAYS) or work)()

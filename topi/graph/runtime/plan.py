@@ -48,7 +48,7 @@ class ExecutionPlan:
                 )
         plans: dict[Executable, Plan] = {}
         self.plans: dict[Compute, Plan] = {}
-        for step in (each for each in blueprint.steps if isinstance(each, Compute)):
+        for step in (step for step in blueprint.steps if isinstance(step, Compute)):
             if step.for_sizes is not None:
                 self.plans[step] = step.for_sizes(values)
             else:
@@ -61,7 +61,7 @@ class ExecutionPlan:
         """The bytes of each."""
         self.live_bytes = 0
         self._bases: dict[object, tuple[int | Storage | Region, int]] = {
-            **{each: (each, 0) for each in blueprint.storages if each.data is not None},
+            **{storage: (storage, 0) for storage in blueprint.storages if storage.data is not None},
             **{port.storage: (number, 0) for number, port in enumerate(blueprint.ports)},
         }
         self._plan_memory()
@@ -70,8 +70,8 @@ class ExecutionPlan:
         known = self._numbers
         return tuple(
             [
-                known[each] if each in known else known.setdefault(each, evaluate(each, self.values))
-                for each in sizes
+                known[size] if size in known else known.setdefault(size, evaluate(size, self.values))
+                for size in sizes
             ]
         )
 
@@ -95,11 +95,11 @@ class ExecutionPlan:
             start += 0 if 0 in spec.shape else self.numbers([offset])[0] * storage.dtype.itemsize
             found.append(Place(base, start, spec))
         return found + [
-            Place(*self._bases[step, at], Spec(*each)) for at, each in enumerate(plan.temporaries)
+            Place(*self._bases[step, at], Spec(*temporary)) for at, temporary in enumerate(plan.temporaries)
         ]
 
     def has_externs(self, step: Compute) -> bool:
-        return any(isinstance(each, Extern) for each in self.plans[step].steps)
+        return any(isinstance(planned, Extern) for planned in self.plans[step].steps)
 
     def fault(self, step: Compute, status: int) -> BoundsError:
         return BoundsError(f"In the node {step.name!r}: {self.plans[step].fault(status)}")
@@ -109,14 +109,18 @@ class ExecutionPlan:
 
     def _plan_memory(self) -> None:
         steps = self.blueprint.steps
-        last = {each.storage: at for at, step in enumerate(steps) for each in (*step.outputs, *step.inputs)}
+        last = {
+            operand.storage: at for at, step in enumerate(steps) for operand in (*step.outputs, *step.inputs)
+        }
         # A library may not take an array that starts inside a buffer, as PyOpenCL's own kernels do not.
         foreign = [
             step
             for step in steps
             if isinstance(step, Compute) and step.home is not None and self.has_externs(step)
         ]
-        apart: set[object] = {each.storage for step in foreign for each in (*step.inputs, *step.outputs)}
+        apart: set[object] = {
+            operand.storage for step in foreign for operand in (*step.inputs, *step.outputs)
+        }
         blocks: dict[Target | None, list[Block]] = collections.defaultdict(list)
         numbers: dict[object, tuple[Target | None, int]] = {}
 
@@ -132,8 +136,12 @@ class ExecutionPlan:
                 blocks[home].append(Block(aligned(nbytes), first, end))
 
         for at, step in enumerate(steps):
-            for storage, _ in (each for each in step.outputs if each.storage not in self._bases):
-                dying = (each for each in self._overwritable(step) if last[each] == at and each in numbers)
+            for storage, _ in (operand for operand in step.outputs if operand.storage not in self._bases):
+                dying = (
+                    candidate
+                    for candidate in self._overwritable(step)
+                    if last[candidate] == at and candidate in numbers
+                )
                 if storage not in apart and (old := next(dying, None)) is not None:
                     home, number = numbers[storage] = numbers[old]
                     blocks[home][number] = blocks[home][number]._replace(last=last[storage])
@@ -152,13 +160,13 @@ class ExecutionPlan:
                     add(
                         (step, place), step.home, math.prod(shape) * dtype.itemsize, at, at, is_apart=is_apart
                     )
-        if (total := sum(each.nbytes for listed in blocks.values() for each in listed)) > _MOST_BYTES:
+        if (total := sum(block.nbytes for listed in blocks.values() for block in listed)) > _MOST_BYTES:
             raise OutOfMemoryError(
                 f"With these inputs, {self.blueprint.name} would make {total:,} bytes of arrays."
             )
         packings = {home: pack(listed) for home, listed in blocks.items()}
-        self.regions.update((Region(home), each.nbytes) for home, each in packings.items())
-        self.live_bytes += sum(each.live_bytes for each in packings.values())
+        self.regions.update((Region(home), packing.nbytes) for home, packing in packings.items())
+        self.live_bytes += sum(packing.live_bytes for packing in packings.values())
         self._bases.update(
             (key, (Region(home), packings[home].offsets[at])) for key, (home, at) in numbers.items()
         )
@@ -169,7 +177,7 @@ class ExecutionPlan:
             return
         written = step.outputs[0].storage
         for storage, offset in (step.inputs[place] for place in sorted(step.in_place)):
-            is_once = sum(each.storage is storage for each in step.inputs) == 1
+            is_once = sum(operand.storage is storage for operand in step.inputs) == 1
             is_as_wide = storage.dtype.itemsize == written.dtype.itemsize
             if offset is ZERO and is_once and is_as_wide and self.nbytes(storage) == self.nbytes(written):
                 yield storage

@@ -36,37 +36,38 @@ class Profile:
 
     @property
     def seconds(self) -> float:
-        return sum(each.seconds for each in self.steps)
+        return sum(timing.seconds for timing in self.steps)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """As JSON for Chrome's and Perfetto's viewers, with a track for each target."""
         tracks = {
-            name: number for number, name in enumerate(dict.fromkeys(each.target for each in self.steps))
+            name: number for number, name in enumerate(dict.fromkeys(timing.target for timing in self.steps))
         }
         events: list[dict[str, Any]] = [
             {"name": "thread_name", "ph": "M", "pid": 0, "tid": number, "args": {"name": name}}
             for name, number in tracks.items()
         ]
         now = 0.0
-        for each in self.steps:
+        for timing in self.steps:
             events.append(
                 {
-                    "name": each.name,
+                    "name": timing.name,
                     "ph": "X",
                     "pid": 0,
-                    "tid": tracks[each.target],
+                    "tid": tracks[timing.target],
                     "ts": now,
-                    "dur": each.seconds * 1e6,
+                    "dur": timing.seconds * 1e6,
                 }
             )
-            now += each.seconds * 1e6
+            now += timing.seconds * 1e6
         with replacing(path) as part:
             part.write_text(json.dumps({"traceEvents": events}))
 
     def __repr__(self) -> str:
-        total, slowest = self.seconds or 1, sorted(self.steps, key=lambda each: -each.seconds)
+        total, slowest = self.seconds or 1, sorted(self.steps, key=lambda timing: -timing.seconds)
         rows = [
-            (spelled(each.seconds), f"{each.seconds / total:.1%}", each.target, each.name) for each in slowest
+            (spelled(timing.seconds), f"{timing.seconds / total:.1%}", timing.target, timing.name)
+            for timing in slowest
         ]
         return table([*rows, (spelled(self.seconds), "", "", "in all")])
 

@@ -137,5 +137,5 @@ class ExecutionProgram:
 
     @functools.cached_property
     def storages(self) -> list[Storage]:
-        used = [each.storage for step in self.steps for each in (*step.inputs, *step.outputs)]
-        return list(dict.fromkeys([*(each.storage for each in self.ports), *used]))
+        used = [operand.storage for step in self.steps for operand in (*step.inputs, *step.outputs)]
+        return list(dict.fromkeys([*(port.storage for port in self.ports), *used]))

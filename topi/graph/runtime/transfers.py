@@ -43,7 +43,7 @@ def overlapped(steps: Sequence[Step]) -> list[Step]:
     if not any(isinstance(step, Send | Fetch) for step in steps):
         return list(steps)
     places = {step: place for place, step in enumerate(steps)}
-    writers = {each.storage: place for place, step in enumerate(steps) for each in step.outputs}
+    writers = {operand.storage: place for place, step in enumerate(steps) for operand in step.outputs}
     needs = [
         {places[step.fetch]}
         if isinstance(step, Arrive)
@@ -63,7 +63,7 @@ def overlapped(steps: Sequence[Step]) -> list[Step]:
             return 0, place
         return 3 if isinstance(step, Arrive) else 1 if feeds_a_device[place] else 2, place
 
-    ready, ordered = sorted(urgency(place) for place, each in enumerate(needs) if not each), []
+    ready, ordered = sorted(urgency(place) for place, pending in enumerate(needs) if not pending), []
     while ready:
         _, place = heapq.heappop(ready)
         ordered.append(steps[place])
