@@ -1,11 +1,10 @@
 """Finds two contractions with only work on rows between them, as in attention."""
 
-import math
 from collections.abc import Sequence
 
 import attrs
 
-from schedules.analysis.contraction import Contraction
+from schedules.analysis.contraction import Contraction, total_extent
 from schedules.analysis.dataflow import StageGraph, Vertex, downstream
 from schedules.analysis.reduction import RowAxes, has_fixed_ranges, is_unscheduled, long_axes, row_axes
 from schedules.ir import dtypes
@@ -15,6 +14,8 @@ from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 
 _SHALLOW = 256  # Multiplications for each value between the products. Beside more, storing it costs little.
+
+Axes = Sequence[Axis]
 
 
 @attrs.frozen(eq=False)
@@ -50,7 +51,7 @@ def match_strips(first: Contraction) -> Strips | None:
 def strips_from(start: Vertex) -> Strips | None:
     first, last, between = start.pattern.contraction, None, [start]
     for end, is_all in downstream(start) if first else ():
-        if end.pattern.is_anchor and end.pattern.contraction:
+        if end.pattern.contraction:
             last = end.pattern.contraction if is_all else None
             break
         between.append(end)
@@ -61,12 +62,13 @@ def strips_from(start: Vertex) -> Strips | None:
     for rows, columns in (last.sides, last.sides[::-1]):
         kept = [axis for axis in long_axes(last.stage) if axis not in set(columns)]
         found = _traced(between, end, kept) if len(rows) == 1 else None
-        if found is not None and _is_worthwhile(first, last, kept, columns):
-            return Strips(last, found[rows[0]], rows[0], [*between, end])
+        for own, others in (first.sides, first.sides[::-1]):
+            if found and set(own) == {found[rows[0]]} and _pays(first, others, last, columns, kept):
+                return Strips(last, own[0], rows[0], [*between, end])
     return None
 
 
-def _traced(between: Sequence[Vertex], end: Vertex, kept: Sequence[Axis]) -> RowAxes | None:
+def _traced(between: Sequence[Vertex], end: Vertex, kept: Axes) -> RowAxes | None:
     """The first stage's axis for each of `kept`, if every read on the way takes them as they are."""
     own = {end: {axis: axis for axis in kept}}
     for vertex in reversed(between):
@@ -80,13 +82,13 @@ def _traced(between: Sequence[Vertex], end: Vertex, kept: Sequence[Axis]) -> Row
     return own[between[0]]
 
 
-def _is_worthwhile(
-    first: Contraction, last: Contraction, kept: Sequence[Axis], columns: Sequence[Axis]
-) -> bool:
-    """With no batch to share out, every thread reads both other operands whole, which large weights do not repay."""
+def _pays(first: Contraction, keys: Axes, last: Contraction, columns: Axes, kept: Axes) -> bool:
+    """Every task packs both of the other operands again, which constants and large unbatched weights do not repay."""
+    for product, side in ((first, keys), (last, columns)):
+        operands = product.operands(side, product.sides[side is product.sides[0]])
+        if operands and product.is_constant(operands):
+            return False
     if len(kept) > 1 or any(axis.extent.variables for axis in last.reduction.axes):
         return True
-    depth = sum(
-        math.prod(low_estimate(axis.extent) for axis in axes) for axes in (first.reduction.axes, columns)
-    )
+    depth = sum(low_estimate(total_extent(axes)) for axes in (first.reduction.axes, columns))
     return depth <= max(_SHALLOW, low_estimate(kept[0].extent))

@@ -84,7 +84,7 @@ def _arrange_strips(strips: Strips, first: _Site) -> bool:
         (a, b)
         for a in first.down(strips.first_rows)
         for b in last.down(strips.last_rows)
-        if b.height % a.height == 0 and not (a.is_prepared or b.is_prepared)
+        if b.height % a.height == 0
     ]
     if not pairs:
         return False

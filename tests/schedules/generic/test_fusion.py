@@ -24,6 +24,10 @@ def residual_then_rows(x, w, r):
     return topi.softmax(topi.add(topi.matmul(x, w), r))
 
 
+def pooled_between_products(x, w, head):
+    return topi.matmul(topi.mean(topi.relu(topi.conv2d(x, w)), axis=(2, 3)), head)
+
+
 def stored_shapes(outputs):
     """The shape of what each kernel writes, leaving out the operands that hooks pack."""
     stages = schedule_auto(outputs).stages
@@ -39,6 +43,7 @@ CASES = [
     ("cuda", attention, [(4, 64, 16), (4, 16, 96), (4, 96, 16)], 3),
     ("cpu", normalised_between_products, [(64, 512), (512, 96), (96, 512)], 3),
     ("cpu", vector_through_two_layers, [(64,), (64, 96), (96, 128)], 2),
+    ("cpu", pooled_between_products, [(8, 16, 6, 6), (32, 16, 1, 1), (32, 10)], 3),
     ("cpu", residual_then_rows, [(64, 32), (32, 96), (64, 96)], 2),
 ]
 
