@@ -43,7 +43,7 @@ class PluginWarning(UserWarning):
 
 def close_names(name: object, choices: Iterable[str]) -> str:
     """Return a sentence that offers the choices nearest to `name`, and all of them if they are few."""
-    import difflib
+    import difflib  # Only errors need it, so `import genericfunc` does not pay for it.
 
     known = sorted(set(choices))
     if not known:

@@ -1,6 +1,6 @@
 """What `explain` returns, and how it prints."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -24,7 +24,7 @@ class Candidate:
     reason: str
     """Why it was chosen or passed over."""
     priority: int = 0
-    """As it was registered."""
+    """The priority that it was registered with."""
 
 
 @attrs.frozen(repr=False)
@@ -32,15 +32,15 @@ class Explanation:
     """What a call would run. It prints as a table."""
 
     name: str
-    """That of the generic function."""
+    """The name of the generic function."""
     target: Target | None
-    """The current one, if any."""
+    """The current target, if there is one."""
     chosen: Candidate
     """What would run."""
     rejected: tuple[Candidate, ...]
     """Every other implementation."""
     warnings: tuple[str, ...]
-    """Of the target's plugins that failed or are switched off."""
+    """A sentence for each of the target's plugins that failed or is switched off."""
 
     def __str__(self) -> str:
         if self.target is None:
@@ -49,9 +49,7 @@ class Explanation:
             title = f"{self.name} on {self.target} (keys: {', '.join(self.target.keys)})"
         rows = [("", "key", "implementation", "reason", "defined at"), _row("runs", self.chosen)]
         rows += [_row("", candidate) for candidate in self.rejected]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([title, *table, *(f"warning: {warning}" for warning in self.warnings)])
+        return "\n".join([title, *table_lines(rows), *(f"warning: {warning}" for warning in self.warnings)])
 
     def __repr__(self) -> str:
         return str(self)
@@ -59,3 +57,9 @@ class Explanation:
 
 def _row(mark: str, candidate: Candidate) -> tuple[str, str, str, str, str]:
     return mark, candidate.key or "(default)", candidate.name, candidate.reason, str(candidate.location)
+
+
+def table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return a line for each row, with the columns aligned."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

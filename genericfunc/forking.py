@@ -1,6 +1,7 @@
 """Frees a forked child from the locks that Python itself took for threads which the child does not have.
 
-These packages import much of themselves on first use, so any call may be in the middle of an import.
+Slow and optional dependencies are imported on first use, so any call may be in the middle of an import. Python does not
+release that module's lock in a child, which would then hang for ever at its own first call.
 """
 
 import _imp
@@ -39,7 +40,7 @@ def _look_at_imports() -> None:
     while True:
         others = sys._current_frames()
         del others[threading.get_ident()]
-        steps = [each for frame in others.values() for each in _steps_of_imports(frame)]
+        steps = [step for frame in others.values() for step in _steps_of_imports(frame)]
         ours = [frame for frame, is_for_us in steps if is_for_us]
         # If Python's lock on all imports is held, the fork waits for it, and that thread goes on meanwhile.
         is_delicate = ours and (_imp.lock_held() or any(map(_loads_compiled_code, ours)))
@@ -51,16 +52,16 @@ def _look_at_imports() -> None:
 
 
 def _steps_of_imports(frame: FrameType | None) -> Iterator[tuple[FrameType, bool]]:
-    """Each with whether our code asked for it. A program's own module that calls us must not run twice."""
+    """Yield each frame of an import, and whether our code began it. A program's own module must not run twice."""
     inside: list[FrameType] = []
     while frame is not None:
         if frame.f_code.co_name in ("_find_and_load", "create_module", "exec_module"):
             inside.append(frame)
         elif _is_ours(frame.f_globals.get("__name__")):
-            yield from ((each, True) for each in inside)
+            yield from ((importer, True) for importer in inside)
             inside.clear()
         frame = frame.f_back
-    yield from ((each, False) for each in inside)
+    yield from ((importer, False) for importer in inside)
 
 
 def _loads_compiled_code(frame: FrameType) -> bool:
@@ -75,7 +76,7 @@ def _recover() -> None:
 
 
 def _abandon_imports(left_alone: set[str]) -> None:
-    """Leaves each as an exception would have: the next import of that module starts afresh."""
+    """Leave each unfinished import as an exception would have, so that the next one starts afresh."""
     locks = getattr(getattr(importlib, "_bootstrap", None), "_module_locks", {})
     for name, reference in list(locks.items()):
         if name not in left_alone and getattr(reference(), "owner", None) != threading.get_ident():
@@ -87,7 +88,7 @@ def _abandon_imports(left_alone: set[str]) -> None:
 
 
 def _forget_submodules(package: str) -> None:
-    """One that is loaded already would not become an attribute of the new package, which may count on that."""
+    """A submodule that stayed loaded would not become an attribute of the package when that is imported again."""
     for name, module in list(sys.modules.items()):
         if name.startswith(f"{package}.") and isinstance(
             getattr(module, "__loader__", None), SourceFileLoader
@@ -96,10 +97,10 @@ def _forget_submodules(package: str) -> None:
 
 
 def _unlock_cached_properties() -> None:
-    """Before Python 3.12, each has one lock for all the instances of its class."""
+    """Before Python 3.12, a cached property has one lock for all the instances of its class."""
     for name, module in list(sys.modules.items()):
-        for each in list(getattr(module, "__dict__", {}).values()) if _is_ours(name) else ():
-            if issubclass(type(each), type) and each.__module__ == name:
-                for member in vars(each).values():
+        for value in list(getattr(module, "__dict__", {}).values()) if _is_ours(name) else ():
+            if issubclass(type(value), type) and value.__module__ == name:
+                for member in vars(value).values():
                     if type(member) is functools.cached_property:
                         member.lock = threading.RLock()  # type: ignore[attr-defined, unused-ignore]

@@ -3,10 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from types import MappingProxyType, SimpleNamespace
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 import attrs
 
@@ -29,6 +40,15 @@ Keys = str | Iterable[str]
 When = Callable[..., object]
 
 
+class RegisterOptions(TypedDict, total=False):
+    """The keywords of `register`."""
+
+    when: When | None
+    priority: int
+    name: str | None
+    override: bool
+
+
 class GenericFunc(Dispatcher, Generic[P, R]):
     """A function with a default implementation and overrides for the keys of targets.
 
@@ -36,8 +56,8 @@ class GenericFunc(Dispatcher, Generic[P, R]):
     a key the overrides by falling priority and then by name; then the default. The first whose `when`
     holds runs.
 
-    A subclass changes what a call does by overriding `_bind`, and builds on `_add`, `_chain`, `_select` and
-    `_explain`. It must not define `__call__`, `__eq__` or `__hash__`, which would slow or confuse the cache.
+    A subclass changes what a call does by overriding `_bind`, and builds on `_add` and `_chain`.
+    It must not define `__call__`, `__eq__` or `__hash__`, which would slow or confuse the cache.
     """
 
     name: str
@@ -80,26 +100,10 @@ class GenericFunc(Dispatcher, Generic[P, R]):
 
     @overload
     def register(
-        self,
-        key_or_keys: Keys,
-        func: None = None,
-        *,
-        when: When | None = None,
-        priority: int = 0,
-        name: str | None = None,
-        override: bool = False,
+        self, key_or_keys: Keys, func: None = None, **options: Unpack[RegisterOptions]
     ) -> Callable[[F], F]: ...
     @overload
-    def register(
-        self,
-        key_or_keys: Keys,
-        func: F,
-        *,
-        when: When | None = None,
-        priority: int = 0,
-        name: str | None = None,
-        override: bool = False,
-    ) -> F: ...
+    def register(self, key_or_keys: Keys, func: F, **options: Unpack[RegisterOptions]) -> F: ...
     def register(
         self,
         key_or_keys: Keys,
@@ -130,8 +134,12 @@ class GenericFunc(Dispatcher, Generic[P, R]):
     @contextmanager
     def scoped(self, key: Keys, func: F) -> Iterator[F]:
         """Override `key` for this thread or task alone, above every registration, until the block ends."""
-        with self._scoped(key, func):
+        override = self, registry.describe_overrides(key, func, scoped=True)
+        scope.enter_override(override)
+        try:
             yield func
+        finally:
+            scope.leave_override(override)
 
     @property
     def fdefault(self) -> Callable[P, R]:
@@ -154,7 +162,9 @@ class GenericFunc(Dispatcher, Generic[P, R]):
     @property
     def dispatch_dict(self) -> Mapping[str, Callable[..., Any]]:
         """A read-only snapshot of the best-ranked override under each key."""
-        return MappingProxyType({str(each.key): each.function for each in reversed(self._overrides.ranked)})
+        return MappingProxyType(
+            {str(override.key): override.function for override in reversed(self._overrides.ranked)}
+        )
 
     def resolve(
         self, target: TargetLike | None = None, *, after: Callable[..., Any] | None = None
@@ -167,19 +177,22 @@ class GenericFunc(Dispatcher, Generic[P, R]):
         chain = self._chain(target)
         return resolution.as_callable(chain if after is None else self._shadowed(chain, after, target))
 
-    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+    def explain(self, /, *args: object, **kwargs: object) -> Explanation:
         """Say what this call would run and why not the others. It runs conditions, but no implementation."""
-        return self._explain(scope.current_target(), args, kwargs)
+        target, overrides = scope.current_target(), [*scope.scoped_overrides(self), *self._overrides.ranked]
+        chosen, rejected = resolution.judge(target, self._chain(target), overrides, args, kwargs)
+        warnings = plugins.failures(plugin_names(target)) if target else ()
+        return Explanation(self.name, target, chosen, rejected, warnings)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[object, ...]:
         return pickling.reduce(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """Return the attributes that a pickle by value carries. A subclass leaves its caches out."""
-        private = ("_couriers", "_is_copy", "_overrides", "_own_default", "_serial")
+        private = ("_carriers", "_is_copy", "_overrides", "_own_default", "_serial")
         return {name: value for name, value in vars(self).items() if name not in private}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -191,8 +204,8 @@ class GenericFunc(Dispatcher, Generic[P, R]):
         return (amendment and amendment.default) or self._own_default
 
     @functools.cached_property
-    def _couriers(self) -> pickling.Couriers:
-        return pickling.Couriers(self)
+    def _carriers(self) -> SimpleNamespace:
+        return pickling.carriers(self)
 
     def __copy__(self) -> Self:
         return self
@@ -227,49 +240,28 @@ class GenericFunc(Dispatcher, Generic[P, R]):
         extra: Mapping[str, Any] | None = None,
         location: Location | None = None,
     ) -> None:
-        """Register `function`. `extra` comes back on the `Registration` that `_select` returns."""
+        """Register `function`. `extra` comes back on the `Registration` that `_chain` returns."""
         added = registry.describe_overrides(
             keys, function, when=when, priority=priority, name=name, location=location, extra=extra
         )
         self._overrides.add(added, override=override)
-
-    @contextmanager
-    def _scoped(
-        self, keys: Keys, function: Callable[..., Any], *, extra: Mapping[str, Any] | None = None
-    ) -> Iterator[None]:
-        override = self, registry.describe_overrides(keys, function, extra=extra, scoped=True)
-        scope.enter_override(override)
-        try:
-            yield
-        finally:
-            scope.leave_override(override)
 
     def _chain(self, target: Target | None) -> list[Registration]:
         """Return what applies to `target`, best first and ending with the default."""
         overrides = resolution.in_order(target, scope.scoped_overrides(self), self._overrides.ranked)
         return [*overrides, self._default]
 
-    def _select(self, target: Target | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Registration:
-        """Return the registration that wins these arguments under `target`. The default's key is None."""
-        return resolution.first_accepting(self._chain(target), args, kwargs)
-
-    def _explain(self, target: Target | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Explanation:
-        overrides = [*scope.scoped_overrides(self), *self._overrides.ranked]
-        chosen, rejected = resolution.judge(target, self._chain(target), overrides, args, kwargs)
-        warnings = plugins.failures(plugin_names(target)) if target else ()
-        return Explanation(self.name, target, chosen, rejected, warnings)
-
     def _shadowed(
         self, chain: list[Registration], after: Callable[..., Any], target: Target | None
     ) -> list[Registration]:
-        functions = [each.function for each in chain[:-1]]
+        functions = [link.function for link in chain[:-1]]
         if after not in functions:
             where = f"the target '{target}'" if target else "a call with no target"
             raise UnknownNameError(f"{name_of(after)} is no override of {self.name} for {where}.")
         position = functions.index(after)
         # One function under two of the target's keys has had its turn; a second would never end.
-        passed = [after, *(each.function for each in chain[:position] if each.when is None)]
-        return [*(each for each in chain[position + 1 : -1] if each.function not in passed), chain[-1]]
+        passed = [after, *(link.function for link in chain[:position] if link.when is None)]
+        return [*(link for link in chain[position + 1 : -1] if link.function not in passed), chain[-1]]
 
 
 keep_vectorcall(GenericFunc)
@@ -293,26 +285,10 @@ def generic_func(default_or_name: Any = None, /, *, name: str | None = None) -> 
 
 @overload
 def register(
-    function_name: str,
-    key_or_keys: Keys,
-    func: None = None,
-    *,
-    when: When | None = None,
-    priority: int = 0,
-    name: str | None = None,
-    override: bool = False,
+    function_name: str, key_or_keys: Keys, func: None = None, **options: Unpack[RegisterOptions]
 ) -> Callable[[F], F]: ...
 @overload
-def register(
-    function_name: str,
-    key_or_keys: Keys,
-    func: F,
-    *,
-    when: When | None = None,
-    priority: int = 0,
-    name: str | None = None,
-    override: bool = False,
-) -> F: ...
+def register(function_name: str, key_or_keys: Keys, func: F, **options: Unpack[RegisterOptions]) -> F: ...
 def register(
     function_name: str,
     key_or_keys: Keys,

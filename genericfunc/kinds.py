@@ -27,9 +27,9 @@ class Kind:
     parent: Kind | None
     """The kind whose keys, options and back end it inherits."""
     keys: tuple[str, ...]
-    """Those of a target that names none."""
+    """The dispatch keys of a target that names none."""
     options: Mapping[str, Option] = attrs.field(hash=False)
-    """Internal: by the underscored spelling of their names."""
+    """Internal: its options, by the underscored spelling of their names."""
     presets: Mapping[str, Any] = attrs.field(hash=False)
     """Internal: the values that a child kind asks for, as opposed to defaults that stand in for the real hardware."""
 
@@ -39,7 +39,7 @@ class Kind:
         kinds = [self]
         while (parent := kinds[-1].parent) is not None:
             kinds.append(parent)
-        return tuple(each.name for each in kinds)
+        return tuple(kind.name for kind in kinds)
 
     def keys_for(self, triple: str | None) -> tuple[str, ...]:
         """Internal: the default keys, with a CPU's architecture taken from `triple` if there is one."""
@@ -51,7 +51,7 @@ class Kind:
     def __repr__(self) -> str:
         return f"Kind({self.name!r})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return find_kind, (self.name,)
 
 

@@ -54,24 +54,24 @@ def connect(module: str, abi_version: int, table_bytes: int) -> object:
     return _capi.open_table(sys.modules[__name__], registry.functions)
 
 
-def label(function: Any, module: str, name: str, file: bytes, line: int) -> None:
+def label(function: Callable[..., object], module: str, name: str, file: bytes, line: int) -> None:
     """Give a new native function what the registry and `explain` read from a Python one."""
     vars(function).update(__module__=module, __name__=name, __qualname__=name, __signature__=_ANY_ARGUMENTS)
     vars(function)[NATIVE_LOCATION] = Location(module.partition(".")[0], os.fsdecode(file), line)
 
 
-def represent(function: Any) -> str:
+def represent(function: Callable[..., object]) -> str:
     return f"<native function {function.__name__} at {getattr(function, NATIVE_LOCATION)}>"
 
 
-def define(name: str, default: Callable[..., Any]) -> GenericFunc[..., Any]:
+def define(name: str, default: Callable[..., object]) -> GenericFunc[..., object]:
     return GenericFunc(default, name)
 
 
 def register_func(
-    generic: GenericFunc[..., Any] | str,
+    generic: GenericFunc[..., object] | str,
     key: str,
-    function: Callable[..., Any],
+    function: Callable[..., object],
     when: Callable[..., object] | None,
     name: str | None,
     priority: int,

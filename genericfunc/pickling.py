@@ -1,9 +1,9 @@
 """Pickles a generic function by reference where it can be imported, and else by value.
 
-`__main__` is in between: `pickle` refers to its functions, which suits `multiprocessing`, while cloudpickle
-copies them, which suits a cluster. A generic function there follows the pickler by travelling in two plain
-functions, its couriers, which can be found under its own name. One would not do: an override may refer to
-the generic function, which must therefore exist before its state is read.
+`__main__` is in between. `pickle` can only refer to its functions, which suits `multiprocessing`, while a cluster's
+workers lack them, so cloudpickle must copy them. A generic function there follows the pickler by travelling in two
+plain functions, its carriers, which can be found under its own name. One would not do: an override may refer to the
+generic function, which must therefore exist before its state is read.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -36,33 +37,40 @@ class _State(NamedTuple):
     overrides: list[registry.Registration]
 
 
-class _Deferred:
-    """Stands for `function`, and is pickled as `describe(function)`."""
+class _Payload:
+    """Is pickled as the call that `describe(function)` spells out."""
 
-    def __init__(self, function: Function, describe: Callable[[Function], object]) -> None:
-        self.function = function
-        self.describe = describe
+    def __init__(self, function: Function, describe: Callable[[Function], tuple[object, ...]]) -> None:
+        self.function, self.describe = function, describe
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _identity, (self.describe(self.function),)
-
-
-class Couriers:
-    """Functions that return their generic function if pickled by reference, and its parts if by value."""
-
-    def __init__(self, function: Function) -> None:
-        self.label = _courier(function, "label", _label)
-        self.state = _courier(function, "state", _state)
+    def __reduce__(self) -> tuple[object, ...]:
+        return self.describe(self.function)
 
 
-def reduce(function: Function) -> str | tuple[Any, ...]:
+def carriers(function: Function) -> SimpleNamespace:
+    """Return two functions. Unpickling them by value makes and fills a copy; by reference it does nothing."""
+
+    def carrier(name: str, payload: _Payload) -> Callable[[], object]:
+        def carry() -> object:
+            return payload
+
+        carry.__module__, carry.__qualname__ = "__main__", f"{function.__qualname__}._carriers.{name}"
+        return carry
+
+    return SimpleNamespace(
+        shell=carrier("shell", _Payload(function, _reduce_shell)),
+        state=carrier("state", _Payload(function, lambda function: (_fill, (function, _state(function))))),
+    )
+
+
+def reduce(function: Function) -> str | tuple[object, ...]:
     if _is_native(function):
         return _find_native, (function.__module__, function.name)
     if not _is_found(function):
-        return _shell, (_label(function),), _state(function), None, None, _fill
+        return *_reduce_shell(function), _state(function), None, None, _fill
     if function.__module__ != "__main__":
         return function.__qualname__
-    return _receive_shell, (function._couriers.label,), function._couriers.state, None, None, _receive_state
+    return _receive, (function._carriers.shell,), function._carriers.state, None, None, _discard
 
 
 def is_importable(function: Function) -> bool:
@@ -81,53 +89,34 @@ def _is_found(function: Function) -> bool:
     return found is function
 
 
-def _find_native(module: str, name: str) -> Any:
+def _find_native(module: str, name: str) -> object:
     """Machine code cannot go by value, so the other process imports the module that defines it."""
     importlib.import_module(module)
     return registry.find(name)
 
 
-def _courier(function: Function, name: str, describe: Callable[[Function], object]) -> Callable[[], Any]:
-    load = _Deferred(function, describe)
-
-    def courier() -> Any:
-        return load
-
-    courier.__module__ = function.__module__
-    courier.__qualname__ = f"{function.__qualname__}._couriers.{name}"
-    return courier
+def _receive(carrier: Callable[[], _Payload | Function]) -> Function:
+    return carried.function if isinstance(carried := carrier(), _Payload) else carried
 
 
-def _receive_shell(courier: Callable[[], Any]) -> Function:
-    load = courier()
-    return load.function if isinstance(load, _Deferred) else _shell(load)
+def _discard(function: Function, carrier: object) -> None:
+    """Unpickling the carrier has done the work."""
 
 
-def _receive_state(function: Function, courier: Callable[[], Any]) -> None:
-    load = courier()
-    if not isinstance(load, _Deferred):
-        _fill(function, load)
-
-
-def _identity(value: object) -> object:
-    return value
-
-
-def _label(function: Function) -> tuple[type[Function], bytes]:
+def _reduce_shell(function: Function) -> tuple[object, ...]:
     serial: bytes = vars(function).setdefault("_serial", os.urandom(16))
     _by_serial[serial] = function
-    return type(function), serial
+    return _shell, (type(function), serial)
 
 
 def _state(function: Function) -> _State:
     # What an imported module registered by name is a plugin's, which the other process loads for itself.
-    local = [each for each in function._overrides.ranked if not (each.by_name and each.run.importing)]
-    portable = [attrs.evolve(each, run=Run(each.run.module), by_name=False) for each in local]
+    local = [own for own in function._overrides.ranked if not (own.by_name and own.run.importing)]
+    portable = [attrs.evolve(override, run=Run(override.run.module), by_name=False) for override in local]
     return _State(function.__getstate__(), attrs.evolve(function._default, run=Run()), portable)
 
 
-def _shell(label: tuple[type[Function], bytes]) -> Function:
-    cls, serial = label
+def _shell(cls: type[Function], serial: bytes) -> Function:
     with LOCK:
         function = _by_serial.get(serial)
         if function is None:
@@ -144,5 +133,5 @@ def _fill(function: Function, state: _State) -> None:
         function._own_default = state.default
         if "_overrides" not in vars(function):
             function._overrides = registry.define_copy(function.name, function, state.default)
-        outdated = [each for each in function._overrides._own if not each.by_name]
+        outdated = [old for old in function._overrides._own if not old.by_name]
         function._overrides.change(state.overrides, outdated)

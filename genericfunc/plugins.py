@@ -113,7 +113,7 @@ def name_both(first: Location | None, second: Location | None) -> str:
         {entry.distribution for entry in _entries if place and _within(entry.module, place.package)}
         for place in (first, second)
     ]
-    if any(len(each) != 1 for each in owners) or owners[0] == owners[1]:
+    if any(len(owner) != 1 for owner in owners) or owners[0] == owners[1]:
         return ""
     (one,), (other,) = owners
     return f"\nThe packages {one} and {other} clash. {switches.VARIABLE}=-{other} switches the second off."

@@ -35,6 +35,11 @@ class Registration:
     _extra: dict[str, Any] = attrs.field(factory=dict, repr=False)
 
     @property
+    def slot(self) -> tuple[str | None, str]:
+        """The key and the name, by which another process knows it."""
+        return self.key, self.name
+
+    @property
     def extra(self) -> Mapping[str, Any]:
         """What a subclass of `GenericFunc` attached. Dispatch does not look at it."""
         return MappingProxyType(self._extra)
@@ -80,7 +85,7 @@ class Amendment(NamedTuple):
 
     added: tuple[Registration, ...] = ()
     withdrawn: frozenset[tuple[str | None, str]] = frozenset()
-    """Keys and names."""
+    """The key and the name of each override that was removed."""
     default: Registration | None = None
 
 
@@ -97,19 +102,17 @@ class OverrideTable:
         self.name = name
         self._own = tuple(sorted(registrations, key=_rank))
         self.withdrawn: frozenset[tuple[str | None, str]] = frozenset()
-        """The key and the name of each that an import made, and that was removed since."""
+        """The key and the name of each override that an import made, and that was removed since."""
 
     @property
     def ranked(self) -> tuple[Registration, ...]:
-        """Those in force, best first."""
+        """The registrations that are in force, best first."""
         if (amendment := scope.current_overrides().amended.get(self.name)) is None:
             return self._own
-        here = {(each.key, each.name) for each in self._own}
-        added = [
-            each for each in amendment.added if not (STAND_IN in each.extra and (each.key, each.name) in here)
-        ]
-        hidden = amendment.withdrawn | {(each.key, each.name) for each in added}
-        kept = (each for each in self._own if (each.key, each.name) not in hidden)
+        here = {own.slot for own in self._own}
+        added = [sent for sent in amendment.added if not (STAND_IN in sent.extra and sent.slot in here)]
+        hidden = amendment.withdrawn | {sent.slot for sent in added}
+        kept = (own for own in self._own if own.slot not in hidden)
         return tuple(sorted((*added, *kept), key=_rank))
 
     def add(self, added: tuple[Registration, ...], *, override: bool) -> None:
@@ -128,45 +131,45 @@ class OverrideTable:
 
     def remove(self, keys: str | Iterable[str], name: str | None) -> None:
         with LOCK:
-            self.change((), [each for key in checked_keys(keys) for each in self._named(key, name)])
+            self.change((), [found for key in checked_keys(keys) for found in self._named(key, name)])
 
     def change(self, added: Iterable[Registration], removed: Iterable[Registration]) -> None:
         added, removed = tuple(added), tuple(removed)
         self._replace(added, removed)
-        self.withdrawn |= {(each.key, each.name) for each in removed if each.run.importing}
+        self.withdrawn |= {old.slot for old in removed if old.run.importing}
 
         def undo() -> None:
             self._replace(removed, added)
             # The function may have been defined again since, with a copy of these registrations.
             successor = _overrides.get(self.name, self)
-            if any(each in successor._own for each in added):
+            if any(new in successor._own for new in added):
                 successor._replace(removed, added)
 
-        effects = [("overrides", f"{self.name} for {each.key}") for each in added]
-        effects += [("removes", f"{each.name} from {self.name} for {each.key}") for each in removed]
+        effects = [("overrides", f"{self.name} for {new.key}") for new in added]
+        effects += [("removes", f"{old.name} from {self.name} for {old.key}") for old in removed]
         plugins.on_failure(undo, *effects)
 
     def _replace(self, added: tuple[Registration, ...], removed: tuple[Registration, ...]) -> None:
         changed = {*added, *removed}
         ranked = list(itertools.filterfalse(changed.__contains__, self._own))
-        for each in added:
-            bisect.insort(ranked, each, key=_rank)
+        for new in added:
+            bisect.insort(ranked, new, key=_rank)
         self._own = tuple(ranked)
         scope.invalidate()
 
     def _named(self, key: str, name: str | None) -> list[Registration]:
-        under_key = [each for each in self._own if each.key == key]
+        under_key = [own for own in self._own if own.key == key]
         if not under_key:
-            hint = close_names(key, [str(each.key) for each in self._own])
+            hint = close_names(key, [str(own.key) for own in self._own])
             raise UnknownNameError(f"{self.name} has no override for the key {key!r}. {hint}")
         if name is None:
-            found = [each for each in under_key if each.priority != BUILT_IN_PRIORITY]
+            found = [own for own in under_key if own.priority != BUILT_IN_PRIORITY]
             problem = f"only built-in overrides for {key!r}, which are removed by name"
         else:
-            found = [each for each in under_key if each.name == name]
+            found = [own for own in under_key if own.name == name]
             problem = f"no override named {name!r} for {key!r}"
         if not found:
-            hint = close_names(name or "", [each.name for each in under_key])
+            hint = close_names(name or "", [own.name for own in under_key])
             raise UnknownNameError(f"{self.name} has {problem}. {hint}")
         return found
 
@@ -179,8 +182,9 @@ class OverrideTable:
         )
 
 
-def _rank(each: Registration) -> tuple[object, ...]:
-    return -each.priority, each.name, each.location.package, each.location.file, each.location.line
+def _rank(override: Registration) -> tuple[object, ...]:
+    at = override.location
+    return -override.priority, override.name, at.package, at.file, at.line
 
 
 def _clash(old: Registration, new: Registration) -> bool:
@@ -212,7 +216,7 @@ def _is_rerun(old: Registration, new: Registration) -> bool:
 
 
 functions: dict[str, Any] = {}
-"""By name. The C interface holds this very dict, so it is never replaced."""
+"""Every generic function, by name. The C interface holds this very dict, so it is never replaced."""
 _definitions: dict[str, Registration] = {}
 _overrides: dict[str, OverrideTable] = {}
 
@@ -230,7 +234,7 @@ def define(name: str, function: object, default: Registration) -> OverrideTable:
                     "Rename one, or change the first with its register or set_default."
                     + plugins.name_both(earlier.location, default.location)
                 )
-            overrides = OverrideTable(name, [each for each in overrides._own if _outlives(each, earlier)])
+            overrides = OverrideTable(name, [own for own in overrides._own if _outlives(own, earlier)])
         functions[name], _definitions[name], _overrides[name] = function, default, overrides
 
         def undo() -> None:
@@ -251,9 +255,9 @@ def define_copy(name: str, function: object, default: Registration) -> OverrideT
     with LOCK:
         earlier = functions.get(name)
         if earlier is not None and not vars(earlier).get("_is_copy"):
-            return OverrideTable(name, [each for each in overrides_of(name)._own if each.by_name])
+            return OverrideTable(name, [own for own in overrides_of(name)._own if own.by_name])
         if earlier is not None:
-            _overrides[name] = OverrideTable(name, [each for each in _overrides[name]._own if each.by_name])
+            _overrides[name] = OverrideTable(name, [own for own in _overrides[name]._own if own.by_name])
             del _definitions[name]
         return define(name, function, default)
 

@@ -29,18 +29,18 @@ def in_order(
 ) -> list[Registration]:
     """Return the overrides that apply to `target`, best first."""
     keys = target.keys if target else ()
-    by_key = [each for key in keys for each in ranked if each.key == key]
-    return [*(each for each in scoped if each.key in keys), *by_key]
+    by_key = [override for key in keys for override in ranked if override.key == key]
+    return [*(override for override in scoped if override.key in keys), *by_key]
 
 
 def first_accepting(
-    chain: Sequence[Registration], args: Sequence[Any], kwargs: Mapping[str, Any]
+    chain: Sequence[Registration], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Registration:
     """Return the first whose condition holds. The chain ends with the default, which has none."""
-    for each in chain:
-        if each.when is None or each.when(*args, **kwargs):
+    for link in chain:
+        if link.when is None or link.when(*args, **kwargs):
             break
-    return each
+    return link
 
 
 def as_callable(chain: Sequence[Registration]) -> Callable[..., Any]:
@@ -48,14 +48,14 @@ def as_callable(chain: Sequence[Registration]) -> Callable[..., Any]:
     if chain[0].when is None:
         return chain[0].function
 
-    def first_that_accepts(*args: Any, **kwargs: Any) -> Any:
+    def first_that_accepts(*args: object, **kwargs: object) -> object:
         return first_accepting(chain, args, kwargs).function(*args, **kwargs)
 
     return first_that_accepts
 
 
 def as_traced_callable(chain: Sequence[Registration], name: str, target: Target | None) -> Callable[..., Any]:
-    def traced(*args: Any, **kwargs: Any) -> Any:
+    def traced(*args: object, **kwargs: object) -> object:
         winner = first_accepting(chain, args, kwargs)
         record(GenericCall(name, target, winner.key, winner.function))
         return winner.function(*args, **kwargs)
@@ -67,8 +67,8 @@ def judge(
     target: Target | None,
     chain: Sequence[Registration],
     overrides: Sequence[Registration],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
 ) -> tuple[Candidate, tuple[Candidate, ...]]:
     """Return the chosen implementation and the rejected ones, testing just the conditions a call would."""
     rejected = []
@@ -78,16 +78,16 @@ def judge(
             break
         reason = answer.reason if isinstance(answer, Refusal) else "its condition (when) is false"
         rejected.append(_candidate(winner, reason))
-    rejected += [_candidate(each, _why_behind(each, winner)) for each in chain[len(rejected) + 1 :]]
-    for each in overrides:
-        if each not in chain:
-            reason = f"the target has no key {each.key!r}" if target else "there is no target"
-            rejected.append(_candidate(each, reason))
+    rejected += [_candidate(loser, _why_behind(loser, winner)) for loser in chain[len(rejected) + 1 :]]
+    for override in overrides:
+        if override not in chain:
+            reason = f"the target has no key {override.key!r}" if target else "there is no target"
+            rejected.append(_candidate(override, reason))
     return _candidate(winner, _why_chosen(winner, target)), tuple(rejected)
 
 
-def _candidate(each: Registration, reason: str) -> Candidate:
-    return Candidate(each.key, each.name, each.function, each.location, reason, each.priority)
+def _candidate(link: Registration, reason: str) -> Candidate:
+    return Candidate(link.key, link.name, link.function, link.location, reason, link.priority)
 
 
 def _why_chosen(winner: Registration, target: Target | None) -> str:

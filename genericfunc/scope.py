@@ -158,7 +158,7 @@ def _without(targets: _Targets, target: Target) -> _Targets:
 
 def scoped_overrides(function: object) -> list[Registration]:
     """Return the scoped overrides of `function`, innermost first."""
-    return [each for owner, registrations in _read()[2].stack if owner is function for each in registrations]
+    return [override for owner, own in _read()[2].stack if owner is function for override in own]
 
 
 def enter_override(override: ScopedOverride) -> None:

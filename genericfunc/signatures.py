@@ -12,7 +12,7 @@ if sys.version_info >= (3, 14):
 
 
 def of(function: Callable[..., Any]) -> inspect.Signature:
-    """As `inspect.signature`, but a name that is imported only for type checkers does no harm."""
+    """Do as `inspect.signature`, but tolerate a name that is imported only for type checkers."""
     if sys.version_info >= (3, 14):
         return inspect.signature(function, annotation_format=Format.FORWARDREF)
     return inspect.signature(function)

@@ -11,7 +11,7 @@ _OPTION = re.compile(r"--?([^\W\d][\w.+-]*)(?:=(.*))?", re.DOTALL)
 _MOST_QUOTED = 500
 _MOST_BITS = 2048
 _LONGEST = 1 << 16
-"""In characters. The time that shlex takes grows with the square of a word's length."""
+"""The limit on a target's characters. The time that shlex takes grows with the square of a word's length."""
 
 
 def read_spec(spec: object) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def _text(value: object) -> str:
 
 
 def _read_json(text: str) -> dict[str, Any]:
-    import json
+    import json  # Few targets are JSON, and making one must be fast.
 
     try:
         config: dict[str, Any] = json.loads(text, object_pairs_hook=_without_repeats)

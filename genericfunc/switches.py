@@ -44,7 +44,5 @@ def _words() -> list[str]:
 
 
 def _picked(name: str, entries: Sequence[EntryPoint]) -> set[str]:
-    key, distribution = canonical(name), normalise(name)
-    return {
-        each.module for each in entries if canonical(each.name) == key or each.distribution == distribution
-    }
+    by_key = {entry.module for entry in entries if canonical(entry.name) == canonical(name)}
+    return by_key | {entry.module for entry in entries if entry.distribution == normalise(name)}

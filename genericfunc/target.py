@@ -18,7 +18,7 @@ TargetLike: TypeAlias = "Target | str | Mapping[str, Any]"
 
 MOST_PARSED = 512
 MOST_HOSTS = 4
-"""In a chain of hosts of hosts. Each multiplies the quotes in a target's string, and a tag could be its own."""
+"""The limit on hosts of hosts. Each multiplies the quotes in a target's string, and a tag could be its own host."""
 _KEYS = Option("keys", tuple, pattern=NAME)
 _parsed: dict[str, Target] = kinds.parsed
 
@@ -107,7 +107,7 @@ class Target:
     def __repr__(self) -> str:
         return f"Target({self._text!r})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Target, (self._text,)
 
 

@@ -15,11 +15,11 @@ class GenericCall:
     """One call of a generic function."""
 
     name: str
-    """That of the generic function."""
+    """The name of the generic function."""
     target: Target | None
-    """The current one, if any."""
+    """The current target, if there is one."""
     key: str | None
-    """That of the override that ran; None for the default."""
+    """The key of the override that ran, or None for the default."""
     implementation: Callable[..., Any]
     """What ran."""
 

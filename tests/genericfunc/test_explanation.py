@@ -3,7 +3,7 @@ import pytest
 
 from genericfunc import Target
 from genericfunc.explanation import Explanation
-from genericfunc.resolution import Refusal
+from genericfunc.resolution import Refusal, first_accepting
 
 
 def never(*args):
@@ -56,8 +56,8 @@ def test_explain_knows_scoped_overrides(f):
 
 def test_a_subclass_gets_back_what_it_attached(f):
     f._add("cpu", never, when=lambda n: n > 0, extra={"cost": 3})
-    assert f._select(Target("cpu"), (1,), {}).extra == {"cost": 3}
-    assert f._select(Target("cpu"), (0,), {}).key is None
+    assert first_accepting(f._chain(Target("cpu")), (1,), {}).extra == {"cost": 3}
+    assert first_accepting(f._chain(Target("cpu")), (0,), {}).key is None
 
 
 def test_an_explanation_can_be_given_more_fields(f):

@@ -42,11 +42,11 @@ def grad(function: Function, argnums: int | Sequence[int] = 0) -> Function:
 
 
 def value_and_grad(function: Function, argnums: int | Sequence[int] = 0) -> Function:
-    """As `grad`, for a pair: the result of `function`, and its gradient."""
+    """Like `grad`, but the function that it returns gives a pair: the result of `function`, and its gradient."""
     if not callable(function):
         raise ArgumentError(f"Expected a function of arrays, not {function!r}.")
     numbers = list(argnums) if isinstance(argnums, tuple | list) else [argnums]
-    if not numbers or any(type(each) is not int for each in numbers):
+    if not numbers or any(type(number) is not int for number in numbers):
         raise ArgumentError(f"'argnums' is the position of an argument, or several, not {argnums!r}.")
 
     @functools.wraps(function, updated=())
@@ -58,10 +58,10 @@ def value_and_grad(function: Function, argnums: int | Sequence[int] = 0) -> Func
 
 
 def _places(numbers: Sequence[Any], count: int) -> list[int]:
-    for each in numbers:
-        if not -count <= each < count:
-            raise ArgumentError(f"'argnums' has {each}, and the call has {count} positional arguments.")
-    places = [each % count for each in numbers]
+    for number in numbers:
+        if not -count <= number < count:
+            raise ArgumentError(f"'argnums' has {number}, and the call has {count} positional arguments.")
+    places = [number % count for number in numbers]
     if len(set(places)) < len(places):
         raise ArgumentError(f"'argnums' names an argument twice: {tuple(numbers)}.")
     return places
@@ -93,7 +93,7 @@ def _differentiated(
     finally:
         tape.finish()
     supply = _handed_back(inputs, found)
-    return value, [_mapped(lambda _: next(supply), each) for each in given]
+    return value, [_mapped(lambda _: next(supply), tree) for tree in given]
 
 
 def _mapped(function: Function, tree: Any) -> Any:
@@ -111,8 +111,8 @@ def _mapped(function: Function, tree: Any) -> Any:
 def _checked(leaf: Any, place: int, everything: list[Any]) -> Any:
     if isinstance(leaf, float | np.floating):
         devices: list[Any] = []
-        _mapped(lambda each: devices.append(getattr(own(each), "device", None)), everything)
-        device = next((each for each in devices if not getattr(each, "is_host", True)), None)
+        _mapped(lambda arg: devices.append(getattr(own(arg), "device", None)), everything)
+        device = next((found for found in devices if not getattr(found, "is_host", True)), None)
         return full((), leaf, device=device)
     array = own(leaf)
     if not isinstance(array, Array | Tracer) or not is_float(array):
@@ -142,10 +142,10 @@ def _check_result(function: Function, result: Any) -> None:
 
 
 def _handed_back(inputs: Sequence[Recorded], gradients: Sequence[Any]) -> Iterator[Any]:
-    """Each as the kind of array that its input is, and in memory of its own, so that it can be written to."""
+    """Yields each gradient as the kind of array that its input is, in writable memory of its own."""
     buffers, footprint = set[int](), Footprint()
-    for each, gradient in zip(inputs, gradients, strict=True):
-        gradient = zeros_like(each.primal) if gradient is None else gradient
+    for watched, gradient in zip(inputs, gradients, strict=True):
+        gradient = zeros_like(watched.primal) if gradient is None else gradient
         if isinstance(gradient, Tracer):
             base = id(gradient._interceptor().aliases.base_of(gradient))
             gradient = positive(gradient) if base in buffers else gradient
@@ -155,4 +155,4 @@ def _handed_back(inputs: Sequence[Recorded], gradients: Sequence[Any]) -> Iterat
             continue
         if not view.is_dense or not footprint.add(view):
             (view,) = Arguments([positive(gradient)], {}).views
-        yield Array(view) if isinstance(each.primal, Tracer) else like(each.primal, view)
+        yield Array(view) if isinstance(watched.primal, Tracer) else like(watched.primal, view)

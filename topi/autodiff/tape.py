@@ -34,12 +34,12 @@ _OF_PYTHON = {
     elementwise.abs, elementwise.add, elementwise.divide, elementwise.floor_divide, elementwise.multiply,
     elementwise.negative, elementwise.positive, elementwise.pow, elementwise.remainder, elementwise.subtract,
 }  # fmt: skip
-"""What Python's own operators call. On Python's floats, those would give one."""
+"""The operators behind Python's arithmetic, which on Python's floats would give a Python float."""
 _SCALING = {
     quantised.dequantize, quantised.quantized_matmul,
     quantised.quantized_conv1d, quantised.quantized_conv2d, quantised.quantized_conv3d,
 }  # fmt: skip
-"""Their only floats may be scales, and for one that is a number they give float32 unless told otherwise."""
+"""Operators whose only floats may be scales. With a number as the scale, they give float32 by default."""
 
 
 class Recorded(Traced):
@@ -82,8 +82,8 @@ def is_weak(value: Any) -> bool:
 def _with_weak_converted(operator: Operator, arguments: Arguments) -> Arguments:
     if not any(map(is_weak, arguments.arrays)):
         return arguments
-    strong = [own(each) for each in (*arguments.arrays, *arguments.numbers) if not is_weak(each)]
-    floats = [each.dtype.name for each in strong if is_float(each)]
+    strong = [own(value) for value in (*arguments.arrays, *arguments.numbers) if not is_weak(value)]
+    floats = [value.dtype.name for value in strong if is_float(value)]
     if operator in _SCALING:
         asked = dtype_of(arguments.kwargs.get("dtype"), "float32")
         floats.append(asked if asked == "float64" else "float32")
@@ -91,13 +91,13 @@ def _with_weak_converted(operator: Operator, arguments: Arguments) -> Arguments:
         return arguments
     return Arguments(
         *arguments.rebuilt(
-            elementwise.astype(each, dtype) if is_weak(each) else each for each in arguments.arrays
+            elementwise.astype(array, dtype) if is_weak(array) else array for array in arguments.arrays
         )
     )
 
 
 def _added(total: Any, part: Any) -> Any:
-    """In float32 for half types, whose sum of many parts would stall."""
+    """Adds half types in float32, since their sum of many parts would stall."""
     is_half = total.dtype.name in dtypes.HALVES
     return elementwise.add(elementwise.astype(total, "float32") if is_half else total, part)
 
@@ -109,13 +109,13 @@ def _rounded(total: Any, array: Recorded) -> Any:
 class _Entry(NamedTuple):
     operator: Operator
     call: Arguments
-    """With the tracers still in it."""
+    """The arguments, with the tracers still among them."""
     result: Arguments
 
 
 class Tape(Interceptor):
     def __init__(self) -> None:
-        self.level = 1 + max((each.level for each in interceptors.get()), default=0)
+        self.level = 1 + max((outer.level for outer in interceptors.get()), default=0)
         self.is_finished = False
         self._entries: list[_Entry] = []
         self._slots = itertools.count()
@@ -155,7 +155,7 @@ class Tape(Interceptor):
         if self.holds(array):
             return array
         if type(array) is Proxy:
-            captures = [each for each in interceptors.get() if not each.level]
+            captures = [outer for outer in interceptors.get() if not outer.level]
             array = captures[-1].value_of(array) if captures else exposed(array)
         if isinstance(array, Tracer):
             aliases = array._interceptor().aliases
@@ -179,7 +179,7 @@ class Tape(Interceptor):
         return value.primal if self.holds(value) else value
 
     def intercept(self, operator: Operator, arguments: Arguments) -> Any:
-        if any(memory.overlap(view, each) for view in arguments.views for _, each in self._overwritten):
+        if any(memory.overlap(view, written) for view in arguments.views for _, written in self._overwritten):
             _refuse_other_name(next(filter(self.holds, arguments.arrays)))
         arguments = _with_weak_converted(operator, arguments)
         stays_weak = operator in _OF_PYTHON and all(map(is_weak, (*arguments.arrays, *arguments.numbers)))
@@ -190,7 +190,7 @@ class Tape(Interceptor):
             for at, call in enumerate(calls[start:], start):
                 if isinstance(call, OperatorCall) and call.name == operator.name:
                     calls[at] = attrs.evolve(call, explanation=_as_recorded(call.explanation))
-        results = [self.watch(each, stays_weak) if is_float(own(each)) else each for each in made.arrays]
+        results = [self.watch(array, stays_weak) if is_float(own(array)) else array for array in made.arrays]
         if any(map(self.holds, results)):
             # Both are rebuilt, because the caller may change a list that it gave or got.
             given = Arguments(*arguments.rebuilt(list(map(self._kept, arguments.arrays))))
@@ -206,13 +206,13 @@ class Tape(Interceptor):
         return _as_recorded(operator.explain(*args, **kwargs))
 
     def gradients(self, result: Recorded, seed: Any, inputs: Sequence[Recorded]) -> list[Any]:
-        """For each input; None if `result` does not depend on it. Each call's arrays are let go once it is passed."""
+        """Returns each input's gradient, or None if `result` does not depend on it. It frees arrays as it goes."""
         found, self.aliases = {result.slot: seed}, Aliases()
         while self._entries:
             operator, call, made = self._entries.pop()
-            if not any(self.holds(each) and each.slot in found for each in made.arrays):
+            if not any(self.holds(array) and array.slot in found for array in made.arrays):
                 continue
-            arriving = [self._arriving(each, found) for each in made.arrays]
+            arriving = [self._arriving(array, found) for array in made.arrays]
             bound = operator.bound(call.args, call.kwargs)
             bound.apply_defaults()
             call = Arguments(bound.args, bound.kwargs)
@@ -223,10 +223,10 @@ class Tape(Interceptor):
                 self._for_rule(call),
                 list(map(self.holds, call.arrays)),
             )
-            for each, part in zip(call.arrays, leaving, strict=True):
+            for array, part in zip(call.arrays, leaving, strict=True):
                 if part is not None:
-                    found[each.slot] = _added(found[each.slot], part) if each.slot in found else part
-        return [_rounded(found[each.slot], each) if each.slot in found else None for each in inputs]
+                    found[array.slot] = _added(found[array.slot], part) if array.slot in found else part
+        return [_rounded(found[array.slot], array) if array.slot in found else None for array in inputs]
 
     def finish(self) -> None:
         self.is_finished = True
@@ -249,7 +249,7 @@ class Tape(Interceptor):
         )
 
     def _for_rule(self, arguments: Arguments) -> Arguments:
-        return Arguments(*arguments.rebuilt(own(self.primal_of(each)) for each in arguments.arrays))
+        return Arguments(*arguments.rebuilt(own(self.primal_of(array)) for array in arguments.arrays))
 
 
 def _refuse_other_name(tracer: Recorded) -> None:
@@ -258,7 +258,7 @@ def _refuse_other_name(tracer: Recorded) -> None:
 
 
 def _copy_of(array: Any, view: View) -> Any:
-    """In the same layout if that has no gaps, and with one element for each axis that is broadcast."""
+    """Copies in the same layout if that has no gaps, keeping one element along each broadcast axis."""
     shape = tuple(
         min(size, 1) if not step else size for size, step in zip(view.shape, view.strides, strict=True)
     )
@@ -278,7 +278,7 @@ def _is_view(result: Any, call: Arguments) -> bool:
         aliases = result._interceptor().aliases
         return aliases.base_of(result) is not result or bool(aliases.frozen[result])
     view = view_of(result)
-    return view is not None and any(memory.overlap(view, each) for each in call.views)
+    return view is not None and any(memory.overlap(view, given) for given in call.views)
 
 
 def _as_recorded(told: OperatorExplanation) -> OperatorExplanation:

@@ -20,7 +20,7 @@ from topi.state.tracking import to_trace
 
 
 def own(array: Any) -> Any:
-    """`array` as something whose Python operators are topi's."""
+    """Wraps `array`, if need be, so that Python's operators on it call topi's."""
     return array if isinstance(array, Array | Tracer) or (view := view_of(array)) is None else Array(view)
 
 
@@ -35,6 +35,7 @@ def rule_of(
     for key, registered in operator.gradients_for(target):
         if not unsupported_options([registered], operator.signature, kwargs):
             return key, registered
+    # The rules import every family of operators, which is slow, so they load when one is first needed.
     rule = importlib.import_module("topi.autodiff.rules").RULES.get(operator)
     return None if rule is None else (None, rule)
 
@@ -42,7 +43,7 @@ def rule_of(
 def pulled_back(
     operator: Operator, gradient: Any, result: Any, call: Arguments, wanted: Sequence[bool]
 ) -> list[Any]:
-    """For each array of the call its gradient, or None if it has none or that is not wanted."""
+    """Returns the gradient of each array of the call, or None if it has none or that is not wanted."""
     target = _target_of(call)
     if (found := rule_of(operator, target, call.kwargs)) is None:
         raise GradientError(
@@ -59,11 +60,11 @@ def pulled_back(
 
 
 def _target_of(call: Arguments) -> Target:
-    captures = [each.target for each in interceptors.get() if each.target is not None]
+    captures = [outer.target for outer in interceptors.get() if outer.target is not None]
     arrays = list(call.arrays)
-    while any(hasattr(each, "primal") for each in arrays):
-        arrays = [own(getattr(each, "primal", each)) for each in arrays]
-    homes = [each.device.target for each in arrays if isinstance(each, Array) and not each.device.is_host]
+    while any(hasattr(array, "primal") for array in arrays):
+        arrays = [own(getattr(array, "primal", array)) for array in arrays]
+    homes = [array.device.target for array in arrays if isinstance(array, Array) and not array.device.is_host]
     placed = next(iter([*captures, *homes]), None)
     return scope.entered_target() or placed or scope.current_target() or Target("cpu")
 

@@ -14,13 +14,8 @@ from genericfunc import Error
 from topi.cli import bench, cache, compile, doctor, explain, run, tune
 
 _SUBCOMMANDS = {
-    "doctor": doctor,
-    "explain": explain,
-    "bench": bench,
-    "tune": tune,
-    "compile": compile,
-    "run": run,
-    "cache": cache,
+    module.__name__.rpartition(".")[2]: module
+    for module in (doctor, explain, bench, tune, compile, run, cache)
 }
 
 
@@ -29,7 +24,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
-    """The command's, and each subcommand's."""
+    """Returns the command's parser, and that of each subcommand."""
     parser = argparse.ArgumentParser(prog="topi", description="Operators that run on any target.")
     choices = parser.add_subparsers(dest="command", required=True)
     for name, module in _SUBCOMMANDS.items():

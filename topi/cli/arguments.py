@@ -1,5 +1,6 @@
 """Reads an operator or a function, and its arguments, from the words of a command line."""
 
+import argparse
 import ast
 import contextlib
 import functools
@@ -8,11 +9,12 @@ import os
 import re
 import sys
 import warnings
-import zipfile
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 import topi
 from genericfunc import ArgumentError, Error, InvalidValueError, UnknownNameError
@@ -25,26 +27,21 @@ from topi.core.operator import Operator
 _ARRAY = re.compile(r"(\w+)\[([^\]]*)\]")
 
 
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("operator", help="a built-in operator, such as matmul, or module:name")
+    about = "'float32[128,64]', a .npy file or a Python literal; or name=value, with any of them"
+    parser.add_argument("arguments", nargs="*", help=about)
+
+
 def operator_named(word: str) -> Operator:
-    """``matmul``, ``topi.matmul`` or ``module:name``."""
+    """Finds the operator that is spelled ``matmul``, ``topi.matmul`` or ``module:name``."""
     home, _, name = word.rpartition(":")
     module = _imported(home) if home else topi
-    operators = _operators_in(module, name.removeprefix("topi."))
-    if (found := operators.get(name.removeprefix("topi."))) is None:
-        raise UnknownNameError(
-            f"{module.__name__} has no operator {name!r}. {close_names(name, list(operators))}"
-        )
-    return found
-
-
-def _operators_in(module: Any, name: str) -> dict[str, Operator]:
-    """`name` alone if it is one, since asking for all would load those that load on first use."""
-    names = (
-        [name]
-        if isinstance(getattr(module, name, None), Operator)
-        else [*vars(module), *getattr(module, "__all__", ())]
-    )
-    return {key: each for key in names if isinstance(each := getattr(module, key, None), Operator)}
+    if isinstance(found := getattr(module, name.removeprefix("topi."), None), Operator):
+        return found
+    names = {*vars(module), *getattr(module, "__all__", ())}
+    known = [key for key in names if isinstance(getattr(module, key, None), Operator)]
+    raise UnknownNameError(f"{module.__name__} has no operator {name!r}. {close_names(name, known)}")
 
 
 @contextlib.contextmanager
@@ -59,12 +56,12 @@ def users_code(name: str) -> Iterator[None]:
 
 
 def attribute_named(word: str) -> Any:
-    """``module:name``, where the name may have dots."""
+    """Finds what is spelled ``module:name``, where the name may have dots."""
     home, _, path = word.partition(":")
-    found = _imported(home)
+    found: object = _imported(home)
     for name in path.split("."):
         if not hasattr(found, name):
-            known = [each for each in dir(found) if not each.startswith("_")]
+            known = [member for member in dir(found) if not member.startswith("_")]
             raise UnknownNameError(f"{home} has no {path!r}. {close_names(name, known)}")
         found = getattr(found, name)
     return found
@@ -101,7 +98,7 @@ def call_of(
 def files_in(words: Sequence[str]) -> list[str]:
     """Every file that `call_of` could read for these."""
     return [
-        each for word in words for each in (word, word.partition("=")[2]) if each.endswith((".npy", ".npz"))
+        path for word in words for path in (word, word.partition("=")[2]) if path.endswith((".npy", ".npz"))
     ]
 
 
@@ -109,7 +106,7 @@ def is_size(text: str) -> bool:
     return text.isdecimal() and len(text) < 20
 
 
-def _imported(name: str) -> Any:
+def _imported(name: str) -> ModuleType:
     if os.getcwd() not in sys.path:  # ``python -m`` looks there, and an installed script does not.
         sys.path.insert(0, os.getcwd())
     try:
@@ -120,26 +117,21 @@ def _imported(name: str) -> Any:
         ) from error
 
 
-def _archived(path: str) -> dict[str, Any]:
-    arrays = {}
+def _archived(path: str) -> dict[str, object]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            for name in archive.namelist():
-                with archive.open(name) as member:
-                    array = np.lib.format.read_array(member, allow_pickle=False)
-                arrays[name.removesuffix(".npy")] = _retyped(array)
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            return {name: _retyped(array) for name, array in archive.items()}
     except Exception as error:
         raise InvalidValueError(f"{path} cannot be read as arrays: {error}") from error
-    return arrays
 
 
-def _retyped(array: Any) -> Any:
+def _retyped(array: npt.NDArray[np.generic]) -> object:
     """NumPy's files have no name for bfloat16, which they keep as two plain bytes."""
     array.flags.writeable = False
     return array.view(dtypes.to_numpy("bfloat16")) if array.dtype == np.dtype("V2") else array
 
 
-def _value(text: str, typed: Callable[[str, str, str], Any], needs_data: bool) -> Any:
+def _value(text: str, typed: Callable[[str, str, str], object], needs_data: bool) -> object:
     if text.endswith(".npy"):
         try:
             # This checks the file's length, but reads no data and never unpickles.
@@ -157,7 +149,7 @@ def _value(text: str, typed: Callable[[str, str, str], Any], needs_data: bool) -
         and (arrays := [*_ARRAY.finditer(text)])
         and not _ARRAY.sub("", text).strip("[], ")
     ):
-        return [typed(each.group(), *each.groups()) for each in arrays]
+        return [typed(array.group(), *array.groups()) for array in arrays]
     try:
         with warnings.catch_warnings(action="ignore"):  # Python's parser remarks on words such as 1if.
             return ast.literal_eval(text)
@@ -169,10 +161,10 @@ def _value(text: str, typed: Callable[[str, str, str], Any], needs_data: bool) -
         ) from None
 
 
-def _zeros(text: str, dtype: str, sizes: str) -> Any:
+def _zeros(text: str, dtype: str, sizes: str) -> object:
     known = dtypes.to_numpy(dtypes.named(dtype))
     try:
-        return np.zeros([int(each) for each in sizes.split(",") if each.strip()], known)
+        return np.zeros([int(size) for size in sizes.split(",") if size.strip()], known)
     except (ValueError, MemoryError, OverflowError) as error:
         raise InvalidValueError(f"There can be no array {text}: {error}") from None
 

@@ -4,8 +4,8 @@ import argparse
 import functools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 from rich.console import Console
@@ -13,6 +13,7 @@ from rich.console import Console
 import targets
 import topi
 from genericfunc import Target, trace
+from genericfunc.explanation import Candidate, table_lines
 from genericfunc.registry import Registration
 from targets.runtime.arrays import device_for, view_of
 from targets.runtime.transfers import to_numpy
@@ -29,8 +30,7 @@ _Row = tuple[str, str, str, str, str]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("operator", help="a built-in operator, such as matmul, or module:name")
-    parser.add_argument("arguments", nargs="*", help="as for explain; 'float32[128,64]' is filled at random")
+    arguments.configure(parser)
     parser.add_argument(
         "--target", action="append", help="give it several times; by default all that work here"
     )
@@ -42,17 +42,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--no-error", action="store_true", help="skip the definition, which is slow when large"
     )
     parser.add_argument("--seconds", type=float, default=0.5, help="to spend on each row (default: 0.5)")
-    parser.epilog = "The exit status is 1 if a row could not run, else 0."
+    parser.epilog = "Arrays are filled at random. The exit status is 1 if a row could not run, else 0."
 
 
 def run(options: argparse.Namespace, console: Console) -> int:
     case = _case(options)
-    chosen = [Target(each) for each in options.target or targets.available()]
+    chosen = [Target(spec) for spec in options.target or targets.available()]
     rows = [row for target in chosen for row in _rows(case, target, options)]
-    table = [("target", "implementation", "time", "error", "path"), *rows]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        console.out("  ".join(map(str.ljust, row, widths)).rstrip())
+    console.out("\n".join(table_lines([("target", "implementation", "time", "error", "path"), *rows])))
     copies = "Copies to a device and back count" if options.copies else "Inputs are on the device already"
     console.out(f"\ntime: the median of warm calls, each waiting for the device. {copies}.")
     if options.implementations:
@@ -76,7 +73,7 @@ def _case(options: argparse.Namespace) -> "Case":
         for place, given in enumerate(case.arguments.arrays):
             if given.flags.writeable:  # It came from no file.
                 arrays[place] = values.ordinary(place, given.shape)
-        case = case.having(arrays)
+        case = case.but(arrays=arrays)
         if not options.no_error:
             case.oracle  # noqa: B018
     return case
@@ -84,47 +81,42 @@ def _case(options: argparse.Namespace) -> "Case":
 
 def _rows(case: "Case", target: Target, options: argparse.Namespace) -> Iterator[_Row]:
     chain = case.operator.candidates(target)[0]
-    for place, each in enumerate(chain if options.implementations else chain[:1]):
-        name = _name(each) if options.implementations else ""
+    for place, candidate in enumerate(chain if options.implementations else chain[:1]):
+        name = _name(candidate) if options.implementations else ""
         try:
-            if options.implementations and not _applies(each, case, target):
+            if options.implementations and not _applies(candidate, case, target):
                 continue
-            with target, topi.fallback("allow"), afresh(), within(_passed_over(chain, place, options)):
+            # A call passes over the overrides that are already at work. Even the first row has one of those,
+            # since that turns off the launch from C, and the rows should be timed alike.
+            at_work = (Registration("", "", print, chain[0].location), *chain[:place])
+            with target, topi.fallback("allow"), afresh(), within(at_work if options.implementations else ()):
                 row = _measured(case, target, options)
         except Exception as error:  # One broken implementation must not hide the others.
             row = name, "failed", "", f"{type(error).__name__}: {' '.join(str(error).split())}"
         yield str(target), name or row[0], *row[1:]
 
 
-def _applies(each: Registration, case: "Case", target: Target) -> bool:
+def _applies(candidate: Registration, case: "Case", target: Target) -> bool:
     with target:
-        return each.when is None or bool(each.when(*case.definition.args, **case.definition.kwargs))
+        return candidate.when is None or bool(candidate.when(*case.definition.args, **case.definition.kwargs))
 
 
-def _passed_over(
-    chain: Sequence[Registration], place: int, options: argparse.Namespace
-) -> tuple[Registration, ...]:
-    """What a call is to take for overrides that are already at work, so that it gets the one that they shadow."""
-    if not options.implementations:
-        return ()
-    # Even the first has one, since that turns off the launch from C, and the rows should be timed alike.
-    return (Registration("", "", print, chain[0].location), *chain[:place])
-
-
-def _name(each: Any) -> str:
-    return "definition" if each.key is None else f"{each.name} [{each.key}]"
+def _name(candidate: Registration | Candidate) -> str:
+    return "definition" if candidate.key is None else f"{candidate.name} [{candidate.key}]"
 
 
 def _measured(case: "Case", target: Target, options: argparse.Namespace) -> tuple[str, str, str, str]:
-    device, arrays = device_for(target, []), [each.copy() for each in case.arrays]
+    device, arrays = device_for(target, []), [array.copy() for array in case.arrays]
     stays = not (device.is_host or options.copies)
-    args, kwargs = case.call([topi.asarray(each, device) for each in arrays] if stays else arrays)
+    args, kwargs = case.call([topi.asarray(array, device) for array in arrays] if stays else arrays)
     if stays and not arrays:
         kwargs["device"] = device
     call = functools.partial(case.operator, *args, **kwargs)
     with trace() as calls:
         returned = call()
-    told = next(each for each in calls if isinstance(each, OperatorCall) and each.name == case.operator.name)
+    told = next(
+        traced for traced in calls if isinstance(traced, OperatorCall) and traced.name == case.operator.name
+    )
     error = "" if options.no_error else f"{_error(returned, case):.1e}"
     wait = (lambda: None) if device.is_host else functools.partial(targets.synchronize, target)
     return _name(told.chosen), _duration(_median(call, wait, options.seconds)), error, _path(told)
@@ -143,8 +135,8 @@ def _median(call: Callable[[], object], wait: Callable[[], None], seconds: float
     return statistics.median(times)
 
 
-def _error(returned: Any, case: "Case") -> float:
-    from topi.oracle.compare import distance
+def _error(returned: object, case: "Case") -> float:
+    from topi.oracle.compare import distance  # Only this subcommand needs it.
 
     worst = 0.0
     results = returned if isinstance(returned, tuple | list) else [returned]
@@ -160,7 +152,7 @@ def _path(call: OperatorCall) -> str:
     kernels = len(told.loops.kernels) if told.loops else 0
     parts = [f"falls back: {told.fallback}"] if told.fallback else []
     parts += [f"{kernels} {'kernel' if kernels == 1 else 'kernels'}"] if kernels else []
-    parts += [" > ".join(dict.fromkeys(each.name for each in told.schedule))] if kernels else []
+    parts += [" > ".join(dict.fromkeys(step.name for step in told.schedule))] if kernels else []
     parts += [f"Python: {', '.join(told.externs)}"] if told.externs else []
     parts += [f"{len(told.copies)} copies"] if told.copies else []
     parts += [str(told.chosen.location)] if told.chosen.key is not None else []

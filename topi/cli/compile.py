@@ -40,10 +40,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
     outputs = OutputPaths({"-o": options.output, "--dot": options.dot}, options.export_c)
     outputs.spare(arguments.files_in(options.arguments), "the input")
     symbols: dict[str, Var] = {}
-    sizes, (args, kwargs) = (
-        _sizes(options.size),
-        arguments.call_of(options.arguments, symbols, needs_data=False),
-    )
+    sizes = _sizes(options.size)
+    args, kwargs = arguments.call_of(options.arguments, symbols, needs_data=False)
     if options.export_c is not None and (missing := [name for name in symbols if name not in sizes]):
         raise InvalidValueError(f"C is exported for fixed sizes. Add --size {missing[0]}=N.")
     if options.name is not None and options.export_c is None:
@@ -73,7 +71,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
     if options.dot is not None and report is not None:
         with replacing(options.dot) as part:
             part.write_text(report.dot(), encoding="utf-8", errors="backslashreplace")
-    written = [each for each in (options.output, options.export_c, options.dot) if each is not None]
+    written = [path for path in (options.output, options.export_c, options.dot) if path is not None]
     console.out(f"Wrote {', '.join(written)}" if written else "Nothing was written. To save it, add -o FILE.")
     return 0
 

@@ -2,12 +2,14 @@
 
 import argparse
 import warnings
+from importlib import metadata
 
 from rich.console import Console
 from rich.text import Text
 
 import targets
-from genericfunc import PluginWarning, Target, inventory, plugins, switches
+from genericfunc import PluginWarning, Target, plugins, switches
+from genericfunc.keys import canonical
 from targets.machine import why_unavailable
 
 _COLOURS = {"loaded": "green", "failed": "red", "off": "yellow"}
@@ -20,7 +22,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace, console: Console) -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PluginWarning)  # The list of plugins says the same.
-        installed = inventory.survey()
+        entries = plugins.entries(search_again=True)
+        plugins.load(
+            [canonical(entry.name) for entry in entries]
+        )  # Only running one shows what it registers.
         default, problems = str(Target.current() or "cpu"), targets.diagnose()
         if default not in problems:
             problems[default] = why_unavailable(default)
@@ -30,25 +35,38 @@ def run(options: argparse.Namespace, console: Console) -> int:
         detail = _hardware(name) if problem is None else str(problem)
         console.print(Text.assemble(f"{name:{width}}  ", state, f"  {detail}".rstrip()), soft_wrap=True)
     console.out("\nPlugins")
-    for plugin in installed:
-        _show(plugin, console)
-    for name in switches.unmatched(plugins.entries()):
+    off = switches.switched_off(entries)
+    for distribution, module in sorted({(entry.distribution, entry.module) for entry in entries}):
+        served = [
+            entry.name for entry in entries if (entry.distribution, entry.module) == (distribution, module)
+        ]
+        title = f"{distribution} {_version(distribution)}, {module} (for {', '.join(served)}): "
+        _show(title, module, console, is_off=module in off)
+    for name in switches.unmatched(entries):
         console.out(f"{switches.VARIABLE} names {name!r}, which is no installed plugin's entry or package.")
     works = problems[default] is None
     console.out(f"\nThe default target, {default}, {'works' if works else 'does not work'}.")
     return 0 if works else 1
 
 
-def _show(plugin: inventory.Plugin, console: Console) -> None:
-    title = f"{plugin.distribution} {plugin.version}, {plugin.module} (for {', '.join(plugin.entries)}): "
-    console.print(Text.assemble(title, (plugin.state, _COLOURS[plugin.state])), soft_wrap=True)
+def _version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution) or "?"
+    except (metadata.PackageNotFoundError, OSError, KeyError, TypeError, ValueError):  # It is damaged.
+        return "?"
+
+
+def _show(title: str, module: str, console: Console, *, is_off: bool) -> None:
+    error = plugins.error_of(module)
+    state = "off" if is_off else "loaded" if error is None else "failed"
+    console.print(Text.assemble(title, (state, _COLOURS[state])), soft_wrap=True)
     details: dict[str, list[str]] = {}
-    for heading, item in plugin.effects:
+    for heading, item in plugins.effects_of(module):
         details.setdefault(heading, []).append(item)
-    if plugin.state == "off":
+    if is_off:
         details["by"] = [switches.setting()]
-    if plugin.error is not None:
-        details["error"] = f"{type(plugin.error).__name__}: {plugin.error}".splitlines()
+    if error is not None:
+        details["error"] = f"{type(error).__name__}: {error}".splitlines()
     for heading, items in details.items():
         for position, item in enumerate(items):
             console.out(f"  {'' if position else heading:11}{item}")

@@ -10,12 +10,7 @@ from topi.cli import arguments
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("operator", help="a built-in operator, such as matmul, or module:name")
-    parser.add_argument(
-        "arguments",
-        nargs="*",
-        help="'float32[128,64]', a .npy file or a Python literal; or name=value, with any of them",
-    )
+    arguments.configure(parser)
     parser.add_argument("--target", help="such as cuda or 'cuda -arch=sm_90'; it need not be on this machine")
     parser.add_argument("--source", action="store_true", help="print the generated code too")
     parser.add_argument("--loops", action="store_true", help="print the loops too")

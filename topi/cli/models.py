@@ -5,7 +5,6 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from rich.console import Console
 
@@ -29,12 +28,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def model_named(
-    word: str, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: OutputPaths
+    word: str, args: Sequence[object], kwargs: Mapping[str, object], outputs: OutputPaths
 ) -> Graph | Module:
     """A file's module or graph, or the graph of a function on these arguments. No output may be a part of it."""
     outputs.spare([word], "the model")
     if word.lower().endswith(".onnx"):
-        from topi.onnx import load
+        from topi.onnx import load  # It needs the optional onnx.
 
         with outputs.sparing("the model's external data"):
             return load(word)

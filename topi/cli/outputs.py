@@ -16,10 +16,10 @@ _opened: list[set[str]] = []
 
 
 class OutputPaths:
-    """Making one raises if two of them would meet."""
+    """The paths that a command writes. The constructor raises if one would replace another."""
 
     def __init__(self, files: Mapping[str, str | None], export: str | None = None) -> None:
-        """`files` are by their flags, and `export` is the folder of ``--export-c``."""
+        """`files` maps each flag to its path, and `export` is the folder of ``--export-c``."""
         given = {**files, "--export-c": export}
         self._paths = {
             f"{flag} {path}": Path(os.path.realpath(checked_path(path)))
@@ -41,9 +41,9 @@ class OutputPaths:
     def spare(self, inputs: Iterable[str], role: str) -> None:
         """Raises if an output is one of these files. They are not gone through unless some output exists."""
         existing = {_identity(path): label for label, path in self._paths.items() if os.path.isfile(path)}
-        for each in inputs if existing else ():
-            if os.path.isfile(each) and (label := existing.get(_identity(Path(each)))):
-                raise InvalidValueError(f"{label} would replace {role} {each}. Choose another path.")
+        for file in inputs if existing else ():
+            if os.path.isfile(file) and (label := existing.get(_identity(Path(file)))):
+                raise InvalidValueError(f"{label} would replace {role} {file}. Choose another path.")
 
     @contextlib.contextmanager
     def sparing(self, role: str) -> Iterator[None]:
@@ -59,7 +59,7 @@ class OutputPaths:
 
 @functools.cache
 def _watch_opening() -> None:
-    """Once, since an audit hook cannot be removed."""
+    """Installs the audit hook only once, since it cannot be removed."""
 
     def note(event: str, args: tuple[Any, ...]) -> None:
         if _opened and event == "open" and not isinstance(args[0], int) and not args[2] & os.O_WRONLY:
@@ -69,7 +69,7 @@ def _watch_opening() -> None:
 
 
 def _identity(path: Path) -> Hashable:
-    """Equal for two paths of one file, even of one that is yet to be made."""
+    """Returns a key that is equal for two paths of one file, even of a file that is yet to be made."""
     for known in (path, *path.parents):
         try:
             status = known.stat()

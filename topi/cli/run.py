@@ -3,7 +3,6 @@
 import argparse
 import zipfile
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -45,8 +44,9 @@ def run(options: argparse.Namespace, console: Console) -> int:
             f"A .npy file holds one array, and the outputs are {', '.join(names)}. Use .npz."
         )
     module = models.compiled(model, options, console)
-    if isinstance(model, Graph):
-        args, kwargs = _inputs(args, kwargs)
+    if isinstance(model, Graph) and not all(isinstance(arg, np.ndarray) for arg in (*args, *kwargs.values())):
+        # A captured function's other arguments are fixed in its graph, and its lists of arrays are flattened.
+        args, kwargs = Arguments(args, kwargs).arrays, {}
     returned = module(*args, **kwargs)
     outputs = dict(zip(module.output_names, returned if type(returned) is tuple else [returned], strict=True))
     for name, array in outputs.items():
@@ -63,14 +63,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
     return 0
 
 
-def _inputs(args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """A captured function's other arguments are fixed in its graph, and its lists of arrays are flattened."""
-    if all(isinstance(each, np.ndarray) for each in (*args, *kwargs.values())):
-        return args, kwargs
-    return list(Arguments(args, kwargs).arrays), {}
-
-
-def _save(outputs: Mapping[str, npt.NDArray[Any]], path: str) -> None:
+def _save(outputs: Mapping[str, npt.NDArray[np.generic]], path: str) -> None:
     with replacing(path) as part, open(part, "wb") as stream:
         if path.endswith(".npy"):
             (array,) = outputs.values()

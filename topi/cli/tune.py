@@ -9,12 +9,7 @@ from topi.cli import arguments
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("operator", help="a built-in operator, such as matmul, or module:name")
-    parser.add_argument(
-        "arguments",
-        nargs="*",
-        help="'float32[128,64]', a .npy file or a Python literal; or name=value, with any of them",
-    )
+    arguments.configure(parser)
     parser.add_argument("--target", help="such as cuda or 'cpu -libs=cblas'")
     parser.add_argument("--seconds", type=float, default=10.0, help="about how long to search (default: 10)")
 
@@ -26,12 +21,12 @@ def run(options: argparse.Namespace, console: Console) -> int:
 
     operator = arguments.operator_named(options.operator)
     args, kwargs = arguments.call_of(options.arguments)
-    start, trials = time.monotonic(), []
+    start, seconds, trials = time.monotonic(), options.seconds, []
     # With no thread to redraw it, which would disturb the timings and could hold a lock across a fork.
     with Progress(
         console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task("tuning", total=options.seconds)
+        task = bar.add_task("tuning", total=seconds)
 
         def advance(trial: Trial) -> None:
             trials.append(trial)
@@ -41,12 +36,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
         try:
             with arguments.users_code(operator.name):
                 report = tune(
-                    operator,
-                    *args,
-                    target=options.target,
-                    seconds=options.seconds,
-                    progress=advance,
-                    **kwargs,
+                    operator, *args, target=options.target, seconds=seconds, progress=advance, **kwargs
                 )
         except KeyboardInterrupt:
             console.out(f"Interrupted after {len(trials)} candidates. What was recorded is kept.")

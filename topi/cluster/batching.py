@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
+import dask.array as da
 from dask.base import tokenize
 
 from schedules.ir.expr import Const, evaluate
@@ -19,9 +19,9 @@ from topi.graph.module import Module
 from topi.graph.runtime.engine import Engine
 
 
-def over_batches(engine: Engine, given: Sequence[Any]) -> Any:
-    blueprint, owner = engine.blueprint, engine.blueprint.name
-    arrays = {name: chunked(owner, name, each) for name, each in zip(blueprint.inputs, given, strict=True)}
+def over_batches(engine: Engine, given: Sequence[object]) -> da.Array | tuple[da.Array, ...]:
+    program, owner = engine.blueprint, engine.blueprint.name
+    arrays = {name: chunked(owner, name, array) for name, array in zip(program.inputs, given, strict=True)}
     batched = _batched(engine, arrays)
     lengths = {arrays[name].shape[0] for name in batched} or {1}
     if len(lengths) > 1:
@@ -30,88 +30,83 @@ def over_batches(engine: Engine, given: Sequence[Any]) -> Any:
     cuts = tuple(sorted({cut for name in batched for cut in cuts_of(arrays[name])[0]}))
     batches = spans_of(cuts, 0, lengths.pop())
     for name in batched:
-        size = blueprint.inputs[name].shape[0]
+        size = program.inputs[name].shape[0]
         if isinstance(size, Const) and any(stop - start != size.value for start, stop in batches):
             whole = size.value and not arrays[name].shape[0] % size.value
             advice = f"Pass {name}.rechunk({{0: {size.value}}})" if whole else "Pad the last batch"
             raise ChunkError(
                 f"{owner} was compiled for batches of {size.value}. {advice}, or compile it with a symbolic size."
             )
-    axes = _batch_axes(engine, batched) if cuts else [None] * len(blueprint.outputs)
+    axes = _batch_axes(engine, batched) if cuts else [None] * len(program.outputs)
     shapes = {length: _outputs(engine, arrays, batched, length) for length in {b - a for a, b in batches}}
-    module, destination = (
-        Pickled(Module(blueprint, engine.delegates), owner),
-        TaskContext.of(blueprint.target),
+    module, context = (
+        Pickled(Module(program, engine.delegates), owner),
+        TaskContext.of(program.target),
     )
-    token = tokenize(module.token, repr(destination), [each.name for each in arrays.values()])
-    sources = [(f"{name!r} in {owner}", each) for name, each in arrays.items()]
-    layer = TaskLayer(f"{owner}-{token}", destination, sources)
+    token = tokenize(module.token, repr(context), [array.name for array in arrays.values()])
+    sources = [(f"{name!r} in {owner}", array) for name, array in arrays.items()]
+    layer = TaskLayer(f"{owner}-{token}", context, sources)
     # A task of its own, so that the weights reach each worker once.
-    parcel = layer.add((f"module-{layer.name}", 0), _same, module)
-    ports = list(blueprint.outputs.values())
+    shared = layer.add((f"module-{layer.name}", 0), _identity, module)
+    ports = list(program.outputs.values())
     for at, batch in enumerate(batches):
         boxes = [
-            tuple(batch if name in batched and not axis else (0, n) for axis, n in enumerate(each.shape))
-            for name, each in arrays.items()
+            tuple(batch if name in batched and not axis else (0, n) for axis, n in enumerate(array.shape))
+            for name, array in arrays.items()
         ]
         block = [at if axis == axes[0] else 0 for axis in range(len(ports[0].shape))]
-        layer.call_on((layer.name, *block), _run, boxes, parcel)
+        layer.call_on((layer.name, *block), _run, boxes, shared)
     spans = []
     for place, along in enumerate(axes):
         own = [shapes[stop - start][place] for start, stop in batches]
-        chunks = [[each[axis] for each in (own if axis == along else own[:1])] for axis in range(len(own[0]))]
-        spans.append([list(itertools.pairwise([0, *itertools.accumulate(each)])) for each in chunks])
-    results = layer.arrays(spans, [each.dtype for each in ports])
-    return results[0] if blueprint.is_single else tuple(results)
+        chunks = [
+            [shape[axis] for shape in (own if axis == along else own[:1])] for axis in range(len(own[0]))
+        ]
+        spans.append([list(itertools.pairwise([0, *itertools.accumulate(sizes)])) for sizes in chunks])
+    results = layer.arrays(spans, [port.dtype.name for port in ports])
+    return results[0] if program.is_single else tuple(results)
 
 
-def _batched(engine: Engine, arrays: dict[str, Any]) -> list[str]:
+def _batched(engine: Engine, arrays: dict[str, da.Array]) -> list[str]:
     """The inputs whose first axis is chunked, and those that share its size."""
     ports, owner = engine.blueprint.inputs, engine.blueprint.name
     for name, array in arrays.items():
         if others := {axis: -1 for axis, cuts in enumerate(cuts_of(array)) if axis and cuts}:
             raise ChunkError(f"{owner} maps over the first axis alone. Pass {name}.rechunk({others}).")
     firsts = {name: port.shape[0] for name, port in ports.items() if port.shape and arrays[name].ndim}
-    sizes = {size for name, size in firsts.items() if cuts_of(arrays[name])[0]}
-    if len(sizes) > 1:
-        names = [name for name in firsts if cuts_of(arrays[name])[0]]
+    cut = [name for name in firsts if cuts_of(arrays[name])[0]]
+    if not cut:
+        return []
+    if len({firsts[name] for name in cut}) > 1:
         raise ChunkError(
-            f"The first axes of {' and '.join(names)} are not one size in {owner}, so they are no one batch. "
-            f"Pass {names[-1]}.rechunk(-1)."
+            f"The first axes of {' and '.join(cut)} are not one size in {owner}, so they are no one batch. "
+            f"Pass {cut[-1]}.rechunk(-1)."
         )
-    return [
-        name
-        for name, size in firsts.items()
-        if size in sizes and not (isinstance(size, Const) and arrays[name].shape[0] == size.value)
-    ] or _refuse_parts(engine, arrays, firsts)
+    fixed = size.value if isinstance(size := firsts[cut[0]], Const) else None
+    if batched := [name for name in firsts if firsts[name] is size and arrays[name].shape[0] != fixed]:
+        return batched
+    raise ChunkError(f"{owner} takes all of {cut[0]!r} at once. Pass {cut[0]}.rechunk(-1).")
 
 
-def _refuse_parts(engine: Engine, arrays: dict[str, Any], firsts: dict[str, Any]) -> list[str]:
-    for name in firsts:
-        if cuts_of(arrays[name])[0]:
-            raise ChunkError(
-                f"{engine.blueprint.name} takes all of {name!r} at once. Pass {name}.rechunk(-1)."
-            )
-    return []
-
-
-def _outputs(engine: Engine, arrays: dict[str, Any], batched: Sequence[str], length: int) -> list[list[int]]:
-    """Their shapes for one batch. Raises, as a call would, unless the inputs fit."""
+def _outputs(
+    engine: Engine, arrays: dict[str, da.Array], batched: Sequence[str], length: int
+) -> list[list[int]]:
+    """Returns the outputs' shapes for one batch. Like a call, it raises unless the inputs fit."""
     specs = [
-        Spec((length, *each.shape[1:]) if name in batched else each.shape, each.dtype)
-        for name, each in arrays.items()
+        Spec((length, *array.shape[1:]) if name in batched else array.shape, array.dtype)
+        for name, array in arrays.items()
     ]
     values = engine.ports.sizes(specs)
     return [[evaluate(size, values) for size in port.shape] for port in engine.blueprint.outputs.values()]
 
 
 def _batch_axes(engine: Engine, batched: Sequence[str]) -> Sequence[int | None]:
-    """For each output. Raises unless the rows are proved to be independent."""
-    fitting = [each for each in engine.blueprint.batchings() if set(batched) <= set(each.inputs)]
-    for each in (each for each in fitting if each.problem is None):
-        return each.axes
+    """Returns the batch axis of each output. It raises unless the rows are proved to be independent."""
+    fitting = [proof for proof in engine.blueprint.batchings() if set(batched) <= set(proof.inputs)]
+    if proved := [proof.axes for proof in fitting if proof.problem is None]:
+        return proved[0]
     if fitting:
-        problem = min(fitting, key=lambda each: len(each.inputs)).problem
+        problem = min(fitting, key=lambda proof: len(proof.inputs)).problem
     elif engine.blueprint.batchings():
         problem = f"the first axis of {batched[0]!r} is no batch's size"
     else:
@@ -123,9 +118,9 @@ def _batch_axes(engine: Engine, batched: Sequence[str]) -> Sequence[int | None]:
     )
 
 
-def _same(parcel: Pickled) -> Pickled:
-    return parcel
+def _identity(module: Pickled) -> Pickled:
+    return module
 
 
-def _run(arrays: Sequence[Any], module: Pickled) -> Any:
+def _run(arrays: Sequence[object], module: Pickled) -> object:
     return module.open()(*arrays)

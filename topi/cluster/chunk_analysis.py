@@ -11,7 +11,7 @@ import itertools
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from schedules import te
 from schedules.ir.expr import Axis, Call, Const, Expr, Read, Var, evaluate, walk
@@ -36,36 +36,36 @@ def spans_of(cuts: Cuts, start: int, stop: int) -> list[Span]:
 
 
 def range_of(axis: Axis) -> Span | None:
-    """None if it depends on another axis or on data."""
+    """Returns its range, or None if that depends on another axis or on data."""
     if isinstance(axis.start, Const) and isinstance(axis.extent, Const):
         return axis.start.value, axis.start.value + axis.extent.value
     return None
 
 
 class ChunkAnalysis:
-    """An axis of a stage is independent or has a halo if it is spatial and cut, and is reduced in parts if not."""
+    """The chunks of every stage. A spatial axis that is cut may need a halo; a reduced one is reduced in parts."""
 
     def __init__(self, name: str, inputs: Mapping[te.Tensor, Sequence[Cuts]], outputs: Sequence[te.Tensor]):
         self._name = name
-        self.operations = operations_behind(each.op for each in outputs)
+        self.operations = operations_behind(output.op for output in outputs)
         self.cuts = {tensor: tuple(cuts) for tensor, cuts in inputs.items()}
         self.parts: dict[Operation, dict[Axis, Cuts]] = {}
         """For each stage that reduces across chunks, the cuts of those axes."""
         self.picks: set[Operation] = set()
         """The stages that read a chunked axis only at fixed places, which the blocks along it then share."""
         self._origins: dict[te.Tensor, list[_Origins]] = {
-            tensor: [frozenset([(tensor.name, at)] if each else []) for at, each in enumerate(cuts)]
+            tensor: [frozenset([(tensor.name, at)] if along else []) for at, along in enumerate(cuts)]
             for tensor, cuts in inputs.items()
         }
         self._reads: dict[Operation, list[Read]] = {}
-        self._spans: dict[tuple[Any, ...], Span] = {}
+        self._spans: dict[tuple[object, ...], Span] = {}
         for op in self.operations:
             if type(op) is te.ComputeOp:
                 self._follow(op)
             elif not isinstance(op, te.PlaceholderOp):
                 self._refuse(
                     f"its step {op.name!r} is a scan, a scatter or a library call, which needs whole arrays",
-                    frozenset().union(*(each for tensor in inputs for each in self._origins[tensor])),
+                    frozenset().union(*(origin for tensor in inputs for origin in self._origins[tensor])),
                 )
 
     def regions(
@@ -88,7 +88,7 @@ class ChunkAnalysis:
                 boxes[read.tensor.op] = tuple([(min(a[0], b[0]), max(a[1], b[1])) for a, b in others])
                 for at, index in enumerate(read.operands):
                     if len(self.cuts[read.tensor][at]) > 1:
-                        taken = (spans[each] or (0, 0) for each in index.variables)
+                        taken = (spans[var] or (0, 0) for var in index.variables)
                         points[read.tensor, at] += math.prod(stop - start for start, stop in taken)
         for (tensor, at), count in points.items():
             # A box from end to end for the sake of a few elements would take the memory that chunks are to save.
@@ -102,21 +102,21 @@ class ChunkAnalysis:
         for op, reads in self._reads.items():
             assert isinstance(op, te.ComputeOp)
             cuts = zip(op.axis, self.cuts[op.output(0)], strict=True)
-            cut: dict[Expr, int] = {axis: at for at, (axis, each) in enumerate(cuts) if each}
+            cut: dict[Expr, int] = {axis: at for at, (axis, along) in enumerate(cuts) if along}
             values = [*op.body, *(axis.start + axis.extent for axis in op.reduce_axis)]
             values += [axis.start for axis in op.reduce_axis]
-            if op in self.parts or any(each in cut for each in _outside_reads(values)):
+            if op in self.parts or any(node in cut for node in _outside_reads(values)):
                 return None
             for read in reads:
                 for at, index in enumerate(read.operands):
                     if index in cut:
                         found.append((op, cut[index], read.tensor.op, at))
-                    elif self.cuts[read.tensor][at] or any(each in cut for each in _outside_reads([index])):
+                    elif self.cuts[read.tensor][at] or any(node in cut for node in _outside_reads([index])):
                         return None
         return found
 
     def _follow(self, op: te.ComputeOp) -> None:
-        self._reads[op] = reads = [each for each in walk(*op.expressions) if isinstance(each, Read)]
+        self._reads[op] = reads = [node for node in walk(*op.expressions) if isinstance(node, Read)]
         offers: dict[Axis, dict[tuple[te.Tensor, int], list[Cuts]]] = defaultdict(lambda: defaultdict(list))
         exact: dict[Axis, set[int]] = defaultdict(set)
         for read in reads:
@@ -133,7 +133,7 @@ class ChunkAnalysis:
         chosen: dict[Axis, Cuts] = {}
         origins: dict[Axis, _Origins] = {}
         for axis, offered in offers.items():
-            middles = [_middle(each, self.cuts[tensor][at]) for (tensor, at), each in offered.items()]
+            middles = [_middle(shifted, self.cuts[tensor][at]) for (tensor, at), shifted in offered.items()]
             chosen[axis] = _merged(exact[axis], middles, axis)
             origins[axis] = frozenset().union(*(self._origins[tensor][at] for tensor, at in offered))
         for tensor in op.outputs:
@@ -148,23 +148,23 @@ class ChunkAnalysis:
         if index.reads:
             self._refuse(f"it reads {tensor.name!r} at places that come from data", origins)
         spans: dict[Var, Span] = {}
-        for axis in sorted(index.variables, key=lambda each: each.serial):
+        for axis in sorted(index.variables, key=lambda var: var.serial):
             if not isinstance(axis, Axis) or (span := range_of(axis)) is None:
                 self._refuse(f"it reduces {tensor.name!r} over a range that varies", origins)
             spans[axis] = span
         index = Simplifier(_ranges(spans))(index)
         wraps = f"its indices wrap around {tensor.name!r}"
         always = walk(index, skip=_is_choice)  # A reflected border has its remainders under a condition.
-        if any(isinstance(each, Call) and each.op in ("remainder", "fmod") for each in always):
+        if any(isinstance(node, Call) and node.op in ("remainder", "fmod") for node in always):
             self._refuse(wraps, origins)
         middle = {axis: (start + stop - 1) // 2 for axis, (start, stop) in spans.items()}
 
         def reach(axis: Var) -> int:
-            only = {each: (value, value + 1) for each, value in middle.items()} | {axis: spans[axis]}
+            only = {other: (value, value + 1) for other, value in middle.items()} | {axis: spans[axis]}
             low, high = _clamped(self._span(index, only), int(tensor.shape[at]))
             return high - low
 
-        driver = max(spans, key=lambda each: (reach(each), isinstance(each, Axis) and each.kind == "spatial"))
+        driver = max(spans, key=lambda var: (reach(var), isinstance(var, Axis) and var.kind == "spatial"))
         assert isinstance(driver, Axis)
         steps = range(*spans[driver])
 
@@ -172,7 +172,7 @@ class ChunkAnalysis:
             return int(evaluate(index, middle | {driver: step}))
 
         if index is driver or not steps:
-            return driver, tuple(each for each in cuts if steps.start < each < steps.stop)
+            return driver, tuple(cut for cut in cuts if steps.start < cut < steps.stop)
         rise, centre = value(steps[-1]) - value(steps[0]), steps[(len(steps) - 1) // 2]
         slope = value(min(centre + 1, steps[-1])) - value(centre)
         if 2 * abs(rise) + 2 < reach(driver) or rise * slope < 0:  # Its ends are not where its course leads.
@@ -181,13 +181,13 @@ class ChunkAnalysis:
             moved = (steps.start + bisect.bisect_left(steps, cut, key=value) for cut in cuts)
         else:
             moved = (steps.start + bisect.bisect_right(steps, -cut, key=lambda i: -value(i)) for cut in cuts)
-        return driver, tuple(sorted({each for each in moved if steps.start < each < steps.stop}))
+        return driver, tuple(sorted({cut for cut in moved if steps.start < cut < steps.stop}))
 
     def _span(self, index: Expr, spans: Mapping[Var, Span | None]) -> Span:
-        """Of the values that `index` takes."""
+        """Returns a range that holds every value of `index`."""
         if isinstance(index, Var) and (span := spans[index]):
             return span
-        known = {each: span for each in index.variables if (span := spans[each])}
+        known = {var: span for var in index.variables if (span := spans[var])}
         if index.reads or len(known) < len(index.variables):
             return -_FAR, _FAR
         key = index, *known.values()
@@ -215,7 +215,7 @@ def _ranges(spans: Mapping[Var, Span]) -> Ranges:
 
 
 def _hull(index: Expr, spans: Mapping[Var, Span]) -> Span:
-    """An interval takes in both branches of a condition, so ranges are halved until each takes one."""
+    """Bounds `index`. An interval covers both branches of a condition, so ranges are halved until each takes one."""
     pending = deque([(index, spans)])
     found: list[float] = []
     for halvings in itertools.count():
@@ -225,7 +225,7 @@ def _hull(index: Expr, spans: Mapping[Var, Span]) -> Span:
         ranges = _ranges(spans)
         index = Simplifier(ranges)(index)
         if halvings < _MOST_HALVINGS and index.variables and any(map(_is_choice, walk(index))):
-            axis = max(index.variables, key=lambda each: (spans[each][1] - spans[each][0], each.serial))
+            axis = max(index.variables, key=lambda var: (spans[var][1] - spans[var][0], var.serial))
             start, stop = spans[axis]
             if stop - start > 1:
                 halves = spans_of(((start + stop) // 2,), start, stop)
@@ -240,7 +240,7 @@ def _is_choice(node: Expr) -> bool:
 
 
 def _clamped(span: Span, size: int) -> Span:
-    """What lies outside is read only under a condition. One element stays, so that no kernel is for none."""
+    """Clips a span to its axis, as reads outside are masked. One element stays, so that no kernel is empty."""
     start = max(min(span[0], size - 1), 0)
     return start, min(max(span[1], start + 1), size)
 
@@ -251,7 +251,7 @@ def _middle(offers: Sequence[Cuts], own: Cuts) -> Cuts:
 
 
 def _merged(exact: Collection[int], others: Iterable[Cuts], axis: Axis) -> Cuts:
-    """All of `exact`, as Dask unifies chunks, and those of the others that would make no sliver."""
+    """Keeps all of `exact`, as Dask unifies chunks, and adds those other cuts that make no tiny chunk."""
     merged, (start, stop) = sorted(exact), range_of(axis) or (0, 0)
     for cuts in others:
         room = (stop - start) // (len(cuts) + 1) // 4

@@ -4,6 +4,7 @@ from typing import Any
 
 import attrs
 import numpy as np
+import numpy.typing as npt
 
 from genericfunc import Error
 from targets.runtime import transfers
@@ -18,10 +19,10 @@ class ChunkSpec:
     array: str
     block: tuple[int, ...]
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    """In the machine's byte order."""
+    dtype: np.dtype[np.generic]
+    """Its dtype, in the machine's byte order."""
 
-    def checked(self, chunk: Any) -> Any:
+    def checked(self, chunk: object) -> Any:
         """`chunk` as an array of this shape and dtype, which on the host is NumPy's."""
         try:
             view = view_of(self._from_scalar(chunk))
@@ -46,9 +47,9 @@ class ChunkSpec:
             )
         return chunk
 
-    def _from_scalar(self, chunk: Any) -> Any:
+    def _from_scalar(self, chunk: object) -> object:
         """Chunks with no axes are often scalars, which an operator would take for attributes. Python's are weak."""
-        if type(chunk) in (bool, int, float):
+        if type(chunk) is bool or type(chunk) is int or type(chunk) is float:
             return np.asarray(chunk, np.result_type(self.dtype, chunk))
         return np.asarray(chunk) if isinstance(chunk, np.generic) else chunk
 
@@ -56,8 +57,8 @@ class ChunkSpec:
         return ChunkError(f"The chunk {list(self.block)} of {self.array} {problem}")
 
 
-def _converted(chunk: Any, dtype: np.dtype[Any]) -> Any:
-    """None if more would be lost than a float's last bits. Dask itself declares float32 for some float64 results."""
+def _converted(chunk: npt.NDArray[np.generic], dtype: np.dtype[np.generic]) -> object:
+    """Converts, unless more than a float's last bits would be lost. Dask declares float32 for some float64 results."""
     if np.can_cast(chunk.dtype, dtype, "safe"):
         return chunk.astype(dtype, copy=False)
     with np.errstate(all="ignore"):

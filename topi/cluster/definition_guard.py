@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from genericfunc import InvalidValueError
 from schedules import te
@@ -25,11 +24,11 @@ class DefinitionGuard:
         """`outputs` are what the definition has just given."""
         self._name = operator.name
         self.digest = _digest(outputs) if is_followed(operator.fdefault) else ""
-        """Empty for a definition of ours, which reads nothing outside."""
+        """It is empty for a built-in definition, which reads nothing outside its arguments."""
         self._check = check_for([operator.fdefault], ())
         self._is_here = True
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_check": None, "_is_here": False}
 
     def confirm(self, trace: Callable[[], Sequence[te.Tensor]]) -> None:
@@ -47,12 +46,14 @@ class DefinitionGuard:
 
 
 def _digest(outputs: Sequence[te.Tensor]) -> str:
-    """Of the numbers and the operations, in an order that every process agrees on."""
-    stages = [part for op in operations_behind(each.op for each in outputs) for part in op.parts]
-    nodes = walk(*(value for each in stages if isinstance(each, te.ComputeOp) for value in each.expressions))
+    """Hashes the constants and the operations, in an order that every process agrees on."""
+    stages = [part for op in operations_behind(output.op for output in outputs) for part in op.parts]
+    nodes = walk(
+        *(value for stage in stages if isinstance(stage, te.ComputeOp) for value in stage.expressions)
+    )
     words = [
-        each.op if isinstance(each, Call) else repr(each.value)
-        for each in nodes
-        if isinstance(each, Call | Const)
+        node.op if isinstance(node, Call) else repr(node.value)
+        for node in nodes
+        if isinstance(node, Call | Const)
     ]
-    return hashlib.sha256(ascii((sorted(words), [each.shape for each in outputs])).encode()).hexdigest()
+    return hashlib.sha256(ascii((sorted(words), [output.shape for output in outputs])).encode()).hexdigest()

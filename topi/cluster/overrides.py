@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Collection, Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import attrs
 
@@ -26,16 +26,18 @@ _opened: dict[str, scope.OverrideStack] = {}
 
 
 class _PickledOverride:
-    """A registration. One that cannot travel fails only the calls that come to it."""
+    """A registration on its way to a worker. If it cannot be pickled, only the calls that select it fail."""
 
-    def __init__(self, each: Registration, owner: str) -> None:
-        self._label = f"the override {each.name} of {owner}, from {each.location}"
-        self._bare = attrs.evolve(each, function=print, when=None, run=Run(each.run.module), extra={})
-        self._when = Pickled(each.when, self._label, may_fail_late=True)
-        self._rest = Pickled((each.function, dict(each.extra)), self._label, may_fail_late=True)
-        # A parcel that stays here has a new token each time, for which a worker would prepare every call anew.
-        tokens = (part.token if part.travels else (_PROCESS, id(each)) for part in (self._when, self._rest))
-        self.token = each.key, each.name, each.priority, *tokens
+    def __init__(self, override: Registration, owner: str) -> None:
+        self._label = f"the override {override.name} of {owner}, from {override.location}"
+        self._bare = attrs.evolve(override, function=print, when=None, run=Run(override.run.module), extra={})
+        self._when = Pickled(override.when, self._label, may_fail_late=True)
+        self._rest = Pickled((override.function, dict(override.extra)), self._label, may_fail_late=True)
+        # A value that stays here has a new token each time, for which a worker would prepare every call anew.
+        tokens = (
+            part.token if part.travels else (_PROCESS, id(override)) for part in (self._when, self._rest)
+        )
+        self.token = override.key, override.name, override.priority, *tokens
 
     def opened(self) -> Registration:
         found = self._bare
@@ -45,7 +47,7 @@ class _PickledOverride:
         except Exception as error:
             cause = error
 
-            def missing(*args: Any, **kwargs: Any) -> NoReturn:
+            def missing(*args: object, **kwargs: object) -> NoReturn:
                 raise PluginError(
                     f"{this_worker()} lacks {self._label}, which could not be sent to it. Put that in a plugin, or "
                     f"register it with client.run. {type(cause).__name__}: {cause}"
@@ -56,7 +58,7 @@ class _PickledOverride:
 
 
 class CapturedOverrides:
-    """Equal `token`s mean equal choices. In the process that made it, it gives the very scope."""
+    """The overrides that were in force at a call. Equal `token`s mean equal choices."""
 
     def __init__(self, packages: Collection[str]) -> None:
         """A worker loads `packages` for itself."""
@@ -66,7 +68,7 @@ class CapturedOverrides:
 
         def sent(registrations: Collection[Registration], owner: str) -> list[_PickledOverride]:
             # An override that has made this call gets what it shadows.
-            return [_PickledOverride(each, owner) for each in registrations if each not in around]
+            return [_PickledOverride(override, owner) for override in registrations if override not in around]
 
         self._scoped = [
             (Pickled(function, name, may_fail_late=True), sent(registrations, name))
@@ -77,18 +79,21 @@ class CapturedOverrides:
             name: (sent(added, name), sorted(withdrawn), sent([default] if default else [], name))
             for name, (added, withdrawn, default) in amendments(packages).items()
         }
-        parts: list[Any] = [(owner.token, [each.token for each in own]) for owner, own in self._scoped]
+        parts: list[object] = [
+            (owner.token, [override.token for override in own]) for owner, own in self._scoped
+        ]
         parts += [
-            (name, gone, [each.token for each in (*a, *b)]) for name, (a, gone, b) in self._amended.items()
+            (name, gone, [override.token for override in (*a, *b)])
+            for name, (a, gone, b) in self._amended.items()
         ]
         is_plain = not parts and self._seconds is None
         self.token = "" if is_plain else hashlib.sha256(ascii((parts, self._seconds)).encode()).hexdigest()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_live": None}
 
     def __repr__(self) -> str:
-        return f"Surroundings({self.token!r})"
+        return f"CapturedOverrides({self.token!r})"
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -107,7 +112,7 @@ class CapturedOverrides:
             return found
         amended = {
             name: Amendment(
-                tuple(each.opened() for each in added), frozenset(gone), *(each.opened() for each in new)
+                tuple(sent.opened() for sent in added), frozenset(gone), *(sent.opened() for sent in new)
             )
             for name, (added, gone, new) in self._amended.items()
         }
@@ -117,6 +122,6 @@ class CapturedOverrides:
                 function = owner.open()
             except Exception:  # No task here can call a function that is not here.
                 continue
-            found = scope.OverrideStack(found, (function, tuple(each.opened() for each in own)))
+            found = scope.OverrideStack(found, (function, tuple(sent.opened() for sent in own)))
         keep(_opened, self.token, found, _MOST_KEPT)
         return found

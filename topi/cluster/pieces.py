@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import attrs
 
@@ -14,7 +13,7 @@ from schedules.ir.expr import Axis, Expr, Read, Reduce, rewrite
 from schedules.ir.operations import cast
 from schedules.ir.promotion import convert
 from schedules.ir.simplifier import Simplifier
-from schedules.te.tensor import Operation, operations_behind
+from schedules.te.tensor import Operation, Size, operations_behind
 from topi.cluster.definition_guard import DefinitionGuard
 from topi.cluster.serialization import Pickled
 from topi.core.arguments import Arguments
@@ -37,7 +36,7 @@ class Job:
     """The positional and the keyword arguments, with a bare `Tracer` for each array."""
     types: tuple[Type, ...]
     target: str | None
-    meaning: DefinitionGuard | None = None
+    guard: DefinitionGuard | None = None
 
     @staticmethod
     def of(operator: Operator, arguments: Arguments, types: Sequence[Type], target: str | None) -> Job:
@@ -46,23 +45,18 @@ class Job:
         return Job(Pickled(operator, operator.name), attributes, tuple(types), target)
 
     @property
-    def key(self) -> tuple[Any, ...]:
-        return (
-            self.operator.token,
-            self.attributes.token,
-            self.types,
-            self.target,
-            self.meaning and self.meaning.digest,
-        )
+    def key(self) -> tuple[object, ...]:
+        digest = self.guard and self.guard.digest
+        return self.operator.token, self.attributes.token, self.types, self.target, digest
 
-    def __dask_tokenize__(self) -> tuple[Any, ...]:
+    def __dask_tokenize__(self) -> tuple[object, ...]:
         return self.key
 
     def confirm(self) -> None:
-        if self.meaning is not None:
-            self.meaning.confirm(lambda: self.defined(self.types)[1].tensors)
+        if self.guard is not None:
+            self.guard.confirm(lambda: self.defined(self.types)[1].tensors)
 
-    def __call__(self, arrays: Sequence[Any]) -> Any:
+    def __call__(self, arrays: Sequence[object]) -> object:
         self.confirm()
         args, kwargs = Arguments(*self.attributes.open()).rebuilt(arrays)
         return self.operator.open()(*args, **kwargs)
@@ -71,13 +65,13 @@ class Job:
         """The inputs and the results of the definition, for arrays of these types."""
         operator, arguments = self.operator.open(), Arguments(*self.attributes.open())
         names = names_of(operator.signature, arguments.owners_of_arrays())
-        inputs = [te.placeholder(*each, name) for each, name in zip(types, names, strict=True)]
+        inputs = [te.placeholder(*typed, name) for typed, name in zip(types, names, strict=True)]
         with unseen():
             return inputs, defined(operator, *arguments.rebuilt(inputs))
 
     def operations(self) -> list[Operation]:
-        """In an order that every process agrees on."""
-        return operations_behind(each.op for each in self.defined(self.types)[1].tensors)
+        """Returns the definition's stages, in an order that every process agrees on."""
+        return operations_behind(output.op for output in self.defined(self.types)[1].tensors)
 
 
 @attrs.frozen
@@ -90,7 +84,7 @@ class Piece:
     given: tuple[int, ...] = ()
     """The stages whose outputs come as arrays."""
     stages: tuple[int, ...] = ()
-    """All that have a box, the given ones too."""
+    """Every stage that has a box, including the given ones."""
     numbers: tuple[tuple[int | None, int], ...] = ()
     """The start and the length of each axis of each box, then of each of `parted`: a parameter, plus a constant."""
     parted: tuple[int, ...] = ()
@@ -98,13 +92,13 @@ class Piece:
     is_first: bool = False
     """Whether this part takes the reduction's initial value."""
 
-    def __call__(self, arrays: Sequence[Any], parameters: Sequence[int]) -> Any:
+    def __call__(self, arrays: Sequence[object], parameters: Sequence[int]) -> object:
         self.job.confirm()
         return _piece(list(arrays), self, tuple(parameters))
 
 
 @internal
-def _piece(arrays: Sequence[te.Tensor], piece: Piece, parameters: Sequence[Any]) -> Any:
+def _piece(arrays: Sequence[te.Tensor], piece: Piece, parameters: Sequence[Size]) -> object:
     """The parameters are numbers like any operator's, so one kernel comes to serve every block."""
     operations, supply = piece.job.operations(), iter(arrays)
     numbers = iter([plus if at is None else parameters[at] + plus for at, plus in piece.numbers])
@@ -123,14 +117,15 @@ def _piece(arrays: Sequence[te.Tensor], piece: Piece, parameters: Sequence[Any])
             body = functools.partial(_restricted, op, boxes, local, own, piece.is_first)
             made = te.compute([length for _, length in box], lambda *at, body=body: body(at), op.name, op.tag)
             local.update(zip(op.outputs, made if isinstance(made, tuple) else [made], strict=True))
-    return _packed([local[operations[at].output(position)] for at, position in piece.results])
+    results = tuple(local[operations[at].output(position)] for at, position in piece.results)
+    return results[0] if len(results) == 1 else results
 
 
 def _restricted(
     op: te.ComputeOp,
-    boxes: Mapping[Operation, Sequence[tuple[Any, Any]]],
+    boxes: Mapping[Operation, Sequence[tuple[Size, Size]]],
     local: Mapping[te.Tensor, te.Tensor],
-    part: Mapping[int, tuple[Any, Any]],
+    part: Mapping[int, tuple[Size, Size]],
     is_first: bool,
     at: Sequence[Axis],
 ) -> list[Expr]:
@@ -150,7 +145,7 @@ def _restricted(
         return rewrite(value, relocated, done)
 
     if (reduction := op.reduction) is None:
-        return [moved(each) for each in op.body]
+        return [moved(value) for value in op.body]
     axes = []
     for place, old in enumerate(reduction.axes):
         if place in part:
@@ -160,31 +155,27 @@ def _restricted(
             axes.append(te.reduce_axis((moved(old.start), moved(old.start + old.extent)), old.name))
             done[old] = axes[-1]
     initial = reduction.initial if is_first or not part else reduction.combiner.identities
-    values = [moved(each) for each in (*reduction.sources, *initial)]
+    values = [moved(value) for value in (*reduction.sources, *initial)]
     if part:  # Half types are rounded once, after the last join.
-        values = [cast(each, dtypes.widened(each.dtype)) for each in values]
+        values = [cast(value, dtypes.widened(value.dtype)) for value in values]
     operands = (*values, moved(reduction.where))
     return [Reduce(reduction.combiner, tuple(axes), place, operands) for place in range(len(op.body))]
 
 
-def join(piece: Piece, is_last: bool, *partial: Any) -> Any:
+def join(piece: Piece, is_last: bool, *partial: object) -> object:
     """Joins results of `piece` for neighbouring parts of its reduction."""
     piece.job.confirm()
-    return _joined([each if isinstance(each, tuple) else (each,) for each in partial], piece, is_last)
+    return _joined([result if isinstance(result, tuple) else (result,) for result in partial], piece, is_last)
 
 
 @internal
-def _joined(partial: Sequence[Sequence[te.Tensor]], piece: Piece, is_last: bool) -> Any:
+def _joined(partial: Sequence[Sequence[te.Tensor]], piece: Piece, is_last: bool) -> object:
     op = piece.job.operations()[piece.results[0][0]]
     assert isinstance(op, te.ComputeOp) and op.reduction is not None
     combiner = op.reduction.combiner
 
-    def at_point(*at: Any) -> list[Expr]:
-        values = functools.reduce(combiner.join, ([each(*at) for each in one] for one in partial))
+    def at_point(*at: Axis) -> list[Expr]:
+        values = functools.reduce(combiner.join, ([tensor(*at) for tensor in one] for one in partial))
         return [a.astype(b.dtype) for a, b in zip(values, op.outputs, strict=True)] if is_last else values
 
     return te.compute(partial[0][0].shape, at_point, op.name)
-
-
-def _packed(tensors: Sequence[te.Tensor]) -> Any:
-    return tensors[0] if len(tensors) == 1 else tuple(tensors)

@@ -1,7 +1,7 @@
 """Carries an operator or a module to a worker.
 
-What a parcel holds stays as bytes until a task opens it. So the scheduler needs none of the user's code, and a
-worker that lacks some fails that task with an error of ours, instead of failing to read it.
+The value stays as bytes until a task opens it. So the scheduler needs none of the user's code, and a worker that lacks
+some fails that task with an error of ours, instead of failing to read it.
 """
 
 from __future__ import annotations
@@ -11,9 +11,8 @@ import os
 import pickle
 import socket
 import threading
-from typing import Any, NoReturn
+from typing import Any
 
-import attrs
 import cloudpickle
 
 from genericfunc import GenericFunc, PluginError
@@ -22,45 +21,30 @@ from targets.cache import keep
 _MOST_FUNCTIONS = 256
 _SEALED = object()
 # Unpickling a generic function again would forget what it has chosen and lowered.
-_functions: dict[str, Any] = {}
+_functions: dict[str, object] = {}
 _opening = threading.RLock()
 
 
-@attrs.frozen
-class _Failure:
-    """Is unpickled as an error."""
-
-    message: str
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _fail, (self.message,)
-
-
-def _fail(message: str) -> NoReturn:
-    raise pickle.PicklingError(message)
-
-
 class Pickled:
-    """Equal `token`s mean equal contents. In the process that made it, it gives the very object."""
+    """Equal `token`s mean equal contents. In the process that made it, `open` returns the value itself."""
 
-    def __init__(self, value: Any, name: str, *, may_fail_late: bool = False) -> None:
-        """A value that cannot be pickled raises when it is sent; or, if it `may_fail_late`, when it is opened."""
+    def __init__(self, value: object, name: str, *, may_fail_late: bool = False) -> None:
+        """A value that cannot be pickled raises when it is sent or, with `may_fail_late`, when it is opened."""
         self.name, self._value = name, value
-        self._content: bytes | Exception
-        self.travels = True
+        self._content: bytes | str | Exception
         try:
-            content = cloudpickle.dumps(value)
-            self._content, self.token = content, hashlib.sha256(content).hexdigest()
+            self._content = content = cloudpickle.dumps(value)
+            self.token, self.travels = hashlib.sha256(content).hexdigest(), True
         except Exception as error:  # Dask's threads can still run it.
-            self._content = pickle.dumps(_Failure(str(error))) if may_fail_late else error
+            self._content = str(error) if may_fail_late else error
             self.token, self.travels = os.urandom(32).hex(), False
 
-    def __getstate__(self) -> tuple[str, str, bytes]:
+    def __getstate__(self) -> tuple[str, str, bytes | str]:
         if isinstance(self._content, Exception):
             raise self._content
         return self.name, self.token, self._content
 
-    def __setstate__(self, state: tuple[str, str, bytes]) -> None:
+    def __setstate__(self, state: tuple[str, str, bytes | str]) -> None:
         (self.name, self.token, self._content), self._value = state, _SEALED
 
     def __dask_tokenize__(self) -> str:
@@ -73,8 +57,9 @@ class Pickled:
                     self._value = _functions.get(self.token) or self._load()
         return self._value
 
-    def _load(self) -> Any:
-        assert isinstance(self._content, bytes)
+    def _load(self) -> object:
+        if not isinstance(self._content, bytes):
+            raise pickle.PicklingError(self._content)
         try:
             value = pickle.loads(self._content)
         except ImportError as error:
@@ -84,7 +69,7 @@ class Pickled:
             ) from error
         if isinstance(value, GenericFunc):
             # Loading has changed the one copy of this function, which older tokens no longer describe.
-            for token in [token for token, each in _functions.items() if each is value]:
+            for token in [token for token, kept in _functions.items() if kept is value]:
                 del _functions[token]
             keep(_functions, self.token, value, _MOST_FUNCTIONS)
         return value

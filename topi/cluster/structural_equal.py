@@ -12,7 +12,7 @@ def twin_stages(
     first: Sequence[te.Tensor], second: Sequence[te.Tensor], inputs: Mapping[te.Tensor, te.Tensor]
 ) -> dict[Operation, Operation] | None:
     """If two definitions differ only in their shapes, the second's stage for each of the first's; else None."""
-    ones, others = (operations_behind(each.op for each in outputs) for outputs in (first, second))
+    ones, others = (operations_behind(output.op for output in outputs) for outputs in (first, second))
     if len(ones) != len(others):
         return None
     twins: dict[te.Tensor, te.Tensor] = dict(inputs)
@@ -33,7 +33,7 @@ def twin_stages(
         if any(rewrite(a, relocated, done) is not b for a, b in zip(_terms(one), _terms(other), strict=True)):
             return None
         twins.update(zip(one.outputs, other.outputs, strict=True))
-    if [twins[each] for each in first] != list(second):
+    if [twins[tensor] for tensor in first] != list(second):
         return None
     return dict(zip(ones, others, strict=True))
 
@@ -47,7 +47,7 @@ def _terms(op: te.ComputeOp) -> list[Expr]:
         return list(op.body)
     # Two tracings may each make a combiner of their own, so it is compared by what it does.
     joined = reduction.combiner.join(
-        *([_probe(side, at, each.dtype) for at, each in enumerate(reduction.combiner.left)] for side in "ab")
+        *([_probe(side, at, left.dtype) for at, left in enumerate(reduction.combiner.left)] for side in "ab")
     )
     bounds = [bound for axis in op.reduce_axis for bound in (axis.start, axis.extent)]
     return [*reduction.operands, *bounds, *joined]

@@ -26,18 +26,18 @@ class TaskContext:
 
     target: str | None
     plugins: tuple[tuple[str, str, str], ...]
-    """For each, the name that it serves, its module and its distribution."""
+    """For each plugin, the name that it serves, its module and its distribution."""
     policy: Any
-    """For falling back."""
-    surroundings: CapturedOverrides
+    """The policy for falling back to the CPU."""
+    overrides: CapturedOverrides
 
     @staticmethod
     def of(target: Target | None) -> TaskContext:
         names = plugin_names(target or Target("cpu"))
         serving = sorted(
-            (canonical(each.name), each.module, each.distribution)
-            for each in plugins.entries()
-            if canonical(each.name) in names and _is_loaded(each.module)
+            (canonical(entry.name), entry.module, entry.distribution)
+            for entry in plugins.entries()
+            if canonical(entry.name) in names and _is_loaded(entry.module)
         )
         packages = {*_OWN_PACKAGES, *(module.partition(".")[0] for _, module, _ in serving)}
         return TaskContext(
@@ -47,11 +47,11 @@ class TaskContext:
     def __dask_tokenize__(self) -> str:
         return repr(self)
 
-    def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        """In a context of its own, since Dask's local schedulers pass on that of ``compute``. A trace still sees it."""
+    def run(self, function: Callable[..., object], *args: object) -> object:
+        """Calls it in a fresh context, since Dask's local schedulers pass on that of ``compute``. Traces stay."""
         traces = scope.active_traces()
 
-        def isolated() -> Any:
+        def isolated() -> object:
             scope.set_traces(traces)
             with self.entered():
                 return function(*args)
@@ -71,7 +71,7 @@ class TaskContext:
             ) from error
         self._require(plugin_names(target), None)
         with (
-            self.surroundings.entered(),
+            self.overrides.entered(),
             target if self.target else contextlib.nullcontext(),
             fallback(self.policy) if self.policy else contextlib.nullcontext(),
         ):

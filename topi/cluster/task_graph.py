@@ -9,7 +9,6 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import attrs
 import dask
@@ -33,10 +32,11 @@ from topi.cluster.errors import ChunkError
 from topi.cluster.task_context import TaskContext
 from topi.core.arguments import is_chunked
 
+_Key = tuple[str | int, ...]
 _POOLS_IN_A_WORKER = 10
 
 
-def chunked(owner: str, name: str, array: Any) -> Any:
+def chunked(owner: str, name: str, array: da.Array) -> da.Array:
     """`array` as a Dask array whose sizes are known. Any other array becomes one chunk."""
     if not is_chunked(array):
         view = view_of(array)
@@ -51,62 +51,66 @@ def chunked(owner: str, name: str, array: Any) -> Any:
     return array
 
 
-def cuts_of(array: Any) -> tuple[Cuts, ...]:
+def cuts_of(array: da.Array) -> tuple[Cuts, ...]:
     return tuple(tuple(sorted(set(itertools.accumulate(sizes)) - {0, sum(sizes)})) for sizes in array.chunks)
 
 
 class TaskLayer:
     """The tasks of one step. Their keys begin with `name`, which must tell all that they depend on."""
 
-    def __init__(self, name: str, destination: TaskContext, sources: Sequence[tuple[str, Any]]) -> None:
-        """`sources` are Dask's arrays, each after what a message is to call it."""
-        self.name, self._destination = name, destination
-        self._labels, self._sources = [label for label, _ in sources], [each for _, each in sources]
+    def __init__(self, name: str, context: TaskContext, sources: Sequence[tuple[str, da.Array]]) -> None:
+        """Each of `sources` is a label for messages, and a Dask array."""
+        self.name, self._context = name, context
+        self._labels, self._sources = [label for label, _ in sources], [array for _, array in sources]
         # Under query planning, the keys of an array's chunks need not bear its own name.
-        self._names = [next(flatten(each.__dask_keys__()))[0] for each in self._sources]
-        self._edges = [[[0, *itertools.accumulate(sizes)] for sizes in each.chunks] for each in self._sources]
-        self._tasks: dict[Any, Any] = {}
+        self._names = [next(flatten(array.__dask_keys__()))[0] for array in self._sources]
+        self._edges = [
+            [[0, *itertools.accumulate(sizes)] for sizes in array.chunks] for array in self._sources
+        ]
+        self._tasks: dict[_Key, Task] = {}
 
-    def add(self, key: tuple[Any, ...], function: Callable[..., Any], *args: Any) -> Any:
+    def add(self, key: _Key, function: Callable[..., object], *args: object) -> TaskRef:
         self._tasks[key] = Task(key, function, *args)
         return TaskRef(key)
 
-    def call(self, key: tuple[Any, ...], function: Callable[..., Any], *args: Any) -> Any:
-        """As `add`, for a function that runs under the target."""
-        return self.add(key, _under, self._destination, function, *args)
+    def call(self, key: _Key, function: Callable[..., object], *args: object) -> TaskRef:
+        """Like `add`, but the function runs under the target and the overrides of the call."""
+        return self.add(key, _under, self._context, function, *args)
 
-    def call_on(self, key: tuple[Any, ...], function: Any, boxes: Sequence[Box], *more: Any) -> Any:
+    def call_on(
+        self, key: _Key, function: Callable[..., object], boxes: Sequence[Box], *more: object
+    ) -> TaskRef:
         """Calls ``function(arrays, *more)``, with a box of each source."""
         gathered = [self._gathered(place, box) for place, box in enumerate(boxes)]
         grids = tuple(grid for grid, _ in gathered)
         parts = [part for _, parts in gathered for part in parts]
-        declared = tuple(each for each, _ in parts)
+        declared = tuple(spec for spec, _ in parts)
         return self.call(key, _on_boxes, function, grids, declared, *more, *(part for _, part in parts))
 
-    def arrays(self, spans: Sequence[Sequence[Sequence[Span]]], types: Sequence[Any]) -> list[Any]:
-        """What the tasks ``(name, *block)`` give: an array, or a tuple with a block of each of several."""
+    def arrays(self, spans: Sequence[Sequence[Sequence[Span]]], types: Sequence[str]) -> list[da.Array]:
+        """Returns the Dask arrays that the tasks ``(name, *block)`` make up. For several, a task gives a tuple."""
         graph = HighLevelGraph.from_collections(self.name, self._tasks, dependencies=self._sources)
-        example, results = self._sources[0]._meta if self._sources else np.empty(0), []
+        example, arrays = self._sources[0]._meta if self._sources else np.empty(0), []
+        keys = [key for key in self._tasks if key[0] == self.name]
         for place, (own, dtype) in enumerate(zip(spans, types, strict=True)):
-            chunks = tuple(tuple(stop - start for start, stop in each) for each in own)
+            chunks = tuple(tuple(stop - start for start, stop in along) for along in own)
             name, whole = self.name, graph
             if len(types) > 1:
                 name = f"{self.name}-{place}"
                 tasks = {
                     (name, *block): Task((name, *block), operator.getitem, TaskRef(key), place)
-                    for block, key in zip(np.ndindex(*map(len, own)), self._blocks(), strict=True)
+                    for block, key in zip(np.ndindex(*map(len, own)), keys, strict=True)
                 }
                 whole = HighLevelGraph(
                     {**graph.layers, name: tasks}, {**graph.dependencies, name: {self.name}}
                 )
-            results.append(_array(whole, name, chunks, meta_from_array(example, len(own), dtype)))
-        return results
+            arrays.append(
+                _array(whole, name, chunks, meta_from_array(example, len(own), dtypes.to_numpy(dtype)))
+            )
+        return arrays
 
-    def _blocks(self) -> list[Any]:
-        return [key for key in self._tasks if key[0] == self.name]
-
-    def _gathered(self, place: int, box: Box) -> tuple[tuple[int, ...], list[tuple[ChunkSpec, Any]]]:
-        """How many parts of chunks the box has along each axis; and the parts, each after what it must be."""
+    def _gathered(self, place: int, box: Box) -> tuple[tuple[int, ...], list[tuple[ChunkSpec, TaskRef]]]:
+        """Returns the number of chunks that the box meets along each axis, and each part with its spec."""
         source, parts = self._sources[place], []
         along = [_overlaps(edges, span) for edges, span in zip(self._edges[place], box, strict=True)]
         for overlaps in itertools.product(*along):
@@ -116,14 +120,14 @@ class TaskLayer:
             declared = ChunkSpec(self._labels[place], block, shape, source.dtype.newbyteorder("="))
             if within != tuple((0, size) for size in shape):
                 # A task of its own runs where the chunk is, so that only the halo crosses the network.
-                key = (f"halo-{self.name}", place, *block, *itertools.chain(*within))
+                key: _Key = (f"halo-{self.name}", place, *block, *itertools.chain.from_iterable(within))
                 part = self.add(key, _part, declared, part, within)
                 declared = attrs.evolve(declared, shape=tuple(stop - start for start, stop in within))
             parts.append((declared, part))
         return tuple(map(len, along)), parts
 
 
-def _array(graph: Any, name: str, chunks: tuple[tuple[int, ...], ...], meta: Any) -> Any:
+def _array(graph: HighLevelGraph, name: str, chunks: tuple[tuple[int, ...], ...], meta: object) -> da.Array:
     if da.Array is da.core.Array:
         return da.Array(graph, name, chunks, meta=meta)
     # Query planning has a class of its own, and no public way to make one from tasks.
@@ -147,14 +151,14 @@ def _overlaps(edges: Sequence[int], span: Span) -> list[tuple[int, Span]]:
     return [(at, (low, high)) for at, (low, high) in found if low < high] or [(0, (0, 0))]
 
 
-def _part(declared: ChunkSpec, chunk: Any, box: Box) -> Any:
+def _part(declared: ChunkSpec, chunk: object, box: Box) -> object:
     # A copy, since a view would keep the whole chunk in memory, unknown to Dask.
     return declared.checked(chunk)[tuple(slice(*span) for span in box)].copy()
 
 
-def _under(destination: TaskContext, function: Callable[..., Any], *args: Any) -> Any:
+def _under(context: TaskContext, function: Callable[..., object], *args: object) -> object:
     _limit_the_pool()
-    return destination.run(function, *args)
+    return context.run(function, *args)
 
 
 def _limit_the_pool() -> None:
@@ -166,12 +170,15 @@ def _limit_the_pool() -> None:
 
 
 def _on_boxes(
-    function: Callable[..., Any], grids: Sequence[tuple[int, ...]], declared: Sequence[ChunkSpec], *rest: Any
-) -> Any:
+    function: Callable[..., object],
+    grids: Sequence[tuple[int, ...]],
+    declared: Sequence[ChunkSpec],
+    *rest: object,
+) -> object:
     count = len(rest) - len(declared)
     parts = map(ChunkSpec.checked, declared, rest[count:])
 
-    def nested(grid: tuple[int, ...]) -> Any:
+    def nested(grid: tuple[int, ...]) -> object:
         return [nested(grid[1:]) for _ in range(grid[0])] if grid else next(parts)
 
     arrays = [next(parts) if math.prod(grid) == 1 else concatenate3(nested(grid)) for grid in grids]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
 
@@ -21,41 +20,48 @@ from topi.core.arguments import Arguments
 from topi.core.operator import Operator
 from topi.dispatch.autotune import checked_seconds
 from topi.tuning import Report, Trial
-from topi.tuning.search import Bench, Progress, fastest, with_winner
+from topi.tuning.measure import Config, Measurement, Measurer, SearchSpace, measuring
+from topi.tuning.search import Progress, Search, check_call, measurer_for
 
-_Wanted = tuple[str, Mapping[str, Any]]
-"""An implementation's label, and knobs."""
+if TYPE_CHECKING:
+    from distributed import Client, Future
 
 
-class _Problem(NamedTuple):
+class _TuningJob(NamedTuple):
     serial: str
-    destination: TaskContext
+    context: TaskContext
     operator: Pickled
     arguments: Pickled
     seconds: float
 
 
-class _Opening(NamedTuple):
-    """What a worker says of the problem on its own hardware."""
+class _WorkerGroup(NamedTuple):
+    """The workers that have the same hardware, and their search."""
 
-    record: records.Record
-    """With no winner yet."""
-    target: str
-    first: list[_Wanted]
-    entrants: list[str]
+    search: Search
+    workers: list[str]
+    required: deque[Config]
+    """What is measured even when the time is up."""
+    optional: deque[Config]
+
+    def take(self, *, has_time: bool) -> Config | None:
+        if has_time and not self.required and not self.optional:
+            self.optional.extend(self.search.expand())
+        queue = self.required or (has_time and self.optional)
+        return queue.popleft() if queue else None
 
 
 def tune(
-    client: Any,
+    client: Client,
     op: Operator,
     /,
-    *args: Any,
+    *args: object,
     target: TargetLike | None = None,
     seconds: float = 10.0,
     progress: Progress | None = None,
-    **attributes: Any,
+    **attributes: object,
 ) -> dict[str, Report]:
-    """As `topi.tune`, on the workers of a `distributed.Client`. It gives a report for each kind of hardware.
+    """Does as `topi.tune` on the workers of a `distributed.Client`, and returns a report for each kind of hardware.
 
     Each record is kept here, and on the workers whose hardware it is for.
     """
@@ -63,145 +69,77 @@ def tune(
 
     if not isinstance(client, distributed.Client):
         raise ArgumentError(f"tune takes a distributed.Client first, not {client!r}.")
-    if not isinstance(op, Operator):
-        raise ArgumentError(f"tune takes an operator, made by topi.operator, not {op!r}.")
-    if Arguments(args, attributes).has_tensors:
-        raise ArgumentError(
-            "tune takes arrays in memory. For one of Dask's, pass a chunk: x.blocks[0].compute()."
-        )
-    destination = TaskContext.of(Target.current() if target is None else Target(target))
-    parcels = Pickled(op, op.name), Pickled((args, attributes), f"the arguments of {op.name}")
-    problem = _Problem(os.urandom(16).hex(), destination, *parcels, checked_seconds(seconds))
+    check_call(op, Arguments(args, attributes))
+    context = TaskContext.of(Target.current() if target is None else Target(target))
+    call = Pickled(op, op.name), Pickled((args, attributes), f"the arguments of {op.name}")
+    job, groups = (
+        _TuningJob(os.urandom(16).hex(), context, *call, checked_seconds(seconds)),
+        dict[str, _WorkerGroup](),
+    )
     try:
-        searches = _searched(client, problem, progress)
+        for worker, space in sorted(client.run(_space, job).items()):
+            group = _WorkerGroup(Search(space, progress), [], deque(space.first), deque())
+            groups.setdefault(space.record.hardware, group).workers.append(worker)
+        if not groups:
+            raise UnavailableError("The cluster has no workers. Wait for some with client.wait_for_workers.")
+        _run_searches(client, job, groups)
     finally:
-        client.run(_forget, problem.serial, on_error="ignore")
-    return {hardware: each.report(client, op.name) for hardware, each in searches.items()}
+        client.run(_forget, job.serial, on_error="ignore")
+    for group in groups.values():
+        if (kept := group.search.kept) and (living := list(client.nthreads().keys() & group.workers)):
+            client.run(records.keep, attrs.evolve(kept, origin=""), workers=living, on_error="ignore")
+    return {hardware: group.search.report() for hardware, group in groups.items()}
 
 
-def _searched(client: Any, problem: _Problem, progress: Progress | None) -> dict[str, _Search]:
+def _run_searches(client: Client, job: _TuningJob, groups: dict[str, _WorkerGroup]) -> None:
     import distributed
 
-    searches: dict[str, _Search] = {}
-    for worker, opening in sorted(client.run(_open, problem).items()):
-        searches.setdefault(opening.record.hardware, _Search(opening)).workers.append(worker)
-    if not searches:
-        raise UnavailableError("The cluster has no workers. Wait for some with client.wait_for_workers.")
-    end, finished = time.monotonic() + problem.seconds, distributed.as_completed(loop=client.loop)
-    running: dict[Any, tuple[_Search, str, _Wanted]] = {}
-    shared = client.submit(_Problem, *problem, key=f"problem-{problem.serial}")
+    end, finished = time.monotonic() + job.seconds, distributed.as_completed(loop=client.loop)
+    running: dict[Future, tuple[str, str, Config]] = {}
+    shared = client.submit(_TuningJob, *job, key=f"problem-{job.serial}")
     while True:
         busy = {worker for _, worker, _ in running.values()}
-        for search in searches.values():
-            for worker in search.workers:
-                if worker not in busy and (wanted := search.take(may_explore=time.monotonic() < end)):
-                    # Held strictly to a worker that dies, a trial would wait for ever.
+        for hardware, group in groups.items():
+            for worker in group.workers:
+                if worker not in busy and (config := group.take(has_time=time.monotonic() < end)):
+                    # If it were held strictly to a worker that dies, a trial would wait for ever.
                     options = {"workers": [worker], "allow_other_workers": True, "pure": False}
-                    finished.add(future := client.submit(_trial, shared, *wanted, **options))
-                    running[future] = search, worker, wanted
+                    finished.add(future := client.submit(_measure, shared, *config, **options))
+                    running[future] = hardware, worker, config
         if not running:
-            return searches
-        future = next(finished)
-        search, worker, wanted = running.pop(future)
+            return
+        hardware, worker, config = running.pop(future := next(finished))
         try:
-            hardware, trial, choices = future.result()
+            measured_on, result = future.result()
         except distributed.KilledWorker:
-            hardware, choices = search.opening.record.hardware, {}
-            trial = Trial(implementation=wanted[0], knobs=wanted[1], problem="it ended its workers")
-        if hardware != search.opening.record.hardware:  # Its time says nothing of this hardware.
+            trial = Trial(implementation=config[0], knobs=dict(config.knobs), problem="it ended its workers")
+            measured_on, result = hardware, Measurement(config, trial)
+        if measured_on == hardware:
+            groups[hardware].search.add(result)
+        else:  # Its time says nothing of this hardware.
             if worker not in client.nthreads():
-                search.workers.remove(worker)
-            search.waiting.appendleft(wanted)
-        elif search.add(trial, choices) and progress is not None:
-            progress(trial)
+                groups[hardware].workers.remove(worker)
+            groups[hardware].required.appendleft(config)
 
 
-class _Search:
-    """As `topi.tune` goes: each implementation, then all that is one knob away from the fastest so far."""
-
-    def __init__(self, opening: _Opening) -> None:
-        self.opening, self.waiting = opening, deque(opening.first)
-        self.workers: list[str] = []
-        self._trials: list[Trial] = []
-        self._unexpanded: list[tuple[Trial, Mapping[str, tuple[Any, ...]]]] = []
-        self._neighbours: deque[_Wanted] = deque()
-        self._asked = {_mark(*each) for each in opening.first}
-        self._best: Trial | None = None
-        self._kept: records.Record | None = None
-
-    def take(self, *, may_explore: bool) -> _Wanted | None:
-        if self.waiting:
-            return self.waiting.popleft()
-        while may_explore and (self._neighbours or self._unexpanded):
-            if not self._neighbours:
-                self._unexpanded.sort(key=lambda each: each[0].seconds or math.inf)
-                start, choices = self._unexpanded.pop(0)
-                changes = [(rank, name, each) for name in choices for rank, each in enumerate(choices[name])]
-                for _, name, value in sorted(changes, key=lambda change: change[0]):
-                    self._neighbours.append((start.implementation, {**start.knobs, name: value}))
-            elif (mark := _mark(*(wanted := self._neighbours.popleft()))) not in self._asked:
-                self._asked.add(mark)
-                return wanted
-        return None
-
-    def add(self, trial: Trial, choices: Mapping[str, tuple[Any, ...]]) -> bool:
-        """False if its knobs came to those of an earlier trial."""
-        mark = _mark(trial.implementation, trial.knobs)
-        if any(mark == _mark(each.implementation, each.knobs) for each in self._trials):
-            return False
-        self._asked.add(mark)
-        self._trials.append(trial)
-        # The untuned one comes first, whichever ended first, since a rival must beat it by more than noise.
-        self._trials.sort(key=lambda each: each.implementation != self.opening.first[0][0])
-        if trial.implementation in self.opening.entrants:
-            self._unexpanded.append((trial, choices))
-        best = fastest(each for each in self._trials if each.implementation in self.opening.entrants)
-        has_all = {each.implementation for each in self._trials} >= set(self.opening.record.measured)
-        # At once, so that an interruption loses nothing.
-        if has_all and best is not None and best is not self._best:
-            self._best, self._kept = best, records.keep(with_winner(self.opening.record, best))
-        return True
-
-    def report(self, client: Any, name: str) -> Report:
-        living = list(client.nthreads().keys() & self.workers)
-        if self._kept is not None and living:
-            client.run(records.keep, attrs.evolve(self._kept, origin=""), workers=living, on_error="ignore")
-        return Report(
-            operator=name,
-            target=Target(self.opening.target),
-            trials=tuple(self._trials),
-            best=self._best,
-            kept_in=self._kept.origin if self._kept else None,
-        )
-
-
-def _mark(label: str, knobs: Mapping[str, Any]) -> object:
-    return label, frozenset(knobs.items())
-
-
-# On a worker: the arrays and the expected results are made once, and trials take turns.
-_benches: dict[str, Bench] = {}
+# On a worker, the arrays and the expected results are made once, and trials take turns.
+_measurers: dict[str, Measurer] = {}
 _turn = threading.Lock()
 
 
-def _bench(problem: _Problem) -> Bench:
-    if problem.serial not in _benches:
-        arguments = Arguments(*problem.arguments.open())
-        _benches[problem.serial] = Bench(problem.operator.open(), arguments, problem.seconds)
-    return _benches[problem.serial]
+def _space(job: _TuningJob) -> SearchSpace:
+    with job.context.entered(), measuring():
+        if job.serial not in _measurers:
+            arguments = Arguments(*job.arguments.open())
+            _measurers[job.serial] = measurer_for(job.operator.open(), arguments, job.seconds)
+        return _measurers[job.serial].space
 
 
-def _open(problem: _Problem) -> _Opening:
-    with problem.destination.entered():
-        bench = _bench(problem)
-        return _Opening(bench.blank_record(), str(bench.target), bench.openers(), bench.entrants)
-
-
-def _trial(problem: _Problem, label: str, knobs: Mapping[str, Any]) -> tuple[Any, ...]:
-    with _turn, problem.destination.entered():
-        bench = _bench(problem)
-        return bench.blank_record().hardware, *bench.trial(label, knobs)
+def _measure(job: _TuningJob, label: str, knobs: frozenset[tuple[str, Hashable]]) -> tuple[str, Measurement]:
+    with _turn, job.context.entered(), measuring():
+        hardware, measurer = _space(job).record.hardware, _measurers[job.serial]
+        return hardware, attrs.evolve(measurer.measure(measurer.lower(Config(label, knobs))), work=None)
 
 
 def _forget(serial: str) -> None:
-    _benches.pop(serial, None)
+    _measurers.pop(serial, None)

@@ -31,11 +31,11 @@ class DefinitionFacts:
     def __init__(self, operator: Operator, arguments: Arguments, arrays: Sequence[Array]) -> None:
         self.names = input_names(operator, arguments)
         pairs = zip(arrays, self.names, strict=True)
-        self.inputs = [te.placeholder(each.shape, each.dtype, name) for each, name in pairs]
+        self.inputs = [te.placeholder(array.shape, array.dtype, name) for array, name in pairs]
         self.args, self.kwargs = arguments.rebuilt(self.inputs)
         with Target(_NO_KEYS):
             self.results = defined(operator, self.args, self.kwargs)
-        self.operations = operations_behind(each.op for each in self.results.tensors)
+        self.operations = operations_behind(output.op for output in self.results.tensors)
         self._computations = list(rounding.computations(self.operations))
         nodes = list(walk(*(value for op in self._computations for value in op.body)))
         self.accumulates = any(map(rounding.accumulates, nodes)) or any(
@@ -48,7 +48,7 @@ class DefinitionFacts:
 
     @property
     def points(self) -> int:
-        """Of its largest stage."""
+        """The number of points in its largest stage."""
         most = 0
         for op in self._computations:
             points = 1
@@ -68,12 +68,12 @@ class DefinitionFacts:
             for node in walk(pending.pop()):
                 if isinstance(node, Read) and node.tensor not in found and dtypes.is_integer(node.dtype):
                     found.add(node.tensor)
-                    pending += [each for op in rounding.computations([node.tensor.op]) for each in op.body]
-        return frozenset(place for place, each in enumerate(self.inputs) if each in found)
+                    pending += [value for op in rounding.computations([node.tensor.op]) for value in op.body]
+        return frozenset(place for place, tensor in enumerate(self.inputs) if tensor in found)
 
 
 class Oracle:
-    """Raises what the definition raises, if it refuses these arrays."""
+    """The definition's results for some arrays. The constructor raises if the definition refuses them."""
 
     def __init__(self, definition: DefinitionFacts, arrays: Sequence[Array]) -> None:
         self.definition = definition
@@ -92,7 +92,7 @@ class Oracle:
         return error > allowed, allowed
 
     def _tolerances(self, place: int) -> Iterator[Array]:
-        """Each is wider than the one before, and costs more to know."""
+        """Yields tolerances, each of which is wider than the one before and costs more to compute."""
         definition, expected = self.definition, self.expected[place]
         allowed = least = self._last_places(expected)
         yield allowed
@@ -145,7 +145,7 @@ class Oracle:
 
 
 def distance(found: Array, expected: Array) -> Array:
-    """Element by element: 0 for equal values and for two NaNs, and infinite where only one is finite."""
+    """Returns the error of each element: 0 for equal values and for two NaNs, and infinity if only one is finite."""
     with np.errstate(all="ignore"):
         a, b = found.astype(np.float64), expected.astype(np.float64)
         if not dtypes.is_float(expected.dtype.name):

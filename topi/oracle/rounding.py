@@ -19,6 +19,7 @@ from schedules.ir.expr import Axis, Call, Const, Expr, Read, Reduce, walk
 from schedules.ir.operations import OPERATIONS, call, cast, select
 from schedules.te.recurrence import OrderedOp
 from schedules.te.tensor import Operation
+from targets.reference.formula import Array
 
 _Op = TypeVar("_Op", bound=Operation)
 Rewriter = Callable[[Operation], Operation]
@@ -52,11 +53,11 @@ def computations(operations: Sequence[Operation]) -> Iterator[te.ComputeOp]:
 
 
 def disturbed(operations: Sequence[Operation], random: np.random.Generator, *, inputs: bool) -> Rewriter:
-    """Each rounding errs by what `NOISE` holds. With `inputs`, so do the elements that a sum may cancel."""
+    """Makes each rounding err by what `NOISE` holds. With `inputs`, so do the elements that a sum may cancel."""
     salts = itertools.count(0, 577)
 
     def shaken(node: Expr, amplitude: float) -> Expr:
-        axes = sorted((each for each in node.variables if isinstance(each, Axis)), key=lambda a: a.serial)
+        axes = sorted((var for var in node.variables if isinstance(var, Axis)), key=lambda a: a.serial)
         place = sum((axis * (61**order % 4099) for order, axis in enumerate(axes)), next(salts))
         error = NOISE[place % 4099] * amplitude
         # Toward zero, so that the noise itself never overflows.
@@ -66,8 +67,8 @@ def disturbed(operations: Sequence[Operation], random: np.random.Generator, *, i
         if isinstance(node, Reduce) and accumulates(node):
             growth = max(math.sqrt(_terms(node)) / 4, 1) if node.combiner.is_sum else 1
             sources = [
-                shaken(each, growth * _working_error(each)) if dtypes.is_float(each.dtype) else each
-                for each in node.sources
+                shaken(term, growth * _working_error(term)) if dtypes.is_float(term.dtype) else term
+                for term in node.sources
             ]
             return node.with_operands((*sources, *node.initial, node.where))
         if rounds(node):
@@ -90,7 +91,7 @@ def disturbed(operations: Sequence[Operation], random: np.random.Generator, *, i
 
 
 def unbounded(operations: Sequence[Operation], outputs: Sequence[te.Tensor]) -> Rewriter:
-    """What has no one right answer is given another: an overflow on the way, and an integer that cannot be."""
+    """Changes what has no single right answer: an intermediate overflow, and a float that fits no integer."""
 
     def rule(node: Expr, original: Expr, is_result: bool) -> Expr:
         if rounds(node) and not is_result:
@@ -116,21 +117,21 @@ def _table(operations: Sequence[Operation], rewritten: Rewriter) -> Rewriter:
 
 def _rewritten(op: Operation, rule: Callable[[Expr, Expr, bool], Expr], is_last: bool) -> Operation:
     if isinstance(op, OrderedOp):
-        return _with(op, writes=[_rewritten(each, rule, False) for each in op.writes])
+        return _with(op, writes=[_rewritten(write, rule, False) for write in op.writes])
     if not isinstance(op, te.ComputeOp):
         return op
     done: dict[Expr, Expr] = {}
     for node in walk(*op.body, skip=_is_position):
-        operands = tuple(done.get(each, each) for each in node.operands)
-        is_result = is_last and any(node is each for each in op.body)
+        operands = tuple(done.get(operand, operand) for operand in node.operands)
+        is_result = is_last and any(node is value for value in op.body)
         made = Call(node.op, node.dtype, operands) if isinstance(node, Call) else node
         if isinstance(node, Read | Reduce):
             made = node.with_operands(operands)
         done[node] = rule(made, node, is_result)
-    return _with(op, body=tuple(done.get(each, each) for each in op.body))
+    return _with(op, body=tuple(done.get(value, value) for value in op.body))
 
 
-def _with(op: _Op, **changes: Any) -> _Op:
+def _with(op: _Op, **changes: object) -> _Op:
     """Unlike `attrs.evolve`, this keeps the outputs, which other operations refer to."""
     made = copy.copy(op)
     for name, value in changes.items():
@@ -159,14 +160,16 @@ def _working_error(node: Expr) -> float:
 
 def _terms(node: Reduce) -> int:
     extents = (axis.extent for axis in node.axes)
-    return math.prod(max(each.value, 0) if isinstance(each, Const) else _TYPICAL_EXTENT for each in extents)
+    return math.prod(
+        max(extent.value, 0) if isinstance(extent, Const) else _TYPICAL_EXTENT for extent in extents
+    )
 
 
-def _run_shaken(op: te.ExternOp, ins: list[Any], outs: list[Any], random: np.random.Generator) -> None:
+def _run_shaken(op: te.ExternOp, ins: list[Array], outs: list[Array], random: np.random.Generator) -> None:
     """A library's steps cannot be seen, so its error goes by its largest result, unless it only moves elements."""
     op.function(ins, outs)
-    given = np.concatenate([[], *(np.ravel(each).astype(np.float64) for each in ins)])
-    for out in (each for each in outs if dtypes.is_float(each.dtype.name)):
+    given = np.concatenate([[], *(np.ravel(array).astype(np.float64) for array in ins)])
+    for out in (array for array in outs if dtypes.is_float(array.dtype.name)):
         values = out.astype(np.float64)
         finite = values[np.isfinite(values)]
         if not np.isin(finite, given).all():

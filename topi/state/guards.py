@@ -30,13 +30,13 @@ _NAMESPACES = ("__dict__", "__globals__")
 
 @attrs.frozen(eq=False)
 class Guard:
-    read: Callable[[Sequence[Any]], Reading | None]
-    """From the objects among a call's arguments. None if something has changed."""
+    read: Callable[[Sequence[object]], Reading | None]
+    """Takes the objects among a call's arguments, and returns None if something has changed."""
     variables: tuple[Var, ...] = ()
-    """One for each of the numbers."""
-    roots: tuple[Any, ...] = ()
+    """The variable that stands for each number of a `Reading`."""
+    roots: tuple[object, ...] = ()
     """The functions that it starts from."""
-    mortals: tuple[weakref.ref[Any], ...] = ()
+    mortals: tuple[weakref.ref[object], ...] = ()
     only_identifies: bool = False
     """Whether it tests no more than which objects the arguments are."""
     has_copies: bool = False
@@ -45,7 +45,7 @@ class Guard:
     @property
     def is_dead(self) -> bool:
         """Whether it can never hold again."""
-        return any(each() is None for each in self.mortals)
+        return any(mortal() is None for mortal in self.mortals)
 
 
 NEVER = Guard(lambda objects: None)
@@ -56,29 +56,29 @@ class _GuardWriter:
         self, watched: Mapping[Tracked, TrackedArray], numbers: Collection[Tracked], *, pins_arrays: bool
     ) -> None:
         self._watched, self._numbers, self._pins_arrays = watched, numbers, pins_arrays
-        self.mortals: list[weakref.ref[Any]] = []
+        self.mortals: list[weakref.ref[object]] = []
         self.constants: dict[str, Any] = {
             "MISSING": sources.MISSING, "contents": sources.contents, "lookup": sources.lookup, "is_": operator.is_,
             "has_elements": proxy.has_elements, "layout_of": proxy.layout_of,
             "is_read_only": proxy.is_read_only, "is_same": is_same,
         }  # fmt: skip
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: object) -> str:
         self.constants[name := f"k{len(self.constants)}"] = value
         return name
 
-    def fetch(self, place: Source, names: Mapping[Tracked, str]) -> str:
-        holder = place.holder and names[place.holder]
+    def fetch(self, source: Source, names: Mapping[Tracked, str]) -> str:
+        holder = source.holder and names[source.holder]
         if (
-            place.holder is not None
-            and place.step is Accessor.KEY
-            and place.holder.kind is GuardKind.NAMESPACE
+            source.holder is not None
+            and source.step is Accessor.KEY
+            and source.holder.kind is GuardKind.NAMESPACE
         ):
-            return f"{holder}[{self.constant(place.key)}]"
-        return str(place.step.value).format(holder, self.constant(place.key))
+            return f"{holder}[{self.constant(source.key)}]"
+        return str(source.step.value).format(holder, self.constant(source.key))
 
     def tests(self, found: Tracked) -> list[str]:
-        """With ``{0}`` for the object."""
+        """Returns conditions as Python source, with ``{0}`` for the object."""
         value, k = found.value, self.constant
         if found.is_only_appended_to:
             return []
@@ -98,9 +98,8 @@ class _GuardWriter:
                 return [typed, *self._of_items(found)]
             case GuardKind.CELL:
                 return []
-        tests = (
-            [] if found.kind is GuardKind.NAMESPACE or _is_fixed(found.places[0]) else [self._identity(value)]
-        )
+        is_known = found.kind is GuardKind.NAMESPACE or _is_fixed(found.sources[0])
+        tests = [] if is_known else [self._identity(value)]
         if found.kind in (GuardKind.NAMESPACE, GuardKind.CLASS) and (
             absent := found.uses - found.held.keys()
         ):
@@ -108,7 +107,7 @@ class _GuardWriter:
             tests.append(f"{keys}.isdisjoint({k(frozenset(absent))})")
         return tests
 
-    def _identity(self, value: Any) -> str:
+    def _identity(self, value: object) -> str:
         try:
             self.mortals.append(weakref.ref(value))
         except TypeError:
@@ -150,57 +149,54 @@ def guard_of(
     ignored: Collection[Tracked] = (),
     pins_arrays: bool = False,
 ) -> Guard | None:
-    """None if there is nothing to test. With `pins_arrays`, an array may not be replaced by one like it."""
+    """Returns None if there is nothing to test. With `pins_arrays`, an array may not be replaced by a similar one."""
     writer = _GuardWriter(watched, numbers, pins_arrays=pins_arrays)
-    tests = {each: [] if each in ignored else writer.tests(each) for each in found}
+    tests = {node: [] if node in ignored else writer.tests(node) for node in found}
     aliases = [
-        (each, place)
-        for each in found
-        for place in each.places[1:]
-        if not _is_fixed(place) and not each.is_only_appended_to
+        (node, source)
+        for node in found
+        for source in node.sources[1:]
+        if not _is_fixed(source) and not node.is_only_appended_to
     ]
-    needed = {each for each in found if tests[each]}
-    needed.update(part for each, place in aliases for part in (each, place.holder) if part is not None)
-    for each in reversed(found):
-        if each in needed and (holder := each.places[0].holder) is not None:
+    needed = {node for node in found if tests[node]}
+    needed.update(part for node, source in aliases for part in (node, source.holder) if part is not None)
+    for node in reversed(found):
+        if node in needed and (holder := node.sources[0].holder) is not None:
             needed.add(holder)
     if not needed:
         return None
-    for each in needed:  # A notebook that reloads a module gives its functions new code.
-        if (Accessor.PART, "__globals__") in each.parts:
-            tests[each].append(f"{{0}}.__code__ is {writer.constant(each.value.__code__)}")
-    names = {each: f"v{at}" for at, each in enumerate(found) if each in needed}
+    for node in needed:  # A notebook that reloads a module gives its functions new code.
+        if (Accessor.PART, "__globals__") in node.parts:
+            tests[node].append(f"{{0}}.__code__ is {writer.constant(node.value.__code__)}")
+    names = {node: f"v{at}" for at, node in enumerate(found) if node in needed}
     lines = []
-    for each, name in names.items():
-        lines.append(f"{name} = {writer.fetch(each.places[0], names)}")
-        lines += [f"if not ({test.format(name)}): return None" for test in tests[each]]
-    lines += [f"if {writer.fetch(place, names)} is not {names[each]}: return None" for each, place in aliases]
-    taken = [_following(names[each], [*map(writer.constant, recipe)]) for each, recipe in inputs]
-    lines.append(
-        f"return ({''.join(names[each] + ',' for each in numbers)}), ({''.join(x + ',' for x in taken)})"
-    )
+    for node, name in names.items():
+        lines.append(f"{name} = {writer.fetch(node.sources[0], names)}")
+        lines += [f"if not ({test.format(name)}): return None" for test in tests[node]]
+    lines += [
+        f"if {writer.fetch(source, names)} is not {names[node]}: return None" for node, source in aliases
+    ]
+    taken = ""
+    for array, chain in inputs:
+        calls = "".join(f"{writer.constant(view)}(" for view in reversed(chain))
+        taken += f"{calls}{names[array]}{')' * len(chain)},"
+    lines.append(f"return ({''.join(names[number] + ',' for number in numbers)}), ({taken})")
     body = "".join(f"\n  {line}" for line in lines)
-    source = f"def read(objects):\n try:{body}\n except (LookupError, AttributeError): return None"
-    exec(compile(source, "<guard>", "exec"), writer.constants)
+    code = f"def read(objects):\n try:{body}\n except (LookupError, AttributeError): return None"
+    exec(compile(code, "<guard>", "exec"), writer.constants)
     return Guard(
         writer.constants.pop("read"),
         tuple(numbers.values()),
-        tuple(each.value for each in found if any(place.step is Accessor.ROOT for place in each.places)),
+        tuple(node.value for node in found if any(source.step is Accessor.ROOT for source in node.sources)),
         tuple(writer.mortals),
-        all(each.places[0].step is Accessor.ARGUMENT and each.kind is GuardKind.OBJECT for each in needed),
-        any(each.kept is not None for each in watched.values()),
+        all(node.sources[0].step is Accessor.ARGUMENT and node.kind is GuardKind.OBJECT for node in needed),
+        any(array.kept is not None for array in watched.values()),
     )
 
 
-def _is_fixed(place: Source) -> bool:
+def _is_fixed(source: Source) -> bool:
     """Whether it cannot change while its holder is the same."""
-    return place.step in _FIXED or (place.step is Accessor.PART and place.key in _NAMESPACES)
-
-
-def _following(name: str, steps: Sequence[str]) -> str:
-    for step in steps:
-        name = f"{step}({name})"
-    return name
+    return source.step in _FIXED or (source.step is Accessor.PART and source.key in _NAMESPACES)
 
 
 def is_same(now: Any, kept: Any) -> bool:

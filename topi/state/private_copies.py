@@ -24,51 +24,51 @@ _GLOBALS, _DICT, _WRAPPED = ((Accessor.PART, name) for name in ("__globals__", "
 
 
 def shared_among(found: Sequence[Tracked], is_private: Callable[[Source], bool]) -> set[Tracked]:
-    """What code can get the original of. `is_private` tells the roots for which it gets the copy."""
-    held = [key for each in found if each.kind in (GuardKind.MAPPING, GuardKind.SET) for key in each.held]
+    """Returns the objects whose originals the code can reach. `is_private` tells the roots that are copied."""
+    held = [key for node in found if node.kind in (GuardKind.MAPPING, GuardKind.SET) for key in node.held]
     keys = {id(key() if type(key) is weakref.ref else key) for key in held}
     seeds = [
-        each
-        for each in found
-        if any(place.holder is None and not is_private(place) for place in each.places)
-        or (each.parts and (id(each.value) in keys or not _can_copy(each)))
+        node
+        for node in found
+        if any(source.holder is None and not is_private(source) for source in node.sources)
+        or (node.parts and (id(node.value) in keys or not _can_copy(node)))
     ]
     return _closure(seeds, _reached_by)
 
 
 def make_copies(found: Sequence[Tracked], wanted: Iterable[Tracked], shared: Collection[Tracked]) -> None:
-    """Of each that is `wanted`, and of all that leads to one. None of those is `shared`."""
+    """Copies each object that is `wanted`, and all that leads to one. None of those may be `shared`."""
     holders = collections.defaultdict[Tracked, list[Tracked]](list)
-    for each in found:
-        for part in _reached_by(each):
-            holders[part].append(each)
+    for node in found:
+        for part in _reached_by(node):
+            holders[part].append(node)
     needed = _closure(wanted, holders.__getitem__)
-    needed |= {each.parts[_GLOBALS] for each in needed if _GLOBALS in each.parts}
-    needed = {each for each in needed if each not in shared and _can_copy(each)}
+    needed |= {node.parts[_GLOBALS] for node in needed if _GLOBALS in node.parts}
+    needed = {node for node in needed if node not in shared and _can_copy(node)}
 
-    def own(each: Tracked) -> Any:
-        if each in needed and each.stand_in is MISSING and not isinstance(each.value, tuple):
-            each.stand_in = _copy_of(each, own)
-        return each.current
+    def own(node: Tracked) -> Any:
+        if node in needed and node.stand_in is MISSING and not isinstance(node.value, tuple):
+            node.stand_in = _copy_of(node, own)
+        return node.current
 
-    for each in found:  # An instance comes before its namespace.
-        own(each)
-    for each in (each for each in found if each in needed and each.stand_in is not MISSING):
-        each.replace(each.stand_in)
+    for node in found:  # An instance comes before its namespace.
+        own(node)
+    for node in (node for node in found if node in needed and node.stand_in is not MISSING):
+        node.replace(node.stand_in)
 
 
 def _closure(seeds: Iterable[Tracked], step: Callable[[Tracked], Iterable[Tracked]]) -> set[Tracked]:
     pending, seen = list(seeds), set[Tracked]()
     while pending:
-        if (each := pending.pop()) not in seen:
-            seen.add(each)
-            pending += step(each)
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += step(node)
     return seen
 
 
 def _reached_by(found: Tracked) -> list[Tracked]:
     """A function reaches only those of its module's globals that it names."""
-    parts = [part for place, part in found.parts.items() if place != _GLOBALS]
+    parts = [part for source, part in found.parts.items() if source != _GLOBALS]
     if (namespace := found.parts.get(_GLOBALS)) is not None:
         names = names_in(found.value.__code__)
         parts += [
@@ -98,7 +98,7 @@ def _can_copy(found: Tracked) -> bool:
 
 
 def _is_jitted(found: Tracked) -> bool:
-    """In a trace it only calls its function, whose copy can therefore stand for it."""
+    """In a trace, a jitted function only calls its own function, whose copy can therefore stand for it."""
     return type(found.value).__module__ == "topi.graph.compiler.jit" and _WRAPPED in found.parts
 
 
@@ -107,7 +107,7 @@ class _ModuleCopy:
 
 
 def _copy_of(found: Tracked, own: Callable[[Tracked], Any]) -> Any:
-    """With the contents that the walk saw, which are those that are guarded."""
+    """Copies an object with the contents that the walk saw, since those are what the guard tests."""
     value = found.value
     kind: Any = type(value)
 
@@ -134,7 +134,7 @@ def _copy_of(found: Tracked, own: Callable[[Tracked], Any]) -> Any:
         )
         return made
     if kind is types.CellType:
-        held = next((each.value for each in found.parts.values()), contents(value))
+        held = next((inner.value for inner in found.parts.values()), contents(value))
         return kind() if held is MISSING else kind(held)
     if kind is types.FunctionType:
         cells = tuple(part(Accessor.CELL, at, cell) for at, cell in enumerate(value.__closure__ or ()))

@@ -17,6 +17,7 @@ from targets.runtime.arrays import view_of
 from targets.runtime.device import View
 from topi.core.aliasing import WriteError
 from topi.core.code import is_mutator
+from topi.core.pytree import tree_map
 from topi.core.tracer import Interceptor, Tracer
 
 if TYPE_CHECKING:
@@ -32,20 +33,20 @@ _WRITING = frozenset({"copyto", "fill_diagonal", "place", "put", "put_along_axis
 _VIEWING = frozenset({"astype", "detach", "ravel", "reshape", "squeeze", "swapaxes", "transpose"})
 
 
-def usable_view(value: Any) -> View | None:
-    """None unless an operator would take it."""
+def usable_view(value: object) -> View | None:
+    """Returns its view, or None if no operator would take it."""
     try:
         return view_of(value)
     except Error:
         return None
 
 
-def layout_of(array: Any) -> object:
+def layout_of(array: object) -> object:
     view = usable_view(array)
     return view and (type(array), view.device, view.shape, view.dtype, view.strides)
 
 
-def is_read_only(array: Any) -> bool:
+def is_read_only(array: object) -> bool:
     """Whether its memory can be written neither through it, nor through what it is a view of."""
     while isinstance(array, np.ndarray):
         if array.flags.writeable:
@@ -57,25 +58,21 @@ def is_read_only(array: Any) -> bool:
     return isinstance(array, bytes) or type(array).__module__.startswith(("jax.", "jaxlib."))
 
 
-def elements_of(array: Any) -> npt.NDArray[Any]:
-    """On the host, its own memory."""
+def elements_of(array: Any) -> npt.NDArray[np.generic]:
+    """Returns its elements. For an array on the host, that is its own memory."""
     if isinstance(array, np.ndarray):
         return array
     view = usable_view(array.detach() if hasattr(type(array), "detach") else array)
     return np.asarray(array) if view is None else transfers.to_numpy(view)
 
 
-def has_elements(array: Any, kept: npt.NDArray[Any]) -> bool:
-    """Bit for bit."""
+def has_elements(array: object, kept: npt.NDArray[np.generic]) -> bool:
+    """Whether `array` equals `kept`, bit for bit."""
     now = elements_of(array)
     if now.shape != kept.shape or now.dtype != kept.dtype:
         return False
-    if (
-        now.size < 4096
-        or type(now) is not np.ndarray
-        or now.dtype.hasobject
-        or now.itemsize not in (1, 2, 4, 8)
-    ):
+    is_plain = type(now) is np.ndarray and not now.dtype.hasobject and now.itemsize in (1, 2, 4, 8)
+    if now.size < 4096 or not is_plain:
         return now.tobytes() == kept.tobytes()
     return np.array_equal(now.view(f"u{now.itemsize}"), kept.view(f"u{now.itemsize}"))
 
@@ -87,7 +84,7 @@ class TrackedArray:
         self.array = array
         self.as_value = as_value
         """Gives the graph's value for a proxy, if what is computed from that alone is to be recorded; else None."""
-        self.kept: npt.NDArray[Any] | None = None
+        self.kept: npt.NDArray[np.generic] | None = None
         """Its elements from before Python first had them. The trace holds only as long as they do."""
         self.is_open = True
 
@@ -99,7 +96,7 @@ class TrackedArray:
             self.kept = elements_of(self.array).copy(order="K")
 
     def refuse_write(self) -> None:
-        """Before it happens, since putting the elements back could lose another thread's write."""
+        """Raises before the write happens, since putting the elements back could lose another thread's write."""
         if self.is_open:
             raise WriteError("It changes an array from outside.")
 
@@ -150,28 +147,30 @@ class Proxy(Tracer):
         self._watched.expose()
         return found
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         self._watched.refuse_write()
         self._array[exposed(key)] = exposed(value)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(exposed(self), name, value)
 
     def __len__(self) -> int:
         return len(self._array)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> object:
         return self._through("__getitem__", (key,), {})
 
-    def _through(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _through(self, method: str, args: Sequence[object], kwargs: dict[str, object]) -> object:
         if _is_fixed((*args, *kwargs.values())):
             return derived(self, operator.methodcaller(method, *args, **kwargs))
         return getattr(exposed(self), method)(*exposed(args), **exposed(kwargs))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
+    def __array__(
+        self, dtype: npt.DTypeLike | None = None, copy: bool | None = None
+    ) -> npt.NDArray[np.generic]:
         return np.array(exposed(self), dtype, copy=copy)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> object:
         if any(map(_is_traced, inputs)):
             return NotImplemented
         _refuse_writes(*options.get("out", ()), *inputs[: method == "at"])
@@ -188,7 +187,7 @@ class Proxy(Tracer):
 
 
 def derived(proxy: Proxy, step: Callable[[Any], Any]) -> Any:
-    """What `step` makes of the array. A later call can take the same step, if that gives an array."""
+    """Applies `step` to the array. If that gives an array, it returns a proxy, and a later call repeats the step."""
     made, watched = step(proxy._array), proxy._watched
     if not watched.is_open or usable_view(made) is None:
         watched.expose()
@@ -196,34 +195,31 @@ def derived(proxy: Proxy, step: Callable[[Any], Any]) -> Any:
     return Proxy(watched, made, (*proxy._recipe, step))
 
 
-def exposed(value: Any) -> Any:
-    """With the array itself in place of each proxy."""
-    kind = type(value)
-    if kind is Proxy:
-        value._watched.expose()
-        return value._array
-    if kind is dict:
-        return {name: exposed(each) for name, each in value.items()}
-    return kind(map(exposed, value)) if kind in (tuple, list) else value
+def exposed(tree: object) -> Any:
+    """Returns `tree` with the array itself in place of each proxy, and notes that Python has seen its elements."""
+    return tree_map(_unwrapped, tree, lambda container: type(container) not in (tuple, list, dict))
 
 
-def _refuse_writes(*targets: Any) -> None:
-    for each in targets:
-        if type(each) is Proxy:
-            each._watched.refuse_write()
+def _unwrapped(value: object) -> object:
+    if type(value) is not Proxy:
+        return value
+    value._watched.expose()
+    return value._array
 
 
-def _operand(value: Any) -> Any:
-    if (
-        type(value) is Proxy
-        and value._watched.is_open
-        and (made := value._watched.as_value(value)) is not None
-    ):
-        return made
-    return exposed(value)
+def _refuse_writes(*targets: object) -> None:
+    for target in targets:
+        if type(target) is Proxy:
+            target._watched.refuse_write()
 
 
-def _is_traced(value: Any) -> bool:
+def _operand(value: object) -> Any:
+    """A graph's value for a proxy, if arithmetic on it is recorded; else the array itself."""
+    made = value._watched.as_value(value) if type(value) is Proxy else None
+    return exposed(value) if made is None else made
+
+
+def _is_traced(value: object) -> bool:
     return takes_symbols(value) and type(value) is not Proxy
 
 
@@ -236,11 +232,11 @@ def _is_fixed(value: Any) -> bool:
 
 
 class _Unwrapping(Interceptor):
-    """For a call with no other tracer."""
+    """Handles a call whose only tracers are proxies."""
 
     level = -1
 
-    def intercept(self, operator: Operator, arguments: Arguments) -> Any:
+    def intercept(self, operator: Operator, arguments: Arguments) -> object:
         args, kwargs = arguments.rebuilt(map(_operand, arguments.arrays))
         return operator(*args, **kwargs)
 
@@ -248,26 +244,18 @@ class _Unwrapping(Interceptor):
 _UNWRAPPING = _Unwrapping()
 
 
-def _forwarding(function: Callable[..., Any]) -> Callable[..., Any]:
+def _forwarding(function: Callable[..., object]) -> Callable[..., object]:
     return lambda *args, **kwargs: function(*exposed(args), **exposed(kwargs))
 
 
-def _unary(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda self: function(_operand(self))
-
-
-def _binary(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _binary(function: Callable[..., object]) -> Callable[[Proxy, object], object]:
     return lambda self, other: (
         NotImplemented if _is_traced(other) else function(_operand(self), _operand(other))
     )
 
 
-def _swapped(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda a, b: function(b, a)
-
-
-def _in_place(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    def method(self: Proxy, other: Any) -> Any:
+def _in_place(function: Callable[..., object]) -> Callable[[Proxy, object], object]:
+    def method(self: Proxy, other: Any) -> object:
         if _is_traced(other):
             other._refuse("it cannot be written into an array from outside", "Return it instead.", WriteError)
         self._watched.refuse_write()
@@ -279,12 +267,12 @@ def _in_place(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 for _name in "add and floordiv lshift matmul mod mul or pow rshift sub truediv xor".split():  # noqa: SIM905
     _function = getattr(operator, f"__{_name}__")
     setattr(Proxy, f"__{_name}__", _binary(_function))
-    setattr(Proxy, f"__r{_name}__", _binary(_swapped(_function)))
+    setattr(Proxy, f"__r{_name}__", _binary(lambda a, b, function=_function: function(b, a)))
     setattr(Proxy, f"__i{_name}__", _in_place(getattr(operator, f"__i{_name}__")))
 for _name in ("eq", "ge", "gt", "le", "lt", "ne"):
     setattr(Proxy, f"__{_name}__", _binary(getattr(operator, _name)))
-for _name in ("abs", "invert", "neg", "pos"):
-    setattr(Proxy, f"__{_name}__", _unary(getattr(operator, _name)))
+for _function in (operator.abs, operator.invert, operator.neg, operator.pos):
+    setattr(Proxy, f"__{_function.__name__}__", lambda self, function=_function: function(_operand(self)))
 for _name in ("contains", "index"):
     setattr(Proxy, f"__{_name}__", _forwarding(getattr(operator, _name)))
 for _function in (bool, complex, copy.copy, copy.deepcopy, divmod, float, format, int, iter, repr, str):

@@ -33,7 +33,7 @@ from topi.core import csr
 from topi.core.code import Names, Use, is_compared_by_value, is_followed, is_ours, is_users, names_in
 from topi.core.tracer import Tracer
 from topi.state.proxy import Proxy, usable_view
-from topi.state.sources import MISSING, Accessor, GuardKind, Source, Tracked, contents
+from topi.state.sources import MISSING, Accessor, GuardKind, Source, Tracked, contents, state_of
 
 LARGEST_INTEGER = 2**62
 _MOST_FOUND = 100_000
@@ -65,7 +65,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
 class Reachability:
     def __init__(self) -> None:
         self.found: list[Tracked] = []
-        """Each after the holder of its first place."""
+        """Every object that was reached, each after the holder of its first source."""
         self.stored: set[str] | None = set()
         """The names that the code may assign to; None if it computes them."""
         self.definitions: set[int] = set()
@@ -88,25 +88,22 @@ class Reachability:
         self._reflects = False
         self._edits = 0
 
-    def add(self, value: Any, label: str, place: Source) -> None:
-        self._reach(value, label, place, None)
-
-    def _add_root(self, value: Any, label: str) -> None:
-        self._reach(value, label, Source(None, Accessor.ROOT, value), None)
+    def _add_root(self, value: object, label: str) -> None:
+        self.add(value, label, Source(None, Accessor.ROOT, value))
 
     def finish(self) -> None:
-        """Names that were met late may lead on from objects that were met early."""
+        """Expands every object until nothing changes, since names met late may lead on from objects met early."""
         done = -1
         while done != self._edits and not self.is_endless:
             done = self._edits
-            for each in self.found:  # It grows meanwhile.
-                self._expand(each)
+            for node in self.found:  # It grows meanwhile.
+                self._expand(node)
                 if len(self.found) > _MOST_FOUND:
                     self.is_endless = True
                     break
         self.tells_numbers |= self.calls_type or any(
-            each.kind is GuardKind.NUMBER and not self._compared.isdisjoint(each.reached_as)
-            for each in self.found
+            node.kind is GuardKind.NUMBER and not self._compared.isdisjoint(node.reached_as)
+            for node in self.found
         )
 
     def may_write(self, found: Tracked, *, may_add: bool = True) -> bool:
@@ -114,7 +111,7 @@ class Reachability:
         names: set[Any]
         match found.kind:
             case GuardKind.GENERATOR:
-                is_bound = any(place.key == "__self__" for place in found.places if place.holder)
+                is_bound = any(source.key == "__self__" for source in found.sources if source.holder)
                 return is_bound or any(hasattr(found.value, x) for x in self._attributes if x[0] != "_")
             case GuardKind.ARRAY | GuardKind.MAPPING | GuardKind.SEQUENCE | GuardKind.SET:
                 return not self._changed.isdisjoint(found.reached_as)
@@ -123,7 +120,7 @@ class Reachability:
             case GuardKind.CLASS:
                 names = {name for (_, name), part in found.parts.items() if part.kind in _DATA}
             case GuardKind.NAMESPACE:
-                names = found.uses if any(place.key == "__dict__" for place in found.places) else set()
+                names = found.uses if any(source.key == "__dict__" for source in found.sources) else set()
                 names = names if may_add else names & found.held.keys()
             case _ if (Accessor.PART, "__globals__") in found.parts:
                 return names_in(found.value.__code__).assigns_globals
@@ -131,22 +128,22 @@ class Reachability:
                 names = {name for step, name in found.parts if step is Accessor.FIELD}
         return bool(names if self.stored is None else names & self.stored)
 
-    def _reach(self, value: Any, label: str, place: Source, name: str | None) -> Tracked:
-        holder = place.holder
-        if holder is None or (found := holder.parts.get(place[1:])) is None:
+    def add(self, value: object, label: str, source: Source, name: str | None = None) -> Tracked:
+        holder = source.holder
+        if holder is None or (found := holder.parts.get(source[1:])) is None:
             if (found := self._by_identity.get(id(value))) is None:
-                found = self._new(value, label, place)
-            if holder is not None or place not in found.places:
-                found.places.append(place)
+                found = self._new(value, label, source)
+            if holder is not None or source not in found.sources:
+                found.sources.append(source)
             if holder is not None:
-                holder.parts[place[1:]] = found
+                holder.parts[source[1:]] = found
         if name not in found.reached_as:
             found.reached_as.add(name)
             self._edits += 1
         return found
 
-    def _new(self, value: Any, label: str, place: Source) -> Tracked:
-        is_namespace = place.step is Accessor.PART and place.key in ("__dict__", "__globals__")
+    def _new(self, value: Any, label: str, source: Source) -> Tracked:
+        is_namespace = source.step is Accessor.PART and source.key in ("__dict__", "__globals__")
         found = Tracked(value, label, GuardKind.NAMESPACE if is_namespace else _kind_of(value))
         if found.kind in (GuardKind.NAMESPACE, GuardKind.MAPPING):
             found.held = dict(dict.items(value)) if isinstance(value, dict) else dict(value)
@@ -158,7 +155,7 @@ class Reachability:
             found.held = state_of(value)
         elif found.kind is GuardKind.OBJECT:
             kind = type(value)
-            self.calls_type |= value is type and place.step is not Accessor.TYPE
+            self.calls_type |= value is type and source.step is not Accessor.TYPE
             self.has_stand_ins |= kind in (Symbol, Proxy)
             is_stream = issubclass(kind, Iterator) or kind.__module__ in ("queue", "_queue")
             if is_stream and not (is_users(kind.__module__) or issubclass(kind, io.IOBase)):
@@ -172,7 +169,7 @@ class Reachability:
         label = holder.label if name.startswith("__") else f"{holder.label}.{name}"
         if (known := holder.parts.get((Accessor.PART, name))) is not None:
             return known
-        return self._reach(getattr(holder.value, name), label, Source(holder, Accessor.PART, name), None)
+        return self.add(getattr(holder.value, name), label, Source(holder, Accessor.PART, name))
 
     def _expand(self, found: Tracked) -> None:
         value, kind = found.value, type(found.value)
@@ -183,14 +180,7 @@ class Reachability:
         elif kind is np.ndarray and value.dtype == object:
             for item in (item for item in value.flat if not issubclass(type(item), _VALUES)):
                 self._add_root(item, f"{found.label}[...]")
-        if found.kind in (
-            GuardKind.VALUE,
-            GuardKind.NUMBER,
-            GuardKind.ARRAY,
-            GuardKind.NAMESPACE,
-            GuardKind.CLASS,
-            GuardKind.CELL,
-        ):
+        if found.kind in (*_DATA, GuardKind.NAMESPACE, GuardKind.CLASS, GuardKind.CELL):
             return
         if kind is types.FunctionType:
             self._expand_function(found)
@@ -206,21 +196,19 @@ class Reachability:
             if not issubclass(kind, Tracer | Symbol) and "__wrapped__" in getattr(value, "__dict__", ()):
                 self._part(found, "__wrapped__")
         elif issubclass(kind, weakref.ref):
-            self._reach(
-                weakref.ref.__call__(value), found.label, Source(found, Accessor.REFERENT, None), None
-            )
+            self.add(weakref.ref.__call__(value), found.label, Source(found, Accessor.REFERENT, None), None)
         elif kind is contextvars.ContextVar:
-            self._reach(value.get(MISSING), found.label, Source(found, Accessor.SETTING, None), None)
+            self.add(value.get(MISSING), found.label, Source(found, Accessor.SETTING, None))
         elif found.kind is not GuardKind.GENERATOR and found not in self.streams:
-            for name in next((names for each, names in _PARTS.items() if issubclass(kind, each)), ()):
+            for name in next((names for owner, names in _PARTS.items() if issubclass(kind, owner)), ()):
                 self._part(found, name)
             self._expand_instance(found)
             if kind is functools.cached_property and self.stored is not None:
                 self.stored.add(value.attrname)
             if hasattr(kind, "cache_info"):
                 self.has_caches = True
-                for each in _cached_by(value):
-                    self._add_root(each, f"{found.label}()")
+                for result in _cached_by(value):
+                    self._add_root(result, f"{found.label}()")
 
     def _expand_items(self, found: Tracked) -> None:
         for name in found.reached_as:
@@ -228,9 +216,9 @@ class Reachability:
         if is_users(type(found.value).__module__):
             found.uses.add(Use.WHOLE)
         held, step = found.held, Accessor.KEY if found.kind is GuardKind.MAPPING else Accessor.INDEX
-        keys: Iterable[Any] = [each for each in found.uses if not isinstance(each, Use)]
+        keys: Iterable[Any] = [use for use in found.uses if not isinstance(use, Use)]
         if found.kind is not GuardKind.SEQUENCE and Use.WHOLE in found.uses:
-            for member in [each for each in held if type(each) is not str and is_followed(each)]:
+            for member in [key for key in held if type(key) is not str and is_followed(key)]:
                 self._add_root(member, f"{found.label}[...]")
         if found.kind is GuardKind.SET:
             return
@@ -243,7 +231,7 @@ class Reachability:
         for key in keys:
             item = held.get(key, MISSING) if step is Accessor.KEY else held[key]
             spelled = key if type(key) in (int, str) else "..."
-            self._reach(item, f"{found.label}[{spelled}]", Source(found, step, key), None)
+            self.add(item, f"{found.label}[{spelled}]", Source(found, step, key))
 
     def _reflects_on(self, name: str) -> bool:
         return self._reflects and not self._uses[name]
@@ -255,19 +243,17 @@ class Reachability:
         for name in set(names) - namespace.uses:
             namespace.uses.add(name)
             if name in namespace.held and not _is_library(name, value := namespace.held[name]):
-                is_named = name in self._uses
-                self._reach(
-                    value, f"{prefix}{name}", Source(namespace, step, name), name if is_named else None
-                )
+                named = name if name in self._uses else None
+                self.add(value, f"{prefix}{name}", Source(namespace, step, name), named)
 
-    def _names_for(self, held: Iterable[Any], *, takes_all: bool = False) -> set[str]:
+    def _names_for(self, held: Iterable[object], *, takes_all: bool = False) -> set[str]:
         if not (takes_all or self._reflects):
             return self._attributes
         return self._attributes | {name for name in held if type(name) is str and not name.startswith("__")}
 
     def _expand_instance(self, found: Tracked) -> None:
         value, kind = found.value, type(found.value)
-        users = [each for each in kind.__mro__ if is_users(each.__module__)]
+        users = [base for base in kind.__mro__ if is_users(base.__module__)]
         # A library's code may read these for the user's, by names that are not seen.
         takes_all = (
             found.kind is GuardKind.RECORD
@@ -284,27 +270,27 @@ class Reachability:
             if not is_open:
                 names = (names | _ALWAYS_READ) & namespace.held.keys()
             self._look_up(namespace, names, f"{found.label}.")
-        for each in users:
-            slots = [name for name, slot in vars(each).items() if type(slot) is types.MemberDescriptorType]
+        for base in users:
+            slots = [name for name, slot in vars(base).items() if type(slot) is types.MemberDescriptorType]
             for name in self._names_for(slots, takes_all=takes_all).intersection(slots):
-                place = Source(found, Accessor.FIELD, name)
+                source = Source(found, Accessor.FIELD, name)
                 named = name if name in self._uses else None
-                self._reach(getattr(value, name, MISSING), f"{found.label}.{name}", place, named)
+                self.add(getattr(value, name, MISSING), f"{found.label}.{name}", source, named)
         if users:
-            self._reach(kind, kind.__name__, Source(found, Accessor.TYPE, None), "__class__")
+            self.add(kind, kind.__name__, Source(found, Accessor.TYPE, None), "__class__")
 
     def _expand_class(self, found: Tracked) -> None:
         is_called = found.reached_as != {"__class__"}
-        hooks = {name for name, each in found.held.items() if name.startswith("__") and _is_method(each)}
+        hooks = {name for name, member in found.held.items() if name.startswith("__") and _is_method(member)}
         hooks -= _UNCALLED if is_called else _UNCALLED | _CONSTRUCTORS
         # A library's base class may call any method, as PyTorch's calls `forward`.
         bases = found.value.__mro__
-        is_driven = any("__call__" in vars(each) and not is_users(each.__module__) for each in bases)
+        is_driven = any("__call__" in vars(base) and not is_users(base.__module__) for base in bases)
         self._look_up(found, hooks | self._names_for(found.held, takes_all=is_driven), f"{found.label}.")
         self._note(Names(attributes=set(found.held.get("__match_args__", ())) if is_called else set()))
         for at, base in enumerate(bases[1:], 1):
             if is_users(base.__module__):
-                self._reach(
+                self.add(
                     base, base.__name__, Source(found, Accessor.BASE, at), None if is_called else "__class__"
                 )
 
@@ -314,8 +300,8 @@ class Reachability:
             namespace = self._part(found, "__dict__")
             self._look_up(namespace, self._names_for(namespace.held), prefix)
         elif module.__name__ in ("random", "numpy.random"):
-            for each in _global_generators():
-                self._add_root(each, type(each).__name__)
+            for generator in _global_generators():
+                self._add_root(generator, type(generator).__name__)
         self.calls_type |= module is builtins and "type" in self._attributes
 
     def _expand_function(self, found: Tracked) -> None:
@@ -330,18 +316,16 @@ class Reachability:
             self._note(names_in(code))
         for at, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True)):
             if is_own or (callable(contents(cell)) and is_followed(contents(cell))):
-                holder = self._reach(cell, name, Source(found, Accessor.CELL, at), None)
+                holder = self.add(cell, name, Source(found, Accessor.CELL, at))
                 if type(value := contents(cell)) is not types.ModuleType or not _is_library(name, value):
-                    self._reach(
-                        value, name, Source(holder, Accessor.CONTENTS, None), name if is_own else None
-                    )
+                    self.add(value, name, Source(holder, Accessor.CONTENTS, None), name if is_own else None)
         if not is_own:
             return
         for name in ("__defaults__", "__kwdefaults__"):
             defaults = getattr(function, name) or ()
             values = defaults.values() if type(defaults) is dict else defaults
-            if any(id(function) not in self.definitions or not _is_constant(each) for each in values):
-                self._reach(defaults, found.label, Source(found, Accessor.FIELD, name), None)
+            if any(id(function) not in self.definitions or not _is_constant(default) for default in values):
+                self.add(defaults, found.label, Source(found, Accessor.FIELD, name))
         used, namespace = names_in(code), self._part(found, "__globals__")
         names = {name for name in used.globals if name in namespace.held or not hasattr(builtins, name)}
         if used.evaluates:
@@ -379,13 +363,13 @@ class Reachability:
             self.stored |= names.stored
 
 
-def functions_of(generic: GenericFunc[Any, Any]) -> list[Any]:
+def functions_of(generic: GenericFunc[Any, Any]) -> list[object]:
     """The user's implementations and conditions."""
     known = (generic._default, *generic._overrides.ranked, *scope.scoped_overrides(generic))
-    return [function for each in known for function in (each.function, each.when) if is_followed(function)]
+    return list(filter(is_followed, (function for own in known for function in (own.function, own.when))))
 
 
-def _stateful(names: Names, function: Any) -> Iterator[Any]:
+def _stateful(names: Names, function: types.FunctionType) -> Iterator[object]:
     """What libraries keep for the whole process, where this code names it."""
     variables = names.globals | names.imports | {*function.__code__.co_freevars}
     spelled = variables | names.attributes
@@ -395,22 +379,22 @@ def _stateful(names: Names, function: Any) -> Iterator[Any]:
         yield os.environ
 
 
-def _global_generators() -> tuple[Any, ...]:
+def _global_generators() -> tuple[object, ...]:
     return vars(random)["_inst"], np.random.mtrand._rand
 
 
-def _cached_by(function: Any) -> list[Any]:
+def _cached_by(function: object) -> list[object]:
     """The results that a `functools.cache` holds, as far as they can change. It has no other way to tell."""
-    held = [each for each in gc.get_referents(function) if each is not function.__dict__]
-    tables = [each for each in held if type(each) is dict]
+    held = [referent for referent in gc.get_referents(function) if referent is not function.__dict__]
+    tables = [referent for referent in held if type(referent) is dict]
     own = tables[-1] if tables else {}  # Its own table comes after any results that it lists one by one.
-    held = [*(each for each in held if each is not own), *own.values()]
+    held = [*(referent for referent in held if referent is not own), *own.values()]
     return [
-        each
-        for each in held
-        if type(each) in (dict, list)
-        or issubclass(type(each), Proxy | np.ndarray | Exported)
-        or (is_followed(each) and not callable(each))
+        referent
+        for referent in held
+        if type(referent) in (dict, list)
+        or issubclass(type(referent), Proxy | np.ndarray | Exported)
+        or (is_followed(referent) and not callable(referent))
     ]
 
 
@@ -450,7 +434,7 @@ _KINDS: tuple[tuple[Any, GuardKind], ...] = (
 )
 
 
-def _is_library(name: str, value: Any) -> bool:
+def _is_library(name: str, value: object) -> bool:
     """Whether it is an imported module or class, which no program rebinds. Guarding those would slow every call."""
     if type(value) is types.ModuleType:
         return not is_users(value.__name__) and (name == "np" or value.__name__.endswith(name))
@@ -458,34 +442,17 @@ def _is_library(name: str, value: Any) -> bool:
     return is_class and value.__module__ != "builtins" and not is_followed(value)
 
 
-def _is_never_stood_for(kind: Any) -> bool:
+def _is_never_stood_for(kind: object) -> bool:
     if not isinstance(kind, type):
         return False
     return kind in (bool, dict, list, set, slice, str, tuple, Tensor) or is_followed(kind)
 
 
-def _is_method(value: Any) -> bool:
+def _is_method(value: object) -> bool:
     return isinstance(value, types.FunctionType | classmethod | staticmethod) or hasattr(value, "__wrapped__")
 
 
-def _is_constant(value: Any) -> bool:
+def _is_constant(value: object) -> bool:
     if type(value) is tuple:
         return all(map(_is_constant, value))
     return issubclass(type(value), _VALUES) or (type(value) is type and not is_followed(value))
-
-
-def state_of(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    return (
-        generator.bit_generator.state if hasattr(generator, "bit_generator") else generator.get_state(False)
-    )
-
-
-def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif hasattr(generator, "bit_generator"):
-        generator.bit_generator.state = state
-    else:
-        generator.set_state(state)

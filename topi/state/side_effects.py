@@ -12,7 +12,7 @@ from topi.core.code import is_followed
 from topi.core.tracer import Tracer
 from topi.state import sources
 from topi.state.proxy import Proxy, TrackedArray
-from topi.state.reachability import Reachability, set_state, state_of
+from topi.state.reachability import Reachability
 from topi.state.sources import MISSING, Accessor, GuardKind, Tracked
 
 
@@ -34,64 +34,65 @@ class Tripwire:
 
 
 def first_written(walk: Reachability, watched: Mapping[Tracked, TrackedArray]) -> str | None:
-    """Its label. Appending to a list that is never read counts only for arrays."""
-    for each in walk.found:
-        if each.is_only_appended_to:
-            is_changed = holds_tracer(each.added())
-        elif each.kind is GuardKind.GENERATOR:
-            is_changed = repr(state_of(each.current)) != repr(each.held)
+    """Returns the label of an object that was changed. Appending to an unread list counts only for tracers."""
+    for node in walk.found:
+        if node.is_only_appended_to:
+            is_changed = holds_tracer(node.added())
+        elif node.kind is GuardKind.GENERATOR:
+            is_changed = repr(sources.state_of(node.current)) != repr(node.held)
         else:
-            is_changed = each.has_other_items() or any(each.changes(walk.stored))
-        if is_changed or (each in watched and watched[each].is_written):
-            return each.label
+            is_changed = node.has_other_items() or any(node.changes(walk.stored))
+        if is_changed or (node in watched and watched[node].is_written):
+            return node.label
     return None
 
 
 def undo(walk: Reachability, watched: Mapping[Tracked, TrackedArray]) -> None:
     """Puts back only what no other thread can have written. A private copy is simply dropped."""
-    for each in walk.found:
-        if each.has_readers:
-            if not each.is_private:
-                _remove_tracers(each, walk.stored)
+    for node in walk.found:
+        if node.has_readers:
+            if not node.is_private:
+                _remove_tracers(node, walk.stored)
             continue
-        for step, key, old in list(each.changes(walk.stored)):
-            sources.write(each.value, step, key, old)
-        if each.has_other_items():
-            each.restore_items()
-        elif each.kind is GuardKind.GENERATOR:
-            set_state(each.value, each.held)
-        elif each in watched and watched[each].is_written:
-            watched[each].restore()
+        for step, key, old in list(node.changes(walk.stored)):
+            sources.write(node.value, step, key, old)
+        if node.has_other_items():
+            node.current.clear()
+            node.extend(node.current, node.held)
+        elif node.kind is GuardKind.GENERATOR:
+            sources.set_state(node.value, node.held)
+        elif node in watched and watched[node].is_written:
+            watched[node].restore()
 
 
 def pass_on(walk: Reachability) -> bool:
     """Adds to each log what was added to its copy. False if another copy has been changed."""
-    copies = [each for each in walk.found if each.has_readers and each.is_private]
-    others = (each for each in copies if not each.is_only_appended_to)
-    if any(each.has_other_items() or any(each.changes(walk.stored)) for each in others):
+    copies = [node for node in walk.found if node.has_readers and node.is_private]
+    others = (node for node in copies if not node.is_only_appended_to)
+    if any(node.has_other_items() or any(node.changes(walk.stored)) for node in others):
         return False
-    originals = {id(each.stand_in): each.value for each in copies}
-    for each in (each for each in copies if each.is_only_appended_to):
-        each.extend(each.value, [_real(item, originals) for item in each.added()])
+    originals = {id(node.stand_in): node.value for node in copies}
+    for node in (node for node in copies if node.is_only_appended_to):
+        node.extend(node.value, [_real(item, originals) for item in node.added()])
     return True
 
 
 def remove_stand_ins(walk: Reachability, replaced: Iterable[Tracked]) -> None:
-    """From the places that held them, and from any that the function has stored them in."""
-    for each in replaced:
-        if each.stand_in is not MISSING:
-            each.replace(MISSING)
-    for each in (each for each in walk.found if each.stand_in is MISSING):
-        stored = [(step, key) for step, key, _ in each.changes(walk.stored)]
-        if each.kind is GuardKind.SEQUENCE and each.has_other_items():
-            stored += [(Accessor.INDEX, at) for at in range(len(each.value))]
-        for place in stored:
-            if (real := _real(now := sources.read(each.value, *place), {})) is not now:
-                sources.write(each.value, *place, real)
+    """Takes stand-ins out of the places that held them, and out of any that the function has stored them in."""
+    for node in replaced:
+        if node.stand_in is not MISSING:
+            node.replace(MISSING)
+    for node in (node for node in walk.found if node.stand_in is MISSING):
+        stored = [(step, key) for step, key, _ in node.changes(walk.stored)]
+        if node.kind is GuardKind.SEQUENCE and node.has_other_items():
+            stored += [(Accessor.INDEX, at) for at in range(len(node.value))]
+        for source in stored:
+            if (real := _real(now := sources.read(node.value, *source), {})) is not now:
+                sources.write(node.value, *source, real)
 
 
 def _remove_tracers(found: Tracked, stored: set[str] | None) -> None:
-    """Of all the changes to what other threads have too, only these are surely the trace's."""
+    """Undoes only the writes of tracers, since other threads may have made the rest."""
     for step, key, old in list(found.changes(stored)):
         if holds_tracer(sources.read(found.value, step, key)):
             sources.write(found.value, step, key, old)
@@ -101,12 +102,12 @@ def _remove_tracers(found: Tracked, stored: set[str] | None) -> None:
                 sources.write(found.value, Accessor.INDEX, at, MISSING)
 
 
-def _real(value: Any, originals: dict[int, Any]) -> Any:
-    """With no stand-in. A container that holds none stays the same object."""
+def _real(value: Any, originals: dict[int, object]) -> Any:
+    """Replaces each stand-in by the real thing. A container that holds none stays the same object."""
     kind = type(value)
     if kind in (tuple, list, dict) and id(value) not in originals:
         items = list(value.values() if kind is dict else value)
-        real = [_real(each, originals) for each in items]
+        real = [_real(item, originals) for item in items]
         if any(a is not b for a, b in zip(real, items, strict=True)):
             return dict(zip(value, real, strict=True)) if kind is dict else kind(real)
     return (
@@ -121,5 +122,5 @@ def holds_tracer(value: Any) -> bool:
         return any(map(holds_tracer, value))
     if is_followed(value) and not callable(value):
         fields = [*gc.get_referents(value), *getattr(value, "__dict__", {}).values()]
-        return any(issubclass(type(each), Tracer) for each in fields)
+        return any(issubclass(type(field), Tracer) for field in fields)
     return issubclass(type(value), Tracer)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 import enum
 import functools
+import random
 from collections.abc import Hashable, Iterator, Mapping
+from types import CellType
 from typing import Any, NamedTuple
 
 import attrs
@@ -26,7 +28,7 @@ class Accessor(enum.Enum):
     FIELD = "getattr({0}, {1}, MISSING)"
     CONTENTS = "contents({0})"
     PART = "getattr({0}, {1})"
-    """One that cannot be assigned to, such as a method's function."""
+    """An attribute that cannot be assigned to, such as a method's function."""
     REFERENT = "{0}()"
     SETTING = "{0}.get(MISSING)"
     CELL = "{0}.__closure__[{1}]"
@@ -35,7 +37,7 @@ class Accessor(enum.Enum):
 
 
 class GuardKind(enum.Enum):
-    """What has to stay as it was."""
+    """What a guard tests of an object."""
 
     VALUE = "its type and its value"
     NUMBER = "its type, and unless it has varied its value"
@@ -53,6 +55,8 @@ class GuardKind(enum.Enum):
 
 
 class Source(NamedTuple):
+    """A place that holds an object: a part of `holder`, or else a root or an argument."""
+
     holder: Tracked | None
     step: Accessor
     key: Any
@@ -71,18 +75,20 @@ class Source(NamedTuple):
 
 @attrs.define(eq=False)
 class Tracked:
+    """An object that the function can reach."""
+
     value: Any
     label: str
     """How the user would spell it."""
     kind: GuardKind
     held: Any = None
     """A shallow copy of a container, or the state of a random generator."""
-    places: list[Source] = attrs.field(factory=list)
+    sources: list[Source] = attrs.field(factory=list)
     parts: dict[tuple[Accessor, Any], Tracked] = attrs.field(factory=dict)
     reached_as: set[str | None] = attrs.field(factory=set)
     """The names under which code can get it; None for any other way."""
     uses: set[Hashable] = attrs.field(factory=set)
-    """Of a container, as `Names.uses` has them. Of a namespace, the names that are looked up."""
+    """How a container is used, as in `Names.uses`; or the names that are looked up in a namespace."""
     stand_in: Any = MISSING
     """What its places hold instead while a function is traced: a proxy, a symbol or a private copy."""
     has_readers: bool = False
@@ -99,35 +105,35 @@ class Tracked:
 
     @property
     def is_replaceable(self) -> bool:
-        return all(each.is_assignable for each in self.places)
+        return all(source.is_assignable for source in self.sources)
 
     @property
     def is_only_appended_to(self) -> bool:
         return self.kind in (GuardKind.SEQUENCE, GuardKind.SET) and self.uses <= {Use.APPEND}
 
-    def replace(self, stand_in: Any) -> None:
-        """In all of its places, unless they have been assigned to since. `MISSING` puts it back."""
+    def replace(self, stand_in: object) -> None:
+        """Puts `stand_in` in every place that has not been assigned to since. `MISSING` puts the original back."""
         known = self.value, self.current
         now = self.value if stand_in is MISSING else stand_in
         if stand_in is not MISSING:  # It is set for as long as a place may hold it, in case of an interrupt.
             self.stand_in = stand_in
-        for holder, step, key in (each for each in self.places if each.is_assignable):
+        for holder, step, key in (source for source in self.sources if source.is_assignable):
             assert holder is not None
             if isinstance(holder.value, tuple) and step is Accessor.INDEX:
                 items = [*holder.current[:key], now, *holder.current[key + 1 :]]
                 is_back = all(a is b for a, b in zip(items, holder.value, strict=True))
                 holder.replace(MISSING if is_back else tuple.__new__(type(holder.value), items))
-            elif holder.is_private and any(read(holder.current, step, key) is each for each in known):
+            elif holder.is_private and any(read(holder.current, step, key) is held for held in known):
                 write(holder.current, step, key, now)
         self.stand_in = stand_in
 
     def changes(self, stored: set[str] | None) -> Iterator[tuple[Accessor, Any, Any]]:
-        """Each of its own places that has been assigned to, with what it held. `stored` are the names to look at."""
+        """Yields each of its slots that was assigned to, with the old value. `stored` are the names to look at."""
         before: dict[tuple[Accessor, Any], Any] = {
-            place: part.value
-            for place, part in self.parts.items()
-            if place[0] is Accessor.CONTENTS
-            or (place[0] is Accessor.FIELD and (stored is None or place[1] in stored))
+            source: part.value
+            for source, part in self.parts.items()
+            if source[0] is Accessor.CONTENTS
+            or (source[0] is Accessor.FIELD and (stored is None or source[1] in stored))
         }
         if self.kind is GuardKind.CELL and stored is not None and self.label not in stored:
             return
@@ -145,7 +151,7 @@ class Tracked:
                 yield step, key, old
 
     def has_other_items(self) -> bool:
-        """For a list, a deque or a set."""
+        """Whether the items of a list, a deque or a set have changed."""
         if self.kind is GuardKind.SET:
             return bool(self.current != self.held)
         if self.kind is not GuardKind.SEQUENCE or isinstance(self.value, tuple):
@@ -156,27 +162,23 @@ class Tracked:
         )
 
     def added(self) -> list[Any]:
-        """For one that is only appended to."""
+        """Returns the new items of a container that is only appended to."""
         return (
             list(self.current - self.held)
             if self.kind is GuardKind.SET
             else [*self.current][len(self.held) :]
         )
 
-    def restore_items(self) -> None:
-        self.current.clear()
-        self.extend(self.current, self.held)
-
     def extend(self, container: Any, items: Any) -> None:
         (container.update if self.kind is GuardKind.SET else container.extend)(items)
 
 
 def lookup(mapping: Mapping[Any, Any], key: Hashable) -> Any:
-    """Runs no ``__missing__``, and no method of a user's subclass."""
+    """Looks a key up without running ``__missing__`` or any method of a user's subclass."""
     return dict.get(mapping, key, MISSING) if isinstance(mapping, dict) else mapping.get(key, MISSING)
 
 
-def contents(cell: Any) -> Any:
+def contents(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
@@ -196,8 +198,8 @@ def read(holder: Any, step: Accessor, key: Any) -> Any:
     return getattr(holder, key, MISSING)
 
 
-def write(holder: Any, step: Accessor, key: Any, value: Any) -> None:
-    """Passes by a user's ``__setattr__`` and ``__setitem__``. `MISSING` empties the place."""
+def write(holder: Any, step: Accessor, key: Any, value: object) -> None:
+    """Assigns without running a user's ``__setattr__`` or ``__setitem__``. `MISSING` deletes."""
     if step is Accessor.PART:
         holder.__setstate__((holder.func, value, holder.keywords, vars(holder)))
         return
@@ -208,9 +210,26 @@ def write(holder: Any, step: Accessor, key: Any, value: Any) -> None:
         owner = type
     elif step is not Accessor.FIELD:
         kinds = (collections.OrderedDict, dict, list, collections.deque)
-        owner = next(each for each in kinds if isinstance(holder, each))
+        owner = next(kind for kind in kinds if isinstance(holder, kind))
     action = "item" if step in (Accessor.KEY, Accessor.INDEX) else "attr"
     if value is MISSING:
         getattr(owner, f"__del{action}__")(holder, key)
     else:
         getattr(owner, f"__set{action}__")(holder, key, value)
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return (
+        generator.bit_generator.state if hasattr(generator, "bit_generator") else generator.get_state(False)
+    )
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)

@@ -39,9 +39,9 @@ class Report:
     operator: str
     target: Target
     native: Mapping[str, int]
-    """By the implementation that the target ran: its name, or ``definition``."""
+    """The inputs that the target ran, by the implementation's name, or ``definition``."""
     fallbacks: Mapping[str, int]
-    """By the reason for leaving the target."""
+    """The inputs that left the target, by the reason."""
 
     def __str__(self) -> str:
         parts = [f"{count} by {name}" for name, count in self.native.items()]
@@ -50,7 +50,9 @@ class Report:
         return f"{self.operator} is right on '{self.target}' for {total} inputs: {', '.join(parts)}"
 
 
-def check(op: Operator, /, *examples: Any, target: Target | str | None = None, **attributes: Any) -> Report:
+def check(
+    op: Operator, /, *examples: Any, target: Target | str | None = None, **attributes: object
+) -> Report:
     """Holds what `target` runs against the definition of `op`, on the examples and on harder inputs like them.
 
     ``check(op, x, w)`` gives the arguments of one call. If all of them are tuples, each is the arguments of a
@@ -60,13 +62,13 @@ def check(op: Operator, /, *examples: Any, target: Target | str | None = None, *
     __tracebackhide__ = True
     if not isinstance(op, Operator):
         raise ArgumentError(f"check takes an operator, made by topi.operator, not {op!r}.")
-    calls = examples if examples and all(type(each) is tuple for each in examples) else [examples]
-    cases = [_example(op, each, attributes) for each in calls]
+    calls = examples if examples and all(type(example) is tuple for example in examples) else [examples]
+    cases = [_example(op, call, attributes) for call in calls]
     target = _target_of(cases[0]) if target is None else Target(target)
     device = device_for(target, [])
     native, fallbacks = collections.Counter[str](), collections.Counter[str]()
     with afresh():
-        for case in (each for example in cases for each in derived(example)):
+        for case in (harder for example in cases for harder in derived(example)):
             outcome = run(case, target, device)
             if outcome.problem is not None:
                 raise _smallest(case, outcome, target, device)
@@ -77,7 +79,7 @@ def check(op: Operator, /, *examples: Any, target: Target | str | None = None, *
     return Report(op.name, target, dict(native), dict(fallbacks))
 
 
-def _example(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Case:
+def _example(op: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> Case:
     try:
         op.bound(args, kwargs)
     except ArgumentError as error:
@@ -110,7 +112,7 @@ def _smallest(case: Case, outcome: Outcome, target: Target, device: Device) -> C
         f"{case.operator.name} is wrong on '{target}': {outcome.problem}",
         f"It ran {what} at {chosen.location}",
     ]
-    lines += [f"  with {each}" for each in outcome.involved]
+    lines += [f"  with {override}" for override in outcome.involved]
     if outcome.fallback is not None:
         lines.append(f"  after leaving the target: {outcome.fallback}")
     error = CheckError("\n".join([*lines, "The smallest failing input:", *_described(case)]))
@@ -122,14 +124,13 @@ def _smallest(case: Case, outcome: Outcome, target: Target, device: Device) -> C
     return error
 
 
-class _Name(str):
-    def __repr__(self) -> str:
-        return str(self)
+class _Unquoted(str):
+    __repr__ = str.__str__
 
 
 def _described(case: Case) -> list[str]:
     names = case.definition.names
-    args, kwargs = case.call([_Name(each) for each in names])
+    args, kwargs = case.call([_Unquoted(name) for name in names])
     words = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
     lines = [f"  {case.operator.__name__}({', '.join(words)})"]
     for name, array, layout in zip(names, case.arrays, case.layouts, strict=True):

@@ -21,7 +21,7 @@ from topi.oracle.compare import DefinitionFacts, Oracle
 from topi.testing.layouts import Layout, layout_of
 
 MOST_POINTS = 1 << 19
-"""In the largest stage or array of a derived input, which keeps the oracle quick."""
+"""The limit on the largest stage or array of a derived input, which keeps the oracle quick."""
 _MOST_NEW_STAGES = 6
 _MOST_PARTED = 6
 
@@ -37,15 +37,15 @@ class SizeGroup(NamedTuple):
 class Case:
     operator: Any  # An `Operator`, which a type checker would take for a method here.
     arguments: Arguments
-    """The example's, in which `arrays` and `numbers` take the place of its own."""
+    """The example's arguments. `arrays` and `numbers` replace those in it."""
     arrays: tuple[Array, ...]
     numbers: tuple[Any, ...]
     layouts: tuple[Layout, ...]
     has_out: bool = True
-    """Without, the operator allocates its results, and NumPy's arrays travel to the device."""
+    """If false, the operator allocates its results, and NumPy's arrays travel to the device."""
 
     @staticmethod
-    def of(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Case:
+    def of(operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> Case:
         arguments = Arguments(args, kwargs)
         arrays = tuple(np.array(to_numpy(view), order="C") for view in arguments.views)
         return Case(
@@ -60,11 +60,8 @@ class Case:
     def oracle(self) -> Oracle:
         return Oracle(self.definition, self.arrays)
 
-    def call(self, arrays: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    def call(self, arrays: Sequence[object]) -> tuple[list[Any], dict[str, Any]]:
         return self.arguments.rebuilt(arrays, self.numbers)
-
-    def having(self, arrays: Sequence[Array]) -> Case:
-        return self.but(arrays=tuple(arrays))
 
     def but(self, **changes: Any) -> Case:
         made = attrs.evolve(self, **changes)
@@ -78,7 +75,7 @@ class Case:
             for axis, length in enumerate(array.shape):
                 axes.setdefault(length, []).append((place, axis))
         if not self.arrays:
-            axes = {each: [] for each in self.numbers if type(each) is int and each > 1}
+            axes = {number: [] for number in self.numbers if type(number) is int and number > 1}
         return [
             SizeGroup(
                 tuple(found), tuple(at for at, n in enumerate(self.numbers) if type(n) is int and n == length)
@@ -87,7 +84,7 @@ class Case:
         ]
 
     def parted(self, size: SizeGroup) -> list[SizeGroup]:
-        """`size`, in the parts that are equal only by chance, as in a product of square matrices."""
+        """Splits `size` into the groups that are equal only by chance, as in a product of square matrices."""
         length, axes = max(self.length(size), 2), size.axes
 
         def zeros(place: int, shape: tuple[int, ...]) -> Array:
@@ -116,8 +113,8 @@ class Case:
         fill: Callable[[int, tuple[int, ...]], Array],
         limit: float = math.inf,
     ) -> Case | None:
-        """None if the definition refuses these lengths, or they are too large. `fill` makes each array."""
-        shapes, numbers = [list(each.shape) for each in self.arrays], list(self.numbers)
+        """Returns None if the definition refuses these lengths, or they are too large. `fill` makes each array."""
+        shapes, numbers = [list(array.shape) for array in self.arrays], list(self.numbers)
         for size, length in lengths.items():
             for place, axis in size.axes:
                 shapes[place][axis] = length
@@ -131,7 +128,7 @@ class Case:
         choices += [tuple(numbers)] if any(size.numbers for size in lengths) else []
         # A definition that loops in Python over a size has a stage for each step, and a compile for each length.
         stages = len(self.definition.operations) + _MOST_NEW_STAGES
-        made = (self.but(arrays=arrays, numbers=each).valid(limit, stages) for each in choices)
+        made = (self.but(arrays=arrays, numbers=choice).valid(limit, stages) for choice in choices)
         return next(filter(None, made), None)
 
     def valid(self, points: float = math.inf, stages: float = math.inf) -> Case | None:
@@ -152,9 +149,11 @@ class Case:
         yield self
         if "definition" not in vars(self) or not (indices := self.definition.indices()):
             return
-        lengths = {length for each in self.arrays for length in each.shape if length} | {1}
+        lengths = {length for array in self.arrays for length in array.shape if length} | {1}
         for length in sorted(lengths, reverse=True):
-            yield self.having([_below(x, length) if at in indices else x for at, x in enumerate(self.arrays)])
+            yield self.but(
+                arrays=[_below(x, length) if at in indices else x for at, x in enumerate(self.arrays)]
+            )
 
 
 def is_ascending(array: Array) -> bool:

@@ -3,13 +3,17 @@
 import zlib
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 
 from schedules.ir import dtypes
+from targets.reference.formula import Array
 from topi.core.arguments import Arguments
+from topi.core.pytree import tree_map
 
 
-class _Blank(NamedTuple):
+@attrs.frozen
+class _Blank:
     """An array of the dtype under test."""
 
     shape: tuple[int, ...]
@@ -17,22 +21,22 @@ class _Blank(NamedTuple):
 
 
 class Example(NamedTuple):
-    args: tuple[Any, ...]
+    args: tuple[object, ...]
     kwargs: dict[str, Any]
 
     def of(self, dtype: str) -> "Example":
-        """With arrays of this dtype; or, if it has none, asking for it."""
+        """Fills in arrays of this dtype. A call that has no arrays asks for the dtype instead."""
         random = np.random.default_rng(zlib.crc32(dtype.encode()))
 
-        def made(value: Any) -> Any:
+        def made(value: object) -> object:
             if not isinstance(value, _Blank):
-                return [made(each) for each in value] if isinstance(value, list) else value
+                return value
             values = random.normal(0, 1 if dtypes.is_float(dtype) else 4, value.shape)
             if value.is_positive or dtypes.is_unsigned(dtype):
                 values = np.abs(values) + 1
             return np.asarray(values > 0 if dtype == "bool" else values).astype(dtypes.to_numpy(dtype))
 
-        args = tuple(map(made, self.args))
+        args = tree_map(made, self.args)
         return Example(args, self.kwargs if Arguments(args, {}).arrays else {**self.kwargs, "dtype": dtype})
 
 
@@ -40,15 +44,15 @@ def _x(*shape: int) -> _Blank:
     return _Blank(shape)
 
 
-def _call(*args: Any, **kwargs: Any) -> Example:
+def _call(*args: object, **kwargs: object) -> Example:
     return Example(args, kwargs)
 
 
-def _indices(*shape: int) -> Any:
+def _indices(*shape: int) -> Array:
     return np.random.default_rng(0).integers(0, 6, shape)
 
 
-def _bytes(*shape: int) -> Any:
+def _bytes(*shape: int) -> Array:
     return np.random.default_rng(0).integers(-128, 128, shape, np.int8)
 
 

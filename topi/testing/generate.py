@@ -43,9 +43,7 @@ class ValueGenerator:
         sizes: Array = 2 ** random.uniform(-1, 1, shape)
         if not dtypes.is_float(example.dtype.name):
             sizes = random.integers(0, 2 if example.dtype.kind == "b" else 10, shape)
-        is_positive = example.dtype.kind in "ub" or (
-            example.size > 1 and example.min() > 0 and _varies(example)
-        )
+        is_positive = example.dtype.kind in "ub" or (example.size > 1 and 0 < example.min() < example.max())
         return np.asarray(sizes if is_positive else sizes * random.choice([-1, 1], shape)).astype(
             example.dtype
         )
@@ -70,14 +68,9 @@ class ValueGenerator:
         sizes = [0.0, 1e-3, 20.0, 100.0]
         # Whether a sum or a product of the greatest and the least overflows depends on its order.
         if not self._accumulates:
-            sizes += [
-                1e-5,
-                1e4,
-                1.0,
-                math.inf,
-                *map(float, (limits.smallest_subnormal, limits.tiny, limits.max)),
-            ]
-        return [*sizes, *(-each for each in sizes)]
+            sizes += [1e-5, 1e4, 1.0, math.inf]
+            sizes += map(float, (limits.smallest_subnormal, limits.tiny, limits.max))
+        return [*sizes, *(-size for size in sizes)]
 
     def _like_indices(self, example: Array, shape: tuple[int, ...]) -> Array:
         if shape == example.shape:
@@ -108,12 +101,12 @@ def derived(example: Case) -> Iterator[Case]:
 
 
 def _other_lengths(base: Case, sizes: list[SizeGroup]) -> Iterator[dict[SizeGroup, int]]:
-    """Each is to be run before the next is asked for, which shows what it cost."""
+    """Yields other lengths. Run each before asking for the next, which shows what it cost."""
     if not sizes:
         return
     # All sizes vary at once, so that one more compile serves most of the rest.
     yield {size: base.length(size) + 2 for size in sizes}
-    yield from (dict(zip(sizes, itertools.cycle(each))) for each in _MIXTURES)
+    yield from (dict(zip(sizes, itertools.cycle(lengths))) for lengths in _MIXTURES)
     costs = dict.fromkeys(sizes, 0)
     for length, size in itertools.product(_LENGTHS, sizes):
         if costs[size] < _MOST_BUILDS or length in _FEW_LENGTHS:
@@ -129,7 +122,7 @@ def _builds() -> int:
 
 
 def _small(example: Case, sizes: list[SizeGroup], values: ValueGenerator) -> Case:
-    """With ordinary values, and sizes that are the example's unless it is large."""
+    """Returns the example with ordinary values, and with smaller sizes if it is large."""
     for most in (math.inf, 64, 16, 8):
         lengths = {size: int(most) for size in sizes if example.length(size) > most}
         if case := example.resized(lengths, values.ordinary, MOST_POINTS // 4):
@@ -147,7 +140,7 @@ def _with_other_values(case: Case, values: ValueGenerator) -> Iterator[Case]:
         (every, values.extremes, 0.03 if case.definition.accumulates else 0.5),
         (every, values.extremes, 0.1 if case.definition.accumulates else 1.0),
         # Few, and in one input at a time: a NaN hides all that it is summed with.
-        *(([at], only(each), 0.02) for each in (math.nan, math.inf, -math.inf) for at in every),
+        *(([at], only(value), 0.02) for value in (math.nan, math.inf, -math.inf) for at in every),
         (every, only(math.nan, math.inf, -math.inf), 0.5),
     ]
     for places, special, share in mixtures:
@@ -155,12 +148,12 @@ def _with_other_values(case: Case, values: ValueGenerator) -> Iterator[Case]:
             values.mixed(at, x, special, share) if at in places else x for at, x in enumerate(case.arrays)
         ]
         if any(new is not old for new, old in zip(arrays, case.arrays, strict=True)):
-            yield case.having(arrays)
+            yield case.but(arrays=arrays)
 
 
 def _with_other_layouts(case: Case) -> Iterator[Case]:
-    """Each but the first two costs a compile."""
-    ranks = [each.ndim for each in case.arrays]
+    """Yields the case in other layouts. Each but the first two costs a compile."""
+    ranks = [array.ndim for array in case.arrays]
     transposed = [Layout(order=tuple(reversed(range(rank)))) if rank > 1 else PLAIN for rank in ranks]
     repeated = [Layout(steps=(0, *[1] * (rank - 1))) if rank else PLAIN for rank in ranks]
     mixtures = [
@@ -173,7 +166,3 @@ def _with_other_layouts(case: Case) -> Iterator[Case]:
     ]
     for layouts in dict.fromkeys(map(tuple, mixtures)) if ranks else ():
         yield case.but(layouts=layouts)
-
-
-def _varies(array: Array) -> bool:
-    return bool(array.min() != array.max())

@@ -48,7 +48,7 @@ PLAIN = Layout()
 
 
 def layout_of(view: View) -> Layout:
-    """One that is like the view's, for an example that a condition on layouts may be meant for."""
+    """Returns a layout like the view's, since an override's condition may be meant for the example's."""
     if view.is_contiguous:
         return PLAIN
     order = sorted(range(len(view.shape)), key=lambda axis: -abs(view.strides[axis]))
@@ -87,7 +87,7 @@ class GuardedArray:
         self.array: Any = HOST.wrap(view) if device.is_host else TopiArray(view)
 
     def read(self) -> tuple[Array, Array, Array]:
-        """Its values; which of them have the bits that they had; the changed guards, counted from its start."""
+        """Returns its values, a mask of those that are unchanged, and the offsets of the guards that changed."""
         after = transfers.to_numpy(self._whole)
         bits = f"u{after.itemsize}"
         same = after.view(bits) == self._before.view(bits)

@@ -1,7 +1,7 @@
 """Runs one input on a target, and says what ran and what, if anything, was wrong."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,11 +39,13 @@ def run(case: Case, target: Target, device: Device) -> Outcome:
     pairs = zip(case.arrays, case.layouts, strict=True)
     inputs = [GuardedArray(array, layout, home, is_input=True) for array, layout in pairs]
     # An output is misaligned when the inputs are.
-    layout = next((each for each in case.layouts if each.offset), PLAIN)
-    outs = [GuardedArray(poison_for(each), layout, home, is_input=False) for each in expected if case.has_out]
-    args, kwargs = case.call([each.array for each in inputs])
+    layout = next((layout for layout in case.layouts if layout.offset), PLAIN)
+    outs = [
+        GuardedArray(poison_for(array), layout, home, is_input=False) for array in expected if case.has_out
+    ]
+    args, kwargs = case.call([guarded.array for guarded in inputs])
     if outs:
-        kwargs["out"] = case.definition.results.packed([each.array for each in outs])
+        kwargs["out"] = case.definition.results.packed([guarded.array for guarded in outs])
     problem = cause = None
     with target, topi.fallback("allow"), np.errstate(all="ignore"):
         with trace() as calls:
@@ -60,7 +62,7 @@ def run(case: Case, target: Target, device: Device) -> Outcome:
     return Outcome(chosen, involved, fallback, problem, cause)
 
 
-def _without_data(case: Case) -> tuple[list[Any], dict[str, Any]]:
+def _without_data(case: Case) -> tuple[list[object], dict[str, object]]:
     """The arguments as a condition sees them."""
     tensors = []
     for tensor, layout, array in zip(case.definition.inputs, case.layouts, case.arrays, strict=True):
@@ -80,32 +82,32 @@ def _fault_of_kernel(case: Case, target: Target) -> str | None:
         return None
     extern = implemented(case.operator, chosen, case.definition.results, args, kwargs).tensors[0].op
     assert isinstance(extern, te.ExternOp)
-    inputs = [GuardedArray(each, PLAIN, HOST, is_input=True) for each in case.arrays]
-    outs = [GuardedArray(poison_for(each), PLAIN, HOST, is_input=False) for each in case.oracle.expected]
-    extern.function([each.array for each in inputs], [each.array for each in outs])
+    inputs = [GuardedArray(array, PLAIN, HOST, is_input=True) for array in case.arrays]
+    outs = [GuardedArray(poison_for(array), PLAIN, HOST, is_input=False) for array in case.oracle.expected]
+    extern.function([guarded.array for guarded in inputs], [guarded.array for guarded in outs])
     return _harm(case, inputs) or _fault(case, outs, None)
 
 
 def _path(
     case: Case, target: Target, calls: Sequence[GenericCall]
 ) -> tuple[Candidate, tuple[str, ...], str | None]:
-    own = [each for each in calls if isinstance(each, OperatorCall) and each.name == case.operator.name]
-    steps = [*calls, *(step for each in own for step in each.explanation.schedule)]
+    own = [call for call in calls if isinstance(call, OperatorCall) and call.name == case.operator.name]
+    steps = [*calls, *(step for call in own for step in call.explanation.schedule)]
     if own:
         chosen, fallback = own[0].chosen, own[0].explanation.fallback
     else:  # It failed before it was ready to run.
         chosen, fallback = judged(case.operator, target, *_without_data(case))[0], None
     involved = (
-        f"{name_of(each.implementation)}, for {each.name}, at {locate(each.implementation)}"
-        for each in steps
-        if each.key is not None and each.implementation is not chosen.function
+        f"{name_of(call.implementation)}, for {call.name}, at {locate(call.implementation)}"
+        for call in steps
+        if call.key is not None and call.implementation is not chosen.function
     )
     return chosen, tuple(dict.fromkeys(involved)), fallback
 
 
 def _harm(case: Case, inputs: Sequence[GuardedArray]) -> str | None:
-    for name, each in zip(case.definition.names, inputs, strict=True):
-        _, unchanged, strays = each.read()
+    for name, guarded in zip(case.definition.names, inputs, strict=True):
+        _, unchanged, strays = guarded.read()
         if not unchanged.all():
             return f"it changed its input {name!r}, at {list(_first(~unchanged))}"
         if strays.size:
@@ -113,7 +115,7 @@ def _harm(case: Case, inputs: Sequence[GuardedArray]) -> str | None:
     return None
 
 
-def _fault(case: Case, outs: Sequence[GuardedArray], returned: Any) -> str | None:
+def _fault(case: Case, outs: Sequence[GuardedArray], returned: object) -> str | None:
     expected = case.oracle.expected
     results = returned if isinstance(returned, tuple | list) else [returned]
     for place, wanted in enumerate(expected):

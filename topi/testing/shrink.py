@@ -43,7 +43,7 @@ def _smaller(case: Case, sizes: list[SizeGroup]) -> Iterator[Case | None]:
         now = case.length(size)
         # Not by halving alone: a fault in a tail comes and goes with the length.
         lengths = [*range(1, min(now, _ALL_TRIED_BELOW)), now // 2, now * 3 // 4, now - 1]
-        for length in dict.fromkeys(each for each in lengths if 0 < each < now):
+        for length in dict.fromkeys(length for length in lengths if 0 < length < now):
             for from_end in (False, True) if case.arrays and length in (1, now // 2, now - 1) else (False,):
                 yield case.resized({size: length}, _cutter(case, from_end))
 
@@ -60,7 +60,7 @@ def _cutter(case: Case, from_end: bool) -> Callable[[int, tuple[int, ...]], Arra
 
 
 def _duller(case: Case) -> Iterator[Case | None]:
-    """Ones in place of the values that do not matter."""
+    """Yields cases with ones in place of some values, to find those that do not matter."""
     indices = case.definition.indices()
     for place, array in enumerate(case.arrays):
         others = np.flatnonzero(array != 1)
@@ -71,4 +71,4 @@ def _duller(case: Case) -> Iterator[Case | None]:
             for start in range(0, others.size, width):
                 duller = array.copy()
                 duller.reshape(-1)[others[start : start + width]] = 1
-                yield case.having([*case.arrays[:place], duller, *case.arrays[place + 1 :]]).valid()
+                yield case.but(arrays=[*case.arrays[:place], duller, *case.arrays[place + 1 :]]).valid()

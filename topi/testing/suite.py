@@ -13,6 +13,7 @@ import pytest
 
 import topi
 from genericfunc import Error, Target
+from genericfunc.explanation import table_lines
 from schedules.ir import dtypes
 from targets.runtime.arrays import device_for
 from topi.core.keys import Filter
@@ -53,12 +54,12 @@ def _target(config: pytest.Config) -> Target:
 def _asked_dtypes(config: pytest.Config) -> list[str]:
     asked = config.getoption("topi_dtypes", None)
     names = dtypes.STORED if asked == "all" else asked.split(",") if asked else ()
-    return [dtypes.named(each.strip()) for each in names]
+    return [dtypes.named(name.strip()) for name in names]
 
 
 def _examples(name: str, dtype: str) -> Iterator[Example]:
-    """Those that the definition accepts."""
-    for example in (each.of(dtype) for each in EXAMPLES[name]):
+    """Yields the examples that the definition accepts in this dtype."""
+    for example in (blank.of(dtype) for blank in EXAMPLES[name]):
         with contextlib.suppress(Error):
             Case.of(getattr(topi, name), *example).definition  # noqa: B018
             yield example
@@ -66,15 +67,15 @@ def _examples(name: str, dtype: str) -> Iterator[Example]:
 
 def _usual_dtypes(name: str, target: Target) -> list[str]:
     first = next(dtype for dtype in ("float32", "int32") if any(_examples(name, dtype)))
-    filters = (each.when for chain in getattr(topi, name).candidates(target) for each in chain)
-    named = (dtype for each in filters if isinstance(each, Filter) for dtype in each.dtypes)
+    filters = (override.when for chain in getattr(topi, name).candidates(target) for override in chain)
+    named = (dtype for condition in filters if isinstance(condition, Filter) for dtype in condition.dtypes)
     return list(dict.fromkeys([first, *named]))
 
 
 def _rows(config: pytest.Config) -> list[tuple[str, str]]:
     target, asked = _target(config), _asked_dtypes(config)
     rows = ((name, dtype) for name in EXAMPLES for dtype in asked or _usual_dtypes(name, target))
-    return [each for each in rows if any(_examples(*each))]
+    return [row for row in rows if any(_examples(*row))]
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -98,21 +99,21 @@ def test_operator(
         detail = f"{chosen.name} at {chosen.location}" if chosen else f"{type(error).__name__}, before it ran"
         record_property(_PROPERTY, [name, dtype, "wrong", detail])
         raise
-    parts = [f"{each} ({count} inputs)" for each, count in (native + fallbacks).items()]
+    parts = [f"{what} ({count} inputs)" for what, count in (native + fallbacks).items()]
     record_property(_PROPERTY, [name, dtype, "falls back" if fallbacks else "native", "; ".join(parts)])
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     # From the reports, which reach this process from those of xdist too.
-    reports = (each for outcome in ("passed", "failed") for each in terminalreporter.stats.get(outcome, ()))
-    rows = [row for each in reports for key, row in getattr(each, "user_properties", ()) if key == _PROPERTY]
+    reports = [*terminalreporter.stats.get("passed", ()), *terminalreporter.stats.get("failed", ())]
+    properties = (pair for report in reports for pair in getattr(report, "user_properties", ()))
+    rows = [row for key, row in properties if key == _PROPERTY]
     if not rows:
         return
     rows.sort(key=lambda row: (_STATES.index(row[2]), row))
     table = [["operator", "dtype", "state", "what ran, or why not"], *rows]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     terminalreporter.section(f"the operators on {_target(config)}")
-    for row in table:
-        terminalreporter.line("  ".join(map(str.ljust, row, widths)).rstrip(), red=row[2] == "wrong")
+    for row, line in zip(table, table_lines(table), strict=True):
+        terminalreporter.line(line, red=row[2] == "wrong")
     counts = collections.Counter(row[2] for row in rows)
     terminalreporter.line(", ".join(f"{state}: {counts[state]}" for state in _STATES))

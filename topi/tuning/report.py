@@ -1,7 +1,6 @@
 """What tuning tells of its candidates."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 import attrs
 
@@ -15,12 +14,12 @@ class Trial:
 
     implementation: str
     """``definition``, or an override's key and name."""
-    knobs: Mapping[str, Any]
-    """By name."""
+    knobs: Mapping[str, Hashable]
+    """The value of each knob, by its name."""
     estimate: float | None = None
-    """In seconds, by the cost model."""
+    """The cost model's estimate, in seconds."""
     seconds: float | None = None
-    """As measured; None if it was dropped."""
+    """The measured time, or None if it was dropped."""
     problem: str | None = None
     """Why it was dropped, if it was."""
 
@@ -46,15 +45,14 @@ class Report:
     @property
     def dropped(self) -> tuple[Trial, ...]:
         """The trials that were wrong, or that failed."""
-        return tuple(each for each in self.trials if each.problem is not None)
+        return tuple(trial for trial in self.trials if trial.problem is not None)
 
     def __str__(self) -> str:
         rows = [
-            f"{'best' if each is self.best else 'untuned' if each is self.trials[0] else '':8}{each}"
-            for each in self.trials
+            f"{'best' if trial is self.best else 'untuned' if trial is self.trials[0] else '':8}{trial}"
+            for trial in self.trials
         ]
         last = "Nothing was recorded." if self.kept_in is None else f"Recorded in {self.kept_in}."
         return "\n".join([f"{self.operator} on {self.target}", *rows, last])
 
-    def __repr__(self) -> str:
-        return str(self)
+    __repr__ = __str__

@@ -23,9 +23,9 @@ _MARGIN = 8
 
 
 class Scratch:
-    def __init__(self, contest: Candidates, device: Device, given: Sequence[View]) -> None:
-        self._contest, self._device = contest, device
-        request, random = contest.request, np.random.default_rng(0)
+    def __init__(self, candidates: Candidates, device: Device, given: Sequence[View]) -> None:
+        self._candidates, self._device = candidates, device
+        request, random = candidates.request, np.random.default_rng(0)
         self._flats: list[tuple[Array, View]] = []
         self._arrays: list[Array] = []
         for spec in request.inputs:
@@ -35,7 +35,7 @@ class Scratch:
             steps = [step * spec.dtype.itemsize for step in spec.steps]
             self._arrays.append(np.lib.stride_tricks.as_strided(flat[-low:], spec.shape, steps))
             self._flats.append((flat, attrs.evolve(view, offset=-low)))
-        self._definition = definition = DefinitionFacts(contest.operator, request.arguments, self._arrays)
+        self._definition = definition = DefinitionFacts(candidates.operator, request.arguments, self._arrays)
         # Indices cannot be just anything, and neither, for all we know, can what a library is given.
         is_opaque = any(isinstance(op, te.ExternOp) for op in definition.operations)
         indices = definition.indices()
@@ -48,7 +48,7 @@ class Scratch:
                 np.abs(self._flats[place][0], out=self._flats[place][0])
         self._oracle = Oracle(definition, self._arrays) if definition.points <= _MOST_POINTS else None
         self._expected = self._by_its_kernel() if self._oracle is None else self._oracle.expected
-        self._allowed: list[Array] = [self._tolerance(each) for each in self._expected]
+        self._allowed: list[Array] = [self._tolerance(expected) for expected in self._expected]
 
     def time(self, work: Specialized, patience: float) -> float:
         """Raises `TrialError` unless it gives the definition's results."""
@@ -65,8 +65,8 @@ class Scratch:
 
     @functools.cached_property
     def _poison(self) -> list[Array]:
-        """So that an element left unwritten is wrong, whatever the memory held."""
-        return [poison_for(each) for each in self._expected]
+        """What outputs start with, so that an element left unwritten is wrong whatever the memory held."""
+        return [poison_for(expected) for expected in self._expected]
 
     def _run(self, work: Specialized, patience: float, fill: Sequence[Array]) -> tuple[float, list[Array]]:
         assert work.plan is not None
@@ -77,18 +77,18 @@ class Scratch:
                 copy = transfers.moved(transfers.host_view(flat), device)
                 offset = copy.offset + view.offset
                 inputs.append(attrs.evolve(copy, shape=view.shape, strides=view.strides, offset=offset))
-            outputs = [memory.empty(device, *each) for each in work.outputs]
+            outputs = [memory.empty(device, *spec) for spec in work.outputs]
             for output, values in zip(outputs, fill, strict=False):
                 transfers.copy(output, transfers.host_view(np.asarray(values)))
         return trials.run(work.plan, device, inputs, outputs, patience=patience)
 
     def _by_its_kernel(self) -> list[Array]:
-        contest = self._contest
-        automatic = contest.operator.candidates(contest.target)[1][-1]
-        return self._run(contest.request.alone(contest.definition, automatic, {}), 3600, ())[1]
+        candidates = self._candidates
+        automatic = candidates.operator.candidates(candidates.target)[1][-1]
+        return self._run(candidates.request.alone(candidates.definition, automatic, {}), 3600, ())[1]
 
     def _tolerance(self, expected: Array) -> Array:
-        """To start with. The oracle widens it as far as the definition's roundings can account for."""
+        """Returns the first tolerance. The oracle widens it as far as the definition's roundings account for."""
         definition, name = self._definition, expected.dtype.name
         if self._oracle is not None or not (dtypes.is_float(name) and definition.roundings):
             return np.zeros(())

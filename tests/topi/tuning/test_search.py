@@ -149,6 +149,18 @@ def test_an_interruption_keeps_the_best_so_far(tunable, file):
     assert json.loads(file.read_text().splitlines()[-1])["knobs"]["width"] == 2
 
 
+def test_tuning_again_with_no_time_measures_the_recorded_knobs(double):
+    @double.register_schedule("cpu")
+    def schedule(outs):
+        s = te.create_schedule(outs)
+        s[outs[0]].split(outs[0].op.axis[-1], knob("tile", [(2, 1)])[0] * knob("width", [2, 3]))
+        return s
+
+    topi.tune(double, ones(30), seconds=60)
+    report = topi.tune(double, ones(30), seconds=0)
+    assert len(report.trials) == 2 and report.best.knobs == {"tile": (2, 1), "width": 3}
+
+
 def test_records_can_be_shipped(tunable, file, monkeypatch):
     topi.tune(tunable, ones(30), seconds=0)
     monkeypatch.setenv("GENERICFUNC_TUNING_DIR", str(file.parent / "empty"))

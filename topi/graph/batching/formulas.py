@@ -6,7 +6,6 @@ Exported transformers look a row's mask up by the row's number. Only a formula s
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import attrs
 import numpy as np
@@ -33,8 +32,8 @@ class IndexFormula:
 Known = Callable[[te.Tensor], IndexFormula | None]
 
 
-def of_constant(data: npt.NDArray[Any]) -> IndexFormula | None:
-    """For int64 elements, at least one, that move by a fixed step along each axis."""
+def of_constant(data: npt.NDArray[np.generic]) -> IndexFormula | None:
+    """Returns the formula of a non-empty int64 array, if its elements move by a fixed step along each axis."""
     axes, first = tuple(Var("at") for _ in data.shape), int(data.flat[0])
     index = Polynomial.of(first)
     for at in (at for at, length in enumerate(data.shape) if length > 1):
@@ -53,7 +52,7 @@ def of_stage(op: te.ComputeOp, known: Known) -> IndexFormula | None:
 
 
 def inlined(value: Expr, known: Known) -> Expr:
-    """With formulas in place of reads, and arithmetic on them as that of indices, which can be simplified."""
+    """Puts formulas in place of reads, and turns arithmetic on them into index arithmetic, which simplifies."""
 
     def rule(node: Expr) -> Expr:
         if isinstance(node, Read) and (formula := known(node.tensor)) is not None:
@@ -64,7 +63,7 @@ def inlined(value: Expr, known: Known) -> Expr:
             return node
         condition = node.operands[: node.op == "select"]
         indices = [
-            index for each in node.operands[len(condition) :] if (index := _as_index(each)) is not None
+            index for operand in node.operands[len(condition) :] if (index := _as_index(operand)) is not None
         ]
         if len(condition) + len(indices) < len(node.operands):
             return node

@@ -8,16 +8,15 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 import numpy as np
 import numpy.typing as npt
 
-from schedules import te
 from schedules.ir.expr import ONE, Const, Expr, Var
 from schedules.ir.promotion import convert
-from topi.dispatch.implementations import defined
+from schedules.te.tensor import Size
 from topi.dispatch.select import unseen
 from topi.graph.batching import formulas
 from topi.graph.batching.row_analysis import Batched, Fact, Mixed, RowAnalysis, Unbatched
@@ -29,14 +28,8 @@ _MOST_COMBINED = 4
 _MOST_INDICES = 1 << 16
 
 
-class _Definition(NamedTuple):
-    inputs: Sequence[te.Tensor]
-    outputs: Sequence[te.Tensor]
-    has_symbols: bool
-
-
 class _OutlineNode(NamedTuple):
-    """Values and definitions go by their places."""
+    """A node, which refers to its values and its definition by number."""
 
     name: str
     definition: int
@@ -46,15 +39,15 @@ class _OutlineNode(NamedTuple):
 
 class Outline:
     def __init__(self, graph: Graph) -> None:
-        self._inputs = {each.name: each.shape for each in graph.inputs}
+        self._inputs = {value.name: value.shape for value in graph.inputs}
         self._groups: dict[Expr, list[str]] = {}
         for name, shape in self._inputs.items():
             if shape and isinstance(size := convert(shape[0]), Var | Const):
                 self._groups.setdefault(size, []).append(name)
-        places: dict[Value, int] = {each: at for at, each in enumerate(graph.inputs)}
+        places: dict[Value, int] = {value: at for at, value in enumerate(graph.inputs)}
 
         def placed(values: Sequence[Value]) -> list[int]:
-            return [places.setdefault(each, len(places)) for each in values]
+            return [places.setdefault(value, len(places)) for value in values]
 
         firsts: dict[Hashable, tuple[int, Node]] = {}
         self._calls = [
@@ -68,8 +61,8 @@ class Outline:
         ]
         # Now, since a definition may read what changes later.
         with unseen():
-            self._definitions = [_traced(node) for _, node in firsts.values()]
-        shapes = [each.shape for each in graph.outputs]
+            self._definitions = [(node.definition, node.call.has_symbols) for _, node in firsts.values()]
+        shapes = [value.shape for value in graph.outputs]
         self._outputs = list(zip(graph.output_names, placed(graph.outputs), shapes, strict=True))
         fixed = [size.value for size in self._groups if isinstance(size, Const) and size.value > 1]
         constants = {at: value.constant for value, at in places.items() if value.constant is not None}
@@ -81,7 +74,7 @@ class Outline:
         }
 
     def batchings(self) -> list[Batching]:
-        """One for each set of inputs that could be a batch."""
+        """Returns a verdict for each set of inputs that could be a batch."""
         return self._batchings
 
     @functools.cached_property
@@ -110,7 +103,7 @@ class Outline:
     def _facts(
         self, batch: RowAnalysis, batched: Sequence[str], known: dict[Hashable, list[Fact]]
     ) -> list[Fact]:
-        """Of the outputs."""
+        """Propagates facts from the inputs through the nodes, and returns those of the outputs."""
         facts: dict[int, Fact] = dict(self._constants)
         for at, (name, shape) in enumerate(self._inputs.items()):
             if batch.growing(shape) - ({0} if name in batched else set()):
@@ -120,12 +113,13 @@ class Outline:
             else:
                 facts[at] = Batched(0) if name in batched else Unbatched()
         for call in self._calls:
-            given = [facts[each] for each in call.inputs]
-            if spoiled := [each for each in given if isinstance(each, Mixed) and each.formula is None]:
+            given = [facts[at] for at in call.inputs]
+            if spoiled := [fact for fact in given if isinstance(fact, Mixed) and fact.formula is None]:
                 facts.update(dict.fromkeys(call.outputs, spoiled[0]))
                 continue
             if (key := (call.definition, *given)) not in known:
-                inputs, outputs, has_symbols = self._definitions[call.definition]
+                definition, has_symbols = self._definitions[call.definition]
+                inputs, outputs = definition.inputs, definition.results.tensors
                 known[key] = batch.through(dict(zip(inputs, given, strict=True)), outputs, has_symbols)
             for at, fact in zip(call.outputs, known[key], strict=True):
                 facts[at] = fact
@@ -136,20 +130,13 @@ class Outline:
     def _verdict(self, names: Sequence[str], axes: Sequence[int | None], facts: Sequence[Fact]) -> Batching:
         for (output, place, _), axis, fact in zip(self._outputs, axes, facts, strict=True):
             if axis is None:
-                writers = (f"the node {each.name!r}" for each in self._calls if place in each.outputs)
+                writers = (f"the node {call.name!r}" for call in self._calls if place in call.outputs)
                 cause = f"{next(writers, 'the graph')} does not give one row after another"
                 cause = f"{fact.culprit} {fact.reason}" if isinstance(fact, Mixed) else cause
                 return Batching(
                     tuple(names), (), f"{cause}, so the output {output!r} has no one axis for the batch"
                 )
-        return Batching(tuple(names), tuple(each or 0 for each in axes), None)
-
-
-def _traced(node: Node) -> _Definition:
-    inputs = node.placeholders()
-    return _Definition(
-        inputs, defined(node.operator, *node.call.rebuilt(inputs)).tensors, node.call.has_symbols
-    )
+        return Batching(tuple(names), tuple(axis or 0 for axis in axes), None)
 
 
 def _parts_of(names: Sequence[str]) -> Iterator[Sequence[str]]:
@@ -160,8 +147,8 @@ def _parts_of(names: Sequence[str]) -> Iterator[Sequence[str]]:
     yield from ([name] for name in names[_MOST_COMBINED:])
 
 
-def _axis_of(batch: RowAnalysis, fact: Fact, shape: Sequence[Any]) -> int | None:
-    """That along which the results for parts of a batch make up the result for the whole."""
+def _axis_of(batch: RowAnalysis, fact: Fact, shape: Sequence[Size]) -> int | None:
+    """Returns the axis along which the results for parts of a batch make up the result for the whole."""
     if isinstance(fact, Batched):
         return fact.axis if fact.outer.constant == 1 else None
     axis, *others = batch.growing(shape) or {0}
@@ -169,14 +156,13 @@ def _axis_of(batch: RowAnalysis, fact: Fact, shape: Sequence[Any]) -> int | None
     return axis if is_repeated and batch.share(shape[axis]) is not None else None
 
 
-def _repeated(data: npt.NDArray[Any], sizes: Sequence[int]) -> frozenset[int]:
-    """Of the axes that could hold a batch of one of these sizes, those along which nothing changes."""
+def _repeated(data: npt.NDArray[np.generic], sizes: Sequence[int]) -> frozenset[int]:
+    """Returns the axes along which nothing changes, of those that could hold a batch of one of these sizes."""
     found = set()
-    for axis in (
-        at for at, length in enumerate(data.shape) if data.size and any(not length % each for each in sizes)
-    ):
-        bits: Any = np.moveaxis(data.view(f"u{data.itemsize}"), axis, 0)
-        line = bits[(slice(None), *[0] * (data.ndim - 1))]
-        if (line == line[0]).all() and (bits == bits[:1]).all():
-            found.add(axis)
+    for axis, length in enumerate(data.shape if data.size else ()):
+        if any(length % size == 0 for size in sizes):
+            bits = np.moveaxis(data.view(f"u{data.itemsize}"), axis, -1)
+            line = bits[(0,) * (data.ndim - 1)]
+            if (line == line[0]).all() and (bits == bits[..., :1]).all():
+                found.add(axis)
     return frozenset(found)

@@ -11,7 +11,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import attrs
 
@@ -21,7 +20,7 @@ from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
-from schedules.te.tensor import Operation, WriteOp, operations_behind
+from schedules.te.tensor import Operation, Size, WriteOp, operations_behind
 from topi.graph.batching import formulas
 from topi.graph.batching.formulas import IndexFormula
 from topi.ops.sorting import ALONG
@@ -32,7 +31,7 @@ _ELSEWHERE = Var("elsewhere")
 
 @attrs.frozen
 class Batched:
-    """Along `axis` lie `outer` batches, and in each of them `inner` elements for every row, as heads do."""
+    """A tensor that has rows. Along `axis` lie `outer` batches, each with `inner` elements for every row."""
 
     axis: int
     inner: Polynomial = _ONE
@@ -41,7 +40,7 @@ class Batched:
 
 @attrs.frozen
 class Unbatched:
-    """It depends on no row, and not on the batch's size."""
+    """A tensor that depends on no row, and not on the batch's size."""
 
     repeated: frozenset[int] = frozenset()
     """The axes along which all elements are the same."""
@@ -50,7 +49,7 @@ class Unbatched:
 
 @attrs.frozen
 class Mixed:
-    """Nothing is proved of it."""
+    """A tensor of which nothing is proved."""
 
     reason: str
     culprit: str | None = None
@@ -67,14 +66,14 @@ class RowAnalysis:
     def __init__(self, size: Expr, sizes: Iterable[Var]) -> None:
         self._size, self._row = Polynomial.of(size), Var("row")
         self._variables = size.variables
-        self._ranges = Ranges().assuming(*(each >= 0 for each in sizes), size >= 1)
+        self._ranges = Ranges().assuming(*(other >= 0 for other in sizes), size >= 1)
         self._simplified = Simplifier(self._ranges)
 
-    def growing(self, shape: Sequence[Any]) -> set[int]:
+    def growing(self, shape: Sequence[Size]) -> set[int]:
         """The axes whose length depends on the batch's symbolic size."""
         return {at for at, size in enumerate(shape) if self._length(size).variables & self._variables}
 
-    def share(self, length: Any) -> Polynomial | None:
+    def share(self, length: Size) -> Polynomial | None:
         """How much of an axis each row has, if all have the same."""
         share, rest = self._length(length).divided(self._size)
         return None if rest.terms or share.variables & self._variables else share
@@ -82,9 +81,9 @@ class RowAnalysis:
     def through(
         self, inputs: Mapping[te.Tensor, Fact], outputs: Sequence[te.Tensor], has_symbols: bool
     ) -> list[Fact]:
-        """What follows for a definition's outputs. `has_symbols` says that Python is given symbolic sizes."""
+        """Returns the facts of a definition's outputs. `has_symbols` says that its attributes hold symbolic sizes."""
         facts = dict(inputs)
-        for op in operations_behind(each.op for each in outputs):
+        for op in operations_behind(output.op for output in outputs):
             if isinstance(op, te.ExternOp):
                 facts.update(dict.fromkeys(op.outputs, self._of_extern(op, facts, has_symbols)))
             elif type(op) is te.ComputeOp:
@@ -94,16 +93,16 @@ class RowAnalysis:
                 facts.update(dict.fromkeys(op.outputs, fact))
             elif op.parts:
                 self._settle(op, facts)
-        return [facts[each] for each in outputs]
+        return [facts[output] for output in outputs]
 
-    def _length(self, size: Any) -> Polynomial:
+    def _length(self, size: Size) -> Polynomial:
         return Polynomial.of(self._simplified(convert(size)))
 
     def _of_extern(self, op: te.ExternOp, facts: Mapping[te.Tensor, Fact], has_symbols: bool) -> Fact:
-        given = [facts[each] for each in op.inputs]
-        for each in (each for each in given if isinstance(each, Mixed)):
-            return Mixed(each.reason, each.culprit)
-        growing = {at for each in (*op.inputs, *op.outputs) for at in self.growing(each.shape)}
+        given = [facts[tensor] for tensor in op.inputs]
+        if mixed := [fact for fact in given if isinstance(fact, Mixed)]:
+            return Mixed(mixed[0].reason, mixed[0].culprit)
+        growing = {at for tensor in (*op.inputs, *op.outputs) for at in self.growing(tensor.shape)}
         if op.tag.startswith(ALONG):
             along, (fact,) = int(op.tag.removeprefix(ALONG)), given
             if along in growing or (isinstance(fact, Batched) and fact.axis == along):
@@ -112,21 +111,21 @@ class RowAnalysis:
         if (
             growing
             or (has_symbols and self._variables)
-            or not all(isinstance(each, Unbatched) for each in given)
+            or not all(isinstance(fact, Unbatched) for fact in given)
         ):
             return Mixed("calls Python, of which nothing can be proved")
         return Unbatched()
 
     def _settle(self, op: Operation, facts: dict[te.Tensor, Fact]) -> None:
         """A scan or a scatter reads what it writes, so the best is assumed, and weakened until each write keeps it."""
-        writes = [each for each in op.parts if isinstance(each, WriteOp)]
+        writes = [part for part in op.parts if isinstance(part, WriteOp)]
         facts.update(
-            {each: Unbatched(frozenset(range(each.ndim))) for write in writes for each in write.into}
+            {tensor: Unbatched(frozenset(range(tensor.ndim))) for write in writes for tensor in write.into}
         )
         is_settled = False
         while not is_settled:
             is_settled = True
-            for write, tensor in ((each, tensor) for each in writes for tensor in each.into):
+            for write, tensor in ((part, into) for part in writes for into in part.into):
                 if isinstance(before := facts[tensor], Mixed):
                     continue
                 found = self._of_stage(write, facts, before if isinstance(before, Batched) else None)
@@ -137,11 +136,11 @@ class RowAnalysis:
     def _of_stage(
         self, op: te.ComputeOp, facts: Mapping[te.Tensor, Fact], wanted: Batched | None = None
     ) -> Fact:
-        given = [facts[each] for each in op.input_tensors]
-        mixed = [each for each in given if isinstance(each, Mixed)]
-        for each in (each for each in mixed if each.formula is None):
-            return each
-        shape, read = op.destinations[0].shape, [each for each in given if isinstance(each, Batched)]
+        given = [facts[tensor] for tensor in op.input_tensors]
+        mixed = [fact for fact in given if isinstance(fact, Mixed)]
+        if unknown := [fact for fact in mixed if fact.formula is None]:
+            return unknown[0]
+        shape, read = op.destinations[0].shape, [fact for fact in given if isinstance(fact, Batched)]
         spatial, growing = set(op.axis), self.growing(shape)
         whole = {
             at: index
@@ -166,7 +165,7 @@ class RowAnalysis:
             return Mixed("reads across the rows, or uses their places or their number")
         return Mixed("uses the rows' places or their number")
 
-    def _layouts(self, shape: Sequence[Any], places: Sequence[int]) -> Iterator[Batched]:
+    def _layouts(self, shape: Sequence[Size], places: Sequence[int]) -> Iterator[Batched]:
         """Each way in which one of these axes could hold the rows, the likeliest first."""
         shares = {at: share for at in places if (share := self.share(shape[at])) is not None}
         yield from (Batched(at, share) for at, share in shares.items())
@@ -190,7 +189,7 @@ class RowAnalysis:
         if isinstance(claim, Batched):
             position = Polynomial()
             digits = (Var("outer"), claim.outer), (self._row, self._size), (Var("inner"), claim.inner)
-            for digit, base in (each for each in digits if each[1] != _ONE):
+            for digit, base in (pair for pair in digits if pair[1] != _ONE):
                 ranges, position = ranges.within(digit, 0, base), position * base + digit
             values[whole[claim.axis]] = position.expr()
             exempt.add(claim.axis)
@@ -207,12 +206,12 @@ class RowAnalysis:
                 ranges = ranges.within(axis, *map(self._length, bounds))
         reduction = op.reduction
         terms += op.body if reduction is None else [*reduction.operands, *reduction.combiner.results]
-        terms = [formulas.inlined(each, _formulas_in(facts)) for each in terms]
+        terms = [formulas.inlined(term, _formulas_in(facts)) for term in terms]
         simplified, rule = Simplifier(ranges), functools.partial(self._without_row, facts, ranges)
         done: dict[Expr, Expr] = {}
         return all(
-            banned.isdisjoint(rewrite(simplified(substitute(each, values)), rule, done).variables)
-            for each in terms
+            banned.isdisjoint(rewrite(simplified(substitute(term, values)), rule, done).variables)
+            for term in terms
         )
 
     def _without_row(self, facts: Mapping[te.Tensor, Fact], ranges: Ranges, node: Expr) -> Expr:
@@ -221,7 +220,7 @@ class RowAnalysis:
             return node
         indices = list(node.operands)
         if isinstance(fact := facts[node.tensor], Unbatched):
-            indices = [ZERO if at in fact.repeated else each for at, each in enumerate(indices)]
+            indices = [ZERO if at in fact.repeated else index for at, index in enumerate(indices)]
         elif isinstance(fact, Batched):
             step, rest = Polynomial.of(indices[fact.axis]).around(self._row)
             outer, inner = rest.divided(self._size * fact.inner)
@@ -240,8 +239,8 @@ def _divisors(product: Polynomial) -> Iterator[Polynomial]:
     if len(product.terms) != 1:
         return
     ((atoms, number),) = product
-    small = [each for each in range(1, math.isqrt(max(number, 0)) + 1) if not number % each]
+    small = [factor for factor in range(1, math.isqrt(max(number, 0)) + 1) if not number % factor]
     for count in range(len(atoms) + 1):
         for some in itertools.combinations(atoms, count):
-            for each in sorted({*small, *(number // each for each in small)}):
-                yield Polynomial([(some, each)])
+            for divisor in sorted({*small, *(number // factor for factor in small)}):
+                yield Polynomial([(some, divisor)])

@@ -18,7 +18,7 @@ from pathlib import Path
 _STAGE = ".export_c"
 
 Changes = Mapping[str, Iterable[bytes] | None]
-"""By a file's name, the pieces of its content, which is never empty; None removes it."""
+"""Maps a file's name to the pieces of its content, which is never empty, or to None to remove it."""
 
 
 @contextlib.contextmanager
@@ -58,8 +58,8 @@ def change(folder: Path, changes: Changes, keystone: str) -> None:
     stage = folder / _STAGE
     old, new = stage / "old", stage / "new"
     try:
-        for each in (stage, old, new):
-            each.mkdir()
+        for made in (stage, old, new):
+            made.mkdir()
         _write(new, changes, folder)
         try:
             os.symlink("old", stage / "now")
@@ -134,7 +134,7 @@ def _point(link: Path, to: str, stage: Path) -> None:
 
 
 def _sync(folder: Path) -> None:
-    """So that a power cut keeps the order of the steps, on a file system that can sync a folder."""
+    """Makes a power cut keep the order of the steps, on a file system that can sync a folder."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

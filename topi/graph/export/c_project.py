@@ -30,37 +30,37 @@ _IDENTIFIER = re.compile("[A-Za-z][A-Za-z0-9_]{0,63}")
 _NAMELESS = "<lambda>"
 
 
-def export(sized: ExecutionPlan, folder: str | os.PathLike[str], name: str | None = None) -> None:
+def export(plan: ExecutionPlan, folder: str | os.PathLike[str], name: str | None = None) -> None:
     """Replaces this module's earlier export in `folder`, all at once, and leaves other modules as they are."""
-    blueprint = sized.blueprint
-    _refuse_all_but_c(blueprint)
+    program = plan.blueprint
+    _refuse_all_but_c(program)
     if name is not None and not (isinstance(name, str) and _IDENTIFIER.fullmatch(name)):
         raise InvalidValueError(
             f"The C's name is a letter and up to 63 letters, digits and '_', not {name!r}."
         )
-    home, origin = Path(os.path.realpath(checked_path(folder))), _origin(blueprint)
-    prefix = name or Names().fresh(blueprint.name).rstrip("_")
+    home, origin = Path(os.path.realpath(checked_path(folder))), _origin(program)
+    prefix = name or Names().fresh(program.name).rstrip("_")
     try:
-        if not home.exists() and atomic_folder.create(home, _changes(sized, home, prefix, origin)):
+        if not home.exists() and atomic_folder.create(home, _changes(plan, home, prefix, origin)):
             return
         with atomic_folder.held(home):
-            prefix = name or _free_prefix(blueprint, home, prefix, origin)
-            atomic_folder.change(home, _changes(sized, home, prefix, origin), f"{prefix}_module.h")
+            prefix = name or _free_prefix(program, home, prefix, origin)
+            atomic_folder.change(home, _changes(plan, home, prefix, origin), f"{prefix}_module.h")
     except OSError as error:
         raise ModuleFileError(f"The folder {folder} cannot be written: {error.strerror or error}.") from error
 
 
-def _origin(blueprint: ExecutionProgram) -> str:
-    """What the versions of one module share: their function, or else their nodes. Lambdas have no versions."""
-    if blueprint.origin and blueprint.name != _NAMELESS:
-        return blueprint.origin.encode("unicode_escape").decode()
-    nodes = sorted(name for each in blueprint.partitions for name in each.nodes)
-    ports = [*blueprint.inputs, *blueprint.outputs], [each.dtype.name for each in blueprint.ports]
-    digest = hashlib.sha256(ascii((blueprint.name, nodes, ports)).encode())
-    if blueprint.name == _NAMELESS:
-        for step in (each for each in blueprint.steps if isinstance(each, Compute)):
+def _origin(program: ExecutionProgram) -> str:
+    """Returns what the versions of a module share: their function, or else their nodes. Lambdas have no versions."""
+    if program.origin and program.name != _NAMELESS:
+        return program.origin.encode("unicode_escape").decode()
+    nodes = sorted(name for part in program.partitions for name in part.nodes)
+    ports = [*program.inputs, *program.outputs], [port.dtype.name for port in program.ports]
+    digest = hashlib.sha256(ascii((program.name, nodes, ports)).encode())
+    if program.name == _NAMELESS:
+        for step in (step for step in program.steps if isinstance(step, Compute)):
             digest.update(ascii(step.executable.source).encode())
-        for data in (each.data for each in blueprint.storages if each.data is not None):
+        for data in (storage.data for storage in program.storages if storage.data is not None):
             digest.update(data.reshape(-1).view(np.uint8).data)
     return f"the graph {digest.hexdigest()[:16]}"
 
@@ -71,9 +71,9 @@ def _is_same(first: str, second: str) -> bool:
     return name == other_name and (module == other_module or "__main__" in (module, other_module))
 
 
-def _free_prefix(blueprint: ExecutionProgram, home: Path, wanted: str, origin: str) -> str:
-    """One under which no other module lies in `home`."""
-    is_nameless = blueprint.name == _NAMELESS
+def _free_prefix(program: ExecutionProgram, home: Path, wanted: str, origin: str) -> str:
+    """Returns a prefix under which no other module lies in `home`."""
+    is_nameless = program.name == _NAMELESS
     for prefix in itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2))):
         if not (header := home / f"{prefix}_module.h").is_file():
             break
@@ -94,11 +94,11 @@ def _free_prefix(blueprint: ExecutionProgram, home: Path, wanted: str, origin: s
     return prefix
 
 
-def _changes(sized: ExecutionPlan, home: Path, prefix: str, origin: str) -> atomic_folder.Changes:
-    present = {each.name for each in home.iterdir()} if home.exists() else set()
+def _changes(plan: ExecutionPlan, home: Path, prefix: str, origin: str) -> atomic_folder.Changes:
+    present = {file.name for file in home.iterdir()} if home.exists() else set()
     owners = {name: found[1] for name in present if (found := _OWNER.fullmatch(name))}
     modules = {owner for owner in owners.values() if f"{owner}_module.c" in present}
-    for other in (each for each in modules - {prefix} if each.lower() == prefix.lower()):
+    for other in (module for module in modules - {prefix} if module.lower() == prefix.lower()):
         raise ModuleFileError(
             f"{home} holds the module {other}, whose macros {prefix} would share. Pass name=."
         )
@@ -111,7 +111,7 @@ def _changes(sized: ExecutionPlan, home: Path, prefix: str, origin: str) -> atom
         other: sorted(name for name, owner in owners.items() if owner == other and name.endswith(".c"))
         for other in sorted(modules - {prefix})
     }
-    files = CSources(sized, prefix, origin).files(others) | kept
+    files = CSources(plan, prefix, origin).files(others) | kept
     if taken := [name for name in files if os.path.lexists(home / name) and not _is_sealed(home / name)]:
         raise ModuleFileError(
             f"Exporting would replace {', '.join(taken)} in {home}, which no export wrote, or which changed "
@@ -123,9 +123,9 @@ def _changes(sized: ExecutionPlan, home: Path, prefix: str, origin: str) -> atom
     return {**dict.fromkeys(outdated), **{name: _sealed(name, pieces) for name, pieces in files.items()}}
 
 
-def _refuse_all_but_c(blueprint: ExecutionProgram) -> None:
-    refuse_externs(blueprint.steps, "exported as C")
-    for step in blueprint.steps:
+def _refuse_all_but_c(program: ExecutionProgram) -> None:
+    refuse_externs(program.steps, "exported as C")
+    for step in program.steps:
         if isinstance(step, Delegated):
             where = f"is a subgraph that the delegate '{step.target}' compiled"
         elif isinstance(step, Compute) and not is_compiled_to_c(step.executable.target):
@@ -135,16 +135,16 @@ def _refuse_all_but_c(blueprint: ExecutionProgram) -> None:
         raise UnsupportedError(
             f"The node {step.name!r} {where}, so it cannot be exported as C. Compile for 'cpu', with no delegates."
         )
-    if any(each.home is not None for each in blueprint.storages):
-        raise UnsupportedError(f"{blueprint.name} has arrays on a device, so it cannot be exported as C.")
+    if any(storage.home is not None for storage in program.storages):
+        raise UnsupportedError(f"{program.name} has arrays on a device, so it cannot be exported as C.")
 
 
 def _sealed(name: str, pieces: Iterable[bytes]) -> Iterator[bytes]:
     """Adds a last line by which a later export knows a file that nobody has changed or renamed."""
     digest = hashlib.sha256(name.encode())
-    for each in pieces:
-        digest.update(each)
-        yield each
+    for piece in pieces:
+        digest.update(piece)
+        yield piece
     mark = "#" if name == "Makefile" else "//"
     yield f"{mark} export_c may replace this file while it is unchanged: {digest.hexdigest()[:32]}\n".encode()
 

@@ -32,7 +32,7 @@ from topi.graph.runtime.program import Compute, Storage
 
 _SAMPLES = 7
 _LINE_BYTES, _CHUNK_BYTES = 256, 1 << 20
-_OCTAL = np.array([b"\\%03o" % each for each in range(256)], "S4")
+_OCTAL = np.array([b"\\%03o" % byte for byte in range(256)], "S4")
 _TYPES = {
     "bool": "uint8_t",
     "float16": "uint16_t",
@@ -67,25 +67,25 @@ _OTHER_EXAMPLE = """
 
 
 class CSources:
-    def __init__(self, sized: ExecutionPlan, prefix: str, origin: str) -> None:
-        self._sized, blueprint = sized, sized.blueprint
+    def __init__(self, plan: ExecutionPlan, prefix: str, origin: str) -> None:
+        self._plan, program = plan, plan.blueprint
         self._prefix, self._origin = prefix, origin
         self._arena_bytes = f"{prefix.upper()}_ARENA_BYTES"
-        self._steps = [each for each in blueprint.steps if isinstance(each, Compute)]
-        self._labels = [*blueprint.inputs, *blueprint.outputs]
-        self._count = len(blueprint.inputs)
+        self._steps = [step for step in program.steps if isinstance(step, Compute)]
+        self._labels = [*program.inputs, *program.outputs]
+        self._count = len(program.inputs)
         units = {
-            each.executable.source: each.executable for each in self._steps if each.executable.program.kernels
+            step.executable.source: step.executable for step in self._steps if step.executable.program.kernels
         }
         self._units = {
-            source: (f"{prefix}_kernels{at}", each) for at, (source, each) in enumerate(units.items())
+            source: (f"{prefix}_kernels{at}", unit) for at, (source, unit) in enumerate(units.items())
         }
-        needs = [each.requires for each in units.values() if each.requires]
+        needs = [unit.requires for unit in units.values() if unit.requires]
         self._family = needs[0][0] if needs else ""
-        self._sets = sorted({name for each in needs for name in each[1:]})
+        self._sets = sorted({name for need in needs for name in need[1:]})
         self._needed = cpu_features.spelled(self._family, self._sets)
-        constants = (each for each in blueprint.storages if each.data is not None)
-        self._weights = {each: f"{prefix}_weight{at}" for at, each in enumerate(constants)}
+        constants = (storage for storage in program.storages if storage.data is not None)
+        self._weights = {storage: f"{prefix}_weight{at}" for at, storage in enumerate(constants)}
 
     def files(self, others: Mapping[str, Sequence[str]]) -> dict[str, Iterable[bytes]]:
         """`others` has the C files of each other module in the folder, which the Makefile goes on building."""
@@ -95,8 +95,8 @@ class CSources:
             f"{prefix}_module.h": self._header(),
             f"{prefix}_module.c": self._module(),
             **{
-                f"{name}.c": _unit(name, each, "" if at else check)
-                for at, (name, each) in enumerate(self._units.values())
+                f"{name}.c": _unit(name, unit, "" if at else check)
+                for at, (name, unit) in enumerate(self._units.values())
             },
             "pool.c": POOL_SOURCE.read_text(encoding="utf-8"),
         }
@@ -112,26 +112,26 @@ class CSources:
     def _parameters(self, names: Sequence[str]) -> str:
         declared = [
             f"{'const ' * (at < self._count)}{_TYPES.get(spec.dtype.name, f'{spec.dtype.name}_t')} *{name}"
-            for at, (name, spec) in enumerate(zip(names, self._sized.specs, strict=True))
+            for at, (name, spec) in enumerate(zip(names, self._plan.specs, strict=True))
         ]
         return ", ".join([*declared, "void *arena"])
 
     def _header(self) -> str:
-        sized, supply = self._sized, Names()
+        plan, supply = self._plan, Names()
         for word in ("arena", "errno", "stdin", "stdout", "stderr"):
             supply.fresh(word)
-        names, lines, counts = [supply.fresh(each) for each in self._labels], [], []
-        for at, (name, label, spec) in enumerate(zip(names, self._labels, sized.specs, strict=True)):
+        names, lines, counts = [supply.fresh(label) for label in self._labels], [], []
+        for at, (name, label, spec) in enumerate(zip(names, self._labels, plan.specs, strict=True)):
             alias = "" if name == label else f", named {_comment(label)}"
             strides = "" if spec.strides is None else f", with the strides {list(spec.strides)}"
             role = "input" if at < self._count else "output"
             lines.append(f" *     {name}: {role} {type_text(spec.dtype, spec.shape)}{strides}{alias}")
             counts.append(f"#define {self._prefix.upper()}_{name}_COUNT ((size_t){math.prod(spec.shape)})")
-        arena = sized.regions.get(Region(None), 0)
+        arena = plan.regions.get(Region(None), 0)
         return _filled(
             "module.h",
-            name=_comment(sized.blueprint.name),
-            target=_comment(str(sized.blueprint.target)),
+            name=_comment(plan.blueprint.name),
+            target=_comment(str(plan.blueprint.target)),
             prefix=self._prefix,
             origin=_comment(self._origin),
             arena_bytes=self._arena_bytes,
@@ -142,15 +142,15 @@ class CSources:
         )
 
     def _module(self) -> str:
-        sized, faults, body = self._sized, list[str](), []
+        plan, faults, body = self._plan, list[str](), []
         for step in self._steps:
             body += ["", f"/* {_comment(step.name)} */", *self._launches(step, len(faults))]
             count = len(step.executable.program.faults)
-            faults += [str(sized.fault(step, status)) for status in range(1, count + 1)]
+            faults += [str(plan.fault(step, status)) for status in range(1, count + 1)]
         declarations = [
             f"entry_t {name}_{at};"
-            for name, each in self._units.values()
-            for at in range(len(each.program.kernels))
+            for name, unit in self._units.values()
+            for at in range(len(unit.program.kernels))
         ]
         declarations += [f"extern const unsigned char {name}[];" for name in self._weights.values()]
         messages = dict(enumerate(faults, 1))
@@ -165,7 +165,7 @@ class CSources:
             "module.c",
             prefix=self._prefix,
             declarations="\n".join(declarations),
-            faults="".join(f"    case {at}: return {_text(each)};\n" for at, each in messages.items()),
+            faults="".join(f"    case {at}: return {_text(text)};\n" for at, text in messages.items()),
             # The user's names could hide a kernel's.
             parameters=self._parameters([f"array{at}" for at in range(len(self._labels))]),
             slack=ALIGNMENT - 1,
@@ -173,7 +173,7 @@ class CSources:
         )
 
     def _launches(self, step: Compute, earlier_faults: int) -> Iterator[str]:
-        plan, places = self._sized.plans[step], [*map(self._address, self._sized.places(step)), "&status"]
+        kernels, places = self._plan.plans[step], [*map(self._address, self._plan.places(step)), "&status"]
 
         def call(launches: Sequence[Launch]) -> Iterator[str]:
             """Writes one statement for a kernel's launches, of which the variable ``time`` selects one."""
@@ -197,12 +197,12 @@ class CSources:
             if launches[0].may_fault:
                 yield f"if (status) return {earlier_faults} + status;"
 
-        for planned in plan.steps:
+        for planned in kernels.steps:
             if isinstance(planned, Launch):
                 yield from call([planned])
             elif isinstance(planned, Repeat):
                 by_kernel: dict[int, list[Launch]] = {}
-                for launch in plan.executable.repeated(planned, plan.values):
+                for launch in kernels.executable.repeated(planned, kernels.values):
                     by_kernel.setdefault(launch.kernel, []).append(launch)
                 trips = max(map(len, by_kernel.values()), default=0)
                 yield f"for (int64_t time = 0; time < {trips}; time++) {{"
@@ -218,9 +218,9 @@ class CSources:
         return f"{start} + {offset}" if offset else start
 
     def _example(self) -> str:
-        sized, rows = self._sized, []
-        may_fault = any(each.executable.program.faults for each in self._steps)
-        for label, port, spec in zip(self._labels, sized.blueprint.ports, sized.specs, strict=True):
+        plan, rows = self._plan, []
+        may_fault = any(step.executable.program.faults for step in self._steps)
+        for label, port, spec in zip(self._labels, plan.blueprint.ports, plan.specs, strict=True):
             samples: npt.NDArray[Any] = np.arange(1, _SAMPLES + 1) / 8
             if spec.dtype.kind in "biu":  # Integers may be indices, of which 0 is the safest.
                 samples = np.arange(_SAMPLES) * (not may_fault)
@@ -231,9 +231,9 @@ class CSources:
                 spec.dtype.name.upper(),
                 spec.dtype.itemsize,
                 math.prod(spec.shape),
-                sized.nbytes(port.storage),
+                plan.nbytes(port.storage),
                 len(spec.shape),
-                *(f"(int64_t[]){{{', '.join(map(str, each)) or 0}}}" for each in (spec.shape, strides)),
+                *(f"(int64_t[]){{{', '.join(map(str, numbers)) or 0}}}" for numbers in (spec.shape, strides)),
             ]
             data = _octal(samples.astype(spec.dtype).view(np.uint8)).decode()
             rows.append(f'    {{{", ".join(map(str, fields))},\n     "{data}", NULL}},')
@@ -252,27 +252,29 @@ class CSources:
     def _makefile(self, objects: Sequence[str], others: Mapping[str, Sequence[str]]) -> str:
         command, flags = ["cc"], list(_PLAIN_FLAGS)
         with contextlib.suppress(Error):
-            if isinstance(compiler := ask(get_compiler, self._sized.blueprint.target), CCompiler):
+            if isinstance(compiler := ask(get_compiler, self._plan.blueprint.target), CCompiler):
                 command = list(compiler.command)
                 # Its bare name serves other machines too, but here it may be another program, or none.
                 if shutil.which(name := os.path.basename(command[0])) == command[0]:
                     command[0] = name
-                flags = [each for each in compiler.flags if each != f"-f{_GCC_ONLY}"]  # For `make CC=clang`.
+                flags = [flag for flag in compiler.flags if flag != f"-f{_GCC_ONLY}"]  # For `make CC=clang`.
                 if compiler.requires[0] in cpu_features.FAMILIES:
                     # The pragmas name the sets, for the kernels alone: all else runs before the CPU is checked.
                     command, flags = (
-                        [*itertools.filterfalse(_CHOOSES_INSTRUCTIONS.match, each)]
-                        for each in (command, flags)
+                        [*itertools.filterfalse(_CHOOSES_INSTRUCTIONS.match, words)]
+                        for words in (command, flags)
                     )
                     flags += ["-mcpu=baseline"] * is_zig(command)
         examples = {
-            name: " ".join(f"{each[:-2]}.o" for each in files)
+            name: " ".join(f"{file[:-2]}.o" for file in files)
             for name, files in others.items()
             if f"{name}_example.c" in files
         }
         return _MAKEFILE.format(
-            others="".join(_OTHER_EXAMPLE.format(name=name, objects=each) for name, each in examples.items()),
-            made="".join(f" {name}_example {each}" for name, each in examples.items()),
+            others="".join(
+                _OTHER_EXAMPLE.format(name=name, objects=parts) for name, parts in examples.items()
+            ),
+            made="".join(f" {name}_example {parts}" for name, parts in examples.items()),
             command=_for_make(command),
             flags=_for_make(flags),
             objects=" ".join(objects),
@@ -291,7 +293,7 @@ def included_module(example: bytes) -> str:
 
 
 def example_kept(example: bytes) -> bytes:
-    """An example that is to stay beside a newer one, whose `main` wins where both are linked."""
+    """Weakens the `main` of an example that stays beside a newer one, so that both can be linked."""
     return example.replace(b"\nint main(", b"\n__attribute__((weak)) int main(")
 
 
@@ -315,7 +317,7 @@ def _scalar(value: np.generic) -> str:
 
 
 def _unit(name: str, executable: Executable, check: str) -> str:
-    """Its source, between pragmas that stand in for flags."""
+    """Returns its source, between pragmas that stand in for the compiler's flags."""
     family, *sets = executable.requires or [""]
     sets = cpu_features.spelled(family, sets)
     # Each of Arm's came with version 8.2 or later, and GNU's assembler refuses it in an earlier one.
@@ -344,7 +346,7 @@ def _unit(name: str, executable: Executable, check: str) -> str:
 
 
 def _embedded(weights: Mapping[Storage, str]) -> Iterator[bytes]:
-    """As strings, which compile many times faster than lists of numbers."""
+    """Writes the weights as strings, which compile many times faster than lists of numbers."""
     for storage, name in weights.items():
         assert storage.data is not None
         data = storage.data.reshape(-1).view(np.uint8)
@@ -372,6 +374,6 @@ def _text(text: str) -> str:
 
 
 def _comment(text: str) -> str:
-    """What can stand in a comment, and neither ends it nor joins the next line to it."""
-    printable = "".join(each if each.isprintable() and each != "\\" else " " for each in text)
+    """Makes text safe for a comment, so that it neither ends that nor joins the next line to it."""
+    printable = "".join(char if char.isprintable() and char != "\\" else " " for char in text)
     return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", printable)

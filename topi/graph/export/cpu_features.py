@@ -70,21 +70,23 @@ int {name}(void) {{
 
 
 def spelled(family: str, sets: Sequence[str]) -> list[str]:
-    """Those of the sets that the pragmas name, in their words."""
+    """Returns the instruction sets that the pragmas must name, in the compilers' spelling."""
     if family == "aarch64":
-        return [_ARM_SETS[each][0] for each in sets if each in _ARM_SETS]
-    return [each.replace("sse4_", "sse4.").replace("_", "-") for each in sets]
+        return [_ARM_SETS[name][0] for name in sets if name in _ARM_SETS]
+    return [name.replace("sse4_", "sse4.").replace("_", "-") for name in sets]
 
 
 def check(name: str, family: str, sets: Sequence[str]) -> str:
     """A C function of this name, which says whether the CPU has all that `spelled` gives."""
     if family == "aarch64":
         asking = _ASKING_ARM
-        tests = [f"HAS_BIT({word}, {bit})" for each, (_, word, bit) in _ARM_SETS.items() if each in sets]
+        tests = [
+            f"HAS_BIT({word}, {bit})" for feature, (_, word, bit) in _ARM_SETS.items() if feature in sets
+        ]
     else:
         asking, tests = _ASKING_X86, []
         for (leaf, subleaf, word), bits in _CPUID.items():
-            if mask := sum(1 << bit for each, bit in bits.items() if each in sets):
+            if mask := sum(1 << bit for feature, bit in bits.items() if feature in sets):
                 tests.append(f"has_bits({leaf:#x}, {subleaf}, {word}, {mask:#x})")
         if "avx" in sets:
             asking += _ASKING_FOR_REGISTERS
