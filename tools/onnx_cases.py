@@ -6,6 +6,7 @@ Each must pass, except that those in ``onnx_refused.txt`` must be refused as uns
 import argparse
 import collections
 import concurrent.futures
+import copy
 import functools
 import multiprocessing
 import random
@@ -21,6 +22,9 @@ import onnx
 
 import topi
 from topi.onnx import backend
+from topi.onnx.dynamic import DynamicGraph
+from topi.onnx.schemas import has_body
+from topi.onnx.table import converted
 
 REFUSED = Path(__file__).with_name("onnx_refused.txt")
 # Releases of onnx before 1.24 store answers for these that it has since corrected, so they are left out.
@@ -37,6 +41,21 @@ DISPUTED = {
 }
 """These store their author's float32 rounding, 1.9e-7, where the answer is 0, and allow an error of 1e-7. They are
 held against these formulas in float64 instead, and never count as passes."""
+PAGE = """\
+# ONNX's operators
+
+`make onnx` writes this page. {summary}
+
+Not supported: {absent}.
+
+The column "Calls" lists the `topi` operators that the converter records for ONNX's own test cases. An override
+of one of them applies to that ONNX operator too. A name in parentheses is an internal operator, which has no
+public equivalent. The column is empty if the result is known while the model loads, or if no case runs.
+
+| Operator | Through | Calls | Cases that pass |
+| --- | --- | --- | --- |
+{rows}
+"""
 
 
 @functools.cache
@@ -148,31 +167,52 @@ def main():
     return 1 if counts["failed"] else 0
 
 
-def table(results, summary):
-    from topi.onnx.schemas import has_body
-    from topi.onnx.table import converted
+@functools.cache
+def cases_by_operator():
+    """The names of each operator's cases. An expanded case counts for the operator that it was expanded from."""
+    names = collections.defaultdict(list)
+    for name, case in cases().items():
+        node = cases().get(re.sub(r"_expanded(_ver\d+)?$", "", name), case).model.graph.node[-1]
+        names[f"{node.domain}.{node.op_type}".lstrip(".")].append(name)
+    return names
 
-    counts = collections.defaultdict(collections.Counter)
-    for name, kind in results.items():
-        # An expanded case counts for the operator that it was expanded from.
-        node = cases().get(re.sub(r"_expanded(_ver\d+)?$", "", name), cases()[name]).model.graph.node[-1]
-        counts[node.domain, node.op_type].update(all=1, passed=int(kind in ("passed", "fell back")))
+
+def operators_recorded(case):
+    """The operators in a case's graph. Inputs become constants, from the last, until no shape depends on data."""
+    model = copy.deepcopy(case.model)
+    inputs = list(zip(model.graph.input, case.data_sets[0][0], strict=True))
+    while isinstance(graph := topi.onnx.load(model), DynamicGraph) and inputs:
+        declared, value = inputs.pop()
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array(value), declared.name))
+    return {node.operator for node in graph.nodes}
+
+
+def convertible_cases(op_type):
+    names = (name for name in cases_by_operator()[op_type] if "_expanded" not in name)
+    return [cases()[name] for name in names if name not in pinned_refusals()]
+
+
+def calls_of(op_type):
+    """What the converter records for this operator's cases. Internal operators come last, in parentheses."""
+    recorded = set().union(*map(operators_recorded, convertible_cases(op_type)))
+    public = {operator for operator in recorded if operator.name == f"topi.{operator.__name__}"}
+    names = [f"`{name}`" for name in sorted(operator.__name__ for operator in public)]
+    return ", ".join([*names, *sorted({f"({operator.__name__})" for operator in recorded - public})])
+
+
+def table(results, summary):
     rows, absent = [], []
-    for schema in sorted(onnx.defs.get_all_schemas(), key=lambda each: (each.domain, each.name)):
-        key, name = (schema.domain, schema.name), f"{schema.domain}.{schema.name}".lstrip(".")
-        if key in converted() or has_body(schema):
-            way = "a converter" if key in converted() else "its function body"
-            rows.append(f"| {name} | {way} | {counts[key]['passed']} of {counts[key]['all']} |")
+    for schema in sorted(onnx.defs.get_all_schemas(), key=lambda schema: (schema.domain, schema.name)):
+        has_converter = (schema.domain, schema.name) in converted()
+        name = f"{schema.domain}.{schema.name}".lstrip(".")
+        if has_converter or has_body(schema):
+            kinds = [results[case] for case in cases_by_operator()[name] if case in results]
+            passed = sum(kind in ("passed", "fell back") for kind in kinds)
+            way = "a converter" if has_converter else "its function body"
+            rows.append(f"| {name} | {way} | {calls_of(name)} | {passed} of {len(kinds)} |")
         else:
             absent.append(name)
-    head = ["# ONNX's operators", "", f"`make onnx` writes this page. {summary}", ""]
-    head += [
-        f"Not supported: {', '.join(absent)}.",
-        "",
-        "| Operator | Through | Cases that pass |",
-        "| --- | --- | --- |",
-    ]
-    return "\n".join([*head, *rows, ""])
+    return PAGE.format(summary=summary, absent=", ".join(absent), rows="\n".join(rows))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A tuning file, a saved module's header or a model, however it was changed, is read or refused."""
 
+import contextlib
 import hashlib
 import json
 import struct
@@ -16,8 +17,7 @@ from targets.runtime.host import HostDevice
 from targets.tuning import records
 from tests.stress.mutating import changed_bytes, changed_data, changed_text, fuzz
 from topi.graph.export import save
-from topi.onnx import wire
-from topi.onnx.files import File
+from topi.onnx import files
 
 
 def test_a_damaged_record_is_skipped_and_spoils_no_call(tmp_path, monkeypatch):
@@ -104,7 +104,7 @@ def test_a_changed_header_is_described_or_refused_and_no_code_is_loaded(saved, m
 
 
 def test_weights_are_taken_from_a_file_as_protobuf_reads_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(wire, "_LARGE", 8)
+    monkeypatch.setattr(files, "_LARGE", 8)
     arrays = [np.arange(count, dtype="float32") for count in (3, 1, 40)]
     tensors = [onnx.numpy_helper.from_array(each, f"w{at}") for at, each in enumerate(arrays)]
     graph = onnx.helper.make_graph([onnx.helper.make_node("Relu", ["w0"], ["y"])], "g", [], [], tensors)
@@ -123,9 +123,12 @@ def test_weights_are_taken_from_a_file_as_protobuf_reads_them(tmp_path, monkeypa
 
     def read(content):
         file.write_bytes(content)
-        with (source := File(file, is_mapped=False)).opened("The model"):
-            slim, weights = wire.without_weights(source)
-        ours, theirs = parsed(slim), parsed(content)
+        ours, weights, theirs = None, {}, parsed(content)
+        with (
+            (source := files.File(file, is_mapped=False)).opened("The model"),
+            contextlib.suppress(DecodeError),
+        ):
+            ours, weights = files.read_model(source)
         assert (ours is None) == (theirs is None)
         if theirs is not None:
             for place, data in weights.items():

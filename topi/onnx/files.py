@@ -2,17 +2,29 @@
 
 import contextlib
 import errno
+import math
 import mmap
 import os
+import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
+import onnx
+from google.protobuf.message import Message
 
 from targets.errors import OutOfMemoryError
 from topi.onnx.errors import ModelError
+from topi.onnx.limits import MOST_AXES
+
+Weights = dict[int, npt.NDArray[np.uint8]]
+"""The raw data of some initializers, by their places in the graph."""
+
+_GRAPH, _INITIALIZER = onnx.ModelProto.GRAPH_FIELD_NUMBER, onnx.GraphProto.INITIALIZER_FIELD_NUMBER
+_RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
+_LARGE = 1 << 16
 
 
 class File:
@@ -63,8 +75,9 @@ class File:
             start += len(parts[-1])
         return b"".join(parts)
 
-    def array(self, start: int, end: int) -> npt.NDArray[np.uint8]:
-        if self._is_mapped and start < end:
+    def array(self, start: int, end: int, alignment: int = 1) -> npt.NDArray[np.uint8]:
+        """Data that is not aligned in the file is read, since a mapping of it would have to be copied as well."""
+        if self._is_mapped and start < end and not start % alignment:
             self._mapping = self._mapping or mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
             return np.frombuffer(self._mapping, np.uint8, end - start, start)
         data, done = np.empty(end - start, np.uint8), 0
@@ -74,3 +87,45 @@ class File:
             done += count
         data.flags.writeable = False
         return data
+
+
+def read_model(file: File) -> tuple[onnx.ModelProto, Weights]:
+    """Has protobuf parse all of an open file but the data of its large initializers, which goes straight to arrays.
+
+    Parsing the file in one piece would hold every weight twice, and could map none.
+    """
+    model, spans = onnx.ModelProto(), {}
+
+    def merge(message: Message, start: int, end: int, wanted: int) -> None:
+        for first, body, last in _occurrences(file, start, end, wanted):
+            if wanted == _RAW_DATA or last - body >= _LARGE:
+                message.MergeFromString(file.read(start, first))
+                start = last
+                if wanted == _GRAPH:
+                    merge(model.graph, body, last, _INITIALIZER)
+                elif wanted == _INITIALIZER:
+                    merge(model.graph.initializer.add(), body, last, _RAW_DATA)
+                else:
+                    spans[len(model.graph.initializer) - 1] = body, last
+        message.MergeFromString(file.read(start, end))
+
+    def data(place: int, start: int, end: int) -> npt.NDArray[np.uint8]:
+        count = math.prod(model.graph.initializer[place].dims[:MOST_AXES])
+        return file.array(start, end, max((end - start) // max(count, 1), 1))
+
+    merge(model, 0, file.size, _GRAPH)
+    return model, {place: data(place, *span) for place, span in spans.items()}
+
+
+def _occurrences(file: File, at: int, end: int, field: int) -> Iterator[tuple[int, int, int]]:
+    """Where each occurrence of a field starts, has its body and ends. What is unusual is left to protobuf."""
+    while varints := re.match(
+        rb"([\x80-\xff]{0,4}[\0-\x7f])([\x80-\xff]{0,9}[\0-\x7f])", file.read(at, min(at + 15, end))
+    ):
+        tag, value = (sum((byte & 127) << 7 * i for i, byte in enumerate(part)) for part in varints.groups())
+        first, body = at, at + varints.end()
+        at = body + value if tag & 7 == 2 else body  # The wire type 2 has a length, and 0 is only a number.
+        if tag & 7 not in (0, 2) or at > end:
+            return
+        if tag == field << 3 | 2:
+            yield first, body, at

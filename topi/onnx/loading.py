@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import attrs
 import onnx
@@ -24,14 +23,13 @@ from topi.onnx import nibbles
 from topi.onnx.converting import Conversion, Model, missing
 from topi.onnx.dynamic import DynamicGraph
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
-from topi.onnx.files import File
+from topi.onnx.files import File, Weights, read_model
 from topi.onnx.limits import DEEPEST_NESTING
 from topi.onnx.parsing import Body, Parser, check_closed, domain_of, opsets_of
 from topi.onnx.partial_eval import NeedsDataError
 from topi.onnx.signature import Place, Signature, shared_axes, signature_of, tied, values_of
 from topi.onnx.table import opset_problem
 from topi.onnx.tensors import Tensors, stored_dtype_of
-from topi.onnx.wire import Weights, without_weights
 
 
 def load(
@@ -63,19 +61,16 @@ def load(
 def _read(model: Path | bytes | onnx.ModelProto, *, is_mapped: bool) -> tuple[onnx.ModelProto, Weights]:
     if isinstance(model, onnx.ModelProto):
         return model, {}
-    if isinstance(model, bytes):
-        return _decoded(model), {}
-    with (file := File(model, is_mapped=is_mapped)).opened("It"):
-        content, weights = without_weights(file)
-    return _decoded(content), weights
-
-
-def _decoded(content: Any) -> onnx.ModelProto:
     try:
-        return onnx.ModelProto.FromString(memoryview(content))
+        if isinstance(model, bytes):
+            start = model[:1]
+            return onnx.ModelProto.FromString(model), {}
+        with (file := File(model, is_mapped=is_mapped)).opened("It"):
+            start = file.read(0, min(file.size, 1))
+            return read_model(file)
     except (DecodeError, RecursionError) as error:
         # A model starts with the number of its format, which is field 1.
-        cause = "It is cut short, damaged or nested too deep" if content[:1] == b"\x08" else "It is not ONNX"
+        cause = "It is cut short, damaged or nested too deep" if start == b"\x08" else "It is not ONNX"
         raise ModelError(f"{cause} ({error}).") from None
 
 

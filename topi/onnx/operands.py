@@ -1,24 +1,82 @@
-"""What the converters of layers do to their inputs: check their shapes, and widen half types."""
+"""What converters share: checks and conversions of their inputs, and small arrays of indices."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy.typing as npt
+
 import topi
+from genericfunc import scope
 from schedules.ir import dtypes
-from topi.core.shapes import same_shape
+from schedules.te.tensor import Size
+from topi.core.shapes import same_shape, written_alike
 from topi.errors import ShapeError
+from topi.graph.ir.nodes import Value
+from topi.onnx.partial_eval import numbers
 
 
-def as_dtype(x: Any, dtype: Any) -> Any:
+def is_overridden(operator: topi.Operator) -> bool:
+    """Whether it has an override for any target, since a graph may be compiled for another than the current one."""
+    return bool(operator._overrides.ranked or operator._schedules.ranked or scope.scoped_overrides(operator))
+
+
+def is_float(x: Value) -> bool:
+    return dtypes.is_float(x.dtype.name)
+
+
+def as_dtype(x: Value, dtype: npt.DTypeLike) -> Value:
+    """`x` converted, with no node if it has that type already."""
     return x if x.dtype == dtype else topi.astype(x, dtype)
 
 
-def wide(x: Any) -> Any:
-    """In the type that it is computed in."""
+def wide(x: Value) -> Value:
+    """`x` in the type that it is computed in, which is float32 for the half types."""
     return as_dtype(x, dtypes.widened(x.dtype.name))
 
 
-def check_shape(x: Any, shape: Sequence[Any], name: str) -> None:
-    """Of an input that may be left out."""
+def check_shape(x: Value | None, shape: Sequence[Size], name: str) -> None:
     if x is not None and not same_shape(x.shape, shape):
         raise ShapeError(f"{name!r} must have the shape {tuple(shape)}, not {x.shape}.")
+
+
+def scalar(x: Value, name: str) -> Value:
+    """An input of one element, with no axes. Exporters often give it one."""
+    _check_single(x, name)
+    return topi.reshape(x, ()) if x.ndim else x
+
+
+def number(x: Value, name: str) -> Any:
+    """The only element of an input that decides a shape, as a Python number or a symbolic size."""
+    _check_single(x, name)
+    return numbers(x)[0]
+
+
+def _check_single(x: Value, name: str) -> None:
+    if x.size != 1:
+        raise ShapeError(f"Its input {name!r} must be a scalar, not of the shape {x.shape}.")
+
+
+def cropped(x: Value, starts: Sequence[Size], shape: Sequence[Size]) -> Value:
+    """A part that is known to lie inside `x`. It has exactly `shape`, where a slice's symbolic sizes are clamped."""
+    part = x[tuple(slice(start, start + length) for start, length in zip(starts, shape, strict=True))]
+    return part if all(map(written_alike, part.shape, shape)) else topi.reshape(part, tuple(shape))
+
+
+def iota(length: Size, axis: int, rank: int) -> Value:
+    """The indices along `axis`, shaped to broadcast with an array of `rank` axes."""
+    return topi.expand_dims(topi.arange(length), [other for other in range(rank) if other != axis])
+
+
+def without_wrapping(indices: Value, length: Size) -> Value:
+    """Indices for `take` or `scatter`, of which a negative one is out of bounds and does not count from the end."""
+    indices = as_dtype(indices, "int64")
+    return topi.where(indices < 0, topi.maximum(indices, -(2**62)) - length, indices)
+
+
+def unraveled(places: Value, shape: Sequence[Size]) -> list[Value]:
+    """The index on each axis of `shape`, for places that count through it in row-major order."""
+    indices = []
+    for length in shape[:0:-1]:
+        indices.append(places % length)
+        places = places // length
+    return [places, *reversed(indices)] if shape else []

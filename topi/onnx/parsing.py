@@ -13,9 +13,9 @@ import onnx
 from onnx import AttributeProto
 
 from topi.onnx.errors import MissingKernelError, ModelError
+from topi.onnx.files import Weights
 from topi.onnx.limits import DEEPEST_NESTING
 from topi.onnx.tensors import Tensors
-from topi.onnx.wire import Weights
 
 
 @attrs.frozen

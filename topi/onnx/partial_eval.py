@@ -273,4 +273,4 @@ def measured(value: Value) -> list[Any]:
 def flat(array: npt.NDArray[Any]) -> list[Any]:
     if array.dtype == object:
         return [each.number for each in array.flat]
-    return (array.astype(float) if dtypes.is_float(array.dtype.name) else array).ravel().tolist()  # type: ignore[no-any-return]
+    return (array.astype(float) if dtypes.is_float(array.dtype.name) else array).ravel().tolist()

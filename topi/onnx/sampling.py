@@ -1,4 +1,4 @@
-"""The tensor expressions that read an image at points which are data: grids, and regions of interest."""
+"""The tensor expressions that read an image at points which are data: grids, regions of interest and offsets."""
 
 import functools
 import itertools
@@ -10,32 +10,40 @@ from typing import Any
 from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.promotion import as_index
-from topi.onnx.resizing import check_neighbours, clamped, inside, keys_cubic, weighted, whole, working_type
+from topi.onnx.errors import MissingKernelError
+from topi.onnx.limits import MOST_NEIGHBOURS
 from topi.ops.declaring import internal
-from topi.ops.manipulation import _mirrored
+from topi.ops.manipulation import mirrored
 from topi.ops.precision import widened
+from topi.ops.resizing import clamped, inside, keys_cubic, weighted, whole, working_type
 from topi.ops.views import made
 
-Taps = list[tuple[te.Expr, Any]]
+Neighbours = list[tuple[te.Expr, Any]]
 """On one axis, the indices around a point and their weights."""
 
-_CUBIC = keys_cubic(-0.75)
 _FARTHEST = 2.0**30
 
 
-def _taps(point: te.Expr, mode: str) -> Taps:
+def _check_neighbours(taps: int, axes: int) -> None:
+    if taps**axes > MOST_NEIGHBOURS:
+        raise MissingKernelError(
+            f"Over {axes} axes a sample has {taps**axes:,} neighbours, and the limit is {MOST_NEIGHBOURS}."
+        )
+
+
+def _taps(point: te.Expr, mode: str) -> Neighbours:
     if mode == "nearest":
         return [(whole(te.round(point)), 1)]
     below, past = whole(point), point - te.floor(point)
     if mode == "linear":
         return [(below, 1 - past), (below + 1, past)]
-    return [(below + offset, _CUBIC(te.abs(past - offset))) for offset in range(-1, 3)]
+    return [(below + offset, keys_cubic(te.abs(past - offset), -0.75)) for offset in range(-1, 3)]
 
 
 @internal
 def sample_grid(x: te.Tensor, grid: te.Tensor, mode: str, padding: str, align_corners: bool) -> te.Tensor:
     sizes, wide = x.shape[2:], dtypes.promote(working_type(x.dtype), dtypes.widened(grid.dtype))
-    check_neighbours({"nearest": 1, "linear": 2, "cubic": 4}[mode], len(sizes))
+    _check_neighbours({"nearest": 1, "linear": 2, "cubic": 4}[mode], len(sizes))
 
     def point(normal: te.Expr, size: Any) -> te.Expr:
         shifted = normal.astype(wide) + 1
@@ -44,7 +52,7 @@ def sample_grid(x: te.Tensor, grid: te.Tensor, mode: str, padding: str, align_co
 
     def source(index: te.Expr, size: Any) -> te.Expr:
         return clamped(
-            _mirrored(index, size, int(not align_corners)) if padding == "reflection" else index, size
+            mirrored(index, size, int(not align_corners)) if padding == "reflection" else index, size
         )
 
     def at_point(batch: Any, channel: Any, *at: Any) -> Any:
@@ -87,7 +95,7 @@ def align_regions(
     x: te.Tensor, rois: te.Tensor, batches: te.Tensor, bins: Sequence[Any], ratio: int, scale: float,
     *, half_pixel: bool, is_max: bool,
 ) -> te.Tensor:  # fmt: skip
-    def samples(roi: Any, axis: int, place: Any) -> tuple[Any, te.Expr, te.Expr, Taps]:
+    def samples(roi: Any, axis: int, place: Any) -> tuple[Any, te.Expr, te.Expr, Neighbours]:
         """On one axis of a bin: a loop over its samples, their count, whether each is in the image, and its taps."""
         size, (start, end) = (
             x.shape[2 + axis],
@@ -151,3 +159,41 @@ def pool_regions(x: te.Tensor, rois: te.Tensor, bins: Sequence[Any], scale: floa
         return te.if_then_else(is_filled, maxima(roi, channel, *at), te.const(0, x.dtype))
 
     return made("roi_pool", maxima.shape, finished)
+
+
+@internal
+def deformed_samples(
+    x: te.Tensor,
+    offset: te.Tensor,
+    mask: te.Tensor | None,
+    kernel: Sequence[Any],
+    steps: Any,
+    gaps: Any,
+    before: Any,
+) -> te.Tensor:
+    """The input, interpolated where each tap of each window of a deformable convolution has moved.
+
+    The result is (batch, channels, taps, space...), and `offset` is (batch, groups, taps, axes, space...).
+    """
+    kernel, space = list(map(int, kernel)), x.shape[2:]
+    _check_neighbours(2, len(space))
+    members = x.shape[1] // int(offset.shape[1])
+
+    def sample(n: Any, c: Any, tap: Any, *at: Any) -> Any:
+        group, neighbours = c // members, []
+        for axis, size in enumerate(space):
+            along = tap // math.prod(kernel[axis + 1 :]) % kernel[axis]
+            moved = widened(offset(n, group, tap, axis, *at))
+            place = moved + (at[axis] * steps[axis] + along * gaps[axis] - before[axis]).astype(moved.dtype)
+            # Everything far outside is alike, even an infinity.
+            place = te.minimum(te.maximum(place, -2), te.const(size + 1).astype(place.dtype))
+            neighbours.append(_taps(place, "linear"))
+        terms = []
+        for corner in itertools.product(*neighbours):
+            indices, shares = zip(*corner, strict=True)
+            value = te.if_then_else(te.all(*map(inside, indices, space)), widened(x(n, c, *indices)), 0)
+            terms.append(weighted(math.prod(shares), value))
+        total = sum(terms[1:], terms[0])
+        return total if mask is None else total * widened(mask(n, group, tap, *at))
+
+    return made("samples", (*x.shape[:2], math.prod(kernel), *offset.shape[4:]), sample)

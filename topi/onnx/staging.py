@@ -58,7 +58,7 @@ class Stages:
             except _ByValueError:
                 continue
             if not isinstance(result, Question):
-                return result  # type: ignore[no-any-return]
+                return result
             answers = (*(answers if result.at == start else ()), _numbers(result.value))
             if len(answers) > _MOST_QUESTIONS:
                 name = self.model.body.calls[start].name

@@ -154,7 +154,7 @@ class Tensors:
                     f"{what} overlaps that of other tensors, which makes {self._taken[file]:,} bytes of the "
                     f"{file.size:,} in {location!r}."
                 )
-            raw = file.array(offset, offset + length)
+            raw = file.array(offset, offset + length, stored_dtype_of(code).itemsize)
         return self._spans.setdefault(key, self._elements(raw, code, count))
 
     def _resolved(self, location: str, what: str) -> Path:

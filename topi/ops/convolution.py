@@ -74,12 +74,17 @@ def conv_transpose1d(
     output_padding: Any = 0,
     groups: Any = 1,
     dilation: Any = 1,
+    *,
+    end_padding: int | Sequence[int] | None = None,
 ) -> te.Tensor:
     """The transpose of `conv1d`, with a `weight` of (channels, outputs / groups, length).
 
-    `padding` crops both ends of the result, and `output_padding` lengthens its far end.
+    `padding` crops both ends of the result, and `output_padding` lengthens its far end. With `end_padding`, the far
+    end is cropped by that, and only the near end by `padding`.
     """
-    return _transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return transposed_over(
+        1, input, weight, bias, stride, padding, output_padding, groups, dilation, end_padding
+    )
 
 
 @builtin
@@ -92,9 +97,13 @@ def conv_transpose2d(
     output_padding: Any = 0,
     groups: Any = 1,
     dilation: Any = 1,
+    *,
+    end_padding: int | Sequence[int] | None = None,
 ) -> te.Tensor:
     """As `conv_transpose1d`, over (batch, channels, height, width)."""
-    return _transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return transposed_over(
+        2, input, weight, bias, stride, padding, output_padding, groups, dilation, end_padding
+    )
 
 
 @builtin
@@ -107,9 +116,13 @@ def conv_transpose3d(
     output_padding: Any = 0,
     groups: Any = 1,
     dilation: Any = 1,
+    *,
+    end_padding: int | Sequence[int] | None = None,
 ) -> te.Tensor:
     """As `conv_transpose1d`, over (batch, channels, depth, height, width)."""
-    return _transposed(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return transposed_over(
+        3, input, weight, bias, stride, padding, output_padding, groups, dilation, end_padding
+    )
 
 
 def convolution(
@@ -277,7 +290,7 @@ def padding_ends(padding: Any) -> tuple[Any, Any]:
     return before, after
 
 
-def _transposed(
+def transposed_over(
     rank: int,
     input: Any,
     weight: Any,
@@ -287,7 +300,11 @@ def _transposed(
     output_padding: Any,
     groups: Any,
     dilation: Any,
+    end_padding: int | Sequence[int] | None = None,
 ) -> te.Tensor:
+    """As `conv_transpose1d`, over `rank` spatial axes."""
+    near = fixed_counts(padding, rank, "padding", 0)
+    far = near if end_padding is None else fixed_counts(end_padding, rank, "end_padding", 0)
     stride, dilation = fixed_counts(stride, rank, "stride", 1), fixed_counts(dilation, rank, "dilation", 1)
     extra = fixed_counts(output_padding, rank, "output_padding", 0)
     if any(each >= max(step, gap) for each, step, gap in zip(extra, stride, dilation, strict=True)):
@@ -297,7 +314,7 @@ def _transposed(
     return transposed_convolution(
         *_arrays(rank, input, weight, bias),
         stride=stride,
-        padding=[(each, each) for each in fixed_counts(padding, rank, "padding", 0)],
+        padding=list(zip(near, far, strict=True)),
         output_padding=extra,
         dilation=dilation,
         groups=fixed_count(groups, "groups", 1),

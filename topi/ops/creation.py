@@ -145,13 +145,17 @@ def _triangle(name: str, x: Any, is_kept: Any) -> te.Tensor:
     return made(name, x.shape, lambda *at: te.if_then_else(is_kept(at[-1] - at[-2]), x(*at), zero))
 
 
+def _diagonal(k: object) -> object:
+    return k() if isinstance(k, te.Tensor) and not k.ndim and dtypes.is_integer(k.dtype) else integer(k, "k")
+
+
 @builtin
 def tril(x: Any, k: Any = 0) -> te.Tensor:
-    """Each matrix with zeros above its diagonal number `k`."""
-    return _triangle("tril", x, lambda diagonal: diagonal <= integer(k, "k"))
+    """Each matrix with zeros above its diagonal number `k`, an integer or an array of one with no axes."""
+    return _triangle("tril", x, lambda diagonal: diagonal <= _diagonal(k))
 
 
 @builtin
 def triu(x: Any, k: Any = 0) -> te.Tensor:
     """Each matrix with zeros below its diagonal number `k`."""
-    return _triangle("triu", x, lambda diagonal: diagonal >= integer(k, "k"))
+    return _triangle("triu", x, lambda diagonal: diagonal >= _diagonal(k))

@@ -10,7 +10,7 @@ from schedules import te
 from schedules.generic.inlining import STORED
 from schedules.generic.parameters import parameter_bytes, stage_budget, variables_of
 from schedules.ir import dtypes, symbols
-from topi.core.shapes import same_shape, same_size
+from topi.core.shapes import same_shape, written_alike
 from topi.errors import ShapeError
 from topi.ops.declaring import axis_of, builtin, shape_of, tensor
 from topi.ops.parameters import integers, kind_of, listed, one_of, size, sizes
@@ -114,7 +114,7 @@ def stack(arrays: Any, axis: Any = 0) -> te.Tensor:
     return _stacked(parts, axis, _common_dtype(parts), "stack")
 
 
-def _mirrored(i: te.Expr, length: Any, repeated: int) -> te.Expr:
+def mirrored(i: te.Expr, length: Any, repeated: int) -> te.Expr:
     """`repeated` is 1 if the mirror shows the edge itself, else 0."""
     period = 2 * (length - 1 + repeated)
     phase = i % te.maximum(period, 1)
@@ -123,8 +123,8 @@ def _mirrored(i: te.Expr, length: Any, repeated: int) -> te.Expr:
 
 _SOURCES: dict[str, Callable[[te.Expr, Any], te.Expr]] = {
     "edge": lambda i, length: te.if_then_else(i < 0, 0, length - 1),
-    "reflect": lambda i, length: _mirrored(i, length, 0),
-    "symmetric": lambda i, length: _mirrored(i, length, 1),
+    "reflect": lambda i, length: mirrored(i, length, 0),
+    "symmetric": lambda i, length: mirrored(i, length, 1),
     "wrap": lambda i, length: i % length,
 }
 """For an index outside an axis, the one inside that stands for it."""
@@ -145,7 +145,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
     x = tensor(x, "x")
     rank = x.ndim
     widths = [sizes(pair, "pad_width") for pair in for_each_side(pad_width, rank, "pad_width")]
-    padded = [axis for axis, pair in enumerate(widths) if not same_size(sum(pair), 0)]
+    padded = [axis for axis, pair in enumerate(widths) if not written_alike(sum(pair), 0)]
     fills = for_each_side(0 if constant_values is None else constant_values, rank, "constant_values")
     if any(shape_of(fill) for pair in fills for fill in pair):
         raise ArgumentError("'constant_values' holds numbers, not arrays.")

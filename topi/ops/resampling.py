@@ -1,26 +1,29 @@
-"""Resizes the spatial axes of an array, with PyTorch's conventions for where the samples lie."""
+"""Resizes the spatial axes of an array, with PyTorch's conventions for where the samples lie, or with ONNX's."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.promotion import as_index
-from schedules.te.tensor import plain
-from topi.core.shapes import written_alike
+from schedules.te.tensor import Size, plain
+from topi.core.shapes import same_shape, written_alike
 from topi.errors import ShapeError
 from topi.ops.attributes import count, for_each_axis
-from topi.ops.declaring import builtin, tensor
-from topi.ops.parameters import one_of, real
+from topi.ops.declaring import axes_of, builtin, tensor
+from topi.ops.parameters import listed, one_of, real
 from topi.ops.pooling import adaptive_avg_pool
 from topi.ops.precision import converted, floats, widened
+from topi.ops.resizing import CROP, POSITIONS, ROUNDINGS, Resize, Stretch, clamped, weighted
 from topi.ops.views import made, replaced
 
 __all__ = ["interpolate"]
 
-Taps = Callable[[te.Expr], list[tuple[int, Any]]]
+Scales = float | Sequence[float | tuple[Size, Size]] | None
+Filter = Callable[[te.Expr], list[tuple[int, Any]]]
 """From how far a point lies past a sample, to the offsets of the samples around it and their weights."""
 Samples = Callable[[te.Expr], list[tuple[te.Expr, Any]]]
 """From a place along an axis of the result, to the places in the input that make it up and their weights."""
@@ -33,42 +36,137 @@ _LONGEST = 2.0**62
 
 @builtin
 def interpolate(
-    input: Any,
-    size: Any = None,
-    scale_factor: Any = None,
+    input: te.Tensor,
+    size: Size | Sequence[Size] | None = None,
+    scale_factor: Scales = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
+    *,
+    coordinates: str | None = None,
+    axes: Sequence[int] | None = None,
+    rounding: str | Sequence[str] | None = None,
+    cubic_coefficient: float | None = None,
+    exclude_outside: bool = False,
+    roi: te.Tensor | None = None,
+    fill_value: float = 0.0,
 ) -> te.Tensor:
     """Resizes the axes after (batch, channels) to `size`, or by `scale_factor`.
 
     `mode` is nearest, nearest-exact, area, linear, bilinear, trilinear or bicubic. `align_corners` puts the
     first and last samples on the input's own; otherwise the outer edges of their cells coincide.
+
+    `coordinates` places the samples as ONNX's Resize does, in exact arithmetic: half_pixel, pytorch_half_pixel,
+    half_pixel_symmetric, tf_half_pixel_for_nn, asymmetric, align_corners or tf_crop_and_resize. `mode` is then
+    nearest, linear or cubic, over any `axes` and for integers too. A scale may be a (numerator, denominator) pair,
+    and may be given together with `size`. The remaining options need `coordinates`:
+
+    - `rounding` picks the nearest element: round_prefer_floor (the default), round_prefer_ceil, floor or ceil.
+    - `cubic_coefficient` shapes the cubic filter. The default is -0.75.
+    - `antialias` widens the filter when shrinking, and `exclude_outside` gives no weight to places past an edge.
+    - `roi` is the region for tf_crop_and_resize: the starts and then the ends, as fractions of each axis. Samples
+      that lie outside the input get `fill_value`.
     """
-    x = tensor(input, "input")
-    axes = resizing(x, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
-    sizes = [new for new, _ in axes]
+    x, arguments = (
+        tensor(input, "input"),
+        (size, scale_factor, mode, align_corners, recompute_scale_factor, antialias),
+    )
+    if coordinates is not None:
+        options = coordinates, axes, rounding, cubic_coefficient, exclude_outside, roi
+        return checked_resize(x, *arguments, *options).applied(x, real(fill_value, "fill_value"))
+    if (
+        exclude_outside
+        or fill_value
+        or any(option is not None for option in (axes, rounding, cubic_coefficient, roi))
+    ):
+        raise ArgumentError(
+            "The keyword-only options of interpolate need 'coordinates', such as \"half_pixel\"."
+        )
+    space = samples_of(x, *arguments)
+    sizes = [new for new, _ in space]
     if mode == "area":
         return adaptive_avg_pool(x, sizes)
     if mode not in _RANKS:
 
         def picked(n: Any, c: Any, *at: Any) -> Any:
             return x(
-                n, c, *(samples(i)[0][0] if samples else i for i, (_, samples) in zip(at, axes, strict=True))
+                n, c, *(samples(i)[0][0] if samples else i for i, (_, samples) in zip(at, space, strict=True))
             )
 
         return made("interpolate", (*x.shape[:2], *sizes), picked)
     result = floats(x, "input")
-    for axis, (new, samples) in enumerate(axes, 2):
+    for axis, (new, samples) in enumerate(space, 2):
         result = result if samples is None else _blended(result, axis, new, samples)
     return converted(result, x.dtype, "interpolate")
 
 
-def resizing(
+def checked_resize(
+    x: te.Tensor, size: Size | Sequence[Size] | None, scale_factor: Scales, mode: str, align_corners: bool | None,
+    recompute_scale_factor: bool | None, antialias: bool, coordinates: str, axes: Sequence[int] | None,
+    rounding: str | Sequence[str] | None, cubic_coefficient: float | None, exclude_outside: bool, roi: te.Tensor | None,
+) -> Resize:  # fmt: skip
+    """From the arguments of an `interpolate` that has `coordinates`."""
+    one_of(coordinates, (*POSITIONS, CROP), "coordinates")
+    one_of(mode, ("nearest", "linear", "cubic"), "mode")
+    named = axes_of(list(range(2, x.ndim)) if axes is None else axes, x.ndim)
+    if (
+        not named
+        or (size is None and scale_factor is None)
+        or align_corners is not None
+        or recompute_scale_factor
+    ):
+        raise ArgumentError(
+            "With 'coordinates', interpolate needs an axis and a 'size' or a 'scale_factor', and takes neither "
+            "'align_corners' nor 'recompute_scale_factor'."
+        )
+    if (roi is None) == (coordinates == CROP) or (
+        roi is not None and not same_shape(floats(roi, "roi").shape, [2 * len(named)])
+    ):
+        raise ShapeError(
+            f"{CROP} alone takes 'roi', which has a start and an end for each of {len(named)} axes."
+        )
+    if (rounding is not None and mode != "nearest") or (cubic_coefficient is not None and mode != "cubic"):
+        raise ArgumentError(
+            f"'rounding' is for the mode 'nearest' and 'cubic_coefficient' for 'cubic', not {mode!r}."
+        )
+    if x.dtype == "bool" and mode != "nearest":
+        raise ArgumentError("Booleans can be resized only in the mode 'nearest'.")
+    sizes, scales = (
+        for_each_axis(size, len(named), "size"),
+        for_each_axis(scale_factor, len(named), "scale_factor"),
+    )
+    stretches = [
+        _stretch(axis, x.shape[axis], *pair) for axis, *pair in zip(named, sizes, scales, strict=True)
+    ]
+    names = for_each_axis(rounding or "round_prefer_floor", len(named), "rounding")
+    roundings = [one_of(name, tuple(ROUNDINGS), "rounding") for name in names] if mode == "nearest" else None
+    if mode == "cubic":
+        cubic_coefficient = (
+            _SHARPNESS if cubic_coefficient is None else real(cubic_coefficient, "cubic_coefficient")
+        )
+    return Resize(stretches, coordinates, roundings, cubic_coefficient, antialias, exclude_outside, roi)
+
+
+def _stretch(axis: int, old: Size, size: Size | None, scale: Any) -> Stretch:
+    new = None if size is None else count(size, "size", 0)
+    parts: list[Any] = [new, old] if scale is None else [real(part, "scale_factor") for part in listed(scale)]
+    if len(parts) not in (1, 2):
+        raise InvalidValueError(f"A scale is a number or a (numerator, denominator) pair, not {scale}.")
+    top, bottom = [*parts, 1][:2]
+    if new is None:
+        new = _scaled(old, top) // count(bottom, "scale_factor", 1)
+    if old == 0 and new != 0:
+        raise ShapeError(f"The axis {axis}, of size {old}, cannot take the size {new}.")
+    if not all(isinstance(part, te.Expr) or 0 < part < math.inf for part in parts) and new != 0:
+        raise InvalidValueError(f"'scale_factor' must be positive and finite, not {scale}.")
+    return Stretch(axis, old, new, top, bottom)
+
+
+def samples_of(
     x: te.Tensor,
-    size: Any,
-    scale_factor: Any,
+    size: Size | Sequence[Size] | None,
+    scale_factor: Scales,
     mode: str,
     align_corners: bool | None,
     recompute_scale_factor: bool | None,
@@ -78,7 +176,7 @@ def resizing(
     rank = _checked_rank(x, one_of(mode, _MODES, "mode"), align_corners)
     if antialias:
         raise InvalidValueError(
-            'antialias=True is not supported. To shrink without aliasing, use mode="area".'
+            'antialias=True is not supported without coordinates=. Pass that, or use mode="area".'
         )
     if (size is None) == (scale_factor is None):
         raise ArgumentError("interpolate takes exactly one of 'size' and 'scale_factor'.")
@@ -112,23 +210,18 @@ def resizing(
 def _nearest(size: Any, step: Any, centre: float, index: Any) -> list[tuple[te.Expr, Any]]:
     # PyTorch works in float32 here, and exact arithmetic would now and then pick the next sample.
     point = (index.astype("float32") + centre) * step.astype("float32")
-    return [(_clamped(_whole(point), size), 1)]
+    return [(clamped(_whole(point), size), 1)]
 
 
 def _around(
-    size: Any, step: Any, centre: float, taps: Taps, dtype: str, index: Any
+    size: Any, step: Any, centre: float, taps: Filter, dtype: str, index: Any
 ) -> list[tuple[te.Expr, Any]]:
     """A sample lies `centre` into its cell."""
     point = (index.astype(dtype) + centre) * step.astype(dtype) - centre
     point = te.maximum(point, 0) if taps is _linear else point
     return [
-        (_clamped(_whole(point) + offset, size), weight) for offset, weight in taps(point - te.floor(point))
+        (clamped(_whole(point) + offset, size), weight) for offset, weight in taps(point - te.floor(point))
     ]
-
-
-def weighted(weight: Any, sample: te.Expr) -> te.Expr:
-    """A sample with no weight is no part of the result, though it be infinite or NaN."""
-    return te.if_then_else(weight == 0, 0, weight * sample)
 
 
 def _blended(x: te.Tensor, axis: int, size: Any, samples: Samples) -> te.Tensor:
@@ -159,10 +252,6 @@ def _cubic(past: te.Expr) -> list[tuple[int, Any]]:
 
 def _whole(point: Any) -> te.Expr:
     return as_index(te.floor(point).astype("int64"), "A position")
-
-
-def _clamped(index: Any, size: Any) -> te.Expr:
-    return te.minimum(te.maximum(index, 0), size - 1)
 
 
 def _scaled(size: Any, factor: Any) -> Any:

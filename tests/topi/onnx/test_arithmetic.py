@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+import topi
 from tests.topi.onnx.building import model, node, typed
 from tests.topi.onnx.evaluating import assert_close, compiled, drawn, result
 from topi.onnx import InferenceError, load
@@ -13,12 +14,12 @@ def test_a_constant_exponent_gives_the_same_power(exponent):
     assert_close(compiled("Pow", ["n"], np.float64(exponent))(x), x.astype(float) ** exponent)
 
 
-@pytest.mark.parametrize(
-    ("exponent", "expected"), [(2, {"multiply"}), (3, {"multiply"}), (0.5, {"half_power"})]
-)
-def test_small_constant_powers_need_no_pow(exponent, expected):
+@pytest.mark.parametrize(("exponent", "calls_pow"), [(2, False), (3, False), (0.5, False), (2.5, True)])
+def test_small_constant_powers_need_no_pow(exponent, calls_pow):
     graph = load(model([node("Pow", ["x", "e"], ["y"])], [typed("x", [4])], e=np.float32(exponent)))
-    assert {each.operator.name.rpartition(".")[2] for each in graph.nodes} == expected
+    (power,) = (call for call in graph.nodes if call.operator is topi.pow)
+    args, kwargs = power.call.rebuilt(power.placeholders())
+    assert ("pow" in str(topi.pow(*args, **kwargs).op.body[0])) == calls_pow
 
 
 def test_a_constant_exponent_still_broadcasts():

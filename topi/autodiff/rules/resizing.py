@@ -2,15 +2,18 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import topi
 from schedules import te
 from schedules.ir import dtypes
+from schedules.te.tensor import Size
 from topi.autodiff.rules.table import RULES, passes_nothing, rule
 from topi.ops.declaring import internal
 from topi.ops.precision import converted, widened
-from topi.ops.resampling import Samples, resizing, weighted
+from topi.ops.resampling import Samples, checked_resize, samples_of
+from topi.ops.resizing import Taps, weighted
 from topi.ops.views import made, replaced
 
 
@@ -41,40 +44,56 @@ for _rank in (1, 2, 3):
     RULES[getattr(topi, f"adaptive_avg_pool{_rank}d")] = functools.partial(_adaptive_avg_pool, _rank)
 
 
-def _handed_back(g: te.Tensor, axis: int, old: Any, samples: Samples) -> te.Tensor:
-    """Adds each element of `g` to the samples along `axis` that it was made of."""
-    zeros = made("zeros", replaced(g.shape, axis, old), lambda *_: te.const(0, dtypes.widened(g.dtype)))
-    count = len(samples(te.var("place")))
-
-    def update(*point: Any) -> Any:
-        at, tap = (*point[: axis + 1], *point[axis + 2 :]), point[axis + 1]
-        (place, weight), *others = samples(at[axis])
+def _listed(samples: Samples) -> Taps:
+    def at(i: te.Expr, tap: te.Expr) -> tuple[te.Expr, Any]:
+        (place, weight), *others = samples(i)
         for number, (other, share) in enumerate(others, 1):
             place = te.if_then_else(tap == number, other, place)
             weight = te.if_then_else(tap == number, share, weight)
+        return place, weight
+
+    return Taps(len(samples(te.var("place"))), at)
+
+
+def _handed_back(g: te.Tensor, axis: int, old: Size, taps: Taps) -> te.Tensor:
+    """Adds each element of `g` to the samples along `axis` that it was made of."""
+    zeros = made("zeros", replaced(g.shape, axis, old), lambda *_: te.const(0, dtypes.widened(g.dtype)))
+
+    def update(*point: te.Expr) -> tuple[Sequence[te.Expr], te.Expr]:
+        at = replaced(point, axis + 1)
+        place, weight = taps.at(at[axis], point[axis + 1])
         return replaced(at, axis, place), weighted(weight, widened(g(*at)))
 
-    return te.scatter(
-        zeros, replaced(g.shape, axis, g.shape[axis], count), update, te.sum, f"unresized{axis}"
-    )
+    points = replaced(g.shape, axis, g.shape[axis], taps.number)
+    return te.scatter(zeros, points, update, te.sum, f"unresized{axis}")
 
 
 @internal
-def _unresized(g: Any, x: Any, options: Any) -> te.Tensor:
-    """The transpose of ``interpolate(x, *options)``."""
-    result = g
-    for axis, (_, samples) in enumerate(resizing(x, *options), 2):
-        result = result if samples is None else _handed_back(result, axis, x.shape[axis], samples)
+def _unresized(
+    g: te.Tensor, x: te.Tensor, arguments: Sequence[Any], options: dict[str, Any], roi: te.Tensor | None
+) -> te.Tensor:
+    """The transpose of ``interpolate(x, *arguments, **options, roi=roi)``."""
+    if options["coordinates"] is None:
+        space = enumerate(samples_of(x, *arguments), 2)
+        result, axes = g, {axis: _listed(samples) for axis, (_, samples) in space if samples}
+    else:
+        options = {**options, "roi": roi}
+        resize, wide = checked_resize(x, *arguments, **options), dtypes.widened(g.dtype)
+        result = resize.extrapolated(g, 0)
+        axes = {stretch.axis: resize.taps(row, wide) for row, stretch in enumerate(resize.stretches)}
+    for axis, taps in axes.items():
+        result = _handed_back(result, axis, x.shape[axis], taps)
     return converted(result, g.dtype, "unresized")
 
 
 @rule(topi.interpolate)
-def _interpolate(g: Any, y: Any, x: Any, size: Any, factors: Any, mode: str, *others: Any) -> Any:
-    if mode == "area":
+def _interpolate(g: Any, y: Any, x: Any, *arguments: Any, roi: Any, fill_value: float, **options: Any) -> Any:
+    if arguments[2] == "area":
         return _adaptive_avg_pool(x.ndim - 2, g, y, x)
-    return _unresized(g, x, (size, factors, mode, *others))
+    return {"input": _unresized(g, x, arguments, options, roi)}
 
 
 @rule(_unresized)
-def _of_unresized(g: Any, y: Any, _: Any, x: Any, options: Any) -> Any:
-    return topi.interpolate(g, *options), None
+def _of_unresized(g: Any, y: Any, _: Any, x: Any, arguments: Any, options: dict[str, Any], roi: Any) -> Any:
+    keywords = {} if options["coordinates"] is None else {**options, "roi": roi}
+    return {"g": topi.interpolate(g, *arguments, **keywords), "x": None}

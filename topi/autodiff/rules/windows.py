@@ -135,8 +135,11 @@ def _conv(g: Any, y: Any, x: Any, weight: Any, bias: Any, *options: Any) -> Any:
 
 
 @rule(topi.conv_transpose1d, topi.conv_transpose2d, topi.conv_transpose3d)
-def _conv_transpose(g: Any, y: Any, x: Any, weight: Any, bias: Any, *options: Any) -> Any:
+def _conv_transpose(g: Any, y: Any, x: Any, weight: Any, bias: Any, *options: Any, end_padding: Any) -> Any:
     stride, padding, _, groups, dilation = options
+    if end_padding is not None:
+        near, far = (for_each_axis(ends, weight.ndim - 2, "padding") for ends in (padding, end_padding))
+        padding = list(zip(near, far, strict=True))
     return _with_bias(
         g, weight, _of_input(g, y, x, weight, None, _geometry(weight, stride, padding, dilation, groups))
     )
@@ -151,13 +154,18 @@ def _max_pool(pool: topi.Operator, rank: int, g: Any, y: Any, x: Any, *options: 
     return topi.reshape(total[..., :size], x.shape)
 
 
-def _avg_pool(pool: topi.Operator, rank: int, g: Any, y: Any, x: Any, *options: Any) -> Any:
+def _avg_pool(pool: topi.Operator, rank: int, g: Any, y: Any, x: Any, *options: Any, dilation: Any) -> Any:
     g, space = wide(g), x.shape[-rank:]
-    ones, windows = filled(g, (1, *space), 1), pool_windows(rank, options[0], options[1], options[2], 1)
-    g = g * (pool(ones, *options) / pool(ones, *options[:-1], 1))
+    ones, windows = (
+        filled(g, (1, *space), 1),
+        pool_windows(rank, options[0], options[1], options[2], dilation),
+    )
+    spacing = tuple(window.dilation for window in windows)
+    pooled = functools.partial(pool, ones, **({"dilation": spacing} if max(spacing) > 1 else {}))
+    g = g * (pooled(*options) / pooled(*options[:-1], 1))
     # Padding after the end that no window reaches does no harm, and covers a window that hangs over.
     padding = tuple((each.before, each.after + each.stride - 1) for each in windows)
-    geometry = _Geometry(tuple(each.stride for each in windows), padding, (1,) * rank, 1)
+    geometry = _Geometry(tuple(each.stride for each in windows), padding, spacing, 1)
     planes = topi.reshape(g, (math.prod(x.shape[:-rank]), 1, *g.shape[-rank:]))
     box = filled(g, (1, 1, *(each.size for each in windows)), 1)
     return topi.reshape(_convolution_input(planes, box, space, geometry), x.shape)

@@ -1,7 +1,6 @@
 """Activation functions. Half types are worked in float32, and rounded once."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import topi
@@ -9,20 +8,11 @@ from genericfunc import InvalidValueError
 from schedules import te
 from topi.core.shapes import same_shape
 from topi.errors import ShapeError
-from topi.onnx.converters.arithmetic import as_type, wide
+from topi.graph.ir.nodes import Value
+from topi.onnx.operands import as_dtype, iota, is_overridden, wide
 from topi.onnx.table import register
-from topi.ops.attributes import fits_within, real
-from topi.ops.declaring import axis_of, elementwise, internal
-from topi.ops.precision import widened
-from topi.ops.views import made, replaced
-
-
-def _applied(name: str, formula: Callable[..., Any], x: te.Tensor, *attributes: Any) -> te.Tensor:
-    def at_element(value: te.Expr) -> Any:
-        value = widened(value)
-        return formula(value, *(real(each, name, value.dtype) for each in attributes)).astype(x.dtype)
-
-    return elementwise(name, at_element, x)
+from topi.ops.attributes import fits_within
+from topi.ops.declaring import axis_of
 
 
 @register("Relu", since=6)
@@ -49,17 +39,14 @@ def thresholded_relu(x: Any, *, alpha: float = 1.0) -> Any:
 
 @register("Shrink")
 def shrink(x: Any, *, bias: float = 0.0, lambd: float = 0.5) -> Any:
-    value = as_type(x, "float64") if x.dtype.kind in "iu" else wide(x)
+    value = as_dtype(x, "float64") if x.dtype.kind in "iu" else wide(x)
     above = topi.where(topi.greater(value, lambd), value - bias, 0)
-    return as_type(topi.where(topi.less(value, -lambd), value + bias, above), x.dtype)
+    return as_dtype(topi.where(topi.less(value, -lambd), value + bias, above), x.dtype)
 
 
-@internal
-def _exponential_unit(x: te.Tensor, alpha: Any, gamma: Any, width: Any) -> te.Tensor:
-    def formula(value: Any, alpha: Any, gamma: Any, width: Any) -> Any:
-        return gamma * te.if_then_else(value < 0, alpha * te.expm1(value / width), value)
-
-    return _applied("elu", formula, x, alpha, gamma, width)
+def _exponential_unit(x: Value, alpha: float, gamma: float, width: float) -> Value:
+    value = wide(x)
+    return as_dtype(gamma * topi.where(value < 0, alpha * topi.expm1(value / width), value), x.dtype)
 
 
 @register("Elu", since=6)
@@ -86,13 +73,13 @@ def sigmoid(x: Any) -> Any:
 
 @register("HardSigmoid", since=6)
 def hard_sigmoid(x: Any, *, alpha: float = 0.2, beta: float = 0.5) -> Any:
-    return as_type(topi.clip(wide(x) * alpha + beta, 0, 1), x.dtype)
+    return as_dtype(topi.clip(wide(x) * alpha + beta, 0, 1), x.dtype)
 
 
 @register("HardSwish")
 def hard_swish(x: Any) -> Any:
     value = wide(x)
-    return as_type(value * hard_sigmoid(value, alpha=1 / 6), x.dtype)
+    return as_dtype(value * hard_sigmoid(value, alpha=1 / 6), x.dtype)
 
 
 @register("Softplus")
@@ -103,13 +90,13 @@ def softplus(x: Any) -> Any:
 @register("Softsign")
 def softsign(x: Any) -> Any:
     value = wide(x)
-    return as_type(value / (topi.abs(value) + 1), x.dtype)
+    return as_dtype(value / (topi.abs(value) + 1), x.dtype)
 
 
 @register("Mish")
 def mish(x: Any) -> Any:
     value = wide(x)
-    return as_type(value * topi.tanh(softplus(value)), x.dtype)
+    return as_dtype(value * topi.tanh(softplus(value)), x.dtype)
 
 
 @register("Gelu")
@@ -122,13 +109,13 @@ def swish(x: Any, *, alpha: float = 1.0) -> Any:
     if alpha == 1:
         return topi.silu(x)
     value = wide(x)
-    return as_type(value * topi.sigmoid(value * alpha), x.dtype)
+    return as_dtype(value * topi.sigmoid(value * alpha), x.dtype)
 
 
 def _gated(gate: Any, x: Any) -> Any:
     if not same_shape(gate.shape, x.shape):
         raise ShapeError(f"Its inputs must have one shape, not {gate.shape} and {x.shape}.")
-    return as_type(gate * wide(x), x.dtype)
+    return as_dtype(gate * wide(x), x.dtype)
 
 
 @register("SwiGLU")
@@ -141,15 +128,12 @@ def geglu(a: Any, b: Any, *, approximate: str = "none") -> Any:
     return _gated(topi.gelu(wide(a), approximate), b)
 
 
-@internal
-def _marked(x: te.Tensor, places: te.Tensor, axis: int) -> te.Tensor:
-    """Like `x`, with a 1 at each of `places` along `axis`."""
-    axis = axis_of(axis, x.ndim)
-    return made("hardmax", x.shape, lambda *at: (places(*replaced(at, axis)) == at[axis]).astype(x.dtype))
-
-
-def _hardmax(x: Any, axis: int) -> Any:
-    return x if x.shape[axis] == 0 else _marked(x, topi.argmax(x, axis), axis)
+def _hardmax(x: Value, axis: int) -> Value:
+    if x.shape[axis] == 0:
+        return x
+    return as_dtype(
+        topi.equal(topi.argmax(x, axis, keepdims=True), iota(x.shape[axis], axis, x.ndim)), x.dtype
+    )
 
 
 def _register_along(name: str, function: Any) -> None:
@@ -168,11 +152,10 @@ def _register_along(name: str, function: Any) -> None:
 
 
 def _softmax(x: Any, axis: int) -> Any:
-    """The standard defines it in steps that each round to the input's type, which shows in half types."""
+    """The standard defines it in steps that each round to the input's type, and its cases for half types show that."""
     length = x.shape[axis]
-    if (
-        x.dtype.itemsize > 2 or isinstance(length, te.Expr) or not 0 < length < 1 << 15
-    ):  # Or the sum might overflow.
+    might_overflow = isinstance(length, te.Expr) or not 0 < length < 1 << 15
+    if x.dtype.itemsize > 2 or might_overflow or is_overridden(topi.softmax):
         return topi.softmax(x, axis)
     powers = topi.exp(x - topi.max(x, axis, keepdims=True))
     return powers / topi.sum(powers, axis, keepdims=True)

@@ -1,6 +1,7 @@
 """Arithmetic, comparisons and logic on each element."""
 
 import functools
+import math
 import operator
 from typing import Any
 
@@ -8,9 +9,9 @@ import numpy as np
 
 import topi
 from schedules import te
-from schedules.ir import dtypes
-from topi.errors import ShapeError
+from topi.graph.ir.nodes import Value
 from topi.onnx.errors import InferenceError
+from topi.onnx.operands import as_dtype, is_float, scalar, wide
 from topi.onnx.table import register
 from topi.onnx.tensors import dtype_of
 from topi.ops.declaring import elementwise, internal
@@ -46,27 +47,6 @@ for _name, _function in _BINARY.items():
     register(_name, since=7)(_binary(_function))
 
 
-def is_float(x: Any) -> bool:
-    return dtypes.is_float(x.dtype.name)
-
-
-def as_type(x: Any, dtype: Any) -> Any:
-    """`x` converted, with no node if it has that type already."""
-    return x if x.dtype == dtype else topi.astype(x, dtype)
-
-
-def wide(x: Any) -> Any:
-    """`x` in the type that it accumulates in: float32 for the half types."""
-    return as_type(x, dtypes.to_numpy(dtypes.widened(x.dtype.name)))
-
-
-def scalar(x: Any, name: str) -> Any:
-    """An input of one element, with no axes. Exporters often give it one."""
-    if x.size != 1:
-        raise ShapeError(f"Its input {name!r} must be a scalar, not of the shape {x.shape}.")
-    return topi.reshape(x, ()) if x.ndim else x
-
-
 @internal
 def _truncating_divide(a: te.Tensor, b: Any) -> te.Tensor:
     return elementwise("divide", te.truncdiv, a, b)
@@ -91,44 +71,29 @@ def mod(a: Any, b: Any, *, fmod: int = 0, opset: int) -> Any:
     return _fmod(a, b) if fmod else topi.remainder(a, b)
 
 
-@internal
-def _integer_power(base: te.Tensor, exponent: te.Tensor) -> te.Tensor:
+def _integer_power(x: Value, y: Value) -> Value:
     """Whole exponents stay in integers: a float just short of the result would be cut to the integer below."""
-
-    def formula(x: te.Expr, y: te.Expr) -> te.Expr:
-        exact = te.power(x.astype("int64"), y.astype("int64")).astype(x.dtype)
-        if not dtypes.is_float(y.dtype):
-            return exact
-        is_whole = te.all(y == te.floor(y), te.abs(y.astype("float64")) < 2.0**62)
-        return te.if_then_else(is_whole, exact, te.power(x.astype("float64"), y).astype(x.dtype))
-
-    return elementwise("pow", formula, base, exponent)
-
-
-@internal
-def _half_power(x: te.Tensor) -> te.Tensor:
-    """A square root, but for -0 and -inf, where C's ``pow`` gives 0 and inf."""
-    return elementwise("pow", lambda a: te.abs(te.if_then_else(a == -np.inf, a, te.sqrt(a))), x)
+    exact = as_dtype(topi.pow(as_dtype(x, "int64"), as_dtype(y, "int64")), x.dtype)
+    if not is_float(y):
+        return exact
+    is_whole = topi.equal(y, topi.floor(y)) & (topi.abs(as_dtype(y, "float64")) < 2.0**62)
+    return topi.where(is_whole, exact, as_dtype(topi.pow(as_dtype(x, "float64"), y), x.dtype))
 
 
 @register("Pow", since=7)
-def pow_(x: Any, y: Any) -> Any:
-    is_fixed = y.constant is not None and y.constant.size == 1 and y.ndim <= x.ndim
-    exponent = float(y.constant.reshape(())) if is_fixed else None
-    if exponent == 1:
-        return x
-    if exponent == 2:
-        return topi.multiply(x, x)
-    if exponent == 3:
-        base = wide(x)
-        return as_type(topi.multiply(topi.multiply(base, base), base), x.dtype)
+def pow_(x: Value, y: Value) -> Value:
+    exponent = math.nan
+    if y.constant is not None and y.constant.size == 1 and y.ndim <= x.ndim:
+        exponent = float(y.constant.reshape(()))
+    if exponent in (1, 2, 3):  # These become products.
+        return as_dtype(topi.pow(wide(x), int(exponent)), x.dtype)
     if not is_float(x):
         return _integer_power(x, y)
-    if exponent == 0.5:
-        return _half_power(x)
-    if exponent is not None and float(np.float32(exponent)) == exponent:  # Its type need not widen the work.
-        return as_type(topi.pow(wide(x), exponent), x.dtype)
-    return as_type(topi.pow(x, y) if x.dtype == y.dtype else topi.pow(wide(x), y), x.dtype)
+    if exponent == 0.5:  # This becomes a square root, which differs from C's `pow` at -0 and -inf.
+        return topi.abs(topi.where(topi.equal(x, -math.inf), x, topi.pow(x, 0.5)))
+    if float(np.float32(exponent)) == exponent:  # Its type need not widen the work.
+        return as_dtype(topi.pow(wide(x), exponent), x.dtype)
+    return as_dtype(topi.pow(x, y) if x.dtype == y.dtype else topi.pow(wide(x), y), x.dtype)
 
 
 @internal
@@ -197,12 +162,12 @@ def min_(*parts: Any) -> Any:
 def sum_(*parts: Any) -> Any:
     if len(parts) <= 2:
         return functools.reduce(operator.add, parts)
-    return as_type(functools.reduce(operator.add, map(wide, parts)), parts[0].dtype)
+    return as_dtype(functools.reduce(operator.add, map(wide, parts)), parts[0].dtype)
 
 
 @register("Mean", since=6)
 def mean(*parts: Any) -> Any:
-    return as_type(functools.reduce(operator.add, map(wide, parts)) / len(parts), parts[0].dtype)
+    return as_dtype(functools.reduce(operator.add, map(wide, parts)) / len(parts), parts[0].dtype)
 
 
 @register("Where")
@@ -213,12 +178,12 @@ def where(condition: Any, x: Any, y: Any) -> Any:
 @register("Cast", since=6)
 def cast(x: Any, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
     """The other attributes concern 8-bit floats alone."""
-    return as_type(x, dtype_of(to))
+    return as_dtype(x, dtype_of(to))
 
 
 @register("CastLike")
 def cast_like(x: Any, like: Any, *, saturate: int = 1, round_mode: str = "up") -> Any:
-    return as_type(x, like.dtype)
+    return as_dtype(x, like.dtype)
 
 
 @internal

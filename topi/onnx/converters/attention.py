@@ -1,5 +1,6 @@
 """Attention in its several kinds, and rotary embeddings."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,16 +8,15 @@ import numpy as np
 
 import topi
 from genericfunc import InvalidValueError
-from schedules import te
+from schedules.te.tensor import Size
 from topi.core.shapes import same_size, written_alike
 from topi.errors import ShapeError
-from topi.onnx.operands import as_dtype, check_shape, wide
+from topi.graph.ir.nodes import Value
+from topi.onnx.operands import as_dtype, check_shape, iota, wide
 from topi.onnx.recurrences import linear_attention_states
 from topi.onnx.table import register
 from topi.onnx.tensors import dtype_of
-from topi.ops.attention import softmax_or_zeros
 from topi.ops.attributes import fits_within
-from topi.ops.declaring import broadcast_indices, broadcast_shape, internal
 from topi.ops.parameters import one_of
 
 _SWAPPED = (0, 2, 1, 3)
@@ -42,35 +42,31 @@ def _shared(x: Any, heads: Any, axis: int) -> Any:
     return topi.reshape(spread, (*before, heads, *after))
 
 
-@internal
-def _visible(mask: Any, lengths: Any, sizes: Any, past: Any, left: Any, right: Any) -> te.Tensor:
+def _visible(
+    mask: Value | None,
+    lengths: Value | None,
+    queries: Size,
+    keys: Size,
+    past: Size,
+    left: int | None,
+    right: int | None,
+) -> Value:
     """`mask`, hiding also the keys past its own end, past a sample's length, or outside a query's window."""
-    queries, keys = sizes
-    own = () if mask is None else mask.shape[:-2]
-    lead = broadcast_shape(own, () if lengths is None else (lengths.shape[0], 1))
-
-    def entry(*at: Any) -> Any:
-        *_, query, key = at
-        place, seen = query + past, []
-        if lengths is not None:
-            length = lengths(*broadcast_indices(lengths.shape, lead[:1], at[:1]))
-            place, seen = query + length - queries, [key < length]
-        seen += [] if left is None else [place - key <= left]
-        seen += [] if right is None else [key - place <= right]
-        if mask is None:
-            return te.all(*seen)
-        value = mask(*broadcast_indices(mask.shape[:-1], (*lead, queries), at[:-1]), key)
-        hidden = te.const(False) if mask.dtype == "bool" else te.min_value(mask.dtype)
-        value = te.if_then_else(key < mask.shape[-1], value, hidden)
-        return te.if_then_else(te.all(*seen), value, hidden) if seen else value
-
-    result: te.Tensor = te.compute((*lead, queries, keys), entry, "visible")
-    return result
-
-
-@internal
-def _attention_weights(scores: te.Tensor) -> te.Tensor:
-    return softmax_or_zeros(scores)
+    key, place, seen = topi.arange(keys), iota(queries, 0, 2), []
+    if lengths is None:
+        place = place + past
+    else:
+        lengths = topi.expand_dims(lengths, (1, 2, 3))
+        place, seen = place + lengths - queries, [key < lengths]
+    seen += [] if left is None else [place - key <= left]
+    seen += [] if right is None else [key - place <= right]
+    if mask is None:
+        return functools.reduce(topi.logical_and, seen)
+    hidden = False if mask.dtype == bool else -math.inf
+    if not written_alike(mask.shape[-1], keys):
+        sides = [*[(0, 0)] * (mask.ndim - 1), (0, keys - mask.shape[-1])]
+        mask = topi.pad(mask, sides, constant_values=hidden)
+    return topi.where(functools.reduce(topi.logical_and, seen), mask, hidden) if seen else mask
 
 
 def _check_heads(q: Any, k: Any, v: Any) -> None:
@@ -94,16 +90,27 @@ def _checked_mask(mask: Any, shape: tuple[Any, ...], opset: int) -> Any:
     return as_dtype(mask, np.float32) if mask.dtype.kind in "iu" else mask
 
 
-def _stages(q: Any, k: Any, mask: Any, scale: float | None, softcap: float) -> list[Any]:
-    """The scores as they are, capped and masked, and then the weights."""
+def _scores(q: Value, k: Value, mask: Value | None, scale: float | None, softcap: float, stage: int) -> Value:
+    """The scores as they are (stage 0), capped (1), masked (2), or as weights (3)."""
     factor = 1 / math.sqrt(max(int(q.shape[3]), 1)) if scale is None else scale
-    raw = topi.matmul(q * factor, topi.permute_dims(_shared(k, q.shape[1], 1), (0, 1, 3, 2)))
-    masked = capped = topi.tanh(raw / softcap) * softcap if softcap else raw
-    if mask is not None:
-        masked = (
-            topi.where(mask, capped, -math.inf) if mask.dtype == bool else capped + as_dtype(mask, q.dtype)
+    scores = topi.matmul(wide(q) * factor, _shared(wide(k), q.shape[1], 1).mT)
+    if stage >= 1 and softcap:
+        scores = topi.tanh(scores / softcap) * softcap
+    if stage >= 2 and mask is not None:
+        scores = (
+            topi.where(mask, scores, -math.inf)
+            if mask.dtype == bool
+            else scores + as_dtype(mask, scores.dtype)
         )
-    return [raw, capped, masked, _attention_weights(masked)]
+    if stage < 3:
+        return scores
+    return topi.where(topi.all(topi.equal(scores, -math.inf), -1, keepdims=True), 0, topi.softmax(scores))
+
+
+def _attended(q: Value, k: Value, v: Value, mask: Value | None, **options: float | None) -> Value:
+    return topi.scaled_dot_product_attention(
+        q, k, v, mask, enable_gqa=not written_alike(q.shape[1], k.shape[1]), **options
+    )
 
 
 @register("Attention", since=23)
@@ -148,31 +155,19 @@ def attention(
     if softmax_precision is not None and dtype_of(softmax_precision) == np.float64:
         q, k = as_dtype(q, np.float64), as_dtype(k, np.float64)  # Anything less is met by float32.
 
-    mask, is_staged = _checked_mask(mask, (batch, heads, queries, keys), opset), softcap or outputs == 4
+    mask = _checked_mask(mask, (batch, heads, queries, keys), opset)
     left, right = (None if each < 0 else each for each in (left_window_size, right_window_size))
     is_irregular = lengths is not None or left is not None or right is not None
     is_irregular |= mask is not None and not written_alike(mask.shape[-1], keys)
-    if is_irregular or (is_causal and (past_key is not None or is_staged)):
-        mask, is_causal = _visible(mask, lengths, (queries, keys), past, left, 0 if is_causal else right), 0
-    scores = None
-    if is_staged:
-        stages = _stages(wide(q), wide(k), mask, scale, softcap)
-        y, scores = (
-            topi.matmul(stages[3], _shared(wide(v), heads, 1)),
-            as_dtype(stages[qk_matmul_output_mode], dtype),
-        )
-    else:
-        y = topi.scaled_dot_product_attention(
-            q,
-            k,
-            v,
-            mask,
-            is_causal=bool(is_causal),
-            scale=scale,
-            enable_gqa=not written_alike(heads, k.shape[1]),
-        )
-    y = as_dtype(_packed(topi.permute_dims(y, _SWAPPED)) if is_packed else y, dtype)
-    return (y, *present, scores)[: outputs or 1]
+    if is_irregular or (is_causal and (past_key is not None or outputs == 4)):
+        mask, is_causal = _visible(mask, lengths, queries, keys, past, left, 0 if is_causal else right), 0
+    y = _attended(
+        q, k, v, mask, is_causal=bool(is_causal), scale=scale, **({"softcap": softcap} if softcap else {})
+    )
+    results = [as_dtype(_packed(topi.permute_dims(y, _SWAPPED)) if is_packed else y, dtype), *present]
+    if outputs == 4:
+        results.append(as_dtype(_scores(q, k, mask, scale, softcap, qk_matmul_output_mode), dtype))
+    return results[: outputs or 1]
 
 
 def _modified(x: Any, subgraph: Any, name: str) -> Any:
@@ -199,7 +194,9 @@ def flex_attention(
     if not q.ndim == k.ndim == v.ndim == 4:
         raise ShapeError(f"Q, K and V have 4 axes each, not {q.shape}, {k.shape} and {v.shape}.")
     _check_heads(q, k, v)
-    scores = _stages(wide(q), wide(k), None, scale, 0)[0]
+    if score_mod is None and prob_mod is None and softmax_precision is None:
+        return _attended(q, k, v, None, scale=scale)
+    scores = _scores(q, k, None, scale, 0, 0)
     precision = scores.dtype if softmax_precision is None else dtype_of(softmax_precision)
     weights = topi.softmax(_modified(as_dtype(scores, precision), score_mod, "score_mod"))
     weights = wide(_modified(weights, prob_mod, "prob_mod"))

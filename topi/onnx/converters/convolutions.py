@@ -1,5 +1,6 @@
 """Convolutions."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +10,9 @@ from genericfunc import InvalidValueError
 from schedules import te
 from topi.core.shapes import same_shape
 from topi.errors import ShapeError
-from topi.onnx.deforming import deformed_samples
-from topi.onnx.operands import as_dtype, check_shape, wide
+from topi.onnx.converters.layout import padded_or_cropped
+from topi.onnx.operands import as_dtype, check_shape, is_overridden, wide
+from topi.onnx.sampling import deformed_samples
 from topi.onnx.sliding import counts, even, explicit_ends, geometry, halves, space_of
 from topi.onnx.table import register
 from topi.ops import convolution
@@ -21,6 +23,7 @@ from topi.ops.windows import positions, windows_of
 
 _FORWARD = {1: topi.conv1d, 2: topi.conv2d, 3: topi.conv3d}
 _TRANSPOSED = {1: topi.conv_transpose1d, 2: topi.conv_transpose2d, 3: topi.conv_transpose3d}
+_TRANSPOSED_ND = internal(convolution.transposed_over)
 
 
 def kernel_of(x: Any, w: Any, kernel_shape: Sequence[int] | None) -> tuple[Any, ...]:
@@ -33,7 +36,7 @@ def kernel_of(x: Any, w: Any, kernel_shape: Sequence[int] | None) -> tuple[Any, 
 
 @internal
 def _conv(x: Any, w: Any, b: Any, stride: Any, padding: Any, dilation: Any, groups: Any) -> te.Tensor:
-    """Over any number of axes."""
+    """A convolution over more than three axes."""
     stride, dilation = list(map(int, stride)), list(map(int, dilation))
     return convolution.convolution(
         x, w, b, stride=stride, padding=padding, dilation=dilation, groups=fixed_count(groups, "group", 1)
@@ -60,23 +63,6 @@ def conv(
     if len(kernel) not in _FORWARD:
         return _conv(x, w, b, steps, ends, gaps, group)
     return _FORWARD[len(kernel)](x, w, b, steps, even(ends) or ends, gaps, group)
-
-
-@internal
-def _conv_transpose(
-    x: Any, w: Any, b: Any, stride: Any, padding: Any, extra: Any, groups: Any, dilation: Any
-) -> te.Tensor:
-    """Over any number of axes, and cropped by any amount at either end."""
-    return convolution.transposed_convolution(
-        x,
-        w,
-        b,
-        stride=list(map(int, stride)),
-        padding=padding,
-        output_padding=list(map(int, extra)),
-        dilation=list(map(int, dilation)),
-        groups=fixed_count(groups, "group", 1),
-    )
 
 
 @register("ConvTranspose")
@@ -118,9 +104,22 @@ def conv_transpose(
                 for total, size, step, want in zip(totals, x.shape[2:], steps, wanted, strict=True)
             ]
         ends = tuple(halves(total, more_after=auto_pad == "SAME_UPPER") for total in totals)
-    if rank in _TRANSPOSED and (padding := even(ends)) and min(padding) >= 0:
-        return _TRANSPOSED[rank](x, w, b, steps, padding, extra, group, gaps)
-    return _conv_transpose(x, w, b, steps, ends, extra, group, gaps)
+    operator, padding = _TRANSPOSED.get(rank, functools.partial(_TRANSPOSED_ND, rank)), even(ends)
+    if padding and min(padding) >= 0:
+        return operator(x, w, b, steps, padding, extra, group, gaps)
+    sides = [(0, 0), (0, 0), *((-before, -after) for before, after in ends)]
+    only_crops = all(isinstance(end, int) and end >= 0 for pair in ends for end in pair)
+    if only_crops and not (
+        rank in _TRANSPOSED and is_overridden(_TRANSPOSED[rank])
+    ):  # It may predate end_padding.
+        near, far = zip(*ends, strict=True)
+        return operator(x, w, b, steps, near, extra, group, gaps, end_padding=far)
+    if b is None or only_crops:
+        return padded_or_cropped(operator(x, w, b, steps, (0,) * rank, extra, group, gaps), sides)
+    # Where the result is lengthened, it holds the bias.
+    y = padded_or_cropped(operator(wide(x), w, None, steps, (0,) * rank, extra, group, gaps), sides)
+    check_shape(b, y.shape[1:2], "B")
+    return as_dtype(y + topi.expand_dims(b, tuple(range(1, rank + 1))), x.dtype)
 
 
 @register("DeformConv", since=19)

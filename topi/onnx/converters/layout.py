@@ -7,35 +7,31 @@ from typing import Any
 import topi
 from genericfunc import InvalidValueError
 from schedules import te
-from schedules.te.tensor import plain
+from schedules.te.tensor import Size, plain
+from topi.core.shapes import written_alike
 from topi.errors import ShapeError
-from topi.onnx.converters.shapes import given, window
-from topi.onnx.partial_eval import constant, numbers
+from topi.graph.ir.nodes import Value
+from topi.onnx.converters.shapes import given
+from topi.onnx.operands import cropped, scalar
+from topi.onnx.partial_eval import numbers
 from topi.onnx.table import register
 from topi.onnx.tensors import dtype_of
 from topi.ops.declaring import axes_of, internal
 from topi.ops.parameters import one_of
 from topi.ops.precision import converted, widened
-from topi.ops.views import flat_index, made
+from topi.ops.views import flat_index, greater, made
 
 
-def scalar(value: Any, name: str) -> Any:
-    """An input of one element, without its axes."""
-    if value.size != 1:
-        raise ShapeError(f"{name!r} must be one number, not an array of shape {value.shape}.")
-    return topi.reshape(value, ()) if value.ndim else value
-
-
-@internal
-def _framed(x: te.Tensor, fill: te.Tensor | None, starts: Sequence[Any], shape: Sequence[Any]) -> te.Tensor:
-    """An array of `shape` in which `x` begins at `starts`. Sizes may be of either sign, so it crops too."""
-
-    def at_point(*at: Any) -> Any:
-        place = [i - start for i, start in zip(at, starts, strict=True)]
-        inside = [te.all(i >= 0, i < length) for i, length in zip(place, x.shape, strict=True)]
-        return te.if_then_else(te.all(*inside), x(*place), te.const(0, x.dtype) if fill is None else fill())
-
-    return made("pad", shape, at_point)
+def padded_or_cropped(x: Value, sides: Sequence[tuple[Any, Any]], fill: Value | float | None = None) -> Value:
+    """`x` with constant padding before and after each axis. A negative amount crops, even if it is symbolic."""
+    widths = [[greater(amount, 0) for amount in pair] for pair in sides]
+    padded = x
+    if not all(written_alike(width, 0) for pair in widths for width in pair):
+        padded = topi.pad(x, widths) if fill is None else topi.pad(x, widths, constant_values=fill)
+    if all(all(map(written_alike, *pairs)) for pairs in zip(widths, sides, strict=True)):
+        return padded
+    shape = [length + before + after for length, (before, after) in zip(x.shape, sides, strict=True)]
+    return cropped(padded, [greater(-before, 0) for before, _ in sides], shape)
 
 
 @register("Pad", since=2)
@@ -63,20 +59,16 @@ def pad(
     if not x.ndim:
         return x
     if mode == "constant":
-        if pads is not None and (value or math.copysign(1, value) < 0):
-            fill = constant(value, x.dtype)
-        if fill is not None and fill.size == 0:  # Some exporters write this for "left out".
-            fill = None
-        if fill is None and all(isinstance(each, int) and each >= 0 for each in amounts):
-            return topi.pad(x, tuple(sides))
-        fill = None if fill is None else scalar(fill, "constant_value")
-        return _framed(x, fill, tuple(before for before, _ in sides), shape)
+        if fill is None or fill.size == 0:  # Some exporters write an empty one for "left out".
+            return padded_or_cropped(x, sides, None if pads is None else value)
+        single = scalar(fill, "constant_value")
+        return padded_or_cropped(x, sides, single if fill.constant is None else fill.constant.item())
     cuts = [[-each if each < 0 else 0 for each in pair] for pair in sides]
     if any(each for pair in cuts for each in pair):
-        kept = tuple((cut[0], 1, length - sum(cut)) for cut, length in zip(cuts, x.shape, strict=True))
-        if any(count < 0 for _, _, count in kept):
+        kept = [length - sum(cut) for cut, length in zip(cuts, x.shape, strict=True)]
+        if any(length < 0 for length in kept):
             raise ShapeError(f"The pads {amounts} remove more than there is of the shape {x.shape}.")
-        x = window(x, kept)
+        x = cropped(x, [before for before, _ in cuts], kept)
     return topi.pad(x, tuple((a + c, b + d) for (a, b), (c, d) in zip(sides, cuts, strict=True)), mode)
 
 
@@ -85,30 +77,21 @@ def center_crop_pad(x: Any, shape: Any, *, axes: Any = None) -> Any:
     named, wanted = axes_of(axes, x.ndim), numbers(shape)
     if len(wanted) != len(named) or any(each < 0 for each in wanted):
         raise ShapeError(f"It takes a size for each of {len(named)} axes, not {wanted}.")
-    sizes, starts = list(x.shape), list[Any]([0] * x.ndim)
+    sides: list[tuple[Size, Size]] = [(0, 0)] * x.ndim
     for axis, new in zip(named, wanted, strict=True):
-        sizes[axis], growth = new, new - x.shape[axis]
-        starts[axis] = plain(te.truncdiv(te.const(growth), 2))
-    return _framed(x, None, tuple(starts), tuple(sizes))
-
-
-@internal
-def _triangle(x: te.Tensor, k: te.Tensor, upper: bool) -> te.Tensor:
-    if x.ndim < 2:
-        raise ShapeError(f"It takes a matrix or a stack of them, not the shape {x.shape}.")
-
-    def at_point(*at: Any) -> Any:
-        diagonal = (at[-1] - at[-2]).astype("int64")
-        return te.if_then_else(diagonal >= k() if upper else diagonal <= k(), x(*at), te.const(0, x.dtype))
-
-    return made("trilu", x.shape, at_point)
+        growth = new - x.shape[axis]
+        before = plain(te.truncdiv(te.const(growth), 2))
+        sides[axis] = before, growth - before
+    return padded_or_cropped(x, sides)
 
 
 @register("Trilu")
-def trilu(x: Any, k: Any = None, *, upper: int = 1) -> Any:
-    if k is None or (k.constant is not None and k.size == 1):
-        return (topi.triu if upper else topi.tril)(x, 0 if k is None else k.constant.item())
-    return _triangle(x, scalar(k, "k"), bool(upper))
+def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    triangle = topi.triu if upper else topi.tril
+    if k is None:
+        return triangle(x, 0)
+    diagonal = scalar(k, "k")
+    return triangle(x, diagonal if k.constant is None else k.constant.item())
 
 
 @register("EyeLike")

@@ -17,11 +17,9 @@ from topi.onnx.operands import as_dtype, wide
 from topi.onnx.partial_eval import numbers
 from topi.onnx.table import register
 from topi.onnx.tensors import dtype_of
-from topi.ops.attributes import fits_within, fixed_count, real
-from topi.ops.declaring import axes_of, axis_of, internal
+from topi.ops.attributes import fits_within, fixed_count
+from topi.ops.declaring import axes_of, axis_of
 from topi.ops.moments import deviations
-from topi.ops.precision import widened
-from topi.ops.rows import Rows
 
 
 def _stashed(x: Any, stash_type: int) -> Any:
@@ -148,28 +146,12 @@ def group_normalization(
     return as_dtype(topi.group_norm(_stashed(x, stash_type), num_groups, scale, bias, epsilon), x.dtype)
 
 
-@internal
-def _lp_normalized(x: te.Tensor, axis: int, is_squared: bool) -> te.Tensor:
-    rows = Rows(x.shape, (axis_of(axis, x.ndim),))
-
-    def term(*at: Any) -> Any:
-        value = widened(x(*at))
-        return value * value if is_squared else te.abs(value)
-
-    def divided(*at: Any) -> Any:
-        norm = te.sqrt(total(*rows.of(at))) if is_squared else total(*rows.of(at))
-        return te.if_then_else(norm == 0, 0, widened(x(*at)) / norm).astype(x.dtype)
-
-    total = rows.reduced(te.sum, term, "total")
-    result: te.Tensor = te.compute(x.shape, divided, "normalized")
-    return result
-
-
 @register("LpNormalization")
 def lp_normalization(x: Any, *, axis: int = -1, p: int = 2) -> Any:
     if p not in (1, 2):
         raise InvalidValueError(f"'p' is 1 or 2, not {p}.")
-    return _lp_normalized(x, axis, p == 2)
+    norms = topi.sum(topi.abs(wide(x)) ** p, axis, keepdims=True) ** (1 / p)
+    return as_dtype(topi.where(topi.equal(norms, 0), 0, wide(x) / norms), x.dtype)
 
 
 @register("MeanVarianceNormalization", since=9)
@@ -180,34 +162,19 @@ def mean_variance_normalization(x: Any, *, axes: Sequence[int] = (0, 2, 3), epsi
     )
 
 
-@internal
-def _local_response(x: te.Tensor, size: Any, alpha: Any, beta: Any, bias: Any) -> te.Tensor:
-    size, dtype = fixed_count(size, "size", 1), dtypes.widened(x.dtype)
-    if x.ndim < 2:
-        raise ShapeError(f"The input must have the shape (batch, channels, ...), not {x.shape}.")
-
-    before, after = (size - 1) // 2, size // 2
-    if type(channels := x.shape[1]) is int:  # However vast the window, only the channels are in it.
-        before, after = min(before, channels), min(after, channels)
-
-    def nearby(n: Any, c: Any, *at: Any) -> Any:
-        step = te.reduce_axis((0, before + after + 1), "step")
-        other = c + step - before
-        value = widened(x(n, other, *at))
-        return te.sum(te.if_then_else(te.all(other >= 0, other < x.shape[1]), value * value, 0), axis=step)
-
-    def divided(*at: Any) -> Any:
-        base = real(bias, "bias", dtype) + real(alpha, "alpha", dtype) / size * squares(*at)
-        return (widened(x(*at)) / base ** real(beta, "beta", dtype)).astype(x.dtype)
-
-    squares = te.compute(x.shape, nearby, "squares")
-    result: te.Tensor = te.compute(x.shape, divided, "local_response")
-    return result
-
-
 @register("LRN")
 def lrn(x: Any, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Any:
-    return _local_response(x, size, alpha, beta, bias)
+    if x.ndim < 2:
+        raise ShapeError(f"The input must have the shape (batch, channels, ...), not {x.shape}.")
+    if written_alike(x.size, 0):
+        return x
+    before, after = (fixed_count(size, "size", 1) - 1) // 2, size // 2
+    if isinstance(channels := x.shape[1], int):  # However vast the window, only the channels are in it.
+        before, after = min(before, channels), min(after, channels)
+    squares = topi.reshape(topi.square(wide(x)), (x.shape[0], channels, math.prod(x.shape[2:])))
+    squares = topi.pad(squares, ((0, 0), (before, after), (0, 0)))
+    sums = topi.reshape(topi.avg_pool2d(squares, (before + after + 1, 1), 1, divisor_override=1), x.shape)
+    return as_dtype(wide(x) / (bias + alpha / size * sums) ** beta, x.dtype)
 
 
 @register("Dropout", since=7)

@@ -1,15 +1,18 @@
-"""Pools. Those that PyTorch's arguments can express become the public operators."""
+"""Pools. Padding that PyTorch's arguments cannot express is put on by `pad`, before the pool."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 import topi
 from genericfunc import InvalidValueError
-from schedules import te
-from topi.core.shapes import same_shape
+from schedules.te.tensor import Size
+from topi.core.shapes import same_shape, written_alike
 from topi.errors import ShapeError
-from topi.onnx.operands import check_shape
+from topi.graph.ir.nodes import Value
+from topi.onnx.operands import as_dtype, check_shape, iota, is_float, unraveled, wide, without_wrapping
 from topi.onnx.partial_eval import numbers
 from topi.onnx.sliding import Ends, counts, even, geometry, space_of
 from topi.onnx.table import register
@@ -17,19 +20,64 @@ from topi.ops import pooling
 from topi.ops.attributes import fixed_count
 from topi.ops.declaring import internal
 from topi.ops.parameters import sizes
-from topi.ops.precision import widened
-from topi.ops.rows import Rows
-from topi.ops.windows import Window, windows_of
+from topi.ops.windows import windows_of
 
-_GREATEST = {1: topi.max_pool1d, 2: topi.max_pool2d, 3: topi.max_pool3d}
-_MEAN = {1: topi.avg_pool1d, 2: topi.avg_pool2d, 3: topi.avg_pool3d}
-
-Layout = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], Ends, bool]
-"""The kernel, the strides, the dilations, the padding, and whether a last window may hang over the end."""
+_MAX_POOLS = {1: topi.max_pool1d, 2: topi.max_pool2d, 3: topi.max_pool3d}
+_AVG_POOLS = {1: topi.avg_pool1d, 2: topi.avg_pool2d, 3: topi.avg_pool3d}
+_MAX_POOL_ND, _AVG_POOL_ND = internal(pooling.max_pool), internal(pooling.avg_pool)
 
 
-def _layout(
-    x: Any,
+class _Pooling(NamedTuple):
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: Ends
+    ceil_mode: bool
+
+    def fitted(self, x: Value) -> "_Pooling":
+        """ONNX Runtime keeps a first window that is too long by less than a stride. This pads to hold it."""
+        pads = []
+        for size, window in zip(x.shape[2:], windows_of(*self[:4]), strict=True):
+            lacking = window.span - window.before - window.after - size if type(size) is int and size else 0
+            is_kept = 0 < lacking < window.stride and not self.ceil_mode
+            pads.append((window.before, window.after + lacking if is_kept else window.after))
+        return self._replace(pads=tuple(pads))
+
+    def reach(self, x: Value) -> Ends:
+        """The padding that the windows cover, including a last one that hangs over the end."""
+        if not self.ceil_mode:
+            return self.pads
+        return tuple(
+            (window.before, window.after) for window in pooling.overhanging(x.shape, windows_of(*self[:4]))
+        )
+
+    @property
+    def padding(self) -> tuple[int, ...] | None:
+        """`pads` as the pools' own argument, if that can express them."""
+        padding = even(self.pads)
+        fits = padding and all(2 * end <= taps for end, taps in zip(padding, self.kernel, strict=True))
+        return padding if fits else None
+
+    def averages(
+        self,
+        x: Value,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        counts_pads: bool = True,
+        divisor: int | None = None,
+    ) -> Value:
+        options = {"dilation": self.dilations} if max(self.dilations) > 1 else {}
+        pool = _AVG_POOLS.get(len(self.kernel), _AVG_POOL_ND)
+        return pool(x, self.kernel, self.strides, padding, ceil_mode, counts_pads, divisor, **options)
+
+    def sums(self, x: Value) -> Value:
+        if self.padding:
+            return self.averages(x, self.padding, self.ceil_mode, divisor=1)
+        return self.averages(_padded(x, self.reach(x)), divisor=1)
+
+
+def _pooling(
+    x: Value,
     *,
     kernel_shape: Sequence[int],
     auto_pad: str = "NOTSET",
@@ -37,7 +85,7 @@ def _layout(
     dilations: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
-) -> Layout:
+) -> _Pooling:
     kernel = counts(kernel_shape or [0], len(space_of(x)), "kernel_shape", 1)
     steps, gaps, ends = geometry(
         x, kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations
@@ -48,173 +96,113 @@ def _layout(
         ends = tuple(
             (a, min(b, gap * (taps - 1))) for (a, b), gap, taps in zip(ends, gaps, kernel, strict=True)
         )
-    return kernel, steps, gaps, ends, overhangs
+    return _Pooling(kernel, steps, gaps, ends, overhangs)
 
 
-def _fitted(x: Any, layout: Layout) -> Layout:
-    """ONNX Runtime keeps a first window that is too long by less than a stride. This pads the input to hold it."""
-    kernel, steps, gaps, ends, overhangs = layout
-    longer = []
-    for size, taps, step, gap, (before, after) in zip(x.shape[2:], kernel, steps, gaps, ends, strict=True):
-        lacking = gap * (taps - 1) + 1 - before - after - size if type(size) is int and size else 0
-        longer.append((before, after + lacking if 0 < lacking < step and not overhangs else after))
-    return kernel, steps, gaps, tuple(longer), overhangs
-
-
-def _public_padding(layout: Layout) -> tuple[int, ...] | None:
-    kernel, padding = layout[0], even(layout[3])
-    fits = (
-        padding
-        and len(kernel) <= 3
-        and all(2 * end <= taps for end, taps in zip(padding, kernel, strict=True))
-    )
-    return padding if fits else None
-
-
-def _windows(layout: Layout) -> list[Window]:
-    kernel, steps, gaps = (list(map(int, each)) for each in layout[:3])
-    ends = [[end if isinstance(end, te.Expr) else int(end) for end in pair] for pair in layout[3]]
-    return windows_of(kernel, steps, gaps, [(before, after) for before, after in ends])
-
-
-@internal
-def _max_pool(x: te.Tensor, layout: Layout, with_indices: bool) -> Any:
-    return pooling.max_pool(x, _windows(layout), ceil_mode=layout[4], return_indices=with_indices)
-
-
-@internal
-def _whole_indices(within: te.Tensor, space: Sequence[Any], is_column_major: bool) -> te.Tensor:
-    """From places within one channel to places in the whole input."""
-
-    def index(n: Any, c: Any, *at: Any) -> Any:
-        place: Any = (row_major := within(n, c, *at))
-        if is_column_major:
-            place = sum(
-                row_major // math.prod(space[axis + 1 :]) % size * math.prod(space[:axis])
-                for axis, size in enumerate(space)
-            )
-        return ((n * within.shape[1] + c) * math.prod(space) + place).astype("int64")
-
-    result: te.Tensor = te.compute(within.shape, index, "indices")
-    return result
+def _padded(x: Value, ends: Ends, fill: float = 0) -> Value:
+    if any(written_alike(size, 0) for size in x.shape[2:]):
+        raise ShapeError(f"There is nothing to pool in an input of shape {x.shape}: a spatial axis is empty.")
+    return topi.pad(x, ((0, 0), (0, 0), *ends), constant_values=fill)
 
 
 @register("MaxPool")
-def max_pool(x: Any, *, storage_order: int = 0, outputs: int | None, **window: Any) -> Any:
-    kernel, steps, gaps, _, overhangs = layout = _fitted(x, _layout(x, **window))
+def max_pool(
+    x: Value, *, storage_order: int = 0, outputs: int | None, **window: Any
+) -> Value | Sequence[Value]:
+    pool = _pooling(x, **window).fitted(x)
     if storage_order not in (0, 1):
         raise InvalidValueError(f"'storage_order' is 0 or 1, not {storage_order}.")
-    with_indices = outputs == 2
-    if padding := _public_padding(layout):
-        found = _GREATEST[len(kernel)](x, kernel, steps, padding, gaps, overhangs, with_indices)
-    else:
-        found = _max_pool(x, layout, with_indices)
-    return (found[0], _whole_indices(found[1], x.shape[2:], bool(storage_order))) if with_indices else found
-
-
-@internal
-def _average_pool(
-    x: te.Tensor, layout: Layout, counts_padding: bool, divisor: int | None = None
-) -> te.Tensor:
-    # The text does not say whether the part of a window that hangs over the end is padding. ONNX Runtime never counts
-    # it, but ONNX's own case for dilation with no pads does.
-    is_bare = not any(isinstance(end, te.Expr) or end for pair in layout[3] for end in pair)
-    whole = math.prod(layout[0]) if counts_padding and max(layout[2]) > 1 and is_bare else divisor
-    return pooling.avg_pool(
-        x, _windows(layout), ceil_mode=layout[4], count_include_pad=counts_padding, divisor=whole
-    )
+    source, padding, ceil_mode = x, pool.padding, pool.ceil_mode
+    if padding is None:
+        least = -math.inf if is_float(x) else np.iinfo(x.dtype).min
+        source, padding, ceil_mode = _padded(x, pool.reach(x), least), (0,), False
+    operator = _MAX_POOLS.get(len(pool.kernel), _MAX_POOL_ND)
+    found = operator(source, pool.kernel, pool.strides, padding, pool.dilations, ceil_mode, outputs == 2)
+    if outputs != 2:
+        return found
+    indices = unraveled(found[1], source.shape[2:])
+    for axis, (before, _) in enumerate(pool.pads if source is not x else ()):
+        # Padding wins only by a tie with every element of its window, and then the first of those is meant.
+        index = indices[axis] - before
+        indices[axis] = topi.where(index < 0, index % pool.dilations[axis], index)
+    places = iota(x.shape[0], 0, x.ndim) * x.shape[1] + iota(x.shape[1], 1, x.ndim)
+    for index, size in list(zip(indices, x.shape[2:], strict=True))[:: -1 if storage_order else 1]:
+        places = places * size + index
+    return found[0], places
 
 
 @register("AveragePool", since=7)
-def average_pool(x: Any, *, count_include_pad: int = 0, **window: Any) -> Any:
-    kernel, steps, gaps, _, overhangs = layout = _fitted(x, _layout(x, **window))
-    if max(gaps) == 1 and (padding := _public_padding(layout)):
-        return _MEAN[len(kernel)](x, kernel, steps, padding, overhangs, bool(count_include_pad))
-    return _average_pool(x, layout, bool(count_include_pad))
+def average_pool(x: Value, *, count_include_pad: int = 0, opset: int, **window: Any) -> Value:
+    declared = _pooling(x, **window)
+    pool, none = declared.fitted(x), ((0, 0),) * len(declared.pads)
+    # The text does not say whether the part of a window that hangs over the end is padding. ONNX Runtime counts what
+    # a first window lacks until opset 19, and ONNX's own case for dilation with no pads counts a last window's too.
+    counted = pool.pads if opset < 19 else declared.pads
+    if max(pool.dilations) > 1 and _are_alike(pool.pads, none):
+        counted = pool.reach(x)
+    if pool.padding and (not count_include_pad or _are_alike(counted, pool.pads)):
+        return pool.averages(x, pool.padding, pool.ceil_mode, bool(count_include_pad))
+    counted, reach = counted if count_include_pad else none, pool.reach(x)
+    if _are_alike(counted, reach):
+        return pool.averages(_padded(x, reach))
+    source = wide(x)
+    space = [size + a + b for size, (a, b) in zip(x.shape[2:], counted, strict=True)]
+    uncounted = tuple((a - c, b - d) for (a, b), (c, d) in zip(reach, counted, strict=True))
+    divisors = pool.averages(_padded(topi.ones((1, 1, *space), source.dtype), uncounted), divisor=1)
+    return as_dtype(pool.sums(source) / divisors, x.dtype)
 
 
-@register("AveragePool", since=19)
-def average_pool_19(x: Any, *, count_include_pad: int = 0, **window: Any) -> Any:
-    """From here on, ONNX Runtime does not count what a window that is too long has beyond the padding."""
-    kernel, _, gaps, ends, _ = layout = _layout(x, **window)
-    fitted = _fitted(x, layout)
-    beyond = [0 if new is old else new - old for (_, new), (_, old) in zip(fitted[3], ends, strict=True)]
-    if not count_include_pad or not any(beyond):
-        return average_pool(x, count_include_pad=count_include_pad, **window)
-    inside = (taps + -over // gap for taps, over, gap in zip(kernel, beyond, gaps, strict=True))
-    return _average_pool(x, fitted, True, math.prod(inside))
+def _are_alike(first: Ends, second: Ends) -> bool:
+    return all(all(map(written_alike, a, b)) for a, b in zip(first, second, strict=True))
 
 
-@internal
-def _lp_pool(x: te.Tensor, layout: Layout | None, p: Any) -> te.Tensor:
-    """With no layout, over all of space."""
-    p = fixed_count(p, "p", 1)
-
-    def power(*at: Any) -> Any:
-        size = te.abs(widened(x(*at)))
-        return size if p == 1 else size * size if p == 2 else size**p
-
-    def norm(*at: Any) -> Any:
-        total = totals(*at[: totals.ndim])
-        return (total if p == 1 else te.sqrt(total) if p == 2 else total ** (1 / p)).astype(x.dtype)
-
-    if layout is None:
-        totals = Rows(x.shape, tuple(range(2, x.ndim))).reduced(te.sum, power, "totals")
-    else:
-        powers = te.compute(x.shape, power, "powers")
-        totals = pooling.avg_pool(
-            powers, _windows(layout), ceil_mode=layout[4], count_include_pad=True, divisor=1
-        )
-    result: te.Tensor = te.compute((*totals.shape, *[1] * (x.ndim - totals.ndim)), norm, "lp_pool")
-    return result
+def _powers(x: Value, p: int) -> Value:
+    return topi.abs(wide(x)) ** fixed_count(p, "p", 1)
 
 
 @register("LpPool", since=2)
-def lp_pool(x: Any, *, p: int = 2, **window: Any) -> Any:
-    return _lp_pool(x, _fitted(x, _layout(x, **window)), p)
+def lp_pool(x: Value, *, p: int = 2, **window: Any) -> Value:
+    return as_dtype(_pooling(x, **window).fitted(x).sums(_powers(x, p)) ** (1 / p), x.dtype)
 
 
-def _spatial_axes(x: Any) -> tuple[int, ...]:
+def _spatial_axes(x: Value) -> tuple[int, ...]:
     return tuple(range(2, 2 + len(space_of(x))))
 
 
 @register("GlobalAveragePool")
-def global_average_pool(x: Any) -> Any:
+def global_average_pool(x: Value) -> Value:
     return topi.mean(x, axis=_spatial_axes(x), keepdims=True)
 
 
 @register("GlobalMaxPool")
-def global_max_pool(x: Any) -> Any:
+def global_max_pool(x: Value) -> Value:
     return topi.max(x, axis=_spatial_axes(x), keepdims=True)
 
 
 @register("GlobalLpPool", since=2)
-def global_lp_pool(x: Any, *, p: int = 2) -> Any:
-    space_of(x)
-    return _lp_pool(x, None, p)
-
-
-@internal
-def _unpooled(values: te.Tensor, places: te.Tensor, size: Any) -> te.Tensor:
-    zeros = te.compute((size,), lambda _: te.const(0, values.dtype), "zeros")
-    return te.scatter(zeros, values.shape, lambda *at: (places(*at), values(*at)))
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    return as_dtype(topi.sum(_powers(x, p), _spatial_axes(x), keepdims=True) ** (1 / p), x.dtype)
 
 
 @register("MaxUnpool", since=9)
 def max_unpool(
-    x: Any,
-    indices: Any,
-    output_shape: Any = None,
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
     *,
     kernel_shape: Sequence[int],
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
-) -> Any:
-    kernel, steps, _, ends, _ = _layout(x, kernel_shape=kernel_shape, pads=pads, strides=strides)
+) -> Value:
+    pool = _pooling(x, kernel_shape=kernel_shape, pads=pads, strides=strides)
     check_shape(indices, x.shape, "I")
-    axes = zip(x.shape[2:], kernel, steps, ends, strict=True)
+    axes = zip(x.shape[2:], pool.kernel, pool.strides, pool.pads, strict=True)
     space = [(size - 1) * step + taps - sum(pair) for size, taps, step, pair in axes]
     shape = sizes((*x.shape[:2], *space) if output_shape is None else numbers(output_shape), "output_shape")
     if len(shape) != x.ndim or not same_shape(shape[:2], x.shape[:2]):
         raise ShapeError(f"'output_shape' must have the axes, batch and channels of {x.shape}, not {shape}.")
-    return topi.reshape(_unpooled(x, indices, math.prod(shape)), shape)
+    total: Size = math.prod(shape)
+    places = without_wrapping(topi.reshape(indices, (x.size,)), total)
+    return topi.reshape(
+        topi.scatter(topi.zeros((total,), x.dtype), places, topi.reshape(x, (x.size,))), shape
+    )

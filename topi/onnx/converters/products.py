@@ -7,7 +7,7 @@ from schedules import te
 from schedules.ir import dtypes
 from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
-from topi.onnx.converters.arithmetic import as_type, is_float, wide
+from topi.onnx.operands import as_dtype, is_float, wide, without_wrapping
 from topi.onnx.table import register
 from topi.ops.attributes import fits_within
 from topi.ops.declaring import internal
@@ -27,7 +27,7 @@ def _scaled(x: Any, factor: float) -> Any:
         return x * factor
     least, most = dtypes.limits(x.dtype.name)
     is_whole = float(factor).is_integer() and least <= factor <= most
-    return x * int(factor) if is_whole else as_type(x, "float64") * factor
+    return x * int(factor) if is_whole else as_dtype(x, "float64") * factor
 
 
 @register("Gemm", since=7)
@@ -54,29 +54,12 @@ def gemm(
             return topi.linear(a, b if transB else topi.matrix_transpose(b), c)
         return topi.matmul(a, b) if c is None else topi.matmul(a, b) + c
     product = _scaled((topi.linear if transB else topi.matmul)(wide(a), wide(b)), alpha)
-    return as_type(product if c is None else product + _scaled(wide(c), beta), dtype)
+    return as_dtype(product if c is None else product + _scaled(wide(c), beta), dtype)
 
 
 @register("Einsum")
 def einsum(*operands: Any, equation: str) -> Any:
     return topi.einsum(equation, *operands)
-
-
-@internal
-def _grouped_matmul(x: te.Tensor, weights: te.Tensor, groups: te.Tensor, bias: te.Tensor | None) -> te.Tensor:
-    """Reads each group's matrix in place, where the standard's body would copy it for each row."""
-    shape, k = (*groups.shape, weights.shape[2]), te.reduce_axis((0, x.shape[1]), "k")
-    product = made(
-        "product",
-        shape,
-        lambda m, s, n: te.sum(widened(x(m, k)) * widened(weights(groups(m, s), k, n)), axis=k),
-    )
-
-    def shifted(m: Any, s: Any, n: Any) -> Any:
-        total = product(m, s, n)
-        return (total if bias is None else total + widened(bias(groups(m, s), n))).astype(x.dtype)
-
-    return made("grouped_matmul", shape, shifted)
 
 
 @register("GroupedMatMul")
@@ -87,7 +70,9 @@ def grouped_matmul(x: Any, weights: Any, groups: Any, bias: Any = None, *, trans
         count, inner, outer = weights.shape
         fits = same_size(x.shape[1], inner) and same_size(x.shape[0], groups.shape[0])
         if fits and (bias is None or same_shape(bias.shape, (count, outer))):
-            return _grouped_matmul(x, weights, groups, bias)
+            groups = without_wrapping(groups, count)
+            y = topi.matmul(wide(x)[:, None, None], wide(topi.take(weights, groups, 0)))[:, :, 0]
+            return as_dtype(y if bias is None else y + wide(topi.take(bias, groups, 0)), x.dtype)
     raise ShapeError(
         f"It takes the shapes (M, K), {'(G, N, K)' if transB else '(G, K, N)'}, (M, S) and (G, N), not {shapes}."
     )

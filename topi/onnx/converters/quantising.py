@@ -18,7 +18,7 @@ from topi.onnx.sliding import even, geometry
 from topi.onnx.table import register
 from topi.onnx.tensors import dtype_of, stored_dtype_of
 from topi.ops import packed, quantised, scales
-from topi.ops.declaring import elementwise, internal
+from topi.ops.declaring import internal
 from topi.ops.views import made
 
 _CONVOLUTIONS = {1: quantised.quantized_conv1d, 2: quantised.quantized_conv2d, 3: quantised.quantized_conv3d}
@@ -97,14 +97,6 @@ def dequantize_linear(
 
 
 @internal
-def _dynamically_quantized(x: te.Tensor, scale: te.Tensor, zero_point: te.Tensor) -> te.Tensor:
-    """The scale is not checked, since an input that is not finite is no mistake."""
-    return elementwise(
-        "quantize", lambda a, b, c: scales.saturated(a / b, c, "uint8", strict=False), x, scale, zero_point
-    )
-
-
-@internal
 def _fitted(x: te.Tensor) -> tuple[te.Tensor, te.Tensor]:
     """The scale and the zero point that spread a range, widened to hold 0, over uint8."""
     zero, inner = te.const(0, x.dtype), [te.reduce_axis((0, size), "k") for size in x.shape]
@@ -127,7 +119,7 @@ def _fitted(x: te.Tensor) -> tuple[te.Tensor, te.Tensor]:
 @register("DynamicQuantizeLinear", since=11)
 def dynamic_quantize_linear(x: Any) -> Any:
     scale, zero_point = _fitted(x)
-    return _dynamically_quantized(x, scale, zero_point), scale, zero_point
+    return topi.quantize(x, scale, zero_point, strict=False), scale, zero_point
 
 
 @register("MatMulInteger", since=10)

@@ -7,11 +7,9 @@ from typing import Any
 import topi
 from schedules import te
 from schedules.ir import dtypes
-from schedules.te.tensor import plain
-from topi.errors import ShapeError
-from topi.onnx.converters.arithmetic import as_type, div, is_float, wide
+from topi.onnx.converters.arithmetic import div
 from topi.onnx.converters.shapes import given
-from topi.onnx.partial_eval import numbers
+from topi.onnx.operands import as_dtype, is_float, number, wide
 from topi.onnx.table import register
 from topi.ops.declaring import axes_of, axis_of, internal
 from topi.ops.precision import converted, widened
@@ -19,13 +17,6 @@ from topi.ops.views import made, replaced
 
 Axes = tuple[int, ...]
 Reduction = Callable[[Any, Axes, bool], Any]
-
-
-def single(value: Any, name: str) -> Any:
-    """The one number of an input that decides a shape."""
-    if value.size != 1:
-        raise ShapeError(f"Its input {name!r} must be a scalar, not of the shape {value.shape}.")
-    return numbers(value)[0]
 
 
 def _reduction(name: str) -> Callable[[Reduction], Reduction]:
@@ -37,7 +28,7 @@ def _reduction(name: str) -> Callable[[Reduction], Reduction]:
             named = given(places if axes is None else axes) or ([] if noop_with_empty_axes else None)
             # The standard does not forbid naming an axis twice.
             chosen = axes_of(named and sorted({axis_of(each, x.ndim) for each in named}), x.ndim)
-            return as_type(reduction(x, chosen, bool(keepdims)), x.dtype)
+            return as_dtype(reduction(x, chosen, bool(keepdims)), x.dtype)
 
         return reduction
 
@@ -49,7 +40,7 @@ def _count(x: Any, axes: Axes) -> Any:
 
 
 def _real(x: Any) -> Any:
-    return wide(x) if is_float(x) else as_type(x, "float64")
+    return wide(x) if is_float(x) else as_dtype(x, "float64")
 
 
 @_reduction("ReduceSum")
@@ -69,10 +60,12 @@ def _mean(x: Any, axes: Axes, keepdims: bool) -> Any:
     count = _count(x, axes)
     if not is_float(x):
         return div(topi.sum(x, axes, keepdims=keepdims), count)
+    mean = topi.mean(x, axes, keepdims=keepdims)
     if not isinstance(count, te.Expr) and count != 0:
-        return topi.mean(x, axes, keepdims=keepdims)
-    # The mean of nothing is 0, as in ONNX Runtime.
-    return topi.sum(wide(x), axes, keepdims=keepdims) / plain(te.maximum(count, 1))
+        return mean
+    return topi.where(
+        topi.full((), count, "int64") > 0, mean, 0
+    )  # The mean of nothing is 0, as in ONNX Runtime.
 
 
 def _extreme(function: Any, identity: Callable[[str], Any]) -> Reduction:
@@ -130,7 +123,7 @@ register("ArgMin")(_position(topi.argmin))
 
 def _running(function: Any) -> Any:
     def converter(x: Any, place: Any, *, exclusive: int = 0, reverse: int = 0) -> Any:
-        axis = axis_of(single(place, "axis"), x.ndim)
+        axis = axis_of(number(place, "axis"), x.ndim)
         terms = topi.flip(x, axis) if reverse else x
         totals = function(terms, axis, x.dtype, include_initial=bool(exclusive))
         totals = totals[(*[slice(None)] * axis, slice(-1))] if exclusive else totals

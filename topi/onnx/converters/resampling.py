@@ -3,22 +3,28 @@
 from collections.abc import Sequence
 from typing import Any
 
+import topi
 from genericfunc import InvalidValueError
 from schedules import te
 from schedules.ir.promotion import as_index
 from schedules.te.tensor import plain
 from topi.core.shapes import same_shape, same_size, written_alike
 from topi.errors import ShapeError
-from topi.onnx import resizing, sampling
+from topi.graph.ir.nodes import Value
+from topi.onnx import sampling
 from topi.onnx.converters.shapes import given
 from topi.onnx.errors import MissingKernelError
-from topi.onnx.partial_eval import numbers
-from topi.onnx.resizing import CROP, Stretch
+from topi.onnx.operands import is_float, is_overridden
+from topi.onnx.partial_eval import constant, numbers
 from topi.onnx.table import register
 from topi.ops.declaring import axes_of
 from topi.ops.parameters import one_of, sizes
+from topi.ops.resizing import CROP, POSITIONS, ROUNDINGS, Stretch
 
 _LONGEST = 2.0**62
+_FLOAT32_EXACT = 2**22
+"""Below this size, the float32 positions of PyTorch's nearest modes pick the right elements for a whole scale."""
+_LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
 def _ratio(scale: Any) -> tuple[Any, Any]:
@@ -30,42 +36,29 @@ def _ratio(scale: Any) -> tuple[Any, Any]:
     return scale, 1
 
 
-def _by_scale(axis: int, old: Any, scale: Any, row: int, share: Any = None) -> Stretch:
+def _by_scale(axis: int, old: Any, scale: Any, share: Any = None) -> Stretch:
     """`share` is the part of the axis that is cropped out."""
     top, bottom = _ratio(scale)
     if isinstance(top, int) and share is None:
-        return Stretch(axis, old, old * top // bottom, top, bottom, row)
+        return Stretch(axis, old, old * top // bottom, top, bottom)
     # In float32, as the scale is: ten elements at 0.7 are seven.
     length = te.const(old * (1 if share is None else share) * scale).astype("float32")
-    return Stretch(axis, old, plain(as_index(te.floor(length).astype("int64"), "A size")), top, bottom, row)
+    return Stretch(axis, old, plain(as_index(te.floor(length).astype("int64"), "A size")), top, bottom)
 
 
 def _by_sizes(axes: Sequence[int], shape: Sequence[Any], wanted: Sequence[Any], policy: str) -> list[Stretch]:
     pairs = [(new, shape[axis]) for axis, new in zip(axes, sizes(wanted, "sizes"), strict=True)]
     if one_of(policy, ("stretch", "not_larger", "not_smaller"), "keep_aspect_ratio_policy") == "stretch":
-        return [Stretch(axes[row], old, new, new, old, row) for row, (new, old) in enumerate(pairs)]
+        return [Stretch(axis, old, new, new, old) for axis, (new, old) in zip(axes, pairs, strict=True)]
     top, bottom = pairs[0]
     for new, old in pairs[1:]:
         excess = te.const(new * bottom - top * old)
         wins = excess < 0 if policy == "not_larger" else excess > 0
         top, bottom = plain(te.if_then_else(wins, new, top)), plain(te.if_then_else(wins, old, bottom))
     return [
-        Stretch(axes[row], old, (2 * top * old + bottom) // (2 * bottom), top, bottom, row)
-        for row, (_, old) in enumerate(pairs)
+        Stretch(axis, shape[axis], (2 * top * shape[axis] + bottom) // (2 * bottom), top, bottom)
+        for axis in axes
     ]
-
-
-def _changing(stretches: Sequence[Stretch], roi: Any = None) -> tuple[tuple[Any, ...], ...]:
-    def is_whole(s: Stretch) -> bool:
-        return roi is None or (
-            roi.constant is not None and list(roi.constant[s.row :: len(stretches)]) == [0, 1]
-        )
-
-    found = [s for s in stretches if not (written_alike(s.top, s.bottom) and is_whole(s))]
-    for s in found:
-        if s.new < 0 or (s.old == 0 and s.new != 0):
-            raise ShapeError(f"The axis {s.axis}, of size {s.old}, cannot take the size {s.new}.")
-    return tuple(map(tuple, found))
 
 
 def _one_for_each(values: Any, axes: Sequence[int], name: str) -> Any:
@@ -74,12 +67,98 @@ def _one_for_each(values: Any, axes: Sequence[int], name: str) -> Any:
     return values
 
 
-def _blended(x: Any, *arguments: Any, antialias: int = 0, exclude_outside: int = 0) -> Any:
-    if x.dtype == bool:
+def _holds(condition: Any) -> bool:
+    """Whether a condition on sizes is known to hold. Nothing is assumed of a symbolic one."""
+    return not isinstance(condition, te.Expr) and bool(condition)
+
+
+def _whole_scale(s: Stretch) -> Any:
+    """The scale if it is known to be a whole number, and else None."""
+    is_whole = isinstance(s.top, int) and _holds(s.bottom > 0) and _holds(s.top % s.bottom == 0)
+    return s.top // s.bottom if is_whole and _holds(s.top > 0) else None
+
+
+def _as_in_pytorch(
+    x: Value, stretches: Sequence[Stretch], mode: str, coordinates: str, rounding: str
+) -> Value | None:
+    """The resizing in the arguments that `interpolate` shares with PyTorch, if they can express it.
+
+    An override that was written for those arguments then serves the models that PyTorch exports. With no override,
+    `coordinates` is the better spelling, since its integer positions are exact and several times faster.
+    """
+    changed, rank = {s.axis: s for s in stretches}, x.ndim - 2
+    if rank not in _LINEAR or min(changed) < 2:
+        return None
+    space = [
+        changed.get(axis, Stretch(axis, x.shape[axis], x.shape[axis], 1, 1)) for axis in range(2, x.ndim)
+    ]
+    scales = tuple(map(_whole_scale, space))
+    is_whole = all(scale is not None for scale in scales)
+    if any(_holds(s.old == 0) or _holds(s.new == 0) for s in space):
+        return None
+    if coordinates == "pytorch_half_pixel" and (is_whole or all(_holds(s.new > 1) for s in stretches)):
+        coordinates = "half_pixel"
+    if mode == "nearest":
+        repeats = (
+            rounding == "floor"
+            if coordinates == "asymmetric"
+            else coordinates == "half_pixel" and "prefer" in rounding
+        )
+        if not (is_whole and repeats) or any(s.new >= _FLOAT32_EXACT for s in space):
+            return None
+        is_binary = all(scale in (1, 2, 4, 8, 16, 32) for scale in scales)
+        return topi.interpolate(x, scale_factor=scales, mode="nearest" if is_binary else "nearest-exact")
+    if (
+        not is_float(x)
+        or coordinates not in ("half_pixel", "align_corners")
+        or (mode == "cubic" and rank != 2)
+    ):
+        return None
+    options = {
+        "mode": "bicubic" if mode == "cubic" else _LINEAR[rank],
+        "align_corners": coordinates == "align_corners",
+    }
+    if is_whole:
+        return topi.interpolate(x, scale_factor=scales, **options)
+    if all(
+        (written_alike(s.new, s.top) and written_alike(s.old, s.bottom))
+        or _holds(s.new * s.bottom == s.old * s.top)
+        for s in stretches
+    ):
+        return topi.interpolate(x, tuple(s.new for s in space), **options)
+    return None
+
+
+def _resized(
+    x: Value,
+    stretches: Sequence[Stretch],
+    mode: str,
+    coordinates: str,
+    roundings: Sequence[str],
+    **options: Any,
+) -> Value:
+    """`options` holds only those of `interpolate` that differ from their defaults."""
+    roi, count = options.get("roi"), len(stretches)
+
+    def is_kept(row: int) -> bool:
+        is_whole = roi is None or (roi.constant is not None and list(roi.constant[row::count]) == [0, 1])
+        return is_whole and written_alike(stretches[row].top, stretches[row].bottom)
+
+    if not (rows := [row for row in range(count) if not is_kept(row)]):
+        return x
+    if x.dtype == bool and mode != "nearest":
         raise MissingKernelError("Booleans can be resized only in the mode 'nearest'.")
-    return resizing.resize_blending(
-        x, *arguments, antialias=bool(antialias), exclude_outside=bool(exclude_outside)
-    )
+    changing, roundings = [stretches[row] for row in rows], tuple(roundings[row] for row in rows)
+    is_plain = not options and len(set(roundings)) == 1 and is_overridden(topi.interpolate)
+    if is_plain and (y := _as_in_pytorch(x, changing, mode, coordinates, roundings[0])) is not None:
+        return y
+    if roi is not None and len(rows) < count:
+        options["roi"] = topi.take(roi, constant([*rows, *(row + count for row in rows)]))
+    if mode == "nearest":
+        options["rounding"] = roundings
+    axes, _, new, tops, bottoms = zip(*changing, strict=True)
+    scales = tuple(zip(tops, bottoms, strict=True))
+    return topi.interpolate(x, new, scales, mode, coordinates=coordinates, axes=axes, **options)
 
 
 @register("Upsample", since=7)
@@ -87,11 +166,9 @@ def _blended(x: Any, *arguments: Any, antialias: int = 0, exclude_outside: int =
 def upsample(x: Any, factors: Any = None, *, mode: str = "nearest", scales: Any = None) -> Any:
     """These leave the positions unsaid. They are those of the standard's cases of the time."""
     listed = _one_for_each(given(factors if scales is None else scales), range(x.ndim), "scales")
-    stretches = _changing([_by_scale(axis, x.shape[axis], scale, axis) for axis, scale in enumerate(listed)])
-    if one_of(mode, ("nearest", "linear"), "mode") == "linear":
-        return _blended(x, None, stretches, "asymmetric", None, 0.0) if stretches else x
-    roundings = tuple("ceil" if listed[axis] < 1 else "floor" for axis, *_ in stretches)
-    return resizing.resize_nearest(x, None, stretches, "asymmetric", roundings, 0.0)
+    stretches = [_by_scale(axis, x.shape[axis], scale) for axis, scale in enumerate(listed)]
+    roundings = ["ceil" if scale < 1 else "floor" for scale in listed]
+    return _resized(x, stretches, one_of(mode, ("nearest", "linear"), "mode"), "asymmetric", roundings)
 
 
 @register("Resize", since=11)
@@ -113,7 +190,7 @@ def resize(
     opset: int,
 ) -> Any:
     absent = {"tf_half_pixel_for_nn": opset >= 13, "half_pixel_symmetric": opset < 19}
-    transforms = [each for each in (*resizing.POSITIONS, CROP) if not absent.get(each)]
+    transforms = [each for each in (*POSITIONS, CROP) if not absent.get(each)]
     transform = one_of(coordinate_transformation_mode, transforms, "coordinate_transformation_mode")
     one_of(mode, ("nearest", "linear", "cubic"), "mode")
     named = axes_of(axes, x.ndim)
@@ -131,15 +208,16 @@ def resize(
         ends = [] if roi is None else numbers(roi)
         shares = [ends[row + len(named)] - ends[row] if ends else None for row in range(len(named))]
         stretches = [
-            _by_scale(axis, x.shape[axis], factors[row], row, shares[row]) for row, axis in enumerate(named)
+            _by_scale(axis, x.shape[axis], factors[row], shares[row]) for row, axis in enumerate(named)
         ]
-    if not (changing := _changing(stretches, roi)):
-        return x
+    options: dict[str, Any] = {} if roi is None else {"roi": roi, "fill_value": extrapolation_value}
     if mode == "nearest":
-        roundings = (one_of(nearest_mode, tuple(resizing.ROUNDINGS), "nearest_mode"),) * len(changing)
-        return resizing.resize_nearest(x, roi, changing, transform, roundings, extrapolation_value)
-    arguments = roi, changing, transform, cubic_coeff_a if mode == "cubic" else None, extrapolation_value
-    return _blended(x, *arguments, antialias=antialias, exclude_outside=exclude_outside)
+        one_of(nearest_mode, tuple(ROUNDINGS), "nearest_mode")
+    else:
+        options |= {"antialias": True} if antialias else {}
+        options |= {"exclude_outside": True} if exclude_outside else {}
+        options |= {"cubic_coefficient": cubic_coeff_a} if mode == "cubic" and cubic_coeff_a != -0.75 else {}
+    return _resized(x, stretches, mode, transform, [nearest_mode] * len(named), **options)
 
 
 def _check_image(x: Any) -> None:

@@ -1,7 +1,6 @@
 """Operators whose shapes depend on data. Each marks what it keeps, measures how many that is, and gathers them."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,57 +9,34 @@ import numpy.typing as npt
 import topi
 from genericfunc import InvalidValueError
 from schedules import te
-from schedules.ir import dtypes
-from schedules.ir.promotion import as_index
-from schedules.te.tensor import plain, redeclared
+from schedules.te.tensor import redeclared
 from topi.core.shapes import same_shape, written_alike
 from topi.errors import ShapeError
-from topi.onnx.converters.layout import scalar
-from topi.onnx.converters.shapes import window
+from topi.graph.ir.nodes import Value
+from topi.onnx.operands import cropped, is_float, scalar, unraveled
 from topi.onnx.partial_eval import constant, measured
 from topi.onnx.table import register
 from topi.ops.declaring import axis_of, internal
-from topi.ops.views import made, replaced
+from topi.ops.views import replaced
 
 
-@internal
-def _packed_places(marks: te.Tensor, totals: te.Tensor, count: Any) -> te.Tensor:
-    """The unmarked are written to one spare slot."""
-
-    def written(i: te.Expr) -> Any:
-        return te.if_then_else(marks(i), as_index(totals(i), "A count") - 1, count), i.astype("int64")
-
-    slots = te.scatter(made("slots", (count + 1,), lambda i: te.const(0, "int64")), marks.shape, written)
-    return made("places", (count,), lambda i: slots(i))
-
-
-def _places(marks: Any) -> Any:
+def _places(marks: Value) -> Value:
     """Where a vector of booleans is true."""
     (count,) = measured(topi.count_nonzero(marks))
-    return _packed_places(marks, topi.cumulative_sum(marks, dtype="int64"), count)
+    # What is not marked goes to one spare slot.
+    slots = topi.where(marks, topi.cumulative_sum(marks, dtype="int64") - 1, count)
+    places = topi.scatter(topi.zeros((count + 1,), "int64"), slots, topi.arange(marks.size))
+    return cropped(places, [0], [count])
 
 
 def _flat(x: Any) -> Any:
     return x if x.ndim == 1 else topi.reshape(x, (x.size,))
 
 
-@internal
-def _coordinates(places: te.Tensor, shape: Sequence[Any]) -> te.Tensor:
-    """A row for each axis of `shape`, and a column for each place in the flattened array."""
-
-    def at_point(row: Any, column: Any) -> Any:
-        chosen = te.const(0, "int64")
-        for axis, length in enumerate(shape):
-            index = places(column) // math.prod(shape[axis + 1 :]) % length
-            chosen = te.if_then_else(row == axis, index, chosen)
-        return chosen
-
-    return made("coordinates", (len(shape), places.shape[0]), at_point)
-
-
 @register("NonZero")
 def non_zero(x: Any) -> Any:
-    return _coordinates(_places(topi.astype(_flat(x), "bool")), x.shape)
+    places = _places(topi.astype(_flat(x), "bool"))
+    return topi.stack(unraveled(places, x.shape)) if x.ndim else topi.zeros((0, places.size), "int64")
 
 
 @register("Compress")
@@ -69,22 +45,17 @@ def compress(x: Any, condition: Any, *, axis: int | None = None) -> Any:
         raise ShapeError(f"The condition has one axis, not the shape {condition.shape}.")
     length = x.size if axis is None else x.shape[axis_of(axis, x.ndim)]
     if not written_alike(condition.shape[0], length):  # What it says past the end is ignored.
-        condition = window(condition, ((0, 1, plain(te.minimum(condition.shape[0], length))),))
+        condition = condition[:length]
     return topi.take(x, _places(condition), axis)
 
 
-@internal
-def _run_starts(ordered: te.Tensor) -> te.Tensor:
+def _run_starts(ordered: Value) -> Value:
     """As in NumPy's unique, all NaNs are one value."""
-
-    def at_point(i: te.Expr) -> Any:
-        this, previous = ordered(i), ordered(te.maximum(i - 1, 0))
-        differs = this != previous
-        if dtypes.is_float(ordered.dtype):
-            differs &= ~te.isnan(previous)
-        return te.any(i == 0, differs)
-
-    return made("run_starts", ordered.shape, at_point)
+    previous = topi.roll(ordered, 1)
+    differs = topi.not_equal(ordered, previous)
+    if is_float(ordered):
+        differs = differs & ~topi.isnan(previous)
+    return differs | topi.equal(topi.arange(ordered.size), 0)
 
 
 def _grouped(keys: Any) -> tuple[Any, Any, Any]:
@@ -187,5 +158,5 @@ def non_max_suppression(
         constant(0, np.float32) if overlap is None else scalar(overlap, "iou_threshold"),
     )
     places = _places(_flat(marks))
-    rows = _coordinates(places, scores.shape)
+    rows = unraveled(places, scores.shape)
     return topi.stack([rows[0], rows[1], topi.take(order, places)], 1)

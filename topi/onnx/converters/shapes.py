@@ -16,8 +16,8 @@ from topi.onnx.errors import MissingKernelError
 from topi.onnx.limits import MOST_AXES, MOST_NUMBERS
 from topi.onnx.partial_eval import constant, listed, numbers
 from topi.onnx.table import register
-from topi.ops.declaring import axes_of, axis_of, broadcast_shape, internal
-from topi.ops.views import greater, made
+from topi.ops.declaring import axes_of, axis_of, broadcast_shape
+from topi.ops.views import greater
 
 _FAR = 2**31 - 1  # Exporters write this, or the greatest int64, for "to the end".
 
@@ -121,20 +121,6 @@ def tile(x: Any, repeats: Any) -> Any:
 @register("Concat")
 def concat(*parts: Any, axis: int) -> Any:
     return topi.concat(parts, axis) if len(parts) > 1 else parts[0]
-
-
-@internal
-def window(x: te.Tensor, picks: Sequence[tuple[Any, Any, Any]]) -> te.Tensor:
-    """For each axis, the first index, the step and the count."""
-    counts = [count for _, _, count in picks]
-    return made(
-        "slice",
-        counts,
-        lambda *at: x(*(first + step * i for (first, step, _), i in zip(picks, at, strict=True))),
-    )
-
-
-window.gives_views = True
 
 
 def _slice_of(start: Size, end: Size, step: Size, length: Size) -> slice:

@@ -12,9 +12,8 @@ import topi
 from schedules import te
 from topi.core.shapes import same_shape
 from topi.errors import ShapeError
-from topi.onnx.converters.arithmetic import scalar
-from topi.onnx.converters.reductions import single
 from topi.onnx.limits import LONGEST_TRANSFORM
+from topi.onnx.operands import number, scalar
 from topi.onnx.table import register
 from topi.onnx.tensors import dtype_of
 from topi.ops.attributes import count, fixed_count
@@ -109,7 +108,7 @@ def dft_by_attribute(x: Any, size: Any = None, *, axis: int = 1, inverse: int = 
     if (axis := axis_of(axis, x.ndim)) == x.ndim - 1:
         raise ShapeError("The last axis holds the parts of a number, and cannot be transformed.")
     natural = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
-    length = count(natural if size is None else single(size, "dft_length"), "dft_length", 1)
+    length = count(natural if size is None else number(size, "dft_length"), "dft_length", 1)
     return topi.moveaxis(
         _fourier(topi.moveaxis(x, axis, -2), length, bool(inverse), bool(onesided)), -2, axis
     )
@@ -117,7 +116,7 @@ def dft_by_attribute(x: Any, size: Any = None, *, axis: int = 1, inverse: int = 
 
 @register("DFT", since=20)
 def dft(x: Any, size: Any = None, place: Any = None, *, inverse: int = 0, onesided: int = 0) -> Any:
-    axis = -2 if place is None else single(place, "axis")
+    axis = -2 if place is None else number(place, "axis")
     return dft_by_attribute(x, size, axis=axis, inverse=inverse, onesided=onesided)
 
 
@@ -140,14 +139,14 @@ def stft(x: Any, step: Any, window: Any = None, size: Any = None, *, onesided: i
     if x.ndim != 3:
         raise ShapeError(f"The signal has the shape (batch, samples, 1 or 2), not {x.shape}.")
     natural = x.shape[1] if window is None else window.size
-    length = count(natural if size is None else single(size, "frame_length"), "frame_length", 1)
+    length = count(natural if size is None else number(size, "frame_length"), "frame_length", 1)
     if window is not None and not same_shape(window.shape, (length,)):
         raise ShapeError(
             f"Frames of {length} samples need a window of as many, not the shape {window.shape}."
         )
     if x.shape[1] < length:
         raise ShapeError(f"A signal of {x.shape[1]} samples is shorter than one frame of {length}.")
-    hop = fixed_count(single(step, "frame_step"), "frame_step", 1)
+    hop = fixed_count(number(step, "frame_step"), "frame_step", 1)
     return _short_time_fourier(x, window, hop, length, length // 2 + 1 if onesided else length)
 
 
@@ -181,7 +180,7 @@ def mel_weight_matrix(
         scalar(rate, "sample_rate"),
         scalar(low, "lower_edge_hertz"),
         scalar(high, "upper_edge_hertz"),
-        count(single(bands, "num_mel_bins"), "num_mel_bins", 0),
-        count(single(size, "dft_length"), "dft_length", 0),
+        count(number(bands, "num_mel_bins"), "num_mel_bins", 0),
+        count(number(size, "dft_length"), "dft_length", 0),
         dtype_of(output_datatype).name,
     )

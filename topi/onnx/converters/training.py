@@ -4,39 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import topi
-from schedules import te
 from topi.core.shapes import same_shape
 from topi.errors import ShapeError
-from topi.onnx.converters.arithmetic import as_type, scalar, wide
 from topi.onnx.errors import InferenceError
+from topi.onnx.operands import as_dtype, scalar, wide, without_wrapping
 from topi.onnx.table import register
-from topi.ops.declaring import internal
 from topi.ops.parameters import one_of
-from topi.ops.precision import widened
-from topi.ops.views import made
 
 _TRAINING = "ai.onnx.preview.training"
-
-
-@internal
-def _label_losses(
-    x: te.Tensor, labels: te.Tensor, weights: te.Tensor | None, ignored: int | None
-) -> tuple[te.Tensor, te.Tensor]:
-    """The weighted loss of each label, and its weight. An ignored label reads nothing, so it may be any number."""
-
-    def counted(name: str, formula: Callable[..., Any]) -> te.Tensor:
-        def at_point(*at: Any) -> Any:
-            if ignored is None:
-                return formula(*at)
-            return te.if_then_else(labels(*at).astype("int64") == ignored, 0, formula(*at))
-
-        return made(name, labels.shape, at_point)
-
-    def weight(*at: Any) -> Any:
-        return widened(te.const(1, x.dtype) if weights is None else weights(labels(*at)))
-
-    losses = counted("losses", lambda n, *at: -widened(x(n, labels(n, *at), *at)) * weight(n, *at))
-    return losses, counted("weights", weight)
 
 
 @register("NegativeLogLikelihoodLoss")
@@ -50,10 +25,16 @@ def negative_log_likelihood(
         raise ShapeError(
             f"It takes a weight for each of {x.shape[1]} classes, not the shape {weights.shape}."
         )
-    losses, shares = _label_losses(x, labels, weights, ignore_index)
+    is_counted = topi.ones_like(labels, "bool")
+    if ignore_index is not None:  # An ignored label reads nothing, so it may be any number.
+        is_counted = topi.not_equal(as_dtype(labels, "int64"), ignore_index)
+    labels = without_wrapping(topi.where(is_counted, labels, 0), x.shape[1])
+    picked = wide(topi.take_along_axis(x, topi.expand_dims(labels, 1), 1))[:, 0]
+    shares = topi.ones_like(picked) if weights is None else wide(topi.take(weights, labels))
+    losses, shares = topi.where(is_counted, -picked * shares, 0), topi.where(is_counted, shares, 0)
     if reduction != "none":
         losses = topi.sum(losses) / topi.sum(shares) if reduction == "mean" else topi.sum(losses)
-    return as_type(losses, x.dtype)
+    return as_dtype(losses, x.dtype)
 
 
 @register("SoftmaxCrossEntropyLoss")
@@ -64,7 +45,7 @@ def softmax_cross_entropy(
     loss = negative_log_likelihood(
         logarithms, labels, weights, reduction=reduction, ignore_index=ignore_index
     )
-    return as_type(loss, x.dtype), as_type(logarithms, x.dtype)
+    return as_dtype(loss, x.dtype), as_dtype(logarithms, x.dtype)
 
 
 def _each_parameter(step: Callable[..., Sequence[Any]], tensors: Sequence[Any], kinds: int) -> list[Any]:
@@ -77,7 +58,7 @@ def _each_parameter(step: Callable[..., Sequence[Any]], tensors: Sequence[Any], 
     results = []
     for x, gradient, *states in (tensors[at::count] for at in range(count)):
         updated = step(x, gradient, *states)
-        results.append([as_type(new, old.dtype) for new, old in zip(updated, (x, *states), strict=True)])
+        results.append([as_dtype(new, old.dtype) for new, old in zip(updated, (x, *states), strict=True)])
     return [each for kind in zip(*results, strict=True) for each in kind]
 
 
@@ -90,7 +71,7 @@ def adagrad(
     epsilon: float = 1e-6,
     norm_coefficient: float = 0.0,
 ) -> Any:
-    rate = scalar(rate, "R") / (as_type(scalar(count, "T"), rate.dtype) * decay_factor + 1)
+    rate = scalar(rate, "R") / (as_dtype(scalar(count, "T"), rate.dtype) * decay_factor + 1)
 
     def step(x: Any, gradient: Any, squares: Any) -> Any:
         gradient = x * norm_coefficient + gradient
@@ -111,7 +92,7 @@ def adam(
     norm_coefficient: float = 0.0,
     norm_coefficient_post: float = 0.0,
 ) -> Any:
-    rate, count = scalar(rate, "R"), as_type(scalar(count, "T"), rate.dtype)
+    rate, count = scalar(rate, "R"), as_dtype(scalar(count, "T"), rate.dtype)
     correction = topi.sqrt(1 - topi.pow(beta, count)) / (1 - topi.pow(alpha, count))
     rate = topi.where(topi.greater(count, 0), rate * correction, rate)
 
