@@ -10,8 +10,8 @@ import numpy as np
 from topi.errors import CaptureError
 from topi.state.private_copies import make_copies, shared_among
 from topi.state.proxy import is_read_only
-from topi.state.reachability import Reachability, state_of
-from topi.state.sources import Accessor, GuardKind, Source
+from topi.state.reachability import Reachability
+from topi.state.sources import Accessor, GuardKind, Source, state_of
 from topi.state.tracking import check_for
 
 
