@@ -42,6 +42,7 @@ from topi.ops.views import (
     broadcast_arrays, broadcast_to, expand_dims, flip, matrix_transpose, moveaxis, permute_dims, reshape,
     split, squeeze, unstack,
 )  # fmt: skip
+from topi import sparse as sparse
 from topi.overrides import cuda as _cuda  # noqa: F401
 
 __all__ = [
@@ -79,7 +80,7 @@ if TYPE_CHECKING:
     )  # fmt: skip
     from topi.tuning import tune
 
-_PACKAGES = ("cluster", "graph", "onnx", "sparse", "testing", "tuning")
+_PACKAGES = ("cluster", "graph", "onnx", "testing", "tuning")
 _HOMES = {
     **dict.fromkeys(("Graph", "Module", "capture", "compile", "jit", "load"), "graph"),
     **dict.fromkeys(("grad", "value_and_grad"), "autodiff"),

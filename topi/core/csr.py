@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from genericfunc import ArgumentError
+from genericfunc import ArgumentError, GenericFunc
 from targets.runtime.pytorch import is_tensor_type
 
 LAYOUT = "csr"
@@ -40,14 +40,10 @@ class CSR(NamedTuple):
         return tuple.__getitem__(self, place)
 
     def __matmul__(self, other: Any) -> Any:
-        from topi.ops.linalg import matmul  # It builds on this module.
-
-        return matmul(self, other)
+        return GenericFunc.get("topi.matmul")(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
-        from topi.ops.linalg import matmul
-
-        return matmul(other, self)
+        return GenericFunc.get("topi.matmul")(other, self)
 
 
 def _refuse(matrix: CSR, other: Any) -> Any:

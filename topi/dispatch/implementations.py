@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import numpy as np
@@ -24,14 +24,26 @@ from targets.runtime.externs import check_filled
 from topi.core.arguments import Arguments
 from topi.core.calling import as_taken_by, unsupported_options
 from topi.core.code import is_followed, is_ours
-from topi.core.csr import holds_sparse
-from topi.core.keys import deciders_of
+from topi.core.csr import CSR, LAYOUT, holds_sparse
+from topi.core.keys import Filter, deciders_of
 from topi.core.operator import Operator, in_progress, within
+from topi.core.pytree import tree_map
 from topi.core.shapes import same_shape
 from topi.state.tracking import follow, hold_numbers, to_trace
 
 is_defining: ContextVar[bool] = ContextVar("topi.is_defining", default=False)
 """Inside a definition, an operator that takes no array gives a tensor too."""
+
+
+class SparseSupport:
+    """`topi.sparse` installs these two."""
+
+    definition_for: ClassVar[
+        Callable[[Operator, Sequence[object], Mapping[str, object]], Registration | None]
+    ]
+    """What stands for the operator's definition when an argument is sparse."""
+    checked: ClassVar[Callable[[object], object]]
+    """An argument; or, for a sparse matrix, one whose kernels raise an error if it is malformed."""
 
 
 @attrs.frozen
@@ -70,13 +82,15 @@ def candidates_for(
         ]
     if not holds_sparse((args, kwargs)):
         return implementations, schedules
-    from topi.sparse.choosing import asks_for_csr, definition_for  # Few programs need it.
-
-    definition = definition_for(operator, args, kwargs) or implementations[-1]
-    return [*filter(asks_for_csr, implementations), definition], [
-        *filter(asks_for_csr, schedules),
+    definition = SparseSupport.definition_for(operator, args, kwargs) or implementations[-1]
+    return [*filter(_asks_for_csr, implementations), definition], [
+        *filter(_asks_for_csr, schedules),
         schedules[-1],
     ]
+
+
+def _asks_for_csr(registration: Registration) -> bool:
+    return isinstance(registration.when, Filter) and LAYOUT in registration.when.layouts
 
 
 def defined(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Results:
@@ -96,9 +110,7 @@ def results_of(
     """Each output is a computed tensor of its own, even if an input or another output was returned."""
     function = to_trace(function)
     if holds_sparse((args, kwargs)):
-        from topi.sparse import checking  # It builds on this module.
-
-        args, kwargs = checking.with_checks((args, kwargs))
+        args, kwargs = tree_map(SparseSupport.checked, (args, kwargs), lambda value: type(value) is CSR)
     token = is_defining.set(True)
     try:
         trace = functools.partial(function, *args, **kwargs)

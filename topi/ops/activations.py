@@ -12,6 +12,7 @@ from topi.ops.declaring import axis_of, builtin, elementwise, tensor
 from topi.ops.parameters import one_of
 from topi.ops.precision import floats, widened
 from topi.ops.rows import Rows
+from topi.ops.views import made
 
 __all__ = ["gelu", "leaky_relu", "log_softmax", "relu", "sigmoid", "silu", "softmax", "softplus"]
 
@@ -78,10 +79,7 @@ def softmax(input: Any, axis: Any = -1, *, dtype: Any = None) -> te.Tensor:
     )
     total = rows.reduced(te.sum, powers, "total")
     share = rows.each(lambda *row: 1 / total(*row), "share")
-    result: te.Tensor = te.compute(
-        x.shape, lambda *at: (powers(*at) * share(*rows.of(at))).astype(dtype), "softmax"
-    )
-    return result
+    return made("softmax", x.shape, lambda *at: (powers(*at) * share(*rows.of(at))).astype(dtype))
 
 
 @builtin
@@ -99,10 +97,7 @@ def log_softmax(input: Any, axis: Any = -1, *, dtype: Any = None) -> te.Tensor:
         te.sum, lambda *at: te.if_then_else(shifted(*at) == 0, 0, te.exp(shifted(*at))), "rest"
     )
     logarithm = rows.each(lambda *row: te.log1p(rest(*row) + (ties(*row) - 1)), "logarithm")
-    result: te.Tensor = te.compute(
-        x.shape, lambda *at: (shifted(*at) - logarithm(*rows.of(at))).astype(dtype), "log_softmax"
-    )
-    return result
+    return made("log_softmax", x.shape, lambda *at: (shifted(*at) - logarithm(*rows.of(at))).astype(dtype))
 
 
 def _of_floats(name: str, formula: Callable[[te.Expr], Any], input: Any) -> te.Tensor:

@@ -15,6 +15,7 @@ from topi.ops.declaring import builtin, tensor
 from topi.ops.moments import centre_of
 from topi.ops.precision import floats, widened
 from topi.ops.rows import Rows, Term
+from topi.ops.views import made
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "rms_norm"]
 
@@ -158,8 +159,7 @@ def _affine(
             value = value + shifts(*place).astype(value.dtype)
         return value.astype(x.dtype)
 
-    result: te.Tensor = te.compute(x.shape, at_point, name)
-    return result
+    return made(name, x.shape, at_point)
 
 
 def _parameter(value: Any, name: str, x: te.Tensor, axes: Sequence[int]) -> te.Tensor:

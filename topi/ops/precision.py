@@ -7,6 +7,7 @@ from genericfunc import ArgumentError
 from schedules import te
 from schedules.ir import dtypes
 from topi.ops.declaring import tensor
+from topi.ops.views import made
 
 
 def floats(value: Any, name: str) -> te.Tensor:
@@ -32,5 +33,4 @@ def converted(values: te.Tensor, dtype: str, name: str) -> te.Tensor:
     """`values` as `dtype`, with no stage if they are that already."""
     if values.dtype == dtype:
         return values
-    result: te.Tensor = te.compute(values.shape, lambda *at: values(*at).astype(dtype), name)
-    return result
+    return made(name, values.shape, lambda *at: values(*at).astype(dtype))

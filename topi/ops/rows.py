@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from schedules import te
+from topi.ops.views import made
 
 Term = Callable[..., Any]
 """From an element's indices to a value."""
@@ -34,8 +35,7 @@ class Rows:
 
     def each(self, term: Term, name: str) -> te.Tensor:
         """A value for each row, from the row's indices."""
-        result: te.Tensor = te.compute(self.of(self.shape), term, name)
-        return result
+        return made(name, self.of(self.shape), term)
 
     def reduced(self, reducer: Callable[..., Any], term: Term, name: str) -> te.Tensor:
         along = {axis: te.reduce_axis((0, self.shape[axis]), f"k{axis}") for axis in self.axes}

@@ -11,6 +11,7 @@ from topi.core.shapes import same_size
 from topi.errors import ShapeError
 from topi.ops.declaring import tensor
 from topi.ops.parameters import size
+from topi.ops.views import made
 
 _CHECKED = "checked pointers"
 _BAD_POINTERS = (
@@ -23,23 +24,12 @@ def sparse(value: Any, name: str) -> CSR:
     """`value`, which the parameter `name` requires to be a sparse matrix, checked."""
     if type(value) is not CSR:
         raise ArgumentError(f"{name!r} must be a sparse matrix, not a dense array or a number.")
-    return _checked(value)
-
-
-def with_checks(value: Any) -> Any:
-    """`value`, in which each sparse matrix has pointers that make a kernel raise if they are malformed."""
-    kind = type(value)
-    if kind is CSR:
-        return _checked(value)
-    if kind is dict:
-        return {name: with_checks(part) for name, part in value.items()}
-    return kind(map(with_checks, value)) if kind in (tuple, list) else value
+    return checked(value)
 
 
 def by_column(shape: Any, element: Any, name: str) -> te.Tensor:
     """A tensor that is to be indexed by a matrix's columns, and blames them for an index that is outside it."""
-    result: te.Tensor = te.compute(shape, element, name, tag=COMPLAINT + _BAD_COLUMN)
-    return result
+    return made(name, shape, element, COMPLAINT + _BAD_COLUMN)
 
 
 def column_of(matrix: CSR, k: Any, is_used: Any) -> te.Expr:
@@ -50,7 +40,8 @@ def column_of(matrix: CSR, k: Any, is_used: Any) -> te.Expr:
     return te.maximum(te.minimum(column, matrix.shape[1] - 1), 0)
 
 
-def _checked(matrix: CSR) -> CSR:
+def checked(matrix: CSR) -> CSR:
+    """With pointers that make a kernel raise an error if they are malformed."""
     values, columns, pointers = map(tensor, matrix[:3], CSR._fields)
     if pointers.op.tag == _CHECKED:
         return matrix
@@ -64,8 +55,8 @@ def _checked(matrix: CSR) -> CSR:
         # Clamped, so that the loops which run before the error is raised are short.
         return te.minimum(te.maximum(own, 0), count) + gate[(~holds).astype("int32")]
 
-    checked = te.compute(pointers.shape, pointer, "pointers", tag=_CHECKED)
-    return CSR(values, columns, checked, (pointers.shape[0] - 1, matrix.shape[1]))
+    safe = te.compute(pointers.shape, pointer, "pointers", tag=_CHECKED)
+    return CSR(values, columns, safe, (pointers.shape[0] - 1, matrix.shape[1]))
 
 
 def _check_parts(values: te.Tensor, columns: te.Tensor, pointers: te.Tensor, shape: Any) -> None:

@@ -11,6 +11,7 @@ from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
 from topi.ops.declaring import internal, tensor
 from topi.ops.precision import common_dtype, converted, widened
+from topi.ops.views import made
 from topi.sparse.checking import by_column, column_of, sparse
 from topi.sparse.rows import row_of_each
 
@@ -55,8 +56,7 @@ def at_non_zeros(pattern: Any, x: Any, /) -> te.Tensor:
     def element(k: Any) -> Any:
         return te.if_then_else(rows[k] < height, picked[rows[k], pattern.columns[k]], 0)
 
-    result: te.Tensor = te.compute(pattern.values.shape, element, "at_non_zeros")
-    return result
+    return made("at_non_zeros", pattern.values.shape, element)
 
 
 @_declared

@@ -9,6 +9,7 @@ from schedules.ir.promotion import as_index
 from schedules.te.declaration import as_element, axis_between
 from topi.core.csr import CSR
 from topi.ops.precision import converted, widened
+from topi.ops.views import made
 from topi.sparse.checking import sparse
 
 _PART = 512  # Non-zeros. No sum over them is more than twice as long, however long its row.
@@ -31,8 +32,7 @@ def _rows_at(matrix: CSR, count: Any, step: int, name: str) -> te.Tensor:
 
     start = te.compute((1, count), lambda t, at: te.const(0, "int64"), f"{name}.start")
     steps = te.scan(start, te.compute(state.shape, narrowed, f"{name}.step"), state, name=f"{name}.search")
-    result: te.Tensor = te.compute((count,), lambda at: steps[bits, at], name)
-    return result
+    return made(name, (count,), lambda at: steps[bits, at])
 
 
 def row_of_each(matrix: CSR) -> te.Tensor:
@@ -45,8 +45,7 @@ def row_of_each(matrix: CSR) -> te.Tensor:
         passed = te.reduce_axis((first + 1, marks[k // _MARK + 1] + 1), "passed")
         return te.sum((matrix.pointers[passed] <= k).astype("int64"), passed, init=first)
 
-    result: te.Tensor = te.compute((count,), row, "rows")
-    return result
+    return made("rows", (count,), row)
 
 
 def row_sums(

@@ -1,24 +1,26 @@
-"""Says which definition and which registrations serve a call that has a sparse argument."""
+"""Tells dispatch which definition serves a call that has a sparse argument."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from genericfunc import ArgumentError, registry
 from genericfunc.registry import Registration
-from topi.core.csr import CSR, HOW_TO_ASK, LAYOUT
-from topi.core.keys import Filter
+from topi.core.csr import CSR, HOW_TO_ASK
 from topi.core.operator import Operator
+from topi.dispatch.implementations import SparseSupport
 from topi.ops.layers import linear
 from topi.ops.linalg import matmul
 from topi.sparse import products
+from topi.sparse.checking import checked
 
 _described = functools.cache(registry.describe_default)
 
 
-def definition_for(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Registration | None:
+def definition_for(
+    operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]
+) -> Registration | None:
     """None if the operator's own is to get the matrix, as a user's does."""
-    function: Callable[..., Any]
+    function: Callable[..., object]
     if operator is matmul:
         x1, x2 = operator.bound(args, kwargs).args
         is_vector = getattr(x2, "ndim", None) == 1
@@ -34,5 +36,5 @@ def definition_for(operator: Operator, args: Sequence[Any], kwargs: Mapping[str,
     return None
 
 
-def asks_for_csr(registration: Registration) -> bool:
-    return isinstance(registration.when, Filter) and LAYOUT in registration.when.layouts
+SparseSupport.definition_for = definition_for
+SparseSupport.checked = lambda value: checked(value) if type(value) is CSR else value
