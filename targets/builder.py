@@ -70,6 +70,7 @@ class Kernel:
         self._executable = executable
         self._program = program = executable.program
         self.name, self.target, self.source = program.name, executable.target, executable.source
+        self._names = ", ".join(parameter.name for parameter in program.parameters)
         self._read = [place for place, writes in enumerate(is_output) if not writes]
         self._written = [place for place, writes in enumerate(is_output) if writes]
         inputs, outputs = self._split(program.parameters)
@@ -85,15 +86,14 @@ class Kernel:
         return self.source
 
     def __repr__(self) -> str:
-        return f"<kernel {self.name}({', '.join(parameter.name for parameter in self._program.parameters)}) for {self.target}>"
+        return f"<kernel {self.name}({self._names}) for {self.target}>"
 
     def __call__(self, *arguments: Any) -> None:
         """Fills the outputs. On a device's own arrays it may return before the work is done."""
         parameters = self._program.parameters
         if len(arguments) != len(parameters):
-            names = ", ".join(parameter.name for parameter in parameters)
             raise ArgumentError(
-                f"{self.name} takes {len(parameters)} arguments ({names}), not {len(arguments)}."
+                f"{self.name} takes {len(parameters)} arguments ({self._names}), not {len(arguments)}."
             )
         inputs, outs = self._split(arguments)
         self._table(*inputs, out=outs)

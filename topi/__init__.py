@@ -4,7 +4,6 @@
 from typing import TYPE_CHECKING
 
 from topi.array import Array, asarray, from_dlpack
-from topi.dispatch import call_cache as _call_cache  # noqa: F401
 from topi.dispatch.fallback import fallback
 from topi.errors import AxisError, CaptureError, FallbackWarning, GradientError, ModuleFileError, ShapeError
 from topi.core.operator import Operator, operator
@@ -43,6 +42,7 @@ from topi.ops.views import (
     split, squeeze, unstack,
 )  # fmt: skip
 from topi import sparse as sparse
+from topi import wiring as _wiring
 from topi.overrides import cuda as _cuda  # noqa: F401
 
 __all__ = [

@@ -46,7 +46,7 @@ def within(overrides: tuple[Registration, ...]) -> Iterator[None]:
 class Operator(GenericFunc[..., Any]):
     """Made by `operator`. On arrays it runs; on `te` tensors it gives tensors."""
 
-    # `topi.dispatch` installs these two.
+    # `topi.wiring` sets these two.
     _bind_calls: ClassVar[Callable[[Operator], Function]]
     _explain_call: ClassVar[Callable[[Operator, Sequence[Any], dict[str, Any]], OperatorExplanation]]
 

@@ -18,6 +18,7 @@ from targets.runtime.pytorch import is_tensor_type
 from topi.core.arguments import Arguments, adapt_sparse, bits_of
 from topi.core.operator import Operator, in_progress
 from topi.core.tracer import interceptor_of, latest
+from topi.dispatch import hooks
 from topi.dispatch.explain import explanation
 from topi.dispatch.explanation import OperatorCall, OperatorExplanation
 from topi.dispatch.fallback import apply_policy
@@ -29,7 +30,7 @@ from topi.dispatch.routing import Router
 MOST_SIGNATURES = 512
 
 
-def bind_site(operator: Operator) -> Callable[..., Any]:
+def bind_calls(operator: Operator) -> Callable[..., Any]:
     site = CallCache(operator)
     return site if is_tracing() else native.call_table(site, site.native)
 
@@ -122,9 +123,7 @@ class CallCache:
             raise ArgumentError(
                 f"On Dask's arrays {self._operator.name} is lazy, so it takes no out= or device=."
             )
-        from topi.cluster.blockwise import lazily  # It imports Dask.
-
-        return lazily(self._operator, arguments)
+        return hooks.map_chunks(self._operator, arguments)
 
     def _find(self, arguments: Arguments, outs: Sequence[View], device: Any) -> PreparedCall:
         signature = _signature(arguments, outs, device)
@@ -204,10 +203,4 @@ def _results(
         if container is None:
             return like(example, views[0])
         return pack(container, [like(example, view) for view in views])
-    from topi.array import Array  # Its methods are operators.
-
-    return pack(container, [HOST.wrap(view) if device is None else Array(view) for view in views])
-
-
-Operator._bind_calls = bind_site
-Operator._explain_call = lambda operator, args, kwargs: CallCache(operator).explain(args, kwargs)
+    return pack(container, [HOST.wrap(view) if device is None else hooks.make_array(view) for view in views])

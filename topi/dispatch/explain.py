@@ -28,7 +28,7 @@ from topi.dispatch.specialize import Request
 
 def explanation(ready: PreparedCall, operator: Operator, arguments: Arguments) -> OperatorExplanation:
     request, compiled = Request(operator, arguments, ready.given, ready.target), ready.work.compiled
-    _, args, kwargs = request.stand_ins(request.slots)
+    _, args, kwargs = request.stand_ins()
     with ready.target:
         chosen, rejected, rejected_schedules = judged(operator, ready.target, args, kwargs)
     chosen, rejected = _as_decided(ready.selection, chosen, rejected)
@@ -46,7 +46,7 @@ def explanation(ready: PreparedCall, operator: Operator, arguments: Arguments) -
     copies = conversions(arguments, operator.name_of)
     if executable is not None and ready.device is not ready.home:
         here, there = ready.home.name, ready.target.kind.name if ready.device is None else ready.device.name
-        copies += _copies(request.input_names(), ready.inputs, here, there)
+        copies += _copies(request.slots.input_names(), ready.inputs, here, there)
         copies += _copies(
             [tensor.name for tensor in compiled.results.tensors], ready.work.outputs, there, here
         )

@@ -15,6 +15,7 @@ from targets.runtime.memory import row_major
 from topi.core.arguments import Arguments
 from topi.core.keys import deciders_of
 from topi.core.operator import Operator, in_progress
+from topi.dispatch import hooks
 from topi.dispatch.autotune import seconds_to_tune
 from topi.dispatch.kinds import is_interpreted
 from topi.dispatch.prepared import PreparedCall
@@ -153,14 +154,12 @@ class Router:
         check = check_for(deciders, request.arguments.objects) if deciders else None
         candidates = self._candidates(request)
         if seconds and device and is_outermost and not is_interpreted(target) and candidates.record() is None:
-            from topi.tuning import search  # It builds on this module.
-
-            search.at_first_dispatch(candidates, device, request.arguments.views, seconds)
+            hooks.tune(candidates, device, request.arguments.views, seconds)
         with target:
             return candidates.decide(), check
 
     def _candidates(self, request: Request) -> Candidates:
-        _, args, kwargs = request.stand_ins(request.slots)
+        _, args, kwargs = request.stand_ins()
         self._operator.bound(args, kwargs)
         with request.target:
             return Candidates(self._operator, request.target, args, kwargs)

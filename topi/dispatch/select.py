@@ -123,7 +123,7 @@ class Candidates:
         """A digest of the definition without its names and numbers, and the shapes of its inputs and outputs."""
         request = self.request
         with self.target, unseen():
-            inputs, args, kwargs = request.stand_ins(request.slots)
+            inputs, args, kwargs = request.stand_ins()
             outputs = defined(self.operator, args, kwargs).tensors
         parts = (
             [(str(tensor.dtype), tensor.ndim, tensor.layout) for tensor in inputs],

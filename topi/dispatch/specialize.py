@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -20,13 +20,14 @@ from schedules.ir.symbols import Symbol
 from schedules.knobs import Settings, setting
 from targets.runtime.device import Spec
 from targets.runtime.executable import Executable, Plan
-from topi.core.arguments import Arguments, bits_of
+from topi.core.arguments import Arguments
 from topi.core.calling import names_of
 from topi.core.operator import Operator, in_progress
 from topi.dispatch import layouts
 from topi.dispatch.choices import Choice, inner_choices
 from topi.dispatch.implementations import Results, defined, implemented, scheduled
 from topi.dispatch.kernels import lower_kernel, with_own_functions
+from topi.dispatch.slots import Slots
 from topi.dispatch.variants import NothingToGainError, SpecializationCache
 from topi.state.tracking import GuardCheck
 
@@ -87,36 +88,18 @@ class Request:
         self._may_view = self._any_order = False
         self.knobs = Settings({})
         """Those that were asked for, and met, when it was last compiled."""
-        self._units: list[tuple[int | None, ...] | None] = []
-        self.slots: list[Any] = []
-        kinds, strides = [], []
-        for shape, dtype, steps in inputs:
-            # A stride of 0 or 1 changes the kind of code, so it is no slot.
-            units = None if steps is None else tuple([step if 0 <= step <= 1 else None for step in steps])
-            if steps is not None:
-                strides += [step for step in steps if not 0 <= step <= 1]
-            self.slots += shape
-            self._units.append(units)
-            kinds.append((len(shape), dtype, units))
-        self._kinds = tuple(kinds)
-        self.slots += strides
-        self._bits: list[Hashable] = [*self.slots, *map(bits_of, arguments.numbers)]
-        self.slots += arguments.numbers
+        self.slots = Slots(operator.signature, arguments, inputs)
 
-    def stand_ins(self, slots: Sequence[Any]) -> tuple[list[te.Tensor], list[Any], dict[str, Any]]:
-        """A placeholder for each input, and the arguments for the definition."""
-        supply = iter(slots)
-        shapes = [[next(supply) for _ in spec.shape] for spec in self.inputs]
-        tensors = []
-        for name, shape, spec, units in zip(
-            self.input_names(), shapes, self.inputs, self._units, strict=True
-        ):
-            strides = None if units is None else [next(supply) if unit is None else unit for unit in units]
-            tensors.append(te.placeholder(shape, spec.dtype, name, strides=strides))
-        return tensors, *self.arguments.rebuilt(tensors, supply)
-
-    def input_names(self) -> list[str]:
-        return input_names(self.operator, self.arguments)
+    def stand_ins(
+        self, values: Sequence[object] | None = None
+    ) -> tuple[list[te.Tensor], list[Any], dict[str, Any]]:
+        """A placeholder for each input, and the arguments for the definition. `values` replace the slots' own."""
+        shapes, strides, scalars = self.slots.split(self.slots.values if values is None else values)
+        described = zip(shapes, self.inputs, self.slots.input_names(), strides, strict=True)
+        tensors = [
+            te.placeholder(shape, spec.dtype, name, strides=steps) for shape, spec, name, steps in described
+        ]
+        return tensors, *self.arguments.rebuilt(tensors, scalars)
 
     def specialise(
         self,
@@ -129,32 +112,24 @@ class Request:
     ) -> Specialized:
         self._may_view, self._any_order, self.knobs = may_view, any_order, Settings(knobs or {})
         choices = self.target, scope.choices(), in_progress.get(), chosen, scheduler, repr(knobs or None)
-        family = _specializations(self.operator).family(
-            (choices, self.arguments.form, self._kinds, may_view, any_order),
-            objects := self.arguments.objects,
-        )
-        compiled, values, guard, reading = family.get(
-            self.slots,
-            self._bits,
-            objects,
-            self._slot_names,
-            lambda slots: self._compile(slots, chosen, scheduler),
+        compiled, values, guard, reading = _specializations(self.operator).get(
+            (choices, may_view, any_order), self.slots, lambda slots: self._compile(slots, chosen, scheduler)
         )
         plan = None if compiled.executable is None else compiled.executable.plan(values)
         if plan is not None and values and compiled.has_externs:
             # Python's functions hold the numbers of the call in which they were made.
             with self.target, setting(self.knobs.wanted):
-                plan = with_own_functions(plan, self._results(self.slots, chosen)[1].tensors)
+                plan = with_own_functions(plan, self._results(self.slots.values, chosen)[1].tensors)
             if plan is None:
-                compiled, values = self._compile(self.slots, chosen, scheduler), {}
-                plan = compiled.executable and compiled.executable.plan(values)
+                compiled, values = self._compile(self.slots.values, chosen, scheduler), {}
+                plan = None if compiled.executable is None else compiled.executable.plan(values)
         work = _specialised(compiled, compiled.numbers(values), plan)
         return work if guard is None else work._replace(check=GuardCheck(guard, reading[0]))
 
     def alone(self, chosen: Registration, scheduler: Registration, knobs: Mapping[str, Any]) -> Specialized:
         """For exactly these numbers, and leaving no mark on the operator's variants."""
         self._may_view, self._any_order, self.knobs = False, True, Settings(knobs)
-        compiled = self._compile(self.slots, chosen, scheduler)
+        compiled = self._compile(self.slots.values, chosen, scheduler)
         assert compiled.executable is not None
         return _specialised(compiled, compiled.numbers({}), compiled.executable.plan({}))
 
@@ -199,17 +174,6 @@ class Request:
                 GenericCall(f"{self.operator.name}.schedule", self.target, scheduler.key, scheduler.function)
             )
         return scheduled(scheduler, results.tensors)
-
-    def _slot_names(self) -> list[str]:
-        inputs = list(zip(self.input_names(), self.inputs, self._units, strict=True))
-        names = [f"{name}.size{axis}" for name, spec, _ in inputs for axis in range(len(spec.shape))]
-        names += [
-            f"{name}.stride{axis}"
-            for name, _, units in inputs
-            for axis, unit in enumerate(units or ())
-            if unit is None
-        ]
-        return names + [self.operator.name_of(place) for place in self.arguments.owners_of_numbers()]
 
 
 def _specializations(operator: Operator) -> SpecializationCache:

@@ -25,6 +25,7 @@ from schedules.ir.evaluation import Evaluator, evaluator
 from schedules.ir.expr import Var
 from targets.cache import keep, turn
 from topi.core.code import is_compared_by_value
+from topi.dispatch.slots import Slots
 from topi.state import tracking
 from topi.state.guards import Guard, Reading
 from topi.state.tracking import StateHistory, TraceAttempts
@@ -32,9 +33,8 @@ from topi.state.tracking import StateHistory, TraceAttempts
 _MOST_FAMILIES = 256
 _MOST_VARIANTS = 64
 _MOST_OUTDATED = 2  # Of those that hold copies of arrays.
-_PATIENCE = (
-    60.0  # Seconds. The thread whose turn it is runs a user's code, which may be waiting for this one.
-)
+# Seconds. The thread whose turn it is runs a user's code, which may be waiting for this one.
+_PATIENCE = 60.0
 _MOST_ATTEMPTS = 64  # Each settles at least one slot.
 
 Made = TypeVar("Made")
@@ -249,20 +249,26 @@ def _general(
 
 
 class SpecializationCache:
-    """An operator's families."""
+    """The variants of one operator, or of one function under `jit`."""
 
     def __init__(self) -> None:
         self._families: dict[Hashable, Family[Any]] = {}
 
-    def family(self, key: Hashable, objects: Sequence[Any]) -> Family[Any]:
-        """It goes when one of the `objects` that the key identifies does."""
+    def get(self, key: Hashable, slots: Slots, make: Callable[[Sequence[Any]], Made]) -> Served[Made]:
+        """As `Family.get`. `key` holds all else that `make` depends on, beside the call's arguments."""
+        objects = slots.arguments.objects
+        family: Family[Made] = self._family((key, slots.arguments.form, slots.kinds), objects)
+        return family.get(slots.values, slots.bits, objects, slots.names, make)
+
+    def _family(self, key: Hashable, objects: Sequence[object]) -> Family[Any]:
+        """It is dropped when one of the `objects` that the key identifies dies."""
         if (found := self._families.get(key)) is not None:
             return found
         family: Family[Any] = keep(self._families, key, Family(), _MOST_FAMILIES)
-        histories = weakref.ref(self)
+        cache = weakref.ref(self)
 
         def forget(_: object) -> None:
-            if (own := histories()) is not None:
+            if (own := cache()) is not None:
                 own._families.pop(key, None)
 
         for argument in objects:

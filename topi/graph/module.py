@@ -17,6 +17,7 @@ from targets.errors import UnsupportedError
 from targets.runtime.arrays import view_of
 from targets.runtime.native import call_table
 from topi.core.arguments import is_chunked
+from topi.dispatch import hooks
 from topi.dispatch.fallback import callers_frame
 from topi.errors import ShapeError
 from topi.graph.export import c_project, save
@@ -240,9 +241,7 @@ def _call(
         return variants.serve(usual, lambda variant: variant(*args, **kwargs), args, kwargs)
     arrays = engine.ports.in_order(args, kwargs)
     if any(map(is_chunked, arrays)):
-        from topi.cluster.batching import over_batches  # It imports Dask.
-
-        return over_batches(engine, arrays)
+        return hooks.map_batches(engine, arrays)
     outputs = engine.run(arrays)
     return outputs[0] if engine.blueprint.is_single else tuple(outputs)
 

@@ -185,3 +185,20 @@ def test_with_no_c_compiler_it_runs_on_reference_with_a_warning(python):
         CC="no-such-compiler",
     )
     assert printed == ["[6.0, 24.0] True {'FallbackWarning'}"] * 2
+
+
+def test_a_definition_is_traced_once_by_an_eager_call_and_once_under_jit():
+    targets_seen = []
+
+    def note():
+        targets_seen.append(Target.current())
+
+    @topi.operator
+    def halved(x):
+        note()
+        return te.compute(x.shape, lambda i: x[i] / 2)
+
+    x = np.arange(5, dtype="float32")
+    assert np.array_equal(halved(x), x / 2) and len(targets_seen) == 1
+    assert np.array_equal(topi.jit(lambda x: halved(x + 2) * 4)(x), 2 * x + 4)
+    assert targets_seen == [Target("cpu")] * 2

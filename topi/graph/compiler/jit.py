@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import logging
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -11,28 +12,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from genericfunc import Target, scope, signatures, tracing
+from genericfunc import scope, signatures, tracing
 from schedules.ir.expr import Var
+from targets.builder import or_current
 from targets.cache import keep
 from targets.errors import UnsupportedError
 from targets.runtime import transfers
 from targets.runtime.arrays import common_device, device_for, view_of
+from targets.runtime.device import Spec
 from targets.runtime.host import HOST
 from targets.runtime.native import call_table, guarded
 from topi.core import csr
 from topi.core.aliasing import WriteError
-from topi.core.arguments import Arguments, adapt_sparse, bits_of
-from topi.core.calling import name_of, names_of
+from topi.core.arguments import Arguments, adapt_sparse
+from topi.core.calling import name_of
 from topi.core.tracer import interceptors
 from topi.dispatch.explain import conversions
 from topi.dispatch.explanation import Conversion
 from topi.dispatch.implementations import is_defining
+from topi.dispatch.slots import Slots
 from topi.dispatch.variants import Served, SpecializationCache
 from topi.graph.compiler.driver import Fallback, blueprint_of
 from topi.graph.compiler.partition import Placement
 from topi.graph.ir.capture import record, signature_of
 from topi.graph.ir.graph import Graph
-from topi.graph.ir.nodes import bind_sizes
+from topi.graph.ir.nodes import bind_sizes, tracing_once
 from topi.graph.ir.trace import input_value, order_of
 from topi.graph.runtime.engine import Engine
 from topi.graph.runtime.executor import Workspace
@@ -69,7 +73,7 @@ class Jitted:
         self._function, self._signature = function, signature_of(function)
         self._sites: dict[Hashable, Callable[..., Any]] = {}
         self._spares: list[Workspace] = []
-        self._histories = SpecializationCache()
+        self._variants = SpecializationCache()
         signatures.stand_for(self, function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -138,32 +142,28 @@ class Jitted:
         return launch if guard is None or arguments.objects else guarded(launch, [GuardCheck(guard, numbers)])
 
     def _variant(self, arguments: Arguments) -> Served[_Variant | None]:
-        views, names = arguments.views, names_of(self._signature, arguments.owners_of_arrays())
-        target, named = scope.entered_target(), list(zip(names, views, strict=True))
-        if views and not (home := common_device(named)).is_host:
-            device_for(target := target or home.target, named)
-        target = target or scope.current_target() or Target("cpu")
-        kinds = tuple([(len(each.shape), each.dtype, order_of(each)) for each in views])
-        sizes = [size for each in views for size in each.shape]
-        slots, bits = [*sizes, *arguments.numbers], [*sizes, *map(bits_of, arguments.numbers)]
+        views, target = arguments.views, scope.entered_target()
+        slots = Slots(self._signature, arguments, [Spec(view.shape, view.dtype) for view in views])
+        if not all(view.device.is_host for view in views):
+            named = list(zip(slots.input_names(), views, strict=True))
+            device_for(target := target or common_device(named).target, named)
+        target, orders = target or or_current(None), tuple(map(order_of, views))
 
-        def make(standing: Sequence[Any]) -> _Variant | None:
-            supply = iter(standing)
-            inputs = [
-                input_value(name, [next(supply) for _ in range(rank)], dtype, order)
-                for name, (rank, dtype, order) in zip(names, kinds, strict=True)
-            ]
+        @tracing_once()
+        def make(values: Sequence[object]) -> _Variant | None:
+            shapes, _, scalars = slots.split(values)
+            inputs = list(
+                map(input_value, slots.input_names(), shapes, [view.dtype for view in views], orders)
+            )
             watch = tracking.current.get()
             assert watch is not None
             function = watch.to_trace(self._function, [*arguments.args, *arguments.kwargs.values()])
             try:
                 watch.check_traceable()
-                graph, returned = record(function, arguments, inputs, list(supply), target, watch)
+                graph, returned = record(function, arguments, inputs, scalars, target, watch)
             except WriteError as error:
                 if watch.has_recorded_arithmetic:  # It may not happen when NumPy does that.
                     raise
-                import logging  # Importing topi does without it.
-
                 logging.getLogger(__name__).info("%r runs unfused. %s", self._function, error)
                 watch.undo()
                 return None
@@ -175,13 +175,7 @@ class Jitted:
             blueprint, fallbacks = blueprint_of(graph, placement)
             return _Variant(Engine(blueprint, placement.delegates, self._spares), returned, fallbacks)
 
-        family = self._histories.family((scope.choices(), target, arguments.form, kinds), arguments.objects)
-
-        def labels() -> list[str]:
-            found = [f"{name}.size{axis}" for name, view in named for axis in range(len(view.shape))]
-            return found + [name_of(self._signature, place) for place in arguments.owners_of_numbers()]
-
-        served = family.get(slots, bits, arguments.objects, labels, make)
+        served = self._variants.get((scope.choices(), target, orders), slots, make)
         if served.made is not None and not any(
             each() is served.made.engine for each, _ in list(self._latest)
         ):

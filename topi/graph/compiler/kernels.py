@@ -10,19 +10,21 @@ import numpy as np
 import numpy.typing as npt
 
 from genericfunc import Target
+from genericfunc.tracing import is_tracing
 from schedules import te
 from schedules.analysis.constants import CONSTANT
 from schedules.ir import dtypes
 from schedules.ir.expr import Var
 from schedules.knobs import setting
 from schedules.te.declaration import copy_of
-from schedules.te.tensor import dense_strides, redeclared
+from schedules.te.inner_calls import implementation_of
+from schedules.te.tensor import dense_strides, operations_behind, redeclared, redirected
 from targets.reference.evaluator import evaluate
 from targets.runtime.executable import Executable, Plan
 from topi.dispatch.kernels import CompiledKernel, with_own_functions
 from topi.dispatch.kinds import is_interpreted
 from topi.graph.compiler.lowering_cache import lowered
-from topi.graph.ir.nodes import Node, Order, Value, bind_sizes
+from topi.graph.ir.nodes import Node, Order, Value, bind_sizes, key_of
 from topi.graph.transforms.binding import Binding
 
 _LONGEST_NAME = 4  # Of operators in a kernel's name.
@@ -80,12 +82,33 @@ class FusedGroup:
             is_prepared = value.constant is not None and value not in kept
             tensors[value] = redeclared(tensor.op, tag=CONSTANT)[0] if is_prepared else tensor
         inputs = list(tensors.values())
+        used: set[Binding] = set()
         for node, binding in self.calls:
-            results = binding.results(*now(node.call.rebuilt([tensors[each] for each in node.inputs])))
-            for value, tensor in zip(node.outputs, results.tensors, strict=True):
+            operands = [tensors[value] for value in node.inputs]
+            # Two stages must not share their axes, so a group uses each trace once.
+            results = _reused(binding, operands) if sizes is None and binding not in used else None
+            used.add(binding)
+            results = results or binding.results(*now(node.call.rebuilt(operands))).tensors
+            for value, tensor in zip(node.outputs, results, strict=True):
                 tensor = tensor if node is self.calls[-1][0] else _rounded(tensor)
                 tensors[value] = _laid_out(tensor, self.orders.get(value))
         return inputs, [tensors[each] for each in self.calls[-1][0].outputs]
+
+
+def _reused(binding: Binding, operands: Sequence[te.Tensor]) -> Sequence[te.Tensor] | None:
+    """The tensors that the node was traced to, reading `operands`. None if a new trace could give others."""
+    if binding.chosen.key is not None or binding.record is not None or is_tracing() or not binding.outputs:
+        return None
+    copies = dict(zip(binding.inputs, operands, strict=True))
+    if any(key_of(old.op.strides) != key_of(new.op.strides) for old, new in copies.items()):
+        return None
+    for op in (op for op in operations_behind(tensor.op for tensor in binding.outputs) if op.parts):
+        if type(op) is not te.ComputeOp or implementation_of(op) is not op:
+            return None
+        if any(axis.start.reads or axis.extent.reads for axis in op.reduce_axis):
+            return None
+        copies.update(zip(op.outputs, redeclared(op, body=redirected(op.body, copies)), strict=True))
+    return [copies[tensor] for tensor in binding.outputs]
 
 
 def _rounded(tensor: te.Tensor) -> te.Tensor:

@@ -180,7 +180,7 @@ class Node:
     @property
     def definition(self) -> Definition:
         """Internal: traced under the current target, since it may call generic functions."""
-        known, key = _definitions.get(), (self.signature, scope.choices())
+        known, key = _definitions.get(), (self.signature, scope.current_target(), scope.choices())
         if known is not None and key in known:
             return known[key][1]
         inputs = self.placeholders()

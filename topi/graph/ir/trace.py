@@ -57,7 +57,7 @@ class Recorder(Interceptor):
         name = self.unused(self.standing_for[-1] if self.standing_for else operator.__name__)
         node = Node(self.standing_for or (name,), operator, arguments, ())
         if node.signature not in self._types:
-            with on_behalf_of(node.name):
+            with on_behalf_of(node.name), self.target or contextlib.nullcontext():
                 self._types[node.signature] = (node, *_infer(node))
         _, types, container, are_views = self._types[node.signature]
         names = [name] if len(types) == 1 else [self.unused(f"{name}.{at}") for at in range(len(types))]

@@ -1,0 +1,22 @@
+"""Connects the dispatcher to the layers above it. The tuner and Dask are slow to import, so they load on first use."""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+from topi.array import Array
+from topi.core.operator import Operator
+from topi.dispatch import hooks
+from topi.dispatch.call_cache import CallCache, bind_calls
+
+
+def _on_first_use(name: str) -> Callable[..., Any]:
+    return lambda *arguments: pkgutil.resolve_name(name)(*arguments)
+
+
+Operator._bind_calls = bind_calls
+Operator._explain_call = lambda operator, args, kwargs: CallCache(operator).explain(args, kwargs)
+hooks.make_array = Array
+hooks.tune = _on_first_use("topi.tuning.search:at_first_dispatch")
+hooks.map_chunks = _on_first_use("topi.cluster.blockwise:lazily")
+hooks.map_batches = _on_first_use("topi.cluster.batching:over_batches")
