@@ -70,7 +70,7 @@ class CompilePool:
         if self._pool:
             # Once the stopped threads are back, their temporary files are gone. An idle one that lingered
             # would make the next trace take it for one of the program's.
-            is_idle = all(each.done() for each in self._futures)
+            is_idle = all(future.done() for future in self._futures)
             self._pool.shutdown(wait=bool(failure) or is_idle, cancel_futures=True)
 
     def routine(self, recipe: FusedGroup) -> CompiledKernel:
@@ -79,7 +79,11 @@ class CompilePool:
             (key_of(steps), value.constant is None) for value, steps in recipe.inputs.items()
         ]
         for node, binding in recipe.calls:
-            key += binding, *[places[each] for each in node.inputs], *map(recipe.orders.get, node.outputs)
+            key += (
+                binding,
+                *[places[operand] for operand in node.inputs],
+                *map(recipe.orders.get, node.outputs),
+            )
             places.update((value, len(places)) for value in node.outputs)
         if (found := self._routines.get(tuple(key))) is None:
             try:
@@ -113,7 +117,7 @@ class Assembler:
         self.choices: list[Choice] = []
         self.failures: dict[tuple[str, Target], str] = {}
         self.names: dict[Step, tuple[str, ...]] = {}
-        self._whole = {each: Slot(_storage(each, _home(target)), each.strides) for each in graph.inputs}
+        self._whole = {value: Slot(_storage(value, _home(target)), value.strides) for value in graph.inputs}
         """The inputs of the graph, and the outputs of its partitions."""
         self._twins: dict[tuple[Storage, Target | None], Storage] = {}
         self._constants: dict[Hashable, tuple[object, list[Storage]]] = {}
@@ -129,9 +133,9 @@ class Assembler:
         """A partition for the current target, before and after its passes."""
         target, self._partition = Target.current(allow_none=False), number
         slots = {
-            each: self._brought(self._whole[each], _home(target))
-            for each in passed.inputs
-            if passed.readers[each] or each in passed.output_set
+            value: self._brought(self._whole[value], _home(target))
+            for value in passed.inputs
+            if passed.readers[value] or value in passed.output_set
         }
         for node in passed.nodes:
             self._add_node(node, passed, slots, target)
@@ -147,12 +151,12 @@ class Assembler:
             raise ArgumentError(
                 f"{type(delegate).__name__}.compile must give bytes, not {type(compiled).__name__}."
             )
-        inputs = [self._brought(self._whole[each], None) for each in passed.inputs]
+        inputs = [self._brought(self._whole[value], None) for value in passed.inputs]
         inputs = [
             slot if slot.strides is None else self._copied(value, slot, Target("cpu"))
             for value, slot in zip(passed.inputs, inputs, strict=True)
         ]
-        outputs = [Slot(_storage(each, None)) for each in given.outputs]
+        outputs = [Slot(_storage(value, None)) for value in given.outputs]
         self._whole.update(zip(given.outputs, outputs, strict=True))
         self.steps.append(
             Delegated(
@@ -162,7 +166,7 @@ class Assembler:
                 partition=number,
                 target=delegate.target,
                 compiled=compiled,
-                shapes=tuple(tuple(map(convert, each.shape)) for each in (*passed.inputs, *given.outputs)),
+                shapes=tuple(tuple(map(convert, value.shape)) for value in (*passed.inputs, *given.outputs)),
             )
         )
 
@@ -204,16 +208,16 @@ class Assembler:
 
     def _add_node(self, node: Node, graph: Graph, slots: dict[Value, Slot], target: Target) -> None:
         members = node.members if node.members and not is_claimed(node) else (node,)
-        calls = [(each, binding_of(each)) for each in members]
-        self.choices += [_choice(each, binding, target) for each, binding in calls]
+        calls = [(member, binding_of(member)) for member in members]
+        self.choices += [_choice(member, binding, target) for member, binding in calls]
         if len(calls) == 1 and calls[0][1].is_view and self._add_view(node, slots, target):
             return
-        inside = {value for each in members for value in each.outputs}
+        inside = {value for member in members for value in member.outputs}
         inputs = list(
-            dict.fromkeys(value for each in members for value in each.inputs if value not in inside)
+            dict.fromkeys(value for member in members for value in member.inputs if value not in inside)
         )
-        strides = {each: slots[each].strides if each.constant is None else None for each in inputs}
-        orders = {each: graph.orders[each] for each in inside if each in graph.orders}
+        strides = {value: slots[value].strides if value.constant is None else None for value in inputs}
+        orders = {value: graph.orders[value] for value in inside if value in graph.orders}
         for value in node.outputs:
             order = orders.get(value)
             slots[value] = Slot(_storage(value, _home(target)), order and dense_strides(value.shape, order))
@@ -225,12 +229,12 @@ class Assembler:
             return
         read = [self._slot(inputs[place], slots, target) for place in routine.used]
         is_symbolic = node.call.has_symbols or any(
-            variables_of(each.shape) for each in (*inputs, *node.outputs)
+            variables_of(value.shape) for value in (*inputs, *node.outputs)
         )
         step = Compute(
             name=node.name,
             inputs=_operands([*read, *map(Slot, self._prepared(routine, inputs, target))]),
-            outputs=_operands([slots[each] for each in node.outputs]),
+            outputs=_operands([slots[value] for value in node.outputs]),
             partition=self._partition,
             operator=node.operator.name,
             executable=routine.executable,
@@ -244,8 +248,8 @@ class Assembler:
         self.names[step] = node.names
 
     def _add_view(self, node: Node, slots: dict[Value, Slot], target: Target) -> bool:
-        sources = [self._slot(each, slots, target) for each in node.inputs]
-        key = node.signature, *[key_of(each.strides) for each in sources]
+        sources = [self._slot(value, slots, target) for value in node.inputs]
+        key = node.signature, *[key_of(source.strides) for source in sources]
         if key not in self._windows:
             pairs = zip(node.inputs, sources, strict=True)
             tensors = [
@@ -262,10 +266,13 @@ class Assembler:
     def _prepared(self, routine: CompiledKernel, inputs: Sequence[Value], target: Target) -> list[Storage]:
         if not routine.prepared:
             return []
-        key = routine, *[id(each.constant) for each in inputs]
+        key = routine, *[id(value.constant) for value in inputs]
         if key not in self._constants:
             pairs = zip(routine.prepared, prepared_arrays(routine, inputs), strict=True)
-            self._constants[key] = inputs, [_constant(each.name, data, _home(target)) for each, data in pairs]
+            self._constants[key] = (
+                inputs,
+                [_constant(tensor.name, data, _home(target)) for tensor, data in pairs],
+            )
         return self._constants[key][1]
 
     def _blame(self, calls: Sequence[tuple[Node, Binding]], target: Target, reason: str) -> None:
@@ -317,7 +324,7 @@ def _constant(name: str, data: npt.NDArray[Any], home: Target | None) -> Storage
 
 
 def _operands(slots: Sequence[Slot]) -> tuple[Operand, ...]:
-    return tuple(Operand(each.storage, each.offset) for each in slots)
+    return tuple(Operand(slot.storage, slot.offset) for slot in slots)
 
 
 def _is_whole(slot: Slot, value: Value) -> bool:

@@ -66,7 +66,7 @@ def compile(
     graph or none of it. ``progress(done, total)`` is called as nodes are compiled.
     """
     main, offered = or_current(target), as_delegates(delegates)
-    if len({main, *(each.target for each in offered)}) <= len(offered):
+    if len({main, *(delegate.target for delegate in offered)}) <= len(offered):
         raise InvalidValueError(f"A delegate is named twice, or is the module's own target '{main}'.")
     exclude = list(exclude) if isinstance(exclude, Iterator) else exclude  # Each variant needs it again.
     place = functools.partial(
@@ -144,9 +144,9 @@ def blueprint_of(
         requirements=graph.guards,
         partitions=[
             Partition(
-                str(each.place.target), tuple(dict.fromkeys(n.name for n in each.graph.nodes)), each.reason
+                str(part.place.target), tuple(dict.fromkeys(n.name for n in part.graph.nodes)), part.reason
             )
-            for each in parts
+            for part in parts
         ],
         choices=assembler.choices,
         refusals=placement.reasons,
@@ -161,9 +161,9 @@ def blueprint_of(
 
 
 def _through(listed: Iterable[Pass], graph: Graph) -> Graph:
-    for each in listed:
-        if not isinstance(graph := each(graph), Graph):
-            raise ArgumentError(f"The pass {name_of(each)} must return a graph, not {graph!r}.")
+    for transform in listed:
+        if not isinstance(graph := transform(graph), Graph):
+            raise ArgumentError(f"The pass {name_of(transform)} must return a graph, not {graph!r}.")
     return graph
 
 
@@ -191,7 +191,7 @@ def _assemble(parts: Sequence[Part], assembler: Assembler, progress: Progress | 
 
 
 def _await_binaries(assembler: Assembler, workshop: CompilePool) -> None:
-    for step in (each for each in assembler.steps if isinstance(each, Compute)):
+    for step in (step for step in assembler.steps if isinstance(step, Compute)):
         try:
             workshop.binaries[step.executable]()
         except UnsupportedError as error:

@@ -106,8 +106,8 @@ class Jitted:
         if variant is None:
             return self._function(*args, **kwargs)
         engine, returned, fallbacks = variant
-        for each in fallbacks:
-            each.announce()
+        for fallback in fallbacks:
+            fallback.announce()
         if arguments.sparse:
             adapt_sparse(arguments)
         if arguments.sparse and tracing.is_tracing():
@@ -135,7 +135,7 @@ class Jitted:
         is_flat = type(result) is tuple and list(map(id, result)) == list(map(id, returned.arrays))
         if fallbacks or not (engine.blueprint.is_single or is_flat):
             return None
-        if any(type(each) is not np.ndarray or not each.flags.aligned for each in outside):
+        if any(type(array) is not np.ndarray or not array.flags.aligned for array in outside):
             return None
         arrays = [*arguments.arrays, *outside]
         launch = engine.launch(arrays, range(len(arrays)), values)
@@ -177,7 +177,7 @@ class Jitted:
 
         served = self._variants.get((scope.choices(), target, orders), slots, make)
         if served.made is not None and not any(
-            each() is served.made.engine for each, _ in list(self._latest)
+            known() is served.made.engine for known, _ in list(self._latest)
         ):
             self._latest.append((weakref.ref(served.made.engine), served.values))
         return served

@@ -92,7 +92,7 @@ class FusedGroup:
             for value, tensor in zip(node.outputs, results, strict=True):
                 tensor = tensor if node is self.calls[-1][0] else _rounded(tensor)
                 tensors[value] = _laid_out(tensor, self.orders.get(value))
-        return inputs, [tensors[each] for each in self.calls[-1][0].outputs]
+        return inputs, [tensors[value] for value in self.calls[-1][0].outputs]
 
 
 def _reused(binding: Binding, operands: Sequence[te.Tensor]) -> Sequence[te.Tensor] | None:

@@ -54,10 +54,10 @@ class Placement:
         self._pinned: dict[str, Delegate] = {}
         if isinstance(exclude, str) or not isinstance(exclude, Iterable) or not isinstance(pin, Mapping):
             raise ArgumentError("pin= is a dict from nodes to targets, and exclude= a list of nodes.")
-        places = {each.target: each for each in (*delegates, self.main)}
-        for selector, target in (*pin.items(), *((each, main) for each in exclude)):
+        places = {delegate.target: delegate for delegate in (*delegates, self.main)}
+        for selector, target in (*pin.items(), *((excluded, main) for excluded in exclude)):
             if Target(target) not in places:
-                listed = ", ".join(f"'{each}'" for each in places)
+                listed = ", ".join(f"'{known}'" for known in places)
                 raise InvalidValueError(f"A node can be pinned to {listed}, not to '{target}'.")
             place = places[Target(target)]
             for name in _selected(graph, selector):
@@ -89,7 +89,7 @@ class Placement:
                 break
             # One delegate at a time, since what it gives up may make the next one's pieces worth their copies.
             first = min((places[piece[0]] for piece, _ in declined), key=self.delegates.index)
-            for piece, (copies, saving) in [each for each in declined if places[each[0][0]] is first]:
+            for piece, (copies, saving) in [pair for pair in declined if places[pair[0][0]] is first]:
                 self._take_back(
                     piece, f"the copies would take {spelled(copies)}, and save {spelled(saving)}", places
                 )
@@ -153,9 +153,9 @@ class Placement:
         """The seconds that the copies take, and those that the delegate saves."""
         delegate, own = places[nodes[0]], facts(self.main.target)
         copies = sum(
-            delegate.latency + _nbytes(each) / delegate.bandwidth
+            delegate.latency + _nbytes(value) / delegate.bandwidth
             for side in _edges(graph, nodes)
-            for each in side
+            for value in side
         )
         with self.main.target:
             working = (node for node in nodes if not binding_of(node).is_view)
@@ -187,7 +187,7 @@ def _selected(graph: Graph, selector: Selector) -> list[str]:
 def _phases(graph: Graph, places: Mapping[Node, Delegate], order: Sequence[Delegate]) -> list[list[Node]]:
     """Each place in turn runs all that it can. So two phases of a delegate are apart only if one must wait."""
     waits = {
-        node: len({graph.writers[each] for each in node.inputs if each in graph.writers})
+        node: len({graph.writers[value] for value in node.inputs if value in graph.writers})
         for node in graph.nodes
     }
     ready = {place: collections.deque[Node]() for place in order}
@@ -215,9 +215,9 @@ def _connected(graph: Graph, nodes: Sequence[Node]) -> Iterator[list[Node]]:
         piece = [first] if first in left else []
         left.discard(first)
         for node in piece:
-            near = [graph.writers.get(each) for each in node.inputs]
+            near = [graph.writers.get(value) for value in node.inputs]
             near += [reader for value in node.outputs for reader in graph.readers[value]]
-            piece += [each for each in dict.fromkeys(near) if each in left]
+            piece += [neighbour for neighbour in dict.fromkeys(near) if neighbour in left]
             left.difference_update(near)
         if piece:
             yield piece
@@ -228,16 +228,16 @@ def _edges(graph: Graph, nodes: Sequence[Node]) -> tuple[list[Value], list[Value
     inside = set(nodes)
     read = dict.fromkeys(value for node in nodes for value in node.inputs)
     written = [value for node in nodes for value in node.outputs]
-    inputs = [each for each in read if each.constant is None and graph.writers.get(each) not in inside]
+    inputs = [value for value in read if value.constant is None and graph.writers.get(value) not in inside]
     outputs = [
-        each for each in written if each in graph.output_set or not inside.issuperset(graph.readers[each])
+        value for value in written if value in graph.output_set or not inside.issuperset(graph.readers[value])
     ]
     return inputs, outputs
 
 
 def _subgraph(graph: Graph, nodes: Sequence[Node], number: int) -> Graph:
     inputs, outputs = _edges(graph, nodes)
-    names = tuple(each.name for each in outputs)
+    names = tuple(value.name for value in outputs)
     return Graph(f"{graph.name}.{number}", tuple(inputs), tuple(nodes), tuple(outputs), names)
 
 

@@ -67,4 +67,4 @@ def as_delegate(given: Delegate | TargetLike) -> Delegate:
 def as_delegates(given: Iterable[Delegate | TargetLike]) -> list[Delegate]:
     if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
         raise ArgumentError(f"delegates= is a list, such as ['cuda'], not {given!r}.")
-    return [as_delegate(each) for each in given]
+    return [as_delegate(delegate) for delegate in given]

@@ -39,13 +39,13 @@ class Engine:
         self.blueprint, self.delegates = blueprint, delegates
         self.ports = InputSignature(blueprint.name, blueprint.inputs, blueprint.requirements)
         self._holdings = RuntimeState(
-            functools.partial(_loaded, {each.target: each for each in delegates}),
+            functools.partial(_loaded, {delegate.target: delegate for delegate in delegates}),
             [] if spares is None else spares,
         )
         self._ready: dict[Hashable, tuple[ExecutionPlan, Devices, Callable[..., None] | None]] = {}
 
     def views(self, arrays: Sequence[Any]) -> list[View]:
-        return [checked_view(name, each) for name, each in zip(self.blueprint.inputs, arrays, strict=True)]
+        return [checked_view(name, array) for name, array in zip(self.blueprint.inputs, arrays, strict=True)]
 
     def run(
         self, arrays: Sequence[Any], values: Mapping[Var, Any] | None = None, watch: Watch | None = None
@@ -75,7 +75,7 @@ class Engine:
             return None
         sized, _, launch = self._prepared(views, values)
         if launch is None or not all(
-            map(transfers.has_strides, views, (each.strides for each in sized.specs))
+            map(transfers.has_strides, views, (spec.strides for spec in sized.specs))
         ):
             return None
         if list(order) == sorted(order):
@@ -90,7 +90,7 @@ class Engine:
         self, views: Sequence[View], values: Mapping[Var, Any] | None
     ) -> tuple[ExecutionPlan, Devices, Callable[..., None] | None]:
         key = (
-            *[(each.shape, each.dtype, each.device) for each in views],
+            *[(view.shape, view.dtype, view.device) for view in views],
             repr(values and list(values.values())),
         )
         if (found := self._ready.get(key)) is not None:
@@ -122,8 +122,10 @@ class Engine:
 
     @functools.cached_property
     def _needs(self) -> dict[Target, set[str]]:
-        needs: dict[Target, set[str]] = {each.home: set() for each in self.blueprint.storages if each.home}
-        for step in (each for each in self.blueprint.steps if isinstance(each, Compute)):
+        needs: dict[Target, set[str]] = {
+            storage.home: set() for storage in self.blueprint.storages if storage.home
+        }
+        for step in (step for step in self.blueprint.steps if isinstance(step, Compute)):
             needs.setdefault(step.executable.target, set()).update(step.executable.requires)
         return needs
 
