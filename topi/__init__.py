@@ -42,7 +42,7 @@ from topi.ops.views import (
     split, squeeze, unstack,
 )  # fmt: skip
 from topi import sparse as sparse
-from topi import wiring as _wiring
+from topi import wiring as _wiring  # noqa: F401
 from topi.overrides import cuda as _cuda  # noqa: F401
 
 __all__ = [
