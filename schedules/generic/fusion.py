@@ -32,7 +32,7 @@ def fused_schedule(outs: Outputs) -> Schedule:
 
 
 def stored_vertices(graph: StageGraph) -> set[Vertex]:
-    """Those that end a kernel: each anchor's epilogue, and each chain of reductions whose result is read often."""
+    """The vertices that end a kernel: the last of each anchor's epilogue, and the ends of reduction chains."""
     anchored: set[Vertex] = set()
     for vertex in graph.vertices:  # An anchor inside a model's node lasts until that node ends.
         if vertex.pattern.is_anchor or any(
@@ -40,10 +40,9 @@ def stored_vertices(graph: StageGraph) -> set[Vertex]:
         ):
             anchored.add(vertex)
     stored = set()
-    for vertex in [
-        vertex for vertex in reversed(graph.vertices) if vertex in anchored and vertex.is_boundary
-    ]:
-        epilogue = _epilogue(vertex, anchored)
+    anchors = [vertex for vertex in graph.vertices if vertex in anchored and vertex.is_boundary]
+    for anchor in reversed(anchors):
+        epilogue = _epilogue(anchor, anchored)
         anchored.update(epilogue)
         stored.add(epilogue[-1])
     stored |= _chain_ends(graph, anchored)

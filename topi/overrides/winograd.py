@@ -18,6 +18,7 @@ from genericfunc import Target
 from genericfunc.registry import BUILT_IN_PRIORITY
 from genericfunc.resolution import Refusal
 from schedules import te
+from schedules.analysis import arithmetic_cycles
 from schedules.analysis.constants import ConstantOp, Floats, precomputed
 from schedules.generic.inlining import STORED
 from schedules.te.tensor import Size, dense_strides, redeclared
@@ -158,7 +159,9 @@ def _best_side(x: te.Tensor, filters: int, space: Sequence[int]) -> int | None:
         transforms = (
             0 if side is None else tiles * points * (channels + filters) / lanes * _TRANSFORM_CYCLES_A_VECTOR
         )
-        return max(tiles * weights / (2 * lanes), 4 * weights / _WEIGHT_BYTES_A_CYCLE) + transforms
+        return (
+            max(arithmetic_cycles(tiles * weights, lanes), 4 * weights / _WEIGHT_BYTES_A_CYCLE) + transforms
+        )
 
     side = min(_POINTS, key=cycles)
     return side if cycles(side) <= _WORTHWHILE * cycles(None) else None
