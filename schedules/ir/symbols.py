@@ -2,7 +2,8 @@
 
 A `Symbol` passes for the Python number that it is in the call being traced, and carries the expression that
 gives it in every other call. Whatever Python learns about it is recorded in `Assumptions`: the answer to a
-comparison is a guard, and any use of the number itself pins the variables behind it, which ends the trace.
+comparison is a guard, and any use of the number itself pins the variables behind it, which ends the trace. The sizes
+of a captured graph have no call to take answers from, so `speculation` supplies them.
 """
 
 from __future__ import annotations
@@ -52,16 +53,13 @@ def recording(variables: Iterable[Var]) -> Iterator[Assumptions]:
 
 
 def pin_all() -> None:
-    """For code that can tell a symbol from its number."""
+    """Pins every variable, for code that can tell a symbol from its number."""
     if (assumptions := _recording.get()) is not None:
-        _settle(assumptions.variables)
+        pin(assumptions.variables)
 
 
-def pin(variables: frozenset[Var]) -> None:
-    _settle(variables)
-
-
-def _settle(variables: frozenset[Var], value: Var | None = None) -> None:
+def pin(variables: frozenset[Var], value: Var | None = None) -> None:
+    """Ends the trace. In the next one these variables are constants, or else are the variable `value`."""
     if (assumptions := _recording.get()) is not None and (own := variables & assumptions.variables):
         assumptions.settled.update(dict.fromkeys(own, value))
         raise _Settled
@@ -73,9 +71,9 @@ def _guard(condition: Expr) -> None:
         return
     if isinstance(condition, Call) and condition.op == "equal":
         # Loops fuse and indices fold only over sizes that are written alike, which a guard cannot give.
-        a, b = sorted(condition.operands, key=lambda each: -getattr(each, "serial", -1))
+        a, b = sorted(condition.operands, key=lambda operand: -getattr(operand, "serial", -1))
         if isinstance(a, Var) and a.dtype == dtypes.INDEX and isinstance(b, Var | Const):
-            _settle(a.variables, b if isinstance(b, Var) else None)
+            pin(a.variables, b if isinstance(b, Var) else None)
     assumptions.guards[condition] = None
 
 
@@ -87,12 +85,12 @@ def guards() -> list[Expr]:
 
 def is_known(value: Expr) -> bool:
     """Whether `value` is a number in the call being traced."""
-    return not value.reads and all(each.value is not None for each in value.variables)
+    return not value.reads and all(variable.value is not None for variable in value.variables)
 
 
 def number(value: Expr) -> Any:
     """For a known expression, the number if it is constant, else a `Symbol`."""
-    now = evaluate(value, {each: each.value for each in value.variables})
+    now = evaluate(value, {variable: variable.value for variable in value.variables})
     return Symbol(value, now) if value.variables else now
 
 
@@ -127,7 +125,7 @@ def _no_value(value: Expr, purpose: str) -> ExpressionTypeError:
 def _pinned(value: Any) -> Any:
     if type(value) is not Symbol:
         return value
-    _settle(value._expr.variables)
+    pin(value._expr.variables)
     return value._now
 
 
@@ -135,16 +133,16 @@ def _now(value: Any) -> Any:
     return value._now if type(value) is Symbol else value
 
 
-def takes_symbols(value: Any) -> bool:
+def takes_symbols(value: object) -> bool:
     """Whether its own operators take a symbol as it is, as those of an array that is being recorded do."""
     return getattr(type(value), "_takes_symbols", False)
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, int | float | np.integer | np.floating)
 
 
-def _dtype_of(now: Any) -> str:
+def _dtype_of(now: object) -> str:
     if isinstance(now, np.generic):
         return dtypes.named(now.dtype)
     return dtypes.INDEX if isinstance(now, int) else dtypes.REAL
@@ -153,7 +151,7 @@ def _dtype_of(now: Any) -> str:
 def _arithmetic(name: str, op: str, *, swapped: bool = False) -> Callable[[Symbol, Any], Any]:
     python = getattr(operator, name)
 
-    def method(self: Symbol, other: Any) -> Any:
+    def method(self: Symbol, other: object) -> Any:
         if isinstance(other, Expr) or (type(other) is not Symbol and hasattr(other, "as_expr")):
             return NotImplemented
         if takes_symbols(other) or (op in ("equal", "not_equal") and isinstance(other, _NEVER_EQUAL)):
@@ -206,13 +204,13 @@ class Symbol:
     def __bool__(self) -> bool:
         return bool(operator.ne(self, 0))
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> Symbol:
         return Symbol(-self._expr, -self._now)
 
-    def __pos__(self) -> Any:
+    def __pos__(self) -> Symbol:
         return self
 
-    def __abs__(self) -> Any:
+    def __abs__(self) -> Symbol:
         return Symbol(abs(self._expr), abs(self._now))
 
     def __divmod__(self, other: Any) -> Any:
@@ -221,7 +219,7 @@ class Symbol:
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> Any:
         """NumPy's scalars come this way with their operators, too."""
         if any(map(takes_symbols, inputs)):
             return NotImplemented

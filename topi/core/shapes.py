@@ -1,13 +1,12 @@
 """Checks an operator's inputs against a specification such as ``"n d, d"``."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from genericfunc import ArgumentError, InvalidValueError
 from schedules.ir.speculation import expect
 from schedules.ir.symbols import is_known
 from schedules.te import Expr, Tensor
-from schedules.te.tensor import Size
+from schedules.te.tensor import Shape, Size
 from topi.errors import ShapeError
 
 
@@ -35,7 +34,7 @@ class Shapes:
                     f"In shapes={text!r}, {' '.join(words)!r} has more than one ... or *name."
                 )
 
-    def check(self, operator: str, arguments: Mapping[str, Any]) -> None:
+    def check(self, operator: str, arguments: Mapping[str, object]) -> None:
         groups = {
             name: found for name, value in arguments.items() if (found := _tensors(value)) or value is None
         }
@@ -48,7 +47,7 @@ class Shapes:
                 f"{operator} takes {len(self._entries)} arrays ({self.text}), and was given "
                 f"{len(described) - len(absent)}: {', '.join(name for name, found in described if found) or 'none'}."
             )
-        sizes: dict[str, tuple[Any, str]] = {}
+        sizes: dict[str, tuple[Shape, str]] = {}
         for words, (name, tensors) in zip(self._entries, described, strict=True):
             for tensor in tensors:
                 if (problem := _match(words, tensor.shape, name, sizes)) is not None:
@@ -62,15 +61,15 @@ def _is_several(word: str) -> bool:
     return word[0] in ".*"
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def _tensors(value: object) -> list[Tensor]:
     return [
-        each for each in (value if isinstance(value, tuple | list) else [value]) if isinstance(each, Tensor)
+        member
+        for member in (value if isinstance(value, tuple | list) else [value])
+        if isinstance(member, Tensor)
     ]
 
 
-def _match(
-    words: list[str], shape: tuple[Any, ...], name: str, sizes: dict[str, tuple[Any, str]]
-) -> str | None:
+def _match(words: list[str], shape: Shape, name: str, sizes: dict[str, tuple[Shape, str]]) -> str | None:
     """None if the shape fits, else what there is to add to the entry in the message."""
     extra = len(shape) - len(words)
     if extra < -1 or (extra and not any(map(_is_several, words))):

@@ -20,7 +20,7 @@ from topi.core.arguments import is_chunked
 from topi.dispatch import hooks
 from topi.dispatch.fallback import callers_frame
 from topi.errors import ShapeError
-from topi.graph.export import c_project, save
+from topi.graph.export import save
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.interpreter import checked_view
 from topi.graph.ir.nodes import type_text
@@ -109,6 +109,8 @@ class Module:
 
         The files and the functions bear `name`, by default the module's own. Other modules in `folder` stay.
         """
+        from topi.graph.export import c_project  # It is slow to import, and few programs need it.
+
         c_project.export(
             self._plan(self._signature.types(self._values(sizes or {}, default=None))), folder, name
         )

@@ -39,15 +39,15 @@ def _refusing() -> Iterator[None]:
 
 
 class Prepared(BackendRep):  # type: ignore[misc]
-    def __init__(self, module: Module, narrow: Mapping[str, np.dtype[Any]] | None = None) -> None:
+    def __init__(self, module: Module, narrow: Mapping[str, np.dtype[np.generic]] | None = None) -> None:
         """`narrow` has the dtypes of the 4-bit outputs, which the module gives in bytes."""
         self.module, self._narrow = module, narrow or {}
 
-    def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
+    def run(self, inputs: Any, **options: object) -> tuple[Any, ...]:
         """`inputs` is a list, a dict by name, or one array."""
         with _refusing():
             if isinstance(inputs, Mapping):
-                outputs = self.module(**{name: _in_bytes(each) for name, each in inputs.items()})
+                outputs = self.module(**{name: _in_bytes(array) for name, array in inputs.items()})
             else:
                 outputs = self.module(
                     *map(_in_bytes, inputs if isinstance(inputs, list | tuple) else [inputs])
@@ -73,21 +73,21 @@ class _Outputs(tuple[Any, ...]):
         return super().__getitem__(self._names.index(key) if isinstance(key, str) else key)
 
 
-def _array(value: Any) -> Any:
+def _array(value: object) -> object:
     if isinstance(value, onnx.TensorProto):
         return onnx.numpy_helper.to_array(value)
     return np.asarray(value) if isinstance(value, np.generic) else value
 
 
-def _in_bytes(value: Any) -> Any:
+def _in_bytes(value: object) -> object:
     array = _array(value)
     holder = HOLDERS.get(array.dtype.name) if isinstance(array, np.ndarray) else None
-    return array if holder is None else array.astype(holder)
+    return array if holder is None else np.asarray(array, holder)
 
 
-def _narrow_outputs(model: Any) -> dict[str, np.dtype[Any]]:
+def _narrow_outputs(model: onnx.ModelProto) -> dict[str, np.dtype[np.generic]]:
     outputs = model.graph.output if isinstance(model, onnx.ModelProto) else ()
-    codes = {each.name: each.type.tensor_type.elem_type for each in outputs}
+    codes = {output.name: output.type.tensor_type.elem_type for output in outputs}
     return {name: stored_dtype_of(code) for name, code in codes.items() if type_name(code) in HOLDERS}
 
 
@@ -104,13 +104,15 @@ def _target(device: str, target: TargetLike | None) -> Target:
     )
 
 
-def prepare(model: Any, device: str = "CPU", *, target: TargetLike | None = None, **options: Any) -> Prepared:
+def prepare(
+    model: onnx.ModelProto, device: str = "CPU", *, target: TargetLike | None = None, **options: object
+) -> Prepared:
     """Compiles a model for `target`, else for `device`. What is unsupported also raises ``unittest.SkipTest``."""
     with _target(device, target), _refusing():
         return Prepared(compile(load(model)), _narrow_outputs(model))
 
 
-def run_model(model: Any, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
+def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
     return prepare(model, device, **options).run(inputs)
 
 
@@ -118,11 +120,11 @@ def run_node(
     node: onnx.NodeProto,
     inputs: Any,
     device: str = "CPU",
-    outputs_info: Any = None,
+    outputs_info: object = None,
     *,
     target: TargetLike | None = None,
     opset_version: int | None = None,
-    **options: Any,
+    **options: object,
 ) -> tuple[Any, ...]:
     """`inputs` has an array for each input that the node names."""
     names = [name for name in node.input if name]
@@ -132,7 +134,7 @@ def run_node(
             f"The node {node.op_type} has {len(names)} inputs, and is given {len(arrays)}."
         )
     supply = map(_array, arrays)
-    attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+    attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
     with _target(device, target), _refusing():
         given = [next(supply) if name else None for name in node.input]
         outputs = dispatch(
@@ -144,7 +146,7 @@ def run_node(
             num_outputs=len(node.output),
         )
     return _Outputs(
-        [each for each, name in zip(outputs, node.output, strict=True) if name],
+        [array for array, name in zip(outputs, node.output, strict=True) if name],
         list(filter(None, node.output)),
     )
 

@@ -69,14 +69,14 @@ class _Frame:
 class Conversion:
     def __init__(self, model: Model, recorder: Recorder, inputs: Sequence[Value]) -> None:
         self._model, self._recorder = model, recorder
-        self.knowledge = partial_eval.Knowledge(recorder, inputs, model.weight_bytes)
+        self.evaluator = partial_eval.PartialEvaluator(recorder, inputs, model.weight_bytes)
         self._calls = self._checked = self._folded_bytes = 0
         self._fixed: set[Value] = set()
         self._named: set[Value] = set(inputs)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Conversion]:
-        token = partial_eval.current.set(self.knowledge)
+        token = partial_eval.current.set(self.evaluator)
         try:
             yield self
         finally:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 
 from genericfunc import ArgumentError, GenericFunc, InvalidValueError, scope
 from genericfunc.tracing import is_tracing
@@ -31,8 +32,8 @@ _programs: dict[Hashable, Stages] = {}
 
 def dispatch(
     op_type: str,
-    inputs: Sequence[Any],
-    attrs: Mapping[str, Any] | None = None,
+    inputs: Sequence[object],
+    attrs: Mapping[str, object] | None = None,
     *,
     domain: str = "",
     opset: int | None = None,
@@ -57,7 +58,7 @@ def _run(*call: Any) -> Any:
     return stages.run(arrays)
 
 
-def _describe(call: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def _describe(call: Sequence[Any], keywords: Mapping[str, object]) -> Any:
     if any(view_of(value) for _, value in call[2] or ()):  # C would take it for an input.
         return None
     stages, arrays = _prepared(*call)
@@ -74,7 +75,7 @@ _dispatch = _Dispatch(_run, "topi.onnx.dispatch")
 
 
 def _prepared(
-    op_type: str, inputs: Sequence[Any], items: Any, domain: str, opset: int | None, outputs: int | None
+    op_type: str, inputs: Sequence[object], items: Any, domain: str, opset: int | None, outputs: int | None
 ) -> tuple[Stages, list[Any]]:
     if not isinstance(inputs, list | tuple) or not isinstance(domain, str):
         raise ArgumentError(f"The inputs of {op_type} are a list of arrays, and its domain is a string.")
@@ -83,17 +84,17 @@ def _prepared(
     domain = domain_of(domain)
     opset = default_opset(domain) if opset is None else opset
     given = {
-        f"input{at}": np.asarray(each) if isinstance(each, np.generic) else each
-        for at, each in enumerate(inputs)
-        if each is not None
+        f"input{at}": np.asarray(array) if isinstance(array, np.generic) else array
+        for at, array in enumerate(inputs)
+        if array is not None
     }
     _check_arrays(given, lambda device: described(op_type, domain, opset, device))
-    key = op_type, domain, opset, outputs, tuple(given), _frozen(items)
+    key = op_type, domain, opset, outputs, tuple(given), _hashable(items)
     if (stages := _programs.get(key)) is None:
         what = described(op_type, domain, opset, scope.current_target() or "cpu")
         parser = Parser(Tensors())
         attributes = {
-            name: _own(parser.plain(value), schema_of(domain, op_type, opset), name)
+            name: _attribute(parser.plain(value), schema_of(domain, op_type, opset), name)
             for name, value in items or ()
         }
         if problem := opset_problem(domain, opset) or next(iter(parser.unsupported), None):
@@ -120,7 +121,7 @@ def _prepared(
     return stages, list(given.values())
 
 
-def _check_arrays(arrays: Mapping[str, Any], what: Callable[[object], str]) -> None:
+def _check_arrays(arrays: Mapping[str, object], what: Callable[[object], str]) -> None:
     views, target = [], scope.entered_target()
     for name, array in arrays.items():
         if isinstance(array, np.ndarray) and array.dtype.name not in dtypes.STORED:
@@ -140,7 +141,7 @@ def _check_arrays(arrays: Mapping[str, Any], what: Callable[[object], str]) -> N
         raise MixedDevicesError(f"{what(devices)}: {error}") from None
 
 
-def _own(value: Any, schema: Any, name: str) -> Any:
+def _attribute(value: object, schema: onnx.defs.OpSchema | None, name: str) -> object:
     """An attribute as a parsed model has it, and safe from later changes."""
     if not isinstance(value, np.ndarray):
         return value
@@ -150,9 +151,9 @@ def _own(value: Any, schema: Any, name: str) -> Any:
     return value.copy() if is_tensor else tuple(value.tolist()) if value.ndim else value.item()
 
 
-def _frozen(value: Any) -> Hashable:
+def _hashable(value: object) -> Hashable:
     if isinstance(value, list | tuple):
-        return tuple(map(_frozen, value))
+        return tuple(map(_hashable, value))
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()
     return value.SerializeToString() if hasattr(value, "SerializeToString") else repr(value)

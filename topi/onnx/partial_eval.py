@@ -25,7 +25,7 @@ from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
-from schedules.te.tensor import operations_behind, plain
+from schedules.te.tensor import Size, operations_behind, plain
 from topi.dispatch.implementations import defined
 from topi.errors import ShapeError
 from topi.graph.ir import trace
@@ -35,8 +35,12 @@ from topi.graph.transforms.fold import FoldingBudget, folded
 from topi.onnx.limits import MOST_NUMBERS, is_too_long
 from topi.ops.declaring import internal
 
+Number = Size | float
+Contents = npt.NDArray[np.generic]
+"""The elements of a value: numbers, or symbolic sizes in boxes."""
+
 MOST_ELEMENTS = 64
-"""Of an array that is worked out as expressions, or passed between stages as numbers."""
+"""The largest array that is evaluated as expressions, or passed between stages as numbers."""
 
 _SIZE_TYPES = ("int64", "int32")
 _AS_FOR_SIZES = {"trunc_divide": "floor_divide", "fmod": "remainder"}
@@ -51,8 +55,8 @@ class NeedsDataError(Exception):
 
 
 @internal
-def _listed(numbers: Sequence[Any], shape: Sequence[int], dtype: str) -> Any:
-    def element(*at: Any) -> Any:
+def _listed(numbers: Sequence[Number], shape: Sequence[int], dtype: str) -> te.Tensor:
+    def element(*at: te.Expr) -> te.Expr:
         place = sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(at))
         chosen = te.const(numbers[-1]).astype(dtype)
         for position, number in enumerate(numbers[:-1]):
@@ -62,23 +66,23 @@ def _listed(numbers: Sequence[Any], shape: Sequence[int], dtype: str) -> Any:
     return te.compute(shape, element, "listed")
 
 
-class Knowledge:
+class PartialEvaluator:
     def __init__(self, recorder: Recorder, inputs: Sequence[Value], weight_bytes: int) -> None:
         self._recorder, self._seen, self._allowance = recorder, 0, FoldingBudget(weight_bytes)
         self._writers: dict[Value, Node] = {}
-        self._contents: dict[Value, npt.NDArray[Any]] = {}
-        self._sizes = variables_of(size for each in inputs for size in each.shape)
+        self._contents: dict[Value, Contents] = {}
+        self._sizes = variables_of(size for value in inputs for size in value.shape)
         self.answers: Iterator[Any] = iter(())
         """For the node being converted, what it has asked for before: a shape and its numbers, each time."""
 
-    def listed(self, numbers: Sequence[Any], shape: Sequence[int], dtype: npt.DTypeLike) -> Value:
+    def listed(self, numbers: Sequence[Number], shape: Sequence[int], dtype: npt.DTypeLike) -> Value:
         if not _is_symbolic(numbers):
             return constant(_array(numbers, shape, dtype))
         value: Value = _listed(tuple(numbers), tuple(shape), np.dtype(dtype).name)
         self._contents[value] = _array(numbers, shape, dtype)
         return value
 
-    def known(self, value: Value, *, is_data: bool) -> npt.NDArray[Any]:
+    def known(self, value: Value, *, is_data: bool) -> Contents:
         if not isinstance(value.size, Expr) and value.size > MOST_NUMBERS:
             raise ShapeError(
                 f"{value!r} decides a shape or a branch, so it can have at most {MOST_NUMBERS:,} elements."
@@ -86,68 +90,66 @@ class Knowledge:
         for node in self._recorder.nodes[self._seen :]:
             self._writers.update(dict.fromkeys(node.outputs, node))
         self._seen = len(self._recorder.nodes)
-        order, sources = self._behind(value)
-        if not sources and all(map(self._work_out, order)):
+        order, sources = self._dependencies(value)
+        if not sources and all(map(self._evaluate, order)):
             return self._held(value)
         if (answer := next(self.answers, None)) is not None:
             self._contents[value] = _array(answer[1], list(map(int, answer[0])), value.dtype)
             return self._contents[value]
         is_small = all(
-            not isinstance(each.size, Expr)
-            and each.size <= MOST_ELEMENTS
-            and (each is value or not dtypes.is_float(each.dtype.name))
-            for each in sources
+            not isinstance(source.size, Expr)
+            and source.size <= MOST_ELEMENTS
+            and (source is value or not dtypes.is_float(source.dtype.name))
+            for source in sources
         )
         raise NeedsDataError(value, sources if sources and is_small and not is_data else None)
 
-    def _held(self, value: Value) -> npt.NDArray[Any]:
+    def _held(self, value: Value) -> Contents:
         return self._contents[value] if value.constant is None else value.constant
 
-    def _behind(self, value: Value) -> tuple[list[Node], list[Value]]:
+    def _dependencies(self, value: Value) -> tuple[list[Node], list[Value]]:
         """The nodes that are still to be worked out, in order, and the inputs that they need."""
         order: dict[Node, None] = {}
         sources, seen, stack = [], set(), [(value, False)]
         while stack:
-            each, entered = stack.pop()
+            needed, entered = stack.pop()
             if entered:
-                order[self._writers[each]] = None
-            elif each not in seen and each.constant is None and each not in self._contents:
-                seen.add(each)
-                if each in self._writers:
-                    stack += [(each, True), *((earlier, False) for earlier in self._writers[each].inputs)]
+                order[self._writers[needed]] = None
+            elif needed not in seen and needed.constant is None and needed not in self._contents:
+                seen.add(needed)
+                if needed in self._writers:
+                    stack += [(needed, True), *((earlier, False) for earlier in self._writers[needed].inputs)]
                 else:
-                    sources.append(each)
+                    sources.append(needed)
         return list(order), sources
 
-    def _work_out(self, node: Node) -> bool:
-        arrays = [self._held(each) for each in node.inputs]
-        if not node.call.has_symbols and all(each.dtype != object for each in arrays):
+    def _evaluate(self, node: Node) -> bool:
+        arrays = [self._held(value) for value in node.inputs]
+        if not node.call.has_symbols and all(array.dtype != object for array in arrays):
             if not self._allowance.covers(node):
                 return False
             fixed = {
-                each: trace.constant(each.name, array)
-                for each, array in zip(node.inputs, arrays, strict=True)
+                value: trace.constant(value.name, array)
+                for value, array in zip(node.inputs, arrays, strict=True)
             }
-            found = [each.constant for each in folded(node.reading(fixed))]
+            found = [output.constant for output in folded(node.reading(fixed))]
         elif (found := self._as_expressions(node, arrays)) is None:  # type: ignore[assignment]
             return False
         self._contents.update(zip(node.outputs, found, strict=True))  # type: ignore[arg-type]
         return True
 
-    def _as_expressions(
-        self, node: Node, arrays: Sequence[npt.NDArray[Any]]
-    ) -> list[npt.NDArray[Any]] | None:
+    def _as_expressions(self, node: Node, arrays: Sequence[Contents]) -> list[Contents] | None:
         inputs = node.placeholders()
         outputs = defined(node.operator, *node.call.rebuilt(inputs)).tensors
         held = dict(zip(inputs, arrays, strict=True))
-        simplify = Simplifier(Ranges().assuming(*(each >= 0 for each in self._sizes)))
-        for op in (op for op in operations_behind(each.op for each in outputs) if op.parts):
+        simplify = Simplifier(Ranges().assuming(*(size >= 0 for size in self._sizes)))
+        for op in (op for op in operations_behind(tensor.op for tensor in outputs) if op.parts):
             if type(op) is not te.ComputeOp:
                 return None
             extents = [axis.extent for axis in (*op.axis, *op.reduce_axis)]
             if (
                 variables_of(extents)
-                or any(each.reads for each in extents)
+                or any(extent.reads for extent in extents)
                 or math.prod(map(int, extents)) > MOST_ELEMENTS
             ):
                 return None
@@ -158,33 +160,33 @@ class Knowledge:
                 if any(map(is_too_long, written)):
                     return None
                 elements = list(map(simplify, written))
-                if any(each.name is _OUTSIDE for element in elements for each in element.variables):
+                if any(variable.name is _OUTSIDE for element in elements for variable in element.variables):
                     return None
                 held[tensor] = _array(list(map(plain, elements)), tensor.shape, dtypes.to_numpy(tensor.dtype))
-        return [held[each] for each in outputs]
+        return [held[tensor] for tensor in outputs]
 
 
 class _Box:
     """Keeps a symbolic size from NumPy, which would ask it for its value."""
 
-    def __init__(self, number: Any) -> None:
+    def __init__(self, number: Number) -> None:
         self.number = number
 
 
-def _is_symbolic(numbers: Sequence[Any]) -> bool:
-    return any(isinstance(each, Expr) or hasattr(each, "as_expr") for each in numbers)
+def _is_symbolic(numbers: Sequence[Number]) -> bool:
+    return any(isinstance(number, Expr) or hasattr(number, "as_expr") for number in numbers)
 
 
-def _array(numbers: Sequence[Any], shape: Sequence[Any], dtype: npt.DTypeLike) -> npt.NDArray[Any]:
+def _array(numbers: Sequence[Number], shape: Sequence[Size], dtype: npt.DTypeLike) -> Contents:
     if _is_symbolic(numbers):
         return np.array(list(map(_Box, numbers))).reshape(shape)
     return np.array(numbers, dtype).reshape(shape)
 
 
-def _element(body: Expr, point: Mapping[Any, Expr], held: Mapping[te.Tensor, npt.NDArray[Any]]) -> Expr:
+def _element(body: Expr, point: Mapping[Any, Expr], held: Mapping[te.Tensor, Contents]) -> Expr:
     """`body` at one point, with wide integers as sizes, so that their arithmetic has the normal form of shapes."""
     if isinstance(body, Reduce):
-        combiner, totals = body.combiner, [_element(each, point, held) for each in body.initial]
+        combiner, totals = body.combiner, [_element(initial, point, held) for initial in body.initial]
         for at in itertools.product(*(range(int(axis.extent)) for axis in body.axes)):
             inner = {
                 **point,
@@ -193,7 +195,7 @@ def _element(body: Expr, point: Mapping[Any, Expr], held: Mapping[te.Tensor, npt
                     for axis, step in zip(body.axes, at, strict=True)
                 },
             }
-            terms = [_element(each, inner, held) for each in body.sources]
+            terms = [_element(source, inner, held) for source in body.sources]
             pairs = dict(zip((*combiner.left, *combiner.right), (*totals, *terms), strict=True))
             where = _element(body.where, inner, held)
             totals = [
@@ -204,11 +206,11 @@ def _element(body: Expr, point: Mapping[Any, Expr], held: Mapping[te.Tensor, npt
     done: dict[Expr, Expr] = dict(point)
     for node in walk(body, skip=point.__contains__):
         dtype = dtypes.INDEX if node.dtype in _SIZE_TYPES else node.dtype
-        operands = [done[each] for each in node.operands]
+        operands = [done[operand] for operand in node.operands]
         if isinstance(node, Read):
             array, place = (
                 held[node.tensor],
-                [each.value if isinstance(each, Const) else -1 for each in operands],
+                [index.value if isinstance(index, Const) else -1 for index in operands],
             )
             is_inside = all(0 <= index < size for index, size in zip(place, array.shape, strict=True))
             found = array[tuple(place)] if is_inside else Var(_OUTSIDE, dtype)
@@ -221,7 +223,7 @@ def _element(body: Expr, point: Mapping[Any, Expr], held: Mapping[te.Tensor, npt
             is_plain = (
                 dtype == dtypes.INDEX
                 and node.op in _AS_FOR_SIZES
-                and all(_is_natural(each) for each in operands)
+                and all(_is_natural(operand) for operand in operands)
             )
             done[node] = _cancelled(call(_AS_FOR_SIZES[node.op] if is_plain else node.op, dtype, *operands))
     return done[body]
@@ -241,10 +243,10 @@ def _is_natural(size: Expr) -> bool:
     return bool(plain(size) >= 0)
 
 
-current: ContextVar[Knowledge] = ContextVar("topi.onnx.knowledge")
+current: ContextVar[PartialEvaluator] = ContextVar("topi.onnx.partial_evaluator")
 
 
-def _knowledge() -> Knowledge:
+def _evaluator() -> PartialEvaluator:
     if (found := current.get(None)) is None:
         raise ArgumentError("Only a converter can ask for a value's data.")
     return found
@@ -255,22 +257,22 @@ def constant(data: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Value:
     return trace.constant("constant", np.asarray(data, dtype))
 
 
-def listed(numbers: Sequence[Any], shape: Sequence[int], dtype: npt.DTypeLike = np.int64) -> Value:
+def listed(numbers: Sequence[Number], shape: Sequence[int], dtype: npt.DTypeLike = np.int64) -> Value:
     """A value with these elements, among which may be symbolic sizes."""
-    return _knowledge().listed(numbers, shape, dtype)
+    return _evaluator().listed(numbers, shape, dtype)
 
 
 def numbers(value: Value) -> list[Any]:
     """The elements of an input that decides a shape, as Python's numbers or symbolic sizes."""
-    return flat(_knowledge().known(value, is_data=False))
+    return flat(_evaluator().known(value, is_data=False))
 
 
 def measured(value: Value) -> list[Any]:
     """As `numbers`, for what is computed from data, such as a count of nonzero elements or a condition."""
-    return flat(_knowledge().known(value, is_data=True))
+    return flat(_evaluator().known(value, is_data=True))
 
 
-def flat(array: npt.NDArray[Any]) -> list[Any]:
+def flat(array: Contents) -> list[Any]:
     if array.dtype == object:
-        return [each.number for each in array.flat]
+        return [box.number for box in array.ravel().tolist()]
     return (array.astype(float) if dtypes.is_float(array.dtype.name) else array).ravel().tolist()

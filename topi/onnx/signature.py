@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -21,7 +21,7 @@ _PLACEHOLDERS = {"none", "null", "unk", "unknown", "dynamic", "dyn", "any", "-1"
 
 
 class Declared(NamedTuple):
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
     shape: tuple[int | str, ...]
     """A number or a name for each axis."""
 
@@ -33,7 +33,7 @@ Place = tuple[str, int]
 
 
 def signature_of(inputs: Sequence[onnx.ValueInfoProto], sizes: Mapping[str, int]) -> Signature:
-    """With the numbers of `sizes` in place of their names."""
+    """The declared types, with the numbers of `sizes` in place of their names."""
     for label, given in sizes.items():
         if type(given) is not int or given < 0:
             raise InvalidValueError(
@@ -41,19 +41,19 @@ def signature_of(inputs: Sequence[onnx.ValueInfoProto], sizes: Mapping[str, int]
             )
     labels: dict[str, None] = {}
 
-    def size(name: str, axis: int, dim: Any) -> int | str:
+    def size(name: str, axis: int, dim: onnx.TensorShapeProto.Dimension) -> int | str:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return int(dim.dim_value)
         own = _own_name(name, axis)
         label: str = own if dim.dim_param.strip() in ("", "?") else dim.dim_param
         names = (own, label) if _is_placeholder(label) else (label,)
         labels.update(dict.fromkeys(names))
-        return next((sizes[each] for each in names if each in sizes), label)
+        return next((sizes[candidate] for candidate in names if candidate in sizes), label)
 
     signature = {
         value.name: Declared(
             stored_dtype_of(kind.elem_type),
-            tuple(size(value.name, *each) for each in enumerate(kind.shape.dim)),
+            tuple(size(value.name, *numbered) for numbered in enumerate(kind.shape.dim)),
         )
         if (kind := value.type.tensor_type).elem_type and kind.HasField("shape")
         else None
@@ -65,7 +65,7 @@ def signature_of(inputs: Sequence[onnx.ValueInfoProto], sizes: Mapping[str, int]
 
 
 def shared_axes(signature: Signature) -> dict[str, list[Place]]:
-    """Those of each name that several have."""
+    """The axes that bear each name which several axes share."""
     places = collections.defaultdict(list)
     for name, declared in signature.items():
         for axis, size in enumerate(declared.shape if declared else ()):
@@ -80,38 +80,38 @@ def tied(signature: Signature, guards: Iterable[Expr] = ()) -> dict[Place, str]:
     A real name ties its axes. Those of a placeholder are tied only where the operators require them to be equal.
     """
     equal = [
-        {each.name for each in condition.variables}
+        {variable.name for variable in condition.variables}
         for condition in guards
         if isinstance(condition, Call)
         and condition.op == "equal"
-        and all(isinstance(each, Var) for each in condition.operands)
+        and all(isinstance(operand, Var) for operand in condition.operands)
     ]
     names: dict[Place, str] = {}
     for label, places in shared_axes(signature).items():
-        own = {_own_name(*each): each for each in places}
+        own = {_own_name(*place): place for place in places}
         groups = [set(own)] if not _is_placeholder(label) else []
-        for pair in (each for each in equal if each <= own.keys()):
-            joined = pair.union(*(each for each in groups if each & pair))
-            groups = [*(each for each in groups if not each & pair), joined]
+        for pair in (names for names in equal if names <= own.keys()):
+            joined = pair.union(*(other for other in groups if other & pair))
+            groups = [*(other for other in groups if not other & pair), joined]
         for group in groups:
-            name = label if len(group) == len(own) else next(each for each in own if each in group)
-            names.update({own[each]: name for each in group})
+            name = label if len(group) == len(own) else next(member for member in own if member in group)
+            names.update({own[member]: name for member in group})
     return names
 
 
 def values_of(signature: Signature, ties: Mapping[Place, str]) -> dict[str, Value]:
-    """Of the inputs that have a type. Axes that share a name have sizes of their own, but for those in `ties`."""
-    variables: dict[str, Any] = {}
+    """The inputs that have a type. Axes that share a name have sizes of their own, but for those in `ties`."""
+    variables: dict[str, Var] = {}
     shared = shared_axes(signature)
 
-    def size(name: str, axis: int, declared: int | str) -> Any:
+    def size(name: str, axis: int, declared: int | str) -> int | Var:
         if isinstance(declared, int):
             return declared
         label = ties.get((name, axis), _own_name(name, axis)) if declared in shared else declared
         return variables.setdefault(label, te.var(label))
 
     return {
-        name: Value(name, [size(name, *each) for each in enumerate(declared.shape)], declared.dtype)
+        name: Value(name, [size(name, *numbered) for numbered in enumerate(declared.shape)], declared.dtype)
         for name, declared in signature.items()
         if declared
     }

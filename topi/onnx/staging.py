@@ -20,11 +20,11 @@ from topi.onnx.errors import MissingKernelError
 from topi.onnx.partial_eval import NeedsDataError, flat
 from topi.onnx.table import schema_of
 
-_MOST_QUESTIONS = 64  # Of one node. Each converts it again.
+_MOST_BREAKS = 64  # At one node, which is converted again for each.
 
 
-class Question(NamedTuple):
-    """How a stage ended, before the node `at`."""
+class GraphBreak(NamedTuple):
+    """Ends a stage before the node `at`, whose converter needs the elements of `value`."""
 
     at: int
     made: dict[str, Any]
@@ -57,13 +57,13 @@ class Stages:
                 result = self.jitted(start, held, known, answers)
             except _ByValueError:
                 continue
-            if not isinstance(result, Question):
+            if not isinstance(result, GraphBreak):
                 return result
             answers = (*(answers if result.at == start else ()), _numbers(result.value))
-            if len(answers) > _MOST_QUESTIONS:
+            if len(answers) > _MOST_BREAKS:
                 name = self.model.body.calls[start].name
                 raise MissingKernelError(
-                    f"The node {name!r} depends on its data more than {_MOST_QUESTIONS} times in turn."
+                    f"The node {name!r} depends on its data more than {_MOST_BREAKS} times in turn."
                 )
             start = result.at
             held = {
@@ -84,14 +84,14 @@ class Stages:
             return None
 
     def _stage(
-        self, at: Any, held: Mapping[str, Value], known: Mapping[str, Any], answers: Sequence[Any]
+        self, at: int, held: Mapping[str, Value], known: Mapping[str, Any], answers: Sequence[Any]
     ) -> Any:
         model, start = self.model, int(at)
         with Conversion(model, current_recorder(), list(held.values())).active() as conversion:
             scope = {**conversion.constants(model.body), **held}
             for name, (shape, numbers) in known.items():
-                scope[name] = conversion.knowledge.listed(numbers, list(map(int, shape)), held[name].dtype)
-            conversion.knowledge.answers = iter(answers)
+                scope[name] = conversion.evaluator.listed(numbers, list(map(int, shape)), held[name].dtype)
+            conversion.evaluator.answers = iter(answers)
             for place, call in enumerate(model.body.calls):
                 if place < start and not (call.op_type == "Constant" and not call.domain):
                     continue
@@ -102,7 +102,7 @@ class Stages:
                         names = {
                             name
                             for name, value in held.items()
-                            if any(value is each for each in need.sources)
+                            if any(value is source for source in need.sources)
                         }
                         self._by_value[start] = self._by_value.get(start, frozenset()) | names
                         raise _ByValueError from None
@@ -111,13 +111,13 @@ class Stages:
                         for name in scope
                         if start <= self._first.get(name, -1) < place <= self._last.get(name, -1)
                     )
-                    return Question(
+                    return GraphBreak(
                         place,
                         {name: scope[name] for name in later if not self._is_constant(name)},
                         need.value,
                     )
                 if place == start:
-                    conversion.knowledge.answers = iter(())
+                    conversion.evaluator.answers = iter(())
             if model.counts_outputs:
                 return tuple(nibbles.held(scope[name]) for name in model.body.outputs)
             return tuple(
@@ -133,6 +133,6 @@ class Stages:
         return call.op_type == "Constant" and not call.domain
 
 
-def _numbers(array: Any) -> tuple[tuple[int, ...], tuple[Any, ...]]:
+def _numbers(array: object) -> tuple[tuple[int, ...], tuple[Any, ...]]:
     data = transfers.to_numpy(checked_view("value", array))
     return data.shape, tuple(flat(data))

@@ -141,7 +141,7 @@ def _heads_sharing(q: te.Tensor, k: te.Tensor, v: te.Tensor) -> Any:
         many, few = q.shape[-3], k.shape[-3]
         if written_alike(many, few):
             return None
-        if not few < 1 and (isinstance(rest := many % few, te.Expr) or not rest):
+        if few > 0 and many % few == 0:
             return many // few
     raise ShapeError(
         "With enable_gqa, the heads are the third axis from the end. The key and the value have as many as each "

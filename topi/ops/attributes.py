@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from genericfunc import ArgumentError, InvalidValueError
+from genericfunc import InvalidValueError
 from schedules import te
 from topi.core.shapes import same_size
 from topi.ops import parameters
@@ -25,8 +25,6 @@ def count(value: Any, name: str, least: Any) -> Any:
 
 def fixed_count(value: Any, name: str, least: int) -> int:
     """An integer whose value is pinned, because its being constant makes fast code."""
-    if isinstance(value, te.Expr):
-        raise ArgumentError(f"{name!r} must be a known integer, not the expression `{value}`.")
     return operator.index(count(value, name, least))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from genericfunc import InvalidValueError
 from schedules import te
-from topi.core.shapes import same_shape, same_size
+from topi.core.shapes import same_size
 from topi.errors import ShapeError
 from topi.ops.attributes import count, fixed_count, fixed_counts, for_each_axis
 from topi.ops.declaring import builtin, tensor
@@ -216,7 +216,7 @@ def _finished(
 ) -> te.Tensor:
     """Joins the groups of `filters` outputs each, adds the bias and rounds."""
     rank, outputs = len(space), groups * filters
-    if bias is not None and not _is_one_for_each(bias, groups, filters):
+    if bias is not None and bias.shape != (groups * filters,):
         raise ShapeError(f"'bias' must have the shape ({outputs},), one for each output, not {bias.shape}.")
 
     def finished(*at: Any) -> Any:
@@ -229,19 +229,13 @@ def _finished(
     return result
 
 
-def _is_one_for_each(bias: te.Tensor, groups: int, filters: Any) -> bool:
-    if isinstance(filters, te.Expr):  # Its product with the groups is not written as the bias's size is.
-        return bias.ndim == 1
-    return same_shape(bias.shape, (groups * filters,))
-
-
 def _filter_sizes(weight: te.Tensor, rank: int, groups: int) -> list[Any]:
     if weight.ndim != rank + 2 or any(size < 1 for size in weight.shape[2:]):
         raise ShapeError(
             f"'weight' must have two axes of channels and {rank} of space that are not empty. "
             f"Its shape is {weight.shape}."
         )
-    if not isinstance(weight.shape[0], te.Expr) and weight.shape[0] % groups:
+    if weight.shape[0] % groups:
         raise ShapeError(
             f"The first axis of a weight of shape {weight.shape} does not divide into {groups} groups."
         )

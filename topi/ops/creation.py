@@ -1,12 +1,16 @@
 """Operators that make arrays from sizes and numbers, or in the form of other arrays."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from numpy.typing import DTypeLike
 
 from genericfunc import InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.promotion import convert
+from schedules.te.tensor import Size
 from topi.errors import ShapeError
 from topi.ops.declaring import builtin, element, shape_of, tensor
 from topi.ops.parameters import dtype_of, integer, is_integer, one_of, real, size, sizes
@@ -19,7 +23,7 @@ __all__ = [
 
 
 @builtin
-def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> te.Tensor:
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None) -> te.Tensor:
     """The numbers from `start` up to but not including `stop`; with one argument, from 0 up to it."""
     if stop is None:
         start, stop = 0, start
@@ -40,7 +44,9 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> te
 
 
 @builtin
-def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None) -> te.Tensor:
+def linspace(
+    start: Any, stop: Any, num: Size = 50, endpoint: bool = True, *, dtype: DTypeLike | None = None
+) -> te.Tensor:
     """`num` evenly spaced numbers from `start` to `stop`, which is the last of them if `endpoint`."""
     start, stop, num = real(start, "start") * 1.0, real(stop, "stop") * 1.0, size(num, "num")
     step = (stop - start) / te.maximum(num - 1 if endpoint else num, 1)
@@ -56,77 +62,77 @@ def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dty
 
 
 @builtin
-def eye(n_rows: Any, n_cols: Any = None, k: Any = 0, dtype: Any = None) -> te.Tensor:
+def eye(n_rows: Size, n_cols: Size | None = None, k: Size = 0, dtype: DTypeLike | None = None) -> te.Tensor:
     """A matrix of zeros, with ones on the diagonal that lies `k` places above the main one."""
     shape = size(n_rows, "n_rows"), size(n_rows if n_cols is None else n_cols, "n_cols")
     return made("eye", shape, lambda i, j: (j - i == integer(k, "k")).astype(dtype_of(dtype, "float64")))
 
 
-def _filled(name: str, shape: Any, value: Any, dtype: str) -> te.Tensor:
+def _filled(name: str, shape: Size | Sequence[Size], value: Any, dtype: str) -> te.Tensor:
     shape = sizes(shape, "shape")
     check_broadcast(shape_of(value), shape)
     return made(name, shape, lambda *at: te.const(element(value, shape, at), dtype))
 
 
-def _filled_like(name: str, x: Any, value: Any, dtype: Any) -> te.Tensor:
+def _filled_like(name: str, x: te.Tensor, value: Any, dtype: DTypeLike | None) -> te.Tensor:
     return _filled(name, tensor(x, "x").shape, value, dtype_of(dtype, x.dtype))
 
 
 @builtin
-def full(shape: Any, fill_value: Any, dtype: Any = None) -> te.Tensor:
+def full(shape: Size | Sequence[Size], fill_value: Any, dtype: DTypeLike | None = None) -> te.Tensor:
     """An array of `fill_value`, by default in that value's dtype."""
     own = fill_value if shape_of(fill_value) else convert(fill_value)
     return _filled("full", shape, fill_value, dtype_of(dtype, dtypes.strong(own.dtype)))
 
 
 @builtin
-def zeros(shape: Any, dtype: Any = None) -> te.Tensor:
+def zeros(shape: Size | Sequence[Size], dtype: DTypeLike | None = None) -> te.Tensor:
     """An array of zeros, by default float64."""
     return _filled("zeros", shape, 0, dtype_of(dtype, "float64"))
 
 
 @builtin
-def ones(shape: Any, dtype: Any = None) -> te.Tensor:
+def ones(shape: Size | Sequence[Size], dtype: DTypeLike | None = None) -> te.Tensor:
     """An array of ones, by default float64."""
     return _filled("ones", shape, 1, dtype_of(dtype, "float64"))
 
 
 @builtin
-def empty(shape: Any, dtype: Any = None) -> te.Tensor:
+def empty(shape: Size | Sequence[Size], dtype: DTypeLike | None = None) -> te.Tensor:
     """An array whose elements are not to be relied on, by default float64."""
     return _filled("empty", shape, 0, dtype_of(dtype, "float64"))
 
 
 @builtin
-def full_like(x: Any, fill_value: Any, dtype: Any = None) -> te.Tensor:
+def full_like(x: te.Tensor, fill_value: Any, dtype: DTypeLike | None = None) -> te.Tensor:
     """An array of `fill_value`, with the shape and by default the dtype of `x`."""
     return _filled_like("full_like", x, fill_value, dtype)
 
 
 @builtin
-def zeros_like(x: Any, dtype: Any = None) -> te.Tensor:
+def zeros_like(x: te.Tensor, dtype: DTypeLike | None = None) -> te.Tensor:
     """An array of zeros, with the shape and by default the dtype of `x`."""
     return _filled_like("zeros_like", x, 0, dtype)
 
 
 @builtin
-def ones_like(x: Any, dtype: Any = None) -> te.Tensor:
+def ones_like(x: te.Tensor, dtype: DTypeLike | None = None) -> te.Tensor:
     """An array of ones, with the shape and by default the dtype of `x`."""
     return _filled_like("ones_like", x, 1, dtype)
 
 
 @builtin
-def empty_like(x: Any, dtype: Any = None) -> te.Tensor:
+def empty_like(x: te.Tensor, dtype: DTypeLike | None = None) -> te.Tensor:
     """An array whose elements are not to be relied on, with the shape and by default the dtype of `x`."""
     return _filled_like("empty_like", x, 0, dtype)
 
 
 @builtin
-def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[te.Tensor, ...]:
+def meshgrid(*arrays: te.Tensor, indexing: str = "xy") -> tuple[te.Tensor, ...]:
     """Each vector repeated over the grid that all of them span; ``"xy"`` swaps the first two axes."""
     if not arrays:
         raise InvalidValueError("meshgrid needs at least one array.")
-    vectors = [flattened(tensor(each, "arrays")) for each in arrays]
+    vectors = [flattened(tensor(array, "arrays")) for array in arrays]
     axes = list(range(len(vectors)))
     if one_of(indexing, ("xy", "ij"), "indexing") == "xy":
         axes[:2] = axes[:2][::-1]
@@ -138,7 +144,7 @@ def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[te.Tensor, ...]:
     return tuple(map(spread, vectors, axes))
 
 
-def _triangle(name: str, x: Any, is_kept: Any) -> te.Tensor:
+def _triangle(name: str, x: te.Tensor, is_kept: Callable[[te.Expr], te.Expr]) -> te.Tensor:
     if tensor(x, "x").ndim < 2:
         raise ShapeError(f"{name} takes a matrix or a stack of them, not the shape {x.shape}.")
     zero = te.const(0, x.dtype)
@@ -150,12 +156,12 @@ def _diagonal(k: object) -> object:
 
 
 @builtin
-def tril(x: Any, k: Any = 0) -> te.Tensor:
+def tril(x: te.Tensor, k: Size | te.Tensor = 0) -> te.Tensor:
     """Each matrix with zeros above its diagonal number `k`, an integer or an array of one with no axes."""
     return _triangle("tril", x, lambda diagonal: diagonal <= _diagonal(k))
 
 
 @builtin
-def triu(x: Any, k: Any = 0) -> te.Tensor:
+def triu(x: te.Tensor, k: Size | te.Tensor = 0) -> te.Tensor:
     """Each matrix with zeros below its diagonal number `k`."""
     return _triangle("triu", x, lambda diagonal: diagonal >= _diagonal(k))

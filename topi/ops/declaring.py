@@ -59,7 +59,7 @@ def broadcast_shape(*shapes: Sequence[Any]) -> tuple[Any, ...]:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             # Equal sizes come first, so that one kernel serves them whether or not they are 1.
             if is_set[axis] and (same_size(result[axis], size) or same_size(size, 1)):
-                if isinstance(result[axis], te.Expr) and not same_size(size, 1):  # They are assumed equal.
+                if isinstance(result[axis], te.Expr) and not same_size(size, 1):  # A guard makes them equal.
                     result[axis] = min(result[axis], size, key=lambda length: te.const(length).depth)
                 continue
             if is_set[axis] and not same_size(result[axis], 1):

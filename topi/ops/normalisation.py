@@ -63,7 +63,7 @@ def group_norm(
     """Normalises each of `num_groups` groups of channels in each sample; then scales and shifts each channel."""
     x, groups = _with_channels(input), fixed_count(num_groups, "num_groups", 1)
     samples, channels, *space = x.shape
-    if not isinstance(channels, te.Expr) and channels % groups:
+    if channels % groups:
         raise ShapeError(f"The {channels} channels of {x.shape} do not divide into {groups} groups.")
     members = channels // groups
     rows = Rows((samples, groups, members, *space), tuple(range(2, x.ndim + 1)))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from genericfunc import ArgumentError, InvalidValueError
 from genericfunc.errors import close_names
@@ -15,25 +16,25 @@ from schedules.te.tensor import plain
 from topi.errors import ShapeError
 
 
-def is_integer(value: Any) -> bool:
+def is_integer(value: object) -> bool:
     if isinstance(value, te.Expr):
         return dtypes.is_integer(value.dtype)
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def integer(value: Any, name: str) -> Any:
+def integer(value: object, name: str) -> Any:
     """`value` as a Python integer, or what stands for one."""
     if not is_integer(value):
         raise ArgumentError(f"{name!r} must be an integer, not {kind_of(value)}.")
     return plain(cast(convert(value), dtypes.INDEX))
 
 
-def integers(value: Any, name: str) -> tuple[Any, ...]:
+def integers(value: object, name: str) -> tuple[Any, ...]:
     """One integer or several."""
-    return tuple(integer(each, name) for each in listed(value))
+    return tuple(integer(number, name) for number in listed(value))
 
 
-def real(value: Any, name: str) -> Any:
+def real(value: object, name: str) -> Any:
     """`value` as a Python integer or float, or what stands for one."""
     if is_integer(value):
         return integer(value, name)
@@ -42,7 +43,7 @@ def real(value: Any, name: str) -> Any:
     return plain(cast(convert(value), dtypes.REAL))
 
 
-def size(value: Any, name: str) -> Any:
+def size(value: object, name: str) -> Any:
     """An integer that is not negative."""
     number = integer(value, name)
     if number < 0:
@@ -50,24 +51,24 @@ def size(value: Any, name: str) -> Any:
     return number
 
 
-def sizes(value: Any, name: str) -> tuple[Any, ...]:
-    return tuple(size(each, name) for each in listed(value))
+def sizes(value: object, name: str) -> tuple[Any, ...]:
+    return tuple(size(number, name) for number in listed(value))
 
 
-def dtype_of(dtype: Any, default: str) -> str:
+def dtype_of(dtype: DTypeLike | None, default: str) -> str:
     return dtypes.named(default if dtype is None else dtype)
 
 
-def one_of(value: Any, choices: Sequence[str], name: str) -> str:
+def one_of(value: object, choices: Sequence[str], name: str) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InvalidValueError(f"{name!r} cannot be {value!r}. {close_names(value, choices)}")
     return value
 
 
-def listed(value: Any) -> Sequence[Any]:
+def listed(value: object) -> Sequence[Any]:
     return value if isinstance(value, tuple | list | range) else [value]
 
 
-def kind_of(value: Any) -> str:
+def kind_of(value: object) -> str:
     """For messages."""
     return "an array" if isinstance(value, te.Tensor) else value.__class__.__name__

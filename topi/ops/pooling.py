@@ -209,7 +209,7 @@ def avg_pool(
     x = floats(_not_empty(input, rank), "input")
     if divisor is not None:
         fixed = real(divisor, "divisor_override", dtypes.widened(x.dtype))
-        if not isinstance(divisor, te.Expr) and divisor == 0:
+        if divisor == 0:
             raise InvalidValueError("'divisor_override' cannot be 0.")
     reaching = overhanging(x.shape, windows) if ceil_mode else windows
     sizes, source = positions(x, reaching), padded(x, reaching, 0)

@@ -99,9 +99,7 @@ def integer_dtype(dtype: Any, zero_point: Any) -> str:
 
 def is_single(value: Any) -> bool:
     """Whether it is one for a whole array."""
-    return not isinstance(value, te.Tensor) or all(
-        not isinstance(size, te.Expr) and same_size(size, 1) for size in value.shape
-    )
+    return not isinstance(value, te.Tensor) or all(same_size(size, 1) for size in value.shape)
 
 
 def lookup(value: Any, name: str, shape: Sequence[Any], axis: Any = None, block_size: Any = None) -> Lookup:

@@ -23,8 +23,10 @@ __all__ = [
     "reshape", "split", "squeeze", "unstack",
 ]  # fmt: skip
 
+Axes = int | Sequence[int]
 
-def made(name: str, shape: Sequence[Any], formula: Callable[..., Any], tag: str = "") -> te.Tensor:
+
+def made(name: str, shape: Sequence[Size], formula: Callable[..., Any], tag: str = "") -> te.Tensor:
     """`te.compute` of one tensor."""
     result: te.Tensor = te.compute(shape, formula, name, tag)
     return result
@@ -35,7 +37,7 @@ def replaced(values: Sequence[Any], axis: int, *others: Any) -> tuple[Any, ...]:
     return (*values[:axis], *others, *values[axis + 1 :])
 
 
-def flat_index(shape: Sequence[Any], at: Sequence[Any]) -> Any:
+def flat_index(shape: Sequence[Size], at: Sequence[Size]) -> te.Expr:
     """How many places come before `at`, in row-major order."""
     position = te.const(0)
     for length, index in zip(shape, at, strict=True):
@@ -43,8 +45,8 @@ def flat_index(shape: Sequence[Any], at: Sequence[Any]) -> Any:
     return position
 
 
-def reshaped(x: te.Tensor, shape: Sequence[Any], name: str) -> te.Tensor:
-    def at_point(*at: Any) -> te.Expr:
+def reshaped(x: te.Tensor, shape: Sequence[Size], name: str) -> te.Tensor:
+    def at_point(*at: te.Expr) -> te.Expr:
         position, indices = flat_index(shape, at), []
         for length in x.shape[:0:-1]:
             indices.append(position % length)
@@ -58,19 +60,19 @@ def flattened(x: te.Tensor) -> te.Tensor:
     return x if x.ndim == 1 else reshaped(x, (x.size,), f"{x.name}.flat")
 
 
-def along(x: Any, axis: Any) -> tuple[te.Tensor, int]:
+def along(x: te.Tensor, axis: int | None) -> tuple[te.Tensor, int]:
     """An array and one of its axes. As in NumPy, the axis None is the only one of the flattened array."""
     x = tensor(x, "x")
     return (flattened(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
 
 
-def check_broadcast(shape: Sequence[Any], whole: Sequence[Any]) -> None:
+def check_broadcast(shape: Sequence[Size], whole: Sequence[Size]) -> None:
     pairs = zip(reversed(shape), reversed(whole), strict=False)
     if len(shape) > len(whole) or not all(same_size(a, b) or same_size(a, 1) for a, b in pairs):
         raise ShapeError(f"The shape {tuple(shape)} does not broadcast to {tuple(whole)}.")
 
 
-def span(part: slice, length: Any) -> tuple[Any, Any, Any]:
+def span(part: slice, length: Size) -> tuple[Size, int, Size]:
     """The first index, the step and the count of what `part` picks from a sequence of this length."""
     step = 1 if part.step is None else integer(part.step, "step")
     step = operator.index(step) if isinstance(step, te.Expr) else step
@@ -107,7 +109,7 @@ def _unclamped(size: te.Expr) -> Size:
 
 
 @builtin_view
-def reshape(x: Any, shape: Any, *, copy: bool | None = None) -> te.Tensor:
+def reshape(x: te.Tensor, shape: Size | Sequence[Size], *, copy: bool | None = None) -> te.Tensor:
     """The same elements in row-major order, in a shape of which one size may be -1."""
     x = tensor(x, "x")
     total, wanted = x.size, integers(shape, "shape")
@@ -129,7 +131,7 @@ def _fills(count: Size, total: Size) -> bool:
     return holds(count == total) or bool(count == total)
 
 
-def _quotient(total: Any, part: Any) -> Any:
+def _quotient(total: Size, part: Size) -> Size:
     """Symbolic sizes that both have cancel, which they could not where they might be 0."""
     if isinstance(part, te.Expr):
         whole, left = Polynomial.of(convert(total)).divided(Polynomial.of(part))
@@ -144,7 +146,7 @@ def _permuted(x: te.Tensor, order: Sequence[int], name: str) -> te.Tensor:
 
 
 @builtin_view
-def permute_dims(x: Any, axes: Any = None) -> te.Tensor:
+def permute_dims(x: te.Tensor, axes: Axes | None = None) -> te.Tensor:
     """`x` with its axes in the order `axes`, by default reversed."""
     x = tensor(x, "x")
     rank = x.ndim
@@ -155,7 +157,7 @@ def permute_dims(x: Any, axes: Any = None) -> te.Tensor:
 
 
 @builtin_view
-def matrix_transpose(x: Any) -> te.Tensor:
+def matrix_transpose(x: te.Tensor) -> te.Tensor:
     """`x` with its last two axes swapped."""
     if (rank := tensor(x, "x").ndim) < 2:
         raise ShapeError(f"matrix_transpose takes a matrix or a stack of them, not the shape {x.shape}.")
@@ -163,10 +165,10 @@ def matrix_transpose(x: Any) -> te.Tensor:
 
 
 @builtin_view
-def moveaxis(x: Any, source: Any, destination: Any) -> te.Tensor:
+def moveaxis(x: te.Tensor, source: Axes, destination: Axes) -> te.Tensor:
     """`x` with the axes `source` moved to `destination`, and the others in their order."""
     x = tensor(x, "x")
-    sources, places = (axes_of(listed(each), x.ndim) for each in (source, destination))
+    sources, places = (axes_of(listed(axes), x.ndim) for axes in (source, destination))
     if len(sources) != len(places):
         raise ShapeError(f"moveaxis has {len(sources)} axes to move, and {len(places)} places for them.")
     order = [axis for axis in range(x.ndim) if axis not in sources]
@@ -175,66 +177,66 @@ def moveaxis(x: Any, source: Any, destination: Any) -> te.Tensor:
     return _permuted(x, order, "moveaxis")
 
 
-def _broadcast(x: Any, shape: Sequence[Any], name: str) -> te.Tensor:
+def _broadcast(x: te.Tensor, shape: Sequence[Size], name: str) -> te.Tensor:
     check_broadcast(shape_of(x), shape)
     return made(name, shape, lambda *at: element(x, shape, at))
 
 
 @builtin_view
-def broadcast_to(x: Any, shape: Any) -> te.Tensor:
+def broadcast_to(x: te.Tensor, shape: Size | Sequence[Size]) -> te.Tensor:
     """`x` repeated to fill `shape`; a view that repeats elements is read-only."""
     return _broadcast(x, sizes(shape, "shape"), "broadcast_to")
 
 
 @builtin_view
-def broadcast_arrays(*arrays: Any) -> tuple[te.Tensor, ...]:
+def broadcast_arrays(*arrays: te.Tensor) -> tuple[te.Tensor, ...]:
     """The arrays, broadcast to one shape."""
     if not arrays:
         raise InvalidValueError("broadcast_arrays needs at least one array.")
     shape = broadcast_shape(*map(shape_of, arrays))
-    return tuple(_broadcast(each, shape, f"broadcast{place}") for place, each in enumerate(arrays))
+    return tuple(_broadcast(array, shape, f"broadcast{place}") for place, array in enumerate(arrays))
 
 
 @builtin_view
-def expand_dims(x: Any, axis: Any = 0) -> te.Tensor:
+def expand_dims(x: te.Tensor, axis: Axes = 0) -> te.Tensor:
     """`x` with a new axis of size 1 at each place of the result that `axis` names."""
     x = tensor(x, "x")
     rank = x.ndim + len(listed(axis))
     new, old = axes_of(listed(axis), rank), iter(x.shape)
-    shape = [1 if each in new else next(old) for each in range(rank)]
-    return made("expand_dims", shape, lambda *at: x(*(i for each, i in enumerate(at) if each not in new)))
+    shape = [1 if place in new else next(old) for place in range(rank)]
+    return made("expand_dims", shape, lambda *at: x(*(i for place, i in enumerate(at) if place not in new)))
 
 
 @builtin_view
-def squeeze(x: Any, axis: Any = None) -> te.Tensor:
+def squeeze(x: te.Tensor, axis: Axes | None = None) -> te.Tensor:
     """`x` without these axes of size 1; by default, without all such."""
     x = tensor(x, "x")
     named = axes_of(axis, x.ndim)
-    dropped = [each for each in named if x.shape[each] == 1]
+    dropped = [place for place in named if x.shape[place] == 1]
     if axis is not None and len(dropped) < len(named):
         raise ShapeError(f"Only axes of size 1 can be squeezed, not {axis} of the shape {x.shape}.")
-    kept = [each for each in range(x.ndim) if each not in dropped]
+    kept = [place for place in range(x.ndim) if place not in dropped]
 
-    def at_point(*at: Any) -> Any:
-        return x(*(at[kept.index(each)] if each in kept else 0 for each in range(x.ndim)))
+    def at_point(*at: te.Expr) -> te.Expr:
+        return x(*(at[kept.index(place)] if place in kept else 0 for place in range(x.ndim)))
 
-    return made("squeeze", [x.shape[each] for each in kept], at_point)
+    return made("squeeze", [x.shape[place] for place in kept], at_point)
 
 
 @builtin_view
-def flip(x: Any, axis: Any = None) -> te.Tensor:
+def flip(x: te.Tensor, axis: Axes | None = None) -> te.Tensor:
     """`x` reversed along these axes; by default, along all."""
     x = tensor(x, "x")
     axes = axes_of(axis, x.ndim)
 
-    def at_point(*at: Any) -> Any:
-        return x(*(x.shape[each] - 1 - i if each in axes else i for each, i in enumerate(at)))
+    def at_point(*at: te.Expr) -> te.Expr:
+        return x(*(x.shape[place] - 1 - i if place in axes else i for place, i in enumerate(at)))
 
     return made("flip", x.shape, at_point)
 
 
 @builtin_view
-def split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[te.Tensor]:
+def split(x: te.Tensor, indices_or_sections: int | Sequence[Size], axis: int = 0) -> list[te.Tensor]:
     """`x` in this many equal parts, or cut before each of these indices."""
     axis = axis_of(axis, tensor(x, "x").ndim)
     length = x.shape[axis]
@@ -247,15 +249,15 @@ def split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[te.Tensor]:
             raise ShapeError(f"An axis of size {length} cannot be split into {count} equal parts.")
         parts = [(length // count * place, length // count) for place in range(count)]
 
-    def part(place: int, first: Any, count: Any) -> te.Tensor:
+    def part(place: int, first: Size, count: Size) -> te.Tensor:
         shape = replaced(x.shape, axis, count)
         return made(f"split{place}", shape, lambda *at: x(*replaced(at, axis, first + at[axis])))
 
-    return [part(place, *each) for place, each in enumerate(parts)]
+    return [part(place, *bounds) for place, bounds in enumerate(parts)]
 
 
 @builtin_view
-def unstack(x: Any, axis: Any = 0) -> tuple[te.Tensor, ...]:
+def unstack(x: te.Tensor, axis: int = 0) -> tuple[te.Tensor, ...]:
     """The arrays that `x` is a stack of, along `axis`."""
     axis = axis_of(axis, tensor(x, "x").ndim)
     if (length := operator.index(x.shape[axis])) == 0:

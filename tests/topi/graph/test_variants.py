@@ -177,3 +177,17 @@ def test_saving_is_silent_about_guards_that_only_invalid_sizes_break():
 def test_a_plain_program_still_cannot_branch_on_a_size():
     with pytest.raises(ExpressionTypeError, match="truth value"):
         branching(te.placeholder((te.var("n"), 2)))
+
+
+def test_an_override_that_needs_the_value_of_a_size_is_compiled_for_each():
+    doubled = topi.operator(lambda x: te.compute(x.shape, lambda i, j: x[i, j] * 2))
+    doubled.register("reference", lambda x: te.compute(x.shape, lambda i, j: x[i, j] * int(x.shape[0])))
+    module = topi.compile(captured(lambda x: doubled(x[1:]) + 1), "reference")
+    for count in (3, 5, 6):
+        assert np.array_equal(module(rows(count)), rows(count)[1:] * (count - 1) + 1)
+
+
+def test_channels_that_do_not_divide_into_groups_are_refused():
+    graph = topi.capture(lambda x: topi.group_norm(x, 2), te.placeholder((1, te.var("c"), 3)))
+    with pytest.raises(topi.ShapeError, match=r"c = 5.*do not divide"):
+        topi.compile(graph, "reference")(np.ones((1, 5, 3), "float32"))

@@ -105,3 +105,10 @@ def test_a_pad_crops_or_grows_as_the_sizes_say(mode):
 def test_a_slice_that_has_to_be_whole_is_a_guard_and_leaves_no_clamp():
     text = str(load(parsed("u = Slice(table, zero, s) y = Add(u, x)", table=np.ones(6, "f"))))
     assert "require n <= 6" in text and "min" not in text
+
+
+def test_a_window_may_overhang_a_symbolic_axis():
+    body = "u = Unsqueeze(x, axes) p = MaxPool<kernel_shape = [3], strides = [2]>(u) y = Reshape(p, back)"
+    with Target("reference"):
+        module = topi.compile(load(parsed(body, axes=[0, 1])))
+        assert [module(*arrays(n, 1)).tolist() for n in (5, 2)] == [[3, 5], [2]]

@@ -86,7 +86,7 @@ def _check_effects(watch: StateTracker, given: Arguments, results: Arguments) ->
     """Raises if a graph could not do in each call all that the function has just done."""
     if (label := watch.written()) is not None:
         raise WriteError(f"It changes {label}.")
-    if any(not isinstance(each, type | enum.Enum) for each in results.objects):
+    if any(not isinstance(returned, type | enum.Enum) for returned in results.objects):
         raise WriteError("It returns an object, which may be a new one in each call.")
     now = Arguments(given.args, given.kwargs)
     if now.form != given.form or not all(

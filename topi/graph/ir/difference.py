@@ -26,7 +26,7 @@ class Difference:
     node: Node
     output: int
     index: tuple[int, ...]
-    values: tuple[Any, Any]
+    values: tuple[float, float]
     targets: tuple[Target, Target]
 
     def __str__(self) -> str:
@@ -42,9 +42,9 @@ def first_difference(
     first: TargetLike,
     second: TargetLike,
     /,
-    *inputs: Any,
+    *inputs: object,
     tolerance: float | None = None,
-    **named: Any,
+    **named: object,
 ) -> Difference | None:
     """The first node at which two targets differ, or None. Both get the first's results as each node's inputs.
 
@@ -52,8 +52,8 @@ def first_difference(
     dtype's epsilon; integers must be equal.
     """
     targets = Target(first), Target(second)
-    on_host = [transfers.to_numpy(checked_view("inputs", each)) for each in inputs]
-    named = {name: transfers.to_numpy(checked_view(name, each)) for name, each in named.items()}
+    on_host = [transfers.to_numpy(checked_view("inputs", array)) for array in inputs]
+    named = {name: transfers.to_numpy(checked_view(name, array)) for name, array in named.items()}
 
     def compare(variant: Graph) -> Difference | None:
         interpreter = variant.interpreter(on_host, named)

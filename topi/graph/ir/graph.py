@@ -14,7 +14,7 @@ from schedules.ir.expr import Expr, Var
 from schedules.ir.speculation import speculating
 from targets.errors import UnsupportedError
 from topi.core.shapes import same_shape
-from topi.graph.ir.interpreter import Interpreter, called
+from topi.graph.ir.interpreter import GraphInterpreter, called
 from topi.graph.ir.nodes import Node, Order, Value, variables_of
 from topi.graph.ir.printing import drawing, listing
 from topi.graph.ir.signature import InputSignature
@@ -152,10 +152,10 @@ class Graph:
         assert self.source is not None
         return Variants(self.source, lambda graph: graph)
 
-    def interpreter(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Interpreter:
+    def interpreter(self, args: Sequence[object], kwargs: Mapping[str, object]) -> GraphInterpreter:
         """Internal: raises unless the call fits."""
         given = dict(zip(self.inputs, self.signature.in_order(args, kwargs), strict=True))
-        return Interpreter(self.nodes, self.output_set, given, self.signature)
+        return GraphInterpreter(self.nodes, self.output_set, given, self.signature)
 
     def _run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         arrays = self.interpreter(args, kwargs)

@@ -49,7 +49,7 @@ def called(node: Node, arrays: Sequence[object], sizes: Mapping[Var, Size]) -> S
     return result if isinstance(result, tuple | list) else [result]
 
 
-class Interpreter:
+class GraphInterpreter:
     """Holds each array until its last reader has run, and those that are `kept` to the end."""
 
     def __init__(

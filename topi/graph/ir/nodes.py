@@ -59,9 +59,9 @@ class Value(Traced):
         return te.placeholder(self.shape, self.dtype, name, strides=self.strides)
 
     def _interceptor(self) -> Interceptor:
-        for each in reversed(interceptors.get()):
-            if not each.level:
-                return each
+        for interceptor in reversed(interceptors.get()):
+            if not interceptor.level:
+                return interceptor
         raise CaptureError(
             f"{self!r} belongs to a graph that is no longer being recorded. Return it instead."
         )
@@ -76,11 +76,11 @@ def type_text(dtype: np.dtype[Any], shape: Iterable[Any]) -> str:
 
 def key_of(sizes: Iterable[Any] | None) -> Hashable:
     """Equal for sizes that are written alike, as long as they live. Hashing a symbol itself would pin it."""
-    return tuple([each if type(each) is int else (id(convert(each)),) for each in sizes or ()])
+    return tuple([size if type(size) is int else (id(convert(size)),) for size in sizes or ()])
 
 
 def variables_of(sizes: Iterable[Any]) -> frozenset[Var]:
-    return frozenset[Var]().union(*(convert(each).variables for each in sizes if type(each) is not int))
+    return frozenset[Var]().union(*(convert(size).variables for size in sizes if type(size) is not int))
 
 
 def bind_sizes(tree: Tree, sizes: Mapping[Var, Size | float]) -> Tree:
@@ -166,7 +166,7 @@ class Node:
     def signature(self) -> Hashable:
         """Internal: equal for calls that differ only in their inputs' data."""
         return self.attributes, *[
-            (each.dtype, key_of(each.shape), key_of(each.strides)) for each in self.inputs
+            (value.dtype, key_of(value.shape), key_of(value.strides)) for value in self.inputs
         ]
 
     def input_names(self) -> list[str]:
@@ -192,10 +192,10 @@ class Node:
 
     def reading(self, others: Mapping[Value, Value]) -> Node:
         """Internal: the same call, with these in place of some inputs."""
-        if not any(each in others for each in self.inputs):
+        if not any(value in others for value in self.inputs):
             return self
-        call = Arguments(*self.call.rebuilt([others.get(each, each) for each in self.inputs]))
-        return attrs.evolve(self, call=call, members=tuple(each.reading(others) for each in self.members))
+        call = Arguments(*self.call.rebuilt([others.get(value, value) for value in self.inputs]))
+        return attrs.evolve(self, call=call, members=tuple(member.reading(others) for member in self.members))
 
     def __repr__(self) -> str:
         return f"<node {self.name}: {self.operator.name}>"

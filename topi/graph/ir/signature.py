@@ -1,6 +1,8 @@
-"""Holds a call's arrays against the inputs of a graph or a module, and finds its symbolic sizes from them."""
+"""Checks a call's arrays against the inputs and guards of a graph or a module, and finds its symbolic sizes."""
 
+import itertools
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,13 +21,13 @@ class Typed(Protocol):
     @property
     def shape(self) -> tuple[Any, ...]: ...
     @property
-    def dtype(self) -> np.dtype[Any]: ...
+    def dtype(self) -> np.dtype[np.generic]: ...
 
 
 class InputSignature:
     def __init__(self, owner: str, inputs: Mapping[str, Typed], guards: Mapping[Expr, str]) -> None:
         self.owner, self.inputs, self.guards = owner, inputs, guards
-        shapes = [[convert(size) for size in each.shape] for each in inputs.values()]
+        shapes = [[convert(size) for size in typed.shape] for typed in inputs.values()]
         self._places = {
             size: (place, axis)
             for place, shape in reversed(list(enumerate(shapes)))
@@ -40,9 +42,9 @@ class InputSignature:
         return sorted(self._places, key=self._places.__getitem__)
 
     def check_solvable(self, needed: frozenset[Var]) -> None:
-        for each in sorted(needed - self._places.keys(), key=lambda each: each.serial):
+        for variable in sorted(needed - self._places.keys(), key=attrgetter("serial")):
             raise ShapeError(
-                f"In {self.owner}, the symbolic size {each.name!r} is not the size of any input's axis, so no call "
+                f"In {self.owner}, the symbolic size {variable.name!r} is not the size of any input's axis, so no call "
                 "could give its value."
             )
 
@@ -76,7 +78,8 @@ class InputSignature:
         is_fixed = all(type(size) is int for array in arrays for size in array.shape)
         found = iter(self._evaluate(values) if is_fixed else bind_sizes(self._formulas, values))
         for name, given in zip(self.inputs, arrays, strict=True):
-            if not same_shape([next(found) for _ in given.shape], given.shape):
+            shape = tuple(itertools.islice(found, len(given.shape)))
+            if not (shape == tuple(given.shape) if is_fixed else same_shape(shape, given.shape)):
                 raise self._misfit(name, given, values)
         for (guard, name), verdict in zip(self.guards.items(), found, strict=True):
             if not holds(verdict):
@@ -111,5 +114,6 @@ class InputSignature:
 
 def _spelled(variables: frozenset[Var], values: Mapping[Var, Any]) -> str:
     return ", ".join(
-        f"{each.name} = {convert(values[each])}" for each in sorted(variables, key=lambda each: each.serial)
+        f"{variable.name} = {convert(values[variable])}"
+        for variable in sorted(variables, key=attrgetter("serial"))
     )

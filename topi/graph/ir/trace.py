@@ -37,7 +37,7 @@ class Recorder(Interceptor):
         self.standing_for: tuple[str, ...] = ()
         """The names that calls are to be recorded under; else each is named after its operator."""
         self.inputs, self._known = tuple(inputs), set(inputs)
-        self._taken, self._counts = {each.name for each in inputs}, Counter[str]()
+        self._taken, self._counts = {value.name for value in inputs}, Counter[str]()
         self._constants: dict[int, tuple[object, Value]] = {}
         self._types: dict[Hashable, tuple[Node, list[_Type], type | None, bool]] = {}
         self._watch, self._outside = watch, dict[Proxy, Value]()
@@ -51,7 +51,7 @@ class Recorder(Interceptor):
             yield self
 
     def intercept(self, operator: Operator, arguments: Arguments) -> Any:
-        values = [self.value_of(each) for each in arguments.arrays]
+        values = [self.value_of(array) for array in arguments.arrays]
         if any(a is not b for a, b in zip(values, arguments.arrays, strict=True)):
             arguments = Arguments(*arguments.rebuilt(values))
         name = self.unused(self.standing_for[-1] if self.standing_for else operator.__name__)
@@ -61,7 +61,7 @@ class Recorder(Interceptor):
                 self._types[node.signature] = (node, *_infer(node))
         _, types, container, are_views = self._types[node.signature]
         names = [name] if len(types) == 1 else [self.unused(f"{name}.{at}") for at in range(len(types))]
-        outputs = tuple(Value(name, *each) for name, each in zip(names, types, strict=True))
+        outputs = tuple(Value(name, *result_type) for name, result_type in zip(names, types, strict=True))
         self.keep(attrs.evolve(node, outputs=outputs))
         if are_views:
             self.aliases.note_views(outputs, values)
@@ -70,7 +70,7 @@ class Recorder(Interceptor):
     def keep(self, node: Node) -> None:
         self.nodes.append(node)
         self._known.update(node.outputs)
-        self._taken.update(each.name for each in node.outputs)
+        self._taken.update(value.name for value in node.outputs)
 
     def unused(self, name: str) -> str:
         found = name
@@ -116,7 +116,9 @@ class Recorder(Interceptor):
 
 
 def current_recorder() -> Recorder:
-    return next(each for each in reversed(interceptors.get()) if isinstance(each, Recorder))
+    return next(
+        interceptor for interceptor in reversed(interceptors.get()) if isinstance(interceptor, Recorder)
+    )
 
 
 def constant(name: str, data: npt.NDArray[Any], strides: Sequence[Any] | None = None) -> Value:
@@ -132,12 +134,16 @@ def _has_bits(value: Value, data: npt.NDArray[Any]) -> bool:
 def _infer(node: Node) -> tuple[list[_Type], type | None, bool]:
     inputs, _, _, results = node.definition
     if node.operator.gives_views and (windows := layouts.as_views(results.tensors, inputs)):
-        strides: list[Any] = [tuple(map(plain, each.strides)) for each in windows]
+        strides: list[Any] = [tuple(map(plain, window.strides)) for window in windows]
     else:
-        strides = [each.op.strides for each in layouts.in_order_of(results.tensors, inputs)]
+        strides = [tensor.op.strides for tensor in layouts.in_order_of(results.tensors, inputs)]
     types: list[_Type] = [
-        (each.shape, dtypes.to_numpy(each.dtype), None if layouts.is_row_major(each.shape, steps) else steps)
-        for each, steps in zip(results.tensors, strides, strict=True)
+        (
+            tensor.shape,
+            dtypes.to_numpy(tensor.dtype),
+            None if layouts.is_row_major(tensor.shape, steps) else steps,
+        )
+        for tensor, steps in zip(results.tensors, strides, strict=True)
     ]
     return types, results.container, node.operator.gives_views and layouts.only_picks(results.tensors, inputs)
 

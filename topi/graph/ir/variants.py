@@ -125,11 +125,12 @@ class Variants(Generic[AnyGraph, Made]):
         return self.source.trace([Value(name, shape, typed.dtype) for (name, typed), shape in pairs])
 
     def _with_inputs(self, names: frozenset[str]) -> Made:
-        if names not in self._by_inputs:
-            assert self.source.with_inputs is not None
+        assert self.source.with_inputs is not None
+        if (made := self._by_inputs.get(names)) is None:
             with self._isolated():
-                keep(self._by_inputs, names, self._prepare(self.source.with_inputs(names)), _MOST_SIGNATURES)
-        return self._by_inputs[names]
+                made = self._prepare(self.source.with_inputs(names))
+            keep(self._by_inputs, names, made, _MOST_SIGNATURES)
+        return made
 
     @contextlib.contextmanager
     def _isolated(self) -> Iterator[None]:

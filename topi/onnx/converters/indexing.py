@@ -40,10 +40,8 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 
 def _tuple_length(indices: Value, most: int) -> int:
-    if not indices.ndim or isinstance(indices.shape[-1], te.Expr) or indices.shape[-1] > most:
-        raise ShapeError(
-            f"The last axis of the indices {indices.shape} must have a fixed size of at most {most}."
-        )
+    if not indices.ndim or int(indices.shape[-1]) > most:
+        raise ShapeError(f"The last axis of the indices {indices.shape} must have a size of at most {most}.")
     return int(indices.shape[-1])
 
 

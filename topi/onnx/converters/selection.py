@@ -69,8 +69,6 @@ def _grouped(keys: Any) -> tuple[Any, Any, Any]:
 def _row_keys(x: Any, axis: int) -> Any:
     """A key for each slice along `axis`, in their lexicographic order. Each sort halves the columns."""
     count, width = x.shape[axis], math.prod(replaced(x.shape, axis))
-    if isinstance(width, te.Expr):  # Asking for data ends the graph here, and the stages know their sizes.
-        measured(topi.count_nonzero(x))
     if (width := int(width)) == 0:
         return topi.zeros((count,), "int64")
     keys = topi.reshape(topi.moveaxis(x, axis, 0), (count, width))

@@ -12,6 +12,7 @@ from schedules import te
 from schedules.te.tensor import Size
 from topi.core.shapes import holds, written_alike
 from topi.errors import ShapeError
+from topi.graph.ir.nodes import Value
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.limits import MOST_AXES, MOST_NUMBERS
 from topi.onnx.partial_eval import constant, listed, numbers
@@ -45,29 +46,29 @@ def constant_(**attributes: Any) -> Any:
 
 
 @register("Identity")
-def identity(x: Any) -> Any:
+def identity(x: Value) -> Any:
     return x
 
 
 @register("Shape")
-def shape(x: Any, *, start: int = 0, end: int | None = None) -> Any:
+def shape(x: Value, *, start: int = 0, end: int | None = None) -> Any:
     sizes = x.shape[start:end]
     return listed(sizes, [len(sizes)])
 
 
 @register("Size")
-def size(x: Any) -> Any:
+def size(x: Value) -> Any:
     return listed([x.size], [])
 
 
 @register("ConstantOfShape")
-def constant_of_shape(shape: Any, *, value: Any = None) -> Any:
+def constant_of_shape(shape: Value, *, value: Any = None) -> Any:
     fill = np.float32(0) if value is None else value.reshape(())[()]
     return topi.full(tuple(_short(shape)), fill, fill.dtype)
 
 
 @register("Range")
-def range_(start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Any:
+def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Any:
     (first,), (stop,), (step,) = map(numbers, (start, limit, delta))
     if step == 0:
         raise ShapeError("The step of a range is a number other than 0.")
@@ -75,7 +76,7 @@ def range_(start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Any:
 
 
 @register("Reshape")
-def reshape(x: Any, shape: Any, *, allowzero: int = 0) -> Any:
+def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Any:
     wanted = _short(shape)
     for axis, size in enumerate(wanted if not allowzero else ()):
         is_own = axis < x.ndim and isinstance(size, te.Expr) and size is x.shape[axis]
@@ -85,41 +86,41 @@ def reshape(x: Any, shape: Any, *, allowzero: int = 0) -> Any:
 
 
 @register("Flatten")
-def flatten(x: Any, *, axis: int = 1) -> Any:
+def flatten(x: Value, *, axis: int = 1) -> Any:
     axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
     return topi.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 @register("Squeeze")
-def squeeze(x: Any, places: Any = None, *, axes: Any = None) -> Any:
+def squeeze(x: Value, places: Value | None = None, *, axes: tuple[int, ...] | None = None) -> Any:
     named = given(places if axes is None else axes)
     return topi.squeeze(x, tuple({axis_of(axis, x.ndim) for axis in named}) if named else None)
 
 
 @register("Unsqueeze")
-def unsqueeze(x: Any, places: Any = None, *, axes: Any = None) -> Any:
+def unsqueeze(x: Value, places: Value | None = None, *, axes: tuple[int, ...] | None = None) -> Any:
     return topi.expand_dims(x, tuple(given(places if axes is None else axes) or ()))
 
 
 @register("Transpose")
-def transpose(x: Any, *, perm: Sequence[int] | None = None) -> Any:
+def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Any:
     return topi.permute_dims(x, perm)
 
 
 @register("Expand")
-def expand(x: Any, shape: Any) -> Any:
+def expand(x: Value, shape: Value) -> Any:
     return topi.broadcast_to(x, broadcast_shape(x.shape, _short(shape)))
 
 
 @register("Tile")
-def tile(x: Any, repeats: Any) -> Any:
+def tile(x: Value, repeats: Value) -> Any:
     if len(counts := numbers(repeats)) != x.ndim:
         raise ShapeError(f"It takes a count for each of {x.ndim} axes, not {counts}.")
     return topi.tile(x, tuple(counts))
 
 
 @register("Concat")
-def concat(*parts: Any, axis: int) -> Any:
+def concat(*parts: Value, axis: int) -> Any:
     return topi.concat(parts, axis) if len(parts) > 1 else parts[0]
 
 
@@ -139,7 +140,7 @@ def _slice_of(start: Size, end: Size, step: Size, length: Size) -> slice:
 
 
 @register("Slice")
-def slice_(x: Any, *inputs: Any, **attributes: Any) -> Any:
+def slice_(x: Value, *inputs: Value, **attributes: Any) -> Any:
     listed = [attributes.get(name) for name in ("starts", "ends", "axes")] if attributes else inputs
     starts, ends, axes, steps = map(given, (*listed, None, None)[:4])
     assert starts is not None and ends is not None
@@ -152,10 +153,10 @@ def slice_(x: Any, *inputs: Any, **attributes: Any) -> Any:
 
 @register("Split")
 def split(
-    x: Any,
-    sizes: Any = None,
+    x: Value,
+    sizes: Value | None = None,
     *,
-    split: Any = None,
+    split: tuple[int, ...] | None = None,
     axis: int = 0,
     num_outputs: int | None = None,
     outputs: int | None,
@@ -171,13 +172,13 @@ def split(
             raise ShapeError(f"An axis of size {length} cannot be split into {count} equal parts.")
         part = (length + count - 1) // count
         lengths = [*[part] * (count - 1), length - part * (count - 1)]
-    if any(each < 0 for each in lengths) or not holds(sum(lengths) == length):
+    if any(part < 0 for part in lengths) or not holds(sum(lengths) == length):
         raise ShapeError(f"An axis of size {length} cannot be split into {lengths}.")
     return topi.split(x, tuple(itertools.accumulate(lengths[:-1])), axis)
 
 
 @register("Gather")
-def gather(x: Any, indices: Any, *, axis: int = 0) -> Any:
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Any:
     if indices.constant is not None and not indices.ndim:
         return x[(slice(None),) * axis_of(axis, x.ndim) + (int(indices.constant),)]
     return topi.take(x, indices, axis)

@@ -97,7 +97,7 @@ def _fourier(x: te.Tensor, length: Any, is_inverse: bool, is_onesided: bool) -> 
 
 
 def _check_parts(x: Any, legal: Sequence[int]) -> None:
-    if x.ndim < 2 or isinstance(x.shape[-1], te.Expr) or x.shape[-1] not in legal:
+    if x.ndim < 2 or x.shape[-1] not in legal:
         kinds = " or ".join(f"{each} for {'real' if each == 1 else 'complex'} numbers" for each in legal)
         raise ShapeError(f"The signal needs a last axis of size {kinds}, and has the shape {x.shape}.")
 
