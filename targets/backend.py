@@ -4,13 +4,15 @@ These generic functions are for back ends to override. The framework chooses the
 target that it passes, whichever is in scope; to do the same, call ``get_device.resolve(target)(target)``.
 """
 
+from __future__ import annotations
+
 import abc
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 
 from genericfunc import GenericFunc, InvalidValueError, Target, UnavailableError, generic_func
-from targets.runtime.device import Device, View
+from genericfunc.target import TargetLike
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
     from schedules.ir.program import Program
     from schedules.te import Schedule, Tensor, Var
+    from targets.runtime.device import Device, View
 
 _Result = TypeVar("_Result")
 
@@ -59,9 +62,7 @@ class Compiler(abc.ABC):
     requires: tuple[str, ...] = ()
     """What the bytes need of the hardware, in words that the same back end's `Device.lacks` knows."""
 
-    def lower(
-        self, schedule: "Schedule", args: "Sequence[Tensor | Var]", name: str, facts: Facts
-    ) -> "Program":
+    def lower(self, schedule: Schedule, args: Sequence[Tensor | Var], name: str, facts: Facts) -> Program:
         """The loops that `generate` is given."""
         from schedules import lower  # Making a target loads this module, and must stay quick.
 
@@ -69,7 +70,7 @@ class Compiler(abc.ABC):
         return lower(schedule, args, name, vector_bytes=facts.vector_bytes, warp_size=warp_size)
 
     @abc.abstractmethod
-    def generate(self, program: "Program") -> str:
+    def generate(self, program: Program) -> str:
         """Source with one entry point for each of the program's kernels, under that kernel's name.
 
         Raises `UnsupportedError` for what the device cannot do, and an operator then falls back to the CPU.
@@ -122,22 +123,32 @@ def import_dlpack(array: Any) -> View:
 
 
 @generic_func("targets.import_cuda_interface")
-def import_cuda_interface(array: Any, interface: "Mapping[str, Any]") -> View:
-    """Internal: the view of an array that has only this ``__cuda_array_interface__``."""
+def import_cuda_interface(array: Any, interface: Mapping[str, Any]) -> View:
+    """The view of an array that has only this ``__cuda_array_interface__``."""
     raise UnavailableError(f"No back end takes a {type(array).__name__}, which lies on a CUDA card.")
 
 
 @generic_func("targets.use_stream")
-def use_stream(target: Target, stream: Any) -> "AbstractContextManager[object]":
-    """Internal: inside, work on the target's device goes to a stream that a user has named."""
+def use_stream(target: Target, stream: Any) -> AbstractContextManager[object]:
+    """Inside, work on the target's device goes to a stream that a user has named."""
     raise InvalidValueError(f"'{target}' has no streams to choose from, so stream= must be None.")
 
 
-def ask(function: "GenericFunc[..., _Result]", target: Target, *more: Any) -> _Result:
+def ask(function: GenericFunc[..., _Result], target: Target, *more: Any) -> _Result:
     """Calls a back end's function. The kind chooses it, so that ``-keys=`` never changes the back end."""
     return function.resolve(Target(target.kind.name))(target, *more)
 
 
-def for_key(function: "GenericFunc[..., _Result]", key: str) -> "Callable[..., _Result]":
+def or_current(target: TargetLike | None) -> Target:
+    """`target`, else the current one, else the CPU."""
+    return Target(target) if target is not None else Target.current() or Target("cpu")
+
+
+def facts(target: TargetLike | None = None) -> Facts:
+    """Vector width, caches, cores and limits: from the target's options, else from the real hardware."""
+    return ask(get_facts, or_current(target))
+
+
+def for_key(function: GenericFunc[..., _Result], key: str) -> Callable[..., _Result]:
     """The override for one key, which need not be any kind's, with that key's plugins loaded."""
     return function.resolve(Target({"kind": "reference", "keys": [key]}))

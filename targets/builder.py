@@ -20,6 +20,7 @@ from schedules.ir.operations import constant
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.program import Extern, Program
 from schedules.te import PlaceholderOp, Schedule, Tensor
+from targets.backend import or_current
 from targets.cache import keep
 from targets.runtime import native, transfers
 from targets.runtime.arrays import check_writable, device_for, hand_back, view_of
@@ -33,11 +34,6 @@ _MOST_PLANS = 256
 
 Item = TypeVar("Item")
 Strides = tuple[int, ...] | None
-
-
-def or_current(target: TargetLike | None) -> Target:
-    """`target`, else the current one, else the CPU."""
-    return Target(target) if target is not None else Target.current() or Target("cpu")
 
 
 def build(

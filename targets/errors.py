@@ -1,14 +1,10 @@
 """The errors of building and running kernels."""
 
-from genericfunc import Error, UnavailableError
+from genericfunc import Error
 
 
 class CompileError(Error, RuntimeError):
     """A target's compiler refused the source or its options."""
-
-
-class NoCompilerError(UnavailableError):
-    """This machine has no C compiler that runs."""
 
 
 class DeviceError(Error, RuntimeError):

@@ -1,4 +1,4 @@
-"""What this machine can run, and the facts of a target."""
+"""What this machine can run."""
 
 from __future__ import annotations
 
@@ -7,14 +7,9 @@ import numpy as np
 from genericfunc import Error, Target, UnavailableError, kinds, plugins
 from genericfunc.target import TargetLike
 from schedules import schedule_injective, te
-from targets.backend import Facts, ask, get_device, get_facts
-from targets.builder import build, or_current
+from targets.backend import ask, get_device, or_current
+from targets.builder import build
 from targets.errors import DeviceError
-
-
-def facts(target: TargetLike | None = None) -> Facts:
-    """Vector width, caches, cores and limits: from the target's options, else from the real hardware."""
-    return ask(get_facts, or_current(target))
 
 
 def synchronize(target: TargetLike | None = None) -> None:

@@ -19,7 +19,8 @@ import pytest
 
 from schedules import ScheduleError
 from targets import UnsupportedError
-from targets.machine import facts, why_unavailable
+from targets.backend import facts
+from targets.machine import why_unavailable
 from targets.opencl.drivers import working_hardware
 from topi.errors import FallbackWarning
 

@@ -12,6 +12,7 @@ _DEEPEST_BLOCK = 64
 
 
 def check_memory(label: str, kind: str, needed: int, limit: int) -> None:
+    """Raises `schedules.ScheduleError` if the kernel `label` needs more bytes of some `kind` than `limit`."""
     if needed > limit:
         raise ScheduleError(
             f"{label!r} needs {needed:,} bytes of {kind}, and the limit is {limit:,}. Attach its stages to "
@@ -20,6 +21,7 @@ def check_memory(label: str, kind: str, needed: int, limit: int) -> None:
 
 
 def check_block(label: str, block: Sequence[int], facts: Facts) -> None:
+    """Raises `schedules.ScheduleError` if the target does not allow a block of these sizes."""
     if math.prod(block) > facts.max_num_threads or block[2] > _DEEPEST_BLOCK:
         raise ScheduleError(
             f"{label!r} binds {' x '.join(map(str, block))} threads in a block, and the target allows "

@@ -42,16 +42,17 @@ _SHIFTS = {"left_shift": "shl", "right_shift": "shr"}
 
 
 def stored_type(dtype: str) -> str:
+    """The type that stands for `dtype` in memory: an unsigned integer for a half type or a bool."""
     return "uint16" if dtype in HALVES else "uint8" if dtype == "bool" else dtype
 
 
 def bytes_of(buffer: Buffer) -> int:
-    """Of one of constant shape, whose elements may be vectors."""
+    """The size of a buffer of constant shape, whose elements may be vectors."""
     return buffer.length * dtypes.lanes(buffer.dtype) * dtypes.bits(buffer.dtype) // 8
 
 
 def bytes_in(kernel: Kernel, scope: str) -> int:
-    """Of the buffers that it declares in that scope."""
+    """The total size of the buffers that `kernel` declares in `scope`."""
     declared = {each.buffer for each in statements(kernel.body) if isinstance(each, Allocate)}
     return sum(bytes_of(each) for each in declared if each.scope == scope)
 
@@ -61,17 +62,20 @@ def argument_type(dtype: str) -> str:
     return dtypes.strong(dtypes.widened(dtype)) if dtypes.is_float(dtype) else "int64"
 
 
-def legalise(kernel: Kernel, *, has_float64: bool = True, is_x86: bool = False) -> Kernel:
-    """x86 converts floats to signed integers as `operations.truncated` does, with no help."""
-    legaliser = _Legaliser(kernel, has_float64, is_x86)
-    body = legaliser.block(kernel.body, kernel.known)
+def legalize_kernel(kernel: Kernel, *, has_float64: bool = True, is_x86: bool = False) -> Kernel:
+    """Rewrites `kernel` into the types and operations that C has, so that printing it takes no decisions.
+
+    `is_x86` says that a C cast from a float to an integer already gives what `schedules.loops.truncated` does.
+    """
+    legalizer = _Legalizer(kernel, has_float64, is_x86)
+    body = legalizer.block(kernel.body, kernel.known)
     parameters = tuple(
-        legaliser.variable(each) if isinstance(each, Var) else each for each in kernel.parameters
+        legalizer.variable(each) if isinstance(each, Var) else each for each in kernel.parameters
     )
     return attrs.evolve(kernel, body=body, parameters=parameters)
 
 
-class _Legaliser:
+class _Legalizer:
     def __init__(self, kernel: Kernel, has_float64: bool, is_x86: bool) -> None:
         self._label, self._has_float64, self._is_x86 = kernel.label, has_float64, is_x86
         self._arguments = {each for each in kernel.parameters if isinstance(each, Var)}

@@ -38,6 +38,7 @@ from targets.codegen.names import Names
 from targets.codegen.snippets import Snippets
 
 SCALAR_SNIPPETS = Path(__file__).with_name("scalars.h")
+"""The file of the scalar functions that every dialect needs."""
 
 _SYMBOLS = {
     **{
@@ -60,27 +61,34 @@ _NAMED_BY_OPERAND = ("any", "bits", "narrow_half", "narrow_bfloat")
 
 @attrs.frozen(kw_only=True)
 class Dialect:
+    """How one dialect of C spells what differs between them."""
+
     snippets: Snippets
     """Its scalar types, its maths library, and the small functions that it has."""
     boolean: str = "bool"
+    """The type of a condition."""
     infinity: str
+    """An expression for a float32 infinity."""
     nan: str
+    """An expression for a float32 NaN."""
     unroll: str = "#pragma unroll"
     """Stands before a loop of ``{trips}`` trips."""
     most_unrolled: float = math.inf
     """The statements that nested unrolled loops may become. Past it, the outer ones stay loops."""
     restrict: str = "restrict"
+    """The qualifier of a pointer that aliases no other."""
     scopes: Mapping[str, str] = attrs.field(factory=dict)
     """The qualifier of a pointer into each scope of memory that needs one."""
     arrays: Mapping[str, str] = attrs.field(factory=dict)
     """The declaration of the array ``{}`` in each scope that needs more than that."""
     barrier: str = ""
+    """The statement that waits for a block's threads."""
     prelude: tuple[str, ...] = ()
     """What stands before all else."""
 
 
 def suffix(dtype: str) -> str:
-    """Such as ``f32`` or ``u8x16``."""
+    """The short name of a type in snippets, such as ``f32`` or ``u8x16``."""
     lanes = dtypes.lanes(dtype)
     return f"{dtype[0]}{dtypes.bits(dtype)}{f'x{lanes}' if lanes > 1 else ''}"
 
@@ -91,14 +99,17 @@ def function_name(node: Call) -> tuple[str, str]:
 
 
 def indented(lines: Iterable[str]) -> Iterator[str]:
+    """`lines`, one level further in."""
     return (f"  {line}" for line in lines)
 
 
 def braced(head: str, lines: Iterable[str]) -> list[str]:
+    """The lines of ``head { lines }``."""
     return [f"{head} {{".lstrip(), *indented(lines), "}"]
 
 
 def signature(head: str, parameters: Iterable[str]) -> str:
+    """A function's head with its parameters, on several lines if it is long."""
     listed = list(parameters)
     fits = len(head) + sum(len(each) + 2 for each in listed) < 110
     return f"{head}({', '.join(listed)})" if fits else f"{head}(\n    " + ",\n    ".join(listed) + ")"
@@ -116,25 +127,30 @@ class Printer:
     def __init__(self, dialect: Dialect, *, index_type: str = "int64") -> None:
         self.dialect, self.index_type = dialect, index_type
         self.names = Names()
+        """Called with a variable or a buffer, it gives a distinct identifier."""
         self.scalars: set[Buffer] = set()
         """Local buffers of one element, which are plain variables."""
         self.routines: dict[str, None] = {}
         """The text of each intrinsic that was called."""
 
     def type(self, dtype: str) -> str:
+        """The dialect's name for `dtype`."""
         if dtype == "bool":
             return self.dialect.boolean
         name = self._suffix(dtype)
         return self.dialect.snippets.scalar_types.get(name, name)
 
     def pointer(self, buffer: Buffer, *, is_written: bool) -> str:
+        """The type of a pointer to the elements of `buffer`."""
         scope = self.dialect.scopes.get(buffer.scope, "")
         return f"{scope} {'' if is_written else 'const '}{self.type(stored_type(buffer.dtype))} *".lstrip()
 
     def block(self, block: Block) -> list[str]:
+        """The lines of some statements."""
         return [line for statement in block for line in self.statement(statement)]
 
     def statement(self, statement: Statement) -> list[str]:
+        """The lines of one statement."""
         match statement:
             case Store(buffer, index, value, mask) if dtypes.lanes(value.dtype) > dtypes.lanes(buffer.dtype):
                 operands = (Address(buffer, index), value, *([] if mask is TRUE else [mask]))
@@ -164,21 +180,24 @@ class Printer:
         return self.loop(statement)
 
     def loop(self, loop: For) -> list[str]:
+        """The lines of a loop, with the pragma that its kind asks for."""
         pragma = []
         if loop.kind == "unrolled" and (trips := _unrolled_trips(loop, self.dialect.most_unrolled)[0]):
             pragma = [self.dialect.unroll.format(trips=trips)]
         return [*pragma, *self.counted(loop, self.text(loop.start), self.bound(loop.stop))]
 
     def bound(self, stop: Expr) -> str:
+        """The text of a loop's end, to stand after ``<``."""
         return self.text(stop, _SUM)
 
     def counted(self, loop: For, start: str, stop: str, step: str = "++") -> list[str]:
+        """The lines of a plain ``for`` with the body of `loop`, between these bounds."""
         name = self.names(loop.variable)
         head = f"for ({self.type(INDEX)} {name} = {start}; {name} < {stop}; {name}{step})"
         return braced(head, self.block(loop.body))
 
     def text(self, value: Expr, level: int = _CHOICE) -> str:
-        """In parentheses if it binds more loosely than `level`. Values are named first, so none is deep."""
+        """The text of `value`, in parentheses if it binds more loosely than `level`. Name its shared parts first."""
         text, own = self._spelled(value)
         return f"({text})" if own < level else text
 

@@ -52,8 +52,8 @@ class Batch:
 _batch: ContextVar[Batch | None] = ContextVar("targets.batch", default=None)
 
 
-def run(command: Sequence[str], folder: str | None = None) -> subprocess.CompletedProcess[str]:
-    """The program makes its own temporary files in `folder`, since a killed one cannot remove them."""
+def run_process(command: Sequence[str], folder: str | None = None) -> subprocess.CompletedProcess[str]:
+    """Runs a compiler, and kills it on an interruption. It makes its temporary files in `folder`."""
     batch, process = _batch.get() or Batch(), None
     try:
         with _starting:
@@ -87,7 +87,7 @@ def _kill(process: subprocess.Popen[str]) -> None:
 
 @contextlib.contextmanager
 def temporary_folder() -> Iterator[str]:
-    """Unlike `tempfile.TemporaryDirectory`, it stays when a child that was forked meanwhile exits."""
+    """A folder that is removed afterwards, but not when a child that was forked meanwhile exits."""
     with _starting:  # Its first call holds a lock of its own, which a fork would leave held.
         folder = tempfile.mkdtemp(prefix="genericfunc-")
     remove = functools.partial(_remove, folder, os.getpid())

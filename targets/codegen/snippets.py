@@ -1,25 +1,4 @@
-"""Small C functions that generated source calls, instantiated by type and printed only where used.
-
-A snippet file is C in sections. A section starts with a line such as::
-
-    //: sqrt f32x8 f64x4 +avx
-
-which gives its name, the types that it serves, and the features that it needs. A type is a suffix
-(``f32``, ``u8x16``) or a group (``float``, ``signed``, ``unsigned``, ``integer``, ``any``), and a
-trailing ``xN`` stands for vectors of any length. The first section that fits is used, so special cases
-come first. One that needs features serves no vector wider than a register. The section defines
-``<name>_$t``, and may call other snippets by their full names.
-
-======================  =====================================================================
-``$T``, ``$t``          the C type and its suffix
-``$S``, ``$s``          the same for one lane
-``$I``, ``$i``          signed integers of the same width and length, which is what masks are
-``$U``, ``$u``          unsigned ones
-``$N``, ``$B``          the number of lanes, and the bits in each
-``$INLINE``             the dialect's qualifiers for a small function
-``$LIBM(name)``         its maths library's function of that name, for this type
-======================  =====================================================================
-"""
+"""Small C functions that generated source calls, instantiated by type and printed only where used."""
 
 import functools
 import re
@@ -48,6 +27,7 @@ def _size(suffix: str) -> int:
 class _Section:
     types: tuple[str, ...]
     features: frozenset[str]
+    """The features that a section may need."""
     text: str
 
     def serves(self, suffix: str) -> bool:
@@ -75,21 +55,47 @@ def _read(files: tuple[Path, ...]) -> dict[str, list[_Section]]:
 
 @attrs.frozen
 class Snippets:
-    """The snippets of some files, spelled for one dialect on one machine."""
+    """The small functions of some files, spelled for one dialect on one machine.
+
+    A snippet file is C in sections. A section starts with a line such as::
+
+        //: sqrt f32x8 f64x4 +avx
+
+    which gives its name, the types that it serves, and the features that it needs. A type is a suffix
+    (``f32``, ``u8x16``) or a group (``float``, ``signed``, ``unsigned``, ``integer``, ``any``), and a
+    trailing ``xN`` stands for vectors of any length. The first section that fits is used, so special cases
+    come first. One that needs features serves no vector wider than a register. The section defines
+    ``<name>_$t``, and may call other snippets by their full names.
+
+    ======================  =====================================================================
+    ``$T``, ``$t``          the C type and its suffix
+    ``$S``, ``$s``          the same for one lane
+    ``$I``, ``$i``          signed integers of the same width and length, which is what masks are
+    ``$U``, ``$u``          unsigned ones
+    ``$N``, ``$B``          the number of lanes, and the bits in each
+    ``$INLINE``             the dialect's qualifiers for a small function
+    ``$LIBM(name)``         its maths library's function of that name, for this type
+    ======================  =====================================================================
+    """
 
     files: tuple[Path, ...]
+    """The snippet files, in the order in which they are searched."""
     scalar_types: Mapping[str, str]
     """The C type of each scalar suffix."""
     inline: str = "static inline"
+    """The qualifiers of a small function."""
     features: frozenset[str] = frozenset()
     library: tuple[str, str] = ("{}f", "{}")
     """How the maths library spells a function of float32, and of float64."""
     register_bytes: int = 64
+    """The width of a vector register."""
 
     def has(self, name: str, suffix: str) -> bool:
+        """Whether there is a snippet of this name for the type `suffix`."""
         return self._find(name, suffix) is not None
 
     def libm(self, name: str, suffix: str) -> str:
+        """The maths library's name for a function of the type `suffix`."""
         return self.library[suffix == "f64"].format("fabs" if name == "abs" else name)
 
     def used_by(self, source: str) -> list[str]:

@@ -1,13 +1,13 @@
-"""The CPU back end: generated C, the system's compiler and a thread pool."""
+"""The CPU back end: generated C, the system's compiler and a thread pool. The heavy parts load on first use."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from genericfunc import Target, UnavailableError, register
-from targets.backend import Compiler, Facts, get_compiler, get_device, get_facts
-from targets.cpu import hardware
+from targets import Compiler, Device, Facts, get_compiler, get_device, get_facts
+from targets.cpu import facts, hardware
 from targets.cpu.toolchain import CCompiler
-from targets.runtime.device import Device
-from targets.runtime.host import HOST
+from targets.runtime import HOST, HostKernel, host_lacks, load_on_host
 
 if TYPE_CHECKING:
     from schedules.te import Schedule, Tensor
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @get_facts.register("cpu", priority=-100)
 def cpu_facts(target: Target) -> Facts:
-    return hardware.facts(target)
+    return facts.facts_of(target)
 
 
 @get_compiler.register("cpu", priority=-100)
@@ -29,13 +29,25 @@ def cpu_device(target: Target) -> Device:
         raise UnavailableError(
             f"The target '{target}' asks for another CPU, but all cores are one device. Drop -index."
         )
-    hardware.check_runs_here(target)
+    facts.check_runs_here(target)
     return HOST
 
 
 @register("schedules.streams_contractions", "cpu", priority=-100)
 def cpu_streams_contractions() -> bool:
     return True
+
+
+host_lacks.register("cpu", hardware.lacks, priority=-100)
+
+
+@load_on_host.register("cpu", priority=-100)
+def cpu_load(binary: bytes, names: Sequence[str]) -> Sequence[HostKernel]:
+    from targets.cpu.library import Library
+    from targets.cpu.threads import parallel_for_address
+
+    library = Library(binary)
+    return [HostKernel(library, library.address(name), parallel_for_address()) for name in names]
 
 
 @register("schedule_injective_from_existing", "cpu", priority=-100)

@@ -24,12 +24,12 @@ from schedules.analysis import (
 )
 from schedules.loops import Expr
 from schedules.te import Axis, Schedule, Stage, Tensor
+from targets import facts
 from targets.cpu.integers import Instruction, instruction_for
 from targets.cpu.panels import Arrangement
 from targets.cpu.reduce import costly_stages
 from targets.cpu.tiling import Tiling, tilings
 from targets.cpu.widths import second_cache
-from targets.machine import facts
 
 _MOST_TILINGS = 8
 _STRIPS_A_GROUP = 8

@@ -22,16 +22,25 @@ from schedules.loops import (
     own_blocks,
     statements,
 )
-from targets.backend import Facts
-from targets.codegen.grid import check_memory
-from targets.codegen.legalize import bytes_in, bytes_of, legalise
-from targets.codegen.printer import SCALAR_SNIPPETS, Dialect, Printer, braced, signature, translation_unit
-from targets.codegen.snippets import Snippets
+from targets import Facts
+from targets.codegen import (
+    SCALAR_SNIPPETS,
+    Dialect,
+    Printer,
+    Snippets,
+    braced,
+    bytes_in,
+    bytes_of,
+    check_memory,
+    legalize_kernel,
+    signature,
+    translation_unit,
+)
 from targets.cpu.nontemporal import stream_large_outputs
 from targets.cpu.registers import blended_registers, declare_vectors
 from targets.cpu.transpose import transpose_tiles
 from targets.cpu.unroll_and_jam import interleave_vectors
-from targets.cpu.vectorize import vectorise
+from targets.cpu.vectorize import vectorize
 
 _FILES = (*sorted(Path(__file__).with_name("snippets").glob("*.h")), SCALAR_SNIPPETS)
 _TYPES = {f"{sign or 'i'}{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)}
@@ -69,8 +78,8 @@ def generate(program: Program, facts: Facts, max_threads: int) -> str:
                 f"{kernel.label!r} binds {', '.join(kernel.threads)}, which a CPU lacks. Use parallel instead."
             )
         check_memory(kernel.label, "stack", bytes_in(kernel, "local"), _MOST_STACK)
-        legal = legalise(kernel, is_x86="sse4_1" in facts.features)
-        vectors = declare_vectors(vectorise(transpose_tiles(legal), dialect.snippets))
+        legal = legalize_kernel(kernel, is_x86="sse4_1" in facts.features)
+        vectors = declare_vectors(vectorize(transpose_tiles(legal), dialect.snippets))
         ready = interleave_vectors(name_values(stream_large_outputs(vectors, facts, dialect.snippets)))
         functions += _KernelPrinter(dialect, ready, max_threads, blended_registers(vectors)).functions()
     return translation_unit(dialect, functions)

@@ -1,4 +1,4 @@
-"""What is known of the CPU behind a target, and whether this machine can run its code."""
+"""What the system says of this machine's CPU: its features, its caches and the cores that may be used."""
 
 import functools
 import math
@@ -8,14 +8,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from genericfunc import Target, UnavailableError
-from targets import settings
-from targets.backend import Facts
-from targets.cpu import toolchain
-from targets.errors import NoCompilerError
+from genericfunc import Target
+from targets.runtime import MAX_THREADS, num_threads
 
 # Each feature's macro, and its name in /proc/cpuinfo.
-_FEATURES = {
+FEATURES = {
     "sse4_1": ("__SSE4_1__", "sse4_1"),
     "avx": ("__AVX__", "avx"),
     "avx2": ("__AVX2__", "avx2"),
@@ -31,12 +28,7 @@ _FEATURES = {
     "dotprod": ("__ARM_FEATURE_DOTPROD", "asimddp"),
     "i8mm": ("__ARM_FEATURE_MATMUL_INT8", "i8mm"),
 }
-# The instruction sets that a kernel can come to hold. Others that -mcpu implies, such as SGX, never appear.
-_INSTRUCTIONS = re.compile(
-    r"__(S?SSE\w*?|AVX\w*?|AMX\w*?|APX_F|FMA4?|F16C|XOP|TBM|BMI2?|LZCNT|POPCNT|MOVBE|GFNI)__"
-    r"|__ARM_FEATURE_(SVE2?|SME2?|DOTPROD|MATMUL_INT8|BF16|FP16_\w+|QRDMX|COMPLEX|SHA3|FRINT)"
-)
-# Those of them that /proc/cpuinfo reports, and so can be checked with no compiler, with their names there.
+# The instruction sets that /proc/cpuinfo reports, and so can be checked with no compiler, with their names there.
 # Stored programs hold the keys. Each is the middle of a macro's name.
 _X86_SETS = {
     **{name: name for name in ("ssse3", "sse4_1", "sse4_2", "sse4a", "avx", "avx2", "fma", "fma4", "f16c")},
@@ -62,72 +54,44 @@ _ARM_SETS = {
     "complex": "fcma",
 }
 _REPORTED_AS = _X86_SETS | _ARM_SETS
-_MACROS = {
+SET_MACROS = {
     **{name: f"__{name.upper()}__" for name in _X86_SETS},
     **{name: f"__ARM_FEATURE_{name.upper()}" for name in _ARM_SETS},
 }
+_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 USUAL_CACHES = (32 << 10, 512 << 10, 8 << 20)
 
 
-def facts(target: Target) -> Facts:
-    """The facts of a ``cpu`` target. With no compiler, its features are the system's word for this CPU."""
-    features = _features(target)
-    named = target.attrs.get("mcpu") not in (None, "", "native")
-    here = not named and toolchain.architecture(target) == toolchain.architecture()
-    model = _description().get("model name") if here else target.attrs.get("mcpu")
-    return Facts(
-        model=target.attrs.get("model") or model or toolchain.architecture(target),
-        cores=target.attrs.get("num-cores") or usable_cores(),
-        vector_bytes=64 if "avx512f" in features else 32 if "avx" in features else 16,
-        cache_bytes=(_caches() if here else ()) or USUAL_CACHES,
-        features=features,
-    )
-
-
-def check_runs_here(target: Target) -> None:
-    """Raises `UnavailableError` if the target's kernels could hold instructions that this CPU lacks."""
-    if toolchain.architecture(target) != toolchain.architecture():
-        lack = f"this machine is {toolchain.architecture()}"
-    elif missing := _missing_instructions(target):
-        lack = f"this CPU lacks {', '.join(sorted(missing))}"
-    else:
-        return
-    raise UnavailableError(
-        f"Kernels for the target '{target}' cannot run here: {lack}. They can still be compiled. "
-        "To run them, drop -mcpu, -mattr and -mtriple, and any -m option in CC."
-    )
-
-
-def requirements(family: str, macros: Mapping[str, str]) -> tuple[str, ...]:
-    """The architecture, and then the instruction sets that code compiled under `macros` could hold."""
-    sets = {name for name, macro in _MACROS.items() if macro in macros}
-    if family == toolchain.architecture() and (unreported := lacks(list(sets))):
-        # The compiler asks the CPU itself, and an old system does not name all that it finds there.
-        # Such a set cannot count, or this machine would refuse its own code.
-        native = toolchain.native_macros()
-        sets -= {name for name in unreported if _MACROS[name] in native}
-    return (family, *sorted(sets))
+def architecture(target: Target | None = None) -> str:
+    """That of the target's ``-mtriple``, else this machine's, such as ``x86_64`` or ``aarch64``."""
+    triple = target.attrs.get("mtriple") if target is not None else None
+    name = (triple.partition("-")[0] if triple else platform.machine()).lower()
+    return _ARCHITECTURES.get(name, name)
 
 
 def lacks(requires: Sequence[str]) -> list[str]:
-    """Those of `requirements` that this CPU does not meet. With no /proc/cpuinfo, every set is taken on trust."""
+    """Those of the requirements that this CPU does not meet. With no /proc/cpuinfo, every set is taken on trust."""
     flags = _system_flags()
     met = {name for name, flag in _REPORTED_AS.items() if flag in flags or not flags}
-    met.add(toolchain.architecture())
+    met.add(architecture())
     return [name for name in requires if name not in met]
+
+
+def model_name() -> str:
+    return _description()["model name"]
 
 
 def reported_features() -> set[str] | None:
     """The features that the system finds in this CPU; None if it has no /proc/cpuinfo to say so."""
-    return _system_features() if _system_flags() else None
+    return system_features() if _system_flags() else None
 
 
 def usable_cores() -> int:
     """``GENERICFUNC_NUM_THREADS``, else the cores that affinity and the container's quota allow."""
-    if count := settings.num_threads():
+    if count := num_threads():
         return count
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(count, container_cores() or count, settings.MAX_THREADS)
+    return min(count, container_cores() or count, MAX_THREADS)
 
 
 @functools.cache
@@ -190,43 +154,14 @@ def _place_under(mount: Path, root: Path, group: Path) -> Path | None:
     return Path()
 
 
-def _features(target: Target) -> frozenset[str]:
-    try:
-        macros = toolchain.CCompiler(target).macros
-    except NoCompilerError:
-        return _features_without_compiler(target)
-    return frozenset(name for name, (macro, _) in _FEATURES.items() if macro in macros)
-
-
-def _features_without_compiler(target: Target) -> frozenset[str]:
-    family = toolchain.architecture(target)
-    features = {"neon"} if family == "aarch64" else set()
-    if family == toolchain.architecture() and target.attrs.get("mcpu") in (None, "", "native"):
-        features |= _system_features()
-    for name, on in toolchain.feature_switches(target):
-        (features.add if on else features.discard)(name.replace(".", "_"))
-    return frozenset(features & _FEATURES.keys())
-
-
 def _system_flags() -> set[str]:
     return set((_description().get("flags") or _description().get("Features", "")).split())
 
 
-def _system_features() -> set[str]:
+def system_features() -> set[str]:
     flags = _system_flags()
-    found = {name for name, (_, flag) in _FEATURES.items() if flag in flags}
-    return found | {"neon"} if toolchain.architecture() == "aarch64" else found
-
-
-def _missing_instructions(target: Target) -> set[str]:
-    chosen = target.attrs.get("mcpu") or target.attrs.get("mattr")
-    if not chosen and not any(word.startswith("-m") for word in settings.c_compiler()):
-        return set()
-    try:
-        extra = toolchain.CCompiler(target).macros.keys() - toolchain.native_macros().keys()
-    except NoCompilerError:
-        return set(_features_without_compiler(target) - _system_features())
-    return {(match[1] or match[2]).lower() for match in map(_INSTRUCTIONS.fullmatch, extra) if match}
+    found = {name for name, (_, flag) in FEATURES.items() if flag in flags}
+    return found | {"neon"} if architecture() == "aarch64" else found
 
 
 @functools.cache
@@ -246,7 +181,7 @@ def _description() -> Mapping[str, str]:
 
 
 @functools.cache
-def _caches() -> tuple[int, ...]:
+def cache_sizes() -> tuple[int, ...]:
     sizes = {}
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         size = re.fullmatch(r"([1-9]\d*)K\n", _text(folder / "size"))

@@ -3,8 +3,8 @@
 from schedules.analysis import AccessPattern, access_pattern, trip_count
 from schedules.loops import Const, Var
 from schedules.te import Axis, Schedule, Stage, Tensor
+from targets import facts
 from targets.cpu.widths import lanes_for
-from targets.machine import facts
 
 _ENOUGH_TRIPS = 64  # For threads to share evenly.
 _BLOCK = 4096  # Elements of a long row that one trip takes.

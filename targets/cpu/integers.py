@@ -4,7 +4,7 @@ import attrs
 
 from schedules import te
 from schedules.analysis import dot_intrinsic
-from targets.backend import Facts
+from targets import Facts
 
 _TILE = """
 {S} tile[{height}][{vectors}];

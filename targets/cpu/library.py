@@ -9,8 +9,8 @@ import sys
 import tempfile
 import weakref
 
-from targets.errors import DeviceError, OutOfMemoryError
-from targets.runtime.host import has_room
+from targets import DeviceError, OutOfMemoryError
+from targets.runtime import has_room
 
 # Linux 6.3 can be set to refuse executable memory files that do not ask for it; older ones refuse the flag.
 _MFD_EXEC = 0x10

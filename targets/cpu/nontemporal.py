@@ -23,9 +23,8 @@ from schedules.loops import (
     walk,
     with_blocks,
 )
-from targets.backend import Facts
-from targets.codegen.printer import suffix
-from targets.codegen.snippets import Snippets
+from targets import Facts
+from targets.codegen import Snippets, suffix
 from targets.cpu.hardware import USUAL_CACHES
 
 

@@ -19,10 +19,10 @@ from schedules.analysis import (
 )
 from schedules.loops import ONE, Expr, buffer_for, substitute, walk
 from schedules.te import Axis, Read, Stage
+from targets import facts
 from targets.cpu.injective import LARGEST_SQUARE
 from targets.cpu.tiling import Tiling
 from targets.cpu.widths import second_cache
-from targets.machine import facts
 
 _SUM_BLOCK = 256
 _LARGEST_PANEL = 640 << 10

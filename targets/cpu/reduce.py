@@ -21,9 +21,9 @@ from schedules.analysis import (
 )
 from schedules.loops import ONE, Const, Ranges, substitute, walk
 from schedules.te import Axis, ComputeOp, Read, Schedule, Stage, Tensor
+from targets import facts
 from targets.cpu.injective import share_among_threads
 from targets.cpu.widths import lanes_for
-from targets.machine import facts
 
 _PART = 1 << 14  # Terms that one thread takes at a time, of a reduction that threads share.
 _ENOUGH_ROWS = 32

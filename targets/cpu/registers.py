@@ -23,7 +23,7 @@ from schedules.loops import (
     with_expressions,
 )
 from schedules.te import const
-from targets.codegen.legalize import bytes_of
+from targets.codegen import bytes_of
 
 _MOST_REGISTER_BYTES = 4096  # Twice what any CPU has. Longer arrays are filled by loops, and stay in memory.
 

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import attrs
 
-from genericfunc import Target
-from targets import cache, settings
+from genericfunc import InvalidValueError, Target
 from targets.cpu import hardware
 from targets.cpu.library import Library
-from targets.cpu.toolchain import CCompiler
-from targets.errors import NoCompilerError
+from targets.cpu.toolchain import CCompiler, NoCompilerError
+from targets.runtime import MAX_THREADS, compiled
 
 POOL_SOURCE = Path(__file__).with_name("pool.c")
 
@@ -40,8 +39,8 @@ def parallel_for_address() -> int:
 
 def set_thread_count(count: int | None = None) -> None:
     """Sets how many threads a kernel may use, its caller included. None reads the environment again."""
-    if count is not None and not 1 <= count <= settings.MAX_THREADS:
-        raise settings.SettingError(f"The thread count is {count}; it must be 1 to {settings.MAX_THREADS}.")
+    if count is not None and not 1 <= count <= MAX_THREADS:
+        raise InvalidValueError(f"The thread count is {count}; it must be 1 to {MAX_THREADS}.")
     if (setter := _pool().set_thread_count) is not None:
         _Setter(setter)(count or hardware.usable_cores())
 
@@ -67,7 +66,7 @@ def _pool() -> _Pool:
         except NoCompilerError:
             # Kernels that were compiled elsewhere must still run.
             return _Pool(ctypes.c_size_t.from_buffer(_serial_for).value, None)
-        binary = cache.compiled(compiler, POOL_SOURCE.read_text(), counted=False)
+        binary = compiled(compiler, POOL_SOURCE.read_text(), counted=False)
         # If threads race to get here, all end up with the first one's library.
         library = _compiled.setdefault(binary, Library(binary))
         parallel_for = library.address("gf_parallel_for")

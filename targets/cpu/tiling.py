@@ -16,7 +16,7 @@ from schedules.analysis import (
 )
 from schedules.loops import Expr, Polynomial, walk
 from schedules.te import Axis
-from targets.backend import Facts
+from targets import Facts
 from targets.cpu.widths import lanes_for
 
 # Cycles to move one element.

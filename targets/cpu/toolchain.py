@@ -5,7 +5,6 @@ import functools
 import hashlib
 import importlib.util
 import os
-import platform
 import re
 import shlex
 import shutil
@@ -16,11 +15,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from genericfunc import Target
-from targets import settings
-from targets.backend import Compiler, ask, get_facts
-from targets.codegen import processes
-from targets.errors import CompileError, DeviceError, NoCompilerError, OutOfMemoryError
+from genericfunc import Target, UnavailableError
+from targets import CompileError, Compiler, DeviceError, OutOfMemoryError, facts
+from targets.codegen import run_process, temporary_folder
+from targets.cpu.hardware import SET_MACROS, architecture, lacks, reported_features
+from targets.runtime import c_compiler
 
 if TYPE_CHECKING:
     from schedules.loops import Program
@@ -35,7 +34,6 @@ _CURE = (
 _MESSAGE_LINES = 20
 _NO_MEMORY = re.compile("memory exhausted|out of memory|Cannot allocate memory|failed to map segment")
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*")
-_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 # LLVM's names, where gcc or zig knows only another.
 _X86_CPUS = {
     "generic": "x86-64",
@@ -48,6 +46,10 @@ _X86_CPUS = {
 _X86_FEATURES = {"sse4_1": "sse4.1", "sse4_2": "sse4.2"}
 _ARM_FEATURES = {"neon": "simd", "fullfp16": "fp16"}
 _ARM_DOTS = ("dotprod", "i8mm")
+
+
+class NoCompilerError(UnavailableError):
+    """This machine has no C compiler that runs."""
 
 
 class CCompiler(Compiler):
@@ -78,18 +80,16 @@ class CCompiler(Compiler):
 
     @functools.cached_property
     def requires(self) -> tuple[str, ...]:  # type: ignore[override]
-        from targets.cpu.hardware import requirements  # It builds on this module.
-
         return requirements(architecture(self.target), self.macros)
 
     def generate(self, program: "Program") -> str:
-        from targets.cpu.dialect import generate
+        from targets.cpu.dialect import generate  # Making a target must stay quick.
 
-        return generate(program, ask(get_facts, self.target), self.target.attrs.get("num-cores") or 0)
+        return generate(program, facts(self.target), self.target.attrs.get("num-cores") or 0)
 
     def compile(self, source: str) -> bytes:
         try:
-            with processes.temporary_folder() as folder:
+            with temporary_folder() as folder:
                 code, library = Path(folder, "kernel.c"), Path(folder, "kernel.so")
                 code.write_bytes(source.encode(errors="backslashreplace"))
                 for link in self._links:
@@ -108,17 +108,13 @@ class CCompiler(Compiler):
 
 def find_compiler() -> tuple[str, ...]:
     """The command that compiles C: ``CC``, else the first of cc, gcc, clang and ziglang."""
-    return _find_compiler(settings.c_compiler(), tuple(os.get_exec_path()))
+    return _find_compiler(c_compiler(), tuple(os.get_exec_path()))
 
 
 def _compiler_for(target: Target) -> tuple[str, ...]:
     """With no ``CC``, a triple that the usual compiler cannot serve goes to the cross gcc of that name."""
     command, triple = find_compiler(), target.attrs.get("mtriple")
-    if (
-        not triple
-        or settings.c_compiler()
-        or _serves(command, _checked("mtriple", triple), architecture(target))
-    ):
+    if not triple or c_compiler() or _serves(command, _checked("mtriple", triple), architecture(target)):
         return command
     names = triple, _without_vendor(triple, architecture(target))
     found = (shutil.which(f"{name}-gcc") for name in names)
@@ -170,11 +166,15 @@ def native_macros() -> Mapping[str, str]:
     return {**macros, **predefined_macros(command, _machine_flags(command, Target("cpu")))}
 
 
-def architecture(target: Target | None = None) -> str:
-    """That of the target's ``-mtriple``, else this machine's, such as ``x86_64`` or ``aarch64``."""
-    triple = target.attrs.get("mtriple") if target is not None else None
-    name = (triple.partition("-")[0] if triple else platform.machine()).lower()
-    return _ARCHITECTURES.get(name, name)
+def requirements(family: str, macros: Mapping[str, str]) -> tuple[str, ...]:
+    """The architecture, and then the instruction sets that code compiled under `macros` could hold."""
+    sets = {name for name, macro in SET_MACROS.items() if macro in macros}
+    if family == architecture() and (unreported := lacks(list(sets))):
+        # The compiler asks the CPU itself, and an old system does not name all that it finds there.
+        # Such a set cannot count, or this machine would refuse its own code.
+        native = native_macros()
+        sets -= {name for name in unreported if SET_MACROS[name] in native}
+    return (family, *sorted(sets))
 
 
 def feature_switches(target: Target) -> list[tuple[str, bool]]:
@@ -210,13 +210,11 @@ def _machine_flags(command: tuple[str, ...], target: Target) -> tuple[str, ...]:
     switches = feature_switches(target)
     family = architecture(target)
     flags = _triple_flags(command, triple, family) if triple else ()
-    if family == architecture() == "aarch64" and cpu in ("", "native") and not is_zig(command):
-        from targets.cpu.hardware import reported_features  # It builds on this module.
-
-        # gcc's `native` takes no suffixes, and finds no features in a core that is newer than itself.
-        if (reported := reported_features()) is not None:
-            switches = [*((name, True) for name in _ARM_DOTS if name in reported), *switches]
-            return (*flags, *([_arm_flag("", switches)] if switches else _native_flags(command)))
+    is_native_arm = family == architecture() == "aarch64" and cpu in ("", "native") and not is_zig(command)
+    # gcc's `native` takes no suffixes, and finds no features in a core that is newer than itself.
+    if is_native_arm and (reported := reported_features()) is not None:
+        switches = [*((name, True) for name in _ARM_DOTS if name in reported), *switches]
+        return (*flags, *([_arm_flag("", switches)] if switches else _native_flags(command)))
     if not cpu and family == architecture():
         if not switches:
             return (*flags, *_native_flags(command))
@@ -309,7 +307,7 @@ def _run(
 ) -> subprocess.CompletedProcess[str]:
     """A shortage passes, so it must not be taken for a missing compiler or a refused option: those are kept."""
     try:
-        result = processes.run((*command, *arguments), folder)
+        result = run_process((*command, *arguments), folder)
     except OSError as error:
         problem = f"{shlex.join(command)} could not be started: {error}."
         if error.errno == errno.ENOMEM:

@@ -43,9 +43,7 @@ from schedules.loops import (
     walk,
 )
 from schedules.te import const, maximum, minimum
-from targets.codegen.legalize import stored_type
-from targets.codegen.printer import function_name, suffix
-from targets.codegen.snippets import Snippets
+from targets.codegen import Snippets, function_name, stored_type, suffix
 
 _COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 _OPERATORS = ("add", "subtract", "multiply", "divide", "negative", "quotient", "modulo", "shl", "shr")
@@ -53,7 +51,7 @@ _BITWISE = ("and", "or", "xor", "not")
 _STRIDED_LOADS = {2: "load_stride2", 3: "load_stride3", 4: "load_stride4", -1: "load_reversed"}
 
 
-def vectorise(kernel: Kernel, snippets: Snippets) -> Kernel:
+def vectorize(kernel: Kernel, snippets: Snippets) -> Kernel:
     def change(block: Block, ranges: Ranges) -> Block:
         result: list[Statement] = []
         for statement in block:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from schedules import dtypes
-from targets.backend import Facts
+from targets import Facts
 from targets.cpu.hardware import USUAL_CACHES
 
 

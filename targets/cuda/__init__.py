@@ -5,9 +5,11 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from genericfunc import Target
-from targets.backend import (
+from targets import (
     Compiler,
+    Device,
     Facts,
+    View,
     find_device,
     get_compiler,
     get_device,
@@ -18,7 +20,6 @@ from targets.backend import (
 )
 from targets.cuda import cards, compiler
 from targets.gpu import dot_instruction, matrix_instruction
-from targets.runtime.device import Device, View
 
 if TYPE_CHECKING:
     from schedules.te import Intrinsic

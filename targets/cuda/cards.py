@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 
 from genericfunc import Target, UnavailableError
-from targets.backend import Facts
-from targets.gpu.limits import facts_for
+from targets import Facts
+from targets.gpu import facts_for
 
 INSTALL_CUPY = (
     "Run `pip install 'cupy-cuda13x>=14' 'nvidia-cuda-nvrtc>=13,<14' 'nvidia-cuda-runtime>=13,<14'`; or, if "

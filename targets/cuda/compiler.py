@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 import attrs
 
 from genericfunc import Target, UnavailableError
-from targets.backend import Compiler, ask, get_facts
+from targets import CompileError, Compiler, facts
 from targets.cuda import cards, shared_memory
-from targets.errors import CompileError
 
 if TYPE_CHECKING:
     from schedules.loops import Program
@@ -48,14 +47,14 @@ class CudaCompiler(Compiler):
 
     def generate(self, program: "Program") -> str:
         from targets.cuda.dialect import CUDA, CudaPrinter
-        from targets.gpu.dialect import generate
+        from targets.gpu import generate
 
-        facts = ask(get_facts, self._target)
+        limits = facts(self._target)
         if "max_shared_memory_per_block" not in self._target.options:
             # Generic schedules keep to the usual 48 KB, so that several blocks share a multiprocessor. Others need not.
-            most = max(facts.max_shared_memory_per_block, shared_memory.most_for(self.arch))
-            facts = attrs.evolve(facts, max_shared_memory_per_block=most)
-        return generate(program, facts, CUDA, CudaPrinter)
+            most = max(limits.max_shared_memory_per_block, shared_memory.most_for(self.arch))
+            limits = attrs.evolve(limits, max_shared_memory_per_block=most)
+        return generate(program, limits, CUDA, CudaPrinter)
 
     def compile(self, source: str) -> bytes:
         nvrtc, _, _ = _load_nvrtc()

@@ -13,13 +13,12 @@ import numpy.typing as npt
 from cupy.cuda import Event, MemoryPointer, Stream
 
 from genericfunc import Target
+from targets import Device, DeviceError, OutOfMemoryError, View
 from targets.cuda import cards, graphs, shared_memory
 from targets.cuda.arrays import LentMemory, extent, leaves
 from targets.cuda.captures import beside_any_capture, is_capturing
 from targets.cuda.shortcut import CudaShortcut
 from targets.cuda.streams import CudaBuffer, StreamTracker, key_of
-from targets.errors import DeviceError, OutOfMemoryError
-from targets.runtime.device import Device, View
 
 _NO_MEMORY, _NO_BINARY_FOR_GPU = 2, 209
 _ALREADY_CURRENT = contextlib.nullcontext()

@@ -4,10 +4,9 @@ from pathlib import Path
 
 from schedules import dtypes
 from schedules.loops import Allocate, Buffer, Kernel, Statement
-from targets.codegen.printer import SCALAR_SNIPPETS
-from targets.codegen.snippets import Snippets
+from targets.codegen import SCALAR_SNIPPETS, Snippets
 from targets.cuda import shared_memory
-from targets.gpu.dialect import GpuDialect, KernelPrinter
+from targets.gpu import GpuDialect, KernelPrinter
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 _TYPES = {f"i{bits}": name for bits, name in _INTEGERS.items()}

@@ -10,10 +10,9 @@ import numpy as np
 
 from genericfunc import ArgumentError, InvalidValueError
 from schedules import dtypes
+from targets import View
 from targets.cuda.device import device_at
-from targets.runtime import transfers
-from targets.runtime.device import View
-from targets.runtime.dlpack import ExchangeError
+from targets.runtime import ExchangeError, stand_in
 
 _NEWEST_VERSION = 3
 _LEGACY_STREAM = 1
@@ -37,7 +36,7 @@ def take(array: object, interface: Mapping[str, Any]) -> View:
     view = device_at(index).unwrap(taken)
     assert view is not None
     hand_back = None if stream is None else functools.partial(_lead, index, stream)
-    return transfers.stand_in(view, readonly=readonly, hand_back=hand_back)
+    return stand_in(view, readonly=readonly, hand_back=hand_back)
 
 
 def _described(

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import cupy
 
 from genericfunc import UnavailableError
+from targets import DeviceError, OutOfMemoryError
 from targets.cuda.captures import is_capturing
-from targets.errors import DeviceError, OutOfMemoryError
 
 
 def can_be_called() -> bool:

@@ -6,7 +6,7 @@ import cupy
 
 from targets.cuda import cards
 from targets.cuda.arrays import LentMemory, extent, leaves
-from targets.runtime.shortcuts import Shortcut
+from targets.runtime import Shortcut
 
 
 class CudaShortcut(Shortcut):

@@ -1,20 +1,26 @@
-"""The schedules that CUDA and OpenCL share."""
+"""What GPUs share: the schedule hooks, which load on first use, and the printing of kernels bound to threads."""
 
 from typing import TYPE_CHECKING
 
 from genericfunc import register
+from targets import facts
 from targets.gpu.instructions import dot_instruction, matrix_instruction
+from targets.gpu.limits import facts_for
+from targets.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from schedules.te import Schedule, Tensor
+    from targets.gpu.dialect import GpuDialect, KernelPrinter, generate
+else:
+    __getattr__ = lazy_exports(globals(), {"gpu.dialect": "GpuDialect KernelPrinter generate"})
 
-__all__ = ["dot_instruction", "matrix_instruction"]
+__all__ = [
+    "GpuDialect", "KernelPrinter", "dot_instruction", "facts_for", "generate", "matrix_instruction",
+]  # fmt: skip
 
 
 @register("schedules.max_parameter_bytes", "gpu", priority=-100)
 def gpu_max_parameter_bytes() -> int | None:
-    from targets.machine import facts
-
     return facts().max_parameter_bytes
 
 

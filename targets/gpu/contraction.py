@@ -26,8 +26,8 @@ from schedules.analysis import (
 )
 from schedules.loops import Call, Expr, Ranges, cast
 from schedules.te import Reduce
+from targets import facts
 from targets.gpu.instructions import dot_instruction, matrix_instruction
-from targets.machine import facts
 
 _X = te.thread_axis("threadIdx.x")
 _FEWEST_RESULTS = 256  # With fewer, the threads are better spent sharing each reduction.

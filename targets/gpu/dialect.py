@@ -29,11 +29,20 @@ from schedules.loops import (
     walk,
     with_blocks,
 )
-from targets.backend import Facts
-from targets.codegen.grid import GRID_LIMITS, check_block, check_memory
-from targets.codegen.legalize import argument_type, bytes_in, legalise
-from targets.codegen.printer import Dialect, Printer, braced, signature, translation_unit
-from targets.errors import UnsupportedError
+from targets import Facts, UnsupportedError
+from targets.codegen import (
+    GRID_LIMITS,
+    Dialect,
+    Printer,
+    argument_type,
+    braced,
+    bytes_in,
+    check_block,
+    check_memory,
+    legalize_kernel,
+    signature,
+    translation_unit,
+)
 
 # For one thread. A driver for CPUs keeps a whole block's on one stack, so 16 times this is the most for all.
 _MOST_STACK = 256 << 10
@@ -41,6 +50,8 @@ _MOST_STACK = 256 << 10
 
 @attrs.frozen(kw_only=True)
 class GpuDialect(Dialect):
+    """A dialect of C whose kernels run on a grid of threads."""
+
     entry: str
     """What precedes a kernel's name, when its block has ``{threads}`` threads: ``{x}`` by ``{y}`` by ``{z}``."""
     open_entry: str
@@ -57,13 +68,14 @@ def generate(
     dialect: GpuDialect,
     printer_for: "Callable[[GpuDialect, Kernel, str], KernelPrinter] | None" = None,
 ) -> str:
+    """The source of the program's kernels. `printer_for` makes each one's printer, by default a `KernelPrinter`."""
     functions = []
     for kernel in program.kernels:
         _check(kernel, facts)
         _check_parameters(kernel, facts, dialect)
         kernel = _threads_outermost(kernel)
         index_type = "int32" if _fits_32_bits(kernel.body, kernel.known) else "int64"
-        legal = legalise(kernel, has_float64="fp64" in facts.features)
+        legal = legalize_kernel(kernel, has_float64="fp64" in facts.features)
         printer = (printer_for or KernelPrinter)(dialect, legal, index_type)
         function = printer.function()
         functions += [*printer.routines, function]
@@ -172,6 +184,7 @@ class KernelPrinter(Printer):
         self.kernel = kernel
 
     def function(self) -> str:
+        """The text of the whole kernel."""
         kernel, dialect, written = self.kernel, self.dialect, self.kernel.written
         parameters, preface = [], []
         for parameter in kernel.parameters:
@@ -196,9 +209,11 @@ class KernelPrinter(Printer):
         return "\n".join(braced(head, [*preface, *self.body()]))
 
     def body(self) -> list[str]:
+        """The lines inside its braces."""
         return self.block(name_values(self.kernel).body)
 
     def loop(self, loop: For) -> list[str]:
+        """The lines of a loop. One that is bound to threads becomes a variable."""
         if not loop.is_bound:
             return super().loop(loop)
         index, extent = self.dialect.indices[loop.kind], self.kernel.threads[loop.kind]

@@ -2,7 +2,7 @@
 
 from schedules import dtypes, te
 from schedules.analysis import access_pattern, trip_count
-from targets.machine import facts
+from targets import facts
 
 _THREADS = 256
 _BYTES_A_THREAD = 16  # So many in flight keep the memory busy.

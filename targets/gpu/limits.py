@@ -3,7 +3,7 @@
 import attrs
 
 from genericfunc import Target
-from targets.backend import Facts
+from targets import Facts
 
 _LIMITS = ("max_num_threads", "thread_warp_size", "max_shared_memory_per_block")
 

@@ -14,7 +14,7 @@ from schedules.analysis import (
     trip_count,
 )
 from schedules.loops import Const
-from targets.machine import facts
+from targets import facts
 
 _THREADS = 256
 _TERMS_A_THREAD = 4  # Their loads are in flight together.

@@ -1,9 +1,8 @@
 """The OpenCL back end. Importing it registers it; PyOpenCL loads only when hardware is asked about."""
 
 from genericfunc import Target
-from targets.backend import Compiler, Facts, find_device, get_compiler, get_device, get_facts
+from targets import Compiler, Device, Facts, find_device, get_compiler, get_device, get_facts
 from targets.opencl import compiler, drivers
-from targets.runtime.device import Device
 
 
 @get_facts.register("opencl", priority=-100)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from genericfunc import Target
-from targets.backend import Compiler, ask, get_facts
+from targets import Compiler, facts
 from targets.opencl.drivers import WITHOUT_WORKAROUND
 
 if TYPE_CHECKING:
@@ -14,18 +14,17 @@ class OpenCLCompiler(Compiler):
     identity = "OpenCL C 1.2 source"
 
     def __init__(self, target: Target) -> None:
-        self._facts = ask(get_facts, target)
+        self._facts = facts(target)
         needs = WITHOUT_WORKAROUND.items()
         self.requires = tuple(need for feature, need in needs if feature not in self._facts.features)
 
     def generate(self, program: "Program") -> str:
-        from targets.gpu.dialect import generate
+        from targets.gpu import generate
         from targets.opencl import pocl
         from targets.opencl.dialect import dialect_for
 
-        facts = self._facts
-        printer_for = pocl.printer_for if "pocl" in facts.features else None
-        return generate(program, facts, dialect_for(facts), printer_for)
+        printer_for = pocl.printer_for if "pocl" in self._facts.features else None
+        return generate(program, self._facts, dialect_for(self._facts), printer_for)
 
     def compile(self, source: str) -> bytes:
         return source.encode()

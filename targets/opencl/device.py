@@ -13,12 +13,11 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from genericfunc import Error, Target, UnavailableError
-from targets.errors import DeviceError, OutOfMemoryError
+from targets import Device, DeviceError, OutOfMemoryError, View
 from targets.opencl import drivers, kernels
 from targets.opencl.kernels import OpenCLKernel
 from targets.opencl.queues import OpenCLBuffer, Queue, finish
 from targets.opencl.shortcut import OpenCLShortcut
-from targets.runtime.device import Device, View
 
 _WRITE_ONLY = cl.mem_flags.WRITE_ONLY
 _NO_HOST_READ = cl.mem_flags.HOST_NO_ACCESS | cl.mem_flags.HOST_WRITE_ONLY

@@ -4,10 +4,9 @@ from pathlib import Path
 
 import attrs
 
-from targets.backend import Facts
-from targets.codegen.printer import SCALAR_SNIPPETS
-from targets.codegen.snippets import Snippets
-from targets.gpu.dialect import GpuDialect
+from targets import Facts
+from targets.codegen import SCALAR_SNIPPETS, Snippets
+from targets.gpu import GpuDialect
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 _TYPES = {f"{sign or 'i'}{bits}": sign + name for sign in ("", "u") for bits, name in _INTEGERS.items()}

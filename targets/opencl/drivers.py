@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import attrs
 
 from genericfunc import Error, Target, UnavailableError
-from targets.backend import Facts
-from targets.gpu.limits import facts_for
+from targets import Facts
+from targets.gpu import facts_for
 
 if TYPE_CHECKING:
     import pyopencl as cl

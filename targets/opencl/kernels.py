@@ -12,11 +12,10 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from targets.errors import CompileError, DeviceError
-from targets.runtime.device import View
+from targets import CompileError, DeviceError, View
 
 if TYPE_CHECKING:
-    from targets.runtime.executable import Launch
+    from targets.runtime import Launch
 
 
 class OpenCLKernel:

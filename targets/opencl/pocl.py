@@ -42,8 +42,8 @@ from schedules.loops import (
     with_blocks,
     written_by,
 )
-from targets.codegen.printer import Printer, braced, indented, signature
-from targets.gpu.dialect import GpuDialect, KernelPrinter
+from targets.codegen import Printer, braced, indented, signature
+from targets.gpu import GpuDialect, KernelPrinter
 
 
 def printer_for(dialect: GpuDialect, kernel: Kernel, index_type: str) -> KernelPrinter:

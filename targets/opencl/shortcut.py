@@ -6,7 +6,7 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from targets.opencl import drivers
-from targets.runtime.shortcuts import Shortcut
+from targets.runtime import Shortcut
 
 _OUT_OF_ORDER = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
 _WRITE_ONLY = cl.mem_flags.WRITE_ONLY

@@ -1,9 +1,8 @@
 """The reference back end: NumPy evaluates the definition, and the schedule is ignored."""
 
 from genericfunc import Target
-from targets.backend import Compiler, get_compiler, get_device
-from targets.runtime.device import Device
-from targets.runtime.host import HOST
+from targets import Compiler, Device, get_compiler, get_device
+from targets.runtime import HOST
 
 
 @get_compiler.register("reference", priority=-100)

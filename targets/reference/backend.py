@@ -7,7 +7,7 @@ import numpy as np
 
 from schedules.loops import ONE, Buffer, Expr, Extern, Program, Var, buffer_for, check_arguments
 from schedules.te import Axis, ComputeOp, PlaceholderOp, Schedule, ScheduledOp, Tensor, const, create_schedule
-from targets.backend import Compiler, Facts
+from targets import Compiler, Facts
 from targets.reference.evaluator import evaluate
 
 

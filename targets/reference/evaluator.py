@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 import attrs
 import numpy as np
 
-from genericfunc.errors import ArgumentError, InvalidValueError
+from genericfunc import ArgumentError, InvalidValueError
 from schedules import DefinitionError, dtypes
 from schedules.loops import Var
 from schedules.te import (
@@ -26,7 +26,7 @@ from schedules.te import (
 )
 from targets.reference.formula import Array, Formula, Points, scalar
 from targets.reference.stages import prepare, run_as_total
-from targets.runtime.externs import check_filled
+from targets.runtime import check_filled
 
 
 def evaluate(

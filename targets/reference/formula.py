@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeAlias
 import attrs
 import numpy as np
 
-from genericfunc.errors import ArgumentError
+from genericfunc import ArgumentError
 from schedules import BoundsError, dtypes
 from schedules.loops import OPERATIONS, Call, Const, Expr, Var, truncated, walk
 from schedules.te import Read, Tensor

@@ -7,17 +7,14 @@ import math
 import mmap
 import struct
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from genericfunc import Target
+from genericfunc import Target, generic_func
 from targets.errors import DeviceError, OutOfMemoryError
 from targets.runtime.device import Device, View
-
-if TYPE_CHECKING:
-    from targets.cpu.library import Library
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
@@ -42,12 +39,24 @@ class HostKernel:
 
     __slots__ = ("address", "call", "library", "parallel_for")
 
-    def __init__(self, library: "Library", name: str, parallel_for: int) -> None:
+    def __init__(self, library: object, address: int, parallel_for: int) -> None:
         self.parallel_for = parallel_for
         self.library = library
-        self.address = library.address(name)
-        """Good only while this object lives."""
+        self.address = address
+        """Of the function. It is good only while `library` lives."""
         self.call = _Entry(self.address)
+
+
+@generic_func("targets.runtime.load_on_host")
+def load_on_host(binary: bytes, names: Sequence[str]) -> Sequence[HostKernel]:
+    """Does the work of `HOST`'s `Device.load`. The ``cpu`` back end overrides it."""
+    raise DeviceError("No back end can load machine code into this process.")
+
+
+@generic_func("targets.runtime.host_lacks")
+def host_lacks(requires: Sequence[str]) -> list[str]:
+    """Does the work of `HOST`'s `Device.lacks`. The ``cpu`` back end overrides it."""
+    return list(requires)
 
 
 class _Window:
@@ -108,12 +117,7 @@ class HostDevice(Device):
         data[...] = self.wrap(source).reshape(data.shape)
 
     def load(self, binary: bytes, names: Sequence[str]) -> Sequence[HostKernel]:
-        # Not at import: these belong to the CPU's back end, and every target has arrays on the host.
-        from targets.cpu.library import Library
-        from targets.cpu.threads import parallel_for_address
-
-        library = Library(binary)
-        return [HostKernel(library, name, parallel_for_address()) for name in names]
+        return load_on_host.resolve(self.target)(binary, names)
 
     def launch(
         self,
@@ -163,9 +167,7 @@ class HostDevice(Device):
         return "host", _start_of(view.buffer)
 
     def lacks(self, requires: Sequence[str]) -> list[str]:
-        from targets.cpu import hardware  # Not at import, as in `load`.
-
-        return hardware.lacks(requires)
+        return host_lacks.resolve(self.target)(requires)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -199,3 +201,4 @@ def _huge_pages(nbytes: int) -> npt.NDArray[np.uint8]:
 
 
 HOST = HostDevice()
+"""The device of every target whose kernels run in this process, on NumPy's arrays."""

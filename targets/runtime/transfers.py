@@ -29,6 +29,7 @@ class StandIn(View):
 
 
 def stand_in(view: View, **fields: Any) -> StandIn:
+    """`view` for another library's array. `hand_back` is called when a call is done with it; `readonly` guards it."""
     return StandIn(**attrs.asdict(view, recurse=False) | fields)
 
 

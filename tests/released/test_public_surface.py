@@ -13,7 +13,7 @@ from topi import cli
 PINNED = Path(__file__).with_name("surface.txt")
 PACKAGES = (
     "genericfunc", "schedules", "schedules.analysis", "schedules.dtypes", "schedules.loops", "schedules.te", "targets",
-    "targets.gpu", "topi", "topi.cluster",
+    "targets.codegen", "targets.gpu", "targets.runtime", "topi", "topi.cluster",
     "topi.graph", "topi.onnx", "topi.onnx.backend", "topi.sparse", "topi.testing", "topi.tuning",
 )  # fmt: skip
 OURS = ("genericfunc", "schedules", "targets", "topi")

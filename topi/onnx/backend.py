@@ -13,7 +13,7 @@ from onnx.backend.base import BackendRep
 
 from genericfunc import Error, InvalidValueError, Target
 from genericfunc.target import TargetLike
-from targets.builder import or_current
+from targets.backend import or_current
 from targets.errors import UnsupportedError
 from targets.machine import why_unavailable
 from topi.graph import Module, compile

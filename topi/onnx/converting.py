@@ -15,7 +15,7 @@ import attrs
 from genericfunc import Error, signatures
 from schedules import ExpressionTypeError
 from schedules.ir.expr import Expr
-from targets.builder import or_current
+from targets.backend import or_current
 from targets.errors import UnsupportedError
 from topi.graph.ir import trace
 from topi.graph.ir.nodes import Value

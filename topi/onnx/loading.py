@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from genericfunc import ArgumentError, Target, scope
 from schedules import ExpressionTypeError
 from schedules.ir.speculation import Speculation, on_behalf_of, speculate
-from targets.builder import or_current
+from targets.backend import or_current
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Value, variables_of
 from topi.graph.ir.signature import InputSignature

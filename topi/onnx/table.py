@@ -11,7 +11,7 @@ import onnx.defs
 
 from genericfunc import ArgumentError, GenericFunc, InvalidValueError, scope
 from genericfunc.locking import LOCK
-from targets.builder import or_current
+from targets.backend import or_current
 from topi.onnx.parsing import domain_of
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -22,7 +22,7 @@ from schedules.analysis import arithmetic_cycles
 from schedules.analysis.constants import ConstantOp, Floats, precomputed
 from schedules.generic.inlining import STORED
 from schedules.te.tensor import Size, dense_strides, redeclared
-from targets.machine import facts
+from targets.backend import facts
 from topi.ops.convolution import conv2d, geometry
 from topi.ops.linalg import Factor, sum_of_products
 from topi.ops.precision import common_dtype

@@ -14,6 +14,7 @@ import topi
 from genericfunc import Target, UnavailableError
 from schedules import te
 from targets.cpu import hardware
+from targets.cpu.facts import check_runs_here, facts_of
 from tests.conftest import require
 from tests.random_programs.arrangements import check
 from tests.random_programs.graphs import check_fused
@@ -234,11 +235,11 @@ def test_an_arm_host_takes_the_instructions_that_its_system_reports(monkeypatch,
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
     monkeypatch.setattr(hardware, "_description", lambda: {"Features": reported})
     target = Target(f"cpu {options}")
-    assert hardware.facts(target).features == {"neon", *features}
-    hardware.check_runs_here(target)
+    assert facts_of(target).features == {"neon", *features}
+    check_runs_here(target)
     if "i8mm" not in reported:
         with pytest.raises(UnavailableError, match=r"lacks .*matmul_int8"):
-            hardware.check_runs_here(Target("cpu -mattr=+i8mm"))
+            check_runs_here(Target("cpu -mattr=+i8mm"))
 
 
 def test_the_plain_core_would_trap_on_a_dot_instruction():

@@ -181,6 +181,6 @@ def test_with_no_report_the_architecture_is_still_checked(monkeypatch):
 
 
 def test_arm_sets_are_named_from_their_macros_and_found_under_the_systems_names(monkeypatch):
-    needed = hardware.requirements("arm", {"__ARM_FEATURE_DOTPROD": "1", "__ARM_FEATURE_SVE": "1"})
+    needed = toolchain.requirements("arm", {"__ARM_FEATURE_DOTPROD": "1", "__ARM_FEATURE_SVE": "1"})
     monkeypatch.setattr(hardware, "_description", lambda: {"Features": "fp asimd asimddp"})
     assert needed == ("arm", "dotprod", "sve") and HOST.lacks(needed[1:]) == ["sve"]

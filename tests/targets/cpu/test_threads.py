@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from genericfunc import Target
-from targets import settings
+from genericfunc import InvalidValueError, Target
 from targets.cpu import threads, toolchain
 
 SCENARIOS = {
@@ -109,7 +108,7 @@ def test_a_child_forked_after_a_parallel_kernel_runs_it_in_parallel(tmp_path, po
 
 
 def test_a_thread_count_of_zero_is_refused():
-    with pytest.raises(settings.SettingError, match="1 to"):
+    with pytest.raises(InvalidValueError, match="1 to"):
         threads.set_thread_count(0)
 
 

@@ -20,7 +20,8 @@ from schedules.te.declaration import copy_of
 from schedules.te.tensor import dense_strides
 from targets.codegen.processes import Batch
 from targets.cpu import hardware
-from targets.errors import NoCompilerError, UnsupportedError
+from targets.cpu.toolchain import NoCompilerError
+from targets.errors import UnsupportedError
 from targets.runtime.executable import Executable
 from targets.runtime.host import has_room
 from topi.dispatch import layouts

@@ -12,7 +12,7 @@ from genericfunc.origins import name_of
 from genericfunc.target import TargetLike
 from schedules.errors import UnknownSizeError
 from schedules.ir.speculation import speculating
-from targets.builder import or_current
+from targets.backend import or_current
 from targets.errors import UnsupportedError
 from topi.core.operator import Operator
 from topi.dispatch.fallback import apply_policy

@@ -14,7 +14,7 @@ import numpy as np
 
 from genericfunc import scope, signatures, tracing
 from schedules.ir.expr import Var
-from targets.builder import or_current
+from targets.backend import or_current
 from targets.cache import keep
 from targets.errors import UnsupportedError
 from targets.runtime import transfers

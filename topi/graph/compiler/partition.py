@@ -12,9 +12,9 @@ from genericfunc import ArgumentError, InvalidValueError, Target, UnknownNameErr
 from genericfunc.errors import close_names
 from genericfunc.target import TargetLike
 from schedules.ir.cost import estimate
+from targets.backend import facts
 from targets.cost import estimate_definition, spelled
 from targets.errors import UnsupportedError
-from targets.machine import facts
 from topi.core.operator import Operator
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Node, Value

@@ -16,7 +16,7 @@ from schedules import schedule_auto, te
 from schedules.analysis.constants import ConstantOp
 from schedules.analysis.dataflow import StagePattern, patterns_of
 from schedules.schedule.nested import flattened
-from targets.builder import or_current
+from targets.backend import or_current
 from targets.errors import UnsupportedError
 from targets.tuning import records
 from topi.core.code import is_ours

@@ -8,7 +8,7 @@ import attrs
 
 from genericfunc import ArgumentError, registry
 from genericfunc.locking import LOCK
-from targets.builder import or_current
+from targets.backend import or_current
 from topi.core.arguments import Arguments
 from topi.core.operator import Operator
 from topi.core.pytree import tree_map

@@ -10,7 +10,7 @@ import attrs
 
 from schedules import te
 from schedules.ir.cost import estimate
-from targets.machine import facts
+from targets.backend import facts
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Order, Value
 from topi.graph.transforms.binding import Binding, binding_of
