@@ -46,7 +46,7 @@ def exported(module, sizes, folder):
 
 
 def check_layer(family, seed, spec, *, export=False):
-    """Eagerly, jitted or compiled. A second module, whose routines are recalled, must give the first one's bits."""
+    """Eagerly, jitted or compiled. A second module, whose kernels are recalled, must give the first one's bits."""
     layer = Layer(family, seed)
     if layer.maybe(0.2) and not export:
         function = layer.pick(layer.function, topi.jit(layer.function))

@@ -60,7 +60,7 @@ def saved():
         return topi.take(topi.tanh(x @ weights), rows, axis=0), x[1:].T
 
     inputs = te.placeholder((te.var("n"), 4)), te.placeholder((2,), "int64")
-    content = save.to_bytes(topi.compile(topi.capture(model, *inputs), "cpu")._blueprint)
+    content = save.to_bytes(topi.compile(topi.capture(model, *inputs), "cpu")._program)
     end = 64 + struct.unpack_from("<Q", content, 24)[0]
     return content[64:end], content[end:]
 
@@ -96,7 +96,7 @@ def test_a_changed_header_is_described_or_refused_and_no_code_is_loaded(saved, m
 
     def read(changed):
         module = topi.Module(save.from_bytes(sealed(changed, blobs)))
-        assert repr(module) and save.from_bytes(save.to_bytes(module._blueprint))
+        assert repr(module) and save.from_bytes(save.to_bytes(module._program))
         report = module.report({"n": 3})
         assert str(report) and report.dot()
 

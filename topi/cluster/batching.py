@@ -20,7 +20,7 @@ from topi.graph.runtime.engine import Engine
 
 
 def over_batches(engine: Engine, given: Sequence[object]) -> da.Array | tuple[da.Array, ...]:
-    program, owner = engine.blueprint, engine.blueprint.name
+    program, owner = engine.program, engine.program.name
     arrays = {name: chunked(owner, name, array) for name, array in zip(program.inputs, given, strict=True)}
     batched = _batched(engine, arrays)
     lengths = {arrays[name].shape[0] for name in batched} or {1}
@@ -69,7 +69,7 @@ def over_batches(engine: Engine, given: Sequence[object]) -> da.Array | tuple[da
 
 def _batched(engine: Engine, arrays: dict[str, da.Array]) -> list[str]:
     """The inputs whose first axis is chunked, and those that share its size."""
-    ports, owner = engine.blueprint.inputs, engine.blueprint.name
+    ports, owner = engine.program.inputs, engine.program.name
     for name, array in arrays.items():
         if others := {axis: -1 for axis, cuts in enumerate(cuts_of(array)) if axis and cuts}:
             raise ChunkError(f"{owner} maps over the first axis alone. Pass {name}.rechunk({others}).")
@@ -97,23 +97,23 @@ def _outputs(
         for name, array in arrays.items()
     ]
     values = engine.ports.sizes(specs)
-    return [[evaluate(size, values) for size in port.shape] for port in engine.blueprint.outputs.values()]
+    return [[evaluate(size, values) for size in port.shape] for port in engine.program.outputs.values()]
 
 
 def _batch_axes(engine: Engine, batched: Sequence[str]) -> Sequence[int | None]:
     """Returns the batch axis of each output. It raises unless the rows are proved to be independent."""
-    fitting = [proof for proof in engine.blueprint.batchings() if set(batched) <= set(proof.inputs)]
+    fitting = [proof for proof in engine.program.batchings() if set(batched) <= set(proof.inputs)]
     if proved := [proof.axes for proof in fitting if proof.problem is None]:
         return proved[0]
     if fitting:
         problem = min(fitting, key=lambda proof: len(proof.inputs)).problem
-    elif engine.blueprint.batchings():
+    elif engine.program.batchings():
         problem = f"the first axis of {batched[0]!r} is no batch's size"
     else:
         problem = "it holds no proof that its rows are independent. If an earlier release saved it, compile it again"
     advice = " and ".join(f"{name}.rechunk(-1)" for name in batched)
     raise ChunkError(
-        f"{engine.blueprint.name} cannot work chunk by chunk: {problem}. Pass {advice}; or, to take each chunk as a "
+        f"{engine.program.name} cannot work chunk by chunk: {problem}. Pass {advice}; or, to take each chunk as a "
         "batch of its own, use map_blocks."
     )
 

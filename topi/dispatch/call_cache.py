@@ -31,8 +31,8 @@ MOST_SIGNATURES = 512
 
 
 def bind_calls(operator: Operator) -> Callable[..., Any]:
-    site = CallCache(operator)
-    return site if is_tracing() else native.call_table(site, site.native)
+    cache = CallCache(operator)
+    return cache if is_tracing() else native.call_table(cache, cache.native)
 
 
 class CallCache:
@@ -43,7 +43,7 @@ class CallCache:
         self._takes_device = "device" in operator.signature.parameters
         self._out_label = f"The out= of {operator.name}"
         self._router = Router(operator)
-        self._ready: dict[Hashable, PreparedCall] = {}
+        self._prepared: dict[Hashable, PreparedCall] = {}
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         device = kwargs.pop("device", None) if kwargs and not self._takes_device else None
@@ -67,16 +67,18 @@ class CallCache:
         if arguments.sparse:
             adapt_sparse(arguments)
         given, outs = ((), ()) if out is None else self._outs(out)
-        ready = self._find(arguments, outs, device)
-        told = self._announce(ready, arguments) if self._is_tracing or ready.fallback is not None else None
+        prepared = self._find(arguments, outs, device)
+        told = (
+            self._announce(prepared, arguments) if self._is_tracing or prepared.fallback is not None else None
+        )
         try:
-            return self._run(ready, arguments, given, outs, device)
+            return self._run(prepared, arguments, given, outs, device)
         except UnsupportedError as error:
-            ready = self._router.instead_of(ready, error, arguments, outs)
+            prepared = self._router.instead_of(prepared, error, arguments, outs)
         for calls in scope.active_traces():
             calls[:] = [call for call in calls if call is not told]
-        self._announce(ready, arguments)
-        return self._run(ready, arguments, given, outs, device)
+        self._announce(prepared, arguments)
+        return self._run(prepared, arguments, given, outs, device)
 
     def explain(self, args: Sequence[Any], kwargs: dict[str, Any]) -> OperatorExplanation:
         outs = self._outs(kwargs.pop("out", None))[1]
@@ -90,8 +92,8 @@ class CallCache:
             if (taker := interceptor_of(arguments)) and (told := taker.explain(self._operator, arguments)):
                 return told
             raise ArgumentError(f"{self._operator.name}.explain takes arrays, not te tensors.")
-        ready = Router(self._operator, must_start=False).prepare(arguments, outs, device)
-        return explanation(ready, self._operator, arguments)
+        prepared = Router(self._operator, must_start=False).prepare(arguments, outs, device)
+        return explanation(prepared, self._operator, arguments)
 
     def native(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Answers the table in C; see `call_table`."""
@@ -109,14 +111,14 @@ class CallCache:
             check.guard.only_identifies for check in self._find(arguments, outs, None).checks
         ):
             return NotImplemented  # C would keep them alive.
-        ready = self._router.prepare(arguments, outs)
+        prepared = self._router.prepare(arguments, outs)
         # C gives `out` back as it came.
-        container = ready.work.compiled.results.container
+        container = prepared.work.compiled.results.container
         is_packed = out is None or (type(out) is container if container else given[0] is out)
-        launch = ready.table_entry(arguments, outs) if is_packed else None
+        launch = prepared.table_entry(arguments, outs) if is_packed else None
         if launch is None:
-            self._keep(_signature(arguments, outs, None), ready, arguments)
-        return launch if arguments.objects else native.guarded(launch, ready.checks)
+            self._keep(_signature(arguments, outs, None), prepared, arguments)
+        return launch if arguments.objects else native.guarded(launch, prepared.checks)
 
     def _lazily(self, arguments: Arguments, out: Any, device: Any) -> Any:
         if out is not None or device is not None:
@@ -127,41 +129,43 @@ class CallCache:
 
     def _find(self, arguments: Arguments, outs: Sequence[View], device: Any) -> PreparedCall:
         signature = _signature(arguments, outs, device)
-        ready = self._ready.get(signature)
-        if ready is None or (ready.checks and not ready.holds(arguments.objects)):
-            self._keep(signature, ready := self._router.prepare(arguments, outs, device), arguments)
-        return ready
+        prepared = self._prepared.get(signature)
+        if prepared is None or (prepared.checks and not prepared.holds(arguments.objects)):
+            self._keep(signature, prepared := self._router.prepare(arguments, outs, device), arguments)
+        return prepared
 
-    def _keep(self, signature: Hashable, ready: PreparedCall, arguments: Arguments) -> None:
-        self._ready.pop(signature, None)
-        if not (arguments.objects and ready.selection.candidates):  # That holds the call's arguments.
-            keep(self._ready, signature, ready, MOST_SIGNATURES)
+    def _keep(self, signature: Hashable, prepared: PreparedCall, arguments: Arguments) -> None:
+        self._prepared.pop(signature, None)
+        if not (arguments.objects and prepared.selection.candidates):  # That holds the call's arguments.
+            keep(self._prepared, signature, prepared, MOST_SIGNATURES)
 
-    def _announce(self, ready: PreparedCall, arguments: Arguments) -> OperatorCall | None:
+    def _announce(self, prepared: PreparedCall, arguments: Arguments) -> OperatorCall | None:
         operator, call = self._operator, None
         if self._is_tracing:
-            told = explanation(ready, operator, arguments)
+            told = explanation(prepared, operator, arguments)
             record(
-                call := OperatorCall(operator.name, ready.asked, told.chosen.key, told.chosen.function, told)
+                call := OperatorCall(
+                    operator.name, prepared.asked, told.chosen.key, told.chosen.function, told
+                )
             )
-        if ready.fallback is not None:
-            apply_policy(operator, ready.asked, ready.fallback, instead=f"'{ready.target}'")
+        if prepared.fallback is not None:
+            apply_policy(operator, prepared.asked, prepared.fallback, instead=f"'{prepared.target}'")
         return call
 
     def _run(
         self,
-        ready: PreparedCall,
+        prepared: PreparedCall,
         arguments: Arguments,
         given: Sequence[Any],
         outs: Sequence[View],
         device: Any,
     ) -> Any:
-        if ready.home is HOST:
-            return _results(ready, arguments, given, outs, device)
+        if prepared.home is HOST:
+            return _results(prepared, arguments, given, outs, device)
         # The results are made inside too, so that they belong to the caller's queue.
-        with ready.home.ordered([*arguments.views, *outs]):
-            results = _results(ready, arguments, given, outs, device)
-        if (shortcut := ready.home.shortcut) is not None and shortcut.array_type not in native.adapters:
+        with prepared.home.ordered([*arguments.views, *outs]):
+            results = _results(prepared, arguments, given, outs, device)
+        if (shortcut := prepared.home.shortcut) is not None and shortcut.array_type not in native.adapters:
             native.adapters[shortcut.array_type] = native.Adapter(shortcut.signature, is_on_device=True)
         return results
 
@@ -191,9 +195,9 @@ def _signature(arguments: Arguments, outs: Sequence[View], device: Any) -> Hasha
 
 
 def _results(
-    ready: PreparedCall, arguments: Arguments, given: Sequence[Any], outs: Sequence[View], device: Any
+    prepared: PreparedCall, arguments: Arguments, given: Sequence[Any], outs: Sequence[View], device: Any
 ) -> Any:
-    views, container = ready.run(arguments.views, outs), ready.work.compiled.results.container
+    views, container = prepared.run(arguments.views, outs), prepared.work.compiled.results.container
     if given:
         for array, view in zip(given, outs, strict=True):
             hand_back(array, view)

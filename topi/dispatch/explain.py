@@ -26,15 +26,15 @@ from topi.dispatch.select import Selection
 from topi.dispatch.specialize import Request
 
 
-def explanation(ready: PreparedCall, operator: Operator, arguments: Arguments) -> OperatorExplanation:
-    request, compiled = Request(operator, arguments, ready.given, ready.target), ready.work.compiled
+def explanation(prepared: PreparedCall, operator: Operator, arguments: Arguments) -> OperatorExplanation:
+    request, compiled = Request(operator, arguments, prepared.given, prepared.target), prepared.work.compiled
     _, args, kwargs = request.stand_ins()
-    with ready.target:
-        chosen, rejected, rejected_schedules = judged(operator, ready.target, args, kwargs)
-    chosen, rejected = _as_decided(ready.selection, chosen, rejected)
-    selection, is_tuned = ready.selection, ready.selection.record is not None
+    with prepared.target:
+        chosen, rejected, rejected_schedules = judged(operator, prepared.target, args, kwargs)
+    chosen, rejected = _as_decided(prepared.selection, chosen, rejected)
+    selection, is_tuned = prepared.selection, prepared.selection.record is not None
     choice = choice_of(
-        operator, ready.target, selection.implementation, selection.scheduler, is_tuned, compiled.inner
+        operator, prepared.target, selection.implementation, selection.scheduler, is_tuned, compiled.inner
     )
     chosen = _with_other_overrides(chosen, choice)
     inputs = inputs_of(Arguments(args, kwargs))
@@ -44,29 +44,32 @@ def explanation(ready: PreparedCall, operator: Operator, arguments: Arguments) -
     )
     executable = compiled.executable
     copies = conversions(arguments, operator.name_of)
-    if executable is not None and ready.device is not ready.home:
-        here, there = ready.home.name, ready.target.kind.name if ready.device is None else ready.device.name
-        copies += _copies(request.slots.input_names(), ready.inputs, here, there)
+    if executable is not None and prepared.device is not prepared.home:
+        here, there = (
+            prepared.home.name,
+            prepared.target.kind.name if prepared.device is None else prepared.device.name,
+        )
+        copies += _copies(request.slots.input_names(), prepared.inputs, here, there)
         copies += _copies(
-            [tensor.name for tensor in compiled.results.tensors], ready.work.outputs, there, here
+            [tensor.name for tensor in compiled.results.tensors], prepared.work.outputs, there, here
         )
     return OperatorExplanation(
         operator.name,
-        ready.asked,
+        prepared.asked,
         chosen,
         rejected,
-        plugins.failures(plugin_names(ready.asked)) + ready.warnings,
-        dispatch_key=DispatchKey(operator.name, ready.home.name, types, layouts),
+        plugins.failures(plugin_names(prepared.asked)) + prepared.warnings,
+        dispatch_key=DispatchKey(operator.name, prepared.home.name, types, layouts),
         choice=choice,
         schedule=compiled.schedule,
         rejected_schedules=rejected_schedules,
         copies=tuple(copies),
-        fallback=ready.fallback,
+        fallback=prepared.fallback,
         loops=executable.program if executable else None,
         source=executable.source if executable else "",
         cached=executable is None or executable.is_cached(),
-        record=ready.selection.record,
-        estimate=functools.partial(_estimates, ready, chosen),
+        record=prepared.selection.record,
+        estimate=functools.partial(_estimates, prepared, chosen),
     )
 
 
@@ -102,17 +105,17 @@ def _as_decided(
     decision: Selection, first: Candidate, others: Sequence[Candidate]
 ) -> tuple[Candidate, tuple[Candidate, ...]]:
     """The candidates, with the reasons of a contest in place of those of their ranks."""
-    contest, winner = decision.candidates, decision.implementation
-    if contest is None:
+    candidates, winner = decision.candidates, decision.implementation
+    if candidates is None:
         return first, tuple(others)
     reasons = {}
     if decision.record is not None:
-        reasons = dict.fromkeys(contest.entrants, f"a tuning record chose {winner.name}")
+        reasons = dict.fromkeys(candidates.entrants, f"a tuning record chose {winner.name}")
         reasons[winner] = "a tuning record chose it"
     elif decision.ratios:
         for entrant, ratio in decision.ratios.items():
             reasons[entrant] = f"it is estimated at {ratio:.3g} times the definition's time"
-        plain = contest.entrants[len(decision.ratios)]
+        plain = candidates.entrants[len(decision.ratios)]
         reasons[plain] = "nothing above it is estimated to beat the definition"
         if plain is not winner:
             reasons[plain] = f"{winner.name} is estimated to beat the definition"
@@ -141,17 +144,17 @@ def _with_other_overrides(chosen: Candidate, choice: Choice) -> Candidate:
     return attrs.evolve(chosen, reason="; ".join(notes)) if is_misleading else chosen
 
 
-def _estimates(ready: PreparedCall, chosen: Candidate) -> dict[str, float]:
+def _estimates(prepared: PreparedCall, chosen: Candidate) -> dict[str, float]:
     from targets.cost import estimate  # Importing topi does without the model.
 
-    decision, plan = ready.selection, ready.work.plan
+    decision, plan = prepared.selection, prepared.work.plan
     if decision.candidates and decision.ratios:
         baseline = decision.candidates.baseline
         return {
             "definition": baseline,
             **{entrant.name: baseline * by for entrant, by in decision.ratios.items()},
         }
-    if plan is None or ready.work.compiled.has_externs:
+    if plan is None or prepared.work.compiled.has_externs:
         return {}
     return {"definition" if chosen.key is None else chosen.name: estimate(plan)}
 

@@ -45,19 +45,19 @@ class Router:
         except (NoCompilerError, UnsupportedError) as error:
             return self._instead(error, asked, home, given, arguments, outs)
 
-    def contest(self, arguments: Arguments) -> tuple[Candidates, Device]:
+    def candidates(self, arguments: Arguments) -> tuple[Candidates, Device]:
         """What could run a call, and where."""
         home, target = self._place(arguments, (), None)
         request = Request(self._operator, arguments, tuple(map(_spec_of, arguments.views)), target)
         return self._candidates(request), self._device(target) if home.is_host else home
 
     def instead_of(
-        self, ready: PreparedCall, error: Exception, arguments: Arguments, outs: Sequence[View]
+        self, prepared: PreparedCall, error: Exception, arguments: Arguments, outs: Sequence[View]
     ) -> PreparedCall:
         """For a call that its compiler or a hand-written kernel refused only when it ran."""
-        if ready.fallback is not None:
+        if prepared.fallback is not None:
             raise error
-        return self._instead(error, ready.asked, ready.home, ready.given, arguments, outs)
+        return self._instead(error, prepared.asked, prepared.home, prepared.given, arguments, outs)
 
     def _place(self, arguments: Arguments, outs: Sequence[View], device: Any) -> tuple[Device, Target]:
         entered, views = self._entered, [*arguments.views, *outs]
@@ -84,12 +84,12 @@ class Router:
         if asked.kind.name == "reference":  # The last resort. A child of it falls back like any target.
             raise error
         if isinstance(error, NoCompilerError):
-            ready = self._on(Target("reference"), asked, home, *call)
+            prepared = self._on(Target("reference"), asked, home, *call)
         else:
             try:
-                ready = self._on(Target("cpu"), asked, home, *call)
+                prepared = self._on(Target("cpu"), asked, home, *call)
             except NoCompilerError:
-                ready = self._on(Target("reference"), asked, home, *call)
+                prepared = self._on(Target("reference"), asked, home, *call)
         # What refused may not do so once what it read has changed.
         refusing = [registration for chain in self._operator.candidates(asked) for registration in chain]
         functions = (
@@ -98,7 +98,7 @@ class Router:
             for function in (registration.function, *deciders_of(registration))
         )
         check = check_for(functions, call[1].objects)
-        return ready._replace(fallback=str(error), checks=(*ready.checks, *filter(None, [check])))
+        return prepared._replace(fallback=str(error), checks=(*prepared.checks, *filter(None, [check])))
 
     def _on(
         self,
@@ -124,13 +124,13 @@ class Router:
         any_order = not outs or not any(out.is_contiguous for out in outs)
         work = None
         if device is home or may_view:
-            work = request.specialise(chosen, scheduler, may_view=may_view, any_order=any_order, knobs=knobs)
+            work = request.specialize(chosen, scheduler, may_view=may_view, any_order=any_order, knobs=knobs)
         if work is None or (work.plan is not None and device is not home):
             # Only the elements travel, not the gaps between them.
             pairs = zip(given, arguments.views, strict=True)
             inputs = tuple([spec if view.is_dense else Spec(spec.shape, spec.dtype) for spec, view in pairs])
             request = Request(operator, arguments, inputs, target)
-            work = request.specialise(chosen, scheduler, may_view=False, any_order=any_order, knobs=knobs)
+            work = request.specialize(chosen, scheduler, may_view=False, any_order=any_order, knobs=knobs)
         if work.compiled.has_externs and not (device is not None and device.is_host):
             _refuse_host_externs(work)
         if outs:

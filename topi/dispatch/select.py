@@ -155,7 +155,7 @@ class Candidates:
         request = self.request
         try:
             with unseen():
-                plan = request.specialise(entrant, self.scheduler, may_view=False, any_order=True).plan
+                plan = request.specialize(entrant, self.scheduler, may_view=False, any_order=True).plan
         except UnsupportedError:
             return math.inf
         assert plan is not None

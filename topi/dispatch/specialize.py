@@ -101,7 +101,7 @@ class Request:
         ]
         return tensors, *self.arguments.rebuilt(tensors, scalars)
 
-    def specialise(
+    def specialize(
         self,
         chosen: Registration,
         scheduler: Registration,
@@ -123,7 +123,7 @@ class Request:
             if plan is None:
                 compiled, values = self._compile(self.slots.values, chosen, scheduler), {}
                 plan = None if compiled.executable is None else compiled.executable.plan(values)
-        work = _specialised(compiled, compiled.numbers(values), plan)
+        work = _specialized(compiled, compiled.numbers(values), plan)
         return work if guard is None else work._replace(check=GuardCheck(guard, reading[0]))
 
     def alone(self, chosen: Registration, scheduler: Registration, knobs: Mapping[str, Any]) -> Specialized:
@@ -131,7 +131,7 @@ class Request:
         self._may_view, self._any_order, self.knobs = False, True, Settings(knobs)
         compiled = self._compile(self.slots.values, chosen, scheduler)
         assert compiled.executable is not None
-        return _specialised(compiled, compiled.numbers({}), compiled.executable.plan({}))
+        return _specialized(compiled, compiled.numbers({}), compiled.executable.plan({}))
 
     def _results(self, slots: Sequence[Any], chosen: Registration) -> tuple[list[te.Tensor], Results]:
         tensors, args, kwargs = self.stand_ins(slots)
@@ -204,7 +204,7 @@ def _viewing(results: Results, views: Sequence[layouts.Window]) -> Compiled:
     )
 
 
-def _specialised(compiled: Compiled, numbers: list[int], plan: Plan | None) -> Specialized:
+def _specialized(compiled: Compiled, numbers: list[int], plan: Plan | None) -> Specialized:
     outputs, offsets, at = [], [], 0
     for dtype, rank, has_strides in compiled.outputs:
         shape, strides = tuple(numbers[at : (at := at + rank)]), None

@@ -41,12 +41,12 @@ class Module:
 
     def __init__(
         self,
-        blueprint: ExecutionProgram,
+        program: ExecutionProgram,
         delegates: Sequence[Delegate] = (),
         variants: Variants[Graph, Module] | None = None,
     ) -> None:
-        self._engine = engine = Engine(blueprint, delegates)
-        self._blueprint, self._signature, self._delegates = blueprint, engine.ports, delegates
+        self._engine = engine = Engine(program, delegates)
+        self._program, self._signature, self._delegates = program, engine.ports, delegates
         self._variants = variants
         # Not methods, so that the weights go with the last reference, and wait for no collection.
         self._describe: Callable[..., object] = functools.partial(_describe, engine, variants)
@@ -58,12 +58,12 @@ class Module:
     @property
     def input_names(self) -> tuple[str, ...]:
         """In the order in which a call takes them."""
-        return tuple(self._blueprint.inputs)
+        return tuple(self._program.inputs)
 
     @property
     def output_names(self) -> tuple[str, ...]:
         """In the order in which a call gives them."""
-        return tuple(self._blueprint.outputs)
+        return tuple(self._program.outputs)
 
     def report(self, sizes: Mapping[str, int] | None = None) -> Report:
         """What runs where, and why. Bytes are for these symbolic `sizes`, by name.
@@ -75,10 +75,8 @@ class Module:
                 return report_of(self._plan(self._signature.types(self._values(sizes, default=None))))
         for power in range(_POWERS_TRIED):
             with contextlib.suppress(ShapeError):
-                return report_of(
-                    ExecutionPlan(self._blueprint, self._values(sizes or {}, default=1 << power))
-                )
-        return report_of(ExecutionPlan(self._blueprint, self._values(sizes or {}, default=1)))
+                return report_of(ExecutionPlan(self._program, self._values(sizes or {}, default=1 << power)))
+        return report_of(ExecutionPlan(self._program, self._values(sizes or {}, default=1)))
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Runs it several times on these inputs, waiting for each step, and gives the time of each."""
@@ -95,7 +93,7 @@ class Module:
 
         The file holds no variants, so a warning names each guard that would turn valid sizes away.
         """
-        save.save(self._blueprint, path)
+        save.save(self._program, path)
         self._warn_of_limits("saved")
 
     def export_c(
@@ -119,7 +117,7 @@ class Module:
         """That of the variant which serves these inputs."""
 
         def usual() -> ExecutionPlan:
-            return ExecutionPlan(self._blueprint, self._signature.sizes(inputs))
+            return ExecutionPlan(self._program, self._signature.sizes(inputs))
 
         if self._variants is None:
             return usual()
@@ -158,16 +156,16 @@ class Module:
         }
 
     def __reduce__(self) -> tuple[object, ...]:
-        content = save.to_bytes(self._blueprint)
+        content = save.to_bytes(self._program)
         self._warn_of_limits("pickled")
-        return _unpickled, (content, self._blueprint.name, self._delegates)
+        return _unpickled, (content, self._program.name, self._delegates)
 
     def __repr__(self) -> str:
         inputs, outputs = (
             ", ".join(f"{name}: {type_text(port.dtype, port.shape)}" for name, port in ports.items())
-            for ports in (self._blueprint.inputs, self._blueprint.outputs)
+            for ports in (self._program.inputs, self._program.outputs)
         )
-        return f"<module {self._blueprint.name}({inputs}) -> ({outputs}) for '{self._blueprint.target}'>"
+        return f"<module {self._program.name}({inputs}) -> ({outputs}) for '{self._program.target}'>"
 
 
 class DeferredModule(Module):
@@ -245,7 +243,7 @@ def _call(
     if any(map(is_chunked, arrays)):
         return hooks.map_batches(engine, arrays)
     outputs = engine.run(arrays)
-    return outputs[0] if engine.blueprint.is_single else tuple(outputs)
+    return outputs[0] if engine.program.is_single else tuple(outputs)
 
 
 def _describe(
@@ -260,5 +258,5 @@ def _describe(
     arrays = engine.ports.in_order(args, kwargs)
     if "out" in kwargs or not all(map(view_of, arrays)):  # To C, out= is no input.
         return None
-    names = [*list(engine.blueprint.inputs)[: len(args)], *kwargs]
-    return engine.launch(arrays, [names.index(name) for name in engine.blueprint.inputs])
+    names = [*list(engine.program.inputs)[: len(args)], *kwargs]
+    return engine.launch(arrays, [names.index(name) for name in engine.program.inputs])

@@ -57,13 +57,13 @@ def check_call(op: Operator, arguments: Arguments) -> None:
 
 
 def measurer_for(op: Operator, arguments: Arguments, seconds: float) -> Measurer:
-    return Measurer(*Router(op).contest(arguments), arguments.views, seconds)
+    return Measurer(*Router(op).candidates(arguments), arguments.views, seconds)
 
 
 def at_first_dispatch(candidates: Candidates, device: Device, views: Sequence[View], seconds: float) -> None:
     """Tunes a call that has anything to choose. Whatever goes wrong, the call itself goes on."""
     if len(candidates.entrants) == 1:
-        work = candidates.request.specialise(
+        work = candidates.request.specialize(
             candidates.entrants[0],
             candidates.scheduler,
             may_view=candidates.operator.gives_views,

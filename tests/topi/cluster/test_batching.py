@@ -69,6 +69,6 @@ def test_a_loaded_module_keeps_its_proof_and_one_without_a_proof_is_refused(tmp_
         reloaded(lambda x: topi.flip(x, axis=0))(da.from_array(X, (4, 4)))
     module = reloaded(topi.negative)
     np.testing.assert_array_equal(module(da.from_array(X, (4, 4))), -X)
-    earlier = topi.graph.Module(attrs.evolve(module._blueprint, batchings=tuple))
+    earlier = topi.graph.Module(attrs.evolve(module._program, batchings=tuple))
     with pytest.raises(ChunkError, match="compile it again"):
         earlier(da.from_array(X, (4, 4)))

@@ -1,4 +1,4 @@
-"""Turns a graph's partitions into a blueprint: a step for each node that is no view, and the copies between them."""
+"""Turns a graph's partitions into a program: a step for each node that is no view, and the copies between them."""
 
 from __future__ import annotations
 
@@ -52,12 +52,12 @@ class Slot(NamedTuple):
 
 
 class CompilePool:
-    """Builds each distinct routine once. The compiler's own work goes on in other threads."""
+    """Builds each distinct kernel once. The compiler's own work goes on in other threads."""
 
     def __init__(self) -> None:
         self._pool: concurrent.futures.Executor | None = None
         self._compilers = Batch()
-        self._routines: dict[Hashable, tuple[FusedGroup, CompiledKernel | Exception]] = {}
+        self._kernels: dict[Hashable, tuple[FusedGroup, CompiledKernel | Exception]] = {}
         self.binaries: dict[Executable, Callable[[], bytes]] = {}
         """For each, what waits for its binary."""
         self._futures: list[concurrent.futures.Future[Any]] = []
@@ -74,25 +74,25 @@ class CompilePool:
             is_idle = all(future.done() for future in self._futures)
             self._pool.shutdown(wait=bool(failure) or is_idle, cancel_futures=True)
 
-    def routine(self, recipe: FusedGroup) -> CompiledKernel:
-        places = {value: place for place, value in enumerate(recipe.inputs)}
+    def kernel(self, group: FusedGroup) -> CompiledKernel:
+        places = {value: place for place, value in enumerate(group.inputs)}
         key: list[Hashable] = [
-            (key_of(steps), value.constant is None) for value, steps in recipe.inputs.items()
+            (key_of(steps), value.constant is None) for value, steps in group.inputs.items()
         ]
-        for node, binding in recipe.calls:
+        for node, binding in group.calls:
             key += (
                 binding,
                 *[places[operand] for operand in node.inputs],
-                *map(recipe.orders.get, node.outputs),
+                *map(group.orders.get, node.outputs),
             )
             places.update((value, len(places)) for value in node.outputs)
-        if (found := self._routines.get(tuple(key))) is None:
+        if (found := self._kernels.get(tuple(key))) is None:
             try:
-                found = recipe, recipe.routine()
+                found = group, group.kernel()
                 self.start(found[1].executable)
             except (UnsupportedError, NoCompilerError) as error:
-                found = recipe, error
-            self._routines[tuple(key)] = found
+                found = group, error
+            self._kernels[tuple(key)] = found
         if isinstance(found[1], Exception):
             raise UnsupportedError(str(found[1]))
         return found[1]
@@ -112,8 +112,8 @@ class CompilePool:
 
 
 class Assembler:
-    def __init__(self, graph: Graph, target: Target, workshop: CompilePool) -> None:
-        self._workshop, self._target, self._partition = workshop, target, 0
+    def __init__(self, graph: Graph, target: Target, pool: CompilePool) -> None:
+        self._pool, self._target, self._partition = pool, target, 0
         self.steps: list[Step] = []
         self.choices: list[Choice] = []
         self.failures: dict[tuple[str, Target], str] = {}
@@ -222,27 +222,27 @@ class Assembler:
         for value in node.outputs:
             order = orders.get(value)
             slots[value] = Slot(_storage(value, _home(target)), order and dense_strides(value.shape, order))
-        recipe = FusedGroup(calls, strides, orders, target)
+        group = FusedGroup(calls, strides, orders, target)
         try:
-            routine = self._workshop.routine(recipe)
+            kernel = self._pool.kernel(group)
         except UnsupportedError as error:
             self._blame(calls, target, str(error))
             return
-        read = [self._slot(inputs[place], slots, target) for place in routine.used]
+        read = [self._slot(inputs[place], slots, target) for place in kernel.used]
         is_symbolic = node.call.has_symbols or any(
             variables_of(value.shape) for value in (*inputs, *node.outputs)
         )
         step = Compute(
             name=node.name,
-            inputs=_operands([*read, *map(Slot, self._prepared(routine, inputs, target))]),
+            inputs=_operands([*read, *map(Slot, self._prepared(kernel, inputs, target))]),
             outputs=_operands([slots[value] for value in node.outputs]),
             partition=self._partition,
             operator=node.operator.name,
-            executable=routine.executable,
+            executable=kernel.executable,
             home=_home(target),
-            in_place=routine.in_place,
-            for_sizes=functools.partial(recipe.plan, routine.executable)
-            if routine.has_externs and is_symbolic
+            in_place=kernel.in_place,
+            for_sizes=functools.partial(group.plan, kernel.executable)
+            if kernel.has_externs and is_symbolic
             else None,
         )
         self.steps.append(step)
@@ -264,12 +264,12 @@ class Assembler:
             slots[value] = Slot(storage, strides, offset + window.offset)
         return bool(windows)
 
-    def _prepared(self, routine: CompiledKernel, inputs: Sequence[Value], target: Target) -> list[Storage]:
-        if not routine.prepared:
+    def _prepared(self, kernel: CompiledKernel, inputs: Sequence[Value], target: Target) -> list[Storage]:
+        if not kernel.prepared:
             return []
-        key = routine, *[id(value.constant) for value in inputs]
+        key = kernel, *[id(value.constant) for value in inputs]
         if key not in self._constants:
-            pairs = zip(routine.prepared, prepared_arrays(routine, inputs), strict=True)
+            pairs = zip(kernel.prepared, prepared_arrays(kernel, inputs), strict=True)
             self._constants[key] = (
                 inputs,
                 [_constant(tensor.name, data, _home(target)) for tensor, data in pairs],
@@ -281,7 +281,7 @@ class Assembler:
         guilty = []
         for node, binding in calls if len(calls) > 1 else ():
             try:
-                self._workshop.routine(FusedGroup([(node, binding)], dict.fromkeys(node.inputs), {}, target))
+                self._pool.kernel(FusedGroup([(node, binding)], dict.fromkeys(node.inputs), {}, target))
             except UnsupportedError:
                 guilty.append(node)
         for node in guilty or [node for node, _ in calls]:
@@ -295,7 +295,7 @@ class Assembler:
                 executable = Executable(schedule_injective(copy), [source, copy], target, "copy")
         except NoCompilerError:
             return self._copied(value, slot, Target("reference"))
-        self._workshop.start(executable)
+        self._pool.start(executable)
         made = Slot(_storage(value, _home(target)))
         self.steps.append(
             Compute(

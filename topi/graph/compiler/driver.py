@@ -85,7 +85,7 @@ def module_of(
     try:
         with speculating(graph.variables, graph.guards) as speculation:
             speculation.owner, placement = graph.name, place(graph)
-            blueprint, fallbacks = blueprint_of(graph, placement, progress)
+            program, fallbacks = program_of(graph, placement, progress)
             batchings = Outline(remove_dead_code(graph)).batchings
     except UnknownSizeError as error:
         if not error.variables <= speculation.variables:
@@ -95,10 +95,10 @@ def module_of(
         )
         return DeferredModule(deferred, variants_of(_source_or_replay(graph), target, place))
     source = _source_or_replay(graph) if len(speculation.guards) > len(graph.guards) else graph.source
-    blueprint = attrs.evolve(blueprint, requirements=speculation.guards, batchings=batchings)
-    module = Module(blueprint, placement.delegates, variants_of(source, target, place))
+    program = attrs.evolve(program, requirements=speculation.guards, batchings=batchings)
+    module = Module(program, placement.delegates, variants_of(source, target, place))
     graph.signature.check_solvable(
-        variables_of(size for storage in blueprint.storages for size in storage.shape)
+        variables_of(size for storage in program.storages for size in storage.shape)
     )
     for fallback in fallbacks:
         fallback.announce()
@@ -117,24 +117,24 @@ def variants_of(
     return None if source is None else Variants(source, lambda graph: module_of(graph, target, place))
 
 
-def blueprint_of(
+def program_of(
     graph: Graph, placement: Placement, progress: Progress | None = None
 ) -> tuple[ExecutionProgram, list[Fallback]]:
     main = placement.main.target
-    with tracing_once(), remembering_bindings(), CompilePool() as workshop:
+    with tracing_once(), remembering_bindings(), CompilePool() as pool:
         with main:  # Or a delegate would be weighed on work that is never done.
             graph = _through(_SIMPLIFYING if placement.delegates else [remove_dead_code], graph)
         while True:
-            parts, assembler = placement.parts(graph), Assembler(graph, main, workshop)
+            parts, assembler = placement.parts(graph), Assembler(graph, main, pool)
             _assemble(parts, assembler, progress)
             outputs = {} if assembler.failures else assembler.outputs(graph)
-            _await_binaries(assembler, workshop)
+            _await_binaries(assembler, pool)
             if not assembler.failures:
                 break
             if assembler.failures.keys() <= placement.failures.keys():  # A pass made the node that fails.
                 raise UnsupportedError(next(iter(assembler.failures.values())))
             placement.failures.update(assembler.failures)
-    blueprint = ExecutionProgram(
+    program = ExecutionProgram(
         name=graph.name,
         target=main,
         inputs=assembler.inputs,
@@ -152,7 +152,7 @@ def blueprint_of(
         refusals=placement.reasons,
         origin=graph.origin,
     )
-    return blueprint, [
+    return program, [
         Fallback(node.operator, main, placement.reasons[node.name][str(main)], part.place.target)
         for part in parts
         if part.place in placement.fallbacks
@@ -190,10 +190,10 @@ def _assemble(parts: Sequence[Part], assembler: Assembler, progress: Progress | 
                 assembler.add(number, part.graph, graph, lambda: progress and progress(next(counts), total))
 
 
-def _await_binaries(assembler: Assembler, workshop: CompilePool) -> None:
+def _await_binaries(assembler: Assembler, pool: CompilePool) -> None:
     for step in (step for step in assembler.steps if isinstance(step, Compute)):
         try:
-            workshop.binaries[step.executable]()
+            pool.binaries[step.executable]()
         except UnsupportedError as error:
             if step not in assembler.names:
                 raise

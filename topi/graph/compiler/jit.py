@@ -32,7 +32,7 @@ from topi.dispatch.explanation import Conversion
 from topi.dispatch.implementations import is_defining
 from topi.dispatch.slots import Slots
 from topi.dispatch.variants import Served, SpecializationCache
-from topi.graph.compiler.driver import Fallback, blueprint_of
+from topi.graph.compiler.driver import Fallback, program_of
 from topi.graph.compiler.partition import Placement
 from topi.graph.ir.capture import record, signature_of
 from topi.graph.ir.graph import Graph
@@ -45,7 +45,7 @@ from topi.graph.runtime.report import Report, report_of
 from topi.state import tracking
 from topi.state.tracking import GuardCheck
 
-_MOST_SITES, _MOST_REPORTED = 16, 64
+_MOST_TABLES, _MOST_REPORTED = 16, 64
 
 
 class _Variant(NamedTuple):
@@ -71,7 +71,7 @@ class Jitted:
         self._place = place
         self._latest = collections.deque[tuple[weakref.ref[Engine], dict[Var, Any]]](maxlen=_MOST_REPORTED)
         self._function, self._signature = function, signature_of(function)
-        self._sites: dict[Hashable, Callable[..., Any]] = {}
+        self._tables: dict[Hashable, Callable[..., Any]] = {}
         self._spares: list[Workspace] = []
         self._variants = SpecializationCache()
         signatures.stand_for(self, function)
@@ -82,10 +82,10 @@ class Jitted:
         if tracing.is_tracing():
             return self._run(*args, **kwargs)
         key = scope.choices(), scope.entered_target()
-        site = self._sites.get(key) or keep(
-            self._sites, key, call_table(self._run, self._describe), _MOST_SITES
+        table = self._tables.get(key) or keep(
+            self._tables, key, call_table(self._run, self._describe), _MOST_TABLES
         )
-        return site(*args, **kwargs)
+        return table(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -93,7 +93,7 @@ class Jitted:
     def reports(self) -> list[Report]:
         """Of its latest variants, each for the call that it was compiled in."""
         latest = [(engine(), values) for engine, values in list(self._latest)]
-        return [report_of(ExecutionPlan(engine.blueprint, values)) for engine, values in latest if engine]
+        return [report_of(ExecutionPlan(engine.program, values)) for engine, values in latest if engine]
 
     def __reduce__(self) -> Any:
         return reduced(self, jit, self._function)
@@ -114,7 +114,7 @@ class Jitted:
             copies = tuple(conversions(arguments, functools.partial(name_of, self._signature)))
             if copies:
                 tracing.record(Conversion("topi.sparse.as_csr", None, None, csr.taken, copies))
-        for choice in engine.blueprint.choices if tracing.is_tracing() else ():
+        for choice in engine.program.choices if tracing.is_tracing() else ():
             tracing.record(choice.call)  # type: ignore[arg-type]
         try:
             outputs = engine.run([*arguments.arrays, *_beside(arguments, outside)], values)
@@ -133,7 +133,7 @@ class Jitted:
         engine, returned, fallbacks = variant
         result = returned.args[0]
         is_flat = type(result) is tuple and list(map(id, result)) == list(map(id, returned.arrays))
-        if fallbacks or not (engine.blueprint.is_single or is_flat):
+        if fallbacks or not (engine.program.is_single or is_flat):
             return None
         if any(type(array) is not np.ndarray or not array.flags.aligned for array in outside):
             return None
@@ -172,8 +172,8 @@ class Jitted:
                 if self._place
                 else Placement(graph, target, (), pin={}, exclude=(), split=True)
             )
-            blueprint, fallbacks = blueprint_of(graph, placement)
-            return _Variant(Engine(blueprint, placement.delegates, self._spares), returned, fallbacks)
+            program, fallbacks = program_of(graph, placement)
+            return _Variant(Engine(program, placement.delegates, self._spares), returned, fallbacks)
 
         served = self._variants.get((scope.choices(), target, orders), slots, make)
         if served.made is not None and not any(

@@ -40,7 +40,7 @@ class FusedGroup:
     orders: Mapping[Value, Order]
     target: Target
 
-    def routine(self, sizes: Mapping[Var, Any] | None = None) -> CompiledKernel:
+    def kernel(self, sizes: Mapping[Var, Any] | None = None) -> CompiledKernel:
         """With `sizes`, for those alone."""
         scheduler = self.calls[-1][1].scheduler
         with self.target, setting(self._knobs):
@@ -52,9 +52,9 @@ class FusedGroup:
         """With the kernels that serve all sizes, and the functions of Python that were made for these."""
         with self.target, setting(self._knobs):
             plan = with_own_functions(general.plan(sizes), self._tensors(sizes)[1])
-        # An interpreter's one step is the whole routine, though it may be named like an extern in it.
+        # An interpreter's one step is the whole group, though it may be named like an extern in it.
         if plan is None or is_interpreted(self.target):
-            return self.routine(sizes).executable.plan({})
+            return self.kernel(sizes).executable.plan({})
         return plan
 
     @property

@@ -32,7 +32,7 @@ _NAMELESS = "<lambda>"
 
 def export(plan: ExecutionPlan, folder: str | os.PathLike[str], name: str | None = None) -> None:
     """Replaces this module's earlier export in `folder`, all at once, and leaves other modules as they are."""
-    program = plan.blueprint
+    program = plan.program
     _refuse_all_but_c(program)
     if name is not None and not (isinstance(name, str) and _IDENTIFIER.fullmatch(name)):
         raise InvalidValueError(

@@ -68,7 +68,7 @@ _OTHER_EXAMPLE = """
 
 class CSources:
     def __init__(self, plan: ExecutionPlan, prefix: str, origin: str) -> None:
-        self._plan, program = plan, plan.blueprint
+        self._plan, program = plan, plan.program
         self._prefix, self._origin = prefix, origin
         self._arena_bytes = f"{prefix.upper()}_ARENA_BYTES"
         self._steps = [step for step in program.steps if isinstance(step, Compute)]
@@ -130,8 +130,8 @@ class CSources:
         arena = plan.regions.get(Region(None), 0)
         return _filled(
             "module.h",
-            name=_comment(plan.blueprint.name),
-            target=_comment(str(plan.blueprint.target)),
+            name=_comment(plan.program.name),
+            target=_comment(str(plan.program.target)),
             prefix=self._prefix,
             origin=_comment(self._origin),
             arena_bytes=self._arena_bytes,
@@ -220,7 +220,7 @@ class CSources:
     def _example(self) -> str:
         plan, rows = self._plan, []
         may_fault = any(step.executable.program.faults for step in self._steps)
-        for label, port, spec in zip(self._labels, plan.blueprint.ports, plan.specs, strict=True):
+        for label, port, spec in zip(self._labels, plan.program.ports, plan.specs, strict=True):
             samples: npt.NDArray[Any] = np.arange(1, _SAMPLES + 1) / 8
             if spec.dtype.kind in "biu":  # Integers may be indices, of which 0 is the safest.
                 samples = np.arange(_SAMPLES) * (not may_fault)
@@ -252,7 +252,7 @@ class CSources:
     def _makefile(self, objects: Sequence[str], others: Mapping[str, Sequence[str]]) -> str:
         command, flags = ["cc"], list(_PLAIN_FLAGS)
         with contextlib.suppress(Error):
-            if isinstance(compiler := ask(get_compiler, self._plan.blueprint.target), CCompiler):
+            if isinstance(compiler := ask(get_compiler, self._plan.program.target), CCompiler):
                 command = list(compiler.command)
                 # Its bare name serves other machines too, but here it may be another program, or none.
                 if shutil.which(name := os.path.basename(command[0])) == command[0]:

@@ -27,43 +27,43 @@ _MOST_SIGNATURES = 128
 
 
 class Engine:
-    """Runs a blueprint. Each set of sizes is planned once."""
+    """Runs a program. Each set of sizes is planned once."""
 
     def __init__(
         self,
-        blueprint: ExecutionProgram,
+        program: ExecutionProgram,
         delegates: Sequence[Delegate] = (),
         spares: list[Workspace] | None = None,
     ) -> None:
         """The variants of one function share their `spares`, and so their scratch memory."""
-        self.blueprint, self.delegates = blueprint, delegates
-        self.ports = InputSignature(blueprint.name, blueprint.inputs, blueprint.requirements)
-        self._holdings = RuntimeState(
+        self.program, self.delegates = program, delegates
+        self.ports = InputSignature(program.name, program.inputs, program.requirements)
+        self._state = RuntimeState(
             functools.partial(_loaded, {delegate.target: delegate for delegate in delegates}),
             [] if spares is None else spares,
         )
         self._ready: dict[Hashable, tuple[ExecutionPlan, Devices, Callable[..., None] | None]] = {}
 
     def views(self, arrays: Sequence[Any]) -> list[View]:
-        return [checked_view(name, array) for name, array in zip(self.blueprint.inputs, arrays, strict=True)]
+        return [checked_view(name, array) for name, array in zip(self.program.inputs, arrays, strict=True)]
 
     def run(
         self, arrays: Sequence[Any], values: Mapping[Var, Any] | None = None, watch: Watch | None = None
     ) -> list[Any]:
-        """`values` are for a blueprint with scalars, which the arrays' shapes cannot give."""
+        """`values` are for a program with scalars, which the arrays' shapes cannot give."""
         views = self.views(arrays)
         home = views[0].device if views else HOST
-        sized, devices, launch = self._prepared(views, values)
+        execution, devices, launch = self._prepared(views, values)
 
         def run(device: Device, staged: Sequence[View]) -> None:
             if launch is None or watch is not None:
-                self._holdings.run(sized, devices, staged, watch)
+                self._state.run(execution, devices, staged, watch)
             else:
                 launch(*map(first_element, staged))
 
-        layouts = [spec.strides for spec in sized.specs[: len(views)]]
+        layouts = [spec.strides for spec in execution.specs[: len(views)]]
         with home.ordered(views):
-            outputs = run_staged(run, home, views, layouts, sized.specs[len(views) :])
+            outputs = run_staged(run, home, views, layouts, execution.specs[len(views) :])
             return [like(arrays[0], output) if arrays else HOST.wrap(output) for output in outputs]
 
     def launch(
@@ -73,9 +73,9 @@ class Engine:
         views = self.views(arrays)
         if not all(view.device.is_host for view in views):
             return None
-        sized, _, launch = self._prepared(views, values)
+        execution, _, launch = self._prepared(views, values)
         if launch is None or not all(
-            map(transfers.has_strides, views, (spec.strides for spec in sized.specs))
+            map(transfers.has_strides, views, (spec.strides for spec in execution.specs))
         ):
             return None
         if list(order) == sorted(order):
@@ -84,7 +84,7 @@ class Engine:
             arrays[order.index(0)]
         ):  # C makes the outputs like the first that it is given.
             return None
-        return _native_launch(sized, order)
+        return _native_launch(execution, order)
 
     def _prepared(
         self, views: Sequence[View], values: Mapping[Var, Any] | None
@@ -99,41 +99,43 @@ class Engine:
             values = self.ports.sizes(views)
         else:
             self.ports.check_arrays(views, values)
-        blueprint, named = self.blueprint, list(zip(self.blueprint.inputs, views, strict=True))
+        program, named = self.program, list(zip(self.program.inputs, views, strict=True))
         devices: dict[Target | None, Device] = {None: HOST}
         if views and not common_device(named).is_host:
-            devices[blueprint.target] = device_for(blueprint.target, named)
-        elif not is_on_host(blueprint.target):
-            blueprint = self._for_host_arrays
+            devices[program.target] = device_for(program.target, named)
+        elif not is_on_host(program.target):
+            program = self._for_host_arrays
         for target, requires in self._needs.items():
             device = devices.get(target) or device_for(target, [])
             if lacking := device.lacks(sorted(requires)):
                 raise UnavailableError(
-                    f"{blueprint.name} was compiled for {', '.join(lacking)}, which {device.name} lacks."
+                    f"{program.name} was compiled for {', '.join(lacking)}, which {device.name} lacks."
                 )
             devices.setdefault(None if is_on_host(target) else target, device)
-        sized = ExecutionPlan(blueprint, values)
-        launch = _native_launch(sized, range(len(views)))
-        return keep(self._ready, key, (sized, devices, launch), _MOST_SIGNATURES)
+        execution = ExecutionPlan(program, values)
+        launch = _native_launch(execution, range(len(views)))
+        return keep(self._ready, key, (execution, devices, launch), _MOST_SIGNATURES)
 
     @functools.cached_property
     def _for_host_arrays(self) -> ExecutionProgram:
-        return for_host_arrays(self.blueprint)
+        return for_host_arrays(self.program)
 
     @functools.cached_property
     def _needs(self) -> dict[Target, set[str]]:
         needs: dict[Target, set[str]] = {
-            storage.home: set() for storage in self.blueprint.storages if storage.home
+            storage.home: set() for storage in self.program.storages if storage.home
         }
-        for step in (step for step in self.blueprint.steps if isinstance(step, Compute)):
+        for step in (step for step in self.program.steps if isinstance(step, Compute)):
             needs.setdefault(step.executable.target, set()).update(step.executable.requires)
         return needs
 
 
-def _native_launch(sized: ExecutionPlan, order: Sequence[int]) -> native.NativeLaunch | None:
+def _native_launch(execution: ExecutionPlan, order: Sequence[int]) -> native.NativeLaunch | None:
     """`order` has the place of each input among a call's arrays. None unless all steps are kernels on the host."""
-    count, steps = len(sized.blueprint.inputs), list(sized.plans)
-    if len(steps) < len(sized.blueprint.steps) or any(step.home or sized.has_externs(step) for step in steps):
+    count, steps = len(execution.program.inputs), list(execution.plans)
+    if len(steps) < len(execution.program.steps) or any(
+        step.home or execution.has_externs(step) for step in steps
+    ):
         return None
 
     def address(place: Place) -> native.Address:
@@ -145,11 +147,11 @@ def _native_launch(sized: ExecutionPlan, order: Sequence[int]) -> native.NativeL
         return native.FIRST_ARRAY + (order[base] if base < count else base), offset
 
     return native.launch_of_plans(
-        [(sized.plans[step], list(map(address, sized.places(step)))) for step in steps],
-        sized.specs[count:],
-        is_tuple=not sized.blueprint.is_single,
-        scratch_bytes=sized.regions.get(Region(None), 0),
-        fault=lambda place, status: sized.fault(steps[place], status),
+        [(execution.plans[step], list(map(address, execution.places(step)))) for step in steps],
+        execution.specs[count:],
+        is_tuple=not execution.program.is_single,
+        scratch_bytes=execution.regions.get(Region(None), 0),
+        fault=lambda place, status: execution.fault(steps[place], status),
     )
 
 

@@ -51,7 +51,7 @@ class RuntimeState:
             return self._constants[storage, device]
 
     def run(
-        self, sized: ExecutionPlan, devices: Devices, arrays: Sequence[View], watch: Watch | None = None
+        self, execution: ExecutionPlan, devices: Devices, arrays: Sequence[View], watch: Watch | None = None
     ) -> None:
         """Call it inside `Device.ordered` for the arrays. After an error, the workspace is dropped."""
         try:
@@ -61,15 +61,15 @@ class RuntimeState:
         with contextlib.ExitStack() as stack:
             for device in set(devices.values()) - {arrays[-1].device}:
                 stack.enter_context(device.ordered([]))
-            key = sized, *devices.values()
+            key = execution, *devices.values()
             bound = workspace.bound.get(key) or keep(
-                workspace.bound, key, _Bound(sized, devices, workspace, self), _MOST_BOUND
+                workspace.bound, key, _Bound(execution, devices, workspace, self), _MOST_BOUND
             )
             # The last call to use the workspace may still be at work, on another stream.
             for device, views in bound.own.items():
                 stack.enter_context(device.ordered(views))
             bound.run(arrays, watch)
-        if sized.regions.get(Region(None), 0) <= HOST.pool_bytes:
+        if execution.regions.get(Region(None), 0) <= HOST.pool_bytes:
             self.spares.append(workspace)
 
 
@@ -92,19 +92,19 @@ class _Bound:
     """A module's steps for one set of sizes, on one workspace."""
 
     def __init__(
-        self, sized: ExecutionPlan, devices: Devices, workspace: Workspace, holdings: RuntimeState
+        self, execution: ExecutionPlan, devices: Devices, workspace: Workspace, state: RuntimeState
     ) -> None:
-        self._sized, self._devices, self._workspace, self._holdings = sized, devices, workspace, holdings
+        self._execution, self._devices, self._workspace, self._state = execution, devices, workspace, state
         self._bases: dict[object, View] = {
             region: workspace.buffer(
                 (region, device := devices[region.home]), nbytes, functools.partial(_bytes_on, device)
             )
-            for region, nbytes in sized.regions.items()
+            for region, nbytes in execution.regions.items()
         }
         self._waits: dict[Step, Callable[[], object]] = {}
         self._checked: dict[Device, tuple[View, list[Compute]]] = {}
         """For each device, a status for each step that checks indices."""
-        steps = sized.blueprint.steps
+        steps = execution.program.steps
         for step in (step for step in steps if isinstance(step, Compute) and step.executable.program.faults):
             device = devices[step.home]
             if device not in self._checked:
@@ -139,12 +139,12 @@ class _Bound:
         for statuses, steps in self._checked.values():
             for step, status in zip(steps, transfers.to_numpy(statuses).tolist(), strict=False):
                 if status:
-                    raise self._sized.fault(step, status)
+                    raise self._execution.fault(step, status)
 
     def _finder(self, places: Sequence[Place]) -> Callable[[Sequence[View]], list[View]]:
         """Only the views of the caller's arrays are made in each call."""
         for base in (place.base for place in places if isinstance(place.base, Storage)):
-            self._bases[base] = self._holdings.constant(base, self._devices[base.home])
+            self._bases[base] = self._state.constant(base, self._devices[base.home])
         fixed = [
             None if isinstance(place.base, int) else _at(self._bases[place.base], place) for place in places
         ]
@@ -152,9 +152,13 @@ class _Bound:
         return lambda arrays: [view or _at(arrays[place.base], place) for view, place in pairs]
 
     def _action(self, step: Step) -> Action:
-        sized = self._sized
+        execution = self._execution
         if isinstance(step, Compute):
-            device, plan, find = self._devices[step.home], sized.plans[step], self._finder(sized.places(step))
+            device, plan, find = (
+                self._devices[step.home],
+                execution.plans[step],
+                self._finder(execution.places(step)),
+            )
             status = []
             if step.executable.program.faults:
                 statuses, steps = self._checked[device]
@@ -163,8 +167,8 @@ class _Bound:
             return lambda arrays: plan.queue(device, [*find(arrays), *status])
         if isinstance(step, Delegated):
             pairs = zip((*step.inputs, *step.outputs), step.shapes, strict=True)
-            find = self._finder([sized.whole(operand.storage, shape) for operand, shape in pairs])
-            run, label = self._holdings.runner(step), f"The delegate '{step.target}', for {step.name!r},"
+            find = self._finder([execution.whole(operand.storage, shape) for operand, shape in pairs])
+            run, label = self._state.runner(step), f"The delegate '{step.target}', for {step.name!r},"
 
             def delegated(arrays: Sequence[View]) -> None:
                 wrapped = [HOST.wrap(view).view() for view in find(arrays)]
@@ -179,11 +183,13 @@ class _Bound:
     def _copying(self, step: Step) -> Action:
         first = step.fetch if isinstance(step, Arrive) else step
         far = (first.outputs or first.inputs)[0].storage
-        device, nbytes, waits = self._devices[far.home], self._sized.nbytes(far), self._waits
+        device, nbytes, waits = self._devices[far.home], self._execution.nbytes(far), self._waits
         if not nbytes:
             return lambda arrays: None
         staging = self._workspace.buffer((first, device), nbytes, device.staging)[:nbytes]
-        find = self._finder([self._sized.whole(operand.storage) for operand in (*step.inputs, *step.outputs)])
+        find = self._finder(
+            [self._execution.whole(operand.storage) for operand in (*step.inputs, *step.outputs)]
+        )
 
         def send(arrays: Sequence[View]) -> None:
             near, far = find(arrays)
@@ -202,7 +208,7 @@ class _Bound:
         return {Send: send, Fetch: fetch, Arrive: arrive}[type(step)]
 
     def _recorder(self, step: Step) -> Device | None:
-        if not isinstance(step, Compute) or self._sized.has_externs(step):
+        if not isinstance(step, Compute) or self._execution.has_externs(step):
             return None
         device = self._devices[step.home]
         return device if device.can_record else None

@@ -1,4 +1,4 @@
-"""A blueprint for one set of sizes: each step's launches, and the place of each storage in its device's arena."""
+"""A program for one set of sizes: each step's launches, and the place of each storage in its device's arena."""
 
 from __future__ import annotations
 
@@ -38,31 +38,31 @@ class Place(NamedTuple):
 
 
 class ExecutionPlan:
-    def __init__(self, blueprint: ExecutionProgram, values: Mapping[Var, Any]) -> None:
-        self.blueprint, self.values = blueprint, values
+    def __init__(self, program: ExecutionProgram, values: Mapping[Var, Any]) -> None:
+        self.program, self.values = program, values
         self._numbers: dict[Expr, Any] = {}
-        for storage in blueprint.storages:
+        for storage in program.storages:
             if min(shape := self.numbers(storage.shape), default=0) < 0:
                 raise ShapeError(
-                    f"With these inputs, {storage.name!r} in {blueprint.name} would have the shape {shape}."
+                    f"With these inputs, {storage.name!r} in {program.name} would have the shape {shape}."
                 )
         plans: dict[Executable, Plan] = {}
         self.plans: dict[Compute, Plan] = {}
-        for step in (step for step in blueprint.steps if isinstance(step, Compute)):
+        for step in (step for step in program.steps if isinstance(step, Compute)):
             if step.for_sizes is not None:
                 self.plans[step] = step.for_sizes(values)
             else:
                 self.plans[step] = plans.get(step.executable) or plans.setdefault(
                     step.executable, step.executable.plan(values)
                 )
-        self.specs = [self._spec(port) for port in blueprint.ports]
+        self.specs = [self._spec(port) for port in program.ports]
         """Of the inputs, then the outputs."""
         self.regions: dict[Region, int] = {}
         """The bytes of each."""
         self.live_bytes = 0
         self._bases: dict[object, tuple[int | Storage | Region, int]] = {
-            **{storage: (storage, 0) for storage in blueprint.storages if storage.data is not None},
-            **{port.storage: (number, 0) for number, port in enumerate(blueprint.ports)},
+            **{storage: (storage, 0) for storage in program.storages if storage.data is not None},
+            **{port.storage: (number, 0) for number, port in enumerate(program.ports)},
         }
         self._plan_memory()
 
@@ -108,7 +108,7 @@ class ExecutionPlan:
         return Spec(self.numbers(port.shape), port.dtype, self.numbers(port.strides or ()) or None)
 
     def _plan_memory(self) -> None:
-        steps = self.blueprint.steps
+        steps = self.program.steps
         last = {
             operand.storage: at for at, step in enumerate(steps) for operand in (*step.outputs, *step.inputs)
         }
@@ -162,7 +162,7 @@ class ExecutionPlan:
                     )
         if (total := sum(block.nbytes for listed in blocks.values() for block in listed)) > _MOST_BYTES:
             raise OutOfMemoryError(
-                f"With these inputs, {self.blueprint.name} would make {total:,} bytes of arrays."
+                f"With these inputs, {self.program.name} would make {total:,} bytes of arrays."
             )
         packings = {home: pack(listed) for home, listed in blocks.items()}
         self.regions.update((Region(home), packing.nbytes) for home, packing in packings.items())

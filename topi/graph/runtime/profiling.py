@@ -76,7 +76,7 @@ def profile(engine: Engine, arrays: Sequence[Any]) -> Profile:
     times: dict[Step, list[float]] = {}
     for _ in range(_RUNS + 1):
         engine.run(arrays, watch=lambda step, start, end: times.setdefault(step, []).append(end - start))
-    partitions = engine.blueprint.partitions
+    partitions = engine.program.partitions
     return Profile(
         [
             Timing(

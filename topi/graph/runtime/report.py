@@ -51,32 +51,30 @@ class Report:
     choices: list[Choice]
     refusals: Mapping[str, Mapping[str, str]]
     """By a node's name, why each target that it was offered to does not run it."""
-    _blueprints: Sequence[ExecutionProgram]
+    _programs: Sequence[ExecutionProgram]
 
     def dot(self) -> str:
         """The fused steps in Graphviz's language, coloured by partition."""
-        return "".join(map(self._drawing, self._blueprints))
+        return "".join(map(self._drawing, self._programs))
 
     @staticmethod
-    def _drawing(blueprint: ExecutionProgram) -> str:
-        steps = [step for step in blueprint.steps if isinstance(step, Compute | Delegated)]
-        sources: dict[object, int | str] = {port.storage: name for name, port in blueprint.inputs.items()}
+    def _drawing(program: ExecutionProgram) -> str:
+        steps = [step for step in program.steps if isinstance(step, Compute | Delegated)]
+        sources: dict[object, int | str] = {port.storage: name for name, port in program.inputs.items()}
         sources |= {operand.storage: place for place, step in enumerate(steps) for operand in step.outputs}
-        for _, source, destination in _copies(blueprint):
+        for _, source, destination in _copies(program):
             sources[destination] = sources[source]
         ends: list[tuple[Storage, int | str]] = [
             (operand.storage, place) for place, step in enumerate(steps) for operand in step.inputs
         ]
-        ends += [(port.storage, name) for name, port in blueprint.outputs.items()]
+        ends += [(port.storage, name) for name, port in program.outputs.items()]
         arrows = [
             (sources[storage], end, type_text(storage.dtype, storage.shape))
             for storage, end in ends
             if storage in sources
         ]
         boxes = [(step.name, getattr(step, "operator", "subgraph"), step.partition) for step in steps]
-        return digraph(
-            blueprint.name, boxes, arrows, [partition.target for partition in blueprint.partitions]
-        )
+        return digraph(program.name, boxes, arrows, [partition.target for partition in program.partitions])
 
     def __repr__(self) -> str:
         reasons: dict[tuple[str, str], list[str]] = {}
@@ -100,22 +98,22 @@ class Report:
         return "\n".join([*lines, f"weights: {self.weight_bytes:,} bytes"])
 
 
-def report_of(sized: ExecutionPlan) -> Report:
-    blueprint, transfers = sized.blueprint, []
-    for name, source, destination in _copies(blueprint):
+def report_of(execution: ExecutionPlan) -> Report:
+    program, transfers = execution.program, []
+    for name, source, destination in _copies(program):
         transfers.append(
-            Copy(name, str(source.home or "cpu"), str(destination.home or "cpu"), sized.nbytes(source))
+            Copy(name, str(source.home or "cpu"), str(destination.home or "cpu"), execution.nbytes(source))
         )
     return Report(
-        [kernel for step in blueprint.steps for kernel in _kernels(step)],
-        list(blueprint.partitions),
+        [kernel for step in program.steps for kernel in _kernels(step)],
+        list(program.partitions),
         transfers,
-        sum(sized.regions.values()),
-        sized.live_bytes,
-        sum(storage.data.nbytes for storage in blueprint.storages if storage.data is not None),
-        list(blueprint.choices),
-        blueprint.refusals,
-        [blueprint],
+        sum(execution.regions.values()),
+        execution.live_bytes,
+        sum(storage.data.nbytes for storage in program.storages if storage.data is not None),
+        list(program.choices),
+        program.refusals,
+        [program],
     )
 
 
@@ -135,9 +133,9 @@ def joined(reports: Sequence[Report]) -> Report:
     return Report(**fields)
 
 
-def _copies(blueprint: ExecutionProgram) -> Iterator[tuple[str, Storage, Storage]]:
+def _copies(program: ExecutionProgram) -> Iterator[tuple[str, Storage, Storage]]:
     """The name, the source and the destination of each."""
-    for step in (step for step in blueprint.steps if isinstance(step, Send | Arrive)):
+    for step in (step for step in program.steps if isinstance(step, Send | Arrive)):
         first = step.fetch if isinstance(step, Arrive) else step
         yield step.name, first.inputs[0].storage, step.outputs[0].storage
 

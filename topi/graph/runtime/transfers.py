@@ -23,19 +23,19 @@ def twin(storage: Storage, home: Target | None) -> Storage:
     return attrs.evolve(storage, home=home, data=None)
 
 
-def for_host_arrays(blueprint: ExecutionProgram) -> ExecutionProgram:
+def for_host_arrays(program: ExecutionProgram) -> ExecutionProgram:
     """A module for a device, as it runs when it is called with arrays on the host."""
     inputs, outputs = (
         {name: attrs.evolve(port, storage=twin(port.storage, None)) for name, port in ports.items()}
-        for ports in (blueprint.inputs, blueprint.outputs)
+        for ports in (program.inputs, program.outputs)
     )
     steps: list[Step] = []
-    for name, port in blueprint.inputs.items():
+    for name, port in program.inputs.items():
         steps += copy_steps(inputs[name].storage, port.storage, 0)
-    steps += blueprint.steps
-    for name, port in blueprint.outputs.items():
+    steps += program.steps
+    for name, port in program.outputs.items():
         steps += copy_steps(port.storage, outputs[name].storage, 0)
-    return attrs.evolve(blueprint, inputs=inputs, outputs=outputs, steps=overlapped(steps))
+    return attrs.evolve(program, inputs=inputs, outputs=outputs, steps=overlapped(steps))
 
 
 def overlapped(steps: Sequence[Step]) -> list[Step]:
