@@ -3,13 +3,13 @@
 import builtins
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, overload
 
 import attrs
 
 from schedules.errors import DefinitionError, ExpressionTypeError
 from schedules.ir import dtypes
-from schedules.ir.expr import TRUE, Axis, Combiner, Expr, Reduce, Var, varies
+from schedules.ir.expr import TRUE, Axis, Combiner, Expr, Reduce, Value, Var, varies
 from schedules.ir.operations import cast, constant
 from schedules.ir.promotion import apply, as_condition, coerce, convert
 from schedules.te.declaration import as_element
@@ -30,7 +30,11 @@ class Reducer:
     _combiners: dict[tuple[object, ...], Combiner] = attrs.field(factory=dict, init=False, repr=False)
     """Kept so that a reduction which is written twice is one node, and is computed once."""
 
-    def __call__(self, *values: Any, **options: Any) -> Any:
+    @overload
+    def __call__(self, values: Sequence[Value], /, *axis: object, **options: object) -> tuple[Expr, ...]: ...
+    @overload
+    def __call__(self, value: Value, /, *axis: object, **options: object) -> Expr: ...
+    def __call__(self, /, *values: Any, **options: Any) -> Any:
         # As in TVM, te.max(a, b) is the greater of two values. te.max(a, axis=0) is a mistake, and not that.
         joins_values = self in (min, max) and len(values) > 1 and not options
         if joins_values and not (isinstance(values[1], tuple | list) or _is_reduce_axis(values[1])):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import attrs
 
@@ -74,7 +73,7 @@ def explanation(prepared: PreparedCall, operator: Operator, arguments: Arguments
 
 
 def judged(
-    operator: Operator, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]
+    operator: Operator, target: Target, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> tuple[Candidate, tuple[Candidate, ...], tuple[Candidate, ...]]:
     """The implementation that ranks first, those that lose, and the registered schedules that lose."""
     implementations, schedules = candidates_for(operator, target, args, kwargs)

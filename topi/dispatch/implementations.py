@@ -53,18 +53,18 @@ class Results:
     tensors: tuple[te.Tensor, ...]
     container: type | None
 
-    def packed(self, values: Sequence[Any]) -> Any:
+    def packed(self, values: Sequence[object]) -> Any:
         return pack(self.container, values)
 
 
-def pack(container: type | None, values: Sequence[Any]) -> Any:
+def pack(container: type | None, values: Sequence[object]) -> Any:
     if container is None:
         return values[0]
     return container(*values) if hasattr(container, "_fields") else container(values)
 
 
 def candidates_for(
-    operator: Operator, target: Target | None, args: Sequence[Any], kwargs: Mapping[str, Any]
+    operator: Operator, target: Target | None, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> tuple[list[Registration], list[Registration]]:
     """As `Operator.candidates`. An option, or a sparse matrix, is handed only to what has asked for it."""
     implementations, schedules = operator.candidates(target)
@@ -93,7 +93,7 @@ def _asks_for_csr(registration: Registration) -> bool:
     return isinstance(registration.when, Filter) and LAYOUT in registration.when.layouts
 
 
-def defined(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Results:
+def defined(operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> Results:
     """What the operator means, for these tensors and attributes."""
     bound, function = operator.bound(args, kwargs), operator.fdefault
     if holds_sparse((args, kwargs)):
@@ -105,7 +105,7 @@ def defined(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
 
 def results_of(
-    name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    name: str, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Results:
     """Each output is a computed tensor of its own, even if an input or another output was returned."""
     function = to_trace(function)
@@ -140,7 +140,11 @@ def results_of(
 
 
 def implemented(
-    operator: Operator, chosen: Registration, meaning: Results, args: Sequence[Any], kwargs: Mapping[str, Any]
+    operator: Operator,
+    chosen: Registration,
+    meaning: Results,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
 ) -> Results:
     if chosen.key is None:
         return meaning
@@ -171,13 +175,17 @@ def scheduled(scheduler: Registration, outputs: Sequence[te.Tensor]) -> te.Sched
 
 
 def as_extern(
-    name: str, function: Callable[..., Any], meaning: Results, args: Sequence[Any], kwargs: Mapping[str, Any]
+    name: str,
+    function: Callable[..., object],
+    meaning: Results,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
 ) -> Results:
     """`function` takes the call's arguments, with arrays. It returns the result, or fills ``out=`` if it has that."""
     arguments, fills, around = Arguments(args, kwargs), _takes_out(function), in_progress.get()
     container = meaning.container
 
-    def run(ins: list[Any], outs: list[Any]) -> None:
+    def run(ins: list[object], outs: list[object]) -> None:
         positional, keywords = arguments.rebuilt(ins)
         follow(function, is_traced=False)  # A function that is being traced may keep the result.
         with within(around):
@@ -199,14 +207,14 @@ def as_extern(
     return Results(made if isinstance(made, tuple) else (made,), meaning.container)
 
 
-def _takes_out(function: Callable[..., Any]) -> bool:
+def _takes_out(function: Callable[..., object]) -> bool:
     try:
         return isinstance(function, Operator) or "out" in signatures.of(function).parameters
     except (TypeError, ValueError):
         return False
 
 
-def _checked(name: str, out: View | None, result: Any) -> tuple[View, View]:
+def _checked(name: str, out: View | None, result: object) -> tuple[View, View]:
     assert out is not None
     if isinstance(result, np.ndarray | np.generic | int | float):
         result = np.asanyarray(result)  # A masked array stays one, and is refused.

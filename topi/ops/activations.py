@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+
+from numpy.typing import DTypeLike
 
 from genericfunc import ArgumentError
 from schedules import te
@@ -14,17 +15,15 @@ from topi.ops.precision import floats, widened
 from topi.ops.rows import Rows
 from topi.ops.views import made
 
-__all__ = ["gelu", "leaky_relu", "log_softmax", "relu", "sigmoid", "silu", "softmax", "softplus"]
-
 
 @builtin
-def relu(input: Any) -> te.Tensor:
+def relu(input: te.Tensor) -> te.Tensor:
     """``maximum(input, 0)``, in the input's type."""
     return elementwise("relu", lambda x: te.maximum(x, te.const(0, x.dtype)), tensor(input, "input"))
 
 
 @builtin
-def leaky_relu(input: Any, negative_slope: Any = 0.01) -> te.Tensor:
+def leaky_relu(input: te.Tensor, negative_slope: float = 0.01) -> te.Tensor:
     """`input` where it is positive, and `negative_slope` times it elsewhere."""
 
     def formula(x: te.Expr) -> te.Expr:
@@ -34,7 +33,7 @@ def leaky_relu(input: Any, negative_slope: Any = 0.01) -> te.Tensor:
 
 
 @builtin
-def gelu(input: Any, approximate: str = "none") -> te.Tensor:
+def gelu(input: te.Tensor, approximate: str = "none") -> te.Tensor:
     """`input` times the normal distribution function of it, or with ``approximate="tanh"`` a cheaper likeness."""
     if one_of(approximate, ("none", "tanh"), "approximate") == "none":
         return _of_floats("gelu", lambda x: 0.5 * x * (1 + te.erf(x * math.sqrt(0.5))), input)
@@ -44,20 +43,20 @@ def gelu(input: Any, approximate: str = "none") -> te.Tensor:
 
 
 @builtin
-def silu(input: Any) -> te.Tensor:
+def silu(input: te.Tensor) -> te.Tensor:
     """``input * sigmoid(input)``."""
     return _of_floats("silu", lambda x: x * te.sigmoid(x), input)
 
 
 @builtin
-def sigmoid(input: Any) -> te.Tensor:
+def sigmoid(input: te.Tensor) -> te.Tensor:
     """``1 / (1 + exp(-input))``. Integers give the type that `exp` gives."""
     dtype = dtypes.floating(tensor(input, "input").dtype)
     return elementwise("sigmoid", lambda x: te.sigmoid(widened(x, dtype)).astype(dtype), input)
 
 
 @builtin
-def softplus(input: Any, beta: Any = 1.0, threshold: Any = 20.0) -> te.Tensor:
+def softplus(input: te.Tensor, beta: float = 1.0, threshold: float = 20.0) -> te.Tensor:
     """``log(1 + exp(beta * input)) / beta``, and `input` itself where ``beta * input > threshold``."""
 
     def formula(x: te.Expr) -> te.Expr:
@@ -70,7 +69,7 @@ def softplus(input: Any, beta: Any = 1.0, threshold: Any = 20.0) -> te.Tensor:
 
 
 @builtin
-def softmax(input: Any, axis: Any = -1, *, dtype: Any = None) -> te.Tensor:
+def softmax(input: te.Tensor, axis: int = -1, *, dtype: DTypeLike | None = None) -> te.Tensor:
     """``exp(input)`` over its sum along `axis`, with no overflow. The input is converted to `dtype` first."""
     x, rows, dtype = _rows_along(input, axis, dtype)
     greatest = rows.reduced(te.max, lambda *at: widened(x(*at), dtype), "greatest")
@@ -78,17 +77,17 @@ def softmax(input: Any, axis: Any = -1, *, dtype: Any = None) -> te.Tensor:
         x.shape, lambda *at: te.exp(widened(x(*at), dtype) - greatest(*rows.of(at))), "powers"
     )
     total = rows.reduced(te.sum, powers, "total")
-    share = rows.each(lambda *row: 1 / total(*row), "share")
+    share = rows.per_row(lambda *row: 1 / total(*row), "share")
     return made("softmax", x.shape, lambda *at: (powers(*at) * share(*rows.of(at))).astype(dtype))
 
 
 @builtin
-def log_softmax(input: Any, axis: Any = -1, *, dtype: Any = None) -> te.Tensor:
+def log_softmax(input: te.Tensor, axis: int = -1, *, dtype: DTypeLike | None = None) -> te.Tensor:
     """The logarithm of `softmax`, which stays finite where that underflows."""
     x, rows, dtype = _rows_along(input, axis, dtype)
     greatest = rows.reduced(te.max, lambda *at: widened(x(*at), dtype), "greatest")
 
-    def shifted(*at: Any) -> Any:
+    def shifted(*at: te.Expr) -> te.Expr:
         return widened(x(*at), dtype) - greatest(*rows.of(at))
 
     # The greatest element's 1 is kept out of the sum, where it would round the smallest terms away.
@@ -96,15 +95,15 @@ def log_softmax(input: Any, axis: Any = -1, *, dtype: Any = None) -> te.Tensor:
     rest = rows.reduced(
         te.sum, lambda *at: te.if_then_else(shifted(*at) == 0, 0, te.exp(shifted(*at))), "rest"
     )
-    logarithm = rows.each(lambda *row: te.log1p(rest(*row) + (ties(*row) - 1)), "logarithm")
+    logarithm = rows.per_row(lambda *row: te.log1p(rest(*row) + (ties(*row) - 1)), "logarithm")
     return made("log_softmax", x.shape, lambda *at: (shifted(*at) - logarithm(*rows.of(at))).astype(dtype))
 
 
-def _of_floats(name: str, formula: Callable[[te.Expr], Any], input: Any) -> te.Tensor:
+def _of_floats(name: str, formula: Callable[[te.Expr], te.Expr], input: te.Tensor) -> te.Tensor:
     return elementwise(name, lambda x: formula(widened(x)).astype(x.dtype), floats(input, "input"))
 
 
-def _rows_along(input: Any, axis: Any, dtype: Any) -> tuple[te.Tensor, Rows, str]:
+def _rows_along(input: te.Tensor, axis: int, dtype: DTypeLike | None) -> tuple[te.Tensor, Rows, str]:
     x = floats(input, "input") if dtype is None else tensor(input, "input")
     dtype = dtypes.named(x.dtype if dtype is None else dtype)
     if not dtypes.is_float(dtype):

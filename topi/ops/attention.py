@@ -1,11 +1,11 @@
 """Attention: two products with a softmax between them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
+from schedules.te.tensor import Shape, Size
 from topi.core.shapes import same_size, written_alike
 from topi.dispatch.inner_calls import stands_for
 from topi.errors import ShapeError
@@ -17,21 +17,19 @@ from topi.ops.precision import common_dtype, converted, floats, widened
 from topi.ops.rows import Rows
 from topi.ops.views import made
 
-__all__ = ["scaled_dot_product_attention"]
-
 
 @builtin
 def scaled_dot_product_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
-    dropout_p: Any = 0.0,
+    query: te.Tensor,
+    key: te.Tensor,
+    value: te.Tensor,
+    attn_mask: te.Tensor | None = None,
+    dropout_p: float = 0.0,
     is_causal: bool = False,
-    scale: Any = None,
+    scale: float | None = None,
     enable_gqa: bool = False,
     *,
-    softcap: Any = None,
+    softcap: float | None = None,
 ) -> te.Tensor:
     """``softmax(query @ key.mT * scale + attn_mask) @ value``, where `scale` defaults to ``1 / sqrt(features)``.
 
@@ -53,7 +51,7 @@ def scaled_dot_product_attention(
     mask = None if attn_mask is None else _mask(attn_mask, (*heads, queries, keys))
     factor = te.rsqrt(te.maximum(features, 1).astype(wide)) if scale is None else real(scale, "scale", wide)
     cap = None if softcap is None else real(softcap, "softcap", wide)
-    if cap is not None and not isinstance(softcap, te.Tensor | te.Expr) and not softcap > 0:
+    if softcap is not None and not isinstance(softcap, te.Expr) and not softcap > 0:
         raise InvalidValueError(f"'softcap' must be positive, or None for no cap, not {softcap}.")
 
     def head(at: Sequence[te.Expr]) -> Sequence[te.Expr]:
@@ -66,7 +64,7 @@ def scaled_dot_product_attention(
     def scaled(*at: te.Expr) -> te.Expr:
         return widened(q(*broadcast_indices(q.shape[:-2], heads, head(at)), *at[-2:]), dtype) * factor
 
-    def product(*at: te.Expr) -> object:
+    def product(*at: te.Expr) -> te.Expr:
         e = te.reduce_axis((0, features), "e")
         return te.sum(scaled(*at[:-1], e) * read(k, at, at[-1], e), axis=e)
 
@@ -80,7 +78,7 @@ def scaled_dot_product_attention(
             )
         return te.if_then_else(at[-1] <= at[-2], found, te.min_value(wide)) if is_causal else found
 
-    def mixture(*at: te.Expr) -> object:
+    def mixture(*at: te.Expr) -> te.Expr:
         s = te.reduce_axis((0, keys), "s")
         return te.sum(weights(*at[:-1], s) * read(v, at, s, at[-1]), axis=s)
 
@@ -135,7 +133,7 @@ def _check_shapes(q: te.Tensor, k: te.Tensor, v: te.Tensor) -> None:
         )
 
 
-def _heads_sharing(q: te.Tensor, k: te.Tensor, v: te.Tensor) -> Any:
+def _heads_sharing(q: te.Tensor, k: te.Tensor, v: te.Tensor) -> Size | None:
     """How many of the query's heads go to each of the key's; None if it is one."""
     if min(q.ndim, k.ndim, v.ndim) >= 3 and same_size(k.shape[-3], v.shape[-3]):
         many, few = q.shape[-3], k.shape[-3]
@@ -149,7 +147,7 @@ def _heads_sharing(q: te.Tensor, k: te.Tensor, v: te.Tensor) -> Any:
     )
 
 
-def _batch(own: Sequence[Any], q: te.Tensor, k: te.Tensor, v: te.Tensor) -> tuple[Any, ...]:
+def _batch(own: Sequence[Size], q: te.Tensor, k: te.Tensor, v: te.Tensor) -> Shape:
     try:
         return broadcast_shape(own, k.shape[:-2], v.shape[:-2])
     except ShapeError:
@@ -159,7 +157,7 @@ def _batch(own: Sequence[Any], q: te.Tensor, k: te.Tensor, v: te.Tensor) -> tupl
         ) from None
 
 
-def _mask(attn_mask: Any, scores: tuple[Any, ...]) -> te.Tensor:
+def _mask(attn_mask: te.Tensor | None, scores: Shape) -> te.Tensor:
     mask = tensor(attn_mask, "attn_mask")
     if dtypes.is_integer(mask.dtype):
         raise ArgumentError(

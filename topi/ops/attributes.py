@@ -6,29 +6,30 @@ from typing import Any
 
 from genericfunc import InvalidValueError
 from schedules import te
+from schedules.te.tensor import Size
 from topi.core.shapes import same_size
 from topi.ops import parameters
 
 
-def real(value: Any, name: str, dtype: str) -> te.Expr:
+def real(value: object, name: str, dtype: str) -> te.Expr:
     """A number as a value of `dtype`, so that it cannot widen what it meets. It may vary between calls."""
     return te.const(parameters.real(value, name), dtype)
 
 
-def count(value: Any, name: str, least: Any) -> Any:
+def count(value: object, name: str, least: Size) -> Size:
     """An integer that may vary between calls."""
-    number = parameters.integer(value, name)
+    number: Size = parameters.integer(value, name)
     if number < least:
         raise InvalidValueError(f"{name!r} must be at least {least}, not {number}.")
     return number
 
 
-def fixed_count(value: Any, name: str, least: int) -> int:
+def fixed_count(value: object, name: str, least: int) -> int:
     """An integer whose value is pinned, because its being constant makes fast code."""
     return operator.index(count(value, name, least))
 
 
-def for_each_axis(value: Any, rank: int, name: str) -> tuple[Any, ...]:
+def for_each_axis(value: object, rank: int, name: str) -> tuple[Any, ...]:
     """From one value for all axes, or one for each."""
     values = tuple(parameters.listed(value))
     if len(values) not in (1, rank):
@@ -38,11 +39,11 @@ def for_each_axis(value: Any, rank: int, name: str) -> tuple[Any, ...]:
     return values if len(values) == rank else values * rank
 
 
-def fixed_counts(value: Any, rank: int, name: str, least: int) -> tuple[int, ...]:
+def fixed_counts(value: object, rank: int, name: str, least: int) -> tuple[int, ...]:
     return tuple(fixed_count(number, name, least) for number in for_each_axis(value, rank, name))
 
 
-def fits_within(shape: Sequence[Any], whole: Sequence[Any]) -> bool:
+def fits_within(shape: Sequence[Size], whole: Sequence[Size]) -> bool:
     """Whether `shape` broadcasts to `whole`."""
     pairs = zip(reversed(shape), reversed(whole), strict=False)
     return len(shape) <= len(whole) and all(same_size(a, b) or same_size(a, 1) for a, b in pairs)

@@ -1,128 +1,92 @@
 """Convolutions over 1 to 3 spatial axes, and their transposes. As in every network library, they correlate."""
 
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from genericfunc import InvalidValueError
 from schedules import te
+from schedules.te.tensor import Size
 from topi.core.shapes import same_size
 from topi.errors import ShapeError
 from topi.ops.attributes import count, fixed_count, fixed_counts, for_each_axis
-from topi.ops.declaring import builtin, tensor
+from topi.ops.declaring import PerAxis, builtin, tensor
 from topi.ops.parameters import one_of
 from topi.ops.phases import Phases, Sums, transposed_sums
 from topi.ops.precision import common_dtype, converted, widened
+from topi.ops.views import made
 from topi.ops.windows import Padding, Window, padded, places, positions, taps, windows_of, with_space
 
-__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
+PaddingSpec = str | int | Sequence[int | Sequence[Size]]
 
 
-@builtin
-def conv1d(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: Any = 1,
-) -> te.Tensor:
-    """Convolves (batch, channels, length) with a `weight` of (outputs, channels / groups, length).
+def convolution_over(rank: int | None) -> Callable[..., te.Tensor]:
+    """The definition over `rank` spatial axes; with None, over as many as its weight has."""
 
-    `padding` may also be ``"valid"``, ``"same"`` to keep the input's size, or a (before, after) pair for each
-    axis. The batch axis is optional.
-    """
-    return _forward(1, input, weight, bias, stride, padding, dilation, groups)
+    def conv(
+        input: te.Tensor,
+        weight: te.Tensor,
+        bias: te.Tensor | None = None,
+        stride: PerAxis = 1,
+        padding: PaddingSpec = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+    ) -> te.Tensor:
+        """Convolves (batch, channels, *space) with a `weight` of (outputs, channels / groups, *window).
 
+        `padding` may also be ``"valid"``, ``"same"`` to keep the input's size, or a (before, after) pair for each
+        axis. The batch axis is optional.
+        """
+        x, weight, bias = _arrays(axes := rank or weight.ndim - 2, input, weight, bias)
+        steps, ends, gaps, groups = geometry(axes, weight, stride, padding, dilation, groups)
+        return convolution(x, weight, bias, stride=steps, padding=ends, dilation=gaps, groups=groups)
 
-@builtin
-def conv2d(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: Any = 1,
-) -> te.Tensor:
-    """As `conv1d`, over (batch, channels, height, width)."""
-    return _forward(2, input, weight, bias, stride, padding, dilation, groups)
+    conv.__name__ = conv.__qualname__ = f"conv{rank or 'n'}d"
+    return conv
 
 
-@builtin
-def conv3d(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: Any = 1,
-) -> te.Tensor:
-    """As `conv1d`, over (batch, channels, depth, height, width)."""
-    return _forward(3, input, weight, bias, stride, padding, dilation, groups)
+def transposed_over(rank: int | None) -> Callable[..., te.Tensor]:
+    """As `convolution_over`, for the transpose."""
+
+    def conv_transpose(
+        input: te.Tensor,
+        weight: te.Tensor,
+        bias: te.Tensor | None = None,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        output_padding: PerAxis = 0,
+        groups: int = 1,
+        dilation: PerAxis = 1,
+        *,
+        end_padding: PerAxis | None = None,
+    ) -> te.Tensor:
+        """The transpose of a convolution, with a `weight` of (channels, outputs / groups, *window).
+
+        `padding` crops both ends of the result, and `output_padding` lengthens its far end. With `end_padding`, the
+        far end is cropped by that, and only the near end by `padding`.
+        """
+        near = fixed_counts(padding, axes := rank or weight.ndim - 2, "padding", 0)
+        far = near if end_padding is None else fixed_counts(end_padding, axes, "end_padding", 0)
+        steps, gaps = fixed_counts(stride, axes, "stride", 1), fixed_counts(dilation, axes, "dilation", 1)
+        extra = fixed_counts(output_padding, axes, "output_padding", 0)
+        if any(more >= max(step, gap) for more, step, gap in zip(extra, steps, gaps, strict=True)):
+            raise InvalidValueError(
+                f"'output_padding' must be less than the stride {steps} or the dilation {gaps}, not {extra}."
+            )
+        return transposed_convolution(
+            *_arrays(axes, input, weight, bias),
+            stride=steps,
+            padding=list(zip(near, far, strict=True)),
+            output_padding=extra,
+            dilation=gaps,
+            groups=fixed_count(groups, "groups", 1),
+        )
+
+    conv_transpose.__name__ = conv_transpose.__qualname__ = f"conv_transpose{rank or 'n'}d"
+    return conv_transpose
 
 
-@builtin
-def conv_transpose1d(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: Any = 1,
-    dilation: Any = 1,
-    *,
-    end_padding: int | Sequence[int] | None = None,
-) -> te.Tensor:
-    """The transpose of `conv1d`, with a `weight` of (channels, outputs / groups, length).
-
-    `padding` crops both ends of the result, and `output_padding` lengthens its far end. With `end_padding`, the far
-    end is cropped by that, and only the near end by `padding`.
-    """
-    return transposed_over(
-        1, input, weight, bias, stride, padding, output_padding, groups, dilation, end_padding
-    )
-
-
-@builtin
-def conv_transpose2d(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: Any = 1,
-    dilation: Any = 1,
-    *,
-    end_padding: int | Sequence[int] | None = None,
-) -> te.Tensor:
-    """As `conv_transpose1d`, over (batch, channels, height, width)."""
-    return transposed_over(
-        2, input, weight, bias, stride, padding, output_padding, groups, dilation, end_padding
-    )
-
-
-@builtin
-def conv_transpose3d(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: Any = 1,
-    dilation: Any = 1,
-    *,
-    end_padding: int | Sequence[int] | None = None,
-) -> te.Tensor:
-    """As `conv_transpose1d`, over (batch, channels, depth, height, width)."""
-    return transposed_over(
-        3, input, weight, bias, stride, padding, output_padding, groups, dilation, end_padding
-    )
+conv1d, conv2d, conv3d = (builtin(convolution_over(rank)) for rank in (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = (builtin(transposed_over(rank)) for rank in (1, 2, 3))
 
 
 def convolution(
@@ -142,7 +106,7 @@ def convolution(
     source, batch = padded(x, windows, 0), x.shape[: -rank - 1]
     channel, along = te.reduce_axis((0, members), "c"), taps(windows)
 
-    def summed(*at: Any) -> Any:
+    def summed(*at: te.Expr) -> te.Expr:
         group, output = at[len(batch)] if groups > 1 else 0, at[-rank - 1]
         value = source(*at[: len(batch)], group * members + channel, *places(windows, at[-rank:], along))
         product = widened(value, dtype) * widened(weight(group * filters + output, channel, *along), dtype)
@@ -194,7 +158,7 @@ def transposed_convolution(
             f"{x.shape} has {x.shape[-len(sizes) - 1]}."
         )
     axes = list(map(Phases, windows_of(sizes, stride, dilation, padding), output_padding))
-    space = [each.outputs(size) for size, each in zip(x.shape[-len(sizes) :], axes, strict=True)]
+    space = [phases.outputs(size) for size, phases in zip(x.shape[-len(sizes) :], axes, strict=True)]
     if any(size < 1 for size in (*x.shape[-len(sizes) :], *space)):
         raise ShapeError(
             f"A transposed convolution needs spatial sizes of at least 1. The input's shape is {x.shape}, and "
@@ -208,10 +172,10 @@ def transposed_convolution(
 def _finished(
     sums: Sums,
     bias: te.Tensor | None,
-    batch: Sequence[Any],
+    batch: Sequence[Size],
     groups: int,
-    filters: Any,
-    space: Sequence[Any],
+    filters: Size,
+    space: Sequence[Size],
     dtype: str,
 ) -> te.Tensor:
     """Joins the groups of `filters` outputs each, adds the bias and rounds."""
@@ -219,17 +183,16 @@ def _finished(
     if bias is not None and bias.shape != (groups * filters,):
         raise ShapeError(f"'bias' must have the shape ({outputs},), one for each output, not {bias.shape}.")
 
-    def finished(*at: Any) -> Any:
+    def finished(*at: te.Expr) -> te.Expr:
         output = at[-rank - 1]
         split = [output // filters, output % filters] if groups > 1 else [output]
         value = sums([*at[: len(batch)], *split], at[-rank:])
         return (value if bias is None else value + widened(bias(output), dtype)).astype(dtype)
 
-    result: te.Tensor = te.compute((*batch, outputs, *space), finished, "convolution")
-    return result
+    return made("convolution", (*batch, outputs, *space), finished)
 
 
-def _filter_sizes(weight: te.Tensor, rank: int, groups: int) -> list[Any]:
+def _filter_sizes(weight: te.Tensor, rank: int, groups: int) -> list[Size]:
     if weight.ndim != rank + 2 or any(size < 1 for size in weight.shape[2:]):
         raise ShapeError(
             f"'weight' must have two axes of channels and {rank} of space that are not empty. "
@@ -242,22 +205,14 @@ def _filter_sizes(weight: te.Tensor, rank: int, groups: int) -> list[Any]:
     return [size if isinstance(size, te.Expr) else operator.index(size) for size in weight.shape[2:]]
 
 
-def _forward(
-    rank: int, input: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: Any
-) -> te.Tensor:
-    x, weight, bias = _arrays(rank, input, weight, bias)
-    stride, ends, dilation, groups = geometry(rank, weight, stride, padding, dilation, groups)
-    return convolution(x, weight, bias, stride=stride, padding=ends, dilation=dilation, groups=groups)
-
-
 def geometry(
-    rank: int, weight: te.Tensor, stride: Any, padding: Any, dilation: Any, groups: Any
+    rank: int, weight: te.Tensor, stride: PerAxis, padding: PaddingSpec, dilation: PerAxis, groups: int
 ) -> tuple[Sequence[int], Padding, Sequence[int], int]:
     """The last four arguments, checked and spelled out for each axis."""
     stride, dilation = fixed_counts(stride, rank, "stride", 1), fixed_counts(dilation, rank, "dilation", 1)
     groups = fixed_count(groups, "groups", 1)
     if not isinstance(padding, str):
-        ends = [padding_ends(each) for each in for_each_axis(padding, rank, "padding")]
+        ends = [padding_ends(amount) for amount in for_each_axis(padding, rank, "padding")]
     elif one_of(padding, ("same", "valid"), "padding") == "valid":
         ends = [(0, 0)] * rank
     elif max(stride) > 1:
@@ -272,8 +227,8 @@ def geometry(
     return stride, ends, dilation, groups
 
 
-def padding_ends(padding: Any) -> tuple[Any, Any]:
-    """Of one axis. A pair may follow from a symbolic size."""
+def padding_ends(padding: object) -> tuple[Size, Size]:
+    """The padding before and after one axis. A pair may follow from a symbolic size."""
     if not isinstance(padding, tuple | list):
         return (fixed_count(padding, "padding", 0),) * 2
     if len(padding) != 2:
@@ -284,36 +239,7 @@ def padding_ends(padding: Any) -> tuple[Any, Any]:
     return before, after
 
 
-def transposed_over(
-    rank: int,
-    input: Any,
-    weight: Any,
-    bias: Any,
-    stride: Any,
-    padding: Any,
-    output_padding: Any,
-    groups: Any,
-    dilation: Any,
-    end_padding: int | Sequence[int] | None = None,
-) -> te.Tensor:
-    """As `conv_transpose1d`, over `rank` spatial axes."""
-    near = fixed_counts(padding, rank, "padding", 0)
-    far = near if end_padding is None else fixed_counts(end_padding, rank, "end_padding", 0)
-    stride, dilation = fixed_counts(stride, rank, "stride", 1), fixed_counts(dilation, rank, "dilation", 1)
-    extra = fixed_counts(output_padding, rank, "output_padding", 0)
-    if any(each >= max(step, gap) for each, step, gap in zip(extra, stride, dilation, strict=True)):
-        raise InvalidValueError(
-            f"'output_padding' must be less than the stride {stride} or the dilation {dilation}, not {extra}."
-        )
-    return transposed_convolution(
-        *_arrays(rank, input, weight, bias),
-        stride=stride,
-        padding=list(zip(near, far, strict=True)),
-        output_padding=extra,
-        dilation=dilation,
-        groups=fixed_count(groups, "groups", 1),
-    )
-
-
-def _arrays(rank: int, input: Any, weight: Any, bias: Any) -> tuple[te.Tensor, te.Tensor, te.Tensor | None]:
+def _arrays(
+    rank: int, input: te.Tensor, weight: te.Tensor, bias: te.Tensor | None
+) -> tuple[te.Tensor, te.Tensor, te.Tensor | None]:
     return with_space(input, rank), tensor(weight, "weight"), None if bias is None else tensor(bias, "bias")

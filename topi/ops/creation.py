@@ -16,11 +16,6 @@ from topi.ops.declaring import builtin, element, shape_of, tensor
 from topi.ops.parameters import dtype_of, integer, is_integer, one_of, real, size, sizes
 from topi.ops.views import check_broadcast, flattened, greater, made
 
-__all__ = [
-    "arange", "empty", "empty_like", "eye", "full", "full_like", "linspace", "meshgrid", "ones", "ones_like",
-    "tril", "triu", "zeros", "zeros_like",
-]  # fmt: skip
-
 
 @builtin
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None) -> te.Tensor:

@@ -9,11 +9,19 @@ import numpy as np
 from genericfunc import ArgumentError
 from schedules import te
 from schedules.ir import dtypes
+from schedules.te.tensor import Shape, Size
 from topi.core.operator import Operator
 from topi.core.shapes import same_size
 from topi.errors import AxisError, ShapeError
 
-Definition = Callable[..., Any]
+Definition = Callable[..., object]
+Index = int | te.Expr
+Operand = te.Tensor | te.Expr | float | np.generic
+"""An array or a scalar."""
+Axes = int | Sequence[int] | None
+"""One axis, several, or None for all."""
+PerAxis = int | Sequence[int]
+"""One number for all spatial axes, or one for each."""
 
 
 def builtin(definition: Definition) -> Operator:
@@ -34,7 +42,7 @@ def builtin_view(definition: Definition) -> Operator:
     return made
 
 
-def tensor(value: Any, name: str) -> te.Tensor:
+def tensor(value: object, name: str) -> te.Tensor:
     """`value`, which the parameter `name` requires to be an array. A NumPy scalar is one with no axes."""
     if isinstance(value, np.generic) and value.dtype.name in dtypes.STORED:
         value = te.compute((), lambda scalar=value: te.const(scalar), name)
@@ -43,7 +51,7 @@ def tensor(value: Any, name: str) -> te.Tensor:
     return value
 
 
-def shape_of(value: Any) -> tuple[Any, ...]:
+def shape_of(value: object) -> Shape:
     """Of a tensor or a scalar."""
     if isinstance(value, te.Tensor):
         return value.shape
@@ -52,8 +60,8 @@ def shape_of(value: Any) -> tuple[Any, ...]:
     return ()
 
 
-def broadcast_shape(*shapes: Sequence[Any]) -> tuple[Any, ...]:
-    result: list[Any] = [1] * max(map(len, shapes), default=0)
+def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
+    result: list[Size] = [1] * max(map(len, shapes), default=0)
     is_set = [False] * len(result)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -70,22 +78,22 @@ def broadcast_shape(*shapes: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(result)
 
 
-def broadcast_indices(shape: Sequence[Any], whole: Sequence[Any], at: Sequence[Any]) -> list[Any]:
+def broadcast_indices(shape: Sequence[Size], whole: Sequence[Size], at: Sequence[Index]) -> list[Index]:
     """The place in an array of `shape` that stands at `at`, when it is broadcast to `whole`."""
     skipped = len(whole) - len(shape)
     return [i if same_size(a, b) else 0 for a, b, i in zip(shape, whole[skipped:], at[skipped:], strict=True)]
 
 
-def element(value: Any, whole: Sequence[Any], at: Sequence[Any]) -> Any:
+def element(value: object, whole: Sequence[Size], at: Sequence[Index]) -> Any:
     """Of a tensor that is broadcast to the shape `whole`; a scalar is its own element."""
     return value(*broadcast_indices(value.shape, whole, at)) if isinstance(value, te.Tensor) else value
 
 
-def elementwise(name: str, formula: Callable[..., Any], *operands: Any) -> te.Tensor:
+def elementwise(name: str, formula: Callable[..., te.Expr], *operands: Operand) -> te.Tensor:
     """`formula` of the elements of tensors and scalars that are broadcast together."""
     shape = broadcast_shape(*map(shape_of, operands))
 
-    def at_point(*at: Any) -> Any:
+    def at_point(*at: te.Expr) -> te.Expr:
         found = (element(operand, shape, at) for operand in operands)
         return formula(*(value if isinstance(value, te.Expr) else te.const(value) for value in found))
 
@@ -93,10 +101,10 @@ def elementwise(name: str, formula: Callable[..., Any], *operands: Any) -> te.Te
     return result
 
 
-def axis_of(axis: Any, rank: int) -> int:
+def axis_of(axis: Axes, rank: int) -> int:
     """`axis`, counted from the front. This pins its value."""
     try:
-        number = operator.index(axis)
+        number = operator.index(axis)  # type: ignore[arg-type]
     except TypeError:
         raise ArgumentError(f"An axis is an integer, not {axis!r}.") from None
     if not -rank <= number < rank:
@@ -104,11 +112,12 @@ def axis_of(axis: Any, rank: int) -> int:
     return number % rank
 
 
-def axes_of(axis: Any, rank: int) -> tuple[int, ...]:
+def axes_of(axis: Axes, rank: int) -> tuple[int, ...]:
     """One axis, several, or with None all."""
     if axis is None:
         return tuple(range(rank))
-    axes = tuple(axis_of(given, rank) for given in (axis if isinstance(axis, tuple | list) else [axis]))
+    listed = tuple(axis) if isinstance(axis, Sequence) and not isinstance(axis, str) else (axis,)
+    axes = tuple(axis_of(given, rank) for given in listed)
     if len(set(axes)) < len(axes):
-        raise ShapeError(f"An axis is repeated in {tuple(axis)}.")
+        raise ShapeError(f"An axis is repeated in {listed}.")
     return axes

@@ -3,7 +3,9 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import cast
+
+from numpy.typing import DTypeLike
 
 from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
@@ -11,7 +13,7 @@ from schedules.ir import dtypes
 from schedules.te.tensor import redeclared
 from topi.core.operator import Operator
 from topi.dispatch.layouts import NEVER_A_VIEW
-from topi.ops.declaring import builtin, builtin_view, elementwise
+from topi.ops.declaring import Operand, builtin, builtin_view, elementwise
 from topi.ops.parameters import is_integer
 
 __all__ = [
@@ -31,11 +33,11 @@ def _declared(name: str, definition: Callable[..., te.Tensor], meaning: str) -> 
     return builtin(definition)
 
 
-def _unary(name: str, formula: Callable[[Any], Any], meaning: str) -> Operator:
+def _unary(name: str, formula: Callable[[te.Expr], te.Expr], meaning: str) -> Operator:
     return _declared(name, lambda x: elementwise(name, formula, x), meaning)
 
 
-def _binary(name: str, formula: Callable[[Any, Any], Any], meaning: str) -> Operator:
+def _binary(name: str, formula: Callable[[te.Expr, te.Expr], te.Expr], meaning: str) -> Operator:
     return _declared(name, lambda x1, x2: elementwise(name, formula, x1, x2), meaning)
 
 
@@ -70,7 +72,7 @@ def _logaddexp(a: te.Expr, b: te.Expr) -> te.Expr:
     return (te.maximum(a, b) + excess).astype(dtype)
 
 
-def _on_truths(formula: Callable[..., Any]) -> Callable[..., Any]:
+def _on_truths(formula: Callable[..., te.Expr]) -> Callable[..., te.Expr]:
     return lambda *values: formula(*(value.astype("bool") for value in values))
 
 
@@ -144,21 +146,21 @@ bitwise_right_shift = _binary("bitwise_right_shift", operator.rshift, "``x1 >> x
 
 
 @builtin
-def pow(x1: Any, x2: Any) -> te.Tensor:
+def pow(x1: Operand, x2: Operand) -> te.Tensor:
     """``x1 ** x2``. Where an array of integers holds a negative exponent, the result is rounded toward zero."""
-    if isinstance(x1, te.Tensor) and not dtypes.is_float(x1.dtype) and is_integer(x2) and x2 < 0:
+    if isinstance(x1, te.Tensor) and not dtypes.is_float(x1.dtype) and is_integer(x2) and cast(int, x2) < 0:
         raise InvalidValueError(f"{x1.dtype} cannot be raised to the power {x2}. Convert it with astype.")
     return elementwise("pow", te.power, x1, x2)
 
 
 @builtin
-def where(condition: Any, x1: Any, x2: Any) -> te.Tensor:
+def where(condition: Operand, x1: Operand, x2: Operand) -> te.Tensor:
     """`x1` where `condition` holds, else `x2`."""
     return elementwise("where", te.if_then_else, condition, x1, x2)
 
 
 @builtin
-def clip(x: Any, min: Any = None, max: Any = None) -> te.Tensor:
+def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> te.Tensor:
     """`x`, raised to `min` and then lowered to `max`; either may be None."""
     if isinstance(x, te.Tensor) and dtypes.is_integer(x.dtype):
         # A bound beyond the dtype's range clips nothing, and would not convert.
@@ -176,7 +178,7 @@ def clip(x: Any, min: Any = None, max: Any = None) -> te.Tensor:
 
 
 @builtin_view
-def astype(x: Any, dtype: Any, *, copy: bool = True) -> te.Tensor:
+def astype(x: Operand, dtype: DTypeLike | None, *, copy: bool = True) -> te.Tensor:
     """`x` converted to `dtype`. With ``copy=False``, an array that has it already is not copied."""
     result = elementwise("astype", lambda value: value.astype(dtype), x)
     return redeclared(result.op, tag=NEVER_A_VIEW)[0] if copy else result

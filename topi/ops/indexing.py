@@ -21,8 +21,6 @@ from topi.ops.declaring import (
 from topi.ops.parameters import integer, is_integer, kind_of, one_of
 from topi.ops.views import along, check_broadcast, made, replaced, span
 
-__all__ = ["scatter", "slice", "take", "take_along_axis"]
-
 _REDUCERS = {"sum": te.sum, "prod": te.prod, "max": te.max, "min": te.min}
 
 

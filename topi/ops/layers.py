@@ -1,7 +1,5 @@
 """The layers of networks that have a matrix for a weight."""
 
-from typing import Any
-
 from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
@@ -15,11 +13,9 @@ from topi.ops.linalg import Factor, contraction
 from topi.ops.precision import common_dtype, converted, widened
 from topi.ops.views import made
 
-__all__ = ["embedding", "linear"]
-
 
 @builtin
-def linear(input: Any, weight: Any, bias: Any = None) -> te.Tensor:
+def linear(input: te.Tensor, weight: te.Tensor, bias: te.Tensor | None = None) -> te.Tensor:
     """``input @ weight.T + bias``, for a `weight` of shape (outputs, inputs), or (inputs,) for just one."""
     x, w = tensor(input, "input"), tensor(weight, "weight")
     shifts = None if bias is None else tensor(bias, "bias")
@@ -50,7 +46,7 @@ def with_bias(product: te.Tensor, shifts: te.Tensor | None, dtype: str) -> te.Te
 
 
 @builtin
-def embedding(input: Any, weight: Any, padding_idx: Any = None) -> te.Tensor:
+def embedding(input: te.Tensor, weight: te.Tensor, padding_idx: int | None = None) -> te.Tensor:
     """The rows of `weight` that the integers of `input` name. One that names none, as -1 does, is an IndexError.
 
     As in PyTorch, `padding_idx` does not change the result.

@@ -5,9 +5,9 @@ import itertools
 import math
 import operator
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any
 
 import attrs
+from numpy.typing import DTypeLike
 
 from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
@@ -18,11 +18,9 @@ from topi.core.shapes import same_shape, same_size
 from topi.dispatch.inner_calls import stands_for
 from topi.errors import AxisError, ShapeError
 from topi.ops.attributes import fixed_count
-from topi.ops.declaring import axes_of, axis_of, broadcast_shape, builtin, tensor
+from topi.ops.declaring import Axes, axes_of, axis_of, broadcast_shape, builtin, tensor
 from topi.ops.precision import common_dtype, converted, widened
 from topi.ops.views import flat_index, made, reshaped
-
-__all__ = ["einsum", "matmul", "tensordot", "vecdot"]
 
 _MOST_OPERANDS = 64  # Of einsum, which weighs every pair of them at each step.
 
@@ -49,7 +47,7 @@ class Factor:
 
 
 @builtin
-def matmul(x1: Any, x2: Any, /, *, dtype: Any = None) -> te.Tensor:
+def matmul(x1: te.Tensor, x2: te.Tensor, /, *, dtype: DTypeLike | None = None) -> te.Tensor:
     """The matrix product, over batches that broadcast. An operand with one axis is a vector.
 
     `dtype` is the result's type, to which the operands are converted first.
@@ -67,7 +65,7 @@ def matmul(x1: Any, x2: Any, /, *, dtype: Any = None) -> te.Tensor:
 
 
 @builtin
-def vecdot(x1: Any, x2: Any, /, *, axis: Any = -1, dtype: Any = None) -> te.Tensor:
+def vecdot(x1: te.Tensor, x2: te.Tensor, /, *, axis: int = -1, dtype: DTypeLike | None = None) -> te.Tensor:
     """The dot products of the vectors along `axis`. The other axes broadcast."""
     a, b = tensor(x1, "x1"), tensor(x2, "x2")
     i, j = axis_of(axis, a.ndim), axis_of(axis, b.ndim)
@@ -79,7 +77,9 @@ def vecdot(x1: Any, x2: Any, /, *, axis: Any = -1, dtype: Any = None) -> te.Tens
 
 
 @builtin
-def tensordot(x1: Any, x2: Any, /, axes: Any = 2, *, dtype: Any = None) -> te.Tensor:
+def tensordot(
+    x1: te.Tensor, x2: te.Tensor, /, axes: int | Sequence[Axes] = 2, *, dtype: DTypeLike | None = None
+) -> te.Tensor:
     """Sums products over the last `axes` axes of `x1` and the first of `x2`, or over a pair of lists of axes."""
     a, b = tensor(x1, "x1"), tensor(x2, "x2")
     if not isinstance(axes, tuple | list):
@@ -101,7 +101,7 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2, *, dtype: Any = None) -> te.Te
 
 
 @builtin
-def einsum(subscripts: str, /, *operands: Any, dtype: Any = None) -> te.Tensor:
+def einsum(subscripts: str, /, *operands: te.Tensor, dtype: DTypeLike | None = None) -> te.Tensor:
     """Einstein's summation, such as ``einsum("bij,bjk->bik", a, b)``, in NumPy's notation.
 
     Three or more operands are multiplied two at a time, the pair that shrinks the most going first.
@@ -277,7 +277,7 @@ def operand_labels(term: str, operand: te.Tensor) -> Labels:
 
 def _check_sizes(subscripts: str, tensors: Sequence[te.Tensor], labels: Sequence[Labels]) -> None:
     """An index has one size within an operand; between operands, a size of 1 broadcasts."""
-    sizes: dict[Hashable, Any] = {}
+    sizes: dict[Hashable, Size] = {}
     for operand, own in zip(tensors, labels, strict=True):
         for label, size in zip(own, operand.shape, strict=True):
             within, known = operand.shape[own.index(label)], sizes.setdefault(label, size)
@@ -301,7 +301,7 @@ def _check_summed(name: str, a: te.Tensor, i: int, b: te.Tensor, j: int) -> None
 
 
 def _check_batches(
-    name: str, a: te.Tensor, first: Sequence[Any], b: te.Tensor, second: Sequence[Any]
+    name: str, a: te.Tensor, first: Sequence[Size], b: te.Tensor, second: Sequence[Size]
 ) -> Labels:
     """Gives the labels of the batch that `first` and `second` broadcast to."""
     try:

@@ -16,8 +16,6 @@ from topi.ops.declaring import axis_of, builtin, shape_of, tensor
 from topi.ops.parameters import integers, kind_of, listed, one_of, size, sizes
 from topi.ops.views import along, flattened, made, replaced, reshaped
 
-__all__ = ["concat", "pad", "repeat", "roll", "stack", "tile"]
-
 _MOST_PARTS, _GROUP = 256, 16
 """More parts than the most are joined in groups first: a kernel's compile time grows with the square of its arrays."""
 

@@ -1,12 +1,12 @@
 """The mean and the variance of rows, without cancellation. The norms, `var` and their gradients share them."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import attrs
 
 from schedules import te
 from topi.core.shapes import written_alike
-from topi.ops.declaring import axes_of, internal
+from topi.ops.declaring import Axes, Index, axes_of, internal
 from topi.ops.rows import Rows, Term
 from topi.ops.views import made
 
@@ -20,11 +20,11 @@ class Centre:
     nearest: te.Tensor
     remainder: te.Tensor
 
-    def rough_deviation(self, *at: Any) -> Any:
+    def rough_deviation(self, *at: te.Expr) -> te.Expr:
         """Of an element from `nearest`."""
         return self.element(*at) - self.nearest(*self.rows.of(at))
 
-    def deviation(self, *at: Any) -> Any:
+    def deviation(self, *at: te.Expr) -> te.Expr:
         return self.rough_deviation(*at) - self.remainder(*self.rows.of(at))
 
     def squares(self) -> Term:
@@ -38,26 +38,26 @@ class Centre:
 
 def centre_of(rows: Rows, element: Term) -> Centre:
     """What is summed is each element's distance from one of the row's own, which is exact where they are close."""
-    pivot = rows.each(lambda *row: _typical(rows, element, row), "pivot")
+    pivot = rows.per_row(lambda *row: _typical(rows, element, row), "pivot")
     total = rows.reduced(te.sum, lambda *at: element(*at) - pivot(*rows.of(at)), "total")
-    offset = rows.each(lambda *row: total(*row) / te.maximum(rows.length, 1), "offset")
-    nearest = rows.each(lambda *row: pivot(*row) + offset(*row), "mean")
-    remainder = rows.each(lambda *row: offset(*row) - (nearest(*row) - pivot(*row)), "mean.remainder")
+    offset = rows.per_row(lambda *row: total(*row) / te.maximum(rows.length, 1), "offset")
+    nearest = rows.per_row(lambda *row: pivot(*row) + offset(*row), "mean")
+    remainder = rows.per_row(lambda *row: offset(*row) - (nearest(*row) - pivot(*row)), "mean.remainder")
     return Centre(rows, element, nearest, remainder)
 
 
 @internal
-def deviations(x: Any, axis: Any) -> te.Tensor:
+def deviations(x: te.Tensor, axis: Axes) -> te.Tensor:
     """`x` less its mean, with the digits that subtracting a rounded mean would lose."""
     rows = Rows(x.shape, tuple(sorted(axes_of(axis, x.ndim))))
     return made("deviations", x.shape, centre_of(rows, x).deviation)
 
 
-def _typical(rows: Rows, element: Term, row: Any) -> Any:
+def _typical(rows: Rows, element: Term, row: Sequence[Index]) -> te.Expr:
     """The smaller of the first two, so that a lone outlier does not round the others away."""
     long = [axis for axis in rows.axes if not written_alike(rows.shape[axis], 1)]
 
-    def sample(index: int) -> Any:
+    def sample(index: int) -> te.Expr:
         along = {axis: te.minimum(index, rows.shape[axis] - 1) for axis in long[-1:]}
         return element(*rows.place(row, dict.fromkeys(rows.axes, 0) | along))
 

@@ -1,34 +1,36 @@
 """The norms of networks. The result has the input's type, whatever the types of the weights."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from genericfunc import ArgumentError
 from schedules import te
 from schedules.ir import dtypes
+from schedules.te.tensor import Size
 from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
 from topi.ops.attributes import count, fixed_count, real
-from topi.ops.declaring import builtin, tensor
+from topi.ops.declaring import Index, builtin, tensor
 from topi.ops.moments import centre_of
 from topi.ops.precision import floats, widened
 from topi.ops.rows import Rows, Term
 from topi.ops.views import made
 
-__all__ = ["batch_norm", "group_norm", "layer_norm", "rms_norm"]
-
 HUGE, SHRINKING, LEAST_NORMAL = 2.0**40, 2.0**-80, 2.0**-126
 """A row of bfloat16 with an element above the first is multiplied by the second, and its `eps` is the third."""
 
-_InRow = Callable[[te.Expr, Sequence[Any]], Any]
+_InRow = Callable[[te.Expr, Sequence[Index]], te.Expr]
 """From an element and its row to a value."""
 
 
 @builtin
 def layer_norm(
-    input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+    input: te.Tensor,
+    normalized_shape: Size | Sequence[Size],
+    weight: te.Tensor | None = None,
+    bias: te.Tensor | None = None,
+    eps: float = 1e-5,
 ) -> te.Tensor:
     """Gives the last axes, of `normalized_shape`, a mean of 0 and a variance of 1; then scales and shifts."""
     x = floats(input, "input")
@@ -38,7 +40,12 @@ def layer_norm(
 
 
 @builtin
-def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> te.Tensor:
+def rms_norm(
+    input: te.Tensor,
+    normalized_shape: Size | Sequence[Size],
+    weight: te.Tensor | None = None,
+    eps: float | None = None,
+) -> te.Tensor:
     """Divides the last axes, of `normalized_shape`, by their root mean square; then scales.
 
     `eps` defaults to the machine epsilon of the type that this is computed in: float32 for half types.
@@ -47,7 +54,7 @@ def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = N
     rows, wide = _last_axes(x, normalized_shape), dtypes.widened(x.dtype)
     scaled, least = _in_range(rows, x, x.dtype, float(np.finfo(wide).eps) if eps is None else eps)
 
-    def element(*at: Any) -> Any:
+    def element(*at: te.Expr) -> te.Expr:
         return scaled(x(*at), rows.of(at))
 
     scale = _inverse_rms(
@@ -58,7 +65,11 @@ def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = N
 
 @builtin
 def group_norm(
-    input: Any, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+    input: te.Tensor,
+    num_groups: int,
+    weight: te.Tensor | None = None,
+    bias: te.Tensor | None = None,
+    eps: float = 1e-5,
 ) -> te.Tensor:
     """Normalises each of `num_groups` groups of channels in each sample; then scales and shifts each channel."""
     x, groups = _with_channels(input), fixed_count(num_groups, "num_groups", 1)
@@ -75,14 +86,14 @@ def group_norm(
 
 @builtin
 def batch_norm(
-    input: Any,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
+    input: te.Tensor,
+    running_mean: te.Tensor | None,
+    running_var: te.Tensor | None,
+    weight: te.Tensor | None = None,
+    bias: te.Tensor | None = None,
     training: bool = False,
-    momentum: Any = 0.1,
-    eps: Any = 1e-5,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
 ) -> te.Tensor:
     """Normalises each channel by the running statistics, or if `training` by the batch's; then scales and shifts.
 
@@ -107,30 +118,30 @@ def batch_norm(
         raise ArgumentError("batch_norm needs 'running_mean' and 'running_var', unless training=True.")
     mean = _parameter(running_mean, "running_mean", x, [1])
     variance = _parameter(running_var, "running_var", x, [1])
-    scale = te.compute(
-        variance.shape, lambda c: te.rsqrt(variance(c).astype(wide) + real(eps, "eps", wide)), "scale"
+    scale = made(
+        "scale", variance.shape, lambda c: te.rsqrt(variance(c).astype(wide) + real(eps, "eps", wide))
     )
 
-    def standard(n: Any, c: Any, *at: Any) -> Any:
+    def standard(n: te.Expr, c: te.Expr, *at: te.Expr) -> te.Expr:
         return (widened(x(n, c, *at)) - mean(c).astype(wide)) * scale(c)
 
     return _affine("batch_norm", x, standard, [1], weight, bias)
 
 
-def _in_range(rows: Rows, x: Term, dtype: str, eps: Any) -> tuple[_InRow, Term]:
+def _in_range(rows: Rows, x: Term, dtype: str, eps: float) -> tuple[_InRow, Term]:
     """An element as it is computed, and each row's `eps`, in a unit in which a half type's squares fit."""
     least = real(eps, "eps", dtypes.widened(dtype))
     if dtype != "bfloat16":  # It alone has no more range in the type that it is computed in.
         return lambda value, row: widened(value), lambda *row: least
     largest = rows.reduced(te.max, lambda *at: abs(widened(x(*at))), "largest")
 
-    def scaled(value: te.Expr, row: Sequence[Any]) -> Any:
+    def scaled(value: te.Expr, row: Sequence[Index]) -> te.Expr:
         return te.if_then_else(largest(*row) > HUGE, widened(value) * SHRINKING, widened(value))
 
     return scaled, lambda *row: te.if_then_else(largest(*row) > HUGE, te.minimum(least, LEAST_NORMAL), least)
 
 
-def _standardiser(rows: Rows, x: Term, dtype: str, eps: Any) -> _InRow:
+def _standardiser(rows: Rows, x: Term, dtype: str, eps: float) -> _InRow:
     """Gives how many standard deviations an element lies above its row's mean."""
     scaled, least = _in_range(rows, x, dtype, eps)
     centre = centre_of(rows, lambda *at: scaled(x(*at), rows.of(at)))
@@ -141,17 +152,22 @@ def _standardiser(rows: Rows, x: Term, dtype: str, eps: Any) -> _InRow:
 
 
 def _inverse_rms(rows: Rows, squares: Term, eps: Term) -> te.Tensor:
-    return rows.each(lambda *row: te.rsqrt(squares(*row) / rows.length + eps(*row)), "scale")
+    return rows.per_row(lambda *row: te.rsqrt(squares(*row) / rows.length + eps(*row)), "scale")
 
 
 def _affine(
-    name: str, x: te.Tensor, standard: Term, axes: Sequence[int], weight: Any, bias: Any
+    name: str,
+    x: te.Tensor,
+    standard: Term,
+    axes: Sequence[int],
+    weight: te.Tensor | None,
+    bias: te.Tensor | None,
 ) -> te.Tensor:
     """``standard * weight + bias``, where the last two, if they are given, run along `axes`."""
     factors = None if weight is None else _parameter(weight, "weight", x, axes)
     shifts = None if bias is None else _parameter(bias, "bias", x, axes)
 
-    def at_point(*at: Any) -> Any:
+    def at_point(*at: te.Expr) -> te.Expr:
         value, place = standard(*at), [at[axis] for axis in axes]
         if factors is not None:
             value = value * factors(*place).astype(value.dtype)
@@ -162,7 +178,7 @@ def _affine(
     return made(name, x.shape, at_point)
 
 
-def _parameter(value: Any, name: str, x: te.Tensor, axes: Sequence[int]) -> te.Tensor:
+def _parameter(value: object, name: str, x: te.Tensor, axes: Sequence[int]) -> te.Tensor:
     found, shape = tensor(value, name), tuple(x.shape[axis] for axis in axes)
     if not same_shape(found.shape, shape):
         raise ShapeError(
@@ -171,7 +187,7 @@ def _parameter(value: Any, name: str, x: te.Tensor, axes: Sequence[int]) -> te.T
     return found
 
 
-def _last_axes(x: te.Tensor, normalized_shape: Any) -> Rows:
+def _last_axes(x: te.Tensor, normalized_shape: Size | Sequence[Size]) -> Rows:
     given = normalized_shape if isinstance(normalized_shape, tuple | list) else [normalized_shape]
     shape = tuple(count(size, "normalized_shape", 0) for size in given)
     if not shape or not same_shape(x.shape[-len(shape) :], shape):
@@ -179,7 +195,7 @@ def _last_axes(x: te.Tensor, normalized_shape: Any) -> Rows:
     return Rows(x.shape, tuple(range(x.ndim - len(shape), x.ndim)))
 
 
-def _with_channels(input: Any) -> te.Tensor:
+def _with_channels(input: te.Tensor) -> te.Tensor:
     x = floats(input, "input")
     if x.ndim < 2:
         raise ShapeError(f"'input' must have the shape (batch, channels, ...), not {x.shape}.")

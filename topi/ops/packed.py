@@ -1,7 +1,5 @@
 """Weights of 4 bits, two to a byte."""
 
-from typing import Any
-
 from schedules import te
 from schedules.ir import dtypes
 from topi.core.shapes import same_size
@@ -10,16 +8,15 @@ from topi.ops import scales
 from topi.ops.declaring import builtin
 from topi.ops.linalg import Factor, as_matmul, batch_labels
 from topi.ops.precision import converted, floats
+from topi.ops.scales import Scale, ZeroPoint
 from topi.ops.views import made
-
-__all__ = ["int4_matmul", "pack_int4"]
 
 LIMITS = {"int8": (-8, 7), "uint8": (0, 15)}
 """Of 4 bits, by the type that holds them."""
 
 
 @builtin
-def pack_int4(weight: Any) -> te.Tensor:
+def pack_int4(weight: te.Tensor) -> te.Tensor:
     """Saturates an 8-bit matrix to 4 bits, and packs each even row into the low half of a byte and the next above.
 
     The result keeps the dtype, which says whether the halves are signed.
@@ -29,24 +26,30 @@ def pack_int4(weight: Any) -> te.Tensor:
         raise ShapeError(f"'weight' must have the shape (inputs, outputs), not {w.shape}.")
     (rows, columns), (least, most) = w.shape, LIMITS[w.dtype]
 
-    def half(row: Any, column: Any) -> Any:
+    def half(row: te.Expr, column: te.Expr) -> te.Expr:
         return te.minimum(te.maximum(w(row, column).astype("int32"), least), most) & 15
 
-    def at_point(pair: Any, column: Any) -> Any:
+    def at_point(pair: te.Expr, column: te.Expr) -> te.Expr:
         high = te.if_then_else(2 * pair + 1 < rows, half(2 * pair + 1, column), 0)
         return (half(2 * pair, column) | high << 4).astype(w.dtype)
 
     return made("pack_int4", ((rows + 1) // 2, columns), at_point)
 
 
-def four_bits(packed: te.Tensor, row: Any, column: Any) -> Any:
+def four_bits(packed: te.Tensor, row: te.Expr, column: te.Expr) -> te.Expr:
     value = (packed(row // 2, column).astype("int32") >> (row % 2 * 4).astype("int32")) & 15
     return (value ^ 8) - 8 if packed.dtype == "int8" else value
 
 
 @builtin
 def int4_matmul(
-    x: Any, packed: Any, scale: Any, zero_point: Any = None, *, block_size: Any = None, strict: bool = True
+    x: te.Tensor,
+    packed: te.Tensor,
+    scale: Scale,
+    zero_point: ZeroPoint = None,
+    *,
+    block_size: int | None = None,
+    strict: bool = True,
 ) -> te.Tensor:
     """``x @ dequantize(weight, scale, zero_point, axis=0, block_size=block_size)``, given ``pack_int4(weight)``.
 
@@ -65,9 +68,9 @@ def int4_matmul(
         scales.zero_point_of(zero_point, "zero_point", w.dtype, LIMITS[w.dtype]), "zero_point", *layout
     )
 
-    def weight(*at: Any) -> Any:
-        value = four_bits(w, *at)
-        return (value if zero(at) is None else value - zero(at).astype("int32")).astype(working) * step(at)
+    def weight(*at: te.Expr) -> te.Expr:
+        value = four_bits(w, *at) if zero(at) is None else four_bits(w, *at) - zero(at).astype("int32")
+        return value.astype(working) * te.const(step(at))
 
     product = made(
         "int4_matmul",

@@ -6,19 +6,20 @@ that can reach one output are a phase, and each phase is an ordinary convolution
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import attrs
 
 from schedules import te
 from schedules.ir import dtypes
+from schedules.te.tensor import Size
 from topi.core.shapes import written_alike
+from topi.ops.declaring import Index
 from topi.ops.precision import widened
 from topi.ops.rows import Rows
 from topi.ops.views import made
 from topi.ops.windows import Window, padded, places, taps
 
-Sums = Callable[[Sequence[Any], Sequence[Any]], Any]
+Sums = Callable[[Sequence[te.Expr], Sequence[te.Expr]], te.Expr]
 """To an output's sum, from its batch, its group if there are several and its filter; and from its place."""
 
 
@@ -28,7 +29,7 @@ class Phases:
 
     forward: Window
     """Of the convolution that is transposed."""
-    extra: Any
+    extra: Size
     """The output padding."""
 
     @property
@@ -50,9 +51,10 @@ class Phases:
         return written_alike(self.window.size * self.count, self.forward.size)
 
     @property
-    def first(self) -> Any:
+    def first(self) -> Size:
         """The last element of the input that the first position of a phase reads."""
-        return -(((self.count - 1) * self.forward.dilation - self.forward.before) // self.forward.stride)
+        before: Size = self.forward.before
+        return -(((self.count - 1) * self.forward.dilation - before) // self.forward.stride)
 
     @property
     def window(self) -> Window:
@@ -62,16 +64,16 @@ class Phases:
         after = (forward.span - 1 - forward.after + self.extra) // forward.stride
         return Window(size, 1, gap, (size - 1) * gap - self.first, after)
 
-    def outputs(self, size: Any) -> Any:
+    def outputs(self, size: Size) -> Size:
         """How many an input of `size` gives."""
-        forward = self.forward
-        return (size - 1) * forward.stride + forward.span - forward.before - forward.after + self.extra
+        cropped: Size = self.forward.span - self.forward.before - self.forward.after
+        return (size - 1) * self.forward.stride + cropped + self.extra
 
-    def tap(self, phase: Any, along: Any) -> Any:
+    def tap(self, phase: Index, along: te.Expr) -> te.Expr:
         """The weight's, for one of `window`."""
-        return phase + (self.window.size - 1 - along) * self.period
+        return phase + (te.const(self.window.size) - 1 - along) * self.period
 
-    def source(self, output: Any) -> tuple[Any, Any, Any]:
+    def source(self, output: te.Expr) -> tuple[te.Expr, te.Expr, te.Expr]:
         """The phase that holds an output, its position there, and whether any does."""
         forward, uncropped = self.forward, output + self.forward.before
         phase = uncropped // self.common * pow(self.window.dilation, -1, self.period) % self.period
@@ -95,7 +97,7 @@ def transposed_sums(x: te.Tensor, weight: te.Tensor, axes: Sequence[Phases], gro
         *space,
     )
 
-    def term(at: Sequence[Any], channel: Any, *, is_masked: bool) -> Any:
+    def term(at: Sequence[Index], channel: te.Expr, *, is_masked: bool) -> te.Expr:
         group, (output, *phases) = at[len(batch)] if groups > 1 else 0, at[-rank - len(split) - 1 : -rank]
         phase = dict(zip(split, phases, strict=True))
         chosen = [own.tap(phase.get(axis, 0), along[axis]) for axis, own in enumerate(axes)]
@@ -113,7 +115,7 @@ def transposed_sums(x: te.Tensor, weight: te.Tensor, axes: Sequence[Phases], gro
         ]
         return te.if_then_else(te.all(*exists), widened(x(*lead, *place), dtype) * coefficient, zero)
 
-    def summed(at: Sequence[Any], *outer: te.Axis, is_masked: bool, init: Any = None) -> Any:
+    def summed(at: Sequence[Index], *outer: te.Axis, is_masked: bool, init: te.Expr | None = None) -> te.Expr:
         channel = te.reduce_axis((0, members), "c")
         product = term(at, channel, is_masked=is_masked)
         return te.sum(product, axis=[*outer, channel, *along], init=init, dtype=product.dtype)
@@ -127,14 +129,14 @@ def transposed_sums(x: te.Tensor, weight: te.Tensor, axes: Sequence[Phases], gro
         fast, samples = sums, Rows(shape, tuple(range(len(batch), len(shape))))
         spoilt = samples.reduced(te.max, lambda *at: te.isnan(fast(*at)).astype("int32"), "spoilt")
 
-        def repaired(*at: Any) -> Any:
+        def repaired(*at: te.Expr) -> te.Expr:
             is_spoilt = spoilt(*samples.of(at)) > 0
             again = te.reduce_axis((0, te.if_then_else(is_spoilt, 1, 0)), "again")
             return summed(at, again, is_masked=True, init=te.if_then_else(is_spoilt, 0, fast(*at)))
 
         sums = made("repaired", shape, repaired)
 
-    def element(lead: Sequence[Any], at: Sequence[Any]) -> Any:
+    def element(lead: Sequence[te.Expr], at: Sequence[te.Expr]) -> te.Expr:
         phase, position, exists = zip(*map(Phases.source, axes, at), strict=True)
         value = sums(*lead, *(phase[axis] for axis in split), *position)
         gaps = [

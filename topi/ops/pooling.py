@@ -11,18 +11,11 @@ from schedules import te
 from schedules.ir import dtypes
 from topi.errors import ShapeError
 from topi.ops.attributes import count, fixed_counts, for_each_axis, real
-from topi.ops.declaring import builtin
+from topi.ops.declaring import PerAxis, builtin
 from topi.ops.precision import floats, widened
 from topi.ops.views import made
 from topi.ops.windows import Window, padded, places, positions, taps, windows_of, with_space
 
-__all__ = [
-    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
-    "adaptive_max_pool2d", "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool1d",
-    "max_pool2d", "max_pool3d",
-]  # fmt: skip
-
-PerAxis = int | Sequence[int]
 """One number for all spatial axes, or one for each."""
 OutputSize = int | Sequence[int | None] | None
 Maxima = te.Tensor | tuple[te.Tensor, te.Tensor]

@@ -1,7 +1,6 @@
 """The types in which products and network operators work: half types are widened, and rounded once at the end."""
 
 import functools
-from typing import Any
 
 from genericfunc import ArgumentError
 from schedules import te
@@ -10,7 +9,7 @@ from topi.ops.declaring import tensor
 from topi.ops.views import made
 
 
-def floats(value: Any, name: str) -> te.Tensor:
+def floats(value: object, name: str) -> te.Tensor:
     """`value`, which the parameter `name` requires to be an array of floats."""
     found = tensor(value, name)
     if not dtypes.is_float(found.dtype):

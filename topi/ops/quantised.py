@@ -6,40 +6,37 @@ afterwards, through sums of each operand alone.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import attrs
+from numpy.typing import DTypeLike
 
 from genericfunc import ArgumentError
 from schedules import te
 from schedules.ir import dtypes
+from schedules.te.tensor import Size
 from topi.core.shapes import same_shape
 from topi.dispatch.inner_calls import stands_for
 from topi.errors import ShapeError
 from topi.ops import convolution, linalg, scales
-from topi.ops.declaring import builtin, tensor
+from topi.ops.declaring import Index, PerAxis, builtin, tensor
 from topi.ops.parameters import one_of
 from topi.ops.precision import converted, floats
-from topi.ops.scales import Lookup, lookup, scale_of, zero_point_of
+from topi.ops.scales import Lookup, Scale, ZeroPoint, lookup, scale_of, zero_point_of
 from topi.ops.views import made, replaced
 from topi.ops.windows import padded, places, positions, taps, with_space
-
-__all__ = [
-    "dequantize", "quantize", "quantized_conv1d", "quantized_conv2d", "quantized_conv3d", "quantized_matmul",
-]  # fmt: skip
 
 BYTES = ("int8", "uint8")
 
 
 @builtin
 def quantize(
-    x: Any,
-    scale: Any,
-    zero_point: Any = None,
+    x: te.Tensor,
+    scale: Scale,
+    zero_point: ZeroPoint = None,
     *,
-    axis: Any = None,
-    block_size: Any = None,
-    dtype: Any = None,
+    axis: int | None = None,
+    block_size: int | None = None,
+    dtype: DTypeLike | None = None,
     strict: bool = True,
 ) -> te.Tensor:
     """``round(x / scale) + zero_point``, rounded half to even and saturated. NaN gives the zero point.
@@ -62,13 +59,13 @@ def quantize(
 
 @builtin
 def dequantize(
-    x: Any,
-    scale: Any,
-    zero_point: Any = None,
+    x: te.Tensor,
+    scale: Scale,
+    zero_point: ZeroPoint = None,
     *,
-    axis: Any = None,
-    block_size: Any = None,
-    dtype: Any = None,
+    axis: int | None = None,
+    block_size: int | None = None,
+    dtype: DTypeLike | None = None,
     strict: bool = True,
 ) -> te.Tensor:
     """``(x - zero_point) * scale``, with the arguments of `quantize`. `dtype` defaults to the scale's, or float32."""
@@ -78,27 +75,27 @@ def dequantize(
     zero = lookup(zero_point_of(zero_point, "zero_point", x.dtype), "zero_point", *layout)
     exact = "int64" if x.dtype == "int32" else "int32"
 
-    def at_point(*at: Any) -> Any:
+    def at_point(*at: te.Expr) -> te.Expr:
         steps = x(*at) if zero(at) is None else x(*at).astype(exact) - zero(at).astype(exact)
-        return (steps.astype(working) * step(at)).astype(dtype)
+        return (steps.astype(working) * te.const(step(at))).astype(dtype)
 
     return made("dequantize", x.shape, at_point)
 
 
 @builtin
 def quantized_matmul(
-    a: Any,
-    b: Any,
-    bias: Any = None,
+    a: te.Tensor,
+    b: te.Tensor,
+    bias: te.Tensor | None = None,
     *,
-    a_scale: Any = None,
-    a_zero_point: Any = None,
-    b_scale: Any = None,
-    b_zero_point: Any = None,
+    a_scale: Scale | None = None,
+    a_zero_point: ZeroPoint = None,
+    b_scale: Scale | None = None,
+    b_zero_point: ZeroPoint = None,
     activation: str | None = None,
-    out_scale: Any = None,
-    out_zero_point: Any = None,
-    dtype: Any = None,
+    out_scale: Scale | None = None,
+    out_zero_point: ZeroPoint = None,
+    dtype: DTypeLike | None = None,
     strict: bool = True,
 ) -> te.Tensor:
     """``activation((a - a_zero_point) @ (b - b_zero_point) * a_scale * b_scale + bias)``, for 8-bit arrays.
@@ -120,11 +117,11 @@ def quantized_matmul(
     rows = (*batch, a.shape[-2] if a.ndim > 1 else 1, 1)
     columns = (*batch, 1, b.shape[-1] if b.ndim > 1 else 1)
 
-    def by_row(value: Any, name: str) -> Lookup:
+    def by_row(value: object, name: str) -> Lookup:
         found = lookup(value, name, rows, -2 if getattr(value, "ndim", 0) == 1 else None)
         return lambda at: found((*at[: len(batch)], at[len(batch)] if a.ndim > 1 else 0, 0))
 
-    def by_column(value: Any, name: str) -> Lookup:
+    def by_column(value: object, name: str) -> Lookup:
         found = lookup(value, name, columns)
         return lambda at: found((*at[: len(batch)], 0, at[-1] if b.ndim > 1 else 0))
 
@@ -155,22 +152,22 @@ def convolution_of(rank: int | None) -> Callable[..., te.Tensor]:
     """The definition over `rank` spatial axes; with None, over as many as its weight has."""
 
     def quantized_conv(
-        input: Any,
-        weight: Any,
-        bias: Any = None,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
-        groups: Any = 1,
+        input: te.Tensor,
+        weight: te.Tensor,
+        bias: te.Tensor | None = None,
+        stride: PerAxis = 1,
+        padding: convolution.PaddingSpec = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
         *,
-        input_scale: Any = None,
-        input_zero_point: Any = None,
-        weight_scale: Any = None,
-        weight_zero_point: Any = None,
+        input_scale: Scale | None = None,
+        input_zero_point: ZeroPoint = None,
+        weight_scale: Scale | None = None,
+        weight_zero_point: ZeroPoint = None,
         activation: str | None = None,
-        out_scale: Any = None,
-        out_zero_point: Any = None,
-        dtype: Any = None,
+        out_scale: Scale | None = None,
+        out_zero_point: ZeroPoint = None,
+        dtype: DTypeLike | None = None,
         strict: bool = True,
     ) -> te.Tensor:
         """A convolution of 8-bit arrays, padded with the input's zero point, that ends as `quantized_matmul` does.
@@ -189,10 +186,10 @@ def convolution_of(rank: int | None) -> Callable[..., te.Tensor]:
                 f"'bias' must have the shape ({outputs},), one for each output, not {bias.shape}."
             )
 
-        def for_all(value: Any, name: str) -> Lookup:
+        def for_all(value: object, name: str) -> Lookup:
             return lookup(value, name, ())
 
-        def by_output(value: Any, name: str) -> Lookup:
+        def by_output(value: object, name: str) -> Lookup:
             return lookup(value, name, shape, lead)
 
         fill = for_all(zero_point_of(input_zero_point, "input_zero_point", x.dtype), "input_zero_point")(())
@@ -201,17 +198,17 @@ def convolution_of(rank: int | None) -> Callable[..., te.Tensor]:
         # The groups have an axis of their own, so that no index of a reduction holds a division.
         outer = (*x.shape[:lead], *([count] if count > 1 else []))
 
-        def pixel(at: Sequence[Any]) -> Any:
+        def pixel(at: Sequence[Index]) -> te.Expr:
             first = at[lead] * members if count > 1 else 0
             return source(*at[:lead], first + channel, *places(windows, at[-axes:], along)).astype("int32")
 
-        def coefficient(output: Any) -> Any:
+        def coefficient(output: Index) -> te.Expr:
             return w(output, channel, *along).astype("int32")
 
-        def term(at: Sequence[Any]) -> Any:
+        def term(at: Sequence[Index]) -> te.Expr:
             return pixel(at) * coefficient((at[lead] * filters if count > 1 else 0) + at[-axes - 1])
 
-        def group_of(at: Sequence[Any]) -> Sequence[Any]:
+        def group_of(at: Sequence[Index]) -> Sequence[Index]:
             return (*at[:lead], *([at[lead] // filters] if count > 1 else []))
 
         summed = [channel, *along]
@@ -253,9 +250,9 @@ class _Side:
 
     name: str
     dtype: str
-    scale: Any
-    zero_point: Any
-    spread: Callable[[Any, str], Lookup]
+    scale: Scale | None
+    zero_point: ZeroPoint
+    spread: Callable[[object, str], Lookup]
     """Lays its scale or its zero point over the result."""
     sums: Lookup
     """Of those of its elements that a place in the result is made from."""
@@ -263,17 +260,17 @@ class _Side:
 
 @attrs.frozen(eq=False)
 class _Ending:
-    bias: Any
+    bias: te.Tensor | None
     bias_axis: int | None
     activation: str | None
-    scale: Any
-    zero_point: Any
-    dtype: Any
+    scale: Scale | None
+    zero_point: ZeroPoint
+    dtype: DTypeLike | None
     strict: bool
 
 
 def _finished(
-    name: str, shape: Sequence[Any], product: Lookup, depth: Any, sides: Sequence[_Side], ending: _Ending
+    name: str, shape: Sequence[Size], product: Lookup, depth: Size, sides: Sequence[_Side], ending: _Ending
 ) -> te.Tensor:
     """All that follows the sum of `depth` raw products, in one stage."""
     zeros = [
@@ -289,17 +286,17 @@ def _finished(
     if ending.activation is not None:
         one_of(ending.activation, ("relu", "relu6") if working else ("relu",), "activation")
 
-    def total(at: Sequence[Any]) -> Any:
+    def total(at: Sequence[Index]) -> te.Expr:
         left, right = (
             None if zero_point(at) is None else zero_point(at).astype("int32") for zero_point in zeros
         )
-        value = product(at)
+        value: te.Expr = product(at)
         if left is not None:
             value = value - left * sides[1].sums(at)
         if right is not None:
             own = sides[0].sums(at)
             value = value - right * (own if left is None else own - left * te.const(depth).astype("int32"))
-        return value + shift(at) if bias is not None and bias.dtype == "int32" else value
+        return value + te.const(shift(at)) if bias is not None and bias.dtype == "int32" else value
 
     if working is None:
         return made(name, shape, lambda *at: te.maximum(total(at), 0) if ending.activation else total(at))
@@ -320,10 +317,10 @@ def _finished(
     # A bias and an activation are worked in steps of the result, which is right only for a positive, finite step.
     is_split = is_quantised and not ending.strict and (has_real_bias or ending.activation is not None)
 
-    def at_point(*at: Any) -> Any:
+    def at_point(*at: te.Expr) -> te.Expr:
         unit = _magnitude(step(at)) if is_split else step(at)
 
-        def in_steps(real: Any) -> Any:
+        def in_steps(real: te.Expr) -> te.Expr:
             return real / unit if is_quantised else real
 
         value = total(at).astype(working) * in_steps(first(at) * second(at))

@@ -3,46 +3,46 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
+
+from numpy.typing import DTypeLike
 
 from genericfunc import ArgumentError
 from schedules import te
 from schedules.ir import dtypes
+from schedules.te.reduction import Reducer
 from topi.errors import ShapeError
-from topi.ops.declaring import axes_of, axis_of, builtin, tensor
+from topi.ops.declaring import Axes, axes_of, axis_of, builtin, tensor
 from topi.ops.moments import centre_of
 from topi.ops.parameters import dtype_of, real
 from topi.ops.rows import Rows
 from topi.ops.views import flat_index, flattened, made, replaced
 
-__all__ = [
-    "all", "any", "argmax", "argmin", "count_nonzero", "cumulative_prod", "cumulative_sum", "logsumexp",
-    "max", "mean", "min", "prod", "std", "sum", "var",
-]  # fmt: skip
+_Binary = Callable[[te.Expr, te.Expr], te.Expr]
 
 
 class _Reduction:
     """Some axes of `x`, over which tensors are computed."""
 
-    def __init__(self, x: Any, axis: Any) -> None:
+    def __init__(self, x: te.Tensor, axis: Axes) -> None:
         self.x = tensor(x, "x")
         self.axes = sorted(axes_of(axis, self.x.ndim))
         self.kept = [dimension for dimension in range(self.x.ndim) if dimension not in self.axes]
         self.lengths = [self.x.shape[dimension] for dimension in self.axes]
         self.count = math.prod(self.lengths)
 
-    def compute(self, name: str, formula: Callable[..., Any], *, keepdims: bool = False) -> Any:
+    def compute(self, name: str, formula: Callable[..., object], *, keepdims: bool = False) -> te.Tensor:
         """``formula(element, axes, place)`` gets the axes to reduce over, and the indices of the others."""
         x = self.x
         shown = range(x.ndim) if keepdims else self.kept
 
-        def at_point(*at: Any) -> Any:
+        def at_point(*at: te.Expr) -> object:
             indices = dict(zip(shown, at, strict=True))
             reduced = {axis: te.reduce_axis((0, x.shape[axis]), f"k{axis}") for axis in self.axes}
             value = x(*((indices | reduced)[axis] for axis in range(x.ndim)))
             return formula(value, list(reduced.values()), [indices[axis] for axis in self.kept])
 
-        return te.compute([1 if axis in self.axes else x.shape[axis] for axis in shown], at_point, name)
+        return made(name, [1 if axis in self.axes else x.shape[axis] for axis in shown], at_point)
 
     def require_elements(self, name: str) -> None:
         if self.count == 0:
@@ -51,19 +51,18 @@ class _Reduction:
             )
 
 
-def _reduced(name: str, reducer: Any, x: Any, axis: Any, dtype: str, keepdims: bool) -> te.Tensor:
-    result: te.Tensor = _Reduction(x, axis).compute(
+def _reduced(name: str, reducer: Reducer, x: te.Tensor, axis: Axes, dtype: str, keepdims: bool) -> te.Tensor:
+    return _Reduction(x, axis).compute(
         name, lambda value, axes, _: reducer(value, axis=axes, dtype=dtype), keepdims=keepdims
     )
-    return result
 
 
-def _total_type(x: Any, dtype: Any) -> str:
+def _total_type(x: te.Tensor, dtype: DTypeLike | None) -> str:
     own = tensor(x, "x").dtype
     return dtype_of(dtype, own if dtypes.is_float(own) else "uint64" if dtypes.is_unsigned(own) else "int64")
 
 
-def _mean_type(x: Any, dtype: Any) -> str:
+def _mean_type(x: te.Tensor, dtype: DTypeLike | None) -> str:
     own = tensor(x, "x").dtype
     chosen = dtype_of(dtype, own if dtypes.is_float(own) else "float64")
     if not dtypes.is_float(chosen):
@@ -72,64 +71,76 @@ def _mean_type(x: Any, dtype: Any) -> str:
 
 
 @builtin
-def sum(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> te.Tensor:
+def sum(
+    x: te.Tensor, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> te.Tensor:
     """The sum. By default, integers and booleans are widened to 64 bits."""
     return _reduced("sum", te.sum, x, axis, _total_type(x, dtype), keepdims)
 
 
 @builtin
-def prod(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> te.Tensor:
+def prod(
+    x: te.Tensor, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> te.Tensor:
     """The product. By default, integers and booleans are widened to 64 bits."""
     return _reduced("prod", te.prod, x, axis, _total_type(x, dtype), keepdims)
 
 
 @builtin
-def max(x: Any, axis: Any = None, *, keepdims: bool = False) -> te.Tensor:
+def max(x: te.Tensor, axis: Axes = None, *, keepdims: bool = False) -> te.Tensor:
     """The greatest element, or NaN if there is one."""
     _Reduction(x, axis).require_elements("max")
     return _reduced("max", te.max, x, axis, x.dtype, keepdims)
 
 
 @builtin
-def min(x: Any, axis: Any = None, *, keepdims: bool = False) -> te.Tensor:
+def min(x: te.Tensor, axis: Axes = None, *, keepdims: bool = False) -> te.Tensor:
     """The least element, or NaN if there is one."""
     _Reduction(x, axis).require_elements("min")
     return _reduced("min", te.min, x, axis, x.dtype, keepdims)
 
 
 @builtin
-def any(x: Any, axis: Any = None, *, keepdims: bool = False) -> te.Tensor:
+def any(x: te.Tensor, axis: Axes = None, *, keepdims: bool = False) -> te.Tensor:
     """Whether some element is nonzero."""
     return _reduced("any", te.max, x, axis, "bool", keepdims)
 
 
 @builtin
-def all(x: Any, axis: Any = None, *, keepdims: bool = False) -> te.Tensor:
+def all(x: te.Tensor, axis: Axes = None, *, keepdims: bool = False) -> te.Tensor:
     """Whether every element is nonzero."""
     return _reduced("all", te.min, x, axis, "bool", keepdims)
 
 
 @builtin
-def count_nonzero(x: Any, axis: Any = None, *, keepdims: bool = False) -> te.Tensor:
+def count_nonzero(x: te.Tensor, axis: Axes = None, *, keepdims: bool = False) -> te.Tensor:
     """How many elements are nonzero, as int64."""
-    result: te.Tensor = _Reduction(x, axis).compute(
+    return _Reduction(x, axis).compute(
         "count_nonzero", lambda value, axes, _: te.sum(value.astype("bool"), axis=axes), keepdims=keepdims
     )
-    return result
 
 
 @builtin
-def mean(x: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def mean(
+    x: te.Tensor, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> te.Tensor:
     """The arithmetic mean. By default, that of integers and booleans is float64."""
     over, dtype = _Reduction(x, axis), _mean_type(x, dtype)
 
-    def average(value: te.Expr, axes: Any, _: Any) -> Any:
+    def average(value: te.Expr, axes: Sequence[te.Axis], _: object) -> te.Expr:
         return (te.sum(value.astype(dtypes.widened(dtype)), axis=axes) / over.count).astype(dtype)
 
     return over.compute("mean", average, keepdims=keepdims)
 
 
-def _spread(name: str, finish: Any, over: _Reduction, dtype: str, correction: Any, keepdims: bool) -> Any:
+def _spread(
+    name: str,
+    finish: Callable[[te.Expr], te.Expr],
+    over: _Reduction,
+    dtype: str,
+    correction: float,
+    keepdims: bool,
+) -> te.Tensor:
     x, wide = over.x, dtypes.widened(dtype)
     freedom = te.maximum(over.count - real(correction, "correction"), 0)
     rows = Rows(x.shape, tuple(over.axes))
@@ -140,32 +151,46 @@ def _spread(name: str, finish: Any, over: _Reduction, dtype: str, correction: An
 
 
 @builtin
-def var(x: Any, axis: Any = None, dtype: Any = None, *, correction: Any = 0, keepdims: bool = False) -> Any:
+def var(
+    x: te.Tensor,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    *,
+    correction: float = 0,
+    keepdims: bool = False,
+) -> te.Tensor:
     """The sum of the squared deviations from the mean, over their number less `correction`."""
     return _spread("var", operator.pos, _Reduction(x, axis), _mean_type(x, dtype), correction, keepdims)
 
 
 @builtin
-def std(x: Any, axis: Any = None, dtype: Any = None, *, correction: Any = 0, keepdims: bool = False) -> Any:
+def std(
+    x: te.Tensor,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    *,
+    correction: float = 0,
+    keepdims: bool = False,
+) -> te.Tensor:
     """The standard deviation: the square root of `var`."""
     return _spread("std", te.sqrt, _Reduction(x, axis), _mean_type(x, dtype), correction, keepdims)
 
 
 @builtin
-def logsumexp(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def logsumexp(x: te.Tensor, axis: Axes = None, *, keepdims: bool = False) -> te.Tensor:
     """``log(sum(exp(x)))``, with no overflow on the way; that of integers is float64."""
     over, dtype = _Reduction(x, axis), _mean_type(x, None)
     wide = dtypes.widened(dtype)
     peak = over.compute("peak", lambda value, axes, _: te.max(value.astype(wide), axis=axes))
 
-    def logarithm(value: te.Expr, axes: Any, place: Any) -> Any:
+    def logarithm(value: te.Expr, axes: Sequence[te.Axis], place: Sequence[te.Expr]) -> te.Expr:
         shift = te.if_then_else(te.isfinite(peak(*place)), peak(*place), 0)  # An infinity less itself is NaN.
         return (te.log(te.sum(te.exp(value.astype(wide) - shift), axis=axes)) + shift).astype(dtype)
 
     return over.compute("logsumexp", logarithm, keepdims=keepdims)
 
 
-def _first_best(name: str, beats: Callable[[Any, Any], Any], worst: Callable[[str], te.Expr]) -> Any:
+def _first_best(name: str, beats: _Binary, worst: Callable[[str], te.Expr]) -> Reducer:
     """A reducer of pairs of an index and a value. Ties go by index, so that it may be taken in any order."""
 
     def better(a: Sequence[te.Expr], b: Sequence[te.Expr]) -> tuple[te.Expr, ...]:
@@ -181,29 +206,38 @@ _ARGMAX = _first_best("argmax", operator.gt, te.min_value)
 _ARGMIN = _first_best("argmin", operator.lt, te.max_value)
 
 
-def _position(reducer: Any, x: Any, axis: Any, keepdims: bool) -> Any:
+def _position(reducer: Reducer, x: te.Tensor, axis: int | None, keepdims: bool) -> te.Tensor:
     over = _Reduction(x, None if axis is None else axis_of(axis, tensor(x, "x").ndim))
     over.require_elements(reducer.name)
 
-    def best(value: te.Expr, axes: Any, _: Any) -> Any:
+    def best(value: te.Expr, axes: Sequence[te.Axis], _: object) -> tuple[te.Expr, ...]:
         return reducer((flat_index(over.lengths, axes), value), axis=axes)
 
-    return over.compute(reducer.name, best, keepdims=keepdims)[0]
+    indices, _ = cast(Sequence[te.Tensor], over.compute(reducer.name, best, keepdims=keepdims))
+    return indices
 
 
 @builtin
-def argmax(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def argmax(x: te.Tensor, axis: int | None = None, *, keepdims: bool = False) -> te.Tensor:
     """The index of the first NaN, else of the first greatest element; with None, in the flattened array."""
     return _position(_ARGMAX, x, axis, keepdims)
 
 
 @builtin
-def argmin(x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def argmin(x: te.Tensor, axis: int | None = None, *, keepdims: bool = False) -> te.Tensor:
     """The index of the first NaN, else of the first least element; with None, in the flattened array."""
     return _position(_ARGMIN, x, axis, keepdims)
 
 
-def _running(name: str, join: Any, identity: int, x: Any, axis: Any, dtype: Any, has_initial: bool) -> Any:
+def _running(
+    name: str,
+    join: _Binary,
+    identity: int,
+    x: te.Tensor,
+    axis: int | None,
+    dtype: DTypeLike | None,
+    has_initial: bool,
+) -> te.Tensor:
     x = tensor(x, "x")
     dtype = _total_type(x, dtype)
     if axis is None and x.ndim > 1:
@@ -213,14 +247,14 @@ def _running(name: str, join: Any, identity: int, x: Any, axis: Any, dtype: Any,
     length = x.shape[axis]
     state = te.placeholder(replaced(x.shape, axis, length + lag), wide, f"{name}.state")
 
-    def term(at: Any, step: Any) -> Any:
+    def term(at: Sequence[te.Expr], step: te.Expr) -> te.Expr:
         return x(*replaced(at, axis, step)).astype(dtype).astype(wide)
 
-    def first(*at: Any) -> Any:
+    def first(*at: te.Expr) -> te.Expr:
         start = te.const(identity, wide)
         return start if has_initial else te.if_then_else(at[axis] < length, term(at, at[axis]), start)
 
-    def following(*at: Any) -> Any:
+    def following(*at: te.Expr) -> te.Expr:
         return join(state(*replaced(at, axis, at[axis] - 1)), term(at, at[axis] - lag))
 
     init = made(f"{name}.first", replaced(x.shape, axis, 1), first)
@@ -229,12 +263,16 @@ def _running(name: str, join: Any, identity: int, x: Any, axis: Any, dtype: Any,
 
 
 @builtin
-def cumulative_sum(x: Any, axis: Any = None, dtype: Any = None, *, include_initial: bool = False) -> Any:
+def cumulative_sum(
+    x: te.Tensor, axis: int | None = None, dtype: DTypeLike | None = None, *, include_initial: bool = False
+) -> te.Tensor:
     """The running sums along `axis`, in the dtype of `sum`; with `include_initial` they start at 0."""
     return _running("cumulative_sum", operator.add, 0, x, axis, dtype, bool(include_initial))
 
 
 @builtin
-def cumulative_prod(x: Any, axis: Any = None, dtype: Any = None, *, include_initial: bool = False) -> Any:
+def cumulative_prod(
+    x: te.Tensor, axis: int | None = None, dtype: DTypeLike | None = None, *, include_initial: bool = False
+) -> te.Tensor:
     """The running products along `axis`, in the dtype of `prod`; with `include_initial` they start at 1."""
     return _running("cumulative_prod", operator.mul, 1, x, axis, dtype, bool(include_initial))

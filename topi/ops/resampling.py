@@ -20,8 +20,6 @@ from topi.ops.precision import converted, floats, widened
 from topi.ops.resizing import CROP, POSITIONS, ROUNDINGS, Resize, Stretch, clamped, weighted
 from topi.ops.views import made, replaced
 
-__all__ = ["interpolate"]
-
 Scales = float | Sequence[float | tuple[Size, Size]] | None
 Filter = Callable[[te.Expr], list[tuple[int, Any]]]
 """From how far a point lies past a sample, to the offsets of the samples around it and their weights."""

@@ -6,42 +6,45 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+from numpy.typing import DTypeLike
 
 from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
 from schedules.generic.inlining import STORED
 from schedules.ir import dtypes
-from schedules.te.tensor import COMPLAINT
+from schedules.te.tensor import COMPLAINT, Size
 from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
 from topi.ops import parameters
 from topi.ops.attributes import fits_within, fixed_count
-from topi.ops.declaring import axis_of, element, tensor
+from topi.ops.declaring import Index, axis_of, element, tensor
 from topi.ops.precision import converted, floats
-from topi.ops.views import replaced
+from topi.ops.views import made, replaced
 
-Lookup = Callable[[Sequence[Any]], Any]
+Scale = te.Tensor | float
+ZeroPoint = te.Tensor | int | None
+Lookup = Callable[[Sequence[Index]], Any]
 """From a place in an array to the scale or the zero point there."""
 
 QUANTISED = ("int8", "uint8", "int16", "uint16", "int32")
 _RULE = "must be positive and finite"
 
 
-def integers(value: Any, name: str, choices: Sequence[str] = QUANTISED) -> te.Tensor:
+def integers(value: object, name: str, choices: Sequence[str] = QUANTISED) -> te.Tensor:
     found = tensor(value, name)
     if found.dtype not in choices:
         raise ArgumentError(f"{name!r} must hold one of {', '.join(choices)}, not {found.dtype}.")
     return found
 
 
-def check_known(data: npt.NDArray[Any], name: str) -> None:
+def check_known(data: npt.NDArray[np.generic], name: str) -> None:
     """Of scales that are constants of a graph."""
     wide = np.asarray(data, np.float64)
     for scale in wide[~(np.isfinite(wide) & (wide > 0))][:1]:
         raise InvalidValueError(f"{name!r} {_RULE}, and has {scale}.")
 
 
-def scale_of(value: Any, name: str, dtype: str, *, strict: bool) -> Any:
+def scale_of(value: object, name: str, dtype: str, *, strict: bool) -> te.Tensor | te.Expr:
     """A number or a tensor of `dtype`. If `strict`, a number is checked at once, and an array by the kernel."""
     if not strict:
         if isinstance(value, te.Tensor):
@@ -53,17 +56,19 @@ def scale_of(value: Any, name: str, dtype: str, *, strict: bool) -> Any:
             raise InvalidValueError(f"{name!r} {_RULE} as a {dtype}, not {number}.")
         return te.const(number, dtype)
     scales, complaint = floats(value, name), f"{COMPLAINT}{name!r} {_RULE}."
-    gate = te.compute((1, *scales.shape), lambda _, *at: scales(*at).astype(dtype), f"{name}.gate", complaint)
+    gate = made(f"{name}.gate", (1, *scales.shape), lambda _, *at: scales(*at).astype(dtype), complaint)
 
-    def checked(*at: Any) -> Any:
+    def checked(*at: te.Expr) -> te.Expr:
         scale = scales(*at).astype(dtype)
         return gate(te.if_then_else((scale > 0) & (scale < math.inf), 0, 1), *at)
 
     # Inlined, the check would be made for every element that the scale serves.
-    return te.compute(scales.shape, checked, f"{name}.checked", STORED)
+    return made(f"{name}.checked", scales.shape, checked, STORED)
 
 
-def zero_point_of(value: Any, name: str, dtype: str, limits: tuple[int, int] | None = None) -> Any:
+def zero_point_of(
+    value: object, name: str, dtype: str, limits: tuple[int, int] | None = None
+) -> te.Tensor | te.Expr | None:
     """For integers of `dtype`. None if there is nothing to correct."""
     if isinstance(value, te.Tensor):
         if value.dtype != dtype:
@@ -79,7 +84,7 @@ def zero_point_of(value: Any, name: str, dtype: str, limits: tuple[int, int] | N
     return None if number == 0 else te.const(number).astype(dtype)
 
 
-def float_dtype(dtype: Any, *scales: Any) -> str:
+def float_dtype(dtype: DTypeLike | None, *scales: Scale) -> str:
     """Of a dequantised result: the one asked for, else that of the first scale that is an array."""
     own = next((floats(scale, "scale").dtype for scale in scales if isinstance(scale, te.Tensor)), "float32")
     if not dtypes.is_float(found := parameters.dtype_of(dtype, own)):
@@ -87,7 +92,7 @@ def float_dtype(dtype: Any, *scales: Any) -> str:
     return found
 
 
-def integer_dtype(dtype: Any, zero_point: Any) -> str:
+def integer_dtype(dtype: DTypeLike | None, zero_point: ZeroPoint) -> str:
     """Of a quantised result: the one asked for, else its zero point's, else int8."""
     own = zero_point.dtype if isinstance(zero_point, te.Tensor) else "int8"
     if isinstance(zero_point, np.integer) and (name := np.dtype(zero_point.__class__).name) in QUANTISED:
@@ -97,12 +102,14 @@ def integer_dtype(dtype: Any, zero_point: Any) -> str:
     return found
 
 
-def is_single(value: Any) -> bool:
+def is_single(value: object) -> bool:
     """Whether it is one for a whole array."""
     return not isinstance(value, te.Tensor) or all(same_size(size, 1) for size in value.shape)
 
 
-def lookup(value: Any, name: str, shape: Sequence[Any], axis: Any = None, block_size: Any = None) -> Lookup:
+def lookup(
+    value: object, name: str, shape: Sequence[Size], axis: int | None = None, block_size: int | None = None
+) -> Lookup:
     """For an array of `shape`: one for all, one for each place or block along `axis`, or else broadcast."""
     if block_size is not None:
         block_size = fixed_count(block_size, "block_size", 1)
@@ -136,7 +143,7 @@ def lookup(value: Any, name: str, shape: Sequence[Any], axis: Any = None, block_
     return lambda at: value(at[along])
 
 
-def saturated(steps: te.Expr, zero_point: Any, dtype: str, *, strict: bool) -> te.Expr:
+def saturated(steps: te.Expr, zero_point: te.Expr | None, dtype: str, *, strict: bool) -> te.Expr:
     """A real number of steps from the zero point, rounded half to even.
 
     NaN gives the zero point if `strict`, and otherwise the least integer, as in ONNX Runtime.

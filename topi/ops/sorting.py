@@ -16,8 +16,6 @@ from topi.ops.declaring import builtin
 from topi.ops.parameters import size
 from topi.ops.views import along, replaced
 
-__all__ = ["argsort", "sort", "topk"]
-
 ALONG = "along the axis "
 """Begins the tag of an extern that treats each line along one axis by itself."""
 

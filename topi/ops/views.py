@@ -18,11 +18,6 @@ from topi.errors import ShapeError
 from topi.ops.declaring import axes_of, axis_of, broadcast_shape, builtin_view, element, shape_of, tensor
 from topi.ops.parameters import integer, integers, listed, size, sizes
 
-__all__ = [
-    "broadcast_arrays", "broadcast_to", "expand_dims", "flip", "matrix_transpose", "moveaxis", "permute_dims",
-    "reshape", "split", "squeeze", "unstack",
-]  # fmt: skip
-
 Axes = int | Sequence[int]
 
 

@@ -23,7 +23,8 @@ from schedules.analysis.constants import ConstantOp, Floats, precomputed
 from schedules.generic.inlining import STORED
 from schedules.te.tensor import Size, dense_strides, redeclared
 from targets.backend import facts
-from topi.ops.convolution import conv2d, geometry
+from topi.ops.convolution import PaddingSpec, conv2d, geometry
+from topi.ops.declaring import PerAxis
 from topi.ops.linalg import Factor, sum_of_products
 from topi.ops.precision import common_dtype
 from topi.ops.views import made
@@ -171,10 +172,10 @@ def winograd(
     input: te.Tensor,
     weight: te.Tensor,
     bias: te.Tensor | None,
-    stride: object,
-    padding: object,
-    dilation: object,
-    groups: object,
+    stride: PerAxis,
+    padding: PaddingSpec,
+    dilation: PerAxis,
+    groups: int,
 ) -> te.Tensor:
     """`conv2d` for the calls that `_is_worthwhile` accepts. The result has its channels last."""
     ends = geometry(2, weight, stride, padding, dilation, groups)[1]
@@ -207,10 +208,10 @@ def _is_worthwhile(
     input: te.Tensor,
     weight: te.Tensor,
     bias: te.Tensor | None,
-    stride: object,
-    padding: object,
-    dilation: object,
-    groups: object,
+    stride: PerAxis,
+    padding: PaddingSpec,
+    dilation: PerAxis,
+    groups: int,
 ) -> bool | Refusal:
     if not isinstance(constant := getattr(weight, "op", None), ConstantOp):
         return Refusal("it takes only weights that are constants of a module")

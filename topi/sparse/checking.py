@@ -1,11 +1,11 @@
 """Holds a sparse matrix to its format: sizes and types when a call is defined, and pointers in its kernels."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from genericfunc import ArgumentError
 from schedules import te
 from schedules.ir import dtypes
-from schedules.te.tensor import COMPLAINT
+from schedules.te.tensor import COMPLAINT, Size
 from topi.core.csr import CSR
 from topi.core.shapes import same_size
 from topi.errors import ShapeError
@@ -20,19 +20,19 @@ _BAD_POINTERS = (
 _BAD_COLUMN = "A column index of a sparse matrix is negative, or not below its number of columns."
 
 
-def sparse(value: Any, name: str) -> CSR:
+def sparse(value: object, name: str) -> CSR:
     """`value`, which the parameter `name` requires to be a sparse matrix, checked."""
     if type(value) is not CSR:
         raise ArgumentError(f"{name!r} must be a sparse matrix, not a dense array or a number.")
     return checked(value)
 
 
-def by_column(shape: Any, element: Any, name: str) -> te.Tensor:
+def by_column(shape: Sequence[Size], element: Callable[..., te.Expr], name: str) -> te.Tensor:
     """A tensor that is to be indexed by a matrix's columns, and blames them for an index that is outside it."""
     return made(name, shape, element, COMPLAINT + _BAD_COLUMN)
 
 
-def column_of(matrix: CSR, k: Any, is_used: Any) -> te.Expr:
+def column_of(matrix: CSR, k: te.Expr, is_used: te.Expr) -> te.Expr:
     """Of the non-zero `k`, as a place to write to. It is 0, whatever the matrix holds, unless `is_used`."""
     places = by_column(matrix.shape[1:], lambda j: j.astype("int64"), "columns")
     column = te.if_then_else(is_used, places[matrix.columns[k]], 0)
@@ -47,19 +47,19 @@ def checked(matrix: CSR) -> CSR:
         return matrix
     _check_parts(values, columns, pointers, matrix.shape)
     count = values.shape[0]
-    gate = te.compute((1,), lambda _: te.const(0, "int64"), "pointers.gate", tag=COMPLAINT + _BAD_POINTERS)
+    gate = made("pointers.gate", (1,), lambda _: te.const(0, "int64"), COMPLAINT + _BAD_POINTERS)
 
-    def pointer(i: Any) -> Any:
+    def pointer(i: te.Expr) -> te.Expr:
         own, before = pointers[i].astype("int64"), pointers[te.maximum(i - 1, 0)].astype("int64")
         holds = (before <= own) & (own <= count) & ((i > 0) | (own == 0))
         # Clamped, so that the loops which run before the error is raised are short.
-        return te.minimum(te.maximum(own, 0), count) + gate[(~holds).astype("int32")]
+        return te.minimum(te.maximum(own, 0), count) + gate((~holds).astype("int32"))
 
     safe = te.compute(pointers.shape, pointer, "pointers", tag=_CHECKED)
     return CSR(values, columns, safe, (pointers.shape[0] - 1, matrix.shape[1]))
 
 
-def _check_parts(values: te.Tensor, columns: te.Tensor, pointers: te.Tensor, shape: Any) -> None:
+def _check_parts(values: te.Tensor, columns: te.Tensor, pointers: te.Tensor, shape: object) -> None:
     if not isinstance(shape, tuple | list) or len(shape) != 2:
         raise ShapeError(f"The shape of a sparse matrix is a pair of sizes, not {shape!r}.")
     rows, _ = (size(length, "shape") for length in shape)

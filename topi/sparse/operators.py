@@ -1,7 +1,6 @@
 """The operators that take only sparse matrices."""
 
 from collections.abc import Callable
-from typing import Any
 
 from genericfunc import ArgumentError
 from schedules import te
@@ -16,11 +15,11 @@ from topi.sparse.checking import by_column, column_of, sparse
 from topi.sparse.rows import row_of_each
 
 
-def _declared(definition: Callable[..., Any]) -> Operator:
+def _declared(definition: Callable[..., te.Tensor]) -> Operator:
     return Operator(definition, f"topi.sparse.{definition.__name__}")
 
 
-def as_csr(matrix: Any) -> CSR:
+def as_csr(matrix: CSR) -> CSR:
     """The parts of a sparse matrix of SciPy, CuPy or PyTorch: its own arrays if it is CSR, else converted ones."""
     if type(matrix) is CSR:
         return matrix
@@ -32,7 +31,7 @@ def as_csr(matrix: Any) -> CSR:
 
 
 @_declared
-def to_dense(matrix: Any, /) -> te.Tensor:
+def to_dense(matrix: CSR, /) -> te.Tensor:
     """A dense copy."""
     matrix = sparse(matrix, "matrix")
     (height, width), count = matrix.shape, matrix.values.shape[0]
@@ -40,7 +39,7 @@ def to_dense(matrix: Any, /) -> te.Tensor:
     zeros = te.compute((height, width), lambda i, j: te.const(0, matrix.dtype), "zeros")
     zero = te.const(0, matrix.dtype)
 
-    def update(k: Any) -> Any:
+    def update(k: te.Expr) -> tuple[object, te.Expr]:
         place = te.minimum(rows[k], height - 1), column_of(matrix, k, rows[k] < height)
         return place, te.if_then_else(rows[k] < height, matrix.values[k], zero)
 
@@ -48,19 +47,19 @@ def to_dense(matrix: Any, /) -> te.Tensor:
 
 
 @internal
-def at_non_zeros(pattern: Any, x: Any, /) -> te.Tensor:
+def at_non_zeros(pattern: CSR, x: te.Tensor, /) -> te.Tensor:
     """The elements of `x`, which has the shape of `pattern`, at its non-zeros: the transpose of `to_dense`."""
     rows, height = row_of_each(pattern), pattern.shape[0]
     picked = by_column(x.shape, lambda i, j: x[i, j], "dense")
 
-    def element(k: Any) -> Any:
+    def element(k: te.Expr) -> te.Expr:
         return te.if_then_else(rows[k] < height, picked[rows[k], pattern.columns[k]], 0)
 
     return made("at_non_zeros", pattern.values.shape, element)
 
 
 @_declared
-def sampled_matmul(pattern: Any, x1: Any, x2: Any, /) -> te.Tensor:
+def sampled_matmul(pattern: CSR, x1: te.Tensor, x2: te.Tensor, /) -> te.Tensor:
     """The elements of ``x1 @ x2`` at the non-zeros of `pattern`, in their order. Its values are not read."""
     pattern, a, b = sparse(pattern, "pattern"), tensor(x1, "x1"), tensor(x2, "x2")
     if not (
@@ -74,7 +73,7 @@ def sampled_matmul(pattern: Any, x1: Any, x2: Any, /) -> te.Tensor:
     right = by_column(b.shape[::-1], lambda j, d: b[d, j], "right")
     wide = "int64" if dtype == "bool" else dtype
 
-    def sample(k: Any) -> Any:
+    def sample(k: te.Expr) -> te.Expr:
         left = a[te.minimum(rows[k], a.shape[0] - 1), inner]
         column = te.if_then_else(rows[k] < a.shape[0], pattern.columns[k], 0)
         term = widened(left, wide) * widened(right[column, inner], wide)

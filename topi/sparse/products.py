@@ -1,7 +1,8 @@
 """What `matmul` and `linear` mean when one operand is sparse."""
 
 import math
-from typing import Any
+
+from numpy.typing import DTypeLike
 
 from genericfunc import ArgumentError
 from schedules import te
@@ -15,22 +16,22 @@ from topi.ops.layers import with_bias
 from topi.ops.linalg import matmul
 from topi.ops.precision import common_dtype, converted
 from topi.ops.views import reshaped
-from topi.sparse.checking import by_column, column_of
+from topi.sparse.checking import by_column, column_of, sparse
 from topi.sparse.rows import row_of_each, row_sums
 
 
-def sparse_times_vector(x1: CSR, x2: Any, /, *, dtype: Any = None) -> te.Tensor:
+def sparse_times_vector(x1: CSR, x2: te.Tensor, /, *, dtype: DTypeLike | None = None) -> te.Tensor:
     return sparse_times_dense(x1, x2, dtype=dtype)
 
 
-def sparse_times_dense(x1: CSR, x2: Any, /, *, dtype: Any = None) -> te.Tensor:
+def sparse_times_dense(x1: CSR, x2: te.Tensor, /, *, dtype: DTypeLike | None = None) -> te.Tensor:
     dense = _dense(x2, "x2")
     axis, dtype = max(dense.ndim - 2, 0), _result_type(x1, dense, dtype)
     _check_summed("matmul", x1, 1, dense, axis)
     return _moved(_gathered(x1, _moved(dense, axis, 0), dtype, "matmul"), 0, axis, dtype)
 
 
-def dense_times_sparse(x1: Any, x2: CSR, /, *, dtype: Any = None) -> te.Tensor:
+def dense_times_sparse(x1: te.Tensor, x2: CSR, /, *, dtype: DTypeLike | None = None) -> te.Tensor:
     dense = _dense(x1, "x1")
     axis, dtype = dense.ndim - 1, _result_type(x2, dense, dtype)
     _check_summed("matmul", x2, 0, dense, axis)
@@ -39,7 +40,7 @@ def dense_times_sparse(x1: Any, x2: CSR, /, *, dtype: Any = None) -> te.Tensor:
     rows, wide = row_of_each(x2), _summed_as(dtype)
     zeros = te.compute((x2.shape[1], *across.shape[1:]), lambda *_: te.const(0, wide), "zeros")
 
-    def update(k: Any, *at: Any) -> Any:
+    def update(k: te.Expr, *at: te.Expr) -> tuple[object, te.Expr]:
         product = _product(x2.values[k], across(rows[k], *at), dtype)
         is_used = rows[k] < x2.shape[0]
         return (column_of(x2, k, is_used), *at), te.if_then_else(is_used, product, 0)
@@ -48,13 +49,17 @@ def dense_times_sparse(x1: Any, x2: CSR, /, *, dtype: Any = None) -> te.Tensor:
     return _moved(sums, 0, axis, dtype)
 
 
-def sparse_linear(input: Any, weight: Any, bias: Any = None) -> te.Tensor:
+def sparse_linear(
+    input: te.Tensor | CSR, weight: te.Tensor | CSR, bias: te.Tensor | None = None
+) -> te.Tensor:
     """The weight is sparse, or the input."""
     shifts = None if bias is None else _dense(bias, "bias")
     matrix, dense = (
-        (weight, _dense(input, "input")) if type(weight) is CSR else (input, _dense(weight, "weight"))
+        (weight, _dense(input, "input"))
+        if type(weight) is CSR
+        else (sparse(input, "input"), _dense(weight, "weight"))
     )
-    if matrix is input and dense.ndim > 2:
+    if matrix is not weight and dense.ndim > 2:
         raise ShapeError(f"linear takes a weight of the shape (outputs, inputs), not {dense.shape}.")
     axis, dtype = dense.ndim - 1, common_dtype(matrix.values, dense, shifts)
     _check_summed("linear", matrix, 1, dense, axis)
@@ -77,7 +82,7 @@ def _gathered(matrix: CSR, dense: te.Tensor, dtype: str, name: str) -> te.Tensor
     """Sums over the first axis of `dense`."""
     picked = by_column(dense.shape, lambda *at: dense(*at), "dense")
 
-    def term(i: Any, k: Any, *at: Any) -> Any:
+    def term(i: te.Expr, k: te.Expr, *at: te.Expr) -> te.Expr:
         return _product(matrix.values[k], picked(matrix.columns[k], *at), dtype)
 
     return row_sums(matrix, term, dense.shape[1:], name)
@@ -104,13 +109,13 @@ def _moved(values: te.Tensor, source: int, place: int, dtype: str | None = None)
     return values if dtype is None else converted(values, dtype, "matmul")
 
 
-def _dense(value: Any, name: str) -> te.Tensor:
+def _dense(value: object, name: str) -> te.Tensor:
     if type(value) is CSR:
         raise ArgumentError(f"A product takes one sparse matrix, and {name!r} must be dense. {HOW_TO_ASK}")
     return tensor(value, name)
 
 
-def _result_type(matrix: CSR, dense: te.Tensor, dtype: Any) -> str:
+def _result_type(matrix: CSR, dense: te.Tensor, dtype: DTypeLike | None) -> str:
     return common_dtype(matrix.values, dense) if dtype is None else dtypes.named(dtype)
 
 

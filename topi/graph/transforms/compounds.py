@@ -36,11 +36,11 @@ class Step(NamedTuple):
     arguments: dict[str, Any]
 
 
-def _in_turn(*steps: Step) -> Any:
+def _in_turn(*steps: Step) -> object:
     """Calls each step's operator, and gives what the last one does."""
-    done: list[Sequence[Any]] = []
+    done: list[Sequence[object]] = []
 
-    def filled(value: Any) -> Any:
+    def filled(value: object) -> object:
         return done[value.step][value.output] if isinstance(value, Earlier) else value
 
     result = None

@@ -1,7 +1,6 @@
 """Common subexpression elimination."""
 
 from collections.abc import Hashable
-from typing import Any
 
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Node
@@ -11,7 +10,7 @@ def share_common_subexpressions(graph: Graph) -> Graph:
     """Makes each call once."""
     seen: dict[Hashable, Node] = {}
 
-    def rule(node: Node) -> Any:
+    def rule(node: Node) -> object:
         first = seen.setdefault((node.attributes, *map(id, node.inputs)), node)
         return None if first is node else first.outputs
 

@@ -1,7 +1,6 @@
 """Constant folding, within a budget, so that a few small constants cannot cost minutes or gigabytes."""
 
 import math
-from typing import Any
 
 from genericfunc import Target
 from schedules import te
@@ -44,7 +43,7 @@ def fold_constants(graph: Graph) -> Graph:
     """Computes now what depends on no input, unless it is overridden or much larger than what it is made from."""
     budget = FoldingBudget(sum(_nbytes(value) for value in graph.readers if value.constant is not None))
 
-    def rule(node: Node) -> Any:
+    def rule(node: Node) -> object:
         if node.call.has_symbols or any(value.constant is None for value in node.inputs):
             return None
         binding = binding_of(node)

@@ -1,8 +1,7 @@
 """Folds a batch norm into the convolution before it."""
 
-from typing import Any
-
 import numpy as np
+import numpy.typing as npt
 
 from topi.core.arguments import Arguments
 from topi.graph.ir.graph import Graph
@@ -19,7 +18,7 @@ def fold_batch_norms(graph: Graph) -> Graph:
     """Scales a convolution's constant weights, in place of normalising what it gives."""
     matcher = Matcher(graph)
 
-    def rule(node: Node) -> Any:
+    def rule(node: Node) -> object:
         matcher.see(node)
         norm = matcher.call(node.outputs[0], normalisation.batch_norm)
         conv = matcher.writer(norm.get("input"), *_CONVOLUTIONS)
@@ -41,8 +40,8 @@ def fold_batch_norms(graph: Graph) -> Graph:
         ):
             return None
 
-        def data(value: Value | None, default: float) -> Any:
-            return default if value is None else np.asarray(value.constant, np.float64)
+        def data(value: Value | None, default: float) -> npt.NDArray[np.float64]:
+            return np.asarray(default if value is None else value.constant, np.float64)
 
         with np.errstate(all="ignore"):
             scale = data(norm["weight"], 1) / np.sqrt(data(norm["running_var"], 1) + norm["eps"])

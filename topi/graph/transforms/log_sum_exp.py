@@ -1,7 +1,5 @@
 """Gives a hand-written log-sum-exp the accuracy of `log_softmax`."""
 
-from typing import Any
-
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Node
 from topi.graph.transforms.dce import remove_dead_code
@@ -13,7 +11,7 @@ def keep_digits_of_logarithms(graph: Graph) -> Graph:
     """In ``log(sum(exp(x - max(x))))`` one term is 1, which would round the others away. They go to log1p instead."""
     matcher = Matcher(graph)
 
-    def rule(node: Node) -> Any:
+    def rule(node: Node) -> object:
         matcher.see(node)
         total = matcher.call(matcher.call(node.outputs[0], elementwise.log).get("x"), reductions.sum)
         shifted = matcher.call(total.get("x"), elementwise.exp).get("x")

@@ -18,11 +18,11 @@ class Matcher:
     def see(self, node: Node) -> None:
         self._writers.update(dict.fromkeys(node.outputs, node))
 
-    def writer(self, value: Any, *operators: Operator) -> Node | None:
+    def writer(self, value: object, *operators: Operator) -> Node | None:
         node = self._writers.get(value) if isinstance(value, Value) else None
         return node if node and node.operator in operators and not binding_of(node).is_overridden else None
 
-    def call(self, value: Any, operator: Operator) -> dict[str, Any]:
+    def call(self, value: object, operator: Operator) -> dict[str, Any]:
         """The arguments with which `operator` made `value`; empty if it did not."""
         node = self.writer(value, operator)
         return {} if node is None else node.arguments

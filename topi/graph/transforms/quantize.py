@@ -28,43 +28,39 @@ _MOST_TERMS = (1 << 31) // 255**2  # A longer sum might overflow int32, as the f
 
 class _Quantised(NamedTuple):
     values: Value
-    scale: Any
-    zero_point: Any
+    scale: Value | float
+    zero_point: Value | int | None
     axis: int | None
     """None if one scale serves all."""
     block_size: int | None
     strict: bool
 
     def transposed(self) -> "_Quantised":
-        """Of a matrix."""
-        parts = [_transposed(part) if getattr(part, "ndim", 0) == 2 else part for part in self[:3]]
-        return _Quantised(
-            parts[0],
-            parts[1],
-            parts[2],
-            None if self.axis is None else 1 - self.axis,
-            self.block_size,
-            self.strict,
-        )
+        """The same matrix with its axes swapped."""
+        values, scale, zero_point = map(_transposed, self[:3])
+        axis = None if self.axis is None else 1 - self.axis
+        return self._replace(values=values, scale=scale, zero_point=zero_point, axis=axis)
 
     def is_bytes_along(self, axis: int | None) -> bool:
         return self.values.dtype.itemsize == 1 and self.block_size is None and self.axis in (None, axis)
 
-    def named(self, side: str) -> dict[str, Any]:
+    def named(self, side: str) -> dict[str, object]:
         return {f"{side}_scale": self.scale, f"{side}_zero_point": self.zero_point}
 
 
-def _transposed(matrix: Value) -> Any:
+def _transposed(matrix: object) -> Any:
+    if not isinstance(matrix, Value) or matrix.ndim != 2:
+        return matrix
     if matrix.constant is None:
         return views.matrix_transpose(matrix)
     return constant(matrix.name, matrix.constant.T)
 
 
-def _is_single(value: Any) -> bool:
+def _is_single(value: object) -> bool:
     return not isinstance(value, Value) or all(type(size) is int and size == 1 for size in value.shape)
 
 
-def _dequantised(matcher: Matcher, value: Any) -> _Quantised | None:
+def _dequantised(matcher: Matcher, value: Value) -> _Quantised | None:
     if (flipped := matcher.writer(value, views.matrix_transpose)) is not None and value.ndim == 2:
         found = _dequantised(matcher, flipped.inputs[0])
         return found and found.transposed()
@@ -80,7 +76,7 @@ def _dequantised(matcher: Matcher, value: Any) -> _Quantised | None:
     )
 
 
-def _is_short(*sizes: Any) -> bool:
+def _is_short(*sizes: int) -> bool:
     return all(type(size) is int for size in sizes) and int(np.prod(sizes)) <= _MOST_TERMS
 
 
@@ -90,7 +86,7 @@ def multiply_as_integers(graph: Graph) -> Graph:
         return graph
     matcher = Matcher(graph)
 
-    def rule(node: Node) -> Any:
+    def rule(node: Node) -> object:
         matcher.see(node)
         (value, *_), found = node.outputs, None
         if matcher.writer(value, linalg.matmul, layers.linear):
@@ -106,7 +102,7 @@ def multiply_as_integers(graph: Graph) -> Graph:
     return remove_dead_code(graph.rewritten(rule))
 
 
-def _matrix_product(matcher: Matcher, node: Node) -> Any:
+def _matrix_product(matcher: Matcher, node: Node) -> object:
     (left, right, *rest), (result,) = node.inputs, node.outputs
     if node.operator is layers.linear:  # Its arguments may come by name, in any order.
         left, right = node.arguments["input"], node.arguments["weight"]
@@ -128,18 +124,18 @@ def _matrix_product(matcher: Matcher, node: Node) -> Any:
     if (weight := _in_four_bits(b)) is None:
         return None
     if b.block_size is None and b.axis == 0:
-        b = b._replace(**{name: _column(getattr(b, name)) for name in ("scale", "zero_point")})
+        b = b._replace(scale=_column(b.scale), zero_point=_column(b.zero_point))
     product = packed.int4_matmul(
         left, weight, b.scale, b.zero_point, block_size=b.block_size, strict=b.strict
     )
     return product if bias is None else product + bias
 
 
-def _column(value: Any) -> Any:
+def _column(value: object) -> Any:
     return value if _is_single(value) else views.expand_dims(value, axis=1)
 
 
-def _in_four_bits(weight: _Quantised) -> Any:
+def _in_four_bits(weight: _Quantised) -> object:
     """A constant matrix that loses nothing by it, packed; else None."""
     data, limits = weight.values.constant, packed.LIMITS.get(weight.values.dtype.name)
     if (
@@ -216,7 +212,7 @@ def _absorbed(matcher: Matcher, node: Node) -> Node | None:
 def settle_scales(graph: Graph) -> Graph:
     """Checks the constant scales of strict calls, and drops the zero points that are constant zeros."""
 
-    def rule(node: Node) -> Any:
+    def rule(node: Node) -> object:
         if node.operator not in _SCALED:
             return None
         call = node.arguments

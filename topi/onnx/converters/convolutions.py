@@ -1,13 +1,11 @@
 """Convolutions."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import topi
 from genericfunc import InvalidValueError
-from schedules import te
 from topi.core.shapes import same_shape
 from topi.errors import ShapeError
 from topi.onnx.converters.layout import padded_or_cropped
@@ -23,7 +21,8 @@ from topi.ops.windows import positions, windows_of
 
 _FORWARD = {1: topi.conv1d, 2: topi.conv2d, 3: topi.conv3d}
 _TRANSPOSED = {1: topi.conv_transpose1d, 2: topi.conv_transpose2d, 3: topi.conv_transpose3d}
-_TRANSPOSED_ND = internal(convolution.transposed_over)
+_TRANSPOSED_ND = internal(convolution.transposed_over(None))
+_FORWARD_ND = internal(convolution.convolution_over(None))
 
 
 def kernel_of(x: Any, w: Any, kernel_shape: Sequence[int] | None) -> tuple[Any, ...]:
@@ -32,15 +31,6 @@ def kernel_of(x: Any, w: Any, kernel_shape: Sequence[int] | None) -> tuple[Any, 
     if kernel_shape and not same_shape(w.shape[2:], kernel_shape):
         raise ShapeError(f"'kernel_shape' is {list(kernel_shape)}, and the weight's shape is {w.shape}.")
     return tuple(w.shape[2:])
-
-
-@internal
-def _conv(x: Any, w: Any, b: Any, stride: Any, padding: Any, dilation: Any, groups: Any) -> te.Tensor:
-    """A convolution over more than three axes."""
-    stride, dilation = list(map(int, stride)), list(map(int, dilation))
-    return convolution.convolution(
-        x, w, b, stride=stride, padding=padding, dilation=dilation, groups=fixed_count(groups, "group", 1)
-    )
 
 
 @register("Conv")
@@ -60,9 +50,7 @@ def conv(
     steps, gaps, ends = geometry(
         x, kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations
     )
-    if len(kernel) not in _FORWARD:
-        return _conv(x, w, b, steps, ends, gaps, group)
-    return _FORWARD[len(kernel)](x, w, b, steps, even(ends) or ends, gaps, group)
+    return _FORWARD.get(len(kernel), _FORWARD_ND)(x, w, b, steps, even(ends) or ends, gaps, group)
 
 
 @register("ConvTranspose")
@@ -104,7 +92,7 @@ def conv_transpose(
                 for total, size, step, want in zip(totals, x.shape[2:], steps, wanted, strict=True)
             ]
         ends = tuple(halves(total, more_after=auto_pad == "SAME_UPPER") for total in totals)
-    operator, padding = _TRANSPOSED.get(rank, functools.partial(_TRANSPOSED_ND, rank)), even(ends)
+    operator, padding = _TRANSPOSED.get(rank, _TRANSPOSED_ND), even(ends)
     if padding and min(padding) >= 0:
         return operator(x, w, b, steps, padding, extra, group, gaps)
     sides = [(0, 0), (0, 0), *((-before, -after) for before, after in ends)]
