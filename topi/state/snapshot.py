@@ -56,6 +56,9 @@ def _copied(call: functools.partial[object]) -> tuple[functools.partial[object],
     private = [found for found in reached.found if found not in shared]
     make_copies(reached.found, private, shared)
     for found in private:
+        if found.kind is GuardKind.NAMESPACE and found.is_private and found.sources[0].key == "__globals__":
+            for name in [name for name in found.current if name not in found.uses and name[:2] != "__"]:
+                del found.current[name]  # No code names it, so it is not kept alive.
         if found.kind is GuardKind.ARRAY and (reached.may_write(found) or not is_read_only(found.value)):
             with contextlib.suppress(TypeError, RuntimeError):  # Its library refuses, so it is guarded.
                 array = copy.deepcopy(found.value)
