@@ -1,14 +1,16 @@
 """Contractions as a user would write them, beside OpenBLAS and the compilers."""
 
 import functools
+import runpy
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
 import topi
 from benchmarks.harness import Case
 from benchmarks.peers import compilers, eager_torch, fresh, random
-from genericfunc import Target
+from genericfunc import Target, kinds
 from schedules import te
 
 
@@ -65,6 +67,24 @@ def through_cblas(a, b):
     return Case("matmul 1024, -libs=cblas", ours, {"OpenBLAS": lambda: a @ b}, tolerance=1e-5)
 
 
+def through_a_plugin(a, b):
+    if "tiled" not in kinds.names():
+        runpy.run_path(str(Path(__file__).parents[1] / "examples/gemm_hook/gemm_hook/__init__.py"))
+
+    def on(kind):
+        call, target = fresh(product, a, b), Target(kind)
+
+        def run():
+            with target:
+                return call()
+
+        return run
+
+    return Case(
+        "matmul 1024, the example plugin's hook", on("tiled"), {"built-in hook": on("cpu")}, tolerance=1e-5
+    )
+
+
 def of_bytes(first):
     rng = np.random.default_rng(0)
     a, b = (rng.integers(0, 256, (1024, 1024), np.uint8).view(each) for each in (first, "int8"))
@@ -79,6 +99,7 @@ def cases() -> Iterator[Case]:
     yield beside_numpy("matmul 1024, first transposed", a.T, b)
     yield beside_numpy("matmul 1024, second transposed", a, b.T)
     yield through_cblas(a, b)
+    yield through_a_plugin(a, b)
     for size in (256, 2048):
         yield beside_numpy(f"matmul {size}", random(size, size), random(size, size) + 1)
     yield beside_numpy("matmul 4 x 2048 x 2048", random(4, 2048), random(2048, 2048))

@@ -1,4 +1,4 @@
-"""The loops that a back end's compiler is given, for reading. Nodes are immutable, and made for ``match``.
+"""The loops that a back end's compiler is given. Nodes are immutable, and made for ``match``.
 
 A compiler translates each of ``program.kernels``, which has a `name`, `parameters` (buffers and variables, in the
 order of the launch's arguments) and a `body` of these statements:
