@@ -10,8 +10,8 @@ from genericfunc import Error, InvalidValueError
 from schedules.ir.expr import Var
 from topi.cli import arguments, models
 from topi.cli.outputs import OutputPaths
+from topi.core.files import replacing
 from topi.graph import Module
-from topi.graph.export.files import replacing
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from genericfunc import InvalidValueError
-from topi.graph.export.files import checked_path
+from topi.core.files import checked_path
 
 _opened: list[set[str]] = []
 

@@ -12,8 +12,8 @@ from genericfunc import InvalidValueError
 from topi.cli import arguments, models
 from topi.cli.outputs import OutputPaths
 from topi.core.arguments import Arguments
+from topi.core.files import replacing
 from topi.graph import Graph
-from topi.graph.export.files import replacing
 from topi.graph.ir.nodes import type_text
 
 _SHOWN = 6

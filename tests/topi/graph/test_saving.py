@@ -191,7 +191,7 @@ def test_a_file_is_read_in_parts_with_or_without_a_second_thread(file, monkeypat
 
     topi.compile(topi.capture(lambda x: x + LONG, LONG), "cpu").save(file)
     with monkeypatch.context() as patch:
-        patch.setattr("topi.graph.export.files._PART_BYTES", 10_000)
+        patch.setattr("topi.core.files._PART_BYTES", 10_000)
         if not has_threads:
             patch.setattr("threading.Thread.start", refuse)
         loaded = topi.load(file)

@@ -15,12 +15,12 @@ import numpy as np
 from genericfunc import InvalidValueError
 from targets.codegen.names import Names
 from targets.errors import UnsupportedError
+from topi.core.files import checked_path
 from topi.dispatch.fallback import callers_frame
 from topi.dispatch.kinds import is_compiled_to_c
 from topi.errors import ModuleFileError
 from topi.graph.export import atomic_folder
 from topi.graph.export.c_source import CSources, example_kept, included_module, origin_in
-from topi.graph.export.files import checked_path
 from topi.graph.export.save import refuse_externs
 from topi.graph.runtime.plan import ExecutionPlan
 from topi.graph.runtime.program import Compute, Delegated, ExecutionProgram

@@ -25,11 +25,11 @@ from targets.errors import OutOfMemoryError, UnsupportedError
 from targets.runtime import serialization
 from targets.runtime.executable import Executable
 from targets.runtime.host import HOST, aligned
+from topi.core.files import checked_path, mapped_content, read_into, replacing
 from topi.dispatch.choices import Choice
 from topi.dispatch.kinds import is_interpreted, is_on_host
 from topi.errors import ModuleFileError
 from topi.graph.export import header
-from topi.graph.export.files import checked_path, mapped_content, read_into, replacing
 from topi.graph.runtime.program import (
     Arrive,
     Batching,

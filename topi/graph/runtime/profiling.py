@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from targets.cost import spelled
-from topi.graph.export.files import replacing
+from topi.core.files import replacing
 from topi.graph.ir.printing import table
 from topi.graph.runtime.engine import Engine
 from topi.graph.runtime.program import Arrive, Fetch, Send, Step
