@@ -10,6 +10,7 @@ import attrs
 
 from genericfunc import Target, plugins, resolution, scope
 from genericfunc.explanation import Candidate
+from genericfunc.registry import Registration
 from genericfunc.target import plugin_names
 from schedules.ir import dtypes
 from targets.runtime.device import Spec
@@ -89,7 +90,7 @@ def judged(
 
 
 def conversions(arguments: Arguments, name_of: Callable[[int | str], str]) -> list[Copy]:
-    """Of the sparse matrices that came in another format."""
+    """The copies that convert the sparse matrices which came in another format."""
     owners, views = arguments.owners_of_arrays(), arguments.views
     return [
         Copy(
@@ -118,20 +119,19 @@ def _as_decided(
         reasons[plain] = "nothing above it is estimated to beat the definition"
         if plain is not winner:
             reasons[plain] = f"{winner.name} is estimated to beat the definition"
-    chosen, rejected = first, []
-    for candidate in (first, *others):
-        for entrant, reason in reasons.items():
-            if (entrant.key, entrant.name, entrant.function) == (
-                candidate.key,
-                candidate.name,
-                candidate.function,
-            ):
-                candidate = attrs.evolve(candidate, reason=reason)
-        if (winner.key, winner.name, winner.function) == (candidate.key, candidate.name, candidate.function):
-            chosen = candidate
-        else:
-            rejected.append(candidate)
-    return chosen, tuple(rejected)
+
+    def is_of(candidate: Candidate, entrant: Registration) -> bool:
+        return (candidate.key, candidate.name, candidate.function) == (
+            entrant.key,
+            entrant.name,
+            entrant.function,
+        )
+
+    candidates = [first, *others]
+    for entrant, reason in reasons.items():
+        candidates = [attrs.evolve(old, reason=reason) if is_of(old, entrant) else old for old in candidates]
+    chosen = next((candidate for candidate in candidates if is_of(candidate, winner)), first)
+    return chosen, tuple(candidate for candidate in candidates if candidate is not chosen)
 
 
 def _with_other_overrides(chosen: Candidate, choice: Choice) -> Candidate:

@@ -29,6 +29,13 @@ def builtin(definition: Definition) -> Operator:
     return Operator(definition, f"topi.{definition.__name__}")
 
 
+def builtin_named(name: str, definition: Definition, meaning: str) -> Operator:
+    """As `builtin`, for one of a family whose definitions a function makes. `meaning` is its docstring."""
+    definition.__name__ = definition.__qualname__ = name
+    definition.__doc__ = meaning
+    return builtin(definition)
+
+
 def internal(definition: Definition) -> Operator:
     """As `builtin`, for one that only a converter or a gradient rule calls, and that `topi` does not export."""
     definition.__name__ = definition.__name__.lstrip("_")

@@ -13,7 +13,7 @@ from schedules.ir import dtypes
 from schedules.te.tensor import redeclared
 from topi.core.operator import Operator
 from topi.dispatch.layouts import NEVER_A_VIEW
-from topi.ops.declaring import Operand, builtin, builtin_view, elementwise
+from topi.ops.declaring import Operand, builtin, builtin_named, builtin_view, elementwise
 from topi.ops.parameters import is_integer
 
 __all__ = [
@@ -27,18 +27,12 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _declared(name: str, definition: Callable[..., te.Tensor], meaning: str) -> Operator:
-    definition.__name__ = definition.__qualname__ = name
-    definition.__doc__ = meaning
-    return builtin(definition)
-
-
 def _unary(name: str, formula: Callable[[te.Expr], te.Expr], meaning: str) -> Operator:
-    return _declared(name, lambda x: elementwise(name, formula, x), meaning)
+    return builtin_named(name, lambda x: elementwise(name, formula, x), meaning)
 
 
 def _binary(name: str, formula: Callable[[te.Expr, te.Expr], te.Expr], meaning: str) -> Operator:
-    return _declared(name, lambda x1, x2: elementwise(name, formula, x1, x2), meaning)
+    return builtin_named(name, lambda x1, x2: elementwise(name, formula, x1, x2), meaning)
 
 
 def _number(x: te.Expr) -> te.Expr:

@@ -11,8 +11,9 @@ from genericfunc import ArgumentError
 from schedules import te
 from schedules.ir import dtypes
 from schedules.te.reduction import Reducer
+from topi.core.operator import Operator
 from topi.errors import ShapeError
-from topi.ops.declaring import Axes, axes_of, axis_of, builtin, tensor
+from topi.ops.declaring import Axes, axes_of, axis_of, builtin, builtin_named, tensor
 from topi.ops.moments import centre_of
 from topi.ops.parameters import dtype_of, real
 from topi.ops.rows import Rows
@@ -70,46 +71,30 @@ def _mean_type(x: te.Tensor, dtype: DTypeLike | None) -> str:
     return chosen
 
 
-@builtin
-def sum(
-    x: te.Tensor, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
-) -> te.Tensor:
-    """The sum. By default, integers and booleans are widened to 64 bits."""
-    return _reduced("sum", te.sum, x, axis, _total_type(x, dtype), keepdims)
+def _total(name: str, reducer: Reducer, meaning: str) -> Operator:
+    def total(
+        x: te.Tensor, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    ) -> te.Tensor:
+        return _reduced(name, reducer, x, axis, _total_type(x, dtype), keepdims)
+
+    return builtin_named(name, total, f"{meaning} By default, integers and booleans are widened to 64 bits.")
 
 
-@builtin
-def prod(
-    x: te.Tensor, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
-) -> te.Tensor:
-    """The product. By default, integers and booleans are widened to 64 bits."""
-    return _reduced("prod", te.prod, x, axis, _total_type(x, dtype), keepdims)
+def _extreme(name: str, reducer: Reducer, meaning: str, dtype: str | None = None) -> Operator:
+    def extreme(x: te.Tensor, axis: Axes = None, *, keepdims: bool = False) -> te.Tensor:
+        if dtype is None:
+            _Reduction(x, axis).require_elements(name)
+        return _reduced(name, reducer, x, axis, dtype or x.dtype, keepdims)
+
+    return builtin_named(name, extreme, meaning)
 
 
-@builtin
-def max(x: te.Tensor, axis: Axes = None, *, keepdims: bool = False) -> te.Tensor:
-    """The greatest element, or NaN if there is one."""
-    _Reduction(x, axis).require_elements("max")
-    return _reduced("max", te.max, x, axis, x.dtype, keepdims)
-
-
-@builtin
-def min(x: te.Tensor, axis: Axes = None, *, keepdims: bool = False) -> te.Tensor:
-    """The least element, or NaN if there is one."""
-    _Reduction(x, axis).require_elements("min")
-    return _reduced("min", te.min, x, axis, x.dtype, keepdims)
-
-
-@builtin
-def any(x: te.Tensor, axis: Axes = None, *, keepdims: bool = False) -> te.Tensor:
-    """Whether some element is nonzero."""
-    return _reduced("any", te.max, x, axis, "bool", keepdims)
-
-
-@builtin
-def all(x: te.Tensor, axis: Axes = None, *, keepdims: bool = False) -> te.Tensor:
-    """Whether every element is nonzero."""
-    return _reduced("all", te.min, x, axis, "bool", keepdims)
+sum = _total("sum", te.sum, "The sum.")
+prod = _total("prod", te.prod, "The product.")
+max = _extreme("max", te.max, "The greatest element, or NaN if there is one.")
+min = _extreme("min", te.min, "The least element, or NaN if there is one.")
+any = _extreme("any", te.max, "Whether some element is nonzero.", "bool")
+all = _extreme("all", te.min, "Whether every element is nonzero.", "bool")
 
 
 @builtin
@@ -133,47 +118,32 @@ def mean(
     return over.compute("mean", average, keepdims=keepdims)
 
 
-def _spread(
-    name: str,
-    finish: Callable[[te.Expr], te.Expr],
-    over: _Reduction,
-    dtype: str,
-    correction: float,
-    keepdims: bool,
-) -> te.Tensor:
-    x, wide = over.x, dtypes.widened(dtype)
-    freedom = te.maximum(over.count - real(correction, "correction"), 0)
-    rows = Rows(x.shape, tuple(over.axes))
-    squares = centre_of(rows, lambda *at: x(*at).astype(wide)).squares()
-    return over.compute(
-        name, lambda _, __, place: finish(squares(*place) / freedom).astype(dtype), keepdims=keepdims
-    )
+def _spread(name: str, finish: Callable[[te.Expr], te.Expr], meaning: str) -> Operator:
+    def spread(
+        x: te.Tensor,
+        axis: Axes = None,
+        dtype: DTypeLike | None = None,
+        *,
+        correction: float = 0,
+        keepdims: bool = False,
+    ) -> te.Tensor:
+        over, dtype = _Reduction(x, axis), _mean_type(x, dtype)
+        freedom = te.maximum(over.count - real(correction, "correction"), 0)
+        rows, wide = Rows(over.x.shape, tuple(over.axes)), dtypes.widened(dtype)
+        squares = centre_of(rows, lambda *at: over.x(*at).astype(wide)).squares()
+        return over.compute(
+            name, lambda _, __, place: finish(squares(*place) / freedom).astype(dtype), keepdims=keepdims
+        )
+
+    return builtin_named(name, spread, meaning)
 
 
-@builtin
-def var(
-    x: te.Tensor,
-    axis: Axes = None,
-    dtype: DTypeLike | None = None,
-    *,
-    correction: float = 0,
-    keepdims: bool = False,
-) -> te.Tensor:
-    """The sum of the squared deviations from the mean, over their number less `correction`."""
-    return _spread("var", operator.pos, _Reduction(x, axis), _mean_type(x, dtype), correction, keepdims)
-
-
-@builtin
-def std(
-    x: te.Tensor,
-    axis: Axes = None,
-    dtype: DTypeLike | None = None,
-    *,
-    correction: float = 0,
-    keepdims: bool = False,
-) -> te.Tensor:
-    """The standard deviation: the square root of `var`."""
-    return _spread("std", te.sqrt, _Reduction(x, axis), _mean_type(x, dtype), correction, keepdims)
+var = _spread(
+    "var",
+    operator.pos,
+    "The sum of the squared deviations from the mean, over their number less `correction`.",
+)
+std = _spread("std", te.sqrt, "The standard deviation: the square root of `var`.")
 
 
 @builtin
@@ -202,77 +172,68 @@ def _first_best(name: str, beats: _Binary, worst: Callable[[str], te.Expr]) -> R
     return te.comm_reducer(better, lambda index, value: (te.max_value(index), worst(value)), name)
 
 
-_ARGMAX = _first_best("argmax", operator.gt, te.min_value)
-_ARGMIN = _first_best("argmin", operator.lt, te.max_value)
+def _position(reducer: Reducer, extreme: str) -> Operator:
+    def position(x: te.Tensor, axis: int | None = None, *, keepdims: bool = False) -> te.Tensor:
+        over = _Reduction(x, None if axis is None else axis_of(axis, tensor(x, "x").ndim))
+        over.require_elements(reducer.name)
+
+        def best(value: te.Expr, axes: Sequence[te.Axis], _: object) -> tuple[te.Expr, ...]:
+            return reducer((flat_index(over.lengths, axes), value), axis=axes)
+
+        return cast(Sequence[te.Tensor], over.compute(reducer.name, best, keepdims=keepdims))[0]
+
+    meaning = (
+        f"The index of the first NaN, else of the first {extreme} element; with None, in the flattened array."
+    )
+    return builtin_named(reducer.name, position, meaning)
 
 
-def _position(reducer: Reducer, x: te.Tensor, axis: int | None, keepdims: bool) -> te.Tensor:
-    over = _Reduction(x, None if axis is None else axis_of(axis, tensor(x, "x").ndim))
-    over.require_elements(reducer.name)
-
-    def best(value: te.Expr, axes: Sequence[te.Axis], _: object) -> tuple[te.Expr, ...]:
-        return reducer((flat_index(over.lengths, axes), value), axis=axes)
-
-    indices, _ = cast(Sequence[te.Tensor], over.compute(reducer.name, best, keepdims=keepdims))
-    return indices
+argmax = _position(_first_best("argmax", operator.gt, te.min_value), "greatest")
+argmin = _position(_first_best("argmin", operator.lt, te.max_value), "least")
 
 
-@builtin
-def argmax(x: te.Tensor, axis: int | None = None, *, keepdims: bool = False) -> te.Tensor:
-    """The index of the first NaN, else of the first greatest element; with None, in the flattened array."""
-    return _position(_ARGMAX, x, axis, keepdims)
+def _running(total: str, join: _Binary, identity: int) -> Operator:
+    name = f"cumulative_{total}"
+
+    def running(
+        x: te.Tensor,
+        axis: int | None = None,
+        dtype: DTypeLike | None = None,
+        *,
+        include_initial: bool = False,
+    ) -> te.Tensor:
+        x = tensor(x, "x")
+        dtype = _total_type(x, dtype)
+        if axis is None and x.ndim > 1:
+            raise ShapeError(f"{name} needs an axis for an array of shape {x.shape}.")
+        x = x if x.ndim else flattened(x)
+        axis, wide, lag = (
+            axis_of(0 if axis is None else axis, x.ndim),
+            dtypes.widened(dtype),
+            int(bool(include_initial)),
+        )
+        length = x.shape[axis]
+        state = te.placeholder(replaced(x.shape, axis, length + lag), wide, f"{name}.state")
+
+        def term(at: Sequence[te.Expr], step: te.Expr) -> te.Expr:
+            return x(*replaced(at, axis, step)).astype(dtype).astype(wide)
+
+        def first(*at: te.Expr) -> te.Expr:
+            start = te.const(identity, wide)
+            return start if lag else te.if_then_else(at[axis] < length, term(at, at[axis]), start)
+
+        def following(*at: te.Expr) -> te.Expr:
+            return join(state(*replaced(at, axis, at[axis] - 1)), term(at, at[axis] - lag))
+
+        init = made(f"{name}.first", replaced(x.shape, axis, 1), first)
+        totals = te.scan(init, made(f"{name}.step", state.shape, following), state, name=name, axis=axis)
+        return totals if wide == dtype else made(name, state.shape, lambda *at: totals(*at).astype(dtype))
+
+    meaning = (
+        f"The running `{total}` along `axis`, in its dtype; with `include_initial` it starts at {identity}."
+    )
+    return builtin_named(name, running, meaning)
 
 
-@builtin
-def argmin(x: te.Tensor, axis: int | None = None, *, keepdims: bool = False) -> te.Tensor:
-    """The index of the first NaN, else of the first least element; with None, in the flattened array."""
-    return _position(_ARGMIN, x, axis, keepdims)
-
-
-def _running(
-    name: str,
-    join: _Binary,
-    identity: int,
-    x: te.Tensor,
-    axis: int | None,
-    dtype: DTypeLike | None,
-    has_initial: bool,
-) -> te.Tensor:
-    x = tensor(x, "x")
-    dtype = _total_type(x, dtype)
-    if axis is None and x.ndim > 1:
-        raise ShapeError(f"{name} needs an axis for an array of shape {x.shape}.")
-    x = x if x.ndim else flattened(x)
-    axis, wide, lag = axis_of(0 if axis is None else axis, x.ndim), dtypes.widened(dtype), int(has_initial)
-    length = x.shape[axis]
-    state = te.placeholder(replaced(x.shape, axis, length + lag), wide, f"{name}.state")
-
-    def term(at: Sequence[te.Expr], step: te.Expr) -> te.Expr:
-        return x(*replaced(at, axis, step)).astype(dtype).astype(wide)
-
-    def first(*at: te.Expr) -> te.Expr:
-        start = te.const(identity, wide)
-        return start if has_initial else te.if_then_else(at[axis] < length, term(at, at[axis]), start)
-
-    def following(*at: te.Expr) -> te.Expr:
-        return join(state(*replaced(at, axis, at[axis] - 1)), term(at, at[axis] - lag))
-
-    init = made(f"{name}.first", replaced(x.shape, axis, 1), first)
-    totals = te.scan(init, made(f"{name}.step", state.shape, following), state, name=name, axis=axis)
-    return totals if wide == dtype else made(name, state.shape, lambda *at: totals(*at).astype(dtype))
-
-
-@builtin
-def cumulative_sum(
-    x: te.Tensor, axis: int | None = None, dtype: DTypeLike | None = None, *, include_initial: bool = False
-) -> te.Tensor:
-    """The running sums along `axis`, in the dtype of `sum`; with `include_initial` they start at 0."""
-    return _running("cumulative_sum", operator.add, 0, x, axis, dtype, bool(include_initial))
-
-
-@builtin
-def cumulative_prod(
-    x: te.Tensor, axis: int | None = None, dtype: DTypeLike | None = None, *, include_initial: bool = False
-) -> te.Tensor:
-    """The running products along `axis`, in the dtype of `prod`; with `include_initial` they start at 1."""
-    return _running("cumulative_prod", operator.mul, 1, x, axis, dtype, bool(include_initial))
+cumulative_sum = _running("sum", operator.add, 0)
+cumulative_prod = _running("prod", operator.mul, 1)
