@@ -11,6 +11,7 @@ import topi
 from genericfunc import GenericFunc, Target
 from schedules import BoundsError, te
 from topi.core.arguments import Arguments
+from topi.dispatch.select import Candidates
 from topi.testing.examples import EXAMPLES
 
 IS_FULL = os.environ.get("FULL_SWEEP", "0") not in ("", "0")
@@ -233,3 +234,52 @@ def test_no_pass_hides_an_override(spy, function, name):
     runs.clear()
     np.testing.assert_allclose(module(x), expected, 1e-5, 1e-5)
     assert runs
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward"),
+    [
+        ("conv2d", "conv_transpose2d"),
+        ("conv_transpose1d", "conv1d"),
+        ("linear", "matmul"),
+        ("einsum", "matmul"),
+    ],
+)
+def test_a_gradient_calls_the_operator_that_it_means(spy, forward, backward):
+    function, *arrays = example_of(forward)
+    expected, runs = under_grad(function, *arrays)[1], spy(getattr(topi, backward))
+    function(*arrays)
+    in_forward = len(runs)
+    for found, wanted in zip(under_grad(function, *arrays)[1], expected, strict=True):
+        np.testing.assert_allclose(found, wanted, 1e-4, 1e-4)
+    assert len(runs) > 2 * in_forward
+
+
+def test_matmul_is_reached_with_symbolic_sizes(spy):
+    def block(x, keys):
+        return attend(topi.linear(x, normal(4, 4)), keys, keys, enable_gqa=True)
+
+    batch, shapes = te.var("batch"), [(4, te.var("n"), 4), (2, te.var("m"), 4)]
+    graph = topi.capture(block, *(te.placeholder((batch, *shape)) for shape in shapes))
+    calls = [(normal(size, 4, 3, 4), normal(size, 2, size + 1, 4)) for size in (2, 1, 3, 4)]
+    expected, runs = [block(*arrays) for arrays in calls], spy(topi.matmul)
+    for function in (topi.compile(graph), topi.jit(block), block):
+        for arrays, wanted in zip(calls, expected, strict=True):
+            runs.clear()
+            np.testing.assert_allclose(function(*arrays), wanted, 1e-5, 1e-5)
+            assert len(runs) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "digest"),
+    [
+        ("linear", [(2, 32, 48), (64, 48), (64,)], "eac38da583d92b6c"),
+        ("einsum", ["ij,jk,kl->il", (8, 16), (16, 32), (32, 8)], "8cde2cf5e0f6ac54"),
+        ("scaled_dot_product_attention", [(2, 32, 16)] * 3, "c03510c5f907a9ac"),
+        ("conv2d", [(1, 16, 8, 8), (16, 16, 3, 3)], "7565eafa746d342f"),
+    ],
+)
+def test_the_first_releases_tuning_records_still_describe_these_operators(name, args, digest):
+    tensors = [te.placeholder(given) if isinstance(given, tuple) else given for given in args]
+    with Target("cpu") as target:
+        assert Candidates(getattr(topi, name), target, tensors, {}).problem[0] == digest

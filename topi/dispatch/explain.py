@@ -127,11 +127,11 @@ def _as_decided(
             entrant.function,
         )
 
-    candidates = [first, *others]
+    listed = [first, *others]
     for entrant, reason in reasons.items():
-        candidates = [attrs.evolve(old, reason=reason) if is_of(old, entrant) else old for old in candidates]
-    chosen = next((candidate for candidate in candidates if is_of(candidate, winner)), first)
-    return chosen, tuple(candidate for candidate in candidates if candidate is not chosen)
+        listed = [attrs.evolve(old, reason=reason) if is_of(old, entrant) else old for old in listed]
+    chosen = next((candidate for candidate in listed if is_of(candidate, winner)), first)
+    return chosen, tuple(candidate for candidate in listed if candidate is not chosen)
 
 
 def _with_other_overrides(chosen: Candidate, choice: Choice) -> Candidate:

@@ -103,7 +103,7 @@ def _told(record: Record, time: str) -> str:
 
 
 @attrs.frozen
-class Conversion(GenericCall):
+class SparseConversion(GenericCall):
     """The record in a trace of the sparse matrices that a function under `jit` had to convert."""
 
     copies: tuple[Copy, ...]

@@ -31,7 +31,7 @@ from topi.graph.runtime.engine import Engine
 from topi.graph.runtime.plan import ExecutionPlan
 from topi.graph.runtime.profiling import Profile, profile
 from topi.graph.runtime.program import ExecutionProgram
-from topi.graph.runtime.report import Report, report_of
+from topi.graph.runtime.report import ModuleReport, report_of
 
 _POWERS_TRIED = 17
 
@@ -65,7 +65,7 @@ class Module:
         """In the order in which a call gives them."""
         return tuple(self._program.outputs)
 
-    def report(self, sizes: Mapping[str, int] | None = None) -> Report:
+    def report(self, sizes: Mapping[str, int] | None = None) -> ModuleReport:
         """What runs where, and why. Bytes are for these symbolic `sizes`, by name.
 
         Any other counts as 1; or, where that is too small for the graph, as the first power of two that is not.
@@ -187,7 +187,7 @@ class DeferredModule(Module):
     def output_names(self) -> tuple[str, ...]:
         return self._graph.output_names
 
-    def report(self, sizes: Mapping[str, int] | None = None) -> Report:
+    def report(self, sizes: Mapping[str, int] | None = None) -> ModuleReport:
         return report_of(self._plan(self._signature.types(self._values(sizes or {}, default=1))))
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:

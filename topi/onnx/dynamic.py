@@ -20,7 +20,7 @@ from topi.graph.ir.interpreter import checked_view
 from topi.graph.ir.nodes import Value
 from topi.graph.ir.signature import InputSignature
 from topi.graph.module import DeferredModule
-from topi.graph.runtime.report import Report, joined
+from topi.graph.runtime.report import ModuleReport, joined
 from topi.onnx.converting import Model
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.nibbles import is_narrow
@@ -82,7 +82,7 @@ class StagedModule(DeferredModule):
     def input_names(self) -> tuple[str, ...]:
         return tuple(self._names.inputs)
 
-    def report(self, sizes: Mapping[str, int] | None = None) -> Report:
+    def report(self, sizes: Mapping[str, int] | None = None) -> ModuleReport:
         """Of the stages that have been compiled so far."""
         return joined(self._stages.jitted.reports())
 

@@ -14,6 +14,7 @@ from schedules import te
 from topi.autodiff.rules.arranging import filled
 from topi.autodiff.rules.precision import wide
 from topi.autodiff.rules.table import RULES, rule
+from topi.dispatch.inner_calls import stands_for
 from topi.ops.attributes import fixed_count, fixed_counts, for_each_axis
 from topi.ops.convolution import convolution, padding_ends, transposed_convolution
 from topi.ops.declaring import internal
@@ -42,7 +43,9 @@ class _Geometry(NamedTuple):
 
 @internal
 def _convolved(x: Any, weight: Any, geometry: _Geometry) -> te.Tensor:
-    return convolution(x, weight, None, **geometry.fixed())
+    fixed = geometry.fixed()
+    result = convolution(x, weight, None, **fixed)
+    return _as_call(result, f"conv{weight.ndim - 2}d", x, weight, None, *fixed.values())
 
 
 @internal
@@ -54,7 +57,21 @@ def _convolution_input(g: Any, weight: Any, space: Any, geometry: _Geometry) -> 
         size + each.before + each.after - (count - 1) * each.stride - each.span
         for size, count, each in zip(space, g.shape[-len(space) :], windows, strict=True)
     ]
-    return transposed_convolution(g, weight, None, output_padding=unreached, **fixed)
+    result = transposed_convolution(g, weight, None, output_padding=unreached, **fixed)
+    steps, ends, gaps, groups = fixed.values()
+    is_even = all(type(before) is type(after) is int and before == after for before, after in ends)
+    if not is_even or any(
+        isinstance(rest, te.Expr) or rest >= step for rest, step in zip(unreached, steps, strict=True)
+    ):
+        return result
+    options = steps, tuple(before for before, _ in ends), tuple(unreached), groups, gaps
+    return _as_call(result, f"conv_transpose{len(space)}d", g, weight, None, *options)
+
+
+def _as_call(result: te.Tensor, name: str, *operands: object) -> te.Tensor:
+    """`result`, which an override of the public operator of this name computes, if there is such an operator."""
+    operator = getattr(topi, name, None)
+    return result if operator is None else stands_for(result, operator, lambda: operands, lambda made: made)
 
 
 @internal

@@ -28,7 +28,7 @@ from topi.core.arguments import Arguments, adapt_sparse
 from topi.core.calling import name_of
 from topi.core.tracer import interceptors
 from topi.dispatch.explain import conversions
-from topi.dispatch.explanation import Conversion
+from topi.dispatch.explanation import SparseConversion
 from topi.dispatch.implementations import is_defining
 from topi.dispatch.slots import Slots
 from topi.dispatch.variants import Served, SpecializationCache
@@ -41,7 +41,7 @@ from topi.graph.ir.trace import input_value, order_of
 from topi.graph.runtime.engine import Engine
 from topi.graph.runtime.executor import Workspace
 from topi.graph.runtime.plan import ExecutionPlan
-from topi.graph.runtime.report import Report, report_of
+from topi.graph.runtime.report import ModuleReport, report_of
 from topi.state import tracking
 from topi.state.tracking import GuardCheck
 
@@ -90,7 +90,7 @@ class Jitted:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
-    def reports(self) -> list[Report]:
+    def reports(self) -> list[ModuleReport]:
         """Of its latest variants, each for the call that it was compiled in."""
         latest = [(engine(), values) for engine, values in list(self._latest)]
         return [report_of(ExecutionPlan(engine.program, values)) for engine, values in latest if engine]
@@ -113,7 +113,7 @@ class Jitted:
         if arguments.sparse and tracing.is_tracing():
             copies = tuple(conversions(arguments, functools.partial(name_of, self._signature)))
             if copies:
-                tracing.record(Conversion("topi.sparse.as_csr", None, None, csr.taken, copies))
+                tracing.record(SparseConversion("topi.sparse.as_csr", None, None, csr.taken, copies))
         for choice in engine.program.choices if tracing.is_tracing() else ():
             tracing.record(choice.call)  # type: ignore[arg-type]
         try:

@@ -26,7 +26,7 @@ _MOST_NAMED = 6
 
 
 @attrs.frozen
-class Kernel:
+class KernelReport:
     """A generated kernel; or, with no source, a call of Python or a delegate's subgraph."""
 
     name: str
@@ -38,8 +38,8 @@ class Kernel:
 
 
 @attrs.frozen(repr=False)
-class Report:
-    kernels: list[Kernel]
+class ModuleReport:
+    kernels: list[KernelReport]
     partitions: list[Partition]
     transfers: list[Copy]
     """Between partitions, in each call. Weights are copied only once."""
@@ -98,13 +98,13 @@ class Report:
         return "\n".join([*lines, f"weights: {self.weight_bytes:,} bytes"])
 
 
-def report_of(execution: ExecutionPlan) -> Report:
+def report_of(execution: ExecutionPlan) -> ModuleReport:
     program, transfers = execution.program, []
     for name, source, destination in _copies(program):
         transfers.append(
             Copy(name, str(source.home or "cpu"), str(destination.home or "cpu"), execution.nbytes(source))
         )
-    return Report(
+    return ModuleReport(
         [kernel for step in program.steps for kernel in _kernels(step)],
         list(program.partitions),
         transfers,
@@ -117,10 +117,10 @@ def report_of(execution: ExecutionPlan) -> Report:
     )
 
 
-def joined(reports: Sequence[Report]) -> Report:
+def joined(reports: Sequence[ModuleReport]) -> ModuleReport:
     """Of modules that run in turn."""
     fields: dict[str, Any] = {}
-    for field in attrs.fields(Report):
+    for field in attrs.fields(ModuleReport):
         parts = [getattr(report, field.name) for report in reports]
         if field.name == "refusals":
             fields[field.name.lstrip("_")] = {
@@ -130,7 +130,7 @@ def joined(reports: Sequence[Report]) -> Report:
             fields[field.name.lstrip("_")] = (
                 sum(parts) if field.type is int else [member for part in parts for member in part]
             )
-    return Report(**fields)
+    return ModuleReport(**fields)
 
 
 def _copies(program: ExecutionProgram) -> Iterator[tuple[str, Storage, Storage]]:
@@ -140,17 +140,21 @@ def _copies(program: ExecutionProgram) -> Iterator[tuple[str, Storage, Storage]]
         yield step.name, first.inputs[0].storage, step.outputs[0].storage
 
 
-def _kernels(step: Step) -> Iterator[Kernel]:
+def _kernels(step: Step) -> Iterator[KernelReport]:
     if isinstance(step, Delegated):
-        yield Kernel(
+        yield KernelReport(
             step.name, "subgraph", str(step.target), f"{len(step.compiled):,} bytes from its delegate", ""
         )
     if isinstance(step, Compute):
         executable = step.executable
         for kernel in executable.program.kernels:
-            yield Kernel(step.name, step.operator, str(executable.target), kernel.name, executable.source)
+            yield KernelReport(
+                step.name, step.operator, str(executable.target), kernel.name, executable.source
+            )
         for extern in (step for step in executable.program.steps if isinstance(step, Extern)):
-            yield Kernel(step.name, step.operator, str(executable.target), f"{extern.label} (Python)", "")
+            yield KernelReport(
+                step.name, step.operator, str(executable.target), f"{extern.label} (Python)", ""
+            )
 
 
 def _trees(choices: Iterable[Choice]) -> list[tuple[str, ...]]:
