@@ -43,20 +43,20 @@ def _fill(node: _Node, **fields: Any) -> _Node:
     return node
 
 
-def intern(cls: type[_Node], key: Hashable, dtype: str, operands: tuple[Expr, ...], **fields: Any) -> _Node:
+def intern(
+    cls: type[_Node], key: Hashable, dtype: str, operands: tuple[Expr, ...], **fields: object
+) -> _Node:
     """The one node of this class with this key, dtype and operands."""
     key = (cls, key, dtype, *map(id, operands))
     node: _Node | None = _interned.get(key)
     if node is None:
         variables: frozenset[Var] = frozenset()
+        reads, depth = False, 0
         for operand in operands:
             variables = operand.variables if variables <= operand.variables else variables | operand.variables
-        derived = {
-            "variables": variables,
-            "reads": any(operand.reads for operand in operands),
-            "depth": 1 + max((operand.depth for operand in operands), default=0),
-        }
-        node = _fill(object.__new__(cls), dtype=dtype, operands=operands, **(derived | fields))
+            reads, depth = reads or operand.reads, max(depth, operand.depth)
+        fields = {"variables": variables, "reads": reads, "depth": depth + 1, **fields}
+        node = _fill(object.__new__(cls), dtype=dtype, operands=operands, **fields)
         with _interning:
             node = _interned.setdefault(key, node)
     return node
@@ -309,16 +309,16 @@ _OPERANDS = (Expr, int, float, np.generic)
 def walk(*roots: Expr, skip: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
     """Each distinct node once, after its operands. Nodes that `skip` picks are neither given nor entered."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
+    stack: list[Expr | None] = list(roots[::-1])  # None stands above a node whose operands are being walked.
     while stack:
-        node, entered = stack.pop()
-        if entered:
-            yield node
+        if (node := stack.pop()) is None:
+            yield stack.pop()  # type: ignore[misc]
         elif node not in seen and not (skip and skip(node)):
             seen.add(node)
-            stack.append((node, True))
-            for operand in reversed(node.operands):
-                stack.append((operand, False))
+            if node.operands:
+                stack += (node, None, *node.operands[::-1])
+            else:
+                yield node
 
 
 def varies(value: Expr) -> bool:
@@ -328,6 +328,8 @@ def varies(value: Expr) -> bool:
 
 def rebuilt(node: Expr, done: Mapping[Expr, Expr]) -> Expr:
     """`node` with each operand that is a key of `done` replaced by its value there."""
+    if not node.operands:
+        return node
     operands = tuple(map(done.get, node.operands, node.operands))
     return node.with_operands(operands) if any(map(operator.is_not, operands, node.operands)) else node
 
@@ -335,7 +337,7 @@ def rebuilt(node: Expr, done: Mapping[Expr, Expr]) -> Expr:
 def rewrite(root: Expr, rule: Callable[[Expr], Expr], done: dict[Expr, Expr] | None = None) -> Expr:
     """Applies `rule` to each node, from the leaves up. `done` holds results to reuse, and is added to."""
     done = {} if done is None else done
-    for node in walk(root, skip=done.__contains__):
+    for node in () if root in done else walk(root, skip=done.__contains__):
         done[node] = rule(rebuilt(node, done))
     return done[root]
 

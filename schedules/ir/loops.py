@@ -7,7 +7,7 @@ its own mask, and a bad index from data is reported by a statement.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Self, TypeAlias
+from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar
 
 import attrs
 
@@ -210,6 +210,7 @@ class JoinThreads:
 # The last two exist only until the pass in `cooperation`.
 Statement: TypeAlias = Store | Evaluate | Let | Allocate | If | For | CooperativeBlock | JoinThreads
 Block: TypeAlias = tuple[Statement, ...]
+_Part = TypeVar("_Part", Expr, Block)
 
 _EXPRESSIONS: dict[type, tuple[str, ...]] = {
     Store: ("index", "value", "mask"),
@@ -295,14 +296,22 @@ def expressions(block: Block) -> list[Expr]:
 
 def with_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
     """`statement` with `change` applied to each of its own expressions."""
-    fields = _EXPRESSIONS.get(type(statement), ())
-    return attrs.evolve(statement, **{field: change(getattr(statement, field)) for field in fields})  # type: ignore[arg-type]
+    return _changed(statement, _EXPRESSIONS, change)
 
 
 def with_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
     """`statement` with `change` applied to each block directly inside it."""
-    fields = _BLOCKS.get(type(statement), ())
-    return attrs.evolve(statement, **{field: change(getattr(statement, field)) for field in fields})  # type: ignore[arg-type]
+    return _changed(statement, _BLOCKS, change)
+
+
+def _changed(
+    statement: Statement, fields: Mapping[type, Sequence[str]], change: Callable[[_Part], _Part]
+) -> Statement:
+    changes = {}
+    for field in fields.get(type(statement), ()):
+        if (new := change(old := getattr(statement, field))) is not old:
+            changes[field] = new
+    return attrs.evolve(statement, **changes) if changes else statement  # type: ignore[arg-type]
 
 
 def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:

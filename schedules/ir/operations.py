@@ -116,6 +116,8 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "not_equal": operator.ne,
 }
 
+_ARITHMETIC = frozenset({"add", "subtract", "multiply", "divide", "floor_divide", "remainder"})
+
 
 def constant(value: Any, dtype: str) -> Const:
     """`value` converted to `dtype`. Integers wrap."""
@@ -189,6 +191,8 @@ def call(op: str, dtype: str, *operands: Expr) -> Expr:
     if not operands:
         return Call(op, dtype, ())
     constants = [operand.value for operand in operands if isinstance(operand, Const)]
+    if op in _ARITHMETIC and len(constants) < 2 and 0 not in constants and 1 not in constants:
+        return Call(op, dtype, operands)  # By far the most common call.
     if (
         len(constants) == len(operands)
         and (folded := _fold(op, dtype, operands[0].dtype, constants)) is not None

@@ -6,6 +6,7 @@ An atom is any index expression but a constant, a sum or a product.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
@@ -16,6 +17,7 @@ from schedules.ir.operations import call
 
 Monomial: TypeAlias = tuple[Expr, ...]
 _RING = ("add", "subtract", "multiply", "negative")
+_DEEPEST = 30
 _MOST_TERMS = 256  # A product that would expand past this stays an atom.
 
 
@@ -39,12 +41,13 @@ def order(node: Expr, levels: int = 6) -> tuple[Any, ...]:
 class Polynomial:
     """An index in normal form, made by `of`. It has ``+``, ``-`` and ``*``, and iterates over its terms."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_expr", "_hash", "terms")
 
     def __init__(self, terms: Iterable[tuple[Monomial, int]] = ()) -> None:
         self.terms: dict[Monomial, int] = {}
         """The coefficient of each product of atoms."""
         self._hash: int | None = None
+        self._expr: Expr | None = None
         for monomial, coefficient in terms:
             if total := self.terms.pop(monomial, 0) + coefficient:
                 self.terms[monomial] = total
@@ -66,9 +69,10 @@ class Polynomial:
         if not _is_ring(value):
             return Polynomial([((), value.value) if isinstance(value, Const) else ((value,), 1)])
         done: dict[Expr, Polynomial] = {}
-        for node in walk(value, skip=lambda node: not _is_ring(node)):
+        # Shallow operands are left to recursion, which finds most of them in the cache.
+        for node in walk(value, skip=lambda node: not _is_ring(node)) if value.depth > _DEEPEST else [value]:
             assert isinstance(node, Call)
-            a, *rest = (done[each] if each in done else Polynomial.of(each) for each in node.operands)
+            a, *rest = [done[part] if part in done else Polynomial._of_node(part) for part in node.operands]
             if node.op == "multiply":
                 fits = len(a.terms) * len(rest[0].terms) <= _MOST_TERMS and a.degree + rest[0].degree <= 16
                 done[node] = a * rest[0] if fits else Polynomial([((node,), 1)])
@@ -77,13 +81,23 @@ class Polynomial:
         return done[value]
 
     def __add__(self, other: Polynomial | Expr | int) -> Polynomial:
-        return Polynomial([*self.terms.items(), *Polynomial.of(other).terms.items()])
+        return self._plus(other, 1)
 
     def __neg__(self) -> Polynomial:
         return self * -1
 
     def __sub__(self, other: Polynomial | Expr | int) -> Polynomial:
-        return Polynomial([*self.terms.items(), *[(a, -b) for a, b in Polynomial.of(other).terms.items()]])
+        return self._plus(other, -1)
+
+    def _plus(self, other: Polynomial | Expr | int, sign: int) -> Polynomial:
+        result = Polynomial()
+        terms = result.terms = self.terms.copy()
+        for monomial, coefficient in (
+            [((), other)] if type(other) is int else Polynomial.of(other).terms.items()
+        ):
+            if total := terms.pop(monomial, 0) + sign * coefficient:
+                terms[monomial] = total
+        return result
 
     def __mul__(self, other: Polynomial | Expr | int) -> Polynomial:
         if type(other) is int:
@@ -121,7 +135,7 @@ class Polynomial:
     @property
     def atoms(self) -> list[Expr]:
         """Internal: the distinct atoms of its terms."""
-        return list(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
+        return list(dict.fromkeys(itertools.chain(*self.terms)))
 
     @property
     def variables(self) -> frozenset[Var]:
@@ -169,6 +183,8 @@ class Polynomial:
             monomial, coefficient = term
             return (coefficient < 0, not monomial, -len(monomial), -abs(coefficient), *map(order, monomial))
 
+        if self._expr is not None:
+            return self._expr
         total: Expr = ZERO
         for monomial, coefficient in sorted(self, key=place):
             if total is ZERO and not monomial:
@@ -187,6 +203,7 @@ class Polynomial:
                 total = call("negative", INDEX, term)
             else:
                 total = call("subtract", INDEX, total, term)
+        self._expr = total
         return total
 
 

@@ -12,6 +12,7 @@ from schedules.ir.operations import OPERATIONS, call, cast, constant, select
 from schedules.ir.symbols import is_known, number
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
+_ON_INDICES = ("add", "subtract", "multiply", "floor_divide", "remainder", "minimum", "maximum")
 _ROUNDING = ("floor", "ceil", "trunc")
 _EASY_EXPONENTS = (2, 0.5)  # These are worked out another way, even where the exponent varies.
 
@@ -80,6 +81,8 @@ def choose(condition: Value, chosen: Value, otherwise: Value) -> Expr:
 def apply(op: str, *values: Value) -> Expr:
     """The operation `op` of the table, with its operands promoted."""
     operands = [convert(value) for value in values]
+    if op in _ON_INDICES and operands[0].dtype == operands[1].dtype == dtypes.INDEX:
+        return call(op, dtypes.INDEX, *operands)  # Most calls are these, and there is nothing to promote.
     if op == "pow" and is_known(exponent := operands[1]) and (now := number(exponent)) in _EASY_EXPONENTS:
         operands[1] = constant(now, exponent.dtype) if exponent.variables else exponent
     dtype = functools.reduce(dtypes.promote, (operand.dtype for operand in operands))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from schedules.ir import dtypes
 from schedules.ir.dtypes import INDEX
@@ -41,6 +41,8 @@ class Ranges:
     """What is known about indices at one place in the loops. `within` and `assuming` give new ones."""
 
     def __init__(self) -> None:
+        self.simplified: dict[Expr, Expr] = {}
+        """Internal: what `Simplifier` has made of expressions here."""
         self._levels: dict[Var, int] = {}
         self._facts: dict[Expr, tuple[Polynomial, ...]] = {}  # None is negative; keyed by innermost atom.
         self._conditions: frozenset[Expr] = frozenset()
@@ -48,6 +50,7 @@ class Ranges:
         self._proofs: dict[Polynomial, bool] = {}
         self._find_witnesses: Callable[[], list[Witness]] = lambda: list(map(Witness, range(_WITNESSES)))
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019  Each pass descends through the same loops, and so shares proofs.
     def within(self, variable: Var, start: Term, stop: Term) -> Ranges:
         """Inside ``for variable in range(start, stop)``."""
         inner = self._copy()
@@ -62,6 +65,7 @@ class Ranges:
         )
         return inner
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019
     def assuming(self, *conditions: Expr) -> Ranges:
         """Where all of `conditions` hold too."""
         inner = self._copy()
@@ -126,7 +130,11 @@ class Ranges:
         other._levels, other._facts, other._conditions = self._levels, dict(self._facts), self._conditions
         return other
 
-    def _rank(self, atom: Expr) -> tuple[Any, ...]:
+    def _innermost(self, total: Polynomial) -> Expr:
+        atoms = total.atoms
+        return atoms[0] if len(atoms) == 1 else max(atoms, key=self._rank)
+
+    def _rank(self, atom: Expr) -> tuple[int, int, tuple[object, ...]]:
         return max((self._levels.get(each, 0) for each in atom.variables), default=0), atom.depth, order(atom)
 
     def _factors_of(self, length: Polynomial) -> list[Expr]:
@@ -144,7 +152,7 @@ class Ranges:
             return
         if (content := fact.content()) > 1:
             fact = Polynomial((monomial, coefficient // content) for monomial, coefficient in fact)
-        atom = max(fact.atoms, key=self._rank)
+        atom = self._innermost(fact)
         if fact not in self._facts.get(atom, ()):
             self._facts[atom] = (*self._facts.get(atom, ()), fact)
             self._intervals, self._proofs = {}, {}
@@ -220,7 +228,7 @@ class Ranges:
         self, goal: Polynomial, holds: Callable[[Polynomial], bool]
     ) -> Iterator[Iterable[tuple[Ranges, Polynomial]]]:
         """Sets of simpler goals, any one of which implies `goal`."""
-        atom = max(goal.atoms, key=self._rank)
+        atom = self._innermost(goal)
         factor, rest = goal.around(atom)
         sign = 1 if holds(factor) else -1 if holds(-factor) else 0
         for fact in self._facts.get(atom, ()):

@@ -19,10 +19,9 @@ class Simplifier:
 
     def __init__(self, ranges: Ranges | None = None) -> None:
         self.ranges = ranges or Ranges()
-        self._done: dict[Expr, Expr] = {}
 
     def __call__(self, root: Expr) -> Expr:
-        return rewrite(root, self._simplify, self._done)
+        return rewrite(root, self._simplify, self.ranges.simplified)
 
     def _simplify(self, node: Expr) -> Expr:
         if not isinstance(node, Call):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import zlib
 from collections.abc import Callable, Mapping
@@ -50,10 +49,11 @@ class Witness:
         """None if it depends on data."""
         result = 0
         for monomial, coefficient in total.terms.items():
-            factors = [self._of(atom) for atom in monomial]
-            if None in factors:
-                return None
-            result += coefficient * math.prod(factors)  # type: ignore[arg-type]
+            for atom in monomial:
+                if (factor := self._of(atom)) is None:
+                    return None
+                coefficient *= factor
+            result += coefficient
         return result
 
     def _chance(self, variable: Var) -> int:

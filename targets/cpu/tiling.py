@@ -82,10 +82,11 @@ def tilings(product: Contraction, epilogue: Epilogue, facts: Facts) -> list[Tili
         is_transposed = order[-1] in set(other)
         rows = _last_run(other, epilogue) if is_transposed else other
         operands = product.operands(own, other)
+        is_prepared = bool(operands) and product.is_constant(operands)
         longest = _last_run(own, epilogue)
         for columns in [longest, own[-1:]][: min(len(longest), 2)]:
-            packing = max((_packing(each, columns, product.reduction.axes) for each in operands), default=0)
-            packing = _PREPARED if operands and product.is_constant(operands) else packing
+            packings = (_packing(operand, columns, product.reduction.axes) for operand in operands)
+            packing = _PREPARED if is_prepared else max(packings, default=0)
             writing = _TRANSPOSING if is_transposed else _COPYING if order[-1] is own[-1] else _GATHERING
             m, n, down, across = (
                 trip_count(rows),
@@ -109,12 +110,15 @@ def tilings(product: Contraction, epilogue: Epilogue, facts: Facts) -> list[Tili
 
 
 def _packing(operand: Expr, columns: Sequence[Axis], reduced: Sequence[Axis]) -> float:
-    def each_read(along: int | None, across: int | None) -> float:
+    """The cycles to pack one element of the operand's slowest read."""
+    cycles = 0.0
+    for place, along in enumerate(strides_along(operand, columns)):
         if along in (0, 1, -1, 2, 3, 4):
-            return _COPYING if along in (0, 1) else _STEPPING
-        return _TRANSPOSING if along is not None and across == 1 else _GATHERING
-
-    return max(map(each_read, strides_along(operand, columns), strides_along(operand, reduced)))
+            cycles = max(cycles, _COPYING if along in (0, 1) else _STEPPING)
+        else:
+            is_across = along is not None and strides_along(operand, reduced)[place] == 1
+            cycles = max(cycles, _TRANSPOSING if is_across else _GATHERING)
+    return cycles
 
 
 def _last_run(axes: Sequence[Axis], epilogue: Epilogue) -> list[Axis]:
