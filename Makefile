@@ -45,7 +45,7 @@ stress: $(VENV)/.test $(VENV)/.opencl $(CUDA:%=$(VENV)/.%)
 
 # Every built-in operator on every target and dtype, where `test` takes a sample.
 sweep: $(VENV)/.test $(VENV)/.torch $(VENV)/.opencl $(CUDA:%=$(VENV)/.%)
-	FULL_SWEEP=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 tests/topi/ops $(ARGS)
+	FULL_SWEEP=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 tests/topi/ops tests/topi/test_routes.py $(ARGS)
 
 # All of ONNX's node cases. On the CPU it also rewrites the table of operators.
 onnx: $(VENV)/.test $(VENV)/.opencl $(CUDA:%=$(VENV)/.%)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 
 import attrs
 
 from genericfunc import Target, plugins, resolution, scope
 from genericfunc.explanation import Candidate
-from genericfunc.registry import Registration
 from genericfunc.target import plugin_names
 from schedules.ir import dtypes
 from targets.runtime.device import Spec
@@ -120,17 +120,10 @@ def _as_decided(
         if plain is not winner:
             reasons[plain] = f"{winner.name} is estimated to beat the definition"
 
-    def is_of(candidate: Candidate, entrant: Registration) -> bool:
-        return (candidate.key, candidate.name, candidate.function) == (
-            entrant.key,
-            entrant.name,
-            entrant.function,
-        )
-
-    listed = [first, *others]
-    for entrant, reason in reasons.items():
-        listed = [attrs.evolve(old, reason=reason) if is_of(old, entrant) else old for old in listed]
-    chosen = next((candidate for candidate in listed if is_of(candidate, winner)), first)
+    identity = attrgetter("key", "name", "location")
+    told = {identity(entrant): reason for entrant, reason in reasons.items()}
+    listed = [attrs.evolve(old, reason=told.get(identity(old), old.reason)) for old in (first, *others)]
+    chosen = next((candidate for candidate in listed if identity(candidate) == identity(winner)), first)
     return chosen, tuple(candidate for candidate in listed if candidate is not chosen)
 
 

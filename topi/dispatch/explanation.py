@@ -38,7 +38,7 @@ class OperatorExplanation(Explanation):
     schedule: tuple[GenericCall, ...] = ()
     """The generic functions that arranged its loops, and the operators that it calls, in the order of their choice."""
     rejected_schedules: tuple[Candidate, ...] = ()
-    """Those of `register_schedule` that lost."""
+    """The schedules from `register_schedule` that lost."""
     copies: tuple[Copy, ...] = ()
     fallback: str | None = None
     """Why it leaves its target, if it does."""

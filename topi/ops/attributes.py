@@ -30,7 +30,7 @@ def fixed_count(value: object, name: str, least: int) -> int:
 
 
 def for_each_axis(value: object, rank: int, name: str) -> tuple[Any, ...]:
-    """From one value for all axes, or one for each."""
+    """A value for each spatial axis, given either that or one value for all of them."""
     values = tuple(parameters.listed(value))
     if len(values) not in (1, rank):
         raise InvalidValueError(

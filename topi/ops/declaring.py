@@ -59,7 +59,7 @@ def tensor(value: object, name: str) -> te.Tensor:
 
 
 def shape_of(value: object) -> Shape:
-    """Of a tensor or a scalar."""
+    """The shape of a tensor or a scalar."""
     if isinstance(value, te.Tensor):
         return value.shape
     if not isinstance(value, int | float | np.generic | te.Expr):
@@ -92,7 +92,7 @@ def broadcast_indices(shape: Sequence[Size], whole: Sequence[Size], at: Sequence
 
 
 def element(value: object, whole: Sequence[Size], at: Sequence[Index]) -> Any:
-    """Of a tensor that is broadcast to the shape `whole`; a scalar is its own element."""
+    """The element at `at` of a tensor that is broadcast to the shape `whole`. A scalar is its own element."""
     return value(*broadcast_indices(value.shape, whole, at)) if isinstance(value, te.Tensor) else value
 
 

@@ -233,7 +233,7 @@ def _product(
 
 
 def _labels_left(group: Collection[Factor], factors: Sequence[Factor], kept: Labels) -> Labels:
-    """Those of `group` that the result or another factor still needs."""
+    """The labels of `group` that the result or another factor still needs."""
     needed = {*kept, *(label for factor in factors if factor not in group for label in factor.labels)}
     return tuple(dict.fromkeys(label for factor in group for label in factor.labels if label in needed))
 

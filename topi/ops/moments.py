@@ -21,14 +21,14 @@ class Centre:
     remainder: te.Tensor
 
     def rough_deviation(self, *at: te.Expr) -> te.Expr:
-        """Of an element from `nearest`."""
+        """How far an element lies from `nearest`."""
         return self.element(*at) - self.nearest(*self.rows.of(at))
 
     def deviation(self, *at: te.Expr) -> te.Expr:
         return self.rough_deviation(*at) - self.remainder(*self.rows.of(at))
 
     def squares(self) -> Term:
-        """From a row to the sum of its squared deviations."""
+        """A function from a row to the sum of its squared deviations."""
         rough = self.rows.reduced(te.sum, lambda *at: (d := self.rough_deviation(*at)) * d, "squares")
         # No float is nearer to the mean than `nearest`, so this takes away half at most.
         return lambda *row: te.maximum(

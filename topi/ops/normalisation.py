@@ -21,7 +21,7 @@ HUGE, SHRINKING, LEAST_NORMAL = 2.0**40, 2.0**-80, 2.0**-126
 """A row of bfloat16 with an element above the first is multiplied by the second, and its `eps` is the third."""
 
 _InRow = Callable[[te.Expr, Sequence[Index]], te.Expr]
-"""From an element and its row to a value."""
+"""A function from an element and its row to a value."""
 
 
 @builtin

@@ -12,7 +12,7 @@ from topi.ops.scales import Scale, ZeroPoint
 from topi.ops.views import made
 
 LIMITS = {"int8": (-8, 7), "uint8": (0, 15)}
-"""Of 4 bits, by the type that holds them."""
+"""The least and the greatest value of 4 bits, by the type that holds them."""
 
 
 @builtin

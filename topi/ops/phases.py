@@ -20,15 +20,15 @@ from topi.ops.views import made
 from topi.ops.windows import Window, padded, places, taps
 
 Sums = Callable[[Sequence[te.Expr], Sequence[te.Expr]], te.Expr]
-"""To an output's sum, from its batch, its group if there are several and its filter; and from its place."""
+"""Gives an output's sum. It takes the output's batch, group (if there are several) and filter, and then its place."""
 
 
 @attrs.frozen(eq=False)
 class Phases:
-    """Along one axis. Phase ``p`` has the taps ``p``, ``p + period`` and so on."""
+    """The phases along one axis. Phase ``p`` has the taps ``p``, ``p + period`` and so on."""
 
     forward: Window
-    """Of the convolution that is transposed."""
+    """The window of the convolution that is transposed."""
     extra: Size
     """The output padding."""
 
@@ -58,7 +58,7 @@ class Phases:
 
     @property
     def window(self) -> Window:
-        """Of each phase's convolution."""
+        """The window of each phase's convolution."""
         forward = self.forward
         size, gap = (forward.size + self.period - 1) // self.period, forward.dilation // self.common
         after = (forward.span - 1 - forward.after + self.extra) // forward.stride

@@ -18,7 +18,7 @@ def floats(value: object, name: str) -> te.Tensor:
 
 
 def common_dtype(*tensors: te.Tensor | None) -> str:
-    """Of those that are given."""
+    """The type that the tensors promote to. None is passed over."""
     return functools.reduce(dtypes.promote, (str(given.dtype) for given in tensors if given is not None))
 
 

@@ -255,7 +255,7 @@ class _Side:
     spread: Callable[[object, str], Lookup]
     """Lays its scale or its zero point over the result."""
     sums: Lookup
-    """Of those of its elements that a place in the result is made from."""
+    """For each place in the result, the sum of this operand's elements that it is made from."""
 
 
 @attrs.frozen(eq=False)
@@ -345,7 +345,7 @@ def _magnitude(step: te.Expr) -> te.Expr:
 
 
 def _result_dtype(sides: Sequence[_Side], ending: _Ending) -> tuple[str, str | None]:
-    """And the type that it is scaled in, if it is."""
+    """The result's type, and the type that it is scaled in, or None if it has no scales."""
     given = [side.scale for side in sides if side.scale is not None]
     names = " and ".join(f"'{side.name}_scale'" for side in sides)
     if len(given) == 1 or (ending.scale is not None and not given):

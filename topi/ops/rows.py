@@ -11,7 +11,7 @@ from topi.ops.declaring import Index
 from topi.ops.views import made
 
 Term = Callable[..., te.Expr]
-"""From an element's indices to a value."""
+"""A function from an element's indices to a value."""
 
 
 @attrs.frozen(eq=False)

@@ -24,7 +24,7 @@ from topi.ops.views import made, replaced
 Scale = te.Tensor | float
 ZeroPoint = te.Tensor | int | None
 Lookup = Callable[[Sequence[Index]], Any]
-"""From a place in an array to the scale or the zero point there."""
+"""A function from a place in an array to the scale or the zero point there."""
 
 QUANTISED = ("int8", "uint8", "int16", "uint16", "int32")
 _RULE = "must be positive and finite"
@@ -38,7 +38,7 @@ def integers(value: object, name: str, choices: Sequence[str] = QUANTISED) -> te
 
 
 def check_known(data: npt.NDArray[np.generic], name: str) -> None:
-    """Of scales that are constants of a graph."""
+    """Raises an error unless these scales, which are constants of a graph, are positive and finite."""
     wide = np.asarray(data, np.float64)
     for scale in wide[~(np.isfinite(wide) & (wide > 0))][:1]:
         raise InvalidValueError(f"{name!r} {_RULE}, and has {scale}.")
@@ -69,7 +69,7 @@ def scale_of(value: object, name: str, dtype: str, *, strict: bool) -> te.Tensor
 def zero_point_of(
     value: object, name: str, dtype: str, limits: tuple[int, int] | None = None
 ) -> te.Tensor | te.Expr | None:
-    """For integers of `dtype`. None if there is nothing to correct."""
+    """The checked zero point for integers of `dtype`, or None if there is nothing to correct."""
     if isinstance(value, te.Tensor):
         if value.dtype != dtype:
             raise ArgumentError(
@@ -85,7 +85,7 @@ def zero_point_of(
 
 
 def float_dtype(dtype: DTypeLike | None, *scales: Scale) -> str:
-    """Of a dequantised result: the one asked for, else that of the first scale that is an array."""
+    """The type of a dequantised result: the one asked for, else that of the first scale that is an array."""
     own = next((floats(scale, "scale").dtype for scale in scales if isinstance(scale, te.Tensor)), "float32")
     if not dtypes.is_float(found := parameters.dtype_of(dtype, own)):
         raise ArgumentError(f"A dequantised result holds floats, so 'dtype' cannot be {found}.")
@@ -93,7 +93,7 @@ def float_dtype(dtype: DTypeLike | None, *scales: Scale) -> str:
 
 
 def integer_dtype(dtype: DTypeLike | None, zero_point: ZeroPoint) -> str:
-    """Of a quantised result: the one asked for, else its zero point's, else int8."""
+    """The type of a quantised result: the one asked for, else its zero point's, else int8."""
     own = zero_point.dtype if isinstance(zero_point, te.Tensor) else "int8"
     if isinstance(zero_point, np.integer) and (name := np.dtype(zero_point.__class__).name) in QUANTISED:
         own = name
@@ -110,7 +110,7 @@ def is_single(value: object) -> bool:
 def lookup(
     value: object, name: str, shape: Sequence[Size], axis: int | None = None, block_size: int | None = None
 ) -> Lookup:
-    """For an array of `shape`: one for all, one for each place or block along `axis`, or else broadcast."""
+    """Lays `value` over `shape`. It is one for all, one for each place or block along `axis`, or broadcast."""
     if block_size is not None:
         block_size = fixed_count(block_size, "block_size", 1)
         if axis is None:

@@ -31,7 +31,7 @@ from topi.ops.views import made
 from topi.ops.windows import Window, padded
 
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
-"""For each side of a tile. Infinity is the last point of both."""
+"""The interpolation points for each side of a tile. Infinity is the last point of both."""
 _FEWEST_CHANNELS = 16
 _MOST_PADDING = 2  # With more, some outputs read no pixel at all.
 _WIDEST_CONTRAST = 16  # Between the pixels of a tile. In ResNet-50, photographs give up to 7.
@@ -46,7 +46,7 @@ _WEIGHT_BYTES_A_CYCLE, _TRANSFORM_CYCLES_A_VECTOR = 3, 14
 
 @functools.cache
 def _matrices(side: int) -> tuple[Floats, Floats, Floats]:
-    """Those of the input, the filter and the output. The filter's takes the divisions, so the others are whole."""
+    """The transforms of the input, the filter and the output. Only the filter's has fractions."""
     points = _POINTS[side]
 
     def powers(count: int) -> Floats:
@@ -90,7 +90,7 @@ def _tiles_of(source: te.Tensor, side: int) -> tuple[Size, ...]:
 
 
 def _to_points(source: te.Tensor, side: int) -> te.Tensor:
-    """To (batch, tiles down, tiles across, point, point, channels)."""
+    """Transforms the input to (batch, tiles down, tiles across, point, point, channels)."""
 
     def at_point(n: te.Expr, y: te.Expr, z: te.Expr, i: te.Expr, j: te.Expr, c: te.Expr) -> object:
         return _both_ways(_matrices(side)[0], i, j, lambda a, b: source(n, y * side + a, z * side + b, c))
@@ -136,7 +136,7 @@ def _directly(source: te.Tensor, weight: te.Tensor, uneven: te.Tensor, side: int
 
 
 def _from_points(products: te.Tensor, uneven: te.Tensor, direct: te.Tensor) -> te.Tensor:
-    """To (batch, tiles down, row, tiles across, column, filters)."""
+    """Transforms the products back to (batch, tiles down, row, tiles across, column, filters)."""
     batch, down, across, points, _, filters = products.shape
     side = int(points) - 2
 
@@ -149,7 +149,7 @@ def _from_points(products: te.Tensor, uneven: te.Tensor, direct: te.Tensor) -> t
 
 
 def _best_side(x: te.Tensor, filters: int, space: Sequence[int]) -> int | None:
-    """By the estimated cycles; None if the direct convolution takes the fewest."""
+    """The side of tile with the fewest estimated cycles, or None if the direct convolution is about as fast."""
     lanes, channels = facts().vector_bytes // 4, int(x.shape[1])
     images = x.shape[0] if type(x.shape[0]) is int else 1
 

@@ -33,7 +33,7 @@ def by_column(shape: Sequence[Size], element: Callable[..., te.Expr], name: str)
 
 
 def column_of(matrix: CSR, k: te.Expr, is_used: te.Expr) -> te.Expr:
-    """Of the non-zero `k`, as a place to write to. It is 0, whatever the matrix holds, unless `is_used`."""
+    """The column of the non-zero `k`, as a place to write to. It is 0 unless `is_used`."""
     places = by_column(matrix.shape[1:], lambda j: j.astype("int64"), "columns")
     column = te.if_then_else(is_used, places[matrix.columns[k]], 0)
     # Clamped, so that the write has no complaint of its own to put in the place of this one.
@@ -41,7 +41,7 @@ def column_of(matrix: CSR, k: te.Expr, is_used: te.Expr) -> te.Expr:
 
 
 def checked(matrix: CSR) -> CSR:
-    """With pointers that make a kernel raise an error if they are malformed."""
+    """The same matrix, with pointers that make a kernel raise an error if they are malformed."""
     values, columns, pointers = map(tensor, matrix[:3], CSR._fields)
     if pointers.op.tag == _CHECKED:
         return matrix

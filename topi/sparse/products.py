@@ -97,7 +97,7 @@ def _product(a: te.Expr, b: te.Expr, dtype: str) -> te.Expr:
 
 
 def _moved(values: te.Tensor, source: int, place: int, dtype: str | None = None) -> te.Tensor:
-    """With the axis `source` at `place`."""
+    """`values` with the axis `source` moved to `place`."""
     if source != place:
         given, order = values, [axis for axis in range(values.ndim) if axis != source]
         order.insert(place, source)

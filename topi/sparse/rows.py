@@ -37,7 +37,7 @@ def _rows_at(matrix: CSR, count: Size, step: int, name: str) -> te.Tensor:
 
 
 def row_of_each(matrix: CSR) -> te.Tensor:
-    """Of each non-zero. For a value beyond the last pointer, it is the number of rows."""
+    """The row of each non-zero. For a value beyond the last pointer, it is the number of rows."""
     count = matrix.values.shape[0]
     marks = _rows_at(matrix, count // _MARK + 2, _MARK, "marks")
 
@@ -91,7 +91,7 @@ def row_sums(
         return te.sum(wide_term(owners[q], k, *at), k)
 
     def tail(q: te.Expr, *at: te.Expr) -> te.Expr:
-        """Of a long row, kept at its first part."""
+        """The sum of a long row's parts, which is kept at the first of them."""
         later = te.reduce_axis((q, q + part_count(q)), "part")
         return te.sum(summed(later, *at), later)
 

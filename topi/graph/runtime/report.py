@@ -30,7 +30,7 @@ class KernelReport:
     """A generated kernel; or, with no source, a call of Python or a delegate's subgraph."""
 
     name: str
-    """Those of the nodes that it computes, joined by ``+``."""
+    """The names of the nodes that it computes, joined by ``+``."""
     operator: str
     target: str
     symbol: str
@@ -42,7 +42,7 @@ class ModuleReport:
     kernels: list[KernelReport]
     partitions: list[Partition]
     transfers: list[Copy]
-    """Between partitions, in each call. Weights are copied only once."""
+    """The copies between partitions in each call. Weights are copied only once."""
     arena_bytes: int
     """The scratch memory of a call, on all devices."""
     live_bytes: int
@@ -118,7 +118,7 @@ def report_of(execution: ExecutionPlan) -> ModuleReport:
 
 
 def joined(reports: Sequence[ModuleReport]) -> ModuleReport:
-    """Of modules that run in turn."""
+    """One report for modules that run in turn."""
     fields: dict[str, Any] = {}
     for field in attrs.fields(ModuleReport):
         parts = [getattr(report, field.name) for report in reports]

@@ -9,7 +9,7 @@ from topi.graph.transforms.binding import binding_of
 
 
 class Matcher:
-    """For a rule of `Graph.rewritten`, which shows it each node. What is overridden never matches."""
+    """A rule of `Graph.rewritten` shows it each node. A call that has an override never matches."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph

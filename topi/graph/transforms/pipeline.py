@@ -19,7 +19,7 @@ Pass = Callable[[Graph], Graph]
 
 @generic_func("topi.graph.passes")
 def passes() -> list[Pass]:
-    """Those for the current target, in order. Each partition goes through its own target's."""
+    """The passes for the current target, in order. Each partition goes through those of its own target."""
     return [
         remove_dead_code,
         multiply_as_integers,  # Before folding dequantises the weights.
