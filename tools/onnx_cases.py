@@ -117,7 +117,7 @@ def outcome(name, target, verbose=False):
         return "failed", traceback.format_exc() if verbose else " ".join(
             f"{type(error).__name__}: {error}".split()
         )[:300]
-    fallbacks = [str(each.message) for each in caught if each.category is topi.FallbackWarning]
+    fallbacks = [str(warning.message) for warning in caught if warning.category is topi.FallbackWarning]
     if name in DISPUTED:
         return "disputed", "its stored answer is off"
     return ("fell back", fallbacks[0]) if fallbacks else ("passed", "")
@@ -149,8 +149,8 @@ def main():
     run, results = functools.partial(outcome, target=options.target, verbose=options.verbose), {}
     with concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         found = pool.map(run, names, chunksize=8) if options.jobs > 1 else map(run, names)
-        for name, each in zip(names, found, strict=True):
-            kind, cause = held_to_the_list(name, *each)
+        for name, result in zip(names, found, strict=True):
+            kind, cause = held_to_the_list(name, *result)
             results[name] = kind
             if kind == "failed" or (options.verbose and kind != "passed"):
                 print(f"{name} {kind}: {cause}", flush=True)

@@ -30,7 +30,7 @@ from topi.onnx.limits import (
     MOST_TRIPS,
     is_too_long,
 )
-from topi.onnx.parsing import Body, Call, Function, Reference
+from topi.onnx.parsing import Body, Function, OnnxNode, Reference
 from topi.onnx.table import OLDEST_OPSET, converter_of, schema_of
 
 Scope = MutableMapping[str, Value]
@@ -43,20 +43,20 @@ class Model:
     body: Body
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str, str], Function] = attrs.field(factory=dict)
-    """By domain, name and overload."""
+    """The local functions, by domain, name and overload."""
     weight_bytes: int = 0
     counts_outputs: bool = True
     """False for an eager call that leaves the number of its outputs to the operator."""
 
     @functools.cached_property
     def most_nodes(self) -> int:
-        """With its functions expanded and its loops unrolled."""
-        written = sum(map(_written, (self.body, *(each.body for each in self.functions.values()))))
+        """How many nodes it may have once its functions are expanded and its loops unrolled."""
+        written = sum(map(_written, (self.body, *(function.body for function in self.functions.values()))))
         return min(MOST_NODES, FREE_NODES + MOST_TRIPS * written)
 
 
 def _written(body: Body) -> int:
-    return len(body.calls) + sum(_written(each) for call in body.calls for each in call.bodies)
+    return len(body.calls) + sum(_written(subgraph) for call in body.calls for subgraph in call.bodies)
 
 
 @attrs.frozen
@@ -66,7 +66,7 @@ class _Frame:
     depth: int = 0
 
 
-class Conversion:
+class GraphConverter:
     def __init__(self, model: Model, recorder: Recorder, inputs: Sequence[Value]) -> None:
         self._model, self._recorder = model, recorder
         self.evaluator = partial_eval.PartialEvaluator(recorder, inputs, model.weight_bytes)
@@ -75,7 +75,7 @@ class Conversion:
         self._named: set[Value] = set(inputs)
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[Conversion]:
+    def active(self) -> Iterator[GraphConverter]:
         token = partial_eval.current.set(self.evaluator)
         try:
             yield self
@@ -88,7 +88,7 @@ class Conversion:
         self._named.update(made.values())
         return made
 
-    def convert(self, call: Call, scope: Scope) -> list[Value | None]:
+    def convert(self, call: OnnxNode, scope: Scope) -> list[Value | None]:
         """One of the model's own nodes. What it records has its name, and its outputs have theirs."""
         self._recorder.standing_for = (call.name,)
         results = self._call(call, scope, _Frame(self._model.opsets))
@@ -105,7 +105,7 @@ class Conversion:
                 f"It expands to more than {self._model.most_nodes:,} nodes, or more than {DEEPEST_NESTING} levels."
             )
 
-    def _call(self, call: Call, scope: Scope, frame: _Frame) -> list[Value | None]:
+    def _call(self, call: OnnxNode, scope: Scope, frame: _Frame) -> list[Value | None]:
         self._count(frame)
         opset = frame.opsets.get(call.domain) or self._model.opsets.get(call.domain, 1)
         inputs = [scope.get(name) for name in call.inputs]
@@ -123,7 +123,7 @@ class Conversion:
                 raise InferenceError(
                     f"It gives {len(results)} outputs, and {len(call.outputs)} are asked for."
                 )
-            sizes = (size for each in results if each is not None for size in each.shape)
+            sizes = (size for result in results if result is not None for size in result.shape)
             if any(is_too_long(size) for size in sizes if isinstance(size, Expr) and size.operands):
                 raise ExpressionTypeError("The size of its result is too long a formula of symbolic sizes.")
         self._limit_folding(call)
@@ -132,7 +132,7 @@ class Conversion:
 
     def _results(
         self,
-        call: Call,
+        call: OnnxNode,
         inputs: list[Value | None],
         attributes: dict[str, Any],
         opset: int,
@@ -167,10 +167,10 @@ class Conversion:
             else:
                 listed = returned if isinstance(returned, tuple | list) else [returned]
                 return [
-                    each
-                    if each is None or isinstance(each, nibbles.Nibbles)
-                    else self._recorder.value_of(each)
-                    for each in listed
+                    result
+                    if result is None or isinstance(result, nibbles.Nibbles)
+                    else self._recorder.value_of(result)
+                    for result in listed
                 ]
         function = function or schemas.body_of(schema, call, inputs, attributes, opset)
         if len(inputs) > len(function.body.inputs):
@@ -200,13 +200,13 @@ class Conversion:
             self._call(call, scope, frame)
         return [scope.get(name) for name in body.outputs]
 
-    def _limit_folding(self, call: Call) -> None:
+    def _limit_folding(self, call: OnnxNode) -> None:
         for node in self._recorder.nodes[self._checked :]:
             if not node.call.has_symbols and all(
-                each.constant is not None or each in self._fixed for each in node.inputs
+                value.constant is not None or value in self._fixed for value in node.inputs
             ):
                 self._fixed.update(node.outputs)
-                sizes = [math.prod(each.shape) * each.dtype.itemsize for each in node.outputs]
+                sizes = [math.prod(output.shape) * output.dtype.itemsize for output in node.outputs]
                 self._folded_bytes += sum(sizes)
         self._checked = len(self._recorder.nodes)
         if self._model.counts_outputs and self._folded_bytes > (
@@ -218,7 +218,7 @@ class Conversion:
             )
 
 
-def missing(call: Call, opset: int, model: Model) -> str | None:
+def missing(call: OnnxNode, opset: int, model: Model) -> str | None:
     """Why nothing implements this call, whatever its inputs."""
     if (call.domain, call.op_type, call.overload) in model.functions:
         return None
@@ -246,7 +246,7 @@ def described(op_type: str, domain: str, opset: int, device: object) -> str:
 
 
 @contextlib.contextmanager
-def _in_the_name_of(call: Call, opset: int) -> Iterator[None]:
+def _in_the_name_of(call: OnnxNode, opset: int) -> Iterator[None]:
     try:
         yield
     except ModelError:
@@ -275,7 +275,7 @@ def _called(
 ) -> Any:
     """An input or an attribute that the converter does not know is refused, never ignored."""
     parameters = _signature(converter).parameters
-    kinds = [each.kind for each in parameters.values()]
+    kinds = [parameter.kind for parameter in parameters.values()]
     positional = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
     if len(inputs) > positional and inspect.Parameter.VAR_POSITIONAL not in kinds:
         raise MissingKernelError(f"Its converter takes {positional} inputs, not {len(inputs)}.")

@@ -21,7 +21,7 @@ from topi.core.tracer import Tracer
 from topi.onnx import schemas
 from topi.onnx.converting import Model, described
 from topi.onnx.errors import MissingKernelError, MixedDevicesError
-from topi.onnx.parsing import Body, Call, Parser, check_closed, domain_of
+from topi.onnx.parsing import Body, OnnxNode, Parser, check_closed, domain_of
 from topi.onnx.staging import Stages
 from topi.onnx.table import default_opset, opset_problem, schema_of
 from topi.onnx.tensors import Tensors
@@ -101,7 +101,7 @@ def _prepared(
             raise MissingKernelError(f"{what}: {problem}")
         count = outputs or schemas.required_outputs(schema_of(domain, op_type, opset)) or 1
         names = tuple(f"output{at}" for at in range(count))
-        call = Call(
+        call = OnnxNode(
             op_type,
             domain,
             op_type,

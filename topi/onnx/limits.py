@@ -12,14 +12,14 @@ FREE_NODES = 20_000
 MOST_AXES = 32
 MOST_FOLDED_BYTES = 4 << 30
 MOST_FILLED_BYTES = 256 << 20
-"""Of tensors that take more memory than their data in the file: sparse ones, and external ones that overlap."""
+"""The limit for tensors that take more memory than their data in the file: sparse and overlapping ones."""
 SPARSEST = 256
 """Beyond that, the dense bytes that sparse tensors may have for each that is stored."""
 MOST_NEIGHBOURS = 64
-"""That one interpolated sample is made of. Each is a term in the kernel's source."""
+"""The most elements that one interpolated sample is made of. Each is a term in the kernel's source."""
 LONGEST_TRANSFORM = 1 << 40
 MOST_NUMBERS = 1 << 16
-"""Of an input that decides a shape, and of the parts of a `Split`."""
+"""The most elements of an input that decides a shape, and the most parts of a `Split`."""
 _MOST_TERMS, _HIGHEST_DEGREE = 1024, 32
 
 
@@ -28,7 +28,7 @@ def is_too_long(formula: Expr) -> bool:
     found: dict[Expr, tuple[int, int]] = {}
     for node in walk(formula):
         terms, degrees = zip(
-            *[found[each] for each in node.operands] or [(1, len(node.variables))], strict=True
+            *[found[operand] for operand in node.operands] or [(1, len(node.variables))], strict=True
         )
         match node:
             case Call("multiply"):

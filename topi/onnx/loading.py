@@ -20,7 +20,7 @@ from topi.graph.ir.signature import InputSignature
 from topi.graph.ir.trace import Recorder
 from topi.graph.ir.variants import GraphSource
 from topi.onnx import nibbles
-from topi.onnx.converting import Conversion, Model, missing
+from topi.onnx.converting import GraphConverter, Model, missing
 from topi.onnx.dynamic import DynamicGraph
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
 from topi.onnx.files import File, Weights, read_model
@@ -83,7 +83,10 @@ def _parsed(proto: onnx.ModelProto, weights: Weights, path: Path | None, tensors
     body = parser.graph(proto.graph, weights)
     check_closed(body)
     functions = {
-        (domain_of(each.domain), each.name, each.overload): parser.function(each) for each in proto.functions
+        (domain_of(function_proto.domain), function_proto.name, function_proto.overload): parser.function(
+            function_proto
+        )
+        for function_proto in proto.functions
     }
     for function in functions.values():
         check_closed(function.body)
@@ -142,7 +145,7 @@ class _Survey:
                 raise ModelError(problem)
             if missing(call, opset or 1, self._model):
                 self.missing[f"{call.op_type} ({call.domain or 'ai.onnx'} {opset})"] = None
-            size += sum(self._size(each, opsets, depth + 1) for each in call.bodies)
+            size += sum(self._size(subgraph, opsets, depth + 1) for subgraph in call.bodies)
             size += self._size(function.body, function.opsets, depth + 1) if function else 0
         if size > self._model.most_nodes:
             raise ModelError(
@@ -201,7 +204,10 @@ def _graph(model: Model, typed: Sequence[Value]) -> Graph:
     for name in sorted(set(model.body.inputs) - {value.name for value in typed}):
         return DynamicGraph.of(model, typed, f"the model does not give the rank of its input {name!r}")
     inputs = list(map(nibbles.in_bytes, typed))
-    with Recorder(inputs).active() as recorder, Conversion(model, recorder, inputs).active() as conversion:
+    with (
+        Recorder(inputs).active() as recorder,
+        GraphConverter(model, recorder, inputs).active() as conversion,
+    ):
         known = conversion.constants(model.body)
         for declared, value in zip(typed, inputs, strict=True):
             known[value.name] = value if value is declared else nibbles.Nibbles(value, declared.dtype)

@@ -27,7 +27,7 @@ def is_narrow(value: Value | None) -> bool:
 
 
 def held(value: Any) -> Any:
-    """In bytes, if it is of a 4-bit type."""
+    """`value` with one element in each byte, if it is of a 4-bit type."""
     if isinstance(value, Nibbles):
         return value.held
     return (

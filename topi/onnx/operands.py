@@ -56,6 +56,10 @@ def _check_single(x: Value, name: str) -> None:
         raise ShapeError(f"Its input {name!r} must be a scalar, not of the shape {x.shape}.")
 
 
+def flat(x: Value) -> Value:
+    return x if x.ndim == 1 else topi.reshape(x, (x.size,))
+
+
 def cropped(x: Value, starts: Sequence[Size], shape: Sequence[Size]) -> Value:
     """A part that is known to lie inside `x`. It has exactly `shape`, where a slice's symbolic sizes are clamped."""
     part = x[tuple(slice(start, start + length) for start, length in zip(starts, shape, strict=True))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import graphlib
 import heapq
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -26,7 +27,7 @@ class Reference:
 
 
 @attrs.frozen(eq=False)
-class Call:
+class OnnxNode:
     """A node. An input or an output that is left out has the empty name."""
 
     name: str
@@ -39,13 +40,15 @@ class Call:
 
     @property
     def bodies(self) -> list[Body]:
-        return [each for each in self.attributes.values() if isinstance(each, Body)]
+        return [attribute for attribute in self.attributes.values() if isinstance(attribute, Body)]
 
     @functools.cached_property
     def needs(self) -> tuple[str, ...]:
         """Its inputs, and what its subgraphs read from around it."""
         return tuple(
-            dict.fromkeys(filter(None, (*self.inputs, *(name for each in self.bodies for name in each.free))))
+            dict.fromkeys(
+                filter(None, (*self.inputs, *(name for subgraph in self.bodies for name in subgraph.free)))
+            )
         )
 
 
@@ -55,7 +58,7 @@ class Body:
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    calls: Sequence[Call]
+    calls: Sequence[OnnxNode]
     constants: Mapping[str, npt.NDArray[Any]] = attrs.field(factory=dict)
     free: Mapping[str, str] = attrs.field(factory=dict)
     """The names that it reads and does not define, each with a reader."""
@@ -73,11 +76,11 @@ def domain_of(name: str) -> str:
 
 
 def opsets_of(imports: Iterable[Any]) -> dict[str, int]:
-    """Of several imports of one domain, the highest counts."""
+    """The opset of each domain. If a domain is imported several times, the highest counts."""
     opsets: dict[str, int] = {}
-    for each in imports:
-        domain = domain_of(each.domain)
-        opsets[domain] = max(each.version, opsets.get(domain, each.version))
+    for opset in imports:
+        domain = domain_of(opset.domain)
+        opsets[domain] = max(opset.version, opsets.get(domain, opset.version))
     return opsets
 
 
@@ -92,18 +95,20 @@ class Parser:
         if self._depth > DEEPEST_NESTING:
             raise ModelError(f"Its subgraphs are nested more than {DEEPEST_NESTING} deep.")
         constants = {
-            each.name: self._tensor(each, (weights or {}).get(at))
-            for at, each in enumerate(graph.initializer)
+            tensor.name: self._tensor(tensor, (weights or {}).get(at))
+            for at, tensor in enumerate(graph.initializer)
         }
-        constants |= {each.values.name: self._tensor(each) for each in graph.sparse_initializer}
-        inputs = tuple(each.name for each in graph.input if each.name not in constants)
-        body = _sorted(inputs, tuple(each.name for each in graph.output), self._calls(graph.node), constants)
+        constants |= {sparse.values.name: self._tensor(sparse) for sparse in graph.sparse_initializer}
+        inputs = tuple(declared.name for declared in graph.input if declared.name not in constants)
+        body = _sorted(
+            inputs, tuple(output.name for output in graph.output), self._calls(graph.node), constants
+        )
         self._depth -= 1
         return body
 
     def function(self, function: onnx.FunctionProto) -> Function:
         body = _sorted(tuple(function.input), tuple(function.output), self._calls(function.node), {})
-        defaults = {each.name: self.attribute(each) for each in function.attribute_proto}
+        defaults = {default.name: self.attribute(default) for default in function.attribute_proto}
         return Function(body, opsets_of(function.opset_import), defaults)
 
     def attribute(self, attribute: AttributeProto) -> Any:
@@ -132,15 +137,15 @@ class Parser:
             self.unsupported.append(str(error))
             return None
 
-    def _calls(self, nodes: Sequence[onnx.NodeProto]) -> list[Call]:
+    def _calls(self, nodes: Sequence[onnx.NodeProto]) -> list[OnnxNode]:
         return [
-            Call(
+            OnnxNode(
                 node.name or f"{node.op_type}_{place}",
                 domain_of(node.domain),
                 node.op_type,
                 tuple(node.input),
                 tuple(node.output),
-                {each.name: self.attribute(each) for each in node.attribute},
+                {attribute.name: self.attribute(attribute) for attribute in node.attribute},
                 node.overload,
             )
             for place, node in enumerate(nodes)
@@ -153,7 +158,7 @@ def check_closed(body: Body) -> None:
 
 
 def _sorted(
-    inputs: tuple[str, ...], outputs: tuple[str, ...], calls: Sequence[Call], constants: Mapping[str, Any]
+    inputs: tuple[str, ...], outputs: tuple[str, ...], calls: Sequence[OnnxNode], constants: Mapping[str, Any]
 ) -> Body:
     writers: dict[str, int | None] = {}
     defined = [
@@ -166,22 +171,19 @@ def _sorted(
         writers[name] = place
     free = {name: f"The node {call.name!r}" for call in calls for name in call.needs if name not in writers}
     free |= {name: "An output" for name in outputs if name not in writers and name not in free}
-    waits = [{writers.get(name) for name in call.needs} - {None} for call in calls]
-    followers: list[list[int]] = [[] for _ in calls]
-    for place, earlier in enumerate(waits):
-        for each in earlier:
-            followers[each].append(place)  # type: ignore[index]
-    ready, ordered = [place for place, each in enumerate(waits) if not each], []
-    while ready:
+    sorter = graphlib.TopologicalSorter[int]()
+    for place, call in enumerate(calls):
+        sorter.add(place, *(writer for name in call.needs if (writer := writers.get(name)) is not None))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        raise ModelError(
+            f"Its graph has a cycle, through the node {calls[error.args[1][0]].name!r}."
+        ) from None
+    ready, ordered = list[int](), []
+    while sorter.is_active():  # A file that is already in order keeps its own.
+        for place in sorter.get_ready():
+            heapq.heappush(ready, place)
         ordered.append(calls[place := heapq.heappop(ready)])
-        for later in followers[place]:
-            waits[later].remove(place)
-            if not waits[later]:
-                heapq.heappush(ready, later)
-    if len(ordered) < len(calls):
-        stuck, seen = next(place for place, each in enumerate(waits) if each), set()
-        while stuck not in seen:
-            seen.add(stuck)
-            stuck = min(waits[stuck])  # type: ignore[type-var,assignment]
-        raise ModelError(f"Its graph has a cycle, through the node {calls[stuck].name!r}.")
+        sorter.done(place)
     return Body(inputs, outputs, ordered, constants, free)

@@ -55,8 +55,8 @@ def sample_grid(x: te.Tensor, grid: te.Tensor, mode: str, padding: str, align_co
             mirrored(index, size, int(not align_corners)) if padding == "reflection" else index, size
         )
 
-    def at_point(batch: Any, channel: Any, *at: Any) -> Any:
-        def term(corner: Sequence[tuple[te.Expr, Any]]) -> Any:
+    def at_point(batch: te.Expr, channel: te.Expr, *at: te.Expr) -> te.Expr:
+        def term(corner: Sequence[tuple[te.Expr, Any]]) -> te.Expr:
             indices, weights = zip(*corner, strict=True)
             value = x(batch, channel, *map(source, indices, sizes))
             if padding == "zeros":
@@ -76,13 +76,13 @@ def sample_grid(x: te.Tensor, grid: te.Tensor, mode: str, padding: str, align_co
 def transformed_grid(theta: te.Tensor, sizes: Sequence[Any], align_corners: bool) -> te.Tensor:
     wide, rank = dtypes.widened(theta.dtype), len(sizes)
 
-    def normal(i: te.Expr, size: Any) -> Any:
+    def normal(i: te.Expr, size: Any) -> te.Expr:
         if align_corners:
             # A lone element is both corners, and ONNX Runtime takes the last.
             return te.if_then_else(te.const(size) > 1, 2 * i, 2).astype(wide) / te.maximum(size - 1, 1) - 1
         return (2 * i + 1).astype(wide) / size - 1
 
-    def at_point(batch: Any, *at: Any) -> Any:
+    def at_point(batch: te.Expr, *at: te.Expr) -> te.Expr:
         row = [widened(theta(batch, at[-1], column)) for column in range(rank + 1)]
         terms = (row[rank - 1 - axis] * normal(at[axis], size) for axis, size in enumerate(sizes))
         return sum(terms, row[rank]).astype(theta.dtype)
@@ -95,7 +95,7 @@ def align_regions(
     x: te.Tensor, rois: te.Tensor, batches: te.Tensor, bins: Sequence[Any], ratio: int, scale: float,
     *, half_pixel: bool, is_max: bool,
 ) -> te.Tensor:  # fmt: skip
-    def samples(roi: Any, axis: int, place: Any) -> tuple[Any, te.Expr, te.Expr, Neighbours]:
+    def samples(roi: te.Expr, axis: int, place: te.Expr | int) -> tuple[Any, te.Expr, te.Expr, Neighbours]:
         """On one axis of a bin: a loop over its samples, their count, whether each is in the image, and its taps."""
         size, (start, end) = (
             x.shape[2 + axis],
@@ -120,7 +120,7 @@ def align_regions(
             [(clamped(i, size), weight) for i, weight in taps],
         )
 
-    def pooled(roi: Any, channel: Any, *at: Any) -> Any:
+    def pooled(roi: te.Expr, channel: te.Expr, *at: te.Expr) -> te.Expr:
         loops, _, are_inside, taps = zip(*(samples(roi, axis, at[axis]) for axis in (0, 1)), strict=True)
         batch = as_index(batches(roi), "A batch index")
         terms = [
@@ -132,7 +132,7 @@ def align_regions(
 
     totals = made("roi_align.totals", (rois.shape[0], x.shape[1], *bins), pooled)
 
-    def finished(roi: Any, channel: Any, *at: Any) -> Any:
+    def finished(roi: te.Expr, channel: te.Expr, *at: te.Expr) -> te.Expr:
         count, total = samples(roi, 0, 0)[1] * samples(roi, 1, 0)[1], totals(roi, channel, *at)
         return te.if_then_else(count > 0, total if is_max else total / count, 0).astype(x.dtype)
 
@@ -141,20 +141,20 @@ def align_regions(
 
 @internal
 def pool_regions(x: te.Tensor, rois: te.Tensor, bins: Sequence[Any], scale: float) -> te.Tensor:
-    def bounds(roi: Any, axis: int, place: Any) -> list[te.Expr]:
+    def bounds(roi: te.Expr, axis: int, place: te.Expr) -> list[te.Expr]:
         edges = (widened(rois(roi, 2 - axis + side)) * scale for side in (0, 2))
-        start, last = (whole(te.trunc(each + te.copysign(0.5, each))) for each in edges)
+        start, last = (whole(te.trunc(edge + te.copysign(0.5, edge))) for edge in edges)
         width = te.maximum(last - start + 1, 1)
         offsets = place * width // bins[axis], ((place + 1) * width + bins[axis] - 1) // bins[axis]
-        return [clamped(start + each, x.shape[2 + axis] + 1) for each in offsets]
+        return [clamped(start + offset, x.shape[2 + axis] + 1) for offset in offsets]
 
-    def greatest(roi: Any, channel: Any, *at: Any) -> Any:
+    def greatest(roi: te.Expr, channel: te.Expr, *at: te.Expr) -> te.Expr:
         loops = [te.reduce_axis(bounds(roi, axis, at[axis]), f"place{axis}") for axis in (0, 1)]
         return te.max(x(whole(widened(rois(roi, 0))), channel, *loops), loops)
 
     maxima = made("roi_pool.maxima", (rois.shape[0], x.shape[1], *bins), greatest)
 
-    def finished(roi: Any, channel: Any, *at: Any) -> Any:
+    def finished(roi: te.Expr, channel: te.Expr, *at: te.Expr) -> te.Expr:
         is_filled = te.all(*(operator.lt(*bounds(roi, axis, at[axis])) for axis in (0, 1)))
         return te.if_then_else(is_filled, maxima(roi, channel, *at), te.const(0, x.dtype))
 
@@ -179,7 +179,7 @@ def deformed_samples(
     _check_neighbours(2, len(space))
     members = x.shape[1] // int(offset.shape[1])
 
-    def sample(n: Any, c: Any, tap: Any, *at: Any) -> Any:
+    def sample(n: te.Expr, c: te.Expr, tap: te.Expr, *at: te.Expr) -> te.Expr:
         group, neighbours = c // members, []
         for axis, size in enumerate(space):
             along = tap // math.prod(kernel[axis + 1 :]) % kernel[axis]

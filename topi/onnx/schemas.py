@@ -11,7 +11,7 @@ from onnx import helper
 from genericfunc.errors import close_names
 from topi.graph.ir.nodes import Value
 from topi.onnx.errors import InferenceError, MissingKernelError
-from topi.onnx.parsing import Call, Function, Parser
+from topi.onnx.parsing import Function, OnnxNode, Parser
 from topi.onnx.tensors import Tensors, code_of, type_name
 
 _OPTION = onnx.defs.OpSchema.FormalParameterOption
@@ -39,10 +39,10 @@ def check(
         parts = value if kind.endswith("S") and isinstance(value, tuple) else [value]
         is_list = kind.endswith("S") == isinstance(value, tuple)
         if not is_list or not all(
-            isinstance(each, _KINDS.get(kind.removesuffix("S"), object)) for each in parts
+            isinstance(part, _KINDS.get(kind.removesuffix("S"), object)) for part in parts
         ):
             raise InferenceError(f"Its attribute {name!r} is of the type {kind}, not {value!r}.")
-    for name in (name for name, each in known.items() if each.required and name not in attributes):
+    for name in (name for name, attribute in known.items() if attribute.required and name not in attributes):
         raise InferenceError(f"It needs the attribute {name!r}.")
     for place, value in enumerate(inputs):
         formal = formals[min(place, len(formals) - 1)]
@@ -53,7 +53,9 @@ def check(
                 raise InferenceError(f"Its input {formal.name!r} cannot be left out.")
             continue
         if f"tensor({type_name(code_of(value.dtype))})" not in formal.types:
-            legal = ", ".join(sorted(each[7:-1] for each in formal.types if each.startswith("tensor(")))
+            legal = ", ".join(
+                sorted(spelling[7:-1] for spelling in formal.types if spelling.startswith("tensor("))
+            )
             raise InferenceError(
                 f"Its input {formal.name!r} cannot be {value.dtype}. The choices are {legal or 'no tensors'}."
             )
@@ -75,8 +77,8 @@ def wanted_outputs(schema: Any, names: Sequence[str]) -> int:
 
 
 def required_outputs(schema: Any) -> int | None:
-    """None where the schema cannot tell."""
-    options = [each.option for each in schema.outputs] if schema is not None else []
+    """How many outputs a node must have, or None if the schema cannot tell."""
+    options = [formal.option for formal in schema.outputs] if schema is not None else []
     return None if _OPTION.Variadic in options else options.count(_OPTION.Single) or None
 
 
@@ -84,7 +86,7 @@ def required_outputs(schema: Any) -> int | None:
 def defaults_of(schema: Any) -> dict[str, Any]:
     parser, given = (
         Parser(Tensors()),
-        ((name, each.default_value) for name, each in schema.attributes.items()),
+        ((name, attribute.default_value) for name, attribute in schema.attributes.items()),
     )
     return {name: parser.attribute(value) for name, value in given if value.type}
 
@@ -94,19 +96,19 @@ def has_body(schema: Any) -> bool:
 
 
 def body_of(
-    schema: Any, call: Call, inputs: Sequence[Value | None], attributes: Mapping[str, Any], opset: int
+    schema: Any, call: OnnxNode, inputs: Sequence[Value | None], attributes: Mapping[str, Any], opset: int
 ) -> Function:
     dependent = schema.context_dependent_function_opset_versions
     versions = [*dependent, *schema.function_opset_versions]
-    version = max((each for each in versions if each <= opset), default=min(versions))
+    version = max((candidate for candidate in versions if candidate <= opset), default=min(versions))
     if version in dependent:
         node = helper.make_node(call.op_type, call.inputs, call.outputs, domain=call.domain)
         for name, value in attributes.items():
             node.attribute.append(_attribute(name, value, schema))
-        types = [onnx.TypeProto() if each is None else _type(each) for each in inputs]
+        types = [onnx.TypeProto() if value is None else _type(value) for value in inputs]
         try:
             text = schema.get_context_dependent_function_with_opset_version(
-                version, node.SerializeToString(), [each.SerializeToString() for each in types]
+                version, node.SerializeToString(), [type_proto.SerializeToString() for type_proto in types]
             )
         except Exception as error:  # Whatever the schema's own C++ throws.
             raise InferenceError(

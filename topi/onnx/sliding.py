@@ -7,14 +7,17 @@ from genericfunc import InvalidValueError
 from schedules import te
 from schedules.te.tensor import plain
 from topi.errors import ShapeError
+from topi.graph.ir.nodes import Value
 from topi.ops.parameters import one_of
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 Ends = tuple[tuple[Any, Any], ...]
+Geometry = tuple[tuple[int, ...], tuple[int, ...], Ends]
+"""The strides, the dilations, and the padding before and after each axis."""
 
 
-def space_of(x: Any) -> tuple[Any, ...]:
+def space_of(x: Value) -> tuple[Any, ...]:
     if x.ndim < 3:
         raise ShapeError(f"The input has a batch, channels and at least one axis of space, not {x.shape}.")
     return tuple(x.shape[2:])
@@ -42,15 +45,14 @@ def halves(total: Any, *, more_after: bool) -> tuple[Any, Any]:
 
 
 def geometry(
-    x: Any,
+    x: Value,
     kernel: Sequence[Any],
     *,
-    auto_pad: str,
-    pads: Sequence[int] | None,
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
-) -> tuple[tuple[int, ...], tuple[int, ...], Ends]:
-    """The strides, the dilations, and the padding before and after each axis."""
+    auto_pad: str = "NOTSET",
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+) -> Geometry:
     rank = len(space := space_of(x))
     steps, gaps = counts(strides, rank, "strides", 1), counts(dilations, rank, "dilations", 1)
     ends = explicit_ends(pads, rank, auto_pad)

@@ -15,7 +15,7 @@ from topi.graph.ir.interpreter import checked_view
 from topi.graph.ir.nodes import Value
 from topi.graph.ir.trace import current_recorder
 from topi.onnx import nibbles, schemas
-from topi.onnx.converting import Conversion, Model
+from topi.onnx.converting import GraphConverter, Model
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.partial_eval import NeedsDataError, flat
 from topi.onnx.table import schema_of
@@ -87,7 +87,7 @@ class Stages:
         self, at: int, held: Mapping[str, Value], known: Mapping[str, Any], answers: Sequence[Any]
     ) -> Any:
         model, start = self.model, int(at)
-        with Conversion(model, current_recorder(), list(held.values())).active() as conversion:
+        with GraphConverter(model, current_recorder(), list(held.values())).active() as conversion:
             scope = {**conversion.constants(model.body), **held}
             for name, (shape, numbers) in known.items():
                 scope[name] = conversion.evaluator.listed(numbers, list(map(int, shape)), held[name].dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import onnx.defs
@@ -12,8 +12,11 @@ import onnx.defs
 from genericfunc import ArgumentError, GenericFunc, InvalidValueError, scope
 from genericfunc.locking import LOCK
 from targets.backend import or_current
+from topi.graph.ir.nodes import Value
 from topi.onnx.parsing import domain_of
 
+Outputs = Value | Sequence[Value | None]
+"""What a converter returns."""
 F = TypeVar("F", bound=Callable[..., Any])
 
 OLDEST_OPSET = 7
@@ -68,11 +71,11 @@ def _load_builtins() -> None:
 
 
 def converter_of(domain: str, op_type: str, opset: int) -> Callable[..., Any] | None:
-    """On the current target."""
+    """The converter that the current target uses for this opset, if there is one."""
     _load_builtins()
     target, versions = or_current(None), _table.get((domain, op_type), {})
     found = (versions[since].resolve(target) for since in sorted(versions, reverse=True) if since <= opset)
-    return next((each for each in found if each is not _absent), None)
+    return next((converter for converter in found if converter is not _absent), None)
 
 
 def converted() -> dict[tuple[str, str], list[int]]:
@@ -90,7 +93,7 @@ def schema_of(domain: str, op_type: str, opset: int) -> Any:
 
 
 def newest_opset(domain: str) -> int | None:
-    """None for a domain that is not the standard's."""
+    """The newest supported opset, or None for a domain that is not the standard's."""
     if domain not in NEWEST_OPSETS:
         return None
     return min(NEWEST_OPSETS[domain], int(onnx.defs.C.schema_version_map().get(domain, (1, 1))[1]))
@@ -114,13 +117,13 @@ def default_opset(domain: str = "") -> int:
     """What `dispatch` takes when it is given none: the one that was set, else the newest."""
     domain = domain_of(domain)
     registered = (
-        since for (each, _), versions in converted().items() if each == domain for since in versions
+        since for (owner, _), versions in converted().items() if owner == domain for since in versions
     )
     return _defaults.get(domain) or newest_opset(domain) or max(registered, default=1)
 
 
 def set_default_opset(opset: int | None, domain: str = "") -> None:
-    """For this process. None goes back to the newest."""
+    """Sets the default opset of `dispatch` for this process. None goes back to the newest."""
     if opset is not None and (problem := opset_problem(domain_of(domain), opset)):
         raise InvalidValueError(problem)
     _defaults[domain_of(domain)] = opset or 0

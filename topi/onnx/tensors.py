@@ -35,7 +35,7 @@ _CODES = {name: code for code, name in (_NAMES | _NARROW).items()}
 
 
 def dtype_of(code: int) -> np.dtype[Any]:
-    """For one of ``TensorProto``'s numbers."""
+    """The dtype that one of ``TensorProto``'s type codes stands for."""
     if code not in _NAMES:
         raise MissingKernelError(f"The element type {type_name(code)} is not supported.")
     return dtypes.to_numpy(_NAMES[code])
@@ -51,7 +51,7 @@ def code_of(dtype: np.dtype[Any]) -> int:
 
 
 def type_name(code: int) -> str:
-    """As ONNX's schemas spell it."""
+    """The name of an element type, as ONNX's schemas spell it."""
     return (
         str(TensorProto.DataType.Name(code)).lower()
         if code in TensorProto.DataType.values()
@@ -129,7 +129,7 @@ class Tensors:
 
     def _external(self, tensor: TensorProto, count: int) -> npt.NDArray[Any]:
         """Its `count` elements, as a vector."""
-        code, fields = tensor.data_type, {each.key: each.value for each in tensor.external_data}
+        code, fields = tensor.data_type, {field.key: field.value for field in tensor.external_data}
         nbytes = (count + 1) // 2 if code in _NARROW else count * dtype_of(code).itemsize
         location, what = fields.get("location", ""), f"The external data of {tensor.name!r}"
         path = self._resolved(location, what)

@@ -27,10 +27,10 @@ _REDUCERS = {"sum": te.sum, "prod": te.prod, "max": te.max, "min": te.min}
 def spelled_out(key: Any, rank: int) -> list[Any]:
     """The entries of `key`, with a whole slice for each axis that it passes over."""
     entries = list(key) if isinstance(key, tuple) else [key]
-    gaps = [place for place, each in enumerate(entries) if each is ...]
+    gaps = [place for place, entry in enumerate(entries) if entry is ...]
     if len(gaps) > 1:
         raise AxisError("An index can have only one `...`.")
-    used = sum(each is not None for each in entries) - len(gaps)
+    used = sum(entry is not None for entry in entries) - len(gaps)
     if used > rank:
         raise AxisError(f"An array of {rank} axes cannot take {used} indices.")
     return list(replaced(entries, gaps[0] if gaps else len(entries), *[builtins.slice(None)] * (rank - used)))
@@ -58,7 +58,7 @@ def _from_front(index: te.Expr, length: Any) -> te.Expr:
 
 
 @builtin_view
-def slice(x: Any, key: Any) -> te.Tensor:
+def slice(x: te.Tensor, key: Any) -> te.Tensor:
     """``x[key]``, for a key of integers, slices, None and ``...``."""
     x = tensor(x, "x")
     shape: list[Any] = []
@@ -78,14 +78,14 @@ def slice(x: Any, key: Any) -> te.Tensor:
                 "For an array of indices, use topi.take or topi.scatter."
             )
 
-    def at_point(*at: Any) -> Any:
+    def at_point(*at: te.Expr) -> Any:
         return x(*(first if axis is None else first + step * at[axis] for first, step, axis in picks))
 
     return made("slice", shape, at_point)
 
 
 @builtin
-def take(x: Any, indices: Any, axis: Any = None) -> te.Tensor:
+def take(x: te.Tensor, indices: Any, axis: Any = None) -> te.Tensor:
     """The parts of `x` at `indices` along `axis`; with None, the elements of the flattened array."""
     x, axis = along(x, axis)
     length = x.shape[axis]
@@ -94,7 +94,7 @@ def take(x: Any, indices: Any, axis: Any = None) -> te.Tensor:
         return made("take", replaced(x.shape, axis), lambda *at: x(*at[:axis], index, *at[axis:]))
     end = axis + _indices(indices).ndim
 
-    def at_point(*at: Any) -> Any:
+    def at_point(*at: te.Expr) -> Any:
         return x(*at[:axis], _from_front(indices(*at[axis:end]), length), *at[end:])
 
     return made("take", replaced(x.shape, axis, *indices.shape), at_point)
@@ -118,7 +118,7 @@ def _place(x: te.Tensor, indices: te.Tensor, axis: int, points: Any, at: Any) ->
 
 
 @builtin
-def take_along_axis(x: Any, indices: Any, axis: Any = -1) -> te.Tensor:
+def take_along_axis(x: te.Tensor, indices: Any, axis: Any = -1) -> te.Tensor:
     """From each line of `x` along `axis`, the elements that the same line of `indices` names."""
     x, axis = along(x, axis)
     points = _points(x, indices, axis)
@@ -126,7 +126,9 @@ def take_along_axis(x: Any, indices: Any, axis: Any = -1) -> te.Tensor:
 
 
 @builtin
-def scatter(x: Any, indices: Any, values: Any, axis: Any = 0, *, reduce: str | None = None) -> te.Tensor:
+def scatter(
+    x: te.Tensor, indices: Any, values: Any, axis: Any = 0, *, reduce: str | None = None
+) -> te.Tensor:
     """A copy of `x` with `values` put along `axis`: the last wins, or `reduce` (sum, prod, max, min) joins them."""
     axis = axis_of(axis, tensor(x, "x").ndim)
     points = _points(x, indices, axis)

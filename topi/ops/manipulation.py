@@ -25,12 +25,12 @@ def _parts(arrays: Any, name: str) -> list[te.Tensor]:
         raise ArgumentError(f"{name} takes a list or a tuple of arrays, not {kind_of(arrays)}.")
     if not arrays:
         raise InvalidValueError(f"{name} needs at least one array.")
-    return [tensor(each, f"arrays[{place}]") for place, each in enumerate(arrays)]
+    return [tensor(array, f"arrays[{place}]") for place, array in enumerate(arrays)]
 
 
 def _common_dtype(parts: Sequence[te.Tensor]) -> str:
     # Floats come first, as in NumPy: float16 holds both int8 and uint8, but not their int16.
-    types = sorted((each.dtype for each in parts), key=dtypes.is_float, reverse=True)
+    types = sorted((part.dtype for part in parts), key=dtypes.is_float, reverse=True)
     return functools.reduce(dtypes.promote, types)
 
 
@@ -48,9 +48,9 @@ def _joined(index: te.Expr, starts: Sequence[Any], values: Sequence[te.Expr], dt
 def _concatenated(parts: Sequence[te.Tensor], axis: int, dtype: str, name: str, tag: str = "") -> te.Tensor:
     if _are_too_many(parts):
         return _in_groups(_concatenated, parts, axis, dtype, name, tag)
-    *starts, total = itertools.accumulate((each.shape[axis] for each in parts), initial=0)
+    *starts, total = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
 
-    def at_point(*at: Any) -> te.Expr:
+    def at_point(*at: te.Expr) -> te.Expr:
         values = [x(*replaced(at, axis, at[axis] - start)) for x, start in zip(parts, starts, strict=True)]
         return _joined(at[axis], starts, values, dtype)
 
@@ -62,8 +62,8 @@ def _stacked(parts: Sequence[te.Tensor], axis: int, dtype: str, name: str, tag: 
     if _are_too_many(parts):
         return _in_groups(_stacked, parts, axis, dtype, name, tag)
 
-    def at_point(*at: Any) -> te.Expr:
-        return _joined(at[axis], range(len(parts)), [each(*replaced(at, axis)) for each in parts], dtype)
+    def at_point(*at: te.Expr) -> te.Expr:
+        return _joined(at[axis], range(len(parts)), [part(*replaced(at, axis)) for part in parts], dtype)
 
     shape = parts[0].shape
     result: te.Tensor = te.compute((*shape[:axis], len(parts), *shape[axis:]), at_point, name, tag)
@@ -71,7 +71,7 @@ def _stacked(parts: Sequence[te.Tensor], axis: int, dtype: str, name: str, tag: 
 
 
 def _are_too_many(parts: Sequence[te.Tensor]) -> bool:
-    """For one kernel. Two never are, so that grouping ends."""
+    """Whether one kernel cannot take them all. Two are never too many, so that grouping ends."""
     return len(parts) > _MOST_PARTS or (len(parts) > 2 and parameter_bytes(parts) > stage_budget())
 
 
@@ -95,9 +95,9 @@ def concat(arrays: Any, axis: Any = 0) -> te.Tensor:
     if axis is None:
         parts, axis = list(map(flattened, parts)), 0
     first, axis = parts[0], axis_of(axis, parts[0].ndim)
-    for each in parts:
-        if each.ndim != first.ndim or not same_shape(replaced(each.shape, axis), replaced(first.shape, axis)):
-            raise ShapeError(f"The shapes {first.shape} and {each.shape} may differ only on the axis {axis}.")
+    for part in parts:
+        if part.ndim != first.ndim or not same_shape(replaced(part.shape, axis), replaced(first.shape, axis)):
+            raise ShapeError(f"The shapes {first.shape} and {part.shape} may differ only on the axis {axis}.")
     return _concatenated(parts, axis, _common_dtype(parts), "concat")
 
 
@@ -106,9 +106,9 @@ def stack(arrays: Any, axis: Any = 0) -> te.Tensor:
     """Arrays of one shape, joined along a new axis."""
     parts = _parts(arrays, "stack")
     shape, axis = parts[0].shape, axis_of(axis, parts[0].ndim + 1)
-    for each in parts:
-        if not same_shape(each.shape, shape):
-            raise ShapeError(f"stack takes arrays of one shape, not {shape} and {each.shape}.")
+    for part in parts:
+        if not same_shape(part.shape, shape):
+            raise ShapeError(f"stack takes arrays of one shape, not {shape} and {part.shape}.")
     return _stacked(parts, axis, _common_dtype(parts), "stack")
 
 
@@ -130,7 +130,7 @@ _SOURCES: dict[str, Callable[[te.Expr, Any], te.Expr]] = {
 
 def for_each_side(value: Any, rank: int, name: str) -> list[Sequence[Any]]:
     """A pair for each axis, from one value, one pair, or either for each axis."""
-    is_nested = any(isinstance(each, tuple | list) for each in listed(value))
+    is_nested = any(isinstance(row, tuple | list) for row in listed(value))
     rows = [listed(row) for row in (value if is_nested else [value])]
     if len(rows) not in (1, rank) or any(len(row) not in (1, 2) for row in rows):
         raise ShapeError(f"{name!r} is a number, a pair, or a pair for each of {rank} axes; not {value}.")
@@ -138,7 +138,7 @@ def for_each_side(value: Any, rank: int, name: str) -> list[Sequence[Any]]:
 
 
 @builtin
-def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = None) -> te.Tensor:
+def pad(x: te.Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = None) -> te.Tensor:
     """`x` widened before and after each axis, as by NumPy's constant, edge, reflect, symmetric or wrap."""
     x = tensor(x, "x")
     rank = x.ndim
@@ -153,7 +153,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
         if any(x.shape[axis] == 0 for axis in padded):
             raise ShapeError(f"The mode {mode!r} cannot widen an empty axis, and the shape is {x.shape}.")
 
-    def at_point(*at: Any) -> Any:
+    def at_point(*at: te.Expr) -> Any:
         place = [i - widths[axis][0] if axis in padded else i for axis, i in enumerate(at)]
         if mode != "constant":
             for axis in padded:
@@ -174,7 +174,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
 
 
 @builtin
-def tile(x: Any, repetitions: Any) -> te.Tensor:
+def tile(x: te.Tensor, repetitions: Any) -> te.Tensor:
     """The whole of `x`, repeated this many times along each of the last axes."""
     x, counts = tensor(x, "x"), sizes(repetitions, "repetitions")
     counts = (1,) * (x.ndim - len(counts)) + counts
@@ -184,7 +184,7 @@ def tile(x: Any, repetitions: Any) -> te.Tensor:
 
 
 @builtin
-def repeat(x: Any, repeats: Any, axis: Any = None) -> te.Tensor:
+def repeat(x: te.Tensor, repeats: Any, axis: Any = None) -> te.Tensor:
     """Each element `repeats` times in a row, which is one number since no shape may depend on data."""
     (x, axis), count = along(x, axis), size(repeats, "repeats")
     shape = replaced(x.shape, axis, x.shape[axis] * count)
@@ -192,24 +192,24 @@ def repeat(x: Any, repeats: Any, axis: Any = None) -> te.Tensor:
 
 
 @builtin
-def roll(x: Any, shift: Any, axis: Any = None) -> te.Tensor:
+def roll(x: te.Tensor, shift: Any, axis: Any = None) -> te.Tensor:
     """`x` moved along axes, with what leaves one end coming in at the other; with None, as if flattened."""
     source = flattened(tensor(x, "x")) if axis is None else tensor(x, "x")
     shifts, axes = integers(shift, "shift"), listed(0 if axis is None else axis)
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise ShapeError(f"roll has {len(shifts)} shifts for {len(axes)} axes.")
     totals: dict[int, Any] = {}
-    for amount, each in zip(
+    for amount, moved in zip(
         shifts * len(axes), axes if len(axes) != 1 else [*axes] * len(shifts), strict=False
     ):
-        each = axis_of(each, source.ndim)
-        totals[each] = totals.get(each, 0) + amount
+        moved = axis_of(moved, source.ndim)
+        totals[moved] = totals.get(moved, 0) + amount
 
-    def at_point(*at: Any) -> te.Expr:
+    def at_point(*at: te.Expr) -> te.Expr:
         place = list(at)
-        for each, amount in totals.items():
-            i = at[each] - te.floormod(amount, source.shape[each])
-            place[each] = te.if_then_else(i < 0, i + source.shape[each], i)
+        for moved, amount in totals.items():
+            i = at[moved] - te.floormod(amount, source.shape[moved])
+            place[moved] = te.if_then_else(i < 0, i + source.shape[moved], i)
         return source(*place)
 
     result = made("roll", source.shape, at_point)

@@ -87,7 +87,7 @@ def interpolate(
         return adaptive_avg_pool(x, sizes)
     if mode not in _RANKS:
 
-        def picked(n: Any, c: Any, *at: Any) -> Any:
+        def picked(n: te.Expr, c: te.Expr, *at: te.Expr) -> Any:
             return x(
                 n, c, *(samples(i)[0][0] if samples else i for i, (_, samples) in zip(at, space, strict=True))
             )
@@ -179,24 +179,26 @@ def samples_of(
     if (size is None) == (scale_factor is None):
         raise ArgumentError("interpolate takes exactly one of 'size' and 'scale_factor'.")
     if size is None:
-        factors = [real(each, "scale_factor") for each in for_each_axis(scale_factor, rank, "scale_factor")]
+        factors = [
+            real(factor, "scale_factor") for factor in for_each_axis(scale_factor, rank, "scale_factor")
+        ]
         sizes = list(map(_scaled, x.shape[2:], factors))
     else:
-        sizes = [count(each, "size", 1) for each in for_each_axis(size, rank, "size")]
-    if any(each < 1 for each in (*x.shape[2:], *sizes)):
+        sizes = [count(length, "size", 1) for length in for_each_axis(size, rank, "size")]
+    if any(length < 1 for length in (*x.shape[2:], *sizes)):
         raise ShapeError(f"Spatial sizes must be at least 1, and {x.shape[2:]} is to become {tuple(sizes)}.")
     if mode == "area":
         return [(new, None) for new in sizes]
     if align_corners:
         steps = [(old - 1) / te.maximum(new - 1, 1) for old, new in zip(x.shape[2:], sizes, strict=True)]
     elif size is None and not recompute_scale_factor:
-        steps = [1 / te.const(each) for each in factors]
+        steps = [1 / te.const(factor) for factor in factors]
     else:
         steps = [old / te.const(new) for old, new in zip(x.shape[2:], sizes, strict=True)]
     centre = 0 if align_corners or mode == "nearest" else 0.5
     taps, wide = _cubic if mode == "bicubic" else _linear, dtypes.widened(x.dtype)
 
-    def samples(old: Any, new: Any, step: Any) -> Samples | None:
+    def samples(old: Any, new: Any, step: te.Expr) -> Samples | None:
         if mode not in _RANKS:
             return functools.partial(_nearest, old, step, centre)
         is_kept = taps is _linear and written_alike(new, old)
@@ -225,7 +227,7 @@ def _around(
 def _blended(x: te.Tensor, axis: int, size: Any, samples: Samples) -> te.Tensor:
     """`x`, resized along one axis."""
 
-    def at_point(*at: Any) -> Any:
+    def at_point(*at: te.Expr) -> Any:
         first, *others = (
             weighted(weight, widened(x(*replaced(at, axis, place)))) for place, weight in samples(at[axis])
         )
@@ -265,7 +267,7 @@ def _checked_rank(x: te.Tensor, mode: str, align_corners: bool | None) -> int:
             f"'input' must have a batch, channels and 1 to 3 spatial axes. Its shape is {x.shape}."
         )
     if _RANKS.get(mode, rank) != rank:
-        fitting = " or ".join(repr(name) for name, each in _RANKS.items() if each == rank)
+        fitting = " or ".join(repr(name) for name, axes in _RANKS.items() if axes == rank)
         raise ShapeError(
             f"The mode {mode!r} is for {_RANKS[mode]} spatial axes, and the shape {x.shape} has {rank}. Use {fitting}."
         )

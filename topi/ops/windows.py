@@ -17,7 +17,7 @@ Padding = Sequence[tuple[Any, Any]]
 
 @attrs.frozen(eq=False)
 class Window:
-    """Along one axis."""
+    """The geometry of a sliding window along one axis."""
 
     size: Any
     stride: int
@@ -30,7 +30,7 @@ class Window:
         return self.dilation * (self.size - 1) + 1
 
     def place(self, window: Any, tap: Any) -> Any:
-        """In the padded axis."""
+        """The index in the padded axis that a window's tap reads."""
         return window * self.stride + tap * self.dilation
 
 
@@ -55,30 +55,32 @@ def with_space(value: Any, rank: int) -> te.Tensor:
 def positions(x: te.Tensor, windows: Sequence[Window]) -> list[Any]:
     """How many windows fit along each of the last axes of `x`."""
     padded_sizes = _padded_sizes(x, windows)
-    if any(size < each.span for size, each in zip(padded_sizes, windows, strict=True)):
+    if any(size < window.span for size, window in zip(padded_sizes, windows, strict=True)):
         raise ShapeError(
-            f"A window that spans {tuple(each.span for each in windows)} does not fit in an input of shape "
+            f"A window that spans {tuple(window.span for window in windows)} does not fit in an input of shape "
             f"{x.shape}, which with its padding spans {tuple(padded_sizes)}."
         )
-    return [(size - each.span) // each.stride + 1 for size, each in zip(padded_sizes, windows, strict=True)]
+    return [
+        (size - window.span) // window.stride + 1 for size, window in zip(padded_sizes, windows, strict=True)
+    ]
 
 
 def taps(windows: Sequence[Window]) -> list[te.Axis]:
-    return [te.reduce_axis((0, each.size), f"r{axis}") for axis, each in enumerate(windows)]
+    return [te.reduce_axis((0, window.size), f"r{axis}") for axis, window in enumerate(windows)]
 
 
 def places(windows: Sequence[Window], at: Sequence[Any], along: Sequence[Any]) -> list[Any]:
     """Where in the padded array the windows `at` have the taps `along`."""
-    return [each.place(window, tap) for each, window, tap in zip(windows, at, along, strict=True)]
+    return [sliding.place(window, tap) for sliding, window, tap in zip(windows, at, along, strict=True)]
 
 
 def padded(x: te.Tensor, windows: Sequence[Window], fill: Any) -> te.Tensor:
     """`x` with `fill` around it. Negative padding crops."""
     lead = x.ndim - len(windows)
-    if not any(_may_be_set(each.before) or _may_be_set(each.after) for each in windows):
+    if not any(_may_be_set(window.before) or _may_be_set(window.after) for window in windows):
         return x
 
-    def at_point(*at: Any) -> Any:
+    def at_point(*at: te.Expr) -> Any:
         source, inside = list(at[:lead]), []
         for index, size, window in zip(at[lead:], x.shape[lead:], windows, strict=True):
             source.append(offset := index - window.before)
@@ -95,7 +97,7 @@ def padded(x: te.Tensor, windows: Sequence[Window], fill: Any) -> te.Tensor:
 
 def _padded_sizes(x: te.Tensor, windows: Sequence[Window]) -> list[Any]:
     axes = zip(x.shape[x.ndim - len(windows) :], windows, strict=True)
-    return [size + each.before + each.after for size, each in axes]
+    return [size + window.before + window.after for size, window in axes]
 
 
 def _may_be_set(amount: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import topi
 from schedules import te
 from topi.autodiff.rules.precision import wide
-from topi.autodiff.rules.table import RULES, passes_nothing, rule
+from topi.autodiff.rules.table import RULES, Gradients, passes_nothing, rule
 from topi.methods import Methods
 from topi.ops.declaring import axes_of, axis_of, internal
 from topi.ops.indexing import spelled_out
@@ -26,13 +26,13 @@ def at_axis(axis: int, entry: Any) -> tuple[Any, ...]:
 
 
 @internal
-def filled(beside: Any, shape: Any, value: Any) -> te.Tensor:
+def filled(beside: te.Tensor, shape: Any, value: Any) -> te.Tensor:
     """An array of `value`, with the dtype of `beside` and on its device."""
     return made("filled", sizes(shape, "shape"), lambda *at: te.const(value, beside.dtype))
 
 
 @internal
-def numbered(beside: Any, shape: Any) -> te.Tensor:
+def numbered(beside: te.Tensor, shape: Any) -> te.Tensor:
     """Each element's place in row-major order, on the device of `beside`."""
     shape = sizes(shape, "shape")
     return made("numbered", shape, lambda *at: flat_index(shape, at).astype("int64"))
@@ -43,7 +43,7 @@ def placed(part: Any, shape: Any, key: Any) -> te.Tensor:
     """Zeros of `shape`, with `part` at `key`: the transpose of a slice."""
     shape = sizes(shape, "shape")
 
-    def at_point(*at: Any) -> Any:
+    def at_point(*at: te.Expr) -> te.Expr:
         axes, source, inside = iter(zip(at, shape, strict=True)), list[Any](), []
         for entry in spelled_out(key, len(shape)):
             if entry is None:
@@ -67,15 +67,11 @@ def placed(part: Any, shape: Any, key: Any) -> te.Tensor:
     return made("placed", shape, at_point)
 
 
-def _flat(x: Any) -> Any:
-    return topi.reshape(x, (x.size,))
+def _along(x: Methods, axis: Any) -> tuple[Any, int]:
+    return (topi.reshape(x, (x.size,)), 0) if axis is None else (x, axis_of(axis, x.ndim))
 
 
-def _along(x: Any, axis: Any) -> tuple[Any, int]:
-    return (_flat(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
-
-
-def _added_at(g: Any, indices: Any, shape: Sequence[Any], axis: int) -> Any:
+def _added_at(g: Methods, indices: Any, shape: Sequence[Any], axis: int) -> Methods:
     """The transpose of `take`."""
     before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     places, parts = (
@@ -98,7 +94,7 @@ RULES |= {
     topi.matrix_transpose: lambda g, y, x: g.mT,
     topi.moveaxis: lambda g, y, x, source, destination: topi.moveaxis(g, destination, source),
     topi.flip: lambda g, y, x, axis: topi.flip(g, axis),
-    topi.roll: lambda g, y, x, shift, axis: topi.roll(g, [-each for each in listed(shift)], axis),
+    topi.roll: lambda g, y, x, shift, axis: topi.roll(g, [-amount for amount in listed(shift)], axis),
     topi.tril: lambda g, y, x, k: {"x": topi.tril(g, k)},
     topi.triu: lambda g, y, x, k: {"x": topi.triu(g, k)},
     topi.unstack: lambda gs, ys, x, axis: topi.stack(gs, axis),
@@ -109,7 +105,7 @@ RULES |= {
 
 
 @rule(topi.permute_dims)
-def _permute_dims(g: Any, y: Any, x: Any, axes: Any) -> Any:
+def _permute_dims(g: Methods, y: Methods, x: Methods, axes: Any) -> Gradients:
     if axes is None:
         return g.T
     order = axes_of(list(listed(axes)), x.ndim)
@@ -117,19 +113,19 @@ def _permute_dims(g: Any, y: Any, x: Any, axes: Any) -> Any:
 
 
 @rule(topi.meshgrid)
-def _meshgrid(gs: Any, ys: Any, *arrays: Any, indexing: str) -> Any:
+def _meshgrid(gs: Sequence[Methods], ys: Sequence[Methods], *arrays: Any, indexing: str) -> Gradients:
     axes = list(range(len(arrays)))
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]
 
-    def part(g: Any, x: Any, axis: int) -> Any:
-        return topi.reshape(topi.sum(g, [each for each in axes if each != axis]), x.shape)
+    def part(g: Methods, x: Methods, axis: int) -> Methods:
+        return topi.reshape(topi.sum(g, [other for other in axes if other != axis]), x.shape)
 
-    return [functools.partial(part, *each) for each in zip(gs, arrays, axes, strict=True)]
+    return [functools.partial(part, *triple) for triple in zip(gs, arrays, axes, strict=True)]
 
 
 @rule(topi.split)
-def _split(gs: Any, ys: Any, x: Any, cuts: Any, axis: Any) -> Any:
+def _split(gs: Sequence[Methods], ys: Sequence[Methods], x: Methods, cuts: Any, axis: Any) -> Gradients:
     if not isinstance(cuts, tuple | list | range):
         return topi.concat(gs, axis)
     # Cuts that are out of order give parts that overlap.
@@ -138,15 +134,15 @@ def _split(gs: Any, ys: Any, x: Any, cuts: Any, axis: Any) -> Any:
 
 
 @rule(topi.concat)
-def _concat(g: Any, y: Any, arrays: Any, axis: Any) -> Any:
+def _concat(g: Methods, y: Methods, arrays: Any, axis: Any) -> Gradients:
     along = 0 if axis is None else axis_of(axis, g.ndim)
     ends = itertools.accumulate((x.size if axis is None else x.shape[along] for x in arrays), initial=0)
-    parts = [g[at_axis(along, slice(*each))] for each in itertools.pairwise(ends)]
+    parts = [g[at_axis(along, slice(*bounds))] for bounds in itertools.pairwise(ends)]
     return [topi.reshape(part, x.shape) for part, x in zip(parts, arrays, strict=True)]
 
 
 @rule(topi.tile)
-def _tile(g: Any, y: Any, x: Any, repetitions: Any) -> Any:
+def _tile(g: Methods, y: Methods, x: Methods, repetitions: Any) -> Gradients:
     counts = (1,) * (g.ndim - len(listed(repetitions))) + tuple(listed(repetitions))
     pairs = zip(counts, (1,) * (g.ndim - x.ndim) + x.shape, strict=True)
     return topi.sum(
@@ -155,14 +151,14 @@ def _tile(g: Any, y: Any, x: Any, repetitions: Any) -> Any:
 
 
 @rule(topi.repeat)
-def _repeat(g: Any, y: Any, x: Any, repeats: Any, axis: Any) -> Any:
+def _repeat(g: Methods, y: Methods, x: Methods, repeats: Any, axis: Any) -> Gradients:
     source, axis = _along(x, axis)
     runs = topi.reshape(g, replaced(source.shape, axis, source.shape[axis], repeats))
     return topi.reshape(topi.sum(runs, axis + 1), x.shape)
 
 
 @rule(topi.pad)
-def _pad(g: Any, y: Any, x: Any, pad_width: Any, mode: str, **_: Any) -> Any:
+def _pad(g: Methods, y: Methods, x: Methods, pad_width: Any, mode: str, **_: object) -> Gradients:
     for axis, (before, after) in enumerate(for_each_side(pad_width, x.ndim, "pad_width")):
         length = x.shape[axis]
         if mode == "constant" or not before + after:
@@ -174,7 +170,7 @@ def _pad(g: Any, y: Any, x: Any, pad_width: Any, mode: str, **_: Any) -> Any:
 
 
 @rule(topi.take)
-def _take(g: Any, y: Any, x: Any, indices: Any, axis: Any) -> Any:
+def _take(g: Methods, y: Methods, x: Methods, indices: Any, axis: Any) -> Gradients:
     source, axis = _along(x, axis)
     if isinstance(indices, Methods):
         total = _added_at(g, indices, source.shape, axis)
@@ -184,7 +180,7 @@ def _take(g: Any, y: Any, x: Any, indices: Any, axis: Any) -> Any:
 
 
 @rule(topi.embedding)
-def _embedding(g: Any, y: Any, indices: Any, weight: Any, padding_idx: Any) -> Any:
+def _embedding(g: Methods, y: Methods, indices: Any, weight: Any, padding_idx: Any) -> Gradients:
     total = _added_at(g, indices, weight.shape, 0)
     if padding_idx is not None:
         rows = weight.shape[0]
@@ -193,7 +189,7 @@ def _embedding(g: Any, y: Any, indices: Any, weight: Any, padding_idx: Any) -> A
 
 
 @rule(topi.take_along_axis)
-def _take_along_axis(g: Any, y: Any, x: Any, indices: Any, axis: Any) -> Any:
+def _take_along_axis(g: Methods, y: Methods, x: Methods, indices: Any, axis: Any) -> Gradients:
     source, axis = _along(x, axis)
     return {
         "x": topi.reshape(topi.scatter(filled(g, source.shape, 0), indices, g, axis, reduce="sum"), x.shape)
@@ -201,10 +197,10 @@ def _take_along_axis(g: Any, y: Any, x: Any, indices: Any, axis: Any) -> Any:
 
 
 @rule(topi.sort)
-def _sort(g: Any, y: Any, x: Any, axis: Any, **options: Any) -> Any:
+def _sort(g: Methods, y: Methods, x: Methods, axis: Any, **options: Any) -> Gradients:
     return _take_along_axis(g, y, x, topi.argsort(x, axis, **options), axis)
 
 
 @rule(topi.topk)
-def _topk(gs: Any, ys: Any, x: Any, k: Any, axis: Any, *_: Any) -> Any:
+def _topk(gs: Any, ys: Any, x: Methods, k: Any, axis: Any, *_: object) -> Gradients:
     return _take_along_axis(gs.values, ys.values, x, ys.indices, axis)

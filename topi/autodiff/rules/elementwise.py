@@ -7,7 +7,7 @@ from typing import Any
 import topi
 from schedules import te
 from topi.autodiff.rules.precision import work_wide
-from topi.autodiff.rules.table import RULES, Rule, passes_nothing, rule
+from topi.autodiff.rules.table import RULES, Gradients, Rule, passes_nothing, rule
 from topi.methods import Methods
 from topi.ops.declaring import elementwise, internal
 from topi.ops.precision import widened
@@ -16,14 +16,14 @@ _SATURATED = 1000  # Beyond it an activation's slope is 0 or 1 in any type, and 
 
 
 @internal
-def _normal_share(x: Any) -> te.Tensor:
+def _normal_share(x: te.Tensor) -> te.Tensor:
     """The normal distribution function."""
     return elementwise("share", lambda v: (0.5 + 0.5 * te.erf(widened(v) * 0.5**0.5)).astype(v.dtype), x)
 
 
 @internal
-def _logistic_slope(x: Any) -> te.Tensor:
-    """Of `sigmoid`. From its result, ``y * (1 - y)``, no digit is left once that is near 1."""
+def _logistic_slope(x: te.Tensor) -> te.Tensor:
+    """The derivative of `sigmoid`. The usual ``y * (1 - y)`` loses every digit once `y` is near 1."""
 
     def slope(value: te.Expr) -> te.Expr:
         small = te.exp(-abs(value))
@@ -33,7 +33,7 @@ def _logistic_slope(x: Any) -> te.Tensor:
 
 
 @internal
-def _magnitude(a: Any, b: Any) -> te.Tensor:
+def _magnitude(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     """The greater of two, or 1 for zeros. It is a unit that cancels, so no gradient passes through it."""
 
     def greater(x: te.Expr, y: te.Expr) -> te.Expr:
@@ -43,47 +43,47 @@ def _magnitude(a: Any, b: Any) -> te.Tensor:
     return elementwise("magnitude", greater, a, b)
 
 
-def _polar(g: Any, a: Any, b: Any) -> tuple[Any, Any, Any, Any]:
+def _polar(g: Methods, a: Any, b: Any) -> tuple[Any, Any, Any, Any]:
     """A vector in a unit in which nothing overflows, its length there (1 at the origin), and that unit."""
     a, b = _beside(g, a), _beside(g, b)
     unit = _magnitude(a, b)
-    a, b = (topi.where(topi.isinf(each), topi.sign(each), each / unit) for each in (a, b))
+    a, b = (topi.where(topi.isinf(side), topi.sign(side), side / unit) for side in (a, b))
     length = topi.hypot(a, b)
     return a, b, topi.where(length == 0, 1, length), unit
 
 
-def _of_side(g: Any, y: Any, side: Any, other: Any) -> Any:
+def _of_side(g: Methods, y: Methods, side: Any, other: Any) -> Methods:
     side, _, length, _ = _polar(g, side, other)
     return g * (side / length)
 
 
-def _of_angle(g: Any, a: Any, b: Any) -> Any:
-    """Of ``atan2(a, b)``, for `a`."""
+def _of_angle(g: Methods, a: Any, b: Any) -> Methods:
+    """The gradient of ``atan2(a, b)`` with respect to `a`."""
     _, b, length, unit = _polar(g, a, b)
     return g * (b / (length * length)) / unit
 
 
-def _of_logarithm(g: Any, own: Any, other: Any) -> Any:
-    """Of `logaddexp`, as of `logsumexp`: equal infinities have no difference, and ``-inf`` has no share."""
+def _of_logarithm(g: Methods, own: Any, other: Any) -> Methods:
+    """The gradient of `logaddexp`. Equal infinities share it evenly, and ``-inf`` gets none."""
     own, other = _beside(g, own), _beside(g, other)
     is_tie = topi.logical_and(own == other, topi.isinf(own))
     return g * topi.sigmoid(topi.where(is_tie, topi.where(own > 0, 0, own), own - other))
 
 
-def _bell(x: Any) -> Any:
+def _bell(x: Methods) -> Methods:
     return topi.exp(x * x * -0.5) * (2 * math.pi) ** -0.5
 
 
-def _beside(g: Any, x: Any) -> Any:
+def _beside(g: Methods, x: Methods) -> Methods:
     """An operand, which may be a scalar or hold integers, as an array of floats on the device of `g`."""
     return topi.astype(x, g.dtype.name, copy=False) if isinstance(x, Methods) else topi.full_like(g, x)
 
 
-def _shared(g: Any, loses: Any, ties: Any) -> Any:
+def _shared(g: Methods, loses: Any, ties: Any) -> Methods:
     return topi.where(ties, g * 0.5, topi.where(loses, 0, g))
 
 
-def _of_base(g: Any, y: Any, a: Any, b: Any) -> Any:
+def _of_base(g: Methods, y: Methods, a: Any, b: Any) -> Methods | None:
     if not isinstance(b, Methods):
         return None if b == 0 else g * (b * a ** (b - 1))
     b = _beside(g, b)
@@ -94,13 +94,13 @@ def _of_base(g: Any, y: Any, a: Any, b: Any) -> Any:
     return g * (b * topi.where(lost_sign, -power, power))
 
 
-def _of_exponent(g: Any, y: Any, a: Any, b: Any) -> Any:
+def _of_exponent(g: Methods, y: Methods, a: Any, b: Any) -> Methods:
     a = _beside(g, a)
     is_flat = topi.where(topi.less(b, 0), a == math.inf, a == 0)
     return g * (y * topi.log(topi.where(is_flat, 1, a)))
 
 
-def _silu(g: Any, y: Any, x: Any) -> Any:
+def _silu(g: Methods, y: Methods, x: Methods) -> Methods:
     x = topi.clip(x, -_SATURATED, _SATURATED)
     return g * (topi.sigmoid(x) + x * _logistic_slope(x))
 
@@ -169,7 +169,7 @@ _PAIRS: dict[topi.Operator, tuple[Rule, Rule]] = {
 }
 
 
-def _of_pair(first: Rule, second: Rule, *call: Any) -> Any:
+def _of_pair(first: Rule, second: Rule, *call: Any) -> Gradients:
     return {"x1": lambda: first(*call), "x2": lambda: second(*call)}
 
 
@@ -178,7 +178,7 @@ rule(topi.ceil, topi.floor, topi.trunc, topi.round, topi.sign, topi.floor_divide
 
 
 @rule(topi.where)
-def _where(g: Any, y: Any, condition: Any, a: Any, b: Any) -> Any:
+def _where(g: Methods, y: Methods, condition: Any, a: Any, b: Any) -> Gradients:
     return {
         "condition": None,
         "x1": lambda: topi.where(condition, g, 0),
@@ -187,7 +187,7 @@ def _where(g: Any, y: Any, condition: Any, a: Any, b: Any) -> Any:
 
 
 @rule(topi.clip)
-def _clip(g: Any, y: Any, x: Any, least: Any, most: Any) -> Any:
+def _clip(g: Methods, y: Methods, x: Methods, least: Any, most: Any) -> Gradients:
     x = x if isinstance(x, Methods) else _beside(g, x)
     raised = x if least is None else topi.maximum(x, least)
     kept = g if most is None else topi.where(raised > most, 0, g)
@@ -199,7 +199,7 @@ def _clip(g: Any, y: Any, x: Any, least: Any, most: Any) -> Any:
 
 
 @rule(topi.gelu)
-def _gelu(g: Any, y: Any, x: Any, approximate: str) -> Any:
+def _gelu(g: Methods, y: Methods, x: Methods, approximate: str) -> Gradients:
     x = topi.clip(x, -_SATURATED, _SATURATED)
     if approximate == "none":
         return g * (_normal_share(x) + x * _bell(x))
@@ -209,12 +209,12 @@ def _gelu(g: Any, y: Any, x: Any, approximate: str) -> Any:
 
 
 @rule(topi.softmax)
-def _softmax(g: Any, y: Any, x: Any, axis: Any, **_: Any) -> Any:
+def _softmax(g: Methods, y: Methods, x: Methods, axis: Any, **_: object) -> Gradients:
     return y * (g - topi.sum(g * y, axis if y.ndim else None, keepdims=True))
 
 
 @rule(topi.log_softmax)
-def _log_softmax(g: Any, y: Any, x: Any, axis: Any, **_: Any) -> Any:
+def _log_softmax(g: Methods, y: Methods, x: Methods, axis: Any, **_: object) -> Gradients:
     return g - topi.exp(y) * topi.sum(g, axis if y.ndim else None, keepdims=True)
 
 

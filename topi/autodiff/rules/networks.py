@@ -11,14 +11,17 @@ import topi
 from topi.autodiff.rules.arranging import numbered
 from topi.autodiff.rules.precision import wide
 from topi.autodiff.rules.reductions import of_shares, shares
-from topi.autodiff.rules.table import rule
+from topi.autodiff.rules.table import Gradients, rule
 from topi.autodiff.vjp import unbroadcast
+from topi.methods import Methods
 from topi.ops.moments import deviations
 from topi.ops.normalisation import HUGE, LEAST_NORMAL, SHRINKING
 from topi.ops.parameters import listed
 
 
-def _standardised(g: Any, x: Any, axes: Sequence[int], eps: Any, *, centred: bool = True) -> tuple[Any, Any]:
+def _standardised(
+    g: Methods, x: Methods, axes: Sequence[int], eps: Any, *, centred: bool = True
+) -> tuple[Any, Any]:
     """`x` normalised over `axes`, and a function for the gradient of `x`, where `g` is that of the first."""
     mean = functools.partial(topi.mean, axis=tuple(axes), keepdims=True)
     unit = None
@@ -35,19 +38,21 @@ def _standardised(g: Any, x: Any, axes: Sequence[int], eps: Any, *, centred: boo
     )
 
 
-def _last(x: Any, shape: Any) -> range:
+def _last(x: Methods, shape: Any) -> range:
     return range(x.ndim - len(listed(shape)), x.ndim)
 
 
 @rule(topi.layer_norm)
-def _layer_norm(g: Any, y: Any, x: Any, shape: Any, weight: Any, bias: Any, eps: Any) -> Any:
+def _layer_norm(
+    g: Methods, y: Methods, x: Methods, shape: Any, weight: Any, bias: Any, eps: Any
+) -> Gradients:
     g = wide(g)
     standard, of_input = _standardised(g if weight is None else g * weight, x, _last(x, shape), eps)
     return {"input": of_input, "weight": lambda: g * standard, "bias": g}
 
 
 @rule(topi.rms_norm)
-def _rms_norm(g: Any, y: Any, x: Any, shape: Any, weight: Any, eps: Any) -> Any:
+def _rms_norm(g: Methods, y: Methods, x: Methods, shape: Any, weight: Any, eps: Any) -> Gradients:
     g = wide(g)
     eps = float(np.finfo(g.dtype).eps) if eps is None else eps
     standard, of_input = _standardised(
@@ -56,16 +61,18 @@ def _rms_norm(g: Any, y: Any, x: Any, shape: Any, weight: Any, eps: Any) -> Any:
     return {"input": of_input, "weight": lambda: g * standard}
 
 
-def _by_channel(values: Any, x: Any) -> Any:
+def _by_channel(values: Any, x: Methods) -> Any:
     return 1 if values is None else topi.expand_dims(wide(values), tuple(range(1, x.ndim - 1)))
 
 
-def channel_totals(x: Any) -> Any:
+def channel_totals(x: Methods) -> Methods:
     return topi.sum(wide(x), (0, *range(2, x.ndim)))
 
 
 @rule(topi.group_norm)
-def _group_norm(g: Any, y: Any, x: Any, groups: Any, weight: Any, bias: Any, eps: Any) -> Any:
+def _group_norm(
+    g: Methods, y: Methods, x: Methods, groups: Any, weight: Any, bias: Any, eps: Any
+) -> Gradients:
     shape = (x.shape[0], groups, x.shape[1] // groups * math.prod(x.shape[2:]))
     scaled = topi.reshape(wide(g) * _by_channel(weight, x), shape)
     standard, of_input = _standardised(scaled, topi.reshape(x, shape), [2], eps)
@@ -78,8 +85,17 @@ def _group_norm(g: Any, y: Any, x: Any, groups: Any, weight: Any, bias: Any, eps
 
 @rule(topi.batch_norm)
 def _batch_norm(
-    g: Any, y: Any, x: Any, mean: Any, var: Any, weight: Any, bias: Any, training: bool, _: Any, eps: Any
-) -> Any:
+    g: Methods,
+    y: Methods,
+    x: Methods,
+    mean: Any,
+    var: Any,
+    weight: Any,
+    bias: Any,
+    training: bool,
+    _: object,
+    eps: Any,
+) -> Gradients:
     scaled = wide(g) * _by_channel(weight, x)
     if training:
         standard, of_input = _standardised(scaled, x, (0, *range(2, x.ndim)), eps)
@@ -97,24 +113,24 @@ def _batch_norm(
 
 @rule(topi.scaled_dot_product_attention)
 def _attention(
-    g: Any,
-    y: Any,
-    q: Any,
-    key: Any,
-    value: Any,
+    g: Methods,
+    y: Methods,
+    q: Methods,
+    key: Methods,
+    value: Methods,
     mask: Any,
-    _: Any,
+    _: object,
     is_causal: bool,
     scale: Any,
     is_shared: bool,
     softcap: Any,
-) -> Any:
+) -> Gradients:
     g, q, k, v = map(wide, (g, q, key, value))
     if is_shared:
         sharing = q.shape[-3] // k.shape[-3]
         k, v = topi.repeat(k, sharing, -3), topi.repeat(v, sharing, -3)
 
-    def joined(heads: Any, x: Any) -> Any:
+    def joined(heads: Any, x: Methods) -> Methods:
         if not is_shared:
             return heads
         return topi.sum(topi.reshape(heads, (*heads.shape[:-3], x.shape[-3], sharing, *heads.shape[-2:])), -3)

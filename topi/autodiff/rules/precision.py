@@ -21,7 +21,7 @@ def _widened(operator: topi.Operator, rule: Rule) -> Rule:
     def in_float32(g: Any, y: Any, *args: Any, **options: Any) -> Any:
         if not _is_half(y):
             return rule(g, y, *args, **options)
-        arguments = [wide(each) for each in args]
+        arguments = [wide(argument) for argument in args]
         # The result is worked out again, because its rounding may be all that there is of a slope.
         return rule(wide(g), wide(operator(*arguments, **options)), *arguments, **options)
 
@@ -30,4 +30,4 @@ def _widened(operator: topi.Operator, rule: Rule) -> Rule:
 
 def work_wide(*operators: topi.Operator) -> None:
     """Applies that to the rules that these have."""
-    RULES.update({each: _widened(each, RULES[each]) for each in operators})
+    RULES.update({operator: _widened(operator, RULES[operator]) for operator in operators})

@@ -9,7 +9,8 @@ import topi
 from schedules import te
 from schedules.ir import dtypes
 from schedules.te.tensor import Size
-from topi.autodiff.rules.table import RULES, passes_nothing, rule
+from topi.autodiff.rules.table import RULES, Gradients, passes_nothing, rule
+from topi.methods import Methods
 from topi.ops.declaring import internal
 from topi.ops.precision import converted, widened
 from topi.ops.resampling import Samples, checked_resize, samples_of
@@ -18,10 +19,10 @@ from topi.ops.views import made, replaced
 
 
 @internal
-def _shares(beside: Any, old: Any, new: Any) -> te.Tensor:
+def _shares(beside: te.Tensor, old: Any, new: Any) -> te.Tensor:
     """For each result of an adaptive pool from the sizes `old` to `new`, one over the size of its window."""
 
-    def length(i: Any, before: Any, after: Any) -> Any:
+    def length(i: te.Expr, before: Any, after: Any) -> te.Expr:
         return ((i + 1) * before + after - 1) // after - i * before // after
 
     wide = dtypes.widened(beside.dtype)
@@ -31,7 +32,7 @@ def _shares(beside: Any, old: Any, new: Any) -> te.Tensor:
 RULES[_shares] = passes_nothing
 
 
-def _adaptive_avg_pool(rank: int, g: Any, y: Any, x: Any, *_: Any) -> Any:
+def _adaptive_avg_pool(rank: int, g: Methods, y: Methods, x: Methods, *_: object) -> Methods | None:
     """The windows that hold a place are the window of that place in a pool which goes the other way."""
     old, new = x.shape[-rank:], y.shape[-rank:]
     if not y.size:
@@ -87,13 +88,17 @@ def _unresized(
 
 
 @rule(topi.interpolate)
-def _interpolate(g: Any, y: Any, x: Any, *arguments: Any, roi: Any, fill_value: float, **options: Any) -> Any:
+def _interpolate(
+    g: Methods, y: Methods, x: Methods, *arguments: Any, roi: Any, fill_value: float, **options: Any
+) -> Gradients:
     if arguments[2] == "area":
         return _adaptive_avg_pool(x.ndim - 2, g, y, x)
     return {"input": _unresized(g, x, arguments, options, roi)}
 
 
 @rule(_unresized)
-def _of_unresized(g: Any, y: Any, _: Any, x: Any, arguments: Any, options: dict[str, Any], roi: Any) -> Any:
+def _of_unresized(
+    g: Methods, y: Methods, _: object, x: Methods, arguments: Any, options: dict[str, Any], roi: Any
+) -> Gradients:
     keywords = {} if options["coordinates"] is None else {**options, "roi": roi}
     return {"g": topi.interpolate(g, *arguments, **keywords), "x": None}

@@ -6,15 +6,18 @@ from typing import Any
 import topi
 from topi.autodiff.rules.arranging import numbered
 from topi.autodiff.rules.precision import wide
-from topi.autodiff.rules.table import rule
+from topi.autodiff.rules.table import Gradients, rule
+from topi.methods import Methods
 
 
 @rule(topi.scatter)
-def _scatter(g: Any, y: Any, x: Any, indices: Any, values: Any, axis: Any, *, reduce: str | None) -> Any:
-    def fetched(array: Any) -> Any:
+def _scatter(
+    g: Methods, y: Methods, x: Methods, indices: Any, values: Any, axis: Any, *, reduce: str | None
+) -> Gradients:
+    def fetched(array: Any) -> Methods:
         return topi.take_along_axis(array, indices, axis)
 
-    def joined(array: Any, parts: Any, how: str) -> Any:
+    def joined(array: Any, parts: Any, how: str) -> Methods:
         return topi.scatter(array, indices, parts, axis, reduce=how)
 
     if reduce == "sum":
@@ -42,7 +45,7 @@ def _scatter(g: Any, y: Any, x: Any, indices: Any, values: Any, axis: Any, *, re
     return {"x": lambda: topi.where(stays, share, 0), "values": lambda: topi.where(wins, fetched(share), 0)}
 
 
-def _other_factors(factors: Any, places: Any, count: Any) -> Any:
+def _other_factors(factors: Methods, places: Methods, count: Any) -> Methods:
     """For each factor, the product of the others in its place. Each of the `count` places has one at least.
 
     The whole product over a factor fails if that is zero or infinite, or makes it overflow. So the two that lie
@@ -50,11 +53,11 @@ def _other_factors(factors: Any, places: Any, count: Any) -> Any:
     """
     turns = numbered(factors, factors.shape)
 
-    def gathered(parts: Any, start: Any, how: str) -> Any:
+    def gathered(parts: Any, start: Any, how: str) -> Methods:
         starts = topi.full_like(parts[:count], start)
         return topi.take(topi.scatter(starts, places, parts, reduce=how), places)
 
-    def furthest(distances: Any) -> Any:
+    def furthest(distances: Any) -> Methods:
         is_furthest = topi.equal(distances, gathered(distances, -1, "max"))
         return gathered(topi.where(is_furthest, turns, 0), 0, "max")
 

@@ -13,8 +13,9 @@ import topi
 from schedules import te
 from topi.autodiff.rules.arranging import filled
 from topi.autodiff.rules.precision import wide
-from topi.autodiff.rules.table import RULES, rule
+from topi.autodiff.rules.table import RULES, Gradients, rule
 from topi.dispatch.inner_calls import stands_for
+from topi.methods import Methods
 from topi.ops.attributes import fixed_count, fixed_counts, for_each_axis
 from topi.ops.convolution import convolution, padding_ends, transposed_convolution
 from topi.ops.declaring import internal
@@ -35,27 +36,27 @@ class _Geometry(NamedTuple):
         rank = len(self.stride)
         return {
             "stride": fixed_counts(self.stride, rank, "stride", 1),
-            "padding": [padding_ends(each) for each in self.padding],
+            "padding": [padding_ends(ends) for ends in self.padding],
             "dilation": fixed_counts(self.dilation, rank, "dilation", 1),
             "groups": fixed_count(self.groups, "groups", 1),
         }
 
 
 @internal
-def _convolved(x: Any, weight: Any, geometry: _Geometry) -> te.Tensor:
+def _convolved(x: te.Tensor, weight: te.Tensor, geometry: _Geometry) -> te.Tensor:
     fixed = geometry.fixed()
     result = convolution(x, weight, None, **fixed)
     return _as_call(result, f"conv{weight.ndim - 2}d", x, weight, None, *fixed.values())
 
 
 @internal
-def _convolution_input(g: Any, weight: Any, space: Any, geometry: _Geometry) -> te.Tensor:
+def _convolution_input(g: te.Tensor, weight: te.Tensor, space: Any, geometry: _Geometry) -> te.Tensor:
     """The gradient of an input with the spatial sizes `space`."""
     fixed = geometry.fixed()
     windows = windows_of(weight.shape[2:], fixed["stride"], fixed["dilation"], fixed["padding"])
     unreached = [
-        size + each.before + each.after - (count - 1) * each.stride - each.span
-        for size, count, each in zip(space, g.shape[-len(space) :], windows, strict=True)
+        size + window.before + window.after - (count - 1) * window.stride - window.span
+        for size, count, window in zip(space, g.shape[-len(space) :], windows, strict=True)
     ]
     result = transposed_convolution(g, weight, None, output_padding=unreached, **fixed)
     steps, ends, gaps, groups = fixed.values()
@@ -75,7 +76,7 @@ def _as_call(result: te.Tensor, name: str, *operands: object) -> te.Tensor:
 
 
 @internal
-def _convolution_weight(x: Any, g: Any, sizes: Any, geometry: _Geometry) -> te.Tensor:
+def _convolution_weight(x: te.Tensor, g: te.Tensor, sizes: Any, geometry: _Geometry) -> te.Tensor:
     """The gradient of a weight with the spatial sizes `sizes`."""
     fixed, rank, dtype = geometry.fixed(), len(sizes), common_dtype(x, g)
     windows, groups = windows_of(sizes, fixed["stride"], fixed["dilation"], fixed["padding"]), fixed["groups"]
@@ -87,7 +88,7 @@ def _convolution_weight(x: Any, g: Any, sizes: Any, geometry: _Geometry) -> te.T
     batch = [te.reduce_axis((0, size), "n") for size in g.shape[: -rank - 1]]
     over = [te.reduce_axis((0, size), f"p{axis}") for axis, size in enumerate(g.shape[-rank:])]
 
-    def summed(*at: Any) -> Any:
+    def summed(*at: te.Expr) -> te.Expr:
         group, output, channel = at[0] if groups > 1 else 0, at[-rank - 2], at[-rank - 1]
         value = source(*batch, group * members + channel, *places(windows, over, at[-rank:]))
         product = widened(g(*batch, group * filters + output, *over), dtype) * widened(value, dtype)
@@ -99,20 +100,20 @@ def _convolution_weight(x: Any, g: Any, sizes: Any, geometry: _Geometry) -> te.T
 
 
 @rule(_convolved)
-def _of_convolved(g: Any, y: Any, x: Any, weight: Any, geometry: _Geometry) -> Any:
+def _of_convolved(g: Methods, y: Methods, x: Methods, weight: Any, geometry: _Geometry) -> Gradients:
     return (
         lambda: _convolution_input(g, weight, x.shape[2 - weight.ndim :], geometry),
         lambda: _convolution_weight(x, g, weight.shape[2:], geometry),
     )
 
 
-def _convolved_like(like: Any, x: Any, weight: Any, geometry: _Geometry) -> Any:
+def _convolved_like(like: Methods, x: Methods, weight: Any, geometry: _Geometry) -> Methods:
     """An output padding beyond the stride makes room for more windows than there were."""
     return _convolved(x, weight, geometry)[(..., *map(slice, like.shape[2 - weight.ndim :]))]
 
 
 @rule(_convolution_input)
-def _of_input(g: Any, y: Any, x: Any, weight: Any, space: Any, geometry: _Geometry) -> Any:
+def _of_input(g: Methods, y: Methods, x: Methods, weight: Any, space: Any, geometry: _Geometry) -> Gradients:
     return (
         lambda: _convolved_like(x, g, weight, geometry),
         lambda: _convolution_weight(g, x, weight.shape[2:], geometry),
@@ -120,7 +121,7 @@ def _of_input(g: Any, y: Any, x: Any, weight: Any, space: Any, geometry: _Geomet
 
 
 @rule(_convolution_weight)
-def _of_weight(g: Any, y: Any, x: Any, other: Any, sizes: Any, geometry: _Geometry) -> Any:
+def _of_weight(g: Methods, y: Methods, x: Methods, other: Any, sizes: Any, geometry: _Geometry) -> Gradients:
     return (
         lambda: _convolution_input(other, g, x.shape[-len(sizes) :], geometry),
         lambda: _convolved_like(other, x, g, geometry),
@@ -141,18 +142,20 @@ def _geometry(weight: Any, stride: Any, padding: Any, dilation: Any, groups: Any
     )
 
 
-def _with_bias(g: Any, weight: Any, parts: Sequence[Any]) -> Any:
+def _with_bias(g: Methods, weight: Any, parts: Sequence[Any]) -> Gradients:
     others = tuple(axis for axis in range(g.ndim) if axis != g.ndim - weight.ndim + 1)
     return {"input": parts[0], "weight": parts[1], "bias": lambda: topi.sum(g, others)}
 
 
 @rule(topi.conv1d, topi.conv2d, topi.conv3d)
-def _conv(g: Any, y: Any, x: Any, weight: Any, bias: Any, *options: Any) -> Any:
+def _conv(g: Methods, y: Methods, x: Methods, weight: Any, bias: Any, *options: Any) -> Gradients:
     return _with_bias(g, weight, _of_convolved(g, y, x, weight, _geometry(weight, *options)))
 
 
 @rule(topi.conv_transpose1d, topi.conv_transpose2d, topi.conv_transpose3d)
-def _conv_transpose(g: Any, y: Any, x: Any, weight: Any, bias: Any, *options: Any, end_padding: Any) -> Any:
+def _conv_transpose(
+    g: Methods, y: Methods, x: Methods, weight: Any, bias: Any, *options: Any, end_padding: Any
+) -> Gradients:
     stride, padding, _, groups, dilation = options
     if end_padding is not None:
         near, far = (for_each_axis(ends, weight.ndim - 2, "padding") for ends in (padding, end_padding))
@@ -162,16 +165,18 @@ def _conv_transpose(g: Any, y: Any, x: Any, weight: Any, bias: Any, *options: An
     )
 
 
-def _max_pool(pool: topi.Operator, rank: int, g: Any, y: Any, x: Any, *options: Any) -> Any:
+def _max_pool(pool: topi.Operator, rank: int, g: Methods, y: Methods, x: Methods, *options: Any) -> Methods:
     g, indices = (g[0], y[1]) if options[-1] else (g, pool(x, *options[:-1], True)[1])
     lead, size = x.shape[:-rank], math.prod(x.shape[-rank:])
-    indices, g = (topi.reshape(each, (*lead, math.prod(g.shape[-rank:]))) for each in (indices, g))
+    indices, g = (topi.reshape(array, (*lead, math.prod(g.shape[-rank:]))) for array in (indices, g))
     # A window that holds only padding names the place after the last.
     total = topi.scatter(filled(g, (*lead, size + 1), 0), indices, g, -1, reduce="sum")
     return topi.reshape(total[..., :size], x.shape)
 
 
-def _avg_pool(pool: topi.Operator, rank: int, g: Any, y: Any, x: Any, *options: Any, dilation: Any) -> Any:
+def _avg_pool(
+    pool: topi.Operator, rank: int, g: Methods, y: Methods, x: Methods, *options: Any, dilation: Any
+) -> Methods:
     g, space = wide(g), x.shape[-rank:]
     ones, windows = (
         filled(g, (1, *space), 1),
@@ -181,10 +186,10 @@ def _avg_pool(pool: topi.Operator, rank: int, g: Any, y: Any, x: Any, *options: 
     pooled = functools.partial(pool, ones, **({"dilation": spacing} if max(spacing) > 1 else {}))
     g = g * (pooled(*options) / pooled(*options[:-1], 1))
     # Padding after the end that no window reaches does no harm, and covers a window that hangs over.
-    padding = tuple((each.before, each.after + each.stride - 1) for each in windows)
-    geometry = _Geometry(tuple(each.stride for each in windows), padding, spacing, 1)
+    padding = tuple((window.before, window.after + window.stride - 1) for window in windows)
+    geometry = _Geometry(tuple(window.stride for window in windows), padding, spacing, 1)
     planes = topi.reshape(g, (math.prod(x.shape[:-rank]), 1, *g.shape[-rank:]))
-    box = filled(g, (1, 1, *(each.size for each in windows)), 1)
+    box = filled(g, (1, 1, *(window.size for window in windows)), 1)
     return topi.reshape(_convolution_input(planes, box, space, geometry), x.shape)
 
 

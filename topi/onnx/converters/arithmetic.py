@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,13 +17,13 @@ from topi.onnx.tensors import dtype_of
 from topi.ops.declaring import elementwise, internal
 from topi.ops.parameters import one_of
 
-_UNARY = {
+_DIRECT = {
     "Abs": topi.abs, "Acos": topi.acos, "Acosh": topi.acosh, "Asin": topi.asin, "Asinh": topi.asinh,
     "Atan": topi.atan, "Atanh": topi.atanh, "BitwiseNot": topi.bitwise_invert, "Ceil": topi.ceil,
     "Cos": topi.cos, "Cosh": topi.cosh, "Exp": topi.exp, "Expm1": topi.expm1, "Floor": topi.floor,
     "IsNaN": topi.isnan, "Log": topi.log, "Log1p": topi.log1p, "Neg": topi.negative, "Not": topi.logical_not,
     "Reciprocal": topi.reciprocal, "Round": topi.round, "Sign": topi.sign, "Sin": topi.sin, "Sinh": topi.sinh,
-    "Sqrt": topi.sqrt, "Tan": topi.tan, "Tanh": topi.tanh,
+    "Sqrt": topi.sqrt, "Tan": topi.tan, "Tanh": topi.tanh, "MatMul": topi.matmul, "Where": topi.where,
 }  # fmt: skip
 _BINARY = {
     "Add": topi.add, "And": topi.logical_and, "BitwiseAnd": topi.bitwise_and, "BitwiseOr": topi.bitwise_or,
@@ -33,27 +33,23 @@ _BINARY = {
 }  # fmt: skip
 
 
-def _unary(function: Any) -> Any:
-    return lambda x: function(x)
+def _forwarding(function: topi.Operator) -> Callable[..., Value]:
+    """The schema has checked the number of inputs."""
+    return lambda *inputs: function(*inputs)
 
 
-def _binary(function: Any) -> Any:
-    return lambda a, b: function(a, b)
-
-
-for _name, _function in _UNARY.items():
-    register(_name)(_unary(_function))
-for _name, _function in _BINARY.items():
-    register(_name, since=7)(_binary(_function))
+for _since, _operators in ((1, _DIRECT), (6, {"Relu": topi.relu, "Sigmoid": topi.sigmoid}), (7, _BINARY)):
+    for _name, _operator in _operators.items():
+        register(_name, since=_since)(_forwarding(_operator))
 
 
 @internal
-def _truncating_divide(a: te.Tensor, b: Any) -> te.Tensor:
+def _truncating_divide(a: te.Tensor, b: te.Tensor) -> te.Tensor:
     return elementwise("divide", te.truncdiv, a, b)
 
 
 @register("Div", since=7)
-def div(a: Any, b: Any) -> Any:
+def div(a: Value, b: Value) -> Value:
     return topi.divide(a, b) if is_float(a) else _truncating_divide(a, b)
 
 
@@ -63,7 +59,7 @@ def _fmod(a: te.Tensor, b: te.Tensor) -> te.Tensor:
 
 
 @register("Mod")
-def mod(a: Any, b: Any, *, fmod: int = 0, opset: int) -> Any:
+def mod(a: Value, b: Value, *, fmod: int = 0, opset: int) -> Value:
     if fmod not in (0, 1):
         raise InferenceError(f"Its attribute 'fmod' is 0 or 1, not {fmod}.")
     if not fmod and is_float(a) and opset < 28:
@@ -101,13 +97,11 @@ def _erf(x: te.Tensor) -> te.Tensor:
     return elementwise("erf", lambda value: te.erf(value).astype(x.dtype), x)
 
 
-@register("Erf")
-def erf(x: Any) -> Any:
-    return _erf(x)
+register("Erf")(_forwarding(_erf))
 
 
 @register("IsInf")
-def is_inf(x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -> Any:
+def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     if detect_negative and detect_positive:
         return topi.isinf(x)
     if detect_negative or detect_positive:
@@ -116,13 +110,13 @@ def is_inf(x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -> Any
 
 
 @register("BitShift")
-def bit_shift(x: Any, y: Any, *, direction: str) -> Any:
+def bit_shift(x: Value, y: Value, *, direction: str) -> Value:
     is_left = one_of(direction, ("LEFT", "RIGHT"), "direction") == "LEFT"
     return (topi.bitwise_left_shift if is_left else topi.bitwise_right_shift)(x, y)
 
 
 @register("Clip", since=6)
-def clip_by_attributes(x: Any, *, min: float | None = None, max: float | None = None) -> Any:
+def clip_by_attributes(x: Value, *, min: float | None = None, max: float | None = None) -> Value:
     greatest = float(np.finfo(np.float32).max)
     with np.errstate(over="ignore"):
         low = x.dtype.type(-greatest if min is None else min)
@@ -130,7 +124,7 @@ def clip_by_attributes(x: Any, *, min: float | None = None, max: float | None = 
     return topi.clip(x, float(low), float(high))
 
 
-def _bound(given: Any, x: Any, name: str, sign: int) -> Any:
+def _bound(given: Value | None, x: Value, name: str, sign: int) -> Value | float | None:
     """One that is left out is the type's last finite number, and one that is NaN clips nothing."""
     if not is_float(x):
         return None if given is None else scalar(given, name)
@@ -143,46 +137,41 @@ def _bound(given: Any, x: Any, name: str, sign: int) -> Any:
 
 
 @register("Clip", since=11)
-def clip(x: Any, low: Any = None, high: Any = None) -> Any:
-    low, high = _bound(low, x, "min", -1), _bound(high, x, "max", 1)
-    return x if low is None and high is None else topi.clip(x, low, high)
+def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    least, most = _bound(low, x, "min", -1), _bound(high, x, "max", 1)
+    return x if least is None and most is None else topi.clip(x, least, most)
 
 
 @register("Max", since=6)
-def max_(*parts: Any) -> Any:
+def max_(*parts: Value) -> Value:
     return functools.reduce(topi.maximum, parts)
 
 
 @register("Min", since=6)
-def min_(*parts: Any) -> Any:
+def min_(*parts: Value) -> Value:
     return functools.reduce(topi.minimum, parts)
 
 
 @register("Sum", since=6)
-def sum_(*parts: Any) -> Any:
+def sum_(*parts: Value) -> Value:
     if len(parts) <= 2:
         return functools.reduce(operator.add, parts)
     return as_dtype(functools.reduce(operator.add, map(wide, parts)), parts[0].dtype)
 
 
 @register("Mean", since=6)
-def mean(*parts: Any) -> Any:
+def mean(*parts: Value) -> Value:
     return as_dtype(functools.reduce(operator.add, map(wide, parts)) / len(parts), parts[0].dtype)
 
 
-@register("Where")
-def where(condition: Any, x: Any, y: Any) -> Any:
-    return topi.where(condition, x, y)
-
-
 @register("Cast", since=6)
-def cast(x: Any, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
+def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """The other attributes concern 8-bit floats alone."""
     return as_dtype(x, dtype_of(to))
 
 
 @register("CastLike")
-def cast_like(x: Any, like: Any, *, saturate: int = 1, round_mode: str = "up") -> Any:
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
     return as_dtype(x, like.dtype)
 
 
@@ -195,7 +184,7 @@ def _reinterpret(x: te.Tensor, dtype: str) -> te.Tensor:
 
 
 @register("BitCast")
-def bit_cast(x: Any, *, to: int) -> Any:
+def bit_cast(x: Value, *, to: int) -> Value:
     if (dtype := dtype_of(to)).itemsize != x.dtype.itemsize:
         raise InferenceError(f"{x.dtype} and {dtype} do not have the same number of bits.")
     return x if dtype == x.dtype else _reinterpret(x, dtype.name)

@@ -14,7 +14,7 @@ from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.operands import as_dtype, check_shape, iota, wide
 from topi.onnx.recurrences import linear_attention_states
-from topi.onnx.table import register
+from topi.onnx.table import Outputs, register
 from topi.onnx.tensors import dtype_of
 from topi.ops.attributes import fits_within
 from topi.ops.parameters import one_of
@@ -22,19 +22,19 @@ from topi.ops.parameters import one_of
 _SWAPPED = (0, 2, 1, 3)
 
 
-def _unpacked(x: Any, heads: int | None, name: str) -> Any:
+def _unpacked(x: Value, heads: int | None, name: str) -> Value:
     """From (batch, time, heads * features) to (batch, time, heads, features)."""
     if heads is None or heads < 1 or x.ndim != 3 or x.shape[2] % heads != 0:
         raise ShapeError(f"{name}={heads} must be positive, and divide the last of the 3 axes of {x.shape}.")
     return topi.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
 
 
-def _packed(x: Any) -> Any:
+def _packed(x: Value) -> Value:
     return topi.reshape(x, (*x.shape[:2], x.shape[2] * x.shape[3]))
 
 
-def _shared(x: Any, heads: Any, axis: int) -> Any:
-    """With each head repeated, to make `heads`."""
+def _shared(x: Value, heads: Any, axis: int) -> Value:
+    """Repeats each head of `x` until there are `heads` of them."""
     if written_alike(few := x.shape[axis], heads):
         return x
     before, after = x.shape[:axis], x.shape[axis + 1 :]
@@ -69,7 +69,7 @@ def _visible(
     return topi.where(functools.reduce(topi.logical_and, seen), mask, hidden) if seen else mask
 
 
-def _check_heads(q: Any, k: Any, v: Any) -> None:
+def _check_heads(q: Value, k: Value, v: Value) -> None:
     check_shape(k, (q.shape[0], *k.shape[1:3], q.shape[3]), "K")
     check_shape(v, (*k.shape[:3], v.shape[3]), "V")
     if k.shape[1] < 1 or q.shape[1] % k.shape[1] != 0:
@@ -77,7 +77,7 @@ def _check_heads(q: Any, k: Any, v: Any) -> None:
 
 
 def _checked_mask(mask: Any, shape: tuple[Any, ...], opset: int) -> Any:
-    """As bools or floats. From opset 24, its last axis may be short."""
+    """The mask as bools or floats. From opset 24, its last axis may be short."""
     if mask is None:
         return None
     if opset < 24 or not mask.ndim:
@@ -115,13 +115,13 @@ def _attended(q: Value, k: Value, v: Value, mask: Value | None, **options: float
 
 @register("Attention", since=23)
 def attention(
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Any = None,
-    past_key: Any = None,
-    past_value: Any = None,
-    lengths: Any = None,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    lengths: Value | None = None,
     *,
     is_causal: int = 0,
     kv_num_heads: int | None = None,
@@ -134,7 +134,7 @@ def attention(
     softmax_precision: int | None = None,
     opset: int,
     outputs: int | None,
-) -> Any:
+) -> Outputs:
     if not (q.ndim == k.ndim == v.ndim and q.ndim in (3, 4)):
         raise ShapeError(f"Q, K and V have 3 axes each or 4 each, not {q.shape}, {k.shape} and {v.shape}.")
     if min(left_window_size, right_window_size) < -1 or qk_matmul_output_mode not in range(4):
@@ -144,7 +144,9 @@ def attention(
     softcap = softcap if softcap > 0 else 0.0
     if is_packed := q.ndim == 3:
         q = topi.permute_dims(_unpacked(q, q_num_heads, "q_num_heads"), _SWAPPED)
-        k, v = (topi.permute_dims(_unpacked(each, kv_num_heads, "kv_num_heads"), _SWAPPED) for each in (k, v))
+        k, v = (
+            topi.permute_dims(_unpacked(packed, kv_num_heads, "kv_num_heads"), _SWAPPED) for packed in (k, v)
+        )
     batch, heads, queries, _ = q.shape
     _check_heads(q, k, v)
     check_shape(lengths, (batch,), "nonpad_kv_seqlen")
@@ -156,7 +158,7 @@ def attention(
         q, k = as_dtype(q, np.float64), as_dtype(k, np.float64)  # Anything less is met by float32.
 
     mask = _checked_mask(mask, (batch, heads, queries, keys), opset)
-    left, right = (None if each < 0 else each for each in (left_window_size, right_window_size))
+    left, right = (None if reach < 0 else reach for reach in (left_window_size, right_window_size))
     is_irregular = lengths is not None or left is not None or right is not None
     is_irregular |= mask is not None and not written_alike(mask.shape[-1], keys)
     if is_irregular or (is_causal and (past_key is not None or outputs == 4)):
@@ -170,7 +172,7 @@ def attention(
     return results[: outputs or 1]
 
 
-def _modified(x: Any, subgraph: Any, name: str) -> Any:
+def _modified(x: Value, subgraph: Any, name: str) -> Value:
     if subgraph is None:
         return x
     found = subgraph(x)
@@ -182,15 +184,15 @@ def _modified(x: Any, subgraph: Any, name: str) -> Any:
 
 @register("FlexAttention", domain="ai.onnx.preview")
 def flex_attention(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: Value,
+    k: Value,
+    v: Value,
     *,
     prob_mod: Any = None,
     scale: float | None = None,
     score_mod: Any = None,
     softmax_precision: int | None = None,
-) -> Any:
+) -> Value:
     if not q.ndim == k.ndim == v.ndim == 4:
         raise ShapeError(f"Q, K and V have 4 axes each, not {q.shape}, {k.shape} and {v.shape}.")
     _check_heads(q, k, v)
@@ -205,15 +207,15 @@ def flex_attention(
 
 @register("RotaryEmbedding", since=23)
 def rotary_embedding(
-    x: Any,
-    cos: Any,
-    sin: Any,
-    positions: Any = None,
+    x: Value,
+    cos: Value,
+    sin: Value,
+    positions: Value | None = None,
     *,
     interleaved: int = 0,
     num_heads: int | None = None,
     rotary_embedding_dim: int = 0,
-) -> Any:
+) -> Value:
     heads = x if x.ndim == 4 else _unpacked(x, num_heads, "num_heads")
     batch, steps, features = x.shape[0], x.shape[-2], heads.shape[3]
     turned = rotary_embedding_dim or features
@@ -225,10 +227,12 @@ def rotary_embedding(
         cos, sin = topi.take(cos, positions, 0), topi.take(sin, positions, 0)
     if cos.ndim != 3 or not same_size(cos.shape[2], half) or not fits_within(cos.shape[:2], (batch, steps)):
         raise ShapeError(f"The caches must give angles of shape {(batch, steps, half)}, not {cos.shape}.")
-    cos, sin = (wide(topi.expand_dims(each, 1 if x.ndim == 4 else 2)) for each in (cos, sin))
+    cos, sin = (wide(topi.expand_dims(cache, 1 if x.ndim == 4 else 2)) for cache in (cos, sin))
     halves = (slice(0, turned, 2), slice(1, turned, 2)) if interleaved else (slice(half), slice(half, turned))
-    first, second = (wide(heads[..., each]) for each in halves)
-    parts = [as_dtype(each, x.dtype) for each in (cos * first - sin * second, sin * first + cos * second)]
+    first, second = (wide(heads[..., part]) for part in halves)
+    parts = [
+        as_dtype(rotated, x.dtype) for rotated in (cos * first - sin * second, sin * first + cos * second)
+    ]
     if interleaved:
         parts = [topi.reshape(topi.stack(parts, -1), (*heads.shape[:3], turned))]
     if not written_alike(turned, features):
@@ -239,12 +243,12 @@ def rotary_embedding(
 
 @register("LinearAttention", since=27)
 def linear_attention(
-    q: Any,
-    k: Any,
-    v: Any,
-    past: Any = None,
-    decay: Any = None,
-    beta: Any = None,
+    q: Value,
+    k: Value,
+    v: Value,
+    past: Value | None = None,
+    decay: Value | None = None,
+    beta: Value | None = None,
     *,
     q_num_heads: int,
     kv_num_heads: int,
@@ -253,7 +257,7 @@ def linear_attention(
     update_rule: str = "gated_delta",
     chunk_size: int = 64,
     outputs: int | None,
-) -> Any:
+) -> Outputs:
     """`chunk_size` is a hint that changes no result."""
     one_of(update_rule, ("linear", "gated", "delta", "gated_delta"), "update_rule")
     if ("gated" in update_rule, "delta" in update_rule) != (decay is not None, beta is not None):
@@ -261,9 +265,7 @@ def linear_attention(
             f"Gated rules alone take 'decay', and delta rules 'beta'. This is {update_rule!r}."
         )
     dtype, state_dtype, heads = q.dtype, q.dtype if past is None else past.dtype, v_num_heads or kv_num_heads
-    q, k, v, past, decay, beta = (
-        None if each is None else as_dtype(each, np.float32) for each in (q, k, v, past, decay, beta)
-    )
+    q, k, v = (as_dtype(operand, np.float32) for operand in (q, k, v))
     q, k = _unpacked(q, q_num_heads, "q_num_heads"), _unpacked(k, kv_num_heads, "kv_num_heads")
     v, readers = _unpacked(v, heads, "v_num_heads"), v_num_heads or q_num_heads
     if readers % kv_num_heads or (v_num_heads and q_num_heads != kv_num_heads):
@@ -274,11 +276,12 @@ def linear_attention(
     check_shape(past, shape := (batch, heads, width, depth), "past_state")
     if decay is not None:
         decay = topi.broadcast_to(
-            topi.exp(_unpacked(decay, heads, "v_num_heads")), (batch, steps, heads, width)
+            topi.exp(_unpacked(as_dtype(decay, np.float32), heads, "v_num_heads")),
+            (batch, steps, heads, width),
         )
     if beta is not None:
-        beta = topi.broadcast_to(beta, (batch, steps, heads))
-    start = topi.zeros(shape, np.float32) if past is None else past
+        beta = topi.broadcast_to(as_dtype(beta, np.float32), (batch, steps, heads))
+    start = topi.zeros(shape, np.float32) if past is None else as_dtype(past, np.float32)
     states, last = linear_attention_states(_shared(k, heads, 2), v, start, decay, beta)
     asked = topi.reshape(_shared(q, readers, 2), (batch, steps, heads, readers // heads, width))
     y = topi.matmul(asked, states) * (scale or 1 / math.sqrt(int(width)))

@@ -7,16 +7,17 @@ import numpy as np
 
 import topi
 from topi.errors import ShapeError
+from topi.graph.ir.nodes import Value
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.limits import MOST_TRIPS
 from topi.onnx.partial_eval import constant, measured, numbers
-from topi.onnx.table import register
+from topi.onnx.table import Outputs, register
 from topi.ops.declaring import axis_of
 
 Subgraph = Callable[..., list[Any]]
 
 
-def _holds(condition: Any) -> bool:
+def _holds(condition: Value) -> bool:
     if len(truths := measured(condition)) != 1:
         raise ShapeError(f"A condition has one element, not the shape {condition.shape}.")
     return bool(truths[0])
@@ -35,12 +36,18 @@ def _stacked(rows: Sequence[Sequence[Any]], place: int, axis: int = 0, is_revers
 
 
 @register("If")
-def if_(condition: Any, *, then_branch: Subgraph, else_branch: Subgraph) -> Any:
+def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Outputs:
     return then_branch() if _holds(condition) else else_branch()
 
 
 @register("Loop")
-def loop(limit: Any = None, condition: Any = None, *carried: Any, body: Subgraph, outputs: int | None) -> Any:
+def loop(
+    limit: Value | None = None,
+    condition: Value | None = None,
+    *carried: Value,
+    body: Subgraph,
+    outputs: int | None,
+) -> Outputs:
     most = MOST_TRIPS + 1 if limit is None else min(int(numbers(limit)[0]), MOST_TRIPS + 1)
     state, rows = list(carried), []  # type: ignore[var-annotated]
     going = constant(True) if condition is None else condition
@@ -54,7 +61,7 @@ def loop(limit: Any = None, condition: Any = None, *carried: Any, body: Subgraph
 
 @register("Scan", since=9)
 def scan(
-    *inputs: Any,
+    *inputs: Value,
     body: Subgraph,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
@@ -62,15 +69,15 @@ def scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
     outputs: int | None,
-) -> Any:
+) -> Outputs:
     if not 0 < num_scan_inputs <= len(inputs):
         raise ShapeError(f"'num_scan_inputs' must be from 1 to {len(inputs)}, not {num_scan_inputs}.")
     state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
     axes = [
-        axis_of(axis, each.ndim)
-        for each, axis in zip(scanned, scan_input_axes or [0] * len(scanned), strict=True)
+        axis_of(axis, sequence.ndim)
+        for sequence, axis in zip(scanned, scan_input_axes or [0] * len(scanned), strict=True)
     ]
-    lengths = {int(each.shape[axis]) for each, axis in zip(scanned, axes, strict=True)}
+    lengths = {int(sequence.shape[axis]) for sequence, axis in zip(scanned, axes, strict=True)}
     if len(lengths) != 1:
         raise ShapeError(f"Its inputs must be of one length, not {sorted(lengths)}.")
     rows: list[Sequence[Any]] = []

@@ -8,11 +8,12 @@ import topi
 from genericfunc import InvalidValueError
 from topi.core.shapes import same_shape
 from topi.errors import ShapeError
+from topi.graph.ir.nodes import Value
 from topi.onnx.converters.layout import padded_or_cropped
 from topi.onnx.operands import as_dtype, check_shape, is_overridden, wide
 from topi.onnx.sampling import deformed_samples
-from topi.onnx.sliding import counts, even, explicit_ends, geometry, halves, space_of
-from topi.onnx.table import register
+from topi.onnx.sliding import Geometry, counts, even, explicit_ends, geometry, halves, space_of
+from topi.onnx.table import Outputs, register
 from topi.ops import convolution
 from topi.ops.attributes import fixed_count
 from topi.ops.declaring import internal
@@ -25,7 +26,7 @@ _TRANSPOSED_ND = internal(convolution.transposed_over(None))
 _FORWARD_ND = internal(convolution.convolution_over(None))
 
 
-def kernel_of(x: Any, w: Any, kernel_shape: Sequence[int] | None) -> tuple[Any, ...]:
+def kernel_of(x: Value, w: Value, kernel_shape: Sequence[int] | None) -> tuple[Any, ...]:
     if w.ndim != len(space_of(x)) + 2:
         raise ShapeError(f"The weight {w.shape} must have as many axes as the input {x.shape}.")
     if kernel_shape and not same_shape(w.shape[2:], kernel_shape):
@@ -33,31 +34,23 @@ def kernel_of(x: Any, w: Any, kernel_shape: Sequence[int] | None) -> tuple[Any, 
     return tuple(w.shape[2:])
 
 
+def conv_geometry(
+    x: Value, w: Value, *, kernel_shape: Sequence[int] | None = None, **window: Any
+) -> Geometry:
+    return geometry(x, kernel_of(x, w, kernel_shape), **window)
+
+
 @register("Conv")
-def conv(
-    x: Any,
-    w: Any,
-    b: Any = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-) -> Any:
-    kernel = kernel_of(x, w, kernel_shape)
-    steps, gaps, ends = geometry(
-        x, kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations
-    )
-    return _FORWARD.get(len(kernel), _FORWARD_ND)(x, w, b, steps, even(ends) or ends, gaps, group)
+def conv(x: Value, w: Value, b: Value | None = None, *, group: int = 1, **window: Any) -> Value:
+    steps, gaps, ends = conv_geometry(x, w, **window)
+    return _FORWARD.get(len(steps), _FORWARD_ND)(x, w, b, steps, even(ends) or ends, gaps, group)
 
 
 @register("ConvTranspose")
 def conv_transpose(
-    x: Any,
-    w: Any,
-    b: Any = None,
+    x: Value,
+    w: Value,
+    b: Value | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: Sequence[int] | None = None,
@@ -67,12 +60,12 @@ def conv_transpose(
     output_shape: Sequence[int] | None = None,
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
-) -> Any:
+) -> Value:
     """Before opset 11 the text puts an odd crop at one end and its formula at the other. This follows the text."""
     rank = len(kernel := kernel_of(x, w, kernel_shape))
     steps, gaps = counts(strides, rank, "strides", 1), counts(dilations, rank, "dilations", 1)
     extra = counts(output_padding, rank, "output_padding", 0)
-    if any(each >= max(step, gap) for each, step, gap in zip(extra, steps, gaps, strict=True)):
+    if any(more >= max(step, gap) for more, step, gap in zip(extra, steps, gaps, strict=True)):
         raise InvalidValueError(
             f"'output_padding' must be less than the strides {steps} or the dilations {gaps}, not {extra}."
         )
@@ -112,28 +105,22 @@ def conv_transpose(
 
 @register("DeformConv", since=19)
 def deform_conv(
-    x: Any,
-    w: Any,
-    offset: Any,
-    b: Any = None,
-    mask: Any = None,
+    x: Value,
+    w: Value,
+    offset: Value,
+    b: Value | None = None,
+    mask: Value | None = None,
     *,
-    dilations: Sequence[int] | None = None,
     group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
     offset_group: int = 1,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-) -> Any:
+    **window: Any,
+) -> Value:
     """Each tap's samples become channels, and a convolution of size 1 mixes them."""
-    kernel = kernel_of(x, w, kernel_shape)
-    steps, gaps, ends = geometry(
-        x, kernel, auto_pad="NOTSET", pads=pads, strides=strides, dilations=dilations
-    )
+    (steps, gaps, ends), kernel = conv_geometry(x, w, **window), w.shape[2:]
     (batch, channels), taps, rank = x.shape[:2], math.prod(kernel), len(kernel)
     if offset_group < 1 or channels % offset_group != 0:
         raise ShapeError(f"The {channels} channels do not divide into offset_group={offset_group} groups.")
-    space = positions(x, windows_of(kernel, steps, gaps, ends))
+    space = positions(x.placeholder("X"), windows_of(kernel, steps, gaps, ends))
     check_shape(offset, (batch, offset_group * taps * rank, *space), "offset")
     check_shape(mask, (batch, offset_group * taps, *space), "mask")
     offset = topi.reshape(offset, (batch, offset_group, taps, rank, *offset.shape[2:]))
@@ -146,8 +133,14 @@ def deform_conv(
 
 @register("CausalConvWithState", since=27)
 def causal_conv_with_state(
-    x: Any, w: Any, b: Any = None, past: Any = None, *, activation: str = "none", dilation: int = 1
-) -> Any:
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    past: Value | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> Outputs:
     if x.ndim != 3 or w.ndim != 3 or w.shape[2] < 1:
         raise ShapeError(
             f"It takes (batch, channels, length) and (channels, 1, taps), not {x.shape} and {w.shape}."

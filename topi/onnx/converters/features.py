@@ -10,6 +10,8 @@ import topi
 from genericfunc import InvalidValueError
 from schedules import te
 from topi.errors import ShapeError
+from topi.graph.ir.nodes import Value
+from topi.onnx.operands import flat
 from topi.onnx.partial_eval import constant
 from topi.onnx.table import register
 from topi.ops.declaring import internal
@@ -18,14 +20,14 @@ from topi.ops.views import made
 
 
 @register("Binarizer", domain="ai.onnx.ml")
-def binarizer(x: Any, *, threshold: float = 0.0) -> Any:
+def binarizer(x: Value, *, threshold: float = 0.0) -> Value:
     return topi.astype(topi.greater(x, threshold), x.dtype)
 
 
 @register("ArrayFeatureExtractor", domain="ai.onnx.ml")
-def array_feature_extractor(x: Any, indices: Any) -> Any:
+def array_feature_extractor(x: Value, indices: Value) -> Value:
     """A vector counts as a matrix of one row."""
-    return topi.take(x[None] if x.ndim == 1 else x, topi.reshape(indices, (indices.size,)), -1)
+    return topi.take(x[None] if x.ndim == 1 else x, flat(indices), -1)
 
 
 @internal
@@ -35,7 +37,7 @@ def _occurrences(x: te.Tensor, grams: te.Tensor, most_skipped: Any) -> te.Tensor
     skip = te.reduce_axis((0, te.minimum(most_skipped, length) + 1 if words > 1 else 1), "skip")
     start = te.reduce_axis((0, length), "start")
 
-    def at_point(*at: Any) -> Any:
+    def at_point(*at: te.Expr) -> te.Expr:
         places = [start + word * (skip + 1) for word in range(words)]
         matches = te.all(*(x(*at[:-1], place) == grams(at[-1], word) for word, place in enumerate(places)))
         fits = te.all(*(place < length for place in places))
@@ -46,7 +48,7 @@ def _occurrences(x: te.Tensor, grams: te.Tensor, most_skipped: Any) -> te.Tensor
 
 @register("TfIdfVectorizer")
 def tf_idf_vectorizer(
-    x: Any,
+    x: Value,
     *,
     max_gram_length: int,
     max_skip_count: int,
@@ -56,7 +58,7 @@ def tf_idf_vectorizer(
     ngram_indexes: Sequence[int],
     pool_int64s: Sequence[int],
     weights: Sequence[float] = (),
-) -> Any:
+) -> Value:
     one_of(mode, ("TF", "IDF", "TFIDF"), "mode")
     if x.ndim not in (1, 2):
         raise ShapeError(f"It takes a sequence or a batch of them, not the shape {x.shape}.")
@@ -93,10 +95,10 @@ def tf_idf_vectorizer(
 
 
 @register("OptionalHasElement", since=18)
-def optional_has_element(x: Any = None) -> Any:
+def optional_has_element(x: Value | None = None) -> Value:
     return constant(x is not None)
 
 
 @register("OptionalGetElement", since=18)
-def optional_get_element(x: Any) -> Any:
+def optional_get_element(x: Value) -> Value:
     return x

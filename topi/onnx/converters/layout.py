@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import topi
-from genericfunc import InvalidValueError
 from schedules import te
 from schedules.te.tensor import Size, plain
 from topi.core.shapes import written_alike
@@ -14,17 +13,19 @@ from topi.graph.ir.nodes import Value
 from topi.onnx.converters.shapes import given
 from topi.onnx.operands import cropped, scalar
 from topi.onnx.partial_eval import numbers
+from topi.onnx.sliding import counts, explicit_ends
 from topi.onnx.table import register
 from topi.onnx.tensors import dtype_of
 from topi.ops.declaring import axes_of, internal
 from topi.ops.parameters import one_of
 from topi.ops.precision import converted, widened
 from topi.ops.views import flat_index, greater, made
+from topi.ops.windows import windows_of
 
 
 def padded_or_cropped(x: Value, sides: Sequence[tuple[Any, Any]], fill: Value | float | None = None) -> Value:
     """`x` with constant padding before and after each axis. A negative amount crops, even if it is symbolic."""
-    widths = [[greater(amount, 0) for amount in pair] for pair in sides]
+    widths = tuple((greater(before, 0), greater(after, 0)) for before, after in sides)
     padded = x
     if not all(written_alike(width, 0) for pair in widths for width in pair):
         padded = topi.pad(x, widths) if fill is None else topi.pad(x, widths, constant_values=fill)
@@ -36,16 +37,16 @@ def padded_or_cropped(x: Value, sides: Sequence[tuple[Any, Any]], fill: Value | 
 
 @register("Pad", since=2)
 def pad(
-    x: Any,
-    widths: Any = None,
-    fill: Any = None,
-    axes: Any = None,
+    x: Value,
+    widths: Value | None = None,
+    fill: Value | None = None,
+    axes: Value | None = None,
     *,
     mode: str = "constant",
-    pads: Any = None,
+    pads: Sequence[int] | None = None,
     value: float = 0.0,
     opset: int,
-) -> Any:
+) -> Value:
     one_of(mode, ("constant", "reflect", "edge", "wrap")[: 4 if opset >= 19 else 3], "mode")
     amounts, named = given(widths if pads is None else pads) or [], axes_of(given(axes), x.ndim)
     if len(amounts) != 2 * len(named):
@@ -54,7 +55,7 @@ def pad(
     for place, axis in enumerate(named):
         sides[axis] = (amounts[place], amounts[place + len(named)])
     shape = tuple(length + sum(pair) for length, pair in zip(x.shape, sides, strict=True))
-    if any(each < 0 for each in shape):
+    if any(length < 0 for length in shape):
         raise ShapeError(f"The pads {amounts} remove more than there is of the shape {x.shape}.")
     if not x.ndim:
         return x
@@ -63,19 +64,18 @@ def pad(
             return padded_or_cropped(x, sides, None if pads is None else value)
         single = scalar(fill, "constant_value")
         return padded_or_cropped(x, sides, single if fill.constant is None else fill.constant.item())
-    cuts = [[-each if each < 0 else 0 for each in pair] for pair in sides]
-    if any(each for pair in cuts for each in pair):
-        kept = [length - sum(cut) for cut, length in zip(cuts, x.shape, strict=True)]
-        if any(length < 0 for length in kept):
-            raise ShapeError(f"The pads {amounts} remove more than there is of the shape {x.shape}.")
-        x = cropped(x, [before for before, _ in cuts], kept)
-    return topi.pad(x, tuple((a + c, b + d) for (a, b), (c, d) in zip(sides, cuts, strict=True)), mode)
+    kept = [length + min(a, 0) + min(b, 0) for length, (a, b) in zip(x.shape, sides, strict=True)]
+    if any(length < 0 for length in kept):
+        raise ShapeError(f"The pads {amounts} remove more than there is of the shape {x.shape}.")
+    if any(amount < 0 for amount in amounts):
+        x = cropped(x, [max(-before, 0) for before, _ in sides], kept)
+    return topi.pad(x, tuple((max(before, 0), max(after, 0)) for before, after in sides), mode)
 
 
 @register("CenterCropPad")
-def center_crop_pad(x: Any, shape: Any, *, axes: Any = None) -> Any:
+def center_crop_pad(x: Value, shape: Value, *, axes: Sequence[int] | None = None) -> Value:
     named, wanted = axes_of(axes, x.ndim), numbers(shape)
-    if len(wanted) != len(named) or any(each < 0 for each in wanted):
+    if len(wanted) != len(named) or any(length < 0 for length in wanted):
         raise ShapeError(f"It takes a size for each of {len(named)} axes, not {wanted}.")
     sides: list[tuple[Size, Size]] = [(0, 0)] * x.ndim
     for axis, new in zip(named, wanted, strict=True):
@@ -95,13 +95,13 @@ def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
 
 
 @register("EyeLike")
-def eye_like(x: Any, *, dtype: int | None = None, k: int = 0) -> Any:
+def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     if x.ndim != 2:
         raise ShapeError(f"It takes a matrix, not the shape {x.shape}.")
     return topi.eye(*x.shape, k, x.dtype if dtype is None else dtype_of(dtype))
 
 
-def _is_depth_first(x: Any, blocksize: int, mode: str) -> bool:
+def _is_depth_first(x: Value, blocksize: int, mode: str) -> bool:
     if x.ndim != 4 or blocksize < 1:
         raise ShapeError(
             f"It takes 4 axes and a positive block size, not the shape {x.shape} and {blocksize}."
@@ -110,7 +110,7 @@ def _is_depth_first(x: Any, blocksize: int, mode: str) -> bool:
 
 
 @register("DepthToSpace")
-def depth_to_space(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
+def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     is_dcr, side = _is_depth_first(x, blocksize, mode), blocksize
     batch, channels, height, width = x.shape
     if channels % side**2 != 0:
@@ -124,7 +124,7 @@ def depth_to_space(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
 
 
 @register("SpaceToDepth")
-def space_to_depth(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     is_dcr, side = _is_depth_first(x, blocksize, mode), blocksize
     batch, channels, height, width = x.shape
     if height % side != 0 or width % side != 0:
@@ -137,10 +137,10 @@ def space_to_depth(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
 @internal
 def _fold(x: te.Tensor, axes: Sequence[tuple[Any, ...]]) -> te.Tensor:
     """For each spatial axis: the image's size, the block's, the count of blocks, the stride, dilation and first pad."""
-    image, block, counts, strides, dilations, pads = zip(*axes, strict=True)
+    image, block, blocks, strides, dilations, pads = zip(*axes, strict=True)
     offsets = [te.reduce_axis((0, length), f"offset{axis}") for axis, length in enumerate(block)]
 
-    def at_point(batch: Any, channel: Any, *at: Any) -> Any:
+    def at_point(batch: te.Expr, channel: te.Expr, *at: te.Expr) -> te.Expr:
         corners = [
             i + pad - offset * step for i, pad, offset, step in zip(at, pads, offsets, dilations, strict=True)
         ]
@@ -148,11 +148,11 @@ def _fold(x: te.Tensor, axes: Sequence[tuple[Any, ...]]) -> te.Tensor:
         exists = te.all(
             *(
                 te.all(c % s == 0, w >= 0, w < n)
-                for c, s, w, n in zip(corners, strides, which, counts, strict=True)
+                for c, s, w, n in zip(corners, strides, which, blocks, strict=True)
             )
         )
         row = channel * math.prod(block) + flat_index(block, offsets)
-        term = widened(x(batch, row, flat_index(counts, which)))
+        term = widened(x(batch, row, flat_index(blocks, which)))
         total = te.max if x.dtype == "bool" else te.sum
         return total(te.if_then_else(exists, term, te.const(0, term.dtype)), offsets)
 
@@ -162,25 +162,26 @@ def _fold(x: te.Tensor, axes: Sequence[tuple[Any, ...]]) -> te.Tensor:
 
 @register("Col2Im")
 def col2im(
-    x: Any, image_shape: Any, block_shape: Any, *, dilations: Any = (), pads: Any = (), strides: Any = ()
-) -> Any:
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Value:
     image, block = numbers(image_shape), numbers(block_shape)
-    rank = len(image)
-    dilations, strides, pads = dilations or (1,) * rank, strides or (1,) * rank, pads or (0,) * 2 * rank
-    if x.ndim != 3 or {len(block), len(dilations), len(strides), len(pads) / 2} != {rank}:
-        raise ShapeError(
-            f"It takes 3 axes, and a block, a stride, a dilation and two pads for each size in {image}."
-        )
-    if any(each < 1 for each in (*block, *dilations, *strides)) or min(pads, default=0) < 0:
-        raise InvalidValueError("Blocks, strides and dilations are at least 1, and pads at least 0.")
-    counts = [
-        (image[i] + pads[i] + pads[rank + i] - dilations[i] * (block[i] - 1) - 1) // strides[i] + 1
-        for i in range(rank)
+    if x.ndim != 3 or len(block) != (rank := len(image)) or any(length < 1 for length in block):
+        raise ShapeError(f"It takes 3 axes, and a block size of at least 1 for each size in {image}.")
+    steps, gaps = counts(strides, rank, "strides", 1), counts(dilations, rank, "dilations", 1)
+    windows = windows_of(block, steps, gaps, explicit_ends(pads, rank))
+    blocks = [
+        (size + w.before + w.after - w.span) // w.stride + 1 for size, w in zip(image, windows, strict=True)
     ]
     if (
-        any(each < 1 for each in counts)
+        any(count < 1 for count in blocks)
         or x.shape[1] % math.prod(block) != 0
-        or x.shape[2] != math.prod(counts)
+        or x.shape[2] != math.prod(blocks)
     ):
-        raise ShapeError(f"The shape {x.shape} is not that of {counts} blocks of {block}.")
-    return _fold(x, tuple(zip(image, block, counts, strides, dilations, pads[:rank], strict=True)))
+        raise ShapeError(f"The shape {x.shape} is not that of {blocks} blocks of {block}.")
+    return _fold(x, tuple(zip(image, block, blocks, steps, gaps, [w.before for w in windows], strict=True)))

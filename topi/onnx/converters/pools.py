@@ -1,5 +1,6 @@
 """Pools. Padding that PyTorch's arguments cannot express is put on by `pad`, before the pool."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from schedules.te.tensor import Size
 from topi.core.shapes import same_shape, written_alike
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
-from topi.onnx.operands import as_dtype, check_shape, iota, is_float, unraveled, wide, without_wrapping
+from topi.onnx.operands import as_dtype, check_shape, flat, iota, is_float, unraveled, wide, without_wrapping
 from topi.onnx.partial_eval import numbers
 from topi.onnx.sliding import Ends, counts, even, geometry, space_of
 from topi.onnx.table import register
@@ -22,9 +23,11 @@ from topi.ops.declaring import internal
 from topi.ops.parameters import sizes
 from topi.ops.windows import windows_of
 
-_MAX_POOLS = {1: topi.max_pool1d, 2: topi.max_pool2d, 3: topi.max_pool3d}
-_AVG_POOLS = {1: topi.avg_pool1d, 2: topi.avg_pool2d, 3: topi.avg_pool3d}
-_MAX_POOL_ND, _AVG_POOL_ND = internal(pooling.max_pool), internal(pooling.avg_pool)
+
+@functools.cache
+def _pool(name: str, rank: int) -> topi.Operator:
+    """No public pool has more than three spatial axes."""
+    return getattr(topi, f"{name}{rank}d") if rank <= 3 else internal(getattr(pooling, f"{name}_of")(rank))
 
 
 class _Pooling(NamedTuple):
@@ -67,7 +70,7 @@ class _Pooling(NamedTuple):
         divisor: int | None = None,
     ) -> Value:
         options = {"dilation": self.dilations} if max(self.dilations) > 1 else {}
-        pool = _AVG_POOLS.get(len(self.kernel), _AVG_POOL_ND)
+        pool = _pool("avg_pool", len(self.kernel))
         return pool(x, self.kernel, self.strides, padding, ceil_mode, counts_pads, divisor, **options)
 
     def sums(self, x: Value) -> Value:
@@ -76,22 +79,11 @@ class _Pooling(NamedTuple):
         return self.averages(_padded(x, self.reach(x)), divisor=1)
 
 
-def _pooling(
-    x: Value,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-) -> _Pooling:
+def _pooling(x: Value, *, kernel_shape: Sequence[int], ceil_mode: int = 0, **window: Any) -> _Pooling:
     kernel = counts(kernel_shape or [0], len(space_of(x)), "kernel_shape", 1)
-    steps, gaps, ends = geometry(
-        x, kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations
-    )
+    steps, gaps, ends = geometry(x, kernel, **window)
     # With auto_pad, the standard's formulas for the two modes give the same sizes.
-    if overhangs := bool(ceil_mode) and auto_pad in ("NOTSET", ""):
+    if overhangs := bool(ceil_mode) and window.get("auto_pad", "") in ("NOTSET", ""):
         # No window starts in the padding at the end.
         ends = tuple(
             (a, min(b, gap * (taps - 1))) for (a, b), gap, taps in zip(ends, gaps, kernel, strict=True)
@@ -116,7 +108,7 @@ def max_pool(
     if padding is None:
         least = -math.inf if is_float(x) else np.iinfo(x.dtype).min
         source, padding, ceil_mode = _padded(x, pool.reach(x), least), (0,), False
-    operator = _MAX_POOLS.get(len(pool.kernel), _MAX_POOL_ND)
+    operator = _pool("max_pool", len(pool.kernel))
     found = operator(source, pool.kernel, pool.strides, padding, pool.dilations, ceil_mode, outputs == 2)
     if outputs != 2:
         return found
@@ -185,16 +177,8 @@ def global_lp_pool(x: Value, *, p: int = 2) -> Value:
 
 
 @register("MaxUnpool", since=9)
-def max_unpool(
-    x: Value,
-    indices: Value,
-    output_shape: Value | None = None,
-    *,
-    kernel_shape: Sequence[int],
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-) -> Value:
-    pool = _pooling(x, kernel_shape=kernel_shape, pads=pads, strides=strides)
+def max_unpool(x: Value, indices: Value, output_shape: Value | None = None, **window: Any) -> Value:
+    pool = _pooling(x, **window)
     check_shape(indices, x.shape, "I")
     axes = zip(x.shape[2:], pool.kernel, pool.strides, pool.pads, strict=True)
     space = [(size - 1) * step + taps - sum(pair) for size, taps, step, pair in axes]
@@ -202,7 +186,5 @@ def max_unpool(
     if len(shape) != x.ndim or not same_shape(shape[:2], x.shape[:2]):
         raise ShapeError(f"'output_shape' must have the axes, batch and channels of {x.shape}, not {shape}.")
     total: Size = math.prod(shape)
-    places = without_wrapping(topi.reshape(indices, (x.size,)), total)
-    return topi.reshape(
-        topi.scatter(topi.zeros((total,), x.dtype), places, topi.reshape(x, (x.size,))), shape
-    )
+    places = without_wrapping(flat(indices), total)
+    return topi.reshape(topi.scatter(topi.zeros((total,), x.dtype), places, flat(x)), shape)

@@ -1,12 +1,13 @@
 """Products of matrices and tensors, and determinants."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import topi
 from schedules import te
 from schedules.ir import dtypes
 from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
+from topi.graph.ir.nodes import Value
 from topi.onnx.operands import as_dtype, is_float, wide, without_wrapping
 from topi.onnx.table import register
 from topi.ops.attributes import fits_within
@@ -15,12 +16,7 @@ from topi.ops.precision import converted, widened
 from topi.ops.views import made
 
 
-@register("MatMul")
-def matmul(a: Any, b: Any) -> Any:
-    return topi.matmul(a, b)
-
-
-def _scaled(x: Any, factor: float) -> Any:
+def _scaled(x: Value, factor: float) -> Value:
     if factor == 1:
         return x
     if is_float(x):
@@ -32,16 +28,16 @@ def _scaled(x: Any, factor: float) -> Any:
 
 @register("Gemm", since=7)
 def gemm(
-    a: Any,
-    b: Any,
-    c: Any = None,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
     opset: int,
-) -> Any:
+) -> Value:
     if b.ndim != 2 or (a.ndim != 2 if opset < 29 else not a.ndim):
         raise ShapeError(f"It multiplies matrices, not the shapes {a.shape} and {b.shape}.")
     a = topi.matrix_transpose(a) if transA and a.ndim > 1 else a
@@ -58,13 +54,15 @@ def gemm(
 
 
 @register("Einsum")
-def einsum(*operands: Any, equation: str) -> Any:
+def einsum(*operands: Value, equation: str) -> Value:
     return topi.einsum(equation, *operands)
 
 
 @register("GroupedMatMul")
-def grouped_matmul(x: Any, weights: Any, groups: Any, bias: Any = None, *, transB: int = 0) -> Any:
-    shapes = ", ".join(str(each.shape) for each in (x, weights, groups, bias) if each is not None)
+def grouped_matmul(
+    x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
+) -> Value:
+    shapes = ", ".join(str(operand.shape) for operand in (x, weights, groups, bias) if operand is not None)
     if (x.ndim, weights.ndim, groups.ndim) == (2, 3, 2):
         weights = topi.matrix_transpose(weights) if transB else weights
         count, inner, outer = weights.shape
@@ -85,21 +83,23 @@ def _determinant(x: te.Tensor) -> te.Tensor:
     state = te.placeholder((size + 1, *x.shape), dtypes.widened(x.dtype), "state")
     rows, steps = te.reduce_axis((0, size), "row"), (size + 1, *batch)
 
-    def height(t: Any, at: Any) -> Any:
+    def height(t: te.Expr, at: Sequence[te.Expr]) -> te.Expr:
         return te.if_then_else(rows >= t - 1, te.abs(state(t - 1, *at, rows, t - 1)), -1)
 
     peak = made("peak", steps, lambda t, *at: te.max(height(t, at), axis=rows))
 
-    def first_peak(t: Any, *at: Any) -> Any:  # Where the peak is NaN no row has it, and any will do.
+    def first_peak(
+        t: te.Expr, *at: te.Expr
+    ) -> te.Expr:  # Where the peak is NaN no row has it, and any will do.
         return te.min(te.if_then_else(height(t, at) == peak(t, *at), rows, size - 1), axis=rows)
 
     pivot = made("pivot", steps, first_peak)
 
-    def eliminated(t: Any, *place: Any) -> Any:
+    def eliminated(t: te.Expr, *place: te.Expr) -> te.Expr:
         *at, i, j = place
         column, chosen = t - 1, pivot(t, *at)
 
-        def before(row: Any, j: Any) -> Any:
+        def before(row: te.Expr, j: te.Expr) -> te.Expr:
             return state(t - 1, *at, row, j)
 
         row, lead = te.if_then_else(i == chosen, column, i), before(chosen, column)
@@ -115,7 +115,7 @@ def _determinant(x: te.Tensor) -> te.Tensor:
 
 
 @register("Det")
-def det(x: Any) -> Any:
+def det(x: Value) -> Value:
     if x.ndim < 2 or not same_size(*x.shape[-2:]):
         raise ShapeError(f"It takes square matrices, not the shape {x.shape}.")
     return _determinant(x)

@@ -1,6 +1,5 @@
 """Quantising, and the products of quantised tensors. ONNX allows any scale, so no call is strict."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,13 @@ from genericfunc import InvalidValueError
 from schedules import te
 from topi.core.shapes import same_shape
 from topi.errors import ShapeError
-from topi.onnx.converters.convolutions import kernel_of
+from topi.graph.ir.nodes import Value
+from topi.onnx.converters.convolutions import conv_geometry
 from topi.onnx.errors import InferenceError
 from topi.onnx.nibbles import HOLDERS, Nibbles, held
 from topi.onnx.operands import as_dtype, wide
-from topi.onnx.sliding import even, geometry
-from topi.onnx.table import register
+from topi.onnx.sliding import even
+from topi.onnx.table import Outputs, register
 from topi.onnx.tensors import dtype_of, stored_dtype_of
 from topi.ops import packed, quantised, scales
 from topi.ops.declaring import internal
@@ -25,15 +25,15 @@ _CONVOLUTIONS = {1: quantised.quantized_conv1d, 2: quantised.quantized_conv2d, 3
 _ANY_CONVOLUTION = internal(quantised.convolution_of(None))
 
 
-def _scale(value: Any) -> Any:
+def _scale(value: Value) -> Any:
     return as_dtype(value, "float64") if value.dtype == "int32" else value
 
 
-def _zero(value: Any) -> Any:
+def _zero(value: Value | None) -> Value | None:
     return None if value is None or (value.constant is not None and not value.constant.any()) else value
 
 
-def _granularity(scale: Any, axis: int, block_size: int, opset: int) -> dict[str, Any]:
+def _granularity(scale: Value, axis: int, block_size: int, opset: int) -> dict[str, Any]:
     if block_size < 0:
         raise InvalidValueError(f"'block_size' cannot be negative, and is {block_size}.")
     if opset < 13 and scale.ndim and not same_shape(scale.shape, [1]):
@@ -43,7 +43,7 @@ def _granularity(scale: Any, axis: int, block_size: int, opset: int) -> dict[str
 
 @internal
 def _divided(x: te.Tensor, scale: te.Tensor, axis: Any, block_size: Any) -> te.Tensor:
-    """Rounded to the half type of `x`, where `quantize` would keep float32."""
+    """``x / scale``, rounded to the half type of `x`, where `quantize` would keep float32."""
     step = scales.lookup(
         scales.scale_of(scale, "scale", "float32", strict=False), "scale", x.shape, axis, block_size
     )
@@ -52,9 +52,9 @@ def _divided(x: te.Tensor, scale: te.Tensor, axis: Any, block_size: Any) -> te.T
 
 @register("QuantizeLinear", since=10)
 def quantize_linear(
-    x: Any,
-    scale: Any,
-    zero_point: Any = None,
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
@@ -62,7 +62,7 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
     opset: int,
-) -> Any:
+) -> Value:
     """`saturate` concerns 8-bit floats alone."""
     own = None if zero_point is None else zero_point.dtype
     dtype = stored_dtype_of(output_dtype) if output_dtype else np.dtype("uint8") if own is None else own
@@ -72,23 +72,23 @@ def quantize_linear(
     working = dtype_of(precision) if precision else scale.dtype
     x, scale = as_dtype(x, working), as_dtype(scale, working)
     if working.itemsize < 4:
-        x, scale = wide(_divided(x, scale, **layout)), 1.0
-    holder = HOLDERS.get(dtype.name, dtype.name)
-    y = topi.quantize(x, scale, _zero(held(zero_point)), dtype=holder, strict=False, **layout)
+        x = wide(_divided(x, scale, **layout))
+    holder, step = HOLDERS.get(dtype.name, dtype.name), 1.0 if working.itemsize < 4 else scale
+    y = topi.quantize(x, step, _zero(held(zero_point)), dtype=holder, strict=False, **layout)
     return Nibbles(topi.clip(y, *packed.LIMITS[holder]), dtype) if dtype.name in HOLDERS else y
 
 
 @register("DequantizeLinear", since=10)
 def dequantize_linear(
-    x: Any,
-    scale: Any,
-    zero_point: Any = None,
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     opset: int,
-) -> Any:
+) -> Value:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     layout = _granularity(scale, axis, block_size, opset)
     return topi.dequantize(
@@ -117,17 +117,19 @@ def _fitted(x: te.Tensor) -> tuple[te.Tensor, te.Tensor]:
 
 
 @register("DynamicQuantizeLinear", since=11)
-def dynamic_quantize_linear(x: Any) -> Any:
+def dynamic_quantize_linear(x: Value) -> Outputs:
     scale, zero_point = _fitted(x)
     return topi.quantize(x, scale, zero_point, strict=False), scale, zero_point
 
 
 @register("MatMulInteger", since=10)
-def matmul_integer(a: Any, b: Any, a_zero_point: Any = None, b_zero_point: Any = None) -> Any:
+def matmul_integer(
+    a: Value, b: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None
+) -> Value:
     return topi.quantized_matmul(a, b, a_zero_point=_zero(a_zero_point), b_zero_point=_zero(b_zero_point))
 
 
-def _requantising(scale: Any, zero_point: Any) -> dict[str, Any]:
+def _requantising(scale: Value, zero_point: Value) -> dict[str, Any]:
     return {
         "out_scale": _scale(scale),
         "out_zero_point": _zero(zero_point),
@@ -138,8 +140,15 @@ def _requantising(scale: Any, zero_point: Any) -> dict[str, Any]:
 
 @register("QLinearMatMul", since=10)
 def qlinear_matmul(
-    a: Any, a_scale: Any, a_zero: Any, b: Any, b_scale: Any, b_zero: Any, y_scale: Any, y_zero: Any
-) -> Any:
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+) -> Value:
     return topi.quantized_matmul(
         a,
         b,
@@ -152,45 +161,34 @@ def qlinear_matmul(
 
 
 def _convolved(
-    x: Any,
-    w: Any,
-    bias: Any,
-    quantising: dict[str, Any],
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-) -> Any:
-    kernel = kernel_of(x, w, kernel_shape)
-    steps, gaps, ends = geometry(
-        x, kernel, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations
-    )
-    operator = _CONVOLUTIONS.get(len(kernel), _ANY_CONVOLUTION)
+    x: Value, w: Value, bias: Value | None, quantising: dict[str, Any], *, group: int = 1, **window: Any
+) -> Value:
+    steps, gaps, ends = conv_geometry(x, w, **window)
+    operator = _CONVOLUTIONS.get(len(steps), _ANY_CONVOLUTION)
     return operator(x, w, bias, steps, even(ends) or ends, gaps, group, **quantising)
 
 
 @register("ConvInteger", since=10)
-def conv_integer(x: Any, w: Any, x_zero: Any = None, w_zero: Any = None, **attributes: Any) -> Any:
+def conv_integer(
+    x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attributes: Any
+) -> Value:
     zeros = {"input_zero_point": _zero(x_zero), "weight_zero_point": _zero(w_zero)}
     return _convolved(x, w, None, zeros, **attributes)
 
 
 @register("QLinearConv", since=10)
 def qlinear_conv(
-    x: Any,
-    x_scale: Any,
-    x_zero: Any,
-    w: Any,
-    w_scale: Any,
-    w_zero: Any,
-    y_scale: Any,
-    y_zero: Any,
-    bias: Any = None,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value | None = None,
     **attributes: Any,
-) -> Any:
+) -> Value:
     quantising = {
         "input_scale": _scale(x_scale),
         "input_zero_point": _zero(x_zero),

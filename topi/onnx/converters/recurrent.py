@@ -6,6 +6,7 @@ from typing import Any
 import topi
 from genericfunc import InvalidValueError
 from topi.errors import ShapeError
+from topi.graph.ir.nodes import Value
 from topi.onnx import recurrences
 from topi.onnx.operands import as_dtype, check_shape, wide
 from topi.onnx.recurrences import ACTIVATIONS, Activation
@@ -23,7 +24,10 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
         found.append(
             (
                 name,
-                *(next(each, default) for each, default in zip(supplies, ACTIVATIONS[name][1], strict=False)),
+                *(
+                    next(supply, default)
+                    for supply, default in zip(supplies, ACTIVATIONS[name][1], strict=False)
+                ),
             )
         )
     return found
@@ -46,7 +50,9 @@ class _Layer:
         hidden_size: int | None = None,
         layout: int = 0,
     ) -> None:
-        x, self._w, self._r, self._b, self._lengths = inputs
+        padded: list[Any] = [*inputs, *[None] * (8 - len(inputs))]
+        x, self._w, self._r, self._b, self._lengths, h, c, self.peepholes = padded
+        self._starts = {"initial_h": h, "initial_c": c}
         if x.ndim != 3 or self._r.ndim != 3:
             raise ShapeError(f"'X' and 'R' have 3 axes each, not the shapes {x.shape} and {self._r.shape}.")
         if layout not in (0, 1) or (clip is not None and clip < 0):
@@ -62,25 +68,32 @@ class _Layer:
         check_shape(self._r, (count, self._width, self.hidden), "R")
         check_shape(self._b, (count, 2 * self._width), "B")
         check_shape(self._lengths, (self._batch,), "sequence_lens")
-        names, each = activations or usual * count, len(usual)
-        if len(names) not in (each * count, 2 * each):  # RNN's own default has two, whatever the direction.
-            raise InvalidValueError(f"'activations' takes {each} for each direction, not {list(names)}.")
+        names, per_direction = activations or usual * count, len(usual)
+        if len(names) not in (
+            per_direction * count,
+            2 * per_direction,
+        ):  # RNN's own default has two, whatever the direction.
+            raise InvalidValueError(
+                f"'activations' takes {per_direction} for each direction, not {list(names)}."
+            )
         listed = _activations(names, activation_alpha, activation_beta)
-        self._activations = tuple(listed[:each]), tuple(listed[each:])
+        self._activations = tuple(listed[:per_direction]), tuple(listed[per_direction:])
 
-    def start(self, given: Any, side: int, name: str) -> Any:
-        if given is None:
+    def start(self, side: int, name: str) -> Value:
+        if (given := self._starts[name]) is None:
             return wide(topi.zeros((self._batch, self.hidden), self._x.dtype))
         lead = (self._batch, self.directions) if self._layout else (self.directions, self._batch)
         check_shape(given, (*lead, self.hidden), name)
         return wide(given[:, side] if self._layout else given[side])
 
     def biases(self, side: int) -> tuple[Any, Any]:
-        """Of the input, and of the recurrence."""
+        """The bias of the input, and the bias of the recurrence."""
         both = wide(topi.zeros((2 * self._width,), self._x.dtype) if self._b is None else self._b[side])
         return both[: self._width], both[self._width :]
 
-    def run(self, cell: Callable[..., Any], side: int, *inputs: Any, bias: Any = None, **options: Any) -> Any:
+    def run(
+        self, cell: Callable[..., Any], side: int, *inputs: Any, bias: Any = None, **options: Any
+    ) -> Sequence[Value]:
         driven = topi.matmul(wide(self._x), topi.permute_dims(wide(self._w[side]), (1, 0)))
         if self._b is not None:
             driven = driven + (topi.add(*self.biases(side)) if bias is None else bias)
@@ -91,32 +104,22 @@ class _Layer:
         every, *lasts = zip(*map(one_way, range(self.directions)), strict=True)
         y = topi.stack(every, 1)
         found = [topi.permute_dims(y, (2, 0, 1, 3)) if self._layout else y]
-        found += [topi.stack(each, self._layout) for each in lasts]
-        return [as_dtype(each, self._x.dtype) for each in found]
+        found += [topi.stack(states, self._layout) for states in lasts]
+        return [as_dtype(output, self._x.dtype) for output in found]
 
 
 @register("RNN", since=7)
-def rnn(x: Any, w: Any, r: Any, b: Any = None, lengths: Any = None, h: Any = None, **shared: Any) -> Any:
-    layer = _Layer(1, ("Tanh",), (x, w, r, b, lengths), **shared)
-    return layer.outputs(lambda side: layer.run(recurrences.rnn, side, layer.start(h, side, "initial_h")))
+def rnn(*inputs: Value | None, **shared: Any) -> list[Value]:
+    layer = _Layer(1, ("Tanh",), inputs, **shared)
+    return layer.outputs(lambda side: layer.run(recurrences.rnn, side, layer.start(side, "initial_h")))
 
 
 @register("GRU", since=7)
-def gru(
-    x: Any,
-    w: Any,
-    r: Any,
-    b: Any = None,
-    lengths: Any = None,
-    h: Any = None,
-    *,
-    linear_before_reset: int = 0,
-    **shared: Any,
-) -> Any:
-    layer = _Layer(3, ("Sigmoid", "Tanh"), (x, w, r, b, lengths), **shared)
+def gru(*inputs: Value | None, linear_before_reset: int = 0, **shared: Any) -> list[Value]:
+    layer = _Layer(3, ("Sigmoid", "Tanh"), inputs, **shared)
 
-    def one_way(side: int) -> Any:
-        start = layer.start(h, side, "initial_h")
+    def one_way(side: int) -> Sequence[Value]:
+        start = layer.start(side, "initial_h")
         if not linear_before_reset:
             return layer.run(recurrences.gru, side, start, None)
         (own, fed), split = layer.biases(side), 2 * layer.hidden
@@ -127,25 +130,13 @@ def gru(
 
 
 @register("LSTM", since=7)
-def lstm(
-    x: Any,
-    w: Any,
-    r: Any,
-    b: Any = None,
-    lengths: Any = None,
-    h: Any = None,
-    c: Any = None,
-    p: Any = None,
-    *,
-    input_forget: int = 0,
-    **shared: Any,
-) -> Any:
-    layer = _Layer(4, ("Sigmoid", "Tanh", "Tanh"), (x, w, r, b, lengths), **shared)
-    check_shape(p, (layer.directions, 3 * layer.hidden), "P")
+def lstm(*inputs: Value | None, input_forget: int = 0, **shared: Any) -> list[Value]:
+    layer = _Layer(4, ("Sigmoid", "Tanh", "Tanh"), inputs, **shared)
+    check_shape(layer.peepholes, (layer.directions, 3 * layer.hidden), "P")
 
-    def one_way(side: int) -> Any:
-        starts = layer.start(h, side, "initial_h"), layer.start(c, side, "initial_c")
-        peepholes = None if p is None else wide(p[side])
+    def one_way(side: int) -> Sequence[Value]:
+        starts = layer.start(side, "initial_h"), layer.start(side, "initial_c")
+        peepholes = None if layer.peepholes is None else wide(layer.peepholes[side])
         return layer.run(recurrences.lstm, side, *starts, peepholes, is_coupled=bool(input_forget))
 
     return layer.outputs(one_way)

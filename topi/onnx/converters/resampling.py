@@ -24,6 +24,12 @@ from topi.ops.resizing import CROP, POSITIONS, ROUNDINGS, Stretch
 _LONGEST = 2.0**62
 _FLOAT32_EXACT = 2**22
 """Below this size, the float32 positions of PyTorch's nearest modes pick the right elements for a whole scale."""
+_REPEATING = {
+    ("asymmetric", "floor"),
+    ("half_pixel", "round_prefer_floor"),
+    ("half_pixel", "round_prefer_ceil"),
+}
+"""With these coordinates and roundings, a whole scale repeats each element."""
 _LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
@@ -67,15 +73,9 @@ def _one_for_each(values: Any, axes: Sequence[int], name: str) -> Any:
     return values
 
 
-def _holds(condition: Any) -> bool:
-    """Whether a condition on sizes is known to hold. Nothing is assumed of a symbolic one."""
+def _is_known(condition: te.Expr | bool) -> bool:
+    """Whether a condition on sizes is sure to hold. It leaves no guard on a graph's symbolic sizes."""
     return not isinstance(condition, te.Expr) and bool(condition)
-
-
-def _whole_scale(s: Stretch) -> Any:
-    """The scale if it is known to be a whole number, and else None."""
-    is_whole = isinstance(s.top, int) and _holds(s.bottom > 0) and _holds(s.top % s.bottom == 0)
-    return s.top // s.bottom if is_whole and _holds(s.top > 0) else None
 
 
 def _as_in_pytorch(
@@ -87,46 +87,38 @@ def _as_in_pytorch(
     `coordinates` is the better spelling, since its integer positions are exact and several times faster.
     """
     changed, rank = {s.axis: s for s in stretches}, x.ndim - 2
-    if rank not in _LINEAR or min(changed) < 2:
+    space = [changed.get(axis, Stretch(axis, size, size, 1, 1)) for axis, size in enumerate(x.shape)][2:]
+    if rank not in _LINEAR or min(changed) < 2 or any(s.old < 1 or s.new < 1 for s in space):
         return None
-    space = [
-        changed.get(axis, Stretch(axis, x.shape[axis], x.shape[axis], 1, 1)) for axis in range(2, x.ndim)
-    ]
-    scales = tuple(map(_whole_scale, space))
-    is_whole = all(scale is not None for scale in scales)
-    if any(_holds(s.old == 0) or _holds(s.new == 0) for s in space):
-        return None
-    if coordinates == "pytorch_half_pixel" and (is_whole or all(_holds(s.new > 1) for s in stretches)):
+    is_whole = all(isinstance(s.top, int) and _is_known(s.top % s.bottom == 0) for s in space)
+    scales = tuple(s.top // s.bottom for s in space) if is_whole else None
+    if coordinates == "pytorch_half_pixel" and all(s.new > 1 for s in stretches):
         coordinates = "half_pixel"
     if mode == "nearest":
-        repeats = (
-            rounding == "floor"
-            if coordinates == "asymmetric"
-            else coordinates == "half_pixel" and "prefer" in rounding
-        )
-        if not (is_whole and repeats) or any(s.new >= _FLOAT32_EXACT for s in space):
+        if (
+            not scales
+            or (coordinates, rounding) not in _REPEATING
+            or any(s.new >= _FLOAT32_EXACT for s in space)
+        ):
             return None
         is_binary = all(scale in (1, 2, 4, 8, 16, 32) for scale in scales)
         return topi.interpolate(x, scale_factor=scales, mode="nearest" if is_binary else "nearest-exact")
+    name = _LINEAR[rank] if mode == "linear" else "bicubic" if rank == 2 else None
+    # PyTorch takes the scale to be the ratio of the sizes.
+    is_ratio = all(
+        (written_alike(s.old, s.bottom) and written_alike(s.new, s.top))
+        or _is_known(s.new * s.bottom == s.old * s.top)
+        for s in stretches
+    )
     if (
-        not is_float(x)
+        name is None
+        or not is_float(x)
         or coordinates not in ("half_pixel", "align_corners")
-        or (mode == "cubic" and rank != 2)
+        or not (is_whole or is_ratio)
     ):
         return None
-    options = {
-        "mode": "bicubic" if mode == "cubic" else _LINEAR[rank],
-        "align_corners": coordinates == "align_corners",
-    }
-    if is_whole:
-        return topi.interpolate(x, scale_factor=scales, **options)
-    if all(
-        (written_alike(s.new, s.top) and written_alike(s.old, s.bottom))
-        or _holds(s.new * s.bottom == s.old * s.top)
-        for s in stretches
-    ):
-        return topi.interpolate(x, tuple(s.new for s in space), **options)
-    return None
+    size = None if is_whole else tuple(s.new for s in space)
+    return topi.interpolate(x, size, scales, name, coordinates == "align_corners")
 
 
 def _resized(
@@ -163,7 +155,7 @@ def _resized(
 
 @register("Upsample", since=7)
 @register("Resize", since=10)
-def upsample(x: Any, factors: Any = None, *, mode: str = "nearest", scales: Any = None) -> Any:
+def upsample(x: Value, factors: Value | None = None, *, mode: str = "nearest", scales: Any = None) -> Value:
     """These leave the positions unsaid. They are those of the standard's cases of the time."""
     listed = _one_for_each(given(factors if scales is None else scales), range(x.ndim), "scales")
     stretches = [_by_scale(axis, x.shape[axis], scale) for axis, scale in enumerate(listed)]
@@ -173,13 +165,13 @@ def upsample(x: Any, factors: Any = None, *, mode: str = "nearest", scales: Any 
 
 @register("Resize", since=11)
 def resize(
-    x: Any,
-    roi: Any = None,
-    scales: Any = None,
-    shape: Any = None,
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | None = None,
+    shape: Value | None = None,
     *,
     antialias: int = 0,
-    axes: Any = None,
+    axes: Sequence[int] | None = None,
     coordinate_transformation_mode: str = "half_pixel",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
@@ -188,13 +180,16 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
     opset: int,
-) -> Any:
+) -> Value:
     absent = {"tf_half_pixel_for_nn": opset >= 13, "half_pixel_symmetric": opset < 19}
-    transforms = [each for each in (*POSITIONS, CROP) if not absent.get(each)]
+    transforms = [name for name in (*POSITIONS, CROP) if not absent.get(name)]
     transform = one_of(coordinate_transformation_mode, transforms, "coordinate_transformation_mode")
     one_of(mode, ("nearest", "linear", "cubic"), "mode")
     named = axes_of(axes, x.ndim)
-    factors, wanted = ([] if each is None or each.size == 0 else numbers(each) for each in (scales, shape))
+    factors, wanted = (
+        [] if given_list is None or given_list.size == 0 else numbers(given_list)
+        for given_list in (scales, shape)
+    )
     if bool(factors) == bool(wanted):
         raise ShapeError("It takes exactly one of 'scales' and 'sizes'.")
     if transform != CROP:
@@ -220,21 +215,21 @@ def resize(
     return _resized(x, stretches, mode, transform, [nearest_mode] * len(named), **options)
 
 
-def _check_image(x: Any) -> None:
-    if any(each == 0 for each in x.shape[2:]):
+def _check_image(x: Value) -> None:
+    if any(length == 0 for length in x.shape[2:]):
         raise ShapeError(f"An image of shape {x.shape} has nothing to sample.")
 
 
 @register("GridSample")
 def grid_sample(
-    x: Any,
-    grid: Any,
+    x: Value,
+    grid: Value,
     *,
     align_corners: int = 0,
     mode: str | None = None,
     padding_mode: str = "zeros",
     opset: int,
-) -> Any:
+) -> Value:
     modes = ("linear", "nearest", "cubic") if opset >= 20 else ("bilinear", "nearest", "bicubic")
     mode = one_of(modes[0] if mode is None else mode, modes, "mode").removeprefix("bi")
     one_of(padding_mode, ("zeros", "border", "reflection"), "padding_mode")
@@ -252,7 +247,7 @@ def grid_sample(
 
 
 @register("AffineGrid")
-def affine_grid(theta: Any, size: Any, *, align_corners: int = 0) -> Any:
+def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
     shape = sizes(numbers(size), "size")
     rank = len(shape) - 2
     if (
@@ -265,7 +260,7 @@ def affine_grid(theta: Any, size: Any, *, align_corners: int = 0) -> Any:
     return sampling.transformed_grid(theta, shape[2:], bool(align_corners))
 
 
-def _check_regions(x: Any, rois: Any, columns: int, bins: Sequence[int]) -> None:
+def _check_regions(x: Value, rois: Value, columns: int, bins: Sequence[int]) -> None:
     if x.ndim != 4 or rois.ndim != 2 or rois.shape[1] != columns:
         raise ShapeError(f"It takes (N, C, H, W) and regions (n, {columns}), not {x.shape} and {rois.shape}.")
     if len(bins) != 2 or min(bins) < 1:
@@ -275,9 +270,9 @@ def _check_regions(x: Any, rois: Any, columns: int, bins: Sequence[int]) -> None
 
 @register("RoiAlign")
 def roi_align(
-    x: Any,
-    rois: Any,
-    batches: Any,
+    x: Value,
+    rois: Value,
+    batches: Value,
     *,
     coordinate_transformation_mode: str = "half_pixel",
     mode: str = "avg",
@@ -286,7 +281,7 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
     opset: int,
-) -> Any:
+) -> Value:
     _check_regions(x, rois, 4, bins := (output_height, output_width))
     if not same_shape(batches.shape, rois.shape[:1]):
         raise ShapeError(f"The batch indices must have the shape {rois.shape[:1]}, not {batches.shape}.")
@@ -302,6 +297,6 @@ def roi_align(
 
 
 @register("MaxRoiPool")
-def max_roi_pool(x: Any, rois: Any, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Any:
+def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Value:
     _check_regions(x, rois, 5, pooled_shape)
     return sampling.pool_regions(x, rois, pooled_shape, spatial_scale)

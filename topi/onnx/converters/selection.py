@@ -13,9 +13,9 @@ from schedules.te.tensor import redeclared
 from topi.core.shapes import same_shape, written_alike
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
-from topi.onnx.operands import cropped, is_float, scalar, unraveled
+from topi.onnx.operands import cropped, flat, is_float, scalar, unraveled
 from topi.onnx.partial_eval import constant, measured
-from topi.onnx.table import register
+from topi.onnx.table import Outputs, register
 from topi.ops.declaring import axis_of, internal
 from topi.ops.views import replaced
 
@@ -29,18 +29,14 @@ def _places(marks: Value) -> Value:
     return cropped(places, [0], [count])
 
 
-def _flat(x: Any) -> Any:
-    return x if x.ndim == 1 else topi.reshape(x, (x.size,))
-
-
 @register("NonZero")
-def non_zero(x: Any) -> Any:
-    places = _places(topi.astype(_flat(x), "bool"))
+def non_zero(x: Value) -> Value:
+    places = _places(topi.astype(flat(x), "bool"))
     return topi.stack(unraveled(places, x.shape)) if x.ndim else topi.zeros((0, places.size), "int64")
 
 
 @register("Compress")
-def compress(x: Any, condition: Any, *, axis: int | None = None) -> Any:
+def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     if condition.ndim != 1:
         raise ShapeError(f"The condition has one axis, not the shape {condition.shape}.")
     length = x.size if axis is None else x.shape[axis_of(axis, x.ndim)]
@@ -58,7 +54,7 @@ def _run_starts(ordered: Value) -> Value:
     return differs | topi.equal(topi.arange(ordered.size), 0)
 
 
-def _grouped(keys: Any) -> tuple[Any, Any, Any]:
+def _grouped(keys: Value) -> tuple[Any, Any, Any]:
     """The order of a vector; where in that each new value starts; and for each key, how many values are below it."""
     order = topi.argsort(keys)
     starts = _run_starts(topi.take(keys, order))
@@ -66,14 +62,14 @@ def _grouped(keys: Any) -> tuple[Any, Any, Any]:
     return order, starts, topi.scatter(topi.zeros_like(order), order, ranks)
 
 
-def _row_keys(x: Any, axis: int) -> Any:
+def _row_keys(x: Value, axis: int) -> Value:
     """A key for each slice along `axis`, in their lexicographic order. Each sort halves the columns."""
     count, width = x.shape[axis], math.prod(replaced(x.shape, axis))
     if (width := int(width)) == 0:
         return topi.zeros((count,), "int64")
     keys = topi.reshape(topi.moveaxis(x, axis, 0), (count, width))
     while width > 1:
-        ranks = topi.reshape(_grouped(_flat(keys))[2], keys.shape)
+        ranks = topi.reshape(_grouped(flat(keys))[2], keys.shape)
         ranks = topi.pad(ranks, ((0, 0), (0, width % 2)))
         keys = topi.add(topi.multiply(ranks[:, ::2], count * width), ranks[:, 1::2])
         width = (width + 1) // 2
@@ -81,8 +77,8 @@ def _row_keys(x: Any, axis: int) -> Any:
 
 
 @register("Unique")
-def unique(x: Any, *, axis: int | None = None, sorted: int = 1) -> Any:
-    x, axis = (_flat(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
+def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> Outputs:
+    x, axis = (flat(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
     order, starts, inverse = _grouped(x if x.ndim == 1 else _row_keys(x, axis))
     firsts = topi.take(order, _places(starts))
     if not sorted:
@@ -125,14 +121,14 @@ def _survivors(
 
 @register("NonMaxSuppression")
 def non_max_suppression(
-    boxes: Any,
-    scores: Any,
-    most: Any = None,
-    overlap: Any = None,
-    least: Any = None,
+    boxes: Value,
+    scores: Value,
+    most: Value | None = None,
+    overlap: Value | None = None,
+    least: Value | None = None,
     *,
     center_point_box: int = 0,
-) -> Any:
+) -> Value:
     if scores.ndim != 3 or not same_shape(boxes.shape, (scores.shape[0], scores.shape[2], 4)):
         raise ShapeError(
             f"It takes boxes (batch, n, 4) and scores (batch, classes, n), not {boxes.shape} and {scores.shape}."
@@ -155,6 +151,6 @@ def non_max_suppression(
         scalar(most, "max_output_boxes_per_class"),
         constant(0, np.float32) if overlap is None else scalar(overlap, "iou_threshold"),
     )
-    places = _places(_flat(marks))
+    places = _places(flat(marks))
     rows = unraveled(places, scores.shape)
     return topi.stack([rows[0], rows[1], topi.take(order, places)], 1)

@@ -12,6 +12,7 @@ import topi
 from schedules import te
 from topi.core.shapes import same_shape
 from topi.errors import ShapeError
+from topi.graph.ir.nodes import Value
 from topi.onnx.limits import LONGEST_TRANSFORM
 from topi.onnx.operands import number, scalar
 from topi.onnx.table import register
@@ -78,11 +79,11 @@ def _transformed(
 
 @internal
 def _fourier(x: te.Tensor, length: Any, is_inverse: bool, is_onesided: bool) -> te.Tensor:
-    """Along the axis before the last, which is cut or padded with zeros to `length`."""
+    """Transforms along the axis before the last, which is cut or padded with zeros to `length`."""
     *batch, given, parts = x.shape
     is_mirrored = bool(is_inverse and is_onesided)
 
-    def sample(*place: Any) -> Any:
+    def sample(*place: te.Expr) -> te.Expr:
         *at, n, part = place
         is_upper = 2 * n > length
         index = te.if_then_else(is_upper, length - n, n) if is_mirrored else n
@@ -96,14 +97,16 @@ def _fourier(x: te.Tensor, length: Any, is_inverse: bool, is_onesided: bool) -> 
     return made("fourier", shape, lambda *at: (spectrum(*at) / divisor).astype(x.dtype))
 
 
-def _check_parts(x: Any, legal: Sequence[int]) -> None:
+def _check_parts(x: Value, legal: Sequence[int]) -> None:
     if x.ndim < 2 or x.shape[-1] not in legal:
-        kinds = " or ".join(f"{each} for {'real' if each == 1 else 'complex'} numbers" for each in legal)
+        kinds = " or ".join(f"{parts} for {'real' if parts == 1 else 'complex'} numbers" for parts in legal)
         raise ShapeError(f"The signal needs a last axis of size {kinds}, and has the shape {x.shape}.")
 
 
 @register("DFT", since=17)
-def dft_by_attribute(x: Any, size: Any = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0) -> Any:
+def dft_by_attribute(
+    x: Value, size: Value | None = None, *, axis: int = 1, inverse: int = 0, onesided: int = 0
+) -> Value:
     _check_parts(x, (1, 2) if not onesided else (2,) if inverse else (1,))
     if (axis := axis_of(axis, x.ndim)) == x.ndim - 1:
         raise ShapeError("The last axis holds the parts of a number, and cannot be transformed.")
@@ -115,7 +118,9 @@ def dft_by_attribute(x: Any, size: Any = None, *, axis: int = 1, inverse: int = 
 
 
 @register("DFT", since=20)
-def dft(x: Any, size: Any = None, place: Any = None, *, inverse: int = 0, onesided: int = 0) -> Any:
+def dft(
+    x: Value, size: Value | None = None, place: Value | None = None, *, inverse: int = 0, onesided: int = 0
+) -> Value:
     axis = -2 if place is None else number(place, "axis")
     return dft_by_attribute(x, size, axis=axis, inverse=inverse, onesided=onesided)
 
@@ -124,7 +129,7 @@ def dft(x: Any, size: Any = None, place: Any = None, *, inverse: int = 0, onesid
 def _short_time_fourier(
     x: te.Tensor, window: te.Tensor | None, step: int, length: Any, bins: Any
 ) -> te.Tensor:
-    def sample(b: Any, frame: Any, n: Any, part: Any) -> Any:
+    def sample(b: te.Expr, frame: te.Expr, n: te.Expr, part: te.Expr) -> te.Expr:
         value = x(b, frame * step + n, part).astype(_WORK)
         return value if window is None else value * window(n)
 
@@ -134,7 +139,9 @@ def _short_time_fourier(
 
 
 @register("STFT")
-def stft(x: Any, step: Any, window: Any = None, size: Any = None, *, onesided: int = 1) -> Any:
+def stft(
+    x: Value, step: Value, window: Value | None = None, size: Value | None = None, *, onesided: int = 1
+) -> Value:
     _check_parts(x, (1,) if onesided else (1, 2))
     if x.ndim != 3:
         raise ShapeError(f"The signal has the shape (batch, samples, 1 or 2), not {x.shape}.")
@@ -156,15 +163,15 @@ def _mel_weights(
 ) -> te.Tensor:
     """The standard's text does not place the triangles; its test cases put their corners on whole bins."""
 
-    def corner(place: Any) -> Any:
-        first, last = (te.log1p(each().astype(_WORK) / 700) for each in (low, high))
+    def corner(place: te.Expr) -> te.Expr:
+        first, last = (te.log1p(edge().astype(_WORK) / 700) for edge in (low, high))
         hertz = te.expm1(first + (last - first) / (bands + 2) * place) * 700
         return te.floor(te.if_then_else(place == 0, low().astype(_WORK), hertz) * (length + 1) / rate())
 
     corners = made("corners", (bands + 2,), corner)
 
-    def weight(k: Any, band: Any) -> Any:
-        left, top, right = (corners(band + each) for each in range(3))
+    def weight(k: te.Expr, band: te.Expr) -> te.Expr:
+        left, top, right = (corners(band + offset) for offset in range(3))
         side = te.if_then_else(k < top, (k - left) / (top - left), (right - k) / (right - top))
         inside = te.if_then_else(te.all(k > left, k < right), side, 0)
         return te.if_then_else(k == top, 1, inside).astype(dtype)
@@ -174,8 +181,8 @@ def _mel_weights(
 
 @register("MelWeightMatrix")
 def mel_weight_matrix(
-    bands: Any, size: Any, rate: Any, low: Any, high: Any, *, output_datatype: int = 1
-) -> Any:
+    bands: Value, size: Value, rate: Value, low: Value, high: Value, *, output_datatype: int = 1
+) -> Value:
     return _mel_weights(
         scalar(rate, "sample_rate"),
         scalar(low, "lower_edge_hertz"),

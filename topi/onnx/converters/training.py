@@ -6,9 +6,10 @@ from typing import Any
 import topi
 from topi.core.shapes import same_shape
 from topi.errors import ShapeError
+from topi.graph.ir.nodes import Value
 from topi.onnx.errors import InferenceError
 from topi.onnx.operands import as_dtype, scalar, wide, without_wrapping
-from topi.onnx.table import register
+from topi.onnx.table import Outputs, register
 from topi.ops.parameters import one_of
 
 _TRAINING = "ai.onnx.preview.training"
@@ -16,8 +17,13 @@ _TRAINING = "ai.onnx.preview.training"
 
 @register("NegativeLogLikelihoodLoss")
 def negative_log_likelihood(
-    x: Any, labels: Any, weights: Any = None, *, reduction: str = "mean", ignore_index: int | None = None
-) -> Any:
+    x: Value,
+    labels: Value,
+    weights: Value | None = None,
+    *,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+) -> Value:
     one_of(reduction, ("none", "sum", "mean"), "reduction")
     if x.ndim < 2 or not same_shape(labels.shape, (x.shape[0], *x.shape[2:])):
         raise ShapeError(f"It takes the shapes (N, C, ...) and (N, ...), not {x.shape} and {labels.shape}.")
@@ -39,8 +45,13 @@ def negative_log_likelihood(
 
 @register("SoftmaxCrossEntropyLoss")
 def softmax_cross_entropy(
-    x: Any, labels: Any, weights: Any = None, *, reduction: str = "mean", ignore_index: int | None = None
-) -> Any:
+    x: Value,
+    labels: Value,
+    weights: Value | None = None,
+    *,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+) -> Outputs:
     logarithms = topi.log_softmax(wide(x), 1)
     loss = negative_log_likelihood(
         logarithms, labels, weights, reduction=reduction, ignore_index=ignore_index
@@ -51,7 +62,7 @@ def softmax_cross_entropy(
 def _each_parameter(step: Callable[..., Sequence[Any]], tensors: Sequence[Any], kinds: int) -> list[Any]:
     """The inputs are all the parameters, then all their gradients, then each kind of state. So are the outputs."""
     count, extra = divmod(len(tensors), kinds)
-    if extra or any(each is None for each in tensors):
+    if extra or any(tensor is None for tensor in tensors):
         raise InferenceError(
             f"After R and T it takes {kinds} tensors for each parameter, with none left out."
         )
@@ -59,21 +70,21 @@ def _each_parameter(step: Callable[..., Sequence[Any]], tensors: Sequence[Any], 
     for x, gradient, *states in (tensors[at::count] for at in range(count)):
         updated = step(x, gradient, *states)
         results.append([as_dtype(new, old.dtype) for new, old in zip(updated, (x, *states), strict=True)])
-    return [each for kind in zip(*results, strict=True) for each in kind]
+    return [updated_tensor for kind in zip(*results, strict=True) for updated_tensor in kind]
 
 
 @register("Adagrad", domain=_TRAINING)
 def adagrad(
-    rate: Any,
-    count: Any,
-    *tensors: Any,
+    rate: Value,
+    count: Value,
+    *tensors: Value,
     decay_factor: float = 0.0,
     epsilon: float = 1e-6,
     norm_coefficient: float = 0.0,
-) -> Any:
+) -> Sequence[Value]:
     rate = scalar(rate, "R") / (as_dtype(scalar(count, "T"), rate.dtype) * decay_factor + 1)
 
-    def step(x: Any, gradient: Any, squares: Any) -> Any:
+    def step(x: Value, gradient: Any, squares: Any) -> Sequence[Value]:
         gradient = x * norm_coefficient + gradient
         squares = squares + gradient * gradient
         return x - rate * gradient / (topi.sqrt(squares) + epsilon), squares
@@ -83,20 +94,20 @@ def adagrad(
 
 @register("Adam", domain=_TRAINING)
 def adam(
-    rate: Any,
-    count: Any,
-    *tensors: Any,
+    rate: Value,
+    count: Value,
+    *tensors: Value,
     alpha: float = 0.9,
     beta: float = 0.999,
     epsilon: float = 1e-6,
     norm_coefficient: float = 0.0,
     norm_coefficient_post: float = 0.0,
-) -> Any:
+) -> Sequence[Value]:
     rate, count = scalar(rate, "R"), as_dtype(scalar(count, "T"), rate.dtype)
     correction = topi.sqrt(1 - topi.pow(beta, count)) / (1 - topi.pow(alpha, count))
     rate = topi.where(topi.greater(count, 0), rate * correction, rate)
 
-    def step(x: Any, gradient: Any, mean: Any, squares: Any) -> Any:
+    def step(x: Value, gradient: Any, mean: Any, squares: Any) -> Sequence[Value]:
         gradient = x * norm_coefficient + gradient
         mean = mean * alpha + gradient * (1 - alpha)
         squares = squares * beta + gradient * gradient * (1 - beta)
@@ -108,12 +119,12 @@ def adam(
 
 @register("Momentum", domain=_TRAINING)
 def momentum(
-    rate: Any, count: Any, *tensors: Any, alpha: float, beta: float, mode: str, norm_coefficient: float
-) -> Any:
+    rate: Value, count: Value, *tensors: Value, alpha: float, beta: float, mode: str, norm_coefficient: float
+) -> Sequence[Value]:
     is_nesterov = one_of(mode, ("standard", "nesterov"), "mode") == "nesterov"
     rate, has_begun = scalar(rate, "R"), topi.greater(scalar(count, "T"), 0)
 
-    def step(x: Any, gradient: Any, velocity: Any) -> Any:
+    def step(x: Value, gradient: Any, velocity: Any) -> Sequence[Value]:
         gradient = x * norm_coefficient + gradient
         velocity = velocity * alpha + topi.where(has_begun, gradient * beta, gradient)
         return x - rate * (gradient + velocity * alpha if is_nesterov else velocity), velocity
