@@ -39,7 +39,10 @@ def main():
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     tokenizer.enable_padding()
     encoded = tokenizer.encode_batch([options.question, *options.sentences])
-    ids, mask = np.array([each.ids for each in encoded]), np.array([each.attention_mask for each in encoded])
+    ids, mask = (
+        np.array([encoding.ids for encoding in encoded]),
+        np.array([encoding.attention_mask for encoding in encoded]),
+    )
 
     model = topi.compile(topi.onnx.load(hf_hub_download(REPOSITORY, "onnx/model.onnx")), options.target)
     states = model(input_ids=ids, attention_mask=mask, token_type_ids=np.zeros_like(ids))

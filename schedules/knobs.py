@@ -31,7 +31,7 @@ def knob(name: str, choices: Iterable[Choice]) -> Choice:
     """
     if not isinstance(name, str) or not isinstance(choices, Iterable):
         raise ScheduleError(f"A knob takes a name and a list of choices, not {name!r} and {choices!r}.")
-    listed = tuple(dict.fromkeys(_checked(each, name) for each in choices))
+    listed = tuple(dict.fromkeys(_checked(choice, name) for choice in choices))
     if not listed:
         raise ScheduleError(f"The knob {name!r} has no choices.")
     if (settings := _settings.get()) is None:
@@ -41,7 +41,7 @@ def knob(name: str, choices: Iterable[Choice]) -> Choice:
         key += "'"
     wanted = settings.wanted.get(key)
     wanted = tuple(wanted) if isinstance(wanted, list) else wanted  # JSON has no tuples.
-    chosen = next((each for each in listed if each == wanted), listed[0])
+    chosen = next((choice for choice in listed if choice == wanted), listed[0])
     settings.choices[key], settings.chosen[key] = listed, chosen
     return chosen
 
@@ -58,7 +58,7 @@ def setting(wanted: Mapping[str, Any]) -> Iterator[Settings]:
 
 def _checked(choice: Choice, name: str) -> Choice:
     parts = choice if isinstance(choice, tuple) else (choice,)
-    if not all(isinstance(each, int | float | str) for each in parts):
+    if not all(isinstance(part, int | float | str) for part in parts):
         raise ScheduleError(
             f"A choice of the knob {name!r} is a number, a string or a tuple of them, not {choice!r}."
         )

@@ -106,7 +106,9 @@ def access_pattern(schedule: Schedule, stage: Stage) -> AccessPattern:
 
     def unclamped(node: Expr) -> Expr:
         if isinstance(node, Call) and node.op in ("minimum", "maximum") and not node.reads:
-            moving = [each for each in node.operands if any(isinstance(v, Axis) for v in each.variables)]
+            moving = [
+                operand for operand in node.operands if any(isinstance(v, Axis) for v in operand.variables)
+            ]
             if len(moving) == 1:
                 tested.update(node.variables)
                 return moving[0]
@@ -119,7 +121,9 @@ def access_pattern(schedule: Schedule, stage: Stage) -> AccessPattern:
     write = position(Read(stage.destinations[0], tuple(place)))
     outside_reads = walk(*body, skip=lambda node: isinstance(node, Read))
     tested.update(node for node in outside_reads if isinstance(node, Axis))
-    tested.update(each for axis in op.reduce_axis for each in axis.start.variables | axis.extent.variables)
+    tested.update(
+        variable for axis in op.reduce_axis for variable in axis.start.variables | axis.extent.variables
+    )
     return AccessPattern(reads, write, frozenset(tested), cost(body))
 
 

@@ -52,12 +52,12 @@ def _fill(
 def constant_tensors(schedule: Schedule) -> set[Tensor]:
     """The tagged placeholders, and what stages compute from nothing else."""
     found = {
-        each
+        tensor
         for stage in schedule.stages
-        for each in stage.op.input_tensors
-        if isinstance(each.op, PlaceholderOp) and each.op.tag == CONSTANT
+        for tensor in stage.op.input_tensors
+        if isinstance(tensor.op, PlaceholderOp) and tensor.op.tag == CONSTANT
     }
-    given = sum(math.prod(map(estimate, each.shape)) for each in found)
+    given = sum(math.prod(map(estimate, tensor.shape)) for tensor in found)
     for stage in schedule.stages if found else ():
         op = stage.op
         is_inner = type(op) is ComputeOp and not stage.is_output and op.input_tensors
@@ -81,10 +81,10 @@ def _is_in_proportion(op: ComputeOp, given: float) -> bool:
 def is_constant(values: Iterable[Expr], constants: set[Tensor]) -> bool:
     """Whether they depend on nothing but `constants`, and axes of fixed lengths."""
     values = list(values)
-    variables = (each for value in values for each in value.variables)
-    return all(isinstance(each, Axis) and not each.extent.variables for each in variables) and all(
-        node.tensor in constants for node in walk(*values) if isinstance(node, Read)
-    )
+    variables = (variable for value in values for variable in value.variables)
+    return all(
+        isinstance(variable, Axis) and not variable.extent.variables for variable in variables
+    ) and all(node.tensor in constants for node in walk(*values) if isinstance(node, Read))
 
 
 def take_out_constants(schedule: Schedule) -> dict[Tensor, Tensor]:
@@ -100,10 +100,10 @@ def take_out_constants(schedule: Schedule) -> dict[Tensor, Tensor]:
         body = redirected(expanded(schedule, stage.op.body), sources)
         op = ComputeOp(name=stage.op.name, axis=stage.op.axis, reduce_axis=stage.op.reduce_axis, body=body)
         made = op.declare(
-            [each.shape for each in stage.destinations], [each.dtype for each in stage.destinations]
+            [tensor.shape for tensor in stage.destinations], [tensor.dtype for tensor in stage.destinations]
         )
         sources.update(zip(stage.destinations, made, strict=True))
-        if stage.attachment is None and all(each.op.strides is None for each in stage.destinations):
+        if stage.attachment is None and all(tensor.op.strides is None for tensor in stage.destinations):
             taken.update(zip(stage.destinations, made, strict=True))
     if taken:
         schedule.give(taken)

@@ -82,7 +82,7 @@ class Contraction:
         """Internal: a new stage before this one, whose reads are safe because the contraction's are."""
         op = ComputeOp(name=name, axis=tuple(axes), reduce_axis=tuple(reduced), body=tuple(values))
         op.declare(
-            [tuple(plain(axis.extent) for axis in axes)] * len(values), [each.dtype for each in values]
+            [tuple(plain(axis.extent) for axis in axes)] * len(values), [value.dtype for value in values]
         )
         stage = self.schedule.insert(op, before=self.stage)
         stage.is_derived = True
@@ -134,7 +134,7 @@ def match_contraction(schedule: Schedule, stage: Stage) -> Contraction | None:
         return None
     if any(axis.extent is ZERO for axis in (*stage.op.axis, *reduction.axes)):
         return None
-    if any(each.reads or not each.variables.isdisjoint(stage.op.axis) for each in reduction.initial):
+    if any(start.reads or not start.variables.isdisjoint(stage.op.axis) for start in reduction.initial):
         return None
     sources = tuple(expanded(schedule, reduction.sources))
     reads = [node for node in walk(*sources) if isinstance(node, Read)]
@@ -146,7 +146,7 @@ def match_contraction(schedule: Schedule, stage: Stage) -> Contraction | None:
     ):
         return None
     groups: dict[frozenset[Read], list[Axis]] = {}
-    for axis in (each for each in stage.op.axis if each.extent is not ONE):
+    for axis in (axis for axis in stage.op.axis if axis.extent is not ONE):
         groups.setdefault(frozenset(read for read in reads if axis in read.variables), []).append(axis)
     pairs = [
         (groups[a], groups[b]) for a, b in itertools.combinations(groups, 2) if a and b and a.isdisjoint(b)
@@ -155,10 +155,10 @@ def match_contraction(schedule: Schedule, stage: Stage) -> Contraction | None:
         return None
     first, second = max(pairs, key=lambda pair: trip_count([*pair[0], *pair[1]]))
     # An operand is computed for every point, so no condition outside it may be what keeps it in bounds.
-    for node in (each for each in walk(*sources) if isinstance(each, Call) and each.op == "select"):
+    for node in (node for node in walk(*sources) if isinstance(node, Call) and node.op == "select"):
         is_mixed = not node.variables.isdisjoint(first) and not node.variables.isdisjoint(second)
         if is_mixed and not all(
-            _is_whole(each) for each in walk(*node.operands[1:]) if isinstance(each, Read)
+            _is_whole(read) for read in walk(*node.operands[1:]) if isinstance(read, Read)
         ):
             return None
     return Contraction(schedule, stage, (tuple(first), tuple(second)), sources)
@@ -191,7 +191,7 @@ def _consumer(product: Contraction) -> tuple[Stage, dict[Axis, Axis]]:
     if (
         not is_unscheduled(consumer)
         or consumer.op.reduction is not None
-        or len({tuple(map(id, each.operands)) for each in reads}) > 1
+        or len({tuple(map(id, read.operands)) for read in reads}) > 1
     ):
         return own
     wanted = {
@@ -202,7 +202,7 @@ def _consumer(product: Contraction) -> tuple[Stage, dict[Axis, Axis]]:
     left = {index: axis for axis, index in wanted.items()}
     loops: dict[Axis, Axis] = {}
     splits = []
-    for loop in (each for each in consumer.op.axis if each.extent is not ONE):
+    for loop in (axis for axis in consumer.op.axis if axis.extent is not ONE):
         inner = next((axis for index, axis in left.items() if index is loop % axis.extent), None)
         if loop in left and left[loop].extent is loop.extent:
             loops[left.pop(loop)] = loop
@@ -260,7 +260,9 @@ def may_exceed(size: Expr, limit: int) -> bool:
 def strides_along(operand: Expr, axes: Sequence[Axis]) -> list[int | None]:
     """How far each of the operand's reads moves along these axes when they are fused; None if that varies."""
     fused = Var("fused")
-    others = [each for each in operand.variables if isinstance(each, Axis) and each not in set(axes)]
+    others = [
+        variable for variable in operand.variables if isinstance(variable, Axis) and variable not in set(axes)
+    ]
     simplify = Simplifier(within_axes(Ranges(), others).within(fused, 0, total_extent(axes)))
     steps = []
     for read in (node for node in walk(operand) if isinstance(node, Read)):

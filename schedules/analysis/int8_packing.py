@@ -101,10 +101,12 @@ def pack_int8(product: Contraction, rows: int, types: Types, multiple: int = 1) 
 
     def packed(factor: Expr, dtype: str) -> Expr:
         bits, positions = dtypes.bits(dtype), [word * count + at for at in range(count)]
-        parts = (padded(factor, point_at(axes, each), each < terms).astype(dtype) for each in positions)
+        parts = (
+            padded(factor, point_at(axes, position), position < terms).astype(dtype) for position in positions
+        )
         return functools.reduce(
             operator.or_,
-            (each.astype(f"uint{bits}").astype("uint32") << bits * at for at, each in enumerate(parts)),
+            (part.astype(f"uint{bits}").astype("uint32") << bits * at for at, part in enumerate(parts)),
         )
 
     a, b = packed(row, types[0]), packed(column, types[1])

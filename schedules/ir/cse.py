@@ -43,7 +43,7 @@ def _name(block: Block, outer: dict[Expr, Expr], written: set[Buffer]) -> Block:
     for statement in block:
         own = own_expressions(statement)
         own_uses = Counter(
-            [*own, *(each for node in walk(*own) if node in changing for each in node.operands)]
+            [*own, *(operand for node in walk(*own) if node in changing for operand in node.operands)]
         )
         bounds = set(own[:2]) if isinstance(statement, For) else set()
         done = dict(names)

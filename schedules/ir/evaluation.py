@@ -49,7 +49,7 @@ def evaluator(roots: Sequence[Expr]) -> Evaluator:
     known: dict[str, Any] = {}
     lines = ["def run(values):"]
     for node, name in names.items():
-        operands = [names[each] for each in node.operands]
+        operands = [names[operand] for operand in node.operands]
         if isinstance(node, Const):
             known[name] = node.value
         elif not isinstance(node, Call):

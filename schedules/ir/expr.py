@@ -275,7 +275,7 @@ class Reduce(Expr):
         cls, combiner: Combiner, axes: tuple[Axis, ...], position: int, operands: tuple[Expr, ...]
     ) -> Self:
         bounds = [bound for axis in axes for bound in (axis.start, axis.extent)]
-        inside = frozenset[Var]().union(*(each.variables for each in (*operands, *bounds)))
+        inside = frozenset[Var]().union(*(part.variables for part in (*operands, *bounds)))
         key = (id(combiner), position, *map(id, axes))
         fields = {"combiner": combiner, "axes": axes, "position": position}
         dtype = operands[position].dtype
@@ -323,7 +323,7 @@ def walk(*roots: Expr, skip: Callable[[Expr], bool] | None = None) -> Iterator[E
 
 def varies(value: Expr) -> bool:
     """Whether `value` depends on an axis or on an element, and so is not a size."""
-    return value.reads or any(isinstance(each, Axis) for each in value.variables)
+    return value.reads or any(isinstance(variable, Axis) for variable in value.variables)
 
 
 def rebuilt(node: Expr, done: Mapping[Expr, Expr]) -> Expr:
@@ -358,7 +358,7 @@ def evaluate(root: Expr | int, values: Mapping[Var, Any]) -> Any:
     found: dict[Expr, Any] = {}
     for node in walk(root):
         if isinstance(node, Call):
-            found[node] = rules.fold(node, [found[each] for each in node.operands])
+            found[node] = rules.fold(node, [found[operand] for operand in node.operands])
         else:
             found[node] = node.value if isinstance(node, Const) else values[node]  # type: ignore[index]
     return found[root]

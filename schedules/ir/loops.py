@@ -285,8 +285,8 @@ def written_by(block: Block) -> set[Buffer]:
 
 def has_barrier(block: Block) -> bool:
     """Whether threads wait for each other in it, as those of a warp also do at a shuffle."""
-    values = (each.value for each in statements(block) if isinstance(each, Evaluate | Let))
-    return any(isinstance(each, Call) and each.op in ("barrier", "shuffle") for each in values)
+    values = (statement.value for statement in statements(block) if isinstance(statement, Evaluate | Let))
+    return any(isinstance(value, Call) and value.op in ("barrier", "shuffle") for value in values)
 
 
 def expressions(block: Block) -> list[Expr]:
@@ -354,4 +354,6 @@ def free_names(block: Block) -> list[Buffer | Var]:
                 used[buffer] = None
             case Allocate(name) | Let(name) | For(name):
                 declared.add(name)
-    return sorted((each for each in used if each not in declared), key=lambda each: isinstance(each, Var))
+    return sorted(
+        (named for named in used if named not in declared), key=lambda named: isinstance(named, Var)
+    )

@@ -206,7 +206,7 @@ def folded_value(node: Call, values: Sequence[Any]) -> Any:
     """What `node` comes to if its operands have these values. For sizes, that builds no node."""
     if node.op in _EXACT and node.operands[0].dtype == dtypes.INDEX:
         return _EXACT[node.op](*values)
-    operands = (Const(value, each.dtype) for value, each in zip(values, node.operands, strict=True))
+    operands = (Const(value, operand.dtype) for value, operand in zip(values, node.operands, strict=True))
     result = call(node.op, node.dtype, *operands)
     assert isinstance(result, Const)
     return result.value

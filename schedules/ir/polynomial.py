@@ -213,7 +213,7 @@ def _is_ring(node: Expr) -> bool:
 
 def _without(monomial: Monomial, atoms: Monomial) -> Monomial | None:
     for atom in atoms:
-        position = next((place for place, each in enumerate(monomial) if each is atom), None)
+        position = next((place for place, factor in enumerate(monomial) if factor is atom), None)
         if position is None:
             return None
         monomial = monomial[:position] + monomial[position + 1 :]

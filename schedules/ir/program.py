@@ -141,7 +141,7 @@ def _listing(program: Program) -> str:
 
     def step_lines(step: Step) -> Iterator[str]:
         if isinstance(step, Extern):
-            inputs, outputs = (", ".join(map(name_of, each)) for each in (step.inputs, step.outputs))
+            inputs, outputs = (", ".join(map(name_of, buffers)) for buffers in (step.inputs, step.outputs))
             yield f"{outputs} = extern({inputs})"
         elif isinstance(step, Repeat):
             yield f"for {name_of(step.variable)} in range({text(step.start)}, {text(step.stop)}):"
@@ -150,7 +150,10 @@ def _listing(program: Program) -> str:
             yield from (f"{name_of(variable)} = {text(value)}" for variable, value in step.derived.items())
             yield from block_lines(name_values(step).body)
 
-    parameters = [declare(each) if isinstance(each, Buffer) else name_of(each) for each in program.parameters]
+    parameters = [
+        declare(parameter) if isinstance(parameter, Buffer) else name_of(parameter)
+        for parameter in program.parameters
+    ]
     lines = [f"temporary {declare(buffer)}" for buffer in program.temporaries]
     lines += [line for step in program.steps for line in step_lines(step)]
     return "\n".join([f"def {program.name}({', '.join(parameters)}):", *indented(iter(lines))])

@@ -94,10 +94,10 @@ def apply(op: str, *values: Value) -> Expr:
         case "floating" if op == "divide" and not (dtypes.is_float(dtype) or dtypes.is_weak(dtype)):
             dtype = "float64"
         case "floating":
-            each = [dtypes.floating(dtype if dtypes.is_weak(one.dtype) else one.dtype) for one in operands]
-            dtype = dtypes.floating(functools.reduce(dtypes.promote, each))
+            types = [dtypes.floating(dtype if dtypes.is_weak(one.dtype) else one.dtype) for one in operands]
+            dtype = dtypes.floating(functools.reduce(dtypes.promote, types))
         case "bitwise" if dtypes.is_float(dtype):
-            spelled = " and ".join(f"`{each}` ({dtypes.strong(each.dtype)})" for each in operands)
+            spelled = " and ".join(f"`{operand}` ({dtypes.strong(operand.dtype)})" for operand in operands)
             raise ExpressionTypeError(f"{OPERATIONS[op].symbol} takes integers or conditions, not {spelled}.")
         case "arithmetic" if dtype == "bool":
             if op == "abs":

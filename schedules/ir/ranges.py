@@ -61,7 +61,7 @@ class Ranges:
         for factor in self._factors_of(high - low + 1):  # A loop that runs has no empty axis in it.
             inner._learn(Polynomial.of(factor) - 1)
         inner._find_witnesses = lambda: list(
-            filter(None, (each.within(variable, low, high) for each in self._witnesses))
+            filter(None, (witness.within(variable, low, high) for witness in self._witnesses))
         )
         return inner
 
@@ -70,11 +70,11 @@ class Ranges:
         """Where all of `conditions` hold too."""
         inner = self._copy()
         inner._find_witnesses = lambda: [
-            each
-            for each in self._witnesses
-            if all(each.value(Polynomial.of(holds)) == 1 for holds in conditions)
+            witness
+            for witness in self._witnesses
+            if all(witness.value(Polynomial.of(holds)) == 1 for holds in conditions)
         ]
-        for condition in (part for each in conditions for part in conjuncts(each)):
+        for condition in (part for whole in conditions for part in conjuncts(whole)):
             inner._conditions |= {condition}
             match condition:
                 case Call("equal" | "not_equal" as op, (a, b)) if a.dtype == INDEX:
@@ -135,7 +135,11 @@ class Ranges:
         return atoms[0] if len(atoms) == 1 else max(atoms, key=self._rank)
 
     def _rank(self, atom: Expr) -> tuple[int, int, tuple[object, ...]]:
-        return max((self._levels.get(each, 0) for each in atom.variables), default=0), atom.depth, order(atom)
+        return (
+            max((self._levels.get(variable, 0) for variable in atom.variables), default=0),
+            atom.depth,
+            order(atom),
+        )
 
     def _factors_of(self, length: Polynomial) -> list[Expr]:
         """Sizes without which there would be no blocks, if `length` is ``ceil(a * b * ... / block)``."""
@@ -177,12 +181,14 @@ class Ranges:
         if isinstance(node, Const):
             return node.value, node.value
         whole = _EVERYTHING if node.dtype == INDEX else dtypes.limits(node.dtype)
-        if not isinstance(node, Call) or any(dtypes.is_float(each.dtype) for each in node.operands):
+        if not isinstance(node, Call) or any(dtypes.is_float(operand.dtype) for operand in node.operands):
             return whole
         values = node.operands[1:] if node.op == "select" else node.operands
         if node.dtype == "bool" or len(values) > 2:
             return whole
-        spans = [self.interval(each) if each.dtype == INDEX else self._atom_interval(each) for each in values]
+        spans = [
+            self.interval(value) if value.dtype == INDEX else self._atom_interval(value) for value in values
+        ]
         (a, b), (c, d) = spans[0], spans[-1]
         found = whole
         match node.op:
@@ -211,7 +217,7 @@ class Ranges:
             low, high = self.interval(goal)
             if low >= 0 or high < 0:
                 return low >= 0
-            if any((each.value(goal) or 0) < 0 for each in self._witnesses):
+            if any((witness.value(goal) or 0) < 0 for witness in self._witnesses):
                 self._proofs[goal] = False
                 return False
             if steps[0] <= 0 or chain >= _LONGEST_CHAIN:
@@ -219,7 +225,7 @@ class Ranges:
             steps[0] -= 1
             self._proofs[goal] = False
             self._proofs[goal] = any(
-                all(ranges._prove(each, steps, chain + 1) for ranges, each in cases)
+                all(ranges._prove(subgoal, steps, chain + 1) for ranges, subgoal in cases)
                 for cases in self._sufficient(goal, lambda other: self._prove(other, steps, chain + 1))
             )
         return self._proofs[goal]
@@ -241,7 +247,7 @@ class Ranges:
             return
         match atom:
             case Call("minimum" | "maximum" as op, operands):
-                cases = [(self, factor * each + rest) for each in operands]
+                cases = [(self, factor * operand + rest) for operand in operands]
                 either = sign == (1 if op == "maximum" else -1)
                 yield from ([case] for case in cases) if either else [cases]
             case Call("abs", (value,)) if sign < 0:

@@ -61,7 +61,7 @@ class Simplifier:
     def _is_huge(self, product: Polynomial) -> bool:
         """Whether one that we made may overflow, where what was written does not."""
         numbers = (*product.terms.values(), *self.ranges.interval(product))
-        return any(2**62 <= abs(each) < math.inf for each in numbers)
+        return any(2**62 <= abs(number) < math.inf for number in numbers)
 
     def _divide(self, dividend: Polynomial, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
         """The quotient and the remainder, for a positive divisor."""

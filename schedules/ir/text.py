@@ -25,7 +25,7 @@ def show(root: Expr, name_of: Callable[[object], str] = operator.attrgetter("nam
 
     for node in walk(root):
         level = _ATOM
-        listed = ", ".join(operand(each) for each in node.operands)
+        listed = ", ".join(operand(part) for part in node.operands)
         match node:
             case Const(value):
                 text = str(np.float32(value) if node.dtype == "float32" else value)
@@ -50,6 +50,6 @@ def show(root: Expr, name_of: Callable[[object], str] = operator.attrgetter("nam
             case Call(op):
                 text = f"{'if_then_else' if op == 'select' else op}({listed})"
             case _:
-                text = node.spell(name_of, [operand(each) for each in node.operands])  # type: ignore[attr-defined]
+                text = node.spell(name_of, [operand(part) for part in node.operands])  # type: ignore[attr-defined]
         done[node] = (text if len(text) <= _LONGEST else f"{text[:_LONGEST]}...", level)
     return done[root][0]

@@ -69,7 +69,7 @@ class Witness:
             elif isinstance(node, Var):
                 value = 300 + self._chance(node) % 2000 if node.value is None else int(node.value)
             elif isinstance(node, Call) and node.op in _MEANINGS:
-                operands = [self._of(each) for each in node.operands]
+                operands = [self._of(operand) for operand in node.operands]
                 value = None if None in operands else int(_MEANINGS[node.op](*operands))
         self._values[node] = value
         return value

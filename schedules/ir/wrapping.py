@@ -56,7 +56,7 @@ def with_wrapping(values: Sequence[Expr], axes: Sequence[Axis] = ()) -> list[Exp
             # Arithmetic on Python's own numbers is exact, whether or not they have been seen to vary.
             done[node] = Const(_pinned(node), node.dtype)
         elif _is_comparison(value) and any(map(_is_huge, value.operands)):
-            operands = (each if _is_huge(each) else ZERO for each in value.operands)
+            operands = (operand if _is_huge(operand) else ZERO for operand in value.operands)
             done[node] = call(value.op, value.dtype, *operands)
         elif _is_comparison(value) and not value.reads and _is_near_limit(value, magnitudes):
             # Loops are cut where the difference of its sides changes sign, and that might not fit.
@@ -81,7 +81,7 @@ def assumed_to_fit(values: Iterable[Expr]) -> list[Expr]:
     # One that never fits is of the length of a range from data, which we subtracted ourselves.
     return [
         bound <= _MOST
-        for bound in _outermost(each for each in bounds if isinstance(each, Expr) and not is_known(each))
+        for bound in _outermost(bound for bound in bounds if isinstance(bound, Expr) and not is_known(bound))
         if evaluate(bound, dict.fromkeys(bound.variables, 1)) <= _MOST
     ]
 
@@ -89,8 +89,10 @@ def assumed_to_fit(values: Iterable[Expr]) -> list[Expr]:
 def _outermost(bounds: Iterable[Expr]) -> list[Expr]:
     """Without those that are terms of another, and so no greater."""
     listed = dict.fromkeys(bounds)
-    terms = {term for each in listed if isinstance(each, Call) and each.op == "add" for term in each.operands}
-    return [each for each in listed if each not in terms]
+    terms = {
+        term for bound in listed if isinstance(bound, Call) and bound.op == "add" for term in bound.operands
+    }
+    return [bound for bound in listed if bound not in terms]
 
 
 class _Magnitudes:
@@ -116,7 +118,7 @@ class _Magnitudes:
 
     def of_result(self, node: Call) -> Magnitude:
         """Were it exact."""
-        if node.op == "cast" and not varies(node) and any(dtypes.is_float(each.dtype) for each in walk(node)):
+        if node.op == "cast" and not varies(node) and any(dtypes.is_float(part.dtype) for part in walk(node)):
             return abs(node)  # A size that was scaled and rounded.
         if node.op == "cast":
             source = node.operands[0].dtype
@@ -157,15 +159,15 @@ class _Sizes:
     def fits(self, bound: Magnitude) -> bool:
         if isinstance(bound, int):
             return bound <= _MOST
-        open_ = [each for each in bound.variables if each.value is None]
-        now = {each: 1 if each.value is None else each.value for each in bound.variables}
+        open_ = [variable for variable in bound.variables if variable.value is None]
+        now = {variable: 1 if variable.value is None else variable.value for variable in bound.variables}
         if not open_:
             if fits := bool(evaluate(bound, now) <= _MOST):
                 self._relied_on[bound] = None
             return fits
         # An array has only so many elements, so its sizes are not all large at once. Scalars may be.
-        scalars = {each: _LARGEST_SCALAR for each in open_ if not self._largest_size(each)}
-        trials = [{each: self._largest_size(each)} for each in open_ if each not in scalars]
+        scalars = {variable: _LARGEST_SCALAR for variable in open_ if not self._largest_size(variable)}
+        trials = [{variable: self._largest_size(variable)} for variable in open_ if variable not in scalars]
         return all(evaluate(bound, now | scalars | trial) <= _MOST for trial in trials or [{}])
 
     def guard(self) -> None:
@@ -176,13 +178,13 @@ class _Sizes:
     def _largest_size(self, variable: Var) -> int:
         """The greatest power of two that keeps the stage's loops and tensors in reason; 0 if it is no size."""
         if variable not in self._largest:
-            counts = [each for each in self._counts() if variable in each.variables]
+            counts = [count for count in self._counts() if variable in count.variables]
 
             def is_in_reason(size: int) -> bool:
                 return all(
-                    evaluate(each, {other: other.value or 1 for other in each.variables} | {variable: size})
+                    evaluate(count, {other: other.value or 1 for other in count.variables} | {variable: size})
                     <= _MOST_ELEMENTS
-                    for each in counts
+                    for count in counts
                 )
 
             sizes = (_MOST_ELEMENTS >> shift for shift in range(_MOST_ELEMENTS.bit_length()))
@@ -235,7 +237,7 @@ def _is_comparison(node: Call) -> bool:
 
 
 def _is_near_limit(node: Call, magnitudes: _Magnitudes) -> bool:
-    sizes = (magnitudes.of(each) for each in node.operands if not isinstance(each, Axis))
+    sizes = (magnitudes.of(operand) for operand in node.operands if not isinstance(operand, Axis))
     return any(isinstance(size, int) and size >= 2**62 for size in sizes)
 
 

@@ -48,8 +48,8 @@ def joined(combiner: Combiner, places: Sequence[tuple[Buffer, Expr]], values: Se
     """Joins `values` to what is at these places."""
     wide = [cast(value, buffer.dtype) for value, (buffer, _) in zip(values, places, strict=True)]
     results = combiner.join([Load(*place) for place in places], wide)
-    named = [Let(Var("joined", each.dtype), each) for each in results] if len(results) > 1 else []
-    results = [each.variable for each in named] or results
+    named = [Let(Var("joined", result.dtype), result) for result in results] if len(results) > 1 else []
+    results = [let.variable for let in named] or results
     return (*named, *(Store(*place, result) for place, result in zip(places, results, strict=True)))
 
 
@@ -71,9 +71,9 @@ def _is_sequential(nest: Nest, leaf: Axis) -> bool:
 
 def _length(nest: Nest, leaves: Sequence[Axis]) -> float:
     extents = [nest.extents[leaf] for leaf in leaves if _is_sequential(nest, leaf)]
-    if any(each is ZERO for each in extents):
+    if any(extent is ZERO for extent in extents):
         return 0
-    return math.prod(each.value if isinstance(each, Const) else math.inf for each in extents)
+    return math.prod(extent.value if isinstance(extent, Const) else math.inf for extent in extents)
 
 
 def _split_long_sum(nest: Nest) -> Axis | None:
@@ -84,7 +84,7 @@ def _split_long_sum(nest: Nest) -> Axis | None:
     if _length(nest, nest.leaves) <= _PLAIN_BLOCKS * block:
         return None
     trips, following = 1, None
-    for leaf in (each for each in reversed(nest.leaves) if _is_sequential(nest, each)):
+    for leaf in (leaf for leaf in reversed(nest.leaves) if _is_sequential(nest, leaf)):
         length = _length(nest, [leaf])
         if trips * length > block and not nest.is_tensorized(leaf):
             if leaf in nest.marks or 2 * trips > block:
@@ -132,7 +132,7 @@ class Accumulation:
                 starting += (tiles[-1].set(ZERO),)
                 joining = _add_compensated(totals[0], tiles[-1], parts[0].value)
             else:
-                joining = joined(combiner, _places(totals), [each.value for each in parts])
+                joining = joined(combiner, _places(totals), [part.value for part in parts])
             block = (
                 *_declarations(parts),
                 *self._each_point(within, tuple(map(_Tile.set, parts, combiner.identities)), parts),
@@ -144,13 +144,13 @@ class Accumulation:
         finish, results = self._folded(totals)
         if self._tags:
             finish += (JoinThreads(tuple(_places(results)), combiner, self._tags),)
-        values = [each.value for each in results]
+        values = [result.value for result in results]
         pairs = zip(initial, combiner.identities, strict=True)
         if is_parted and any(cast(a, b.dtype) is not b for a, b in pairs):
             values = combiner.join([cast(a, b.dtype) for a, b in zip(initial, values, strict=True)], values)
             finish += checks
-        finish += nest.stores(values, [nest.bound(each) for each in nest.op.indices])
-        is_free = not any(each.reads for each in start)
+        finish += nest.stores(values, [nest.bound(index) for index in nest.op.indices])
+        is_free = not any(value.reads for value in start)
         whole = (
             *_declarations(tiles),
             *self._each_point(inner, starting, tiles if is_free else ()),
@@ -174,19 +174,19 @@ class Accumulation:
         nest = self._nest
         covered = [leaf for leaf in self._covered(leaves) if "Idx." not in nest.kind(leaf)]
         place = nest.place
-        for leaf in (each for each in nest.leaves if each not in set(covered)):
+        for leaf in (leaf for leaf in nest.leaves if leaf not in set(covered)):
             place = place.inside(nest.loop(leaf))
         extents = [nest.extents[leaf] for leaf in covered]
         offsets = [nest.variables[leaf] for leaf in covered]
         made = (
-            nest.space.storage(f"{nest.op.name}.{role}", each.dtype, extents, place, is_accumulator=True)
-            for each in self._combiner.left
+            nest.space.storage(f"{nest.op.name}.{role}", variable.dtype, extents, place, is_accumulator=True)
+            for variable in self._combiner.left
         )
         return [_Tile(storage, storage.index(offsets)) for storage in made]
 
     def _each_point(self, leaves: Sequence[Axis], body: Block, touched: Sequence[_Tile]) -> Block:
         """If `body` touches only local tiles it needs no guard, and the code stays the same at the edges."""
-        is_local = bool(touched) and all(each.storage.buffer.scope == "local" for each in touched)
+        is_local = bool(touched) and all(tile.storage.buffer.scope == "local" for tile in touched)
         return self._nest.loops(self._covered(leaves), body, guarded=not is_local, whole=False)
 
     def _folded(self, totals: list[_Tile]) -> tuple[Block, list[_Tile]]:
@@ -197,8 +197,8 @@ class Accumulation:
         lane, count = nest.variables[self._spread], int(nest.extents[self._spread])
         # Apart from the accumulators, which stay in registers only if they are used as whole vectors.
         buffers = [
-            Buffer(f"{nest.op.name}.fold", each.dtype, (convert(count),), scope="local")
-            for each in self._combiner.left
+            Buffer(f"{nest.op.name}.fold", variable.dtype, (convert(count),), scope="local")
+            for variable in self._combiner.left
         ]
         copies = tuple(
             Store(buffer, lane, total.value) for buffer, total in zip(buffers, totals, strict=True)
@@ -208,14 +208,14 @@ class Accumulation:
             half = 1 << (count - 1).bit_length() - 1
             step = joined(
                 self._combiner,
-                [(each, lane) for each in buffers],
-                [Load(each, lane + half) for each in buffers],
+                [(buffer, lane) for buffer in buffers],
+                [Load(buffer, lane + half) for buffer in buffers],
             )
             block += (
                 For(lane, ZERO, convert(count - half), step, "vectorized" if count - half > 1 else "serial"),
             )
             count = half
-        return block, [_Tile(Storage(each), ZERO) for each in buffers]
+        return block, [_Tile(Storage(buffer), ZERO) for buffer in buffers]
 
 
 def _places(tiles: Sequence[_Tile]) -> list[tuple[Buffer, Expr]]:
@@ -223,7 +223,7 @@ def _places(tiles: Sequence[_Tile]) -> list[tuple[Buffer, Expr]]:
 
 
 def _declarations(tiles: Sequence[_Tile]) -> list[Allocate]:
-    return [each for tile in tiles for each in tile.storage.declarations]
+    return [declaration for tile in tiles for declaration in tile.storage.declarations]
 
 
 def _add_compensated(total: _Tile, lost: _Tile, term: Expr) -> Block:

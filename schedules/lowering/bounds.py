@@ -57,7 +57,7 @@ def any_of(paths: Sequence[Path]) -> Expr:
 
 def from_data(value: Expr) -> bool:
     """Whether `value` depends on elements, if only through the range of an axis."""
-    axes = (each for each in value.variables if isinstance(each, Axis))
+    axes = (variable for variable in value.variables if isinstance(variable, Axis))
     return value.reads or any(from_data(axis.start) or from_data(axis.extent) for axis in axes)
 
 
@@ -95,19 +95,23 @@ class Access:
     def sizes(self) -> set[Var]:
         values = [self.read.operands[self.dimension], *map(convert, self.read.tensor.shape), *self.path]
         values += [bound for axis in self.axes for bound in (axis.start, axis.extent)]
-        return {each for value in values for each in value.variables if not isinstance(each, Axis)}
+        return {
+            variable for value in values for variable in value.variables if not isinstance(variable, Axis)
+        }
 
     @property
     def is_vast(self) -> bool:
         """Whether trying every point would take so long that the kernel had better check it."""
         used = {
-            each for value in (self.read.operands[self.dimension], *self.path) for each in value.variables
+            variable
+            for value in (self.read.operands[self.dimension], *self.path)
+            for variable in value.variables
         }
         return math.prod(estimate(axis.extent) for axis in self.axes if axis in used) > _MOST_POINTS
 
     def verify(self, sizes: Mapping[Var, Any], *, corners_only: bool = False) -> None:
         """Raises `BoundsError`, with a point at which it happens, if the read leaves its tensor."""
-        done: dict[Expr, Expr] = {each: Const(sizes[each], each.dtype) for each in self.sizes}
+        done: dict[Expr, Expr] = {size: Const(sizes[size], size.dtype) for size in self.sizes}
 
         def settle(value: Expr) -> Expr:
             return rewrite(value, lambda node: node, done)
@@ -182,7 +186,7 @@ def _without_data(condition: Expr, *, holds: bool) -> Expr:
         return condition
     match condition:
         case Call("and" | "or" as op, operands) if condition.depth < 100:
-            return call(op, "bool", *(_without_data(each, holds=holds) for each in operands))
+            return call(op, "bool", *(_without_data(operand, holds=holds) for operand in operands))
         case Call("not", (operand,)):
             return ~_without_data(operand, holds=not holds)
     return Const(holds, "bool")
@@ -229,7 +233,7 @@ def _search(
 def _on_arrays(root: Expr, values: dict[Expr, Any]) -> Any:
     with np.errstate(all="ignore"):
         for node in walk(root, skip=values.__contains__):
-            operands, dtype = [values[each] for each in node.operands], dtypes.to_numpy(node.dtype)
+            operands, dtype = [values[operand] for operand in node.operands], dtypes.to_numpy(node.dtype)
             match node:
                 case Const(value):
                     result = value

@@ -79,7 +79,7 @@ def attach(guests: Sequence[Stage], body: Block, space: Workspace, place: Place,
         scope, tags = _scope(guest, space)
         rest = (*ahead, *body, *behind)
         tags |= _cooperating_readers(rest, guest.destinations)
-        spanned = {each.variable: each.extent for each in place.loops if each.kind in tags}
+        spanned = {outer.variable: outer.extent for outer in place.loops if outer.kind in tags}
         region = region_of(
             guest.destinations,
             rest,
@@ -99,9 +99,9 @@ def attach(guests: Sequence[Stage], body: Block, space: Workspace, place: Place,
         fill = (CooperativeBlock(fill, tags),) if tags else fill
         is_read_soon = _reads(unsettled, guest.destinations)
         ahead, body, behind = (
-            _resolved(each, guest.destinations, storages, region) for each in (ahead, body, behind)
+            _resolved(block, guest.destinations, storages, region) for block in (ahead, body, behind)
         )
-        declared += tuple(each for storage in storages for each in storage.declarations)
+        declared += tuple(declaration for storage in storages for declaration in storage.declarations)
         waits = waits or scope == "shared"
         if is_double:
             first = replace(fill, {loop.variable: ZERO}) + first
@@ -109,8 +109,11 @@ def attach(guests: Sequence[Stage], body: Block, space: Workspace, place: Place,
                 replace(fill, {loop.variable: loop.variable + 1}), storages, is_gpu=space.is_gpu
             )
             more = loop.variable + 1 < loop.extent
-            declared += tuple(each for each in fetch if isinstance(each, Allocate))
-            ahead = (If(more, tuple(each for each in fetch if not isinstance(each, Allocate))), *ahead)
+            declared += tuple(statement for statement in fetch if isinstance(statement, Allocate))
+            ahead = (
+                If(more, tuple(statement for statement in fetch if not isinstance(statement, Allocate))),
+                *ahead,
+            )
             behind += (If(more, commit),) if commit else ()
         elif scope == "shared" and is_read_soon:
             body, unsettled = (*fill, _WAIT, *body), fill
@@ -126,7 +129,7 @@ def attach(guests: Sequence[Stage], body: Block, space: Workspace, place: Place,
 def _scope(guest: Stage, space: Workspace) -> tuple[str, frozenset[str]]:
     """Where its region lies, and the threads that fill it together."""
     bound = {mark: leaf for leaf, mark in guest.marks.items() if "Idx." in mark}
-    for tag in (each for each in bound if each.startswith("block")):
+    for tag in (mark for mark in bound if mark.startswith("block")):
         raise ScheduleError(
             f"{guest.op.name!r} is attached, so it runs within one block and cannot bind {tag}."
         )
@@ -143,24 +146,26 @@ def _scope(guest: Stage, space: Workspace) -> tuple[str, frozenset[str]]:
 def _cooperating_readers(block: Block, tensors: Sequence[Tensor]) -> frozenset[str]:
     """The threads that read `tensors` together. Each needs its own copy, even if a guard leaves it no other work."""
     found = (
-        each
-        for each in statements(block)
-        if isinstance(each, CooperativeBlock) and _reads(each.body, tensors)
+        statement
+        for statement in statements(block)
+        if isinstance(statement, CooperativeBlock) and _reads(statement.body, tensors)
     )
-    return frozenset(tag for each in found for tag in each.tags or ())
+    return frozenset(tag for reader in found for tag in reader.tags or ())
 
 
 def _may_flatten(guest: Stage) -> bool:
     axes = guest.op.axis
     if fused_whole(guest) is not None:
         return not guest.alignments
-    touched = [each.parent if isinstance(each, Split) else each.fused for each in guest.relations]
+    touched = [
+        relation.parent if isinstance(relation, Split) else relation.fused for relation in guest.relations
+    ]
     touched += (
         [axis for axis, mark in guest.marks.items() if axis is not axes[-1] or mark != "vectorized"]
         if axes
         else []
     )
-    touched += [each.attachment[1] for each in guest.guests if each.attachment]
+    touched += [inner.attachment[1] for inner in guest.guests if inner.attachment]
     in_order = all(a is b for a, b in zip(axes, guest.leaf_iter_vars, strict=False))
     return (
         in_order
@@ -173,7 +178,7 @@ def _storage(
     guest: Stage, tensor: Tensor, region: Region, scope: str, space: Workspace, place: Place
 ) -> Storage:
     copies = [convert(2)] if guest.is_double_buffered else []
-    alignments = {axis + len(copies): each for axis, each in guest.alignments.items()}
+    alignments = {axis + len(copies): alignment for axis, alignment in guest.alignments.items()}
     storage = space.storage(
         tensor.name, str(tensor.dtype), [*copies, *region.extents], place, scope=scope, alignments=alignments
     )
@@ -197,7 +202,7 @@ def _resolved(block: Block, tensors: Sequence[Tensor], storages: Sequence[Storag
             if not (isinstance(node, Read) and node.tensor in homes):
                 done[node] = rebuilt(node, done)
                 continue
-            offsets = [resolve(each) for each in region.offsets[node]]
+            offsets = [resolve(offset) for offset in region.offsets[node]]
             spans = zip(offsets, region.extents, region.whole, strict=True)
             mask = conjunction(
                 (offset >= 0) & (offset < extent) for offset, extent, is_whole in spans if is_whole
@@ -219,41 +224,45 @@ def _check_double_buffer(guest: Stage, place: Place) -> None:
 def _in_two_steps(fill: Block, storages: Sequence[Storage], *, is_gpu: bool) -> tuple[Block, Block]:
     """A fill as a fetch into registers and a later commit, so that work between them hides the memory's delay."""
     buffer = storages[0].buffer
-    loops = [each for each in statements(fill) if isinstance(each, For) and not each.is_bound]
-    stores = [each for each in statements(fill) if not isinstance(each, For | If | CooperativeBlock)]
+    loops = [
+        statement for statement in statements(fill) if isinstance(statement, For) and not statement.is_bound
+    ]
+    stores = [
+        statement for statement in statements(fill) if not isinstance(statement, For | If | CooperativeBlock)
+    ]
     is_plain = (
         len(stores) == 1
         and isinstance(stores[0], Store)
-        and all(isinstance(each.stop, Const) for each in loops)
+        and all(isinstance(loop.stop, Const) for loop in loops)
     )
     if not (is_gpu and buffer.scope == "shared" and is_plain):
         return fill, ()
-    held = Buffer(f"{buffer.name}.next", buffer.dtype, tuple(each.stop for each in loops), scope="local")
+    held = Buffer(f"{buffer.name}.next", buffer.dtype, tuple(loop.stop for loop in loops), scope="local")
     if held.length > _MOST_STAGED:
         return fill, ()
-    index = flattened([each.variable for each in loops], held.shape)
+    index = flattened([loop.variable for loop in loops], held.shape)
 
     def step(block: Block, *, fetches: bool) -> Block:
         result: list[Statement] = []
-        for each in block:
-            if isinstance(each, Store):
+        for statement in block:
+            if isinstance(statement, Store):
                 result.append(
-                    Store(held, index, each.value)
+                    Store(held, index, statement.value)
                     if fetches
-                    else Store(buffer, each.index, Load(held, index, TRUE))
+                    else Store(buffer, statement.index, Load(held, index, TRUE))
                 )
-            elif isinstance(each, If):
-                result.append(If(each.condition, step(each.then, fetches=fetches)))
-            elif isinstance(each, For):
+            elif isinstance(statement, If):
+                result.append(If(statement.condition, step(statement.then, fetches=fetches)))
+            elif isinstance(statement, For):
                 result.append(
                     attrs.evolve(
-                        each,
-                        body=step(each.body, fetches=fetches),
-                        kind=each.kind if each.is_bound else "unrolled",
+                        statement,
+                        body=step(statement.body, fetches=fetches),
+                        kind=statement.kind if statement.is_bound else "unrolled",
                     )
                 )
-            elif isinstance(each, CooperativeBlock):
-                result.append(attrs.evolve(each, body=step(each.body, fetches=fetches)))
+            elif isinstance(statement, CooperativeBlock):
+                result.append(attrs.evolve(statement, body=step(statement.body, fetches=fetches)))
         return tuple(result)
 
     return (Allocate(held), *step(fill, fetches=True)), step(fill, fetches=False)

@@ -39,7 +39,7 @@ def cooperate(kernel: Kernel, warp_size: int) -> Kernel:
 
 
 def _cooperates(block: Block) -> bool:
-    return any(isinstance(each, CooperativeBlock | JoinThreads) for each in statements(block))
+    return any(isinstance(statement, CooperativeBlock | JoinThreads) for statement in statements(block))
 
 
 class _Cooperation:
@@ -49,30 +49,33 @@ class _Cooperation:
     def block(self, block: Block, guards: tuple[Expr, ...], tags: Mapping[Var, str]) -> Block:
         """`guards` differ between threads, and are moved in past all that cooperates. `tags` has their variables."""
         result: list[Statement] = []
-        for cooperates, group in itertools.groupby(block, key=lambda each: _cooperates((each,))):
+        for cooperates, group in itertools.groupby(block, key=lambda statement: _cooperates((statement,))):
             run = tuple(group)
             if cooperates:
-                result += [each for statement in run for each in self._statement(statement, guards, tags)]
+                result += [lifted for statement in run for lifted in self._statement(statement, guards, tags)]
             else:
-                result += [each for each in run if isinstance(each, Allocate)]
+                result += [statement for statement in run if isinstance(statement, Allocate)]
                 result.append(
-                    If(conjunction(guards), tuple(each for each in run if not isinstance(each, Allocate)))
+                    If(
+                        conjunction(guards),
+                        tuple(statement for statement in run if not isinstance(statement, Allocate)),
+                    )
                 )
         return tuple(result)
 
     def _statement(self, statement: Statement, guards: tuple[Expr, ...], tags: Mapping[Var, str]) -> Block:
         match statement:
             case CooperativeBlock(body, spanned):
-                spanning = {each for each, tag in tags.items() if spanned is None or tag in spanned}
+                spanning = {thread for thread, tag in tags.items() if spanned is None or tag in spanned}
                 return self.block(
-                    body, tuple(each for each in guards if spanning.isdisjoint(each.variables)), tags
+                    body, tuple(guard for guard in guards if spanning.isdisjoint(guard.variables)), tags
                 )
             case If(condition, then):
                 parts = conjuncts(condition)
-                own = [each for each in parts if not each.variables.isdisjoint(tags)]
+                own = [part for part in parts if not part.variables.isdisjoint(tags)]
                 return (
                     If(
-                        conjunction(each for each in parts if each not in set(own)),
+                        conjunction(part for part in parts if part not in set(own)),
                         self.block(then, (*guards, *own), tags),
                     ),
                 )
@@ -98,7 +101,7 @@ class _Cooperation:
             for tag, extent in sorted(self._kernel.threads.items(), reverse=True)
             if tag.startswith("thread")
         }
-        if not all(isinstance(each, Const) for each in extents.values()):
+        if not all(isinstance(extent, Const) for extent in extents.values()):
             raise ScheduleError(
                 f"{self._kernel.label!r} reduces across threads, so it must bind loops of constant length."
             )
@@ -118,7 +121,7 @@ class _Cooperation:
         )
         width = (
             min(members, warp)
-            if shuffles and all(each.dtype in _SHUFFLED for each, _ in join.accumulators)
+            if shuffles and all(buffer.dtype in _SHUFFLED for buffer, _ in join.accumulators)
             else 1
         )
         for distance in (1 << shift for shift in range(width.bit_length() - 1)):
@@ -129,7 +132,7 @@ class _Cooperation:
                 )
                 for buffer, index in join.accumulators
             ]
-            block += (*theirs, *joined(join.combiner, join.accumulators, [each.variable for each in theirs]))  # type: ignore[assignment]
+            block += (*theirs, *joined(join.combiner, join.accumulators, [let.variable for let in theirs]))  # type: ignore[assignment]
         body: Block = block
         if members > width:
             body += _through_shared_memory(join, member, width, members // width, group, groups)

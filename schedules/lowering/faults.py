@@ -41,6 +41,10 @@ def fault_message(program: Program, status: int, values: Mapping[Var, Any]) -> s
 
 
 def _blanks(parameters: Sequence[Buffer | Var]) -> dict[Var, str]:
-    sizes = (size for each in parameters for size in (each.shape if isinstance(each, Buffer) else [each]))
+    sizes = (
+        size
+        for parameter in parameters
+        for size in (parameter.shape if isinstance(parameter, Buffer) else [parameter])
+    )
     variables = (node for node in walk(*sizes) if isinstance(node, Var))
     return {variable: f"{{size {place}}}" for place, variable in enumerate(variables)}

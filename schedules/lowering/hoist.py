@@ -12,7 +12,7 @@ from schedules.ir.loops import Kernel, expressions, free_names, replace
 
 
 def hoist_scalars(kernel: Kernel) -> Kernel:
-    arguments = {each for each in free_names(kernel.body) if isinstance(each, Var)}
+    arguments = {named for named in free_names(kernel.body) if isinstance(named, Var)}
     found: dict[Expr, Expr] = {}
 
     def hoist(node: Expr) -> bool:
@@ -21,9 +21,9 @@ def hoist_scalars(kernel: Kernel) -> Kernel:
         if (
             isinstance(node, Call)
             and node.variables
-            and any(each.dtype not in (INDEX, "bool") for each in walk(node))
+            and any(part.dtype not in (INDEX, "bool") for part in walk(node))
         ):
-            name = min(node.variables, key=lambda each: each.serial).name
+            name = min(node.variables, key=lambda variable: variable.serial).name
             found.setdefault(node, Var(name, node.dtype))
         return True
 

@@ -68,7 +68,7 @@ def _partition(block: Block, samples: Samples, around: tuple[For, ...] = ()) -> 
 
 def _part_loop(loop: For, samples: Samples, around: tuple[For, ...]) -> Block:
     # Lanes must take the same trips, and so must threads that wait for each other.
-    abreast = {each.variable for each in around if each.kind == "lanes" or has_barrier(loop.body)}
+    abreast = {outer.variable for outer in around if outer.kind == "lanes" or has_barrier(loop.body)}
     found = list(_wishes(loop.body, (), samples, _is_innermost(loop)))
     wishes = [wish for wish in found if wish is not None and abreast.isdisjoint(wish.slack.variables)]
     waits = None in found and _leads_to_one_loop(loop.body)  # An inner loop will settle all at once.
@@ -164,23 +164,23 @@ def least_over(room: Polynomial, inner: tuple[For, ...]) -> Polynomial | None:
 
 def _is_likely(room: Polynomial, samples: Samples, *, is_guard: bool) -> bool:
     value = room.expr()
-    if is_guard and _at(value, {each: points[0] for each, points in samples.items()}) >= 0:
+    if is_guard and _at(value, {variable: points[0] for variable, points in samples.items()}) >= 0:
         return True
     ranges = Ranges()
-    for each in sorted(value.variables, key=lambda each: each.serial):
-        _, low, high = samples.get(each, (0, NOMINAL_SIZE, NOMINAL_SIZE))
-        ranges = ranges.within(each, low, high + 1)
+    for variable in sorted(value.variables, key=lambda variable: variable.serial):
+        _, low, high = samples.get(variable, (0, NOMINAL_SIZE, NOMINAL_SIZE))
+        ranges = ranges.within(variable, low, high + 1)
     return ranges.interval(room)[0] >= 0
 
 
 def _at(value: Expr, point: Mapping[Var, int]) -> int:
     if value.reads:
         return 0
-    return int(evaluate(value, {each: point.get(each, NOMINAL_SIZE) for each in value.variables}))
+    return int(evaluate(value, {variable: point.get(variable, NOMINAL_SIZE) for variable in value.variables}))
 
 
 def _sampled(loop: For, samples: Samples) -> Samples:
-    middle = {each: points[1] for each, points in samples.items()}
+    middle = {variable: points[1] for variable, points in samples.items()}
     start = _at(loop.start, middle)
     last = max(_at(loop.stop, middle) - 1, start)
     margin = (last - start + 2) // 4
@@ -196,7 +196,9 @@ def _is_tile_loop(loop: For) -> bool:
 
 def _is_innermost(loop: For) -> bool:
     def has_loop(block: Block) -> bool:
-        return any(isinstance(each, For) or any(map(has_loop, own_blocks(each))) for each in block)
+        return any(
+            isinstance(statement, For) or any(map(has_loop, own_blocks(statement))) for statement in block
+        )
 
     return not has_loop(loop.body)
 

@@ -68,7 +68,7 @@ class Nest:
         self._checks: dict[Axis, Block] = {}
         outer = list(loop_axes(self.op))
         for root in (*outer, *self.op.reduce_axis):
-            self._add_root(root, found, [] if any(root is each for each in outer) else outer)
+            self._add_root(root, found, [] if any(root is axis for axis in outer) else outer)
         self._guards = [self._coarsened(self.bound(guard)) for guard in guards]
         body = self._write() if self.op.reduction is None else Accumulation(self, cut).body()
         self.body = self._checks_at(-1) + body
@@ -77,7 +77,7 @@ class Nest:
         """Before the loops are built. Gives the inner loop."""
         self.relations.append(made := relations.split(leaf, ONE * factor))
         self.leaves = [
-            part for each in self.leaves for part in ((made.outer, made.inner) if each is leaf else [each])
+            part for loop in self.leaves for part in ((made.outer, made.inner) if loop is leaf else [loop])
         ]
         if leaf in self._prefetches:
             self._prefetches[made.inner] = self._prefetches.pop(leaf)
@@ -93,7 +93,7 @@ class Nest:
         return Loop(self.variables[leaf], self.bound(self.extents[leaf]), self.kind(leaf))
 
     def is_tensorized(self, leaf: Axis) -> bool:
-        places = {each: place for place, each in enumerate(self.leaves)}
+        places = {loop: place for place, loop in enumerate(self.leaves)}
         return self.stage.tensorized is not None and places[leaf] >= places[self.stage.tensorized[0]]
 
     def bound(self, value: Expr) -> Expr:
@@ -114,14 +114,16 @@ class Nest:
             return rewrite(value, lambda node: node, done)
 
         moved = tuple(
-            attrs.evolve(each, condition=place(each.condition)) for each in checks if isinstance(each, If)
+            attrs.evolve(report, condition=place(report.condition))
+            for report in checks
+            if isinstance(report, If)
         )
         return moved, list(map(place, values))
 
     def stores(self, values: Sequence[Expr], indices: Sequence[Expr]) -> Block:
         """Writes the stage's results. Of threads that hold the same ones, the first does."""
         if self._storages:
-            places = [(each.buffer, each.index(self._offsets)) for each in self._storages]
+            places = [(storage.buffer, storage.index(self._offsets)) for storage in self._storages]
         else:
             buffers = (self.space.elements.buffers[tensor] for tensor in self.stage.destinations)
             places = [(buffer, buffer.flat_index(indices)) for buffer in buffers]
@@ -141,7 +143,9 @@ class Nest:
     ) -> Block:
         """`body` inside these loops. Without `whole` they stand apart from the reduction's, and its guards."""
         reducing = {self.variables[leaf] for leaf in self.leaves if leaf.kind == "reduce"}
-        guards = [each for each in self._guards if guarded and (whole or each.variables.isdisjoint(reducing))]
+        guards = [
+            guard for guard in self._guards if guarded and (whole or guard.variables.isdisjoint(reducing))
+        ]
         for leaf in reversed(leaves):
             loop = self.loop(leaf)
             place, stop = self._depth([loop.variable]), loop.extent
@@ -156,7 +160,7 @@ class Nest:
             if whole and leaf in self._prefetches:
                 body = (self._prefetch(*self._prefetches[leaf], place), *body)
             kept = []
-            for guard in (each for each in guards if self._depth(each.variables) == place):
+            for guard in (guard for guard in guards if self._depth(guard.variables) == place):
                 line = room.linear_in(loop.variable) if (room := slack(guard)) is not None else None
                 is_free = leaf.kind == "reduce" and loop.kind == "serial" and not self.is_tensorized(leaf)
                 if is_free and line and line[0].constant == -1:
@@ -166,8 +170,8 @@ class Nest:
             trip = compute_at.Trip(body)
             if self._guests.get(leaf):
                 here = self.place
-                for each in self.leaves[: place + 1]:
-                    here = here.inside(self.loop(each))
+                for outer in self.leaves[: place + 1]:
+                    here = here.inside(self.loop(outer))
                 trip = compute_at.attach(self._guests[leaf], body, self.space, here, Nest)
             body = (*trip.ahead, *((If(conjunction(kept), trip.own),) if kept else trip.own), *trip.behind)
             work = cycles(body, self.space.sizes) if loop.kind == "parallel" else ONE
@@ -180,7 +184,7 @@ class Nest:
         """``6 * a + b < 6 * n`` is ``a < n`` if `b` is an unrolled loop of 6 trips, so it can stand outside that."""
         if (room := slack(guard)) is None:
             return guard
-        for leaf in (each for each in self.leaves if self.kind(each) == "unrolled"):
+        for leaf in (leaf for leaf in self.leaves if self.kind(leaf) == "unrolled"):
             line, trips = room.linear_in(self.variables[leaf]), self.extents[leaf]
             if line is not None and line[0].constant == -1 and isinstance(trips, Const) and trips.value > 1:
                 whole, rest = (line[1] + 1).divided(Polynomial.of(trips))
@@ -210,7 +214,7 @@ class Nest:
         if root.start.reads or root.extent.reads:
             self._checks[root], (start, extent) = self.lower([root.start, root.extent], outer)
             self._bounds.update({root.start: start, root.extent: extent})
-            terms = [node for each in (root.start, root.extent) for node in _outermost_reads(each)]
+            terms = [node for bound in (root.start, root.extent) for node in _outermost_reads(bound)]
             self._bounds.update(zip(terms, self.lower(terms, outer, check=False)[1], strict=True))
         self._values[root] = self.bound(root.start) + found[root]
 
@@ -224,9 +228,9 @@ class Nest:
         values, indices = values[: len(op.body)], values[len(op.body) :]
         # Each value of a scatter may read what the store of another replaces.
         named = [
-            Let(Var("written", each.dtype), each) for each in values if op.reduce_axis and len(values) > 1
+            Let(Var("written", value.dtype), value) for value in values if op.reduce_axis and len(values) > 1
         ]
-        stores = (*named, *self.stores([each.variable for each in named] or values, indices))
+        stores = (*named, *self.stores([let.variable for let in named] or values, indices))
         if allowed is not TRUE:
             stores = (If(allowed, stores, elements.report(elements.fault(op.name, place))),)
         return self.loops(self.leaves, checks + stores)
@@ -246,10 +250,10 @@ class Nest:
     def _checks_at(self, place: int) -> Block:
         """Those of the ranges that can be worked out at this depth, and no sooner."""
         return tuple(
-            each
+            check
             for root, checks in self._checks.items()
             if self._depth(self.bound(root.start).variables | self.bound(root.extent).variables) == place
-            for each in checks
+            for check in checks
         )
 
     def _depth(self, variables: Iterable[Var]) -> int:

@@ -44,13 +44,13 @@ def lower(
         passes += [functools.partial(strip_vectors, vector_bytes=vector_bytes), simplify]
     passes += [partition, simplify, hoist_scalars, _with_parameters]
     program = build_program(schedule, args, str(name))
-    for each in passes:
-        program = program.map_kernels(each)
+    for loop_pass in passes:
+        program = program.map_kernels(loop_pass)
     return program
 
 
 def _with_parameters(kernel: Kernel) -> Kernel:
     grid = sorted(
-        {each for size in kernel.threads.values() for each in size.variables}, key=lambda v: v.serial
+        {variable for size in kernel.threads.values() for variable in size.variables}, key=lambda v: v.serial
     )
     return attrs.evolve(kernel, parameters=tuple(dict.fromkeys([*free_names(kernel.body), *grid])))

@@ -24,9 +24,9 @@ def check_attachments(stages: Sequence[Stage]) -> None:
         parent, axis = stage.attachment
         reading = sorted(readers[stage], key=order.__getitem__)
         around = [
-            dict.fromkeys((each, id(leaf)) for each, leaf in _loops_around(reader)) for reader in reading
+            dict.fromkeys((owner, id(leaf)) for owner, leaf in _loops_around(reader)) for reader in reading
         ]
-        if around and all((parent, id(axis)) in each for each in around) and order[parent] > order[stage]:
+        if around and all((parent, id(axis)) in spots for spots in around) and order[parent] > order[stage]:
             if any(_runs_ahead(reader, stage) for reader in reading):
                 raise ScheduleError(
                     f"{stage.op.name!r} is read by a double buffered stage in the same loop, which runs a trip "
@@ -36,12 +36,12 @@ def check_attachments(stages: Sequence[Stage]) -> None:
         common = [
             spot
             for spot in (_loops_around(reading[0]) if reading else ())
-            if all((spot[0], id(spot[1])) in each for each in around)
+            if all((spot[0], id(spot[1])) in spots for spots in around)
         ]
-        legal = ", ".join(f"{leaf.name} of {each.op.name!r}" for each, leaf in common)
+        legal = ", ".join(f"{leaf.name} of {owner.op.name!r}" for owner, leaf in common)
         raise ScheduleError(
             f"{stage.op.name!r} cannot be computed at {axis.name!r} of {parent.op.name!r}: it is read by "
-            f"{', '.join(repr(each.op.name) for each in reading) or 'nothing'}, not all inside that loop.\n"
+            f"{', '.join(repr(reader.op.name) for reader in reading) or 'nothing'}, not all inside that loop.\n"
             + (
                 f"The legal places are the root and {legal}."
                 if legal

@@ -29,15 +29,15 @@ def check_arguments(schedule: Schedule, args: Sequence[Tensor | Var]) -> None:
     """Refuses a list of arguments with which the schedule cannot run."""
     if not isinstance(schedule, Schedule):
         raise ScheduleError(f"Expected a schedule, from te.create_schedule, not {schedule!r}.")
-    if not isinstance(args, tuple | list) or not all(isinstance(each, Tensor | Var) for each in args):
+    if not isinstance(args, tuple | list) or not all(isinstance(argument, Tensor | Var) for argument in args):
         raise ScheduleError(f"The arguments must be a list of tensors and te.var variables, not {args!r}.")
-    for axis in (each for each in args if isinstance(each, Axis)):
+    for axis in (argument for argument in args if isinstance(argument, Axis)):
         raise ScheduleError(f"The argument {axis.name!r} is an axis. A scalar argument is a te.var.")
     listed = set(args)
     if len(listed) != len(args):
         raise ScheduleError(f"An argument is listed twice: {list(args)}.")
     written = {tensor for stage in schedule.stages for tensor in stage.destinations}
-    for tensor in (each for stage in schedule.stages for each in stage.op.input_tensors):
+    for tensor in (tensor for stage in schedule.stages for tensor in stage.op.input_tensors):
         if tensor not in written and tensor not in listed:
             raise ScheduleError(f"The input {tensor.name!r} is read, but is not among the arguments.")
     for tensor in args:
@@ -62,7 +62,7 @@ def buffer_for(tensor: Tensor) -> Buffer:
 
 def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -> Program:
     check_arguments(schedule, args)
-    listed = {each: buffer_for(each) for each in args if isinstance(each, Tensor)}
+    listed = {argument: buffer_for(argument) for argument in args if isinstance(argument, Tensor)}
     all_stages, aliases = flattened(schedule)
     needed_whole = {x for stage in all_stages if isinstance(stage.op, ExternOp) for x in stage.op.inputs}
     needed_whole.update(listed, aliases.values())
@@ -73,10 +73,10 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     buffers = listed | inner
     buffers |= {alias: buffers[tensor] for alias, tensor in aliases.items()}
     replaced = [op for level in nested_schedules(schedule) for op in level.replaced]
-    parameters = tuple(listed[each] if isinstance(each, Tensor) else each for each in args)
+    parameters = tuple(listed[argument] if isinstance(argument, Tensor) else argument for argument in args)
     elements = Elements(buffers, parameters, Buffer("status", "int32", (ONE,)))
-    tensors = [*listed, *(each for stage in all_stages for each in stage.destinations)]
-    sizes = dict.fromkeys(convert(size) for each in tensors for size in each.shape)
+    tensors = [*listed, *(tensor for stage in all_stages for tensor in stage.destinations)]
+    sizes = dict.fromkeys(convert(size) for tensor in tensors for size in tensor.shape)
     known = Ranges().assuming(*(size >= 0 for size in sizes), *guards())
     order = {stage: place for place, stage in enumerate(all_stages)}
     suspects: dict[Stage, set[Expr]] = {}
@@ -92,16 +92,18 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
         extents = tuple(axis.extent for axis in stage.op.axis)
         ranges = known.assuming(*(extent > 0 for extent in extents))
         family = _with_guests(stage)
-        bound = [(mark, leaf) for each in family for leaf, mark in each.marks.items() if "Idx." in mark]
+        bound = [(mark, leaf) for member in family for leaf, mark in member.marks.items() if "Idx." in mark]
         loops = (
-            axis for each in family for axis in (*each.op.axis, *each.op.reduce_axis, *each.leaf_iter_vars)
+            axis
+            for member in family
+            for axis in (*member.op.axis, *member.op.reduce_axis, *member.leaf_iter_vars)
         )
         fixed = frozenset(
-            each for axis in loops for each in axis.extent.variables if not isinstance(each, Axis)
+            variable for axis in loops for variable in axis.extent.variables if not isinstance(variable, Axis)
         )
         tags: dict[str, Loop] = {}
-        threaded = (each for each in bound if each[0].startswith("thread"))
-        for tag, leaf in sorted(threaded, key=lambda each: each[0]):
+        threaded = (binding for binding in bound if binding[0].startswith("thread"))
+        for tag, leaf in sorted(threaded, key=lambda binding: binding[0]):
             longest = apply("maximum", leaf.extent, tags[tag].extent) if tag in tags else leaf.extent
             tags[tag] = Loop(Var(tag.replace("Idx", "")), longest, tag)
         space = Workspace(elements, suspects, order, fixed, tags, bool(bound))
@@ -124,7 +126,7 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
             op = stage.op
             if isinstance(op, ExternOp):
                 inputs, outputs = (
-                    tuple(elements.buffers[t] for t in each) for each in (op.inputs, stage.destinations)
+                    tuple(elements.buffers[t] for t in tensors) for tensors in (op.inputs, stage.destinations)
                 )
                 made.append(Extern(op.name, op.function, inputs, outputs, needs_host=op.needs_host))
                 continue
@@ -136,11 +138,11 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
                 for tensor, value in zip(stage.destinations, values, strict=True):
                     elements.inlined[tensor] = op.indices, value
         if time is not None and not in_one_kernel:
-            kernels = tuple(each for each in made if isinstance(each, Kernel))
+            kernels = tuple(step for step in made if isinstance(step, Kernel))
             made = [Repeat(time, time.start, time.start + time.extent, kernels)]
         steps += made
 
-    declared = [*replaced, *(each.op for each in all_stages if not each.is_derived)]
+    declared = [*replaced, *(stage.op for stage in all_stages if not stage.is_derived)]
     written = (value for op in declared if isinstance(op, ComputeOp) for value in op.expressions)
     return Program(
         name,
@@ -157,7 +159,7 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
 def _is_stored(stage: Stage, needed_whole: set[Tensor]) -> bool:
     if not stage.is_inlined and stage.attachment is None:
         return True
-    for tensor in (each for each in stage.destinations if each in needed_whole):
+    for tensor in (tensor for tensor in stage.destinations if tensor in needed_whole):
         raise ScheduleError(
             f"{tensor.name!r} is {'inlined' if stage.is_inlined else 'attached'}, but an argument or the input of "
             "an extern must be stored. Call compute_root() on its stage, or list it among the schedule's outputs."
@@ -166,7 +168,7 @@ def _is_stored(stage: Stage, needed_whole: set[Tensor]) -> bool:
 
 
 def _with_guests(stage: Stage) -> list[Stage]:
-    return [stage, *(each for guest in stage.guests for each in _with_guests(guest))]
+    return [stage, *(member for guest in stage.guests for member in _with_guests(guest))]
 
 
 def _threads(stage: Stage, body: Block, ranges: Ranges) -> dict[str, Expr]:

@@ -109,22 +109,22 @@ def _region(
     may_overhang: bool,
 ) -> Region:
     simplified = [
-        [index if index.reads else use.simplify(_unsplit(index, use.simplify)) for index in each]
-        for use, each in zip(uses, indices, strict=True)
+        [index if index.reads else use.simplify(_unsplit(index, use.simplify)) for index in place]
+        for use, place in zip(uses, indices, strict=True)
     ]
     simplify = Simplifier(ranges)
     starts, extents, whole = [], [], []
     for axis, size in enumerate(shape):
-        spans = [_Spans(use, sizes).of(each[axis]) for use, each in zip(uses, simplified, strict=True)]
-        hull = None if None in spans else _hull(list(dict.fromkeys(each for each in spans if each)), ranges)
+        spans = [_Spans(use, sizes).of(place[axis]) for use, place in zip(uses, simplified, strict=True)]
+        hull = None if None in spans else _hull(list(dict.fromkeys(span for span in spans if span)), ranges)
         if hull is not None and not may_overhang and ranges.is_nonnegative(hull[1] + 1 - size):
             hull = None
         starts.append(ZERO if hull is None else simplify(hull[0].expr()))
         extents.append(size if hull is None else simplify((hull[1] + 1).expr()))
         whole.append(hull is None)
     offsets = {
-        use.read: tuple(index - start for index, start in zip(each, starts, strict=True))
-        for use, each in zip(uses, simplified, strict=True)
+        use.read: tuple(index - start for index, start in zip(place, starts, strict=True))
+        for use, place in zip(uses, simplified, strict=True)
     }
     return Region(tuple(starts), tuple(extents), offsets, tuple(whole))
 

@@ -84,12 +84,12 @@ class Workspace:
         is_accumulator: bool = False,
     ) -> Storage:
         """On the stack or in shared memory if its size has a bound; else a temporary with a part for each thread."""
-        bounds = [place.ranges.interval(each)[1] for each in extents]
-        is_fixed = all(isinstance(each, Const) for each in extents)
+        bounds = [place.ranges.interval(extent)[1] for extent in extents]
+        is_fixed = all(isinstance(extent, Const) for extent in extents)
         is_private = scope != "shared"
         most = LARGEST_UNASKED // 16 if self.is_gpu else LARGEST_UNASKED
-        if (is_fixed and scope != "global") or math.prod(max(each, 1) for each in bounds) <= most:
-            shape = [max(int(each), 1) for each in bounds]
+        if (is_fixed and scope != "global") or math.prod(max(bound, 1) for bound in bounds) <= most:
+            shape = [max(int(bound), 1) for bound in bounds]
             strides = tuple(map(convert, _strides(shape, alignments))) if alignments else None
             scope = "local" if is_private else scope
             buffer = Buffer(name, dtype, tuple(map(convert, shape)), strides, scope, is_accumulator)

@@ -31,25 +31,25 @@ def strip_vectors(kernel: Kernel, vector_bytes: int) -> Kernel:
         if isinstance(statement, For) and statement.kind == "vectorized":
             # A vectorized loop inside this one is left scalar.
             return _strip(
-                attrs.evolve(statement, body=tuple(strip(each, 0) for each in statement.body)), width
+                attrs.evolve(statement, body=tuple(strip(inner, 0) for inner in statement.body)), width
             )
-        return with_blocks(statement, lambda block: tuple(strip(each, width) for each in block))
+        return with_blocks(statement, lambda block: tuple(strip(inner, width) for inner in block))
 
-    return attrs.evolve(kernel, body=tuple(strip(each, vector_bytes) for each in kernel.body))
+    return attrs.evolve(kernel, body=tuple(strip(statement, vector_bytes) for statement in kernel.body))
 
 
 def lane_bits(loop: For) -> int:
     """The width of the widest data that differs between the loop's trips, as it is computed."""
-    named = {each.variable for each in statements(loop.body) if isinstance(each, Let)}
+    named = {statement.variable for statement in statements(loop.body) if isinstance(statement, Let)}
     named.add(loop.variable)
     types = {
         node.dtype
         for node in walk(*expressions(loop.body), skip=lambda node: named.isdisjoint(node.variables))
     }
-    for store in (each for each in statements(loop.body) if isinstance(each, Store)):
+    for store in (statement for statement in statements(loop.body) if isinstance(statement, Store)):
         if store.buffer.scope == "local" or loop.variable in store.index.variables:
             types.add(store.buffer.dtype)
-    return max((dtypes.bits(dtypes.widened(each)) for each in types - {dtypes.INDEX}), default=32)
+    return max((dtypes.bits(dtypes.widened(dtype)) for dtype in types - {dtypes.INDEX}), default=32)
 
 
 def _strip(loop: For, vector_bytes: int) -> Statement:
@@ -64,7 +64,7 @@ def _strip(loop: For, vector_bytes: int) -> Statement:
     position: Expr = vector * lanes + lane
     body = (If(position < loop.stop, replace(loop.body, {loop.variable: position})),)
     # Registers can hold an accumulator only if every vector of it has an instruction of its own.
-    accumulates = any(each.scope == "local" for each in written_by(loop.body))
+    accumulates = any(buffer.scope == "local" for buffer in written_by(loop.body))
     most = _MOST_UNROLLED_VECTORS * lanes * (2 if accumulates else 1)
     is_short = length is not None and (accumulates or length % lanes == 0) and length <= most
     inner = For(lane, ZERO, convert(lanes), body, "lanes")
@@ -75,7 +75,7 @@ def _strip(loop: For, vector_bytes: int) -> Statement:
 
 def _steers_a_loop(loop: For) -> bool:
     """Whether lanes would have to take different numbers of trips through an inner loop, or make a call each."""
-    inner = (each for each in statements(loop.body) if isinstance(each, For))
-    if any(isinstance(each, Evaluate) for each in statements(loop.body)):
+    inner = (statement for statement in statements(loop.body) if isinstance(statement, For))
+    if any(isinstance(statement, Evaluate) for statement in statements(loop.body)):
         return True
-    return any(loop.variable in each.start.variables | each.stop.variables for each in inner)
+    return any(loop.variable in nested.start.variables | nested.stop.variables for nested in inner)

@@ -48,7 +48,9 @@ def tensorize(kernel: Kernel) -> Kernel:
                 ) from None
         return tuple(result)
 
-    is_wanted = any(isinstance(each, For) and each.intrinsic for each in statements(kernel.body))
+    is_wanted = any(
+        isinstance(statement, For) and statement.intrinsic for statement in statements(kernel.body)
+    )
     return attrs.evolve(kernel, body=change(kernel.body, kernel.known)) if is_wanted else kernel
 
 
@@ -94,10 +96,12 @@ def _replaced(outermost: For, intrinsic: Intrinsic, ranges: Ranges) -> Statement
     places = {read.tensor: _place(read, load, variables) for read, load in loads.items()}
     tensors: Sequence[Tensor] = (intrinsic.output, *intrinsic.inputs)
     call = Call(
-        f"intrinsic.{intrinsic.name}", "void", tuple(each for tensor in tensors for each in places[tensor])
+        f"intrinsic.{intrinsic.name}",
+        "void",
+        tuple(operand for tensor in tensors for operand in places[tensor]),
     )
-    conditions += [each for load in loads.values() for each in conjuncts(load.mask)]
-    whole = conjunction(_throughout(simplify(each), loops) for each in conditions)
+    conditions += [condition for load in loads.values() for condition in conjuncts(load.mask)]
+    whole = conjunction(_throughout(simplify(condition), loops) for condition in conditions)
     return If(whole, (Evaluate(call, store.buffer, intrinsic),), (attrs.evolve(outermost, intrinsic=None),))
 
 
@@ -110,8 +114,8 @@ def _unify(pattern: Expr, found: Expr, loads: dict[Read, Load]) -> None:
         and isinstance(found, Call)
         and (pattern.op, pattern.dtype) == (found.op, found.dtype)
     ):
-        for each, other in zip(pattern.operands, found.operands, strict=True):
-            _unify(each, other, loads)
+        for operand, other in zip(pattern.operands, found.operands, strict=True):
+            _unify(operand, other, loads)
         return
     if pattern is not found:
         raise _MismatchError(
@@ -124,10 +128,10 @@ def _place(read: Read, load: Load, variables: Sequence[Var]) -> list[Expr]:
     rest, strides = Polynomial.of(load.index), []
     for axis, index in enumerate(read.operands):
         others = frozenset[Var]().union(
-            *(each.variables for at, each in enumerate(read.operands) if at != axis)
+            *(other.variables for at, other in enumerate(read.operands) if at != axis)
         )
         stride = Polynomial()
-        for variable in (each for each in variables if each in index.variables - others):
+        for variable in (variable for variable in variables if variable in index.variables - others):
             own, line = (
                 Polynomial.of(index).linear_in(variable),
                 Polynomial.of(load.index).linear_in(variable),
@@ -136,9 +140,9 @@ def _place(read: Read, load: Load, variables: Sequence[Var]) -> list[Expr]:
                 stride = line[0].divided(own[0])[0]
         rest -= stride * index
         strides.append(stride)
-    if any(not each.variables.isdisjoint(variables) for each in (rest, *strides)):
+    if any(not part.variables.isdisjoint(variables) for part in (rest, *strides)):
         raise _MismatchError(f"`{load}` does not move through memory as `{read}` does")
-    return [Address(load.buffer, rest.expr()), *(each.expr() for each in strides)]
+    return [Address(load.buffer, rest.expr()), *(stride.expr() for stride in strides)]
 
 
 def _throughout(condition: Expr, loops: Sequence[For]) -> Expr:

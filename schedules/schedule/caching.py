@@ -23,24 +23,26 @@ def write_through(stage: Stage, scope: str) -> tuple[ComputeOp, ComputeOp]:
     op = stage.op
     if not isinstance(op, ComputeOp) or isinstance(op, WriteOp):
         raise ScheduleError(f"cache_write takes a te.compute, which {op.name!r} is not.")
-    changed = [each.parent if isinstance(each, Split) else each.fused for each in stage.relations]
+    changed = [
+        relation.parent if isinstance(relation, Split) else relation.fused for relation in stage.relations
+    ]
     if any(axis.kind == "reduce" for axis in (*changed, *stage.marks)):
         raise ScheduleError(
             f"Call cache_write on {op.name!r} before arranging its reduction, which then moves."
         )
     fresh = {axis: Axis(f"{axis.name}.c", ZERO, axis.extent, "spatial") for axis in op.axis}
-    if any(not (each.start + each.extent).variables.isdisjoint(fresh) for each in op.reduce_axis):
+    if any(not (axis.start + axis.extent).variables.isdisjoint(fresh) for axis in op.reduce_axis):
         fresh = {axis: axis for axis in op.axis}  # The ranges of its reduction refer to these.
     body = tuple(substitute(value, fresh) for value in op.body)
     cache = ComputeOp(
         name=f"{op.name}.{scope}", axis=tuple(fresh.values()), reduce_axis=op.reduce_axis, body=body
     )
-    tensors = cache.declare([each.shape for each in op.outputs], [each.dtype for each in op.outputs])
-    return cache, copying(op, tuple(Read(each, op.axis) for each in tensors))
+    tensors = cache.declare([tensor.shape for tensor in op.outputs], [tensor.dtype for tensor in op.outputs])
+    return cache, copying(op, tuple(Read(tensor, op.axis) for tensor in tensors))
 
 
 def copying(op: ComputeOp, values: tuple[Expr, ...]) -> ComputeOp:
     """An operation with the outputs and the spatial axes of `op`, that gives `values`."""
     copy = attrs.evolve(op, body=values, reduce_axis=(), calls=())
-    copy.declare([each.shape for each in op.outputs], [each.dtype for each in op.outputs])
+    copy.declare([tensor.shape for tensor in op.outputs], [tensor.dtype for tensor in op.outputs])
     return copy

@@ -24,7 +24,7 @@ def written_out(roots: Sequence[Expr], definition_of: Callable[[Tensor], Definit
             pending.pop()
         elif node in elements:
             done[node] = done.get(elements[node], elements[node])
-        elif waiting := [each for each in node.operands if each.reads and each not in done]:
+        elif waiting := [operand for operand in node.operands if operand.reads and operand not in done]:
             pending += waiting
         else:
             value = rebuilt(node, done)
@@ -42,7 +42,7 @@ def stored_readers(stages: Sequence[Stage]) -> dict[Stage, list[Stage]]:
     by_tensor: dict[Tensor, dict[Stage, None]] = {}
     found: dict[Stage, list[Stage]] = {}
     for stage in reversed(stages):
-        readers = {each: None for tensor in stage.destinations for each in by_tensor.get(tensor, ())}
+        readers = {reader: None for tensor in stage.destinations for reader in by_tensor.get(tensor, ())}
         found[stage] = list(readers)
         for tensor in stage.op.input_tensors:
             by_tensor.setdefault(tensor, {}).update(readers if stage.is_inlined else {stage: None})
@@ -53,7 +53,9 @@ class Inlined:
     """What stands for the elements of the stages that are inlined at present."""
 
     def __init__(self, stages: Sequence[Stage]) -> None:
-        self._writers = {tensor: each for each in stages if each.is_inlined for tensor in each.destinations}
+        self._writers = {
+            tensor: stage for stage in stages if stage.is_inlined for tensor in stage.destinations
+        }
 
     def definition_of(self, tensor: Tensor) -> Definition | None:
         if (stage := self._writers.get(tensor)) is None:

@@ -27,12 +27,15 @@ def fingerprint(*roots: Any) -> tuple[str, list[Var]] | None:
         if issubclass(type(value), _PLAIN):  # To isinstance, a size that varies passes for an int.
             return value
         if isinstance(value, tuple | list):
-            return [spelled(each) for each in value]
+            return [spelled(member) for member in value]
         if isinstance(value, dict):
-            return [spelled(each) for each in value.items()]
+            return [spelled(pair) for pair in value.items()]
         if isinstance(value, set | frozenset):
             return spelled(
-                sorted(value, key=lambda each: (str(getattr(each, "name", each)), places.get(id(each), -1)))
+                sorted(
+                    value,
+                    key=lambda member: (str(getattr(member, "name", member)), places.get(id(member), -1)),
+                )
             )
         if id(value) not in places:
             places[id(value)] = len(objects)
@@ -40,13 +43,13 @@ def fingerprint(*roots: Any) -> tuple[str, list[Var]] | None:
         return (places[id(value)],)
 
     digest = hashlib.sha256(ascii(spelled(roots)).encode())
-    for each in objects:  # It grows meanwhile.
-        if (fields := _fields(each)) is None or (type(each) is Var and each.value is not None):
+    for reached in objects:  # It grows meanwhile.
+        if (fields := _fields(reached)) is None or (type(reached) is Var and reached.value is not None):
             return None
         digest.update(
-            ascii((type(each).__name__, spelled([getattr(each, name) for name in fields]))).encode()
+            ascii((type(reached).__name__, spelled([getattr(reached, name) for name in fields]))).encode()
         )
-    free = [each for each in objects if isinstance(each, Var) and not isinstance(each, Axis)]
+    free = [reached for reached in objects if isinstance(reached, Var) and not isinstance(reached, Axis)]
     return digest.hexdigest(), free
 
 

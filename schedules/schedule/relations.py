@@ -54,7 +54,7 @@ class Extents(dict[Axis, Expr]):
                 case Split(parent, outer, inner, count, counts_parts, is_exact) if parent in self:
                     self[outer], self[inner] = _split_extents(self[parent], count, counts_parts, is_exact)
                 case Fuse(parts, fused) if fused not in self and not self.keys().isdisjoint(parts):
-                    self[fused] = _fused_extent([self[each] for each in parts], fused.kind)
+                    self[fused] = _fused_extent([self[part] for part in parts], fused.kind)
 
     def __missing__(self, axis: Axis) -> Expr:
         return axis.extent
@@ -77,7 +77,7 @@ def offsets(
                     guards.append(found[parent] < extents[parent])
             case Fuse(parts, fused) if fused in found:
                 found.update(
-                    zip(parts, unflattened(found[fused], [extents[each] for each in parts]), strict=True)
+                    zip(parts, unflattened(found[fused], [extents[part] for part in parts]), strict=True)
                 )
     return found, guards
 

@@ -21,7 +21,7 @@ def factor_reduction(stage: Stage, axis: Axis, factor_axis: int) -> tuple[Comput
     if factor_axis not in range(-len(op.axis) - 1, len(op.axis) + 1):
         raise ScheduleError(f"factor_axis must be between {-len(op.axis) - 1} and {len(op.axis)}.")
     place = int(factor_axis) % (len(op.axis) + 1)
-    if any(set(reduction.axes) & (each.start + each.extent).variables for each in reduction.axes):
+    if any(set(reduction.axes) & (root.start + root.extent).variables for root in reduction.axes):
         raise ScheduleError(
             f"rfactor cannot part {op.name!r}: one of its ranges depends on another. Use where=."
         )
@@ -41,23 +41,23 @@ def factor_reduction(stage: Stage, axis: Axis, factor_axis: int) -> tuple[Comput
     if where.reads:  # Both sides of an `and` are evaluated, and this one must not be in a split's overrun.
         where = select(conjunction(guards), where, FALSE)
     where = conjunction([*guards, where])
-    remaining = tuple(each for each in fresh.values() if each is not factored)
+    remaining = tuple(loop for loop in fresh.values() if loop is not factored)
     operands = (*sources, *combiner.identities, where)
     partial = ComputeOp(
         name=f"{op.name}.rf",
         axis=(*op.axis[:place], factored, *op.axis[place:]),
         reduce_axis=remaining,
-        body=tuple(Reduce(combiner, remaining, each, operands) for each in range(len(sources))),
+        body=tuple(Reduce(combiner, remaining, position, operands) for position in range(len(sources))),
     )
-    shape = tuple(plain(each.extent) for each in partial.axis)
+    shape = tuple(plain(loop.extent) for loop in partial.axis)
     parts = partial.declare([shape] * len(sources), [source.dtype for source in sources])
 
     across = Axis(f"{axis.name}.v", ZERO, axis.extent, "reduce")
     reads = [Read(part, (*op.axis[:place], across, *op.axis[place:])) for part in parts]
     operands = (*reads, *reduction.initial, TRUE)
-    body = tuple(Reduce(combiner, (across,), each, operands) for each in range(len(reads)))
+    body = tuple(Reduce(combiner, (across,), position, operands) for position in range(len(reads)))
     final = ComputeOp(
         name=op.name, tag=op.tag, strides=op.strides, axis=op.axis, reduce_axis=(across,), body=body
     )
-    final.declare([each.shape for each in op.outputs], [each.dtype for each in op.outputs])
+    final.declare([tensor.shape for tensor in op.outputs], [tensor.dtype for tensor in op.outputs])
     return partial, final

@@ -71,13 +71,13 @@ class Schedule:
             c[i] = a[i] + a[i + 1]           for r in range(17): a.shared[r] = a[i.outer * 16 + r]
                                              for i.inner in range(16): c[...] = a.shared[i.inner] + ...
         """
-        stages = [self[each] for each in (readers if isinstance(readers, tuple | list) else [readers])]
+        stages = [self[reader] for reader in (readers if isinstance(readers, tuple | list) else [readers])]
         if not isinstance(tensor, Tensor) or not stages:
             raise ScheduleError("cache_read takes a tensor, a scope, and the tensors that read it.")
         for stage in stages:
             if type(stage.op) is not ComputeOp or tensor not in set(stage.op.input_tensors):
                 legal = ", ".join(
-                    each.op.name for each in self.stages if tensor in set(each.op.input_tensors)
+                    reader.op.name for reader in self.stages if tensor in set(reader.op.input_tensors)
                 )
                 raise ScheduleError(
                     f"{stage.op.name!r} is no te.compute that reads {tensor.name!r}, "
@@ -101,7 +101,7 @@ class Schedule:
         cache, copying = write_through(stage, scope)
         self.insert(cache, before=stage, scope=scope)
         stage.op = copying
-        stage.leaf_iter_vars = [each for each in stage.leaf_iter_vars if each.kind == "spatial"]
+        stage.leaf_iter_vars = [leaf for leaf in stage.leaf_iter_vars if leaf.kind == "spatial"]
         self._stages[copying] = stage
         return _one_or_several(cache.outputs)
 
@@ -151,6 +151,6 @@ def create_schedule(ops: Any) -> Schedule:
     Operators that were called on tensors take the implementations of the current target.
     """
     given = list(ops) if isinstance(ops, tuple | list) else [ops]
-    if not given or not all(isinstance(each, Tensor | Operation) for each in given):
+    if not given or not all(isinstance(output, Tensor | Operation) for output in given):
         raise ScheduleError(f"A schedule is made for tensors or their operations, not for {ops!r}.")
-    return Schedule([each.op if isinstance(each, Tensor) else each for each in given])
+    return Schedule([output.op if isinstance(output, Tensor) else output for output in given])

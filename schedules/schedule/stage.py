@@ -165,7 +165,9 @@ class Stage:
         order = list(self.leaf_iter_vars)
         for place, axis in zip(sorted(places), axes, strict=True):
             order[place] = axis
-        before, after = ([id(a) for a in each if a.kind == "reduce"] for each in (self.leaf_iter_vars, order))
+        before, after = (
+            [id(a) for a in leaves if a.kind == "reduce"] for leaves in (self.leaf_iter_vars, order)
+        )
         if before != after and self.op.reduction is None:
             raise ScheduleError(f"The order of {self.op.name!r}'s writes would change. {self._loops()}")
         self.leaf_iter_vars = order
@@ -292,10 +294,10 @@ class Stage:
         shared tile[32, 32]              shared tile[32, 32], strides (33, 1)
         """
         self._need_loops("storage_align")
-        place = next((at for at, each in enumerate(self.op.axis) if each is axis), None)
-        are_whole = all(isinstance(each, int | np.integer) for each in (factor, offset))
+        place = next((at for at, own in enumerate(self.op.axis) if own is axis), None)
+        are_whole = all(isinstance(number, int | np.integer) for number in (factor, offset))
         if place is None or not (are_whole and 0 <= offset < factor):
-            names = ", ".join(each.name for each in self.op.axis)
+            names = ", ".join(own.name for own in self.op.axis)
             raise ScheduleError(
                 f"storage_align takes an axis of {self.op.name!r} ({names}), and 0 <= offset < factor."
             )
@@ -348,7 +350,9 @@ class Stage:
             return "it is an output of the schedule"
         if self.op.reduction is not None:
             return "it is a reduction, which would be repeated for each element that is read"
-        if isinstance(self.op, WriteOp) and not all(isinstance(each.op, ComputeOp) for each in self.op.into):
+        if isinstance(self.op, WriteOp) and not all(
+            isinstance(tensor.op, ComputeOp) for tensor in self.op.into
+        ):
             return "it writes the result of a scan or a scatter"
         return None
 

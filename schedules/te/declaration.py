@@ -91,12 +91,12 @@ def extern(
     A list of shapes gives several tensors. `dtype` is one or a list, and defaults to that of the inputs.
     """
     name = str(name)
-    if not isinstance(inputs, tuple | list) or not all(isinstance(each, Tensor) for each in inputs):
+    if not isinstance(inputs, tuple | list) or not all(isinstance(tensor, Tensor) for tensor in inputs):
         raise ExpressionTypeError(f"The inputs of {name!r} must be a list of tensors, not {inputs!r}.")
     if not callable(fcompute):
         raise ExpressionTypeError(f"{name!r} needs a function fcompute(ins, outs), not {fcompute!r}.")
     several = isinstance(shape, tuple | list) and bool(shape) and isinstance(shape[0], tuple | list)
-    shapes = [as_shape(each, name) for each in (shape if several else [shape])]
+    shapes = [as_shape(sizes, name) for sizes in (shape if several else [shape])]
     if dtype is None:
         found = sorted({tensor.dtype for tensor in inputs})
         if len(found) != 1:
@@ -105,9 +105,11 @@ def extern(
     types = list(dtype) if isinstance(dtype, tuple | list) else [dtype] * len(shapes)
     if len(types) != len(shapes):
         raise DefinitionError(f"{name!r} has {len(shapes)} shapes but {len(types)} dtypes.")
-    dense = tuple(each if each.op.strides is None else copy_of(each, f"{each.name}.dense") for each in inputs)
+    dense = tuple(
+        tensor if tensor.op.strides is None else copy_of(tensor, f"{tensor.name}.dense") for tensor in inputs
+    )
     op = ExternOp(name=name, tag=str(tag or ""), inputs=dense, function=fcompute)
-    outputs = op.declare(shapes, [dtypes.named(each) for each in types])
+    outputs = op.declare(shapes, [dtypes.named(spelling) for spelling in types])
     return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
 
@@ -121,8 +123,8 @@ def as_shape(shape: Any, name: str) -> Shape:
     if len(given) > MAX_RANK:
         raise DefinitionError(f"{name!r} has {len(given)} axes; the most is {MAX_RANK}.")
     sizes = []
-    for each in given:
-        size = as_index(each, f"A size of {name!r}")
+    for written in given:
+        size = as_index(written, f"A size of {name!r}")
         if varies(size):
             raise DefinitionError(f"The size `{size}` of {name!r} depends on an index or an element.")
         if is_known(size) and not 0 <= number(size) < 2**63:
@@ -141,14 +143,18 @@ def axes_over(shape: Shape, function: Callable[..., Any], name: str) -> tuple[Ax
     if not callable(function):
         raise ExpressionTypeError(f"{name!r} needs a function of its indices, not {function!r}.")
     parameters = signatures.of(function).parameters.values()
-    named = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    required = sum(each.default is each.empty for each in named)
-    open_ended = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    named = [
+        parameter
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    ]
+    required = sum(parameter.default is parameter.empty for parameter in named)
+    open_ended = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
     if required > len(shape) or (len(named) < len(shape) and not open_ended):
         raise DefinitionError(
             f"{name!r} has shape {shape}, so its function must take {len(shape)} indices, not {required}."
         )
-    names = [each.name for each in named] + [f"i{place}" for place in range(len(named), len(shape))]
+    names = [parameter.name for parameter in named] + [f"i{place}" for place in range(len(named), len(shape))]
     return tuple(
         Axis(label, ZERO, convert(size), "spatial") for label, size in zip(names, shape, strict=False)
     )
@@ -162,16 +168,16 @@ def without_reductions(name: str, values: Iterable[Expr]) -> list[Expr]:
         if not isinstance(node, Reduce):
             return node
         if node not in lifted:
-            around = (each for each in node.variables if isinstance(each, Axis))
-            outer = sorted(around, key=lambda each: each.serial)
+            around = (variable for variable in node.variables if isinstance(variable, Axis))
+            outer = sorted(around, key=lambda variable: variable.serial)
             own = {axis: _as_spatial(axis, node, name) for axis in outer}
             moved = {axis: own[axis] + axis.start for axis in outer if own[axis] is not axis}
             results = _results(node)
-            body = [substitute(each, moved) for each in results]
+            body = [substitute(result, moved) for result in results]
             tensors = _declare(f"{name}.{node.combiner.name}", "", tuple(own.values()), body)
             indices = tuple(axis - axis.start for axis in outer)
             lifted.update(
-                (each, Read(tensor, indices)) for each, tensor in zip(results, tensors, strict=True)
+                (result, Read(tensor, indices)) for result, tensor in zip(results, tensors, strict=True)
             )
         return lifted[node]
 
@@ -180,8 +186,8 @@ def without_reductions(name: str, values: Iterable[Expr]) -> list[Expr]:
 
 
 def check_axes(name: str, own: Iterable[Axis], expressions: Iterable[Expr]) -> None:
-    used = {each for value in expressions for each in value.variables if isinstance(each, Axis)}
-    for axis in sorted(used - set(own), key=lambda each: each.serial):
+    used = {variable for value in expressions for variable in value.variables if isinstance(variable, Axis)}
+    for axis in sorted(used - set(own), key=lambda variable: variable.serial):
         if axis.kind == "reduce":
             raise DefinitionError(
                 f"{name!r} uses the reduction axis {axis.name!r} outside a reduction over it. "
@@ -203,7 +209,7 @@ def _as_spatial(axis: Axis, reduction: Reduce, name: str) -> Axis:
     """The axis that a lifted reduction has in place of one of the expression around it."""
     if axis.kind == "spatial":
         return axis
-    bounds_use_it = any(axis in (each.start + each.extent).variables for each in reduction.axes)
+    bounds_use_it = any(axis in (reduced.start + reduced.extent).variables for reduced in reduction.axes)
     if bounds_use_it or varies(axis.extent):
         raise DefinitionError(
             f"In {name!r}, a reduction inside the one over {axis.name!r} needs ranges that do not vary. "
@@ -220,8 +226,10 @@ def _declare(name: str, tag: str, axes: tuple[Axis, ...], body: list[Expr]) -> l
         if any(isinstance(node, Reduce) for node in walk(*bounds)):
             raise DefinitionError(f"In {name!r}, an axis has a reduction in its range. Compute that first.")
         operands = tuple(without_reductions(name, first.operands))
-        body, reduced = [each.with_operands(operands) for each in body], first.axes
+        body, reduced = [value.with_operands(operands) for value in body], first.axes
     else:
         body, reduced = without_reductions(name, body), ()
     op = ComputeOp(name=name, tag=tag, axis=axes, reduce_axis=reduced, body=tuple(body))
-    return op.declare([tuple(plain(axis.extent) for axis in axes)] * len(body), [each.dtype for each in body])
+    return op.declare(
+        [tuple(plain(axis.extent) for axis in axes)] * len(body), [value.dtype for value in body]
+    )

@@ -48,7 +48,7 @@ def intrinsic(meaning: Tensor, code: str, name: str = "intrinsic", *, prelude: s
     tensors: Sequence[Tensor] = [meaning, *(read.tensor for read in reads)]
     names = [tensor.name for tensor in tensors]
     if len(set(names)) < len(names) or not all(
-        each.isascii() and each.isidentifier() for each in (name, *names)
+        word.isascii() and word.isidentifier() for word in (name, *names)
     ):
         raise DefinitionError(
             f"The intrinsic {name!r} and its tensors {names} need distinct names that C accepts, and each input is "

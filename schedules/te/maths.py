@@ -79,7 +79,7 @@ def fma(a: Value, b: Value, c: Value) -> Expr:
     dtype = (plain := x * y + z).dtype
     if not dtypes.is_float(dtype):
         return plain
-    return call("fma", dtype, *(cast(each, dtype) for each in (x, y, z)))
+    return call("fma", dtype, *(cast(operand, dtype) for operand in (x, y, z)))
 
 
 def rsqrt(x: Value) -> Expr:

@@ -81,7 +81,8 @@ def scan(
     with its length, and half types are carried in float32.
     """
     inits, updates, states = (
-        list(each) if isinstance(each, tuple | list) else [each] for each in (init, update, state_placeholder)
+        list(given) if isinstance(given, tuple | list) else [given]
+        for given in (init, update, state_placeholder)
     )
     axis = _check_scan(name, inits, updates, states, axis)
     op = OrderedOp(name=str(name))
@@ -99,22 +100,24 @@ def scan(
         op._start(source, held)
 
     cell = set(states)
-    for each in behind:
-        if cell.isdisjoint(each.input_tensors) and not any(tensor in renamed for tensor in each.outputs):
+    for cell_op in behind:
+        if cell.isdisjoint(cell_op.input_tensors) and not any(
+            tensor in renamed for tensor in cell_op.outputs
+        ):
             continue
-        if isinstance(each, PlaceholderOp):
+        if isinstance(cell_op, PlaceholderOp):
             continue
-        if not isinstance(each, ComputeOp) or len(each.axis) <= axis:
+        if not isinstance(cell_op, ComputeOp) or len(cell_op.axis) <= axis:
             raise DefinitionError(
-                f"{each.name!r} is part of a step of {name!r}, so it must be a te.compute with the time axis."
+                f"{cell_op.name!r} is part of a step of {name!r}, so it must be a te.compute with the time axis."
             )
-        _check_step(name, each, axis, cell, set(states))
-        cell.update(each.outputs)
-        body, into = each.body, tuple(renamed.get(tensor, tensor) for tensor in each.outputs)
-        if each in running:
-            held, operation, term = running[each]
-            body, into = held.step(operation, _step_before(each, axis), term), held.tensors
-        op.writes.append(_step(each, axis, time, redirected(body, renamed), into))
+        _check_step(name, cell_op, axis, cell, set(states))
+        cell.update(cell_op.outputs)
+        body, into = cell_op.body, tuple(renamed.get(tensor, tensor) for tensor in cell_op.outputs)
+        if cell_op in running:
+            held, operation, term = running[cell_op]
+            body, into = held.step(operation, _step_before(cell_op, axis), term), held.tensors
+        op.writes.append(_step(cell_op, axis, time, redirected(body, renamed), into))
     for held, _, _ in running.values():
         op._finish(held)
     return tuple(outputs) if len(outputs) > 1 else outputs[0]
@@ -149,7 +152,7 @@ def scatter(
     value, *indices = without_reductions(name, given)
     check_axes(name, axes, [value, *indices])
     distinct = set(indices)
-    ordered = {each: Axis(each.name, ZERO, each.extent, "reduce") for each in axes if each not in distinct}
+    ordered = {axis: Axis(axis.name, ZERO, axis.extent, "reduce") for axis in axes if axis not in distinct}
     held = Carried(out, out)
     body: tuple[Expr, ...] = (value,)
     if combine is not None:
@@ -157,9 +160,9 @@ def scatter(
     op._start(base, held)
     write = WriteOp(
         name=str(name),
-        axis=tuple(each for each in axes if each in distinct),
+        axis=tuple(axis for axis in axes if axis in distinct),
         reduce_axis=tuple(ordered.values()),
-        body=tuple(substitute(each, ordered) for each in body),
+        body=tuple(substitute(element, ordered) for element in body),
         into=held.tensors,
         place=tuple(substitute(index, ordered) for index in indices),
         stands_for=op,
@@ -180,7 +183,7 @@ def _combined(
     held = carried(out, operation, ordered)
     if operation is not None and held.remainder is not None:
         return held, held.step(operation, place, value)
-    old, new = (cast(each, left.dtype) for each in (Read(held.total, place), value))
+    old, new = (cast(operand, left.dtype) for operand in (Read(held.total, place), value))
     return held, (cast(combiner.join([old], [new])[0], held.total.dtype),)
 
 
@@ -199,7 +202,7 @@ def _running_total(
         return None
     if value.op not in ("add", "subtract", "multiply"):
         return None
-    if any(each is not op and not {state, update}.isdisjoint(each.input_tensors) for each in behind):
+    if any(other is not op and not {state, update}.isdisjoint(other.input_tensors) for other in behind):
         return None
     last, term = value.operands
     if value.op != "subtract" and state not in set(tensors_read([last])):
@@ -208,7 +211,7 @@ def _running_total(
         return None
     pairs = zip(last.operands, _step_before(op, axis), strict=True)
     sources = operations_behind(tensor.op for tensor in tensors_read([term]))
-    if any(Polynomial.of(a) != Polynomial.of(b) for a, b in pairs) or {each.op for each in states} & set(
+    if any(Polynomial.of(a) != Polynomial.of(b) for a, b in pairs) or {state.op for state in states} & set(
         sources
     ):
         return None
@@ -222,7 +225,7 @@ def _step_before(op: ComputeOp, axis: int) -> tuple[Expr, ...]:
 def _check_scan(name: str, inits: list[Any], updates: list[Any], states: list[Any], axis: int) -> int:
     if not states or not len(inits) == len(updates) == len(states):
         raise DefinitionError(f"{name!r} needs one init and one update for each state.")
-    if not all(isinstance(each, Tensor) for each in (*inits, *updates, *states)):
+    if not all(isinstance(tensor, Tensor) for tensor in (*inits, *updates, *states)):
         raise ExpressionTypeError(f"The init, the update and the state of {name!r} must be tensors.")
     if not isinstance(axis, int | np.integer):
         raise ExpressionTypeError(f"The axis of {name!r} must be an integer, not {axis!r}.")
@@ -269,7 +272,7 @@ def _check_step(name: str, op: ComputeOp, axis: int, cell: set[Tensor], states: 
                     else now.name
                 )
                 raise DefinitionError(f"In {name!r}, {op.name!r} reads `{node}`; the step must be {legal}.")
-    if any(now in (each.start + each.extent).variables for each in op.reduce_axis):
+    if any(now in (reduced.start + reduced.extent).variables for reduced in op.reduce_axis):
         raise DefinitionError(f"In {name!r}, a range of {op.name!r} depends on the step. Use where= instead.")
 
 

@@ -53,9 +53,11 @@ class Reducer:
             raise DefinitionError(f"The axis of {self.name} must come from te.reduce_axis, not be {axis!r}.")
         if len(set(axes)) != len(axes):
             raise DefinitionError(f"{self.name} is given one axis twice: {list(axes)}.")
-        for place, each in enumerate(axes):
-            if (each.start + each.extent).variables & set(axes[place:]):
-                raise DefinitionError(f"List the axis {each.name!r} after those that its range depends on.")
+        for place, reduced in enumerate(axes):
+            if (reduced.start + reduced.extent).variables & set(axes[place:]):
+                raise DefinitionError(
+                    f"List the axis {reduced.name!r} after those that its range depends on."
+                )
         several = isinstance(expr, tuple | list)
         if several and self in (sum, prod, min, max):
             raise DefinitionError(f"{self.name} reduces one value. For a tuple, use te.comm_reducer.")
@@ -67,9 +69,9 @@ class Reducer:
                 raise DefinitionError(
                     f"{self.name} takes no dtype for a tuple. Convert each value with astype."
                 )
-            sources = [cast(each, dtypes.named(dtype)) for each in sources]
+            sources = [cast(source, dtypes.named(dtype)) for source in sources]
         elif self in (sum, prod):
-            sources = [cast(each, _total_type(each.dtype)) for each in sources]
+            sources = [cast(source, _total_type(source.dtype)) for source in sources]
         types = [source.dtype for source in sources]
         combiner = self.combiner(types, several=several)
         initial = self._values(self.identity(*types) if init is None else init, types, "init")
@@ -89,7 +91,7 @@ class Reducer:
         results = self._values(joined, wide, "result")
         identities = self._values(self.identity(*types), wide, "identity")
         used = (*results, *identities)
-        if any(varies(each) for each in used):
+        if any(varies(variable) for variable in used):
             raise DefinitionError(f"The reducer {self.name} may use only the values that it is given.")
         return self._combiners.setdefault(key, Combiner(self.name, left, right, results, identities))
 

@@ -27,7 +27,9 @@ COMPLAINT = "complaint: "
 
 def layout_of(shape: Sequence[Any], strides: Sequence[Any]) -> str:
     """A size from `te.var` is taken to be large."""
-    shape, strides = ([estimate(n) if isinstance(n, Expr) else n for n in each] for each in (shape, strides))
+    shape, strides = (
+        [estimate(n) if isinstance(n, Expr) else n for n in sizes] for sizes in (shape, strides)
+    )
 
     def runs_through(order: Iterable[int]) -> bool:
         step = 1
@@ -319,7 +321,7 @@ class ExternOp(Operation):
 
 def redeclared(op: Operation, **changes: Any) -> list[Tensor]:
     """The outputs of a compute or an extern that is like `op` but for these fields."""
-    shapes, types = [each.shape for each in op.outputs], [each.dtype for each in op.outputs]
+    shapes, types = [tensor.shape for tensor in op.outputs], [tensor.dtype for tensor in op.outputs]
     return attrs.evolve(op, **changes).declare(shapes, types)
 
 

@@ -53,8 +53,8 @@ def bytes_of(buffer: Buffer) -> int:
 
 def bytes_in(kernel: Kernel, scope: str) -> int:
     """The total size of the buffers that `kernel` declares in `scope`."""
-    declared = {each.buffer for each in statements(kernel.body) if isinstance(each, Allocate)}
-    return sum(bytes_of(each) for each in declared if each.scope == scope)
+    declared = {statement.buffer for statement in statements(kernel.body) if isinstance(statement, Allocate)}
+    return sum(bytes_of(buffer) for buffer in declared if buffer.scope == scope)
 
 
 def argument_type(dtype: str) -> str:
@@ -70,7 +70,8 @@ def legalize_kernel(kernel: Kernel, *, has_float64: bool = True, is_x86: bool = 
     legalizer = _Legalizer(kernel, has_float64, is_x86)
     body = legalizer.block(kernel.body, kernel.known)
     parameters = tuple(
-        legalizer.variable(each) if isinstance(each, Var) else each for each in kernel.parameters
+        legalizer.variable(parameter) if isinstance(parameter, Var) else parameter
+        for parameter in kernel.parameters
     )
     return attrs.evolve(kernel, body=body, parameters=parameters)
 
@@ -78,7 +79,7 @@ def legalize_kernel(kernel: Kernel, *, has_float64: bool = True, is_x86: bool = 
 class _Legalizer:
     def __init__(self, kernel: Kernel, has_float64: bool, is_x86: bool) -> None:
         self._label, self._has_float64, self._is_x86 = kernel.label, has_float64, is_x86
-        self._arguments = {each for each in kernel.parameters if isinstance(each, Var)}
+        self._arguments = {parameter for parameter in kernel.parameters if isinstance(parameter, Var)}
         self._variables: dict[Var, Var] = {}
 
     def block(self, block: Block, ranges: Ranges) -> Block:
@@ -86,7 +87,7 @@ class _Legalizer:
 
         def legal(root: Expr) -> Expr:
             for node in walk(root, skip=done.__contains__):
-                done[node] = self._node(node, [done[each] for each in node.operands], ranges)
+                done[node] = self._node(node, [done[operand] for operand in node.operands], ranges)
             return done[root]
 
         def changed(statement: Statement) -> Statement:
@@ -151,7 +152,7 @@ class _Legalizer:
             case Call("abs") if dtypes.is_unsigned(dtype):
                 return operands[0]
             case Call("less" | "less_equal" | "equal" | "not_equal" as op, (a, _)) if a.dtype == "bool":
-                return call(op, dtype, *(cast(each, "uint8") for each in operands))
+                return call(op, dtype, *(cast(operand, "uint8") for operand in operands))
             case Call("minimum" | "maximum" as op, (Const(), _)):
                 return call(op, dtype, *reversed(operands))  # The test for NaN in the second then folds.
         assert isinstance(node, Call)

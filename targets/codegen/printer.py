@@ -42,9 +42,9 @@ SCALAR_SNIPPETS = Path(__file__).with_name("scalars.h")
 
 _SYMBOLS = {
     **{
-        name: each.symbol
-        for name, each in OPERATIONS.items()
-        if each.symbol not in ("", "//", "%", "<<", ">>")
+        name: operation.symbol
+        for name, operation in OPERATIONS.items()
+        if operation.symbol not in ("", "//", "%", "<<", ">>")
     },
     "quotient": "/",
     "modulo": "%",
@@ -111,7 +111,7 @@ def braced(head: str, lines: Iterable[str]) -> list[str]:
 def signature(head: str, parameters: Iterable[str]) -> str:
     """A function's head with its parameters, on several lines if it is long."""
     listed = list(parameters)
-    fits = len(head) + sum(len(each) + 2 for each in listed) < 110
+    fits = len(head) + sum(len(parameter) + 2 for parameter in listed) < 110
     return f"{head}({', '.join(listed)})" if fits else f"{head}(\n    " + ",\n    ".join(listed) + ")"
 
 
@@ -216,8 +216,8 @@ class Printer:
         return f"{function}({', '.join(map(self.text, operands))})"
 
     def _routine(self, intrinsic: Intrinsic, operands: Sequence[Expr]) -> str:
-        buffers = [each.buffer for each in operands if isinstance(each, Address)]
-        name = f"intrinsic_{intrinsic.name}_{''.join(each.scope[0] for each in buffers)}"
+        buffers = [operand.buffer for operand in operands if isinstance(operand, Address)]
+        name = f"intrinsic_{intrinsic.name}_{''.join(buffer.scope[0] for buffer in buffers)}"
         parameters = []
         for tensor, buffer in zip((intrinsic.output, *intrinsic.inputs), buffers, strict=True):
             parameters.append(self.pointer(buffer, is_written=tensor is intrinsic.output) + tensor.name)
@@ -280,7 +280,7 @@ class Printer:
         overflows = is_narrow or (is_data and not dtypes.is_unsigned(dtype))
         if overflows and node.op in _CAN_OVERFLOW:
             unsigned = f"uint{max(dtypes.bits(dtype), 32)}"
-            parts = [self._cast(unsigned, self.text(each, _PREFIX))[0] for each in operands]
+            parts = [self._cast(unsigned, self.text(operand, _PREFIX))[0] for operand in operands]
             is_narrow = True
         elif len(operands) == 1:
             parts = [self.text(operands[0], _ATOM)]
@@ -319,13 +319,13 @@ def _without_splat(operands: tuple[Expr, ...]) -> tuple[Expr, ...]:
 
 def _unrolled_trips(statement: Statement, most: float) -> tuple[int, int]:
     """How often the compiler is told to repeat it, or 0 for not at all; and how many statements it then is."""
-    inner = [each for block in own_blocks(statement) for each in block]
-    size = sum(_unrolled_trips(each, most)[1] for each in inner)
+    inner = [nested for block in own_blocks(statement) for nested in block]
+    size = sum(_unrolled_trips(nested, most)[1] for nested in inner)
     match statement:
         case For(kind="unrolled", start=Const(value=start), stop=Const(value=stop)):
             trips = int(stop - start)
             is_nested = any(
-                isinstance(each, For) and each.kind == "unrolled" for each in statements(statement.body)
+                isinstance(nested, For) and nested.kind == "unrolled" for nested in statements(statement.body)
             )
             if trips * size <= most or not is_nested:
                 return trips, trips * size

@@ -137,7 +137,7 @@ class Snippets:
     def _spellings(self, suffix: str) -> dict[str, str]:
         scalar, _, lanes = suffix.partition("x")
         spellings = {"N": lanes or "1", "B": scalar[1:], "INLINE": self.inline}
-        for letter, each in {"t": suffix, "s": scalar, "i": "i" + suffix[1:], "u": "u" + suffix[1:]}.items():
-            spellings[letter] = each
-            spellings[letter.upper()] = each if "x" in each else self.scalar_types[each]
+        for letter, short in {"t": suffix, "s": scalar, "i": "i" + suffix[1:], "u": "u" + suffix[1:]}.items():
+            spellings[letter] = short
+            spellings[letter.upper()] = short if "x" in short else self.scalar_types[short]
         return spellings

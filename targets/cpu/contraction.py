@@ -55,7 +55,7 @@ class _Site:
 
     def down(self, rows: Axis) -> list[Tiling]:
         """The tilings whose rows are that axis alone."""
-        return [each for each in self.tilings if set(each.rows) == {rows} and not each.is_transposed]
+        return [tiling for tiling in self.tilings if set(tiling.rows) == {rows} and not tiling.is_transposed]
 
 
 def arrange(s: Schedule, out: Tensor) -> None:
@@ -65,12 +65,12 @@ def arrange(s: Schedule, out: Tensor) -> None:
     if strips is not None and is_unscheduled(site.epilogue.stage) and _arrange_strips(strips, site):
         return
     # A record was measured where both sides are packed in each call, so it must not undo packing a constant once.
-    allowed = [each for each in site.tilings if each.is_prepared >= site.tilings[0].is_prepared]
+    allowed = [tiling for tiling in site.tilings if tiling.is_prepared >= site.tilings[0].is_prepared]
     ranked = allowed[:_MOST_TILINGS]
-    label = knob("tile", [each.label for each in ranked])
-    tiling = next(each for each in ranked if each.label == label)
+    label = knob("tile", [tiling.label for tiling in ranked])
+    tiling = next(tiling for tiling in ranked if tiling.label == label)
     product = site.absorbing(tiling)
-    types = [each.dtype for each in int8_factors(product) or ()]
+    types = [factor.dtype for factor in int8_factors(product) or ()]
     if types and (instruction := instruction_for(types[1 - tiling.side], types[tiling.side], facts())):
         _WordArrangement(product, site.epilogue, tiling, instruction).apply()
     else:
@@ -96,7 +96,7 @@ def _arrange_strips(strips: Strips, first: _Site) -> bool:
     behind = _StripArrangement(last.absorbing(late), last.epilogue, late)
     more, batch, steps = behind.place(panels_outside=False)
     host = last.epilogue.stage
-    elements = sum(low_estimate(each.gemm.k) * low_estimate(each.gemm.n) for each in (before, behind))
+    elements = sum(low_estimate(half.gemm.k) * low_estimate(half.gemm.n) for half in (before, behind))
     if 4 * elements > second_cache(facts()) // 2:  # The panels no longer stay, so strips share each fetch.
         steps, _ = host.split(steps, _STRIPS_A_GROUP)
     # Few tasks, since each has buffers of its own, and packs both products' panels.

@@ -94,15 +94,18 @@ class _KernelPrinter(Printer):
         self._kernel, self._max_threads, self._written = kernel, max_threads, kernel.written
         self._functions: list[list[str]] = []
         self._is_in_task = False
-        calls = (each.value for each in statements(kernel.body) if isinstance(each, Evaluate))
-        streams = any(isinstance(each, Call) and each.op == "stream" for each in calls)
+        calls = (statement.value for statement in statements(kernel.body) if isinstance(statement, Evaluate))
+        streams = any(isinstance(call, Call) and call.op == "stream" for call in calls)
         self._fence = ['__asm__ volatile("sfence" ::: "memory");'] if streams else []
 
     def functions(self) -> list[str]:
         name, parameters = self._kernel.name, self._kernel.parameters
-        if any(isinstance(each, For) and each.kind == "parallel" for each in statements(self._kernel.body)):
+        if any(
+            isinstance(statement, For) and statement.kind == "parallel"
+            for statement in statements(self._kernel.body)
+        ):
             pairs = zip(parameters, _unpacked(parameters), strict=True)
-            body = [f"{self._declared(each, '')} = {value};" for each, value in pairs]
+            body = [f"{self._declared(parameter, '')} = {value};" for parameter, value in pairs]
             body += self.block(self._kernel.body)
         else:
             head = signature(f"static inline void {name}_loops", map(self._declared, parameters))
@@ -132,7 +135,7 @@ class _KernelPrinter(Printer):
             return super().loop(loop)
         assert loop.start is ZERO
         name = f"{self._kernel.name}_part{len(self._functions) // 2 or ''}"
-        captured = [each for each in free_names(loop.body) if each is not loop.variable]
+        captured = [named for named in free_names(loop.body) if named is not loop.variable]
         head = signature(
             f"static inline void {name}", [*map(self._declared, captured), "int64_t begin", "int64_t end"]
         )
@@ -145,7 +148,7 @@ class _KernelPrinter(Printer):
 
         closure = "arguments"
         if tuple(map(id, captured)) != tuple(map(id, self._kernel.parameters[: len(captured)])):
-            packed = (f"{{.{_field(each)} = {self._packed(each)}}}" for each in captured)
+            packed = (f"{{.{_field(named)} = {self._packed(named)}}}" for named in captured)
             closure = f"(argument[]){{{', '.join(packed)}}}"
         sizes = f"{self.text(loop.stop)}, {self.text(loop.work)}, {self._max_threads}"
         return [f"parallel_for({name}_task, {closure}, {sizes});"]
@@ -175,4 +178,4 @@ def _field(named: Buffer | Var) -> str:
 
 
 def _unpacked(names: Sequence[Buffer | Var]) -> list[str]:
-    return [f"arguments[{place}].{_field(each)}" for place, each in enumerate(names)]
+    return [f"arguments[{place}].{_field(named)}" for place, named in enumerate(names)]

@@ -66,7 +66,7 @@ def _on_x86(column: str, facts: Facts) -> Instruction | None:
             else (("int8", column), ("column", "row"))
         )
         prefix, register = ("", "v") if is_wide else ("%{vex%} ", "x")
-        operands = ", ".join(f'"{register}"({each})' for each in order)
+        operands = ", ".join(f'"{register}"({operand})' for operand in order)
         return Instruction(
             "vpdpbusd", types, f'__asm__("{prefix}vpdpbusd %2, %1, %0" : "+{register}"(sum) : {operands});'
         )

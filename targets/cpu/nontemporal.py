@@ -30,7 +30,7 @@ from targets.cpu.hardware import USUAL_CACHES
 
 def stream_large_outputs(kernel: Kernel, facts: Facts, snippets: Snippets) -> Kernel:
     read = {node.buffer for node in walk(*expressions(kernel.body)) if isinstance(node, Load)}
-    sizes = {each for each in kernel.parameters if isinstance(each, Var)}
+    sizes = {parameter for parameter in kernel.parameters if isinstance(parameter, Var)}
 
     def is_large(buffer: Buffer) -> Expr:
         count = math.prod(buffer.shape, start=ONE)

@@ -45,7 +45,7 @@ class Arrangement:
             others = product.operands(self.other, self.own)
 
             def distance(axis: Axis) -> float:
-                steps = [step for each in others for step in strides_along(each, [axis])]
+                steps = [step for operand in others for step in strides_along(operand, [axis])]
                 return math.inf if axis.extent is ONE or not all(steps) else max(map(abs, steps), default=0)  # type: ignore[arg-type]
 
             terms = sorted(terms, key=distance, reverse=True)
@@ -53,7 +53,7 @@ class Arrangement:
         self.operands = product.operands(self.own, self.other)
         self.packed_batch = [axis for axis in self.gemm.batch if axis not in set(self.other)]
         self.term_bytes = (
-            tiling.width * sum(dtypes.bits(dtypes.widened(each.dtype)) for each in self.operands) // 8
+            tiling.width * sum(dtypes.bits(dtypes.widened(operand.dtype)) for operand in self.operands) // 8
         )
 
     def apply(self) -> None:
@@ -189,7 +189,7 @@ class Arrangement:
         """Constants come from far away. While the strips work on one block of terms, they fetch the next."""
         *_, row, column = tile.op.axis
         tiling, (packed,) = self.tiling, panel.destinations
-        loops = [each for each in tile.leaf_iter_vars if each.kind == "reduce" and each is not outer]
+        loops = [leaf for leaf in tile.leaf_iter_vars if leaf.kind == "reduce" and leaf is not outer]
         length, strips = (
             trip_count(loops),
             min(-(-low_estimate(self.gemm.m) // tiling.height), _FETCHING_STRIPS),

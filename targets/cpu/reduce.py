@@ -49,15 +49,15 @@ def arrange(s: Schedule, out: Tensor) -> None:
                 member.compute_inline()
         if host.op.reduction is None:
             return
-        for each in _in_parts(s, host, along=along):
-            (_rows if is_inner_reduction(s, each.host) else _columns)(s, each)
+        for half in _in_parts(s, host, along=along):
+            (_rows if is_inner_reduction(s, half.host) else _columns)(s, half)
         return
     (_rows if along else _columns)(s, chain)
 
 
 def _ragged(s: Schedule, stage: Stage, ragged: RaggedReduction) -> None:
     """Threads take rows from each other as they finish, which evens out their lengths."""
-    lanes, rows = lanes_for([each.dtype for each in stage.op.body], facts()), ragged.rows
+    lanes, rows = lanes_for([value.dtype for value in stage.op.body], facts()), ragged.rows
     if ragged.is_shared:
         if Ranges().interval(ragged.terms.extent)[1] <= _LONGEST_UNCOMPENSATED_ROW:
             stage.sum_block = _ROW_BLOCK
@@ -96,7 +96,7 @@ def _chain(s: Schedule, host: Stage) -> ReductionChain:
         stage.compute_root()
     chain = match_chain(s, host, longest_row=_LONGEST_KEPT_ROW)
     is_better = set(plain.members) <= set(chain.members)
-    for stage in (each for each in costly if not is_better or each not in chain.members):
+    for stage in (stage for stage in costly if not is_better or stage not in chain.members):
         stage.compute_inline()
     return match_chain(s, host, longest_row=_LONGEST_KEPT_ROW) if is_better else plain
 
@@ -110,7 +110,7 @@ def costly_stages(s: Schedule, *, inlined: bool) -> list[Stage]:
         and isinstance(stage.op, ComputeOp)
         and stage.inlining_obstacle() is None
         and cost(stage.op.body) > _WORTH_KEEPING
-        and sum(not each.isdisjoint(stage.destinations) for each in inputs) > 1
+        and sum(not tensors.isdisjoint(stage.destinations) for tensors in inputs) > 1
     ]
 
 
@@ -125,7 +125,7 @@ def _needs_parts(chain: ReductionChain, *, along: bool) -> bool:
         fixed = trip_count([axis for axis in chain.rows if isinstance(axis.extent, Const)])
         leaves_cores_idle = rows < 2 * facts().cores and (varies or terms >= 4 * _PART)
         return leaves_cores_idle or (fixed < _ENOUGH_ROWS and terms >= 8 * _PART)
-    is_wide = any(chain.within_row(each) for each in (chain.host, *chain.members))
+    is_wide = any(chain.within_row(stage) for stage in (chain.host, *chain.members))
     return (
         not is_wide
         and rows < 8 * _WIDEST_COLUMNS
@@ -249,7 +249,7 @@ def _width(chain: ReductionChain, outer: list[Axis], inner: Axis) -> int:
         width = 4 * lanes if is_window else _WIDEST_COLUMNS
     most = _WIDEST_COLUMNS if inner.extent.variables else max(-(-trip_count([inner]) // lanes), 1) * lanes
     widths = width, 2 * lanes, 4 * lanes, 16 * lanes, _WIDEST_COLUMNS
-    return knob("columns", [min(each, most) for each in widths])
+    return knob("columns", [min(choice, most) for choice in widths])
 
 
 def _attach_planes(s: Schedule, chain: ReductionChain, axes: set[Axis], loop: Axis) -> None:

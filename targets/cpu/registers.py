@@ -29,7 +29,7 @@ _MOST_REGISTER_BYTES = 4096  # Twice what any CPU has. Longer arrays are filled 
 
 
 def declare_vectors(kernel: Kernel) -> Kernel:
-    uses = [(each.buffer, each.index, each.mask, each.dtype) for each in _loads(kernel.body)]
+    uses = [(load.buffer, load.index, load.mask, load.dtype) for load in _loads(kernel.body)]
     uses += [
         (s.buffer, s.index, s.mask, s.value.dtype) for s in statements(kernel.body) if isinstance(s, Store)
     ]
@@ -78,7 +78,9 @@ def blended_registers(kernel: Kernel) -> set[Buffer]:
         match statement:
             case Store(buffer, _, Call(op="select", operands=(_, _, Load() as old))) if old.buffer is buffer:
                 blended.add(buffer)
-    return {each for each in blended if each.scope == "local" and bytes_of(each) <= _MOST_REGISTER_BYTES}
+    return {
+        buffer for buffer in blended if buffer.scope == "local" and bytes_of(buffer) <= _MOST_REGISTER_BYTES
+    }
 
 
 def _loads(block: Block) -> list[Load]:

@@ -70,14 +70,14 @@ def tilings(product: Contraction, epilogue: Epilogue, facts: Facts) -> list[Tili
     """The tilings that the registers have room for, the fastest first."""
     order = list(epilogue.loops)
     types = [node.dtype for node in walk(*product.sources) if node.reads]
-    lanes = lanes_for([*types, *(each.dtype for each in product.reduction.combiner.left)], facts)
+    lanes = lanes_for([*types, *(variable.dtype for variable in product.reduction.combiner.left)], facts)
     registers = 32 if facts.features & {"avx512f", "neon"} else 16
     points, terms = trip_count(order), trip_count(product.reduction.axes)
     found = []
     for side in (0, 1):
         own, other = (
-            [axis for axis in order if axis in set(each)]
-            for each in (product.sides[side], product.sides[1 - side])
+            [axis for axis in order if axis in set(axes)]
+            for axes in (product.sides[side], product.sides[1 - side])
         )
         is_transposed = order[-1] in set(other)
         rows = _last_run(other, epilogue) if is_transposed else other
@@ -106,7 +106,7 @@ def tilings(product: Contraction, epilogue: Epilogue, facts: Facts) -> list[Tili
                 cycles = points * (terms * work + writing)
                 tile = height, vectors, lanes
                 found.append(Tiling(tuple(rows), tuple(columns), side, *tile, is_transposed, packing, cycles))
-    return sorted(found, key=lambda each: each.cycles)
+    return sorted(found, key=lambda tiling: tiling.cycles)
 
 
 def _packing(operand: Expr, columns: Sequence[Axis], reduced: Sequence[Axis]) -> float:

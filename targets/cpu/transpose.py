@@ -48,7 +48,7 @@ def transpose_tiles(kernel: Kernel) -> Kernel:
 def _with_tiles(loop: For, ranges: Ranges) -> Block:
     match loop.body:
         case (For(kind="lanes") as lanes,):
-            certain = set(walk(*(root for each in lanes.body for root in own_expressions(each))))
+            certain = set(walk(*(root for statement in lanes.body for root in own_expressions(statement))))
         case (If(_, (For(kind="lanes") as lanes,), ()),):
             certain = set()
         case _:
@@ -64,7 +64,7 @@ def _with_tiles(loop: For, ranges: Ranges) -> Block:
     ranges = ranges.within(loop.variable, 0, side).within(lanes.variable, 0, side)
     preface: list[Statement] = []
     tiles: dict[Expr, Expr] = {}
-    inner = {each.variable for each in statements(lanes.body) if isinstance(each, For | Let)}
+    inner = {statement.variable for statement in statements(lanes.body) if isinstance(statement, For | Let)}
     for node in walk(*expressions(lanes.body)):
         if not isinstance(node, Load) or node.buffer in written or node.mask is not TRUE or node.index.reads:
             continue

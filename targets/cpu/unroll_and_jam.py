@@ -45,7 +45,7 @@ def _interleaved(block: Block) -> Block:
                     _trip(body, variable, variable * 2), _trip(body, variable, variable * 2 + 1), strict=True
                 )
                 result.append(
-                    For(variable, ZERO, const(trips // 2), tuple(each for pair in pairs for each in pair))
+                    For(variable, ZERO, const(trips // 2), tuple(copy for pair in pairs for copy in pair))
                 )
                 result += _trip(body, variable, const(trips - 1)) if trips % 2 else ()
             case _:
@@ -55,28 +55,28 @@ def _interleaved(block: Block) -> Block:
 
 def _gains(body: Block) -> bool:
     """Whether it is straight-line code with a maths function of vectors, whose trips are independent."""
-    if not all(isinstance(each, Let | Store) for each in body):
+    if not all(isinstance(statement, Let | Store) for statement in body):
         return False
     nodes = list(walk(*expressions(body)))
-    written = Counter(each.buffer for each in body if isinstance(each, Store))
+    written = Counter(statement.buffer for statement in body if isinstance(statement, Store))
     if max(written.values(), default=0) > 1 or any(
-        isinstance(each, Load) and each.buffer in written for each in nodes
+        isinstance(node, Load) and node.buffer in written for node in nodes
     ):
         return False
-    calls = (each for each in nodes if isinstance(each, Call) and dtypes.lanes(each.dtype) > 1)
+    calls = (node for node in nodes if isinstance(node, Call) and dtypes.lanes(node.dtype) > 1)
     return (
         0
-        < sum(each.op in OPERATIONS and OPERATIONS[each.op].cost >= _COSTLY for each in calls)
+        < sum(call.op in OPERATIONS and OPERATIONS[call.op].cost >= _COSTLY for call in calls)
         <= _MOST_CALLS
     )
 
 
 def _trip(body: Block, variable: Var, at: Expr) -> Block:
     """`body` for one value of the loop's variable, with variables of its own."""
-    declared = [each.variable for each in body if isinstance(each, Let)]
-    fresh = {each: Var(each.name, each.dtype) for each in declared}
+    declared = [statement.variable for statement in body if isinstance(statement, Let)]
+    fresh = {old: Var(old.name, old.dtype) for old in declared}
     values: dict[Expr, Expr] = dict([(variable, at), *fresh.items()])
     return tuple(
-        Let(fresh[each.variable], each.value) if isinstance(each, Let) else each
-        for each in replace(body, values)
+        Let(fresh[statement.variable], statement.value) if isinstance(statement, Let) else statement
+        for statement in replace(body, values)
     )

@@ -100,8 +100,8 @@ class _Lanes:
 
     def _branch(self, branch: If, values: _Values) -> None:
         parts = conjuncts(branch.condition)
-        shared = [] if branch.otherwise else [each for each in parts if not values.varies(each)]
-        own = conjunction(each for each in parts if values.varies(each)) if shared else branch.condition
+        shared = [] if branch.otherwise else [part for part in parts if not values.varies(part)]
+        own = conjunction(part for part in parts if values.varies(part)) if shared else branch.condition
         holds = values.named("active", values.convert(values.vector(own), f"int{self.mask_bits}"))
         for body, mask in ((branch.then, holds), (branch.otherwise, Call("not", holds.dtype, (holds,)))):
             if not body:
@@ -127,7 +127,7 @@ class _Values:
     def varies(self, root: Expr) -> bool:
         for node in walk(root, skip=self._varies.__contains__):
             is_widened = isinstance(node, Load) and node.buffer in self._lanes.buffers
-            self._varies[node] = is_widened or any(self._varies[each] for each in node.operands)
+            self._varies[node] = is_widened or any(self._varies[operand] for operand in node.operands)
         return self._varies[root]
 
     def vector(self, root: Expr) -> Expr:
@@ -140,7 +140,9 @@ class _Values:
             operands = () if isinstance(node, Load) or self._is_linear(node) else node.operands
             if node in self._vectors:
                 stack.pop()
-            elif waiting := [each for each in operands if each not in self._vectors and self.varies(each)]:
+            elif waiting := [
+                operand for operand in operands if operand not in self._vectors and self.varies(operand)
+            ]:
                 stack += waiting
             else:
                 self._vectors[stack.pop()] = self._vector(node)
@@ -229,7 +231,7 @@ class _Values:
             return self._ramp(node) if node.dtype == INDEX else self._compare_lanes(node)
         assert isinstance(node, Call)
         op, dtype = node.op, self._index_type(node, *node.operands) if node.dtype == INDEX else node.dtype
-        operands = [self.vector(each) for each in node.operands]
+        operands = [self.vector(operand) for operand in node.operands]
         if op == "cast":
             is_mask = node.operands[0].dtype == "bool"
             one, zero = (self._splat(constant(value, dtype)) for value in (1, 0))
@@ -238,9 +240,9 @@ class _Values:
             return Call("reinterpret", self._type(dtype), tuple(operands))
         first = int(op == "select")
         if node.operands[first].dtype in (INDEX, "bool"):
-            widths = [dtypes.bits(each.dtype) for each in operands[first:]]
+            widths = [dtypes.bits(operand.dtype) for operand in operands[first:]]
             common = dtype if node.dtype == INDEX else f"int{max(widths)}"
-            operands[first:] = [self.convert(each, common) for each in operands[first:]]
+            operands[first:] = [self.convert(operand, common) for operand in operands[first:]]
         if op in _COMPARISONS:
             return Call(op, self._type(f"int{dtypes.bits(operands[0].dtype)}"), tuple(operands))
         if op == "select":

@@ -9,7 +9,7 @@ from targets.cpu.hardware import USUAL_CACHES
 
 def lanes_for(types: Iterable[str], facts: Facts) -> int:
     """How many of the widest of these types one vector holds. Indices do not count."""
-    widths = [dtypes.bits(dtypes.widened(each)) for each in types if each != dtypes.INDEX]
+    widths = [dtypes.bits(dtypes.widened(dtype)) for dtype in types if dtype != dtypes.INDEX]
     return max(facts.vector_bytes * 8 // max(widths, default=32), 1)
 
 

@@ -16,9 +16,9 @@ class Interpreter(Compiler):
 
     def lower(self, schedule: Schedule, args: Sequence[Tensor | Var], name: str, facts: Facts) -> Program:
         check_arguments(schedule, args)
-        buffers = {each: buffer_for(each) for each in args if isinstance(each, Tensor)}
-        inputs = [each for each in buffers if isinstance(each.op, PlaceholderOp)]
-        outputs = [each for each in buffers if not isinstance(each.op, PlaceholderOp)]
+        buffers = {argument: buffer_for(argument) for argument in args if isinstance(argument, Tensor)}
+        inputs = [tensor for tensor in buffers if isinstance(tensor.op, PlaceholderOp)]
+        outputs = [tensor for tensor in buffers if not isinstance(tensor.op, PlaceholderOp)]
         values: list[Expr] = [size for buffer in buffers.values() for size in buffer.shape]
         # Directives are ignored, but not what operators have registered for this target.
         plain = create_schedule(outputs).stages
@@ -28,7 +28,9 @@ class Interpreter(Compiler):
         for op in chosen.values():
             values += [const(size) for tensor in op.outputs for size in tensor.shape]
             values += op.expressions if isinstance(op, ComputeOp) else []
-        scalars = tuple({each for value in values for each in value.variables if not isinstance(each, Axis)})
+        scalars = tuple(
+            {variable for value in values for variable in value.variables if not isinstance(variable, Axis)}
+        )
 
         def run(ins: list[Any], outs: list[Any], *numbers: Any) -> None:
             arrays, known = dict(zip(inputs, ins, strict=True)), dict(zip(scalars, numbers, strict=True))
@@ -36,9 +38,11 @@ class Interpreter(Compiler):
             for out, result in zip(outs, results, strict=True):
                 np.copyto(out, result)
 
-        read, written = (tuple(buffers[each] for each in side) for side in (inputs, outputs))
+        read, written = (tuple(buffers[tensor] for tensor in side) for side in (inputs, outputs))
         step = Extern(name, run, read, written, scalars)
-        parameters = tuple(buffers[each] if isinstance(each, Tensor) else each for each in args)
+        parameters = tuple(
+            buffers[argument] if isinstance(argument, Tensor) else argument for argument in args
+        )
         return Program(name, parameters, (), (step,), Buffer("status", "int32", (ONE,)))
 
     def generate(self, program: Program) -> str:

@@ -77,7 +77,7 @@ class Chunks:
 
 
 def _varies(axis: Axis) -> bool:
-    return axis.extent.reads or any(isinstance(each, Axis) for each in axis.extent.variables)
+    return axis.extent.reads or any(isinstance(variable, Axis) for variable in axis.extent.variables)
 
 
 def _longest(bounds: Formula, runs: Iterable[Points]) -> int:

@@ -57,8 +57,10 @@ def evaluate(
             given = {placeholder: held[tensor] for placeholder, tensor in op.arguments.items()}
             held.update(zip(op.outputs, evaluate(op.results, given, scalars, chosen), strict=True))
         elif isinstance(op, ExternOp):
-            filled = [held[each] for each in op.outputs]
-            check_filled(op.name, op.function([_read_only(held[each]) for each in op.inputs], filled), filled)
+            filled = [held[tensor] for tensor in op.outputs]
+            check_filled(
+                op.name, op.function([_read_only(held[tensor]) for tensor in op.inputs], filled), filled
+            )
         else:
             with np.errstate(all="ignore"):
                 if isinstance(op, OrderedOp):
@@ -66,14 +68,14 @@ def evaluate(
                 else:
                     assert isinstance(op, ComputeOp)
                     prepare(op, points)(points)
-        held.update(zip(defined.outputs, [held.pop(each) for each in op.outputs], strict=True))
+        held.update(zip(defined.outputs, [held.pop(tensor) for tensor in op.outputs], strict=True))
         for tensor in (*defined.outputs, *op.input_tensors):
             if last_use[tensor] is defined and tensor not in wanted:
                 held.pop(tensor, None)
 
     results: list[Array] = []
     for tensor in outputs:
-        is_shared = isinstance(tensor.op, PlaceholderOp) or any(held[tensor] is each for each in results)
+        is_shared = isinstance(tensor.op, PlaceholderOp) or any(held[tensor] is result for result in results)
         results.append(held[tensor].astype(dtypes.to_numpy(tensor.dtype), order="C", copy=is_shared))
     return results
 

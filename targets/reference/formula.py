@@ -77,7 +77,7 @@ class Formula:
         values: dict[Expr, Array] = {}
         marks: dict[Expr, Array] = {}
         for place, node in enumerate(self._nodes):
-            operands = [values[each] for each in node.operands]
+            operands = [values[operand] for operand in node.operands]
             mark = _inherited(node, operands, marks) if marks else None
             match node:
                 case Const(value):

@@ -14,7 +14,11 @@ from targets.reference.formula import Array, Formula, Points, stored
 
 Runner: TypeAlias = Callable[[Points], None]
 """Fills a stage's destinations, among the arrays of the point that it is given."""
-_UFUNCS = {name: each.meaning for name, each in OPERATIONS.items() if isinstance(each.meaning, np.ufunc)}
+_UFUNCS = {
+    name: operation.meaning
+    for name, operation in OPERATIONS.items()
+    if isinstance(operation.meaning, np.ufunc)
+}
 
 
 def prepare(op: ComputeOp, outside: Points) -> Runner:
@@ -38,21 +42,21 @@ def prepare(op: ComputeOp, outside: Points) -> Runner:
 def run_as_total(step: WriteOp, points: Points) -> bool:
     """If this one step of a scan is a compensated total, takes it at all times at once in a wider float."""
     assert step.time is not None
-    body = [_decided(each, points) for each in step.body]
+    body = [_decided(value, points) for value in step.body]
     last = next(
-        (each for each in walk(body[0]) if isinstance(each, Read) and each.tensor is step.into[0]), None
+        (node for node in walk(body[0]) if isinstance(node, Read) and node.tensor is step.into[0]), None
     )
     if last is None or len(body) != 2:
         return False
     if (found := compensated_step(body, last, Read(step.into[1], last.operands))) is None:
         return False
-    axes = [each for each in step.place if isinstance(each, Axis)]
-    spans = [tuple(map(int, Formula([each.start, each.start + each.extent])(points))) for each in axes]
+    axes = [index for index in step.place if isinstance(index, Axis)]
+    spans = [tuple(map(int, Formula([axis.start, axis.start + axis.extent])(points))) for axis in axes]
     if all(start < stop for start, stop in spans):
         grids = np.ix_(*(np.arange(*span, dtype=np.int64) for span in spans))
         shape = tuple(stop - start for start, stop in spans)
         (terms,) = Formula([found[1]])(points.binding(dict(zip(axes, grids, strict=True)), shape))
-        along = next(at for at, each in enumerate(axes) if each is step.time)
+        along = next(at for at, axis in enumerate(axes) if axis is step.time)
         box = tuple(slice(start - (at == along), stop) for at, (start, stop) in enumerate(spans))
         totals = points.arrays[step.into[0]]
         wide = _joined_pair(totals[box], points.arrays[step.into[1]][box])
@@ -72,7 +76,9 @@ class _Reduction:
         self._initial, self._sources = Formula(node.initial), Formula(node.sources)
         self._where, self._results = Formula([node.where]), Formula(node.combiner.results)
         self._is_float_sum = node.combiner.is_sum and dtypes.is_float(node.dtype)
-        self.width = max(each.width for each in (self._initial, self._sources, self._where, self._results))
+        self.width = max(
+            formula.width for formula in (self._initial, self._sources, self._where, self._results)
+        )
 
     def __call__(self, tile: Points, chunks: Chunks) -> list[Array]:
         totals = self._initial(tile)
@@ -94,7 +100,7 @@ class _Reduction:
         values = [np.broadcast_to(value, shape) for value in values]
         while (length := len(values[0])) > 1:
             left, right = [value[:-1:2] for value in values], [value[1::2] for value in values]
-            joined = [np.broadcast_to(each, left[0].shape) for each in self._join(tile, left, right)]
+            joined = [np.broadcast_to(value, left[0].shape) for value in self._join(tile, left, right)]
             if length % 2:
                 joined = [np.concatenate([a, b[-1:]]) for a, b in zip(joined, values, strict=True)]
             values = joined
@@ -123,7 +129,7 @@ class _Scatter:
     """A write whose points may meet in one place, where they take effect in row-major order."""
 
     def __init__(self, op: ComputeOp, outside: Points) -> None:
-        self._tensors, body = op.destinations, tuple(_decided(each, outside) for each in op.body)
+        self._tensors, body = op.destinations, tuple(_decided(value, outside) for value in op.body)
         old, *remainder = (Read(tensor, op.indices) for tensor in self._tensors)
         self._axes, self._place = (*op.axis, *op.reduce_axis), _place(op)
         self._ufunc: np.ufunc | None = None
@@ -144,7 +150,7 @@ class _Scatter:
                 places = np.zeros(run.shape, np.int64)
                 for index, size in zip(self._place(run), arrays[0].shape, strict=False):
                     places = places * size + index
-                self._write([each.reshape(-1) for each in arrays], places.ravel(), run)
+                self._write([array.reshape(-1) for array in arrays], places.ravel(), run)
 
     def _write(self, flats: Sequence[Array], places: Array, run: Points) -> None:
         dtype = self._tensors[0].dtype

@@ -42,7 +42,7 @@ class Record:
 
 
 def _is_list_of(value: Any, *kinds: type) -> bool:
-    return type(value) is list and all(type(each) in kinds for each in value)
+    return type(value) is list and all(type(member) in kinds for member in value)
 
 
 _FIELDS: dict[str, Any] = {
@@ -62,7 +62,7 @@ _own: dict[Path, dict[str, list[Record]]] = {}
 
 def of(operator: str) -> list[Record]:
     """The user's after the shipped ones, and each oldest first."""
-    return [each for table in (*_shipped.values(), _users()) for each in table.get(operator, ())]
+    return [record for table in (*_shipped.values(), _users()) for record in table.get(operator, ())]
 
 
 def nearest(records: Iterable[Record], shapes: Shapes) -> Record | None:
@@ -138,8 +138,8 @@ def _users() -> dict[str, list[Record]]:
 
 def _by_operator(records: Iterable[Record]) -> dict[str, list[Record]]:
     table: dict[str, list[Record]] = {}
-    for each in records:
-        table.setdefault(each.operator, []).append(each)
+    for record in records:
+        table.setdefault(record.operator, []).append(record)
     return table
 
 

@@ -44,9 +44,12 @@ def run(
     if not (device.is_host and hasattr(os, "fork")):
         with device.ordered(views):
             plan.run(device, views)
-            results = [transfers.to_numpy(each).copy() for each in outputs]
+            results = [transfers.to_numpy(output).copy() for output in outputs]
             return _timed(plan, device, views), results
-    seconds, results = _shared((), np.dtype(float)), [_shared(each.shape, each.dtype) for each in outputs]
+    seconds, results = (
+        _shared((), np.dtype(float)),
+        [_shared(output.shape, output.dtype) for output in outputs],
+    )
 
     def work() -> None:
         plan.run(device, views)

@@ -52,8 +52,8 @@ class _Translator:
 
     def kernel(self, kernel: loops.Kernel) -> Iterator[str]:
         yield f"def {kernel.name}({', '.join(map(self.name, kernel.parameters))}):"
-        for each in kernel.parameters:
-            yield f"    {self.name(each)} = {self.name(each)}.astype({_type(each.dtype)})"
+        for parameter in kernel.parameters:
+            yield f"    {self.name(parameter)} = {self.name(parameter)}.astype({_type(parameter.dtype)})"
         yield from self.block(kernel.body, "np.True_", None)
 
     def block(self, block: loops.Block, on: str, lanes: str | None) -> Iterator[str]:
@@ -97,7 +97,7 @@ class _Translator:
     def steps(self, *roots: Expr) -> Iterator[str]:
         """Computes each operation once, after its operands."""
         for node in walk(*roots):
-            operands, dtype = [self.value(each) for each in node.operands], _type(node.dtype)
+            operands, dtype = [self.value(operand) for operand in node.operands], _type(node.dtype)
             match node:
                 case Load(buffer):
                     yield f"{self.value(node)} = {self.name(buffer)}.load({', '.join(operands)})"
