@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import attrs
 
@@ -16,9 +16,9 @@ Choice = TypeVar("Choice")
 class Settings:
     """What a tuner asks for, and the knobs that were declared meanwhile."""
 
-    wanted: Mapping[str, Any]
-    choices: dict[str, tuple[Any, ...]] = attrs.field(factory=dict)
-    chosen: dict[str, Any] = attrs.field(factory=dict)
+    wanted: Mapping[str, object]
+    choices: dict[str, tuple[object, ...]] = attrs.field(factory=dict)
+    chosen: dict[str, object] = attrs.field(factory=dict)
 
 
 _settings: ContextVar[Settings | None] = ContextVar("schedules.knobs", default=None)
@@ -47,7 +47,7 @@ def knob(name: str, choices: Iterable[Choice]) -> Choice:
 
 
 @contextlib.contextmanager
-def setting(wanted: Mapping[str, Any]) -> Iterator[Settings]:
+def setting(wanted: Mapping[str, object]) -> Iterator[Settings]:
     """Inside, each knob takes its value in `wanted`, if that is among its choices."""
     token = _settings.set(settings := Settings(wanted))
     try:

@@ -34,7 +34,7 @@ Vectors, threads that share memory and intrinsics bring more, and so may a later
 `targets.UnsupportedError` for every statement, kind of loop, scope, operation and dtype that it does not know.
 
 The functions here are for a compiler's own passes. `walk`, `rewrite` and `substitute` go over expressions, and
-`statements`, `with_blocks` and `descend` over loops. `call`, `cast`, `select` and `constant` build expressions and fold
+`statements`, `transform` and `descend` over loops. `call`, `cast`, `select` and `constant` build expressions and fold
 them. `Polynomial` takes an index apart, and `Ranges` proves its bounds.
 """
 
@@ -76,6 +76,7 @@ from schedules.ir.loops import (
     own_expressions,
     replace,
     statements,
+    transform,
     with_blocks,
     with_expressions,
     written_by,
@@ -146,6 +147,7 @@ __all__ = [
     "select",
     "statements",
     "substitute",
+    "transform",
     "truncated",
     "varies",
     "walk",

@@ -23,9 +23,7 @@ if TYPE_CHECKING:
     from targets.cache import stats
     from targets.machine import available, diagnose, synchronize
 else:
-    __getattr__ = lazy_exports(
-        globals(), {"builder": "Kernel build", "cache": "stats", "machine": "available diagnose synchronize"}
-    )
+    __getattr__ = lazy_exports(__name__, "cache", "builder", "machine")
 
 __all__ = [
     "CompileError", "Compiler", "Device", "DeviceError", "Facts", "Kernel", "OutOfMemoryError",

@@ -45,7 +45,7 @@ class Facts:
     thread_warp_size: int = 1
     """How many of a block's threads run in step."""
     max_shared_memory_per_block: int = 0
-    """In bytes."""
+    """The bytes of shared memory that a block may use."""
     max_parameter_bytes: int | None = None
     """The most that one kernel's arguments may take up; None if there is no limit."""
     keeps_denormals: bool = True
@@ -107,7 +107,7 @@ def get_device(target: Target) -> Device:
 
 
 @generic_func("targets.find_device")
-def find_device(array: Any) -> Device | None:
+def find_device(array: object) -> Device | None:
     """The device of one of a library's own arrays. Its override, and its entry point, bear the library's name."""
     return None
 
@@ -123,18 +123,18 @@ def import_dlpack(array: Any) -> View:
 
 
 @generic_func("targets.import_cuda_interface")
-def import_cuda_interface(array: Any, interface: Mapping[str, Any]) -> View:
+def import_cuda_interface(array: object, interface: Mapping[str, Any]) -> View:
     """The view of an array that has only this ``__cuda_array_interface__``."""
     raise UnavailableError(f"No back end takes a {type(array).__name__}, which lies on a CUDA card.")
 
 
 @generic_func("targets.use_stream")
-def use_stream(target: Target, stream: Any) -> AbstractContextManager[object]:
+def use_stream(target: Target, stream: object) -> AbstractContextManager[object]:
     """Inside, work on the target's device goes to a stream that a user has named."""
     raise InvalidValueError(f"'{target}' has no streams to choose from, so stream= must be None.")
 
 
-def ask(function: GenericFunc[..., _Result], target: Target, *more: Any) -> _Result:
+def ask(function: GenericFunc[..., _Result], target: Target, *more: object) -> _Result:
     """Calls a back end's function. The kind chooses it, so that ``-keys=`` never changes the back end."""
     return function.resolve(Target(target.kind.name))(target, *more)
 

@@ -1,17 +1,19 @@
 """Exports names that load on first use, because making a target imports its back end and must stay quick."""
 
 import importlib
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable
 
 
-def lazy_exports(namespace: dict[str, object], homes: Mapping[str, str]) -> Callable[[str], object]:
-    """The ``__getattr__`` of the package with these globals. `homes` has each module with its names, as words."""
-    modules = {name: module for module, names in homes.items() for name in names.split()}
+def lazy_exports(package: str, *modules: str) -> Callable[[str], object]:
+    """A package's ``__getattr__``, which looks for a name of its ``__all__`` in these modules of `targets`, in turn."""
+    namespace = vars(sys.modules[package])
     namespace["__dir__"] = lambda: namespace["__all__"]
 
     def load(name: str) -> object:
-        if name not in modules:
-            raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
-        return namespace.setdefault(name, getattr(importlib.import_module(f"targets.{modules[name]}"), name))
+        for home in modules if name in namespace["__all__"] else ():
+            if hasattr(module := importlib.import_module(f"targets.{home}"), name):
+                return namespace.setdefault(name, getattr(module, name))
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return load

@@ -26,21 +26,21 @@ RowAxes = dict[Axis, Axis]
 class ReductionChain:
     """A stage with the reductions that it reads a row at a time, as in a softmax. `match_chain` makes it."""
 
-    host: Stage
+    consumer: Stage
     """The stage whose loops are to hold the others."""
     rows: tuple[Axis, ...]
-    """The axes of `host` that pick a row. Each member is read only at that same row."""
+    """The axes of `consumer` that pick a row. Each member is read only at that same row."""
     members: dict[Stage, RowAxes]
     """The stages to attach, readers first, each with its own axis for each of `rows`."""
 
     @property
     def reductions(self) -> list[Stage]:
-        """Those of `host` and `members` that reduce."""
-        return [stage for stage in (self.host, *self.members) if stage.op.reduction is not None]
+        """Those of `consumer` and `members` that reduce."""
+        return [stage for stage in (self.consumer, *self.members) if stage.op.reduction is not None]
 
     def within_row(self, stage: Stage) -> list[Axis]:
         """The spatial axes of `stage` that do not pick the row."""
-        taken = set(self.rows if stage is self.host else self.members[stage].values())
+        taken = set(self.rows if stage is self.consumer else self.members[stage].values())
         return [axis for axis in long_axes(stage) if axis not in taken]
 
 
@@ -84,10 +84,10 @@ def readers_of(schedule: Schedule) -> dict[Stage, list[tuple[Stage, Read | None]
     return found
 
 
-def match_chain(schedule: Schedule, host: Stage, *, longest_row: int = 0) -> ReductionChain:
-    """The chain that ends in `host`. An elementwise member may hold up to `longest_row` elements of a row."""
+def match_chain(schedule: Schedule, consumer: Stage, *, longest_row: int = 0) -> ReductionChain:
+    """The chain that ends in `consumer`. An elementwise member may hold up to `longest_row` elements of a row."""
     readers, is_inner = readers_of(schedule), functools.cache(functools.partial(is_inner_reduction, schedule))
-    before = schedule.stages[: schedule.stages.index(host)]
+    before = schedule.stages[: schedule.stages.index(consumer)]
     earlier = [stage for stage in reversed(before) if is_unscheduled(stage) and not stage.is_output]
 
     def fits(stage: Stage, axes: RowAxes, leader: Stage) -> bool:
@@ -99,28 +99,30 @@ def match_chain(schedule: Schedule, host: Stage, *, longest_row: int = 0) -> Red
         )
 
     def members_for(rows: Sequence[Axis], leader: Stage) -> dict[Stage, RowAxes]:
-        own = {host: {axis: axis for axis in rows}}
-        for stage in earlier if host.op.reduction is None or is_inner(host) == is_inner(leader) else ():
+        own = {consumer: {axis: axis for axis in rows}}
+        for stage in (
+            earlier if consumer.op.reduction is None or is_inner(consumer) == is_inner(leader) else ()
+        ):
             axes = row_axes(stage, ((read, own.get(reader)) for reader, read in readers[stage]))
             if axes is not None and fits(stage, axes, leader):
                 own[stage] = axes
-        del own[host]
+        del own[consumer]
         return own
 
     # The nearest reduction says what a row is.
-    reach: dict[Stage, dict[Expr, Expr]] = {host: {}}
+    reach: dict[Stage, dict[Expr, Expr]] = {consumer: {}}
     for stage in earlier:
         uses = [(reader, read) for reader, read in readers[stage] if reader in reach and read is not None]
         if uses and len(uses) == len(readers[stage]):
             indices = [substitute(index, reach[uses[0][0]]) for index in uses[0][1].operands]
             rows = tuple(
-                axis for axis in long_axes(host) if any(axis in index.variables for index in indices)
+                axis for axis in long_axes(consumer) if any(axis in index.variables for index in indices)
             )
             if stage.op.reduction is None:
                 reach[stage] = dict(zip(stage.op.axis, indices, strict=True))
             elif stage in (members := members_for(rows, stage)):
-                return ReductionChain(host, rows, members)
-    return _alone(host)
+                return ReductionChain(consumer, rows, members)
+    return _alone(consumer)
 
 
 def row_axes(stage: Stage, uses: Iterable[tuple[Read | None, RowAxes | None]]) -> RowAxes | None:
@@ -164,7 +166,7 @@ class RaggedReduction:
 
 def match_ragged(chain: ReductionChain) -> RaggedReduction | None:
     """The chain's one reduction, if its range comes from data and differs between rows."""
-    op = chain.host.op
+    op = chain.consumer.op
     if chain.members or len(op.reduce_axis) != 1 or not op.reduce_axis[0].extent.reads:
         return None
     (terms,) = op.reduce_axis
@@ -173,7 +175,7 @@ def match_ragged(chain: ReductionChain) -> RaggedReduction | None:
     if not count:
         return None
     columns = list(op.axis[count:])
-    is_shared = all(axis.extent is ONE for axis in columns) and not _needs_order(chain.host)
+    is_shared = all(axis.extent is ONE for axis in columns) and not _needs_order(chain.consumer)
     return RaggedReduction(list(op.axis[:count]), columns, terms, is_shared)
 
 

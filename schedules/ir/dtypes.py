@@ -60,7 +60,7 @@ def named(dtype: Any) -> str:
     raise ExpressionTypeError(f"The dtype {spelled} is not supported. {close_names(spelled, STORED)}")
 
 
-def to_numpy(dtype: str) -> np.dtype[Any]:
+def to_numpy(dtype: str) -> np.dtype[np.generic]:
     """NumPy's dtype of that name. A weak type is 64 bits wide."""
     if dtype == "bfloat16":
         import ml_dtypes  # It takes longer to import than all the rest.

@@ -37,7 +37,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def _fill(node: _Node, **fields: Any) -> _Node:
+def _fill(node: _Node, **fields: object) -> _Node:
     for name, value in fields.items():
         object.__setattr__(node, name, value)
     return node

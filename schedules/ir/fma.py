@@ -8,7 +8,7 @@ import numpy as np
 
 
 def fma(a: Any, b: Any, c: Any) -> Any:
-    """Of float32 or float64 arrays."""
+    """The operands are float32 or float64 arrays."""
     if np.result_type(a, b, c) == np.float64:
         return np.vectorize(_of_doubles, otypes=[np.float64])(a, b, c)
     # The product is exact in float64. An inexact sum is rounded to odd, so that rounding it again is right.

@@ -29,9 +29,9 @@ class Buffer:
     dtype: str
     """The type of its elements."""
     shape: tuple[Expr, ...]
-    """In terms of the program's sizes."""
+    """Its sizes, as expressions in those of the program."""
     strides: tuple[Expr, ...] | None = None
-    """In elements; None for row-major."""
+    """The step along each axis, in elements; None for row-major."""
     scope: str = "global"
     """``global``, ``shared`` by a block's threads, or ``local`` to one thread."""
     is_accumulator: bool = False
@@ -67,7 +67,7 @@ class Load(Expr):
 
     @property
     def index(self) -> Expr:
-        """In elements from the buffer's first."""
+        """The position, counted in elements from the buffer's first."""
         return self.operands[0]
 
     @property
@@ -111,9 +111,9 @@ class Store:
     buffer: Buffer
     """What it writes."""
     index: Expr
-    """In elements from the buffer's first."""
+    """The position, counted in elements from the buffer's first."""
     value: Expr
-    """Of the buffer's dtype."""
+    """The value, which has the buffer's dtype."""
     mask: Expr = TRUE
     """Which of a vector's lanes are written. For a scalar it is true."""
 
@@ -339,6 +339,19 @@ def descend(statement: Statement, ranges: Ranges, change: Callable[[Block, Range
         case CooperativeBlock(body):
             return attrs.evolve(statement, body=change(body, ranges))
     return statement
+
+
+def transform(kernel: Kernel, rule: Callable[[Statement, Ranges], Block | None]) -> Kernel:
+    """Replaces each statement by what `rule` makes of it and of what is known there. None keeps it, and goes inside."""
+
+    def change(block: Block, ranges: Ranges) -> Block:
+        result: list[Statement] = []
+        for statement in block:
+            new = rule(statement, ranges)
+            result += (descend(statement, ranges, change),) if new is None else new
+        return tuple(result)
+
+    return attrs.evolve(kernel, body=change(kernel.body, kernel.known))
 
 
 def free_names(block: Block) -> list[Buffer | Var]:

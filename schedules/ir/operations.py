@@ -91,7 +91,7 @@ Beside these, a `Call` may be ``select``, ``cast``, ``reinterpret``, or an opera
 """
 
 # Weak integers are exact, as Python's are.
-_EXACT: dict[str, Callable[..., Any]] = {
+EXACT: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -202,10 +202,10 @@ def call(op: str, dtype: str, *operands: Expr) -> Expr:
     return Call(op, dtype, operands) if shorter is None else shorter
 
 
-def folded_value(node: Call, values: Sequence[Any]) -> Any:
+def folded_value(node: Call, values: Sequence[Scalar]) -> Any:
     """What `node` comes to if its operands have these values. For sizes, that builds no node."""
-    if node.op in _EXACT and node.operands[0].dtype == dtypes.INDEX:
-        return _EXACT[node.op](*values)
+    if node.op in EXACT and node.operands[0].dtype == dtypes.INDEX:
+        return EXACT[node.op](*values)
     operands = (Const(value, operand.dtype) for value, operand in zip(values, node.operands, strict=True))
     result = call(node.op, node.dtype, *operands)
     assert isinstance(result, Const)
@@ -213,8 +213,8 @@ def folded_value(node: Call, values: Sequence[Any]) -> Any:
 
 
 def _fold(op: str, dtype: str, source: str, values: list[Scalar]) -> Expr | None:
-    if source == dtypes.INDEX and op in _EXACT:
-        return Const(_EXACT[op](*values), dtype)
+    if source == dtypes.INDEX and op in EXACT:
+        return Const(EXACT[op](*values), dtype)
     if dtypes.lanes(dtype) > 1:
         return None
     if op == "cast":

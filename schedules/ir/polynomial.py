@@ -9,20 +9,21 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import ZERO, Call, Const, Expr, Read, Var, walk
 from schedules.ir.operations import call
 
 Monomial: TypeAlias = tuple[Expr, ...]
+Key: TypeAlias = tuple["int | float | str | Key", ...]
 _RING = ("add", "subtract", "multiply", "negative")
 _DEEPEST = 30
 _MOST_TERMS = 256  # A product that would expand past this stays an atom.
 
 
 @functools.lru_cache(maxsize=4096)
-def order(node: Expr, levels: int = 6) -> tuple[Any, ...]:
+def order(node: Expr, levels: int = 6) -> Key:
     """A sort key that does not depend on addresses, so that every process generates the same source."""
     match node:
         case Var():
@@ -179,7 +180,7 @@ class Polynomial:
     def expr(self) -> Expr:
         """The canonical expression: large steps first, then what is subtracted, then the constant."""
 
-        def place(term: tuple[Monomial, int]) -> tuple[Any, ...]:
+        def place(term: tuple[Monomial, int]) -> Key:
             monomial, coefficient = term
             return (coefficient < 0, not monomial, -len(monomial), -abs(coefficient), *map(order, monomial))
 

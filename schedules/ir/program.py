@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import attrs
 
@@ -20,7 +20,7 @@ from schedules.ir.loops import (
     Let,
     Store,
 )
-from schedules.ir.text import show
+from schedules.ir.text import Named, show
 
 if TYPE_CHECKING:
     from schedules.lowering.bounds import Access
@@ -102,7 +102,7 @@ def _listing(program: Program) -> str:
     names: dict[object, str] = {}
     taken: dict[str, int] = {}
 
-    def name_of(named: Any) -> str:
+    def name_of(named: Named) -> str:
         if named not in names:
             taken[named.name] = count = taken.get(named.name, 0) + 1
             names[named] = named.name if count == 1 else f"{named.name}#{count}"

@@ -1,9 +1,9 @@
 """Turns what a user writes into typed operations, by NumPy 2's rules of promotion."""
 
 import functools
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from schedules.errors import ExpressionTypeError, RangeError
 from schedules.ir import dtypes
@@ -17,7 +17,7 @@ _ROUNDING = ("floor", "ceil", "trunc")
 _EASY_EXPONENTS = (2, 0.5)  # These are worked out another way, even where the exponent varies.
 
 
-def convert(value: Any) -> Expr:
+def convert(value: object) -> Expr:
     """The expression for a Python scalar (weak), a NumPy scalar, or a tensor with no axes."""
     if isinstance(value, Expr):
         return value
@@ -45,7 +45,7 @@ def coerce(value: Expr, dtype: str) -> Expr:
     return cast(value, dtype)
 
 
-def astype(value: Value, dtype: Any) -> Expr:
+def astype(value: Value, dtype: DTypeLike) -> Expr:
     source, name = convert(value), dtypes.named(dtype)
     if name in dtypes.HALVES and source.dtype == name and isinstance(source, Call) and source.op != "cast":
         source = cast(source, "float32")  # It is computed that wide, so this cast has something to round.
@@ -56,10 +56,10 @@ def as_condition(value: Value) -> Expr:
     return cast(convert(value), "bool")
 
 
-def as_index(value: Any, what: str) -> Expr:
+def as_index(value: object, what: str) -> Expr:
     """`value` as a weak integer. `what` names it in the error."""
     if issubclass(type(value), np.integer):
-        value = int(value)
+        value = int(value)  # type: ignore[call-overload]
     try:
         index = convert(value)
     except ExpressionTypeError:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
@@ -15,7 +16,14 @@ _PREFIX, _ATOM = len(_LEVELS), len(_LEVELS) + 1
 _LONGEST = 2000  # Shared operands are spelled at each use, which could otherwise take exponential room.
 
 
-def show(root: Expr, name_of: Callable[[object], str] = operator.attrgetter("name")) -> str:
+class Named(Protocol):
+    """A variable, a tensor or a buffer."""
+
+    @property
+    def name(self) -> str: ...
+
+
+def show(root: Expr, name_of: Callable[[Named], str] = operator.attrgetter("name")) -> str:
     """`name_of` names variables, tensors and buffers."""
     done: dict[Expr, tuple[str, int]] = {}
 

@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
-import operator
 import zlib
-from collections.abc import Callable, Mapping
 
 from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import Call, Const, Expr, Var
+from schedules.ir.operations import EXACT
 from schedules.ir.polynomial import Polynomial
 
 _DEEPEST = 40
-_MEANINGS: Mapping[str, Callable[..., int]] = {
-    **{name: getattr(operator, name[:3]) for name in ("add", "subtract", "multiply", "negative")},
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-    "and": operator.and_,
-    "or": operator.or_,
-    "abs": abs,
-    "minimum": min,
-    "maximum": max,
-    "floor_divide": lambda a, b: a // b if b else 0,
-    "remainder": lambda a, b: a % b if b else 0,
-    "select": lambda holds, a, b: a if holds else b,
-}
+# ``not`` of a bool is not that of an integer, and the other two can give huge numbers.
+_MEANINGS = {name: meaning for name, meaning in EXACT.items() if name not in ("not", "pow", "left_shift")}
+_MEANINGS["select"] = lambda holds, a, b: a if holds else b
 
 
 class Witness:

@@ -7,7 +7,7 @@ So when a tensor is declared, each operation that may not fit is moved to ``int6
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias, TypeGuard
+from typing import TypeAlias, TypeGuard
 
 from schedules.errors import RangeError
 from schedules.ir import dtypes
@@ -36,7 +36,7 @@ Magnitude: TypeAlias = Expr | int
 _MOST = 2**63 - 1
 _ANY = _MOST + 1
 _MODULAR = ("add", "subtract", "multiply", "negative", "not", "or", "xor", "left_shift", "pow")
-"""Their low 64 bits follow from those of their operands."""
+"""The operations whose low 64 bits follow from those of their operands."""
 _GROWING = (*_MODULAR, "abs", "floor_divide", "trunc_divide")
 # How large a `te.var` is expected to get. Past that, a call that would overflow is refused.
 _MOST_ELEMENTS, _LARGEST_SCALAR = 2**40, 2**31
@@ -87,7 +87,7 @@ def assumed_to_fit(values: Iterable[Expr]) -> list[Expr]:
 
 
 def _outermost(bounds: Iterable[Expr]) -> list[Expr]:
-    """Without those that are terms of another, and so no greater."""
+    """`bounds`, without those that are terms of another, and so no greater."""
     listed = dict.fromkeys(bounds)
     terms = {
         term for bound in listed if isinstance(bound, Call) and bound.op == "add" for term in bound.operands
@@ -117,7 +117,7 @@ class _Magnitudes:
         return self._found[root]
 
     def of_result(self, node: Call) -> Magnitude:
-        """Were it exact."""
+        """The bound on what `node` would give if it could not overflow."""
         if node.op == "cast" and not varies(node) and any(dtypes.is_float(part.dtype) for part in walk(node)):
             return abs(node)  # A size that was scaled and rounded.
         if node.op == "cast":
@@ -220,7 +220,7 @@ def _as_int64(index: Expr) -> Expr:
     return cast(index, "int64")
 
 
-def _pinned(known: Expr) -> Any:
+def _pinned(known: Expr) -> bool | int | float:
     return (
         bool(known) if known.dtype == "bool" else float(known) if dtypes.is_float(known.dtype) else int(known)
     )
@@ -231,7 +231,7 @@ def _is_huge(node: Expr) -> bool:
 
 
 def _is_comparison(node: Call) -> bool:
-    """Of indices."""
+    """Whether it compares two indices that depend on an axis or an element."""
     is_listed = node.op in OPERATIONS and OPERATIONS[node.op].rule == "comparison"
     return is_listed and node.operands[0].dtype == INDEX and varies(node)
 

@@ -19,7 +19,7 @@ from schedules.ir.loops import Allocate, Block, Buffer, For, If, JoinThreads, Le
 from schedules.ir.operations import cast, constant, select
 from schedules.ir.promotion import convert
 from schedules.lowering.bounds import loop_axes
-from schedules.lowering.storage import Storage
+from schedules.lowering.storage import Allocation
 from schedules.schedule.stage import SUM_BLOCK
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ _PLAIN_BLOCKS = 4  # A sum no longer than so many blocks is taken in one.
 class _Tile:
     """One accumulator for each point of some loops."""
 
-    storage: Storage
+    storage: Allocation
     index: Expr
 
     @property
@@ -215,7 +215,7 @@ class Accumulation:
                 For(lane, ZERO, convert(count - half), step, "vectorized" if count - half > 1 else "serial"),
             )
             count = half
-        return block, [_Tile(Storage(buffer), ZERO) for buffer in buffers]
+        return block, [_Tile(Allocation(buffer), ZERO) for buffer in buffers]
 
 
 def _places(tiles: Sequence[_Tile]) -> list[tuple[Buffer, Expr]]:

@@ -15,7 +15,20 @@ import numpy as np
 from schedules.errors import BoundsError
 from schedules.ir import dtypes
 from schedules.ir.cost import estimate
-from schedules.ir.expr import FALSE, TRUE, Axis, Call, Const, Expr, Read, Var, rewrite, substitute, walk
+from schedules.ir.expr import (
+    FALSE,
+    TRUE,
+    Axis,
+    Call,
+    Const,
+    Expr,
+    Read,
+    Scalar,
+    Var,
+    rewrite,
+    substitute,
+    walk,
+)
 from schedules.ir.operations import OPERATIONS, call, conjunction, conjuncts, truncated
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
@@ -109,7 +122,7 @@ class Access:
         }
         return math.prod(estimate(axis.extent) for axis in self.axes if axis in used) > _MOST_POINTS
 
-    def verify(self, sizes: Mapping[Var, Any], *, corners_only: bool = False) -> None:
+    def verify(self, sizes: Mapping[Var, Scalar], *, corners_only: bool = False) -> None:
         """Raises `BoundsError`, with a point at which it happens, if the read leaves its tensor."""
         done: dict[Expr, Expr] = {size: Const(sizes[size], size.dtype) for size in self.sizes}
 

@@ -28,7 +28,7 @@ from schedules.ir.loops import (
 from schedules.ir.operations import conjunction
 from schedules.ir.promotion import convert
 from schedules.lowering.regions import Region, region_of
-from schedules.lowering.storage import Place, Storage, Workspace
+from schedules.lowering.storage import Allocation, KernelContext, LoopContext
 from schedules.schedule.relations import Fuse, Split, flattened
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import Tensor
@@ -41,7 +41,7 @@ _WAIT = CooperativeBlock((BARRIER,))
 
 
 @attrs.frozen(eq=False)
-class Trip:
+class LoopBody:
     """A loop's body. A guard may skip `own` alone: `ahead` and `behind` fill the next trip's double buffers."""
 
     own: Block
@@ -51,11 +51,11 @@ class Trip:
     """What goes before the loop."""
 
 
-def guests_by_loop(stage: Stage, space: Workspace) -> dict[Axis, list[Stage]]:
+def producers_by_loop(stage: Stage, space: KernelContext) -> dict[Axis, list[Stage]]:
     found: dict[Axis, list[Stage]] = {}
-    for guest in sorted(stage.guests, key=space.order.__getitem__):
-        assert guest.attachment is not None
-        found.setdefault(guest.attachment[1], []).append(guest)
+    for producer in sorted(stage.producers, key=space.order.__getitem__):
+        assert producer.attachment is not None
+        found.setdefault(producer.attachment[1], []).append(producer)
     return found
 
 
@@ -67,7 +67,9 @@ def fused_whole(stage: Stage) -> Axis | None:
     )
 
 
-def attach(guests: Sequence[Stage], body: Block, space: Workspace, place: Place, build: type[Nest]) -> Trip:
+def attach(
+    producers: Sequence[Stage], body: Block, space: KernelContext, place: LoopContext, build: type[Nest]
+) -> LoopBody:
     """The new body of the innermost loop of `place`."""
     loop = place.loops[-1]
     declared: Block = ()
@@ -75,38 +77,40 @@ def attach(guests: Sequence[Stage], body: Block, space: Workspace, place: Place,
     ahead: Block = ()
     behind: Block = ()
     unsettled, waits = body, False  # What runs between here and the next barrier.
-    for guest in reversed(guests):
-        scope, tags = _scope(guest, space)
+    for producer in reversed(producers):
+        scope, tags = _scope(producer, space)
         rest = (*ahead, *body, *behind)
-        tags |= _cooperating_readers(rest, guest.destinations)
+        tags |= _cooperating_readers(rest, producer.destinations)
         spanned = {outer.variable: outer.extent for outer in place.loops if outer.kind in tags}
         region = region_of(
-            guest.destinations,
+            producer.destinations,
             rest,
             place.ranges,
             spanned,
             space.sizes,
-            may_flatten=_may_flatten(guest),
-            may_overhang=guest.is_derived or bool(guest.op.reduce_axis),
+            may_flatten=_may_flatten(producer),
+            may_overhang=producer.is_derived or bool(producer.op.reduce_axis),
         )
         if region is None:
             continue
-        is_double = guest.is_double_buffered
+        is_double = producer.is_double_buffered
         if is_double:
-            _check_double_buffer(guest, place)
-        storages = [_storage(guest, tensor, region, scope, space, place) for tensor in guest.destinations]
-        fill = build(guest, space, place, region=region, storages=storages).body
+            _check_double_buffer(producer, place)
+        allocations = [
+            _storage(producer, tensor, region, scope, space, place) for tensor in producer.destinations
+        ]
+        fill = build(producer, space, place, region=region, allocations=allocations).body
         fill = (CooperativeBlock(fill, tags),) if tags else fill
-        is_read_soon = _reads(unsettled, guest.destinations)
+        is_read_soon = _reads(unsettled, producer.destinations)
         ahead, body, behind = (
-            _resolved(block, guest.destinations, storages, region) for block in (ahead, body, behind)
+            _resolved(block, producer.destinations, allocations, region) for block in (ahead, body, behind)
         )
-        declared += tuple(declaration for storage in storages for declaration in storage.declarations)
+        declared += tuple(declaration for storage in allocations for declaration in storage.declarations)
         waits = waits or scope == "shared"
         if is_double:
             first = replace(fill, {loop.variable: ZERO}) + first
             fetch, commit = _in_two_steps(
-                replace(fill, {loop.variable: loop.variable + 1}), storages, is_gpu=space.is_gpu
+                replace(fill, {loop.variable: loop.variable + 1}), allocations, is_gpu=space.is_gpu
             )
             more = loop.variable + 1 < loop.extent
             declared += tuple(statement for statement in fetch if isinstance(statement, Allocate))
@@ -122,25 +126,25 @@ def attach(guests: Sequence[Stage], body: Block, space: Workspace, place: Place,
     # The barrier keeps a fill from overtaking the reads of the trip before.
     wait = (_WAIT,) if waits else ()
     if first:
-        return Trip(body, (*wait, *ahead), behind, before=(*declared, *wait, *first))
-    return Trip((*declared, *wait, *body))
+        return LoopBody(body, (*wait, *ahead), behind, before=(*declared, *wait, *first))
+    return LoopBody((*declared, *wait, *body))
 
 
-def _scope(guest: Stage, space: Workspace) -> tuple[str, frozenset[str]]:
+def _scope(producer: Stage, space: KernelContext) -> tuple[str, frozenset[str]]:
     """Where its region lies, and the threads that fill it together."""
-    bound = {mark: leaf for leaf, mark in guest.marks.items() if "Idx." in mark}
+    bound = {mark: leaf for leaf, mark in producer.marks.items() if "Idx." in mark}
     for tag in (mark for mark in bound if mark.startswith("block")):
         raise ScheduleError(
-            f"{guest.op.name!r} is attached, so it runs within one block and cannot bind {tag}."
+            f"{producer.op.name!r} is attached, so it runs within one block and cannot bind {tag}."
         )
     is_divided = any(leaf.kind == "spatial" for leaf in bound.values())
-    if guest.scope == "local" and is_divided:
+    if producer.scope == "local" and is_divided:
         raise ScheduleError(
-            f"{guest.op.name!r} is local to one thread, so it cannot bind {', '.join(bound)}. Make it shared."
+            f"{producer.op.name!r} is local to one thread, so it cannot bind {', '.join(bound)}. Make it shared."
         )
-    if space.tags and (guest.scope == "shared" or is_divided):
+    if space.tags and (producer.scope == "shared" or is_divided):
         return "shared", space.tags
-    return "global" if guest.scope == "global" else "local", frozenset(bound)
+    return "global" if producer.scope == "global" else "local", frozenset(bound)
 
 
 def _cooperating_readers(block: Block, tensors: Sequence[Tensor]) -> frozenset[str]:
@@ -153,32 +157,32 @@ def _cooperating_readers(block: Block, tensors: Sequence[Tensor]) -> frozenset[s
     return frozenset(tag for reader in found for tag in reader.tags or ())
 
 
-def _may_flatten(guest: Stage) -> bool:
-    axes = guest.op.axis
-    if fused_whole(guest) is not None:
-        return not guest.alignments
+def _may_flatten(producer: Stage) -> bool:
+    axes = producer.op.axis
+    if fused_whole(producer) is not None:
+        return not producer.alignments
     touched = [
-        relation.parent if isinstance(relation, Split) else relation.fused for relation in guest.relations
+        relation.parent if isinstance(relation, Split) else relation.fused for relation in producer.relations
     ]
     touched += (
-        [axis for axis, mark in guest.marks.items() if axis is not axes[-1] or mark != "vectorized"]
+        [axis for axis, mark in producer.marks.items() if axis is not axes[-1] or mark != "vectorized"]
         if axes
         else []
     )
-    touched += [inner.attachment[1] for inner in guest.guests if inner.attachment]
-    in_order = all(a is b for a, b in zip(axes, guest.leaf_iter_vars, strict=False))
+    touched += [inner.attachment[1] for inner in producer.producers if inner.attachment]
+    in_order = all(a is b for a, b in zip(axes, producer.leaf_iter_vars, strict=False))
     return (
         in_order
-        and not (guest.alignments or guest.tensorized)
+        and not (producer.alignments or producer.tensorized)
         and all(axis.kind == "reduce" for axis in touched)
     )
 
 
 def _storage(
-    guest: Stage, tensor: Tensor, region: Region, scope: str, space: Workspace, place: Place
-) -> Storage:
-    copies = [convert(2)] if guest.is_double_buffered else []
-    alignments = {axis + len(copies): alignment for axis, alignment in guest.alignments.items()}
+    producer: Stage, tensor: Tensor, region: Region, scope: str, space: KernelContext, place: LoopContext
+) -> Allocation:
+    copies = [convert(2)] if producer.is_double_buffered else []
+    alignments = {axis + len(copies): alignment for axis, alignment in producer.alignments.items()}
     storage = space.storage(
         tensor.name, str(tensor.dtype), [*copies, *region.extents], place, scope=scope, alignments=alignments
     )
@@ -192,9 +196,11 @@ def _reads(block: Block, tensors: Sequence[Tensor]) -> bool:
     return any(isinstance(node, Read) and node.tensor in wanted for node in walk(*expressions(block)))
 
 
-def _resolved(block: Block, tensors: Sequence[Tensor], storages: Sequence[Storage], region: Region) -> Block:
+def _resolved(
+    block: Block, tensors: Sequence[Tensor], allocations: Sequence[Allocation], region: Region
+) -> Block:
     """`block`, with loads from the region in place of its reads of `tensors`."""
-    homes = dict(zip(tensors, storages, strict=True))
+    homes = dict(zip(tensors, allocations, strict=True))
     done: dict[Expr, Expr] = {}
 
     def resolve(root: Expr) -> Expr:
@@ -213,17 +219,17 @@ def _resolved(block: Block, tensors: Sequence[Tensor], storages: Sequence[Storag
     return map_expressions(block, resolve)
 
 
-def _check_double_buffer(guest: Stage, place: Place) -> None:
+def _check_double_buffer(producer: Stage, place: LoopContext) -> None:
     if place.loops[-1].kind not in ("serial", "unrolled"):
         raise ScheduleError(
-            f"{guest.op.name!r} is double buffered, so it must be attached to a serial loop, and "
+            f"{producer.op.name!r} is double buffered, so it must be attached to a serial loop, and "
             f"{place.loops[-1].variable.name!r} is {place.loops[-1].kind}."
         )
 
 
-def _in_two_steps(fill: Block, storages: Sequence[Storage], *, is_gpu: bool) -> tuple[Block, Block]:
+def _in_two_steps(fill: Block, allocations: Sequence[Allocation], *, is_gpu: bool) -> tuple[Block, Block]:
     """A fill as a fetch into registers and a later commit, so that work between them hides the memory's delay."""
-    buffer = storages[0].buffer
+    buffer = allocations[0].buffer
     loops = [
         statement for statement in statements(fill) if isinstance(statement, For) and not statement.is_bound
     ]

@@ -22,7 +22,7 @@ def inside(read: Read) -> Expr:
 
 
 @attrs.define
-class Elements:
+class ReadLowering:
     """What the stages of one program share while their expressions are lowered."""
 
     buffers: Mapping[Tensor, Buffer]
@@ -37,18 +37,18 @@ class Elements:
         self.faults.append(describe_fault(stage, read, self.parameters))
         return Const(len(self.faults), "int32")
 
-    def mark(self, stage: str, roots: Sequence[Expr], suspects: set[Expr]) -> list[Expr]:
-        """`roots`, with the reads among `suspects` marked to be checked."""
+    def mark(self, stage: str, roots: Sequence[Expr], checked_reads: set[Expr]) -> list[Expr]:
+        """`roots`, with the reads among `checked_reads` marked to be checked."""
         done: dict[Expr, Expr] = {}
-        for node in walk(*roots, skip=lambda node: not node.reads) if suspects else ():
+        for node in walk(*roots, skip=lambda node: not node.reads) if checked_reads else ():
             value = done[node] = rebuilt(node, done)
-            if node in suspects and isinstance(node, Read) and isinstance(value, Read):
+            if node in checked_reads and isinstance(node, Read) and isinstance(value, Read):
                 done[node] = Call("checked", node.dtype, (value, inside(value), self.fault(stage, node)))
         return [done.get(root, root) for root in roots]
 
-    def expand(self, stage: str, roots: Sequence[Expr], suspects: set[Expr]) -> list[Expr]:
+    def expand(self, stage: str, roots: Sequence[Expr], checked_reads: set[Expr]) -> list[Expr]:
         """As `mark`, and then replaces the reads of inlined tensors."""
-        return written_out(self.mark(stage, roots, suspects), self.inlined.get)
+        return written_out(self.mark(stage, roots, checked_reads), self.inlined.get)
 
     def load(self, roots: Sequence[Expr], simplify: Simplifier) -> tuple[Block, list[Expr]]:
         """The statements that report bad indices in expanded `roots`, and the values in terms of loads.

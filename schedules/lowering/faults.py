@@ -5,13 +5,12 @@ In one, ``{size 0}`` stands for the value of the first variable that the program
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from schedules.ir.expr import Read, Var, walk
+from schedules.ir.expr import Read, Scalar, Var, walk
 from schedules.ir.loops import Buffer
 from schedules.ir.program import Program
 from schedules.ir.promotion import convert
-from schedules.ir.text import show
+from schedules.ir.text import Named, show
 
 _BLANK = re.compile(r"\{size \d+\}")
 
@@ -22,8 +21,8 @@ def describe_fault(stage: str, read: Read, parameters: Sequence[Buffer | Var]) -
     if tensor.bounds_message is not None:
         return tensor.bounds_message
 
-    def name_of(named: Any) -> str:
-        return blanks.get(named, str(named.name))
+    def name_of(named: Named) -> str:
+        return blanks.get(named, named.name) if isinstance(named, Var) else named.name
 
     sizes = [show(convert(size), name_of) for size in tensor.shape]
     shape = f"({sizes[0]},)" if len(sizes) == 1 else f"({', '.join(sizes)})"
@@ -33,7 +32,7 @@ def describe_fault(stage: str, read: Read, parameters: Sequence[Buffer | Var]) -
     )
 
 
-def fault_message(program: Program, status: int, values: Mapping[Var, Any]) -> str:
+def fault_message(program: Program, status: int, values: Mapping[Var, Scalar]) -> str:
     """What `status` reports, in a run with these sizes and scalars."""
     blanks = _blanks(program.parameters)
     filled = {blank: str(values.get(variable, variable.name)) for variable, blank in blanks.items()}

@@ -1,4 +1,4 @@
-"""Parts full tiles from edge tiles, and a stencil's interior from its border.
+"""Separates full tiles from edge tiles, and a stencil's interior from its border.
 
 Guards of tails, masks of padded reads, clamps and tests of indices all come down to inequalities. Those
 that hold over most of the loops are tested once for a whole tile, or solved for a loop's range, and the
@@ -37,7 +37,7 @@ Samples = Mapping[Var, tuple[int, int, int]]
 
 
 @attrs.frozen(eq=False)
-class _Wish:
+class _Assumption:
     """`node` is `value` (or, for a clamp, that operand) throughout a tile if `slack` is not negative."""
 
     node: Expr
@@ -47,43 +47,49 @@ class _Wish:
     """Whether the node differs within a tile."""
 
 
-def partition(kernel: Kernel) -> Kernel:
-    return attrs.evolve(kernel, body=_partition(kernel.body, {}))
+def peel_loops(kernel: Kernel) -> Kernel:
+    return attrs.evolve(kernel, body=_peel(kernel.body, {}))
 
 
-def _partition(block: Block, samples: Samples, around: tuple[For, ...] = ()) -> Block:
+def _peel(block: Block, samples: Samples, around: tuple[For, ...] = ()) -> Block:
     """`around` has the loops over lanes and threads that enclose `block`."""
     result: list[Statement] = []
     for statement in block:
         is_abreast = isinstance(statement, For) and statement.kind.startswith(("lanes", "thread"))
         inner = (*around, statement) if isinstance(statement, For) and is_abreast else around
         if isinstance(statement, For) and statement.kind != "lanes":
-            result += _part_loop(statement, _sampled(statement, samples), inner)
+            result += _peel_loop(statement, _sampled(statement, samples), inner)
         else:
-            result.append(
-                with_blocks(statement, functools.partial(_partition, samples=samples, around=inner))
-            )
+            result.append(with_blocks(statement, functools.partial(_peel, samples=samples, around=inner)))
     return tuple(result)
 
 
-def _part_loop(loop: For, samples: Samples, around: tuple[For, ...]) -> Block:
+def _peel_loop(loop: For, samples: Samples, around: tuple[For, ...]) -> Block:
     # Lanes must take the same trips, and so must threads that wait for each other.
     abreast = {outer.variable for outer in around if outer.kind == "lanes" or has_barrier(loop.body)}
-    found = list(_wishes(loop.body, (), samples, _is_innermost(loop)))
-    wishes = [wish for wish in found if wish is not None and abreast.isdisjoint(wish.slack.variables)]
+    found = list(_assumptions(loop.body, (), samples, _is_innermost(loop)))
+    assumptions = [
+        assumption
+        for assumption in found
+        if assumption is not None and abreast.isdisjoint(assumption.slack.variables)
+    ]
     waits = None in found and _leads_to_one_loop(loop.body)  # An inner loop will settle all at once.
-    if waits or loop.kind.startswith("thread") or not any(loop.variable in w.slack.variables for w in wishes):
-        return (attrs.evolve(loop, body=_partition(loop.body, samples, around)),)
-    if loop.kind == "unrolled" and not any(wish.is_tiled for wish in wishes):
+    if (
+        waits
+        or loop.kind.startswith("thread")
+        or not any(loop.variable in w.slack.variables for w in assumptions)
+    ):
+        return (attrs.evolve(loop, body=_peel(loop.body, samples, around)),)
+    if loop.kind == "unrolled" and not any(assumption.is_tiled for assumption in assumptions):
         return (loop,)
-    interior = _partition(_granted(loop.body, wishes), samples, around)
-    needs = _strongest(wishes)
+    interior = _peel(_assuming(loop.body, assumptions), samples, around)
+    needs = _strongest(assumptions)
     lines = [need.linear_in(loop.variable) for need in needs]
     if loop.kind not in ("serial", "vectorized") or any(
         line is None or line[0].constant is None for line in lines
     ):
         if has_barrier(loop.body):  # PoCL miscompiles a choice between two branches that both have barriers.
-            return (attrs.evolve(loop, body=_partition(loop.body, samples, around)),)
+            return (attrs.evolve(loop, body=_peel(loop.body, samples, around)),)
         holds = conjunction(_not_negative(need) for need in needs)
         return (attrs.evolve(loop, body=(If(holds, interior, loop.body),)),)
 
@@ -100,19 +106,23 @@ def _part_loop(loop: For, samples: Samples, around: tuple[For, ...]) -> Block:
     stop = select(conjunction(others), apply("maximum", stop, start), start)
     middle = attrs.evolve(loop, start=start, stop=stop, body=interior)
     match loop.body:
-        case (If(guard, _, ()),) if all(_is_all_of(wish, guard) for wish in wishes):
+        case (If(guard, _, ()),) if all(_is_all_of(assumption, guard) for assumption in assumptions):
             return (middle,)  # The range is the guard, solved exactly: there is no edge.
     return attrs.evolve(loop, stop=start), middle, attrs.evolve(loop, start=stop)
 
 
-def _is_all_of(wish: _Wish, guard: Expr) -> bool:
-    """Whether the guard fails wherever the wish does. For ``i != 3`` it does not: the wish is one side only."""
-    return wish.value is TRUE and wish.node in set(conjuncts(guard)) and slack(wish.node) is not None
+def _is_all_of(assumption: _Assumption, guard: Expr) -> bool:
+    """Whether the guard fails wherever the assumption does. That of ``i != 3`` covers only one side."""
+    return (
+        assumption.value is TRUE
+        and assumption.node in set(conjuncts(guard))
+        and slack(assumption.node) is not None
+    )
 
 
-def _wishes(
+def _assumptions(
     block: Block, inner: tuple[For, ...], samples: Samples, is_innermost: bool
-) -> Iterator[_Wish | None]:
+) -> Iterator[_Assumption | None]:
     """What `block` could be spared; None for each thing that only a loop among `inner` can settle."""
     for statement in block:
         guards = set(conjuncts(statement.condition)) if isinstance(statement, If) else set()
@@ -131,11 +141,11 @@ def _wishes(
                 if worst is not None and _is_likely(
                     worst, samples, is_guard=node in guards and value is TRUE
                 ):
-                    yield _Wish(node, value, worst, is_tiled)
+                    yield _Assumption(node, value, worst, is_tiled)
                     break
         for nested in own_blocks(statement):
             around = (*inner, statement) if isinstance(statement, For) else inner
-            yield from _wishes(nested, around, samples, is_innermost)
+            yield from _assumptions(nested, around, samples, is_innermost)
 
 
 def _outcomes(node: Expr) -> list[tuple[Expr | int, Polynomial]]:
@@ -212,8 +222,8 @@ def _leads_to_one_loop(block: Block) -> bool:
     return False
 
 
-def _granted(block: Block, wishes: list[_Wish]) -> Block:
-    outcomes = {wish.node: wish.value for wish in wishes}
+def _assuming(block: Block, assumptions: list[_Assumption]) -> Block:
+    outcomes = {assumption.node: assumption.value for assumption in assumptions}
     done: dict[Expr, Expr] = {}
 
     def grant(root: Expr) -> Expr:
@@ -228,12 +238,12 @@ def _granted(block: Block, wishes: list[_Wish]) -> Block:
     return map_expressions(block, grant)
 
 
-def _strongest(wishes: list[_Wish]) -> list[Polynomial]:
-    """Of slacks that differ by a constant, the least."""
+def _strongest(assumptions: list[_Assumption]) -> list[Polynomial]:
+    """The slacks, keeping only the least of those that differ by a constant."""
     least: dict[Polynomial, int] = {}
-    for wish in wishes:
-        offset = wish.slack.terms.get((), 0)
-        least[wish.slack - offset] = min(offset, least.get(wish.slack - offset, offset))
+    for assumption in assumptions:
+        offset = assumption.slack.terms.get((), 0)
+        least[assumption.slack - offset] = min(offset, least.get(assumption.slack - offset, offset))
     return [varying + offset for varying, offset in least.items()]
 
 

@@ -17,7 +17,7 @@ from schedules.lowering.accumulation import Accumulation, block_start
 from schedules.lowering.bounds import loop_axes, within_axes
 from schedules.lowering.elements import inside
 from schedules.lowering.regions import Region
-from schedules.lowering.storage import Loop, Place, Storage, Workspace
+from schedules.lowering.storage import Allocation, KernelContext, Loop, LoopContext
 from schedules.lowering.work import cycles
 from schedules.schedule import relations
 from schedules.schedule.stage import Stage, check_unrolling
@@ -25,7 +25,7 @@ from schedules.te.tensor import ComputeOp, Tensor, WriteOp
 
 
 class Nest:
-    """`body` is the stage's loops. An attached stage computes `region`, into `storages`.
+    """`body` is the stage's loops. An attached stage computes `region`, into `allocations`.
 
     With `with_time`, a scan's recurrence is one of the loops.
     """
@@ -33,18 +33,18 @@ class Nest:
     def __init__(
         self,
         stage: Stage,
-        space: Workspace,
-        place: Place,
+        space: KernelContext,
+        place: LoopContext,
         *,
         region: Region | None = None,
-        storages: Sequence[Storage] = (),
+        allocations: Sequence[Allocation] = (),
         with_time: bool = False,
     ) -> None:
-        self.stage, self.space, self.place, self._storages = stage, space, place, storages
+        self.stage, self.space, self.place, self._allocations = stage, space, place, allocations
         self.op: ComputeOp = stage.op
         self.leaves, self.relations = list(stage.leaf_iter_vars), list(stage.relations)
         self.marks = dict(stage.marks)
-        self._guests = compute_at.guests_by_loop(stage, space)
+        self._producers = compute_at.producers_by_loop(stage, space)
         self._prefetches = dict(stage.prefetches)
         self._roots = self._region_axes(region)
         self._given = dict(zip(self._roots, region.extents, strict=True)) if region else {}
@@ -81,7 +81,7 @@ class Nest:
         ]
         if leaf in self._prefetches:
             self._prefetches[made.inner] = self._prefetches.pop(leaf)
-        self._guests[made.inner] = self._guests.pop(leaf, [])
+        self._producers[made.inner] = self._producers.pop(leaf, [])
         self.extents = relations.Extents(self.relations, self._given)
         return made.inner
 
@@ -106,7 +106,9 @@ class Nest:
         """The checks of indices from data in `roots`, and their values in terms of the loops."""
         fixed = [axis for axis in axes if not (axis.start.reads or axis.extent.reads)]
         simplify, elements = Simplifier(within_axes(self.place.ranges, fixed)), self.space.elements
-        expanded = elements.expand(self.op.name, roots, self.space.suspects[self.stage] if check else set())
+        expanded = elements.expand(
+            self.op.name, roots, self.space.checked_reads[self.stage] if check else set()
+        )
         checks, values = elements.load(expanded, simplify)
         done = dict(self._values)
 
@@ -122,8 +124,8 @@ class Nest:
 
     def stores(self, values: Sequence[Expr], indices: Sequence[Expr]) -> Block:
         """Writes the stage's results. Of threads that hold the same ones, the first does."""
-        if self._storages:
-            places = [(storage.buffer, storage.index(self._offsets)) for storage in self._storages]
+        if self._allocations:
+            places = [(storage.buffer, storage.index(self._offsets)) for storage in self._allocations]
         else:
             buffers = (self.space.elements.buffers[tensor] for tensor in self.stage.destinations)
             places = [(buffer, buffer.flat_index(indices)) for buffer in buffers]
@@ -131,7 +133,7 @@ class Nest:
             Store(buffer, index, cast(value, buffer.dtype))
             for (buffer, index), value in zip(places, values, strict=True)
         )
-        if self._storages and self._storages[0].is_private:
+        if self._allocations and self._allocations[0].is_private:
             return block
         own = {mark for leaf, mark in self.marks.items() if leaf.kind == "spatial"}
         for tag in sorted(self.space.tags - own):
@@ -167,12 +169,12 @@ class Nest:
                     stop = apply("minimum", stop, (line[1] + 1).expr())
                 else:
                     kept.append(guard)
-            trip = compute_at.Trip(body)
-            if self._guests.get(leaf):
+            trip = compute_at.LoopBody(body)
+            if self._producers.get(leaf):
                 here = self.place
                 for outer in self.leaves[: place + 1]:
                     here = here.inside(self.loop(outer))
-                trip = compute_at.attach(self._guests[leaf], body, self.space, here, Nest)
+                trip = compute_at.attach(self._producers[leaf], body, self.space, here, Nest)
             body = (*trip.ahead, *((If(conjunction(kept), trip.own),) if kept else trip.own), *trip.behind)
             work = cycles(body, self.space.sizes) if loop.kind == "parallel" else ONE
             tensorized = self.stage.tensorized
@@ -221,7 +223,7 @@ class Nest:
     def _write(self) -> Block:
         op, elements = self.op, self.space.elements
         place = Read(self.stage.destinations[0], op.indices)
-        allowed = inside(place) if place in self.space.suspects[self.stage] else TRUE
+        allowed = inside(place) if place in self.space.checked_reads[self.stage] else TRUE
         checks, (allowed, *values) = self.lower(
             [allowed, *op.body, *op.indices], [*loop_axes(op), *op.reduce_axis]
         )

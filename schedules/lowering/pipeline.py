@@ -10,10 +10,10 @@ from schedules.ir.loops import Kernel, free_names
 from schedules.ir.program import Program
 from schedules.lowering.cooperation import cooperate
 from schedules.lowering.hoist import hoist_scalars
-from schedules.lowering.loop_peeling import partition
+from schedules.lowering.loop_peeling import peel_loops
 from schedules.lowering.program import build_program
 from schedules.lowering.simplify import simplify
-from schedules.lowering.strip_mine import strip_vectors
+from schedules.lowering.strip_mine import strip_mine
 from schedules.lowering.tensorize import tensorize
 from schedules.schedule.schedule import Schedule
 from schedules.te.tensor import Tensor
@@ -40,9 +40,9 @@ def lower(
         simplify,  # Fused axes cancel before anything looks at indices.
     ]
     if vector_bytes is not None:
-        # Cutting adds guards, which partitioning has to see.
-        passes += [functools.partial(strip_vectors, vector_bytes=vector_bytes), simplify]
-    passes += [partition, simplify, hoist_scalars, _with_parameters]
+        # Cutting adds guards, which loop peeling has to see.
+        passes += [functools.partial(strip_mine, vector_bytes=vector_bytes), simplify]
+    passes += [peel_loops, simplify, hoist_scalars, _with_parameters]
     program = build_program(schedule, args, str(name))
     for loop_pass in passes:
         program = program.map_kernels(loop_pass)

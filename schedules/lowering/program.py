@@ -14,10 +14,10 @@ from schedules.ir.simplifier import Simplifier
 from schedules.ir.symbols import guards
 from schedules.ir.wrapping import assumed_to_fit
 from schedules.lowering.bounds import Access, from_data, unproved_accesses
-from schedules.lowering.elements import Elements
+from schedules.lowering.elements import ReadLowering
 from schedules.lowering.nest import Nest
 from schedules.lowering.placement import check_attachments
-from schedules.lowering.storage import Loop, Place, Workspace
+from schedules.lowering.storage import KernelContext, Loop, LoopContext
 from schedules.lowering.work import cycles
 from schedules.schedule.nested import flattened, nested_schedules
 from schedules.schedule.schedule import Schedule
@@ -74,12 +74,12 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     buffers |= {alias: buffers[tensor] for alias, tensor in aliases.items()}
     replaced = [op for level in nested_schedules(schedule) for op in level.replaced]
     parameters = tuple(listed[argument] if isinstance(argument, Tensor) else argument for argument in args)
-    elements = Elements(buffers, parameters, Buffer("status", "int32", (ONE,)))
+    elements = ReadLowering(buffers, parameters, Buffer("status", "int32", (ONE,)))
     tensors = [*listed, *(tensor for stage in all_stages for tensor in stage.destinations)]
     sizes = dict.fromkeys(convert(size) for tensor in tensors for size in tensor.shape)
     known = Ranges().assuming(*(size >= 0 for size in sizes), *guards())
     order = {stage: place for place, stage in enumerate(all_stages)}
-    suspects: dict[Stage, set[Expr]] = {}
+    checked_reads: dict[Stage, set[Expr]] = {}
     temporaries = list(inner.values())
     accesses: list[Access] = []
     steps: list[Step] = []
@@ -91,7 +91,7 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     def kernel(stage: Stage, *, with_time: bool) -> Kernel:
         extents = tuple(axis.extent for axis in stage.op.axis)
         ranges = known.assuming(*(extent > 0 for extent in extents))
-        family = _with_guests(stage)
+        family = _with_producers(stage)
         bound = [(mark, leaf) for member in family for leaf, mark in member.marks.items() if "Idx." in mark]
         loops = (
             axis
@@ -106,8 +106,8 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
         for tag, leaf in sorted(threaded, key=lambda binding: binding[0]):
             longest = apply("maximum", leaf.extent, tags[tag].extent) if tag in tags else leaf.extent
             tags[tag] = Loop(Var(tag.replace("Idx", "")), longest, tag)
-        space = Workspace(elements, suspects, order, fixed, tags, bool(bound))
-        body = Nest(stage, space, Place(ranges), with_time=with_time).body
+        space = KernelContext(elements, checked_reads, order, fixed, tags, bool(bound))
+        body = Nest(stage, space, LoopContext(ranges), with_time=with_time).body
         temporaries.extend(space.temporaries)
         words = re.findall(r"[A-Za-z0-9]+", f"{name} {stage.op.name}" if len(stored) > 1 else name)
         symbol = "_".join(["kernel", *words])[:80] + (f"_{next(numbers)}" if len(stored) > 1 else "")
@@ -130,11 +130,11 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
                 )
                 made.append(Extern(op.name, op.function, inputs, outputs, needs_host=op.needs_host))
                 continue
-            suspects[stage] = set() if stage.is_derived else _settle(op, known, accesses)
+            checked_reads[stage] = set() if stage.is_derived else _settle(op, known, accesses)
             if stage in kept:
                 made.append(kernel(stage, with_time=in_one_kernel))
             elif stage.is_inlined:
-                values = elements.mark(op.name, op.body, suspects[stage])
+                values = elements.mark(op.name, op.body, checked_reads[stage])
                 for tensor, value in zip(stage.destinations, values, strict=True):
                     elements.inlined[tensor] = op.indices, value
         if time is not None and not in_one_kernel:
@@ -167,14 +167,14 @@ def _is_stored(stage: Stage, needed_whole: set[Tensor]) -> bool:
     return False
 
 
-def _with_guests(stage: Stage) -> list[Stage]:
-    return [stage, *(member for guest in stage.guests for member in _with_guests(guest))]
+def _with_producers(stage: Stage) -> list[Stage]:
+    return [stage, *(member for producer in stage.producers for member in _with_producers(producer))]
 
 
 def _threads(stage: Stage, body: Block, ranges: Ranges) -> dict[str, Expr]:
     """For each tag, the longest of the loops that are bound to it."""
     threads = {mark: leaf.extent for leaf, mark in stage.marks.items() if "Idx." in mark}
-    for loop in statements(body) if stage.guests else ():
+    for loop in statements(body) if stage.producers else ():
         if isinstance(loop, For) and loop.is_bound:
             threads[loop.kind] = Simplifier(ranges)(
                 apply("maximum", threads.get(loop.kind, loop.stop), loop.stop)
@@ -189,16 +189,16 @@ def _threads(stage: Stage, body: Block, ranges: Ranges) -> dict[str, Expr]:
 
 def _settle(op: ComputeOp, known: Ranges, pending: list[Access]) -> set[Expr]:
     """Checks `op`'s reads now, or adds them to `pending`; gives those that the kernel must check."""
-    suspects: set[Expr] = set()
+    checked_reads: set[Expr] = set()
     for access in unproved_accesses(op, known):
         if from_data(access.read.operands[access.dimension]):
-            suspects.add(access.read)
+            checked_reads.add(access.read)
         elif access.sizes:
             pending.append(access)
         else:
             access.verify({}, corners_only=access.is_vast)
-            suspects.update([access.read] if access.is_vast else [])
-    return suspects
+            checked_reads.update([access.read] if access.is_vast else [])
+    return checked_reads
 
 
 def _time_of(stage: Stage) -> Axis | None:

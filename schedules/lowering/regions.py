@@ -30,7 +30,7 @@ class Region:
     starts: tuple[Expr, ...]
     extents: tuple[Expr, ...]
     offsets: Mapping[Read, tuple[Expr, ...]]
-    """Of each read, from the starts."""
+    """The indices of each read, counted from the starts."""
     whole: tuple[bool, ...]
     """The axes that are taken whole, where a guarded read may be outside the region."""
     is_flat: bool = False

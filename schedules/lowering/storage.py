@@ -11,7 +11,7 @@ from schedules.ir.expr import Const, Expr, Var
 from schedules.ir.loops import Allocate, Buffer
 from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
-from schedules.lowering.elements import Elements
+from schedules.lowering.elements import ReadLowering
 from schedules.schedule.stage import Stage
 
 LARGEST_UNASKED = 1 << 16
@@ -26,18 +26,18 @@ class Loop:
 
 
 @attrs.frozen(eq=False)
-class Place:
+class LoopContext:
     """A point among a kernel's loops."""
 
     ranges: Ranges
     loops: tuple[Loop, ...] = ()
 
-    def inside(self, loop: Loop) -> Place:
-        return Place(self.ranges.within(loop.variable, 0, loop.extent), (*self.loops, loop))
+    def inside(self, loop: Loop) -> LoopContext:
+        return LoopContext(self.ranges.within(loop.variable, 0, loop.extent), (*self.loops, loop))
 
 
 @attrs.frozen(eq=False)
-class Storage:
+class Allocation:
     """A buffer, and the indices that pick one thread's part of it if it is a temporary."""
 
     buffer: Buffer
@@ -54,11 +54,11 @@ class Storage:
 
 
 @attrs.define
-class Workspace:
+class KernelContext:
     """What the stages of one kernel share."""
 
-    elements: Elements
-    suspects: Mapping[Stage, set[Expr]]
+    elements: ReadLowering
+    checked_reads: Mapping[Stage, set[Expr]]
     order: Mapping[Stage, int]
     sizes: frozenset[Var]
     """The variables that are the same throughout."""
@@ -77,12 +77,12 @@ class Workspace:
         name: str,
         dtype: str,
         extents: Sequence[Expr],
-        place: Place,
+        place: LoopContext,
         *,
         scope: str = "global",
         alignments: Mapping[int, tuple[int, int]] | None = None,
         is_accumulator: bool = False,
-    ) -> Storage:
+    ) -> Allocation:
         """On the stack or in shared memory if its size has a bound; else a temporary with a part for each thread."""
         bounds = [place.ranges.interval(extent)[1] for extent in extents]
         is_fixed = all(isinstance(extent, Const) for extent in extents)
@@ -93,14 +93,14 @@ class Workspace:
             strides = tuple(map(convert, _strides(shape, alignments))) if alignments else None
             scope = "local" if is_private else scope
             buffer = Buffer(name, dtype, tuple(map(convert, shape)), strides, scope, is_accumulator)
-            return Storage(buffer, (), is_private)
+            return Allocation(buffer, (), is_private)
         apart = [loop for loop in place.loops if loop.kind.startswith(("parallel", "vectorized", "block"))]
         apart += self.threads.values() if is_private else []
         whole = Buffer(
             name, dtype, (*(loop.extent for loop in apart), *extents), is_accumulator=is_accumulator
         )
         self.temporaries.append(whole)
-        return Storage(whole, tuple(loop.variable for loop in apart), is_private)
+        return Allocation(whole, tuple(loop.variable for loop in apart), is_private)
 
 
 def _strides(shape: Sequence[int], alignments: Mapping[int, tuple[int, int]]) -> list[int]:

@@ -24,7 +24,7 @@ _MOST_UNROLLED_VECTORS = 4
 _MOST_UNROLLED_SCALARS = 16
 
 
-def strip_vectors(kernel: Kernel, vector_bytes: int) -> Kernel:
+def strip_mine(kernel: Kernel, vector_bytes: int) -> Kernel:
     """Leaves loops of the kind ``lanes``, each one vector long. With no vectors, leaves scalar loops."""
 
     def strip(statement: Statement, width: int) -> Statement:

@@ -16,8 +16,8 @@ from schedules.ir.loops import (
     Load,
     Statement,
     Store,
-    descend,
     statements,
+    transform,
 )
 from schedules.ir.operations import cast, conjunction, conjuncts
 from schedules.ir.polynomial import Polynomial
@@ -33,25 +33,21 @@ class _MismatchError(Exception):
 
 
 def tensorize(kernel: Kernel) -> Kernel:
-    def change(block: Block, ranges: Ranges) -> Block:
-        result: list[Statement] = []
-        for statement in block:
-            if not (isinstance(statement, For) and statement.intrinsic is not None):
-                result.append(descend(statement, ranges, change))
-                continue
-            try:
-                result.append(_replaced(statement, statement.intrinsic, ranges))
-            except _MismatchError as reason:
-                raise ScheduleError(
-                    f"In {kernel.label!r}, the loops from {statement.variable.name!r} do not mean what the intrinsic "
-                    f"{statement.intrinsic.name!r} does: {reason}."
-                ) from None
-        return tuple(result)
+    def rule(loop: Statement, ranges: Ranges) -> Block | None:
+        if not isinstance(loop, For) or loop.intrinsic is None:
+            return None
+        try:
+            return (_replaced(loop, loop.intrinsic, ranges),)
+        except _MismatchError as reason:
+            raise ScheduleError(
+                f"In {kernel.label!r}, the loops from {loop.variable.name!r} do not mean what the intrinsic "
+                f"{loop.intrinsic.name!r} does: {reason}."
+            ) from None
 
     is_wanted = any(
         isinstance(statement, For) and statement.intrinsic for statement in statements(kernel.body)
     )
-    return attrs.evolve(kernel, body=change(kernel.body, kernel.known)) if is_wanted else kernel
+    return transform(kernel, rule) if is_wanted else kernel
 
 
 def _replaced(outermost: For, intrinsic: Intrinsic, ranges: Ranges) -> Statement:

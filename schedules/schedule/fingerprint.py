@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable
-from typing import Any
 
 import attrs
 
@@ -15,15 +14,15 @@ _IGNORED = frozenset({"serial", "variables", "calls", "definition"})
 """What counts objects, what follows from the rest, and what is settled or taken out before lowering."""
 
 
-def fingerprint(*roots: Any) -> tuple[str, list[Var]] | None:
+def fingerprint(*roots: object) -> tuple[str, list[Var]] | None:
     """With the free variables, in an order that it fixes. None if they hold a function, or a size with a value.
 
     It goes through every field of every object, so that a new directive cannot be left out.
     """
     places: dict[int, int] = {}
-    objects: list[Any] = []
+    objects: list[object] = []
 
-    def spelled(value: Any) -> Any:
+    def spelled(value: object) -> object:
         if issubclass(type(value), _PLAIN):  # To isinstance, a size that varies passes for an int.
             return value
         if isinstance(value, tuple | list):
@@ -53,7 +52,7 @@ def fingerprint(*roots: Any) -> tuple[str, list[Var]] | None:
     return digest.hexdigest(), free
 
 
-def _fields(value: Any) -> Iterable[str] | None:
-    if attrs.has(type(value)):
-        return [field.name for field in attrs.fields(type(value)) if field.name not in _IGNORED]
+def _fields(value: object) -> Iterable[str] | None:
+    if attrs.has(kind := type(value)):
+        return [field.name for field in attrs.fields(kind) if field.name not in _IGNORED]
     return vars(value) if isinstance(value, Schedule | Stage) else None

@@ -14,6 +14,8 @@ from schedules.te.declaration import copy_of
 from schedules.te.inner_calls import implementation_of
 from schedules.te.tensor import ComputeOp, Operation, Tensor, WriteOp, operations_behind
 
+_Outputs = Tensor | Operation | Sequence[Tensor | Operation]
+
 
 class Schedule:
     """Made by `create_schedule`. ``schedule[tensor]`` is the stage that computes a tensor."""
@@ -64,14 +66,14 @@ class Schedule:
         self.replace(stage, final)
         return _one_or_several(partial.outputs)
 
-    def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
+    def cache_read(self, tensor: Tensor, scope: str, readers: _Outputs) -> Tensor:
         """Makes `readers` read a copy of `tensor`. Attach the copy with `compute_at`::
 
         for i in range(64):              for i.outer in range(4):
             c[i] = a[i] + a[i + 1]           for r in range(17): a.shared[r] = a[i.outer * 16 + r]
                                              for i.inner in range(16): c[...] = a.shared[i.inner] + ...
         """
-        stages = [self[reader] for reader in (readers if isinstance(readers, tuple | list) else [readers])]
+        stages = [self[reader] for reader in (readers if isinstance(readers, Sequence) else [readers])]
         if not isinstance(tensor, Tensor) or not stages:
             raise ScheduleError("cache_read takes a tensor, a scope, and the tensors that read it.")
         for stage in stages:
@@ -145,12 +147,12 @@ def _one_or_several(tensors: Sequence[Tensor]) -> Any:
     return tuple(tensors) if len(tensors) > 1 else tensors[0]
 
 
-def create_schedule(ops: Any) -> Schedule:
+def create_schedule(ops: _Outputs) -> Schedule:
     """The plain schedule, all serial loops, for an operation or a tensor, or a list of them.
 
     Operators that were called on tensors take the implementations of the current target.
     """
-    given = list(ops) if isinstance(ops, tuple | list) else [ops]
+    given = list(ops) if isinstance(ops, Sequence) else [ops]
     if not given or not all(isinstance(output, Tensor | Operation) for output in given):
         raise ScheduleError(f"A schedule is made for tensors or their operations, not for {ops!r}.")
     return Schedule([output.op if isinstance(output, Tensor) else output for output in given])

@@ -12,7 +12,7 @@ from schedules.ir.expr import Axis, Const, Expr, Var, varies
 from schedules.ir.promotion import as_index
 from schedules.schedule import relations
 from schedules.te.intrinsics import Intrinsic
-from schedules.te.tensor import ComputeOp, Operation, Tensor, WriteOp
+from schedules.te.tensor import ComputeOp, Operation, Size, Tensor, WriteOp
 
 THREAD_TAGS = tuple(f"{level}.{axis}" for level in ("blockIdx", "threadIdx") for axis in "xyz")
 SCOPES = ("global", "shared", "local")
@@ -59,7 +59,7 @@ class Stage:
         """What `set_scope` gave it. Once it is attached, ``global`` leaves the choice to its loops."""
         self.attachment: tuple[Stage, Axis] | None = None
         """The stage and the loop that `compute_at` gave it."""
-        self.guests: list[Stage] = []
+        self.producers: list[Stage] = []
         """Internal: the stages that are attached to its loops."""
         self.is_double_buffered = False
         """Internal: set by `double_buffer`."""
@@ -94,7 +94,7 @@ class Stage:
             or self.relations
             or self.marks
             or self.attachment
-            or self.guests
+            or self.producers
             or self.tensorized
         )
 
@@ -105,7 +105,7 @@ class Stage:
         return list(op.destinations if isinstance(op, ComputeOp) else op.outputs)
 
     def split(
-        self, parent: Axis, factor: Any = None, nparts: Any = None, *, exact: bool = False
+        self, parent: Axis, factor: Size | None = None, nparts: Size | None = None, *, exact: bool = False
     ) -> tuple[Axis, Axis]:
         """Makes two loops of one, given the length of the inner (`factor`) or of the outer (`nparts`)::
 
@@ -126,7 +126,7 @@ class Stage:
         made = relations.split(parent, count, counts_parts=factor is None, is_exact=exact)
         self.relations.append(made)
         self.leaf_iter_vars[place : place + 1] = made.outer, made.inner
-        self._move_guests([parent], made.inner)
+        self._move_producers([parent], made.inner)
         return made.outer, made.inner
 
     def fuse(self, *axes: Axis) -> Axis:
@@ -150,7 +150,7 @@ class Stage:
         made = relations.fuse(axes)
         self.relations.append(made)
         self.leaf_iter_vars[first : first + len(places)] = [made.fused]
-        self._move_guests(axes, made.fused)
+        self._move_producers(axes, made.fused)
         return made.fused
 
     def reorder(self, *axes: Axis) -> None:
@@ -173,7 +173,7 @@ class Stage:
         self.leaf_iter_vars = order
 
     def tile(
-        self, x_parent: Axis, y_parent: Axis, x_factor: Any, y_factor: Any
+        self, x_parent: Axis, y_parent: Axis, x_factor: Size, y_factor: Size
     ) -> tuple[Axis, Axis, Axis, Axis]:
         """Splits two loops, and orders the four as it returns them::
 
@@ -185,7 +185,7 @@ class Stage:
         if self._unmarked(x_parent, "tile") == self._unmarked(y_parent, "tile"):
             raise ScheduleError(f"tile needs two different loops. {self._loops()}")
         before = list(self.leaf_iter_vars), list(self.relations)
-        attachments = [(guest, guest.attachment) for guest in self.guests]
+        attachments = [(producer, producer.attachment) for producer in self.producers]
         x_factor, y_factor = _split_count(x_parent, x_factor), _split_count(y_parent, y_factor)
         x_outer, x_inner = self.split(x_parent, x_factor)
         y_outer, y_inner = self.split(y_parent, y_factor)
@@ -193,8 +193,8 @@ class Stage:
             self.reorder(x_outer, y_outer, x_inner, y_inner)
         except ScheduleError:
             self.leaf_iter_vars, self.relations = before
-            for guest, attachment in attachments:
-                guest.attachment = attachment
+            for producer, attachment in attachments:
+                producer.attachment = attachment
             raise
         return x_outer, y_outer, x_inner, y_inner
 
@@ -280,7 +280,7 @@ class Stage:
         parent._place(scope, "attach at")
         self.compute_root()
         self.attachment = parent, scope
-        parent.guests.append(self)
+        parent.producers.append(self)
 
     def set_scope(self, scope: str) -> None:
         """Once attached, ``"shared"`` covers what all of a block's threads read, and ``"local"`` what one does."""
@@ -322,7 +322,7 @@ class Stage:
         self._place(var, "prefetch in")
         self.prefetches[var] = tensor, as_index(position, "The position of a prefetch")
 
-    def set_store_predicate(self, predicate: Any) -> None:
+    def set_store_predicate(self, predicate: object) -> None:
         """TVM needs this after a cross-thread reduction. Here the first thread always stores, so it does nothing."""
 
     def compute_inline(self) -> None:
@@ -339,7 +339,7 @@ class Stage:
     def compute_root(self) -> None:
         """Computes the whole tensor, in a kernel of its own, before its readers. That is the default."""
         if self.attachment is not None:
-            self.attachment[0].guests.remove(self)
+            self.attachment[0].producers.remove(self)
         self.is_inlined, self.attachment = False, None
 
     def inlining_obstacle(self) -> str | None:
@@ -359,10 +359,10 @@ class Stage:
     def __repr__(self) -> str:
         return f"Stage({self.op.name!r})"
 
-    def _move_guests(self, axes: Sequence[Axis], new: Axis) -> None:
-        for guest in self.guests:
-            if guest.attachment is not None and guest.attachment[1] in set(axes):
-                guest.attachment = self, new
+    def _move_producers(self, axes: Sequence[Axis], new: Axis) -> None:
+        for producer in self.producers:
+            if producer.attachment is not None and producer.attachment[1] in set(axes):
+                producer.attachment = self, new
 
     def _loops(self) -> str:
         return f"The loops of {self.op.name!r} are {', '.join(axis.name for axis in self.leaf_iter_vars) or 'none'}."
@@ -420,7 +420,7 @@ def check_unrolling(axis: Axis, extent: Expr) -> None:
         )
 
 
-def _split_count(axis: Axis, given: Any) -> Expr:
+def _split_count(axis: Axis, given: object) -> Expr:
     count = as_index(given, "The factor of a split")
     if varies(count) or (isinstance(count, Const) and count.value < 1):
         raise ScheduleError(f"{axis.name!r} cannot be split by `{count}`: use a size of at least 1.")

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from numpy.typing import DTypeLike
+
 from genericfunc import signatures
 from schedules.errors import DefinitionError, ExpressionTypeError
 from schedules.ir import dtypes
@@ -11,29 +13,34 @@ from schedules.ir.promotion import apply, as_index, coerce, convert
 from schedules.ir.simplifier import Simplifier
 from schedules.ir.symbols import is_known, number
 from schedules.ir.wrapping import with_wrapping
-from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Shape, Tensor, plain
+from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Shape, Size, Tensor, plain
 
 MAX_RANK = 32
+ShapeLike = Size | Iterable[Size]
 
 
-def var(name: str = "n", dtype: Any = "int32") -> Var:
+def var(name: str = "n", dtype: DTypeLike = "int32") -> Var:
     """A symbolic size, or with another `dtype` than int32 or int64, a scalar argument of that type."""
     dtype = dtypes.named(dtype)
     return Var(str(name), dtypes.INDEX if dtype in ("int32", "int64") else dtype)
 
 
-def size_var(name: str = "n", dtype: Any = "int32") -> Var:
+def size_var(name: str = "n", dtype: DTypeLike = "int32") -> Var:
     """TVM's name for a `var` that is a size."""
     return var(name, dtype)
 
 
-def const(value: Value, dtype: Any = None) -> Expr:
+def const(value: Value, dtype: DTypeLike | None = None) -> Expr:
     """A constant of `dtype`; without one it is weak, like the Python scalar itself."""
     return convert(value) if dtype is None else coerce(convert(value), dtypes.named(dtype))
 
 
 def placeholder(
-    shape: Any, dtype: Any = "float32", name: str = "placeholder", *, strides: Any = None
+    shape: ShapeLike,
+    dtype: DTypeLike | None = "float32",
+    name: str = "placeholder",
+    *,
+    strides: ShapeLike | None = None,
 ) -> Tensor:
     """An input. `strides`, in elements, describes one that is not row-major; they may be symbolic."""
     name = str(name)
@@ -61,7 +68,7 @@ def axis_between(start: Expr, stop: Expr, name: str) -> Axis:
     return Axis(name, Simplifier()(start), extent if extent.operands else _not_negative(extent), "reduce")
 
 
-def compute(shape: Any, fcompute: Callable[..., Any], name: str = "compute", tag: str = "") -> Any:
+def compute(shape: ShapeLike, fcompute: Callable[..., Any], name: str = "compute", tag: str = "") -> Any:
     """The tensor whose element at each index is ``fcompute(*index)``; several, if that gives a tuple.
 
     A reduction inside a larger expression becomes a tensor of its own.
@@ -118,7 +125,7 @@ def copy_of(tensor: Tensor, name: str) -> Tensor:
     return copy
 
 
-def as_shape(shape: Any, name: str) -> Shape:
+def as_shape(shape: object, name: str) -> Shape:
     given = list(shape) if isinstance(shape, Iterable) and not isinstance(shape, str) else [shape]
     if len(given) > MAX_RANK:
         raise DefinitionError(f"{name!r} has {len(given)} axes; the most is {MAX_RANK}.")
@@ -133,12 +140,12 @@ def as_shape(shape: Any, name: str) -> Shape:
     return tuple(sizes)
 
 
-def as_element(value: Any) -> Expr:
+def as_element(value: object) -> Expr:
     element = convert(value)
     return coerce(element, dtypes.strong(element.dtype))
 
 
-def axes_over(shape: Shape, function: Callable[..., Any], name: str) -> tuple[Axis, ...]:
+def axes_over(shape: Shape, function: Callable[..., object], name: str) -> tuple[Axis, ...]:
     """An axis for each size, named after the parameters of `function`."""
     if not callable(function):
         raise ExpressionTypeError(f"{name!r} needs a function of its indices, not {function!r}.")

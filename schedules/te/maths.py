@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+
+from numpy.typing import DTypeLike
 
 from schedules.errors import ExpressionTypeError
 from schedules.ir import dtypes
@@ -113,7 +114,7 @@ def isfinite(x: Value) -> Expr:
     return abs(value) < float("inf") if dtypes.is_float(value.dtype) else ~FALSE
 
 
-def reinterpret(dtype: Any, x: Value) -> Expr:
+def reinterpret(dtype: DTypeLike, x: Value) -> Expr:
     """The value of `dtype` that has the bits of `x`."""
     value, name = convert(x), dtypes.named(dtype)
     source = dtypes.strong(value.dtype)

@@ -14,19 +14,22 @@ from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply, coerce, convert
 from schedules.ir.simplifier import Simplifier
 from schedules.ir.wrapping import with_wrapping
-from schedules.te.declaration import as_shape, axes_over, check_axes, without_reductions
+from schedules.te.declaration import ShapeLike, as_shape, axes_over, check_axes, without_reductions
 from schedules.te.reduction import Reducer
 from schedules.te.tensor import (
     ComputeOp,
     Operation,
     PlaceholderOp,
+    Size,
     Tensor,
     WriteOp,
     operations_behind,
     redirected,
     tensors_read,
 )
-from schedules.te.totals import Carried, carried
+from schedules.te.totals import RunningTotal, carried
+
+Tensors = Tensor | list[Tensor] | tuple[Tensor, ...]
 
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
@@ -58,10 +61,10 @@ class OrderedOp(Operation):
         body = values(source(*axes))
         self.writes.append(WriteOp(name=name, axis=axes, body=body, into=tuple(into), place=axes).declared())
 
-    def _start(self, source: Tensor, held: Carried) -> None:
+    def _start(self, source: Tensor, held: RunningTotal) -> None:
         self._copy(f"{held.result.name}.start", source, held.tensors, held.start)
 
-    def _finish(self, held: Carried) -> None:
+    def _finish(self, held: RunningTotal) -> None:
         result = held.result
         if held.total is not result:
             self._copy(
@@ -70,7 +73,13 @@ class OrderedOp(Operation):
 
 
 def scan(
-    init: Any, update: Any, state_placeholder: Any, inputs: Any = None, name: str = "scan", *, axis: int = 0
+    init: Tensors,
+    update: Tensors,
+    state_placeholder: Tensors,
+    inputs: object = None,
+    name: str = "scan",
+    *,
+    axis: int = 0,
 ) -> Any:
     """A recurrence along `axis`. Each argument is one tensor, or a list with one for each state.
 
@@ -91,33 +100,31 @@ def scan(
     time = Axis("t", first, Simplifier()(convert(states[0].shape[axis]) - first), "reduce")
     renamed = dict(zip((*states, *updates), outputs * 2, strict=True))
     behind = operations_behind(tensor.op for tensor in updates)
-    running: dict[Operation, tuple[Carried, str, Expr]] = {}
+    running: dict[Operation, tuple[RunningTotal, str, Expr]] = {}
     for source, update_, state, result in zip(inits, updates, states, outputs, strict=True):
-        held = Carried(result, result)
+        held = RunningTotal(result, result)
         if (found := _running_total(update_, state, states, behind, axis)) is not None:
             held = carried(result, found[0], [time])
             running[update_.op] = (held, *found)
         op._start(source, held)
 
     cell = set(states)
-    for cell_op in behind:
-        if cell.isdisjoint(cell_op.input_tensors) and not any(
-            tensor in renamed for tensor in cell_op.outputs
-        ):
+    for part in behind:
+        if cell.isdisjoint(part.input_tensors) and not any(tensor in renamed for tensor in part.outputs):
             continue
-        if isinstance(cell_op, PlaceholderOp):
+        if isinstance(part, PlaceholderOp):
             continue
-        if not isinstance(cell_op, ComputeOp) or len(cell_op.axis) <= axis:
+        if not isinstance(part, ComputeOp) or len(part.axis) <= axis:
             raise DefinitionError(
-                f"{cell_op.name!r} is part of a step of {name!r}, so it must be a te.compute with the time axis."
+                f"{part.name!r} is part of a step of {name!r}, so it must be a te.compute with the time axis."
             )
-        _check_step(name, cell_op, axis, cell, set(states))
-        cell.update(cell_op.outputs)
-        body, into = cell_op.body, tuple(renamed.get(tensor, tensor) for tensor in cell_op.outputs)
-        if cell_op in running:
-            held, operation, term = running[cell_op]
-            body, into = held.step(operation, _step_before(cell_op, axis), term), held.tensors
-        op.writes.append(_step(cell_op, axis, time, redirected(body, renamed), into))
+        _check_step(name, part, axis, cell, set(states))
+        cell.update(part.outputs)
+        body, into = part.body, tuple(renamed.get(tensor, tensor) for tensor in part.outputs)
+        if part in running:
+            held, operation, term = running[part]
+            body, into = held.step(operation, _step_before(part, axis), term), held.tensors
+        op.writes.append(_step(part, axis, time, redirected(body, renamed), into))
     for held, _, _ in running.values():
         op._finish(held)
     return tuple(outputs) if len(outputs) > 1 else outputs[0]
@@ -125,8 +132,8 @@ def scan(
 
 def scatter(
     base: Tensor,
-    shape: Any,
-    fscatter: Callable[..., tuple[Any, Any]],
+    shape: ShapeLike,
+    fscatter: Callable[..., tuple[object, object]],
     combine: Reducer | None = None,
     name: str = "scatter",
 ) -> Tensor:
@@ -153,7 +160,7 @@ def scatter(
     check_axes(name, axes, [value, *indices])
     distinct = set(indices)
     ordered = {axis: Axis(axis.name, ZERO, axis.extent, "reduce") for axis in axes if axis not in distinct}
-    held = Carried(out, out)
+    held = RunningTotal(out, out)
     body: tuple[Expr, ...] = (value,)
     if combine is not None:
         held, body = _combined(combine, out, tuple(indices), value, list(ordered.values()))
@@ -174,7 +181,7 @@ def scatter(
 
 def _combined(
     combine: Reducer, out: Tensor, place: tuple[Expr, ...], value: Expr, ordered: Sequence[Axis]
-) -> tuple[Carried, tuple[Expr, ...]]:
+) -> tuple[RunningTotal, tuple[Expr, ...]]:
     """What carries the totals of a scatter, and what it holds once `value` has joined the one at `place`."""
     combiner = combine.combiner([out.dtype])
     (left,), (right,), (result,) = combiner.left, combiner.right, combiner.results
@@ -222,7 +229,9 @@ def _step_before(op: ComputeOp, axis: int) -> tuple[Expr, ...]:
     return (*op.axis[:axis], op.axis[axis] - 1, *op.axis[axis + 1 :])
 
 
-def _check_scan(name: str, inits: list[Any], updates: list[Any], states: list[Any], axis: int) -> int:
+def _check_scan(
+    name: str, inits: list[Tensor], updates: list[Tensor], states: list[Tensor], axis: int
+) -> int:
     if not states or not len(inits) == len(updates) == len(states):
         raise DefinitionError(f"{name!r} needs one init and one update for each state.")
     if not all(isinstance(tensor, Tensor) for tensor in (*inits, *updates, *states)):
@@ -253,7 +262,7 @@ def _check_scan(name: str, inits: list[Any], updates: list[Any], states: list[An
     return axis
 
 
-def _same_size(a: Any, b: Any) -> bool:
+def _same_size(a: Size, b: Size) -> bool:
     if Polynomial.of(a) == Polynomial.of(b):
         return True
     # Sizes that vary between an operator's calls may be equal in this one, and comparing them records that.

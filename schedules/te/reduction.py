@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import attrs
+from numpy.typing import DTypeLike
 
 from schedules.errors import DefinitionError, ExpressionTypeError
 from schedules.ir import dtypes
@@ -47,7 +48,14 @@ class Reducer:
             )
         return self._reduce(**given)
 
-    def _reduce(self, expr: Any, axis: Any, where: Any = None, init: Any = None, dtype: Any = None) -> Any:
+    def _reduce(
+        self,
+        expr: Any,
+        axis: Any,
+        where: "Value | None" = None,
+        init: object = None,
+        dtype: DTypeLike | None = None,
+    ) -> Expr | tuple[Expr, ...]:
         axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
         if not all(map(_is_reduce_axis, axes)):
             raise DefinitionError(f"The axis of {self.name} must come from te.reduce_axis, not be {axis!r}.")
@@ -95,7 +103,7 @@ class Reducer:
             raise DefinitionError(f"The reducer {self.name} may use only the values that it is given.")
         return self._combiners.setdefault(key, Combiner(self.name, left, right, results, identities))
 
-    def _values(self, given: Any, types: Sequence[str], what: str) -> tuple[Expr, ...]:
+    def _values(self, given: object, types: Sequence[str], what: str) -> tuple[Expr, ...]:
         values = given if isinstance(given, tuple | list) else [given]
         if len(values) != len(types):
             raise DefinitionError(
@@ -110,7 +118,7 @@ def _total_type(dtype: str) -> str:
     return "uint64" if dtypes.is_unsigned(dtype) else "int64"
 
 
-def _is_reduce_axis(value: Any) -> bool:
+def _is_reduce_axis(value: object) -> bool:
     return isinstance(value, Axis) and value.kind == "reduce"
 
 
@@ -128,12 +136,12 @@ def comm_reducer(
     return Reducer(fcombine, fidentity, str(name))
 
 
-def min_value(dtype: Any) -> Expr:
+def min_value(dtype: DTypeLike) -> Expr:
     """The least value of `dtype`: ``-inf`` for floats."""
     return constant(builtins.min(dtypes.limits(dtypes.named(dtype))), dtypes.named(dtype))
 
 
-def max_value(dtype: Any) -> Expr:
+def max_value(dtype: DTypeLike) -> Expr:
     """The greatest value of `dtype`: ``inf`` for floats."""
     return constant(builtins.max(dtypes.limits(dtypes.named(dtype))), dtypes.named(dtype))
 

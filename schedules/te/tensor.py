@@ -25,7 +25,7 @@ COMPLAINT = "complaint: "
 """Begins a tag whose rest is the error to give if an index that comes from data is outside that tensor."""
 
 
-def layout_of(shape: Sequence[Any], strides: Sequence[Any]) -> str:
+def layout_of(shape: Sequence[Size], strides: Sequence[Size]) -> str:
     """A size from `te.var` is taken to be large."""
     shape, strides = (
         [estimate(n) if isinstance(n, Expr) else n for n in sizes] for sizes in (shape, strides)
@@ -101,12 +101,12 @@ class Tensor:
         """The error to give if an index that comes from data is outside it; None for the usual one."""
         return self.op.tag.removeprefix(COMPLAINT) if self.op.tag.startswith(COMPLAINT) else None
 
-    def __getitem__(self, indices: Any) -> Any:
+    def __getitem__(self, indices: object) -> Any:
         """The element; or, given fewer indices than axes, something that takes the rest."""
         indices = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
         return _Row(self, indices) if len(indices) < self.ndim else self(*indices)
 
-    def __call__(self, *indices: Any) -> Expr:
+    def __call__(self, *indices: object) -> Expr:
         if len(indices) != self.ndim:
             raise DefinitionError(
                 f"{self.name!r} has shape {self.shape}, so an element takes {self.ndim} indices, "
@@ -144,9 +144,9 @@ class _Row:
     """``x[i]`` on the way to ``x[i][j]``."""
 
     tensor: Tensor
-    indices: tuple[Any, ...]
+    indices: tuple[object, ...]
 
-    def __getitem__(self, more: Any) -> Any:
+    def __getitem__(self, more: object) -> Any:
         return self.tensor[self.indices + (more if isinstance(more, tuple) else (more,))]
 
     def as_expr(self) -> Expr:

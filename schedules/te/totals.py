@@ -57,7 +57,7 @@ def compensated_step(values: Sequence[Expr], total: Expr, remainder: Expr) -> tu
 
 
 @attrs.frozen(eq=False)
-class Carried:
+class RunningTotal:
     """What holds the total of `result` on the way: `result` itself, or a wider tensor; and perhaps a remainder."""
 
     result: Tensor
@@ -85,7 +85,7 @@ class Carried:
         return tuple(select(self.is_long, a, b) for a, b in zip(pair, plain, strict=True))
 
 
-def carried(result: Tensor, operation: str | None, axes: Sequence[Axis]) -> Carried:
+def carried(result: Tensor, operation: str | None, axes: Sequence[Axis]) -> RunningTotal:
     """For terms that `operation` joins, one at each point of `axes`. None stands for a user's own way to join."""
     wide = dtypes.widened(str(result.dtype))
     is_long = math.prod((axis.extent for axis in axes), start=ONE) > _LONGEST_PLAIN
@@ -96,4 +96,4 @@ def carried(result: Tensor, operation: str | None, axes: Sequence[Axis]) -> Carr
     is_compensated = dtypes.is_float(wide) and operation in COMPENSATED and is_long is not FALSE
     is_widened = wide != result.dtype and bool(axes) and operation not in ("minimum", "maximum")
     total = beside("total") if is_widened else result
-    return Carried(result, total, beside("remainder") if is_compensated else None, is_long)
+    return RunningTotal(result, total, beside("remainder") if is_compensated else None, is_long)

@@ -26,15 +26,12 @@ if TYPE_CHECKING:
     from targets.codegen.snippets import Snippets
 else:
     __getattr__ = lazy_exports(
-        globals(),
-        {
-            "codegen.grid": "GRID_LIMITS check_block check_memory",
-            "codegen.legalize": "argument_type bytes_in bytes_of legalize_kernel stored_type",
-            "codegen.printer": "SCALAR_SNIPPETS Dialect Printer braced "
-            "function_name indented signature suffix translation_unit",
-            "codegen.processes": "run_process temporary_folder",
-            "codegen.snippets": "Snippets",
-        },
+        __name__,
+        "codegen.processes",
+        "codegen.grid",
+        "codegen.snippets",
+        "codegen.legalize",
+        "codegen.printer",
     )
 
 __all__ = [

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 
+from schedules.ir.text import Named
 from schedules.loops import OPERATIONS
 from targets.codegen.snippets import is_reserved
 
@@ -27,7 +28,7 @@ _RISKY = re.compile(
 )
 
 
-class Names:
+class Identifiers:
     """Gives each variable and buffer one identifier of its own."""
 
     def __init__(self) -> None:
@@ -35,12 +36,12 @@ class Names:
         self._used: set[str] = set()
         self._counts: dict[str, int] = {}
 
-    def __call__(self, named: object) -> str:
+    def __call__(self, named: Named) -> str:
         if named not in self._given:
-            self._given[named] = self.fresh(named.name)  # type: ignore[attr-defined]
+            self._given[named] = self.fresh(named.name)
         return self._given[named]
 
-    def declare(self, named: object) -> str:
+    def declare(self, named: Named) -> str:
         """A new identifier, since two copies of one statement may have come to share a block."""
         self._given.pop(named, None)
         return self(named)

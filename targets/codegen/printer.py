@@ -34,7 +34,7 @@ from schedules.loops import (
 )
 from schedules.te import Intrinsic
 from targets.codegen.legalize import stored_type
-from targets.codegen.names import Names
+from targets.codegen.names import Identifiers
 from targets.codegen.snippets import Snippets
 
 SCALAR_SNIPPETS = Path(__file__).with_name("scalars.h")
@@ -126,7 +126,7 @@ class Printer:
 
     def __init__(self, dialect: Dialect, *, index_type: str = "int64") -> None:
         self.dialect, self.index_type = dialect, index_type
-        self.names = Names()
+        self.names = Identifiers()
         """Called with a variable or a buffer, it gives a distinct identifier."""
         self.scalars: set[Buffer] = set()
         """Local buffers of one element, which are plain variables."""

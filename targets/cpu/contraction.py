@@ -37,7 +37,7 @@ _WORD_BLOCK = 32  # What an intrinsic takes of a sum whose length is symbolic.
 
 
 @attrs.frozen(eq=False)
-class _Site:
+class _Candidate:
     """A product, with the stage that is to hold its tiles, and the tilings that it could have."""
 
     product: Contraction
@@ -45,7 +45,7 @@ class _Site:
     tilings: list[Tiling]
 
     @classmethod
-    def of(cls, product: Contraction) -> "_Site":
+    def of(cls, product: Contraction) -> "_Candidate":
         epilogue = product.epilogue()
         return cls(product, epilogue, tilings(product, epilogue, facts()))
 
@@ -61,25 +61,27 @@ class _Site:
 def arrange(s: Schedule, out: Tensor) -> None:
     product = match_contraction(s, s[out])
     assert product is not None
-    site, strips = _Site.of(product), match_strips(product)
-    if strips is not None and is_unscheduled(site.epilogue.stage) and _arrange_strips(strips, site):
+    candidate, strips = _Candidate.of(product), match_strips(product)
+    if strips is not None and is_unscheduled(candidate.epilogue.stage) and _arrange_strips(strips, candidate):
         return
     # A record was measured where both sides are packed in each call, so it must not undo packing a constant once.
-    allowed = [tiling for tiling in site.tilings if tiling.is_prepared >= site.tilings[0].is_prepared]
+    allowed = [
+        tiling for tiling in candidate.tilings if tiling.is_prepared >= candidate.tilings[0].is_prepared
+    ]
     ranked = allowed[:_MOST_TILINGS]
     label = knob("tile", [tiling.label for tiling in ranked])
     tiling = next(tiling for tiling in ranked if tiling.label == label)
-    product = site.absorbing(tiling)
+    product = candidate.absorbing(tiling)
     types = [factor.dtype for factor in int8_factors(product) or ()]
     if types and (instruction := instruction_for(types[1 - tiling.side], types[tiling.side], facts())):
-        _WordArrangement(product, site.epilogue, tiling, instruction).apply()
+        _WordArrangement(product, candidate.epilogue, tiling, instruction).apply()
     else:
-        Arrangement(product, site.epilogue, tiling).apply()
+        Arrangement(product, candidate.epilogue, tiling).apply()
 
 
-def _arrange_strips(strips: Strips, first: _Site) -> bool:
+def _arrange_strips(strips: Strips, first: _Candidate) -> bool:
     """Takes a tile's rows through both products at once, so that what lies between them stays in the cache."""
-    s, last = first.product.schedule, _Site.of(strips.last)
+    s, last = first.product.schedule, _Candidate.of(strips.last)
     pairs = [
         (a, b)
         for a in first.down(strips.first_rows)
@@ -95,19 +97,19 @@ def _arrange_strips(strips: Strips, first: _Site) -> bool:
     panels, _, _ = before.place(panels_outside=True)
     behind = _StripArrangement(last.absorbing(late), last.epilogue, late)
     more, batch, steps = behind.place(panels_outside=False)
-    host = last.epilogue.stage
+    consumer = last.epilogue.stage
     elements = sum(low_estimate(half.gemm.k) * low_estimate(half.gemm.n) for half in (before, behind))
     if 4 * elements > second_cache(facts()) // 2:  # The panels no longer stay, so strips share each fetch.
-        steps, _ = host.split(steps, _STRIPS_A_GROUP)
+        steps, _ = consumer.split(steps, _STRIPS_A_GROUP)
     # Few tasks, since each has buffers of its own, and packs both products' panels.
     heads = trip_count([axis for axis in batch if not axis.extent.variables])
     parts = -(-3 * facts().cores // heads)
     if parts > 1:
-        part, steps = host.split(steps, nparts=parts)
+        part, steps = consumer.split(steps, nparts=parts)
         batch.append(part)
-    host.parallel(task := host.fuse(*batch))
+    consumer.parallel(task := consumer.fuse(*batch))
     for stage in (*panels, *more):
-        stage.compute_at(host, task)
+        stage.compute_at(consumer, task)
     later = dependents_of(s, first.product.stage)
     between = [first.product.stage, *later[: later.index(strips.last.stage)]]
     for stage in between[::-1]:
@@ -118,7 +120,7 @@ def _arrange_strips(strips: Strips, first: _Site) -> bool:
     for stage in (first.product.stage, *later[: later.index(strips.last.stage)]):
         if not stage.is_inlined and stage.attachment is None:
             stage.marks = {axis: mark for axis, mark in stage.marks.items() if mark != "parallel"}
-            stage.compute_at(host, steps)
+            stage.compute_at(consumer, steps)
     return True
 
 
@@ -126,13 +128,13 @@ class _StripArrangement(Arrangement):
     def place(self, *, panels_outside: bool) -> tuple[list[Stage], list[Axis], Axis]:
         """Gives the panels, which are still to be attached, the loops of the batch, and that of the strips."""
         panels, tile = self._rewrite()
-        host, (batch, row, column) = self.epilogue.stage, self.gemm.fuse_epilogue()
-        steps, row = host.split(row, self.tiling.height, exact=True)
-        panel, column = host.split(column, self.tiling.width, exact=True)
+        consumer, (batch, row, column) = self.epilogue.stage, self.gemm.fuse_epilogue()
+        steps, row = consumer.split(row, self.tiling.height, exact=True)
+        panel, column = consumer.split(column, self.tiling.width, exact=True)
         outer, inner = (panel, steps) if panels_outside else (steps, panel)
-        host.reorder(outer, inner, row, column)
-        host.vectorize(column)
-        tile.compute_at(host, inner)
+        consumer.reorder(outer, inner, row, column)
+        consumer.vectorize(column)
+        tile.compute_at(consumer, inner)
         self._arrange_tile(tile, None)
         for stage in panels:
             self._arrange_panel(stage, is_whole=False)

@@ -163,7 +163,7 @@ class _KernelPrinter(Printer):
 
 
 def _bytes_outside_tasks(block: Block) -> int:
-    """Of the buffers that no parallel loop is around."""
+    """The total size of the buffers that are declared outside every parallel loop."""
     total = 0
     for statement in block:
         if isinstance(statement, Allocate):

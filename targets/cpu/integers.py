@@ -27,7 +27,7 @@ _EACH = f"{_UNROLL} for (int i = 0; i < {{height}}; i++) {_UNROLL} for (int j = 
 class Instruction:
     name: str
     types: tuple[str, str]
-    """Of the integers in a row's words, and in a column's."""
+    """The types of the integers in a row's words, and in a column's."""
     step: str
     """Adds the dots of ``row`` and ``column`` to ``sum``."""
 

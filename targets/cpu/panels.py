@@ -57,7 +57,7 @@ class Arrangement:
         )
 
     def apply(self) -> None:
-        gemm, host = self.gemm, self.epilogue.stage
+        gemm, consumer = self.gemm, self.epilogue.stage
         tiling, budget = self.tiling, min(second_cache(facts()) // 2, _LARGEST_PANEL)
         panel = estimate(gemm.k) * self.term_bytes
         is_fixed = not gemm.k.variables
@@ -82,8 +82,8 @@ class Arrangement:
 
         panels, tile = self._rewrite()
         step = math.lcm(tiling.height, min(tiling.lanes, LARGEST_SQUARE) if tiling.is_transposed else 1)
-        task, tiles = self._arrange_host(step, is_blocked=is_blocked, is_whole=is_whole)
-        tile.compute_at(host, task if is_blocked else tiles)
+        task, tiles = self._arrange_consumer(step, is_blocked=is_blocked, is_whole=is_whole)
+        tile.compute_at(consumer, task if is_blocked else tiles)
         depth = self._arrange_tile(tile, budget // self.term_bytes if is_blocked else None)
         if tiling.is_prepared and self.takes_any_terms and not is_whole:
             self._fetch_ahead(tile, panels[0], depth if is_blocked else None)
@@ -94,7 +94,7 @@ class Arrangement:
             self._arrange_panel(stage, is_whole=is_apart)
             if not is_apart:
                 stage.set_scope("local")
-                stage.compute_at(*((tile, depth) if is_blocked else (host, task)))
+                stage.compute_at(*((tile, depth) if is_blocked else (consumer, task)))
 
     def _rewrite(self) -> tuple[list[Stage], Stage]:
         """Gives the panels, of a tile's width with the terms in turn, and the product in whole tiles."""
@@ -139,41 +139,41 @@ class Arrangement:
         stage.vectorize(line)
         return packed[row // height, flat_position(gemm.terms), row % height]
 
-    def _arrange_host(self, step: int, *, is_blocked: bool, is_whole: bool) -> tuple[Axis, Axis]:
+    def _arrange_consumer(self, step: int, *, is_blocked: bool, is_whole: bool) -> tuple[Axis, Axis]:
         """Gives the loop that threads share, and the one in which `step` rows of a tile's width are finished."""
-        tiling, host, loops = self.tiling, self.epilogue.stage, self.epilogue.loops
+        tiling, consumer, loops = self.tiling, self.epilogue.stage, self.epilogue.loops
         shared, repeated = (
             [loops[axis] for axis in self.gemm.batch if (axis in set(self.packed_batch)) == side]
             for side in (True, False)
         )
         rows, columns = ([loops[axis] for axis in axes] for axes in (tiling.rows, tiling.columns))
-        shared[:0] = [axis for axis in host.leaf_iter_vars if axis not in set(loops.values())]
-        host.reorder(*shared, *columns, *repeated, *rows)
-        panel, column = host.split(host.fuse(*columns), tiling.width, exact=True)
-        steps, row = host.split(host.fuse(*rows), step, exact=True)
+        shared[:0] = [axis for axis in consumer.leaf_iter_vars if axis not in set(loops.values())]
+        consumer.reorder(*shared, *columns, *repeated, *rows)
+        panel, column = consumer.split(consumer.fuse(*columns), tiling.width, exact=True)
+        steps, row = consumer.split(consumer.fuse(*rows), step, exact=True)
         if is_whole:
-            host.reorder(*repeated, steps, panel, row, column)
+            consumer.reorder(*repeated, steps, panel, row, column)
             task, tiles = [*shared, *repeated, steps], panel
         elif tiling.is_prepared:
-            group, tiles = host.split(
+            group, tiles = consumer.split(
                 steps, self._steps_a_group(trip_count([*shared, *repeated, panel]), step)
             )
-            host.reorder(*repeated, group, panel, tiles, row, column)
+            consumer.reorder(*repeated, group, panel, tiles, row, column)
             task = [*shared, *repeated, group, panel]
         else:
             panels = trip_count([*shared, panel])
             length = self._steps_a_task(
                 panels, trip_count(repeated), trip_count([steps]), step, is_blocked=is_blocked
             )
-            group, tiles = host.split(steps, length)
+            group, tiles = consumer.split(steps, length)
             is_enough = panels >= 4 * facts().cores and not is_blocked and trip_count([group]) == 1
-            host.reorder(panel, *repeated, group, tiles, row, column)
+            consumer.reorder(panel, *repeated, group, tiles, row, column)
             task = [*shared, panel] if is_enough else [*shared, panel, *repeated, group]
-        host.parallel(fused := host.fuse(*task))
+        consumer.parallel(fused := consumer.fuse(*task))
         if tiling.is_transposed:
             side = min(tiling.lanes, LARGEST_SQUARE)
-            _, _, column, row = host.tile(column, row, side, side)
-        host.vectorize(row if tiling.is_transposed else column)
+            _, _, column, row = consumer.tile(column, row, side, side)
+        consumer.vectorize(row if tiling.is_transposed else column)
         return fused, tiles
 
     def _steps_a_group(self, panels: int, step: int) -> int:

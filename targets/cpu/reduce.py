@@ -36,10 +36,10 @@ _ROW_BLOCK = 64  # Most such rows are one block.
 
 
 def arrange(s: Schedule, out: Tensor) -> None:
-    host = s[out]
-    chain = _chain(s, host)
+    consumer = s[out]
+    chain = _chain(s, consumer)
     if (ragged := match_ragged(chain)) is not None:
-        _ragged(s, host, ragged)
+        _ragged(s, consumer, ragged)
         return
     leader = chain.reductions[0]
     along = is_inner_reduction(s, leader)
@@ -47,10 +47,10 @@ def arrange(s: Schedule, out: Tensor) -> None:
         for member in chain.members:
             if member in costly_stages(s, inlined=False) and chain.within_row(member):
                 member.compute_inline()
-        if host.op.reduction is None:
+        if consumer.op.reduction is None:
             return
-        for half in _in_parts(s, host, along=along):
-            (_rows if is_inner_reduction(s, half.host) else _columns)(s, half)
+        for half in _in_parts(s, consumer, along=along):
+            (_rows if is_inner_reduction(s, half.consumer) else _columns)(s, half)
         return
     (_rows if along else _columns)(s, chain)
 
@@ -87,18 +87,18 @@ def _store_gathered(s: Schedule, stage: Stage, column: Axis) -> None:
                 picked.compute_root()
 
 
-def _chain(s: Schedule, host: Stage) -> ReductionChain:
+def _chain(s: Schedule, consumer: Stage) -> ReductionChain:
     """With a row's worth of each costly stage that several passes over the row would compute."""
     costly = costly_stages(s, inlined=True)
-    if not costly or not is_inner_reduction(s, (plain := match_chain(s, host)).reductions[0]):
-        return match_chain(s, host)
+    if not costly or not is_inner_reduction(s, (plain := match_chain(s, consumer)).reductions[0]):
+        return match_chain(s, consumer)
     for stage in costly:
         stage.compute_root()
-    chain = match_chain(s, host, longest_row=_LONGEST_KEPT_ROW)
+    chain = match_chain(s, consumer, longest_row=_LONGEST_KEPT_ROW)
     is_better = set(plain.members) <= set(chain.members)
     for stage in (stage for stage in costly if not is_better or stage not in chain.members):
         stage.compute_inline()
-    return match_chain(s, host, longest_row=_LONGEST_KEPT_ROW) if is_better else plain
+    return match_chain(s, consumer, longest_row=_LONGEST_KEPT_ROW) if is_better else plain
 
 
 def costly_stages(s: Schedule, *, inlined: bool) -> list[Stage]:
@@ -125,7 +125,7 @@ def _needs_parts(chain: ReductionChain, *, along: bool) -> bool:
         fixed = trip_count([axis for axis in chain.rows if isinstance(axis.extent, Const)])
         leaves_cores_idle = rows < 2 * facts().cores and (varies or terms >= 4 * _PART)
         return leaves_cores_idle or (fixed < _ENOUGH_ROWS and terms >= 8 * _PART)
-    is_wide = any(chain.within_row(stage) for stage in (chain.host, *chain.members))
+    is_wide = any(chain.within_row(stage) for stage in (chain.consumer, *chain.members))
     return (
         not is_wide
         and rows < 8 * _WIDEST_COLUMNS
@@ -147,10 +147,10 @@ def _lanes_of(stage: Stage) -> int:
 
 
 def _rows(s: Schedule, chain: ReductionChain) -> None:
-    host = chain.host
-    pattern = access_pattern(s, host)
-    for stage in (host, *chain.members):
-        own = pattern if stage is host else access_pattern(s, stage)
+    consumer = chain.consumer
+    pattern = access_pattern(s, consumer)
+    for stage in (consumer, *chain.members):
+        own = pattern if stage is consumer else access_pattern(s, stage)
         axes, inside = own.in_memory_order(stage.op.axis), set(chain.within_row(stage))
         runs = own.runs([axis for axis in axes if axis in inside])
         stage.reorder(*sorted(axes, key=inside.__contains__))
@@ -158,15 +158,19 @@ def _rows(s: Schedule, chain: ReductionChain) -> None:
             _spread(s, stage)
         elif runs:
             stage.vectorize(stage.fuse(*runs[-1]))
-    outer = [axis for axis in host.leaf_iter_vars if axis in set(host.op.axis) - set(chain.within_row(host))]
+    outer = [
+        axis
+        for axis in consumer.leaf_iter_vars
+        if axis in set(consumer.op.axis) - set(chain.within_row(consumer))
+    ]
     if outer:
-        outer = [host.fuse(*run) for run in pattern.runs(outer)]
-        shared = share_among_threads(host, outer)
-        innermost = outer[-1] if outer[-1] in set(host.leaf_iter_vars) else shared
+        outer = [consumer.fuse(*run) for run in pattern.runs(outer)]
+        shared = share_among_threads(consumer, outer)
+        innermost = outer[-1] if outer[-1] in set(consumer.leaf_iter_vars) else shared
     else:
-        innermost = host.fuse()
+        innermost = consumer.fuse()
     for member in chain.members:
-        member.compute_at(host, innermost)
+        member.compute_at(consumer, innermost)
 
 
 def _spread(s: Schedule, stage: Stage) -> None:
@@ -181,33 +185,33 @@ def _spread(s: Schedule, stage: Stage) -> None:
 
 
 def _columns(s: Schedule, chain: ReductionChain) -> None:
-    host = chain.host
+    consumer = chain.consumer
     if not chain.rows:
-        start = host.fuse()
+        start = consumer.fuse()
         for member in chain.members:
-            member.compute_at(host, start)
+            member.compute_at(consumer, start)
         return
-    pattern, within = access_pattern(s, host), chain.within_row(host)
-    rows = pattern.in_memory_order([axis for axis in host.op.axis if axis not in set(within)])
+    pattern, within = access_pattern(s, consumer), chain.within_row(consumer)
+    rows = pattern.in_memory_order([axis for axis in consumer.op.axis if axis not in set(within)])
     runs = pattern.runs(rows)
     last = runs[-1][-1]
     if chain.members:  # Their regions are boxes, which a fused loop would not fill.
         runs = _apart_from_windows(s, chain, runs)
-    host.reorder(*rows, *within)
-    *outer, inner = (host.fuse(*run) for run in runs)
-    tiles, inner = host.split(inner, _width(chain, outer, inner), exact=True)
+    consumer.reorder(*rows, *within)
+    *outer, inner = (consumer.fuse(*run) for run in runs)
+    tiles, inner = consumer.split(inner, _width(chain, outer, inner), exact=True)
     # Where ranges vary, each lane would take its own number of trips.
-    for stage in filter(has_fixed_ranges, (host, *chain.members)):
-        vector = inner if stage is host else chain.members[stage][last]
-        loops = within if stage is host else chain.within_row(stage)
+    for stage in filter(has_fixed_ranges, (consumer, *chain.members)):
+        vector = inner if stage is consumer else chain.members[stage][last]
+        loops = within if stage is consumer else chain.within_row(stage)
         if stage.op.reduction is not None:
             loops = [*loops, *fuse_reduction_axes(s, stage)]
         stage.reorder(*loops, vector)
         stage.vectorize(vector)
-    shared = share_among_threads(host, [*outer, tiles])
-    left = set(host.leaf_iter_vars)
+    shared = share_among_threads(consumer, [*outer, tiles])
+    left = set(consumer.leaf_iter_vars)
     for member in chain.members:
-        member.compute_at(host, tiles if tiles in left else shared)
+        member.compute_at(consumer, tiles if tiles in left else shared)
     if tiles in left:
         fused = {axis for run, loop in zip(runs, outer, strict=False) if loop not in left for axis in run}
         _attach_planes(s, chain, fused, shared)
@@ -216,7 +220,9 @@ def _columns(s: Schedule, chain: ReductionChain) -> None:
 def _own(chain: ReductionChain, stage: Stage, axes: Iterable[Axis]) -> set[Axis]:
     """The stage's axes that stand for these of the host's."""
     return {
-        axis if stage is chain.host else chain.members[stage][axis] for axis in axes if axis.extent is not ONE
+        axis if stage is chain.consumer else chain.members[stage][axis]
+        for axis in axes
+        if axis.extent is not ONE
     }
 
 
@@ -243,7 +249,7 @@ def _width(chain: ReductionChain, outer: list[Axis], inner: Axis) -> int:
     leader = chain.reductions[0]
     lanes, terms = _lanes_of(leader), trip_count(leader.op.reduce_axis)
     is_window = terms <= (_WINDOW if len(leader.op.reduce_axis) > 1 else 8) or not has_fixed_ranges(leader)
-    if chain.within_row(chain.host):
+    if chain.within_row(chain.consumer):
         width = 4 * lanes if is_window or trip_count(outer) < _ENOUGH_ROWS else 16 * lanes
     else:
         width = 4 * lanes if is_window else _WIDEST_COLUMNS
@@ -265,5 +271,5 @@ def _attach_planes(s: Schedule, chain: ReductionChain, axes: set[Axis], loop: Ax
         plane = [axis for axis, index in zip(stage.op.axis, indices, strict=True) if index not in fixed]
         is_small = not any(axis.extent.variables for axis in plane) and trip_count(plane) <= _LONGEST_KEPT_ROW
         if plane and is_small and fixed <= set(indices):
-            stage.compute_at(chain.host, loop)
+            stage.compute_at(chain.consumer, loop)
             stage.vectorize(plane[-1])

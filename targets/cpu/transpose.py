@@ -21,11 +21,11 @@ from schedules.loops import (
     Polynomial,
     Ranges,
     Statement,
-    descend,
     expressions,
     own_expressions,
     replace,
     statements,
+    transform,
     walk,
     written_by,
 )
@@ -35,31 +35,26 @@ _LONGEST_LOADED_STEP = 4  # Vectors are loaded at steps up to this without a gat
 
 
 def transpose_tiles(kernel: Kernel) -> Kernel:
-    def change(block: Block, ranges: Ranges) -> Block:
-        result: list[Statement] = []
-        for statement in block:
-            tiled = _with_tiles(statement, ranges) if isinstance(statement, For) else ()
-            result += tiled or [descend(statement, ranges, change)]
-        return tuple(result)
-
-    return attrs.evolve(kernel, body=change(kernel.body, kernel.known))
+    return transform(
+        kernel, lambda loop, ranges: _with_tiles(loop, ranges) if isinstance(loop, For) else None
+    )
 
 
-def _with_tiles(loop: For, ranges: Ranges) -> Block:
+def _with_tiles(loop: For, ranges: Ranges) -> Block | None:
     match loop.body:
         case (For(kind="lanes") as lanes,):
             certain = set(walk(*(root for statement in lanes.body for root in own_expressions(statement))))
         case (If(_, (For(kind="lanes") as lanes,), ()),):
             certain = set()
         case _:
-            return ()
+            return None
     if (
         loop.kind not in ("serial", "unrolled")
         or loop.start is not ZERO
         or loop.stop is not lanes.stop
         or int(loop.stop) not in _SIDES
     ):
-        return ()
+        return None
     side, written = int(loop.stop), written_by(loop.body)
     ranges = ranges.within(loop.variable, 0, side).within(lanes.variable, 0, side)
     preface: list[Statement] = []
@@ -89,4 +84,4 @@ def _with_tiles(loop: For, ranges: Ranges) -> Block:
                 Evaluate(Call("transpose", dtypes.vector(node.dtype, side), operands), tile),
             )
             tiles[node] = Load(tile, loop.variable * side + lanes.variable)
-    return (*preface, attrs.evolve(loop, body=replace(loop.body, tiles))) if tiles else ()
+    return (*preface, attrs.evolve(loop, body=replace(loop.body, tiles))) if tiles else None

@@ -40,6 +40,7 @@ from schedules.loops import (
     lane_bits,
     rebuilt,
     substitute,
+    transform,
     walk,
 )
 from schedules.te import const, maximum, minimum
@@ -52,16 +53,12 @@ _STRIDED_LOADS = {2: "load_stride2", 3: "load_stride3", 4: "load_stride4", -1: "
 
 
 def vectorize(kernel: Kernel, snippets: Snippets) -> Kernel:
-    def change(block: Block, ranges: Ranges) -> Block:
-        result: list[Statement] = []
-        for statement in block:
-            if isinstance(statement, For) and statement.kind == "lanes":
-                result += _Lanes(statement, snippets).block(statement.body, ranges, None)
-            else:
-                result.append(descend(statement, ranges, change))
-        return tuple(result)
+    def rule(loop: Statement, ranges: Ranges) -> Block | None:
+        if isinstance(loop, For) and loop.kind == "lanes":
+            return _Lanes(loop, snippets).block(loop.body, ranges, None)
+        return None
 
-    return attrs.evolve(kernel, body=change(kernel.body, kernel.known))
+    return transform(kernel, rule)
 
 
 class _Lanes:

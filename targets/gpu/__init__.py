@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from schedules.te import Schedule, Tensor
     from targets.gpu.dialect import GpuDialect, KernelPrinter, generate
 else:
-    __getattr__ = lazy_exports(globals(), {"gpu.dialect": "GpuDialect KernelPrinter generate"})
+    __getattr__ = lazy_exports(__name__, "gpu.dialect")
 
 __all__ = [
     "GpuDialect", "KernelPrinter", "dot_instruction", "facts_for", "generate", "matrix_instruction",

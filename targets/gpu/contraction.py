@@ -176,7 +176,7 @@ class _Arrangement:
         # An instruction takes whole blocks of terms; in a sum of products, zeros may fill the last.
         self.depth = gemm.k if instruction is None else ceil_div(gemm.k, shape.depth) * shape.depth
 
-    def apply(self, host: te.Stage) -> None:
+    def apply(self, consumer: te.Stage) -> None:
         gemm, term = self.gemm, new_axis("term", self.depth, reduces=True)
         digits, copies, reads = [], [], {}
         for name, axes, others, counts in (
@@ -194,7 +194,7 @@ class _Arrangement:
             row, column = (cast(read, "float32") for read in reads.values())
             reads = {self.product.sources[0]: row * column}
         tile = gemm.tile(digits[0], digits[1], reads, term)
-        tile.compute_at(host, self._arrange_host(host))
+        tile.compute_at(consumer, self._arrange_consumer(consumer))
         depths = self._arrange_tile(tile, digits[0], digits[1], term)
         for copy in copies:
             copy.stage.compute_at(tile, depths)
@@ -217,21 +217,21 @@ class _Arrangement:
         stage.bind(thread, _X)
         return copy
 
-    def _arrange_host(self, host: te.Stage) -> te.Axis:
+    def _arrange_consumer(self, consumer: te.Stage) -> te.Axis:
         outer, row, column = self.gemm.fuse_epilogue()
         digits = []
         for loop, counts in ((row, self.shape.rows), (column, self.shape.columns)):
             # From the outside in, so that only the first split can overrun and need a guard.
             own = [loop]
             for at in range(len(counts)):
-                own[-1:] = host.split(own[-1], math.prod(counts[at:]), exact=True)
+                own[-1:] = consumer.split(own[-1], math.prod(counts[at:]), exact=True)
             digits.append(own)
         (block, warp, repeat, lane, run) = zip(*digits, strict=True)
-        host.reorder(*block, *warp, *lane, repeat[0], run[0], repeat[1], run[1])
-        host.bind(host.fuse(*outer, *block), te.thread_axis("blockIdx.x"))
-        host.bind(thread := host.fuse(*warp, *lane), _X)
+        consumer.reorder(*block, *warp, *lane, repeat[0], run[0], repeat[1], run[1])
+        consumer.bind(consumer.fuse(*outer, *block), te.thread_axis("blockIdx.x"))
+        consumer.bind(thread := consumer.fuse(*warp, *lane), _X)
         for axis in (*repeat, *run):
-            host.unroll(axis)
+            consumer.unroll(axis)
         return thread
 
     def _arrange_tile(

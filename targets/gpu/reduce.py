@@ -25,19 +25,19 @@ _BLOCK, _X, _Y = map(te.thread_axis, ("blockIdx.x", "threadIdx.x", "threadIdx.y"
 
 
 def arrange(s: te.Schedule, out: te.Tensor) -> None:
-    host = s[out]
-    chain = match_chain(s, host)
+    consumer = s[out]
+    chain = match_chain(s, consumer)
     if (ragged := match_ragged(chain)) is not None and ragged.is_shared:
-        _ragged(host, ragged)
+        _ragged(consumer, ragged)
         return
     leader = chain.reductions[0]
     along = is_inner_reduction(s, leader)
     if (part := _part(chain, along=along)) is None:
         (_rows if along else _columns)(s, chain)
-    elif host.op.reduction is not None:
-        outermost, *inner = fuse_reduction_axes(s, host)
-        for step in split_reduction(s, host, outermost, max(part // trip_count(inner), 1), along=along):
-            (_rows if is_inner_reduction(s, step.host) else _columns)(s, step)
+    elif consumer.op.reduction is not None:
+        outermost, *inner = fuse_reduction_axes(s, consumer)
+        for step in split_reduction(s, consumer, outermost, max(part // trip_count(inner), 1), along=along):
+            (_rows if is_inner_reduction(s, step.consumer) else _columns)(s, step)
 
 
 def _ragged(stage: te.Stage, ragged: RaggedReduction) -> None:
@@ -68,7 +68,7 @@ def _part(chain: ReductionChain, *, along: bool) -> int | None:
 
 
 def _rows(s: te.Schedule, chain: ReductionChain) -> None:
-    host, limits = chain.host, facts()
+    consumer, limits = chain.consumer, facts()
     loops = {stage: fuse_reduction_axes(s, stage) for stage in chain.reductions}
     length = max(trip_count(own[-1:]) for own in loops.values())
     held = sum(dtypes.bits(dtypes.widened(value.dtype)) // 8 for stage in loops for value in stage.op.body)
@@ -79,22 +79,22 @@ def _rows(s: te.Schedule, chain: ReductionChain) -> None:
     others = [count for count in (32, 64, 128, 256) if count <= min(most, length)]
     threads = knob("threads a row", [wanted, *others])
 
-    pattern, within = access_pattern(s, host), set(chain.within_row(host))
-    axes = pattern.in_memory_order(host.op.axis)
-    host.reorder(*sorted(axes, key=within.__contains__))
-    rows = host.fuse(*(axis for axis in axes if axis not in within))
-    blocks, row = host.split(
+    pattern, within = access_pattern(s, consumer), set(chain.within_row(consumer))
+    axes = pattern.in_memory_order(consumer.op.axis)
+    consumer.reorder(*sorted(axes, key=within.__contains__))
+    rows = consumer.fuse(*(axis for axis in axes if axis not in within))
+    blocks, row = consumer.split(
         rows, min(most // threads, _power_of_two(2 * trip_count([rows]) - 1)), exact=True
     )
-    host.bind(blocks, _BLOCK)
-    host.bind(row, _Y)
+    consumer.bind(blocks, _BLOCK)
+    consumer.bind(row, _Y)
     if within:
-        _share(host, host.fuse(*(axis for axis in axes if axis in within)), threads)
+        _share(consumer, consumer.fuse(*(axis for axis in axes if axis in within)), threads)
     for stage, own in loops.items():
-        if own and not (stage is host and within):
+        if own and not (stage is consumer and within):
             _share(stage, own[-1], threads)
     for member in chain.members:
-        member.compute_at(host, row)
+        member.compute_at(consumer, row)
 
 
 def _share(stage: te.Stage, loop: te.Axis, threads: int) -> None:
@@ -105,18 +105,18 @@ def _share(stage: te.Stage, loop: te.Axis, threads: int) -> None:
 
 
 def _columns(s: te.Schedule, chain: ReductionChain) -> None:
-    host, within = chain.host, set(chain.within_row(chain.host))
-    axes = access_pattern(s, host).in_memory_order(host.op.axis)
-    host.reorder(*sorted(axes, key=within.__contains__))
+    consumer, within = chain.consumer, set(chain.within_row(chain.consumer))
+    axes = access_pattern(s, consumer).in_memory_order(consumer.op.axis)
+    consumer.reorder(*sorted(axes, key=within.__contains__))
     threads = knob("threads", [min(count, facts().max_num_threads) for count in (128, 64, 256)])
-    blocks, thread = host.split(host.fuse(*(axis for axis in axes if axis not in within)), threads)
-    host.bind(blocks, _BLOCK)
-    host.bind(thread, _X)
+    blocks, thread = consumer.split(consumer.fuse(*(axis for axis in axes if axis not in within)), threads)
+    consumer.bind(blocks, _BLOCK)
+    consumer.bind(thread, _X)
     for stage in chain.reductions:
         if has_fixed_ranges(stage) and (loops := fuse_reduction_axes(s, stage)):
             stage.unroll(stage.split(loops[-1], _TERMS_A_THREAD)[1])
     for member in chain.members:
-        member.compute_at(host, thread)
+        member.compute_at(consumer, thread)
 
 
 def _power_of_two(number: int) -> int:

@@ -1,7 +1,6 @@
 """Stands the evaluator where a compiler would be: a whole definition becomes one call of Python."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from schedules.loops import ONE, Buffer, Expr, Extern, Program, Var, buffer_for,
 from schedules.te import Axis, ComputeOp, PlaceholderOp, Schedule, ScheduledOp, Tensor, const, create_schedule
 from targets import Compiler, Facts
 from targets.reference.evaluator import evaluate
+from targets.reference.formula import Array
 
 
 class Interpreter(Compiler):
@@ -32,7 +32,7 @@ class Interpreter(Compiler):
             {variable for value in values for variable in value.variables if not isinstance(variable, Axis)}
         )
 
-        def run(ins: list[Any], outs: list[Any], *numbers: Any) -> None:
+        def run(ins: list[Array], outs: list[Array], *numbers: float) -> None:
             arrays, known = dict(zip(inputs, ins, strict=True)), dict(zip(scalars, numbers, strict=True))
             results = evaluate(outputs, arrays, known, lambda op: chosen.get(op, op))
             for out, result in zip(outs, results, strict=True):

@@ -116,7 +116,7 @@ class Formula:
         )
 
 
-def working(value: Any, dtype: str) -> Array:
+def working(value: object, dtype: str) -> Array:
     """`value` in the type that `dtype` is computed in."""
     return np.asarray(value, dtypes.to_numpy(dtypes.widened(dtype)))
 
@@ -125,13 +125,13 @@ def stored(value: Array, dtype: str) -> Array:
     return value.astype(dtypes.to_numpy(dtype), copy=False)
 
 
-def scalar(value: Any, dtype: str) -> Array:
+def scalar(value: float, dtype: str) -> Array:
     """A Python scalar as a working value of `dtype`. Integers wrap."""
     exact = np.asarray(int(value) % 2**64, np.uint64) if dtypes.is_integer(dtype) else np.asarray(value)
     return working(stored(exact, dtype), dtype)
 
 
-def _apply(node: Call, operands: Sequence[Array]) -> Any:
+def _apply(node: Call, operands: Sequence[Array]) -> object:
     match node.op:
         case "select" if operands[0].all():
             return operands[1]

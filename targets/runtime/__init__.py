@@ -18,17 +18,15 @@ if TYPE_CHECKING:
     from targets.settings import MAX_THREADS, c_compiler, num_threads
 else:
     __getattr__ = lazy_exports(
-        globals(),
-        {
-            "cache": "compiled",
-            "runtime.dlpack": "ExchangeError",
-            "runtime.executable": "Launch",
-            "runtime.externs": "check_filled",
-            "runtime.host": "HOST HostKernel has_room host_lacks load_on_host",
-            "runtime.shortcuts": "Shortcut",
-            "runtime.transfers": "stand_in",
-            "settings": "MAX_THREADS c_compiler num_threads",
-        },
+        __name__,
+        "settings",
+        "runtime.host",
+        "cache",
+        "runtime.shortcuts",
+        "runtime.dlpack",
+        "runtime.executable",
+        "runtime.externs",
+        "runtime.transfers",
     )
 
 __all__ = [

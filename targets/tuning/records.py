@@ -31,9 +31,9 @@ class Record:
     structure: str
     hardware: str
     shapes: Shapes
-    """Of the inputs, then the outputs."""
+    """The shapes of the inputs, and then those of the outputs."""
     implementation: str
-    knobs: dict[str, Any]
+    knobs: dict[str, object]
     seconds: float
     measured: Sequence[str]
     """The implementations that it was held against, itself among them."""
@@ -41,7 +41,7 @@ class Record:
     """The file, and the line if that is known."""
 
 
-def _is_list_of(value: Any, *kinds: type) -> bool:
+def _is_list_of(value: object, *kinds: type) -> bool:
     return type(value) is list and all(type(member) in kinds for member in value)
 
 
@@ -61,12 +61,12 @@ _own: dict[Path, dict[str, list[Record]]] = {}
 
 
 def of(operator: str) -> list[Record]:
-    """The user's after the shipped ones, and each oldest first."""
+    """The operator's records: the shipped ones and then the user's, each group oldest first."""
     return [record for table in (*_shipped.values(), _users()) for record in table.get(operator, ())]
 
 
 def nearest(records: Iterable[Record], shapes: Shapes) -> Record | None:
-    """Of equals, the last."""
+    """The record whose shapes are closest to these, if any is near enough. The last wins a tie."""
     best, least = None, math.inf
     for record in records:
         if list(map(len, record.shapes)) == list(map(len, shapes)):

@@ -8,7 +8,6 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -19,7 +18,7 @@ from targets.runtime import transfers
 from targets.runtime.device import Device, View
 from targets.runtime.executable import Plan
 
-Array = npt.NDArray[Any]
+Array = npt.NDArray[np.generic]
 
 _TIMING_SECONDS = 0.05
 _LEAST_ROUNDS = 3
@@ -77,7 +76,7 @@ def _timed(plan: Plan, device: Device, views: Sequence[View]) -> float:
     return min(times)
 
 
-def _shared(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def _shared(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
     nbytes = max(int(np.prod(shape)) * dtype.itemsize, 1)
     try:
         return np.ndarray(shape, dtype, mmap.mmap(-1, nbytes))

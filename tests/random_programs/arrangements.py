@@ -111,7 +111,7 @@ def legal_places(schedule, stage):
 def mark_attached(schedule, stage, chance, *, is_gpu):
     host, loop = stage.attachment
     spatial = [axis for axis in stage.leaf_iter_vars if axis.kind == "spatial"]
-    is_alone = len(host.guests) == 1
+    is_alone = len(host.producers) == 1
     if is_alone and loop not in host.marks and chance.random() < 0.3:
         stage.double_buffer()
     if stage.op.axis and chance.random() < 0.2:

@@ -57,7 +57,7 @@ def described(name, value):
         words = documented(owners)
         for key in sorted(key for key in members | words.keys() if not key.startswith("_")):
             member = inspect.getattr_static(value, key, None)
-            function = getattr(member, "__func__", member)
+            function = inspect.unwrap(getattr(member, "__func__", member))
             if not (is_internal(member) or words.get(key) == "Internal:"):
                 yield f"{name}.{key}" + (signature(function) if inspect.isfunction(function) else "")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from genericfunc import InvalidValueError
-from targets.codegen.names import Names
+from targets.codegen.names import Identifiers
 from targets.errors import UnsupportedError
 from topi.core.files import checked_path
 from topi.dispatch.fallback import callers_frame
@@ -39,7 +39,7 @@ def export(plan: ExecutionPlan, folder: str | os.PathLike[str], name: str | None
             f"The C's name is a letter and up to 63 letters, digits and '_', not {name!r}."
         )
     home, origin = Path(os.path.realpath(checked_path(folder))), _origin(program)
-    prefix = name or Names().fresh(program.name).rstrip("_")
+    prefix = name or Identifiers().fresh(program.name).rstrip("_")
     try:
         if not home.exists() and atomic_folder.create(home, _changes(plan, home, prefix, origin)):
             return

@@ -20,7 +20,7 @@ import numpy.typing as npt
 from genericfunc import Error
 from schedules.ir.program import Repeat
 from targets.backend import ask, get_compiler
-from targets.codegen.names import Names
+from targets.codegen.names import Identifiers
 from targets.cpu.threads import POOL_SOURCE
 from targets.cpu.toolchain import CCompiler, is_zig
 from targets.runtime.executable import Executable, Launch
@@ -117,7 +117,7 @@ class CSources:
         return ", ".join([*declared, "void *arena"])
 
     def _header(self) -> str:
-        plan, supply = self._plan, Names()
+        plan, supply = self._plan, Identifiers()
         for word in ("arena", "errno", "stdin", "stdout", "stderr"):
             supply.fresh(word)
         names, lines, counts = [supply.fresh(label) for label in self._labels], [], []
