@@ -78,7 +78,7 @@ def lacks(requires: Sequence[str]) -> list[str]:
 
 
 def model_name() -> str:
-    return _description()["model name"]
+    return _description().get("model name", "")
 
 
 def reported_features() -> set[str] | None:
