@@ -10,9 +10,9 @@ if importlib.util.find_spec("onnx") is None:
 from topi.onnx import backend
 from topi.onnx.eager import dispatch
 from topi.onnx.errors import InferenceError, MissingKernelError, MixedDevicesError, ModelError
-from topi.onnx.loading import load
+from topi.onnx.loader import load
 from topi.onnx.partial_eval import measured, numbers
-from topi.onnx.table import default_opset, register, set_default_opset
+from topi.onnx.registry import default_opset, register, set_default_opset
 
 __all__ = [
     "InferenceError", "MissingKernelError", "MixedDevicesError", "ModelError", "backend", "default_opset",

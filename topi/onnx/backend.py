@@ -19,8 +19,8 @@ from targets.machine import why_unavailable
 from topi.graph import Module, compile
 from topi.onnx.eager import dispatch
 from topi.onnx.errors import MissingKernelError
-from topi.onnx.loading import load
-from topi.onnx.nibbles import HOLDERS
+from topi.onnx.int4 import HOLDERS
+from topi.onnx.loader import load
 from topi.onnx.tensors import stored_dtype_of, type_name
 
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]

@@ -21,9 +21,9 @@ from topi.graph.ir.nodes import Value
 from topi.graph.ir.signature import InputSignature
 from topi.graph.module import DeferredModule
 from topi.graph.runtime.report import ModuleReport, joined
-from topi.onnx.converting import Model
 from topi.onnx.errors import MissingKernelError
-from topi.onnx.nibbles import is_narrow
+from topi.onnx.importer import Model
+from topi.onnx.int4 import is_narrow
 from topi.onnx.staging import Stages
 
 

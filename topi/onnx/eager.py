@@ -19,11 +19,11 @@ from targets.runtime.native import call_table
 from topi.core.arguments import is_chunked
 from topi.core.tracer import Tracer
 from topi.onnx import schemas
-from topi.onnx.converting import Model, described
 from topi.onnx.errors import MissingKernelError, MixedDevicesError
-from topi.onnx.parsing import Body, OnnxNode, Parser, check_closed, domain_of
+from topi.onnx.importer import Model, described
+from topi.onnx.parser import Body, OnnxNode, Parser, check_closed, domain_of
+from topi.onnx.registry import default_opset, opset_problem, schema_of
 from topi.onnx.staging import Stages
-from topi.onnx.table import default_opset, opset_problem, schema_of
 from topi.onnx.tensors import Tensors
 
 _MOST_PROGRAMS = 1024

@@ -11,7 +11,7 @@ from onnx import helper
 from genericfunc.errors import close_names
 from topi.graph.ir.nodes import Value
 from topi.onnx.errors import InferenceError, MissingKernelError
-from topi.onnx.parsing import Function, OnnxNode, Parser
+from topi.onnx.parser import Function, OnnxNode, Parser
 from topi.onnx.tensors import Tensors, code_of, type_name
 
 _OPTION = onnx.defs.OpSchema.FormalParameterOption

@@ -14,11 +14,11 @@ from topi.graph.compiler.jit import Jitted
 from topi.graph.ir.interpreter import checked_view
 from topi.graph.ir.nodes import Value
 from topi.graph.ir.trace import current_recorder
-from topi.onnx import nibbles, schemas
-from topi.onnx.converting import GraphConverter, Model
+from topi.onnx import int4, schemas
 from topi.onnx.errors import MissingKernelError
+from topi.onnx.importer import GraphConverter, Model
 from topi.onnx.partial_eval import NeedsDataError, flat
-from topi.onnx.table import schema_of
+from topi.onnx.registry import schema_of
 
 _MOST_BREAKS = 64  # At one node, which is converted again for each.
 
@@ -119,7 +119,7 @@ class Stages:
                 if place == start:
                     conversion.evaluator.answers = iter(())
             if model.counts_outputs:
-                return tuple(nibbles.held(scope[name]) for name in model.body.outputs)
+                return tuple(int4.held(scope[name]) for name in model.body.outputs)
             return tuple(
                 results[
                     : schemas.required_outputs(

@@ -7,7 +7,7 @@ import topi
 from genericfunc import Target
 from tests.topi.onnx.building import model, node, typed
 from topi.onnx import dispatch, load
-from topi.onnx.table import newest_opset
+from topi.onnx.registry import newest_opset
 
 NEWEST = newest_opset("")
 

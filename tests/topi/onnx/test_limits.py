@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 import topi
 from tests.topi.onnx.building import graph, model, node, typed
 from tests.topi.onnx.evaluating import result
-from topi.onnx import InferenceError, MissingKernelError, ModelError, converting, load
+from topi.onnx import InferenceError, MissingKernelError, ModelError, importer, load
 from topi.onnx.dynamic import DynamicGraph
 
 X = typed("x", [4])
@@ -71,7 +71,7 @@ def test_work_on_a_few_constants_is_not_all_done_while_compiling():
 
 
 def test_nested_loops_expand_in_proportion_to_the_file(monkeypatch):
-    monkeypatch.setattr(converting, "FREE_NODES", 0)
+    monkeypatch.setattr(importer, "FREE_NODES", 0)
     nodes, carried = [], "v0"
     for depth in range(4):
         inputs = [typed(f"i{depth}", [], "int64"), typed(f"c{depth}", [], "bool"), typed(f"v{depth}", [4])]

@@ -30,7 +30,7 @@ def test_a_listed_case_that_passes_must_leave_the_list():
 
 
 def test_the_table_of_operators_lists_every_converter():
-    from topi.onnx.table import converted, newest_opset
+    from topi.onnx.registry import converted, newest_opset
 
     page = (Path(__file__).parents[3] / "docs" / "onnx-operators.md").read_text()
     listed = set(re.findall(r"^\| (\S+) \| a converter", page, re.MULTILINE))

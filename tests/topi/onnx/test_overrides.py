@@ -10,7 +10,7 @@ import pytest
 import topi
 from tests.topi.onnx.evaluating import drawn, outputs
 from tools.onnx_cases import check, convertible_cases, operators_recorded
-from topi.onnx.table import newest_opset
+from topi.onnx.registry import newest_opset
 
 MEANINGS = """
 Abs:abs Acos:acos Acosh:acosh Add:add And:logical_and ArgMax:argmax ArgMin:argmin Asin:asin Asinh:asinh Atan:atan

@@ -10,7 +10,7 @@ from topi.core.shapes import same_shape
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.operands import as_dtype, iota, is_overridden, wide
-from topi.onnx.table import register
+from topi.onnx.registry import register
 from topi.ops.attributes import fits_within
 from topi.ops.declaring import axis_of
 

@@ -12,7 +12,7 @@ from schedules import te
 from topi.graph.ir.nodes import Value
 from topi.onnx.errors import InferenceError
 from topi.onnx.operands import as_dtype, is_float, scalar, wide
-from topi.onnx.table import register
+from topi.onnx.registry import register
 from topi.onnx.tensors import dtype_of
 from topi.ops.declaring import elementwise, internal
 from topi.ops.parameters import one_of

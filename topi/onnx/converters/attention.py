@@ -14,7 +14,7 @@ from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.operands import as_dtype, check_shape, iota, wide
 from topi.onnx.recurrences import linear_attention_states
-from topi.onnx.table import Outputs, register
+from topi.onnx.registry import Outputs, register
 from topi.onnx.tensors import dtype_of
 from topi.ops.attributes import fits_within
 from topi.ops.parameters import one_of

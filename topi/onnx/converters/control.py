@@ -11,7 +11,7 @@ from topi.graph.ir.nodes import Value
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.limits import MOST_TRIPS
 from topi.onnx.partial_eval import constant, measured, numbers
-from topi.onnx.table import Outputs, register
+from topi.onnx.registry import Outputs, register
 from topi.ops.declaring import axis_of
 
 Subgraph = Callable[..., list[Any]]

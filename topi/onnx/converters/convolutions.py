@@ -11,9 +11,9 @@ from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.converters.layout import padded_or_cropped
 from topi.onnx.operands import as_dtype, check_shape, is_overridden, wide
+from topi.onnx.registry import Outputs, register
 from topi.onnx.sampling import deformed_samples
-from topi.onnx.sliding import Geometry, counts, even, explicit_ends, geometry, halves, space_of
-from topi.onnx.table import Outputs, register
+from topi.onnx.windows import Geometry, counts, even, explicit_ends, geometry, halves, space_of
 from topi.ops import convolution
 from topi.ops.attributes import fixed_count
 from topi.ops.declaring import internal

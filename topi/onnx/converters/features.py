@@ -13,7 +13,7 @@ from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.operands import flat
 from topi.onnx.partial_eval import constant
-from topi.onnx.table import register
+from topi.onnx.registry import register
 from topi.ops.declaring import internal
 from topi.ops.parameters import one_of
 from topi.ops.views import made

@@ -11,7 +11,7 @@ from topi.core.shapes import same_shape, same_size, written_alike
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.operands import as_dtype, cropped, iota, is_float, number, wide, without_wrapping
-from topi.onnx.table import register
+from topi.onnx.registry import register
 from topi.ops.declaring import axis_of
 from topi.ops.parameters import one_of, size
 from topi.ops.views import replaced

@@ -13,9 +13,9 @@ from topi.graph.ir.nodes import Value
 from topi.onnx.converters.shapes import given
 from topi.onnx.operands import cropped, scalar
 from topi.onnx.partial_eval import numbers
-from topi.onnx.sliding import counts, explicit_ends
-from topi.onnx.table import register
+from topi.onnx.registry import register
 from topi.onnx.tensors import dtype_of
+from topi.onnx.windows import counts, explicit_ends
 from topi.ops.declaring import axes_of, internal
 from topi.ops.parameters import one_of
 from topi.ops.precision import converted, widened

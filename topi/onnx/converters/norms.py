@@ -16,7 +16,7 @@ from topi.graph.ir.nodes import Value
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.operands import as_dtype, flat, wide
 from topi.onnx.partial_eval import numbers
-from topi.onnx.table import Outputs, register
+from topi.onnx.registry import Outputs, register
 from topi.onnx.tensors import dtype_of
 from topi.ops.attributes import fits_within, fixed_count
 from topi.ops.declaring import axes_of, axis_of

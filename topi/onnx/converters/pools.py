@@ -15,8 +15,8 @@ from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.operands import as_dtype, check_shape, flat, iota, is_float, unraveled, wide, without_wrapping
 from topi.onnx.partial_eval import numbers
-from topi.onnx.sliding import Ends, counts, even, geometry, space_of
-from topi.onnx.table import register
+from topi.onnx.registry import register
+from topi.onnx.windows import Ends, counts, even, geometry, space_of
 from topi.ops import pooling
 from topi.ops.attributes import fixed_count
 from topi.ops.declaring import internal

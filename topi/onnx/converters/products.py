@@ -9,7 +9,7 @@ from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.operands import as_dtype, is_float, wide, without_wrapping
-from topi.onnx.table import register
+from topi.onnx.registry import register
 from topi.ops.attributes import fits_within
 from topi.ops.declaring import internal
 from topi.ops.precision import converted, widened

@@ -10,7 +10,7 @@ from topi.graph.ir.nodes import Value
 from topi.onnx import recurrences
 from topi.onnx.operands import as_dtype, check_shape, wide
 from topi.onnx.recurrences import ACTIVATIONS, Activation
-from topi.onnx.table import register
+from topi.onnx.registry import register
 from topi.ops.parameters import one_of
 
 _BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}

@@ -11,7 +11,7 @@ from topi.graph.ir.nodes import Value
 from topi.onnx.converters.arithmetic import div
 from topi.onnx.converters.shapes import given
 from topi.onnx.operands import as_dtype, is_float, number, wide
-from topi.onnx.table import register
+from topi.onnx.registry import register
 from topi.ops.declaring import axes_of, axis_of, internal
 from topi.ops.precision import converted, widened
 from topi.ops.views import made, replaced

@@ -16,7 +16,7 @@ from topi.onnx.converters.shapes import given
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.operands import is_float, is_overridden
 from topi.onnx.partial_eval import constant, numbers
-from topi.onnx.table import register
+from topi.onnx.registry import register
 from topi.ops.declaring import axes_of
 from topi.ops.parameters import one_of, sizes
 from topi.ops.resizing import CROP, POSITIONS, ROUNDINGS, Stretch

@@ -15,7 +15,7 @@ from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.operands import cropped, flat, is_float, scalar, unraveled
 from topi.onnx.partial_eval import constant, measured
-from topi.onnx.table import Outputs, register
+from topi.onnx.registry import Outputs, register
 from topi.ops.declaring import axis_of, internal
 from topi.ops.views import replaced
 

@@ -16,7 +16,7 @@ from topi.graph.ir.nodes import Value
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.limits import MOST_AXES, MOST_NUMBERS
 from topi.onnx.partial_eval import constant, listed, numbers
-from topi.onnx.table import register
+from topi.onnx.registry import register
 from topi.ops.declaring import axes_of, axis_of, broadcast_shape
 from topi.ops.views import greater
 

@@ -15,7 +15,7 @@ from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.limits import LONGEST_TRANSFORM
 from topi.onnx.operands import number, scalar
-from topi.onnx.table import register
+from topi.onnx.registry import register
 from topi.onnx.tensors import dtype_of
 from topi.ops.attributes import count, fixed_count
 from topi.ops.declaring import axis_of, internal

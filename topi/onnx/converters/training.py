@@ -9,7 +9,7 @@ from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.errors import InferenceError
 from topi.onnx.operands import as_dtype, scalar, wide, without_wrapping
-from topi.onnx.table import Outputs, register
+from topi.onnx.registry import Outputs, register
 from topi.ops.parameters import one_of
 
 _TRAINING = "ai.onnx.preview.training"

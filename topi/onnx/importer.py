@@ -20,7 +20,7 @@ from targets.errors import UnsupportedError
 from topi.graph.ir import trace
 from topi.graph.ir.nodes import Value
 from topi.graph.ir.trace import Recorder
-from topi.onnx import nibbles, partial_eval, schemas
+from topi.onnx import int4, partial_eval, schemas
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
 from topi.onnx.limits import (
     DEEPEST_NESTING,
@@ -30,8 +30,8 @@ from topi.onnx.limits import (
     MOST_TRIPS,
     is_too_long,
 )
-from topi.onnx.parsing import Body, Function, OnnxNode, Reference
-from topi.onnx.table import OLDEST_OPSET, converter_of, schema_of
+from topi.onnx.parser import Body, Function, OnnxNode, Reference
+from topi.onnx.registry import OLDEST_OPSET, converter_of, schema_of
 
 Scope = MutableMapping[str, Value]
 _MISTAKES = (Error, ValueError, TypeError, LookupError, ArithmeticError)
@@ -147,8 +147,8 @@ class GraphConverter:
         outputs = len(call.outputs) if frame.depth or self._model.counts_outputs else None
         if problem := missing(call, opset, self._model):
             raise MissingKernelError(problem)
-        if function is None and call.op_type not in nibbles.READERS and any(map(nibbles.is_narrow, inputs)):
-            raise MissingKernelError(f"Only {' and '.join(nibbles.READERS)} take 4-bit integers.")
+        if function is None and call.op_type not in int4.READERS and any(map(int4.is_narrow, inputs)):
+            raise MissingKernelError(f"Only {' and '.join(int4.READERS)} take 4-bit integers.")
         if schema is not None and function is None:
             schemas.check(schema, inputs, attributes, outputs)
             outputs = outputs and schemas.wanted_outputs(schema, call.outputs)
@@ -168,7 +168,7 @@ class GraphConverter:
                 listed = returned if isinstance(returned, tuple | list) else [returned]
                 return [
                     result
-                    if result is None or isinstance(result, nibbles.Nibbles)
+                    if result is None or isinstance(result, int4.Int4Value)
                     else self._recorder.value_of(result)
                     for result in listed
                 ]

@@ -12,11 +12,11 @@ from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.converters.convolutions import conv_geometry
 from topi.onnx.errors import InferenceError
-from topi.onnx.nibbles import HOLDERS, Nibbles, held
+from topi.onnx.int4 import HOLDERS, Int4Value, held
 from topi.onnx.operands import as_dtype, wide
-from topi.onnx.sliding import even
-from topi.onnx.table import Outputs, register
+from topi.onnx.registry import Outputs, register
 from topi.onnx.tensors import dtype_of, stored_dtype_of
+from topi.onnx.windows import even
 from topi.ops import packed, quantised, scales
 from topi.ops.declaring import internal
 from topi.ops.views import made
@@ -75,7 +75,7 @@ def quantize_linear(
         x = wide(_divided(x, scale, **layout))
     holder, step = HOLDERS.get(dtype.name, dtype.name), 1.0 if working.itemsize < 4 else scale
     y = topi.quantize(x, step, _zero(held(zero_point)), dtype=holder, strict=False, **layout)
-    return Nibbles(topi.clip(y, *packed.LIMITS[holder]), dtype) if dtype.name in HOLDERS else y
+    return Int4Value(topi.clip(y, *packed.LIMITS[holder]), dtype) if dtype.name in HOLDERS else y
 
 
 @register("DequantizeLinear", since=10)

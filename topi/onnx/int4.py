@@ -12,7 +12,7 @@ READERS = ("QuantizeLinear", "DequantizeLinear")
 """The operators that take them."""
 
 
-class Nibbles(Value):
+class Int4Value(Value):
     """What a converter sees. The graph has only `held`."""
 
     __slots__ = ("held",)
@@ -28,7 +28,7 @@ def is_narrow(value: Value | None) -> bool:
 
 def held(value: Any) -> Any:
     """`value` with one element in each byte, if it is of a 4-bit type."""
-    if isinstance(value, Nibbles):
+    if isinstance(value, Int4Value):
         return value.held
     return (
         constant(value.name, value.constant.astype(HOLDERS[value.dtype.name])) if is_narrow(value) else value

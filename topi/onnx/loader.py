@@ -19,16 +19,16 @@ from topi.graph.ir.nodes import Value, variables_of
 from topi.graph.ir.signature import InputSignature
 from topi.graph.ir.trace import Recorder
 from topi.graph.ir.variants import GraphSource
-from topi.onnx import nibbles
-from topi.onnx.converting import GraphConverter, Model, missing
+from topi.onnx import int4
 from topi.onnx.dynamic import DynamicGraph
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
 from topi.onnx.files import File, Weights, read_model
+from topi.onnx.importer import GraphConverter, Model, missing
 from topi.onnx.limits import DEEPEST_NESTING
-from topi.onnx.parsing import Body, Parser, check_closed, domain_of, opsets_of
+from topi.onnx.parser import Body, Parser, check_closed, domain_of, opsets_of
 from topi.onnx.partial_eval import NeedsDataError
+from topi.onnx.registry import opset_problem
 from topi.onnx.signature import Place, Signature, shared_axes, signature_of, tied, values_of
-from topi.onnx.table import opset_problem
 from topi.onnx.tensors import Tensors, stored_dtype_of
 
 
@@ -193,7 +193,7 @@ def _with_variants(model: Model, signature: Signature, target: Target) -> Graph:
     elif (ties := tied(required, graph.guards)) != by_name:
         graph = general(ties)
     is_partial = not graph.deferral and bool(graph.guards or shared_axes(required))
-    accepted = InputSignature(model.name, {value.name: nibbles.in_bytes(value) for value in untied}, {})
+    accepted = InputSignature(model.name, {value.name: int4.in_bytes(value) for value in untied}, {})
     # The source holds the weights as they came, so it is kept only if a call could need it.
     source = GraphSource(accepted, retrace if is_partial else None, optional, with_inputs)
     return graph.with_source(source if is_partial or optional else None)
@@ -203,14 +203,14 @@ def _graph(model: Model, typed: Sequence[Value]) -> Graph:
     """`typed` are the inputs whose types the model gives."""
     for name in sorted(set(model.body.inputs) - {value.name for value in typed}):
         return DynamicGraph.of(model, typed, f"the model does not give the rank of its input {name!r}")
-    inputs = list(map(nibbles.in_bytes, typed))
+    inputs = list(map(int4.in_bytes, typed))
     with (
         Recorder(inputs).active() as recorder,
         GraphConverter(model, recorder, inputs).active() as conversion,
     ):
         known = conversion.constants(model.body)
         for declared, value in zip(typed, inputs, strict=True):
-            known[value.name] = value if value is declared else nibbles.Nibbles(value, declared.dtype)
+            known[value.name] = value if value is declared else int4.Int4Value(value, declared.dtype)
         for call in model.body.calls:
             try:
                 with on_behalf_of(call.name):
@@ -227,7 +227,7 @@ def _graph(model: Model, typed: Sequence[Value]) -> Graph:
                 )
         outputs = model.body.outputs
         names = [name if name not in outputs[:at] else f"{name}.{at}" for at, name in enumerate(outputs)]
-        values = {name: nibbles.held(known[output]) for name, output in zip(names, outputs, strict=True)}
+        values = {name: int4.held(known[output]) for name, output in zip(names, outputs, strict=True)}
         return Graph.recorded(recorder, model.name, values, is_single=len(names) == 1)
 
 

@@ -13,7 +13,7 @@ from genericfunc import ArgumentError, GenericFunc, InvalidValueError, scope
 from genericfunc.locking import LOCK
 from targets.backend import or_current
 from topi.graph.ir.nodes import Value
-from topi.onnx.parsing import domain_of
+from topi.onnx.parser import domain_of
 
 Outputs = Value | Sequence[Value | None]
 """What a converter returns."""
