@@ -7,7 +7,7 @@ from genericfunc import UnavailableError
 if importlib.util.find_spec("dask") is None:
     raise UnavailableError("topi.cluster needs Dask. Run `pip install 'dask[array,distributed]>=2025.4'`.")
 
-from topi.cluster.errors import ChunkError
+from topi.cluster.chunks import ChunkError
 from topi.cluster.tuning import tune
 
 __all__ = ["ChunkError", "tune"]

@@ -1,8 +1,5 @@
 """A module on Dask's arrays: one call for each chunk of the first axis, if its rows are independent."""
 
-from __future__ import annotations
-
-import itertools
 from collections.abc import Sequence
 
 import dask.array as da
@@ -10,11 +7,10 @@ from dask.base import tokenize
 
 from schedules.ir.expr import Const, evaluate
 from targets.runtime.device import Spec
-from topi.cluster.chunk_analysis import spans_of
-from topi.cluster.errors import ChunkError
+from topi.cluster.chunks import ChunkError, chunked, cuts_of, spans_of
 from topi.cluster.serialization import Pickled
 from topi.cluster.task_context import TaskContext
-from topi.cluster.task_graph import TaskLayer, chunked, cuts_of
+from topi.cluster.task_graph import TaskLayer
 from topi.graph.module import Module
 from topi.graph.runtime.engine import Engine
 
@@ -39,13 +35,11 @@ def over_batches(engine: Engine, given: Sequence[object]) -> da.Array | tuple[da
             )
     axes = _batch_axes(engine, batched) if cuts else [None] * len(program.outputs)
     shapes = {length: _outputs(engine, arrays, batched, length) for length in {b - a for a, b in batches}}
-    module, context = (
-        Pickled(Module(program, engine.delegates), owner),
-        TaskContext.of(program.target),
+    module, context = Pickled(Module(program, engine.delegates), owner), TaskContext(program.target)
+    token = tokenize(module, context, [array.name for array in arrays.values()])
+    layer = TaskLayer(
+        f"{owner}-{token}", context, [(f"{name!r} in {owner}", arrays[name]) for name in arrays]
     )
-    token = tokenize(module.token, repr(context), [array.name for array in arrays.values()])
-    sources = [(f"{name!r} in {owner}", array) for name, array in arrays.items()]
-    layer = TaskLayer(f"{owner}-{token}", context, sources)
     # A task of its own, so that the weights reach each worker once.
     shared = layer.add((f"module-{layer.name}", 0), _identity, module)
     ports = list(program.outputs.values())
@@ -55,15 +49,12 @@ def over_batches(engine: Engine, given: Sequence[object]) -> da.Array | tuple[da
             for name, array in arrays.items()
         ]
         block = [at if axis == axes[0] else 0 for axis in range(len(ports[0].shape))]
-        layer.call_on((layer.name, *block), _run, boxes, shared)
-    spans = []
+        layer.call((layer.name, *block), _run, layer.gathered(boxes), shared)
+    chunks = []
     for place, along in enumerate(axes):
-        own = [shapes[stop - start][place] for start, stop in batches]
-        chunks = [
-            [shape[axis] for shape in (own if axis == along else own[:1])] for axis in range(len(own[0]))
-        ]
-        spans.append([list(itertools.pairwise([0, *itertools.accumulate(sizes)])) for sizes in chunks])
-    results = layer.arrays(spans, [port.dtype.name for port in ports])
+        by_axis = zip(*(shapes[stop - start][place] for start, stop in batches), strict=True)
+        chunks.append(tuple(sizes if axis == along else sizes[:1] for axis, sizes in enumerate(by_axis)))
+    results = layer.arrays(chunks, [port.dtype.name for port in ports])
     return results[0] if program.is_single else tuple(results)
 
 

@@ -4,12 +4,9 @@ The cuts only decide how the work is parted. What a block reads is inferred from
 give the right result.
 """
 
-from __future__ import annotations
-
 import bisect
-import itertools
 import math
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NoReturn
 
@@ -18,21 +15,12 @@ from schedules.ir.expr import Axis, Call, Const, Expr, Read, Var, evaluate, walk
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
 from schedules.te.tensor import Operation, operations_behind
-from topi.cluster.errors import ChunkError
+from topi.cluster.chunks import Box, ChunkError, Cuts, Span, spans_of
 
-Span = tuple[int, int]
-"""A start and a stop."""
-Box = tuple[Span, ...]
-Cuts = tuple[int, ...]
-"""Where along an axis each chunk but the first starts."""
 _Origins = frozenset[tuple[str, int]]
 """The chunked axes of inputs that some cuts come from."""
 _FAR = 2**62
 _MOST_HALVINGS = 160
-
-
-def spans_of(cuts: Cuts, start: int, stop: int) -> list[Span]:
-    return list(itertools.pairwise((start, *cuts, stop)))
 
 
 def range_of(axis: Axis) -> Span | None:
@@ -103,8 +91,7 @@ class ChunkAnalysis:
             assert isinstance(op, te.ComputeOp)
             cuts = zip(op.axis, self.cuts[op.output(0)], strict=True)
             cut: dict[Expr, int] = {axis: at for at, (axis, along) in enumerate(cuts) if along}
-            values = [*op.body, *(axis.start + axis.extent for axis in op.reduce_axis)]
-            values += [axis.start for axis in op.reduce_axis]
+            values = [*op.body, *(bound for axis in op.reduce_axis for bound in (axis.start, axis.extent))]
             if op in self.parts or any(node in cut for node in _outside_reads(values)):
                 return None
             for read in reads:
@@ -214,14 +201,11 @@ def _ranges(spans: Mapping[Var, Span]) -> Ranges:
     return ranges
 
 
-def _hull(index: Expr, spans: Mapping[Var, Span]) -> Span:
-    """Bounds `index`. An interval covers both branches of a condition, so ranges are halved until each takes one."""
-    pending = deque([(index, spans)])
+def _hull(whole: Expr, within: Mapping[Var, Span]) -> Span:
+    """Bounds an index. An interval covers both branches of a condition, so ranges are halved until each takes one."""
+    pending = [(whole, within)]
     found: list[float] = []
-    for halvings in itertools.count():
-        if not pending:
-            break
-        index, spans = pending.popleft()
+    for halvings, (index, spans) in enumerate(pending):  # It grows meanwhile.
         ranges = _ranges(spans)
         index = Simplifier(ranges)(index)
         if halvings < _MOST_HALVINGS and index.variables and any(map(_is_choice, walk(index))):

@@ -1,12 +1,11 @@
 """What a worker runs for one block: the operator itself, or its definition restricted to a box."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 
 import attrs
 
+from genericfunc import InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.expr import Axis, Expr, Read, Reduce, rewrite
@@ -14,56 +13,67 @@ from schedules.ir.operations import cast
 from schedules.ir.promotion import convert
 from schedules.ir.simplifier import Simplifier
 from schedules.te.tensor import Operation, Size, operations_behind
-from topi.cluster.definition_guard import DefinitionGuard
+from targets.cache import keep
 from topi.cluster.serialization import Pickled
+from topi.cluster.structural_hash import structural_hash
 from topi.core.arguments import Arguments
 from topi.core.calling import names_of
+from topi.core.code import is_followed
 from topi.core.operator import Operator
 from topi.core.tracer import Tracer
 from topi.dispatch.implementations import Results, defined
 from topi.dispatch.select import unseen
 from topi.ops.declaring import internal
+from topi.state.tracking import check_for
 
 Type = tuple[tuple[int, ...], str]
+_MOST_KEPT = 256
+# The keys of the jobs that this worker has confirmed. It gets a new copy of a job with each task.
+_confirmed: dict[object, bool] = {}
 
 
-@attrs.frozen(eq=False)
 class Job:
     """A call of an operator, without the elements of its arrays."""
 
-    operator: Pickled
-    attributes: Pickled
-    """The positional and the keyword arguments, with a bare `Tracer` for each array."""
-    types: tuple[Type, ...]
-    target: str | None
-    guard: DefinitionGuard | None = None
-
-    @staticmethod
-    def of(operator: Operator, arguments: Arguments, types: Sequence[Type], target: str | None) -> Job:
+    def __init__(self, operator: Operator, arguments: Arguments, types: Sequence[Type], target: str | None):
+        self._operator, self._types = Pickled(operator, operator.name), tuple(types)
         blank = arguments.rebuilt(Tracer() for _ in types)
-        attributes = Pickled(blank, f"the attributes of {operator.name}")
-        return Job(Pickled(operator, operator.name), attributes, tuple(types), target)
+        self._attributes = Pickled(blank, f"the attributes of {operator.name}")
+        self.inputs, self.results = self.defined(types)
+        """The definition's, on the whole arrays. They are not sent to a worker."""
+        # A built-in definition reads nothing outside its arguments.
+        self._digest = _digest(self.inputs, self.results) if is_followed(operator.fdefault) else None
+        self._check, self._is_here = check_for([operator.fdefault], ()), True
+        self.key = self._operator.token, self._attributes.token, self._types, target, self._digest
 
-    @property
-    def key(self) -> tuple[object, ...]:
-        digest = self.guard and self.guard.digest
-        return self.operator.token, self.attributes.token, self.types, self.target, digest
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "inputs": None, "results": None, "_check": None, "_is_here": False}
 
     def __dask_tokenize__(self) -> tuple[object, ...]:
         return self.key
 
     def confirm(self) -> None:
-        if self.guard is not None:
-            self.guard.confirm(lambda: self.defined(self.types)[1].tensors)
+        """Raises unless the definition gives what it did at the call. It is traced again only if it might not."""
+        is_sure = (
+            (self._check is None or self._check() is not None) if self._is_here else self.key in _confirmed
+        )
+        if is_sure or self._digest is None:
+            return
+        if _digest(*self.defined(self._types)) != self._digest:
+            raise InvalidValueError(
+                f"{self._operator.name} reads something outside its arguments that has changed since its call on "
+                "Dask's arrays, or that is different on this worker. Pass that as an argument."
+            )
+        keep(_confirmed, self.key, True, _MOST_KEPT)
 
     def __call__(self, arrays: Sequence[object]) -> object:
         self.confirm()
-        args, kwargs = Arguments(*self.attributes.open()).rebuilt(arrays)
-        return self.operator.open()(*args, **kwargs)
+        args, kwargs = Arguments(*self._attributes.open()).rebuilt(arrays)
+        return self._operator.open()(*args, **kwargs)
 
     def defined(self, types: Sequence[Type]) -> tuple[list[te.Tensor], Results]:
         """The inputs and the results of the definition, for arrays of these types."""
-        operator, arguments = self.operator.open(), Arguments(*self.attributes.open())
+        operator, arguments = self._operator.open(), Arguments(*self._attributes.open())
         names = names_of(operator.signature, arguments.owners_of_arrays())
         inputs = [te.placeholder(*typed, name) for typed, name in zip(types, names, strict=True)]
         with unseen():
@@ -71,7 +81,11 @@ class Job:
 
     def operations(self) -> list[Operation]:
         """Returns the definition's stages, in an order that every process agrees on."""
-        return operations_behind(output.op for output in self.defined(self.types)[1].tensors)
+        return operations_behind(output.op for output in self.defined(self._types)[1].tensors)
+
+
+def _digest(inputs: Sequence[te.Tensor], results: Results) -> tuple[object, ...]:
+    return structural_hash(inputs, results.tensors), *(output.shape for output in results.tensors)
 
 
 @attrs.frozen
@@ -81,13 +95,13 @@ class Piece:
     job: Job = attrs.field(eq=lambda job: job.key)
     results: tuple[tuple[int, int], ...]
     """Each is a stage, and one of its outputs."""
-    given: tuple[int, ...] = ()
+    given: tuple[int, ...]
     """The stages whose outputs come as arrays."""
-    stages: tuple[int, ...] = ()
+    stages: tuple[int, ...]
     """Every stage that has a box, including the given ones."""
-    numbers: tuple[tuple[int | None, int], ...] = ()
+    numbers: tuple[tuple[int | None, int], ...]
     """The start and the length of each axis of each box, then of each of `parted`: a parameter, plus a constant."""
-    parted: tuple[int, ...] = ()
+    parted: tuple[int, ...]
     """The axes of the result's reduction that it covers a part of."""
     is_first: bool = False
     """Whether this part takes the reduction's initial value."""
@@ -175,7 +189,7 @@ def _joined(partial: Sequence[Sequence[te.Tensor]], piece: Piece, is_last: bool)
     combiner = op.reduction.combiner
 
     def at_point(*at: Axis) -> list[Expr]:
-        values = functools.reduce(combiner.join, ([tensor(*at) for tensor in one] for one in partial))
+        values = functools.reduce(combiner.join, ([tensor(*at) for tensor in part] for part in partial))
         return [a.astype(b.dtype) for a, b in zip(values, op.outputs, strict=True)] if is_last else values
 
     return te.compute(partial[0][0].shape, at_point, op.name)

@@ -4,8 +4,6 @@ The value stays as bytes until a task opens it. So the scheduler needs none of t
 some fails that task with an error of ours, instead of failing to read it.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import pickle

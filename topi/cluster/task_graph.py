@@ -1,58 +1,32 @@
 """Builds Dask's graphs: tasks that gather boxes of arrays, call something on them, and make up new arrays."""
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import itertools
-import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
 
-import attrs
 import dask
 import dask.array as da
 import numpy as np
 from dask.array.core import concatenate3
 from dask.array.utils import meta_from_array
-from dask.core import flatten
+from dask.core import flatten, reshapelist
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import GraphNode, List, Task, TaskRef
 from dask.utils import key_split
 
-from genericfunc import ArgumentError, UnavailableError
+from genericfunc import UnavailableError
 from schedules.ir import dtypes
-from targets.runtime import transfers
-from targets.runtime.arrays import view_of
 from targets.runtime.host import HOST
-from topi.cluster.chunk_analysis import Box, Cuts, Span
-from topi.cluster.chunk_spec import ChunkSpec
-from topi.cluster.errors import ChunkError
+from topi.cluster.chunks import Box, ChunkSpec, Span
 from topi.cluster.task_context import TaskContext
-from topi.core.arguments import is_chunked
 
-_Key = tuple[str | int, ...]
+Chunks = tuple[tuple[int, ...], ...]
+"""For each axis, the length of each chunk."""
+_Key = tuple[object, ...]
 _POOLS_IN_A_WORKER = 10
-
-
-def chunked(owner: str, name: str, array: da.Array) -> da.Array:
-    """`array` as a Dask array whose sizes are known. Any other array becomes one chunk."""
-    if not is_chunked(array):
-        view = view_of(array)
-        if view is None or not view.device.is_host:
-            raise ArgumentError(
-                f"Beside Dask's arrays, {owner} takes only arrays on the host, which {name!r} is not."
-            )
-        return da.from_array(transfers.to_numpy(view), chunks=-1)
-    if any(math.isnan(size) for size in array.shape):
-        raise ChunkError(f"{owner} needs the sizes of the chunks. Pass {name}.compute_chunk_sizes().")
-    dtypes.named(array.dtype)
-    return array
-
-
-def cuts_of(array: da.Array) -> tuple[Cuts, ...]:
-    return tuple(tuple(sorted(set(itertools.accumulate(sizes)) - {0, sum(sizes)})) for sizes in array.chunks)
 
 
 class TaskLayer:
@@ -77,23 +51,21 @@ class TaskLayer:
         """Like `add`, but the function runs under the target and the overrides of the call."""
         return self.add(key, _under, self._context, function, *args)
 
-    def call_on(
-        self, key: _Key, function: Callable[..., object], boxes: Sequence[Box], *more: object
-    ) -> TaskRef:
-        """Calls ``function(arrays, *more)``, with a box of each source."""
-        gathered = [self._gathered(place, box) for place, box in enumerate(boxes)]
-        grids = tuple(grid for grid, _ in gathered)
-        parts = [part for _, parts in gathered for part in parts]
-        declared = tuple(spec for spec, _ in parts)
-        return self.call(key, _on_boxes, function, grids, declared, *more, *(part for _, part in parts))
+    def gathered(self, boxes: Sequence[Box]) -> List:
+        """Returns an argument for a task, which becomes a list of arrays: a box of each source."""
+        arrays = []
+        for place, box in enumerate(boxes):
+            along = [_overlaps(edges, span) for edges, span in zip(self._edges[place], box, strict=True)]
+            parts = [self._part(place, overlaps) for overlaps in itertools.product(*along)]
+            arrays.append(parts[0] if len(parts) == 1 else Task(None, _joined, [*map(len, along)], *parts))
+        return List(*arrays)
 
-    def arrays(self, spans: Sequence[Sequence[Sequence[Span]]], types: Sequence[str]) -> list[da.Array]:
+    def arrays(self, chunks: Sequence[Chunks], types: Sequence[str]) -> list[da.Array]:
         """Returns the Dask arrays that the tasks ``(name, *block)`` make up. For several, a task gives a tuple."""
         graph = HighLevelGraph.from_collections(self.name, self._tasks, dependencies=self._sources)
         example, arrays = self._sources[0]._meta if self._sources else np.empty(0), []
         keys = [key for key in self._tasks if key[0] == self.name]
-        for place, (own, dtype) in enumerate(zip(spans, types, strict=True)):
-            chunks = tuple(tuple(stop - start for start, stop in along) for along in own)
+        for place, (own, dtype) in enumerate(zip(chunks, types, strict=True)):
             name, whole = self.name, graph
             if len(types) > 1:
                 name = f"{self.name}-{place}"
@@ -101,33 +73,26 @@ class TaskLayer:
                     (name, *block): Task((name, *block), operator.getitem, TaskRef(key), place)
                     for block, key in zip(np.ndindex(*map(len, own)), keys, strict=True)
                 }
-                whole = HighLevelGraph(
-                    {**graph.layers, name: tasks}, {**graph.dependencies, name: {self.name}}
-                )
-            arrays.append(
-                _array(whole, name, chunks, meta_from_array(example, len(own), dtypes.to_numpy(dtype)))
-            )
+                whole = HighLevelGraph(graph.layers | {name: tasks}, graph.dependencies | {name: {self.name}})
+            meta = meta_from_array(example, len(own), dtypes.to_numpy(dtype))
+            arrays.append(_array(whole, name, own, meta))
         return arrays
 
-    def _gathered(self, place: int, box: Box) -> tuple[tuple[int, ...], list[tuple[ChunkSpec, TaskRef]]]:
-        """Returns the number of chunks that the box meets along each axis, and each part with its spec."""
-        source, parts = self._sources[place], []
-        along = [_overlaps(edges, span) for edges, span in zip(self._edges[place], box, strict=True)]
-        for overlaps in itertools.product(*along):
-            block, within = tuple(at for at, _ in overlaps), tuple(span for _, span in overlaps)
-            part = TaskRef((self._names[place], *block))
-            shape = tuple(int(sizes[at]) for sizes, at in zip(source.chunks, block, strict=True))
-            declared = ChunkSpec(self._labels[place], block, shape, source.dtype.newbyteorder("="))
-            if within != tuple((0, size) for size in shape):
-                # A task of its own runs where the chunk is, so that only the halo crosses the network.
-                key: _Key = (f"halo-{self.name}", place, *block, *itertools.chain.from_iterable(within))
-                part = self.add(key, _part, declared, part, within)
-                declared = attrs.evolve(declared, shape=tuple(stop - start for start, stop in within))
-            parts.append((declared, part))
-        return tuple(map(len, along)), parts
+    def _part(self, place: int, overlaps: Sequence[tuple[int, Span]]) -> GraphNode | TaskRef:
+        """Returns a box within one chunk of a source, which is checked against what the source declares."""
+        source = self._sources[place]
+        block, within = tuple(at for at, _ in overlaps), tuple(span for _, span in overlaps)
+        shape = tuple(int(sizes[at]) for sizes, at in zip(source.chunks, block, strict=True))
+        declared = ChunkSpec(self._labels[place], block, shape, source.dtype.newbyteorder("="))
+        chunk = TaskRef((self._names[place], *block))
+        if within == tuple((0, size) for size in shape):
+            return Task(None, ChunkSpec.checked, declared, chunk)
+        # A task of its own runs where the chunk is, so that only the halo crosses the network.
+        key = (f"halo-{self.name}", place, *block, *itertools.chain.from_iterable(within))
+        return self.add(key, _halo, declared, chunk, within)
 
 
-def _array(graph: HighLevelGraph, name: str, chunks: tuple[tuple[int, ...], ...], meta: object) -> da.Array:
+def _array(graph: HighLevelGraph, name: str, chunks: Chunks, meta: object) -> da.Array:
     if da.Array is da.core.Array:
         return da.Array(graph, name, chunks, meta=meta)
     # Query planning has a class of its own, and no public way to make one from tasks.
@@ -151,14 +116,20 @@ def _overlaps(edges: Sequence[int], span: Span) -> list[tuple[int, Span]]:
     return [(at, (low, high)) for at, (low, high) in found if low < high] or [(0, (0, 0))]
 
 
-def _part(declared: ChunkSpec, chunk: object, box: Box) -> object:
+def _halo(declared: ChunkSpec, chunk: object, box: Box) -> object:
     # A copy, since a view would keep the whole chunk in memory, unknown to Dask.
     return declared.checked(chunk)[tuple(slice(*span) for span in box)].copy()
 
 
+def _joined(grid: Sequence[int], *parts: object) -> object:
+    """Joins `parts`, which fill a grid of this shape in row-major order."""
+    return concatenate3(reshapelist(grid, parts))
+
+
 def _under(context: TaskContext, function: Callable[..., object], *args: object) -> object:
     _limit_the_pool()
-    return context.run(function, *args)
+    result = context.run(function, *args)
+    return result[0] if isinstance(result, tuple | list) and len(result) == 1 else result
 
 
 def _limit_the_pool() -> None:
@@ -167,20 +138,3 @@ def _limit_the_pool() -> None:
         with contextlib.suppress(ValueError):  # This is no worker.
             if limit := get_worker().memory_manager.memory_limit:
                 HOST.pool_bytes = min(HOST.pool_bytes, limit // _POOLS_IN_A_WORKER)
-
-
-def _on_boxes(
-    function: Callable[..., object],
-    grids: Sequence[tuple[int, ...]],
-    declared: Sequence[ChunkSpec],
-    *rest: object,
-) -> object:
-    count = len(rest) - len(declared)
-    parts = map(ChunkSpec.checked, declared, rest[count:])
-
-    def nested(grid: tuple[int, ...]) -> object:
-        return [nested(grid[1:]) for _ in range(grid[0])] if grid else next(parts)
-
-    arrays = [next(parts) if math.prod(grid) == 1 else concatenate3(nested(grid)) for grid in grids]
-    result = function(arrays, *rest[:count])
-    return result[0] if isinstance(result, tuple | list) and len(result) == 1 else result

@@ -70,12 +70,10 @@ def tune(
     if not isinstance(client, distributed.Client):
         raise ArgumentError(f"tune takes a distributed.Client first, not {client!r}.")
     check_call(op, Arguments(args, attributes))
-    context = TaskContext.of(Target.current() if target is None else Target(target))
+    context = TaskContext(Target.current() if target is None else Target(target))
     call = Pickled(op, op.name), Pickled((args, attributes), f"the arguments of {op.name}")
-    job, groups = (
-        _TuningJob(os.urandom(16).hex(), context, *call, checked_seconds(seconds)),
-        dict[str, _WorkerGroup](),
-    )
+    job = _TuningJob(os.urandom(16).hex(), context, *call, checked_seconds(seconds))
+    groups: dict[str, _WorkerGroup] = {}
     try:
         for worker, space in sorted(client.run(_space, job).items()):
             group = _WorkerGroup(Search(space, progress), [], deque(space.first), deque())
@@ -127,18 +125,26 @@ _measurers: dict[str, Measurer] = {}
 _turn = threading.Lock()
 
 
+@measuring()
+def _measurer(job: _TuningJob) -> Measurer:
+    if job.serial not in _measurers:
+        arguments = Arguments(*job.arguments.open())
+        _measurers[job.serial] = measurer_for(job.operator.open(), arguments, job.seconds)
+    return _measurers[job.serial]
+
+
 def _space(job: _TuningJob) -> SearchSpace:
-    with job.context.entered(), measuring():
-        if job.serial not in _measurers:
-            arguments = Arguments(*job.arguments.open())
-            _measurers[job.serial] = measurer_for(job.operator.open(), arguments, job.seconds)
-        return _measurers[job.serial].space
+    return job.context.run(_measurer, job).space
 
 
 def _measure(job: _TuningJob, label: str, knobs: frozenset[tuple[str, Hashable]]) -> tuple[str, Measurement]:
-    with _turn, job.context.entered(), measuring():
-        hardware, measurer = _space(job).record.hardware, _measurers[job.serial]
-        return hardware, attrs.evolve(measurer.measure(measurer.lower(Config(label, knobs))), work=None)
+    def trial() -> tuple[str, Measurement]:
+        with _turn, measuring():
+            measurer = _measurer(job)
+            result = measurer.measure(measurer.lower(Config(label, knobs)))
+        return measurer.space.record.hardware, attrs.evolve(result, work=None)
+
+    return job.context.run(trial)
 
 
 def _forget(serial: str) -> None:

@@ -65,7 +65,7 @@ def stepped():
 
 def test_a_worker_compiles_a_kernel_once(client, double, monkeypatch):
     # What other tests have left registered travels too, and may change between calls.
-    monkeypatch.setattr("topi.cluster.overrides.amendments", lambda packages: {})
+    monkeypatch.setattr("topi.cluster.task_context.amendments", lambda packages: {})
     lock = threading.Lock()
 
     def compiles():
@@ -302,3 +302,17 @@ def test_a_task_never_computes_with_a_value_other_than_its_calls(client):
     assert second.compute(scheduler="sync")[0] == 3
     with pytest.raises(InvalidValueError, match="has changed since its call"):
         first.compute(scheduler="sync")
+
+
+def test_a_task_notices_a_change_that_only_reorders_its_operands():
+    @topi.operator
+    def difference(x, y):
+        a, b = (y, x) if swapped else (x, y)
+        return te.compute(x.shape, lambda i: a[i] - b[i])
+
+    swapped = False
+    with Target("reference"):
+        lazy = difference(da.ones(4, chunks=2), da.zeros(4, chunks=2))
+    swapped = True
+    with pytest.raises(InvalidValueError, match="has changed since its call"):
+        lazy.compute(scheduler="sync")

@@ -3,8 +3,6 @@
 Exported transformers look a row's mask up by the row's number. Only a formula shows that this reads no other row.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import attrs

@@ -3,8 +3,6 @@
 Few modules are ever asked, so compiling keeps only an outline of the graph, which holds none of its weights.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Hashable, Iterator, Sequence

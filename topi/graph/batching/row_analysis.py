@@ -5,8 +5,6 @@ on the row's place in the batch nor on the batch's size. The proof writes one ax
 holds if that very row is read of each tensor that has rows, and the row and the size then appear nowhere else.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

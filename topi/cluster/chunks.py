@@ -1,20 +1,58 @@
-"""Holds a chunk to what its array declares. Dask takes ``dtype=`` and ``chunks=`` on trust, and a kernel cannot."""
+"""The chunks of Dask's arrays: where they lie, and whether they are what their array declares."""
 
+import itertools
+import math
 from typing import Any
 
 import attrs
+import dask.array as da
 import numpy as np
 import numpy.typing as npt
 
-from genericfunc import Error
+from genericfunc import ArgumentError, Error
+from schedules.ir import dtypes
 from targets.runtime import transfers
 from targets.runtime.arrays import view_of
-from topi.cluster.errors import ChunkError
+from topi.core.arguments import is_chunked
+from topi.errors import ShapeError
+
+Span = tuple[int, int]
+"""A start and a stop."""
+Box = tuple[Span, ...]
+Cuts = tuple[int, ...]
+"""Where along an axis each chunk but the first starts."""
+
+
+class ChunkError(ShapeError):
+    """A call cannot be made chunk by chunk, or a chunk is not what its array declares. The message has the cure."""
+
+
+def spans_of(cuts: Cuts, start: int, stop: int) -> list[Span]:
+    return list(itertools.pairwise((start, *cuts, stop)))
+
+
+def chunked(owner: str, name: str, array: da.Array) -> da.Array:
+    """`array` as a Dask array whose sizes are known. Any other array becomes one chunk."""
+    if not is_chunked(array):
+        view = view_of(array)
+        if view is None or not view.device.is_host:
+            raise ArgumentError(
+                f"Beside Dask's arrays, {owner} takes only arrays on the host, which {name!r} is not."
+            )
+        return da.from_array(transfers.to_numpy(view), chunks=-1)
+    if any(math.isnan(size) for size in array.shape):
+        raise ChunkError(f"{owner} needs the sizes of the chunks. Pass {name}.compute_chunk_sizes().")
+    dtypes.named(array.dtype)
+    return array
+
+
+def cuts_of(array: da.Array) -> tuple[Cuts, ...]:
+    return tuple(tuple(sorted(set(itertools.accumulate(sizes)) - {0, sum(sizes)})) for sizes in array.chunks)
 
 
 @attrs.frozen
 class ChunkSpec:
-    """What a Dask array says of one of its chunks."""
+    """What a Dask array says of a chunk. Dask takes ``dtype=`` and ``chunks=`` on trust, and a kernel cannot."""
 
     array: str
     block: tuple[int, ...]
@@ -35,10 +73,8 @@ class ChunkSpec:
                 f"has the shape {view.shape}, and its Dask array declares {self.shape}. Declare the true "
                 "shape where that is made, or call compute_chunk_sizes() on it."
             )
-        if (
-            view.device.is_host
-            and (converted := _converted(transfers.to_numpy(view), self.dtype)) is not None
-        ):
+        converted = _converted(transfers.to_numpy(view), self.dtype) if view.device.is_host else None
+        if converted is not None:
             return converted
         if view.dtype != self.dtype:
             raise self._refusal(
