@@ -12,6 +12,7 @@ import numpy as np
 
 from genericfunc import ArgumentError, InvalidValueError
 from schedules.ir import dtypes
+from schedules.ir.symbols import for_caller
 from schedules.te import Expr
 from targets.runtime.arrays import view_of
 from topi.core.aliasing import WriteError
@@ -97,7 +98,7 @@ class Methods:
     @property
     def size(self) -> Any:
         """How many elements it has."""
-        return math.prod(self.shape)
+        return math.prod(for_caller(self.shape))
 
     @property
     def T(self) -> Self:
@@ -219,9 +220,15 @@ def fitted(result: Any, target: Any, function: Operator) -> Any:
 class Traced(Methods, Tracer):
     """A tracer that passes for an array wherever no data is needed."""
 
-    __slots__ = ()
+    __slots__ = ("_shape",)
+    _shape: tuple[Any, ...]
     __hash__ = object.__hash__
     _takes_symbols = True  # Or ``rate * x`` would pin `rate`, and compile for each value.
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The size of each axis."""
+        return for_caller(self._shape)
 
     def _refuse(self, what: str, cure: str, error: type[CaptureError] = CaptureError) -> NoReturn:
         import linecache

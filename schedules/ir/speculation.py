@@ -1,10 +1,8 @@
 """Decides comparisons of the sizes in a graph that is traced before any call has given them values.
 
 A comparison that the guards so far do not prove is answered as for typical sizes, and the answer becomes a guard,
-just as it does for a `Symbol`. A call that breaks a guard is traced again, with symbols for its own sizes.
+just as it does under `jit`. A call that breaks a guard is traced again, with symbols for its own sizes.
 """
-
-from __future__ import annotations
 
 import contextlib
 import itertools
@@ -33,13 +31,10 @@ class Speculation:
     def __init__(self, variables: frozenset[Var], guards: Mapping[Expr, str], *, is_checked: bool) -> None:
         self.variables, self.is_checked = variables, is_checked
         self.guards = dict(guards)
-        """Each with the name of the call that relies on it."""
+        """Maps each guard to the name of the call that relies on it."""
         self.owner, self.may_restart = "", False
         self.unguarded = Simplifier(Ranges().assuming(*(size >= 0 for size in variables)))
-        self._guarded = self._knowing()
-
-    def owns(self, value: Expr) -> bool:
-        return bool(value.variables) and value.variables <= self.variables and not value.reads
+        self._guarded = Simplifier(self.unguarded.ranges.assuming(*guards))
 
     def decide(self, condition: Expr, *, is_expected: bool = False) -> bool:
         if isinstance(proved := self._guarded(condition), Const):
@@ -52,7 +47,7 @@ class Speculation:
             self.guards |= dict.fromkeys(sides, self.owner)
             raise _Restart
         self.guards[condition if holds else ~condition] = self.owner
-        self._guarded = self._knowing()
+        self._guarded = Simplifier(self.unguarded.ranges.assuming(*self.guards))
         return holds
 
     def is_degenerate(self, condition: Expr) -> bool:
@@ -69,9 +64,6 @@ class Speculation:
             return next((value for side, value in _sides_of(node) if side in known), node)
 
         return rewrite(size, resolve)
-
-    def _knowing(self) -> Simplifier:
-        return Simplifier(self.unguarded.ranges.assuming(*self.guards))
 
     def _sides_that_prove(self, condition: Expr) -> list[Expr]:
         """``min(n, 512) == n`` is ``n <= 512``. Knowing that from the start, the trace would have no clamp."""
@@ -111,7 +103,8 @@ def _is_typical(condition: Expr) -> bool:
     return bool(evaluate(condition, dict.fromkeys(condition.variables, _TYPICAL_SIZE)))
 
 
-_current: ContextVar[Speculation | None] = ContextVar("schedules.speculation", default=None)
+_NO_SIZES = Speculation(frozenset(), {}, is_checked=False)
+_current = ContextVar("schedules.speculation", default=_NO_SIZES)
 
 
 @contextlib.contextmanager
@@ -124,17 +117,15 @@ def speculating(
     """
     unknown = frozenset(variable for variable in variables if variable.value is None)
     outer = _current.get()
-    outer = outer if outer is not None and unknown <= outer.variables else None
-    inherited = (
-        {guard: name for guard, name in outer.guards.items() if guard.variables <= unknown} if outer else {}
-    )
-    inner = Speculation(unknown, {**inherited, **guards}, is_checked=is_checked)
-    token = _current.set(inner if unknown else _current.get())
+    is_nested = unknown <= outer.variables
+    inherited = {guard: name for guard, name in outer.guards.items() if guard.variables <= unknown}
+    inner = Speculation(unknown, {**inherited, **guards} if is_nested else guards, is_checked=is_checked)
+    token = _current.set(inner if unknown else outer)
     try:
         yield inner
     finally:
         _current.reset(token)
-    for guard in inner.guards if outer else ():
+    for guard in inner.guards if is_nested else ():
         expect(guard)
 
 
@@ -150,9 +141,10 @@ def speculate(
                 return trace(speculation)
         except _Restart:
             guards = speculation.guards
-        except TypeError:
-            raise
         except Exception as error:
+            # A message that spells out a size needs its value, so that is no mistake of types.
+            if isinstance(error, TypeError) and not (is_checked and isinstance(error, UnknownSizeError)):
+                raise
             if len(speculation.guards) == given or attempt >= _MOST_ATTEMPTS:
                 failure = failure or error
                 break
@@ -171,7 +163,7 @@ def without_guards(trace: Callable[[], Result]) -> Result:
         try:
             return speculate(lambda _: trace(), variables, is_checked=False) if variables else trace()
         except UnknownSizeError as error:
-            if error.variables <= variables | getattr(_current.get(), "variables", frozenset()):
+            if error.variables <= variables | _current.get().variables:
                 raise
             variables |= error.variables
 
@@ -179,9 +171,7 @@ def without_guards(trace: Callable[[], Result]) -> Result:
 @contextlib.contextmanager
 def on_behalf_of(name: str) -> Iterator[None]:
     """The guards that are recorded inside bear this name."""
-    if (speculation := _current.get()) is None:
-        yield
-        return
+    speculation = _current.get()
     outer, speculation.owner = speculation.owner, name
     try:
         yield
@@ -189,24 +179,23 @@ def on_behalf_of(name: str) -> Iterator[None]:
         speculation.owner = outer
 
 
-def decide(value: Expr) -> bool | None:
-    """The truth of `value`, or None unless it is made of sizes that are being speculated on."""
-    if (speculation := _current.get()) is None or not speculation.owns(value):
-        return None
-    return speculation.decide(value if value.dtype == "bool" else value != 0)
+def is_speculated(value: Expr) -> bool:
+    """Whether it is made of sizes that are being speculated on."""
+    return bool(value.variables) and value.variables <= _current.get().variables and not value.reads
+
+
+def decide(condition: Expr) -> bool:
+    """Answers a condition that `is_speculated`."""
+    return _current.get().decide(condition)
 
 
 def expect(condition: Expr) -> bool:
     """For a condition that a valid call meets. It is False if it cannot hold, or if no call would test it."""
-    if (speculation := _current.get()) is None or not (
-        speculation.is_checked and speculation.owns(condition)
-    ):
-        return condition is TRUE
-    return speculation.decide(condition, is_expected=True)
+    if _current.get().is_checked and is_speculated(condition):
+        return _current.get().decide(condition, is_expected=True)
+    return condition is TRUE
 
 
 def without_clamps(size: Expr) -> Expr:
     """`size`, without the clamps that are known to do nothing."""
-    if (speculation := _current.get()) is None or not speculation.owns(size):
-        return size
-    return speculation.without_clamps(size, speculation.guards)
+    return _current.get().without_clamps(size, _current.get().guards) if is_speculated(size) else size

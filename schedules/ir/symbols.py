@@ -1,9 +1,8 @@
-"""Sizes and scalars that vary between an operator's calls, as its definition sees them.
+"""Sizes and scalars that vary between calls, as a user's code sees them.
 
-A `Symbol` passes for the Python number that it is in the call being traced, and carries the expression that
-gives it in every other call. Whatever Python learns about it is recorded in `Assumptions`: the answer to a
-comparison is a guard, and any use of the number itself pins the variables behind it, which ends the trace. The sizes
-of a captured graph have no call to take answers from, so `speculation` supplies them.
+A `Symbol` passes for a Python number, and carries the expression that gives it in every call. The answer to a
+comparison becomes a guard, and any use of the number itself ends the trace. Under `jit` the answers come from the
+call being traced. A captured graph has no call yet, so `speculation` supplies them.
 """
 
 from __future__ import annotations
@@ -11,9 +10,10 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
@@ -21,6 +21,8 @@ import numpy as np
 from schedules.errors import ExpressionTypeError, UnknownSizeError
 from schedules.ir import dtypes, speculation
 from schedules.ir.expr import Call, Const, Expr, Var, evaluate, rules, varies
+
+Leaf = TypeVar("Leaf")
 
 
 @attrs.define
@@ -37,8 +39,12 @@ class _Settled(BaseException):
     """Ends a trace at once, so that no symbol reaches a cache of the definition's own under its number."""
 
 
+_NUMBERS = (int, float, np.integer, np.floating)
 _NEVER_EQUAL = (type(None), type(...), str, bytes, tuple, list, slice)
-_recording: ContextVar[Assumptions | None] = ContextVar("schedules.assumptions", default=None)
+_OURS = ("schedules", "targets", "topi")
+_show: ContextVar[Callable[[Any], Any] | None] = ContextVar("schedules.show_size", default=None)
+_NO_TRACE = Assumptions()
+_recording = ContextVar("schedules.assumptions", default=_NO_TRACE)
 
 
 @contextlib.contextmanager
@@ -54,33 +60,30 @@ def recording(variables: Iterable[Var]) -> Iterator[Assumptions]:
 
 def pin_all() -> None:
     """Pins every variable, for code that can tell a symbol from its number."""
-    if (assumptions := _recording.get()) is not None:
-        pin(assumptions.variables)
+    pin(_recording.get().variables)
 
 
 def pin(variables: frozenset[Var], value: Var | None = None) -> None:
     """Ends the trace. In the next one these variables are constants, or else are the variable `value`."""
-    if (assumptions := _recording.get()) is not None and (own := variables & assumptions.variables):
-        assumptions.settled.update(dict.fromkeys(own, value))
+    if own := variables & _recording.get().variables:
+        _recording.get().settled.update(dict.fromkeys(own, value))
         raise _Settled
 
 
 def _guard(condition: Expr) -> None:
-    assumptions = _recording.get()
-    if assumptions is None or isinstance(condition, Const):
+    if _recording.get() is _NO_TRACE or isinstance(condition, Const):
         return
     if isinstance(condition, Call) and condition.op == "equal":
         # Loops fuse and indices fold only over sizes that are written alike, which a guard cannot give.
         a, b = sorted(condition.operands, key=lambda operand: -getattr(operand, "serial", -1))
         if isinstance(a, Var) and a.dtype == dtypes.INDEX and isinstance(b, Var | Const):
             pin(a.variables, b if isinstance(b, Var) else None)
-    assumptions.guards[condition] = None
+    _recording.get().guards[condition] = None
 
 
 def guards() -> list[Expr]:
     """The conditions that the trace in progress has relied on so far."""
-    assumptions = _recording.get()
-    return [] if assumptions is None else list(assumptions.guards)
+    return list(_recording.get().guards)
 
 
 def is_known(value: Expr) -> bool:
@@ -96,10 +99,11 @@ def number(value: Expr) -> Any:
 
 def truth(value: Expr) -> bool:
     """Answers Python's ``if``. Where the answer depends on sizes, it is recorded as a guard."""
-    answer = number(value) if is_known(value) else speculation.decide(value)
-    if answer is None:
+    if is_known(value):
+        return bool(number(value))
+    if not speculation.is_speculated(value):
         raise _no_value(value, "as a truth value")
-    return bool(answer)
+    return speculation.decide(value if value.dtype == "bool" else value != 0)
 
 
 def value_of(value: Expr) -> Any:
@@ -107,6 +111,43 @@ def value_of(value: Expr) -> Any:
     if not is_known(value):
         raise _no_value(value, "as a number")
     return number(value)
+
+
+@contextlib.contextmanager
+def sizes_as_numbers(*, needs_values: bool = False) -> Iterator[None]:
+    """Inside, the shapes that a user's code reads hold symbols, also for sizes that have no value yet.
+
+    Code that can tell a symbol from its number, as with ``type``, `needs_values`.
+    """
+    token = _show.set(value_of if needs_values else lambda size: _valueless(size, int))
+    try:
+        yield
+    finally:
+        _show.reset(token)
+
+
+def for_caller(sizes: tuple[Leaf, ...]) -> tuple[Leaf, ...]:
+    """For a property that gives sizes. Our own code gets the expressions, for which it writes a general form."""
+    if _show.get() is None or sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] in _OURS:
+        return sizes
+    return tuple(map(as_number, sizes))
+
+
+def as_number(value: Leaf) -> Leaf:
+    """A symbol in place of a size that has no value yet, inside `sizes_as_numbers`."""
+    show = _show.get()
+    is_size = isinstance(value, Expr) and value.dtype == dtypes.INDEX and speculation.is_speculated(value)
+    return show(value) if show and is_size else value
+
+
+def as_expression(value: Any) -> Any:
+    """Undoes `as_number`."""
+    return value.as_expr() if type(value) is Symbol and not is_known(value.as_expr()) else value
+
+
+def _valueless(value: Expr, kind: type) -> object:
+    """The symbol's own number says only what type it has."""
+    return Symbol(value, kind(1)) if value.variables else kind(number(value))
 
 
 def _no_value(value: Expr, purpose: str) -> ExpressionTypeError:
@@ -125,6 +166,8 @@ def _no_value(value: Expr, purpose: str) -> ExpressionTypeError:
 def _pinned(value: Any) -> Any:
     if type(value) is not Symbol:
         return value
+    if not is_known(value._expr):
+        raise _no_value(value._expr, "as a number")
     pin(value._expr.variables)
     return value._now
 
@@ -136,10 +179,6 @@ def _now(value: Any) -> Any:
 def takes_symbols(value: object) -> bool:
     """Whether its own operators take a symbol as it is, as those of an array that is being recorded do."""
     return getattr(type(value), "_takes_symbols", False)
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float | np.integer | np.floating)
 
 
 def _dtype_of(now: object) -> str:
@@ -158,13 +197,15 @@ def _arithmetic(name: str, op: str, *, swapped: bool = False) -> Callable[[Symbo
             return NotImplemented
         other = int(other) if type(other) is bool else other  # To the IR, a bool is not weak.
         a, b = (other, self) if swapped else (self, other)
-        if not op or not _is_number(other) or not _is_total(op, a, b):
+        if not op or not isinstance(other, _NUMBERS) or not _is_total(op, a, b):
             return python(_pinned(a), _pinned(b))
         now, value = python(_now(a), _now(b)), rules.apply(op, a, b)
+        if value.dtype not in ("bool", _dtype_of(now)):
+            return python(_pinned(a), _pinned(b))
+        if as_expression(a) is not a or as_expression(b) is not b:
+            return truth(value) if value.dtype == "bool" else _valueless(value, type(now))
         if value.dtype == "bool":
             _guard(value if now else ~value)
-        elif value.dtype != _dtype_of(now):
-            return python(_pinned(a), _pinned(b))
         elif value.variables:
             return Symbol(value, now)
         return now
@@ -231,10 +272,13 @@ class Symbol:
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return type(self._now), (_pinned(self),)
 
+    def __repr__(self) -> str:
+        return repr(_pinned(self) if is_known(self._expr) else self._expr)
+
     __hash__, __index__, __invert__ = map(_pinning, (hash, operator.index, operator.invert))
     __int__, __float__, __round__, __array__ = map(_pinning, (int, float, round, np.array))
     __floor__, __ceil__, __trunc__ = map(_pinning, (math.floor, math.ceil, math.trunc))
-    __str__, __repr__, __format__ = map(_pinning, (str, repr, format))
+    __str__, __format__ = map(_pinning, (str, format))
 
 
 _ARITHMETIC = {

@@ -14,7 +14,7 @@ from schedules.ir.cost import estimate
 from schedules.ir.dtypes import DType
 from schedules.ir.expr import Axis, Expr, Read, Reduce, rewrite, walk
 from schedules.ir.promotion import as_index
-from schedules.ir.symbols import is_known, number
+from schedules.ir.symbols import for_caller, is_known, number
 
 Size: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Size, ...]
@@ -69,27 +69,31 @@ class Tensor:
     """Its place among the outputs of `op`."""
     name: str
     """For messages and generated code. It need not be unique."""
-    shape: Shape
-    """Integers, or expressions for symbolic sizes."""
+    _shape: Shape
     dtype: str = attrs.field(converter=DType)
     """The name of its element type, which also equals NumPy's spellings of it."""
 
     @property
+    def shape(self) -> Shape:
+        """Integers, or expressions for symbolic sizes."""
+        return for_caller(self._shape)
+
+    @property
     def ndim(self) -> int:
         """The number of axes."""
-        return len(self.shape)
+        return len(self._shape)
 
     @property
     def size(self) -> Any:
         """The number of elements."""
-        return math.prod(self.shape)
+        return math.prod(for_caller(self._shape))
 
     @property
     def strides(self) -> Shape:
         """The step along each axis, in elements."""
         if self.op.strides is not None:
-            return self.op.strides
-        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(self.ndim))
+            return for_caller(self.op.strides)
+        return for_caller(tuple(math.prod(self._shape[axis + 1 :]) for axis in range(self.ndim)))
 
     @property
     def layout(self) -> str:

@@ -45,14 +45,14 @@ _SCALING = {
 class Recorded(Traced):
     """An array whose gradient is wanted. Its `primal` is a real array, a graph's value or an outer tape's tracer."""
 
-    __slots__ = ("dtype", "is_weak", "primal", "shape", "slot", "tape")
+    __slots__ = ("dtype", "is_weak", "primal", "slot", "tape")
 
     def __init__(self, tape: Tape, slot: int, primal: Any, is_weak: bool) -> None:
         self.tape, self.slot, self.primal = tape, slot, primal
         self.is_weak = is_weak
         """Whether it stands for a Python float, and so takes the dtype of the floats that it meets."""
         typed = own(primal)
-        self.shape: tuple[Any, ...] = typed.shape
+        self._shape = typed.shape
         self.dtype: Any = typed.dtype
 
     @property

@@ -15,6 +15,7 @@ from genericfunc.registry import Registration
 from schedules import DefinitionError, ScheduleError, te
 from schedules.ir.promotion import convert
 from schedules.ir.speculation import without_guards
+from schedules.ir.symbols import as_expression, as_number, sizes_as_numbers
 from schedules.te.declaration import copy_of
 from schedules.te.tensor import operations_behind
 from targets.runtime import transfers
@@ -113,8 +114,13 @@ def results_of(
         args, kwargs = tree_map(SparseSupport.checked, (args, kwargs), lambda value: type(value) is CSR)
     token = is_defining.set(True)
     try:
-        trace = functools.partial(function, *args, **kwargs)
-        returned = without_guards(trace) if is_ours(getattr(function, "__module__", None)) else trace()
+        if is_ours(getattr(function, "__module__", None)):
+            args, kwargs = tree_map(as_expression, (args, kwargs))
+            returned = without_guards(functools.partial(function, *args, **kwargs))
+        else:
+            with sizes_as_numbers():
+                args, kwargs = tree_map(as_number, (args, kwargs))
+                returned = function(*args, **kwargs)
     finally:
         is_defining.reset(token)
     several = isinstance(returned, tuple | list)

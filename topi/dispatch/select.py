@@ -223,7 +223,7 @@ def unseen(*, keeps_guards: bool = False) -> Iterator[None]:
 
 def _now(value: Any) -> Any:
     """For a symbol, its number in the call being traced; for a size that has none, a nominal one."""
-    if type(value) is symbols.Symbol:
+    if type(value := symbols.as_expression(value)) is symbols.Symbol:
         expr = value.as_expr()
         return value.__class__(evaluate(expr, {variable: variable.value for variable in expr.variables}))
     return sizes.estimate(value) if isinstance(value, Expr) and value.dtype == dtypes.INDEX else value

@@ -24,6 +24,7 @@ class Snapshot:
         self._generators = [
             found for found in reached.found if found.kind is GuardKind.GENERATOR and not found.is_private
         ]
+        self.tells_numbers = reached.tells_numbers
         self._can_repeat = not (reached.is_endless or reached.draws_unseen or reached.streams)
 
     def note_run(self) -> None:

@@ -1,6 +1,7 @@
 """Comparisons of a captured graph's symbolic sizes are guards, and a call that breaks one gets a variant."""
 
 import math
+import numbers
 import pickle
 import warnings
 
@@ -41,6 +42,20 @@ def unrolled(x):
     return te.compute((2,), lambda j: sum((x[i, j] for i in range(x.shape[0])), te.const(0.0)))
 
 
+@topi.operator
+def by_type(x, count):
+    factor = sum(isinstance(size, int) for size in (x.shape[0], topi.exp(x).size, count))
+    return te.compute(x.shape, lambda i, j: x[i, j] * factor)
+
+
+@topi.operator
+def looked_up(x):
+    return te.compute(x.shape, lambda i, j: x[i, j] * {1: 5, 4: 7}.get(x.shape[0], 1))
+
+
+special = topi.operator(lambda x: topi.negative(x), name="special")
+special.register("reference", lambda x: x, when=lambda x: x.shape[0] in {1, 4})
+
 FUNCTIONS = {
     "if": lambda x: x * 2 if x.shape[0] > 1 else -x,
     "if equal": lambda x: x * 2 if x.shape[0] == 2 else -x,
@@ -55,6 +70,16 @@ FUNCTIONS = {
     "math": lambda x: x * math.sqrt(x.shape[0]),
     "numpy": lambda x: x * float(np.sqrt(x.shape[0])),
     "isinstance": lambda x: x * [None, x.shape[0]][isinstance(x.shape[0], int)],
+    "branch on isinstance": lambda x: x * 2 if isinstance(x.shape[0] + 1, numbers.Integral) else -x,
+    "type": lambda x: x * 2 if type(x.shape[0]) is int else -x,
+    "set": lambda x: x * 2 if x.shape[0] in {1, 4} else -x,
+    "dict": lambda x: x * {2: 5, 8: 7}.get(x.size, 1),
+    "text": lambda x: x * len(f"{x.shape[0] * 3}"),
+    "difference": lambda x: x * ((x.shape[0] + 3) - x.shape[0]) / (x.shape[0] + 0.5),
+    "set under grad": topi.grad(lambda x: topi.sum(x * (2 if x.shape[0] in {1, 4} else 3))),
+    "isinstance in a definition": lambda x: by_type(x, x.shape[0]),
+    "dict in a definition": looked_up,
+    "set in a condition": special,
     "squeeze": topi.squeeze,
     "reshape": lambda x: topi.reshape(x, (-1, 2)),
     "halves": lambda x: topi.concat([x[(x.shape[0] + 1) // 2 :], x[: x.shape[0] // 2]]),
@@ -172,6 +197,16 @@ def test_saving_is_silent_about_guards_that_only_invalid_sizes_break():
     with warnings.catch_warnings(action="error"):
         copy = pickle.loads(pickle.dumps(topi.compile(captured(only_short), "cpu")))
     assert np.array_equal(copy(rows(7)), rows(7) + 1)
+
+
+def test_asking_for_the_type_of_a_size_or_naming_it_in_an_error_keeps_the_graph_general():
+    def checked(x):
+        if not isinstance(x.shape[0], int) or x.shape[0] > 7:
+            raise ValueError(f"{x.shape[0]} rows are too many.")
+        return topi.reshape(x[: x.shape[0] - 1], (-1,))
+
+    graph = captured(checked)
+    assert graph.nodes and "require n <= 7" in str(graph)
 
 
 def test_a_plain_program_still_cannot_branch_on_a_size():

@@ -20,6 +20,7 @@ from schedules.errors import UnknownSizeError
 from schedules.ir import dtypes
 from schedules.ir.expr import Var
 from schedules.ir.speculation import Speculation, speculate
+from schedules.ir.symbols import pin_all, sizes_as_numbers
 from targets.runtime.arrays import view_of
 from topi.core.aliasing import WriteError
 from topi.core.arguments import Arguments
@@ -137,13 +138,17 @@ def _with_symbolic_sizes(
         return attrs.evolve(graph, name=name)
 
     def retrace(values: Sequence[Value]) -> Graph:
+        if snapshot.tells_numbers:
+            pin_all()
         with scope.under(overrides), target or contextlib.nullcontext():
             return traced(snapshot.restored(), values)
 
     def attempt(speculation: Speculation) -> Graph:
         speculation.owner = name
+        call = snapshot.restored() if next(attempts) and snapshot.is_intact else original
         try:
-            graph = traced(snapshot.restored() if next(attempts) and snapshot.is_intact else original, inputs)
+            with sizes_as_numbers(needs_values=snapshot.tells_numbers):
+                graph = traced(call, inputs)
         finally:
             snapshot.note_run()
         return attrs.evolve(graph, guards=speculation.guards)

@@ -35,7 +35,7 @@ Order = tuple[int, ...]
 class Value(Traced):
     """An array in a graph. While the graph is being recorded, operators take it as they take any array."""
 
-    __slots__ = ("constant", "dtype", "name", "shape", "strides")
+    __slots__ = ("constant", "dtype", "name", "strides")
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Value(Traced):
     ) -> None:
         self.name = name
         """As a listing shows it."""
-        self.shape: tuple[Any, ...] = tuple(shape)
+        self._shape = tuple(shape)
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.strides = None if strides is None else tuple(strides)
         """As eager mode would lay it out, which is what calls are dispatched on; None for row-major."""

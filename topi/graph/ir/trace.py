@@ -13,12 +13,14 @@ import numpy.typing as npt
 
 from schedules.ir import dtypes
 from schedules.ir.speculation import on_behalf_of
+from schedules.ir.symbols import as_expression
 from schedules.te.tensor import dense_strides, plain
 from targets.runtime import transfers
 from targets.runtime.arrays import view_of
 from targets.runtime.device import View
 from topi.core.arguments import Arguments
 from topi.core.operator import Operator
+from topi.core.pytree import tree_map
 from topi.core.tracer import Interceptor, intercepted_by, interceptors
 from topi.dispatch import layouts
 from topi.dispatch.implementations import pack
@@ -54,6 +56,8 @@ class Recorder(Interceptor):
         values = [self.value_of(array) for array in arguments.arrays]
         if any(a is not b for a, b in zip(values, arguments.arrays, strict=True)):
             arguments = Arguments(*arguments.rebuilt(values))
+        if arguments.has_symbols:
+            arguments = Arguments(*tree_map(as_expression, (arguments.args, arguments.kwargs)))
         name = self.unused(self.standing_for[-1] if self.standing_for else operator.__name__)
         node = Node(self.standing_for or (name,), operator, arguments, ())
         if node.signature not in self._types:

@@ -15,6 +15,7 @@ from genericfunc.registry import BUILT_IN_PRIORITY, Registration
 from schedules import schedule_auto, te
 from schedules.analysis.constants import ConstantOp
 from schedules.analysis.dataflow import StagePattern, patterns_of
+from schedules.ir.symbols import sizes_as_numbers
 from schedules.schedule.nested import flattened
 from targets.backend import or_current
 from targets.errors import UnsupportedError
@@ -90,7 +91,8 @@ def binding_of(node: Node) -> Binding:
             _with_data(tensor, value) if shown and value.constant is not None else tensor
             for tensor, value in zip(node.placeholders(), node.inputs, strict=True)
         ]
-        selection = select(node.operator, target, *node.call.rebuilt(inputs))
+        with sizes_as_numbers():
+            selection = select(node.operator, target, *node.call.rebuilt(inputs))
         shared = target, node.signature, selection.implementation
         known[key] = known[shared] = known.get(shared) or _bind(node, target, selection)
     return known[key]
