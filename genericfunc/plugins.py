@@ -32,7 +32,7 @@ class _Change(NamedTuple):
     number: int
     module: str
     thread: int
-    undo: Callable[[], None]
+    undo: Callable[[], object]
     effects: tuple[Effect, ...]
 
 
@@ -119,7 +119,7 @@ def name_both(first: Location | None, second: Location | None) -> str:
     return f"\nThe packages {one} and {other} clash. {switches.VARIABLE}=-{other} switches the second off."
 
 
-def on_failure(undo: Callable[[], None], *effects: Effect) -> None:
+def on_failure(undo: Callable[[], object], *effects: Effect) -> None:
     """Note how to take back a change just made, in case it is a plugin's and the plugin fails."""
     global _changes_made
     run = current_run()

@@ -8,6 +8,10 @@ from typing import Annotated, TypeAlias
 
 from msgspec import Meta, Struct
 
+from schedules.ir import dtypes
+
+DTYPES = (*dtypes.STORED, dtypes.INDEX, dtypes.REAL)
+DTypeName: TypeAlias = Annotated[str, Meta(pattern=rf"^({'|'.join(DTYPES)})\Z")]
 Index: TypeAlias = Annotated[int, Meta(ge=0)]
 
 
@@ -16,13 +20,13 @@ class Tagged(Struct, tag_field="kind"):
 
 
 class ConstRow(Tagged, tag="const"):
-    dtype: str
+    dtype: DTypeName
     value: bool | int | str
     """A float is in hexadecimal, since strict JSON has no infinity or NaN, and may lose the sign of a zero."""
 
 
 class VarRow(Tagged, tag="var"):
-    dtype: str
+    dtype: DTypeName
     name: str
 
 
@@ -34,13 +38,13 @@ class AxisRow(Tagged, tag="axis"):
 
 
 class CallRow(Tagged, tag="call"):
-    dtype: str
+    dtype: DTypeName
     op: str
     operands: list[Index]
 
 
 class ReadRow(Tagged, tag="read"):
-    dtype: str
+    dtype: DTypeName
     tensor: int
     """Tells apart tensors that have the same name."""
     name: str
@@ -53,7 +57,7 @@ Row: TypeAlias = ConstRow | VarRow | AxisRow | CallRow | ReadRow
 
 class ArrayRecord(Tagged, tag="array"):
     name: str
-    dtype: str
+    dtype: DTypeName
     shape: list[Index]
     strides: list[Index] | None
 

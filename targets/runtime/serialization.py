@@ -12,13 +12,13 @@ import msgspec
 
 from genericfunc import Target
 from schedules.ir import dtypes
-from schedules.ir.expr import ONE, Axis, Call, Const, Expr, Read, Var
+from schedules.ir.expr import ONE, Axis, Call, Const, Expr, Read, Var, walk
 from schedules.ir.loops import Buffer, Kernel
 from schedules.ir.operations import OPERATIONS
 from schedules.ir.program import Extern, Program, Repeat
 from schedules.ir.promotion import convert
 from schedules.lowering.bounds import Access
-from schedules.te.tensor import PlaceholderOp, Tensor
+from schedules.te.tensor import PlaceholderOp, Tensor, plain
 from targets.backend import Compiler, Facts
 from targets.errors import UnsupportedError
 from targets.runtime import schema
@@ -26,7 +26,6 @@ from targets.runtime.executable import THREAD_TAGS, Executable
 
 _Node = TypeVar("_Node", bound=Expr)
 
-_DTYPES = frozenset({*dtypes.STORED, dtypes.INDEX, dtypes.REAL})
 _OPERAND_COUNTS = {name: operation.arity for name, operation in OPERATIONS.items()}
 _OPERAND_COUNTS |= {"erf": 1, "cast": 1, "reinterpret": 1, "select": 3}
 
@@ -41,17 +40,9 @@ class ExpressionWriter:
 
     def add(self, expr: Expr | int) -> int:
         """Returns its row's index. Raises `UnsupportedError` for a reduction, or a node that lowering adds."""
-        root = convert(expr)
-        pending = [root]
-        while pending:
-            node = pending.pop()
-            if node in self._indices:
-                continue
-            if missing := [part for part in _references(node) if part not in self._indices]:
-                pending += [node, *reversed(missing)]
-            else:
-                self.rows.append(msgspec.to_builtins(self._row(node)))
-                self._indices[node] = len(self.rows) - 1
+        for node in walk(root := convert(expr), skip=self._indices.__contains__):
+            self.rows.append(msgspec.to_builtins(self._row(node)))
+            self._indices[node] = len(self.rows) - 1
         return self._indices[root]
 
     def add_all(self, values: Iterable[Expr | int]) -> list[int]:
@@ -59,7 +50,7 @@ class ExpressionWriter:
 
     def _row(self, node: Expr) -> schema.Row:
         dtype, operands = str(node.dtype), [self._indices[operand] for operand in node.operands]
-        match node if dtype in _DTYPES else None:
+        match node if dtype in schema.DTYPES else None:
             case Const(value) if dtypes.is_float(dtype):
                 return schema.ConstRow(dtype, float(value).hex())
             case Const(value):
@@ -76,14 +67,6 @@ class ExpressionWriter:
         raise UnsupportedError(f"The expression `{node}` cannot be stored.")
 
 
-def _references(node: Expr) -> Sequence[Expr]:
-    if isinstance(node, Axis):
-        return node.start, node.extent
-    if isinstance(node, Read):
-        return (*map(convert, node.tensor.shape), *node.operands)
-    return node.operands
-
-
 def read_expressions(rows: object, first: Sequence[Expr] = ()) -> list[Expr]:
     """Returns the expression of each row. The `first` are known already, and their rows are skipped."""
     found = list(first)
@@ -96,25 +79,21 @@ def read_expressions(rows: object, first: Sequence[Expr] = ()) -> list[Expr]:
 def _expression(row: schema.Row, earlier: Sequence[Expr], tensors: dict[int, Tensor]) -> Expr:
     match row:
         case schema.ConstRow(dtype, value):
-            return _constant(value, _checked(dtype))
+            return _constant(value, dtype)
         case schema.VarRow(dtype, name):
-            return Var(name, _checked(dtype))
+            return Var(name, dtype)
         case schema.AxisRow(name, start, extent, reduces):
             return Axis(name, earlier[start], earlier[extent], "reduce" if reduces else "spatial")
         case schema.CallRow(dtype, op, operands):
             if _OPERAND_COUNTS.get(op) != len(operands):
                 raise ValueError(f"There is no operation {op!r} of {len(operands)} operands.")
-            return Call(op, _checked(dtype), tuple(earlier[index] for index in operands))
+            return Call(op, dtype, tuple(earlier[index] for index in operands))
         case schema.ReadRow(dtype, number, name, sizes, indices):
-            shape = tuple(map(_as_size, _sizes(earlier, *sizes)))
-            tensor = tensors.setdefault(number, *PlaceholderOp(name=name).declare([shape], [_checked(dtype)]))
+            shape = tuple(map(plain, _sizes(earlier, *sizes)))
+            tensor = tensors.setdefault(number, *PlaceholderOp(name=name).declare([shape], [dtype]))
             if len(indices) != tensor.ndim:
                 raise ValueError(f"{name!r} has {tensor.ndim} axes, and is read at {len(indices)} indices.")
             return Read(tensor, tuple(earlier[index] for index in indices))
-
-
-def _as_size(size: Expr) -> Expr | int:
-    return int(size.value) if isinstance(size, Const) and size.dtype == dtypes.INDEX else size
 
 
 def _constant(value: int | str, dtype: str) -> Const:
@@ -195,7 +174,7 @@ def restore(
         strides = None if array.strides is None else sizes(*array.strides)
         if strides is not None and len(strides) != len(array.shape):
             raise ValueError(f"{array.name!r} has {len(array.shape)} axes but {len(strides)} strides.")
-        return Buffer(array.name, _checked(array.dtype), sizes(*array.shape), strides)
+        return Buffer(array.name, array.dtype, sizes(*array.shape), strides)
 
     def kernel(step: schema.KernelRecord) -> Kernel:
         if unknown := step.threads.keys() - set(THREAD_TAGS):
@@ -249,9 +228,3 @@ def _sizes(expressions: Sequence[Expr], *indices: int) -> tuple[Expr, ...]:
     if any(size.reads for size in found):
         raise ValueError("An expression reads a tensor, where a size or a scalar is needed.")
     return found
-
-
-def _checked(dtype: str) -> str:
-    if dtype not in _DTYPES:
-        raise ValueError(f"There is no dtype {dtype!r}.")
-    return dtype

@@ -6,6 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -70,11 +71,7 @@ def nearest(records: Iterable[Record], shapes: Shapes) -> Record | None:
     best, least = None, math.inf
     for record in records:
         if list(map(len, record.shapes)) == list(map(len, shapes)):
-            pairs = [
-                sorted(pair)
-                for a, b in zip(record.shapes, shapes, strict=True)
-                for pair in zip(a, b, strict=True)
-            ]
+            pairs = [sorted(pair) for pair in zip(chain(*record.shapes), chain(*shapes), strict=True)]
             if all(high <= NEARBY * low for low, high in pairs):
                 distance = sum(math.log(high / low) for low, high in pairs if low)
                 if distance <= least:
@@ -90,11 +87,7 @@ def add_records(path: str | os.PathLike[str]) -> None:
     except OSError as error:
         raise InvalidValueError(f"The tuning records {file} cannot be read: {error.strerror}.") from error
     scope.invalidate()
-
-    def undo() -> None:
-        _shipped.pop(file, None)
-
-    plugins.on_failure(undo, ("tuning records", file.name))
+    plugins.on_failure(lambda: _shipped.pop(file, None), ("tuning records", file.name))
 
 
 def keep(record: Record) -> Record:

@@ -69,8 +69,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
     if options.output is not None:
         module.save(options.output)
     if options.dot is not None and report is not None:
-        with replacing(options.dot) as part:
-            part.write_text(report.dot(), encoding="utf-8", errors="backslashreplace")
+        with replacing(options.dot) as stream:
+            stream.write(report.dot().encode(errors="backslashreplace"))
     written = [path for path in (options.output, options.export_c, options.dot) if path is not None]
     console.out(f"Wrote {', '.join(written)}" if written else "Nothing was written. To save it, add -o FILE.")
     return 0

@@ -64,7 +64,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
 
 
 def _save(outputs: Mapping[str, npt.NDArray[np.generic]], path: str) -> None:
-    with replacing(path) as part, open(part, "wb") as stream:
+    with replacing(path) as stream:
         if path.endswith(".npy"):
             (array,) = outputs.values()
             np.lib.format.write_array(stream, array, allow_pickle=False)

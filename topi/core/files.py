@@ -3,12 +3,12 @@
 import concurrent.futures
 import contextlib
 import io
-import mmap
 import os
 import reprlib
 import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from genericfunc import ArgumentError
 from targets.runtime.host import has_room
@@ -42,24 +42,27 @@ def read_into(room: memoryview, file: io.BufferedReader, digest: Callable[[memor
     return filled
 
 
-def mapped_content(file: io.BufferedReader) -> memoryview:
-    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+@contextlib.contextmanager
+def successor(part: Path, file: Path) -> Iterator[BinaryIO]:
+    """Opens the new file `part`, which is to replace `file`. It is on the disk when the block ends."""
+    with open(part, "xb") as stream:
+        if file.exists():  # A private file stays private.
+            part.chmod(stat.S_IMODE(file.stat().st_mode) | stat.S_IWUSR)
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())  # Some file systems admit only now that they are full.
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """An empty file to fill, which takes the place of `path` only if all goes well."""
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Opens an empty file, which takes the place of `path` only if all goes well."""
     file = Path(os.path.realpath(checked_path(path)))
     part = file.parent / f".{os.urandom(8).hex()}.part"
     try:
         if file.exists() and not file.is_file():
             raise ModuleFileError(f"{path} cannot be written: it is not a regular file.")
-        part.touch(exist_ok=False)
-        if file.exists():  # A private file stays private.
-            part.chmod(stat.S_IMODE(file.stat().st_mode) | stat.S_IWUSR)
-        yield part
-        with open(part, "ab") as stream:
-            os.fsync(stream.fileno())
+        with successor(part, file) as stream:
+            yield stream
         os.replace(part, file)
     except OSError as error:
         raise ModuleFileError(f"{path} cannot be written: {error.strerror or error}.") from error

@@ -290,7 +290,7 @@ def test_an_export_is_all_or_nothing_at_every_step(tmp_path, monkeypatch, old, n
             patch.setattr(os, name, watched(getattr(os, name)))
         module.export_c(home)
     after = visible(home)
-    assert before != after and sorted(os.listdir(home)) == sorted(after) and (len(states) > 10) == bool(old)
+    assert before != after and sorted(os.listdir(home)) == sorted(after) and len(states) > 10
     assert all(visible(each) in (before, after) for each in states)
     for each in states[::5]:
         module.export_c(each)

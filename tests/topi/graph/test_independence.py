@@ -94,7 +94,8 @@ def batchings(function, *shapes):
 @pytest.mark.parametrize("name", INDEPENDENT)
 def test_independent_rows_are_proved_so(name, size):
     function = INDEPENDENT[name]
-    ((_, axes, problem),) = batchings(function, (size, 4, 6))
+    (found,) = batchings(function, (size, 4, 6))
+    axes, problem = found.axes, found.problem
     assert problem is None
     with Target("reference"):
         parts = np.concatenate([function(X[:4]), function(X[4:])], *axes)

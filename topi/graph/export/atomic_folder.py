@@ -5,15 +5,14 @@ becomes a link through one pointer to its old content. One rename turns the poin
 each link is replaced by the file that it leads to.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os
 import shutil
-import stat
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+
+from topi.core.files import successor
 
 _STAGE = ".export_c"
 
@@ -23,7 +22,8 @@ Changes = Mapping[str, Iterable[bytes] | None]
 
 @contextlib.contextmanager
 def held(folder: Path) -> Iterator[None]:
-    """Waits for other writers, and finishes what one that was killed has left."""
+    """Makes the folder if need be, waits for other writers, and finishes what one that was killed has left."""
+    folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         with contextlib.suppress(OSError):  # Some network file systems have no locks.
@@ -36,23 +36,6 @@ def held(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def create(folder: Path, files: Changes) -> bool:
-    """Makes a folder with these files. False if another process has made it first."""
-    part = folder.parent / f".{os.urandom(8).hex()}.part"
-    try:
-        part.mkdir(parents=True)
-        _write(part, files, folder)
-        try:
-            os.rename(part, folder)
-        except OSError:
-            if folder.is_dir():
-                return False
-            raise
-        return True
-    finally:
-        shutil.rmtree(part, ignore_errors=True)
-
-
 def change(folder: Path, changes: Changes, keystone: str) -> None:
     """Call it inside `held`. `keystone` names the file without which the others are of no use."""
     stage = folder / _STAGE
@@ -60,7 +43,11 @@ def change(folder: Path, changes: Changes, keystone: str) -> None:
     try:
         for made in (stage, old, new):
             made.mkdir()
-        _write(new, changes, folder)
+        for name, pieces in changes.items():
+            if pieces is not None:
+                with successor(new / name, folder / name) as stream:
+                    stream.writelines(pieces)
+        _sync(new)
         try:
             os.symlink("old", stage / "now")
         except OSError:
@@ -68,7 +55,10 @@ def change(folder: Path, changes: Changes, keystone: str) -> None:
             return
         for name in changes:
             if (folder / name).exists():
-                _keep(folder / name, old / name)
+                try:
+                    os.link(folder / name, old / name)
+                except OSError:
+                    shutil.copy2(folder / name, old / name)
             for absent in (side / name for side in (old, new) if not (side / name).exists()):
                 if name.endswith(".c"):  # `cc *.c` takes an empty file, but no link that leads nowhere.
                     absent.touch()
@@ -103,25 +93,6 @@ def _settle(folder: Path) -> None:
     if (folder / _STAGE).exists():
         _sync(folder)
         shutil.rmtree(folder / _STAGE)
-
-
-def _write(stage: Path, changes: Changes, folder: Path) -> None:
-    for name, pieces in changes.items():
-        if pieces is not None:
-            with open(stage / name, "xb") as stream:
-                if (folder / name).exists():  # A private file stays private.
-                    (stage / name).chmod(stat.S_IMODE((folder / name).stat().st_mode) | stat.S_IWUSR)
-                stream.writelines(pieces)
-                stream.flush()
-                os.fsync(stream.fileno())  # Some file systems admit only now that they are full.
-    _sync(stage)
-
-
-def _keep(file: Path, place: Path) -> None:
-    try:
-        os.link(file, place)
-    except OSError:
-        shutil.copy2(file, place)
 
 
 def _through(name: str) -> str:

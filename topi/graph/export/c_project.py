@@ -1,7 +1,5 @@
 """A module as a folder of C that needs nothing but a C compiler. docs/formats.md describes it."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import os
@@ -20,13 +18,15 @@ from topi.dispatch.fallback import callers_frame
 from topi.dispatch.kinds import is_compiled_to_c
 from topi.errors import ModuleFileError
 from topi.graph.export import atomic_folder
-from topi.graph.export.c_source import CSources, example_kept, included_module, origin_in
+from topi.graph.export.c_source import CSources
 from topi.graph.export.save import refuse_externs
 from topi.graph.runtime.plan import ExecutionPlan
 from topi.graph.runtime.program import Compute, Delegated, ExecutionProgram
 
 _OWNER = re.compile(r"(\w+)_(module\.[ch]|kernels\d+\.c|weights\.c|example\.c)")
 _IDENTIFIER = re.compile("[A-Za-z][A-Za-z0-9_]{0,63}")
+_ORIGIN = re.compile(r"^/\* Exported from (.*)\. \*/$", re.MULTILINE)
+_INCLUDED = re.compile(rb'^#include "(\w+)_module\.h"$', re.MULTILINE)
 _NAMELESS = "<lambda>"
 
 
@@ -39,12 +39,9 @@ def export(plan: ExecutionPlan, folder: str | os.PathLike[str], name: str | None
             f"The C's name is a letter and up to 63 letters, digits and '_', not {name!r}."
         )
     home, origin = Path(os.path.realpath(checked_path(folder))), _origin(program)
-    prefix = name or Identifiers().fresh(program.name).rstrip("_")
     try:
-        if not home.exists() and atomic_folder.create(home, _changes(plan, home, prefix, origin)):
-            return
         with atomic_folder.held(home):
-            prefix = name or _free_prefix(program, home, prefix, origin)
+            prefix = name or _free_prefix(program, home, origin)
             atomic_folder.change(home, _changes(plan, home, prefix, origin), f"{prefix}_module.h")
     except OSError as error:
         raise ModuleFileError(f"The folder {folder} cannot be written: {error.strerror or error}.") from error
@@ -71,19 +68,19 @@ def _is_same(first: str, second: str) -> bool:
     return name == other_name and (module == other_module or "__main__" in (module, other_module))
 
 
-def _free_prefix(program: ExecutionProgram, home: Path, wanted: str, origin: str) -> str:
+def _free_prefix(program: ExecutionProgram, home: Path, origin: str) -> str:
     """Returns a prefix under which no other module lies in `home`."""
-    is_nameless = program.name == _NAMELESS
+    wanted, is_nameless = Identifiers().fresh(program.name).rstrip("_"), program.name == _NAMELESS
     for prefix in itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2))):
         if not (header := home / f"{prefix}_module.h").is_file():
             break
         # The first release's headers name no origin.
-        found = origin_in(header.read_text(encoding="utf-8", errors="replace"))
-        if _is_same(found, origin) if found else not is_nameless:
+        found = _ORIGIN.search(header.read_text(encoding="utf-8", errors="replace"))
+        if _is_same(found[1], origin) if found else not is_nameless:
             break
-        if not is_nameless:
+        if found and not is_nameless:
             raise ModuleFileError(
-                f"{home} holds another module named {prefix}, from {found}; this one is from {origin}. Pass "
+                f"{home} holds another module named {prefix}, from {found[1]}; this one is from {origin}. Pass "
                 f"name= (--name in a shell): a new name keeps both, and {prefix!r} replaces the other."
             )
     if prefix != wanted:
@@ -95,7 +92,7 @@ def _free_prefix(program: ExecutionProgram, home: Path, wanted: str, origin: str
 
 
 def _changes(plan: ExecutionPlan, home: Path, prefix: str, origin: str) -> atomic_folder.Changes:
-    present = {file.name for file in home.iterdir()} if home.exists() else set()
+    present = {file.name for file in home.iterdir()}
     owners = {name: found[1] for name in present if (found := _OWNER.fullmatch(name))}
     modules = {owner for owner in owners.values() if f"{owner}_module.c" in present}
     for other in (module for module in modules - {prefix} if module.lower() == prefix.lower()):
@@ -105,11 +102,16 @@ def _changes(plan: ExecutionPlan, home: Path, prefix: str, origin: str) -> atomi
     kept = {}
     if _is_sealed(home / "example.c"):
         earlier = _unsealed((home / "example.c").read_bytes())
-        if (owner := included_module(earlier)) in modules - {prefix}:
-            kept[f"{owner}_example.c"], owners[f"{owner}_example.c"] = [example_kept(earlier)], owner
+        if (include := _INCLUDED.search(earlier)) and (owner := include[1].decode()) in modules - {prefix}:
+            # It stays beside the new example. With a weak `main`, both can be linked.
+            kept[f"{owner}_example.c"] = [
+                earlier.replace(b"\nint main(", b"\n__attribute__((weak)) int main(")
+            ]
+            owners[f"{owner}_example.c"] = owner
     others = {
-        other: sorted(name for name, owner in owners.items() if owner == other and name.endswith(".c"))
+        other: sorted(f"{name[:-2]}.o" for name in owners if owners[name] == other and name.endswith(".c"))
         for other in sorted(modules - {prefix})
+        if f"{other}_example.c" in owners
     }
     files = CSources(plan, prefix, origin).files(others) | kept
     if taken := [name for name in files if os.path.lexists(home / name) and not _is_sealed(home / name)]:

@@ -1,9 +1,6 @@
 """The text of each file that a module is exported as."""
 
-from __future__ import annotations
-
 import contextlib
-import itertools
 import math
 import os
 import re
@@ -12,7 +9,6 @@ import shutil
 import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -60,26 +56,19 @@ clean:
 
 .PHONY: clean
 """
-_OTHER_EXAMPLE = """
-{name}_example: {objects} pool.o
-\t$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ -lm -pthread
-"""
+_LINK = "\t$(CC) $(CFLAGS) $(LDFLAGS) -o $@ $^ -lm -pthread"
 
 
 class CSources:
     def __init__(self, plan: ExecutionPlan, prefix: str, origin: str) -> None:
         self._plan, program = plan, plan.program
         self._prefix, self._origin = prefix, origin
-        self._arena_bytes = f"{prefix.upper()}_ARENA_BYTES"
         self._steps = [step for step in program.steps if isinstance(step, Compute)]
         self._labels = [*program.inputs, *program.outputs]
         self._count = len(program.inputs)
-        units = {
-            step.executable.source: step.executable for step in self._steps if step.executable.program.kernels
-        }
-        self._units = {
-            source: (f"{prefix}_kernels{at}", unit) for at, (source, unit) in enumerate(units.items())
-        }
+        executables = (step.executable for step in self._steps)
+        units = {executable.source: executable for executable in executables if executable.program.kernels}
+        self._units = {unit.source: (f"{prefix}_kernels{at}", unit) for at, unit in enumerate(units.values())}
         needs = [unit.requires for unit in units.values() if unit.requires]
         self._family = needs[0][0] if needs else ""
         self._sets = sorted({name for need in needs for name in need[1:]})
@@ -88,26 +77,24 @@ class CSources:
         self._weights = {storage: f"{prefix}_weight{at}" for at, storage in enumerate(constants)}
 
     def files(self, others: Mapping[str, Sequence[str]]) -> dict[str, Iterable[bytes]]:
-        """`others` has the C files of each other module in the folder, which the Makefile goes on building."""
+        """`others` has the objects of each other module's example, which the Makefile goes on building."""
         prefix = self._prefix
         check = cpu_features.check(f"{prefix}_can_run", self._family, self._sets) if self._needed else ""
-        texts = {
-            f"{prefix}_module.h": self._header(),
-            f"{prefix}_module.c": self._module(),
-            **{
-                f"{name}.c": _unit(name, unit, "" if at else check)
-                for at, (name, unit) in enumerate(self._units.values())
-            },
-            "pool.c": POOL_SOURCE.read_text(encoding="utf-8"),
-        }
+        texts = {f"{prefix}_module.h": self._header(), f"{prefix}_module.c": self._module()}
+        for at, (name, unit) in enumerate(self._units.values()):
+            texts[f"{name}.c"] = _unit(name, unit, "" if at else check)
+        texts["pool.c"] = POOL_SOURCE.read_text(encoding="utf-8")
         files: dict[str, Iterable[bytes]] = {name: [_encoded(text)] for name, text in texts.items()}
         if self._weights:
             files[f"{prefix}_weights.c"] = _embedded(self._weights)
         objects = [f"{name[:-2]}.o" for name in files if name.endswith(".c")]
-        return files | {
-            "example.c": [_encoded(self._example())],
-            "Makefile": [os.fsencode(self._makefile(objects, others))],
-        }
+        files["example.c"] = [_encoded(self._example())]
+        files["Makefile"] = [os.fsencode(self._makefile(objects, others))]
+        return files
+
+    def _filled(self, template: str, **fields: object) -> str:
+        text = Path(__file__).with_name(f"exported_{template}").read_text(encoding="utf-8")
+        return string.Template(text).substitute(fields, prefix=self._prefix, PREFIX=self._prefix.upper())
 
     def _parameters(self, names: Sequence[str]) -> str:
         declared = [
@@ -128,13 +115,11 @@ class CSources:
             lines.append(f" *     {name}: {role} {type_text(spec.dtype, spec.shape)}{strides}{alias}")
             counts.append(f"#define {self._prefix.upper()}_{name}_COUNT ((size_t){math.prod(spec.shape)})")
         arena = plan.regions.get(Region(None), 0)
-        return _filled(
+        return self._filled(
             "module.h",
             name=_comment(plan.program.name),
             target=_comment(str(plan.program.target)),
-            prefix=self._prefix,
             origin=_comment(self._origin),
-            arena_bytes=self._arena_bytes,
             arena=arena and arena + ALIGNMENT - 1,
             counts="\n".join(counts),
             arrays="\n".join(lines),
@@ -161,9 +146,8 @@ class CSources:
                 f"This CPU lacks instructions that {self._prefix} was compiled for. It needs all of "
                 f"{', '.join(self._needed)}. Compile the module with an -mcpu that this machine has."
             )
-        return _filled(
+        return self._filled(
             "module.c",
-            prefix=self._prefix,
             declarations="\n".join(declarations),
             faults="".join(f"    case {at}: return {_text(text)};\n" for at, text in messages.items()),
             # The user's names could hide a kernel's.
@@ -179,17 +163,14 @@ class CSources:
             """Writes one statement for a kernel's launches, of which the variable ``time`` selects one."""
             tables, arguments = "", []
             for index, values in enumerate(zip(*(launch.arguments for launch in launches), strict=True)):
-                first = values[0]
-                if isinstance(first, int):
+                if isinstance(first := values[0], int):
                     arguments.append(f"{{.pointer = {places[first]}}}")
-                elif len(set(map(_scalar, values))) == 1:
-                    arguments.append(_scalar(first))
+                elif len(set(texts := list(map(_scalar, values)))) == 1:
+                    arguments.append(texts[0])
                 elif isinstance(first, np.integer) and all(a == int(first) + b for b, a in enumerate(values)):
                     arguments.append(f"{{.integer = {first} + time}}")
                 else:
-                    tables += (
-                        f"static const argument table{index}[] = {{{', '.join(map(_scalar, values))}}}; "
-                    )
+                    tables += f"static const argument table{index}[] = {{{', '.join(texts)}}}; "
                     arguments.append(f"table{index}[time]")
             entry = f"{self._units[step.executable.source][0]}_{launches[0].kernel}"
             # In a block of their own, all launches' arguments share a little of the stack.
@@ -221,7 +202,7 @@ class CSources:
         plan, rows = self._plan, []
         may_fault = any(step.executable.program.faults for step in self._steps)
         for label, port, spec in zip(self._labels, plan.program.ports, plan.specs, strict=True):
-            samples: npt.NDArray[Any] = np.arange(1, _SAMPLES + 1) / 8
+            samples: npt.NDArray[np.number] = np.arange(1, _SAMPLES + 1) / 8
             if spec.dtype.kind in "biu":  # Integers may be indices, of which 0 is the safest.
                 samples = np.arange(_SAMPLES) * (not may_fault)
             strides = spec.strides or [math.prod(spec.shape[at + 1 :]) for at in range(len(spec.shape))]
@@ -237,15 +218,12 @@ class CSources:
             ]
             data = _octal(samples.astype(spec.dtype).view(np.uint8)).decode()
             rows.append(f'    {{{", ".join(map(str, fields))},\n     "{data}", NULL}},')
-        return _filled(
+        return self._filled(
             "example.c",
-            header=f"{self._prefix}_module.h",
-            prefix=self._prefix,
             inputs=self._count,
             arrays=len(rows),
             samples=_SAMPLES,
             table="\n".join(rows),
-            arena_bytes=self._arena_bytes,
             arguments=", ".join([*(f"(void *)arrays[{at}].data" for at in range(len(rows))), "arena"]),
         )
 
@@ -260,21 +238,13 @@ class CSources:
                 flags = [flag for flag in compiler.flags if flag != f"-f{_GCC_ONLY}"]  # For `make CC=clang`.
                 if compiler.requires[0] in cpu_features.FAMILIES:
                     # The pragmas name the sets, for the kernels alone: all else runs before the CPU is checked.
-                    command, flags = (
-                        [*itertools.filterfalse(_CHOOSES_INSTRUCTIONS.match, words)]
-                        for words in (command, flags)
-                    )
+                    command = [word for word in command if not _CHOOSES_INSTRUCTIONS.match(word)]
+                    flags = [flag for flag in flags if not _CHOOSES_INSTRUCTIONS.match(flag)]
                     flags += ["-mcpu=baseline"] * is_zig(command)
-        examples = {
-            name: " ".join(f"{file[:-2]}.o" for file in files)
-            for name, files in others.items()
-            if f"{name}_example.c" in files
-        }
+        examples = {f"{name}_example": " ".join(parts) for name, parts in others.items()}
         return _MAKEFILE.format(
-            others="".join(
-                _OTHER_EXAMPLE.format(name=name, objects=parts) for name, parts in examples.items()
-            ),
-            made="".join(f" {name}_example {parts}" for name, parts in examples.items()),
+            others="".join(f"\n{name}: {parts} pool.o\n{_LINK}\n" for name, parts in examples.items()),
+            made="".join(f" {name} {parts}" for name, parts in examples.items()),
             command=_for_make(command),
             flags=_for_make(flags),
             objects=" ".join(objects),
@@ -282,28 +252,8 @@ class CSources:
         )
 
 
-def origin_in(header: str) -> str | None:
-    found = re.search(r"^/\* Exported from (.*)\. \*/$", header, re.MULTILINE)
-    return found[1] if found else None
-
-
-def included_module(example: bytes) -> str:
-    found = re.search(rb'^#include "(\w+)_module\.h"$', example, re.MULTILINE)
-    return found[1].decode() if found else ""
-
-
-def example_kept(example: bytes) -> bytes:
-    """Weakens the `main` of an example that stays beside a newer one, so that both can be linked."""
-    return example.replace(b"\nint main(", b"\n__attribute__((weak)) int main(")
-
-
 def _for_make(words: Sequence[str]) -> str:
     return shlex.join(words).replace("$", "$$").replace("#", "\\#")
-
-
-def _filled(template: str, **fields: object) -> str:
-    text = Path(__file__).with_name(f"exported_{template}").read_text(encoding="utf-8")
-    return string.Template(text).substitute(fields)
 
 
 def _scalar(value: np.generic) -> str:
@@ -368,9 +318,8 @@ def _encoded(text: str) -> bytes:
 
 def _text(text: str) -> str:
     """A string literal. Two question marks could start a trigraph."""
-    return (
-        '"' + re.sub(rb'[^ -~]|["\\?]', lambda found: b"\\%03o" % found[0][0], _encoded(text)).decode() + '"'
-    )
+    escaped = re.sub(rb'[^ -~]|["\\?]', lambda found: b"\\%03o" % found[0][0], _encoded(text))
+    return f'"{escaped.decode()}"'
 
 
 def _comment(text: str) -> str:

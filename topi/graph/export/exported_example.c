@@ -4,7 +4,7 @@
  *     ./example INPUT... [OUTPUT...] on files of raw row-major elements, one for each input and then each output
  */
 
-#include "$header"
+#include "${prefix}_module.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -124,7 +124,7 @@ int main(int count, char **words) {
     }
 
     gf_set_thread_count((int32_t)sysconf(_SC_NPROCESSORS_ONLN));
-    void *arena = allocate($arena_bytes);
+    void *arena = allocate(${PREFIX}_ARENA_BYTES);
     int fault = ${prefix}_run($arguments);
     free(arena);
 

@@ -11,7 +11,7 @@
 extern "C" {
 #endif
 
-#define $arena_bytes ((size_t)$arena)
+#define ${PREFIX}_ARENA_BYTES ((size_t)$arena)
 $counts
 
 /* Gives 0, or a fault, after which the outputs mean nothing: -1 if this CPU lacks instructions that the kernels
@@ -19,7 +19,7 @@ $counts
  *
 $arrays
  *
- * `arena` is scratch memory of $arena_bytes, at any address. Calls that run at once each need their own.
+ * `arena` is scratch memory of ${PREFIX}_ARENA_BYTES, at any address. Calls that run at once each need their own.
  * The outputs and the arena must overlap nothing. Arrays are row-major, unless strides are given, in elements. */
 int ${prefix}_run($parameters);
 

@@ -1,8 +1,7 @@
 """The schema of a saved module's header, which msgspec checks. docs/formats.md describes it.
 
-This is a stored format. It is spelled out apart from the classes of a running module, so that no change to those can
-change it. A reader ignores keys that it does not know, so a new key needs a default, and whatever an older reader
-must not ignore needs a new version.
+This is a stored format, and `Partition` and `Batching` are stored as they are. A reader ignores keys that it does not
+know, so a new key needs a default, and whatever an older reader must not ignore needs a new version.
 """
 
 from typing import TypeAlias
@@ -10,6 +9,7 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from targets.runtime.schema import Index, Tagged
+from topi.graph.runtime.program import Batching, Partition
 
 Blob: TypeAlias = tuple[Index, Index]
 """A start and a length in bytes, counted from the end of the header."""
@@ -71,12 +71,6 @@ class ArriveRecord(StepRecord, tag="arrive"):
 AnyStep: TypeAlias = ComputeRecord | DelegatedRecord | SendRecord | FetchRecord | ArriveRecord
 
 
-class PartitionRecord(Struct):
-    target: str
-    nodes: tuple[str, ...]
-    reason: str
-
-
 class ChoiceRecord(Struct):
     node: str
     operator: str
@@ -86,13 +80,7 @@ class ChoiceRecord(Struct):
     schedule_key: str | None
     is_tuned: bool
     schedule: str = ""
-    inner: list["ChoiceRecord"] = []
-
-
-class BatchingRecord(Struct):
-    inputs: tuple[str, ...]
-    axes: tuple[Index, ...]
-    problem: str | None
+    inner: tuple["ChoiceRecord", ...] = ()
 
 
 class Header(Struct):
@@ -105,9 +93,9 @@ class Header(Struct):
     storages: list[StorageRecord]
     programs: list[ExecutableRecord]
     steps: list[AnyStep]
-    partitions: list[PartitionRecord]
+    partitions: list[Partition]
     choices: list[ChoiceRecord]
     refusals: dict[str, dict[str, str]]
     expressions: object
     origin: str = ""
-    batchings: list[BatchingRecord] = []
+    batchings: list[Batching] = []

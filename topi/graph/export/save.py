@@ -1,16 +1,15 @@
 """Saves a module as one file, and loads it: a preamble, a header of JSON, and the weights and the code."""
 
-from __future__ import annotations
-
 import errno
-import functools
 import hashlib
 import io
 import json
+import mmap as mapping
 import os
 import stat
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import attrs
 import msgspec
@@ -25,25 +24,13 @@ from targets.errors import OutOfMemoryError, UnsupportedError
 from targets.runtime import serialization
 from targets.runtime.executable import Executable
 from targets.runtime.host import HOST, aligned
-from topi.core.files import checked_path, mapped_content, read_into, replacing
+from topi.core.files import checked_path, read_into, replacing
 from topi.dispatch.choices import Choice
 from topi.dispatch.kinds import is_interpreted, is_on_host
 from topi.errors import ModuleFileError
 from topi.graph.export import header
-from topi.graph.runtime.program import (
-    Arrive,
-    Batching,
-    Compute,
-    Delegated,
-    ExecutionProgram,
-    Fetch,
-    Operand,
-    Partition,
-    Port,
-    Send,
-    Step,
-    Storage,
-)  # fmt: skip
+from topi.graph.runtime import program as runtime
+from topi.graph.runtime.program import Compute, ExecutionProgram, Step
 
 VERSION = 1
 MAGIC = b"\x89topi\r\n\x1a"
@@ -65,82 +52,24 @@ def refuse_externs(steps: Iterable[Step], action: str) -> None:
             )
 
 
-class _ModuleWriter:
-    def __init__(self, program: ExecutionProgram) -> None:
-        refuse_externs(program.steps, "saved")
-        self._program, self._expressions = program, serialization.ExpressionWriter()
-        self._blobs: list[_Bytes] = []
-        self._length = 0
-        self._storages = {storage: index for index, storage in enumerate(program.storages)}
-        self._steps = {step: index for index, step in enumerate(program.steps)}
-        executables = dict.fromkeys(step.executable for step in program.steps if isinstance(step, Compute))
-        self._executables = {executable: index for index, executable in enumerate(executables)}
+def to_bytes(program: ExecutionProgram) -> bytes:
+    return b"".join(_pieces(program))
 
-    def pieces(self) -> list[_Bytes]:
-        # Python's own JSON, unlike msgspec's, takes a name with a lone surrogate, as a file's name may have.
-        text = json.dumps(msgspec.to_builtins(self._header()), separators=(",", ":")).encode()
-        text = text.ljust(aligned(len(text)))
-        fields = MAGIC, VERSION, _PREAMBLE.size + len(text) + self._length, len(text)
-        return [_PREAMBLE.pack(*fields, _checksum(fields, [text, *self._blobs])), text, *self._blobs]
 
-    def _header(self) -> header.Header:
-        program, convert = self._program, functools.partial(msgspec.convert, from_attributes=True)
-        return header.Header(
-            name=program.name,
-            target=str(program.target),
-            inputs=[self._port(name, port) for name, port in program.inputs.items()],
-            outputs=[self._port(name, port) for name, port in program.outputs.items()],
-            is_single=program.is_single,
-            requirements=[(self._expressions.add(test), node) for test, node in program.requirements.items()],
-            storages=list(map(self._storage, self._storages)),
-            programs=list(map(self._executable, self._executables)),
-            steps=list(map(self._step, self._steps)),
-            partitions=convert(list(program.partitions), list[header.PartitionRecord]),
-            choices=convert(list(program.choices), list[header.ChoiceRecord]),
-            refusals={node: dict(reasons) for node, reasons in program.refusals.items()},
-            expressions=self._expressions.rows,
-            origin=program.origin,
-            batchings=[header.BatchingRecord(*batching) for batching in program.batchings()],
-        )
+def save(program: ExecutionProgram, path: str | os.PathLike[str]) -> None:
+    pieces = _pieces(program)
+    with replacing(path) as stream:
+        stream.writelines(pieces)
 
-    def _blob(self, data: _Bytes) -> header.Blob:
-        start, length = self._length, len(data)
-        self._blobs += data, bytes(aligned(length) - length)
-        self._length += aligned(length)
-        return start, length
 
-    def _port(self, name: str, port: Port) -> header.PortRecord:
-        sizes = self._expressions.add_all
-        strides = None if port.strides is None else sizes(port.strides)
-        return header.PortRecord(name, self._storages[port.storage], sizes(port.shape), strides)
-
-    def _storage(self, storage: Storage) -> header.StorageRecord:
-        home, shape = storage.home and str(storage.home), self._expressions.add_all(storage.shape)
-        data = None if storage.data is None else self._blob(storage.data.reshape(-1).view(np.uint8).data)
-        return header.StorageRecord(storage.name, home, shape, storage.dtype.name, data)
-
-    def _executable(self, executable: Executable) -> header.ExecutableRecord:
-        description = serialization.describe(executable, self._expressions)
-        code = executable.binary(), executable.source.encode(errors="backslashreplace")
-        return header.ExecutableRecord(str(executable.target), description, *map(self._blob, code))
-
-    def _step(self, step: Step) -> header.AnyStep:
-        inputs, outputs = (
-            [(self._storages[storage], self._expressions.add(offset)) for storage, offset in operands]
-            for operands in (step.inputs, step.outputs)
-        )
-        common = step.name, step.partition, inputs, outputs
-        match step:
-            case Compute(operator=operator, executable=executable, in_place=in_place):
-                return header.ComputeRecord(
-                    *common, operator, self._executables[executable], sorted(in_place)
-                )
-            case Delegated(target=target, compiled=compiled):
-                shapes = list(map(self._expressions.add_all, step.shapes))
-                return header.DelegatedRecord(*common, str(target), self._blob(compiled), shapes)
-            case Arrive(fetch=fetch):
-                return header.ArriveRecord(*common, self._steps[fetch])
-        return header.SendRecord(*common) if isinstance(step, Send) else header.FetchRecord(*common)
+def _pieces(program: ExecutionProgram) -> list[_Bytes]:
+    refuse_externs(program.steps, "saved")
+    stored, blobs = _describe(program)
+    # Python's own JSON, unlike msgspec's, takes a name with a lone surrogate, as a file's name may have.
+    text = json.dumps(msgspec.to_builtins(stored), separators=(",", ":")).encode()
+    pieces = [text.ljust(aligned(len(text))), *blobs]
+    fields = MAGIC, VERSION, _PREAMBLE.size + sum(map(len, pieces)), len(pieces[0])
+    return [_PREAMBLE.pack(*fields, _checksum(fields, pieces)), *pieces]
 
 
 def _checksum(fields: Sequence[bytes | int], pieces: Iterable[_Bytes]) -> bytes:
@@ -150,14 +79,65 @@ def _checksum(fields: Sequence[bytes | int], pieces: Iterable[_Bytes]) -> bytes:
     return digest.digest()
 
 
-def to_bytes(program: ExecutionProgram) -> bytes:
-    return b"".join(_ModuleWriter(program).pieces())
+def _describe(program: ExecutionProgram) -> tuple[header.Header, list[_Bytes]]:
+    expressions, blobs, end = serialization.ExpressionWriter(), list[_Bytes](), 0
+    add, add_all = expressions.add, expressions.add_all
+    executables = dict.fromkeys(step.executable for step in program.steps if isinstance(step, Compute))
+    places = {
+        row: at for table in (program.storages, executables, program.steps) for at, row in enumerate(table)
+    }
 
+    def blob(data: _Bytes) -> header.Blob:
+        nonlocal end
+        start, end = end, end + aligned(len(data))
+        blobs.extend([data, bytes(end - start - len(data))])
+        return start, len(data)
 
-def save(program: ExecutionProgram, path: str | os.PathLike[str]) -> None:
-    pieces = _ModuleWriter(program).pieces()
-    with replacing(path) as part, open(part, "wb") as stream:
-        stream.writelines(pieces)
+    def port(name: str, port: runtime.Port) -> header.PortRecord:
+        strides = None if port.strides is None else add_all(port.strides)
+        return header.PortRecord(name, places[port.storage], add_all(port.shape), strides)
+
+    def storage(storage: runtime.Storage) -> header.StorageRecord:
+        home = storage.home and str(storage.home)
+        data = None if storage.data is None else blob(storage.data.reshape(-1).view(np.uint8).data)
+        return header.StorageRecord(storage.name, home, add_all(storage.shape), storage.dtype.name, data)
+
+    def executable(executable: Executable) -> header.ExecutableRecord:
+        description = serialization.describe(executable, expressions)
+        code = executable.binary(), executable.source.encode(errors="backslashreplace")
+        return header.ExecutableRecord(str(executable.target), description, *map(blob, code))
+
+    def step(step: Step) -> header.AnyStep:
+        inputs = [(places[storage], add(offset)) for storage, offset in step.inputs]
+        outputs = [(places[storage], add(offset)) for storage, offset in step.outputs]
+        common = step.name, step.partition, inputs, outputs
+        match step:
+            case Compute(operator=operator, in_place=in_place):
+                return header.ComputeRecord(*common, operator, places[step.executable], sorted(in_place))
+            case runtime.Delegated(target=target, compiled=compiled, shapes=shapes):
+                return header.DelegatedRecord(*common, str(target), blob(compiled), [*map(add_all, shapes)])
+            case runtime.Arrive(fetch=fetch):
+                return header.ArriveRecord(*common, places[fetch])
+        return header.SendRecord(*common) if isinstance(step, runtime.Send) else header.FetchRecord(*common)
+
+    stored = header.Header(
+        name=program.name,
+        target=str(program.target),
+        inputs=[port(*named) for named in program.inputs.items()],
+        outputs=[port(*named) for named in program.outputs.items()],
+        is_single=program.is_single,
+        requirements=[(add(test), node) for test, node in program.requirements.items()],
+        storages=list(map(storage, program.storages)),
+        programs=list(map(executable, executables)),
+        steps=list(map(step, program.steps)),
+        partitions=list(program.partitions),
+        choices=msgspec.convert(list(program.choices), list[header.ChoiceRecord], from_attributes=True),
+        refusals={node: dict(reasons) for node, reasons in program.refusals.items()},
+        expressions=expressions.rows,
+        origin=program.origin,
+        batchings=list(program.batchings()),
+    )
+    return stored, blobs
 
 
 def read(path: str | os.PathLike[str], *, mmap: bool) -> ExecutionProgram:
@@ -170,8 +150,10 @@ def read(path: str | os.PathLike[str], *, mmap: bool) -> ExecutionProgram:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode):
                 raise ModuleFileError(f"{path} cannot be read: it is not a regular file.")
-            size = status.st_size
-            content, checksum = (mapped_content(file), None) if mmap and size else _copied(file, size, path)
+            if mmap and status.st_size:
+                content, checksum = memoryview(mapping.mmap(file.fileno(), 0, prot=mapping.PROT_READ)), None
+            else:
+                content, checksum = _copied(file, status.st_size, path)
     except (OSError, MemoryError) as error:
         if isinstance(error, OSError) and error.errno != errno.ENOMEM:
             raise ModuleFileError(f"{path} cannot be read: {error.strerror}.") from error
@@ -215,7 +197,7 @@ def from_bytes(content: _Bytes, name: str = "The module", found: bytes | None = 
     try:
         end = _PREAMBLE.size + fields[3]
         stored = msgspec.convert(json.loads(bytes(data[_PREAMBLE.size : end])), header.Header)
-        program = _ModuleReader(stored, data[end:]).program()
+        program = _restore(stored, data[end:])
         _check_connected(program)
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
         invalid = f"its header is not valid ({type(error).__name__}: {error})."
@@ -250,7 +232,7 @@ def _check_connected(program: ExecutionProgram) -> None:
     sizes += [size for port in program.ports for size in (*port.shape, *(port.strides or ()))]
     ranks = [len(port.shape) for port in program.outputs.values()]
     for axes in (batching.axes for batching in program.batchings() if batching.problem is None):
-        if any(axis >= rank for axis, rank in zip(axes, ranks, strict=True)):
+        if any(not 0 <= axis < rank for axis, rank in zip(axes, ranks, strict=True)):
             raise ValueError("an output lacks its batch's axis")
     given = {size for port in program.inputs.values() for size in port.shape if size.dtype == dtypes.INDEX}
     for node in walk(*sizes):
@@ -259,82 +241,72 @@ def _check_connected(program: ExecutionProgram) -> None:
             raise ValueError("a size does not follow from the inputs' shapes")
 
 
-class _ModuleReader:
-    def __init__(self, stored: header.Header, blobs: memoryview) -> None:
-        self._header, self._blobs = stored, blobs
-        self._expressions = serialization.read_expressions(stored.expressions)
-        self._storages = list(map(self._storage, stored.storages))
-        self._executables = list(map(self._executable, stored.programs))
-        self._steps: list[Step] = []
+def _restore(stored: header.Header, blobs: memoryview) -> ExecutionProgram:
+    expressions = serialization.read_expressions(stored.expressions)
 
-    def program(self) -> ExecutionProgram:
-        stored = self._header
-        for record in stored.steps:
-            self._steps.append(self._step(record))
-        return ExecutionProgram(
-            name=stored.name,
-            target=Target(stored.target),
-            inputs={record.name: self._port(record) for record in stored.inputs},
-            outputs={record.name: self._port(record) for record in stored.outputs},
-            is_single=stored.is_single,
-            steps=self._steps,
-            requirements={self._expressions[index]: node for index, node in stored.requirements},
-            partitions=[Partition(**asdict(record)) for record in stored.partitions],
-            choices=list(map(_choice, stored.choices)),
-            refusals=stored.refusals,
-            origin=stored.origin,
-            batchings=[Batching(**asdict(record)) for record in stored.batchings].copy,
-        )
-
-    def _blob(self, start: int, length: int) -> memoryview:
-        if start + length > len(self._blobs):
+    def blob(start: int, length: int) -> memoryview:
+        if start + length > len(blobs):
             raise ValueError("a part lies outside the file")
-        return self._blobs[start : start + length]
+        return blobs[start : start + length]
 
-    def _sizes(self, indices: Sequence[int]) -> tuple[Expr, ...]:
-        return tuple(self._expressions[index] for index in indices)
+    def sizes(indices: Sequence[int]) -> tuple[Expr, ...]:
+        return tuple(expressions[index] for index in indices)
 
-    def _port(self, record: header.PortRecord) -> Port:
-        strides = None if record.strides is None else self._sizes(record.strides)
-        return Port(self._storages[record.storage], self._sizes(record.shape), strides)
+    def port(record: header.PortRecord) -> runtime.Port:
+        strides = None if record.strides is None else sizes(record.strides)
+        return runtime.Port(storages[record.storage], sizes(record.shape), strides)
 
-    def _storage(self, record: header.StorageRecord) -> Storage:
-        shape, dtype, array = self._sizes(record.shape), dtypes.to_numpy(dtypes.named(record.dtype)), None
+    def storage(record: header.StorageRecord) -> runtime.Storage:
+        shape, dtype, array = sizes(record.shape), dtypes.to_numpy(dtypes.named(record.dtype)), None
         if record.data is not None:
-            array = np.frombuffer(self._blob(*record.data), np.uint8).view(dtype)
+            array = np.frombuffer(blob(*record.data), np.uint8).view(dtype)
             array = np.require(array.reshape([evaluate(size, {}) for size in shape]), requirements="A")
-        return Storage(record.name, None if record.home is None else Target(record.home), shape, dtype, array)
+        home = None if record.home is None else Target(record.home)
+        return runtime.Storage(record.name, home, shape, dtype, array)
 
-    def _executable(self, record: header.ExecutableRecord) -> Executable:
-        binary, source = bytes(self._blob(*record.binary)), bytes(self._blob(*record.source)).decode()
+    def executable(record: header.ExecutableRecord) -> Executable:
+        binary, source = bytes(blob(*record.binary)), bytes(blob(*record.source)).decode()
         target = Target(record.target)
-        return serialization.restore(
-            record.description, self._expressions, target, binary=binary, source=source
-        )
+        return serialization.restore(record.description, expressions, target, binary=binary, source=source)
 
-    def _step(self, record: header.AnyStep) -> Step:
-        def make(kind: Callable[..., Step], **fields: object) -> Step:
-            inputs, outputs = (
-                tuple(Operand(self._storages[storage], self._expressions[offset]) for storage, offset in side)
-                for side in (record.inputs, record.outputs)
-            )
-            return kind(
-                name=record.name, partition=record.partition, inputs=inputs, outputs=outputs, **fields
-            )
+    def operands(pairs: Sequence[tuple[int, int]]) -> tuple[runtime.Operand, ...]:
+        return tuple(runtime.Operand(storages[storage], expressions[offset]) for storage, offset in pairs)
 
+    def step(record: header.AnyStep) -> Step:
+        common: dict[str, Any] = {"name": record.name, "partition": record.partition}
+        common.update(inputs=operands(record.inputs), outputs=operands(record.outputs))
         match record:
             case header.ComputeRecord(operator=operator):
-                executable, in_place = self._executables[record.program], frozenset(record.in_place)
-                home = None if is_on_host(executable.target) else executable.target
-                return make(Compute, operator=operator, executable=executable, home=home, in_place=in_place)
-            case header.DelegatedRecord():
-                compiled, shapes = bytes(self._blob(*record.compiled)), tuple(map(self._sizes, record.shapes))
-                return make(Delegated, target=Target(record.target), compiled=compiled, shapes=shapes)
+                code, in_place = executables[record.program], frozenset(record.in_place)
+                home = None if is_on_host(code.target) else code.target
+                return Compute(**common, operator=operator, executable=code, home=home, in_place=in_place)
+            case header.DelegatedRecord(target=target):
+                compiled, shapes = bytes(blob(*record.compiled)), tuple(map(sizes, record.shapes))
+                return runtime.Delegated(**common, target=Target(target), compiled=compiled, shapes=shapes)
             case header.ArriveRecord():
-                if not isinstance(fetch := self._steps[record.fetch], Fetch):
+                if not isinstance(fetch := steps[record.fetch], runtime.Fetch):
                     raise ValueError(f"{record.name!r} ends a copy that no step has started")
-                return make(Arrive, fetch=fetch)
-        return make(Send if isinstance(record, header.SendRecord) else Fetch)
+                return runtime.Arrive(**common, fetch=fetch)
+        return runtime.Send(**common) if isinstance(record, header.SendRecord) else runtime.Fetch(**common)
+
+    storages, executables = list(map(storage, stored.storages)), list(map(executable, stored.programs))
+    steps: list[Step] = []
+    for record in stored.steps:
+        steps.append(step(record))
+    return ExecutionProgram(
+        name=stored.name,
+        target=Target(stored.target),
+        inputs={record.name: port(record) for record in stored.inputs},
+        outputs={record.name: port(record) for record in stored.outputs},
+        is_single=stored.is_single,
+        steps=steps,
+        requirements={expressions[index]: node for index, node in stored.requirements},
+        partitions=stored.partitions,
+        choices=list(map(_choice, stored.choices)),
+        refusals=stored.refusals,
+        origin=stored.origin,
+        batchings=stored.batchings.copy,
+    )
 
 
 def _choice(record: header.ChoiceRecord) -> Choice:

@@ -60,8 +60,8 @@ class Profile:
                 }
             )
             now += timing.seconds * 1e6
-        with replacing(path) as part:
-            part.write_text(json.dumps({"traceEvents": events}))
+        with replacing(path) as stream:
+            stream.write(json.dumps({"traceEvents": events}).encode())
 
     def __repr__(self) -> str:
         total, slowest = self.seconds or 1, sorted(self.steps, key=lambda timing: -timing.seconds)

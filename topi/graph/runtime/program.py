@@ -103,7 +103,8 @@ class Partition:
     reason: str
 
 
-class Batching(NamedTuple):
+@attrs.frozen
+class Batching:
     """Whether these inputs may be cut along their first axis, and the results for the parts be put together."""
 
     inputs: tuple[str, ...]
