@@ -58,8 +58,7 @@ def rebuilt(target):
 
     def build(*args):
         original = Executable(schedule_injective(args[-1]), args, target, "f")
-        tensors = [each for each in args if isinstance(each, te.Tensor)]
-        return builder.Kernel(restored(original), [each is args[-1] for each in tensors])
+        return builder.Kernel(restored(original), [arg is args[-1] for arg in args])
 
     return build
 
