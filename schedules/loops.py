@@ -72,13 +72,9 @@ from schedules.ir.loops import (
     expressions,
     free_names,
     has_barrier,
-    own_blocks,
-    own_expressions,
     replace,
     statements,
     transform,
-    with_blocks,
-    with_expressions,
     written_by,
 )
 from schedules.ir.operations import (
@@ -139,8 +135,6 @@ __all__ = [
     "has_barrier",
     "lane_bits",
     "name_values",
-    "own_blocks",
-    "own_expressions",
     "rebuilt",
     "replace",
     "rewrite",
@@ -151,7 +145,5 @@ __all__ = [
     "truncated",
     "varies",
     "walk",
-    "with_blocks",
-    "with_expressions",
     "written_by",
 ]  # fmt: skip

@@ -115,7 +115,7 @@ def _cycles(block: Block, values: Values, facts: Facts, unrolled: Mapping[Var, i
             case Let(variable, value) if (found := _value(value, values)) is not None:
                 values[variable] = found
             case _:
-                roots += loops.own_expressions(statement)
+                roots += statement.expressions
                 if isinstance(statement, Store) and not _is_in_registers(statement.buffer):
                     total += 1
     for node in walk(*roots, skip=lambda node: node.dtype == dtypes.INDEX and not node.reads):

@@ -6,20 +6,7 @@ import attrs
 
 from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import Call, Const, Expr, Var, rebuilt, walk
-from schedules.ir.loops import (
-    Address,
-    Block,
-    Buffer,
-    Evaluate,
-    For,
-    Kernel,
-    Let,
-    Load,
-    Statement,
-    own_expressions,
-    with_blocks,
-    with_expressions,
-)
+from schedules.ir.loops import Address, Block, Buffer, Evaluate, For, Kernel, Let, Load, Statement
 
 _DEEPEST = 10  # A deeper expression is named in parts, for readers and for compilers that recurse.
 
@@ -31,7 +18,7 @@ def name_values(kernel: Kernel) -> Kernel:
 
 def _name(block: Block, outer: dict[Expr, Expr], written: set[Buffer]) -> Block:
     names = dict(outer)
-    roots = [root for statement in block for root in own_expressions(statement)]
+    roots = [root for statement in block for root in statement.expressions]
     uses = Counter(roots)
     changing: set[Expr] = set()  # Values that a store may change are shared within one statement only.
     for node in walk(*roots, skip=names.__contains__):
@@ -41,7 +28,7 @@ def _name(block: Block, outer: dict[Expr, Expr], written: set[Buffer]) -> Block:
 
     result: list[Statement] = []
     for statement in block:
-        own = own_expressions(statement)
+        own = statement.expressions
         own_uses = Counter(
             [*own, *(operand for node in walk(*own) if node in changing for operand in node.operands)]
         )
@@ -58,8 +45,8 @@ def _name(block: Block, outer: dict[Expr, Expr], written: set[Buffer]) -> Block:
                 result.append(Let(variable, value))
                 if node not in changing:
                     names[node] = variable
-        renamed = with_expressions(statement, done.__getitem__)
-        result.append(with_blocks(renamed, lambda inner: _name(inner, names, written)))
+        renamed = statement.with_expressions(done.__getitem__)
+        result.append(renamed.with_blocks(lambda inner: _name(inner, names, written)))
     return tuple(result)
 
 

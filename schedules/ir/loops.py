@@ -7,7 +7,7 @@ its own mask, and a bad index from data is reported by a statement.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Self, TypeAlias, TypeVar
 
 import attrs
 
@@ -105,9 +105,48 @@ class Address(Load):
 
 
 @attrs.frozen(eq=False)
-class Store:
+class Statement:
+    """What every statement has, for passes that treat them all alike."""
+
+    _expression_fields: ClassVar[tuple[str, ...]] = ()
+    _block_fields: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def expressions(self) -> list[Expr]:
+        """Its own expressions, without those of the statements inside it."""
+        return [getattr(self, field) for field in self._expression_fields]
+
+    @property
+    def blocks(self) -> list[Block]:
+        """The blocks directly inside it."""
+        return [getattr(self, field) for field in self._block_fields]
+
+    def with_expressions(self, change: Callable[[Expr], Expr]) -> Self:
+        """The statement with `change` applied to each of `expressions`."""
+        return self._changed(self._expression_fields, change)
+
+    def with_blocks(self, change: Callable[[Block], Block]) -> Self:
+        """The statement with `change` applied to each of `blocks`."""
+        return self._changed(self._block_fields, change)
+
+    def _changed(self, fields: Sequence[str], change: Callable[[_Part], _Part]) -> Self:
+        changes = {}
+        for field in fields:
+            if (new := change(old := getattr(self, field))) is not old:
+                changes[field] = new
+        return attrs.evolve(self, **changes) if changes else self
+
+
+Block: TypeAlias = tuple[Statement, ...]
+_Part = TypeVar("_Part", Expr, Block)
+_Statement = TypeVar("_Statement", bound=Statement)
+
+
+@attrs.frozen(eq=False)
+class Store(Statement):
     """``buffer[index] = value``."""
 
+    _expression_fields = ("index", "value", "mask")
     buffer: Buffer
     """What it writes."""
     index: Expr
@@ -119,9 +158,10 @@ class Store:
 
 
 @attrs.frozen(eq=False)
-class Evaluate:
+class Evaluate(Statement):
     """A call that is made for its effect."""
 
+    _expression_fields = ("value",)
     value: Expr
     """The call."""
     writes: Buffer | None = None
@@ -135,9 +175,10 @@ BARRIER = Evaluate(Call("barrier", "void", ()))
 
 
 @attrs.frozen(eq=False)
-class Let:
+class Let(Statement):
     """Names a value for the statements that follow in the same block."""
 
+    _expression_fields = ("value",)
     variable: Var
     """The name."""
     value: Expr
@@ -145,7 +186,7 @@ class Let:
 
 
 @attrs.frozen(eq=False)
-class Allocate:
+class Allocate(Statement):
     """Declares a local buffer, of constant size, for the statements that follow in the same block."""
 
     buffer: Buffer
@@ -153,9 +194,10 @@ class Allocate:
 
 
 @attrs.frozen(eq=False)
-class If:
+class If(Statement):
     """Runs one of two blocks."""
 
+    _expression_fields, _block_fields = ("condition",), ("then", "otherwise")
     condition: Expr
     """A bool."""
     then: Block
@@ -165,9 +207,10 @@ class If:
 
 
 @attrs.frozen(eq=False)
-class For:
+class For(Statement):
     """``for variable in range(start, stop): body``."""
 
+    _expression_fields, _block_fields = ("start", "stop", "work"), ("body",)
     variable: Var
     """Declared by the loop."""
     start: Expr
@@ -190,40 +233,22 @@ class For:
 
 
 @attrs.frozen(eq=False)
-class CooperativeBlock:
-    """Run by every thread along `tags`, whatever guards on those threads stand around it. It has barriers in it."""
+class CooperativeBlock(Statement):
+    """Run by every thread along `tags`, whatever guards stand around it. The pass `cooperate` removes it."""
 
+    _block_fields = ("body",)
     body: Block
     tags: frozenset[str] | None = None
     """None for all."""
 
 
 @attrs.frozen(eq=False)
-class JoinThreads:
+class JoinThreads(Statement):
     """Joins the accumulators of the threads along `tags`, and leaves the result in those of each."""
 
     accumulators: tuple[tuple[Buffer, Expr], ...]
     combiner: Combiner
     tags: frozenset[str]
-
-
-# The last two exist only until the pass in `cooperation`.
-Statement: TypeAlias = Store | Evaluate | Let | Allocate | If | For | CooperativeBlock | JoinThreads
-Block: TypeAlias = tuple[Statement, ...]
-_Part = TypeVar("_Part", Expr, Block)
-
-_EXPRESSIONS: dict[type, tuple[str, ...]] = {
-    Store: ("index", "value", "mask"),
-    Evaluate: ("value",),
-    Let: ("value",),
-    If: ("condition",),
-    For: ("start", "stop", "work"),
-}
-_BLOCKS: dict[type, tuple[str, ...]] = {
-    If: ("then", "otherwise"),
-    For: ("body",),
-    CooperativeBlock: ("body",),
-}
 
 
 @attrs.frozen(eq=False)
@@ -255,21 +280,11 @@ class Kernel:
         return written_by(self.body)
 
 
-def own_expressions(statement: Statement) -> list[Expr]:
-    """The expressions of `statement` itself, without those of the statements inside it."""
-    return [getattr(statement, field) for field in _EXPRESSIONS.get(type(statement), ())]
-
-
-def own_blocks(statement: Statement) -> list[Block]:
-    """The blocks directly inside `statement`."""
-    return [getattr(statement, field) for field in _BLOCKS.get(type(statement), ())]
-
-
 def statements(block: Block) -> Iterator[Statement]:
     """Every statement, each before those inside it."""
     for statement in block:
         yield statement
-        for inner in own_blocks(statement):
+        for inner in statement.blocks:
             yield from statements(inner)
 
 
@@ -291,32 +306,12 @@ def has_barrier(block: Block) -> bool:
 
 def expressions(block: Block) -> list[Expr]:
     """The expressions of every statement in `block`, at any depth."""
-    return [value for statement in statements(block) for value in own_expressions(statement)]
-
-
-def with_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
-    """`statement` with `change` applied to each of its own expressions."""
-    return _changed(statement, _EXPRESSIONS, change)
-
-
-def with_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
-    """`statement` with `change` applied to each block directly inside it."""
-    return _changed(statement, _BLOCKS, change)
-
-
-def _changed(
-    statement: Statement, fields: Mapping[type, Sequence[str]], change: Callable[[_Part], _Part]
-) -> Statement:
-    changes = {}
-    for field in fields.get(type(statement), ()):
-        if (new := change(old := getattr(statement, field))) is not old:
-            changes[field] = new
-    return attrs.evolve(statement, **changes) if changes else statement  # type: ignore[arg-type]
+    return [value for statement in statements(block) for value in statement.expressions]
 
 
 def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
     return tuple(
-        with_blocks(with_expressions(statement, change), lambda inner: map_expressions(inner, change))
+        statement.with_expressions(change).with_blocks(lambda inner: map_expressions(inner, change))
         for statement in block
     )
 
@@ -359,7 +354,7 @@ def free_names(block: Block) -> list[Buffer | Var]:
     declared: set[object] = set()
     used: dict[Buffer | Var, None] = {}
     for statement in statements(block):
-        for node in walk(*own_expressions(statement)):
+        for node in walk(*statement.expressions):
             if isinstance(node, Load | Var):
                 used[node.buffer if isinstance(node, Load) else node] = None
         match statement:

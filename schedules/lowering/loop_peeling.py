@@ -13,18 +13,7 @@ import attrs
 from schedules.ir.cost import NOMINAL_SIZE
 from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import FALSE, TRUE, Call, Const, Expr, Var, evaluate, rebuilt, walk
-from schedules.ir.loops import (
-    Block,
-    For,
-    If,
-    Kernel,
-    Statement,
-    has_barrier,
-    map_expressions,
-    own_blocks,
-    own_expressions,
-    with_blocks,
-)
+from schedules.ir.loops import Block, For, If, Kernel, Statement, has_barrier, map_expressions
 from schedules.ir.operations import conjunction, conjuncts, select
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply
@@ -60,7 +49,7 @@ def _peel(block: Block, samples: Samples, around: tuple[For, ...] = ()) -> Block
         if isinstance(statement, For) and statement.kind != "lanes":
             result += _peel_loop(statement, _sampled(statement, samples), inner)
         else:
-            result.append(with_blocks(statement, functools.partial(_peel, samples=samples, around=inner)))
+            result.append(statement.with_blocks(functools.partial(_peel, samples=samples, around=inner)))
     return tuple(result)
 
 
@@ -126,7 +115,7 @@ def _assumptions(
     """What `block` could be spared; None for each thing that only a loop among `inner` can settle."""
     for statement in block:
         guards = set(conjuncts(statement.condition)) if isinstance(statement, If) else set()
-        roots = [] if isinstance(statement, For) else own_expressions(statement)
+        roots = [] if isinstance(statement, For) else statement.expressions
         for node in walk(*roots):
             for value, room in _outcomes(node):
                 if any(atom.reads for atom in room.atoms):
@@ -143,7 +132,7 @@ def _assumptions(
                 ):
                     yield _Assumption(node, value, worst, is_tiled)
                     break
-        for nested in own_blocks(statement):
+        for nested in statement.blocks:
             around = (*inner, statement) if isinstance(statement, For) else inner
             yield from _assumptions(nested, around, samples, is_innermost)
 
@@ -206,9 +195,7 @@ def _is_tile_loop(loop: For) -> bool:
 
 def _is_innermost(loop: For) -> bool:
     def has_loop(block: Block) -> bool:
-        return any(
-            isinstance(statement, For) or any(map(has_loop, own_blocks(statement))) for statement in block
-        )
+        return any(isinstance(statement, For) or any(map(has_loop, statement.blocks)) for statement in block)
 
     return not has_loop(loop.body)
 

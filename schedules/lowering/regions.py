@@ -11,7 +11,7 @@ import attrs
 from schedules.ir.cost import estimate
 from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import ONE, ZERO, Call, Const, Expr, Read, Var, rewrite, walk
-from schedules.ir.loops import Block, For, If, own_blocks, own_expressions
+from schedules.ir.loops import Block, For, If
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply, convert
 from schedules.ir.ranges import Ranges
@@ -83,7 +83,7 @@ def _uses(
 ) -> Iterator[_Use]:
     simplify = Simplifier(ranges)
     for statement in block:
-        for node in walk(*own_expressions(statement), skip=lambda node: not node.reads):
+        for node in walk(*statement.expressions, skip=lambda node: not node.reads):
             if isinstance(node, Read) and node.tensor in tensors:
                 yield _Use(node, simplify, moving)
         if isinstance(statement, For):
@@ -96,7 +96,7 @@ def _uses(
             yield from _uses(tensors, statement.then, guarded, moving, sizes)
             yield from _uses(tensors, statement.otherwise, ranges, moving, sizes)
         else:
-            for nested in own_blocks(statement):
+            for nested in statement.blocks:
                 yield from _uses(tensors, nested, ranges, moving, sizes)
 
 

@@ -3,16 +3,7 @@
 import attrs
 
 from schedules.ir.expr import Const
-from schedules.ir.loops import (
-    Block,
-    For,
-    If,
-    Kernel,
-    Statement,
-    descend,
-    replace,
-    with_expressions,
-)
+from schedules.ir.loops import Block, For, If, Kernel, Statement, descend, replace
 from schedules.ir.operations import conjunction, conjuncts
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.ranges import Ranges
@@ -27,7 +18,7 @@ def simplify_block(block: Block, ranges: Ranges) -> Block:
     simplifier = Simplifier(ranges)
     result: list[Statement] = []
     for original in block:
-        match statement := with_expressions(original, simplifier):
+        match statement := original.with_expressions(simplifier):
             case If(Const(holds), then, otherwise):
                 result += simplify_block(then if holds else otherwise, ranges)
             case If(condition, then, otherwise):

@@ -15,7 +15,6 @@ from schedules.ir.loops import (
     expressions,
     replace,
     statements,
-    with_blocks,
     written_by,
 )
 from schedules.ir.promotion import convert
@@ -33,7 +32,7 @@ def strip_mine(kernel: Kernel, vector_bytes: int) -> Kernel:
             return _strip(
                 attrs.evolve(statement, body=tuple(strip(inner, 0) for inner in statement.body)), width
             )
-        return with_blocks(statement, lambda block: tuple(strip(inner, width) for inner in block))
+        return statement.with_blocks(lambda block: tuple(strip(inner, width) for inner in block))
 
     return attrs.evolve(kernel, body=tuple(strip(statement, vector_bytes) for statement in kernel.body))
 

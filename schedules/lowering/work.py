@@ -4,7 +4,7 @@ from collections.abc import Set
 
 from schedules.ir.cost import ADDITIONS_A_CYCLE, TYPICAL_LANES, UNKNOWN_TRIPS, cost
 from schedules.ir.expr import ZERO, Call, Expr, Var
-from schedules.ir.loops import Block, For, own_blocks, own_expressions
+from schedules.ir.loops import Block, For
 
 
 def cycles(block: Block, sizes: Set[Var]) -> Expr:
@@ -28,8 +28,8 @@ def _additions(block: Block, sizes: Set[Var], weight: int) -> Expr:
             trips = most_trips(statement.stop, sizes)
             inner = _additions(statement.body, sizes, 1 if statement.kind == "vectorized" else weight)
             total = total + inner * (UNKNOWN_TRIPS if trips is None else trips)
-        elif blocks := own_blocks(statement):
+        elif blocks := statement.blocks:
             total = total + _additions(blocks[0], sizes, weight)
-        elif roots := own_expressions(statement):
+        elif roots := statement.expressions:
             total = total + weight * cost(roots[-2:])
     return total

@@ -32,7 +32,6 @@ from schedules.loops import (
     select,
     statements,
     walk,
-    with_expressions,
 )
 from targets.errors import UnsupportedError
 
@@ -91,7 +90,7 @@ class _Legalizer:
             return done[root]
 
         def changed(statement: Statement) -> Statement:
-            match statement := with_expressions(descend(statement, ranges, self.block), legal):
+            match statement := descend(statement, ranges, self.block).with_expressions(legal):
                 case Store(buffer, index, value, mask):
                     self._type(buffer.dtype)
                     value = _contracted(value, buffer) if buffer.is_accumulator else value

@@ -29,7 +29,6 @@ from schedules.loops import (
     Statement,
     Store,
     Var,
-    own_blocks,
     statements,
 )
 from schedules.te import Intrinsic
@@ -319,7 +318,7 @@ def _without_splat(operands: tuple[Expr, ...]) -> tuple[Expr, ...]:
 
 def _unrolled_trips(statement: Statement, most: float) -> tuple[int, int]:
     """How often the compiler is told to repeat it, or 0 for not at all; and how many statements it then is."""
-    inner = [nested for block in own_blocks(statement) for nested in block]
+    inner = [nested for block in statement.blocks for nested in block]
     size = sum(_unrolled_trips(nested, most)[1] for nested in inner)
     match statement:
         case For(kind="unrolled", start=Const(value=start), stop=Const(value=stop)):

@@ -19,7 +19,6 @@ from schedules.loops import (
     Var,
     free_names,
     name_values,
-    own_blocks,
     statements,
 )
 from targets import Facts
@@ -169,7 +168,7 @@ def _bytes_outside_tasks(block: Block) -> int:
         if isinstance(statement, Allocate):
             total += bytes_of(statement.buffer)
         elif not (isinstance(statement, For) and statement.kind == "parallel"):
-            total += sum(map(_bytes_outside_tasks, own_blocks(statement)))
+            total += sum(map(_bytes_outside_tasks, statement.blocks))
     return total
 
 

@@ -21,7 +21,6 @@ from schedules.loops import (
     Var,
     expressions,
     walk,
-    with_blocks,
 )
 from targets import Facts
 from targets.codegen import Snippets, suffix
@@ -49,6 +48,6 @@ def stream_large_outputs(kernel: Kernel, facts: Facts, snippets: Snippets) -> Ke
                 if is_whole and snippets.has("stream", suffix(value.dtype)) and is_large(buffer) is not FALSE:
                     operands = Address(buffer, index), value, is_large(buffer)
                     return Evaluate(Call("stream", value.dtype, operands), buffer)
-        return with_blocks(statement, lambda block: tuple(map(changed, block)))
+        return statement.with_blocks(lambda block: tuple(map(changed, block)))
 
     return attrs.evolve(kernel, body=tuple(map(changed, kernel.body)))

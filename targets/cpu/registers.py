@@ -19,8 +19,6 @@ from schedules.loops import (
     rewrite,
     statements,
     walk,
-    with_blocks,
-    with_expressions,
 )
 from schedules.te import const
 from targets.codegen import bytes_of
@@ -58,12 +56,12 @@ def declare_vectors(kernel: Kernel) -> Kernel:
         )
 
     def changed(statement: Statement) -> Statement:
-        match statement := with_expressions(statement, lambda root: rewrite(root, moved, done)):
+        match statement := statement.with_expressions(lambda root: rewrite(root, moved, done)):
             case Allocate(buffer) if buffer in wide:
                 return Allocate(wide[buffer])
             case Store(buffer, index, value) if buffer in wide:
                 return Store(*place(buffer, index), value)
-        return with_blocks(statement, lambda block: tuple(map(changed, block)))
+        return statement.with_blocks(lambda block: tuple(map(changed, block)))
 
     return attrs.evolve(kernel, body=tuple(map(changed, kernel.body))) if wide else kernel
 

@@ -22,7 +22,6 @@ from schedules.loops import (
     Ranges,
     Statement,
     expressions,
-    own_expressions,
     replace,
     statements,
     transform,
@@ -43,7 +42,7 @@ def transpose_tiles(kernel: Kernel) -> Kernel:
 def _with_tiles(loop: For, ranges: Ranges) -> Block | None:
     match loop.body:
         case (For(kind="lanes") as lanes,):
-            certain = set(walk(*(root for statement in lanes.body for root in own_expressions(statement))))
+            certain = set(walk(*(root for statement in lanes.body for root in statement.expressions)))
         case (If(_, (For(kind="lanes") as lanes,), ()),):
             certain = set()
         case _:

@@ -22,7 +22,6 @@ from schedules.loops import (
     expressions,
     replace,
     walk,
-    with_blocks,
 )
 from schedules.te import const
 
@@ -49,7 +48,7 @@ def _interleaved(block: Block) -> Block:
                 )
                 result += _trip(body, variable, const(trips - 1)) if trips % 2 else ()
             case _:
-                result.append(with_blocks(statement, _interleaved))
+                result.append(statement.with_blocks(_interleaved))
     return tuple(result)
 
 

@@ -23,11 +23,9 @@ from schedules.loops import (
     Var,
     descend,
     name_values,
-    own_expressions,
     replace,
     statements,
     walk,
-    with_blocks,
 )
 from targets import Facts, UnsupportedError
 from targets.codegen import (
@@ -122,7 +120,7 @@ def _fits_32_bits(block: Block, ranges: Ranges) -> bool:
 
     def visit(inner: Block, known: Ranges) -> Block:
         nonlocal fits
-        nodes = walk(*(root for statement in inner for root in own_expressions(statement)))
+        nodes = walk(*(root for statement in inner for root in statement.expressions))
         # Half the range, so that a loop's step past its end fits too.
         fits = fits and all(
             max(map(abs, known.interval(node))) < 2**30 for node in nodes if node.dtype == INDEX
@@ -142,7 +140,7 @@ def _threads_outermost(kernel: Kernel) -> Kernel:
 
     def unbind(block: Block) -> Block:
         result: list[Statement] = []
-        for statement in (with_blocks(nested, unbind) for nested in block):
+        for statement in (nested.with_blocks(unbind) for nested in block):
             if isinstance(statement, Allocate) and statement.buffer.scope == "shared":
                 shared[statement.buffer] = statement
             elif isinstance(statement, For) and statement.is_bound:

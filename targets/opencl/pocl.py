@@ -39,7 +39,6 @@ from schedules.loops import (
     select,
     statements,
     walk,
-    with_blocks,
     written_by,
 )
 from targets.codegen import Printer, braced, indented, signature
@@ -158,7 +157,7 @@ def _spilled(block: Block) -> Block:
 
     def change(inner: Block) -> Block:
         result: list[Statement] = []
-        for statement in (with_blocks(nested, change) for nested in inner):
+        for statement in (nested.with_blocks(change) for nested in inner):
             match statement:
                 case Let(variable, value):
                     result += store(cells.setdefault(variable, _cell(variable.name, variable.dtype)), value)

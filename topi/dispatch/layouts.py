@@ -9,7 +9,7 @@ from schedules import te
 from schedules.analysis.access import expanded, step
 from schedules.ir.cost import estimate
 from schedules.ir.expr import ONE, ZERO, Expr, Read, substitute, walk
-from schedules.ir.loops import Load, Store, own_expressions, statements
+from schedules.ir.loops import Load, Store, statements
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.program import Program
 from schedules.ir.promotion import convert
@@ -132,9 +132,9 @@ def safe_in_place(program: Program, inputs: int) -> frozenset[int]:
     unsafe, reads_output = set(), False
     for statement in statements(program.kernels[0].body):
         is_output = isinstance(statement, Store) and statement.buffer is program.parameters[-1]
-        for node in walk(*own_expressions(statement)):
+        for node in walk(*statement.expressions):
             reads_output |= isinstance(node, Load) and node.buffer is program.parameters[-1]
-            if isinstance(node, Load) and not (is_output and node.index is statement.index):  # type: ignore[union-attr]
+            if isinstance(node, Load) and not (is_output and node.index is statement.index):  # type: ignore[attr-defined]
                 unsafe.add(node.buffer)
     if reads_output:  # It accumulates there, so an element is written before its last read.
         return frozenset()

@@ -7,7 +7,7 @@ import targets
 from genericfunc import Target
 from schedules import lower, schedule_auto
 from schedules.ir.expr import ZERO, Call, Var
-from schedules.ir.loops import BARRIER, Allocate, Buffer, For, Let, Load, Store, with_blocks
+from schedules.ir.loops import BARRIER, Allocate, Buffer, For, Let, Load, Store
 from schedules.ir.promotion import convert
 from targets.opencl.compiler import OpenCLCompiler
 from tests.schedules.generic.test_by_structure import CASES, check_case
@@ -43,7 +43,7 @@ def through_shared_memory(kernel):
                     )
                     result += [Allocate(slots), Allocate(theirs), threads, Let(variable, Load(theirs, ZERO))]
                 case _:
-                    result.append(with_blocks(statement, change))
+                    result.append(statement.with_blocks(change))
         return tuple(result)
 
     changed = attrs.evolve(kernel, body=change(kernel.body))
