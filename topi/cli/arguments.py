@@ -1,6 +1,5 @@
 """Reads an operator or a function, and its arguments, from the words of a command line."""
 
-import argparse
 import ast
 import contextlib
 import functools
@@ -25,12 +24,6 @@ from schedules.ir.expr import Var
 from topi.core.operator import Operator
 
 _ARRAY = re.compile(r"(\w+)\[([^\]]*)\]")
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("operator", help="a built-in operator, such as matmul, or module:name")
-    about = "'float32[128,64]', a .npy file or a Python literal; or name=value, with any of them"
-    parser.add_argument("arguments", nargs="*", help=about)
 
 
 def operator_named(word: str) -> Operator:
@@ -144,11 +137,8 @@ def _value(text: str, typed: Callable[[str, str, str], object], needs_data: bool
             raise InvalidValueError(f"{text} cannot be read as an array: {error}") from error
     if match := _ARRAY.fullmatch(text):
         return typed(text, *match.groups())
-    if (
-        text.startswith("[")
-        and (arrays := [*_ARRAY.finditer(text)])
-        and not _ARRAY.sub("", text).strip("[], ")
-    ):
+    arrays = list(_ARRAY.finditer(text))
+    if arrays and text.startswith("[") and not _ARRAY.sub("", text).strip("[], "):
         return [typed(array.group(), *array.groups()) for array in arrays]
     try:
         with warnings.catch_warnings(action="ignore"):  # Python's parser remarks on words such as 1if.

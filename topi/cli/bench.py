@@ -1,11 +1,10 @@
-"""Time one call of an operator on several targets or implementations, beside its error and its path."""
+"""The command ``bench``, which times a call of an operator."""
 
 import argparse
 import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 from rich.console import Console
@@ -17,35 +16,19 @@ from genericfunc.explanation import Candidate, table_lines
 from genericfunc.registry import Registration
 from targets.runtime.arrays import device_for, view_of
 from targets.runtime.transfers import to_numpy
-from topi.cli import arguments
+from topi.cli import arguments, counted
 from topi.core.operator import within
 from topi.dispatch.explanation import OperatorCall
 from topi.dispatch.variants import afresh
-
-if TYPE_CHECKING:
-    from topi.testing.cases import Case
+from topi.oracle.compare import distance
+from topi.testing.cases import Case
+from topi.testing.generate import ValueGenerator
 
 _LEAST_CALLS, _MOST_CALLS = 3, 10_000
 _Row = tuple[str, str, str, str, str]
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    arguments.configure(parser)
-    parser.add_argument(
-        "--target", action="append", help="give it several times; by default all that work here"
-    )
-    parser.add_argument(
-        "--implementations", action="store_true", help="each that applies, not only the chosen"
-    )
-    parser.add_argument("--copies", action="store_true", help="count the copies to a device and back")
-    parser.add_argument(
-        "--no-error", action="store_true", help="skip the definition, which is slow when large"
-    )
-    parser.add_argument("--seconds", type=float, default=0.5, help="to spend on each row (default: 0.5)")
-    parser.epilog = "Arrays are filled at random. The exit status is 1 if a row could not run, else 0."
-
-
-def run(options: argparse.Namespace, console: Console) -> int:
+def bench(options: argparse.Namespace, console: Console) -> int:
     case = _case(options)
     chosen = [Target(spec) for spec in options.target or targets.available()]
     rows = [row for target in chosen for row in _rows(case, target, options)]
@@ -61,11 +44,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
     return int(any(row[2] == "failed" for row in rows))
 
 
-def _case(options: argparse.Namespace) -> "Case":
-    # Not at import: the other subcommands have no use for it.
-    from topi.testing.cases import Case
-    from topi.testing.generate import ValueGenerator
-
+def _case(options: argparse.Namespace) -> Case:
     operator = arguments.operator_named(options.operator)
     with arguments.users_code(operator.name):
         case = Case.of(operator, *arguments.call_of(options.arguments))
@@ -79,7 +58,7 @@ def _case(options: argparse.Namespace) -> "Case":
     return case
 
 
-def _rows(case: "Case", target: Target, options: argparse.Namespace) -> Iterator[_Row]:
+def _rows(case: Case, target: Target, options: argparse.Namespace) -> Iterator[_Row]:
     chain = case.operator.candidates(target)[0]
     for place, candidate in enumerate(chain if options.implementations else chain[:1]):
         name = _name(candidate) if options.implementations else ""
@@ -96,7 +75,7 @@ def _rows(case: "Case", target: Target, options: argparse.Namespace) -> Iterator
         yield str(target), name or row[0], *row[1:]
 
 
-def _applies(candidate: Registration, case: "Case", target: Target) -> bool:
+def _applies(candidate: Registration, case: Case, target: Target) -> bool:
     with target:
         return candidate.when is None or bool(candidate.when(*case.definition.args, **case.definition.kwargs))
 
@@ -105,7 +84,7 @@ def _name(candidate: Registration | Candidate) -> str:
     return "definition" if candidate.key is None else f"{candidate.name} [{candidate.key}]"
 
 
-def _measured(case: "Case", target: Target, options: argparse.Namespace) -> tuple[str, str, str, str]:
+def _measured(case: Case, target: Target, options: argparse.Namespace) -> tuple[str, str, str, str]:
     device, arrays = device_for(target, []), [array.copy() for array in case.arrays]
     stays = not (device.is_host or options.copies)
     args, kwargs = case.call([topi.asarray(array, device) for array in arrays] if stays else arrays)
@@ -135,9 +114,7 @@ def _median(call: Callable[[], object], wait: Callable[[], None], seconds: float
     return statistics.median(times)
 
 
-def _error(returned: object, case: "Case") -> float:
-    from topi.oracle.compare import distance  # Only this subcommand needs it.
-
+def _error(returned: object, case: Case) -> float:
     worst = 0.0
     results = returned if isinstance(returned, tuple | list) else [returned]
     for view, expected in zip(filter(None, map(view_of, results)), case.oracle.expected, strict=True):
@@ -151,7 +128,7 @@ def _path(call: OperatorCall) -> str:
     told = call.explanation
     kernels = len(told.loops.kernels) if told.loops else 0
     parts = [f"falls back: {told.fallback}"] if told.fallback else []
-    parts += [f"{kernels} {'kernel' if kernels == 1 else 'kernels'}"] if kernels else []
+    parts += [counted(kernels, "kernel")] if kernels else []
     parts += [" > ".join(dict.fromkeys(step.name for step in told.schedule))] if kernels else []
     parts += [f"Python: {', '.join(told.externs)}"] if told.externs else []
     parts += [f"{len(told.copies)} copies"] if told.copies else []

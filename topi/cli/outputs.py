@@ -71,9 +71,7 @@ def _watch_opening() -> None:
 def _identity(path: Path) -> Hashable:
     """Returns a key that is equal for two paths of one file, even of a file that is yet to be made."""
     for known in (path, *path.parents):
-        try:
+        with contextlib.suppress(OSError):
             status = known.stat()
-        except OSError:
-            continue
-        return status.st_dev, status.st_ino, path.relative_to(known)
+            return status.st_dev, status.st_ino, path.relative_to(known)
     return path

@@ -1,31 +1,27 @@
-"""Say whether each target works here, and else why not and what to do; list the plugins."""
+"""The commands ``doctor`` and ``cache``, which describe this installation."""
 
 import argparse
 import warnings
 from importlib import metadata
 
 from rich.console import Console
+from rich.filesize import decimal
 from rich.text import Text
 
 import targets
-from genericfunc import PluginWarning, Target, plugins, switches
+from genericfunc import PluginWarning, Target, discovery, plugins
 from genericfunc.keys import canonical
+from targets import cache as kernels
 from targets.machine import why_unavailable
+from topi.cli import counted
 
 _COLOURS = {"loaded": "green", "failed": "red", "off": "yellow"}
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The exit status is 0 if the default target works, else 1."
-
-
-def run(options: argparse.Namespace, console: Console) -> int:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", PluginWarning)  # The list of plugins says the same.
+def doctor(options: argparse.Namespace, console: Console) -> int:
+    with warnings.catch_warnings(action="ignore", category=PluginWarning):  # The list of plugins says it.
         entries = plugins.entries(search_again=True)
-        plugins.load(
-            [canonical(entry.name) for entry in entries]
-        )  # Only running one shows what it registers.
+        plugins.load([canonical(entry.name) for entry in entries])  # Only running one shows what it adds.
         default, problems = str(Target.current() or "cpu"), targets.diagnose()
         if default not in problems:
             problems[default] = why_unavailable(default)
@@ -35,15 +31,13 @@ def run(options: argparse.Namespace, console: Console) -> int:
         detail = _hardware(name) if problem is None else str(problem)
         console.print(Text.assemble(f"{name:{width}}  ", state, f"  {detail}".rstrip()), soft_wrap=True)
     console.out("\nPlugins")
-    off = switches.switched_off(entries)
+    off = discovery.switched_off(entries)
     for distribution, module in sorted({(entry.distribution, entry.module) for entry in entries}):
-        served = [
-            entry.name for entry in entries if (entry.distribution, entry.module) == (distribution, module)
-        ]
+        served = [entry.name for entry in entries if entry[1:] == (module, distribution)]
         title = f"{distribution} {_version(distribution)}, {module} (for {', '.join(served)}): "
         _show(title, module, console, is_off=module in off)
-    for name in switches.unmatched(entries):
-        console.out(f"{switches.VARIABLE} names {name!r}, which is no installed plugin's entry or package.")
+    for name in discovery.unmatched(entries):
+        console.out(f"{discovery.VARIABLE} names {name!r}, which is no installed plugin's entry or package.")
     works = problems[default] is None
     console.out(f"\nThe default target, {default}, {'works' if works else 'does not work'}.")
     return 0 if works else 1
@@ -64,7 +58,7 @@ def _show(title: str, module: str, console: Console, *, is_off: bool) -> None:
     for heading, item in plugins.effects_of(module):
         details.setdefault(heading, []).append(item)
     if is_off:
-        details["by"] = [switches.setting()]
+        details["by"] = [discovery.setting()]
     if error is not None:
         details["error"] = f"{type(error).__name__}: {error}".splitlines()
     for heading, items in details.items():
@@ -77,4 +71,15 @@ def _hardware(name: str) -> str:
     if not facts.model:
         return ""
     vectors = f", {8 * facts.vector_bytes}-bit vectors" if facts.vector_bytes else ""
-    return f"{facts.model}, {facts.cores} {'core' if facts.cores == 1 else 'cores'}{vectors}"
+    return f"{facts.model}, {counted(facts.cores, 'core')}{vectors}"
+
+
+def cache(options: argparse.Namespace, console: Console) -> int:
+    usage = kernels.usage()
+    held = f"{counted(usage.entries, 'kernel')}, {decimal(usage.bytes)}"
+    if options.action == "clear":
+        kernels.clear()
+        console.out(f"Removed {held} from {kernels.location()}")
+    else:
+        console.out(f"{kernels.location()}\n{held}, of at most {kernels.DISK_BYTES >> 20} MB")
+    return 0
