@@ -1,4 +1,4 @@
-"""Finds the installed entry points of the group `genericfunc.plugins`.
+"""Finds the installed entry points of the group `genericfunc.plugins`, and those that are switched off.
 
 Importing `importlib.metadata` and asking it takes 36 ms where reading the folders takes 2.5 ms, and every program would
 pay that for its first target. So it is asked only about archives and import hooks.
@@ -7,11 +7,15 @@ pay that for its first target. So it is asked only about archives and import hoo
 import errno
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.machinery import PathFinder
 from typing import NamedTuple
 
+from genericfunc.errors import InvalidValueError
+from genericfunc.keys import NAME, canonical
+
 GROUP = "genericfunc.plugins"
+VARIABLE = "GENERICFUNC_PLUGINS"
 
 
 class EntryPoint(NamedTuple):
@@ -33,9 +37,7 @@ def _ask_importlib() -> Iterator[EntryPoint]:
     from importlib.metadata import entry_points
 
     for entry in entry_points(group=GROUP):
-        yield EntryPoint(
-            entry.name, _without_extras(entry.value), normalise(entry.dist.name if entry.dist else "")
-        )
+        yield _entry(entry.name, entry.value, entry.dist.name if entry.dist else "")
 
 
 def _read_folders(folders: list[str]) -> Iterator[EntryPoint]:
@@ -48,7 +50,7 @@ def _read_folders(folders: list[str]) -> Iterator[EntryPoint]:
             continue
         for child in children:
             stem, _, suffix = child.rpartition(".")
-            distribution = normalise(stem.partition("-")[0])
+            distribution = _normalise(stem.partition("-")[0])
             if suffix in ("dist-info", "egg-info") and distribution not in seen:
                 seen.add(distribution)
                 yield from _read_file(os.path.join(folder, child, "entry_points.txt"), distribution)
@@ -67,12 +69,12 @@ def _read_file(path: str, distribution: str) -> Iterator[EntryPoint]:
             in_group = line.strip("[]") == GROUP
         elif in_group and "=" in line and not line.startswith(("#", ";")):
             name, _, module = line.partition("=")
-            yield EntryPoint(name.strip(), _without_extras(module), distribution)
+            yield _entry(name, module, distribution)
 
 
-def _without_extras(value: str) -> str:
+def _entry(name: str, value: str, distribution: str) -> EntryPoint:
     """An entry may end in ``[extra, ...]``, which says what to install and is no part of the module's name."""
-    return value.partition("[")[0].strip()
+    return EntryPoint(name.strip(), value.partition("[")[0].strip(), _normalise(distribution))
 
 
 def _raise_a_shortage(error: OSError) -> None:
@@ -83,6 +85,43 @@ def _raise_a_shortage(error: OSError) -> None:
         raise error
 
 
-def normalise(distribution: str) -> str:
+def _normalise(distribution: str) -> str:
     """Return the one spelling of a distribution's name."""
     return distribution.lower().replace("_", "-").replace(".", "-")
+
+
+def switched_off(entries: Sequence[EntryPoint]) -> set[str]:
+    """Return the modules that are not to be loaded. A name that picks one entry picks its whole module."""
+    words = _words()
+    wanted = [word for word in words if not word.startswith("-")]
+    off = {module for word in words if word.startswith("-") for module in _picked(word[1:], entries)}
+    if wanted:
+        kept = {module for name in (*wanted, "genericfunc") for module in _picked(name, entries)}
+        off |= {entry.module for entry in entries} - kept
+    return off
+
+
+def unmatched(entries: Sequence[EntryPoint]) -> list[str]:
+    """Return the names that pick nothing. They are no error, since environments may share one setting."""
+    names = [word.removeprefix("-") for word in _words()]
+    return [name for name in names if not _picked(name, entries)]
+
+
+def setting() -> str:
+    return f"{VARIABLE}={os.environ.get(VARIABLE, '')}"
+
+
+def _words() -> list[str]:
+    words = [word for word in map(str.strip, os.environ.get(VARIABLE, "").split(",")) if word]
+    for word in words:
+        if not all(map(NAME.fullmatch, word.removeprefix("-").split("/"))):
+            raise InvalidValueError(
+                f"In {setting()}, {word!r} is not the name of an entry point or a package. Between commas, "
+                "write -name to switch a plugin off, or name to keep only it and the built-in ones."
+            )
+    return words
+
+
+def _picked(name: str, entries: Sequence[EntryPoint]) -> set[str]:
+    by_key = {entry.module for entry in entries if canonical(entry.name) == canonical(name)}
+    return by_key | {entry.module for entry in entries if entry.distribution == _normalise(name)}

@@ -27,7 +27,7 @@ from genericfunc.explanation import Explanation
 from genericfunc.hitpath import Dispatcher, keep_vectorcall
 from genericfunc.keys import checked_keys
 from genericfunc.locking import LOCK
-from genericfunc.origins import Location, current_run, name_of, path_of
+from genericfunc.origins import current_run, name_of, path_of
 from genericfunc.registry import Registration
 from genericfunc.target import Target, TargetLike, plugin_names
 from genericfunc.tracing import is_tracing
@@ -162,9 +162,8 @@ class GenericFunc(Dispatcher, Generic[P, R]):
     @property
     def dispatch_dict(self) -> Mapping[str, Callable[..., Any]]:
         """A read-only snapshot of the best-ranked override under each key."""
-        return MappingProxyType(
-            {str(override.key): override.function for override in reversed(self._overrides.ranked)}
-        )
+        ranked = self._overrides.ranked
+        return MappingProxyType({str(override.key): override.function for override in reversed(ranked)})
 
     def resolve(
         self, target: TargetLike | None = None, *, after: Callable[..., Any] | None = None
@@ -229,22 +228,10 @@ class GenericFunc(Dispatcher, Generic[P, R]):
         return scope.fill(self, self._bind)
 
     def _add(
-        self,
-        keys: Keys,
-        function: Callable[..., Any],
-        *,
-        when: When | None = None,
-        priority: int = 0,
-        name: str | None = None,
-        override: bool = False,
-        extra: Mapping[str, Any] | None = None,
-        location: Location | None = None,
+        self, keys: Keys, function: Callable[..., Any], *, override: bool = False, **options: Any
     ) -> None:
-        """Register `function`. `extra` comes back on the `Registration` that `_chain` returns."""
-        added = registry.describe_overrides(
-            keys, function, when=when, priority=priority, name=name, location=location, extra=extra
-        )
-        self._overrides.add(added, override=override)
+        """Register `function`. The option `extra` comes back on the `Registration` that `_chain` returns."""
+        self._overrides.add(registry.describe_overrides(keys, function, **options), override=override)
 
     def _chain(self, target: Target | None) -> list[Registration]:
         """Return what applies to `target`, best first and ending with the default."""

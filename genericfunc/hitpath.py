@@ -3,6 +3,7 @@
 Neither holds any policy. On a miss they call the function's `_miss` method, which is written in Python.
 """
 
+import contextlib
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -65,9 +66,7 @@ def keep_vectorcall(subclass: type, /) -> None:
 COMPILED = False
 
 if not TYPE_CHECKING and os.environ.get("GENERICFUNC_PURE_PYTHON", "0") in ("", "0"):
-    try:
+    with contextlib.suppress(ImportError):
         from genericfunc._hitpath import Dispatcher, Table, attach, keep_vectorcall
-    except ImportError:
-        pass
-    else:
+
         COMPILED = True

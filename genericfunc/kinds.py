@@ -36,10 +36,7 @@ class Kind:
     @property
     def lineage(self) -> tuple[str, ...]:
         """The name of this kind, then those of its ancestors."""
-        kinds = [self]
-        while (parent := kinds[-1].parent) is not None:
-            kinds.append(parent)
-        return tuple(kind.name for kind in kinds)
+        return self.name, *(self.parent.lineage if self.parent else ())
 
     def keys_for(self, triple: str | None) -> tuple[str, ...]:
         """Internal: the default keys, with a CPU's architecture taken from `triple` if there is one."""

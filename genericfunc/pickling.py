@@ -11,7 +11,7 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -21,6 +21,7 @@ import attrs
 from genericfunc import registry
 from genericfunc.locking import LOCK
 from genericfunc.origins import NATIVE_LOCATION, Run
+from genericfunc.registry import BUILT_IN_PRIORITY, Amendment, OverrideTable, Registration
 
 if TYPE_CHECKING:
     from genericfunc.function import GenericFunc
@@ -33,8 +34,8 @@ _by_serial: WeakValueDictionary[bytes, Function] = WeakValueDictionary()
 
 class _State(NamedTuple):
     attributes: dict[str, Any]
-    default: registry.Registration
-    overrides: list[registry.Registration]
+    default: Registration
+    overrides: list[Registration]
 
 
 class _Payload:
@@ -73,7 +74,7 @@ def reduce(function: Function) -> str | tuple[object, ...]:
     return _receive, (function._carriers.shell,), function._carriers.state, None, None, _discard
 
 
-def is_importable(function: Function) -> bool:
+def _is_importable(function: Function) -> bool:
     """Say whether it always goes by reference, and so without its overrides."""
     return _is_native(function) or (function.__module__ != "__main__" and _is_found(function))
 
@@ -135,3 +136,35 @@ def _fill(function: Function, state: _State) -> None:
             function._overrides = registry.define_copy(function.name, function, state.default)
         outdated = [old for old in function._overrides._own if not old.by_name]
         function._overrides.change(state.overrides, outdated)
+
+
+def amendments(packages: Collection[str]) -> dict[str, Amendment]:
+    """Return, by each table's name, the changes that a process would lack if it only imported `packages`."""
+    found = {}
+    with LOCK:
+        for name, overrides in list(registry.tables.items()):
+            function = registry.functions.get(name)
+            if function is not None and _is_importable(function):
+                tables = [value for value in vars(function).values() if isinstance(value, OverrideTable)]
+                found.update({table.name: _of_imported(function, table, packages) for table in tables})
+            else:  # It takes all its other overrides along.
+                named = (own for own in overrides.ranked if own.by_name and not _is_loaded(own, "", packages))
+                found[name] = Amendment(tuple(named))
+    return {name: amendment for name, amendment in found.items() if any(amendment)}
+
+
+def _of_imported(function: Function, table: OverrideTable, packages: Collection[str]) -> Amendment:
+    home, ranked, default = function.__module__, table.ranked, function._default
+    added = tuple(override for override in ranked if not _is_loaded(override, home, packages))
+    withdrawn = table.withdrawn and table.withdrawn - {override.slot for override in ranked}
+    is_replaced = table is function._overrides and default is not registry.tables[function.name].definition
+    is_sent = is_replaced and not _is_loaded(default, home, packages)
+    return Amendment(added, withdrawn, default if is_sent else None)
+
+
+def _is_loaded(override: Registration, home: str, packages: Collection[str]) -> bool:
+    """Say whether importing `home` and `packages` makes this registration."""
+    if override.priority == BUILT_IN_PRIORITY and override.location.package in packages:
+        return True
+    run = override.run
+    return run.importing and (run.module == home or run.module.partition(".")[0] in packages)

@@ -5,6 +5,7 @@ lets a thread re-enter it, and breaks cycles between threads.
 """
 
 import importlib
+import itertools
 import os
 import sys
 import threading
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import NamedTuple
 
-from genericfunc import scope, switches
+from genericfunc import discovery, scope
 from genericfunc.discovery import EntryPoint, find_entry_points
 from genericfunc.errors import PluginError, PluginWarning
 from genericfunc.keys import canonical
@@ -43,7 +44,7 @@ _loading: dict[str, threading.Event] = {}
 _failures: dict[str, BaseException] = {}
 _warned: set[str] = set()
 _journal: list[_Change] = []
-_changes_made = 0
+_serials = itertools.count()
 
 if hasattr(os, "register_at_fork"):
     # The threads that would have set these events do not exist in a child.
@@ -64,7 +65,7 @@ def entries(*, search_again: bool = False) -> list[EntryPoint]:
 
 def load(names: Iterable[str]) -> bool:
     """Import the plugins that serve these names, in order. Return False if one is still being imported."""
-    off = switches.switched_off(entries())
+    off = discovery.switched_off(entries())
     return all([_load(entry.module) for entry in _serving(names) if entry.module not in off])  # noqa: C419
 
 
@@ -77,7 +78,7 @@ def raise_failure(name: str, wanted: str) -> None:
 
 def refuse_if_all_off(name: str, wanted: str) -> None:
     """Raise if `name` has plugins and none is on. A built-in kind would else seem to have no back end."""
-    if {entry.module for entry in _serving([name])} <= switches.switched_off(entries()):
+    if {entry.module for entry in _serving([name])} <= discovery.switched_off(entries()):
         raise_failure(name, wanted)
 
 
@@ -116,17 +117,14 @@ def name_both(first: Location | None, second: Location | None) -> str:
     if any(len(owner) != 1 for owner in owners) or owners[0] == owners[1]:
         return ""
     (one,), (other,) = owners
-    return f"\nThe packages {one} and {other} clash. {switches.VARIABLE}=-{other} switches the second off."
+    return f"\nThe packages {one} and {other} clash. {discovery.VARIABLE}=-{other} switches the second off."
 
 
 def on_failure(undo: Callable[[], object], *effects: Effect) -> None:
     """Note how to take back a change just made, in case it is a plugin's and the plugin fails."""
-    global _changes_made
-    run = current_run()
-    if run.importing:
+    if (run := current_run()).importing:
         with LOCK:
-            _journal.append(_Change(_changes_made, run.module, threading.get_ident(), undo, effects))
-            _changes_made += 1
+            _journal.append(_Change(next(_serials), run.module, threading.get_ident(), undo, effects))
 
 
 def _serving(names: Iterable[str]) -> list[EntryPoint]:
@@ -136,7 +134,7 @@ def _serving(names: Iterable[str]) -> list[EntryPoint]:
 
 
 def _absent(names: Iterable[str]) -> list[EntryPoint]:
-    off = switches.switched_off(entries())
+    off = discovery.switched_off(entries())
     return [entry for entry in _serving(names) if entry.module in _failures or entry.module in off]
 
 
@@ -144,7 +142,7 @@ def _describe(entry: EntryPoint) -> str:
     plugin = f"The plugin '{entry.name} = {entry.module}' of the package {entry.distribution}"
     error = _failures.get(entry.module)
     if error is None:
-        return f"{plugin} is switched off by {switches.setting()}."
+        return f"{plugin} is switched off by {discovery.setting()}."
     return f"{plugin} failed to load, so nothing of it is registered: {type(error).__name__}: {error}"
 
 
@@ -169,7 +167,7 @@ def _load(module: str) -> bool:
 
 
 def _import(name: str) -> bool:
-    first_change = _changes_made
+    first_change = next(_serials)
     try:
         if ":" in name:
             raise ImportError("the entry must name a module, which registers when it is imported")

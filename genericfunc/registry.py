@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import attrs
@@ -32,17 +31,13 @@ class Registration:
     scoped: bool = False
     by_name: bool = False
     run: Run = attrs.field(factory=Run, repr=False)
-    _extra: dict[str, Any] = attrs.field(factory=dict, repr=False)
+    extra: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
+    """What a subclass of `GenericFunc` attached. Dispatch does not look at it."""
 
     @property
     def slot(self) -> tuple[str | None, str]:
         """The key and the name, by which another process knows it."""
         return self.key, self.name
-
-    @property
-    def extra(self) -> Mapping[str, Any]:
-        """What a subclass of `GenericFunc` attached. Dispatch does not look at it."""
-        return MappingProxyType(self._extra)
 
 
 def describe_default(function: Callable[..., Any]) -> Registration:
@@ -58,7 +53,6 @@ def describe_overrides(
     when: Callable[..., object] | None = None,
     priority: int = 0,
     name: str | None = None,
-    location: Location | None = None,
     extra: Mapping[str, Any] | None = None,
     scoped: bool = False,
     by_name: bool = False,
@@ -73,7 +67,7 @@ def describe_overrides(
         raise ArgumentError(f"priority= is an integer, not {priority!r}.")
     if not isinstance(name, str | None):
         raise ArgumentError(f"name= is a string, not {name!r}.")
-    name, location, run = name or name_of(function), location or locate(function), current_run()
+    name, location, run = name or name_of(function), locate(function), current_run()
     return tuple(
         Registration(key, name, function, location, when, priority, scoped, by_name, run, dict(extra or {}))
         for key in keys
@@ -96,11 +90,13 @@ STAND_IN = "stands_in"
 class OverrideTable:
     """The registrations of one generic function. They are replaced whole, so readers need no lock."""
 
-    __slots__ = ("_own", "name", "withdrawn")
+    __slots__ = ("_own", "definition", "name", "withdrawn")
 
     def __init__(self, name: str, registrations: Iterable[Registration] = ()) -> None:
         self.name = name
         self._own = tuple(sorted(registrations, key=_rank))
+        self.definition: Registration | None = None
+        """The default that its function was made with."""
         self.withdrawn: frozenset[tuple[str | None, str]] = frozenset()
         """The key and the name of each override that an import made, and that was removed since."""
 
@@ -141,7 +137,7 @@ class OverrideTable:
         def undo() -> None:
             self._replace(removed, added)
             # The function may have been defined again since, with a copy of these registrations.
-            successor = _overrides.get(self.name, self)
+            successor = tables.get(self.name, self)
             if any(new in successor._own for new in added):
                 successor._replace(removed, added)
 
@@ -217,16 +213,15 @@ def _is_rerun(old: Registration, new: Registration) -> bool:
 
 functions: dict[str, Any] = {}
 """Every generic function, by name. The C interface holds this very dict, so it is never replaced."""
-_definitions: dict[str, Registration] = {}
-_overrides: dict[str, OverrideTable] = {}
+tables: dict[str, OverrideTable] = {}
+"""The overrides of every function that is defined, and those that wait for one, by its name."""
 
 
 def define(name: str, function: object, default: Registration) -> OverrideTable:
     """Make `function` the one of this name, and return its overrides, with those that were waiting."""
     with LOCK:
-        earlier, overrides = _definitions.get(name), overrides_of(name)
-        previous = functions.get(name), earlier, overrides
-        if earlier is not None:
+        old_function, old_table = functions.get(name), overrides_of(name)
+        if (earlier := old_table.definition) is not None:
             if not _is_redefinition(name, earlier, default):
                 raise RegistrationError(
                     f"Two generic functions are named {name!r}:\n"
@@ -234,31 +229,30 @@ def define(name: str, function: object, default: Registration) -> OverrideTable:
                     "Rename one, or change the first with its register or set_default."
                     + plugins.name_both(earlier.location, default.location)
                 )
-            overrides = OverrideTable(name, [own for own in overrides._own if _outlives(own, earlier)])
-        functions[name], _definitions[name], _overrides[name] = function, default, overrides
+            tables[name] = OverrideTable(name, [own for own in old_table._own if _outlives(own, earlier)])
+        functions[name], tables[name].definition = function, default
+        if earlier is not None:
+            scope.invalidate()
 
         def undo() -> None:
             if earlier is None:
                 functions.pop(name, None)
-                _definitions.pop(name, None)
+                tables[name].definition = None
             else:
-                functions[name], _definitions[name], _overrides[name] = previous[0], earlier, previous[2]
+                functions[name], tables[name] = old_function, old_table
 
         plugins.on_failure(undo, ("defines", name))
-        if earlier is not None:
-            scope.invalidate()
-        return overrides
+        return tables[name]
 
 
 def define_copy(name: str, function: object, default: Registration) -> OverrideTable:
     """Do as `define` for an unpickled function, which takes its name from no function but an earlier copy."""
     with LOCK:
-        earlier = functions.get(name)
-        if earlier is not None and not vars(earlier).get("_is_copy"):
-            return OverrideTable(name, [own for own in overrides_of(name)._own if own.by_name])
-        if earlier is not None:
-            _overrides[name] = OverrideTable(name, [own for own in _overrides[name]._own if own.by_name])
-            del _definitions[name]
+        if (earlier := functions.get(name)) is not None:
+            by_name = OverrideTable(name, [own for own in tables[name]._own if own.by_name])
+            if not vars(earlier).get("_is_copy"):
+                return by_name
+            tables[name] = by_name
         return define(name, function, default)
 
 
@@ -279,17 +273,7 @@ def _outlives(registration: Registration, definition: Registration) -> bool:
 
 def overrides_of(name: str) -> OverrideTable:
     """Return the overrides of the function of this name, which need not be defined yet."""
-    return _overrides.setdefault(name, OverrideTable(name))
-
-
-def definition_of(name: str) -> Registration | None:
-    """Return the default that the function of this name was made with."""
-    return _definitions.get(name)
-
-
-def names() -> list[str]:
-    """Return the name of every function that is defined, or that has overrides waiting."""
-    return list(_overrides)
+    return tables.setdefault(name, OverrideTable(name))
 
 
 def find(name: str) -> Any:
@@ -297,7 +281,7 @@ def find(name: str) -> Any:
         raise ArgumentError(f"A generic function is found by its name, a string, not by {name!r}.")
     function = functions.get(name)
     if function is None:
-        waiting = name in _overrides and _overrides[name]._own
+        waiting = name in tables and tables[name]._own
         note = " It has overrides, but the module that defines it has not been imported." if waiting else ""
         hint = close_names(name, list(functions))
         raise UnknownNameError(f"There is no generic function named {name!r}.{note} {hint}")

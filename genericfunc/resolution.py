@@ -3,25 +3,22 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import attrs
+
 from genericfunc.explanation import Candidate
 from genericfunc.registry import Registration
 from genericfunc.target import Target
 from genericfunc.tracing import GenericCall, record
 
 
+@attrs.frozen
 class Refusal:
     """A false answer from a `when`, with the reason that `explain` is to give."""
 
-    __slots__ = ("reason",)
-
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
+    reason: str
 
     def __bool__(self) -> bool:
         return False
-
-    def __repr__(self) -> str:
-        return f"Refusal({self.reason!r})"
 
 
 def in_order(

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from genericfunc import Target, scope
-from genericfunc.amendments import amendments
+from genericfunc.pickling import amendments
 
 SOURCE = """
 from genericfunc import generic_func

@@ -11,9 +11,9 @@ import attrs
 from dask.base import tokenize
 
 from genericfunc import PluginError, Target, TargetError, plugins, scope
-from genericfunc.amendments import amendments
 from genericfunc.keys import canonical
 from genericfunc.origins import Run
+from genericfunc.pickling import amendments
 from genericfunc.registry import STAND_IN, Amendment, Registration
 from genericfunc.target import plugin_names
 from targets.cache import keep

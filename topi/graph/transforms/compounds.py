@@ -100,7 +100,7 @@ def claim_compounds(graph: Graph) -> Graph:
     """Fuses each chain whose compound operator has an override that takes it, the longest first."""
     patterns = [
         name.split(_JOINT)
-        for name in registry.names()
+        for name in list(registry.tables)
         if _JOINT in name and _named(name).fdefault is _in_turn and _has_overrides(_named(name))
     ]
     groups: dict[Node, Node] = {}
