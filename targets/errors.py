@@ -1,6 +1,6 @@
 """The errors of building and running kernels."""
 
-from genericfunc import Error
+from genericfunc import Error, UnavailableError
 
 
 class CompileError(Error, RuntimeError):
@@ -17,3 +17,7 @@ class OutOfMemoryError(Error, MemoryError):
 
 class UnsupportedError(Error, NotImplementedError):
     """A target that works cannot run this program, such as one with a dtype that it lacks."""
+
+
+class NoCompilerError(UnavailableError):
+    """This machine has no C compiler that runs."""

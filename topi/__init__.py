@@ -41,7 +41,6 @@ from topi.ops.views import (
     broadcast_arrays, broadcast_to, expand_dims, flip, matrix_transpose, moveaxis, permute_dims, reshape,
     split, squeeze, unstack,
 )  # fmt: skip
-from topi import sparse as sparse
 from topi import wiring as _wiring  # noqa: F401
 from topi.overrides import cuda as _cuda  # noqa: F401
 
@@ -72,6 +71,7 @@ __all__ = [
 ]  # fmt: skip
 
 if TYPE_CHECKING:
+    from topi import sparse as sparse
     from topi.autodiff import grad, value_and_grad
     from topi.graph import Graph, Module, capture, compile, jit, load
     from topi.ops.packed import int4_matmul, pack_int4
@@ -80,7 +80,7 @@ if TYPE_CHECKING:
     )  # fmt: skip
     from topi.tuning import tune
 
-_PACKAGES = ("cluster", "graph", "onnx", "testing", "tuning")
+_PACKAGES = ("cluster", "graph", "onnx", "sparse", "testing", "tuning")
 _HOMES = {
     **dict.fromkeys(("Graph", "Module", "capture", "compile", "jit", "load"), "graph"),
     **dict.fromkeys(("grad", "value_and_grad"), "autodiff"),

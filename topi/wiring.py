@@ -1,4 +1,4 @@
-"""Connects the dispatcher to the layers above it. The tuner and Dask are slow to import, so they load on first use."""
+"""Connects the dispatcher to the layers above it. Those that few programs need load on first use."""
 
 import pkgutil
 from collections.abc import Callable
@@ -20,3 +20,5 @@ hooks.make_array = Array
 hooks.tune = _on_first_use("topi.tuning.search:at_first_dispatch")
 hooks.map_chunks = _on_first_use("topi.cluster.blockwise:lazily")
 hooks.map_batches = _on_first_use("topi.cluster.batching:over_batches")
+hooks.sparse_definition = _on_first_use("topi.sparse.products:definition_for")
+hooks.check_sparse = _on_first_use("topi.sparse.checking:check_all")

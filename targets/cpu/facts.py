@@ -6,6 +6,7 @@ from genericfunc import Target, UnavailableError
 from targets import Facts
 from targets.cpu import hardware, toolchain
 from targets.cpu.hardware import architecture
+from targets.errors import NoCompilerError
 from targets.runtime import c_compiler
 
 # The instruction sets that a kernel can come to hold. Others that -mcpu implies, such as SGX, never appear.
@@ -47,7 +48,7 @@ def check_runs_here(target: Target) -> None:
 def _features(target: Target) -> frozenset[str]:
     try:
         macros = toolchain.CCompiler(target).macros
-    except toolchain.NoCompilerError:
+    except NoCompilerError:
         return _features_without_compiler(target)
     return frozenset(name for name, (macro, _) in hardware.FEATURES.items() if macro in macros)
 
@@ -68,6 +69,6 @@ def _missing_instructions(target: Target) -> set[str]:
         return set()
     try:
         extra = toolchain.CCompiler(target).macros.keys() - toolchain.native_macros().keys()
-    except toolchain.NoCompilerError:
+    except NoCompilerError:
         return set(_features_without_compiler(target) - hardware.system_features())
     return {(match[1] or match[2]).lower() for match in map(_INSTRUCTIONS.fullmatch, extra) if match}

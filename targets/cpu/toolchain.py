@@ -15,10 +15,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from genericfunc import Target, UnavailableError
+from genericfunc import Target
 from targets import CompileError, Compiler, DeviceError, OutOfMemoryError, facts
 from targets.codegen import run_process, temporary_folder
 from targets.cpu.hardware import SET_MACROS, architecture, lacks, reported_features
+from targets.errors import NoCompilerError
 from targets.runtime import c_compiler
 
 if TYPE_CHECKING:
@@ -46,10 +47,6 @@ _X86_CPUS = {
 _X86_FEATURES = {"sse4_1": "sse4.1", "sse4_2": "sse4.2"}
 _ARM_FEATURES = {"neon": "simd", "fullfp16": "fp16"}
 _ARM_DOTS = ("dotprod", "i8mm")
-
-
-class NoCompilerError(UnavailableError):
-    """This machine has no C compiler that runs."""
 
 
 class CCompiler(Compiler):

@@ -202,6 +202,23 @@ def test_a_plain_override_of_matmul_outranks_a_library_and_may_call_einsum():
             np.testing.assert_allclose(topi.linear(x, weight), x @ weight.T + 1, 1e-5, 1e-5)
 
 
+@pytest.mark.parametrize("route", ["eagerly", "inside", "jit", "module"])
+def test_a_new_definition_of_matmul_reaches_linear_and_may_call_einsum(route):
+    def plus_one(x1, x2):
+        product = topi.einsum("ik,kj->ij", x1, x2)
+        return te.compute(product.shape, lambda i, j: product[i, j] + 1)
+
+    x, weight, declared = normal(3, 4), normal(5, 4), topi.matmul.fdefault
+    topi.matmul.set_default(plus_one)
+    try:
+        with Target("reference"):
+            found = [ROUTES[route](topi.linear, x, weight), ROUTES[route](topi.matmul, x, weight.T)]
+    finally:
+        topi.matmul.set_default(declared)
+    np.testing.assert_allclose(found, [x @ weight.T + 1] * 2, 1e-5, 1e-5)
+    np.testing.assert_allclose(topi.linear(x, weight), x @ weight.T, 1e-5, 1e-5)
+
+
 def folded_norm(x):
     return topi.batch_norm(topi.conv2d(x[None, None], normal(2, 1, 3, 3)), normal(2), np.ones(2, "f"))
 

@@ -57,6 +57,7 @@ class Operator(GenericFunc[..., Any]):
         self._schedules = registry.OverrideTable(f"The schedule of {self.name}")
         self._gradients = registry.OverrideTable(f"The gradient of {self.name}")
         self._gradient: Function | None = None
+        self._declared = definition
 
     if TYPE_CHECKING:  # So that a field which holds an operator is not taken for a method.
 
@@ -203,6 +204,11 @@ class Operator(GenericFunc[..., Any]):
         vars(self).pop("signature", None)
         return func
 
+    @property
+    def is_redefined(self) -> bool:
+        """Internal: whether `set_default` has replaced the definition that it was declared with."""
+        return self.fdefault is not self._declared
+
     def __getstate__(self) -> dict[str, Any]:
         state = {
             name: value
@@ -254,7 +260,11 @@ class Operator(GenericFunc[..., Any]):
         """Internal: the implementations and the schedules that apply, each best first with the default last."""
         around = in_progress.get()
         schedules = resolution.in_order(target, (), self._schedules.ranked)
-        return [registration for registration in self._chain(target) if registration not in around], [
+        return [
+            registration
+            for registration in self._chain(target)
+            if registration.key is None or registration not in around
+        ], [
             *schedules,
             _AUTOMATIC,
         ]

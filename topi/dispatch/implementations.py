@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
-from typing import Any, ClassVar
+from typing import Any
 
 import attrs
 import numpy as np
@@ -25,26 +26,16 @@ from targets.runtime.externs import check_filled
 from topi.core.arguments import Arguments
 from topi.core.calling import as_taken_by, unsupported_options
 from topi.core.code import is_followed, is_ours
-from topi.core.csr import CSR, LAYOUT, holds_sparse
+from topi.core.csr import LAYOUT, holds_sparse
 from topi.core.keys import Filter, deciders_of
 from topi.core.operator import Operator, in_progress, within
 from topi.core.pytree import tree_map
 from topi.core.shapes import same_shape
+from topi.dispatch import hooks
 from topi.state.tracking import follow, hold_numbers, to_trace
 
 is_defining: ContextVar[bool] = ContextVar("topi.is_defining", default=False)
 """Inside a definition, an operator that takes no array gives a tensor too."""
-
-
-class SparseSupport:
-    """`topi.sparse` installs these two."""
-
-    definition_for: ClassVar[
-        Callable[[Operator, Sequence[object], Mapping[str, object]], Registration | None]
-    ]
-    """What stands for the operator's definition when an argument is sparse."""
-    checked: ClassVar[Callable[[object], object]]
-    """An argument; or, for a sparse matrix, one whose kernels raise an error if it is malformed."""
 
 
 @attrs.frozen
@@ -83,7 +74,7 @@ def candidates_for(
         ]
     if not holds_sparse((args, kwargs)):
         return implementations, schedules
-    definition = SparseSupport.definition_for(operator, args, kwargs) or implementations[-1]
+    definition = hooks.sparse_definition(operator, args, kwargs) or implementations[-1]
     return [*filter(_asks_for_csr, implementations), definition], [
         *filter(_asks_for_csr, schedules),
         schedules[-1],
@@ -102,7 +93,9 @@ def defined(operator: Operator, args: Sequence[object], kwargs: Mapping[str, obj
     elif operator.shapes is not None:
         bound.apply_defaults()
         operator.shapes.check(operator.name, bound.arguments)
-    return results_of(operator.name, function, args, kwargs)
+    # A new definition of `matmul` may call `einsum`, which must not then reach for that definition in turn.
+    with within((*in_progress.get(), operator._default)) if operator.is_redefined else nullcontext():
+        return results_of(operator.name, function, args, kwargs)
 
 
 def results_of(
@@ -111,7 +104,7 @@ def results_of(
     """Each output is a computed tensor of its own, even if an input or another output was returned."""
     function = to_trace(function)
     if holds_sparse((args, kwargs)):
-        args, kwargs = tree_map(SparseSupport.checked, (args, kwargs), lambda value: type(value) is CSR)
+        args, kwargs = hooks.check_sparse((args, kwargs))
     token = is_defining.set(True)
     try:
         if is_ours(getattr(function, "__module__", None)):

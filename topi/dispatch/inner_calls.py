@@ -81,7 +81,7 @@ class _WrittenCall(InnerCall):
 
 
 class _ImpliedCall(InnerCall):
-    """A call that a stage stands for. It is made only on a target that has an override for it."""
+    """A call that a stage stands for. It is made only if the operator is overridden on the target, or redefined."""
 
     def __init__(self, operator: Operator, stage: te.Tensor, operands: Operands, finish: Finish) -> None:
         super().__init__(operator)
@@ -91,8 +91,10 @@ class _ImpliedCall(InnerCall):
         operator, operands = self._operator, self._operands()
         candidates = Candidates(operator, target, operands, {})
         chosen, scheduler = candidates.entrants[0], candidates.scheduler
-        if chosen.key is None and scheduler.key is None:
+        is_redefined = operator.is_redefined and chosen not in self._around
+        if chosen.key is None and scheduler.key is None and not is_redefined:
             return Resolved(None, choice_of(operator, target, chosen, scheduler), [self._stage])
-        call = _WrittenCall(operator, Arguments(operands, {}), defined(operator, operands, {}))
-        results, choice, _ = call.on(target)
+        meaning = defined(operator, operands, {})
+        results, choice, _ = _WrittenCall(operator, Arguments(operands, {}), meaning).on(target)
+        results = results or (meaning.tensors if is_redefined else None)
         return Resolved(results and [self._finish(results[0])], choice, [self._stage])

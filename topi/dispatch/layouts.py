@@ -27,7 +27,7 @@ NEVER_A_COPY = "view"
 
 
 @attrs.frozen(eq=False)
-class Window:
+class StridedView:
     """An output that is some of the elements of the input number `source`."""
 
     source: int
@@ -35,7 +35,7 @@ class Window:
     offset: Expr
 
 
-def as_views(outputs: Sequence[te.Tensor], inputs: Sequence[te.Tensor]) -> list[Window] | None:
+def as_views(outputs: Sequence[te.Tensor], inputs: Sequence[te.Tensor]) -> list[StridedView] | None:
     """None unless each output takes one input's elements, unchanged and at fixed steps."""
     windows = []
     for output in outputs:
@@ -49,7 +49,7 @@ def as_views(outputs: Sequence[te.Tensor], inputs: Sequence[te.Tensor]) -> list[
             return None
         strides = tuple(stride.expr() for stride in steps if stride is not None)
         source = next(place for place, tensor in enumerate(inputs) if tensor is body.tensor)
-        windows.append(Window(source, strides, substitute(position, dict.fromkeys(axes, ZERO))))
+        windows.append(StridedView(source, strides, substitute(position, dict.fromkeys(axes, ZERO))))
     return windows
 
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from genericfunc import ArgumentError, Target, UnavailableError, scope
 from schedules.ir.program import Extern
-from targets.cpu.toolchain import NoCompilerError
-from targets.errors import UnsupportedError
+from targets.errors import NoCompilerError, UnsupportedError
 from targets.runtime.arrays import common_device, device_for
 from targets.runtime.device import Device, Spec, View
 from targets.runtime.host import HOST

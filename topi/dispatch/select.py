@@ -80,12 +80,13 @@ class Candidates:
             self.labels.setdefault(entrant, label)
 
     def decide(self) -> Selection:
-        if (record := self.record()) is not None:
-            winner = next(
-                entrant for entrant in self.entrants if self.labels[entrant] == record.implementation
-            )
-            return Selection(winner, self.scheduler, self, record)
-        return self.by_cost()
+        if (record := self.record()) is None:
+            return self.by_cost()
+        winner = next(entrant for entrant in self.entrants if self.labels[entrant] == record.implementation)
+        untried = [entrant for entrant in self.entrants if self.labels[entrant] not in record.measured]
+        if untried and winner is self.definition:
+            return Selection(untried[0], self.scheduler, self)
+        return Selection(winner, self.scheduler, self, record)
 
     def by_cost(self) -> Selection:
         place = next(at for at, entrant in enumerate(self.entrants) if cost_of(entrant) is None)
@@ -99,12 +100,18 @@ class Candidates:
         if not (known := records.of(self.operator.name)):
             return None
         wanted, hardware = {self.labels[entrant] for entrant in self.entrants}, self.hardware()
+        # Our own algorithms may be newer than a record, or serve only modules. They outrank just the definition.
+        required = {
+            self.labels[entrant]
+            for entrant in self.entrants
+            if entrant.priority != BUILT_IN_PRIORITY or entrant.name in (self.target.libs or ())
+        }
         fitting = [
             record
             for record in known
             if record.hardware == hardware
             and record.implementation in wanted
-            and wanted <= set(record.measured)
+            and required <= set(record.measured)
         ]
         if not fitting:
             return None

@@ -193,7 +193,7 @@ def _evaluator(numbers: Sequence[Expr | int]) -> Evaluator:
     return evaluator([convert(number) for number in numbers])
 
 
-def _viewing(results: Results, views: Sequence[layouts.Window]) -> Compiled:
+def _viewing(results: Results, views: Sequence[layouts.StridedView]) -> Compiled:
     pairs = zip(results.tensors, views, strict=True)
     numbers = [number for tensor, view in pairs for number in (*tensor.shape, *view.strides, view.offset)]
     return Compiled(

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from schedules import te
-from topi.ops.attributes import real
 from topi.ops.declaring import internal
+from topi.ops.parameters import real_as
 from topi.ops.views import made
 
 ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
@@ -33,8 +33,8 @@ def _activation(activation: Activation, clip: float | None) -> Callable[[te.Expr
 
     def apply(x: te.Expr) -> te.Expr:
         if clip is not None:
-            x = te.minimum(te.maximum(x, -real(clip, "clip", x.dtype)), real(clip, "clip", x.dtype))
-        return ACTIVATIONS[name][0](x, *(real(parameter, "alpha", x.dtype) for parameter in parameters))
+            x = te.minimum(te.maximum(x, -real_as(clip, "clip", x.dtype)), real_as(clip, "clip", x.dtype))
+        return ACTIVATIONS[name][0](x, *(real_as(parameter, "alpha", x.dtype) for parameter in parameters))
 
     return apply
 

@@ -8,9 +8,8 @@ from numpy.typing import DTypeLike
 from genericfunc import ArgumentError
 from schedules import te
 from schedules.ir import dtypes
-from topi.ops.attributes import real
 from topi.ops.declaring import axis_of, builtin, elementwise, tensor
-from topi.ops.parameters import one_of
+from topi.ops.parameters import one_of, real_as
 from topi.ops.precision import floats, widened
 from topi.ops.rows import Rows
 from topi.ops.views import made
@@ -27,7 +26,7 @@ def leaky_relu(input: te.Tensor, negative_slope: float = 0.01) -> te.Tensor:
     """`input` where it is positive, and `negative_slope` times it elsewhere."""
 
     def formula(x: te.Expr) -> te.Expr:
-        return te.if_then_else(x > 0, x, x * real(negative_slope, "negative_slope", x.dtype))
+        return te.if_then_else(x > 0, x, x * real_as(negative_slope, "negative_slope", x.dtype))
 
     return _of_floats("leaky_relu", formula, input)
 
@@ -60,10 +59,10 @@ def softplus(input: te.Tensor, beta: float = 1.0, threshold: float = 20.0) -> te
     """``log(1 + exp(beta * input)) / beta``, and `input` itself where ``beta * input > threshold``."""
 
     def formula(x: te.Expr) -> te.Expr:
-        steepness = real(beta, "beta", x.dtype)
+        steepness = real_as(beta, "beta", x.dtype)
         scaled = x * steepness
         smooth = te.maximum(scaled, 0) + te.log1p(te.exp(-te.abs(scaled)))
-        return te.if_then_else(scaled > real(threshold, "threshold", x.dtype), x, smooth / steepness)
+        return te.if_then_else(scaled > real_as(threshold, "threshold", x.dtype), x, smooth / steepness)
 
     return _of_floats("softplus", formula, input)
 

@@ -10,9 +10,9 @@ from topi.core.shapes import same_size, written_alike
 from topi.dispatch.inner_calls import stands_for
 from topi.errors import ShapeError
 from topi.ops.activations import softmax
-from topi.ops.attributes import fits_within, real
 from topi.ops.declaring import broadcast_indices, broadcast_shape, builtin, element, tensor
 from topi.ops.linalg import Factor, as_matmul, batch_labels
+from topi.ops.parameters import fits_within, real_as
 from topi.ops.precision import common_dtype, converted, floats, widened
 from topi.ops.rows import Rows
 from topi.ops.views import made
@@ -49,8 +49,10 @@ def scaled_dot_product_attention(
     dtype, (queries, features), keys = common_dtype(q, k, v), q.shape[-2:], k.shape[-2]
     wide = dtypes.widened(dtype)
     mask = None if attn_mask is None else _mask(attn_mask, (*heads, queries, keys))
-    factor = te.rsqrt(te.maximum(features, 1).astype(wide)) if scale is None else real(scale, "scale", wide)
-    cap = None if softcap is None else real(softcap, "softcap", wide)
+    factor = (
+        te.rsqrt(te.maximum(features, 1).astype(wide)) if scale is None else real_as(scale, "scale", wide)
+    )
+    cap = None if softcap is None else real_as(softcap, "softcap", wide)
     if softcap is not None and not isinstance(softcap, te.Expr) and not softcap > 0:
         raise InvalidValueError(f"'softcap' must be positive, or None for no cap, not {softcap}.")
 

@@ -8,9 +8,8 @@ from schedules import te
 from schedules.te.tensor import Size
 from topi.core.shapes import same_size
 from topi.errors import ShapeError
-from topi.ops.attributes import count, fixed_count, fixed_counts, for_each_axis
 from topi.ops.declaring import PerAxis, builtin, tensor
-from topi.ops.parameters import one_of
+from topi.ops.parameters import count, fixed_count, fixed_counts, for_each_axis, one_of
 from topi.ops.phases import Phases, Sums, transposed_sums
 from topi.ops.precision import common_dtype, converted, widened
 from topi.ops.views import made

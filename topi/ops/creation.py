@@ -1,18 +1,20 @@
 """Operators that make arrays from sizes and numbers, or in the form of other arrays."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.typing import DTypeLike
 
-from genericfunc import InvalidValueError
+from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.promotion import convert
 from schedules.te.tensor import Size
+from topi.core.operator import Operator
 from topi.errors import ShapeError
-from topi.ops.declaring import builtin, element, shape_of, tensor
+from topi.ops.declaring import builtin, builtin_named, element, shape_of, tensor
 from topi.ops.parameters import dtype_of, integer, is_integer, one_of, real, size, sizes
 from topi.ops.views import check_broadcast, flattened, greater, made
 
@@ -139,24 +141,18 @@ def meshgrid(*arrays: te.Tensor, indexing: str = "xy") -> tuple[te.Tensor, ...]:
     return tuple(map(spread, vectors, axes))
 
 
-def _triangle(name: str, x: te.Tensor, is_kept: Callable[[te.Expr], te.Expr]) -> te.Tensor:
-    if tensor(x, "x").ndim < 2:
-        raise ShapeError(f"{name} takes a matrix or a stack of them, not the shape {x.shape}.")
-    zero = te.const(0, x.dtype)
-    return made(name, x.shape, lambda *at: te.if_then_else(is_kept(at[-1] - at[-2]), x(*at), zero))
+def _triangle(name: str, is_kept: Callable[[te.Expr, Size], te.Expr], side: str) -> Operator:
+    def triangle(x: te.Tensor, k: Size = 0, *, offset: te.Tensor | None = None) -> te.Tensor:
+        if tensor(x, "x").ndim < 2:
+            raise ShapeError(f"{name} takes a matrix or a stack of them, not the shape {x.shape}.")
+        if offset is not None and (tensor(offset, "offset").ndim or not dtypes.is_integer(offset.dtype)):
+            raise ArgumentError(f"'offset' is an array of one integer with no axes, not {offset}.")
+        last, zero = integer(k, "k"), te.const(0, x.dtype)
+        last = last if offset is None else offset().astype("int64") + last
+        return made(name, x.shape, lambda *at: te.if_then_else(is_kept(at[-1] - at[-2], last), x(*at), zero))
+
+    meaning = f"Each matrix with zeros {side} its diagonal number `k`, to which the array `offset` is added."
+    return builtin_named(name, triangle, meaning)
 
 
-def _diagonal(k: object) -> object:
-    return k() if isinstance(k, te.Tensor) and not k.ndim and dtypes.is_integer(k.dtype) else integer(k, "k")
-
-
-@builtin
-def tril(x: te.Tensor, k: Size | te.Tensor = 0) -> te.Tensor:
-    """Each matrix with zeros above its diagonal number `k`, an integer or an array of one with no axes."""
-    return _triangle("tril", x, lambda diagonal: diagonal <= _diagonal(k))
-
-
-@builtin
-def triu(x: te.Tensor, k: Size | te.Tensor = 0) -> te.Tensor:
-    """Each matrix with zeros below its diagonal number `k`."""
-    return _triangle("triu", x, lambda diagonal: diagonal >= _diagonal(k))
+tril, triu = _triangle("tril", operator.le, "above"), _triangle("triu", operator.ge, "below")

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from genericfunc import ArgumentError
+from genericfunc import ArgumentError, Target
+from genericfunc.resolution import Refusal
 from schedules import te
 from schedules.ir import dtypes
 from schedules.te.tensor import Shape, Size
@@ -47,6 +48,12 @@ def builtin_view(definition: Definition) -> Operator:
     made = builtin(definition)
     made.gives_views = True
     return made
+
+
+def reason_to_give_way(operator: Operator) -> Refusal | None:
+    """Why a built-in algorithm must not stand in for the definition: a user has scheduled or replaced that."""
+    is_taken = operator.is_redefined or len(operator.candidates(Target.current())[1]) > 1
+    return Refusal("the definition was replaced, or has a registered schedule") if is_taken else None
 
 
 def tensor(value: object, name: str) -> te.Tensor:

@@ -6,10 +6,10 @@ from schedules.ir import dtypes
 from topi.core.shapes import same_size
 from topi.dispatch.inner_calls import stands_for
 from topi.errors import ShapeError
-from topi.ops.attributes import count, fits_within
 from topi.ops.declaring import builtin, element, tensor
 from topi.ops.indexing import take
 from topi.ops.linalg import Factor, contraction
+from topi.ops.parameters import count, fits_within
 from topi.ops.precision import common_dtype, converted, widened
 from topi.ops.views import made
 

@@ -17,8 +17,8 @@ from schedules.te.tensor import Size
 from topi.core.shapes import same_shape, same_size
 from topi.dispatch.inner_calls import stands_for
 from topi.errors import AxisError, ShapeError
-from topi.ops.attributes import fixed_count
 from topi.ops.declaring import Axes, axes_of, axis_of, broadcast_shape, builtin, tensor
+from topi.ops.parameters import fixed_count
 from topi.ops.precision import common_dtype, converted, widened
 from topi.ops.views import flat_index, made, reshaped
 

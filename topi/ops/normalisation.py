@@ -10,11 +10,10 @@ from schedules.ir import dtypes
 from schedules.te.tensor import Size
 from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
-from topi.ops.attributes import count, fixed_count, real
 from topi.ops.declaring import Index, builtin, tensor
-from topi.ops.moments import centre_of
+from topi.ops.parameters import count, fixed_count, real_as
 from topi.ops.precision import floats, widened
-from topi.ops.rows import Rows, Term
+from topi.ops.rows import Rows, Term, centre_of
 from topi.ops.views import made
 
 HUGE, SHRINKING, LEAST_NORMAL = 2.0**40, 2.0**-80, 2.0**-126
@@ -119,7 +118,7 @@ def batch_norm(
     mean = _parameter(running_mean, "running_mean", x, [1])
     variance = _parameter(running_var, "running_var", x, [1])
     scale = made(
-        "scale", variance.shape, lambda c: te.rsqrt(variance(c).astype(wide) + real(eps, "eps", wide))
+        "scale", variance.shape, lambda c: te.rsqrt(variance(c).astype(wide) + real_as(eps, "eps", wide))
     )
 
     def standard(n: te.Expr, c: te.Expr, *at: te.Expr) -> te.Expr:
@@ -130,7 +129,7 @@ def batch_norm(
 
 def _in_range(rows: Rows, x: Term, dtype: str, eps: float) -> tuple[_InRow, Term]:
     """An element as it is computed, and each row's `eps`, in a unit in which a half type's squares fit."""
-    least = real(eps, "eps", dtypes.widened(dtype))
+    least = real_as(eps, "eps", dtypes.widened(dtype))
     if dtype != "bfloat16":  # It alone has no more range in the type that it is computed in.
         return lambda value, row: widened(value), lambda *row: least
     largest = rows.reduced(te.max, lambda *at: abs(widened(x(*at))), "largest")

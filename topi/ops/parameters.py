@@ -1,5 +1,6 @@
 """Checks the sizes, numbers and dtypes that operators take, without pinning those that vary."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.operations import cast
 from schedules.ir.promotion import convert
-from schedules.te.tensor import plain
+from schedules.te.tensor import Size, plain
+from topi.core.shapes import same_size
 from topi.errors import ShapeError
 
 
@@ -41,6 +43,44 @@ def real(value: object, name: str) -> Any:
     if not isinstance(value, bool | float | np.floating | te.Expr):
         raise ArgumentError(f"{name!r} must be a real number, not {kind_of(value)}.")
     return plain(cast(convert(value), dtypes.REAL))
+
+
+def real_as(value: object, name: str, dtype: str) -> te.Expr:
+    """A number as a value of `dtype`, so that it cannot widen what it meets."""
+    return te.const(real(value, name), dtype)
+
+
+def count(value: object, name: str, least: Size) -> Size:
+    """An integer that may vary between calls."""
+    number: Size = integer(value, name)
+    if number < least:
+        raise InvalidValueError(f"{name!r} must be at least {least}, not {number}.")
+    return number
+
+
+def fixed_count(value: object, name: str, least: int) -> int:
+    """An integer whose value is pinned, because its being constant makes fast code."""
+    return operator.index(count(value, name, least))
+
+
+def for_each_axis(value: object, rank: int, name: str) -> tuple[Any, ...]:
+    """A value for each spatial axis, given either that or one value for all of them."""
+    values = tuple(listed(value))
+    if len(values) not in (1, rank):
+        raise InvalidValueError(
+            f"{name!r} takes one value, or one for each of the {rank} spatial axes, not {values}."
+        )
+    return values if len(values) == rank else values * rank
+
+
+def fixed_counts(value: object, rank: int, name: str, least: int) -> tuple[int, ...]:
+    return tuple(fixed_count(number, name, least) for number in for_each_axis(value, rank, name))
+
+
+def fits_within(shape: Sequence[Size], whole: Sequence[Size]) -> bool:
+    """Whether `shape` broadcasts to `whole`."""
+    pairs = zip(reversed(shape), reversed(whole), strict=False)
+    return len(shape) <= len(whole) and all(same_size(a, b) or same_size(a, 1) for a, b in pairs)
 
 
 def size(value: object, name: str) -> Any:

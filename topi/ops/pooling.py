@@ -11,8 +11,8 @@ from schedules import te
 from schedules.ir import dtypes
 from topi.core.operator import Operator
 from topi.errors import ShapeError
-from topi.ops.attributes import count, fixed_counts, for_each_axis, real
 from topi.ops.declaring import Definition, PerAxis, builtin
+from topi.ops.parameters import count, fixed_counts, for_each_axis, real_as
 from topi.ops.precision import floats, widened
 from topi.ops.views import made
 from topi.ops.windows import Window, padded, places, positions, taps, windows_of, with_space
@@ -82,7 +82,7 @@ def avg_pool_of(rank: int) -> Definition:
         windows = pool_windows(rank, kernel_size, stride, padding, dilation)
         x = floats(_not_empty(input, rank), "input")
         if divisor_override is not None:
-            fixed = real(divisor_override, "divisor_override", dtypes.widened(x.dtype))
+            fixed = real_as(divisor_override, "divisor_override", dtypes.widened(x.dtype))
             if divisor_override == 0:
                 raise InvalidValueError("'divisor_override' cannot be 0.")
         reaching = overhanging(x.shape, windows) if ceil_mode else windows

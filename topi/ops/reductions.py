@@ -14,9 +14,8 @@ from schedules.te.reduction import Reducer
 from topi.core.operator import Operator
 from topi.errors import ShapeError
 from topi.ops.declaring import Axes, axes_of, axis_of, builtin, builtin_named, tensor
-from topi.ops.moments import centre_of
 from topi.ops.parameters import dtype_of, real
-from topi.ops.rows import Rows
+from topi.ops.rows import Rows, centre_of
 from topi.ops.views import flat_index, flattened, made, replaced
 
 _Binary = Callable[[te.Expr, te.Expr], te.Expr]

@@ -12,12 +12,11 @@ from schedules.ir.promotion import as_index
 from schedules.te.tensor import Size, plain
 from topi.core.shapes import same_shape, written_alike
 from topi.errors import ShapeError
-from topi.ops.attributes import count, for_each_axis
 from topi.ops.declaring import axes_of, builtin, tensor
-from topi.ops.parameters import listed, one_of, real
+from topi.ops.parameters import count, for_each_axis, listed, one_of, real
 from topi.ops.pooling import adaptive_avg_pool
 from topi.ops.precision import converted, floats, widened
-from topi.ops.resizing import CROP, POSITIONS, ROUNDINGS, Resize, Stretch, clamped, weighted
+from topi.ops.resizing import CROP, POSITIONS, ROUNDINGS, SHARPNESS, Resize, Stretch, clamped, weighted
 from topi.ops.views import made, replaced
 
 Scales = float | Sequence[float | tuple[Size, Size]] | None
@@ -28,7 +27,6 @@ Samples = Callable[[te.Expr], list[tuple[te.Expr, Any]]]
 
 _RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
 _MODES = ("nearest", "nearest-exact", "area", *_RANKS)
-_SHARPNESS = -0.75  # Of Keys' cubic kernel, as in PyTorch and OpenCV.
 _LONGEST = 2.0**62
 
 
@@ -141,7 +139,7 @@ def checked_resize(
     roundings = [one_of(name, tuple(ROUNDINGS), "rounding") for name in names] if mode == "nearest" else None
     if mode == "cubic":
         cubic_coefficient = (
-            _SHARPNESS if cubic_coefficient is None else real(cubic_coefficient, "cubic_coefficient")
+            SHARPNESS if cubic_coefficient is None else real(cubic_coefficient, "cubic_coefficient")
         )
     return Resize(stretches, coordinates, roundings, cubic_coefficient, antialias, exclude_outside, roi)
 
@@ -242,10 +240,10 @@ def _linear(past: te.Expr) -> list[tuple[int, Any]]:
 
 def _cubic(past: te.Expr) -> list[tuple[int, Any]]:
     def near(distance: Any) -> Any:
-        return ((_SHARPNESS + 2) * distance - (_SHARPNESS + 3)) * distance * distance + 1
+        return ((SHARPNESS + 2) * distance - (SHARPNESS + 3)) * distance * distance + 1
 
     def far(beyond_one: Any) -> Any:
-        return _SHARPNESS * beyond_one * (1 - beyond_one) * (1 - beyond_one)
+        return SHARPNESS * beyond_one * (1 - beyond_one) * (1 - beyond_one)
 
     return [(-1, far(past)), (0, near(past)), (1, near(1 - past)), (2, far(1 - past))]
 

@@ -19,6 +19,7 @@ from topi.ops.views import made, replaced
 
 Fraction = tuple[te.Expr, te.Expr]
 
+SHARPNESS = -0.75  # Of Keys' cubic kernel, as in PyTorch and OpenCV.
 _FINE = 2**14  # Below this, float32 resolves a thousandth of an element.
 _FAR = 2.0**40
 
@@ -121,13 +122,13 @@ class Resize:
 
     stretches: Sequence[Stretch]
     coordinates: str
-    roundings: Sequence[str] | None
-    cubic_coefficient: float | None
-    antialias: bool
-    exclude_outside: bool
-    roi: te.Tensor | None
+    roundings: Sequence[str] | None = None
+    cubic_coefficient: float | None = None
+    antialias: bool = False
+    exclude_outside: bool = False
+    roi: te.Tensor | None = None
 
-    def applied(self, x: te.Tensor, fill: float) -> te.Tensor:
+    def applied(self, x: te.Tensor, fill: float = 0.0) -> te.Tensor:
         rows, wide = range(len(self.stretches)), working_type(x.dtype)
         if self.roundings is not None:
             return self.extrapolated(self._picked(x), fill)

@@ -16,8 +16,8 @@ from schedules.te.tensor import COMPLAINT, Size
 from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
 from topi.ops import parameters
-from topi.ops.attributes import fits_within, fixed_count
 from topi.ops.declaring import Index, axis_of, element, tensor
+from topi.ops.parameters import fits_within, fixed_count
 from topi.ops.precision import converted, floats
 from topi.ops.views import made, replaced
 

@@ -12,11 +12,11 @@ from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.ir.speculation import without_clamps
 from schedules.te.tensor import Size, plain, redeclared
-from topi.core.shapes import holds, same_size
+from topi.core.shapes import holds
 from topi.dispatch.layouts import NEVER_A_COPY, NEVER_A_VIEW, as_views
 from topi.errors import ShapeError
 from topi.ops.declaring import axes_of, axis_of, broadcast_shape, builtin_view, element, shape_of, tensor
-from topi.ops.parameters import integer, integers, listed, size, sizes
+from topi.ops.parameters import fits_within, integer, integers, listed, size, sizes
 
 Axes = int | Sequence[int]
 
@@ -62,8 +62,7 @@ def along(x: te.Tensor, axis: int | None) -> tuple[te.Tensor, int]:
 
 
 def check_broadcast(shape: Sequence[Size], whole: Sequence[Size]) -> None:
-    pairs = zip(reversed(shape), reversed(whole), strict=False)
-    if len(shape) > len(whole) or not all(same_size(a, b) or same_size(a, 1) for a, b in pairs):
+    if not fits_within(shape, whole):
         raise ShapeError(f"The shape {tuple(shape)} does not broadcast to {tuple(whole)}.")
 
 

@@ -14,7 +14,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from genericfunc import Target
 from genericfunc.registry import BUILT_IN_PRIORITY
 from genericfunc.resolution import Refusal
 from schedules import te
@@ -24,7 +23,7 @@ from schedules.generic.inlining import STORED
 from schedules.te.tensor import Size, dense_strides, redeclared
 from targets.backend import facts
 from topi.ops.convolution import PaddingSpec, conv2d, geometry
-from topi.ops.declaring import PerAxis
+from topi.ops.declaring import PerAxis, reason_to_give_way
 from topi.ops.linalg import Factor, sum_of_products
 from topi.ops.precision import common_dtype
 from topi.ops.views import made
@@ -215,8 +214,8 @@ def _is_worthwhile(
 ) -> bool | Refusal:
     if not isinstance(constant := getattr(weight, "op", None), ConstantOp):
         return Refusal("it takes only weights that are constants of a module")
-    if len(conv2d.candidates(Target.current())[1]) > 1:
-        return Refusal("a schedule is registered for the definition")
+    if (refusal := reason_to_give_way(conv2d)) is not None:
+        return refusal
     steps, ends, gaps, count = geometry(2, weight, stride, padding, dilation, groups)
     is_suited = (
         facts().vector_bytes

@@ -1,7 +1,6 @@
 """Sparse matrices. `topi.matmul` and `topi.linear` take them too."""
 
 from topi.core.csr import CSR
-from topi.sparse import definitions as _definitions  # noqa: F401
 from topi.sparse.operators import as_csr, sampled_matmul, to_dense
 from topi.sparse.rows import row_sums
 

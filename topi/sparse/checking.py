@@ -7,6 +7,7 @@ from schedules import te
 from schedules.ir import dtypes
 from schedules.te.tensor import COMPLAINT, Size
 from topi.core.csr import CSR
+from topi.core.pytree import tree_map
 from topi.core.shapes import same_size
 from topi.errors import ShapeError
 from topi.ops.declaring import tensor
@@ -38,6 +39,13 @@ def column_of(matrix: CSR, k: te.Expr, is_used: te.Expr) -> te.Expr:
     column = te.if_then_else(is_used, places[matrix.columns[k]], 0)
     # Clamped, so that the write has no complaint of its own to put in the place of this one.
     return te.maximum(te.minimum(column, matrix.shape[1] - 1), 0)
+
+
+def check_all(arguments: object) -> object:
+    """`arguments`, with each sparse matrix in them `checked`."""
+    return tree_map(
+        lambda leaf: checked(leaf) if type(leaf) is CSR else leaf, arguments, lambda node: type(node) is CSR
+    )
 
 
 def checked(matrix: CSR) -> CSR:

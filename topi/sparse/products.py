@@ -1,23 +1,49 @@
 """What `matmul` and `linear` mean when one operand is sparse."""
 
+import functools
 import math
+from collections.abc import Callable, Mapping, Sequence
 
 from numpy.typing import DTypeLike
 
-from genericfunc import ArgumentError
+from genericfunc import ArgumentError, registry
+from genericfunc.registry import Registration
 from schedules import te
 from schedules.ir import dtypes
 from topi.core.csr import CSR, HOW_TO_ASK
+from topi.core.operator import Operator
 from topi.core.shapes import same_size
 from topi.dispatch.inner_calls import stands_for
 from topi.errors import ShapeError
 from topi.ops.declaring import tensor
-from topi.ops.layers import with_bias
+from topi.ops.layers import linear, with_bias
 from topi.ops.linalg import matmul
 from topi.ops.precision import common_dtype, converted
 from topi.ops.views import reshaped
 from topi.sparse.checking import by_column, column_of, sparse
 from topi.sparse.rows import row_of_each, row_sums
+
+_described = functools.cache(registry.describe_default)
+
+
+def definition_for(
+    operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]
+) -> Registration | None:
+    """The definition for a call with a sparse argument. None if the operator's own takes it, as a user's does."""
+    function: Callable[..., object]
+    if operator is matmul:
+        x1, x2 = operator.bound(args, kwargs).args
+        is_vector = getattr(x2, "ndim", None) == 1
+        function = sparse_times_vector if is_vector else sparse_times_dense
+        return _described(function if type(x1) is CSR else dense_times_sparse)
+    if operator is linear:
+        return _described(sparse_linear)
+    # A compound, whose name joins those of its members, leaves the matrix to them.
+    if operator.name.startswith("topi.") and not (
+        operator.name.startswith("topi.sparse.") or "+" in operator.name
+    ):
+        raise ArgumentError(f"{operator.name} has no kernel for a sparse matrix. {HOW_TO_ASK}")
+    return None
 
 
 def sparse_times_vector(x1: CSR, x2: te.Tensor, /, *, dtype: DTypeLike | None = None) -> te.Tensor:

@@ -8,8 +8,8 @@ import pytest
 import genericfunc
 from genericfunc import Target
 from targets.cpu import toolchain
-from targets.cpu.toolchain import CCompiler, NoCompilerError
-from targets.errors import CompileError
+from targets.cpu.toolchain import CCompiler
+from targets.errors import CompileError, NoCompilerError
 from targets.runtime.host import HOST
 
 on_x86 = pytest.mark.skipif(toolchain.architecture() != "x86_64", reason="needs an x86-64 machine")

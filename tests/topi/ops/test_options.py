@@ -25,11 +25,20 @@ def test_a_transposed_convolution_may_be_cropped_unevenly():
     np.testing.assert_array_equal(cropped, whole[..., 1:-3])
 
 
+def test_an_override_that_takes_a_number_for_the_diagonal_is_never_given_an_array():
+    x = np.ones((3, 3), "float32")
+    with Target("cpu"), topi.tril.scoped("cpu", lambda x, k=0: topi.zeros_like(x)):
+        assert not topi.tril(x, 1).any()
+        np.testing.assert_array_equal(topi.tril(x, offset=np.array(1)), np.tril(x, 1))
+        with pytest.raises(ArgumentError, match="'k' must be an integer"):
+            topi.tril(x, np.array(1))
+
+
 def test_a_diagonal_may_be_an_array():
     x = np.ones((3, 3), "float32")
-    np.testing.assert_array_equal(topi.triu(x, np.array(1)), np.triu(x, 1))
+    np.testing.assert_array_equal(topi.triu(x, -1, offset=np.array(2)), np.triu(x, 1))
     np.testing.assert_array_equal(
-        topi.grad(lambda x: topi.sum(topi.tril(x, np.array(-1))))(x), np.tril(x, -1)
+        topi.grad(lambda x: topi.sum(topi.tril(x, offset=np.array(-1))))(x), np.tril(x, -1)
     )
 
 

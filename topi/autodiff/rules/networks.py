@@ -14,9 +14,9 @@ from topi.autodiff.rules.reductions import of_shares, shares
 from topi.autodiff.rules.table import Gradients, rule
 from topi.autodiff.vjp import unbroadcast
 from topi.methods import Methods
-from topi.ops.moments import deviations
 from topi.ops.normalisation import HUGE, LEAST_NORMAL, SHRINKING
 from topi.ops.parameters import listed
+from topi.ops.rows import deviations
 
 
 def _standardised(

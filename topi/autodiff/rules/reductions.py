@@ -11,9 +11,8 @@ from topi.autodiff.rules.precision import wide, work_wide
 from topi.autodiff.rules.table import RULES, Gradients, rule
 from topi.methods import Methods
 from topi.ops.declaring import axes_of, axis_of, internal
-from topi.ops.moments import deviations
 from topi.ops.precision import converted, widened
-from topi.ops.rows import Rows
+from topi.ops.rows import Rows, deviations
 from topi.ops.views import made, replaced
 
 

@@ -16,9 +16,9 @@ from topi.autodiff.rules.precision import wide
 from topi.autodiff.rules.table import RULES, Gradients, rule
 from topi.dispatch.inner_calls import stands_for
 from topi.methods import Methods
-from topi.ops.attributes import fixed_count, fixed_counts, for_each_axis
 from topi.ops.convolution import convolution, padding_ends, transposed_convolution
 from topi.ops.declaring import internal
+from topi.ops.parameters import fixed_count, fixed_counts, for_each_axis
 from topi.ops.pooling import pool_windows
 from topi.ops.precision import common_dtype, converted, widened
 from topi.ops.views import made, reshaped

@@ -20,8 +20,7 @@ from schedules.te.declaration import copy_of
 from schedules.te.tensor import dense_strides
 from targets.codegen.processes import Batch
 from targets.cpu import hardware
-from targets.cpu.toolchain import NoCompilerError
-from targets.errors import UnsupportedError
+from targets.errors import NoCompilerError, UnsupportedError
 from targets.runtime.executable import Executable
 from targets.runtime.host import has_room
 from topi.dispatch import layouts
@@ -122,7 +121,7 @@ class Assembler:
         """The inputs of the graph, and the outputs of its partitions."""
         self._twins: dict[tuple[Storage, Target | None], Storage] = {}
         self._constants: dict[Hashable, tuple[object, list[Storage]]] = {}
-        self._windows: dict[Hashable, tuple[object, list[layouts.Window] | None]] = {}
+        self._windows: dict[Hashable, tuple[object, list[layouts.StridedView] | None]] = {}
         self.inputs = {
             value.name: Port(
                 slot.storage, slot.storage.shape, tuple(map(convert, slot.strides or ())) or None

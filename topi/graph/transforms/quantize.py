@@ -14,7 +14,7 @@ from topi.graph.transforms.binding import binding_of
 from topi.graph.transforms.dce import remove_dead_code
 from topi.graph.transforms.matching import Matcher
 from topi.ops import activations, convolution, elementwise, layers, linalg, packed, quantised, scales, views
-from topi.ops.attributes import fits_within
+from topi.ops.parameters import fits_within
 
 _CONVOLUTIONS = {
     convolution.conv1d: quantised.quantized_conv1d,

@@ -11,8 +11,8 @@ from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.operands import as_dtype, iota, is_overridden, wide
 from topi.onnx.registry import register
-from topi.ops.attributes import fits_within
 from topi.ops.declaring import axis_of
+from topi.ops.parameters import fits_within
 
 
 @register("LeakyRelu", since=6)

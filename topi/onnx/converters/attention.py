@@ -16,8 +16,7 @@ from topi.onnx.operands import as_dtype, check_shape, iota, wide
 from topi.onnx.recurrences import linear_attention_states
 from topi.onnx.registry import Outputs, register
 from topi.onnx.tensors import dtype_of
-from topi.ops.attributes import fits_within
-from topi.ops.parameters import one_of
+from topi.ops.parameters import fits_within, one_of
 
 _SWAPPED = (0, 2, 1, 3)
 

@@ -15,9 +15,8 @@ from topi.onnx.registry import Outputs, register
 from topi.onnx.sampling import deformed_samples
 from topi.onnx.windows import Geometry, counts, even, explicit_ends, geometry, halves, space_of
 from topi.ops import convolution
-from topi.ops.attributes import fixed_count
 from topi.ops.declaring import internal
-from topi.ops.parameters import one_of
+from topi.ops.parameters import fixed_count, one_of
 from topi.ops.windows import positions, windows_of
 
 _FORWARD = {1: topi.conv1d, 2: topi.conv2d, 3: topi.conv3d}

@@ -91,7 +91,7 @@ def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     if k is None:
         return triangle(x, 0)
     diagonal = scalar(k, "k")
-    return triangle(x, diagonal if k.constant is None else k.constant.item())
+    return triangle(x, 0, offset=diagonal) if k.constant is None else triangle(x, k.constant.item())
 
 
 @register("EyeLike")

@@ -18,9 +18,9 @@ from topi.onnx.operands import as_dtype, flat, wide
 from topi.onnx.partial_eval import numbers
 from topi.onnx.registry import Outputs, register
 from topi.onnx.tensors import dtype_of
-from topi.ops.attributes import fits_within, fixed_count
 from topi.ops.declaring import axes_of, axis_of
-from topi.ops.moments import deviations
+from topi.ops.parameters import fits_within, fixed_count
+from topi.ops.rows import deviations
 
 
 def _stashed(x: Value, stash_type: int) -> Value:

@@ -18,9 +18,8 @@ from topi.onnx.partial_eval import numbers
 from topi.onnx.registry import register
 from topi.onnx.windows import Ends, counts, even, geometry, space_of
 from topi.ops import pooling
-from topi.ops.attributes import fixed_count
 from topi.ops.declaring import internal
-from topi.ops.parameters import sizes
+from topi.ops.parameters import fixed_count, sizes
 from topi.ops.windows import windows_of
 
 

@@ -10,8 +10,8 @@ from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.operands import as_dtype, is_float, wide, without_wrapping
 from topi.onnx.registry import register
-from topi.ops.attributes import fits_within
 from topi.ops.declaring import internal
+from topi.ops.parameters import fits_within
 from topi.ops.precision import converted, widened
 from topi.ops.views import made
 

@@ -17,8 +17,8 @@ from topi.onnx.limits import LONGEST_TRANSFORM
 from topi.onnx.operands import number, scalar
 from topi.onnx.registry import register
 from topi.onnx.tensors import dtype_of
-from topi.ops.attributes import count, fixed_count
 from topi.ops.declaring import axis_of, internal
+from topi.ops.parameters import count, fixed_count
 from topi.ops.views import made
 
 _WORK = "float64"
