@@ -136,7 +136,7 @@ def register_kind(
     Its keys are `keys`, or else its name, followed by its parent's. `attrs` maps each further option to its
     default value, or to its type if it has none, and may give the parent's options other values.
     """
-    _check_name(name, "kind", [name])
+    _check_name(name, "kind")
     if name in ALIASES or name == plugins.EVERY_TARGET:
         raise RegistrationError(f"The name {name!r} is reserved and cannot be that of a new kind.")
     if not isinstance(attrs, Mapping | None):
@@ -150,7 +150,7 @@ def register_kind(
     base = parent or _root(name, ())
     options, presets = dict(base.options), dict(base.presets)
     for option_name, declaration in (attrs or {}).items():
-        _check_name(option_name, "attribute", [option_name])
+        _check_name(option_name, "attribute")
         spelled = spelling(option_name)
         if spelled in _RESERVED or not spelled[0].isalpha():
             raise InvalidValueError(
@@ -168,7 +168,7 @@ def register_kind(
 
 def register_tag(name: str, config: str | Mapping[str, Any]) -> None:
     """Give a name such as "acme/x1" to a target's string or dict, which is checked when the tag is used."""
-    _check_name(name, "tag", name.split("/") if isinstance(name, str) else [name])
+    _check_name(name, "tag")
     values = read_spec(config)
     if "kind" not in values and "tag" not in values:
         raise TargetError(f"The tag {name!r} needs a 'kind'.")
@@ -226,10 +226,10 @@ def _refuse_unknown(name: str, prefix: str) -> NoReturn:
     raise TargetError(" ".join([*sentences, *plugins.failures([plugins.EVERY_TARGET])]))
 
 
-def _check_name(name: object, what: str, words: Iterable[str]) -> None:
+def _check_name(name: object, what: str) -> None:
     if not isinstance(name, str):
         raise ArgumentError(f"The name of the {what} must be a string, not {name!r}.")
-    if not all(map(NAME.fullmatch, words)):
+    if not all(map(NAME.fullmatch, name.split("/") if what == "tag" else [name])):
         raise InvalidValueError(f"The {what} cannot be named {name!r}: use letters, digits and _ . + -")
 
 

@@ -38,7 +38,7 @@ def _look_at_imports() -> None:
     while True:
         others = sys._current_frames()
         del others[threading.get_ident()]
-        steps = [step for frame in others.values() for step in _steps_of_imports(frame)]
+        steps = [step for frame in others.values() for step in steps_of_imports(frame)]
         ours = [frame for frame, is_for_us in steps if is_for_us]
         # If Python's lock on all imports is held, the fork waits for it, and that thread goes on meanwhile.
         is_delicate = ours and (_imp.lock_held() or any(map(_loads_compiled_code, ours)))
@@ -49,7 +49,7 @@ def _look_at_imports() -> None:
     _left_alone = {name for name in names if not _is_ours(name)} if others else None
 
 
-def _steps_of_imports(frame: FrameType | None) -> Iterator[tuple[FrameType, bool]]:
+def steps_of_imports(frame: FrameType | None) -> Iterator[tuple[FrameType, bool]]:
     """Yield each frame of an import, and whether our code began it. A program's own module must not run twice."""
     inside: list[FrameType] = []
     while frame is not None:

@@ -11,14 +11,13 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable
-from types import FrameType
 from typing import NamedTuple
 
 from genericfunc import discovery, scope
 from genericfunc.discovery import EntryPoint, find_entry_points
 from genericfunc.errors import PluginError, PluginWarning
 from genericfunc.keys import canonical
-from genericfunc.locking import LOCK
+from genericfunc.locking import LOCK, steps_of_imports
 from genericfunc.origins import Location, current_run, is_importing, stack_level
 
 EVERY_TARGET = "all"
@@ -155,7 +154,7 @@ def _load(module: str) -> bool:
             loader = _loading.setdefault(module, finished)
         # A thread inside an import may hold a module lock that the loader needs. It must wait on Python's
         # locks, which detect that, and not on the event.
-        if loader is finished or _inside_an_import():
+        if loader is finished or any(steps_of_imports(sys._getframe())):
             break
         loader.wait()
     try:
@@ -188,13 +187,6 @@ def _import(name: str) -> bool:
         return False
     _loaded.add(name)
     return True
-
-
-def _inside_an_import() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_find_and_load":
-        frame = frame.f_back
-    return frame is not None
 
 
 def _roll_back(plugin: str, first_change: int) -> None:

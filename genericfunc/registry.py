@@ -90,8 +90,6 @@ STAND_IN = "stands_in"
 class OverrideTable:
     """The registrations of one generic function. They are replaced whole, so readers need no lock."""
 
-    __slots__ = ("_own", "definition", "name", "withdrawn")
-
     def __init__(self, name: str, registrations: Iterable[Registration] = ()) -> None:
         self.name = name
         self._own = tuple(sorted(registrations, key=_rank))
@@ -122,7 +120,12 @@ class OverrideTable:
                     if _is_rerun(old, new) or (override and _is_displaced(old, new)):
                         replaced.append(old)
                     elif _clash(old, new):
-                        raise RegistrationError(self._describe_clash(old, new))
+                        raise RegistrationError(
+                            f"{self.name} has two overrides for {new.key!r} with priority {new.priority} and no "
+                            f"condition:\n  {old.name} at {old.location}\n  {new.name} at {new.location}\nGive one "
+                            "of them when= or another priority=, or pass override=True to replace the first."
+                            + plugins.name_both(old.location, new.location)
+                        )
             self.change(added, replaced)
 
     def remove(self, keys: str | Iterable[str], name: str | None) -> None:
@@ -168,14 +171,6 @@ class OverrideTable:
             hint = close_names(name or "", [own.name for own in under_key])
             raise UnknownNameError(f"{self.name} has {problem}. {hint}")
         return found
-
-    def _describe_clash(self, old: Registration, new: Registration) -> str:
-        return (
-            f"{self.name} has two overrides for {new.key!r} with priority {new.priority} and no condition:\n"
-            f"  {old.name} at {old.location}\n  {new.name} at {new.location}\n"
-            "Give one of them when= or another priority=, or pass override=True to replace the first."
-            + plugins.name_both(old.location, new.location)
-        )
 
 
 def _rank(override: Registration) -> tuple[object, ...]:

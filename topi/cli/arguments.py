@@ -2,13 +2,12 @@
 
 import ast
 import contextlib
-import functools
 import importlib
 import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -69,30 +68,22 @@ def call_of(
     that the shapes name.
     """
     args, kwargs = [], {}
-    typed = _zeros if symbols is None else functools.partial(_placeholder, symbols)
     for word in words:
         name, is_named, text = word.partition("=")
         # A module's input can have any name, and a file's name can have an equals sign.
         is_file = word.endswith((".npy", ".npz")) and os.path.exists(word)
         if is_named and not is_file and (name.isidentifier() or text.endswith(".npy")):
-            named = {name: _value(text, typed, needs_data)}
+            named = {name: _value(text, symbols, needs_data)}
         elif word.endswith(".npz"):
             named = _archived(word)
         else:
-            args.append(_value(word, typed, needs_data))
+            args.append(_value(word, symbols, needs_data))
             continue
         for name, value in named.items():
             if name in kwargs:
                 raise ArgumentError(f"{name}= is given twice.")
             kwargs[name] = value
     return args, kwargs
-
-
-def files_in(words: Sequence[str]) -> list[str]:
-    """Every file that `call_of` could read for these."""
-    return [
-        path for word in words for path in (word, word.partition("=")[2]) if path.endswith((".npy", ".npz"))
-    ]
 
 
 def is_size(text: str) -> bool:
@@ -124,7 +115,7 @@ def _retyped(array: npt.NDArray[np.generic]) -> object:
     return array.view(dtypes.to_numpy("bfloat16")) if array.dtype == np.dtype("V2") else array
 
 
-def _value(text: str, typed: Callable[[str, str, str], object], needs_data: bool) -> object:
+def _value(text: str, symbols: dict[str, Var] | None, needs_data: bool) -> object:
     if text.endswith(".npy"):
         try:
             # This checks the file's length, but reads no data and never unpickles.
@@ -136,10 +127,10 @@ def _value(text: str, typed: Callable[[str, str, str], object], needs_data: bool
         except Exception as error:
             raise InvalidValueError(f"{text} cannot be read as an array: {error}") from error
     if match := _ARRAY.fullmatch(text):
-        return typed(text, *match.groups())
+        return _array(match, symbols)
     arrays = list(_ARRAY.finditer(text))
     if arrays and text.startswith("[") and not _ARRAY.sub("", text).strip("[], "):
-        return [typed(array.group(), *array.groups()) for array in arrays]
+        return [_array(array, symbols) for array in arrays]
     try:
         with warnings.catch_warnings(action="ignore"):  # Python's parser remarks on words such as 1if.
             return ast.literal_eval(text)
@@ -151,21 +142,20 @@ def _value(text: str, typed: Callable[[str, str, str], object], needs_data: bool
         ) from None
 
 
-def _zeros(text: str, dtype: str, sizes: str) -> object:
-    known = dtypes.to_numpy(dtypes.named(dtype))
+def _array(spelling: re.Match[str], symbols: dict[str, Var] | None) -> object:
+    """Returns zeros of this type or, with `symbols`, a placeholder."""
+    dtype, sizes = (
+        dtypes.named(spelling[1]),
+        [size for size in map(str.strip, spelling[2].split(",")) if size],
+    )
+    for size in sizes:
+        if not is_size(size) and (symbols is None or not size.isidentifier()):
+            wanted = "a size" if symbols is None else "a size or a name"
+            raise InvalidValueError(f"There can be no array {spelling[0]}: {size!r} is not {wanted}.")
+    if symbols is not None:
+        shape = [int(size) if is_size(size) else symbols.setdefault(size, te.var(size)) for size in sizes]
+        return te.placeholder(shape, dtype)
     try:
-        return np.zeros([int(size) for size in sizes.split(",") if size.strip()], known)
+        return np.zeros(list(map(int, sizes)), dtypes.to_numpy(dtype))
     except (ValueError, MemoryError, OverflowError) as error:
-        raise InvalidValueError(f"There can be no array {text}: {error}") from None
-
-
-def _placeholder(symbols: dict[str, Var], text: str, dtype: str, sizes: str) -> te.Tensor:
-    shape: list[int | Var] = []
-    for size in filter(None, map(str.strip, sizes.split(","))):
-        if size.isidentifier():
-            shape.append(symbols.setdefault(size, te.var(size)))
-        elif is_size(size):
-            shape.append(int(size))
-        else:
-            raise InvalidValueError(f"There can be no array {text}: {size!r} is not a size or a name.")
-    return te.placeholder(tuple(shape), dtypes.named(dtype))
+        raise InvalidValueError(f"There can be no array {spelling[0]}: {error}") from None

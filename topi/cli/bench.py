@@ -63,8 +63,10 @@ def _rows(case: Case, target: Target, options: argparse.Namespace) -> Iterator[_
     for place, candidate in enumerate(chain if options.implementations else chain[:1]):
         name = _name(candidate) if options.implementations else ""
         try:
-            if options.implementations and not _applies(candidate, case, target):
-                continue
+            with target:
+                condition = candidate.when if options.implementations else None
+                if condition and not condition(*case.definition.args, **case.definition.kwargs):
+                    continue
             # A call passes over the overrides that are already at work. Even the first row has one of those,
             # since that turns off the launch from C, and the rows should be timed alike.
             at_work = (Registration("", "", print, chain[0].location), *chain[:place])
@@ -73,11 +75,6 @@ def _rows(case: Case, target: Target, options: argparse.Namespace) -> Iterator[_
         except Exception as error:  # One broken implementation must not hide the others.
             row = name, "failed", "", f"{type(error).__name__}: {' '.join(str(error).split())}"
         yield str(target), name or row[0], *row[1:]
-
-
-def _applies(candidate: Registration, case: Case, target: Target) -> bool:
-    with target:
-        return candidate.when is None or bool(candidate.when(*case.definition.args, **case.definition.kwargs))
 
 
 def _name(candidate: Registration | Candidate) -> str:

@@ -28,10 +28,10 @@ _SHOWN = 6
 
 def compile(options: argparse.Namespace, console: Console) -> int:
     outputs = OutputPaths({"-o": options.output, "--dot": options.dot}, options.export_c)
-    outputs.spare(arguments.files_in(options.arguments), "the input")
     symbols: dict[str, Var] = {}
     sizes = _sizes(options.size)
-    args, kwargs = arguments.call_of(options.arguments, symbols, needs_data=False)
+    with outputs.sparing("the input"):
+        args, kwargs = arguments.call_of(options.arguments, symbols, needs_data=False)
     if options.export_c is not None and (missing := [name for name in symbols if name not in sizes]):
         raise InvalidValueError(f"C is exported for fixed sizes. Add --size {missing[0]}=N.")
     if options.name is not None and options.export_c is None:
@@ -80,8 +80,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
     if path is not None and not path.endswith((".npy", ".npz")):
         raise InvalidValueError(f"-o takes a .npy or an .npz file, not {path!r}.")
     written = OutputPaths({"-o": path, "--trace": options.trace})
-    written.spare(arguments.files_in(options.arguments), "the input")
-    args, kwargs = arguments.call_of(options.arguments)
+    with written.sparing("the input"):
+        args, kwargs = arguments.call_of(options.arguments)
     model = _model_named(options.model, args, kwargs, written)
     if path is not None and path.endswith(".npy") and len(names := model.output_names) != 1:
         raise InvalidValueError(

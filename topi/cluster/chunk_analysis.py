@@ -5,6 +5,7 @@ give the right result.
 """
 
 import bisect
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -46,7 +47,7 @@ class ChunkAnalysis:
             for tensor, cuts in inputs.items()
         }
         self._reads: dict[Operation, list[Read]] = {}
-        self._spans: dict[tuple[object, ...], Span] = {}
+        self._hull = functools.cache(_hull)
         for op in self.operations:
             if type(op) is te.ComputeOp:
                 self._follow(op)
@@ -112,9 +113,7 @@ class ChunkAnalysis:
                     axis, moved = self._carried(index, cuts, read.tensor, at)
                     offers[axis][read.tensor, at].append(moved)
                     exact[axis].update(moved if index is axis else ())
-        read_cut = {
-            (read.tensor, at) for read in reads for at, cuts in enumerate(self.cuts[read.tensor]) if cuts
-        }
+        read_cut = {(x, at) for x in op.input_tensors for at, cuts in enumerate(self.cuts[x]) if cuts}
         if read_cut.difference(*offers.values()):
             self.picks.add(op)
         chosen: dict[Axis, Cuts] = {}
@@ -177,10 +176,7 @@ class ChunkAnalysis:
         known = {var: span for var in index.variables if (span := spans[var])}
         if index.reads or len(known) < len(index.variables):
             return -_FAR, _FAR
-        key = index, *known.values()
-        if key not in self._spans:
-            self._spans[key] = _hull(index, known)
-        return self._spans[key]
+        return self._hull(index, *known.items())
 
     def _refuse(self, reason: str, origins: _Origins) -> NoReturn:
         by_input: dict[str, dict[int, int]] = defaultdict(dict)
@@ -201,9 +197,9 @@ def _ranges(spans: Mapping[Var, Span]) -> Ranges:
     return ranges
 
 
-def _hull(whole: Expr, within: Mapping[Var, Span]) -> Span:
+def _hull(whole: Expr, *within: tuple[Var, Span]) -> Span:
     """Bounds an index. An interval covers both branches of a condition, so ranges are halved until each takes one."""
-    pending = [(whole, within)]
+    pending = [(whole, dict(within))]
     found: list[float] = []
     for halvings, (index, spans) in enumerate(pending):  # It grows meanwhile.
         ranges = _ranges(spans)

@@ -54,26 +54,21 @@ def inlined(value: Expr, known: Known) -> Expr:
 
     def rule(node: Expr) -> Expr:
         if isinstance(node, Read) and (formula := known(node.tensor)) is not None:
-            return cast(
-                substitute(formula.index, dict(zip(formula.axes, node.operands, strict=True))), "int64"
-            )
+            point = dict(zip(formula.axes, node.operands, strict=True))
+            return cast(substitute(formula.index, point), "int64")
         if not isinstance(node, Call):
             return node
         condition = node.operands[: node.op == "select"]
-        indices = [
-            index for operand in node.operands[len(condition) :] if (index := _as_index(operand)) is not None
-        ]
-        if len(condition) + len(indices) < len(node.operands):
+        found = list(map(_as_index, node.operands[len(condition) :]))
+        if len(indices := [index for index in found if index is not None]) < len(found):
             return node
         if node.op in _COMPARISONS:
             return call(node.op, "bool", *indices)
         if node.op == "cast" and node.dtype in (INDEX, "int64"):
             return cast(indices[0], node.dtype)
-        return (
-            cast(call(node.op, INDEX, *condition, *indices), "int64")
-            if condition or node.op in _ARITHMETIC
-            else node
-        )
+        if condition or node.op in _ARITHMETIC:
+            return cast(call(node.op, INDEX, *condition, *indices), "int64")
+        return node
 
     return rewrite(value, rule)
 

@@ -93,10 +93,8 @@ class Outline:
 
     @functools.cached_property
     def _constants(self) -> dict[int, Unbatched]:
-        return {
-            at: Unbatched(repeated, formulas.of_constant(self._indices[at]) if at in self._indices else None)
-            for at, repeated in self._repeated.items()
-        }
+        known = {at: formulas.of_constant(data) for at, data in self._indices.items()}
+        return {at: Unbatched(repeated, known.get(at)) for at, repeated in self._repeated.items()}
 
     def _facts(
         self, batch: RowAnalysis, batched: Sequence[str], known: dict[Hashable, list[Fact]]
@@ -105,9 +103,8 @@ class Outline:
         facts: dict[int, Fact] = dict(self._constants)
         for at, (name, shape) in enumerate(self._inputs.items()):
             if batch.growing(shape) - ({0} if name in batched else set()):
-                facts[at] = Mixed(
-                    "has the batch's size elsewhere than as its first axis", f"the input {name!r}"
-                )
+                reason = "has the batch's size elsewhere than as its first axis"
+                facts[at] = Mixed(reason, f"the input {name!r}")
             else:
                 facts[at] = Batched(0) if name in batched else Unbatched()
         for call in self._calls:
@@ -131,9 +128,8 @@ class Outline:
                 writers = (f"the node {call.name!r}" for call in self._calls if place in call.outputs)
                 cause = f"{next(writers, 'the graph')} does not give one row after another"
                 cause = f"{fact.culprit} {fact.reason}" if isinstance(fact, Mixed) else cause
-                return Batching(
-                    tuple(names), (), f"{cause}, so the output {output!r} has no one axis for the batch"
-                )
+                problem = f"{cause}, so the output {output!r} has no one axis for the batch"
+                return Batching(tuple(names), (), problem)
         return Batching(tuple(names), tuple(axis or 0 for axis in axes), None)
 
 

@@ -106,24 +106,20 @@ class RowAnalysis:
             if along in growing or (isinstance(fact, Batched) and fact.axis == along):
                 return Mixed("works across the rows")
             return Unbatched(fact.repeated - {along}) if isinstance(fact, Unbatched) else fact
-        if (
-            growing
-            or (has_symbols and self._variables)
-            or not all(isinstance(fact, Unbatched) for fact in given)
-        ):
+        is_shared = all(isinstance(fact, Unbatched) for fact in given)
+        if growing or (has_symbols and self._variables) or not is_shared:
             return Mixed("calls Python, of which nothing can be proved")
         return Unbatched()
 
     def _settle(self, op: Operation, facts: dict[te.Tensor, Fact]) -> None:
         """A scan or a scatter reads what it writes, so the best is assumed, and weakened until each write keeps it."""
         writes = [part for part in op.parts if isinstance(part, WriteOp)]
-        facts.update(
-            {tensor: Unbatched(frozenset(range(tensor.ndim))) for write in writes for tensor in write.into}
-        )
+        written = [(write, tensor) for write in writes for tensor in write.into]
+        facts.update({tensor: Unbatched(frozenset(range(tensor.ndim))) for _, tensor in written})
         is_settled = False
         while not is_settled:
             is_settled = True
-            for write, tensor in ((part, into) for part in writes for into in part.into):
+            for write, tensor in written:
                 if isinstance(before := facts[tensor], Mixed):
                     continue
                 found = self._of_stage(write, facts, before if isinstance(before, Batched) else None)
@@ -140,20 +136,18 @@ class RowAnalysis:
             return unknown[0]
         shape, read = op.destinations[0].shape, [fact for fact in given if isinstance(fact, Batched)]
         spatial, growing = set(op.axis), self.growing(shape)
+        axes = {
+            at: index for at, index in enumerate(op.indices) if isinstance(index, Axis) and index in spatial
+        }
         whole = {
-            at: index
-            for at, index in enumerate(op.indices)
-            if index in spatial
-            and isinstance(index, Axis)
-            and self._length(index.extent) == self._length(shape[at])
+            at: axis for at, axis in axes.items() if self._length(axis.extent) == self._length(shape[at])
         }
         if not read and wanted is None:
             repeated = frozenset(at for at in whole if self._is_free(op, facts, whole, at, growing))
             if growing <= repeated and (growing or self._is_free(op, facts, whole, None, growing)):
                 return Unbatched(repeated)
-        places = sorted(
-            (at for at in whole if growing <= {at}), key=lambda at: not (read and read[0].axis == at)
-        )
+        places = [at for at in whole if growing <= {at}]
+        places.sort(key=lambda at: not (read and read[0].axis == at))
         for rows in [wanted] if wanted else self._layouts(shape, places):
             if rows.axis in places and self._is_free(op, facts, whole, rows, growing):
                 return rows
@@ -223,9 +217,8 @@ class RowAnalysis:
             step, rest = Polynomial.of(indices[fact.axis]).around(self._row)
             outer, inner = rest.divided(self._size * fact.inner)
             is_inside = step == fact.inner and all(map(ranges.is_nonnegative, (inner, step - inner - 1)))
-            indices[fact.axis] = (
-                (outer * step + inner).expr() if is_inside else indices[fact.axis] + _ELSEWHERE
-            )
+            marked = indices[fact.axis] + _ELSEWHERE
+            indices[fact.axis] = (outer * step + inner).expr() if is_inside else marked
         return Read(node.tensor, tuple(indices))
 
 

@@ -39,8 +39,7 @@ static int has_bits(unsigned leaf, unsigned subleaf, int word, unsigned bits) {
     __get_cpuid_count(leaf, subleaf, &words[0], &words[1], &words[2], &words[3]);
     return (words[word] & bits) == bits;
 }
-"""
-_ASKING_FOR_REGISTERS = """
+
 /* Whether the system keeps these registers for each thread. */
 static int has_registers(unsigned bits) {
     unsigned low = 0, high;
@@ -88,7 +87,6 @@ def check(name: str, family: str, sets: Sequence[str]) -> str:
         for (leaf, subleaf, word), bits in _CPUID.items():
             if mask := sum(1 << bit for feature, bit in bits.items() if feature in sets):
                 tests.append(f"has_bits({leaf:#x}, {subleaf}, {word}, {mask:#x})")
-        if "avx" in sets:
-            asking += _ASKING_FOR_REGISTERS
-            tests.append(f"has_registers({0xE6 if 'avx512f' in sets else 6:#x})")
+        registers = 0xE6 if "avx512f" in sets else 6 * ("avx" in sets)
+        tests.append(f"has_registers({registers:#x})")
     return asking + _CHECK.format(name=name, tests=" &&\n                 ".join(tests))

@@ -1,7 +1,7 @@
 """The schema of a saved module's header, which msgspec checks. docs/formats.md describes it.
 
-This is a stored format, and `Partition` and `Batching` are stored as they are. A reader ignores keys that it does not
-know, so a new key needs a default, and whatever an older reader must not ignore needs a new version.
+This is a stored format, and so are the fields of `Partition`, `Choice` and `Batching`. A reader ignores keys that it
+does not know, so a new key needs a default, and whatever an older reader must not ignore needs a new version.
 """
 
 from typing import TypeAlias
@@ -9,6 +9,7 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from targets.runtime.schema import Index, Tagged
+from topi.dispatch.choices import Choice
 from topi.graph.runtime.program import Batching, Partition
 
 Blob: TypeAlias = tuple[Index, Index]
@@ -71,18 +72,6 @@ class ArriveRecord(StepRecord, tag="arrive"):
 AnyStep: TypeAlias = ComputeRecord | DelegatedRecord | SendRecord | FetchRecord | ArriveRecord
 
 
-class ChoiceRecord(Struct):
-    node: str
-    operator: str
-    target: str
-    key: str | None
-    implementation: str
-    schedule_key: str | None
-    is_tuned: bool
-    schedule: str = ""
-    inner: tuple["ChoiceRecord", ...] = ()
-
-
 class Header(Struct):
     name: str
     target: str
@@ -94,7 +83,7 @@ class Header(Struct):
     programs: list[ExecutableRecord]
     steps: list[AnyStep]
     partitions: list[Partition]
-    choices: list[ChoiceRecord]
+    choices: list[Choice]
     refusals: dict[str, dict[str, str]]
     expressions: object
     origin: str = ""

@@ -14,7 +14,6 @@ from typing import Any
 import attrs
 import msgspec
 import numpy as np
-from msgspec.structs import asdict
 
 from genericfunc import ArgumentError, Error, Target
 from schedules.ir import dtypes
@@ -25,7 +24,6 @@ from targets.runtime import serialization
 from targets.runtime.executable import Executable
 from targets.runtime.host import HOST, aligned
 from topi.core.files import checked_path, read_into, replacing
-from topi.dispatch.choices import Choice
 from topi.dispatch.kinds import is_interpreted, is_on_host
 from topi.errors import ModuleFileError
 from topi.graph.export import header
@@ -120,6 +118,8 @@ def _describe(program: ExecutionProgram) -> tuple[header.Header, list[_Bytes]]:
                 return header.ArriveRecord(*common, places[fetch])
         return header.SendRecord(*common) if isinstance(step, runtime.Send) else header.FetchRecord(*common)
 
+    without_call = attrs.filters.exclude("call")  # It holds a function.
+    choices: list[Any] = [attrs.asdict(choice, filter=without_call) for choice in program.choices]
     stored = header.Header(
         name=program.name,
         target=str(program.target),
@@ -131,7 +131,7 @@ def _describe(program: ExecutionProgram) -> tuple[header.Header, list[_Bytes]]:
         programs=list(map(executable, executables)),
         steps=list(map(step, program.steps)),
         partitions=list(program.partitions),
-        choices=msgspec.convert(list(program.choices), list[header.ChoiceRecord], from_attributes=True),
+        choices=choices,
         refusals={node: dict(reasons) for node, reasons in program.refusals.items()},
         expressions=expressions.rows,
         origin=program.origin,
@@ -302,12 +302,8 @@ def _restore(stored: header.Header, blobs: memoryview) -> ExecutionProgram:
         steps=steps,
         requirements={expressions[index]: node for index, node in stored.requirements},
         partitions=stored.partitions,
-        choices=list(map(_choice, stored.choices)),
+        choices=stored.choices,
         refusals=stored.refusals,
         origin=stored.origin,
         batchings=stored.batchings.copy,
     )
-
-
-def _choice(record: header.ChoiceRecord) -> Choice:
-    return attrs.evolve(Choice(**asdict(record)), inner=tuple(map(_choice, record.inner)))
