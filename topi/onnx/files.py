@@ -66,27 +66,20 @@ class File:
     def _changed(self) -> ModelError:
         return ModelError(f"{self._path} changed while it was being read.")
 
-    def read(self, start: int, end: int) -> bytes:
-        parts = []
-        while start < end:
-            parts.append(os.pread(self._descriptor, end - start, start))
-            if not parts[-1]:
+    def read(self, start: int, end: int) -> memoryview:
+        data, done = np.empty(end - start, np.uint8).data, 0
+        while done < len(data):
+            if not (count := os.preadv(self._descriptor, [data[done:]], start + done)):
                 raise self._changed()
-            start += len(parts[-1])
-        return b"".join(parts)
+            done += count
+        return data.toreadonly()
 
     def array(self, start: int, end: int, alignment: int = 1) -> npt.NDArray[np.uint8]:
         """Data that is not aligned in the file is read, since a mapping of it would have to be copied as well."""
         if self._is_mapped and start < end and not start % alignment:
             self._mapping = self._mapping or mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
             return np.frombuffer(self._mapping, np.uint8, end - start, start)
-        data, done = np.empty(end - start, np.uint8), 0
-        while done < data.size:
-            if not (count := os.preadv(self._descriptor, [data[done:].data], start + done)):
-                raise self._changed()
-            done += count
-        data.flags.writeable = False
-        return data
+        return np.frombuffer(self.read(start, end), np.uint8)
 
 
 def read_model(file: File) -> tuple[onnx.ModelProto, Weights]:

@@ -1,16 +1,15 @@
 """Records a model's nodes as calls of operators: by their converters, or by expanding the functions that they are."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools
 import inspect
-import math
+import itertools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import attrs
+from onnx.defs import OpSchema
 
 from genericfunc import Error, signatures
 from schedules import ExpressionTypeError
@@ -20,16 +19,9 @@ from targets.errors import UnsupportedError
 from topi.graph.ir import trace
 from topi.graph.ir.nodes import Value
 from topi.graph.ir.trace import Recorder
-from topi.onnx import int4, partial_eval, schemas
+from topi.onnx import int4, limits, partial_eval, schemas
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
-from topi.onnx.limits import (
-    DEEPEST_NESTING,
-    FREE_NODES,
-    MOST_FOLDED_BYTES,
-    MOST_NODES,
-    MOST_TRIPS,
-    is_too_long,
-)
+from topi.onnx.limits import DEEPEST_NESTING, FREE_NODES, MOST_FOLDED_BYTES, MOST_NODES, MOST_TRIPS
 from topi.onnx.parser import Body, Function, OnnxNode, Reference
 from topi.onnx.registry import OLDEST_OPSET, converter_of, schema_of
 
@@ -65,6 +57,14 @@ class _Frame:
     attributes: Mapping[str, Any] = attrs.field(factory=dict)
     depth: int = 0
 
+    def resolved(self, attributes: Mapping[str, object]) -> dict[str, object]:
+        """A node's attributes, with the caller's in place of references. Those that it lacks are left out."""
+        found = {
+            name: self.attributes.get(value.name) if isinstance(value, Reference) else value
+            for name, value in attributes.items()
+        }
+        return {name: value for name, value in found.items() if value is not None}
+
 
 class GraphConverter:
     def __init__(self, model: Model, recorder: Recorder, inputs: Sequence[Value]) -> None:
@@ -75,7 +75,7 @@ class GraphConverter:
         self._named: set[Value] = set(inputs)
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[GraphConverter]:
+    def active(self) -> Iterator[Self]:
         token = partial_eval.current.set(self.evaluator)
         try:
             yield self
@@ -108,92 +108,72 @@ class GraphConverter:
     def _call(self, call: OnnxNode, scope: Scope, frame: _Frame) -> list[Value | None]:
         self._count(frame)
         opset = frame.opsets.get(call.domain) or self._model.opsets.get(call.domain, 1)
-        inputs = [scope.get(name) for name in call.inputs]
-        while inputs and inputs[-1] is None:
-            inputs.pop()
-        attributes = {
-            name: frame.attributes.get(value.name) if isinstance(value, Reference) else value
-            for name, value in call.attributes.items()
-        }
-        attributes = {name: value for name, value in attributes.items() if value is not None}
         with _in_the_name_of(call, opset):
-            results = self._results(call, inputs, attributes, opset, scope, frame)
-            wanted = [place for place, name in enumerate(call.outputs) if name]
-            if any(place >= len(results) or results[place] is None for place in wanted):
-                raise InferenceError(
-                    f"It gives {len(results)} outputs, and {len(call.outputs)} are asked for."
-                )
+            results = self._results(call, opset, scope, frame)
+            for name, result in itertools.zip_longest(call.outputs, results):
+                if name and result is not None:
+                    scope[name] = result
+                elif name:
+                    raise InferenceError(
+                        f"It gives {len(results)} outputs, and {len(call.outputs)} are asked for."
+                    )
             sizes = (size for result in results if result is not None for size in result.shape)
-            if any(is_too_long(size) for size in sizes if isinstance(size, Expr) and size.operands):
+            if any(limits.is_too_long(size) for size in sizes if isinstance(size, Expr) and size.operands):
                 raise ExpressionTypeError("The size of its result is too long a formula of symbolic sizes.")
         self._limit_folding(call)
-        scope.update((call.outputs[place], results[place]) for place in wanted)  # type: ignore[misc]
         return results
 
-    def _results(
-        self,
-        call: OnnxNode,
-        inputs: list[Value | None],
-        attributes: dict[str, Any],
-        opset: int,
-        scope: Scope,
-        frame: _Frame,
-    ) -> list[Value | None]:
-        schema, converter = (
-            schema_of(call.domain, call.op_type, opset),
-            converter_of(call.domain, call.op_type, opset),
-        )
-        function = self._model.functions.get((call.domain, call.op_type, call.overload))
-        outputs = len(call.outputs) if frame.depth or self._model.counts_outputs else None
+    def _results(self, call: OnnxNode, opset: int, scope: Scope, frame: _Frame) -> list[Value | None]:
         if problem := missing(call, opset, self._model):
             raise MissingKernelError(problem)
+        inputs, attributes = [scope.get(name) for name in call.inputs], frame.resolved(call.attributes)
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        schema = schema_of(call.domain, call.op_type, opset)
+        converter = converter_of(call.domain, call.op_type, opset)
+        function = self._model.functions.get((call.domain, call.op_type, call.overload))
+        outputs = len(call.outputs) if frame.depth or self._model.counts_outputs else None
         if function is None and call.op_type not in int4.READERS and any(map(int4.is_narrow, inputs)):
             raise MissingKernelError(f"Only {' and '.join(int4.READERS)} take 4-bit integers.")
         if schema is not None and function is None:
             schemas.check(schema, inputs, attributes, outputs)
             outputs = outputs and schemas.wanted_outputs(schema, call.outputs)
         if converter is not None and (function is None or schema is None):
-            keywords = {
-                name: functools.partial(self._subgraph, value, scope, frame)
-                if isinstance(value, Body)
-                else value
-                for name, value in attributes.items()
+            subgraphs = {
+                name: functools.partial(self._subgraph, body, scope, frame)
+                for name, body in attributes.items()
+                if isinstance(body, Body)
             }
+            extras = {"opset": opset, "outputs": outputs}
             try:
-                returned = _called(converter, inputs, keywords, {"opset": opset, "outputs": outputs}, schema)
+                returned = _called(converter, inputs, attributes | subgraphs, extras, schema)
             except MissingKernelError:
                 if function is None and not schemas.has_body(schema):
                     raise
             else:
-                listed = returned if isinstance(returned, tuple | list) else [returned]
-                return [
-                    result
-                    if result is None or isinstance(result, int4.Int4Value)
-                    else self._recorder.value_of(result)
-                    for result in listed
-                ]
+                return list(
+                    map(self._value_of, returned if isinstance(returned, tuple | list) else [returned])
+                )
         function = function or schemas.body_of(schema, call, inputs, attributes, opset)
+        inner = _Frame(function.opsets, {**function.defaults, **attributes}, frame.depth + 1)
         if len(inputs) > len(function.body.inputs):
             raise InferenceError(f"It has {len(function.body.inputs)} inputs, not {len(inputs)}.")
-        inner = {
-            name: value
-            for name, value in zip(function.body.inputs, inputs, strict=False)
-            if value is not None
-        }
-        return self._body(
-            function.body,
-            inner,
-            _Frame(function.opsets, {**function.defaults, **attributes}, frame.depth + 1),
+        pairs = zip(function.body.inputs, inputs, strict=False)
+        return self._body(function.body, {name: value for name, value in pairs if value is not None}, inner)
+
+    def _value_of(self, result: object) -> Value | None:
+        return (
+            result
+            if result is None or isinstance(result, int4.Int4Value)
+            else self._recorder.value_of(result)
         )
 
     def _subgraph(self, body: Body, scope: Scope, frame: _Frame, /, *inputs: Value) -> list[Value | None]:
         if len(inputs) != len(body.inputs):
             raise InferenceError(f"Its subgraph has {len(body.inputs)} inputs, and is given {len(inputs)}.")
         self._count(frame)  # A trip of a loop costs time even if its body is empty.
-        inner = collections.ChainMap(
-            {**self.constants(body), **dict(zip(body.inputs, inputs, strict=True))}, scope
-        )
-        return self._body(body, inner, attrs.evolve(frame, depth=frame.depth + 1))
+        own = self.constants(body) | dict(zip(body.inputs, inputs, strict=True))
+        return self._body(body, collections.ChainMap(own, scope), attrs.evolve(frame, depth=frame.depth + 1))
 
     def _body(self, body: Body, scope: Scope, frame: _Frame) -> list[Value | None]:
         for call in body.calls:
@@ -202,16 +182,13 @@ class GraphConverter:
 
     def _limit_folding(self, call: OnnxNode) -> None:
         for node in self._recorder.nodes[self._checked :]:
-            if not node.call.has_symbols and all(
-                value.constant is not None or value in self._fixed for value in node.inputs
-            ):
+            is_fixed = all(value.constant is not None or value in self._fixed for value in node.inputs)
+            if is_fixed and not node.call.has_symbols:
                 self._fixed.update(node.outputs)
-                sizes = [math.prod(output.shape) * output.dtype.itemsize for output in node.outputs]
-                self._folded_bytes += sum(sizes)
+                self._folded_bytes += sum(output.size * output.dtype.itemsize for output in node.outputs)
         self._checked = len(self._recorder.nodes)
-        if self._model.counts_outputs and self._folded_bytes > (
-            limit := MOST_FOLDED_BYTES + 8 * self._model.weight_bytes
-        ):
+        limit = MOST_FOLDED_BYTES + 8 * self._model.weight_bytes
+        if self._model.counts_outputs and self._folded_bytes > limit:
             raise ModelError(
                 f"By the node {call.name!r}, it computes {self._folded_bytes:,} bytes from constants alone, and the "
                 f"limit for folding them is {limit:,}."
@@ -222,19 +199,12 @@ def missing(call: OnnxNode, opset: int, model: Model) -> str | None:
     """Why nothing implements this call, whatever its inputs."""
     if (call.domain, call.op_type, call.overload) in model.functions:
         return None
-    schema = schema_of(call.domain, call.op_type, opset)
-    if (
-        schema is None
-        and (later := schema_of(call.domain, call.op_type, 1 << 30)) is not None
-        and later.since_version > opset
-    ):
+    at = functools.partial(schema_of, call.domain, call.op_type)
+    schema, newest = at(opset), at(1 << 30)
+    if schema is None and newest is not None and newest.since_version > opset:
         return "The operator came in a later opset."
-    if (
-        not call.domain
-        and opset < OLDEST_OPSET
-        and schema is not None
-        and schema.since_version != schema_of("", call.op_type, OLDEST_OPSET).since_version
-    ):
+    is_old = not call.domain and opset < OLDEST_OPSET and schema is not None
+    if is_old and schema.since_version != at(OLDEST_OPSET).since_version:
         return f"Its meaning before opset {OLDEST_OPSET} is not supported. onnx.version_converter can raise the opset."
     if converter_of(call.domain, call.op_type, opset) is None and not schemas.has_body(schema):
         return "There is no kernel for it. topi.onnx.register adds one."
@@ -255,24 +225,21 @@ def _in_the_name_of(call: OnnxNode, opset: int) -> Iterator[None]:
         node = f"The node {call.name!r}, " if call.name != call.op_type else ""
         what = f"{node}{described(call.op_type, call.domain, opset, or_current(None))}"
         kind = MissingKernelError if isinstance(error, UnsupportedError) else InferenceError
-        cause = (
-            error if isinstance(error, Error) else f"Its inputs and attributes do not fit together ({error})."
-        )
+        is_explained = isinstance(error, Error)
+        cause = error if is_explained else f"Its inputs and attributes do not fit together ({error})."
         raise kind(f"{what}: {cause}") from error
 
 
-@functools.lru_cache(maxsize=1024)
-def _signature(converter: Callable[..., Any]) -> inspect.Signature:
-    return signatures.of(converter)
+_signature = functools.lru_cache(maxsize=1024)(signatures.of)
 
 
 def _called(
     converter: Callable[..., Any],
-    inputs: Sequence[Any],
-    attributes: Mapping[str, Any],
-    extras: Mapping[str, Any],
-    schema: Any,
-) -> Any:
+    inputs: Sequence[Value | None],
+    attributes: Mapping[str, object],
+    extras: Mapping[str, object],
+    schema: OpSchema | None,
+) -> object:
     """An input or an attribute that the converter does not know is refused, never ignored."""
     parameters = _signature(converter).parameters
     kinds = [parameter.kind for parameter in parameters.values()]

@@ -26,13 +26,11 @@ def is_narrow(value: Value | None) -> bool:
     return value is not None and value.dtype.name in HOLDERS
 
 
-def held(value: Any) -> Any:
+def held(value: Value) -> Value:
     """`value` with one element in each byte, if it is of a 4-bit type."""
-    if isinstance(value, Int4Value):
-        return value.held
-    return (
-        constant(value.name, value.constant.astype(HOLDERS[value.dtype.name])) if is_narrow(value) else value
-    )
+    if value.constant is not None and is_narrow(value):
+        return constant(value.name, value.constant.astype(HOLDERS[value.dtype.name]))
+    return value.held if isinstance(value, Int4Value) else value
 
 
 def in_bytes(value: Value) -> Value:

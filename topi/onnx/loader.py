@@ -1,7 +1,5 @@
 """From an ONNX file to a graph."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -66,7 +64,7 @@ def _read(model: Path | bytes | onnx.ModelProto, *, is_mapped: bool) -> tuple[on
             start = model[:1]
             return onnx.ModelProto.FromString(model), {}
         with (file := File(model, is_mapped=is_mapped)).opened("It"):
-            start = file.read(0, min(file.size, 1))
+            start = bytes(file.read(0, min(file.size, 1)))
             return read_model(file)
     except (DecodeError, RecursionError) as error:
         # A model starts with the number of its format, which is field 1.
@@ -82,25 +80,19 @@ def _parsed(proto: onnx.ModelProto, weights: Weights, path: Path | None, tensors
     parser = Parser(tensors)
     body = parser.graph(proto.graph, weights)
     check_closed(body)
-    functions = {
-        (domain_of(function_proto.domain), function_proto.name, function_proto.overload): parser.function(
-            function_proto
-        )
-        for function_proto in proto.functions
-    }
-    for function in functions.values():
+    functions = {}
+    for local in proto.functions:
+        functions[domain_of(local.domain), local.name, local.overload] = function = parser.function(local)
         check_closed(function.body)
     # The same file gives the same name in every locale.
     name = proto.graph.name if path is None else os.fsencode(path.stem).decode(errors="replace")
     model = Model(name or "model", body, opsets, functions, tensors.nbytes)
-    unsupported = dict.fromkeys(
-        [*parser.unsupported, *_unsupported_types([*proto.graph.input, *proto.graph.output])]
-    )
-    operators = _Survey(model).missing
-    if operators or unsupported:
-        listed = [f"These operators are not supported: {', '.join(operators)}."] if operators else []
+    problems = [*parser.unsupported, *_unsupported_types([*proto.graph.input, *proto.graph.output])]
+    if operators := _unsupported_operators(model):
+        problems.insert(0, f"These operators are not supported: {', '.join(operators)}.")
+    if problems:
         raise MissingKernelError(
-            " ".join([f"{path or 'The model'} cannot be loaded.", *listed, *unsupported])
+            f"{path or 'The model'} cannot be loaded. {' '.join(dict.fromkeys(problems))}"
         )
     return model
 
@@ -117,41 +109,38 @@ def _unsupported_types(values: Sequence[onnx.ValueInfoProto]) -> Iterator[str]:
                 yield str(error)
 
 
-class _Survey:
-    """Finds every operator that is not supported, and refuses functions that would expand past the limits."""
+def _unsupported_operators(model: Model) -> list[str]:
+    """This also refuses functions that would expand past the limits, before any is expanded."""
+    sizes: dict[Body, int] = {}
+    found = []
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._sizes: dict[Body, int] = {}
-        self.missing: dict[str, None] = {}
-        self._size(model.body, model.opsets, 0)
-
-    def _size(self, body: Body, opsets: Mapping[str, int], depth: int) -> int:
+    def size_of(body: Body, opsets: Mapping[str, int], depth: int) -> int:
         if depth > DEEPEST_NESTING:
             raise ModelError(
                 f"Its functions and subgraphs are nested more than {DEEPEST_NESTING} deep, or call themselves."
             )
-        if body in self._sizes:
-            return self._sizes[body]
+        if body in sizes:
+            return sizes[body]
         size = len(body.calls)
         for call in body.calls:
-            function = self._model.functions.get((call.domain, call.op_type, call.overload))
-            opset = opsets.get(call.domain, self._model.opsets.get(call.domain))
+            function = model.functions.get((call.domain, call.op_type, call.overload))
+            opset = opsets.get(call.domain, model.opsets.get(call.domain))
             if opset is None and function is None:
                 raise ModelError(
                     f"The node {call.name!r} is of the domain {call.domain!r}, whose opset it does not import."
                 )
             if opset is not None and (problem := opset_problem(call.domain, opset)):
                 raise ModelError(problem)
-            if missing(call, opset or 1, self._model):
-                self.missing[f"{call.op_type} ({call.domain or 'ai.onnx'} {opset})"] = None
-            size += sum(self._size(subgraph, opsets, depth + 1) for subgraph in call.bodies)
-            size += self._size(function.body, function.opsets, depth + 1) if function else 0
-        if size > self._model.most_nodes:
-            raise ModelError(
-                f"With its functions expanded, it has more than {self._model.most_nodes:,} nodes."
-            )
-        return self._sizes.setdefault(body, size)
+            if missing(call, opset or 1, model):
+                found.append(f"{call.op_type} ({call.domain or 'ai.onnx'} {opset})")
+            size += sum(size_of(subgraph, opsets, depth + 1) for subgraph in call.bodies)
+            size += size_of(function.body, function.opsets, depth + 1) if function else 0
+        if size > model.most_nodes:
+            raise ModelError(f"With its functions expanded, it has more than {model.most_nodes:,} nodes.")
+        return sizes.setdefault(body, size)
+
+    size_of(model.body, model.opsets, 0)
+    return list(dict.fromkeys(found))
 
 
 def _with_variants(model: Model, signature: Signature, target: Target) -> Graph:
@@ -204,34 +193,27 @@ def _graph(model: Model, typed: Sequence[Value]) -> Graph:
     for name in sorted(set(model.body.inputs) - {value.name for value in typed}):
         return DynamicGraph.of(model, typed, f"the model does not give the rank of its input {name!r}")
     inputs = list(map(int4.in_bytes, typed))
-    with (
-        Recorder(inputs).active() as recorder,
-        GraphConverter(model, recorder, inputs).active() as conversion,
-    ):
-        known = conversion.constants(model.body)
+    with Recorder(inputs).active() as recorder, GraphConverter(model, recorder, inputs).active() as importer:
+        known = importer.constants(model.body)
         for declared, value in zip(typed, inputs, strict=True):
             known[value.name] = value if value is declared else int4.Int4Value(value, declared.dtype)
         for call in model.body.calls:
             try:
                 with on_behalf_of(call.name):
-                    conversion.convert(call, known)
-            except NeedsDataError:
-                return DynamicGraph.of(
-                    model, typed, f"the node {call.name!r} depends on data for a shape or a branch"
-                )
-            except InferenceError as error:
-                if not _is_for_want_of_sizes(error):
+                    importer.convert(call, known)
+            except (NeedsDataError, InferenceError) as error:
+                if (reason := _reason_to_stage(error)) is None:
                     raise
-                return DynamicGraph.of(
-                    model, typed, f"the node {call.name!r} needs the value of a symbolic size"
-                )
+                return DynamicGraph.of(model, typed, f"the node {call.name!r} {reason}")
         outputs = model.body.outputs
         names = [name if name not in outputs[:at] else f"{name}.{at}" for at, name in enumerate(outputs)]
         values = {name: int4.held(known[output]) for name, output in zip(names, outputs, strict=True)}
         return Graph.recorded(recorder, model.name, values, is_single=len(names) == 1)
 
 
-def _is_for_want_of_sizes(error: BaseException | None) -> bool:
-    while error is not None and not isinstance(error, ExpressionTypeError):
-        error = error.__cause__
-    return error is not None
+def _reason_to_stage(error: BaseException | None) -> str | None:
+    if isinstance(error, NeedsDataError):
+        return "depends on data for a shape or a branch"
+    if isinstance(error, ExpressionTypeError):
+        return "needs the value of a symbolic size"
+    return None if error is None else _reason_to_stage(error.__cause__)

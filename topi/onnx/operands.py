@@ -6,18 +6,13 @@ from typing import Any
 import numpy.typing as npt
 
 import topi
-from genericfunc import scope
+from schedules import te
 from schedules.ir import dtypes
 from schedules.te.tensor import Size
-from topi.core.shapes import same_shape, written_alike
+from topi.core.shapes import Shapes, same_shape, written_alike
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.partial_eval import numbers
-
-
-def is_overridden(operator: topi.Operator) -> bool:
-    """Whether it has an override for any target, since a graph may be compiled for another than the current one."""
-    return bool(operator._overrides.ranked or operator._schedules.ranked or scope.scoped_overrides(operator))
 
 
 def is_float(x: Value) -> bool:
@@ -37,6 +32,12 @@ def wide(x: Value) -> Value:
 def check_shape(x: Value | None, shape: Sequence[Size], name: str) -> None:
     if x is not None and not same_shape(x.shape, shape):
         raise ShapeError(f"{name!r} must have the shape {tuple(shape)}, not {x.shape}.")
+
+
+def check_shapes(specification: str, **inputs: Value | te.Tensor | None) -> None:
+    """`specification` is as the ``shapes=`` of an operator."""
+    tensors = {name: x.placeholder(name) if isinstance(x, Value) else x for name, x in inputs.items()}
+    Shapes(specification).check(f"It takes the shapes {specification!r}, so it", tensors)
 
 
 def scalar(x: Value, name: str) -> Value:

@@ -45,11 +45,8 @@ class OnnxNode:
     @functools.cached_property
     def needs(self) -> tuple[str, ...]:
         """Its inputs, and what its subgraphs read from around it."""
-        return tuple(
-            dict.fromkeys(
-                filter(None, (*self.inputs, *(name for subgraph in self.bodies for name in subgraph.free)))
-            )
-        )
+        names = (*self.inputs, *(name for subgraph in self.bodies for name in subgraph.free))
+        return tuple(dict.fromkeys(filter(None, names)))
 
 
 @attrs.frozen(eq=False)
@@ -75,13 +72,9 @@ def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def opsets_of(imports: Iterable[Any]) -> dict[str, int]:
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     """The opset of each domain. If a domain is imported several times, the highest counts."""
-    opsets: dict[str, int] = {}
-    for opset in imports:
-        domain = domain_of(opset.domain)
-        opsets[domain] = max(opset.version, opsets.get(domain, opset.version))
-    return opsets
+    return dict(sorted((domain_of(opset.domain), opset.version) for opset in imports))
 
 
 class Parser:
@@ -94,15 +87,14 @@ class Parser:
         self._depth += 1
         if self._depth > DEEPEST_NESTING:
             raise ModelError(f"Its subgraphs are nested more than {DEEPEST_NESTING} deep.")
+        raw = weights or {}
         constants = {
-            tensor.name: self._tensor(tensor, (weights or {}).get(at))
-            for at, tensor in enumerate(graph.initializer)
+            dense.name: self._tensor(dense, raw.get(at)) for at, dense in enumerate(graph.initializer)
         }
         constants |= {sparse.values.name: self._tensor(sparse) for sparse in graph.sparse_initializer}
         inputs = tuple(declared.name for declared in graph.input if declared.name not in constants)
-        body = _sorted(
-            inputs, tuple(output.name for output in graph.output), self._calls(graph.node), constants
-        )
+        outputs = tuple(declared.name for declared in graph.output)
+        body = _sorted(inputs, outputs, self._calls(graph.node), constants)
         self._depth -= 1
         return body
 
@@ -161,11 +153,8 @@ def _sorted(
     inputs: tuple[str, ...], outputs: tuple[str, ...], calls: Sequence[OnnxNode], constants: Mapping[str, Any]
 ) -> Body:
     writers: dict[str, int | None] = {}
-    defined = [
-        *((name, None) for name in (*inputs, *constants)),
-        *((name, at) for at, call in enumerate(calls) for name in call.outputs),
-    ]
-    for name, place in defined:
+    written = [(name, place) for place, call in enumerate(calls) for name in call.outputs]
+    for name, place in [*((name, None) for name in (*inputs, *constants)), *written]:
         if name and name in writers:
             raise ModelError(f"The value {name!r} is defined twice.")
         writers[name] = place
@@ -177,9 +166,8 @@ def _sorted(
     try:
         sorter.prepare()
     except graphlib.CycleError as error:
-        raise ModelError(
-            f"Its graph has a cycle, through the node {calls[error.args[1][0]].name!r}."
-        ) from None
+        name = calls[error.args[1][0]].name
+        raise ModelError(f"Its graph has a cycle, through the node {name!r}.") from None
     ready, ordered = list[int](), []
     while sorter.is_active():  # A file that is already in order keeps its own.
         for place in sorter.get_ready():

@@ -1,7 +1,5 @@
 """Converters: a generic function for each domain, operator and first opset."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 from collections.abc import Callable, Iterable, Sequence
@@ -99,7 +97,7 @@ def newest_opset(domain: str) -> int | None:
     return min(NEWEST_OPSETS[domain], int(onnx.defs.C.schema_version_map().get(domain, (1, 1))[1]))
 
 
-def opset_problem(domain: str, opset: Any) -> str | None:
+def opset_problem(domain: str, opset: object) -> str | None:
     if not isinstance(opset, int) or isinstance(opset, bool):
         return f"An opset is an integer, not {opset!r}."
     newest, name = newest_opset(domain), domain or "ai.onnx"
@@ -116,9 +114,7 @@ def opset_problem(domain: str, opset: Any) -> str | None:
 def default_opset(domain: str = "") -> int:
     """What `dispatch` takes when it is given none: the one that was set, else the newest."""
     domain = domain_of(domain)
-    registered = (
-        since for (owner, _), versions in converted().items() if owner == domain for since in versions
-    )
+    registered = (max(versions) for (owner, _), versions in converted().items() if owner == domain)
     return _defaults.get(domain) or newest_opset(domain) or max(registered, default=1)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper
+from onnx.defs import OpSchema
 
 from genericfunc.errors import close_names
 from topi.graph.ir.nodes import Value
@@ -14,50 +15,45 @@ from topi.onnx.errors import InferenceError, MissingKernelError
 from topi.onnx.parser import Function, OnnxNode, Parser
 from topi.onnx.tensors import Tensors, code_of, type_name
 
-_OPTION = onnx.defs.OpSchema.FormalParameterOption
+_OPTION = OpSchema.FormalParameterOption
 _NUMBER = (int, float, np.integer, np.floating)
 _KINDS: dict[str, Any] = {"INT": (int, np.integer), "FLOAT": _NUMBER, "STRING": str, "TENSOR": np.ndarray}
 
 
+def _check_count(side: str, count: int, least: int, most: int) -> None:
+    if not least <= count <= most:
+        wanted = f"at least {least}" if most > 1 << 30 else f"{least} to {most}"
+        raise InferenceError(f"It has {least if least == most else wanted} {side}, not {count}.")
+
+
 def check(
-    schema: Any, inputs: Sequence[Value | None], attributes: Mapping[str, Any], outputs: int | None
+    schema: OpSchema, inputs: Sequence[Value | None], attributes: Mapping[str, object], outputs: int | None
 ) -> None:
-    for side, count, least, most in (
-        ("inputs", len(inputs), schema.min_input, schema.max_input),
-        ("outputs", schema.min_output if outputs is None else outputs, schema.min_output, schema.max_output),
-    ):
-        if not least <= count <= most:
-            wanted = (
-                least if least == most else f"at least {least}" if most > 1 << 30 else f"{least} to {most}"
-            )
-            raise InferenceError(f"It has {wanted} {side}, not {count}.")
-    known, formals, chosen = schema.attributes, schema.inputs, {}  # type: ignore[var-annotated]
+    _check_count("inputs", len(inputs), schema.min_input, schema.max_input)
+    if outputs is not None:
+        _check_count("outputs", outputs, schema.min_output, schema.max_output)
+    known, formals, chosen = schema.attributes, schema.inputs, dict[str, tuple[str, object]]()
     for name, value in attributes.items():
         if name not in known:
             raise InferenceError(f"It has no attribute {name!r}. {close_names(name, known)}")
         kind = known[name].type.name
-        parts = value if kind.endswith("S") and isinstance(value, tuple) else [value]
-        is_list = kind.endswith("S") == isinstance(value, tuple)
-        if not is_list or not all(
-            isinstance(part, _KINDS.get(kind.removesuffix("S"), object)) for part in parts
-        ):
+        parts = value if isinstance(value, tuple) else [value]
+        wanted = _KINDS.get(kind.removesuffix("S"), object)
+        if kind.endswith("S") != (parts is value) or not all(isinstance(part, wanted) for part in parts):
             raise InferenceError(f"Its attribute {name!r} is of the type {kind}, not {value!r}.")
     for name in (name for name, attribute in known.items() if attribute.required and name not in attributes):
         raise InferenceError(f"It needs the attribute {name!r}.")
     for place, value in enumerate(inputs):
         formal = formals[min(place, len(formals) - 1)]
         if value is None:
-            if formal.option == _OPTION.Single or (
-                formal.is_homogeneous and formal.option == _OPTION.Variadic
-            ):
+            if formal.option != _OPTION.Optional and formal.is_homogeneous:
                 raise InferenceError(f"Its input {formal.name!r} cannot be left out.")
             continue
         if f"tensor({type_name(code_of(value.dtype))})" not in formal.types:
-            legal = ", ".join(
-                sorted(spelling[7:-1] for spelling in formal.types if spelling.startswith("tensor("))
-            )
+            legal = sorted(spelling[7:-1] for spelling in formal.types if spelling.startswith("tensor("))
+            choices = ", ".join(legal) or "no tensors"
             raise InferenceError(
-                f"Its input {formal.name!r} cannot be {value.dtype}. The choices are {legal or 'no tensors'}."
+                f"Its input {formal.name!r} cannot be {value.dtype}. The choices are {choices}."
             )
         other, dtype = chosen.setdefault(formal.type_str, (formal.name, value.dtype))
         if formal.is_homogeneous and dtype != value.dtype:
@@ -66,7 +62,7 @@ def check(
             )
 
 
-def wanted_outputs(schema: Any, names: Sequence[str]) -> int:
+def wanted_outputs(schema: OpSchema, names: Sequence[str]) -> int:
     """How many a node has, but for the optional ones at the end that it leaves out by an empty name."""
     count, formals = len(names), schema.outputs
     while (
@@ -76,27 +72,28 @@ def wanted_outputs(schema: Any, names: Sequence[str]) -> int:
     return count
 
 
-def required_outputs(schema: Any) -> int | None:
+def required_outputs(schema: OpSchema | None) -> int | None:
     """How many outputs a node must have, or None if the schema cannot tell."""
     options = [formal.option for formal in schema.outputs] if schema is not None else []
     return None if _OPTION.Variadic in options else options.count(_OPTION.Single) or None
 
 
 @functools.cache
-def defaults_of(schema: Any) -> dict[str, Any]:
-    parser, given = (
-        Parser(Tensors()),
-        ((name, attribute.default_value) for name, attribute in schema.attributes.items()),
-    )
-    return {name: parser.attribute(value) for name, value in given if value.type}
+def defaults_of(schema: OpSchema) -> dict[str, Any]:
+    defaults = {name: attribute.default_value for name, attribute in schema.attributes.items()}
+    return {name: Parser(Tensors()).attribute(value) for name, value in defaults.items() if value.type}
 
 
-def has_body(schema: Any) -> bool:
+def has_body(schema: OpSchema | None) -> bool:
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 
 def body_of(
-    schema: Any, call: OnnxNode, inputs: Sequence[Value | None], attributes: Mapping[str, Any], opset: int
+    schema: OpSchema,
+    call: OnnxNode,
+    inputs: Sequence[Value | None],
+    attributes: Mapping[str, Any],
+    opset: int,
 ) -> Function:
     dependent = schema.context_dependent_function_opset_versions
     versions = [*dependent, *schema.function_opset_versions]
@@ -105,10 +102,9 @@ def body_of(
         node = helper.make_node(call.op_type, call.inputs, call.outputs, domain=call.domain)
         for name, value in attributes.items():
             node.attribute.append(_attribute(name, value, schema))
-        types = [onnx.TypeProto() if value is None else _type(value) for value in inputs]
         try:
             text = schema.get_context_dependent_function_with_opset_version(
-                version, node.SerializeToString(), [type_proto.SerializeToString() for type_proto in types]
+                version, node.SerializeToString(), [_type(value).SerializeToString() for value in inputs]
             )
         except Exception as error:  # Whatever the schema's own C++ throws.
             raise InferenceError(
@@ -126,7 +122,7 @@ def body_of(
     return Function(function.body, function.opsets, {**defaults_of(schema), **function.defaults})
 
 
-def _attribute(name: str, value: Any, schema: Any) -> onnx.AttributeProto:
+def _attribute(name: str, value: Any, schema: OpSchema) -> onnx.AttributeProto:
     kind = int(schema.attributes[name].type.value)
     if kind == onnx.AttributeProto.GRAPH:
         raise MissingKernelError(f"Its attribute {name!r} is a graph, which is not supported here.")
@@ -137,7 +133,9 @@ def _attribute(name: str, value: Any, schema: Any) -> onnx.AttributeProto:
     )
 
 
-def _type(value: Value) -> onnx.TypeProto:
+def _type(value: Value | None) -> onnx.TypeProto:
+    if value is None:
+        return onnx.TypeProto()
     # A size that varies must not decide the body.
     shape = [size if type(size) is int else None for size in value.shape]
     return helper.make_tensor_type_proto(code_of(value.dtype), shape)

@@ -18,27 +18,16 @@ from topi.onnx import limits
 from topi.onnx.errors import MissingKernelError, ModelError
 from topi.onnx.files import File
 
-_NAMES = {
-    TensorProto.BOOL: "bool",
-    TensorProto.FLOAT16: "float16",
-    TensorProto.BFLOAT16: "bfloat16",
-    TensorProto.FLOAT: "float32",
-    TensorProto.DOUBLE: "float64",
-    **{
-        getattr(TensorProto, name.upper()): name
-        for bits in (8, 16, 32, 64)
-        for name in (f"int{bits}", f"uint{bits}")
-    },
-}
-_NARROW = {TensorProto.INT4: "int4", TensorProto.UINT4: "uint4"}
-_CODES = {name: code for code, name in (_NAMES | _NARROW).items()}
+code_of = onnx.helper.np_dtype_to_tensor_dtype
+_STORED = {code_of(dtype): dtype for dtype in map(dtypes.to_numpy, dtypes.STORED)}
+_NARROW = (TensorProto.INT4, TensorProto.UINT4)
 
 
 def dtype_of(code: int) -> np.dtype[Any]:
     """The dtype that one of ``TensorProto``'s type codes stands for."""
-    if code not in _NAMES:
+    if code not in _STORED:
         raise MissingKernelError(f"The element type {type_name(code)} is not supported.")
-    return dtypes.to_numpy(_NAMES[code])
+    return _STORED[code]
 
 
 def stored_dtype_of(code: int) -> np.dtype[Any]:
@@ -46,17 +35,10 @@ def stored_dtype_of(code: int) -> np.dtype[Any]:
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code)) if code in _NARROW else dtype_of(code)
 
 
-def code_of(dtype: np.dtype[Any]) -> int:
-    return int(_CODES[dtype.name])
-
-
 def type_name(code: int) -> str:
     """The name of an element type, as ONNX's schemas spell it."""
-    return (
-        str(TensorProto.DataType.Name(code)).lower()
-        if code in TensorProto.DataType.values()
-        else f"number {code}"
-    )
+    is_known = code in TensorProto.DataType.values()
+    return str(TensorProto.DataType.Name(code)).lower() if is_known else f"number {code}"
 
 
 def _shape(name: str, dims: Sequence[int]) -> tuple[int, ...]:
@@ -120,9 +102,8 @@ class Tensors:
             raise ModelError(f"{name} is malformed: each value needs one index of integers, none negative.")
         try:
             array = np.zeros(shape, values.dtype)
-            array.reshape(-1)[
-                indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)
-            ] = values
+            places = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)
+            array.reshape(-1)[places] = values
         except (ValueError, IndexError, TypeError) as error:
             raise ModelError(f"{name} is malformed: {error}") from None
         return array
@@ -165,9 +146,7 @@ class Tensors:
         if location and "\0" not in location and not path.is_absolute() and ".." not in path.parts:
             file = Path(os.path.realpath(self._model.parent / path))
             # In a cache made of links, as Hugging Face's is, the data lies beside what the model's own link leads to.
-            if (
-                file.is_relative_to(os.path.realpath(self._model.parent))
-                or file.parent == self._model.resolve().parent
-            ):
+            folder = os.path.realpath(self._model.parent)
+            if file.is_relative_to(folder) or file.parent == self._model.resolve().parent:
                 return file
         raise ModelError(f"{what} is in {location!r}, which is outside the model's folder.")

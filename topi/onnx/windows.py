@@ -1,23 +1,31 @@
 """From the attributes that convolutions and pools share to the geometry of their windows."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
 
+import topi
 from genericfunc import InvalidValueError
 from schedules import te
-from schedules.te.tensor import plain
+from schedules.te.tensor import Size, plain
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
+from topi.ops.declaring import Definition, internal
 from topi.ops.parameters import one_of
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
-Ends = tuple[tuple[Any, Any], ...]
+Ends = tuple[tuple[Size, Size], ...]
 Geometry = tuple[tuple[int, ...], tuple[int, ...], Ends]
 """The strides, the dilations, and the padding before and after each axis."""
 
 
-def space_of(x: Value) -> tuple[Any, ...]:
+@functools.cache
+def operator_over(rank: int, name: str, define: Callable[[int], Definition]) -> topi.Operator:
+    """The public operator for `rank` spatial axes. Past three there is none, so `define` makes one."""
+    return getattr(topi, f"{name}{rank}d") if rank <= 3 else internal(define(rank))
+
+
+def space_of(x: Value) -> tuple[Size, ...]:
     if x.ndim < 3:
         raise ShapeError(f"The input has a batch, channels and at least one axis of space, not {x.shape}.")
     return tuple(x.shape[2:])
@@ -32,37 +40,33 @@ def counts(values: Sequence[int] | None, length: int, name: str, least: int) -> 
     return tuple(values)
 
 
-def explicit_ends(pads: Sequence[int] | None, rank: int, auto_pad: str = "NOTSET") -> Ends:
-    ends = counts(pads, 2 * rank, "pads", 0)
-    if one_of(auto_pad or "NOTSET", AUTO_PADS, "auto_pad") != "NOTSET" and any(ends):
-        raise InvalidValueError(f"'pads' cannot be given together with auto_pad={auto_pad!r}.")
-    return tuple(zip(ends[:rank], ends[rank:], strict=True))
-
-
-def halves(total: Any, *, more_after: bool) -> tuple[Any, Any]:
+def halves(total: Size, *, more_after: bool) -> tuple[Size, Size]:
     less = total // 2
     return (less, total - less) if more_after else (total - less, less)
 
 
 def geometry(
-    x: Value,
-    kernel: Sequence[Any],
+    space: Sequence[Size],
+    kernel: Sequence[Size],
     *,
     auto_pad: str = "NOTSET",
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
     dilations: Sequence[int] | None = None,
 ) -> Geometry:
-    rank = len(space := space_of(x))
+    rank = len(space)
     steps, gaps = counts(strides, rank, "strides", 1), counts(dilations, rank, "dilations", 1)
-    ends = explicit_ends(pads, rank, auto_pad)
+    listed = counts(pads, 2 * rank, "pads", 0)
+    if one_of(auto_pad or "NOTSET", AUTO_PADS, "auto_pad") != "NOTSET" and any(listed):
+        raise InvalidValueError(f"'pads' cannot be given together with auto_pad={auto_pad!r}.")
+    ends: Ends = tuple(zip(listed[:rank], listed[rank:], strict=True))
     if auto_pad.startswith("SAME"):
         totals = map(_to_keep_size, space, kernel, steps, gaps)
         ends = tuple(halves(total, more_after=auto_pad == "SAME_UPPER") for total in totals)
     return steps, gaps, ends
 
 
-def _to_keep_size(size: Any, taps: Any, step: int, gap: int) -> Any:
+def _to_keep_size(size: Size, taps: Size, step: int, gap: int) -> Size:
     """The last window starts at the last multiple of `step`, and the padding is what it then lacks."""
     reach = gap * (taps - 1)
     if step == 1 or (isinstance(reach, int) and reach == 0):

@@ -7,6 +7,7 @@ from genericfunc import InvalidValueError
 from schedules import te
 from schedules.te.tensor import Size
 from topi.core.shapes import same_size
+from topi.dispatch.inner_calls import stands_for
 from topi.errors import ShapeError
 from topi.ops.declaring import PerAxis, builtin, tensor
 from topi.ops.parameters import count, fixed_count, fixed_counts, for_each_axis, one_of
@@ -71,13 +72,25 @@ def transposed_over(rank: int | None) -> Callable[..., te.Tensor]:
             raise InvalidValueError(
                 f"'output_padding' must be less than the stride {steps} or the dilation {gaps}, not {extra}."
             )
-        return transposed_convolution(
+        result = transposed_convolution(
             *_arrays(axes, input, weight, bias),
             stride=steps,
             padding=list(zip(near, far, strict=True)),
             output_padding=extra,
             dilation=gaps,
             groups=fixed_count(groups, "groups", 1),
+        )
+        if far == near or rank not in (1, 2, 3):
+            return result
+
+        def cropped(whole: te.Tensor) -> te.Tensor:
+            starts = (0,) * (result.ndim - axes) + near
+            return made("cropped", result.shape, lambda *at: whole(*map(operator.add, at, starts)))
+
+        # An override that does not know `end_padding` can still compute the whole result.
+        public = (conv_transpose1d, conv_transpose2d, conv_transpose3d)[axes - 1]
+        return stands_for(
+            result, public, lambda: (input, weight, bias, steps, 0, extra, groups, gaps), cropped
         )
 
     conv_transpose.__name__ = conv_transpose.__qualname__ = f"conv_transpose{rank or 'n'}d"

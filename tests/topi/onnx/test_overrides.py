@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import topi
+from genericfunc import Target
+from tests.topi.onnx.building import model, node, typed
 from tests.topi.onnx.evaluating import drawn, outputs
 from tools.onnx_cases import check, convertible_cases, operators_recorded
 from topi.onnx.registry import newest_opset
@@ -130,6 +132,33 @@ def test_an_override_without_the_newer_options_is_reached_and_changes_no_result(
         (found,) = outputs(op_type, *inputs, **attributes)
     assert calls
     np.testing.assert_allclose(found, expected, atol=20 * np.finfo(found.dtype).eps, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "op_type", "inputs", "attributes"),
+    [
+        ("conv_transpose2d", "ConvTranspose", [IMAGE, drawn(2, 1, 3, 3), drawn(1)], UNEVEN),
+        ("interpolate", "Resize", DOUBLED, {"mode": "linear"}),
+        ("softmax", "Softmax", [IMAGE.astype("float16")], {}),
+    ],
+)
+def test_an_override_that_comes_after_load_is_reached(name, op_type, inputs, attributes):
+    x, *others = inputs
+    names = ["" if array is None else f"c{place}" for place, array in enumerate(others)]
+    constants = {label: array for label, array in zip(names, others, strict=True) if label}
+    nodes = [node(op_type, ["x", *names], ["y"], **attributes)]
+    graph = topi.onnx.load(model(nodes, [typed("x", x.shape, x.dtype.name)], **constants))
+    expected = topi.compile(graph, "reference")(x)
+    with overridden(name, NEWER_OPTIONS.get(name, ())) as calls:
+        found = topi.compile(graph, "reference")(x)
+    assert calls
+    np.testing.assert_allclose(found, expected, atol=20 * np.finfo(x.dtype).eps, strict=True)
+
+
+def test_a_converter_that_is_registered_with_no_opset_overrides_the_built_in_one():
+    topi.onnx.register("Relu", key="leaking")(lambda x: x)
+    with Target("reference -device=leaking"):
+        assert np.array_equal(topi.onnx.dispatch("Relu", [IMAGE])[0], IMAGE)
 
 
 @pytest.mark.skipif(newest_opset("") < 23, reason="The installed onnx has no Attention.")

@@ -1,75 +1,39 @@
 """Activation functions. Half types are worked in float32, and rounded once."""
 
+import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import topi
 from genericfunc import InvalidValueError
 from schedules import te
 from topi.core.shapes import same_shape
+from topi.dispatch.inner_calls import stands_for
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
-from topi.onnx.operands import as_dtype, iota, is_overridden, wide
+from topi.onnx.operands import as_dtype, iota, wide
 from topi.onnx.registry import register
-from topi.ops.declaring import axis_of
+from topi.ops.declaring import axis_of, internal
 from topi.ops.parameters import fits_within
 
 
-@register("LeakyRelu", since=6)
+@register("LeakyRelu")
 def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
     return topi.leaky_relu(x, alpha)
 
 
-@register("PRelu", since=7)
+@register("PRelu")
 def prelu(x: Value, slope: Value) -> Value:
     if not fits_within(slope.shape, x.shape):
         raise ShapeError(f"A slope of shape {slope.shape} does not broadcast to the input's {x.shape}.")
-    return topi.where(topi.less(x, 0), x * slope, x)
-
-
-@register("ThresholdedRelu")
-def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
-    return topi.where(topi.greater(wide(x), alpha), x, 0)
+    return topi.where(x < 0, x * slope, x)
 
 
 @register("Shrink")
 def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     value = as_dtype(x, "float64") if x.dtype.kind in "iu" else wide(x)
-    above = topi.where(topi.greater(value, lambd), value - bias, 0)
-    return as_dtype(topi.where(topi.less(value, -lambd), value + bias, above), x.dtype)
-
-
-def _exponential_unit(x: Value, alpha: float, gamma: float, width: float) -> Value:
-    value = wide(x)
-    return as_dtype(gamma * topi.where(value < 0, alpha * topi.expm1(value / width), value), x.dtype)
-
-
-@register("Elu", since=6)
-def elu(x: Value, *, alpha: float = 1.0) -> Value:
-    return _exponential_unit(x, alpha, 1.0, 1.0)
-
-
-@register("Selu", since=6)
-def selu(x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Value:
-    return _exponential_unit(x, alpha, gamma, 1.0)
-
-
-@register("Celu")
-def celu(x: Value, *, alpha: float = 1.0) -> Value:
-    if not alpha:
-        raise InvalidValueError("'alpha' is a divisor, and cannot be 0.")
-    return _exponential_unit(x, alpha, 1.0, alpha)
-
-
-@register("HardSigmoid", since=6)
-def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return as_dtype(topi.clip(wide(x) * alpha + beta, 0, 1), x.dtype)
-
-
-@register("HardSwish")
-def hard_swish(x: Value) -> Value:
-    value = wide(x)
-    return as_dtype(value * hard_sigmoid(value, alpha=1 / 6), x.dtype)
+    above = topi.where(value > lambd, value - bias, 0)
+    return as_dtype(topi.where(value < -lambd, value + bias, above), x.dtype)
 
 
 @register("Softplus")
@@ -77,80 +41,79 @@ def softplus(x: Value) -> Value:
     return topi.softplus(x, threshold=40.0)  # Past this, even float64 cannot tell the result from x.
 
 
-@register("Softsign")
-def softsign(x: Value) -> Value:
-    value = wide(x)
-    return as_dtype(value / (topi.abs(value) + 1), x.dtype)
-
-
-@register("Mish")
-def mish(x: Value) -> Value:
-    value = wide(x)
-    return as_dtype(value * topi.tanh(softplus(value)), x.dtype)
-
-
 @register("Gelu")
 def gelu(x: Value, *, approximate: str = "none") -> Value:
     return topi.gelu(x, approximate)
 
 
-@register("Swish")
-def swish(x: Value, *, alpha: float = 1.0) -> Value:
-    if alpha == 1:
-        return topi.silu(x)
-    value = wide(x)
-    return as_dtype(value * topi.sigmoid(value * alpha), x.dtype)
+def _elu(x: Value, alpha: float = 1.0, width: float = 1.0) -> Value:
+    if not width:
+        raise InvalidValueError("'alpha' is a divisor, and cannot be 0.")
+    return topi.where(x < 0, alpha * topi.expm1(x / width), x)
 
 
-def _gated(gate: Value, x: Value) -> Value:
-    if not same_shape(gate.shape, x.shape):
-        raise ShapeError(f"Its inputs must have one shape, not {gate.shape} and {x.shape}.")
-    return as_dtype(gate * wide(x), x.dtype)
+def _swish(x: Value, alpha: float = 1.0) -> Value:
+    return topi.silu(x) if alpha == 1 else x * topi.sigmoid(x * alpha)
 
 
-@register("SwiGLU")
-def swiglu(a: Value, b: Value, *, alpha: float = 1.0) -> Value:
-    return _gated(swish(wide(a), alpha=alpha), b)
+def _swiglu(a: Value, b: Value, alpha: float = 1.0) -> Value:
+    if not same_shape(a.shape, b.shape):
+        raise ShapeError(f"Its inputs must have one shape, not {a.shape} and {b.shape}.")
+    return _swish(a, alpha) * b
 
 
-@register("GeGLU")
-def geglu(a: Value, b: Value, *, approximate: str = "none") -> Value:
-    return _gated(topi.gelu(wide(a), approximate), b)
+def _register_in_float32(name: str, formula: Callable[..., Value]) -> None:
+    @register(name)
+    @functools.wraps(formula)
+    def converter(*inputs: Value, **attributes: float) -> Value:
+        return as_dtype(formula(*map(wide, inputs), **attributes), inputs[0].dtype)
+
+
+_FORMULAS: dict[str, Callable[..., Value]] = {
+    "Celu": lambda x, alpha=1.0: _elu(x, alpha, width=alpha),
+    "Elu": _elu,
+    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: topi.clip(x * alpha + beta, 0, 1),
+    "HardSwish": lambda x: x * topi.clip(x * (1 / 6) + 0.5, 0, 1),
+    "Mish": lambda x: x * topi.tanh(softplus(x)),
+    "Selu": lambda x, alpha=1.6732631921768188, gamma=1.0507010221481323: gamma * _elu(x, alpha),
+    "Softsign": lambda x: x / (abs(x) + 1),
+    "SwiGLU": _swiglu,
+    "Swish": _swish,
+    "ThresholdedRelu": lambda x, alpha=1.0: topi.where(x > alpha, x, 0),
+}
+for _name, _formula in _FORMULAS.items():
+    _register_in_float32(_name, _formula)
 
 
 def _hardmax(x: Value, axis: int) -> Value:
     if x.shape[axis] == 0:
         return x
-    return as_dtype(
-        topi.equal(topi.argmax(x, axis, keepdims=True), iota(x.shape[axis], axis, x.ndim)), x.dtype
-    )
+    return as_dtype(topi.argmax(x, axis, keepdims=True) == iota(x.shape[axis], axis, x.ndim), x.dtype)
 
 
-def _register_along(name: str, function: Any) -> None:
-    @register(name)
-    def over_the_last_axes(x: Value, *, axis: int = 1) -> Value:
-        """Before opset 13, a row is all the axes from `axis` on."""
-        axis = axis_of(axis, x.ndim)
-        if axis == x.ndim - 1:
-            return function(x, axis)
-        rows = topi.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
-        return topi.reshape(function(rows, axis), x.shape)
-
-    @register(name, since=13)
-    def over_one_axis(x: Value, *, axis: int = -1) -> Value:
-        return function(x, axis_of(axis, x.ndim))
+@internal
+def _stepwise_softmax(x: te.Tensor, axis: int) -> te.Tensor:
+    """The standard rounds each step to the input's type, and its cases for half types show that."""
+    powers = topi.exp(topi.subtract(x, topi.max(x, axis, keepdims=True)))
+    shares = topi.divide(powers, topi.sum(powers, axis, keepdims=True))
+    return stands_for(shares, topi.softmax, lambda: (x, axis), lambda result: result)
 
 
 def _softmax(x: Value, axis: int) -> Value:
-    """The standard defines it in steps that each round to the input's type, and its cases for half types show that."""
-    length = x.shape[axis]
-    might_overflow = isinstance(length, te.Expr) or not 0 < length < 1 << 15
-    if x.dtype.itemsize > 2 or might_overflow or is_overridden(topi.softmax):
-        return topi.softmax(x, axis)
-    powers = topi.exp(x - topi.max(x, axis, keepdims=True))
-    return powers / topi.sum(powers, axis, keepdims=True)
+    might_overflow = isinstance(x.shape[axis], te.Expr) or not 0 < x.shape[axis] < 1 << 15
+    return topi.softmax(x, axis) if x.dtype.itemsize > 2 or might_overflow else _stepwise_softmax(x, axis)
 
 
-_register_along("Softmax", _softmax)
-_register_along("LogSoftmax", topi.log_softmax)
-_register_along("Hardmax", _hardmax)
+def _of_rows(function: Callable[..., Value], x: Value, *, axis: int | None = None, opset: int) -> Value:
+    """Before opset 13, a row is all the axes from `axis` on."""
+    default = 1 if opset < 13 else -1
+    axis = axis_of(default if axis is None else axis, x.ndim)
+    if opset >= 13 or axis == x.ndim - 1:
+        return function(x, axis)
+    rows = topi.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+    return topi.reshape(function(rows, axis), x.shape)
+
+
+register("Softmax")(functools.partial(_of_rows, _softmax))
+register("LogSoftmax")(functools.partial(_of_rows, topi.log_softmax))
+register("Hardmax")(functools.partial(_of_rows, _hardmax))

@@ -2,23 +2,26 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
 import topi
 from genericfunc import InvalidValueError
+from schedules import te
 from schedules.te.tensor import Size
 from topi.core.shapes import same_size, written_alike
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
-from topi.onnx.operands import as_dtype, check_shape, iota, wide
-from topi.onnx.recurrences import linear_attention_states
+from topi.onnx.converters.control import Subgraph
+from topi.onnx.converters.layout import padded_or_cropped
+from topi.onnx.converters.recurrent import first_step
+from topi.onnx.operands import as_dtype, check_shape, check_shapes, iota, wide
 from topi.onnx.registry import Outputs, register
 from topi.onnx.tensors import dtype_of
+from topi.ops.declaring import internal
 from topi.ops.parameters import fits_within, one_of
 
-_SWAPPED = (0, 2, 1, 3)
+_swapped = functools.partial(topi.permute_dims, axes=(0, 2, 1, 3))
 
 
 def _unpacked(x: Value, heads: int | None, name: str) -> Value:
@@ -32,7 +35,7 @@ def _packed(x: Value) -> Value:
     return topi.reshape(x, (*x.shape[:2], x.shape[2] * x.shape[3]))
 
 
-def _shared(x: Value, heads: Any, axis: int) -> Value:
+def _shared(x: Value, heads: Size, axis: int) -> Value:
     """Repeats each head of `x` until there are `heads` of them."""
     if written_alike(few := x.shape[axis], heads):
         return x
@@ -42,51 +45,40 @@ def _shared(x: Value, heads: Any, axis: int) -> Value:
 
 
 def _visible(
-    mask: Value | None,
-    lengths: Value | None,
-    queries: Size,
-    keys: Size,
-    past: Size,
-    left: int | None,
-    right: int | None,
-) -> Value:
-    """`mask`, hiding also the keys past its own end, past a sample's length, or outside a query's window."""
+    lengths: Value | None, queries: Size, keys: Size, past: Size, left: int, right: int
+) -> list[Value]:
+    """The conditions for a key to be within a sample's length, and in a query's window. -1 is no limit."""
     key, place, seen = topi.arange(keys), iota(queries, 0, 2), []
     if lengths is None:
         place = place + past
     else:
         lengths = topi.expand_dims(lengths, (1, 2, 3))
         place, seen = place + lengths - queries, [key < lengths]
-    seen += [] if left is None else [place - key <= left]
-    seen += [] if right is None else [key - place <= right]
-    if mask is None:
-        return functools.reduce(topi.logical_and, seen)
-    hidden = False if mask.dtype == bool else -math.inf
-    if not written_alike(mask.shape[-1], keys):
-        sides = [*[(0, 0)] * (mask.ndim - 1), (0, keys - mask.shape[-1])]
-        mask = topi.pad(mask, sides, constant_values=hidden)
-    return topi.where(functools.reduce(topi.logical_and, seen), mask, hidden) if seen else mask
+    seen += [place - key <= left] if left >= 0 else []
+    return [*seen, key - place <= right] if right >= 0 else seen
 
 
 def _check_heads(q: Value, k: Value, v: Value) -> None:
-    check_shape(k, (q.shape[0], *k.shape[1:3], q.shape[3]), "K")
-    check_shape(v, (*k.shape[:3], v.shape[3]), "V")
+    check_shapes("batch _ _ features, batch heads keys features, batch heads keys _", Q=q, K=k, V=v)
     if k.shape[1] < 1 or q.shape[1] % k.shape[1] != 0:
         raise ShapeError(f"The query's {q.shape[1]} heads must be a multiple of the key's {k.shape[1]}.")
 
 
-def _checked_mask(mask: Any, shape: tuple[Any, ...], opset: int) -> Any:
-    """The mask as bools or floats. From opset 24, its last axis may be short."""
-    if mask is None:
-        return None
-    if opset < 24 or not mask.ndim:
-        fits = fits_within(mask.shape, shape)
-        mask = topi.broadcast_to(mask, (*mask.shape[:-1], shape[-1])) if fits else mask
-    else:
-        fits = fits_within(mask.shape[:-1], shape[:-1]) and mask.shape[-1] <= shape[-1]
-    if not fits:
+def _hidden(mask: Value) -> float:
+    return False if mask.dtype == bool else -math.inf
+
+
+def _checked_mask(mask: Value, shape: tuple[Size, ...], opset: int) -> Value:
+    """The mask as bools or floats. From opset 24 its last axis may be short, which hides the other keys."""
+    may_be_short = opset >= 24 and mask.ndim > 0
+    fits = fits_within(mask.shape[:-1], shape[:-1]) if may_be_short else fits_within(mask.shape, shape)
+    if not fits or (may_be_short and mask.shape[-1] > shape[-1]):
         raise ShapeError(f"A mask of shape {mask.shape} does not broadcast to the scores' {shape}.")
-    return as_dtype(mask, np.float32) if mask.dtype.kind in "iu" else mask
+    mask = as_dtype(mask, np.float32) if mask.dtype.kind in "iu" else mask
+    if not may_be_short:
+        return topi.broadcast_to(mask, (*mask.shape[:-1], shape[-1]))
+    sides = [*[(0, 0)] * (mask.ndim - 1), (0, shape[-1] - mask.shape[-1])]
+    return padded_or_cropped(mask, sides, _hidden(mask))
 
 
 def _scores(q: Value, k: Value, mask: Value | None, scale: float | None, softcap: float, stage: int) -> Value:
@@ -96,11 +88,8 @@ def _scores(q: Value, k: Value, mask: Value | None, scale: float | None, softcap
     if stage >= 1 and softcap:
         scores = topi.tanh(scores / softcap) * softcap
     if stage >= 2 and mask is not None:
-        scores = (
-            topi.where(mask, scores, -math.inf)
-            if mask.dtype == bool
-            else scores + as_dtype(mask, scores.dtype)
-        )
+        is_flag = mask.dtype == bool
+        scores = topi.where(mask, scores, -math.inf) if is_flag else scores + as_dtype(mask, scores.dtype)
     if stage < 3:
         return scores
     return topi.where(topi.all(topi.equal(scores, -math.inf), -1, keepdims=True), 0, topi.softmax(scores))
@@ -112,7 +101,7 @@ def _attended(q: Value, k: Value, v: Value, mask: Value | None, **options: float
     )
 
 
-@register("Attention", since=23)
+@register("Attention")
 def attention(
     q: Value,
     k: Value,
@@ -134,20 +123,16 @@ def attention(
     opset: int,
     outputs: int | None,
 ) -> Outputs:
-    if not (q.ndim == k.ndim == v.ndim and q.ndim in (3, 4)):
-        raise ShapeError(f"Q, K and V have 3 axes each or 4 each, not {q.shape}, {k.shape} and {v.shape}.")
     if min(left_window_size, right_window_size) < -1 or qk_matmul_output_mode not in range(4):
         raise InvalidValueError("A window's size is at least -1, and 'qk_matmul_output_mode' is 0 to 3.")
     if (past_key is None) != (past_value is None) or (past_key is not None and lengths is not None):
         raise InvalidValueError("'past_key' and 'past_value' come together, and without 'nonpad_kv_seqlen'.")
     softcap = softcap if softcap > 0 else 0.0
     if is_packed := q.ndim == 3:
-        q = topi.permute_dims(_unpacked(q, q_num_heads, "q_num_heads"), _SWAPPED)
-        k, v = (
-            topi.permute_dims(_unpacked(packed, kv_num_heads, "kv_num_heads"), _SWAPPED) for packed in (k, v)
-        )
-    batch, heads, queries, _ = q.shape
+        q = _swapped(_unpacked(q, q_num_heads, "q_num_heads"))
+        k, v = (_swapped(_unpacked(packed, kv_num_heads, "kv_num_heads")) for packed in (k, v))
     _check_heads(q, k, v)
+    batch, heads, queries, _ = q.shape
     check_shape(lengths, (batch,), "nonpad_kv_seqlen")
     past = 0
     if past_key is not None:
@@ -156,22 +141,24 @@ def attention(
     if softmax_precision is not None and dtype_of(softmax_precision) == np.float64:
         q, k = as_dtype(q, np.float64), as_dtype(k, np.float64)  # Anything less is met by float32.
 
-    mask = _checked_mask(mask, (batch, heads, queries, keys), opset)
-    left, right = (None if reach < 0 else reach for reach in (left_window_size, right_window_size))
-    is_irregular = lengths is not None or left is not None or right is not None
-    is_irregular |= mask is not None and not written_alike(mask.shape[-1], keys)
-    if is_irregular or (is_causal and (past_key is not None or outputs == 4)):
-        mask, is_causal = _visible(mask, lengths, queries, keys, past, left, 0 if is_causal else right), 0
-    y = _attended(
-        q, k, v, mask, is_causal=bool(is_causal), scale=scale, **({"softcap": softcap} if softcap else {})
-    )
-    results = [as_dtype(_packed(topi.permute_dims(y, _SWAPPED)) if is_packed else y, dtype), *present]
+    mask = None if mask is None else _checked_mask(mask, (batch, heads, queries, keys), opset)
+    is_windowed = lengths is not None or max(left_window_size, right_window_size) >= 0
+    if is_windowed or (is_causal and (past_key is not None or outputs == 4)):
+        reach = left_window_size, 0 if is_causal else right_window_size
+        seen, is_causal = (
+            functools.reduce(topi.logical_and, _visible(lengths, queries, keys, past, *reach)),
+            0,
+        )
+        mask = seen if mask is None else topi.where(seen, mask, _hidden(mask))
+    options = {"softcap": softcap} if softcap else {}
+    y = _attended(q, k, v, mask, is_causal=bool(is_causal), scale=scale, **options)
+    results = [as_dtype(_packed(_swapped(y)) if is_packed else y, dtype), *present]
     if outputs == 4:
         results.append(as_dtype(_scores(q, k, mask, scale, softcap, qk_matmul_output_mode), dtype))
     return results[: outputs or 1]
 
 
-def _modified(x: Value, subgraph: Any, name: str) -> Value:
+def _modified(x: Value, subgraph: Subgraph | None, name: str) -> Value:
     if subgraph is None:
         return x
     found = subgraph(x)
@@ -187,13 +174,11 @@ def flex_attention(
     k: Value,
     v: Value,
     *,
-    prob_mod: Any = None,
+    prob_mod: Subgraph | None = None,
     scale: float | None = None,
-    score_mod: Any = None,
+    score_mod: Subgraph | None = None,
     softmax_precision: int | None = None,
 ) -> Value:
-    if not q.ndim == k.ndim == v.ndim == 4:
-        raise ShapeError(f"Q, K and V have 4 axes each, not {q.shape}, {k.shape} and {v.shape}.")
     _check_heads(q, k, v)
     if score_mod is None and prob_mod is None and softmax_precision is None:
         return _attended(q, k, v, None, scale=scale)
@@ -204,7 +189,7 @@ def flex_attention(
     return as_dtype(topi.matmul(weights, _shared(wide(v), q.shape[1], 1)), q.dtype)
 
 
-@register("RotaryEmbedding", since=23)
+@register("RotaryEmbedding")
 def rotary_embedding(
     x: Value,
     cos: Value,
@@ -229,9 +214,7 @@ def rotary_embedding(
     cos, sin = (wide(topi.expand_dims(cache, 1 if x.ndim == 4 else 2)) for cache in (cos, sin))
     halves = (slice(0, turned, 2), slice(1, turned, 2)) if interleaved else (slice(half), slice(half, turned))
     first, second = (wide(heads[..., part]) for part in halves)
-    parts = [
-        as_dtype(rotated, x.dtype) for rotated in (cos * first - sin * second, sin * first + cos * second)
-    ]
+    parts = [as_dtype(cos * first - sin * second, x.dtype), as_dtype(sin * first + cos * second, x.dtype)]
     if interleaved:
         parts = [topi.reshape(topi.stack(parts, -1), (*heads.shape[:3], turned))]
     if not written_alike(turned, features):
@@ -240,7 +223,38 @@ def rotary_embedding(
     return y if x.ndim == 4 else _packed(y)
 
 
-@register("LinearAttention", since=27)
+@internal
+def _linear_attention_states(
+    key: te.Tensor, value: te.Tensor, start: te.Tensor, kept: te.Tensor | None, rate: te.Tensor | None
+) -> tuple[te.Tensor, te.Tensor]:
+    """The state after each token, as (batch, time, heads, keys, values), and the last.
+
+    `key`, `value` and `kept`, the share of each row that survives a step, are (batch, time, heads, features).
+    """
+    batch, steps, heads, width = key.shape
+    state = te.placeholder((steps + 1, *start.shape), start.dtype, "state")
+
+    def decayed(t: te.Expr, b: te.Expr, h: te.Expr, i: te.Expr, j: te.Expr) -> te.Expr:
+        old = state(t - 1, b, h, i, j)
+        return old if kept is None else old * kept(b, t - 1, h, i)
+
+    def recall(t: te.Expr, b: te.Expr, h: te.Expr, j: te.Expr) -> te.Expr:
+        i = te.reduce_axis((0, width), "i")
+        return te.sum(decayed(t, b, h, i, j) * key(b, t - 1, h, i), axis=i)
+
+    def following(t: te.Expr, b: te.Expr, h: te.Expr, i: te.Expr, j: te.Expr) -> te.Expr:
+        change = value(b, t - 1, h, j)
+        if rate is not None:
+            change = rate(b, t - 1, h) * (change - recalled(t, b, h, j))
+        return decayed(t, b, h, i, j) + key(b, t - 1, h, i) * change
+
+    recalled = te.compute((steps + 1, batch, heads, value.shape[3]), recall, "recalled")
+    states = te.scan(first_step(start), te.compute(state.shape, following, "new_state"), state)
+    every = te.compute((batch, steps, *start.shape[1:]), lambda b, t, *at: states(t + 1, b, *at), "states")
+    return every, te.compute(start.shape, lambda *at: states(steps, *at), "last")
+
+
+@register("LinearAttention")
 def linear_attention(
     q: Value,
     k: Value,
@@ -274,14 +288,12 @@ def linear_attention(
     check_shape(v, (batch, steps, heads, depth), "value")
     check_shape(past, shape := (batch, heads, width, depth), "past_state")
     if decay is not None:
-        decay = topi.broadcast_to(
-            topi.exp(_unpacked(as_dtype(decay, np.float32), heads, "v_num_heads")),
-            (batch, steps, heads, width),
-        )
+        decay = _unpacked(as_dtype(decay, np.float32), heads, "v_num_heads")
+        decay = topi.broadcast_to(topi.exp(decay), (batch, steps, heads, width))
     if beta is not None:
         beta = topi.broadcast_to(as_dtype(beta, np.float32), (batch, steps, heads))
     start = topi.zeros(shape, np.float32) if past is None else as_dtype(past, np.float32)
-    states, last = linear_attention_states(_shared(k, heads, 2), v, start, decay, beta)
+    states, last = _linear_attention_states(_shared(k, heads, 2), v, start, decay, beta)
     asked = topi.reshape(_shared(q, readers, 2), (batch, steps, heads, readers // heads, width))
     y = topi.matmul(asked, states) * (scale or 1 / math.sqrt(int(width)))
     y = as_dtype(topi.reshape(y, (batch, steps, readers * depth)), dtype)

@@ -1,7 +1,6 @@
 """Branches and loops. The branch that is taken is recorded in place, and a loop is unrolled."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,9 +11,8 @@ from topi.onnx.errors import MissingKernelError
 from topi.onnx.limits import MOST_TRIPS
 from topi.onnx.partial_eval import constant, measured, numbers
 from topi.onnx.registry import Outputs, register
-from topi.ops.declaring import axis_of
 
-Subgraph = Callable[..., list[Any]]
+Subgraph = Callable[..., list[Value]]
 
 
 def _holds(condition: Value) -> bool:
@@ -29,7 +27,7 @@ def _trips(count: int) -> range:
     return range(count)
 
 
-def _stacked(rows: Sequence[Sequence[Any]], place: int, axis: int = 0, is_reversed: int = 0) -> Any:
+def _stacked(rows: Sequence[Sequence[Value]], place: int, axis: int = 0, is_reversed: int = 0) -> Value:
     if not rows:
         raise MissingKernelError("A loop with no trips gives no shape for its outputs.")
     return topi.stack([row[place] for row in (rows[::-1] if is_reversed else rows)], axis)
@@ -49,7 +47,7 @@ def loop(
     outputs: int | None,
 ) -> Outputs:
     most = MOST_TRIPS + 1 if limit is None else min(int(numbers(limit)[0]), MOST_TRIPS + 1)
-    state, rows = list(carried), []  # type: ignore[var-annotated]
+    state, rows = list(carried), list[list[Value]]()
     going = constant(True) if condition is None else condition
     while len(rows) < most and (condition is None or _holds(going)):
         _trips(len(rows) + 1)
@@ -73,19 +71,15 @@ def scan(
     if not 0 < num_scan_inputs <= len(inputs):
         raise ShapeError(f"'num_scan_inputs' must be from 1 to {len(inputs)}, not {num_scan_inputs}.")
     state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
-    axes = [
-        axis_of(axis, sequence.ndim)
-        for sequence, axis in zip(scanned, scan_input_axes or [0] * len(scanned), strict=True)
-    ]
-    lengths = {int(sequence.shape[axis]) for sequence, axis in zip(scanned, axes, strict=True)}
+    axes = scan_input_axes or [0] * len(scanned)
+    sequences = [topi.moveaxis(x, axis, 0) if axis else x for x, axis in zip(scanned, axes, strict=True)]
+    lengths = {int(sequence.shape[0]) for sequence in sequences}
     if len(lengths) != 1:
         raise ShapeError(f"Its inputs must be of one length, not {sorted(lengths)}.")
-    rows: list[Sequence[Any]] = []
+    rows: list[list[Value]] = []
     for trip in _trips(lengths.pop()):
-        triples = zip(scanned, axes, scan_input_directions or [0] * len(scanned), strict=True)
-        results = body(
-            *state, *(x[(slice(None),) * axis + (~trip if back else trip,)] for x, axis, back in triples)
-        )
+        pairs = zip(sequences, scan_input_directions or [0] * len(scanned), strict=True)
+        results = body(*state, *(sequence[~trip if is_reversed else trip] for sequence, is_reversed in pairs))
         state, rows = results[: len(state)], [*rows, results[len(state) :]]
     gathered = len(rows[0]) if rows else (outputs or len(state)) - len(state)
     ways = zip(scan_output_axes or [0] * gathered, scan_output_directions or [0] * gathered, strict=True)

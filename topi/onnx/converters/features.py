@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -31,7 +30,7 @@ def array_feature_extractor(x: Value, indices: Value) -> Value:
 
 
 @internal
-def _occurrences(x: te.Tensor, grams: te.Tensor, most_skipped: Any) -> te.Tensor:
+def _occurrences(x: te.Tensor, grams: te.Tensor, most_skipped: int) -> te.Tensor:
     """How often each row of `grams` is in each line of `x`, evenly spaced."""
     words, length = int(grams.shape[1]), x.shape[-1]
     skip = te.reduce_axis((0, te.minimum(most_skipped, length) + 1 if words > 1 else 1), "skip")
@@ -94,11 +93,5 @@ def tf_idf_vectorizer(
     )
 
 
-@register("OptionalHasElement", since=18)
-def optional_has_element(x: Value | None = None) -> Value:
-    return constant(x is not None)
-
-
-@register("OptionalGetElement", since=18)
-def optional_get_element(x: Value) -> Value:
-    return x
+register("OptionalHasElement", since=18)(lambda x=None: constant(x is not None))
+register("OptionalGetElement", since=18)(lambda x: x)

@@ -7,10 +7,20 @@ import topi
 from genericfunc import InvalidValueError
 from schedules import te
 from schedules.te.tensor import Size
-from topi.core.shapes import same_shape, same_size, written_alike
+from topi.core.shapes import written_alike
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
-from topi.onnx.operands import as_dtype, cropped, iota, is_float, number, wide, without_wrapping
+from topi.onnx.operands import (
+    as_dtype,
+    check_shape,
+    check_shapes,
+    cropped,
+    iota,
+    is_float,
+    number,
+    wide,
+    without_wrapping,
+)
 from topi.onnx.registry import register
 from topi.ops.declaring import axis_of
 from topi.ops.parameters import one_of, size
@@ -28,9 +38,7 @@ def _indexed_part(x: Value, indices: Value, axis: int) -> Value:
             f"Apart from the axis {axis}, the indices {indices.shape} must fit in the data {x.shape}."
         )
     shape = replaced(indices.shape, axis, x.shape[axis])
-    if all(map(written_alike, shape, x.shape)):
-        return x
-    return cropped(x, [0] * x.ndim, shape)
+    return x if all(map(written_alike, shape, x.shape)) else cropped(x, [0] * x.ndim, shape)
 
 
 @register("GatherElements")
@@ -62,12 +70,11 @@ def _raveled(tuples: Value, shape: Sequence[Size], batch_axes: int = 0) -> Value
 
 @register("GatherND")
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    if not 0 <= batch_dims < min(x.ndim, indices.ndim) or not same_shape(
-        x.shape[:batch_dims], indices.shape[:batch_dims]
-    ):
+    if not 0 <= batch_dims < min(x.ndim, indices.ndim):
         raise ShapeError(
-            f"The data {x.shape} and the indices {indices.shape} cannot share {batch_dims} batch axes."
+            f"The data {x.shape} and the indices {indices.shape} have no {batch_dims} batch axes."
         )
+    check_shape(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]), "indices")
     end = batch_dims + _tuple_length(indices, x.ndim - batch_dims)
     rows = topi.reshape(x, (math.prod(x.shape[:end]), *x.shape[end:]))
     return topi.take(rows, _raveled(indices, x.shape[:end], batch_dims), 0)
@@ -79,8 +86,6 @@ def _scattered(x: Value, indices: Value, updates: Value, axis: int, reduction: s
         if reduction == "mean":
             raise InvalidValueError("Booleans have no mean.")
         reduction = _ON_BOOLS.get(reduction, reduction)
-    if reduction == "none":
-        return topi.scatter(x, indices, updates, axis)
     if reduction != "mean":
         return topi.scatter(x, indices, updates, axis, reduce=_REDUCTIONS[reduction])
     # A mean always fits its type, though the sum may not.
@@ -97,8 +102,7 @@ def scatter_elements(
 ) -> Value:
     axis = axis_of(axis, x.ndim)
     part = _indexed_part(x, indices, axis)
-    if not same_shape(indices.shape, updates.shape):
-        raise ShapeError(f"The updates {updates.shape} must have the shape of the indices {indices.shape}.")
+    check_shape(updates, indices.shape, "updates")
     written = _scattered(part, indices, updates, axis, reduction, opset)
     if part is x:
         return written
@@ -109,8 +113,7 @@ def scatter_elements(
 @register("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none", opset: int) -> Value:
     end = _tuple_length(indices, x.ndim)
-    if not same_shape(updates.shape, wanted := (*indices.shape[:-1], *x.shape[end:])):
-        raise ShapeError(f"The updates must have the shape {wanted}, not {updates.shape}.")
+    check_shape(updates, (*indices.shape[:-1], *x.shape[end:]), "updates")
     count, rest = math.prod(indices.shape[:-1]), x.shape[end:]
     rows = topi.reshape(x, (math.prod(x.shape[:end]), *rest))
     places = topi.reshape(_raveled(indices, x.shape[:end]), (count, *[1] * len(rest)))
@@ -127,18 +130,12 @@ def tensor_scatter(
     if (axis := axis_of(axis, cache.ndim)) == 0:
         raise ShapeError("The axis of the sequence cannot be 0, which is the batch's.")
     length = cache.shape[axis]
-    if (
-        update.ndim != cache.ndim
-        or not same_shape(replaced(cache.shape, axis), replaced(update.shape, axis))
-        or update.shape[axis] > length
-    ):
-        raise ShapeError(
-            f"The update {update.shape} must be as the cache {cache.shape}, or shorter on the axis {axis}."
-        )
+    if update.ndim != cache.ndim or update.shape[axis] > length:
+        raise ShapeError(f"The update {update.shape} must fit in the cache {cache.shape}.")
+    check_shape(update, replaced(cache.shape, axis, update.shape[axis]), "update")
+    check_shape(starts, cache.shape[:1], "write_indices")
     places = iota(update.shape[axis], axis, cache.ndim)
     if starts is not None:
-        if not same_shape(starts.shape, cache.shape[:1]):
-            raise ShapeError(f"The write indices must have the shape {cache.shape[:1]}, not {starts.shape}.")
         places = places + topi.expand_dims(starts, tuple(range(1, cache.ndim)))
         places = places % length if mode == "circular" else without_wrapping(places, length)
     return topi.scatter(cache, places, update, axis)
@@ -149,8 +146,7 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1, opse
     count, axis = number(depth, "depth"), axis_of(axis, indices.ndim + 1)
     if is_float(depth):
         count = count.astype("int64") if isinstance(count, te.Expr) else int(count)
-    if not same_shape(values.shape, (2,)):
-        raise ShapeError(f"'values' is an off value and an on value, not an array of shape {values.shape}.")
+    check_shape(values, (2,), "values")
     count, chosen = size(count, "depth"), topi.expand_dims(as_dtype(indices, "int64"), axis)
     if opset >= 11 and indices.dtype.kind != "u":
         chosen = topi.where(chosen < 0, chosen + count, chosen)
@@ -163,10 +159,7 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
         raise ShapeError(
             f"Of batch_axis and time_axis, one is 0 and the other 1, not {batch_axis} and {time_axis}."
         )
-    if x.ndim < 2 or lengths.ndim != 1 or not same_size(lengths.shape[0], x.shape[batch_axis]):
-        raise ShapeError(
-            f"The lengths {lengths.shape} must be one for each place on the axis {batch_axis} of {x.shape}."
-        )
+    check_shapes("_ batch ..., batch" if batch_axis else "batch _ ..., batch", input=x, sequence_lens=lengths)
     times = iota(x.shape[time_axis], time_axis, x.ndim)
     lengths = topi.expand_dims(lengths, [axis for axis in range(x.ndim) if axis != batch_axis])
     # A negative length leads outside, and so is an error.
@@ -175,7 +168,5 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
 
 
 @register("TopK")
-def top_k(
-    x: Value, count: Value | None = None, *, k: int = 0, axis: int = -1, largest: int = 1, sorted: int = 1
-) -> Sequence[Value]:
-    return tuple(topi.topk(x, k if count is None else number(count, "K"), axis, bool(largest)))
+def top_k(x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Sequence[Value]:
+    return tuple(topi.topk(x, number(k, "K") if isinstance(k, Value) else k, axis, bool(largest)))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,11 +9,11 @@ import topi
 from genericfunc import InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
-from topi.core.shapes import same_shape, written_alike
+from topi.core.shapes import written_alike
 from topi.errors import ShapeError
-from topi.graph.ir.nodes import Value
+from topi.graph.ir.nodes import Value, key_of
 from topi.onnx.errors import MissingKernelError
-from topi.onnx.operands import as_dtype, flat, wide
+from topi.onnx.operands import as_dtype, check_shape, check_shapes, flat, wide
 from topi.onnx.partial_eval import numbers
 from topi.onnx.registry import Outputs, register
 from topi.onnx.tensors import dtype_of
@@ -30,18 +29,15 @@ def _stashed(x: Value, stash_type: int) -> Value:
     return as_dtype(x, stash) if stash == np.float64 else x
 
 
-def _moments(x: Value, axes: tuple[int, ...], *, keepdims: bool) -> tuple[Any, Any]:
+def _moments(x: Value, axes: tuple[int, ...], *, keepdims: bool) -> tuple[Value, Value]:
     x = wide(x)
     return topi.mean(x, axis=axes, keepdims=keepdims), topi.var(x, axis=axes, keepdims=keepdims)
 
 
-def _scaled(norm: Any, x: Value, axis: int, parameters: Sequence[Any], epsilon: float) -> Value:
+def _scaled(norm: topi.Operator, x: Value, axis: int, parameters: Sequence[Value], epsilon: float) -> Value:
     """`norm` of the axes from `axis` on, times the first of `parameters`, plus the second if there is one."""
     row = x.shape[axis:]
-    if all(
-        parameter.ndim == len(row) and all(map(written_alike, parameter.shape, row))
-        for parameter in parameters
-    ):
+    if all(key_of(parameter.shape) == key_of(row) for parameter in parameters):
         return norm(x, row, *parameters, eps=epsilon)
     for parameter in parameters:
         if not fits_within(parameter.shape, x.shape):
@@ -50,7 +46,7 @@ def _scaled(norm: Any, x: Value, axis: int, parameters: Sequence[Any], epsilon: 
     return y + wide(parameters[1]) if parameters[1:] else y
 
 
-@register("LayerNormalization", since=17)
+@register("LayerNormalization")
 def layer_normalization(
     x: Value,
     scale: Value,
@@ -66,12 +62,11 @@ def layer_normalization(
     if (outputs or 1) == 1:
         return y
     mean, variance = _moments(x, tuple(range(axis, x.ndim)), keepdims=True)
-    return y, *(
-        as_dtype(statistic, dtype_of(stash_type)) for statistic in (mean, 1 / topi.sqrt(variance + epsilon))
-    )
+    stash = dtype_of(stash_type)
+    return y, as_dtype(mean, stash), as_dtype(1 / topi.sqrt(variance + epsilon), stash)
 
 
-@register("RMSNormalization", since=23)
+@register("RMSNormalization")
 def rms_normalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
@@ -79,7 +74,7 @@ def rms_normalization(
     return as_dtype(_scaled(topi.rms_norm, source, axis_of(axis, x.ndim), [scale], epsilon), scale.dtype)
 
 
-@register("BatchNormalization", since=7)
+@register("BatchNormalization")
 def batch_normalization(
     x: Value,
     scale: Value,
@@ -105,43 +100,32 @@ def batch_normalization(
     if not training_mode:
         y = topi.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
         return topi.reshape(y, shape) if is_flattened else y
-    current = _moments(x, axes := (0, *range(2, x.ndim)), keepdims=False)
-    if not all(same_shape(running.shape, current[0].shape) for running in (mean, variance)):
-        raise ShapeError(
-            f"The running statistics must have the shape {current[0].shape}, one for each channel."
-        )
-    y = topi.batch_norm(
-        deviations(wide(x), axes), topi.zeros_like(current[0]), current[1], scale, bias, eps=epsilon
-    )
-    running = (
-        as_dtype(wide(old) * momentum + new * (1 - momentum), old.dtype)
-        for old, new in zip((mean, variance), current, strict=True)
-    )
-    # The text does not define the saved variance. ONNX Runtime gives the factor that it normalised by.
-    saved = [] if opset >= 14 else [current[0], 1 / topi.sqrt(current[1] + epsilon)]
-    y = as_dtype(topi.reshape(y, shape) if is_flattened else y, x.dtype)
-    statistics = [*running, *(as_dtype(statistic, mean.dtype) for statistic in saved)]
-    return y, *(
-        statistic if spatial else topi.reshape(statistic, parameters[2].shape) for statistic in statistics
-    )
+    axes = (0, *range(2, x.ndim))
+    check_shapes("_ channels ..., channels, channels", X=x, input_mean=mean, input_var=variance)
+    new_mean, new_variance = _moments(x, axes, keepdims=False)
+    centred = deviations(wide(x), axes)
+    y = topi.batch_norm(centred, topi.zeros_like(new_mean), new_variance, scale, bias, eps=epsilon)
+    pairs = (mean, new_mean), (variance, new_variance)
+    statistics = [as_dtype(wide(old) * momentum + new * (1 - momentum), old.dtype) for old, new in pairs]
+    if opset < 14:  # The text does not define the saved variance. ONNX Runtime gives the factor that it used.
+        statistics += [
+            as_dtype(saved, mean.dtype) for saved in (new_mean, 1 / topi.sqrt(new_variance + epsilon))
+        ]
+    if not spatial:
+        statistics = [topi.reshape(statistic, parameters[2].shape) for statistic in statistics]
+    return as_dtype(topi.reshape(y, shape) if is_flattened else y, x.dtype), *statistics
 
 
-@register("InstanceNormalization", since=6)
+@register("InstanceNormalization")
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    if x.ndim < 3 or not all(same_shape(parameter.shape, x.shape[1:2]) for parameter in (scale, bias)):
-        raise ShapeError(
-            "It takes (batch, channels, space...), with a scale and a bias for each channel, not "
-            f"{x.shape}, {scale.shape} and {bias.shape}."
-        )
+    check_shapes("_ channels _ ..., channels, channels", input=x, scale=scale, B=bias)
     if not isinstance(channels := scale.shape[0], te.Expr):
         return topi.group_norm(x, max(int(channels), 1), scale, bias, epsilon)
-    scale, bias = (
-        wide(topi.expand_dims(parameter, tuple(range(1, x.ndim - 1)))) for parameter in (scale, bias)
-    )
-    return as_dtype(topi.layer_norm(wide(x), x.shape[2:], eps=epsilon) * scale + bias, x.dtype)
+    y, space = topi.layer_norm(wide(x), x.shape[2:], eps=epsilon), tuple(range(1, x.ndim - 1))
+    return as_dtype(y * wide(topi.expand_dims(scale, space)) + wide(topi.expand_dims(bias, space)), x.dtype)
 
 
-@register("GroupNormalization", since=18)
+@register("GroupNormalization")
 def group_normalization(
     x: Value,
     scale: Value,
@@ -153,13 +137,9 @@ def group_normalization(
     opset: int,
 ) -> Value:
     if opset < 21:  # There is a scale and a bias for each group, and later for each channel.
-        if not all(same_shape(parameter.shape, (num_groups,)) for parameter in (scale, bias)):
-            raise ShapeError(f"Before opset 21, the scale and the bias have the shape ({num_groups},).")
-        members = x.shape[1] // num_groups
-        scale, bias = (
-            topi.reshape(topi.broadcast_to(parameter[:, None], (num_groups, members)), (x.shape[1],))
-            for parameter in (scale, bias)
-        )
+        check_shape(scale, (num_groups,), "scale")
+        check_shape(bias, (num_groups,), "bias")
+        scale, bias = (topi.repeat(parameter, x.shape[1] // num_groups) for parameter in (scale, bias))
     return as_dtype(topi.group_norm(_stashed(x, stash_type), num_groups, scale, bias, epsilon), x.dtype)
 
 
@@ -171,7 +151,7 @@ def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     return as_dtype(topi.where(topi.equal(norms, 0), 0, wide(x) / norms), x.dtype)
 
 
-@register("MeanVarianceNormalization", since=9)
+@register("MeanVarianceNormalization")
 def mean_variance_normalization(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     over = tuple(sorted(axes_of(axes or None, x.ndim)))
     return as_dtype(
@@ -181,8 +161,7 @@ def mean_variance_normalization(x: Value, *, axes: Sequence[int] = (0, 2, 3), ep
 
 @register("LRN")
 def lrn(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
-    if x.ndim < 2:
-        raise ShapeError(f"The input must have the shape (batch, channels, ...), not {x.shape}.")
+    check_shapes("batch channels ...", X=x)
     if written_alike(x.size, 0):
         return x
     before, after = (fixed_count(size, "size", 1) - 1) // 2, size // 2
@@ -194,18 +173,20 @@ def lrn(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: f
     return as_dtype(wide(x) / (bias + alpha / size * sums) ** beta, x.dtype)
 
 
-@register("Dropout", since=7)
-def dropout_7(x: Value, *, ratio: float = 0.5, opset: int, outputs: int | None) -> Outputs:
-    """The text does not say what the mask holds outside training, and ONNX Runtime gives zeros."""
-    return (x, topi.zeros(x.shape, x.dtype if opset < 10 else np.bool_)) if outputs == 2 else x
-
-
-@register("Dropout", since=12)
+@register("Dropout")
 def dropout(
-    x: Value, ratio: Value | None = None, training: Value | None = None, *, seed: int = 0, outputs: int | None
+    x: Value,
+    ratio: Value | None = None,
+    training: Value | None = None,
+    *,
+    seed: int = 0,
+    opset: int,
+    outputs: int | None,
 ) -> Outputs:
     if training is not None and numbers(training) != [False] and (ratio is None or numbers(ratio) != [0]):
         raise MissingKernelError(
             "Training with a ratio other than 0 needs random numbers, and none are drawn."
         )
-    return (x, topi.ones(x.shape, np.bool_)) if outputs == 2 else x
+    # Before opset 12 the text does not say what the mask holds outside training, and ONNX Runtime gives zeros.
+    mask = topi.ones if opset >= 12 else topi.zeros
+    return (x, mask(x.shape, x.dtype if opset < 10 else np.bool_)) if outputs == 2 else x

@@ -1,6 +1,5 @@
 """Pools. Padding that PyTorch's arguments cannot express is put on by `pad`, before the pool."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,18 +14,11 @@ from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.operands import as_dtype, check_shape, flat, iota, is_float, unraveled, wide, without_wrapping
 from topi.onnx.partial_eval import numbers
-from topi.onnx.registry import register
-from topi.onnx.windows import Ends, counts, even, geometry, space_of
+from topi.onnx.registry import Outputs, register
+from topi.onnx.windows import Ends, counts, even, geometry, operator_over, space_of
 from topi.ops import pooling
-from topi.ops.declaring import internal
 from topi.ops.parameters import fixed_count, sizes
 from topi.ops.windows import windows_of
-
-
-@functools.cache
-def _pool(name: str, rank: int) -> topi.Operator:
-    """No public pool has more than three spatial axes."""
-    return getattr(topi, f"{name}{rank}d") if rank <= 3 else internal(getattr(pooling, f"{name}_of")(rank))
 
 
 class _Pooling(NamedTuple):
@@ -47,11 +39,8 @@ class _Pooling(NamedTuple):
 
     def reach(self, x: Value) -> Ends:
         """The padding that the windows cover, including a last one that hangs over the end."""
-        if not self.ceil_mode:
-            return self.pads
-        return tuple(
-            (window.before, window.after) for window in pooling.overhanging(x.shape, windows_of(*self[:4]))
-        )
+        windows = pooling.overhanging(x.shape, windows_of(*self[:4]))
+        return tuple((window.before, window.after) for window in windows) if self.ceil_mode else self.pads
 
     @property
     def padding(self) -> tuple[int, ...] | None:
@@ -60,27 +49,27 @@ class _Pooling(NamedTuple):
         fits = padding and all(2 * end <= taps for end, taps in zip(padding, self.kernel, strict=True))
         return padding if fits else None
 
-    def averages(
-        self,
-        x: Value,
-        padding: Any = 0,
-        ceil_mode: bool = False,
-        counts_pads: bool = True,
-        divisor: int | None = None,
-    ) -> Value:
+    def averages(self, x: Value, *, counts_pads: bool = True, divisor: int | None = None) -> Value:
+        """Padding that `pad` puts on is always counted."""
+        pool = operator_over(len(self.kernel), "avg_pool", pooling.avg_pool_of)
         options = {"dilation": self.dilations} if max(self.dilations) > 1 else {}
-        pool = _pool("avg_pool", len(self.kernel))
-        return pool(x, self.kernel, self.strides, padding, ceil_mode, counts_pads, divisor, **options)
+        source, padding, ceil_mode = self.padded(x)
+        return pool(source, self.kernel, self.strides, padding, ceil_mode, counts_pads, divisor, **options)
 
-    def sums(self, x: Value) -> Value:
+    def padded(self, x: Value, fill: float = 0) -> tuple[Value, tuple[int, ...], bool]:
+        """The input, the padding and the `ceil_mode` that a public pool takes for these windows."""
         if self.padding:
-            return self.averages(x, self.padding, self.ceil_mode, divisor=1)
-        return self.averages(_padded(x, self.reach(x)), divisor=1)
+            return x, self.padding, self.ceil_mode
+        if any(written_alike(size, 0) for size in x.shape[2:]):
+            raise ShapeError(
+                f"There is nothing to pool in an input of shape {x.shape}: a spatial axis is empty."
+            )
+        return topi.pad(x, ((0, 0), (0, 0), *self.reach(x)), constant_values=fill), (0,), False
 
 
 def _pooling(x: Value, *, kernel_shape: Sequence[int], ceil_mode: int = 0, **window: Any) -> _Pooling:
     kernel = counts(kernel_shape or [0], len(space_of(x)), "kernel_shape", 1)
-    steps, gaps, ends = geometry(x, kernel, **window)
+    steps, gaps, ends = geometry(x.shape[2:], kernel, **window)
     # With auto_pad, the standard's formulas for the two modes give the same sizes.
     if overhangs := bool(ceil_mode) and window.get("auto_pad", "") in ("NOTSET", ""):
         # No window starts in the padding at the end.
@@ -90,24 +79,13 @@ def _pooling(x: Value, *, kernel_shape: Sequence[int], ceil_mode: int = 0, **win
     return _Pooling(kernel, steps, gaps, ends, overhangs)
 
 
-def _padded(x: Value, ends: Ends, fill: float = 0) -> Value:
-    if any(written_alike(size, 0) for size in x.shape[2:]):
-        raise ShapeError(f"There is nothing to pool in an input of shape {x.shape}: a spatial axis is empty.")
-    return topi.pad(x, ((0, 0), (0, 0), *ends), constant_values=fill)
-
-
 @register("MaxPool")
-def max_pool(
-    x: Value, *, storage_order: int = 0, outputs: int | None, **window: Any
-) -> Value | Sequence[Value]:
+def max_pool(x: Value, *, storage_order: int = 0, outputs: int | None, **window: Any) -> Outputs:
     pool = _pooling(x, **window).fitted(x)
     if storage_order not in (0, 1):
         raise InvalidValueError(f"'storage_order' is 0 or 1, not {storage_order}.")
-    source, padding, ceil_mode = x, pool.padding, pool.ceil_mode
-    if padding is None:
-        least = -math.inf if is_float(x) else np.iinfo(x.dtype).min
-        source, padding, ceil_mode = _padded(x, pool.reach(x), least), (0,), False
-    operator = _pool("max_pool", len(pool.kernel))
+    source, padding, ceil_mode = pool.padded(x, -math.inf if is_float(x) else np.iinfo(x.dtype).min)
+    operator = operator_over(len(pool.kernel), "max_pool", pooling.max_pool_of)
     found = operator(source, pool.kernel, pool.strides, padding, pool.dilations, ceil_mode, outputs == 2)
     if outputs != 2:
         return found
@@ -122,7 +100,7 @@ def max_pool(
     return found[0], places
 
 
-@register("AveragePool", since=7)
+@register("AveragePool")
 def average_pool(x: Value, *, count_include_pad: int = 0, opset: int, **window: Any) -> Value:
     declared = _pooling(x, **window)
     pool, none = declared.fitted(x), ((0, 0),) * len(declared.pads)
@@ -132,15 +110,16 @@ def average_pool(x: Value, *, count_include_pad: int = 0, opset: int, **window: 
     if max(pool.dilations) > 1 and _are_alike(pool.pads, none):
         counted = pool.reach(x)
     if pool.padding and (not count_include_pad or _are_alike(counted, pool.pads)):
-        return pool.averages(x, pool.padding, pool.ceil_mode, bool(count_include_pad))
+        return pool.averages(x, counts_pads=bool(count_include_pad))
     counted, reach = counted if count_include_pad else none, pool.reach(x)
     if _are_alike(counted, reach):
-        return pool.averages(_padded(x, reach))
+        return pool._replace(pads=reach, ceil_mode=False).averages(x)
     source = wide(x)
     space = [size + a + b for size, (a, b) in zip(x.shape[2:], counted, strict=True)]
     uncounted = tuple((a - c, b - d) for (a, b), (c, d) in zip(reach, counted, strict=True))
-    divisors = pool.averages(_padded(topi.ones((1, 1, *space), source.dtype), uncounted), divisor=1)
-    return as_dtype(pool.sums(source) / divisors, x.dtype)
+    ones = topi.ones((1, 1, *space), source.dtype)
+    divisors = pool._replace(pads=uncounted, ceil_mode=False).averages(ones, divisor=1)
+    return as_dtype(pool.averages(source, divisor=1) / divisors, x.dtype)
 
 
 def _are_alike(first: Ends, second: Ends) -> bool:
@@ -151,31 +130,25 @@ def _powers(x: Value, p: int) -> Value:
     return topi.abs(wide(x)) ** fixed_count(p, "p", 1)
 
 
-@register("LpPool", since=2)
+@register("LpPool")
 def lp_pool(x: Value, *, p: int = 2, **window: Any) -> Value:
-    return as_dtype(_pooling(x, **window).fitted(x).sums(_powers(x, p)) ** (1 / p), x.dtype)
+    return as_dtype(_pooling(x, **window).fitted(x).averages(_powers(x, p), divisor=1) ** (1 / p), x.dtype)
 
 
 def _spatial_axes(x: Value) -> tuple[int, ...]:
     return tuple(range(2, 2 + len(space_of(x))))
 
 
-@register("GlobalAveragePool")
-def global_average_pool(x: Value) -> Value:
-    return topi.mean(x, axis=_spatial_axes(x), keepdims=True)
+register("GlobalAveragePool")(lambda x: topi.mean(x, axis=_spatial_axes(x), keepdims=True))
+register("GlobalMaxPool")(lambda x: topi.max(x, axis=_spatial_axes(x), keepdims=True))
 
 
-@register("GlobalMaxPool")
-def global_max_pool(x: Value) -> Value:
-    return topi.max(x, axis=_spatial_axes(x), keepdims=True)
-
-
-@register("GlobalLpPool", since=2)
+@register("GlobalLpPool")
 def global_lp_pool(x: Value, *, p: int = 2) -> Value:
     return as_dtype(topi.sum(_powers(x, p), _spatial_axes(x), keepdims=True) ** (1 / p), x.dtype)
 
 
-@register("MaxUnpool", since=9)
+@register("MaxUnpool")
 def max_unpool(x: Value, indices: Value, output_shape: Value | None = None, **window: Any) -> Value:
     pool = _pooling(x, **window)
     check_shape(indices, x.shape, "I")

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import topi
 from schedules import te
 from schedules.ir import dtypes
-from topi.core.shapes import same_shape, same_size
+from topi.core.shapes import same_size
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
-from topi.onnx.operands import as_dtype, is_float, wide, without_wrapping
+from topi.onnx.operands import as_dtype, check_shapes, is_float, wide, without_wrapping
 from topi.onnx.registry import register
 from topi.ops.declaring import internal
 from topi.ops.parameters import fits_within
@@ -26,7 +26,7 @@ def _scaled(x: Value, factor: float) -> Value:
     return x * int(factor) if is_whole else as_dtype(x, "float64") * factor
 
 
-@register("Gemm", since=7)
+@register("Gemm")
 def gemm(
     a: Value,
     b: Value,
@@ -62,23 +62,19 @@ def einsum(*operands: Value, equation: str) -> Value:
 def grouped_matmul(
     x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
 ) -> Value:
-    shapes = ", ".join(str(operand.shape) for operand in (x, weights, groups, bias) if operand is not None)
-    if (x.ndim, weights.ndim, groups.ndim) == (2, 3, 2):
-        weights = topi.matrix_transpose(weights) if transB else weights
-        count, inner, outer = weights.shape
-        fits = same_size(x.shape[1], inner) and same_size(x.shape[0], groups.shape[0])
-        if fits and (bias is None or same_shape(bias.shape, (count, outer))):
-            groups = without_wrapping(groups, count)
-            y = topi.matmul(wide(x)[:, None, None], wide(topi.take(weights, groups, 0)))[:, :, 0]
-            return as_dtype(y if bias is None else y + wide(topi.take(bias, groups, 0)), x.dtype)
-    raise ShapeError(
-        f"It takes the shapes (M, K), {'(G, N, K)' if transB else '(G, K, N)'}, (M, S) and (G, N), not {shapes}."
-    )
+    layout = "n k" if transB else "k n"
+    check_shapes(f"m k, g {layout}, m s, g n", input=x, weights=weights, group_indices=groups, bias=bias)
+    weights, groups = weights.mT if transB else weights, without_wrapping(groups, weights.shape[0])
+    y = topi.matmul(wide(x)[:, None, None], wide(topi.take(weights, groups, 0)))[:, :, 0]
+    return as_dtype(y if bias is None else y + wide(topi.take(bias, groups, 0)), x.dtype)
 
 
+@register("Det")
 @internal
 def _determinant(x: te.Tensor) -> te.Tensor:
     """Gaussian elimination with partial pivoting. Step ``t`` clears the column ``t - 1`` below the diagonal."""
+    if x.ndim < 2 or not same_size(*x.shape[-2:]):
+        raise ShapeError(f"It takes square matrices, not the shape {x.shape}.")
     *batch, size, _ = x.shape
     state = te.placeholder((size + 1, *x.shape), dtypes.widened(x.dtype), "state")
     rows, steps = te.reduce_axis((0, size), "row"), (size + 1, *batch)
@@ -88,9 +84,8 @@ def _determinant(x: te.Tensor) -> te.Tensor:
 
     peak = made("peak", steps, lambda t, *at: te.max(height(t, at), axis=rows))
 
-    def first_peak(
-        t: te.Expr, *at: te.Expr
-    ) -> te.Expr:  # Where the peak is NaN no row has it, and any will do.
+    def first_peak(t: te.Expr, *at: te.Expr) -> te.Expr:
+        """Where the peak is NaN no row has it, and any will do."""
         return te.min(te.if_then_else(height(t, at) == peak(t, *at), rows, size - 1), axis=rows)
 
     pivot = made("pivot", steps, first_peak)
@@ -112,10 +107,3 @@ def _determinant(x: te.Tensor) -> te.Tensor:
     matrices = te.scan(first, made("eliminated", state.shape, eliminated), state, name="elimination")
     product = made("product", batch, lambda *at: te.prod(matrices(size, *at, rows, rows), axis=rows))
     return converted(product, x.dtype, "determinant")
-
-
-@register("Det")
-def det(x: Value) -> Value:
-    if x.ndim < 2 or not same_size(*x.shape[-2:]):
-        raise ShapeError(f"It takes square matrices, not the shape {x.shape}.")
-    return _determinant(x)

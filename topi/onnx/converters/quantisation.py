@@ -1,5 +1,6 @@
 """Quantising, and the products of quantised tensors. ONNX allows any scale, so no call is strict."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,21 +17,18 @@ from topi.onnx.int4 import HOLDERS, Int4Value, held
 from topi.onnx.operands import as_dtype, wide
 from topi.onnx.registry import Outputs, register
 from topi.onnx.tensors import dtype_of, stored_dtype_of
-from topi.onnx.windows import even
+from topi.onnx.windows import even, operator_over
 from topi.ops import packed, quantised, scales
 from topi.ops.declaring import internal
 from topi.ops.views import made
 
-_CONVOLUTIONS = {1: quantised.quantized_conv1d, 2: quantised.quantized_conv2d, 3: quantised.quantized_conv3d}
-_ANY_CONVOLUTION = internal(quantised.convolution_of(None))
 
-
-def _scale(value: Value) -> Any:
+def _scale(value: Value) -> Value:
     return as_dtype(value, "float64") if value.dtype == "int32" else value
 
 
 def _zero(value: Value | None) -> Value | None:
-    return None if value is None or (value.constant is not None and not value.constant.any()) else value
+    return None if value is None or (value.constant is not None and not value.constant.any()) else held(value)
 
 
 def _granularity(scale: Value, axis: int, block_size: int, opset: int) -> dict[str, Any]:
@@ -42,7 +40,7 @@ def _granularity(scale: Value, axis: int, block_size: int, opset: int) -> dict[s
 
 
 @internal
-def _divided(x: te.Tensor, scale: te.Tensor, axis: Any, block_size: Any) -> te.Tensor:
+def _divided(x: te.Tensor, scale: te.Tensor, axis: int, block_size: int | None) -> te.Tensor:
     """``x / scale``, rounded to the half type of `x`, where `quantize` would keep float32."""
     step = scales.lookup(
         scales.scale_of(scale, "scale", "float32", strict=False), "scale", x.shape, axis, block_size
@@ -50,7 +48,7 @@ def _divided(x: te.Tensor, scale: te.Tensor, axis: Any, block_size: Any) -> te.T
     return made("divided", x.shape, lambda *at: (x(*at).astype("float32") / step(at)).astype(x.dtype))
 
 
-@register("QuantizeLinear", since=10)
+@register("QuantizeLinear")
 def quantize_linear(
     x: Value,
     scale: Value,
@@ -74,11 +72,11 @@ def quantize_linear(
     if working.itemsize < 4:
         x = wide(_divided(x, scale, **layout))
     holder, step = HOLDERS.get(dtype.name, dtype.name), 1.0 if working.itemsize < 4 else scale
-    y = topi.quantize(x, step, _zero(held(zero_point)), dtype=holder, strict=False, **layout)
+    y = topi.quantize(x, step, _zero(zero_point), dtype=holder, strict=False, **layout)
     return Int4Value(topi.clip(y, *packed.LIMITS[holder]), dtype) if dtype.name in HOLDERS else y
 
 
-@register("DequantizeLinear", since=10)
+@register("DequantizeLinear")
 def dequantize_linear(
     x: Value,
     scale: Value,
@@ -92,7 +90,7 @@ def dequantize_linear(
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     layout = _granularity(scale, axis, block_size, opset)
     return topi.dequantize(
-        held(x), _scale(scale), _zero(held(zero_point)), dtype=dtype.name, strict=False, **layout
+        held(x), _scale(scale), _zero(zero_point), dtype=dtype.name, strict=False, **layout
     )
 
 
@@ -108,7 +106,7 @@ def _fitted(x: te.Tensor) -> tuple[te.Tensor, te.Tensor]:
     else:
         least, most = te.compute((), lambda: (te.minimum(x(), zero), te.maximum(x(), zero)), "range")
 
-    def both() -> Any:
+    def both() -> tuple[te.Expr, te.Expr]:
         step = (most() - least()) / 255
         step = te.if_then_else(step == 0, 1, step)
         return step, scales.saturated(-least() / step, None, "uint8", strict=False)
@@ -116,59 +114,41 @@ def _fitted(x: te.Tensor) -> tuple[te.Tensor, te.Tensor]:
     return tuple(te.compute((), both, "fitted"))
 
 
-@register("DynamicQuantizeLinear", since=11)
+@register("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Value) -> Outputs:
     scale, zero_point = _fitted(x)
     return topi.quantize(x, scale, zero_point, strict=False), scale, zero_point
 
 
-@register("MatMulInteger", since=10)
+@register("MatMulInteger")
 def matmul_integer(
     a: Value, b: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None
 ) -> Value:
     return topi.quantized_matmul(a, b, a_zero_point=_zero(a_zero_point), b_zero_point=_zero(b_zero_point))
 
 
-def _requantising(scale: Value, zero_point: Value) -> dict[str, Any]:
-    return {
-        "out_scale": _scale(scale),
-        "out_zero_point": _zero(zero_point),
-        "dtype": zero_point.dtype.name,
-        "strict": False,
-    }
+def _requantising(inputs: Sequence[Value], first: str, second: str) -> dict[str, object]:
+    """In a QLinear operator, a scale and a zero point follow each of two operands. Then come the result's."""
+    options: dict[str, object] = {"dtype": inputs[7].dtype.name, "strict": False}
+    for name, at in ((first, 1), (second, 4), ("out", 6)):
+        options |= {f"{name}_scale": _scale(inputs[at]), f"{name}_zero_point": _zero(inputs[at + 1])}
+    return options
 
 
-@register("QLinearMatMul", since=10)
-def qlinear_matmul(
-    a: Value,
-    a_scale: Value,
-    a_zero: Value,
-    b: Value,
-    b_scale: Value,
-    b_zero: Value,
-    y_scale: Value,
-    y_zero: Value,
-) -> Value:
-    return topi.quantized_matmul(
-        a,
-        b,
-        a_scale=_scale(a_scale),
-        a_zero_point=_zero(a_zero),
-        b_scale=_scale(b_scale),
-        b_zero_point=_zero(b_zero),
-        **_requantising(y_scale, y_zero),
-    )
+@register("QLinearMatMul")
+def qlinear_matmul(*inputs: Value) -> Value:
+    return topi.quantized_matmul(inputs[0], inputs[3], **_requantising(inputs, "a", "b"))
 
 
 def _convolved(
     x: Value, w: Value, bias: Value | None, quantising: dict[str, Any], *, group: int = 1, **window: Any
 ) -> Value:
     steps, gaps, ends = conv_geometry(x, w, **window)
-    operator = _CONVOLUTIONS.get(len(steps), _ANY_CONVOLUTION)
+    operator = operator_over(len(steps), "quantized_conv", quantised.convolution_of)
     return operator(x, w, bias, steps, even(ends) or ends, gaps, group, **quantising)
 
 
-@register("ConvInteger", since=10)
+@register("ConvInteger")
 def conv_integer(
     x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attributes: Any
 ) -> Value:
@@ -176,24 +156,7 @@ def conv_integer(
     return _convolved(x, w, None, zeros, **attributes)
 
 
-@register("QLinearConv", since=10)
-def qlinear_conv(
-    x: Value,
-    x_scale: Value,
-    x_zero: Value,
-    w: Value,
-    w_scale: Value,
-    w_zero: Value,
-    y_scale: Value,
-    y_zero: Value,
-    bias: Value | None = None,
-    **attributes: Any,
-) -> Value:
-    quantising = {
-        "input_scale": _scale(x_scale),
-        "input_zero_point": _zero(x_zero),
-        "weight_scale": _scale(w_scale),
-        "weight_zero_point": _zero(w_zero),
-        **_requantising(y_scale, y_zero),
-    }
-    return _convolved(x, w, bias, quantising, **attributes)
+@register("QLinearConv")
+def qlinear_conv(*inputs: Value, **attributes: Any) -> Value:
+    bias = inputs[8] if len(inputs) > 8 else None
+    return _convolved(inputs[0], inputs[3], bias, _requantising(inputs, "input", "weight"), **attributes)

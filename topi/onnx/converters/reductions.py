@@ -1,5 +1,6 @@
 """Reductions over axes, and running totals along one. Results keep the input's type."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,141 +10,99 @@ from schedules import te
 from schedules.ir import dtypes
 from topi.graph.ir.nodes import Value
 from topi.onnx.converters.arithmetic import div
-from topi.onnx.converters.shapes import given
+from topi.onnx.converters.shapes import Listed, given
 from topi.onnx.operands import as_dtype, is_float, number, wide
 from topi.onnx.registry import register
-from topi.ops.declaring import axes_of, axis_of, internal
+from topi.ops.declaring import axis_of, internal
 from topi.ops.precision import converted, widened
 from topi.ops.views import made, replaced
 
 Axes = tuple[int, ...]
-Reduction = Callable[[Any, Axes, bool], Any]
-
-
-def _reduction(name: str) -> Callable[[Reduction], Reduction]:
-    def add(reduction: Reduction) -> Reduction:
-        @register(name)
-        def converter(
-            x: Value,
-            places: Value | None = None,
-            *,
-            axes: Sequence[int] | None = None,
-            keepdims: int = 1,
-            noop_with_empty_axes: int = 0,
-        ) -> Value:
-            named = given(places if axes is None else axes) or ([] if noop_with_empty_axes else None)
-            # The standard does not forbid naming an axis twice.
-            chosen = axes_of(named and sorted({axis_of(axis, x.ndim) for axis in named}), x.ndim)
-            return as_dtype(reduction(x, chosen, bool(keepdims)), x.dtype)
-
-        return reduction
-
-    return add
-
-
-def _count(x: Value, axes: Axes) -> Any:
-    return math.prod(x.shape[axis] for axis in axes)
+Reduction = Callable[[Value, Axes, bool], Value]
 
 
 def _real(x: Value) -> Value:
     return wide(x) if is_float(x) else as_dtype(x, "float64")
 
 
-@_reduction("ReduceSum")
 def _sum(x: Value, axes: Axes, keepdims: bool) -> Value:
-    return topi.sum(x, axes, x.dtype, keepdims=keepdims) if axes else x
+    return topi.sum(x, axes, x.dtype, keepdims=keepdims)
 
 
-@_reduction("ReduceProd")
-def _prod(x: Value, axes: Axes, keepdims: bool) -> Value:
-    return topi.prod(x, axes, x.dtype, keepdims=keepdims) if axes else x
-
-
-@_reduction("ReduceMean")
 def _mean(x: Value, axes: Axes, keepdims: bool) -> Value:
-    if not axes:
-        return x
-    count = _count(x, axes)
+    count = math.prod(x.shape[axis] for axis in axes)
     if not is_float(x):
         return div(topi.sum(x, axes, keepdims=keepdims), count)
     mean = topi.mean(x, axes, keepdims=keepdims)
-    if not isinstance(count, te.Expr) and count != 0:
-        return mean
-    return topi.where(
-        topi.full((), count, "int64") > 0, mean, 0
-    )  # The mean of nothing is 0, as in ONNX Runtime.
+    if isinstance(count, te.Expr) or count == 0:  # The mean of nothing is 0, as in ONNX Runtime.
+        return topi.where(topi.full((), count, "int64") > 0, mean, 0)
+    return mean
 
 
-def _extreme(function: Any, identity: Callable[[str], Any]) -> Reduction:
-    def reduction(x: Value, axes: Axes, keepdims: bool) -> Value:
-        if _count(x, axes) != 0:
-            return function(x, axes, keepdims=keepdims) if axes else x
-        shape = [1 if at in axes else size for at, size in enumerate(x.shape) if keepdims or at not in axes]
-        return topi.full(tuple(shape), x.dtype.type(identity(x.dtype.name).value), x.dtype)
-
-    return reduction
-
-
-_reduction("ReduceMax")(_extreme(topi.max, te.min_value))
-_reduction("ReduceMin")(_extreme(topi.min, te.max_value))
+def _extreme(
+    function: topi.Operator, identity: Callable[[str], Any], x: Value, axes: Axes, keepdims: bool
+) -> Value:
+    if math.prod(x.shape[axis] for axis in axes) != 0:
+        return function(x, axes, keepdims=keepdims)
+    shape = [1 if at in axes else size for at, size in enumerate(x.shape) if keepdims or at not in axes]
+    return topi.full(tuple(shape), x.dtype.type(identity(x.dtype.name).value), x.dtype)
 
 
-@_reduction("ReduceL1")
-def _l1(x: Value, axes: Axes, keepdims: bool) -> Value:
-    return _sum(topi.abs(x), axes, keepdims)
+def _reduce(
+    reduction: Reduction,
+    x: Value,
+    axes: Listed | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Value:
+    named = given(axes) or ([] if noop_with_empty_axes else range(x.ndim))
+    chosen = sorted({axis_of(axis, x.ndim) for axis in named})  # The standard lets an axis be named twice.
+    return as_dtype(reduction(x, tuple(chosen), bool(keepdims)), x.dtype)
 
 
-@_reduction("ReduceSumSquare")
-def _sum_square(x: Value, axes: Axes, keepdims: bool) -> Value:
-    return _sum(topi.square(wide(x)), axes, keepdims)
+_REDUCTIONS: dict[str, Reduction] = {
+    "ReduceL1": lambda x, *over: _sum(abs(x), *over),
+    "ReduceL2": lambda x, *over: topi.sqrt(_sum(topi.square(_real(x)), *over)),
+    "ReduceLogSum": lambda x, *over: topi.log(_sum(_real(x), *over)),
+    "ReduceLogSumExp": lambda x, axes, keepdims: topi.logsumexp(x, axes, keepdims=keepdims) if axes else x,
+    "ReduceMax": functools.partial(_extreme, topi.max, te.min_value),
+    "ReduceMean": _mean,
+    "ReduceMin": functools.partial(_extreme, topi.min, te.max_value),
+    "ReduceProd": lambda x, axes, keepdims: topi.prod(x, axes, x.dtype, keepdims=keepdims),
+    "ReduceSum": _sum,
+    "ReduceSumSquare": lambda x, *over: _sum(topi.square(wide(x)), *over),
+}
+for _name, _reduction in _REDUCTIONS.items():
+    register(_name)(functools.partial(_reduce, _reduction))
 
 
-@_reduction("ReduceL2")
-def _l2(x: Value, axes: Axes, keepdims: bool) -> Value:
-    return topi.sqrt(_sum_square(_real(x), axes, keepdims))
+def _position(
+    function: topi.Operator, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Value:
+    if not select_last_index:
+        return function(x, axis, keepdims=bool(keepdims))
+    return topi.subtract(x.shape[axis] - 1, function(topi.flip(x, axis), axis, keepdims=bool(keepdims)))
 
 
-@_reduction("ReduceLogSum")
-def _log_sum(x: Value, axes: Axes, keepdims: bool) -> Value:
-    return topi.log(_sum(_real(x), axes, keepdims))
+def _running(
+    function: topi.Operator, x: Value, place: Value, *, exclusive: int = 0, reverse: int = 0
+) -> Value:
+    axis = axis_of(number(place, "axis"), x.ndim)
+    totals = function(topi.flip(x, axis) if reverse else x, axis, x.dtype, include_initial=bool(exclusive))
+    totals = totals[(*[slice(None)] * axis, slice(-1))] if exclusive else totals
+    return topi.flip(totals, axis) if reverse else totals
 
 
-@_reduction("ReduceLogSumExp")
-def _log_sum_exp(x: Value, axes: Axes, keepdims: bool) -> Value:
-    return topi.logsumexp(x, axes, keepdims=keepdims) if axes else x
+register("ArgMax")(functools.partial(_position, topi.argmax))
+register("ArgMin")(functools.partial(_position, topi.argmin))
+register("CumSum")(functools.partial(_running, topi.cumulative_sum))
+register("CumProd")(functools.partial(_running, topi.cumulative_prod))
 
 
-def _position(function: Any) -> Any:
-    def converter(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-        if not select_last_index:
-            return function(x, axis, keepdims=bool(keepdims))
-        from_the_end = function(topi.flip(x, axis), axis, keepdims=bool(keepdims))
-        return topi.subtract(x.shape[axis] - 1, from_the_end)
-
-    return converter
-
-
-register("ArgMax")(_position(topi.argmax))
-register("ArgMin")(_position(topi.argmin))
-
-
-def _running(function: Any) -> Any:
-    def converter(x: Value, place: Any, *, exclusive: int = 0, reverse: int = 0) -> Value:
-        axis = axis_of(number(place, "axis"), x.ndim)
-        terms = topi.flip(x, axis) if reverse else x
-        totals = function(terms, axis, x.dtype, include_initial=bool(exclusive))
-        totals = totals[(*[slice(None)] * axis, slice(-1))] if exclusive else totals
-        return topi.flip(totals, axis) if reverse else totals
-
-    return converter
-
-
-register("CumSum")(_running(topi.cumulative_sum))
-register("CumProd")(_running(topi.cumulative_prod))
-
-
+@register("LogCumSumExp")
 @internal
-def _cumulative_logsumexp(x: te.Tensor, axis: int) -> te.Tensor:
+def _cumulative_logsumexp(x: te.Tensor, *, axis: int = 0) -> te.Tensor:
     """Carries the greatest so far and the sum beneath it: adding logarithms would lose the small terms."""
     axis, dtype = axis_of(axis, x.ndim), dtypes.widened(x.dtype)
     peak, total = (te.placeholder(x.shape, dtype, name) for name in ("peak", "total"))
@@ -155,7 +114,7 @@ def _cumulative_logsumexp(x: te.Tensor, axis: int) -> te.Tensor:
         return te.maximum(before(peak, at), widened(x(*at)))
 
     def next_total(*at: te.Expr) -> te.Expr:
-        def share(value: Any) -> te.Expr:  # Equal infinities have no difference.
+        def share(value: te.Expr) -> te.Expr:  # Equal infinities have no difference.
             return te.exp(te.if_then_else(value == next_peak(*at), 0, value - next_peak(*at)))
 
         return before(total, at) * share(before(peak, at)) + share(widened(x(*at)))
@@ -173,8 +132,3 @@ def _cumulative_logsumexp(x: te.Tensor, axis: int) -> te.Tensor:
     )
     logarithms = made("logsumexp", x.shape, lambda *at: peaks(*at) + te.log(totals(*at)))
     return converted(logarithms, x.dtype, "cumulative_logsumexp")
-
-
-@register("LogCumSumExp")
-def log_cum_sum_exp(x: Value, *, axis: int = 0) -> Value:
-    return _cumulative_logsumexp(x, axis_of(axis, x.ndim))

@@ -1,4 +1,4 @@
-"""Resizing, and sampling on grids and in regions of interest."""
+"""Resizing, by `interpolate`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,14 +7,13 @@ import topi
 from genericfunc import InvalidValueError
 from schedules import te
 from schedules.ir.promotion import as_index
-from schedules.te.tensor import plain
-from topi.core.shapes import same_shape, same_size, written_alike
+from schedules.te.tensor import Size, plain
+from topi.core.shapes import same_shape, written_alike
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
-from topi.onnx import sampling
-from topi.onnx.converters.shapes import given
+from topi.onnx.converters.shapes import Listed, given
 from topi.onnx.errors import MissingKernelError
-from topi.onnx.operands import is_float, is_overridden
+from topi.onnx.operands import is_float
 from topi.onnx.partial_eval import constant, numbers
 from topi.onnx.registry import register
 from topi.ops.declaring import axes_of
@@ -33,18 +32,14 @@ _REPEATING = {
 _LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
-def _ratio(scale: Any) -> tuple[Any, Any]:
-    """As two small integers where it is that, so that sizes and indices stay exact and simple."""
+def _by_scale(axis: int, old: Size, scale: Any, share: Any = None) -> Stretch:
+    """`share` is the part of the axis that is cropped out."""
     if scale <= 0 or scale != scale or scale > _LONGEST:
         raise InvalidValueError(f"A scale must be positive and finite, not {scale}.")
-    if type(scale) is float and (ratio := scale.as_integer_ratio())[1] <= 64:
-        return ratio
-    return scale, 1
-
-
-def _by_scale(axis: int, old: Any, scale: Any, share: Any = None) -> Stretch:
-    """`share` is the part of the axis that is cropped out."""
-    top, bottom = _ratio(scale)
+    # As two small integers where it is that, so that sizes and indices stay exact and simple.
+    top, bottom = (
+        scale.as_integer_ratio() if type(scale) is float and (64 * scale).is_integer() else (scale, 1)
+    )
     if isinstance(top, int) and share is None:
         return Stretch(axis, old, old * top // bottom, top, bottom)
     # In float32, as the scale is: ten elements at 0.7 are seven.
@@ -52,7 +47,9 @@ def _by_scale(axis: int, old: Any, scale: Any, share: Any = None) -> Stretch:
     return Stretch(axis, old, plain(as_index(te.floor(length).astype("int64"), "A size")), top, bottom)
 
 
-def _by_sizes(axes: Sequence[int], shape: Sequence[Any], wanted: Sequence[Any], policy: str) -> list[Stretch]:
+def _by_sizes(
+    axes: Sequence[int], shape: Sequence[Size], wanted: Sequence[Size], policy: str
+) -> list[Stretch]:
     pairs = [(new, shape[axis]) for axis, new in zip(axes, sizes(wanted, "sizes"), strict=True)]
     if one_of(policy, ("stretch", "not_larger", "not_smaller"), "keep_aspect_ratio_policy") == "stretch":
         return [Stretch(axis, old, new, new, old) for axis, (new, old) in zip(axes, pairs, strict=True)]
@@ -67,7 +64,7 @@ def _by_sizes(axes: Sequence[int], shape: Sequence[Any], wanted: Sequence[Any], 
     ]
 
 
-def _one_for_each(values: Any, axes: Sequence[int], name: str) -> Any:
+def _one_for_each(values: list[Any], axes: Sequence[int], name: str) -> list[Any]:
     if len(values) != len(axes):
         raise ShapeError(f"{name!r} takes a number for each of {len(axes)} axes, not {values}.")
     return values
@@ -83,8 +80,7 @@ def _as_in_pytorch(
 ) -> Value | None:
     """The resizing in the arguments that `interpolate` shares with PyTorch, if they can express it.
 
-    An override that was written for those arguments then serves the models that PyTorch exports. With no override,
-    `coordinates` is the better spelling, since its integer positions are exact and several times faster.
+    An override that was written for those arguments then serves the models that PyTorch exports.
     """
     changed, rank = {s.axis: s for s in stretches}, x.ndim - 2
     space = [changed.get(axis, Stretch(axis, size, size, 1, 1)) for axis, size in enumerate(x.shape)][2:]
@@ -141,7 +137,7 @@ def _resized(
     if x.dtype == bool and mode != "nearest":
         raise MissingKernelError("Booleans can be resized only in the mode 'nearest'.")
     changing, roundings = [stretches[row] for row in rows], tuple(roundings[row] for row in rows)
-    is_plain = not options and len(set(roundings)) == 1 and is_overridden(topi.interpolate)
+    is_plain = not options and len(set(roundings)) == 1
     if is_plain and (y := _as_in_pytorch(x, changing, mode, coordinates, roundings[0])) is not None:
         return y
     if roi is not None and len(rows) < count:
@@ -153,11 +149,11 @@ def _resized(
     return topi.interpolate(x, new, scales, mode, coordinates=coordinates, axes=axes, **options)
 
 
-@register("Upsample", since=7)
+@register("Upsample")
 @register("Resize", since=10)
-def upsample(x: Value, factors: Value | None = None, *, mode: str = "nearest", scales: Any = None) -> Value:
+def upsample(x: Value, scales: Listed, *, mode: str = "nearest") -> Value:
     """These leave the positions unsaid. They are those of the standard's cases of the time."""
-    listed = _one_for_each(given(factors if scales is None else scales), range(x.ndim), "scales")
+    listed = _one_for_each(given(scales) or [], range(x.ndim), "scales")
     stretches = [_by_scale(axis, x.shape[axis], scale) for axis, scale in enumerate(listed)]
     roundings = ["ceil" if scale < 1 else "floor" for scale in listed]
     return _resized(x, stretches, one_of(mode, ("nearest", "linear"), "mode"), "asymmetric", roundings)
@@ -187,8 +183,7 @@ def resize(
     one_of(mode, ("nearest", "linear", "cubic"), "mode")
     named = axes_of(axes, x.ndim)
     factors, wanted = (
-        [] if given_list is None or given_list.size == 0 else numbers(given_list)
-        for given_list in (scales, shape)
+        [] if listed is None or listed.size == 0 else numbers(listed) for listed in (scales, shape)
     )
     if bool(factors) == bool(wanted):
         raise ShapeError("It takes exactly one of 'scales' and 'sizes'.")
@@ -199,12 +194,10 @@ def resize(
     if wanted:
         stretches = _by_sizes(named, x.shape, _one_for_each(wanted, named, "sizes"), keep_aspect_ratio_policy)
     else:
-        _one_for_each(factors, named, "scales")
         ends = [] if roi is None else numbers(roi)
         shares = [ends[row + len(named)] - ends[row] if ends else None for row in range(len(named))]
-        stretches = [
-            _by_scale(axis, x.shape[axis], factors[row], shares[row]) for row, axis in enumerate(named)
-        ]
+        olds = [x.shape[axis] for axis in named]
+        stretches = list(map(_by_scale, named, olds, _one_for_each(factors, named, "scales"), shares))
     options: dict[str, Any] = {} if roi is None else {"roi": roi, "fill_value": extrapolation_value}
     if mode == "nearest":
         one_of(nearest_mode, tuple(ROUNDINGS), "nearest_mode")
@@ -213,90 +206,3 @@ def resize(
         options |= {"exclude_outside": True} if exclude_outside else {}
         options |= {"cubic_coefficient": cubic_coeff_a} if mode == "cubic" and cubic_coeff_a != -0.75 else {}
     return _resized(x, stretches, mode, transform, [nearest_mode] * len(named), **options)
-
-
-def _check_image(x: Value) -> None:
-    if any(length == 0 for length in x.shape[2:]):
-        raise ShapeError(f"An image of shape {x.shape} has nothing to sample.")
-
-
-@register("GridSample")
-def grid_sample(
-    x: Value,
-    grid: Value,
-    *,
-    align_corners: int = 0,
-    mode: str | None = None,
-    padding_mode: str = "zeros",
-    opset: int,
-) -> Value:
-    modes = ("linear", "nearest", "cubic") if opset >= 20 else ("bilinear", "nearest", "bicubic")
-    mode = one_of(modes[0] if mode is None else mode, modes, "mode").removeprefix("bi")
-    one_of(padding_mode, ("zeros", "border", "reflection"), "padding_mode")
-    if (
-        x.ndim < 3
-        or grid.ndim != x.ndim
-        or not same_size(x.shape[0], grid.shape[0])
-        or grid.shape[-1] != x.ndim - 2
-    ):
-        raise ShapeError(
-            f"It takes (N, C, r sizes) and a grid (N, r sizes, r), not {x.shape} and {grid.shape}."
-        )
-    _check_image(x)
-    return sampling.sample_grid(x, grid, mode, padding_mode, bool(align_corners))
-
-
-@register("AffineGrid")
-def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
-    shape = sizes(numbers(size), "size")
-    rank = len(shape) - 2
-    if (
-        rank not in (2, 3)
-        or theta.ndim != 3
-        or theta.shape[0] != shape[0]
-        or not same_shape(theta.shape[1:], (rank, rank + 1))
-    ):
-        raise ShapeError(f"It takes (N, 2, 3) for 4 sizes or (N, 3, 4) for 5, not {theta.shape} for {shape}.")
-    return sampling.transformed_grid(theta, shape[2:], bool(align_corners))
-
-
-def _check_regions(x: Value, rois: Value, columns: int, bins: Sequence[int]) -> None:
-    if x.ndim != 4 or rois.ndim != 2 or rois.shape[1] != columns:
-        raise ShapeError(f"It takes (N, C, H, W) and regions (n, {columns}), not {x.shape} and {rois.shape}.")
-    if len(bins) != 2 or min(bins) < 1:
-        raise ShapeError(f"Each region becomes a height and a width of at least 1, not {bins}.")
-    _check_image(x)
-
-
-@register("RoiAlign")
-def roi_align(
-    x: Value,
-    rois: Value,
-    batches: Value,
-    *,
-    coordinate_transformation_mode: str = "half_pixel",
-    mode: str = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
-    spatial_scale: float = 1.0,
-    opset: int,
-) -> Value:
-    _check_regions(x, rois, 4, bins := (output_height, output_width))
-    if not same_shape(batches.shape, rois.shape[:1]):
-        raise ShapeError(f"The batch indices must have the shape {rois.shape[:1]}, not {batches.shape}.")
-    if sampling_ratio < 0:
-        raise InvalidValueError(f"'sampling_ratio' cannot be negative, and is {sampling_ratio}.")
-    shift = one_of(
-        coordinate_transformation_mode, ("half_pixel", "output_half_pixel"), "coordinate_transformation_mode"
-    )
-    half_pixel, is_max = opset >= 16 and shift == "half_pixel", one_of(mode, ("avg", "max"), "mode") == "max"
-    return sampling.align_regions(
-        x, rois, batches, bins, sampling_ratio, spatial_scale, half_pixel=half_pixel, is_max=is_max
-    )
-
-
-@register("MaxRoiPool")
-def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Value:
-    _check_regions(x, rois, 5, pooled_shape)
-    return sampling.pool_regions(x, rois, pooled_shape, spatial_scale)

@@ -10,10 +10,9 @@ import topi
 from genericfunc import InvalidValueError
 from schedules import te
 from schedules.te.tensor import redeclared
-from topi.core.shapes import same_shape, written_alike
-from topi.errors import ShapeError
+from topi.core.shapes import written_alike
 from topi.graph.ir.nodes import Value
-from topi.onnx.operands import cropped, flat, is_float, scalar, unraveled
+from topi.onnx.operands import check_shapes, cropped, flat, is_float, scalar, unraveled
 from topi.onnx.partial_eval import constant, measured
 from topi.onnx.registry import Outputs, register
 from topi.ops.declaring import axis_of, internal
@@ -37,8 +36,7 @@ def non_zero(x: Value) -> Value:
 
 @register("Compress")
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    if condition.ndim != 1:
-        raise ShapeError(f"The condition has one axis, not the shape {condition.shape}.")
+    check_shapes("length", condition=condition)
     length = x.size if axis is None else x.shape[axis_of(axis, x.ndim)]
     if not written_alike(condition.shape[0], length):  # What it says past the end is ignored.
         condition = condition[:length]
@@ -54,11 +52,11 @@ def _run_starts(ordered: Value) -> Value:
     return differs | topi.equal(topi.arange(ordered.size), 0)
 
 
-def _grouped(keys: Value) -> tuple[Any, Any, Any]:
+def _grouped(keys: Value) -> tuple[Value, Value, Value]:
     """The order of a vector; where in that each new value starts; and for each key, how many values are below it."""
     order = topi.argsort(keys)
     starts = _run_starts(topi.take(keys, order))
-    ranks = topi.subtract(topi.cumulative_sum(starts, dtype="int64"), 1)
+    ranks = topi.cumulative_sum(starts, dtype="int64") - 1
     return order, starts, topi.scatter(topi.zeros_like(order), order, ranks)
 
 
@@ -71,7 +69,7 @@ def _row_keys(x: Value, axis: int) -> Value:
     while width > 1:
         ranks = topi.reshape(_grouped(flat(keys))[2], keys.shape)
         ranks = topi.pad(ranks, ((0, 0), (0, width % 2)))
-        keys = topi.add(topi.multiply(ranks[:, ::2], count * width), ranks[:, 1::2])
+        keys = ranks[:, ::2] * (count * width) + ranks[:, 1::2]
         width = (width + 1) // 2
     return keys[:, 0]
 
@@ -115,8 +113,8 @@ def _survivors(
                 kept = _greedily(corners[at[0], order[at]], np.flatnonzero(eligible[at]), int(most), limit)
                 outs[0][at][kept] = True
 
-    marks = te.extern([order.shape], [corners, order, eligible, most, limit], fill, "survivors", ["bool"])
-    return redeclared((marks[0] if isinstance(marks, tuple) else marks).op, needs_host=True)[0]
+    marks = te.extern(order.shape, [corners, order, eligible, most, limit], fill, "survivors", "bool")
+    return redeclared(marks.op, needs_host=True)[0]
 
 
 @register("NonMaxSuppression")
@@ -129,28 +127,20 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Value:
-    if scores.ndim != 3 or not same_shape(boxes.shape, (scores.shape[0], scores.shape[2], 4)):
-        raise ShapeError(
-            f"It takes boxes (batch, n, 4) and scores (batch, classes, n), not {boxes.shape} and {scores.shape}."
-        )
+    check_shapes("batch boxes 4, batch classes boxes", boxes=boxes, scores=scores)
     if center_point_box not in (0, 1):
         raise InvalidValueError(f"'center_point_box' is 0 or 1, not {center_point_box}.")
     if most is None:
         return topi.zeros((0, 3), "int64")
     a, b = boxes[..., :2], boxes[..., 2:]
     if center_point_box:
-        a, b = topi.subtract(a, topi.multiply(b, 0.5)), topi.add(a, topi.multiply(b, 0.5))
+        a, b = a - b * 0.5, a + b * 0.5
     order = topi.argsort(scores, descending=True)
     ranked = topi.take_along_axis(scores, order)
-    marks = _survivors(
-        topi.concat([topi.minimum(a, b), topi.maximum(a, b)], 2),
-        order,
-        topi.ones_like(ranked, "bool")
-        if least is None
-        else topi.greater(ranked, scalar(least, "score_threshold")),
-        scalar(most, "max_output_boxes_per_class"),
-        constant(0, np.float32) if overlap is None else scalar(overlap, "iou_threshold"),
-    )
+    corners = topi.concat([topi.minimum(a, b), topi.maximum(a, b)], 2)
+    eligible = topi.ones_like(ranked, "bool") if least is None else ranked > scalar(least, "score_threshold")
+    limit = constant(0, np.float32) if overlap is None else scalar(overlap, "iou_threshold")
+    marks = _survivors(corners, order, eligible, scalar(most, "max_output_boxes_per_class"), limit)
     places = _places(flat(marks))
     rows = unraveled(places, scores.shape)
     return topi.stack([rows[0], rows[1], topi.take(order, places)], 1)

@@ -16,27 +16,29 @@ from topi.graph.ir.nodes import Value
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.limits import MOST_AXES, MOST_NUMBERS
 from topi.onnx.partial_eval import constant, listed, numbers
-from topi.onnx.registry import register
+from topi.onnx.registry import Outputs, register
 from topi.ops.declaring import axes_of, axis_of, broadcast_shape
 from topi.ops.views import greater
+
+Listed = Value | Sequence[float]
+"""A list that is an attribute in early opsets, and an input in later ones."""
 
 _FAR = 2**31 - 1  # Exporters write this, or the greatest int64, for "to the end".
 
 
-def given(value: Any, most: int = 2 * MOST_AXES) -> list[Any] | None:
-    """A list that is an attribute in early opsets, and an input in later ones."""
+def given(value: Listed | None, most: int = 2 * MOST_AXES) -> list[Any] | None:
     return None if value is None else _short(value, most)
 
 
-def _short(value: Any, most: int = 2 * MOST_AXES) -> list[Any]:
-    found = list(value) if isinstance(value, tuple) else numbers(value)
+def _short(value: Listed, most: int = 2 * MOST_AXES) -> list[Any]:
+    found = numbers(value) if isinstance(value, Value) else list(value)
     if len(found) > most:
         raise ShapeError(f"It takes a list of at most {most:,} numbers, not of {len(found):,}.")
     return found
 
 
 @register("Constant")
-def constant_(**attributes: Any) -> Any:
+def constant_(**attributes: Any) -> Value:
     if len(attributes) != 1:
         raise ShapeError(f"A constant has one value, not the attributes {list(attributes)}.")
     ((name, value),) = attributes.items()
@@ -45,30 +47,24 @@ def constant_(**attributes: Any) -> Any:
     return constant(value, np.int64 if "int" in name else np.float32 if "float" in name else None)
 
 
-@register("Identity")
-def identity(x: Value) -> Any:
-    return x
+register("Identity")(lambda x: x)
+register("Size")(lambda x: listed([x.size], []))
 
 
 @register("Shape")
-def shape(x: Value, *, start: int = 0, end: int | None = None) -> Any:
+def shape(x: Value, *, start: int = 0, end: int | None = None) -> Value:
     sizes = x.shape[start:end]
     return listed(sizes, [len(sizes)])
 
 
-@register("Size")
-def size(x: Value) -> Any:
-    return listed([x.size], [])
-
-
 @register("ConstantOfShape")
-def constant_of_shape(shape: Value, *, value: Any = None) -> Any:
+def constant_of_shape(shape: Value, *, value: Any = None) -> Value:
     fill = np.float32(0) if value is None else value.reshape(())[()]
     return topi.full(tuple(_short(shape)), fill, fill.dtype)
 
 
 @register("Range")
-def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Any:
+def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     (first,), (stop,), (step,) = map(numbers, (start, limit, delta))
     if step == 0:
         raise ShapeError("The step of a range is a number other than 0.")
@@ -76,7 +72,7 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
 
 
 @register("Reshape")
-def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Any:
+def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     wanted = _short(shape)
     for axis, size in enumerate(wanted if not allowzero else ()):
         is_own = axis < x.ndim and isinstance(size, te.Expr) and size is x.shape[axis]
@@ -86,41 +82,41 @@ def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Any:
 
 
 @register("Flatten")
-def flatten(x: Value, *, axis: int = 1) -> Any:
+def flatten(x: Value, *, axis: int = 1) -> Value:
     axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
     return topi.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 @register("Squeeze")
-def squeeze(x: Value, places: Value | None = None, *, axes: tuple[int, ...] | None = None) -> Any:
-    named = given(places if axes is None else axes)
+def squeeze(x: Value, axes: Listed | None = None) -> Value:
+    named = given(axes)
     return topi.squeeze(x, tuple({axis_of(axis, x.ndim) for axis in named}) if named else None)
 
 
 @register("Unsqueeze")
-def unsqueeze(x: Value, places: Value | None = None, *, axes: tuple[int, ...] | None = None) -> Any:
-    return topi.expand_dims(x, tuple(given(places if axes is None else axes) or ()))
+def unsqueeze(x: Value, axes: Listed) -> Value:
+    return topi.expand_dims(x, tuple(_short(axes)))
 
 
 @register("Transpose")
-def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Any:
+def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
     return topi.permute_dims(x, perm)
 
 
 @register("Expand")
-def expand(x: Value, shape: Value) -> Any:
+def expand(x: Value, shape: Value) -> Value:
     return topi.broadcast_to(x, broadcast_shape(x.shape, _short(shape)))
 
 
 @register("Tile")
-def tile(x: Value, repeats: Value) -> Any:
+def tile(x: Value, repeats: Value) -> Value:
     if len(counts := numbers(repeats)) != x.ndim:
         raise ShapeError(f"It takes a count for each of {x.ndim} axes, not {counts}.")
     return topi.tile(x, tuple(counts))
 
 
 @register("Concat")
-def concat(*parts: Value, axis: int) -> Any:
+def concat(*parts: Value, axis: int) -> Value:
     return topi.concat(parts, axis) if len(parts) > 1 else parts[0]
 
 
@@ -140,13 +136,15 @@ def _slice_of(start: Size, end: Size, step: Size, length: Size) -> slice:
 
 
 @register("Slice")
-def slice_(x: Value, *inputs: Value, **attributes: Any) -> Any:
-    listed = [attributes.get(name) for name in ("starts", "ends", "axes")] if attributes else inputs
-    starts, ends, axes, steps = map(given, (*listed, None, None)[:4])
-    assert starts is not None and ends is not None
+def slice_(
+    x: Value, starts: Listed, ends: Listed, axes: Listed | None = None, steps: Value | None = None
+) -> Value:
+    firsts = _short(starts)
     key = [slice(None)] * x.ndim
-    named = axes_of(list(range(len(starts))) if axes is None else axes, x.ndim)
-    for axis, start, end, step in zip(named, starts, ends, steps or [1] * len(starts), strict=True):
+    named = axes_of(list(range(len(firsts))) if axes is None else _short(axes), x.ndim)
+    for axis, start, end, step in zip(
+        named, firsts, _short(ends), given(steps) or [1] * len(firsts), strict=True
+    ):
         key[axis] = _slice_of(start, end, step, x.shape[axis])
     return topi.slice(x, tuple(key))
 
@@ -154,14 +152,13 @@ def slice_(x: Value, *inputs: Value, **attributes: Any) -> Any:
 @register("Split")
 def split(
     x: Value,
-    sizes: Value | None = None,
+    split: Listed | None = None,
     *,
-    split: tuple[int, ...] | None = None,
     axis: int = 0,
     num_outputs: int | None = None,
     outputs: int | None,
-) -> Any:
-    axis, lengths = axis_of(axis, x.ndim), given(sizes if split is None else split, MOST_NUMBERS)
+) -> Outputs:
+    axis, lengths = axis_of(axis, x.ndim), given(split, MOST_NUMBERS)
     length, count = x.shape[axis], outputs if num_outputs is None else num_outputs
     if outputs is not None and (parts := len(lengths) if lengths else count) != outputs:
         raise ShapeError(f"It has {outputs} outputs, and would make {parts:,} parts.")
@@ -178,7 +175,7 @@ def split(
 
 
 @register("Gather")
-def gather(x: Value, indices: Value, *, axis: int = 0) -> Any:
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     if indices.constant is not None and not indices.ndim:
         return x[(slice(None),) * axis_of(axis, x.ndim) + (int(indices.constant),)]
     return topi.take(x, indices, axis)

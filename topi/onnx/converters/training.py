@@ -8,7 +8,7 @@ from topi.core.shapes import same_shape
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.errors import InferenceError
-from topi.onnx.operands import as_dtype, scalar, wide, without_wrapping
+from topi.onnx.operands import as_dtype, check_shapes, scalar, wide, without_wrapping
 from topi.onnx.registry import Outputs, register
 from topi.ops.parameters import one_of
 
@@ -25,8 +25,7 @@ def negative_log_likelihood(
     ignore_index: int | None = None,
 ) -> Value:
     one_of(reduction, ("none", "sum", "mean"), "reduction")
-    if x.ndim < 2 or not same_shape(labels.shape, (x.shape[0], *x.shape[2:])):
-        raise ShapeError(f"It takes the shapes (N, C, ...) and (N, ...), not {x.shape} and {labels.shape}.")
+    check_shapes("n _ *rest, n *rest", input=x, target=labels)
     if weights is not None and not same_shape(weights.shape, x.shape[1:2]):
         raise ShapeError(
             f"It takes a weight for each of {x.shape[1]} classes, not the shape {weights.shape}."
@@ -44,22 +43,13 @@ def negative_log_likelihood(
 
 
 @register("SoftmaxCrossEntropyLoss")
-def softmax_cross_entropy(
-    x: Value,
-    labels: Value,
-    weights: Value | None = None,
-    *,
-    reduction: str = "mean",
-    ignore_index: int | None = None,
-) -> Outputs:
+def softmax_cross_entropy(x: Value, labels: Value, weights: Value | None = None, **options: Any) -> Outputs:
     logarithms = topi.log_softmax(wide(x), 1)
-    loss = negative_log_likelihood(
-        logarithms, labels, weights, reduction=reduction, ignore_index=ignore_index
-    )
+    loss = negative_log_likelihood(logarithms, labels, weights, **options)
     return as_dtype(loss, x.dtype), as_dtype(logarithms, x.dtype)
 
 
-def _each_parameter(step: Callable[..., Sequence[Any]], tensors: Sequence[Any], kinds: int) -> list[Any]:
+def _each_parameter(step: Callable[..., Sequence[Value]], tensors: Sequence[Value], kinds: int) -> Outputs:
     """The inputs are all the parameters, then all their gradients, then each kind of state. So are the outputs."""
     count, extra = divmod(len(tensors), kinds)
     if extra or any(tensor is None for tensor in tensors):
@@ -81,10 +71,10 @@ def adagrad(
     decay_factor: float = 0.0,
     epsilon: float = 1e-6,
     norm_coefficient: float = 0.0,
-) -> Sequence[Value]:
+) -> Outputs:
     rate = scalar(rate, "R") / (as_dtype(scalar(count, "T"), rate.dtype) * decay_factor + 1)
 
-    def step(x: Value, gradient: Any, squares: Any) -> Sequence[Value]:
+    def step(x: Value, gradient: Value, squares: Value) -> Sequence[Value]:
         gradient = x * norm_coefficient + gradient
         squares = squares + gradient * gradient
         return x - rate * gradient / (topi.sqrt(squares) + epsilon), squares
@@ -102,12 +92,12 @@ def adam(
     epsilon: float = 1e-6,
     norm_coefficient: float = 0.0,
     norm_coefficient_post: float = 0.0,
-) -> Sequence[Value]:
+) -> Outputs:
     rate, count = scalar(rate, "R"), as_dtype(scalar(count, "T"), rate.dtype)
     correction = topi.sqrt(1 - topi.pow(beta, count)) / (1 - topi.pow(alpha, count))
     rate = topi.where(topi.greater(count, 0), rate * correction, rate)
 
-    def step(x: Value, gradient: Any, mean: Any, squares: Any) -> Sequence[Value]:
+    def step(x: Value, gradient: Value, mean: Value, squares: Value) -> Sequence[Value]:
         gradient = x * norm_coefficient + gradient
         mean = mean * alpha + gradient * (1 - alpha)
         squares = squares * beta + gradient * gradient * (1 - beta)
@@ -120,11 +110,11 @@ def adam(
 @register("Momentum", domain=_TRAINING)
 def momentum(
     rate: Value, count: Value, *tensors: Value, alpha: float, beta: float, mode: str, norm_coefficient: float
-) -> Sequence[Value]:
+) -> Outputs:
     is_nesterov = one_of(mode, ("standard", "nesterov"), "mode") == "nesterov"
     rate, has_begun = scalar(rate, "R"), topi.greater(scalar(count, "T"), 0)
 
-    def step(x: Value, gradient: Any, velocity: Any) -> Sequence[Value]:
+    def step(x: Value, gradient: Value, velocity: Value) -> Sequence[Value]:
         gradient = x * norm_coefficient + gradient
         velocity = velocity * alpha + topi.where(has_begun, gradient * beta, gradient)
         return x - rate * (gradient + velocity * alpha if is_nesterov else velocity), velocity
