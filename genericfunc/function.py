@@ -194,9 +194,6 @@ class GenericFunc(Dispatcher, Generic[P, R]):
         private = ("_carriers", "_is_copy", "_overrides", "_own_default", "_serial")
         return {name: value for name, value in vars(self).items() if name not in private}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-
     @property
     def _default(self) -> Registration:
         amendment = scope.current_overrides().amended.get(self.name)

@@ -234,7 +234,7 @@ def _check_name(name: object, what: str) -> None:
 
 
 def _store(table: dict[str, _Registered], what: str, name: str, value: object) -> None:
-    new = _Registered(value, current_run(), locate_caller())
+    new = _Registered(value, run := current_run(), locate_caller())
 
     def put(registered: _Registered | None) -> None:
         global revision
@@ -247,7 +247,8 @@ def _store(table: dict[str, _Registered], what: str, name: str, value: object) -
 
     with LOCK:
         old = table.get(name)
-        if old is not None and not _is_rerun(old.run, new.run):
+        is_rerun = old and old.run and old.run.module == run.module and old.run.code is not run.code
+        if old is not None and not is_rerun:
             if old.value == value:
                 return
             first = f"registered at {old.location}" if old.location else "built in"
@@ -257,7 +258,3 @@ def _store(table: dict[str, _Registered], what: str, name: str, value: object) -
             )
         put(new)
         plugins.on_failure(lambda: put(old), (f"{what}s", name))
-
-
-def _is_rerun(old: Run | None, new: Run | None) -> bool:
-    return old is not None and new is not None and old.module == new.module and old.code is not new.code

@@ -130,7 +130,7 @@ def _fill(function: Function, state: _State) -> None:
     if not vars(function).get("_is_copy"):
         return
     with LOCK:
-        function.__setstate__(state.attributes)
+        vars(function).update(state.attributes)
         function._own_default = state.default
         if "_overrides" not in vars(function):
             function._overrides = registry.define_copy(function.name, function, state.default)

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -46,7 +46,7 @@ def _is_list_of(value: object, *kinds: type) -> bool:
     return type(value) is list and all(type(member) in kinds for member in value)
 
 
-_FIELDS: dict[str, Any] = {
+_FIELDS: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("operator", "structure", "hardware", "implementation"), lambda x: type(x) is str),
     "shapes": lambda x: _is_list_of(x, list) and all(_is_list_of(s, int) and min([0, *s]) == 0 for s in x),
     "knobs": lambda x: (

@@ -16,8 +16,7 @@ from schedules.ir.expr import ONE, Const, Expr, Var
 from schedules.ir.promotion import convert
 from schedules.te.tensor import Size
 from topi.dispatch.select import unseen
-from topi.graph.batching import formulas
-from topi.graph.batching.row_analysis import Batched, Fact, Mixed, RowAnalysis, Unbatched
+from topi.graph.batching.row_analysis import Batched, Fact, Mixed, RowAnalysis, Unbatched, formula_of_constant
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Node, Value, variables_of
 from topi.graph.runtime.program import Batching
@@ -93,7 +92,7 @@ class Outline:
 
     @functools.cached_property
     def _constants(self) -> dict[int, Unbatched]:
-        known = {at: formulas.of_constant(data) for at, data in self._indices.items()}
+        known = {at: formula_of_constant(data) for at, data in self._indices.items()}
         return {at: Unbatched(repeated, known.get(at)) for at, repeated in self._repeated.items()}
 
     def _facts(

@@ -11,20 +11,34 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import attrs
+import numpy as np
+import numpy.typing as npt
 
 from schedules import te
-from schedules.ir.expr import ZERO, Axis, Expr, Read, Var, rewrite, substitute, varies
+from schedules.ir.dtypes import INDEX
+from schedules.ir.expr import ZERO, Axis, Call, Const, Expr, Read, Var, rewrite, substitute, varies
+from schedules.ir.operations import call, cast
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
 from schedules.te.tensor import Operation, Size, WriteOp, operations_behind
-from topi.graph.batching import formulas
-from topi.graph.batching.formulas import IndexFormula
 from topi.ops.sorting import ALONG
 
 _ONE = Polynomial.of(1)
 _ELSEWHERE = Var("elsewhere")
+_ARITHMETIC = ("add", "subtract", "multiply", "negative", "floor_divide", "remainder", "minimum", "maximum")
+_COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+_DEEPEST = 24
+
+
+@attrs.frozen(eq=False)
+class IndexFormula:
+    """Integers that follow from their indices. Only this shows that looking a mask up by row reads no other row."""
+
+    axes: tuple[Var, ...]
+    index: Expr
+    """The element at a point of `axes`. Indices wrap as int64 does."""
 
 
 @attrs.frozen
@@ -34,6 +48,7 @@ class Batched:
     axis: int
     inner: Polynomial = _ONE
     outer: Polynomial = _ONE
+    formula = None
 
 
 @attrs.frozen
@@ -87,7 +102,7 @@ class RowAnalysis:
             elif type(op) is te.ComputeOp:
                 fact = self._of_stage(op, facts)
                 if not isinstance(fact, Batched):
-                    fact = attrs.evolve(fact, formula=formulas.of_stage(op, _formulas_in(facts)))
+                    fact = attrs.evolve(fact, formula=_formula_of_stage(op, facts))
                 facts.update(dict.fromkeys(op.outputs, fact))
             elif op.parts:
                 self._settle(op, facts)
@@ -198,7 +213,7 @@ class RowAnalysis:
                 ranges = ranges.within(axis, *map(self._length, bounds))
         reduction = op.reduction
         terms += op.body if reduction is None else [*reduction.operands, *reduction.combiner.results]
-        terms = [formulas.inlined(term, _formulas_in(facts)) for term in terms]
+        terms = [_inlined(term, facts) for term in terms]
         simplified, rule = Simplifier(ranges), functools.partial(self._without_row, facts, ranges)
         done: dict[Expr, Expr] = {}
         return all(
@@ -222,10 +237,6 @@ class RowAnalysis:
         return Read(node.tensor, tuple(indices))
 
 
-def _formulas_in(facts: Mapping[te.Tensor, Fact]) -> formulas.Known:
-    return lambda tensor: None if isinstance(fact := facts[tensor], Batched) else fact.formula
-
-
 def _divisors(product: Polynomial) -> Iterator[Polynomial]:
     if len(product.terms) != 1:
         return
@@ -235,3 +246,55 @@ def _divisors(product: Polynomial) -> Iterator[Polynomial]:
         for some in itertools.combinations(atoms, count):
             for divisor in sorted({*small, *(number // factor for factor in small)}):
                 yield Polynomial([(some, divisor)])
+
+
+def formula_of_constant(data: npt.NDArray[np.generic]) -> IndexFormula | None:
+    """Returns the formula of a non-empty int64 array, if its elements move by a fixed step along each axis."""
+    axes, first = tuple(Var("at") for _ in data.shape), int(data.flat[0])
+    index = Polynomial.of(first)
+    for at in (at for at, length in enumerate(data.shape) if length > 1):
+        steps = np.diff(data, axis=at)
+        if (steps != steps.flat[0]).any():
+            return None
+        index += Polynomial.of(axes[at]) * int(steps.flat[0])
+    return IndexFormula(axes, index.expr())
+
+
+def _formula_of_stage(op: te.ComputeOp, facts: Mapping[te.Tensor, Fact]) -> IndexFormula | None:
+    if op.reduction is not None or len(op.body) > 1 or op.body[0].dtype != "int64":
+        return None
+    index = _as_index(_inlined(op.body[0], facts))
+    return None if index is None or index.reads or index.depth > _DEEPEST else IndexFormula(op.axis, index)
+
+
+def _inlined(value: Expr, facts: Mapping[te.Tensor, Fact]) -> Expr:
+    """Puts formulas in place of reads, and turns arithmetic on them into index arithmetic, which simplifies."""
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Read) and (formula := facts[node.tensor].formula) is not None:
+            point = dict(zip(formula.axes, node.operands, strict=True))
+            return cast(substitute(formula.index, point), "int64")
+        if not isinstance(node, Call):
+            return node
+        condition = node.operands[: node.op == "select"]
+        found = list(map(_as_index, node.operands[len(condition) :]))
+        if len(indices := [index for index in found if index is not None]) < len(found):
+            return node
+        if node.op in _COMPARISONS:
+            return call(node.op, "bool", *indices)
+        if node.op == "cast" and node.dtype in (INDEX, "int64"):
+            return cast(indices[0], node.dtype)
+        if condition or node.op in _ARITHMETIC:
+            return cast(call(node.op, INDEX, *condition, *indices), "int64")
+        return node
+
+    return rewrite(value, rule)
+
+
+def _as_index(value: Expr) -> Expr | None:
+    match value:
+        case Const(number) if value.dtype == "int64":
+            return Const(number, INDEX)
+        case Call("cast", (index,)) if value.dtype == "int64" and index.dtype == INDEX:
+            return index
+    return None

@@ -15,6 +15,7 @@ from pathlib import Path
 from topi.core.files import successor
 
 _STAGE = ".export_c"
+_THROUGH = f"{_STAGE}/now/"
 
 Changes = Mapping[str, Iterable[bytes] | None]
 """Maps a file's name to the pieces of its content, which is never empty, or to None to remove it."""
@@ -64,7 +65,7 @@ def change(folder: Path, changes: Changes, keystone: str) -> None:
                     absent.touch()
         _sync(old)
         for name in changes:
-            _point(folder / name, _through(name), stage)
+            _point(folder / name, _THROUGH + name, stage)
         _sync(folder)
         _point(stage / "now", "new", stage)
         _sync(stage)
@@ -85,18 +86,14 @@ def _change_in_turn(folder: Path, new: Path, changes: Changes, keystone: str) ->
 def _settle(folder: Path) -> None:
     """Replaces each link by what it leads to, which changes nothing that a compiler sees."""
     for link in list(folder.iterdir()):
-        if link.is_symlink() and os.readlink(link) == _through(link.name):
+        if link.is_symlink() and os.readlink(link) == _THROUGH + link.name:
             if link.exists() and link.stat().st_size:
-                os.replace(folder / _through(link.name), link)
+                os.replace(folder / _THROUGH / link.name, link)
             else:
                 link.unlink()
     if (folder / _STAGE).exists():
         _sync(folder)
         shutil.rmtree(folder / _STAGE)
-
-
-def _through(name: str) -> str:
-    return f"{_STAGE}/now/{name}"
 
 
 def _point(link: Path, to: str, stage: Path) -> None:
