@@ -1,7 +1,5 @@
 """Keeps compiled kernels, in memory and on disk, so that each is compiled once."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os
@@ -11,7 +9,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections import OrderedDict
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -65,54 +63,29 @@ class Usage:
     bytes: int = 0
 
 
-class _Memory:
-    """This process's most recent binaries, and the locks that make threads share one compile."""
-
-    def __init__(self) -> None:
-        self.binaries: OrderedDict[tuple[Path, str], bytes] = OrderedDict()
-        self.warned: set[Path] = set()
-        self.restart()
-
-    def restart(self) -> None:
-        """Also runs in a forked child, where the threads that held the locks no longer exist."""
-        self.lock = threading.Lock()
-        self.turns: weakref.WeakValueDictionary[Hashable, threading.RLock] = weakref.WeakValueDictionary()
-        self.size = sum(map(len, self.binaries.values()))
-        self.compiles = self.hits = 0
-
-    def recall(self, folder: Path, key: str) -> bytes | None:
-        with self.lock:
-            binary = self.binaries.get((folder, key))
-            if binary is not None:
-                self.binaries.move_to_end((folder, key))
-            return binary
-
-    def keep(self, folder: Path, key: str, binary: bytes) -> None:
-        with self.lock:
-            self.binaries[folder, key] = binary
-            self.size += len(binary)
-            while self.size > MEMORY_BYTES:
-                self.size -= len(self.binaries.popitem(last=False)[1])
-
-    def count(self, *, compiles: int = 0, hits: int = 0) -> None:
-        with self.lock:
-            self.compiles += compiles
-            self.hits += hits
-
-    def forget(self) -> None:
-        with self.lock:
-            self.binaries.clear()
-            self.size = 0
+_binaries: dict[tuple[Path, str], bytes] = {}
+"""This process's own, by folder and key, with the most recently used last."""
+_warned: set[Path] = set()
+_counts = Counter[str]()
+_turns = weakref.WeakValueDictionary[Hashable, "threading.RLock"]()
+_lock = threading.RLock()
 
 
-_memory = _Memory()
-os.register_at_fork(after_in_child=_memory.restart)
+def _restart() -> None:
+    """In a forked child, the threads that held the locks no longer exist."""
+    global _lock
+    _lock = threading.RLock()
+    _turns.clear()
+    _counts.clear()
 
 
-def turn(key: Hashable) -> threading.RLock:
+os.register_at_fork(after_in_child=_restart)
+
+
+def turn(key: Hashable) -> "threading.RLock":
     """The lock under which one thread makes what `key` names, while the others that need it wait."""
-    with _memory.lock:
-        return _memory.turns.setdefault(key, threading.RLock())
+    with _lock:
+        return _turns.setdefault(key, threading.RLock())
 
 
 def keep(table: dict[Key, Value], key: Key, value: Value, limit: int) -> Value:
@@ -127,17 +100,22 @@ def compiled(compiler: Compiler, source: str, *, counted: bool = True) -> bytes:
     """What `compiler` makes of `source`. Support code passes ``counted=False`` to stay out of `stats`."""
     key, folder = _key(compiler, source), location()
     with turn(key):
-        binary = _memory.recall(folder, key)
-        if binary is None and (binary := _read(folder, key)) is not None:
-            _memory.keep(folder, key, binary)
-        if binary is not None:
-            _memory.count(hits=counted)
-            return binary
-        binary = compiler.compile(source)
-        _memory.count(compiles=counted)
-        _memory.keep(folder, key, binary)
-    remember(key, binary)
+        found = _find(folder, key)
+        binary = compiler.compile(source) if found is None else found
+        with _lock:
+            _counts["compiles" if found is None else "cache_hits"] += counted
+            _binaries.pop((folder, key), None)
+            _binaries[folder, key] = binary
+            while sum(map(len, _binaries.values())) > MEMORY_BYTES:
+                del _binaries[next(iter(_binaries))]
+    if found is None:
+        remember(key, binary)
     return binary
+
+
+def _find(folder: Path, key: str) -> bytes | None:
+    binary = _binaries.get((folder, key))
+    return _read(folder, key) if binary is None else binary
 
 
 def recalled(key: str) -> bytes | None:
@@ -150,13 +128,21 @@ def remember(key: str, content: bytes) -> None:
     try:
         _write(folder, key, content)
     except OSError as error:
-        _warn_once(folder, error)
+        with _lock:
+            if folder in _warned:
+                return
+            _warned.add(folder)
+        warnings.warn(
+            f"The kernel cache in {folder} cannot be used: {error.strerror or error}. Each process will compile "
+            "its kernels again. Set GENERICFUNC_CACHE_DIR to a folder that only you can write.",
+            CacheWarning,
+            stacklevel=3,
+        )
 
 
 def holds(compiler: Compiler, source: str) -> bool:
     """Whether `compiled` would have nothing to compile."""
-    key, folder = _key(compiler, source), location()
-    return _memory.recall(folder, key) is not None or _read(folder, key) is not None
+    return _find(location(), _key(compiler, source)) is not None
 
 
 def _key(compiler: Compiler, source: str) -> str:
@@ -166,8 +152,7 @@ def _key(compiler: Compiler, source: str) -> str:
 
 def stats() -> Stats:
     """This process's `compiles` and `cache_hits` so far. A forked child starts from zero."""
-    with _memory.lock:
-        return Stats(_memory.compiles, _memory.hits)
+    return Stats(_counts["compiles"], _counts["cache_hits"])
 
 
 def location() -> Path:
@@ -187,7 +172,8 @@ def usage() -> Usage:
 
 def clear() -> None:
     """Forgets every kernel, in memory and on disk. Other files in the folder stay."""
-    _memory.forget()
+    with _lock:
+        _binaries.clear()
     try:
         with _opened(location()) as kernels:
             for name, _ in _listing(kernels):
@@ -288,16 +274,3 @@ def _listing(kernels: int, prefix: str = "") -> Iterator[tuple[str, os.stat_resu
 def _remove(kernels: int, name: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(name, dir_fd=kernels)
-
-
-def _warn_once(folder: Path, error: OSError) -> None:
-    with _memory.lock:
-        if folder in _memory.warned:
-            return
-        _memory.warned.add(folder)
-    warnings.warn(
-        f"The kernel cache in {folder} cannot be used: {error.strerror or error}. Each process will compile "
-        "its kernels again. Set GENERICFUNC_CACHE_DIR to a folder that only you can write.",
-        CacheWarning,
-        stacklevel=4,
-    )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
-import attrs
 import numpy as np
 import numpy.typing as npt
 
@@ -14,19 +14,17 @@ from genericfunc import ArgumentError, InvalidValueError, Target
 from schedules import RangeError
 from schedules.ir import dtypes
 from targets.backend import ask, use_stream
-from targets.errors import DeviceError
+from targets.errors import DeviceError, OutOfMemoryError
 from targets.runtime import dlpack, memory, native, pytorch, transfers
 from targets.runtime.arrays import device_for, hand_back, view_of
 from targets.runtime.device import Device, View
-from targets.runtime.host import HOST, address_of
+from targets.runtime.host import as_part_of, window_on
 from topi.core.arguments import is_chunked
 from topi.core.operator import Operator
 from topi.errors import ShapeError
-from topi.methods import SCALARS, UFUNCS, Methods, Traced, fitted, kind_of
+from topi.methods import SCALARS, UFUNCS, Methods, Traced, fitted, kind_of, unboxed
 from topi.ops import creation, elementwise, indexing, linalg
 from topi.state.proxy import Proxy, derived, exposed
-
-__all__ = ["Array", "asarray", "from_dlpack"]
 
 _MOST_SHOWN = 1 << 20  # Elements that `repr` will fetch from a device.
 
@@ -35,23 +33,7 @@ class NoDLPackError(ArgumentError, AttributeError):
     """The array API names the second for an object with no ``__dlpack__``."""
 
 
-def _in_place(function: Operator) -> Callable[[Array, Any], Array]:
-    def method(self: Array, other: Any) -> Any:
-        if type(other) in self._plain_operands and (type(other) is not Array or other.dtype == self.dtype):
-            return _into(self, function, self, other)
-        if isinstance(other := exposed(other), Traced):
-            result = fitted(function(self, other), self, function)
-            return result._interceptor().written_to(self, result)
-        if (other := self._operand(other)) is NotImplemented:
-            return other
-        # Another dtype nearly always needs the cast, and finding that out by failing is slow.
-        is_alike = getattr(other, "dtype", self.dtype) == self.dtype or is_chunked(other)
-        return (_into if is_alike else _cast_into)(self, function, self, other)
-
-    return method
-
-
-def _into(out: Any, function: Operator, *operands: Any) -> Any:
+def _into(out: object, function: Operator, *operands: object) -> object:
     """As a ufunc fills ``out=``: the result is cast within its kind or to a later one, and broadcast."""
     try:
         return function(*operands, out=out)
@@ -61,7 +43,7 @@ def _into(out: Any, function: Operator, *operands: Any) -> Any:
     return _cast_into(out, function, *operands)
 
 
-def _cast_into(out: Any, function: Operator, *operands: Any) -> Any:
+def _cast_into(out: object, function: Operator, *operands: Any) -> object:
     result, view = function(*operands), view_of(out)
     assert view is not None
     if kind_of(result.dtype) > kind_of(view.dtype):
@@ -90,18 +72,18 @@ def _view_on_demand(array: Array) -> object:
     if (data := state.get("_numpy")) is None:
         return state["_withheld"]()
     view, whole = transfers.host_view(data.view()), data.base
-    if type(whole) is np.ndarray:
-        offset, odd = divmod(address_of(data) - address_of(whole), data.itemsize)
-        view = view if odd else attrs.evolve(view, buffer=whole, offset=offset)
-    return state.setdefault("_view", view)
+    return state.setdefault("_view", as_part_of(whole, view) if type(whole) is np.ndarray else view)
 
 
 def _numpy_on_demand(array: Array) -> object:
     """What C reads in the array's place; None if it cannot. No user gets this object, so its shape stays."""
     if (view := vars(array).get("_view")) is None:
         return None
-    is_plain = type(view) is View and view.device.is_host and view.size
-    return vars(array).setdefault("_numpy", HOST.wrap(view).view() if is_plain else None)
+    data = None
+    if type(view) is View and view.device.is_host and view.size:
+        with contextlib.suppress(OutOfMemoryError):  # It has more axes or elements than NumPy allows.
+            data = window_on(view)
+    return vars(array).setdefault("_numpy", data)
 
 
 class Array(Methods, dlpack.Exported):
@@ -147,6 +129,18 @@ class Array(Methods, dlpack.Exported):
     def _own(self, result: Any) -> Any:
         return result if type(result) is Array or is_chunked(result) else asarray(result)
 
+    def _assign(self, function: Operator, other: Any) -> object:
+        if type(other) not in self._plain_operands:
+            if isinstance(other := exposed(other), Traced):
+                result = fitted(function(self, other), self, function)
+                return result._interceptor().written_to(self, result)
+            if (other := self._operand(other)) is NotImplemented:
+                return other
+        # Another dtype nearly always needs the cast, and finding that out by failing is slow.
+        if (dtype := getattr(other, "dtype", None)) is None or dtype == self.dtype or is_chunked(other):
+            return _into(self, function, self, other)
+        return _cast_into(self, function, self, other)
+
     def _indices(self, given: Any) -> Any:
         return asarray(given, self.device)
 
@@ -154,7 +148,7 @@ class Array(Methods, dlpack.Exported):
         """On the host, the same memory; from a device, a copy."""
         return transfers.to_numpy(self._view)
 
-    def to_device(self, device: Device | Target | str, /, *, stream: Any = None) -> Array:
+    def to_device(self, device: Device | Target | str, /, *, stream: object = None) -> Array:
         """This array if it is there already, else a copy. To or from CUDA, that may be on a given `stream`."""
         if stream is None:
             return asarray(self, device)
@@ -187,11 +181,7 @@ class Array(Methods, dlpack.Exported):
         out = options.get("out", [None])[0]
         is_foreign = isinstance(out, np.ndarray) and out.dtype.name not in dtypes.STORED
         if method == "__call__" and ufunc in UFUNCS and set(options) <= {"out"} and not is_foreign:
-            # NumPy passes on some of its scalars as arrays, which would then count as lying on the host.
-            scalars = (
-                given[()] if type(given) is np.ndarray and not given.ndim else given for given in inputs
-            )
-            operands = [self._operand(scalar) for scalar in scalars]
+            operands = [self._operand(unboxed(operand)) for operand in inputs]
             if any(operand is NotImplemented for operand in operands):
                 return NotImplemented
             return UFUNCS[ufunc](*operands) if out is None else _into(out, UFUNCS[ufunc], *operands)
@@ -209,7 +199,7 @@ class Array(Methods, dlpack.Exported):
         shape = f"shape={self.shape}, " if "..." in values or not self.size else ""
         return f"Array({values}, {shape}dtype={self.dtype}, device={self.device.name!r})"
 
-    def __contains__(self, value: Any) -> bool:
+    def __contains__(self, value: object) -> bool:
         return bool((self == value).numpy().any())
 
     def item(self) -> Any:
@@ -220,12 +210,6 @@ class Array(Methods, dlpack.Exported):
 
     def __bool__(self) -> bool:
         return bool(self.item())
-
-    def __int__(self) -> int:
-        return int(self.item())
-
-    def __float__(self) -> float:
-        return float(self.item())
 
     def __index__(self) -> int:
         if self.ndim or self.dtype.kind not in "iu":
@@ -246,34 +230,20 @@ class Array(Methods, dlpack.Exported):
         creation.full(part.shape, value, self.dtype, out=part)
         hand_back(self, self._view)
 
-    __iadd__ = _in_place(elementwise.add)
-    __isub__ = _in_place(elementwise.subtract)
-    __imul__ = _in_place(elementwise.multiply)
-    __itruediv__ = _in_place(elementwise.divide)
-    __ifloordiv__ = _in_place(elementwise.floor_divide)
-    __imod__ = _in_place(elementwise.remainder)
-    __ipow__ = _in_place(elementwise.pow)
-    __imatmul__ = _in_place(linalg.matmul)
-    __ixor__ = _in_place(elementwise.bitwise_xor)
-    __ilshift__ = _in_place(elementwise.bitwise_left_shift)
-    __irshift__ = _in_place(elementwise.bitwise_right_shift)
-    __iand__ = _in_place(elementwise.bitwise_and)
-    __ior__ = _in_place(elementwise.bitwise_or)
-
 
 Array._plain_operands = frozenset({Array, int, float})
 native.adapters[Array] = native.Adapter("_numpy", Array)
 
 
-def _for_numpy(value: Any) -> Any:
+def _for_numpy(value: object) -> object:
     return value.numpy() if isinstance(value, Array) else value
 
 
 def asarray(
-    x: Any,
+    x: object,
     target: Device | Target | str | None = None,
     *,
-    dtype: Any = None,
+    dtype: object = None,
     device: Device | Target | str | None = None,
     copy: bool | None = None,
 ) -> Array:
@@ -308,14 +278,16 @@ def asarray(
     return asarray(elementwise.astype(result, dtype)) if converts else result
 
 
-def from_dlpack(x: Any, /, *, device: Device | Target | str | None = None, copy: bool | None = None) -> Array:
+def from_dlpack(
+    x: object, /, *, device: Device | Target | str | None = None, copy: bool | None = None
+) -> Array:
     """An `Array` on the memory of any array that has ``__dlpack__``."""
     if not hasattr(x, "__dlpack__"):
         raise NoDLPackError(f"A {type(x).__name__} has no __dlpack__. Use topi.asarray.")
     return asarray(x, device, copy=copy)
 
 
-def _view_of_any(x: Any, dtype: np.dtype[Any] | None, *, may_move: bool, may_copy: bool) -> View:
+def _view_of_any(x: object, dtype: np.dtype[np.generic] | None, *, may_move: bool, may_copy: bool) -> View:
     try:
         return view_of(x) or _from_python(x, dtype, may_copy)
     except dlpack.ExchangeError:
@@ -324,7 +296,7 @@ def _view_of_any(x: Any, dtype: np.dtype[Any] | None, *, may_move: bool, may_cop
     return dlpack.take_to_host(x)
 
 
-def _from_python(value: Any, dtype: np.dtype[Any] | None, may_copy: bool) -> View:
+def _from_python(value: object, dtype: np.dtype[np.generic] | None, may_copy: bool) -> View:
     """NumPy shares the memory of a buffer, and copies the rest."""
     try:
         array = np.asarray(value, dtype, copy=None if may_copy else False)
@@ -338,7 +310,7 @@ def _from_python(value: Any, dtype: np.dtype[Any] | None, may_copy: bool) -> Vie
     return transfers.host_view(array)
 
 
-def _needs_a_copy(value: Any) -> dlpack.CopyError:
+def _needs_a_copy(value: object) -> dlpack.CopyError:
     return dlpack.CopyError(f"This {type(value).__name__} cannot become such an array without a copy.")
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import linecache
 import math
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias
 
 import numpy as np
 
@@ -25,6 +26,8 @@ from topi.errors import CaptureError, ShapeError
 from topi.ops import elementwise, indexing, linalg, views
 from topi.ops.parameters import is_integer
 
+_Binary: TypeAlias = Callable[[Any, Any], Any]
+
 SCALARS = (int, float, np.generic)
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 UFUNCS: dict[np.ufunc, Operator] = {
@@ -37,30 +40,32 @@ UFUNCS: dict[np.ufunc, Operator] = {
 }
 
 
-def _operand_beside(array: Methods, value: Any) -> Any:
+def _operand_beside(array: Methods, value: object) -> object:
     """A sparse matrix goes to the operator as it is, although a `CSR` is a tuple."""
     is_common = isinstance(value, (Methods, *SCALARS))
     return array._operand(value) if is_common or not is_sparse(value) else value
 
 
-def _forward(function: Operator) -> Callable[[Any, Any], Any]:
-    def method(self: Methods, other: Any) -> Any:
+def _forward(function: Operator) -> _Binary:
+    def method(self: Methods, other: object) -> object:
         if type(other) in self._plain_operands:
             return function(self, other)
         other = _operand_beside(self, other)
-        return other if other is NotImplemented else self._computed(function(self, other))
+        return other if other is NotImplemented else self._own(function(self, other))
 
     return method
 
 
-def _both_ways(function: Operator) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
-    def reflected(self: Methods, other: Any) -> Any:
+def _three_ways(function: Operator) -> tuple[_Binary, _Binary, _Binary]:
+    """The methods for ``a + b``, for ``b + a`` and for ``a += b``."""
+
+    def reflected(self: Methods, other: object) -> object:
         if type(other) in self._plain_operands:
             return function(other, self)
         other = _operand_beside(self, other)
         return other if other is NotImplemented else self._own(function(other, self))
 
-    return _forward(function), reflected
+    return _forward(function), reflected, lambda self, other: self._assign(function, other)
 
 
 class Methods:
@@ -81,11 +86,14 @@ class Methods:
 
     def _own(self, result: Any) -> Self:
         """An operator's result as this kind of array."""
-        return result  # type: ignore[no-any-return]
+        raise NotImplementedError
 
-    def _computed(self, result: Any) -> Any:
-        """The result of one of Python's operators."""
-        return result
+    def _assign(self, function: Operator, other: Any) -> object:
+        """Does an augmented assignment, and returns what its name is bound to."""
+        raise NotImplementedError
+
+    def item(self) -> Any:
+        raise NotImplementedError
 
     def _indices(self, given: Any) -> Any:
         return self._operand(given)
@@ -143,9 +151,7 @@ class Methods:
         if indices.dtype.kind == "b":
             raise ArgumentError("A mask would give a shape that depends on data. Use topi.where.")
         key = views.replaced(entries, place, whole)
-        axes = [
-            entry for entry in indexing.spelled_out(key, self.ndim) if entry is None or type(entry) is slice
-        ]
+        axes = [part for part in indexing.spelled_out(key, self.ndim) if part is None or type(part) is slice]
         axis = next(axis for axis, entry in enumerate(axes) if entry is whole)
         result = indexing.take(indexing.slice(self, key), indices, axis)
         # NumPy puts the indices' axes first when a slice parts them from an integer.
@@ -153,6 +159,12 @@ class Methods:
         if picks[-1] - picks[0] >= len(picks):
             result = views.moveaxis(result, [*range(axis, axis + indices.ndim)], [*range(indices.ndim)])
         return result
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
 
     def __neg__(self) -> Self:
         return self._own(elementwise.negative(self))
@@ -166,44 +178,36 @@ class Methods:
     def __invert__(self) -> Self:
         return self._own(elementwise.bitwise_invert(self))
 
-    __add__, __radd__ = _both_ways(elementwise.add)
-    __sub__, __rsub__ = _both_ways(elementwise.subtract)
-    __mul__, __rmul__ = _both_ways(elementwise.multiply)
-    __truediv__, __rtruediv__ = _both_ways(elementwise.divide)
-    __floordiv__, __rfloordiv__ = _both_ways(elementwise.floor_divide)
-    __mod__, __rmod__ = _both_ways(elementwise.remainder)
-    __pow__, __rpow__ = _both_ways(elementwise.pow)
-    __matmul__, __rmatmul__ = _both_ways(linalg.matmul)
-    __and__, __rand__ = _both_ways(elementwise.bitwise_and)
-    __or__, __ror__ = _both_ways(elementwise.bitwise_or)
-    __xor__, __rxor__ = _both_ways(elementwise.bitwise_xor)
-    __lshift__, __rlshift__ = _both_ways(elementwise.bitwise_left_shift)
-    __rshift__, __rrshift__ = _both_ways(elementwise.bitwise_right_shift)
+    __add__, __radd__, __iadd__ = _three_ways(elementwise.add)
+    __sub__, __rsub__, __isub__ = _three_ways(elementwise.subtract)
+    __mul__, __rmul__, __imul__ = _three_ways(elementwise.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _three_ways(elementwise.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _three_ways(elementwise.floor_divide)
+    __mod__, __rmod__, __imod__ = _three_ways(elementwise.remainder)
+    __pow__, __rpow__, __ipow__ = _three_ways(elementwise.pow)
+    __matmul__, __rmatmul__, __imatmul__ = _three_ways(linalg.matmul)
+    __and__, __rand__, __iand__ = _three_ways(elementwise.bitwise_and)
+    __or__, __ror__, __ior__ = _three_ways(elementwise.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _three_ways(elementwise.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _three_ways(elementwise.bitwise_left_shift)
+    __rshift__, __rrshift__, __irshift__ = _three_ways(elementwise.bitwise_right_shift)
     __lt__, __le__ = _forward(elementwise.less), _forward(elementwise.less_equal)
     __gt__, __ge__ = _forward(elementwise.greater), _forward(elementwise.greater_equal)
     __eq__, __ne__ = _forward(elementwise.equal), _forward(elementwise.not_equal)
 
 
-def _is_array(entry: Any) -> bool:
+def _is_array(entry: object) -> bool:
     if entry is None or entry is ... or isinstance(entry, (slice, *SCALARS)):
         return False
     return isinstance(entry, list | tuple | Tracer) or view_of(entry) is not None
 
 
-def _recorded_in_place(function: Operator) -> Callable[[Any, Any], Any]:
-    def method(self: Traced, other: Any) -> Any:
-        interceptor = self._interceptor()
-        if not interceptor.has_memory or self in interceptor.aliases.scalars:
-            return NotImplemented
-        if (other := _operand_beside(self, other)) is NotImplemented:
-            return NotImplemented
-        interceptor.aliases.write(self, fitted(function(self, other), self, function))
-        return self
-
-    return method
+def unboxed(operand: object) -> object:
+    """NumPy hands some of its scalars to a ufunc as arrays, which would then count as lying on the host."""
+    return operand[()] if type(operand) is np.ndarray and not operand.ndim else operand
 
 
-def kind_of(dtype: np.dtype[Any]) -> int:
+def kind_of(dtype: np.dtype[np.generic]) -> int:
     """A ufunc casts its result within its kind, or to a later one."""
     return "buif".index("f" if dtypes.is_float(dtypes.named(dtype)) else dtype.kind)
 
@@ -231,8 +235,6 @@ class Traced(Methods, Tracer):
         return for_caller(self._shape)
 
     def _refuse(self, what: str, cure: str, error: type[CaptureError] = CaptureError) -> NoReturn:
-        import linecache
-
         frame = callers_frame()[0]
         file, line = frame.f_code.co_filename, frame.f_lineno
         text = linecache.getline(file, line, frame.f_globals).strip()
@@ -245,13 +247,19 @@ class Traced(Methods, Tracer):
         is_taken = isinstance(value, (Tracer, Expr, *SCALARS))
         return value if is_taken or view_of(value) is not None else NotImplemented
 
-    def _computed(self, result: Any) -> Any:
+    def _own(self, result: Any) -> Any:
         if isinstance(result, Traced) and not result.shape:
             result._interceptor().aliases.note_scalar(result)
         return result
 
-    def _own(self, result: Any) -> Self:
-        return self._computed(result)  # type: ignore[no-any-return]
+    def _assign(self, function: Operator, other: Any) -> object:
+        interceptor = self._interceptor()
+        if not interceptor.has_memory or self in interceptor.aliases.scalars:
+            return NotImplemented
+        if (other := _operand_beside(self, other)) is NotImplemented:
+            return NotImplemented
+        interceptor.aliases.write(self, fitted(function(self, other), self, function))
+        return self
 
     def __copy__(self) -> Self:
         return elementwise.astype(self, self.dtype.name)  # type: ignore[no-any-return]
@@ -264,16 +272,14 @@ class Traced(Methods, Tracer):
             is_write = set(options) == {"out"} and options["out"][0] is inputs[0]
             what = f"NumPy's {ufunc.__name__} cannot take it this way"
             self._refuse(what, "Use an operator of topi.", WriteError if is_write else CaptureError)
-        return UFUNCS[ufunc](
-            *(given[()] if type(given) is np.ndarray and not given.ndim else given for given in inputs)
-        )
+        return UFUNCS[ufunc](*map(unboxed, inputs))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> NoReturn:
         self._refuse(
             "NumPy cannot have its data", "Use an operator of topi, or define one with topi.operator."
         )
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+    def __setitem__(self, key: object, value: object) -> NoReturn:
         self._refuse("it cannot be written to", "Use topi.where, topi.scatter or topi.concat.")
 
     def __bool__(self) -> bool:
@@ -283,29 +289,9 @@ class Traced(Methods, Tracer):
         """Raises `CaptureError`, since it has no data."""
         self._refuse("it has no value as a Python number", "Keep it an array, or return it.")
 
-    def __int__(self) -> int:
-        return int(self.item())
-
-    def __float__(self) -> float:
-        return float(self.item())
-
     def __index__(self) -> int:
         return int(self.item())
 
     def numpy(self) -> NoReturn:
         """Raises `CaptureError`, since it has no data."""
         self.__array__()
-
-    __iadd__ = _recorded_in_place(elementwise.add)
-    __isub__ = _recorded_in_place(elementwise.subtract)
-    __imul__ = _recorded_in_place(elementwise.multiply)
-    __itruediv__ = _recorded_in_place(elementwise.divide)
-    __ifloordiv__ = _recorded_in_place(elementwise.floor_divide)
-    __imod__ = _recorded_in_place(elementwise.remainder)
-    __ipow__ = _recorded_in_place(elementwise.pow)
-    __imatmul__ = _recorded_in_place(linalg.matmul)
-    __ixor__ = _recorded_in_place(elementwise.bitwise_xor)
-    __ilshift__ = _recorded_in_place(elementwise.bitwise_left_shift)
-    __irshift__ = _recorded_in_place(elementwise.bitwise_right_shift)
-    __iand__ = _recorded_in_place(elementwise.bitwise_and)
-    __ior__ = _recorded_in_place(elementwise.bitwise_or)

@@ -1,24 +1,24 @@
 """Connects the dispatcher to the layers above it. Those that few programs need load on first use."""
 
-import pkgutil
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 from topi.array import Array
 from topi.core.operator import Operator
 from topi.dispatch import hooks
-from topi.dispatch.call_cache import CallCache, bind_calls
+from topi.dispatch.call_cache import bind_calls, explain_call
 
 
-def _on_first_use(name: str) -> Callable[..., Any]:
-    return lambda *arguments: pkgutil.resolve_name(name)(*arguments)
+def _on_first_use(module: str, name: str) -> Callable[..., Any]:
+    return lambda *arguments: getattr(importlib.import_module(module), name)(*arguments)
 
 
-Operator._bind_calls = bind_calls
-Operator._explain_call = lambda operator, args, kwargs: CallCache(operator).explain(args, kwargs)
+Operator._bind = bind_calls  # type: ignore[method-assign, assignment]
+Operator._explain_call = explain_call
 hooks.make_array = Array
-hooks.tune = _on_first_use("topi.tuning.search:at_first_dispatch")
-hooks.map_chunks = _on_first_use("topi.cluster.blockwise:lazily")
-hooks.map_batches = _on_first_use("topi.cluster.batching:over_batches")
-hooks.sparse_definition = _on_first_use("topi.sparse.products:definition_for")
-hooks.check_sparse = _on_first_use("topi.sparse.checking:check_all")
+hooks.tune = _on_first_use("topi.tuning.search", "at_first_dispatch")
+hooks.map_chunks = _on_first_use("topi.cluster.blockwise", "lazily")
+hooks.map_batches = _on_first_use("topi.cluster.batching", "over_batches")
+hooks.sparse_definition = _on_first_use("topi.sparse.products", "definition_for")
+hooks.check_sparse = _on_first_use("topi.sparse.checking", "check_all")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -28,13 +29,13 @@ class _Library:
     make: Callable[[Any, View], Any]
 
 
-def view_of(array: Any) -> View | None:
+def view_of(array: object) -> View | None:
     """None for what is no array. Raises for an array of which something would be lost."""
     kind: Any = type(array)
     return _read_numpy(array) if kind is np.ndarray else _library_of(kind, scope.choices()).read(array)
 
 
-def like(example: Any, view: View) -> Any:
+def like(example: object, view: View) -> Any:
     """`view` as an array of the library that made `example`, which lies on the same device.
 
     Call it inside `Device.ordered`, for an array that belongs to the caller's stream.
@@ -45,15 +46,14 @@ def like(example: Any, view: View) -> Any:
 
 def check_writable(view: View, what: str) -> None:
     """Raises unless all that a kernel writes to `view`, which is `what`, will reach the user's array."""
-    if view.readonly and isinstance(view, StandIn) and view.is_copy and view.hand_back is None:
-        raise InvalidValueError(f"{what} is read-only: its library gives it only as a copy.")
     if view.readonly:
-        raise InvalidValueError(f"{what} is read-only.")
+        is_lost = isinstance(view, StandIn) and view.is_copy and view.hand_back is None
+        raise InvalidValueError(f"{what} is read-only{': its library gives it only as a copy' * is_lost}.")
     if is_broadcast(view.shape, view.strides):
         raise InvalidValueError(f"{what} is a broadcast array, whose elements share memory.")
 
 
-def hand_back(array: Any, view: View) -> None:
+def hand_back(array: object, view: View) -> None:
     """Makes what was written to ``view_of(array)`` visible in `array`."""
     if type(view) is StandIn and view.hand_back is not None:
         view.hand_back()
@@ -93,14 +93,9 @@ def _library_of(kind: type, choices: Hashable) -> _Library:
     return _Library(read, _in_namespace if is_foreign else _wrapped)
 
 
-def _finders(kind: type) -> list[Callable[[Any], Device | None]]:
+def _finders(kind: type) -> list[Callable[[object], Device | None]]:
     libraries = dict.fromkeys(str(base.__module__).partition(".")[0] for base in kind.__mro__)
-    keys = (
-        library
-        for library in libraries
-        if library.isascii() and library[:1].isalpha() and library.isidentifier()
-    )
-    found = (for_key(find_device, key) for key in keys)
+    found = (for_key(find_device, key) for key in libraries if re.fullmatch(r"(?a)[A-Za-z]\w*", key))
     return [find for find in found if find is not find_device.fdefault]
 
 
@@ -127,7 +122,7 @@ def _read_numpy(array: Any) -> View:
     return transfers.host_view(array)
 
 
-def _wrapped(example: Any, view: View) -> Any:
+def _wrapped(example: object, view: View) -> object:
     return view.device.wrap(view)
 
 

@@ -56,8 +56,7 @@ class View:
     @property
     def is_contiguous(self) -> bool:
         """Whether it is row-major, with no gaps."""
-        steps = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
-        return all(size == 1 or stride == step for size, stride, step in steps) or not self.size
+        return has_strides(self, None)
 
     @property
     def is_dense(self) -> bool:
@@ -92,15 +91,18 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides)
 
 
+def has_strides(view: View, strides: Sequence[int] | None) -> bool:
+    """Whether `view` lies as `strides` say; None stands for row-major."""
+    wanted = contiguous_strides(view.shape) if strides is None else strides
+    steps = zip(view.shape, view.strides, wanted, strict=True)
+    return all(size == 1 or a == b for size, a, b in steps) or not view.size
+
+
 def is_broadcast(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether some of the elements share their memory for want of a stride."""
     if 0 not in strides or 0 in shape:
         return False
     return any(size > 1 and not step for size, step in zip(shape, strides, strict=True))
-
-
-def _already_done() -> None:
-    pass
 
 
 class Device(abc.ABC):
@@ -154,14 +156,14 @@ class Device(abc.ABC):
         That function may be called outside `ordered`, from any thread, and any number of times.
         """
         self.copy_in(buffer, data, offset=offset)
-        return _already_done
+        return lambda: None
 
     def start_copy_out(
         self, data: npt.NDArray[np.uint8], buffer: Any, *, offset: int = 0
     ) -> Callable[[], None]:
         """As `start_copy_in`, for `copy_out`."""
         self.copy_out(data, buffer, offset=offset)
-        return _already_done
+        return lambda: None
 
     @abc.abstractmethod
     def load(self, binary: bytes, names: Sequence[str]) -> Sequence[Any]:

@@ -1,7 +1,8 @@
 """A compiled program, and the plan of its launches for one set of sizes."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -25,6 +26,13 @@ from targets.runtime.externs import check_filled
 
 THREAD_TAGS = (*GRID_LIMITS, "threadIdx.x", "threadIdx.y", "threadIdx.z")
 _STATUS = np.dtype(np.int32)
+_CONVERTERS: dict[str, Callable[[float], np.generic]] = {
+    "int64": lambda value: np.int64((int(value) + 2**63) % 2**64 - 2**63),
+    "float32": np.float32,
+    "float64": np.float64,
+}
+
+Code: TypeAlias = bytes | Compiler
 
 
 @attrs.frozen
@@ -38,45 +46,18 @@ class Launch:
 
 
 class Executable:
-    """What a schedule compiles to for a target. Making one needs no device."""
+    """What a schedule compiles to for a target. Making one needs no device.
 
-    def __init__(self, schedule: Schedule, args: Sequence[Tensor | Var], target: Target, name: str) -> None:
-        facts, compiler = ask(get_facts, target), ask(get_compiler, target)
-        program = compiler.lower(schedule, args, name, facts)
-        source = compiler.generate(program)
-        self._prepare(program, target, facts, source, compiler.requires, compiler if program.kernels else b"")
+    `code` is the binary, or the compiler that makes it of `source` on demand. The kernels need no bodies.
+    """
 
-    @classmethod
-    def from_binary(
-        cls,
-        program: Program,
-        target: Target,
-        facts: Facts,
-        *,
-        binary: bytes | Compiler,
-        source: str,
-        requires: Sequence[str] = (),
-    ) -> Self:
-        """One that was generated before, so its kernels need no bodies. `binary` may be the compiler of `source`."""
-        executable = cls.__new__(cls)
-        code = binary if isinstance(binary, Compiler) else bytes(binary)
-        executable._prepare(program, target, facts, source, requires, code)
-        return executable
-
-    def _prepare(
-        self,
-        program: Program,
-        target: Target,
-        facts: Facts,
-        source: str,
-        requires: Sequence[str],
-        code: bytes | Compiler,
+    def __init__(
+        self, program: Program, target: Target, facts: Facts, source: str, requires: Sequence[str], code: Code
     ) -> None:
-        self.program, self.target, self.facts, self.source = program, target, facts, source
+        self.program, self.target, self.facts, self.source, self._code = program, target, facts, source, code
         self.requires = tuple(requires)
         """What its binary needs of the hardware, for `Device.lacks`."""
-        self._code = code
-        """The binary, or until that is asked for, the compiler that makes it."""
+        self.has_externs = any(isinstance(step, Extern) for step in program.steps)
         self.arrays = [parameter for parameter in program.parameters if isinstance(parameter, Buffer)]
         self.places = {
             buffer: at for at, buffer in enumerate([*self.arrays, *program.temporaries, program.status])
@@ -85,6 +66,7 @@ class Executable:
         self._limits = evaluator(program.limits)
         self._launchers = {kernel: self._launcher(at, kernel) for at, kernel in enumerate(program.kernels)}
         self.cycles = evaluator([kernel.work for kernel in program.kernels])
+        """Gives about how long each kernel takes at most, on one core."""
         self._loaded: dict[Device, Sequence[Any]] = {}
 
     def binary(self) -> bytes:
@@ -122,10 +104,10 @@ class Executable:
                 f"The index arithmetic of {self.program.name!r} may overflow with {given}. "
                 'Convert the index with .astype("int64") first, and it wraps.'
             )
-        made = (
+        steps = [
             self._launchers[step](values) if isinstance(step, Kernel) else step for step in self.program.steps
-        )
-        return Plan(self, values, tuple(temporaries), tuple([step for step in made if step is not None]))
+        ]
+        return Plan(self, values, tuple(temporaries), tuple(filter(None, steps)))
 
     def repeated(self, repeat: Repeat, values: Mapping[Var, Any]) -> Iterator[Launch]:
         for time in range(*evaluator([repeat.start, repeat.stop])(values)):
@@ -149,10 +131,7 @@ class Executable:
             found = evaluate(values)
             if min(found[end:], default=1) <= 0:
                 return None
-            passed = [
-                convert(value)
-                for convert, value in zip(converters, found[len(THREAD_TAGS) : end], strict=True)
-            ]
+            passed = map(operator.call, converters, found[len(THREAD_TAGS) : end])
             grid = block = (1, 1, 1)
             if kernel.threads:
                 x, y, z = map(min, found, GRID_LIMITS.values())
@@ -163,22 +142,19 @@ class Executable:
         return launch
 
 
-def _as_int64(value: int) -> np.int64:
-    return np.int64((int(value) + 2**63) % 2**64 - 2**63)
-
-
-_CONVERTERS: dict[str, Callable[[Any], np.generic]] = {
-    "int64": _as_int64,
-    "float32": np.float32,
-    "float64": np.float64,
-}
+def executable_of(schedule: Schedule, args: Sequence[Tensor | Var], target: Target, name: str) -> Executable:
+    """Lowers a schedule and generates its source."""
+    facts, compiler = ask(get_facts, target), ask(get_compiler, target)
+    program = compiler.lower(schedule, args, name, facts)
+    source = compiler.generate(program)
+    return Executable(program, target, facts, source, compiler.requires, compiler if program.kernels else b"")
 
 
 @attrs.frozen
 class Plan:
     executable: Executable
     values: Mapping[Var, Any]
-    temporaries: tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]
+    temporaries: tuple[tuple[tuple[int, ...], np.dtype[np.generic]], ...]
     steps: tuple[Launch | Extern | Repeat, ...]
 
     def run(self, device: Device, arrays: Sequence[View]) -> None:
@@ -198,28 +174,21 @@ class Plan:
 
     def queue(self, device: Device, views: Sequence[View], check: Callable[[], None] | None = None) -> None:
         """`views` has the temporaries and the status too. `check` follows each launch that may set that."""
-        executable = self.executable
-        kernels = executable.kernels_on(device)
-        for step in self.steps:
+        kernels = self.executable.kernels_on(device)
+        for step in self.unrolled():
             if isinstance(step, Extern):
                 self._call(step, device, views)
                 continue
-            for launch in executable.repeated(step, self.values) if isinstance(step, Repeat) else (step,):
-                arguments = [
-                    views[argument] if type(argument) is int else argument for argument in launch.arguments
-                ]
-                device.launch(kernels[launch.kernel], arguments, grid=launch.grid, block=launch.block)  # type: ignore[arg-type]
-                if launch.may_fault and check is not None:
-                    check()
+            arguments = [
+                views[argument] if isinstance(argument, int) else argument for argument in step.arguments
+            ]
+            device.launch(kernels[step.kernel], arguments, grid=step.grid, block=step.block)
+            if step.may_fault and check is not None:
+                check()
 
-    def cycles(self) -> float:
-        """At most about how long its kernels take on one core."""
-        return sum(self.executable.cycles(self.values))
-
-    def launches(self) -> Iterator[Launch]:
-        """Those of a plan that has no externs, with its scans written out."""
+    def unrolled(self) -> Iterator[Launch | Extern]:
+        """Its steps, with the launches of each scan written out."""
         for step in self.steps:
-            assert not isinstance(step, Extern)
             yield from self.executable.repeated(step, self.values) if isinstance(step, Repeat) else (step,)
 
     def fault(self, status: int) -> BoundsError:

@@ -9,6 +9,7 @@ import struct
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 import numpy.typing as npt
 
@@ -28,7 +29,7 @@ def aligned(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
 
 
-def address_of(array: npt.NDArray[Any]) -> int:
+def address_of(array: npt.NDArray[np.generic]) -> int:
     """Where the array's first element lies."""
     # NumPy's ABI puts this pointer right after the object's header; `array.ctypes.data` is five times slower.
     return _pointer_at(id(array) + _DATA_FIELD).value
@@ -62,8 +63,6 @@ def host_lacks(requires: Sequence[str]) -> list[str]:
 class _Window:
     """Shows NumPy some memory, and keeps that memory's owners alive as the array's base."""
 
-    __slots__ = ("__array_interface__", "view")
-
     def __init__(self, view: View) -> None:
         itemsize = view.dtype.itemsize
         self.view = view
@@ -77,6 +76,24 @@ class _Window:
             # This is the default, but without it NumPy 2.1 crashes on plain bytes, such as bfloat16's.
             "descr": [("", typestr)],
         }
+
+
+def window_on(view: View) -> npt.NDArray[Any]:
+    """A new NumPy array on the memory of `view`, which it remembers for `as_part_of`."""
+    try:
+        array = np.asarray(_Window(view))
+    except (ValueError, OverflowError) as error:
+        raise OutOfMemoryError(f"NumPy cannot describe an array of the shape {view.shape}.") from error
+    # The array interface has no name for bfloat16, which arrives as two plain bytes.
+    return array if array.dtype is view.dtype else array.view(view.dtype)
+
+
+def as_part_of(whole: npt.NDArray[np.generic], view: View) -> View:
+    """`view`, with its offset counted in the buffer behind `whole`, of which it is a part."""
+    window: object = whole.base
+    buffer = window.view.buffer if isinstance(window, _Window) else whole
+    offset, odd = divmod(first_element(view) - _start_of(buffer), view.dtype.itemsize)
+    return view if odd else attrs.evolve(view, buffer=buffer, offset=offset)
 
 
 def _start_of(buffer: Any) -> int:
@@ -143,14 +160,9 @@ class HostDevice(Device):
         is_plain = type(whole) is np.ndarray and whole is view.buffer and not (view.offset or view.readonly)
         if is_plain and _lies_like(whole, view):
             return whole  # type: ignore[no-any-return]
-        try:
-            array = np.asarray(_Window(view))
-        except (ValueError, OverflowError) as error:
-            raise OutOfMemoryError(f"NumPy cannot describe an array of the shape {view.shape}.") from error
-        # The array interface has no name for bfloat16, which arrives as two plain bytes.
-        return array if array.dtype is view.dtype else array.view(view.dtype)
+        return window_on(view)
 
-    def unwrap(self, array: Any) -> View | None:
+    def unwrap(self, array: object) -> View | None:
         if not isinstance(array, np.ndarray):
             return None
         itemsize, shape, in_bytes = array.itemsize or 1, array.shape, array.strides
@@ -175,7 +187,7 @@ def _in_elements(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple([stride // itemsize for stride in strides])
 
 
-def _lies_like(array: npt.NDArray[Any], view: View) -> bool:
+def _lies_like(array: npt.NDArray[np.generic], view: View) -> bool:
     if array.shape != view.shape or array.dtype != view.dtype:
         return False
     return view.strides == _in_elements(array.strides, array.itemsize) or not array.size

@@ -9,12 +9,12 @@ import functools
 import math
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import Any
 
+import attrs
 import numpy as np
 
 from targets.errors import OutOfMemoryError
-from targets.runtime.device import Device, View, contiguous_strides
+from targets.runtime.device import Device, View, contiguous_strides, has_strides
 
 SMALLEST_POOLED = 256 << 10
 """On the host. Below it NumPy's own allocator is quicker."""
@@ -23,82 +23,60 @@ _MOST_SPARES = 64
 row_major = functools.lru_cache(maxsize=1024)(contiguous_strides)
 
 
-class _Spare:
-    __slots__ = ("buffer", "nbytes", "stream")
+@attrs.define(eq=False)
+class _Block:
+    buffer: object
+    nbytes: int
+    stream: Hashable
 
-    def __init__(self, buffer: Any, nbytes: int, stream: Hashable) -> None:
-        self.buffer, self.nbytes, self.stream = buffer, nbytes, stream
+
+# No lock guards them, since a buffer can come back in a garbage collection. Each step on a list is atomic.
+_pools: weakref.WeakKeyDictionary[Device, list[_Block]] = weakref.WeakKeyDictionary()
 
 
-class _Pool:
-    """Takes no lock, since a buffer can come back in a garbage collection: each step on `spares` is atomic."""
+class _Lease:
+    """Owns one buffer, which goes back to its device's pool with the last view of it."""
 
-    def __init__(self) -> None:
-        self.spares: list[_Spare] = []
+    def __init__(self, device: Device, nbytes: int) -> None:
+        self._device, self._spares = device, _pools.setdefault(device, [])
+        self.block = (
+            self._take(nbytes) if device.pool_bytes else _Block(device.allocate(nbytes), nbytes, None)
+        )
 
-    def take(self, device: Device, nbytes: int) -> _Spare:
-        stream = device.stream()
-        for spare in self.spares[::-1]:
+    def __del__(self) -> None:
+        if not hasattr(self, "block"):
+            return
+        if self.block.nbytes > self._device.pool_bytes:
+            self._device.free(self.block.buffer)
+        else:
+            self._spares.append(self.block)
+            self._trim(self._device.pool_bytes)
+
+    def _take(self, nbytes: int) -> _Block:
+        nbytes += -nbytes % (1 << max(nbytes.bit_length() - 4, 0))  # Sizes within an eighth share buffers.
+        stream = self._device.stream()
+        for spare in self._spares[::-1]:
             if spare.nbytes == nbytes and spare.stream == stream:
                 with contextlib.suppress(ValueError):  # Another thread was quicker.
-                    self.spares.remove(spare)
+                    self._spares.remove(spare)
                     return spare
         try:
-            return _Spare(device.allocate(nbytes), nbytes, stream)
+            return _Block(self._device.allocate(nbytes), nbytes, stream)
         except MemoryError:
-            self.trim(device, 0)
-            return _Spare(device.allocate(nbytes), nbytes, stream)
+            self._trim(0)
+            return _Block(self._device.allocate(nbytes), nbytes, stream)
 
-    def give(self, device: Device, spare: _Spare) -> None:
-        if spare.nbytes > device.pool_bytes:
-            device.free(spare.buffer)
-        else:
-            self.spares.append(spare)
-            self.trim(device, device.pool_bytes)
-
-    def trim(self, device: Device, limit: int) -> None:
-        while len(self.spares) > _MOST_SPARES or sum([spare.nbytes for spare in self.spares[:]]) > limit:
+    def _trim(self, limit: int) -> None:
+        while len(self._spares) > _MOST_SPARES or sum([spare.nbytes for spare in self._spares[:]]) > limit:
             try:
-                oldest = self.spares.pop(0)
+                oldest = self._spares.pop(0)
             except IndexError:
                 return
-            device.free(oldest.buffer)
-
-
-_pools: weakref.WeakKeyDictionary[Device, _Pool] = weakref.WeakKeyDictionary()
-
-
-class Storage:
-    """Owns one buffer, which goes back to the pool with the last view of it."""
-
-    __slots__ = ("_device", "_pool", "_spare", "buffer")
-
-    def __init__(self, device: Device, nbytes: int) -> None:
-        self._device, self._pool = device, _pools.get(device) or _pools.setdefault(device, _Pool())
-        nbytes += -nbytes % (1 << max(nbytes.bit_length() - 4, 0))  # Sizes within an eighth share buffers.
-        self._spare = self._pool.take(device, nbytes)
-        self.buffer = self._spare.buffer
-
-    def __del__(self) -> None:
-        if hasattr(self, "_spare"):
-            self._pool.give(self._device, self._spare)
-
-
-class _Unpooled:
-    """Owns one buffer of a device that has a pool of its own."""
-
-    __slots__ = ("_device", "buffer")
-
-    def __init__(self, device: Device, nbytes: int) -> None:
-        self._device, self.buffer = device, device.allocate(nbytes)
-
-    def __del__(self) -> None:
-        if hasattr(self, "buffer"):
-            self._device.free(self.buffer)
+            self._device.free(oldest.buffer)
 
 
 def empty(
-    device: Device, shape: Sequence[int], dtype: np.dtype[Any], strides: Sequence[int] | None = None
+    device: Device, shape: Sequence[int], dtype: np.dtype[np.generic], strides: Sequence[int] | None = None
 ) -> View:
     """A new array, row-major unless `strides` say otherwise. Call it inside `Device.ordered`."""
     shape = tuple(shape)
@@ -114,8 +92,8 @@ def empty(
         except ValueError as error:  # It has no elements, and NumPy counts the other axes all the same.
             raise OutOfMemoryError(f"NumPy cannot describe an array of the shape {shape}.") from error
         return View(device, array, shape, dtype, steps, 0, array)
-    storage = Storage(device, nbytes) if device.pool_bytes else _Unpooled(device, nbytes)
-    return View(device, storage.buffer, shape, dtype, steps, -first, storage)
+    lease = _Lease(device, nbytes)
+    return View(device, lease.block.buffer, shape, dtype, steps, -first, lease)
 
 
 def overlap(first: View, second: View) -> bool:
@@ -146,8 +124,7 @@ class Footprint:
 
 def same_elements(first: View, second: View) -> bool:
     """Whether each element of one is the element of the other at the same index."""
-    steps = zip(first.shape, first.strides, second.strides, strict=False)
-    alike = first.shape == second.shape and all(size == 1 or a == b for size, a, b in steps)
+    alike = first.shape == second.shape and has_strides(first, second.strides)
     return alike and _bytes_of(first) == _bytes_of(second)
 
 

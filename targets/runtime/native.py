@@ -4,8 +4,8 @@ Operators, `jit`, modules, ONNX's `dispatch` and the kernels of `build` each put
 path through Python.
 """
 
-import itertools
 import math
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -79,26 +79,27 @@ def launch_of_plans(
     """
     if not _IS_BUILT:
         return None
-    steps, owners, parallel_for, cycles = [], [], 0, 0.0
+    steps: list[tuple[int, tuple[object, ...]]] = []
+    owners, parallel_for, cycles = [], 0, 0.0
     for owner, (plan, addresses) in enumerate(plans):
         kernels, places = plan.executable.kernels_on(HOST), [*addresses, (STATUS, 0)]
-        for launch in itertools.islice(plan.launches(), _MOST_LAUNCHES + 1):
-            kernel = kernels[launch.kernel]
+        costs = plan.executable.cycles(plan.values)
+        for step in plan.unrolled():
+            if type(step) is not Launch or len(steps) == _MOST_LAUNCHES:
+                return None
+            kernel = kernels[step.kernel]
             arguments = [
-                places[argument] if type(argument) is int else argument for argument in launch.arguments
+                places[argument] if type(argument) is int else argument for argument in step.arguments
             ]
             steps.append((kernel.address, tuple(arguments)))
             owners.append(owner)
-            parallel_for = kernel.parallel_for
-        if len(steps) > _MOST_LAUNCHES:
-            return None
-        cycles += plan.cycles()
+            parallel_for, cycles = kernel.parallel_for, cycles + costs[step.kernel]
 
     def report(step: int, status: int) -> None:
         raise fault(owners[step], status)
 
     return _launcher.Launch(
-        tuple([(spec.dtype, spec.shape, spec.strides, _pooled(spec)) for spec in outputs]),
+        tuple(map(_allocation, outputs)),
         is_tuple,
         scratch_bytes,
         HOST.allocate,
@@ -116,7 +117,7 @@ def launch_of_plan(
 ) -> NativeLaunch | None:
     """`order` has the place of each of the plan's arrays among the call's inputs and outputs."""
     # A table has room for many sizes, so a scan is not written out for each.
-    if not plan.steps or not all(type(step) is Launch for step in plan.steps):
+    if set(map(type, plan.steps)) != {Launch}:
         return None
     addresses, scratch_bytes = [(FIRST_ARRAY + place, 0) for place in order], 0
     for shape, dtype in plan.temporaries:
@@ -137,15 +138,18 @@ def launch_of_plan(
 
 def launch_of_views(views: Iterable[tuple[int, Spec, int]], *, is_tuple: bool) -> NativeLaunch | None:
     """Runs nothing. Each output is a view of the input at some place, from some offset in elements."""
-    outputs = tuple(
-        (spec.dtype, spec.shape, spec.steps, (source, offset, not is_broadcast(spec.shape, spec.steps)))
-        for source, spec, offset in views
-    )
-    return _launcher.Launch(outputs, is_tuple, 0, HOST.allocate, 0, (), 0, True, 0, lambda step, status: None)
+    outputs = []
+    for source, spec, offset in views:
+        # An empty view has no first element, and NumPy cannot describe a vast one.
+        if not 0 < math.prod(spec.shape) * spec.dtype.itemsize <= sys.maxsize:
+            return None
+        is_writable = not is_broadcast(spec.shape, spec.steps)
+        outputs.append((spec.dtype, spec.shape, spec.steps, (source, offset, is_writable)))
+    return _launcher.Launch(tuple(outputs), is_tuple, 0, HOST.allocate, 0, (), 0, True, 0, lambda *_: None)
 
 
-def _pooled(spec: Spec) -> Callable[[], object] | None:
-    """What allocates an array that is too large to leave to NumPy."""
-    if math.prod(spec.shape) * spec.dtype.itemsize < memory.SMALLEST_POOLED:
-        return None
-    return lambda: HOST.wrap(memory.empty(HOST, *spec))
+def _allocation(spec: Spec) -> tuple[object, ...]:
+    """An output as `launch.h` takes it. A large one comes from the pool, and not from NumPy."""
+    is_large = math.prod(spec.shape) * spec.dtype.itemsize >= memory.SMALLEST_POOLED
+    allocate = (lambda: HOST.wrap(memory.empty(HOST, *spec))) if is_large else None
+    return spec.dtype, spec.shape, spec.strides, allocate

@@ -41,9 +41,8 @@ def view_of(tensor: Any) -> View:
         raise dlpack.ExchangeError(f"This PyTorch tensor cannot be read in place: {error}") from error
     shape, strides = tuple(tensor.shape), tensor.stride()
     # A storage can be shrunk under its tensors, which is how PyTorch's sharding frees weights.
-    if (reach := _reach(shape, strides)) and (
-        tensor.storage_offset() + reach
-    ) * dtype.itemsize > storage.nbytes():
+    reach = _reach(shape, strides)
+    if reach and (tensor.storage_offset() + reach) * dtype.itemsize > storage.nbytes():
         raise ArgumentError(
             f"This PyTorch tensor of the shape {shape} reaches outside its storage of {storage.nbytes()} bytes."
         )
@@ -80,7 +79,7 @@ def tensor_of(view: View) -> Any:
 def install_adapter() -> None:
     """Lets C take the plain tensors of the CPU. For any other, it leaves the call to `view_of`."""
     torch, borrow = sys.modules["torch"], native.borrow
-    types = {getattr(torch, name): dtypes.to_numpy(name) for name in dtypes.STORED}
+    types = {getattr(torch, name): dtypes.to_numpy(name) for name in dtypes.STORED if hasattr(torch, name)}
 
     def read(tensor: Any) -> object:
         if borrow is None or tensor.requires_grad or not tensor.is_cpu or tensor.is_neg():
@@ -116,5 +115,5 @@ def mark_written(tensor: Any, view: View) -> None:
 
 
 @functools.cache
-def _numpy_dtype(dtype: object) -> np.dtype[Any]:
+def _numpy_dtype(dtype: object) -> np.dtype[np.generic]:
     return dtypes.to_numpy(dtypes.named(str(dtype).removeprefix("torch.")))

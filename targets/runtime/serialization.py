@@ -217,9 +217,7 @@ def restore(
         record.name, parameters, temporaries, steps, status, tuple(record.faults), accesses, limits
     )
     facts = Facts(max_num_threads=record.max_num_threads)
-    return Executable.from_binary(
-        program, target, facts, binary=binary, source=source, requires=record.requires
-    )
+    return Executable(program, target, facts, source, record.requires, binary)
 
 
 def _sizes(expressions: Sequence[Expr], *indices: int) -> tuple[Expr, ...]:

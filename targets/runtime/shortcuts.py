@@ -1,17 +1,12 @@
 """A device's quick way to repeat a plan on its library's own arrays, with no views or pool in between."""
 
-from __future__ import annotations
-
 import abc
 import math
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from targets.runtime.device import Spec, contiguous_strides
-
-if TYPE_CHECKING:
-    from targets.runtime.device import Device
-    from targets.runtime.executable import Launch
+from targets.runtime.device import Device, Spec
+from targets.runtime.executable import Launch
 
 
 class Shortcut(abc.ABC):
@@ -26,20 +21,20 @@ class Shortcut(abc.ABC):
         self.launches = [(kernels[launch.kernel], launch) for launch in launches]
         self.made = [
             (
-                shape,
-                dtype,
-                tuple(dtype.itemsize * step for step in strides or contiguous_strides(shape)),
-                math.prod(shape),
+                spec.shape,
+                spec.dtype,
+                tuple(spec.dtype.itemsize * step for step in spec.steps),
+                math.prod(spec.shape),
             )
-            for shape, dtype, strides in made
+            for spec in made
         ]
         """The outputs and then the temporaries, with strides in bytes and the number of elements."""
 
     @staticmethod
     @abc.abstractmethod
     def signature(array: Any) -> Hashable:
-        """All that the checks of the long way, and its choice of a device and a plan, depend on; None to take it."""
+        """All that the general path's checks and choices depend on. None sends the call along that path."""
 
     @abc.abstractmethod
     def __call__(self, arrays: list[Any]) -> list[Any] | None:
-        """`arrays` and then those of `made`; or None, with nothing changed, if this call needs the long way."""
+        """`arrays` and then those of `made`; or None, with nothing changed, if this call needs the general path."""

@@ -138,10 +138,8 @@ static int encode_call(Signature *signature, PyObject *const *args, Py_ssize_t c
         if (!encode(signature, args[at], 0, 0)) return 0;
     for (Py_ssize_t at = 0; keywords != NULL && at < PyTuple_GET_SIZE(keywords); at++) {
         PyObject *name = PyTuple_GET_ITEM(keywords, at), *value = args[count + at];
-        if (PyUnicode_CompareWithASCIIString(name, "out") == 0)
-            signature->out = value == Py_None ? NULL : value;
-        else if (!encode(signature, name, 0, 0) || !encode(signature, value, 0, 0))
-            return 0;
+        if (value != Py_None && PyUnicode_CompareWithASCIIString(name, "out") == 0) signature->out = value;
+        else if (!encode(signature, name, 0, 0) || !encode(signature, value, 0, 0)) return 0;
     }
     signature->inputs = signature->arrays;
     return signature->out == NULL || encode(signature, signature->out, 0, 0);

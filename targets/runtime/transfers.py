@@ -13,8 +13,8 @@ from schedules import schedule_injective, te
 from schedules.te.declaration import copy_of
 from schedules.te.tensor import redeclared
 from targets.runtime import memory
-from targets.runtime.device import Device, View, contiguous_strides
-from targets.runtime.executable import Executable
+from targets.runtime.device import Device, View, has_strides
+from targets.runtime.executable import Executable, executable_of
 from targets.runtime.host import HOST
 
 
@@ -42,7 +42,7 @@ def detached(view: View) -> View:
     return View(view.device, view.buffer, view.shape, view.dtype, view.strides, view.offset, view.owner)
 
 
-def host_view(array: npt.NDArray[Any]) -> View:
+def host_view(array: npt.NDArray[np.generic]) -> View:
     """A view of `array`; or of a copy, if it is byte-swapped or its elements are not aligned."""
     if array.dtype.isnative and array.flags.aligned:
         view = HOST.unwrap(array)
@@ -114,11 +114,4 @@ def _copier(target: Target, rank: int, itemsize: int) -> tuple[Executable, list[
     (destination,) = redeclared(copy_of(source, "destination").op, strides=tuple(strides))
     with target:
         schedule = schedule_injective(destination)
-    return Executable(schedule, [source, destination], target, "copy"), [*shape, *steps, *strides]
-
-
-def has_strides(view: View, strides: Sequence[int] | None) -> bool:
-    """Whether `view` lies as `strides` say; None stands for row-major."""
-    wanted = contiguous_strides(view.shape) if strides is None else strides
-    steps = zip(view.shape, view.strides, wanted, strict=True)
-    return all(size == 1 or a == b for size, a, b in steps) or not view.size
+    return executable_of(schedule, [source, destination], target, "copy"), [*shape, *steps, *strides]

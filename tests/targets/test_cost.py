@@ -3,7 +3,7 @@ import pytest
 from genericfunc import Target
 from schedules import te
 from targets.cost import estimate
-from targets.runtime.executable import Executable
+from targets.runtime.executable import executable_of
 
 
 def seconds(arrange=lambda stage, axis: None, *, size=1 << 14, target="cpu -num-cores=4"):
@@ -12,7 +12,7 @@ def seconds(arrange=lambda stage, axis: None, *, size=1 << 14, target="cpu -num-
     y = te.compute((n,), lambda i: te.exp(x[i]))
     s = te.create_schedule(y)
     arrange(s[y], y.op.axis[0])
-    return estimate(Executable(s, [x, y], Target(target), "f").plan({n: size}))
+    return estimate(executable_of(s, [x, y], Target(target), "f").plan({n: size}))
 
 
 def test_the_estimate_grows_with_the_work():

@@ -55,7 +55,7 @@ def test_a_buffer_is_reused_only_on_the_stream_that_used_it(device):
 def test_the_pool_is_bounded_in_bytes_and_in_buffers(device):
     for size in range(1, 2000, 37):
         memory.empty(device, (size,), BYTE)
-        assert device.used == sum(each.nbytes for each in memory._pools[device].spares) <= device.pool_bytes
+        assert device.used == sum(spare.nbytes for spare in memory._pools[device]) <= device.pool_bytes
     tiny = Ledger()
     arrays = [memory.empty(tiny, (1,), BYTE) for _ in range(1000)]
     arrays.clear()

@@ -13,7 +13,7 @@ from schedules.ir.operations import OPERATIONS
 from schedules.ir.program import Repeat
 from targets import UnsupportedError, builder
 from targets.runtime import executable
-from targets.runtime.executable import Executable
+from targets.runtime.executable import executable_of
 from targets.runtime.serialization import ExpressionWriter, describe, read_expressions, restore
 
 MALFORMED = (ValueError, TypeError, LookupError)
@@ -57,7 +57,7 @@ def rebuilt(target):
     """Builds a kernel whose last argument is its output, by way of its description."""
 
     def build(*args):
-        original = Executable(schedule_injective(args[-1]), args, target, "f")
+        original = executable_of(schedule_injective(args[-1]), args, target, "f")
         return builder.Kernel(restored(original), [arg is args[-1] for arg in args])
 
     return build
@@ -190,12 +190,13 @@ def test_a_scan_is_still_repeated(rebuilt):
 
 def test_a_restored_program_is_described_and_planned_as_the_first_was(target):
     x, y = scan()
-    first = Executable(schedule_injective(y), [x, y], target, "f")
+    first = executable_of(schedule_injective(y), [x, y], target, "f")
     second, writers = restored(first), (ExpressionWriter(), ExpressionWriter())
     assert describe(first, writers[0]) == describe(second, writers[1]) and writers[0].rows == writers[1].rows
     assert (second.requires, second.source, second.is_cached()) == (first.requires, first.source, True)
     plans = [each.plan({each.arrays[0].shape[0]: 9}) for each in (first, second)]
-    assert plans[0].cycles() == plans[1].cycles() and plans[0].steps[0] == plans[1].steps[0]
+    assert plans[0].steps[0] == plans[1].steps[0]
+    assert first.cycles(plans[0].values) == plans[1].executable.cycles(plans[1].values)
 
 
 @pytest.mark.opencl
@@ -204,7 +205,7 @@ def test_a_block_that_is_too_large_is_still_refused():
     y = te.compute(x.shape, lambda i: x[i], "y")
     s = te.create_schedule(y.op)
     s[y].bind(y.op.axis[0], te.thread_axis("threadIdx.x"))
-    again = restored(Executable(s, [x, y], Target("opencl -max_num_threads=64"), "f"))
+    again = restored(executable_of(s, [x, y], Target("opencl -max_num_threads=64"), "f"))
     again.plan({again.arrays[0].shape[0]: 64})
     with pytest.raises(ScheduleError, match="allows 64"):
         again.plan({again.arrays[0].shape[0]: 65})
@@ -214,14 +215,14 @@ def test_a_program_that_calls_python_is_not_stored():
     x = te.placeholder((4,))
     y = te.extern((4,), [x], lambda ins, outs: None, name="library")
     with pytest.raises(UnsupportedError, match="'library' calls a Python function"):
-        describe(Executable(te.create_schedule(y.op), [x, y], Target("cpu"), "f"), ExpressionWriter())
+        describe(executable_of(te.create_schedule(y.op), [x, y], Target("cpu"), "f"), ExpressionWriter())
 
 
 def test_any_field_of_a_description_that_is_damaged_is_refused():
     x, y = scan()
     z = te.compute((te.var("m"),), lambda i: y[i, 0], "z")
     writer = ExpressionWriter()
-    description = describe(Executable(te.create_schedule(z.op), [x, z], Target("cpu"), "f"), writer)
+    description = describe(executable_of(te.create_schedule(z.op), [x, z], Target("cpu"), "f"), writer)
     expressions, pending = read_expressions(writer.rows), [description]
     assert description["accesses"]
     while pending:

@@ -28,22 +28,17 @@ _LARGEST_SLOT = 2**62  # Leaves a kernel room to add two.
 _LIBRARY_CSR = native.Adapter(operator.attrgetter("data", "indices", "indptr", "shape"))
 _bytes_of = struct.Struct("d").pack
 
+native.adapters[csr.CSR] = native.Adapter(tuple)
+
 
 class Arguments:
     """`form` is hashable, and equal for calls that differ only in `arrays` and `numbers`."""
 
-    __slots__ = (
-        "args",
-        "arrays",
-        "form",
-        "has_symbols",
-        "is_lazy",
-        "kwargs",
-        "numbers",
-        "objects",
-        "sparse",
-        "views",
-    )
+    objects: tuple[Any, ...] = ()
+    """The attributes that may hold state. `form` keeps none alive, so a cache must also guard them."""
+    sparse: tuple[tuple[int, str], ...] = ()
+    """For each sparse matrix, where its three parts start among `arrays`, and the format that it came in."""
+    has_symbols = is_lazy = False
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
@@ -51,11 +46,6 @@ class Arguments:
         """As they were given; tensors, tracers and Dask's arrays count too."""
         self.views: list[View] = []
         self.numbers: list[Any] = []
-        self.objects: tuple[Any, ...] = ()
-        """The attributes that may hold state. `form` keeps none alive, so a cache must also guard them."""
-        self.has_symbols = self.is_lazy = False
-        self.sparse: tuple[tuple[int, str], ...] = ()
-        """For each sparse matrix, where its three parts start among `arrays`, and the format that it came in."""
         try:
             self.form: tuple[Any, ...] = tuple(map(self._form, args))
             if kwargs:
@@ -145,6 +135,8 @@ class Arguments:
         if issubclass(kind, float | complex):
             return kind, _bytes_of(value.real) + _bytes_of(value.imag)
         if (found := csr.taken(value)) is not None:
+            if found[1] == csr.LAYOUT:
+                native.adapters[kind] = _LIBRARY_CSR
             return self._sparse_form(*found)
         if is_chunked(value):
             self.is_lazy = True
@@ -172,9 +164,7 @@ class Arguments:
 class _Weakly:
     """Compares as its object does. Once that is gone the hash decides, and a guard tests all of its fields."""
 
-    __slots__ = ("_hash", "_object")
-
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._hash, self._object = hash(value), weakref.ref(value)
 
     def __hash__(self) -> int:
@@ -187,7 +177,7 @@ class _Weakly:
         return a is None or b is None or bool(a == b)
 
 
-def is_chunked(value: Any) -> bool:
+def is_chunked(value: object) -> bool:
     """Whether it is one of Dask's arrays. Whoever has one has imported Dask, so this never does."""
     if (module := sys.modules.get("dask.array")) is None:
         return False
@@ -226,12 +216,3 @@ def bits_of(number: Any) -> Hashable:
     if type(number) is int:
         return number
     return _bytes_of(number) if type(number) is float else number.tobytes()
-
-
-def adapt_sparse(arguments: Arguments) -> None:
-    """Tells C how to take apart the types of this call's matrices, if they are in CSR as they come."""
-    for value in (*arguments.args, *arguments.kwargs.values()):
-        if type(value) is csr.CSR:
-            native.adapters.setdefault(csr.CSR, native.Adapter(tuple))
-        elif csr.is_sparse(value) and getattr(value, "format", None) == csr.LAYOUT:
-            native.adapters.setdefault(type(value), _LIBRARY_CSR)

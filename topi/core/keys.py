@@ -10,6 +10,7 @@ import attrs
 from genericfunc import ArgumentError, InvalidValueError, Target
 from genericfunc.errors import close_names
 from genericfunc.explanation import Candidate
+from genericfunc.function import When
 from genericfunc.registry import Registration
 from genericfunc.resolution import Refusal
 from schedules.ir import dtypes
@@ -42,7 +43,7 @@ class DispatchKey:
         return f"{text}, recorded" if self.recorded else text
 
 
-def inputs_of(arguments: Arguments) -> list[tuple[Any, str]]:
+def inputs_of(arguments: Arguments) -> list[tuple[dense.Tensor, str]]:
     """The tensor and the layout of each input. A sparse matrix is one input, for which its values stand."""
     firsts = {first for first, _ in arguments.sparse}
     return [
@@ -62,10 +63,10 @@ class Filter:
 
     dtypes: tuple[str, ...]
     layouts: tuple[str, ...]
-    when: Callable[..., object] | None
+    when: When | None
     signature: inspect.Signature
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> object:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         inputs = inputs_of(Arguments(args, kwargs))
         for tensor, _ in inputs if self.dtypes else ():
             if tensor.dtype not in self.dtypes:
@@ -79,15 +80,13 @@ class Filter:
 
 
 def condition(
-    dtype: Any,
-    layout: Any,
-    when: Callable[..., object] | None,
-    signature: inspect.Signature,
-    cost: Any = None,
+    dtype: object, layout: object, when: When | None, signature: inspect.Signature, cost: object = None
 ) -> Filter | None:
     """One `when` for a registration's `dtype=`, `layout=` and `when=`."""
     if when is not None and not callable(when):
         raise ArgumentError(f"when= is a function of the call's arguments, not {when!r}.")
+    if cost is not None and cost is not True and not callable(cost):
+        checked_ratio(cost, "cost= is True, a function of the call's arguments, or")
     # One with a cost may not run either, so it clashes with no other of its key and priority.
     if dtype is None and layout is None and when is None and cost is None:
         return None
@@ -107,7 +106,7 @@ def passed_over(rejected: Iterable[Candidate], target: Target, reason: str) -> t
     )
 
 
-def _listed(value: Any) -> list[Any]:
+def _listed(value: object) -> list[object]:
     if isinstance(value, set | frozenset):
         return sorted(value, key=str)
     return [] if value is None else list(value) if isinstance(value, tuple | list) else [value]
@@ -117,17 +116,13 @@ def cost_of(registration: Registration) -> Any:
     return registration.extra.get("cost")
 
 
-def deciders_of(registration: Registration) -> list[Any]:
-    """Its ``when=`` and its ``cost=``, where they are functions."""
-    when = registration.when
-    return list(filter(callable, (when.when if isinstance(when, Filter) else when, cost_of(registration))))
-
-
-def checked_cost(cost: Any) -> dict[str, Any]:
-    """What a registration keeps of its ``cost=``."""
-    if cost is not None and cost is not True and not callable(cost):
-        checked_ratio(cost, "cost= is True, a function of the call's arguments, or")
-    return {} if cost is None else {"cost": cost}
+def deciders_of(*registrations: Registration) -> list[Callable[..., object]]:
+    """The functions that they were given as ``when=`` and ``cost=``."""
+    found: list[Callable[..., object]] = []
+    for registration in registrations:
+        when = registration.when
+        found += filter(callable, (when.when if isinstance(when, Filter) else when, cost_of(registration)))
+    return found
 
 
 def checked_ratio(value: Any, what: str) -> Any:

@@ -18,7 +18,6 @@ from genericfunc.origins import Run
 from genericfunc.registry import Registration
 from schedules import schedule_auto
 from topi.core import keys
-from topi.core.calling import name_of
 from topi.core.shapes import Shapes
 
 if TYPE_CHECKING:
@@ -46,9 +45,14 @@ def within(overrides: tuple[Registration, ...]) -> Iterator[None]:
 class Operator(GenericFunc[..., Any]):
     """Made by `operator`. On arrays it runs; on `te` tensors it gives tensors."""
 
-    # `topi.wiring` sets these two.
-    _bind_calls: ClassVar[Callable[[Operator], Function]]
-    _explain_call: ClassVar[Callable[[Operator, Sequence[Any], dict[str, Any]], OperatorExplanation]]
+    gives_views = False
+    """Internal: set where a result that only picks an input's elements at regular steps shares its memory."""
+    keeps_bytes = False
+    """Internal: set where a module is to leave constant 8-bit inputs as they are, and not make larger ones."""
+    chooses_by_constants = False
+    """Internal: set where a module is to show the data of constant inputs to the `when` of each override."""
+    # `topi.wiring` sets this, and `_bind`.
+    _explain_call: ClassVar[Callable[[Operator, Sequence[object], dict[str, object]], OperatorExplanation]]
 
     def __init__(self, definition: Function, name: str | None = None, shapes: str | None = None) -> None:
         self.shapes = None if shapes is None else Shapes(shapes)
@@ -68,8 +72,8 @@ class Operator(GenericFunc[..., Any]):
         key_or_keys: Keys,
         func: Function | None = None,
         *,
-        dtype: Any = None,
-        layout: Any = None,
+        dtype: object = None,
+        layout: object = None,
         when: When | None = None,
         priority: int = 0,
         name: str | None = None,
@@ -84,9 +88,9 @@ class Operator(GenericFunc[..., Any]):
         Without `cost` it wins outright. With it, it competes: `cost` is its time relative to the definition's, a
         function of the call's arguments that gives that, or True to have the cost model estimate it.
         """
-        when, extra = keys.condition(dtype, layout, when, self.signature, cost), keys.checked_cost(cost)
-        return self._adding(
-            key_or_keys, func, when=when, priority=priority, name=name, override=override, extra=extra
+        when, extra = keys.condition(dtype, layout, when, self.signature, cost), {"cost": cost}
+        return _added(
+            self._overrides, key_or_keys, func, override, when=when, priority=priority, name=name, extra=extra
         )
 
     def register_kernel(
@@ -94,40 +98,31 @@ class Operator(GenericFunc[..., Any]):
         key_or_keys: Keys,
         func: Function | None = None,
         *,
-        dtype: Any = None,
-        layout: Any = None,
+        dtype: object = None,
+        layout: object = None,
         when: When | None = None,
         priority: int = 0,
         name: str | None = None,
         override: bool = False,
         cost: Cost = None,
-    ) -> Callable[..., Any]:
+    ) -> Function:
         """As `register`, for a function that takes the target's own arrays, row-major.
 
         It returns the result; or, if it has a parameter ``out``, it fills that.
         """
-        when, extra = keys.condition(dtype, layout, when, self.signature, cost), keys.checked_cost(cost)
-        extra["takes_arrays"] = True
-        return self._adding(
-            key_or_keys, func, when=when, priority=priority, name=name, override=override, extra=extra
+        when = keys.condition(dtype, layout, when, self.signature, cost)
+        extra = {"cost": cost, "takes_arrays": True}
+        return _added(
+            self._overrides, key_or_keys, func, override, when=when, priority=priority, name=name, extra=extra
         )
-
-    def _adding(self, key_or_keys: Keys, func: Function | None, **options: Any) -> Function:
-        checked = checked_keys(key_or_keys)
-
-        def add(function: Function) -> Function:
-            self._add(checked, function, **options)
-            return function
-
-        return add if func is None else add(func)
 
     def register_schedule(
         self,
         key_or_keys: Keys,
         func: Function | None = None,
         *,
-        dtype: Any = None,
-        layout: Any = None,
+        dtype: object = None,
+        layout: object = None,
         when: When | None = None,
         priority: int = 0,
         name: str | None = None,
@@ -138,15 +133,7 @@ class Operator(GenericFunc[..., Any]):
         The operator is then compiled alone, never fused with what surrounds it.
         """
         when = keys.condition(dtype, layout, when, self.signature)
-
-        def add(function: Function) -> Function:
-            added = registry.describe_overrides(
-                key_or_keys, function, when=when, priority=priority, name=name
-            )
-            self._schedules.add(added, override=override)
-            return function
-
-        return add if func is None else add(func)
+        return _added(self._schedules, key_or_keys, func, override, when=when, priority=priority, name=name)
 
     def register_gradient(
         self,
@@ -166,12 +153,10 @@ class Operator(GenericFunc[..., Any]):
         def add(function: Function) -> Function:
             if not callable(function):
                 raise ArgumentError(f"A gradient rule is a function, not {function!r}. A key goes in key=.")
-            if key is None:
-                self._gradient = function
-                scope.invalidate()  # What `jit` has compiled holds the old rule.
-            else:
-                added = registry.describe_overrides(key, function, priority=priority, name=name)
-                self._gradients.add(added, override=override)
+            if key is not None:
+                return _added(self._gradients, key, function, override, priority=priority, name=name)
+            self._gradient = function
+            scope.invalidate()  # What `jit` has compiled holds the old rule.
             return function
 
         return add if rule is None else add(rule)
@@ -194,7 +179,7 @@ class Operator(GenericFunc[..., Any]):
             for table in tables or [self._overrides]:
                 table.remove(checked, name)
 
-    def explain(self, /, *args: Any, **kwargs: Any) -> OperatorExplanation:
+    def explain(self, /, *args: object, **kwargs: object) -> OperatorExplanation:
         """Says what this call would run, where and why. It compiles nothing, and runs nothing."""
         return self._explain_call(args, kwargs)
 
@@ -210,43 +195,20 @@ class Operator(GenericFunc[..., Any]):
         return self.fdefault is not self._declared
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {
-            name: value
-            for name, value in super().__getstate__().items()
-            if name not in ("_specializations", "signature")
-        }
+        state = super().__getstate__()
+        for cached in ("_variants", "signature"):
+            state.pop(cached, None)
         for name, table in (("_schedules", self._schedules), ("_gradients", self._gradients)):
-            portable = [
-                attrs.evolve(registration, run=Run(registration.run.module)) for registration in table.ranked
-            ]
+            portable = [attrs.evolve(entry, run=Run(entry.run.module)) for entry in table.ranked]
             state[name] = registry.OverrideTable(table.name, portable)
         return state
-
-    @functools.cached_property
-    def gives_views(self) -> bool:
-        """Internal: set where a result that only picks an input's elements at regular steps shares its memory."""
-        return False
-
-    @functools.cached_property
-    def keeps_bytes(self) -> bool:
-        """Internal: set where a module is to leave constant 8-bit inputs as they are, and not make larger ones."""
-        return False
-
-    @functools.cached_property
-    def chooses_by_constants(self) -> bool:
-        """Internal: set where a module is to show the data of constant inputs to the `when` of each override."""
-        return False
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
         """Internal: the definition's."""
         return signatures.of(self.fdefault)
 
-    def name_of(self, place: int | str) -> str:
-        """Internal: the parameter that takes the argument at this position, or with this keyword."""
-        return name_of(self.signature, place)
-
-    def bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
+    def bound(self, args: Sequence[object], kwargs: Mapping[str, object]) -> inspect.BoundArguments:
         """Internal: the arguments by parameter. Raises `ArgumentError` if they do not fit."""
         try:
             return self.signature.bind(*args, **kwargs)
@@ -259,18 +221,21 @@ class Operator(GenericFunc[..., Any]):
     def candidates(self, target: Target | None) -> tuple[list[Registration], list[Registration]]:
         """Internal: the implementations and the schedules that apply, each best first with the default last."""
         around = in_progress.get()
-        schedules = resolution.in_order(target, (), self._schedules.ranked)
-        return [
-            registration
-            for registration in self._chain(target)
-            if registration.key is None or registration not in around
-        ], [
-            *schedules,
-            _AUTOMATIC,
-        ]
+        implementations = [entry for entry in self._chain(target) if entry.key is None or entry not in around]
+        return implementations, [*resolution.in_order(target, (), self._schedules.ranked), _AUTOMATIC]
 
-    def _bind(self) -> Function:
-        return self._bind_calls()
+
+def _added(
+    table: registry.OverrideTable, key_or_keys: Keys, func: Function | None, override: bool, **options: Any
+) -> Function:
+    """Registers `func` and returns it. Without `func`, it returns a decorator that does."""
+    checked = checked_keys(key_or_keys)
+
+    def add(function: Function) -> Function:
+        table.add(registry.describe_overrides(checked, function, **options), override=override)
+        return function
+
+    return add if func is None else add(func)
 
 
 @overload

@@ -1,7 +1,5 @@
 """The first cache: under one set of choices, an exact signature leads to a call that is ready to run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from operator import is_
 from typing import Any
@@ -11,175 +9,136 @@ from genericfunc.tracing import is_tracing, record
 from targets.cache import keep
 from targets.errors import UnsupportedError
 from targets.runtime import native
-from targets.runtime.arrays import check_writable, hand_back, like, view_of
-from targets.runtime.device import View
-from targets.runtime.host import HOST
-from targets.runtime.pytorch import is_tensor_type
-from topi.core.arguments import Arguments, adapt_sparse, bits_of
+from targets.runtime.arrays import check_writable, view_of
+from topi.core.arguments import Arguments, bits_of
 from topi.core.operator import Operator, in_progress
 from topi.core.tracer import interceptor_of, latest
 from topi.dispatch import hooks
 from topi.dispatch.explain import explanation
 from topi.dispatch.explanation import OperatorCall, OperatorExplanation
 from topi.dispatch.fallback import apply_policy
-from topi.dispatch.implementations import is_defining, pack
+from topi.dispatch.implementations import is_defining
 from topi.dispatch.inner_calls import call_on_tensors
-from topi.dispatch.prepared import PreparedCall
+from topi.dispatch.prepared import Call, PreparedCall
 from topi.dispatch.routing import Router
 
-MOST_SIGNATURES = 512
+_MOST_SIGNATURES = 512
 
 
 def bind_calls(operator: Operator) -> Callable[..., Any]:
     cache = CallCache(operator)
-    return cache if is_tracing() else native.call_table(cache, cache.native)
+    return cache if is_tracing() else native.call_table(cache, cache.describe)
+
+
+def explain_call(operator: Operator, args: Sequence[object], kwargs: dict[str, Any]) -> OperatorExplanation:
+    call = _call_of(operator, args, kwargs)
+    arguments = call.arguments
+    if arguments.is_lazy:
+        raise ArgumentError(f"{operator.name}.explain takes one chunk, such as x.blocks[0].compute().")
+    if arguments.has_tensors:
+        if (taker := interceptor_of(arguments)) and (told := taker.explain(operator, arguments)):
+            return told
+        raise ArgumentError(f"{operator.name}.explain takes arrays, not te tensors.")
+    return explanation(Router(operator, must_start=False).prepare(call), operator, arguments)
 
 
 class CallCache:
     """An operator under one target in scope, one set of overrides and one state of tracing."""
 
     def __init__(self, operator: Operator) -> None:
-        self._operator, self._is_tracing = operator, is_tracing()
-        self._takes_device = "device" in operator.signature.parameters
-        self._out_label = f"The out= of {operator.name}"
-        self._router = Router(operator)
+        self._operator, self._router, self._is_tracing = operator, Router(operator), is_tracing()
         self._prepared: dict[Hashable, PreparedCall] = {}
 
-    def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        device = kwargs.pop("device", None) if kwargs and not self._takes_device else None
-        arguments = Arguments(args, kwargs)
-        if (arguments.has_tensors or arguments.has_symbols or not arguments.arrays) and not is_defining.get():
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        operator, call = self._operator, _call_of(self._operator, args, kwargs)
+        arguments, out = call.arguments, call.out
+        has_tensors = arguments.has_tensors
+        if (has_tensors or arguments.has_symbols or not arguments.arrays) and not is_defining.get():
+            if arguments.is_lazy and (out is not None or call.device is not None):
+                raise ArgumentError(
+                    f"On Dask's arrays {operator.name} is lazy, so it takes no out= or device=."
+                )
             if arguments.is_lazy:
-                return self._lazily(arguments, out, device)
-            interceptor = interceptor_of(arguments)
-            if out is not None and not (arguments.arrays or arguments.has_symbols):
-                interceptor = None  # It fills a real array with a number.
-            if interceptor is not None and out is not None:
-                raise ArgumentError(f"{self._operator.name} is being recorded, so it takes no out=.")
-            if interceptor is not None:
-                return interceptor.intercept(self._operator, _as_written(arguments))
-        if arguments.has_tensors or (not arguments.arrays and out is None and is_defining.get()):
+                return hooks.map_chunks(operator, arguments)
+            only_fills = out is not None and not (arguments.arrays or arguments.has_symbols)
+            if not only_fills and (interceptor := interceptor_of(arguments)) is not None:
+                if out is not None:
+                    raise ArgumentError(f"{operator.name} is being recorded, so it takes no out=.")
+                return interceptor.intercept(operator, _as_written(arguments))
+        if has_tensors or (not arguments.arrays and out is None and is_defining.get()):
             if arguments.views or out is not None:
                 raise ArgumentError(
-                    f"{self._operator.name} was given both te tensors and arrays. Pass arrays as its inputs."
+                    f"{operator.name} was given both te tensors and arrays. Pass arrays as its inputs."
                 )
-            return call_on_tensors(self._operator, arguments)
-        if arguments.sparse:
-            adapt_sparse(arguments)
-        given, outs = ((), ()) if out is None else self._outs(out)
-        prepared = self._find(arguments, outs, device)
-        told = (
-            self._announce(prepared, arguments) if self._is_tracing or prepared.fallback is not None else None
-        )
+            return call_on_tensors(operator, arguments)
+        prepared = self._find(call)
+        told = self._announce(prepared, arguments)
         try:
-            return self._run(prepared, arguments, given, outs, device)
+            return prepared.run(call)
         except UnsupportedError as error:
-            prepared = self._router.instead_of(prepared, error, arguments, outs)
+            if prepared.fallback is not None:
+                raise
+            prepared = self._router.instead(call, error)
         for calls in scope.active_traces():
-            calls[:] = [call for call in calls if call is not told]
+            calls[:] = [traced for traced in calls if traced is not told]
         self._announce(prepared, arguments)
-        return self._run(prepared, arguments, given, outs, device)
+        return prepared.run(call)
 
-    def explain(self, args: Sequence[Any], kwargs: dict[str, Any]) -> OperatorExplanation:
-        outs = self._outs(kwargs.pop("out", None))[1]
-        device = None if self._takes_device else kwargs.pop("device", None)
-        arguments = Arguments(args, kwargs)
-        if arguments.is_lazy:
-            raise ArgumentError(
-                f"{self._operator.name}.explain takes one chunk, such as x.blocks[0].compute()."
-            )
-        if arguments.has_tensors:
-            if (taker := interceptor_of(arguments)) and (told := taker.explain(self._operator, arguments)):
-                return told
-            raise ArgumentError(f"{self._operator.name}.explain takes arrays, not te tensors.")
-        prepared = Router(self._operator, must_start=False).prepare(arguments, outs, device)
-        return explanation(prepared, self._operator, arguments)
-
-    def native(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def describe(self, args: Sequence[object], kwargs: dict[str, Any]) -> object:
         """Answers the table in C; see `call_table`."""
         if in_progress.get():
             return NotImplemented
-        if "device" in kwargs and not self._takes_device:
+        call = _call_of(self._operator, args, kwargs)
+        if call.device is not None or not call.arguments.arrays:
             return None
-        out = kwargs.pop("out", None)
-        arguments, (given, outs) = Arguments(args, kwargs), self._outs(out)
-        if not arguments.arrays or any(
-            is_tensor_type(type(array)) for array in given
-        ):  # Autograd counts writes.
-            return None
-        if arguments.objects and not all(
-            check.guard.only_identifies for check in self._find(arguments, outs, None).checks
-        ):
+        objects = call.arguments.objects
+        if objects and not all(check.guard.only_identifies for check in self._find(call).checks):
             return NotImplemented  # C would keep them alive.
-        prepared = self._router.prepare(arguments, outs)
-        # C gives `out` back as it came.
-        container = prepared.work.compiled.results.container
-        is_packed = out is None or (type(out) is container if container else given[0] is out)
-        launch = prepared.table_entry(arguments, outs) if is_packed else None
-        if launch is None:
-            self._keep(_signature(arguments, outs, None), prepared, arguments)
-        return launch if arguments.objects else native.guarded(launch, prepared.checks)
+        prepared = self._router.prepare(call)
+        if (launch := prepared.table_entry(call)) is None:
+            self._keep(call, prepared)
+        return launch if objects or not prepared.checks else native.guarded(launch, prepared.checks)
 
-    def _lazily(self, arguments: Arguments, out: Any, device: Any) -> Any:
-        if out is not None or device is not None:
-            raise ArgumentError(
-                f"On Dask's arrays {self._operator.name} is lazy, so it takes no out= or device=."
-            )
-        return hooks.map_chunks(self._operator, arguments)
-
-    def _find(self, arguments: Arguments, outs: Sequence[View], device: Any) -> PreparedCall:
-        signature = _signature(arguments, outs, device)
-        prepared = self._prepared.get(signature)
-        if prepared is None or (prepared.checks and not prepared.holds(arguments.objects)):
-            self._keep(signature, prepared := self._router.prepare(arguments, outs, device), arguments)
+    def _find(self, call: Call) -> PreparedCall:
+        prepared, objects = self._prepared.get(_signature(call)), call.arguments.objects
+        if prepared is None or (prepared.checks and any(check(objects) is None for check in prepared.checks)):
+            self._keep(call, prepared := self._router.prepare(call))
         return prepared
 
-    def _keep(self, signature: Hashable, prepared: PreparedCall, arguments: Arguments) -> None:
-        self._prepared.pop(signature, None)
-        if not (arguments.objects and prepared.selection.candidates):  # That holds the call's arguments.
-            keep(self._prepared, signature, prepared, MOST_SIGNATURES)
+    def _keep(self, call: Call, prepared: PreparedCall) -> None:
+        self._prepared.pop(signature := _signature(call), None)
+        if not (call.arguments.objects and prepared.selection.candidates):  # That holds the call's arguments.
+            keep(self._prepared, signature, prepared, _MOST_SIGNATURES)
 
     def _announce(self, prepared: PreparedCall, arguments: Arguments) -> OperatorCall | None:
+        """Tells the traces of the call, and the user of a fallback."""
         operator, call = self._operator, None
         if self._is_tracing:
             told = explanation(prepared, operator, arguments)
-            record(
-                call := OperatorCall(
-                    operator.name, prepared.asked, told.chosen.key, told.chosen.function, told
-                )
-            )
+            call = OperatorCall(operator.name, prepared.asked, told.chosen.key, told.chosen.function, told)
+            record(call)
         if prepared.fallback is not None:
             apply_policy(operator, prepared.asked, prepared.fallback, instead=f"'{prepared.target}'")
         return call
 
-    def _run(
-        self,
-        prepared: PreparedCall,
-        arguments: Arguments,
-        given: Sequence[Any],
-        outs: Sequence[View],
-        device: Any,
-    ) -> Any:
-        if prepared.home is HOST:
-            return _results(prepared, arguments, given, outs, device)
-        # The results are made inside too, so that they belong to the caller's queue.
-        with prepared.home.ordered([*arguments.views, *outs]):
-            results = _results(prepared, arguments, given, outs, device)
-        if (shortcut := prepared.home.shortcut) is not None and shortcut.array_type not in native.adapters:
-            native.adapters[shortcut.array_type] = native.Adapter(shortcut.signature, is_on_device=True)
-        return results
 
-    def _outs(self, out: Any) -> tuple[Sequence[Any], Sequence[View]]:
-        given = () if out is None else out if isinstance(out, tuple | list) and out else (out,)
-        views = []
-        for array in given:
-            if (view := view_of(array)) is None:
-                raise ArgumentError(
-                    f"out= is an array, or a tuple with one for each output; not {type(array).__name__}."
-                )
-            check_writable(view, self._out_label)
-            views.append(view)
-        return given, views
+def _call_of(operator: Operator, args: Sequence[object], kwargs: dict[str, Any]) -> Call:
+    """It takes ``out=`` out of `kwargs`, and ``device=`` too unless the definition has that parameter."""
+    out = kwargs.pop("out", None)
+    is_placed = "device" in kwargs and "device" not in operator.signature.parameters
+    device = kwargs.pop("device") if is_placed else None
+    arguments = Arguments(args, kwargs)
+    if out is None or arguments.has_tensors:
+        return Call(arguments, device, out)
+    arrays, views = out if isinstance(out, tuple | list) and out else (out,), []
+    for array in arrays:
+        if (view := view_of(array)) is None:
+            raise ArgumentError(
+                f"out= is an array, or a tuple with one for each output; not {type(array).__name__}."
+            )
+        check_writable(view, f"The out= of {operator.name}")
+        views.append(view)
+    return Call(arguments, device, out, arrays, views)
 
 
 def _as_written(arguments: Arguments) -> Arguments:
@@ -187,24 +146,9 @@ def _as_written(arguments: Arguments) -> Arguments:
     return arguments if all(map(is_, arrays, arguments.arrays)) else Arguments(*arguments.rebuilt(arrays))
 
 
-def _signature(arguments: Arguments, outs: Sequence[View], device: Any) -> Hashable:
-    parts = [arguments.form, device, in_progress.get(), *map(bits_of, arguments.numbers)]
-    for view in (*arguments.views, *outs):
+def _signature(call: Call) -> Hashable:
+    arguments = call.arguments
+    parts = [arguments.form, call.device, in_progress.get(), *map(bits_of, arguments.numbers)]
+    for view in (*arguments.views, *call.outs):
         parts += view.device, view.shape, view.strides, view.dtype
     return tuple(parts)
-
-
-def _results(
-    prepared: PreparedCall, arguments: Arguments, given: Sequence[Any], outs: Sequence[View], device: Any
-) -> Any:
-    views, container = prepared.run(arguments.views, outs), prepared.work.compiled.results.container
-    if given:
-        for array, view in zip(given, outs, strict=True):
-            hand_back(array, view)
-        return pack(container, given)
-    if arguments.arrays:
-        example = arguments.arrays[0]
-        if container is None:
-            return like(example, views[0])
-        return pack(container, [like(example, view) for view in views])
-    return pack(container, [HOST.wrap(view) if device is None else hooks.make_array(view) for view in views])

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 
 import attrs
@@ -16,6 +17,7 @@ from schedules.ir import dtypes
 from targets.runtime.device import Spec
 from topi.core import csr
 from topi.core.arguments import Arguments
+from topi.core.calling import name_of
 from topi.core.keys import DispatchKey, inputs_of, passed_over
 from topi.core.operator import Operator, in_progress
 from topi.dispatch.choices import Choice, choice_of
@@ -23,11 +25,11 @@ from topi.dispatch.explanation import Copy, OperatorExplanation
 from topi.dispatch.implementations import candidates_for
 from topi.dispatch.prepared import PreparedCall
 from topi.dispatch.select import Selection
-from topi.dispatch.specialize import Request
+from topi.dispatch.specialize import request_for
 
 
 def explanation(prepared: PreparedCall, operator: Operator, arguments: Arguments) -> OperatorExplanation:
-    request, compiled = Request(operator, arguments, prepared.given, prepared.target), prepared.work.compiled
+    request, compiled = request_for(operator, arguments, prepared.target), prepared.work.compiled
     _, args, kwargs = request.stand_ins()
     with prepared.target:
         chosen, rejected, rejected_schedules = judged(operator, prepared.target, args, kwargs)
@@ -43,13 +45,13 @@ def explanation(prepared: PreparedCall, operator: Operator, arguments: Arguments
         tuple(layout for _, layout in inputs),
     )
     executable = compiled.executable
-    copies = conversions(arguments, operator.name_of)
+    copies = conversions(arguments, operator.signature)
     if executable is not None and prepared.device is not prepared.home:
         here, there = (
             prepared.home.name,
             prepared.target.kind.name if prepared.device is None else prepared.device.name,
         )
-        copies += _copies(request.slots.input_names(), prepared.inputs, here, there)
+        copies += _copies(request.input_names(), prepared.inputs, here, there)
         copies += _copies(
             [tensor.name for tensor in compiled.results.tensors], prepared.work.outputs, there, here
         )
@@ -89,14 +91,13 @@ def judged(
     return chosen, rejected, tuple(schedule for schedule in unused if schedule.key is not None)
 
 
-def conversions(arguments: Arguments, name_of: Callable[[int | str], str]) -> list[Copy]:
+def conversions(arguments: Arguments, signature: inspect.Signature) -> list[Copy]:
     """The copies that convert the sparse matrices which came in another format."""
     owners, views = arguments.owners_of_arrays(), arguments.views
+    sizes = [view.size * view.dtype.itemsize for view in views]
     return [
-        Copy(
-            name_of(owners[at]), given, csr.LAYOUT, sum(v.size * v.dtype.itemsize for v in views[at : at + 3])
-        )
-        for at, given in arguments.sparse
+        Copy(name_of(signature, owners[first]), given, csr.LAYOUT, sum(sizes[first : first + 3]))
+        for first, given in arguments.sparse
         if given != csr.LAYOUT
     ]
 

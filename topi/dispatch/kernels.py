@@ -8,7 +8,7 @@ from genericfunc import Target
 from schedules import te
 from schedules.analysis.constants import take_out_constants
 from schedules.ir.program import Extern
-from targets.runtime.executable import Executable, Plan
+from targets.runtime.executable import Executable, Plan, executable_of
 from topi.dispatch import layouts
 
 
@@ -23,10 +23,6 @@ class CompiledKernel:
     """What its schedule computes from constants alone, such as packed weights."""
     in_place: frozenset[int]
     """The executable's inputs that its output may be written over."""
-
-    @property
-    def has_externs(self) -> bool:
-        return any(isinstance(step, Extern) for step in self.executable.program.steps)
 
 
 def lower_kernel(
@@ -46,7 +42,7 @@ def lower_kernel(
     used = [place for place, tensor in enumerate(inputs) if tensor in read or not constants]
     prepared = {tensor: source for tensor, source in constants.items() if tensor in read}
     given = [*(inputs[place] for place in used), *prepared]
-    executable = Executable(schedule, [*given, *outputs], target, name)
+    executable = executable_of(schedule, [*given, *outputs], target, name)
     in_place = layouts.safe_in_place(executable.program, len(given))
     return CompiledKernel(executable, inputs, used, list(prepared.values()), in_place)
 

@@ -1,23 +1,33 @@
-"""A call that is ready to run: where, on which copies, and into what."""
-
-from __future__ import annotations
+"""An eager call, and the form of it that is ready to run: where, on which copies, and into what."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from genericfunc import InvalidValueError, Target
 from targets.errors import UnsupportedError
 from targets.runtime import memory, native, transfers
-from targets.runtime.device import Device, Spec, View, is_broadcast
+from targets.runtime.arrays import hand_back, like
+from targets.runtime.device import Device, Spec, View, has_strides, is_broadcast
 from targets.runtime.executable import Launch, Plan
 from targets.runtime.host import HOST
 from targets.runtime.pytorch import is_tensor_type
 from targets.runtime.staging import run_staged
 from topi.core.arguments import Arguments
-from topi.dispatch.implementations import pack
+from topi.dispatch import hooks
+from topi.dispatch.layouts import NEVER_A_COPY
 from topi.dispatch.select import Selection
 from topi.dispatch.specialize import Specialized
 from topi.state.tracking import GuardCheck
+
+
+class Call(NamedTuple):
+    arguments: Arguments
+    device: Device | Target | str | None = None
+    """Its ``device=``, which places the result of a call with no arrays."""
+    out: object = None
+    out_arrays: Sequence[object] = ()
+    outs: Sequence[View] = ()
+    """The views of the arrays in `out`."""
 
 
 class PreparedCall(NamedTuple):
@@ -29,71 +39,72 @@ class PreparedCall(NamedTuple):
     """Where the arrays are, and the results go."""
     device: Device | None
     """Where it runs; None, in an explanation alone, if that does not start."""
-    given: tuple[Spec, ...]
-    """The inputs as they lie at `home`, which is what the call is dispatched on."""
-    inputs: tuple[Spec, ...]
+    inputs: Sequence[Spec]
     """As they lie on `device`."""
     work: Specialized
     selection: Selection
+    checks: tuple[GuardCheck, ...]
+    """These test whether what its functions read from outside is unchanged."""
+    warnings: tuple[str, ...]
     fallback: str | None = None
-    warnings: tuple[str, ...] = ()
-    checks: tuple[GuardCheck, ...] = ()
-    """Of what its functions read from outside."""
 
-    def holds(self, objects: Sequence[Any] = ()) -> bool:
-        return all(check(objects) is not None for check in self.checks)
+    def run(self, call: Call) -> object:
+        arguments, packed = call.arguments, self.work.compiled.results.packed
+        # The results are made inside too, so that they belong to the caller's queue.
+        with self.home.ordered([*arguments.views, *call.outs]):
+            views = self._outputs(arguments.views, call.outs)
+            if call.outs:
+                for array, view in zip(call.out_arrays, call.outs, strict=True):
+                    hand_back(array, view)
+                return packed(call.out_arrays)
+            if arguments.arrays:
+                return packed([like(arguments.arrays[0], view) for view in views])
+            return packed(list(map(HOST.wrap if call.device is None else hooks.make_array, views)))
 
-    def run(self, views: Sequence[View], outs: Sequence[View]) -> Sequence[View]:
-        """Call it inside ``home.ordered``."""
-        device, work = self.device, self.work
-        if work.plan is None:
-            if work.compiled.refuses_copies and any(map(transfers.is_copy, views)):
+    def _outputs(self, views: Sequence[View], outs: Sequence[View]) -> Sequence[View]:
+        device, (compiled, outputs, offsets, plan) = self.device, self.work
+        if plan is None:
+            tags = (tensor.op.tag for tensor in compiled.results.tensors)
+            if any(map(transfers.is_copy, views)) and NEVER_A_COPY in tags:
                 raise InvalidValueError(
                     "This array can be read only through a copy, as a byte-swapped or unaligned one is, and "
                     "copy=False forbids that."
                 )
-            windows = zip(work.compiled.sources, work.outputs, work.offsets, strict=True)
-            return [_window(views[source], spec, offset) for source, spec, offset in windows]
+            return list(map(_window, map(views.__getitem__, compiled.sources), outputs, offsets))
         assert device is not None
         if device is self.home:
-            return run_staged(work.plan.run, device, views, None, work.outputs, outs, work.compiled.in_place)
-        outs = outs or [memory.empty(self.home, *spec) for spec in work.outputs]
+            return run_staged(plan.run, device, views, (), outputs, outs, compiled.in_place)
+        outs = outs or [memory.empty(self.home, *spec) for spec in outputs]
         with device.ordered([]):
-            return run_staged(
-                work.plan.run, device, views, [spec.strides for spec in self.inputs], work.outputs, outs
-            )
+            return run_staged(plan.run, device, views, self.inputs, outputs, outs)
 
-    def table_entry(self, arguments: Arguments, outs: Sequence[View]) -> object:
+    def table_entry(self, call: Call) -> object:
         """What a table in C is to run for calls like this one; None if they need Python."""
-        compiled, outputs, plan = self.work.compiled, self.work.outputs, self.work.plan
-        container = compiled.results.container
-        if self.fallback is not None:
+        compiled, outputs, offsets, plan = self.work
+        container, outs = compiled.results.container, call.outs
+        is_tuple = container is tuple
+        if self.fallback is not None or (plan is not None and self.device is not self.home):
             return None
         if self.home is not HOST:
-            return (
-                self._shortcut(plan) if plan is not None and self.device is self.home and not outs else None
-            )
-        if container not in (None, tuple):
+            return None if plan is None or outs else self._shortcut(plan)
+        # C makes no other container, and gives `out` back as it came.
+        given = type(call.out) if isinstance(call.out, list | tuple) else None
+        if container not in (None, tuple) or (outs and given is not container):
+            return None
+        # A view of a PyTorch tensor has to follow its storage, and autograd counts the writes to one.
+        if any(map(is_tensor_type, map(type, call.out_arrays if plan else call.arguments.arrays))):
             return None
         if plan is None:
-            # A view of a PyTorch tensor has to follow its storage, and one without elements has no first.
-            if any(map(is_tensor_type, map(type, arguments.arrays))) or any(
-                0 in spec.shape for spec in outputs
-            ):
-                return None
-            views = zip(compiled.sources, outputs, self.work.offsets, strict=True)
-            return native.launch_of_views(views, is_tuple=container is tuple)
-        if self.device is not HOST or not all(
-            map(transfers.has_strides, outs, (spec.strides for spec in outputs))
-        ):
+            return native.launch_of_views(
+                zip(compiled.sources, outputs, offsets, strict=True), is_tuple=is_tuple
+            )
+        if outs and not all(map(has_strides, outs, (spec.strides for spec in outputs))):
             return None
         order = range(len(plan.executable.arrays))
-        return native.launch_of_plan(
-            plan, order, outputs, is_tuple=container is tuple, in_place=compiled.in_place
-        )
+        return native.launch_of_plan(plan, order, outputs, is_tuple=is_tuple, in_place=compiled.in_place)
 
-    def _shortcut(self, plan: Plan) -> Callable[[list[Any]], object] | None:
-        device, count, container = self.home, len(self.work.outputs), self.work.compiled.results.container
+    def _shortcut(self, plan: Plan) -> Callable[[list[object]], object] | None:
+        device, count, packed = self.home, len(self.work.outputs), self.work.compiled.results.packed
         launches = [step for step in plan.steps if isinstance(step, Launch) and not step.may_fault]
         made = [*self.work.outputs, *(Spec(*temporary) for temporary in plan.temporaries)]
         is_plain = launches and len(launches) == len(plan.steps) and all(0 not in spec.shape for spec in made)
@@ -104,12 +115,13 @@ class PreparedCall(NamedTuple):
                 shortcut = device.shortcut(device, plan.executable.kernels_on(device), launches, made)
         except UnsupportedError:
             return None
+        is_single = self.work.compiled.results.container is None
 
-        def run(inputs: list[Any]) -> object:
+        def run(inputs: list[object]) -> object:
             first = len(inputs)
             if (arrays := shortcut(inputs)) is None:
                 return NotImplemented
-            return arrays[first] if container is None else pack(container, arrays[first : first + count])
+            return arrays[first] if is_single else packed(arrays[first : first + count])
 
         return run
 

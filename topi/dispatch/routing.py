@@ -1,26 +1,23 @@
 """Decides where a call runs and with which implementation, falling back where its target cannot."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any
 
 from genericfunc import ArgumentError, Target, UnavailableError, scope
 from schedules.ir.program import Extern
 from targets.errors import NoCompilerError, UnsupportedError
+from targets.runtime import native
 from targets.runtime.arrays import common_device, device_for
 from targets.runtime.device import Device, Spec, View
 from targets.runtime.host import HOST
-from targets.runtime.memory import row_major
 from topi.core.arguments import Arguments
 from topi.core.keys import deciders_of
 from topi.core.operator import Operator, in_progress
 from topi.dispatch import hooks
 from topi.dispatch.autotune import seconds_to_tune
 from topi.dispatch.kinds import is_interpreted
-from topi.dispatch.prepared import PreparedCall
+from topi.dispatch.prepared import Call, PreparedCall
 from topi.dispatch.select import Candidates, Selection, uncontested
-from topi.dispatch.specialize import Request, Specialized, input_names
+from topi.dispatch.specialize import Request, input_names, request_for
 from topi.errors import ShapeError
 from topi.state.tracking import GuardCheck, check_for
 
@@ -35,31 +32,36 @@ class Router:
         self._devices: dict[Target, Device] = {}
         self._uncontested: dict[Target, Selection | None] = {}
 
-    def prepare(self, arguments: Arguments, outs: Sequence[View], device: Any = None) -> PreparedCall:
-        """`device` is the call's ``device=``, which places the result of a call with no arrays."""
-        home, asked = self._place(arguments, outs, device)
-        given = tuple(map(_spec_of, arguments.views))
+    def prepare(self, call: Call) -> PreparedCall:
         try:
-            return self._on(asked, asked, home, given, arguments, outs)
+            return self._on(call)
         except (NoCompilerError, UnsupportedError) as error:
-            return self._instead(error, asked, home, given, arguments, outs)
+            return self.instead(call, error)
+
+    def instead(self, call: Call, error: Exception) -> PreparedCall:
+        """The fallback for a call that its target, its compiler or a hand-written kernel has refused."""
+        _, asked = self._place(call)
+        if asked.kind.name == "reference":  # The last resort. A child of it falls back like any target.
+            raise error
+        try:
+            prepared = self._on(call, Target("reference" if isinstance(error, NoCompilerError) else "cpu"))
+        except NoCompilerError:
+            prepared = self._on(call, Target("reference"))
+        # What refused may not do so once what it read has changed.
+        refusing = [registration for chain in self._operator.candidates(asked) for registration in chain]
+        functions = [*(registration.function for registration in refusing), *deciders_of(*refusing)]
+        check = check_for(functions, call.arguments.objects)
+        return prepared._replace(fallback=str(error), checks=(*prepared.checks, *filter(None, [check])))
 
     def candidates(self, arguments: Arguments) -> tuple[Candidates, Device]:
         """What could run a call, and where."""
-        home, target = self._place(arguments, (), None)
-        request = Request(self._operator, arguments, tuple(map(_spec_of, arguments.views)), target)
+        home, target = self._place(Call(arguments))
+        request = request_for(self._operator, arguments, target)
         return self._candidates(request), self._device(target) if home.is_host else home
 
-    def instead_of(
-        self, prepared: PreparedCall, error: Exception, arguments: Arguments, outs: Sequence[View]
-    ) -> PreparedCall:
-        """For a call that its compiler or a hand-written kernel refused only when it ran."""
-        if prepared.fallback is not None:
-            raise error
-        return self._instead(error, prepared.asked, prepared.home, prepared.given, arguments, outs)
-
-    def _place(self, arguments: Arguments, outs: Sequence[View], device: Any) -> tuple[Device, Target]:
-        entered, views = self._entered, [*arguments.views, *outs]
+    def _place(self, call: Call) -> tuple[Device, Target]:
+        """Where the call's arrays are, and its target."""
+        entered, device, views = self._entered, call.device, [*call.arguments.views, *call.outs]
         home = views[0].device if views else HOST
         if device is not None:
             entered = device.target if isinstance(device, Device) else Target(device)
@@ -70,74 +72,49 @@ class Router:
                     f"device={named.name!r}. Move them with topi.asarray."
                 )
             home = named
-        if views and (not home.is_host or len({view.device for view in views}) > 1):
-            names = [*input_names(self._operator, arguments), *["out"] * len(outs)]
+        if views and {view.device for view in views} != {HOST}:
+            names = [*input_names(self._operator, call.arguments), *["out"] * len(call.outs)]
             arrays = list(zip(names, views, strict=True))
             device_for(entered or common_device(arrays).target, arrays)
+            if (shortcut := home.shortcut) is not None:
+                native.adapters[shortcut.array_type] = native.Adapter(shortcut.signature, is_on_device=True)
         return home, entered or (self._default if home.is_host else None) or home.target
 
     def _device(self, target: Target) -> Device:
         return self._devices.get(target) or self._devices.setdefault(target, device_for(target, []))
 
-    def _instead(self, error: Exception, asked: Target, home: Device, *call: Any) -> PreparedCall:
-        if asked.kind.name == "reference":  # The last resort. A child of it falls back like any target.
-            raise error
-        if isinstance(error, NoCompilerError):
-            prepared = self._on(Target("reference"), asked, home, *call)
-        else:
-            try:
-                prepared = self._on(Target("cpu"), asked, home, *call)
-            except NoCompilerError:
-                prepared = self._on(Target("reference"), asked, home, *call)
-        # What refused may not do so once what it read has changed.
-        refusing = [registration for chain in self._operator.candidates(asked) for registration in chain]
-        functions = (
-            function
-            for registration in refusing
-            for function in (registration.function, *deciders_of(registration))
-        )
-        check = check_for(functions, call[1].objects)
-        return prepared._replace(fallback=str(error), checks=(*prepared.checks, *filter(None, [check])))
-
-    def _on(
-        self,
-        target: Target,
-        asked: Target,
-        home: Device,
-        given: tuple[Spec, ...],
-        arguments: Arguments,
-        outs: Sequence[View],
-    ) -> PreparedCall:
-        operator, inputs = self._operator, given
+    def _on(self, call: Call, fallback: Target | None = None) -> PreparedCall:
+        operator, arguments, outs = self._operator, call.arguments, call.outs
+        home, asked = self._place(call)
+        target = fallback or asked
         warnings: tuple[str, ...] = ()
         try:
-            device: Device | None = home if target is asked and not home.is_host else self._device(target)
+            device: Device | None = self._device(target) if fallback or home.is_host else home
         except UnavailableError as error:
             if self._must_start:
                 raise
             device, warnings = None, (f"it cannot run here. {error}",)
-        request = Request(operator, arguments, given, target)
+        request = request_for(operator, arguments, target)
         selection, choice = self._select(request, device)
-        chosen, scheduler, knobs = selection.implementation, selection.scheduler, selection.knobs
+        chosen = selection.implementation, selection.scheduler, selection.knobs
         may_view = operator.gives_views and not outs
         any_order = not outs or not any(out.is_contiguous for out in outs)
-        work = None
+        work = check = None
         if device is home or may_view:
-            work = request.specialize(chosen, scheduler, may_view=may_view, any_order=any_order, knobs=knobs)
+            work, check = request.specialize(*chosen, may_view=may_view, any_order=any_order)
         if work is None or (work.plan is not None and device is not home):
             # Only the elements travel, not the gaps between them.
-            pairs = zip(given, arguments.views, strict=True)
-            inputs = tuple([spec if view.is_dense else Spec(spec.shape, spec.dtype) for spec, view in pairs])
+            pairs = zip(request.inputs, arguments.views, strict=True)
+            inputs = [spec if view.is_dense else Spec(spec.shape, spec.dtype) for spec, view in pairs]
             request = Request(operator, arguments, inputs, target)
-            work = request.specialize(chosen, scheduler, may_view=False, any_order=any_order, knobs=knobs)
-        if work.compiled.has_externs and not (device is not None and device.is_host):
-            _refuse_host_externs(work)
+            work, check = request.specialize(*chosen, any_order=any_order)
+        for step in work.plan.steps if work.plan and not (device and device.is_host) else ():
+            if isinstance(step, Extern) and step.needs_host:
+                raise UnsupportedError(f"Its step {step.label!r} is a call of NumPy.")
         if outs:
             _check_outs(operator.name, work.outputs, outs)
-        checks = tuple(filter(None, (choice, work.check)))
-        return PreparedCall(
-            asked, target, home, device, given, inputs, work, selection, None, warnings, checks
-        )
+        checks = tuple(filter(None, (choice, check)))
+        return PreparedCall(asked, target, home, device, request.inputs, work, selection, checks, warnings)
 
     def _select(self, request: Request, device: Device | None) -> tuple[Selection, GuardCheck | None]:
         """With a check of what the conditions and the costs read from outside."""
@@ -149,8 +126,7 @@ class Router:
                 self._uncontested[target] = uncontested(operator, target)
             if (selection := self._uncontested[target]) is not None:
                 return selection, None
-        chains = operator.candidates(target)
-        deciders = [function for chain in chains for entry in chain for function in deciders_of(entry)]
+        deciders = [function for chain in operator.candidates(target) for function in deciders_of(*chain)]
         check = check_for(deciders, request.arguments.objects) if deciders else None
         candidates = self._candidates(request)
         if seconds and device and is_outermost and not is_interpreted(target) and candidates.record() is None:
@@ -163,23 +139,6 @@ class Router:
         self._operator.bound(args, kwargs)
         with request.target:
             return Candidates(self._operator, request.target, args, kwargs)
-
-
-def _spec_of(view: View) -> Spec:
-    shape, strides = view.shape, view.strides
-    if strides == row_major(shape) or view.is_contiguous:
-        return Spec(shape, view.dtype)
-    return Spec(
-        shape,
-        view.dtype,
-        tuple([0 if size == 1 else step for size, step in zip(shape, strides, strict=True)]),
-    )
-
-
-def _refuse_host_externs(work: Specialized) -> None:
-    for step in work.plan.steps if work.plan else ():
-        if isinstance(step, Extern) and step.needs_host:
-            raise UnsupportedError(f"Its step {step.label!r} is a call of NumPy.")
 
 
 def _check_outs(name: str, outputs: Sequence[Spec], outs: Sequence[View]) -> None:

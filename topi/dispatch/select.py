@@ -1,7 +1,5 @@
 """Chooses among implementations that compete: by a tuning record, else by their costs."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib
@@ -39,6 +37,23 @@ _FACTS = (
 )  # fmt: skip
 
 
+@attrs.frozen(eq=False)
+class Selection:
+    """What runs a call."""
+
+    implementation: Registration
+    scheduler: Registration
+    candidates: "Candidates | None" = None
+    """None if their ranks alone decided."""
+    record: records.Record | None = None
+    ratios: Mapping[Registration, Any] = attrs.field(factory=dict)
+    """Of each competing implementation's time to the definition's."""
+
+    @property
+    def knobs(self) -> Mapping[str, Any]:
+        return self.record.knobs if self.record else {}
+
+
 class Candidates:
     """The implementations whose conditions hold for one call, best ranked first and ending with the definition.
 
@@ -46,10 +61,10 @@ class Candidates:
     """
 
     def __init__(
-        self, operator: Operator, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, operator: Operator, target: Target, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> None:
         chain, schedules = candidates_for(operator, target, args, kwargs)
-        for function in (function for schedule in schedules for function in deciders_of(schedule)):
+        for function in deciders_of(*schedules):
             follow(function)
         self.operator, self.target = operator, target
         self.scheduler = resolution.first_accepting(schedules, args, kwargs)
@@ -63,11 +78,8 @@ class Candidates:
                 self.entrants.append(registration)
                 if cost_of(registration) is None and registration.priority != BUILT_IN_PRIORITY:
                     # Between equals, the order of names must not decide whether it wins outright.
-                    above = (
-                        x
-                        for x in self.entrants
-                        if (x.key, x.priority) != (registration.key, registration.priority)
-                    )
+                    rank = registration.key, registration.priority
+                    above = [entrant for entrant in self.entrants if (entrant.key, entrant.priority) != rank]
                     self.entrants = [*above, registration]
                     break
         self.definition = chain[-1]
@@ -132,12 +144,9 @@ class Candidates:
         with self.target, unseen():
             inputs, args, kwargs = request.stand_ins()
             outputs = defined(self.operator, args, kwargs).tensors
-        parts = (
-            [(str(tensor.dtype), tensor.ndim, tensor.layout) for tensor in inputs],
-            _outline(inputs, outputs),
-        )
+        types = [(str(tensor.dtype), tensor.ndim, tensor.layout) for tensor in inputs]
         shapes = [[int(size) for size in tensor.shape] for tensor in (*inputs, *outputs)]
-        return _digest((self.scheduler.name, parts)), shapes
+        return _digest((self.scheduler.name, (types, _outline(inputs, outputs)))), shapes
 
     @functools.cached_property
     def request(self) -> Request:
@@ -162,7 +171,7 @@ class Candidates:
         request = self.request
         try:
             with unseen():
-                plan = request.specialize(entrant, self.scheduler, may_view=False, any_order=True).plan
+                plan = request.specialize(entrant, self.scheduler, {})[0].plan
         except UnsupportedError:
             return math.inf
         assert plan is not None
@@ -184,24 +193,9 @@ class Candidates:
         )
 
 
-@attrs.frozen(eq=False)
-class Selection:
-    """What runs a call."""
-
-    implementation: Registration
-    scheduler: Registration
-    candidates: Candidates | None = None
-    """None if their ranks alone decided."""
-    record: records.Record | None = None
-    ratios: Mapping[Registration, Any] = attrs.field(factory=dict)
-    """Of each competing implementation's time to the definition's."""
-
-    @property
-    def knobs(self) -> Mapping[str, Any]:
-        return self.record.knobs if self.record else {}
-
-
-def select(operator: Operator, target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Selection:
+def select(
+    operator: Operator, target: Target, args: Sequence[object], kwargs: Mapping[str, object]
+) -> Selection:
     """For a call with tensors in place of arrays. Eager calls, inner calls and graphs all choose here."""
     with target:
         return Candidates(operator, target, args, kwargs).decide()
@@ -244,20 +238,20 @@ def _typical(size: Any) -> int:
     return now
 
 
-def _outline(inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor]) -> list[Any]:
+def _outline(inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor]) -> list[object]:
     places: dict[object, int] = {tensor: at for at, tensor in enumerate(inputs)}
 
     def place(thing: object) -> int:
         return places.setdefault(thing, len(places))
 
-    parts: list[Any] = []
+    parts: list[object] = []
     for op in (part for whole in operations_behind(output.op for output in outputs) for part in whole.parts):
         parts.append((type(op).__name__, [place(tensor) for tensor in (*op.input_tensors, *op.outputs)]))
         if isinstance(op, te.ComputeOp):
             parts.append([place(axis) for axis in (*op.axis, *op.reduce_axis)])
             texts: dict[Expr, str] = {}
             for node in walk(*map(convert, op.body)):
-                own: Any = node.op if isinstance(node, Call) else None
+                own: object = node.op if isinstance(node, Call) else None
                 if isinstance(node, Read | Var):
                     own = place(node.tensor if isinstance(node, Read) else node)
                 elif isinstance(node, Reduce):

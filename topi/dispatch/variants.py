@@ -8,13 +8,11 @@ the function finds outside becomes a symbol in the same way, and all else that i
 What fails with symbols but works with numbers is logged at the level INFO, with its traceback.
 """
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import MethodType
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
@@ -28,7 +26,7 @@ from topi.core.code import is_compared_by_value
 from topi.dispatch.slots import Slots
 from topi.state import tracking
 from topi.state.guards import Guard, Reading
-from topi.state.tracking import StateHistory, TraceAttempts
+from topi.state.tracking import StateHistory, StateTracker, TraceAttempts
 
 _MOST_FAMILIES = 256
 _MOST_VARIANTS = 64
@@ -38,6 +36,8 @@ _PATIENCE = 60.0
 _MOST_ATTEMPTS = 64  # Each settles at least one slot.
 
 Made = TypeVar("Made")
+Make: TypeAlias = Callable[[Sequence[Any]], Made]
+"""Makes a variant from the values of the slots, with symbols for those that have varied."""
 
 
 class NothingToGainError(Exception):
@@ -61,10 +61,10 @@ class Served(NamedTuple, Generic[Made]):
 
     made: Made
     values: dict[Var, Any]
-    """Of each of its variables."""
-    guard: Guard | None = None
-    """Of what it read from outside."""
-    reading: Reading = ((), ())
+    """The value of each of its variables."""
+    guard: Guard | None
+    """This tests what it read from outside, and gave `reading`."""
+    reading: Reading
 
 
 @attrs.frozen(eq=False)
@@ -75,196 +75,162 @@ class Variant(Generic[Made]):
     guards: Evaluator = attrs.field(factory=lambda: evaluator([]))
     outside: Guard | None = None
 
-    def serve(
-        self, slots: Sequence[Any], bits: Sequence[Hashable], objects: Sequence[Any]
-    ) -> Served[Made] | None:
-        if (values := self.values_for(slots, bits)) is None:
-            return None
-        if self.outside is None:
-            return Served(self.made, values) if all(self.guards(values)) else None
-        reading = self.outside.read(objects)
-        return reading and self.with_reading(values, self.outside.variables, reading)
-
-    def with_reading(
-        self, values: dict[Var, Any], variables: Sequence[Var], reading: Reading
-    ) -> Served[Made] | None:
-        for variable, value in zip(variables, reading[0], strict=True):
-            values[variable] = value.item() if isinstance(value, np.generic) else value
-        return Served(self.made, values, self.outside, reading) if all(self.guards(values)) else None
-
-    def values_for(self, slots: Sequence[Any], bits: Sequence[Hashable]) -> dict[Var, Any] | None:
-        """The value of each variable, if these slots agree with its constants."""
+    def serve(self, slots: Slots, trace: StateTracker | None = None) -> Served[Made] | None:
+        """None unless it fits the call. `trace` is the one that has just made it, and has read what lies outside."""
+        bits, values = slots.bits, dict[Var, Any]()
         for slot, constant in self.constants:
             if bits[slot] != constant:
                 return None
-        values: dict[Var, Any] = {}
         for slot, variable in self.variables:
-            value = slots[slot]
+            value = slots.values[slot]
             if type(value) is not int:
-                values[variable] = value.item() if isinstance(value, np.generic) else value
+                values[variable] = _plain(value)
             elif values.setdefault(variable, value) != value:
                 return None
-        return values
+        reading: Reading | None = (), ()
+        if (source := trace or self.outside) is not None:
+            reading = source.read(slots.arguments.objects) if isinstance(source, Guard) else source.reading
+            values.update(zip(source.variables, map(_plain, reading[0]), strict=True) if reading else ())
+        return (
+            Served(self.made, values, self.outside, reading) if reading and all(self.guards(values)) else None
+        )
 
 
-class Family(Generic[Made]):
+def _plain(number: object) -> object:
+    return number.item() if isinstance(number, np.generic) else number
+
+
+class _Family(Generic[Made]):
     """The variants of calls that differ only in their slots."""
 
     def __init__(self) -> None:
-        self._variants: tuple[Variant[Made], ...] = ()
+        self.variants: tuple[Variant[Made], ...] = ()
         self._seen: tuple[Sequence[Hashable], list[int]] | None = None
         """What each slot has always been, or None if it has varied; and which slots have always been equal."""
         self._outside = StateHistory()
-        self.mortals: list[weakref.ref[Any]] = []
+        self.mortals: list[weakref.ref[object]] = []
 
-    def get(
-        self,
-        slots: Sequence[Any],
-        bits: Sequence[Hashable],
-        objects: Sequence[Any],
-        names: Callable[[], Sequence[str]],
-        make: Callable[[Sequence[Any]], Made],
-    ) -> Served[Made]:
-        """A variant for these slots. If none serves them, one thread at a time calls `make` for a new one."""
-        seen = self._variants
-        if (served := self._find(slots, bits, objects)) is not None:
-            return served
-        lock = turn(self)
-        is_mine = lock.acquire(timeout=_PATIENCE)
-        try:
-            served = None if self._variants is seen else self._find(slots, bits, objects)
-            return served or self._add(slots, bits, objects, names(), make)
-        finally:
-            if is_mine:
-                lock.release()
-
-    def _find(
-        self, slots: Sequence[Any], bits: Sequence[Hashable], objects: Sequence[Any]
-    ) -> Served[Made] | None:
-        """`objects` are those among the call's arguments."""
-        for variant in self._variants:
-            if (served := variant.serve(slots, bits, objects)) is not None:
+    def find(self, slots: Slots) -> Served[Made] | None:
+        for variant in self.variants:
+            if (served := variant.serve(slots)) is not None:
                 for function in served.guard.roots if served.guard and tracking.current.get() else ():
                     tracking.follow(function, is_traced=False)
                 return served
         return None
 
-    def _add(
-        self,
-        slots: Sequence[Any],
-        bits: Sequence[Hashable],
-        objects: Sequence[Any],
-        names: Sequence[str],
-        make: Callable[[Sequence[Any]], Made],
-    ) -> Served[Made]:
-        """`make` gets the slots, with symbols for those that have varied."""
-        seen = always, groups = self._with_call(slots, bits)
+    def add(self, slots: Slots, make: Make[Made]) -> Served[Made]:
+        objects = slots.arguments.objects
+        seen = always, groups = self._with_call(slots)
         varied = {slot: group for slot, group in enumerate(groups) if always[slot] is None}
         found = failure = None
         try:
-            found = _general(slots, bits, varied, names, make, TraceAttempts(objects, self._outside))
+            found = _general(slots, varied, make, TraceAttempts(objects, self._outside))
         except NothingToGainError:
             pass
         except Exception as error:  # With real numbers it either works, or fails in the user's own terms.
             failure = error
-        variant, served = found or _exact(slots, bits, make, TraceAttempts(objects, self._outside))
+        variant, served = found or _exact(slots, make, TraceAttempts(objects, self._outside))
         if failure is not None:
             import logging  # Importing topi does without it.
 
             message = "With symbols for %s it failed, so each of their values is compiled."
-            logging.getLogger(__name__).info(message, [names[slot] for slot in varied], exc_info=failure)
+            names = [name for slot, name in enumerate(slots.names()) if slot in varied]
+            logging.getLogger(__name__).info(message, names, exc_info=failure)
         # Only now, since a wrong call says nothing about what varies.
-        kept = _worth_keeping(self._variants, objects)
-        self._seen, self._variants = seen, (*kept[1 - _MOST_VARIANTS :], variant)
+        kept = _worth_keeping(self.variants, objects)
+        self._seen, self.variants = seen, (*kept[1 - _MOST_VARIANTS :], variant)
         return served
 
-    def _with_call(self, slots: Sequence[Any], bits: Sequence[Hashable]) -> tuple[list[Hashable], list[int]]:
+    def _with_call(self, slots: Slots) -> tuple[list[Hashable], list[int]]:
         # Only Python's integers can be sizes, so only they gain from sharing a variable.
-        alone = [-1 if type(number) is int else slot for slot, number in enumerate(slots)]
-        always, groups = self._seen or (bits, alone)
+        alone = [-1 if type(number) is int else slot for slot, number in enumerate(slots.values)]
+        always, groups = self._seen or (slots.bits, alone)
         first_of: dict[Hashable, int] = {}
         return (
-            [before if before == now else None for before, now in zip(always, bits, strict=True)],
-            [first_of.setdefault(pair, slot) for slot, pair in enumerate(zip(groups, bits, strict=True))],
+            [before if before == now else None for before, now in zip(always, slots.bits, strict=True)],
+            [
+                first_of.setdefault(pair, slot)
+                for slot, pair in enumerate(zip(groups, slots.bits, strict=True))
+            ],
         )
 
 
-def _worth_keeping(variants: Sequence[Variant[Made]], objects: Sequence[Any]) -> list[Variant[Made]]:
-    alive = [variant for variant in variants if not (variant.outside and variant.outside.is_dead)]
-    outdated = [x for x in alive if x.outside and x.outside.has_copies and not x.outside.read(objects)]
+def _worth_keeping(variants: Sequence[Variant[Made]], objects: Sequence[object]) -> list[Variant[Made]]:
+    alive = {
+        variant: variant.outside for variant in variants if not (variant.outside and variant.outside.is_dead)
+    }
+    outdated = [
+        variant for variant, guard in alive.items() if guard and guard.has_copies and not guard.read(objects)
+    ]
     return [variant for variant in alive if variant not in outdated[:-_MOST_OUTDATED]]
 
 
-def _exact(
-    slots: Sequence[Any],
-    bits: Sequence[Hashable],
-    make: Callable[[Sequence[Any]], Made],
-    outside: TraceAttempts,
-) -> tuple[Variant[Made], Served[Made]]:
+def _exact(slots: Slots, make: Make[Made], outside: TraceAttempts) -> tuple[Variant[Made], Served[Made]]:
     while True:
-        with outside.watching(None) as watch:
-            made = make(slots)
-        if watch.is_complete:
-            variant = Variant(made, tuple(enumerate(bits)), outside=watch.guard)
-            return variant, Served(made, {}, watch.guard, watch.reading)
+        with outside.watching(None) as trace:
+            made = make(slots.values)
+        if trace.is_complete:
+            variant = Variant(made, tuple(enumerate(slots.bits)), outside=trace.guard)
+            return variant, Served(made, {}, trace.guard, trace.reading)
 
 
 def _general(
-    slots: Sequence[Any],
-    bits: Sequence[Hashable],
-    varied: dict[int, int],
-    names: Sequence[str],
-    make: Callable[[Sequence[Any]], Made],
-    outside: TraceAttempts,
+    slots: Slots, varied: dict[int, int], make: Make[Made], outside: TraceAttempts
 ) -> tuple[Variant[Made], Served[Made]] | None:
     """A variant with symbols for as many of the slots as can be. Each leads to the first of those equal to it."""
+    names, numbers = slots.names() if varied else (), slots.values
     for _ in range(_MOST_ATTEMPTS):
         if not varied and not outside.may_vary:
             break
         shared = {
-            first: symbols.symbol(names[first], slots[first]) for first in dict.fromkeys(varied.values())
+            first: symbols.symbol(names[first], numbers[first]) for first in dict.fromkeys(varied.values())
         }
         variables: dict[int, Any] = {first: symbol.as_expr() for first, symbol in shared.items()}
-        standing = [shared[varied[slot]] if slot in varied else number for slot, number in enumerate(slots)]
-        with symbols.recording(variables.values()) as assumptions, outside.watching(assumptions) as watch:
+        standing = [shared[varied[slot]] if slot in varied else number for slot, number in enumerate(numbers)]
+        with symbols.recording(variables.values()) as assumptions, outside.watching(assumptions) as trace:
             made = make(standing)
-        if watch.is_complete and not assumptions.settled:
-            variant = Variant(
-                made,
-                tuple(pair for pair in enumerate(bits) if pair[0] not in varied),
-                tuple((slot, variables[first]) for slot, first in varied.items()),
-                evaluator(list(assumptions.guards)),
-                watch.guard,
-            )
-            values = variant.values_for(slots, bits)
-            served = None if values is None else variant.with_reading(values, watch.variables, watch.reading)
+        if trace.is_complete and not assumptions.settled:
+            constants = tuple(pair for pair in enumerate(slots.bits) if pair[0] not in varied)
+            taken = tuple((slot, variables[first]) for slot, first in varied.items())
+            variant = Variant(made, constants, taken, evaluator(list(assumptions.guards)), trace.guard)
+            served = variant.serve(slots, trace)
             return served and (variant, served)
-        firsts = {variable: first for first, variable in variables.items()}
-        now = {
-            slot: assumptions.settled.get(variables[first], variables[first])
-            for slot, first in varied.items()
+        settled = {
+            first: assumptions.settled.get(variable, variable) for first, variable in variables.items()
         }
-        varied = {slot: firsts[variable] for slot, variable in now.items() if variable in firsts}
+        firsts = {variable: first for first, variable in variables.items()}
+        varied = {slot: firsts[settled[first]] for slot, first in varied.items() if settled[first] in firsts}
     return None
 
 
 class SpecializationCache:
-    """The variants of one operator, or of one function under `jit`."""
+    """The variants of one operator, one function under `jit` or one module."""
 
     def __init__(self) -> None:
-        self._families: dict[Hashable, Family[Any]] = {}
+        self._families: dict[Hashable, _Family[Any]] = {}
 
-    def get(self, key: Hashable, slots: Slots, make: Callable[[Sequence[Any]], Made]) -> Served[Made]:
-        """As `Family.get`. `key` holds all else that `make` depends on, beside the call's arguments."""
-        objects = slots.arguments.objects
-        family: Family[Made] = self._family((key, slots.arguments.form, slots.kinds), objects)
-        return family.get(slots.values, slots.bits, objects, slots.names, make)
+    def get(self, key: Hashable, slots: Slots, make: Make[Made]) -> Served[Made]:
+        """A variant for these slots. If none serves them, one thread at a time calls `make` for a new one.
 
-    def _family(self, key: Hashable, objects: Sequence[object]) -> Family[Any]:
+        `key` holds all else that `make` depends on, beside the call's arguments.
+        """
+        key = key, slots.arguments.form, slots.kinds
+        family: _Family[Made] = self._families.get(key) or self._new_family(key, slots.arguments.objects)
+        seen = family.variants
+        if (served := family.find(slots)) is not None:
+            return served
+        lock = turn(family)
+        is_mine = lock.acquire(timeout=_PATIENCE)
+        try:
+            served = None if family.variants is seen else family.find(slots)
+            return served or family.add(slots, make)
+        finally:
+            if is_mine:
+                lock.release()
+
+    def _new_family(self, key: Hashable, objects: Sequence[object]) -> _Family[Any]:
         """It is dropped when one of the `objects` that the key identifies dies."""
-        if (found := self._families.get(key)) is not None:
-            return found
-        family: Family[Any] = keep(self._families, key, Family(), _MOST_FAMILIES)
+        family: _Family[Any] = keep(self._families, key, _Family(), _MOST_FAMILIES)
         cache = weakref.ref(self)
 
         def forget(_: object) -> None:

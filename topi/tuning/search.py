@@ -63,12 +63,8 @@ def measurer_for(op: Operator, arguments: Arguments, seconds: float) -> Measurer
 def at_first_dispatch(candidates: Candidates, device: Device, views: Sequence[View], seconds: float) -> None:
     """Tunes a call that has anything to choose. Whatever goes wrong, the call itself goes on."""
     if len(candidates.entrants) == 1:
-        work = candidates.request.specialize(
-            candidates.entrants[0],
-            candidates.scheduler,
-            may_view=candidates.operator.gives_views,
-            any_order=True,
-        )
+        chosen = candidates.entrants[0], candidates.scheduler
+        work, _ = candidates.request.specialize(*chosen, {}, may_view=candidates.operator.gives_views)
         if work.plan is None or all(len(values) < 2 for values in work.compiled.knobs.choices.values()):
             return
     try:

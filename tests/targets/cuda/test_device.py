@@ -13,7 +13,7 @@ from genericfunc import Error, Target, UnavailableError
 from targets.backend import ask, get_device, get_facts
 from targets.cuda import cards
 from targets.errors import DeviceError
-from targets.runtime.device import View
+from targets.runtime.device import Spec, View
 from targets.runtime.executable import Launch
 from tests.simulator import abi
 from tests.targets.cuda.scaling import X, cubin, first, kernel_on, peek, scale, upload
@@ -200,7 +200,7 @@ def test_arrays_that_a_kernel_cannot_address_are_refused(cupy, device, offset, s
 def test_a_shortcut_launches_on_the_default_stream_alone(cupy, device):
     array = device.wrap(view := upload(device, X[1:]))
     launch = Launch(0, (0, np.float32(3)), (2, 1, 1), (32, 1, 1), False)
-    shortcut = device.shortcut(device, [kernel_on(device)], [launch], [((3, 4), X.dtype, (1, 3))])
+    shortcut = device.shortcut(device, [kernel_on(device)], [launch], [Spec((3, 4), X.dtype, (1, 3))])
     assert shortcut.signature(array) == shortcut.signature(array[:]) != shortcut.signature(array[::2])
     assert shortcut.signature(array[2:4]) == shortcut.signature(array[6:8])
     _, made = shortcut([array])

@@ -139,7 +139,7 @@ def test_a_forked_child_runs_warm_and_new_calls(python):
         from schedules import te
         double = topi.operator(lambda x: te.compute(x.shape, lambda i: 2 * x[i]))
         def total(size):
-            return int(double(np.ones(size, "f"), by=4099).sum())
+            return int(double(np.ones(size, "f")).sum())
         kept = double(np.full(1 << 20, 4, "f"))
         total(1 << 20)
         with multiprocessing.get_context("fork").Pool(2) as pool:

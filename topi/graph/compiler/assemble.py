@@ -21,7 +21,7 @@ from schedules.te.tensor import dense_strides
 from targets.codegen.processes import Batch
 from targets.cpu import hardware
 from targets.errors import NoCompilerError, UnsupportedError
-from targets.runtime.executable import Executable
+from targets.runtime.executable import Executable, executable_of
 from targets.runtime.host import has_room
 from topi.dispatch import layouts
 from topi.dispatch.choices import Choice, choice_of
@@ -241,7 +241,7 @@ class Assembler:
             home=_home(target),
             in_place=kernel.in_place,
             for_sizes=functools.partial(group.plan, kernel.executable)
-            if kernel.has_externs and is_symbolic
+            if kernel.executable.has_externs and is_symbolic
             else None,
         )
         self.steps.append(step)
@@ -291,7 +291,7 @@ class Assembler:
         copy = copy_of(source, "copy")
         try:
             with target:
-                executable = Executable(schedule_injective(copy), [source, copy], target, "copy")
+                executable = executable_of(schedule_injective(copy), [source, copy], target, "copy")
         except NoCompilerError:
             return self._copied(value, slot, Target("reference"))
         self._pool.start(executable)

@@ -24,8 +24,7 @@ from targets.runtime.host import HOST
 from targets.runtime.native import call_table, guarded
 from topi.core import csr
 from topi.core.aliasing import WriteError
-from topi.core.arguments import Arguments, adapt_sparse
-from topi.core.calling import name_of
+from topi.core.arguments import Arguments
 from topi.core.tracer import interceptors
 from topi.dispatch.explain import conversions
 from topi.dispatch.explanation import SparseConversion
@@ -108,10 +107,8 @@ class Jitted:
         engine, returned, fallbacks = variant
         for fallback in fallbacks:
             fallback.announce()
-        if arguments.sparse:
-            adapt_sparse(arguments)
         if arguments.sparse and tracing.is_tracing():
-            copies = tuple(conversions(arguments, functools.partial(name_of, self._signature)))
+            copies = tuple(conversions(arguments, self._signature))
             if copies:
                 tracing.record(SparseConversion("topi.sparse.as_csr", None, None, csr.taken, copies))
         for choice in engine.program.choices if tracing.is_tracing() else ():

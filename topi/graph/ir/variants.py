@@ -6,6 +6,7 @@ Sizes that break a guard get a variant as they do under `jit`: exact at first, a
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Generic, TypeVar
@@ -18,9 +19,11 @@ from schedules.ir.evaluation import evaluator
 from schedules.ir.expr import Const, Expr, Var, walk
 from schedules.te.tensor import Size
 from targets.cache import keep
-from topi.core.arguments import is_chunked
+from targets.runtime.device import Spec
+from topi.core.arguments import Arguments, is_chunked
 from topi.core.tracer import intercepted_by
-from topi.dispatch.variants import Family
+from topi.dispatch.slots import Slots
+from topi.dispatch.variants import SpecializationCache
 from topi.errors import CaptureError, ShapeError
 from topi.graph.ir.interpreter import type_of
 from topi.graph.ir.nodes import Value
@@ -56,7 +59,7 @@ class Variants(Generic[AnyGraph, Made]):
 
     def __init__(self, source: GraphSource[AnyGraph], prepare: Callable[[AnyGraph], Made]) -> None:
         self.source, self._prepare, self._overrides = source, prepare, scope.current_overrides()
-        self._by_sizes = Family[Made]()
+        self._by_sizes = SpecializationCache()
         self._by_inputs: dict[frozenset[str], Made] = {}
 
     def serve(
@@ -92,21 +95,18 @@ class Variants(Generic[AnyGraph, Made]):
     def for_arrays(self, arrays: Sequence[Typed]) -> Made:
         signature = self.source.signature
         signature.sizes(arrays)
-        sizes = [size for array in arrays for size in array.shape]
-        labels = [
-            f"{name}.size{axis}"
-            for name, typed in signature.inputs.items()
-            for axis in range(len(typed.shape))
-        ]
+        named = Arguments((), dict(zip(signature.inputs, arrays, strict=True)))
+        slots = Slots(inspect.Signature(), named, [Spec(array.shape, array.dtype) for array in arrays])
 
-        def make(symbols: Sequence[Size]) -> Made:
-            supply = iter(symbols)
+        def make(sizes: Sequence[Size]) -> Made:
             with self._isolated():
-                return self._prepare(self._traced([[next(supply) for _ in array.shape] for array in arrays]))
+                return self._prepare(self._traced(slots.split(sizes)[0]))
 
-        if any(type(size) is not int for size in sizes):  # The trace around this call keeps the guards.
-            return make(sizes)
-        return self._by_sizes.get(sizes, sizes, (), lambda: labels, make).made
+        if any(
+            type(size) is not int for size in slots.values
+        ):  # The trace around this call keeps the guards.
+            return make(slots.values)
+        return self._by_sizes.get((), slots, make).made
 
     def limits(self, usual: InputSignature) -> list[Expr]:
         """The guards of the usual graph that turn valid sizes away, as far as a few trial traces can tell."""

@@ -9,9 +9,9 @@ from typing import Any
 from genericfunc import Target, UnavailableError
 from schedules.ir.expr import Var
 from targets.cache import keep
-from targets.runtime import native, transfers
+from targets.runtime import native
 from targets.runtime.arrays import common_device, device_for, like
-from targets.runtime.device import Device, View
+from targets.runtime.device import Device, View, has_strides
 from targets.runtime.host import HOST, address_of, first_element
 from targets.runtime.staging import run_staged
 from topi.dispatch.kinds import is_on_host
@@ -61,7 +61,7 @@ class Engine:
             else:
                 launch(*map(first_element, staged))
 
-        layouts = [spec.strides for spec in execution.specs[: len(views)]]
+        layouts = execution.specs[: len(views)]
         with home.ordered(views):
             outputs = run_staged(run, home, views, layouts, execution.specs[len(views) :])
             return [like(arrays[0], output) if arrays else HOST.wrap(output) for output in outputs]
@@ -74,9 +74,7 @@ class Engine:
         if not all(view.device.is_host for view in views):
             return None
         execution, _, launch = self._prepared(views, values)
-        if launch is None or not all(
-            map(transfers.has_strides, views, (spec.strides for spec in execution.specs))
-        ):
+        if launch is None or not all(map(has_strides, views, (spec.strides for spec in execution.specs))):
             return None
         if list(order) == sorted(order):
             return launch
