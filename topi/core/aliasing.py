@@ -4,8 +4,6 @@
 become stale, and using one is an error.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -18,18 +16,18 @@ class WriteError(CaptureError):
 
 
 class Aliases:
-    """Of one capture or differentiation. Tracers are told apart by their identity."""
+    """The views and writes of one capture or differentiation. Tracers are told apart by their identity."""
 
     def __init__(self) -> None:
         self.scalars: set[Any] = set()
-        """Those for which NumPy would have a scalar, which ``+=`` replaces and does not change."""
+        """The tracers for which NumPy would have a scalar, which ``+=`` replaces and does not change."""
         self.frozen = Counter[Any]()
         """The bases whose memory someone else has too: the caller, or a gradient that is not yet taken."""
         self._bases: dict[Any, Any] = {}
         self._latest: dict[Any, Any] = {}
         self._writes = Counter[Any]()
         self._seen = Counter[Any]()
-        """How many writes to its base each has seen."""
+        """How many writes to its base each tracer has seen."""
 
     def base_of(self, tracer: Any) -> Any:
         return self._bases.get(tracer, tracer)

@@ -22,7 +22,7 @@ _LIBRARIES = frozenset({
     "matplotlib", "ml_dtypes", "numpy", "onnx", "onnxruntime", "pandas", "pyopencl", "pytest", "rich", "scipy",
     "sklearn", "torch", "tqdm",
 })  # fmt: skip
-_PADDING = frozenset({"CACHE", "EXTENDED_ARG", "NOP", "NOT_TAKEN", "PUSH_NULL"})
+_PADDING = frozenset({"CACHE", "EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL"})
 _JUMPS = frozenset(dis.hasjrel)
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
@@ -87,9 +87,9 @@ def is_compared_by_value(value: Any) -> bool:
     return True
 
 
-@attrs.define
+@attrs.define(slots=False)
 class Names:
-    """Of a function's code and all that is nested in it."""
+    """The names in a function's code and in all that is nested in it, and what it does with them."""
 
     globals: set[str] = attrs.field(factory=set)
     attributes: set[str] = attrs.field(factory=set)
@@ -107,13 +107,35 @@ class Names:
     compared: set[str] = attrs.field(factory=set)
     """The variables and attributes that stand beside ``is``."""
     calls_type: bool = False
-    """Where the answer for a number or an array may matter."""
+    """Whether it calls ``type`` where the answer for a number or an array may matter."""
     compared_types: set[str] = attrs.field(factory=set)
     """The globals with which it compares the answer of ``type``."""
     compares_numbers: bool = False
-    """With ``is``, where one is written out."""
+    """Whether it compares a literal number with ``is``."""
     reflects: bool = False
     """Whether it may reach attributes by names that it computes."""
+
+    def update(self, other: "Names") -> None:
+        for name, value in vars(other).items():
+            vars(self)[name] |= value
+
+    def may_assign(self, name: str) -> bool:
+        """Code that reflects may assign to any name."""
+        return name in self.stored or self._names_any(("__dict__", "__setattr__", "setattr", "vars"))
+
+    def _names_any(self, names: Sequence[str]) -> bool:
+        return not (self.globals.isdisjoint(names) and self.attributes.isdisjoint(names))
+
+    @property
+    def starts_threads(self) -> bool:
+        return self._names_any(
+            ("Thread", "ThreadPool", "ThreadPoolExecutor", "Timer", "start_new_thread", "submit")
+        )
+
+    @property
+    def draws_from_torch(self) -> bool:
+        draws = ("bernoulli", "multinomial", "normal", "rand")
+        return any(owner == "torch" and name.startswith(draws) for owner, name in self.chains)
 
     @property
     def evaluates(self) -> bool:
@@ -125,10 +147,11 @@ class Names:
 def names_in(code: CodeType) -> Names:
     names = Names()
     reports = set[int]()
-    for nested in _with_nested(code):
-        strings = {*_identifiers(nested.co_consts)}
-        names.attributes |= strings
-        names.uses |= {(name, Use.WHOLE) for name in strings}
+    constants = list(_constants_in(code))
+    texts = (constant for constant in constants if isinstance(constant, str) and " " not in constant)
+    names.attributes = {name for text in texts for name in text.split(".") if name.isidentifier()}
+    names.uses = {(name, Use.WHOLE) for name in names.attributes}  # Any of them may go to `getattr`.
+    for nested in (constant for constant in constants if isinstance(constant, CodeType)):
         steps = [step for step in dis.get_instructions(nested) if step.opname not in _PADDING]
         # In `a.b[i] = c`, the loads of `a` and `b` start where the store does.
         targets = {_start_of(step) for step in steps if step.opname.endswith(("E_SUBSCR", "STORE_SLICE"))}
@@ -137,13 +160,13 @@ def names_in(code: CodeType) -> Names:
             if step.opname == "IS_OP":
                 _note_comparison(names, steps[max(at - 2, 0) : at])
             elif step.opcode in dis.hasname or step.opname.endswith("DEREF"):
-                _note_name(names, step, steps[at + 1 : at + 40])
-                if _start_of(step) in targets or _is_mutator(steps[at + 1]):
+                _note_name(names, step, steps[at + 1 : at + 4])
+                attribute = steps[at + 1].argval if steps[at + 1].opname in _ATTRIBUTES else ""
+                names.chains.add((step.argval, attribute))
+                if _start_of(step) in targets or is_mutator(attribute):
                     names.changed.add(step.argval)
                 if step.opname in _GLOBALS and step.argval == "type" and _start_of(step)[0] not in reports:
                     _note_type(names, step, steps[at + 1 :])
-                if steps[at + 1].opname in _ATTRIBUTES:
-                    names.chains.add((step.argval, steps[at + 1].argval))
                 if step.opname == "STORE_DEREF" and step.argval in code.co_freevars:
                     names.nonlocals.add(step.argval)
     return names
@@ -154,43 +177,30 @@ def _start_of(step: dis.Instruction) -> tuple[int | None, int | None]:
 
 
 def _lines_of_reports(steps: Sequence[dis.Instruction]) -> set[int]:
-    """Of the statements that print, log or raise, and of the expressions that build a sentence."""
+    """Returns the lines of the statements that print, log or raise, and of expressions that build a sentence."""
     starts = {_start_of(step) for step in steps if step.opcode in dis.hasname and step.argval in _REPORTS}
+    texts = (step for step in steps if step.opname == "LOAD_CONST" and type(step.argval) is str)
+    sentences = {_start_of(text) for text in texts if " " in text.argval}
     spans = [
-        call.positions
-        for call, after in itertools.pairwise(steps)
-        if call.opname.startswith("CALL") and after.opname == "POP_TOP" and _start_of(call) in starts
+        step.positions
+        for step, after in itertools.pairwise([*steps, steps[-1]])
+        if (step.opname.startswith("CALL") and after.opname == "POP_TOP" and _start_of(step) in starts)
+        or (step.opname in ("CALL", "BINARY_OP") and _start_of(step) in sentences)
+        or (step.opname == "RAISE_VARARGS" and step.arg)
     ]
-    spans += [step.positions for step in steps if step.opname == "RAISE_VARARGS" and step.arg]
-    sentences = {
-        _start_of(x) for x in steps if x.opname == "LOAD_CONST" and type(x.argval) is str and " " in x.argval
-    }
-    spans += [x.positions for x in steps if x.opname in ("CALL", "BINARY_OP") and _start_of(x) in sentences]
     return {line for span in spans if span for line in range(span.lineno or 0, (span.end_lineno or 0) + 1)}
 
 
-def _is_mutator(step: dis.Instruction) -> bool:
-    return step.opname in _ATTRIBUTES and is_mutator(step.argval)
-
-
 def is_mutator(method: str) -> bool:
-    """PyTorch's end in one underscore."""
+    """Whether a method of this name changes its object. PyTorch's that do so end in one underscore."""
     return method in _MUTATORS or (method.endswith("_") and not method.startswith("_"))
 
 
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
-
-
-def _identifiers(constants: Sequence[object]) -> Iterator[str]:
-    for constant in constants:
-        if isinstance(constant, tuple):
-            yield from _identifiers(constant)
-        elif isinstance(constant, str):
-            yield from filter(str.isidentifier, constant.split(".") if " " not in constant else ())
+def _constants_in(value: object) -> Iterator[object]:
+    yield value
+    if isinstance(value, CodeType | tuple):
+        for constant in value.co_consts if isinstance(value, CodeType) else value:
+            yield from _constants_in(constant)
 
 
 def _note_name(names: Names, step: dis.Instruction, following: Sequence[dis.Instruction]) -> None:
@@ -214,31 +224,25 @@ def _note_name(names: Names, step: dis.Instruction, following: Sequence[dis.Inst
 
 
 def _note_type(names: Names, load: dis.Instruction, following: Sequence[dis.Instruction]) -> None:
-    """It is harmless if it is of ``self``, goes into an error or a text, is called, or is asked of ``isinstance``."""
-    straight = [*itertools.takewhile(lambda instruction: instruction.opcode not in _JUMPS, following)]
-    straight = [instruction for instruction in straight if instruction.opname != "PRECALL"]
-    if next((x.opname for x in straight if x.opname.startswith(("RAISE", "RETURN"))), "") == "RAISE_VARARGS":
+    """``type`` is harmless if it is asked of ``self``, goes into an error or a text, or is given to ``isinstance``."""
+    steps = [*itertools.takewhile(lambda step: step.opcode not in _JUMPS, following)]
+    ends = [step.opname for step in steps if step.opname.startswith(("RAISE", "RETURN"))]
+    if ends[:1] == ["RAISE_VARARGS"]:
         return
-    own = [at for at, x in enumerate(straight) if x.opname == "CALL" and _start_of(x) == _start_of(load)]
-    if not own or _start_of(load)[1] is None:
-        names.calls_type |= not (straight and (straight[0].opname, straight[0].arg) == ("CALL", 2))
-        return
-    if len(own) > 1 and straight[own[0] + 1].opname not in _ATTRIBUTES:
-        return  # A stand-in's class cannot be called as the real one's is, so the trace fails and is repeated.
-    rest = [
-        instruction
-        for instruction in straight[own[0] + 1 :]
-        if instruction.argval not in ("__name__", "__qualname__")
+    calls = [
+        at for at, step in enumerate(steps) if step.opname == "CALL" and _start_of(step) == _start_of(load)
     ]
-    if (own[0] == 1 and straight[0].argval in ("self", "cls")) or (rest and rest[0].opname.startswith(_TEXT)):
+    if not calls or _start_of(load)[1] is None:
+        names.calls_type |= not (steps and (steps[0].opname, steps[0].arg) == ("CALL", 2))
         return
-    others = [*itertools.takewhile(lambda instruction: not instruction.opname.endswith("_OP"), rest)]
-    if 0 < len(others) < len(rest) and all(
-        instruction.opname in (*_GLOBALS, "BUILD_TUPLE") for instruction in others
-    ):
-        names.compared_types.update(
-            instruction.argval for instruction in others if instruction.opname in _GLOBALS
-        )
+    if len(calls) > 1 and steps[calls[0] + 1].opname not in _ATTRIBUTES:
+        return  # A stand-in's class cannot be called as the real one's is, so the trace fails and is repeated.
+    rest = [step for step in steps[calls[0] + 1 :] if step.argval not in ("__name__", "__qualname__")]
+    if (calls[0] == 1 and steps[0].argval in ("self", "cls")) or (rest and rest[0].opname.startswith(_TEXT)):
+        return
+    others = [*itertools.takewhile(lambda step: not step.opname.endswith("_OP"), rest)]
+    if 0 < len(others) < len(rest) and all(step.opname in (*_GLOBALS, "BUILD_TUPLE") for step in others):
+        names.compared_types.update(step.argval for step in others if step.opname in _GLOBALS)
     else:
         names.calls_type = True
 

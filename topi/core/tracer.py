@@ -39,7 +39,7 @@ class Interceptor(abc.ABC):
         return array
 
     def written_to(self, array: Any, tracer: Any) -> Any:
-        """For an augmented assignment that leaves `tracer` in a real array. Gives what its name is bound to."""
+        """Handles an augmented assignment that leaves `tracer` in a real array, and returns the name's new value."""
         tracer._refuse("it cannot be written into a real array", "Write y = y + x instead.", WriteError)
 
     def explain(self, operator: Operator, arguments: Arguments) -> OperatorExplanation | None:
@@ -59,7 +59,11 @@ class Tracer:
 
 
 interceptors: ContextVar[tuple[Interceptor, ...]] = ContextVar("topi.interceptors", default=())
-"""Those in progress, the innermost last."""
+"""The captures and differentiations in progress, the innermost last."""
+
+
+def innermost_capture() -> Interceptor | None:
+    return next((interceptor for interceptor in reversed(interceptors.get()) if not interceptor.level), None)
 
 
 def latest(array: Any) -> Any:
@@ -74,8 +78,7 @@ def interceptor_of(arguments: Arguments) -> Interceptor | None:
         and (arguments.has_symbols or not arguments.arrays)
         and (len(arguments.views) + len(found) == len(arguments.arrays))
     ):
-        captures = [interceptor for interceptor in interceptors.get() if not interceptor.level]
-        found += captures[-1:]  # A capture's sizes are its tracers.
+        found += filter(None, [innermost_capture()])  # A capture's sizes are its tracers.
     return max(found, key=lambda interceptor: interceptor.level, default=None)
 
 

@@ -4,11 +4,9 @@ The function walks from its roots at each call, and holds the objects that it co
 only names of its own: all that comes from the user is among its constants.
 """
 
-from __future__ import annotations
-
 import operator
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -16,16 +14,15 @@ import numpy as np
 
 from schedules.ir.expr import Var
 from topi.core.code import Use, is_followed
-from topi.state import proxy, sources
-from topi.state.proxy import TrackedArray, ViewChain
-from topi.state.reachability import LARGEST_INTEGER
-from topi.state.sources import Accessor, GuardKind, Source, Tracked
+from topi.state.proxy import Proxy, has_elements, is_read_only, layout_of
+from topi.state.reachability import CONTAINERS, LARGEST_INTEGER
+from topi.state.sources import DICT, GLOBALS, MISSING, Accessor, GuardKind, Source, Tracked, contents, lookup
 
 Reading = tuple[tuple[Any, ...], tuple[Any, ...]]
 """The numbers that have varied, and the arrays that are inputs."""
 
 _FIXED = (Accessor.ROOT, Accessor.CELL, Accessor.TYPE, Accessor.BASE)
-_NAMESPACES = ("__dict__", "__globals__")
+_KNOWN_BY_TYPE = (GuardKind.NUMBER, GuardKind.ARRAY, GuardKind.RECORD, *CONTAINERS)
 
 
 @attrs.frozen(eq=False)
@@ -51,112 +48,56 @@ class Guard:
 NEVER = Guard(lambda objects: None)
 
 
-class _GuardWriter:
-    def __init__(
-        self, watched: Mapping[Tracked, TrackedArray], numbers: Collection[Tracked], *, pins_arrays: bool
-    ) -> None:
-        self._watched, self._numbers, self._pins_arrays = watched, numbers, pins_arrays
-        self.mortals: list[weakref.ref[object]] = []
-        self.constants: dict[str, Any] = {
-            "MISSING": sources.MISSING, "contents": sources.contents, "lookup": sources.lookup, "is_": operator.is_,
-            "has_elements": proxy.has_elements, "layout_of": proxy.layout_of,
-            "is_read_only": proxy.is_read_only, "is_same": is_same,
-        }  # fmt: skip
-
-    def constant(self, value: object) -> str:
-        self.constants[name := f"k{len(self.constants)}"] = value
-        return name
-
-    def fetch(self, source: Source, names: Mapping[Tracked, str]) -> str:
-        holder = source.holder and names[source.holder]
-        if (
-            source.holder is not None
-            and source.step is Accessor.KEY
-            and source.holder.kind is GuardKind.NAMESPACE
-        ):
-            return f"{holder}[{self.constant(source.key)}]"
-        return str(source.step.value).format(holder, self.constant(source.key))
-
-    def tests(self, found: Tracked) -> list[str]:
-        """Returns conditions as Python source, with ``{0}`` for the object."""
-        value, k = found.value, self.constant
-        if found.is_only_appended_to:
-            return []
-        typed = f"type({{0}}) is {k(type(value))}"
-        match found.kind:
-            case GuardKind.NUMBER if found in self._numbers:
-                return [typed, *[f"abs({{0}}) < {LARGEST_INTEGER}"] * (type(value) is int)]
-            case GuardKind.NUMBER | GuardKind.VALUE:
-                return [f"({{0}} is {k(value)} or is_same({{0}}, {k(value)}))"]
-            case GuardKind.ARRAY:
-                return [typed, *self._of_array(found)]
-            case GuardKind.RECORD:
-                return [typed]
-            case GuardKind.SET:
-                return [typed, f"{{0}} == {k(found.held)}"]
-            case GuardKind.MAPPING | GuardKind.SEQUENCE:
-                return [typed, *self._of_items(found)]
-            case GuardKind.CELL:
-                return []
-        is_known = found.kind is GuardKind.NAMESPACE or _is_fixed(found.sources[0])
-        tests = [] if is_known else [self._identity(value)]
-        if found.kind in (GuardKind.NAMESPACE, GuardKind.CLASS) and (
-            absent := found.uses - found.held.keys()
-        ):
-            keys = "{0}.keys()" if found.kind is GuardKind.NAMESPACE else "{0}.__dict__.keys()"
-            tests.append(f"{keys}.isdisjoint({k(frozenset(absent))})")
-        return tests
-
-    def _identity(self, value: object) -> str:
-        try:
-            self.mortals.append(weakref.ref(value))
-        except TypeError:
-            if not is_followed(value):
-                return f"{{0}} is {self.constant(value)}"
-            # Another may come to have its address, and then still has to agree in all that is read.
-            return f"id({{0}}) == {id(value)} and type({{0}}) is {self.constant(type(value))}"
-        return f"{{0}} is {self.constant(self.mortals[-1])}() is not None"
-
-    def _of_items(self, found: Tracked) -> list[str]:
-        is_mapping, held, k = found.kind is GuardKind.MAPPING, found.held, self.constant
-        if Use.WHOLE not in found.uses:
-            return [] if is_mapping else [f"len({{0}}) == {len(held)}"]
-        tests = [f"list({{0}}) == {k(list(held))}" if is_mapping else f"len({{0}}) == {len(held)}"]
-        step, keys = (Accessor.KEY, held) if is_mapping else (Accessor.INDEX, range(len(held)))
-        if rest := [key for key in keys if (step, key) not in found.parts]:
-            items, kept = f"map({{0}}.__getitem__, {k(rest)})", k([held[key] for key in rest])
-            tests.append(f"(all(map(is_, {items}, {kept})) or all(map(is_same, {items}, {kept})))")
-        return tests
-
-    def _of_array(self, found: Tracked) -> list[str]:
-        value, watched, k = found.value, self._watched.get(found), self.constant
-        if watched is None:
-            return [self._identity(value), "is_read_only({0})"]
-        tests = [self._identity(value)] if self._pins_arrays and watched.kept is None else []
-        if isinstance(value, np.ndarray):
-            tests += [f"{{0}}.{name} == {k(getattr(value, name))}" for name in ("shape", "dtype", "strides")]
-        else:
-            tests.append(f"layout_of({{0}}) == {k(proxy.layout_of(value))}")
-        return tests if watched.kept is None else [*tests, f"has_elements({{0}}, {k(watched.kept)})"]
-
-
 def guard_of(
     found: Sequence[Tracked],
-    watched: Mapping[Tracked, TrackedArray],
     numbers: Mapping[Tracked, Var],
-    inputs: Sequence[tuple[Tracked, ViewChain]] = (),
+    inputs: Sequence[Proxy],
     *,
-    ignored: Collection[Tracked] = (),
-    pins_arrays: bool = False,
+    ignored: Collection[Tracked],
+    pins_arrays: bool,
 ) -> Guard | None:
     """Returns None if there is nothing to test. With `pins_arrays`, an array may not be replaced by a similar one."""
-    writer = _GuardWriter(watched, numbers, pins_arrays=pins_arrays)
-    tests = {node: [] if node in ignored else writer.tests(node) for node in found}
+    names = {node: f"v{at}" for at, node in enumerate(found)}
+    constants: dict[str, Any] = {"MISSING": MISSING, "contents": contents, "lookup": lookup}
+    mortals: list[weakref.ref[object]] = []
+
+    def constant(value: object) -> str:
+        constants[name := f"k{id(value)}"] = value
+        return name
+
+    def fetch(source: Source) -> str:
+        return str(source.step.value).format(source.holder and names[source.holder], constant(source.key))
+
+    def identity(name: str, value: object) -> str:
+        if type(value).__weakrefoffset__:
+            mortals.append(weakref.ref(value))
+            return f"{name} is {constant(mortals[-1])}() is not None"
+        if is_followed(
+            value
+        ):  # Another may come to have its address, and then still has to agree in all else.
+            return f"id({name}) == {id(value)} and type({name}) is {constant(type(value))}"
+        return f"{name} is {constant(value)}"
+
+    def conditions(node: Tracked) -> Iterator[str]:
+        name, value = names[node], node.value
+        if node.kind in (GuardKind.NUMBER, GuardKind.VALUE) and node not in numbers:
+            yield f"{name} is {constant(value)} or {constant(is_same)}({name}, {constant(value)})"
+        elif node.kind in _KNOWN_BY_TYPE:
+            yield f"type({name}) is {constant(type(value))}"
+        elif node.kind is not GuardKind.NAMESPACE and not _is_fixed(node.sources[0]):
+            yield identity(name, value)
+        if pins_arrays and node.kind is GuardKind.ARRAY and node.saved is None:
+            yield identity(name, value)
+        if node in numbers and type(value) is int:
+            yield f"abs({name}) < {LARGEST_INTEGER}"
+        yield from _conditions_on_contents(node, name, constant)
+
+    tests = {node: [] if node in ignored or node.is_log else list(conditions(node)) for node in found}
     aliases = [
         (node, source)
         for node in found
         for source in node.sources[1:]
-        if not _is_fixed(source) and not node.is_only_appended_to
+        if not (_is_fixed(source) or node.is_log)
     ]
     needed = {node for node in found if tests[node]}
     needed.update(part for node, source in aliases for part in (node, source.holder) if part is not None)
@@ -165,38 +106,61 @@ def guard_of(
             needed.add(holder)
     if not needed:
         return None
-    for node in needed:  # A notebook that reloads a module gives its functions new code.
-        if (Accessor.PART, "__globals__") in node.parts:
-            tests[node].append(f"{{0}}.__code__ is {writer.constant(node.value.__code__)}")
-    names = {node: f"v{at}" for at, node in enumerate(found) if node in needed}
     lines = []
-    for node, name in names.items():
-        lines.append(f"{name} = {writer.fetch(node.sources[0], names)}")
-        lines += [f"if not ({test.format(name)}): return None" for test in tests[node]]
-    lines += [
-        f"if {writer.fetch(source, names)} is not {names[node]}: return None" for node, source in aliases
-    ]
+    for node in filter(needed.__contains__, found):
+        if GLOBALS in node.parts:  # A notebook that reloads a module gives its functions new code.
+            tests[node].append(f"{names[node]}.__code__ is {constant(node.value.__code__)}")
+        lines.append(f"{names[node]} = {fetch(node.sources[0])}")
+        lines += [f"if not ({test}): return None" for test in tests[node]]
+    lines += [f"if {fetch(source)} is not {names[node]}: return None" for node, source in aliases]
     taken = ""
-    for array, chain in inputs:
-        calls = "".join(f"{writer.constant(view)}(" for view in reversed(chain))
-        taken += f"{calls}{names[array]}{')' * len(chain)},"
+    for proxy in inputs:
+        calls = "".join(f"{constant(view)}(" for view in reversed(proxy._recipe))
+        taken += f"{calls}{names[proxy._node]}{')' * len(proxy._recipe)},"
     lines.append(f"return ({''.join(names[number] + ',' for number in numbers)}), ({taken})")
     body = "".join(f"\n  {line}" for line in lines)
     code = f"def read(objects):\n try:{body}\n except (LookupError, AttributeError): return None"
-    exec(compile(code, "<guard>", "exec"), writer.constants)
+    exec(compile(code, "<guard>", "exec"), constants)
     return Guard(
-        writer.constants.pop("read"),
+        constants.pop("read"),
         tuple(numbers.values()),
         tuple(node.value for node in found if any(source.step is Accessor.ROOT for source in node.sources)),
-        tuple(writer.mortals),
+        tuple(mortals),
         all(node.sources[0].step is Accessor.ARGUMENT and node.kind is GuardKind.OBJECT for node in needed),
-        any(array.kept is not None for array in watched.values()),
+        any(node.kind is GuardKind.ARRAY and node.saved is not None for node in found),
     )
+
+
+def _conditions_on_contents(node: Tracked, name: str, constant: Callable[[object], str]) -> Iterator[str]:
+    """The items that are nodes of their own have their own conditions."""
+    match node.kind:
+        case GuardKind.READ_ONLY_ARRAY:
+            yield f"{constant(is_read_only)}({name})"
+        case GuardKind.ARRAY if isinstance(node.value, np.ndarray):
+            for fact in ("shape", "dtype", "strides"):
+                yield f"{name}.{fact} == {constant(getattr(node.value, fact))}"
+        case GuardKind.ARRAY:
+            yield f"{constant(layout_of)}({name}) == {constant(layout_of(node.value))}"
+        case GuardKind.SET:
+            yield f"{name} == {constant(set(node.held))}"
+        case GuardKind.SEQUENCE:
+            yield f"len({name}) == {len(node.held)}"
+        case GuardKind.MAPPING if Use.WHOLE in node.uses:
+            yield f"list({name}) == {constant(list(node.held))}"
+        case GuardKind.NAMESPACE | GuardKind.CLASS if absent := frozenset(node.uses - node.held.keys()):
+            namespace = name if node.kind is GuardKind.NAMESPACE else f"{name}.__dict__"
+            yield f"{namespace}.keys().isdisjoint({constant(absent)})"
+    if node.kind is GuardKind.ARRAY and node.saved is not None:
+        yield f"{constant(has_elements)}({name}, {constant(node.saved)})"
+    is_read_whole = Use.WHOLE in node.uses and node.kind is not GuardKind.SET
+    if is_read_whole and (keys := [key for key in node.held if (node.item_step, key) not in node.parts]):
+        pairs = f"map({name}.__getitem__, {constant(keys)}), {constant([node.held[key] for key in keys])}"
+        yield f"all(map({constant(operator.is_)}, {pairs})) or all(map({constant(is_same)}, {pairs}))"
 
 
 def _is_fixed(source: Source) -> bool:
     """Whether it cannot change while its holder is the same."""
-    return source.step in _FIXED or (source.step is Accessor.PART and source.key in _NAMESPACES)
+    return source.step in _FIXED or source[1:] in (DICT, GLOBALS)
 
 
 def is_same(now: Any, kept: Any) -> bool:

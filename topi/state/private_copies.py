@@ -4,12 +4,9 @@ Stand-ins and the function's writes then go to the copies, where no other thread
 by a way that is not copied, such as a class, stays shared.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import copy
-import enum
 import functools
 import types
 import weakref
@@ -17,20 +14,21 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from topi.core.code import is_ours, is_users, names_in
-from topi.state.sources import MISSING, Accessor, GuardKind, Source, Tracked, contents, write
+from topi.state.sources import DICT, GLOBALS, MISSING, Accessor, GuardKind, Tracked, contents, write
 
 _CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque)
-_GLOBALS, _DICT, _WRAPPED = ((Accessor.PART, name) for name in ("__globals__", "__dict__", "__wrapped__"))
+_CODE = (types.CellType, types.FunctionType, types.ModuleType, functools.partial)
+_WRAPPED = Accessor.PART, "__wrapped__"
 
 
-def shared_among(found: Sequence[Tracked], is_private: Callable[[Source], bool]) -> set[Tracked]:
-    """Returns the objects whose originals the code can reach. `is_private` tells the roots that are copied."""
+def shared_among(found: Sequence[Tracked], private: Collection[int]) -> set[Tracked]:
+    """Returns the objects whose originals the code can reach. `private` has the ids of the roots that are copied."""
     held = [key for node in found if node.kind in (GuardKind.MAPPING, GuardKind.SET) for key in node.held]
     keys = {id(key() if type(key) is weakref.ref else key) for key in held}
     seeds = [
         node
         for node in found
-        if any(source.holder is None and not is_private(source) for source in node.sources)
+        if (id(node.value) not in private and any(source.holder is None for source in node.sources))
         or (node.parts and (id(node.value) in keys or not _can_copy(node)))
     ]
     return _closure(seeds, _reached_by)
@@ -43,7 +41,7 @@ def make_copies(found: Sequence[Tracked], wanted: Iterable[Tracked], shared: Col
         for part in _reached_by(node):
             holders[part].append(node)
     needed = _closure(wanted, holders.__getitem__)
-    needed |= {node.parts[_GLOBALS] for node in needed if _GLOBALS in node.parts}
+    needed |= {node.parts[GLOBALS] for node in needed if GLOBALS in node.parts}
     needed = {node for node in needed if node not in shared and _can_copy(node)}
 
     def own(node: Tracked) -> Any:
@@ -66,79 +64,71 @@ def _closure(seeds: Iterable[Tracked], step: Callable[[Tracked], Iterable[Tracke
     return seen
 
 
-def _reached_by(found: Tracked) -> list[Tracked]:
+def _reached_by(node: Tracked) -> list[Tracked]:
     """A function reaches only those of its module's globals that it names."""
-    parts = [part for source, part in found.parts.items() if source != _GLOBALS]
-    if (namespace := found.parts.get(_GLOBALS)) is not None:
-        names = names_in(found.value.__code__)
+    parts = [part for source, part in node.parts.items() if source != GLOBALS]
+    if (namespace := node.parts.get(GLOBALS)) is not None:
+        names = names_in(node.value.__code__)
         parts += [
             part for (_, name), part in namespace.parts.items() if name in names.globals or names.evaluates
         ]
     return parts
 
 
-def _can_copy(found: Tracked) -> bool:
-    kind: Any = type(found.value)
+def _can_copy(node: Tracked) -> bool:
+    kind: Any = type(node.value)
     if kind is types.MethodType:
-        return not isinstance(found.value.__self__, tuple)
-    if kind in (*_CONTAINERS, types.CellType, types.FunctionType, types.ModuleType, functools.partial, tuple):
-        return True
-    if _is_jitted(found):
+        return not isinstance(node.value.__self__, tuple)
+    if kind in (*_CONTAINERS, *_CODE, tuple, types.SimpleNamespace) or _is_jitted(node):
         return True
     if issubclass(kind, tuple):
         return hasattr(kind, "_fields")
-    if found.kind is GuardKind.GENERATOR:
+    if node.kind is GuardKind.GENERATOR:
         return not is_users(kind.__module__)
-    is_plain = (
-        kind.__new__ is object.__new__ and not hasattr(kind, "__del__") and kind.__module__ != "builtins"
-    )
-    return kind is types.SimpleNamespace or (
-        is_plain and bool(found.parts) and not is_ours(kind.__module__) and not issubclass(kind, enum.Enum)
-    )
+    is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+    return is_plain and bool(node.parts) and kind.__module__ != "builtins" and not is_ours(kind.__module__)
 
 
-def _is_jitted(found: Tracked) -> bool:
+def _is_jitted(node: Tracked) -> bool:
     """In a trace, a jitted function only calls its own function, whose copy can therefore stand for it."""
-    return type(found.value).__module__ == "topi.graph.compiler.jit" and _WRAPPED in found.parts
+    return type(node.value).__module__ == "topi.graph.compiler.jit" and _WRAPPED in node.parts
 
 
 class _ModuleCopy:
     """A module's own ``__dict__`` cannot be assigned to."""
 
 
-def _copy_of(found: Tracked, own: Callable[[Tracked], Any]) -> Any:
+def _copy_of(node: Tracked, own: Callable[[Tracked], Any]) -> Any:
     """Copies an object with the contents that the walk saw, since those are what the guard tests."""
-    value = found.value
+    value = node.value
     kind: Any = type(value)
 
     def part(step: Accessor, key: Any, otherwise: Any = None) -> Any:
-        return own(found.parts[step, key]) if (step, key) in found.parts else otherwise
+        return own(node.parts[step, key]) if (step, key) in node.parts else otherwise
 
     made: Any
     if kind is collections.defaultdict:
-        return kind(value.default_factory, found.held)
+        return kind(value.default_factory, node.held)
     if kind is collections.deque:
-        return kind(found.held, value.maxlen)
+        return kind(node.held.values(), value.maxlen)
     if kind in _CONTAINERS:
-        return kind(found.held)
-    if found.kind is GuardKind.GENERATOR:
+        return kind(node.held.values() if kind is list else node.held)
+    if node.kind is GuardKind.GENERATOR:
         return copy.deepcopy(value)
-    if _is_jitted(found):
+    if _is_jitted(node):
         return part(*_WRAPPED)
     if kind is types.MethodType:
         return kind(part(Accessor.PART, "__func__"), part(Accessor.PART, "__self__"))
     if kind is functools.partial:
-        made = kind(value.func)
-        made.__setstate__(
-            (part(Accessor.PART, "func"), value.args, part(Accessor.PART, "keywords"), {**vars(value)})
-        )
+        made, function = kind(value.func), part(Accessor.PART, "func")
+        made.__setstate__((function, value.args, part(Accessor.PART, "keywords"), {**vars(value)}))
         return made
     if kind is types.CellType:
-        held = next((inner.value for inner in found.parts.values()), contents(value))
+        held = next((inner.value for inner in node.parts.values()), contents(value))
         return kind() if held is MISSING else kind(held)
     if kind is types.FunctionType:
         cells = tuple(part(Accessor.CELL, at, cell) for at, cell in enumerate(value.__closure__ or ()))
-        made = kind(value.__code__, part(*_GLOBALS, value.__globals__), None, value.__defaults__, cells)
+        made = kind(value.__code__, part(*GLOBALS, value.__globals__), None, value.__defaults__, cells)
         for name in ("__kwdefaults__", "__module__", "__name__", "__qualname__"):
             setattr(made, name, getattr(value, name))
     else:
@@ -148,8 +138,8 @@ def _copy_of(found: Tracked, own: Callable[[Tracked], Any]) -> Any:
                 with contextlib.suppress(AttributeError):  # It is empty, or read-only.
                     slot.__set__(made, slot.__get__(value))
     if kind is types.SimpleNamespace:
-        vars(made).update(found.parts[_DICT].held)
-        found.parts[_DICT].stand_in = vars(made)
+        vars(made).update(node.parts[DICT].held)
+        node.parts[DICT].stand_in = vars(made)
     elif hasattr(value, "__dict__"):
-        write(made, Accessor.FIELD, "__dict__", part(*_DICT, dict(vars(value))))
+        write(made, Accessor.FIELD, "__dict__", part(*DICT, dict(vars(value))))
     return made

@@ -19,11 +19,13 @@ from topi.core.aliasing import WriteError
 from topi.core.code import is_mutator
 from topi.core.pytree import tree_map
 from topi.core.tracer import Interceptor, Tracer
+from topi.state.sources import MISSING, Tracked
 
 if TYPE_CHECKING:
     from topi.core.arguments import Arguments
     from topi.core.operator import Operator
 
+Elements = npt.NDArray[np.generic]
 ViewChain = tuple[Callable[[Any], Any], ...]
 """The steps from an array to a view of it."""
 
@@ -58,7 +60,7 @@ def is_read_only(array: object) -> bool:
     return isinstance(array, bytes) or type(array).__module__.startswith(("jax.", "jaxlib."))
 
 
-def elements_of(array: Any) -> npt.NDArray[np.generic]:
+def elements_of(array: Any) -> Elements:
     """Returns its elements. For an array on the host, that is its own memory."""
     if isinstance(array, np.ndarray):
         return array
@@ -66,7 +68,7 @@ def elements_of(array: Any) -> npt.NDArray[np.generic]:
     return np.asarray(array) if view is None else transfers.to_numpy(view)
 
 
-def has_elements(array: object, kept: npt.NDArray[np.generic]) -> bool:
+def has_elements(array: object, kept: Elements) -> bool:
     """Whether `array` equals `kept`, bit for bit."""
     now = elements_of(array)
     if now.shape != kept.shape or now.dtype != kept.dtype:
@@ -77,39 +79,10 @@ def has_elements(array: object, kept: npt.NDArray[np.generic]) -> bool:
     return np.array_equal(now.view(f"u{now.itemsize}"), kept.view(f"u{now.itemsize}"))
 
 
-class TrackedArray:
-    """An array while a function is traced."""
-
-    def __init__(self, array: Any, as_value: Callable[[Proxy], Any]) -> None:
-        self.array = array
-        self.as_value = as_value
-        """Gives the graph's value for a proxy, if what is computed from that alone is to be recorded; else None."""
-        self.kept: npt.NDArray[np.generic] | None = None
-        """Its elements from before Python first had them. The trace holds only as long as they do."""
-        self.is_open = True
-
-    def close(self) -> None:
-        self.is_open, self.kept, self.as_value = False, None, lambda proxy: None
-
-    def expose(self) -> None:
-        if self.kept is None and self.is_open:
-            self.kept = elements_of(self.array).copy(order="K")
-
-    def refuse_write(self) -> None:
-        """Raises before the write happens, since putting the elements back could lose another thread's write."""
-        if self.is_open:
-            raise WriteError("It changes an array from outside.")
-
-    @property
-    def is_written(self) -> bool:
-        return self.kept is not None and not has_elements(self.array, self.kept)
-
-    def restore(self) -> None:
-        assert self.kept is not None
-        if (view := usable_view(self.array)) is None or isinstance(self.array, np.ndarray):
-            elements_of(self.array)[...] = self.kept
-        else:
-            transfers.copy(view, transfers.host_view(self.kept))
+def save_elements(node: Tracked) -> None:
+    """Call it before Python sees an array's elements. The trace then holds only as long as they do."""
+    if node.saved is None:
+        node.saved = elements_of(node.value).copy(order="K")
 
 
 class Proxy(Tracer):
@@ -119,12 +92,12 @@ class Proxy(Tracer):
     is noted.
     """
 
-    __slots__ = ("_array", "_recipe", "_watched")
+    __slots__ = ("_array", "_node", "_recipe")
     __hash__ = object.__hash__
     _takes_symbols = True
 
-    def __init__(self, watched: TrackedArray, array: Any, recipe: ViewChain = ()) -> None:
-        for name, value in (("_watched", watched), ("_array", array), ("_recipe", recipe)):
+    def __init__(self, node: Tracked, array: Any, recipe: ViewChain = ()) -> None:
+        for name, value in (("_node", node), ("_array", array), ("_recipe", recipe)):
             object.__setattr__(self, name, value)
 
     @property  # type: ignore[misc]
@@ -143,16 +116,13 @@ class Proxy(Tracer):
         if name in _VIEWING:
             return lambda *args, **kwargs: self._through(name, args, kwargs)
         if is_mutator(name) and name != "add" and callable(found):
-            self._watched.refuse_write()
-        self._watched.expose()
+            _refuse_writes(self)
+        exposed(self)
         return found
 
     def __setitem__(self, key: object, value: object) -> None:
-        self._watched.refuse_write()
+        _refuse_writes(self)
         self._array[exposed(key)] = exposed(value)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(exposed(self), name, value)
 
     def __len__(self) -> int:
         return len(self._array)
@@ -165,9 +135,7 @@ class Proxy(Tracer):
             return derived(self, operator.methodcaller(method, *args, **kwargs))
         return getattr(exposed(self), method)(*exposed(args), **exposed(kwargs))
 
-    def __array__(
-        self, dtype: npt.DTypeLike | None = None, copy: bool | None = None
-    ) -> npt.NDArray[np.generic]:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Elements:
         return np.array(exposed(self), dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> object:
@@ -182,17 +150,14 @@ class Proxy(Tracer):
         # Not the public function, which would come back here for a proxy in a container of another kind.
         return getattr(function, "_implementation", function)(*exposed(args), **exposed(kwargs))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return exposed(self).__reduce_ex__(protocol)
-
 
 def derived(proxy: Proxy, step: Callable[[Any], Any]) -> Any:
     """Applies `step` to the array. If that gives an array, it returns a proxy, and a later call repeats the step."""
-    made, watched = step(proxy._array), proxy._watched
-    if not watched.is_open or usable_view(made) is None:
-        watched.expose()
-        return made
-    return Proxy(watched, made, (*proxy._recipe, step))
+    made = step(proxy._array)
+    if _is_live(proxy) and usable_view(made) is not None:
+        return Proxy(proxy._node, made, (*proxy._recipe, step))
+    exposed(proxy)
+    return made
 
 
 def exposed(tree: object) -> Any:
@@ -200,22 +165,26 @@ def exposed(tree: object) -> Any:
     return tree_map(_unwrapped, tree, lambda container: type(container) not in (tuple, list, dict))
 
 
-def _unwrapped(value: object) -> object:
-    if type(value) is not Proxy:
-        return value
-    value._watched.expose()
-    return value._array
+def _is_live(value: object) -> bool:
+    """Whether it is a proxy whose trace goes on. One that was kept, as by a cache, is only a wrapper."""
+    return type(value) is Proxy and value._node.stand_in is not MISSING
+
+
+def _unwrapped(value: Any) -> object:
+    if _is_live(value):
+        save_elements(value._node)
+    return value._array if type(value) is Proxy else value
 
 
 def _refuse_writes(*targets: object) -> None:
-    for target in targets:
-        if type(target) is Proxy:
-            target._watched.refuse_write()
+    """Raises before the write happens, since putting the elements back could lose another thread's write."""
+    if any(map(_is_live, targets)):
+        raise WriteError("It changes an array from outside.")
 
 
-def _operand(value: object) -> Any:
-    """A graph's value for a proxy, if arithmetic on it is recorded; else the array itself."""
-    made = value._watched.as_value(value) if type(value) is Proxy else None
+def _operand(value: Any) -> Any:
+    """Returns the graph's value for a proxy, if arithmetic on it is recorded; else the array itself."""
+    made = value._node.as_value(value) if _is_live(value) else None
     return exposed(value) if made is None else made
 
 
@@ -248,6 +217,10 @@ def _forwarding(function: Callable[..., object]) -> Callable[..., object]:
     return lambda *args, **kwargs: function(*exposed(args), **exposed(kwargs))
 
 
+def _calling(method: str) -> Callable[..., object]:
+    return lambda array, *args, **kwargs: getattr(array, method)(*args, **kwargs)
+
+
 def _binary(function: Callable[..., object]) -> Callable[[Proxy, object], object]:
     return lambda self, other: (
         NotImplemented if _is_traced(other) else function(_operand(self), _operand(other))
@@ -258,7 +231,7 @@ def _in_place(function: Callable[..., object]) -> Callable[[Proxy, object], obje
     def method(self: Proxy, other: Any) -> object:
         if _is_traced(other):
             other._refuse("it cannot be written into an array from outside", "Return it instead.", WriteError)
-        self._watched.refuse_write()
+        _refuse_writes(self)
         return function(*exposed((self, other)))
 
     return method
@@ -273,9 +246,9 @@ for _name in ("eq", "ge", "gt", "le", "lt", "ne"):
     setattr(Proxy, f"__{_name}__", _binary(getattr(operator, _name)))
 for _function in (operator.abs, operator.invert, operator.neg, operator.pos):
     setattr(Proxy, f"__{_function.__name__}__", lambda self, function=_function: function(_operand(self)))
-for _name in ("contains", "index"):
-    setattr(Proxy, f"__{_name}__", _forwarding(getattr(operator, _name)))
 for _function in (bool, complex, copy.copy, copy.deepcopy, divmod, float, format, int, iter, repr, str):
     setattr(Proxy, f"__{_function.__name__}__", _forwarding(_function))
-for _name in ("__dlpack__", "__dlpack_device__"):
-    setattr(Proxy, _name, _forwarding(lambda array, name=_name, **request: getattr(array, name)(**request)))
+for _function in (operator.contains, operator.index, setattr):
+    setattr(Proxy, f"__{_function.__name__}__", _forwarding(_function))
+for _name in ("__dlpack__", "__dlpack_device__", "__reduce_ex__"):
+    setattr(Proxy, _name, _forwarding(_calling(_name)))

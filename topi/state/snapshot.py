@@ -3,15 +3,14 @@
 import contextlib
 import copy
 import functools
-import pickle
 
 import numpy as np
 
 from topi.errors import CaptureError
 from topi.state.private_copies import make_copies, shared_among
-from topi.state.proxy import is_read_only
 from topi.state.reachability import Reachability
-from topi.state.sources import Accessor, GuardKind, Source, state_of
+from topi.state.side_effects import may_write
+from topi.state.sources import GuardKind, state_of
 from topi.state.tracking import check_for
 
 
@@ -22,15 +21,14 @@ class Snapshot:
         self._call, reached = _copied(call)
         self._is_unchanged = check_for([self._call], ())
         self._generators = [
-            found for found in reached.found if found.kind is GuardKind.GENERATOR and not found.is_private
+            node for node in reached.found if node.kind is GuardKind.GENERATOR and not node.is_private
         ]
         self.tells_numbers = reached.tells_numbers
-        self._can_repeat = not (reached.is_endless or reached.draws_unseen or reached.streams)
+        self._can_repeat = not reached.is_unrepeatable
 
     def note_run(self) -> None:
         """Call this after the original has run. Draws from the process's own generators cannot be repeated."""
-        for found in self._generators:
-            self._can_repeat &= pickle.dumps(state_of(found.value)) == pickle.dumps(found.held)
+        self._can_repeat &= all(state_of(node.value) == node.saved for node in self._generators)
         self._generators = []
 
     @property
@@ -49,21 +47,21 @@ class Snapshot:
 
 def _copied(call: functools.partial[object]) -> tuple[functools.partial[object], Reachability]:
     reached = Reachability()
-    reached.add(call, "function", Source(None, Accessor.ROOT, call))
+    reached.add_root(call, "function")
     reached.finish()
-    for found in reached.found:
-        found.has_readers = True  # So that nothing is written to an original.
-    shared = shared_among(reached.found, lambda source: source.key is call)
-    private = [found for found in reached.found if found not in shared]
+    for node in reached.found:
+        node.has_readers = True  # So that nothing is written to an original.
+    shared = shared_among(reached.found, {id(call)})
+    private = [node for node in reached.found if node not in shared]
     make_copies(reached.found, private, shared)
-    for found in private:
-        if found.kind is GuardKind.NAMESPACE and found.is_private and found.sources[0].key == "__globals__":
-            for name in [name for name in found.current if name not in found.uses and name[:2] != "__"]:
-                del found.current[name]  # No code names it, so it is not kept alive.
-        if found.kind is GuardKind.ARRAY and (reached.may_write(found) or not is_read_only(found.value)):
+    for node in private:
+        if node.kind is GuardKind.NAMESPACE and node.is_private and node.sources[0].key == "__globals__":
+            for name in [name for name in node.current if name not in node.uses and name[:2] != "__"]:
+                del node.current[name]  # No code names it, so it is not kept alive.
+        if node.kind is GuardKind.ARRAY:
             with contextlib.suppress(TypeError, RuntimeError):  # Its library refuses, so it is guarded.
-                array = copy.deepcopy(found.value)
+                array = copy.deepcopy(node.value)
                 if isinstance(array, np.ndarray):  # Later copies then share it.
-                    array.flags.writeable = reached.may_write(found)
-                found.replace(array)
+                    array.flags.writeable = may_write(node, reached.names)
+                node.replace(array)
     return reached.found[0].current, reached

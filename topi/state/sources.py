@@ -1,13 +1,14 @@
-"""The objects that a function can reach, each with the places that hold it and what it held when it was found."""
+"""The graph of what a function can reach: a `Tracked` for each object, and a `Source` for each place that holds it."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import enum
 import functools
-import random
-from collections.abc import Hashable, Iterator, Mapping
-from types import CellType
+import pickle
+from collections.abc import Callable, Hashable, Mapping
+from types import CellType, MappingProxyType
 from typing import Any, NamedTuple
 
 import attrs
@@ -15,6 +16,9 @@ import attrs
 from topi.core.code import Use
 
 MISSING: Any = object()
+"""What an empty place holds."""
+
+_BUILT_INS = (collections.OrderedDict, dict, MappingProxyType, list, collections.deque, set)
 
 
 class Accessor(enum.Enum):
@@ -22,8 +26,8 @@ class Accessor(enum.Enum):
 
     ROOT = "{1}"
     ARGUMENT = "objects[{1}]"
+    ITEM = "{0}[{1}]"
     KEY = "lookup({0}, {1})"
-    INDEX = "{0}[{1}]"
     MEMBER = "{0}.__dict__[{1}]"
     FIELD = "getattr({0}, {1}, MISSING)"
     CONTENTS = "contents({0})"
@@ -36,22 +40,25 @@ class Accessor(enum.Enum):
     BASE = "{0}.__mro__[{1}]"
 
 
+GLOBALS, DICT = (Accessor.PART, "__globals__"), (Accessor.PART, "__dict__")
+
+
 class GuardKind(enum.Enum):
     """What a guard tests of an object."""
 
     VALUE = "its type and its value"
     NUMBER = "its type, and unless it has varied its value"
-    ARRAY = "its layout or its contents"
+    ARRAY = "its layout, and its elements if Python has seen them"
+    READ_ONLY_ARRAY = "its identity, and that it is still read-only"
     OBJECT = "its identity"
-    RECORD = "its type"
-    """An object for which an equal one may stand."""
+    RECORD = "its type, since an equal one may stand for it"
     MAPPING = "its type, and if it is read whole its keys"
     SEQUENCE = "its type and its length"
     SET = "its members"
     NAMESPACE = "the absence of the names that it lacks"
     CLASS = "its identity, and the absence of the names that it lacks"
-    CELL = "nothing"
-    GENERATOR = "nothing, and a function that draws from it cannot be compiled"
+    GENERATOR = "its identity; a function that draws random numbers from it cannot be compiled"
+    STREAM = "its identity; what is taken from an iterator or a queue cannot be put back"
 
 
 class Source(NamedTuple):
@@ -63,14 +70,17 @@ class Source(NamedTuple):
 
     @property
     def is_assignable(self) -> bool:
-        if self.holder is not None and isinstance(self.holder.value, tuple) and self.step is Accessor.INDEX:
-            kind = type(self.holder.value)
+        """An item of a tuple counts if the tuple can be replaced by another."""
+        if self.holder is None:
+            return False
+        kind = type(self.holder.value)
+        if self.step is Accessor.ITEM and issubclass(kind, tuple):
             return (kind is tuple or hasattr(kind, "_fields")) and self.holder.is_replaceable
-        if self.step is Accessor.PART and self.key == "args":
-            return self.holder is not None and isinstance(self.holder.value, functools.partial)
+        if self.step is Accessor.PART:
+            return self.key == "args" and issubclass(kind, functools.partial)
         if self.step is Accessor.KEY:
-            return self.holder is not None and isinstance(self.holder.value, dict)
-        return self.step in (Accessor.INDEX, Accessor.MEMBER, Accessor.FIELD, Accessor.CONTENTS)
+            return issubclass(kind, dict)
+        return self.step in (Accessor.ITEM, Accessor.MEMBER, Accessor.FIELD, Accessor.CONTENTS)
 
 
 @attrs.define(eq=False)
@@ -81,22 +91,32 @@ class Tracked:
     label: str
     """How the user would spell it."""
     kind: GuardKind
-    held: Any = None
-    """A shallow copy of a container, or the state of a random generator."""
+    held: dict[Any, Any]
+    """The items of a container or a namespace, as they were when it was found."""
+    saved: Any = None
+    """A random generator's state when it was found, or an array's elements from before Python first saw them."""
     sources: list[Source] = attrs.field(factory=list)
     parts: dict[tuple[Accessor, Any], Tracked] = attrs.field(factory=dict)
     reached_as: set[str | None] = attrs.field(factory=set)
     """The names under which code can get it; None for any other way."""
-    uses: set[Hashable] = attrs.field(factory=set)
+    uses: set[Any] = attrs.field(factory=set)
     """How a container is used, as in `Names.uses`; or the names that are looked up in a namespace."""
     stand_in: Any = MISSING
     """What its places hold instead while a function is traced: a proxy, a symbol or a private copy."""
     has_readers: bool = False
     """Whether other threads may have it, so that nothing is written to the original."""
+    as_value: Callable[[Any], object] | None = None
+    """While it has a proxy, this gives the graph's value for that, or None if NumPy is to do the arithmetic."""
 
     @property
     def current(self) -> Any:
         return self.value if self.stand_in is MISSING else self.stand_in
+
+    @property
+    def item_step(self) -> Accessor:
+        if self.kind in (GuardKind.NAMESPACE, GuardKind.SEQUENCE):
+            return Accessor.ITEM
+        return Accessor.MEMBER if self.kind is GuardKind.CLASS else Accessor.KEY
 
     @property
     def is_private(self) -> bool:
@@ -108,7 +128,8 @@ class Tracked:
         return all(source.is_assignable for source in self.sources)
 
     @property
-    def is_only_appended_to(self) -> bool:
+    def is_log(self) -> bool:
+        """Whether the code only adds to it, and never reads it."""
         return self.kind in (GuardKind.SEQUENCE, GuardKind.SET) and self.uses <= {Use.APPEND}
 
     def replace(self, stand_in: object) -> None:
@@ -119,7 +140,7 @@ class Tracked:
             self.stand_in = stand_in
         for holder, step, key in (source for source in self.sources if source.is_assignable):
             assert holder is not None
-            if isinstance(holder.value, tuple) and step is Accessor.INDEX:
+            if isinstance(holder.value, tuple) and step is Accessor.ITEM:
                 items = [*holder.current[:key], now, *holder.current[key + 1 :]]
                 is_back = all(a is b for a, b in zip(items, holder.value, strict=True))
                 holder.replace(MISSING if is_back else tuple.__new__(type(holder.value), items))
@@ -127,109 +148,60 @@ class Tracked:
                 write(holder.current, step, key, now)
         self.stand_in = stand_in
 
-    def changes(self, stored: set[str] | None) -> Iterator[tuple[Accessor, Any, Any]]:
-        """Yields each of its slots that was assigned to, with the old value. `stored` are the names to look at."""
-        before: dict[tuple[Accessor, Any], Any] = {
-            source: part.value
-            for source, part in self.parts.items()
-            if source[0] is Accessor.CONTENTS
-            or (source[0] is Accessor.FIELD and (stored is None or source[1] in stored))
-        }
-        if self.kind is GuardKind.CELL and stored is not None and self.label not in stored:
-            return
-        if self.kind in (GuardKind.NAMESPACE, GuardKind.CLASS):
-            step = Accessor.KEY if self.kind is GuardKind.NAMESPACE else Accessor.MEMBER
-            names = self.uses if stored is None else self.uses & stored
-            before |= {(step, name): self.held.get(name, MISSING) for name in names}
-        elif self.kind is GuardKind.MAPPING and Use.WHOLE in self.uses:
-            before |= {
-                (Accessor.KEY, key): self.held.get(key, MISSING) for key in (*self.held, *self.current)
-            }
-        for (step, key), old in before.items():
-            now, part = read(self.current, step, key), self.parts.get((step, key))
-            if now is not old and (part is None or now is not part.current):
-                yield step, key, old
 
-    def has_other_items(self) -> bool:
-        """Whether the items of a list, a deque or a set have changed."""
-        if self.kind is GuardKind.SET:
-            return bool(self.current != self.held)
-        if self.kind is not GuardKind.SEQUENCE or isinstance(self.value, tuple):
-            return False
-        return len(self.current) != len(self.held) or any(
-            now is not old and now is not getattr(self.parts.get((Accessor.INDEX, at)), "stand_in", MISSING)
-            for at, (now, old) in enumerate(zip(list(self.current), self.held, strict=False))
-        )
-
-    def added(self) -> list[Any]:
-        """Returns the new items of a container that is only appended to."""
-        return (
-            list(self.current - self.held)
-            if self.kind is GuardKind.SET
-            else [*self.current][len(self.held) :]
-        )
-
-    def extend(self, container: Any, items: Any) -> None:
-        (container.update if self.kind is GuardKind.SET else container.extend)(items)
+def items_of(value: Any, kind: GuardKind) -> dict[Any, Any]:
+    """Returns a shallow copy of any container as a dict. The members of a set are their own keys."""
+    match kind:
+        case GuardKind.MAPPING | GuardKind.NAMESPACE:
+            return dict(_built_in(value).items(value))
+        case GuardKind.CLASS:
+            return dict(vars(value))
+        case GuardKind.SEQUENCE:
+            return dict(enumerate(value))
+    return {member: member for member in set(value)} if kind is GuardKind.SET else {}
 
 
-def lookup(mapping: Mapping[Any, Any], key: Hashable) -> Any:
+def lookup(mapping: Mapping[Any, object], key: Hashable) -> object:
     """Looks a key up without running ``__missing__`` or any method of a user's subclass."""
     return dict.get(mapping, key, MISSING) if isinstance(mapping, dict) else mapping.get(key, MISSING)
 
 
-def contents(cell: CellType) -> Any:
+def contents(cell: CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
         return MISSING
 
 
-def read(holder: Any, step: Accessor, key: Any) -> Any:
-    match step:
-        case Accessor.KEY:
-            return lookup(holder, key)
-        case Accessor.MEMBER:
-            return vars(holder).get(key, MISSING)
-        case Accessor.INDEX:
-            return holder[key] if key < len(holder) else MISSING
-        case Accessor.CONTENTS:
-            return contents(holder)
-    return getattr(holder, key, MISSING)
+def read(holder: Any, step: Accessor, key: Any) -> object:
+    if step is Accessor.ITEM:
+        with contextlib.suppress(LookupError):
+            return holder[key]
+        return MISSING
+    if step in (Accessor.KEY, Accessor.MEMBER):
+        return lookup(holder if step is Accessor.KEY else vars(holder), key)
+    return contents(holder) if step is Accessor.CONTENTS else getattr(holder, key, MISSING)
 
 
 def write(holder: Any, step: Accessor, key: Any, value: object) -> None:
     """Assigns without running a user's ``__setattr__`` or ``__setitem__``. `MISSING` deletes."""
+    action, assigned = ("del", ()) if value is MISSING else ("set", (value,))
     if step is Accessor.PART:
         holder.__setstate__((holder.func, value, holder.keywords, vars(holder)))
-        return
-    owner: Any = object
-    if step is Accessor.CONTENTS:
-        key = "cell_contents"
-    elif step is Accessor.MEMBER:
-        owner = type
-    elif step is not Accessor.FIELD:
-        kinds = (collections.OrderedDict, dict, list, collections.deque)
-        owner = next(kind for kind in kinds if isinstance(holder, kind))
-    action = "item" if step in (Accessor.KEY, Accessor.INDEX) else "attr"
-    if value is MISSING:
-        getattr(owner, f"__del{action}__")(holder, key)
+    elif step not in (Accessor.ITEM, Accessor.KEY):
+        name = "cell_contents" if step is Accessor.CONTENTS else key
+        getattr(type if step is Accessor.MEMBER else object, f"__{action}attr__")(holder, name, *assigned)
+    elif (owner := _built_in(holder)) is set:
+        (set.add if assigned else set.discard)(holder, key)
     else:
-        getattr(owner, f"__set{action}__")(holder, key, value)
+        if owner in (list, collections.deque):  # It may have become too short to have the place.
+            owner.extend(holder, assigned * (key + 1 - len(holder)))
+        getattr(owner, f"__{action}item__")(holder, key, *assigned)
 
 
-def state_of(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    return (
-        generator.bit_generator.state if hasattr(generator, "bit_generator") else generator.get_state(False)
-    )
+def _built_in(container: object) -> Any:
+    return next(kind for kind in _BUILT_INS if isinstance(container, kind))
 
 
-def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif hasattr(generator, "bit_generator"):
-        generator.bit_generator.state = state
-    else:
-        generator.set_state(state)
+def state_of(generator: Any) -> bytes:
+    return pickle.dumps(getattr(generator, "bit_generator", generator).__getstate__())

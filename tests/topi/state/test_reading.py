@@ -374,6 +374,14 @@ def test_asking_for_the_type_of_a_container_pins_no_number(reference):
     assert [function([X], by)[0][0] for by in range(5)] == [*range(5)] and len(function.reports()) == 2
 
 
+def test_a_reordered_dict_is_followed_in_its_own_order(reference):
+    weights = collections.OrderedDict(a=X.copy(), b=X * 2)
+    function = topi.jit(lambda x: x * next(iter(weights.values())))
+    weights.move_to_end("a")
+    assert all(np.array_equal(function(X), X * X * 2) for _ in range(3))
+    assert len(function.reports()) == 1
+
+
 def test_the_environment_is_followed(reference, monkeypatch):
     function = topi.jit(lambda x: x * int(os.environ.get("SOME_GAIN", "1")))
     assert function(X)[0] == 1

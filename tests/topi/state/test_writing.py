@@ -1,16 +1,19 @@
 """No write is lost under `jit`, `capture` or `grad`."""
 
+import collections
 import copy
 import functools
 import itertools
 import queue
 import random
+import threading
 
 import numpy as np
 import pytest
 
 import topi
 from genericfunc import Target
+from schedules import te
 
 X = np.arange(1, 5, dtype="float32")
 
@@ -224,6 +227,36 @@ def test_a_container_among_the_arguments_is_changed():
     weights, log = {"w": X}, []
     step(weights, log), step(weights, log)
     assert np.array_equal(weights["w"], X * 4) and len(log) == 2
+
+
+def test_results_reach_a_deque_that_is_full():
+    latest = collections.deque([None, None], maxlen=2)
+    function = topi.jit(lambda x: latest.append(x + 1) or x * 1)
+    function(X), function(X + 1)
+    assert np.array_equal(list(latest), [X + 1, X + 2])
+
+
+def test_items_that_are_removed_go_once_in_every_call():
+    items, members = [1, 2, 3, 4, 5], {1, 2, 3}
+
+    @topi.jit
+    def function(x):
+        members.discard(first := items.pop(0))
+        return x * (first + items.pop() + len(members))
+
+    assert [function(X)[0] for _ in range(2)] == [8, 7]
+    assert (items, members) == ([3], {3})
+
+
+def test_an_iterator_is_left_in_place_when_a_definition_turns_out_to_start_threads():
+    @topi.operator
+    def same(x):
+        threading.Thread(target=int).run()
+        return te.compute(x.shape, lambda i: x[i])
+
+    serials = itertools.count()
+    function = topi.jit(lambda x: same(x) + next(serials))
+    assert [function(X)[0] for _ in range(3)] == [1, 2, 3] and type(serials) is itertools.count
 
 
 def test_results_reach_a_queue_and_an_object_as_arrays():
