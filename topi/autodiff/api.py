@@ -18,7 +18,7 @@ from topi.core.csr import CSR, is_sparse
 from topi.core.pytree import tree_map
 from topi.core.tracer import Tracer, intercepted_by, interceptors, latest
 from topi.errors import GradientError
-from topi.ops.creation import full, ones_like, zeros_like
+from topi.ops.creation import full
 from topi.ops.elementwise import positive
 from topi.sparse import as_csr
 from topi.state.proxy import exposed
@@ -84,12 +84,10 @@ def _differentiated(
             args[place] = _mapped(functools.partial(watched, place), args[place])
         with intercepted_by((*interceptors.get(), tape)):
             result = function(*args, **kwargs)
-        _check_result(function, result)
         result = latest(exposed(result))
+        _check_result(function, result)
         value = tape.primal_of(result)
-        found = (
-            tape.gradients(result, ones_like(value), inputs) if tape.holds(result) else [None] * len(inputs)
-        )
+        found = tape.gradients(result, inputs)
     finally:
         tape.finish()
     supply = _handed_back(inputs, found)
@@ -114,11 +112,7 @@ def _checked(leaf: Any, place: int, everything: list[Any]) -> Any:
         _mapped(lambda arg: devices.append(getattr(own(arg), "device", None)), everything)
         device = next((found for found in devices if not getattr(found, "is_host", True)), None)
         return full((), leaf, device=device)
-    array = own(leaf)
-    if not isinstance(array, Array | Tracer) or not is_float(array):
-        kind = (
-            f"an array of {own(leaf).dtype}" if isinstance(array, Array | Tracer) else leaf.__class__.__name__
-        )
+    if kind := _unless_floats(leaf):
         raise GradientError(
             f"Only floats have gradients, and the argument {place} holds {kind}. "
             "Convert it, or leave it out of 'argnums'."
@@ -129,23 +123,24 @@ def _checked(leaf: Any, place: int, everything: list[Any]) -> Any:
 def _check_result(function: Function, result: Any) -> None:
     if isinstance(result, float | np.floating):
         return
-    array, start = own(result), f"A gradient is that of one float, and {name_of(function)} returned"
-    if not isinstance(array, Array | Tracer):
-        raise GradientError(f"{start} {result.__class__.__name__}.")
-    typed: Any = array
-    if isinstance(array, Tracer):
-        array._interceptor()
-    if not is_float(typed):
-        raise GradientError(f"{start} an array of {typed.dtype}.")
-    if typed.ndim:
-        raise GradientError(f"{start} the shape {typed.shape}. Reduce it, as with topi.sum.")
+    start = f"A gradient is that of one float, and {name_of(function)} returned"
+    if kind := _unless_floats(result):
+        raise GradientError(f"{start} {kind}.")
+    if shape := own(result).shape:
+        raise GradientError(f"{start} the shape {shape}. Reduce it, as with topi.sum.")
+
+
+def _unless_floats(value: Any) -> str | None:
+    """Returns what it is, unless that is an array of floats."""
+    if issubclass(type(array := own(value)), Array | Tracer):
+        return None if is_float(array) else f"an array of {array.dtype}"
+    return str(value.__class__.__name__)
 
 
 def _handed_back(inputs: Sequence[Recorded], gradients: Sequence[Any]) -> Iterator[Any]:
     """Yields each gradient as the kind of array that its input is, in writable memory of its own."""
     buffers, footprint = set[int](), Footprint()
     for watched, gradient in zip(inputs, gradients, strict=True):
-        gradient = zeros_like(watched.primal) if gradient is None else gradient
         if isinstance(gradient, Tracer):
             base = id(gradient._interceptor().aliases.base_of(gradient))
             gradient = positive(gradient) if base in buffers else gradient

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -21,12 +21,12 @@ from topi.autodiff.vjp import is_float, own, pulled_back
 from topi.core.aliasing import Aliases, WriteError
 from topi.core.arguments import Arguments
 from topi.core.operator import Operator
-from topi.core.tracer import Interceptor, Tracer, interceptors, latest
+from topi.core.tracer import Interceptor, Tracer, innermost_capture, interceptors, latest
 from topi.dispatch.explanation import OperatorCall, OperatorExplanation
 from topi.errors import GradientError
 from topi.methods import Traced
 from topi.ops import elementwise, quantised
-from topi.ops.creation import zeros_like
+from topi.ops.creation import ones_like, zeros_like
 from topi.ops.parameters import dtype_of
 from topi.state.proxy import Proxy, exposed, has_elements, is_read_only
 
@@ -89,11 +89,7 @@ def _with_weak_converted(operator: Operator, arguments: Arguments) -> Arguments:
         floats.append(asked if asked == "float64" else "float32")
     if not floats or (dtype := functools.reduce(dtypes.promote, floats)) == "float64":
         return arguments
-    return Arguments(
-        *arguments.rebuilt(
-            elementwise.astype(array, dtype) if is_weak(array) else array for array in arguments.arrays
-        )
-    )
+    return _mapped(lambda array: elementwise.astype(array, dtype) if is_weak(array) else array, arguments)
 
 
 def _added(total: Any, part: Any) -> Any:
@@ -102,22 +98,23 @@ def _added(total: Any, part: Any) -> Any:
     return elementwise.add(elementwise.astype(total, "float32") if is_half else total, part)
 
 
-def _rounded(total: Any, array: Recorded) -> Any:
+def _taken(totals: dict[int, Any], array: Recorded) -> Any:
+    """Removes the gradient of `array` from `totals`, and returns it in the array's dtype."""
+    if (total := totals.pop(array.slot, None)) is None:
+        return zeros_like(array.primal)
     return total if own(total).dtype == array.dtype else elementwise.astype(total, array.dtype.name)
 
 
-class _Entry(NamedTuple):
-    operator: Operator
-    call: Arguments
-    """The arguments, with the tracers still among them."""
-    result: Arguments
+def _mapped(function: Callable[[Any], object], arguments: Arguments) -> Arguments:
+    return Arguments(*arguments.rebuilt(map(function, arguments.arrays)))
 
 
 class Tape(Interceptor):
     def __init__(self) -> None:
         self.level = 1 + max((outer.level for outer in interceptors.get()), default=0)
         self.is_finished = False
-        self._entries: list[_Entry] = []
+        self._entries: list[tuple[Operator, Arguments, Arguments]] = []
+        """Each call's operator, arguments and results, with the tracers still among them."""
         self._slots = itertools.count()
         self._copies: dict[int, tuple[weakref.ref[Any], Any]] = {}
         self._frozen: list[tuple[Aliases, Any]] = []
@@ -155,8 +152,7 @@ class Tape(Interceptor):
         if self.holds(array):
             return array
         if type(array) is Proxy:
-            captures = [outer for outer in interceptors.get() if not outer.level]
-            array = captures[-1].value_of(array) if captures else exposed(array)
+            array = capture.value_of(array) if (capture := innermost_capture()) else exposed(array)
         if isinstance(array, Tracer):
             aliases = array._interceptor().aliases
             self._frozen.append((aliases, aliases.base_of(array)))
@@ -193,10 +189,8 @@ class Tape(Interceptor):
         results = [self.watch(array, stays_weak) if is_float(own(array)) else array for array in made.arrays]
         if any(map(self.holds, results)):
             # Both are rebuilt, because the caller may change a list that it gave or got.
-            given = Arguments(*arguments.rebuilt(list(map(self._kept, arguments.arrays))))
-            self._entries.append(
-                _Entry(operator, given, Arguments(*made.rebuilt(list(map(self._kept, results)))))
-            )
+            given, kept = _mapped(self._kept, arguments), Arguments(*made.rebuilt(map(self._kept, results)))
+            self._entries.append((operator, given, kept))
             if operator.gives_views and _is_view(made.arrays[0], Arguments(args, kwargs)):
                 self.aliases.note_views(results, list(filter(self.holds, arguments.arrays)))
         return made.rebuilt(results)[0][0]
@@ -205,28 +199,26 @@ class Tape(Interceptor):
         args, kwargs = arguments.rebuilt(map(self.primal_of, arguments.arrays))
         return _as_recorded(operator.explain(*args, **kwargs))
 
-    def gradients(self, result: Recorded, seed: Any, inputs: Sequence[Recorded]) -> list[Any]:
-        """Returns each input's gradient, or None if `result` does not depend on it. It frees arrays as it goes."""
-        found, self.aliases = {result.slot: seed}, Aliases()
+    def gradients(self, result: Any, inputs: Sequence[Recorded]) -> list[Any]:
+        """Returns the gradient of `result` for each input. It frees arrays as it goes."""
+        found = {result.slot: ones_like(result.primal)} if self.holds(result) else {}
+        self.aliases = Aliases()
         while self._entries:
             operator, call, made = self._entries.pop()
             if not any(self.holds(array) and array.slot in found for array in made.arrays):
                 continue
-            arriving = [self._arriving(array, found) for array in made.arrays]
+            arriving = [own(_taken(found, array)) if self.holds(array) else None for array in made.arrays]
             bound = operator.bound(call.args, call.kwargs)
             bound.apply_defaults()
             call = Arguments(bound.args, bound.kwargs)
+            gradient, wanted = made.rebuilt(arriving)[0][0], list(map(self.holds, call.arrays))
             leaving = pulled_back(
-                operator,
-                made.rebuilt(arriving)[0][0],
-                self._for_rule(made).args[0],
-                self._for_rule(call),
-                list(map(self.holds, call.arrays)),
+                operator, gradient, self._for_rule(made).args[0], self._for_rule(call), wanted
             )
             for array, part in zip(call.arrays, leaving, strict=True):
                 if part is not None:
                     found[array.slot] = _added(found[array.slot], part) if array.slot in found else part
-        return [_rounded(found[array.slot], array) if array.slot in found else None for array in inputs]
+        return [_taken(found, array) for array in inputs]
 
     def finish(self) -> None:
         self.is_finished = True
@@ -241,15 +233,8 @@ class Tape(Interceptor):
             aliases, base = self._frozen.pop()
             aliases.frozen[base] -= 1
 
-    def _arriving(self, result: Any, found: dict[int, Any]) -> Any:
-        if not self.holds(result):
-            return None
-        return own(
-            _rounded(found.pop(result.slot), result) if result.slot in found else zeros_like(result.primal)
-        )
-
     def _for_rule(self, arguments: Arguments) -> Arguments:
-        return Arguments(*arguments.rebuilt(own(self.primal_of(array)) for array in arguments.arrays))
+        return _mapped(lambda array: own(self.primal_of(array)), arguments)
 
 
 def _refuse_other_name(tracer: Recorded) -> None:
@@ -259,16 +244,12 @@ def _refuse_other_name(tracer: Recorded) -> None:
 
 def _copy_of(array: Any, view: View) -> Any:
     """Copies in the same layout if that has no gaps, keeping one element along each broadcast axis."""
-    shape = tuple(
-        min(size, 1) if not step else size for size, step in zip(view.shape, view.strides, strict=True)
+    shape = tuple(size if step else min(size, 1) for size, step in zip(view.shape, view.strides, strict=True))
+    copy = transfers.moved(
+        attrs.evolve(view, shape=shape), view.device, view.strides if view.is_dense else None
     )
-    part = attrs.evolve(view, shape=shape)
-    copy = transfers.moved(part, view.device, view.strides if view.is_dense else None)
-    if shape != view.shape:
-        steps = tuple(
-            step if a == b else 0 for step, a, b in zip(copy.strides, shape, view.shape, strict=True)
-        )
-        copy = attrs.evolve(copy, shape=view.shape, strides=steps)
+    steps = tuple(new if old else 0 for new, old in zip(copy.strides, view.strides, strict=True))
+    copy = attrs.evolve(copy, shape=view.shape, strides=steps)
     with view.device.ordered([view, copy]):
         return like(array, copy)
 

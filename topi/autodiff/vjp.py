@@ -1,8 +1,9 @@
 """Takes the gradient of one call's result back to its arrays: finds the rule, runs it and fits what it gives."""
 
+import functools
 import importlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 from genericfunc import Target, scope
 from genericfunc.tracing import GenericCall, record
@@ -28,35 +29,36 @@ def is_float(array: Any) -> bool:
     return dtypes.is_float(array.dtype.name)
 
 
-def rule_of(
-    operator: Operator, target: Target, kwargs: Mapping[str, Any]
-) -> tuple[str | None, Callable[..., Any]] | None:
-    """The best rule for this target that takes the call's options, after the key that it was registered under."""
-    for key, registered in operator.gradients_for(target):
-        if not unsupported_options([registered], operator.signature, kwargs):
-            return key, registered
-    # The rules import every family of operators, which is slow, so they load when one is first needed.
-    rule = importlib.import_module("topi.autodiff.rules").RULES.get(operator)
-    return None if rule is None else (None, rule)
-
-
 def pulled_back(
     operator: Operator, gradient: Any, result: Any, call: Arguments, wanted: Sequence[bool]
 ) -> list[Any]:
     """Returns the gradient of each array of the call, or None if it has none or that is not wanted."""
-    target = _target_of(call)
-    if (found := rule_of(operator, target, call.kwargs)) is None:
-        raise GradientError(
-            f"{operator.name} has no gradient rule for the target '{target}'. "
-            f"Give it one with {operator.__name__}.register_gradient."
-        )
-    record(GenericCall(f"{operator.name}.gradient", target, *found))
-    rule, options = to_trace(found[1]), without_unknown_defaults(found[1], operator.signature, call.kwargs)
-    parts = _for_each_array(operator, rule(gradient, result, *call.args, **options), call)
+    key, rule = _rule_of(operator, target := _target_of(call), call.kwargs)
+    record(GenericCall(f"{operator.name}.gradient", target, key, rule))
+    options = without_unknown_defaults(rule, operator.signature, call.kwargs)
+    parts = _for_each_array(operator, to_trace(rule)(gradient, result, *call.args, **options), call)
     return [
         _fitted(operator, part() if callable(part) else part, array) if is_wanted else None
         for part, array, is_wanted in zip(parts, call.arrays, wanted, strict=True)
     ]
+
+
+def _rule_of(operator: Operator, target: Target, kwargs: Mapping[str, Any]) -> tuple[str | None, Any]:
+    """Returns the key and the function of the best rule for this target that takes the call's options."""
+    for key, registered in operator.gradients_for(target):
+        if not unsupported_options([registered], operator.signature, kwargs):
+            return key, registered
+    # The rules import every family of operators, which is slow, so they load when one is first needed.
+    if (rule := importlib.import_module("topi.autodiff.rules").RULES.get(operator)) is None:
+        raise GradientError(
+            f"{operator.name} has no gradient rule for the target '{target}'. "
+            f"Give it one with {operator.__name__}.register_gradient."
+        )
+    return None, rule
+
+
+def _refuse(operator: Operator, fault: str) -> NoReturn:
+    raise GradientError(f"The gradient rule of {operator.name} {fault}.")
 
 
 def _target_of(call: Arguments) -> Target:
@@ -76,45 +78,33 @@ def _for_each_array(operator: Operator, given: Any, call: Arguments) -> list[Any
         return _counted(operator, given, len(call.arrays), "its call")
     parameters = operator.bound(call.args, call.kwargs).arguments
     for name in given.keys() - operator.signature.parameters.keys():
-        raise GradientError(f"The gradient rule of {operator.name} names {name!r}, which is no parameter.")
+        _refuse(operator, f"names {name!r}, which is no parameter")
     parts: list[Any] = []
     for name, value in parameters.items():
         if count := len(Arguments([value], {}).arrays):
-            part = given[name] if name in given else _missing(operator, name)
+            # A missing gradient is an error only if it is wanted.
+            part = given.get(name, functools.partial(_refuse, operator, f"gives nothing for {name!r}"))
             is_shared = part is None or name not in given
             parts += [part] * count if is_shared else _counted(operator, part, count, repr(name))
     return parts
 
 
-def _missing(operator: Operator, name: str) -> Callable[[], None]:
-    def refuse() -> None:
-        raise GradientError(f"The gradient rule of {operator.name} gives nothing for {name!r}.")
-
-    return refuse
-
-
 def _counted(operator: Operator, given: Any, count: int, holder: str) -> list[Any]:
     parts = list(given) if isinstance(given, tuple | list) else [given]
     if len(parts) != count:
-        raise GradientError(
-            f"The gradient rule of {operator.name} gave {len(parts)} gradients, and {holder} has {count} arrays."
-        )
+        _refuse(operator, f"gave {len(parts)} gradients, and {holder} has {count} arrays")
     return parts
 
 
 def _fitted(operator: Operator, gradient: Any, array: Any) -> Any:
     if gradient is None:
         return None
-    if not isinstance(gradient := own(gradient), Array | Tracer):
-        raise GradientError(
-            f"The gradient rule of {operator.name} gave a {type(gradient).__name__}, which is no array."
-        )
-    given: Any = gradient
+    given = own(gradient)
+    if not issubclass(type(given), Array | Tracer):
+        _refuse(operator, f"gave a {type(given).__name__}, which is no array")
     summed = unbroadcast(given, array.shape) if given.ndim >= array.ndim else given
     if not same_shape(summed.shape, array.shape):
-        raise GradientError(
-            f"The gradient rule of {operator.name} gave the shape {given.shape} for an array of {array.shape}."
-        )
+        _refuse(operator, f"gave the shape {given.shape} for an array of {array.shape}")
     return summed if summed.dtype == array.dtype else elementwise.astype(summed, array.dtype.name)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from genericfunc import Target
 from schedules import BoundsError, te
 from schedules.ir import dtypes
-from schedules.ir.expr import Const, Read, walk
+from schedules.ir.expr import Read, walk
 from schedules.te.tensor import operations_behind
 from targets.reference.evaluator import evaluate
 from targets.reference.formula import Array
@@ -49,13 +49,9 @@ class DefinitionFacts:
     @property
     def points(self) -> int:
         """The number of points in its largest stage."""
-        most = 0
-        for op in self._computations:
-            points = 1
-            for axis in (*op.axis, *op.reduce_axis):
-                points *= axis.extent.value if isinstance(axis.extent, Const) else 4
-            most = max(most, points)
-        return most
+        return max(
+            (rounding.points_of([*op.axis, *op.reduce_axis], 4) for op in self._computations), default=0
+        )
 
     def indices(self) -> frozenset[int]:
         """The inputs that say where to read or write, or how long a loop is, and so cannot hold just anything."""

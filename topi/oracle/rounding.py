@@ -28,7 +28,7 @@ NOISE = te.placeholder((4099,), "float64", "noise")
 """Numbers between 0 and 1, from which each point of each operation takes its error."""
 
 _ULPS = 8  # The most that one operation is disturbed by. A half type's last place is wide, and one will do.
-_TYPICAL_EXTENT = 256  # Stands for one that is not a constant.
+_TYPICAL_EXTENT = 256
 _STEPS = ("floor", "ceil", "trunc", "rint", "floor_divide", "trunc_divide")
 _EXACT = (*_STEPS, "negative", "abs", "minimum", "maximum", "copysign", "nextafter", "fmod", "remainder")
 
@@ -48,6 +48,13 @@ def accumulates(node: Expr) -> bool:
     return isinstance(node, Reduce) and any(map(rounds, walk(*node.combiner.results)))
 
 
+def points_of(axes: Sequence[Axis], unknown: int) -> int:
+    """Returns how many points the axes span. `unknown` stands for an extent that is not a constant."""
+    return math.prod(
+        max(axis.extent.value, 0) if isinstance(axis.extent, Const) else unknown for axis in axes
+    )
+
+
 def computations(operations: Sequence[Operation]) -> Iterator[te.ComputeOp]:
     return (part for op in operations for part in op.parts if isinstance(part, te.ComputeOp))
 
@@ -65,7 +72,9 @@ def disturbed(operations: Sequence[Operation], random: np.random.Generator, *, i
 
     def rule(node: Expr, original: Expr, is_result: bool) -> Expr:
         if isinstance(node, Reduce) and accumulates(node):
-            growth = max(math.sqrt(_terms(node)) / 4, 1) if node.combiner.is_sum else 1
+            growth = (
+                max(math.sqrt(points_of(node.axes, _TYPICAL_EXTENT)) / 4, 1) if node.combiner.is_sum else 1
+            )
             sources = [
                 shaken(term, growth * _working_error(term)) if dtypes.is_float(term.dtype) else term
                 for term in node.sources
@@ -156,13 +165,6 @@ def _is_input(node: Expr) -> bool:
 
 def _working_error(node: Expr) -> float:
     return _ULPS * float(limits_of(dtypes.widened(node.dtype)).eps)
-
-
-def _terms(node: Reduce) -> int:
-    extents = (axis.extent for axis in node.axes)
-    return math.prod(
-        max(extent.value, 0) if isinstance(extent, Const) else _TYPICAL_EXTENT for extent in extents
-    )
 
 
 def _run_shaken(op: te.ExternOp, ins: list[Array], outs: list[Array], random: np.random.Generator) -> None:

@@ -11,13 +11,12 @@ import numpy as np
 from genericfunc import ArgumentError, Error, Target, scope
 from genericfunc.explanation import Candidate
 from targets.runtime.arrays import common_device, device_for
-from targets.runtime.device import Device
 from targets.runtime.host import HOST
 from topi.core.operator import Operator
 from topi.dispatch.variants import afresh
 from topi.testing.cases import Case
 from topi.testing.generate import derived
-from topi.testing.layouts import PLAIN, GuardedArray
+from topi.testing.layouts import PLAIN
 from topi.testing.runner import Outcome, run
 from topi.testing.shrink import shrunk
 
@@ -71,7 +70,7 @@ def check(
         for case in (harder for example in cases for harder in derived(example)):
             outcome = run(case, target, device)
             if outcome.problem is not None:
-                raise _smallest(case, outcome, target, device)
+                raise _error(*shrunk(case, outcome, lambda smaller: run(smaller, target, device)), target)
             if outcome.fallback is not None:
                 fallbacks[outcome.fallback] += 1
             else:
@@ -100,12 +99,7 @@ def _target_of(case: Case) -> Target:
     return Target.current() or HOST.target
 
 
-def _smallest(case: Case, outcome: Outcome, target: Target, device: Device) -> CheckError:
-    def failure(case: Case) -> Outcome | None:
-        found = run(case, target, device)
-        return None if found.problem is None else found
-
-    case, outcome = shrunk(case, outcome, failure)
+def _error(case: Case, outcome: Outcome, target: Target) -> CheckError:
     chosen = outcome.chosen
     what = "the definition" if chosen.key is None else f"{chosen.name}, registered for {chosen.key!r},"
     lines = [
@@ -116,10 +110,7 @@ def _smallest(case: Case, outcome: Outcome, target: Target, device: Device) -> C
     if outcome.fallback is not None:
         lines.append(f"  after leaving the target: {outcome.fallback}")
     error = CheckError("\n".join([*lines, "The smallest failing input:", *_described(case)]))
-    pairs = zip(case.arrays, case.layouts, strict=True)
-    args, error.keywords = case.call(
-        [GuardedArray(x, layout, HOST, is_input=True).array for x, layout in pairs]
-    )
+    args, error.keywords = case.call([guarded.array for guarded in case.laid_out(HOST)])
     error.arguments, error.chosen, error.__cause__ = tuple(args), chosen, outcome.cause
     return error
 

@@ -14,11 +14,12 @@ import numpy as np
 from schedules import BoundsError
 from schedules.ir import dtypes
 from targets.reference.formula import Array
+from targets.runtime.device import Device
 from targets.runtime.transfers import to_numpy
 from topi.core.arguments import Arguments
 from topi.core.operator import Operator
 from topi.oracle.compare import DefinitionFacts, Oracle
-from topi.testing.layouts import Layout, layout_of
+from topi.testing.layouts import GuardedArray, Layout, layout_of
 
 MOST_POINTS = 1 << 19
 """The limit on the largest stage or array of a derived input, which keeps the oracle quick."""
@@ -48,9 +49,8 @@ class Case:
     def of(operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> Case:
         arguments = Arguments(args, kwargs)
         arrays = tuple(np.array(to_numpy(view), order="C") for view in arguments.views)
-        return Case(
-            operator, arguments, arrays, tuple(arguments.numbers), tuple(map(layout_of, arguments.views))
-        )
+        layouts = tuple(map(layout_of, arguments.views))
+        return Case(operator, arguments, arrays, tuple(arguments.numbers), layouts)
 
     @functools.cached_property
     def definition(self) -> DefinitionFacts:
@@ -62,6 +62,10 @@ class Case:
 
     def call(self, arrays: Sequence[object]) -> tuple[list[Any], dict[str, Any]]:
         return self.arguments.rebuilt(arrays, self.numbers)
+
+    def laid_out(self, device: Device) -> list[GuardedArray]:
+        pairs = zip(self.arrays, self.layouts, strict=True)
+        return [GuardedArray(array, layout, device, is_input=True) for array, layout in pairs]
 
     def but(self, **changes: Any) -> Case:
         made = attrs.evolve(self, **changes)
@@ -76,10 +80,9 @@ class Case:
                 axes.setdefault(length, []).append((place, axis))
         if not self.arrays:
             axes = {number: [] for number in self.numbers if type(number) is int and number > 1}
+        integers = {at: number for at, number in enumerate(self.numbers) if type(number) is int}
         return [
-            SizeGroup(
-                tuple(found), tuple(at for at, n in enumerate(self.numbers) if type(n) is int and n == length)
-            )
+            SizeGroup(tuple(found), tuple(at for at in integers if integers[at] == length))
             for length, found in axes.items()
         ]
 
@@ -92,10 +95,8 @@ class Case:
 
         for count in range(1, len(axes) // 2 + 1) if len(axes) <= _MOST_PARTED else ():
             for some in itertools.combinations(axes, count):
-                a, b = (
-                    SizeGroup(some, size.numbers),
-                    SizeGroup(tuple(x for x in axes if x not in some), size.numbers),
-                )
+                others = tuple(axis for axis in axes if axis not in some)
+                a, b = SizeGroup(some, size.numbers), SizeGroup(others, size.numbers)
                 # Both ways round, since a definition may accept a longer input only by ignoring its end.
                 if all(self.resized({x: length, y: length + 2}, zeros) for x, y in ((a, b), (b, a))):
                     return [*self.parted(a), *self.parted(b)]

@@ -44,9 +44,8 @@ class ValueGenerator:
         if not dtypes.is_float(example.dtype.name):
             sizes = random.integers(0, 2 if example.dtype.kind == "b" else 10, shape)
         is_positive = example.dtype.kind in "ub" or (example.size > 1 and 0 < example.min() < example.max())
-        return np.asarray(sizes if is_positive else sizes * random.choice([-1, 1], shape)).astype(
-            example.dtype
-        )
+        signs = 1 if is_positive else random.choice([-1, 1], shape)
+        return np.asarray(sizes * signs).astype(example.dtype)
 
     def mixed(self, place: int, array: Array, special: Callable[[str], list[float]], share: float) -> Array:
         """`array`, with about this share of its elements, and at least one, taken from `special`."""
@@ -55,9 +54,7 @@ class ValueGenerator:
             return array
         places = self.random.permutation(array.size)[: math.ceil(share * array.size)]
         result = array.copy()
-        result.reshape(-1)[places] = np.resize(
-            self.random.permutation(np.array(choices, array.dtype)), len(places)
-        )
+        result.put(places, self.random.permutation(np.array(choices, array.dtype)))  # It repeats them.
         return result
 
     def extremes(self, dtype: str) -> list[float]:

@@ -68,21 +68,18 @@ class GuardedArray:
 
     def __init__(self, values: Array, layout: Layout, device: Device, *, is_input: bool) -> None:
         dtype, guard = values.dtype, _GUARD_BYTES // values.dtype.itemsize
-        self._view = View(HOST, None, values.shape, dtype, layout.strides(values.shape))
-        first, end = self._view.span
-        self._view = attrs.evolve(self._view, offset=guard + layout.offset - first)
+        view = View(HOST, None, values.shape, dtype, layout.strides(values.shape))
+        first, end = view.span
+        self._view = attrs.evolve(view, offset=guard + layout.offset - first)
         nbytes = (end - first + layout.offset + 2 * guard) * dtype.itemsize
         room = np.random.default_rng(nbytes).integers(1, 255, nbytes + ALIGNMENT, np.uint8)
         start = -address_of(room) % ALIGNMENT
-        self._before = room[start : start + nbytes].view(dtype)
+        buffer = room[start : start + nbytes].view(dtype)
         if is_input and (dtypes.is_float(dtype.name) or dtype.kind == "b"):
-            self._before[...] = np.nan
-        self._elements(self._before)[...] = values
-        self._whole = transfers.host_view(self._before)
-        self._before = self._before.copy()
-        if not device.is_host:
-            self._whole = transfers.moved(self._whole, device)
-        whole = self._whole
+            buffer[...] = np.nan
+        self._elements(buffer)[...] = values
+        self._before, whole = buffer.copy(), transfers.host_view(buffer)
+        self._whole = whole = whole if device.is_host else transfers.moved(whole, device)
         view = attrs.evolve(self._view, device=whole.device, buffer=whole.buffer, owner=whole)
         self.array: Any = HOST.wrap(view) if device.is_host else TopiArray(view)
 

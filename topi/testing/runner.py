@@ -35,14 +35,11 @@ class Outcome(NamedTuple):
 
 
 def run(case: Case, target: Target, device: Device) -> Outcome:
-    expected, home = case.oracle.expected, device if case.has_out else HOST
-    pairs = zip(case.arrays, case.layouts, strict=True)
-    inputs = [GuardedArray(array, layout, home, is_input=True) for array, layout in pairs]
+    expected = case.oracle.expected if case.has_out else []
+    inputs = case.laid_out(device if case.has_out else HOST)
     # An output is misaligned when the inputs are.
     layout = next((layout for layout in case.layouts if layout.offset), PLAIN)
-    outs = [
-        GuardedArray(poison_for(array), layout, home, is_input=False) for array in expected if case.has_out
-    ]
+    outs = [GuardedArray(poison_for(array), layout, device, is_input=False) for array in expected]
     args, kwargs = case.call([guarded.array for guarded in inputs])
     if outs:
         kwargs["out"] = case.definition.results.packed([guarded.array for guarded in outs])
@@ -67,10 +64,8 @@ def _without_data(case: Case) -> tuple[list[object], dict[str, object]]:
     tensors = []
     for tensor, layout, array in zip(case.definition.inputs, case.layouts, case.arrays, strict=True):
         strides = layout.strides(array.shape)
-        is_plain = strides == PLAIN.strides(array.shape)
-        tensors.append(
-            te.placeholder(array.shape, array.dtype, tensor.name, strides=None if is_plain else strides)
-        )
+        declared = None if strides == PLAIN.strides(array.shape) else strides
+        tensors.append(te.placeholder(array.shape, array.dtype, tensor.name, strides=declared))
     return case.call(tensors)
 
 

@@ -1,23 +1,21 @@
 """Makes a failing input as small and as plain as it can be while it still fails."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import numpy as np
 
 from targets.reference.formula import Array
 from topi.testing.cases import Case, SizeGroup
 from topi.testing.layouts import PLAIN
+from topi.testing.runner import Outcome
 
 _MOST_RUNS = 400
 _ALL_TRIED_BELOW = 66
 
-Failure = TypeVar("Failure")
 
-
-def shrunk(case: Case, failure: Failure, run: Callable[[Case], Failure | None]) -> tuple[Case, Failure]:
-    """`run` gives None for a case that passes."""
+def shrunk(case: Case, failure: Outcome, run: Callable[[Case], Outcome]) -> tuple[Case, Outcome]:
     runs, sizes = 0, [part for size in case.sizes() for part in case.parted(size)]
     for simpler in (_plainer, lambda case: _smaller(case, sizes), _duller):
         progress = True
@@ -26,7 +24,7 @@ def shrunk(case: Case, failure: Failure, run: Callable[[Case], Failure | None]) 
             for candidate in filter(None, simpler(case)):
                 if (runs := runs + 1) > _MOST_RUNS:
                     return case, failure
-                if found := run(candidate):
+                if (found := run(candidate)).problem is not None:
                     case, failure, progress = candidate, found, True
                     break
     return case, failure
@@ -45,18 +43,13 @@ def _smaller(case: Case, sizes: list[SizeGroup]) -> Iterator[Case | None]:
         lengths = [*range(1, min(now, _ALL_TRIED_BELOW)), now // 2, now * 3 // 4, now - 1]
         for length in dict.fromkeys(length for length in lengths if 0 < length < now):
             for from_end in (False, True) if case.arrays and length in (1, now // 2, now - 1) else (False,):
-                yield case.resized({size: length}, _cutter(case, from_end))
+                yield case.resized({size: length}, functools.partial(_cut, case, from_end))
 
 
-def _cutter(case: Case, from_end: bool) -> Callable[[int, tuple[int, ...]], Array]:
-    def cut(place: int, shape: tuple[int, ...]) -> Array:
-        array = case.arrays[place]
-        pairs = zip(array.shape, shape, strict=True)
-        return np.array(
-            array[tuple(slice(old - new, None) if from_end else slice(new) for old, new in pairs)]
-        )
-
-    return cut
+def _cut(case: Case, from_end: bool, place: int, shape: tuple[int, ...]) -> Array:
+    pairs = zip(case.arrays[place].shape, shape, strict=True)
+    part = tuple(slice(old - new, None) if from_end else slice(new) for old, new in pairs)
+    return np.array(case.arrays[place][part])
 
 
 def _duller(case: Case) -> Iterator[Case | None]:

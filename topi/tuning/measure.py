@@ -1,7 +1,5 @@
 """Lowers and times the implementations of one call, with chosen values for their knobs."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math
@@ -11,7 +9,7 @@ from typing import NamedTuple
 import attrs
 
 from genericfunc import InvalidValueError, Target, scope
-from targets.cost import estimate
+from targets.cost import estimate, spelled
 from targets.runtime.device import Device, View
 from targets.tuning import records
 from targets.tuning.trials import TrialError
@@ -20,13 +18,34 @@ from topi.dispatch import autotune
 from topi.dispatch.kinds import is_interpreted
 from topi.dispatch.select import Candidates
 from topi.dispatch.specialize import Specialized
-from topi.tuning.report import Trial
 from topi.tuning.scratch import Scratch
 
 GAIN = 0.97  # A candidate must beat the best by more than noise does.
 _LEAST_PATIENCE = 2.0
 _FIRST_PATIENCE = 60.0  # There is no time to go by yet.
 _SLOWEST = 100  # A trial, which is a few runs, may last as long as this many runs of the best.
+
+
+@attrs.frozen(kw_only=True)
+class Trial:
+    """One candidate: an implementation, with a value for each knob that it met."""
+
+    implementation: str
+    """``definition``, or an override's key and name."""
+    knobs: Mapping[str, Hashable]
+    """The value of each knob, by its name."""
+    estimate: float | None = None
+    """The cost model's estimate, in seconds."""
+    seconds: float | None = None
+    """The measured time, or None if it was dropped."""
+    problem: str | None = None
+    """Why it was dropped, if it was."""
+
+    def __str__(self) -> str:
+        name = " ".join([self.implementation, *(f"{key}={value!r}" for key, value in self.knobs.items())])
+        if self.seconds is None:
+            return f"{'dropped':>9}  {name}: {self.problem}"
+        return f"{spelled(self.seconds):>9}  {name} (estimated at {spelled(self.estimate or 0)})"
 
 
 class Config(NamedTuple):

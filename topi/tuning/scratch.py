@@ -1,6 +1,5 @@
 """Arrays like a call's on which candidates run, and what the definition gives for them."""
 
-import functools
 from collections.abc import Sequence
 
 import attrs
@@ -26,29 +25,29 @@ class Scratch:
     def __init__(self, candidates: Candidates, device: Device, given: Sequence[View]) -> None:
         self._candidates, self._device = candidates, device
         request, random = candidates.request, np.random.default_rng(0)
-        self._flats: list[tuple[Array, View]] = []
-        self._arrays: list[Array] = []
+        self._hosted: list[View] = []
         for spec in request.inputs:
             view = View(HOST, None, spec.shape, spec.dtype, spec.steps)
             low, high = view.span
-            flat = _drawn(random, max(high - low, 1), spec.dtype)
-            steps = [step * spec.dtype.itemsize for step in spec.steps]
-            self._arrays.append(np.lib.stride_tricks.as_strided(flat[-low:], spec.shape, steps))
-            self._flats.append((flat, attrs.evolve(view, offset=-low)))
-        self._definition = definition = DefinitionFacts(candidates.operator, request.arguments, self._arrays)
+            self._hosted.append(
+                attrs.evolve(view, buffer=_drawn(random, max(high - low, 1), spec.dtype), offset=-low)
+            )
+        arrays = list(map(HOST.wrap, self._hosted))
+        self._definition = definition = DefinitionFacts(candidates.operator, request.arguments, arrays)
         # Indices cannot be just anything, and neither, for all we know, can what a library is given.
         is_opaque = any(isinstance(op, te.ExternOp) for op in definition.operations)
         indices = definition.indices()
-        for place, (array, view) in enumerate(zip(self._arrays, given, strict=True)):
+        for place, (array, view) in enumerate(zip(arrays, given, strict=True)):
             if place in indices or is_opaque:
                 values = transfers.to_numpy(view)
                 if place in indices or values.any():
                     array[...] = values
             elif array.size and view.device.is_host and transfers.to_numpy(view).min() > 0:
-                np.abs(self._flats[place][0], out=self._flats[place][0])
-        self._oracle = Oracle(definition, self._arrays) if definition.points <= _MOST_POINTS else None
+                np.abs(self._hosted[place].buffer, out=self._hosted[place].buffer)
+        self._oracle = Oracle(definition, arrays) if definition.points <= _MOST_POINTS else None
         self._expected = self._by_its_kernel() if self._oracle is None else self._oracle.expected
         self._allowed: list[Array] = [self._tolerance(expected) for expected in self._expected]
+        self._poison = list(map(poison_for, self._expected))
 
     def time(self, work: Specialized, patience: float) -> float:
         """Raises `TrialError` unless it gives the definition's results."""
@@ -63,18 +62,13 @@ class Scratch:
                 raise TrialError(f"it is wrong: at {list(at)} it gives {found[at]!s}, not {expected[at]!s}")
         return seconds
 
-    @functools.cached_property
-    def _poison(self) -> list[Array]:
-        """What outputs start with, so that an element left unwritten is wrong whatever the memory held."""
-        return [poison_for(expected) for expected in self._expected]
-
     def _run(self, work: Specialized, patience: float, fill: Sequence[Array]) -> tuple[float, list[Array]]:
         assert work.plan is not None
         device, inputs = self._device, []
         with device.ordered([]):
             work.plan.executable.kernels_on(device)
-            for flat, view in self._flats:
-                copy = transfers.moved(transfers.host_view(flat), device)
+            for view in self._hosted:
+                copy = transfers.moved(transfers.host_view(view.buffer), device)
                 offset = copy.offset + view.offset
                 inputs.append(attrs.evolve(copy, shape=view.shape, strides=view.strides, offset=offset))
             outputs = [memory.empty(device, *spec) for spec in work.outputs]

@@ -19,10 +19,37 @@ from topi.core.operator import Operator
 from topi.dispatch.autotune import checked_seconds
 from topi.dispatch.routing import Router
 from topi.dispatch.select import Candidates
-from topi.tuning.measure import GAIN, Config, Measurement, Measurer, SearchSpace, measuring
-from topi.tuning.report import Report, Trial
+from topi.tuning.measure import GAIN, Config, Measurement, Measurer, SearchSpace, Trial, measuring
 
 Progress = Callable[[Trial], object]
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class Report:
+    """Print it for a table. The first of `trials` is what runs untuned."""
+
+    operator: str
+    target: Target
+    trials: tuple[Trial, ...]
+    best: Trial | None
+    """What was recorded; None if no candidate that may run was right."""
+    kept_in: str | None
+    """The file that holds the record."""
+
+    @property
+    def dropped(self) -> tuple[Trial, ...]:
+        """The trials that were wrong, or that failed."""
+        return tuple(trial for trial in self.trials if trial.problem is not None)
+
+    def __str__(self) -> str:
+        rows = [
+            f"{'best' if trial is self.best else 'untuned' if trial is self.trials[0] else '':8}{trial}"
+            for trial in self.trials
+        ]
+        last = "Nothing was recorded." if self.kept_in is None else f"Recorded in {self.kept_in}."
+        return "\n".join([f"{self.operator} on {self.target}", *rows, last])
+
+    __repr__ = __str__
 
 
 def tune(
@@ -126,10 +153,9 @@ class Search:
             if measured.trial.implementation in self.space.eligible and measured.seconds < GAIN * least:
                 best, least = measured.trial, measured.seconds
         if not self._awaited and best is not None and best is not self._best:
-            winner = attrs.evolve(
-                self.space.record, implementation=best.implementation, knobs=dict(best.knobs)
-            )
-            self._best, self.kept = best, records.keep(attrs.evolve(winner, seconds=float(f"{least:.4g}")))
+            record = attrs.evolve(self.space.record, seconds=float(f"{least:.4g}"))
+            winner = attrs.evolve(record, implementation=best.implementation, knobs=dict(best.knobs))
+            self._best, self.kept = best, records.keep(winner)
 
     def report(self) -> Report:
         return Report(
