@@ -22,9 +22,9 @@ import onnx
 
 import topi
 from topi.onnx import backend
-from topi.onnx.dynamic import DynamicGraph
 from topi.onnx.registry import converted
 from topi.onnx.schemas import has_body
+from topi.onnx.staging import DynamicGraph
 
 REFUSED = Path(__file__).with_name("onnx_refused.txt")
 # Releases of onnx before 1.24 store answers for these that it has since corrected, so they are left out.

@@ -17,6 +17,7 @@ from targets.runtime.host import HostDevice
 from targets.tuning import records
 from tests.stress.mutating import changed_bytes, changed_data, changed_text, fuzz
 from topi.graph.export import save
+from topi.graph.runtime.engine import Engine
 from topi.onnx import files
 
 
@@ -60,7 +61,7 @@ def saved():
         return topi.take(topi.tanh(x @ weights), rows, axis=0), x[1:].T
 
     inputs = te.placeholder((te.var("n"), 4)), te.placeholder((2,), "int64")
-    content = save.to_bytes(topi.compile(topi.capture(model, *inputs), "cpu")._program)
+    content = save.to_bytes(topi.compile(topi.capture(model, *inputs), "cpu")._body.program)
     end = 64 + struct.unpack_from("<Q", content, 24)[0]
     return content[64:end], content[end:]
 
@@ -95,8 +96,8 @@ def test_a_changed_header_is_described_or_refused_and_no_code_is_loaded(saved, m
         return json.dumps(changed_data(numbers, header)).encode()
 
     def read(changed):
-        module = topi.Module(save.from_bytes(sealed(changed, blobs)))
-        assert repr(module) and save.from_bytes(save.to_bytes(module._program))
+        module = topi.Module(Engine(save.from_bytes(sealed(changed, blobs)), (), []))
+        assert repr(module) and save.from_bytes(save.to_bytes(module._body.program))
         report = module.report({"n": 3})
         assert str(report) and report.dot()
 

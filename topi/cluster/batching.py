@@ -35,7 +35,7 @@ def over_batches(engine: Engine, given: Sequence[object]) -> da.Array | tuple[da
             )
     axes = _batch_axes(engine, batched) if cuts else [None] * len(program.outputs)
     shapes = {length: _outputs(engine, arrays, batched, length) for length in {b - a for a, b in batches}}
-    module, context = Pickled(Module(program, engine.delegates), owner), TaskContext(program.target)
+    module, context = Pickled(Module(engine), owner), TaskContext(program.target)
     token = tokenize(module, context, [array.name for array in arrays.values()])
     layer = TaskLayer(
         f"{owner}-{token}", context, [(f"{name!r} in {owner}", arrays[name]) for name in arrays]
@@ -87,7 +87,7 @@ def _outputs(
         Spec((length, *array.shape[1:]) if name in batched else array.shape, array.dtype)
         for name, array in arrays.items()
     ]
-    values = engine.ports.sizes(specs)
+    values = engine.signature.sizes(specs)
     return [[evaluate(size, values) for size in port.shape] for port in engine.program.outputs.values()]
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import unittest
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -49,14 +50,14 @@ class Prepared(BackendRep):  # type: ignore[misc]
             if isinstance(inputs, Mapping):
                 outputs = self.module(**{name: _in_bytes(array) for name, array in inputs.items()})
             else:
-                outputs = self.module(
-                    *map(_in_bytes, inputs if isinstance(inputs, list | tuple) else [inputs])
-                )
-        names, arrays = self.module.output_names, outputs if isinstance(outputs, tuple) else (outputs,)
-        pairs = zip(names, arrays, strict=True)
-        return _Outputs(
-            [a.astype(self._narrow[name]) if name in self._narrow else a for name, a in pairs], names
-        )
+                listed = inputs if isinstance(inputs, list | tuple) else [inputs]
+                outputs = self.module(*map(_in_bytes, listed))
+        names = self.module.output_names
+        pairs = zip(names, outputs if isinstance(outputs, tuple) else [outputs], strict=True)
+        arrays = [
+            array.astype(self._narrow[name]) if name in self._narrow else array for name, array in pairs
+        ]
+        return _Outputs(arrays, names)
 
 
 class _Outputs(tuple[Any, ...]):
@@ -64,7 +65,7 @@ class _Outputs(tuple[Any, ...]):
 
     _names: Sequence[str]
 
-    def __new__(cls, arrays: Sequence[Any], names: Sequence[str] = ()) -> _Outputs:
+    def __new__(cls, arrays: Sequence[Any], names: Sequence[str] = ()) -> Self:
         made = super().__new__(cls, arrays)
         made._names = names
         return made
@@ -74,14 +75,12 @@ class _Outputs(tuple[Any, ...]):
 
 
 def _array(value: object) -> object:
-    if isinstance(value, onnx.TensorProto):
-        return onnx.numpy_helper.to_array(value)
-    return np.asarray(value) if isinstance(value, np.generic) else value
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
 def _in_bytes(value: object) -> object:
     array = _array(value)
-    holder = HOLDERS.get(array.dtype.name) if isinstance(array, np.ndarray) else None
+    holder = HOLDERS.get(array.dtype.name) if isinstance(array, np.ndarray | np.generic) else None
     return array if holder is None else np.asarray(array, holder)
 
 
@@ -97,11 +96,9 @@ def _target(device: str, target: TargetLike | None) -> Target:
         raise InvalidValueError(
             f'A device is "CPU", "CUDA" or "CUDA:1", not {device!r}. For any other, pass target=.'
         )
-    return (
-        or_current(target)
-        if target is not None or kind == "CPU"
-        else Target(f"cuda -index={index}" if index else "cuda")
-    )
+    if target is not None or kind == "CPU":
+        return or_current(target)
+    return Target(f"cuda -index={index}" if index else "cuda")
 
 
 def prepare(
@@ -135,26 +132,16 @@ def run_node(
         )
     supply = map(_array, arrays)
     attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+    given, count = [next(supply) if name else None for name in node.input], len(node.output)
     with _target(device, target), _refusing():
-        given = [next(supply) if name else None for name in node.input]
         outputs = dispatch(
-            node.op_type,
-            given,
-            attributes,
-            domain=node.domain,
-            opset=opset_version,
-            num_outputs=len(node.output),
+            node.op_type, given, attributes, domain=node.domain, opset=opset_version, num_outputs=count
         )
-    return _Outputs(
-        [array for array, name in zip(outputs, node.output, strict=True) if name],
-        list(filter(None, node.output)),
-    )
+    return _Outputs(list(itertools.compress(outputs, node.output)), list(filter(None, node.output)))
 
 
 def supports_device(device: str) -> bool:
     try:
-        return (
-            why_unavailable(Target("cpu") if str(device).upper() == "CPU" else _target(device, None)) is None
-        )
+        return why_unavailable(_target(device, "cpu" if str(device).upper() == "CPU" else None)) is None
     except Error:
         return False

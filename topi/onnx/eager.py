@@ -1,7 +1,5 @@
 """One ONNX operator, run at once."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -92,31 +90,17 @@ def _prepared(
     key = op_type, domain, opset, outputs, tuple(given), _hashable(items)
     if (stages := _programs.get(key)) is None:
         what = described(op_type, domain, opset, scope.current_target() or "cpu")
-        parser = Parser(Tensors())
-        attributes = {
-            name: _attribute(parser.plain(value), schema_of(domain, op_type, opset), name)
-            for name, value in items or ()
-        }
+        parser, schema = Parser(Tensors()), schema_of(domain, op_type, opset)
+        attributes = {name: _attribute(parser.plain(value), schema, name) for name, value in items or ()}
         if problem := opset_problem(domain, opset) or next(iter(parser.unsupported), None):
             raise MissingKernelError(f"{what}: {problem}")
-        count = outputs or schemas.required_outputs(schema_of(domain, op_type, opset)) or 1
-        names = tuple(f"output{at}" for at in range(count))
-        call = OnnxNode(
-            op_type,
-            domain,
-            op_type,
-            tuple(f"input{at}" if f"input{at}" in given else "" for at in range(len(inputs))),
-            names,
-            attributes,
-        )
-        for body in call.bodies:
-            check_closed(body)
-        model = Model(
-            op_type,
-            Body(tuple(given), names, [call]),
-            {"": default_opset(), domain: opset},
-            counts_outputs=outputs is not None,
-        )
+        read = tuple("" if array is None else f"input{at}" for at, array in enumerate(inputs))
+        written = tuple(f"output{at}" for at in range(outputs or schemas.required_outputs(schema) or 1))
+        node = OnnxNode(op_type, domain, op_type, read, written, attributes)
+        for subgraph in node.bodies:
+            check_closed(subgraph)
+        body, opsets = Body(tuple(given), written, [node]), {"": default_opset(), domain: opset}
+        model = Model(op_type, body, opsets, counts_outputs=outputs is not None)
         stages = keep(_programs, key, Stages(model), _MOST_PROGRAMS)
     return stages, list(given.values())
 
@@ -145,9 +129,8 @@ def _attribute(value: object, schema: onnx.defs.OpSchema | None, name: str) -> o
     """An attribute as a parsed model has it, and safe from later changes."""
     if not isinstance(value, np.ndarray):
         return value
-    is_tensor = (
-        schema is None or name not in schema.attributes or "TENSOR" in schema.attributes[name].type.name
-    )
+    declared = schema.attributes.get(name) if schema else None
+    is_tensor = declared is None or "TENSOR" in declared.type.name
     return value.copy() if is_tensor else tuple(value.tolist()) if value.ndim else value.item()
 
 

@@ -13,12 +13,11 @@ from schedules import ExpressionTypeError
 from schedules.ir.speculation import Speculation, on_behalf_of, speculate
 from targets.backend import or_current
 from topi.graph.ir.graph import Graph
-from topi.graph.ir.nodes import Value, variables_of
+from topi.graph.ir.nodes import Value, tracing_once, variables_of
 from topi.graph.ir.signature import InputSignature
 from topi.graph.ir.trace import Recorder
 from topi.graph.ir.variants import GraphSource
 from topi.onnx import int4
-from topi.onnx.dynamic import DynamicGraph
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
 from topi.onnx.files import File, Weights, read_model
 from topi.onnx.importer import GraphConverter, Model, missing
@@ -26,7 +25,8 @@ from topi.onnx.limits import DEEPEST_NESTING
 from topi.onnx.parser import Body, Parser, check_closed, domain_of, opsets_of
 from topi.onnx.partial_eval import NeedsDataError
 from topi.onnx.registry import opset_problem
-from topi.onnx.signature import Place, Signature, shared_axes, signature_of, tied, values_of
+from topi.onnx.signature import InputAxis, Signature, shared_axes, signature_of, tied, values_of
+from topi.onnx.staging import DynamicGraph
 from topi.onnx.tensors import Tensors, stored_dtype_of
 
 
@@ -167,7 +167,7 @@ def _with_variants(model: Model, signature: Signature, target: Target) -> Graph:
         with scope.under(overrides), target:
             return _graph(model, [Value(own.name, given.shape, own.dtype) for own, given in pairs])
 
-    def general(ties: Mapping[Place, str]) -> Graph:
+    def general(ties: Mapping[InputAxis, str]) -> Graph:
         inputs = list(values_of(required, ties).values())
 
         def attempt(speculation: Speculation) -> Graph:
@@ -188,6 +188,7 @@ def _with_variants(model: Model, signature: Signature, target: Target) -> Graph:
     return graph.with_source(source if is_partial or optional else None)
 
 
+@tracing_once()
 def _graph(model: Model, typed: Sequence[Value]) -> Graph:
     """`typed` are the inputs whose types the model gives."""
     for name in sorted(set(model.body.inputs) - {value.name for value in typed}):

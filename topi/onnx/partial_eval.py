@@ -5,8 +5,6 @@ definitions of whichever operators made them. Anything else ends the graph there
 and converts the node again with the answer.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,7 +24,6 @@ from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
 from schedules.te.tensor import Size, operations_behind, plain
-from topi.dispatch.implementations import defined
 from topi.errors import ShapeError
 from topi.graph.ir import trace
 from topi.graph.ir.nodes import Node, Value, variables_of
@@ -37,7 +34,7 @@ from topi.ops.declaring import internal
 
 Number = Size | float
 Contents = npt.NDArray[np.generic]
-"""The elements of a value: numbers, or symbolic sizes in boxes."""
+"""The elements of a value: numbers, or else objects among which are symbolic sizes."""
 
 MOST_ELEMENTS = 64
 """The largest array that is evaluated as expressions, or passed between stages as numbers."""
@@ -125,33 +122,25 @@ class PartialEvaluator:
 
     def _evaluate(self, node: Node) -> bool:
         arrays = [self._held(value) for value in node.inputs]
-        if not node.call.has_symbols and all(array.dtype != object for array in arrays):
-            if not self._allowance.covers(node):
-                return False
-            fixed = {
-                value: trace.constant(value.name, array)
-                for value, array in zip(node.inputs, arrays, strict=True)
-            }
+        found: Sequence[Any] | None = None
+        if node.call.has_symbols or any(array.dtype == object for array in arrays):
+            found = self._as_expressions(node, arrays)
+        elif self._allowance.covers(node):
+            fixed = dict(zip(node.inputs, map(constant, arrays), strict=True))
             found = [output.constant for output in folded(node.reading(fixed))]
-        elif (found := self._as_expressions(node, arrays)) is None:  # type: ignore[assignment]
-            return False
-        self._contents.update(zip(node.outputs, found, strict=True))  # type: ignore[arg-type]
-        return True
+        self._contents.update(zip(node.outputs, found or (), strict=False))
+        return found is not None
 
     def _as_expressions(self, node: Node, arrays: Sequence[Contents]) -> list[Contents] | None:
-        inputs = node.placeholders()
-        outputs = defined(node.operator, *node.call.rebuilt(inputs)).tensors
-        held = dict(zip(inputs, arrays, strict=True))
+        inputs, _, _, results = node.definition
+        held, outputs = dict(zip(inputs, arrays, strict=True)), results.tensors
         simplify = Simplifier(Ranges().assuming(*(size >= 0 for size in self._sizes)))
         for op in (op for op in operations_behind(tensor.op for tensor in outputs) if op.parts):
             if type(op) is not te.ComputeOp:
                 return None
             extents = [axis.extent for axis in (*op.axis, *op.reduce_axis)]
-            if (
-                variables_of(extents)
-                or any(extent.reads for extent in extents)
-                or math.prod(map(int, extents)) > MOST_ELEMENTS
-            ):
+            is_fixed = all(isinstance(extent, Const) for extent in extents)
+            if not is_fixed or math.prod(map(int, extents)) > MOST_ELEMENTS:
                 return None
             for tensor, body in zip(op.outputs, op.body, strict=True):
                 places = np.ndindex(*map(int, tensor.shape))
@@ -166,20 +155,13 @@ class PartialEvaluator:
         return [held[tensor] for tensor in outputs]
 
 
-class _Box:
-    """Keeps a symbolic size from NumPy, which would ask it for its value."""
-
-    def __init__(self, number: Number) -> None:
-        self.number = number
-
-
 def _is_symbolic(numbers: Sequence[Number]) -> bool:
     return any(isinstance(number, Expr) or hasattr(number, "as_expr") for number in numbers)
 
 
 def _array(numbers: Sequence[Number], shape: Sequence[Size], dtype: npt.DTypeLike) -> Contents:
     if _is_symbolic(numbers):
-        return np.array(list(map(_Box, numbers))).reshape(shape)
+        return np.fromiter(numbers, object).reshape(shape)  # np.array would ask each size for its value.
     return np.array(numbers, dtype).reshape(shape)
 
 
@@ -188,13 +170,8 @@ def _element(body: Expr, point: Mapping[Any, Expr], held: Mapping[te.Tensor, Con
     if isinstance(body, Reduce):
         combiner, totals = body.combiner, [_element(initial, point, held) for initial in body.initial]
         for at in itertools.product(*(range(int(axis.extent)) for axis in body.axes)):
-            inner = {
-                **point,
-                **{
-                    axis: _element(axis.start + step, point, held)
-                    for axis, step in zip(body.axes, at, strict=True)
-                },
-            }
+            steps = zip(body.axes, at, strict=True)
+            inner = {**point, **{axis: _element(axis.start + step, point, held) for axis, step in steps}}
             terms = [_element(source, inner, held) for source in body.sources]
             pairs = dict(zip((*combiner.left, *combiner.right), (*totals, *terms), strict=True))
             where = _element(body.where, inner, held)
@@ -208,23 +185,18 @@ def _element(body: Expr, point: Mapping[Any, Expr], held: Mapping[te.Tensor, Con
         dtype = dtypes.INDEX if node.dtype in _SIZE_TYPES else node.dtype
         operands = [done[operand] for operand in node.operands]
         if isinstance(node, Read):
-            array, place = (
-                held[node.tensor],
-                [index.value if isinstance(index, Const) else -1 for index in operands],
-            )
+            array = held[node.tensor]
+            place = [index.value if isinstance(index, Const) else -1 for index in operands]
             is_inside = all(0 <= index < size for index, size in zip(place, array.shape, strict=True))
             found = array[tuple(place)] if is_inside else Var(_OUTSIDE, dtype)
-            done[node] = cast(convert(found.number if isinstance(found, _Box) else found), dtype)
+            done[node] = cast(convert(found), dtype)
         elif not isinstance(node, Call):
             done[node] = cast(node, dtype)
         elif node.op == "cast":
             done[node] = cast(operands[0], dtype)
         else:
-            is_plain = (
-                dtype == dtypes.INDEX
-                and node.op in _AS_FOR_SIZES
-                and all(_is_natural(operand) for operand in operands)
-            )
+            is_plain = dtype == dtypes.INDEX and node.op in _AS_FOR_SIZES
+            is_plain = is_plain and all(plain(operand) >= 0 for operand in operands)
             done[node] = _cancelled(call(_AS_FOR_SIZES[node.op] if is_plain else node.op, dtype, *operands))
     return done[body]
 
@@ -237,10 +209,6 @@ def _cancelled(size: Expr) -> Expr:
             if not left.terms and plain(part) != 0:
                 return whole.expr()
     return size
-
-
-def _is_natural(size: Expr) -> bool:
-    return bool(plain(size) >= 0)
 
 
 current: ContextVar[PartialEvaluator] = ContextVar("topi.onnx.partial_evaluator")
@@ -273,6 +241,4 @@ def measured(value: Value) -> list[Any]:
 
 
 def flat(array: Contents) -> list[Any]:
-    if array.dtype == object:
-        return [box.number for box in array.ravel().tolist()]
     return (array.astype(float) if dtypes.is_float(array.dtype.name) else array).ravel().tolist()

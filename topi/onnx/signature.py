@@ -1,7 +1,5 @@
 """The types that a model declares for its inputs, and the symbolic sizes in them."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -28,7 +26,7 @@ class Declared(NamedTuple):
 
 Signature = Mapping[str, Declared | None]
 """By the inputs' names; None for one whose rank or dtype the model does not say."""
-Place = tuple[str, int]
+InputAxis = tuple[str, int]
 """An input, and one of its axes."""
 
 
@@ -50,21 +48,17 @@ def signature_of(inputs: Sequence[onnx.ValueInfoProto], sizes: Mapping[str, int]
         labels.update(dict.fromkeys(names))
         return next((sizes[candidate] for candidate in names if candidate in sizes), label)
 
-    signature = {
-        value.name: Declared(
-            stored_dtype_of(kind.elem_type),
-            tuple(size(value.name, *numbered) for numbered in enumerate(kind.shape.dim)),
-        )
-        if (kind := value.type.tensor_type).elem_type and kind.HasField("shape")
-        else None
-        for value in inputs
-    }
+    signature: dict[str, Declared | None] = dict.fromkeys(value.name for value in inputs)
+    for value in inputs:
+        if (kind := value.type.tensor_type).elem_type and kind.HasField("shape"):
+            shape = tuple(size(value.name, *numbered) for numbered in enumerate(kind.shape.dim))
+            signature[value.name] = Declared(stored_dtype_of(kind.elem_type), shape)
     for label in sizes.keys() - labels.keys():
         raise InvalidValueError(f"The model has no symbolic size {label!r}. {close_names(label, labels)}")
     return signature
 
 
-def shared_axes(signature: Signature) -> dict[str, list[Place]]:
+def shared_axes(signature: Signature) -> dict[str, list[InputAxis]]:
     """The axes that bear each name which several axes share."""
     places = collections.defaultdict(list)
     for name, declared in signature.items():
@@ -74,19 +68,14 @@ def shared_axes(signature: Signature) -> dict[str, list[Place]]:
     return {label: axes for label, axes in places.items() if len(axes) > 1}
 
 
-def tied(signature: Signature, guards: Iterable[Expr] = ()) -> dict[Place, str]:
+def tied(signature: Signature, guards: Iterable[Expr] = ()) -> dict[InputAxis, str]:
     """The name of the size of each axis that is one with another.
 
     A real name ties its axes. Those of a placeholder are tied only where the operators require them to be equal.
     """
-    equal = [
-        {variable.name for variable in condition.variables}
-        for condition in guards
-        if isinstance(condition, Call)
-        and condition.op == "equal"
-        and all(isinstance(operand, Var) for operand in condition.operands)
-    ]
-    names: dict[Place, str] = {}
+    equalities = [guard.operands for guard in guards if isinstance(guard, Call) and guard.op == "equal"]
+    equal = [{a.name, b.name} for a, b in equalities if isinstance(a, Var) and isinstance(b, Var)]
+    names: dict[InputAxis, str] = {}
     for label, places in shared_axes(signature).items():
         own = {_own_name(*place): place for place in places}
         groups = [set(own)] if not _is_placeholder(label) else []
@@ -99,7 +88,7 @@ def tied(signature: Signature, guards: Iterable[Expr] = ()) -> dict[Place, str]:
     return names
 
 
-def values_of(signature: Signature, ties: Mapping[Place, str]) -> dict[str, Value]:
+def values_of(signature: Signature, ties: Mapping[InputAxis, str]) -> dict[str, Value]:
     """The inputs that have a type. Axes that share a name have sizes of their own, but for those in `ties`."""
     variables: dict[str, Var] = {}
     shared = shared_axes(signature)

@@ -6,14 +6,24 @@ by converting the same node again, with the answer. Answers are numbers, so thos
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import collections
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import attrs
+
 from targets.runtime import transfers
+from topi.graph.compiler.driver import Progress, module_of, variants_of
 from topi.graph.compiler.jit import Jitted
-from topi.graph.ir.interpreter import checked_view
-from topi.graph.ir.nodes import Value
+from topi.graph.compiler.partition import CompileOptions
+from topi.graph.ir.graph import Apply, Graph
+from topi.graph.ir.nodes import Node, Value
+from topi.graph.ir.signature import InputSignature, checked_view
 from topi.graph.ir.trace import current_recorder
+from topi.graph.module import Module
+from topi.graph.runtime.report import ModuleReport, report_of
 from topi.onnx import int4, schemas
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.importer import GraphConverter, Model
@@ -37,12 +47,15 @@ class _ByValueError(BaseException):
 
 
 class Stages:
-    def __init__(self, model: Model, jit: Callable[[Callable[..., Any]], Jitted] = Jitted) -> None:
-        self.model, self.jitted = model, jit(self._stage)
-        self._by_value: dict[int, frozenset[str]] = {}
+    def __init__(self, model: Model, options: CompileOptions | None = None) -> None:
+        self.model, self.jitted = model, Jitted(self._stage, options)
+        self._by_value = collections.defaultdict[int, frozenset[str]](frozenset)
         """For each stage, the small inputs whose numbers it is given."""
         calls = model.body.calls
-        self._first = {name: place for place, call in enumerate(calls) for name in call.outputs}
+        self._constants = {call for call in calls if call.op_type == "Constant" and not call.domain}
+        """Each stage converts these nodes again, so that it knows their data."""
+        computed = [(place, call) for place, call in enumerate(calls) if call not in self._constants]
+        self._first = {name: place for place, call in computed for name in call.outputs}
         self._last = {name: place for place, call in enumerate(calls) for name in call.needs}
         self._last |= dict.fromkeys(model.body.outputs, len(calls))
 
@@ -50,9 +63,7 @@ class Stages:
         held, start = dict(zip(self.model.body.inputs, arrays, strict=True)), 0
         answers: tuple[Any, ...] = ()
         while True:
-            known = {
-                name: _numbers(held[name]) for name in sorted(self._by_value.get(start, ())) if name in held
-            }
+            known = {name: _numbers(held[name]) for name in sorted(self._by_value[start] & held.keys())}
             try:
                 result = self.jitted(start, held, known, answers)
             except _ByValueError:
@@ -61,27 +72,18 @@ class Stages:
                 return result
             answers = (*(answers if result.at == start else ()), _numbers(result.value))
             if len(answers) > _MOST_BREAKS:
-                name = self.model.body.calls[start].name
+                what = f"The node {self.model.body.calls[start].name!r}"
                 raise MissingKernelError(
-                    f"The node {name!r} depends on its data more than {_MOST_BREAKS} times in turn."
+                    f"{what} depends on its data more than {_MOST_BREAKS} times in turn."
                 )
-            start = result.at
-            held = {
-                name: array
-                for name, array in (held | result.made).items()
-                if self._last.get(name, -1) >= start
-            }
+            start, held = result.at, held | result.made
+            held = {name: array for name, array in held.items() if self._last.get(name, -1) >= start}
 
     def launch(self, arrays: Sequence[Any]) -> Any:
         """What C is to run for calls like this one; None if they depend on data."""
-        if self._by_value:
-            return None
-        try:
-            return self.jitted._describe(
-                (0, dict(zip(self.model.body.inputs, arrays, strict=True)), {}, ()), {}
-            )
-        except _ByValueError:
-            return None
+        held = dict(zip(self.model.body.inputs, arrays, strict=True))
+        with contextlib.suppress(_ByValueError):
+            return None if self._by_value[0] else self.jitted.describe((0, held, {}, ()), {})
 
     def _stage(
         self, at: int, held: Mapping[str, Value], known: Mapping[str, Any], answers: Sequence[Any]
@@ -93,44 +95,77 @@ class Stages:
                 scope[name] = conversion.evaluator.listed(numbers, list(map(int, shape)), held[name].dtype)
             conversion.evaluator.answers = iter(answers)
             for place, call in enumerate(model.body.calls):
-                if place < start and not (call.op_type == "Constant" and not call.domain):
+                if place < start and call not in self._constants:
                     continue
                 try:
                     results = conversion.convert(call, scope)
                 except NeedsDataError as need:
                     if need.sources is not None:
-                        names = {
-                            name
-                            for name, value in held.items()
-                            if any(value is source for source in need.sources)
-                        }
-                        self._by_value[start] = self._by_value.get(start, frozenset()) | names
+                        sources = set(need.sources)
+                        self._by_value[start] |= {name for name, value in held.items() if value in sources}
                         raise _ByValueError from None
-                    later = (
-                        name
-                        for name in scope
-                        if start <= self._first.get(name, -1) < place <= self._last.get(name, -1)
-                    )
-                    return GraphBreak(
-                        place,
-                        {name: scope[name] for name in later if not self._is_constant(name)},
-                        need.value,
-                    )
+                    made = [name for name in scope if start <= self._first.get(name, -1) < place]
+                    later = {name: scope[name] for name in made if place <= self._last.get(name, -1)}
+                    return GraphBreak(place, later, need.value)
                 if place == start:
                     conversion.evaluator.answers = iter(())
             if model.counts_outputs:
                 return tuple(int4.held(scope[name]) for name in model.body.outputs)
-            return tuple(
-                results[
-                    : schemas.required_outputs(
-                        schema_of(call.domain, call.op_type, model.opsets[call.domain])
-                    )
-                ]
-            )
+        schema = schema_of(call.domain, call.op_type, model.opsets[call.domain])
+        return tuple(results[: schemas.required_outputs(schema)])
 
-    def _is_constant(self, name: str) -> bool:
-        call = self.model.body.calls[self._first[name]]
-        return call.op_type == "Constant" and not call.domain
+
+@attrs.frozen(eq=False, repr=False)
+class DynamicGraph(Graph):
+    """A model that is no single graph. It has no nodes, and its `inputs` are those whose types the model gives."""
+
+    model: Model = attrs.field(kw_only=True)
+    options: CompileOptions | None = attrs.field(kw_only=True, default=None)
+
+    @classmethod
+    def of(cls, model: Model, inputs: Sequence[Value], reason: str) -> DynamicGraph:
+        for value in filter(int4.is_narrow, inputs):
+            raise MissingKernelError(f"The input {value.name!r} cannot be {value.dtype} where {reason}.")
+        names = model.body.outputs
+        return cls(model.name, tuple(inputs), (), (), names, len(names) == 1, deferral=reason, model=model)
+
+    @functools.cached_property
+    def signature(self) -> InputSignature:
+        signature = InputSignature(self.name, {value.name: value for value in self.inputs}, {})
+        signature.names = self.model.body.inputs
+        return signature
+
+    @functools.cached_property
+    def stages(self) -> Stages:
+        return Stages(self.model, self.options)
+
+    def run(self, given: Sequence[object], apply: Apply = Node.apply) -> object:
+        views = {
+            name: checked_view(name, array) for name, array in zip(self.signature.names, given, strict=True)
+        }
+        self.signature.sizes([views[value.name] for value in self.inputs])
+        with self.options.target if self.options else contextlib.nullcontext():
+            outputs = self.stages.run(given)
+        return outputs[0] if self.is_single else outputs
+
+    def __repr__(self) -> str:
+        return f"graph {self.name}({', '.join(map(repr, self.inputs))}): in stages, since {self.deferral}"
+
+
+class StagedModule(Module):
+    _body: DynamicGraph
+
+    def report(self, sizes: Mapping[str, int] | None = None) -> ModuleReport:
+        """Covers the stages that have been compiled so far."""
+        return report_of(*self._body.stages.jitted.plans())
+
+    def export_c(self, folder: object, sizes: object = None, *, name: object = None) -> None:
+        self._engine("exported")
+
+
+@module_of.register(DynamicGraph)
+def _staged(graph: DynamicGraph, options: CompileOptions, progress: Progress | None = None) -> Module:
+    return StagedModule(attrs.evolve(graph, options=options), variants_of(graph.source, options))
 
 
 def _numbers(array: object) -> tuple[tuple[int, ...], tuple[Any, ...]]:

@@ -9,6 +9,7 @@ import topi
 from genericfunc import ArgumentError
 from schedules import te
 from topi.cluster import ChunkError
+from topi.graph.runtime.engine import Engine
 
 X = np.arange(40, dtype="float32").reshape(10, 4)
 
@@ -69,6 +70,6 @@ def test_a_loaded_module_keeps_its_proof_and_one_without_a_proof_is_refused(tmp_
         reloaded(lambda x: topi.flip(x, axis=0))(da.from_array(X, (4, 4)))
     module = reloaded(topi.negative)
     np.testing.assert_array_equal(module(da.from_array(X, (4, 4))), -X)
-    earlier = topi.graph.Module(attrs.evolve(module._program, batchings=tuple))
+    earlier = topi.graph.Module(Engine(attrs.evolve(module._body.program, batchings=tuple), (), []))
     with pytest.raises(ChunkError, match="compile it again"):
         earlier(da.from_array(X, (4, 4)))

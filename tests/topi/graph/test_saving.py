@@ -155,7 +155,7 @@ def test_weights_are_mapped_on_request_and_outlive_the_file(module, file):
     loaded = topi.load(file, mmap=True)
     (line,) = [each for each in Path("/proc/self/maps").read_text().splitlines() if str(file) in each]
     start, end = (int(each, 16) for each in line.split()[0].split("-"))
-    places = [address_of(each.data) for each in loaded._program.storages if each.data is not None]
+    places = [address_of(each.data) for each in loaded._body.program.storages if each.data is not None]
     assert places and all(start <= each < end and each % 64 == 0 for each in places)
     topi.compile(topi.capture(topi.negative, X), "cpu").save(file)
     np.testing.assert_array_equal(loaded(X), module(X))
@@ -163,7 +163,7 @@ def test_weights_are_mapped_on_request_and_outlive_the_file(module, file):
 
 def test_a_loaded_module_owns_its_weights(module, file):
     loaded = reloaded(module, file)
-    weights = [each.data for each in loaded._program.storages if each.data is not None]
+    weights = [each.data for each in loaded._body.program.storages if each.data is not None]
     assert weights and not any(address_of(each) % 64 or each.flags.writeable for each in weights)
     for content in (bytes(file.stat().st_size), b""):
         file.write_bytes(content)

@@ -8,7 +8,7 @@ import topi
 from tests.topi.onnx.building import graph, model, node, typed
 from tests.topi.onnx.evaluating import result
 from topi.onnx import InferenceError, MissingKernelError, ModelError, importer, load
-from topi.onnx.dynamic import DynamicGraph
+from topi.onnx.staging import DynamicGraph
 
 X = typed("x", [4])
 ONE = numpy_helper.from_array(np.array([1]))

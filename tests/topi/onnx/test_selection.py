@@ -50,7 +50,7 @@ def test_many_counts_cost_few_compiles():
     module = topi.compile(topi.onnx.load(onnx.parser.parse_model(text)), "reference")
     for count in range(40):
         assert np.asarray(module(np.arange(40) < count)).tolist() == [list(range(count))]
-    assert len(module._stages.jitted.reports()) <= 5
+    assert len(module._body.stages.jitted.plans()) <= 5
 
 
 def test_weights_of_n_grams_follow_the_pool():

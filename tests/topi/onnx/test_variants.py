@@ -7,6 +7,7 @@ import pytest
 
 import topi
 from genericfunc import ArgumentError
+from targets.errors import UnsupportedError
 from tests.topi.onnx.building import model, node, typed
 from topi.onnx import load
 
@@ -42,6 +43,12 @@ def test_a_model_in_stages_takes_its_initializers_too():
     proto = model(nodes, [typed("x", [2]), typed("k", [2])], k=np.float32([1, 0]))
     module = topi.compile(load(proto), "reference")
     assert (module(X[0]).tolist(), module(X[0], k=np.float32([0, 1])).tolist()) == ([[0]], [[1]])
+
+
+def test_a_model_in_stages_is_not_said_to_agree_on_two_targets():
+    loaded = load(model([node("NonZero", ["x"], ["y"])], [typed("x", [2])]))
+    with pytest.raises(UnsupportedError, match="no nodes to compare"):
+        topi.graph.first_difference(loaded, "cpu", "reference", X[0])
 
 
 def test_a_rewritten_graph_never_goes_back_to_the_model():

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import attrs
 
@@ -17,16 +19,16 @@ from targets.errors import UnsupportedError
 from topi.core.operator import Operator
 from topi.dispatch.fallback import apply_policy
 from topi.graph.batching.independence import Outline
-from topi.graph.compiler.assemble import Assembler, CompilePool, Progress
-from topi.graph.compiler.partition import Part, Placement, Selector
+from topi.graph.compiler.assemble import Assembler, CompilePool
+from topi.graph.compiler.partition import CompileOptions, PlacedGraph, Placement, Selector
 from topi.graph.ir.graph import Graph, checked_graph
-from topi.graph.ir.nodes import tracing_once, variables_of
+from topi.graph.ir.nodes import tracing_once
 from topi.graph.ir.variants import GraphSource, Variants
-from topi.graph.module import DeferredModule, Module
+from topi.graph.module import Module
 from topi.graph.runtime.delegates import Delegate, SubgraphDelegate, as_delegates
-from topi.graph.runtime.program import Compute, ExecutionProgram, Partition
+from topi.graph.runtime.engine import Engine
+from topi.graph.runtime.program import ExecutionProgram, Partition
 from topi.graph.runtime.transfers import overlapped
-from topi.graph.transforms.binding import remembering_bindings
 from topi.graph.transforms.cse import share_common_subexpressions
 from topi.graph.transforms.dce import remove_dead_code
 from topi.graph.transforms.fold import fold_constants
@@ -35,11 +37,12 @@ from topi.graph.transforms.quantize import multiply_as_integers
 from topi.state.reachability import functions_of
 from topi.state.tracking import follow
 
+Progress = Callable[[int, int], object]
+
 _SIMPLIFYING = (remove_dead_code, multiply_as_integers, fold_constants, share_common_subexpressions)
 
 
-@attrs.frozen
-class Fallback:
+class Fallback(NamedTuple):
     operator: Operator
     target: Target
     reason: str
@@ -68,67 +71,56 @@ def compile(
     main, offered = or_current(target), as_delegates(delegates)
     if len({main, *(delegate.target for delegate in offered)}) <= len(offered):
         raise InvalidValueError(f"A delegate is named twice, or is the module's own target '{main}'.")
-    exclude = list(exclude) if isinstance(exclude, Iterator) else exclude  # Each variant needs it again.
-    place = functools.partial(
-        Placement, main=main, delegates=offered, pin=pin or {}, exclude=exclude, split=split
-    )
-    return module_of(checked_graph(graph), main, place, progress)
+    if isinstance(exclude, str) or not isinstance(exclude, Iterable) or not isinstance(pin or {}, Mapping):
+        raise ArgumentError("pin= is a dict from nodes to targets, and exclude= a list of nodes.")
+    pinned = [*(pin or {}).items(), *((selector, main) for selector in exclude)]
+    return module_of(checked_graph(graph), CompileOptions(main, offered, pinned, split), progress)
 
 
 @functools.singledispatch
-def module_of(
-    graph: Graph, target: Target, place: Callable[[Graph], Placement], progress: Progress | None = None
-) -> Module:
+def module_of(graph: Graph, options: CompileOptions, progress: Progress | None = None) -> Module:
     """A front end may register another way to compile its own kind of graph."""
     if graph.deferral:
-        return DeferredModule(graph, variants_of(graph.source, target, place))
+        return Module(graph, variants_of(graph.source, options))
+    # Where only compiling adds guards, as an override's condition does, the graph's own calls make the variants.
+    source = graph.source or GraphSource(graph.signature, None)
+    source = attrs.evolve(source, trace=source.trace or graph.replayed)
     try:
-        with speculating(graph.variables, graph.guards) as speculation:
-            speculation.owner, placement = graph.name, place(graph)
-            program, fallbacks = program_of(graph, placement, progress)
-            batchings = Outline(remove_dead_code(graph)).batchings
+        with tracing_once(), speculating(graph.variables, graph.guards) as speculation:
+            speculation.owner = graph.name
+            program, fallbacks = program_of(graph, options, progress)
+            with options.target:
+                batchings = Outline(remove_dead_code(graph)).batchings
     except UnknownSizeError as error:
         if not error.variables <= speculation.variables:
             raise
-        deferred = attrs.evolve(
-            graph, nodes=(), outputs=(), deferral="an override needs the values of its sizes"
-        )
-        return DeferredModule(deferred, variants_of(_source_or_replay(graph), target, place))
-    source = _source_or_replay(graph) if len(speculation.guards) > len(graph.guards) else graph.source
+        reason = "an override needs the values of its sizes"
+        deferred = attrs.evolve(graph, nodes=(), outputs=(), deferral=reason)
+        return Module(deferred, variants_of(attrs.evolve(source, is_deferred=True), options))
     program = attrs.evolve(program, requirements=speculation.guards, batchings=batchings)
-    module = Module(program, placement.delegates, variants_of(source, target, place))
-    graph.signature.check_solvable(
-        variables_of(size for storage in program.storages for size in storage.shape)
-    )
+    graph.signature.check_solvable(size for storage in program.storages for size in storage.shape)
     for fallback in fallbacks:
         fallback.announce()
-    return module
+    variants = variants_of(source if len(speculation.guards) > len(graph.guards) else graph.source, options)
+    return Module(Engine(program, options.delegates, options.spares), variants)
 
 
-def _source_or_replay(graph: Graph) -> GraphSource[Graph]:
-    """Where only compiling adds guards, as an override's condition does, the graph's own calls make the variants."""
-    source = graph.source or GraphSource(graph.signature, None)
-    return attrs.evolve(source, trace=source.trace or graph.replayed)
-
-
-def variants_of(
-    source: GraphSource[Graph] | None, target: Target, place: Callable[[Graph], Placement]
-) -> Variants[Graph, Module] | None:
-    return None if source is None else Variants(source, lambda graph: module_of(graph, target, place))
+def variants_of(source: GraphSource | None, options: CompileOptions) -> Variants[Module] | None:
+    return None if source is None else Variants(source, lambda graph: module_of(graph, options))
 
 
 def program_of(
-    graph: Graph, placement: Placement, progress: Progress | None = None
+    graph: Graph, options: CompileOptions, progress: Progress | None = None
 ) -> tuple[ExecutionProgram, list[Fallback]]:
-    main = placement.main.target
-    with tracing_once(), remembering_bindings(), CompilePool() as pool:
-        with main:  # Or a delegate would be weighed on work that is never done.
-            graph = _through(_SIMPLIFYING if placement.delegates else [remove_dead_code], graph)
+    """Call it inside `tracing_once`."""
+    main, placement = options.target, Placement(graph, options)
+    with main:  # Or a delegate would be weighed on work that is never done.
+        graph = _through(_SIMPLIFYING if options.delegates else [remove_dead_code], graph)
+    with CompilePool() as pool:
         while True:
-            parts, assembler = placement.parts(graph), Assembler(graph, main, pool)
+            parts, assembler = placement.subgraphs(graph), Assembler(graph, main, pool)
             _assemble(parts, assembler, progress)
-            outputs = {} if assembler.failures else assembler.outputs(graph)
-            _await_binaries(assembler, pool)
+            outputs = {} if assembler.failures else assembler.finish()
             if not assembler.failures:
                 break
             if assembler.failures.keys() <= placement.failures.keys():  # A pass made the node that fails.
@@ -143,20 +135,18 @@ def program_of(
         steps=overlapped(assembler.steps),
         requirements=graph.guards,
         partitions=[
-            Partition(
-                str(part.place.target), tuple(dict.fromkeys(n.name for n in part.graph.nodes)), part.reason
-            )
-            for part in parts
+            Partition(str(place.target), tuple(dict.fromkeys(node.name for node in part.nodes)), reason)
+            for place, part, reason in parts
         ],
         choices=assembler.choices,
         refusals=placement.reasons,
         origin=graph.origin,
     )
     return program, [
-        Fallback(node.operator, main, placement.reasons[node.name][str(main)], part.place.target)
-        for part in parts
-        if part.place in placement.fallbacks
-        for node in part.graph.nodes
+        Fallback(node.operator, main, placement.reasons[node.name][str(main)], place.target)
+        for place, part, _ in parts
+        if place in placement.fallbacks
+        for node in part.nodes
     ]
 
 
@@ -167,36 +157,19 @@ def _through(listed: Iterable[Pass], graph: Graph) -> Graph:
     return graph
 
 
-def _assemble(parts: Sequence[Part], assembler: Assembler, progress: Progress | None) -> None:
+def _assemble(parts: Sequence[PlacedGraph], assembler: Assembler, progress: Progress | None) -> None:
     for function in functions_of(passes):  # `jit` keeps what they make.
         follow(function, is_traced=False)
-    passed = []
-    for part in parts:
-        with part.place.target:
-            passed.append(
-                _through(_SIMPLIFYING if isinstance(part.place, SubgraphDelegate) else passes(), part.graph)
-            )
-    total = sum(
-        len(graph.nodes)
-        for part, graph in zip(parts, passed, strict=True)
-        if not isinstance(part.place, SubgraphDelegate)
-    )
-    counts = iter(range(1, total + 1))
-    for number, (part, graph) in enumerate(zip(parts, passed, strict=True)):
-        with part.place.target:
-            if isinstance(part.place, SubgraphDelegate):
-                assembler.add_delegated(number, part.graph, graph, part.place)
+    passed, total = [], 0
+    for place, given, _ in parts:
+        with place.target:
+            passed.append(_through(_SIMPLIFYING if isinstance(place, SubgraphDelegate) else passes(), given))
+        total += 0 if isinstance(place, SubgraphDelegate) else len(passed[-1].nodes)
+    counts = itertools.count(1)
+    for number, (place, given, _) in enumerate(parts):
+        assembler.partition = number
+        with place.target:
+            if isinstance(place, SubgraphDelegate):
+                assembler.add_delegated(given, passed[number], place)
             else:
-                assembler.add(number, part.graph, graph, lambda: progress and progress(next(counts), total))
-
-
-def _await_binaries(assembler: Assembler, pool: CompilePool) -> None:
-    for step in (step for step in assembler.steps if isinstance(step, Compute)):
-        try:
-            pool.binaries[step.executable]()
-        except UnsupportedError as error:
-            if step not in assembler.names:
-                raise
-            assembler.failures.update(
-                ((name, step.executable.target), str(error)) for name in assembler.names[step]
-            )
+                assembler.add(given, passed[number], lambda: progress and progress(next(counts), total))

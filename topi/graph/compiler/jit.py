@@ -1,8 +1,5 @@
 """`jit`: a function of operators that is captured and compiled when it is called."""
 
-from __future__ import annotations
-
-import collections
 import functools
 import logging
 import sys
@@ -32,19 +29,16 @@ from topi.dispatch.implementations import is_defining
 from topi.dispatch.slots import Slots
 from topi.dispatch.variants import Served, SpecializationCache
 from topi.graph.compiler.driver import Fallback, program_of
-from topi.graph.compiler.partition import Placement
+from topi.graph.compiler.partition import CompileOptions
 from topi.graph.ir.capture import record, signature_of
-from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import bind_sizes, tracing_once
 from topi.graph.ir.trace import input_value, order_of
-from topi.graph.runtime.engine import Engine
-from topi.graph.runtime.executor import Workspace
+from topi.graph.runtime.engine import Engine, ScratchMemory
 from topi.graph.runtime.plan import ExecutionPlan
-from topi.graph.runtime.report import ModuleReport, report_of
 from topi.state import tracking
 from topi.state.tracking import GuardCheck
 
-_MOST_TABLES, _MOST_REPORTED = 16, 64
+_MOST_TABLES = 16
 
 
 class _Variant(NamedTuple):
@@ -64,14 +58,12 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Jitted:
-    def __init__(
-        self, function: Callable[..., Any], place: Callable[[Graph], Placement] | None = None
-    ) -> None:
-        self._place = place
-        self._latest = collections.deque[tuple[weakref.ref[Engine], dict[Var, Any]]](maxlen=_MOST_REPORTED)
+    def __init__(self, function: Callable[..., Any], options: CompileOptions | None = None) -> None:
+        self._options = options
+        self._first_calls = weakref.WeakKeyDictionary[Engine, dict[Var, Any]]()
         self._function, self._signature = function, signature_of(function)
         self._tables: dict[Hashable, Callable[..., Any]] = {}
-        self._spares: list[Workspace] = []
+        self._spares: list[ScratchMemory] = []
         self._variants = SpecializationCache()
         signatures.stand_for(self, function)
 
@@ -81,18 +73,17 @@ class Jitted:
         if tracing.is_tracing():
             return self._run(*args, **kwargs)
         key = scope.choices(), scope.entered_target()
-        table = self._tables.get(key) or keep(
-            self._tables, key, call_table(self._run, self._describe), _MOST_TABLES
-        )
+        if (table := self._tables.get(key)) is None:
+            table = keep(self._tables, key, call_table(self._run, self.describe), _MOST_TABLES)
         return table(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
-    def reports(self) -> list[ModuleReport]:
-        """Of its latest variants, each for the call that it was compiled in."""
-        latest = [(engine(), values) for engine, values in list(self._latest)]
-        return [report_of(ExecutionPlan(engine.program, values)) for engine, values in latest if engine]
+    def plans(self) -> list[ExecutionPlan]:
+        """A plan of each variant, for the call that it was compiled in."""
+        engines = [reference() for reference in self._first_calls.keyrefs()]
+        return [ExecutionPlan(engine.program, self._first_calls[engine]) for engine in engines if engine]
 
     def __reduce__(self) -> Any:
         return reduced(self, jit, self._function)
@@ -107,20 +98,19 @@ class Jitted:
         engine, returned, fallbacks = variant
         for fallback in fallbacks:
             fallback.announce()
-        if arguments.sparse and tracing.is_tracing():
-            copies = tuple(conversions(arguments, self._signature))
-            if copies:
+        if tracing.is_tracing():
+            if copies := tuple(conversions(arguments, self._signature)):
                 tracing.record(SparseConversion("topi.sparse.as_csr", None, None, csr.taken, copies))
-        for choice in engine.program.choices if tracing.is_tracing() else ():
-            tracing.record(choice.call)  # type: ignore[arg-type]
+            for choice in engine.program.choices:
+                tracing.record(choice.call)  # type: ignore[arg-type]
         try:
-            outputs = engine.run([*arguments.arrays, *_beside(arguments, outside)], values)
+            outputs = engine.outputs([*arguments.arrays, *_beside(arguments, outside)], values)
         except UnsupportedError:  # A hand-written kernel refused its arrays, and eager calls can fall back.
             return self._function(*args, **kwargs)
         result = returned.rebuilt(outputs)[0][0]
         return bind_sizes(result, values) if returned.has_symbols else result
 
-    def _describe(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def describe(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if "out" in kwargs:  # To C, that is no input.
             return None
         arguments = Arguments(args, kwargs)
@@ -135,7 +125,7 @@ class Jitted:
         if any(type(array) is not np.ndarray or not array.flags.aligned for array in outside):
             return None
         arrays = [*arguments.arrays, *outside]
-        launch = engine.launch(arrays, range(len(arrays)), values)
+        launch = engine.launch(arrays, list(range(len(arrays))), values)
         return launch if guard is None or arguments.objects else guarded(launch, [GuardCheck(guard, numbers)])
 
     def _variant(self, arguments: Arguments) -> Served[_Variant | None]:
@@ -149,9 +139,8 @@ class Jitted:
         @tracing_once()
         def make(values: Sequence[object]) -> _Variant | None:
             shapes, _, scalars = slots.split(values)
-            inputs = list(
-                map(input_value, slots.input_names(), shapes, [view.dtype for view in views], orders)
-            )
+            dtypes = [view.dtype for view in views]
+            inputs = list(map(input_value, slots.input_names(), shapes, dtypes, orders))
             watch = tracking.current.get()
             assert watch is not None
             function = watch.to_trace(self._function, [*arguments.args, *arguments.kwargs.values()])
@@ -164,19 +153,13 @@ class Jitted:
                 logging.getLogger(__name__).info("%r runs unfused. %s", self._function, error)
                 watch.undo()
                 return None
-            placement = (
-                self._place(graph)
-                if self._place
-                else Placement(graph, target, (), pin={}, exclude=(), split=True)
-            )
-            program, fallbacks = program_of(graph, placement)
-            return _Variant(Engine(program, placement.delegates, self._spares), returned, fallbacks)
+            options = self._options or CompileOptions(target)
+            program, fallbacks = program_of(graph, options)
+            return _Variant(Engine(program, options.delegates, self._spares), returned, fallbacks)
 
         served = self._variants.get((scope.choices(), target, orders), slots, make)
-        if served.made is not None and not any(
-            known() is served.made.engine for known, _ in list(self._latest)
-        ):
-            self._latest.append((weakref.ref(served.made.engine), served.values))
+        if served.made is not None:
+            self._first_calls.setdefault(served.made.engine, served.values)
         return served
 
 

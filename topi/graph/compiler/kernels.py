@@ -1,13 +1,9 @@
 """Compiles one node, fused or not, for the way in which its arrays lie."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import attrs
-import numpy as np
-import numpy.typing as npt
 
 from genericfunc import Target
 from genericfunc.tracing import is_tracing
@@ -18,8 +14,7 @@ from schedules.ir.expr import Var
 from schedules.knobs import setting
 from schedules.te.declaration import copy_of
 from schedules.te.inner_calls import implementation_of
-from schedules.te.tensor import dense_strides, operations_behind, redeclared, redirected
-from targets.reference.evaluator import evaluate
+from schedules.te.tensor import Size, dense_strides, operations_behind, redeclared, redirected
 from targets.runtime.executable import Executable, Plan
 from topi.dispatch.kernels import CompiledKernel, with_own_functions
 from topi.dispatch.kinds import is_interpreted
@@ -35,21 +30,30 @@ class FusedGroup:
     """Calls in turn, of which the last gives the outputs."""
 
     calls: Sequence[tuple[Node, Binding]]
-    inputs: Mapping[Value, Sequence[Any] | None]
-    """Each with the strides at which it really lies."""
+    inputs: Mapping[Value, Sequence[Size] | None]
+    """Maps each input to the strides at which it really lies."""
     orders: Mapping[Value, Order]
     target: Target
 
+    @property
+    def key(self) -> Hashable:
+        """Equal for groups that compile to the same kernel, as long as they live."""
+        values = [*self.inputs, *(value for node, _ in self.calls for value in node.outputs)]
+        places = {value: place for place, value in enumerate(values)}
+        return (
+            *[(key_of(strides), value.constant is None) for value, strides in self.inputs.items()],
+            *[(binding, *map(places.get, node.inputs)) for node, binding in self.calls],
+            *map(self.orders.get, values[len(self.inputs) :]),
+        )
+
     def kernel(self, sizes: Mapping[Var, Any] | None = None) -> CompiledKernel:
-        """With `sizes`, for those alone."""
-        scheduler = self.calls[-1][1].scheduler
+        """With `sizes`, the kernel serves those alone."""
+        name = "_".join(node.operator.__name__ for node, _ in self.calls[:_LONGEST_NAME])
         with self.target, setting(self._knobs):
-            inputs, outputs = self._tensors(sizes)
-            name = "_".join([node.operator.__name__ for node, _ in self.calls][:_LONGEST_NAME])
-            return lowered(scheduler, self._knobs, inputs, outputs, self.target, name)
+            return lowered(self.calls[-1][1].scheduler, self._knobs, *self._tensors(sizes), self.target, name)
 
     def plan(self, general: Executable, sizes: Mapping[Var, Any]) -> Plan:
-        """With the kernels that serve all sizes, and the functions of Python that were made for these."""
+        """A plan with the kernels that serve all sizes, and the functions of Python that were made for these."""
         with self.target, setting(self._knobs):
             plan = with_own_functions(general.plan(sizes), self._tensors(sizes)[1])
         # An interpreter's one step is the whole group, though it may be named like an extern in it.
@@ -65,21 +69,13 @@ class FusedGroup:
         def now(value: Any) -> Any:
             return value if sizes is None else bind_sizes(value, sizes)
 
-        names = {
-            value: name
-            for node, _ in self.calls[::-1]
-            for name, value in zip(node.input_names(), node.inputs, strict=True)
-        }
-        kept = {
-            value
-            for node, _ in self.calls
-            for value in node.inputs
-            if node.operator.keeps_bytes and value.dtype.itemsize == 1
-        }
-        tensors = {}
+        names, kept, tensors = dict[Value, str](), set[Value](), {}
+        for node, _ in reversed(self.calls):
+            names.update(zip(node.inputs, node.input_names(), strict=True))
+            kept.update(node.inputs if node.operator.keeps_bytes else ())
         for value, strides in self.inputs.items():
             tensor = te.placeholder(now(value.shape), value.dtype, names[value], strides=now(strides))
-            is_prepared = value.constant is not None and value not in kept
+            is_prepared = value.constant is not None and not (value in kept and value.dtype.itemsize == 1)
             tensors[value] = redeclared(tensor.op, tag=CONSTANT)[0] if is_prepared else tensor
         inputs = list(tensors.values())
         used: set[Binding] = set()
@@ -114,14 +110,10 @@ def _reused(binding: Binding, operands: Sequence[te.Tensor]) -> Sequence[te.Tens
 def _rounded(tensor: te.Tensor) -> te.Tensor:
     """A half type is rounded between fused nodes, as it is where eager mode stores it."""
     op = tensor.op
-    if (
-        tensor.dtype not in dtypes.HALVES
-        or type(op) is not te.ComputeOp
-        or op.reduction is not None
-        or op.num_outputs > 1
-    ):
-        return tensor
-    return redeclared(op, body=(op.body[0].astype(tensor.dtype),))[0]
+    is_half = tensor.dtype in dtypes.HALVES
+    if is_half and type(op) is te.ComputeOp and op.reduction is None and op.num_outputs == 1:
+        return redeclared(op, body=(op.body[0].astype(tensor.dtype),))[0]
+    return tensor
 
 
 def _laid_out(tensor: te.Tensor, order: Order | None) -> te.Tensor:
@@ -130,11 +122,3 @@ def _laid_out(tensor: te.Tensor, order: Order | None) -> te.Tensor:
     if type(tensor.op) is not te.ComputeOp or tensor.op.num_outputs > 1:
         tensor = copy_of(tensor, tensor.name)
     return redeclared(tensor.op, strides=None if order is None else dense_strides(tensor.shape, order))[0]
-
-
-def prepared_arrays(kernel: CompiledKernel, inputs: Sequence[Value]) -> list[npt.NDArray[np.generic]]:
-    """The data of the kernel's `prepared` tensors, for these inputs."""
-    pairs = zip(kernel.inputs, inputs, strict=True)
-    return evaluate(
-        kernel.prepared, {tensor: value.constant for tensor, value in pairs if value.constant is not None}, {}
-    )

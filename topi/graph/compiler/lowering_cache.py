@@ -49,7 +49,7 @@ def lowered(
         context = _code(), compiler.identity, str(target), ask(get_facts, target), name
         found = fingerprint(context, is_automatic, hooks, dict(knobs), assumed, schedule, inputs, outputs)
     if found is not None and (entry := cache.recalled(found[0])) is not None:
-        return _restored(entry, found[1], inputs, target, compiler)
+        return _restored(entry, found[1], target, compiler)
     if hooks is not None:
         schedule = scheduled(scheduler, outputs)
     prepares = is_automatic and not is_interpreted(target)
@@ -62,9 +62,8 @@ def lowered(
 
 def _hooks(target: Target) -> list[tuple[str, str]] | None:
     """The overrides of schedules and back ends that apply to `target`. None if another package has a say in them."""
-    hooks = [
-        hook for name, hook in list(registry.functions.items()) if name.startswith(("schedule", "targets."))
-    ]
+    prefixes = ("schedule", "targets.")
+    hooks = [hook for name, hook in list(registry.functions.items()) if name.startswith(prefixes)]
     # The defaults that the hooks were declared with name no module.
     entries = [
         (hook.name, entry) for hook in hooks for entry in hook._chain(target) if entry.key or entry.run.module
@@ -75,28 +74,10 @@ def _hooks(target: Target) -> list[tuple[str, str]] | None:
 
 
 class _Pickler(pickle.Pickler):
-    """Writes a kernel's inputs as their places, and expressions as bare copies, which are enough to evaluate."""
-
-    def __init__(self, file: io.BytesIO, inputs: Sequence[te.Tensor]) -> None:
-        super().__init__(file)
-        self._places = {id(tensor): place for place, tensor in enumerate(inputs)}
-
-    def persistent_id(self, value: object) -> int | None:
-        return self._places.get(id(value))
+    """Writes expressions as bare copies, which are enough to evaluate."""
 
     def reducer_override(self, value: object) -> Any:
-        if not isinstance(value, Expr):
-            return NotImplemented
-        return _blank, (type(value),), value.__getstate__()
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, entry: bytes, inputs: Sequence[te.Tensor]) -> None:
-        super().__init__(io.BytesIO(entry))
-        self._inputs = inputs
-
-    def persistent_load(self, place: int) -> te.Tensor:
-        return self._inputs[place]
+        return (_blank, (type(value),), value.__getstate__()) if isinstance(value, Expr) else NotImplemented
 
 
 def _blank(kind: type[Expr]) -> Expr:
@@ -107,29 +88,24 @@ def _entry(kernel: CompiledKernel, variables: Sequence[Var]) -> bytes:
     writer, file = serialization.ExpressionWriter(), io.BytesIO()
     writer.add_all(variables)
     program = serialization.describe(kernel.executable, writer)
-    rest = kernel.used, kernel.prepared, kernel.in_place
+    rest = kernel.inputs, kernel.used, kernel.prepared, kernel.in_place
     has_kernels = bool(kernel.executable.program.kernels)
-    _Pickler(file, kernel.inputs).dump((program, writer.rows, kernel.executable.source, has_kernels, rest))
+    _Pickler(file).dump((program, writer.rows, kernel.executable.source, has_kernels, rest))
     return file.getvalue()
 
 
-def _restored(
-    entry: bytes, variables: Sequence[Var], inputs: Sequence[te.Tensor], target: Target, compiler: Compiler
-) -> CompiledKernel:
-    program, rows, source, has_kernels, rest = _Unpickler(entry, inputs).load()
-    expressions = serialization.read_expressions(rows, variables)
-    executable = serialization.restore(
-        program, expressions, target, binary=compiler if has_kernels else b"", source=source
+def _restored(entry: bytes, variables: Sequence[Var], target: Target, compiler: Compiler) -> CompiledKernel:
+    program, rows, source, has_kernels, rest = pickle.loads(entry)
+    expressions, code = serialization.read_expressions(rows, variables), compiler if has_kernels else b""
+    return CompiledKernel(
+        serialization.restore(program, expressions, target, binary=code, source=source), *rest
     )
-    return CompiledKernel(executable, inputs, *rest)
 
 
 @functools.cache
 def _code() -> list[tuple[str, int, int]]:
     """Changes with any file that has a say in what is kept."""
     folders = (Path(package.__file__ or "").parent for package in (schedules, targets))
-    files = [
-        file for folder in folders for pattern in ("*.py", "*.h") for file in sorted(folder.rglob(pattern))
-    ]
+    files = [file for folder in folders for file in sorted([*folder.rglob("*.py"), *folder.rglob("*.h")])]
     files += [Path(file or "") for file in (layouts.__file__, kernels.__file__, __file__)]
     return [(file.name, status.st_size, status.st_mtime_ns) for file in files for status in [file.stat()]]

@@ -23,8 +23,8 @@ from targets.runtime.executable import Executable, Launch
 from targets.runtime.host import ALIGNMENT
 from topi.graph.export import cpu_features
 from topi.graph.ir.nodes import type_text
-from topi.graph.runtime.plan import ExecutionPlan, Place, Region
-from topi.graph.runtime.program import Compute, Storage
+from topi.graph.runtime.plan import ExecutionPlan, Location, ScratchRegion
+from topi.graph.runtime.program import ArrayStorage, Compute
 
 _SAMPLES = 7
 _LINE_BYTES, _CHUNK_BYTES = 256, 1 << 20
@@ -114,7 +114,7 @@ class CSources:
             role = "input" if at < self._count else "output"
             lines.append(f" *     {name}: {role} {type_text(spec.dtype, spec.shape)}{strides}{alias}")
             counts.append(f"#define {self._prefix.upper()}_{name}_COUNT ((size_t){math.prod(spec.shape)})")
-        arena = plan.regions.get(Region(None), 0)
+        arena = plan.regions.get(ScratchRegion(None), 0)
         return self._filled(
             "module.h",
             name=_comment(plan.program.name),
@@ -190,12 +190,12 @@ class CSources:
                 yield from (f"    {line}" for launches in by_kernel.values() for line in call(launches))
                 yield "}"
 
-    def _address(self, place: Place) -> str:
+    def _address(self, place: Location) -> str:
         base, offset, _ = place
-        if isinstance(base, Region):
+        if isinstance(base, ScratchRegion):
             start = "scratch"
         else:
-            start = f"(char *){self._weights[base] if isinstance(base, Storage) else f'array{base}'}"
+            start = f"(char *){self._weights[base] if isinstance(base, ArrayStorage) else f'array{base}'}"
         return f"{start} + {offset}" if offset else start
 
     def _example(self) -> str:
@@ -295,7 +295,7 @@ def _unit(name: str, executable: Executable, check: str) -> str:
     return "\n".join([*lines, ""])
 
 
-def _embedded(weights: Mapping[Storage, str]) -> Iterator[bytes]:
+def _embedded(weights: Mapping[ArrayStorage, str]) -> Iterator[bytes]:
     """Writes the weights as strings, which compile many times faster than lists of numbers."""
     for storage, name in weights.items():
         assert storage.data is not None

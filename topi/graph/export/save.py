@@ -24,11 +24,11 @@ from targets.runtime import serialization
 from targets.runtime.executable import Executable
 from targets.runtime.host import HOST, aligned
 from topi.core.files import checked_path, read_into, replacing
-from topi.dispatch.kinds import is_interpreted, is_on_host
+from topi.dispatch.kinds import is_interpreted
 from topi.errors import ModuleFileError
 from topi.graph.export import header
 from topi.graph.runtime import program as runtime
-from topi.graph.runtime.program import Compute, ExecutionProgram, Step
+from topi.graph.runtime.program import Compute, ExecutionProgram, ProgramStep
 
 VERSION = 1
 MAGIC = b"\x89topi\r\n\x1a"
@@ -37,7 +37,7 @@ _PREAMBLE = struct.Struct("<8sQQQ32s")
 _Bytes = bytes | memoryview
 
 
-def refuse_externs(steps: Iterable[Step], action: str) -> None:
+def refuse_externs(steps: Iterable[ProgramStep], action: str) -> None:
     for step in (step for step in steps if isinstance(step, Compute)):
         if is_interpreted(target := step.executable.target):
             raise UnsupportedError(
@@ -95,7 +95,7 @@ def _describe(program: ExecutionProgram) -> tuple[header.Header, list[_Bytes]]:
         strides = None if port.strides is None else add_all(port.strides)
         return header.PortRecord(name, places[port.storage], add_all(port.shape), strides)
 
-    def storage(storage: runtime.Storage) -> header.StorageRecord:
+    def storage(storage: runtime.ArrayStorage) -> header.StorageRecord:
         home = storage.home and str(storage.home)
         data = None if storage.data is None else blob(storage.data.reshape(-1).view(np.uint8).data)
         return header.StorageRecord(storage.name, home, add_all(storage.shape), storage.dtype.name, data)
@@ -105,9 +105,9 @@ def _describe(program: ExecutionProgram) -> tuple[header.Header, list[_Bytes]]:
         code = executable.binary(), executable.source.encode(errors="backslashreplace")
         return header.ExecutableRecord(str(executable.target), description, *map(blob, code))
 
-    def step(step: Step) -> header.AnyStep:
-        inputs = [(places[storage], add(offset)) for storage, offset in step.inputs]
-        outputs = [(places[storage], add(offset)) for storage, offset in step.outputs]
+    def step(step: ProgramStep) -> header.AnyStep:
+        inputs = [(places[storage], add(offset)) for storage, offset, _ in step.inputs]
+        outputs = [(places[storage], add(offset)) for storage, offset, _ in step.outputs]
         common = step.name, step.partition, inputs, outputs
         match step:
             case Compute(operator=operator, in_place=in_place):
@@ -218,17 +218,16 @@ def _check_connected(program: ExecutionProgram) -> None:
     made.update(storage for storage in program.storages if storage.data is not None)
     sizes = [*program.requirements, *(size for storage in program.storages for size in storage.shape)]
     for step in program.steps:
-        operands = (*step.inputs, *step.outputs)
         if isinstance(step, Compute) and not (
             step.outputs
-            and len(operands) == len(step.executable.arrays)
+            and len(step.operands) == len(step.executable.arrays)
             and all(index < len(step.inputs) for index in step.in_place)
         ):
             raise ValueError(f"the operands of {step.name!r} do not fit its program")
         if not made.issuperset(operand.storage for operand in step.inputs):
             raise ValueError(f"{step.name!r} reads an array that nothing has made")
         made.update(operand.storage for operand in step.outputs)
-        sizes += [operand.offset for operand in operands]
+        sizes += [operand.offset for operand in step.operands]
     sizes += [size for port in program.ports for size in (*port.shape, *(port.strides or ()))]
     ranks = [len(port.shape) for port in program.outputs.values()]
     for axes in (batching.axes for batching in program.batchings() if batching.problem is None):
@@ -256,13 +255,13 @@ def _restore(stored: header.Header, blobs: memoryview) -> ExecutionProgram:
         strides = None if record.strides is None else sizes(record.strides)
         return runtime.Port(storages[record.storage], sizes(record.shape), strides)
 
-    def storage(record: header.StorageRecord) -> runtime.Storage:
+    def storage(record: header.StorageRecord) -> runtime.ArrayStorage:
         shape, dtype, array = sizes(record.shape), dtypes.to_numpy(dtypes.named(record.dtype)), None
         if record.data is not None:
             array = np.frombuffer(blob(*record.data), np.uint8).view(dtype)
             array = np.require(array.reshape([evaluate(size, {}) for size in shape]), requirements="A")
         home = None if record.home is None else Target(record.home)
-        return runtime.Storage(record.name, home, shape, dtype, array)
+        return runtime.ArrayStorage(record.name, home, shape, dtype, array)
 
     def executable(record: header.ExecutableRecord) -> Executable:
         binary, source = bytes(blob(*record.binary)), bytes(blob(*record.source)).decode()
@@ -272,25 +271,23 @@ def _restore(stored: header.Header, blobs: memoryview) -> ExecutionProgram:
     def operands(pairs: Sequence[tuple[int, int]]) -> tuple[runtime.Operand, ...]:
         return tuple(runtime.Operand(storages[storage], expressions[offset]) for storage, offset in pairs)
 
-    def step(record: header.AnyStep) -> Step:
-        common: dict[str, Any] = {"name": record.name, "partition": record.partition}
-        common.update(inputs=operands(record.inputs), outputs=operands(record.outputs))
+    def step(record: header.AnyStep) -> ProgramStep:
+        common = record.name, operands(record.inputs), operands(record.outputs), record.partition
         match record:
             case header.ComputeRecord(operator=operator):
                 code, in_place = executables[record.program], frozenset(record.in_place)
-                home = None if is_on_host(code.target) else code.target
-                return Compute(**common, operator=operator, executable=code, home=home, in_place=in_place)
+                return Compute(*common, operator, code, in_place)
             case header.DelegatedRecord(target=target):
                 compiled, shapes = bytes(blob(*record.compiled)), tuple(map(sizes, record.shapes))
-                return runtime.Delegated(**common, target=Target(target), compiled=compiled, shapes=shapes)
+                return runtime.Delegated(*common, Target(target), compiled, shapes)
             case header.ArriveRecord():
                 if not isinstance(fetch := steps[record.fetch], runtime.Fetch):
                     raise ValueError(f"{record.name!r} ends a copy that no step has started")
-                return runtime.Arrive(**common, fetch=fetch)
-        return runtime.Send(**common) if isinstance(record, header.SendRecord) else runtime.Fetch(**common)
+                return runtime.Arrive(*common, fetch)
+        return runtime.Send(*common) if isinstance(record, header.SendRecord) else runtime.Fetch(*common)
 
     storages, executables = list(map(storage, stored.storages)), list(map(executable, stored.programs))
-    steps: list[Step] = []
+    steps: list[ProgramStep] = []
     for record in stored.steps:
         steps.append(step(record))
     return ExecutionProgram(

@@ -1,7 +1,5 @@
 """Traces a Python function into a graph."""
 
-from __future__ import annotations
-
 import contextlib
 import enum
 import functools
@@ -9,7 +7,7 @@ import inspect
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import attrs
 
@@ -27,7 +25,7 @@ from topi.core.arguments import Arguments
 from topi.core.calling import names_of
 from topi.errors import CaptureError
 from topi.graph.ir.graph import Graph
-from topi.graph.ir.nodes import Value, variables_of
+from topi.graph.ir.nodes import Value, tracing_once, variables_of
 from topi.graph.ir.signature import InputSignature
 from topi.graph.ir.trace import Recorder, input_value, order_of
 from topi.graph.ir.variants import GraphSource
@@ -52,7 +50,7 @@ def record(
     function: Callable[..., Any],
     arguments: Arguments,
     inputs: Sequence[Value],
-    numbers: Sequence[Any],
+    numbers: Sequence[object],
     target: Target | None = None,
     watch: StateTracker | None = None,
 ) -> tuple[Graph, Arguments]:
@@ -80,7 +78,7 @@ def record(
         keys = list(map(str, returned))
         names = keys if len(set(keys)) == len(keys) else names
     outputs = dict(zip(names, results.arrays, strict=True))
-    return Graph.recorded(recorder, name_of(function), outputs, is_single=is_single), results
+    return Graph.recorded(recorder, name_of(function), outputs, is_single), results
 
 
 def _check_effects(watch: StateTracker, given: Arguments, results: Arguments) -> None:
@@ -90,9 +88,8 @@ def _check_effects(watch: StateTracker, given: Arguments, results: Arguments) ->
     if any(not isinstance(returned, type | enum.Enum) for returned in results.objects):
         raise WriteError("It returns an object, which may be a new one in each call.")
     now = Arguments(given.args, given.kwargs)
-    if now.form != given.form or not all(
-        map(operator.is_, [*now.arrays, *now.numbers], [*given.arrays, *given.numbers])
-    ):
+    pairs = zip([*now.arrays, *now.numbers], [*given.arrays, *given.numbers], strict=False)
+    if now.form != given.form or any(new is not old for new, old in pairs):
         raise WriteError("It changes a list or a dict among its arguments.")
 
 
@@ -107,13 +104,19 @@ def capture(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Gr
     signature, arguments = signature_of(function), Arguments(exposed(examples), exposed(named))
     names = names_of(signature, arguments.owners_of_arrays())
     inputs = list(map(_input_like, names, arguments.arrays))
-    if sizes := [
-        size for size in variables_of(size for value in inputs for size in value.shape) if size.value is None
-    ]:
-        graph = _with_symbolic_sizes(function, arguments, inputs, sizes)
-    else:
-        graph = record(function, arguments, inputs, arguments.numbers)[0]
+    args, kwargs = arguments.rebuilt(inputs)
+    call = functools.partial(operator.call, function, *args, **kwargs)
+    variables = variables_of(size for value in inputs for size in value.shape)
+    sizes = [size for size in variables if size.value is None]
+    graph = _with_symbolic_sizes(call, inputs, sizes) if sizes else _traced(call, inputs)
     return attrs.evolve(graph, origin=":".join(path_of(function))).with_source(graph.source)
+
+
+@tracing_once()
+def _traced(call: functools.partial[Any], inputs: Sequence[Value]) -> Graph:
+    """The first argument of `call` is the function."""
+    given = Arguments(call.args[1:], call.keywords)
+    return record(call.args[0], given, inputs, given.numbers)[0]
 
 
 def _input_like(name: str, example: Any) -> Value:
@@ -123,57 +126,48 @@ def _input_like(name: str, example: Any) -> Value:
     return input_value(name, example.shape, (view or example).dtype, order_of(view) if view else None)
 
 
-def _with_symbolic_sizes(
-    function: Callable[..., object], arguments: Arguments, inputs: Sequence[Value], sizes: Sequence[Var]
-) -> Graph:
+def _with_symbolic_sizes(call: functools.partial[Any], inputs: Sequence[Value], sizes: list[Var]) -> Graph:
     """A graph with guards keeps a snapshot of the function, to trace it again for the sizes that break them."""
-    name, target, overrides = name_of(function), scope.current_target(), scope.current_overrides()
-    args, kwargs = arguments.rebuilt(inputs)
-    original = functools.partial(operator.call, function, *args, **kwargs)
-    snapshot, attempts = Snapshot(original), itertools.count()
-
-    def traced(call: functools.partial[object], values: Sequence[Value]) -> Graph:
-        given = Arguments(call.args[1:], call.keywords)
-        graph = record(cast(Callable[..., object], call.args[0]), given, values, given.numbers)[0]
-        return attrs.evolve(graph, name=name)
+    name, target, overrides = name_of(call.args[0]), scope.current_target(), scope.current_overrides()
+    snapshot, attempts = Snapshot(call), itertools.count()
 
     def retrace(values: Sequence[Value]) -> Graph:
         if snapshot.tells_numbers:
             pin_all()
         with scope.under(overrides), target or contextlib.nullcontext():
-            return traced(snapshot.restored(), values)
+            return attrs.evolve(_traced(snapshot.restored(), values), name=name)
 
     def attempt(speculation: Speculation) -> Graph:
         speculation.owner = name
-        call = snapshot.restored() if next(attempts) and snapshot.is_intact else original
+        fresh = snapshot.restored() if next(attempts) and snapshot.is_intact else call
         try:
             with sizes_as_numbers(needs_values=snapshot.tells_numbers):
-                graph = traced(call, inputs)
+                return attrs.evolve(_traced(fresh, inputs), name=name, guards=speculation.guards)
         finally:
             snapshot.note_run()
-        return attrs.evolve(graph, guards=speculation.guards)
 
-    source = GraphSource(InputSignature(name, {value.name: value for value in inputs}, {}), retrace)
+    signature = InputSignature(name, {value.name: value for value in inputs}, {})
     try:
         graph = speculate(attempt, sizes)
     except CaptureError:
         raise
     except Exception as error:
-        example = _first_example(retrace, source.signature, sizes)
+        example = _first_example(lambda size: retrace(signature.types(dict.fromkeys(sizes, size))))
         if example is None and not (isinstance(error, UnknownSizeError) and error.variables <= set(sizes)):
             raise
         cause = (str(error) or repr(error)).splitlines()[0].rstrip(".")
-        reason = f"it needs the values of its sizes ({cause})"
-        outputs = example.output_names if example else ()
-        return Graph(name, tuple(inputs), (), (), outputs, deferral=reason).with_source(source)
-    return graph.with_source(source if graph.guards else None)
+        reason, outputs = (
+            f"it needs the values of its sizes ({cause})",
+            example.output_names if example else (),
+        )
+        graph = Graph(name, tuple(inputs), (), (), outputs, deferral=reason)
+    source = GraphSource(signature, retrace, is_deferred=bool(graph.deferral))
+    return graph.with_source(source if graph.guards or graph.deferral else None)
 
 
-def _first_example(
-    retrace: Callable[[Sequence[Value]], Graph], signature: InputSignature, sizes: Sequence[Var]
-) -> Graph | None:
-    """The graph for some fixed sizes. If there is none, the function is taken to be wrong for all."""
+def _first_example(trace: Callable[[int], Graph]) -> Graph | None:
+    """The graph for some fixed size. If there is none, the function is taken to be wrong for all."""
     for size in _EXAMPLE_SIZES:
         with contextlib.suppress(Exception):
-            return retrace(signature.types(dict.fromkeys(sizes, size)))
+            return trace(size)
     return None

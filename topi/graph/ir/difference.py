@@ -1,11 +1,8 @@
 """Finds the first node of a graph on which two targets disagree."""
 
-from __future__ import annotations
-
-import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import attrs
 import numpy as np
@@ -13,10 +10,13 @@ import numpy as np
 from genericfunc import Target
 from genericfunc.target import TargetLike
 from schedules.ir import dtypes
+from schedules.ir.expr import Var
+from schedules.te.tensor import Size
+from targets.errors import UnsupportedError
 from targets.runtime import transfers
 from topi.graph.ir.graph import Graph, checked_graph
-from topi.graph.ir.interpreter import called, checked_view
 from topi.graph.ir.nodes import Node
+from topi.graph.ir.signature import checked_view
 
 
 @attrs.frozen
@@ -37,6 +37,10 @@ class Difference:
         )
 
 
+class _Found(BaseException):
+    """Ends the run at a difference."""
+
+
 def first_difference(
     graph: Graph,
     first: TargetLike,
@@ -52,23 +56,27 @@ def first_difference(
     dtype's epsilon; integers must be equal.
     """
     targets = Target(first), Target(second)
-    on_host = [transfers.to_numpy(checked_view("inputs", array)) for array in inputs]
-    named = {name: transfers.to_numpy(checked_view(name, array)) for name, array in named.items()}
 
-    def compare(variant: Graph) -> Difference | None:
-        interpreter = variant.interpreter(on_host, named)
+    def apply(node: Node, arrays: Sequence[object], sizes: Mapping[Var, Size]) -> Sequence[object]:
+        with targets[0]:
+            ours = node.apply(arrays, sizes)
+        with targets[1]:
+            theirs = node.apply(arrays, sizes)
+        for place, (a, b) in enumerate(zip(ours, theirs, strict=True)):
+            if (index := _worst(a, b, tolerance)) is not None:
+                raise _Found(Difference(node, place, index, (a[index].item(), b[index].item()), targets))
+        return ours
 
-        def run(target: Target, node: Node, arrays: Sequence[object]) -> Sequence[Any]:
-            with target:
-                return called(node, arrays, interpreter.sizes)
+    def compare(variant: Graph) -> None:
+        if variant.deferral:
+            raise UnsupportedError(f"{variant.name} has no nodes to compare, since {variant.deferral}.")
+        views = map(checked_view, variant.signature.names, variant.signature.in_order(inputs, named))
+        variant.run(list(map(transfers.to_numpy, views)), apply)
 
-        for node, arrays, ours in interpreter.steps(functools.partial(run, targets[0])):
-            for place, (a, b) in enumerate(zip(ours, run(targets[1], node, arrays), strict=True)):
-                if (index := _worst(a, b, tolerance)) is not None:
-                    return Difference(node, place, index, (a[index].item(), b[index].item()), targets)
-        return None
-
-    return checked_graph(graph).with_variant(compare, on_host, named)
+    try:
+        return checked_graph(graph).with_variant(compare, inputs, named)
+    except _Found as found:
+        return cast(Difference, found.args[0])
 
 
 def _worst(a: Any, b: Any, tolerance: float | None) -> tuple[int, ...] | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -12,32 +12,35 @@ import numpy as np
 from genericfunc import ArgumentError
 from schedules.ir.expr import Expr, Var
 from schedules.ir.speculation import speculating
+from schedules.te.tensor import Size
 from targets.errors import UnsupportedError
+from targets.runtime import transfers
+from targets.runtime.device import View
+from topi.array import Array
 from topi.core.shapes import same_shape
-from topi.graph.ir.interpreter import GraphInterpreter, called
-from topi.graph.ir.nodes import Node, Order, Value, variables_of
+from topi.graph.ir.nodes import Node, Order, Value, tracing_once, variables_of
 from topi.graph.ir.printing import drawing, listing
-from topi.graph.ir.signature import InputSignature
+from topi.graph.ir.signature import InputSignature, checked_view, type_of
 from topi.graph.ir.trace import Recorder
-from topi.graph.ir.variants import GraphSource, Variants
+from topi.graph.ir.variants import GraphSource, HasVariants, Variants
 
-Result = TypeVar("Result")
+Apply = Callable[[Node, Sequence[object], Mapping[Var, Size]], Sequence[object]]
 
 
 @attrs.frozen(eq=False, repr=False)
-class Graph:
+class Graph(HasVariants):
     """Made by `topi.capture`. Print it for a listing, and call it to run its operators one at a time."""
 
     name: str
-    """Of the function or the model that it came from."""
+    """The name of the function or the model that it came from."""
     inputs: tuple[Value, ...]
-    """In the order in which a call takes them."""
+    """Its inputs, in the order in which a call takes them."""
     nodes: tuple[Node, ...]
-    """Each after those that it reads."""
+    """Its nodes, each after those that it reads."""
     outputs: tuple[Value, ...]
-    """In the order in which a call gives them."""
+    """Its outputs, in the order in which a call gives them."""
     output_names: tuple[str, ...]
-    """One for each output."""
+    """A name for each output."""
     is_single: bool = False
     """Whether a call gives its one output, and not a tuple."""
     guards: Mapping[Expr, str] = attrs.field(factory=dict)
@@ -48,18 +51,16 @@ class Graph:
     """Internal: the ``module:qualname`` of the function that it was captured from."""
     deferral: str = ""
     """Internal: why it has no nodes, and is traced only when it is called."""
-    source: GraphSource[Graph] | None = attrs.field(init=False, default=None)
+    source: GraphSource | None = attrs.field(init=False, default=None)
     """Internal: what serves other calls. A rewritten graph has none, since its variants would lack the rewrite."""
 
     @classmethod
-    def recorded(
-        cls, recorder: Recorder, name: str, outputs: Mapping[str, object], *, is_single: bool
-    ) -> Graph:
-        """Internal: of all that `recorder` has recorded."""
+    def recorded(cls, recorder: Recorder, name: str, outputs: Mapping[str, object], is_single: bool) -> Self:
+        """Internal: the graph of all that `recorder` has recorded."""
         values = tuple(map(recorder.value_of, outputs.values()))
         return cls(name, recorder.inputs, tuple(recorder.nodes), values, tuple(outputs), is_single)
 
-    def with_source(self, source: GraphSource[Graph] | None) -> Self:
+    def with_source(self, source: GraphSource | None) -> Self:
         """Internal: for the front end that has just made it."""
         object.__setattr__(self, "source", source)
         return self
@@ -95,15 +96,13 @@ class Graph:
         return frozenset(self.outputs)
 
     def rewritten(self, rule: Callable[[Node], Any]) -> Graph:
-        """With what `rule` gives in place of each node's outputs. It may call operators; None keeps the node."""
+        """A copy with what `rule` gives in place of each node's outputs. It may call operators; None keeps the node."""
         if self.deferral:
             raise UnsupportedError(f"{self.name} has no nodes to rewrite, since {self.deferral}.")
         others: dict[Value, Value] = {}
-        with (
-            speculating(self.variables, self.guards) as speculation,
-            Recorder(self.inputs).active() as recorder,
-        ):
-            recorder.has_memory = False
+        recorder = Recorder(self.inputs)
+        recorder.has_memory = False
+        with speculating(self.variables, self.guards) as speculation, recorder.active():
             for node in self.nodes:
                 node, recorder.standing_for, speculation.owner = node.reading(others), node.names, node.name
                 result = rule(node)
@@ -122,53 +121,47 @@ class Graph:
     def replayed(self, inputs: Sequence[Value]) -> Graph:
         """Internal: the same calls, on inputs of other sizes that pass its guards."""
         sizes, values = self.signature.sizes(inputs), dict(zip(self.inputs, inputs, strict=True))
-        with Recorder(inputs).active() as recorder:
+        with tracing_once(), Recorder(inputs).active() as recorder:
             for node in self.nodes:
                 recorder.standing_for = node.names
-                results = called(node, [values.get(value, value) for value in node.inputs], sizes)
+                results = node.apply([values.get(value, value) for value in node.inputs], sizes)
                 values.update(zip(node.outputs, results, strict=True))
-        outputs = {
-            name: values.get(value, value)
-            for name, value in zip(self.output_names, self.outputs, strict=True)
-        }
-        return Graph.recorded(recorder, self.name, outputs, is_single=self.is_single)
+        outputs = dict(zip(self.output_names, map(values.get, self.outputs, self.outputs), strict=True))
+        return Graph.recorded(recorder, self.name, outputs, self.is_single)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.with_variant(lambda graph: graph._run(args, kwargs), args, kwargs)
-
-    def with_variant(
-        self, action: Callable[[Graph], Result], args: Sequence[object], kwargs: Mapping[str, object]
-    ) -> Result:
-        """Internal: what `action` gives for this graph, or else for its variant that takes this call."""
-        if self.source is None:
-            return action(self)
-        usual = None if self.deferral and self.source.trace else functools.partial(action, self)
-        return self._variants.serve(
-            usual, lambda graph: graph.with_variant(action, args, kwargs), args, kwargs
+        return self.with_variant(
+            lambda graph: graph.run(graph.signature.in_order(args, kwargs)), args, kwargs
         )
 
     @functools.cached_property
-    def _variants(self) -> Variants[Graph, Graph]:
-        assert self.source is not None
-        return Variants(self.source, lambda graph: graph)
+    def _variants(self) -> Variants[Graph] | None:  # type: ignore[override]
+        return None if self.source is None else Variants(self.source, lambda graph: graph)
 
-    def interpreter(self, args: Sequence[object], kwargs: Mapping[str, object]) -> GraphInterpreter:
-        """Internal: raises unless the call fits."""
-        given = dict(zip(self.inputs, self.signature.in_order(args, kwargs), strict=True))
-        return GraphInterpreter(self.nodes, self.output_set, given, self.signature)
+    def run(self, given: Sequence[object], apply: Apply = Node.apply) -> object:
+        """Internal: runs the nodes one at a time, and holds each array until its last reader has run."""
+        types = list(map(type_of, self.signature.inputs, given))
+        sizes, arrays = self.signature.sizes(types), dict(zip(self.inputs, given, strict=True))
+        devices = [typed.device for typed in types if isinstance(typed, View) and not typed.device.is_host]
 
-    def _run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        arrays = self.interpreter(args, kwargs)
-        for _ in arrays.steps(lambda node, inputs: called(node, inputs, arrays.sizes)):
-            pass
-        outputs = [
-            np.array(value.constant) if arrays[value] is value.constant else arrays[value]
-            for value in self.outputs
-        ]
+        def placed(array: object) -> object:
+            is_misplaced = devices and isinstance(array, np.ndarray)
+            return Array(transfers.moved(checked_view("", array), devices[0])) if is_misplaced else array
+
+        for node in self.nodes:
+            arrays |= {value: placed(value.constant) for value in node.inputs if value not in arrays}
+            results = apply(node, [arrays[value] for value in node.inputs], sizes)
+            arrays.update(zip(node.outputs, map(placed, results), strict=True))
+            for value in set(node.inputs) - self.output_set:
+                if self.readers[value][-1] is node:
+                    del arrays[value]
+        constants = (value for value in self.outputs if value.constant is not None)
+        arrays |= {value: placed(np.array(value.constant)) for value in constants}
+        outputs = [arrays[value] for value in self.outputs]
         return outputs[0] if self.is_single else tuple(outputs)
 
     def dot(self) -> str:
-        """As Graphviz's language."""
+        """The graph in Graphviz's language."""
         return drawing(self.name, self.nodes, zip(self.output_names, self.outputs, strict=False))
 
     def __repr__(self) -> str:
@@ -178,11 +171,8 @@ class Graph:
         values = dict.fromkeys([*self.readers, *self.outputs])
         lines = [f"{value!r} = constant" for value in values if value.constant is not None]
         lines += [f"require {guard}  # {name}" for guard, name in self.guards.items()]
-        lines += [
-            *listing(self.nodes, self.orders),
-            f"return {', '.join(value.name for value in self.outputs)}",
-        ]
-        return "\n    ".join([heading, *lines])
+        returned = ", ".join(value.name for value in self.outputs)
+        return "\n    ".join([heading, *lines, *listing(self.nodes, self.orders), f"return {returned}"])
 
 
 def _has_type_of(new: Value, old: Value) -> bool:
@@ -191,7 +181,5 @@ def _has_type_of(new: Value, old: Value) -> bool:
 
 def checked_graph(graph: object) -> Graph:
     if not isinstance(graph, Graph):
-        raise ArgumentError(
-            f"Expected a graph, such as topi.capture(function, *examples) gives, not {graph!r}."
-        )
+        raise ArgumentError(f"Expected a graph, such as topi.capture gives, not {graph!r}.")
     return graph

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -27,7 +27,7 @@ from topi.dispatch.implementations import Results, defined
 from topi.errors import CaptureError
 from topi.methods import Traced
 
-Tree = TypeVar("Tree")
+Result = TypeVar("Result")
 Order = tuple[int, ...]
 """An array's axes as they lie in memory, the slowest first."""
 
@@ -40,17 +40,17 @@ class Value(Traced):
     def __init__(
         self,
         name: str,
-        shape: Sequence[Any],
+        shape: Sequence[Size],
         dtype: npt.DTypeLike,
-        strides: Sequence[Any] | None = None,
+        strides: Sequence[Size] | None = None,
         constant: npt.NDArray[Any] | None = None,
     ) -> None:
         self.name = name
-        """As a listing shows it."""
+        """The name that a listing shows."""
         self._shape = tuple(shape)
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.strides = None if strides is None else tuple(strides)
-        """As eager mode would lay it out, which is what calls are dispatched on; None for row-major."""
+        """The strides that eager mode would give it, on which calls are dispatched; None for row-major."""
         self.constant = constant
         """Its data, if that is known before the graph runs."""
 
@@ -70,20 +70,20 @@ class Value(Traced):
         return f"{self.name}: {type_text(self.dtype, self.shape)}"
 
 
-def type_text(dtype: np.dtype[Any], shape: Iterable[Any]) -> str:
+def type_text(dtype: np.dtype[Any], shape: Iterable[Size]) -> str:
     return f"{dtype}[{', '.join(str(convert(size)) for size in shape)}]"
 
 
-def key_of(sizes: Iterable[Any] | None) -> Hashable:
+def key_of(sizes: Iterable[Size] | None) -> Hashable:
     """Equal for sizes that are written alike, as long as they live. Hashing a symbol itself would pin it."""
     return tuple([size if type(size) is int else (id(convert(size)),) for size in sizes or ()])
 
 
-def variables_of(sizes: Iterable[Any]) -> frozenset[Var]:
+def variables_of(sizes: Iterable[Size]) -> frozenset[Var]:
     return frozenset[Var]().union(*(convert(size).variables for size in sizes if type(size) is not int))
 
 
-def bind_sizes(tree: Tree, sizes: Mapping[Var, Size | float]) -> Tree:
+def bind_sizes(tree: Result, sizes: Mapping[Var, Size | float]) -> Result:
     """Attributes or shapes, with these values for their variables. The values may be symbolic themselves."""
 
     def bound(leaf: object) -> object:
@@ -92,13 +92,11 @@ def bind_sizes(tree: Tree, sizes: Mapping[Var, Size | float]) -> Tree:
         formula = convert(leaf)
         values = {variable: sizes.get(variable, variable) for variable in formula.variables}
         if any(isinstance(value, Expr | Symbol) for value in values.values()):
-            return plain(
-                substitute(formula, {variable: convert(value) for variable, value in values.items()})
-            )
+            return plain(substitute(formula, {old: convert(new) for old, new in values.items()}))
         number = evaluate(formula, values)
         return leaf.__class__(number) if type(leaf) is Symbol else number
 
-    return cast(Tree, tree_map(bound, tree))
+    return cast(Result, tree_map(bound, tree))
 
 
 class Definition(NamedTuple):
@@ -110,19 +108,17 @@ class Definition(NamedTuple):
     results: Results
 
 
-_definitions: ContextVar[dict[Hashable, tuple[Node, Definition]] | None] = ContextVar(
-    "topi.definitions", default=None
-)
+_memo: ContextVar[dict[Hashable, tuple[Any, object]]] = ContextVar("topi.memo")
 
 
 @contextlib.contextmanager
 def tracing_once() -> Iterator[None]:
-    """Inside, nodes of one signature share their definition. Later it may differ, since it can read state."""
-    token = _definitions.set({} if (known := _definitions.get()) is None else known)
+    """Turns on `Node.memoized` for one trace or compile. Later a definition may differ, since it can read state."""
+    token = _memo.set({})
     try:
         yield
     finally:
-        _definitions.reset(token)
+        _memo.reset(token)
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -130,7 +126,7 @@ class Node:
     """One call of an operator."""
 
     names: tuple[str, ...]
-    """Of the recorded calls that it stands for."""
+    """The names of the recorded calls that it stands for."""
     operator: Operator
     """What it calls."""
     call: Arguments
@@ -152,7 +148,7 @@ class Node:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """By the names of the operator's parameters, with their defaults."""
+        """Its arguments by the names of the operator's parameters, with their defaults."""
         bound = self.operator.bound(self.call.args, self.call.kwargs)
         bound.apply_defaults()
         return dict(bound.arguments)
@@ -175,20 +171,32 @@ class Node:
 
     def placeholders(self) -> list[te.Tensor]:
         """Internal: a tensor for each input."""
-        return [value.placeholder(name) for name, value in zip(self.input_names(), self.inputs, strict=True)]
+        return list(map(Value.placeholder, self.inputs, self.input_names()))
+
+    def memoized(self, question: Hashable, answer: Callable[[], Result]) -> Result:
+        """Internal: inside `tracing_once`, nodes of one signature share the answer for each target."""
+        memo, key = _memo.get({}), (question, self.signature, scope.current_target(), scope.choices())
+        if key not in memo:
+            memo[key] = answer(), answer  # The closure keeps alive what the key names by id.
+        return cast(Result, memo[key][0])
 
     @property
     def definition(self) -> Definition:
         """Internal: traced under the current target, since it may call generic functions."""
-        known, key = _definitions.get(), (self.signature, scope.current_target(), scope.choices())
-        if known is not None and key in known:
-            return known[key][1]
-        inputs = self.placeholders()
-        args, kwargs = self.call.rebuilt(inputs)
-        definition = Definition(inputs, args, kwargs, defined(self.operator, args, kwargs))
-        if known is not None:
-            known[key] = self, definition  # The node keeps alive what its signature names.
-        return definition
+
+        def trace() -> Definition:
+            args, kwargs = self.call.rebuilt(inputs := self.placeholders())
+            return Definition(inputs, args, kwargs, defined(self.operator, args, kwargs))
+
+        return self.memoized(Definition, trace)
+
+    def apply(self, arrays: Sequence[object], sizes: Mapping[Var, Size]) -> Sequence[Any]:
+        """Internal: calls its operator on these inputs."""
+        args, kwargs = self.call.rebuilt(arrays)
+        if self.call.has_symbols:
+            args, kwargs = bind_sizes((args, kwargs), sizes)
+        result = self.operator(*args, **kwargs)
+        return result if isinstance(result, tuple | list) else [result]
 
     def reading(self, others: Mapping[Value, Value]) -> Node:
         """Internal: the same call, with these in place of some inputs."""

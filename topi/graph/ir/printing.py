@@ -17,15 +17,14 @@ def listing(nodes: Sequence[Node], orders: Mapping[Value, Order]) -> list[str]:
     lines = []
     for node in nodes:
         if node.members:
-            lines += [
-                f"fused {node.operator.name}:",
-                *(f"    {line}" for line in listing(node.members, orders)),
-            ]
+            lines.append(f"fused {node.operator.name}:")
+            lines += [f"    {line}" for line in listing(node.members, orders)]
             continue
         args, kwargs = node.call.rebuilt([_Name(value.name) for value in node.inputs])
         words = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
         outputs = [
-            f"{value!r}{f' in order {orders[value]}' if value in orders else ''}" for value in node.outputs
+            f"{value!r} in order {orders[value]}" if value in orders else repr(value)
+            for value in node.outputs
         ]
         lines.append(f"{', '.join(outputs)} = {node.operator.name}({', '.join(words)})")
     return lines
@@ -33,15 +32,11 @@ def listing(nodes: Sequence[Node], orders: Mapping[Value, Order]) -> list[str]:
 
 def drawing(name: str, nodes: Sequence[Node], outputs: Iterable[tuple[str, Value]]) -> str:
     writers = {value: place for place, node in enumerate(nodes) for value in node.outputs}
-    reads: list[tuple[int | str, Value]] = [
-        (place, value)
-        for place, node in enumerate(nodes)
-        for value in dict.fromkeys(node.inputs)
-        if value.constant is None
-    ]
+    reads = [(place, value) for place, node in enumerate(nodes) for value in dict.fromkeys(node.inputs)]
+    ends: list[tuple[int | str, Value]] = [(place, value) for place, value in reads if value.constant is None]
     arrows = [
         (writers.get(value, value.name), end, type_text(value.dtype, value.shape))
-        for end, value in [*reads, *outputs]
+        for end, value in (*ends, *outputs)
     ]
     return digraph(name, [(node.name, node.operator.name, 0) for node in nodes], arrows)
 

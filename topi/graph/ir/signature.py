@@ -1,9 +1,9 @@
 """Checks a call's arrays against the inputs and guards of a graph or a module, and finds its symbolic sizes."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -12,8 +12,12 @@ from genericfunc.errors import close_names
 from schedules.ir.evaluation import evaluator
 from schedules.ir.expr import Expr, Var
 from schedules.ir.promotion import convert
+from targets.runtime.arrays import view_of
+from targets.runtime.device import View
+from topi.core.arguments import is_chunked
 from topi.core.shapes import holds, same_shape
-from topi.errors import ShapeError
+from topi.core.tracer import Tracer
+from topi.errors import CaptureError, ShapeError
 from topi.graph.ir.nodes import Value, bind_sizes, type_text, variables_of
 
 
@@ -24,35 +28,50 @@ class Typed(Protocol):
     def dtype(self) -> np.dtype[np.generic]: ...
 
 
+def checked_view(name: str, array: object) -> View:
+    if isinstance(array, Tracer):
+        raise CaptureError(
+            f"The input {name!r} is being recorded, and compiled code needs data. Call the module's graph instead."
+        )
+    view = view_of(array)
+    if view is None and is_chunked(array):
+        raise ArgumentError(
+            f"The input {name!r} must be in memory. Of Dask's, pass a chunk: x.blocks[0].compute()."
+        )
+    if view is None:
+        raise ArgumentError(f"The input {name!r} must be an array, not {type(array).__name__}.")
+    return view
+
+
+def type_of(name: str, array: object) -> Typed:
+    """What has the shape and the dtype of an input, which need not be in memory."""
+    return cast(Typed, array) if isinstance(array, Tracer) or is_chunked(array) else checked_view(name, array)
+
+
 class InputSignature:
     def __init__(self, owner: str, inputs: Mapping[str, Typed], guards: Mapping[Expr, str]) -> None:
-        self.owner, self.inputs, self.guards = owner, inputs, guards
-        shapes = [[convert(size) for size in typed.shape] for typed in inputs.values()]
-        self._places = {
-            size: (place, axis)
-            for place, shape in reversed(list(enumerate(shapes)))
-            for axis, size in reversed(list(enumerate(shape)))
-            if isinstance(size, Var)
-        }
-        self._formulas = [*(size for shape in shapes for size in shape), *guards]
+        self.owner, self.inputs, self.guards, self.names = owner, inputs, guards, tuple(inputs)
+        sizes = [convert(size) for typed in inputs.values() for size in typed.shape]
+        self._formulas = [*sizes, *guards]
         self._evaluate = evaluator(self._formulas)
+        self.variables: dict[Var, int] = {}
+        """For each symbolic size, the first of all the inputs' axes that has it."""
+        for place, size in enumerate(sizes):
+            if isinstance(size, Var):
+                self.variables.setdefault(size, place)
 
-    @property
-    def variables(self) -> list[Var]:
-        return sorted(self._places, key=self._places.__getitem__)
-
-    def check_solvable(self, needed: frozenset[Var]) -> None:
-        for variable in sorted(needed - self._places.keys(), key=attrgetter("serial")):
+    def check_solvable(self, sizes: Iterable[Expr]) -> None:
+        for variable in sorted(variables_of(sizes) - self.variables.keys(), key=attrgetter("serial")):
             raise ShapeError(
                 f"In {self.owner}, the symbolic size {variable.name!r} is not the size of any input's axis, so no call "
                 "could give its value."
             )
 
-    def in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        names = list(self.inputs)
+    def in_order(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
+        names = self.names
         given = dict(zip(names, args, strict=False))
         for name in kwargs:
-            if name not in self.inputs:
+            if name not in names:
                 raise ArgumentError(f"{self.owner} has no input {name!r}. {close_names(name, names)}")
             if name in given:
                 raise ArgumentError(f"{self.owner} was given its input {name!r} twice.")
@@ -63,19 +82,21 @@ class InputSignature:
             raise ArgumentError(
                 f"{self.owner} takes {len(names)} inputs ({', '.join(names)}); this call {problem}."
             )
-        return [given[name] for name in names]
+        arrays = [given[name] for name in names]
+        return [np.asarray(array) if isinstance(array, np.generic) else array for array in arrays]
 
-    def sizes(self, arrays: Sequence[Typed]) -> dict[Var, Any]:
+    def sizes(self, arrays: Sequence[Typed], values: Mapping[Var, Any] | None = None) -> Mapping[Var, Any]:
         """Raises unless these arrays fit. Those that are being recorded may have symbolic sizes of their own."""
-        self._check_types(arrays)
-        values = {variable: arrays[place].shape[axis] for variable, (place, axis) in self._places.items()}
-        self.check_arrays(arrays, values)
-        return values
-
-    def check_arrays(self, arrays: Sequence[Typed], values: Mapping[Var, Any]) -> None:
-        """Raises unless they fit, with these sizes."""
-        self._check_types(arrays)
-        is_fixed = all(type(size) is int for array in arrays for size in array.shape)
+        for (name, wanted), given in zip(self.inputs.items(), arrays, strict=True):
+            if given.dtype != wanted.dtype:
+                raise ArgumentError(
+                    f"The input {name!r} of {self.owner} must be {wanted.dtype}, not {given.dtype}."
+                )
+            if len(given.shape) != len(wanted.shape):
+                raise self._misfit(name, given, {})
+        sizes = [size for array in arrays for size in array.shape]
+        values = values or {variable: sizes[place] for variable, place in self.variables.items()}
+        is_fixed = all(type(size) is int for size in sizes)
         found = iter(self._evaluate(values) if is_fixed else bind_sizes(self._formulas, values))
         for name, given in zip(self.inputs, arrays, strict=True):
             shape = tuple(itertools.islice(found, len(given.shape)))
@@ -86,21 +107,13 @@ class InputSignature:
                 raise ShapeError(
                     f"{self.owner} cannot run with {_spelled(guard.variables, values)}: {name!r} needs {guard}."
                 )
+        return values
 
     def types(self, values: Mapping[Var, int]) -> list[Value]:
         """The inputs, with these sizes."""
         return [
             Value(name, bind_sizes(typed.shape, values), typed.dtype) for name, typed in self.inputs.items()
         ]
-
-    def _check_types(self, arrays: Sequence[Typed]) -> None:
-        for (name, wanted), given in zip(self.inputs.items(), arrays, strict=True):
-            if given.dtype != wanted.dtype:
-                raise ArgumentError(
-                    f"The input {name!r} of {self.owner} must be {wanted.dtype}, not {given.dtype}."
-                )
-            if len(given.shape) != len(wanted.shape):
-                raise self._misfit(name, given, {})
 
     def _misfit(self, name: str, given: Typed, values: Mapping[Var, Any]) -> ShapeError:
         wanted = self.inputs[name]
@@ -113,7 +126,5 @@ class InputSignature:
 
 
 def _spelled(variables: frozenset[Var], values: Mapping[Var, Any]) -> str:
-    return ", ".join(
-        f"{variable.name} = {convert(values[variable])}"
-        for variable in sorted(variables, key=attrgetter("serial"))
-    )
+    ordered = sorted(variables, key=attrgetter("serial"))
+    return ", ".join(f"{variable.name} = {convert(values[variable])}" for variable in ordered)

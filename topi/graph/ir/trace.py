@@ -1,11 +1,9 @@
 """Records calls of operators as nodes, and infers the type of each result."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -14,7 +12,7 @@ import numpy.typing as npt
 from schedules.ir import dtypes
 from schedules.ir.speculation import on_behalf_of
 from schedules.ir.symbols import as_expression
-from schedules.te.tensor import dense_strides, plain
+from schedules.te.tensor import Size, dense_strides, plain
 from targets.runtime import transfers
 from targets.runtime.arrays import view_of
 from targets.runtime.device import View
@@ -29,8 +27,6 @@ from topi.graph.ir.nodes import Node, Order, Value
 from topi.state.proxy import Proxy, exposed
 from topi.state.tracking import StateTracker
 
-_Type = tuple[Sequence[Any], np.dtype[Any], Sequence[Any] | None]
-
 
 class Recorder(Interceptor):
     def __init__(self, inputs: Sequence[Value], watch: StateTracker | None = None) -> None:
@@ -41,31 +37,29 @@ class Recorder(Interceptor):
         self.inputs, self._known = tuple(inputs), set(inputs)
         self._taken, self._counts = {value.name for value in inputs}, Counter[str]()
         self._constants: dict[int, tuple[object, Value]] = {}
-        self._types: dict[Hashable, tuple[Node, list[_Type], type | None, bool]] = {}
         self._watch, self._outside = watch, dict[Proxy, Value]()
         self.aliases.frozen.update(inputs)
         if watch is not None:
             watch.recorder = self
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[Recorder]:
+    def active(self) -> Iterator[Self]:
         with intercepted_by((*interceptors.get(), self)):
             yield self
 
     def intercept(self, operator: Operator, arguments: Arguments) -> Any:
         values = [self.value_of(array) for array in arguments.arrays]
-        if any(a is not b for a, b in zip(values, arguments.arrays, strict=True)):
-            arguments = Arguments(*arguments.rebuilt(values))
-        if arguments.has_symbols:
-            arguments = Arguments(*tree_map(as_expression, (arguments.args, arguments.kwargs)))
+        call = arguments.rebuilt(values)
+        arguments = Arguments(*(tree_map(as_expression, call) if arguments.has_symbols else call))
         name = self.unused(self.standing_for[-1] if self.standing_for else operator.__name__)
         node = Node(self.standing_for or (name,), operator, arguments, ())
-        if node.signature not in self._types:
-            with on_behalf_of(node.name), self.target or contextlib.nullcontext():
-                self._types[node.signature] = (node, *_infer(node))
-        _, types, container, are_views = self._types[node.signature]
+        with on_behalf_of(node.name), self.target or contextlib.nullcontext():
+            types, container, are_views = node.memoized(_infer, lambda: _infer(node))
         names = [name] if len(types) == 1 else [self.unused(f"{name}.{at}") for at in range(len(types))]
-        outputs = tuple(Value(name, *result_type) for name, result_type in zip(names, types, strict=True))
+        outputs = tuple(
+            Value(name, typed.shape, typed.dtype, typed.strides)
+            for name, typed in zip(names, types, strict=True)
+        )
         self.keep(attrs.evolve(node, outputs=outputs))
         if are_views:
             self.aliases.note_views(outputs, values)
@@ -120,12 +114,10 @@ class Recorder(Interceptor):
 
 
 def current_recorder() -> Recorder:
-    return next(
-        interceptor for interceptor in reversed(interceptors.get()) if isinstance(interceptor, Recorder)
-    )
+    return next(found for found in reversed(interceptors.get()) if isinstance(found, Recorder))
 
 
-def constant(name: str, data: npt.NDArray[Any], strides: Sequence[Any] | None = None) -> Value:
+def constant(name: str, data: npt.NDArray[Any], strides: Sequence[Size] | None = None) -> Value:
     """Nothing may change `data` later."""
     return Value(name, data.shape, data.dtype, strides, data)
 
@@ -135,20 +127,17 @@ def _has_bits(value: Value, data: npt.NDArray[Any]) -> bool:
     return held.dtype == data.dtype and np.array_equal(held.view(bits), data.view(bits))
 
 
-def _infer(node: Node) -> tuple[list[_Type], type | None, bool]:
+def _infer(node: Node) -> tuple[list[Value], type | None, bool]:
+    """The types of its outputs, the container that they come in, and whether they are views."""
     inputs, _, _, results = node.definition
     if node.operator.gives_views and (windows := layouts.as_views(results.tensors, inputs)):
         strides: list[Any] = [tuple(map(plain, window.strides)) for window in windows]
     else:
         strides = [tensor.op.strides for tensor in layouts.in_order_of(results.tensors, inputs)]
-    types: list[_Type] = [
-        (
-            tensor.shape,
-            dtypes.to_numpy(tensor.dtype),
-            None if layouts.is_row_major(tensor.shape, steps) else steps,
-        )
-        for tensor, steps in zip(results.tensors, strides, strict=True)
-    ]
+    types = []
+    for tensor, steps in zip(results.tensors, strides, strict=True):
+        is_row_major = layouts.is_row_major(tensor.shape, steps)
+        types.append(Value("", tensor.shape, dtypes.to_numpy(tensor.dtype), None if is_row_major else steps))
     return types, results.container, node.operator.gives_views and layouts.only_picks(results.tensors, inputs)
 
 
@@ -159,5 +148,5 @@ def order_of(view: View) -> Order | None:
     return tuple(sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis]))
 
 
-def input_value(name: str, shape: Sequence[Any], dtype: Any, order: Order | None = None) -> Value:
+def input_value(name: str, shape: Sequence[Size], dtype: npt.DTypeLike, order: Order | None = None) -> Value:
     return Value(name, shape, dtype, None if order is None else dense_strides(shape, order))

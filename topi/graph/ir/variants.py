@@ -9,7 +9,7 @@ import contextlib
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import attrs
 
@@ -25,12 +25,13 @@ from topi.core.tracer import intercepted_by
 from topi.dispatch.slots import Slots
 from topi.dispatch.variants import SpecializationCache
 from topi.errors import CaptureError, ShapeError
-from topi.graph.ir.interpreter import type_of
 from topi.graph.ir.nodes import Value
-from topi.graph.ir.signature import InputSignature, Typed
+from topi.graph.ir.signature import InputSignature, Typed, type_of
 from topi.state import tracking
 
-AnyGraph = TypeVar("AnyGraph")
+if TYPE_CHECKING:
+    from topi.graph.ir.graph import Graph
+
 Made = TypeVar("Made")
 Result = TypeVar("Result")
 
@@ -41,96 +42,97 @@ _INVALID = (AssertionError, ValueError, LookupError, ArithmeticError, CaptureErr
 
 
 @attrs.frozen(eq=False)
-class GraphSource(Generic[AnyGraph]):
+class GraphSource:
     """The function or the model behind a graph."""
 
     signature: InputSignature
     """What every call must fit."""
-    trace: Callable[[Sequence[Value]], AnyGraph] | None
+    trace: Callable[[Sequence[Value]], Graph] | None
     """Gives the graph for inputs of other sizes."""
     optional: frozenset[str] = frozenset()
     """The constants that a caller may replace, by name."""
-    with_inputs: Callable[[frozenset[str]], AnyGraph] | None = None
+    with_inputs: Callable[[frozenset[str]], Graph] | None = None
     """Gives the graph in which these constants are inputs."""
+    is_deferred: bool = False
+    """Whether the graph itself serves no call."""
 
 
-class Variants(Generic[AnyGraph, Made]):
-    """`prepare` turns a graph into what is called. It runs under the overrides that are in scope now."""
+class HasVariants:
+    """A graph or a module."""
 
-    def __init__(self, source: GraphSource[AnyGraph], prepare: Callable[[AnyGraph], Made]) -> None:
-        self.source, self._prepare, self._overrides = source, prepare, scope.current_overrides()
-        self._by_sizes = SpecializationCache()
-        self._by_inputs: dict[frozenset[str], Made] = {}
+    _variants: Variants[Any] | None
 
-    def serve(
-        self,
-        usual: Callable[[], Result] | None,
-        other: Callable[[Made], Result],
-        args: Sequence[object],
-        kwargs: Mapping[str, object],
+    def with_variant(
+        self, action: Callable[[Self], Result], args: Sequence[object], kwargs: Mapping[str, object]
     ) -> Result:
-        """What `usual` gives; or, for a call that it does not take, what `other` gives for the call's variant."""
-        if passed := self.source.optional.intersection(kwargs):
-            return other(self._with_inputs(passed))
-        refusal = None
-        if usual is not None:
+        """Internal: what `action` gives for this one, or else for its variant that takes this call."""
+        variants: Variants[Self] | None = self._variants
+        if variants is None:
+            return action(self)
+        source, refusal = variants.source, None
+        if passed := source.optional.intersection(kwargs):
+            variant = variants.with_inputs(passed)
+            return variant.with_variant(action, args, kwargs)
+        if not source.is_deferred:
             try:
-                return usual()
+                return action(self)
             except ShapeError as error:
                 # Dask's arrays are run chunk by chunk, so a variant for their whole sizes would not help.
-                if self.source.trace is None or any(map(is_chunked, (*args, *kwargs.values()))):
+                if source.trace is None or any(map(is_chunked, (*args, *kwargs.values()))):
                     raise
                 refusal = str(error)
-        signature = self.source.signature
-        arrays = list(map(type_of, signature.inputs, signature.in_order(args, kwargs)))
+        arrays = list(map(type_of, source.signature.inputs, source.signature.in_order(args, kwargs)))
         try:
-            variant = self.for_arrays(arrays)
+            variant = variants.for_arrays(arrays)
         except _INVALID as error:
             if refusal is None or refusal == str(error):
                 raise
             cause = error if isinstance(error, Error) else repr(error)
             raise ShapeError(f"{refusal} Tracing it for these sizes fails too. {cause}") from error
-        return other(variant)
+        return variant.with_variant(action, args, kwargs)
+
+
+class Variants(Generic[Made]):
+    """`prepare` turns a graph into what is called. It runs under the overrides that are in scope now."""
+
+    def __init__(self, source: GraphSource, prepare: Callable[[Graph], Made]) -> None:
+        self.source, self._prepare, self._overrides = source, prepare, scope.current_overrides()
+        self._by_sizes = SpecializationCache()
+        self._by_inputs: dict[frozenset[str], Made] = {}
 
     def for_arrays(self, arrays: Sequence[Typed]) -> Made:
-        signature = self.source.signature
-        signature.sizes(arrays)
-        named = Arguments((), dict(zip(signature.inputs, arrays, strict=True)))
-        slots = Slots(inspect.Signature(), named, [Spec(array.shape, array.dtype) for array in arrays])
+        self.source.signature.sizes(arrays)
+        named = dict(zip(self.source.signature.inputs, arrays, strict=True))
+        specs = [Spec(array.shape, array.dtype) for array in arrays]
+        slots = Slots(inspect.Signature(), Arguments((), named), specs)
 
         def make(sizes: Sequence[Size]) -> Made:
+            inputs = list(map(Value, named, slots.split(sizes)[0], [array.dtype for array in arrays]))
+            assert self.source.trace is not None
             with self._isolated():
-                return self._prepare(self._traced(slots.split(sizes)[0]))
+                return self._prepare(self.source.trace(inputs))
 
-        if any(
-            type(size) is not int for size in slots.values
-        ):  # The trace around this call keeps the guards.
-            return make(slots.values)
+        if any(type(size) is not int for size in slots.values):
+            return make(slots.values)  # The trace around this call keeps the guards.
         return self._by_sizes.get((), slots, make).made
 
-    def limits(self, usual: InputSignature) -> list[Expr]:
-        """The guards of the usual graph that turn valid sizes away, as far as a few trial traces can tell."""
-        found = []
-        for guard, sizes in itertools.islice(
-            _counterexamples(usual), _MOST_PROBES if self.source.trace else 0
-        ):
-            with contextlib.suppress(*_INVALID), self._isolated():
-                self._traced([value.shape for value in usual.types(sizes)])
-                found.append(guard)
-        return found
-
-    def _traced(self, shapes: Sequence[Sequence[Size]]) -> AnyGraph:
-        assert self.source.trace is not None
-        pairs = zip(self.source.signature.inputs.items(), shapes, strict=True)
-        return self.source.trace([Value(name, shape, typed.dtype) for (name, typed), shape in pairs])
-
-    def _with_inputs(self, names: frozenset[str]) -> Made:
+    def with_inputs(self, names: frozenset[str]) -> Made:
         assert self.source.with_inputs is not None
         if (made := self._by_inputs.get(names)) is None:
             with self._isolated():
                 made = self._prepare(self.source.with_inputs(names))
             keep(self._by_inputs, names, made, _MOST_SIGNATURES)
         return made
+
+    def limits(self, usual: InputSignature) -> Iterator[Expr]:
+        """The guards of the usual graph that turn valid sizes away, as far as a few trial traces can tell."""
+        if self.source.trace is None:
+            return
+        for guard, sizes in itertools.islice(_counterexamples(usual), _MOST_PROBES):
+            with contextlib.suppress(*_INVALID):
+                with self._isolated():
+                    self.source.trace(usual.types(sizes))
+                yield guard
 
     @contextlib.contextmanager
     def _isolated(self) -> Iterator[None]:
@@ -149,16 +151,13 @@ def _counterexamples(signature: InputSignature) -> Iterator[tuple[Expr, dict[Var
     numbers = {
         abs(node.value) for node in walk(*guards) if isinstance(node, Const) and type(node.value) is int
     }
-    pool = sorted(
-        {*_USUAL_SIZES, *(number + step for number in numbers if 1 < number < 2**31 for step in (-1, 0, 1))}
-    )
+    near = [number + step for number in numbers if 1 < number < 2**31 for step in (-1, 0, 1)]
     trials = [
         {**dict.fromkeys(signature.variables, common), variable: size}
-        for common, size in itertools.product(pool, pool)
+        for common, size in itertools.product(sorted({*_USUAL_SIZES, *near}), repeat=2)
         for variable in signature.variables
     ]
     verdicts = list(map(evaluator(guards), trials))
     for place, guard in enumerate(guards):
-        breaking = [at for at, verdict in enumerate(verdicts) if not verdict[place]]
-        if breaking:
+        if breaking := [at for at, verdict in enumerate(verdicts) if not verdict[place]]:
             yield guard, trials[max(breaking, key=lambda at: sum(verdicts[at]))]

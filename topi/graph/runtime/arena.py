@@ -33,7 +33,7 @@ def pack(blocks: Sequence[Block]) -> Packing:
     live = changes.cumsum()
     crowding = np.maximum.reduceat(live, np.stack([firsts, lasts + 1], 1).ravel())[::2]
     lengths, bound = lasts - firsts + 1, int(live.max())
-    best = None
+    tried = []
     for keys in (
         (firsts, -sizes),
         (-sizes, -crowding),
@@ -44,20 +44,16 @@ def pack(blocks: Sequence[Block]) -> Packing:
         (-sizes * lengths,),
     ):
         offsets = _placed(np.lexsort(keys), sizes, firsts, lasts)
-        found = Packing(offsets.tolist(), int((offsets + sizes).max()), bound)
-        best = found if best is None or found.nbytes < best.nbytes else best
-        if best.nbytes <= bound * _CLOSE_ENOUGH:
+        tried.append(Packing(offsets.tolist(), int((offsets + sizes).max()), bound))
+        if tried[-1].nbytes <= bound * _CLOSE_ENOUGH:
             break
-    assert best is not None
-    return best
+    return min(tried, key=lambda packing: packing.nbytes)
 
 
 def _placed(order: np.ndarray, sizes: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> np.ndarray:
     sizes, firsts, lasts = sizes[order], firsts[order].astype(np.int32), lasts[order].astype(np.int32)
     starts = np.zeros_like(sizes)
-    for at, (size, first, last) in enumerate(
-        zip(sizes.tolist(), firsts.tolist(), lasts.tolist(), strict=True)
-    ):
+    for at, (size, first, last) in enumerate(np.stack([sizes, firsts, lasts], 1).tolist()):
         (near,) = ((firsts[:at] <= last) & (lasts[:at] >= first)).nonzero()
         if near.size:
             near = near[starts[near].argsort()]

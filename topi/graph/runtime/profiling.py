@@ -1,10 +1,10 @@
 """The time of each step of a module."""
 
+import collections
 import json
 import os
 import statistics
 from collections.abc import Sequence
-from typing import Any
 
 import attrs
 
@@ -12,7 +12,7 @@ from targets.cost import spelled
 from topi.core.files import replacing
 from topi.graph.ir.printing import table
 from topi.graph.runtime.engine import Engine
-from topi.graph.runtime.program import Arrive, Fetch, Send, Step
+from topi.graph.runtime.program import Arrive, Fetch, ProgramStep, Send
 
 _RUNS = 5
 _COPIES = {Send: "send", Fetch: "fetch", Arrive: "receive"}
@@ -21,7 +21,7 @@ _COPIES = {Send: "send", Fetch: "fetch", Arrive: "receive"}
 @attrs.frozen
 class Timing:
     name: str
-    """Those of the nodes in the step, joined by ``+``."""
+    """The names of the nodes in the step, joined by ``+``."""
     target: str
     seconds: float
     """The median of several runs."""
@@ -32,34 +32,24 @@ class Profile:
     """Print it for a table, the slowest first."""
 
     steps: list[Timing]
-    """As they run."""
+    """In the order in which they run."""
 
     @property
     def seconds(self) -> float:
         return sum(timing.seconds for timing in self.steps)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """As JSON for Chrome's and Perfetto's viewers, with a track for each target."""
-        tracks = {
-            name: number for number, name in enumerate(dict.fromkeys(timing.target for timing in self.steps))
-        }
-        events: list[dict[str, Any]] = [
-            {"name": "thread_name", "ph": "M", "pid": 0, "tid": number, "args": {"name": name}}
-            for name, number in tracks.items()
+        """Writes JSON for Chrome's and Perfetto's viewers, with a track for each target."""
+        tracks = list(dict.fromkeys(timing.target for timing in self.steps))
+        events = [
+            {"name": "thread_name", "ph": "M", "pid": 0, "tid": track, "args": {"name": name}}
+            for track, name in enumerate(tracks)
         ]
         now = 0.0
         for timing in self.steps:
-            events.append(
-                {
-                    "name": timing.name,
-                    "ph": "X",
-                    "pid": 0,
-                    "tid": tracks[timing.target],
-                    "ts": now,
-                    "dur": timing.seconds * 1e6,
-                }
-            )
-            now += timing.seconds * 1e6
+            track, length = tracks.index(timing.target), timing.seconds * 1e6
+            events.append({"name": timing.name, "ph": "X", "pid": 0, "tid": track, "ts": now, "dur": length})
+            now += length
         with replacing(path) as stream:
             stream.write(json.dumps({"traceEvents": events}).encode())
 
@@ -72,18 +62,14 @@ class Profile:
         return table([*rows, (spelled(self.seconds), "", "", "in all")])
 
 
-def profile(engine: Engine, arrays: Sequence[Any]) -> Profile:
-    times: dict[Step, list[float]] = {}
+def profile(engine: Engine, arrays: Sequence[object]) -> Profile:
+    times: dict[ProgramStep, list[float]] = collections.defaultdict(list)
     for _ in range(_RUNS + 1):
-        engine.run(arrays, watch=lambda step, start, end: times.setdefault(step, []).append(end - start))
-    partitions = engine.program.partitions
-    return Profile(
-        [
-            Timing(
-                f"{_COPIES[type(step)]} {step.name}" if type(step) in _COPIES else step.name,
-                "copies" if type(step) in _COPIES else partitions[step.partition].target,
-                statistics.median(seconds[1:]),
-            )
-            for step, seconds in times.items()
-        ]
-    )
+        engine.outputs(arrays, times=times)
+    timings = []
+    for step, seconds in times.items():
+        name, target = step.name, engine.program.partitions[step.partition].target
+        if type(step) in _COPIES:
+            name, target = f"{_COPIES[type(step)]} {name}", "copies"
+        timings.append(Timing(name, target, statistics.median(seconds[1:])))
+    return Profile(timings)

@@ -1,9 +1,6 @@
 """What a graph compiles to: steps on storages, for any sizes, with nothing left to look up."""
 
-from __future__ import annotations
-
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,38 +9,43 @@ import numpy as np
 import numpy.typing as npt
 
 from genericfunc import Target
-from schedules.ir.expr import ONE, Expr, Var
+from schedules.ir.expr import ZERO, Expr, Var
+from schedules.te.tensor import Size
 from targets.runtime.executable import Executable, Plan
 from topi.dispatch.choices import Choice
+from topi.dispatch.kinds import is_on_host
+
+
+def home_of(target: Target) -> Target | None:
+    """The target whose device holds its arrays; None for the host."""
+    return None if is_on_host(target) else target
 
 
 @attrs.frozen(eq=False)
-class Storage:
+class ArrayStorage:
     """The memory of one array, with no gaps. It is the caller's, a constant, or a part of an arena."""
 
     name: str
     home: Target | None
-    """Whose device holds it; None for the host."""
     shape: tuple[Expr, ...]
     dtype: np.dtype[Any]
     data: npt.NDArray[Any] | None = None
 
-    @functools.cached_property
-    def size(self) -> Expr:
-        return math.prod(self.shape, start=ONE)
-
 
 class Operand(NamedTuple):
-    storage: Storage
-    offset: Expr
-    """In elements."""
+    """Where an array lies in a storage, in elements."""
+
+    storage: ArrayStorage
+    offset: Expr = ZERO
+    strides: Sequence[Size] | None = None
+    """None for row-major. Only the compiler needs them, since a kernel has its own."""
 
 
 @attrs.frozen
 class Port:
     """An input or an output."""
 
-    storage: Storage
+    storage: ArrayStorage
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...] | None = None
 
@@ -52,47 +54,52 @@ class Port:
         return self.storage.dtype
 
 
-@attrs.frozen(eq=False, kw_only=True)
-class Step:
+@attrs.frozen(eq=False)
+class ProgramStep:
     name: str
-    inputs: tuple[Operand, ...]
-    outputs: tuple[Operand, ...]
+    inputs: Sequence[Operand]
+    outputs: Sequence[Operand]
     partition: int
 
+    @property
+    def operands(self) -> list[Operand]:
+        return [*self.inputs, *self.outputs]
 
-@attrs.frozen(eq=False, kw_only=True)
-class Compute(Step):
+
+@attrs.frozen(eq=False)
+class Compute(ProgramStep):
     operator: str
     executable: Executable
-    home: Target | None
     in_place: frozenset[int] = frozenset()
     """The inputs that the output may be written over."""
     for_sizes: Callable[[Mapping[Var, Any]], Plan] | None = None
     """Python's functions hold the numbers that they were made with, so a step with one is planned for each size."""
 
+    @functools.cached_property
+    def home(self) -> Target | None:
+        return home_of(self.executable.target)
 
-@attrs.frozen(eq=False, kw_only=True)
-class Delegated(Step):
+
+@attrs.frozen(eq=False)
+class Delegated(ProgramStep):
     """A subgraph that a delegate compiled. Its operands are whole, and on the host."""
 
     target: Target
     compiled: bytes
-    shapes: tuple[tuple[Expr, ...], ...]
-    """Of the inputs, then the outputs."""
+    shapes: Sequence[tuple[Expr, ...]]
+    """The shape of each operand."""
 
 
-@attrs.frozen(eq=False, kw_only=True)
-class Send(Step):
+class Send(ProgramStep):
     """Starts a copy from the host to a device."""
 
 
-@attrs.frozen(eq=False, kw_only=True)
-class Fetch(Step):
+class Fetch(ProgramStep):
     """Starts a copy from a device, which its `Arrive` ends. It has no outputs."""
 
 
-@attrs.frozen(eq=False, kw_only=True)
-class Arrive(Step):
+@attrs.frozen(eq=False)
+class Arrive(ProgramStep):
     fetch: Fetch
 
 
@@ -121,14 +128,14 @@ class ExecutionProgram:
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]
     is_single: bool
-    steps: Sequence[Step]
+    steps: Sequence[ProgramStep]
     requirements: Mapping[Expr, str]
     partitions: Sequence[Partition]
     choices: Sequence[Choice]
     refusals: Mapping[str, Mapping[str, str]]
     """By a node's name, why each target that it was offered to does not run it."""
     origin: str = ""
-    """As its graph's. It tells a new version of a module from another of the same name."""
+    """Its graph's origin, which tells a new version of a module from another of the same name."""
     batchings: Callable[[], Sequence[Batching]] = tuple
     """They are proved when they are first asked for."""
 
@@ -137,6 +144,6 @@ class ExecutionProgram:
         return [*self.inputs.values(), *self.outputs.values()]
 
     @functools.cached_property
-    def storages(self) -> list[Storage]:
-        used = [operand.storage for step in self.steps for operand in (*step.inputs, *step.outputs)]
+    def storages(self) -> list[ArrayStorage]:
+        used = [operand.storage for step in self.steps for operand in step.operands]
         return list(dict.fromkeys([*(port.storage for port in self.ports), *used]))

@@ -1,7 +1,6 @@
 """What a module runs, where and why."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import attrs
 
@@ -12,15 +11,16 @@ from topi.graph.ir.nodes import type_text
 from topi.graph.ir.printing import digraph, table
 from topi.graph.runtime.plan import ExecutionPlan
 from topi.graph.runtime.program import (
+    ArrayStorage,
     Arrive,
     Compute,
     Delegated,
     ExecutionProgram,
     Partition,
+    ProgramStep,
     Send,
-    Step,
-    Storage,
 )
+from topi.graph.runtime.transfers import start_of
 
 _MOST_NAMED = 6
 
@@ -55,26 +55,7 @@ class ModuleReport:
 
     def dot(self) -> str:
         """The fused steps in Graphviz's language, coloured by partition."""
-        return "".join(map(self._drawing, self._programs))
-
-    @staticmethod
-    def _drawing(program: ExecutionProgram) -> str:
-        steps = [step for step in program.steps if isinstance(step, Compute | Delegated)]
-        sources: dict[object, int | str] = {port.storage: name for name, port in program.inputs.items()}
-        sources |= {operand.storage: place for place, step in enumerate(steps) for operand in step.outputs}
-        for _, source, destination in _copies(program):
-            sources[destination] = sources[source]
-        ends: list[tuple[Storage, int | str]] = [
-            (operand.storage, place) for place, step in enumerate(steps) for operand in step.inputs
-        ]
-        ends += [(port.storage, name) for name, port in program.outputs.items()]
-        arrows = [
-            (sources[storage], end, type_text(storage.dtype, storage.shape))
-            for storage, end in ends
-            if storage in sources
-        ]
-        boxes = [(step.name, getattr(step, "operator", "subgraph"), step.partition) for step in steps]
-        return digraph(program.name, boxes, arrows, [partition.target for partition in program.partitions])
+        return "".join(map(_drawing, self._programs))
 
     def __repr__(self) -> str:
         reasons: dict[tuple[str, str], list[str]] = {}
@@ -98,63 +79,60 @@ class ModuleReport:
         return "\n".join([*lines, f"weights: {self.weight_bytes:,} bytes"])
 
 
-def report_of(execution: ExecutionPlan) -> ModuleReport:
-    program, transfers = execution.program, []
-    for name, source, destination in _copies(program):
-        transfers.append(
-            Copy(name, str(source.home or "cpu"), str(destination.home or "cpu"), execution.nbytes(source))
-        )
+def report_of(*plans: ExecutionPlan) -> ModuleReport:
+    """One report for plans that run in turn."""
+    programs = [plan.program for plan in plans]
+    weights = [
+        storage.data for program in programs for storage in program.storages if storage.data is not None
+    ]
     return ModuleReport(
-        [kernel for step in program.steps for kernel in _kernels(step)],
-        list(program.partitions),
-        transfers,
-        sum(execution.regions.values()),
-        execution.live_bytes,
-        sum(storage.data.nbytes for storage in program.storages if storage.data is not None),
-        list(program.choices),
-        program.refusals,
-        [program],
+        [kernel for program in programs for step in program.steps for kernel in _kernels(step)],
+        [partition for program in programs for partition in program.partitions],
+        [copy for plan in plans for copy in _copies(plan)],
+        sum(nbytes for plan in plans for nbytes in plan.regions.values()),
+        sum(plan.live_bytes for plan in plans),
+        sum(data.nbytes for data in weights),
+        [choice for program in programs for choice in program.choices],
+        {name: reasons for program in programs for name, reasons in program.refusals.items()},
+        programs,
     )
 
 
-def joined(reports: Sequence[ModuleReport]) -> ModuleReport:
-    """One report for modules that run in turn."""
-    fields: dict[str, Any] = {}
-    for field in attrs.fields(ModuleReport):
-        parts = [getattr(report, field.name) for report in reports]
-        if field.name == "refusals":
-            fields[field.name.lstrip("_")] = {
-                name: reasons for part in parts for name, reasons in part.items()
-            }
-        else:
-            fields[field.name.lstrip("_")] = (
-                sum(parts) if field.type is int else [member for part in parts for member in part]
-            )
-    return ModuleReport(**fields)
-
-
-def _copies(program: ExecutionProgram) -> Iterator[tuple[str, Storage, Storage]]:
-    """The name, the source and the destination of each."""
+def _drawing(program: ExecutionProgram) -> str:
+    steps = [step for step in program.steps if isinstance(step, Compute | Delegated)]
+    sources: dict[object, int | str] = {port.storage: name for name, port in program.inputs.items()}
+    sources |= {operand.storage: place for place, step in enumerate(steps) for operand in step.outputs}
     for step in (step for step in program.steps if isinstance(step, Send | Arrive)):
-        first = step.fetch if isinstance(step, Arrive) else step
-        yield step.name, first.inputs[0].storage, step.outputs[0].storage
+        sources[step.outputs[0].storage] = sources[start_of(step).inputs[0].storage]
+    ends: list[tuple[ArrayStorage, int | str]] = [
+        (operand.storage, place) for place, step in enumerate(steps) for operand in step.inputs
+    ]
+    ends += [(port.storage, name) for name, port in program.outputs.items()]
+    arrows = [
+        (sources[storage], end, type_text(storage.dtype, storage.shape))
+        for storage, end in ends
+        if storage in sources
+    ]
+    boxes = [(step.name, getattr(step, "operator", "subgraph"), step.partition) for step in steps]
+    return digraph(program.name, boxes, arrows, [partition.target for partition in program.partitions])
 
 
-def _kernels(step: Step) -> Iterator[KernelReport]:
+def _copies(plan: ExecutionPlan) -> Iterator[Copy]:
+    for step in (step for step in plan.program.steps if isinstance(step, Send | Arrive)):
+        source, destination = start_of(step).inputs[0].storage, step.outputs[0].storage
+        yield Copy(step.name, str(source.home or "cpu"), str(destination.home or "cpu"), plan.nbytes(source))
+
+
+def _kernels(step: ProgramStep) -> Iterator[KernelReport]:
     if isinstance(step, Delegated):
-        yield KernelReport(
-            step.name, "subgraph", str(step.target), f"{len(step.compiled):,} bytes from its delegate", ""
-        )
+        symbol = f"{len(step.compiled):,} bytes from its delegate"
+        yield KernelReport(step.name, "subgraph", str(step.target), symbol, "")
     if isinstance(step, Compute):
-        executable = step.executable
+        executable, target = step.executable, str(step.executable.target)
         for kernel in executable.program.kernels:
-            yield KernelReport(
-                step.name, step.operator, str(executable.target), kernel.name, executable.source
-            )
+            yield KernelReport(step.name, step.operator, target, kernel.name, executable.source)
         for extern in (step for step in executable.program.steps if isinstance(step, Extern)):
-            yield KernelReport(
-                step.name, step.operator, str(executable.target), f"{extern.label} (Python)", ""
-            )
+            yield KernelReport(step.name, step.operator, target, f"{extern.label} (Python)", "")
 
 
 def _trees(choices: Iterable[Choice]) -> list[tuple[str, ...]]:

@@ -6,20 +6,31 @@ from collections.abc import Sequence
 import attrs
 
 from genericfunc import Target
-from schedules.ir.expr import ZERO
-from topi.graph.runtime.program import Arrive, Compute, ExecutionProgram, Fetch, Operand, Send, Step, Storage
+from topi.graph.runtime.program import (
+    ArrayStorage,
+    Arrive,
+    Compute,
+    ExecutionProgram,
+    Fetch,
+    Operand,
+    ProgramStep,
+    Send,
+)
 
 
-def copy_steps(source: Storage, destination: Storage, partition: int) -> list[Step]:
+def copy_steps(source: ArrayStorage, destination: ArrayStorage, partition: int) -> list[ProgramStep]:
     """One of the two is on the host."""
-    read, written, name = (Operand(source, ZERO),), (Operand(destination, ZERO),), source.name
     if source.home is None:
-        return [Send(name=name, inputs=read, outputs=written, partition=partition)]
-    fetch = Fetch(name=name, inputs=read, outputs=(), partition=partition)
-    return [fetch, Arrive(name=name, inputs=(), outputs=written, partition=partition, fetch=fetch)]
+        return [Send(source.name, [Operand(source)], [Operand(destination)], partition)]
+    fetch = Fetch(source.name, [Operand(source)], [], partition)
+    return [fetch, Arrive(source.name, [], [Operand(destination)], partition, fetch)]
 
 
-def twin(storage: Storage, home: Target | None) -> Storage:
+def start_of(copy: ProgramStep) -> ProgramStep:
+    return copy.fetch if isinstance(copy, Arrive) else copy
+
+
+def twin(storage: ArrayStorage, home: Target | None) -> ArrayStorage:
     return attrs.evolve(storage, home=home, data=None)
 
 
@@ -29,7 +40,7 @@ def for_host_arrays(program: ExecutionProgram) -> ExecutionProgram:
         {name: attrs.evolve(port, storage=twin(port.storage, None)) for name, port in ports.items()}
         for ports in (program.inputs, program.outputs)
     )
-    steps: list[Step] = []
+    steps: list[ProgramStep] = []
     for name, port in program.inputs.items():
         steps += copy_steps(inputs[name].storage, port.storage, 0)
     steps += program.steps
@@ -38,16 +49,15 @@ def for_host_arrays(program: ExecutionProgram) -> ExecutionProgram:
     return attrs.evolve(program, inputs=inputs, outputs=outputs, steps=overlapped(steps))
 
 
-def overlapped(steps: Sequence[Step]) -> list[Step]:
+def overlapped(steps: Sequence[ProgramStep]) -> list[ProgramStep]:
     """Devices get their work as early as can be, and the host waits for one only when it has nothing else to do."""
     if not any(isinstance(step, Send | Fetch) for step in steps):
         return list(steps)
-    places = {step: place for place, step in enumerate(steps)}
     writers = {operand.storage: place for place, step in enumerate(steps) for operand in step.outputs}
     needs = [
-        {places[step.fetch]}
+        {steps.index(step.fetch)}
         if isinstance(step, Arrive)
-        else {writers[x] for x, _ in step.inputs if x in writers}
+        else {writers[storage] for storage, _, _ in step.inputs if storage in writers}
         for step in steps
     ]
     followers: list[list[int]] = [[] for _ in steps]

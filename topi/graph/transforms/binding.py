@@ -1,10 +1,6 @@
 """Binds a node to the implementation that an eager call would run, and reads its structure."""
 
-from __future__ import annotations
-
-import contextlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -21,6 +17,7 @@ from targets.backend import or_current
 from targets.errors import UnsupportedError
 from targets.tuning import records
 from topi.core.code import is_ours
+from topi.core.operator import Operator
 from topi.dispatch import layouts
 from topi.dispatch.choices import Choice, inner_choices
 from topi.dispatch.implementations import Results, defined, implemented
@@ -31,8 +28,7 @@ from topi.graph.ir.nodes import Node, Value
 
 @attrs.frozen(eq=False)
 class Binding:
-    node: Node
-    """The first node with this signature. It keeps alive what the signature names."""
+    operator: Operator
     chosen: Registration
     scheduler: Registration
     record: records.Record | None
@@ -63,39 +59,22 @@ class Binding:
         return self.record.knobs if self.record else {}
 
     def results(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Results:
-        operator = self.node.operator
-        return implemented(operator, self.chosen, defined(operator, args, kwargs), args, kwargs)
-
-
-_known: ContextVar[dict[Hashable, Binding] | None] = ContextVar("topi.bindings", default=None)
-
-
-@contextlib.contextmanager
-def remembering_bindings() -> Iterator[None]:
-    token = _known.set({})
-    try:
-        yield
-    finally:
-        _known.reset(token)
+        return implemented(self.operator, self.chosen, defined(self.operator, args, kwargs), args, kwargs)
 
 
 def binding_of(node: Node) -> Binding:
     """The node's binding on the current target."""
-    target, known = or_current(None), _known.get()
-    known = {} if known is None else known
-    shown = [
-        value for value in node.inputs if node.operator.chooses_by_constants and value.constant is not None
-    ]
-    if (key := (target, node.signature, *shown)) not in known:
-        inputs = [
-            _with_data(tensor, value) if shown and value.constant is not None else tensor
-            for tensor, value in zip(node.placeholders(), node.inputs, strict=True)
-        ]
+    candidates = node.inputs if node.operator.chooses_by_constants else ()
+    shown = dict.fromkeys(value for value in candidates if value.constant is not None)
+
+    def bind() -> Binding:
+        target, pairs = or_current(None), zip(node.placeholders(), node.inputs, strict=True)
+        inputs = [_with_data(tensor, value) if value in shown else tensor for tensor, value in pairs]
         with sizes_as_numbers():
             selection = select(node.operator, target, *node.call.rebuilt(inputs))
-        shared = target, node.signature, selection.implementation
-        known[key] = known[shared] = known.get(shared) or _bind(node, target, selection)
-    return known[key]
+        return node.memoized(selection.implementation, lambda: _bind(node, target, selection))
+
+    return node.memoized((Binding, *shown), bind)
 
 
 def _with_data(tensor: te.Tensor, value: Value) -> te.Tensor:
@@ -104,7 +83,7 @@ def _with_data(tensor: te.Tensor, value: Value) -> te.Tensor:
 
 
 def _bind(node: Node, target: Target, selection: Selection) -> Binding:
-    binding = Binding(node, selection.implementation, selection.scheduler, selection.record)
+    binding = Binding(node.operator, selection.implementation, selection.scheduler, selection.record)
     try:
         with target, unseen(keeps_guards=True):
             inputs, args, kwargs, meaning = node.definition

@@ -92,6 +92,11 @@ def is_claimed(node: Node) -> bool:
     return _has_overrides(node.operator) and binding_of(node).is_overridden
 
 
+def calls_of(node: Node) -> Sequence[Node]:
+    """The calls that run for a node: its members, unless it has none or an override claims them."""
+    return node.members if node.members and not is_claimed(node) else [node]
+
+
 def _has_overrides(operator: Operator) -> bool:
     return any(len(chain) > 1 for chain in operator.candidates(or_current(None)))
 

@@ -11,7 +11,6 @@ from schedules.te.tensor import operations_behind
 from topi.core.tracer import intercepted_by
 from topi.dispatch.select import unseen
 from topi.graph.ir.graph import Graph
-from topi.graph.ir.interpreter import called
 from topi.graph.ir.nodes import Node, Value
 from topi.graph.ir.trace import constant
 from topi.graph.transforms.binding import binding_of
@@ -58,7 +57,7 @@ def fold_constants(graph: Graph) -> Graph:
 def folded(node: Node) -> list[Value]:
     """The outputs of a node whose inputs are constants. NumPy evaluates it, so no device is needed."""
     with Target("reference"), unseen(), intercepted_by(()):
-        arrays = called(node, [value.constant for value in node.inputs], {})
+        arrays = node.apply([value.constant for value in node.inputs], {})
     return [
         constant(value.name, array, value.strides) for value, array in zip(node.outputs, arrays, strict=True)
     ]

@@ -41,9 +41,8 @@ def fuse(graph: Graph) -> Graph:
                 group.inputs, groups[node] = inputs, group
                 continue
         # A view needs no kernel, unless it is an output that must be copied to row-major order.
-        if not binding.is_view or (
-            node.outputs[0] in graph.output_set and node.outputs[0].strides is not None
-        ):
+        is_copied = node.outputs[0] in graph.output_set and node.outputs[0].strides is not None
+        if not binding.is_view or is_copied:
             groups[node] = _Group([node], set(node.inputs))
     made = {}
     for group in dict.fromkeys(groups.values()):
@@ -62,10 +61,7 @@ def _stored_values(graph: Graph, bindings: Mapping[Node, Binding]) -> set[Value]
         writers = stages.add_call(binding.stages, inputs)
         for tensor, value in zip(binding.outputs, node.outputs, strict=True):
             vertices[value] = writers[tensor]
-    needed = {
-        *graph.outputs,
-        *(value for node in graph.nodes if node not in bindings for value in node.inputs),
-    }
+    needed = set(graph.outputs).union(*(node.inputs for node in graph.nodes if node not in bindings))
     for value in needed & vertices.keys():
         vertices[value].is_output = True
     stored = stored_vertices(stages)

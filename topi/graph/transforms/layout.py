@@ -12,19 +12,15 @@ from schedules import te
 from schedules.ir.cost import estimate
 from targets.backend import facts
 from topi.graph.ir.graph import Graph
-from topi.graph.ir.nodes import Order, Value
+from topi.graph.ir.nodes import Order, Value, variables_of
 from topi.graph.transforms.binding import Binding, binding_of
-from topi.graph.transforms.compounds import is_claimed
+from topi.graph.transforms.compounds import calls_of
 from topi.ops import views
 
 
 def choose_layouts(graph: Graph) -> Graph:
     """Puts a convolution's channels last where vectors can run along them, and passes that on to its readers."""
-    bindings = {
-        member: binding_of(member)
-        for node in graph.nodes
-        for member in (node.members if node.members and not is_claimed(node) else [node])
-    }
+    bindings = {member: binding_of(member) for node in graph.nodes for member in calls_of(node)}
     flat, moves = attrs.evolve(graph, nodes=tuple(bindings)), functools.cache(_moves)
     has_vectors = facts().vector_bytes > 0
     orders = {value: _order(value) for value in graph.inputs if value.strides is not None}
@@ -35,10 +31,8 @@ def choose_layouts(graph: Graph) -> Graph:
         readers = [bindings[reader] for reader in flat.readers[value]]
         anchors = [stage for stage in binding.stages if stage.is_anchor]
         space = max((stage.window_axes for stage in anchors if len(stage.reads) > 1), default=0)
-        order = None
-        if readers and (
-            all(reader.is_view for reader in readers) or not all(reader.stages for reader in readers)
-        ):
+        order, are_views = None, all(reader.is_view for reader in readers)
+        if readers and (are_views or not all(reader.stages for reader in readers)):
             order = _for_permutation(flat, value)
         elif (declared := binding.outputs[0]).op.strides is not None:
             order = _order(declared)
@@ -65,14 +59,12 @@ def _moves(binding: Binding, place: int) -> list[int]:
     (output,) = binding.outputs
     follows = {output: [{axis} for axis in range(output.ndim)]}
     for stage in reversed(binding.stages):
-        own = dict(
-            zip(stage.op.axis, next(filter(None, map(follows.get, stage.destinations)), ()), strict=False)
-        )
+        known = next(filter(None, map(follows.get, stage.destinations)), ())
+        own = dict(zip(stage.op.axis, known, strict=False))
         for tensor, reads in stage.reads.items():
             for axis, found in enumerate(follows.setdefault(tensor, [set() for _ in tensor.shape])):
-                found.update(
-                    *(own.get(variable, ()) for read in reads for variable in read.operands[axis].variables)
-                )
+                variables = variables_of(read.operands[axis] for read in reads)
+                found.update(*(own[variable] for variable in variables & own.keys()))
     followed = enumerate(follows.get(binding.inputs[place], ()))
     sources = {min(found): axis for axis, found in followed if len(found) == 1}
     moved = {axis: to for to, axis in sources.items()}
@@ -86,9 +78,8 @@ def _for_permutation(graph: Graph, value: Value) -> Order | None:
     if others or reader.operator is not views.permute_dims or reader.call.has_symbols:
         return None
     (permuted,), axes = reader.outputs, reader.arguments["axes"]
-    if permuted not in graph.output_set and not any(
-        node.operator is views.reshape for node in graph.readers[permuted]
-    ):
+    is_reshaped = any(node.operator is views.reshape for node in graph.readers[permuted])
+    if permuted not in graph.output_set and not is_reshaped:
         return None
     order = tuple(int(axis) % value.ndim for axis in (range(value.ndim)[::-1] if axes is None else axes))
     return order if order[-1:] == (value.ndim - 1,) else None
