@@ -5,6 +5,7 @@ and prints the error of each fit, as a fraction of the result of the function th
 """
 
 import itertools
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -15,8 +16,6 @@ from mpmath import mp, mpf
 OUTPUT = Path(__file__).parents[1] / "targets/cpu/snippets/polynomials.h"
 HEADER = "// Minimax polynomials. Written by tools/fit_maths.py: change that, not this.\n"
 GRID_POINTS = 600
-LONGEST_CHAIN = 9
-"""Longer polynomials are evaluated as two chains, since one would wait on its own latency."""
 
 mp.dps = 80
 
@@ -183,26 +182,15 @@ def literal(value: mpf, suffix: str) -> str:
     return f"{np.float32(float(value))!s}f" if suffix == "f32" else repr(float(value))
 
 
-def horner(name: str, variable: str, literals: list[str]) -> list[str]:
-    *rest, second, first = literals
-    start = f"$T {name} = mad_$t({variable}, {first}, {second});"
-    return [start, *(f"{name} = mad_$t({name}, {variable}, {each});" for each in reversed(rest))]
-
-
 def definition(fit: Fit, suffix: str, coefficients: list[mpf]) -> str:
     if fit.in_double:
         # A macro, because a vector wider than a register cannot be passed to a function without a warning.
-        *rest, text = (literal(each, "f64") for each in coefficients)
-        for each in reversed(rest):
-            text = f"{each} + x * \\\n  ({text})"
+        *rest, text = (literal(coefficient, "f64") for coefficient in coefficients)
+        for term in reversed(rest):
+            text = f"{term} + x * \\\n  ({text})"
         return f"#define {fit.name}_$t(x) \\\n  ({text})"
-    literals = [literal(each, suffix) for each in coefficients]
-    if len(literals) <= LONGEST_CHAIN:
-        lines = [*horner("p", "x", literals), "return p;"]
-    else:
-        chains = [*horner("odd", "z", literals[1::2]), *horner("even", "z", literals[2::2])]
-        lines = ["$T z = x * x;", *chains, f"return mad_$t(mad_$t(even, x, odd), x, {literals[0]});"]
-    return "\n  ".join([f"$INLINE $T {fit.name}_$t($T x) {{", *lines]) + "\n}"
+    literals = " ".join(literal(coefficient, suffix) for coefficient in coefficients)
+    return textwrap.fill(f"$POLYNOMIAL({literals})", 110, subsequent_indent=" " * 12, break_on_hyphens=False)
 
 
 def main() -> None:

@@ -1,16 +1,12 @@
 // Scalar operations that C lacks, or leaves undefined for some operands. Every dialect shares them.
 
-//: minimum float
-$INLINE $T minimum_$t($T a, $T b) { return b < a || b != b ? b : a; }
+//: minimum float op=<
+//: maximum float op=>
+$INLINE $T ${NAME}_$t($T a, $T b) { return b $op a || b != b ? b : a; }
 
-//: minimum integer
-$INLINE $T minimum_$t($T a, $T b) { return b < a ? b : a; }
-
-//: maximum float
-$INLINE $T maximum_$t($T a, $T b) { return b > a || b != b ? b : a; }
-
-//: maximum integer
-$INLINE $T maximum_$t($T a, $T b) { return b > a ? b : a; }
+//: minimum integer op=<
+//: maximum integer op=>
+$INLINE $T ${NAME}_$t($T a, $T b) { return b $op a ? b : a; }
 
 //: abs signed
 $INLINE $T abs_$t($T x) { return x < 0 ? ($T)(0 - ($U)x) : x; }

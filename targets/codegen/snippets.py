@@ -11,6 +11,7 @@ import attrs
 _SUFFIX = r"[fiu](?:8|16|32|64)"
 _MENTION = re.compile(rf"\b(?:([a-z][a-z0-9_]*?)_)?({_SUFFIX}(?:x\d+)?)\b")
 _GROUPS = {"float": "f", "signed": "i", "unsigned": "u", "integer": "iu", "any": "fiu"}
+_LONGEST_CHAIN = 9  # A polynomial with more terms takes two chains, since one would wait on its own latency.
 
 
 def is_reserved(name: str) -> bool:
@@ -27,7 +28,7 @@ def _size(suffix: str) -> int:
 class _Section:
     types: tuple[str, ...]
     features: frozenset[str]
-    """The features that a section may need."""
+    values: Mapping[str, str]
     text: str
 
     def serves(self, suffix: str) -> bool:
@@ -44,13 +45,29 @@ class _Section:
 def _read(files: tuple[Path, ...]) -> dict[str, list[_Section]]:
     sections: dict[str, list[_Section]] = {}
     for file in files:
-        for section in re.split(r"^//: ", file.read_text(encoding="utf-8"), flags=re.MULTILINE)[1:]:
-            header, _, text = section.partition("\n")
-            name, *words = header.split()
-            types = tuple(word for word in words if not word.startswith("+"))
-            features = frozenset(word[1:] for word in words if word.startswith("+"))
-            sections.setdefault(name, []).append(_Section(types, features, text.strip()))
+        parts = re.split(r"((?:^//: .*\n)+)", file.read_text(encoding="utf-8"), flags=re.MULTILINE)
+        for headers, text in zip(parts[1::2], parts[2::2], strict=True):
+            for _, name, *words in map(str.split, headers.splitlines()):
+                types = tuple(filter(str.isalnum, words))
+                features = frozenset(word[1:] for word in words if word.startswith("+"))
+                values = dict(word.split("=", 1) for word in [f"NAME={name}", *words] if "=" in word)
+                sections.setdefault(name, []).append(_Section(types, features, values, text.strip()))
     return sections
+
+
+def _polynomial(coefficients: list[str]) -> str:
+    """The function that evaluates a polynomial by Horner's rule."""
+
+    def chain(name: str, variable: str, terms: list[str]) -> list[str]:
+        start = f"$T {name} = mad_$t({variable}, {terms[-1]}, {terms[-2]});"
+        return [start, *(f"{name} = mad_$t({name}, {variable}, {term});" for term in reversed(terms[:-2]))]
+
+    if len(coefficients) <= _LONGEST_CHAIN:
+        lines = [*chain("p", "x", coefficients), "return p;"]
+    else:
+        chains = [*chain("odd", "z", coefficients[1::2]), *chain("even", "z", coefficients[2::2])]
+        lines = ["$T z = x * x;", *chains, f"return mad_$t(mad_$t(even, x, odd), x, {coefficients[0]});"]
+    return "\n  ".join(["$INLINE $T ${NAME}_$t($T x) {", *lines]) + "\n}"
 
 
 @attrs.frozen
@@ -59,13 +76,14 @@ class Snippets:
 
     A snippet file is C in sections. A section starts with a line such as::
 
-        //: sqrt f32x8 f64x4 +avx
+        //: sqrt f32x4 f32x8 +avx op=vsqrtps
 
     which gives its name, the types that it serves, and the features that it needs. A type is a suffix
     (``f32``, ``u8x16``) or a group (``float``, ``signed``, ``unsigned``, ``integer``, ``any``), and a
     trailing ``xN`` stands for vectors of any length. The first section that fits is used, so special cases
     come first. One that needs features serves no vector wider than a register. The section defines
-    ``<name>_$t``, and may call other snippets by their full names.
+    ``<name>_$t``, and may call other snippets by their full names. Several such lines may share one text,
+    in which a word such as ``op=vsqrtps`` gives the value of ``$op``.
 
     ======================  =====================================================================
     ``$T``, ``$t``          the C type and its suffix
@@ -73,8 +91,10 @@ class Snippets:
     ``$I``, ``$i``          signed integers of the same width and length, which is what masks are
     ``$U``, ``$u``          unsigned ones
     ``$N``, ``$B``          the number of lanes, and the bits in each
+    ``$NAME``, ``$LANES``   the section's name, and the lanes' numbers: ``0, 1, 2, 3``
     ``$INLINE``             the dialect's qualifiers for a small function
     ``$LIBM(name)``         its maths library's function of that name, for this type
+    ``$POLYNOMIAL(a b c)``  a whole function, ``a + b x + c x^2``, in terms of the snippet ``mad``
     ======================  =====================================================================
     """
 
@@ -128,7 +148,8 @@ class Snippets:
 
     def _instance(self, section: _Section, suffix: str) -> str:
         text = re.sub(r"\$LIBM\((\w+)\)", lambda found: self.libm(found[1], suffix), section.text)
-        return Template(text).substitute(self._spellings(suffix))
+        text = re.sub(r"\$POLYNOMIAL\(([^)]*)\)", lambda found: _polynomial(found[1].split()), text)
+        return Template(text).substitute(section.values, **self._spellings(suffix))
 
     def _vector_type(self, suffix: str) -> str:
         lane = self.scalar_types[suffix.partition("x")[0]]
@@ -137,6 +158,7 @@ class Snippets:
     def _spellings(self, suffix: str) -> dict[str, str]:
         scalar, _, lanes = suffix.partition("x")
         spellings = {"N": lanes or "1", "B": scalar[1:], "INLINE": self.inline}
+        spellings["LANES"] = ", ".join(map(str, range(int(lanes or 1))))
         for letter, short in {"t": suffix, "s": scalar, "i": "i" + suffix[1:], "u": "u" + suffix[1:]}.items():
             spellings[letter] = short
             spellings[letter.upper()] = short if "x" in short else self.scalar_types[short]

@@ -2,17 +2,13 @@
 //
 // Adding the shifter rounds a float to a whole n, and leaves the exponent field of 2^n in its low bits.
 
-//: shifter f32xN
-$INLINE $T shifter_$t(void) { return splat_$t(0x1.8p23f + 127); }
+//: shifter f32xN whole=0x1.8p23f bias=127
+//: shifter f64xN whole=0x1.8p52 bias=1023
+$INLINE $T shifter_$t(void) { return splat_$t($whole + $bias); }
 
-//: shifter f64xN
-$INLINE $T shifter_$t(void) { return splat_$t(0x1.8p52 + 1023); }
-
-//: two_to f32xN
-$INLINE $T two_to_$t($T shifted) { return ($T)(($U)shifted << 23); }
-
-//: two_to f64xN
-$INLINE $T two_to_$t($T shifted) { return ($T)(($U)shifted << 52); }
+//: two_to f32xN fraction_bits=23
+//: two_to f64xN fraction_bits=52
+$INLINE $T two_to_$t($T shifted) { return ($T)(($U)shifted << $fraction_bits); }
 
 //: scale floatxN
 // x 2^n, in two steps so that the result can be denormal or infinite.
@@ -24,21 +20,13 @@ $INLINE $T scale_$t($T x, $T shifted) {
 //: clamp floatxN
 $INLINE $T clamp_$t($T x, $S low, $S high) { return at_most_$t(at_least_$t(x, splat_$t(low)), splat_$t(high)); }
 
-//: exp_split f32xN
+//: exp_split f32xN limit=110 log2e=1.44269504f head=-0x1.62e4p-1f tail=-0x1.7f7d1cp-20f
+//: exp_split f64xN limit=750 log2e=1.4426950408889634 head=-0x1.62e42fefa4p-1 tail=0x1.8432a1b0e2634p-43
 // Finds n and returns expm1(r). The first part of log(2) is short, so that its product is exact.
 $INLINE $T exp_split_$t($T x, $T *shifted) {
-  x = clamp_$t(x, -110, 110);
-  *shifted = mad_$t(x, 1.44269504f, shifter_$t());
-  $T n = *shifted - shifter_$t(), r = mad_$t(n, -0x1.7f7d1cp-20f, mad_$t(n, -0x1.62e4p-1f, x));
-  return mad_$t(r * r, expm1_poly_$t(r), r);
-}
-
-//: exp_split f64xN
-// Finds n and returns expm1(r). The first part of log(2) is short, so that its product is exact.
-$INLINE $T exp_split_$t($T x, $T *shifted) {
-  x = clamp_$t(x, -750, 750);
-  *shifted = mad_$t(x, 1.4426950408889634, shifter_$t());
-  $T n = *shifted - shifter_$t(), r = mad_$t(n, 0x1.8432a1b0e2634p-43, mad_$t(n, -0x1.62e42fefa4p-1, x));
+  x = clamp_$t(x, -$limit, $limit);
+  *shifted = mad_$t(x, $log2e, shifter_$t());
+  $T n = *shifted - shifter_$t(), r = mad_$t(n, $tail, mad_$t(n, $head, x));
   return mad_$t(r * r, expm1_poly_$t(r), r);
 }
 
@@ -58,16 +46,10 @@ $INLINE $T exp_$t($T x) {
   return scale_$t(p + 1, shifted);
 }
 
-//: exp2 f32xN
+//: exp2 f32xN limit=160
+//: exp2 f64xN limit=1090
 $INLINE $T exp2_$t($T x) {
-  x = clamp_$t(x, -160, 160);
-  $T shifted = x + shifter_$t(), r = x - (shifted - shifter_$t());
-  return scale_$t(mad_$t(r, exp2_poly_$t(r), 1), shifted);
-}
-
-//: exp2 f64xN
-$INLINE $T exp2_$t($T x) {
-  x = clamp_$t(x, -1090, 1090);
+  x = clamp_$t(x, -$limit, $limit);
   $T shifted = x + shifter_$t(), r = x - (shifted - shifter_$t());
   return scale_$t(mad_$t(r, exp2_poly_$t(r), 1), shifted);
 }
@@ -117,11 +99,9 @@ $INLINE $T tanh_$t($T x) {
   return mad_$t(-(1 - power), w, r) / tanh_denominator_$t(power, w, r);
 }
 
-//: erf_exponent f32xN
-$INLINE $T erf_exponent_$t($T a) { a = at_most_$t(a, splat_$t(4)); return mad_$t(-a, erf_poly_$t(a), -a); }
-
-//: erf_exponent f64xN
-$INLINE $T erf_exponent_$t($T a) { a = at_most_$t(a, splat_$t(6)); return mad_$t(-a, erf_poly_$t(a), -a); }
+//: erf_exponent f32xN limit=4
+//: erf_exponent f64xN limit=6
+$INLINE $T erf_exponent_$t($T a) { a = at_most_$t(a, splat_$t($limit)); return mad_$t(-a, erf_poly_$t(a), -a); }
 
 //: erf floatxN
 // -expm1(log(erfc(|x|))). That logarithm is smooth enough for one polynomial, so no lane takes a second path.

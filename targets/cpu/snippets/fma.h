@@ -11,29 +11,17 @@
 #define fused_$t(builtin) builtin
 #endif
 
-//: fma f32x16 +avx512f
-$INLINE $T fma_$t($T a, $T b, $T c) { return fused_$t(__builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4)); }
+//: fma f32x16 +avx512f op=vfmaddps512
+//: fma f64x8 +avx512f op=vfmaddpd512
+$INLINE $T fma_$t($T a, $T b, $T c) { return fused_$t(__builtin_ia32_${op}_mask(a, b, c, -1, 4)); }
 
-//: fma f64x8 +avx512f
-$INLINE $T fma_$t($T a, $T b, $T c) { return fused_$t(__builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4)); }
-
-//: fma f32x8 +fma
-$INLINE $T fma_$t($T a, $T b, $T c) { return fused_$t(__builtin_ia32_vfmaddps256(a, b, c)); }
-
-//: fma f64x4 +fma
-$INLINE $T fma_$t($T a, $T b, $T c) { return fused_$t(__builtin_ia32_vfmaddpd256(a, b, c)); }
-
-//: fma f32x4 +fma
-$INLINE $T fma_$t($T a, $T b, $T c) { return fused_$t(__builtin_ia32_vfmaddps(a, b, c)); }
-
-//: fma f64x2 +fma
-$INLINE $T fma_$t($T a, $T b, $T c) { return fused_$t(__builtin_ia32_vfmaddpd(a, b, c)); }
-
-//: fma f32x4 +neon
-$INLINE $T fma_$t($T a, $T b, $T c) { return fused_$t(__builtin_aarch64_fmav4sf(a, b, c)); }
-
-//: fma f64x2 +neon
-$INLINE $T fma_$t($T a, $T b, $T c) { return fused_$t(__builtin_aarch64_fmav2df(a, b, c)); }
+//: fma f32x8 +fma op=ia32_vfmaddps256
+//: fma f64x4 +fma op=ia32_vfmaddpd256
+//: fma f32x4 +fma op=ia32_vfmaddps
+//: fma f64x2 +fma op=ia32_vfmaddpd
+//: fma f32x4 +neon op=aarch64_fmav4sf
+//: fma f64x2 +neon op=aarch64_fmav2df
+$INLINE $T fma_$t($T a, $T b, $T c) { return fused_$t(__builtin_$op(a, b, c)); }
 
 //: fma floatxN
 $INLINE $T fma_$t($T a, $T b, $T c) {
@@ -45,8 +33,6 @@ $INLINE $T fma_$t($T a, $T b, $T c) {
 $INLINE $T fma_$t($T a, $T b, $T c) { return $LIBM(fma)(a, b, c); }
 
 //: multiply_add floatxN +fma
-$INLINE $T multiply_add_$t($T a, $T b, $T c) { return fma_$t(a, b, c); }
-
 //: multiply_add floatxN +neon
 $INLINE $T multiply_add_$t($T a, $T b, $T c) { return fma_$t(a, b, c); }
 

@@ -6,30 +6,8 @@
 //: splat anyxN
 $INLINE $T splat_$t($S x) { return x - ($T){0}; }
 
-//: iota anyx2
-$INLINE $T iota_$t(void) { return ($T){0, 1}; }
-
-//: iota anyx4
-$INLINE $T iota_$t(void) { return ($T){0, 1, 2, 3}; }
-
-//: iota anyx8
-$INLINE $T iota_$t(void) { return ($T){0, 1, 2, 3, 4, 5, 6, 7}; }
-
-//: iota anyx16
-$INLINE $T iota_$t(void) { return ($T){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
-
-//: iota anyx32
-$INLINE $T iota_$t(void) {
-  return ($T){0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
-              16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
-}
-
-//: iota anyx64
-$INLINE $T iota_$t(void) {
-  return ($T){0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21,
-              22, 23, 24, 25, 26, 27, 28, 29, 30, 31, 32, 33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43,
-              44, 45, 46, 47, 48, 49, 50, 51, 52, 53, 54, 55, 56, 57, 58, 59, 60, 61, 62, 63};
-}
+//: iota anyxN
+$INLINE $T iota_$t(void) { return ($T){$LANES}; }
 
 //: select anyxN
 $INLINE $T select_$t($I mask, $T a, $T b) { return ($T)((mask & ($I)a) | (~mask & ($I)b)); }
@@ -47,17 +25,11 @@ $INLINE __attribute__((always_inline)) $T permute_$t($T a, $T b, $U lane) {
 #endif
 }
 
-//: mask_bits i8x16 i8x32 i8x64 +avx512bw +avx512vl
-$INLINE uint64_t mask_bits_$t($T mask) { uint64_t k; __asm__("vptestmb %1, %1, %0" : "=k"(k) : "v"(mask)); return k; }
-
-//: mask_bits i16x8 i16x16 i16x32 +avx512bw +avx512vl
-$INLINE uint64_t mask_bits_$t($T mask) { uint64_t k; __asm__("vptestmw %1, %1, %0" : "=k"(k) : "v"(mask)); return k; }
-
-//: mask_bits i32x4 i32x8 i32x16 +avx512bw +avx512vl
-$INLINE uint64_t mask_bits_$t($T mask) { uint64_t k; __asm__("vptestmd %1, %1, %0" : "=k"(k) : "v"(mask)); return k; }
-
-//: mask_bits i64x2 i64x4 i64x8 +avx512bw +avx512vl
-$INLINE uint64_t mask_bits_$t($T mask) { uint64_t k; __asm__("vptestmq %1, %1, %0" : "=k"(k) : "v"(mask)); return k; }
+//: mask_bits i8x16 i8x32 i8x64 +avx512bw +avx512vl op=vptestmb
+//: mask_bits i16x8 i16x16 i16x32 +avx512bw +avx512vl op=vptestmw
+//: mask_bits i32x4 i32x8 i32x16 +avx512bw +avx512vl op=vptestmd
+//: mask_bits i64x2 i64x4 i64x8 +avx512bw +avx512vl op=vptestmq
+$INLINE uint64_t mask_bits_$t($T mask) { uint64_t k; __asm__("$op %1, %1, %0" : "=k"(k) : "v"(mask)); return k; }
 
 //: any i8x64 i16x32 i32x16 i64x8 +avx512bw +avx512vl
 $INLINE int any_$t($T mask) { return mask_bits_$t(mask) != 0; }

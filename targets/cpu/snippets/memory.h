@@ -28,35 +28,14 @@ $INLINE $T load_masked_$t(const $S *p, $I mask) {
   return v;
 }
 
-//: gather_by_int32 f32x8 f32x16 +avx512bw +avx512vl
-$INLINE $T gather_by_int32_$t(const $S *p, i32x$N at, $I mask) {
+//: gather_by_int32 f32x8 f32x16 +avx512bw +avx512vl index=i32 op=vgatherdps
+//: gather_by_int32 f64x8 +avx512bw +avx512vl index=i32 op=vgatherdpd
+//: gather_by_int64 f32x8 +avx512bw +avx512vl index=i64 op=vgatherqps
+//: gather_by_int64 f64x8 +avx512bw +avx512vl index=i64 op=vgatherqpd
+$INLINE $T ${NAME}_$t(const $S *p, ${index}x$N at, $I mask) {
   $T v = {0};
   uint64_t k = mask_bits_$i(mask);
-  __asm__("vgatherdps (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[1 << 27])p));
-  return v;
-}
-
-//: gather_by_int32 f64x8 +avx512bw +avx512vl
-$INLINE $T gather_by_int32_$t(const $S *p, i32x$N at, $I mask) {
-  $T v = {0};
-  uint64_t k = mask_bits_$i(mask);
-  __asm__("vgatherdpd (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[1 << 27])p));
-  return v;
-}
-
-//: gather_by_int64 f32x8 +avx512bw +avx512vl
-$INLINE $T gather_by_int64_$t(const $S *p, i64x$N at, $I mask) {
-  $T v = {0};
-  uint64_t k = mask_bits_$i(mask);
-  __asm__("vgatherqps (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[1 << 27])p));
-  return v;
-}
-
-//: gather_by_int64 f64x8 +avx512bw +avx512vl
-$INLINE $T gather_by_int64_$t(const $S *p, i64x$N at, $I mask) {
-  $T v = {0};
-  uint64_t k = mask_bits_$i(mask);
-  __asm__("vgatherqpd (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[1 << 27])p));
+  __asm__("$op (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[1 << 27])p));
   return v;
 }
 
