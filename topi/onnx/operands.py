@@ -1,7 +1,7 @@
 """What converters share: checks and conversions of their inputs, and small arrays of indices."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, cast
 
 import numpy.typing as npt
 
@@ -15,13 +15,21 @@ from topi.graph.ir.nodes import Value
 from topi.onnx.partial_eval import numbers
 
 
+class _Operators(Protocol):
+    def __getattr__(self, name: str) -> Callable[..., Value]: ...
+
+
+ops = cast(_Operators, topi)
+"""The operators of `topi` that have one result. While a graph is being recorded, that is always a `Value`."""
+
+
 def is_float(x: Value) -> bool:
     return dtypes.is_float(x.dtype.name)
 
 
 def as_dtype(x: Value, dtype: npt.DTypeLike) -> Value:
     """`x` converted, with no node if it has that type already."""
-    return x if x.dtype == dtype else topi.astype(x, dtype)
+    return x if x.dtype == dtype else ops.astype(x, dtype)
 
 
 def wide(x: Value) -> Value:
@@ -43,7 +51,7 @@ def check_shapes(specification: str, **inputs: Value | te.Tensor | None) -> None
 def scalar(x: Value, name: str) -> Value:
     """An input of one element, with no axes. Exporters often give it one."""
     _check_single(x, name)
-    return topi.reshape(x, ()) if x.ndim else x
+    return ops.reshape(x, ()) if x.ndim else x
 
 
 def number(x: Value, name: str) -> Any:
@@ -58,24 +66,24 @@ def _check_single(x: Value, name: str) -> None:
 
 
 def flat(x: Value) -> Value:
-    return x if x.ndim == 1 else topi.reshape(x, (x.size,))
+    return x if x.ndim == 1 else ops.reshape(x, (x.size,))
 
 
 def cropped(x: Value, starts: Sequence[Size], shape: Sequence[Size]) -> Value:
     """A part that is known to lie inside `x`. It has exactly `shape`, where a slice's symbolic sizes are clamped."""
     part = x[tuple(slice(start, start + length) for start, length in zip(starts, shape, strict=True))]
-    return part if all(map(written_alike, part.shape, shape)) else topi.reshape(part, tuple(shape))
+    return part if all(map(written_alike, part.shape, shape)) else ops.reshape(part, tuple(shape))
 
 
 def iota(length: Size, axis: int, rank: int) -> Value:
     """The indices along `axis`, shaped to broadcast with an array of `rank` axes."""
-    return topi.expand_dims(topi.arange(length), [other for other in range(rank) if other != axis])
+    return ops.expand_dims(ops.arange(length), [other for other in range(rank) if other != axis])
 
 
 def without_wrapping(indices: Value, length: Size) -> Value:
     """Indices for `take` or `scatter`, of which a negative one is out of bounds and does not count from the end."""
     indices = as_dtype(indices, "int64")
-    return topi.where(indices < 0, topi.maximum(indices, -(2**62)) - length, indices)
+    return ops.where(indices < 0, ops.maximum(indices, -(2**62)) - length, indices)
 
 
 def unraveled(places: Value, shape: Sequence[Size]) -> list[Value]:

@@ -31,6 +31,7 @@ from topi.graph.ir.trace import Recorder
 from topi.graph.transforms.fold import FoldingBudget, folded
 from topi.onnx.limits import MOST_NUMBERS, is_too_long
 from topi.ops.declaring import internal
+from topi.ops.views import made
 
 Number = Size | float
 Contents = npt.NDArray[np.generic]
@@ -60,7 +61,7 @@ def _listed(numbers: Sequence[Number], shape: Sequence[int], dtype: str) -> te.T
             chosen = te.if_then_else(place == position, te.const(number).astype(dtype), chosen)
         return chosen
 
-    return te.compute(shape, element, "listed")
+    return made("listed", shape, element)
 
 
 class PartialEvaluator:

@@ -69,7 +69,7 @@ class Stages:
             except _ByValueError:
                 continue
             if not isinstance(result, GraphBreak):
-                return result
+                return tuple(result)
             answers = (*(answers if result.at == start else ()), _numbers(result.value))
             if len(answers) > _MOST_BREAKS:
                 what = f"The node {self.model.body.calls[start].name!r}"

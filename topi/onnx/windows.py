@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable, Sequence
 
-import topi
 from genericfunc import InvalidValueError
 from schedules import te
 from schedules.te.tensor import Size, plain
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
+from topi.onnx.operands import ops
 from topi.ops.declaring import Definition, internal
 from topi.ops.parameters import one_of
 
@@ -20,9 +20,9 @@ Geometry = tuple[tuple[int, ...], tuple[int, ...], Ends]
 
 
 @functools.cache
-def operator_over(rank: int, name: str, define: Callable[[int], Definition]) -> topi.Operator:
+def operator_over(rank: int, name: str, define: Callable[[int], Definition]) -> Callable[..., Value]:
     """The public operator for `rank` spatial axes. Past three there is none, so `define` makes one."""
-    return getattr(topi, f"{name}{rank}d") if rank <= 3 else internal(define(rank))
+    return getattr(ops, f"{name}{rank}d") if rank <= 3 else internal(define(rank))
 
 
 def space_of(x: Value) -> tuple[Size, ...]:

@@ -5,35 +5,34 @@ import math
 
 import numpy as np
 
-import topi
 from schedules import te
 from schedules.ir import dtypes
 from schedules.te.tensor import Size
 from topi.graph.ir.nodes import Value
 from topi.onnx.errors import InferenceError
-from topi.onnx.operands import as_dtype, is_float, scalar, wide
+from topi.onnx.operands import as_dtype, is_float, ops, scalar, wide
 from topi.onnx.registry import register
 from topi.onnx.tensors import dtype_of
 from topi.ops.declaring import elementwise, internal
 from topi.ops.parameters import one_of
 
 _OPERATORS = {
-    "Abs": topi.abs, "Acos": topi.acos, "Acosh": topi.acosh, "Add": topi.add, "And": topi.logical_and,
-    "Asin": topi.asin, "Asinh": topi.asinh, "Atan": topi.atan, "Atanh": topi.atanh,
-    "BitwiseAnd": topi.bitwise_and, "BitwiseNot": topi.bitwise_invert, "BitwiseOr": topi.bitwise_or,
-    "BitwiseXor": topi.bitwise_xor, "Ceil": topi.ceil, "Cos": topi.cos, "Cosh": topi.cosh,
-    "Equal": topi.equal, "Exp": topi.exp, "Expm1": topi.expm1, "Floor": topi.floor, "Greater": topi.greater,
-    "GreaterOrEqual": topi.greater_equal, "IsNaN": topi.isnan, "Less": topi.less,
-    "LessOrEqual": topi.less_equal, "Log": topi.log, "Log1p": topi.log1p, "MatMul": topi.matmul,
-    "Mul": topi.multiply, "Neg": topi.negative, "Not": topi.logical_not, "Or": topi.logical_or,
-    "Reciprocal": topi.reciprocal, "Relu": topi.relu, "Round": topi.round, "Sigmoid": topi.sigmoid,
-    "Sign": topi.sign, "Sin": topi.sin, "Sinh": topi.sinh, "Sqrt": topi.sqrt, "Sub": topi.subtract,
-    "Tan": topi.tan, "Tanh": topi.tanh, "Where": topi.where, "Xor": topi.logical_xor,
+    "Abs": ops.abs, "Acos": ops.acos, "Acosh": ops.acosh, "Add": ops.add, "And": ops.logical_and,
+    "Asin": ops.asin, "Asinh": ops.asinh, "Atan": ops.atan, "Atanh": ops.atanh,
+    "BitwiseAnd": ops.bitwise_and, "BitwiseNot": ops.bitwise_invert, "BitwiseOr": ops.bitwise_or,
+    "BitwiseXor": ops.bitwise_xor, "Ceil": ops.ceil, "Cos": ops.cos, "Cosh": ops.cosh,
+    "Equal": ops.equal, "Exp": ops.exp, "Expm1": ops.expm1, "Floor": ops.floor, "Greater": ops.greater,
+    "GreaterOrEqual": ops.greater_equal, "IsNaN": ops.isnan, "Less": ops.less,
+    "LessOrEqual": ops.less_equal, "Log": ops.log, "Log1p": ops.log1p, "MatMul": ops.matmul,
+    "Mul": ops.multiply, "Neg": ops.negative, "Not": ops.logical_not, "Or": ops.logical_or,
+    "Reciprocal": ops.reciprocal, "Relu": ops.relu, "Round": ops.round, "Sigmoid": ops.sigmoid,
+    "Sign": ops.sign, "Sin": ops.sin, "Sinh": ops.sinh, "Sqrt": ops.sqrt, "Sub": ops.subtract,
+    "Tan": ops.tan, "Tanh": ops.tanh, "Where": ops.where, "Xor": ops.logical_xor,
 }  # fmt: skip
 for _name, _operator in _OPERATORS.items():
     register(_name)(_operator)
-register("Max")(lambda *parts: functools.reduce(topi.maximum, parts))
-register("Min")(lambda *parts: functools.reduce(topi.minimum, parts))
+register("Max")(lambda *parts: functools.reduce(ops.maximum, parts))
+register("Min")(lambda *parts: functools.reduce(ops.minimum, parts))
 
 
 @internal
@@ -43,7 +42,7 @@ def _truncating_divide(a: te.Tensor, b: te.Tensor) -> te.Tensor:
 
 @register("Div")
 def div(a: Value, b: Value | Size) -> Value:
-    return topi.divide(a, b) if is_float(a) else _truncating_divide(a, b)
+    return ops.divide(a, b) if is_float(a) else _truncating_divide(a, b)
 
 
 @internal
@@ -57,16 +56,16 @@ def mod(a: Value, b: Value, *, fmod: int = 0, opset: int) -> Value:
         raise InferenceError(f"Its attribute 'fmod' is 0 or 1, not {fmod}.")
     if not fmod and is_float(a) and opset < 28:
         raise InferenceError("Before opset 28, floats need fmod=1.")
-    return _fmod(a, b) if fmod else topi.remainder(a, b)
+    return _fmod(a, b) if fmod else ops.remainder(a, b)
 
 
 def _integer_power(x: Value, y: Value) -> Value:
     """Whole exponents stay in integers: a float just short of the result would be cut to the integer below."""
-    exact = as_dtype(topi.pow(as_dtype(x, "int64"), as_dtype(y, "int64")), x.dtype)
+    exact = as_dtype(ops.pow(as_dtype(x, "int64"), as_dtype(y, "int64")), x.dtype)
     if not is_float(y):
         return exact
-    is_whole = topi.equal(y, topi.floor(y)) & (topi.abs(as_dtype(y, "float64")) < 2.0**62)
-    return topi.where(is_whole, exact, as_dtype(topi.pow(as_dtype(x, "float64"), y), x.dtype))
+    is_whole = ops.equal(y, ops.floor(y)) & (ops.abs(as_dtype(y, "float64")) < 2.0**62)
+    return ops.where(is_whole, exact, as_dtype(ops.pow(as_dtype(x, "float64"), y), x.dtype))
 
 
 @register("Pow")
@@ -75,14 +74,14 @@ def pow_(x: Value, y: Value) -> Value:
     if y.constant is not None and y.constant.size == 1 and y.ndim <= x.ndim:
         exponent = float(y.constant.reshape(()))
     if exponent in (1, 2, 3):  # These become products.
-        return as_dtype(topi.pow(wide(x), int(exponent)), x.dtype)
+        return as_dtype(ops.pow(wide(x), int(exponent)), x.dtype)
     if not is_float(x):
         return _integer_power(x, y)
     if exponent == 0.5:  # This becomes a square root, which differs from C's `pow` at -0 and -inf.
-        return topi.abs(topi.where(topi.equal(x, -math.inf), x, topi.pow(x, 0.5)))
+        return ops.abs(ops.where(ops.equal(x, -math.inf), x, ops.pow(x, 0.5)))
     if float(np.float32(exponent)) == exponent:  # Its type need not widen the work.
-        return as_dtype(topi.pow(wide(x), exponent), x.dtype)
-    return as_dtype(topi.pow(x, y) if x.dtype == y.dtype else topi.pow(wide(x), y), x.dtype)
+        return as_dtype(ops.pow(wide(x), exponent), x.dtype)
+    return as_dtype(ops.pow(x, y) if x.dtype == y.dtype else ops.pow(wide(x), y), x.dtype)
 
 
 @register("Erf")
@@ -94,16 +93,16 @@ def _erf(x: te.Tensor) -> te.Tensor:
 @register("IsInf")
 def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     if detect_negative and detect_positive:
-        return topi.isinf(x)
+        return ops.isinf(x)
     if detect_negative or detect_positive:
-        return topi.equal(x, np.inf if detect_positive else -np.inf)
-    return topi.full(x.shape, False, "bool")
+        return ops.equal(x, np.inf if detect_positive else -np.inf)
+    return ops.full(x.shape, False, "bool")
 
 
 @register("BitShift")
 def bit_shift(x: Value, y: Value, *, direction: str) -> Value:
     is_left = one_of(direction, ("LEFT", "RIGHT"), "direction") == "LEFT"
-    return (topi.bitwise_left_shift if is_left else topi.bitwise_right_shift)(x, y)
+    return (ops.bitwise_left_shift if is_left else ops.bitwise_right_shift)(x, y)
 
 
 def _bound(given: Value | None, x: Value, name: str, sign: int) -> Value | float | None:
@@ -113,7 +112,7 @@ def _bound(given: Value | None, x: Value, name: str, sign: int) -> Value | float
     bound = scalar(given, name)
     if not is_float(x) or (given.constant is not None and not np.isnan(given.constant).any()):
         return bound
-    return topi.where(topi.isnan(bound), sign * np.inf, bound)
+    return ops.where(ops.isnan(bound), sign * np.inf, bound)
 
 
 @register("Clip")
@@ -124,21 +123,21 @@ def clip(
         greatest = float(np.finfo(np.float32).max)
         with np.errstate(over="ignore"):
             ends = np.array([limits.get("min", -greatest), limits.get("max", greatest)], x.dtype)
-        return topi.clip(x, *ends.tolist())
+        return ops.clip(x, *ends.tolist())
     least, most = _bound(low, x, "min", -1), _bound(high, x, "max", 1)
-    return x if least is None and most is None else topi.clip(x, least, most)
+    return x if least is None and most is None else ops.clip(x, least, most)
 
 
 @register("Sum")
 def sum_(*parts: Value) -> Value:
     if len(parts) <= 2:
-        return functools.reduce(topi.add, parts)
-    return as_dtype(functools.reduce(topi.add, map(wide, parts)), parts[0].dtype)
+        return functools.reduce(ops.add, parts)
+    return as_dtype(functools.reduce(ops.add, map(wide, parts)), parts[0].dtype)
 
 
 @register("Mean")
 def mean(*parts: Value) -> Value:
-    return as_dtype(functools.reduce(topi.add, map(wide, parts)) / len(parts), parts[0].dtype)
+    return as_dtype(functools.reduce(ops.add, map(wide, parts)) / len(parts), parts[0].dtype)
 
 
 @register("Cast")

@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 
-import topi
 from genericfunc import InvalidValueError
 from schedules import te
 from schedules.te.tensor import Size
@@ -15,24 +14,24 @@ from topi.graph.ir.nodes import Value
 from topi.onnx.converters.control import Subgraph
 from topi.onnx.converters.layout import padded_or_cropped
 from topi.onnx.converters.recurrent import first_step
-from topi.onnx.operands import as_dtype, check_shape, check_shapes, iota, wide
+from topi.onnx.operands import as_dtype, check_shape, check_shapes, iota, ops, wide
 from topi.onnx.registry import Outputs, register
 from topi.onnx.tensors import dtype_of
 from topi.ops.declaring import internal
 from topi.ops.parameters import fits_within, one_of
 
-_swapped = functools.partial(topi.permute_dims, axes=(0, 2, 1, 3))
+_swapped = functools.partial(ops.permute_dims, axes=(0, 2, 1, 3))
 
 
 def _unpacked(x: Value, heads: int | None, name: str) -> Value:
     """From (batch, time, heads * features) to (batch, time, heads, features)."""
     if heads is None or heads < 1 or x.ndim != 3 or x.shape[2] % heads != 0:
         raise ShapeError(f"{name}={heads} must be positive, and divide the last of the 3 axes of {x.shape}.")
-    return topi.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
+    return ops.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
 
 
 def _packed(x: Value) -> Value:
-    return topi.reshape(x, (*x.shape[:2], x.shape[2] * x.shape[3]))
+    return ops.reshape(x, (*x.shape[:2], x.shape[2] * x.shape[3]))
 
 
 def _shared(x: Value, heads: Size, axis: int) -> Value:
@@ -40,19 +39,19 @@ def _shared(x: Value, heads: Size, axis: int) -> Value:
     if written_alike(few := x.shape[axis], heads):
         return x
     before, after = x.shape[:axis], x.shape[axis + 1 :]
-    spread = topi.broadcast_to(topi.expand_dims(x, axis + 1), (*before, few, heads // few, *after))
-    return topi.reshape(spread, (*before, heads, *after))
+    spread = ops.broadcast_to(ops.expand_dims(x, axis + 1), (*before, few, heads // few, *after))
+    return ops.reshape(spread, (*before, heads, *after))
 
 
 def _visible(
     lengths: Value | None, queries: Size, keys: Size, past: Size, left: int, right: int
 ) -> list[Value]:
     """The conditions for a key to be within a sample's length, and in a query's window. -1 is no limit."""
-    key, place, seen = topi.arange(keys), iota(queries, 0, 2), []
+    key, place, seen = ops.arange(keys), iota(queries, 0, 2), []
     if lengths is None:
         place = place + past
     else:
-        lengths = topi.expand_dims(lengths, (1, 2, 3))
+        lengths = ops.expand_dims(lengths, (1, 2, 3))
         place, seen = place + lengths - queries, [key < lengths]
     seen += [place - key <= left] if left >= 0 else []
     return [*seen, key - place <= right] if right >= 0 else seen
@@ -76,7 +75,7 @@ def _checked_mask(mask: Value, shape: tuple[Size, ...], opset: int) -> Value:
         raise ShapeError(f"A mask of shape {mask.shape} does not broadcast to the scores' {shape}.")
     mask = as_dtype(mask, np.float32) if mask.dtype.kind in "iu" else mask
     if not may_be_short:
-        return topi.broadcast_to(mask, (*mask.shape[:-1], shape[-1]))
+        return ops.broadcast_to(mask, (*mask.shape[:-1], shape[-1]))
     sides = [*[(0, 0)] * (mask.ndim - 1), (0, shape[-1] - mask.shape[-1])]
     return padded_or_cropped(mask, sides, _hidden(mask))
 
@@ -84,19 +83,19 @@ def _checked_mask(mask: Value, shape: tuple[Size, ...], opset: int) -> Value:
 def _scores(q: Value, k: Value, mask: Value | None, scale: float | None, softcap: float, stage: int) -> Value:
     """The scores as they are (stage 0), capped (1), masked (2), or as weights (3)."""
     factor = 1 / math.sqrt(max(int(q.shape[3]), 1)) if scale is None else scale
-    scores = topi.matmul(wide(q) * factor, _shared(wide(k), q.shape[1], 1).mT)
+    scores = ops.matmul(wide(q) * factor, _shared(wide(k), q.shape[1], 1).mT)
     if stage >= 1 and softcap:
-        scores = topi.tanh(scores / softcap) * softcap
+        scores = ops.tanh(scores / softcap) * softcap
     if stage >= 2 and mask is not None:
         is_flag = mask.dtype == bool
-        scores = topi.where(mask, scores, -math.inf) if is_flag else scores + as_dtype(mask, scores.dtype)
+        scores = ops.where(mask, scores, -math.inf) if is_flag else scores + as_dtype(mask, scores.dtype)
     if stage < 3:
         return scores
-    return topi.where(topi.all(topi.equal(scores, -math.inf), -1, keepdims=True), 0, topi.softmax(scores))
+    return ops.where(ops.all(ops.equal(scores, -math.inf), -1, keepdims=True), 0, ops.softmax(scores))
 
 
 def _attended(q: Value, k: Value, v: Value, mask: Value | None, **options: float | None) -> Value:
-    return topi.scaled_dot_product_attention(
+    return ops.scaled_dot_product_attention(
         q, k, v, mask, enable_gqa=not written_alike(q.shape[1], k.shape[1]), **options
     )
 
@@ -136,7 +135,7 @@ def attention(
     check_shape(lengths, (batch,), "nonpad_kv_seqlen")
     past = 0
     if past_key is not None:
-        k, v, past = topi.concat([past_key, k], 2), topi.concat([past_value, v], 2), past_key.shape[2]
+        k, v, past = ops.concat([past_key, k], 2), ops.concat([past_value, v], 2), past_key.shape[2]
     present, dtype, keys = (k, v), q.dtype, k.shape[2]
     if softmax_precision is not None and dtype_of(softmax_precision) == np.float64:
         q, k = as_dtype(q, np.float64), as_dtype(k, np.float64)  # Anything less is met by float32.
@@ -146,10 +145,10 @@ def attention(
     if is_windowed or (is_causal and (past_key is not None or outputs == 4)):
         reach = left_window_size, 0 if is_causal else right_window_size
         seen, is_causal = (
-            functools.reduce(topi.logical_and, _visible(lengths, queries, keys, past, *reach)),
+            functools.reduce(ops.logical_and, _visible(lengths, queries, keys, past, *reach)),
             0,
         )
-        mask = seen if mask is None else topi.where(seen, mask, _hidden(mask))
+        mask = seen if mask is None else ops.where(seen, mask, _hidden(mask))
     options = {"softcap": softcap} if softcap else {}
     y = _attended(q, k, v, mask, is_causal=bool(is_causal), scale=scale, **options)
     results = [as_dtype(_packed(_swapped(y)) if is_packed else y, dtype), *present]
@@ -184,9 +183,9 @@ def flex_attention(
         return _attended(q, k, v, None, scale=scale)
     scores = _scores(q, k, None, scale, 0, 0)
     precision = scores.dtype if softmax_precision is None else dtype_of(softmax_precision)
-    weights = topi.softmax(_modified(as_dtype(scores, precision), score_mod, "score_mod"))
+    weights = ops.softmax(_modified(as_dtype(scores, precision), score_mod, "score_mod"))
     weights = wide(_modified(weights, prob_mod, "prob_mod"))
-    return as_dtype(topi.matmul(weights, _shared(wide(v), q.shape[1], 1)), q.dtype)
+    return as_dtype(ops.matmul(weights, _shared(wide(v), q.shape[1], 1)), q.dtype)
 
 
 @register("RotaryEmbedding")
@@ -208,18 +207,18 @@ def rotary_embedding(
     half = turned // 2
     check_shape(sin, cos.shape, "sin_cache")
     if positions is not None:
-        cos, sin = topi.take(cos, positions, 0), topi.take(sin, positions, 0)
+        cos, sin = ops.take(cos, positions, 0), ops.take(sin, positions, 0)
     if cos.ndim != 3 or not same_size(cos.shape[2], half) or not fits_within(cos.shape[:2], (batch, steps)):
         raise ShapeError(f"The caches must give angles of shape {(batch, steps, half)}, not {cos.shape}.")
-    cos, sin = (wide(topi.expand_dims(cache, 1 if x.ndim == 4 else 2)) for cache in (cos, sin))
+    cos, sin = (wide(ops.expand_dims(cache, 1 if x.ndim == 4 else 2)) for cache in (cos, sin))
     halves = (slice(0, turned, 2), slice(1, turned, 2)) if interleaved else (slice(half), slice(half, turned))
     first, second = (wide(heads[..., part]) for part in halves)
     parts = [as_dtype(cos * first - sin * second, x.dtype), as_dtype(sin * first + cos * second, x.dtype)]
     if interleaved:
-        parts = [topi.reshape(topi.stack(parts, -1), (*heads.shape[:3], turned))]
+        parts = [ops.reshape(ops.stack(parts, -1), (*heads.shape[:3], turned))]
     if not written_alike(turned, features):
         parts.append(heads[..., turned:])
-    y = topi.concat(parts, -1) if parts[1:] else parts[0]
+    y = ops.concat(parts, -1) if parts[1:] else parts[0]
     return y if x.ndim == 4 else _packed(y)
 
 
@@ -289,12 +288,12 @@ def linear_attention(
     check_shape(past, shape := (batch, heads, width, depth), "past_state")
     if decay is not None:
         decay = _unpacked(as_dtype(decay, np.float32), heads, "v_num_heads")
-        decay = topi.broadcast_to(topi.exp(decay), (batch, steps, heads, width))
+        decay = ops.broadcast_to(ops.exp(decay), (batch, steps, heads, width))
     if beta is not None:
-        beta = topi.broadcast_to(as_dtype(beta, np.float32), (batch, steps, heads))
-    start = topi.zeros(shape, np.float32) if past is None else as_dtype(past, np.float32)
+        beta = ops.broadcast_to(as_dtype(beta, np.float32), (batch, steps, heads))
+    start = ops.zeros(shape, np.float32) if past is None else as_dtype(past, np.float32)
     states, last = _linear_attention_states(_shared(k, heads, 2), v, start, decay, beta)
-    asked = topi.reshape(_shared(q, readers, 2), (batch, steps, heads, readers // heads, width))
-    y = topi.matmul(asked, states) * (scale or 1 / math.sqrt(int(width)))
-    y = as_dtype(topi.reshape(y, (batch, steps, readers * depth)), dtype)
+    asked = ops.reshape(_shared(q, readers, 2), (batch, steps, heads, readers // heads, width))
+    y = ops.matmul(asked, states) * (scale or 1 / math.sqrt(int(width)))
+    y = as_dtype(ops.reshape(y, (batch, steps, readers * depth)), dtype)
     return (y, as_dtype(last, state_dtype), as_dtype(states, state_dtype))[: outputs or 2]

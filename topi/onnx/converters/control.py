@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-import topi
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.limits import MOST_TRIPS
+from topi.onnx.operands import ops
 from topi.onnx.partial_eval import constant, measured, numbers
 from topi.onnx.registry import Outputs, register
 
@@ -30,7 +30,7 @@ def _trips(count: int) -> range:
 def _stacked(rows: Sequence[Sequence[Value]], place: int, axis: int = 0, is_reversed: int = 0) -> Value:
     if not rows:
         raise MissingKernelError("A loop with no trips gives no shape for its outputs.")
-    return topi.stack([row[place] for row in (rows[::-1] if is_reversed else rows)], axis)
+    return ops.stack([row[place] for row in (rows[::-1] if is_reversed else rows)], axis)
 
 
 @register("If")
@@ -72,7 +72,7 @@ def scan(
         raise ShapeError(f"'num_scan_inputs' must be from 1 to {len(inputs)}, not {num_scan_inputs}.")
     state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
     axes = scan_input_axes or [0] * len(scanned)
-    sequences = [topi.moveaxis(x, axis, 0) if axis else x for x, axis in zip(scanned, axes, strict=True)]
+    sequences = [ops.moveaxis(x, axis, 0) if axis else x for x, axis in zip(scanned, axes, strict=True)]
     lengths = {int(sequence.shape[0]) for sequence in sequences}
     if len(lengths) != 1:
         raise ShapeError(f"Its inputs must be of one length, not {sorted(lengths)}.")

@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import topi
 from topi.core.shapes import same_shape
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.converters.layout import padded_or_cropped
 from topi.onnx.converters.sampling import deformed_samples
-from topi.onnx.operands import as_dtype, check_shape, check_shapes, wide
+from topi.onnx.operands import as_dtype, check_shape, check_shapes, ops, wide
 from topi.onnx.registry import Outputs, register
 from topi.onnx.windows import Geometry, counts, even, geometry, halves, operator_over, space_of
 from topi.ops.convolution import convolution_over, transposed_over
@@ -29,9 +28,8 @@ def conv_geometry(x: Value, w: Value, *, kernel_shape: Sequence[int] = (), **win
 @register("Conv")
 def conv(x: Value, w: Value, b: Value | None = None, *, group: int = 1, **window: Any) -> Value:
     steps, gaps, ends = conv_geometry(x, w, **window)
-    return operator_over(len(steps), "conv", convolution_over)(
-        x, w, b, steps, even(ends) or ends, gaps, group
-    )
+    operator = operator_over(len(steps), "conv", convolution_over)
+    return operator(x, w, b, steps, even(ends) or ends, gaps, group)
 
 
 @register("ConvTranspose")
@@ -67,7 +65,7 @@ def conv_transpose(
     # Where the result is lengthened, it holds the bias.
     y = padded_or_cropped(operator(wide(x), w, None, steps, (0,) * rank, extra, group, gaps), sides)
     check_shape(b, y.shape[1:2], "B")
-    return as_dtype(y if b is None else y + topi.expand_dims(b, tuple(range(1, rank + 1))), x.dtype)
+    return as_dtype(y if b is None else y + ops.expand_dims(b, tuple(range(1, rank + 1))), x.dtype)
 
 
 @register("DeformConv")
@@ -90,12 +88,12 @@ def deform_conv(
     space = positions(x.placeholder("X"), windows_of(kernel, steps, gaps, ends))
     check_shape(offset, (batch, offset_group * taps * rank, *space), "offset")
     check_shape(mask, (batch, offset_group * taps, *space), "mask")
-    offset = topi.reshape(offset, (batch, offset_group, taps, rank, *offset.shape[2:]))
-    mask = None if mask is None else topi.reshape(mask, (batch, offset_group, taps, *mask.shape[2:]))
+    offset = ops.reshape(offset, (batch, offset_group, taps, rank, *offset.shape[2:]))
+    mask = None if mask is None else ops.reshape(mask, (batch, offset_group, taps, *mask.shape[2:]))
     samples = deformed_samples(x, offset, mask, kernel, (steps, gaps, ends))
-    columns = topi.reshape(samples, (batch, channels * taps, math.prod(samples.shape[3:])))
-    y = topi.conv1d(columns, topi.reshape(w, (w.shape[0], w.shape[1] * taps, 1)), b, groups=group)
-    return as_dtype(topi.reshape(y, (batch, w.shape[0], *samples.shape[3:])), x.dtype)
+    columns = ops.reshape(samples, (batch, channels * taps, math.prod(samples.shape[3:])))
+    y = ops.conv1d(columns, ops.reshape(w, (w.shape[0], w.shape[1] * taps, 1)), b, groups=group)
+    return as_dtype(ops.reshape(y, (batch, w.shape[0], *samples.shape[3:])), x.dtype)
 
 
 @register("CausalConvWithState")
@@ -113,8 +111,8 @@ def causal_conv_with_state(
     batch, channels, length = x.shape
     reach = (count(w.shape[2], "taps", 1) - 1) * fixed_count(dilation, "dilation", 1)
     check_shape(past, (batch, channels, reach), "past_state")
-    whole = topi.concat([topi.zeros((batch, channels, reach), x.dtype) if past is None else past, x], 2)
+    whole = ops.concat([ops.zeros((batch, channels, reach), x.dtype) if past is None else past, x], 2)
     if length == 0:
         return x, whole
-    y = topi.conv1d(wide(whole), w, b, dilation=dilation, groups=w.shape[0])
-    return as_dtype(topi.silu(y) if is_gated else y, x.dtype), whole[:, :, length : length + reach]
+    y = ops.conv1d(wide(whole), w, b, dilation=dilation, groups=w.shape[0])
+    return as_dtype(ops.silu(y) if is_gated else y, x.dtype), whole[:, :, length : length + reach]

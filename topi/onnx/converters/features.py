@@ -5,28 +5,27 @@ from collections.abc import Sequence
 
 import numpy as np
 
-import topi
 from genericfunc import InvalidValueError
 from schedules import te
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
-from topi.onnx.operands import flat
+from topi.onnx.operands import flat, ops
 from topi.onnx.partial_eval import constant
 from topi.onnx.registry import register
 from topi.ops.declaring import internal
-from topi.ops.parameters import one_of
+from topi.ops.parameters import count, one_of, sizes
 from topi.ops.views import made
 
 
 @register("Binarizer", domain="ai.onnx.ml")
 def binarizer(x: Value, *, threshold: float = 0.0) -> Value:
-    return topi.astype(topi.greater(x, threshold), x.dtype)
+    return ops.astype(ops.greater(x, threshold), x.dtype)
 
 
 @register("ArrayFeatureExtractor", domain="ai.onnx.ml")
 def array_feature_extractor(x: Value, indices: Value) -> Value:
     """A vector counts as a matrix of one row."""
-    return topi.take(x[None] if x.ndim == 1 else x, flat(indices), -1)
+    return ops.take(x[None] if x.ndim == 1 else x, flat(indices), -1)
 
 
 @internal
@@ -61,12 +60,9 @@ def tf_idf_vectorizer(
     one_of(mode, ("TF", "IDF", "TFIDF"), "mode")
     if x.ndim not in (1, 2):
         raise ShapeError(f"It takes a sequence or a batch of them, not the shape {x.shape}.")
-    if (
-        not 1 <= min_gram_length <= max_gram_length
-        or max_skip_count < 0
-        or min(ngram_indexes, default=-1) < 0
-    ):
-        raise InvalidValueError("Lengths of n-grams run upward from 1, and skips and indexes are at least 0.")
+    count(max_gram_length, "max_gram_length", count(min_gram_length, "min_gram_length", 1))
+    count(max_skip_count, "max_skip_count", 0)
+    width = max(sizes(ngram_indexes, "ngram_indexes")) + 1
     bounds = itertools.pairwise((*ngram_counts, len(pool_int64s)))
     pools = [
         np.array(pool_int64s[a:b], np.int64).reshape(-1, words) for words, (a, b) in enumerate(bounds, 1)
@@ -78,19 +74,17 @@ def tf_idf_vectorizer(
     counts = [
         _occurrences(x, constant(pool), max_skip_count)
         if min_gram_length <= words <= max_gram_length
-        else topi.zeros((*x.shape[:-1], len(pool)), "int64")
+        else ops.zeros((*x.shape[:-1], len(pool)), "int64")
         for words, pool in enumerate(pools, 1)
         if len(pool)
     ]
-    found = topi.astype(topi.concat(counts, -1), "float32")
+    found = ops.astype(ops.concat(counts, -1), "float32")
     if mode == "IDF":
-        found = topi.minimum(found, 1)
+        found = ops.minimum(found, 1)
     if mode != "TF" and weights:
-        found = topi.multiply(found, constant(weights, np.float32))
-    places = topi.broadcast_to(constant(ngram_indexes, np.int64), found.shape)
-    return topi.scatter(
-        topi.zeros((*x.shape[:-1], max(ngram_indexes) + 1), "float32"), places, found, -1, reduce="sum"
-    )
+        found = ops.multiply(found, constant(weights, np.float32))
+    places = ops.broadcast_to(constant(ngram_indexes, np.int64), found.shape)
+    return ops.scatter(ops.zeros((*x.shape[:-1], width), "float32"), places, found, -1, reduce="sum")
 
 
 register("OptionalHasElement", since=18)(lambda x=None: constant(x is not None))

@@ -18,6 +18,7 @@ from topi.onnx.operands import (
     iota,
     is_float,
     number,
+    ops,
     wide,
     without_wrapping,
 )
@@ -44,7 +45,7 @@ def _indexed_part(x: Value, indices: Value, axis: int) -> Value:
 @register("GatherElements")
 def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = axis_of(axis, x.ndim)
-    return topi.take_along_axis(_indexed_part(x, indices, axis), indices, axis)
+    return ops.take_along_axis(_indexed_part(x, indices, axis), indices, axis)
 
 
 def _tuple_length(indices: Value, most: int) -> int:
@@ -58,12 +59,12 @@ def _raveled(tuples: Value, shape: Sequence[Size], batch_axes: int = 0) -> Value
     rank = tuples.ndim - 1
     if len(shape) == 1 and not batch_axes:
         return tuples[..., 0]
-    places = topi.zeros(tuples.shape[:-1], "int64")
+    places = ops.zeros(tuples.shape[:-1], "int64")
     for axis, length in enumerate(shape):
         if axis < batch_axes:
             index = iota(length, axis, rank)
         else:  # Looking an index up checks it against its own axis, and counts a negative one from the end.
-            index = topi.take(topi.arange(length), tuples[..., axis - batch_axes])
+            index = ops.take(ops.arange(length), tuples[..., axis - batch_axes])
         places = places * length + index
     return places
 
@@ -76,8 +77,8 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
         )
     check_shape(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]), "indices")
     end = batch_dims + _tuple_length(indices, x.ndim - batch_dims)
-    rows = topi.reshape(x, (math.prod(x.shape[:end]), *x.shape[end:]))
-    return topi.take(rows, _raveled(indices, x.shape[:end], batch_dims), 0)
+    rows = ops.reshape(x, (math.prod(x.shape[:end]), *x.shape[end:]))
+    return ops.take(rows, _raveled(indices, x.shape[:end], batch_dims), 0)
 
 
 def _scattered(x: Value, indices: Value, updates: Value, axis: int, reduction: str, opset: int) -> Value:
@@ -87,11 +88,11 @@ def _scattered(x: Value, indices: Value, updates: Value, axis: int, reduction: s
             raise InvalidValueError("Booleans have no mean.")
         reduction = _ON_BOOLS.get(reduction, reduction)
     if reduction != "mean":
-        return topi.scatter(x, indices, updates, axis, reduce=_REDUCTIONS[reduction])
+        return ops.scatter(x, indices, updates, axis, reduce=_REDUCTIONS[reduction])
     # A mean always fits its type, though the sum may not.
     dtype = wide(x).dtype if is_float(x) else "uint64" if x.dtype == "uint64" else "int64"
-    totals = topi.scatter(as_dtype(x, dtype), indices, as_dtype(updates, dtype), axis, reduce="sum")
-    counts = as_dtype(topi.scatter(topi.ones_like(x, "int64"), indices, 1, axis, reduce="sum"), dtype)
+    totals = ops.scatter(as_dtype(x, dtype), indices, as_dtype(updates, dtype), axis, reduce="sum")
+    counts = as_dtype(ops.scatter(ops.ones_like(x, "int64"), indices, 1, axis, reduce="sum"), dtype)
     return as_dtype(totals / counts if is_float(x) else totals // counts, x.dtype)
 
 
@@ -107,7 +108,7 @@ def scatter_elements(
     if part is x:
         return written
     widths = [(0, whole - own) for whole, own in zip(x.shape, part.shape, strict=True)]
-    return topi.where(topi.pad(topi.ones_like(part, "bool"), widths), topi.pad(written, widths), x)
+    return ops.where(ops.pad(ops.ones_like(part, "bool"), widths), ops.pad(written, widths), x)
 
 
 @register("ScatterND")
@@ -115,10 +116,10 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
     end = _tuple_length(indices, x.ndim)
     check_shape(updates, (*indices.shape[:-1], *x.shape[end:]), "updates")
     count, rest = math.prod(indices.shape[:-1]), x.shape[end:]
-    rows = topi.reshape(x, (math.prod(x.shape[:end]), *rest))
-    places = topi.reshape(_raveled(indices, x.shape[:end]), (count, *[1] * len(rest)))
-    return topi.reshape(
-        _scattered(rows, places, topi.reshape(updates, (count, *rest)), 0, reduction, opset), x.shape
+    rows = ops.reshape(x, (math.prod(x.shape[:end]), *rest))
+    places = ops.reshape(_raveled(indices, x.shape[:end]), (count, *[1] * len(rest)))
+    return ops.reshape(
+        _scattered(rows, places, ops.reshape(updates, (count, *rest)), 0, reduction, opset), x.shape
     )
 
 
@@ -136,9 +137,9 @@ def tensor_scatter(
     check_shape(starts, cache.shape[:1], "write_indices")
     places = iota(update.shape[axis], axis, cache.ndim)
     if starts is not None:
-        places = places + topi.expand_dims(starts, tuple(range(1, cache.ndim)))
+        places = places + ops.expand_dims(starts, tuple(range(1, cache.ndim)))
         places = places % length if mode == "circular" else without_wrapping(places, length)
-    return topi.scatter(cache, places, update, axis)
+    return ops.scatter(cache, places, update, axis)
 
 
 @register("OneHot")
@@ -147,10 +148,10 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1, opse
     if is_float(depth):
         count = count.astype("int64") if isinstance(count, te.Expr) else int(count)
     check_shape(values, (2,), "values")
-    count, chosen = size(count, "depth"), topi.expand_dims(as_dtype(indices, "int64"), axis)
+    count, chosen = size(count, "depth"), ops.expand_dims(as_dtype(indices, "int64"), axis)
     if opset >= 11 and indices.dtype.kind != "u":
-        chosen = topi.where(chosen < 0, chosen + count, chosen)
-    return topi.where(topi.equal(chosen, iota(count, axis, chosen.ndim)), values[1], values[0])
+        chosen = ops.where(chosen < 0, chosen + count, chosen)
+    return ops.where(ops.equal(chosen, iota(count, axis, chosen.ndim)), values[1], values[0])
 
 
 @register("ReverseSequence")
@@ -161,10 +162,10 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
         )
     check_shapes("_ batch ..., batch" if batch_axis else "batch _ ..., batch", input=x, sequence_lens=lengths)
     times = iota(x.shape[time_axis], time_axis, x.ndim)
-    lengths = topi.expand_dims(lengths, [axis for axis in range(x.ndim) if axis != batch_axis])
+    lengths = ops.expand_dims(lengths, [axis for axis in range(x.ndim) if axis != batch_axis])
     # A negative length leads outside, and so is an error.
-    sources = topi.where((times < lengths) | (lengths < 0), lengths - 1 - times, times)
-    return topi.take_along_axis(x, without_wrapping(sources, x.shape[time_axis]), time_axis)
+    sources = ops.where((times < lengths) | (lengths < 0), lengths - 1 - times, times)
+    return ops.take_along_axis(x, without_wrapping(sources, x.shape[time_axis]), time_axis)
 
 
 @register("TopK")

@@ -4,19 +4,19 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import topi
-from schedules.te.tensor import Size
+from schedules import te
+from schedules.te.tensor import Size, plain
 from topi.core.shapes import written_alike
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.converters.shapes import Listed, given
-from topi.onnx.operands import check_shapes, cropped, iota, scalar
+from topi.onnx.operands import check_shapes, cropped, iota, ops, scalar
 from topi.onnx.partial_eval import numbers
 from topi.onnx.registry import register
 from topi.onnx.tensors import dtype_of
 from topi.onnx.windows import geometry
 from topi.ops.declaring import axes_of
-from topi.ops.parameters import fixed_count, one_of
+from topi.ops.parameters import fixed_count, one_of, sizes
 from topi.ops.views import greater
 from topi.ops.windows import windows_of
 
@@ -28,7 +28,7 @@ def padded_or_cropped(
     widths = tuple((greater(before, 0), greater(after, 0)) for before, after in sides)
     padded = x
     if not all(written_alike(width, 0) for pair in widths for width in pair):
-        padded = topi.pad(x, widths) if fill is None else topi.pad(x, widths, constant_values=fill)
+        padded = ops.pad(x, widths) if fill is None else ops.pad(x, widths, constant_values=fill)
     if all(all(map(written_alike, *pairs)) for pairs in zip(widths, sides, strict=True)):
         return padded
     shape = [length + before + after for length, (before, after) in zip(x.shape, sides, strict=True)]
@@ -56,7 +56,7 @@ def pad(
         sides[axis] = (amounts[place], amounts[place + len(named)])
     if mode != "constant" and x.ndim:  # What is cropped is not reflected or wrapped.
         x = padded_or_cropped(x, [(min(before, 0), min(after, 0)) for before, after in sides])
-        return topi.pad(x, tuple((max(before, 0), max(after, 0)) for before, after in sides), mode)
+        return ops.pad(x, tuple((max(before, 0), max(after, 0)) for before, after in sides), mode)
     if isinstance(value, Value):  # Some exporters write an empty one for "left out".
         value = None if value.size == 0 else _number_or_scalar(value, "constant_value")
     return padded_or_cropped(x, sides, value)
@@ -67,16 +67,28 @@ def _number_or_scalar(x: Value, name: str) -> Value | float:
     return single if x.constant is None else x.constant.item()
 
 
+@register("CenterCropPad")
+def center_crop_pad(x: Value, shape: Value, *, axes: Sequence[int] | None = None) -> Value:
+    named, wanted = axes_of(axes, x.ndim), sizes(numbers(shape), "shape")
+    if len(wanted) != len(named):
+        raise ShapeError(f"It takes a size for each of {len(named)} axes, not {wanted}.")
+    sides: list[tuple[Size, Size]] = [(0, 0)] * x.ndim
+    for axis, new in zip(named, wanted, strict=True):
+        before = plain(te.truncdiv(te.const(new - x.shape[axis]), 2))
+        sides[axis] = before, new - x.shape[axis] - before
+    return padded_or_cropped(x, sides)
+
+
 @register("Trilu")
 def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
-    triangle, diagonal = topi.triu if upper else topi.tril, 0 if k is None else _number_or_scalar(k, "k")
+    triangle, diagonal = ops.triu if upper else ops.tril, 0 if k is None else _number_or_scalar(k, "k")
     return triangle(x, 0, offset=diagonal) if isinstance(diagonal, Value) else triangle(x, diagonal)
 
 
 @register("EyeLike")
 def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     check_shapes("rows columns", input=x)
-    return topi.eye(*x.shape, k, x.dtype if dtype is None else dtype_of(dtype))
+    return ops.eye(*x.shape, k, x.dtype if dtype is None else dtype_of(dtype))
 
 
 def _is_depth_first(x: Value, blocksize: int, mode: str) -> bool:
@@ -92,11 +104,9 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     if channels % side**2 != 0:
         raise ShapeError(f"{channels} channels do not make blocks of {side} by {side}.")
     depth = channels // side**2
-    blocks = topi.reshape(
-        x, (batch, *((side, side, depth) if is_dcr else (depth, side, side)), height, width)
-    )
-    moved = topi.permute_dims(blocks, (0, 3, 4, 1, 5, 2) if is_dcr else (0, 1, 4, 2, 5, 3))
-    return topi.reshape(moved, (batch, depth, height * side, width * side))
+    blocks = ops.reshape(x, (batch, *((side, side, depth) if is_dcr else (depth, side, side)), height, width))
+    moved = ops.permute_dims(blocks, (0, 3, 4, 1, 5, 2) if is_dcr else (0, 1, 4, 2, 5, 3))
+    return ops.reshape(moved, (batch, depth, height * side, width * side))
 
 
 @register("SpaceToDepth")
@@ -105,9 +115,9 @@ def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, height, width = x.shape
     if height % side != 0 or width % side != 0:
         raise ShapeError(f"An image of {height} by {width} does not make blocks of {side} by {side}.")
-    blocks = topi.reshape(x, (batch, channels, height // side, side, width // side, side))
-    moved = topi.permute_dims(blocks, (0, 3, 5, 1, 2, 4) if is_dcr else (0, 1, 3, 5, 2, 4))
-    return topi.reshape(moved, (batch, channels * side**2, height // side, width // side))
+    blocks = ops.reshape(x, (batch, channels, height // side, side, width // side, side))
+    moved = ops.permute_dims(blocks, (0, 3, 5, 1, 2, 4) if is_dcr else (0, 1, 3, 5, 2, 4))
+    return ops.reshape(moved, (batch, channels * side**2, height // side, width // side))
 
 
 @register("Col2Im")
@@ -122,11 +132,11 @@ def col2im(x: Value, image_shape: Value, block_shape: Value, **window: Any) -> V
     taps, count = math.prod(block), math.prod(blocks)
     if any(length < 1 for length in blocks) or x.shape[1] % taps != 0 or x.shape[2] != count:
         raise ShapeError(f"The shape {x.shape} is not that of {blocks} blocks of {block}.")
-    places, lead = topi.zeros((), "int64"), (x.shape[0], x.shape[1] // taps)
+    places, lead = ops.zeros((), "int64"), (x.shape[0], x.shape[1] // taps)
     for at, axis in enumerate(windows):
         along = axis.place(iota(blocks[at], rank + at, 2 * rank), iota(axis.size, at, 2 * rank))
         places = places * padded[at] + along
-    columns, empty = topi.reshape(x, (*lead, taps * count)), topi.zeros((*lead, math.prod(padded)), x.dtype)
-    places, combine = topi.reshape(places, (1, 1, taps * count)), "max" if x.dtype == bool else "sum"
-    sums = topi.reshape(topi.scatter(empty, places, columns, 2, reduce=combine), (*lead, *padded))
+    columns, empty = ops.reshape(x, (*lead, taps * count)), ops.zeros((*lead, math.prod(padded)), x.dtype)
+    places, combine = ops.reshape(places, (1, 1, taps * count)), "max" if x.dtype == bool else "sum"
+    sums = ops.reshape(ops.scatter(empty, places, columns, 2, reduce=combine), (*lead, *padded))
     return cropped(sums, (0, 0, *(axis.before for axis in windows)), (*lead, *image))

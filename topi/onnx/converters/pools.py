@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import topi
 from genericfunc import InvalidValueError
 from schedules.te.tensor import Size
 from topi.core.shapes import same_shape, written_alike
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
-from topi.onnx.operands import as_dtype, check_shape, flat, iota, is_float, unraveled, wide, without_wrapping
+from topi.onnx.operands import as_dtype, check_shape, flat, iota, ops, unraveled, wide, without_wrapping
 from topi.onnx.partial_eval import numbers
 from topi.onnx.registry import Outputs, register
 from topi.onnx.windows import Ends, counts, even, geometry, operator_over, space_of
@@ -61,10 +60,8 @@ class _Pooling(NamedTuple):
         if self.padding:
             return x, self.padding, self.ceil_mode
         if any(written_alike(size, 0) for size in x.shape[2:]):
-            raise ShapeError(
-                f"There is nothing to pool in an input of shape {x.shape}: a spatial axis is empty."
-            )
-        return topi.pad(x, ((0, 0), (0, 0), *self.reach(x)), constant_values=fill), (0,), False
+            raise ShapeError(f"There is nothing to pool in {x.shape}: a spatial axis is empty.")
+        return ops.pad(x, ((0, 0), (0, 0), *self.reach(x)), constant_values=fill), (0,), False
 
 
 def _pooling(x: Value, *, kernel_shape: Sequence[int], ceil_mode: int = 0, **window: Any) -> _Pooling:
@@ -84,7 +81,7 @@ def max_pool(x: Value, *, storage_order: int = 0, outputs: int | None, **window:
     pool = _pooling(x, **window).fitted(x)
     if storage_order not in (0, 1):
         raise InvalidValueError(f"'storage_order' is 0 or 1, not {storage_order}.")
-    source, padding, ceil_mode = pool.padded(x, -math.inf if is_float(x) else np.iinfo(x.dtype).min)
+    source, padding, ceil_mode = pool.padded(x, np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -math.inf)
     operator = operator_over(len(pool.kernel), "max_pool", pooling.max_pool_of)
     found = operator(source, pool.kernel, pool.strides, padding, pool.dilations, ceil_mode, outputs == 2)
     if outputs != 2:
@@ -93,7 +90,7 @@ def max_pool(x: Value, *, storage_order: int = 0, outputs: int | None, **window:
     for axis, (before, _) in enumerate(pool.pads if source is not x else ()):
         # Padding wins only by a tie with every element of its window, and then the first of those is meant.
         index = indices[axis] - before
-        indices[axis] = topi.where(index < 0, index % pool.dilations[axis], index)
+        indices[axis] = ops.where(index < 0, index % pool.dilations[axis], index)
     places = iota(x.shape[0], 0, x.ndim) * x.shape[1] + iota(x.shape[1], 1, x.ndim)
     for index, size in list(zip(indices, x.shape[2:], strict=True))[:: -1 if storage_order else 1]:
         places = places * size + index
@@ -117,7 +114,7 @@ def average_pool(x: Value, *, count_include_pad: int = 0, opset: int, **window: 
     source = wide(x)
     space = [size + a + b for size, (a, b) in zip(x.shape[2:], counted, strict=True)]
     uncounted = tuple((a - c, b - d) for (a, b), (c, d) in zip(reach, counted, strict=True))
-    ones = topi.ones((1, 1, *space), source.dtype)
+    ones = ops.ones((1, 1, *space), source.dtype)
     divisors = pool._replace(pads=uncounted, ceil_mode=False).averages(ones, divisor=1)
     return as_dtype(pool.averages(source, divisor=1) / divisors, x.dtype)
 
@@ -127,7 +124,7 @@ def _are_alike(first: Ends, second: Ends) -> bool:
 
 
 def _powers(x: Value, p: int) -> Value:
-    return topi.abs(wide(x)) ** fixed_count(p, "p", 1)
+    return ops.pow(abs(wide(x)), fixed_count(p, "p", 1))
 
 
 @register("LpPool")
@@ -139,13 +136,13 @@ def _spatial_axes(x: Value) -> tuple[int, ...]:
     return tuple(range(2, 2 + len(space_of(x))))
 
 
-register("GlobalAveragePool")(lambda x: topi.mean(x, axis=_spatial_axes(x), keepdims=True))
-register("GlobalMaxPool")(lambda x: topi.max(x, axis=_spatial_axes(x), keepdims=True))
+register("GlobalAveragePool")(lambda x: ops.mean(x, axis=_spatial_axes(x), keepdims=True))
+register("GlobalMaxPool")(lambda x: ops.max(x, axis=_spatial_axes(x), keepdims=True))
 
 
 @register("GlobalLpPool")
 def global_lp_pool(x: Value, *, p: int = 2) -> Value:
-    return as_dtype(topi.sum(_powers(x, p), _spatial_axes(x), keepdims=True) ** (1 / p), x.dtype)
+    return as_dtype(ops.sum(_powers(x, p), _spatial_axes(x), keepdims=True) ** (1 / p), x.dtype)
 
 
 @register("MaxUnpool")
@@ -159,4 +156,4 @@ def max_unpool(x: Value, indices: Value, output_shape: Value | None = None, **wi
         raise ShapeError(f"'output_shape' must have the axes, batch and channels of {x.shape}, not {shape}.")
     total: Size = math.prod(shape)
     places = without_wrapping(flat(indices), total)
-    return topi.reshape(topi.scatter(topi.zeros((total,), x.dtype), places, flat(x)), shape)
+    return ops.reshape(ops.scatter(ops.zeros((total,), x.dtype), places, flat(x)), shape)

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-import topi
 from schedules import te
 from schedules.ir import dtypes
 from topi.core.shapes import same_size
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
-from topi.onnx.operands import as_dtype, check_shapes, is_float, wide, without_wrapping
+from topi.onnx.operands import as_dtype, check_shapes, is_float, ops, wide, without_wrapping
 from topi.onnx.registry import register
 from topi.ops.declaring import internal
 from topi.ops.parameters import fits_within
@@ -20,10 +19,10 @@ def _scaled(x: Value, factor: float) -> Value:
     if factor == 1:
         return x
     if is_float(x):
-        return x * factor
+        return ops.multiply(x, factor)
     least, most = dtypes.limits(x.dtype.name)
     is_whole = float(factor).is_integer() and least <= factor <= most
-    return x * int(factor) if is_whole else as_dtype(x, "float64") * factor
+    return ops.multiply(x, int(factor)) if is_whole else ops.multiply(as_dtype(x, "float64"), factor)
 
 
 @register("Gemm")
@@ -40,22 +39,22 @@ def gemm(
 ) -> Value:
     if b.ndim != 2 or (a.ndim != 2 if opset < 29 else not a.ndim):
         raise ShapeError(f"It multiplies matrices, not the shapes {a.shape} and {b.shape}.")
-    a = topi.matrix_transpose(a) if transA and a.ndim > 1 else a
+    a = a.mT if transA and a.ndim > 1 else a
     shape = (*a.shape[:-1], b.shape[0 if transB else 1])
     if c is not None and not fits_within(c.shape, shape):
         raise ShapeError(f"C, of shape {c.shape}, does not broadcast to the result's {shape}.")
     dtype, c = a.dtype, c if beta else None
     if alpha == 1 and (c is None or beta == 1):
         if transB or (c is not None and dtype.itemsize < 4):  # A half type's bias is added before rounding.
-            return topi.linear(a, b if transB else topi.matrix_transpose(b), c)
-        return topi.matmul(a, b) if c is None else topi.matmul(a, b) + c
-    product = _scaled((topi.linear if transB else topi.matmul)(wide(a), wide(b)), alpha)
+            return ops.linear(a, b if transB else b.mT, c)
+        return ops.matmul(a, b) if c is None else ops.matmul(a, b) + c
+    product = _scaled((ops.linear if transB else ops.matmul)(wide(a), wide(b)), alpha)
     return as_dtype(product if c is None else product + _scaled(wide(c), beta), dtype)
 
 
 @register("Einsum")
 def einsum(*operands: Value, equation: str) -> Value:
-    return topi.einsum(equation, *operands)
+    return ops.einsum(equation, *operands)
 
 
 @register("GroupedMatMul")
@@ -65,8 +64,8 @@ def grouped_matmul(
     layout = "n k" if transB else "k n"
     check_shapes(f"m k, g {layout}, m s, g n", input=x, weights=weights, group_indices=groups, bias=bias)
     weights, groups = weights.mT if transB else weights, without_wrapping(groups, weights.shape[0])
-    y = topi.matmul(wide(x)[:, None, None], wide(topi.take(weights, groups, 0)))[:, :, 0]
-    return as_dtype(y if bias is None else y + wide(topi.take(bias, groups, 0)), x.dtype)
+    y = ops.matmul(wide(x)[:, None, None], wide(ops.take(weights, groups, 0)))[:, :, 0]
+    return as_dtype(y if bias is None else y + wide(ops.take(bias, groups, 0)), x.dtype)
 
 
 @register("Det")

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-import topi
 from genericfunc import InvalidValueError
 from schedules import te
 from topi.core.shapes import same_shape
@@ -14,7 +13,7 @@ from topi.graph.ir.nodes import Value
 from topi.onnx.converters.convolutions import conv_geometry
 from topi.onnx.errors import InferenceError
 from topi.onnx.int4 import HOLDERS, Int4Value, held
-from topi.onnx.operands import as_dtype, wide
+from topi.onnx.operands import as_dtype, ops, wide
 from topi.onnx.registry import Outputs, register
 from topi.onnx.tensors import dtype_of, stored_dtype_of
 from topi.onnx.windows import even, operator_over
@@ -72,8 +71,8 @@ def quantize_linear(
     if working.itemsize < 4:
         x = wide(_divided(x, scale, **layout))
     holder, step = HOLDERS.get(dtype.name, dtype.name), 1.0 if working.itemsize < 4 else scale
-    y = topi.quantize(x, step, _zero(zero_point), dtype=holder, strict=False, **layout)
-    return Int4Value(topi.clip(y, *packed.LIMITS[holder]), dtype) if dtype.name in HOLDERS else y
+    y = ops.quantize(x, step, _zero(zero_point), dtype=holder, strict=False, **layout)
+    return Int4Value(ops.clip(y, *packed.LIMITS[holder]), dtype) if dtype.name in HOLDERS else y
 
 
 @register("DequantizeLinear")
@@ -89,9 +88,7 @@ def dequantize_linear(
 ) -> Value:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     layout = _granularity(scale, axis, block_size, opset)
-    return topi.dequantize(
-        held(x), _scale(scale), _zero(zero_point), dtype=dtype.name, strict=False, **layout
-    )
+    return ops.dequantize(held(x), _scale(scale), _zero(zero_point), dtype=dtype.name, strict=False, **layout)
 
 
 @internal
@@ -117,14 +114,14 @@ def _fitted(x: te.Tensor) -> tuple[te.Tensor, te.Tensor]:
 @register("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Value) -> Outputs:
     scale, zero_point = _fitted(x)
-    return topi.quantize(x, scale, zero_point, strict=False), scale, zero_point
+    return ops.quantize(x, scale, zero_point, strict=False), scale, zero_point
 
 
 @register("MatMulInteger")
 def matmul_integer(
     a: Value, b: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None
 ) -> Value:
-    return topi.quantized_matmul(a, b, a_zero_point=_zero(a_zero_point), b_zero_point=_zero(b_zero_point))
+    return ops.quantized_matmul(a, b, a_zero_point=_zero(a_zero_point), b_zero_point=_zero(b_zero_point))
 
 
 def _requantising(inputs: Sequence[Value], first: str, second: str) -> dict[str, object]:
@@ -137,7 +134,7 @@ def _requantising(inputs: Sequence[Value], first: str, second: str) -> dict[str,
 
 @register("QLinearMatMul")
 def qlinear_matmul(*inputs: Value) -> Value:
-    return topi.quantized_matmul(inputs[0], inputs[3], **_requantising(inputs, "a", "b"))
+    return ops.quantized_matmul(inputs[0], inputs[3], **_requantising(inputs, "a", "b"))
 
 
 def _convolved(

@@ -11,7 +11,7 @@ from genericfunc import InvalidValueError
 from schedules import te
 from schedules.te.tensor import Size
 from topi.graph.ir.nodes import Value
-from topi.onnx.operands import as_dtype, check_shape, check_shapes, wide
+from topi.onnx.operands import as_dtype, check_shape, check_shapes, ops, wide
 from topi.onnx.registry import Outputs, register
 from topi.ops.declaring import internal
 from topi.ops.parameters import one_of, real_as
@@ -204,7 +204,7 @@ def _layer(
         raise InvalidValueError(f"'layout' is 0 or 1 and 'clip' is not negative, not {layout} and {clip}.")
     (gates, usual), backward = _LAYERS[op_type], _BACKWARD[one_of(direction, tuple(_BACKWARD), "direction")]
     check_shapes("_ _ _, _ _ _", X=x, R=r)
-    x = topi.permute_dims(x, (1, 0, 2)) if layout else x
+    x = ops.permute_dims(x, (1, 0, 2)) if layout else x
     hidden = r.shape[2] if hidden_size is None else hidden_size
     count, batch, width = len(backward), x.shape[1], gates * hidden
     check_shape(w, (count, width, x.shape[2]), "W")
@@ -219,7 +219,7 @@ def _layer(
 
     def start(given: Value | None, side: int, name: str) -> Value:
         if given is None:
-            return wide(topi.zeros((batch, hidden), x.dtype))
+            return wide(ops.zeros((batch, hidden), x.dtype))
         check_shape(given, (batch, count, hidden) if layout else (count, batch, hidden), name)
         return wide(given[:, side] if layout else given[side])
 
@@ -227,11 +227,11 @@ def _layer(
         starts, extras = [start(h, side, "initial_h")], list[object]()
         driven = wide(x) @ wide(w[side]).T
         if linear_before_reset:
-            own, fed = topi.split(wide(topi.zeros((2 * width,), x.dtype) if b is None else b[side]), (width,))
-            early = topi.concat([own[: 2 * hidden] + fed[: 2 * hidden], own[2 * hidden :]], 0)
+            own, fed = topi.split(wide(ops.zeros((2 * width,), x.dtype) if b is None else b[side]), (width,))
+            early = ops.concat([own[: 2 * hidden] + fed[: 2 * hidden], own[2 * hidden :]], 0)
             driven, extras = driven if b is None else driven + early, [fed[2 * hidden :]]
         elif b is not None:
-            driven = driven + topi.add(*topi.split(wide(b[side]), (width,)))
+            driven = driven + ops.add(*topi.split(wide(b[side]), (width,)))
         if op_type == "LSTM":
             starts.append(start(c, side, "initial_c"))
             extras = [None if peepholes is None else wide(peepholes[side]), bool(input_forget)]
@@ -239,8 +239,8 @@ def _layer(
         return tuple(_recurrence(op_type, inputs, starts, chosen[: len(usual)], clip, *extras))
 
     every, *lasts = zip(*map(one_way, range(count)), strict=True)
-    y = topi.permute_dims(topi.stack(every, 1), (2, 0, 1, 3)) if layout else topi.stack(every, 1)
-    return [as_dtype(output, x.dtype) for output in (y, *(topi.stack(states, layout) for states in lasts))]
+    y = ops.permute_dims(ops.stack(every, 1), (2, 0, 1, 3)) if layout else ops.stack(every, 1)
+    return [as_dtype(output, x.dtype) for output in (y, *(ops.stack(states, layout) for states in lasts))]
 
 
 for _name in _LAYERS:

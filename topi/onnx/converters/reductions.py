@@ -5,13 +5,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import topi
 from schedules import te
 from schedules.ir import dtypes
 from topi.graph.ir.nodes import Value
 from topi.onnx.converters.arithmetic import div
 from topi.onnx.converters.shapes import Listed, given
-from topi.onnx.operands import as_dtype, is_float, number, wide
+from topi.onnx.operands import as_dtype, is_float, number, ops, wide
 from topi.onnx.registry import register
 from topi.ops.declaring import axis_of, internal
 from topi.ops.precision import converted, widened
@@ -26,26 +25,26 @@ def _real(x: Value) -> Value:
 
 
 def _sum(x: Value, axes: Axes, keepdims: bool) -> Value:
-    return topi.sum(x, axes, x.dtype, keepdims=keepdims)
+    return ops.sum(x, axes, x.dtype, keepdims=keepdims)
 
 
 def _mean(x: Value, axes: Axes, keepdims: bool) -> Value:
     count = math.prod(x.shape[axis] for axis in axes)
     if not is_float(x):
-        return div(topi.sum(x, axes, keepdims=keepdims), count)
-    mean = topi.mean(x, axes, keepdims=keepdims)
+        return div(ops.sum(x, axes, keepdims=keepdims), count)
+    mean = ops.mean(x, axes, keepdims=keepdims)
     if isinstance(count, te.Expr) or count == 0:  # The mean of nothing is 0, as in ONNX Runtime.
-        return topi.where(topi.full((), count, "int64") > 0, mean, 0)
+        return ops.where(ops.full((), count, "int64") > 0, mean, 0)
     return mean
 
 
 def _extreme(
-    function: topi.Operator, identity: Callable[[str], Any], x: Value, axes: Axes, keepdims: bool
+    function: Callable[..., Value], identity: Callable[[str], Any], x: Value, axes: Axes, keepdims: bool
 ) -> Value:
     if math.prod(x.shape[axis] for axis in axes) != 0:
         return function(x, axes, keepdims=keepdims)
     shape = [1 if at in axes else size for at, size in enumerate(x.shape) if keepdims or at not in axes]
-    return topi.full(tuple(shape), x.dtype.type(identity(x.dtype.name).value), x.dtype)
+    return ops.full(tuple(shape), x.dtype.type(identity(x.dtype.name).value), x.dtype)
 
 
 def _reduce(
@@ -63,41 +62,41 @@ def _reduce(
 
 _REDUCTIONS: dict[str, Reduction] = {
     "ReduceL1": lambda x, *over: _sum(abs(x), *over),
-    "ReduceL2": lambda x, *over: topi.sqrt(_sum(topi.square(_real(x)), *over)),
-    "ReduceLogSum": lambda x, *over: topi.log(_sum(_real(x), *over)),
-    "ReduceLogSumExp": lambda x, axes, keepdims: topi.logsumexp(x, axes, keepdims=keepdims) if axes else x,
-    "ReduceMax": functools.partial(_extreme, topi.max, te.min_value),
+    "ReduceL2": lambda x, *over: ops.sqrt(_sum(ops.square(_real(x)), *over)),
+    "ReduceLogSum": lambda x, *over: ops.log(_sum(_real(x), *over)),
+    "ReduceLogSumExp": lambda x, axes, keepdims: ops.logsumexp(x, axes, keepdims=keepdims) if axes else x,
+    "ReduceMax": functools.partial(_extreme, ops.max, te.min_value),
     "ReduceMean": _mean,
-    "ReduceMin": functools.partial(_extreme, topi.min, te.max_value),
-    "ReduceProd": lambda x, axes, keepdims: topi.prod(x, axes, x.dtype, keepdims=keepdims),
+    "ReduceMin": functools.partial(_extreme, ops.min, te.max_value),
+    "ReduceProd": lambda x, axes, keepdims: ops.prod(x, axes, x.dtype, keepdims=keepdims),
     "ReduceSum": _sum,
-    "ReduceSumSquare": lambda x, *over: _sum(topi.square(wide(x)), *over),
+    "ReduceSumSquare": lambda x, *over: _sum(ops.square(wide(x)), *over),
 }
 for _name, _reduction in _REDUCTIONS.items():
     register(_name)(functools.partial(_reduce, _reduction))
 
 
 def _position(
-    function: topi.Operator, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    function: Callable[..., Value], x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Value:
     if not select_last_index:
         return function(x, axis, keepdims=bool(keepdims))
-    return topi.subtract(x.shape[axis] - 1, function(topi.flip(x, axis), axis, keepdims=bool(keepdims)))
+    return ops.subtract(x.shape[axis] - 1, function(ops.flip(x, axis), axis, keepdims=bool(keepdims)))
 
 
 def _running(
-    function: topi.Operator, x: Value, place: Value, *, exclusive: int = 0, reverse: int = 0
+    function: Callable[..., Value], x: Value, place: Value, *, exclusive: int = 0, reverse: int = 0
 ) -> Value:
     axis = axis_of(number(place, "axis"), x.ndim)
-    totals = function(topi.flip(x, axis) if reverse else x, axis, x.dtype, include_initial=bool(exclusive))
+    totals = function(ops.flip(x, axis) if reverse else x, axis, x.dtype, include_initial=bool(exclusive))
     totals = totals[(*[slice(None)] * axis, slice(-1))] if exclusive else totals
-    return topi.flip(totals, axis) if reverse else totals
+    return ops.flip(totals, axis) if reverse else totals
 
 
-register("ArgMax")(functools.partial(_position, topi.argmax))
-register("ArgMin")(functools.partial(_position, topi.argmin))
-register("CumSum")(functools.partial(_running, topi.cumulative_sum))
-register("CumProd")(functools.partial(_running, topi.cumulative_prod))
+register("ArgMax")(functools.partial(_position, ops.argmax))
+register("ArgMin")(functools.partial(_position, ops.argmin))
+register("CumSum")(functools.partial(_running, ops.cumulative_sum))
+register("CumProd")(functools.partial(_running, ops.cumulative_prod))
 
 
 @register("LogCumSumExp")

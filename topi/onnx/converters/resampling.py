@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import topi
 from genericfunc import InvalidValueError
 from schedules import te
 from schedules.ir.promotion import as_index
@@ -13,7 +12,7 @@ from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.converters.shapes import Listed, given
 from topi.onnx.errors import MissingKernelError
-from topi.onnx.operands import is_float
+from topi.onnx.operands import is_float, ops
 from topi.onnx.partial_eval import constant, numbers
 from topi.onnx.registry import register
 from topi.ops.declaring import axes_of
@@ -37,9 +36,8 @@ def _by_scale(axis: int, old: Size, scale: Any, share: Any = None) -> Stretch:
     if scale <= 0 or scale != scale or scale > _LONGEST:
         raise InvalidValueError(f"A scale must be positive and finite, not {scale}.")
     # As two small integers where it is that, so that sizes and indices stay exact and simple.
-    top, bottom = (
-        scale.as_integer_ratio() if type(scale) is float and (64 * scale).is_integer() else (scale, 1)
-    )
+    is_simple = type(scale) is float and (64 * scale).is_integer()
+    top, bottom = scale.as_integer_ratio() if is_simple else (scale, 1)
     if isinstance(top, int) and share is None:
         return Stretch(axis, old, old * top // bottom, top, bottom)
     # In float32, as the scale is: ten elements at 0.7 are seven.
@@ -98,7 +96,7 @@ def _as_in_pytorch(
         ):
             return None
         is_binary = all(scale in (1, 2, 4, 8, 16, 32) for scale in scales)
-        return topi.interpolate(x, scale_factor=scales, mode="nearest" if is_binary else "nearest-exact")
+        return ops.interpolate(x, scale_factor=scales, mode="nearest" if is_binary else "nearest-exact")
     name = _LINEAR[rank] if mode == "linear" else "bicubic" if rank == 2 else None
     # PyTorch takes the scale to be the ratio of the sizes.
     is_ratio = all(
@@ -114,16 +112,11 @@ def _as_in_pytorch(
     ):
         return None
     size = None if is_whole else tuple(s.new for s in space)
-    return topi.interpolate(x, size, scales, name, coordinates == "align_corners")
+    return ops.interpolate(x, size, scales, name, coordinates == "align_corners")
 
 
 def _resized(
-    x: Value,
-    stretches: Sequence[Stretch],
-    mode: str,
-    coordinates: str,
-    roundings: Sequence[str],
-    **options: Any,
+    x: Value, stretches: list[Stretch], mode: str, coordinates: str, roundings: Sequence[str], **options: Any
 ) -> Value:
     """`options` holds only those of `interpolate` that differ from their defaults."""
     roi, count = options.get("roi"), len(stretches)
@@ -141,12 +134,12 @@ def _resized(
     if is_plain and (y := _as_in_pytorch(x, changing, mode, coordinates, roundings[0])) is not None:
         return y
     if roi is not None and len(rows) < count:
-        options["roi"] = topi.take(roi, constant([*rows, *(row + count for row in rows)]))
+        options["roi"] = ops.take(roi, constant([*rows, *(row + count for row in rows)]))
     if mode == "nearest":
         options["rounding"] = roundings
     axes, _, new, tops, bottoms = zip(*changing, strict=True)
     scales = tuple(zip(tops, bottoms, strict=True))
-    return topi.interpolate(x, new, scales, mode, coordinates=coordinates, axes=axes, **options)
+    return ops.interpolate(x, new, scales, mode, coordinates=coordinates, axes=axes, **options)
 
 
 @register("Upsample")
@@ -182,9 +175,8 @@ def resize(
     transform = one_of(coordinate_transformation_mode, transforms, "coordinate_transformation_mode")
     one_of(mode, ("nearest", "linear", "cubic"), "mode")
     named = axes_of(axes, x.ndim)
-    factors, wanted = (
-        [] if listed is None or listed.size == 0 else numbers(listed) for listed in (scales, shape)
-    )
+    factors = [] if scales is None or scales.size == 0 else numbers(scales)
+    wanted = [] if shape is None or shape.size == 0 else numbers(shape)
     if bool(factors) == bool(wanted):
         raise ShapeError("It takes exactly one of 'scales' and 'sizes'.")
     if transform != CROP:

@@ -6,7 +6,6 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 
-import topi
 from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.promotion import as_index
@@ -16,7 +15,7 @@ from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.limits import MOST_NEIGHBOURS
-from topi.onnx.operands import as_dtype, check_shape, check_shapes, iota, wide
+from topi.onnx.operands import as_dtype, check_shape, check_shapes, iota, ops, wide
 from topi.onnx.partial_eval import numbers
 from topi.onnx.registry import register
 from topi.onnx.windows import Geometry, counts
@@ -105,7 +104,7 @@ def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
     if (rank := len(shape) - 2) not in (2, 3) or theta.ndim != 3 or theta.shape[0] != shape[0]:
         raise ShapeError(f"It takes (N, 2, 3) for 4 sizes or (N, 3, 4) for 5, not {theta.shape} for {shape}.")
     check_shape(theta, (theta.shape[0], rank, rank + 1), "theta")
-    columns = topi.expand_dims(wide(theta), tuple(range(1, rank + 1)))
+    columns = ops.expand_dims(wide(theta), tuple(range(1, rank + 1)))
     grid = columns[..., rank]
     for axis, length in enumerate(shape[2:]):
         places = as_dtype(iota(length, axis, rank + 1), columns.dtype)

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-import topi
 from genericfunc import InvalidValueError
 from schedules import te
 from schedules.te.tensor import redeclared
 from topi.core.shapes import written_alike
 from topi.graph.ir.nodes import Value
-from topi.onnx.operands import check_shapes, cropped, flat, is_float, scalar, unraveled
+from topi.onnx.operands import check_shapes, cropped, flat, ops, scalar, unraveled
 from topi.onnx.partial_eval import constant, measured
 from topi.onnx.registry import Outputs, register
 from topi.ops.declaring import axis_of, internal
@@ -21,17 +20,17 @@ from topi.ops.views import replaced
 
 def _places(marks: Value) -> Value:
     """Where a vector of booleans is true."""
-    (count,) = measured(topi.count_nonzero(marks))
+    (count,) = measured(ops.count_nonzero(marks))
     # What is not marked goes to one spare slot.
-    slots = topi.where(marks, topi.cumulative_sum(marks, dtype="int64") - 1, count)
-    places = topi.scatter(topi.zeros((count + 1,), "int64"), slots, topi.arange(marks.size))
+    slots = ops.where(marks, ops.cumulative_sum(marks, dtype="int64") - 1, count)
+    places = ops.scatter(ops.zeros((count + 1,), "int64"), slots, ops.arange(marks.size))
     return cropped(places, [0], [count])
 
 
 @register("NonZero")
 def non_zero(x: Value) -> Value:
-    places = _places(topi.astype(flat(x), "bool"))
-    return topi.stack(unraveled(places, x.shape)) if x.ndim else topi.zeros((0, places.size), "int64")
+    places = _places(ops.astype(flat(x), "bool"))
+    return ops.stack(unraveled(places, x.shape)) if x.ndim else ops.zeros((0, places.size), "int64")
 
 
 @register("Compress")
@@ -40,35 +39,33 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     length = x.size if axis is None else x.shape[axis_of(axis, x.ndim)]
     if not written_alike(condition.shape[0], length):  # What it says past the end is ignored.
         condition = condition[:length]
-    return topi.take(x, _places(condition), axis)
+    return ops.take(x, _places(condition), axis)
 
 
 def _run_starts(ordered: Value) -> Value:
     """As in NumPy's unique, all NaNs are one value."""
-    previous = topi.roll(ordered, 1)
-    differs = topi.not_equal(ordered, previous)
-    if is_float(ordered):
-        differs = differs & ~topi.isnan(previous)
-    return differs | topi.equal(topi.arange(ordered.size), 0)
+    previous = ops.roll(ordered, 1)
+    differs = (ordered != previous) & (previous == previous)
+    return ops.logical_or(differs, ops.arange(ordered.size) == 0)
 
 
 def _grouped(keys: Value) -> tuple[Value, Value, Value]:
     """The order of a vector; where in that each new value starts; and for each key, how many values are below it."""
-    order = topi.argsort(keys)
-    starts = _run_starts(topi.take(keys, order))
-    ranks = topi.cumulative_sum(starts, dtype="int64") - 1
-    return order, starts, topi.scatter(topi.zeros_like(order), order, ranks)
+    order = ops.argsort(keys)
+    starts = _run_starts(ops.take(keys, order))
+    ranks = ops.cumulative_sum(starts, dtype="int64") - 1
+    return order, starts, ops.scatter(ops.zeros_like(order), order, ranks)
 
 
 def _row_keys(x: Value, axis: int) -> Value:
     """A key for each slice along `axis`, in their lexicographic order. Each sort halves the columns."""
     count, width = x.shape[axis], math.prod(replaced(x.shape, axis))
     if (width := int(width)) == 0:
-        return topi.zeros((count,), "int64")
-    keys = topi.reshape(topi.moveaxis(x, axis, 0), (count, width))
+        return ops.zeros((count,), "int64")
+    keys = ops.reshape(ops.moveaxis(x, axis, 0), (count, width))
     while width > 1:
-        ranks = topi.reshape(_grouped(flat(keys))[2], keys.shape)
-        ranks = topi.pad(ranks, ((0, 0), (0, width % 2)))
+        ranks = ops.reshape(_grouped(flat(keys))[2], keys.shape)
+        ranks = ops.pad(ranks, ((0, 0), (0, width % 2)))
         keys = ranks[:, ::2] * (count * width) + ranks[:, 1::2]
         width = (width + 1) // 2
     return keys[:, 0]
@@ -78,12 +75,12 @@ def _row_keys(x: Value, axis: int) -> Value:
 def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> Outputs:
     x, axis = (flat(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
     order, starts, inverse = _grouped(x if x.ndim == 1 else _row_keys(x, axis))
-    firsts = topi.take(order, _places(starts))
+    firsts = ops.take(order, _places(starts))
     if not sorted:
-        by_first = topi.argsort(firsts)
-        firsts, inverse = topi.take(firsts, by_first), topi.take(topi.argsort(by_first), inverse)
-    counts = topi.scatter(topi.zeros_like(firsts), inverse, 1, reduce="sum")
-    return topi.take(x, firsts, axis), firsts, inverse, counts
+        by_first = ops.argsort(firsts)
+        firsts, inverse = ops.take(firsts, by_first), ops.take(ops.argsort(by_first), inverse)
+    counts = ops.scatter(ops.zeros_like(firsts), inverse, 1, reduce="sum")
+    return ops.take(x, firsts, axis), firsts, inverse, counts
 
 
 def _greedily(corners: npt.NDArray[Any], left: npt.NDArray[Any], most: int, limit: Any) -> list[int]:
@@ -131,16 +128,16 @@ def non_max_suppression(
     if center_point_box not in (0, 1):
         raise InvalidValueError(f"'center_point_box' is 0 or 1, not {center_point_box}.")
     if most is None:
-        return topi.zeros((0, 3), "int64")
+        return ops.zeros((0, 3), "int64")
     a, b = boxes[..., :2], boxes[..., 2:]
     if center_point_box:
         a, b = a - b * 0.5, a + b * 0.5
-    order = topi.argsort(scores, descending=True)
-    ranked = topi.take_along_axis(scores, order)
-    corners = topi.concat([topi.minimum(a, b), topi.maximum(a, b)], 2)
-    eligible = topi.ones_like(ranked, "bool") if least is None else ranked > scalar(least, "score_threshold")
+    order = ops.argsort(scores, descending=True)
+    ranked = ops.take_along_axis(scores, order)
+    corners = ops.concat([ops.minimum(a, b), ops.maximum(a, b)], 2)
+    eligible = ops.ones_like(ranked, "bool") if least is None else ranked > scalar(least, "score_threshold")
     limit = constant(0, np.float32) if overlap is None else scalar(overlap, "iou_threshold")
     marks = _survivors(corners, order, eligible, scalar(most, "max_output_boxes_per_class"), limit)
     places = _places(flat(marks))
     rows = unraveled(places, scores.shape)
-    return topi.stack([rows[0], rows[1], topi.take(order, places)], 1)
+    return ops.stack([rows[0], rows[1], ops.take(order, places)], 1)

@@ -15,6 +15,7 @@ from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.limits import MOST_AXES, MOST_NUMBERS
+from topi.onnx.operands import ops
 from topi.onnx.partial_eval import constant, listed, numbers
 from topi.onnx.registry import Outputs, register
 from topi.ops.declaring import axes_of, axis_of, broadcast_shape
@@ -60,7 +61,7 @@ def shape(x: Value, *, start: int = 0, end: int | None = None) -> Value:
 @register("ConstantOfShape")
 def constant_of_shape(shape: Value, *, value: Any = None) -> Value:
     fill = np.float32(0) if value is None else value.reshape(())[()]
-    return topi.full(tuple(_short(shape)), fill, fill.dtype)
+    return ops.full(tuple(_short(shape)), fill, fill.dtype)
 
 
 @register("Range")
@@ -68,7 +69,7 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     (first,), (stop,), (step,) = map(numbers, (start, limit, delta))
     if step == 0:
         raise ShapeError("The step of a range is a number other than 0.")
-    return topi.arange(first, stop, step, start.dtype)
+    return ops.arange(first, stop, step, start.dtype)
 
 
 @register("Reshape")
@@ -78,46 +79,46 @@ def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
         is_own = axis < x.ndim and isinstance(size, te.Expr) and size is x.shape[axis]
         if not is_own and size == 0:
             wanted[axis] = x.shape[axis]
-    return topi.reshape(x, tuple(wanted))
+    return ops.reshape(x, tuple(wanted))
 
 
 @register("Flatten")
 def flatten(x: Value, *, axis: int = 1) -> Value:
     axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
-    return topi.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+    return ops.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 @register("Squeeze")
 def squeeze(x: Value, axes: Listed | None = None) -> Value:
     named = given(axes)
-    return topi.squeeze(x, tuple({axis_of(axis, x.ndim) for axis in named}) if named else None)
+    return ops.squeeze(x, tuple({axis_of(axis, x.ndim) for axis in named}) if named else None)
 
 
 @register("Unsqueeze")
 def unsqueeze(x: Value, axes: Listed) -> Value:
-    return topi.expand_dims(x, tuple(_short(axes)))
+    return ops.expand_dims(x, tuple(_short(axes)))
 
 
 @register("Transpose")
 def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
-    return topi.permute_dims(x, perm)
+    return ops.permute_dims(x, perm)
 
 
 @register("Expand")
 def expand(x: Value, shape: Value) -> Value:
-    return topi.broadcast_to(x, broadcast_shape(x.shape, _short(shape)))
+    return ops.broadcast_to(x, broadcast_shape(x.shape, _short(shape)))
 
 
 @register("Tile")
 def tile(x: Value, repeats: Value) -> Value:
     if len(counts := numbers(repeats)) != x.ndim:
         raise ShapeError(f"It takes a count for each of {x.ndim} axes, not {counts}.")
-    return topi.tile(x, tuple(counts))
+    return ops.tile(x, tuple(counts))
 
 
 @register("Concat")
 def concat(*parts: Value, axis: int) -> Value:
-    return topi.concat(parts, axis) if len(parts) > 1 else parts[0]
+    return ops.concat(parts, axis) if len(parts) > 1 else parts[0]
 
 
 def _slice_of(start: Size, end: Size, step: Size, length: Size) -> slice:
@@ -146,7 +147,7 @@ def slice_(
         named, firsts, _short(ends), given(steps) or [1] * len(firsts), strict=True
     ):
         key[axis] = _slice_of(start, end, step, x.shape[axis])
-    return topi.slice(x, tuple(key))
+    return ops.slice(x, tuple(key))
 
 
 @register("Split")
@@ -171,11 +172,11 @@ def split(
         lengths = [*[part] * (count - 1), length - part * (count - 1)]
     if any(part < 0 for part in lengths) or not holds(sum(lengths) == length):
         raise ShapeError(f"An axis of size {length} cannot be split into {lengths}.")
-    return topi.split(x, tuple(itertools.accumulate(lengths[:-1])), axis)
+    return list(topi.split(x, tuple(itertools.accumulate(lengths[:-1])), axis))
 
 
 @register("Gather")
 def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     if indices.constant is not None and not indices.ndim:
         return x[(slice(None),) * axis_of(axis, x.ndim) + (int(indices.constant),)]
-    return topi.take(x, indices, axis)
+    return ops.take(x, indices, axis)

@@ -8,14 +8,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import topi
 from schedules import te
 from schedules.te.tensor import Size
 from topi.core.shapes import same_shape
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.limits import LONGEST_TRANSFORM
-from topi.onnx.operands import as_dtype, check_shapes, cropped, iota, number, scalar
+from topi.onnx.operands import as_dtype, check_shapes, cropped, iota, number, ops, scalar
 from topi.onnx.registry import register
 from topi.onnx.tensors import dtype_of
 from topi.ops.declaring import axis_of, internal
@@ -106,8 +105,8 @@ def dft(
         raise ShapeError("The last axis holds the parts of a number, and cannot be transformed.")
     natural = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
     length = count(natural if size is None else number(size, "dft_length"), "dft_length", 1)
-    spectrum = _fourier(topi.moveaxis(x, axis, -2), length, bool(inverse), bool(onesided))
-    return topi.moveaxis(spectrum, -2, axis)
+    spectrum = _fourier(ops.moveaxis(x, axis, -2), length, bool(inverse), bool(onesided))
+    return ops.moveaxis(spectrum, -2, axis)
 
 
 @register("STFT")
@@ -125,8 +124,8 @@ def stft(
     if x.shape[1] < length:
         raise ShapeError(f"A signal of {x.shape[1]} samples is shorter than one frame of {length}.")
     hop = fixed_count(number(step, "frame_step"), "frame_step", 1)
-    places = iota((x.shape[1] - length) // hop + 1, 0, 2) * hop + topi.arange(length)
-    frames = as_dtype(topi.take(x, places, 1), _WORK)
+    places = iota((x.shape[1] - length) // hop + 1, 0, 2) * hop + ops.arange(length)
+    frames = as_dtype(ops.take(x, places, 1), _WORK)
     frames = frames if window is None else frames * window[:, None]
     return as_dtype(_fourier(frames, length, False, bool(onesided)), x.dtype)
 
@@ -137,15 +136,15 @@ def mel_weight_matrix(
 ) -> Value:
     """The standard's text does not place the triangles; its test cases put their corners on whole bins."""
     corners = count(number(bands, "num_mel_bins"), "num_mel_bins", 0) + 2
-    length, places = count(number(size, "dft_length"), "dft_length", 0), topi.arange(corners)
+    length, places = count(number(size, "dft_length"), "dft_length", 0), ops.arange(corners)
     low, high = (
         as_dtype(scalar(low, "lower_edge_hertz"), _WORK),
         as_dtype(scalar(high, "upper_edge_hertz"), _WORK),
     )
-    first, last = topi.log1p(low / 700), topi.log1p(high / 700)
-    hertz = topi.where(places == 0, low, topi.expm1(first + (last - first) / corners * places) * 700)
-    bins, k = topi.floor(hertz * (length + 1) / scalar(rate, "sample_rate")), iota(length // 2 + 1, 0, 2)
+    first, last = ops.log1p(low / 700), ops.log1p(high / 700)
+    hertz = ops.where(places == 0, low, ops.expm1(first + (last - first) / corners * places) * 700)
+    bins, k = ops.floor(hertz * (length + 1) / scalar(rate, "sample_rate")), iota(length // 2 + 1, 0, 2)
     left, top, right = (cropped(bins, [offset], [corners - 2]) for offset in range(3))
-    sides = topi.where(k < top, (k - left) / (top - left), (right - k) / (right - top))
-    weights = topi.where(k == top, 1, topi.where((k > left) & (k < right), sides, 0))
+    sides = ops.where(k < top, (k - left) / (top - left), (right - k) / (right - top))
+    weights = ops.where(k == top, 1, ops.where((k > left) & (k < right), sides, 0))
     return as_dtype(weights, dtype_of(output_datatype))

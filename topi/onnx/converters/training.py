@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import topi
 from topi.core.shapes import same_shape
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.errors import InferenceError
-from topi.onnx.operands import as_dtype, check_shapes, scalar, wide, without_wrapping
+from topi.onnx.operands import as_dtype, check_shapes, ops, scalar, wide, without_wrapping
 from topi.onnx.registry import Outputs, register
 from topi.ops.parameters import one_of
 
@@ -30,21 +29,21 @@ def negative_log_likelihood(
         raise ShapeError(
             f"It takes a weight for each of {x.shape[1]} classes, not the shape {weights.shape}."
         )
-    is_counted = topi.ones_like(labels, "bool")
+    is_counted = ops.ones_like(labels, "bool")
     if ignore_index is not None:  # An ignored label reads nothing, so it may be any number.
-        is_counted = topi.not_equal(as_dtype(labels, "int64"), ignore_index)
-    labels = without_wrapping(topi.where(is_counted, labels, 0), x.shape[1])
-    picked = wide(topi.take_along_axis(x, topi.expand_dims(labels, 1), 1))[:, 0]
-    shares = topi.ones_like(picked) if weights is None else wide(topi.take(weights, labels))
-    losses, shares = topi.where(is_counted, -picked * shares, 0), topi.where(is_counted, shares, 0)
+        is_counted = ops.not_equal(as_dtype(labels, "int64"), ignore_index)
+    labels = without_wrapping(ops.where(is_counted, labels, 0), x.shape[1])
+    picked = wide(ops.take_along_axis(x, ops.expand_dims(labels, 1), 1))[:, 0]
+    shares = ops.ones_like(picked) if weights is None else wide(ops.take(weights, labels))
+    losses, shares = ops.where(is_counted, -picked * shares, 0), ops.where(is_counted, shares, 0)
     if reduction != "none":
-        losses = topi.sum(losses) / topi.sum(shares) if reduction == "mean" else topi.sum(losses)
+        losses = ops.sum(losses) / ops.sum(shares) if reduction == "mean" else ops.sum(losses)
     return as_dtype(losses, x.dtype)
 
 
 @register("SoftmaxCrossEntropyLoss")
 def softmax_cross_entropy(x: Value, labels: Value, weights: Value | None = None, **options: Any) -> Outputs:
-    logarithms = topi.log_softmax(wide(x), 1)
+    logarithms = ops.log_softmax(wide(x), 1)
     loss = negative_log_likelihood(logarithms, labels, weights, **options)
     return as_dtype(loss, x.dtype), as_dtype(logarithms, x.dtype)
 
@@ -77,7 +76,7 @@ def adagrad(
     def step(x: Value, gradient: Value, squares: Value) -> Sequence[Value]:
         gradient = x * norm_coefficient + gradient
         squares = squares + gradient * gradient
-        return x - rate * gradient / (topi.sqrt(squares) + epsilon), squares
+        return x - rate * gradient / (ops.sqrt(squares) + epsilon), squares
 
     return _each_parameter(step, tensors, 3)
 
@@ -94,14 +93,14 @@ def adam(
     norm_coefficient_post: float = 0.0,
 ) -> Outputs:
     rate, count = scalar(rate, "R"), as_dtype(scalar(count, "T"), rate.dtype)
-    correction = topi.sqrt(1 - topi.pow(beta, count)) / (1 - topi.pow(alpha, count))
-    rate = topi.where(topi.greater(count, 0), rate * correction, rate)
+    correction = ops.sqrt(1 - ops.pow(beta, count)) / (1 - ops.pow(alpha, count))
+    rate = ops.where(ops.greater(count, 0), rate * correction, rate)
 
     def step(x: Value, gradient: Value, mean: Value, squares: Value) -> Sequence[Value]:
         gradient = x * norm_coefficient + gradient
         mean = mean * alpha + gradient * (1 - alpha)
         squares = squares * beta + gradient * gradient * (1 - beta)
-        moved = x - rate * mean / (topi.sqrt(squares) + epsilon)
+        moved = x - rate * mean / (ops.sqrt(squares) + epsilon)
         return moved * (1 - norm_coefficient_post), mean, squares
 
     return _each_parameter(step, tensors, 4)
@@ -112,11 +111,11 @@ def momentum(
     rate: Value, count: Value, *tensors: Value, alpha: float, beta: float, mode: str, norm_coefficient: float
 ) -> Outputs:
     is_nesterov = one_of(mode, ("standard", "nesterov"), "mode") == "nesterov"
-    rate, has_begun = scalar(rate, "R"), topi.greater(scalar(count, "T"), 0)
+    rate, has_begun = scalar(rate, "R"), ops.greater(scalar(count, "T"), 0)
 
     def step(x: Value, gradient: Value, velocity: Value) -> Sequence[Value]:
         gradient = x * norm_coefficient + gradient
-        velocity = velocity * alpha + topi.where(has_begun, gradient * beta, gradient)
+        velocity = velocity * alpha + ops.where(has_begun, gradient * beta, gradient)
         return x - rate * (gradient + velocity * alpha if is_nesterov else velocity), velocity
 
     return _each_parameter(step, tensors, 3)
