@@ -11,6 +11,7 @@ from schedules.ir import dtypes
 from schedules.ir.promotion import as_index
 from schedules.te.tensor import Size, plain
 from topi.core.shapes import same_shape, written_alike
+from topi.dispatch.inner_calls import stands_for
 from topi.errors import ShapeError
 from topi.ops.declaring import axes_of, builtin, tensor
 from topi.ops.parameters import count, for_each_axis, listed, one_of, real
@@ -27,6 +28,12 @@ Samples = Callable[[te.Expr], list[tuple[te.Expr, Any]]]
 
 _RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3, "bicubic": 2}
 _MODES = ("nearest", "nearest-exact", "area", *_RANKS)
+_REPEATING = {
+    ("asymmetric", "floor"),
+    ("half_pixel", "round_prefer_floor"),
+    ("half_pixel", "round_prefer_ceil"),
+}
+"""With these coordinates and roundings, a whole scale repeats each element."""
 _LONGEST = 2.0**62
 
 
@@ -70,7 +77,9 @@ def interpolate(
     )
     if coordinates is not None:
         options = coordinates, axes, rounding, cubic_coefficient, exclude_outside, roi
-        return checked_resize(x, *arguments, *options).applied(x, real(fill_value, "fill_value"))
+        resize = checked_resize(x, *arguments, *options)
+        result, usual = resize.applied(x, real(fill_value, "fill_value")), _as_in_pytorch(x, resize)
+        return result if usual is None else stands_for(result, interpolate, lambda: usual, lambda y: y)
     if (
         exclude_outside
         or fill_value
@@ -95,6 +104,43 @@ def interpolate(
     for axis, (new, samples) in enumerate(space, 2):
         result = result if samples is None else _blended(result, axis, new, samples)
     return converted(result, x.dtype, "interpolate")
+
+
+def _surely(condition: te.Expr | bool) -> bool:
+    """Whether a condition on sizes is known to hold. It leaves no guard on a graph's symbolic sizes."""
+    return not isinstance(condition, te.Expr) and bool(condition)
+
+
+def _is_ratio(s: Stretch) -> bool:
+    """Whether the scale is the ratio of the sizes, as PyTorch takes it to be."""
+    is_by_size = written_alike(s.old, s.bottom) and written_alike(s.new, s.top)
+    return is_by_size or written_alike(s.new * s.bottom, s.old * s.top)
+
+
+def _as_in_pytorch(x: te.Tensor, resize: Resize) -> tuple[object, ...] | None:
+    """PyTorch's arguments for the same resizing, if there are any, for an override that knows only those."""
+    changed, coordinates = {s.axis: s for s in resize.stretches}, resize.coordinates
+    space = [changed.get(axis, Stretch(axis, size, size, 1, 1)) for axis, size in enumerate(x.shape)][2:]
+    if resize.antialias or resize.exclude_outside or len(space) > 3 or min(changed) < 2:
+        return None
+    if any(_surely(s.new == 0) or not _is_ratio(s) for s in space):
+        return None
+    is_whole = all(isinstance(s.top, int) and _surely(s.top % s.bottom == 0) for s in space)
+    if coordinates == "pytorch_half_pixel" and (is_whole or all(_surely(s.new > 1) for s in space)):
+        coordinates = "half_pixel"
+    if resize.roundings is not None:
+        if not is_whole or any((coordinates, rounding) not in _REPEATING for rounding in resize.roundings):
+            return None
+        factors = tuple(s.top // s.bottom for s in space)
+        is_exact = all(factor in (1, 2, 4, 8, 16, 32) for factor in factors)  # In float32 positions.
+        return x, None, factors, "nearest" if is_exact else "nearest-exact"
+    is_cubic = len(space) == 2 and _surely(resize.cubic_coefficient == SHARPNESS)
+    mode = "bicubic" if is_cubic else ("linear", "bilinear", "trilinear")[len(space) - 1]
+    if resize.cubic_coefficient is not None and not is_cubic:
+        return None
+    if not dtypes.is_float(x.dtype) or coordinates not in ("half_pixel", "align_corners"):
+        return None
+    return x, tuple(s.new for s in space), None, mode, coordinates == "align_corners"
 
 
 def checked_resize(

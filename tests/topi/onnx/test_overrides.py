@@ -138,16 +138,19 @@ def test_an_override_without_the_newer_options_is_reached_and_changes_no_result(
     ("name", "op_type", "inputs", "attributes"),
     [
         ("conv_transpose2d", "ConvTranspose", [IMAGE, drawn(2, 1, 3, 3), drawn(1)], UNEVEN),
+        ("interpolate", "Resize", DOUBLED, {}),
         ("interpolate", "Resize", DOUBLED, {"mode": "linear"}),
+        ("interpolate", "Resize", [IMAGE, None, None, np.array([7, 4])], {"mode": "cubic", "axes": [2, 3]}),
         ("softmax", "Softmax", [IMAGE.astype("float16")], {}),
     ],
 )
-def test_an_override_that_comes_after_load_is_reached(name, op_type, inputs, attributes):
+@pytest.mark.parametrize("shape", [IMAGE.shape, ["n", 2, "h", "w"]])
+def test_an_override_that_comes_after_load_is_reached(name, op_type, inputs, attributes, shape):
     x, *others = inputs
     names = ["" if array is None else f"c{place}" for place, array in enumerate(others)]
     constants = {label: array for label, array in zip(names, others, strict=True) if label}
     nodes = [node(op_type, ["x", *names], ["y"], **attributes)]
-    graph = topi.onnx.load(model(nodes, [typed("x", x.shape, x.dtype.name)], **constants))
+    graph = topi.onnx.load(model(nodes, [typed("x", shape, x.dtype.name)], **constants))
     expected = topi.compile(graph, "reference")(x)
     with overridden(name, NEWER_OPTIONS.get(name, ())) as calls:
         found = topi.compile(graph, "reference")(x)

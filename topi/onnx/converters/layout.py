@@ -10,15 +10,16 @@ from topi.core.shapes import written_alike
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.converters.shapes import Listed, given
-from topi.onnx.operands import check_shapes, cropped, iota, ops, scalar
+from topi.onnx.operands import check_shapes, cropped, ops, scalar
 from topi.onnx.partial_eval import numbers
 from topi.onnx.registry import register
 from topi.onnx.tensors import dtype_of
-from topi.onnx.windows import geometry
-from topi.ops.declaring import axes_of
+from topi.onnx.windows import Geometry, geometry
+from topi.ops.declaring import axes_of, internal
 from topi.ops.parameters import fixed_count, one_of, sizes
-from topi.ops.views import greater
-from topi.ops.windows import windows_of
+from topi.ops.precision import converted, widened
+from topi.ops.views import flat_index, greater, made
+from topi.ops.windows import taps, windows_of
 
 
 def padded_or_cropped(
@@ -122,21 +123,32 @@ def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 
 @register("Col2Im")
 def col2im(x: Value, image_shape: Value, block_shape: Value, **window: Any) -> Value:
-    """Adds each element of each block to its place in the padded image."""
     image, block = numbers(image_shape), numbers(block_shape)
-    if x.ndim != 3 or len(block) != (rank := len(image)) or any(length < 1 for length in block):
+    if x.ndim != 3 or len(block) != len(image) or any(length < 1 for length in block):
         raise ShapeError(f"It takes 3 axes, and a block size of at least 1 for each size in {image}.")
-    windows = windows_of(block, *geometry(image, block, **window))
-    padded = [size + axis.before + axis.after for size, axis in zip(image, windows, strict=True)]
-    blocks = [(size - axis.span) // axis.stride + 1 for size, axis in zip(padded, windows, strict=True)]
-    taps, count = math.prod(block), math.prod(blocks)
-    if any(length < 1 for length in blocks) or x.shape[1] % taps != 0 or x.shape[2] != count:
+    folded: Value = _fold(x, tuple(image), tuple(block), geometry(image, block, **window))
+    return folded
+
+
+@internal
+def _fold(x: te.Tensor, image: Sequence[Size], block: Sequence[Size], layout: Geometry) -> te.Tensor:
+    """Each element of the image gathers from the blocks that cover it, which is much faster than a scatter."""
+    windows = windows_of(block, *layout)
+    blocks = [
+        (size + w.before + w.after - w.span) // w.stride + 1 for size, w in zip(image, windows, strict=True)
+    ]
+    count, offsets = math.prod(block), taps(windows)
+    if any(length < 1 for length in blocks) or x.shape[1] % count != 0 or x.shape[2] != math.prod(blocks):
         raise ShapeError(f"The shape {x.shape} is not that of {blocks} blocks of {block}.")
-    places, lead = ops.zeros((), "int64"), (x.shape[0], x.shape[1] // taps)
-    for at, axis in enumerate(windows):
-        along = axis.place(iota(blocks[at], rank + at, 2 * rank), iota(axis.size, at, 2 * rank))
-        places = places * padded[at] + along
-    columns, empty = ops.reshape(x, (*lead, taps * count)), ops.zeros((*lead, math.prod(padded)), x.dtype)
-    places, combine = ops.reshape(places, (1, 1, taps * count)), "max" if x.dtype == bool else "sum"
-    sums = ops.reshape(ops.scatter(empty, places, columns, 2, reduce=combine), (*lead, *padded))
-    return cropped(sums, (0, 0, *(axis.before for axis in windows)), (*lead, *image))
+
+    def at_point(batch: te.Expr, channel: te.Expr, *at: te.Expr) -> te.Expr:
+        which, exists = [], []
+        for index, offset, window, length in zip(at, offsets, windows, blocks, strict=True):
+            corner = index + window.before - offset * window.dilation
+            which.append(corner // window.stride)
+            exists += [corner % window.stride == 0, which[-1] >= 0, which[-1] < length]
+        term = widened(x(batch, channel * count + flat_index(block, offsets), flat_index(blocks, which)))
+        total = te.max if x.dtype == "bool" else te.sum
+        return total(te.if_then_else(te.all(*exists), term, te.const(0, term.dtype)), offsets)
+
+    return converted(made("col2im", (x.shape[0], x.shape[1] // count, *image), at_point), x.dtype, "image")

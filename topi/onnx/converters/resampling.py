@@ -12,7 +12,7 @@ from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.converters.shapes import Listed, given
 from topi.onnx.errors import MissingKernelError
-from topi.onnx.operands import is_float, ops
+from topi.onnx.operands import ops
 from topi.onnx.partial_eval import constant, numbers
 from topi.onnx.registry import register
 from topi.ops.declaring import axes_of
@@ -20,15 +20,6 @@ from topi.ops.parameters import one_of, sizes
 from topi.ops.resizing import CROP, POSITIONS, ROUNDINGS, Stretch
 
 _LONGEST = 2.0**62
-_FLOAT32_EXACT = 2**22
-"""Below this size, the float32 positions of PyTorch's nearest modes pick the right elements for a whole scale."""
-_REPEATING = {
-    ("asymmetric", "floor"),
-    ("half_pixel", "round_prefer_floor"),
-    ("half_pixel", "round_prefer_ceil"),
-}
-"""With these coordinates and roundings, a whole scale repeats each element."""
-_LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
 def _by_scale(axis: int, old: Size, scale: Any, share: Any = None) -> Stretch:
@@ -68,53 +59,6 @@ def _one_for_each(values: list[Any], axes: Sequence[int], name: str) -> list[Any
     return values
 
 
-def _is_known(condition: te.Expr | bool) -> bool:
-    """Whether a condition on sizes is sure to hold. It leaves no guard on a graph's symbolic sizes."""
-    return not isinstance(condition, te.Expr) and bool(condition)
-
-
-def _as_in_pytorch(
-    x: Value, stretches: Sequence[Stretch], mode: str, coordinates: str, rounding: str
-) -> Value | None:
-    """The resizing in the arguments that `interpolate` shares with PyTorch, if they can express it.
-
-    An override that was written for those arguments then serves the models that PyTorch exports.
-    """
-    changed, rank = {s.axis: s for s in stretches}, x.ndim - 2
-    space = [changed.get(axis, Stretch(axis, size, size, 1, 1)) for axis, size in enumerate(x.shape)][2:]
-    if rank not in _LINEAR or min(changed) < 2 or any(s.old < 1 or s.new < 1 for s in space):
-        return None
-    is_whole = all(isinstance(s.top, int) and _is_known(s.top % s.bottom == 0) for s in space)
-    scales = tuple(s.top // s.bottom for s in space) if is_whole else None
-    if coordinates == "pytorch_half_pixel" and all(s.new > 1 for s in stretches):
-        coordinates = "half_pixel"
-    if mode == "nearest":
-        if (
-            not scales
-            or (coordinates, rounding) not in _REPEATING
-            or any(s.new >= _FLOAT32_EXACT for s in space)
-        ):
-            return None
-        is_binary = all(scale in (1, 2, 4, 8, 16, 32) for scale in scales)
-        return ops.interpolate(x, scale_factor=scales, mode="nearest" if is_binary else "nearest-exact")
-    name = _LINEAR[rank] if mode == "linear" else "bicubic" if rank == 2 else None
-    # PyTorch takes the scale to be the ratio of the sizes.
-    is_ratio = all(
-        (written_alike(s.old, s.bottom) and written_alike(s.new, s.top))
-        or _is_known(s.new * s.bottom == s.old * s.top)
-        for s in stretches
-    )
-    if (
-        name is None
-        or not is_float(x)
-        or coordinates not in ("half_pixel", "align_corners")
-        or not (is_whole or is_ratio)
-    ):
-        return None
-    size = None if is_whole else tuple(s.new for s in space)
-    return ops.interpolate(x, size, scales, name, coordinates == "align_corners")
-
-
 def _resized(
     x: Value, stretches: list[Stretch], mode: str, coordinates: str, roundings: Sequence[str], **options: Any
 ) -> Value:
@@ -130,9 +74,6 @@ def _resized(
     if x.dtype == bool and mode != "nearest":
         raise MissingKernelError("Booleans can be resized only in the mode 'nearest'.")
     changing, roundings = [stretches[row] for row in rows], tuple(roundings[row] for row in rows)
-    is_plain = not options and len(set(roundings)) == 1
-    if is_plain and (y := _as_in_pytorch(x, changing, mode, coordinates, roundings[0])) is not None:
-        return y
     if roi is not None and len(rows) < count:
         options["roi"] = ops.take(roi, constant([*rows, *(row + count for row in rows)]))
     if mode == "nearest":
