@@ -1,5 +1,6 @@
 """A compiled program, and the plan of its launches for one set of sizes."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -68,6 +69,17 @@ class Executable:
         self.cycles = evaluator([kernel.work for kernel in program.kernels])
         """Gives about how long each kernel takes at most, on one core."""
         self._loaded: dict[Device, Sequence[Any]] = {}
+
+    @functools.cached_property
+    def uses(self) -> dict[int, tuple[int, int]]:
+        """For the place of each array that is used, the first and the last of the program's steps to use it."""
+        uses: dict[int, tuple[int, int]] = {}
+        for at, step in enumerate(self.program.steps):
+            for part in step.kernels if isinstance(step, Repeat) else [step]:
+                for buffer in (*part.inputs, *part.outputs) if isinstance(part, Extern) else part.parameters:
+                    if isinstance(buffer, Buffer):
+                        uses[self.places[buffer]] = uses.get(self.places[buffer], (at,))[0], at
+        return uses
 
     def binary(self) -> bytes:
         """Compiles it, unless that has been done."""

@@ -12,7 +12,7 @@ class Block(NamedTuple):
     nbytes: int
     first: int
     last: int
-    """The steps between which it is alive, both included."""
+    """The kernels between which it is alive, both included."""
 
 
 class Packing(NamedTuple):

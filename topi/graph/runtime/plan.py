@@ -92,7 +92,7 @@ class ExecutionPlan:
         return Spec(self.numbers(shape), dtype, self.numbers(strides or ()) or None)
 
     def _plan_memory(self) -> None:
-        steps = self.program.steps
+        steps, lives = self.program.steps, self._lives()
         last = {operand.storage: at for at, step in enumerate(steps) for operand in step.operands}
         # A library may not take an array that starts inside a buffer, as PyOpenCL's own kernels do not.
         foreign = {step for step in self.plans if step.home is not None and self.has_externs(step)}
@@ -100,28 +100,23 @@ class ExecutionPlan:
         blocks: dict[ScratchRegion, list[Block]] = collections.defaultdict(list)
         numbers: dict[object, tuple[ScratchRegion, int]] = {}
 
-        def add(key: object, home: Target | None, block: Block, is_apart: bool) -> None:
+        def add(key: object, home: Target | None, nbytes: int, is_apart: bool) -> None:
             region = ScratchRegion(home, len(blocks) + 1 if is_apart else 0)
             numbers[key] = region, len(blocks[region])
-            blocks[region].append(block._replace(nbytes=aligned(block.nbytes)))
+            blocks[region].append(Block(aligned(nbytes), *lives[key]))
 
         for at, step in enumerate(steps):
             dying = [old for old in self._overwritable(step) if last[old] == at and old in numbers]
             for storage, _, _ in (operand for operand in step.outputs if operand.storage not in self._bases):
                 if dying and apart.isdisjoint([storage, dying[0]]):
                     region, number = numbers[storage] = numbers[dying[0]]
-                    blocks[region][number] = blocks[region][number]._replace(last=last[storage])
+                    block = blocks[region][number]
+                    blocks[region][number] = block._replace(last=max(block.last, lives[storage][1]))
                 else:
-                    add(
-                        storage,
-                        storage.home,
-                        Block(self.nbytes(storage), at, last[storage]),
-                        storage in apart,
-                    )
+                    add(storage, storage.home, self.nbytes(storage), storage in apart)
             if isinstance(step, Compute):
                 for place, (shape, dtype) in enumerate(self.plans[step].temporaries):
-                    block = Block(math.prod(shape) * dtype.itemsize, at, at)
-                    add((step, place), step.home, block, step in foreign)
+                    add((step, place), step.home, math.prod(shape) * dtype.itemsize, step in foreign)
         if (total := sum(block.nbytes for listed in blocks.values() for block in listed)) > _MOST_BYTES:
             raise OutOfMemoryError(
                 f"With these inputs, {self.program.name} would make {total:,} bytes of arrays."
@@ -131,6 +126,23 @@ class ExecutionPlan:
         """The bytes of each region."""
         self.live_bytes = sum(packing.live_bytes for packing in packings.values())
         self._bases |= {key: (region, packings[region].offsets[at]) for key, (region, at) in numbers.items()}
+
+    def _lives(self) -> dict[object, tuple[int, int]]:
+        """The first and the last kernel that use each storage and temporary, counted through the whole program."""
+        lives: dict[object, tuple[int, int]] = {}
+        start = 0
+        for step in self.program.steps:
+            keys: list[object] = [operand.storage for operand in (*step.inputs, *step.outputs)]
+            uses: Mapping[int, tuple[int, int]] = {}
+            if isinstance(step, Compute):
+                keys += [(step, place) for place in range(len(self.plans[step].temporaries))]
+                uses = self.plans[step].executable.uses
+            for place, key in enumerate(keys):
+                first, last = (start + kernel for kernel in uses.get(place, (0, 0)))
+                earliest, latest = lives.get(key, (first, last))
+                lives[key] = min(earliest, first), max(latest, last)
+            start += 1 + max((last for _, last in uses.values()), default=0)
+        return lives
 
     def _overwritable(self, step: ProgramStep) -> Iterator[ArrayStorage]:
         """Inputs whose every element lies where the output's that is made from it would."""
