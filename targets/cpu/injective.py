@@ -1,7 +1,10 @@
 """How the CPU arranges one stage: vectors along the output, and threads across it."""
 
+import math
+from collections import Counter
+
 from schedules.analysis import AccessPattern, access_pattern, trip_count
-from schedules.loops import Const, Var
+from schedules.loops import Call, Const, Var
 from schedules.te import Axis, Schedule, Stage, Tensor
 from targets import facts
 from targets.cpu.widths import lanes_for
@@ -20,10 +23,17 @@ def arrange(s: Schedule, out: Tensor) -> None:
     axes = pattern.in_memory_order(stage.op.axis)
     if not axes or len(stage.leaf_iter_vars) != len(axes) + len(stage.op.reduce_axis) or stage.is_arranged:
         return
+    lanes, periods = lanes_for([out.dtype], facts()), {} if stage.op.reduce_axis else _periods(pattern)
+    if periods and (plain := [axis for axis in axes if axis not in periods]):
+        tiles = {axis: stage.split(axis, periods[axis]) for axis in axes if axis in periods}
+        around = [tiles[axis][0] if axis in tiles else axis for axis in axes if axis is not plain[-1]]
+        phases = [phase for _, phase in tiles.values()]
+        stage.reorder(*around, *phases, plain[-1])
+        _arrange_choices(stage, [*around, plain[-1]], phases, lanes)
+        return
     choices = _choices(pattern, axes[:-1]) if not stage.op.reduce_axis else []
     axes = [axis for axis in axes if axis not in set(choices)]
     stage.reorder(*axes[:-1], *choices, axes[-1])
-    lanes = lanes_for([out.dtype], facts())
     if choices:
         _arrange_choices(stage, axes, choices, lanes)
         return
@@ -48,6 +58,22 @@ def arrange(s: Schedule, out: Tensor) -> None:
     share_among_threads(stage, outer)
     if not stage.op.reduce_axis or pattern.is_contiguous(axes[-1]):
         stage.vectorize(inner)
+
+
+def _periods(pattern: AccessPattern) -> dict[Axis, int]:
+    """For each axis whose short runs choose among formulas of the same elements, the length of a run."""
+    quotients = Counter(
+        (index.operands[0], int(index.operands[1].value))
+        for read, _ in pattern.reads
+        for index in read.operands
+        if isinstance(index, Call) and index.op == "floor_divide" and isinstance(index.operands[1], Const)
+    )
+    found = {
+        axis: period
+        for (axis, period), reads in quotients.items()
+        if isinstance(axis, Axis) and axis in pattern.tested and 1 < period <= 8 and reads > 2 * period
+    }
+    return found if math.prod(found.values()) <= _MOST_CHOICES else {}
 
 
 def _choices(pattern: AccessPattern, axes: list[Axis]) -> list[Axis]:

@@ -134,19 +134,6 @@ def _directly(source: te.Tensor, weight: te.Tensor, uneven: te.Tensor, side: int
     return made("direct", (*uneven.shape, side, side, weight.shape[1]), at_point)
 
 
-def _from_points(products: te.Tensor, uneven: te.Tensor, direct: te.Tensor) -> te.Tensor:
-    """Transforms the products back to (batch, tiles down, row, tiles across, column, filters)."""
-    batch, down, across, points, _, filters = products.shape
-    side = int(points) - 2
-
-    def at_point(n: te.Expr, y: te.Expr, i: te.Expr, z: te.Expr, j: te.Expr, f: te.Expr) -> object:
-        value = _both_ways(_matrices(side)[2], i, j, lambda a, b: products(n, y, z, a, b, f))
-        return te.if_then_else(uneven(n, y, z), direct(n, y, z, i, j, f), value)
-
-    # Its reader takes the rows and columns by division, and so would work out every sum of `_mixed` for each.
-    return made("tiles", (batch, down, side, across, side, filters), at_point, STORED)
-
-
 def _best_side(x: te.Tensor, filters: int, space: Sequence[int]) -> int | None:
     """The side of tile with the fewest estimated cycles, or None if the direct convolution is about as fast."""
     lanes, channels = facts().vector_bytes // 4, int(x.shape[1])
@@ -193,10 +180,12 @@ def winograd(
         Factor(at_points, (*"ijcf",), "float32"),
     ]
     products = sum_of_products(factors, (*"nyzijf",), "products")
-    tiles = _from_points(products, uneven, _directly(source, taps, uneven, side))
+    direct = _directly(source, taps, uneven, side)
 
     def at_point(n: te.Expr, f: te.Expr, y: te.Expr, z: te.Expr) -> te.Expr:
-        value = tiles(n, y // side, y % side, z // side, z % side, f)
+        tile, i, j = (n, y // side, z // side), y % side, z % side
+        value = _both_ways(_matrices(side)[2], i, j, lambda a, b: products(*tile, a, b, f))
+        value = te.if_then_else(uneven(*tile), direct(*tile, i, j, f), value)
         return value if bias is None else value + bias(f)
 
     result = made("convolution", (input.shape[0], filters, *space), at_point)
@@ -242,18 +231,20 @@ def _taps(weight: Floats) -> Floats:
 
 def _shares(weight: Floats) -> Floats | None:
     """How much each channel counts in the filters. None if the direct method would be more exact on even tiles too."""
-    magnitudes = np.abs(weight).reshape(*weight.shape[:2], 9)
-    sizes = magnitudes.max(axis=2)
+    # NumPy is slow to reduce a short last axis, so the taps come first.
+    magnitudes = np.abs(np.moveaxis(weight.reshape(*weight.shape[:2], 9), 2, 0), order="C")
+    sizes = magnitudes.max(axis=0)
     largest = sizes.max(axis=1)
     if not 0 < largest.max() <= _LARGEST_WEIGHT:
         return None
-    is_live = largest > np.median(largest) * 2.0**-24
+    is_live = largest > np.sort(largest)[len(largest) // 2] * 2.0**-24
     # Whole numbers, and short binary fractions such as a blur's, sum exactly. The filter's transform would round them.
-    steps = np.ldexp(weight[is_live], np.maximum(12 - np.frexp(largest[is_live])[1], 0)[:, None, None, None])
-    if (steps == np.rint(steps)).all(axis=(1, 2, 3)).any():
-        return None
+    suspects, shifts = np.flatnonzero(is_live), np.maximum(12 - np.frexp(largest)[1], 0)[:, None, None, None]
+    for channels in (1, None):  # The first channel clears nearly every filter.
+        steps = np.ldexp(weight[suspects, :channels], shifts[suspects])
+        suspects = suspects[(steps == np.rint(steps)).all(axis=(1, 2, 3))]
     # A tap that a filter all but ignores, as a causal one does, would get the rounding errors of the others.
-    if (magnitudes.max(axis=1).min(axis=1) < largest * _LEAST_PART)[is_live].any():
+    if suspects.size or (magnitudes.max(axis=2).min(axis=0) < largest * _LEAST_PART)[is_live].any():
         return None
     # One level serves all filters. A channel that some of them ignore could hide the contrast in the others.
     relative = sizes[is_live] / largest[is_live, None]

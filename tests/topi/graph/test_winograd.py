@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -111,3 +113,12 @@ def test_layers_of_one_shape_are_judged_by_their_own_weights_after_folding(norma
 
     choices = checked(network, normal(1, 16, 4, 4), tolerance=1e-4).report().choices
     assert [choice.implementation for choice in choices] == ["winograd", "conv2d", "winograd"]
+
+
+def test_its_last_kernel_takes_the_epilogue_and_its_temporaries_share_memory(normal, monkeypatch, checked):
+    monkeypatch.setattr(winograd, "_best_side", lambda *_: 2)
+    x, weight, bias = normal(1, 16, 15, 16), normal(16, 16, 3, 3) / 12, normal(16)
+    module = checked(lambda x: topi.relu(topi.conv2d(x, weight, bias, padding=1) + x), x, tolerance=1e-4)
+    assert re.search(r"_products_\d\n.* kernel_conv2d_add_relu_relu_\d\n", str(module.report()))
+    points = 4 * (8 * 8) * (4 * 4) * 16  # The transformed input has these bytes, and so have the products.
+    assert module.report().arena_bytes < 2.5 * points
