@@ -82,7 +82,7 @@ class Speculation:
 
 
 def _sides_of(node: Expr) -> list[tuple[Expr, Expr]]:
-    """For a clamp, each of its two values after the condition that picks it."""
+    """The two values of a clamp, each with the condition that picks it."""
     match node:
         case Call("minimum", (a, b)) if node.dtype == INDEX:
             return [(a <= b, a), (b <= a, b)]
@@ -190,7 +190,7 @@ def decide(condition: Expr) -> bool:
 
 
 def expect(condition: Expr) -> bool:
-    """For a condition that a valid call meets. It is False if it cannot hold, or if no call would test it."""
+    """Guards on a condition that a valid call meets. Returns False if it cannot hold, or if no call would test it."""
     if _current.get().is_checked and is_speculated(condition):
         return _current.get().decide(condition, is_expected=True)
     return condition is TRUE

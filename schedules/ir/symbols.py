@@ -35,6 +35,13 @@ class Assumptions:
     variables: frozenset[Var] = frozenset()
 
 
+@attrs.define
+class _UsersCode:
+    needs_values: bool
+    refusal: ExpressionTypeError | None = None
+    """What it was told when it asked for the value of a size."""
+
+
 class _Settled(BaseException):
     """Ends a trace at once, so that no symbol reaches a cache of the definition's own under its number."""
 
@@ -42,7 +49,7 @@ class _Settled(BaseException):
 _NUMBERS = (int, float, np.integer, np.floating)
 _NEVER_EQUAL = (type(None), type(...), str, bytes, tuple, list, slice)
 _OURS = ("schedules", "targets", "topi")
-_show: ContextVar[Callable[[Any], Any] | None] = ContextVar("schedules.show_size", default=None)
+_users_code: ContextVar[_UsersCode | None] = ContextVar("schedules.users_code", default=None)
 _NO_TRACE = Assumptions()
 _recording = ContextVar("schedules.assumptions", default=_NO_TRACE)
 
@@ -92,7 +99,7 @@ def is_known(value: Expr) -> bool:
 
 
 def number(value: Expr) -> Any:
-    """For a known expression, the number if it is constant, else a `Symbol`."""
+    """The number of a known expression if that is constant, and otherwise a `Symbol`."""
     now = evaluate(value, {variable: variable.value for variable in value.variables})
     return Symbol(value, now) if value.variables else now
 
@@ -109,7 +116,10 @@ def truth(value: Expr) -> bool:
 def value_of(value: Expr) -> Any:
     """Answers Python's ``int`` and ``float``, which only the sizes and scalars of a call can."""
     if not is_known(value):
-        raise _no_value(value, "as a number")
+        error = _no_value(value, "as a number")
+        if (code := _users_code.get()) and speculation.is_speculated(value):
+            code.refusal = error
+        raise error
     return number(value)
 
 
@@ -119,25 +129,28 @@ def sizes_as_numbers(*, needs_values: bool = False) -> Iterator[None]:
 
     Code that can tell a symbol from its number, as with ``type``, `needs_values`.
     """
-    token = _show.set(value_of if needs_values else lambda size: _valueless(size, int))
+    token = _users_code.set(code := _UsersCode(needs_values))
     try:
         yield
     finally:
-        _show.reset(token)
+        _users_code.reset(token)
+    if code.refusal is not None:  # It caught the error, and so went a way that no real call would.
+        raise code.refusal
 
 
 def for_caller(sizes: tuple[Leaf, ...]) -> tuple[Leaf, ...]:
-    """For a property that gives sizes. Our own code gets the expressions, for which it writes a general form."""
-    if _show.get() is None or sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] in _OURS:
+    """What a property that gives sizes returns. Our own code gets expressions, and writes a general form for them."""
+    if not _users_code.get() or sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] in _OURS:
         return sizes
     return tuple(map(as_number, sizes))
 
 
-def as_number(value: Leaf) -> Leaf:
-    """A symbol in place of a size that has no value yet, inside `sizes_as_numbers`."""
-    show = _show.get()
+def as_number(value: Any) -> Any:
+    """Inside `sizes_as_numbers`, gives a symbol in place of a size that has no value yet."""
     is_size = isinstance(value, Expr) and value.dtype == dtypes.INDEX and speculation.is_speculated(value)
-    return show(value) if show and is_size else value
+    if not is_size or (code := _users_code.get()) is None:
+        return value
+    return value_of(value) if code.needs_values else _valueless(value, int)
 
 
 def as_expression(value: Any) -> Any:
@@ -166,8 +179,7 @@ def _no_value(value: Expr, purpose: str) -> ExpressionTypeError:
 def _pinned(value: Any) -> Any:
     if type(value) is not Symbol:
         return value
-    if not is_known(value._expr):
-        raise _no_value(value._expr, "as a number")
+    value_of(value._expr)  # It raises for a size that has no value yet.
     pin(value._expr.variables)
     return value._now
 
@@ -197,12 +209,15 @@ def _arithmetic(name: str, op: str, *, swapped: bool = False) -> Callable[[Symbo
             return NotImplemented
         other = int(other) if type(other) is bool else other  # To the IR, a bool is not weak.
         a, b = (other, self) if swapped else (self, other)
+        is_valueless = as_expression(a) is not a or as_expression(b) is not b
+        if not op and is_valueless and isinstance(a, int) and isinstance(b, int):
+            return _valueless(python(as_expression(a), as_expression(b)), int)
         if not op or not isinstance(other, _NUMBERS) or not _is_total(op, a, b):
             return python(_pinned(a), _pinned(b))
         now, value = python(_now(a), _now(b)), rules.apply(op, a, b)
         if value.dtype not in ("bool", _dtype_of(now)):
             return python(_pinned(a), _pinned(b))
-        if as_expression(a) is not a or as_expression(b) is not b:
+        if is_valueless:
             return truth(value) if value.dtype == "bool" else _valueless(value, type(now))
         if value.dtype == "bool":
             _guard(value if now else ~value)

@@ -93,12 +93,12 @@ def written_alike(a: Size, b: Size) -> bool:
 
 
 def holds(condition: Expr | bool) -> bool:
-    """For a condition that valid sizes meet, and that a graph therefore guards on unless it cannot hold."""
+    """Tests a condition that valid sizes meet. A graph guards on it, unless it cannot hold."""
     return expect(condition) if isinstance(condition, Expr) and not is_known(condition) else bool(condition)
 
 
 def same_size(a: Size, b: Size) -> bool:
-    """For sizes that have to agree. A graph expects its symbolic sizes to, but never to be 0 or 1."""
+    """Compares sizes that have to agree. A graph guards on that, but never expects a symbolic size to be 0 or 1."""
     if not isinstance(a, Expr) and not isinstance(b, Expr):
         return a == b
     return a is b or (not any(type(size) is int and size < 2 for size in (a, b)) and holds(a == b))

@@ -70,12 +70,12 @@ class Module(HasVariants):
 
     @property
     def input_names(self) -> tuple[str, ...]:
-        """In the order in which a call takes them."""
+        """The names of its inputs, in the order in which a call takes them."""
         return self._signature.names
 
     @property
     def output_names(self) -> tuple[str, ...]:
-        """In the order in which a call gives them."""
+        """The names of its outputs, in the order in which a call gives them."""
         return self._body.output_names
 
     def report(self, sizes: Mapping[str, int] | None = None) -> ModuleReport:

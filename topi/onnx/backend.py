@@ -61,7 +61,7 @@ class Prepared(BackendRep):  # type: ignore[misc]
 
 
 class _Outputs(tuple[Any, ...]):
-    """By position, and by name too."""
+    """A tuple that can also be indexed by the outputs' names."""
 
     _names: Sequence[str]
 

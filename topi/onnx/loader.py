@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from genericfunc import ArgumentError, Target, scope
 from schedules import ExpressionTypeError
 from schedules.ir.speculation import Speculation, on_behalf_of, speculate
+from schedules.ir.symbols import sizes_as_numbers
 from targets.backend import or_current
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Value, tracing_once, variables_of
@@ -200,9 +201,9 @@ def _graph(model: Model, typed: Sequence[Value]) -> Graph:
             known[value.name] = value if value is declared else int4.Int4Value(value, declared.dtype)
         for call in model.body.calls:
             try:
-                with on_behalf_of(call.name):
+                with on_behalf_of(call.name), sizes_as_numbers():
                     importer.convert(call, known)
-            except (NeedsDataError, InferenceError) as error:
+            except (NeedsDataError, InferenceError, ExpressionTypeError) as error:
                 if (reason := _reason_to_stage(error)) is None:
                     raise
                 return DynamicGraph.of(model, typed, f"the node {call.name!r} {reason}")

@@ -23,6 +23,7 @@ from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
+from schedules.ir.symbols import for_caller
 from schedules.te.tensor import Size, operations_behind, plain
 from topi.errors import ShapeError
 from topi.graph.ir import trace
@@ -71,7 +72,7 @@ class PartialEvaluator:
         self._contents: dict[Value, Contents] = {}
         self._sizes = variables_of(size for value in inputs for size in value.shape)
         self.answers: Iterator[Any] = iter(())
-        """For the node being converted, what it has asked for before: a shape and its numbers, each time."""
+        """The answers to what the node being converted has asked before. Each is a shape and its numbers."""
 
     def listed(self, numbers: Sequence[Number], shape: Sequence[int], dtype: npt.DTypeLike) -> Value:
         if not _is_symbolic(numbers):
@@ -233,13 +234,13 @@ def listed(numbers: Sequence[Number], shape: Sequence[int], dtype: npt.DTypeLike
 
 def numbers(value: Value) -> list[Any]:
     """The elements of an input that decides a shape, as Python's numbers or symbolic sizes."""
-    return flat(_evaluator().known(value, is_data=False))
+    return list(for_caller(flat(_evaluator().known(value, is_data=False))))
 
 
 def measured(value: Value) -> list[Any]:
     """As `numbers`, for what is computed from data, such as a count of nonzero elements or a condition."""
-    return flat(_evaluator().known(value, is_data=True))
+    return list(for_caller(flat(_evaluator().known(value, is_data=True))))
 
 
-def flat(array: Contents) -> list[Any]:
-    return (array.astype(float) if dtypes.is_float(array.dtype.name) else array).ravel().tolist()
+def flat(array: Contents) -> tuple[Any, ...]:
+    return tuple((array.astype(float) if dtypes.is_float(array.dtype.name) else array).ravel().tolist())

@@ -25,7 +25,7 @@ class Declared(NamedTuple):
 
 
 Signature = Mapping[str, Declared | None]
-"""By the inputs' names; None for one whose rank or dtype the model does not say."""
+"""The type of each input by its name; None for one whose rank or dtype the model does not say."""
 InputAxis = tuple[str, int]
 """An input, and one of its axes."""
 

@@ -170,4 +170,4 @@ def _staged(graph: DynamicGraph, options: CompileOptions, progress: Progress | N
 
 def _numbers(array: object) -> tuple[tuple[int, ...], tuple[Any, ...]]:
     data = transfers.to_numpy(checked_view("value", array))
-    return data.shape, tuple(flat(data))
+    return data.shape, flat(data)

@@ -56,6 +56,14 @@ def looked_up(x):
 special = topi.operator(lambda x: topi.negative(x), name="special")
 special.register("reference", lambda x: x, when=lambda x: x.shape[0] in {1, 4})
 
+
+def forgiving(x):
+    try:
+        return x * {1: 5, 4: 7}[x.shape[0]]
+    except Exception:
+        return x
+
+
 FUNCTIONS = {
     "if": lambda x: x * 2 if x.shape[0] > 1 else -x,
     "if equal": lambda x: x * 2 if x.shape[0] == 2 else -x,
@@ -80,6 +88,8 @@ FUNCTIONS = {
     "isinstance in a definition": lambda x: by_type(x, x.shape[0]),
     "dict in a definition": looked_up,
     "set in a condition": special,
+    "caught look-up": forgiving,
+    "bits": lambda x: x[x.shape[0] >> 1 :] * (3 & x.shape[0]),
     "squeeze": topi.squeeze,
     "reshape": lambda x: topi.reshape(x, (-1, 2)),
     "halves": lambda x: topi.concat([x[(x.shape[0] + 1) // 2 :], x[: x.shape[0] // 2]]),
@@ -216,6 +226,11 @@ def test_asking_for_the_type_of_a_size_or_naming_it_in_an_error_keeps_the_graph_
 
     graph = captured(checked)
     assert graph.nodes and "require n <= 7" in str(graph)
+
+
+def test_the_bits_of_a_size_need_no_guard():
+    graph = captured(lambda x: x * ((x.shape[0] >> 1) & 3))
+    assert graph.nodes and not graph.guards
 
 
 def test_a_plain_program_still_cannot_branch_on_a_size():

@@ -51,6 +51,14 @@ def test_a_model_in_stages_is_not_said_to_agree_on_two_targets():
         topi.graph.first_difference(loaded, "cpu", "reference", X[0])
 
 
+def test_a_users_converter_takes_the_branch_for_the_real_size():
+    topi.onnx.register("BySize", domain="sizes")(lambda x: x * {1: 5.0}.get(x.shape[0], 2.0))
+    proto = model([node("BySize", ["x"], ["y"], domain="sizes")], [typed("x", ["n"])])
+    proto.opset_import.add(domain="sizes", version=1)
+    module = topi.compile(load(proto), "reference")
+    assert (module(W[0]).tolist(), module(W[0, :1]).tolist()) == ([2, 4], [5])
+
+
 def test_a_rewritten_graph_never_goes_back_to_the_model():
     changed = load(listing_its_weights()).rewritten(
         lambda each: each.inputs[0] if each.operator is topi.negative else None

@@ -24,7 +24,7 @@ class Delegate:
     speedup: float = 20
     """How many times as fast as the module's own target it is taken to be."""
     bandwidth: float = 12e9
-    """Of a copy, in bytes a second."""
+    """The speed of a copy, in bytes a second."""
     latency: float = 10e-6
     """The seconds that any copy takes."""
 

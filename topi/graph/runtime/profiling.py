@@ -32,7 +32,7 @@ class Profile:
     """Print it for a table, the slowest first."""
 
     steps: list[Timing]
-    """In the order in which they run."""
+    """The steps, in the order in which they run."""
 
     @property
     def seconds(self) -> float:
