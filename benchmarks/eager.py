@@ -2,10 +2,12 @@
 
 import functools
 import gc
+import importlib.util
 import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator
+from operator import add, getitem
 
 import numpy as np
 
@@ -95,8 +97,21 @@ def ever_new_shapes() -> Figure:
 def cases() -> Iterator[Case | Figure]:
     a, b = random(16), random(16)
     yield Case("add, 16 elements", repeated(topi.add, a, b), {"NumPy": repeated(np.add, a, b)}, CALLS)
-    ours = repeated(topi.add, topi.asarray(a), topi.asarray(b))
-    yield Case("add, 16 elements, topi.Array", ours, {"NumPy": repeated(np.add, a, b)}, CALLS)
+    ours = topi.asarray(a), topi.asarray(b)
+    yield Case(
+        "add, 16 elements, topi.Array", repeated(topi.add, *ours), {"NumPy": repeated(np.add, a, b)}, CALLS
+    )
+    yield Case("a + b, 16 elements, topi.Array", repeated(add, *ours), {"NumPy": repeated(add, a, b)}, CALLS)
+    rest = slice(1, None)
+    yield Case(
+        "a[1:], topi.Array", repeated(getitem, ours[0], rest), {"NumPy": repeated(getitem, a, rest)}, CALLS
+    )
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        tensors = torch.from_numpy(a), torch.from_numpy(b)
+        peers = {"PyTorch": repeated(torch.add, *tensors)}
+        yield Case("add, 16 elements, PyTorch", repeated(topi.add, *tensors), peers, CALLS)
 
     if (probe := targets.diagnose()["opencl"]) is None:
         yield on_opencl(a)

@@ -11,7 +11,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from weakref import WeakSet
 
 from genericfunc.errors import InvalidValueError
@@ -21,6 +21,8 @@ from genericfunc.locking import LOCK
 if TYPE_CHECKING:
     from genericfunc.registry import Amendment, Registration
     from genericfunc.target import Target
+
+T = TypeVar("T")
 
 MOST_TABLES = 256
 MOST_FUNCTIONS_IN_A_TABLE = 4096
@@ -173,6 +175,16 @@ def leave_override(override: ScopedOverride) -> None:
 
 def current_overrides() -> OverrideStack:
     return _read()[2]
+
+
+@contextlib.contextmanager
+def assigned(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Give a context variable this value until the block ends."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 @contextlib.contextmanager

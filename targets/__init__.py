@@ -14,7 +14,7 @@ from targets.backend import (
     import_dlpack,
     use_stream,
 )
-from targets.errors import CompileError, DeviceError, OutOfMemoryError, UnsupportedError
+from targets.errors import CompileError, DeviceError, NoCompilerError, OutOfMemoryError, UnsupportedError
 from targets.lazy import lazy_exports
 from targets.runtime.device import Device, View
 
@@ -26,7 +26,8 @@ else:
     __getattr__ = lazy_exports(__name__, "cache", "builder", "machine")
 
 __all__ = [
-    "CompileError", "Compiler", "Device", "DeviceError", "Facts", "Kernel", "OutOfMemoryError",
-    "UnsupportedError", "View", "available", "build", "diagnose", "facts", "find_device", "get_compiler",
-    "get_device", "get_facts", "import_cuda_interface", "import_dlpack", "stats", "synchronize", "use_stream",
+    "CompileError", "Compiler", "Device", "DeviceError", "Facts", "Kernel", "NoCompilerError",
+    "OutOfMemoryError", "UnsupportedError", "View", "available", "build", "diagnose", "facts", "find_device",
+    "get_compiler", "get_device", "get_facts", "import_cuda_interface", "import_dlpack", "stats",
+    "synchronize", "use_stream",
 ]  # fmt: skip

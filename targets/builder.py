@@ -28,7 +28,7 @@ from targets.runtime.device import Device, Spec, View, contiguous_strides, has_s
 from targets.runtime.executable import Executable, Plan, executable_of
 from targets.runtime.host import HOST
 from targets.runtime.pytorch import is_tensor_type
-from targets.runtime.staging import run_staged
+from targets.runtime.transfers import run_staged
 
 _MOST_PLANS = 256
 

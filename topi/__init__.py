@@ -1,6 +1,7 @@
 """What is computed: operators, each written once as a tensor expression."""
 
 # isort: off
+import importlib as _importlib
 from typing import TYPE_CHECKING
 
 from topi.array import Array, asarray, from_dlpack
@@ -93,13 +94,11 @@ _HOMES = {
 
 def __getattr__(name: str) -> object:
     """What few programs need loads on first use."""
-    import importlib
-
     if name in _PACKAGES:
-        return importlib.import_module(f"topi.{name}")
+        return _importlib.import_module(f"topi.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'topi' has no attribute {name!r}")
-    return globals().setdefault(name, getattr(importlib.import_module(f"topi.{_HOMES[name]}"), name))
+    return globals().setdefault(name, getattr(_importlib.import_module(f"topi.{_HOMES[name]}"), name))
 
 
 def __dir__() -> list[str]:

@@ -81,7 +81,7 @@ def _numpy_on_demand(array: Array) -> object:
         return None
     data = None
     if type(view) is View and view.device.is_host and view.size:
-        with contextlib.suppress(OutOfMemoryError):  # It has more axes or elements than NumPy allows.
+        with contextlib.suppress(OutOfMemoryError):  # It has more elements than NumPy allows.
             data = window_on(view)
     return vars(array).setdefault("_numpy", data)
 

@@ -7,7 +7,7 @@ import linecache
 import math
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from topi.errors import CaptureError, ShapeError
 from topi.ops import elementwise, indexing, linalg, views
 from topi.ops.parameters import is_integer
 
+Operand = TypeVar("Operand", bound="Methods")
 _Binary: TypeAlias = Callable[[Any, Any], Any]
 
 SCALARS = (int, float, np.generic)
@@ -44,6 +45,10 @@ def _operand_beside(array: Methods, value: object) -> object:
     """A sparse matrix goes to the operator as it is, although a `CSR` is a tuple."""
     is_common = isinstance(value, (Methods, *SCALARS))
     return array._operand(value) if is_common or not is_sparse(value) else value
+
+
+def _unary(function: Operator) -> Callable[[Operand], Operand]:
+    return lambda self: self._own(function(self))
 
 
 def _forward(function: Operator) -> _Binary:
@@ -166,18 +171,8 @@ class Methods:
     def __float__(self) -> float:
         return float(self.item())
 
-    def __neg__(self) -> Self:
-        return self._own(elementwise.negative(self))
-
-    def __pos__(self) -> Self:
-        return self._own(elementwise.positive(self))
-
-    def __abs__(self) -> Self:
-        return self._own(elementwise.abs(self))
-
-    def __invert__(self) -> Self:
-        return self._own(elementwise.bitwise_invert(self))
-
+    __neg__, __pos__ = _unary(elementwise.negative), _unary(elementwise.positive)
+    __abs__, __invert__ = _unary(elementwise.abs), _unary(elementwise.bitwise_invert)
     __add__, __radd__, __iadd__ = _three_ways(elementwise.add)
     __sub__, __rsub__, __isub__ = _three_ways(elementwise.subtract)
     __mul__, __rmul__, __imul__ = _three_ways(elementwise.multiply)

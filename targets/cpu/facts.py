@@ -3,10 +3,9 @@
 import re
 
 from genericfunc import Target, UnavailableError
-from targets import Facts
+from targets import Facts, NoCompilerError
 from targets.cpu import hardware, toolchain
 from targets.cpu.hardware import architecture
-from targets.errors import NoCompilerError
 from targets.runtime import c_compiler
 
 # The instruction sets that a kernel can come to hold. Others that -mcpu implies, such as SGX, never appear.

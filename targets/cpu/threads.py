@@ -8,10 +8,10 @@ from pathlib import Path
 import attrs
 
 from genericfunc import InvalidValueError, Target
+from targets import NoCompilerError
 from targets.cpu import hardware
 from targets.cpu.library import Library
 from targets.cpu.toolchain import CCompiler
-from targets.errors import NoCompilerError
 from targets.runtime import MAX_THREADS, compiled
 
 POOL_SOURCE = Path(__file__).with_name("pool.c")

@@ -16,10 +16,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from genericfunc import Target
-from targets import CompileError, Compiler, DeviceError, OutOfMemoryError, facts
+from targets import CompileError, Compiler, DeviceError, NoCompilerError, OutOfMemoryError, facts
 from targets.codegen import run_process, temporary_folder
 from targets.cpu.hardware import SET_MACROS, architecture, lacks, reported_features
-from targets.errors import NoCompilerError
 from targets.runtime import c_compiler
 
 if TYPE_CHECKING:

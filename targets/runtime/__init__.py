@@ -10,10 +10,9 @@ from targets.lazy import lazy_exports
 if TYPE_CHECKING:
     from targets.cache import compiled
     from targets.runtime.dlpack import ExchangeError
-    from targets.runtime.executable import Launch
+    from targets.runtime.executable import Launch, Shortcut
     from targets.runtime.externs import check_filled
     from targets.runtime.host import HOST, HostKernel, has_room, host_lacks, load_on_host
-    from targets.runtime.shortcuts import Shortcut
     from targets.runtime.transfers import stand_in
     from targets.settings import MAX_THREADS, c_compiler, num_threads
 else:
@@ -22,7 +21,6 @@ else:
         "settings",
         "runtime.host",
         "cache",
-        "runtime.shortcuts",
         "runtime.dlpack",
         "runtime.executable",
         "runtime.externs",

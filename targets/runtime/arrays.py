@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
+import operator
 import re
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 
 from genericfunc import ArgumentError, InvalidValueError, Target, scope
@@ -21,12 +21,11 @@ from targets.runtime.transfers import StandIn
 _CUDA_INTERFACE = "__cuda_array_interface__"
 
 
-@attrs.frozen
-class _Library:
+class _Library(NamedTuple):
     """How to read one type of array, and how to make one."""
 
     read: Callable[[Any], View | None]
-    make: Callable[[Any, View], Any]
+    make: Callable[[Any, View], Any] = lambda example, view: view.device.wrap(view)
 
 
 def view_of(array: object) -> View | None:
@@ -64,13 +63,13 @@ def hand_back(array: object, view: View) -> None:
 @functools.lru_cache(maxsize=256)
 def _library_of(kind: type, choices: Hashable) -> _Library:
     if issubclass(kind, np.ndarray):
-        return _Library(_read_numpy, _wrapped)
+        return _Library(_read_numpy)
     if issubclass(kind, np.generic):
-        return _Library(lambda scalar: None, _wrapped)
+        return _Library(lambda scalar: None)
     if issubclass(kind, View):
-        return _Library(lambda view: view, _wrapped)
+        return _Library(lambda view: view)
     if issubclass(kind, dlpack.Exported):
-        return _Library(dlpack.view_in, lambda example, view: kind(view))
+        return _Library(operator.attrgetter("_view"), lambda example, view: kind(view))
     if pytorch.is_tensor_type(kind):
         pytorch.install_adapter()
         return _Library(pytorch.view_of, lambda example, view: pytorch.tensor_of(view))
@@ -90,7 +89,7 @@ def _library_of(kind: type, choices: Hashable) -> _Library:
         return None
 
     is_foreign = not finders and hasattr(kind, "__array_namespace__")
-    return _Library(read, _in_namespace if is_foreign else _wrapped)
+    return _Library(read, _in_namespace) if is_foreign else _Library(read)
 
 
 def _finders(kind: type) -> list[Callable[[object], Device | None]]:
@@ -120,10 +119,6 @@ def _read_numpy(array: Any) -> View:
         )
     _checked_dtype(array.dtype)
     return transfers.host_view(array)
-
-
-def _wrapped(example: object, view: View) -> object:
-    return view.device.wrap(view)
 
 
 def _in_namespace(example: Any, view: View) -> Any:

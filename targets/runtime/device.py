@@ -13,7 +13,7 @@ import numpy.typing as npt
 from genericfunc import Target
 
 if TYPE_CHECKING:
-    from targets.runtime.shortcuts import Shortcut
+    from targets.runtime.executable import Shortcut
 
 
 @attrs.frozen(eq=False)

@@ -84,54 +84,11 @@ def take(array: Any, *, is_writable: bool = False) -> View:
         return source.described(for_key(import_dlpack, _KEYS.get(device_type, "none"))(source))
 
 
-def take_to_host(array: Any) -> View:
+def take_to_host(array: object) -> View:
     """As `take`, for a device that no back end serves: the array's own library brings it to the host."""
     source = _Producer(array, is_copy=True)
     with source.reading():
         return source.on_the_host(device="cpu")
-
-
-def _device_of(view: View) -> tuple[int, int]:
-    array, target = view.device.wrap(view), view.device.target
-    if hasattr(array, "__dlpack_device__"):
-        found: tuple[int, int] = array.__dlpack_device__()
-        return found
-    # A consumer asks this even when it wants a copy on the host, which every device can give.
-    types = (number for number, key in _KEYS.items() if key in target.kind.lineage)
-    return next(types, _EXTENSION_DEVICE), target.index or 0
-
-
-def _give(view: View, **request: Any) -> Any:
-    """The capsule that ``__dlpack__(**request)`` returns."""
-    is_copied = False
-    if not view.device.is_host:
-        # The copies are ours, since a device's library may have no DLPack, or like CuPy make none on the device.
-        if _wants_the_host(view, request):
-            if request.get("copy") is False:
-                raise CopyError(f"An array on {view.device.name} reaches the host only as a copy.")
-            view, is_copied = transfers.host_view(transfers.to_numpy(view)), True
-            request |= {"copy": None, "stream": None}
-        elif request.get("copy"):
-            view, is_copied = transfers.moved(view, view.device), True
-            request["copy"] = None
-    is_bfloat = dtypes.named(view.dtype) == "bfloat16"
-    shown = attrs.evolve(view, dtype=np.dtype(np.uint16)) if is_bfloat else view
-    with view.device.ordered([view]):
-        if not hasattr(array := view.device.wrap(shown), "__dlpack__"):
-            raise ExchangeError(
-                f"Arrays on {view.device.name} cannot be shared through DLPack. Use .numpy()."
-            )
-        capsule = array.__dlpack__(**request)
-    tensor, versioned = _opened(capsule)
-    if is_bfloat:
-        tensor.code = _BFLOAT
-    for axis, stride in enumerate(view.strides if tensor.strides else ()):
-        # Before 14.3, CuPy divides a stride in bytes as an unsigned number.
-        if stride < 0 and tensor.strides[axis] == stride % (2**64 // view.dtype.itemsize):
-            tensor.strides[axis] = stride
-    if versioned is not None:
-        versioned.flags |= _IS_COPIED * is_copied | _READ_ONLY * (view.readonly and not view.device.is_host)
-    return capsule
 
 
 def _wants_the_host(view: View, request: dict[str, Any]) -> bool:
@@ -142,7 +99,7 @@ def _wants_the_host(view: View, request: dict[str, Any]) -> bool:
     return bool(request.get("max_version")) and not hasattr(view.device.wrap(view), "__dlpack__")
 
 
-def _opened(capsule: Any) -> tuple[_Tensor, _Versioned | None]:
+def _opened(capsule: object) -> tuple[_Tensor, _Versioned | None]:
     """What a capsule holds, in place. Before DLPack 1.0 that is the tensor alone."""
     if _is_named(capsule, b"dltensor"):
         return _Tensor.from_address(_pointer_in(capsule, b"dltensor")), None
@@ -164,15 +121,47 @@ class Exported:
 
     def __dlpack__(self, **request: Any) -> Any:
         """The memory, ready for use on ``stream``."""
-        return _give(self._view, **request)
+        view, is_copied = self._view, False
+        if not view.device.is_host:
+            # The copies are ours, since a device's library may have no DLPack, or like CuPy make none on the device.
+            if _wants_the_host(view, request):
+                if request.get("copy") is False:
+                    raise CopyError(f"An array on {view.device.name} reaches the host only as a copy.")
+                view, is_copied = transfers.host_view(transfers.to_numpy(view)), True
+                request |= {"copy": None, "stream": None}
+            elif request.get("copy"):
+                view, is_copied = transfers.moved(view, view.device), True
+                request["copy"] = None
+        is_bfloat = dtypes.named(view.dtype) == "bfloat16"
+        shown = attrs.evolve(view, dtype=np.dtype(np.uint16)) if is_bfloat else view
+        with view.device.ordered([view]):
+            if not hasattr(array := view.device.wrap(shown), "__dlpack__"):
+                raise ExchangeError(
+                    f"Arrays on {view.device.name} cannot be shared through DLPack. Use .numpy()."
+                )
+            capsule = array.__dlpack__(**request)
+        tensor, versioned = _opened(capsule)
+        if is_bfloat:
+            tensor.code = _BFLOAT
+        for axis, stride in enumerate(view.strides if tensor.strides else ()):
+            # Before 14.3, CuPy divides a stride in bytes as an unsigned number.
+            if stride < 0 and tensor.strides[axis] == stride % (2**64 // view.dtype.itemsize):
+                tensor.strides[axis] = stride
+        if versioned is not None:
+            versioned.flags |= _IS_COPIED * is_copied | _READ_ONLY * (
+                view.readonly and not view.device.is_host
+            )
+        return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """The protocol's number for the type of its device, and the device's index."""
-        return _device_of(self._view)
-
-
-def view_in(array: Exported) -> View:
-    return array._view
+        array, target = self._view.device.wrap(self._view), self._view.device.target
+        if hasattr(array, "__dlpack_device__"):
+            found: tuple[int, int] = array.__dlpack_device__()
+            return found
+        # A consumer asks this even when it wants a copy on the host, which every device can give.
+        types = (number for number, key in _KEYS.items() if key in target.kind.lineage)
+        return next(types, _EXTENSION_DEVICE), target.index or 0
 
 
 class _Producer:
@@ -199,7 +188,7 @@ class _Producer:
             self._is_copy |= bool(versioned.flags & _IS_COPIED)
         return capsule
 
-    def _own_memory(self, request: dict[str, Any]) -> Any:
+    def _own_memory(self, request: dict[str, object]) -> object:
         """A producer that is free to copy may do so, and not all say when they have."""
         if self._is_copy or "max_version" not in request:
             return None

@@ -1,8 +1,10 @@
 """A compiled program, and the plan of its launches for one set of sizes."""
 
+import abc
 import functools
+import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -22,7 +24,7 @@ from targets.backend import Compiler, Facts, ask, get_compiler, get_facts
 from targets.codegen.grid import GRID_LIMITS, check_block
 from targets.codegen.legalize import argument_type
 from targets.runtime import memory
-from targets.runtime.device import Device, View
+from targets.runtime.device import Device, Spec, View
 from targets.runtime.externs import check_filled
 
 THREAD_TAGS = (*GRID_LIMITS, "threadIdx.x", "threadIdx.y", "threadIdx.z")
@@ -137,7 +139,7 @@ class Executable:
         )
         converters = [_CONVERTERS[argument_type(scalar.dtype)] for scalar in scalars]
         may_fault = self.places[self.program.status] in arrays
-        end = len(THREAD_TAGS) + len(scalars)
+        end, facts = len(THREAD_TAGS) + len(scalars), self.facts  # With `self`, `launch` would make a cycle.
 
         def launch(values: Mapping[Var, Any]) -> Launch | None:
             found = evaluate(values)
@@ -148,7 +150,7 @@ class Executable:
             if kernel.threads:
                 x, y, z = map(min, found, GRID_LIMITS.values())
                 grid, block = (x, y, z), (found[3], found[4], found[5])
-                check_block(kernel.label, block, self.facts)
+                check_block(kernel.label, block, facts)
             return Launch(position, (*arrays, *passed), grid, block, may_fault)
 
         return launch
@@ -214,3 +216,37 @@ class Plan:
         with self.executable.target:
             returned = extern.function(inputs, outputs, *[self.values[scalar] for scalar in extern.scalars])
             check_filled(extern.label, returned, outputs)
+
+
+class Shortcut(abc.ABC):
+    """A device's quick way to repeat a plan on its library's own arrays, with no views or pool in between.
+
+    It is made after the general path has checked arrays of the same signatures, and planned the launches for them.
+    """
+
+    array_type: type
+
+    def __init__(
+        self, device: Device, kernels: Sequence[Any], launches: Sequence[Launch], made: Sequence[Spec]
+    ) -> None:
+        self.device: Any = device
+        self.launches = [(kernels[launch.kernel], launch) for launch in launches]
+        self.made = [
+            (
+                spec.shape,
+                spec.dtype,
+                tuple(spec.dtype.itemsize * step for step in spec.steps),
+                math.prod(spec.shape),
+            )
+            for spec in made
+        ]
+        """The outputs and then the temporaries, with strides in bytes and the number of elements."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def signature(array: Any) -> Hashable:
+        """All that the general path's checks and choices depend on. None sends the call along that path."""
+
+    @abc.abstractmethod
+    def __call__(self, arrays: list[Any]) -> list[Any] | None:
+        """`arrays` and then those of `made`; or None, with nothing changed, if this call needs the general path."""

@@ -44,7 +44,7 @@ class HostKernel:
         self.parallel_for = parallel_for
         self.library = library
         self.address = address
-        """Of the function. It is good only while `library` lives."""
+        """The address of the function. It is good only while `library` lives."""
         self.call = _Entry(self.address)
 
 
@@ -156,11 +156,15 @@ class HostDevice(Device):
         kernel.call(struct.pack(codes, *values), kernel.parallel_for)
 
     def wrap(self, view: View) -> npt.NDArray[Any]:
-        whole: Any = view.owner
-        is_plain = type(whole) is np.ndarray and whole is view.buffer and not (view.offset or view.readonly)
-        if is_plain and _lies_like(whole, view):
-            return whole  # type: ignore[no-any-return]
-        return window_on(view)
+        whole = view.owner
+        if type(whole) is not np.ndarray or whole is not view.buffer or view.offset or view.readonly:
+            return window_on(view)
+        lies_alike = view.strides == _in_elements(whole.strides, whole.itemsize) or not whole.size
+        return (
+            whole
+            if lies_alike and whole.shape == view.shape and whole.dtype == view.dtype
+            else window_on(view)
+        )
 
     def unwrap(self, array: object) -> View | None:
         if not isinstance(array, np.ndarray):
@@ -185,12 +189,6 @@ class HostDevice(Device):
 @functools.lru_cache(maxsize=1024)
 def _in_elements(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple([stride // itemsize for stride in strides])
-
-
-def _lies_like(array: npt.NDArray[np.generic], view: View) -> bool:
-    if array.shape != view.shape or array.dtype != view.dtype:
-        return False
-    return view.strides == _in_elements(array.strides, array.itemsize) or not array.size
 
 
 def has_room(nbytes: int) -> bool:

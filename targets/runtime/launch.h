@@ -81,8 +81,6 @@ static PyObject *launch_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
                           &most_kept_bytes, &PyTuple_Type, &steps, &parallel_for, &keeps_gil, &in_place, &report))
         return NULL;
     if (FIRST_ARRAY + MOST_ARRAYS + PyTuple_GET_SIZE(outputs) > MOST_BUFFERS) Py_RETURN_NONE;
-    for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(outputs); at++)
-        if (PyTuple_GET_SIZE(PyTuple_GET_ITEM(PyTuple_GET_ITEM(outputs, at), 1)) > NPY_MAXDIMS) Py_RETURN_NONE;
     Launch *self = (Launch *)type->tp_alloc(type, 0);
     if (self == NULL) return NULL;
     self->outputs = Py_NewRef(outputs), self->allocate = Py_NewRef(allocate), self->report = Py_NewRef(report);

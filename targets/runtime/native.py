@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from genericfunc import hitpath
-from targets.errors import UnsupportedError
 from targets.runtime import memory
 from targets.runtime.device import Spec, is_broadcast
 from targets.runtime.executable import Launch, Plan
@@ -123,17 +122,14 @@ def launch_of_plan(
     for shape, dtype in plan.temporaries:
         addresses.append((SCRATCH, scratch_bytes))
         scratch_bytes += aligned(math.prod(shape) * dtype.itemsize)
-    try:
-        return launch_of_plans(
-            [(plan, addresses)],
-            outputs,
-            is_tuple=is_tuple,
-            scratch_bytes=scratch_bytes,
-            fault=lambda _, status: plan.fault(status),
-            in_place=in_place,
-        )
-    except UnsupportedError:
-        return None
+    return launch_of_plans(
+        [(plan, addresses)],
+        outputs,
+        is_tuple=is_tuple,
+        scratch_bytes=scratch_bytes,
+        fault=lambda _, status: plan.fault(status),
+        in_place=in_place,
+    )
 
 
 def launch_of_views(views: Iterable[tuple[int, Spec, int]], *, is_tuple: bool) -> NativeLaunch | None:

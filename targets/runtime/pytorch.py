@@ -1,6 +1,7 @@
 """Reads PyTorch's tensors in place, and makes them. Only a caller that has imported PyTorch leads here."""
 
 import functools
+import operator
 import sys
 from typing import Any
 
@@ -13,8 +14,6 @@ from schedules.ir import dtypes
 from targets.runtime import dlpack, native, transfers
 from targets.runtime.device import View
 from targets.runtime.host import HOST, first_element
-
-_BITS = np.dtype(np.int16)
 
 
 def is_tensor_type(kind: type) -> bool:
@@ -41,21 +40,18 @@ def view_of(tensor: Any) -> View:
         raise dlpack.ExchangeError(f"This PyTorch tensor cannot be read in place: {error}") from error
     shape, strides = tuple(tensor.shape), tensor.stride()
     # A storage can be shrunk under its tensors, which is how PyTorch's sharding frees weights.
-    reach = _reach(shape, strides)
+    reach = 0 if 0 in shape else 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
     if reach and (tensor.storage_offset() + reach) * dtype.itemsize > storage.nbytes():
         raise ArgumentError(
             f"This PyTorch tensor of the shape {shape} reaches outside its storage of {storage.nbytes()} bytes."
         )
+    if reach and not address and tensor.is_cpu:  # Such as the zeros of its forward differentiation.
+        raise dlpack.ExchangeError("This PyTorch tensor has no memory behind it. Pass tensor.clone().")
     # DLPack takes ten times as long, and `numpy()` would forbid the tensor's owner to resize it.
     if tensor.is_cpu and type(tensor) is torch.Tensor and address and not address % dtype.itemsize:
         return View(HOST, address, shape, dtype, strides, 0, storage)
     # No tensor is read-only, though an old PyTorch's capsules cannot say so.
     return dlpack.take(tensor, is_writable=True)
-
-
-@functools.lru_cache(maxsize=1024)
-def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    return View(HOST, None, shape, _BITS, strides).span[1]
 
 
 def tensor_of(view: View) -> Any:
@@ -97,7 +93,7 @@ def install_adapter() -> None:
 def _from_numpy(array: npt.NDArray[np.generic]) -> Any:
     torch = sys.modules["torch"]
     if array.dtype.kind == "V":
-        return torch.from_numpy(array.view(_BITS)).view(torch.bfloat16)
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 

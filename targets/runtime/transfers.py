@@ -1,7 +1,7 @@
-"""Copies arrays within a device and between devices, whatever their strides."""
+"""Copies arrays within a device and between devices, whatever their strides, and stages them for kernels."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import attrs
@@ -13,7 +13,7 @@ from schedules import schedule_injective, te
 from schedules.te.declaration import copy_of
 from schedules.te.tensor import redeclared
 from targets.runtime import memory
-from targets.runtime.device import Device, View, has_strides
+from targets.runtime.device import Device, Spec, View, has_strides
 from targets.runtime.executable import Executable, executable_of
 from targets.runtime.host import HOST
 
@@ -73,6 +73,7 @@ def moved(view: View, device: Device, strides: Sequence[int] | None = None) -> V
 def copy(destination: View, source: View) -> None:
     """The two have one shape and dtype, and do not overlap."""
     to, origin = destination.device, source.device
+    far, near = (source, destination) if to.is_host else (destination, source)
     if not source.size:
         return
     if to.is_host and origin.is_host:
@@ -82,19 +83,16 @@ def copy(destination: View, source: View) -> None:
     elif not (to.is_host or origin.is_host):
         copy(destination, moved(source, HOST))
     elif destination.is_dense and has_strides(destination, source.strides):
-        far, near = (source, destination) if to.is_host else (destination, source)
         data = HOST.wrap(attrs.evolve(near, shape=(near.size,), strides=(1,))).view(np.uint8)
         with far.device.ordered([far]):
             if to.is_host:
                 origin.copy_out(data, far.buffer, offset=far.offset * far.dtype.itemsize)
             else:
                 to.copy_in(far.buffer, data, offset=far.offset * far.dtype.itemsize)
-    elif origin.is_host and destination.is_dense:
-        copy(destination, moved(source, HOST, destination.strides))
-    elif to.is_host and source.is_dense:
-        copy(destination, moved(source, HOST, source.strides))
+    elif far.is_dense:  # The host rearranges it.
+        copy(destination, moved(source, HOST, far.strides))
     else:
-        copy(destination, moved(source, origin if to.is_host else to))
+        copy(destination, moved(source, far.device))
 
 
 def _copy_on_device(destination: View, source: View) -> None:
@@ -115,3 +113,41 @@ def _copier(target: Target, rank: int, itemsize: int) -> tuple[Executable, list[
     with target:
         schedule = schedule_injective(destination)
     return executable_of(schedule, [source, destination], target, "copy"), [*shape, *steps, *strides]
+
+
+def run_staged(
+    run: Callable[[Device, Sequence[View]], object],
+    device: Device,
+    inputs: Sequence[View],
+    wanted: Sequence[Spec],
+    outputs: Sequence[Spec],
+    outs: Sequence[View] = (),
+    in_place: Collection[int] = (),
+) -> Sequence[View]:
+    """Calls `run` with the inputs and the outputs on `device`, and gives the outputs. Call it inside `Device.ordered`.
+
+    `wanted` says how each input must lie; it is empty if all are known to fit. The outputs are `outs`, if
+    those are given. One of them may be the same array as an input whose place is in `in_place`.
+    """
+    staged = list(inputs)
+    for place, spec in enumerate(wanted):
+        if staged[place].device is not device or not has_strides(staged[place], spec.strides):
+            staged[place] = moved(staged[place], device, spec.strides)
+
+    def is_direct(place: int) -> bool:
+        out = outs[place]
+        fits = out.device is device and has_strides(out, outputs[place].strides)
+        return fits and all(
+            not memory.overlap(out, view) or (at in in_place and memory.same_elements(out, view))
+            for at, view in enumerate([*staged, *outs[:place], *outs[place + 1 :]])
+        )
+
+    results = [
+        outs[place] if outs and is_direct(place) else memory.empty(device, *spec)
+        for place, spec in enumerate(outputs)
+    ]
+    run(device, [*staged, *results])
+    for out, result in zip(outs, results, strict=False):
+        if result is not out:
+            copy(out, result)
+    return outs or results

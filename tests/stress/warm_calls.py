@@ -8,13 +8,39 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import targets
 import topi
 from genericfunc import GenericFunc, Target, generic_func
 from schedules import te
+from targets.runtime import native
+from targets.runtime.host import address_of
 
 X = np.arange(1 << 17, dtype="float32").reshape(256, 512) % 7
 SMALL, ROWS, LABEL = X[0, :6].copy(), np.array([3, 0]), f"label {id(X)}"
 SPARSE = topi.sparse.CSR(np.ones(2, "float32"), np.array([1, 5]), np.array([0, 1, 2]), (2, 6))
+WRAPPED = topi.asarray(SMALL)
+
+
+class Borrowed:
+    """Stands for another library's array, which C reads and makes through functions, as it does PyTorch's."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **request):
+        return self.array.__dlpack__(**request)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+    def read(self):
+        array = self.array
+        if array.ndim != 1:
+            raise KeyError(LABEL)
+        return native.borrow(array, address_of(array), array.nbytes, 0, array.dtype, array.shape, (1,))
+
+
+native.adapters[Borrowed] = native.Adapter(Borrowed.read, Borrowed)
 
 
 @generic_func("f")
@@ -40,6 +66,10 @@ def make_calls():
     import plain  # noqa: F401  It overrides `f` for the key "npu", in C.
 
     module = topi.compile(topi.capture(centred_rows, X, ROWS), "cpu")
+    outside = [SMALL]
+    jitted, x = topi.jit(lambda x: x + outside[0]), te.placeholder(SMALL.shape)
+    y = te.compute(x.shape, lambda i: x[5 - i])
+    kernel = targets.build(te.create_schedule(y), [y, x], "cpu")
     npu, centred = Target("cpu -keys=npu"), X - X.max(0)
 
     def dispatch():
@@ -76,7 +106,32 @@ def make_calls():
     def run_module():
         assert all(map(np.array_equal, module(X, rows=ROWS), (centred[ROWS], centred)))
 
-    return [dispatch, override_in_c, launch, refused, unspelled, sparse, run_module]
+    def wrapped():
+        own = WRAPPED + SMALL
+        own += WRAPPED
+        assert np.array_equal(own.numpy(), SMALL + SMALL + SMALL)
+
+    def views():
+        assert WRAPPED[1:][::2].offset == 1 and topi.flip(SMALL)[0] == SMALL[-1]
+        assert [part.shape for part in topi.split(WRAPPED, 2)] == [(3,), (3,)]
+
+    def borrowed():
+        assert np.array_equal(doubled(Borrowed(SMALL)).array, SMALL + SMALL)
+        with pytest.raises(KeyError):
+            doubled(Borrowed(X))
+
+    def guarded():
+        outside[0] = SMALL.copy()
+        assert np.array_equal(jitted(WRAPPED).numpy(), SMALL + SMALL)
+
+    def built():
+        own = np.empty_like(SMALL)
+        kernel(own, WRAPPED)
+        kernel(own, own)
+        assert np.array_equal(own, SMALL)
+
+    general = [dispatch, override_in_c, launch, refused, unspelled, sparse, run_module]
+    return [*general, wrapped, views, borrowed, guarded, built]
 
 
 def from_threads(rounds):
@@ -111,6 +166,12 @@ def leaking(rounds):
         watched = (
             X,
             SMALL,
+            WRAPPED,
+            WRAPPED._numpy,
+            topi.Array,
+            Borrowed,
+            native.adapters[Borrowed],
+            native.adapters[topi.Array],
             ROWS,
             LABEL,
             X.dtype,
@@ -122,7 +183,7 @@ def leaking(rounds):
             None,
             NotImplemented,
         )
-        return tracemalloc.get_traced_memory()[0], np.array([sys.getrefcount(each) for each in watched])
+        return tracemalloc.get_traced_memory()[0], np.array([sys.getrefcount(value) for value in watched])
 
     for call in (*make_calls(), leak):
         measure(call)

@@ -268,7 +268,7 @@ def test_a_byte_swapped_array_on_a_device_is_refused():
     from pyopencl.array import to_device
 
     on_device = topi.asarray(X, "opencl")
-    queue = on_device.device.wrap(dlpack.view_in(on_device)).queue
+    queue = on_device.device.wrap(on_device._view).queue
     with pytest.raises(ArgumentError, match="byte-swapped"):
         topi.negative(to_device(queue, X.astype(">f4")))
 

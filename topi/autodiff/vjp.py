@@ -11,7 +11,7 @@ from schedules.ir import dtypes
 from targets.runtime.arrays import view_of
 from topi.array import Array
 from topi.core.arguments import Arguments
-from topi.core.calling import unsupported_options, without_unknown_defaults
+from topi.core.calling import takes_options, without_unknown_defaults
 from topi.core.operator import Operator
 from topi.core.shapes import same_shape, written_alike
 from topi.core.tracer import Tracer, interceptors
@@ -46,7 +46,7 @@ def pulled_back(
 def _rule_of(operator: Operator, target: Target, kwargs: Mapping[str, Any]) -> tuple[str | None, Any]:
     """Returns the key and the function of the best rule for this target that takes the call's options."""
     for key, registered in operator.gradients_for(target):
-        if not unsupported_options([registered], operator.signature, kwargs):
+        if takes_options(operator.signature, kwargs, registered):
             return key, registered
     # The rules import every family of operators, which is slow, so they load when one is first needed.
     if (rule := importlib.import_module("topi.autodiff.rules").RULES.get(operator)) is None:

@@ -20,7 +20,6 @@ from topi.cluster.task_context import TaskContext
 from topi.cluster.task_graph import TaskLayer
 from topi.core.arguments import Arguments
 from topi.core.operator import Operator
-from topi.dispatch.specialize import input_names
 
 _JOINED_AT_ONCE = 4
 
@@ -28,7 +27,7 @@ _JOINED_AT_ONCE = 4
 def lazily(operator: Operator, arguments: Arguments) -> object:
     if arguments.sparse:
         raise ArgumentError(f"{operator.name} takes no sparse matrix beside Dask's arrays. Use map_blocks.")
-    named = zip(input_names(operator, arguments), arguments.arrays, strict=True)
+    named = zip(arguments.array_names(operator.signature), arguments.arrays, strict=True)
     return _BlockwiseCall(operator, arguments, [chunked(operator.name, *pair) for pair in named]).results()
 
 

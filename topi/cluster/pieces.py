@@ -17,7 +17,6 @@ from targets.cache import keep
 from topi.cluster.serialization import Pickled
 from topi.cluster.structural_hash import structural_hash
 from topi.core.arguments import Arguments
-from topi.core.calling import names_of
 from topi.core.code import is_followed
 from topi.core.operator import Operator
 from topi.core.tracer import Tracer
@@ -74,7 +73,7 @@ class Job:
     def defined(self, types: Sequence[Type]) -> tuple[list[te.Tensor], Results]:
         """The inputs and the results of the definition, for arrays of these types."""
         operator, arguments = self._operator.open(), Arguments(*self._attributes.open())
-        names = names_of(operator.signature, arguments.owners_of_arrays())
+        names = arguments.array_names(operator.signature)
         inputs = [te.placeholder(*typed, name) for typed, name in zip(types, names, strict=True)]
         with unseen():
             return inputs, defined(operator, *arguments.rebuilt(inputs))

@@ -73,7 +73,7 @@ class TaskContext:
         names = plugin_names(target or Target("cpu"))
         entries = (entry._replace(name=canonical(entry.name)) for entry in plugins.entries())
         self._plugins = [entry for entry in entries if entry.name in names and _is_loaded(entry.module)]
-        self._policy, self._seconds = policy_in_scope(), budget.get()
+        self._policy, self._seconds = policy_in_scope.get(), budget.get()
         overrides, around = scope.current_overrides(), in_progress.get()
         self._live: tuple[scope.OverrideStack, tuple[Registration, ...]] | None = overrides, around
 

@@ -1,5 +1,6 @@
 """Takes a call's arguments apart into arrays, numbers and the rest, and puts stand-ins back in their places."""
 
+import inspect
 import operator
 import struct
 import sys
@@ -18,11 +19,14 @@ from targets.runtime import native
 from targets.runtime.arrays import view_of
 from targets.runtime.device import View
 from topi.core import csr
+from topi.core.calling import names_of
 from topi.core.code import is_compared_by_value, is_followed
+from topi.core.pytree import tree_map
 from topi.core.tracer import Tracer
 
 _ARRAY, _NUMBER = object(), object()
 _AN_ARRAY = (_ARRAY,)
+_SEQUENCES = tuple, list, slice
 _PLAIN = frozenset({str, bool, type(None), type(...), bytes})
 _LARGEST_SLOT = 2**62  # Leaves a kernel room to add two.
 _LIBRARY_CSR = native.Adapter(operator.attrgetter("data", "indices", "indptr", "shape"))
@@ -65,6 +69,9 @@ class Arguments:
 
     def owners_of_numbers(self) -> list[int | str]:
         return self._owners(_NUMBER)
+
+    def array_names(self, signature: inspect.Signature) -> list[str]:
+        return names_of(signature, self._owners(_ARRAY))
 
     def rebuilt(
         self, arrays: Iterable[Any], numbers: Iterable[Any] | None = None
@@ -188,27 +195,20 @@ def is_chunked(value: object) -> bool:
 
 def _count(form: Any, tag: object) -> int:
     kind = form[0]
-    if isinstance(kind, type) and (issubclass(kind, tuple | list) or kind in (slice, dict)):
+    if isinstance(kind, type) and (kind is dict or issubclass(kind, _SEQUENCES)):
         return sum(_count(inner, tag) for inner in form[1])
     return kind is tag
 
 
-def _rebuilt(value: Any, form: Any, supply: Mapping[object, Iterator[Any]]) -> Any:
+def _rebuilt(value: Any, form: Any, supply: Mapping[object, Iterator[object]]) -> Any:
     kind = form[0]
     if kind in supply:
         return next(supply[kind])
-    if kind is csr.CSR:
-        value = None, None, None, value.shape  # It may be a library's own object.
-    if issubclass(kind, tuple | list):
-        parts = [_rebuilt(child, inner, supply) for child, inner in zip(value, form[1], strict=True)]
-        return (
-            kind(*parts) if hasattr(kind, "_fields") else (list if issubclass(kind, list) else tuple)(parts)
-        )
-    if kind is slice:
-        return slice(*_rebuilt((value.start, value.stop, value.step), (tuple, form[1]), supply))
-    if kind is dict:
-        return dict(zip(value, _rebuilt(tuple(value.values()), (tuple, form[1]), supply), strict=True))
-    return value
+    if kind is not dict and not issubclass(kind, _SEQUENCES):
+        return value
+    whole = csr.CSR(None, None, None, value.shape) if kind is csr.CSR else value  # It may be a library's own.
+    forms = iter(form[1])
+    return tree_map(lambda child: _rebuilt(child, next(forms), supply), whole, lambda part: part is not whole)
 
 
 def bits_of(number: Any) -> Hashable:

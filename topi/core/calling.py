@@ -4,15 +4,17 @@ import contextlib
 import inspect
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from genericfunc import signatures
 
+Function = Callable[..., object]
+
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-def options_unknown_to(function: Callable[..., Any], defined: inspect.Signature) -> dict[str, object]:
+def options_unknown_to(function: Function, defined: inspect.Signature) -> dict[str, object]:
     """The definition's keyword-only parameters that `function` cannot take, with their defaults.
 
     An operator gains parameters only of this kind, so these are what an older override has never heard of.
@@ -31,20 +33,17 @@ def options_unknown_to(function: Callable[..., Any], defined: inspect.Signature)
     return {name: default for name, default in options.items() if name not in own}
 
 
-def unsupported_options(
-    functions: Iterable[Callable[..., Any]], defined: inspect.Signature, kwargs: Mapping[str, Any]
-) -> list[str]:
-    """The options that a call changes from their defaults, and that one of `functions` cannot take."""
-    return [
-        name
+def takes_options(defined: inspect.Signature, kwargs: Mapping[str, Any], *functions: Function) -> bool:
+    """Whether these functions can take each option that a call changes from its default."""
+    return all(
+        name not in kwargs or _is_default(kwargs[name], default)
         for function in (functions if kwargs else ())
         for name, default in options_unknown_to(function, defined).items()
-        if name in kwargs and not _is_default(kwargs[name], default)
-    ]
+    )
 
 
 def without_unknown_defaults(
-    function: Callable[..., Any], defined: inspect.Signature, kwargs: Mapping[str, Any]
+    function: Function, defined: inspect.Signature, kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`kwargs`, less the options that `function` cannot take and that have their defaults."""
     unknown = options_unknown_to(function, defined) if kwargs else {}
@@ -60,7 +59,10 @@ def _is_default(value: object, default: object) -> bool:
 
 
 def as_taken_by(
-    function: Callable[..., Any], defined: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+    function: Function,
+    defined: inspect.Signature,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
 ) -> tuple[Sequence[Any], Mapping[str, Any]]:
     """The arguments of a call with the signature `defined`, for a function with one of its own.
 
@@ -88,19 +90,15 @@ def as_taken_by(
 
 
 def name_of(signature: inspect.Signature, place: int | str) -> str:
-    """Of the parameter that takes the argument at this position, or with this keyword."""
+    """The name of the parameter that takes the argument at this position, or with this keyword."""
     if isinstance(place, str):
         return place
-    positional = [
-        parameter.name
-        for parameter in signature.parameters.values()
-        if parameter.kind <= parameter.VAR_POSITIONAL
-    ]
+    positional = [name for name, own in signature.parameters.items() if own.kind <= own.VAR_POSITIONAL]
     return positional[min(place, len(positional) - 1)] if positional else "argument"
 
 
 def names_of(signature: inspect.Signature, places: Sequence[int | str]) -> list[str]:
-    """For arrays in the arguments at these places. Those that share a parameter are numbered."""
+    """Names the arrays in the arguments at these places. Those that share a parameter are numbered."""
     names = [name_of(signature, place) for place in places]
     counts, serials = Counter(names), defaultdict(itertools.count)  # type: ignore[var-annotated]
     return [name if counts[name] == 1 else f"{name}[{next(serials[name])}]" for name in names]

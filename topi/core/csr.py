@@ -1,10 +1,8 @@
 """The structure as which a sparse matrix reaches definitions, and how other libraries' matrices become it."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from genericfunc import ArgumentError, GenericFunc
 from targets.runtime.pytorch import is_tensor_type
@@ -39,14 +37,14 @@ class CSR(NamedTuple):
             )
         return tuple.__getitem__(self, place)
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: object) -> Any:
         return GenericFunc.get("topi.matmul")(self, other)
 
-    def __rmatmul__(self, other: Any) -> Any:
+    def __rmatmul__(self, other: object) -> Any:
         return GenericFunc.get("topi.matmul")(other, self)
 
 
-def _refuse(matrix: CSR, other: Any) -> Any:
+def _refuse(matrix: CSR, other: object) -> NoReturn:
     """A tuple would be joined or repeated."""
     raise ArgumentError(f"A sparse matrix has no + or *; compute with its values. {HOW_TO_ASK}")
 
@@ -83,9 +81,8 @@ def taken(matrix: Any) -> tuple[CSR, str] | None:
         return _from_torch(sys.modules["torch"], matrix)
     if type(matrix) is CSR or not is_sparse(matrix):
         return None
-    _check_axes(matrix.shape)
-    rows = matrix if matrix.format == LAYOUT else _converted(matrix)
-    return CSR(rows.data, rows.indices, rows.indptr, _shape_of(matrix)), matrix.format
+    shape, rows = _shape_of(matrix), matrix if matrix.format == LAYOUT else _converted(matrix)
+    return CSR(rows.data, rows.indices, rows.indptr, shape), matrix.format
 
 
 def _converted(matrix: Any) -> Any:
@@ -103,11 +100,11 @@ def _from_torch(torch: Any, tensor: Any) -> tuple[CSR, str] | None:
     given = str(tensor.layout).removeprefix("torch.sparse_")
     if given not in ("csr", "csc", "coo", "bsr", "bsc") or tensor.requires_grad:
         return None
-    _check_axes(tensor.shape)
+    shape = _shape_of(tensor)
     if tensor.dense_dim():
         raise ArgumentError("The elements of a sparse matrix must be numbers, and this one has dense axes.")
     rows = tensor if given == LAYOUT else _checked_by(torch, tensor, given).to_sparse_coo().to_sparse_csr()
-    return CSR(rows.values(), rows.col_indices(), rows.crow_indices(), _shape_of(tensor)), given
+    return CSR(rows.values(), rows.col_indices(), rows.crow_indices(), shape), given
 
 
 def _checked_by(torch: Any, tensor: Any, given: str) -> Any:
@@ -117,22 +114,19 @@ def _checked_by(torch: Any, tensor: Any, given: str) -> Any:
             return torch.sparse_coo_tensor(
                 tensor._indices(), tensor._values(), tensor.shape, check_invariants=True
             )
-        indices = (
-            (tensor.crow_indices(), tensor.col_indices())
-            if given == "bsr"
-            else (tensor.ccol_indices(), tensor.row_indices())
-        )
+        is_by_rows = given == "bsr"
+        pointers = tensor.crow_indices() if is_by_rows else tensor.ccol_indices()
+        indices = tensor.col_indices() if is_by_rows else tensor.row_indices()
         return torch.sparse_compressed_tensor(
-            *indices, tensor.values(), tensor.shape, layout=tensor.layout, check_invariants=True
+            pointers, indices, tensor.values(), tensor.shape, layout=tensor.layout, check_invariants=True
         )
     except RuntimeError as error:
         raise ArgumentError(f"This {given} tensor is malformed: {error}") from None
 
 
-def _check_axes(shape: Any) -> None:
-    if len(shape) != 2:
-        raise ArgumentError(f"A sparse matrix has two axes, and this one has the shape {tuple(shape)}.")
-
-
 def _shape_of(matrix: Any) -> tuple[int, int]:
+    if len(matrix.shape) != 2:
+        raise ArgumentError(
+            f"A sparse matrix has two axes, and this one has the shape {tuple(matrix.shape)}."
+        )
     return int(matrix.shape[0]), int(matrix.shape[1])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,15 +30,7 @@ _AUTOMATIC = registry.describe_default(schedule_auto)
 
 in_progress: ContextVar[tuple[Registration, ...]] = ContextVar("topi.in_progress", default=())
 """The overrides around this call. Calling the operator in one runs the next-best implementation."""
-
-
-@contextlib.contextmanager
-def within(overrides: tuple[Registration, ...]) -> Iterator[None]:
-    token = in_progress.set(overrides)
-    try:
-        yield
-    finally:
-        in_progress.reset(token)
+within = functools.partial(scope.assigned, in_progress)
 
 
 class Operator(GenericFunc[..., Any]):

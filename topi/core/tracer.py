@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import functools
-from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from genericfunc import scope
 from topi.core.aliasing import Aliases, WriteError
 
 if TYPE_CHECKING:
@@ -60,6 +59,7 @@ class Tracer:
 
 interceptors: ContextVar[tuple[Interceptor, ...]] = ContextVar("topi.interceptors", default=())
 """The captures and differentiations in progress, the innermost last."""
+intercepted_by = functools.partial(scope.assigned, interceptors)
 
 
 def innermost_capture() -> Interceptor | None:
@@ -80,12 +80,3 @@ def interceptor_of(arguments: Arguments) -> Interceptor | None:
     ):
         found += filter(None, [innermost_capture()])  # A capture's sizes are its tracers.
     return max(found, key=lambda interceptor: interceptor.level, default=None)
-
-
-@contextlib.contextmanager
-def intercepted_by(listed: tuple[Interceptor, ...]) -> Iterator[None]:
-    token = interceptors.set(listed)
-    try:
-        yield
-    finally:
-        interceptors.reset(token)

@@ -5,9 +5,8 @@ import math
 from collections.abc import Iterator
 from contextvars import ContextVar
 from numbers import Real
-from typing import Any
 
-from genericfunc import InvalidValueError
+from genericfunc import InvalidValueError, scope
 from targets import settings
 from topi.dispatch.variants import afresh
 
@@ -20,7 +19,7 @@ def seconds_to_tune() -> float:
     return settings.tuning_seconds() if seconds is None else seconds
 
 
-def checked_seconds(seconds: Any) -> float:
+def checked_seconds(seconds: object) -> float:
     if not isinstance(seconds, Real) or isinstance(seconds, bool) or not 0 <= float(seconds) < math.inf:
         raise InvalidValueError(f"seconds= is a finite number that is not negative, not {seconds!r}.")
     return float(seconds)
@@ -29,9 +28,5 @@ def checked_seconds(seconds: Any) -> float:
 @contextlib.contextmanager
 def autotune(seconds: float = 5.0) -> Iterator[None]:
     """In this thread or task, tunes each call that no record serves, for about so long. 0 turns that off."""
-    token = budget.set(checked_seconds(seconds))
-    try:
-        with afresh():  # So that warm calls come to be tuned too.
-            yield
-    finally:
-        budget.reset(token)
+    with scope.assigned(budget, checked_seconds(seconds)), afresh():  # Warm calls are to be tuned too.
+        yield

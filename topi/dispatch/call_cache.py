@@ -1,5 +1,6 @@
 """The first cache: under one set of choices, an exact signature leads to a call that is ready to run."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from operator import is_
 from typing import Any
@@ -94,10 +95,12 @@ class CallCache:
         objects = call.arguments.objects
         if objects and not all(check.guard.only_identifies for check in self._find(call).checks):
             return NotImplemented  # C would keep them alive.
-        prepared = self._router.prepare(call)
-        if (launch := prepared.table_entry(call)) is None:
+        prepared, launch = self._router.prepare(call), None
+        with contextlib.suppress(UnsupportedError):  # Its compiler refused. The call itself then falls back.
+            launch = prepared.table_entry(call)
+        if launch is None:
             self._keep(call, prepared)
-        return launch if objects or not prepared.checks else native.guarded(launch, prepared.checks)
+        return launch if objects else native.guarded(launch, prepared.checks)
 
     def _find(self, call: Call) -> PreparedCall:
         prepared, objects = self._prepared.get(_signature(call)), call.arguments.objects

@@ -1,7 +1,5 @@
 """Tells what a ready call runs, and why."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import math
@@ -33,28 +31,23 @@ def explanation(prepared: PreparedCall, operator: Operator, arguments: Arguments
     _, args, kwargs = request.stand_ins()
     with prepared.target:
         chosen, rejected, rejected_schedules = judged(operator, prepared.target, args, kwargs)
-    chosen, rejected = _as_decided(prepared.selection, chosen, rejected)
     selection, is_tuned = prepared.selection, prepared.selection.record is not None
+    chosen, rejected = _as_decided(selection, chosen, rejected)
     choice = choice_of(
         operator, prepared.target, selection.implementation, selection.scheduler, is_tuned, compiled.inner
     )
     chosen = _with_other_overrides(chosen, choice)
     inputs = inputs_of(Arguments(args, kwargs))
-    types, layouts = (
-        tuple(dtypes.named(tensor.dtype) for tensor, _ in inputs),
-        tuple(layout for _, layout in inputs),
-    )
+    types = tuple(dtypes.named(tensor.dtype) for tensor, _ in inputs)
+    layouts = tuple(layout for _, layout in inputs)
     executable = compiled.executable
     copies = conversions(arguments, operator.signature)
     if executable is not None and prepared.device is not prepared.home:
-        here, there = (
-            prepared.home.name,
-            prepared.target.kind.name if prepared.device is None else prepared.device.name,
-        )
-        copies += _copies(request.input_names(), prepared.inputs, here, there)
-        copies += _copies(
-            [tensor.name for tensor in compiled.results.tensors], prepared.work.outputs, there, here
-        )
+        here = prepared.home.name
+        there = prepared.target.kind.name if prepared.device is None else prepared.device.name
+        outputs = [tensor.name for tensor in compiled.results.tensors]
+        copies += _copies(arguments.array_names(operator.signature), prepared.inputs, here, there)
+        copies += _copies(outputs, prepared.work.outputs, there, here)
     return OperatorExplanation(
         operator.name,
         prepared.asked,
@@ -142,11 +135,8 @@ def _estimates(prepared: PreparedCall, chosen: Candidate) -> dict[str, float]:
 
     decision, plan = prepared.selection, prepared.work.plan
     if decision.candidates and decision.ratios:
-        baseline = decision.candidates.baseline
-        return {
-            "definition": baseline,
-            **{entrant.name: baseline * by for entrant, by in decision.ratios.items()},
-        }
+        ratios = {"definition": 1, **{entrant.name: ratio for entrant, ratio in decision.ratios.items()}}
+        return {name: decision.candidates.baseline * ratio for name, ratio in ratios.items()}
     if plan is None or prepared.work.compiled.has_externs:
         return {}
     return {"definition" if chosen.key is None else chosen.name: estimate(plan)}

@@ -89,12 +89,8 @@ class OperatorExplanation(Explanation):
             "estimate": "; ".join(f"{name} {spelled(seconds)}" for name, seconds in self.estimates.items()),
             "tuned": self.record and _told(self.record, spelled(self.record.seconds)),
         }
-        return "\n".join(
-            [
-                Explanation.__str__(self),
-                *(f"{name + ':':{_LABEL}}{text}" for name, text in rows.items() if text),
-            ]
-        )
+        lines = [f"{name + ':':{_LABEL}}{text}" for name, text in rows.items() if text]
+        return "\n".join([Explanation.__str__(self), *lines])
 
 
 def _told(record: Record, time: str) -> str:

@@ -7,41 +7,35 @@ import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from genericfunc import GenericFunc, InvalidValueError, Target
+from genericfunc import GenericFunc, InvalidValueError, Target, scope
 from genericfunc.errors import close_names
 from targets.errors import UnsupportedError
 from topi.errors import FallbackWarning
 
-_POLICIES = ("raise", "warn", "allow")
+Policy = Literal["raise", "warn", "allow"]
+
+_POLICIES = get_args(Policy)
 _OURS = ("topi", "targets", "schedules", "genericfunc", "numpy")
 _warned: weakref.WeakKeyDictionary[object, set[Target]] = weakref.WeakKeyDictionary()
-_policy: ContextVar[str | None] = ContextVar("topi.fallback", default=None)
+policy_in_scope: ContextVar[Policy | None] = ContextVar("topi.fallback", default=None)
 
 
 @contextlib.contextmanager
-def fallback(policy: Literal["raise", "warn", "allow"]) -> Iterator[None]:
+def fallback(policy: Policy) -> Iterator[None]:
     """Inside, an operator that its target cannot run raises, or runs on the CPU with or without a warning.
 
     Outside any such block it warns, once for each operator and target.
     """
     if policy not in _POLICIES:
         raise InvalidValueError(f"There is no fallback policy {policy!r}. {close_names(policy, _POLICIES)}")
-    token = _policy.set(policy)
-    try:
+    with scope.assigned(policy_in_scope, policy):
         yield
-    finally:
-        _policy.reset(token)
-
-
-def policy_in_scope() -> Any:
-    """None outside any `fallback` block."""
-    return _policy.get()
 
 
 def apply_policy(operator: GenericFunc[..., Any], target: Target, reason: str, *, instead: str) -> None:
-    policy, problem = _policy.get(), f"{operator.name} cannot run on '{target}': {reason}"
+    policy, problem = policy_in_scope.get(), f"{operator.name} cannot run on '{target}': {reason}"
     warned = _warned.setdefault(operator, set())
     if policy == "raise":
         raise UnsupportedError(

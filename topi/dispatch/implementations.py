@@ -1,7 +1,5 @@
 """Gives the tensors that a registration computes, held to what the operator's definition says."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -11,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from genericfunc import Target, signatures
+from genericfunc import Target, scope, signatures
 from genericfunc.registry import Registration
 from schedules import DefinitionError, ScheduleError, te
 from schedules.ir.promotion import convert
@@ -24,7 +22,7 @@ from targets.runtime.arrays import view_of
 from targets.runtime.device import View
 from targets.runtime.externs import check_filled
 from topi.core.arguments import Arguments
-from topi.core.calling import as_taken_by, unsupported_options
+from topi.core.calling import as_taken_by, takes_options
 from topi.core.code import is_followed, is_ours
 from topi.core.csr import LAYOUT, holds_sparse
 from topi.core.keys import Filter, deciders_of
@@ -61,24 +59,15 @@ def candidates_for(
     """As `Operator.candidates`. An option, or a sparse matrix, is handed only to what has asked for it."""
     implementations, schedules = operator.candidates(target)
     if kwargs:
-        implementations = [
-            entry
-            for entry in implementations
-            if entry.key is None
-            or not unsupported_options([entry.function, *deciders_of(entry)], operator.signature, kwargs)
-        ]
-        schedules = [
-            entry
-            for entry in schedules
-            if not unsupported_options(deciders_of(entry), operator.signature, kwargs)
-        ]
+        takes = functools.partial(takes_options, operator.signature, kwargs)
+        overrides = [entry for entry in implementations[:-1] if takes(entry.function, *deciders_of(entry))]
+        implementations = [*overrides, implementations[-1]]
+        schedules = [entry for entry in schedules if takes(*deciders_of(entry))]
     if not holds_sparse((args, kwargs)):
         return implementations, schedules
     definition = hooks.sparse_definition(operator, args, kwargs) or implementations[-1]
-    return [*filter(_asks_for_csr, implementations), definition], [
-        *filter(_asks_for_csr, schedules),
-        schedules[-1],
-    ]
+    schedules = [*filter(_asks_for_csr, schedules), schedules[-1]]
+    return [*filter(_asks_for_csr, implementations), definition], schedules
 
 
 def _asks_for_csr(registration: Registration) -> bool:
@@ -105,8 +94,7 @@ def results_of(
     function = to_trace(function)
     if holds_sparse((args, kwargs)):
         args, kwargs = hooks.check_sparse((args, kwargs))
-    token = is_defining.set(True)
-    try:
+    with scope.assigned(is_defining, True):
         if is_ours(getattr(function, "__module__", None)):
             args, kwargs = tree_map(as_expression, (args, kwargs))
             returned = without_guards(functools.partial(function, *args, **kwargs))
@@ -114,8 +102,6 @@ def results_of(
             with sizes_as_numbers():
                 args, kwargs = tree_map(as_number, (args, kwargs))
                 returned = function(*args, **kwargs)
-    finally:
-        is_defining.reset(token)
     several = isinstance(returned, tuple | list)
     tensors: dict[te.Tensor, None] = {}
     for value in returned if several else [returned]:
@@ -217,11 +203,8 @@ def _checked(name: str, out: View | None, result: object) -> tuple[View, View]:
     assert out is not None
     if isinstance(result, np.ndarray | np.generic | int | float):
         result = np.asanyarray(result)  # A masked array stays one, and is refused.
-        result = (
-            result.astype(out.dtype, copy=False)
-            if np.can_cast(result.dtype, out.dtype, "same_kind")
-            else result
-        )
+        if np.can_cast(result.dtype, out.dtype, "same_kind"):
+            result = result.astype(out.dtype, copy=False)
     view = view_of(result)
     if view is None or view.shape != out.shape or view.dtype != out.dtype:
         found = type(result).__name__ if view is None else f"{view.dtype}{list(view.shape)}"

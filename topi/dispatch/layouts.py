@@ -1,9 +1,7 @@
 """What a definition's structure says about where its outputs can lie."""
 
 from collections.abc import Sequence
-from typing import Any
-
-import attrs
+from typing import NamedTuple
 
 from schedules import te
 from schedules.analysis.access import expanded, step
@@ -18,7 +16,7 @@ from schedules.ir.simplifier import Simplifier
 from schedules.ir.symbols import guards
 from schedules.lowering.bounds import within_axes
 from schedules.lowering.program import buffer_for
-from schedules.te.tensor import dense_strides, redeclared
+from schedules.te.tensor import Size, dense_strides, redeclared
 
 NEVER_A_VIEW = "copy"
 """The tag of an output for which the caller asked for memory of its own."""
@@ -26,8 +24,7 @@ NEVER_A_COPY = "view"
 """And of one for which the caller asked for the memory of the input."""
 
 
-@attrs.frozen(eq=False)
-class StridedView:
+class StridedView(NamedTuple):
     """An output that is some of the elements of the input number `source`."""
 
     source: int
@@ -63,7 +60,7 @@ def _picked(output: te.Tensor, inputs: Sequence[te.Tensor]) -> Read | None:
     return body if isinstance(body, Read) and body.tensor in set(inputs) else None
 
 
-def is_row_major(shape: Sequence[Any], strides: Sequence[Any] | None) -> bool:
+def is_row_major(shape: Sequence[Size], strides: Sequence[Size] | None) -> bool:
     """Whether that is sure, for sizes that may be symbolic. It leaves no guard on them."""
     triples = zip(shape, strides or (), dense_strides(shape, range(len(shape))), strict=False)
     return all(
@@ -74,11 +71,8 @@ def is_row_major(shape: Sequence[Any], strides: Sequence[Any] | None) -> bool:
 
 def in_order_of(outputs: tuple[te.Tensor, ...], inputs: Sequence[te.Tensor]) -> tuple[te.Tensor, ...]:
     """An elementwise output with its axes in the memory order that its inputs share, as NumPy gives it."""
-    if (
-        len(outputs) > 1
-        or all(tensor.op.strides is None for tensor in inputs)
-        or (body := _written_out(outputs[0])) is None
-    ):
+    is_candidate = len(outputs) == 1 and any(tensor.op.strides is not None for tensor in inputs)
+    if not is_candidate or (body := _written_out(outputs[0])) is None:
         return outputs
     (output,) = outputs
     axes = tuple(map(id, output.op.axis))  # type: ignore[attr-defined]
@@ -106,36 +100,27 @@ def _written_out(output: te.Tensor) -> Expr | None:
     """The output's element in terms of the inputs, if nothing on the way has to be stored."""
     schedule = te.create_schedule(output)
     *inner, last = schedule.stages
-    if (
-        type(last.op) is not te.ComputeOp
-        or last.op is not output.op
-        or last.op.reduction is not None
-        or output.op.num_outputs > 1
-    ):
+    op = last.op
+    if type(op) is not te.ComputeOp or op is not output.op or op.reduction is not None or op.num_outputs > 1:
         return None
     for stage in inner:
         if stage.inlining_obstacle() is not None:
             return None
         stage.compute_inline()
-    return expanded(schedule, last.op.body)[0]
+    return expanded(schedule, op.body)[0]
 
 
 def safe_in_place(program: Program, inputs: int) -> frozenset[int]:
     """The inputs of which each element is read only to write the output's element at the same position."""
-    if (
-        len(program.steps) != 1
-        or len(program.kernels) != 1
-        or len(program.parameters) != inputs + 1
-        or program.faults
-    ):
+    is_one_kernel = len(program.steps) == len(program.kernels) == 1
+    if not is_one_kernel or len(program.parameters) != inputs + 1 or program.faults:
         return frozenset()
-    unsafe, reads_output = set(), False
+    output, unsafe = program.parameters[-1], set()
     for statement in statements(program.kernels[0].body):
-        is_output = isinstance(statement, Store) and statement.buffer is program.parameters[-1]
+        written = statement.index if isinstance(statement, Store) and statement.buffer is output else None
         for node in walk(*statement.expressions):
-            reads_output |= isinstance(node, Load) and node.buffer is program.parameters[-1]
-            if isinstance(node, Load) and not (is_output and node.index is statement.index):  # type: ignore[attr-defined]
+            if isinstance(node, Load) and node.buffer is output:
+                return frozenset()  # It accumulates there, so an element is written before its last read.
+            if isinstance(node, Load) and node.index is not written:
                 unsafe.add(node.buffer)
-    if reads_output:  # It accumulates there, so an element is written before its last read.
-        return frozenset()
     return frozenset(place for place in range(inputs) if program.parameters[place] not in unsafe)

@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from genericfunc import InvalidValueError, Target
-from targets.errors import UnsupportedError
 from targets.runtime import memory, native, transfers
 from targets.runtime.arrays import hand_back, like
 from targets.runtime.device import Device, Spec, View, has_strides, is_broadcast
 from targets.runtime.executable import Launch, Plan
 from targets.runtime.host import HOST
 from targets.runtime.pytorch import is_tensor_type
-from targets.runtime.staging import run_staged
+from targets.runtime.transfers import run_staged
 from topi.core.arguments import Arguments
 from topi.dispatch import hooks
 from topi.dispatch.layouts import NEVER_A_COPY
@@ -110,18 +109,13 @@ class PreparedCall(NamedTuple):
         is_plain = launches and len(launches) == len(plan.steps) and all(0 not in spec.shape for spec in made)
         if device.shortcut is None or not is_plain:
             return None
-        try:
-            with device.ordered([]):
-                shortcut = device.shortcut(device, plan.executable.kernels_on(device), launches, made)
-        except UnsupportedError:
-            return None
-        is_single = self.work.compiled.results.container is None
+        with device.ordered([]):
+            shortcut = device.shortcut(device, plan.executable.kernels_on(device), launches, made)
 
         def run(inputs: list[object]) -> object:
             first = len(inputs)
-            if (arrays := shortcut(inputs)) is None:
-                return NotImplemented
-            return arrays[first] if is_single else packed(arrays[first : first + count])
+            arrays = shortcut(inputs)
+            return NotImplemented if arrays is None else packed(arrays[first : first + count])
 
         return run
 

@@ -1,5 +1,6 @@
 """Decides where a call runs and with which implementation, falling back where its target cannot."""
 
+import functools
 from collections.abc import Sequence
 
 from genericfunc import ArgumentError, Target, UnavailableError, scope
@@ -17,7 +18,7 @@ from topi.dispatch.autotune import seconds_to_tune
 from topi.dispatch.kinds import is_interpreted
 from topi.dispatch.prepared import Call, PreparedCall
 from topi.dispatch.select import Candidates, Selection, uncontested
-from topi.dispatch.specialize import Request, input_names, request_for
+from topi.dispatch.specialize import Request, request_for
 from topi.errors import ShapeError
 from topi.state.tracking import GuardCheck, check_for
 
@@ -29,8 +30,8 @@ class Router:
         self._operator, self._must_start = operator, must_start
         self._entered, self._default = scope.entered_target(), scope.current_target()
         self._tuning_seconds = seconds_to_tune() if must_start else 0
-        self._devices: dict[Target, Device] = {}
-        self._uncontested: dict[Target, Selection | None] = {}
+        self._device = functools.cache(lambda target: device_for(target, []))
+        self._uncontested = functools.cache(lambda target: uncontested(operator, target))
 
     def prepare(self, call: Call) -> PreparedCall:
         try:
@@ -73,15 +74,12 @@ class Router:
                 )
             home = named
         if views and {view.device for view in views} != {HOST}:
-            names = [*input_names(self._operator, call.arguments), *["out"] * len(call.outs)]
+            names = [*call.arguments.array_names(self._operator.signature), *["out"] * len(call.outs)]
             arrays = list(zip(names, views, strict=True))
             device_for(entered or common_device(arrays).target, arrays)
             if (shortcut := home.shortcut) is not None:
                 native.adapters[shortcut.array_type] = native.Adapter(shortcut.signature, is_on_device=True)
         return home, entered or (self._default if home.is_host else None) or home.target
-
-    def _device(self, target: Target) -> Device:
-        return self._devices.get(target) or self._devices.setdefault(target, device_for(target, []))
 
     def _on(self, call: Call, fallback: Target | None = None) -> PreparedCall:
         operator, arguments, outs = self._operator, call.arguments, call.outs
@@ -121,11 +119,9 @@ class Router:
         operator, target = self._operator, request.target
         seconds = self._tuning_seconds and seconds_to_tune()  # A search turns it off while it lasts.
         is_outermost = not in_progress.get()
-        if is_outermost and not (seconds or request.arguments.sparse):
-            if target not in self._uncontested:
-                self._uncontested[target] = uncontested(operator, target)
-            if (selection := self._uncontested[target]) is not None:
-                return selection, None
+        is_plain = is_outermost and not (seconds or request.arguments.sparse)
+        if is_plain and (selection := self._uncontested(target)) is not None:
+            return selection, None
         deciders = [function for chain in operator.candidates(target) for function in deciders_of(*chain)]
         check = check_for(deciders, request.arguments.objects) if deciders else None
         candidates = self._candidates(request)

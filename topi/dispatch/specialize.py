@@ -22,14 +22,12 @@ from targets.runtime.device import Spec, View
 from targets.runtime.executable import Executable, Plan
 from targets.runtime.memory import row_major
 from topi.core.arguments import Arguments
-from topi.core.calling import names_of
 from topi.core.operator import Operator, in_progress
 from topi.dispatch import layouts
 from topi.dispatch.choices import Choice, inner_choices
 from topi.dispatch.implementations import Results, defined, implemented, scheduled
 from topi.dispatch.kernels import lower_kernel, with_own_functions
-from topi.dispatch.slots import Slots
-from topi.dispatch.variants import NothingToGainError, SpecializationCache
+from topi.dispatch.variants import NothingToGainError, Slots, SpecializationCache
 from topi.state.tracking import GuardCheck
 
 Knobs = Mapping[str, Any]
@@ -90,7 +88,9 @@ class Request(Slots):
     def stand_ins(self, values: Sequence[object] = ()) -> tuple[list[te.Tensor], list[Any], dict[str, Any]]:
         """A placeholder for each input, and the arguments for the definition. `values` replace the slots' own."""
         shapes, strides, scalars = self.split(values or self.values)
-        described = zip(shapes, self.inputs, self.input_names(), strides, strict=True)
+        described = zip(
+            shapes, self.inputs, self.arguments.array_names(self._signature), strides, strict=True
+        )
         tensors = [
             te.placeholder(shape, spec.dtype, name, strides=steps) for shape, spec, name, steps in described
         ]
@@ -185,10 +185,6 @@ def _spec_of(view: View) -> Spec:
         return Spec(shape, view.dtype)
     steps = [0 if size == 1 else step for size, step in zip(shape, strides, strict=True)]
     return Spec(shape, view.dtype, tuple(steps))
-
-
-def input_names(operator: Operator, arguments: Arguments) -> list[str]:
-    return names_of(operator.signature, arguments.owners_of_arrays())
 
 
 def _output(

@@ -17,7 +17,6 @@ from targets.reference.formula import Array
 from topi.core.arguments import Arguments
 from topi.core.operator import Operator
 from topi.dispatch.implementations import defined
-from topi.dispatch.specialize import input_names
 from topi.oracle import rounding
 
 _MARGIN = 4  # A result may be this many times as far from the definition's as any disturbed one was.
@@ -29,7 +28,7 @@ class DefinitionFacts:
     """An operator's tensors for one call, with no override of any operator. Making it evaluates nothing."""
 
     def __init__(self, operator: Operator, arguments: Arguments, arrays: Sequence[Array]) -> None:
-        self.names = input_names(operator, arguments)
+        self.names = arguments.array_names(operator.signature)
         pairs = zip(arrays, self.names, strict=True)
         self.inputs = [te.placeholder(array.shape, array.dtype, name) for array, name in pairs]
         self.args, self.kwargs = arguments.rebuilt(self.inputs)

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -59,3 +61,16 @@ def test_a_hook_that_is_overridden_after_a_compile_is_still_asked():
     with schedules.schedule_injective_from_existing.scoped("cpu", lambda s, out: asked.append(out) or s):
         second = topi.compile(graph, "cpu")
     assert asked and second.report().kernels[0].source != first.report().kernels[0].source
+
+
+def test_a_default_that_a_thread_sets_after_a_compile_is_still_asked(monkeypatch):
+    graph, asked = topi.capture(lambda x: topi.exp(x) + 4, np.ones(77, "float32")), []
+    hook, usual = schedules.schedule_auto, schedules.schedule_auto.fdefault
+    topi.compile(graph, "cpu")
+    monkeypatch.setattr(hook, "_own_default", hook._own_default)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(hook.set_default, lambda outputs: asked.append(outputs) or usual(outputs)).result()
+    topi.compile(graph, "cpu")
+    monkeypatch.undo()
+    genericfunc.scope.invalidate()
+    assert asked

@@ -26,8 +26,7 @@ from topi.core.tracer import interceptors
 from topi.dispatch.explain import conversions
 from topi.dispatch.explanation import SparseConversion
 from topi.dispatch.implementations import is_defining
-from topi.dispatch.slots import Slots
-from topi.dispatch.variants import Served, SpecializationCache
+from topi.dispatch.variants import Served, Slots, SpecializationCache
 from topi.graph.compiler.driver import Fallback, program_of
 from topi.graph.compiler.partition import CompileOptions
 from topi.graph.ir.capture import record, signature_of
@@ -132,7 +131,7 @@ class Jitted:
         views, target = arguments.views, scope.entered_target()
         slots = Slots(self._signature, arguments, [Spec(view.shape, view.dtype) for view in views])
         if not all(view.device.is_host for view in views):
-            named = list(zip(slots.input_names(), views, strict=True))
+            named = list(zip(arguments.array_names(self._signature), views, strict=True))
             device_for(target := target or common_device(named).target, named)
         target, orders = target or or_current(None), tuple(map(order_of, views))
 
@@ -140,7 +139,7 @@ class Jitted:
         def make(values: Sequence[object]) -> _Variant | None:
             shapes, _, scalars = slots.split(values)
             dtypes = [view.dtype for view in views]
-            inputs = list(map(input_value, slots.input_names(), shapes, dtypes, orders))
+            inputs = list(map(input_value, arguments.array_names(self._signature), shapes, dtypes, orders))
             watch = tracking.current.get()
             assert watch is not None
             function = watch.to_trace(self._function, [*arguments.args, *arguments.kwargs.values()])

@@ -64,9 +64,12 @@ def _hooks(target: Target) -> list[tuple[str, str]] | None:
     """The overrides of schedules and back ends that apply to `target`. None if another package has a say in them."""
     prefixes = ("schedule", "targets.")
     hooks = [hook for name, hook in list(registry.functions.items()) if name.startswith(prefixes)]
-    # The defaults that the hooks were declared with name no module.
+    # A default names no module if the hook was declared with it, and also if a thread has set it.
     entries = [
-        (hook.name, entry) for hook in hooks for entry in hook._chain(target) if entry.key or entry.run.module
+        (hook.name, entry)
+        for hook in hooks
+        for entry in hook._chain(target)
+        if entry.key or entry.run.module or not is_ours(getattr(entry.function, "__module__", None))
     ]
     if not all(is_ours(entry.run.module) and not entry.scoped for _, entry in entries):
         return None

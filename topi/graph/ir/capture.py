@@ -22,7 +22,6 @@ from schedules.ir.symbols import pin_all, sizes_as_numbers
 from targets.runtime.arrays import view_of
 from topi.core.aliasing import WriteError
 from topi.core.arguments import Arguments
-from topi.core.calling import names_of
 from topi.errors import CaptureError
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Value, tracing_once, variables_of
@@ -102,7 +101,7 @@ def capture(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Gr
     by tracing a copy of `function` again.
     """
     signature, arguments = signature_of(function), Arguments(exposed(examples), exposed(named))
-    names = names_of(signature, arguments.owners_of_arrays())
+    names = arguments.array_names(signature)
     inputs = list(map(_input_like, names, arguments.arrays))
     args, kwargs = arguments.rebuilt(inputs)
     call = functools.partial(operator.call, function, *args, **kwargs)

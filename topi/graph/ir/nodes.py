@@ -19,7 +19,6 @@ from schedules.ir.promotion import convert
 from schedules.ir.symbols import Symbol
 from schedules.te.tensor import Size, plain
 from topi.core.arguments import Arguments, bits_of
-from topi.core.calling import names_of
 from topi.core.operator import Operator
 from topi.core.pytree import tree_map
 from topi.core.tracer import Interceptor, interceptors
@@ -167,7 +166,7 @@ class Node:
 
     def input_names(self) -> list[str]:
         """Internal: the parameter that takes each input."""
-        return names_of(self.operator.signature, self.call.owners_of_arrays())
+        return self.call.array_names(self.operator.signature)
 
     def placeholders(self) -> list[te.Tensor]:
         """Internal: a tensor for each input."""

@@ -22,8 +22,7 @@ from targets.cache import keep
 from targets.runtime.device import Spec
 from topi.core.arguments import Arguments, is_chunked
 from topi.core.tracer import intercepted_by
-from topi.dispatch.slots import Slots
-from topi.dispatch.variants import SpecializationCache
+from topi.dispatch.variants import Slots, SpecializationCache
 from topi.errors import CaptureError, ShapeError
 from topi.graph.ir.nodes import Value
 from topi.graph.ir.signature import InputSignature, Typed, type_of
@@ -137,12 +136,8 @@ class Variants(Generic[Made]):
     @contextlib.contextmanager
     def _isolated(self) -> Iterator[None]:
         """The caller may be recording a graph of its own, and a variant follows none of the program's state."""
-        token = tracking.current.set(None)
-        try:
-            with intercepted_by(()), scope.under(self._overrides):
-                yield
-        finally:
-            tracking.current.reset(token)
+        with scope.assigned(tracking.current, None), intercepted_by(()), scope.under(self._overrides):
+            yield
 
 
 def _counterexamples(signature: InputSignature) -> Iterator[tuple[Expr, dict[Var, int]]]:

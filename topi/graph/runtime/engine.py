@@ -20,7 +20,7 @@ from targets.runtime.arrays import common_device, device_for, like, view_of
 from targets.runtime.device import Device, Spec, View, has_strides
 from targets.runtime.externs import check_filled
 from targets.runtime.host import HOST, address_of, first_element
-from targets.runtime.staging import run_staged
+from targets.runtime.transfers import run_staged
 from topi.core.arguments import is_chunked
 from topi.dispatch import hooks
 from topi.graph.ir.signature import InputSignature, checked_view
