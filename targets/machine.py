@@ -26,13 +26,8 @@ def available() -> list[Target]:
 
 def diagnose() -> dict[str, Error | None]:
     """For each kind, the error that keeps it from working here, with its cause and its cure; or None."""
-    return {name: why_unavailable(name) for name in _kind_names()}
-
-
-def _kind_names() -> list[str]:
-    """Every kind, those of installed plugins included."""
-    plugins.load([entry.name for entry in plugins.entries()])
-    return kinds.names()
+    plugins.load([entry.name for entry in plugins.entries()])  # They may bring kinds.
+    return {name: why_unavailable(name) for name in kinds.names()}
 
 
 def why_unavailable(target: TargetLike) -> Error | None:

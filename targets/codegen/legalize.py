@@ -7,32 +7,10 @@ not one of C's operators is a function.
 
 import attrs
 
+from schedules import loops
 from schedules.ir import dtypes
 from schedules.ir.dtypes import HALVES, INDEX, REAL
-from schedules.loops import (
-    Address,
-    Allocate,
-    Block,
-    Buffer,
-    Call,
-    Const,
-    Expr,
-    Kernel,
-    Let,
-    Load,
-    Polynomial,
-    Ranges,
-    Statement,
-    Store,
-    Var,
-    call,
-    cast,
-    constant,
-    descend,
-    select,
-    statements,
-    walk,
-)
+from schedules.loops import Address, Buffer, Call, Const, Expr, Load, Var, call, cast, constant, select
 from targets.errors import UnsupportedError
 
 _HALF_NAMES = {"float16": "half", "bfloat16": "bfloat"}
@@ -50,9 +28,9 @@ def bytes_of(buffer: Buffer) -> int:
     return buffer.length * dtypes.lanes(buffer.dtype) * dtypes.bits(buffer.dtype) // 8
 
 
-def bytes_in(kernel: Kernel, scope: str) -> int:
+def bytes_in(kernel: loops.Kernel, scope: str) -> int:
     """The total size of the buffers that `kernel` declares in `scope`."""
-    declared = {statement.buffer for statement in statements(kernel.body) if isinstance(statement, Allocate)}
+    declared = {node.buffer for node in loops.statements(kernel.body) if isinstance(node, loops.Allocate)}
     return sum(bytes_of(buffer) for buffer in declared if buffer.scope == scope)
 
 
@@ -61,7 +39,7 @@ def argument_type(dtype: str) -> str:
     return dtypes.strong(dtypes.widened(dtype)) if dtypes.is_float(dtype) else "int64"
 
 
-def legalize_kernel(kernel: Kernel, *, has_float64: bool = True, is_x86: bool = False) -> Kernel:
+def legalize_kernel(kernel: loops.Kernel, *, has_float64: bool = True, is_x86: bool = False) -> loops.Kernel:
     """Rewrites `kernel` into the types and operations that C has, so that printing it takes no decisions.
 
     `is_x86` says that a C cast from a float to an integer already gives what `schedules.loops.truncated` does.
@@ -76,27 +54,27 @@ def legalize_kernel(kernel: Kernel, *, has_float64: bool = True, is_x86: bool = 
 
 
 class _Legalizer:
-    def __init__(self, kernel: Kernel, has_float64: bool, is_x86: bool) -> None:
+    def __init__(self, kernel: loops.Kernel, has_float64: bool, is_x86: bool) -> None:
         self._label, self._has_float64, self._is_x86 = kernel.label, has_float64, is_x86
         self._arguments = {parameter for parameter in kernel.parameters if isinstance(parameter, Var)}
         self._variables: dict[Var, Var] = {}
 
-    def block(self, block: Block, ranges: Ranges) -> Block:
+    def block(self, block: loops.Block, ranges: loops.Ranges) -> loops.Block:
         done: dict[Expr, Expr] = {}
 
         def legal(root: Expr) -> Expr:
-            for node in walk(root, skip=done.__contains__):
+            for node in loops.walk(root, skip=done.__contains__):
                 done[node] = self._node(node, [done[operand] for operand in node.operands], ranges)
             return done[root]
 
-        def changed(statement: Statement) -> Statement:
-            match statement := descend(statement, ranges, self.block).with_expressions(legal):
-                case Store(buffer, index, value, mask):
+        def changed(statement: loops.Statement) -> loops.Statement:
+            match statement := loops.descend(statement, ranges, self.block).with_expressions(legal):
+                case loops.Store(buffer, index, value, mask):
                     self._type(buffer.dtype)
                     value = _contracted(value, buffer) if buffer.is_accumulator else value
-                    return Store(buffer, index, _stored(value, buffer.dtype), mask)
-                case Let(variable, value):
-                    return Let(self.variable(variable), value)
+                    return loops.Store(buffer, index, _stored(value, buffer.dtype), mask)
+                case loops.Let(variable, value):
+                    return loops.Let(self.variable(variable), value)
             return statement
 
         return tuple(map(changed, block))
@@ -114,7 +92,7 @@ class _Legalizer:
             raise UnsupportedError(f"{self._label!r} needs float64, which this device lacks.")
         return dtypes.widened(dtype)
 
-    def _node(self, node: Expr, operands: list[Expr], ranges: Ranges) -> Expr:
+    def _node(self, node: Expr, operands: list[Expr], ranges: loops.Ranges) -> Expr:
         dtype = self._type(node.dtype)
         match node:
             case Const(value):
@@ -141,7 +119,8 @@ class _Legalizer:
             case Call(op, (a, b)) if op in _DIVISIONS and dtypes.is_integer(dtype):
                 # A divisor that differs between lanes is positive only in the active ones.
                 is_plain = dtype == INDEX and b.variables <= self._arguments and not b.reads
-                if is_plain and ranges.is_nonnegative(a) and ranges.is_nonnegative(Polynomial.of(b) - 1):
+                is_plain = is_plain and ranges.is_nonnegative(a)
+                if is_plain and ranges.is_nonnegative(loops.Polynomial.of(b) - 1):
                     return call(_DIVISIONS[op], dtype, *operands)
                 return _divide(op, *operands)
             case Call("trunc_divide"):

@@ -8,29 +8,9 @@ from pathlib import Path
 import attrs
 import numpy as np
 
-from schedules import dtypes
+from schedules import dtypes, loops
 from schedules.dtypes import INDEX
-from schedules.loops import (
-    OPERATIONS,
-    TRUE,
-    ZERO,
-    Address,
-    Allocate,
-    Block,
-    Buffer,
-    Call,
-    Const,
-    Evaluate,
-    Expr,
-    For,
-    If,
-    Let,
-    Load,
-    Statement,
-    Store,
-    Var,
-    statements,
-)
+from schedules.loops import TRUE, ZERO, Address, Buffer, Call, Const, Expr, Load, Var
 from schedules.te import Intrinsic
 from targets.codegen.legalize import stored_type
 from targets.codegen.names import Identifiers
@@ -39,16 +19,10 @@ from targets.codegen.snippets import Snippets
 SCALAR_SNIPPETS = Path(__file__).with_name("scalars.h")
 """The file of the scalar functions that every dialect needs."""
 
-_SYMBOLS = {
-    **{
-        name: operation.symbol
-        for name, operation in OPERATIONS.items()
-        if operation.symbol not in ("", "//", "%", "<<", ">>")
-    },
-    "quotient": "/",
-    "modulo": "%",
-    "shl": "<<",
-    "shr": ">>",
+_SYMBOLS = {"quotient": "/", "modulo": "%", "shl": "<<", "shr": ">>"} | {
+    name: operation.symbol
+    for name, operation in loops.OPERATIONS.items()
+    if operation.symbol not in ("", "//", "%", "<<", ">>")
 }
 # Lower binds more loosely. Operators that readers mix up share a level, and so get parentheses.
 _CHOICE, _BITWISE, _COMPARISON, _SUM, _PRODUCT, _PREFIX, _ATOM = range(7)
@@ -144,41 +118,41 @@ class Printer:
         scope = self.dialect.scopes.get(buffer.scope, "")
         return f"{scope} {'' if is_written else 'const '}{self.type(stored_type(buffer.dtype))} *".lstrip()
 
-    def block(self, block: Block) -> list[str]:
+    def block(self, block: loops.Block) -> list[str]:
         """The lines of some statements."""
         return [line for statement in block for line in self.statement(statement)]
 
-    def statement(self, statement: Statement) -> list[str]:
+    def statement(self, statement: loops.Statement) -> list[str]:
         """The lines of one statement."""
         match statement:
-            case Store(buffer, index, value, mask) if dtypes.lanes(value.dtype) > dtypes.lanes(buffer.dtype):
+            case loops.Store(buffer, index, value, mask):
+                if dtypes.lanes(value.dtype) <= dtypes.lanes(buffer.dtype):
+                    return [f"{self._element(buffer, index)} = {self.text(value)};"]
                 operands = (Address(buffer, index), value, *([] if mask is TRUE else [mask]))
                 return [f"{self._call('store' if mask is TRUE else 'store_masked', value.dtype, operands)};"]
-            case Store(buffer, index, value):
-                return [f"{self._element(buffer, index)} = {self.text(value)};"]
-            case Evaluate(Call("barrier")):
+            case loops.Evaluate(Call("barrier")):
                 return [f"{self.dialect.barrier};"]
-            case Evaluate(Call(_, operands), _, Intrinsic() as intrinsic):
+            case loops.Evaluate(Call(_, operands), _, Intrinsic() as intrinsic):
                 return [f"{self._routine(intrinsic, operands)}({', '.join(map(self.text, operands))});"]
-            case Evaluate(value):
+            case loops.Evaluate(value):
                 return [f"{self.text(value)};"]
-            case Let(variable, value):
+            case loops.Let(variable, value):
                 return [f"{self.type(variable.dtype)} {self.names.declare(variable)} = {self.text(value)};"]
-            case Allocate(buffer) if buffer.scope == "local" and buffer.length == 1:
+            case loops.Allocate(buffer) if buffer.scope == "local" and buffer.length == 1:
                 self.scalars.add(buffer)
                 return [f"{self.type(stored_type(buffer.dtype))} {self.names.declare(buffer)};"]
-            case Allocate(buffer):
+            case loops.Allocate(buffer):
                 array = f"{self.type(stored_type(buffer.dtype))} {self.names.declare(buffer)}[{max(buffer.length, 1)}]"
                 is_of_vectors = dtypes.lanes(buffer.dtype) > 1  # Their type aligns them.
                 form = "{}" if is_of_vectors else self.dialect.arrays.get(buffer.scope, "{}")
                 return [f"{form.format(array)};"]
-            case If(condition, then, otherwise):
+            case loops.If(condition, then, otherwise):
                 lines = braced(f"if ({self.text(condition)})", self.block(then))
                 return [*lines[:-1], *braced("} else", self.block(otherwise))] if otherwise else lines
-        assert isinstance(statement, For)
+        assert isinstance(statement, loops.For)
         return self.loop(statement)
 
-    def loop(self, loop: For) -> list[str]:
+    def loop(self, loop: loops.For) -> list[str]:
         """The lines of a loop, with the pragma that its kind asks for."""
         pragma = []
         if loop.kind == "unrolled" and (trips := _unrolled_trips(loop, self.dialect.most_unrolled)[0]):
@@ -189,7 +163,7 @@ class Printer:
         """The text of a loop's end, to stand after ``<``."""
         return self.text(stop, _SUM)
 
-    def counted(self, loop: For, start: str, stop: str, step: str = "++") -> list[str]:
+    def counted(self, loop: loops.For, start: str, stop: str, step: str = "++") -> list[str]:
         """The lines of a plain ``for`` with the body of `loop`, between these bounds."""
         name = self.names(loop.variable)
         head = f"for ({self.type(INDEX)} {name} = {start}; {name} < {stop}; {name}{step})"
@@ -256,11 +230,9 @@ class Printer:
                 return text, _CHOICE
             case Call("cast", (value,)) if is_vector:
                 return f"__builtin_convertvector({self.text(value)}, {self.type(node.dtype)})", _ATOM
-            case Call("cast", (value,)) if self._suffix(value.dtype) == "i32" and self._has(
-                "widen_int", node.dtype
-            ):
-                return self._call("widen_int", node.dtype, (value,)), _ATOM
-            case Call("cast" | "reinterpret", (value,)):
+            case Call("cast" | "reinterpret" as op, (value,)):
+                if op == "cast" and self._suffix(value.dtype) == "i32" and self._has("widen_int", node.dtype):
+                    return self._call("widen_int", node.dtype, (value,)), _ATOM
                 return self._cast(node.dtype, self.text(value, _PREFIX))
             case Call("lane", (vector, lane)):
                 return f"{self.text(vector, _ATOM)}[{self.text(lane)}]", _ATOM
@@ -316,16 +288,14 @@ def _without_splat(operands: tuple[Expr, ...]) -> tuple[Expr, ...]:
     return operands
 
 
-def _unrolled_trips(statement: Statement, most: float) -> tuple[int, int]:
+def _unrolled_trips(statement: loops.Statement, most: float) -> tuple[int, int]:
     """How often the compiler is told to repeat it, or 0 for not at all; and how many statements it then is."""
     inner = [nested for block in statement.blocks for nested in block]
     size = sum(_unrolled_trips(nested, most)[1] for nested in inner)
     match statement:
-        case For(kind="unrolled", start=Const(value=start), stop=Const(value=stop)):
+        case loops.For(kind="unrolled", start=Const(value=start), stop=Const(value=stop)):
             trips = int(stop - start)
-            is_nested = any(
-                isinstance(nested, For) and nested.kind == "unrolled" for nested in statements(statement.body)
-            )
-            if trips * size <= most or not is_nested:
+            kinds = (node.kind for node in loops.statements(statement.body) if isinstance(node, loops.For))
+            if trips * size <= most or "unrolled" not in kinds:
                 return trips, trips * size
     return 0, 1 + size

@@ -3,25 +3,8 @@
 import attrs
 
 from genericfunc import GenericFunc
-from schedules import knob
-from schedules.analysis import (
-    Contraction,
-    Epilogue,
-    Strips,
-    dependents_of,
-    estimate,
-    flat_position,
-    int8_factors,
-    is_unscheduled,
-    low_estimate,
-    match_chain,
-    match_contraction,
-    match_strips,
-    new_axis,
-    pack_int8,
-    total_extent,
-    trip_count,
-)
+from schedules import analysis, knob
+from schedules.analysis import Contraction, Epilogue, estimate, low_estimate, new_axis, trip_count
 from schedules.loops import Expr
 from schedules.te import Axis, Schedule, Stage, Tensor
 from targets import facts
@@ -59,10 +42,10 @@ class _Candidate:
 
 
 def arrange(s: Schedule, out: Tensor) -> None:
-    product = match_contraction(s, s[out])
+    product = analysis.match_contraction(s, s[out])
     assert product is not None
-    candidate, strips = _Candidate.of(product), match_strips(product)
-    if strips is not None and is_unscheduled(candidate.epilogue.stage) and _arrange_strips(strips, candidate):
+    candidate, strips = _Candidate.of(product), analysis.match_strips(product)
+    if strips is not None and _arrange_strips(strips, candidate):
         return
     # A record was measured where both sides are packed in each call, so it must not undo packing a constant once.
     allowed = [
@@ -72,15 +55,17 @@ def arrange(s: Schedule, out: Tensor) -> None:
     label = knob("tile", [tiling.label for tiling in ranked])
     tiling = next(tiling for tiling in ranked if tiling.label == label)
     product = candidate.absorbing(tiling)
-    types = [factor.dtype for factor in int8_factors(product) or ()]
+    types = [factor.dtype for factor in analysis.int8_factors(product) or ()]
     if types and (instruction := instruction_for(types[1 - tiling.side], types[tiling.side], facts())):
         _WordArrangement(product, candidate.epilogue, tiling, instruction).apply()
     else:
         Arrangement(product, candidate.epilogue, tiling).apply()
 
 
-def _arrange_strips(strips: Strips, first: _Candidate) -> bool:
+def _arrange_strips(strips: analysis.Strips, first: _Candidate) -> bool:
     """Takes a tile's rows through both products at once, so that what lies between them stays in the cache."""
+    if not analysis.is_unscheduled(first.epilogue.stage):
+        return False
     s, last = first.product.schedule, _Candidate.of(strips.last)
     pairs = [
         (a, b)
@@ -91,7 +76,7 @@ def _arrange_strips(strips: Strips, first: _Candidate) -> bool:
     if not pairs:
         return False
     early, late = min(pairs, key=lambda pair: pair[0].cycles + pair[1].cycles)
-    for stage in set(costly_stages(s, inlined=True)) & set(dependents_of(s, first.product.stage)):
+    for stage in set(costly_stages(s, inlined=True)) & set(analysis.dependents_of(s, first.product.stage)):
         stage.compute_root()
     before = _StripArrangement(first.absorbing(early), first.epilogue, early)
     panels, _, _ = before.place(panels_outside=True)
@@ -110,14 +95,16 @@ def _arrange_strips(strips: Strips, first: _Candidate) -> bool:
     consumer.parallel(task := consumer.fuse(*batch))
     for stage in (*panels, *more):
         stage.compute_at(consumer, task)
-    later = dependents_of(s, first.product.stage)
-    between = [first.product.stage, *later[: later.index(strips.last.stage)]]
-    for stage in between[::-1]:
-        if is_unscheduled(stage):
-            kind = "reduce" if match_chain(s, stage).reductions else "injective"
+
+    def between() -> list[Stage]:
+        later = analysis.dependents_of(s, first.product.stage)
+        return [first.product.stage, *later[: later.index(strips.last.stage)]]
+
+    for stage in reversed(between()):
+        if analysis.is_unscheduled(stage):
+            kind = "reduce" if analysis.match_chain(s, stage).reductions else "injective"
             GenericFunc.get(f"schedule_{kind}_from_existing")(s, stage.op.output(0))
-    later = dependents_of(s, first.product.stage)  # A hook may have added some.
-    for stage in (first.product.stage, *later[: later.index(strips.last.stage)]):
+    for stage in between():  # A hook may have added some.
         if not stage.is_inlined and stage.attachment is None:
             stage.marks = {axis: mark for axis, mark in stage.marks.items() if mark != "parallel"}
             stage.compute_at(consumer, steps)
@@ -149,8 +136,9 @@ class _WordArrangement(Arrangement):
     def __init__(
         self, product: Contraction, epilogue: Epilogue, tiling: Tiling, instruction: Instruction
     ) -> None:
-        is_fixed = not total_extent(product.reduction.axes).variables
-        self.words = pack_int8(product, 1 - tiling.side, instruction.types, 1 if is_fixed else _WORD_BLOCK)
+        is_fixed = not analysis.total_extent(product.reduction.axes).variables
+        multiple = 1 if is_fixed else _WORD_BLOCK
+        self.words = analysis.pack_int8(product, 1 - tiling.side, instruction.types, multiple)
         super().__init__(self.words, epilogue, tiling)
         self.depth = estimate(self.gemm.k) if is_fixed else _WORD_BLOCK
         self.intrinsic = instruction.tile(tiling.height, tiling.vectors, tiling.lanes, self.depth)
@@ -161,7 +149,7 @@ class _WordArrangement(Arrangement):
         stage, run = packed.stage, self.words.run
         stage.parallel(stage.fuse(*stage.op.axis[:-1]))
         stage.vectorize(term if run.variables or not estimate(run) else stage.split(term, run)[1])
-        return packed[row, flat_position(self.gemm.terms)]
+        return packed[row, analysis.flat_position(self.gemm.terms)]
 
     def _arrange_tile(self, tile: Stage, depth: int | None) -> Axis:
         *_, row, column = tile.op.axis

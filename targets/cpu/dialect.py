@@ -3,45 +3,17 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from schedules import ScheduleError, dtypes
-from schedules.loops import (
-    ZERO,
-    Address,
-    Allocate,
-    Block,
-    Buffer,
-    Call,
-    Evaluate,
-    For,
-    Kernel,
-    Program,
-    Statement,
-    Var,
-    free_names,
-    name_values,
-    statements,
-)
-from targets import Facts
-from targets.codegen import (
-    SCALAR_SNIPPETS,
-    Dialect,
-    Printer,
-    Snippets,
-    braced,
-    bytes_in,
-    bytes_of,
-    check_memory,
-    legalize_kernel,
-    signature,
-    translation_unit,
-)
+from schedules import ScheduleError, dtypes, loops
+from schedules.loops import ZERO, Address, Buffer, Call, Var
+from targets import Facts, codegen
+from targets.codegen import Dialect, Printer, Snippets, braced, signature
 from targets.cpu.nontemporal import stream_large_outputs
 from targets.cpu.registers import blended_registers, declare_vectors
 from targets.cpu.transpose import transpose_tiles
 from targets.cpu.unroll_and_jam import interleave_vectors
 from targets.cpu.vectorize import vectorize
 
-_FILES = (*sorted(Path(__file__).with_name("snippets").glob("*.h")), SCALAR_SNIPPETS)
+_FILES = (*sorted(Path(__file__).with_name("snippets").glob("*.h")), codegen.SCALAR_SNIPPETS)
 _TYPES = {f"{sign or 'i'}{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _TYPES |= {"f32": "float", "f64": "double"}
 _MOST_STACK = 2 << 20  # pool.c finds room for this much, for whatever runs as one of its tasks.
@@ -53,7 +25,7 @@ typedef void parallel_for_t(void task(const void *closure, int64_t begin, int64_
                             int64_t trips, int64_t cycles_a_trip, int32_t max_threads);"""
 
 
-def generate(program: Program, facts: Facts, max_threads: int) -> str:
+def generate(program: loops.Program, facts: Facts, max_threads: int) -> str:
     dialect = Dialect(
         snippets=Snippets(
             _FILES,
@@ -76,33 +48,30 @@ def generate(program: Program, facts: Facts, max_threads: int) -> str:
             raise ScheduleError(
                 f"{kernel.label!r} binds {', '.join(kernel.threads)}, which a CPU lacks. Use parallel instead."
             )
-        check_memory(kernel.label, "stack", bytes_in(kernel, "local"), _MOST_STACK)
-        legal = legalize_kernel(kernel, is_x86="sse4_1" in facts.features)
+        codegen.check_memory(kernel.label, "stack", codegen.bytes_in(kernel, "local"), _MOST_STACK)
+        legal = codegen.legalize_kernel(kernel, is_x86="sse4_1" in facts.features)
         vectors = declare_vectors(vectorize(transpose_tiles(legal), dialect.snippets))
-        ready = interleave_vectors(name_values(stream_large_outputs(vectors, facts, dialect.snippets)))
+        ready = interleave_vectors(loops.name_values(stream_large_outputs(vectors, facts, dialect.snippets)))
         functions += _KernelPrinter(dialect, ready, max_threads, blended_registers(vectors)).functions()
-    return translation_unit(dialect, functions)
+    return codegen.translation_unit(dialect, functions)
 
 
 class _KernelPrinter(Printer):
     """Loops stand in functions with typed parameters, the only place where compilers heed ``restrict``."""
 
-    def __init__(self, dialect: Dialect, kernel: Kernel, max_threads: int, zeroed: set[Buffer]) -> None:
+    def __init__(self, dialect: Dialect, kernel: loops.Kernel, max_threads: int, zeroed: set[Buffer]) -> None:
         super().__init__(dialect)
         self._zeroed = zeroed
         self._kernel, self._max_threads, self._written = kernel, max_threads, kernel.written
         self._functions: list[list[str]] = []
         self._is_in_task = False
-        calls = (statement.value for statement in statements(kernel.body) if isinstance(statement, Evaluate))
+        calls = (node.value for node in loops.statements(kernel.body) if isinstance(node, loops.Evaluate))
         streams = any(isinstance(call, Call) and call.op == "stream" for call in calls)
         self._fence = ['__asm__ volatile("sfence" ::: "memory");'] if streams else []
 
     def functions(self) -> list[str]:
         name, parameters = self._kernel.name, self._kernel.parameters
-        if any(
-            isinstance(statement, For) and statement.kind == "parallel"
-            for statement in statements(self._kernel.body)
-        ):
+        if any(map(_is_parallel, loops.statements(self._kernel.body))):
             pairs = zip(parameters, _unpacked(parameters), strict=True)
             body = [f"{self._declared(parameter, '')} = {value};" for parameter, value in pairs]
             body += self.block(self._kernel.body)
@@ -123,18 +92,18 @@ class _KernelPrinter(Printer):
         entry = braced(f"void {name}(const argument *arguments, parallel_for_t *parallel_for)", body)
         return [*self.routines] + ["\n".join(lines) for lines in (*self._functions, entry)]
 
-    def statement(self, statement: Statement) -> list[str]:
+    def statement(self, statement: loops.Statement) -> list[str]:
         lines = super().statement(statement)
-        if isinstance(statement, Allocate) and statement.buffer in self._zeroed:
+        if isinstance(statement, loops.Allocate) and statement.buffer in self._zeroed:
             return [lines[0].removesuffix(";") + " = {0};"]
         return lines
 
-    def loop(self, loop: For) -> list[str]:
+    def loop(self, loop: loops.For) -> list[str]:
         if loop.kind != "parallel" or self._is_in_task:
             return super().loop(loop)
         assert loop.start is ZERO
         name = f"{self._kernel.name}_part{len(self._functions) // 2 or ''}"
-        captured = [named for named in free_names(loop.body) if named is not loop.variable]
+        captured = [named for named in loops.free_names(loop.body) if named is not loop.variable]
         head = signature(
             f"static inline void {name}", [*map(self._declared, captured), "int64_t begin", "int64_t end"]
         )
@@ -161,13 +130,17 @@ class _KernelPrinter(Printer):
         return self.names(named) if isinstance(named, Var) else f"(void *){self.text(Address(named, ZERO))}"
 
 
-def _bytes_outside_tasks(block: Block) -> int:
+def _is_parallel(statement: loops.Statement) -> bool:
+    return isinstance(statement, loops.For) and statement.kind == "parallel"
+
+
+def _bytes_outside_tasks(block: loops.Block) -> int:
     """The total size of the buffers that are declared outside every parallel loop."""
     total = 0
     for statement in block:
-        if isinstance(statement, Allocate):
-            total += bytes_of(statement.buffer)
-        elif not (isinstance(statement, For) and statement.kind == "parallel"):
+        if isinstance(statement, loops.Allocate):
+            total += codegen.bytes_of(statement.buffer)
+        elif not _is_parallel(statement):
             total += sum(map(_bytes_outside_tasks, statement.blocks))
     return total
 

@@ -1,6 +1,8 @@
 """What the system says of this machine's CPU: its features, its caches and the cores that may be used."""
 
+import contextlib
 import functools
+import itertools
 import math
 import os
 import platform
@@ -11,23 +13,6 @@ from pathlib import Path
 from genericfunc import Target
 from targets.runtime import MAX_THREADS, num_threads
 
-# Each feature's macro, and its name in /proc/cpuinfo.
-FEATURES = {
-    "sse4_1": ("__SSE4_1__", "sse4_1"),
-    "avx": ("__AVX__", "avx"),
-    "avx2": ("__AVX2__", "avx2"),
-    "fma": ("__FMA__", "fma"),
-    "f16c": ("__F16C__", "f16c"),
-    "avx512f": ("__AVX512F__", "avx512f"),
-    "avx512vl": ("__AVX512VL__", "avx512vl"),
-    "avx512bw": ("__AVX512BW__", "avx512bw"),
-    "avx512dq": ("__AVX512DQ__", "avx512dq"),
-    "avx512vnni": ("__AVX512VNNI__", "avx512_vnni"),
-    "avxvnni": ("__AVXVNNI__", "avx_vnni"),
-    "neon": ("__ARM_NEON", "asimd"),
-    "dotprod": ("__ARM_FEATURE_DOTPROD", "asimddp"),
-    "i8mm": ("__ARM_FEATURE_MATMUL_INT8", "i8mm"),
-}
 # The instruction sets that /proc/cpuinfo reports, and so can be checked with no compiler, with their names there.
 # Stored programs hold the keys. Each is the middle of a macro's name.
 _X86_SETS = {
@@ -57,6 +42,13 @@ _REPORTED_AS = _X86_SETS | _ARM_SETS
 SET_MACROS = {
     **{name: f"__{name.upper()}__" for name in _X86_SETS},
     **{name: f"__ARM_FEATURE_{name.upper()}" for name in _ARM_SETS},
+}
+# The features that choose code, each with its macro and its name in /proc/cpuinfo.
+_X86_FEATURES = "sse4_1 avx avx2 fma f16c avx512f avx512vl avx512bw avx512dq avx512vnni avxvnni"
+FEATURES = {
+    **{name: (SET_MACROS[name], _REPORTED_AS[name]) for name in (*_X86_FEATURES.split(), "dotprod")},
+    "neon": ("__ARM_NEON", "asimd"),
+    "i8mm": ("__ARM_FEATURE_MATMUL_INT8", "i8mm"),
 }
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 USUAL_CACHES = (32 << 10, 512 << 10, 8 << 20)
@@ -168,15 +160,10 @@ def system_features() -> set[str]:
 def _description() -> Mapping[str, str]:
     """The first processor's part of /proc/cpuinfo. The rest is the same, and slow on a large machine."""
     fields = {"model name": platform.machine()}
-    try:
-        with open("/proc/cpuinfo", errors="replace") as lines:
-            for line in lines:
-                if not line.strip():
-                    break
-                name, _, value = line.partition(":")
-                fields[name.strip()] = value.strip()
-    except OSError:
-        pass
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", errors="replace") as lines:
+        for line in itertools.takewhile(str.strip, lines):
+            name, _, value = line.partition(":")
+            fields[name.strip()] = value.strip()
     return fields
 
 

@@ -84,11 +84,8 @@ def _choices(pattern: AccessPattern, axes: list[Axis]) -> list[Axis]:
         for axis in axes
         if axis in pattern.tested - moving and isinstance(axis.extent, Const) and 1 < trip_count([axis]) <= 8
     ]
-    return (
-        found
-        if pattern.cost > _COSTLY and trip_count(found) <= _MOST_CHOICES and len(pattern.reads) > 1
-        else []
-    )
+    pays = pattern.cost > _COSTLY and trip_count(found) <= _MOST_CHOICES and len(pattern.reads) > 1
+    return found if pays else []
 
 
 def _arrange_choices(stage: Stage, axes: list[Axis], choices: list[Axis], lanes: int) -> None:

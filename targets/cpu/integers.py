@@ -8,19 +8,19 @@ from targets import Facts
 
 _TILE = """
 {S} tile[{height}][{vectors}];
-{each} tile[i][j] = load_{S}(sums + i * sums_stride0 + j * {lanes});
+{for_tile} tile[i][j] = load_{S}(sums + i * sums_stride0 + j * {lanes});
 for (int k = 0; k < {depth}; k++) {{
-  {each} {{
+  {for_tile} {{
     {U} row = splat_{U}(rows[i * rows_stride0 + k]), column = load_{U}(columns + k * columns_stride0 + j * {lanes});
     {S} sum = tile[i][j];
     {step}
     tile[i][j] = sum;
   }}
 }}
-{each} store_{S}(sums + i * sums_stride0 + j * {lanes}, tile[i][j]);
+{for_tile} store_{S}(sums + i * sums_stride0 + j * {lanes}, tile[i][j]);
 """
 _UNROLL = '_Pragma("GCC unroll 8")'
-_EACH = f"{_UNROLL} for (int i = 0; i < {{height}}; i++) {_UNROLL} for (int j = 0; j < {{vectors}}; j++)"
+_FOR_TILE = f"{_UNROLL} for (int i = 0; i < {{height}}; i++) {_UNROLL} for (int j = 0; j < {{vectors}}; j++)"
 
 
 @attrs.frozen
@@ -34,7 +34,7 @@ class Instruction:
     def tile(self, height: int, vectors: int, lanes: int, depth: int) -> te.Intrinsic:
         sizes = {"height": height, "vectors": vectors, "lanes": lanes, "depth": depth}
         code = _TILE.format(
-            S=f"i32x{lanes}", U=f"u32x{lanes}", each=_EACH.format(**sizes), step=self.step, **sizes
+            S=f"i32x{lanes}", U=f"u32x{lanes}", for_tile=_FOR_TILE.format(**sizes), step=self.step, **sizes
         )
         return dot_intrinsic(self.name, (height, vectors * lanes, depth), self.types, code)
 
@@ -60,11 +60,8 @@ def _on_x86(column: str, facts: Facts) -> Instruction | None:
     is_wide = facts.vector_bytes == 64
     if ("avx512vnni" if is_wide else "avxvnni") in facts.features:
         # It takes one factor of each sign, the unsigned one first.
-        types, order = (
-            (("uint8", column), ("row", "column"))
-            if column == "int8"
-            else (("int8", column), ("column", "row"))
-        )
+        types = "uint8" if column == "int8" else "int8", column
+        order = ("row", "column") if column == "int8" else ("column", "row")
         prefix, register = ("", "v") if is_wide else ("%{vex%} ", "x")
         operands = ", ".join(f'"{register}"({operand})' for operand in order)
         return Instruction(

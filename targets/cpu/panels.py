@@ -3,20 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from schedules import dtypes
-from schedules.analysis import (
-    Contraction,
-    Epilogue,
-    Gemm,
-    access_pattern,
-    ceil_div,
-    estimate,
-    flat_position,
-    low_estimate,
-    new_axis,
-    strides_along,
-    trip_count,
-)
+from schedules import analysis, dtypes
+from schedules.analysis import Contraction, Epilogue, ceil_div, estimate, low_estimate, new_axis, trip_count
 from schedules.loops import ONE, Expr, buffer_for, substitute, walk
 from schedules.te import Axis, Read, Stage
 from targets import facts
@@ -45,11 +33,11 @@ class Arrangement:
             others = product.operands(self.other, self.own)
 
             def distance(axis: Axis) -> float:
-                steps = [step for operand in others for step in strides_along(operand, [axis])]
+                steps = [step for operand in others for step in analysis.strides_along(operand, [axis])]
                 return math.inf if axis.extent is ONE or not all(steps) else max(map(abs, steps), default=0)  # type: ignore[arg-type]
 
             terms = sorted(terms, key=distance, reverse=True)
-        self.gemm = Gemm(product, epilogue, tiling.rows, tiling.columns, terms)
+        self.gemm = analysis.Gemm(product, epilogue, tiling.rows, tiling.columns, terms)
         self.operands = product.operands(self.own, self.other)
         self.packed_batch = [axis for axis in self.gemm.batch if axis not in set(self.other)]
         self.term_bytes = (
@@ -64,20 +52,13 @@ class Arrangement:
         # A few rows use each element of a panel once, so there is nothing to gain from a copy of it.
         is_direct = trip_count(self.other) <= tiling.height and tiling.copies_rows and len(gemm.terms) == 1
         is_direct &= self.takes_any_terms
-        is_small = (
-            is_fixed
-            and not gemm.n.variables
-            and panel * estimate(ceil_div(gemm.n, tiling.width)) <= budget // 2
-        )
+        is_small = is_fixed and not gemm.n.variables and trip_count(self.packed_batch) == 1
+        is_small = is_small and panel * estimate(ceil_div(gemm.n, tiling.width)) <= budget // 2
         can_block = self.takes_any_terms and not any(axis.extent.variables for axis in gemm.terms[1:])
         # As in attention: no more terms than rows, and a narrow panel. Packing it whole costs next to nothing.
         can_block &= is_fixed or bool(gemm.n.variables) or not gemm.k.variables <= gemm.m.variables
         is_blocked = not is_direct and can_block and (not is_fixed or panel > budget)
-        is_whole = (
-            not is_direct
-            and not is_blocked
-            and (not (can_block or is_fixed) or (is_small and trip_count(self.packed_batch) == 1))
-        )
+        is_whole = not is_direct and not is_blocked and (is_small or not (can_block or is_fixed))
         is_apart = is_whole or tiling.is_prepared or (not is_blocked and panel > budget)
 
         panels, tile = self._rewrite()
@@ -103,16 +84,13 @@ class Arrangement:
         column = new_axis("column", ceil_div(gemm.n, width) * width)
         panels, reads = [], {}
         for operand in self.operands:
-            axes = (
-                new_axis("panel", ceil_div(gemm.n, width)),
-                new_axis("term", gemm.k),
-                new_axis("column", width),
-            )
+            panel, term = new_axis("panel", ceil_div(gemm.n, width)), new_axis("term", gemm.k)
+            axes = panel, term, new_axis("column", width)
             packed = gemm.pack(
-                operand, gemm.columns, axes, axes[0] * width + axes[2], axes[1], batch=self.packed_batch
+                operand, gemm.columns, axes, panel * width + axes[2], term, batch=self.packed_batch
             )
             panels.append(packed.stage)
-            reads[operand] = packed[column // width, flat_position(gemm.terms), column % width]
+            reads[operand] = packed[column // width, analysis.flat_position(gemm.terms), column % width]
         for operand in self.product.operands(self.other, self.own):
             reads[operand] = self._broadcast(operand, row)
         return panels, gemm.tile([row], [column], reads)
@@ -121,23 +99,19 @@ class Arrangement:
         """One element for each row. It is read in place unless that is slow, or it has to be computed."""
         gemm, height = self.gemm, self.tiling.height
         long = [axis for axis in gemm.terms if axis.extent is not ONE] or gemm.terms
-        is_strided = (
-            strides_along(operand, gemm.rows) == [1] and (strides_along(operand, long[-1:])[0] or 0) > 64
-        )
+        is_strided = analysis.strides_along(operand, gemm.rows) == [1]
+        is_strided = is_strided and (analysis.strides_along(operand, long[-1:])[0] or 0) > 64
         is_read = isinstance(operand, Read) and operand.dtype not in dtypes.HALVES
         if not is_strided or self.tiling.is_transposed or (is_read and estimate(gemm.n) <= self.tiling.width):
             return gemm.materialize(operand)
-        strip, term, line = (
-            new_axis("strip", ceil_div(gemm.m, height)),
-            new_axis("term", gemm.k),
-            new_axis("line", height),
-        )
+        strip, term = new_axis("strip", ceil_div(gemm.m, height)), new_axis("term", gemm.k)
+        line = new_axis("line", height)
         packed = gemm.pack(operand, gemm.rows, [strip, term, line], strip * height + line, term)
         stage = packed.stage
         group = stage.tile(strip, term, 16, 16)[0]
         stage.parallel(stage.fuse(*stage.op.axis[:-3], group))
         stage.vectorize(line)
-        return packed[row // height, flat_position(gemm.terms), row % height]
+        return packed[row // height, analysis.flat_position(gemm.terms), row % height]
 
     def _arrange_consumer(self, step: int, *, is_blocked: bool, is_whole: bool) -> tuple[Axis, Axis]:
         """Gives the loop that threads share, and the one in which `step` rows of a tile's width are finished."""
@@ -190,12 +164,10 @@ class Arrangement:
         *_, row, column = tile.op.axis
         tiling, (packed,) = self.tiling, panel.destinations
         loops = [leaf for leaf in tile.leaf_iter_vars if leaf.kind == "reduce" and leaf is not outer]
-        length, strips = (
-            trip_count(loops),
-            min(-(-low_estimate(self.gemm.m) // tiling.height), _FETCHING_STRIPS),
-        )
+        length = trip_count(loops)
+        strips = min(-(-low_estimate(self.gemm.m) // tiling.height), _FETCHING_STRIPS)
         (read,) = {node for node in walk(*tile.op.body) if isinstance(node, Read) and node.tensor is packed}
-        term = flat_position(self.gemm.terms)
+        term = analysis.flat_position(self.gemm.terms)
         within = term if outer is None else term % length
         start = substitute(
             buffer_for(packed).flat_index(read.operands), {column: column // tiling.width * tiling.width}
@@ -227,12 +199,10 @@ class Arrangement:
         *_, row, column = tile.op.axis
         if trip_count(self.gemm.terms) <= 1 << 14:  # A longer sum keeps the short, compensated blocks.
             tile.sum_block = _SUM_BLOCK
-        pattern = access_pattern(self.product.schedule, tile)
-        terms = (
-            [tile.fuse(*run) for run in pattern.runs(self.gemm.terms)]
-            if depth is None
-            else list(self.gemm.terms)
-        )
+        terms = list(self.gemm.terms)
+        if depth is None:
+            pattern = analysis.access_pattern(self.product.schedule, tile)
+            terms = [tile.fuse(*run) for run in pattern.runs(terms)]
         strips, row = tile.split(row, self.tiling.height)
         around = []
         if depth is not None:

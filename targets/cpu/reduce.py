@@ -2,23 +2,8 @@
 
 from collections.abc import Iterable
 
-from schedules import knob
-from schedules.analysis import (
-    RaggedReduction,
-    ReductionChain,
-    access_pattern,
-    cost,
-    fuse_reduction_axes,
-    has_fixed_ranges,
-    is_inner_reduction,
-    is_unscheduled,
-    match_chain,
-    match_ragged,
-    readers_of,
-    split_reduction,
-    stored_reads,
-    trip_count,
-)
+from schedules import analysis, knob
+from schedules.analysis import ReductionChain, trip_count
 from schedules.loops import ONE, Const, Ranges, substitute, walk
 from schedules.te import Axis, ComputeOp, Read, Schedule, Stage, Tensor
 from targets import facts
@@ -38,11 +23,11 @@ _ROW_BLOCK = 64  # Most such rows are one block.
 def arrange(s: Schedule, out: Tensor) -> None:
     consumer = s[out]
     chain = _chain(s, consumer)
-    if (ragged := match_ragged(chain)) is not None:
+    if (ragged := analysis.match_ragged(chain)) is not None:
         _ragged(s, consumer, ragged)
         return
     leader = chain.reductions[0]
-    along = is_inner_reduction(s, leader)
+    along = analysis.is_inner_reduction(s, leader)
     if _needs_parts(chain, along=along):
         for member in chain.members:
             if member in costly_stages(s, inlined=False) and chain.within_row(member):
@@ -50,18 +35,18 @@ def arrange(s: Schedule, out: Tensor) -> None:
         if consumer.op.reduction is None:
             return
         for half in _in_parts(s, consumer, along=along):
-            (_rows if is_inner_reduction(s, half.consumer) else _columns)(s, half)
+            (_rows if analysis.is_inner_reduction(s, half.consumer) else _columns)(s, half)
         return
     (_rows if along else _columns)(s, chain)
 
 
-def _ragged(s: Schedule, stage: Stage, ragged: RaggedReduction) -> None:
+def _ragged(s: Schedule, stage: Stage, ragged: analysis.RaggedReduction) -> None:
     """Threads take rows from each other as they finish, which evens out their lengths."""
     lanes, rows = lanes_for([value.dtype for value in stage.op.body], facts()), ragged.rows
     if ragged.is_shared:
         if Ranges().interval(ragged.terms.extent)[1] <= _LONGEST_UNCOMPENSATED_ROW:
             stage.sum_block = _ROW_BLOCK
-        indices = (index for read in stored_reads(s, stage) for index in read.operands)
+        indices = (index for read in analysis.stored_reads(s, stage) for index in read.operands)
         # A row is a few vectors at most, and masking and gathering them takes longer than single loads do.
         gathers = any(index.reads and ragged.terms in index.variables for index in indices)
         lanes = knob("row lanes", (1, lanes)) if gathers else lanes
@@ -83,22 +68,22 @@ def _store_gathered(s: Schedule, stage: Stage, column: Axis) -> None:
         if isinstance(read.tensor.op, ComputeOp) and read.operands and read.operands[-1] is column:
             picked = s[read.tensor]
             is_gathered = picked.is_inlined and read.operands[0].reads
-            if is_gathered and not access_pattern(s, picked).is_contiguous(picked.op.axis[-1]):
+            if is_gathered and not analysis.access_pattern(s, picked).is_contiguous(picked.op.axis[-1]):
                 picked.compute_root()
 
 
 def _chain(s: Schedule, consumer: Stage) -> ReductionChain:
     """With a row's worth of each costly stage that several passes over the row would compute."""
-    costly = costly_stages(s, inlined=True)
-    if not costly or not is_inner_reduction(s, (plain := match_chain(s, consumer)).reductions[0]):
-        return match_chain(s, consumer)
+    costly, plain = costly_stages(s, inlined=True), analysis.match_chain(s, consumer)
+    if not costly or not analysis.is_inner_reduction(s, plain.reductions[0]):
+        return plain
     for stage in costly:
         stage.compute_root()
-    chain = match_chain(s, consumer, longest_row=_LONGEST_KEPT_ROW)
+    chain = analysis.match_chain(s, consumer, longest_row=_LONGEST_KEPT_ROW)
     is_better = set(plain.members) <= set(chain.members)
     for stage in (stage for stage in costly if not is_better or stage not in chain.members):
         stage.compute_inline()
-    return match_chain(s, consumer, longest_row=_LONGEST_KEPT_ROW) if is_better else plain
+    return analysis.match_chain(s, consumer, longest_row=_LONGEST_KEPT_ROW) if is_better else plain
 
 
 def costly_stages(s: Schedule, *, inlined: bool) -> list[Stage]:
@@ -109,7 +94,7 @@ def costly_stages(s: Schedule, *, inlined: bool) -> list[Stage]:
         if stage.is_inlined == inlined
         and isinstance(stage.op, ComputeOp)
         and stage.inlining_obstacle() is None
-        and cost(stage.op.body) > _WORTH_KEEPING
+        and analysis.cost(stage.op.body) > _WORTH_KEEPING
         and sum(not tensors.isdisjoint(stage.destinations) for tensors in inputs) > 1
     ]
 
@@ -117,7 +102,7 @@ def costly_stages(s: Schedule, *, inlined: bool) -> list[Stage]:
 def _needs_parts(chain: ReductionChain, *, along: bool) -> bool:
     """Whether there are too few rows for the threads, and each is worth sharing."""
     leader = chain.reductions[0]
-    if not has_fixed_ranges(leader) or not leader.op.reduce_axis:
+    if not analysis.has_fixed_ranges(leader) or not leader.op.reduce_axis:
         return False
     rows, terms = trip_count(chain.rows), trip_count(leader.op.reduce_axis)
     varies = any(axis.extent.variables for axis in leader.op.reduce_axis)
@@ -125,21 +110,17 @@ def _needs_parts(chain: ReductionChain, *, along: bool) -> bool:
         fixed = trip_count([axis for axis in chain.rows if isinstance(axis.extent, Const)])
         leaves_cores_idle = rows < 2 * facts().cores and (varies or terms >= 4 * _PART)
         return leaves_cores_idle or (fixed < _ENOUGH_ROWS and terms >= 8 * _PART)
-    is_wide = any(chain.within_row(stage) for stage in (chain.consumer, *chain.members))
-    return (
-        not is_wide
-        and rows < 8 * _WIDEST_COLUMNS
-        and terms > 4 * _WINDOW
-        and (varies or rows * terms >= 8 * _PART)
-    )
+    if any(chain.within_row(stage) for stage in (chain.consumer, *chain.members)):
+        return False
+    return rows < 8 * _WIDEST_COLUMNS and terms > 4 * _WINDOW and (varies or rows * terms >= 8 * _PART)
 
 
 def _in_parts(s: Schedule, stage: Stage, *, along: bool) -> list[ReductionChain]:
     """The number of parts does not depend on the threads, so neither does the result."""
-    outermost, *inner = fuse_reduction_axes(s, stage)
+    outermost, *inner = analysis.fuse_reduction_axes(s, stage)
     points = trip_count(inner) * (1 if along else trip_count(stage.op.axis))
     least = 1 if along else max(_WINDOW // trip_count(inner), trip_count([outermost]) // 32, 1)
-    return split_reduction(s, stage, outermost, max(_PART // points, least), along=along)
+    return analysis.split_reduction(s, stage, outermost, max(_PART // points, least), along=along)
 
 
 def _lanes_of(stage: Stage) -> int:
@@ -148,9 +129,9 @@ def _lanes_of(stage: Stage) -> int:
 
 def _rows(s: Schedule, chain: ReductionChain) -> None:
     consumer = chain.consumer
-    pattern = access_pattern(s, consumer)
+    pattern = analysis.access_pattern(s, consumer)
     for stage in (consumer, *chain.members):
-        own = pattern if stage is consumer else access_pattern(s, stage)
+        own = pattern if stage is consumer else analysis.access_pattern(s, stage)
         axes, inside = own.in_memory_order(stage.op.axis), set(chain.within_row(stage))
         runs = own.runs([axis for axis in axes if axis in inside])
         stage.reorder(*sorted(axes, key=inside.__contains__))
@@ -158,11 +139,8 @@ def _rows(s: Schedule, chain: ReductionChain) -> None:
             _spread(s, stage)
         elif runs:
             stage.vectorize(stage.fuse(*runs[-1]))
-    outer = [
-        axis
-        for axis in consumer.leaf_iter_vars
-        if axis in set(consumer.op.axis) - set(chain.within_row(consumer))
-    ]
+    rows = set(consumer.op.axis) - set(chain.within_row(consumer))
+    outer = [axis for axis in consumer.leaf_iter_vars if axis in rows]
     if outer:
         outer = [consumer.fuse(*run) for run in pattern.runs(outer)]
         shared = share_among_threads(consumer, outer)
@@ -174,7 +152,7 @@ def _rows(s: Schedule, chain: ReductionChain) -> None:
 
 
 def _spread(s: Schedule, stage: Stage) -> None:
-    loops, lanes = fuse_reduction_axes(s, stage), _lanes_of(stage)
+    loops, lanes = analysis.fuse_reduction_axes(s, stage), _lanes_of(stage)
     if not loops:
         return
     # Several vectors of accumulators, since each addition waits for the one before it.
@@ -191,7 +169,7 @@ def _columns(s: Schedule, chain: ReductionChain) -> None:
         for member in chain.members:
             member.compute_at(consumer, start)
         return
-    pattern, within = access_pattern(s, consumer), chain.within_row(consumer)
+    pattern, within = analysis.access_pattern(s, consumer), chain.within_row(consumer)
     rows = pattern.in_memory_order([axis for axis in consumer.op.axis if axis not in set(within)])
     runs = pattern.runs(rows)
     last = runs[-1][-1]
@@ -201,11 +179,11 @@ def _columns(s: Schedule, chain: ReductionChain) -> None:
     *outer, inner = (consumer.fuse(*run) for run in runs)
     tiles, inner = consumer.split(inner, _width(chain, outer, inner), exact=True)
     # Where ranges vary, each lane would take its own number of trips.
-    for stage in filter(has_fixed_ranges, (consumer, *chain.members)):
+    for stage in filter(analysis.has_fixed_ranges, (consumer, *chain.members)):
         vector = inner if stage is consumer else chain.members[stage][last]
         loops = within if stage is consumer else chain.within_row(stage)
         if stage.op.reduction is not None:
-            loops = [*loops, *fuse_reduction_axes(s, stage)]
+            loops = [*loops, *analysis.fuse_reduction_axes(s, stage)]
         stage.reorder(*loops, vector)
         stage.vectorize(vector)
     shared = share_among_threads(consumer, [*outer, tiles])
@@ -229,7 +207,7 @@ def _own(chain: ReductionChain, stage: Stage, axes: Iterable[Axis]) -> set[Axis]
 def _apart_from_windows(s: Schedule, chain: ReductionChain, runs: list[list[Axis]]) -> list[list[Axis]]:
     """`runs`, cut before the last axis and wherever the nearest reduction does not walk two axes as one."""
     leader = chain.reductions[0]
-    pattern, parted = access_pattern(s, leader), []
+    pattern, parted = analysis.access_pattern(s, leader), []
     for run in runs:
         long = [axis for axis in run if axis.extent is not ONE]
         owns = [own for axis in long for own in _own(chain, leader, [axis])]
@@ -248,7 +226,8 @@ def _width(chain: ReductionChain, outer: list[Axis], inner: Axis) -> int:
     """Few columns where registers can keep the sums, and many where memory is to be read in long runs."""
     leader = chain.reductions[0]
     lanes, terms = _lanes_of(leader), trip_count(leader.op.reduce_axis)
-    is_window = terms <= (_WINDOW if len(leader.op.reduce_axis) > 1 else 8) or not has_fixed_ranges(leader)
+    most_terms = _WINDOW if len(leader.op.reduce_axis) > 1 else 8
+    is_window = terms <= most_terms or not analysis.has_fixed_ranges(leader)
     if chain.within_row(chain.consumer):
         width = 4 * lanes if is_window or trip_count(outer) < _ENOUGH_ROWS else 16 * lanes
     else:
@@ -263,9 +242,9 @@ def _attach_planes(s: Schedule, chain: ReductionChain, axes: set[Axis], loop: Ax
     leader = chain.reductions[0]
     fixed = _own(chain, leader, axes)
     once = {axis: axis.start for axis in (*leader.op.axis, *leader.op.reduce_axis) if axis.extent is ONE}
-    for stage, uses in readers_of(s).items():
+    for stage, uses in analysis.readers_of(s).items():
         read = uses[0][1] if len(uses) == 1 and uses[0][0] is leader else None
-        if read is None or not is_unscheduled(stage) or stage.inlining_obstacle() is not None:
+        if read is None or not analysis.is_unscheduled(stage) or stage.inlining_obstacle() is not None:
             continue
         indices = [substitute(index, once) for index in read.operands]
         plane = [axis for axis, index in zip(stage.op.axis, indices, strict=True) if index not in fixed]

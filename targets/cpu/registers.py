@@ -2,43 +2,24 @@
 
 import attrs
 
-from schedules import dtypes
-from schedules.loops import (
-    TRUE,
-    Allocate,
-    Block,
-    Buffer,
-    Call,
-    Expr,
-    Kernel,
-    Load,
-    Polynomial,
-    Statement,
-    Store,
-    expressions,
-    rewrite,
-    statements,
-    walk,
-)
+from schedules import dtypes, loops
+from schedules.loops import TRUE, Buffer, Call, Expr, Load
 from schedules.te import const
 from targets.codegen import bytes_of
 
 _MOST_REGISTER_BYTES = 4096  # Twice what any CPU has. Longer arrays are filled by loops, and stay in memory.
 
 
-def declare_vectors(kernel: Kernel) -> Kernel:
-    uses = [(load.buffer, load.index, load.mask, load.dtype) for load in _loads(kernel.body)]
-    uses += [
-        (s.buffer, s.index, s.mask, s.value.dtype) for s in statements(kernel.body) if isinstance(s, Store)
-    ]
+def declare_vectors(kernel: loops.Kernel) -> loops.Kernel:
+    accesses = (*loops.walk(*loops.expressions(kernel.body)), *loops.statements(kernel.body))
     types: dict[Buffer, set[str]] = {}
-    for buffer, index, mask, dtype in uses:
-        if buffer.scope == "local":
+    for access in accesses:
+        if isinstance(access, Load | loops.Store) and access.buffer.scope == "local":
+            dtype = access.dtype if isinstance(access, Load) else access.value.dtype
             lanes = dtypes.lanes(dtype)
-            is_whole = (
-                lanes > 1 and mask is TRUE and not any(step % lanes for _, step in Polynomial.of(index))
-            )
-            types.setdefault(buffer, set()).add(dtype if is_whole else "")
+            is_whole = lanes > 1 and access.mask is TRUE
+            is_whole = is_whole and not any(step % lanes for _, step in loops.Polynomial.of(access.index))
+            types.setdefault(access.buffer, set()).add(dtype if is_whole else "")
     wide = {}
     for buffer, (dtype, *others) in types.items():
         if dtype and not others:
@@ -47,39 +28,34 @@ def declare_vectors(kernel: Kernel) -> Kernel:
     done: dict[Expr, Expr] = {}
 
     def place(buffer: Buffer, index: Expr) -> tuple[Buffer, Expr]:
-        lanes = Polynomial.of(dtypes.lanes(wide[buffer].dtype))
-        return wide[buffer], Polynomial.of(index).divided(lanes)[0].expr()
+        lanes = loops.Polynomial.of(dtypes.lanes(wide[buffer].dtype))
+        return wide[buffer], loops.Polynomial.of(index).divided(lanes)[0].expr()
 
     def moved(node: Expr) -> Expr:
         return (
             Load(*place(node.buffer, node.index)) if isinstance(node, Load) and node.buffer in wide else node
         )
 
-    def changed(statement: Statement) -> Statement:
-        match statement := statement.with_expressions(lambda root: rewrite(root, moved, done)):
-            case Allocate(buffer) if buffer in wide:
-                return Allocate(wide[buffer])
-            case Store(buffer, index, value) if buffer in wide:
-                return Store(*place(buffer, index), value)
+    def changed(statement: loops.Statement) -> loops.Statement:
+        match statement := statement.with_expressions(lambda root: loops.rewrite(root, moved, done)):
+            case loops.Allocate(buffer) if buffer in wide:
+                return loops.Allocate(wide[buffer])
+            case loops.Store(buffer, index, value) if buffer in wide:
+                return loops.Store(*place(buffer, index), value)
         return statement.with_blocks(lambda block: tuple(map(changed, block)))
 
     return attrs.evolve(kernel, body=tuple(map(changed, kernel.body))) if wide else kernel
 
 
-def blended_registers(kernel: Kernel) -> set[Buffer]:
+def blended_registers(kernel: loops.Kernel) -> set[Buffer]:
     """The small local buffers that keep some old lanes at a store, and so must start out defined.
 
     A blend reads the old vector twice. gcc may give an undefined register two values, which spoils the new lanes too.
     """
     blended = set()
-    for statement in statements(kernel.body):
+    for statement in loops.statements(kernel.body):
         match statement:
-            case Store(buffer, _, Call(op="select", operands=(_, _, Load() as old))) if old.buffer is buffer:
-                blended.add(buffer)
-    return {
-        buffer for buffer in blended if buffer.scope == "local" and bytes_of(buffer) <= _MOST_REGISTER_BYTES
-    }
-
-
-def _loads(block: Block) -> list[Load]:
-    return [node for node in walk(*expressions(block)) if isinstance(node, Load)]
+            case loops.Store(buffer, _, Call("select", (_, _, Load() as old))) if old.buffer is buffer:
+                if buffer.scope == "local" and bytes_of(buffer) <= _MOST_REGISTER_BYTES:
+                    blended.add(buffer)
+    return blended

@@ -5,15 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from schedules.analysis import (
-    Contraction,
-    Epilogue,
-    arithmetic_cycles,
-    low_estimate,
-    strides_along,
-    total_extent,
-    trip_count,
-)
+from schedules import analysis
+from schedules.analysis import Contraction, Epilogue, low_estimate, trip_count
 from schedules.loops import Expr, Polynomial, walk
 from schedules.te import Axis
 from targets import Facts
@@ -73,12 +66,10 @@ def tilings(product: Contraction, epilogue: Epilogue, facts: Facts) -> list[Tili
     lanes = lanes_for([*types, *(variable.dtype for variable in product.reduction.combiner.left)], facts)
     registers = 32 if facts.features & {"avx512f", "neon"} else 16
     points, terms = trip_count(order), trip_count(product.reduction.axes)
+    sides = [[axis for axis in order if axis in members] for members in map(set, product.sides)]
     found = []
     for side in (0, 1):
-        own, other = (
-            [axis for axis in order if axis in set(axes)]
-            for axes in (product.sides[side], product.sides[1 - side])
-        )
+        own, other = sides[side], sides[1 - side]
         is_transposed = order[-1] in set(other)
         rows = _last_run(other, epilogue) if is_transposed else other
         operands = product.operands(own, other)
@@ -88,21 +79,16 @@ def tilings(product: Contraction, epilogue: Epilogue, facts: Facts) -> list[Tili
             packings = (_packing(operand, columns, product.reduction.axes) for operand in operands)
             packing = _PREPARED if is_prepared else max(packings, default=0)
             writing = _TRANSPOSING if is_transposed else _COPYING if order[-1] is own[-1] else _GATHERING
-            m, n, down, across = (
-                trip_count(rows),
-                trip_count(columns),
-                total_extent(rows),
-                total_extent(columns),
-            )
+            m, n = trip_count(rows), trip_count(columns)
+            down, across = analysis.total_extent(rows), analysis.total_extent(columns)
             for height, vectors in _tiles(registers, len(operands), len(product.sources)):
                 if height > m or (vectors - 1) * lanes >= n:
                     continue
-                work = arithmetic_cycles(_waste(down, height) * _slowness(height, vectors), lanes)
+                work = analysis.arithmetic_cycles(_waste(down, height) * _slowness(height, vectors), lanes)
                 work = (work + packing / trip_count(other)) * _waste(across, vectors * lanes)
                 # Transposing takes whole squares, for which other heights need several strips at once.
-                work *= (
-                    _UNEVEN_SQUARES if is_transposed and height.bit_count() > 1 and m > height * lanes else 1
-                )
+                if is_transposed and height.bit_count() > 1 and m > height * lanes:
+                    work *= _UNEVEN_SQUARES
                 cycles = points * (terms * work + writing)
                 tile = height, vectors, lanes
                 found.append(Tiling(tuple(rows), tuple(columns), side, *tile, is_transposed, packing, cycles))
@@ -112,11 +98,11 @@ def tilings(product: Contraction, epilogue: Epilogue, facts: Facts) -> list[Tili
 def _packing(operand: Expr, columns: Sequence[Axis], reduced: Sequence[Axis]) -> float:
     """The cycles to pack one element of the operand's slowest read."""
     cycles = 0.0
-    for place, along in enumerate(strides_along(operand, columns)):
+    for place, along in enumerate(analysis.strides_along(operand, columns)):
         if along in (0, 1, -1, 2, 3, 4):
             cycles = max(cycles, _COPYING if along in (0, 1) else _STEPPING)
         else:
-            is_across = along is not None and strides_along(operand, reduced)[place] == 1
+            is_across = along is not None and analysis.strides_along(operand, reduced)[place] == 1
             cycles = max(cycles, _TRANSPOSING if is_across else _GATHERING)
     return cycles
 

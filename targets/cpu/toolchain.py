@@ -64,14 +64,9 @@ class CCompiler(Compiler):
         """What its source must be built with, into whatever kind of file; spelled for this compiler."""
         self._links = (("-pthread", "-lm"),) if pthreads else _links(self.command, self.macros)
         # The macros hold the compiler's version and the instruction sets that `native` stands for.
+        fingerprint = _fingerprint(self.command, self.machine_flags)
         self.identity = shlex.join(
-            (
-                *self.command,
-                *self.flags,
-                *_LIBRARY_FLAGS,
-                *self._links[0],
-                _fingerprint(self.command, self.machine_flags),
-            )
+            (*self.command, *self.flags, *_LIBRARY_FLAGS, *self._links[0], fingerprint)
         )
 
     @functools.cached_property
@@ -253,9 +248,8 @@ def _arm_flag(cpu: str, switches: list[tuple[str, bool]]) -> str:
 
 
 def _without_vendor(triple: str, family: str) -> str:
-    return "-".join(
-        (family, *(part for part in triple.split("-")[1:] if part not in ("unknown", "pc", "apple")))
-    )
+    system = (part for part in triple.split("-")[1:] if part not in ("unknown", "pc", "apple"))
+    return "-".join((family, *system))
 
 
 def _serves(command: tuple[str, ...], triple: str, family: str) -> bool:

@@ -2,67 +2,41 @@
 
 import attrs
 
-from schedules import dtypes
-from schedules.loops import (
-    TRUE,
-    ZERO,
-    Address,
-    Allocate,
-    Block,
-    Buffer,
-    Call,
-    Evaluate,
-    Expr,
-    For,
-    If,
-    Kernel,
-    Let,
-    Load,
-    Polynomial,
-    Ranges,
-    Statement,
-    expressions,
-    replace,
-    statements,
-    transform,
-    walk,
-    written_by,
-)
+from schedules import dtypes, loops
+from schedules.loops import TRUE, ZERO, Address, Buffer, Call, Expr, Load
 
 _SIDES = (4, 8, 16)
 _LONGEST_LOADED_STEP = 4  # Vectors are loaded at steps up to this without a gather.
 
 
-def transpose_tiles(kernel: Kernel) -> Kernel:
-    return transform(
-        kernel, lambda loop, ranges: _with_tiles(loop, ranges) if isinstance(loop, For) else None
-    )
+def transpose_tiles(kernel: loops.Kernel) -> loops.Kernel:
+    return loops.transform(kernel, _with_tiles)
 
 
-def _with_tiles(loop: For, ranges: Ranges) -> Block | None:
+def _with_tiles(loop: loops.Statement, ranges: loops.Ranges) -> loops.Block | None:
+    if not isinstance(loop, loops.For):
+        return None
     match loop.body:
-        case (For(kind="lanes") as lanes,):
-            certain = set(walk(*(root for statement in lanes.body for root in statement.expressions)))
-        case (If(_, (For(kind="lanes") as lanes,), ()),):
+        case (loops.For(kind="lanes") as lanes,):
+            certain = set(loops.walk(*(root for statement in lanes.body for root in statement.expressions)))
+        case (loops.If(_, (loops.For(kind="lanes") as lanes,), ()),):
             certain = set()
         case _:
             return None
-    if (
-        loop.kind not in ("serial", "unrolled")
-        or loop.start is not ZERO
-        or loop.stop is not lanes.stop
-        or int(loop.stop) not in _SIDES
-    ):
+    is_square = loop.start is ZERO and loop.stop is lanes.stop
+    if loop.kind not in ("serial", "unrolled") or not is_square or int(loop.stop) not in _SIDES:
         return None
-    side, written = int(loop.stop), written_by(loop.body)
+    side, written = int(loop.stop), loops.written_by(loop.body)
     ranges = ranges.within(loop.variable, 0, side).within(lanes.variable, 0, side)
-    preface: list[Statement] = []
+    preface: list[loops.Statement] = []
     tiles: dict[Expr, Expr] = {}
-    inner = {statement.variable for statement in statements(lanes.body) if isinstance(statement, For | Let)}
-    for node in walk(*expressions(lanes.body)):
+    inner = {
+        node.variable for node in loops.statements(lanes.body) if isinstance(node, loops.For | loops.Let)
+    }
+    for node in loops.walk(*loops.expressions(lanes.body)):
         if not isinstance(node, Load) or node.buffer in written or node.mask is not TRUE or node.index.reads:
             continue
-        down = Polynomial.of(node.index).linear_in(lanes.variable)
+        down = loops.Polynomial.of(node.index).linear_in(lanes.variable)
         across = down and down[1].linear_in(loop.variable)
         if not down or not across or across[0].constant != 1:
             continue
@@ -70,17 +44,11 @@ def _with_tiles(loop: For, ranges: Ranges) -> Block | None:
             continue
         is_local = node.buffer.scope == "local" and ranges.is_nonnegative(node.index)
         is_safe = node in certain or (is_local and ranges.is_nonnegative(node.buffer.length - 1 - node.index))
-        if (
-            down[0].terms
-            and is_safe
-            and loop.variable not in down[0].variables
-            and inner.isdisjoint(node.variables)
-        ):
+        is_hoistable = loop.variable not in down[0].variables and inner.isdisjoint(node.variables)
+        if down[0].terms and is_safe and is_hoistable:
             tile = Buffer(f"{node.buffer.name}.tile", node.dtype, (loop.stop * side,), scope="local")
             operands = Address(tile, ZERO), Address(node.buffer, across[1].expr()), down[0].expr()
-            preface += (
-                Allocate(tile),
-                Evaluate(Call("transpose", dtypes.vector(node.dtype, side), operands), tile),
-            )
+            transposed = Call("transpose", dtypes.vector(node.dtype, side), operands)
+            preface += loops.Allocate(tile), loops.Evaluate(transposed, tile)
             tiles[node] = Load(tile, loop.variable * side + lanes.variable)
-    return (*preface, attrs.evolve(loop, body=replace(loop.body, tiles))) if tiles else None
+    return (*preface, attrs.evolve(loop, body=loops.replace(loop.body, tiles))) if tiles else None

@@ -4,45 +4,13 @@ A condition that differs between lanes becomes a mask: a vector of signed intege
 vector form, such as most gathers, is worked out lane by lane into a small array, and the rest stays vectors.
 """
 
-from __future__ import annotations
+import functools
 
 import attrs
 
-from schedules import dtypes
+from schedules import dtypes, loops
 from schedules.dtypes import INDEX
-from schedules.loops import (
-    TRUE,
-    ZERO,
-    Address,
-    Allocate,
-    Block,
-    Buffer,
-    Call,
-    Const,
-    Expr,
-    For,
-    If,
-    Kernel,
-    Let,
-    Load,
-    Polynomial,
-    Ranges,
-    Simplifier,
-    Statement,
-    Store,
-    Var,
-    call,
-    cast,
-    conjunction,
-    conjuncts,
-    constant,
-    descend,
-    lane_bits,
-    rebuilt,
-    substitute,
-    transform,
-    walk,
-)
+from schedules.loops import TRUE, ZERO, Address, Buffer, Call, Const, Expr, Load, Var, call, cast, constant
 from schedules.te import const, maximum, minimum
 from targets.codegen import Snippets, function_name, stored_type, suffix
 
@@ -52,77 +20,80 @@ _BITWISE = ("and", "or", "xor", "not")
 _STRIDED_LOADS = {2: "load_stride2", 3: "load_stride3", 4: "load_stride4", -1: "load_reversed"}
 
 
-def vectorize(kernel: Kernel, snippets: Snippets) -> Kernel:
-    def rule(loop: Statement, ranges: Ranges) -> Block | None:
-        if isinstance(loop, For) and loop.kind == "lanes":
+def vectorize(kernel: loops.Kernel, snippets: Snippets) -> loops.Kernel:
+    def rule(loop: loops.Statement, ranges: loops.Ranges) -> loops.Block | None:
+        if isinstance(loop, loops.For) and loop.kind == "lanes":
             return _Lanes(loop, snippets).block(loop.body, ranges, None)
         return None
 
-    return transform(kernel, rule)
+    return loops.transform(kernel, rule)
 
 
 class _Lanes:
     """One loop over lanes."""
 
-    def __init__(self, loop: For, snippets: Snippets) -> None:
+    def __init__(self, loop: loops.For, snippets: Snippets) -> None:
         self.lane, self.count, self.snippets = loop.variable, int(loop.stop), snippets
-        self.mask_bits = lane_bits(loop)
+        self.mask_bits = loops.lane_bits(loop)
         self.variables: dict[Expr, Expr] = {}
         """The vector for each variable that is declared inside."""
         self.buffers: dict[Buffer, Buffer] = {}
         """For each buffer that is declared inside, one with a vector in place of each element."""
 
-    def block(self, block: Block, ranges: Ranges, mask: Expr | None) -> Block:
-        result: list[Statement] = []
+    def block(self, block: loops.Block, ranges: loops.Ranges, mask: Expr | None) -> loops.Block:
+        result: list[loops.Statement] = []
         for statement in block:
             values = _Values(self, ranges, mask, result)
             match statement:
-                case Store():
+                case loops.Store():
                     values.store(statement)
-                case Let(variable, value):
+                case loops.Let(variable, value):
                     self.variables[variable] = values.named(variable.name, values.vector(value))
-                case Allocate(buffer):
+                case loops.Allocate(buffer):
                     self.buffers[buffer] = attrs.evolve(
                         buffer, shape=(const(buffer.length * self.count),), strides=None
                     )
-                    result.append(Allocate(self.buffers[buffer]))
-                case If(condition) if values.varies(condition):
+                    result.append(loops.Allocate(self.buffers[buffer]))
+                case loops.If(condition) if values.varies(condition):
                     self._branch(statement, values)
                 case _:
-                    inner = descend(statement, ranges, lambda body, known: self.block(body, known, mask))
-                    if isinstance(inner, For) and inner.kind == "parallel":
+                    inner = loops.descend(statement, ranges, functools.partial(self.block, mask=mask))
+                    if isinstance(inner, loops.For) and inner.kind == "parallel":
                         inner = attrs.evolve(inner, kind="serial")
                     result.append(inner)
         return tuple(result)
 
-    def _branch(self, branch: If, values: _Values) -> None:
-        parts = conjuncts(branch.condition)
+    def _branch(self, branch: loops.If, values: "_Values") -> None:
+        parts = loops.conjuncts(branch.condition)
         shared = [] if branch.otherwise else [part for part in parts if not values.varies(part)]
-        own = conjunction(part for part in parts if values.varies(part)) if shared else branch.condition
+        own = loops.conjunction(part for part in parts if values.varies(part)) if shared else branch.condition
         holds = values.named("active", values.convert(values.vector(own), f"int{self.mask_bits}"))
         for body, mask in ((branch.then, holds), (branch.otherwise, Call("not", holds.dtype, (holds,)))):
             if not body:
                 continue
             # With no lane active, even what all lanes share might be out of bounds.
-            first = Simplifier(values.ranges)(substitute(own, {self.lane: ZERO})) if not own.reads else own
+            simplify = loops.Simplifier(values.ranges)
+            first = own if own.reads else simplify(loops.substitute(own, {self.lane: ZERO}))
             has_lane = first is TRUE and mask is holds and values.mask is None
             mask = values.both(values.mask, mask)
-            entry = conjunction([*shared, TRUE if has_lane else Call("any", "bool", (mask,))])
+            entry = loops.conjunction([*shared, TRUE if has_lane else Call("any", "bool", (mask,))])
             inner = self.block(body, values.ranges.assuming(*shared), mask)
-            values.result += inner if entry is TRUE else [If(entry, inner)]
+            values.result += inner if entry is TRUE else [loops.If(entry, inner)]
 
 
 class _Values:
     """The vectors of one statement. Statements that they need first are added to `result`."""
 
-    def __init__(self, lanes: _Lanes, ranges: Ranges, mask: Expr | None, result: list[Statement]) -> None:
+    def __init__(
+        self, lanes: _Lanes, ranges: loops.Ranges, mask: Expr | None, result: list[loops.Statement]
+    ) -> None:
         self._lanes, self._lane, self._count = lanes, lanes.lane, lanes.count
         self.ranges, self.mask, self.result = ranges.within(lanes.lane, 0, lanes.count), mask, result
         self._vectors: dict[Expr, Expr] = dict(lanes.variables)
         self._varies: dict[Expr, bool] = dict.fromkeys([lanes.lane, *lanes.variables], True)
 
     def varies(self, root: Expr) -> bool:
-        for node in walk(root, skip=self._varies.__contains__):
+        for node in loops.walk(root, skip=self._varies.__contains__):
             is_widened = isinstance(node, Load) and node.buffer in self._lanes.buffers
             self._varies[node] = is_widened or any(self._varies[operand] for operand in node.operands)
         return self._varies[root]
@@ -145,30 +116,28 @@ class _Values:
                 self._vectors[stack.pop()] = self._vector(node)
         return self._vectors[root]
 
-    def store(self, store: Store) -> None:
+    def store(self, store: loops.Store) -> None:
         buffer, index = self._place(store.buffer, store.index)
         if not self.varies(index) and not self.varies(store.value):
             self.result.append(store)
             return
         value, line = self.vector(store.value), self._line(index)
         if line is None or line[0] != 1:
-            active = TRUE if self.mask is None else self._of_lane(self.named("active", self.mask), "bool")
-            one = Store(
-                buffer, self._scalar(index), self._of_lane(self.named("value", value), store.value.dtype)
-            )
-            self._each_lane(one if active is TRUE else If(active, (one,)))
+            active, place = self._is_active(), self._scalar(index)
+            one = loops.Store(buffer, place, self._of_lane(self.named("value", value), store.value.dtype))
+            self._each_lane(one if active is TRUE else loops.If(active, (one,)))
         elif self.mask is None:
-            self.result.append(Store(buffer, line[1], value))
+            self.result.append(loops.Store(buffer, line[1], value))
         elif self._is_own(buffer, index):
             old = Load(buffer, line[1], TRUE, value.dtype)
-            self.result.append(Store(buffer, line[1], self._select(self.mask, value, old)))
+            self.result.append(loops.Store(buffer, line[1], self._select(self.mask, value, old)))
         else:
-            self.result.append(Store(buffer, line[1], value, self._mask_for(self.mask, value.dtype)))
+            self.result.append(loops.Store(buffer, line[1], value, self._mask_for(self.mask, value.dtype)))
 
     def named(self, name: str, value: Expr) -> Expr:
         if isinstance(value, Var):
             return value
-        self.result.append(Let(variable := Var(name, value.dtype), value))
+        self.result.append(loops.Let(variable := Var(name, value.dtype), value))
         return variable
 
     def both(self, first: Expr | None, second: Expr) -> Expr:
@@ -208,16 +177,16 @@ class _Values:
         iota = Call("iota", self._type(dtype), ())
         return iota if step == 1 else Call("multiply", iota.dtype, (iota, self._splat(constant(step, dtype))))
 
-    def _line(self, index: Expr | Polynomial) -> tuple[int, Expr] | None:
+    def _line(self, index: Expr | loops.Polynomial) -> tuple[int, Expr] | None:
         """The constant step of an index from lane to lane, and its value in the first."""
-        line = Polynomial.of(index).linear_in(self._lane)
+        line = loops.Polynomial.of(index).linear_in(self._lane)
         if line is None or (step := line[0].constant) is None or self.varies(first := line[1].expr()):
             return None
         return step, first
 
     def _is_linear(self, node: Expr) -> bool:
         if isinstance(node, Call) and node.op in _COMPARISONS and node.operands[0].dtype == INDEX:
-            line = self._line(Polynomial.of(node.operands[0]) - node.operands[1])
+            line = self._line(loops.Polynomial.of(node.operands[0]) - node.operands[1])
             return line is not None and abs(line[0]) < 2**20
         return node.dtype == INDEX and self._line(node) is not None
 
@@ -251,9 +220,9 @@ class _Values:
         name, instance = function_name(whole)
         if self._lanes.snippets.has(name, suffix(instance)):
             return whole
-        pairs = zip(operands, node.operands, strict=True)
         scalars = [
-            self._of_lane(self.named("operand", v), x.dtype) if self.varies(x) else x for v, x in pairs
+            self._of_lane(self.named("operand", vector), operand.dtype) if self.varies(operand) else operand
+            for vector, operand in zip(operands, node.operands, strict=True)
         ]
         return self._lane_by_lane(op, call(op, node.dtype, *scalars), dtype)
 
@@ -266,10 +235,10 @@ class _Values:
     def _compare_lanes(self, node: Expr) -> Expr:
         """Compares lanes' numbers with one clamped scalar, which needs no vector of 64-bit indices."""
         assert isinstance(node, Call)
-        step, first = self._line(Polynomial.of(node.operands[0]) - node.operands[1]) or (0, ZERO)
+        step, first = self._line(loops.Polynomial.of(node.operands[0]) - node.operands[1]) or (0, ZERO)
         low, high = sorted((0, step * (self._count - 1)))
         bits = self._lanes.mask_bits if max(-low, high) < 126 else max(self._lanes.mask_bits, 32)
-        limit = Simplifier(self.ranges)(minimum(maximum(-first, low - 1), high + 1))
+        limit = loops.Simplifier(self.ranges)(minimum(maximum(-first, low - 1), high + 1))
         operands = self._steps(step, f"int{bits}"), self._splat(cast(limit, f"int{bits}"))
         return Call(node.op, operands[0].dtype, operands)
 
@@ -311,23 +280,26 @@ class _Values:
         value = Call("lane", dtypes.lane(vector.dtype), (vector, self._lane))
         return value != 0 if dtype == "bool" else cast(value, dtype)
 
+    def _is_active(self) -> Expr:
+        return TRUE if self.mask is None else self._of_lane(self.named("active", self.mask), "bool")
+
     def _scalar(self, root: Expr) -> Expr:
         """`root` in one lane, touching no memory if the lane is not active."""
         done: dict[Expr, Expr] = {}
-        active = TRUE if self.mask is None else self._of_lane(self.named("active", self.mask), "bool")
-        for node in walk(root, skip=lambda node: not self.varies(node)):
-            value = done[node] = rebuilt(node, done)
+        active = self._is_active()
+        for node in loops.walk(root, skip=lambda node: not self.varies(node)):
+            value = done[node] = loops.rebuilt(node, done)
             if node in self._lanes.variables:
                 done[node] = self._of_lane(self._lanes.variables[node], node.dtype)
             elif isinstance(value, Load):
                 done[node] = Load(*self._place(value.buffer, value.index), active & value.mask, value.dtype)
         return done.get(root, root)
 
-    def _each_lane(self, statement: Statement) -> None:
-        self.result.append(For(self._lane, ZERO, const(self._count), (statement,)))
+    def _each_lane(self, statement: loops.Statement) -> None:
+        self.result.append(loops.For(self._lane, ZERO, const(self._count), (statement,)))
 
     def _lane_by_lane(self, name: str, value: Expr, dtype: str) -> Expr:
         results = Buffer(f"{name}.lanes", stored_type(dtype), (Const(self._count, INDEX),), scope="local")
-        self.result.append(Allocate(results))
-        self._each_lane(Store(results, self._lane, cast(value, dtype)))
+        self.result.append(loops.Allocate(results))
+        self._each_lane(loops.Store(results, self._lane, cast(value, dtype)))
         return Load(results, ZERO, TRUE, self._type(dtype))

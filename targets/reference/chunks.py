@@ -52,8 +52,7 @@ class Chunks:
         """The points of the other axes over `tile`. Where their ranges vary, short ones are padded."""
         lengths: list[int] = []
         for axis, bounds in zip(self._ordered, self._bounds, strict=True):
-            nested = axis.extent.reads or not axis.extent.variables.isdisjoint(self._ordered)
-            if nested:
+            if axis.extent.reads or not axis.extent.variables.isdisjoint(self._ordered):
                 lengths.append(_longest(bounds, self._padded(tile, lengths)))
             else:
                 lengths.append(max(int(Formula([axis.extent])(tile)[0].max()), 0))

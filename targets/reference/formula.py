@@ -164,9 +164,8 @@ def _gather(array: Array, indices: Sequence[Array]) -> tuple[Array, Array | None
     # One index is several times quicker than many. Those of one shape are added up before any is broadcast.
     offsets: dict[tuple[int, ...], Array] = {}
     for index, stride in zip(safe, array.strides, strict=True):
-        offsets[index.shape] = offsets.get(index.shape, 0) + index.astype(np.int64) * (
-            stride // array.itemsize
-        )
+        step = stride // array.itemsize
+        offsets[index.shape] = offsets.get(index.shape, 0) + index.astype(np.int64) * step
     return array.reshape(-1).take(functools.reduce(np.add, sorted(offsets.values(), key=np.size))), outside
 
 
