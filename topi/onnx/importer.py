@@ -151,9 +151,8 @@ class GraphConverter:
                 if function is None and not schemas.has_body(schema):
                     raise
             else:
-                return list(
-                    map(self._value_of, returned if isinstance(returned, tuple | list) else [returned])
-                )
+                listed = returned if isinstance(returned, tuple | list) else [returned]
+                return [result if result is None else self._value_of(result) for result in listed]
         function = function or schemas.body_of(schema, call, inputs, attributes, opset)
         inner = _Frame(function.opsets, {**function.defaults, **attributes}, frame.depth + 1)
         if len(inputs) > len(function.body.inputs):
@@ -161,12 +160,8 @@ class GraphConverter:
         pairs = zip(function.body.inputs, inputs, strict=False)
         return self._body(function.body, {name: value for name, value in pairs if value is not None}, inner)
 
-    def _value_of(self, result: object) -> Value | None:
-        return (
-            result
-            if result is None or isinstance(result, int4.Int4Value)
-            else self._recorder.value_of(result)
-        )
+    def _value_of(self, result: object) -> Value:
+        return result if isinstance(result, int4.Int4Value) else self._recorder.value_of(result)
 
     def _subgraph(self, body: Body, scope: Scope, frame: _Frame, /, *inputs: Value) -> list[Value | None]:
         if len(inputs) != len(body.inputs):

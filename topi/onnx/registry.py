@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import onnx.defs
@@ -47,7 +47,7 @@ def register(
         raise ArgumentError(
             'A converter is registered as in register("Gelu", domain="com.example", since=1).'
         )
-    _load_builtins()  # They must not come later, and replace this one.
+    converted()  # The built-in ones must not come later, and replace this one.
     domain = domain_of(domain)
 
     def add(converter: F) -> F:
@@ -64,22 +64,17 @@ def register(
     return add
 
 
-def _load_builtins() -> None:
+def converted() -> Mapping[tuple[str, str], Mapping[int, GenericFunc[..., Any]]]:
+    """The converters of each domain and operator, by their first opsets. This loads the built-in ones."""
     importlib.import_module("topi.onnx.converters")
+    return _table
 
 
 def converter_of(domain: str, op_type: str, opset: int) -> Callable[..., Any] | None:
     """The converter that the current target uses for this opset, if there is one."""
-    _load_builtins()
-    target, versions = or_current(None), _table.get((domain, op_type), {})
+    target, versions = or_current(None), converted().get((domain, op_type), {})
     found = (versions[since].resolve(target) for since in sorted(versions, reverse=True) if since <= opset)
     return next((converter for converter in found if converter is not _absent), None)
-
-
-def converted() -> dict[tuple[str, str], list[int]]:
-    """For each domain and operator, the first opsets of its converters."""
-    _load_builtins()
-    return {name: sorted(versions) for name, versions in _table.items()}
 
 
 @functools.lru_cache(maxsize=4096)

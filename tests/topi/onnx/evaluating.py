@@ -18,7 +18,7 @@ def since(opset):
 
 
 def outputs(op_type, *inputs, opset=NEWEST, domain="", count=None, **attributes):
-    arrays = [None if each is None else np.asarray(each) for each in inputs]
+    arrays = [None if given is None else np.asarray(given) for given in inputs]
     with Target("reference"):
         return dispatch(op_type, arrays, attributes, domain=domain, opset=opset, num_outputs=count)
 
@@ -29,7 +29,7 @@ def result(op_type, *inputs, **keywords):
 
 def compiled(op_type, shape, *constants, opset=NEWEST, target="reference", **attributes):
     """A node whose first input has a `shape` that may name sizes, and whose others are constants."""
-    named = {f"c{place}": each for place, each in enumerate(constants)}
+    named = {f"c{place}": array for place, array in enumerate(constants)}
     nodes = [node(op_type, ["x", *named], ["y"], **attributes)]
     return topi.compile(load(model(nodes, [typed("x", shape)], opset=opset, **named)), target)
 

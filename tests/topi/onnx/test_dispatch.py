@@ -55,11 +55,11 @@ def test_the_opset_is_the_calls_else_the_default(x):
 
 
 def test_several_outputs(x):
-    assert [each.shape for each in dispatch("Split", [x, np.array([1, 2])])] == [(1, 4), (2, 4)]
+    assert [part.shape for part in dispatch("Split", [x, np.array([1, 2])])] == [(1, 4), (2, 4)]
     assert len(dispatch("Split", [x], {"axis": 1}, opset=13, num_outputs=4)) == 4
     assert len(dispatch("TopK", [x, np.array([2])])) == 2
     image, attributes = x[None, None], {"kernel_shape": [2, 2]}
-    assert [len(dispatch("MaxPool", [image], attributes, num_outputs=each)) for each in (None, 2)] == [1, 2]
+    assert [len(dispatch("MaxPool", [image], attributes, num_outputs=count)) for count in (None, 2)] == [1, 2]
     with pytest.raises(InferenceError, match="num_outputs"):
         dispatch("Split", [x], opset=13)
 
@@ -113,7 +113,9 @@ def test_outputs_stay_on_the_device_and_mixing_devices_is_an_error(x):
 def test_a_plugin_adds_a_domain_and_replaces_a_converter_on_its_target(x):
     topi.onnx.register("Scale", domain="test.scaling")(lambda x, *, by=2.0: x * by)
     topi.onnx.register("Scale", domain="test.scaling", since=3)(lambda x, *, by=3.0: x * by)
-    assert [dispatch("Scale", [x], domain="test.scaling", opset=each)[0][0, 1] for each in (2, 3, None)] == [
+    assert [
+        dispatch("Scale", [x], domain="test.scaling", opset=opset)[0][0, 1] for opset in (2, 3, None)
+    ] == [
         2,
         3,
         3,

@@ -86,7 +86,7 @@ def test_an_lstm_clips_only_its_gates_and_a_sequence_of_no_length_ends_in_zeros(
 def test_batch_normalization_trains_before_opset_14():
     x, one = F([[1], [5]]), F([1])
     found = outputs("BatchNormalization", x, one, one, one, one, epsilon=0.0, momentum=0.5, opset=9, count=5)
-    assert [each.ravel().tolist() for each in found] == [[0, 2], [2], [2.5], [3], [0.5]]
+    assert [output.ravel().tolist() for output in found] == [[0, 2], [2], [2.5], [3], [0.5]]
 
 
 def test_a_lone_element_of_an_aligned_grid_is_its_last_corner():

@@ -11,7 +11,7 @@ X = np.arange(12, dtype=np.float32).reshape(3, 4)
 
 
 def run(op_type, *inputs, opset=None, **attributes):
-    arrays = [np.array(each) if isinstance(each, list | int) else each for each in inputs]
+    arrays = [np.array(given) if isinstance(given, list | int) else given for given in inputs]
     with Target("reference"):
         return np.asarray(dispatch(op_type, arrays, attributes, opset=opset)[0])
 

@@ -67,7 +67,7 @@ def test_work_on_a_few_constants_is_not_all_done_while_compiling():
         node("Mul", ["c", "x"], ["y"]),
     ]
     module = topi.compile(load(model(nodes, [typed("x", [3])], k=np.ones((1, 1, 1, 1), "f"))), "cpu")
-    assert any("conv2d" in each.operator for each in module.report().choices)
+    assert any("conv2d" in choice.operator for choice in module.report().choices)
 
 
 def test_nested_loops_expand_in_proportion_to_the_file(monkeypatch):

@@ -43,7 +43,7 @@ def test_names_and_symbolic_sizes_are_kept_and_shape_arithmetic_folds(target, tm
     assert "x: float32[batch, length, 8]" in str(loaded) and "y: float32[batch, length, 2, 4]" in str(loaded)
     module = topi.compile(loaded)
     assert (module.input_names, module.output_names) == (("x",), ("y",))
-    assert {each.name for each in module.report().kernels} <= {
+    assert {kernel.name for kernel in module.report().kernels} <= {
         "/layer/MatMul",
         "größe*/",
         "/layer/MatMul + Reshape_6 + größe*/",
@@ -69,7 +69,7 @@ def branching(condition):
 
 def test_a_constant_condition_leaves_one_branch(x):
     loaded = load(model([branching("c")], [typed("x", [3, 4])], ["chosen"], c=True))
-    assert [each.operator for each in loaded.nodes] == [topi.add]
+    assert [call.operator for call in loaded.nodes] == [topi.add]
 
 
 def test_a_condition_may_depend_on_data(target, x, tmp_path):
@@ -92,7 +92,7 @@ def test_a_condition_may_depend_on_data(target, x, tmp_path):
 
 def test_an_input_may_give_a_shape_or_have_no_rank(x):
     proto = model([node("Reshape", ["x", "s"], ["y"])], [typed("x", None), typed("s", [2], "int64")])
-    assert [load(proto)(x, np.array(each)).shape for each in ([2, 6], [-1, 1])] == [(2, 6), (12, 1)]
+    assert [load(proto)(x, np.array(shape)).shape for shape in ([2, 6], [-1, 1])] == [(2, 6), (12, 1)]
 
 
 def function(name, nodes, **more):
@@ -138,8 +138,8 @@ def test_all_unsupported_operators_are_in_one_error():
 def doubling(count):
     names = [f"F{at}" for at in range(count)]
     calls = (
-        [node(each, ["a"], ["h"], domain="local"), node(each, ["h"], ["b"], domain="local")]
-        for each in names[1:]
+        [node(callee, ["a"], ["h"], domain="local"), node(callee, ["h"], ["b"], domain="local")]
+        for callee in names[1:]
     )
     functions = [*map(function, names, calls), function(names[-1], [node("Neg", ["a"], ["b"])])]
     return model([node("F0", ["x"], ["y"], domain="local")], [X], domains=["local"], functions=functions)
@@ -228,7 +228,7 @@ def test_external_data_is_mapped_when_asked_even_in_a_cache_of_links(tmp_path):
 def test_external_data_must_stay_in_the_folder_and_in_its_file(tmp_path, fields, words):
     other = with_external_data(tmp_path / "other").parent
     path = with_external_data(
-        tmp_path / "model", **{key: str(each).format(other=other) for key, each in fields.items()}
+        tmp_path / "model", **{key: str(field).format(other=other) for key, field in fields.items()}
     )
     (path.parent / "link.bin").symlink_to(other / "w.bin")
     os.mkfifo(path.parent / "pipe")

@@ -27,7 +27,7 @@ def test_a_convolution_with_uneven_padding_and_symbolic_sizes(torch, attributes,
 def test_a_convolution_and_its_norm_are_the_operators_that_passes_know():
     nodes = [node("Conv", ["x", "w"], ["h"], pads=[1] * 4), node("BatchNormalization", ["h", *"aaaa"], ["y"])]
     graph = load(model(nodes, [typed("x", ["n", 3, 8, 8])], w=drawn(4, 3, 3, 3), a=abs(drawn(4))))
-    assert [each.operator for each in graph.nodes] == [topi.conv2d, topi.batch_norm]
+    assert [call.operator for call in graph.nodes] == [topi.conv2d, topi.batch_norm]
 
 
 def test_a_dilated_average_counts_only_the_taps_that_are_inside():
@@ -53,7 +53,7 @@ def test_a_bidirectional_lstm_of_any_length(torch):
 
     def gates(name):
         both = [getattr(peer, f"{name}_l0{suffix}").numpy() for suffix in ("", "_reverse")]
-        return np.stack([np.concat([np.split(each, 4)[at] for at in (0, 3, 1, 2)]) for each in both])
+        return np.stack([np.concat([np.split(weights, 4)[at] for at in (0, 3, 1, 2)]) for weights in both])
 
     weights = gates("weight_ih"), gates("weight_hh"), np.concat([gates("bias_ih"), gates("bias_hh")], 1)
     y = compiled("LSTM", ["length", "n", 3], *weights, hidden_size=4, direction="bidirectional")(x)

@@ -19,7 +19,7 @@ def run(proto, *inputs):
 
 @pytest.mark.parametrize("imports", [[("", 13), ("", 11)], [("", 11), ("", 13)], [("ai.onnx", 13), ("", 11)]])
 def test_the_highest_import_of_a_domain_counts(imports):
-    opsets = [helper.make_opsetid(*each) for each in imports]
+    opsets = [helper.make_opsetid(*pair) for pair in imports]
     direct = model([node("Softmax", ["x"], ["y"], axis=1)], [typed("x", X.shape)])
     direct.ClearField("opset_import")
     direct.opset_import.extend(opsets)

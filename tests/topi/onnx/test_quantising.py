@@ -52,7 +52,7 @@ def test_a_fused_bias_and_relu_do_not_assume_a_positive_scale(target):
     }
     loaded = load(model(nodes, [typed("a", [3, 1], "uint8"), typed("scale", [])], zero=np.uint8(9), **stored))
     module = topi.compile(loaded)
-    assert [each.operator for each in module.report().choices] == ["topi.quantized_matmul"]
+    assert [choice.operator for choice in module.report().choices] == ["topi.quantized_matmul"]
     for scale in np.float32([-0.5, 0, -0.0, np.inf, 0.25]):
         assert np.array_equal(module(A, scale), loaded(A, scale))
     assert module(A, np.float32(-0.5)).tolist() == [[9, 7, 7], [9, 7, 3], [5, 7, 9]]

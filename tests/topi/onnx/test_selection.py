@@ -34,8 +34,8 @@ def test_compress_ignores_a_condition_past_the_end():
 )
 def test_unique_is_numpys(x, axis):
     found = run("Unique", x, outputs=4, **({} if axis is None else {"axis": axis}))
-    for each, expected in zip(found, np.unique(x, True, True, True, axis), strict=True):
-        np.testing.assert_array_equal(each, expected, strict=True)
+    for output, expected in zip(found, np.unique(x, True, True, True, axis), strict=True):
+        np.testing.assert_array_equal(output, expected, strict=True)
 
 
 def test_a_suppressed_box_suppresses_no_other():

@@ -61,7 +61,7 @@ def test_a_users_converter_takes_the_branch_for_the_real_size():
 
 def test_a_rewritten_graph_never_goes_back_to_the_model():
     changed = load(listing_its_weights()).rewritten(
-        lambda each: each.inputs[0] if each.operator is topi.negative else None
+        lambda call: call.inputs[0] if call.operator is topi.negative else None
     )
     assert changed(X).tolist() == [4, 6]
     with pytest.raises(ArgumentError, match="no input 'w'"):

@@ -32,7 +32,7 @@ def test_a_network_records_the_public_operators():
         node("AveragePool", ["c"], ["y"], kernel_shape=[2, 2]),
     ]
     graph = load(model(nodes, [typed("x", ["n", 2, "h", "w"])], w=normal(3, 2, 3, 3), s=np.ones(3, "f")))
-    names = [each.operator.name for each in graph.nodes]
+    names = [call.operator.name for call in graph.nodes]
     assert names == ["topi.conv2d", "topi.batch_norm", "topi.max_pool2d", "topi.avg_pool2d"]
 
 

@@ -115,6 +115,6 @@ def _of_rows(function: Callable[..., Value], x: Value, *, axis: int | None = Non
     return ops.reshape(function(rows, axis), x.shape)
 
 
-register("Softmax")(functools.partial(_of_rows, _softmax))
-register("LogSoftmax")(functools.partial(_of_rows, ops.log_softmax))
-register("Hardmax")(functools.partial(_of_rows, _hardmax))
+for _name, _function in (("Softmax", _softmax), ("LogSoftmax", ops.log_softmax), ("Hardmax", _hardmax)):
+    for _since in (1, 13):
+        register(_name, since=_since)(functools.partial(_of_rows, _function))

@@ -116,6 +116,7 @@ def _bound(given: Value | None, x: Value, name: str, sign: int) -> Value | float
 
 
 @register("Clip")
+@register("Clip", since=11)
 def clip(
     x: Value, low: Value | None = None, high: Value | None = None, *, opset: int, **limits: float
 ) -> Value:

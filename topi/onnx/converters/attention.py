@@ -43,18 +43,17 @@ def _shared(x: Value, heads: Size, axis: int) -> Value:
     return ops.reshape(spread, (*before, heads, *after))
 
 
-def _visible(
-    lengths: Value | None, queries: Size, keys: Size, past: Size, left: int, right: int
-) -> list[Value]:
-    """The conditions for a key to be within a sample's length, and in a query's window. -1 is no limit."""
-    key, place, seen = ops.arange(keys), iota(queries, 0, 2), []
+def _visible(lengths: Value | None, queries: Size, keys: Size, past: Size, left: int, right: int) -> Value:
+    """Whether each key is within its sample's length, and in each query's window. A reach of -1 is no limit."""
+    key, place, seen = ops.arange(keys), iota(queries, 0, 2), list[Value]()
     if lengths is None:
         place = place + past
     else:
         lengths = ops.expand_dims(lengths, (1, 2, 3))
         place, seen = place + lengths - queries, [key < lengths]
     seen += [place - key <= left] if left >= 0 else []
-    return [*seen, key - place <= right] if right >= 0 else seen
+    seen += [key - place <= right] if right >= 0 else []
+    return functools.reduce(ops.logical_and, seen)
 
 
 def _check_heads(q: Value, k: Value, v: Value) -> None:
@@ -95,9 +94,8 @@ def _scores(q: Value, k: Value, mask: Value | None, scale: float | None, softcap
 
 
 def _attended(q: Value, k: Value, v: Value, mask: Value | None, **options: float | None) -> Value:
-    return ops.scaled_dot_product_attention(
-        q, k, v, mask, enable_gqa=not written_alike(q.shape[1], k.shape[1]), **options
-    )
+    is_grouped = not written_alike(q.shape[1], k.shape[1])
+    return ops.scaled_dot_product_attention(q, k, v, mask, enable_gqa=is_grouped, **options)
 
 
 @register("Attention")
@@ -143,11 +141,8 @@ def attention(
     mask = None if mask is None else _checked_mask(mask, (batch, heads, queries, keys), opset)
     is_windowed = lengths is not None or max(left_window_size, right_window_size) >= 0
     if is_windowed or (is_causal and (past_key is not None or outputs == 4)):
-        reach = left_window_size, 0 if is_causal else right_window_size
-        seen, is_causal = (
-            functools.reduce(ops.logical_and, _visible(lengths, queries, keys, past, *reach)),
-            0,
-        )
+        seen = _visible(lengths, queries, keys, past, left_window_size, 0 if is_causal else right_window_size)
+        is_causal = 0
         mask = seen if mask is None else ops.where(seen, mask, _hidden(mask))
     options = {"softcap": softcap} if softcap else {}
     y = _attended(q, k, v, mask, is_causal=bool(is_causal), scale=scale, **options)

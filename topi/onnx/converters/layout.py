@@ -49,7 +49,7 @@ def pad(
     opset: int,
 ) -> Value:
     one_of(mode, ("constant", "reflect", "edge", "wrap")[: 4 if opset >= 19 else 3], "mode")
-    amounts, named = given(pads) or [], axes_of(given(axes), x.ndim)
+    amounts, named = given(pads), axes_of(None if axes is None else given(axes), x.ndim)
     if len(amounts) != 2 * len(named):
         raise ShapeError(f"It takes two pads for each of {len(named)} axes, not {amounts}.")
     sides = [(0, 0)] * x.ndim

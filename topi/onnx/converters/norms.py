@@ -10,7 +10,7 @@ from schedules import te
 from schedules.ir import dtypes
 from topi.core.shapes import written_alike
 from topi.errors import ShapeError
-from topi.graph.ir.nodes import Value, key_of
+from topi.graph.ir.nodes import Value
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.operands import as_dtype, check_shape, check_shapes, flat, ops, wide
 from topi.onnx.partial_eval import numbers
@@ -38,7 +38,7 @@ def _scaled(
 ) -> Value:
     """`norm` of the axes from `axis` on, times the first of `parameters`, plus the second if there is one."""
     row = x.shape[axis:]
-    if all(key_of(parameter.shape) == key_of(row) for parameter in parameters):
+    if all(given.ndim == len(row) and all(map(written_alike, given.shape, row)) for given in parameters):
         return norm(x, row, *parameters, eps=epsilon)
     for parameter in parameters:
         if not fits_within(parameter.shape, x.shape):
@@ -109,9 +109,8 @@ def batch_normalization(
     pairs = (mean, new_mean), (variance, new_variance)
     statistics = [as_dtype(wide(old) * momentum + new * (1 - momentum), old.dtype) for old, new in pairs]
     if opset < 14:  # The text does not define the saved variance. ONNX Runtime gives the factor that it used.
-        statistics += [
-            as_dtype(saved, mean.dtype) for saved in (new_mean, 1 / ops.sqrt(new_variance + epsilon))
-        ]
+        saved = new_mean, 1 / ops.sqrt(new_variance + epsilon)
+        statistics += [as_dtype(statistic, mean.dtype) for statistic in saved]
     if not spatial:
         statistics = [ops.reshape(statistic, parameters[2].shape) for statistic in statistics]
     return as_dtype(ops.reshape(y, shape) if is_flattened else y, x.dtype), *statistics
@@ -155,9 +154,8 @@ def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
 @register("MeanVarianceNormalization")
 def mean_variance_normalization(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     over = tuple(sorted(axes_of(axes or None, x.ndim)))
-    return as_dtype(
-        deviations(wide(x), over) / (ops.std(wide(x), axis=over, keepdims=True) + epsilon), x.dtype
-    )
+    spread = ops.std(wide(x), axis=over, keepdims=True)
+    return as_dtype(deviations(wide(x), over) / (spread + epsilon), x.dtype)
 
 
 @register("LRN")
@@ -175,6 +173,7 @@ def lrn(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: f
 
 
 @register("Dropout")
+@register("Dropout", since=12)
 def dropout(
     x: Value,
     ratio: Value | None = None,

@@ -87,7 +87,7 @@ def _resized(
 @register("Resize", since=10)
 def upsample(x: Value, scales: Listed, *, mode: str = "nearest") -> Value:
     """These leave the positions unsaid. They are those of the standard's cases of the time."""
-    listed = _one_for_each(given(scales) or [], range(x.ndim), "scales")
+    listed = _one_for_each(given(scales), range(x.ndim), "scales")
     stretches = [_by_scale(axis, x.shape[axis], scale) for axis, scale in enumerate(listed)]
     roundings = ["ceil" if scale < 1 else "floor" for scale in listed]
     return _resized(x, stretches, one_of(mode, ("nearest", "linear"), "mode"), "asymmetric", roundings)

@@ -27,12 +27,9 @@ Listed = Value | Sequence[float]
 _FAR = 2**31 - 1  # Exporters write this, or the greatest int64, for "to the end".
 
 
-def given(value: Listed | None, most: int = 2 * MOST_AXES) -> list[Any] | None:
-    return None if value is None else _short(value, most)
-
-
-def _short(value: Listed, most: int = 2 * MOST_AXES) -> list[Any]:
-    found = numbers(value) if isinstance(value, Value) else list(value)
+def given(value: Listed | None, most: int = 2 * MOST_AXES) -> list[Any]:
+    """The numbers of a list, which has none if it is left out."""
+    found = numbers(value) if isinstance(value, Value) else list(value or ())
     if len(found) > most:
         raise ShapeError(f"It takes a list of at most {most:,} numbers, not of {len(found):,}.")
     return found
@@ -61,7 +58,7 @@ def shape(x: Value, *, start: int = 0, end: int | None = None) -> Value:
 @register("ConstantOfShape")
 def constant_of_shape(shape: Value, *, value: Any = None) -> Value:
     fill = np.float32(0) if value is None else value.reshape(())[()]
-    return ops.full(tuple(_short(shape)), fill, fill.dtype)
+    return ops.full(tuple(given(shape)), fill, fill.dtype)
 
 
 @register("Range")
@@ -74,7 +71,7 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
 
 @register("Reshape")
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    wanted = _short(shape)
+    wanted = given(shape)
     for axis, size in enumerate(wanted if not allowzero else ()):
         is_own = axis < x.ndim and isinstance(size, te.Expr) and size is x.shape[axis]
         if not is_own and size == 0:
@@ -96,7 +93,7 @@ def squeeze(x: Value, axes: Listed | None = None) -> Value:
 
 @register("Unsqueeze")
 def unsqueeze(x: Value, axes: Listed) -> Value:
-    return ops.expand_dims(x, tuple(_short(axes)))
+    return ops.expand_dims(x, tuple(given(axes)))
 
 
 @register("Transpose")
@@ -106,7 +103,7 @@ def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
 
 @register("Expand")
 def expand(x: Value, shape: Value) -> Value:
-    return ops.broadcast_to(x, broadcast_shape(x.shape, _short(shape)))
+    return ops.broadcast_to(x, broadcast_shape(x.shape, given(shape)))
 
 
 @register("Tile")
@@ -140,11 +137,11 @@ def _slice_of(start: Size, end: Size, step: Size, length: Size) -> slice:
 def slice_(
     x: Value, starts: Listed, ends: Listed, axes: Listed | None = None, steps: Value | None = None
 ) -> Value:
-    firsts = _short(starts)
+    firsts = given(starts)
     key = [slice(None)] * x.ndim
-    named = axes_of(list(range(len(firsts))) if axes is None else _short(axes), x.ndim)
+    named = axes_of(list(range(len(firsts))) if axes is None else given(axes), x.ndim)
     for axis, start, end, step in zip(
-        named, firsts, _short(ends), given(steps) or [1] * len(firsts), strict=True
+        named, firsts, given(ends), given(steps) or [1] * len(firsts), strict=True
     ):
         key[axis] = _slice_of(start, end, step, x.shape[axis])
     return ops.slice(x, tuple(key))

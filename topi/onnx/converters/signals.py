@@ -3,6 +3,7 @@
 The windows are left to the standard's function bodies.
 """
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -33,14 +34,9 @@ def _radices(length: Size) -> list[Size]:
     found, rest = list[Size](), operator.index(length)
     if rest > LONGEST_TRANSFORM:  # Finding its factors could take hours.
         raise ShapeError(f"A transform has at most {LONGEST_TRANSFORM:,} samples, not {rest:,}.")
-    for radix in range(_GREATEST_RADIX, 1, -1):
+    # The small factors come first, and make the largest radices that they can.
+    for radix in itertools.chain(range(_GREATEST_RADIX, 1, -1), range(_GREATEST_RADIX, math.isqrt(rest) + 1)):
         while rest % radix == 0:
-            found.append(radix)
-            rest //= radix
-    while radix * radix <= rest:
-        if rest % radix:
-            radix += 1
-        else:
             found.append(radix)
             rest //= radix
     return [*found, rest] if rest > 1 or not found else found
@@ -93,6 +89,7 @@ def _check_parts(x: Value, legal: Sequence[int]) -> None:
 
 
 @register("DFT")
+@register("DFT", since=20)
 def dft(
     x: Value, size: Value | None = None, axis: Any = None, *, inverse: int = 0, onesided: int = 0, opset: int
 ) -> Value:
