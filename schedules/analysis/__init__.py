@@ -8,17 +8,8 @@
 """
 
 from schedules.analysis.access import AccessPattern, access_pattern, trip_count
-from schedules.analysis.contraction import (
-    Contraction,
-    Epilogue,
-    ceil_div,
-    flat_position,
-    match_contraction,
-    may_exceed,
-    new_axis,
-    strides_along,
-    total_extent,
-)
+from schedules.analysis.axes import ceil_div, flat_position, may_exceed, new_axis, strides_along, total_extent
+from schedules.analysis.contraction import Contraction, Epilogue, match_contraction
 from schedules.analysis.gemm import Gemm, Packed
 from schedules.analysis.int8_packing import Int8Contraction, dot_intrinsic, int8_factors, pack_int8
 from schedules.analysis.reduction import (

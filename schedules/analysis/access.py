@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import attrs
 
 from schedules.ir.cost import cost, estimate
-from schedules.ir.expr import ONE, Axis, Call, Expr, Read, Var, rewrite, walk
+from schedules.ir.expr import ONE, Axis, Call, Expr, Read, Var, reads_in, rewrite, variables_in, varies, walk
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
 from schedules.lowering.bounds import loop_axes, within_axes
 from schedules.lowering.program import buffer_for
-from schedules.schedule.expansion import Inlined, written_out
+from schedules.schedule.expansion import inlined_definitions, written_out
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp
@@ -22,7 +22,7 @@ _LONGEST_SHORT_STEP = 4
 
 def expanded(schedule: Schedule, values: Sequence[Expr]) -> list[Expr]:
     """`values` with every inlined stage written out."""
-    return written_out(values, Inlined(schedule.stages).definition_of)
+    return written_out(values, inlined_definitions(schedule.stages))
 
 
 @attrs.frozen
@@ -38,17 +38,14 @@ class AccessPattern:
     cost: int
     """What one point costs, in additions."""
 
-    def steps(self, axis: Axis) -> list[Polynomial | None]:
-        """How far each read moves when `axis` grows by one; None where that is not fixed."""
-        return [step(position, axis) for _, position in self.reads]
-
     def write_step(self, axis: Axis) -> Polynomial | None:
         """How far the write moves when `axis` grows by one; None if that is not fixed."""
         return step(self.write, axis)
 
     def is_contiguous(self, axis: Axis) -> bool:
         """Whether each read either runs along memory or stands still as `axis` grows."""
-        return all(moved is not None and moved.constant in (0, 1) for moved in self.steps(axis))
+        steps = (step(position, axis) for _, position in self.reads)
+        return all(moved is not None and moved.constant in (0, 1) for moved in steps)
 
     def in_memory_order(self, axes: Sequence[Axis]) -> list[Axis]:
         """`axes` in the order of the output's layout, the slowest first. Those of one trip come before all."""
@@ -106,9 +103,7 @@ def access_pattern(schedule: Schedule, stage: Stage) -> AccessPattern:
 
     def unclamped(node: Expr) -> Expr:
         if isinstance(node, Call) and node.op in ("minimum", "maximum") and not node.reads:
-            moving = [
-                operand for operand in node.operands if any(isinstance(v, Axis) for v in operand.variables)
-            ]
+            moving = [operand for operand in node.operands if varies(operand)]
             if len(moving) == 1:
                 tested.update(node.variables)
                 return moving[0]
@@ -117,13 +112,11 @@ def access_pattern(schedule: Schedule, stage: Stage) -> AccessPattern:
     def position(read: Read) -> Polynomial:
         return Polynomial.of(rewrite(simplify(buffer_for(read.tensor).flat_index(read.operands)), unclamped))
 
-    reads = tuple((node, position(node)) for node in walk(*body) if isinstance(node, Read))
+    reads = tuple((read, position(read)) for read in reads_in(*body))
     write = position(Read(stage.destinations[0], tuple(place)))
     outside_reads = walk(*body, skip=lambda node: isinstance(node, Read))
     tested.update(node for node in outside_reads if isinstance(node, Axis))
-    tested.update(
-        variable for axis in op.reduce_axis for variable in axis.start.variables | axis.extent.variables
-    )
+    tested.update(*(variables_in(axis.start, axis.extent) for axis in op.reduce_axis))
     return AccessPattern(reads, write, frozenset(tested), cost(body))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 import numpy as np
@@ -10,10 +10,10 @@ import numpy.typing as npt
 
 from schedules.analysis.access import expanded, trip_count
 from schedules.ir.cost import estimate
-from schedules.ir.expr import Axis, Expr, Read, walk
+from schedules.ir.expr import Axis, Expr, variables_in
 from schedules.schedule.schedule import Schedule
 from schedules.te.declaration import extern
-from schedules.te.tensor import ComputeOp, PlaceholderOp, Tensor, redirected
+from schedules.te.tensor import ComputeOp, PlaceholderOp, Tensor, redirected, tensors_read
 
 Floats = npt.NDArray[np.floating]
 
@@ -59,32 +59,20 @@ def constant_tensors(schedule: Schedule) -> set[Tensor]:
     }
     given = sum(math.prod(map(estimate, tensor.shape)) for tensor in found)
     for stage in schedule.stages if found else ():
-        op = stage.op
-        is_inner = type(op) is ComputeOp and not stage.is_output and op.input_tensors
-        if (
-            is_inner
-            and _is_in_proportion(op, given)
-            and is_constant([*op.expressions, *(axis.extent for axis in op.axis)], found)
-        ):
+        if type(op := stage.op) is not ComputeOp or stage.is_output or not op.input_tensors:
+            continue
+        # A few numbers must not be able to make compiling take minutes or gigabytes.
+        size, work = trip_count(op.axis), trip_count([*op.axis, *op.reduce_axis])
+        is_in_proportion = size <= _FREE + 64 * given and work <= _FREE + 4096 * given
+        if is_in_proportion and is_constant([*op.expressions, *(axis.extent for axis in op.axis)], found):
             found.update(stage.destinations)
     return found
 
 
-def _is_in_proportion(op: ComputeOp, given: float) -> bool:
-    """To the `given` elements, so that a few numbers cannot make compiling take minutes or gigabytes."""
-    return (
-        trip_count(op.axis) <= _FREE + 64 * given
-        and trip_count([*op.axis, *op.reduce_axis]) <= _FREE + 4096 * given
-    )
-
-
-def is_constant(values: Iterable[Expr], constants: set[Tensor]) -> bool:
+def is_constant(values: Sequence[Expr], constants: set[Tensor]) -> bool:
     """Whether they depend on nothing but `constants`, and axes of fixed lengths."""
-    values = list(values)
-    variables = (variable for value in values for variable in value.variables)
-    return all(
-        isinstance(variable, Axis) and not variable.extent.variables for variable in variables
-    ) and all(node.tensor in constants for node in walk(*values) if isinstance(node, Read))
+    is_fixed = all(isinstance(axis, Axis) and not axis.extent.variables for axis in variables_in(*values))
+    return is_fixed and constants.issuperset(tensors_read(values))
 
 
 def take_out_constants(schedule: Schedule) -> dict[Tensor, Tensor]:
@@ -99,9 +87,8 @@ def take_out_constants(schedule: Schedule) -> dict[Tensor, Tensor]:
             continue
         body = redirected(expanded(schedule, stage.op.body), sources)
         op = ComputeOp(name=stage.op.name, axis=stage.op.axis, reduce_axis=stage.op.reduce_axis, body=body)
-        made = op.declare(
-            [tensor.shape for tensor in stage.destinations], [tensor.dtype for tensor in stage.destinations]
-        )
+        shapes, types = zip(*((tensor.shape, tensor.dtype) for tensor in stage.destinations), strict=True)
+        made = op.declare(shapes, types)
         sources.update(zip(stage.destinations, made, strict=True))
         if stage.attachment is None and all(tensor.op.strides is None for tensor in stage.destinations):
             taken.update(zip(stage.destinations, made, strict=True))

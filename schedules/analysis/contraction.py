@@ -5,28 +5,19 @@ one group alone is an operand, and is worked out once for each element instead o
 """
 
 import itertools
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import attrs
 
 from schedules.analysis.access import AccessPattern, access_pattern, expanded, trip_count
 from schedules.analysis.constants import constant_tensors, is_constant
-from schedules.analysis.reduction import has_fixed_ranges, is_unscheduled, readers_of, stored_reads
-from schedules.ir.cost import estimate
-from schedules.ir.expr import ONE, TRUE, ZERO, Axis, Call, Expr, Read, Reduce, Var, substitute, walk
-from schedules.ir.operations import constant, select
-from schedules.ir.polynomial import Polynomial
+from schedules.analysis.reduction import has_fixed_ranges, is_unscheduled, long_axes, readers_of, stored_reads
+from schedules.ir.expr import ONE, TRUE, ZERO, Axis, Call, Expr, Read, Reduce, reads_in, walk
 from schedules.ir.promotion import convert
-from schedules.ir.ranges import Ranges
-from schedules.ir.simplifier import Simplifier
-from schedules.ir.symbols import is_known, number
-from schedules.lowering.bounds import within_axes
-from schedules.lowering.program import buffer_for
-from schedules.schedule.relations import Split, flattened, unflattened
+from schedules.schedule.relations import Split
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
-from schedules.te.tensor import ComputeOp, plain
+from schedules.te.tensor import ComputeOp
 
 
 @attrs.frozen(eq=False)
@@ -76,15 +67,11 @@ class Contraction:
         list(walk(*self.sources, skip=is_settled))
         return list(found)
 
-    def add(
-        self, name: str, axes: Sequence[Axis], values: Sequence[Expr], reduced: Sequence[Axis] = ()
-    ) -> Stage:
+    def add(self, name: str, axes: Sequence[Axis], values: Sequence[Expr]) -> Stage:
         """Internal: a new stage before this one, whose reads are safe because the contraction's are."""
-        op = ComputeOp(name=name, axis=tuple(axes), reduce_axis=tuple(reduced), body=tuple(values))
-        op.declare(
-            [tuple(plain(axis.extent) for axis in axes)] * len(values), [value.dtype for value in values]
-        )
-        stage = self.schedule.insert(op, before=self.stage)
+        reduced = values[0].axes if isinstance(values[0], Reduce) else ()
+        op = ComputeOp(name=name, axis=tuple(axes), reduce_axis=reduced, body=tuple(values))
+        stage = self.schedule.insert(op.declared(), before=self.stage)
         stage.is_derived = True
         return stage
 
@@ -110,20 +97,13 @@ class Contraction:
 
     def absorb_inputs(self, side: Sequence[Axis], other: Sequence[Axis]) -> "Contraction":
         """Inlines the elementwise stages that only these operands read, since packing reads each element once."""
-        readers = readers_of(self.schedule)
-        mine = {node for node in walk(*self.operands(side, other)) if isinstance(node, Read)}
-        for stage, uses in readers.items():
-            if (
-                is_unscheduled(stage)
-                and stage.inlining_obstacle() is None
-                and len(uses) == 1
-                and uses[0][1] in mine
-            ):
-                is_once = all(not index.operands for index in uses[0][1].operands)
-                if is_once and not any(
-                    index.reads for read in stored_reads(self.schedule, stage) for index in read.operands
-                ):
-                    stage.compute_inline()
+        mine = set(reads_in(*self.operands(side, other)))
+        for stage, uses in readers_of(self.schedule).items():
+            read = uses[0][1] if len(uses) == 1 else None
+            is_once = read is not None and read in mine and not any(index.operands for index in read.operands)
+            is_free = is_once and is_unscheduled(stage) and stage.inlining_obstacle() is None
+            if is_free and not _gathers(stored_reads(self.schedule, stage)):
+                stage.compute_inline()
         return attrs.evolve(self, sources=tuple(expanded(self.schedule, self.reduction.sources)))
 
 
@@ -137,31 +117,27 @@ def match_contraction(schedule: Schedule, stage: Stage) -> Contraction | None:
     if any(start.reads or not start.variables.isdisjoint(stage.op.axis) for start in reduction.initial):
         return None
     sources = tuple(expanded(schedule, reduction.sources))
-    reads = [node for node in walk(*sources) if isinstance(node, Read)]
-    if any(
-        index.reads
-        for node in walk(*reduction.sources, *sources)
-        if isinstance(node, Read)
-        for index in node.operands
-    ):
+    reads = reads_in(*sources)
+    if _gathers([*reads, *reads_in(*reduction.sources)]):
         return None
     groups: dict[frozenset[Read], list[Axis]] = {}
-    for axis in (axis for axis in stage.op.axis if axis.extent is not ONE):
+    for axis in long_axes(stage):
         groups.setdefault(frozenset(read for read in reads if axis in read.variables), []).append(axis)
-    pairs = [
-        (groups[a], groups[b]) for a, b in itertools.combinations(groups, 2) if a and b and a.isdisjoint(b)
-    ]
+    used = (reads for reads in groups if reads)
+    pairs = [(groups[a], groups[b]) for a, b in itertools.combinations(used, 2) if a.isdisjoint(b)]
     if not pairs:
         return None
     first, second = max(pairs, key=lambda pair: trip_count([*pair[0], *pair[1]]))
     # An operand is computed for every point, so no condition outside it may be what keeps it in bounds.
     for node in (node for node in walk(*sources) if isinstance(node, Call) and node.op == "select"):
         is_mixed = not node.variables.isdisjoint(first) and not node.variables.isdisjoint(second)
-        if is_mixed and not all(
-            _is_whole(read) for read in walk(*node.operands[1:]) if isinstance(read, Read)
-        ):
+        if is_mixed and not all(map(_is_whole, reads_in(*node.operands[1:]))):
             return None
     return Contraction(schedule, stage, (tuple(first), tuple(second)), sources)
+
+
+def _gathers(reads: Sequence[Read]) -> bool:
+    return any(index.reads for read in reads for index in read.operands)
 
 
 def _is_whole(read: Read) -> bool:
@@ -178,31 +154,19 @@ def _consumer(product: Contraction) -> tuple[Stage, dict[Axis, Axis]]:
     That is the one elementwise reader, if it takes each element once; else the contraction's own stage.
     """
     stage = product.stage
-    axes = [axis for axis in stage.op.axis if axis.extent is not ONE]
+    axes = long_axes(stage)
     own = stage, {axis: axis for axis in axes}
     uses = readers_of(product.schedule)[stage]
-    if (
-        stage.is_output
-        or not uses
-        or any(consumer is not uses[0][0] or read is None for consumer, read in uses)
-    ):
+    places = {(reader, read.operands if read is not None else None) for reader, read in uses}
+    if stage.is_output or len(places) != 1:
         return own
-    consumer, reads = uses[0][0], [read for _, read in uses if read is not None]
-    if (
-        not is_unscheduled(consumer)
-        or consumer.op.reduction is not None
-        or len({tuple(map(id, read.operands)) for read in reads}) > 1
-    ):
+    ((consumer, indices),) = places
+    if indices is None or not is_unscheduled(consumer) or consumer.op.reduction is not None:
         return own
-    wanted = {
-        axis: index
-        for axis, index in zip(stage.op.axis, reads[0].operands, strict=True)
-        if axis.extent is not ONE
-    }
-    left = {index: axis for axis, index in wanted.items()}
+    left = {index: axis for axis, index in zip(stage.op.axis, indices, strict=True) if axis.extent is not ONE}
     loops: dict[Axis, Axis] = {}
     splits = []
-    for loop in (axis for axis in consumer.op.axis if axis.extent is not ONE):
+    for loop in long_axes(consumer):
         inner = next((axis for index, axis in left.items() if index is loop % axis.extent), None)
         if loop in left and left[loop].extent is loop.extent:
             loops[left.pop(loop)] = loop
@@ -215,60 +179,3 @@ def _consumer(product: Contraction) -> tuple[Stage, dict[Axis, Axis]]:
     for loop, outer, inner in splits:
         loops[outer], loops[inner] = consumer.split(loop, inner.extent)
     return consumer, loops
-
-
-def total_extent(axes: Sequence[Axis]) -> Expr:
-    """The number of points that `axes` span, as an expression."""
-    return Simplifier()(math.prod((axis.extent for axis in axes), start=ONE))
-
-
-def flat_position(axes: Sequence[Axis]) -> Expr:
-    """The position of the point `axes` among all their points, in row-major order."""
-    return flattened([axis - axis.start for axis in axes], [axis.extent for axis in axes])
-
-
-def point_at(axes: Sequence[Axis], position: Expr) -> dict[Expr, Expr]:
-    """The value of each of `axes` at a row-major `position`. It undoes `flat_position`."""
-    indices = unflattened(position, [axis.extent for axis in axes])
-    return {axis: axis.start + index for axis, index in zip(axes, indices, strict=True)}
-
-
-def padded(value: Expr, point: Mapping[Expr, Expr], is_inside: Expr) -> Expr:
-    """`value` at `point`, and zero past the edge."""
-    return select(is_inside, substitute(value, point), constant(0, value.dtype))
-
-
-def new_axis(name: str, extent: Expr | int, *, reduces: bool = False) -> Axis:
-    """An axis from 0 to `extent`, for a stage that a hook adds."""
-    return Axis(name, ZERO, Simplifier()(convert(extent)), "reduce" if reduces else "spatial")
-
-
-def ceil_div(size: Expr, length: int) -> Expr:
-    """The number of blocks of `length` that cover `size`."""
-    return Simplifier()((size + (length - 1)) // length)
-
-
-def name_of(operand: Expr) -> str:
-    return next(node.tensor.name for node in walk(operand) if isinstance(node, Read))
-
-
-def may_exceed(size: Expr, limit: int) -> bool:
-    """Whether `size` is above `limit`, or has no value yet. For a size that varies, the answer becomes a guard."""
-    return not is_known(size) or bool(number(size) > limit)
-
-
-def strides_along(operand: Expr, axes: Sequence[Axis]) -> list[int | None]:
-    """How far each of the operand's reads moves along these axes when they are fused; None if that varies."""
-    fused = Var("fused")
-    others = [
-        variable for variable in operand.variables if isinstance(variable, Axis) and variable not in set(axes)
-    ]
-    simplify = Simplifier(within_axes(Ranges(), others).within(fused, 0, total_extent(axes)))
-    steps = []
-    for read in (node for node in walk(operand) if isinstance(node, Read)):
-        position = simplify(
-            substitute(buffer_for(read.tensor).flat_index(read.operands), point_at(axes, fused))
-        )
-        line = Polynomial.of(position).linear_in(fused)
-        steps.append(None if line is None else estimate(line[0].expr()))
-    return steps

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import attrs
 
 from schedules.analysis.contraction import Contraction, match_contraction
-from schedules.analysis.reduction import long_axes, reads_in
-from schedules.ir.expr import ONE, ZERO, Read
+from schedules.analysis.reduction import long_axes
+from schedules.ir.expr import ONE, ZERO, Read, reads_in
 from schedules.ir.promotion import convert
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
@@ -29,7 +29,7 @@ class StagePattern:
         self.reads: dict[Tensor, list[Read]] = {tensor: [] for tensor in self.op.input_tensors}
         self.is_opaque = type(self.op) is not ComputeOp
         """Whether it is an extern, or a part of a scan or a scatter. Those fuse with nothing."""
-        for read in () if self.is_opaque else reads_in(self.op.expressions):
+        for read in () if self.is_opaque else reads_in(*self.op.expressions):
             self.reads[read.tensor].append(read)
         self.is_reduction = not self.is_opaque and self.op.reduction is not None
         self.is_view = not self.is_opaque and len(self.reads) == 1 and isinstance(self.op.body[0], Read)

@@ -4,21 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from schedules.analysis.contraction import (
-    Contraction,
-    Epilogue,
-    flat_position,
-    name_of,
-    new_axis,
-    padded,
-    point_at,
-    total_extent,
-)
+from schedules.analysis.axes import flat_position, name_of, new_axis, padded, point_at, total_extent
+from schedules.analysis.contraction import Contraction, Epilogue
 from schedules.ir import dtypes
-from schedules.ir.expr import ONE, ZERO, Axis, Call, Expr, Read, Reduce, substitute, walk
+from schedules.ir.expr import ONE, ZERO, Axis, Call, Expr, Read, reads_in, substitute, walk
 from schedules.ir.operations import cast
 from schedules.ir.promotion import apply
-from schedules.schedule.caching import copying
 from schedules.schedule.stage import Stage
 
 
@@ -100,7 +91,7 @@ class Gemm:
         """`operand` itself if it is a plain read; else a read of a new stage that computes each element once."""
         if isinstance(wide := _widened(operand), Read):
             return operand
-        reads = [node for node in walk(operand) if isinstance(node, Read)]
+        reads = reads_in(operand)
         around_reads = walk(operand, skip=lambda node: isinstance(node, Read))
         if len(reads) == 1 and not any(isinstance(node, Axis) for node in around_reads):
             # In the input's own shape, which a window's overlap cannot inflate.
@@ -108,9 +99,8 @@ class Gemm:
             axes = [new_axis(f"i{at}", size) for at, size in enumerate(read.tensor.shape)]
             value, indices = substitute(wide, {read: Read(read.tensor, tuple(axes))}), read.operands
         else:
-            used = [
-                axis for axis in (*self._contraction.stage.op.axis, *self.terms) if axis in operand.variables
-            ]
+            every = (*self._contraction.stage.op.axis, *self.terms)
+            used = [axis for axis in every if axis in operand.variables]
             axes = [new_axis(axis.name, axis.extent) for axis in used]
             value = substitute(wide, {old: old.start + new for old, new in zip(used, axes, strict=True)})
             indices = tuple(axis - axis.start for axis in used)
@@ -140,20 +130,17 @@ class Gemm:
         point |= {} if term is None else point_at(self.terms, term)
         point |= {operand: substitute(read, point) for operand, read in reads.items()}
         sources = [substitute(source, point) for source in contraction.sources]
-        initial = (
-            cast(substitute(a, point), b.dtype) for a, b in zip(reduction.initial, sources, strict=True)
-        )
-        operands = (*sources, *initial, reduction.where)
-        body = [Reduce(reduction.combiner, reduced, place, operands) for place in range(len(sources))]
+        starts = (substitute(start, point) for start in reduction.initial)
+        initial = map(cast, starts, (source.dtype for source in sources))
+        body = reduction.combiner.over(reduced, (*sources, *initial, reduction.where))
         stage = contraction.stage
-        tile = contraction.add(f"{stage.op.name}.tile", [*fresh, *rows, *columns], body, reduced)
+        tile = contraction.add(f"{stage.op.name}.tile", [*fresh, *rows, *columns], body)
         tile.set_scope("local")
 
         results = zip(tile.destinations, stage.op.body, strict=True)
         values = tuple(cast(Read(tensor, tuple(indices)), value.dtype) for tensor, value in results)
-        contraction.schedule.replaced.append(stage.op)
-        contraction.schedule.replace(stage, copying(stage.op, values))
-        stage.is_derived = True
+        stage.replaced, stage.is_derived = stage.op, True
+        contraction.schedule.replace(stage, stage.op.with_body(values))
         if self._epilogue.stage is not stage:
             stage.compute_inline()
         return tile

@@ -7,16 +7,8 @@ from collections.abc import Sequence
 import attrs
 
 from schedules import te
-from schedules.analysis.contraction import (
-    Contraction,
-    ceil_div,
-    name_of,
-    new_axis,
-    padded,
-    point_at,
-    strides_along,
-    total_extent,
-)
+from schedules.analysis.axes import ceil_div, name_of, new_axis, padded, point_at, strides_along, total_extent
+from schedules.analysis.contraction import Contraction
 from schedules.ir import dtypes
 from schedules.ir.expr import Axis, Call, Expr, Read, Reduce, substitute
 
@@ -50,12 +42,9 @@ def int8_factors(product: Contraction) -> tuple[Expr, Expr] | None:
     match product.sources:
         case (Call("multiply", (Call("cast", (a,)), Call("cast", (b,)))) as term,) if term.dtype == "int32":
             first, second = product.sides
-            for x, y in ((a, b), (b, a)) if a.dtype in BYTES and b.dtype in BYTES else ():
-                if (
-                    product.reduction.combiner.is_sum
-                    and x.variables.isdisjoint(second)
-                    and y.variables.isdisjoint(first)
-                ):
+            is_plain = product.reduction.combiner.is_sum and a.dtype in BYTES and b.dtype in BYTES
+            for x, y in ((a, b), (b, a)):
+                if is_plain and x.variables.isdisjoint(second) and y.variables.isdisjoint(first):
                     return x, y
     return None
 
@@ -100,27 +89,18 @@ def pack_int8(product: Contraction, rows: int, types: Types, multiple: int = 1) 
         row = row.astype("uint8") ^ 128
 
     def packed(factor: Expr, dtype: str) -> Expr:
-        bits, positions = dtypes.bits(dtype), [word * count + at for at in range(count)]
-        parts = (
-            padded(factor, point_at(axes, position), position < terms).astype(dtype) for position in positions
-        )
-        return functools.reduce(
-            operator.or_,
-            (part.astype(f"uint{bits}").astype("uint32") << bits * at for at, part in enumerate(parts)),
-        )
+        bits, parts = dtypes.bits(dtype), []
+        for at in range(count):
+            position = word * count + at
+            element = padded(factor, point_at(axes, position), position < terms).astype(dtype)
+            parts.append(element.astype(f"uint{bits}").astype("uint32") << bits * at)
+        return functools.reduce(operator.or_, parts)
 
     a, b = packed(row, types[0]), packed(column, types[1])
     summed = Reduce(reduction.combiner, (word,), 0, (dot(a, b, types), initial, reduction.where))
-    words = (b, a) if rows else (a, b)
+    words, run = (b, a) if rows else (a, b), axes[-1].extent // count
     return Int8Contraction(
-        product.schedule,
-        product.stage,
-        product.sides,
-        summed.sources,
-        words,
-        summed,
-        types,
-        axes[-1].extent // count,
+        product.schedule, product.stage, product.sides, summed.sources, words, summed, types, run
     )
 
 
@@ -128,5 +108,5 @@ def _sums(product: Contraction, factor: Expr) -> Expr:
     used = [axis for axis in product.stage.op.axis if axis in factor.variables]
     fresh = {axis: new_axis(axis.name, axis.extent) for axis in used}
     total = te.sum(substitute(factor, fresh).astype("int32"), list(product.reduction.axes))
-    stage = product.add(f"{name_of(factor)}.sums", list(fresh.values()), [total], product.reduction.axes)
+    stage = product.add(f"{name_of(factor)}.sums", list(fresh.values()), [total])
     return Read(stage.destinations[0], tuple(used))

@@ -9,9 +9,9 @@ import attrs
 
 from schedules.analysis.access import AccessPattern, access_pattern, expanded, step, trip_count
 from schedules.ir.cost import estimate
-from schedules.ir.expr import ONE, Axis, Expr, Read, substitute, varies, walk
+from schedules.ir.expr import ONE, Axis, Expr, Read, axes_in, reads_in, substitute, variables_in, varies
 from schedules.ir.operations import constant
-from schedules.schedule.expansion import Inlined, written_out
+from schedules.schedule.expansion import inlined_definitions, written_out
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp, Tensor
@@ -58,26 +58,20 @@ def is_unscheduled(stage: Stage) -> bool:
     return type(stage.op) is ComputeOp and not stage.is_arranged
 
 
-def reads_in(values: Iterable[Expr]) -> list[Read]:
-    return [node for node in walk(*values, skip=lambda node: not node.reads) if isinstance(node, Read)]
-
-
 def stored_reads(schedule: Schedule, stage: Stage) -> list[Read]:
     """The reads of `stage`, with inlined stages written out. An extern has none, though it has inputs."""
-    return reads_in(expanded(schedule, stage.op.expressions)) if isinstance(stage.op, ComputeOp) else []
+    return reads_in(*expanded(schedule, stage.op.expressions)) if isinstance(stage.op, ComputeOp) else []
 
 
 def readers_of(schedule: Schedule) -> dict[Stage, list[tuple[Stage, Read | None]]]:
     """For each stage, the stored stages that read it, with each read. None stands for a use of all of it."""
     writers = {tensor: stage for stage in schedule.stages for tensor in stage.destinations}
     found: dict[Stage, list[tuple[Stage, Read | None]]] = {stage: [] for stage in schedule.stages}
-    definition_of = Inlined(schedule.stages).definition_of
+    definitions = inlined_definitions(schedule.stages)
     for stage in (stage for stage in schedule.stages if not stage.is_inlined):
         uses: list[tuple[Tensor, Read | None]] = [(tensor, None) for tensor in stage.op.input_tensors]
         if isinstance(stage.op, ComputeOp):
-            uses = [
-                (read.tensor, read) for read in reads_in(written_out(stage.op.expressions, definition_of))
-            ]
+            uses = [(read.tensor, read) for read in reads_in(*written_out(stage.op.expressions, definitions))]
         for tensor, read in uses:
             if tensor in writers:
                 found[writers[tensor]].append((stage, read))
@@ -94,15 +88,14 @@ def match_chain(schedule: Schedule, consumer: Stage, *, longest_row: int = 0) ->
         others = [axis for axis in long_axes(stage) if axis not in set(axes.values())]
         if stage.op.reduction is not None:
             return not others and is_inner(stage) == is_inner(leader) and has_fixed_ranges(stage)
-        return not others or (
-            not any(axis.extent.variables for axis in others) and trip_count(others) <= longest_row
-        )
+        is_fixed = not any(axis.extent.variables for axis in others)
+        return not others or (is_fixed and trip_count(others) <= longest_row)
 
     def members_for(rows: Sequence[Axis], leader: Stage) -> dict[Stage, RowAxes]:
+        if consumer.op.reduction is not None and is_inner(consumer) != is_inner(leader):
+            return {}
         own = {consumer: {axis: axis for axis in rows}}
-        for stage in (
-            earlier if consumer.op.reduction is None or is_inner(consumer) == is_inner(leader) else ()
-        ):
+        for stage in earlier:
             axes = row_axes(stage, ((read, own.get(reader)) for reader, read in readers[stage]))
             if axes is not None and fits(stage, axes, leader):
                 own[stage] = axes
@@ -115,9 +108,7 @@ def match_chain(schedule: Schedule, consumer: Stage, *, longest_row: int = 0) ->
         uses = [(reader, read) for reader, read in readers[stage] if reader in reach and read is not None]
         if uses and len(uses) == len(readers[stage]):
             indices = [substitute(index, reach[uses[0][0]]) for index in uses[0][1].operands]
-            rows = tuple(
-                axis for axis in long_axes(consumer) if any(axis in index.variables for index in indices)
-            )
+            rows = tuple(axis for axis in long_axes(consumer) if axis in variables_in(*indices))
             if stage.op.reduction is None:
                 reach[stage] = dict(zip(stage.op.axis, indices, strict=True))
             elif stage in (members := members_for(rows, stage)):
@@ -221,12 +212,10 @@ def _needs_order(stage: Stage) -> bool:
     combiner = stage.op.reduction.combiner
     if combiner.is_sum:
         return False
-    pairs = itertools.product([(0, 1), (1, 1), (1, 0)], repeat=len(combiner.left))
+    types = [variable.dtype for variable in combiner.left]
+    pairs = itertools.product([(0, 1), (1, 1), (1, 0)], repeat=len(types))
     for sample in itertools.islice(pairs, 81):
-        a, b = (
-            [constant(pair[side], var.dtype) for pair, var in zip(sample, combiner.left, strict=True)]
-            for side in (0, 1)
-        )
+        a, b = (list(map(constant, side, types)) for side in zip(*sample, strict=True))
         results = zip(combiner.join(a, b), combiner.join(b, a), strict=True)
         if any(x is not y and not (x.variables or y.variables) for x, y in results):
             return True
@@ -235,9 +224,6 @@ def _needs_order(stage: Stage) -> bool:
 
 def _distance(pattern: AccessPattern, axis: Axis) -> float:
     """How far the read that spans the most points moves along `axis`; infinity if it stays, or that varies."""
-    positions = (position for _, position in pattern.reads)
-    largest = max(
-        positions, key=lambda at: trip_count([var for var in at.variables if isinstance(var, Axis)])
-    )
+    largest = max((position for _, position in pattern.reads), key=lambda at: trip_count(axes_in(*at.atoms)))
     moved = step(largest, axis)
     return math.inf if moved is None or not moved.terms or axis.extent is ONE else abs(estimate(moved.expr()))

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from schedules.analysis.contraction import Contraction, total_extent
+from schedules.analysis.axes import total_extent
+from schedules.analysis.contraction import Contraction
 from schedules.analysis.dataflow import StageGraph, Vertex, downstream
 from schedules.analysis.reduction import RowAxes, has_fixed_ranges, is_unscheduled, long_axes, row_axes
 from schedules.ir import dtypes

@@ -1,19 +1,16 @@
 """The fuser, which decides where one kernel ends and the next begins. A model and a definition both ask it.
 
 `stored_vertices` picks the values that go to memory, and a model is cut into groups of nodes there. Between those
-values, `fused_schedule` inlines what is cheap, and a target's hooks attach the rest to the loops of its consumer.
+values, `fuse_stages` inlines what is cheap, and a target's hooks attach the rest to the loops of its consumer.
 """
 
-from collections.abc import Sequence, Set
+from collections.abc import Set
 
 from genericfunc import generic_func
 from schedules.analysis.dataflow import StageGraph, Vertex, downstream
 from schedules.analysis.strips import strips_from
 from schedules.generic.inlining import inline_cheap_stages
-from schedules.schedule.schedule import Schedule, create_schedule
-from schedules.te.tensor import Tensor
-
-Outputs = Tensor | Sequence[Tensor]
+from schedules.schedule.schedule import Schedule
 
 
 @generic_func("schedules.streams_contractions")
@@ -22,9 +19,8 @@ def streams_contractions() -> bool:
     return False
 
 
-def fused_schedule(outs: Outputs) -> Schedule:
-    """A schedule with no directives but inlining, ready for the hooks."""
-    schedule = create_schedule(outs)
+def fuse_stages(schedule: Schedule) -> Schedule:
+    """Inlines the stages of a plain schedule that are not worth storing, which leaves it ready for the hooks."""
     if any(stage.inlining_obstacle() is None for stage in schedule.stages):
         stored = stored_vertices(StageGraph.of(schedule))
         inline_cheap_stages(schedule, {vertex.pattern.stage for vertex in stored})

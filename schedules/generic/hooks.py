@@ -1,11 +1,19 @@
 """The generic schedules. Each fuses a definition, and hands its stages to the hooks that targets override."""
 
-from genericfunc import generic_func
+from collections.abc import Sequence
+from contextvars import ContextVar
+
+from genericfunc import Target, generic_func
 from schedules.analysis.contraction import match_contraction
 from schedules.analysis.reduction import is_unscheduled, match_chain
-from schedules.generic.fusion import Outputs, fused_schedule
+from schedules.generic.fusion import fuse_stages
 from schedules.schedule.schedule import Schedule, create_schedule
 from schedules.te.tensor import ComputeOp, ExternOp, Tensor, WriteOp
+
+Outputs = Tensor | Sequence[Tensor]
+
+_fused: ContextVar[dict[tuple[int, Target | None], Schedule]] = ContextVar("schedules.fused")
+"""What `schedule_auto` has fused, by its outputs and its target, for the default that it calls to carry on with."""
 
 
 @generic_func("schedule_injective_from_existing")
@@ -63,14 +71,20 @@ def schedule_extern(outs: Outputs) -> Schedule:
 @generic_func("schedule_auto")
 def schedule_auto(outs: Outputs) -> Schedule:
     """Calls the schedule for the first of these that the definition has: an extern, a contraction, a reduction."""
-    plain = create_schedule(outs)
-    if any(isinstance(stage.op, ExternOp) for stage in plain.stages):
-        return schedule_extern(outs)
-    if not _has_reduction(plain):
-        return schedule_injective(outs)
-    if _has_contraction(plain) or _has_contraction(fused_schedule(outs)):  # Inlining may reveal one.
-        return schedule_contraction(outs)
-    return schedule_reduce(outs)
+    schedule = create_schedule(outs)
+    is_product = _has_contraction(schedule)
+    fuse_stages(schedule)
+    if any(isinstance(stage.op, ExternOp) for stage in schedule.stages):
+        chosen = schedule_extern
+    elif is_product or _has_contraction(schedule):  # Inlining may hide one, or reveal one.
+        chosen = schedule_contraction
+    else:
+        chosen = schedule_reduce if _has_reduction(schedule) else schedule_injective
+    token = _fused.set({(id(outs), Target.current()): schedule})
+    try:
+        return chosen(outs)
+    finally:
+        _fused.reset(token)
 
 
 def _has_reduction(schedule: Schedule) -> bool:
@@ -83,7 +97,7 @@ def _has_contraction(schedule: Schedule) -> bool:
 
 def _arrange(outs: Outputs, *, reductions: bool = False, contractions: bool = False) -> Schedule:
     """A hook may arrange its stage's neighbours too. What none of the others takes goes to the injective one."""
-    schedule = fused_schedule(outs)
+    schedule = _fused.get({}).pop((id(outs), Target.current()), None) or fuse_stages(create_schedule(outs))
     for stage in list(schedule.stages) if contractions else ():
         if match_contraction(schedule, stage) is not None:
             schedule_contraction_from_existing(schedule, stage.op.output(0))

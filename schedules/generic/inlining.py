@@ -5,13 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Set
 
 from schedules.analysis.access import trip_count
-from schedules.analysis.reduction import reads_in
 from schedules.generic.parameters import parameter_bytes, stage_budget
 from schedules.ir.cost import LAUNCH_COST, LOAD_COST, STORE_COST, cost
-from schedules.ir.expr import Expr, Read, substitute
+from schedules.ir.expr import Expr, Read, reads_in, substitute
+from schedules.lowering.bounds import loop_axes
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
-from schedules.te.tensor import ComputeOp, Tensor, WriteOp
+from schedules.te.tensor import ComputeOp, Tensor
 
 _LARGEST = 2000  # The most that one inlined element may cost, so that kernels compile quickly.
 
@@ -33,7 +33,7 @@ def inline_cheap_stages(schedule: Schedule, kernel_ends: Set[Stage]) -> None:
         if not isinstance(stage.op, ComputeOp):
             whole.update(stage.op.input_tensors)
             continue
-        for read in reads_in(stage.op.expressions):
+        for read in reads_in(*stage.op.expressions):
             readers[read.tensor].append((stage, read))
 
     # Readers are decided first, so each stage knows at how many points, and in how many copies, it is wanted.
@@ -86,5 +86,4 @@ def _wanted(reads: list[tuple[Stage, Read]], copies: dict[Stage, list[_Copy]]) -
 
 
 def _points(op: ComputeOp) -> int:
-    time = [op.time] if isinstance(op, WriteOp) and op.time is not None else []
-    return trip_count([*time, *op.axis, *op.reduce_axis])
+    return trip_count([*loop_axes(op), *op.reduce_axis])

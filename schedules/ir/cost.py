@@ -14,9 +14,8 @@ NOMINAL_SIZE, MODEST_SIZE, UNKNOWN_TRIPS = 1024, 128, 16
 ADDITIONS_A_CYCLE, BYTES_A_CYCLE, CACHED_BYTES_A_CYCLE = 2, 4, 16
 TYPICAL_LANES = 6  # Fewer than there are, since memory keeps vectors waiting.
 LOAD_COST, LAUNCH_COST = 2, 20_000
-STORE_COST = (
-    2 * 4 // BYTES_A_CYCLE * ADDITIONS_A_CYCLE * TYPICAL_LANES
-)  # To write four bytes and fetch them again.
+_STORED_BYTES = 2 * 4  # A float is written and fetched again.
+STORE_COST = _STORED_BYTES // BYTES_A_CYCLE * ADDITIONS_A_CYCLE * TYPICAL_LANES
 
 
 def operation_cost(node: Expr) -> int:

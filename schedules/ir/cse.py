@@ -29,9 +29,8 @@ def _name(block: Block, outer: dict[Expr, Expr], written: set[Buffer]) -> Block:
     result: list[Statement] = []
     for statement in block:
         own = statement.expressions
-        own_uses = Counter(
-            [*own, *(operand for node in walk(*own) if node in changing for operand in node.operands)]
-        )
+        own_uses = Counter(own)
+        own_uses.update(operand for node in walk(*own) if node in changing for operand in node.operands)
         bounds = set(own[:2]) if isinstance(statement, For) else set()
         done = dict(names)
         for node in walk(*own, skip=names.__contains__):

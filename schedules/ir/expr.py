@@ -255,6 +255,10 @@ class Combiner:
         values: dict[Expr, Expr] = dict(zip((*self.left, *self.right), (*left, *right), strict=True))
         return [substitute(result, values) for result in self.results]
 
+    def over(self, axes: tuple[Axis, ...], operands: tuple[Expr, ...]) -> tuple[Reduce, ...]:
+        """A node for each result of one reduction."""
+        return tuple(Reduce(self, axes, position, operands) for position in range(len(self.results)))
+
     @property
     def is_sum(self) -> bool:
         return len(self.results) == 1 and self.results[0] is self.left[0] + self.right[0]
@@ -275,11 +279,11 @@ class Reduce(Expr):
         cls, combiner: Combiner, axes: tuple[Axis, ...], position: int, operands: tuple[Expr, ...]
     ) -> Self:
         bounds = [bound for axis in axes for bound in (axis.start, axis.extent)]
-        inside = frozenset[Var]().union(*(part.variables for part in (*operands, *bounds)))
+        free = variables_in(*operands, *bounds) - set(axes)
         key = (id(combiner), position, *map(id, axes))
         fields = {"combiner": combiner, "axes": axes, "position": position}
         dtype = operands[position].dtype
-        return intern(cls, key, dtype, operands, variables=inside - set(axes), reads=True, **fields)
+        return intern(cls, key, dtype, operands, variables=free, reads=True, **fields)
 
     @property
     def sources(self) -> tuple[Expr, ...]:
@@ -303,6 +307,7 @@ class Reduce(Expr):
 
 TRUE, FALSE = Const(True, "bool"), Const(False, "bool")
 ZERO, ONE = Const(0, dtypes.INDEX), Const(1, dtypes.INDEX)
+BY_AGE = operator.attrgetter("serial")
 _OPERANDS = (Expr, int, float, np.generic)
 
 
@@ -319,6 +324,19 @@ def walk(*roots: Expr, skip: Callable[[Expr], bool] | None = None) -> Iterator[E
                 stack += (node, None, *node.operands[::-1])
             else:
                 yield node
+
+
+def reads_in(*values: Expr) -> list[Read]:
+    return [node for node in walk(*values, skip=lambda node: not node.reads) if isinstance(node, Read)]
+
+
+def variables_in(*values: Expr) -> frozenset[Var]:
+    return frozenset[Var]().union(*[value.variables for value in values])
+
+
+def axes_in(*values: Expr) -> list[Axis]:
+    """The free axes, in the order in which they were made."""
+    return sorted((var for var in variables_in(*values) if isinstance(var, Axis)), key=BY_AGE)
 
 
 def varies(value: Expr) -> bool:
@@ -345,6 +363,12 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr], done: dict[Expr, Expr] | N
 def substitute(root: Expr, values: Mapping[Any, Expr]) -> Expr:
     """Replaces nodes, all at once, and folds what becomes constant."""
     return rewrite(root, lambda node: node, dict(values))
+
+
+def substituter(values: Mapping[Any, Expr]) -> Callable[[Expr], Expr]:
+    """`substitute` for several expressions, which rewrites what they share only once."""
+    done = dict(values)
+    return lambda root: rewrite(root, lambda node: node, done)
 
 
 def evaluate(root: Expr | int, values: Mapping[Var, Any]) -> Any:

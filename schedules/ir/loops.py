@@ -12,12 +12,20 @@ from typing import TYPE_CHECKING, ClassVar, Self, TypeAlias, TypeVar
 import attrs
 
 from schedules.ir import dtypes
-from schedules.ir.expr import FALSE, ONE, TRUE, ZERO, Call, Combiner, Expr, Var, intern, rewrite, walk
+from schedules.ir.expr import FALSE, ONE, TRUE, ZERO, Call, Combiner, Expr, Var, intern, substituter, walk
 from schedules.ir.operations import call, constant
 from schedules.ir.ranges import Ranges
 
 if TYPE_CHECKING:
     from schedules.te.intrinsics import Intrinsic
+
+
+def flattened(indices: Sequence[Expr], extents: Sequence[Expr]) -> Expr:
+    """The position of an element in row-major order."""
+    position: Expr = ZERO
+    for index, extent in zip(indices, extents, strict=True):
+        position = position * extent + index
+    return position
 
 
 @attrs.frozen(eq=False)
@@ -46,12 +54,9 @@ class Buffer:
 
     def flat_index(self, indices: Sequence[Expr]) -> Expr:
         """The position of the element at these indices."""
-        total: Expr = constant(0, dtypes.INDEX)
-        if self.strides is not None:
-            return sum((index * self.strides[place] for place, index in enumerate(indices)), start=total)
-        for place, index in enumerate(indices):
-            total = total * self.shape[place] + index
-        return total
+        if self.strides is None:
+            return flattened(indices, self.shape)
+        return sum((index * stride for index, stride in zip(indices, self.strides, strict=True)), start=ZERO)
 
 
 @attrs.frozen(eq=False, init=False, repr=False)
@@ -246,7 +251,7 @@ class CooperativeBlock(Statement):
 class JoinThreads(Statement):
     """Joins the accumulators of the threads along `tags`, and leaves the result in those of each."""
 
-    accumulators: tuple[tuple[Buffer, Expr], ...]
+    accumulators: Sequence[Load]
     combiner: Combiner
     tags: frozenset[str]
 
@@ -288,14 +293,16 @@ def statements(block: Block) -> Iterator[Statement]:
             yield from statements(inner)
 
 
+def find(kind: type[_Statement], block: Block) -> list[_Statement]:
+    """The statements of one class, at any depth."""
+    return [statement for statement in statements(block) if isinstance(statement, kind)]
+
+
 def written_by(block: Block) -> set[Buffer]:
     """The buffers that `block` writes."""
-    found = (
-        s.buffer if isinstance(s, Store) else s.writes
-        for s in statements(block)
-        if isinstance(s, Store | Evaluate)
-    )
-    return {buffer for buffer in found if buffer is not None}
+    effects = [statement for statement in statements(block) if isinstance(statement, Store | Evaluate)]
+    buffers = [effect.buffer if isinstance(effect, Store) else effect.writes for effect in effects]
+    return {buffer for buffer in buffers if buffer is not None}
 
 
 def has_barrier(block: Block) -> bool:
@@ -316,10 +323,9 @@ def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
     )
 
 
-def replace(block: Block, values: dict[Expr, Expr]) -> Block:
+def replace(block: Block, values: Mapping[Expr, Expr]) -> Block:
     """`block` with each key of `values` replaced by its value, in every expression."""
-    done = dict(values)
-    return map_expressions(block, lambda value: rewrite(value, lambda node: node, done))
+    return map_expressions(block, substituter(values))
 
 
 def descend(statement: Statement, ranges: Ranges, change: Callable[[Block, Ranges], Block]) -> Statement:
@@ -331,8 +337,6 @@ def descend(statement: Statement, ranges: Ranges, change: Callable[[Block, Range
             if otherwise:
                 otherwise = change(otherwise, ranges.assuming(call("not", "bool", condition)))
             return If(condition, change(then, ranges.assuming(condition)), otherwise)
-        case CooperativeBlock(body):
-            return attrs.evolve(statement, body=change(body, ranges))
     return statement
 
 
@@ -362,6 +366,5 @@ def free_names(block: Block) -> list[Buffer | Var]:
                 used[buffer] = None
             case Allocate(name) | Let(name) | For(name):
                 declared.add(name)
-    return sorted(
-        (named for named in used if named not in declared), key=lambda named: isinstance(named, Var)
-    )
+    free = (named for named in used if named not in declared)
+    return sorted(free, key=lambda named: isinstance(named, Var))

@@ -4,6 +4,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
 from typing import Any, Literal
 
 import attrs
@@ -12,7 +13,6 @@ import numpy as np
 from schedules.errors import RangeError
 from schedules.ir import dtypes
 from schedules.ir.expr import FALSE, TRUE, Call, Const, Expr, Scalar
-from schedules.ir.fma import fma
 
 
 @attrs.frozen
@@ -29,6 +29,32 @@ class ScalarOp:
         return 3 if self.meaning is fma else getattr(self.meaning, "nin", 2)
 
 
+def fma(a: Any, b: Any, c: Any) -> Any:
+    """``a * b + c`` with one rounding, which NumPy lacks, on float32 or float64 arrays."""
+    if np.result_type(a, b, c) == np.float64:
+        return np.vectorize(_fma_of_doubles, otypes=[np.float64])(a, b, c)
+    # The product is exact in float64. An inexact sum is rounded to odd, so that rounding it again is right.
+    product, addend = np.asarray(a, np.float64) * b, np.asarray(c, np.float64)
+    total = np.asarray(product + addend)
+    added = total - product
+    lost = (product - (total - added)) + (addend - added)
+    is_even = total.view(np.int64) & 1 == 0
+    odd = np.nextafter(total, np.copysign(np.inf, lost))
+    return np.where((abs(lost) > 0) & is_even, odd, total).astype(np.float32)
+
+
+def _fma_of_doubles(a: float, b: float, c: float) -> float:
+    if not (a and b and math.isfinite(a) and math.isfinite(b)):
+        return a * b + c
+    if not math.isfinite(c):
+        return c
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    try:
+        return float(exact)
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
+
+
 def _trunc_divide(a: Any, b: Any) -> Any:
     if np.result_type(a).kind not in "iu":
         return np.trunc(a / b)
@@ -38,16 +64,15 @@ def _trunc_divide(a: Any, b: Any) -> Any:
 def _pow(base: Any, exponent: Any) -> Any:
     if np.result_type(exponent).kind != "i":
         # NumPy takes a square root for a lone exponent of 0.5, where the kernels have C's function.
-        return np.power(
-            np.where((exponent == 0.5) & (np.isinf(base) | (base == 0)), np.abs(base), base), exponent
-        )
+        is_special = (exponent == 0.5) & (np.isinf(base) | (base == 0))
+        return np.power(np.where(is_special, np.abs(base), base), exponent)
     reciprocal = np.where(np.abs(base) == 1, np.power(base, exponent & 1), 0)
     return np.where(exponent < 0, reciprocal, np.power(base, np.maximum(exponent, 0)))
 
 
-_TRANSCENDENTAL = (
-    "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
-)
+def _floating(cost: int, names: str) -> dict[str, ScalarOp]:
+    return {name: ScalarOp("floating", getattr(np, name), cost) for name in names.split()}
+
 
 OPERATIONS: dict[str, ScalarOp] = {
     "add": ScalarOp("arithmetic", np.add, symbol="+"),
@@ -76,14 +101,12 @@ OPERATIONS: dict[str, ScalarOp] = {
     "right_shift": ScalarOp("bitwise", np.right_shift, symbol=">>"),
     "sqrt": ScalarOp("floating", np.sqrt, 8),
     "erf": ScalarOp("floating", np.vectorize(math.erf, otypes=[np.float64]), 25),
-    **{
-        name: ScalarOp("floating", getattr(np, name))
-        for name in ("floor", "ceil", "trunc", "rint", "copysign")
-    },
-    **{name: ScalarOp("floating", getattr(np, name), 40) for name in ("atan2", "hypot")},
     # From one float16 zero toward the other, NumPy 2.4 keeps the first (numpy/numpy#31472).
     "nextafter": ScalarOp("floating", lambda a, b: np.where(a == b, b, np.nextafter(a, b)), 40),
-    **{name: ScalarOp("floating", getattr(np, name), 20) for name in _TRANSCENDENTAL.split()},
+    **_floating(1, "floor ceil trunc rint copysign"),
+    **_floating(20, "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan"),
+    **_floating(20, "sinh cosh tanh asinh acosh atanh"),
+    **_floating(40, "atan2 hypot"),
 }
 """Each scalar operation by name, with its `meaning` on NumPy's arrays and its `cost` in additions.
 
@@ -193,12 +216,8 @@ def call(op: str, dtype: str, *operands: Expr) -> Expr:
     constants = [operand.value for operand in operands if isinstance(operand, Const)]
     if op in _ARITHMETIC and len(constants) < 2 and 0 not in constants and 1 not in constants:
         return Call(op, dtype, operands)  # By far the most common call.
-    if (
-        len(constants) == len(operands)
-        and (folded := _fold(op, dtype, operands[0].dtype, constants)) is not None
-    ):
-        return folded
-    shorter = _shorten(op, dtype, operands)
+    folded = _fold(op, dtype, operands[0].dtype, constants) if len(constants) == len(operands) else None
+    shorter = _shorten(op, dtype, operands) if folded is None else folded
     return Call(op, dtype, operands) if shorter is None else shorter
 
 

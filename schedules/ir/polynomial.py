@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 from schedules.ir.dtypes import INDEX
-from schedules.ir.expr import ZERO, Call, Const, Expr, Read, Var, walk
+from schedules.ir.expr import ZERO, Call, Const, Expr, Read, Var, variables_in, walk
 from schedules.ir.operations import call
 
 Monomial: TypeAlias = tuple[Expr, ...]
@@ -93,9 +93,8 @@ class Polynomial:
     def _plus(self, other: Polynomial | Expr | int, sign: int) -> Polynomial:
         result = Polynomial()
         terms = result.terms = self.terms.copy()
-        for monomial, coefficient in (
-            [((), other)] if type(other) is int else Polynomial.of(other).terms.items()
-        ):
+        added = [((), other)] if type(other) is int else Polynomial.of(other).terms.items()
+        for monomial, coefficient in added:
             if total := terms.pop(monomial, 0) + sign * coefficient:
                 terms[monomial] = total
         return result
@@ -141,18 +140,11 @@ class Polynomial:
     @property
     def variables(self) -> frozenset[Var]:
         """The variables in its atoms."""
-        return frozenset[Var]().union(*(atom.variables for atom in self.atoms))
+        return variables_in(*self.atoms)
 
     def around(self, atom: Expr) -> tuple[Polynomial, Polynomial]:
         """Internal: `factor` and `rest` such that this is ``factor * atom + rest``, with no `atom` in `rest`."""
-        factor, rest = [], []
-        for monomial, coefficient in self:
-            remaining = _without(monomial, (atom,))
-            if remaining is None:
-                rest.append((monomial, coefficient))
-            else:
-                factor.append((remaining, coefficient))
-        return Polynomial(factor), Polynomial(rest)
+        return self._divided_by_term((atom,), 1)
 
     def linear_in(self, variable: Var) -> tuple[Polynomial, Polynomial] | None:
         """`factor` and `rest` such that this is ``factor * variable + rest``; None if it is not linear."""
@@ -161,9 +153,11 @@ class Polynomial:
 
     def divided(self, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
         """`quotient` and `rest` such that this is ``quotient * divisor + rest``, taking only whole terms."""
-        if len(divisor.terms) != 1:
-            return Polynomial(), self
-        ((atoms, scale),) = divisor
+        return (
+            self._divided_by_term(*next(iter(divisor))) if len(divisor.terms) == 1 else (Polynomial(), self)
+        )
+
+    def _divided_by_term(self, atoms: Monomial, scale: int) -> tuple[Polynomial, Polynomial]:
         quotient, rest = [], []
         for monomial, coefficient in self:
             remaining = None if coefficient % scale else _without(monomial, atoms)
@@ -191,11 +185,8 @@ class Polynomial:
             if total is ZERO and not monomial:
                 total = Const(coefficient, INDEX)
                 continue
-            term, *factors = (
-                monomial
-                if monomial and abs(coefficient) == 1
-                else (*monomial, Const(abs(coefficient), INDEX))
-            )
+            is_bare = monomial and abs(coefficient) == 1
+            term, *factors = monomial if is_bare else (*monomial, Const(abs(coefficient), INDEX))
             for factor in factors:
                 term = call("multiply", INDEX, term, factor)
             if coefficient > 0:

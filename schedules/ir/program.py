@@ -9,17 +9,7 @@ import attrs
 
 from schedules.ir.cse import name_values
 from schedules.ir.expr import TRUE, ZERO, Expr, Var
-from schedules.ir.loops import (
-    Allocate,
-    Block,
-    Buffer,
-    Evaluate,
-    For,
-    If,
-    Kernel,
-    Let,
-    Store,
-)
+from schedules.ir.loops import Allocate, Block, Buffer, Evaluate, For, If, Kernel, Let, Store
 from schedules.ir.text import Named, show
 
 if TYPE_CHECKING:

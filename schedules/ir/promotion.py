@@ -72,12 +72,6 @@ def as_index(value: object, what: str) -> Expr:
     return cast(index, dtypes.INDEX)
 
 
-def choose(condition: Value, chosen: Value, otherwise: Value) -> Expr:
-    a, b = convert(chosen), convert(otherwise)
-    dtype = dtypes.promote(a.dtype, b.dtype)
-    return select(as_condition(condition), coerce(a, dtype), coerce(b, dtype))
-
-
 def apply(op: str, *values: Value) -> Expr:
     """The operation `op` of the table, with its operands promoted."""
     operands = [convert(value) for value in values]
@@ -94,7 +88,7 @@ def apply(op: str, *values: Value) -> Expr:
         case "floating" if op == "divide" and not (dtypes.is_float(dtype) or dtypes.is_weak(dtype)):
             dtype = "float64"
         case "floating":
-            types = [dtypes.floating(dtype if dtypes.is_weak(one.dtype) else one.dtype) for one in operands]
+            types = [dtypes.floating(dtype if dtypes.is_weak(x.dtype) else x.dtype) for x in operands]
             dtype = dtypes.floating(functools.reduce(dtypes.promote, types))
         case "bitwise" if dtypes.is_float(dtype):
             spelled = " and ".join(f"`{operand}` ({dtypes.strong(operand.dtype)})" for operand in operands)

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import functools
 import math
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
 from schedules.ir import dtypes
 from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import Call, Const, Expr, Var
-from schedules.ir.operations import call, conjuncts
+from schedules.ir.operations import EXACT, call, conjuncts
 from schedules.ir.polynomial import Polynomial, order
-from schedules.ir.witness import Witness
 
 Interval: TypeAlias = tuple[float, float]
 """Both ends are included. They are integers or infinite."""
@@ -27,6 +27,9 @@ _STEPS = 200  # The most eliminations that one proof may try.
 _WITNESSES = 12
 _LONGEST_CHAIN = 60  # The most of them that may rest on one another: each is a level of recursion.
 _DEEPEST = 40  # Deeper atoms are taken as unknown, which bounds the recursion here.
+# ``not`` of a bool is not that of an integer, and the other two can give huge numbers.
+_MEANINGS = {name: meaning for name, meaning in EXACT.items() if name not in ("not", "pow", "left_shift")}
+_MEANINGS["select"] = lambda holds, a, b: a if holds else b
 
 
 def slack(condition: Expr) -> Polynomial | None:
@@ -35,6 +38,58 @@ def slack(condition: Expr) -> Polynomial | None:
         case Call("less" | "less_equal" as op, (a, b)) if a.dtype == INDEX:
             return Polynomial.of(b) - a - int(op == "less")
     return None
+
+
+class Witness:
+    """A sample point of some loops. A claim that is false there needs no search for a proof.
+
+    It is the same in every process. Number 0 stands at the start of every loop, 1 at the end, and others anywhere.
+    """
+
+    def __init__(self, number: int, values: dict[Expr, int | None] | None = None) -> None:
+        self._number, self._values = number, {} if values is None else values
+
+    def within(self, variable: Var, low: Polynomial, high: Polynomial) -> Witness | None:
+        first, last = self.value(low), self.value(high)
+        if first is None or last is None or last < first:
+            return None
+        chance = self._chance(variable)
+        choices = (first, last, first + chance % (last - first + 1))
+        known = {node: value for node, value in self._values.items() if variable not in node.variables}
+        known[variable] = choices[self._number if self._number < 2 else chance % 7 % 3]
+        return Witness(self._number, known)
+
+    def assuming(self, conditions: Iterable[Expr]) -> Witness | None:
+        return self if all(self._of(condition) == 1 for condition in conditions) else None
+
+    def value(self, total: Polynomial) -> int | None:
+        """None if it depends on data."""
+        result = 0
+        for monomial, coefficient in total.terms.items():
+            for atom in monomial:
+                if (factor := self._of(atom)) is None:
+                    return None
+                coefficient *= factor
+            result += coefficient
+        return result
+
+    def _chance(self, variable: Var) -> int:
+        return zlib.crc32(f"{self._number}{variable.name}".encode(errors="replace")) >> 4
+
+    def _of(self, node: Expr) -> int | None:
+        if node in self._values:
+            return self._values[node]
+        value: int | None = None
+        if node.dtype in (INDEX, "bool") and not node.reads and node.depth <= _DEEPEST:
+            if isinstance(node, Const):
+                value = node.value
+            elif isinstance(node, Var):
+                value = 300 + self._chance(node) % 2000 if node.value is None else int(node.value)
+            elif isinstance(node, Call) and node.op in _MEANINGS:
+                operands = [self._of(operand) for operand in node.operands]
+                value = None if None in operands else int(_MEANINGS[node.op](*operands))
+        self._values[node] = value
+        return value
 
 
 class Ranges:
@@ -48,7 +103,7 @@ class Ranges:
         self._conditions: frozenset[Expr] = frozenset()
         self._intervals: dict[Expr, Interval] = {}
         self._proofs: dict[Polynomial, bool] = {}
-        self._find_witnesses: Callable[[], list[Witness]] = lambda: list(map(Witness, range(_WITNESSES)))
+        self._find_witnesses: Callable[[], Iterable[Witness | None]] = lambda: map(Witness, range(_WITNESSES))
 
     @functools.lru_cache(maxsize=256)  # noqa: B019  Each pass descends through the same loops, and so shares proofs.
     def within(self, variable: Var, start: Term, stop: Term) -> Ranges:
@@ -60,20 +115,14 @@ class Ranges:
             inner._learn(fact)
         for factor in self._factors_of(high - low + 1):  # A loop that runs has no empty axis in it.
             inner._learn(Polynomial.of(factor) - 1)
-        inner._find_witnesses = lambda: list(
-            filter(None, (witness.within(variable, low, high) for witness in self._witnesses))
-        )
+        inner._find_witnesses = lambda: (witness.within(variable, low, high) for witness in self._witnesses)
         return inner
 
     @functools.lru_cache(maxsize=256)  # noqa: B019
     def assuming(self, *conditions: Expr) -> Ranges:
         """Where all of `conditions` hold too."""
         inner = self._copy()
-        inner._find_witnesses = lambda: [
-            witness
-            for witness in self._witnesses
-            if all(witness.value(Polynomial.of(holds)) == 1 for holds in conditions)
-        ]
+        inner._find_witnesses = lambda: (witness.assuming(conditions) for witness in self._witnesses)
         for condition in (part for whole in conditions for part in conjuncts(whole)):
             inner._conditions |= {condition}
             match condition:
@@ -123,7 +172,7 @@ class Ranges:
     @functools.cached_property
     def _witnesses(self) -> list[Witness]:
         """Points at which all that is known holds."""
-        return self._find_witnesses()
+        return list(filter(None, self._find_witnesses()))
 
     def _copy(self) -> Ranges:
         other = Ranges()
@@ -135,11 +184,8 @@ class Ranges:
         return atoms[0] if len(atoms) == 1 else max(atoms, key=self._rank)
 
     def _rank(self, atom: Expr) -> tuple[int, int, tuple[object, ...]]:
-        return (
-            max((self._levels.get(variable, 0) for variable in atom.variables), default=0),
-            atom.depth,
-            order(atom),
-        )
+        level = max((self._levels.get(variable, 0) for variable in atom.variables), default=0)
+        return level, atom.depth, order(atom)
 
     def _factors_of(self, length: Polynomial) -> list[Expr]:
         """Sizes without which there would be no blocks, if `length` is ``ceil(a * b * ... / block)``."""

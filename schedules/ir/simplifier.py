@@ -28,9 +28,7 @@ class Simplifier:
             return node
         if node.dtype == "bool":
             match node:
-                case Call("less", (Call("floor_divide", (x, d)) as quotient, bound)) if (
-                    quotient.dtype == INDEX
-                ):
+                case Call("less", (Call("floor_divide", (x, d)), bound)) if bound.dtype == INDEX:
                     if self.ranges.decide(node) is None and self.ranges.is_nonnegative(Polynomial.of(d) - 1):
                         limit = Polynomial.of(bound) * d  # Linear, so that it can be solved.
                         node = node if self._is_huge(limit) else call("less", "bool", x, limit.expr())
@@ -44,9 +42,8 @@ class Simplifier:
                 return self._rejoin(Polynomial.of(node)).expr()
             case Call("floor_divide" | "remainder" | "trunc_divide" | "fmod" as op, (a, b)):
                 dividend, divisor = Polynomial.of(a), Polynomial.of(b)
-                if nonnegative(divisor - 1) and (
-                    op in ("floor_divide", "remainder") or nonnegative(dividend)
-                ):
+                is_floored = op in ("floor_divide", "remainder")
+                if nonnegative(divisor - 1) and (is_floored or nonnegative(dividend)):
                     return self._divide(dividend, divisor)[op in ("remainder", "fmod")].expr()
             case Call("minimum" | "maximum" as op, (a, b)):
                 for less, greater in ((a, b), (b, a)):
@@ -94,11 +91,10 @@ class Simplifier:
         match top:
             case Call("remainder", (inner, Const(span))) if size and span > 0 and span % size == 0:
                 remainder = self._divide(Polynomial.of(inner), divisor)[1]
-            case Call("floor_divide", (inner, by)) if nonnegative(
-                Polynomial.of(by) - 1
-            ) and not self._is_huge(divisor * by):
+            case Call("floor_divide", (inner, by)) if nonnegative(Polynomial.of(by) - 1):
                 # As that quotient is spelled when it is asked for at once, or the two would not cancel.
-                return whole + self._divide(Polynomial.of(inner), divisor * by)[0], remainder
+                if not self._is_huge(divisor * by):
+                    return whole + self._divide(Polynomial.of(inner), divisor * by)[0], remainder
         return whole + call("floor_divide", INDEX, top, bottom), remainder
 
     def _merge_digits(self, total: Polynomial) -> Polynomial:
@@ -111,9 +107,8 @@ class Simplifier:
                     fine, coarse = (self._divide(Polynomial.of(x), Polynomial.of(by))[0] for by in (d, span))
                     scale, rest = total.around(atom)
                     merged = scale * (fine - coarse * (span // d)) + rest
-                    if not set(coarse.atoms).isdisjoint(rest.atoms) and _divisions(merged) < _divisions(
-                        total
-                    ):
+                    cancels = not set(coarse.atoms).isdisjoint(rest.atoms)
+                    if cancels and _divisions(merged) < _divisions(total):
                         return self._merge_digits(merged)
         digits = [
             (atom, base.value)
@@ -160,8 +155,5 @@ def _is_remainder(atom: Expr) -> bool:
 
 def _divisions(total: Polynomial) -> int:
     """How much division there is in `total`, counting nested ones for more."""
-    return sum(
-        atom.depth
-        for atom in total.atoms
-        if isinstance(atom, Call) and atom.op in ("floor_divide", "remainder")
-    )
+    calls = [atom for atom in total.atoms if isinstance(atom, Call)]
+    return sum([atom.depth for atom in calls if atom.op in ("floor_divide", "remainder")])

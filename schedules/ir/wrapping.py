@@ -10,23 +10,9 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias, TypeGuard
 
 from schedules.errors import RangeError
-from schedules.ir import dtypes
+from schedules.ir import dtypes, expr
 from schedules.ir.dtypes import INDEX
-from schedules.ir.expr import (
-    ONE,
-    ZERO,
-    Axis,
-    Call,
-    Const,
-    Expr,
-    Read,
-    Reduce,
-    Var,
-    evaluate,
-    rebuilt,
-    varies,
-    walk,
-)
+from schedules.ir.expr import ONE, ZERO, Axis, Call, Const, Expr, Read, Reduce, Var
 from schedules.ir.operations import OPERATIONS, call, cast
 from schedules.ir.promotion import apply, convert
 from schedules.ir.symbols import is_known, number
@@ -48,13 +34,14 @@ def with_wrapping(values: Sequence[Expr], axes: Sequence[Axis] = ()) -> list[Exp
     magnitudes, sizes = _Magnitudes(), _Sizes(values, axes)
     done: dict[Expr, Expr] = {}
     wrapped: set[Expr] = set()
-    for node in walk(*values):
-        value = done[node] = rebuilt(node, done)
+    for node in expr.walk(*values):
+        value = done[node] = expr.rebuilt(node, done)
         if not isinstance(value, Call):
             continue
         if not wrapped.isdisjoint(node.operands) and value.op not in _MODULAR and is_known(node):
             # Arithmetic on Python's own numbers is exact, whether or not they have been seen to vary.
-            done[node] = Const(_pinned(node), node.dtype)
+            pinned = bool if node.dtype == "bool" else float if dtypes.is_float(node.dtype) else int
+            done[node] = Const(pinned(node), node.dtype)
         elif _is_comparison(value) and any(map(_is_huge, value.operands)):
             operands = (operand if _is_huge(operand) else ZERO for operand in value.operands)
             done[node] = call(value.op, value.dtype, *operands)
@@ -77,21 +64,20 @@ def with_wrapping(values: Sequence[Expr], axes: Sequence[Axis] = ()) -> list[Exp
 def assumed_to_fit(values: Iterable[Expr]) -> list[Expr]:
     """What `with_wrapping` took for granted of variables with no value, as conditions on them."""
     magnitudes = _Magnitudes()
-    bounds = [magnitudes.of_result(node) for node in walk(*values) if _can_grow(node)]
+    bounds = [magnitudes.of_result(node) for node in expr.walk(*values) if _can_grow(node)]
     # One that never fits is of the length of a range from data, which we subtracted ourselves.
     return [
         bound <= _MOST
         for bound in _outermost(bound for bound in bounds if isinstance(bound, Expr) and not is_known(bound))
-        if evaluate(bound, dict.fromkeys(bound.variables, 1)) <= _MOST
+        if expr.evaluate(bound, dict.fromkeys(bound.variables, 1)) <= _MOST
     ]
 
 
 def _outermost(bounds: Iterable[Expr]) -> list[Expr]:
     """`bounds`, without those that are terms of another, and so no greater."""
     listed = dict.fromkeys(bounds)
-    terms = {
-        term for bound in listed if isinstance(bound, Call) and bound.op == "add" for term in bound.operands
-    }
+    sums = (bound for bound in listed if isinstance(bound, Call) and bound.op == "add")
+    terms = {term for bound in sums for term in bound.operands}
     return [bound for bound in listed if bound not in terms]
 
 
@@ -102,7 +88,7 @@ class _Magnitudes:
         self._found: dict[Expr, Magnitude] = {}
 
     def of(self, root: Expr) -> Magnitude:
-        for node in walk(root, skip=lambda node: node in self._found or node.dtype != INDEX):
+        for node in expr.walk(root, skip=lambda node: node in self._found or node.dtype != INDEX):
             match node:
                 case Const(value):
                     self._found[node] = abs(value)
@@ -118,9 +104,9 @@ class _Magnitudes:
 
     def of_result(self, node: Call) -> Magnitude:
         """The bound on what `node` would give if it could not overflow."""
-        if node.op == "cast" and not varies(node) and any(dtypes.is_float(part.dtype) for part in walk(node)):
-            return abs(node)  # A size that was scaled and rounded.
         if node.op == "cast":
+            if not expr.varies(node) and any(dtypes.is_float(part.dtype) for part in expr.walk(node)):
+                return abs(node)  # A size that was scaled and rounded.
             source = node.operands[0].dtype
             return _ANY if dtypes.is_float(source) else int(max(map(abs, dtypes.limits(source))))
         a, b = self.of(node.operands[-2:][0]), self.of(node.operands[-1])
@@ -162,13 +148,13 @@ class _Sizes:
         open_ = [variable for variable in bound.variables if variable.value is None]
         now = {variable: 1 if variable.value is None else variable.value for variable in bound.variables}
         if not open_:
-            if fits := bool(evaluate(bound, now) <= _MOST):
+            if fits := bool(expr.evaluate(bound, now) <= _MOST):
                 self._relied_on[bound] = None
             return fits
         # An array has only so many elements, so its sizes are not all large at once. Scalars may be.
         scalars = {variable: _LARGEST_SCALAR for variable in open_ if not self._largest_size(variable)}
         trials = [{variable: self._largest_size(variable)} for variable in open_ if variable not in scalars]
-        return all(evaluate(bound, now | scalars | trial) <= _MOST for trial in trials or [{}])
+        return all(expr.evaluate(bound, now | scalars | trial) <= _MOST for trial in trials or [{}])
 
     def guard(self) -> None:
         """Keeps this trace from the calls whose numbers would not fit."""
@@ -179,13 +165,10 @@ class _Sizes:
         """The greatest power of two that keeps the stage's loops and tensors in reason; 0 if it is no size."""
         if variable not in self._largest:
             counts = [count for count in self._counts() if variable in count.variables]
+            now = {other: other.value or 1 for other in expr.variables_in(*counts)}
 
             def is_in_reason(size: int) -> bool:
-                return all(
-                    evaluate(count, {other: other.value or 1 for other in count.variables} | {variable: size})
-                    <= _MOST_ELEMENTS
-                    for count in counts
-                )
+                return all(expr.evaluate(count, now | {variable: size}) <= _MOST_ELEMENTS for count in counts)
 
             sizes = (_MOST_ELEMENTS >> shift for shift in range(_MOST_ELEMENTS.bit_length()))
             self._largest[variable] = next(filter(is_in_reason, sizes), 1) if counts else 0
@@ -193,12 +176,12 @@ class _Sizes:
 
     def _counts(self) -> list[Expr]:
         shapes = [[axis.extent for axis in self._axes]]
-        for node in walk(*self._values):
+        for node in expr.walk(*self._values):
             if isinstance(node, Read):
                 shapes.append(list(map(convert, node.tensor.shape)))
             elif isinstance(node, Reduce):
                 shapes.append([axis.extent for axis in node.axes])
-        return [math.prod((size for size in shape if not varies(size)), start=ONE) for shape in shapes]
+        return [math.prod((size for size in shape if not expr.varies(size)), start=ONE) for shape in shapes]
 
 
 def _can_grow(node: Expr) -> TypeGuard[Call]:
@@ -207,9 +190,9 @@ def _can_grow(node: Expr) -> TypeGuard[Call]:
 
 def _is_steep(node: Call, bound: Magnitude) -> bool:
     """Whether a schedule could overflow it: a split multiplies an axis's coefficient, however short the axis is."""
-    if node.op not in ("multiply", "left_shift") or not varies(node):
+    if node.op not in ("multiply", "left_shift") or not expr.varies(node):
         return False
-    least = bound if isinstance(bound, int) else evaluate(bound, dict.fromkeys(bound.variables, 1))
+    least = bound if isinstance(bound, int) else expr.evaluate(bound, dict.fromkeys(bound.variables, 1))
     return bool(least > _STEEPEST)
 
 
@@ -220,12 +203,6 @@ def _as_int64(index: Expr) -> Expr:
     return cast(index, "int64")
 
 
-def _pinned(known: Expr) -> bool | int | float:
-    return (
-        bool(known) if known.dtype == "bool" else float(known) if dtypes.is_float(known.dtype) else int(known)
-    )
-
-
 def _is_huge(node: Expr) -> bool:
     return isinstance(node, Const) and node.dtype == INDEX and not -_ANY <= node.value <= _MOST
 
@@ -233,7 +210,7 @@ def _is_huge(node: Expr) -> bool:
 def _is_comparison(node: Call) -> bool:
     """Whether it compares two indices that depend on an axis or an element."""
     is_listed = node.op in OPERATIONS and OPERATIONS[node.op].rule == "comparison"
-    return is_listed and node.operands[0].dtype == INDEX and varies(node)
+    return is_listed and node.operands[0].dtype == INDEX and expr.varies(node)
 
 
 def _is_near_limit(node: Call, magnitudes: _Magnitudes) -> bool:

@@ -8,49 +8,39 @@ of terms at a time: to keep a long sum exact, or because the first is too large 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-import attrs
-
 from schedules.ir import dtypes
-from schedules.ir.expr import ZERO, Axis, Const, Expr, Var
-from schedules.ir.loops import Allocate, Block, Buffer, For, If, JoinThreads, Let, Load, Store
+from schedules.ir.expr import ZERO, Axis, Combiner, Const, Expr, Var
+from schedules.ir.loops import Block, Buffer, For, If, JoinThreads, Let, Load
 from schedules.ir.operations import cast, constant, select
 from schedules.ir.promotion import convert
 from schedules.lowering.bounds import loop_axes
-from schedules.lowering.storage import Allocation
+from schedules.lowering.storage import declarations, store
 from schedules.schedule.stage import SUM_BLOCK
 
 if TYPE_CHECKING:
-    from schedules.ir.expr import Combiner
     from schedules.lowering.nest import Nest
 
 _PLAIN_BLOCKS = 4  # A sum no longer than so many blocks is taken in one.
 
 
-@attrs.frozen
-class _Tile:
-    """One accumulator for each point of some loops."""
-
-    storage: Allocation
-    index: Expr
-
-    @property
-    def value(self) -> Expr:
-        return Load(self.storage.buffer, self.index)
-
-    def set(self, value: Expr) -> Store:
-        return Store(self.storage.buffer, self.index, cast(value, self.storage.buffer.dtype))
-
-
-def joined(combiner: Combiner, places: Sequence[tuple[Buffer, Expr]], values: Sequence[Expr]) -> Block:
-    """Joins `values` to what is at these places."""
-    wide = [cast(value, buffer.dtype) for value, (buffer, _) in zip(values, places, strict=True)]
-    results = combiner.join([Load(*place) for place in places], wide)
+def joined(combiner: Combiner, totals: Sequence[Load], values: Sequence[Expr]) -> Block:
+    """Joins `values` to these accumulators."""
+    results = combiner.join(
+        totals, (cast(value, total.dtype) for value, total in zip(values, totals, strict=True))
+    )
     named = [Let(Var("joined", result.dtype), result) for result in results] if len(results) > 1 else []
-    results = [let.variable for let in named] or results
-    return (*named, *(Store(*place, result) for place, result in zip(places, results, strict=True)))
+    return (*named, *map(store, totals, [let.variable for let in named] or results))
+
+
+def halvings(count: int, down_to: int) -> Iterator[tuple[int, int]]:
+    """The steps of a tree that joins `count` values: the distance between partners, and the number of pairs."""
+    while count > down_to:
+        half = 1 << (count - 1).bit_length() - 1
+        yield half, count - half
+        count = half
 
 
 def block_start(nest: Nest) -> Axis | None:
@@ -76,12 +66,14 @@ def _length(nest: Nest, leaves: Sequence[Axis]) -> float:
     return math.prod(extent.value if isinstance(extent, Const) else math.inf for extent in extents)
 
 
+def _is_float_sum(nest: Nest) -> bool:
+    reduction = nest.op.reduction
+    return reduction is not None and reduction.combiner.is_sum and dtypes.is_float(reduction.dtype)
+
+
 def _split_long_sum(nest: Nest) -> Axis | None:
-    reduction, block = nest.op.reduction, nest.stage.sum_block
-    assert reduction is not None
-    if block is None or not (reduction.combiner.is_sum and dtypes.is_float(reduction.dtype)):
-        return None
-    if _length(nest, nest.leaves) <= _PLAIN_BLOCKS * block:
+    block = nest.stage.sum_block
+    if block is None or not _is_float_sum(nest) or _length(nest, nest.leaves) <= _PLAIN_BLOCKS * block:
         return None
     trips, following = 1, None
     for leaf in (leaf for leaf in reversed(nest.leaves) if _is_sequential(nest, leaf)):
@@ -116,26 +108,21 @@ class Accumulation:
         is_parted = self._spread is not None or bool(self._tags)
         start = combiner.identities if is_parted else initial
         tiles = list(totals)
-        starting: Block = (*(() if is_parted else checks), *map(_Tile.set, totals, start))
+        starting: Block = (*(() if is_parted else checks), *map(store, totals, start))
         if self._cut is None:
             middle = self._accumulate(totals, inner)
         else:
             around, within = inner[: self._cut], inner[self._cut :]
             parts = self._tiles("part", within)
-            is_long = (
-                combiner.is_sum
-                and dtypes.is_float(self._reduction.dtype)
-                and _length(nest, around) > SUM_BLOCK
-            )
-            if is_long and nest.stage.sum_block == SUM_BLOCK:
+            if _is_float_sum(nest) and nest.stage.sum_block == SUM_BLOCK < _length(nest, around):
                 tiles += self._tiles("lost", inner)
-                starting += (tiles[-1].set(ZERO),)
-                joining = _add_compensated(totals[0], tiles[-1], parts[0].value)
+                starting += (store(tiles[-1], ZERO),)
+                joining = _add_compensated(totals[0], tiles[-1], parts[0])
             else:
-                joining = joined(combiner, _places(totals), [part.value for part in parts])
+                joining = joined(combiner, totals, parts)
             block = (
-                *_declarations(parts),
-                *self._each_point(within, tuple(map(_Tile.set, parts, combiner.identities)), parts),
+                *declarations(part.buffer for part in parts),
+                *self._each_point(within, tuple(map(store, parts, combiner.identities)), parts),
                 *self._accumulate(parts, within),
                 *self._each_point(within, joining, totals),
             )
@@ -143,8 +130,8 @@ class Accumulation:
 
         finish, results = self._folded(totals)
         if self._tags:
-            finish += (JoinThreads(tuple(_places(results)), combiner, self._tags),)
-        values = [result.value for result in results]
+            finish += (JoinThreads(results, combiner, self._tags),)
+        values: Sequence[Expr] = results
         pairs = zip(initial, combiner.identities, strict=True)
         if is_parted and any(cast(a, b.dtype) is not b for a, b in pairs):
             values = combiner.join([cast(a, b.dtype) for a, b in zip(initial, values, strict=True)], values)
@@ -152,88 +139,65 @@ class Accumulation:
         finish += nest.stores(values, [nest.bound(index) for index in nest.op.indices])
         is_free = not any(value.reads for value in start)
         whole = (
-            *_declarations(tiles),
+            *declarations(tile.buffer for tile in tiles),
             *self._each_point(inner, starting, tiles if is_free else ()),
             *middle,
             *nest.loops([leaf for leaf in inner if leaf.kind == "spatial"], finish, whole=False),
         )
         return nest.loops(self._outer, whole)
 
-    def _accumulate(self, tiles: Sequence[_Tile], leaves: Sequence[Axis]) -> Block:
+    def _accumulate(self, tiles: Sequence[Load], leaves: Sequence[Axis]) -> Block:
         nest = self._nest
         every_axis = [*loop_axes(nest.op), *nest.op.reduce_axis]
         where_checks, (where,) = nest.lower([self._reduction.where], every_axis)
         checks, sources = nest.lower(self._reduction.sources, every_axis)
-        update = (*checks, *joined(self._combiner, _places(tiles), sources))
+        update = (*checks, *joined(self._combiner, tiles, sources))
         return nest.loops(leaves, (*where_checks, If(where, update)))
 
     def _covered(self, leaves: Sequence[Axis]) -> list[Axis]:
         return [leaf for leaf in leaves if leaf.kind == "spatial" or leaf is self._spread]
 
-    def _tiles(self, role: str, leaves: Sequence[Axis]) -> list[_Tile]:
+    def _tiles(self, role: str, leaves: Sequence[Axis]) -> list[Load]:
+        """For each result, the current element of a tile with an accumulator for each point of `leaves`."""
         nest = self._nest
         covered = [leaf for leaf in self._covered(leaves) if "Idx." not in nest.kind(leaf)]
-        place = nest.place
-        for leaf in (leaf for leaf in nest.leaves if leaf not in set(covered)):
-            place = place.inside(nest.loop(leaf))
+        place = nest.inside(leaf for leaf in nest.leaves if leaf not in set(covered))
         extents = [nest.extents[leaf] for leaf in covered]
         offsets = [nest.variables[leaf] for leaf in covered]
         made = (
             nest.space.storage(f"{nest.op.name}.{role}", variable.dtype, extents, place, is_accumulator=True)
             for variable in self._combiner.left
         )
-        return [_Tile(storage, storage.index(offsets)) for storage in made]
+        return [storage.at(offsets) for storage in made]
 
-    def _each_point(self, leaves: Sequence[Axis], body: Block, touched: Sequence[_Tile]) -> Block:
+    def _each_point(self, leaves: Sequence[Axis], body: Block, touched: Sequence[Load]) -> Block:
         """If `body` touches only local tiles it needs no guard, and the code stays the same at the edges."""
-        is_local = bool(touched) and all(tile.storage.buffer.scope == "local" for tile in touched)
+        is_local = bool(touched) and all(tile.buffer.scope == "local" for tile in touched)
         return self._nest.loops(self._covered(leaves), body, guarded=not is_local, whole=False)
 
-    def _folded(self, totals: list[_Tile]) -> tuple[Block, list[_Tile]]:
+    def _folded(self, totals: list[Load]) -> tuple[Block, list[Load]]:
         """Joins the accumulators of a spread loop, half onto half, and gives the tiles that hold the result."""
         if self._spread is None:
             return (), totals
         nest = self._nest
         lane, count = nest.variables[self._spread], int(nest.extents[self._spread])
         # Apart from the accumulators, which stay in registers only if they are used as whole vectors.
-        buffers = [
-            Buffer(f"{nest.op.name}.fold", variable.dtype, (convert(count),), scope="local")
-            for variable in self._combiner.left
-        ]
-        copies = tuple(
-            Store(buffer, lane, total.value) for buffer, total in zip(buffers, totals, strict=True)
-        )
-        block: Block = (*map(Allocate, buffers), For(lane, ZERO, convert(count), copies, "vectorized"))
-        while count > 1:
-            half = 1 << (count - 1).bit_length() - 1
-            step = joined(
-                self._combiner,
-                [(buffer, lane) for buffer in buffers],
-                [Load(buffer, lane + half) for buffer in buffers],
-            )
-            block += (
-                For(lane, ZERO, convert(count - half), step, "vectorized" if count - half > 1 else "serial"),
-            )
-            count = half
-        return block, [_Tile(Allocation(buffer), ZERO) for buffer in buffers]
+        shape = (convert(count),)
+        buffers = [Buffer(f"{nest.op.name}.fold", total.dtype, shape, scope="local") for total in totals]
+
+        def at(index: Expr) -> list[Load]:
+            return [Load(buffer, index) for buffer in buffers]
+
+        copying = For(lane, ZERO, shape[0], tuple(map(store, at(lane), totals)), "vectorized")
+        block: Block = (*declarations(buffers), copying)
+        for distance, pairs in halvings(count, 1):
+            step = joined(self._combiner, at(lane), at(lane + distance))
+            block += (For(lane, ZERO, convert(pairs), step, "vectorized" if pairs > 1 else "serial"),)
+        return block, at(ZERO)
 
 
-def _places(tiles: Sequence[_Tile]) -> list[tuple[Buffer, Expr]]:
-    return [(tile.storage.buffer, tile.index) for tile in tiles]
-
-
-def _declarations(tiles: Sequence[_Tile]) -> list[Allocate]:
-    return [declaration for tile in tiles for declaration in tile.storage.declarations]
-
-
-def _add_compensated(total: _Tile, lost: _Tile, term: Expr) -> Block:
+def _add_compensated(total: Load, lost: Load, term: Expr) -> Block:
     """Kahan's addition, so that a sum's error is that of one block, however many there are."""
-    dtype = term.dtype
-    corrected, after = Var("corrected", dtype), Var("after", dtype)
-    error = select(abs(after) < math.inf, (after - total.value) - corrected, constant(0, dtype))
-    return (
-        Let(corrected, term - lost.value),
-        Let(after, total.value + corrected),
-        lost.set(error),
-        total.set(after),
-    )
+    corrected, after = Var("corrected", term.dtype), Var("after", term.dtype)
+    error = select(abs(after) < math.inf, (after - total) - corrected, constant(0, term.dtype))
+    return Let(corrected, term - lost), Let(after, total + corrected), store(lost, error), store(total, after)

@@ -4,8 +4,10 @@ A read is proved safe for all sizes, or settled exactly once the sizes are known
 from data, checked in the kernel. Each is judged under the conditions that guard it.
 """
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,22 +15,9 @@ import attrs
 import numpy as np
 
 from schedules.errors import BoundsError
-from schedules.ir import dtypes
+from schedules.ir import dtypes, expr
 from schedules.ir.cost import estimate
-from schedules.ir.expr import (
-    FALSE,
-    TRUE,
-    Axis,
-    Call,
-    Const,
-    Expr,
-    Read,
-    Scalar,
-    Var,
-    rewrite,
-    substitute,
-    walk,
-)
+from schedules.ir.expr import TRUE, Axis, Call, Const, Expr, Read, Var
 from schedules.ir.operations import OPERATIONS, call, conjunction, conjuncts, truncated
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
@@ -45,7 +34,7 @@ _CHUNK, _MOST_POINTS = 1 << 18, 1 << 26
 def paths_to(roots: Sequence[Expr]) -> dict[Expr, list[Path]]:
     """For each node that reads a tensor, the alternative conditions under which its value matters."""
     paths: dict[Expr, list[Path]] = {root: [()] for root in roots}
-    for node in reversed(list(walk(*roots, skip=lambda node: not node.reads))):
+    for node in reversed(list(expr.walk(*roots, skip=lambda node: not node.reads))):
         if len(paths[node]) > _MOST_PATHS:
             paths[node] = [(any_of(paths[node]),)]
         branches: list[Path] = [()] * len(node.operands)
@@ -62,10 +51,7 @@ def paths_to(roots: Sequence[Expr]) -> dict[Expr, list[Path]]:
 
 
 def any_of(paths: Sequence[Path]) -> Expr:
-    result: Expr = FALSE
-    for path in paths:
-        result = result | conjunction(path)
-    return result
+    return functools.reduce(operator.or_, map(conjunction, paths), convert(False))
 
 
 def from_data(value: Expr) -> bool:
@@ -100,35 +86,21 @@ class Access:
     axes: tuple[Axis, ...]
     path: Path
 
-    def is_proved(self, ranges: Ranges) -> bool:
-        index, size = self.read.operands[self.dimension], self.read.tensor.shape[self.dimension]
-        return _is_inside(index, convert(size), ranges, self.path)
-
     @property
-    def sizes(self) -> set[Var]:
+    def sizes(self) -> frozenset[Var]:
         values = [self.read.operands[self.dimension], *map(convert, self.read.tensor.shape), *self.path]
         values += [bound for axis in self.axes for bound in (axis.start, axis.extent)]
-        return {
-            variable for value in values for variable in value.variables if not isinstance(variable, Axis)
-        }
+        return expr.variables_in(*values).difference(expr.axes_in(*values))
 
     @property
     def is_vast(self) -> bool:
         """Whether trying every point would take so long that the kernel had better check it."""
-        used = {
-            variable
-            for value in (self.read.operands[self.dimension], *self.path)
-            for variable in value.variables
-        }
+        used = expr.variables_in(self.read.operands[self.dimension], *self.path)
         return math.prod(estimate(axis.extent) for axis in self.axes if axis in used) > _MOST_POINTS
 
-    def verify(self, sizes: Mapping[Var, Scalar], *, corners_only: bool = False) -> None:
+    def verify(self, sizes: Mapping[Var, float], *, corners_only: bool = False) -> None:
         """Raises `BoundsError`, with a point at which it happens, if the read leaves its tensor."""
-        done: dict[Expr, Expr] = {size: Const(sizes[size], size.dtype) for size in self.sizes}
-
-        def settle(value: Expr) -> Expr:
-            return rewrite(value, lambda node: node, done)
-
+        settle = expr.substituter({size: Const(sizes[size], size.dtype) for size in self.sizes})
         spans = {axis: (settle(axis.start), settle(axis.extent)) for axis in self.axes if not from_data(axis)}
         shape = tuple(int(settle(convert(size))) for size in self.read.tensor.shape)
         index, size = settle(self.read.operands[self.dimension]), shape[self.dimension]
@@ -141,11 +113,10 @@ class Access:
         if _is_inside(index, convert(size), ranges, path):
             return
         guard = conjunction(_without_data(condition, holds=True) for condition in path)
-        if (
-            point := _search(spans, ranges, guard & ((index < 0) | (index >= size)), corners_only)
-        ) is not None:
+        point = _search(spans, ranges, guard & ((index < 0) | (index >= size)), corners_only)
+        if point is not None:
             where = ", ".join(f"{axis.name} = {value}" for axis, value in point.items())
-            found = int(substitute(index, {axis: convert(value) for axis, value in point.items()}))
+            found = int(expr.substituter({axis: convert(value) for axis, value in point.items()})(index))
             raise BoundsError(
                 f"{self.stage!r} uses `{self.read}`, which is outside {self.read.tensor.name!r} of shape {shape}: "
                 f"{f'at {where}, ' if where else ''}index {self.dimension} is {found}.\n"
@@ -157,17 +128,15 @@ def unproved_accesses(op: ComputeOp, sizes: Ranges) -> Iterator[Access]:
     for axes, guard, roots in _sites(op):
         ranges = within_axes(sizes, axes)
         paths = paths_to(roots)
-        for node in walk(*roots, skip=lambda node: not node.reads):
-            if isinstance(node, Read):
-                for dimension, index in enumerate(node.operands):
-                    # Most need no condition, and taking each path's for granted is slow.
-                    size = convert(node.tensor.shape[dimension])
-                    if len(paths[node]) > 1 and _is_inside(index, size, ranges, ()):
-                        continue
-                    for path in paths[node]:
-                        access = Access(op.name, node, dimension, axes, (*conjuncts(guard), *path))
-                        if not access.is_proved(ranges):
-                            yield access
+        for read in expr.reads_in(*roots):
+            for dimension, index in enumerate(read.operands):
+                size = convert(read.tensor.shape[dimension])
+                # Most need no condition, and taking each path's for granted is slow.
+                if len(paths[read]) > 1 and _is_inside(index, size, ranges, ()):
+                    continue
+                for path in ((*conjuncts(guard), *own) for own in paths[read]):
+                    if not _is_inside(index, size, ranges, path):
+                        yield Access(op.name, read, dimension, axes, path)
 
 
 def _sites(op: ComputeOp) -> Iterator[tuple[tuple[Axis, ...], Expr, list[Expr]]]:
@@ -177,7 +146,7 @@ def _sites(op: ComputeOp) -> Iterator[tuple[tuple[Axis, ...], Expr, list[Expr]]]
         yield (*outer, *op.reduce_axis[:place]), TRUE, [axis.start, axis.extent]
     inner = (*outer, *op.reduce_axis)
     if (reduction := op.reduction) is None:
-        written = [Read(tensor, op.indices) for tensor in op.into] if isinstance(op, WriteOp) else []
+        written = [Read(tensor, op.indices) for tensor in op.destinations] if isinstance(op, WriteOp) else []
         yield inner, TRUE, [*op.body, *written]
     else:
         yield outer, TRUE, list(reduction.initial)
@@ -245,7 +214,7 @@ def _search(
 
 def _on_arrays(root: Expr, values: dict[Expr, Any]) -> Any:
     with np.errstate(all="ignore"):
-        for node in walk(root, skip=values.__contains__):
+        for node in expr.walk(root, skip=values.__contains__):
             operands, dtype = [values[operand] for operand in node.operands], dtypes.to_numpy(node.dtype)
             match node:
                 case Const(value):

@@ -2,34 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
 
 from schedules.errors import ScheduleError
-from schedules.ir.expr import TRUE, ZERO, Axis, Const, Expr, Read, rebuilt, walk
-from schedules.ir.loops import (
-    BARRIER,
-    Allocate,
-    Block,
-    Buffer,
-    CooperativeBlock,
-    For,
-    If,
-    Load,
-    Statement,
-    Store,
-    expressions,
-    map_expressions,
-    replace,
-    statements,
-)
+from schedules.ir import loops
+from schedules.ir.expr import ZERO, Axis, Const, Expr, Read, reads_in, rebuilt, walk
+from schedules.ir.loops import Allocate, Block, Buffer, CooperativeBlock, For, If, Load, Store
 from schedules.ir.operations import conjunction
 from schedules.ir.promotion import convert
 from schedules.lowering.regions import Region, region_of
-from schedules.lowering.storage import Allocation, KernelContext, LoopContext
-from schedules.schedule.relations import Fuse, Split, flattened
+from schedules.lowering.storage import Allocation, KernelContext, LoopContext, declarations, store
+from schedules.schedule.relations import Fuse
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import Tensor
 
@@ -37,7 +23,7 @@ if TYPE_CHECKING:
     from schedules.lowering.nest import Nest
 
 _MOST_STAGED = 64
-_WAIT = CooperativeBlock((BARRIER,))
+_WAIT = CooperativeBlock((loops.BARRIER,))
 
 
 @attrs.frozen(eq=False)
@@ -51,20 +37,10 @@ class LoopBody:
     """What goes before the loop."""
 
 
-def producers_by_loop(stage: Stage, space: KernelContext) -> dict[Axis, list[Stage]]:
-    found: dict[Axis, list[Stage]] = {}
-    for producer in sorted(stage.producers, key=space.order.__getitem__):
-        assert producer.attachment is not None
-        found.setdefault(producer.attachment[1], []).append(producer)
-    return found
-
-
 def fused_whole(stage: Stage) -> Axis | None:
     """The loop into which all the stage's spatial axes were fused, in their own order."""
-    whole = tuple(map(id, stage.op.axis))
-    return next(
-        (r.fused for r in stage.relations if isinstance(r, Fuse) and tuple(map(id, r.parts)) == whole), None
-    )
+    fusions = (relation for relation in stage.relations if isinstance(relation, Fuse))
+    return {fusion.parts: fusion.fused for fusion in fusions}.get(stage.op.axis)
 
 
 def attach(
@@ -79,46 +55,39 @@ def attach(
     unsettled, waits = body, False  # What runs between here and the next barrier.
     for producer in reversed(producers):
         scope, tags = _scope(producer, space)
-        rest = (*ahead, *body, *behind)
-        tags |= _cooperating_readers(rest, producer.destinations)
+        tensors, rest = producer.destinations, (*ahead, *body, *behind)
+        # Threads that read it together each need a copy, even those to which a guard leaves no other work.
+        readers = (reader for reader in loops.find(CooperativeBlock, rest) if _reads(reader.body, tensors))
+        tags |= {tag for reader in readers for tag in reader.tags or ()}
         spanned = {outer.variable: outer.extent for outer in place.loops if outer.kind in tags}
         region = region_of(
-            producer.destinations,
-            rest,
-            place.ranges,
-            spanned,
-            space.sizes,
-            may_flatten=_may_flatten(producer),
-            may_overhang=producer.is_derived or bool(producer.op.reduce_axis),
+            producer, rest, place.ranges, spanned, space.sizes, may_flatten=_may_flatten(producer)
         )
         if region is None:
             continue
-        is_double = producer.is_double_buffered
-        if is_double:
-            _check_double_buffer(producer, place)
-        allocations = [
-            _storage(producer, tensor, region, scope, space, place) for tensor in producer.destinations
-        ]
-        fill = build(producer, space, place, region=region, allocations=allocations).body
+        if producer.is_double_buffered and loop.kind not in ("serial", "unrolled"):
+            raise ScheduleError(
+                f"{producer.op.name!r} is double buffered, so it must be attached to a serial loop, and "
+                f"{loop.variable.name!r} is {loop.kind}."
+            )
+        homes = {tensor: _storage(producer, tensor, region, scope, space, place) for tensor in tensors}
+        fill = build(producer, space, place, region=region, allocations=list(homes.values())).body
         fill = (CooperativeBlock(fill, tags),) if tags else fill
-        is_read_soon = _reads(unsettled, producer.destinations)
-        ahead, body, behind = (
-            _resolved(block, producer.destinations, allocations, region) for block in (ahead, body, behind)
-        )
-        declared += tuple(declaration for storage in allocations for declaration in storage.declarations)
+        is_read_soon = _reads(unsettled, tensors)
+        ahead, body, behind = (_resolved(block, homes, region) for block in (ahead, body, behind))
+        declared += declarations(home.buffer for home in homes.values())
         waits = waits or scope == "shared"
-        if is_double:
-            first = replace(fill, {loop.variable: ZERO}) + first
-            fetch, commit = _in_two_steps(
-                replace(fill, {loop.variable: loop.variable + 1}), allocations, is_gpu=space.is_gpu
+        if producer.is_double_buffered:
+            first = loops.replace(fill, {loop.variable: ZERO}) + first
+            fetch, more = (
+                loops.replace(fill, {loop.variable: loop.variable + 1}),
+                loop.variable + 1 < loop.extent,
             )
-            more = loop.variable + 1 < loop.extent
+            if (held := _staging_buffer(fetch, homes[tensors[0]].buffer)) is not None:
+                behind += (If(more, _half_of_fill(fetch, held, fetches=False)),)
+                fetch = (*declarations([held]), *_half_of_fill(fetch, held, fetches=True))
             declared += tuple(statement for statement in fetch if isinstance(statement, Allocate))
-            ahead = (
-                If(more, tuple(statement for statement in fetch if not isinstance(statement, Allocate))),
-                *ahead,
-            )
-            behind += (If(more, commit),) if commit else ()
+            ahead = (If(more, tuple(statement for statement in fetch if statement not in declared)), *ahead)
         elif scope == "shared" and is_read_soon:
             body, unsettled = (*fill, _WAIT, *body), fill
         else:
@@ -142,40 +111,22 @@ def _scope(producer: Stage, space: KernelContext) -> tuple[str, frozenset[str]]:
         raise ScheduleError(
             f"{producer.op.name!r} is local to one thread, so it cannot bind {', '.join(bound)}. Make it shared."
         )
-    if space.tags and (producer.scope == "shared" or is_divided):
-        return "shared", space.tags
+    if space.threads and (producer.scope == "shared" or is_divided):
+        return "shared", frozenset(space.threads)
     return "global" if producer.scope == "global" else "local", frozenset(bound)
 
 
-def _cooperating_readers(block: Block, tensors: Sequence[Tensor]) -> frozenset[str]:
-    """The threads that read `tensors` together. Each needs its own copy, even if a guard leaves it no other work."""
-    found = (
-        statement
-        for statement in statements(block)
-        if isinstance(statement, CooperativeBlock) and _reads(statement.body, tensors)
-    )
-    return frozenset(tag for reader in found for tag in reader.tags or ())
-
-
 def _may_flatten(producer: Stage) -> bool:
+    """Whether one loop can take the place of its spatial ones without losing a directive."""
     axes = producer.op.axis
-    if fused_whole(producer) is not None:
+    if fused_whole(producer) is not None or not axes:
         return not producer.alignments
-    touched = [
-        relation.parent if isinstance(relation, Split) else relation.fused for relation in producer.relations
-    ]
-    touched += (
-        [axis for axis, mark in producer.marks.items() if axis is not axes[-1] or mark != "vectorized"]
-        if axes
-        else []
+    used = [axis for axis, mark in producer.marks.items() if axis is not axes[-1] or mark != "vectorized"]
+    used += [inner.attachment[1] for inner in producer.producers if inner.attachment]
+    is_plain = not (producer.alignments or producer.tensorized) and all(
+        axis.kind == "reduce" for axis in used
     )
-    touched += [inner.attachment[1] for inner in producer.producers if inner.attachment]
-    in_order = all(a is b for a, b in zip(axes, producer.leaf_iter_vars, strict=False))
-    return (
-        in_order
-        and not (producer.alignments or producer.tensorized)
-        and all(axis.kind == "reduce" for axis in touched)
-    )
+    return is_plain and all(a is b for a, b in zip(axes, producer.leaf_iter_vars, strict=False))
 
 
 def _storage(
@@ -183,24 +134,19 @@ def _storage(
 ) -> Allocation:
     copies = [convert(2)] if producer.is_double_buffered else []
     alignments = {axis + len(copies): alignment for axis, alignment in producer.alignments.items()}
+    extents, half = [*copies, *region.extents], place.loops[-1].variable % 2
     storage = space.storage(
-        tensor.name, str(tensor.dtype), [*copies, *region.extents], place, scope=scope, alignments=alignments
+        tensor.name, str(tensor.dtype), extents, place, scope=scope, alignments=alignments
     )
-    return (
-        attrs.evolve(storage, prefix=(*storage.prefix, place.loops[-1].variable % 2)) if copies else storage
-    )
+    return attrs.evolve(storage, prefix=(*storage.prefix, half)) if copies else storage
 
 
 def _reads(block: Block, tensors: Sequence[Tensor]) -> bool:
-    wanted = set(tensors)
-    return any(isinstance(node, Read) and node.tensor in wanted for node in walk(*expressions(block)))
+    return any(read.tensor in tensors for read in reads_in(*loops.expressions(block)))
 
 
-def _resolved(
-    block: Block, tensors: Sequence[Tensor], allocations: Sequence[Allocation], region: Region
-) -> Block:
-    """`block`, with loads from the region in place of its reads of `tensors`."""
-    homes = dict(zip(tensors, allocations, strict=True))
+def _resolved(block: Block, homes: Mapping[Tensor, Allocation], region: Region) -> Block:
+    """`block`, with loads from the region in place of its reads of the keys of `homes`."""
     done: dict[Expr, Expr] = {}
 
     def resolve(root: Expr) -> Expr:
@@ -210,65 +156,34 @@ def _resolved(
                 continue
             offsets = [resolve(offset) for offset in region.offsets[node]]
             spans = zip(offsets, region.extents, region.whole, strict=True)
-            mask = conjunction(
-                (offset >= 0) & (offset < extent) for offset, extent, is_whole in spans if is_whole
-            )
-            done[node] = Load(homes[node.tensor].buffer, homes[node.tensor].index(offsets), mask)
+            limits = ((offset >= 0) & (offset < extent) for offset, extent, is_whole in spans if is_whole)
+            done[node] = homes[node.tensor].at(offsets, conjunction(limits))
         return done.get(root, root)
 
-    return map_expressions(block, resolve)
+    return loops.map_expressions(block, resolve)
 
 
-def _check_double_buffer(producer: Stage, place: LoopContext) -> None:
-    if place.loops[-1].kind not in ("serial", "unrolled"):
-        raise ScheduleError(
-            f"{producer.op.name!r} is double buffered, so it must be attached to a serial loop, and "
-            f"{place.loops[-1].variable.name!r} is {place.loops[-1].kind}."
-        )
+def _staging_buffer(fill: Block, buffer: Buffer) -> Buffer | None:
+    """Registers for one thread's part of a fill, so that work can hide the delay between fetching and storing it."""
+    shape = tuple(loop.stop for loop in loops.find(For, fill) if not loop.is_bound)
+    simple = [type(statement) for statement in loops.statements(fill) if not statement.blocks]
+    if buffer.scope != "shared" or simple != [Store] or not all(isinstance(size, Const) for size in shape):
+        return None
+    held = Buffer(f"{buffer.name}.next", buffer.dtype, shape, scope="local")
+    return held if held.length <= _MOST_STAGED else None
 
 
-def _in_two_steps(fill: Block, allocations: Sequence[Allocation], *, is_gpu: bool) -> tuple[Block, Block]:
-    """A fill as a fetch into registers and a later commit, so that work between them hides the memory's delay."""
-    buffer = allocations[0].buffer
-    loops = [
-        statement for statement in statements(fill) if isinstance(statement, For) and not statement.is_bound
-    ]
-    stores = [
-        statement for statement in statements(fill) if not isinstance(statement, For | If | CooperativeBlock)
-    ]
-    is_plain = (
-        len(stores) == 1
-        and isinstance(stores[0], Store)
-        and all(isinstance(loop.stop, Const) for loop in loops)
+def _half_of_fill(fill: Block, held: Buffer, *, fetches: bool) -> Block:
+    """The part of `fill` that fetches into `held`, or the part that stores from there."""
+    element = Load(
+        held, held.flat_index([loop.variable for loop in loops.find(For, fill) if not loop.is_bound])
     )
-    if not (is_gpu and buffer.scope == "shared" and is_plain):
-        return fill, ()
-    held = Buffer(f"{buffer.name}.next", buffer.dtype, tuple(loop.stop for loop in loops), scope="local")
-    if held.length > _MOST_STAGED:
-        return fill, ()
-    index = flattened([loop.variable for loop in loops], held.shape)
 
-    def step(block: Block, *, fetches: bool) -> Block:
-        result: list[Statement] = []
-        for statement in block:
-            if isinstance(statement, Store):
-                result.append(
-                    Store(held, index, statement.value)
-                    if fetches
-                    else Store(buffer, statement.index, Load(held, index, TRUE))
-                )
-            elif isinstance(statement, If):
-                result.append(If(statement.condition, step(statement.then, fetches=fetches)))
-            elif isinstance(statement, For):
-                result.append(
-                    attrs.evolve(
-                        statement,
-                        body=step(statement.body, fetches=fetches),
-                        kind=statement.kind if statement.is_bound else "unrolled",
-                    )
-                )
-            elif isinstance(statement, CooperativeBlock):
-                result.append(attrs.evolve(statement, body=step(statement.body, fetches=fetches)))
-        return tuple(result)
+    def half(statement: loops.Statement) -> loops.Statement:
+        if isinstance(statement, Store):
+            return store(element, statement.value) if fetches else attrs.evolve(statement, value=element)
+        if isinstance(statement, For) and not statement.is_bound:
+            statement = attrs.evolve(statement, kind="unrolled")
+        return statement.with_blocks(lambda block: tuple(map(half, block)))
 
-    return (Allocate(held), *step(fill, fetches=True)), step(fill, fetches=False)
+    return tuple(map(half, fill))

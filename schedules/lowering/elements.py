@@ -1,17 +1,17 @@
 """Turns a stage's reads of tensors into loads from buffers: checked, inlined, masked and flattened."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
-from schedules.ir.expr import TRUE, ZERO, Call, Const, Expr, Read, Var, rebuilt, rewrite, walk
+from schedules.ir.expr import TRUE, ZERO, Call, Const, Expr, Read, Var, rebuilt, substituter, walk
 from schedules.ir.loops import Block, Buffer, If, Load, Store
 from schedules.ir.operations import conjunction
 from schedules.ir.promotion import convert
-from schedules.ir.simplifier import Simplifier
 from schedules.lowering.bounds import any_of, from_data, is_confined, paths_to
 from schedules.lowering.faults import describe_fault
 from schedules.schedule.expansion import Definition, written_out
+from schedules.schedule.stage import Stage
 from schedules.te.tensor import Tensor
 
 
@@ -29,33 +29,33 @@ class ReadLowering:
     parameters: Sequence[Buffer | Var]
     status: Buffer
     faults: list[str] = attrs.field(factory=list)
+    checked_reads: dict[Stage, set[Expr]] = attrs.field(factory=dict)
+    """The reads that the kernel must check."""
     inlined: dict[Tensor, Definition] = attrs.field(factory=dict)
-    """Each with its suspect reads marked, and with those of other inlined tensors still in it."""
+    """Each with its checked reads marked, and with the reads of other inlined tensors still in it."""
 
     def fault(self, stage: str, read: Read) -> Const:
         """The code that reports a bad index in `read`."""
         self.faults.append(describe_fault(stage, read, self.parameters))
         return Const(len(self.faults), "int32")
 
-    def mark(self, stage: str, roots: Sequence[Expr], checked_reads: set[Expr]) -> list[Expr]:
-        """`roots`, with the reads among `checked_reads` marked to be checked."""
+    def mark(self, stage: Stage, roots: Sequence[Expr]) -> list[Expr]:
+        """`roots`, with a ``checked`` around each of the stage's `checked_reads`."""
         done: dict[Expr, Expr] = {}
-        for node in walk(*roots, skip=lambda node: not node.reads) if checked_reads else ():
+        name, suspects = stage.op.name, self.checked_reads[stage]
+        for node in walk(*roots, skip=lambda node: not node.reads) if suspects else ():
             value = done[node] = rebuilt(node, done)
-            if node in checked_reads and isinstance(node, Read) and isinstance(value, Read):
-                done[node] = Call("checked", node.dtype, (value, inside(value), self.fault(stage, node)))
+            if node in suspects and isinstance(node, Read) and isinstance(value, Read):
+                done[node] = Call("checked", node.dtype, (value, inside(value), self.fault(name, node)))
         return [done.get(root, root) for root in roots]
 
-    def expand(self, stage: str, roots: Sequence[Expr], checked_reads: set[Expr]) -> list[Expr]:
-        """As `mark`, and then replaces the reads of inlined tensors."""
-        return written_out(self.mark(stage, roots, checked_reads), self.inlined.get)
-
-    def load(self, roots: Sequence[Expr], simplify: Simplifier) -> tuple[Block, list[Expr]]:
-        """The statements that report bad indices in expanded `roots`, and the values in terms of loads.
+    def load(self, roots: Sequence[Expr], finish: Callable[[Expr], Expr]) -> tuple[Block, list[Expr]]:
+        """The statements that report bad indices in marked `roots`, and the values in terms of loads, after `finish`.
 
         A read that a condition protects is masked by its own bounds rather than by that condition. Where
         its value matters the two agree, and its bounds are the same wherever the read is shared.
         """
+        roots = written_out(roots, self.inlined)
         paths = paths_to(roots)
         done: dict[Expr, Expr] = {}
         failures: list[tuple[Expr, Expr]] = []
@@ -72,12 +72,9 @@ class ReadLowering:
                 buffer = self.buffers[value.tensor]
                 value = Load(buffer, buffer.flat_index(value.operands), TRUE if is_certain else inside(value))
             done[node] = value
-
-        def finish(value: Expr) -> Expr:
-            return simplify(rewrite(value, lambda node: node, done))
-
-        checks = tuple(If(finish(failed), self.report(code)) for failed, code in failures)
-        return checks, [finish(root) for root in roots]
+        loaded = substituter(done)
+        checks = tuple(If(finish(loaded(failed)), self.report(code)) for failed, code in failures)
+        return checks, [finish(loaded(root)) for root in roots]
 
     def report(self, code: Expr) -> Block:
         return (Store(self.status, ZERO, code),)

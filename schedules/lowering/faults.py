@@ -3,6 +3,7 @@
 In one, ``{size 0}`` stands for the value of the first variable that the program's parameters name, and so on.
 """
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 
@@ -40,10 +41,6 @@ def fault_message(program: Program, status: int, values: Mapping[Var, Scalar]) -
 
 
 def _blanks(parameters: Sequence[Buffer | Var]) -> dict[Var, str]:
-    sizes = (
-        size
-        for parameter in parameters
-        for size in (parameter.shape if isinstance(parameter, Buffer) else [parameter])
-    )
-    variables = (node for node in walk(*sizes) if isinstance(node, Var))
+    shapes = (parameter.shape if isinstance(parameter, Buffer) else [parameter] for parameter in parameters)
+    variables = (node for node in walk(*itertools.chain(*shapes)) if isinstance(node, Var))
     return {variable: f"{{size {place}}}" for place, variable in enumerate(variables)}

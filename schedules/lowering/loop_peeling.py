@@ -12,8 +12,8 @@ import attrs
 
 from schedules.ir.cost import NOMINAL_SIZE
 from schedules.ir.dtypes import INDEX
-from schedules.ir.expr import FALSE, TRUE, Call, Const, Expr, Var, evaluate, rebuilt, walk
-from schedules.ir.loops import Block, For, If, Kernel, Statement, has_barrier, map_expressions
+from schedules.ir.expr import BY_AGE, FALSE, TRUE, Call, Const, Expr, Var, evaluate, rebuilt, walk
+from schedules.ir.loops import Block, For, If, Kernel, Statement, find, has_barrier, map_expressions
 from schedules.ir.operations import conjunction, conjuncts, select
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply
@@ -56,27 +56,19 @@ def _peel(block: Block, samples: Samples, around: tuple[For, ...] = ()) -> Block
 def _peel_loop(loop: For, samples: Samples, around: tuple[For, ...]) -> Block:
     # Lanes must take the same trips, and so must threads that wait for each other.
     abreast = {outer.variable for outer in around if outer.kind == "lanes" or has_barrier(loop.body)}
-    found = list(_assumptions(loop.body, (), samples, _is_innermost(loop)))
-    assumptions = [
-        assumption
-        for assumption in found
-        if assumption is not None and abreast.isdisjoint(assumption.slack.variables)
-    ]
+    found = list(_assumptions(loop.body, (), samples, not find(For, loop.body)))
+    assumptions = [known for known in filter(None, found) if abreast.isdisjoint(known.slack.variables)]
     waits = None in found and _leads_to_one_loop(loop.body)  # An inner loop will settle all at once.
-    if (
-        waits
-        or loop.kind.startswith("thread")
-        or not any(loop.variable in w.slack.variables for w in assumptions)
-    ):
+    is_involved = any(loop.variable in assumption.slack.variables for assumption in assumptions)
+    if waits or loop.kind.startswith("thread") or not is_involved:
         return (attrs.evolve(loop, body=_peel(loop.body, samples, around)),)
     if loop.kind == "unrolled" and not any(assumption.is_tiled for assumption in assumptions):
         return (loop,)
     interior = _peel(_assuming(loop.body, assumptions), samples, around)
     needs = _strongest(assumptions)
     lines = [need.linear_in(loop.variable) for need in needs]
-    if loop.kind not in ("serial", "vectorized") or any(
-        line is None or line[0].constant is None for line in lines
-    ):
+    is_solvable = all(line is not None and line[0].constant is not None for line in lines)
+    if loop.kind not in ("serial", "vectorized") or not is_solvable:
         if has_barrier(loop.body):  # PoCL miscompiles a choice between two branches that both have barriers.
             return (attrs.evolve(loop, body=_peel(loop.body, samples, around)),)
         holds = conjunction(_not_negative(need) for need in needs)
@@ -102,11 +94,8 @@ def _peel_loop(loop: For, samples: Samples, around: tuple[For, ...]) -> Block:
 
 def _is_all_of(assumption: _Assumption, guard: Expr) -> bool:
     """Whether the guard fails wherever the assumption does. That of ``i != 3`` covers only one side."""
-    return (
-        assumption.value is TRUE
-        and assumption.node in set(conjuncts(guard))
-        and slack(assumption.node) is not None
-    )
+    is_conjunct = assumption.value is TRUE and assumption.node in set(conjuncts(guard))
+    return is_conjunct and slack(assumption.node) is not None
 
 
 def _assumptions(
@@ -126,10 +115,8 @@ def _assumptions(
                 if any(loop.variable in room.variables and not _is_tile_loop(loop) for loop in inner):
                     yield None
                     break
-                worst = least_over(room, inner)
-                if worst is not None and _is_likely(
-                    worst, samples, is_guard=node in guards and value is TRUE
-                ):
+                worst, is_guard = least_over(room, inner), node in guards and value is TRUE
+                if worst is not None and _is_likely(worst, samples, is_guard=is_guard):
                     yield _Assumption(node, value, worst, is_tiled)
                     break
         for nested in statement.blocks:
@@ -166,7 +153,7 @@ def _is_likely(room: Polynomial, samples: Samples, *, is_guard: bool) -> bool:
     if is_guard and _at(value, {variable: points[0] for variable, points in samples.items()}) >= 0:
         return True
     ranges = Ranges()
-    for variable in sorted(value.variables, key=lambda variable: variable.serial):
+    for variable in sorted(value.variables, key=BY_AGE):
         _, low, high = samples.get(variable, (0, NOMINAL_SIZE, NOMINAL_SIZE))
         ranges = ranges.within(variable, low, high + 1)
     return ranges.interval(room)[0] >= 0
@@ -191,13 +178,6 @@ def _is_tile_loop(loop: For) -> bool:
         return True
     longest = 64 if loop.kind == "vectorized" else _LONGEST_TILE_LOOP if loop.kind == "serial" else 0
     return isinstance(loop.start, Const) and isinstance(loop.stop, Const) and loop.stop.value <= longest
-
-
-def _is_innermost(loop: For) -> bool:
-    def has_loop(block: Block) -> bool:
-        return any(isinstance(statement, For) or any(map(has_loop, statement.blocks)) for statement in block)
-
-    return not has_loop(loop.body)
 
 
 def _leads_to_one_loop(block: Block) -> bool:

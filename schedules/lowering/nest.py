@@ -1,23 +1,23 @@
 """Builds the loops of one stage, with those of the stages that are attached to it."""
 
-from collections.abc import Iterable, Sequence
-
-import attrs
+import functools
+import itertools
+from collections.abc import Iterable, Sequence, Set
 
 from schedules.errors import ScheduleError
-from schedules.ir.expr import ONE, TRUE, ZERO, Axis, Call, Const, Expr, Read, Var, rewrite, substitute
-from schedules.ir.loops import Address, Block, Evaluate, For, If, Let, Store
-from schedules.ir.operations import cast, conjunction
+from schedules.ir.expr import ONE, TRUE, ZERO, Axis, Call, Const, Expr, Read, Var, reads_in, substituter
+from schedules.ir.loops import Address, Block, Evaluate, For, If, Let, Load
+from schedules.ir.operations import conjunction, constant, select
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply
 from schedules.ir.ranges import slack
 from schedules.ir.simplifier import Simplifier
 from schedules.lowering import compute_at
 from schedules.lowering.accumulation import Accumulation, block_start
-from schedules.lowering.bounds import loop_axes, within_axes
+from schedules.lowering.bounds import any_of, loop_axes, paths_to, within_axes
 from schedules.lowering.elements import inside
 from schedules.lowering.regions import Region
-from schedules.lowering.storage import Allocation, KernelContext, Loop, LoopContext
+from schedules.lowering.storage import Allocation, KernelContext, Loop, LoopContext, store
 from schedules.lowering.work import cycles
 from schedules.schedule import relations
 from schedules.schedule.stage import Stage, check_unrolling
@@ -44,7 +44,10 @@ class Nest:
         self.op: ComputeOp = stage.op
         self.leaves, self.relations = list(stage.leaf_iter_vars), list(stage.relations)
         self.marks = dict(stage.marks)
-        self._producers = compute_at.producers_by_loop(stage, space)
+        self._producers: dict[Axis, list[Stage]] = {}
+        for producer in sorted(stage.producers, key=space.order.__getitem__):
+            assert producer.attachment is not None
+            self._producers.setdefault(producer.attachment[1], []).append(producer)
         self._prefetches = dict(stage.prefetches)
         self._roots = self._region_axes(region)
         self._given = dict(zip(self._roots, region.extents, strict=True)) if region else {}
@@ -76,9 +79,8 @@ class Nest:
     def split_leaf(self, leaf: Axis, factor: int) -> Axis:
         """Before the loops are built. Gives the inner loop."""
         self.relations.append(made := relations.split(leaf, ONE * factor))
-        self.leaves = [
-            part for loop in self.leaves for part in ((made.outer, made.inner) if loop is leaf else [loop])
-        ]
+        place = self._position(leaf)
+        self.leaves[place : place + 1] = made.outer, made.inner
         if leaf in self._prefetches:
             self._prefetches[made.inner] = self._prefetches.pop(leaf)
         self._producers[made.inner] = self._producers.pop(leaf, [])
@@ -92,51 +94,41 @@ class Nest:
     def loop(self, leaf: Axis) -> Loop:
         return Loop(self.variables[leaf], self.bound(self.extents[leaf]), self.kind(leaf))
 
+    def inside(self, leaves: Iterable[Axis]) -> LoopContext:
+        return functools.reduce(LoopContext.inside, map(self.loop, leaves), self.place)
+
     def is_tensorized(self, leaf: Axis) -> bool:
-        places = {loop: place for place, loop in enumerate(self.leaves)}
-        return self.stage.tensorized is not None and places[leaf] >= places[self.stage.tensorized[0]]
+        tensorized = self.stage.tensorized
+        return tensorized is not None and self._position(leaf) >= self._position(tensorized[0])
+
+    def _position(self, leaf: Axis) -> int:
+        return next(place for place, loop in enumerate(self.leaves) if loop is leaf)
 
     def bound(self, value: Expr) -> Expr:
         """A loop's bound or guard, in terms of loop variables and loads."""
-        return substitute(value, {**self._bounds, **self._values})
+        return substituter({**self._bounds, **self._values})(value)
 
     def lower(
         self, roots: Sequence[Expr], axes: Sequence[Axis], *, check: bool = True
     ) -> tuple[Block, list[Expr]]:
         """The checks of indices from data in `roots`, and their values in terms of the loops."""
         fixed = [axis for axis in axes if not (axis.start.reads or axis.extent.reads)]
-        simplify, elements = Simplifier(within_axes(self.place.ranges, fixed)), self.space.elements
-        expanded = elements.expand(
-            self.op.name, roots, self.space.checked_reads[self.stage] if check else set()
-        )
-        checks, values = elements.load(expanded, simplify)
-        done = dict(self._values)
-
-        def place(value: Expr) -> Expr:
-            return rewrite(value, lambda node: node, done)
-
-        moved = tuple(
-            attrs.evolve(report, condition=place(report.condition))
-            for report in checks
-            if isinstance(report, If)
-        )
-        return moved, list(map(place, values))
+        simplify, placed = Simplifier(within_axes(self.place.ranges, fixed)), substituter(self._values)
+        roots = self.space.elements.mark(self.stage, roots) if check else roots
+        return self.space.elements.load(roots, lambda value: placed(simplify(value)))
 
     def stores(self, values: Sequence[Expr], indices: Sequence[Expr]) -> Block:
         """Writes the stage's results. Of threads that hold the same ones, the first does."""
         if self._allocations:
-            places = [(storage.buffer, storage.index(self._offsets)) for storage in self._allocations]
+            places = [storage.at(self._offsets) for storage in self._allocations]
         else:
             buffers = (self.space.elements.buffers[tensor] for tensor in self.stage.destinations)
-            places = [(buffer, buffer.flat_index(indices)) for buffer in buffers]
-        block: Block = tuple(
-            Store(buffer, index, cast(value, buffer.dtype))
-            for (buffer, index), value in zip(places, values, strict=True)
-        )
+            places = [Load(buffer, buffer.flat_index(indices)) for buffer in buffers]
+        block: Block = tuple(map(store, places, values))
         if self._allocations and self._allocations[0].is_private:
             return block
         own = {mark for leaf, mark in self.marks.items() if leaf.kind == "spatial"}
-        for tag in sorted(self.space.tags - own):
+        for tag in sorted(self.space.threads.keys() - own):
             block = (For(Var("first"), ZERO, ONE, block, tag),)
         return block
 
@@ -145,12 +137,10 @@ class Nest:
     ) -> Block:
         """`body` inside these loops. Without `whole` they stand apart from the reduction's, and its guards."""
         reducing = {self.variables[leaf] for leaf in self.leaves if leaf.kind == "reduce"}
-        guards = [
-            guard for guard in self._guards if guarded and (whole or guard.variables.isdisjoint(reducing))
-        ]
+        guards = [guard for guard in self._guards if guarded and (whole or not guard.variables & reducing)]
         for leaf in reversed(leaves):
             loop = self.loop(leaf)
-            place, stop = self._depth([loop.variable]), loop.extent
+            place, stop = self._position(leaf), loop.extent
             if self._depth(stop.variables) >= place:
                 raise ScheduleError(
                     f"In {self.op.name!r}, the length of {leaf.name!r} is `{leaf.extent}`, so it must stay "
@@ -171,9 +161,7 @@ class Nest:
                     kept.append(guard)
             trip = compute_at.LoopBody(body)
             if self._producers.get(leaf):
-                here = self.place
-                for outer in self.leaves[: place + 1]:
-                    here = here.inside(self.loop(outer))
+                here = self.inside(self.leaves[: place + 1])
                 trip = compute_at.attach(self._producers[leaf], body, self.space, here, Nest)
             body = (*trip.ahead, *((If(conjunction(kept), trip.own),) if kept else trip.own), *trip.behind)
             work = cycles(body, self.space.sizes) if loop.kind == "parallel" else ONE
@@ -196,7 +184,7 @@ class Nest:
 
     def _prefetch(self, tensor: Tensor, position: Expr, depth: int) -> Evaluate:
         inner = {self.variables[leaf]: ZERO for leaf in self.leaves[depth + 1 :]}
-        address = Address(self.space.elements.buffers[tensor], substitute(self.bound(position), inner))
+        address = Address(self.space.elements.buffers[tensor], substituter(inner)(self.bound(position)))
         return Evaluate(Call("prefetch", tensor.dtype, (address,)))
 
     def _region_axes(self, region: Region | None) -> Sequence[Axis]:
@@ -216,22 +204,23 @@ class Nest:
         if root.start.reads or root.extent.reads:
             self._checks[root], (start, extent) = self.lower([root.start, root.extent], outer)
             self._bounds.update({root.start: start, root.extent: extent})
-            terms = [node for bound in (root.start, root.extent) for node in _outermost_reads(bound)]
-            self._bounds.update(zip(terms, self.lower(terms, outer, check=False)[1], strict=True))
+            # Splitting respells a length, so each read in it is lowered too, under the conditions that guard it.
+            paths, reads = paths_to([root.start, root.extent]), reads_in(root.start, root.extent)
+            terms = [select(any_of(paths[read]), read, constant(0, read.dtype)) for read in reads]
+            self._bounds.update(zip(reads, self.lower(terms, outer, check=False)[1], strict=True))
         self._values[root] = self.bound(root.start) + found[root]
 
     def _write(self) -> Block:
         op, elements = self.op, self.space.elements
         place = Read(self.stage.destinations[0], op.indices)
-        allowed = inside(place) if place in self.space.checked_reads[self.stage] else TRUE
-        checks, (allowed, *values) = self.lower(
-            [allowed, *op.body, *op.indices], [*loop_axes(op), *op.reduce_axis]
-        )
+        allowed = inside(place) if place in elements.checked_reads[self.stage] else TRUE
+        axes = [*loop_axes(op), *op.reduce_axis]
+        checks, (allowed, *values) = self.lower([allowed, *op.body, *op.indices], axes)
         values, indices = values[: len(op.body)], values[len(op.body) :]
-        # Each value of a scatter may read what the store of another replaces.
-        named = [
-            Let(Var("written", value.dtype), value) for value in values if op.reduce_axis and len(values) > 1
-        ]
+        may_clash = (
+            op.reduce_axis and len(values) > 1
+        )  # A scatter's value may read what another's store replaces.
+        named = [Let(Var("written", value.dtype), value) for value in values if may_clash]
         stores = (*named, *self.stores([let.variable for let in named] or values, indices))
         if allowed is not TRUE:
             stores = (If(allowed, stores, elements.report(elements.fault(op.name, place))),)
@@ -239,15 +228,11 @@ class Nest:
 
     def _time_place(self) -> int:
         """Innermost if time runs along memory; otherwise just inside the loops that threads share."""
-        limit = next(
-            (place for place, leaf in enumerate(self.leaves) if leaf.kind == "reduce"), len(self.leaves)
-        )
+        spatial = list(itertools.takewhile(lambda leaf: leaf.kind == "spatial", self.leaves))
         if self.op.indices[-1] is self.time:
-            return limit
-        marks = [self.marks.get(leaf, "") for leaf in self.leaves[:limit]]
-        return max(
-            (place + 1 for place, mark in enumerate(marks) if mark == "parallel" or "Idx." in mark), default=0
-        )
+            return len(spatial)
+        shared = (leaf for leaf in spatial if self.kind(leaf) == "parallel" or "Idx." in self.kind(leaf))
+        return max(map(self._position, shared), default=-1) + 1
 
     def _checks_at(self, place: int) -> Block:
         """Those of the ranges that can be worked out at this depth, and no sooner."""
@@ -258,15 +243,7 @@ class Nest:
             for check in checks
         )
 
-    def _depth(self, variables: Iterable[Var]) -> int:
+    def _depth(self, variables: Set[Var]) -> int:
         """The place of the innermost loop among `variables`; -1 if there is none."""
-        wanted = set(variables)
-        return max(
-            (place for place, leaf in enumerate(self.leaves) if self.variables[leaf] in wanted), default=-1
-        )
-
-
-def _outermost_reads(value: Expr) -> list[Expr]:
-    if isinstance(value, Read) or not value.reads:
-        return [value] if value.reads else []
-    return [read for operand in value.operands for read in _outermost_reads(operand)]
+        places = (place for place, leaf in enumerate(self.leaves) if self.variables[leaf] in variables)
+        return max(places, default=-1)

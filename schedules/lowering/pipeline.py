@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from schedules.ir.expr import Var
+from schedules.ir.expr import BY_AGE, Var, variables_in
 from schedules.ir.loops import Kernel, free_names
 from schedules.ir.program import Program
 from schedules.lowering.cooperation import cooperate
@@ -50,7 +50,5 @@ def lower(
 
 
 def _with_parameters(kernel: Kernel) -> Kernel:
-    grid = sorted(
-        {variable for size in kernel.threads.values() for variable in size.variables}, key=lambda v: v.serial
-    )
+    grid = sorted(variables_in(*kernel.threads.values()), key=BY_AGE)
     return attrs.evolve(kernel, parameters=tuple(dict.fromkeys([*free_names(kernel.body), *grid])))

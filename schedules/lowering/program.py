@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 
 from schedules.errors import ScheduleError
-from schedules.ir.expr import ONE, ZERO, Axis, Expr, Read, Var, varies, walk
-from schedules.ir.loops import Block, Buffer, For, Kernel, statements
+from schedules.ir.expr import ONE, ZERO, Axis, Expr, Var, axes_in, reads_in, variables_in, varies
+from schedules.ir.loops import Block, Buffer, For, Kernel, find
 from schedules.ir.program import Extern, Program, Repeat, Step
 from schedules.ir.promotion import apply, convert
 from schedules.ir.ranges import Ranges
@@ -19,7 +19,7 @@ from schedules.lowering.nest import Nest
 from schedules.lowering.placement import check_attachments
 from schedules.lowering.storage import KernelContext, Loop, LoopContext
 from schedules.lowering.work import cycles
-from schedules.schedule.nested import flattened, nested_schedules
+from schedules.schedule.nested import flattened
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Tensor, WriteOp
@@ -40,10 +40,10 @@ def check_arguments(schedule: Schedule, args: Sequence[Tensor | Var]) -> None:
     for tensor in (tensor for stage in schedule.stages for tensor in stage.op.input_tensors):
         if tensor not in written and tensor not in listed:
             raise ScheduleError(f"The input {tensor.name!r} is read, but is not among the arguments.")
-    for tensor in args:
+    for tensor in (argument for argument in args if isinstance(argument, Tensor)):
         if (
-            isinstance(tensor, Tensor)
-            and tensor not in written | schedule.given
+            tensor not in written
+            and tensor not in schedule.given
             and not isinstance(tensor.op, PlaceholderOp)
         ):
             raise ScheduleError(f"The argument {tensor.name!r} is not computed by this schedule.")
@@ -54,10 +54,8 @@ def check_arguments(schedule: Schedule, args: Sequence[Tensor | Var]) -> None:
 
 def buffer_for(tensor: Tensor) -> Buffer:
     """A new buffer with the name, dtype, shape and strides of `tensor`."""
-    sizes, strides = tuple(map(convert, tensor.shape)), tensor.op.strides
-    return Buffer(
-        tensor.name, str(tensor.dtype), sizes, None if strides is None else tuple(map(convert, strides))
-    )
+    strides = None if tensor.op.strides is None else tuple(map(convert, tensor.op.strides))
+    return Buffer(tensor.name, str(tensor.dtype), tuple(map(convert, tensor.shape)), strides)
 
 
 def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -> Program:
@@ -72,14 +70,13 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     inner = {tensor: buffer_for(tensor) for tensor in destinations if tensor not in listed}
     buffers = listed | inner
     buffers |= {alias: buffers[tensor] for alias, tensor in aliases.items()}
-    replaced = [op for level in nested_schedules(schedule) for op in level.replaced]
+    replaced = [stage.replaced for stage in all_stages if stage.replaced is not None]
     parameters = tuple(listed[argument] if isinstance(argument, Tensor) else argument for argument in args)
     elements = ReadLowering(buffers, parameters, Buffer("status", "int32", (ONE,)))
     tensors = [*listed, *(tensor for stage in all_stages for tensor in stage.destinations)]
     sizes = dict.fromkeys(convert(size) for tensor in tensors for size in tensor.shape)
     known = Ranges().assuming(*(size >= 0 for size in sizes), *guards())
     order = {stage: place for place, stage in enumerate(all_stages)}
-    checked_reads: dict[Stage, set[Expr]] = {}
     temporaries = list(inner.values())
     accesses: list[Access] = []
     steps: list[Step] = []
@@ -93,20 +90,15 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
         ranges = known.assuming(*(extent > 0 for extent in extents))
         family = _with_producers(stage)
         bound = [(mark, leaf) for member in family for leaf, mark in member.marks.items() if "Idx." in mark]
-        loops = (
-            axis
-            for member in family
-            for axis in (*member.op.axis, *member.op.reduce_axis, *member.leaf_iter_vars)
-        )
-        fixed = frozenset(
-            variable for axis in loops for variable in axis.extent.variables if not isinstance(variable, Axis)
-        )
+        loops = ((*member.op.axis, *member.op.reduce_axis, *member.leaf_iter_vars) for member in family)
+        lengths = [axis.extent for axes in loops for axis in axes]
+        fixed = variables_in(*lengths).difference(axes_in(*lengths))
         tags: dict[str, Loop] = {}
         threaded = (binding for binding in bound if binding[0].startswith("thread"))
         for tag, leaf in sorted(threaded, key=lambda binding: binding[0]):
             longest = apply("maximum", leaf.extent, tags[tag].extent) if tag in tags else leaf.extent
             tags[tag] = Loop(Var(tag.replace("Idx", "")), longest, tag)
-        space = KernelContext(elements, checked_reads, order, fixed, tags, bool(bound))
+        space = KernelContext(elements, order, fixed, tags, bool(bound))
         body = Nest(stage, space, LoopContext(ranges), with_time=with_time).body
         temporaries.extend(space.temporaries)
         words = re.findall(r"[A-Za-z0-9]+", f"{name} {stage.op.name}" if len(stored) > 1 else name)
@@ -126,16 +118,15 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
             op = stage.op
             if isinstance(op, ExternOp):
                 inputs, outputs = (
-                    tuple(elements.buffers[t] for t in tensors) for tensors in (op.inputs, stage.destinations)
+                    tuple(map(buffers.__getitem__, side)) for side in (op.inputs, stage.destinations)
                 )
                 made.append(Extern(op.name, op.function, inputs, outputs, needs_host=op.needs_host))
                 continue
-            checked_reads[stage] = set() if stage.is_derived else _settle(op, known, accesses)
+            elements.checked_reads[stage] = set() if stage.is_derived else _settle(op, known, accesses)
             if stage in kept:
                 made.append(kernel(stage, with_time=in_one_kernel))
             elif stage.is_inlined:
-                values = elements.mark(op.name, op.body, checked_reads[stage])
-                for tensor, value in zip(stage.destinations, values, strict=True):
+                for tensor, value in zip(stage.destinations, elements.mark(stage, op.body), strict=True):
                     elements.inlined[tensor] = op.indices, value
         if time is not None and not in_one_kernel:
             kernels = tuple(step for step in made if isinstance(step, Kernel))
@@ -144,15 +135,9 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
 
     declared = [*replaced, *(stage.op for stage in all_stages if not stage.is_derived)]
     written = (value for op in declared if isinstance(op, ComputeOp) for value in op.expressions)
+    faults, limits = tuple(elements.faults), tuple(assumed_to_fit(written))
     return Program(
-        name,
-        parameters,
-        tuple(temporaries),
-        tuple(steps),
-        elements.status,
-        tuple(elements.faults),
-        tuple(accesses),
-        tuple(assumed_to_fit(written)),
+        name, parameters, tuple(temporaries), tuple(steps), elements.status, faults, tuple(accesses), limits
     )
 
 
@@ -174,11 +159,10 @@ def _with_producers(stage: Stage) -> list[Stage]:
 def _threads(stage: Stage, body: Block, ranges: Ranges) -> dict[str, Expr]:
     """For each tag, the longest of the loops that are bound to it."""
     threads = {mark: leaf.extent for leaf, mark in stage.marks.items() if "Idx." in mark}
-    for loop in statements(body) if stage.producers else ():
-        if isinstance(loop, For) and loop.is_bound:
-            threads[loop.kind] = Simplifier(ranges)(
-                apply("maximum", threads.get(loop.kind, loop.stop), loop.stop)
-            )
+    for loop in find(For, body) if stage.producers else ():
+        if loop.is_bound:
+            longest = apply("maximum", threads.get(loop.kind, loop.stop), loop.stop)
+            threads[loop.kind] = Simplifier(ranges)(longest)
     for tag, extent in threads.items():
         if varies(extent):
             raise ScheduleError(
@@ -209,10 +193,8 @@ def _columns_are_apart(stages: Sequence[Stage]) -> bool:
     """Whether each step of a scan reads only its own column of the earlier ones."""
     written = {tensor for stage in stages for tensor in stage.destinations}
     for op in (stage.op for stage in stages):
-        for node in walk(*op.expressions):
-            if isinstance(node, Read) and node.tensor in written:
-                pairs = zip(node.operands, op.indices, strict=False)
-                is_elsewhere = any(a is not b and b is not op.time for a, b in pairs)
-                if node.tensor.ndim != len(op.indices) or is_elsewhere:
-                    return False
+        for read in (read for read in reads_in(*op.expressions) if read.tensor in written):
+            pairs = zip(read.operands, op.indices, strict=False)
+            if read.tensor.ndim != len(op.indices) or any(a is not b and b is not op.time for a, b in pairs):
+                return False
     return True

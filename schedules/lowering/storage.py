@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 
-from schedules.ir.expr import Const, Expr, Var
-from schedules.ir.loops import Allocate, Buffer
+from schedules.ir.expr import TRUE, Const, Expr, Var
+from schedules.ir.loops import Allocate, Block, Buffer, Load, Store
+from schedules.ir.operations import cast
 from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
 from schedules.lowering.elements import ReadLowering
@@ -45,12 +46,18 @@ class Allocation:
     is_private: bool = True
     """Whether each of a block's threads has its own."""
 
-    def index(self, offsets: Sequence[Expr]) -> Expr:
-        return self.buffer.flat_index([*self.prefix, *offsets])
+    def at(self, offsets: Sequence[Expr], mask: Expr = TRUE) -> Load:
+        return Load(self.buffer, self.buffer.flat_index([*self.prefix, *offsets]), mask)
 
-    @property
-    def declarations(self) -> tuple[Allocate, ...]:
-        return () if self.buffer.scope == "global" else (Allocate(self.buffer),)
+
+def declarations(buffers: Iterable[Buffer]) -> Block:
+    """Temporaries have none: the launcher allocates them."""
+    return tuple(Allocate(buffer) for buffer in buffers if buffer.scope != "global")
+
+
+def store(element: Load, value: Expr) -> Store:
+    """Writes `value` where `element` is read from."""
+    return Store(element.buffer, element.index, cast(value, element.dtype))
 
 
 @attrs.define
@@ -58,7 +65,6 @@ class KernelContext:
     """What the stages of one kernel share."""
 
     elements: ReadLowering
-    checked_reads: Mapping[Stage, set[Expr]]
     order: Mapping[Stage, int]
     sizes: frozenset[Var]
     """The variables that are the same throughout."""
@@ -67,10 +73,6 @@ class KernelContext:
     is_gpu: bool
     """Whether any loop is bound to blocks or threads. Lowering knows no target."""
     temporaries: list[Buffer] = attrs.field(factory=list)
-
-    @property
-    def tags(self) -> frozenset[str]:
-        return frozenset(self.threads)
 
     def storage(
         self,
@@ -96,9 +98,8 @@ class KernelContext:
             return Allocation(buffer, (), is_private)
         apart = [loop for loop in place.loops if loop.kind.startswith(("parallel", "vectorized", "block"))]
         apart += self.threads.values() if is_private else []
-        whole = Buffer(
-            name, dtype, (*(loop.extent for loop in apart), *extents), is_accumulator=is_accumulator
-        )
+        parted = (*(loop.extent for loop in apart), *extents)
+        whole = Buffer(name, dtype, parted, is_accumulator=is_accumulator)
         self.temporaries.append(whole)
         return Allocation(whole, tuple(loop.variable for loop in apart), is_private)
 

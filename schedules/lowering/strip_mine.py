@@ -2,21 +2,9 @@
 
 import attrs
 
-from schedules.ir import dtypes
-from schedules.ir.expr import ZERO, Const, Expr, Var, walk
-from schedules.ir.loops import (
-    Evaluate,
-    For,
-    If,
-    Kernel,
-    Let,
-    Statement,
-    Store,
-    expressions,
-    replace,
-    statements,
-    written_by,
-)
+from schedules.ir import dtypes, loops
+from schedules.ir.expr import ZERO, Const, Expr, Var, variables_in, walk
+from schedules.ir.loops import Evaluate, For, If, Kernel, Let, Statement, Store, find
 from schedules.ir.promotion import convert
 
 _MOST_UNROLLED_VECTORS = 4
@@ -28,10 +16,8 @@ def strip_mine(kernel: Kernel, vector_bytes: int) -> Kernel:
 
     def strip(statement: Statement, width: int) -> Statement:
         if isinstance(statement, For) and statement.kind == "vectorized":
-            # A vectorized loop inside this one is left scalar.
-            return _strip(
-                attrs.evolve(statement, body=tuple(strip(inner, 0) for inner in statement.body)), width
-            )
+            body = tuple(strip(inner, 0) for inner in statement.body)  # One inside another is left scalar.
+            return _strip(attrs.evolve(statement, body=body), width)
         return statement.with_blocks(lambda block: tuple(strip(inner, width) for inner in block))
 
     return attrs.evolve(kernel, body=tuple(strip(statement, vector_bytes) for statement in kernel.body))
@@ -39,13 +25,10 @@ def strip_mine(kernel: Kernel, vector_bytes: int) -> Kernel:
 
 def lane_bits(loop: For) -> int:
     """The width of the widest data that differs between the loop's trips, as it is computed."""
-    named = {statement.variable for statement in statements(loop.body) if isinstance(statement, Let)}
-    named.add(loop.variable)
-    types = {
-        node.dtype
-        for node in walk(*expressions(loop.body), skip=lambda node: named.isdisjoint(node.variables))
-    }
-    for store in (statement for statement in statements(loop.body) if isinstance(statement, Store)):
+    named = {loop.variable, *(let.variable for let in find(Let, loop.body))}
+    varying = walk(*loops.expressions(loop.body), skip=lambda node: named.isdisjoint(node.variables))
+    types = {node.dtype for node in varying}
+    for store in find(Store, loop.body):
         if store.buffer.scope == "local" or loop.variable in store.index.variables:
             types.add(store.buffer.dtype)
     return max((dtypes.bits(dtypes.widened(dtype)) for dtype in types - {dtypes.INDEX}), default=32)
@@ -61,20 +44,17 @@ def _strip(loop: For, vector_bytes: int) -> Statement:
         lanes = min(lanes, max(2, 1 << (length - 1).bit_length()))
     vector, lane = Var(f"{loop.variable.name}.vector"), Var("lane")
     position: Expr = vector * lanes + lane
-    body = (If(position < loop.stop, replace(loop.body, {loop.variable: position})),)
+    body = (If(position < loop.stop, loops.replace(loop.body, {loop.variable: position})),)
     # Registers can hold an accumulator only if every vector of it has an instruction of its own.
-    accumulates = any(buffer.scope == "local" for buffer in written_by(loop.body))
+    accumulates = any(buffer.scope == "local" for buffer in loops.written_by(loop.body))
     most = _MOST_UNROLLED_VECTORS * lanes * (2 if accumulates else 1)
     is_short = length is not None and (accumulates or length % lanes == 0) and length <= most
     inner = For(lane, ZERO, convert(lanes), body, "lanes")
-    return For(
-        vector, ZERO, (loop.stop + (lanes - 1)) // lanes, (inner,), "unrolled" if is_short else "serial"
-    )
+    count = (loop.stop + (lanes - 1)) // lanes
+    return For(vector, ZERO, count, (inner,), "unrolled" if is_short else "serial")
 
 
 def _steers_a_loop(loop: For) -> bool:
     """Whether lanes would have to take different numbers of trips through an inner loop, or make a call each."""
-    inner = (statement for statement in statements(loop.body) if isinstance(statement, For))
-    if any(isinstance(statement, Evaluate) for statement in statements(loop.body)):
-        return True
-    return any(loop.variable in nested.start.variables | nested.stop.variables for nested in inner)
+    bounds = (bound for inner in find(For, loop.body) for bound in (inner.start, inner.stop))
+    return bool(find(Evaluate, loop.body)) or loop.variable in variables_in(*bounds)

@@ -1,31 +1,19 @@
 """Replaces loops by the call of an intrinsic, after checking that they mean what it does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import attrs
 
 from schedules.errors import ScheduleError
-from schedules.ir.expr import ONE, TRUE, ZERO, Call, Expr, Read, Var, substitute
-from schedules.ir.loops import (
-    Address,
-    Block,
-    Evaluate,
-    For,
-    If,
-    Kernel,
-    Load,
-    Statement,
-    Store,
-    statements,
-    transform,
-)
+from schedules.ir.expr import ONE, ZERO, Call, Expr, Read, Var, substitute, variables_in
+from schedules.ir.loops import Address, Block, Evaluate, For, If, Kernel, Load, Store, find, transform
 from schedules.ir.operations import cast, conjunction, conjuncts
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.ranges import Ranges, slack
 from schedules.ir.simplifier import Simplifier
 from schedules.lowering.loop_peeling import least_over
 from schedules.te.intrinsics import Intrinsic
-from schedules.te.tensor import ComputeOp, Tensor
+from schedules.te.tensor import ComputeOp
 
 
 class _MismatchError(Exception):
@@ -33,7 +21,7 @@ class _MismatchError(Exception):
 
 
 def tensorize(kernel: Kernel) -> Kernel:
-    def rule(loop: Statement, ranges: Ranges) -> Block | None:
+    def rule(loop: object, ranges: Ranges) -> Block | None:
         if not isinstance(loop, For) or loop.intrinsic is None:
             return None
         try:
@@ -44,13 +32,10 @@ def tensorize(kernel: Kernel) -> Kernel:
                 f"{loop.intrinsic.name!r} does: {reason}."
             ) from None
 
-    is_wanted = any(
-        isinstance(statement, For) and statement.intrinsic for statement in statements(kernel.body)
-    )
-    return transform(kernel, rule) if is_wanted else kernel
+    return transform(kernel, rule) if any(loop.intrinsic for loop in find(For, kernel.body)) else kernel
 
 
-def _replaced(outermost: For, intrinsic: Intrinsic, ranges: Ranges) -> Statement:
+def _replaced(outermost: For, intrinsic: Intrinsic, ranges: Ranges) -> If:
     loops: list[For] = []
     conditions: list[Expr] = []
     block: Block = (outermost,)
@@ -90,48 +75,36 @@ def _replaced(outermost: For, intrinsic: Intrinsic, ranges: Ranges) -> Statement
 
     variables = [loop.variable for loop in long]
     places = {read.tensor: _place(read, load, variables) for read, load in loads.items()}
-    tensors: Sequence[Tensor] = (intrinsic.output, *intrinsic.inputs)
-    call = Call(
-        f"intrinsic.{intrinsic.name}",
-        "void",
-        tuple(operand for tensor in tensors for operand in places[tensor]),
+    operands = tuple(
+        operand for tensor in (intrinsic.output, *intrinsic.inputs) for operand in places[tensor]
     )
+    call = Call(f"intrinsic.{intrinsic.name}", "void", operands)
     conditions += [condition for load in loads.values() for condition in conjuncts(load.mask)]
     whole = conjunction(_throughout(simplify(condition), loops) for condition in conditions)
     return If(whole, (Evaluate(call, store.buffer, intrinsic),), (attrs.evolve(outermost, intrinsic=None),))
 
 
 def _unify(pattern: Expr, found: Expr, loads: dict[Read, Load]) -> None:
-    if isinstance(pattern, Read) and isinstance(found, Load) and pattern.dtype == found.dtype:
-        if loads.setdefault(pattern, found) is found:
-            return
-    elif (
-        isinstance(pattern, Call)
-        and isinstance(found, Call)
-        and (pattern.op, pattern.dtype) == (found.op, found.dtype)
-    ):
-        for operand, other in zip(pattern.operands, found.operands, strict=True):
-            _unify(operand, other, loads)
-        return
-    if pattern is not found:
-        raise _MismatchError(
-            f"they have `{found}` ({found.dtype}) where it has `{pattern}` ({pattern.dtype})"
-        )
+    match pattern, found:
+        case Read(), Load() if pattern.dtype == found.dtype and loads.setdefault(pattern, found) is found:
+            pass
+        case Call(op), Call(other) if (op, pattern.dtype) == (other, found.dtype):
+            for wanted, operand in zip(pattern.operands, found.operands, strict=True):
+                _unify(wanted, operand, loads)
+        case _ if pattern is not found:
+            raise _MismatchError(
+                f"they have `{found}` ({found.dtype}) where it has `{pattern}` ({pattern.dtype})"
+            )
 
 
 def _place(read: Read, load: Load, variables: Sequence[Var]) -> list[Expr]:
     """The address and the strides at which `load` finds the elements of `read`."""
     rest, strides = Polynomial.of(load.index), []
     for axis, index in enumerate(read.operands):
-        others = frozenset[Var]().union(
-            *(other.variables for at, other in enumerate(read.operands) if at != axis)
-        )
+        others = variables_in(*read.operands[:axis], *read.operands[axis + 1 :])
         stride = Polynomial()
         for variable in (variable for variable in variables if variable in index.variables - others):
-            own, line = (
-                Polynomial.of(index).linear_in(variable),
-                Polynomial.of(load.index).linear_in(variable),
-            )
+            own, line = (Polynomial.of(position).linear_in(variable) for position in (index, load.index))
             if own is not None and line is not None:
                 stride = line[0].divided(own[0])[0]
         rest -= stride * index
@@ -142,8 +115,7 @@ def _place(read: Read, load: Load, variables: Sequence[Var]) -> list[Expr]:
 
 
 def _throughout(condition: Expr, loops: Sequence[For]) -> Expr:
-    moving: Mapping[Var, For] = {loop.variable: loop for loop in loops}
-    if condition is TRUE or condition.variables.isdisjoint(moving):
+    if condition.variables.isdisjoint(loop.variable for loop in loops):
         return condition
     if (room := slack(condition)) is None or (least := least_over(room, tuple(loops))) is None:
         raise _MismatchError(f"they run only where `{condition}`")

@@ -1,6 +1,6 @@
 """Writes inlined stages out where they are read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
 from schedules.ir.expr import Expr, Read, rebuilt, substitute
 from schedules.schedule.stage import Stage
@@ -10,7 +10,7 @@ Definition = tuple[Sequence[Expr], Expr]
 """The indices of an inlined tensor, and its element there."""
 
 
-def written_out(roots: Sequence[Expr], definition_of: Callable[[Tensor], Definition | None]) -> list[Expr]:
+def written_out(roots: Sequence[Expr], definitions: Mapping[Tensor, Definition]) -> list[Expr]:
     """`roots` with no read left of a tensor that has a definition.
 
     It works from the readers down. Writing out each stage in turn would copy all the stages before it.
@@ -28,8 +28,8 @@ def written_out(roots: Sequence[Expr], definition_of: Callable[[Tensor], Definit
             pending += waiting
         else:
             value = rebuilt(node, done)
-            if isinstance(value, Read) and (definition := definition_of(value.tensor)) is not None:
-                indices, body = definition
+            if isinstance(value, Read) and value.tensor in definitions:
+                indices, body = definitions[value.tensor]
                 elements[node] = substitute(body, dict(zip(indices, value.operands, strict=True)))
                 pending.append(elements[node])
             else:
@@ -37,27 +37,11 @@ def written_out(roots: Sequence[Expr], definition_of: Callable[[Tensor], Definit
     return [done.get(root, root) for root in roots]
 
 
-def stored_readers(stages: Sequence[Stage]) -> dict[Stage, list[Stage]]:
-    """For each stage, the later ones that read it and are not inlined, if only through some that are."""
-    by_tensor: dict[Tensor, dict[Stage, None]] = {}
-    found: dict[Stage, list[Stage]] = {}
-    for stage in reversed(stages):
-        readers = {reader: None for tensor in stage.destinations for reader in by_tensor.get(tensor, ())}
-        found[stage] = list(readers)
-        for tensor in stage.op.input_tensors:
-            by_tensor.setdefault(tensor, {}).update(readers if stage.is_inlined else {stage: None})
-    return found
-
-
-class Inlined:
+def inlined_definitions(stages: Sequence[Stage]) -> dict[Tensor, Definition]:
     """What stands for the elements of the stages that are inlined at present."""
-
-    def __init__(self, stages: Sequence[Stage]) -> None:
-        self._writers = {
-            tensor: stage for stage in stages if stage.is_inlined for tensor in stage.destinations
-        }
-
-    def definition_of(self, tensor: Tensor) -> Definition | None:
-        if (stage := self._writers.get(tensor)) is None:
-            return None
-        return stage.op.indices, stage.op.body[stage.destinations.index(tensor)]
+    return {
+        tensor: (stage.op.indices, element)
+        for stage in stages
+        if stage.is_inlined
+        for tensor, element in zip(stage.destinations, stage.op.body, strict=True)
+    }

@@ -22,6 +22,9 @@ def fingerprint(*roots: object) -> tuple[str, list[Var]] | None:
     places: dict[int, int] = {}
     objects: list[object] = []
 
+    def rank(member: object) -> tuple[str, int]:
+        return str(getattr(member, "name", member)), places.get(id(member), -1)
+
     def spelled(value: object) -> object:
         if issubclass(type(value), _PLAIN):  # To isinstance, a size that varies passes for an int.
             return value
@@ -30,12 +33,7 @@ def fingerprint(*roots: object) -> tuple[str, list[Var]] | None:
         if isinstance(value, dict):
             return [spelled(pair) for pair in value.items()]
         if isinstance(value, set | frozenset):
-            return spelled(
-                sorted(
-                    value,
-                    key=lambda member: (str(getattr(member, "name", member)), places.get(id(member), -1)),
-                )
-            )
+            return spelled(sorted(value, key=rank))
         if id(value) not in places:
             places[id(value)] = len(objects)
             objects.append(value)
@@ -45,9 +43,8 @@ def fingerprint(*roots: object) -> tuple[str, list[Var]] | None:
     for reached in objects:  # It grows meanwhile.
         if (fields := _fields(reached)) is None or (type(reached) is Var and reached.value is not None):
             return None
-        digest.update(
-            ascii((type(reached).__name__, spelled([getattr(reached, name) for name in fields]))).encode()
-        )
+        contents = spelled([getattr(reached, name) for name in fields])
+        digest.update(ascii((type(reached).__name__, contents)).encode())
     free = [reached for reached in objects if isinstance(reached, Var) and not isinstance(reached, Axis)]
     return digest.hexdigest(), free
 

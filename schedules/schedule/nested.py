@@ -1,6 +1,6 @@
 """A part of a definition that has a schedule of its own, inside a larger schedule."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import attrs
 
@@ -24,14 +24,6 @@ class ScheduledOp(Operation):
     def input_tensors(self) -> list[Tensor]:
         """The values of `arguments`."""
         return list(self.arguments.values())
-
-
-def nested_schedules(schedule: Schedule) -> Iterator[Schedule]:
-    """`schedule`, and all that are nested in it at any depth."""
-    yield schedule
-    for stage in schedule.stages:
-        if isinstance(stage.op, ScheduledOp):
-            yield from nested_schedules(stage.op.schedule)
 
 
 def flattened(schedule: Schedule) -> tuple[list[Stage], dict[Tensor, Tensor]]:

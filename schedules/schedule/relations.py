@@ -91,13 +91,6 @@ def unflattened(position: Expr, extents: Sequence[Expr]) -> list[Expr]:
     return [position, *reversed(indices)] if extents else []
 
 
-def flattened(indices: Sequence[Expr], extents: Sequence[Expr]) -> Expr:
-    position: Expr = ZERO
-    for index, extent in zip(indices, extents, strict=True):
-        position = position * extent + index
-    return position
-
-
 def _split_extents(extent: Expr, count: Expr, counts_parts: bool, is_exact: bool) -> tuple[Expr, Expr]:
     if isinstance(extent, Const) and isinstance(count, Const) and not is_exact:
         count = apply("minimum", count, extent)

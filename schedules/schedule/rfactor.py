@@ -1,17 +1,17 @@
 """Parts one reduction into two, so that the first has a spatial axis more."""
 
 from schedules.errors import ScheduleError
-from schedules.ir.expr import FALSE, TRUE, ZERO, Axis, Expr, Read, Reduce, substitute, varies
+from schedules.ir.expr import FALSE, TRUE, ZERO, Axis, Read, substituter, varies
 from schedules.ir.operations import cast, conjunction, select
 from schedules.schedule.relations import offsets
 from schedules.schedule.stage import Stage
-from schedules.te.tensor import ComputeOp, WriteOp, plain
+from schedules.te.tensor import ComputeOp, Operation
 
 
-def factor_reduction(stage: Stage, axis: Axis, factor_axis: int) -> tuple[ComputeOp, ComputeOp]:
+def factor_reduction(stage: Stage, axis: Axis, factor_axis: int) -> tuple[Operation, Operation]:
     """The operation that gives partial results along `axis`, and the one that joins them."""
     op = stage.op
-    reduction = op.reduction if isinstance(op, ComputeOp) and not isinstance(op, WriteOp) else None
+    reduction = op.reduction if type(op) is ComputeOp else None
     leaves = [leaf for leaf in stage.leaf_iter_vars if leaf.kind == "reduce"]
     if reduction is None or not any(leaf is axis for leaf in leaves):
         legal = ", ".join(leaf.name for leaf in leaves) if reduction is not None else "none"
@@ -31,33 +31,17 @@ def factor_reduction(stage: Stage, axis: Axis, factor_axis: int) -> tuple[Comput
         leaf: factored if leaf is axis else Axis(leaf.name, ZERO, leaf.extent, "reduce") for leaf in leaves
     }
     found, guards = offsets(stage.relations, fresh)
-    values: dict[Expr, Expr] = {root: root.start + found[root] for root in reduction.axes}
-    combiner = reduction.combiner
+    moved = substituter({root: root.start + found[root] for root in reduction.axes})
+    combiner, where = reduction.combiner, moved(reduction.where)
     # Partial results stay as wide as the accumulator.
-    sources = [
-        cast(substitute(x, values), a.dtype) for x, a in zip(reduction.sources, combiner.left, strict=True)
-    ]
-    where = substitute(reduction.where, values)
+    sources = [cast(moved(x), a.dtype) for x, a in zip(reduction.sources, combiner.left, strict=True)]
     if where.reads:  # Both sides of an `and` are evaluated, and this one must not be in a split's overrun.
         where = select(conjunction(guards), where, FALSE)
-    where = conjunction([*guards, where])
     remaining = tuple(loop for loop in fresh.values() if loop is not factored)
-    operands = (*sources, *combiner.identities, where)
-    partial = ComputeOp(
-        name=f"{op.name}.rf",
-        axis=(*op.axis[:place], factored, *op.axis[place:]),
-        reduce_axis=remaining,
-        body=tuple(Reduce(combiner, remaining, position, operands) for position in range(len(sources))),
-    )
-    shape = tuple(plain(loop.extent) for loop in partial.axis)
-    parts = partial.declare([shape] * len(sources), [source.dtype for source in sources])
+    body = combiner.over(remaining, (*sources, *combiner.identities, conjunction([*guards, where])))
+    axes = (*op.axis[:place], factored, *op.axis[place:])
+    partial = ComputeOp(name=f"{op.name}.rf", axis=axes, reduce_axis=remaining, body=body).declared()
 
     across = Axis(f"{axis.name}.v", ZERO, axis.extent, "reduce")
-    reads = [Read(part, (*op.axis[:place], across, *op.axis[place:])) for part in parts]
-    operands = (*reads, *reduction.initial, TRUE)
-    body = tuple(Reduce(combiner, (across,), position, operands) for position in range(len(reads)))
-    final = ComputeOp(
-        name=op.name, tag=op.tag, strides=op.strides, axis=op.axis, reduce_axis=(across,), body=body
-    )
-    final.declare([tensor.shape for tensor in op.outputs], [tensor.dtype for tensor in op.outputs])
-    return partial, final
+    reads = [Read(part, (*op.axis[:place], across, *op.axis[place:])) for part in partial.outputs]
+    return partial, op.with_body(combiner.over((across,), (*reads, *reduction.initial, TRUE)))

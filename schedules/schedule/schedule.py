@@ -6,13 +6,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from schedules.errors import ScheduleError
-from schedules.ir.expr import Axis
-from schedules.schedule.caching import reading, write_through
+from schedules.ir.expr import ZERO, Axis, Read, substituter
 from schedules.schedule.rfactor import factor_reduction
 from schedules.schedule.stage import Stage
-from schedules.te.declaration import copy_of
+from schedules.te.declaration import copy_of, one_or_several
 from schedules.te.inner_calls import implementation_of
-from schedules.te.tensor import ComputeOp, Operation, Tensor, WriteOp, operations_behind
+from schedules.te.tensor import ComputeOp, Operation, Tensor, WriteOp, operations_behind, redeclared
 
 _Outputs = Tensor | Operation | Sequence[Tensor | Operation]
 
@@ -25,8 +24,6 @@ class Schedule:
         """The operations that it was made for."""
         self.stages: list[Stage] = []
         """The stages that run, each after those that it reads."""
-        self.replaced: list[ComputeOp] = []
-        """Internal: operations from which stages were derived. Their reads are the ones that are checked."""
         self.given: set[Tensor] = set()
         """Internal: computed tensors that have no stage, because the caller supplies them."""
         self._stages: dict[Operation, Stage] = {}
@@ -37,8 +34,7 @@ class Schedule:
             for part in op.parts:
                 stage = self._stages[part] = Stage(part, is_output=part in wanted)
                 if chosen(op) is not op:
-                    stage.start_over(chosen(op))
-                    self._stages[stage.op] = stage
+                    self.replace(stage, chosen(op))
                 if isinstance(part, WriteOp) and part.stands_for is not None:
                     self._stages[part.stands_for] = stage
                 self.stages.append(stage)
@@ -64,7 +60,7 @@ class Schedule:
         partial, final = factor_reduction(stage, axis, factor_axis)
         self.insert(partial, before=stage).is_derived = stage.is_derived
         self.replace(stage, final)
-        return _one_or_several(partial.outputs)
+        return one_or_several(partial.outputs)
 
     def cache_read(self, tensor: Tensor, scope: str, readers: _Outputs) -> Tensor:
         """Makes `readers` read a copy of `tensor`. Attach the copy with `compute_at`::
@@ -77,10 +73,8 @@ class Schedule:
         if not isinstance(tensor, Tensor) or not stages:
             raise ScheduleError("cache_read takes a tensor, a scope, and the tensors that read it.")
         for stage in stages:
-            if type(stage.op) is not ComputeOp or tensor not in set(stage.op.input_tensors):
-                legal = ", ".join(
-                    reader.op.name for reader in self.stages if tensor in set(reader.op.input_tensors)
-                )
+            if type(stage.op) is not ComputeOp or tensor not in stage.op.input_tensors:
+                legal = ", ".join(other.op.name for other in self.stages if tensor in other.op.input_tensors)
                 raise ScheduleError(
                     f"{stage.op.name!r} is no te.compute that reads {tensor.name!r}, "
                     f"whose readers are {legal or 'none'}."
@@ -88,7 +82,7 @@ class Schedule:
         cache = copy_of(tensor, f"{tensor.name}.{scope}")
         self.insert(cache.op, before=min(stages, key=self.stages.index), scope=scope)
         for stage in stages:
-            stage.op = reading(stage.op, {tensor: cache})
+            stage.op = stage.op.reading({tensor: cache})
             self._stages[stage.op] = stage
         return cache
 
@@ -100,12 +94,25 @@ class Schedule:
                                              for i.inner in range(4): c[...] = c.local[i.inner]
         """
         stage = self[tensor[0] if isinstance(tensor, tuple | list) and tensor else tensor]
-        cache, copying = write_through(stage, scope)
-        self.insert(cache, before=stage, scope=scope)
-        stage.op = copying
+        op, reduced = stage.op, {leaf for leaf in stage.leaf_iter_vars if leaf.kind == "reduce"}
+        if type(op) is not ComputeOp:
+            raise ScheduleError(f"cache_write takes a te.compute, which {op.name!r} is not.")
+        if reduced != set(op.reduce_axis) or not reduced.isdisjoint(stage.marks):
+            raise ScheduleError(
+                f"Call cache_write on {op.name!r} before arranging its reduction, which then moves."
+            )
+        fresh = {axis: Axis(f"{axis.name}.c", ZERO, axis.extent, "spatial") for axis in op.axis}
+        if any(not (axis.start + axis.extent).variables.isdisjoint(fresh) for axis in op.reduce_axis):
+            fresh = {axis: axis for axis in op.axis}  # The ranges of its reduction refer to these.
+        axes, body = tuple(fresh.values()), tuple(map(substituter(fresh), op.body))
+        caches = redeclared(
+            op, name=f"{op.name}.{scope}", tag="", strides=None, calls=(), axis=axes, body=body
+        )
+        self.insert(caches[0].op, before=stage, scope=scope)
+        stage.op = op.with_body(tuple(Read(cache, op.axis) for cache in caches))
         stage.leaf_iter_vars = [leaf for leaf in stage.leaf_iter_vars if leaf.kind == "spatial"]
-        self._stages[copying] = stage
-        return _one_or_several(cache.outputs)
+        self._stages[stage.op] = stage
+        return one_or_several(caches)
 
     def give(self, tensors: Iterable[Tensor]) -> None:
         """Internal: makes inputs of these, and drops the stages that only they needed."""
@@ -113,11 +120,8 @@ class Schedule:
         needed: set[Tensor] = set()
         kept = []
         for stage in reversed(self.stages):
-            if (
-                stage.is_output
-                or isinstance(stage.op, WriteOp)
-                or needed.intersection(stage.destinations) - self.given
-            ):
+            is_needed = needed.intersection(stage.destinations) - self.given
+            if is_needed or stage.is_output or isinstance(stage.op, WriteOp):
                 needed.update(stage.op.input_tensors)
                 kept.append(stage)
         self.stages = kept[::-1]
@@ -141,10 +145,6 @@ class Schedule:
         """Internal: computes the stage's tensors by `op` instead, with no directives."""
         stage.start_over(op)
         self._stages[op] = stage
-
-
-def _one_or_several(tensors: Sequence[Tensor]) -> Any:
-    return tuple(tensors) if len(tensors) > 1 else tensors[0]
 
 
 def create_schedule(ops: _Outputs) -> Schedule:

@@ -1,7 +1,7 @@
 """A stage: one operation of a schedule, and the directives that arrange its loops."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import attrs
 import numpy as np
@@ -12,7 +12,7 @@ from schedules.ir.expr import Axis, Const, Expr, Var, varies
 from schedules.ir.promotion import as_index
 from schedules.schedule import relations
 from schedules.te.intrinsics import Intrinsic
-from schedules.te.tensor import ComputeOp, Operation, Size, Tensor, WriteOp
+from schedules.te.tensor import ComputeOp, Operation, Size, Tensor
 
 THREAD_TAGS = tuple(f"{level}.{axis}" for level in ("blockIdx", "threadIdx") for axis in "xyz")
 SCOPES = ("global", "shared", "local")
@@ -67,6 +67,8 @@ class Stage:
         """Internal: the factor and the offset of `storage_align`, by the axis's place."""
         self.is_derived = False
         """Internal: whether its operation was made from one whose reads are checked instead."""
+        self.replaced: ComputeOp | None = None
+        """Internal: its former operation, if others were derived from that."""
         self.sum_block: int | None = SUM_BLOCK
         """How many terms of a long float sum are added before they join the rest; None for all."""
         self.start_over(op)
@@ -89,14 +91,8 @@ class Stage:
     @property
     def is_arranged(self) -> bool:
         """Whether any directive has been given."""
-        return bool(
-            self.is_inlined
-            or self.relations
-            or self.marks
-            or self.attachment
-            or self.producers
-            or self.tensorized
-        )
+        has_loops = self.relations or self.marks or self.tensorized
+        return bool(has_loops or self.is_inlined or self.attachment or self.producers)
 
     @property
     def destinations(self) -> list[Tensor]:
@@ -165,9 +161,7 @@ class Stage:
         order = list(self.leaf_iter_vars)
         for place, axis in zip(sorted(places), axes, strict=True):
             order[place] = axis
-        before, after = (
-            [id(a) for a in leaves if a.kind == "reduce"] for leaves in (self.leaf_iter_vars, order)
-        )
+        before, after = ([id(a) for a in way if a.kind == "reduce"] for way in (self.leaf_iter_vars, order))
         if before != after and self.op.reduction is None:
             raise ScheduleError(f"The order of {self.op.name!r}'s writes would change. {self._loops()}")
         self.leaf_iter_vars = order
@@ -270,13 +264,10 @@ class Stage:
         """
         if not isinstance(parent, Stage):
             raise ScheduleError(f"compute_at takes a stage, schedule[tensor], not {parent!r}.")
-        if not isinstance(self.op, ComputeOp) or isinstance(self.op, WriteOp) or self.is_output:
-            reason = (
-                "it is an output of the schedule"
-                if self.is_output
-                else "it is an input, an extern, or a part of a scan or a scatter"
-            )
-            raise ScheduleError(f"{self.op.name!r} cannot be attached: {reason}.")
+        if type(self.op) is not ComputeOp or self.is_output:
+            other = "an input, an extern, or a part of a scan or a scatter"
+            reason = "an output of the schedule" if self.is_output else other
+            raise ScheduleError(f"{self.op.name!r} cannot be attached: it is {reason}.")
         parent._place(scope, "attach at")
         self.compute_root()
         self.attachment = parent, scope
@@ -350,9 +341,7 @@ class Stage:
             return "it is an output of the schedule"
         if self.op.reduction is not None:
             return "it is a reduction, which would be repeated for each element that is read"
-        if isinstance(self.op, WriteOp) and not all(
-            isinstance(tensor.op, ComputeOp) for tensor in self.op.into
-        ):
+        if not all(isinstance(tensor.op, ComputeOp) for tensor in self.op.destinations):
             return "it writes the result of a scan or a scatter"
         return None
 
@@ -391,9 +380,7 @@ class Stage:
             )
         return place
 
-    def _mark(
-        self, axis: Axis, directive: Literal["parallel", "vectorize", "unroll", "bind"], mark: str
-    ) -> None:
+    def _mark(self, axis: Axis, directive: str, mark: str) -> None:
         self._place(axis, directive)
         if self.marks.get(axis) == mark:
             return

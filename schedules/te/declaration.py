@@ -1,14 +1,15 @@
 """Declares variables, axes, inputs, computed tensors and library calls."""
 
 from collections.abc import Callable, Iterable, Sequence
+from inspect import Parameter
 from typing import Any
 
 from numpy.typing import DTypeLike
 
 from genericfunc import signatures
 from schedules.errors import DefinitionError, ExpressionTypeError
-from schedules.ir import dtypes
-from schedules.ir.expr import ZERO, Axis, Expr, Read, Reduce, Value, Var, rewrite, substitute, varies, walk
+from schedules.ir import dtypes, expr
+from schedules.ir.expr import ZERO, Axis, Const, Expr, Read, Reduce, Value, Var
 from schedules.ir.promotion import apply, as_index, coerce, convert
 from schedules.ir.simplifier import Simplifier
 from schedules.ir.symbols import is_known, number
@@ -58,14 +59,15 @@ def reduce_axis(dom: Sequence[Value], name: str = "k") -> Axis:
     if not isinstance(dom, tuple | list) or len(dom) != 2:
         raise DefinitionError(f"The range of the axis {name!r} is a pair (begin, end), not {dom!r}.")
     bounds = (as_index(bound, f"A bound of the axis {name!r}") for bound in dom)
-    start, stop = (with_wrapping([bound])[0] if varies(bound) else bound for bound in bounds)
+    start, stop = (with_wrapping([bound])[0] if expr.varies(bound) else bound for bound in bounds)
     return axis_between(start, stop, str(name))
 
 
 def axis_between(start: Expr, stop: Expr, name: str) -> Axis:
     """A reduction axis whose bounds are known not to overflow."""
     extent = Simplifier()(stop - start)
-    return Axis(name, Simplifier()(start), extent if extent.operands else _not_negative(extent), "reduce")
+    extent = apply("maximum", extent, 0) if isinstance(extent, Const) else extent
+    return Axis(name, Simplifier()(start), extent, "reduce")
 
 
 def compute(shape: ShapeLike, fcompute: Callable[..., Any], name: str = "compute", tag: str = "") -> Any:
@@ -81,8 +83,7 @@ def compute(shape: ShapeLike, fcompute: Callable[..., Any], name: str = "compute
     if result is None or (several and not result):
         raise DefinitionError(f"The function of {name!r} must return the element's value.")
     body = with_wrapping([as_element(value) for value in (result if several else [result])], axes)
-    outputs = _declare(name, str(tag or ""), axes, body)
-    return tuple(outputs) if len(outputs) > 1 else outputs[0]
+    return one_or_several(_declare(name, str(tag or ""), axes, body))
 
 
 def extern(
@@ -116,8 +117,11 @@ def extern(
         tensor if tensor.op.strides is None else copy_of(tensor, f"{tensor.name}.dense") for tensor in inputs
     )
     op = ExternOp(name=name, tag=str(tag or ""), inputs=dense, function=fcompute)
-    outputs = op.declare(shapes, [dtypes.named(spelling) for spelling in types])
-    return tuple(outputs) if len(outputs) > 1 else outputs[0]
+    return one_or_several(op.declare(shapes, list(map(dtypes.named, types))))
+
+
+def one_or_several(tensors: Sequence[Tensor]) -> Any:
+    return tuple(tensors) if len(tensors) > 1 else tensors[0]
 
 
 def copy_of(tensor: Tensor, name: str) -> Tensor:
@@ -132,7 +136,7 @@ def as_shape(shape: object, name: str) -> Shape:
     sizes = []
     for written in given:
         size = as_index(written, f"A size of {name!r}")
-        if varies(size):
+        if expr.varies(size):
             raise DefinitionError(f"The size `{size}` of {name!r} depends on an index or an element.")
         if is_known(size) and not 0 <= number(size) < 2**63:
             raise DefinitionError(f"{name!r} cannot have a size of {int(size)}: its shape is {tuple(given)}.")
@@ -150,11 +154,8 @@ def axes_over(shape: Shape, function: Callable[..., object], name: str) -> tuple
     if not callable(function):
         raise ExpressionTypeError(f"{name!r} needs a function of its indices, not {function!r}.")
     parameters = signatures.of(function).parameters.values()
-    named = [
-        parameter
-        for parameter in parameters
-        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-    ]
+    positional = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+    named = [parameter for parameter in parameters if parameter.kind in positional]
     required = sum(parameter.default is parameter.empty for parameter in named)
     open_ended = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
     if required > len(shape) or (len(named) < len(shape) and not open_ended):
@@ -162,9 +163,7 @@ def axes_over(shape: Shape, function: Callable[..., object], name: str) -> tuple
             f"{name!r} has shape {shape}, so its function must take {len(shape)} indices, not {required}."
         )
     names = [parameter.name for parameter in named] + [f"i{place}" for place in range(len(named), len(shape))]
-    return tuple(
-        Axis(label, ZERO, convert(size), "spatial") for label, size in zip(names, shape, strict=False)
-    )
+    return tuple(Axis(names[place], ZERO, convert(size), "spatial") for place, size in enumerate(shape))
 
 
 def without_reductions(name: str, values: Iterable[Expr]) -> list[Expr]:
@@ -175,26 +174,23 @@ def without_reductions(name: str, values: Iterable[Expr]) -> list[Expr]:
         if not isinstance(node, Reduce):
             return node
         if node not in lifted:
-            around = (variable for variable in node.variables if isinstance(variable, Axis))
-            outer = sorted(around, key=lambda variable: variable.serial)
+            outer = expr.axes_in(node)
             own = {axis: _as_spatial(axis, node, name) for axis in outer}
             moved = {axis: own[axis] + axis.start for axis in outer if own[axis] is not axis}
-            results = _results(node)
-            body = [substitute(result, moved) for result in results]
+            results = node.combiner.over(node.axes, node.operands)
+            body = [expr.substitute(result, moved) for result in results]
             tensors = _declare(f"{name}.{node.combiner.name}", "", tuple(own.values()), body)
             indices = tuple(axis - axis.start for axis in outer)
-            lifted.update(
-                (result, Read(tensor, indices)) for result, tensor in zip(results, tensors, strict=True)
-            )
+            lifted.update((result, Read(tensors[result.position], indices)) for result in results)
         return lifted[node]
 
     done: dict[Expr, Expr] = {}
-    return [rewrite(value, lift, done) for value in values]
+    return [expr.rewrite(value, lift, done) for value in values]
 
 
 def check_axes(name: str, own: Iterable[Axis], expressions: Iterable[Expr]) -> None:
-    used = {variable for value in expressions for variable in value.variables if isinstance(variable, Axis)}
-    for axis in sorted(used - set(own), key=lambda variable: variable.serial):
+    allowed = set(own)
+    for axis in (axis for axis in expr.axes_in(*expressions) if axis not in allowed):
         if axis.kind == "reduce":
             raise DefinitionError(
                 f"{name!r} uses the reduction axis {axis.name!r} outside a reduction over it. "
@@ -203,21 +199,12 @@ def check_axes(name: str, own: Iterable[Axis], expressions: Iterable[Expr]) -> N
         raise DefinitionError(f"{name!r} uses the index {axis.name!r}, which belongs to another tensor.")
 
 
-def _not_negative(extent: Expr) -> Expr:
-    return extent if extent.variables else apply("maximum", extent, 0)
-
-
-def _results(reduction: Reduce) -> list[Reduce]:
-    count = len(reduction.sources)
-    return [Reduce(reduction.combiner, reduction.axes, place, reduction.operands) for place in range(count)]
-
-
 def _as_spatial(axis: Axis, reduction: Reduce, name: str) -> Axis:
     """The axis that a lifted reduction has in place of one of the expression around it."""
     if axis.kind == "spatial":
         return axis
     bounds_use_it = any(axis in (reduced.start + reduced.extent).variables for reduced in reduction.axes)
-    if bounds_use_it or varies(axis.extent):
+    if bounds_use_it or expr.varies(axis.extent):
         raise DefinitionError(
             f"In {name!r}, a reduction inside the one over {axis.name!r} needs ranges that do not vary. "
             "Reduce over both axes at once, with axis=[...]."
@@ -228,15 +215,13 @@ def _as_spatial(axis: Axis, reduction: Reduce, name: str) -> Axis:
 def _declare(name: str, tag: str, axes: tuple[Axis, ...], body: list[Expr]) -> list[Tensor]:
     check_axes(name, axes, body)
     first = body[0]
-    if isinstance(first, Reduce) and list(map(id, body)) == list(map(id, _results(first))):
+    results = first.combiner.over(first.axes, first.operands) if isinstance(first, Reduce) else ()
+    if isinstance(first, Reduce) and list(map(id, body)) == list(map(id, results)):
         bounds = [bound for axis in first.axes for bound in (axis.start, axis.extent)]
-        if any(isinstance(node, Reduce) for node in walk(*bounds)):
+        if any(isinstance(node, Reduce) for node in expr.walk(*bounds)):
             raise DefinitionError(f"In {name!r}, an axis has a reduction in its range. Compute that first.")
         operands = tuple(without_reductions(name, first.operands))
         body, reduced = [value.with_operands(operands) for value in body], first.axes
     else:
         body, reduced = without_reductions(name, body), ()
-    op = ComputeOp(name=name, tag=tag, axis=axes, reduce_axis=reduced, body=tuple(body))
-    return op.declare(
-        [tuple(plain(axis.extent) for axis in axes)] * len(body), [value.dtype for value in body]
-    )
+    return ComputeOp(name=name, tag=tag, axis=axes, reduce_axis=reduced, body=tuple(body)).declared().outputs

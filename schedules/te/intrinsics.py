@@ -1,11 +1,9 @@
 """An instruction or a small routine, declared as its meaning beside its spelling."""
 
-from collections.abc import Sequence
-
 import attrs
 
 from schedules.errors import DefinitionError
-from schedules.ir.expr import TRUE, Const, Read, walk
+from schedules.ir.expr import TRUE, Const, reads_in
 from schedules.te.tensor import ComputeOp, Tensor
 
 
@@ -36,22 +34,17 @@ def intrinsic(meaning: Tensor, code: str, name: str = "intrinsic", *, prelude: s
     reduction, the code joins its terms to what the output already holds. `prelude` stands once before it.
     """
     op = getattr(meaning, "op", None)
-    if (
-        type(op) is not ComputeOp
-        or op.num_outputs > 1
-        or (op.reduction is not None and op.reduction.where is not TRUE)
-    ):
+    is_plain = type(op) is ComputeOp and op.num_outputs == 1
+    if op is None or not is_plain or (op.reduction is not None and op.reduction.where is not TRUE):
         raise DefinitionError(f"The meaning of {name!r} must be one tensor from te.compute, with no where=.")
     if not all(isinstance(axis.extent, Const) for axis in (*op.axis, *op.reduce_axis)):
         raise DefinitionError(f"The meaning of {name!r} must have fixed sizes.")
-    reads = [node for node in walk(*op.body) if isinstance(node, Read)]
-    tensors: Sequence[Tensor] = [meaning, *(read.tensor for read in reads)]
-    names = [tensor.name for tensor in tensors]
-    if len(set(names)) < len(names) or not all(
-        word.isascii() and word.isidentifier() for word in (name, *names)
-    ):
+    inputs = tuple(read.tensor for read in reads_in(*op.body))
+    names = [tensor.name for tensor in (meaning, *inputs)]
+    are_words = all(word.isascii() and word.isidentifier() for word in (name, *names))
+    if len(set(names)) < len(names) or not are_words:
         raise DefinitionError(
             f"The intrinsic {name!r} and its tensors {names} need distinct names that C accepts, and each input is "
             "read once."
         )
-    return Intrinsic(name, meaning, tuple(tensors[1:]), str(code), str(prelude))
+    return Intrinsic(name, meaning, inputs, str(code), str(prelude))

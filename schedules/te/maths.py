@@ -9,7 +9,61 @@ from schedules.errors import ExpressionTypeError
 from schedules.ir import dtypes
 from schedules.ir.expr import FALSE, Expr, Value
 from schedules.ir.operations import call, cast, conjunction, select
-from schedules.ir.promotion import apply, as_condition, choose, convert
+from schedules.ir.promotion import apply, as_condition, coerce, convert
+
+__all__ = [
+    "abs",
+    "acos",
+    "acosh",
+    "all",
+    "any",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
+    "ceil",
+    "copysign",
+    "cos",
+    "cosh",
+    "erf",
+    "exp",
+    "exp2",
+    "expm1",
+    "floor",
+    "floordiv",
+    "floormod",
+    "fma",
+    "fmod",
+    "hypot",
+    "if_then_else",
+    "indexdiv",
+    "indexmod",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "maximum",
+    "minimum",
+    "nearbyint",
+    "nextafter",
+    "power",
+    "reinterpret",
+    "round",
+    "rsqrt",
+    "sigmoid",
+    "sin",
+    "sinh",
+    "sqrt",
+    "tan",
+    "tanh",
+    "trunc",
+    "truncdiv",
+    "truncmod",
+]
 
 
 def _unary(op: str, meaning: str = "") -> Callable[[Value], Expr]:
@@ -49,7 +103,9 @@ truncmod = _binary("truncmod", "fmod", "The remainder of `truncdiv`, with the si
 
 def if_then_else(cond: Value, t: Value, f: Value) -> Expr:
     """`t` where `cond` holds, else `f`. Only the chosen side has to be within its tensors."""
-    return choose(cond, t, f)
+    a, b = convert(t), convert(f)
+    dtype = dtypes.promote(a.dtype, b.dtype)
+    return select(as_condition(cond), coerce(a, dtype), coerce(b, dtype))
 
 
 def all(*conditions: Value) -> Expr:

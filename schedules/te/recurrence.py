@@ -8,7 +8,7 @@ import numpy as np
 
 from schedules.errors import DefinitionError, ExpressionTypeError
 from schedules.ir import dtypes
-from schedules.ir.expr import ZERO, Axis, Call, Expr, Read, substitute, walk
+from schedules.ir.expr import ZERO, Axis, Call, Expr, Read, reads_in, substitute, substituter
 from schedules.ir.operations import cast
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply, coerce, convert
@@ -30,6 +30,7 @@ from schedules.te.tensor import (
 from schedules.te.totals import RunningTotal, carried
 
 Tensors = Tensor | list[Tensor] | tuple[Tensor, ...]
+Values = Callable[[Expr], tuple[Expr, ...]]
 
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
@@ -47,29 +48,26 @@ class OrderedOp(Operation):
     @property
     def input_tensors(self) -> list[Tensor]:
         """The tensors that its writes read, without those that they fill."""
-        own = {tensor for write in self.writes for tensor in write.into}
+        own = {tensor for write in self.writes for tensor in write.destinations}
         read = tensors_read(value for write in self.writes for value in write.expressions)
         return [tensor for tensor in read if tensor not in own]
 
-    def _copy(
-        self, name: str, source: Tensor, into: Sequence[Tensor], values: Callable[[Expr], tuple[Expr, ...]]
-    ) -> None:
+    def _write(self, **fields: Any) -> None:
+        self.writes.append(WriteOp(**fields).declared())
+
+    def _copy(self, name: str, source: Tensor, into: tuple[Tensor, ...], values: Values) -> None:
         """Adds a write that puts the `values` of each element of `source` into the corner of the tensors `into`."""
         pairs = zip(source.shape, into[0].shape, strict=True)
         extents = [Simplifier()(apply("minimum", a, b)) for a, b in pairs]
         axes = tuple(Axis(f"i{place}", ZERO, extent, "spatial") for place, extent in enumerate(extents))
-        body = values(source(*axes))
-        self.writes.append(WriteOp(name=name, axis=axes, body=body, into=tuple(into), place=axes).declared())
+        self._write(name=name, axis=axes, body=values(source(*axes)), destinations=into, indices=axes)
 
     def _start(self, source: Tensor, held: RunningTotal) -> None:
         self._copy(f"{held.result.name}.start", source, held.tensors, held.start)
 
     def _finish(self, held: RunningTotal) -> None:
-        result = held.result
-        if held.total is not result:
-            self._copy(
-                f"{result.name}.rounded", held.total, [result], lambda total: (cast(total, result.dtype),)
-            )
+        if held.total is not (out := held.result):
+            self._copy(f"{out.name}.rounded", held.total, (out,), lambda total: (cast(total, out.dtype),))
 
 
 def scan(
@@ -110,9 +108,7 @@ def scan(
 
     cell = set(states)
     for part in behind:
-        if cell.isdisjoint(part.input_tensors) and not any(tensor in renamed for tensor in part.outputs):
-            continue
-        if isinstance(part, PlaceholderOp):
+        if cell.isdisjoint(part.input_tensors) and set(updates).isdisjoint(part.outputs):
             continue
         if not isinstance(part, ComputeOp) or len(part.axis) <= axis:
             raise DefinitionError(
@@ -124,7 +120,18 @@ def scan(
         if part in running:
             held, operation, term = running[part]
             body, into = held.step(operation, _step_before(part, axis), term), held.tensors
-        op.writes.append(_step(part, axis, time, redirected(body, renamed), into))
+        before, now, after = part.axis[:axis], part.axis[axis], part.axis[axis + 1 :]
+        op._write(
+            name=part.name,
+            tag=part.tag,
+            axis=(*before, *after),
+            reduce_axis=part.reduce_axis,
+            body=tuple(map(substituter({now: time}), redirected(body, renamed))),
+            destinations=into,
+            indices=(*before, time, *after),
+            time=time,
+            stands_for=part,
+        )
     for held, _, _ in running.values():
         op._finish(held)
     return tuple(outputs) if len(outputs) > 1 else outputs[0]
@@ -165,16 +172,15 @@ def scatter(
     if combine is not None:
         held, body = _combined(combine, out, tuple(indices), value, list(ordered.values()))
     op._start(base, held)
-    write = WriteOp(
+    op._write(
         name=str(name),
         axis=tuple(axis for axis in axes if axis in distinct),
         reduce_axis=tuple(ordered.values()),
         body=tuple(substitute(element, ordered) for element in body),
-        into=held.tensors,
-        place=tuple(substitute(index, ordered) for index in indices),
+        destinations=held.tensors,
+        indices=tuple(substitute(index, ordered) for index in indices),
         stands_for=op,
     )
-    op.writes.append(write.declared())
     op._finish(held)
     return out
 
@@ -218,9 +224,8 @@ def _running_total(
         return None
     pairs = zip(last.operands, _step_before(op, axis), strict=True)
     sources = operations_behind(tensor.op for tensor in tensors_read([term]))
-    if any(Polynomial.of(a) != Polynomial.of(b) for a, b in pairs) or {state.op for state in states} & set(
-        sources
-    ):
+    is_recurrent = not {state.op for state in states}.isdisjoint(sources)
+    if is_recurrent or any(Polynomial.of(a) != Polynomial.of(b) for a, b in pairs):
         return None
     return ("add", -term) if value.op == "subtract" else (value.op, term)
 
@@ -271,30 +276,10 @@ def _same_size(a: Size, b: Size) -> bool:
 
 def _check_step(name: str, op: ComputeOp, axis: int, cell: set[Tensor], states: set[Tensor]) -> None:
     now = op.axis[axis]
-    for node in walk(*op.expressions):
-        if isinstance(node, Read) and node.tensor in cell:
-            lag = (Polynomial.of(now) - node.operands[axis]).constant
-            if lag is None or (lag < 1 if node.tensor in states else lag != 0):
-                legal = (
-                    f"{now.name} - 1 or a fixed number of steps earlier"
-                    if node.tensor in states
-                    else now.name
-                )
-                raise DefinitionError(f"In {name!r}, {op.name!r} reads `{node}`; the step must be {legal}.")
+    for read in (read for read in reads_in(*op.expressions) if read.tensor in cell):
+        lag, is_state = (Polynomial.of(now) - read.operands[axis]).constant, read.tensor in states
+        if lag is None or (lag < 1 if is_state else lag != 0):
+            legal = f"{now.name} - 1 or a fixed number of steps earlier" if is_state else now.name
+            raise DefinitionError(f"In {name!r}, {op.name!r} reads `{read}`; the step must be {legal}.")
     if any(now in (reduced.start + reduced.extent).variables for reduced in op.reduce_axis):
         raise DefinitionError(f"In {name!r}, a range of {op.name!r} depends on the step. Use where= instead.")
-
-
-def _step(op: ComputeOp, axis: int, time: Axis, body: Sequence[Expr], into: tuple[Tensor, ...]) -> WriteOp:
-    """What `op` does at one step. `body` and `into` are in terms of the scan's own tensors."""
-    return WriteOp(
-        name=op.name,
-        tag=op.tag,
-        axis=(*op.axis[:axis], *op.axis[axis + 1 :]),
-        reduce_axis=op.reduce_axis,
-        body=tuple(substitute(value, {op.axis[axis]: time}) for value in body),
-        into=into,
-        place=(*op.axis[:axis], time, *op.axis[axis + 1 :]),
-        time=time,
-        stands_for=op,
-    ).declared()

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from schedules.errors import DefinitionError, ExpressionTypeError
 from schedules.ir import dtypes
-from schedules.ir.expr import TRUE, Axis, Combiner, Expr, Reduce, Value, Var, varies
+from schedules.ir.expr import TRUE, Axis, Combiner, Expr, Value, Var, varies
 from schedules.ir.operations import cast, constant
 from schedules.ir.promotion import apply, as_condition, coerce, convert
 from schedules.te.declaration import as_element
@@ -71,12 +71,10 @@ class Reducer:
             raise DefinitionError(f"{self.name} reduces one value. For a tuple, use te.comm_reducer.")
         if several and not expr:
             raise DefinitionError(f"{self.name} needs at least one value to reduce.")
+        if several and dtype is not None:
+            raise DefinitionError(f"{self.name} takes no dtype for a tuple. Convert each value with astype.")
         sources = [as_element(value) for value in (expr if several else [expr])]
         if dtype is not None:
-            if several:
-                raise DefinitionError(
-                    f"{self.name} takes no dtype for a tuple. Convert each value with astype."
-                )
             sources = [cast(source, dtypes.named(dtype)) for source in sources]
         elif self in (sum, prod):
             sources = [cast(source, _total_type(source.dtype)) for source in sources]
@@ -85,8 +83,7 @@ class Reducer:
         initial = self._values(self.identity(*types) if init is None else init, types, "init")
         if any(value.variables & set(axes) for value in initial):
             raise DefinitionError(f"The init of {self.name} cannot depend on the axes that it reduces.")
-        operands = (*sources, *initial, TRUE if where is None else as_condition(where))
-        results = tuple(Reduce(combiner, axes, place, operands) for place in range(len(sources)))
+        results = combiner.over(axes, (*sources, *initial, TRUE if where is None else as_condition(where)))
         return results if several else results[0]
 
     def combiner(self, types: Sequence[str], *, several: bool = False) -> Combiner:
@@ -98,8 +95,7 @@ class Reducer:
         joined = self.combine(left, right) if several else self.combine(left[0], right[0])
         results = self._values(joined, wide, "result")
         identities = self._values(self.identity(*types), wide, "identity")
-        used = (*results, *identities)
-        if any(varies(variable) for variable in used):
+        if any(map(varies, (*results, *identities))):
             raise DefinitionError(f"The reducer {self.name} may use only the values that it is given.")
         return self._combiners.setdefault(key, Combiner(self.name, left, right, results, identities))
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn, Protocol, TypeAlias
+from typing import Any, NoReturn, Protocol, Self, TypeAlias
 
 import attrs
 
 from schedules.errors import DefinitionError, ExpressionTypeError
 from schedules.ir.cost import estimate
 from schedules.ir.dtypes import DType
-from schedules.ir.expr import Axis, Expr, Read, Reduce, rewrite, walk
+from schedules.ir.expr import Axis, Expr, Read, Reduce, reads_in, rewrite
 from schedules.ir.promotion import as_index
 from schedules.ir.symbols import for_caller, is_known, number
 
@@ -27,9 +27,7 @@ COMPLAINT = "complaint: "
 
 def layout_of(shape: Sequence[Size], strides: Sequence[Size]) -> str:
     """A size from `te.var` is taken to be large."""
-    shape, strides = (
-        [estimate(n) if isinstance(n, Expr) else n for n in sizes] for sizes in (shape, strides)
-    )
+    shape, strides = ([estimate(n) if isinstance(n, Expr) else n for n in row] for row in (shape, strides))
 
     def runs_through(order: Iterable[int]) -> bool:
         step = 1
@@ -268,6 +266,21 @@ class ComputeOp(Operation):
         """The tensors that it reads, in the order of their first use."""
         return list(self._inputs)
 
+    def declared(self) -> Self:
+        """Internal: creates an output for each of `body`, in the shape of `axis`."""
+        shape = tuple(plain(axis.extent) for axis in self.axis)
+        self.declare([shape] * len(self.body), [value.dtype for value in self.body])
+        return self
+
+    def with_body(self, body: tuple[Expr, ...]) -> Operation:
+        """Internal: another way to compute outputs like these, over the same spatial axes."""
+        reduced = body[0].axes if isinstance(body[0], Reduce) else ()
+        return redeclared(self, body=body, reduce_axis=reduced, calls=())[0].op
+
+    def reading(self, others: Mapping[Tensor, Tensor]) -> Operation:
+        """Internal: the same computation, with reads of `others` in place of their keys."""
+        return self.with_body(redirected(self.body, others))
+
     @functools.cached_property
     def _inputs(self) -> list[Tensor]:
         return tensors_read(self.expressions)
@@ -275,35 +288,19 @@ class ComputeOp(Operation):
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
 class WriteOp(ComputeOp):
-    """A part of a scan or a scatter: it writes `body` to `place` in tensors that it does not own.
+    """A part of a scan or a scatter: it writes `body` at `indices` in tensors that it does not own.
 
     Without a `Reduce` for a body, `reduce_axis` holds the axes whose points must be taken in order.
     """
 
-    into: tuple[Tensor, ...]
+    destinations: tuple[Tensor, ...]
     """The tensors that it writes."""
-    place: tuple[Expr, ...]
+    indices: tuple[Expr, ...]
     """The indices that it writes at."""
     time: Axis | None = None
     """For a step of a scan, the axis of its recurrence, which is in neither list of axes."""
     stands_for: Operation | None = None
     """Internal: the operation by which a user finds this stage."""
-
-    @property
-    def destinations(self) -> Sequence[Tensor]:
-        """The same as `into`."""
-        return self.into
-
-    @property
-    def indices(self) -> tuple[Expr, ...]:
-        """The same as `place`."""
-        return self.place
-
-    def declared(self) -> WriteOp:
-        """Internal: with outputs in the shape of its loops, by which a generic schedule refers to it."""
-        shape = tuple(plain(axis.extent) for axis in self.axis)
-        self.declare([shape] * len(self.body), [value.dtype for value in self.body])
-        return self
 
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
@@ -335,8 +332,7 @@ def plain(size: Expr) -> Size:
 
 
 def tensors_read(expressions: Iterable[Expr]) -> list[Tensor]:
-    nodes = walk(*expressions, skip=lambda node: not node.reads)
-    return list(dict.fromkeys(node.tensor for node in nodes if isinstance(node, Read)))
+    return list(dict.fromkeys(read.tensor for read in reads_in(*expressions)))
 
 
 def redirected(values: Iterable[Expr], others: Mapping[Tensor, Tensor]) -> tuple[Expr, ...]:

@@ -6,7 +6,7 @@ remainder. That is about as exact as a float of twice the width, which some devi
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import attrs
 
@@ -39,10 +39,7 @@ def compensated_product(total: Expr, remainder: Expr, factor: Expr) -> tuple[Exp
     return _renormalised(rough, fma(remainder, factor, fma(total, factor, -rough)))
 
 
-COMPENSATED: dict[str, Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]] = {
-    "add": compensated_sum,
-    "multiply": compensated_product,
-}
+COMPENSATED = {"add": compensated_sum, "multiply": compensated_product}
 """For each operation that can be, its form on a pair."""
 
 

@@ -114,7 +114,7 @@ def _read_only(array: Array) -> Array:
 
 def _run_in_order(op: OrderedOp, points: Points) -> None:
     """The writes one after another, where the steps of a scan go together."""
-    inner = {tensor for write in op.writes for tensor in write.into}.difference(op.outputs)
+    inner = {tensor for write in op.writes for tensor in write.destinations}.difference(op.outputs)
     arrays = {**points.arrays, **{tensor: _allocate(tensor, points) for tensor in inner}}
     for _, group in itertools.groupby(op.writes, key=lambda write: id(write.time)):
         writes = list(group)

@@ -44,13 +44,14 @@ def run_as_total(step: WriteOp, points: Points) -> bool:
     assert step.time is not None
     body = [_decided(value, points) for value in step.body]
     last = next(
-        (node for node in walk(body[0]) if isinstance(node, Read) and node.tensor is step.into[0]), None
+        (node for node in walk(body[0]) if isinstance(node, Read) and node.tensor is step.destinations[0]),
+        None,
     )
     if last is None or len(body) != 2:
         return False
-    if (found := compensated_step(body, last, Read(step.into[1], last.operands))) is None:
+    if (found := compensated_step(body, last, Read(step.destinations[1], last.operands))) is None:
         return False
-    axes = [index for index in step.place if isinstance(index, Axis)]
+    axes = [index for index in step.indices if isinstance(index, Axis)]
     spans = [tuple(map(int, Formula([axis.start, axis.start + axis.extent])(points))) for axis in axes]
     if all(start < stop for start, stop in spans):
         grids = np.ix_(*(np.arange(*span, dtype=np.int64) for span in spans))
@@ -58,8 +59,8 @@ def run_as_total(step: WriteOp, points: Points) -> bool:
         (terms,) = Formula([found[1]])(points.binding(dict(zip(axes, grids, strict=True)), shape))
         along = next(at for at, axis in enumerate(axes) if axis is step.time)
         box = tuple(slice(start - (at == along), stop) for at, (start, stop) in enumerate(spans))
-        totals = points.arrays[step.into[0]]
-        wide = _joined_pair(totals[box], points.arrays[step.into[1]][box])
+        totals = points.arrays[step.destinations[0]]
+        wide = _joined_pair(totals[box], points.arrays[step.destinations[1]][box])
         wide[(*[slice(None)] * along, slice(1, None))] = terms
         totals[box] = _UFUNCS[found[0]].accumulate(wide, along)
     return True

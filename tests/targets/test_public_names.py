@@ -55,7 +55,7 @@ def test_it_uses_no_member_that_is_marked_internal(folder):
         *dir(Path),
         *dir(list),
     }
-    internal -= {"declare", "depth"}  # Of a printer's names, and of a back end's own tiles.
+    internal -= {"declare", "depth", "steps"}  # Of a printer's names, and of a back end's own tiles and code.
     nodes = [node for file in folder.glob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
     own = {node.target.id for node in nodes if isinstance(node, ast.AnnAssign) and hasattr(node.target, "id")}
     assert internal

@@ -12,7 +12,7 @@ import targets
 import topi
 from genericfunc import Target
 from schedules import te
-from schedules.ir.fma import fma
+from schedules.ir.operations import fma
 from tests.conftest import GPUS
 
 

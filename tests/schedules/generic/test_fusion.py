@@ -4,7 +4,8 @@ import pytest
 
 import topi
 from genericfunc import Target
-from schedules import schedule_auto, te
+from schedules import schedule_auto, schedule_reduce, te
+from schedules.generic import hooks
 from topi.graph.transforms.fuse import fuse
 
 
@@ -62,3 +63,29 @@ def test_an_epilogue_is_stored_in_place_of_the_product_that_several_passes_read(
         product = topi.matmul(x, w)
         schedule = schedule_auto(topi.softmax(added := topi.add(product, r)))
     assert schedule[product].is_inlined and not schedule[added].is_inlined
+
+
+def test_schedule_auto_fuses_a_definition_once(monkeypatch):
+    fused, fuse_stages = [], hooks.fuse_stages
+    monkeypatch.setattr(
+        hooks, "fuse_stages", lambda schedule: fused.append(schedule) or fuse_stages(schedule)
+    )
+    with Target("cpu"):
+        schedule = schedule_auto(topi.softmax(te.placeholder((8, 64))))
+    assert fused == [schedule]
+
+
+def test_an_override_gets_a_fresh_schedule_each_time_that_it_calls_the_default():
+    made = []
+
+    def twice(outs):
+        with Target("reference"):
+            made.append(schedule_reduce(outs))
+        made.extend(schedule_reduce.fdefault(outs) for _ in range(2))
+        return made[-1]
+
+    with Target("cpu"), schedule_reduce.scoped("cpu", twice):
+        schedule_auto(topi.softmax(te.placeholder((8, 64))))
+    elsewhere, first, second = made
+    assert len({*made}) == 3 and not elsewhere.stages[-1].is_arranged
+    assert first.stages[-1].is_arranged and second.stages[-1].is_arranged

@@ -204,3 +204,12 @@ def test_digits_with_a_gap_between_them_stay_digits():
     t = te.var("t")
     simplify = Simplifier(Ranges().within(t, 0, 128))
     assert simplify((t // 32 * 32 + t // 8 % 4 * 4) // 32) is simplify(t // 32)
+
+
+def test_what_is_proved_in_one_place_is_not_shared_with_another():
+    outside = Ranges().within(i, 0, 10)
+    low, high = outside.assuming(i < 5), outside.assuming(i >= 5)
+    assert outside.assuming(i < 5) is low
+    assert [int(Simplifier(ranges)(i // 5)) for ranges in (low, high, low)] == [0, 1, 0]
+    assert outside.decide(i < 5) is None and Simplifier(outside)(i // 5) is i // 5
+    assert Ranges().within(i, 0, 5).decide(i < 5) and Ranges().within(i, 0, 6).decide(i < 5) is None

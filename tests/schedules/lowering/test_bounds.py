@@ -141,3 +141,22 @@ def test_a_bad_index_from_data_is_reported_with_the_sizes_of_the_call(target):
     for height, width in ((7, 3), (2, 5)):
         with pytest.raises(BoundsError, match=rf"'x' of shape \({height}, {width}\)"):
             kernel(np.zeros((height, width), "float32"), np.array([9]), np.empty(width, "float32"))
+
+
+def test_a_guarded_read_in_a_range_stays_masked_when_the_range_is_split():
+    n = te.var("n")
+    x, starts = te.placeholder((64,), name="x"), te.placeholder((n,), "int32", "starts")
+
+    def row(i):
+        k = te.reduce_axis((starts[i], te.if_then_else(i + 1 < n, starts[i + 1], 64)))
+        return te.sum(x[k], k)
+
+    y = te.compute((n,), row)
+    s = te.create_schedule(y)
+    s[y].split(y.op.reduce_axis[0], 4)
+    s[y].parallel(y.op.axis[0])
+    last_row = str(lower(s, [x, starts, y])).rpartition("else:")[2]
+    assert "starts[i + 1]" not in last_row
+    out = np.empty(2, "float32")
+    targets.build(s, [x, starts, y], "cpu")(np.ones(64, "float32"), np.array([0, 10], "int32"), out)
+    assert out.tolist() == [10, 54]

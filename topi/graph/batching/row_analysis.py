@@ -129,7 +129,7 @@ class RowAnalysis:
     def _settle(self, op: Operation, facts: dict[te.Tensor, Fact]) -> None:
         """A scan or a scatter reads what it writes, so the best is assumed, and weakened until each write keeps it."""
         writes = [part for part in op.parts if isinstance(part, WriteOp)]
-        written = [(write, tensor) for write in writes for tensor in write.into]
+        written = [(write, tensor) for write in writes for tensor in write.destinations]
         facts.update({tensor: Unbatched(frozenset(range(tensor.ndim))) for _, tensor in written})
         is_settled = False
         while not is_settled:
