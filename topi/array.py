@@ -138,7 +138,11 @@ class Array(Methods, dlpack.Exported):
                 return other
         # Another dtype nearly always needs the cast, and finding that out by failing is slow.
         if (dtype := getattr(other, "dtype", None)) is None or dtype == self.dtype or is_chunked(other):
-            return _into(self, function, self, other)
+            try:  # This is `_into`, without the quarter of a microsecond that calling it takes.
+                return function(self, other, out=self)
+            except (ArgumentError, ShapeError):
+                if is_chunked(other):
+                    raise
         return _cast_into(self, function, self, other)
 
     def _indices(self, given: Any) -> Any:

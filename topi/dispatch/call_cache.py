@@ -1,6 +1,5 @@
 """The first cache: under one set of choices, an exact signature leads to a call that is ready to run."""
 
-import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from operator import is_
 from typing import Any
@@ -95,9 +94,11 @@ class CallCache:
         objects = call.arguments.objects
         if objects and not all(check.guard.only_identifies for check in self._find(call).checks):
             return NotImplemented  # C would keep them alive.
-        prepared, launch = self._router.prepare(call), None
-        with contextlib.suppress(UnsupportedError):  # Its compiler refused. The call itself then falls back.
+        prepared = self._router.prepare(call)
+        try:
             launch = prepared.table_entry(call)
+        except UnsupportedError:  # Its compiler refused. The call itself then falls back.
+            launch = None
         if launch is None:
             self._keep(call, prepared)
         return launch if objects else native.guarded(launch, prepared.checks)

@@ -120,12 +120,13 @@ class Variant(Generic[Made]):
 
     def serve(self, slots: Slots, trace: StateTracker | None = None) -> Served[Made] | None:
         """None unless it fits the call. `trace` is the one that has just made it, and has read what lies outside."""
-        bits, values = slots.bits, dict[Var, Any]()
+        bits, numbers = slots.bits, slots.values
         for slot, constant in self.constants:
             if bits[slot] != constant:
                 return None
+        values: dict[Var, Any] = {}
         for slot, variable in self.variables:
-            value = slots.values[slot]
+            value = numbers[slot]
             if type(value) is not int:
                 values[variable] = _plain(value)
             elif values.setdefault(variable, value) != value:
