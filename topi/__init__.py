@@ -23,9 +23,8 @@ from topi.ops.elementwise import (
     maximum, minimum, multiply, negative, nextafter, not_equal, positive, pow, reciprocal, remainder, round,
     sign, signbit, sin, sinh, sqrt, square, subtract, tan, tanh, trunc, where,
 )  # fmt: skip
-from topi.ops.indexing import scatter, slice, take, take_along_axis
-from topi.ops.layers import embedding, linear
-from topi.ops.linalg import einsum, matmul, tensordot, vecdot
+from topi.ops.indexing import embedding, scatter, slice, take, take_along_axis
+from topi.ops.linalg import einsum, linear, matmul, tensordot, vecdot
 from topi.ops.manipulation import concat, pad, repeat, roll, stack, tile
 from topi.ops.normalisation import batch_norm, group_norm, layer_norm, rms_norm
 from topi.ops.pooling import (
@@ -36,7 +35,7 @@ from topi.ops.reductions import (
     all, any, argmax, argmin, count_nonzero, cumulative_prod, cumulative_sum, logsumexp, max, mean, min, prod,
     std, sum, var,
 )  # fmt: skip
-from topi.ops.resampling import interpolate
+from topi.ops.resizing import interpolate
 from topi.ops.sorting import argsort, sort, topk
 from topi.ops.views import (
     broadcast_arrays, broadcast_to, expand_dims, flip, matrix_transpose, moveaxis, permute_dims, reshape,
@@ -75,9 +74,9 @@ if TYPE_CHECKING:
     from topi import sparse as sparse
     from topi.autodiff import grad, value_and_grad
     from topi.graph import Graph, Module, capture, compile, jit, load
-    from topi.ops.packed import int4_matmul, pack_int4
     from topi.ops.quantised import (
-        dequantize, quantize, quantized_conv1d, quantized_conv2d, quantized_conv3d, quantized_matmul,
+        dequantize, int4_matmul, pack_int4, quantize, quantized_conv1d, quantized_conv2d, quantized_conv3d,
+        quantized_matmul,
     )  # fmt: skip
     from topi.tuning import tune
 
@@ -86,8 +85,9 @@ _HOMES = {
     **dict.fromkeys(("Graph", "Module", "capture", "compile", "jit", "load"), "graph"),
     **dict.fromkeys(("grad", "value_and_grad"), "autodiff"),
     "tune": "tuning",
-    **dict.fromkeys(("int4_matmul", "pack_int4"), "ops.packed"),
-    **dict.fromkeys(("dequantize", "quantize", "quantized_matmul"), "ops.quantised"),
+    **dict.fromkeys(
+        ("dequantize", "int4_matmul", "pack_int4", "quantize", "quantized_matmul"), "ops.quantised"
+    ),
     **dict.fromkeys(("quantized_conv1d", "quantized_conv2d", "quantized_conv3d"), "ops.quantised"),
 }
 

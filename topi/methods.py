@@ -7,7 +7,7 @@ import linecache
 import math
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
@@ -27,18 +27,23 @@ from topi.ops import elementwise, indexing, linalg, views
 from topi.ops.parameters import is_integer
 
 Operand = TypeVar("Operand", bound="Methods")
-_Binary: TypeAlias = Callable[[Any, Any], Any]
 
 SCALARS = (int, float, np.generic)
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 UFUNCS: dict[np.ufunc, Operator] = {
     np.matmul: linalg.matmul,
     **{
-        getattr(np, name): getattr(elementwise, name)
-        for name in elementwise.__all__
-        if isinstance(getattr(np, name), np.ufunc)
+        getattr(np, name): function
+        for name, function in vars(elementwise).items()
+        if isinstance(function, Operator) and isinstance(getattr(np, name), np.ufunc)
     },
 }
+
+
+class _Binary(Protocol):
+    """The method for one of Python's operators, which gives an array of its own kind."""
+
+    def __get__(self, array: Operand, owner: type, /) -> Callable[[object], Operand]: ...
 
 
 def _operand_beside(array: Methods, value: object) -> object:
@@ -58,7 +63,7 @@ def _forward(function: Operator) -> _Binary:
         other = _operand_beside(self, other)
         return other if other is NotImplemented else self._own(function(self, other))
 
-    return method
+    return cast(_Binary, method)
 
 
 def _three_ways(function: Operator) -> tuple[_Binary, _Binary, _Binary]:
@@ -70,7 +75,8 @@ def _three_ways(function: Operator) -> tuple[_Binary, _Binary, _Binary]:
         other = _operand_beside(self, other)
         return other if other is NotImplemented else self._own(function(other, self))
 
-    return _forward(function), reflected, lambda self, other: self._assign(function, other)
+    in_place = cast(_Binary, lambda self, other: self._assign(function, other))
+    return _forward(function), cast(_Binary, reflected), in_place
 
 
 class Methods:
@@ -188,7 +194,7 @@ class Methods:
     __rshift__, __rrshift__, __irshift__ = _three_ways(elementwise.bitwise_right_shift)
     __lt__, __le__ = _forward(elementwise.less), _forward(elementwise.less_equal)
     __gt__, __ge__ = _forward(elementwise.greater), _forward(elementwise.greater_equal)
-    __eq__, __ne__ = _forward(elementwise.equal), _forward(elementwise.not_equal)
+    __eq__, __ne__ = _forward(elementwise.equal), _forward(elementwise.not_equal)  # type: ignore[assignment]
 
 
 def _is_array(entry: object) -> bool:

@@ -28,7 +28,9 @@ def call_on_tensors(operator: Operator, arguments: Arguments) -> object:
     return meaning.packed(results_of_call(_WrittenCall(operator, arguments, meaning), meaning.tensors))
 
 
-def stands_for(stage: te.Tensor, operator: Operator, operands: Operands, finish: Finish) -> te.Tensor:
+def stands_for(
+    stage: te.Tensor, operator: Operator, operands: Operands, finish: Finish = lambda result: result
+) -> te.Tensor:
     """Declares that `stage` means ``finish(operator(*operands()))``, so that an override of `operator` computes it.
 
     Where nothing overrides `operator`, `stage` is kept. It can be better than the call, since it need not reshape
@@ -90,7 +92,7 @@ class _ImpliedCall(InnerCall):
     def _resolve(self, target: Target) -> Resolved:
         operator, operands = self._operator, self._operands()
         candidates = Candidates(operator, target, operands, {})
-        chosen, scheduler = candidates.entrants[0], candidates.scheduler
+        chosen, scheduler = candidates.rivals[0], candidates.scheduler
         is_redefined = operator.is_redefined and chosen not in self._around
         if chosen.key is None and scheduler.key is None and not is_redefined:
             return Resolved(None, choice_of(operator, target, chosen, scheduler), [self._stage])

@@ -91,6 +91,14 @@ class Candidates:
                 label += "'"
             self.labels.setdefault(entrant, label)
 
+    @property
+    def rivals(self) -> list[Registration]:
+        """The entrants but for our own algorithms. Those outrank only the definition, and a record may lack them."""
+        libraries = self.target.libs or ()
+        return [
+            entry for entry in self.entrants if entry.priority != BUILT_IN_PRIORITY or entry.name in libraries
+        ]
+
     def decide(self) -> Selection:
         if (record := self.record()) is None:
             return self.by_cost()
@@ -112,12 +120,7 @@ class Candidates:
         if not (known := records.of(self.operator.name)):
             return None
         wanted, hardware = {self.labels[entrant] for entrant in self.entrants}, self.hardware()
-        # Our own algorithms may be newer than a record, or serve only modules. They outrank just the definition.
-        required = {
-            self.labels[entrant]
-            for entrant in self.entrants
-            if entrant.priority != BUILT_IN_PRIORITY or entrant.name in (self.target.libs or ())
-        }
+        required = {self.labels[entrant] for entrant in self.rivals}
         fitting = [
             record
             for record in known

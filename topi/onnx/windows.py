@@ -9,7 +9,7 @@ from schedules.te.tensor import Size, plain
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.operands import ops
-from topi.ops.declaring import Definition, internal
+from topi.ops.declaring import Definition, internal, of_rank
 from topi.ops.parameters import one_of
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -22,7 +22,7 @@ Geometry = tuple[tuple[int, ...], tuple[int, ...], Ends]
 @functools.cache
 def operator_over(rank: int, name: str, define: Callable[[int], Definition]) -> Callable[..., Value]:
     """The public operator for `rank` spatial axes. Past three there is none, so `define` makes one."""
-    return getattr(ops, f"{name}{rank}d") if rank <= 3 else internal(define(rank))
+    return getattr(ops, f"{name}{rank}d") if rank <= 3 else internal(of_rank(define, rank))
 
 
 def space_of(x: Value) -> tuple[Size, ...]:

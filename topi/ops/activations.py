@@ -11,7 +11,7 @@ from schedules.ir import dtypes
 from topi.ops.declaring import axis_of, builtin, elementwise, tensor
 from topi.ops.parameters import one_of, real_as
 from topi.ops.precision import floats, widened
-from topi.ops.rows import Rows
+from topi.ops.rows import Rows, Term
 from topi.ops.views import made
 
 
@@ -70,43 +70,38 @@ def softplus(input: te.Tensor, beta: float = 1.0, threshold: float = 20.0) -> te
 @builtin
 def softmax(input: te.Tensor, axis: int = -1, *, dtype: DTypeLike | None = None) -> te.Tensor:
     """``exp(input)`` over its sum along `axis`, with no overflow. The input is converted to `dtype` first."""
-    x, rows, dtype = _rows_along(input, axis, dtype)
-    greatest = rows.reduced(te.max, lambda *at: widened(x(*at), dtype), "greatest")
-    powers = te.compute(
-        x.shape, lambda *at: te.exp(widened(x(*at), dtype) - greatest(*rows.of(at))), "powers"
-    )
+    rows, shifted, dtype = _less_greatest(input, axis, dtype)
+    powers = made("powers", rows.shape, lambda *at: te.exp(shifted(*at)))
     total = rows.reduced(te.sum, powers, "total")
     share = rows.per_row(lambda *row: 1 / total(*row), "share")
-    return made("softmax", x.shape, lambda *at: (powers(*at) * share(*rows.of(at))).astype(dtype))
+    return made("softmax", rows.shape, lambda *at: (powers(*at) * share(*rows.of(at))).astype(dtype))
 
 
 @builtin
 def log_softmax(input: te.Tensor, axis: int = -1, *, dtype: DTypeLike | None = None) -> te.Tensor:
     """The logarithm of `softmax`, which stays finite where that underflows."""
-    x, rows, dtype = _rows_along(input, axis, dtype)
-    greatest = rows.reduced(te.max, lambda *at: widened(x(*at), dtype), "greatest")
-
-    def shifted(*at: te.Expr) -> te.Expr:
-        return widened(x(*at), dtype) - greatest(*rows.of(at))
-
+    rows, shifted, dtype = _less_greatest(input, axis, dtype)
     # The greatest element's 1 is kept out of the sum, where it would round the smallest terms away.
-    ties = rows.reduced(te.sum, lambda *at: (shifted(*at) == 0).astype(greatest.dtype), "ties")
+    ties = rows.reduced(te.sum, lambda *at: (shifted(*at) == 0).astype(dtypes.widened(dtype)), "ties")
     rest = rows.reduced(
         te.sum, lambda *at: te.if_then_else(shifted(*at) == 0, 0, te.exp(shifted(*at))), "rest"
     )
     logarithm = rows.per_row(lambda *row: te.log1p(rest(*row) + (ties(*row) - 1)), "logarithm")
-    return made("log_softmax", x.shape, lambda *at: (shifted(*at) - logarithm(*rows.of(at))).astype(dtype))
+    return made("log_softmax", rows.shape, lambda *at: (shifted(*at) - logarithm(*rows.of(at))).astype(dtype))
 
 
 def _of_floats(name: str, formula: Callable[[te.Expr], te.Expr], input: te.Tensor) -> te.Tensor:
     return elementwise(name, lambda x: formula(widened(x)).astype(x.dtype), floats(input, "input"))
 
 
-def _rows_along(input: te.Tensor, axis: int, dtype: DTypeLike | None) -> tuple[te.Tensor, Rows, str]:
+def _less_greatest(input: te.Tensor, axis: int, dtype: DTypeLike | None) -> tuple[Rows, Term, str]:
+    """The rows, each element less the greatest of its row, and the result's type."""
     x = floats(input, "input") if dtype is None else tensor(input, "input")
     dtype = dtypes.named(x.dtype if dtype is None else dtype)
     if not dtypes.is_float(dtype):
         raise ArgumentError(f"'dtype' must be a type of floats, not {dtype}.")
     # An array with no axes is a row of one element.
     along = axis_of(axis, max(x.ndim, 1))
-    return x, Rows(x.shape, (along,) if x.ndim else ()), dtype
+    rows = Rows(x.shape, (along,) if x.ndim else ())
+    greatest = rows.reduced(te.max, lambda *at: widened(x(*at), dtype), "greatest")
+    return rows, lambda *at: widened(x(*at), dtype) - greatest(*rows.of(at)), dtype

@@ -40,7 +40,12 @@ def scaled_dot_product_attention(
     q, k, v = floats(query, "query"), floats(key, "key"), floats(value, "value")
     if not isinstance(dropout_p, int | float) or dropout_p != 0:
         raise InvalidValueError(f"'dropout_p' must be 0, not {dropout_p}: operators draw no random numbers.")
-    _check_shapes(q, k, v)
+    has_axes = min(q.ndim, k.ndim, v.ndim) >= 2
+    if not (has_axes and same_size(q.shape[-1], k.shape[-1]) and same_size(k.shape[-2], v.shape[-2])):
+        raise ShapeError(
+            "Attention takes a query of shape (..., queries, features), a key of (..., keys, features) and a "
+            f"value of (..., keys, outputs), not {q.shape}, {k.shape} and {v.shape}."
+        )
     sharing = _heads_sharing(q, k, v) if enable_gqa else None
     own = q.shape[:-2] if sharing is None else (*q.shape[:-3], k.shape[-3])
     batch = _batch(own, q, k, v)
@@ -48,6 +53,7 @@ def scaled_dot_product_attention(
     lead, heads = (batch, batch) if sharing is None else ((*batch, sharing), (*batch[:-1], q.shape[-3]))
     dtype, (queries, features), keys = common_dtype(q, k, v), q.shape[-2:], k.shape[-2]
     wide = dtypes.widened(dtype)
+    least = te.min_value(wide)
     mask = None if attn_mask is None else _mask(attn_mask, (*heads, queries, keys))
     factor = (
         te.rsqrt(te.maximum(features, 1).astype(wide)) if scale is None else real_as(scale, "scale", wide)
@@ -74,11 +80,10 @@ def scaled_dot_product_attention(
         found = products(*at) if cap is None else cap * te.tanh(products(*at) / cap)
         if mask is not None:
             entry = element(mask, (*heads, queries, keys), (*head(at), *at[-2:]))
-            is_flag = mask.dtype == "bool"
             found = (
-                te.if_then_else(entry, found, te.min_value(wide)) if is_flag else found + entry.astype(wide)
+                te.if_then_else(entry, found, least) if mask.dtype == "bool" else found + entry.astype(wide)
             )
-        return te.if_then_else(at[-1] <= at[-2], found, te.min_value(wide)) if is_causal else found
+        return te.if_then_else(at[-1] <= at[-2], found, least) if is_causal else found
 
     def mixture(*at: te.Expr) -> te.Expr:
         s = te.reduce_axis((0, keys), "s")
@@ -108,31 +113,17 @@ def softmax_or_zeros(scores: te.Tensor) -> te.Tensor:
     rows, nothing = Rows(scores.shape, (scores.ndim - 1,)), te.min_value(scores.dtype)
     greatest = rows.reduced(te.max, scores, "greatest")
 
-    def power(*at: te.Expr) -> te.Expr:
-        shift = greatest(*at[:-1])
-        return te.exp(scores(*at) - te.if_then_else(shift == nothing, 0, shift))
+    def if_seen(at: Sequence[te.Expr], value: te.Expr) -> te.Expr:
+        return te.if_then_else(greatest(*at[:-1]) == nothing, 0, value)
 
     def or_zeros(shares: te.Tensor) -> te.Tensor:
-        return made(
-            "weights",
-            shares.shape,
-            lambda *at: te.if_then_else(greatest(*at[:-1]) == nothing, 0, shares(*at)),
-        )
+        return made("weights", shares.shape, lambda *at: if_seen(at, shares(*at)))
 
-    powers = made("powers", scores.shape, power)
+    powers = made("powers", rows.shape, lambda *at: te.exp(scores(*at) - if_seen(at, greatest(*at[:-1]))))
     total = rows.reduced(te.sum, powers, "total")
     # Any other row has exp(0) in its total.
     weights = made("weights", scores.shape, lambda *at: powers(*at) / te.maximum(total(*at[:-1]), 1))
     return stands_for(weights, softmax, lambda: [scores], or_zeros)
-
-
-def _check_shapes(q: te.Tensor, k: te.Tensor, v: te.Tensor) -> None:
-    has_axes = min(q.ndim, k.ndim, v.ndim) >= 2
-    if not (has_axes and same_size(q.shape[-1], k.shape[-1]) and same_size(k.shape[-2], v.shape[-2])):
-        raise ShapeError(
-            "Attention takes a query of shape (..., queries, features), a key of (..., keys, features) and a "
-            f"value of (..., keys, outputs), not {q.shape}, {k.shape} and {v.shape}."
-        )
 
 
 def _heads_sharing(q: te.Tensor, k: te.Tensor, v: te.Tensor) -> Size | None:
@@ -162,9 +153,7 @@ def _batch(own: Sequence[Size], q: te.Tensor, k: te.Tensor, v: te.Tensor) -> Sha
 def _mask(attn_mask: te.Tensor | None, scores: Shape) -> te.Tensor:
     mask = tensor(attn_mask, "attn_mask")
     if dtypes.is_integer(mask.dtype):
-        raise ArgumentError(
-            f"'attn_mask' holds bools that select or floats that are added, not {mask.dtype}."
-        )
+        raise ArgumentError(f"'attn_mask' holds bools that select or floats to add, not {mask.dtype}.")
     if not fits_within(mask.shape, scores):
         raise ShapeError(f"A mask of shape {mask.shape} does not broadcast to the scores' {scores}.")
     return mask

@@ -71,10 +71,6 @@ def _filled(name: str, shape: Size | Sequence[Size], value: Any, dtype: str) -> 
     return made(name, shape, lambda *at: te.const(element(value, shape, at), dtype))
 
 
-def _filled_like(name: str, x: te.Tensor, value: Any, dtype: DTypeLike | None) -> te.Tensor:
-    return _filled(name, tensor(x, "x").shape, value, dtype_of(dtype, x.dtype))
-
-
 @builtin
 def full(shape: Size | Sequence[Size], fill_value: Any, dtype: DTypeLike | None = None) -> te.Tensor:
     """An array of `fill_value`, by default in that value's dtype."""
@@ -83,45 +79,26 @@ def full(shape: Size | Sequence[Size], fill_value: Any, dtype: DTypeLike | None 
 
 
 @builtin
-def zeros(shape: Size | Sequence[Size], dtype: DTypeLike | None = None) -> te.Tensor:
-    """An array of zeros, by default float64."""
-    return _filled("zeros", shape, 0, dtype_of(dtype, "float64"))
-
-
-@builtin
-def ones(shape: Size | Sequence[Size], dtype: DTypeLike | None = None) -> te.Tensor:
-    """An array of ones, by default float64."""
-    return _filled("ones", shape, 1, dtype_of(dtype, "float64"))
-
-
-@builtin
-def empty(shape: Size | Sequence[Size], dtype: DTypeLike | None = None) -> te.Tensor:
-    """An array whose elements are not to be relied on, by default float64."""
-    return _filled("empty", shape, 0, dtype_of(dtype, "float64"))
-
-
-@builtin
 def full_like(x: te.Tensor, fill_value: Any, dtype: DTypeLike | None = None) -> te.Tensor:
     """An array of `fill_value`, with the shape and by default the dtype of `x`."""
-    return _filled_like("full_like", x, fill_value, dtype)
+    return _filled("full_like", tensor(x, "x").shape, fill_value, dtype_of(dtype, x.dtype))
 
 
-@builtin
-def zeros_like(x: te.Tensor, dtype: DTypeLike | None = None) -> te.Tensor:
-    """An array of zeros, with the shape and by default the dtype of `x`."""
-    return _filled_like("zeros_like", x, 0, dtype)
+def _constants(name: str, value: int, what: str) -> tuple[Operator, Operator]:
+    def of_shape(shape: Size | Sequence[Size], dtype: DTypeLike | None = None) -> te.Tensor:
+        return _filled(name, shape, value, dtype_of(dtype, "float64"))
+
+    def like(x: te.Tensor, dtype: DTypeLike | None = None) -> te.Tensor:
+        return _filled(f"{name}_like", tensor(x, "x").shape, value, dtype_of(dtype, x.dtype))
+
+    meaning = f"An array {what}, with the shape and by default the dtype of `x`."
+    first = builtin_named(name, of_shape, f"An array {what}, by default float64.")
+    return first, builtin_named(f"{name}_like", like, meaning)
 
 
-@builtin
-def ones_like(x: te.Tensor, dtype: DTypeLike | None = None) -> te.Tensor:
-    """An array of ones, with the shape and by default the dtype of `x`."""
-    return _filled_like("ones_like", x, 1, dtype)
-
-
-@builtin
-def empty_like(x: te.Tensor, dtype: DTypeLike | None = None) -> te.Tensor:
-    """An array whose elements are not to be relied on, with the shape and by default the dtype of `x`."""
-    return _filled_like("empty_like", x, 0, dtype)
+zeros, zeros_like = _constants("zeros", 0, "of zeros")
+ones, ones_like = _constants("ones", 1, "of ones")
+empty, empty_like = _constants("empty", 0, "whose elements are not to be relied on")
 
 
 @builtin

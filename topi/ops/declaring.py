@@ -1,7 +1,7 @@
 """Declares built-in operators, and holds what their definitions share: broadcasting and axes."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,17 @@ def builtin_named(name: str, definition: Definition, meaning: str) -> Operator:
     return builtin(definition)
 
 
+def of_rank(family: Callable[[int], Definition], rank: int) -> Definition:
+    """A family's definition over `rank` spatial axes, named like ``conv2d``."""
+    definition = family(rank)
+    definition.__name__ = definition.__qualname__ = f"{definition.__name__}{rank}d"
+    return definition
+
+
+def in_each_rank(family: Callable[[int], Definition]) -> list[Operator]:
+    return [builtin(of_rank(family, rank)) for rank in (1, 2, 3)]
+
+
 def internal(definition: Definition) -> Operator:
     """As `builtin`, for one that only a converter or a gradient rule calls, and that `topi` does not export."""
     definition.__name__ = definition.__name__.lstrip("_")
@@ -54,6 +65,13 @@ def reason_to_give_way(operator: Operator) -> Refusal | None:
     """Why a built-in algorithm must not stand in for the definition: a user has scheduled or replaced that."""
     is_taken = operator.is_redefined or len(operator.candidates(Target.current())[1]) > 1
     return Refusal("the definition was replaced, or has a registered schedule") if is_taken else None
+
+
+def with_defaults(operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
+    """A call's argument for each of the operator's parameters, in order."""
+    bound = operator.bound(args, kwargs)
+    bound.apply_defaults()
+    return list(bound.arguments.values())
 
 
 def tensor(value: object, name: str) -> te.Tensor:

@@ -16,16 +16,6 @@ from topi.dispatch.layouts import NEVER_A_VIEW
 from topi.ops.declaring import Operand, builtin, builtin_named, builtin_view, elementwise
 from topi.ops.parameters import is_integer
 
-__all__ = [
-    "abs", "acos", "acosh", "add", "asin", "asinh", "astype", "atan", "atan2", "atanh", "bitwise_and",
-    "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "ceil",
-    "clip", "copysign", "cos", "cosh", "divide", "equal", "exp", "expm1", "floor", "floor_divide", "greater",
-    "greater_equal", "hypot", "isfinite", "isinf", "isnan", "less", "less_equal", "log", "log1p", "log2",
-    "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "maximum", "minimum",
-    "multiply", "negative", "nextafter", "not_equal", "positive", "pow", "reciprocal", "remainder", "round",
-    "sign", "signbit", "sin", "sinh", "sqrt", "square", "subtract", "tan", "tanh", "trunc", "where",
-]  # fmt: skip
-
 
 def _unary(name: str, formula: Callable[[te.Expr], te.Expr], meaning: str) -> Operator:
     return builtin_named(name, lambda x: elementwise(name, formula, x), meaning)

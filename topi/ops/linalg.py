@@ -13,18 +13,20 @@ from genericfunc import ArgumentError, InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.cost import estimate
-from schedules.te.tensor import Size
+from schedules.te.tensor import Shape, Size
 from topi.core.shapes import same_shape, same_size
 from topi.dispatch.inner_calls import stands_for
 from topi.errors import AxisError, ShapeError
-from topi.ops.declaring import Axes, axes_of, axis_of, broadcast_shape, builtin, tensor
-from topi.ops.parameters import fixed_count
+from topi.ops.declaring import Axes, axes_of, axis_of, broadcast_shape, builtin, element, tensor
+from topi.ops.parameters import fits_within, fixed_count
 from topi.ops.precision import common_dtype, converted, widened
-from topi.ops.views import flat_index, made, reshaped
+from topi.ops.views import flat_index, made, replaced, reshaped
 
 _MOST_OPERANDS = 64  # Of einsum, which weighs every pair of them at each step.
 
 Labels = tuple[Hashable, ...]
+Subscripts = tuple[Sequence[Labels], Labels]
+"""The labels of each operand, and those of the result."""
 
 
 @attrs.frozen(eq=False)
@@ -41,9 +43,8 @@ class Factor:
 
     def at(self, place: Mapping[Hashable, te.Expr], sizes: Mapping[Hashable, Size]) -> te.Expr:
         """Its element at an index for each label, when it is broadcast to `sizes`."""
-        return self.values(
-            *(place[label] if same_size(size, sizes[label]) else 0 for label, size in self.sizes)
-        )
+        indices = (place[label] if same_size(size, sizes[label]) else 0 for label, size in self.sizes)
+        return self.values(*indices)
 
 
 @builtin
@@ -65,15 +66,47 @@ def matmul(x1: te.Tensor, x2: te.Tensor, /, *, dtype: DTypeLike | None = None) -
 
 
 @builtin
+def linear(input: te.Tensor, weight: te.Tensor, bias: te.Tensor | None = None) -> te.Tensor:
+    """``input @ weight.T + bias``, for a `weight` of shape (outputs, inputs), or (inputs,) for just one."""
+    x, w = tensor(input, "input"), tensor(weight, "weight")
+    shifts = None if bias is None else tensor(bias, "bias")
+    if not x.ndim or w.ndim not in (1, 2) or not same_size(x.shape[-1], w.shape[-1]):
+        raise ShapeError(
+            f"linear takes an input of shape (..., inputs) and a weight of (outputs, inputs), "
+            f"not {x.shape} and {w.shape}."
+        )
+    dtype, batch, outputs = common_dtype(x, w, shifts), tuple(range(x.ndim - 1)), ("j",) * (w.ndim - 1)
+    factors = [Factor(x, (*batch, "k"), dtype), Factor(w, (*outputs, "k"), dtype)]
+    product = contraction(factors, (*batch, *outputs), "product", dtype)
+    return with_bias(product, shifts, dtype)
+
+
+def with_bias(product: te.Tensor, shifts: te.Tensor | None, dtype: str) -> te.Tensor:
+    """The end of `linear`: adds the bias in the type that `product` was summed in, and rounds once."""
+    if shifts is None:
+        return converted(product, dtype, "linear")
+    if not fits_within(shifts.shape, product.shape):
+        raise ShapeError(f"A bias of shape {shifts.shape} does not broadcast to the result, {product.shape}.")
+
+    def at_point(*at: te.Expr) -> te.Expr:
+        return (product(*at) + widened(element(shifts, product.shape, at), dtype)).astype(dtype)
+
+    return made("linear", product.shape, at_point)
+
+
+@builtin
 def vecdot(x1: te.Tensor, x2: te.Tensor, /, *, axis: int = -1, dtype: DTypeLike | None = None) -> te.Tensor:
     """The dot products of the vectors along `axis`. The other axes broadcast."""
     a, b = tensor(x1, "x1"), tensor(x2, "x2")
+    return _product("vecdot", [a, b], *vecdot_labels(a, b, axis), dtype)
+
+
+def vecdot_labels(a: te.Tensor, b: te.Tensor, axis: int) -> Subscripts:
     i, j = axis_of(axis, a.ndim), axis_of(axis, b.ndim)
     _check_summed("vecdot", a, i, b, j)
-    batch = _check_batches("vecdot", a, a.shape[:i] + a.shape[i + 1 :], b, b.shape[:j] + b.shape[j + 1 :])
+    batch = _check_batches("vecdot", a, replaced(a.shape, i), b, replaced(b.shape, j))
     left, right = batch_labels(a.ndim - 1), batch_labels(b.ndim - 1)
-    labels = [(*left[:i], "k", *left[i:]), (*right[:j], "k", *right[j:])]
-    return _product("vecdot", [a, b], labels, batch, dtype)
+    return [(*left[:i], "k", *left[i:]), (*right[:j], "k", *right[j:])], batch
 
 
 @builtin
@@ -82,6 +115,10 @@ def tensordot(
 ) -> te.Tensor:
     """Sums products over the last `axes` axes of `x1` and the first of `x2`, or over a pair of lists of axes."""
     a, b = tensor(x1, "x1"), tensor(x2, "x2")
+    return _product("tensordot", [a, b], *tensordot_labels(a, b, axes), dtype)
+
+
+def tensordot_labels(a: te.Tensor, b: te.Tensor, axes: int | Sequence[Axes]) -> Subscripts:
     if not isinstance(axes, tuple | list):
         number = fixed_count(axes, "axes", 0)
         if number > min(a.ndim, b.ndim):
@@ -96,8 +133,7 @@ def tensordot(
         _check_summed("tensordot", a, i, b, j)
     left = tuple(f"k{first.index(axis)}" if axis in first else f"i{axis}" for axis in range(a.ndim))
     right = tuple(f"k{second.index(axis)}" if axis in second else f"j{axis}" for axis in range(b.ndim))
-    kept = tuple(label for label in left + right if not label.startswith("k"))
-    return _product("tensordot", [a, b], [left, right], kept, dtype)
+    return [left, right], tuple(label for label in left + right if not label.startswith("k"))
 
 
 @builtin
@@ -111,36 +147,38 @@ def einsum(subscripts: str, /, *operands: te.Tensor, dtype: DTypeLike | None = N
     if len(operands) > _MOST_OPERANDS:
         raise ArgumentError(f"einsum takes {_MOST_OPERANDS} operands at most, not {len(operands)}.")
     tensors = [tensor(operand, "operands") for operand in operands]
+    return _product("einsum", tensors, *einsum_labels(subscripts, tensors), dtype)
+
+
+def einsum_labels(subscripts: str, tensors: Sequence[te.Tensor]) -> Subscripts:
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     terms = inputs.split(",")
     if len(terms) != len(tensors):
         raise ArgumentError(f"{subscripts!r} describes {len(terms)} operands, and there are {len(tensors)}.")
-    labels = [operand_labels(term, operand) for term, operand in zip(terms, tensors, strict=True)]
+    labels = []
+    for term, x in zip(terms, tensors, strict=True):
+        labels.append(_term_labels(term, x.ndim - len(term.replace("...", ""))))
+        if len(labels[-1]) != x.ndim:
+            raise ShapeError(f"The term {term!r} of einsum does not fit its operand, of shape {x.shape}.")
     _check_sizes(subscripts, tensors, labels)
     every = [label for own in labels for label in own]
     unnamed = len({label for label in every if isinstance(label, int)})
     if not arrow:
-        output = "..." + "".join(
-            sorted(label for label in every if isinstance(label, str) and every.count(label) == 1)
-        )
+        output = "..." + "".join(letter for letter in sorted(inputs) if every.count(letter) == 1)
     if unnamed and "..." not in output:
-        raise InvalidValueError(
-            f"The operands of {subscripts!r} have axes under ..., so its output needs ... too."
-        )
-    kept = term_labels(output, unnamed)
+        raise InvalidValueError(f"{subscripts!r} has axes under ..., so its output needs ... too.")
+    kept = _term_labels(output, unnamed)
     for label in kept:
         if label not in every or kept.count(label) > 1:
             problem = "is repeated" if label in every else "is in no operand"
             raise InvalidValueError(f"In the output of {subscripts!r}, the index {label!r} {problem}.")
-    return _product("einsum", tensors, labels, kept, dtype)
+    return labels, kept
 
 
 def sum_of_products(factors: Sequence[Factor], kept: Labels, name: str) -> te.Tensor:
     """One stage, in the type that it accumulates in, which sums over the labels that are not `kept`."""
     sizes = _sizes(factors)
-    summed = {
-        label: te.reduce_axis((0, size), str(label)) for label, size in sizes.items() if label not in kept
-    }
+    summed = {label: te.reduce_axis((0, sizes[label]), str(label)) for label in sizes if label not in kept}
 
     def at_point(*at: te.Expr) -> te.Expr:
         place = dict(zip(kept, at, strict=True)) | summed
@@ -187,10 +225,7 @@ def as_matmul(stage: te.Tensor, left: Factor, right: Factor, kept: Labels, dtype
 
         def at_point(*at: te.Expr) -> te.Expr:
             place = dict(zip(kept, at, strict=True))
-            i, j = (
-                flat_index([sizes[label] for label in group], [place[label] for label in group])
-                for group in (rows, columns)
-            )
+            i, j = (flat_index([sizes[k] for k in run], [place[k] for k in run]) for run in (rows, columns))
             return product(*(place[label] for label in batch), i, j).astype(stage.dtype)
 
         return made(stage.name, stage.shape, at_point)
@@ -218,10 +253,7 @@ def _product(
     def joined(group: Sequence[Factor]) -> list[Factor]:
         left = _labels_left(group, factors, kept)
         part = contraction(group, left, f"{name}.part{next(steps)}", dtype)
-        return [
-            Factor(part, left, dtypes.widened(dtype)),
-            *(other for other in factors if other not in group),
-        ]
+        return [Factor(part, left, dtypes.widened(dtype)), *(rest for rest in factors if rest not in group)]
 
     # An axis that only one operand has is summed first, or its length would multiply the others' work.
     for factor in list(factors) if len(factors) > 1 else ():
@@ -257,7 +289,7 @@ def batch_labels(rank: int) -> Labels:
     return tuple(range(-rank, 0))
 
 
-def term_labels(term: str, unnamed: int) -> Labels:
+def _term_labels(term: str, unnamed: int) -> Labels:
     """The labels of one term of einsum's, in which ``...`` stands for `unnamed` axes."""
     before, dots, after = term.partition("...")
     for letter in before + after:
@@ -268,22 +300,14 @@ def term_labels(term: str, unnamed: int) -> Labels:
     return (*before, *batch_labels(unnamed if dots else 0), *after)
 
 
-def operand_labels(term: str, operand: te.Tensor) -> Labels:
-    labels = term_labels(term, operand.ndim - len(term.replace("...", "")))
-    if len(labels) != operand.ndim:
-        raise ShapeError(f"The term {term!r} of einsum does not fit its operand, of shape {operand.shape}.")
-    return labels
-
-
 def _check_sizes(subscripts: str, tensors: Sequence[te.Tensor], labels: Sequence[Labels]) -> None:
     """An index has one size within an operand; between operands, a size of 1 broadcasts."""
     sizes: dict[Hashable, Size] = {}
     for operand, own in zip(tensors, labels, strict=True):
         for label, size in zip(own, operand.shape, strict=True):
             within, known = operand.shape[own.index(label)], sizes.setdefault(label, size)
-            if not same_size(size, within) or not (
-                same_size(size, known) or same_size(size, 1) or same_size(known, 1)
-            ):
+            broadcasts = same_size(size, known) or same_size(size, 1) or same_size(known, 1)
+            if not (same_size(size, within) and broadcasts):
                 index = f"the index {label!r}" if isinstance(label, str) else "an axis under ..."
                 raise ShapeError(
                     f"In {subscripts!r}, {index} has the sizes {known if same_size(size, within) else within} "
@@ -300,9 +324,7 @@ def _check_summed(name: str, a: te.Tensor, i: int, b: te.Tensor, j: int) -> None
         )
 
 
-def _check_batches(
-    name: str, a: te.Tensor, first: Sequence[Size], b: te.Tensor, second: Sequence[Size]
-) -> Labels:
+def _check_batches(name: str, a: te.Tensor, first: Shape, b: te.Tensor, second: Shape) -> Labels:
     """Gives the labels of the batch that `first` and `second` broadcast to."""
     try:
         return batch_labels(len(broadcast_shape(first, second)))

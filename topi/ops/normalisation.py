@@ -11,7 +11,7 @@ from schedules.te.tensor import Size
 from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
 from topi.ops.declaring import Index, builtin, tensor
-from topi.ops.parameters import count, fixed_count, real_as
+from topi.ops.parameters import count, fixed_count, listed, real_as
 from topi.ops.precision import floats, widened
 from topi.ops.rows import Rows, Term, centre_of
 from topi.ops.views import made
@@ -56,9 +56,8 @@ def rms_norm(
     def element(*at: te.Expr) -> te.Expr:
         return scaled(x(*at), rows.of(at))
 
-    scale = _inverse_rms(
-        rows, rows.reduced(te.sum, lambda *at: element(*at) * element(*at), "squares"), least
-    )
+    squares = rows.reduced(te.sum, lambda *at: element(*at) * element(*at), "squares")
+    scale = _inverse_rms(rows, squares, least)
     return _affine("rms_norm", x, lambda *at: element(*at) * scale(*rows.of(at)), rows.axes, weight, None)
 
 
@@ -117,9 +116,8 @@ def batch_norm(
         raise ArgumentError("batch_norm needs 'running_mean' and 'running_var', unless training=True.")
     mean = _parameter(running_mean, "running_mean", x, [1])
     variance = _parameter(running_var, "running_var", x, [1])
-    scale = made(
-        "scale", variance.shape, lambda c: te.rsqrt(variance(c).astype(wide) + real_as(eps, "eps", wide))
-    )
+    least = real_as(eps, "eps", wide)
+    scale = made("scale", variance.shape, lambda c: te.rsqrt(variance(c).astype(wide) + least))
 
     def standard(n: te.Expr, c: te.Expr, *at: te.Expr) -> te.Expr:
         return (widened(x(n, c, *at)) - mean(c).astype(wide)) * scale(c)
@@ -187,8 +185,7 @@ def _parameter(value: object, name: str, x: te.Tensor, axes: Sequence[int]) -> t
 
 
 def _last_axes(x: te.Tensor, normalized_shape: Size | Sequence[Size]) -> Rows:
-    given = normalized_shape if isinstance(normalized_shape, tuple | list) else [normalized_shape]
-    shape = tuple(count(size, "normalized_shape", 0) for size in given)
+    shape = tuple(count(size, "normalized_shape", 0) for size in listed(normalized_shape))
     if not shape or not same_shape(x.shape[-len(shape) :], shape):
         raise ShapeError(f"'normalized_shape' must be the last sizes of the input's {x.shape}, not {shape}.")
     return Rows(x.shape, tuple(range(x.ndim - len(shape), x.ndim)))

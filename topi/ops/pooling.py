@@ -1,36 +1,30 @@
 """Pools over 1 to 3 spatial axes: the greatest or the mean of each window."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Sequence
 
 import attrs
 
 from genericfunc import InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
-from topi.core.operator import Operator
+from schedules.te.tensor import Shape, Size
 from topi.errors import ShapeError
-from topi.ops.declaring import Definition, PerAxis, builtin
+from topi.ops.declaring import Definition, PerAxis, in_each_rank
 from topi.ops.parameters import count, fixed_counts, for_each_axis, real_as
 from topi.ops.precision import floats, widened
-from topi.ops.views import made
+from topi.ops.rows import Term
+from topi.ops.views import flat_index, made
 from topi.ops.windows import Window, padded, places, positions, taps, windows_of, with_space
 
 OutputSize = int | Sequence[int | None] | None
 Maxima = te.Tensor | tuple[te.Tensor, te.Tensor]
-Cover = Callable[[Sequence[Any]], tuple[list[te.Axis], list[Any]]]
-"""From a window's spatial indices to the axes that run over it, and the place in the input that they name."""
-
-
-def _named(definition: Definition, name: str) -> Definition:
-    definition.__name__ = definition.__qualname__ = name
-    return definition
+Cover = Callable[[Sequence[te.Expr]], tuple[list[te.Axis], list[te.Expr]]]
+"""From a place in the result to the axes that run over its window, and the place in the input that they name."""
 
 
 def max_pool_of(rank: int) -> Definition:
-    """The definition over `rank` spatial axes."""
-
     def max_pool(
         input: te.Tensor,
         kernel_size: PerAxis,
@@ -47,23 +41,16 @@ def max_pool_of(rank: int) -> Definition:
         """
         windows, x = pool_windows(rank, kernel_size, stride, padding, dilation), _not_empty(input, rank)
         windows = overhanging(x.shape, windows) if ceil_mode else windows
-        sizes, source = positions(x, windows), padded(x, windows, te.min_value(x.dtype))
-        greatest = _reduced(te.max, source, x, sizes, _sliding(windows), "max_pool")
+        shape, source = (*x.shape[:-rank], *positions(x, windows)), padded(x, windows, te.min_value(x.dtype))
+        greatest = _reduced(te.max, source, shape, cover := _sliding(windows), "max_pool")
         if not return_indices:
             return greatest
+        return greatest, _found_at(greatest, x, cover, [window.before for window in windows])
 
-        def unpadded(at: Sequence[Any]) -> tuple[list[te.Axis], list[Any]]:
-            along, place = _sliding(windows)(at)
-            return along, [index - window.before for index, window in zip(place, windows, strict=True)]
-
-        return greatest, _found_at(greatest, x, len(windows), unpadded)
-
-    return _named(max_pool, f"max_pool{rank}d")
+    return max_pool
 
 
 def avg_pool_of(rank: int) -> Definition:
-    """The definition over `rank` spatial axes."""
-
     def avg_pool(
         input: te.Tensor,
         kernel_size: PerAxis,
@@ -81,15 +68,15 @@ def avg_pool_of(rank: int) -> Definition:
         """
         windows = pool_windows(rank, kernel_size, stride, padding, dilation)
         x = floats(_not_empty(input, rank), "input")
-        if divisor_override is not None:
-            fixed = real_as(divisor_override, "divisor_override", dtypes.widened(x.dtype))
-            if divisor_override == 0:
-                raise InvalidValueError("'divisor_override' cannot be 0.")
+        wide = dtypes.widened(x.dtype)
+        fixed = None if divisor_override is None else real_as(divisor_override, "divisor_override", wide)
+        if divisor_override == 0:
+            raise InvalidValueError("'divisor_override' cannot be 0.")
         reaching = overhanging(x.shape, windows) if ceil_mode else windows
-        sizes, source = positions(x, reaching), padded(x, reaching, 0)
-        totals = _reduced(te.sum, lambda *at: widened(source(*at)), x, sizes, _sliding(reaching), "totals")
+        shape, source = (*x.shape[:-rank], *positions(x, reaching)), padded(x, reaching, 0)
+        totals = _reduced(te.sum, lambda *at: widened(source(*at)), shape, _sliding(reaching), "totals")
 
-        def counted(index: te.Expr, size: Any, window: Window) -> Any:
+        def counted(index: te.Expr, size: Size, window: Window) -> Size:
             if not ceil_mode and (count_include_pad or not window.before):
                 return window.size
             low, high = (-window.before, size + window.after) if count_include_pad else (0, size)
@@ -98,109 +85,98 @@ def avg_pool_of(rank: int) -> Definition:
             first, stop = ((bound - start + window.dilation - 1) // window.dilation for bound in (low, high))
             return te.minimum(stop, window.size) - te.maximum(first, 0)
 
-        def mean(*at: te.Expr) -> Any:
-            number = (
-                math.prod(map(counted, at[-rank:], x.shape[-rank:], windows))
-                if divisor_override is None
-                else fixed
-            )
+        def mean(*at: te.Expr) -> te.Expr:
+            number = math.prod(map(counted, at[-rank:], x.shape[-rank:], windows)) if fixed is None else fixed
             return (totals(*at) / number).astype(x.dtype)
 
-        return made("avg_pool", totals.shape, mean)
+        return made("avg_pool", shape, mean)
 
-    return _named(avg_pool, f"avg_pool{rank}d")
-
-
-max_pool1d, max_pool2d, max_pool3d = (builtin(max_pool_of(rank)) for rank in (1, 2, 3))
-avg_pool1d, avg_pool2d, avg_pool3d = (builtin(avg_pool_of(rank)) for rank in (1, 2, 3))
+    return avg_pool
 
 
-def _adaptive_pools(rank: int) -> Iterator[Operator]:
-    def greatest(input: te.Tensor, output_size: OutputSize, return_indices: bool = False) -> Maxima:
+def _adaptive_max_pool_of(rank: int) -> Definition:
+    def adaptive_max_pool(input: te.Tensor, output_size: OutputSize, return_indices: bool = False) -> Maxima:
         """As `max_pool1d`, with windows chosen to give `output_size`. A size of None keeps the input's."""
         x, sizes = _adapted(rank, input, output_size)
-        maxima = _reduced(te.max, x, x, sizes, cover := _shares(x, sizes), "adaptive_max_pool")
-        return (maxima, _found_at(maxima, x, rank, cover)) if return_indices else maxima
+        maxima = _reduced(
+            te.max, x, (*x.shape[:-rank], *sizes), cover := _parts(x, sizes), "adaptive_max_pool"
+        )
+        return (maxima, _found_at(maxima, x, cover, [0] * rank)) if return_indices else maxima
 
-    def mean(input: te.Tensor, output_size: OutputSize) -> te.Tensor:
+    return adaptive_max_pool
+
+
+def _adaptive_avg_pool_of(rank: int) -> Definition:
+    def adaptive_avg_pool(input: te.Tensor, output_size: OutputSize) -> te.Tensor:
         """As `avg_pool1d`, with windows chosen to give `output_size`. A size of None keeps the input's."""
-        return adaptive_avg_pool(*_adapted(rank, input, output_size))
+        return area_means(*_adapted(rank, input, output_size))
 
-    yield builtin(_named(greatest, f"adaptive_max_pool{rank}d"))
-    yield builtin(_named(mean, f"adaptive_avg_pool{rank}d"))
-
-
-adaptive_max_pool1d, adaptive_avg_pool1d = _adaptive_pools(1)
-adaptive_max_pool2d, adaptive_avg_pool2d = _adaptive_pools(2)
-adaptive_max_pool3d, adaptive_avg_pool3d = _adaptive_pools(3)
+    return adaptive_avg_pool
 
 
-def adaptive_avg_pool(x: te.Tensor, sizes: Sequence[Any]) -> te.Tensor:
-    cover, dtype = _shares(x, sizes), floats(x, "input").dtype
-    totals = _reduced(te.sum, lambda *at: widened(x(*at)), x, sizes, cover, "totals")
-
-    def mean(*at: te.Expr) -> Any:
-        along, _ = cover(at[-len(sizes) :])
-        return (totals(*at) / math.prod(axis.extent for axis in along)).astype(dtype)
-
-    return made("adaptive_avg_pool", totals.shape, mean)
+max_pool1d, max_pool2d, max_pool3d = in_each_rank(max_pool_of)
+avg_pool1d, avg_pool2d, avg_pool3d = in_each_rank(avg_pool_of)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = in_each_rank(_adaptive_max_pool_of)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = in_each_rank(_adaptive_avg_pool_of)
 
 
-def _reduced(
-    reducer: Callable[..., Any],
-    term: Callable[..., Any],
-    x: te.Tensor,
-    sizes: Sequence[Any],
-    cover: Cover,
-    name: str,
-) -> te.Tensor:
-    """`term` over each window. The result has the leading axes of `x`, and then `sizes`."""
-    rank = len(sizes)
+def area_means(x: te.Tensor, sizes: Sequence[Size]) -> te.Tensor:
+    cover, dtype, shape = _parts(x, sizes), floats(x, "input").dtype, (*x.shape[: -len(sizes)], *sizes)
+    totals = _reduced(te.sum, lambda *at: widened(x(*at)), shape, cover, "totals")
 
-    def of_window(*at: te.Expr) -> Any:
-        along, place = cover(at[-rank:])
-        return reducer(term(*at[:-rank], *place), axis=along)
+    def mean(*at: te.Expr) -> te.Expr:
+        return (totals(*at) / math.prod(axis.extent for axis in cover(at)[0])).astype(dtype)
 
-    return made(name, (*x.shape[:-rank], *sizes), of_window)
+    return made("adaptive_avg_pool", shape, mean)
 
 
-def _found_at(greatest: te.Tensor, x: te.Tensor, rank: int, cover: Cover) -> te.Tensor:
+def _reduced(reducer: Term, term: Term, shape: Shape, cover: Cover, name: str) -> te.Tensor:
+    def of_window(*at: te.Expr) -> te.Expr:
+        along, place = cover(at)
+        return reducer(term(*at[: -len(place)], *place), axis=along)
+
+    return made(name, shape, of_window)
+
+
+def _found_at(greatest: te.Tensor, x: te.Tensor, cover: Cover, before: Sequence[Size]) -> te.Tensor:
     """The first place in each window that holds its `greatest`; past the last of all, if it is only padding."""
-    nowhere = math.prod(x.shape[-rank:])
+    space = x.shape[-len(before) :]
+    nowhere = math.prod(space)
 
-    def of_window(*at: te.Expr) -> Any:
-        along, place = cover(at[-rank:])
-        flat, inside = 0, []
-        for index, size in zip(place, x.shape[-rank:], strict=True):
-            flat = flat * size + index
-            inside += [index >= 0, index < size]
-        value = x(*at[:-rank], *place)
+    def of_window(*at: te.Expr) -> te.Expr:
+        along, place = cover(at)
+        place = [index - start for index, start in zip(place, before, strict=True)]
+        value, flat = x(*at[: -len(space)], *place), flat_index(space, place)
         found = te.if_then_else(te.any(value == greatest(*at), te.isnan(value)), flat, nowhere)
-        return te.min(te.if_then_else(te.all(*inside), found, nowhere), axis=along)
+        bounds = (bound for i, size in zip(place, space, strict=True) for bound in (i >= 0, i < size))
+        return te.min(te.if_then_else(te.all(*bounds), found, nowhere), axis=along)
 
     return made("indices", greatest.shape, of_window)
 
 
 def _sliding(windows: Sequence[Window]) -> Cover:
-    along = taps(windows)
-    return lambda at: (along, places(windows, at, along))
+    return lambda at: (along := taps(windows), places(windows, at[-len(windows) :], along))
 
 
-def _shares(x: te.Tensor, sizes: Sequence[Any]) -> Cover:
+def _parts(x: te.Tensor, sizes: Sequence[Size]) -> Cover:
     """Each axis is cut into equal parts, and a window takes every element that its part touches."""
 
-    def cover(at: Sequence[Any]) -> tuple[list[te.Axis], list[Any]]:
-        along, place = [], []
-        for axis, (index, size, parts) in enumerate(zip(at, x.shape[-len(sizes) :], sizes, strict=True)):
-            start, stop = index * size // parts, ((index + 1) * size + parts - 1) // parts
-            along.append(te.reduce_axis((0, stop - start), f"r{axis}"))
-            place.append(start + along[-1])
-        return along, place
+    def cover(at: Sequence[te.Expr]) -> tuple[list[te.Axis], list[te.Expr]]:
+        runs = map(part_of, at[-len(sizes) :], x.shape[-len(sizes) :], sizes)
+        starts, lengths = zip(*runs, strict=True)
+        along = [te.reduce_axis((0, length), f"r{axis}") for axis, length in enumerate(lengths)]
+        return along, list(map(operator.add, starts, along))
 
     return cover
 
 
-def overhanging(shape: Sequence[Any], windows: Sequence[Window]) -> list[Window]:
+def part_of(index: te.Expr, size: Size, parts: Size) -> tuple[te.Expr, te.Expr]:
+    """The start and the length of an adaptive pool's window."""
+    start = index * size // parts
+    return start, ((index + 1) * size + parts - 1) // parts - start
+
+
+def overhanging(shape: Sequence[Size], windows: Sequence[Window]) -> list[Window]:
     """`windows` with the padding that a last, partial window needs, if that starts before the input ends."""
     longer = []
     for size, window in zip(shape[-len(windows) :], windows, strict=True):
@@ -223,7 +199,7 @@ def pool_windows(
     return windows_of(sizes, steps, fixed_counts(dilation, rank, "dilation", 1), [(end, end) for end in ends])
 
 
-def _adapted(rank: int, input: te.Tensor, output_size: OutputSize) -> tuple[te.Tensor, list[Any]]:
+def _adapted(rank: int, input: te.Tensor, output_size: OutputSize) -> tuple[te.Tensor, list[Size]]:
     x = _not_empty(input, rank)
     wanted = zip(x.shape[-rank:], for_each_axis(output_size, rank, "output_size"), strict=True)
     return x, [size if asked is None else count(asked, "output_size", 0) for size, asked in wanted]

@@ -1,11 +1,12 @@
 """Quantised arrays, in which the integer ``q`` stands for ``(q - zero_point) * scale``, and their products.
 
 A product sums the raw 8-bit elements, which is what the integer instructions match. Zero points are corrected
-afterwards, through sums of each operand alone.
+afterwards, through sums of each operand alone. Weights of 4 bits lie two to a byte.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import attrs
 from numpy.typing import DTypeLike
@@ -14,18 +15,21 @@ from genericfunc import ArgumentError
 from schedules import te
 from schedules.ir import dtypes
 from schedules.te.tensor import Size
-from topi.core.shapes import same_shape
+from topi.core.shapes import same_size
 from topi.dispatch.inner_calls import stands_for
 from topi.errors import ShapeError
 from topi.ops import convolution, linalg, scales
-from topi.ops.declaring import Index, PerAxis, builtin, tensor
+from topi.ops.declaring import Definition, Index, PerAxis, builtin, in_each_rank, tensor
 from topi.ops.parameters import one_of
 from topi.ops.precision import converted, floats
+from topi.ops.rows import rows_of
 from topi.ops.scales import Lookup, Scale, ZeroPoint, lookup, scale_of, zero_point_of
 from topi.ops.views import made, replaced
-from topi.ops.windows import padded, places, positions, taps, with_space
+from topi.ops.windows import with_space
 
 BYTES = ("int8", "uint8")
+LIMITS = {"int8": (-8, 7), "uint8": (0, 15)}
+"""The least and the greatest value of 4 bits, by the type that holds them."""
 
 
 @builtin
@@ -50,11 +54,11 @@ def quantize(
     working, layout = dtypes.widened(x.dtype), (x.shape, axis, block_size)
     step = lookup(scale_of(scale, "scale", working, strict=strict), "scale", *layout)
     zero = lookup(zero_point_of(zero_point, "zero_point", dtype), "zero_point", *layout)
-    return made(
-        "quantize",
-        x.shape,
-        lambda *at: scales.saturated(x(*at).astype(working) / step(at), zero(at), dtype, strict=strict),
-    )
+
+    def at_point(*at: te.Expr) -> te.Expr:
+        return scales.saturated(x(*at).astype(working) / step(at), zero(at), dtype, strict=strict)
+
+    return made("quantize", x.shape, at_point)
 
 
 @builtin
@@ -109,7 +113,6 @@ def quantized_matmul(
         linalg.matmul.fdefault(a, b, dtype="int32"),
         linalg.matmul,
         lambda: [converted(operand, "int32", operand.name) for operand in (a, b)],
-        lambda sums: sums,
     )
     shape, depth = product.shape, a.shape[-1]
     batch = shape[: len(shape) - (a.ndim > 1) - (b.ndim > 1)]
@@ -125,32 +128,15 @@ def quantized_matmul(
         found = lookup(value, name, columns)
         return lambda at: found((*at[: len(batch)], 0, at[-1] if b.ndim > 1 else 0))
 
-    def sums(x: te.Tensor, axis: int, name: str) -> te.Tensor:
-        k = te.reduce_axis((0, depth), "k")
-        return made(
-            name,
-            replaced(x.shape, axis, 1),
-            lambda *at: te.sum(x(*replaced(at, axis, k)).astype("int32"), axis=k),
-        )
-
-    sides = (
-        _Side("a", a.dtype, a_scale, a_zero_point, by_row, by_row(sums(a, a.ndim - 1, "row_sums"), "a")),
-        _Side(
-            "b",
-            b.dtype,
-            b_scale,
-            b_zero_point,
-            by_column,
-            by_column(sums(b, max(b.ndim - 2, 0), "column_sums"), "b"),
-        ),
-    )
-    ending = _Ending(bias, None, activation, out_scale, out_zero_point, dtype, strict)
-    return _finished("quantized_matmul", shape, lambda at: product(*at), depth, sides, ending)
+    row_sums = rows_of(a, -1).reduced(te.sum, a, "row_sums", True, "int32")
+    column_sums = rows_of(b, max(b.ndim - 2, 0)).reduced(te.sum, b, "column_sums", True, "int32")
+    left = _Side("a", a.dtype, a_scale, a_zero_point, by_row, by_row(row_sums, "a"))
+    right = _Side("b", b.dtype, b_scale, b_zero_point, by_column, by_column(column_sums, "b"))
+    ending = _Epilogue(bias, None, activation, out_scale, out_zero_point, dtype, strict)
+    return _finished("quantized_matmul", shape, lambda at: product(*at), depth, (left, right), ending)
 
 
-def convolution_of(rank: int | None) -> Callable[..., te.Tensor]:
-    """The definition over `rank` spatial axes; with None, over as many as its weight has."""
-
+def convolution_of(rank: int) -> Definition:
     def quantized_conv(
         input: te.Tensor,
         weight: te.Tensor,
@@ -175,73 +161,34 @@ def convolution_of(rank: int | None) -> Callable[..., te.Tensor]:
         The input has one scale and one zero point. The weight may have one for each output channel.
         """
         x, w = scales.integers(input, "input", BYTES), scales.integers(weight, "weight", BYTES)
-        axes = w.ndim - 2 if rank is None else rank
-        steps, ends, gaps, count = convolution.geometry(axes, w, stride, padding, dilation, groups)
-        windows = convolution.sliding(with_space(x, axes), w, steps, ends, gaps, count)
-        lead, (outputs, members) = x.ndim - axes - 1, w.shape[:2]
-        filters, space = outputs // count, positions(x, windows)
-        shape = (*x.shape[:lead], outputs, *space)
-        if bias is not None and not same_shape(tensor(bias, "bias").shape, [outputs]):
-            raise ShapeError(
-                f"'bias' must have the shape ({outputs},), one for each output, not {bias.shape}."
-            )
+        x, sizes = with_space(x, rank), convolution.filters_of(w, rank).shape[2:]
+        geometry = convolution.geometry_of(sizes, stride, padding, dilation, groups)
+        lead, outputs = x.ndim - rank - 1, w.shape[0]
+        convolution.check_bias(bias, outputs)
+        for_all, label = partial(lookup, shape=()), "input_zero_point"
+        fill = for_all(zero_point_of(input_zero_point, label, x.dtype), label)(())
+        product, pixel, axes = convolution.window_sums(x, w, geometry, "int32", 0 if fill is None else fill)
+        shape, own = (*x.shape[:lead], outputs, *product.shape[-rank:]), product.ndim - rank - 1
+        pixels = made("window_sums", replaced(product.shape, own), lambda *at: te.sum(pixel(*at), axes))
+        totals = made("filter_sums", [outputs], lambda f: te.sum(w(f, *axes), axes, dtype="int32"))
+        grouped = partial(convolution.by_group, axis=lead, outputs=outputs, groups=geometry.groups)
 
-        def for_all(value: object, name: str) -> Lookup:
-            return lookup(value, name, ())
+        def of_window(at: Sequence[Index]) -> te.Expr:
+            return pixels(*replaced(grouped(at), own))
 
-        def by_output(value: object, name: str) -> Lookup:
-            return lookup(value, name, shape, lead)
-
-        fill = for_all(zero_point_of(input_zero_point, "input_zero_point", x.dtype), "input_zero_point")(())
-        source = padded(x, windows, 0 if fill is None else fill)
-        channel, along = te.reduce_axis((0, members), "c"), taps(windows)
-        # The groups have an axis of their own, so that no index of a reduction holds a division.
-        outer = (*x.shape[:lead], *([count] if count > 1 else []))
-
-        def pixel(at: Sequence[Index]) -> te.Expr:
-            first = at[lead] * members if count > 1 else 0
-            return source(*at[:lead], first + channel, *places(windows, at[-axes:], along)).astype("int32")
-
-        def coefficient(output: Index) -> te.Expr:
-            return w(output, channel, *along).astype("int32")
-
-        def term(at: Sequence[Index]) -> te.Expr:
-            return pixel(at) * coefficient((at[lead] * filters if count > 1 else 0) + at[-axes - 1])
-
-        def group_of(at: Sequence[Index]) -> Sequence[Index]:
-            return (*at[:lead], *([at[lead] // filters] if count > 1 else []))
-
-        summed = [channel, *along]
-        product = made("sums", (*outer, filters, *space), lambda *at: te.sum(term(at), axis=summed))
-        pixels = made("window_sums", (*outer, *space), lambda *at: te.sum(pixel(at), axis=summed))
-        weights = made("filter_sums", [outputs], lambda output: te.sum(coefficient(output), axis=summed))
+        by_filter = partial(lookup, shape=shape, axis=lead)
         sides = (
-            _Side(
-                "input",
-                x.dtype,
-                input_scale,
-                input_zero_point,
-                for_all,
-                lambda at: pixels(*group_of(at), *at[-axes:]),
-            ),
-            _Side(
-                "weight", w.dtype, weight_scale, weight_zero_point, by_output, lambda at: weights(at[lead])
-            ),
+            _Side("input", x.dtype, input_scale, input_zero_point, for_all, of_window),
+            _Side("weight", w.dtype, weight_scale, weight_zero_point, by_filter, lambda at: totals(at[lead])),
         )
-        return _finished(
-            "quantized_convolution",
-            shape,
-            lambda at: product(*group_of(at), at[lead] % filters if count > 1 else at[lead], *at[-axes:]),
-            math.prod(w.shape[1:]),
-            sides,
-            _Ending(bias, lead, activation, out_scale, out_zero_point, dtype, strict),
-        )
+        ending = _Epilogue(bias, lead, activation, out_scale, out_zero_point, dtype, strict)
+        depth = math.prod(w.shape[1:])
+        return _finished("quantized_conv", shape, lambda at: product(*grouped(at)), depth, sides, ending)
 
-    quantized_conv.__name__ = quantized_conv.__qualname__ = f"quantized_conv{rank or 'n'}d"
     return quantized_conv
 
 
-quantized_conv1d, quantized_conv2d, quantized_conv3d = (builtin(convolution_of(rank)) for rank in (1, 2, 3))
+quantized_conv1d, quantized_conv2d, quantized_conv3d = in_each_rank(convolution_of)
 
 
 @attrs.frozen(eq=False)
@@ -257,9 +204,17 @@ class _Side:
     sums: Lookup
     """For each place in the result, the sum of this operand's elements that it is made from."""
 
+    def zeros(self) -> Lookup:
+        label = f"{self.name}_zero_point"
+        return self.spread(zero_point_of(self.zero_point, label, self.dtype), label)
+
+    def steps(self, dtype: str, strict: bool) -> Lookup:
+        label = f"{self.name}_scale"
+        return self.spread(scale_of(self.scale, label, dtype, strict=strict), label)
+
 
 @attrs.frozen(eq=False)
-class _Ending:
+class _Epilogue:
     bias: te.Tensor | None
     bias_axis: int | None
     activation: str | None
@@ -270,14 +225,10 @@ class _Ending:
 
 
 def _finished(
-    name: str, shape: Sequence[Size], product: Lookup, depth: Size, sides: Sequence[_Side], ending: _Ending
+    name: str, shape: Sequence[Size], product: Lookup, depth: Size, sides: Sequence[_Side], ending: _Epilogue
 ) -> te.Tensor:
     """All that follows the sum of `depth` raw products, in one stage."""
-    zeros = [
-        side.spread(zero_point_of(side.zero_point, label, side.dtype), label)
-        for side in sides
-        for label in [f"{side.name}_zero_point"]
-    ]
+    zeros = [side.zeros() for side in sides]
     dtype, working = _result_dtype(sides, ending)
     bias = None if ending.bias is None else tensor(ending.bias, "bias")
     if bias is not None and bias.dtype != "int32" and not (working and dtypes.is_float(bias.dtype)):
@@ -287,9 +238,7 @@ def _finished(
         one_of(ending.activation, ("relu", "relu6") if working else ("relu",), "activation")
 
     def total(at: Sequence[Index]) -> te.Expr:
-        left, right = (
-            None if zero_point(at) is None else zero_point(at).astype("int32") for zero_point in zeros
-        )
+        left, right = (None if zero(at) is None else zero(at).astype("int32") for zero in zeros)
         value: te.Expr = product(at)
         if left is not None:
             value = value - left * sides[1].sums(at)
@@ -300,17 +249,10 @@ def _finished(
 
     if working is None:
         return made(name, shape, lambda *at: te.maximum(total(at), 0) if ending.activation else total(at))
-    first, second = (
-        side.spread(scale_of(side.scale, label, working, strict=ending.strict), label)
-        for side in sides
-        for label in [f"{side.name}_scale"]
-    )
+    first, second = (side.steps(working, ending.strict) for side in sides)
     is_quantised, layout = ending.scale is not None, (shape, ending.bias_axis)
-    step = lookup(
-        scale_of(ending.scale, "out_scale", working, strict=ending.strict) if is_quantised else None,
-        "out_scale",
-        *layout,
-    )
+    out_scale = scale_of(ending.scale, "out_scale", working, strict=ending.strict) if is_quantised else None
+    step = lookup(out_scale, "out_scale", *layout)
     zero = lookup(zero_point_of(ending.zero_point, "out_zero_point", dtype), "out_zero_point", *layout)
 
     has_real_bias = bias is not None and bias.dtype != "int32"
@@ -344,7 +286,7 @@ def _magnitude(step: te.Expr) -> te.Expr:
     return te.if_then_else((size > 0) & (size < math.inf), size, 1)
 
 
-def _result_dtype(sides: Sequence[_Side], ending: _Ending) -> tuple[str, str | None]:
+def _result_dtype(sides: Sequence[_Side], ending: _Epilogue) -> tuple[str, str | None]:
     """The result's type, and the type that it is scaled in, or None if it has no scales."""
     given = [side.scale for side in sides if side.scale is not None]
     names = " and ".join(f"'{side.name}_scale'" for side in sides)
@@ -360,3 +302,71 @@ def _result_dtype(sides: Sequence[_Side], ending: _Ending) -> tuple[str, str | N
     if ending.dtype is not None and dtypes.named(ending.dtype) != "int32":
         raise ArgumentError(f"Without {names} the result is int32, not {dtypes.named(ending.dtype)}.")
     return "int32", None
+
+
+@builtin
+def pack_int4(weight: te.Tensor) -> te.Tensor:
+    """Saturates an 8-bit matrix to 4 bits, and packs each even row into the low half of a byte and the next above.
+
+    The result keeps the dtype, which says whether the halves are signed.
+    """
+    w = scales.integers(weight, "weight", BYTES)
+    if w.ndim != 2:
+        raise ShapeError(f"'weight' must have the shape (inputs, outputs), not {w.shape}.")
+    (rows, columns), (least, most) = w.shape, LIMITS[w.dtype]
+
+    def half(row: te.Expr, column: te.Expr) -> te.Expr:
+        return te.minimum(te.maximum(w(row, column).astype("int32"), least), most) & 15
+
+    def at_point(pair: te.Expr, column: te.Expr) -> te.Expr:
+        high = te.if_then_else(2 * pair + 1 < rows, half(2 * pair + 1, column), 0)
+        return (half(2 * pair, column) | high << 4).astype(w.dtype)
+
+    return made("pack_int4", ((rows + 1) // 2, columns), at_point)
+
+
+def four_bits(packed: te.Tensor, row: te.Expr, column: te.Expr) -> te.Expr:
+    value = (packed(row // 2, column).astype("int32") >> (row % 2 * 4).astype("int32")) & 15
+    return (value ^ 8) - 8 if packed.dtype == "int8" else value
+
+
+@builtin
+def int4_matmul(
+    x: te.Tensor,
+    packed: te.Tensor,
+    scale: Scale,
+    zero_point: ZeroPoint = None,
+    *,
+    block_size: int | None = None,
+    strict: bool = True,
+) -> te.Tensor:
+    """``x @ dequantize(weight, scale, zero_point, axis=0, block_size=block_size)``, given ``pack_int4(weight)``.
+
+    Without `block_size`, the scale and the zero point broadcast to the weight. The zero point is not packed.
+    `strict` is as in `quantize`.
+    """
+    x, w = floats(x, "x"), scales.integers(packed, "packed", BYTES)
+    if not x.ndim or w.ndim != 2 or not same_size(w.shape[0], (x.shape[-1] + 1) // 2):
+        raise ShapeError(
+            f"int4_matmul takes the shapes (..., inputs) and (ceil(inputs / 2), outputs), not {x.shape} and {w.shape}."
+        )
+    working, k = dtypes.widened(x.dtype), te.reduce_axis((0, x.shape[-1]), "k")
+    layout = (x.shape[-1], w.shape[1]), None if block_size is None else 0, block_size
+    step = lookup(scale_of(scale, "scale", working, strict=strict), "scale", *layout)
+    zero = lookup(zero_point_of(zero_point, "zero_point", w.dtype, LIMITS[w.dtype]), "zero_point", *layout)
+
+    def weight(*at: te.Expr) -> te.Expr:
+        value = four_bits(w, *at) if zero(at) is None else four_bits(w, *at) - zero(at).astype("int32")
+        return value.astype(working) * te.const(step(at))
+
+    def summed(*at: te.Expr) -> te.Expr:
+        return te.sum(x(*at[:-1], k).astype(working) * weight(k, at[-1]), axis=k)
+
+    product, rows = made("int4_matmul", (*x.shape[:-1], w.shape[1]), summed), linalg.batch_labels(x.ndim - 1)
+    left = linalg.Factor(x, (*rows, "k"), working)
+    right = linalg.Factor(made("weight", layout[0], weight), ("k", "j"), working)
+    product = linalg.as_matmul(product, left, right, (*rows, "j"), x.dtype)
+    return converted(product, x.dtype, f"int4_matmul.{x.dtype}")
+
+
+int4_matmul.keeps_bytes = True

@@ -38,18 +38,28 @@ class Rows:
         rest = iter(row)
         return [along[axis] if axis in along else next(rest) for axis in range(len(self.shape))]
 
-    def per_row(self, term: Term, name: str) -> te.Tensor:
-        """A value for each row, from the row's indices."""
-        return made(name, self.of(self.shape), term)
+    def per_row(self, term: Term, name: str, keepdims: bool = False) -> te.Tensor:
+        """A value for each row, from the row's indices. With `keepdims`, `axes` stay with a size of 1."""
+        if not keepdims:
+            return made(name, self.of(self.shape), term)
+        shape = self.place(self.of(self.shape), dict.fromkeys(self.axes, 1))
+        return made(name, shape, lambda *at: term(*self.of(at)))
 
-    def reduced(self, reducer: Callable[..., te.Expr], term: Term, name: str) -> te.Tensor:
+    def fold(self, reducer: Term, term: Term, row: Sequence[Index], dtype: str | None = None) -> te.Expr:
+        """`reducer` over the `term` of each element of one row."""
         along = {axis: te.reduce_axis((0, self.shape[axis]), f"k{axis}") for axis in self.axes}
+        return reducer(term(*self.place(row, along)), axis=list(along.values()), dtype=dtype)
 
-        def of_row(*row: te.Expr) -> te.Expr:
-            value = term(*self.place(row, along))
-            return reducer(value, axis=list(along.values())) if along else value
+    def reduced(
+        self, reducer: Term, term: Term, name: str, keepdims: bool = False, dtype: str | None = None
+    ) -> te.Tensor:
+        if not self.axes and dtype is None:
+            return self.per_row(term, name)
+        return self.per_row(lambda *row: self.fold(reducer, term, row, dtype), name, keepdims)
 
-        return self.per_row(of_row, name)
+
+def rows_of(x: te.Tensor, axis: Axes) -> Rows:
+    return Rows(x.shape, tuple(sorted(axes_of(axis, x.ndim))))
 
 
 @attrs.frozen(eq=False)
@@ -90,8 +100,7 @@ def centre_of(rows: Rows, element: Term) -> Centre:
 @internal
 def deviations(x: te.Tensor, axis: Axes) -> te.Tensor:
     """`x` less its mean, with the digits that subtracting a rounded mean would lose."""
-    rows = Rows(x.shape, tuple(sorted(axes_of(axis, x.ndim))))
-    return made("deviations", x.shape, centre_of(rows, x).deviation)
+    return made("deviations", x.shape, centre_of(rows_of(x, axis), x).deviation)
 
 
 def _typical(rows: Rows, element: Term, row: Sequence[Index]) -> te.Expr:

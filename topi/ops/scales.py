@@ -72,9 +72,7 @@ def zero_point_of(
     """The checked zero point for integers of `dtype`, or None if there is nothing to correct."""
     if isinstance(value, te.Tensor):
         if value.dtype != dtype:
-            raise ArgumentError(
-                f"{name!r} must hold {dtype}, as the quantised array does, not {value.dtype}."
-            )
+            raise ArgumentError(f"{name!r} must hold {dtype}, like the quantised array, not {value.dtype}.")
         return value
     if value is None:
         return None
@@ -102,11 +100,6 @@ def integer_dtype(dtype: DTypeLike | None, zero_point: ZeroPoint) -> str:
     return found
 
 
-def is_single(value: object) -> bool:
-    """Whether it is one for a whole array."""
-    return not isinstance(value, te.Tensor) or all(same_size(size, 1) for size in value.shape)
-
-
 def lookup(
     value: object, name: str, shape: Sequence[Size], axis: int | None = None, block_size: int | None = None
 ) -> Lookup:
@@ -117,9 +110,8 @@ def lookup(
             raise ArgumentError("'block_size' needs the 'axis' along which the blocks lie.")
     if not isinstance(value, te.Tensor):
         return lambda at: value
-    if not value.ndim:
-        return lambda at: value()
-    if block_size is not None and not (value.ndim == 1 and is_single(value)):
+    is_single = all(same_size(size, 1) for size in value.shape)
+    if block_size is not None and not (value.ndim <= 1 and is_single):
         along = axis_of(axis, len(shape))
         wanted = replaced(shape, along, (shape[along] + block_size - 1) // block_size)
         if not same_shape(value.shape, wanted):
@@ -128,7 +120,7 @@ def lookup(
                 f"shape {wanted}, not {value.shape}."
             )
         return lambda at: value(*replaced(at, along, at[along] // block_size))
-    if is_single(value):
+    if is_single:
         return lambda at: value(*[0] * value.ndim)
     if axis is None:
         if not fits_within(value.shape, shape):

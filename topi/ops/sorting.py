@@ -69,21 +69,23 @@ def _by_numpy(
 
 
 @builtin
-def sort(x: te.Tensor, axis: Any = -1, *, descending: bool = False, stable: bool = True) -> te.Tensor:
+def sort(x: te.Tensor, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> te.Tensor:
     """The elements in order along `axis`; with None, all of them. It is always stable."""
     x, axis = along(x, axis)
     return _by_numpy("sort", x, axis, x.shape, [x.dtype], lambda x: [in_order(np, x, axis, descending)])[0]
 
 
 @builtin
-def argsort(x: te.Tensor, axis: Any = -1, *, descending: bool = False, stable: bool = True) -> te.Tensor:
+def argsort(
+    x: te.Tensor, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+) -> te.Tensor:
     """The indices that put the elements in order along `axis`. It is always stable."""
     x, axis = along(x, axis)
     return _by_numpy("argsort", x, axis, x.shape, ["int64"], lambda x: [order_of(np, x, axis, descending)])[0]
 
 
 @builtin
-def topk(x: te.Tensor, k: Any, axis: Any = -1, largest: bool = True, sorted: bool = True) -> TopK:
+def topk(x: te.Tensor, k: int, axis: int | None = -1, largest: bool = True, sorted: bool = True) -> TopK:
     """The `k` largest or smallest elements along `axis`, and their indices. They are always sorted."""
     (x, axis), k = along(x, axis), size(k, "k")
     if k > x.shape[axis]:

@@ -15,10 +15,17 @@ from schedules.te.tensor import Size, plain, redeclared
 from topi.core.shapes import holds
 from topi.dispatch.layouts import NEVER_A_COPY, NEVER_A_VIEW, as_views
 from topi.errors import ShapeError
-from topi.ops.declaring import axes_of, axis_of, broadcast_shape, builtin_view, element, shape_of, tensor
+from topi.ops.declaring import (
+    Axes,
+    axes_of,
+    axis_of,
+    broadcast_shape,
+    builtin_view,
+    element,
+    shape_of,
+    tensor,
+)
 from topi.ops.parameters import fits_within, integer, integers, listed, size, sizes
-
-Axes = int | Sequence[int]
 
 
 def made(name: str, shape: Sequence[Size], formula: Callable[..., Any], tag: str = "") -> te.Tensor:
@@ -30,6 +37,14 @@ def made(name: str, shape: Sequence[Size], formula: Callable[..., Any], tag: str
 def replaced(values: Sequence[Any], axis: int, *others: Any) -> tuple[Any, ...]:
     """A shape or a place, with `others` where it had `axis`."""
     return (*values[:axis], *others, *values[axis + 1 :])
+
+
+def switch(index: Size, values: Sequence[te.Expr]) -> te.Expr:
+    """``values[index]``, for an index that may be an expression."""
+    chosen = values[-1]
+    for place, value in enumerate(values[:-1]):
+        chosen = te.if_then_else(index == place, value, chosen)
+    return chosen
 
 
 def flat_index(shape: Sequence[Size], at: Sequence[Size]) -> te.Expr:
@@ -109,11 +124,8 @@ def reshape(x: te.Tensor, shape: Size | Sequence[Size], *, copy: bool | None = N
     total, wanted = x.size, integers(shape, "shape")
     free = [axis for axis, length in enumerate(wanted) if length == -1]
     rest = math.prod(size(length, "shape") for axis, length in enumerate(wanted) if axis not in free)
-    if (
-        len(free) > 1
-        or (free and rest == 0)
-        or not _fills(_quotient(total, rest) * rest if free else rest, total)
-    ):
+    is_undecided = len(free) > 1 or (free and rest == 0)
+    if is_undecided or not _fills(_quotient(total, rest) * rest if free else rest, total):
         raise ShapeError(f"An array of shape {x.shape} cannot take the shape {wanted}.")
     result = reshaped(x, replaced(wanted, free[0], _quotient(total, rest)) if free else wanted, "reshape")
     if copy is False and x.op.strides is not None and as_views([result], [x]) is None:
@@ -140,7 +152,7 @@ def _permuted(x: te.Tensor, order: Sequence[int], name: str) -> te.Tensor:
 
 
 @builtin_view
-def permute_dims(x: te.Tensor, axes: Axes | None = None) -> te.Tensor:
+def permute_dims(x: te.Tensor, axes: Axes = None) -> te.Tensor:
     """`x` with its axes in the order `axes`, by default reversed."""
     x = tensor(x, "x")
     rank = x.ndim
@@ -202,7 +214,7 @@ def expand_dims(x: te.Tensor, axis: Axes = 0) -> te.Tensor:
 
 
 @builtin_view
-def squeeze(x: te.Tensor, axis: Axes | None = None) -> te.Tensor:
+def squeeze(x: te.Tensor, axis: Axes = None) -> te.Tensor:
     """`x` without these axes of size 1; by default, without all such."""
     x = tensor(x, "x")
     named = axes_of(axis, x.ndim)
@@ -218,7 +230,7 @@ def squeeze(x: te.Tensor, axis: Axes | None = None) -> te.Tensor:
 
 
 @builtin_view
-def flip(x: te.Tensor, axis: Axes | None = None) -> te.Tensor:
+def flip(x: te.Tensor, axis: Axes = None) -> te.Tensor:
     """`x` reversed along these axes; by default, along all."""
     x = tensor(x, "x")
     axes = axes_of(axis, x.ndim)

@@ -10,7 +10,7 @@ from genericfunc.registry import BUILT_IN_PRIORITY
 from schedules import te
 from schedules.ir import dtypes
 from schedules.te.tensor import Size
-from topi.ops import layers, linalg
+from topi.ops import linalg
 
 Matrices = npt.NDArray[np.floating]
 """NumPy's arrays, or CuPy's, which are used alike."""
@@ -46,15 +46,8 @@ def _register(key: str, library: str, multiply: Multiply) -> None:
         target = Target.current()
         if target is None or library not in (target.libs or ()):
             return False
-        if not all(isinstance(operand, te.Tensor) for operand in operands):
-            return False
-        types = {str(operand.dtype) for operand in operands} | (
-            set() if dtype is None else {dtypes.named(dtype)}
-        )
-        return types in ({"float32"}, {"float64"})
-
-    def matmul_is_served(x1: te.Tensor, x2: te.Tensor, /, *, dtype: npt.DTypeLike | None = None) -> bool:
-        return serves(x1, x2, dtype=dtype)
+        types = {operand.dtype if isinstance(operand, te.Tensor) else None for operand in operands}
+        return types in ({"float32"}, {"float64"}) and (dtype is None or dtypes.named(dtype) in types)
 
     def linear_is_served(input: te.Tensor, weight: te.Tensor, bias: te.Tensor | None = None) -> bool:
         # Where `matmul` has another override, the definition's call of it decides.
@@ -68,10 +61,10 @@ def _register(key: str, library: str, multiply: Multiply) -> None:
     def linear(input: te.Tensor, weight: te.Tensor, bias: te.Tensor | None = None) -> te.Tensor:
         shape = (*input.shape[:-1], *weight.shape[:-1])
         product = _call(library, lambda x, w, out: multiply(x, w.T, out), input, weight, shape)
-        return layers.with_bias(product, bias, product.dtype)
+        return linalg.with_bias(product, bias, product.dtype)
 
-    linalg.matmul.register(key, matmul, when=matmul_is_served, priority=BUILT_IN_PRIORITY, name=library)
-    layers.linear.register(key, linear, when=linear_is_served, priority=BUILT_IN_PRIORITY, name=library)
+    linalg.matmul.register(key, matmul, when=serves, priority=BUILT_IN_PRIORITY, name=library)
+    linalg.linear.register(key, linear, when=linear_is_served, priority=BUILT_IN_PRIORITY, name=library)
 
 
 _register("cpu", "cblas", _cblas)

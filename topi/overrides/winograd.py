@@ -9,7 +9,6 @@ tile whose pixels differ much in size, or are not finite, is also computed direc
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -22,12 +21,12 @@ from schedules.analysis.constants import ConstantOp, Floats, precomputed
 from schedules.generic.inlining import STORED
 from schedules.te.tensor import Size, dense_strides, redeclared
 from targets.backend import facts
-from topi.ops.convolution import PaddingSpec, conv2d, geometry
-from topi.ops.declaring import PerAxis, reason_to_give_way
+from topi.ops.convolution import conv2d, geometry_of
+from topi.ops.declaring import reason_to_give_way, with_defaults
 from topi.ops.linalg import Factor, sum_of_products
 from topi.ops.precision import common_dtype
-from topi.ops.views import made
-from topi.ops.windows import Window, padded
+from topi.ops.views import made, switch
+from topi.ops.windows import Padding, Window, padded
 
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
 """The interpolation points for each side of a tile. Infinity is the last point of both."""
@@ -57,16 +56,10 @@ def _matrices(side: int) -> tuple[Floats, Floats, Floats]:
 
 def _mixed(matrix: Floats, row: te.Expr, values: Sequence[te.Expr]) -> te.Expr:
     """``matrix[row] @ values``, as a choice among sums with no zeros in them."""
-    sums = [
-        functools.reduce(
-            operator.add,
-            (value * float(by) if by != 1 else value for by, value in zip(line, values, strict=True) if by),
-        )
-        for line in matrix
-    ]
-    return functools.reduce(
-        lambda rest, at: te.if_then_else(row == at, sums[at], rest), range(len(sums) - 1), sums[-1]
+    terms = (
+        [v * float(by) if by != 1 else v for by, v in zip(line, values, strict=True) if by] for line in matrix
     )
+    return switch(row, [sum(others, first) for first, *others in terms])
 
 
 def _both_ways(matrix: Floats, i: te.Expr, j: te.Expr, element: Callable[[int, int], te.Expr]) -> te.Expr:
@@ -74,12 +67,11 @@ def _both_ways(matrix: Floats, i: te.Expr, j: te.Expr, element: Callable[[int, i
     return _mixed(matrix, j, [_mixed(matrix, i, [element(a, b) for a in places]) for b in places])
 
 
-def _channels_last(x: te.Tensor, side: int, before: Sequence[int], tiles: Sequence[int]) -> te.Tensor:
+def _channels_last(x: te.Tensor, side: int, before: Sequence[Size], tiles: Sequence[int]) -> te.Tensor:
     """Padded to whole tiles, as (batch, height, width, channels), since vectors run along the channels."""
     axes = zip(x.shape[2:], before, tiles, strict=True)
-    wide = padded(
-        x, [Window(3, 1, 1, start, count * side + 2 - size - start) for size, start, count in axes], 0
-    )
+    windows = [Window(3, 1, 1, start, count * side + 2 - size - start) for size, start, count in axes]
+    wide = padded(x, windows, 0)
     shape = wide.shape[0], *wide.shape[2:], wide.shape[1]
     return made("channels_last", shape, lambda n, y, z, c: wide(n, c, y, z), STORED)
 
@@ -98,7 +90,7 @@ def _to_points(source: te.Tensor, side: int) -> te.Tensor:
 
 
 def _uneven_tiles(
-    source: te.Tensor, shares: te.Tensor, side: int, before: Sequence[int], space: Sequence[Size]
+    source: te.Tensor, shares: te.Tensor, side: int, before: Sequence[Size], space: Sequence[Size]
 ) -> te.Tensor:
     """Whether each tile needs the direct method. A pixel's level is the most that any channel of it can add."""
     c = te.reduce_axis((0, source.shape[3]), "c")
@@ -143,28 +135,18 @@ def _best_side(x: te.Tensor, filters: int, space: Sequence[int]) -> int | None:
         tiles = images * math.prod(-(-size // (side or 1)) for size in space)
         points = 9 if side is None else (side + 2) ** 2
         weights = points * channels * filters
-        transforms = (
-            0 if side is None else tiles * points * (channels + filters) / lanes * _TRANSFORM_CYCLES_A_VECTOR
-        )
-        return (
-            max(arithmetic_cycles(tiles * weights, lanes), 4 * weights / _WEIGHT_BYTES_A_CYCLE) + transforms
-        )
+        vectors = 0 if side is None else tiles * points * (channels + filters) / lanes
+        products = max(arithmetic_cycles(tiles * weights, lanes), 4 * weights / _WEIGHT_BYTES_A_CYCLE)
+        return products + vectors * _TRANSFORM_CYCLES_A_VECTOR
 
     side = min(_POINTS, key=cycles)
     return side if cycles(side) <= _WORTHWHILE * cycles(None) else None
 
 
-def winograd(
-    input: te.Tensor,
-    weight: te.Tensor,
-    bias: te.Tensor | None,
-    stride: PerAxis,
-    padding: PaddingSpec,
-    dilation: PerAxis,
-    groups: int,
-) -> te.Tensor:
+def winograd(*args: object, **kwargs: object) -> te.Tensor:
     """`conv2d` for the calls that `_is_worthwhile` accepts. The result has its channels last."""
-    ends = geometry(2, weight, stride, padding, dilation, groups)[1]
+    input, weight, bias, *options = with_defaults(conv2d, args, kwargs)
+    ends = geometry_of((3, 3), *options).padding
     (filters, channels, _, _), space = map(int, weight.shape), _output_sizes(input, ends)
     side, before = _best_side(input, filters, space), [start for start, _ in ends]
     assert side is not None
@@ -175,11 +157,8 @@ def winograd(
 
     source = _channels_last(input, side, before, [-(-size // side) for size in space])
     uneven = _uneven_tiles(source, shares, side, before, input.shape[2:])
-    factors = [
-        Factor(_to_points(source, side), (*"nyzijc",), "float32"),
-        Factor(at_points, (*"ijcf",), "float32"),
-    ]
-    products = sum_of_products(factors, (*"nyzijf",), "products")
+    points = Factor(_to_points(source, side), (*"nyzijc",), "float32")
+    products = sum_of_products([points, Factor(at_points, (*"ijcf",), "float32")], (*"nyzijf",), "products")
     direct = _directly(source, taps, uneven, side)
 
     def at_point(n: te.Expr, f: te.Expr, y: te.Expr, z: te.Expr) -> te.Expr:
@@ -192,20 +171,13 @@ def winograd(
     return redeclared(result.op, strides=dense_strides(result.shape, (0, 2, 3, 1)))[0]
 
 
-def _is_worthwhile(
-    input: te.Tensor,
-    weight: te.Tensor,
-    bias: te.Tensor | None,
-    stride: PerAxis,
-    padding: PaddingSpec,
-    dilation: PerAxis,
-    groups: int,
-) -> bool | Refusal:
+def _is_worthwhile(*args: object, **kwargs: object) -> bool | Refusal:
+    input, weight, bias, *options = with_defaults(conv2d, args, kwargs)
     if not isinstance(constant := getattr(weight, "op", None), ConstantOp):
         return Refusal("it takes only weights that are constants of a module")
     if (refusal := reason_to_give_way(conv2d)) is not None:
         return refusal
-    steps, ends, gaps, count = geometry(2, weight, stride, padding, dilation, groups)
+    steps, ends, gaps, count = geometry_of((3, 3), *options)
     is_suited = (
         facts().vector_bytes
         and weight.shape[2:] == (3, 3)
@@ -221,8 +193,8 @@ def _is_worthwhile(
     return _shares(constant.data) is not None or Refusal("the direct method is more exact for these weights")
 
 
-def _output_sizes(x: te.Tensor, padding: Sequence[Sequence[int]]) -> list[int]:
-    return [int(size) + sum(ends) - 2 for size, ends in zip(x.shape[2:], padding, strict=True)]
+def _output_sizes(x: te.Tensor, padding: Padding) -> list[int]:
+    return [int(size + sum(ends)) - 2 for size, ends in zip(x.shape[2:], padding, strict=True)]
 
 
 def _taps(weight: Floats) -> Floats:

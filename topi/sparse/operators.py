@@ -35,9 +35,8 @@ def to_dense(matrix: CSR, /) -> te.Tensor:
     """A dense copy."""
     matrix = sparse(matrix, "matrix")
     (height, width), count = matrix.shape, matrix.values.shape[0]
-    rows = row_of_each(matrix)
-    zeros = te.compute((height, width), lambda i, j: te.const(0, matrix.dtype), "zeros")
-    zero = te.const(0, matrix.dtype)
+    rows, zero = row_of_each(matrix), te.const(0, matrix.dtype)
+    zeros = te.compute((height, width), lambda i, j: zero, "zeros")
 
     def update(k: te.Expr) -> tuple[object, te.Expr]:
         place = te.minimum(rows[k], height - 1), column_of(matrix, k, rows[k] < height)
@@ -62,11 +61,8 @@ def at_non_zeros(pattern: CSR, x: te.Tensor, /) -> te.Tensor:
 def sampled_matmul(pattern: CSR, x1: te.Tensor, x2: te.Tensor, /) -> te.Tensor:
     """The elements of ``x1 @ x2`` at the non-zeros of `pattern`, in their order. Its values are not read."""
     pattern, a, b = sparse(pattern, "pattern"), tensor(x1, "x1"), tensor(x2, "x2")
-    if not (
-        a.ndim == b.ndim == 2
-        and same_size(a.shape[1], b.shape[0])
-        and same_shape((a.shape[0], b.shape[1]), pattern.shape)
-    ):
+    are_matrices = a.ndim == b.ndim == 2 and same_size(a.shape[1], b.shape[0])
+    if not (are_matrices and same_shape((a.shape[0], b.shape[1]), pattern.shape)):
         raise ShapeError(f"The product of {a.shape} and {b.shape} is no matrix of shape {pattern.shape}.")
     count, dtype = pattern.values.shape[0], common_dtype(a, b)
     rows, inner = row_of_each(pattern), te.reduce_axis((0, a.shape[1]), "inner")

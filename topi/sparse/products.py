@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from numpy.typing import DTypeLike
 
@@ -16,10 +16,10 @@ from topi.core.shapes import same_size
 from topi.dispatch.inner_calls import stands_for
 from topi.errors import ShapeError
 from topi.ops.declaring import tensor
-from topi.ops.layers import linear, with_bias
-from topi.ops.linalg import matmul
+from topi.ops.linalg import linear, matmul, with_bias
+from topi.ops.parameters import dtype_of
 from topi.ops.precision import common_dtype, converted
-from topi.ops.views import reshaped
+from topi.ops.views import moveaxis, reshaped
 from topi.sparse.checking import by_column, column_of, sparse
 from topi.sparse.rows import row_of_each, row_sums
 
@@ -30,18 +30,15 @@ def definition_for(
     operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Registration | None:
     """The definition for a call with a sparse argument. None if the operator's own takes it, as a user's does."""
-    function: Callable[..., object]
     if operator is matmul:
         x1, x2 = operator.bound(args, kwargs).args
-        is_vector = getattr(x2, "ndim", None) == 1
-        function = sparse_times_vector if is_vector else sparse_times_dense
+        function = sparse_times_vector if getattr(x2, "ndim", None) == 1 else sparse_times_dense
         return _described(function if type(x1) is CSR else dense_times_sparse)
     if operator is linear:
         return _described(sparse_linear)
     # A compound, whose name joins those of its members, leaves the matrix to them.
-    if operator.name.startswith("topi.") and not (
-        operator.name.startswith("topi.sparse.") or "+" in operator.name
-    ):
+    is_built_in = operator.name.startswith("topi.") and "+" not in operator.name
+    if is_built_in and not operator.name.startswith("topi.sparse."):
         raise ArgumentError(f"{operator.name} has no kernel for a sparse matrix. {HOW_TO_ASK}")
     return None
 
@@ -52,14 +49,14 @@ def sparse_times_vector(x1: CSR, x2: te.Tensor, /, *, dtype: DTypeLike | None = 
 
 def sparse_times_dense(x1: CSR, x2: te.Tensor, /, *, dtype: DTypeLike | None = None) -> te.Tensor:
     dense = _dense(x2, "x2")
-    axis, dtype = max(dense.ndim - 2, 0), _result_type(x1, dense, dtype)
+    axis, dtype = max(dense.ndim - 2, 0), dtype_of(dtype, common_dtype(x1.values, dense))
     _check_summed("matmul", x1, 1, dense, axis)
-    return _moved(_gathered(x1, _moved(dense, axis, 0), dtype, "matmul"), 0, axis, dtype)
+    return converted(_moved(_gathered(x1, _moved(dense, axis, 0), dtype, "matmul"), 0, axis), dtype, "matmul")
 
 
 def dense_times_sparse(x1: te.Tensor, x2: CSR, /, *, dtype: DTypeLike | None = None) -> te.Tensor:
     dense = _dense(x1, "x1")
-    axis, dtype = dense.ndim - 1, _result_type(x2, dense, dtype)
+    axis, dtype = dense.ndim - 1, dtype_of(dtype, common_dtype(x2.values, dense))
     _check_summed("matmul", x2, 0, dense, axis)
     # With the batch last, each non-zero updates a run of memory.
     across, count = _moved(dense, axis, 0), x2.values.shape[0]
@@ -72,7 +69,7 @@ def dense_times_sparse(x1: te.Tensor, x2: CSR, /, *, dtype: DTypeLike | None = N
         return (column_of(x2, k, is_used), *at), te.if_then_else(is_used, product, 0)
 
     sums = te.scatter(zeros, (count, *across.shape[1:]), update, te.sum, "by_column")
-    return _moved(sums, 0, axis, dtype)
+    return converted(_moved(sums, 0, axis), dtype, "matmul")
 
 
 def sparse_linear(
@@ -80,26 +77,21 @@ def sparse_linear(
 ) -> te.Tensor:
     """The weight is sparse, or the input."""
     shifts = None if bias is None else _dense(bias, "bias")
-    matrix, dense = (
-        (weight, _dense(input, "input"))
-        if type(weight) is CSR
-        else (sparse(input, "input"), _dense(weight, "weight"))
-    )
+    matrix = weight if type(weight) is CSR else sparse(input, "input")
+    dense = _dense(input, "input") if matrix is weight else _dense(weight, "weight")
     if matrix is not weight and dense.ndim > 2:
         raise ShapeError(f"linear takes a weight of the shape (outputs, inputs), not {dense.shape}.")
     axis, dtype = dense.ndim - 1, common_dtype(matrix.values, dense, shifts)
     _check_summed("linear", matrix, 1, dense, axis)
     across = _moved(dense, axis, 0)
     sums = _gathered(matrix, across, dtype, "product")
-    flat = (across.shape[0], math.prod(across.shape[1:]))
+
+    def operands() -> tuple[CSR, te.Tensor]:
+        flat = reshaped(across, (across.shape[0], math.prod(across.shape[1:])), "input")
+        return matrix, converted(across if across.ndim <= 2 else flat, dtype, "input")
+
     routed = stands_for(
-        sums,
-        matmul,
-        lambda: (
-            matrix,
-            converted(across if across.ndim <= 2 else reshaped(across, flat, "input"), dtype, "input"),
-        ),
-        lambda product: converted(reshaped(product, sums.shape, "product"), sums.dtype, "product"),
+        sums, matmul, operands, lambda y: converted(reshaped(y, sums.shape, "product"), sums.dtype, "product")
     )
     return with_bias(_moved(routed, 0, axis if matrix is weight else 0), shifts, dtype)
 
@@ -122,27 +114,15 @@ def _product(a: te.Expr, b: te.Expr, dtype: str) -> te.Expr:
     return a.astype(dtype).astype(_summed_as(dtype)) * b.astype(dtype).astype(_summed_as(dtype))
 
 
-def _moved(values: te.Tensor, source: int, place: int, dtype: str | None = None) -> te.Tensor:
-    """`values` with the axis `source` moved to `place`."""
-    if source != place:
-        given, order = values, [axis for axis in range(values.ndim) if axis != source]
-        order.insert(place, source)
-        values = te.compute(
-            [given.shape[axis] for axis in order],
-            lambda *at: given(*(at[order.index(axis)] for axis in range(given.ndim))),
-            f"{given.name}.moved",
-        )
-    return values if dtype is None else converted(values, dtype, "matmul")
+def _moved(values: te.Tensor, source: int, place: int) -> te.Tensor:
+    moved: te.Tensor = values if source == place else moveaxis.fdefault(values, source, place)
+    return moved
 
 
 def _dense(value: object, name: str) -> te.Tensor:
     if type(value) is CSR:
         raise ArgumentError(f"A product takes one sparse matrix, and {name!r} must be dense. {HOW_TO_ASK}")
     return tensor(value, name)
-
-
-def _result_type(matrix: CSR, dense: te.Tensor, dtype: DTypeLike | None) -> str:
-    return common_dtype(matrix.values, dense) if dtype is None else dtypes.named(dtype)
 
 
 def _check_summed(name: str, matrix: CSR, own: int, dense: te.Tensor, axis: int) -> None:

@@ -14,9 +14,7 @@ from topi.ops.views import made
 from topi.sparse.checking import sparse
 
 _PART = 512  # Non-zeros. No sum over them is more than twice as long, however long its row.
-_MARK = (
-    64  # Non-zeros between two whose rows are searched for. The rows of the others are counted from there.
-)
+_MARK = 64  # Non-zeros between two whose rows are searched for. The rows between are counted from there.
 
 
 def _rows_at(matrix: CSR, count: Size, step: int, name: str) -> te.Tensor:
@@ -103,6 +101,6 @@ def row_sums(
 
     summed = made(f"{name}.parts", (parts, *sizes), part)
     tails = te.compute((parts, *sizes), tail, f"{name}.tails")
-    sums: te.Tensor = te.compute((rows, *sizes), row, name)
+    sums = made(name, (rows, *sizes), row)
     dtype = as_element(term(*(te.var("index") for _ in range(len(sizes) + 2)))).dtype
     return converted(sums, dtype, f"{name}.rounded") if dtype in dtypes.HALVES else sums

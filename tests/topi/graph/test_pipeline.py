@@ -8,8 +8,8 @@ from topi.graph import passes
 from topi.graph.transforms.cse import share_common_subexpressions
 from topi.graph.transforms.dce import remove_dead_code
 from topi.graph.transforms.fold import fold_constants
-from topi.graph.transforms.fold_batch_norm import fold_batch_norms
 from topi.graph.transforms.layout import choose_layouts
+from topi.graph.transforms.peephole import fold_batch_norms
 
 
 def operators(graph):

@@ -9,7 +9,6 @@ from genericfunc import ArgumentError, InvalidValueError, Target
 from schedules import te
 from tests.topi.ops.pytorch import functional
 from topi import AxisError, ShapeError
-from topi.ops.convolution import convolution
 
 attention = topi.scaled_dot_product_attention
 
@@ -111,7 +110,7 @@ def test_softcap_bounds_the_scores_before_the_mask_is_added():
 
 def test_the_shared_convolution_pads_each_end_on_its_own():
     x, weight = te.placeholder((1, 4)), te.placeholder((1, 1, 2))
-    y = convolution(x, weight, None, stride=[1], padding=[(2, 0)], dilation=[1], groups=1)
+    y = topi.conv1d(x, weight, padding=[(2, 0)])
     out = np.empty((1, 5), np.float32)
     targets.build(te.create_schedule(y.op), [x, weight, y], "reference")(ones(1, 4), ones(1, 1, 2), out)
     assert out.tolist() == [[0, 1, 2, 2, 2]]

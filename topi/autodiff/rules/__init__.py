@@ -4,18 +4,7 @@ In a rule, `g` is the gradient of the result `y`. Its arrays have topi's own Pyt
 was broadcast and converts dtypes, so no rule does.
 """
 
-from topi.autodiff.rules import (  # noqa: F401
-    arranging,
-    elementwise,
-    networks,
-    products,
-    quantised,
-    reductions,
-    resizing,
-    scattering,
-    sparse,
-    windows,
-)
+from topi.autodiff.rules import arranging, elementwise, networks, products, quantised, reductions, windows
 from topi.autodiff.rules.table import RULES
 
-__all__ = ["RULES"]
+__all__ = ["RULES", "arranging", "elementwise", "networks", "products", "quantised", "reductions", "windows"]

@@ -4,47 +4,43 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
-import topi
 from schedules import te
-from topi.autodiff.rules.precision import wide
-from topi.autodiff.rules.table import RULES, Gradients, passes_nothing, rule
+from schedules.te.tensor import Shape, Size
+from topi.autodiff.rules.table import RULES, Gradients, internal, ops, passes_nothing, rule, wide
 from topi.methods import Methods
-from topi.ops.declaring import axes_of, axis_of, internal
+from topi.ops.declaring import Axes, axes_of, axis_of
 from topi.ops.indexing import spelled_out
 from topi.ops.manipulation import for_each_side
 from topi.ops.parameters import integer, listed, sizes
 from topi.ops.views import flat_index, made, replaced, span
 
-ALL = slice(None)
 
-
-def at_axis(axis: int, entry: Any) -> tuple[Any, ...]:
+def at_axis(axis: int, entry: object) -> tuple[object, ...]:
     """The key that applies `entry` to one axis."""
-    return (*[ALL] * axis, entry)
+    return (*[slice(None)] * axis, entry)
 
 
 @internal
-def filled(beside: te.Tensor, shape: Any, value: Any) -> te.Tensor:
+def filled(beside: te.Tensor, shape: Shape, value: float) -> te.Tensor:
     """An array of `value`, with the dtype of `beside` and on its device."""
     return made("filled", sizes(shape, "shape"), lambda *at: te.const(value, beside.dtype))
 
 
 @internal
-def numbered(beside: te.Tensor, shape: Any) -> te.Tensor:
+def numbered(beside: te.Tensor, shape: Shape) -> te.Tensor:
     """Each element's place in row-major order, on the device of `beside`."""
     shape = sizes(shape, "shape")
     return made("numbered", shape, lambda *at: flat_index(shape, at).astype("int64"))
 
 
 @internal
-def placed(part: Any, shape: Any, key: Any) -> te.Tensor:
+def placed(part: te.Tensor, shape: Shape, key: object) -> te.Tensor:
     """Zeros of `shape`, with `part` at `key`: the transpose of a slice."""
     shape = sizes(shape, "shape")
 
     def at_point(*at: te.Expr) -> te.Expr:
-        axes, source, inside = iter(zip(at, shape, strict=True)), list[Any](), []
+        axes, source, inside = iter(zip(at, shape, strict=True)), list[Size](), []
         for entry in spelled_out(key, len(shape)):
             if entry is None:
                 source.append(0)
@@ -58,149 +54,201 @@ def placed(part: Any, shape: Any, key: Any) -> te.Tensor:
             offset = (i - first) * (1 if step > 0 else -1)
             source.append(offset // abs(step))
             inside += [offset >= 0, offset < count * abs(step), offset % abs(step) == 0]
-        return (
-            te.if_then_else(te.all(*inside), part(*source), te.const(0, part.dtype))
-            if inside
-            else part(*source)
-        )
+        return te.if_then_else(te.all(*inside), part(*source), te.const(0, part.dtype))
 
     return made("placed", shape, at_point)
 
 
-def _along(x: Methods, axis: Any) -> tuple[Any, int]:
-    return (topi.reshape(x, (x.size,)), 0) if axis is None else (x, axis_of(axis, x.ndim))
+def _along(x: Methods, axis: Axes) -> tuple[Methods, int]:
+    return (ops.reshape(x, (x.size,)), 0) if axis is None else (x, axis_of(axis, x.ndim))
 
 
-def _added_at(g: Methods, indices: Any, shape: Sequence[Any], axis: int) -> Methods:
+def _added_at(g: Methods, indices: Methods, shape: Shape, axis: int) -> Methods:
     """The transpose of `take`."""
     before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
-    places, parts = (
-        topi.reshape(indices, (1, indices.size, 1)),
-        topi.reshape(g, (before, indices.size, after)),
-    )
-    total = topi.scatter(filled(g, (before, shape[axis], after), 0), places, parts, 1, reduce="sum")
-    return topi.reshape(total, shape)
+    places = ops.reshape(indices, (1, indices.size, 1))
+    parts = ops.reshape(g, (before, indices.size, after))
+    total = ops.scatter(filled(g, (before, shape[axis], after), 0), places, parts, 1, reduce="sum")
+    return ops.reshape(total, shape)
 
 
-rule(topi.zeros_like, topi.ones_like, topi.empty_like, filled)(passes_nothing)
-rule(topi.reshape, topi.expand_dims, topi.squeeze)(lambda g, y, x, *_, **__: topi.reshape(g, x.shape))
+rule(ops.zeros_like, ops.ones_like, ops.empty_like, filled)(passes_nothing)
+rule(ops.reshape, ops.expand_dims, ops.squeeze)(lambda g, y, x, *_, **__: ops.reshape(g, x.shape))
 RULES |= {
-    topi.full: lambda g, *_: g,
-    topi.full_like: lambda g, *_: {"x": None, "fill_value": g},
-    topi.broadcast_to: lambda g, *_: g,
-    topi.broadcast_arrays: lambda gs, ys, *xs: [
+    ops.full: lambda g, *_: g,
+    ops.full_like: lambda g, *_: {"x": None, "fill_value": g},
+    ops.broadcast_to: lambda g, *_: g,
+    ops.broadcast_arrays: lambda gs, ys, *xs: [
         g for g, x in zip(gs, xs, strict=True) if isinstance(x, Methods)
     ],
-    topi.matrix_transpose: lambda g, y, x: g.mT,
-    topi.moveaxis: lambda g, y, x, source, destination: topi.moveaxis(g, destination, source),
-    topi.flip: lambda g, y, x, axis: topi.flip(g, axis),
-    topi.roll: lambda g, y, x, shift, axis: topi.roll(g, [-amount for amount in listed(shift)], axis),
-    topi.tril: lambda g, y, x, k, offset: {"x": topi.tril(g, k, offset=offset)},
-    topi.triu: lambda g, y, x, k, offset: {"x": topi.triu(g, k, offset=offset)},
-    topi.unstack: lambda gs, ys, x, axis: topi.stack(gs, axis),
-    topi.stack: lambda g, y, arrays, axis: topi.unstack(g, axis),
-    topi.slice: lambda g, y, x, key: placed(g, x.shape, key),
-    placed: lambda g, y, part, shape, key: topi.slice(g, key),
+    ops.matrix_transpose: lambda g, y, x: g.mT,
+    ops.moveaxis: lambda g, y, x, source, destination: ops.moveaxis(g, destination, source),
+    ops.flip: lambda g, y, x, axis: ops.flip(g, axis),
+    ops.roll: lambda g, y, x, shift, axis: ops.roll(g, [-amount for amount in listed(shift)], axis),
+    ops.tril: lambda g, y, x, k, offset: {"x": ops.tril(g, k, offset=offset)},
+    ops.triu: lambda g, y, x, k, offset: {"x": ops.triu(g, k, offset=offset)},
+    ops.unstack: lambda gs, ys, x, axis: ops.stack(gs, axis),
+    ops.stack: lambda g, y, arrays, axis: ops.unstack(g, axis),
+    ops.slice: lambda g, y, x, key: placed(g, x.shape, key),
+    placed: lambda g, y, part, shape, key: ops.slice(g, key),
 }
 
 
-@rule(topi.permute_dims)
-def _permute_dims(g: Methods, y: Methods, x: Methods, axes: Any) -> Gradients:
+@rule(ops.permute_dims)
+def _permute_dims(g: Methods, y: Methods, x: Methods, axes: Axes) -> Gradients:
     if axes is None:
         return g.T
     order = axes_of(list(listed(axes)), x.ndim)
-    return topi.permute_dims(g, [order.index(axis) for axis in range(x.ndim)])
+    return ops.permute_dims(g, [order.index(axis) for axis in range(x.ndim)])
 
 
-@rule(topi.meshgrid)
-def _meshgrid(gs: Sequence[Methods], ys: Sequence[Methods], *arrays: Any, indexing: str) -> Gradients:
+@rule(ops.meshgrid)
+def _meshgrid(gs: Sequence[Methods], ys: Sequence[Methods], *arrays: Methods, indexing: str) -> Gradients:
     axes = list(range(len(arrays)))
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]
 
     def part(g: Methods, x: Methods, axis: int) -> Methods:
-        return topi.reshape(topi.sum(g, [other for other in axes if other != axis]), x.shape)
+        return ops.reshape(ops.sum(g, [other for other in axes if other != axis]), x.shape)
 
     return [functools.partial(part, *triple) for triple in zip(gs, arrays, axes, strict=True)]
 
 
-@rule(topi.split)
-def _split(gs: Sequence[Methods], ys: Sequence[Methods], x: Methods, cuts: Any, axis: Any) -> Gradients:
+@rule(ops.split)
+def _split(gs: Sequence[Methods], ys: Sequence[Methods], x: Methods, cuts: object, axis: Axes) -> Gradients:
     if not isinstance(cuts, tuple | list | range):
-        return topi.concat(gs, axis)
+        return ops.concat(gs, axis)
     # Cuts that are out of order give parts that overlap.
     keys = [at_axis(axis_of(axis, x.ndim), slice(*ends)) for ends in itertools.pairwise([None, *cuts, None])]
-    return functools.reduce(topi.add, [placed(g, x.shape, key) for g, key in zip(gs, keys, strict=True)])
+    return functools.reduce(ops.add, [placed(g, x.shape, key) for g, key in zip(gs, keys, strict=True)])
 
 
-@rule(topi.concat)
-def _concat(g: Methods, y: Methods, arrays: Any, axis: Any) -> Gradients:
+@rule(ops.concat)
+def _concat(g: Methods, y: Methods, arrays: Sequence[Methods], axis: Axes) -> Gradients:
     along = 0 if axis is None else axis_of(axis, g.ndim)
     ends = itertools.accumulate((x.size if axis is None else x.shape[along] for x in arrays), initial=0)
     parts = [g[at_axis(along, slice(*bounds))] for bounds in itertools.pairwise(ends)]
-    return [topi.reshape(part, x.shape) for part, x in zip(parts, arrays, strict=True)]
+    return [ops.reshape(part, x.shape) for part, x in zip(parts, arrays, strict=True)]
 
 
-@rule(topi.tile)
-def _tile(g: Methods, y: Methods, x: Methods, repetitions: Any) -> Gradients:
+@rule(ops.tile)
+def _tile(g: Methods, y: Methods, x: Methods, repetitions: object) -> Gradients:
     counts = (1,) * (g.ndim - len(listed(repetitions))) + tuple(listed(repetitions))
     pairs = zip(counts, (1,) * (g.ndim - x.ndim) + x.shape, strict=True)
-    return topi.sum(
-        topi.reshape(g, [size for pair in pairs for size in pair]), tuple(range(0, 2 * g.ndim, 2))
-    )
+    tiles = ops.reshape(g, [size for pair in pairs for size in pair])
+    return ops.sum(tiles, tuple(range(0, 2 * g.ndim, 2)))
 
 
-@rule(topi.repeat)
-def _repeat(g: Methods, y: Methods, x: Methods, repeats: Any, axis: Any) -> Gradients:
+@rule(ops.repeat)
+def _repeat(g: Methods, y: Methods, x: Methods, repeats: Size, axis: Axes) -> Gradients:
     source, axis = _along(x, axis)
-    runs = topi.reshape(g, replaced(source.shape, axis, source.shape[axis], repeats))
-    return topi.reshape(topi.sum(runs, axis + 1), x.shape)
+    runs = ops.reshape(g, replaced(source.shape, axis, source.shape[axis], repeats))
+    return ops.reshape(ops.sum(runs, axis + 1), x.shape)
 
 
-@rule(topi.pad)
-def _pad(g: Methods, y: Methods, x: Methods, pad_width: Any, mode: str, **_: object) -> Gradients:
+@rule(ops.pad)
+def _pad(g: Methods, y: Methods, x: Methods, pad_width: object, mode: str, **_: object) -> Gradients:
     for axis, (before, after) in enumerate(for_each_side(pad_width, x.ndim, "pad_width")):
         length = x.shape[axis]
         if mode == "constant" or not before + after:
             g = g[at_axis(axis, slice(before, before + length))]
         else:
-            sources = topi.pad(numbered(g, (length,)), (before, after), mode)
+            sources = ops.pad(numbered(g, (length,)), (before, after), mode)
             g = _added_at(wide(g), sources, replaced(g.shape, axis, length), axis)
     return {"x": g}
 
 
-@rule(topi.take)
-def _take(g: Methods, y: Methods, x: Methods, indices: Any, axis: Any) -> Gradients:
+@rule(ops.take)
+def _take(g: Methods, y: Methods, x: Methods, indices: Methods, axis: Axes) -> Gradients:
     source, axis = _along(x, axis)
     if isinstance(indices, Methods):
         total = _added_at(g, indices, source.shape, axis)
     else:
         total = placed(g, source.shape, at_axis(axis, indices))
-    return {"x": topi.reshape(total, x.shape)}
+    return {"x": ops.reshape(total, x.shape)}
 
 
-@rule(topi.embedding)
-def _embedding(g: Methods, y: Methods, indices: Any, weight: Any, padding_idx: Any) -> Gradients:
+@rule(ops.embedding)
+def _embedding(g: Methods, y: Methods, indices: Methods, weight: Methods, padding_idx: int) -> Gradients:
     total = _added_at(g, indices, weight.shape, 0)
     if padding_idx is not None:
         rows = weight.shape[0]
-        total = topi.where(topi.equal(numbered(g, (rows, 1)), padding_idx % rows), 0, total)
+        total = ops.where(ops.equal(numbered(g, (rows, 1)), padding_idx % rows), 0, total)
     return {"weight": total}
 
 
-@rule(topi.take_along_axis)
-def _take_along_axis(g: Methods, y: Methods, x: Methods, indices: Any, axis: Any) -> Gradients:
+@rule(ops.take_along_axis)
+def _take_along_axis(g: Methods, y: Methods, x: Methods, indices: Methods, axis: Axes) -> Gradients:
     source, axis = _along(x, axis)
-    return {
-        "x": topi.reshape(topi.scatter(filled(g, source.shape, 0), indices, g, axis, reduce="sum"), x.shape)
-    }
+    total = ops.scatter(filled(g, source.shape, 0), indices, g, axis, reduce="sum")
+    return {"x": ops.reshape(total, x.shape)}
 
 
-@rule(topi.sort)
-def _sort(g: Methods, y: Methods, x: Methods, axis: Any, **options: Any) -> Gradients:
-    return _take_along_axis(g, y, x, topi.argsort(x, axis, **options), axis)
+@rule(ops.sort)
+def _sort(g: Methods, y: Methods, x: Methods, axis: Axes, **options: object) -> Gradients:
+    return _take_along_axis(g, y, x, ops.argsort(x, axis, **options), axis)
 
 
-@rule(topi.topk)
-def _topk(gs: Any, ys: Any, x: Methods, k: Any, axis: Any, *_: object) -> Gradients:
-    return _take_along_axis(gs.values, ys.values, x, ys.indices, axis)
+RULES[ops.topk] = lambda gs, ys, x, k, axis, *_: _take_along_axis(gs.values, ys.values, x, ys.indices, axis)
+
+
+@rule(ops.scatter)
+def _scatter(
+    g: Methods, y: Methods, x: Methods, indices: Methods, values: Methods, axis: Axes, *, reduce: str | None
+) -> Gradients:
+    def fetched(array: Methods) -> Methods:
+        return ops.take_along_axis(array, indices, axis)
+
+    def joined(array: Methods, parts: Methods, how: str) -> Methods:
+        return ops.scatter(array, indices, parts, axis, reduce=how)
+
+    if reduce == "sum":
+        return {"x": g, "values": lambda: fetched(g)}
+    if reduce is None:
+        turns = numbered(g, fetched(g).shape)
+        last = joined(ops.full_like(g, -1, "int64"), turns, "max")
+        return {
+            "x": lambda: ops.where(ops.less(last, 0), g, 0),
+            "values": lambda: ops.where(ops.equal(fetched(last), turns), fetched(g), 0),
+        }
+    values, g = ops.full_like(fetched(g), values), wide(g)
+    if reduce == "prod":
+        own = numbered(g, x.shape)
+        places, factors = ops.concat([own, fetched(own)], None), ops.concat([wide(x), wide(values)], None)
+        parts = ops.take(g, places) * _other_factors(factors, places, x.size)
+        return {
+            "x": lambda: ops.reshape(parts[: x.size], x.shape),
+            "values": lambda: ops.reshape(parts[x.size :], values.shape),
+        }
+    stays, wins = (ops.logical_or(a == b, ops.isnan(a)) for a, b in ((x, y), (values, fetched(y))))
+    winners = joined(ops.astype(stays, "int32"), ops.astype(wins, "int32"), "sum")
+    share = g / ops.astype(winners, g.dtype.name)
+    return {"x": lambda: ops.where(stays, share, 0), "values": lambda: ops.where(wins, fetched(share), 0)}
+
+
+def _other_factors(factors: Methods, places: Methods, count: Size) -> Methods:
+    """For each factor, the product of the others in its place. Each of the `count` places has one at least.
+
+    The whole product over a factor fails if that is zero or infinite, or makes it overflow. So the two that lie
+    furthest from 1 are kept out of it, and multiplied in. With a third zero, the result and its slope are 0 anyway.
+    """
+    turns = numbered(factors, factors.shape)
+
+    def gathered(parts: Methods, start: int, how: str) -> Methods:
+        starts = ops.full_like(parts[:count], start)
+        return ops.take(ops.scatter(starts, places, parts, reduce=how), places)
+
+    def furthest(distances: Methods) -> Methods:
+        is_furthest = ops.equal(distances, gathered(distances, -1, "max"))
+        return gathered(ops.where(is_furthest, turns, 0), 0, "max")
+
+    distances = ops.where(ops.isnan(factors), math.inf, abs(ops.log(abs(factors))))
+    first = furthest(distances)
+    is_first = ops.equal(turns, first)
+    second = furthest(ops.where(is_first, -1, distances))
+    is_second = ops.equal(turns, second)
+    others = ops.where(ops.logical_or(is_first, is_second), 1, factors)
+    rest = gathered(others, 1, "prod") / ops.where(ops.isinf(distances), 1, others)
+    apart = ops.where(is_first, 1, ops.take(factors, first))
+    next_apart = ops.where(ops.logical_or(is_second, first == second), 1, ops.take(factors, second))
+    return apart * (rest * next_apart)

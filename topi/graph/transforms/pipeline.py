@@ -8,10 +8,9 @@ from topi.graph.transforms.compounds import claim_compounds
 from topi.graph.transforms.cse import share_common_subexpressions
 from topi.graph.transforms.dce import remove_dead_code
 from topi.graph.transforms.fold import fold_constants
-from topi.graph.transforms.fold_batch_norm import fold_batch_norms
 from topi.graph.transforms.fuse import fuse
 from topi.graph.transforms.layout import choose_layouts
-from topi.graph.transforms.log_sum_exp import keep_digits_of_logarithms
+from topi.graph.transforms.peephole import fold_batch_norms, keep_digits_of_logarithms
 from topi.graph.transforms.quantize import multiply_as_integers, settle_scales
 
 Pass = Callable[[Graph], Graph]

@@ -1,19 +1,20 @@
 """Passes that put integer operators in the place of products of dequantised arrays."""
 
+import math
 from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
+from schedules.te.tensor import Shape
 from topi.core.arguments import Arguments
 from topi.core.shapes import same_shape
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Node, Value
 from topi.graph.ir.trace import constant
 from topi.graph.transforms.binding import binding_of
-from topi.graph.transforms.dce import remove_dead_code
-from topi.graph.transforms.matching import Matcher
-from topi.ops import activations, convolution, elementwise, layers, linalg, packed, quantised, scales, views
+from topi.graph.transforms.peephole import Matcher
+from topi.ops import activations, convolution, elementwise, linalg, quantised, scales, views
 from topi.ops.parameters import fits_within
 
 _CONVOLUTIONS = {
@@ -22,7 +23,7 @@ _CONVOLUTIONS = {
     convolution.conv3d: quantised.quantized_conv3d,
 }
 _INTEGER = (quantised.quantized_matmul, *_CONVOLUTIONS.values())
-_SCALED = (quantised.quantize, quantised.dequantize, packed.int4_matmul, *_INTEGER)
+_SCALED = (quantised.quantize, quantised.dequantize, quantised.int4_matmul, *_INTEGER)
 _MOST_TERMS = (1 << 31) // 255**2  # A longer sum might overflow int32, as the float product would not.
 
 
@@ -41,8 +42,14 @@ class _Quantised(NamedTuple):
         axis = None if self.axis is None else 1 - self.axis
         return self._replace(values=values, scale=scale, zero_point=zero_point, axis=axis)
 
-    def is_bytes_along(self, axis: int | None) -> bool:
-        return self.values.dtype.itemsize == 1 and self.block_size is None and self.axis in (None, axis)
+    def multiplies(self, other: "_Quantised", rows: int | None, columns: int, summed: Shape) -> bool:
+        """Whether an integer operator takes both. Their scales may vary only along `rows` and along `columns`."""
+        is_short = all(type(size) is int for size in summed) and math.prod(summed) <= _MOST_TERMS
+        are_bytes = all(
+            side.values.dtype.itemsize == 1 and side.block_size is None and side.axis in (None, axis)
+            for side, axis in ((self, rows), (other, columns))
+        )
+        return bool(is_short and are_bytes and self.strict == other.strict)
 
     def named(self, side: str) -> dict[str, object]:
         return {f"{side}_scale": self.scale, f"{side}_zero_point": self.zero_point}
@@ -71,13 +78,12 @@ def _dequantised(matcher: Matcher, value: Value) -> _Quantised | None:
         return _Quantised(*parts, None, None, call["strict"])
     if call["axis"] is None:
         return None
-    return _Quantised(
-        *parts, int(call["axis"]) % x.ndim, call["block_size"] and int(call["block_size"]), call["strict"]
-    )
+    block_size = call["block_size"] and int(call["block_size"])
+    return _Quantised(*parts, int(call["axis"]) % x.ndim, block_size, call["strict"])
 
 
-def _is_short(*sizes: int) -> bool:
-    return all(type(size) is int for size in sizes) and int(np.prod(sizes)) <= _MOST_TERMS
+def _has_one_type(node: Node) -> bool:
+    return len({value.dtype for value in (*node.inputs, *node.outputs)}) == 1
 
 
 def multiply_as_integers(graph: Graph) -> Graph:
@@ -87,37 +93,23 @@ def multiply_as_integers(graph: Graph) -> Graph:
     matcher = Matcher(graph)
 
     def rule(node: Node) -> object:
-        matcher.see(node)
-        (value, *_), found = node.outputs, None
-        if matcher.writer(value, linalg.matmul, layers.linear):
-            found = _matrix_product(matcher, node)
-        elif matcher.writer(value, *_CONVOLUTIONS):
-            found = _convolution(matcher, node)
-        elif matcher.writer(value, elementwise.add, activations.relu, quantised.quantize):
-            found = _absorbed(matcher, node)
-        if isinstance(found, Node):
-            matcher.see(found)
-        return found
+        if matcher.writer(node.outputs[0], linalg.matmul, linalg.linear):
+            return _matrix_product(matcher, node)
+        if matcher.writer(node.outputs[0], *_CONVOLUTIONS):
+            return _convolution(matcher, node)
+        follows = matcher.writer(node.outputs[0], elementwise.add, activations.relu, quantised.quantize)
+        return follows and _absorbed(matcher, node)
 
-    return remove_dead_code(graph.rewritten(rule))
+    return matcher.rewritten(rule)
 
 
 def _matrix_product(matcher: Matcher, node: Node) -> object:
-    (left, right, *rest), (result,) = node.inputs, node.outputs
-    if node.operator is layers.linear:  # Its arguments may come by name, in any order.
-        left, right = node.arguments["input"], node.arguments["weight"]
-    bias = node.arguments["bias"] if rest else None
+    (left, right, *_), bias, (result,) = node.arguments.values(), node.arguments.get("bias"), node.outputs
     a, b = _dequantised(matcher, left), _dequantised(matcher, right)
-    if b is None or right.ndim < 2 or any(operand.dtype != result.dtype for operand in node.inputs):
+    if b is None or right.ndim < 2 or not _has_one_type(node):
         return None
-    b = b.transposed() if node.operator is layers.linear else b
-    if (
-        a is not None
-        and a.strict == b.strict
-        and a.is_bytes_along(left.ndim - 2)
-        and b.is_bytes_along(right.ndim - 1)
-        and _is_short(b.values.shape[-2])
-    ):
+    b = b.transposed() if node.operator is linalg.linear else b
+    if a and a.multiplies(b, left.ndim - 2, right.ndim - 1, b.values.shape[-2:-1]):
         call = {**a.named("a"), **b.named("b"), "dtype": result.dtype.name, "strict": b.strict}
         arguments = Arguments((a.values, b.values, bias), call)
         return Node(node.names, quantised.quantized_matmul, arguments, node.outputs)
@@ -125,7 +117,7 @@ def _matrix_product(matcher: Matcher, node: Node) -> object:
         return None
     if b.block_size is None and b.axis == 0:
         b = b._replace(scale=_column(b.scale), zero_point=_column(b.zero_point))
-    product = packed.int4_matmul(
+    product = quantised.int4_matmul(
         left, weight, b.scale, b.zero_point, block_size=b.block_size, strict=b.strict
     )
     return product if bias is None else product + bias
@@ -137,33 +129,18 @@ def _column(value: object) -> Any:
 
 def _in_four_bits(weight: _Quantised) -> object:
     """A constant matrix that loses nothing by it, packed; else None."""
-    data, limits = weight.values.constant, packed.LIMITS.get(weight.values.dtype.name)
-    if (
-        data is None
-        or limits is None
-        or data.ndim != 2
-        or not data.size
-        or (weight.block_size and weight.axis)
-    ):
+    data, limits = weight.values.constant, quantised.LIMITS.get(weight.values.dtype.name)
+    if data is None or limits is None or data.ndim != 2 or not data.size:
         return None
-    ends = [
-        data.min(),
-        data.max(),
-        *([] if isinstance(weight.zero_point, Value) else [weight.zero_point or 0]),
-    ]
-    return packed.pack_int4(weight.values) if limits[0] <= min(ends) and max(ends) <= limits[1] else None
+    zero = 0 if isinstance(weight.zero_point, Value) else weight.zero_point or 0
+    fits = all(limits[0] <= end <= limits[1] for end in (data.min(), data.max(), zero))
+    return quantised.pack_int4(weight.values) if fits and not (weight.block_size and weight.axis) else None
 
 
 def _convolution(matcher: Matcher, node: Node) -> Node | None:
     call, (result,) = node.arguments, node.outputs
     x, w = _dequantised(matcher, call["input"]), _dequantised(matcher, call["weight"])
-    if (
-        x is None
-        or w is None
-        or x.strict != w.strict
-        or not (x.is_bytes_along(None) and w.is_bytes_along(0) and _is_short(*w.values.shape[1:]))
-        or any(operand.dtype != result.dtype for operand in node.inputs)
-    ):
+    if not (x and w and x.multiplies(w, None, 0, w.values.shape[1:]) and _has_one_type(node)):
         return None
     call |= {"input": x.values, "weight": w.values}
     call |= {**x.named("input"), **w.named("weight"), "dtype": result.dtype.name, "strict": w.strict}
@@ -181,16 +158,10 @@ def _absorbed(matcher: Matcher, node: Node) -> Node | None:
             continue
         call, (result,) = product.arguments, node.outputs
         if node.operator is quantised.quantize:
-            if (
-                not (_is_single(own["scale"]) and _is_single(own["zero_point"]))
-                or own["strict"] != call["strict"]
-            ):
+            scale, zero = own["scale"], own["zero_point"]
+            if not (_is_single(scale) and _is_single(zero)) or own["strict"] != call["strict"]:
                 continue
-            call |= {
-                "out_scale": own["scale"],
-                "out_zero_point": own["zero_point"],
-                "dtype": result.dtype.name,
-            }
+            call |= {"out_scale": scale, "out_zero_point": zero, "dtype": result.dtype.name}
         elif call["activation"] is not None:
             continue
         elif node.operator is activations.relu:

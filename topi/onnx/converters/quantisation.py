@@ -17,7 +17,7 @@ from topi.onnx.operands import as_dtype, ops, wide
 from topi.onnx.registry import Outputs, register
 from topi.onnx.tensors import dtype_of, stored_dtype_of
 from topi.onnx.windows import even, operator_over
-from topi.ops import packed, quantised, scales
+from topi.ops import quantised, scales
 from topi.ops.declaring import internal
 from topi.ops.views import made
 
@@ -72,7 +72,7 @@ def quantize_linear(
         x = wide(_divided(x, scale, **layout))
     holder, step = HOLDERS.get(dtype.name, dtype.name), 1.0 if working.itemsize < 4 else scale
     y = ops.quantize(x, step, _zero(zero_point), dtype=holder, strict=False, **layout)
-    return Int4Value(ops.clip(y, *packed.LIMITS[holder]), dtype) if dtype.name in HOLDERS else y
+    return Int4Value(ops.clip(y, *quantised.LIMITS[holder]), dtype) if dtype.name in HOLDERS else y
 
 
 @register("DequantizeLinear")

@@ -23,8 +23,9 @@ from topi.ops.declaring import internal
 from topi.ops.manipulation import mirrored
 from topi.ops.parameters import count, one_of, sizes
 from topi.ops.precision import widened
-from topi.ops.resizing import clamped, inside, keys_cubic, weighted, whole, working_type
+from topi.ops.resizing import clamped, keys_cubic, weighted, whole, working_type
 from topi.ops.views import greater, made
+from topi.ops.windows import inside
 
 Neighbours = list[tuple[te.Expr, te.Expr | int]]
 """On one axis, the indices around a point and their weights."""
