@@ -17,7 +17,7 @@ from topi.errors import FallbackWarning
 Policy = Literal["raise", "warn", "allow"]
 
 _POLICIES = get_args(Policy)
-_OURS = ("topi", "targets", "schedules", "genericfunc", "numpy")
+_LIBRARIES = ("topi", "targets", "schedules", "genericfunc", "numpy", "contextlib")
 _warned: weakref.WeakKeyDictionary[object, set[Target]] = weakref.WeakKeyDictionary()
 policy_in_scope: ContextVar[Policy | None] = ContextVar("topi.fallback", default=None)
 
@@ -52,6 +52,6 @@ def apply_policy(operator: GenericFunc[..., Any], target: Target, reason: str, *
 def callers_frame() -> tuple[FrameType, int]:
     """The nearest that is the user's, and how far up it is."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _OURS:
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     return frame, level
