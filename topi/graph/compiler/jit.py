@@ -34,6 +34,7 @@ from topi.graph.ir.nodes import bind_sizes, tracing_once
 from topi.graph.ir.trace import input_value, order_of
 from topi.graph.runtime.engine import Engine, ScratchMemory
 from topi.graph.runtime.plan import ExecutionPlan
+from topi.graph.runtime.report import Report, report_of
 from topi.state import tracking
 from topi.state.tracking import GuardCheck
 
@@ -83,6 +84,9 @@ class Jitted:
         """A plan of each variant, for the call that it was compiled in."""
         engines = [reference() for reference in self._first_calls.keyrefs()]
         return [ExecutionPlan(engine.program, self._first_calls[engine]) for engine in engines if engine]
+
+    def reports(self) -> list[Report]:
+        return list(map(report_of, self.plans()))
 
     def __reduce__(self) -> Any:
         return reduced(self, jit, self._function)
