@@ -25,6 +25,7 @@ from topi.dispatch.fallback import callers_frame
 from topi.errors import CaptureError, ShapeError
 from topi.ops import elementwise, indexing, linalg, views
 from topi.ops.parameters import is_integer
+from topi.ops.stages import replaced
 
 Operand = TypeVar("Operand", bound="Methods")
 
@@ -161,7 +162,7 @@ class Methods:
         indices = self._indices(np.zeros(0, np.int64) if is_empty_list else given)
         if indices.dtype.kind == "b":
             raise ArgumentError("A mask would give a shape that depends on data. Use topi.where.")
-        key = views.replaced(entries, place, whole)
+        key = replaced(entries, place, whole)
         axes = [part for part in indexing.spelled_out(key, self.ndim) if part is None or type(part) is slice]
         axis = next(axis for axis, entry in enumerate(axes) if entry is whole)
         result = indexing.take(indexing.slice(self, key), indices, axis)

@@ -32,7 +32,7 @@ from topi.graph.ir.trace import Recorder
 from topi.graph.transforms.fold import FoldingBudget, folded
 from topi.onnx.limits import MOST_NUMBERS, is_too_long
 from topi.ops.declaring import internal
-from topi.ops.views import made
+from topi.ops.stages import made
 
 Number = Size | float
 Contents = npt.NDArray[np.generic]

@@ -10,9 +10,8 @@ from schedules import te
 from schedules.ir import dtypes
 from topi.ops.declaring import axis_of, builtin, elementwise, tensor
 from topi.ops.parameters import one_of, real_as
-from topi.ops.precision import floats, widened
 from topi.ops.rows import Rows, Term
-from topi.ops.views import made
+from topi.ops.stages import floats, made, widened
 
 
 @builtin

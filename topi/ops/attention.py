@@ -13,9 +13,8 @@ from topi.ops.activations import softmax
 from topi.ops.declaring import broadcast_indices, broadcast_shape, builtin, element, tensor
 from topi.ops.linalg import Factor, as_matmul, batch_labels
 from topi.ops.parameters import fits_within, real_as
-from topi.ops.precision import common_dtype, converted, floats, widened
 from topi.ops.rows import Rows
-from topi.ops.views import made
+from topi.ops.stages import common_dtype, converted, floats, made, widened
 
 
 @builtin

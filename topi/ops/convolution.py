@@ -16,9 +16,8 @@ from topi.dispatch.inner_calls import stands_for
 from topi.errors import ShapeError
 from topi.ops.declaring import Definition, Index, PerAxis, in_each_rank, tensor
 from topi.ops.parameters import count, fixed_count, fixed_counts, for_each_axis, one_of
-from topi.ops.precision import common_dtype, converted, widened
 from topi.ops.rows import Rows, Term
-from topi.ops.views import made, replaced
+from topi.ops.stages import common_dtype, converted, made, replaced, widened
 from topi.ops.windows import Padding, Window, inside, padded, places, positions, taps, windows_of, with_space
 
 PaddingSpec = str | int | Sequence[int | Sequence[Size]]
@@ -51,7 +50,7 @@ def convolution_over(rank: int) -> Definition:
         `padding` may also be ``"valid"``, ``"same"`` to keep the input's size, or a (before, after) pair for each
         axis. The batch axis is optional.
         """
-        x, weight, bias = _arrays(rank, input, weight, bias)
+        x, weight = with_space(input, rank), filters_of(weight, rank)
         return convolution(x, weight, bias, geometry_of(weight.shape[2:], stride, padding, dilation, groups))
 
     return conv
@@ -75,7 +74,7 @@ def transposed_over(rank: int) -> Definition:
         `padding` crops both ends of the result, and `output_padding` lengthens its far end. With `end_padding`, the
         far end is cropped by that, and only the near end by `padding`.
         """
-        x, weight, bias = _arrays(rank, input, weight, bias)
+        x, weight = with_space(input, rank), filters_of(weight, rank)
         ends = cropping(rank, padding, end_padding)
         steps, _, gaps, groups = geometry = geometry_of(weight.shape[2:], stride, ends, dilation, groups)
         extra = fixed_counts(output_padding, rank, "output_padding", 0)
@@ -103,6 +102,7 @@ conv_transpose1d, conv_transpose2d, conv_transpose3d = in_each_rank(transposed_o
 
 
 def convolution(x: te.Tensor, weight: te.Tensor, bias: te.Tensor | None, geometry: Geometry) -> te.Tensor:
+    check_bias(bias, weight.shape[0])
     dtype, lead = common_dtype(x, weight, bias), x.ndim - weight.ndim + 1
     sums, _, _ = window_sums(x, weight, geometry, dtype)
     if geometry.groups == 1 and bias is None:
@@ -147,6 +147,7 @@ def transposed_convolution(
     """Each element of the input adds its product with the filter to the result, `stride` on from the last."""
     (channels, filters, *sizes), groups, lead = weight.shape, geometry.groups, x.ndim - weight.ndim + 1
     _check_channels(x, weight, groups, channels)
+    check_bias(bias, groups * filters)
     axes, given = list(map(Phases, geometry.windows(sizes), output_padding)), x.shape[lead + 1 :]
     space = [own.forward.extent(size) + own.extra for own, size in zip(axes, given, strict=True)]
     if any(size < 1 for size in (*given, *space)):
@@ -162,7 +163,6 @@ def _finished(
     sums: Term, bias: te.Tensor | None, shape: Shape, lead: int, groups: int, dtype: str
 ) -> te.Tensor:
     """Joins the groups into the axis `lead` of `shape`, adds the bias and rounds."""
-    check_bias(bias, shape[lead])
 
     def finished(*at: te.Expr) -> te.Expr:
         value = sums(*by_group(at, lead, shape[lead], groups))
@@ -230,12 +230,6 @@ def _ends(padding: object) -> tuple[Size, Size]:
 
 def _pinned(size: Size) -> Size:
     return size if isinstance(size, te.Expr) else operator.index(size)
-
-
-def _arrays(
-    rank: int, input: te.Tensor, weight: te.Tensor, bias: te.Tensor | None
-) -> tuple[te.Tensor, te.Tensor, te.Tensor | None]:
-    return with_space(input, rank), filters_of(weight, rank), None if bias is None else tensor(bias, "bias")
 
 
 def filters_of(value: object, rank: int) -> te.Tensor:

@@ -16,7 +16,8 @@ from topi.core.operator import Operator
 from topi.errors import ShapeError
 from topi.ops.declaring import builtin, builtin_named, element, shape_of, tensor
 from topi.ops.parameters import dtype_of, integer, is_integer, one_of, real, size, sizes
-from topi.ops.views import check_broadcast, flattened, greater, made
+from topi.ops.stages import made
+from topi.ops.views import check_broadcast, flattened, greater
 
 
 @builtin

@@ -93,21 +93,18 @@ def shape_of(value: object) -> Shape:
 
 
 def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
-    result: list[Size] = [1] * max(map(len, shapes), default=0)
-    is_set = [False] * len(result)
+    result: dict[int, Size] = {}
     for shape in shapes:
-        for axis, size in enumerate(shape, len(result) - len(shape)):
+        for axis, size in enumerate(shape, -len(shape)):
             # Equal sizes come first, so that one kernel serves them whether or not they are 1.
-            if is_set[axis] and (same_size(result[axis], size) or same_size(size, 1)):
+            if axis in result and (same_size(result[axis], size) or same_size(size, 1)):
                 if isinstance(result[axis], te.Expr) and not same_size(size, 1):  # A guard makes them equal.
                     result[axis] = min(result[axis], size, key=lambda length: te.const(length).depth)
-                continue
-            if is_set[axis] and not same_size(result[axis], 1):
-                raise ShapeError(
-                    f"The shapes {' and '.join(str(tuple(s)) for s in shapes)} do not broadcast."
-                )
-            result[axis], is_set[axis] = size, True
-    return tuple(result)
+            elif axis not in result or same_size(result[axis], 1):
+                result[axis] = size
+            else:
+                raise ShapeError(f"The shapes {' and '.join(map(str, map(tuple, shapes)))} do not broadcast.")
+    return tuple(result[axis] for axis in sorted(result))
 
 
 def broadcast_indices(shape: Sequence[Size], whole: Sequence[Size], at: Sequence[Index]) -> list[Index]:

@@ -22,7 +22,8 @@ from topi.ops.declaring import (
     tensor,
 )
 from topi.ops.parameters import count, integer, is_integer, kind_of, one_of
-from topi.ops.views import along, check_broadcast, made, replaced, span
+from topi.ops.stages import made, replaced
+from topi.ops.views import along, check_broadcast, span
 
 _REDUCERS = {"sum": te.sum, "prod": te.prod, "max": te.max, "min": te.min}
 

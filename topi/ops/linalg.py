@@ -19,8 +19,8 @@ from topi.dispatch.inner_calls import stands_for
 from topi.errors import AxisError, ShapeError
 from topi.ops.declaring import Axes, axes_of, axis_of, broadcast_shape, builtin, element, tensor
 from topi.ops.parameters import fits_within, fixed_count
-from topi.ops.precision import common_dtype, converted, widened
-from topi.ops.views import flat_index, made, replaced, reshaped
+from topi.ops.stages import common_dtype, converted, flat_index, made, replaced, widened
+from topi.ops.views import reshaped
 
 _MOST_OPERANDS = 64  # Of einsum, which weighs every pair of them at each step.
 

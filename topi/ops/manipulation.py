@@ -16,7 +16,8 @@ from topi.core.shapes import same_shape, written_alike
 from topi.errors import ShapeError
 from topi.ops.declaring import Axes, axis_of, builtin, shape_of, tensor
 from topi.ops.parameters import integers, kind_of, listed, one_of, size, sizes
-from topi.ops.views import along, flattened, made, replaced, reshaped
+from topi.ops.stages import made, replaced
+from topi.ops.views import along, flattened, reshaped
 from topi.ops.windows import inside
 
 _MOST_PARTS, _GROUP = 256, 16

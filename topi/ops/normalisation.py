@@ -12,9 +12,8 @@ from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
 from topi.ops.declaring import Index, builtin, tensor
 from topi.ops.parameters import count, fixed_count, listed, real_as
-from topi.ops.precision import floats, widened
 from topi.ops.rows import Rows, Term, centre_of
-from topi.ops.views import made
+from topi.ops.stages import floats, made, widened
 
 HUGE, SHRINKING, LEAST_NORMAL = 2.0**40, 2.0**-80, 2.0**-126
 """A row of bfloat16 with an element above the first is multiplied by the second, and its `eps` is the third."""

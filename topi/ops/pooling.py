@@ -4,8 +4,6 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-import attrs
-
 from genericfunc import InvalidValueError
 from schedules import te
 from schedules.ir import dtypes
@@ -13,9 +11,8 @@ from schedules.te.tensor import Shape, Size
 from topi.errors import ShapeError
 from topi.ops.declaring import Definition, PerAxis, in_each_rank
 from topi.ops.parameters import count, fixed_counts, for_each_axis, real_as
-from topi.ops.precision import floats, widened
 from topi.ops.rows import Term
-from topi.ops.views import flat_index, made
+from topi.ops.stages import flat_index, floats, made, widened
 from topi.ops.windows import Window, padded, places, positions, taps, windows_of, with_space
 
 OutputSize = int | Sequence[int | None] | None
@@ -184,7 +181,7 @@ def overhanging(shape: Sequence[Size], windows: Sequence[Window]) -> list[Window
         if type(size) is int and size + window.before + after >= window.span:
             # What no window reaches is left out, and with it perhaps the whole stage that pads.
             after = max(window.after, after - (size + window.before + after - window.span) % window.stride)
-        longer.append(attrs.evolve(window, after=after))
+        longer.append(window._replace(after=after))
     return longer
 
 

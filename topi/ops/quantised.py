@@ -7,8 +7,8 @@ afterwards, through sums of each operand alone. Weights of 4 bits lie two to a b
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
-import attrs
 from numpy.typing import DTypeLike
 
 from genericfunc import ArgumentError
@@ -21,10 +21,9 @@ from topi.errors import ShapeError
 from topi.ops import convolution, linalg, scales
 from topi.ops.declaring import Definition, Index, PerAxis, builtin, in_each_rank, tensor
 from topi.ops.parameters import one_of
-from topi.ops.precision import converted, floats
 from topi.ops.rows import rows_of
 from topi.ops.scales import Lookup, Scale, ZeroPoint, lookup, scale_of, zero_point_of
-from topi.ops.views import made, replaced
+from topi.ops.stages import converted, floats, made, replaced
 from topi.ops.windows import with_space
 
 BYTES = ("int8", "uint8")
@@ -191,8 +190,7 @@ def convolution_of(rank: int) -> Definition:
 quantized_conv1d, quantized_conv2d, quantized_conv3d = in_each_rank(convolution_of)
 
 
-@attrs.frozen(eq=False)
-class _Side:
+class _Side(NamedTuple):
     """One operand of a product."""
 
     name: str
@@ -213,8 +211,7 @@ class _Side:
         return self.spread(scale_of(self.scale, label, dtype, strict=strict), label)
 
 
-@attrs.frozen(eq=False)
-class _Epilogue:
+class _Epilogue(NamedTuple):
     bias: te.Tensor | None
     bias_axis: int | None
     activation: str | None

@@ -15,9 +15,9 @@ from topi.core.operator import Operator
 from topi.errors import ShapeError
 from topi.ops.declaring import Axes, axis_of, builtin, builtin_named, tensor
 from topi.ops.parameters import dtype_of, real
-from topi.ops.precision import converted
 from topi.ops.rows import Rows, Term, centre_of, rows_of
-from topi.ops.views import flat_index, flattened, made, replaced
+from topi.ops.stages import converted, flat_index, made, replaced
+from topi.ops.views import flattened
 
 _Binary = Callable[[te.Expr, te.Expr], te.Expr]
 

@@ -22,8 +22,7 @@ from topi.errors import ShapeError
 from topi.ops.declaring import axes_of, builtin, tensor
 from topi.ops.parameters import count, for_each_axis, is_integer, listed, one_of, real
 from topi.ops.pooling import area_means
-from topi.ops.precision import converted, floats
-from topi.ops.views import made, replaced, switch
+from topi.ops.stages import converted, floats, made, replaced, switch
 from topi.ops.windows import inside
 
 Fraction = tuple[te.Expr, te.Expr]

@@ -5,21 +5,19 @@ Means and variances are taken without cancellation. The norms, `var` and their g
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-
-import attrs
+from typing import NamedTuple
 
 from schedules import te
 from schedules.te.tensor import Shape, Size
 from topi.core.shapes import written_alike
 from topi.ops.declaring import Axes, Index, axes_of, internal
-from topi.ops.views import made
+from topi.ops.stages import made
 
 Term = Callable[..., te.Expr]
 """A function from an element's indices to a value."""
 
 
-@attrs.frozen(eq=False)
-class Rows:
+class Rows(NamedTuple):
     """A row is the elements of an array of `shape` that differ only along `axes`."""
 
     shape: Shape
@@ -62,8 +60,7 @@ def rows_of(x: te.Tensor, axis: Axes) -> Rows:
     return Rows(x.shape, tuple(sorted(axes_of(axis, x.ndim))))
 
 
-@attrs.frozen(eq=False)
-class Centre:
+class Centre(NamedTuple):
     """Each row's mean is `nearest` plus `remainder`, since a spread may be as small as the mean's last place."""
 
     rows: Rows

@@ -18,8 +18,7 @@ from topi.errors import ShapeError
 from topi.ops import parameters
 from topi.ops.declaring import Index, axis_of, element, tensor
 from topi.ops.parameters import fits_within, fixed_count
-from topi.ops.precision import converted, floats
-from topi.ops.views import made, replaced
+from topi.ops.stages import converted, floats, made, replaced
 
 Scale = te.Tensor | float
 ZeroPoint = te.Tensor | int | None

@@ -14,7 +14,8 @@ from schedules.te.tensor import redeclared
 from topi.errors import ShapeError
 from topi.ops.declaring import builtin
 from topi.ops.parameters import size
-from topi.ops.views import along, replaced
+from topi.ops.stages import replaced
+from topi.ops.views import along
 
 ALONG = "along the axis "
 """Begins the tag of an extern that treats each line along one axis by itself."""

@@ -3,8 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from genericfunc import InvalidValueError
 from schedules import te
@@ -26,33 +25,7 @@ from topi.ops.declaring import (
     tensor,
 )
 from topi.ops.parameters import fits_within, integer, integers, listed, size, sizes
-
-
-def made(name: str, shape: Sequence[Size], formula: Callable[..., Any], tag: str = "") -> te.Tensor:
-    """`te.compute` of one tensor."""
-    result: te.Tensor = te.compute(shape, formula, name, tag)
-    return result
-
-
-def replaced(values: Sequence[Any], axis: int, *others: Any) -> tuple[Any, ...]:
-    """A shape or a place, with `others` where it had `axis`."""
-    return (*values[:axis], *others, *values[axis + 1 :])
-
-
-def switch(index: Size, values: Sequence[te.Expr]) -> te.Expr:
-    """``values[index]``, for an index that may be an expression."""
-    chosen = values[-1]
-    for place, value in enumerate(values[:-1]):
-        chosen = te.if_then_else(index == place, value, chosen)
-    return chosen
-
-
-def flat_index(shape: Sequence[Size], at: Sequence[Size]) -> te.Expr:
-    """How many places come before `at`, in row-major order."""
-    position = te.const(0)
-    for length, index in zip(shape, at, strict=True):
-        position = position * length + index
-    return position
+from topi.ops.stages import flat_index, made, replaced
 
 
 def reshaped(x: te.Tensor, shape: Sequence[Size], name: str) -> te.Tensor:

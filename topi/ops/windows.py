@@ -2,22 +2,20 @@
 
 import operator
 from collections.abc import Sequence
-
-import attrs
+from typing import NamedTuple
 
 from schedules import te
 from schedules.te.tensor import Size, dense_strides, redeclared
 from topi.core.shapes import written_alike
 from topi.errors import ShapeError
 from topi.ops.declaring import Index, tensor
-from topi.ops.views import made
+from topi.ops.stages import made
 
 Padding = Sequence[tuple[Size, Size]]
 """For each spatial axis, how much goes before it and how much after."""
 
 
-@attrs.frozen(eq=False)
-class Window:
+class Window(NamedTuple):
     """The geometry of a sliding window along one axis."""
 
     size: Size

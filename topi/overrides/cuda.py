@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, SupportsInt, TypeVar
 
+from genericfunc.registry import BUILT_IN_PRIORITY
 from topi.ops import sorting
 
 if TYPE_CHECKING:
@@ -38,6 +39,6 @@ def cupy_topk(
     return _by_cupy(lambda cupy, x, axis: sorting.first_in_order(cupy, x, int(k), axis, largest), x, axis)
 
 
-sorting.sort.register_kernel("cuda", cupy_sort, priority=-100)
-sorting.argsort.register_kernel("cuda", cupy_argsort, priority=-100)
-sorting.topk.register_kernel("cuda", cupy_topk, priority=-100)
+sorting.sort.register_kernel("cuda", cupy_sort, priority=BUILT_IN_PRIORITY)
+sorting.argsort.register_kernel("cuda", cupy_argsort, priority=BUILT_IN_PRIORITY)
+sorting.topk.register_kernel("cuda", cupy_topk, priority=BUILT_IN_PRIORITY)

@@ -24,8 +24,7 @@ from targets.backend import facts
 from topi.ops.convolution import conv2d, geometry_of
 from topi.ops.declaring import reason_to_give_way, with_defaults
 from topi.ops.linalg import Factor, sum_of_products
-from topi.ops.precision import common_dtype
-from topi.ops.views import made, switch
+from topi.ops.stages import common_dtype, made, switch
 from topi.ops.windows import Padding, Window, padded
 
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}

@@ -12,7 +12,7 @@ from topi.core.shapes import same_size
 from topi.errors import ShapeError
 from topi.ops.declaring import tensor
 from topi.ops.parameters import size
-from topi.ops.views import made
+from topi.ops.stages import made
 
 _CHECKED = "checked pointers"
 _BAD_POINTERS = (

@@ -9,8 +9,7 @@ from topi.core.operator import Operator
 from topi.core.shapes import same_shape, same_size
 from topi.errors import ShapeError
 from topi.ops.declaring import internal, tensor
-from topi.ops.precision import common_dtype, converted, widened
-from topi.ops.views import made
+from topi.ops.stages import common_dtype, converted, made, widened
 from topi.sparse.checking import by_column, column_of, sparse
 from topi.sparse.rows import row_of_each
 

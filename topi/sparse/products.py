@@ -18,7 +18,7 @@ from topi.errors import ShapeError
 from topi.ops.declaring import tensor
 from topi.ops.linalg import linear, matmul, with_bias
 from topi.ops.parameters import dtype_of
-from topi.ops.precision import common_dtype, converted
+from topi.ops.stages import common_dtype, converted
 from topi.ops.views import moveaxis, reshaped
 from topi.sparse.checking import by_column, column_of, sparse
 from topi.sparse.rows import row_of_each, row_sums

@@ -9,8 +9,7 @@ from schedules.te.declaration import as_element, axis_between
 from schedules.te.tensor import Size
 from topi.core.csr import CSR
 from topi.ops.declaring import tensor
-from topi.ops.precision import converted, widened
-from topi.ops.views import made
+from topi.ops.stages import converted, made, widened
 from topi.sparse.checking import sparse
 
 _PART = 512  # Non-zeros. No sum over them is more than twice as long, however long its row.

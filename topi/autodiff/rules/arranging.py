@@ -13,7 +13,8 @@ from topi.ops.declaring import Axes, axes_of, axis_of
 from topi.ops.indexing import spelled_out
 from topi.ops.manipulation import for_each_side
 from topi.ops.parameters import integer, listed, sizes
-from topi.ops.views import flat_index, made, replaced, span
+from topi.ops.stages import flat_index, made, replaced
+from topi.ops.views import span
 
 
 def at_axis(axis: int, entry: object) -> tuple[object, ...]:

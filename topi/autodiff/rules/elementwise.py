@@ -8,7 +8,7 @@ from topi.autodiff.rules.reductions import of_shares
 from topi.autodiff.rules.table import RULES, Gradients, Rule, internal, ops, passes_nothing, rule, work_wide
 from topi.methods import Methods
 from topi.ops.declaring import Axes, elementwise
-from topi.ops.precision import widened
+from topi.ops.stages import widened
 
 _Operand = Methods | float
 _Part = Callable[..., Methods | None]

@@ -15,7 +15,7 @@ from topi.autodiff.vjp import unbroadcast
 from topi.core.csr import holds_sparse
 from topi.methods import Methods
 from topi.ops.linalg import einsum_labels, tensordot_labels, vecdot_labels
-from topi.ops.views import replaced
+from topi.ops.stages import replaced
 from topi.sparse import CSR, sampled_matmul, to_dense
 from topi.sparse.operators import at_non_zeros
 

@@ -11,7 +11,7 @@ from topi.core.shapes import written_alike
 from topi.methods import Methods
 from topi.ops.declaring import Axes, axis_of
 from topi.ops.quantised import four_bits
-from topi.ops.views import made, replaced
+from topi.ops.stages import made, replaced
 
 
 @internal

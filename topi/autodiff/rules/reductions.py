@@ -10,9 +10,8 @@ from topi.autodiff.rules.arranging import at_axis
 from topi.autodiff.rules.table import RULES, Gradients, internal, ops, rule, wide, work_wide
 from topi.methods import Methods
 from topi.ops.declaring import Axes, axes_of, axis_of
-from topi.ops.precision import converted, widened
 from topi.ops.rows import Rows, deviations, rows_of
-from topi.ops.views import made, replaced
+from topi.ops.stages import converted, made, replaced, widened
 
 
 def _kept(reduced: Methods, x: Methods, axis: Axes, keepdims: bool) -> Methods:

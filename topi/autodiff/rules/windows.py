@@ -29,9 +29,9 @@ from topi.methods import Methods
 from topi.ops.convolution import Geometry, convolution, cropping, geometry_of, transposed_convolution
 from topi.ops.declaring import PerAxis
 from topi.ops.pooling import part_of, pool_windows
-from topi.ops.precision import common_dtype, converted, widened
 from topi.ops.resizing import Taps, checked_resize, weighted
-from topi.ops.views import made, replaced, reshaped
+from topi.ops.stages import common_dtype, converted, made, replaced, widened
+from topi.ops.views import reshaped
 from topi.ops.windows import padded, places
 
 Pool = Callable[..., Methods]

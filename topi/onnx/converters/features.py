@@ -14,7 +14,7 @@ from topi.onnx.partial_eval import constant
 from topi.onnx.registry import register
 from topi.ops.declaring import internal
 from topi.ops.parameters import count, one_of, sizes
-from topi.ops.views import made
+from topi.ops.stages import made
 
 
 @register("Binarizer", domain="ai.onnx.ml")

@@ -25,7 +25,7 @@ from topi.onnx.operands import (
 from topi.onnx.registry import register
 from topi.ops.declaring import axis_of
 from topi.ops.parameters import one_of, size
-from topi.ops.views import replaced
+from topi.ops.stages import replaced
 
 _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min", "mean": "sum"}
 _ON_BOOLS = {"add": "max", "mul": "min"}

@@ -17,8 +17,8 @@ from topi.onnx.tensors import dtype_of
 from topi.onnx.windows import Geometry, geometry
 from topi.ops.declaring import axes_of, internal
 from topi.ops.parameters import fixed_count, one_of, sizes
-from topi.ops.precision import converted, widened
-from topi.ops.views import flat_index, greater, made
+from topi.ops.stages import converted, flat_index, made, widened
+from topi.ops.views import greater
 from topi.ops.windows import taps, windows_of
 
 

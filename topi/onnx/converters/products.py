@@ -11,8 +11,7 @@ from topi.onnx.operands import as_dtype, check_shapes, is_float, ops, wide, with
 from topi.onnx.registry import register
 from topi.ops.declaring import internal
 from topi.ops.parameters import fits_within
-from topi.ops.precision import converted, widened
-from topi.ops.views import made
+from topi.ops.stages import converted, made, widened
 
 
 def _scaled(x: Value, factor: float) -> Value:

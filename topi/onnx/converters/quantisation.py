@@ -19,7 +19,7 @@ from topi.onnx.tensors import dtype_of, stored_dtype_of
 from topi.onnx.windows import even, operator_over
 from topi.ops import quantised, scales
 from topi.ops.declaring import internal
-from topi.ops.views import made
+from topi.ops.stages import made
 
 
 def _scale(value: Value) -> Value:

@@ -15,7 +15,7 @@ from topi.onnx.operands import as_dtype, check_shape, check_shapes, ops, wide
 from topi.onnx.registry import Outputs, register
 from topi.ops.declaring import internal
 from topi.ops.parameters import one_of, real_as
-from topi.ops.views import made
+from topi.ops.stages import made
 
 Formula = Callable[..., te.Expr]
 Activation = tuple[str, tuple[float, ...]]

@@ -13,8 +13,7 @@ from topi.onnx.converters.shapes import Listed, given
 from topi.onnx.operands import as_dtype, is_float, number, ops, wide
 from topi.onnx.registry import register
 from topi.ops.declaring import axis_of, internal
-from topi.ops.precision import converted, widened
-from topi.ops.views import made, replaced
+from topi.ops.stages import converted, made, replaced, widened
 
 Axes = tuple[int, ...]
 Reduction = Callable[[Value, Axes, bool], Value]

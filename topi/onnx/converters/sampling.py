@@ -22,9 +22,9 @@ from topi.onnx.windows import Geometry, counts
 from topi.ops.declaring import internal
 from topi.ops.manipulation import mirrored
 from topi.ops.parameters import count, one_of, sizes
-from topi.ops.precision import widened
 from topi.ops.resizing import clamped, keys_cubic, weighted, whole, working_type
-from topi.ops.views import greater, made
+from topi.ops.stages import made, widened
+from topi.ops.views import greater
 from topi.ops.windows import inside
 
 Neighbours = list[tuple[te.Expr, te.Expr | int]]

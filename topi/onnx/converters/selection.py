@@ -15,7 +15,7 @@ from topi.onnx.operands import check_shapes, cropped, flat, ops, scalar, unravel
 from topi.onnx.partial_eval import constant, measured
 from topi.onnx.registry import Outputs, register
 from topi.ops.declaring import axis_of, internal
-from topi.ops.views import replaced
+from topi.ops.stages import replaced
 
 
 def _places(marks: Value) -> Value:

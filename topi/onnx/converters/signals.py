@@ -20,7 +20,7 @@ from topi.onnx.registry import register
 from topi.onnx.tensors import dtype_of
 from topi.ops.declaring import axis_of, internal
 from topi.ops.parameters import count, fixed_count
-from topi.ops.views import made
+from topi.ops.stages import made
 
 _WORK = "float64"
 """In float32, the rounding of the strongest bins would bury the weak ones."""

@@ -1,12 +1,41 @@
-"""The types in which products and network operators work: half types are widened, and rounded once at the end."""
+"""What definitions are built from: stages, indices, and half types that are widened and then rounded once."""
 
 import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from genericfunc import ArgumentError
 from schedules import te
 from schedules.ir import dtypes
+from schedules.te.tensor import Size
 from topi.ops.declaring import tensor
-from topi.ops.views import made
+
+
+def made(name: str, shape: Sequence[Size], formula: Callable[..., Any], tag: str = "") -> te.Tensor:
+    """`te.compute` of one tensor."""
+    result: te.Tensor = te.compute(shape, formula, name, tag)
+    return result
+
+
+def replaced(values: Sequence[Any], axis: int, *others: Any) -> tuple[Any, ...]:
+    """A shape or a place, with `others` where it had `axis`."""
+    return (*values[:axis], *others, *values[axis + 1 :])
+
+
+def switch(index: Size, values: Sequence[te.Expr]) -> te.Expr:
+    """``values[index]``, for an index that may be an expression."""
+    chosen = values[-1]
+    for place, value in enumerate(values[:-1]):
+        chosen = te.if_then_else(index == place, value, chosen)
+    return chosen
+
+
+def flat_index(shape: Sequence[Size], at: Sequence[Size]) -> te.Expr:
+    """How many places come before `at`, in row-major order."""
+    position = te.const(0)
+    for length, index in zip(shape, at, strict=True):
+        position = position * length + index
+    return position
 
 
 def floats(value: object, name: str) -> te.Tensor:
