@@ -34,7 +34,7 @@ from topi.graph.ir.nodes import bind_sizes, tracing_once
 from topi.graph.ir.trace import input_value, order_of
 from topi.graph.runtime.engine import Engine, ScratchMemory
 from topi.graph.runtime.plan import ExecutionPlan
-from topi.graph.runtime.report import Report, report_of
+from topi.graph.runtime.report import ModuleReport, report_of
 from topi.state import tracking
 from topi.state.tracking import GuardCheck
 
@@ -85,7 +85,7 @@ class Jitted:
         engines = [reference() for reference in self._first_calls.keyrefs()]
         return [ExecutionPlan(engine.program, self._first_calls[engine]) for engine in engines if engine]
 
-    def reports(self) -> list[Report]:
+    def reports(self) -> list[ModuleReport]:
         return list(map(report_of, self.plans()))
 
     def __reduce__(self) -> Any:
