@@ -150,9 +150,12 @@ def scatter(
     as `te.sum`, joins each with what is there. Only axes that appear in the place unchanged run in parallel.
     A sum is as exact as that of `te.sum`, and half types are rounded once, at the end.
     """
-    if not isinstance(base, Tensor) or not isinstance(combine, Reducer | None):
+    if not isinstance(base, Tensor):
+        raise ExpressionTypeError(f"{name!r} takes a tensor as its base, not {type(base).__name__}.")
+    if not isinstance(combine, Reducer | None):
         raise ExpressionTypeError(
-            f"{name!r} takes a tensor, and a reducer such as te.sum or None to combine."
+            f"In {name!r}, combine must be None or a reducer, such as te.sum, te.prod, te.min, te.max "
+            f"or one from te.comm_reducer. It is {getattr(combine, '__name__', combine)!r}."
         )
     axes = axes_over(as_shape(shape, name), fscatter, name)
     result = fscatter(*axes)
@@ -255,11 +258,12 @@ def _check_scan(
             raise DefinitionError(f"In {name!r}, a state is a te.placeholder and an update a te.compute.")
         started = (*state.shape[:axis], *inits[0].shape[axis : axis + 1], *state.shape[axis + 1 :])
         whole = (*state.shape[:axis], states[0].shape[axis], *state.shape[axis + 1 :])
-        for tensor, shape in ((init, started), (update, state.shape), (state, whole)):
+        parts = ("init", init, started), ("update", update, state.shape), ("state", state, whole)
+        for role, tensor, shape in parts:
             same = len(shape) == tensor.ndim and all(map(_same_size, shape, tensor.shape))
             if not same or tensor.dtype != state.dtype:
                 raise DefinitionError(
-                    f"In {name!r}, {tensor.name!r} must be {state.dtype} of shape {shape}, "
+                    f"In {name!r}, the {role} {tensor.name!r} must be {state.dtype} of shape {shape}, "
                     f"not {tensor.dtype} of shape {tensor.shape}."
                 )
     if not set(operations_behind(init.op for init in inits)).isdisjoint(state.op for state in states):

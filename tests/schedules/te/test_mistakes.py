@@ -81,6 +81,10 @@ TYPE_ERRORS = {
     "reduction with an unknown option": (lambda: te.sum(x[k], k, keepdims=True), "keepdims"),
     "scatter into an array": (lambda: te.scatter(np.ones(4), (4,), lambda i: (i, 0)), "takes a tensor"),
     "scatter with a function": (lambda: te.scatter(x, (4,), lambda i: (i, 0), max), "such as te.sum"),
+    "scatter with te.maximum for te.max": (
+        lambda: te.scatter(x, (4,), lambda i: (i, 0), te.maximum),
+        "te.max or .* It is 'maximum'",
+    ),
     "scan from a number": (lambda: te.scan(0, step, state), "must be tensors"),
     "scan along a name": (lambda: te.scan(first, step, state, axis="t"), "must be an integer"),
 }
@@ -128,7 +132,11 @@ VALUE_ERRORS = {
         "of its own",
     ),
     "scan with arguments swapped": (lambda: te.scan(first, state, step), "a state is a te.placeholder"),
-    "scan of another dtype": (lambda: scan(lambda t: small[t]), "must be float32"),
+    "scan of another dtype": (lambda: scan(lambda t: small[t]), "the update 'y' must be float32"),
+    "scan from an integer": (
+        lambda: te.scan(te.compute((1,), lambda t: 0), step, state),
+        "the init 'compute' must be float32",
+    ),
     "scan of another shape": (lambda: te.scan(first, first, state), r"of shape \(4,\)"),
     "scan that starts from its state": (
         lambda: te.scan(te.compute((1,), lambda t: state[0]), step, state),
