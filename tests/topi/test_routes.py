@@ -1,7 +1,9 @@
 """An override is reached by every route. ``FULL_SWEEP=1`` takes each operator down each route, and not just one."""
 
 import os
+import re
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -300,3 +302,11 @@ def test_the_first_releases_tuning_records_still_describe_these_operators(name, 
     tensors = [te.placeholder(given) if isinstance(given, tuple) else given for given in args]
     with Target("cpu") as target:
         assert Candidates(getattr(topi, name), target, tensors, {}).problem[0] == digest
+
+
+def test_converters_and_gradient_rules_name_only_operators_that_exist():
+    """They call them through `ops`, whose attributes mypy does not check."""
+    root = Path(topi.__file__).parent
+    files = [*root.glob("onnx/**/*.py"), *root.glob("autodiff/rules/*.py")]
+    names = {name for file in files for name in re.findall(r"(?<![\w.])ops\.(\w+)", file.read_text())}
+    assert len(names) > 50 and names <= set(topi.__all__)

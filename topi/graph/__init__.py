@@ -8,10 +8,11 @@ from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Node, Value
 from topi.graph.module import Module, load
 from topi.graph.runtime.delegates import Delegate, SubgraphDelegate, get_delegate
+from topi.graph.transforms.binding import is_overridden
 from topi.graph.transforms.compounds import Earlier, Step, compound
 from topi.graph.transforms.pipeline import passes
 
 __all__ = [
     "Delegate", "Earlier", "Graph", "Module", "Node", "Step", "SubgraphDelegate", "Value", "capture", "compile",
-    "compound", "first_difference", "get_delegate", "jit", "load", "passes",
+    "compound", "first_difference", "get_delegate", "is_overridden", "jit", "load", "passes",
 ]  # fmt: skip

@@ -152,3 +152,11 @@ def test_a_spelled_out_log_softmax_keeps_the_digits_of_a_probability_near_one():
     x = np.array([[0, -30, -31], [2, 2, -np.inf], [np.nan, 0, 1]], "float32")
     expected = [[-np.exp(-30) - np.exp(-31), -30, -31], [-np.log(2), -np.log(2), -np.inf], [np.nan] * 3]
     np.testing.assert_allclose(topi.jit(log_softmax)(x), expected, rtol=1e-6)
+
+
+def test_a_pass_can_ask_whether_an_override_runs_inside_a_node(x):
+    (node,) = topi.capture(topi.linear, x, x).nodes
+    with Target("cpu"):
+        assert not topi.graph.is_overridden(node)
+        with topi.matmul.scoped("cpu", lambda a, b: topi.matmul(a, b)):
+            assert topi.graph.is_overridden(node)

@@ -44,7 +44,7 @@ class CompilePool(contextlib.AbstractContextManager["CompilePool"]):
 
     def __init__(self) -> None:
         self._compilers = Batch()
-        self._threads = futures.ThreadPoolExecutor(hardware.usable_cores(), initializer=self._compilers.join)
+        self._threads: futures.Executor | None = None
         self._kernels: dict[Hashable, tuple[CompiledKernel | str, FusedGroup]] = {}
         self._binaries: dict[Executable, futures.Future[bytes]] = {}
 
@@ -54,7 +54,8 @@ class CompilePool(contextlib.AbstractContextManager["CompilePool"]):
         # Once the stopped threads are back, their temporary files are gone. An idle one that lingered
         # would make the next trace take it for one of the program's.
         is_idle = all(future.done() for future in self._binaries.values())
-        self._threads.shutdown(wait=bool(failure) or is_idle, cancel_futures=True)
+        if self._threads is not None:
+            self._threads.shutdown(wait=bool(failure) or is_idle, cancel_futures=True)
 
     def kernel(self, group: FusedGroup) -> CompiledKernel | str:
         """The kernel, or why the target cannot have it."""
@@ -69,6 +70,8 @@ class CompilePool(contextlib.AbstractContextManager["CompilePool"]):
     def start(self, executable: Executable) -> None:
         if has_room(_THREAD_BYTES):  # Python waits for ever for a thread that has no memory to begin.
             with contextlib.suppress(RuntimeError):  # No more threads are allowed, or the main one has ended.
+                cores, join = hardware.usable_cores(), self._compilers.join
+                self._threads = self._threads or futures.ThreadPoolExecutor(cores, initializer=join)
                 self._binaries[executable] = self._threads.submit(executable.binary)
 
     def binary(self, executable: Executable) -> bytes:

@@ -77,6 +77,14 @@ def binding_of(node: Node) -> Binding:
     return node.memoized((Binding, *shown), bind)
 
 
+def is_overridden(node: Node) -> bool:
+    """Whether an override runs for `node` on the current target, also one of an operator inside it.
+
+    A pass should leave such a node alone, or the override would never run.
+    """
+    return binding_of(node).is_overridden
+
+
 def _with_data(tensor: te.Tensor, value: Value) -> te.Tensor:
     op = ConstantOp(name=tensor.name, strides=tensor.op.strides, data=np.asarray(value.constant))
     return op.declare([tensor.shape], [tensor.dtype])[0]
