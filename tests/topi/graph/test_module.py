@@ -10,8 +10,8 @@ import topi
 from genericfunc import ArgumentError, InvalidValueError, Target, hitpath
 from schedules import te
 from topi.graph import first_difference
+from topi.graph.transforms import passes
 from topi.graph.transforms.fuse import fuse
-from topi.graph.transforms.pipeline import passes
 
 
 def unfused(function, *inputs, target="cpu"):

@@ -29,10 +29,10 @@ from topi.graph.runtime.delegates import Delegate, SubgraphDelegate, as_delegate
 from topi.graph.runtime.engine import Engine
 from topi.graph.runtime.program import ExecutionProgram, Partition
 from topi.graph.runtime.transfers import overlapped
+from topi.graph.transforms import Pass, passes
 from topi.graph.transforms.cse import share_common_subexpressions
 from topi.graph.transforms.dce import remove_dead_code
 from topi.graph.transforms.fold import fold_constants
-from topi.graph.transforms.pipeline import Pass, passes
 from topi.graph.transforms.quantize import multiply_as_integers
 from topi.state.reachability import functions_of
 from topi.state.tracking import follow

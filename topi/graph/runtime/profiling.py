@@ -3,10 +3,10 @@
 import collections
 import json
 import os
-import statistics
 from collections.abc import Sequence
 
 import attrs
+import numpy as np
 
 from targets.cost import spelled
 from topi.core.files import replacing
@@ -71,5 +71,5 @@ def profile(engine: Engine, arrays: Sequence[object]) -> Profile:
         name, target = step.name, engine.program.partitions[step.partition].target
         if type(step) in _COPIES:
             name, target = f"{_COPIES[type(step)]} {name}", "copies"
-        timings.append(Timing(name, target, statistics.median(seconds[1:])))
+        timings.append(Timing(name, target, float(np.median(seconds[1:]))))
     return Profile(timings)

@@ -1,9 +1,6 @@
-"""The passes that a graph goes through."""
+"""The built-in passes, in order."""
 
-from collections.abc import Callable
-
-from genericfunc import generic_func
-from topi.graph.ir.graph import Graph
+from topi.graph.transforms import Pass
 from topi.graph.transforms.compounds import claim_compounds
 from topi.graph.transforms.cse import share_common_subexpressions
 from topi.graph.transforms.dce import remove_dead_code
@@ -13,12 +10,8 @@ from topi.graph.transforms.layout import choose_layouts
 from topi.graph.transforms.peephole import fold_batch_norms, keep_digits_of_logarithms
 from topi.graph.transforms.quantize import multiply_as_integers, settle_scales
 
-Pass = Callable[[Graph], Graph]
 
-
-@generic_func("topi.graph.passes")
-def passes() -> list[Pass]:
-    """The passes for the current target, in order. Each partition goes through those of its own target."""
+def built_in_passes() -> list[Pass]:
     return [
         remove_dead_code,
         multiply_as_integers,  # Before folding dequantises the weights.
