@@ -28,7 +28,9 @@ Scalar: TypeAlias = bool | int | float
 Value: TypeAlias = "Expr | Scalar | np.generic"
 _Node = TypeVar("_Node", bound="Expr")
 
-_interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+# Dead entries are swept now and then. A callback for each, as in a WeakValueDictionary, is a tenth of lowering's time.
+_interned: dict[Hashable, weakref.ref[Expr]] = {}
+_sweep_at = _LEAST_SWEPT = 4096
 _interning = threading.RLock()
 _serials = itertools.count()
 if hasattr(os, "register_at_fork"):
@@ -37,7 +39,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def _fill(node: _Node, **fields: object) -> _Node:
+def _fill(node: _Node, fields: Mapping[str, object]) -> _Node:
     for name, value in fields.items():
         object.__setattr__(node, name, value)
     return node
@@ -48,18 +50,37 @@ def intern(
 ) -> _Node:
     """The one node of this class with this key, dtype and operands."""
     key = (cls, key, dtype, *map(id, operands))
-    node: _Node | None = _interned.get(key)
-    if node is None:
-        variables: frozenset[Var] = frozenset()
-        reads, depth = False, 0
-        for operand in operands:
-            variables = operand.variables if variables <= operand.variables else variables | operand.variables
-            reads, depth = reads or operand.reads, max(depth, operand.depth)
-        fields = {"variables": variables, "reads": reads, "depth": depth + 1, **fields}
-        node = _fill(object.__new__(cls), dtype=dtype, operands=operands, **fields)
-        with _interning:
-            node = _interned.setdefault(key, node)
-    return node
+    if (known := _interned.get(key)) is not None and (node := known()) is not None:
+        return node  # type: ignore[return-value]
+    variables: frozenset[Var] = frozenset()
+    reads, depth = False, 0
+    for operand in operands:
+        variables = operand.variables if variables <= operand.variables else variables | operand.variables
+        reads, depth = reads or operand.reads, max(depth, operand.depth)
+    fields = {
+        "dtype": dtype,
+        "operands": operands,
+        "variables": variables,
+        "reads": reads,
+        "depth": depth + 1,
+        **fields,
+    }
+    made = _fill(object.__new__(cls), fields)
+    with _interning:
+        if (known := _interned.get(key)) is not None and (node := known()) is not None:
+            return node  # type: ignore[return-value]
+        _interned[key] = weakref.ref(made)
+        if len(_interned) > _sweep_at:
+            _sweep()
+    return made
+
+
+def _sweep() -> None:
+    global _sweep_at
+    for key, reference in _interned.copy().items():
+        if reference() is None and _interned.get(key) is reference:
+            del _interned[key]
+    _sweep_at = _LEAST_SWEPT + 2 * len(_interned)
 
 
 class _Rules:
@@ -182,8 +203,10 @@ class Var(Expr):
     """Internal: for a size or a scalar of an operator's call, what it is in the call being traced."""
 
     def __new__(cls, name: str, dtype: str = dtypes.INDEX, value: Scalar | None = None) -> Self:
-        node = _fill(object.__new__(cls), name=name, dtype=dtype, value=value, serial=next(_serials))
-        return _fill(node, operands=(), variables=frozenset([node]), reads=False, depth=1)
+        node = _fill(
+            object.__new__(cls), {"name": name, "dtype": dtype, "value": value, "serial": next(_serials)}
+        )
+        return _fill(node, {"operands": (), "variables": frozenset([node]), "reads": False, "depth": 1})
 
 
 @attrs.frozen(eq=False, init=False, repr=False)
@@ -198,7 +221,7 @@ class Axis(Var):
     """Whether it indexes the result or is reduced over."""
 
     def __new__(cls, name: str, start: Expr, extent: Expr, kind: Literal["spatial", "reduce"]) -> Self:
-        return _fill(Var.__new__(cls, name), start=start, extent=extent, kind=kind)
+        return _fill(Var.__new__(cls, name), {"start": start, "extent": extent, "kind": kind})
 
     @property
     def var(self) -> Self:
@@ -355,8 +378,16 @@ def rebuilt(node: Expr, done: Mapping[Expr, Expr]) -> Expr:
 def rewrite(root: Expr, rule: Callable[[Expr], Expr], done: dict[Expr, Expr] | None = None) -> Expr:
     """Applies `rule` to each node, from the leaves up. `done` holds results to reuse, and is added to."""
     done = {} if done is None else done
-    for node in () if root in done else walk(root, skip=done.__contains__):
-        done[node] = rule(rebuilt(node, done))
+    stack: list[Expr | None] = [root]  # As in `walk`, which is too slow for this.
+    while stack:
+        if (node := stack.pop()) is None:
+            parent: Expr = stack.pop()  # type: ignore[assignment]
+            done[parent] = rule(rebuilt(parent, done))
+        elif node not in done:
+            if node.operands:
+                stack += (node, None, *node.operands[::-1])
+            else:
+                done[node] = rule(node)
     return done[root]
 
 

@@ -60,7 +60,9 @@ class Polynomial:
             return value
         if isinstance(value, Expr):
             return Polynomial._of_node(value)
-        if hasattr(value, "as_expr"):  # A size that varies between calls, and passes for an int.
+        if type(value) is not int and hasattr(
+            value, "as_expr"
+        ):  # A size that varies between calls, and passes for an int.
             return Polynomial.of(value.as_expr())
         return Polynomial([((), value)])  # type: ignore[list-item]
 
@@ -204,6 +206,10 @@ def _is_ring(node: Expr) -> bool:
 
 
 def _without(monomial: Monomial, atoms: Monomial) -> Monomial | None:
+    if not atoms:
+        return monomial
+    if len(monomial) == 1 == len(atoms):
+        return () if monomial[0] is atoms[0] else None
     for atom in atoms:
         position = next((place for place, factor in enumerate(monomial) if factor is atom), None)
         if position is None:

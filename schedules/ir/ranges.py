@@ -98,6 +98,8 @@ class Ranges:
     def __init__(self) -> None:
         self.simplified: dict[Expr, Expr] = {}
         """Internal: what `Simplifier` has made of expressions here."""
+        self.divisions: dict[tuple[Polynomial, Polynomial], tuple[Polynomial, Polynomial]] = {}
+        """Internal: the quotients and remainders that it has found here."""
         self._levels: dict[Var, int] = {}
         self._facts: dict[Expr, tuple[Polynomial, ...]] = {}  # None is negative; keyed by innermost atom.
         self._conditions: frozenset[Expr] = frozenset()

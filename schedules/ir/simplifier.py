@@ -62,6 +62,10 @@ class Simplifier:
 
     def _divide(self, dividend: Polynomial, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
         """The quotient and the remainder, for a positive divisor."""
+        known, key = self.ranges.divisions, (dividend, divisor)
+        return known.get(key) or known.setdefault(key, self._divide_afresh(dividend, divisor))
+
+    def _divide_afresh(self, dividend: Polynomial, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
         nonnegative, dividend = self.ranges.is_nonnegative, self._merge_digits(dividend)
         whole, rest = dividend.divided(divisor)
         symbolic = [atom for atom in rest.atoms if _is_remainder(atom) and atom.operands[1].variables]
