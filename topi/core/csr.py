@@ -68,11 +68,13 @@ def is_sparse(value: Any) -> bool:
     """Whether it is a `CSR`, or a library's sparse matrix in any format."""
     if is_tensor_type(type(value)):
         return str(value.layout).startswith("torch.sparse_")
+    if not hasattr(type(value), "nnz"):
+        return type(value) is CSR
     # Another thread may be in the middle of importing one.
     tests = (
         getattr(sys.modules.get(name), "issparse", None) for name in ("scipy.sparse", "cupyx.scipy.sparse")
     )
-    return type(value) is CSR or any(test is not None and test(value) for test in tests)
+    return any(test is not None and test(value) for test in tests)
 
 
 def taken(matrix: Any) -> tuple[CSR, str] | None:

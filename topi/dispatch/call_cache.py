@@ -19,7 +19,7 @@ from topi.dispatch.explanation import OperatorCall, OperatorExplanation
 from topi.dispatch.fallback import apply_policy
 from topi.dispatch.implementations import is_defining
 from topi.dispatch.inner_calls import call_on_tensors
-from topi.dispatch.prepared import Call, PreparedCall
+from topi.dispatch.prepared import EagerCall, PreparedCall
 from topi.dispatch.routing import Router
 
 _MOST_SIGNATURES = 512
@@ -103,13 +103,13 @@ class CallCache:
             self._keep(call, prepared)
         return launch if objects else native.guarded(launch, prepared.checks)
 
-    def _find(self, call: Call) -> PreparedCall:
+    def _find(self, call: EagerCall) -> PreparedCall:
         prepared, objects = self._prepared.get(_signature(call)), call.arguments.objects
         if prepared is None or (prepared.checks and any(check(objects) is None for check in prepared.checks)):
             self._keep(call, prepared := self._router.prepare(call))
         return prepared
 
-    def _keep(self, call: Call, prepared: PreparedCall) -> None:
+    def _keep(self, call: EagerCall, prepared: PreparedCall) -> None:
         self._prepared.pop(signature := _signature(call), None)
         if not (call.arguments.objects and prepared.selection.candidates):  # That holds the call's arguments.
             keep(self._prepared, signature, prepared, _MOST_SIGNATURES)
@@ -126,14 +126,14 @@ class CallCache:
         return call
 
 
-def _call_of(operator: Operator, args: Sequence[object], kwargs: dict[str, Any]) -> Call:
+def _call_of(operator: Operator, args: Sequence[object], kwargs: dict[str, Any]) -> EagerCall:
     """It takes ``out=`` out of `kwargs`, and ``device=`` too unless the definition has that parameter."""
     out = kwargs.pop("out", None)
     is_placed = "device" in kwargs and "device" not in operator.signature.parameters
     device = kwargs.pop("device") if is_placed else None
     arguments = Arguments(args, kwargs)
     if out is None or arguments.has_tensors:
-        return Call(arguments, device, out)
+        return EagerCall(arguments, device, out)
     arrays, views = out if isinstance(out, tuple | list) and out else (out,), []
     for array in arrays:
         if (view := view_of(array)) is None:
@@ -142,7 +142,7 @@ def _call_of(operator: Operator, args: Sequence[object], kwargs: dict[str, Any])
             )
         check_writable(view, f"The out= of {operator.name}")
         views.append(view)
-    return Call(arguments, device, out, arrays, views)
+    return EagerCall(arguments, device, out, arrays, views)
 
 
 def _as_written(arguments: Arguments) -> Arguments:
@@ -150,7 +150,7 @@ def _as_written(arguments: Arguments) -> Arguments:
     return arguments if all(map(is_, arrays, arguments.arrays)) else Arguments(*arguments.rebuilt(arrays))
 
 
-def _signature(call: Call) -> Hashable:
+def _signature(call: EagerCall) -> Hashable:
     arguments = call.arguments
     parts = [arguments.form, call.device, in_progress.get(), *map(bits_of, arguments.numbers)]
     for view in (*arguments.views, *call.outs):

@@ -19,7 +19,7 @@ from topi.dispatch.specialize import Specialized
 from topi.state.tracking import GuardCheck
 
 
-class Call(NamedTuple):
+class EagerCall(NamedTuple):
     arguments: Arguments
     device: Device | Target | str | None = None
     """Its ``device=``, which places the result of a call with no arrays."""
@@ -47,7 +47,7 @@ class PreparedCall(NamedTuple):
     warnings: tuple[str, ...]
     fallback: str | None = None
 
-    def run(self, call: Call) -> object:
+    def run(self, call: EagerCall) -> object:
         arguments, packed = call.arguments, self.work.compiled.results.packed
         # The results are made inside too, so that they belong to the caller's queue.
         with self.home.ordered([*arguments.views, *call.outs]):
@@ -77,7 +77,7 @@ class PreparedCall(NamedTuple):
         with device.ordered([]):
             return run_staged(plan.run, device, views, self.inputs, outputs, outs)
 
-    def table_entry(self, call: Call) -> object:
+    def table_entry(self, call: EagerCall) -> object:
         """What a table in C is to run for calls like this one; None if they need Python."""
         compiled, outputs, offsets, plan = self.work
         container, outs = compiled.results.container, call.outs

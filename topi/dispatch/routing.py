@@ -16,7 +16,7 @@ from topi.core.operator import Operator, in_progress
 from topi.dispatch import hooks
 from topi.dispatch.autotune import seconds_to_tune
 from topi.dispatch.kinds import is_interpreted
-from topi.dispatch.prepared import Call, PreparedCall
+from topi.dispatch.prepared import EagerCall, PreparedCall
 from topi.dispatch.select import Candidates, Selection, uncontested
 from topi.dispatch.specialize import Request, request_for
 from topi.errors import ShapeError
@@ -33,13 +33,13 @@ class Router:
         self._device = functools.cache(lambda target: device_for(target, []))
         self._uncontested = functools.cache(lambda target: uncontested(operator, target))
 
-    def prepare(self, call: Call) -> PreparedCall:
+    def prepare(self, call: EagerCall) -> PreparedCall:
         try:
             return self._on(call)
         except (NoCompilerError, UnsupportedError) as error:
             return self.instead(call, error)
 
-    def instead(self, call: Call, error: Exception) -> PreparedCall:
+    def instead(self, call: EagerCall, error: Exception) -> PreparedCall:
         """The fallback for a call that its target, its compiler or a hand-written kernel has refused."""
         _, asked = self._place(call)
         if asked.kind.name == "reference":  # The last resort. A child of it falls back like any target.
@@ -56,11 +56,11 @@ class Router:
 
     def candidates(self, arguments: Arguments) -> tuple[Candidates, Device]:
         """What could run a call, and where."""
-        home, target = self._place(Call(arguments))
+        home, target = self._place(EagerCall(arguments))
         request = request_for(self._operator, arguments, target)
         return self._candidates(request), self._device(target) if home.is_host else home
 
-    def _place(self, call: Call) -> tuple[Device, Target]:
+    def _place(self, call: EagerCall) -> tuple[Device, Target]:
         """Where the call's arrays are, and its target."""
         entered, device, views = self._entered, call.device, [*call.arguments.views, *call.outs]
         home = views[0].device if views else HOST
@@ -81,7 +81,7 @@ class Router:
                 native.adapters[shortcut.array_type] = native.Adapter(shortcut.signature, is_on_device=True)
         return home, entered or (self._default if home.is_host else None) or home.target
 
-    def _on(self, call: Call, fallback: Target | None = None) -> PreparedCall:
+    def _on(self, call: EagerCall, fallback: Target | None = None) -> PreparedCall:
         operator, arguments, outs = self._operator, call.arguments, call.outs
         home, asked = self._place(call)
         target = fallback or asked

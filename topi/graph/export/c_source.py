@@ -23,7 +23,7 @@ from targets.runtime.executable import Executable, Launch
 from targets.runtime.host import ALIGNMENT
 from topi.graph.export import cpu_features
 from topi.graph.ir.nodes import type_text
-from topi.graph.runtime.plan import ExecutionPlan, Location, ScratchRegion
+from topi.graph.runtime.plan import ArrayLocation, ExecutionPlan, ScratchRegion
 from topi.graph.runtime.program import ArrayStorage, Compute
 
 _SAMPLES = 7
@@ -190,7 +190,7 @@ class CSources:
                 yield from (f"    {line}" for launches in by_kernel.values() for line in call(launches))
                 yield "}"
 
-    def _address(self, place: Location) -> str:
+    def _address(self, place: ArrayLocation) -> str:
         base, offset, _ = place
         if isinstance(base, ScratchRegion):
             start = "scratch"

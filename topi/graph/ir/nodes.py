@@ -161,7 +161,7 @@ class Node:
     def signature(self) -> Hashable:
         """Internal: equal for calls that differ only in their inputs' data."""
         return self.attributes, *[
-            (value.dtype, key_of(value.shape), key_of(value.strides)) for value in self.inputs
+            (value.dtype, key_of(value._shape), key_of(value.strides)) for value in self.inputs
         ]
 
     def input_names(self) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from operator import is_
 from typing import Any, Self
 
 import attrs
@@ -49,17 +50,22 @@ class Recorder(Interceptor):
 
     def intercept(self, operator: Operator, arguments: Arguments) -> Any:
         values = [self.value_of(array) for array in arguments.arrays]
-        call = arguments.rebuilt(values)
-        arguments = Arguments(*(tree_map(as_expression, call) if arguments.has_symbols else call))
+        if arguments.has_symbols:
+            arguments = Arguments(*tree_map(as_expression, arguments.rebuilt(values)))
+        elif not all(map(is_, values, arguments.arrays)):
+            arguments = Arguments(*arguments.rebuilt(values))
         name = self.unused(self.standing_for[-1] if self.standing_for else operator.__name__)
         node = Node(self.standing_for or (name,), operator, arguments, ())
-        with on_behalf_of(node.name), self.target or contextlib.nullcontext():
-            types, container, are_views = node.memoized(_infer, lambda: _infer(node))
+
+        def infer() -> tuple[list[Value], type | None, bool]:
+            with on_behalf_of(node.name):
+                return _infer(node)
+
+        with self.target or contextlib.nullcontext():
+            types, container, are_views = node.memoized(_infer, infer)
         names = [name] if len(types) == 1 else [self.unused(f"{name}.{at}") for at in range(len(types))]
-        outputs = tuple(
-            Value(name, typed.shape, typed.dtype, typed.strides)
-            for name, typed in zip(names, types, strict=True)
-        )
+        pairs = zip(names, types, strict=True)
+        outputs = tuple([Value(name, typed._shape, typed.dtype, typed.strides) for name, typed in pairs])
         self.keep(attrs.evolve(node, outputs=outputs))
         if are_views:
             self.aliases.note_views(outputs, values)

@@ -25,7 +25,7 @@ from topi.core.arguments import is_chunked
 from topi.dispatch import hooks
 from topi.graph.ir.signature import InputSignature, checked_view
 from topi.graph.runtime.delegates import Delegate, Runner, SubgraphDelegate, as_delegate
-from topi.graph.runtime.plan import ExecutionPlan, Location, ScratchRegion
+from topi.graph.runtime.plan import ArrayLocation, ExecutionPlan, ScratchRegion
 from topi.graph.runtime.program import (
     ArrayStorage,
     Compute,
@@ -181,7 +181,7 @@ def _native_launch(plan: ExecutionPlan, order: Sequence[int]) -> native.NativeLa
     if len(steps) < len(plan.program.steps) or any(step.home or plan.has_externs(step) for step in steps):
         return None
 
-    def address(place: Location) -> native.Address:
+    def address(place: ArrayLocation) -> native.Address:
         base, offset, _ = place
         if isinstance(base, ScratchRegion):
             return native.SCRATCH, offset
@@ -261,7 +261,7 @@ class _BoundPlan:
                 if status:
                     raise self._plan.fault(step, status)
 
-    def _finder(self, places: Iterable[Location]) -> Callable[[Sequence[View]], list[View]]:
+    def _finder(self, places: Iterable[ArrayLocation]) -> Callable[[Sequence[View]], list[View]]:
         """Only the views of the caller's arrays are made in each call."""
         pairs: list[tuple[View | None, Any]] = [
             (None if isinstance(place.base, int) else _at(self._bases[place.base], place), place)
@@ -276,7 +276,7 @@ class _BoundPlan:
             if step.executable.program.faults:
                 statuses, steps = self._checked[device]
                 status = [
-                    _at(statuses, Location(0, steps.index(step) * _STATUS.itemsize, Spec((1,), _STATUS)))
+                    _at(statuses, ArrayLocation(0, steps.index(step) * _STATUS.itemsize, Spec((1,), _STATUS)))
                 ]
             plan.executable.kernels_on(device)
             return lambda arrays: plan.queue(device, [*find(arrays), *status])
@@ -352,7 +352,7 @@ def _first_byte(view: View) -> int:
     return view.offset * view.dtype.itemsize
 
 
-def _at(base: View, place: Location) -> View:
+def _at(base: View, place: ArrayLocation) -> View:
     _, offset, spec = place
     start = (_first_byte(base) + offset) // spec.dtype.itemsize
     return View(base.device, base.buffer, spec.shape, spec.dtype, spec.steps, start, base.owner)

@@ -30,7 +30,7 @@ class ScratchRegion(NamedTuple):
     number: int = 0
 
 
-class Location(NamedTuple):
+class ArrayLocation(NamedTuple):
     """An array, `offset` bytes into a port by its number, a constant or a region."""
 
     base: int | ArrayStorage | ScratchRegion
@@ -67,20 +67,20 @@ class ExecutionPlan:
     def nbytes(self, storage: ArrayStorage) -> int:
         return math.prod(self.numbers(storage.shape)) * storage.dtype.itemsize
 
-    def whole(self, storage: ArrayStorage, shape: Sequence[Expr] | None = None) -> Location:
+    def whole(self, storage: ArrayStorage, shape: Sequence[Expr] | None = None) -> ArrayLocation:
         spec = self._spec(storage.shape if shape is None else shape, storage.dtype, None)
-        return Location(*self._bases[storage], spec)
+        return ArrayLocation(*self._bases[storage], spec)
 
-    def places(self, step: Compute) -> Iterator[Location]:
+    def places(self, step: Compute) -> Iterator[ArrayLocation]:
         """Where its plan's arrays and temporaries lie."""
         plan = self.plans[step]
         for (storage, offset, _), buffer in zip(step.operands, plan.executable.arrays, strict=True):
             base, start = self._bases[storage]
             spec = self._spec(buffer.shape, storage.dtype, buffer.strides)
             start += 0 if 0 in spec.shape else self._evaluate(offset) * storage.dtype.itemsize
-            yield Location(base, start, spec)
+            yield ArrayLocation(base, start, spec)
         for at, temporary in enumerate(plan.temporaries):
-            yield Location(*self._bases[step, at], Spec(*temporary))
+            yield ArrayLocation(*self._bases[step, at], Spec(*temporary))
 
     def has_externs(self, step: Compute) -> bool:
         return any(isinstance(planned, Extern) for planned in self.plans[step].steps)
