@@ -156,18 +156,24 @@ class OverrideTable:
         self._own = tuple(ranked)
         scope.invalidate()
 
+    def removable(self, key: str, name: str | None) -> list[Registration]:
+        """The registrations of this name under `key`. With no name, all but the built-in ones."""
+        return [
+            own
+            for own in self._own
+            if own.key == key and (own.priority != BUILT_IN_PRIORITY if name is None else own.name == name)
+        ]
+
     def _named(self, key: str, name: str | None) -> list[Registration]:
         under_key = [own for own in self._own if own.key == key]
         if not under_key:
             hint = close_names(key, [str(own.key) for own in self._own])
             raise UnknownNameError(f"{self.name} has no override for the key {key!r}. {hint}")
         if name is None:
-            found = [own for own in under_key if own.priority != BUILT_IN_PRIORITY]
             problem = f"only built-in overrides for {key!r}, which are removed by name"
         else:
-            found = [own for own in under_key if own.name == name]
             problem = f"no override named {name!r} for {key!r}"
-        if not found:
+        if not (found := self.removable(key, name)):
             hint = close_names(name or "", [own.name for own in under_key])
             raise UnknownNameError(f"{self.name} has {problem}. {hint}")
         return found

@@ -162,12 +162,8 @@ class Operator(GenericFunc[..., Any]):
     def unregister(self, key: Keys, name: str | None = None) -> None:
         """Removes the implementation, schedule or gradient rule of this name under `key`; with no name, all."""
         for checked in checked_keys(key):
-            tables = [
-                table
-                for table in (self._overrides, self._schedules, self._gradients)
-                if any(found.key == checked and name in (None, found.name) for found in table.ranked)
-            ]
-            for table in tables or [self._overrides]:
+            tables = self._overrides, self._schedules, self._gradients
+            for table in [table for table in tables if table.removable(checked, name)] or tables[:1]:
                 table.remove(checked, name)
 
     def explain(self, /, *args: object, **kwargs: object) -> OperatorExplanation:

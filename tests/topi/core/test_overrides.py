@@ -41,6 +41,16 @@ def test_a_warm_call_follows_registering_and_unregistering(target, double, calle
     assert np.array_equal(caller(x), 2 * x)
 
 
+def test_unregistering_a_schedule_is_not_stopped_by_a_built_in_implementation(double, x):
+    double.register("cpu", plus_100, priority=-100, name="stock")
+    double.register_schedule("cpu", te.create_schedule)
+    double.unregister("cpu")
+    choice = double.explain(x).choice
+    assert (choice.implementation, choice.schedule_key) == ("stock", None)
+    with pytest.raises(genericfunc.UnknownNameError, match=r"only built-in.*stock"):
+        double.unregister("cpu")
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_registrations_filter_on_dtype_layout_and_shape(double, caller, x, way):
     getattr(double, way)(
