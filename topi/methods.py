@@ -223,6 +223,10 @@ def fitted(result: Any, target: Any, function: Operator) -> Any:
     return result if result.dtype == target.dtype else elementwise.astype(result, target.dtype.name)
 
 
+class MissingMethodError(CaptureError, AttributeError):
+    """A tracer was asked for one of NumPy's methods. To `hasattr`, it has none."""
+
+
 class Traced(Methods, Tracer):
     """A tracer that passes for an array wherever no data is needed."""
 
@@ -297,3 +301,24 @@ class Traced(Methods, Tracer):
     def numpy(self) -> NoReturn:
         """Raises `CaptureError`, since it has no data."""
         self.__array__()
+
+
+def _missing_method(name: str, operator: str) -> property:
+    """A property, because `__getattr__` would slow down the reading of every attribute of a tracer."""
+
+    def refuse(tracer: Traced) -> NoReturn:
+        """Internal: names the operator to use."""
+        tracer._refuse(f"it has no method {name!r}", f"Use topi.{operator}(x, ...).", MissingMethodError)
+
+    return property(refuse)
+
+
+_SAME_NAMES = (
+    "all any argmax argmin argsort astype clip max mean min prod repeat reshape round squeeze std sum var"
+)
+_OTHER_NAMES = {
+    "cumprod": "cumulative_prod", "cumsum": "cumulative_sum", "dot": "matmul", "flatten": "reshape",
+    "ravel": "reshape", "swapaxes": "permute_dims", "transpose": "permute_dims",
+}  # fmt: skip
+for _name in (*_SAME_NAMES.split(), *_OTHER_NAMES):
+    setattr(Traced, _name, _missing_method(_name, _OTHER_NAMES.get(_name, _name)))

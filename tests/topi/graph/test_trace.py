@@ -118,6 +118,20 @@ def test_what_needs_data_is_refused(use, x):
         topi.capture(use, x)
 
 
+@pytest.mark.parametrize("transform", [topi.jit, topi.grad])
+@pytest.mark.parametrize("method", ["reshape", "sum", "astype", "transpose", "cumsum"])
+def test_a_method_of_numpy_is_refused_with_the_operator_to_use(transform, method, x):
+    def model(x):
+        assert not hasattr(x, method)
+        return getattr(x, method)()
+
+    with pytest.raises(
+        topi.CaptureError, match=rf"(?s)test_trace.py, line .* no method '{method}'"
+    ) as caught:
+        transform(model)(x)
+    assert callable(getattr(topi, str(caught.value).rpartition("topi.")[2].partition("(")[0]))
+
+
 @pytest.mark.parametrize("use", [len, lambda x: len(list(x))])
 def test_a_symbolic_length_is_known_once_the_graph_is_called(use, x):
     graph = topi.capture(lambda x: x * use(x), te.placeholder((te.var("n"), 4)))
