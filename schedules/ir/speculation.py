@@ -179,6 +179,10 @@ def on_behalf_of(name: str) -> Iterator[None]:
         speculation.owner = outer
 
 
+def is_active() -> bool:
+    return bool(_current.get().variables)
+
+
 def is_speculated(value: Expr) -> bool:
     """Whether it is made of sizes that are being speculated on."""
     return bool(value.variables) and value.variables <= _current.get().variables and not value.reads

@@ -13,6 +13,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any, TypeVar
 
 import attrs
@@ -37,7 +38,8 @@ class Assumptions:
 
 @attrs.define
 class _UsersCode:
-    needs_values: bool
+    writes_message: Callable[[FrameType], bool]
+    needs_values: bool = False
     refusal: ExpressionTypeError | None = None
     """What it was told when it asked for the value of a size."""
 
@@ -68,6 +70,15 @@ def recording(variables: Iterable[Var]) -> Iterator[Assumptions]:
 def pin_all() -> None:
     """Pins every variable, for code that can tell a symbol from its number."""
     pin(_recording.get().variables)
+
+
+def need_values(if_so: Callable[[], bool]) -> None:
+    """Gives no more symbols to code that could tell them from numbers. `if_so` is asked only if there are any."""
+    code = _users_code.get() if speculation.is_active() else None
+    if (code or _recording.get().variables) and if_so():
+        pin_all()
+        if code:
+            code.needs_values = True
 
 
 def pin(variables: frozenset[Var], value: Var | None = None) -> None:
@@ -124,12 +135,12 @@ def value_of(value: Expr) -> Any:
 
 
 @contextlib.contextmanager
-def sizes_as_numbers(*, needs_values: bool = False) -> Iterator[None]:
+def sizes_as_numbers(writes_message: Callable[[FrameType], bool]) -> Iterator[None]:
     """Inside, the shapes that a user's code reads hold symbols, also for sizes that have no value yet.
 
-    Code that can tell a symbol from its number, as with ``type``, `needs_values`.
+    Only a frame that `writes_message` gets the name of such a size from ``repr``. Any other needs its value.
     """
-    token = _users_code.set(code := _UsersCode(needs_values))
+    token = _users_code.set(code := _UsersCode(writes_message))
     try:
         yield
     finally:
@@ -288,7 +299,8 @@ class Symbol:
         return type(self._now), (_pinned(self),)
 
     def __repr__(self) -> str:
-        return repr(_pinned(self) if is_known(self._expr) else self._expr)
+        needs_value = (code := _users_code.get()) and not code.writes_message(sys._getframe(1))
+        return repr(_pinned(self) if needs_value or is_known(self._expr) else self._expr)
 
     __hash__, __index__, __invert__ = map(_pinning, (hash, operator.index, operator.invert))
     __int__, __float__, __round__, __array__ = map(_pinning, (int, float, round, np.array))

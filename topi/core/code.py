@@ -11,7 +11,7 @@ import itertools
 import sys
 import sysconfig
 from collections.abc import Hashable, Iterator, Sequence
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FrameType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import attrs
@@ -112,6 +112,8 @@ class Names:
     """The globals with which it compares the answer of ``type``."""
     compares_numbers: bool = False
     """Whether it compares a literal number with ``is``."""
+    report_lines: set[int] = attrs.field(factory=set)
+    """The lines that print, log or raise."""
     reflects: bool = False
     """Whether it may reach attributes by names that it computes."""
 
@@ -146,7 +148,7 @@ class Names:
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     names = Names()
-    reports = set[int]()
+    reports = names.report_lines
     constants = list(_constants_in(code))
     texts = (constant for constant in constants if isinstance(constant, str) and " " not in constant)
     names.attributes = {name for text in texts for name in text.split(".") if name.isidentifier()}
@@ -170,6 +172,12 @@ def names_in(code: CodeType) -> Names:
                 if step.opname == "STORE_DEREF" and step.argval in code.co_freevars:
                     names.nonlocals.add(step.argval)
     return names
+
+
+def writes_message(frame: FrameType) -> bool:
+    """Whether the text that this frame is making is only for people to read."""
+    module = frame.f_globals.get("__name__")
+    return is_ours(module) or module == "logging" or frame.f_lineno in names_in(frame.f_code).report_lines
 
 
 def _start_of(step: dis.Instruction) -> tuple[int | None, int | None]:

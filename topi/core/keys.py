@@ -14,10 +14,13 @@ from genericfunc.function import When
 from genericfunc.registry import Registration
 from genericfunc.resolution import Refusal
 from schedules.ir import dtypes
+from schedules.ir.symbols import as_number
 from schedules.te import tensor as dense
 from topi.core import csr
 from topi.core.arguments import Arguments
 from topi.core.calling import as_taken_by
+from topi.core.code import is_followed
+from topi.core.pytree import tree_map
 
 LAYOUTS = (*dense.LAYOUTS, csr.LAYOUT)
 
@@ -75,6 +78,8 @@ class Filter:
             return Refusal(f"it takes the layout {' or '.join(self.layouts)}, not {layout}")
         if self.when is None:
             return True
+        if is_followed(self.when):
+            args, kwargs = tree_map(as_number, (args, kwargs))
         positional, keywords = as_taken_by(self.when, self.signature, args, kwargs)
         return self.when(*positional, **keywords)
 

@@ -23,7 +23,7 @@ from targets.runtime.device import View
 from targets.runtime.externs import check_filled
 from topi.core.arguments import Arguments
 from topi.core.calling import as_taken_by, takes_options
-from topi.core.code import is_followed, is_ours
+from topi.core.code import is_followed, is_ours, writes_message
 from topi.core.csr import LAYOUT, holds_sparse
 from topi.core.keys import Filter, deciders_of
 from topi.core.operator import Operator, in_progress, within
@@ -91,15 +91,15 @@ def results_of(
     name: str, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Results:
     """Each output is a computed tensor of its own, even if an input or another output was returned."""
-    function = to_trace(function)
     if holds_sparse((args, kwargs)):
         args, kwargs = hooks.check_sparse((args, kwargs))
     with scope.assigned(is_defining, True):
         if is_ours(getattr(function, "__module__", None)):
             args, kwargs = tree_map(as_expression, (args, kwargs))
-            returned = without_guards(functools.partial(function, *args, **kwargs))
+            returned = without_guards(functools.partial(to_trace(function), *args, **kwargs))
         else:
-            with sizes_as_numbers():
+            with sizes_as_numbers(writes_message):
+                function = to_trace(function)
                 args, kwargs = tree_map(as_number, (args, kwargs))
                 returned = function(*args, **kwargs)
     several = isinstance(returned, tuple | list)

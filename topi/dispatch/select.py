@@ -23,6 +23,7 @@ from targets.runtime.device import Spec
 from targets.tuning import records
 from topi.core.arguments import Arguments
 from topi.core.calling import as_taken_by, options_unknown_to
+from topi.core.code import writes_message
 from topi.core.keys import checked_ratio, cost_of, deciders_of
 from topi.core.operator import Operator
 from topi.core.pytree import tree_map
@@ -200,7 +201,7 @@ def select(
     operator: Operator, target: Target, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Selection:
     """For a call with tensors in place of arrays. Eager calls, inner calls and graphs all choose here."""
-    with target:
+    with target, symbols.sizes_as_numbers(writes_message):
         return Candidates(operator, target, args, kwargs).decide()
 
 

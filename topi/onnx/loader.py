@@ -13,6 +13,7 @@ from schedules import ExpressionTypeError
 from schedules.ir.speculation import Speculation, on_behalf_of, speculate
 from schedules.ir.symbols import sizes_as_numbers
 from targets.backend import or_current
+from topi.core.code import writes_message
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Value, tracing_once, variables_of
 from topi.graph.ir.signature import InputSignature
@@ -201,7 +202,7 @@ def _graph(model: Model, typed: Sequence[Value]) -> Graph:
             known[value.name] = value if value is declared else int4.Int4Value(value, declared.dtype)
         for call in model.body.calls:
             try:
-                with on_behalf_of(call.name), sizes_as_numbers():
+                with on_behalf_of(call.name), sizes_as_numbers(writes_message):
                     importer.convert(call, known)
             except (NeedsDataError, InferenceError, ExpressionTypeError) as error:
                 if (reason := _reason_to_stage(error)) is None:

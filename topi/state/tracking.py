@@ -49,11 +49,24 @@ def follow(function: object, *, is_traced: bool = True) -> None:
     """Call it before running a function whose answer will be cached. It gets stand-ins only if it `is_traced`."""
     if (tracker := current.get()) is not None:
         tracker.follow(function, is_traced=is_traced)
+    elif is_traced:
+        symbols.need_values(lambda: _tells_numbers(function))
 
 
 def to_trace(function: Any) -> Any:
     """Like `follow`, for a caller that runs the result in place of `function`."""
-    return function if (tracker := current.get()) is None else tracker.to_trace(function)
+    if (tracker := current.get()) is not None:
+        return tracker.to_trace(function)
+    follow(function)
+    return function
+
+
+def _tells_numbers(function: object) -> bool:
+    reached = Reachability()
+    if is_followed(function):
+        reached.add_root(function, "function")
+        reached.finish()
+    return reached.tells_numbers
 
 
 def hold_numbers() -> None:

@@ -3,6 +3,7 @@
 import math
 import numbers
 import pickle
+import pprint
 import warnings
 
 import numpy as np
@@ -57,6 +58,18 @@ special = topi.operator(lambda x: topi.negative(x), name="special")
 special.register("reference", lambda x: x, when=lambda x: x.shape[0] in {1, 4})
 
 
+by_count = topi.operator(lambda x, count: topi.negative(x), name="by_count")
+by_count.register("reference", lambda x, count: x, when=lambda x, count: count in {1, 4})
+of_type = topi.operator(lambda x: topi.negative(x), name="of_type")
+of_type.register("reference", lambda x: x, when=lambda x: type(x.shape[0]) is int)
+around_special = topi.operator(lambda x: topi.exp(special(x)), name="around_special")
+
+
+@topi.operator
+def typed(x):
+    return te.compute(x.shape, lambda i, j: x[i, j] * (2 if type(x.shape[0]) is int else 3))
+
+
 def forgiving(x):
     try:
         return x * {1: 5, 4: 7}[x.shape[0]]
@@ -88,6 +101,12 @@ FUNCTIONS = {
     "isinstance in a definition": lambda x: by_type(x, x.shape[0]),
     "dict in a definition": looked_up,
     "set in a condition": special,
+    "set in an inner operator's condition": around_special,
+    "attribute in a condition": lambda x: by_count(x, x.shape[0]),
+    "type in a condition": of_type,
+    "type in a definition": typed,
+    "text of a shape": lambda x: x * 2 if f"{x.shape}" == "(4, 2)" else -x,
+    "a library's text of a shape": lambda x: x * 2 if pprint.pformat(x.shape) == "(4, 2)" else -x,
     "caught look-up": forgiving,
     "bits": lambda x: x[x.shape[0] >> 1 :] * (3 & x.shape[0]),
     "squeeze": topi.squeeze,
@@ -226,6 +245,21 @@ def test_asking_for_the_type_of_a_size_or_naming_it_in_an_error_keeps_the_graph_
 
     graph = captured(checked)
     assert graph.nodes and "require n <= 7" in str(graph)
+
+
+def test_printing_a_shape_keeps_the_graph_general(capsys):
+    def chatty(x):
+        print(f"shape: {x.shape}")
+        return -x
+
+    assert captured(chatty).nodes
+    assert capsys.readouterr().out == "shape: (n, 2)\n"
+
+
+def test_saving_names_a_guard_against_an_empty_input_that_has_an_answer():
+    graph = captured(lambda new, past: new + topi.sum(past) if past.shape[0] else new, "n", "m")
+    with pytest.warns(UserWarning, match="only sizes with m != 0"):
+        pickle.dumps(topi.compile(graph, "cpu"))
 
 
 def test_the_bits_of_a_size_need_no_guard():

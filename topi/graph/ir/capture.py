@@ -18,10 +18,11 @@ from schedules.errors import UnknownSizeError
 from schedules.ir import dtypes
 from schedules.ir.expr import Var
 from schedules.ir.speculation import Speculation, speculate
-from schedules.ir.symbols import pin_all, sizes_as_numbers
+from schedules.ir.symbols import need_values, sizes_as_numbers
 from targets.runtime.arrays import view_of
 from topi.core.aliasing import WriteError
 from topi.core.arguments import Arguments
+from topi.core.code import writes_message
 from topi.errors import CaptureError
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Value, tracing_once, variables_of
@@ -131,8 +132,7 @@ def _with_symbolic_sizes(call: functools.partial[Any], inputs: Sequence[Value], 
     snapshot, attempts = Snapshot(call), itertools.count()
 
     def retrace(values: Sequence[Value]) -> Graph:
-        if snapshot.tells_numbers:
-            pin_all()
+        need_values(lambda: snapshot.tells_numbers)
         with scope.under(overrides), target or contextlib.nullcontext():
             return attrs.evolve(_traced(snapshot.restored(), values), name=name)
 
@@ -140,7 +140,8 @@ def _with_symbolic_sizes(call: functools.partial[Any], inputs: Sequence[Value], 
         speculation.owner = name
         fresh = snapshot.restored() if next(attempts) and snapshot.is_intact else call
         try:
-            with sizes_as_numbers(needs_values=snapshot.tells_numbers):
+            with sizes_as_numbers(writes_message):
+                need_values(lambda: snapshot.tells_numbers)
                 return attrs.evolve(_traced(fresh, inputs), name=name, guards=speculation.guards)
         finally:
             snapshot.note_run()

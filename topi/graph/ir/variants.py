@@ -36,7 +36,7 @@ Result = TypeVar("Result")
 
 _MOST_SIGNATURES = 8
 _MOST_PROBES = 8
-_USUAL_SIZES = (1, 2, 3, 4, 8, 12, 64, 1024)
+_USUAL_SIZES = (0, 1, 2, 3, 4, 8, 12, 64, 1024)
 _INVALID = (AssertionError, ValueError, LookupError, ArithmeticError, CaptureError)
 
 
@@ -130,8 +130,10 @@ class Variants(Generic[Made]):
         for guard, sizes in itertools.islice(_counterexamples(usual), _MOST_PROBES):
             with contextlib.suppress(*_INVALID):
                 with self._isolated():
-                    self.source.trace(usual.types(sizes))
-                yield guard
+                    graph = self.source.trace(usual.types(sizes))
+                # An empty input matters only if the answer is not empty too, as with a cache of no tokens.
+                if all(sizes.values()) or all(all(output.shape) for output in graph.outputs):
+                    yield guard
 
     @contextlib.contextmanager
     def _isolated(self) -> Iterator[None]:
@@ -141,7 +143,7 @@ class Variants(Generic[Made]):
 
 
 def _counterexamples(signature: InputSignature) -> Iterator[tuple[Expr, dict[Var, int]]]:
-    """For each guard, sizes above 0 that break it, and as few of the others as possible."""
+    """For each guard, sizes that break it, above 0 if they can be, and as few of the others as possible."""
     guards = list(signature.guards)
     numbers = {
         abs(node.value) for node in walk(*guards) if isinstance(node, Const) and type(node.value) is int
@@ -155,4 +157,5 @@ def _counterexamples(signature: InputSignature) -> Iterator[tuple[Expr, dict[Var
     verdicts = list(map(evaluator(guards), trials))
     for place, guard in enumerate(guards):
         if breaking := [at for at, verdict in enumerate(verdicts) if not verdict[place]]:
-            yield guard, trials[max(breaking, key=lambda at: sum(verdicts[at]))]
+            best = max(breaking, key=lambda at: (sum(map(bool, trials[at].values())), sum(verdicts[at])))
+            yield guard, trials[best]

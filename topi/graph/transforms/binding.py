@@ -11,7 +11,6 @@ from genericfunc.registry import BUILT_IN_PRIORITY, Registration
 from schedules import schedule_auto, te
 from schedules.analysis.constants import ConstantOp
 from schedules.analysis.dataflow import StagePattern, patterns_of
-from schedules.ir.symbols import sizes_as_numbers
 from schedules.schedule.nested import flattened
 from targets.backend import or_current
 from targets.errors import UnsupportedError
@@ -70,8 +69,7 @@ def binding_of(node: Node) -> Binding:
     def bind() -> Binding:
         target, pairs = or_current(None), zip(node.placeholders(), node.inputs, strict=True)
         inputs = [_with_data(tensor, value) if value in shown else tensor for tensor, value in pairs]
-        with sizes_as_numbers():
-            selection = select(node.operator, target, *node.call.rebuilt(inputs))
+        selection = select(node.operator, target, *node.call.rebuilt(inputs))
         return node.memoized(selection.implementation, lambda: _bind(node, target, selection))
 
     return node.memoized((Binding, *shown), bind)
