@@ -11,11 +11,13 @@ import attrs
 from genericfunc import Target, plugins, resolution, scope
 from genericfunc.explanation import Candidate
 from genericfunc.target import plugin_names
+from genericfunc.tracing import GenericCall
 from schedules.ir import dtypes
 from targets.runtime.device import Spec
 from topi.core import csr
 from topi.core.arguments import Arguments
 from topi.core.calling import name_of
+from topi.core.code import is_ours
 from topi.core.keys import DispatchKey, inputs_of, passed_over
 from topi.core.operator import Operator, in_progress
 from topi.dispatch.choices import Choice, choice_of
@@ -36,7 +38,7 @@ def explanation(prepared: PreparedCall, operator: Operator, arguments: Arguments
     choice = choice_of(
         operator, prepared.target, selection.implementation, selection.scheduler, is_tuned, compiled.inner
     )
-    chosen = _with_other_overrides(chosen, choice)
+    chosen = _with_other_overrides(chosen, choice, compiled.schedule)
     inputs = inputs_of(Arguments(args, kwargs))
     types = tuple(dtypes.named(tensor.dtype) for tensor, _ in inputs)
     layouts = tuple(layout for _, layout in inputs)
@@ -121,11 +123,16 @@ def _as_decided(
     return chosen, tuple(candidate for candidate in listed if candidate is not chosen)
 
 
-def _with_other_overrides(chosen: Candidate, choice: Choice) -> Candidate:
-    """Where the definition runs, an override may still apply: of its schedule, or of an operator inside."""
+def _with_other_overrides(chosen: Candidate, choice: Choice, calls: Iterable[GenericCall]) -> Candidate:
+    """Where the definition runs, an override may still apply: of its schedule, an operator inside or a hook."""
     notes = [f"{choice.schedule} overrides its schedule"] if choice.schedule_key else []
     if names := dict.fromkeys(inner.operator for inner in choice.inner if inner.is_overridden):
         notes.append(f"an override runs in its call of {' and '.join(names)}")
+    outside = (
+        call for call in calls if call.key and not is_ours(getattr(call.implementation, "__module__", None))
+    )
+    if not notes and (hooks := dict.fromkeys(call.name for call in outside)):
+        notes.append(f"an override of {' and '.join(hooks)} runs in its schedule")
     is_misleading = notes and chosen.reason == "no override applies"
     return attrs.evolve(chosen, reason="; ".join(notes)) if is_misleading else chosen
 

@@ -5,7 +5,7 @@ import pytest
 
 import topi
 from genericfunc import Target
-from schedules import schedule_auto, te
+from schedules import schedule_auto, schedule_contraction_from_existing, te
 
 
 def by_pairs(outs):
@@ -26,6 +26,13 @@ def test_explain_tells_of_an_override_of_the_schedule_alone(double, x):
     told = double.explain(x)
     assert told.chosen.reason == "by_pairs overrides its schedule" and "no override" not in str(told)
     assert (told.choice.key, told.choice.schedule_key, told.choice.schedule) == (None, "cpu", "by_pairs")
+
+
+def test_explain_tells_of_an_override_of_a_hook_unless_it_is_built_in(target, x):
+    assert topi.linear.explain(x, x).chosen.reason == "no override applies"
+    with schedule_contraction_from_existing.scoped(target.kind.name, lambda s, out: s):
+        reason = topi.linear.explain(x, x).chosen.reason
+    assert reason.startswith("an override of") and "schedule_contraction_from_existing" in reason
 
 
 def test_explain_shows_the_tree_of_inner_operators(scheduled_matmul, x):
