@@ -11,7 +11,12 @@ from topi.dispatch.call_cache import bind_calls, explain_call
 
 
 def _on_first_use(module: str, name: str) -> Callable[..., Any]:
-    return lambda *arguments: getattr(importlib.import_module(module), name)(*arguments)
+    def call(*arguments: object) -> object:
+        # The package comes first, or this could deadlock with a thread that imports the package.
+        importlib.import_module(module.rpartition(".")[0])
+        return getattr(importlib.import_module(module), name)(*arguments)
+
+    return call
 
 
 Operator._bind = bind_calls  # type: ignore[method-assign, assignment]

@@ -13,6 +13,7 @@ from genericfunc import Target, scope
 from genericfunc.registry import Registration
 from genericfunc.tracing import GenericCall
 from schedules import te
+from topi.core.code import is_ours
 from topi.core.operator import Operator, in_progress, within
 
 _serials = itertools.count()
@@ -29,6 +30,8 @@ class Choice:
     schedule_key: str | None = None
     schedule: str = ""
     """The name of its schedule. It is empty in a module that the first release saved."""
+    hooks: tuple[str, ...] = ()
+    """In a module, the schedule hooks for which an override from another package ran."""
     is_tuned: bool = False
     inner: tuple[Choice, ...] = ()
     """The choices for the operators that its implementation calls, in the order of the calls."""
@@ -40,15 +43,27 @@ class Choice:
     @property
     def is_overridden(self) -> bool:
         """Whether an override of an implementation or of a schedule runs anywhere in the tree."""
-        return bool(self.key or self.schedule_key) or any(choice.is_overridden for choice in self.inner)
+        return bool(self.key or self.schedule_key or self.hooks) or any(
+            choice.is_overridden for choice in self.inner
+        )
 
     def lines(self) -> Iterator[str]:
         """One for each call in the tree, indented by its depth."""
         text = "its definition" if self.key is None else f"{self.implementation} [{self.key}]"
         if self.schedule_key is not None:
             text += f", scheduled by {self.schedule or 'an override'} [{self.schedule_key}]"
+        if self.hooks:
+            text += f", scheduled by an override of {' and '.join(self.hooks)}"
         yield f"{self.operator}: {text}{', as tuned' * self.is_tuned}"
         yield from (f"  {line}" for choice in self.inner for line in choice.lines())
+
+
+def overridden_hooks(calls: Iterable[GenericCall]) -> tuple[str, ...]:
+    """The names of the schedule hooks for which another package's override ran."""
+    foreign = (
+        call for call in calls if call.key and not is_ours(getattr(call.implementation, "__module__", None))
+    )
+    return tuple(dict.fromkeys(call.name for call in foreign if call.name.startswith("schedule")))
 
 
 def choice_of(

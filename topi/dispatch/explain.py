@@ -17,10 +17,9 @@ from targets.runtime.device import Spec
 from topi.core import csr
 from topi.core.arguments import Arguments
 from topi.core.calling import name_of
-from topi.core.code import is_ours
 from topi.core.keys import DispatchKey, inputs_of, passed_over
 from topi.core.operator import Operator, in_progress
-from topi.dispatch.choices import Choice, choice_of
+from topi.dispatch.choices import Choice, choice_of, overridden_hooks
 from topi.dispatch.explanation import Copy, OperatorExplanation
 from topi.dispatch.implementations import candidates_for
 from topi.dispatch.prepared import PreparedCall
@@ -128,10 +127,7 @@ def _with_other_overrides(chosen: Candidate, choice: Choice, calls: Iterable[Gen
     notes = [f"{choice.schedule} overrides its schedule"] if choice.schedule_key else []
     if names := dict.fromkeys(inner.operator for inner in choice.inner if inner.is_overridden):
         notes.append(f"an override runs in its call of {' and '.join(names)}")
-    outside = (
-        call for call in calls if call.key and not is_ours(getattr(call.implementation, "__module__", None))
-    )
-    if not notes and (hooks := dict.fromkeys(call.name for call in outside)):
+    if not notes and (hooks := overridden_hooks(calls)):
         notes.append(f"an override of {' and '.join(hooks)} runs in its schedule")
     is_misleading = notes and chosen.reason == "no override applies"
     return attrs.evolve(chosen, reason="; ".join(notes)) if is_misleading else chosen

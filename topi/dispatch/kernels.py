@@ -23,6 +23,8 @@ class CompiledKernel:
     """What its schedule computes from constants alone, such as packed weights."""
     in_place: frozenset[int]
     """The executable's inputs that its output may be written over."""
+    hooks: tuple[str, ...] = ()
+    """The schedule hooks for which an override from another package ran."""
 
 
 def lower_kernel(

@@ -22,7 +22,7 @@ from topi.errors import ShapeError
 from topi.graph.export import save
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import type_text
-from topi.graph.ir.variants import HasVariants, Variants
+from topi.graph.ir.variants import HasVariants, Variants, trial_sizes
 from topi.graph.runtime.delegates import Delegate, as_delegates
 from topi.graph.runtime.engine import Engine
 from topi.graph.runtime.plan import ExecutionPlan
@@ -81,7 +81,7 @@ class Module(HasVariants):
     def report(self, sizes: Mapping[str, int] | None = None) -> ModuleReport:
         """What runs where, and why. Bytes are for these symbolic `sizes`, by name.
 
-        Any other counts as 1; or, where that is too small for the graph, as the first power of two that is not.
+        Any other size counts as 1, or else as a small size that the graph takes.
         """
         sizes = sizes or {}
         if isinstance(self._body, Graph):
@@ -89,9 +89,12 @@ class Module(HasVariants):
         if sizes.keys() >= {variable.name for variable in self._signature.variables}:
             with contextlib.suppress(ShapeError):
                 return report_of(self._plan(self._values(sizes), "reported"))
-        for power in range(_POWERS_TRIED):
+        given = {size: value for size, value in self._values(sizes, default=1).items() if size.name in sizes}
+        powers = [self._values(sizes, default=1 << power) for power in range(_POWERS_TRIED)]
+        for values in (*powers, *(trial | given for trial in trial_sizes(self._signature))):
             with contextlib.suppress(ShapeError):
-                return report_of(ExecutionPlan(self._body.program, self._values(sizes, default=1 << power)))
+                self._signature.sizes(self._signature.types(values))
+                return report_of(ExecutionPlan(self._body.program, values))
         return report_of(ExecutionPlan(self._body.program, self._values(sizes, default=1)))
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:

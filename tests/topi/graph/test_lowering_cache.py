@@ -1,3 +1,4 @@
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -60,6 +61,10 @@ def test_a_hook_that_is_overridden_after_a_compile_is_still_asked():
     first = topi.compile(graph, "cpu")
     with schedules.schedule_injective_from_existing.scoped("cpu", lambda s, out: asked.append(out) or s):
         second = topi.compile(graph, "cpu")
+    assert "an override of schedule_injective_from_existing" in str(
+        pickle.loads(pickle.dumps(second)).report()
+    )
+    assert not any(choice.is_overridden for choice in first.report().choices)
     assert asked and second.report().kernels[0].source != first.report().kernels[0].source
 
 

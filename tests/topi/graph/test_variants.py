@@ -284,3 +284,12 @@ def test_channels_that_do_not_divide_into_groups_are_refused():
     graph = topi.capture(lambda x: topi.group_norm(x, 2), te.placeholder((1, te.var("c"), 3)))
     with pytest.raises(topi.ShapeError, match=r"c = 5.*do not divide"):
         topi.compile(graph, "reference")(np.ones((1, 5, 3), "float32"))
+
+
+def test_a_report_is_for_sizes_that_meet_the_guards():
+    weight = np.ones((5, 3), "float32")
+    module = topi.compile(topi.capture(lambda x: topi.linear(x, weight), te.placeholder((4, te.var("n")))))
+    assert module.report().kernels == module.report({"n": 3}).kernels
+    with topi.matmul.scoped("cpu", lambda a, b: topi.matmul(a, b)):
+        graph = topi.capture(lambda x: topi.linear(x, weight), te.placeholder((te.var("m"), te.var("n"))))
+        assert topi.compile(graph).report({"m": 2}).choices[0].is_overridden

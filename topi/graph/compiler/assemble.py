@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent import futures
 from typing import Any
 
+import attrs
 import numpy as np
 import numpy.typing as npt
 
@@ -183,6 +184,9 @@ class Assembler:
         kernel = self._pool.kernel(group := FusedGroup(calls, strides, orders, target))
         if isinstance(kernel, str):
             return self._blame(group, kernel)
+        if kernel.hooks:
+            own = self.choices[-len(calls) :]
+            self.choices[-len(calls) :] = [attrs.evolve(choice, hooks=kernel.hooks) for choice in own]
         read = [self._operand(inputs[place], operands, target) for place in kernel.used]
         read += map(Operand, self._prepared(kernel, inputs, target))
         sizes = (size for value in (*inputs, *node.outputs) for size in value.shape)

@@ -11,9 +11,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 import schedules
 import targets
-from genericfunc import Target, registry
+from genericfunc import Target, registry, trace
 from genericfunc.registry import Registration
 from genericfunc.tracing import is_tracing
 from schedules import schedule_auto, te
@@ -25,6 +27,7 @@ from targets.backend import Compiler, ask, get_compiler, get_facts
 from targets.runtime import serialization
 from topi.core.code import is_ours
 from topi.dispatch import kernels, layouts
+from topi.dispatch.choices import overridden_hooks
 from topi.dispatch.implementations import scheduled
 from topi.dispatch.kernels import CompiledKernel, lower_kernel
 from topi.dispatch.kinds import is_interpreted
@@ -42,14 +45,15 @@ def lowered(
     compiler, is_automatic = ask(get_compiler, target), scheduler.function is schedule_auto
     # Where only our own code schedules, the definition is key enough. A trace has to see the hooks run.
     hooks = _hooks(target) if is_automatic and not is_tracing() else None
-    schedule = scheduled(scheduler, outputs) if hooks is None else te.create_schedule(outputs)
+    with trace() if hooks is None else contextlib.nullcontext(()) as calls:
+        schedule = scheduled(scheduler, outputs) if hooks is None else te.create_schedule(outputs)
     found, assumed = None, guards()
     # What a plugin's compiler generates can change with nothing here to show it.
     if is_ours(type(compiler).__module__) and not is_interpreted(target):
         context = _code(), compiler.identity, str(target), ask(get_facts, target), name
         found = fingerprint(context, is_automatic, hooks, dict(knobs), assumed, schedule, inputs, outputs)
     if found is not None and (entry := cache.recalled(found[0])) is not None:
-        return _restored(entry, found[1], target, compiler)
+        return attrs.evolve(_restored(entry, found[1], target, compiler), hooks=overridden_hooks(calls))
     if hooks is not None:
         schedule = scheduled(scheduler, outputs)
     prepares = is_automatic and not is_interpreted(target)
@@ -57,7 +61,7 @@ def lowered(
     if found is not None and len(guards()) == len(assumed):  # An entry could not add the new guards.
         with contextlib.suppress(RecursionError):  # Some expression is too deep to pickle.
             cache.remember(found[0], _entry(kernel, found[1]))
-    return kernel
+    return attrs.evolve(kernel, hooks=overridden_hooks(calls))
 
 
 def _hooks(target: Target) -> list[tuple[str, str]] | None:

@@ -142,18 +142,24 @@ class Variants(Generic[Made]):
             yield
 
 
-def _counterexamples(signature: InputSignature) -> Iterator[tuple[Expr, dict[Var, int]]]:
-    """For each guard, sizes that break it, above 0 if they can be, and as few of the others as possible."""
-    guards = list(signature.guards)
+def trial_sizes(signature: InputSignature) -> list[dict[Var, int]]:
+    """Usual sizes, and those near the numbers in the guards, with the smallest first."""
     numbers = {
-        abs(node.value) for node in walk(*guards) if isinstance(node, Const) and type(node.value) is int
+        abs(node.value)
+        for node in walk(*signature.guards)
+        if isinstance(node, Const) and type(node.value) is int
     }
     near = [number + step for number in numbers if 1 < number < 2**31 for step in (-1, 0, 1)]
-    trials = [
+    return [
         {**dict.fromkeys(signature.variables, common), variable: size}
         for common, size in itertools.product(sorted({*_USUAL_SIZES, *near}), repeat=2)
         for variable in signature.variables
     ]
+
+
+def _counterexamples(signature: InputSignature) -> Iterator[tuple[Expr, dict[Var, int]]]:
+    """For each guard, sizes that break it, above 0 if they can be, and as few of the others as possible."""
+    guards, trials = list(signature.guards), trial_sizes(signature)
     verdicts = list(map(evaluator(guards), trials))
     for place, guard in enumerate(guards):
         if breaking := [at for at, verdict in enumerate(verdicts) if not verdict[place]]:
