@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+import topi
+from tests.topi.onnx.building import model, node, typed
 from tests.topi.onnx.evaluating import assert_close, compiled, drawn, result, since
-from topi.onnx import InferenceError
+from topi.onnx import InferenceError, load
 
 
 def softmax(rows):
@@ -60,3 +62,11 @@ def test_integers_keep_their_type():
 def test_bad_input_is_refused(op_type, inputs, attributes, message):
     with pytest.raises(InferenceError, match=message):
         result(op_type, *inputs, **attributes)
+
+
+def test_a_half_softmax_rounds_each_step_on_every_target(target):
+    x = (3 * drawn(24, 6)).astype("float16")
+    powers = np.exp((x - x.max(-1, keepdims=True)).astype("float32")).astype("float16")
+    expected = powers / powers.sum(-1, np.float32, keepdims=True).astype("float16")
+    found = topi.compile(load(model([node("Softmax", ["x"], ["y"])], [typed("x", x.shape, x.dtype)])))(x)
+    assert (found == expected).mean() > 0.97  # An exponential's last bit may tip a rounding.

@@ -95,7 +95,13 @@ def _hardmax(x: Value, axis: int) -> Value:
 @internal
 def _stepwise_softmax(x: te.Tensor, axis: int) -> te.Tensor:
     """The standard rounds each step to the input's type, and its cases for half types show that."""
-    powers = topi.exp(topi.subtract(x, topi.max(x, axis, keepdims=True)))
+
+    def rounded(step: te.Tensor) -> te.Tensor:
+        """A stage that is inlined would otherwise stay in float32."""
+        made: te.Tensor = te.compute(step.shape, lambda *at: step[at].astype("float32").astype(step.dtype))
+        return made
+
+    powers = rounded(topi.exp(rounded(topi.subtract(x, topi.max(x, axis, keepdims=True)))))
     shares = topi.divide(powers, topi.sum(powers, axis, keepdims=True))
     return stands_for(shares, topi.softmax, lambda: (x, axis), lambda result: result)
 
