@@ -25,8 +25,13 @@ class Matcher:
         self._graph = graph
         self._writers: dict[Value, Node] = {}
 
-    def rewritten(self, rule: Callable[[Node], object]) -> Graph:
-        """As `Graph.rewritten`, and without the calls that nothing reads afterwards."""
+    def rewritten(self, rule: Callable[[Node], object], needs: Operator | None = None) -> Graph:
+        """As `Graph.rewritten`, and without the calls that nothing reads afterwards.
+
+        A graph that never calls `needs` is not shown to the rule.
+        """
+        if needs is not None and all(node.operator is not needs for node in self._graph.nodes):
+            return remove_dead_code(self._graph)
 
         def visit(node: Node) -> object:
             self._writers.update(dict.fromkeys(node.outputs, node))
@@ -87,7 +92,7 @@ def fold_batch_norms(graph: Graph) -> Graph:
         call["bias"] = constant(f"{weight.name}.shift", shift)
         return Node((*conv.names, *node.names), conv.operator, Arguments((), call), node.outputs)
 
-    return matcher.rewritten(rule)
+    return matcher.rewritten(rule, needs=normalisation.batch_norm)
 
 
 def keep_digits_of_logarithms(graph: Graph) -> Graph:
@@ -107,4 +112,4 @@ def keep_digits_of_logarithms(graph: Graph) -> Graph:
         others = reductions.sum(elementwise.where(is_peak, 0, total["x"]), dtype=dtype, **along)
         return elementwise.log1p(others + (reductions.sum(is_peak, dtype=dtype, **along) - 1))
 
-    return matcher.rewritten(rule)
+    return matcher.rewritten(rule, needs=elementwise.log)
