@@ -18,6 +18,10 @@ from topi.ops import convolution, elementwise, normalisation, reductions
 _CONVOLUTIONS = (convolution.conv1d, convolution.conv2d, convolution.conv3d)
 
 
+def calls_any(graph: Graph, *operators: Operator) -> bool:
+    return any(node.operator in operators for node in graph.nodes)
+
+
 class Matcher:
     """Knows the nodes up to the one that is being rewritten. A call that has an override never matches."""
 
@@ -30,7 +34,7 @@ class Matcher:
 
         A graph that never calls `needs` is not shown to the rule.
         """
-        if needs is not None and all(node.operator is not needs for node in self._graph.nodes):
+        if needs is not None and not calls_any(self._graph, needs):
             return remove_dead_code(self._graph)
 
         def visit(node: Node) -> object:

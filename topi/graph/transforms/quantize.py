@@ -13,7 +13,7 @@ from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Node, Value
 from topi.graph.ir.trace import constant
 from topi.graph.transforms.binding import binding_of
-from topi.graph.transforms.peephole import Matcher
+from topi.graph.transforms.peephole import Matcher, calls_any
 from topi.ops import activations, convolution, elementwise, linalg, quantised, scales, views
 from topi.ops.parameters import fits_within
 
@@ -88,7 +88,7 @@ def _has_one_type(node: Node) -> bool:
 
 def multiply_as_integers(graph: Graph) -> Graph:
     """Makes one operator of dequantising, a product, and any bias, ReLU and quantising that follow it."""
-    if not any(node.operator is quantised.dequantize for node in graph.nodes):
+    if not calls_any(graph, quantised.dequantize):
         return graph
     matcher = Matcher(graph)
 
@@ -199,4 +199,4 @@ def settle_scales(graph: Graph) -> Graph:
         call |= dict.fromkeys(zeros) | ({"dtype": node.outputs[0].dtype.name} if "dtype" in call else {})
         return attrs.evolve(node, call=Arguments((), call))
 
-    return graph.rewritten(rule) if any(node.operator in _SCALED for node in graph.nodes) else graph
+    return graph.rewritten(rule) if calls_any(graph, *_SCALED) else graph
