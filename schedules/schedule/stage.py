@@ -45,6 +45,23 @@ def thread_axis(dom: Any = None, tag: str = "", name: str = "") -> ThreadAxis:
     return ThreadAxis(tag)
 
 
+@attrs.frozen
+class Refusal:
+    """A faster schedule that a stage did not get. `Stage.refuse` makes it, and `explain` shows it."""
+
+    stage: str
+    """The name of the stage."""
+    schedule: str
+    """What it missed, such as ``tiling``."""
+    reason: str
+    """Why, in the user's own names."""
+    advice: str
+    """What to change in the definition to get it."""
+
+    def __str__(self) -> str:
+        return f"no {self.schedule} for {self.stage!r}, because {self.reason}. {self.advice}"
+
+
 class Stage:
     """The loops of one operation, and the directives that arrange them. Get one with ``schedule[tensor]``."""
 
@@ -71,6 +88,8 @@ class Stage:
         """Internal: its former operation, if others were derived from that."""
         self.sum_block: int | None = SUM_BLOCK
         """How many terms of a long float sum are added before they join the rest; None for all."""
+        self.refusals: dict[str, Refusal] = {}
+        """What `refuse` has recorded, by the schedule that was refused."""
         self.start_over(op)
 
     def start_over(self, op: Operation) -> None:
@@ -344,6 +363,13 @@ class Stage:
         if not all(isinstance(tensor.op, ComputeOp) for tensor in self.op.destinations):
             return "it writes the result of a scan or a scatter"
         return None
+
+    def refuse(self, schedule: str, reason: str, advice: str) -> None:
+        """Records that it nearly has the structure for a faster `schedule`, for `explain` and a module's report::
+
+        stage.refuse("tiling", "the range of 'k' comes from data", "Give it a fixed range, and use where=.")
+        """
+        self.refusals[schedule] = Refusal(self.origin_op.name, schedule, reason, advice)
 
     def __repr__(self) -> str:
         return f"Stage({self.op.name!r})"

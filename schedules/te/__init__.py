@@ -3,7 +3,7 @@
 from schedules.ir.expr import Axis, Expr, Read, Reduce, Var
 from schedules.schedule.nested import ScheduledOp
 from schedules.schedule.schedule import Schedule, create_schedule
-from schedules.schedule.stage import Stage, thread_axis
+from schedules.schedule.stage import Refusal, Stage, thread_axis
 from schedules.te import maths
 from schedules.te.declaration import compute, const, extern, placeholder, reduce_axis, size_var, var
 from schedules.te.intrinsics import Intrinsic, intrinsic
@@ -31,6 +31,7 @@ __all__ = [
     "PlaceholderOp",
     "Read",
     "Reduce",
+    "Refusal",
     "Schedule",
     "ScheduledOp",
     "Stage",

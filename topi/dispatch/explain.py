@@ -59,6 +59,7 @@ def explanation(prepared: PreparedCall, operator: Operator, arguments: Arguments
         choice=choice,
         schedule=compiled.schedule,
         rejected_schedules=rejected_schedules,
+        refused_schedules=compiled.refused,
         copies=tuple(copies),
         fallback=prepared.fallback,
         loops=executable.program if executable else None,

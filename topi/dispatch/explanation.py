@@ -8,6 +8,7 @@ from genericfunc.explanation import Candidate, Explanation
 from genericfunc.origins import name_of
 from genericfunc.tracing import GenericCall
 from schedules.ir.program import Extern, Program
+from schedules.schedule.stage import Refusal
 from targets.tuning.records import Record
 from topi.core.keys import DispatchKey
 from topi.dispatch.choices import Choice
@@ -39,6 +40,8 @@ class OperatorExplanation(Explanation):
     """The generic functions that arranged its loops, and the operators that it calls, in the order of their choice."""
     rejected_schedules: tuple[Candidate, ...] = ()
     """The schedules from `register_schedule` that lost."""
+    refused_schedules: tuple[Refusal, ...] = ()
+    """The faster generic schedules that its stages did not get, each with the reason and what to change."""
     copies: tuple[Copy, ...] = ()
     fallback: str | None = None
     """Why it leaves its target, if it does."""
@@ -83,6 +86,7 @@ class OperatorExplanation(Explanation):
             "unused": "; ".join(
                 f"{candidate.name} ({candidate.reason})" for candidate in self.rejected_schedules
             ),
+            "refused": "\n".ljust(_LABEL + 1).join(map(str, self.refused_schedules)),
             "copies": "; ".join(map(str, self.copies)) or "none",
             "kernels": code if kernels else "none",
             "externs": ", ".join(self.externs),

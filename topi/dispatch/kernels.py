@@ -8,6 +8,8 @@ from genericfunc import Target
 from schedules import te
 from schedules.analysis.constants import take_out_constants
 from schedules.ir.program import Extern
+from schedules.schedule.nested import flattened
+from schedules.schedule.stage import Refusal
 from targets.runtime.executable import Executable, Plan, executable_of
 from topi.dispatch import layouts
 
@@ -23,6 +25,7 @@ class CompiledKernel:
     """What its schedule computes from constants alone, such as packed weights."""
     in_place: frozenset[int]
     """The executable's inputs that its output may be written over."""
+    refused: tuple[Refusal, ...]
     hooks: tuple[str, ...] = ()
     """The schedule hooks for which an override from another package ran."""
 
@@ -46,7 +49,8 @@ def lower_kernel(
     given = [*(inputs[place] for place in used), *prepared]
     executable = executable_of(schedule, [*given, *outputs], target, name)
     in_place = layouts.safe_in_place(executable.program, len(given))
-    return CompiledKernel(executable, inputs, used, list(prepared.values()), in_place)
+    refused = tuple(refusal for stage in flattened(schedule)[0] for refusal in stage.refusals.values())
+    return CompiledKernel(executable, inputs, used, list(prepared.values()), in_place, refused)
 
 
 def with_own_functions(plan: Plan, outputs: Sequence[te.Tensor]) -> Plan | None:

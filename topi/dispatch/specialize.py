@@ -17,6 +17,7 @@ from schedules.ir.expr import ZERO, Expr, Var
 from schedules.ir.promotion import convert
 from schedules.ir.symbols import Symbol
 from schedules.knobs import Settings, setting
+from schedules.schedule.stage import Refusal
 from schedules.te.tensor import Size
 from targets.runtime.device import Spec, View
 from targets.runtime.executable import Executable, Plan
@@ -48,6 +49,7 @@ class Compiled(NamedTuple):
     schedule: tuple[GenericCall, ...] = ()
     inner: tuple[Choice, ...] = ()
     """What runs each operator that its implementation calls."""
+    refused: tuple[Refusal, ...] = ()
 
     @property
     def has_externs(self) -> bool:
@@ -170,7 +172,15 @@ class Request(Slots):
             types = (te.placeholder(x.shape, x.dtype, x.name, strides=x.op.strides) for x in results.tensors)
             results = Results(tuple(types), results.container)
         return Compiled(
-            results, outputs, self.knobs, (), kernel.executable, kernel.in_place, tuple(calls), inner
+            results,
+            outputs,
+            self.knobs,
+            (),
+            kernel.executable,
+            kernel.in_place,
+            tuple(calls),
+            inner,
+            kernel.refused,
         )
 
 

@@ -86,3 +86,19 @@ def test_explain_shows_the_choices_of_the_operators_inside(double, x):
         assert told.externs == ("by_numpy",) and (double.name, "cpu") in [
             (c.name, c.key) for c in told.schedule
         ]
+
+
+def test_explain_and_a_report_tell_what_a_hook_refused(double, x):
+    @genericfunc.register("schedule_injective_from_existing", "choosy")
+    def choosy(s, out):
+        s[out].refuse("vectors", "it is Friday", "Wait.")
+        return s
+
+    with Target("cpu -device=choosy") as target:
+        told = double.explain(x)
+    (refusal,) = told.refused_schedules
+    assert f"no vectors for {refusal.stage!r}, because it is Friday. Wait." in str(told)
+    for _ in range(2):  # The second finds the lowered kernel on disk.
+        report = topi.compile(topi.capture(double, x), target).report()
+        assert list(report.refused_schedules.values()) == [(refusal,)] and str(refusal) in str(report)
+    assert not double.explain(x).refused_schedules

@@ -197,7 +197,9 @@ class Assembler:
             else None
         )
         common = node.name, read, [operands[value] for value in node.outputs], self.partition
-        self.steps.append(Compute(*common, node.operator.name, kernel.executable, kernel.in_place, plan))
+        self.steps.append(
+            Compute(*common, node.operator.name, kernel.executable, kernel.in_place, plan, kernel.refused)
+        )
         self._names[self.steps[-1]] = node.names
 
     def _add_view(self, node: Node, operands: dict[Value, Operand], target: Target) -> bool:

@@ -95,7 +95,7 @@ def _entry(kernel: CompiledKernel, variables: Sequence[Var]) -> bytes:
     writer, file = serialization.ExpressionWriter(), io.BytesIO()
     writer.add_all(variables)
     program = serialization.describe(kernel.executable, writer)
-    rest = kernel.inputs, kernel.used, kernel.prepared, kernel.in_place
+    rest = kernel.inputs, kernel.used, kernel.prepared, kernel.in_place, kernel.refused
     has_kernels = bool(kernel.executable.program.kernels)
     _Pickler(file).dump((program, writer.rows, kernel.executable.source, has_kernels, rest))
     return file.getvalue()

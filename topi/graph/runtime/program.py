@@ -10,6 +10,7 @@ import numpy.typing as npt
 
 from genericfunc import Target
 from schedules.ir.expr import ZERO, Expr, Var
+from schedules.schedule.stage import Refusal
 from schedules.te.tensor import Size
 from targets.runtime.executable import Executable, Plan
 from topi.dispatch.choices import Choice
@@ -74,6 +75,7 @@ class Compute(ProgramStep):
     """The inputs that the output may be written over."""
     for_sizes: Callable[[Mapping[Var, Any]], Plan] | None = None
     """Python's functions hold the numbers that they were made with, so a step with one is planned for each size."""
+    refused: tuple[Refusal, ...] = ()
 
     @functools.cached_property
     def home(self) -> Target | None:

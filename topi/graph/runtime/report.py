@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import attrs
 
 from schedules.ir.program import Extern
+from schedules.schedule.stage import Refusal
 from topi.dispatch.choices import Choice
 from topi.dispatch.explanation import Copy
 from topi.graph.ir.nodes import type_text
@@ -51,6 +52,8 @@ class ModuleReport:
     choices: list[Choice]
     refusals: Mapping[str, Mapping[str, str]]
     """By a node's name, why each target that it was offered to does not run it."""
+    refused_schedules: Mapping[str, tuple[Refusal, ...]]
+    """By a kernel's name, the faster generic schedules that it did not get. A saved module does not keep them."""
     _programs: Sequence[ExecutionProgram]
 
     def dot(self) -> str:
@@ -72,6 +75,11 @@ class ModuleReport:
                 (partition.target, _some(partition.nodes), partition.reason) for partition in self.partitions
             ],
             "refusals": [(target, _some(nodes), reason) for (target, reason), nodes in reasons.items()],
+            "refused schedules": [
+                (name, str(refusal))
+                for name, refused in self.refused_schedules.items()
+                for refusal in refused
+            ],
             "transfers": [(str(copy),) for copy in self.transfers],
         }
         lines = [f"{title} ({len(rows)}):\n{table(rows)}" for title, rows in sections.items() if rows]
@@ -85,8 +93,9 @@ def report_of(*plans: ExecutionPlan) -> ModuleReport:
     weights = [
         storage.data for program in programs for storage in program.storages if storage.data is not None
     ]
+    steps = [step for program in programs for step in program.steps]
     return ModuleReport(
-        [kernel for program in programs for step in program.steps for kernel in _kernels(step)],
+        [kernel for step in steps for kernel in _kernels(step)],
         [partition for program in programs for partition in program.partitions],
         [copy for plan in plans for copy in _copies(plan)],
         sum(nbytes for plan in plans for nbytes in plan.regions.values()),
@@ -94,6 +103,7 @@ def report_of(*plans: ExecutionPlan) -> ModuleReport:
         sum(data.nbytes for data in weights),
         [choice for program in programs for choice in program.choices],
         {name: reasons for program in programs for name, reasons in program.refusals.items()},
+        {step.name: step.refused for step in steps if isinstance(step, Compute) and step.refused},
         programs,
     )
 
