@@ -13,6 +13,7 @@ from schedules.generic.hooks import (
     schedule_injective_from_existing,
     schedule_reduce,
     schedule_reduce_from_existing,
+    schedule_scan_from_existing,
 )
 from schedules.knobs import knob
 from schedules.lowering.pipeline import lower
@@ -36,5 +37,6 @@ __all__ = [
     "schedule_injective_from_existing",
     "schedule_reduce",
     "schedule_reduce_from_existing",
+    "schedule_scan_from_existing",
     "te",
 ]

@@ -4,6 +4,7 @@
 - **A contraction:** `match_contraction` finds it, and `Gemm` rewrites it as packed operands and a tile of
   accumulators. `pack_int8` prepares one for dot-product instructions, and `match_strips` finds attention.
 - **A reduction:** `match_chain` finds those that can share one kernel, and `split_reduction` cuts a long one up.
+- **A scan:** `match_scan` finds it and fuses its stages, and `match_accumulator` finds a running total in it.
 - **Sizes** may be symbolic. `estimate` and `trip_count` give a number to choose by, and never decide a result.
 """
 
@@ -25,12 +26,15 @@ from schedules.analysis.reduction import (
     split_reduction,
     stored_reads,
 )
+from schedules.analysis.running_totals import Accumulator, match_accumulator
+from schedules.analysis.scan import Scan, ScanReader, match_scan
 from schedules.analysis.strips import Strips, dependents_of, match_strips
 from schedules.ir.cost import arithmetic_cycles, cost, estimate, low_estimate
 from schedules.te.totals import compensated_step
 
 __all__ = [
     "AccessPattern",
+    "Accumulator",
     "Contraction",
     "Epilogue",
     "Gemm",
@@ -38,6 +42,8 @@ __all__ = [
     "Packed",
     "RaggedReduction",
     "ReductionChain",
+    "Scan",
+    "ScanReader",
     "Strips",
     "access_pattern",
     "arithmetic_cycles",
@@ -54,9 +60,11 @@ __all__ = [
     "is_inner_reduction",
     "is_unscheduled",
     "low_estimate",
+    "match_accumulator",
     "match_chain",
     "match_contraction",
     "match_ragged",
+    "match_scan",
     "match_strips",
     "may_exceed",
     "new_axis",

@@ -55,7 +55,8 @@ def constant_tensors(schedule: Schedule) -> set[Tensor]:
         tensor
         for stage in schedule.stages
         for tensor in stage.op.input_tensors
-        if isinstance(tensor.op, PlaceholderOp) and tensor.op.tag == CONSTANT
+        if tensor in schedule.constants
+        or (isinstance(tensor.op, PlaceholderOp) and tensor.op.tag == CONSTANT)
     }
     given = sum(math.prod(map(estimate, tensor.shape)) for tensor in found)
     for stage in schedule.stages if found else ():
@@ -71,7 +72,10 @@ def constant_tensors(schedule: Schedule) -> set[Tensor]:
 
 def is_constant(values: Sequence[Expr], constants: set[Tensor]) -> bool:
     """Whether they depend on nothing but `constants`, and axes of fixed lengths."""
-    is_fixed = all(isinstance(axis, Axis) and not axis.extent.variables for axis in variables_in(*values))
+    is_fixed = all(
+        isinstance(axis, Axis) and axis.kind != "time" and not axis.extent.variables
+        for axis in variables_in(*values)
+    )
     return is_fixed and constants.issuperset(tensors_read(values))
 
 

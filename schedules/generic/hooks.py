@@ -6,8 +6,12 @@ from contextvars import ContextVar
 from genericfunc import Target, generic_func
 from schedules.analysis.contraction import match_contraction
 from schedules.analysis.reduction import is_unscheduled, match_chain
+from schedules.analysis.scan import Scan, match_scan
 from schedules.generic.fusion import fuse_stages
+from schedules.generic.steps import arrange_step
 from schedules.schedule.schedule import Schedule, create_schedule
+from schedules.schedule.stage import Stage
+from schedules.schedule.time_loops import time_loops
 from schedules.te.tensor import ComputeOp, ExternOp, Tensor, WriteOp
 
 Outputs = Tensor | Sequence[Tensor]
@@ -58,6 +62,15 @@ def schedule_contraction(outs: Outputs) -> Schedule:
     return _arrange(outs, reductions=True, contractions=True)
 
 
+@generic_func("schedule_scan_from_existing")
+def schedule_scan_from_existing(s: Schedule, out: Tensor) -> Schedule:
+    """Arranges the scan whose step ends in `s[out]`, and may take in the stages that read it.
+
+    A step that it leaves alone, as the default does, goes to the other hooks as a program of its own.
+    """
+    return s
+
+
 @generic_func("schedule_extern")
 def schedule_extern(outs: Outputs) -> Schedule:
     """Leaves each `te.extern` as it is, and hands every stored stage around it to the target's hooks.
@@ -98,16 +111,37 @@ def _has_contraction(schedule: Schedule) -> bool:
 def _arrange(outs: Outputs, *, reductions: bool = False, contractions: bool = False) -> Schedule:
     """A hook may arrange its stage's neighbours too. What none of the others takes goes to the injective one."""
     schedule = _fused.get({}).pop((id(outs), Target.current()), None) or fuse_stages(create_schedule(outs))
+    for scan in _scans(schedule):
+        schedule_scan_from_existing(schedule, scan.stages[-1].op.output(0))
+    return _hand_to_hooks(schedule, reductions=reductions, contractions=contractions)
+
+
+def _scans(schedule: Schedule) -> list[Scan]:
+    found = (match_scan(schedule, stages[-1]) for _, stages in time_loops(schedule.stages))
+    return [scan for scan in found if scan is not None]
+
+
+def _hand_to_hooks(schedule: Schedule, *, reductions: bool = True, contractions: bool = True) -> Schedule:
     for stage in list(schedule.stages) if contractions else ():
         if match_contraction(schedule, stage) is not None:
             schedule_contraction_from_existing(schedule, stage.op.output(0))
     for stage in schedule.stages[::-1] if reductions else ():
         if is_unscheduled(stage) and _has_reduction(schedule) and match_chain(schedule, stage).reductions:
             schedule_reduce_from_existing(schedule, stage.op.output(0))
-    for stage in list(schedule.stages):
+    steps = {scan: scan.stages for scan in _scans(schedule)}
+    _arrange_the_rest(
+        schedule, [stage for stage in schedule.stages if not any(stage in own for own in steps.values())]
+    )
+    for scan, stages in steps.items():
+        if not arrange_step(scan, lambda step: _hand_to_hooks(fuse_stages(step))):
+            _arrange_the_rest(schedule, stages)
+    return schedule
+
+
+def _arrange_the_rest(schedule: Schedule, stages: Sequence[Stage]) -> None:
+    for stage in stages:
         if isinstance(stage.op, ComputeOp) and not stage.is_arranged:
             schedule_injective_from_existing(schedule, stage.op.output(0))
-    return schedule
 
 
 def with_copies_arranged(schedule: Schedule) -> Schedule:

@@ -45,6 +45,9 @@ def _name(block: Block, outer: dict[Expr, Expr], written: set[Buffer]) -> Block:
                 if node not in changing:
                     names[node] = variable
         renamed = statement.with_expressions(done.__getitem__)
+        if isinstance(statement, Let):  # The copies of a peeled loop's body give one variable several values.
+            for node in [node for node in names if statement.variable in node.variables]:
+                del names[node]
         result.append(renamed.with_blocks(lambda inner: _name(inner, names, written)))
     return tuple(result)
 

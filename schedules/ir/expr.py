@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 Scalar: TypeAlias = bool | int | float
 Value: TypeAlias = "Expr | Scalar | np.generic"
+AxisKind: TypeAlias = Literal["spatial", "reduce", "time"]
 _Node = TypeVar("_Node", bound="Expr")
 
 # Dead entries are swept now and then. A callback for each, as in a WeakValueDictionary, is a tenth of lowering's time.
@@ -217,10 +218,10 @@ class Axis(Var):
     """Its first value."""
     extent: Expr
     """How many values it takes."""
-    kind: Literal["spatial", "reduce"]
-    """Whether it indexes the result or is reduced over."""
+    kind: AxisKind
+    """``spatial`` if it indexes the result, ``reduce`` if it is reduced over, and ``time`` for a scan's steps."""
 
-    def __new__(cls, name: str, start: Expr, extent: Expr, kind: Literal["spatial", "reduce"]) -> Self:
+    def __new__(cls, name: str, start: Expr, extent: Expr, kind: AxisKind) -> Self:
         return _fill(Var.__new__(cls, name), {"start": start, "extent": extent, "kind": kind})
 
     @property

@@ -56,7 +56,7 @@ def block_start(nest: Nest) -> Axis | None:
 
 
 def _is_sequential(nest: Nest, leaf: Axis) -> bool:
-    return leaf.kind == "reduce" and leaf is not nest.time and nest.kind(leaf) in ("serial", "unrolled")
+    return leaf.kind == "reduce" and nest.kind(leaf) in ("serial", "unrolled")
 
 
 def _length(nest: Nest, leaves: Sequence[Axis]) -> float:
@@ -91,7 +91,7 @@ class Accumulation:
         assert nest.op.reduction is not None
         self._nest, self._reduction, self._combiner = nest, nest.op.reduction, nest.op.reduction.combiner
         leaves = nest.leaves
-        reducing = (at for at, leaf in enumerate(leaves) if leaf.kind == "reduce" and leaf is not nest.time)
+        reducing = (at for at, leaf in enumerate(leaves) if leaf.kind == "reduce")
         tensorized = (at for at, leaf in enumerate(leaves) if nest.is_tensorized(leaf))
         first = min(next(reducing, len(leaves)), next(tensorized, len(leaves)))
         self._outer, self._inner = leaves[:first], leaves[first:]

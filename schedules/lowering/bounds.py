@@ -73,7 +73,7 @@ def within_axes(ranges: Ranges, axes: Sequence[Axis]) -> Ranges:
 
 def loop_axes(op: ComputeOp) -> tuple[Axis, ...]:
     """The axes outside any reduction."""
-    return (op.time, *op.axis) if isinstance(op, WriteOp) and op.time is not None else op.axis
+    return op.axis if op.time is None else (op.time, *op.axis)
 
 
 @attrs.frozen(eq=False)
@@ -146,7 +146,7 @@ def _sites(op: ComputeOp) -> Iterator[tuple[tuple[Axis, ...], Expr, list[Expr]]]
         yield (*outer, *op.reduce_axis[:place]), TRUE, [axis.start, axis.extent]
     inner = (*outer, *op.reduce_axis)
     if (reduction := op.reduction) is None:
-        written = [Read(tensor, op.indices) for tensor in op.destinations] if isinstance(op, WriteOp) else []
+        written = list(map(Read, op.destinations, op.places)) if isinstance(op, WriteOp) else []
         yield inner, TRUE, [*op.body, *written]
     else:
         yield outer, TRUE, list(reduction.initial)

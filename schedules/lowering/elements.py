@@ -10,6 +10,7 @@ from schedules.ir.operations import conjunction
 from schedules.ir.promotion import convert
 from schedules.lowering.bounds import any_of, from_data, is_confined, paths_to
 from schedules.lowering.faults import describe_fault
+from schedules.lowering.folding import Ring
 from schedules.schedule.expansion import Definition, written_out
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import Tensor
@@ -28,6 +29,7 @@ class ReadLowering:
     buffers: Mapping[Tensor, Buffer]
     parameters: Sequence[Buffer | Var]
     status: Buffer
+    rings: Mapping[Tensor, Ring]
     faults: list[str] = attrs.field(factory=list)
     checked_reads: dict[Stage, set[Expr]] = attrs.field(factory=dict)
     """The reads that the kernel must check."""

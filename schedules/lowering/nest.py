@@ -15,13 +15,14 @@ from schedules.ir.simplifier import Simplifier
 from schedules.lowering import compute_at
 from schedules.lowering.accumulation import Accumulation, block_start
 from schedules.lowering.bounds import any_of, loop_axes, paths_to, within_axes
+from schedules.lowering.carry import Carry
 from schedules.lowering.elements import inside
 from schedules.lowering.regions import Region
 from schedules.lowering.storage import Allocation, KernelContext, Loop, LoopContext, store
 from schedules.lowering.work import cycles
 from schedules.schedule import relations
 from schedules.schedule.stage import Stage, check_unrolling
-from schedules.te.tensor import ComputeOp, Tensor, WriteOp
+from schedules.te.tensor import ComputeOp, Tensor
 
 
 class Nest:
@@ -52,7 +53,7 @@ class Nest:
         self._roots = self._region_axes(region)
         self._given = dict(zip(self._roots, region.extents, strict=True)) if region else {}
         self.extents = relations.Extents(self.relations, self._given)
-        self.time = self.op.time if with_time and isinstance(self.op, WriteOp) else None
+        self.time = self.op.time if with_time else None
         cut = block_start(self) if self.op.reduction is not None else None
         if self.time is not None:
             self.leaves.insert(self._time_place(), self.time)
@@ -73,7 +74,10 @@ class Nest:
         for root in (*outer, *self.op.reduce_axis):
             self._add_root(root, found, [] if any(root is axis for axis in outer) else outer)
         self._guards = [self._coarsened(self.bound(guard)) for guard in guards]
-        body = self._write() if self.op.reduction is None else Accumulation(self, cut).body()
+        if self.op.reduction is not None:
+            body = Accumulation(self, cut).body()
+        else:
+            body = self._write() if self.time is None else Carry(self).body()
         self.body = self._checks_at(-1) + body
 
     def split_leaf(self, leaf: Axis, factor: int) -> Axis:
@@ -118,15 +122,17 @@ class Nest:
         return self.space.elements.load(roots, lambda value: placed(simplify(value)))
 
     def stores(self, values: Sequence[Expr], indices: Sequence[Expr]) -> Block:
-        """Writes the stage's results. Of threads that hold the same ones, the first does."""
+        """Writes the stage's results."""
         if self._allocations:
             places = [storage.at(self._offsets) for storage in self._allocations]
         else:
             buffers = (self.space.elements.buffers[tensor] for tensor in self.stage.destinations)
             places = [Load(buffer, buffer.flat_index(indices)) for buffer in buffers]
         block: Block = tuple(map(store, places, values))
-        if self._allocations and self._allocations[0].is_private:
-            return block
+        return block if self._allocations and self._allocations[0].is_private else self.by_first_thread(block)
+
+    def by_first_thread(self, block: Block) -> Block:
+        """Of threads that hold the same results, only the first stores them."""
         own = {mark for leaf, mark in self.marks.items() if leaf.kind == "spatial"}
         for tag in sorted(self.space.threads.keys() - own):
             block = (For(Var("first"), ZERO, ONE, block, tag),)
@@ -227,12 +233,13 @@ class Nest:
         return self.loops(self.leaves, checks + stores)
 
     def _time_place(self) -> int:
-        """Innermost if time runs along memory; otherwise just inside the loops that threads share."""
+        """Outside only unrolled loops if time runs along memory; otherwise just inside those that threads share."""
         spatial = list(itertools.takewhile(lambda leaf: leaf.kind == "spatial", self.leaves))
-        if self.op.indices[-1] is self.time:
-            return len(spatial)
-        shared = (leaf for leaf in spatial if self.kind(leaf) == "parallel" or "Idx." in self.kind(leaf))
-        return max(map(self._position, shared), default=-1) + 1
+        if self.time in self.op.indices[-1].variables:
+            outside = (leaf for leaf in spatial if self.kind(leaf) != "unrolled")
+        else:
+            outside = (leaf for leaf in spatial if self.kind(leaf) == "parallel" or "Idx." in self.kind(leaf))
+        return max(map(self._position, outside), default=-1) + 1
 
     def _checks_at(self, place: int) -> Block:
         """Those of the ranges that can be worked out at this depth, and no sooner."""

@@ -4,17 +4,21 @@ import itertools
 import re
 from collections.abc import Sequence
 
+import attrs
+
 from schedules.errors import ScheduleError
-from schedules.ir.expr import ONE, ZERO, Axis, Expr, Var, axes_in, reads_in, variables_in, varies
-from schedules.ir.loops import Block, Buffer, For, Kernel, find
+from schedules.ir.expr import ONE, ZERO, Axis, Expr, Var, axes_in, variables_in, varies
+from schedules.ir.loops import Block, Buffer, For, If, Kernel, find
+from schedules.ir.operations import conjunction
 from schedules.ir.program import Extern, Program, Repeat, Step
 from schedules.ir.promotion import apply, convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
 from schedules.ir.symbols import guards
 from schedules.ir.wrapping import assumed_to_fit
-from schedules.lowering.bounds import Access, from_data, unproved_accesses
+from schedules.lowering.bounds import Access, from_data, unproved_accesses, within_axes
 from schedules.lowering.elements import ReadLowering
+from schedules.lowering.folding import Ring, rings_of
 from schedules.lowering.nest import Nest
 from schedules.lowering.placement import check_attachments
 from schedules.lowering.storage import KernelContext, Loop, LoopContext
@@ -22,7 +26,8 @@ from schedules.lowering.work import cycles
 from schedules.schedule.nested import flattened
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
-from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Tensor, WriteOp
+from schedules.schedule.time_loops import holds_its_time, time_loops
+from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Tensor
 
 
 def check_arguments(schedule: Schedule, args: Sequence[Tensor | Var]) -> None:
@@ -64,15 +69,16 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     all_stages, aliases = flattened(schedule)
     needed_whole = {x for stage in all_stages if isinstance(stage.op, ExternOp) for x in stage.op.inputs}
     needed_whole.update(listed, aliases.values())
+    rings = rings_of(all_stages, needed_whole | aliases.keys())
     stored = [stage for stage in all_stages if _is_stored(stage, needed_whole)]
     check_attachments(all_stages)
     destinations = (aliases.get(tensor, tensor) for stage in stored for tensor in stage.destinations)
-    inner = {tensor: buffer_for(tensor) for tensor in destinations if tensor not in listed}
+    inner = {tensor: _temporary(tensor, rings.get(tensor)) for tensor in destinations if tensor not in listed}
     buffers = listed | inner
     buffers |= {alias: buffers[tensor] for alias, tensor in aliases.items()}
     replaced = [stage.replaced for stage in all_stages if stage.replaced is not None]
     parameters = tuple(listed[argument] if isinstance(argument, Tensor) else argument for argument in args)
-    elements = ReadLowering(buffers, parameters, Buffer("status", "int32", (ONE,)))
+    elements = ReadLowering(buffers, parameters, Buffer("status", "int32", (ONE,)), rings)
     tensors = [*listed, *(tensor for stage in all_stages for tensor in stage.destinations)]
     sizes = dict.fromkeys(convert(size) for tensor in tensors for size in tensor.shape)
     known = Ranges().assuming(*(size >= 0 for size in sizes), *guards())
@@ -85,9 +91,9 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     for original in replaced:
         _settle(original, known, accesses)
 
-    def kernel(stage: Stage, *, with_time: bool) -> Kernel:
+    def kernel(stage: Stage, repeated: Sequence[Axis]) -> Kernel:
         extents = tuple(axis.extent for axis in stage.op.axis)
-        ranges = known.assuming(*(extent > 0 for extent in extents))
+        ranges = within_axes(known, repeated).assuming(*(extent > 0 for extent in extents))
         family = _with_producers(stage)
         bound = [(mark, leaf) for member in family for leaf, mark in member.marks.items() if "Idx." in mark]
         loops = ((*member.op.axis, *member.op.reduce_axis, *member.leaf_iter_vars) for member in family)
@@ -99,7 +105,7 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
             longest = apply("maximum", leaf.extent, tags[tag].extent) if tag in tags else leaf.extent
             tags[tag] = Loop(Var(tag.replace("Idx", "")), longest, tag)
         space = KernelContext(elements, order, fixed, tags, bool(bound))
-        body = Nest(stage, space, LoopContext(ranges), with_time=with_time).body
+        body = Nest(stage, space, LoopContext(ranges), with_time=not repeated).body
         temporaries.extend(space.temporaries)
         words = re.findall(r"[A-Za-z0-9]+", f"{name} {stage.op.name}" if len(stored) > 1 else name)
         symbol = "_".join(["kernel", *words])[:80] + (f"_{next(numbers)}" if len(stored) > 1 else "")
@@ -109,10 +115,8 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
         return Kernel(symbol, stage.op.name, body, (), extents, threads, ranges, cycles(body, fixed))
 
     is_stored = set(stored).__contains__
-    for _, group in itertools.groupby(all_stages, key=lambda stage: id(_time_of(stage))):
-        stages = list(group)
-        time, kept = _time_of(stages[0]), set(filter(is_stored, stages))
-        in_one_kernel = time is None or (len(kept) == 1 and _columns_are_apart(stages))
+    for time, stages in time_loops(all_stages):
+        repeated = [] if time is None or holds_its_time(stages, all_stages) else [time]
         made: list[Step] = []
         for stage in stages:
             op = stage.op
@@ -123,15 +127,13 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
                 made.append(Extern(op.name, op.function, inputs, outputs, needs_host=op.needs_host))
                 continue
             elements.checked_reads[stage] = set() if stage.is_derived else _settle(op, known, accesses)
-            if stage in kept:
-                made.append(kernel(stage, with_time=in_one_kernel))
+            if is_stored(stage):
+                made.append(kernel(stage, repeated))
             elif stage.is_inlined:
                 for tensor, value in zip(stage.destinations, elements.mark(stage, op.body), strict=True):
                     elements.inlined[tensor] = op.indices, value
-        if time is not None and not in_one_kernel:
-            kernels = tuple(step for step in made if isinstance(step, Kernel))
-            made = [Repeat(time, time.start, time.start + time.extent, kernels)]
-        steps += made
+        kernels = [step for step in made if isinstance(step, Kernel)]
+        steps += [_repeating(kernels, repeated[0], known)] if repeated else made
 
     declared = [*replaced, *(stage.op for stage in all_stages if not stage.is_derived)]
     written = (value for op in declared if isinstance(op, ComputeOp) for value in op.expressions)
@@ -139,6 +141,25 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     return Program(
         name, parameters, tuple(temporaries), tuple(steps), elements.status, faults, tuple(accesses), limits
     )
+
+
+def _temporary(tensor: Tensor, ring: Ring | None) -> Buffer:
+    buffer = buffer_for(tensor)
+    if ring is None:
+        return buffer
+    shape = (*buffer.shape[: ring.axis], convert(ring.length), *buffer.shape[ring.axis + 1 :])
+    return attrs.evolve(buffer, shape=shape, folded=ring.axis)
+
+
+def _repeating(kernels: Sequence[Kernel], time: Axis, known: Ranges) -> Step:
+    """Runs the kernels at each time. A GPU's blocks can wait for each other only between launches."""
+    start, stop = time.start, time.start + time.extent
+    if any(kernel.threads for kernel in kernels):
+        return Repeat(time, start, stop, tuple(kernels))
+    step = tuple(If(conjunction(extent > 0 for extent in kernel.extents), kernel.body) for kernel in kernels)
+    work = sum((kernel.work for kernel in kernels), start=ZERO) * time.extent
+    body, last = (For(time, start, stop, step),), kernels[-1]
+    return Kernel(last.name, last.label, body, extents=(time.extent,), known=known, work=work)
 
 
 def _is_stored(stage: Stage, needed_whole: set[Tensor]) -> bool:
@@ -183,18 +204,3 @@ def _settle(op: ComputeOp, known: Ranges, pending: list[Access]) -> set[Expr]:
             access.verify({}, corners_only=access.is_vast)
             checked_reads.update([access.read] if access.is_vast else [])
     return checked_reads
-
-
-def _time_of(stage: Stage) -> Axis | None:
-    return stage.op.time if isinstance(stage.op, WriteOp) else None
-
-
-def _columns_are_apart(stages: Sequence[Stage]) -> bool:
-    """Whether each step of a scan reads only its own column of the earlier ones."""
-    written = {tensor for stage in stages for tensor in stage.destinations}
-    for op in (stage.op for stage in stages):
-        for read in (read for read in reads_in(*op.expressions) if read.tensor in written):
-            pairs = zip(read.operands, op.indices, strict=False)
-            if read.tensor.ndim != len(op.indices) or any(a is not b and b is not op.time for a, b in pairs):
-                return False
-    return True

@@ -19,19 +19,23 @@ _Outputs = Tensor | Operation | Sequence[Tensor | Operation]
 class Schedule:
     """Made by `create_schedule`. ``schedule[tensor]`` is the stage that computes a tensor."""
 
-    def __init__(self, outputs: Sequence[Operation]) -> None:
+    def __init__(self, outputs: Sequence[Operation], given: Iterable[Tensor] = ()) -> None:
         self.outputs = list(dict.fromkeys(outputs))
         """The operations that it was made for."""
         self.stages: list[Stage] = []
         """The stages that run, each after those that it reads."""
-        self.given: set[Tensor] = set()
+        self.given = set(given)
         """Internal: computed tensors that have no stage, because the caller supplies them."""
+        self.constants: set[Tensor] = set()
+        """Internal: the inputs that stay the same over many runs, as a scan's do over its steps."""
         self._stages: dict[Operation, Stage] = {}
-        wanted = set(self.outputs)
-        chosen = functools.cache(implementation_of)
+        wanted, outside = set(self.outputs), {tensor.op for tensor in self.given}
+        chosen = functools.cache(
+            lambda op: Operation(name=op.name) if op in outside else implementation_of(op)
+        )
         for op in operations_behind(self.outputs, chosen):
             self._stages[op] = Stage(op)
-            for part in op.parts:
+            for part in () if op in outside else op.parts:
                 stage = self._stages[part] = Stage(part, is_output=part in wanted)
                 if chosen(op) is not op:
                     self.replace(stage, chosen(op))

@@ -12,7 +12,7 @@ from schedules.ir.expr import Axis, Const, Expr, Var, varies
 from schedules.ir.promotion import as_index
 from schedules.schedule import relations
 from schedules.te.intrinsics import Intrinsic
-from schedules.te.tensor import ComputeOp, Operation, Size, Tensor
+from schedules.te.tensor import ComputeOp, Operation, Size, Tensor, WriteOp
 
 THREAD_TAGS = tuple(f"{level}.{axis}" for level in ("blockIdx", "threadIdx") for axis in "xyz")
 SCOPES = ("global", "shared", "local")
@@ -116,7 +116,7 @@ class Stage:
     @property
     def destinations(self) -> list[Tensor]:
         """The tensors that it writes."""
-        op = self.origin_op
+        op = self.op if isinstance(self.op, WriteOp) else self.origin_op
         return list(op.destinations if isinstance(op, ComputeOp) else op.outputs)
 
     def split(
@@ -360,7 +360,7 @@ class Stage:
             return "it is an output of the schedule"
         if self.op.reduction is not None:
             return "it is a reduction, which would be repeated for each element that is read"
-        if not all(isinstance(tensor.op, ComputeOp) for tensor in self.op.destinations):
+        if isinstance(self.op, WriteOp) and not self.op.is_intermediate:
             return "it writes the result of a scan or a scatter"
         return None
 

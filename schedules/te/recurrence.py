@@ -95,7 +95,7 @@ def scan(
     op = OrderedOp(name=str(name))
     outputs = op.declare([state.shape for state in states], [state.dtype for state in states])
     first = convert(inits[0].shape[axis])
-    time = Axis("t", first, Simplifier()(convert(states[0].shape[axis]) - first), "reduce")
+    time = Axis("t", first, Simplifier()(convert(states[0].shape[axis]) - first), "time")
     renamed = dict(zip((*states, *updates), outputs * 2, strict=True))
     behind = operations_behind(tensor.op for tensor in updates)
     running: dict[Operation, tuple[RunningTotal, str, Expr]] = {}
@@ -129,7 +129,6 @@ def scan(
             body=tuple(map(substituter({now: time}), redirected(body, renamed))),
             destinations=into,
             indices=(*before, time, *after),
-            time=time,
             stands_for=part,
         )
     for held, _, _ in running.values():

@@ -12,7 +12,7 @@ import attrs
 from schedules.errors import DefinitionError, ExpressionTypeError
 from schedules.ir.cost import estimate
 from schedules.ir.dtypes import DType
-from schedules.ir.expr import Axis, Expr, Read, Reduce, reads_in, rewrite
+from schedules.ir.expr import Axis, Expr, Read, Reduce, axes_in, reads_in, rewrite
 from schedules.ir.promotion import as_index
 from schedules.ir.symbols import for_caller, is_known, number
 
@@ -266,6 +266,11 @@ class ComputeOp(Operation):
         """The tensors that it reads, in the order of their first use."""
         return list(self._inputs)
 
+    @functools.cached_property
+    def time(self) -> Axis | None:
+        """In a step of a scan, the axis of the recurrence if it uses that. It is in neither list of axes."""
+        return next((axis for axis in axes_in(*self.expressions) if axis.kind == "time"), None)
+
     def declared(self) -> Self:
         """Internal: creates an output for each of `body`, in the shape of `axis`."""
         shape = tuple(plain(axis.extent) for axis in self.axis)
@@ -297,10 +302,17 @@ class WriteOp(ComputeOp):
     """The tensors that it writes."""
     indices: tuple[Expr, ...]
     """The indices that it writes at."""
-    time: Axis | None = None
-    """For a step of a scan, the axis of its recurrence, which is in neither list of axes."""
+    places: tuple[tuple[Expr, ...], ...] = attrs.Factory(
+        lambda self: (self.indices,) * len(self.destinations), takes_self=True
+    )
+    """Internal: the indices for each destination. They differ where a schedule has fused a scan's stages."""
     stands_for: Operation | None = None
     """Internal: the operation by which a user finds this stage."""
+
+    @property
+    def is_intermediate(self) -> bool:
+        """Internal: whether it is a stage within a scan's step, whose tensors only that same step reads."""
+        return isinstance(self.stands_for, ComputeOp) and list(self.destinations) == self.stands_for.outputs
 
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)

@@ -72,3 +72,11 @@ def cpu_contraction(s: "Schedule", out: "Tensor") -> "Schedule":
 
     arrange(s, out)
     return s
+
+
+@register("schedule_scan_from_existing", "cpu", priority=-100)
+def cpu_scan(s: "Schedule", out: "Tensor") -> "Schedule":
+    from targets.cpu.scan import arrange
+
+    arrange(s, out)
+    return s

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import attrs
+
 from schedules import ScheduleError, dtypes, loops
 from schedules.loops import ZERO, Address, Buffer, Call, Var
 from targets import Facts, codegen
@@ -48,7 +50,7 @@ def generate(program: loops.Program, facts: Facts, max_threads: int) -> str:
             raise ScheduleError(
                 f"{kernel.label!r} binds {', '.join(kernel.threads)}, which a CPU lacks. Use parallel instead."
             )
-        codegen.check_memory(kernel.label, "stack", codegen.bytes_in(kernel, "local"), _MOST_STACK)
+        codegen.check_memory(kernel.label, "stack", _stack_bytes(kernel), _MOST_STACK)
         legal = codegen.legalize_kernel(kernel, is_x86="sse4_1" in facts.features)
         vectors = declare_vectors(vectorize(transpose_tiles(legal), dialect.snippets))
         ready = interleave_vectors(loops.name_values(stream_large_outputs(vectors, facts, dialect.snippets)))
@@ -132,6 +134,13 @@ class _KernelPrinter(Printer):
 
 def _is_parallel(statement: loops.Statement) -> bool:
     return isinstance(statement, loops.For) and statement.kind == "parallel"
+
+
+def _stack_bytes(kernel: loops.Kernel) -> int:
+    """Parallel loops that follow each other, as in a scan's step, are functions that use the same stack in turn."""
+    tasks = [loop.blocks[0] for loop in loops.statements(kernel.body) if _is_parallel(loop)]
+    largest = max((codegen.bytes_in(attrs.evolve(kernel, body=body), "local") for body in tasks), default=0)
+    return min(_bytes_outside_tasks(kernel.body) + largest, codegen.bytes_in(kernel, "local"))
 
 
 def _bytes_outside_tasks(block: loops.Block) -> int:

@@ -46,3 +46,11 @@ def gpu_contraction(s: "Schedule", out: "Tensor") -> "Schedule":
 
     arrange(s, out)
     return s
+
+
+@register("schedule_scan_from_existing", "gpu", priority=-100)
+def gpu_scan(s: "Schedule", out: "Tensor") -> "Schedule":
+    from targets.gpu.scan import arrange
+
+    arrange(s, out)
+    return s

@@ -56,7 +56,7 @@ class ExpressionWriter:
             case Const(value):
                 return schema.ConstRow(dtype, bool(value) if dtype == "bool" else int(value))
             case Axis(name=name, start=start, extent=extent, kind=kind):
-                return schema.AxisRow(name, self.add(start), self.add(extent), kind == "reduce")
+                return schema.AxisRow(name, self.add(start), self.add(extent), kind != "spatial")
             case Var(name=name):
                 return schema.VarRow(dtype, name)
             case Call(op) if op in _OPERAND_COUNTS:

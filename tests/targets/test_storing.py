@@ -181,9 +181,11 @@ def scan():
     return x, te.scan(te.compute((1, 3), lambda t, i: x[0, i], "first"), step, state)
 
 
-def test_a_scan_is_still_repeated(rebuilt):
+def test_a_scan_is_still_repeated(rebuilt, target):
     kernel, y = rebuilt(*scan()), np.zeros((4, 3), np.float32)
-    assert any(isinstance(step, Repeat) for step in kernel._executable.program.steps)
+    assert any(isinstance(step, Repeat) for step in kernel._executable.program.steps) == (
+        "gpu" in target.keys
+    )
     kernel(X.reshape(4, 3), y)
     assert y.tolist() == [[0, 1, 2], [5, 5, 5], [11, 12, 13], [22, 22, 22]]
 

@@ -177,12 +177,12 @@ def paths(x):
     return te.scan(first, step, state)
 
 
-def test_a_scan_is_a_loop(tmp_path):
+def test_a_scan_is_a_loop_inside_its_kernel(tmp_path):
     x = RANDOM.standard_normal((2000, 5), "f")
     module = topi.compile(topi.capture(paths, x), "cpu")
     module.export_c(tmp_path)
     source = next(tmp_path.glob("*_module.c")).read_text()
-    assert "time < 1999" in source and len(source) < 3000
+    assert source.count("gf_parallel_for); }") == 2 and len(source) < 3000
     build(tmp_path)
     assert_agrees(tmp_path, module, x)
 
@@ -200,7 +200,7 @@ def test_a_scan_whose_scalars_follow_the_step_is_a_loop_too(tmp_path):
     module = topi.compile(topi.capture(fading, x), "cpu")
     module.export_c(tmp_path)
     source = next(tmp_path.glob("*_module.c")).read_text()
-    assert "time < 49" in source and "[time]" in source
+    assert source.count("gf_parallel_for); }") == 2
     build(tmp_path)
     assert_agrees(tmp_path, module, x)
 

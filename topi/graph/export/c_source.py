@@ -14,7 +14,6 @@ import numpy as np
 import numpy.typing as npt
 
 from genericfunc import Error
-from schedules.ir.program import Repeat
 from targets.backend import ask, get_compiler
 from targets.codegen.names import Identifiers
 from targets.cpu.threads import POOL_SOURCE
@@ -159,36 +158,16 @@ class CSources:
     def _launches(self, step: Compute, earlier_faults: int) -> Iterator[str]:
         kernels, places = self._plan.plans[step], [*map(self._address, self._plan.places(step)), "&status"]
 
-        def call(launches: Sequence[Launch]) -> Iterator[str]:
-            """Writes one statement for a kernel's launches, of which the variable ``time`` selects one."""
-            tables, arguments = "", []
-            for index, values in enumerate(zip(*(launch.arguments for launch in launches), strict=True)):
-                if isinstance(first := values[0], int):
-                    arguments.append(f"{{.pointer = {places[first]}}}")
-                elif len(set(texts := list(map(_scalar, values)))) == 1:
-                    arguments.append(texts[0])
-                elif isinstance(first, np.integer) and all(a == int(first) + b for b, a in enumerate(values)):
-                    arguments.append(f"{{.integer = {first} + time}}")
-                else:
-                    tables += f"static const argument table{index}[] = {{{', '.join(texts)}}}; "
-                    arguments.append(f"table{index}[time]")
-            entry = f"{self._units[step.executable.source][0]}_{launches[0].kernel}"
+        for launch in (planned for planned in kernels.unrolled() if isinstance(planned, Launch)):
+            arguments = [
+                f"{{.pointer = {places[value]}}}" if isinstance(value, int) else _scalar(value)
+                for value in launch.arguments
+            ]
+            entry = f"{self._units[step.executable.source][0]}_{launch.kernel}"
             # In a block of their own, all launches' arguments share a little of the stack.
-            yield f"{{ {tables}{entry}((argument[]){{{', '.join(arguments) or '{0}'}}}, gf_parallel_for); }}"
-            if launches[0].may_fault:
+            yield f"{{ {entry}((argument[]){{{', '.join(arguments) or '{0}'}}}, gf_parallel_for); }}"
+            if launch.may_fault:
                 yield f"if (status) return {earlier_faults} + status;"
-
-        for planned in kernels.steps:
-            if isinstance(planned, Launch):
-                yield from call([planned])
-            elif isinstance(planned, Repeat):
-                by_kernel: dict[int, list[Launch]] = {}
-                for launch in kernels.executable.repeated(planned, kernels.values):
-                    by_kernel.setdefault(launch.kernel, []).append(launch)
-                trips = max(map(len, by_kernel.values()), default=0)
-                yield f"for (int64_t time = 0; time < {trips}; time++) {{"
-                yield from (f"    {line}" for launches in by_kernel.values() for line in call(launches))
-                yield "}"
 
     def _address(self, place: ArrayLocation) -> str:
         base, offset, _ = place

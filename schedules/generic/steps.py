@@ -1,0 +1,147 @@
+"""Schedules the step of a scan as a program of its own, and moves what no step changes out of the time loop.
+
+To the hooks, the step's stages have no time axis. What they read of earlier steps is an input, and what they read
+from outside the scan is a constant. So a product is tiled as any other is, and its weights are packed once.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from schedules.analysis.scan import Scan
+from schedules.ir.expr import ZERO, Axis, Const, Expr, Read, reads_in, rewrite, substitute
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.promotion import convert
+from schedules.lowering.program import buffer_for
+from schedules.schedule.schedule import Schedule
+from schedules.schedule.stage import Stage
+from schedules.schedule.time_loops import along, holds_its_time, lag_of, time_of
+from schedules.te.tensor import (
+    ComputeOp,
+    Shape,
+    Tensor,
+    WriteOp,
+    dense_strides,
+    plain,
+    redeclared,
+    redirected,
+)
+
+_Item = TypeVar("_Item")
+
+
+def arrange_step(scan: Scan, arrange: Callable[[Schedule], object]) -> bool:
+    """Has `arrange` schedule the step, and says whether it did. A step that is one nest of loops needs none of this."""
+    schedule, stages = scan.schedule, scan.stages
+    if holds_its_time(stages, schedule.stages) or not _reads_only_steps(stages, scan.time):
+        return False
+    step = _Step(schedule, scan.time, stages)
+    arrange(step.schedule)
+    start = schedule.stages.index(stages[0])
+    schedule.stages[start : start + len(stages)] = step.hoisted()
+    return True
+
+
+def _reads_only_steps(stages: Sequence[Stage], time: Axis) -> bool:
+    """Whether even the first step reaches back to none before the start. A hook may move a read out of its guard."""
+    places = {tensor: stage.op.indices for stage in stages for tensor in stage.destinations}
+    reads = reads_in(*(value for stage in stages for value in stage.op.body))
+    lags = [lag_of(read, places[read.tensor], time) or 0 for read in reads if read.tensor in places]
+    return isinstance(time.start, Const) and max(lags, default=0) <= time.start.value
+
+
+class _Step:
+    def __init__(self, outer: Schedule, time: Axis, stages: Sequence[Stage]) -> None:
+        self._time = time
+        self._writers: dict[Tensor, WriteOp] = {
+            tensor: stage.op for stage in stages for tensor in stage.destinations
+        }
+        self._slices: dict[tuple[Tensor, int], Tensor] = {}
+        """What stands for a tensor of the scan so many steps ago."""
+        self._results: dict[ComputeOp, Stage] = {}
+        """The stages whose tensors outlast the step, by what computes one step of them."""
+        copies = _inlined_copies(outer, stages)
+        for stage in stages:
+            write, is_result = stage.op, not stage.op.is_intermediate
+            body = tuple(rewrite(value, self._sliced) for value in redirected(write.body, copies))
+            strides = _strides(write.destinations[0], write.indices, write.axis) if is_result else None
+            fields = {"axis": write.axis, "reduce_axis": write.reduce_axis, "body": body, "strides": strides}
+            op = ComputeOp(name=write.name, tag=write.tag, **fields).declared()
+            self._slices.update(zip([(tensor, 0) for tensor in write.destinations], op.outputs, strict=True))
+            if is_result:
+                self._results[op] = stage
+        outside = {tensor for stage in outer.stages for tensor in stage.op.input_tensors}
+        earlier = {tensor for (_, lag), tensor in self._slices.items() if lag}
+        self.schedule = Schedule(list(self._results), outside | earlier)
+        self.schedule.constants = outside
+        for copy in copies.values():
+            self.schedule[copy].compute_inline()
+
+    def hoisted(self) -> list[Stage]:
+        """The arranged stages, writing to the scan's tensors. Those that are the same at every step come first."""
+        views = [_view(tensor, tensor.op) for (_, lag), tensor in self._slices.items() if lag]
+        for op, original in self._results.items():
+            stage, write = self.schedule[op], original.op
+            whole = tuple(Read(tensor, write.indices) for tensor in write.destinations)
+            views.append(_view(op.output(0), redeclared(op, body=whole, reduce_axis=())[0].op))
+            now, point = stage.op, dict(zip(write.axis, stage.op.axis, strict=True))
+            place = tuple(substitute(index, point) for index in write.indices)
+            fields = {"axis": now.axis, "reduce_axis": now.reduce_axis, "body": now.body, "indices": place}
+            stage.op = WriteOp(name=now.name, destinations=write.destinations, **fields).declared()
+            stage.is_output = original.is_output
+        changing: set[Tensor] = set()
+        before, inside = list[Stage](), list[Stage]()
+        for stage in (*views, *self.schedule.stages):
+            changes = time_of(stage) is not None or not changing.isdisjoint(stage.op.input_tensors)
+            changing.update(stage.destinations if changes else ())
+            (inside if changes else before).append(stage)
+        return before + inside
+
+    def _sliced(self, node: Expr) -> Expr:
+        if not isinstance(node, Read) or node.tensor not in self._writers:
+            return node
+        tensor, place = node.tensor, self._writers[node.tensor].indices
+        axis, lag = along(place, self._time), lag_of(node, place, self._time) or 0
+        if not lag:
+            point = dict(zip(place, node.operands, strict=True))
+            return Read(self._slices[tensor, 0], tuple(map(point.__getitem__, self._writers[tensor].axis)))
+        if (tensor, lag) not in self._slices:
+            sizes = enumerate(_without(tensor.shape, axis))
+            axes = tuple(Axis(f"i{at}", ZERO, convert(size), "spatial") for at, size in sizes)
+            element = Read(tensor, (*axes[:axis], self._time - lag, *axes[axis:]))
+            strides = _strides(tensor, element.operands, axes)
+            op = ComputeOp(name=f"{tensor.name}.earlier", axis=axes, body=(element,), strides=strides)
+            self._slices[tensor, lag] = op.declared().output(0)
+        return Read(self._slices[tensor, lag], _without(node.operands, axis))
+
+
+def _inlined_copies(outer: Schedule, stages: Sequence[Stage]) -> dict[Tensor, Tensor]:
+    """A copy of each inlined tensor that the step reads from outside, which its hooks are free to store."""
+    wanted = {read.tensor for stage in stages for read in reads_in(*stage.op.body)}
+    found = []
+    for stage in reversed(outer.stages[: outer.stages.index(stages[0])]):
+        if stage.is_inlined and not wanted.isdisjoint(stage.destinations):
+            wanted.update(stage.op.input_tensors)
+            found.append(stage)
+    copies: dict[Tensor, Tensor] = {}
+    for stage in reversed(found):
+        copies.update(zip(stage.destinations, stage.op.reading(copies).outputs, strict=True))
+    return copies
+
+
+def _view(tensor: Tensor, op: object) -> Stage:
+    """An inlined stage that gives `tensor`, and the others of its operation, the elements of `op`."""
+    stage = Stage(tensor.op)
+    stage.op, stage.is_inlined, stage.is_derived = op, True, True
+    return stage
+
+
+def _strides(tensor: Tensor, place: Sequence[Expr], axes: Sequence[Axis]) -> Shape | None:
+    """How far `place` moves in `tensor` along each of `axes`; None if that is row-major."""
+    position = Polynomial.of(buffer_for(tensor).flat_index(place))
+    found = [position.around(axis)[0] for axis in axes]
+    dense = dense_strides([axis.extent for axis in axes], range(len(axes)))
+    return None if found == list(map(Polynomial.of, dense)) else tuple(plain(step.expr()) for step in found)
+
+
+def _without(items: Sequence[_Item], axis: int) -> tuple[_Item, ...]:
+    return (*items[:axis], *items[axis + 1 :])
