@@ -15,6 +15,7 @@ SUITES = (
     "reductions",
     "contractions",
     "convolutions",
+    "sorting",
     "sparse",
     "graphs",
     "training",

@@ -67,7 +67,11 @@ class Compiler(abc.ABC):
         from schedules import lower  # Making a target loads this module, and must stay quick.
 
         warp_size = facts.thread_warp_size if "shuffle" in facts.features else 1
-        return lower(schedule, args, name, vector_bytes=facts.vector_bytes, warp_size=warp_size)
+        has_blocks = facts.max_num_threads > 1 or facts.max_shared_memory_per_block > 0
+        threads = facts.max_num_threads if has_blocks else None
+        return lower(
+            schedule, args, name, vector_bytes=facts.vector_bytes, warp_size=warp_size, block_threads=threads
+        )
 
     @abc.abstractmethod
     def generate(self, program: Program) -> str:

@@ -36,6 +36,7 @@ from topi.ops.reductions import (
     std, sum, var,
 )  # fmt: skip
 from topi.ops.resizing import interpolate
+from topi.ops.selection import non_max_suppression_padded, unique_padded
 from topi.ops.sorting import argsort, sort, topk
 from topi.ops.views import (
     broadcast_arrays, broadcast_to, expand_dims, flip, matrix_transpose, moveaxis, permute_dims, reshape,
@@ -60,14 +61,15 @@ __all__ = [
     "leaky_relu", "less", "less_equal", "linear", "linspace", "load", "log", "log1p", "log2", "log10",
     "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
     "matmul", "matrix_transpose", "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "mean",
-    "meshgrid", "min", "minimum", "moveaxis", "multiply", "negative", "nextafter", "not_equal", "ones",
-    "ones_like", "operator", "pack_int4", "pad", "permute_dims", "positive", "pow", "prod", "quantize",
-    "quantized_conv1d", "quantized_conv2d", "quantized_conv3d", "quantized_matmul", "reciprocal", "relu",
-    "remainder", "repeat", "reshape", "rms_norm", "roll", "round", "scaled_dot_product_attention", "scatter",
-    "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "slice", "softmax", "softplus", "sort", "split",
-    "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tan", "tanh",
-    "tensordot", "tile", "topk", "tril", "triu", "trunc", "tune", "unstack", "value_and_grad", "var",
-    "vecdot", "where", "zeros", "zeros_like",
+    "meshgrid", "min", "minimum", "moveaxis", "multiply", "negative", "nextafter",
+    "non_max_suppression_padded", "not_equal", "ones", "ones_like", "operator", "pack_int4", "pad",
+    "permute_dims", "positive", "pow", "prod", "quantize", "quantized_conv1d", "quantized_conv2d",
+    "quantized_conv3d", "quantized_matmul", "reciprocal", "relu", "remainder", "repeat", "reshape",
+    "rms_norm", "roll", "round", "scaled_dot_product_attention", "scatter", "sigmoid", "sign", "signbit",
+    "silu", "sin", "sinh", "slice", "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze",
+    "stack", "std", "subtract", "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk",
+    "tril", "triu", "trunc", "tune", "unique_padded", "unstack", "value_and_grad", "var", "vecdot", "where",
+    "zeros", "zeros_like",
 ]  # fmt: skip
 
 if TYPE_CHECKING:

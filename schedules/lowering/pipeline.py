@@ -14,6 +14,7 @@ from schedules.lowering.loop_peeling import peel_loops
 from schedules.lowering.program import build_program
 from schedules.lowering.simplify import simplify
 from schedules.lowering.strip_mine import strip_mine
+from schedules.lowering.tasks import assign_tasks
 from schedules.lowering.tensorize import tensorize
 from schedules.schedule.schedule import Schedule
 from schedules.te.tensor import Tensor
@@ -26,15 +27,17 @@ def lower(
     *,
     vector_bytes: int | None = None,
     warp_size: int = 1,
+    block_threads: int | None = None,
     simple_mode: bool = False,
 ) -> Program:
     """The loops that `schedule` stands for; print the result to see them.
 
     With `vector_bytes`, vectorized loops are cut to that width. With `warp_size`, so many threads exchange values
-    without shared memory. `simple_mode` is TVM's, and changes nothing.
+    without shared memory. `block_threads` is the most in a GPU's block. `simple_mode` is TVM's, and changes nothing.
     """
     passes: list[Callable[[Kernel], Kernel]] = [
-        # First, since simplifying takes guards for granted, and this lifts some statements out of theirs.
+        functools.partial(assign_tasks, block_threads=block_threads),
+        # Early, since simplifying takes guards for granted, and this lifts some statements out of theirs.
         functools.partial(cooperate, warp_size=warp_size),
         tensorize,  # Before loops of one trip are dropped.
         simplify,  # Fused axes cancel before anything looks at indices.

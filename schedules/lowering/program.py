@@ -22,6 +22,7 @@ from schedules.lowering.folding import Ring, rings_of
 from schedules.lowering.nest import Nest
 from schedules.lowering.placement import check_attachments
 from schedules.lowering.storage import KernelContext, Loop, LoopContext
+from schedules.lowering.tasks import written_steps
 from schedules.lowering.work import cycles
 from schedules.schedule.nested import flattened
 from schedules.schedule.schedule import Schedule
@@ -124,7 +125,10 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
                 inputs, outputs = (
                     tuple(map(buffers.__getitem__, side)) for side in (op.inputs, stage.destinations)
                 )
-                made.append(Extern(op.name, op.function, inputs, outputs, needs_host=op.needs_host))
+                if op.kernels is None:
+                    made.append(Extern(op.name, op.function, inputs, outputs))
+                else:
+                    made += written_steps(op, [*inputs, *outputs], known, numbers, temporaries)
                 continue
             elements.checked_reads[stage] = set() if stage.is_derived else _settle(op, known, accesses)
             if is_stored(stage):

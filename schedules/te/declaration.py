@@ -14,7 +14,7 @@ from schedules.ir.promotion import apply, as_index, coerce, convert
 from schedules.ir.simplifier import Simplifier
 from schedules.ir.symbols import is_known, number
 from schedules.ir.wrapping import with_wrapping
-from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Shape, Size, Tensor, plain
+from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Shape, Size, Tensor, plain, redeclared
 
 MAX_RANK = 32
 ShapeLike = Size | Iterable[Size]
@@ -118,6 +118,20 @@ def extern(
     )
     op = ExternOp(name=name, tag=str(tag or ""), inputs=dense, function=fcompute)
     return one_or_several(op.declare(shapes, list(map(dtypes.named, types))))
+
+
+def generated_extern(
+    shapes: Sequence[Shape],
+    inputs: Sequence[Tensor],
+    meaning: Callable[[list[Any], list[Any]], object],
+    kernels: Callable[..., None],
+    name: str,
+    types: Sequence[str],
+    tag: str = "",
+) -> list[Tensor]:
+    """An extern that the reference evaluates by `meaning`, in NumPy, and that other targets compile from `kernels`."""
+    made = extern(list(shapes), inputs, meaning, name, list(types), tag)
+    return redeclared((made[0] if isinstance(made, tuple) else made).op, kernels=kernels)
 
 
 def one_or_several(tensors: Sequence[Tensor]) -> Any:

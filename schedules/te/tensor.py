@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn, Protocol, Self, TypeAlias
+from typing import Any, NoReturn, Protocol, Self, TypeAlias, TypeGuard
 
 import attrs
 
@@ -323,13 +323,18 @@ class ExternOp(Operation):
     """The same as `input_tensors`."""
     function: Callable[[list[Any], list[Any]], object]
     """Takes a list of arrays for the inputs and one for the outputs, and fills those."""
-    needs_host: bool = False
-    """Internal: whether `function` takes nothing but NumPy's arrays."""
+    kernels: Callable[..., None] | None = None
+    """Internal: given a `Builder` and an array for each input and output, writes kernels that replace `function`."""
 
     @property
     def input_tensors(self) -> list[Tensor]:
         """The tensors whose arrays `function` is given."""
         return list(self.inputs)
+
+
+def calls_python(op: Operation) -> TypeGuard[ExternOp]:
+    """Whether `op` is still a step in Python once it is compiled."""
+    return isinstance(op, ExternOp) and op.kernels is None
 
 
 def redeclared(op: Operation, **changes: Any) -> list[Tensor]:

@@ -10,6 +10,7 @@ from schedules.analysis.constants import take_out_constants
 from schedules.ir.program import Extern
 from schedules.schedule.nested import flattened
 from schedules.schedule.stage import Refusal
+from schedules.te.tensor import calls_python
 from targets.runtime.executable import Executable, Plan, executable_of
 from topi.dispatch import layouts
 
@@ -55,7 +56,7 @@ def lower_kernel(
 
 def with_own_functions(plan: Plan, outputs: Sequence[te.Tensor]) -> Plan | None:
     """`plan`, calling the functions of the externs behind `outputs`. None if those are other steps than its own."""
-    own = [stage.op for stage in te.create_schedule(outputs).stages if isinstance(stage.op, te.ExternOp)]
+    own = [stage.op for stage in te.create_schedule(outputs).stages if calls_python(stage.op)]
     if [op.name for op in own] != [step.label for step in plan.steps if isinstance(step, Extern)]:
         return None
     functions = (op.function for op in own)

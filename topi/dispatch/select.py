@@ -5,6 +5,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import attrs
@@ -36,6 +37,9 @@ _FACTS = (
     "model", "cores", "vector_bytes", "cache_bytes", "features", "max_num_threads", "thread_warp_size",
     "max_shared_memory_per_block",
 )  # fmt: skip
+
+building_module: ContextVar[bool] = ContextVar("topi.building_module", default=False)
+"""Whether the choice is for a module, which cannot be saved if it has a step in Python."""
 
 
 @attrs.frozen(eq=False)

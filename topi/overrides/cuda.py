@@ -6,7 +6,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, SupportsInt, TypeVar
 
+from genericfunc import Target
 from genericfunc.registry import BUILT_IN_PRIORITY
+from genericfunc.resolution import Refusal
+from topi.dispatch.select import building_module
 from topi.ops import sorting
 
 if TYPE_CHECKING:
@@ -39,6 +42,15 @@ def cupy_topk(
     return _by_cupy(lambda cupy, x, axis: sorting.first_in_order(cupy, x, int(k), axis, largest), x, axis)
 
 
-sorting.sort.register_kernel("cuda", cupy_sort, priority=BUILT_IN_PRIORITY)
-sorting.argsort.register_kernel("cuda", cupy_argsort, priority=BUILT_IN_PRIORITY)
-sorting.topk.register_kernel("cuda", cupy_topk, priority=BUILT_IN_PRIORITY)
+def _is_wanted(*args: object, **kwargs: object) -> bool | Refusal:
+    """Thrust's sort is faster on long rows, and only generated kernels can be saved."""
+    is_named = "thrust" in (Target.current(allow_none=False).libs or ())
+    return is_named or not building_module.get() or Refusal("a module calls CuPy only with -libs=thrust")
+
+
+for _operator, _kernel in (
+    (sorting.sort, cupy_sort),
+    (sorting.argsort, cupy_argsort),
+    (sorting.topk, cupy_topk),
+):
+    _operator.register_kernel("cuda", _kernel, when=_is_wanted, priority=BUILT_IN_PRIORITY)

@@ -79,7 +79,9 @@ _TABLE: list[dict[str, list[Example]]] = [
         """abs acos acosh asin asinh atan atanh bitwise_invert ceil cos cosh exp expm1 floor isfinite isinf isnan
         log log10 log1p log2 logical_not negative positive reciprocal round sign signbit sin sinh sqrt square tan
         tanh trunc gelu leaky_relu relu sigmoid silu softplus empty_like ones_like zeros_like tril triu
-        matrix_transpose permute_dims flip expand_dims sort argsort softmax log_softmax""": [_call(_M)],
+        matrix_transpose permute_dims flip expand_dims sort argsort unique_padded softmax log_softmax""": [
+            _call(_M)
+        ],
         """add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign divide
         equal floor_divide greater greater_equal hypot less less_equal logaddexp logical_and logical_or logical_xor
         maximum minimum multiply nextafter not_equal pow remainder subtract vecdot""": [_call(_M, _M)],
@@ -111,6 +113,7 @@ _TABLE: list[dict[str, list[Example]]] = [
         "take_along_axis": [_call(_M, _indices(6, 9))],
         "scatter": [_call(_M, _indices(9, 20), _x(9, 20))],
         "topk": [_call(_M, 3)],
+        "non_max_suppression_padded": [_call(_x(20, 4), _M, 5)],
         "embedding": [_call(_indices(3, 9), _M)],
         "matmul": [_call(_M, _x(20, 12))],
         "quantize": [_call(_M, 0.0625, 3)],

@@ -43,3 +43,6 @@ $INLINE int any_$t($T mask) {
   for (int i = 0; i < $N; i++) r |= mask[i];
   return r != 0;
 }
+
+//: right_shift unsignedxN
+$INLINE $T right_shift_$t($T x, $T count) { return (x >> (count & ($B - 1))) & ($T)(count < $B); }

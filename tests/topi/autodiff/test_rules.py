@@ -101,6 +101,7 @@ CASES = [
     call("take_along_axis", (1, 4), then=(INDICES,)),
     case("embedding", lambda w: topi.embedding(abs(INDICES), w), (4, 2)),
     call("topk", (4, 2), then=(2, 0)),
+    call("unique_padded", (2, 3)),
     call("sort", (2, 3), axis=None, descending=True),
     call("cumulative_sum", (2, 3), axis=1, include_initial=True),
     call("cumulative_prod", (2, 4), axis=-1),
@@ -181,7 +182,7 @@ def test_first_and_second_derivatives_are_the_slopes(name, function, shapes):
 
 def test_every_public_operator_that_takes_and_gives_floats_has_a_rule_and_a_case():
     gives_no_floats = """all any argmax argmin argsort count_nonzero equal greater greater_equal isfinite isinf isnan
-        less less_equal not_equal signbit quantize pack_int4"""
+        less less_equal not_equal signbit quantize pack_int4 non_max_suppression_padded"""
     takes_no_arrays = "arange empty eye linspace ones zeros"
     exempt, tested = f"{gives_no_floats} {takes_no_arrays}".split(), {each.values[0] for each in CASES}
     names = [

@@ -15,6 +15,7 @@ import topi
 from genericfunc import hitpath
 from schedules import te
 from targets.runtime.host import HOST
+from tests.topi.externs import numpy_sort
 
 EVERY_WAY = """
     import hashlib, numpy as np, topi
@@ -222,7 +223,7 @@ def test_variants_share_scratch_memory_and_a_large_one_is_given_back(in_python, 
 
     monkeypatch.setattr(HOST, "allocate", watched, raising=False)
     monkeypatch.setattr(HOST, "pool_bytes", 3 << 20, raising=False)
-    last = topi.sort if in_python else topi.negative
+    last = numpy_sort if in_python else topi.negative
 
     @topi.jit
     def spread(x, label):

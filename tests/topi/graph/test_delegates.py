@@ -8,6 +8,7 @@ import topi
 from genericfunc import ArgumentError, InvalidValueError, UnknownNameError
 from schedules import te
 from targets.errors import UnsupportedError
+from tests.topi.externs import numpy_sort
 from topi.graph import Delegate, SubgraphDelegate, get_delegate
 
 genericfunc.register_kind("abacus")
@@ -191,10 +192,10 @@ def test_a_plugins_subgraph_delegate_serves_any_sizes_and_layouts(agrees, normal
 
 
 @opencl
-def test_a_sort_stays_on_the_host_with_its_reason(checked, x):
-    module = checked(lambda x: topi.sort(-x) + 1, x, delegates=[Eager("opencl")])
-    assert layout(module) == [("opencl", "negative"), ("cpu", "sort"), ("opencl", "add")]
-    assert "NumPy" in module.report().refusals["sort"]["opencl"]
+def test_a_call_of_numpy_stays_on_the_host_with_its_reason(checked, x):
+    module = checked(lambda x: numpy_sort(-x) + 1, x, delegates=[Eager("opencl")])
+    assert layout(module) == [("opencl", "negative"), ("cpu", "numpy_sort"), ("opencl", "add")]
+    assert "NumPy" in module.report().refusals["numpy_sort"]["opencl"]
 
 
 @opencl
@@ -241,9 +242,9 @@ def test_a_device_as_the_target_takes_host_arrays_and_its_own(checked, normal, d
 @opencl
 def test_a_device_hands_what_it_cannot_run_to_the_cpu_under_the_fallback_policy(checked, x):
     with topi.fallback("warn"), pytest.warns(topi.FallbackWarning, match="sort"):
-        checked(lambda x: topi.sort(-x).T, x, target="opencl")
+        checked(lambda x: numpy_sort(-x).T, x, target="opencl")
     with topi.fallback("raise"), pytest.raises(UnsupportedError, match="sort"):
-        topi.compile(topi.capture(topi.sort, x), "opencl")
+        topi.compile(topi.capture(numpy_sort, x), "opencl")
 
 
 def layers(x):

@@ -177,6 +177,14 @@ def paths(x):
     return te.scan(first, step, state)
 
 
+def test_sorts_need_no_python(tmp_path):
+    x = RANDOM.standard_normal((3, 700), "f")
+    module = topi.compile(topi.capture(lambda x: (topi.sort(x), *topi.topk(x, 5)), x), "cpu")
+    module.export_c(tmp_path)
+    build(tmp_path, "-Wall", "-Werror")
+    assert_agrees(tmp_path, module, x)
+
+
 def test_a_scan_is_a_loop_inside_its_kernel(tmp_path):
     x = RANDOM.standard_normal((2000, 5), "f")
     module = topi.compile(topi.capture(paths, x), "cpu")

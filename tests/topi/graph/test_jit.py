@@ -9,6 +9,7 @@ import topi
 from genericfunc import Target
 from schedules import te
 from targets.errors import UnsupportedError
+from tests.topi.externs import numpy_sort
 
 
 def test_two_hundred_batch_sizes_cost_at_most_four_compiles(normal, builds):
@@ -92,7 +93,7 @@ def test_externs_see_the_sizes_and_scalars_of_each_call(normal):
 
 
 def test_kernels_beside_an_extern_are_not_compiled_again_for_each_size(normal, builds):
-    ranked = topi.operator(lambda x: topi.negative(topi.sort(topi.negative(x))))
+    ranked = topi.operator(lambda x: topi.negative(numpy_sort(topi.negative(x))))
     function = topi.jit(ranked)
     for n in range(2, 12):
         x = normal(n)
@@ -133,7 +134,7 @@ def test_results_are_of_the_callers_kind(torch, x):
 
 @pytest.mark.opencl
 def test_it_runs_where_its_arrays_are_and_follows_the_fallback_policy_in_every_call(x):
-    function, there = topi.jit(lambda x: topi.sort(-x) + 1), topi.asarray(x, "opencl")
+    function, there = topi.jit(lambda x: numpy_sort(-x) + 1), topi.asarray(x, "opencl")
     for _ in range(2):
         with topi.fallback("allow"), warnings.catch_warnings(action="error"):
             result = function(there)

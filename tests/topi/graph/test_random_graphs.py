@@ -38,8 +38,7 @@ def test_a_graph_agrees_on_cuda(check, seed):
 def test_a_graph_that_is_split_at_random_agrees(seed, kind):
     program, is_symbolic = Program(seed + 200_000), seed % 8 >= 4
     graph = captured(program, is_symbolic=is_symbolic)
-    movable = [node.name for node in graph.nodes if node.operator is not topi.sort]
-    pin = {name: program.choose.choice([kind, kind, "cpu"]) for name in movable}
+    pin = {node.name: program.choose.choice([kind, kind, "cpu"]) for node in graph.nodes}
     module = topi.compile(graph, "cpu", delegates=[kind], pin=pin)
     for batch in (BATCH, 2) if is_symbolic else (BATCH,):
         agree(program, module, batch)

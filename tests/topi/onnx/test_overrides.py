@@ -31,7 +31,7 @@ LeakyRelu:leaky_relu Less:less LessOrEqual:less_equal LinearAttention:matmul Log
 LogSoftmax:log_softmax LpNormalization:sum LpPool:avg_pool2d MatMul:matmul MatMulInteger:quantized_matmul Max:maximum
 MaxPool:max_pool1d,max_pool2d,max_pool3d MaxUnpool:scatter Mean:add MeanVarianceNormalization:std Min:minimum
 Mish:softplus Mod:remainder Mul:multiply Neg:negative NegativeLogLikelihoodLoss:take_along_axis NonZero:scatter
-NonMaxSuppression:argsort Not:logical_not OneHot:where Or:logical_or PRelu:where Pad:pad Pow:pow
+NonMaxSuppression:non_max_suppression_padded Not:logical_not OneHot:where Or:logical_or PRelu:where Pad:pad Pow:pow
 QLinearConv:quantized_conv2d QLinearMatMul:quantized_matmul QuantizeLinear:quantize RMSNormalization:rms_norm
 RNN:matmul Reciprocal:reciprocal ReduceL1:sum ReduceL2:sum ReduceLogSum:sum ReduceLogSumExp:logsumexp ReduceMax:max
 ReduceMean:mean ReduceMin:min ReduceProd:prod ReduceSum:sum ReduceSumSquare:sum Relu:relu Reshape:reshape
@@ -39,7 +39,7 @@ Resize:interpolate ReverseSequence:take_along_axis Round:round Scatter:scatter S
 ScatterND:scatter Selu:expm1 Sigmoid:sigmoid Sign:sign Sin:sin Sinh:sinh Softmax:softmax
 SoftmaxCrossEntropyLoss:log_softmax Softplus:softplus SpaceToDepth:permute_dims Sqrt:sqrt Sub:subtract Sum:add
 SwiGLU:silu Swish:silu Tan:tan Tanh:tanh TensorScatter:scatter Tile:tile TopK:topk Transpose:permute_dims
-Trilu:tril,triu Unique:argsort Unsqueeze:expand_dims Upsample:interpolate Where:where Xor:logical_xor
+Trilu:tril,triu Unique:unique_padded Unsqueeze:expand_dims Upsample:interpolate Where:where Xor:logical_xor
 ai.onnx.preview.FlexAttention:scaled_dot_product_attention
 """
 ROWS = [(row.split(":")[0], name) for row in MEANINGS.split() for name in row.split(":")[1].split(",")]

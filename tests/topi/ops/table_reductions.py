@@ -108,6 +108,35 @@ def contest(draw):
     return (x, draw.random.randint(0, x.shape[axis]), axis, options["descending"]), {}
 
 
+def distinct(x):
+    values, firsts, inverse, counts = np.unique(comparable(x).ravel(), True, True, True)
+    firsts, counts = (np.pad(each, (0, x.size - len(values))) for each in (firsts, counts))
+    return x.ravel()[firsts], firsts, inverse, counts, np.int64(len(values))
+
+
+def suppressed(boxes, scores, most, limit, least):
+    def overlap(a, b):
+        sides = np.maximum(np.minimum(a[1], b[1]) - np.maximum(a[0], b[0]), 0)
+        return sides.prod() / ((a[1] - a[0]).prod() + (b[1] - b[0]).prod() - sides.prod())
+
+    corners = np.sort(boxes.astype(np.float64).reshape(-1, 2, 2), axis=1)
+    indices = np.full((len(scores), most), -1)
+    for line, ranking, out in zip(scores, order(scores, -1, True), indices, strict=True):
+        kept = []
+        for at in (at for at in ranking if line[at] > least):
+            if len(kept) < most and not any(overlap(corners[at], corners[other]) > limit for other in kept):
+                kept.append(at)
+        out[: len(kept)] = kept
+    return indices, (indices >= 0).sum(axis=1)
+
+
+def detections(draw):
+    count, most = draw.random.randint(0, 40), draw.random.randint(0, 12)
+    scores = draw.array((3, count))
+    boxes = np.reshape([draw.random.randint(0, 6) for _ in range(4 * count)], (count, 4)).astype(scores.dtype)
+    return (boxes, scores, most, 0.125, 0), {}
+
+
 ROWS = [
     Row(topi.sum, total, of_one_sign, ulps=8, accumulates=True),
     Row(topi.sum, np.sum, in_dtype, ("bool", "int8", "uint16", "float32")),
@@ -128,4 +157,6 @@ ROWS = [
     Row(topi.sort, in_order, unsorted),
     Row(topi.argsort, order, unsorted),
     Row(topi.topk, top, contest),
+    Row(topi.unique_padded, distinct, lambda draw: ((draw.array(draw.shape()),), {})),
+    Row(topi.non_max_suppression_padded, suppressed, detections, FLOATS),
 ]

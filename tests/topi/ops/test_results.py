@@ -62,12 +62,6 @@ def test_a_sort_with_no_axis_flattens(x):
     same(topi.sort(-x, None), np.sort(-x, None))
 
 
-@pytest.mark.opencl
-def test_a_sort_leaves_opencl_by_the_fallback_policy(x):
-    with Target("opencl"), topi.fallback("raise"), pytest.raises(NotImplementedError, match="NumPy"):
-        topi.sort(x)
-
-
 @pytest.mark.cuda
 @pytest.mark.parametrize("axis", [None, 0, -1])
 @pytest.mark.parametrize(("name", "args"), [("sort", ()), ("argsort", ()), ("topk", (2,))])

@@ -26,7 +26,7 @@ from tests.topi.ops.rows import FLOATS
 IS_FULL = os.environ.get("FULL_SWEEP", "0") not in ("", "0")
 DRAWS = int(os.environ.get("SWEEP_DRAWS", "3")) if IS_FULL else 1
 SEED = os.environ.get("SWEEP_SEED", "0")
-SORTS = ("sort", "argsort", "topk")
+SORTING = ("sort", "argsort", "topk", "unique_padded", "non_max_suppression_padded")
 WRITABLE = [layout for layout in LAYOUTS if layout != "broadcast"]
 
 
@@ -112,9 +112,9 @@ def check_results(row, results, expected, call):
 def check_path(calls, kind, *, is_sort):
     (call,) = (each for each in calls if hasattr(each, "dispatch_key"))
     assert call.target.kind.name == kind
-    assert (call.fallback is not None) == (is_sort and kind == "opencl"), call.fallback
+    assert call.fallback is None, call.fallback
     if kind != "reference":  # There the whole definition is one step of NumPy.
-        assert bool(call.externs) == is_sort
+        assert bool(call.externs) == (is_sort and kind == "cuda")
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -131,7 +131,7 @@ def test_an_operator_agrees_with_its_oracle(name, kind, dtype):
             with genericfunc.trace() as calls:
                 results = row.operator(*args, **kwargs)
             check_results(row, results, expected, call)
-            check_path(calls, kind, is_sort=row.operator.__name__ in SORTS)
+            check_path(calls, kind, is_sort=row.operator.__name__ in SORTING)
 
             outs = tuple(draw.laid_out(np.full(each.shape, 77).astype(t), WRITABLE) for each, t in expected)
             out = outs if isinstance(results, tuple | list) else outs[0]

@@ -191,6 +191,7 @@ def _sort(g: Methods, y: Methods, x: Methods, axis: Axes, **options: object) -> 
 
 
 RULES[ops.topk] = lambda gs, ys, x, k, axis, *_: _take_along_axis(gs.values, ys.values, x, ys.indices, axis)
+RULES[ops.unique_padded] = lambda gs, ys, x: _take(gs.values, ys.values, x, ys.indices, None)
 
 
 @rule(ops.scatter)

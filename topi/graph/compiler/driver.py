@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import attrs
 
-from genericfunc import ArgumentError, InvalidValueError, Target
+from genericfunc import ArgumentError, InvalidValueError, Target, scope
 from genericfunc.origins import name_of
 from genericfunc.target import TargetLike
 from schedules.errors import UnknownSizeError
@@ -18,6 +18,7 @@ from targets.backend import or_current
 from targets.errors import UnsupportedError
 from topi.core.operator import Operator
 from topi.dispatch.fallback import apply_policy
+from topi.dispatch.select import building_module
 from topi.graph.batching.independence import Outline
 from topi.graph.compiler.assemble import Assembler, CompilePool
 from topi.graph.compiler.partition import CompileOptions, PlacedGraph, Placement, Selector
@@ -88,7 +89,8 @@ def module_of(graph: Graph, options: CompileOptions, progress: Progress | None =
     try:
         with tracing_once(), speculating(graph.variables, graph.guards) as speculation:
             speculation.owner = graph.name
-            program, fallbacks = program_of(graph, options, progress)
+            with scope.assigned(building_module, True):
+                program, fallbacks = program_of(graph, options, progress)
             with options.target:
                 batchings = Outline(remove_dead_code(graph)).batchings
     except UnknownSizeError as error:

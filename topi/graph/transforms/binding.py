@@ -12,6 +12,7 @@ from schedules import schedule_auto, te
 from schedules.analysis.constants import ConstantOp
 from schedules.analysis.dataflow import StagePattern, patterns_of
 from schedules.schedule.nested import flattened
+from schedules.te.tensor import calls_python
 from targets.backend import or_current
 from targets.errors import UnsupportedError
 from targets.tuning import records
@@ -20,7 +21,6 @@ from topi.core.operator import Operator
 from topi.dispatch import layouts
 from topi.dispatch.choices import Choice, inner_choices
 from topi.dispatch.implementations import Results, defined, implemented
-from topi.dispatch.kinds import is_on_host
 from topi.dispatch.select import Selection, select, unseen
 from topi.graph.ir.nodes import Node, Value
 
@@ -100,9 +100,7 @@ def _bind(node: Node, target: Target, selection: Selection) -> Binding:
             is_view = may_view and layouts.only_picks(outputs, inputs)
     except UnsupportedError as error:
         return attrs.evolve(binding, refusal=str(error))
-    externs = tuple(stage.op for stage in flattened(schedule)[0] if isinstance(stage.op, te.ExternOp))
+    externs = tuple(stage.op for stage in flattened(schedule)[0] if calls_python(stage.op))
     binding = attrs.evolve(binding, inputs=inputs, meaning=meaning.tensors, outputs=outputs, externs=externs)
-    for op in (op for op in externs if op.needs_host and not is_on_host(target)):
-        return attrs.evolve(binding, refusal=f"Its step {op.name!r} is a call of NumPy.")
     is_alone = binding.scheduler.function is not schedule_auto or any(stage.is_opaque for stage in stages)
     return binding if is_alone else attrs.evolve(binding, stages=stages, is_view=is_view)

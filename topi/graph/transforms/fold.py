@@ -46,7 +46,7 @@ def fold_constants(graph: Graph) -> Graph:
         if node.call.has_symbols or any(value.constant is None for value in node.inputs):
             return None
         binding = binding_of(node)
-        if binding.is_overridden or not all(extern.needs_host for extern in binding.externs):
+        if binding.is_overridden or binding.externs:
             return None
         allowed = 4 * sum(map(_nbytes, node.inputs)) + _LARGEST_GROWTH
         return folded(node) if sum(map(_nbytes, node.outputs)) <= allowed and budget.covers(node) else None

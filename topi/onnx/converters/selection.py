@@ -1,20 +1,15 @@
 """Operators whose shapes depend on data. Each marks what it keeps, measures how many that is, and gathers them."""
 
 import math
-from typing import Any
 
-import numpy as np
-import numpy.typing as npt
-
+import topi
 from genericfunc import InvalidValueError
-from schedules import te
-from schedules.te.tensor import redeclared
 from topi.core.shapes import written_alike
 from topi.graph.ir.nodes import Value
 from topi.onnx.operands import check_shapes, cropped, flat, ops, scalar, unraveled
-from topi.onnx.partial_eval import constant, measured
+from topi.onnx.partial_eval import measured
 from topi.onnx.registry import Outputs, register
-from topi.ops.declaring import axis_of, internal
+from topi.ops.declaring import axis_of
 from topi.ops.stages import replaced
 
 
@@ -42,21 +37,6 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     return ops.take(x, _places(condition), axis)
 
 
-def _run_starts(ordered: Value) -> Value:
-    """As in NumPy's unique, all NaNs are one value."""
-    previous = ops.roll(ordered, 1)
-    differs = (ordered != previous) & (previous == previous)
-    return ops.logical_or(differs, ops.arange(ordered.size) == 0)
-
-
-def _grouped(keys: Value) -> tuple[Value, Value, Value]:
-    """The order of a vector; where in that each new value starts; and for each key, how many values are below it."""
-    order = ops.argsort(keys)
-    starts = _run_starts(ops.take(keys, order))
-    ranks = ops.cumulative_sum(starts, dtype="int64") - 1
-    return order, starts, ops.scatter(ops.zeros_like(order), order, ranks)
-
-
 def _row_keys(x: Value, axis: int) -> Value:
     """A key for each slice along `axis`, in their lexicographic order. Each sort halves the columns."""
     count, width = x.shape[axis], math.prod(replaced(x.shape, axis))
@@ -64,7 +44,7 @@ def _row_keys(x: Value, axis: int) -> Value:
         return ops.zeros((count,), "int64")
     keys = ops.reshape(ops.moveaxis(x, axis, 0), (count, width))
     while width > 1:
-        ranks = ops.reshape(_grouped(flat(keys))[2], keys.shape)
+        ranks = ops.reshape(topi.unique_padded(keys).inverse_indices, keys.shape)
         ranks = ops.pad(ranks, ((0, 0), (0, width % 2)))
         keys = ranks[:, ::2] * (count * width) + ranks[:, 1::2]
         width = (width + 1) // 2
@@ -74,44 +54,14 @@ def _row_keys(x: Value, axis: int) -> Value:
 @register("Unique")
 def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> Outputs:
     x, axis = (flat(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
-    order, starts, inverse = _grouped(x if x.ndim == 1 else _row_keys(x, axis))
-    firsts = ops.take(order, _places(starts))
+    found = topi.unique_padded(x if x.ndim == 1 else _row_keys(x, axis))
+    (count,), inverse = measured(found.count), found.inverse_indices
+    firsts, counts = (cropped(padded, [0], [count]) for padded in (found.indices, found.counts))
     if not sorted:
         by_first = ops.argsort(firsts)
-        firsts, inverse = ops.take(firsts, by_first), ops.take(ops.argsort(by_first), inverse)
-    counts = ops.scatter(ops.zeros_like(firsts), inverse, 1, reduce="sum")
+        firsts, counts = ops.take(firsts, by_first), ops.take(counts, by_first)
+        inverse = ops.take(ops.argsort(by_first), inverse)
     return ops.take(x, firsts, axis), firsts, inverse, counts
-
-
-def _greedily(corners: npt.NDArray[Any], left: npt.NDArray[Any], most: int, limit: Any) -> list[int]:
-    """The places of the boxes that stay. Each row of `corners` is a box's low and then high corner, the best first."""
-    low, high, kept = corners[:, :2], corners[:, 2:], list[int]()
-    areas = (high - low).prod(axis=1)
-    while left.size and len(kept) < most:
-        best, left = left[0], left[1:]
-        kept.append(best)
-        sides = np.minimum(high[left], high[best]) - np.maximum(low[left], low[best])
-        shared = np.maximum(sides, 0).prod(axis=1)
-        left = left[~(shared / (areas[left] + areas[best] - shared) > limit)]
-    return kept
-
-
-@internal
-def _survivors(
-    corners: te.Tensor, order: te.Tensor, eligible: te.Tensor, most: te.Tensor, limit: te.Tensor
-) -> te.Tensor:
-    """Which places of `order` stay. This is NumPy's work: a scan would keep a mask of all boxes for every step."""
-
-    def fill(ins: list[Any], outs: list[Any]) -> None:
-        corners, order, eligible, most, limit = ins
-        outs[0][...] = False
-        with np.errstate(all="ignore"):  # Boxes with no area overlap by 0 / 0, which exceeds no limit.
-            for at in np.ndindex(order.shape[:2]):
-                kept = _greedily(corners[at[0], order[at]], np.flatnonzero(eligible[at]), int(most), limit)
-                outs[0][at][kept] = True
-
-    marks = te.extern(order.shape, [corners, order, eligible, most, limit], fill, "survivors", "bool")
-    return redeclared(marks.op, needs_host=True)[0]
 
 
 @register("NonMaxSuppression")
@@ -129,15 +79,17 @@ def non_max_suppression(
         raise InvalidValueError(f"'center_point_box' is 0 or 1, not {center_point_box}.")
     if most is None:
         return ops.zeros((0, 3), "int64")
-    a, b = boxes[..., :2], boxes[..., 2:]
     if center_point_box:
-        a, b = a - b * 0.5, a + b * 0.5
-    order = ops.argsort(scores, descending=True)
-    ranked = ops.take_along_axis(scores, order)
-    corners = ops.concat([ops.minimum(a, b), ops.maximum(a, b)], 2)
-    eligible = ops.ones_like(ranked, "bool") if least is None else ranked > scalar(least, "score_threshold")
-    limit = constant(0, np.float32) if overlap is None else scalar(overlap, "iou_threshold")
-    marks = _survivors(corners, order, eligible, scalar(most, "max_output_boxes_per_class"), limit)
-    places = _places(flat(marks))
-    rows = unraveled(places, scores.shape)
-    return ops.stack([rows[0], rows[1], ops.take(order, places)], 1)
+        centres, sides = boxes[..., :2], boxes[..., 2:]
+        boxes = ops.concat([centres - sides * 0.5, centres + sides * 0.5], 2)
+    (count,) = measured(ops.clip(scalar(most, "max_output_boxes_per_class"), 0, scores.shape[2]))
+    kept = topi.non_max_suppression_padded(
+        ops.expand_dims(boxes, 1),
+        scores,
+        count,
+        0.0 if overlap is None else scalar(overlap, "iou_threshold"),
+        None if least is None else scalar(least, "score_threshold"),
+    ).indices
+    places = _places(flat(kept >= 0))
+    rows = unraveled(places, kept.shape)
+    return ops.stack([rows[0], rows[1], ops.take(kept, places)], 1)
