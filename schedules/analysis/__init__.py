@@ -8,7 +8,7 @@
 - **Sizes** may be symbolic. `estimate` and `trip_count` give a number to choose by, and never decide a result.
 """
 
-from schedules.analysis.access import AccessPattern, access_pattern, trip_count
+from schedules.analysis.access import AccessPattern, access_pattern, expanded, trip_count
 from schedules.analysis.axes import ceil_div, flat_position, may_exceed, new_axis, strides_along, total_extent
 from schedules.analysis.contraction import Contraction, Epilogue, match_contraction
 from schedules.analysis.gemm import Gemm, Packed
@@ -53,6 +53,7 @@ __all__ = [
     "dependents_of",
     "dot_intrinsic",
     "estimate",
+    "expanded",
     "flat_position",
     "fuse_reduction_axes",
     "has_fixed_ranges",

@@ -8,6 +8,7 @@ from schedules.analysis.contraction import match_contraction
 from schedules.analysis.reduction import is_unscheduled, match_chain
 from schedules.analysis.scan import Scan, match_scan
 from schedules.generic.fusion import fuse_stages
+from schedules.generic.scatters import read_bases_first
 from schedules.generic.steps import arrange_step
 from schedules.schedule.schedule import Schedule, create_schedule
 from schedules.schedule.stage import Stage
@@ -111,6 +112,7 @@ def _has_contraction(schedule: Schedule) -> bool:
 def _arrange(outs: Outputs, *, reductions: bool = False, contractions: bool = False) -> Schedule:
     """A hook may arrange its stage's neighbours too. What none of the others takes goes to the injective one."""
     schedule = _fused.get({}).pop((id(outs), Target.current()), None) or fuse_stages(create_schedule(outs))
+    read_bases_first(schedule)
     for scan in _scans(schedule):
         schedule_scan_from_existing(schedule, scan.stages[-1].op.output(0))
     return _hand_to_hooks(schedule, reductions=reductions, contractions=contractions)
@@ -149,7 +151,10 @@ def with_copies_arranged(schedule: Schedule) -> Schedule:
     hidden = [
         stage
         for stage in getattr(schedule, "stages", ())
-        if isinstance(stage.op, WriteOp) and stage.op.stands_for is None and not stage.is_arranged
+        if isinstance(stage.op, WriteOp)
+        and stage.op.stands_for is None
+        and stage.op.time is None
+        and not stage.is_arranged
     ]
     if hidden:
         schedule = schedule.with_fresh(hidden)  # The caller may build its own for another target.

@@ -5,7 +5,20 @@ import itertools
 from collections.abc import Iterable, Sequence, Set
 
 from schedules.errors import ScheduleError
-from schedules.ir.expr import ONE, TRUE, ZERO, Axis, Call, Const, Expr, Read, Var, reads_in, substituter
+from schedules.ir.expr import (
+    ONE,
+    TRUE,
+    ZERO,
+    Axis,
+    Call,
+    Const,
+    Expr,
+    Read,
+    Var,
+    axes_in,
+    reads_in,
+    substituter,
+)
 from schedules.ir.loops import Address, Block, Evaluate, For, If, Let, Load
 from schedules.ir.operations import conjunction, constant, select
 from schedules.ir.polynomial import Polynomial
@@ -233,13 +246,19 @@ class Nest:
         return self.loops(self.leaves, checks + stores)
 
     def _time_place(self) -> int:
-        """Outside only unrolled loops if time runs along memory; otherwise just inside those that threads share."""
+        """Outside only unrolled loops if time runs along memory; otherwise just inside those that threads share.
+
+        It also stands inside any loop that its length depends on.
+        """
         spatial = list(itertools.takewhile(lambda leaf: leaf.kind == "spatial", self.leaves))
         if self.time in self.op.indices[-1].variables:
             outside = (leaf for leaf in spatial if self.kind(leaf) != "unrolled")
         else:
             outside = (leaf for leaf in spatial if self.kind(leaf) == "parallel" or "Idx." in self.kind(leaf))
-        return max(map(self._position, outside), default=-1) + 1
+        assert self.time is not None
+        found = relations.offsets(self.relations, {leaf: leaf for leaf in self.leaves})[0]
+        steering = axes_in(*(found[axis] for axis in axes_in(self.time.extent)))
+        return max(map(self._position, [*outside, *steering]), default=-1) + 1
 
     def _checks_at(self, place: int) -> Block:
         """Those of the ranges that can be worked out at this depth, and no sooner."""

@@ -17,6 +17,7 @@ from schedules.ir.simplifier import Simplifier
 from schedules.ir.symbols import guards
 from schedules.ir.wrapping import assumed_to_fit
 from schedules.lowering.bounds import Access, from_data, unproved_accesses, within_axes
+from schedules.lowering.donation import donations
 from schedules.lowering.elements import ReadLowering
 from schedules.lowering.folding import Ring, rings_of
 from schedules.lowering.nest import Nest
@@ -26,7 +27,7 @@ from schedules.lowering.tasks import written_steps
 from schedules.lowering.work import cycles
 from schedules.schedule.nested import flattened
 from schedules.schedule.schedule import Schedule
-from schedules.schedule.stage import Stage
+from schedules.schedule.stage import Stage, with_producers
 from schedules.schedule.time_loops import holds_its_time, time_loops
 from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Tensor
 
@@ -73,6 +74,11 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     rings = rings_of(all_stages, needed_whole | aliases.keys())
     stored = [stage for stage in all_stages if _is_stored(stage, needed_whole)]
     check_attachments(all_stages)
+    virtual = {tensor for stage in set(all_stages).difference(stored) for tensor in stage.destinations}
+    for copy, base in donations(all_stages, needed_whole | virtual | aliases.keys()).items():
+        if copy.destinations[0] not in rings:
+            aliases[base] = aliases.get(copy.destinations[0], copy.destinations[0])
+            stored.remove(copy)
     destinations = (aliases.get(tensor, tensor) for stage in stored for tensor in stage.destinations)
     inner = {tensor: _temporary(tensor, rings.get(tensor)) for tensor in destinations if tensor not in listed}
     buffers = listed | inner
@@ -95,7 +101,7 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     def kernel(stage: Stage, repeated: Sequence[Axis]) -> Kernel:
         extents = tuple(axis.extent for axis in stage.op.axis)
         ranges = within_axes(known, repeated).assuming(*(extent > 0 for extent in extents))
-        family = _with_producers(stage)
+        family = with_producers(stage)
         bound = [(mark, leaf) for member in family for leaf, mark in member.marks.items() if "Idx." in mark]
         loops = ((*member.op.axis, *member.op.reduce_axis, *member.leaf_iter_vars) for member in family)
         lengths = [axis.extent for axes in loops for axis in axes]
@@ -175,10 +181,6 @@ def _is_stored(stage: Stage, needed_whole: set[Tensor]) -> bool:
             "an extern must be stored. Call compute_root() on its stage, or list it among the schedule's outputs."
         )
     return False
-
-
-def _with_producers(stage: Stage) -> list[Stage]:
-    return [stage, *(member for producer in stage.producers for member in _with_producers(producer))]
 
 
 def _threads(stage: Stage, body: Block, ranges: Ranges) -> dict[str, Expr]:

@@ -9,6 +9,7 @@ from schedules.errors import ScheduleError
 from schedules.ir.expr import ZERO, Axis, Read, substituter
 from schedules.schedule.rfactor import factor_reduction
 from schedules.schedule.stage import Stage
+from schedules.schedule.time_loops import time_loops, time_of
 from schedules.te.declaration import copy_of, one_or_several
 from schedules.te.inner_calls import implementation_of
 from schedules.te.tensor import ComputeOp, Operation, Tensor, WriteOp, operations_behind, redeclared
@@ -77,14 +78,17 @@ class Schedule:
         if not isinstance(tensor, Tensor) or not stages:
             raise ScheduleError("cache_read takes a tensor, a scope, and the tensors that read it.")
         for stage in stages:
-            if type(stage.op) is not ComputeOp or tensor not in stage.op.input_tensors:
+            is_input = time_of(stage) is not None and all(
+                tensor not in own.destinations for own in self._run_of(stage)
+            )
+            if not (type(stage.op) is ComputeOp or is_input) or tensor not in stage.op.input_tensors:
                 legal = ", ".join(other.op.name for other in self.stages if tensor in other.op.input_tensors)
                 raise ScheduleError(
                     f"{stage.op.name!r} is no te.compute that reads {tensor.name!r}, "
                     f"whose readers are {legal or 'none'}."
                 )
         cache = copy_of(tensor, f"{tensor.name}.{scope}")
-        self.insert(cache.op, before=min(stages, key=self.stages.index), scope=scope)
+        self.insert(cache.op, before=self._run_of(min(stages, key=self.stages.index))[0], scope=scope)
         for stage in stages:
             stage.op = stage.op.reading({tensor: cache})
             self._stages[stage.op] = stage
@@ -149,6 +153,10 @@ class Schedule:
         """Internal: computes the stage's tensors by `op` instead, with no directives."""
         stage.start_over(op)
         self._stages[op] = stage
+
+    def _run_of(self, stage: Stage) -> list[Stage]:
+        """The stages of the scan's step that it is in; or itself alone."""
+        return next((run for _, run in time_loops(self.stages) if stage in run), [stage])
 
 
 def create_schedule(ops: _Outputs) -> Schedule:

@@ -425,6 +425,11 @@ class Stage:
         self.marks[axis] = mark
 
 
+def with_producers(stage: Stage) -> list[Stage]:
+    """The stage, and all that run inside its loops."""
+    return [stage, *(member for producer in stage.producers for member in with_producers(producer))]
+
+
 def check_unrolling(axis: Axis, extent: Expr) -> None:
     if not isinstance(extent, Const) or extent.value > MAX_UNROLL:
         raise ScheduleError(

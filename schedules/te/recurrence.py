@@ -1,5 +1,6 @@
 """Tensors that are written in order: `scan` along an axis, and `scatter` through indices."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from schedules.errors import DefinitionError, ExpressionTypeError
 from schedules.ir import dtypes
+from schedules.ir.cost import estimate
 from schedules.ir.expr import ZERO, Axis, Call, Expr, Read, reads_in, substitute, substituter
 from schedules.ir.operations import cast
 from schedules.ir.polynomial import Polynomial
@@ -28,6 +30,8 @@ from schedules.te.tensor import (
     tensors_read,
 )
 from schedules.te.totals import RunningTotal, carried
+
+_SPARSE = 4  # With so many elements for each point, a scatter clears only the remainders that it uses.
 
 Tensors = Tensor | list[Tensor] | tuple[Tensor, ...]
 Values = Callable[[Expr], tuple[Expr, ...]]
@@ -173,16 +177,25 @@ def scatter(
     body: tuple[Expr, ...] = (value,)
     if combine is not None:
         held, body = _combined(combine, out, tuple(indices), value, list(ordered.values()))
-    op._start(base, held)
-    op._write(
-        name=str(name),
-        axis=tuple(axis for axis in axes if axis in distinct),
-        reduce_axis=tuple(ordered.values()),
-        body=tuple(substitute(element, ordered) for element in body),
-        destinations=held.tensors,
-        indices=tuple(substitute(index, ordered) for index in indices),
-        stands_for=op,
-    )
+
+    def write(values: Sequence[Expr], into: tuple[Tensor, ...], stands_for: Operation | None) -> None:
+        op._write(
+            name=str(name),
+            axis=tuple(axis for axis in axes if axis in distinct),
+            reduce_axis=tuple(ordered.values()),
+            body=tuple(substitute(element, ordered) for element in values),
+            destinations=into,
+            indices=tuple(substitute(index, ordered) for index in indices),
+            stands_for=stands_for,
+        )
+
+    points = math.prod(estimate(axis.extent) for axis in axes)
+    if held.remainder is not None and _SPARSE * points < math.prod(map(estimate, base.shape)):
+        op._start(base, RunningTotal(out, held.total))
+        write(held.start(value)[1:], (held.remainder,), None)
+    else:
+        op._start(base, held)
+    write(body, held.tensors, op)
     op._finish(held)
     return out
 

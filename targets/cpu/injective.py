@@ -52,6 +52,12 @@ def arrange(s: Schedule, out: Tensor) -> None:
         *squares, rows, inner = stage.tile(rows, inner, side, side)
         stage.reorder(*outer, columns, *squares, rows, inner)
         outer.append(columns)
+    elif stage.op.reduce_axis and stage.op.reduction is None and pattern.is_contiguous(axes[-1]):
+        # A scatter of rows writes a long run of each, and has a part of the row for each thread.
+        width = -(-trip_count([inner]) // (2 * lanes * facts().cores)) * 2 * lanes
+        blocks, inner = stage.split(inner, min(width, _BLOCK))
+        stage.reorder(*stage.op.reduce_axis, inner)
+        outer.append(blocks)
     elif not outer or (trip_count([inner]) > 2 * _BLOCK and not _is_plenty(outer)):
         blocks, inner = stage.split(inner, _BLOCK if not stage.op.reduce_axis else lanes)
         outer.append(blocks)

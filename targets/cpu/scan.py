@@ -1,9 +1,12 @@
 """How the CPU arranges a scan: threads take columns, each with its states in registers, or parts of a long total."""
 
+from collections.abc import Sequence
+
 from genericfunc import GenericFunc
-from schedules import analysis
+from schedules import analysis, dtypes
 from schedules.analysis import AccessPattern, Scan, ScanReader, trip_count
-from schedules.te import Axis, Schedule, Stage, Tensor
+from schedules.loops import Call, Expr, walk
+from schedules.te import Axis, Read, Schedule, Stage, Tensor
 from targets import facts
 from targets.cpu.widths import lanes_for
 
@@ -20,34 +23,62 @@ def arrange(s: Schedule, out: Tensor) -> None:
     assert scan is not None
     _sink_reductions(scan)
     is_along = _runs_along_memory(s, s[out])
-    stage = scan.fuse(lambda reader: not is_along or analysis.cost(reader.step.body) <= _CHEAP)
+    stage = scan.fuse(lambda reader: not is_along or _suits_scalars(reader.step.body))
     if stage is None:
         return
-    is_streaming = scan.stores_every_step
+    is_streaming, columns = scan.stores_every_step, list(stage.op.axis)
     if (total := analysis.match_accumulator(s, stage)) is not None:
         total = total.widened()
-    columns = list(stage.op.axis)
-    is_long = analysis.may_exceed(scan.time.extent, 4 * _SHORTEST_PART)
-    if total is not None and is_long and trip_count(columns) < (_FEW_ROWS if is_along else _FEW_COLUMNS):
-        for reduction in total.split(_PARTS, _SHORTEST_PART):
-            GenericFunc.get("schedule_reduce_from_existing")(s, reduction.op.output(0))
+        is_narrow = trip_count(columns) < (_FEW_ROWS if is_along else _FEW_COLUMNS)
+        if is_narrow and analysis.may_exceed(scan.time.extent, 4 * _SHORTEST_PART):
+            for reduction in total.split(_PARTS, _SHORTEST_PART):
+                GenericFunc.get("schedule_reduce_from_existing")(s, reduction.op.output(0))
     pattern = analysis.access_pattern(s, stage)
-    parts = list(stage.op.axis[: len(stage.op.axis) - len(columns)])
+    outer = [axis for axis in stage.op.axis if axis not in set(columns)]
     stage.reorder(*(columns := pattern.in_memory_order(columns)))
     loops = [stage.fuse(*run) for run in pattern.runs(columns)]
     lanes = lanes_for([tensor.dtype for tensor in stage.destinations], facts())
-    if not loops:
-        stage.parallel(stage.fuse(*parts))
-    elif is_along and (total is not None or pattern.cost <= 2 * _CHEAP or trip_count(loops[-1:]) < lanes):
-        tiles, row = stage.split(loops[-1], 2)
-        stage.parallel(stage.fuse(*parts, *loops[:-1], tiles))
+    is_light = total is not None or analysis.cost(stage.op.body) <= 2 * _CHEAP
+    if not loops or (is_along and (is_light or trip_count(loops[-1:]) < lanes)):
+        _in_scalars(s, stage, outer, loops)
+        return
+    is_streaming |= _reads_at_each_step(stage, pattern)
+    width = lanes if is_along else _width([*outer, *loops], lanes) if is_streaming else _CHAINS * lanes
+    tiles, column = stage.split(loops[-1], width)
+    stage.parallel(stage.fuse(*outer, *loops[:-1], tiles))
+    stage.vectorize(column)
+
+
+def _in_scalars(s: Schedule, stage: Stage, outer: list[Axis], rows: list[Axis]) -> None:
+    """Two rows take their steps in turn. What they read of an inlined stage is first worked out in vectors."""
+    if rows:
+        tiles, row = stage.split(rows[-1], 2)
         stage.unroll(row)
-    else:
-        is_streaming |= _reads_at_each_step(stage, pattern)
-        width = lanes if is_along else _width([*parts, *loops], lanes) if is_streaming else _CHAINS * lanes
-        tiles, column = stage.split(loops[-1], width)
-        stage.parallel(stage.fuse(*parts, *loops[:-1], tiles))
-        stage.vectorize(column)
+        outer = [*outer, *rows[:-1], tiles]
+    stage.parallel(task := stage.fuse(*outer))
+    inlined = {
+        tensor: own
+        for own in s.stages
+        if own.is_inlined and own.op.time is None
+        for tensor in own.destinations
+    }
+    for read in (node for node in walk(*stage.op.body) if isinstance(node, Read)):
+        is_run = (
+            read.operands and stage.op.time in read.operands[-1].variables and not read.operands[-1].reads
+        )
+        source = inlined.pop(read.tensor, None) if is_run else None
+        if source is not None and not _suits_scalars(analysis.expanded(s, source.op.body)):
+            terms = s[s.cache_read(read.tensor, "global", stage.op)]
+            terms.compute_at(stage, task)
+            terms.vectorize(terms.op.axis[-1])
+
+
+def _suits_scalars(values: Sequence[Expr]) -> bool:
+    """Whether they are cheap, and need neither a branch, which data makes hard to predict, nor a half's conversion."""
+    nodes = [node for node in walk(*values) if node.reads]
+    branches = any(isinstance(node, Call) and node.op in ("minimum", "maximum") for node in nodes)
+    is_plain = not branches and {node.dtype for node in nodes}.isdisjoint(("bool", *dtypes.HALVES))
+    return is_plain and analysis.cost(values) <= _CHEAP
 
 
 def _sink_reductions(scan: Scan) -> None:

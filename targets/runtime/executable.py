@@ -200,6 +200,19 @@ class Plan:
             if step.may_fault and check is not None:
                 check()
 
+    def in_place(self) -> "Plan":
+        """For an output that lies on an input which it may be written over. That input then needs no copy."""
+        program = self.executable.program
+        if len(program.steps) == 1:
+            return self
+        first = program.steps[self.executable.uses[len(self.executable.arrays) - 1][0]]
+        kept = (
+            step
+            for step in self.steps
+            if type(step) is not Launch or program.kernels[step.kernel] is not first
+        )
+        return attrs.evolve(self, steps=tuple(kept))
+
     def unrolled(self) -> Iterator[Launch | Extern]:
         """Its steps, with the launches of each scan written out."""
         for step in self.steps:

@@ -49,7 +49,7 @@ def lower_kernel(
     prepared = {tensor: source for tensor, source in constants.items() if tensor in read}
     given = [*(inputs[place] for place in used), *prepared]
     executable = executable_of(schedule, [*given, *outputs], target, name)
-    in_place = layouts.safe_in_place(executable.program, len(given))
+    in_place = layouts.safe_in_place(executable, len(given))
     refused = tuple(refusal for stage in flattened(schedule)[0] for refusal in stage.refusals.values())
     return CompiledKernel(executable, inputs, used, list(prepared.values()), in_place, refused)
 

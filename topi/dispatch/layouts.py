@@ -6,10 +6,9 @@ from typing import NamedTuple
 from schedules import te
 from schedules.analysis.access import expanded, step
 from schedules.ir.cost import estimate
-from schedules.ir.expr import ONE, ZERO, Expr, Read, substitute, walk
-from schedules.ir.loops import Load, Store, statements
+from schedules.ir.expr import ONE, TRUE, ZERO, Expr, Read, substitute, walk
+from schedules.ir.loops import Kernel, Load, Store, find, statements
 from schedules.ir.polynomial import Polynomial
-from schedules.ir.program import Program
 from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
@@ -17,6 +16,7 @@ from schedules.ir.symbols import guards
 from schedules.lowering.bounds import within_axes
 from schedules.lowering.program import buffer_for
 from schedules.te.tensor import Size, dense_strides, redeclared
+from targets.runtime.executable import Executable
 
 NEVER_A_VIEW = "copy"
 """The tag of an output for which the caller asked for memory of its own."""
@@ -110,17 +110,37 @@ def _written_out(output: te.Tensor) -> Expr | None:
     return expanded(schedule, op.body)[0]
 
 
-def safe_in_place(program: Program, inputs: int) -> frozenset[int]:
-    """The inputs of which each element is read only to write the output's element at the same position."""
-    is_one_kernel = len(program.steps) == len(program.kernels) == 1
-    if not is_one_kernel or len(program.parameters) != inputs + 1 or program.faults:
+def safe_in_place(executable: Executable, inputs: int) -> frozenset[int]:
+    """The inputs of which each element is read only to write the output's element at the same position.
+
+    Where there are several steps, that must be by a plain copy, as of a scatter's base, which `Plan.in_place` skips.
+    """
+    program, uses = executable.program, executable.uses
+    if len(program.parameters) != inputs + 1 or inputs not in uses:
         return frozenset()
-    output, unsafe = program.parameters[-1], set()
-    for statement in statements(program.kernels[0].body):
+    first, output, unsafe = uses[inputs][0], program.parameters[-1], set()
+    if not isinstance(kernel := program.steps[first], Kernel):
+        return frozenset()
+    for statement in statements(kernel.body):
         written = statement.index if isinstance(statement, Store) and statement.buffer is output else None
         for node in walk(*statement.expressions):
             if isinstance(node, Load) and node.buffer is output:
                 return frozenset()  # It accumulates there, so an element is written before its last read.
             if isinstance(node, Load) and node.index is not written:
                 unsafe.add(node.buffer)
-    return frozenset(place for place in range(inputs) if program.parameters[place] not in unsafe)
+    safe = [place for place in range(inputs) if program.parameters[place] not in unsafe]
+    if len(program.steps) == 1:
+        return frozenset(safe)
+    return frozenset(
+        place
+        for place in safe
+        if _only_copies(kernel, program.parameters[place], output) and uses[place][1] == first
+    )
+
+
+def _only_copies(kernel: Kernel, source: object, copy: object) -> bool:
+    stores = find(Store, kernel.body)
+    return kernel.written == {copy} and all(
+        isinstance(store.value, Load) and store.value.buffer is source and store.value.mask is TRUE
+        for store in stores
+    )

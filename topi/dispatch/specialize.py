@@ -177,7 +177,8 @@ class Request(Slots):
             self.knobs,
             (),
             kernel.executable,
-            kernel.in_place,
+            # A bad index must leave the caller's input as it was.
+            frozenset() if kernel.executable.program.faults else kernel.in_place,
             tuple(calls),
             inner,
             kernel.refused,

@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,6 +105,7 @@ class ExecutionPlan:
             numbers[key] = region, len(blocks[region])
             blocks[region].append(Block(aligned(nbytes), *lives[key]))
 
+        self._build_in_outputs(last, apart)
         for at, step in enumerate(steps):
             dying = [old for old in self._overwritable(step) if last[old] == at and old in numbers]
             for storage, _, _ in (operand for operand in step.outputs if operand.storage not in self._bases):
@@ -112,6 +113,7 @@ class ExecutionPlan:
                     region, number = numbers[storage] = numbers[dying[0]]
                     block = blocks[region][number]
                     blocks[region][number] = block._replace(last=max(block.last, lives[storage][1]))
+                    self._run_in_place(step)
                 else:
                     add(storage, storage.home, self.nbytes(storage), storage in apart)
             if isinstance(step, Compute):
@@ -126,6 +128,20 @@ class ExecutionPlan:
         """The bytes of each region."""
         self.live_bytes = sum(packing.live_bytes for packing in packings.values())
         self._bases |= {key: (region, packings[region].offsets[at]) for key, (region, at) in numbers.items()}
+
+    def _build_in_outputs(self, last: Mapping[ArrayStorage, int], apart: Set[ArrayStorage]) -> None:
+        """Where an output starts as a copy of a value that dies, as in a scatter, that value is made in its memory."""
+        for at, step in reversed(list(enumerate(self.program.steps))):
+            if isinstance(step, Compute) and len(step.executable.program.steps) > 1:
+                new = step.outputs[0].storage
+                for old in self._overwritable(step) if new in self._bases else ():
+                    if last[old] == at and old not in self._bases and apart.isdisjoint([new, old]):
+                        self._bases[old] = self._bases[new]
+                        self._run_in_place(step)
+
+    def _run_in_place(self, step: ProgramStep) -> None:
+        assert isinstance(step, Compute)
+        self.plans[step] = self.plans[step].in_place()
 
     def _lives(self) -> dict[object, tuple[int, int]]:
         """The first and the last kernel that use each storage and temporary, counted through the whole program."""

@@ -36,8 +36,10 @@ class Binding:
     outputs: Sequence[te.Tensor] = ()
     """What the implementation computes from the placeholders `inputs`. `meaning` is what the definition does."""
     stages: Sequence[StagePattern] = ()
-    """Empty if it fuses with nothing: it has an extern, a scan, a scatter or a schedule of its own."""
+    """Empty if the fuser cannot look into it: it has an extern, a scan, a scatter or a schedule of its own."""
     is_view: bool = False
+    is_ordered: bool = False
+    """Whether only a scan or a scatter keeps it from having `stages`. What is elementwise may still join it."""
     externs: tuple[te.ExternOp, ...] = ()
     inner: tuple[Choice, ...] = ()
     """What runs each operator that its implementation calls."""
@@ -102,5 +104,9 @@ def _bind(node: Node, target: Target, selection: Selection) -> Binding:
         return attrs.evolve(binding, refusal=str(error))
     externs = tuple(stage.op for stage in flattened(schedule)[0] if calls_python(stage.op))
     binding = attrs.evolve(binding, inputs=inputs, meaning=meaning.tensors, outputs=outputs, externs=externs)
-    is_alone = binding.scheduler.function is not schedule_auto or any(stage.is_opaque for stage in stages)
-    return binding if is_alone else attrs.evolve(binding, stages=stages, is_view=is_view)
+    opaque = [stage.op for stage in stages if stage.is_opaque]
+    if binding.scheduler.function is not schedule_auto:
+        return binding
+    if opaque:
+        return attrs.evolve(binding, is_ordered=all(isinstance(op, te.WriteOp) for op in opaque))
+    return attrs.evolve(binding, stages=stages, is_view=is_view)

@@ -28,12 +28,14 @@ class _Group:
 def fuse(graph: Graph) -> Graph:
     """Fuses each node into the group that reads it, unless its result is stored or other groups read it too."""
     bindings = {node: binding_of(node) for node in graph.nodes if not node.members}
-    bindings = {node: binding for node, binding in bindings.items() if binding.stages}
+    bindings = {node: binding for node, binding in bindings.items() if binding.stages or binding.is_ordered}
     stored = _stored_values(graph, bindings)
     groups: dict[Node, _Group] = {}
     for node, binding in reversed(bindings.items()):
         readers = {groups.get(reader) for value in node.outputs for reader in graph.readers[value]}
         group = readers.pop() if len(readers) == 1 and stored.isdisjoint(node.outputs) else None
+        if group is not None and binding.is_ordered and _has_anchor(group, bindings):
+            group = None
         if group is not None and len(group.members) < _MOST_NODES:
             inputs = group.inputs.difference(node.outputs).union(node.inputs)
             if len(inputs) <= _MOST_INPUTS:
@@ -51,6 +53,11 @@ def fuse(graph: Graph) -> Graph:
     return with_groups(graph, made)
 
 
+def _has_anchor(group: _Group, bindings: Mapping[Node, Binding]) -> bool:
+    """Such a group reads a scan's or a scatter's result from memory in any case."""
+    return any(stage.is_anchor for node in group.members for stage in bindings[node].stages)
+
+
 def _stored_values(graph: Graph, bindings: Mapping[Node, Binding]) -> set[Value]:
     """Links the stages of the nodes that can fuse into one graph, and asks the fuser about it."""
     stages = StageGraph()
@@ -58,6 +65,10 @@ def _stored_values(graph: Graph, bindings: Mapping[Node, Binding]) -> set[Value]
     for node, binding in bindings.items():
         pairs = zip(binding.inputs, node.inputs, strict=True)
         inputs = {tensor: vertices[value] for tensor, value in pairs if value in vertices}
+        if binding.is_ordered:
+            for vertex in inputs.values():
+                vertex.is_output = True
+            continue
         writers = stages.add_call(binding.stages, inputs)
         for tensor, value in zip(binding.outputs, node.outputs, strict=True):
             vertices[value] = writers[tensor]
