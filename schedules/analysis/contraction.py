@@ -11,13 +11,15 @@ import attrs
 
 from schedules.analysis.access import AccessPattern, access_pattern, expanded, trip_count
 from schedules.analysis.constants import constant_tensors, is_constant
+from schedules.analysis.masks import in_bounds
 from schedules.analysis.reduction import has_fixed_ranges, is_unscheduled, long_axes, readers_of, stored_reads
 from schedules.ir.expr import ONE, TRUE, ZERO, Axis, Call, Expr, Read, Reduce, reads_in, walk
-from schedules.ir.promotion import convert
 from schedules.schedule.relations import Split
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp
+
+Sides = tuple[tuple[Axis, ...], tuple[Axis, ...]]
 
 
 @attrs.frozen(eq=False)
@@ -44,7 +46,7 @@ class Contraction:
     """The schedule that it is in."""
     stage: Stage
     """The stage that computes it."""
-    sides: tuple[tuple[Axis, ...], tuple[Axis, ...]]
+    sides: Sides
     """The two groups of axes, such as a matrix product's rows and its columns. Other axes are the batch."""
     sources: tuple[Expr, ...]
     """The reduction's terms, with inlined stages written out."""
@@ -102,50 +104,68 @@ class Contraction:
             read = uses[0][1] if len(uses) == 1 else None
             is_once = read is not None and read in mine and not any(index.operands for index in read.operands)
             is_free = is_once and is_unscheduled(stage) and stage.inlining_obstacle() is None
-            if is_free and not _gathers(stored_reads(self.schedule, stage)):
+            if is_free and not gathers_in(*stored_reads(self.schedule, stage)):
                 stage.compute_inline()
         return attrs.evolve(self, sources=tuple(expanded(self.schedule, self.reduction.sources)))
 
 
 def match_contraction(schedule: Schedule, stage: Stage) -> Contraction | None:
-    """The contraction that `stage` computes; None if it is not one, or has been given a directive."""
+    """The contraction that `stage` computes; None if it is not one, or has been given a directive.
+
+    The generic schedules first bring other spellings, such as masks and gathers, to the form that this takes.
+    """
     reduction = stage.op.reduction if is_unscheduled(stage) else None
-    if reduction is None or reduction.where is not TRUE or not reduction.axes or not has_fixed_ranges(stage):
+    if reduction is None or not reduction.axes or not has_fixed_ranges(stage):
         return None
     if any(axis.extent is ZERO for axis in (*stage.op.axis, *reduction.axes)):
         return None
     if any(start.reads or not start.variables.isdisjoint(stage.op.axis) for start in reduction.initial):
         return None
-    sources = tuple(expanded(schedule, reduction.sources))
-    reads = reads_in(*sources)
-    if _gathers([*reads, *reads_in(*reduction.sources)]):
+    sources, is_normal = expanded(schedule, reduction.sources), stage.mask is not None
+    own = _indices_from_data(reduction.sources)
+    if not is_normal and (own or reduction.where is not TRUE):
         return None
-    groups: dict[frozenset[Read], list[Axis]] = {}
-    for axis in long_axes(stage):
-        groups.setdefault(frozenset(read for read in reads if axis in read.variables), []).append(axis)
-    used = (reads for reads in groups if reads)
-    pairs = [(groups[a], groups[b]) for a, b in itertools.combinations(used, 2) if a.isdisjoint(b)]
-    if not pairs:
+    if _indices_from_data(sources) - own:  # An inlined stage's checks would be lost.
         return None
-    first, second = max(pairs, key=lambda pair: trip_count([*pair[0], *pair[1]]))
+    if (sides := sides_of(long_axes(stage), reduction.axes, sources)) is None:
+        return None
     # An operand is computed for every point, so no condition outside it may be what keeps it in bounds.
-    for node in (node for node in walk(*sources) if isinstance(node, Call) and node.op == "select"):
-        is_mixed = not node.variables.isdisjoint(first) and not node.variables.isdisjoint(second)
-        if is_mixed and not all(map(_is_whole, reads_in(*node.operands[1:]))):
-            return None
-    return Contraction(schedule, stage, (tuple(first), tuple(second)), sources)
+    choices = (node for node in walk(*sources) if isinstance(node, Call) and node.op == "select")
+    mixed = [node for node in choices if not any(map(node.variables.isdisjoint, sides))]
+    if guarded := set(reads_in(*(value for node in mixed for value in node.operands[1:]))):
+        sources = in_bounds(sources, [*stage.op.axis, *reduction.axes], guarded)
+    return Contraction(schedule, stage, sides, tuple(sources))
 
 
-def _gathers(reads: Sequence[Read]) -> bool:
-    return any(index.reads for read in reads for index in read.operands)
+def sides_of(outputs: Sequence[Axis], reduced: Sequence[Axis], sources: Sequence[Expr]) -> Sides | None:
+    """The two largest groups of `outputs` such that no read uses both, except one that is the same for all terms."""
+    every = reads_in(*sources)
+    for reads in (every, [read for read in every if not read.variables.isdisjoint(reduced)]):
+        groups: dict[frozenset[Read], list[Axis]] = {}
+        for axis in outputs:
+            groups.setdefault(frozenset(read for read in reads if axis in read.variables), []).append(axis)
+        used = (reads for reads in groups if reads)
+        if pairs := [(groups[a], groups[b]) for a, b in itertools.combinations(used, 2) if a.isdisjoint(b)]:
+            first, second = max(pairs, key=lambda pair: trip_count([*pair[0], *pair[1]]))
+            return tuple(first), tuple(second)
+    return None
 
 
-def _is_whole(read: Read) -> bool:
-    sizes = map(convert, read.tensor.shape)
-    return all(
-        index is ZERO or (isinstance(index, Axis) and index.start is ZERO and index.extent is size)
-        for index, size in zip(read.operands, sizes, strict=True)
-    )
+def gathers_in(*values: Expr) -> list[Read]:
+    """The outermost reads that have an index from data."""
+    found: dict[Read, None] = {}
+
+    def is_settled(node: Expr) -> bool:
+        if isinstance(node, Read) and any(index.reads for index in node.operands):
+            found[node] = None
+        return not node.reads or isinstance(node, Read)
+
+    list(walk(*values, skip=is_settled))
+    return list(found)
+
+
+def _indices_from_data(values: Sequence[Expr]) -> set[Read]:
+    return set(reads_in(*(index for read in gathers_in(*values) for index in read.operands)))
 
 
 def _consumer(product: Contraction) -> tuple[Stage, dict[Axis, Axis]]:

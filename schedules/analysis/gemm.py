@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from schedules.analysis.axes import flat_position, name_of, new_axis, padded, point_at, total_extent
+from schedules.analysis.axes import ceil_div, flat_position, name_of, new_axis, padded, point_at, total_extent
 from schedules.analysis.contraction import Contraction, Epilogue
+from schedules.analysis.skipping import TileSide, live_terms
 from schedules.ir import dtypes
-from schedules.ir.expr import ONE, ZERO, Axis, Call, Expr, Read, reads_in, substitute, walk
+from schedules.ir.expr import ONE, ZERO, Axis, Call, Expr, Read, reads_in, substitute, variables_in, walk
 from schedules.ir.operations import cast
 from schedules.ir.promotion import apply
 from schedules.schedule.stage import Stage
@@ -89,8 +90,9 @@ class Gemm:
 
     def materialize(self, operand: Expr) -> Expr:
         """`operand` itself if it is a plain read; else a read of a new stage that computes each element once."""
-        if isinstance(wide := _widened(operand), Read):
-            return operand
+        wide = _widened(operand)
+        if isinstance(wide, Read) and variables_in(*reads_in(*wide.operands)).isdisjoint(self.terms):
+            return operand  # It gathers whole rows at most.
         reads = reads_in(operand)
         around_reads = walk(operand, skip=lambda node: isinstance(node, Read))
         if len(reads) == 1 and not any(isinstance(node, Axis) for node in around_reads):
@@ -113,12 +115,15 @@ class Gemm:
         columns: Sequence[Axis],
         reads: Mapping[Expr, Expr],
         term: Axis | None = None,
+        *,
+        block: tuple[int, int, int] | None = None,
     ) -> Stage:
         """Adds the stage that accumulates, and makes the epilogue read it. Attach it with `compute_at`.
 
         Its axes are those of the batch, and then the new axes `rows` and `columns`, which may run past `m` and `n`
         to fill whole tiles. `reads` gives what to read in place of an operand; any other is read where it lies.
-        It reduces over the new axis `term` if there is one, and else over `terms`.
+        It reduces over the new axis `term` if there is one, and else over `terms`. Given the rows, columns and
+        terms of the `block` that is computed at once, it skips the blocks that a mask rules out.
         """
         contraction, reduction = self._contraction, self._contraction.reduction
         fresh, point = self._fresh(self.batch)
@@ -132,14 +137,25 @@ class Gemm:
         sources = [substitute(source, point) for source in contraction.sources]
         starts = (substitute(start, point) for start in reduction.initial)
         initial = map(cast, starts, (source.dtype for source in sources))
-        body = reduction.combiner.over(reduced, (*sources, *initial, reduction.where))
+        body = reduction.combiner.over(reduced, (*sources, *initial, substitute(reduction.where, point)))
         stage = contraction.stage
+        live = None
+        if block is not None:
+            sides = map(TileSide, (self.rows, self.columns), block, map(flat_position, (rows, columns)))
+            live = live_terms(contraction, self._epilogue, *sides)
         tile = contraction.add(f"{stage.op.name}.tile", [*fresh, *rows, *columns], body)
+        if block is not None and live is not None:
+            axis, depth = live[0], block[2]
+            start, stop = (substitute(end, point) - axis.start for end in live[1:])
+            axis = axis if term is None else term
+            contraction.schedule.narrow(
+                tile, axis, axis.start + start // depth * depth, axis.start + ceil_div(stop, depth) * depth
+            )
         tile.set_scope("local")
 
         results = zip(tile.destinations, stage.op.body, strict=True)
         values = tuple(cast(Read(tensor, tuple(indices)), value.dtype) for tensor, value in results)
-        stage.replaced, stage.is_derived = stage.op, True
+        stage.replaced, stage.is_derived = stage.replaced if stage.is_derived else stage.op, True
         contraction.schedule.replace(stage, stage.op.with_body(values))
         if self._epilogue.stage is not stage:
             stage.compute_inline()

@@ -10,7 +10,7 @@ from schedules import te
 from schedules.analysis.axes import ceil_div, name_of, new_axis, padded, point_at, strides_along, total_extent
 from schedules.analysis.contraction import Contraction
 from schedules.ir import dtypes
-from schedules.ir.expr import Axis, Call, Expr, Read, Reduce, substitute
+from schedules.ir.expr import TRUE, Axis, Call, Expr, Read, Reduce, substitute
 
 BYTES = ("int8", "uint8")
 Types = tuple[str, str]
@@ -42,7 +42,8 @@ def int8_factors(product: Contraction) -> tuple[Expr, Expr] | None:
     match product.sources:
         case (Call("multiply", (Call("cast", (a,)), Call("cast", (b,)))) as term,) if term.dtype == "int32":
             first, second = product.sides
-            is_plain = product.reduction.combiner.is_sum and a.dtype in BYTES and b.dtype in BYTES
+            is_sum = product.reduction.combiner.is_sum and product.reduction.where is TRUE
+            is_plain = is_sum and a.dtype in BYTES and b.dtype in BYTES
             for x, y in ((a, b), (b, a)):
                 if is_plain and x.variables.isdisjoint(second) and y.variables.isdisjoint(first):
                     return x, y

@@ -10,6 +10,7 @@ from genericfunc import generic_func
 from schedules.analysis.dataflow import StageGraph, Vertex, downstream
 from schedules.analysis.strips import strips_from
 from schedules.generic.inlining import inline_cheap_stages
+from schedules.generic.normal_form import normalize
 from schedules.schedule.schedule import Schedule
 
 
@@ -21,9 +22,10 @@ def streams_contractions() -> bool:
 
 def fuse_stages(schedule: Schedule) -> Schedule:
     """Inlines the stages of a plain schedule that are not worth storing, which leaves it ready for the hooks."""
-    if any(stage.inlining_obstacle() is None for stage in schedule.stages):
+    if any(stage.inlining_obstacle() is None for stage in normalize(schedule).stages):
         stored = stored_vertices(StageGraph.of(schedule))
         inline_cheap_stages(schedule, {vertex.pattern.stage for vertex in stored})
+        normalize(schedule)  # Inlining may reveal a contraction.
     return schedule
 
 

@@ -11,10 +11,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from schedules import te
 from schedules.ir import dtypes
-from schedules.ir.expr import ZERO, Axis, Combiner, Const, Expr, Var
+from schedules.ir.expr import ZERO, Axis, Call, Combiner, Const, Expr, Reduce, Var
 from schedules.ir.loops import Block, Buffer, For, If, JoinThreads, Let, Load
-from schedules.ir.operations import cast, constant, select
+from schedules.ir.operations import call, cast, constant, select
 from schedules.ir.promotion import convert
 from schedules.lowering.bounds import loop_axes
 from schedules.lowering.storage import declarations, store
@@ -86,10 +87,24 @@ def _split_long_sum(nest: Nest) -> Axis | None:
     return None
 
 
+def _on_bits(reduction: Reduce) -> Reduce:
+    """The greatest magnitude as that of integers: bits are in the same order, with NaN on top, and need no test."""
+    combiner = reduction.combiner
+    match combiner.results, reduction.operands:
+        case [Call("maximum", pair)], (Call("abs") as size, Const() as start, where) if (
+            size.dtype == "float32"
+        ):
+            if set(pair) == {*combiner.left, *combiner.right}:
+                bits = (call("reinterpret", "int32", value) for value in (size, start))
+                return te.max.combiner(["int32"]).over(reduction.axes, (*bits, where))[0]
+    return reduction
+
+
 class Accumulation:
     def __init__(self, nest: Nest, cut: Axis | None) -> None:
         assert nest.op.reduction is not None
-        self._nest, self._reduction, self._combiner = nest, nest.op.reduction, nest.op.reduction.combiner
+        self._nest, self._reduction = nest, _on_bits(nest.op.reduction)
+        self._combiner = self._reduction.combiner
         leaves = nest.leaves
         reducing = (at for at, leaf in enumerate(leaves) if leaf.kind == "reduce")
         tensorized = (at for at, leaf in enumerate(leaves) if nest.is_tensorized(leaf))
@@ -136,6 +151,8 @@ class Accumulation:
         if is_parted and any(cast(a, b.dtype) is not b for a, b in pairs):
             values = combiner.join([cast(a, b.dtype) for a, b in zip(initial, values, strict=True)], values)
             finish += checks
+        if self._reduction is not nest.op.reduction:
+            values = [call("reinterpret", "float32", values[0])]
         finish += nest.stores(values, [nest.bound(index) for index in nest.op.indices])
         is_free = not any(value.reads for value in start)
         whole = (
@@ -152,6 +169,13 @@ class Accumulation:
         where_checks, (where,) = nest.lower([self._reduction.where], every_axis)
         checks, sources = nest.lower(self._reduction.sources, every_axis)
         update = (*checks, *joined(self._combiner, tiles, sources))
+        # Loops that hold attached stages are not copied, since threads may wait for each other in them.
+        first = max((at + 1 for at, leaf in enumerate(leaves) if nest.has_producers(leaf)), default=0)
+        match where:
+            # Unswitching: where one test covers all terms, they take loops of their own with no test.
+            case Call("or", (always, own)) if not always.variables and not where_checks and leaves[first:]:
+                plain, tested = (nest.loops(leaves[first:], body) for body in (update, (If(own, update),)))
+                return nest.loops(leaves[:first], (If(always, plain, tested),))
         return nest.loops(leaves, (*where_checks, If(where, update)))
 
     def _covered(self, leaves: Sequence[Axis]) -> list[Axis]:

@@ -9,7 +9,7 @@ import attrs
 
 from schedules.errors import ScheduleError
 from schedules.ir import loops
-from schedules.ir.expr import ZERO, Axis, Const, Expr, Read, reads_in, rebuilt, walk
+from schedules.ir.expr import Axis, Const, Expr, Read, reads_in, rebuilt, walk
 from schedules.ir.loops import Allocate, Block, Buffer, CooperativeBlock, For, If, Load, Store
 from schedules.ir.operations import conjunction
 from schedules.ir.promotion import convert
@@ -44,9 +44,14 @@ def fused_whole(stage: Stage) -> Axis | None:
 
 
 def attach(
-    producers: Sequence[Stage], body: Block, space: KernelContext, place: LoopContext, build: type[Nest]
+    producers: Sequence[Stage],
+    body: Block,
+    space: KernelContext,
+    place: LoopContext,
+    build: type[Nest],
+    start: Expr,
 ) -> LoopBody:
-    """The new body of the innermost loop of `place`."""
+    """The new body of the innermost loop of `place`, whose first trip is `start`."""
     loop = place.loops[-1]
     declared: Block = ()
     first: Block = ()
@@ -78,7 +83,7 @@ def attach(
         declared += declarations(home.buffer for home in homes.values())
         waits = waits or scope == "shared"
         if producer.is_double_buffered:
-            first = loops.replace(fill, {loop.variable: ZERO}) + first
+            first = loops.replace(fill, {loop.variable: start}) + first
             fetch, more = (
                 loops.replace(fill, {loop.variable: loop.variable + 1}),
                 loop.variable + 1 < loop.extent,

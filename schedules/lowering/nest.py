@@ -31,6 +31,7 @@ from schedules.lowering.bounds import any_of, loop_axes, paths_to, within_axes
 from schedules.lowering.carry import Carry
 from schedules.lowering.elements import inside
 from schedules.lowering.regions import Region
+from schedules.lowering.spans import Spans
 from schedules.lowering.storage import Allocation, KernelContext, Loop, LoopContext, store
 from schedules.lowering.work import cycles
 from schedules.schedule import relations
@@ -86,7 +87,8 @@ class Nest:
         outer = list(loop_axes(self.op))
         for root in (*outer, *self.op.reduce_axis):
             self._add_root(root, found, [] if any(root is axis for axis in outer) else outer)
-        self._guards = [self._coarsened(self.bound(guard)) for guard in guards]
+        self._spans = Spans(self)
+        self._guards = [self._coarsened(self.bound(guard)) for guard in guards] + self._spans.guards
         if self.op.reduction is not None:
             body = Accumulation(self, cut).body()
         else:
@@ -117,6 +119,9 @@ class Nest:
     def is_tensorized(self, leaf: Axis) -> bool:
         tensorized = self.stage.tensorized
         return tensorized is not None and self._position(leaf) >= self._position(tensorized[0])
+
+    def has_producers(self, leaf: Axis) -> bool:
+        return bool(self._producers.get(leaf))
 
     def _position(self, leaf: Axis) -> int:
         return next(place for place, loop in enumerate(self.leaves) if loop is leaf)
@@ -178,15 +183,16 @@ class Nest:
                     stop = apply("minimum", stop, (line[1] + 1).expr())
                 else:
                     kept.append(guard)
+            start, stop = self._spans.trips(leaf, stop)
             trip = compute_at.LoopBody(body)
             if self._producers.get(leaf):
                 here = self.inside(self.leaves[: place + 1])
-                trip = compute_at.attach(self._producers[leaf], body, self.space, here, Nest)
+                trip = compute_at.attach(self._producers[leaf], body, self.space, here, Nest, start)
             body = (*trip.ahead, *((If(conjunction(kept), trip.own),) if kept else trip.own), *trip.behind)
             work = cycles(body, self.space.sizes) if loop.kind == "parallel" else ONE
             tensorized = self.stage.tensorized
             intrinsic = tensorized[1] if tensorized and tensorized[0] is leaf and whole else None
-            body = (*trip.before, For(loop.variable, ZERO, stop, body, loop.kind, work, intrinsic))
+            body = (*trip.before, For(loop.variable, start, stop, body, loop.kind, work, intrinsic))
         return body
 
     def _coarsened(self, guard: Expr) -> Expr:

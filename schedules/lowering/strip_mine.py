@@ -51,7 +51,7 @@ def _strip(loop: For, vector_bytes: int) -> Statement:
     is_short = length is not None and (accumulates or length % lanes == 0) and length <= most
     inner = For(lane, ZERO, convert(lanes), body, "lanes")
     count = (loop.stop + (lanes - 1)) // lanes
-    return For(vector, ZERO, count, (inner,), "unrolled" if is_short else "serial")
+    return For(vector, loop.start // lanes, count, (inner,), "unrolled" if is_short else "serial")
 
 
 def _steers_a_loop(loop: For) -> bool:

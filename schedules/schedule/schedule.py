@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from schedules.errors import ScheduleError
-from schedules.ir.expr import ZERO, Axis, Read, substituter
+from schedules.ir.expr import ZERO, Axis, Expr, Read, substituter
 from schedules.schedule.rfactor import factor_reduction
 from schedules.schedule.stage import Stage
 from schedules.schedule.time_loops import time_loops, time_of
@@ -121,6 +121,11 @@ class Schedule:
         stage.leaf_iter_vars = [leaf for leaf in stage.leaf_iter_vars if leaf.kind == "spatial"]
         self._stages[stage.op] = stage
         return one_or_several(caches)
+
+    def narrow(self, stage: Stage, axis: Axis, start: Expr, stop: Expr) -> None:
+        """Internal: leaves out the points of an axis of the stage's operation that are not in this range."""
+        stage.op = redeclared(stage.op, spans=(*stage.op.spans, (axis, start, stop)))[0].op
+        self._stages[stage.op] = stage
 
     def give(self, tensors: Iterable[Tensor]) -> None:
         """Internal: makes inputs of these, and drops the stages that only they needed."""

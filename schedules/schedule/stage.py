@@ -106,6 +106,8 @@ class Stage:
         """Internal: what `tensorize` was given."""
         self.prefetches: dict[Axis, tuple[Tensor, Expr]] = {}
         """Internal: by loop, a stored tensor and the flat position in it that each trip asks the cache for."""
+        self.mask: Expr | None = None
+        """Internal: once a contraction is rewritten in normal form, the condition outside which no term counts."""
 
     @property
     def is_arranged(self) -> bool:

@@ -239,6 +239,8 @@ class ComputeOp(Operation):
     """Those that it reduces over."""
     body: tuple[Expr, ...]
     """The element of each output at a point of `axis`. All are reductions, or none is."""
+    spans: tuple[tuple[Axis, Expr, Expr], ...] = ()
+    """Internal: axes, each with a start and a stop. Other terms are left out, and other results are undefined."""
 
     @property
     def reduction(self) -> Reduce | None:
@@ -259,7 +261,7 @@ class ComputeOp(Operation):
     def expressions(self) -> list[Expr]:
         """Every expression that it evaluates."""
         bounds = [bound for axis in self.reduce_axis for bound in (axis.start, axis.extent)]
-        return [*self.body, *self.indices, *bounds]
+        return [*self.body, *self.indices, *bounds, *(end for _, *ends in self.spans for end in ends)]
 
     @property
     def input_tensors(self) -> list[Tensor]:

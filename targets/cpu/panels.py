@@ -93,7 +93,9 @@ class Arrangement:
             reads[operand] = packed[column // width, analysis.flat_position(gemm.terms), column % width]
         for operand in self.product.operands(self.other, self.own):
             reads[operand] = self._broadcast(operand, row)
-        return panels, gemm.tile([row], [column], reads)
+        return panels, gemm.tile(
+            [row], [column], reads, block=(height, width, 1) if self.takes_any_terms else None
+        )
 
     def _broadcast(self, operand: Expr, row: Axis) -> Expr:
         """One element for each row. It is read in place unless that is slow, or it has to be computed."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from schedules import analysis
+from schedules import analysis, dtypes
 from schedules.analysis import Contraction, Epilogue, low_estimate, trip_count
 from schedules.loops import Expr, Polynomial, walk
 from schedules.te import Axis
@@ -62,7 +62,8 @@ class Tiling:
 def tilings(product: Contraction, epilogue: Epilogue, facts: Facts) -> list[Tiling]:
     """The tilings that the registers have room for, the fastest first."""
     order = list(epilogue.loops)
-    types = [node.dtype for node in walk(*product.sources) if node.reads]
+    values = walk(*product.sources, skip=lambda node: node.dtype == dtypes.INDEX)  # Not a gather's indices.
+    types = [node.dtype for node in values if node.reads]
     lanes = lanes_for([*types, *(variable.dtype for variable in product.reduction.combiner.left)], facts)
     registers = 32 if facts.features & {"avx512f", "neon"} else 16
     points, terms = trip_count(order), trip_count(product.reduction.axes)

@@ -9,6 +9,7 @@ import functools
 import attrs
 
 from schedules import dtypes, loops
+from schedules.analysis import cost
 from schedules.dtypes import INDEX
 from schedules.loops import TRUE, ZERO, Address, Buffer, Call, Const, Expr, Load, Var, call, cast, constant
 from schedules.te import const, maximum, minimum
@@ -17,6 +18,7 @@ from targets.codegen import Snippets, function_name, stored_type, suffix
 _COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 _OPERATORS = ("add", "subtract", "multiply", "divide", "negative", "quotient", "modulo", "shl", "shr")
 _BITWISE = ("and", "or", "xor", "not")
+_COSTLY = 20
 _STRIDED_LOADS = {2: "load_stride2", 3: "load_stride3", 4: "load_stride4", -1: "load_reversed"}
 
 
@@ -212,7 +214,11 @@ class _Values:
         if op in _COMPARISONS:
             return Call(op, self._type(f"int{dtypes.bits(operands[0].dtype)}"), tuple(operands))
         if op == "select":
-            condition = operands[0] if self.varies(node.operands[0]) else node.operands[0]
+            # A branch on data may be hard to predict, which only costly work repays.
+            is_blend = self.varies(node.operands[0]) or (
+                node.operands[0].reads and cost(node.operands[1:]) < _COSTLY
+            )
+            condition = operands[0] if is_blend else node.operands[0]
             return self._select(condition, operands[1], operands[2])
         if op in _OPERATORS or op in _BITWISE:
             return Call(op, operands[0].dtype, tuple(operands))

@@ -24,7 +24,7 @@ from schedules.analysis import (
     total_extent,
     trip_count,
 )
-from schedules.loops import Call, Expr, Ranges, cast
+from schedules.loops import TRUE, Call, Expr, Ranges, cast
 from schedules.te import Reduce
 from targets import facts
 from targets.gpu.instructions import dot_instruction, matrix_instruction
@@ -95,6 +95,8 @@ def _instruction(product: Contraction) -> te.Intrinsic | None:
             pass
         case _:
             return None
+    if product.reduction.where is not TRUE:
+        return None
     first, second = product.sides
     # Lowering would trim a warp's tile to a shorter side, and the instruction needs every thread and all its rows.
     if any(Ranges().interval(total_extent(side))[1] < _SHORTEST_MATRIX_SIDE for side in product.sides):
@@ -193,7 +195,9 @@ class _Arrangement:
         if self.instruction is not None:
             row, column = (cast(read, "float32") for read in reads.values())
             reads = {self.product.sources[0]: row * column}
-        tile = gemm.tile(digits[0], digits[1], reads, term)
+        block = self.shape.height, self.shape.width, self.shape.depth
+        is_words = isinstance(self.product, Int8Contraction)
+        tile = gemm.tile(digits[0], digits[1], reads, term, block=None if is_words else block)
         tile.compute_at(consumer, self._arrange_consumer(consumer))
         depths = self._arrange_tile(tile, digits[0], digits[1], term)
         for copy in copies:

@@ -11,6 +11,7 @@ from genericfunc.registry import BUILT_IN_PRIORITY, Registration
 from schedules import schedule_auto, te
 from schedules.analysis.constants import ConstantOp
 from schedules.analysis.dataflow import StagePattern, patterns_of
+from schedules.generic.normal_form import normalize
 from schedules.schedule.nested import flattened
 from schedules.te.tensor import calls_python
 from targets.backend import or_current
@@ -97,7 +98,7 @@ def _bind(node: Node, target: Target, selection: Selection) -> Binding:
             inputs, args, kwargs, meaning = node.definition
             outputs = implemented(node.operator, binding.chosen, meaning, args, kwargs).tensors
             binding = attrs.evolve(binding, inner=inner_choices(target, outputs))
-            stages = patterns_of(schedule := te.create_schedule(outputs))
+            stages = patterns_of(schedule := normalize(te.create_schedule(outputs)))
             may_view = node.operator.gives_views and not binding.is_overridden
             is_view = may_view and layouts.only_picks(outputs, inputs)
     except UnsupportedError as error:
