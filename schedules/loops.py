@@ -89,7 +89,7 @@ from schedules.ir.operations import (
 )
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.program import Extern, Program
-from schedules.ir.ranges import Ranges
+from schedules.ir.ranges import Ranges, slack
 from schedules.ir.simplifier import Simplifier
 from schedules.lowering.program import buffer_for, check_arguments
 from schedules.lowering.strip_mine import lane_bits
@@ -139,6 +139,7 @@ __all__ = [
     "replace",
     "rewrite",
     "select",
+    "slack",
     "statements",
     "substitute",
     "transform",

@@ -10,7 +10,8 @@ from topi.errors import AxisError, CaptureError, FallbackWarning, GradientError,
 from topi.core.operator import Operator, operator
 from topi.ops.activations import gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus
 from topi.ops.attention import scaled_dot_product_attention
-from topi.ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from topi.ops.convolution import conv1d, conv2d, conv3d
+from topi.ops.transposed import conv_transpose1d, conv_transpose2d, conv_transpose3d
 from topi.ops.creation import (
     arange, empty, empty_like, eye, full, full_like, linspace, meshgrid, ones, ones_like, tril, triu, zeros,
     zeros_like,

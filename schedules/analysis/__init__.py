@@ -5,11 +5,13 @@
   accumulators. `pack_int8` prepares one for dot-product instructions, and `match_strips` finds attention.
 - **A reduction:** `match_chain` finds those that can share one kernel, and `split_reduction` cuts a long one up.
 - **A scan:** `match_scan` finds it and fuses its stages, and `match_accumulator` finds a running total in it.
+- **A pipeline:** `match_pipelines` finds the stages that can be computed a block of their consumer at a time.
 - **Sizes** may be symbolic. `estimate` and `trip_count` give a number to choose by, and never decide a result.
 """
 
 from schedules.analysis.access import AccessPattern, access_pattern, expanded, trip_count
 from schedules.analysis.axes import ceil_div, flat_position, may_exceed, new_axis, strides_along, total_extent
+from schedules.analysis.blocking import Cut, Pipeline, match_pipelines
 from schedules.analysis.contraction import Contraction, Epilogue, match_contraction
 from schedules.analysis.gemm import Gemm, Packed
 from schedules.analysis.int8_packing import Int8Contraction, dot_intrinsic, int8_factors, pack_int8
@@ -36,10 +38,12 @@ __all__ = [
     "AccessPattern",
     "Accumulator",
     "Contraction",
+    "Cut",
     "Epilogue",
     "Gemm",
     "Int8Contraction",
     "Packed",
+    "Pipeline",
     "RaggedReduction",
     "ReductionChain",
     "Scan",
@@ -64,6 +68,7 @@ __all__ = [
     "match_accumulator",
     "match_chain",
     "match_contraction",
+    "match_pipelines",
     "match_ragged",
     "match_scan",
     "match_strips",

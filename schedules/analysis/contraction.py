@@ -127,7 +127,8 @@ def match_contraction(schedule: Schedule, stage: Stage) -> Contraction | None:
         return None
     if _indices_from_data(sources) - own:  # An inlined stage's checks would be lost.
         return None
-    if (sides := sides_of(long_axes(stage), reduction.axes, sources)) is None:
+    outputs = [axis for axis in stage.op.axis[stage.block_rank :] if axis.extent is not ONE]
+    if (sides := sides_of(outputs, reduction.axes, sources)) is None:
         return None
     # An operand is computed for every point, so no condition outside it may be what keeps it in bounds.
     choices = (node for node in walk(*sources) if isinstance(node, Call) and node.op == "select")

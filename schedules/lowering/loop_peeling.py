@@ -60,7 +60,7 @@ def _peel_loop(loop: For, samples: Samples, around: tuple[For, ...]) -> Block:
     assumptions = [known for known in filter(None, found) if abreast.isdisjoint(known.slack.variables)]
     waits = None in found and _leads_to_one_loop(loop.body)  # An inner loop will settle all at once.
     is_involved = any(loop.variable in assumption.slack.variables for assumption in assumptions)
-    if waits or loop.kind.startswith("thread") or not is_involved:
+    if waits or _holds_kernels(loop) or loop.kind.startswith("thread") or not is_involved:
         return (attrs.evolve(loop, body=_peel(loop.body, samples, around)),)
     if loop.kind == "unrolled" and not any(assumption.is_tiled for assumption in assumptions):
         return (loop,)
@@ -90,6 +90,12 @@ def _peel_loop(loop: For, samples: Samples, around: tuple[For, ...]) -> Block:
         case (If(guard, _, ()),) if all(_is_all_of(assumption, guard) for assumption in assumptions):
             return (middle,)  # The range is the guard, solved exactly: there is no edge.
     return attrs.evolve(loop, stop=start), middle, attrs.evolve(loop, start=stop)
+
+
+def _holds_kernels(loop: For) -> bool:
+    """Whether it runs several long nests in turn. Each is peeled by itself, since two copies of all would be huge."""
+    nests = (statement for statement in loop.body if not all(map(_is_tile_loop, find(For, (statement,)))))
+    return loop.kind == "parallel" and len(list(nests)) > 2
 
 
 def _is_all_of(assumption: _Assumption, guard: Expr) -> bool:

@@ -52,6 +52,12 @@ def region_of(
     shape = [convert(size) for size in producer.destinations[0].shape]
     # A region of tiles is not cut down to its tensor's size, so that the tiles stay whole.
     may_overhang = producer.is_derived or bool(producer.op.reduce_axis)
+    if rank := producer.block_rank:
+        picked = _region(uses, lambda read: read.operands[:rank], shape[:rank], ranges, may_overhang)
+        rest = len(shape) - rank
+        offsets = {read: (*at, *read.operands[rank:]) for read, at in picked.offsets.items()}
+        starts, whole = (*picked.starts, *[ZERO] * rest), (*picked.whole, *[True] * rest)
+        return Region(starts, (*picked.extents, *shape[rank:]), offsets, whole)
     box = _region(uses, lambda read: read.operands, shape, ranges, may_overhang)
     if not may_flatten or len(shape) < 2 or not any(box.whole):
         return box

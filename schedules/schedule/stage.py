@@ -86,6 +86,8 @@ class Stage:
         """Internal: whether its operation was made from one whose reads are checked instead."""
         self.replaced: ComputeOp | None = None
         """Internal: its former operation, if others were derived from that."""
+        self.block_rank = 0
+        """How many of its first axes pick a block of a pipeline. It computes one whole block at a time."""
         self.sum_block: int | None = SUM_BLOCK
         """How many terms of a long float sum are added before they join the rest; None for all."""
         self.refusals: dict[str, Refusal] = {}

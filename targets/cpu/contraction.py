@@ -8,6 +8,7 @@ from schedules.analysis import Contraction, Epilogue, estimate, low_estimate, ne
 from schedules.loops import Expr
 from schedules.te import Axis, Schedule, Stage, Tensor
 from targets import facts
+from targets.cpu.blocking import arrange_blocks
 from targets.cpu.integers import Instruction, instruction_for
 from targets.cpu.panels import Arrangement
 from targets.cpu.reduce import costly_stages
@@ -44,7 +45,10 @@ class _Candidate:
 def arrange(s: Schedule, out: Tensor) -> None:
     product = analysis.match_contraction(s, s[out])
     assert product is not None
-    candidate, strips = _Candidate.of(product), analysis.match_strips(product)
+    strips = analysis.match_strips(product)
+    if strips is None and arrange_blocks(s, product.stage):
+        return
+    candidate = _Candidate.of(product)
     if strips is not None and _arrange_strips(strips, candidate):
         return
     # A record was measured where both sides are packed in each call, so it must not undo packing a constant once.

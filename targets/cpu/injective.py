@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from schedules.analysis import AccessPattern, access_pattern, trip_count
-from schedules.loops import Call, Const, Var
+from schedules.loops import Call, Const
 from schedules.te import Axis, Schedule, Stage, Tensor
 from targets import facts
 from targets.cpu.widths import lanes_for
@@ -83,8 +83,9 @@ def _periods(pattern: AccessPattern) -> dict[Axis, int]:
 
 
 def _choices(pattern: AccessPattern, axes: list[Axis]) -> list[Axis]:
-    """Short axes that only choose among formulas of the same elements."""
-    moving = frozenset[Var]().union(*(position.variables for _, position in pattern.reads))
+    """Short axes that mostly choose among formulas of the same elements."""
+    uses = Counter(variable for _, position in pattern.reads for variable in position.variables)
+    moving = {variable for variable, count in uses.items() if 4 * count > len(pattern.reads)}
     found = [
         axis
         for axis in axes

@@ -21,6 +21,15 @@ _NEAR_TERMS = 16
 _ROWS_A_PANEL = 384  # So many repay packing a panel again.
 
 
+def panel_bytes(product: Contraction) -> int:
+    """The most that its panels can take of a task's stack."""
+    return min(trip_count(product.reduction.axes) * 5 * facts().vector_bytes, _panel_budget())
+
+
+def _panel_budget() -> int:
+    return min(second_cache(facts()) // 2, _LARGEST_PANEL)
+
+
 class Arrangement:
     takes_any_terms = True
     """Whether its tile can take a block of the terms, or read them where they lie."""
@@ -39,14 +48,16 @@ class Arrangement:
             terms = sorted(terms, key=distance, reverse=True)
         self.gemm = analysis.Gemm(product, epilogue, tiling.rows, tiling.columns, terms)
         self.operands = product.operands(self.own, self.other)
-        self.packed_batch = [axis for axis in self.gemm.batch if axis not in set(self.other)]
+        self.packed_batch = [
+            axis for axis in self.gemm.batch if any(axis in operand.variables for operand in self.operands)
+        ]
         self.term_bytes = (
             tiling.width * sum(dtypes.bits(dtypes.widened(operand.dtype)) for operand in self.operands) // 8
         )
 
     def apply(self) -> None:
         gemm, consumer = self.gemm, self.epilogue.stage
-        tiling, budget = self.tiling, min(second_cache(facts()) // 2, _LARGEST_PANEL)
+        tiling, budget = self.tiling, _panel_budget()
         panel = estimate(gemm.k) * self.term_bytes
         is_fixed = not gemm.k.variables
         # A few rows use each element of a panel once, so there is nothing to gain from a copy of it.

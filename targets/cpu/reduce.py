@@ -179,7 +179,11 @@ def _columns(s: Schedule, chain: ReductionChain) -> None:
     *outer, inner = (consumer.fuse(*run) for run in runs)
     tiles, inner = consumer.split(inner, _width(chain, outer, inner), exact=True)
     # Where ranges vary, each lane would take its own number of trips.
-    for stage in filter(analysis.has_fixed_ranges, (consumer, *chain.members)):
+    for stage in (consumer, *chain.members):
+        if any(
+            not (axis.start + axis.extent).variables.isdisjoint(runs[-1]) for axis in stage.op.reduce_axis
+        ):
+            continue
         vector = inner if stage is consumer else chain.members[stage][last]
         loops = within if stage is consumer else chain.within_row(stage)
         if stage.op.reduction is not None:

@@ -4,6 +4,7 @@ import attrs
 
 from schedules import dtypes, loops
 from schedules.loops import TRUE, ZERO, Address, Buffer, Call, Expr, Load
+from schedules.te import const
 
 _SIDES = (4, 8, 16)
 _LONGEST_LOADED_STEP = 4  # Vectors are loaded at steps up to this without a gather.
@@ -16,9 +17,11 @@ def transpose_tiles(kernel: loops.Kernel) -> loops.Kernel:
 def _with_tiles(loop: loops.Statement, ranges: loops.Ranges) -> loops.Block | None:
     if not isinstance(loop, loops.For):
         return None
+    last = None  # The last active lane, at an edge.
     match loop.body:
         case (loops.For(kind="lanes") as lanes,):
-            certain = set(loops.walk(*(root for statement in lanes.body for root in statement.expressions)))
+            last, unguarded = _tail(lanes, loop)
+            certain = set(loops.walk(*(root for statement in unguarded for root in statement.expressions)))
         case (loops.If(_, (loops.For(kind="lanes") as lanes,), ()),):
             certain = set()
         case _:
@@ -48,7 +51,21 @@ def _with_tiles(loop: loops.Statement, ranges: loops.Ranges) -> loops.Block | No
         if down[0].terms and is_safe and is_hoistable:
             tile = Buffer(f"{node.buffer.name}.tile", node.dtype, (loop.stop * side,), scope="local")
             operands = Address(tile, ZERO), Address(node.buffer, across[1].expr()), down[0].expr()
-            transposed = Call("transpose", dtypes.vector(node.dtype, side), operands)
+            rows = const(side - 1) if last is None else last
+            transposed = Call("transpose", dtypes.vector(node.dtype, side), (*operands, rows))
             preface += loops.Allocate(tile), loops.Evaluate(transposed, tile)
             tiles[node] = Load(tile, loop.variable * side + lanes.variable)
-    return (*preface, attrs.evolve(loop, body=loops.replace(loop.body, tiles))) if tiles else None
+    if not tiles:
+        return None
+    square = (*preface, attrs.evolve(loop, body=loops.replace(loop.body, tiles)))
+    return square if last is None else (loops.If(last >= 0, square),)
+
+
+def _tail(lanes: loops.For, rows: loops.For) -> tuple[Expr | None, loops.Block]:
+    """If a guard keeps just the first lanes, in every row alike: the last of those, and what it guards."""
+    match lanes.body:
+        case (loops.If(guard, then, ()),) if not guard.reads and rows.variable not in guard.variables:
+            line = room.linear_in(lanes.variable) if (room := loops.slack(guard)) is not None else None
+            if line and line[0].constant == -1:
+                return line[1].expr(), then
+    return None, lanes.body

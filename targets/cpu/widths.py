@@ -13,6 +13,11 @@ def lanes_for(types: Iterable[str], facts: Facts) -> int:
     return max(facts.vector_bytes * 8 // max(widths, default=32), 1)
 
 
+def last_cache(facts: Facts) -> int:
+    """The bytes of the largest cache."""
+    return (facts.cache_bytes or USUAL_CACHES)[-1]
+
+
 def second_cache(facts: Facts) -> int:
     """The bytes of the second-level cache, or of the only one."""
     return (facts.cache_bytes or USUAL_CACHES)[:2][-1]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from schedules import te
+from schedules.generic.inlining import STORED
 from schedules.te.tensor import Size, dense_strides, redeclared
 from topi.core.shapes import written_alike
 from topi.errors import ShapeError
@@ -91,9 +92,21 @@ def padded(x: te.Tensor, windows: Sequence[Window], fill: te.Expr | int) -> te.T
 
     result = made("padded", (*x.shape[:lead], *_padded_sizes(x, windows)), at_point)
     if x.op.strides is not None and lead and written_alike(x.op.strides[lead - 1], 1):  # Channels stay last.
-        order = [*range(lead - 1), *range(lead, x.ndim), lead - 1]
-        return redeclared(result.op, strides=dense_strides(result.shape, order))[0]
+        return with_channels_last(result, lead - 1)
     return result
+
+
+def with_channels_last(stage: te.Tensor, channels: int = 1, tag: str = "") -> te.Tensor:
+    """The same stage, with its axis `channels` running along memory."""
+    order = [*range(channels), *range(channels + 1, stage.ndim), channels]
+    return redeclared(stage.op, strides=dense_strides(stage.shape, order), tag=tag)[0]
+
+
+def channels_last(x: te.Tensor, windows: Sequence[Window]) -> te.Tensor:
+    """A batch, padded with zeros and stored with its channels last. It is transposed first, while it has no edges."""
+    if x.op.strides is None or not written_alike(x.op.strides[1], 1):
+        x = with_channels_last(made("channels_last", x.shape, x), tag=STORED)
+    return x if (wide := padded(x, windows, 0)) is x else with_channels_last(wide, tag=STORED)
 
 
 def _padded_sizes(x: te.Tensor, windows: Sequence[Window]) -> list[Size]:

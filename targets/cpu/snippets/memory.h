@@ -96,12 +96,13 @@ $INLINE void stream_$t($S *p, $T v, int is_large) {
 }
 
 //: transpose anyxN
-// Of $N rows that lie `stride` apart. Each round swaps blocks across the diagonal, half as large as the last.
-$INLINE void transpose_$t($S *columns, const $S *p, int64_t stride) {
+// Of $N rows that lie `stride` apart, with row `last` in place of any after it.
+// Each round swaps blocks across the diagonal, half as large as the one before.
+$INLINE void transpose_$t($S *columns, const $S *p, int64_t stride, int64_t last) {
   $T rows[$N];
   $U lane = iota_$u();
 #pragma GCC unroll $N
-  for (int i = 0; i < $N; i++) rows[i] = load_$t(p + i * stride);
+  for (int i = 0; i < $N; i++) rows[i] = load_$t(p + (i < last ? i : last) * stride);
 #pragma GCC unroll 6
   for (int round = 1; round <= __builtin_ctz($N); round++) {
 #pragma GCC unroll $N

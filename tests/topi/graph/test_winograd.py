@@ -18,7 +18,7 @@ def uses_winograd(graph):
 @pytest.mark.parametrize(("side", "error"), [(2, 2e-6), (4, 2e-5)])
 @pytest.mark.parametrize(("shape", "padding"), [((2, 16, 13, 10), 1), ((1, 19, 8, 9), ((0, 2), (2, 1)))])
 def test_it_keeps_to_its_stated_error(normal, monkeypatch, side, error, shape, padding):
-    monkeypatch.setattr(winograd, "_best_side", lambda *_: side)
+    monkeypatch.setattr(winograd, "_best_points", lambda *_: side + 2)
     x, weight, bias = normal(*shape), normal(21, shape[1], 3, 3), normal(21)
     graph = topi.capture(lambda x: topi.relu(topi.conv2d(x, weight, bias, padding=padding)), x)
     assert uses_winograd(graph)
@@ -36,7 +36,7 @@ def in_float64(x, weight):
 
 @pytest.mark.parametrize("side", [2, 4])
 def test_an_output_depends_only_on_the_pixels_that_it_reads(normal, monkeypatch, side):
-    monkeypatch.setattr(winograd, "_best_side", lambda *_: side)
+    monkeypatch.setattr(winograd, "_best_points", lambda *_: side + 2)
     plain, weight = normal(2, 16, 11, 13), normal(19, 16, 3, 3) / 12
     graph = topi.capture(lambda x: topi.conv2d(x, weight, padding=1), plain)
     assert uses_winograd(graph)
@@ -102,7 +102,7 @@ def test_explain_says_why_an_eager_call_does_without_it(normal):
 
 
 def test_layers_of_one_shape_are_judged_by_their_own_weights_after_folding(normal, monkeypatch, checked):
-    monkeypatch.setattr(winograd, "_best_side", lambda *_: 2)
+    monkeypatch.setattr(winograd, "_best_points", lambda *_: 4)
     weights = [normal(16, 16, 3, 3) / 12, np.rint(normal(16, 16, 3, 3)) / 16, normal(16, 16, 3, 3) / 12]
     mean, variance = normal(16), 1 + normal(16) ** 2
 
@@ -116,9 +116,9 @@ def test_layers_of_one_shape_are_judged_by_their_own_weights_after_folding(norma
 
 
 def test_its_last_kernel_takes_the_epilogue_and_its_temporaries_share_memory(normal, monkeypatch, checked):
-    monkeypatch.setattr(winograd, "_best_side", lambda *_: 2)
+    monkeypatch.setattr(winograd, "_best_points", lambda *_: 4)
     x, weight, bias = normal(1, 16, 15, 16), normal(16, 16, 3, 3) / 12, normal(16)
     module = checked(lambda x: topi.relu(topi.conv2d(x, weight, bias, padding=1) + x), x, tolerance=1e-4)
-    assert re.search(r"_products_\d\n.* kernel_conv2d_add_relu_relu_\d\n", str(module.report()))
+    assert re.search(r"_tiles_\d+\n.* kernel_conv2d_add_relu_relu_\d+\n", str(module.report()))
     points = 4 * (8 * 8) * (4 * 4) * 16  # The transformed input has these bytes, and so have the products.
     assert module.report().arena_bytes < 2.5 * points

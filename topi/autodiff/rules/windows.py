@@ -26,11 +26,12 @@ from topi.autodiff.rules.table import (
 )
 from topi.dispatch.inner_calls import stands_for
 from topi.methods import Methods
-from topi.ops.convolution import Geometry, convolution, cropping, geometry_of, transposed_convolution
+from topi.ops.convolution import Geometry, convolution, geometry_of
 from topi.ops.declaring import PerAxis
 from topi.ops.pooling import part_of, pool_windows
 from topi.ops.resizing import Taps, checked_resize, weighted
 from topi.ops.stages import common_dtype, converted, made, replaced, widened
+from topi.ops.transposed import cropping, transposed_convolution
 from topi.ops.views import reshaped
 from topi.ops.windows import padded, places
 

@@ -12,8 +12,9 @@ from topi.onnx.converters.sampling import deformed_samples
 from topi.onnx.operands import as_dtype, check_shape, check_shapes, ops, wide
 from topi.onnx.registry import Outputs, register
 from topi.onnx.windows import Geometry, counts, even, geometry, halves, operator_over, space_of
-from topi.ops.convolution import convolution_over, transposed_over
+from topi.ops.convolution import convolution_over
 from topi.ops.parameters import count, fixed_count, one_of
+from topi.ops.transposed import transposed_over
 from topi.ops.windows import positions, windows_of
 
 
