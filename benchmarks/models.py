@@ -19,7 +19,7 @@ from benchmarks.harness import Case, Figure, medians, spelled
 from benchmarks.zoo import MODELS
 
 HEADLINE = ("resnet50", "minilm", "minilm-quantised")
-_SECONDS_A_CALL = 2
+_TUNING_SECONDS = float(os.environ.get("TUNING_SECONDS", "600"))
 
 # A new process builds a model from argv[1], calls it, and prints its seconds of building and its peak memory.
 _PROCESS = """
@@ -85,23 +85,18 @@ def starting(name):
 
 
 def tuned(name):
-    """Tunes each distinct product and convolution, at the sizes of one call."""
+    """Tunes the graph at the sizes of one call, for TUNING_SECONDS."""
     inputs, path = MODELS[name].inputs(1), MODELS[name].path()
     pairs = (zip(each.shape, inputs[each.name].shape, strict=True) for each in topi.onnx.load(path).inputs)
     graph = topi.onnx.load(path, sizes={a.name: b for pair in pairs for a, b in pair if type(a) is not int})
-    untuned, calls = topi.compile(graph), {}
-    for node in graph.nodes:
-        if node.operator in (topi.conv2d, topi.matmul):
-            calls[node.operator, str([each.shape for each in node.inputs]), node.arguments.get("stride")] = (
-                node
-            )
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, GENERICFUNC_TUNING_DIR=folder):
-        for node in calls.values():
-            args, kwargs = node.call.rebuilt([np.zeros(each.shape, each.dtype) for each in node.inputs])
-            topi.tune(node.operator, *args, seconds=_SECONDS_A_CALL, **kwargs)
+        untuned, report = topi.compile(graph), topi.tune(graph, seconds=_TUNING_SECONDS, **inputs)
         module = topi.compile(graph)
     times = medians({"tuned": lambda: module(**inputs), "untuned": lambda: untuned(**inputs)})
-    return f"{times['untuned'] / times['tuned']:.2f} x, after tuning {len(calls)} calls"
+    return (
+        f"{times['untuned'] / times['tuned']:.2f} x, after {_TUNING_SECONDS:g} s: {len(report.trials)} trials, "
+        f"{len(report.dropped)} dropped, {len(report.best.knobs)} knobs changed"
+    )
 
 
 def cases() -> Iterator[Case | Figure]:

@@ -1,7 +1,7 @@
 """Choices that a schedule leaves open, for a tuner to settle."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -17,8 +17,10 @@ class Settings:
     """What a tuner asks for, and the knobs that were declared meanwhile."""
 
     wanted: Mapping[str, object]
-    choices: dict[str, tuple[object, ...]] = attrs.field(factory=dict)
-    chosen: dict[str, object] = attrs.field(factory=dict)
+    shares_names: bool = False
+    """Whether a name that is declared again is the same knob."""
+    choices: dict[str, tuple[Hashable, ...]] = attrs.field(factory=dict)
+    chosen: dict[str, Hashable] = attrs.field(factory=dict)
 
 
 _settings: ContextVar[Settings | None] = ContextVar("schedules.knobs", default=None)
@@ -37,7 +39,7 @@ def knob(name: str, choices: Iterable[Choice]) -> Choice:
     if (settings := _settings.get()) is None:
         return listed[0]
     key = name
-    while key in settings.choices:  # Several stages may declare one name.
+    while key in settings.choices and not settings.shares_names:  # Several stages may declare one name.
         key += "'"
     wanted = settings.wanted.get(key)
     wanted = tuple(wanted) if isinstance(wanted, list) else wanted  # JSON has no tuples.
@@ -47,9 +49,9 @@ def knob(name: str, choices: Iterable[Choice]) -> Choice:
 
 
 @contextlib.contextmanager
-def setting(wanted: Mapping[str, object]) -> Iterator[Settings]:
+def setting(wanted: Mapping[str, object], *, shares_names: bool = False) -> Iterator[Settings]:
     """Inside, each knob takes its value in `wanted`, if that is among its choices."""
-    token = _settings.set(settings := Settings(wanted))
+    token = _settings.set(settings := Settings(wanted, shares_names))
     try:
         yield settings
     finally:

@@ -51,11 +51,7 @@ def arrange(s: Schedule, out: Tensor) -> None:
     candidate = _Candidate.of(product)
     if strips is not None and _arrange_strips(strips, candidate):
         return
-    # A record was measured where both sides are packed in each call, so it must not undo packing a constant once.
-    allowed = [
-        tiling for tiling in candidate.tilings if tiling.is_prepared >= candidate.tilings[0].is_prepared
-    ]
-    ranked = allowed[:_MOST_TILINGS]
+    ranked = candidate.tilings[:_MOST_TILINGS]
     label = knob("tile", [tiling.label for tiling in ranked])
     tiling = next(tiling for tiling in ranked if tiling.label == label)
     product = candidate.absorbing(tiling)

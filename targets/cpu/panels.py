@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from schedules import analysis, dtypes
+from schedules import analysis, dtypes, knob
 from schedules.analysis import Contraction, Epilogue, ceil_div, estimate, low_estimate, new_axis, trip_count
 from schedules.loops import ONE, Expr, buffer_for, substitute, walk
 from schedules.te import Axis, Read, Stage
@@ -77,7 +77,7 @@ class Arrangement:
         task, tiles = self._arrange_consumer(step, is_blocked=is_blocked, is_whole=is_whole)
         tile.compute_at(consumer, task if is_blocked else tiles)
         depth = self._arrange_tile(tile, budget // self.term_bytes if is_blocked else None)
-        if tiling.is_prepared and self.takes_any_terms and not is_whole:
+        if tiling.is_prepared and self.takes_any_terms and not is_whole and knob("prefetch", (True, False)):
             self._fetch_ahead(tile, panels[0], depth if is_blocked else None)
         for stage in panels:
             if is_direct:
@@ -169,7 +169,9 @@ class Arrangement:
         fitting = max(_LARGEST_GROUP // (4 * max(estimate(self.gemm.k), 1)), _FEWEST_GROUP_ROWS)
         # Threads take neighbouring tasks, so each reads its part of the larger side, and all of the smaller.
         groups = 1 if rows <= estimate(self.gemm.n) else cores * -(-rows // (fitting * cores))
-        groups = max(groups, -(-2 * cores // panels))
+        least = -(-2 * cores // panels)
+        others = (count for count in (1, cores, 2 * cores, 4 * cores, 16 * cores) if count <= rows // step)
+        groups = knob("row groups", [max(count, least) for count in (groups, *others)])
         return -(-rows // (step * groups))
 
     def _fetch_ahead(self, tile: Stage, panel: Stage, outer: Axis | None) -> None:

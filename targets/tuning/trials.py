@@ -31,6 +31,10 @@ class TrialError(Error, RuntimeError):
     """A candidate failed. The message says how."""
 
 
+def problem_of(error: BaseException) -> str:
+    return str(error) if isinstance(error, TrialError) else f"it raised {type(error).__name__}: {error}"
+
+
 def run(
     plan: Plan, device: Device, inputs: Sequence[View], outputs: Sequence[View], *, patience: float
 ) -> tuple[float, list[Array]]:
@@ -46,8 +50,8 @@ def run(
             results = [transfers.to_numpy(output).copy() for output in outputs]
             return _timed(plan, device, views), results
     seconds, results = (
-        _shared((), np.dtype(float)),
-        [_shared(output.shape, output.dtype) for output in outputs],
+        shared((), np.dtype(float)),
+        [shared(output.shape, output.dtype) for output in outputs],
     )
 
     def work() -> None:
@@ -56,7 +60,7 @@ def run(
             result[...] = transfers.to_numpy(output)
         seconds[...] = _timed(plan, device, views)
 
-    _in_a_child(work, patience)
+    in_a_child(work, patience)
     if not seconds:
         raise TrialError("it ended its process")
     return float(seconds), results
@@ -76,7 +80,8 @@ def _timed(plan: Plan, device: Device, views: Sequence[View]) -> float:
     return min(times)
 
 
-def _shared(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
+def shared(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
+    """Zeros, in memory that a child writes for its parent."""
     nbytes = max(int(np.prod(shape)) * dtype.itemsize, 1)
     try:
         return np.ndarray(shape, dtype, mmap.mmap(-1, nbytes))
@@ -84,7 +89,8 @@ def _shared(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
         raise OutOfMemoryError(f"The host has no room for an array of {nbytes:,} bytes.") from error
 
 
-def _in_a_child(work: Callable[[], None], patience: float) -> None:
+def in_a_child(work: Callable[[], None], patience: float) -> None:
+    """Raises `TrialError` if `work` raises, crashes or outlasts `patience`."""
     message = mmap.mmap(-1, _MESSAGE_BYTES)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They tell of deadlocks in the child, and a hung one is killed.
@@ -98,7 +104,7 @@ def _in_a_child(work: Callable[[], None], patience: float) -> None:
             signal.alarm(int(min(patience, 1e6)) + 5)
             work()
         except BaseException as error:
-            message.write(f"it raised {type(error).__name__}: {error}".encode()[:_MESSAGE_BYTES])
+            message.write(problem_of(error).encode()[:_MESSAGE_BYTES])
         finally:
             os._exit(0)
     end, ended, status = time.monotonic() + patience, 0, 0

@@ -45,7 +45,11 @@ def make_parser() -> argparse.ArgumentParser:
     add("--no-error", action="store_true", help="skip the definition, which is slow when large")
     add("--seconds", type=float, default=0.5, help="to spend on each row (default: 0.5)")
 
-    add = command("operators", "tune", "Find and record the fastest way to run a call of an operator.")
+    add = command(
+        "operators",
+        "tune",
+        "Find and record the fastest way to run a call of an operator or of a .onnx file.",
+    )
     _add_call(add)
     add("--target", help="such as cuda or 'cpu -libs=cblas'")
     add("--seconds", type=float, default=10.0, help="about how long to search (default: 10)")

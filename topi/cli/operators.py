@@ -10,6 +10,8 @@ from rich.progress import Progress
 from genericfunc import Target
 from topi import tuning
 from topi.cli import arguments
+from topi.core.operator import Operator
+from topi.graph import Graph
 
 
 def explain(options: argparse.Namespace, console: Console) -> int:
@@ -26,8 +28,16 @@ def explain(options: argparse.Namespace, console: Console) -> int:
     return 0
 
 
+def _tunable(word: str) -> Operator | Graph:
+    if not word.lower().endswith(".onnx"):
+        return arguments.operator_named(word)
+    from topi.onnx import load  # It needs the optional onnx.
+
+    return load(word)
+
+
 def tune(options: argparse.Namespace, console: Console) -> int:
-    operator = arguments.operator_named(options.operator)
+    operator = _tunable(options.operator)
     args, kwargs = arguments.call_of(options.arguments)
     start, trials = time.monotonic(), []
     # With no thread to redraw it, which would disturb the timings and could hold a lock across a fork.

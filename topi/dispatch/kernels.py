@@ -8,6 +8,7 @@ from genericfunc import Target
 from schedules import te
 from schedules.analysis.constants import take_out_constants
 from schedules.ir.program import Extern
+from schedules.knobs import Settings
 from schedules.schedule.nested import flattened
 from schedules.schedule.stage import Refusal
 from schedules.te.tensor import calls_python
@@ -27,6 +28,8 @@ class CompiledKernel:
     in_place: frozenset[int]
     """The executable's inputs that its output may be written over."""
     refused: tuple[Refusal, ...]
+    knobs: Settings = attrs.field(factory=lambda: Settings({}))
+    """The knobs that its schedule declared, if it is a module's."""
     hooks: tuple[str, ...] = ()
     """The schedule hooks for which an override from another package ran."""
 

@@ -139,11 +139,7 @@ class Candidates:
         return records.nearest((record for record in fitting if record.structure == structure), shapes)
 
     def hardware(self) -> str:
-        facts = ask(get_facts, self.target)
-        digest = _digest(
-            tuple(sorted(facts.features) if name == "features" else getattr(facts, name) for name in _FACTS)
-        )
-        return f"{self.target.kind.name}, {facts.model}, {facts.cores} cores, {digest}"
+        return hardware_of(self.target)
 
     @functools.cached_property
     def problem(self) -> tuple[str, list[list[int]]]:
@@ -154,7 +150,7 @@ class Candidates:
             outputs = defined(self.operator, args, kwargs).tensors
         types = [(str(tensor.dtype), tensor.ndim, tensor.layout) for tensor in inputs]
         shapes = [[int(size) for size in tensor.shape] for tensor in (*inputs, *outputs)]
-        return _digest((self.scheduler.name, (types, _outline(inputs, outputs)))), shapes
+        return digest((self.scheduler.name, (types, _outline(inputs, outputs)))), shapes
 
     @functools.cached_property
     def request(self) -> Request:
@@ -202,11 +198,33 @@ class Candidates:
 
 
 def select(
-    operator: Operator, target: Target, args: Sequence[object], kwargs: Mapping[str, object]
+    operator: Operator,
+    target: Target,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    *,
+    by_knob: bool = False,
 ) -> Selection:
-    """For a call with tensors in place of arrays. Eager calls, inner calls and graphs all choose here."""
+    """For a call with tensors in place of arrays. Eager calls, inner calls and graphs all choose here.
+
+    With `by_knob`, a tuner may put any other entrant in the place of the usual one.
+    """
     with target, symbols.sizes_as_numbers(writes_message):
-        return Candidates(operator, target, args, kwargs).decide()
+        usual = (candidates := Candidates(operator, target, args, kwargs)).decide()
+    if not by_knob or len(candidates.entrants) == 1:
+        return usual
+    entrants = {
+        candidates.labels[entrant]: entrant for entrant in (usual.implementation, *candidates.entrants)
+    }
+    chosen = entrants[knobs.knob("implementation", entrants)]
+    return usual if chosen is usual.implementation else Selection(chosen, usual.scheduler, candidates)
+
+
+def hardware_of(target: Target) -> str:
+    """What a tuning record must name to serve `target`."""
+    facts = ask(get_facts, target)
+    listed = tuple(sorted(facts.features) if name == "features" else getattr(facts, name) for name in _FACTS)
+    return f"{target.kind.name}, {facts.model}, {facts.cores} cores, {digest(listed)}"
 
 
 def uncontested(operator: Operator, target: Target) -> Selection | None:
@@ -264,10 +282,10 @@ def _outline(inputs: Sequence[te.Tensor], outputs: Sequence[te.Tensor]) -> list[
                     own = place(node.tensor if isinstance(node, Read) else node)
                 elif isinstance(node, Reduce):
                     own = node.combiner.name
-                texts[node] = _digest((own, str(node.dtype), [texts[operand] for operand in node.operands]))
+                texts[node] = digest((own, str(node.dtype), [texts[operand] for operand in node.operands]))
             parts.append([texts[element] for element in op.body])
     return parts
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -31,7 +31,7 @@ class Trial:
     """One candidate: an implementation, with a value for each knob that it met."""
 
     implementation: str
-    """``definition``, or an override's key and name."""
+    """``definition``, or an override's key and name; for a graph, ``module``."""
     knobs: Mapping[str, Hashable]
     """The value of each knob, by its name."""
     estimate: float | None = None
@@ -45,7 +45,8 @@ class Trial:
         name = " ".join([self.implementation, *(f"{key}={value!r}" for key, value in self.knobs.items())])
         if self.seconds is None:
             return f"{'dropped':>9}  {name}: {self.problem}"
-        return f"{spelled(self.seconds):>9}  {name} (estimated at {spelled(self.estimate or 0)})"
+        estimated = "" if self.estimate is None else f" (estimated at {spelled(self.estimate)})"
+        return f"{spelled(self.seconds):>9}  {name}{estimated}"
 
 
 class Config(NamedTuple):
@@ -83,10 +84,14 @@ class Measurement:
         return self.trial.seconds or math.inf
 
 
+def check_tunable(target: Target) -> None:
+    if is_interpreted(target):
+        raise InvalidValueError(f"The target '{target}' ignores schedules, so there is nothing to tune.")
+
+
 class Measurer:
     def __init__(self, candidates: Candidates, device: Device, views: Sequence[View], seconds: float) -> None:
-        if is_interpreted(target := candidates.target):
-            raise InvalidValueError(f"The target '{target}' ignores schedules, so there is nothing to tune.")
+        check_tunable(candidates.target)
         self._candidates, self._device, self._views, self._budget = candidates, device, views, seconds
         self._timed: list[Measurement] = []
 

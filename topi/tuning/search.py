@@ -6,7 +6,7 @@ import contextlib
 import math
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import attrs
 
@@ -16,7 +16,6 @@ from targets.runtime.device import Device, View
 from targets.tuning import records
 from topi.core.arguments import Arguments
 from topi.core.operator import Operator
-from topi.dispatch.autotune import checked_seconds
 from topi.dispatch.routing import Router
 from topi.dispatch.select import Candidates
 from topi.tuning.measure import GAIN, Config, Measurement, Measurer, SearchSpace, Trial, measuring
@@ -52,21 +51,10 @@ class Report:
     __repr__ = __str__
 
 
-def tune(
-    op: Operator,
-    /,
-    *args: object,
-    target: TargetLike | None = None,
-    seconds: float = 10.0,
-    progress: Progress | None = None,
-    **attributes: object,
+def tune_call(
+    op: Operator, arguments: Arguments, target: TargetLike | None, seconds: float, progress: Progress | None
 ) -> Report:
-    """Finds and records the fastest right way to run this call. It never writes to the arrays.
-
-    Each implementation is measured once, however few `seconds` there are. `progress` is given each trial.
-    """
-    check_call(op, arguments := Arguments(args, attributes))
-    seconds = checked_seconds(seconds)
+    check_call(op, arguments)
     with contextlib.nullcontext() if target is None else Target(target):
         measurer = measurer_for(op, arguments, seconds)
     return _search_here(measurer, seconds, progress)
@@ -74,7 +62,7 @@ def tune(
 
 def check_call(op: Operator, arguments: Arguments) -> None:
     if not isinstance(op, Operator):
-        raise ArgumentError(f"tune takes an operator, made by topi.operator, not {op!r}.")
+        raise ArgumentError(f"tune takes an operator, made by topi.operator, or a graph, not {op!r}.")
     if arguments.is_lazy:
         raise ArgumentError(
             "tune takes arrays in memory. For one of Dask's, pass a chunk: x.blocks[0].compute()."
@@ -104,6 +92,14 @@ def at_first_dispatch(candidates: Candidates, device: Device, views: Sequence[Vi
         warnings.warn("\n  ".join([title, *problems]), records.TuningWarning, stacklevel=2)
 
 
+def neighbours(
+    knobs: Mapping[str, Hashable], choices: Mapping[str, Sequence[Hashable]]
+) -> list[Mapping[str, Hashable]]:
+    """All that differ in at most one knob. Every knob's likelier values come before any knob's unlikely ones."""
+    changes = [(rank, name, value) for name in choices for rank, value in enumerate(choices[name])]
+    return [{**knobs, name: value} for _, name, value in sorted(changes, key=lambda change: change[0])]
+
+
 class Search:
     """Hill climbing: each implementation first, and then all that is one knob away from the fastest so far.
 
@@ -122,17 +118,9 @@ class Search:
         """Returns new neighbours of the fastest result that has any. It is empty if there are none for now."""
         while self._unexpanded:
             self._unexpanded.remove(start := min(self._unexpanded, key=lambda result: result.seconds))
-            # Every knob's likelier values come before any knob's unlikely ones.
-            changes = [
-                (rank, name, value)
-                for name in start.choices
-                for rank, value in enumerate(start.choices[name])
-            ]
-            neighbours = [
-                Config(start.trial.implementation, frozenset({**start.trial.knobs, name: value}.items()))
-                for _, name, value in sorted(changes, key=lambda change: change[0])
-            ]
-            if new := [config for config in dict.fromkeys(neighbours) if config not in self._asked]:
+            near = neighbours(start.trial.knobs, start.choices)
+            configs = [Config(start.trial.implementation, frozenset(knobs.items())) for knobs in near]
+            if new := [config for config in dict.fromkeys(configs) if config not in self._asked]:
                 self._asked.update(new)
                 return new
         return []

@@ -34,6 +34,7 @@ from topi.graph.ir.nodes import Node, Value, key_of, variables_of
 from topi.graph.runtime.delegates import SubgraphDelegate
 from topi.graph.runtime.program import ArrayStorage, Compute, Delegated, Operand, Port, ProgramStep, home_of
 from topi.graph.runtime.transfers import copy_steps, twin
+from topi.graph.transforms import module_knobs
 from topi.graph.transforms.binding import binding_of
 from topi.graph.transforms.compounds import calls_of
 
@@ -181,9 +182,12 @@ class Assembler:
         for value in node.outputs:
             laid_out = dense_strides(value.shape, orders[value]) if value in orders else None
             operands[value] = Operand(_storage(value, home_of(target)), ZERO, laid_out)
-        kernel = self._pool.kernel(group := FusedGroup(calls, strides, orders, target))
-        if isinstance(kernel, str):
+        group, knobs = FusedGroup(calls, strides, orders, target), module_knobs.current.get()
+        group = group if knobs is None else attrs.evolve(group, tuned=knobs.wanted.get(group.scope, {}))
+        if isinstance(kernel := self._pool.kernel(group), str):
             return self._blame(group, kernel)
+        if knobs is not None:
+            knobs.of_kernels[group.scope], knobs.scopes[kernel.executable] = kernel.knobs, group.scope
         if kernel.hooks:
             own = self.choices[-len(calls) :]
             self.choices[-len(calls) :] = [attrs.evolve(choice, hooks=kernel.hooks) for choice in own]

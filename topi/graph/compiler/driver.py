@@ -30,7 +30,7 @@ from topi.graph.runtime.delegates import Delegate, SubgraphDelegate, as_delegate
 from topi.graph.runtime.engine import Engine
 from topi.graph.runtime.program import ExecutionProgram, Partition
 from topi.graph.runtime.transfers import overlapped
-from topi.graph.transforms import Pass, passes
+from topi.graph.transforms import Pass, module_knobs, passes
 from topi.graph.transforms.cse import share_common_subexpressions
 from topi.graph.transforms.dce import remove_dead_code
 from topi.graph.transforms.fold import fold_constants
@@ -115,6 +115,13 @@ def program_of(
     graph: Graph, options: CompileOptions, progress: Progress | None = None
 ) -> tuple[ExecutionProgram, list[Fallback]]:
     """Call it inside `tracing_once`."""
+    with module_knobs.tuned(graph, options.target, has_delegates=bool(options.delegates)):
+        return _program_of(graph, options, progress)
+
+
+def _program_of(
+    graph: Graph, options: CompileOptions, progress: Progress | None
+) -> tuple[ExecutionProgram, list[Fallback]]:
     main, placement = options.target, Placement(graph, options)
     with main:  # Or a delegate would be weighed on work that is never done.
         graph = _through(_SIMPLIFYING if options.delegates else [remove_dead_code], graph)
@@ -164,7 +171,7 @@ def _assemble(parts: Sequence[PlacedGraph], assembler: Assembler, progress: Prog
         follow(function, is_traced=False)
     passed, total = [], 0
     for place, given, _ in parts:
-        with place.target:
+        with place.target, module_knobs.graph_scope(lambda: module_knobs.PASSES):
             passed.append(_through(_SIMPLIFYING if isinstance(place, SubgraphDelegate) else passes(), given))
         total += 0 if isinstance(place, SubgraphDelegate) else len(passed[-1].nodes)
     counts = itertools.count(1)

@@ -7,7 +7,7 @@ import attrs
 
 from genericfunc import Target
 from genericfunc.tracing import is_tracing
-from schedules import te
+from schedules import schedule_auto, te
 from schedules.analysis.constants import CONSTANT
 from schedules.ir import dtypes
 from schedules.ir.expr import Var
@@ -21,6 +21,7 @@ from topi.dispatch.kinds import is_interpreted
 from topi.graph.compiler.lowering_cache import lowered
 from topi.graph.ir.nodes import Node, Order, Value, bind_sizes, key_of
 from topi.graph.transforms.binding import Binding
+from topi.graph.transforms.module_knobs import scope_named, scope_of
 
 _LONGEST_NAME = 4  # Of operators in a kernel's name.
 
@@ -34,6 +35,8 @@ class FusedGroup:
     """Maps each input to the strides at which it really lies."""
     orders: Mapping[Value, Order]
     target: Target
+    tuned: Mapping[str, object] = attrs.field(factory=dict)
+    """The values of its knobs, if the module is tuned."""
 
     @property
     def key(self) -> Hashable:
@@ -48,9 +51,10 @@ class FusedGroup:
 
     def kernel(self, sizes: Mapping[Var, Any] | None = None) -> CompiledKernel:
         """With `sizes`, the kernel serves those alone."""
-        name = "_".join(node.operator.__name__ for node, _ in self.calls[:_LONGEST_NAME])
-        with self.target, setting(self._knobs):
-            return lowered(self.calls[-1][1].scheduler, self._knobs, *self._tensors(sizes), self.target, name)
+        with self.target, setting(self._knobs) as settings:
+            return lowered(
+                self.calls[-1][1].scheduler, settings, *self._tensors(sizes), self.target, self._name
+            )
 
     def plan(self, general: Executable, sizes: Mapping[Var, Any]) -> Plan:
         """A plan with the kernels that serve all sizes, and the functions of Python that were made for these."""
@@ -62,8 +66,23 @@ class FusedGroup:
         return plan
 
     @property
-    def _knobs(self) -> dict[str, Any]:
-        return {name: value for _, binding in self.calls for name, value in binding.knobs.items()}
+    def scope(self) -> str:
+        """Names its knobs in a module's tuning record."""
+        calls = [(scope_of(node), binding.chosen.name, binding.knobs) for node, binding in self.calls]
+        orders = [self.orders.get(value) for node, _ in self.calls for value in node.outputs]
+        return scope_named(self._name, (calls, list(self.inputs.values()), orders))
+
+    @property
+    def _name(self) -> str:
+        return "_".join(node.operator.__name__ for node, _ in self.calls[:_LONGEST_NAME])
+
+    @property
+    def _knobs(self) -> Mapping[str, object]:
+        """An operator's own record serves only the kernel that it measured: unfused, and with nothing packed ahead."""
+        binding, *others = (binding for _, binding in self.calls)
+        is_plain = not (others or self.orders) and all(value.constant is None for value in self.inputs)
+        is_measured = is_plain or binding.scheduler.function is not schedule_auto
+        return {**(binding.record.knobs if binding.record and is_measured else {}), **self.tuned}
 
     def _tensors(self, sizes: Mapping[Var, Any] | None) -> tuple[list[te.Tensor], list[te.Tensor]]:
         def now(value: Any) -> Any:

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import io
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from genericfunc.tracing import is_tracing
 from schedules import schedule_auto, te
 from schedules.ir.expr import Expr, Var
 from schedules.ir.symbols import guards
+from schedules.knobs import Settings
 from schedules.schedule.fingerprint import fingerprint
 from targets import cache
 from targets.backend import Compiler, ask, get_compiler, get_facts
@@ -35,7 +36,7 @@ from topi.dispatch.kinds import is_interpreted
 
 def lowered(
     scheduler: Registration,
-    knobs: Mapping[str, object],
+    knobs: Settings,
     inputs: Sequence[te.Tensor],
     outputs: Sequence[te.Tensor],
     target: Target,
@@ -51,13 +52,18 @@ def lowered(
     # What a plugin's compiler generates can change with nothing here to show it.
     if is_ours(type(compiler).__module__) and not is_interpreted(target):
         context = _code(), compiler.identity, str(target), ask(get_facts, target), name
-        found = fingerprint(context, is_automatic, hooks, dict(knobs), assumed, schedule, inputs, outputs)
+        found = fingerprint(
+            context, is_automatic, hooks, dict(knobs.wanted), assumed, schedule, inputs, outputs
+        )
     if found is not None and (entry := cache.recalled(found[0])) is not None:
-        return attrs.evolve(_restored(entry, found[1], target, compiler), hooks=overridden_hooks(calls))
+        kernel = _restored(entry, found[1], target, compiler)
+        declared = knobs if hooks is None else kernel.knobs  # Equal schedules may have come from other knobs.
+        return attrs.evolve(kernel, knobs=declared, hooks=overridden_hooks(calls))
     if hooks is not None:
         schedule = scheduled(scheduler, outputs)
     prepares = is_automatic and not is_interpreted(target)
     kernel = lower_kernel(schedule, inputs, outputs, target, name, prepares_constants=prepares)
+    kernel = attrs.evolve(kernel, knobs=knobs)
     if found is not None and len(guards()) == len(assumed):  # An entry could not add the new guards.
         with contextlib.suppress(RecursionError):  # Some expression is too deep to pickle.
             cache.remember(found[0], _entry(kernel, found[1]))
@@ -95,7 +101,7 @@ def _entry(kernel: CompiledKernel, variables: Sequence[Var]) -> bytes:
     writer, file = serialization.ExpressionWriter(), io.BytesIO()
     writer.add_all(variables)
     program = serialization.describe(kernel.executable, writer)
-    rest = kernel.inputs, kernel.used, kernel.prepared, kernel.in_place, kernel.refused
+    rest = kernel.inputs, kernel.used, kernel.prepared, kernel.in_place, kernel.refused, kernel.knobs
     has_kernels = bool(kernel.executable.program.kernels)
     _Pickler(file).dump((program, writer.rows, kernel.executable.source, has_kernels, rest))
     return file.getvalue()

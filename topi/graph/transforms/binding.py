@@ -1,6 +1,7 @@
 """Binds a node to the implementation that an eager call would run, and reads its structure."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import attrs
@@ -12,6 +13,7 @@ from schedules import schedule_auto, te
 from schedules.analysis.constants import ConstantOp
 from schedules.analysis.dataflow import StagePattern, patterns_of
 from schedules.generic.normal_form import normalize
+from schedules.knobs import setting
 from schedules.schedule.nested import flattened
 from schedules.te.tensor import calls_python
 from targets.backend import or_current
@@ -24,6 +26,7 @@ from topi.dispatch.choices import Choice, inner_choices
 from topi.dispatch.implementations import Results, defined, implemented
 from topi.dispatch.select import Selection, select, unseen
 from topi.graph.ir.nodes import Node, Value
+from topi.graph.transforms.module_knobs import graph_scope, scope_of
 
 
 @attrs.frozen(eq=False)
@@ -32,6 +35,8 @@ class Binding:
     chosen: Registration
     scheduler: Registration
     record: records.Record | None
+    knobs: Mapping[str, object]
+    """Those that were declared while the implementation was chosen, such as an algorithm's size of tile."""
     inputs: Sequence[te.Tensor] = ()
     meaning: Sequence[te.Tensor] = ()
     outputs: Sequence[te.Tensor] = ()
@@ -56,12 +61,13 @@ class Binding:
         keys = None if is_optional else self.chosen.key, self.scheduler.key
         return any(keys) or any(choice.is_overridden for choice in self.inner)
 
-    @property
-    def knobs(self) -> Mapping[str, Any]:
-        return self.record.knobs if self.record else {}
+    def setting(self) -> AbstractContextManager[object]:
+        """Inside, the implementation finds its knobs as they were when it was chosen."""
+        return setting({**(self.record.knobs if self.record else {}), **self.knobs}, shares_names=True)
 
     def results(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Results:
-        return implemented(self.operator, self.chosen, defined(self.operator, args, kwargs), args, kwargs)
+        with self.setting():
+            return implemented(self.operator, self.chosen, defined(self.operator, args, kwargs), args, kwargs)
 
 
 def binding_of(node: Node) -> Binding:
@@ -72,8 +78,12 @@ def binding_of(node: Node) -> Binding:
     def bind() -> Binding:
         target, pairs = or_current(None), zip(node.placeholders(), node.inputs, strict=True)
         inputs = [_with_data(tensor, value) if value in shown else tensor for tensor, value in pairs]
-        selection = select(node.operator, target, *node.call.rebuilt(inputs))
-        return node.memoized(selection.implementation, lambda: _bind(node, target, selection))
+        with graph_scope(lambda: scope_of(node)) as settings:
+            selection = select(node.operator, target, *node.call.rebuilt(inputs), by_knob=True)
+        return node.memoized(
+            (selection.implementation, *settings.chosen.items()),
+            lambda: _bind(node, target, selection, settings.chosen),
+        )
 
     return node.memoized((Binding, *shown), bind)
 
@@ -91,10 +101,10 @@ def _with_data(tensor: te.Tensor, value: Value) -> te.Tensor:
     return op.declare([tensor.shape], [tensor.dtype])[0]
 
 
-def _bind(node: Node, target: Target, selection: Selection) -> Binding:
-    binding = Binding(node.operator, selection.implementation, selection.scheduler, selection.record)
+def _bind(node: Node, target: Target, selection: Selection, knobs: Mapping[str, object]) -> Binding:
+    binding = Binding(node.operator, selection.implementation, selection.scheduler, selection.record, knobs)
     try:
-        with target, unseen(keeps_guards=True):
+        with target, unseen(keeps_guards=True), binding.setting():
             inputs, args, kwargs, meaning = node.definition
             outputs = implemented(node.operator, binding.chosen, meaning, args, kwargs).tensors
             binding = attrs.evolve(binding, inner=inner_choices(target, outputs))

@@ -8,11 +8,11 @@ import functools
 
 import attrs
 
-from schedules import te
+from schedules import knob, te
 from schedules.ir.cost import estimate
 from targets.backend import facts
 from topi.graph.ir.graph import Graph
-from topi.graph.ir.nodes import Order, Value, variables_of
+from topi.graph.ir.nodes import Order, Value, type_text, variables_of
 from topi.graph.transforms.binding import Binding, binding_of
 from topi.graph.transforms.compounds import calls_of
 from topi.ops import views
@@ -36,7 +36,7 @@ def choose_layouts(graph: Graph) -> Graph:
             order = _for_permutation(flat, value)
         elif (declared := binding.outputs[0]).op.strides is not None:
             order = _order(declared)
-        elif has_vectors and 0 < space < value.ndim:
+        elif has_vectors and 0 < space < value.ndim and _wants_channels_last(value):
             channels = value.ndim - space - 1
             order = (*range(channels), *range(channels + 1, value.ndim), channels)
         elif not anchors or len(node.inputs) == 1:
@@ -47,6 +47,11 @@ def choose_layouts(graph: Graph) -> Graph:
         if order is not None and order != tuple(range(value.ndim)):
             orders[value] = order
     return attrs.evolve(graph, orders=orders)
+
+
+def _wants_channels_last(value: Value) -> bool:
+    """Values of one type share the knob, since those are often added to each other."""
+    return knob(f"channels last in {type_text(value.dtype, value.shape)}", (True, False))
 
 
 def _order(value: Value | te.Tensor) -> Order:
