@@ -92,7 +92,7 @@ from schedules.ir.program import Extern, Program
 from schedules.ir.ranges import Ranges, slack
 from schedules.ir.simplifier import Simplifier
 from schedules.lowering.program import buffer_for, check_arguments
-from schedules.lowering.strip_mine import lane_bits
+from schedules.lowering.strip_mine import is_gather, lane_bits
 
 __all__ = [
     "BARRIER",
@@ -133,6 +133,7 @@ __all__ = [
     "expressions",
     "free_names",
     "has_barrier",
+    "is_gather",
     "lane_bits",
     "name_values",
     "rebuilt",

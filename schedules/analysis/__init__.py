@@ -1,6 +1,7 @@
 """What a schedule hook needs to recognise a stage's structure, and to rewrite it for a target.
 
-- **Any stage**, such as a stencil: `access_pattern` says how its loops move through memory.
+- **Any stage:** `access_pattern` says how its loops move through memory.
+- **A stencil:** `match_stencil` finds the stages that read each other through windows, and how far those reach.
 - **A contraction:** `match_contraction` finds it, and `Gemm` rewrites it as packed operands and a tile of
   accumulators. `pack_int8` prepares one for dot-product instructions, and `match_strips` finds attention.
 - **A reduction:** `match_chain` finds those that can share one kernel, and `split_reduction` cuts a long one up.
@@ -30,6 +31,7 @@ from schedules.analysis.reduction import (
 )
 from schedules.analysis.running_totals import Accumulator, match_accumulator
 from schedules.analysis.scan import Scan, ScanReader, match_scan
+from schedules.analysis.stencil import Stencil, Window, match_stencil, unroll_reduction
 from schedules.analysis.strips import Strips, dependents_of, match_strips
 from schedules.ir.cost import arithmetic_cycles, cost, estimate, low_estimate
 from schedules.te.totals import compensated_step
@@ -48,7 +50,9 @@ __all__ = [
     "ReductionChain",
     "Scan",
     "ScanReader",
+    "Stencil",
     "Strips",
+    "Window",
     "access_pattern",
     "arithmetic_cycles",
     "ceil_div",
@@ -71,6 +75,7 @@ __all__ = [
     "match_pipelines",
     "match_ragged",
     "match_scan",
+    "match_stencil",
     "match_strips",
     "may_exceed",
     "new_axis",
@@ -81,4 +86,5 @@ __all__ = [
     "strides_along",
     "total_extent",
     "trip_count",
+    "unroll_reduction",
 ]  # fmt: skip

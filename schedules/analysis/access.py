@@ -6,7 +6,21 @@ from collections.abc import Sequence
 import attrs
 
 from schedules.ir.cost import cost, estimate
-from schedules.ir.expr import ONE, Axis, Call, Expr, Read, Var, reads_in, rewrite, variables_in, varies, walk
+from schedules.ir.dtypes import INDEX
+from schedules.ir.expr import (
+    ONE,
+    Axis,
+    Call,
+    Expr,
+    Read,
+    Var,
+    evaluate,
+    reads_in,
+    rewrite,
+    variables_in,
+    varies,
+    walk,
+)
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
@@ -27,7 +41,7 @@ def expanded(schedule: Schedule, values: Sequence[Expr]) -> list[Expr]:
 
 @attrs.frozen
 class AccessPattern:
-    """The flat positions that a stage touches, as polynomials in its axes, with clamps taken as not acting."""
+    """The flat positions that a stage touches, as polynomials in its axes, away from every edge."""
 
     reads: tuple[tuple[Read, Polynomial], ...]
     """Each read, with its flat position in its tensor."""
@@ -79,13 +93,30 @@ class AccessPattern:
 
     def run_together(self, outer: Axis, inner: Axis) -> bool:
         """Whether fusing two axes leaves no division behind, because everything walks them as one."""
-        if not self.tested.isdisjoint((outer, inner)):
+        return outer not in self.tested and self.run_together_inside(outer, inner)
+
+    def run_together_inside(self, outer: Axis, inner: Axis) -> bool:
+        """As `run_together`, but `outer` may be tested, as a pixel is for its edges while its channels are not."""
+        if inner in self.tested:
             return False
-        for position in (self.write, *(position for _, position in self.reads)):
+        for position in (self.write, *(_without_lookups(position) for _, position in self.reads)):
             far, near = step(position, outer), step(position, inner)
             if far is None or near is None or far != near * inner.extent:
                 return False
         return True
+
+
+def _without_lookups(position: Polynomial) -> Polynomial:
+    """Without the terms that depend on the axes only through other reads, which have their own positions."""
+
+    def is_lookup(atom: Expr) -> bool:
+        outside = walk(atom, skip=lambda node: isinstance(node, Read))
+        return atom.reads and not any(isinstance(node, Axis) for node in outside)
+
+    def depends(atom: Expr) -> bool:
+        return varies(atom) and not is_lookup(atom)
+
+    return Polynomial(term for term in position if any(map(depends, term[0])))
 
 
 def step(position: Polynomial, axis: Axis) -> Polynomial | None:
@@ -102,12 +133,9 @@ def access_pattern(schedule: Schedule, stage: Stage) -> AccessPattern:
     tested: set[Var] = set()
 
     def unclamped(node: Expr) -> Expr:
-        if isinstance(node, Call) and node.op in ("minimum", "maximum") and not node.reads:
-            moving = [operand for operand in node.operands if varies(operand)]
-            if len(moving) == 1:
-                tested.update(node.variables)
-                return moving[0]
-        return node
+        if (inside := in_the_interior(node)) is not node:
+            tested.update(node.variables)
+        return inside
 
     def position(read: Read) -> Polynomial:
         return Polynomial.of(rewrite(simplify(buffer_for(read.tensor).flat_index(read.operands)), unclamped))
@@ -118,6 +146,34 @@ def access_pattern(schedule: Schedule, stage: Stage) -> AccessPattern:
     tested.update(node for node in outside_reads if isinstance(node, Axis))
     tested.update(*(variables_in(axis.start, axis.extent) for axis in op.reduce_axis))
     return AccessPattern(reads, write, frozenset(tested), cost(body))
+
+
+def in_the_interior(index: Expr) -> Expr:
+    """What an index that is clamped, reflected or wrapped comes to away from the edges; any other as it is."""
+    if not isinstance(index, Call) or index.dtype != INDEX or index.reads or not varies(index):
+        return index
+    match index:
+        case Call("minimum" | "maximum", (a, b)) if varies(a) != varies(b):
+            return a if varies(a) else b
+        case Call("abs", (a,)) if (holds := _mostly(a >= 0)) is not None:
+            return a if holds else -a
+        case Call("select", (condition, a, b)) if (holds := _mostly(condition)) is not None:
+            return a if holds else b
+        case Call("remainder", (a, period)) if _mostly((a >= 0) & (a < period)):
+            return a
+    return index
+
+
+def _mostly(condition: Expr) -> bool | None:
+    """What it comes to a quarter of the way in from each end of the axes; None if the two differ."""
+
+    def sample(variable: Var, quarters: int) -> int:
+        if not isinstance(variable, Axis):
+            return estimate(variable)
+        return estimate(variable.start) + estimate(variable.extent) * quarters // 4
+
+    low, high = (evaluate(condition, {v: sample(v, at) for v in condition.variables}) for at in (1, 3))
+    return bool(low) if low == high else None
 
 
 def trip_count(axes: Sequence[Axis]) -> int:

@@ -7,6 +7,7 @@ from genericfunc import Target, generic_func
 from schedules.analysis.contraction import match_contraction
 from schedules.analysis.reduction import is_unscheduled, match_chain
 from schedules.analysis.scan import Scan, match_scan
+from schedules.analysis.stencil import has_windows, match_stencil
 from schedules.generic.fusion import fuse_stages
 from schedules.generic.scatters import read_bases_first
 from schedules.generic.steps import arrange_step
@@ -31,6 +32,15 @@ def schedule_injective_from_existing(s: Schedule, out: Tensor) -> Schedule:
 def schedule_injective(outs: Outputs) -> Schedule:
     """Inlines what is cheap to recompute, and hands every stage that is stored to the target's hook."""
     return _arrange(outs)
+
+
+@generic_func("schedule_stencil_from_existing")
+def schedule_stencil_from_existing(s: Schedule, out: Tensor) -> Schedule:
+    """Arranges `s[out]`, the last of some stages that read each other through windows, and may attach those to it.
+
+    What it leaves alone, as the default does, goes to the hooks for reductions and for single stages.
+    """
+    return s
 
 
 @generic_func("schedule_reduce_from_existing")
@@ -127,6 +137,9 @@ def _hand_to_hooks(schedule: Schedule, *, reductions: bool = True, contractions:
     for stage in list(schedule.stages) if contractions else ():
         if match_contraction(schedule, stage) is not None:
             schedule_contraction_from_existing(schedule, stage.op.output(0))
+    for stage in schedule.stages[::-1] if has_windows(schedule) else ():
+        if match_stencil(schedule, stage) is not None:
+            schedule_stencil_from_existing(schedule, stage.op.output(0))
     for stage in schedule.stages[::-1] if reductions else ():
         if is_unscheduled(stage) and _has_reduction(schedule) and match_chain(schedule, stage).reductions:
             schedule_reduce_from_existing(schedule, stage.op.output(0))

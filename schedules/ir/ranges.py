@@ -300,6 +300,8 @@ class Ranges:
                 yield from ([case] for case in cases) if either else [cases]
             case Call("abs", (value,)) if sign < 0:
                 yield [(self, rest + factor * value), (self, rest - factor * value)]
+            case Call("abs", (value,)) if sign > 0:
+                yield from ([(self, rest + factor * side * value)] for side in (1, -1))
             case Call("select", (condition, chosen, otherwise)):
                 sides = ((condition, chosen), (call("not", "bool", condition), otherwise))
                 yield ((self.assuming(side), factor * value + rest) for side, value in sides)

@@ -189,8 +189,8 @@ def _search(
         if (most := ranges.interval(extent)[1]) >= 2**31 and math.prod(lengths) <= _MOST_POINTS:
             outer: dict[Expr, Any] = {}  # Its form gives no bound, as that of a hash may not.
             for before, steps in zip(axes, np.indices(lengths, sparse=True), strict=False):
-                outer[before] = _on_arrays(spans[before][0], outer) + steps
-            most = _on_arrays(extent, outer).max(initial=0)
+                outer[before] = on_arrays(spans[before][0], outer) + steps
+            most = on_arrays(extent, outer).max(initial=0)
         lengths.append(int(min(most, 2**31)))
 
     def batches() -> Iterator[Any]:
@@ -204,15 +204,16 @@ def _search(
         values: dict[Expr, Any] = {}
         hit = np.ones(len(steps[0]) if axes else 1, bool)
         for axis, step in zip(axes, steps, strict=True):
-            hit &= step < _on_arrays(spans[axis][1], values)
-            values[axis] = _on_arrays(spans[axis][0], values) + step
-        hit &= _on_arrays(wanted, values)
+            hit &= step < on_arrays(spans[axis][1], values)
+            values[axis] = on_arrays(spans[axis][0], values) + step
+        hit &= on_arrays(wanted, values)
         if hit.any():
             return {axis: int(values[axis][hit.argmax()]) for axis in axes}
     return None
 
 
-def _on_arrays(root: Expr, values: dict[Expr, Any]) -> Any:
+def on_arrays(root: Expr, values: dict[Expr, Any]) -> Any:
+    """`root` where its variables are these arrays. It adds to `values`."""
     with np.errstate(all="ignore"):
         for node in expr.walk(root, skip=values.__contains__):
             operands, dtype = [values[operand] for operand in node.operands], dtypes.to_numpy(node.dtype)

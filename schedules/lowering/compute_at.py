@@ -14,7 +14,8 @@ from schedules.ir.loops import Allocate, Block, Buffer, CooperativeBlock, For, I
 from schedules.ir.operations import conjunction
 from schedules.ir.promotion import convert
 from schedules.lowering.regions import Region, region_of
-from schedules.lowering.storage import Allocation, KernelContext, LoopContext, declarations, store
+from schedules.lowering.sliding_window import sliding_window
+from schedules.lowering.storage import Allocation, KernelContext, Loop, LoopContext, declarations, store
 from schedules.schedule.relations import Fuse
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import Tensor
@@ -44,16 +45,13 @@ def fused_whole(stage: Stage) -> Axis | None:
 
 
 def attach(
-    producers: Sequence[Stage],
-    body: Block,
-    space: KernelContext,
-    place: LoopContext,
-    build: type[Nest],
-    start: Expr,
+    producers: Sequence[Stage], body: Block, parent: Nest, place: LoopContext, start: Expr, guard: Expr
 ) -> LoopBody:
-    """The new body of the innermost loop of `place`, whose first trip is `start`."""
-    loop = place.loops[-1]
+    """The new body of the innermost loop of `place`, whose trips run from `start`, and only where `guard` holds."""
+    loop, space = place.loops[-1], parent.space
+    guard = guard & (loop.variable >= start)
     declared: Block = ()
+    kept: Block = ()
     first: Block = ()
     ahead: Block = ()
     behind: Block = ()
@@ -65,22 +63,32 @@ def attach(
         readers = (reader for reader in loops.find(CooperativeBlock, rest) if _reads(reader.body, tensors))
         tags |= {tag for reader in readers for tag in reader.tags or ()}
         spanned = {outer.variable: outer.extent for outer in place.loops if outer.kind in tags}
+        known = {
+            axis: (parent.in_loop_variables(start), length)
+            for axis, (start, length) in producer.known_spans.items()
+        }
+        may_flatten = not (producer.slides or known) and _may_flatten(producer)
         region = region_of(
-            producer, rest, place.ranges, spanned, space.sizes, may_flatten=_may_flatten(producer)
+            producer, rest, place.ranges, spanned, space.sizes, may_flatten=may_flatten, known=known
         )
         if region is None:
             continue
-        if producer.is_double_buffered and loop.kind not in ("serial", "unrolled"):
-            raise ScheduleError(
-                f"{producer.op.name!r} is double buffered, so it must be attached to a serial loop, and "
-                f"{loop.variable.name!r} is {loop.kind}."
-            )
+        _check_order(producer, loop, is_cooperative=bool(tags))
         homes = {tensor: _storage(producer, tensor, region, scope, space, place) for tensor in tensors}
-        fill = build(producer, space, place, region=region, allocations=list(homes.values())).body
+        window = (
+            sliding_window(producer, region, loop.variable, guard, place.ranges) if producer.slides else None
+        )
+        if window is not None:
+            homes = {tensor: attrs.evolve(home, rotation=window.rotation) for tensor, home in homes.items()}
+        nest = type(parent)(producer, space, place, region=region, allocations=list(homes.values()))
+        fill = nest.body if window is None else window.new_part(nest.body, nest.variables)
         fill = (CooperativeBlock(fill, tags),) if tags else fill
         is_read_soon = _reads(unsettled, tensors)
         ahead, body, behind = (_resolved(block, homes, region) for block in (ahead, body, behind))
-        declared += declarations(home.buffer for home in homes.values())
+        if window is None:
+            declared += declarations(home.buffer for home in homes.values())
+        else:
+            kept += declarations(home.buffer for home in homes.values())
         waits = waits or scope == "shared"
         if producer.is_double_buffered:
             first = loops.replace(fill, {loop.variable: start}) + first
@@ -100,8 +108,22 @@ def attach(
     # The barrier keeps a fill from overtaking the reads of the trip before.
     wait = (_WAIT,) if waits else ()
     if first:
-        return LoopBody(body, (*wait, *ahead), behind, before=(*declared, *wait, *first))
-    return LoopBody((*declared, *wait, *body))
+        return LoopBody(body, (*wait, *ahead), behind, before=(*kept, *declared, *wait, *first))
+    return LoopBody((*declared, *wait, *body), before=kept)
+
+
+def _check_order(producer: Stage, loop: Loop, *, is_cooperative: bool) -> None:
+    """What one trip leaves for the next needs a loop whose trips run in order."""
+    name = producer.op.name
+    if (producer.is_double_buffered or producer.slides) and loop.kind not in ("serial", "unrolled"):
+        raise ScheduleError(
+            f"{name!r} {'slides' if producer.slides else 'is double buffered'}, so it must be attached to a serial "
+            f"loop, and {loop.variable.name!r} is {loop.kind}."
+        )
+    if producer.slides and (producer.is_double_buffered or is_cooperative):
+        raise ScheduleError(
+            f"{name!r} slides, so it can be neither double buffered nor filled by several threads."
+        )
 
 
 def _scope(producer: Stage, space: KernelContext) -> tuple[str, frozenset[str]]:

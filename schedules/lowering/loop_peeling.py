@@ -1,19 +1,31 @@
 """Separates full tiles from edge tiles, and a stencil's interior from its border.
 
-Guards of tails, masks of padded reads, clamps and tests of indices all come down to inequalities. Those
-that hold over most of the loops are tested once for a whole tile, or solved for a loop's range, and the
-copy of the body that runs there has none of them. The edges keep the general body.
+Guards of tails, masks of padded reads, tests of indices, and indices that are clamped, reflected or wrapped all
+come down to inequalities. Those that hold over most of the loops are tested once for a whole tile, or solved for
+a loop's range, and the copy of the body that runs there has none of them. The edges keep the general body.
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 
 import attrs
 
 from schedules.ir.cost import NOMINAL_SIZE
 from schedules.ir.dtypes import INDEX
-from schedules.ir.expr import BY_AGE, FALSE, TRUE, Call, Const, Expr, Var, evaluate, rebuilt, walk
-from schedules.ir.loops import Block, For, If, Kernel, Statement, find, has_barrier, map_expressions
+from schedules.ir.expr import (
+    BY_AGE,
+    FALSE,
+    TRUE,
+    Call,
+    Const,
+    Expr,
+    Var,
+    evaluate,
+    rebuilt,
+    variables_in,
+    walk,
+)
+from schedules.ir.loops import Block, For, If, Kernel, Statement, find, has_barrier, replace
 from schedules.ir.operations import conjunction, conjuncts, select
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply
@@ -27,11 +39,11 @@ Samples = Mapping[Var, tuple[int, int, int]]
 
 @attrs.frozen(eq=False)
 class _Assumption:
-    """`node` is `value` (or, for a clamp, that operand) throughout a tile if `slack` is not negative."""
+    """`node` is `value` throughout a tile if none of `slacks` is negative."""
 
     node: Expr
-    value: Expr | int
-    slack: Polynomial
+    value: Expr
+    slacks: list[Polynomial]
     is_tiled: bool
     """Whether the node differs within a tile."""
 
@@ -56,15 +68,15 @@ def _peel(block: Block, samples: Samples, around: tuple[For, ...] = ()) -> Block
 def _peel_loop(loop: For, samples: Samples, around: tuple[For, ...]) -> Block:
     # Lanes must take the same trips, and so must threads that wait for each other.
     abreast = {outer.variable for outer in around if outer.kind == "lanes" or has_barrier(loop.body)}
-    found = list(_assumptions(loop.body, (), samples, not find(For, loop.body)))
-    assumptions = [known for known in filter(None, found) if abreast.isdisjoint(known.slack.variables)]
+    found = list(_assumptions(loop.body, (), _Search(not find(For, loop.body), samples, abreast)))
+    assumptions = list(filter(None, found))
     waits = None in found and _leads_to_one_loop(loop.body)  # An inner loop will settle all at once.
-    is_involved = any(loop.variable in assumption.slack.variables for assumption in assumptions)
+    is_involved = any(loop.variable in room.variables for known in assumptions for room in known.slacks)
     if waits or _holds_kernels(loop) or loop.kind.startswith("thread") or not is_involved:
         return (attrs.evolve(loop, body=_peel(loop.body, samples, around)),)
     if loop.kind == "unrolled" and not any(assumption.is_tiled for assumption in assumptions):
         return (loop,)
-    interior = _peel(_assuming(loop.body, assumptions), samples, around)
+    interior = _peel(replace(loop.body, {known.node: known.value for known in assumptions}), samples, around)
     needs = _strongest(assumptions)
     lines = [need.linear_in(loop.variable) for need in needs]
     is_solvable = all(line is not None and line[0].constant is not None for line in lines)
@@ -104,53 +116,94 @@ def _is_all_of(assumption: _Assumption, guard: Expr) -> bool:
     return is_conjunct and slack(assumption.node) is not None
 
 
-def _assumptions(
-    block: Block, inner: tuple[For, ...], samples: Samples, is_innermost: bool
-) -> Iterator[_Assumption | None]:
+@attrs.frozen(eq=False)
+class _Search:
+    """The loop for which assumptions are sought."""
+
+    is_innermost: bool
+    samples: Samples
+    abreast: Set[Var]
+    """The loops on which no assumption may depend."""
+
+
+def _assumptions(block: Block, inner: tuple[For, ...], search: _Search) -> Iterator[_Assumption | None]:
     """What `block` could be spared; None for each thing that only a loop among `inner` can settle."""
+    tile = {loop.variable for loop in inner}
+    waiting = {loop.variable for loop in inner if not _is_tile_loop(loop)}
+
+    def is_free(node: Expr) -> bool:
+        """An index that stays the same throughout the inner loops costs nothing."""
+        return node.dtype == INDEX and not search.is_innermost and tile.isdisjoint(node.variables)
+
     for statement in block:
         guards = set(conjuncts(statement.condition)) if isinstance(statement, If) else set()
         roots = [] if isinstance(statement, For) else statement.expressions
-        for node in walk(*roots):
-            for value, room in _outcomes(node):
-                if any(atom.reads for atom in room.atoms):
+        granted: dict[Expr, Expr] = {}  # A clamp of a clamp is linear only once the inner one is gone.
+        for node in walk(*roots, skip=is_free):
+            granted[node] = rebuilt(node, granted)
+            for value, rooms in _outcomes(granted[node]):
+                used = variables_in(*(atom for room in rooms for atom in room.atoms))
+                if any(atom.reads for room in rooms for atom in room.atoms):
                     break
-                is_tiled = any(loop.variable in room.variables for loop in inner)
-                if isinstance(value, int) and not (is_tiled or is_innermost):
-                    break  # A clamp outside the inner loops costs nothing.
-                if any(loop.variable in room.variables and not _is_tile_loop(loop) for loop in inner):
+                if not waiting.isdisjoint(used):
                     yield None
                     break
-                worst, is_guard = least_over(room, inner), node in guards and value is TRUE
-                if worst is not None and _is_likely(worst, samples, is_guard=is_guard):
-                    yield _Assumption(node, value, worst, is_tiled)
+                worst = [least for room in rooms if (least := least_over(room, inner)) is not None]
+                is_guard = node in guards and value is TRUE
+                if len(worst) == len(rooms) and all(
+                    search.abreast.isdisjoint(room.variables)
+                    and _is_likely(room, search.samples, is_guard=is_guard)
+                    for room in worst
+                ):
+                    granted[node] = value
+                    yield _Assumption(node, value, worst, not tile.isdisjoint(used))
                     break
         for nested in statement.blocks:
-            around = (*inner, statement) if isinstance(statement, For) else inner
-            yield from _assumptions(nested, around, samples, is_innermost)
+            yield from _assumptions(
+                nested, (*inner, statement) if isinstance(statement, For) else inner, search
+            )
 
 
-def _outcomes(node: Expr) -> list[tuple[Expr | int, Polynomial]]:
-    """What `node` may come to, each with the polynomial that is then not negative."""
+def _outcomes(node: Expr) -> list[tuple[Expr, list[Polynomial]]]:
+    """What `node` may come to, each with the polynomials that are then not negative."""
     if (room := slack(node)) is not None:
-        return [(TRUE, room), (FALSE, -room - 1)]
+        return [(TRUE, [room]), (FALSE, [-room - 1])]
     match node:
         case Call("equal" | "not_equal" as op, (a, b)) if a.dtype == INDEX:
             value, difference = (FALSE if op == "equal" else TRUE), Polynomial.of(a) - b
-            return [(value, difference - 1), (value, -difference - 1)]
+            return [(value, [difference - 1]), (value, [-difference - 1])]
         case Call("minimum" | "maximum" as op, (a, b)) if node.dtype == INDEX:
             lead = (Polynomial.of(a) - b) * (1 if op == "maximum" else -1)
-            return [(0, lead), (1, -lead)]
+            return [(a, [lead]), (b, [-lead])]
+        case Call("abs", (a,)) if node.dtype == INDEX:
+            return [(a, [Polynomial.of(a)]), (-a, [-Polynomial.of(a)])]
+        case Call("remainder", (a, period)) if node.dtype == INDEX and _is_long(period):
+            return [(a, [Polynomial.of(a), Polynomial.of(period) - a - 1])]
     return []
 
 
+def _is_long(period: Expr) -> bool:
+    return not isinstance(period, Const) or period.value > _LONGEST_TILE_LOOP
+
+
 def least_over(room: Polynomial, inner: tuple[For, ...]) -> Polynomial | None:
-    """The least of `room` over the loops `inner`, if it is linear in them."""
+    """What has the sign of the least of `room` over the loops `inner`, if that is linear in them."""
     for loop in reversed(inner):
+        room = _without_quotient(room, loop.variable)
         line = room.linear_in(loop.variable)
         if line is None or (step := line[0].constant) is None:
             return None
         room = line[1] + (Polynomial.of(loop.start) if step > 0 else Polynomial.of(loop.stop) - 1) * step
+    return room
+
+
+def _without_quotient(room: Polynomial, variable: Var) -> Polynomial:
+    """``x // d + r >= 0`` is ``x + r * d >= 0``, which is how a pixel's place is tested among fused channels."""
+    match [atom for atom in room.atoms if variable in atom.variables]:
+        case [Call("floor_divide", (x, Const(d))) as quotient] if d > 0:
+            sign, rest = room.around(quotient)
+            if sign.constant in (1, -1):
+                return _without_quotient(sign * x + rest * d + (d - 1) * (sign.constant < 0), variable)
     return room
 
 
@@ -195,28 +248,12 @@ def _leads_to_one_loop(block: Block) -> bool:
     return False
 
 
-def _assuming(block: Block, assumptions: list[_Assumption]) -> Block:
-    outcomes = {assumption.node: assumption.value for assumption in assumptions}
-    done: dict[Expr, Expr] = {}
-
-    def grant(root: Expr) -> Expr:
-        for node in walk(root, skip=done.__contains__):
-            outcome = outcomes.get(node)
-            if outcome is None:
-                done[node] = rebuilt(node, done)
-            else:
-                done[node] = done[node.operands[outcome]] if isinstance(outcome, int) else outcome
-        return done[root]
-
-    return map_expressions(block, grant)
-
-
 def _strongest(assumptions: list[_Assumption]) -> list[Polynomial]:
     """The slacks, keeping only the least of those that differ by a constant."""
     least: dict[Polynomial, int] = {}
-    for assumption in assumptions:
-        offset = assumption.slack.terms.get((), 0)
-        least[assumption.slack - offset] = min(offset, least.get(assumption.slack - offset, offset))
+    for room in (room for assumption in assumptions for room in assumption.slacks):
+        offset = room.terms.get((), 0)
+        least[room - offset] = min(offset, least.get(room - offset, offset))
     return [varying + offset for varying, offset in least.items()]
 
 

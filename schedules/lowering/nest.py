@@ -81,6 +81,8 @@ class Nest:
         if region and region.is_flat:
             whole = relations.unflattened(found[self._roots[0]], [axis.extent for axis in self.op.axis])
             found.update(zip(self.op.axis, whole, strict=True))
+        self.in_loop_variables = substituter(found)
+        """Gives an expression of the stage's axes, those that were split or fused included, in terms of its loops."""
         self._values: dict[Expr, Expr] = {}
         self._bounds: dict[Expr, Expr] = {}
         self._checks: dict[Axis, Block] = {}
@@ -187,7 +189,8 @@ class Nest:
             trip = compute_at.LoopBody(body)
             if self._producers.get(leaf):
                 here = self.inside(self.leaves[: place + 1])
-                trip = compute_at.attach(self._producers[leaf], body, self.space, here, Nest, start)
+                holds = conjunction(guard for guard in guards if self._depth(guard.variables) <= place)
+                trip = compute_at.attach(self._producers[leaf], body, self, here, start, holds)
             body = (*trip.ahead, *((If(conjunction(kept), trip.own),) if kept else trip.own), *trip.behind)
             work = cycles(body, self.space.sizes) if loop.kind == "parallel" else ONE
             tensorized = self.stage.tensorized

@@ -16,6 +16,8 @@ def check_attachments(stages: Sequence[Stage]) -> None:
             raise ScheduleError(
                 f"{stage.op.name!r} is double buffered, so attach it to a loop with compute_at."
             )
+        if stage.slides and stage.attachment is None:
+            raise ScheduleError(f"{stage.op.name!r} slides, so attach it to a loop with compute_at.")
     attached = [(stage, stage.attachment) for stage in reversed(stages) if stage.attachment is not None]
     readers = _stored_readers(stages) if attached else {}
     for stage, (parent, axis) in attached:  # Readers first, so that their own places are known to be sound.

@@ -28,6 +28,8 @@ _Span = tuple[Polynomial, Polynomial]
 """The least value of an index, and how far above that it can be."""
 Moving = Mapping[Var, Expr | None]
 """The loops that a region spans, each with a bound on its length."""
+KnownSpans = Mapping[int, tuple[Expr, int]]
+"""By an axis's place, a start and a length that hold all that is read."""
 
 
 @attrs.frozen(eq=False)
@@ -43,7 +45,14 @@ class Region:
 
 
 def region_of(
-    producer: Stage, block: Block, ranges: Ranges, spanned: Moving, sizes: Set[Var], *, may_flatten: bool
+    producer: Stage,
+    block: Block,
+    ranges: Ranges,
+    spanned: Moving,
+    sizes: Set[Var],
+    *,
+    may_flatten: bool,
+    known: KnownSpans,
 ) -> Region | None:
     """What `block` reads of `producer`, over its own loops and those of `spanned`. None if it reads nothing."""
     uses = list(_uses(set(producer.destinations), block, _Spans(Simplifier(ranges), spanned, sizes)))
@@ -51,19 +60,19 @@ def region_of(
         return None
     shape = [convert(size) for size in producer.destinations[0].shape]
     # A region of tiles is not cut down to its tensor's size, so that the tiles stay whole.
-    may_overhang = producer.is_derived or bool(producer.op.reduce_axis)
+    may_overhang = not known and (producer.is_derived or bool(producer.op.reduce_axis))
     if rank := producer.block_rank:
-        picked = _region(uses, lambda read: read.operands[:rank], shape[:rank], ranges, may_overhang)
+        picked = _region(uses, lambda read: read.operands[:rank], shape[:rank], ranges, may_overhang, {})
         rest = len(shape) - rank
         offsets = {read: (*at, *read.operands[rank:]) for read, at in picked.offsets.items()}
         starts, whole = (*picked.starts, *[ZERO] * rest), (*picked.whole, *[True] * rest)
         return Region(starts, (*picked.extents, *shape[rank:]), offsets, whole)
-    box = _region(uses, lambda read: read.operands, shape, ranges, may_overhang)
+    box = _region(uses, lambda read: read.operands, shape, ranges, may_overhang, known)
     if not may_flatten or len(shape) < 2 or not any(box.whole):
         return box
     # A tile of fused axes is a short run of elements, whose box may be whole rows.
     total = Simplifier(ranges)(math.prod(shape, start=ONE))
-    flat = _region(uses, lambda read: [flattened(read.operands, shape)], [total], ranges, False)
+    flat = _region(uses, lambda read: [flattened(read.operands, shape)], [total], ranges, False, {})
     is_smaller = not flat.whole[0] and 3 * estimate(flat.extents[0]) <= 2 * math.prod(
         map(estimate, box.extents)
     )
@@ -93,15 +102,22 @@ def _region(
     shape: Sequence[Expr],
     ranges: Ranges,
     may_overhang: bool,
+    known: KnownSpans,
 ) -> Region:
     places = [(read, around, list(map(around.simplified, indices_of(read)))) for read, around in uses]
     simplify = Simplifier(ranges)
     starts, extents, whole = [], [], []
     for axis, size in enumerate(shape):
-        spans = [around.of(place[axis]) for _, around, place in places]
-        hull = None if None in spans else _hull(list(dict.fromkeys(span for span in spans if span)), ranges)
-        if hull is not None and not may_overhang and ranges.is_nonnegative(hull[1] + 1 - size):
-            hull = None
+        hull: _Span | None
+        if axis in known:
+            hull = Polynomial.of(known[axis][0]), Polynomial.of(known[axis][1] - 1)
+        else:
+            spans = [around.of(place[axis]) for _, around, place in places]
+            hull = (
+                None if None in spans else _hull(list(dict.fromkeys(span for span in spans if span)), ranges)
+            )
+            if hull is not None and not may_overhang and ranges.is_nonnegative(hull[1] + 1 - size):
+                hull = None
         starts.append(ZERO if hull is None else simplify(hull[0].expr()))
         extents.append(size if hull is None else simplify((hull[1] + 1).expr()))
         whole.append(hull is None)

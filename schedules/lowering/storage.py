@@ -45,8 +45,13 @@ class Allocation:
     prefix: tuple[Expr, ...] = ()
     is_private: bool = True
     """Whether each of a block's threads has its own."""
+    rotation: tuple[int, Expr, Expr] | None = None
+    """For a circular buffer: the axis, how far it has turned, and its length."""
 
     def at(self, offsets: Sequence[Expr], mask: Expr = TRUE) -> Load:
+        if self.rotation is not None:
+            axis, turned, length = self.rotation
+            offsets = [*offsets[:axis], (offsets[axis] + turned) % length, *offsets[axis + 1 :]]
         return Load(self.buffer, self.buffer.flat_index([*self.prefix, *offsets]), mask)
 
 

@@ -4,7 +4,7 @@ import attrs
 
 from schedules.ir import dtypes, loops
 from schedules.ir.expr import ZERO, Const, Expr, Var, variables_in, walk
-from schedules.ir.loops import Evaluate, For, If, Kernel, Let, Statement, Store, find
+from schedules.ir.loops import Evaluate, For, If, Kernel, Let, Load, Statement, Store, find
 from schedules.ir.promotion import convert
 
 _MOST_UNROLLED_VECTORS = 4
@@ -27,11 +27,21 @@ def lane_bits(loop: For) -> int:
     """The width of the widest data that differs between the loop's trips, as it is computed."""
     named = {loop.variable, *(let.variable for let in find(Let, loop.body))}
     varying = walk(*loops.expressions(loop.body), skip=lambda node: named.isdisjoint(node.variables))
-    types = {node.dtype for node in varying}
+    types = set()
+    for node in varying:
+        types |= {node.dtype, "int32"} if is_gather(node, loop) else {node.dtype}  # Lanes have positions too.
     for store in find(Store, loop.body):
         if store.buffer.scope == "local" or loop.variable in store.index.variables:
             types.add(store.buffer.dtype)
     return max((dtypes.bits(dtypes.widened(dtype)) for dtype in types - {dtypes.INDEX}), default=32)
+
+
+def is_gather(node: Expr, loop: For) -> bool:
+    """Whether it is a load whose position in each of the loop's trips comes from data or from floats."""
+    if not isinstance(node, Load):
+        return False
+    varying = walk(node.index, skip=lambda part: loop.variable not in part.variables)
+    return any(part.dtype not in (dtypes.INDEX, "bool") for part in varying)
 
 
 def _strip(loop: For, vector_bytes: int) -> Statement:

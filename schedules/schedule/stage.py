@@ -80,6 +80,10 @@ class Stage:
         """Internal: the stages that are attached to its loops."""
         self.is_double_buffered = False
         """Internal: set by `double_buffer`."""
+        self.slides = False
+        """Internal: set by `slide`."""
+        self.known_spans: dict[int, tuple[Expr, int]] = {}
+        """Internal: by an axis's place, its region's start, in the axes of the stage it is attached to, and length."""
         self.alignments: dict[int, tuple[int, int]] = {}
         """Internal: the factor and the offset of `storage_align`, by the axis's place."""
         self.is_derived = False
@@ -328,6 +332,18 @@ class Stage:
         self._need_loops("double_buffer")
         self.is_double_buffered = True
 
+    def slide(self) -> None:
+        """Keeps an attached stage's region from one trip to the next, and computes only what is new in it::
+
+        for i in range(8):                            for i in range(8):
+            for r in range(3): b[r] = f(i + r)            for r in range(2 if i else 0, 3): b[(i + r) % 3] = f(i + r)
+            c[i] = b[0] + b[2]                            c[i] = b[i % 3] + b[(i + 2) % 3]
+
+        The region must move forward along one axis that has no directive. Any other is computed in each trip.
+        """
+        self._need_loops("slide")
+        self.slides = True
+
     def prefetch(self, tensor: Tensor, var: Axis, position: Expr) -> None:
         """Has each trip of `var` ask the CPU's cache for the element at a flat `position` of a stored tensor.
 
@@ -354,7 +370,7 @@ class Stage:
         """Computes the whole tensor, in a kernel of its own, before its readers. That is the default."""
         if self.attachment is not None:
             self.attachment[0].producers.remove(self)
-        self.is_inlined, self.attachment = False, None
+        self.is_inlined, self.attachment, self.known_spans = False, None, {}
 
     def inlining_obstacle(self) -> str | None:
         """Why it cannot be inlined; None if it can."""

@@ -234,6 +234,8 @@ class Printer:
                 if op == "cast" and self._suffix(value.dtype) == "i32" and self._has("widen_int", node.dtype):
                     return self._call("widen_int", node.dtype, (value,)), _ATOM
                 return self._cast(node.dtype, self.text(value, _PREFIX))
+            case Call("vector", lanes):
+                return f"({self.type(node.dtype)}){{{', '.join(map(self.text, lanes))}}}", _PREFIX
             case Call("lane", (vector, lane)):
                 return f"{self.text(vector, _ATOM)}[{self.text(lane)}]", _ATOM
             case Call(op) if op in _SYMBOLS:

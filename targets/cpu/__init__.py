@@ -58,6 +58,14 @@ def cpu_injective(s: "Schedule", out: "Tensor") -> "Schedule":
     return s
 
 
+@register("schedule_stencil_from_existing", "cpu", priority=-100)
+def cpu_stencil(s: "Schedule", out: "Tensor") -> "Schedule":
+    from targets.cpu.stencil import arrange
+
+    arrange(s, out)
+    return s
+
+
 @register("schedule_reduce_from_existing", "cpu", priority=-100)
 def cpu_reduce(s: "Schedule", out: "Tensor") -> "Schedule":
     from targets.cpu.reduce import arrange

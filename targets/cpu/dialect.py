@@ -9,9 +9,10 @@ from schedules import ScheduleError, dtypes, loops
 from schedules.loops import ZERO, Address, Buffer, Call, Var
 from targets import Facts, codegen
 from targets.codegen import Dialect, Printer, Snippets, braced, signature
-from targets.cpu.nontemporal import stream_large_outputs
 from targets.cpu.prefetch import prefetch_tiles
 from targets.cpu.registers import blended_registers, declare_vectors
+from targets.cpu.short_circuit import skip_unused_functions
+from targets.cpu.streaming import prefetch_large_arrays, stream_large_outputs
 from targets.cpu.transpose import transpose_tiles
 from targets.cpu.unroll_and_jam import interleave_vectors
 from targets.cpu.vectorize import vectorize
@@ -55,7 +56,8 @@ def generate(program: loops.Program, facts: Facts, max_threads: int) -> str:
         legal = codegen.legalize_kernel(kernel, is_x86="sse4_1" in facts.features)
         vectors = declare_vectors(vectorize(transpose_tiles(legal), dialect.snippets))
         vectors = prefetch_tiles(vectors, facts)
-        ready = interleave_vectors(loops.name_values(stream_large_outputs(vectors, facts, dialect.snippets)))
+        streamed = prefetch_large_arrays(stream_large_outputs(vectors, facts, dialect.snippets), facts)
+        ready = interleave_vectors(skip_unused_functions(loops.name_values(streamed)))
         functions += _KernelPrinter(dialect, ready, max_threads, blended_registers(vectors)).functions()
     return codegen.translation_unit(dialect, functions)
 

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from schedules.analysis import AccessPattern, access_pattern, trip_count
-from schedules.loops import Call, Const
+from schedules.loops import ONE, Call, Const
 from schedules.te import Axis, Schedule, Stage, Tensor
 from targets import facts
 from targets.cpu.widths import lanes_for
@@ -15,6 +15,8 @@ LARGEST_SQUARE = 16
 _TILE = 64  # The side of a transposition's tile.
 _COSTLY = 20
 _MOST_CHOICES = 64
+_MOST_CHANNELS = 4
+_MOST_UNROLLED_COST = 2000
 
 
 def arrange(s: Schedule, out: Tensor) -> None:
@@ -37,8 +39,9 @@ def arrange(s: Schedule, out: Tensor) -> None:
     if choices:
         _arrange_choices(stage, axes, choices, lanes)
         return
-    runs = pattern.runs(axes)
-    across = pattern.crossing(axes[-1], [run[-1] for run in runs[:-1]]) if not stage.op.reduce_axis else None
+    runs, channels = (pattern.runs(axes), []) if stage.op.reduce_axis else vector_runs(pattern, axes, lanes)
+    is_plain = stage.op.reduce_axis or channels
+    across = None if is_plain else pattern.crossing(axes[-1], [run[-1] for run in runs[:-1]])
     if across is None and len(runs) > 1 and _is_worth_dividing(pattern, trip_count(runs[-1]), lanes):
         runs[-2:] = [runs[-2] + runs[-1]]
     *outer, inner = (stage.fuse(*run) for run in runs)
@@ -64,6 +67,38 @@ def arrange(s: Schedule, out: Tensor) -> None:
     share_among_threads(stage, outer)
     if not stage.op.reduce_axis or pattern.is_contiguous(axes[-1]):
         stage.vectorize(inner)
+    for axis in channels:
+        stage.unroll(axis)
+
+
+def vector_runs(pattern: AccessPattern, axes: list[Axis], lanes: int) -> tuple[list[list[Axis]], list[Axis]]:
+    """`axes` in groups to fuse, of which the last is for vectors; and the axes to unroll inside that.
+
+    A short last axis, such as a pixel's channels, would leave most lanes idle. It joins its neighbour if the two
+    run along memory as one. Otherwise each lane takes a whole pixel, whose channels then share their work.
+    """
+    runs = pattern.runs(axes)
+    row = trip_count(runs[-1])
+    if len(runs) < 2 or not is_short(runs[-1], lanes):
+        return runs, []
+    pixel, channel = (
+        next((axis for axis in run[::-1] if axis.extent is not ONE), run[-1]) for run in runs[-2:]
+    )
+    if row == trip_count([channel]) and pattern.run_together_inside(pixel, channel):
+        return [*runs[:-2], runs[-2] + runs[-1]], []
+    if (
+        row <= _MOST_CHANNELS
+        and trip_count(runs[-2]) >= 4 * row
+        and pattern.cost * row <= _MOST_UNROLLED_COST
+    ):
+        return runs[:-1], runs[-1]
+    return runs, []
+
+
+def is_short(axes: list[Axis], lanes: int) -> bool:
+    """Whether vectors along these axes alone would lose much to their tails."""
+    count = trip_count(axes)
+    return all(isinstance(axis.extent, Const) for axis in axes) and count < 2 * lanes and count % lanes != 0
 
 
 def _periods(pattern: AccessPattern) -> dict[Axis, int]:

@@ -1,12 +1,10 @@
 """Takes the vectors of a costly loop in pairs (unroll and jam), so that one's long chain of steps hides the other's."""
 
-from collections import Counter
-
 import attrs
 
 from schedules import dtypes, loops
-from schedules.loops import ZERO, Call, Const, Expr, Load, Var
-from schedules.te import const
+from schedules.dtypes import INDEX
+from schedules.loops import FALSE, ONE, TRUE, ZERO, Call, Expr, Load, Var
 
 _COSTLY = 20  # The least that a maths function costs.
 _MOST_CALLS = 2  # With more, a trip has chains enough of its own.
@@ -20,30 +18,64 @@ def _interleaved(block: loops.Block) -> loops.Block:
     result: list[loops.Statement] = []
     for statement in block:
         match statement:
-            case loops.For(variable, start, Const(trips), body, "serial") if (
-                start is ZERO and trips >= 4 and _gains(body)
+            case loops.For(variable, start, stop, body, "serial") if _is_long(statement) and _gains(
+                body, variable
             ):
-                even, odd = (_trip(body, variable, at) for at in (variable * 2, variable * 2 + 1))
-                both = tuple(copy for pair in zip(even, odd, strict=True) for copy in pair)
-                result.append(loops.For(variable, ZERO, const(trips // 2), both))
-                result += _trip(body, variable, const(trips - 1)) if trips % 2 else ()
+                trips = (loops.Polynomial.of(stop) - start).expr()
+                even, odd = (_trip(body, variable, start + variable * 2 + at) for at in (0, 1))
+                pairs = zip(even, odd, strict=True)
+                both = [copy for pair in pairs for copy in pair[: 1 if _is_prefetch(pair[0]) else 2]]
+                result.append(
+                    loops.For(variable, ZERO, loops.call("right_shift", INDEX, trips, ONE), tuple(both))
+                )
+                if (is_odd := (trips > 0) & ((trips & 1) == 1)) is not FALSE:
+                    last = _trip(body, variable, stop - 1)
+                    result += last if is_odd is TRUE else (loops.If(is_odd, last),)
             case _:
                 result.append(statement.with_blocks(_interleaved))
     return tuple(result)
 
 
-def _gains(body: loops.Block) -> bool:
-    """Whether it is straight-line code with a maths function of vectors, whose trips are independent."""
-    if not all(isinstance(statement, loops.Let | loops.Store) for statement in body):
+def is_costly(node: Expr) -> bool:
+    """Whether it is a maths function of vectors."""
+    if not isinstance(node, Call) or node.op not in loops.OPERATIONS:
+        return False
+    return dtypes.lanes(node.dtype) > 1 and loops.OPERATIONS[node.op].cost >= _COSTLY
+
+
+def _is_long(loop: loops.For) -> bool:
+    trips = (loops.Polynomial.of(loop.stop) - loop.start).constant
+    return trips is None or trips >= 4
+
+
+def _is_prefetch(statement: loops.Statement) -> bool:
+    return isinstance(statement, loops.Evaluate) and statement.writes is None
+
+
+def _gains(body: loops.Block, variable: Var) -> bool:
+    """Whether it is straight-line code that waits on a maths function or a gather, and its trips are independent."""
+    if any(statement.blocks or isinstance(statement, loops.Allocate) for statement in body):
+        return False
+    values = (statement.value for statement in body if isinstance(statement, loops.Evaluate))
+    if not all(isinstance(value, Call) and value.op in ("stream", "prefetch") for value in values):
         return False
     nodes = list(loops.walk(*loops.expressions(body)))
-    written = Counter(statement.buffer for statement in body if isinstance(statement, loops.Store))
-    read = {node.buffer for node in nodes if isinstance(node, Load)}
-    if max(written.values(), default=0) > 1 or not read.isdisjoint(written):
+    written = loops.written_by(body)
+    if any(type(node) is Load and node.buffer in written for node in nodes):
         return False
-    ops = (node.op for node in nodes if isinstance(node, Call) and dtypes.lanes(node.dtype) > 1)
-    costly = sum(op in loops.OPERATIONS and loops.OPERATIONS[op].cost >= _COSTLY for op in ops)
-    return 0 < costly <= _MOST_CALLS
+    for buffer in written:  # Pairing changes the order of the stores, so those of two trips must not meet.
+        places = [store.index for store in body if isinstance(store, loops.Store) and store.buffer is buffer]
+        if len(places) > 1 and not _are_within_a_step(places, variable):
+            return False
+    has_gather = any(isinstance(node, Call) and node.op.startswith("gather") for node in nodes)
+    return has_gather or 0 < sum(map(is_costly, nodes)) <= _MOST_CALLS
+
+
+def _are_within_a_step(places: list[Expr], variable: Var) -> bool:
+    first = loops.Polynomial.of(places[0])
+    line, distances = first.linear_in(variable), [(-first + place).constant for place in places]
+    step = 0 if line is None else line[0].constant or 0
+    return all(distance is not None and 0 <= distance < step for distance in distances)
 
 
 def _trip(body: loops.Block, variable: Var, at: Expr) -> loops.Block:

@@ -1,7 +1,7 @@
 """Turns each legal loop over a vector's lanes into operations on whole vectors.
 
 A condition that differs between lanes becomes a mask: a vector of signed integers, each 0 or -1. What has no
-vector form, such as most gathers, is worked out lane by lane into a small array, and the rest stays vectors.
+vector form is worked out lane by lane into a small array, and the rest stays vectors.
 """
 
 import functools
@@ -14,19 +14,24 @@ from schedules.dtypes import INDEX
 from schedules.loops import TRUE, ZERO, Address, Buffer, Call, Const, Expr, Load, Var, call, cast, constant
 from schedules.te import const, maximum, minimum
 from targets.codegen import Snippets, function_name, stored_type, suffix
+from targets.cpu import gathers, shuffles
 
 _COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 _OPERATORS = ("add", "subtract", "multiply", "divide", "negative", "quotient", "modulo", "shl", "shr")
 _BITWISE = ("and", "or", "xor", "not")
 _COSTLY = 20
-_STRIDED_LOADS = {2: "load_stride2", 3: "load_stride3", 4: "load_stride4", -1: "load_reversed"}
 
 
 def vectorize(kernel: loops.Kernel, snippets: Snippets) -> loops.Kernel:
     def rule(loop: loops.Statement, ranges: loops.Ranges) -> loops.Block | None:
-        if isinstance(loop, loops.For) and loop.kind == "lanes":
+        if not isinstance(loop, loops.For) or loop.kind != "lanes":
+            return None
+        loop = shuffles.with_channels_unrolled(loop)
+        is_small = gathers.fits_int32(loop, kernel)
+        if is_small is TRUE:
             return _Lanes(loop, snippets).block(loop.body, ranges, None)
-        return None
+        vectors = _Lanes(loop, snippets).block(loop.body, ranges.assuming(is_small), None)
+        return (loops.If(is_small, vectors, (attrs.evolve(loop, kind="serial"),)),)
 
     return loops.transform(kernel, rule)
 
@@ -41,12 +46,26 @@ class _Lanes:
         """The vector for each variable that is declared inside."""
         self.buffers: dict[Buffer, Buffer] = {}
         """For each buffer that is declared inside, one with a vector in place of each element."""
+        self.active: dict[Expr | None, list[int]] = {None: list(range(self.count))}
+        """The lanes that a mask picks, if they are always the same; else none."""
 
     def block(self, block: loops.Block, ranges: loops.Ranges, mask: Expr | None) -> loops.Block:
         result: list[loops.Statement] = []
+        neighbours = gathers.loads_in([root for statement in block for root in statement.expressions])
+        interleaved = shuffles.interleaved_stores(block, self.lane) if mask is None else {}
+        held: dict[loops.Statement, Expr] = {}
         for statement in block:
-            values = _Values(self, ranges, mask, result)
+            values = _Values(self, ranges, mask, result, neighbours)
             match statement:
+                case loops.Store(buffer) if statement in interleaved and buffer not in self.buffers:
+                    run = interleaved[statement]
+                    first = loops.substitute(run[0].index, {self.lane: ZERO})
+                    if values.varies(first):
+                        values.store(statement)
+                        continue
+                    held[statement] = values.named("channel", values.vector(statement.value))
+                    if all(store in held for store in run):
+                        result += shuffles.store_interleaved(buffer, first, [held[store] for store in run])
                 case loops.Store():
                     values.store(statement)
                 case loops.Let(variable, value):
@@ -77,7 +96,9 @@ class _Lanes:
             simplify = loops.Simplifier(values.ranges)
             first = own if own.reads else simplify(loops.substitute(own, {self.lane: ZERO}))
             has_lane = first is TRUE and mask is holds and values.mask is None
+            known = shuffles.by_lane(own, self.lane, self.active[values.mask]) if mask is holds else {}
             mask = values.both(values.mask, mask)
+            self.active[mask] = [lane for lane, is_active in known.items() if is_active]
             entry = loops.conjunction([*shared, TRUE if has_lane else Call("any", "bool", (mask,))])
             inner = self.block(body, values.ranges.assuming(*shared), mask)
             values.result += inner if entry is TRUE else [loops.If(entry, inner)]
@@ -87,8 +108,16 @@ class _Values:
     """The vectors of one statement. Statements that they need first are added to `result`."""
 
     def __init__(
-        self, lanes: _Lanes, ranges: loops.Ranges, mask: Expr | None, result: list[loops.Statement]
+        self,
+        lanes: _Lanes,
+        ranges: loops.Ranges,
+        mask: Expr | None,
+        result: list[loops.Statement],
+        neighbours: list[Load],
     ) -> None:
+        self._neighbours = neighbours
+        self._widened: dict[Expr, Expr] = {}
+        """For each gather of narrow elements, the same numbers as int32, which is how they arrive."""
         self._lanes, self._lane, self._count = lanes, lanes.lane, lanes.count
         self.ranges, self.mask, self.result = ranges.within(lanes.lane, 0, lanes.count), mask, result
         self._vectors: dict[Expr, Expr] = dict(lanes.variables)
@@ -148,11 +177,16 @@ class _Values:
         return Call("and", first.dtype, (first, self._mask_for(second, first.dtype)))
 
     def convert(self, value: Expr, dtype: str) -> Expr:
-        """In steps that at most double or halve the width, since compilers take any other lane by lane."""
+        """By a snippet, or in steps that at most double or halve the width: compilers take others lane by lane."""
         if isinstance(value, Call) and value.op == "splat":
             return self._splat(cast(value.operands[0], dtype))
+        value = value if dtypes.lane(value.dtype) == dtype else self._widened.get(value, value)
         while (source := dtypes.lane(value.dtype)) != dtype:
             have, want = dtypes.bits(source), dtypes.bits(dtype)
+            step = dtype if dtypes.is_integer(dtype) else "int32"
+            if self._lanes.snippets.has(f"from_{source}", suffix(self._type(step))):
+                value = Call(f"from_{source}", self._type(step), (value,))
+                continue
             step = dtype
             if dtypes.is_integer(source) and (want > have if dtypes.is_integer(dtype) else have < 32):
                 step = dtype if want == 2 * have and dtypes.is_integer(dtype) else f"int{2 * have}"
@@ -269,18 +303,56 @@ class _Values:
         buffer, index = self._place(load.buffer, load.index)
         line, dtype = self._line(index), self._type(load.dtype)
         mask = None if self._is_own(buffer, index) else self.mask
+        found = None
         if line is not None and line[0] == 1:
             mask = mask if load.mask is TRUE else self.both(mask, self.vector(load.mask))
-            return Load(buffer, line[1], TRUE if mask is None else self._mask_for(mask, dtype), dtype)
-        if line is not None and line[0] in _STRIDED_LOADS and mask is None and load.mask is TRUE:
-            return Call(_STRIDED_LOADS[line[0]], dtype, (Address(buffer, line[1]),))
-        if index.reads and buffer.dtype == load.dtype and buffer.scope != "local":
-            name = f"gather_by_{self._index_type(index)}"
-            if self._lanes.snippets.has(name, suffix(dtype)):
-                mask = self.both(mask, self.vector(load.mask))
-                places = self.convert(self.vector(index), self._index_type(index))
-                return Call(name, dtype, (Address(buffer, ZERO), places, self._mask_for(mask, dtype)))
-        return self._lane_by_lane(buffer.name, self._scalar(load), load.dtype)
+            if mask is None:
+                return Load(buffer, line[1], TRUE, dtype)
+            return shuffles.load_masked(buffer, line[1], self._mask_for(mask, dtype), dtype)
+        shared, own = self._parted(index)
+        if load.mask is TRUE and (
+            offsets := shuffles.by_lane(own.expr(), self._lane, self._lanes.active[mask])
+        ):
+            found = shuffles.load_shuffled(buffer, shared, offsets, dtype, self.ranges)
+        if found is None and buffer.scope != "local":
+            found = self._gather(load)
+        return self._lane_by_lane(buffer.name, self._scalar(load), load.dtype) if found is None else found
+
+    def _parted(self, index: Expr) -> tuple[loops.Polynomial, loops.Polynomial]:
+        """The terms that all lanes share, and the others."""
+        whole = loops.Polynomial.of(index)
+        own = loops.Polynomial(term for term in whole if any(map(self.varies, term[0])))
+        return whole - own, own
+
+    def _gather(self, load: Load) -> Expr | None:
+        buffer, dtype = load.buffer, self._type(load.dtype)
+        is_near, is_narrow = gathers.is_within_int32(buffer, self.ranges), dtypes.bits(dtype) < 32
+        position = "int32" if is_near else self._index_type(load.index)
+        if not (is_near or load.index.reads) or 4 * self._count > self._lanes.snippets.register_bytes:
+            return None
+        if is_narrow and not (is_near and gathers.holds_a_word(buffer, self.ranges)):
+            return None
+        if not is_narrow and not self._lanes.snippets.has(f"gather_by_{position}", suffix(dtype)):
+            return None
+        mask = self._mask_for(self.both(self.mask, self.vector(load.mask)), "int32" if is_narrow else dtype)
+        if is_narrow:
+            skipped = gathers.place_in_word(load, self._neighbours)
+            wide = gathers.gather_narrow(buffer, self._wrapped(load.index - skipped), skipped, mask, dtype)
+            self._widened[narrow := self.convert(wide, load.dtype)] = wide
+            return narrow
+        places = self._wrapped(load.index) if is_near else self.convert(self.vector(load.index), position)
+        return Call(f"gather_by_{position}", dtype, (Address(buffer, ZERO), places, mask))
+
+    def _wrapped(self, index: Expr) -> Expr:
+        """An index in 32-bit arithmetic, which is exact in the lanes where the result fits."""
+        shared, own = self._parted(index)
+        total = self._splat(cast(shared.expr(), "int32"))
+        for atoms, coefficient in own:
+            term = self._splat(constant(coefficient, "int32"))
+            for atom in atoms:
+                term = Call("multiply", total.dtype, (term, self.convert(self.vector(atom), "int32")))
+            total = Call("add", total.dtype, (total, term))
+        return total
 
     def _of_lane(self, vector: Expr, dtype: str) -> Expr:
         value = Call("lane", dtypes.lane(vector.dtype), (vector, self._lane))

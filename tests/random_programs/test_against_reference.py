@@ -9,6 +9,7 @@ import pytest
 from tests.conftest import CARD_SIZED_OPENCL
 from tests.random_programs.arrangements import check
 from tests.random_programs.overrides import check_override
+from tests.random_programs.pipelines import check_pipeline
 from tests.random_programs.recurrences import Recurrence
 from tests.random_programs.sanitizers import needs_gcc, settings_for
 
@@ -46,6 +47,12 @@ def test_on_cuda(seed):
 @pytest.mark.parametrize("spec", SPECS)
 def test_scans_and_scatters(spec, seed):
     check(seed, spec, kind=Recurrence)
+
+
+@pytest.mark.parametrize("seed", range(COUNT // 10))
+@pytest.mark.parametrize("spec", SPECS)
+def test_image_pipelines(spec, seed):
+    check_pipeline(seed, spec)
 
 
 @pytest.mark.parametrize("seed", range(COUNT // 7))

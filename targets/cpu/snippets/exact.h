@@ -25,6 +25,10 @@ $INLINE $T ${NAME}_$t($T a, $T b) { return ($T)(($I)${limited}_$t(a, b) | (b != 
 
 //: minimum i32x4 i32x8 i32x16 +avx2 op=vpminsd reg=v
 //: maximum i32x4 i32x8 i32x16 +avx2 op=vpmaxsd reg=v
+//: minimum i16x8 i16x16 +avx2 op=vpminsw reg=x
+//: maximum i16x8 i16x16 +avx2 op=vpmaxsw reg=x
+//: minimum u16x8 u16x16 +avx2 op=vpminuw reg=x
+//: maximum u16x8 u16x16 +avx2 op=vpmaxuw reg=x
 //: minimum i8x16 i8x32 +avx2 op=vpminsb reg=x
 //: maximum i8x16 i8x32 +avx2 op=vpmaxsb reg=x
 //: minimum u8x16 u8x32 +avx2 op=vpminub reg=x

@@ -25,6 +25,32 @@ $INLINE __attribute__((always_inline)) $T permute_$t($T a, $T b, $U lane) {
 #endif
 }
 
+//: from_uint8 i32x8 u32x8 +avx2 source=u8 op=vpmovzxbd
+//: from_int8 i32x8 u32x8 +avx2 source=i8 op=vpmovsxbd
+// Compilers widen half a vector at a time, and by one step. A double is how they all put 8 bytes in a register.
+$INLINE $T ${NAME}_$t(${source}x$N x) {
+  $T r;
+  union { ${source}x$N lanes; double whole; } both = {x};
+  __asm__("$op %1, %0" : "=x"(r) : "x"(both.whole));
+  return r;
+}
+
+//: from_uint8 i16x16 u16x16 +avx2 source=u8 op=vpmovzxbw reg=x
+//: from_int8 i16x16 u16x16 +avx2 source=i8 op=vpmovsxbw reg=x
+//: from_uint16 i32x8 u32x8 +avx2 source=u16 op=vpmovzxwd reg=x
+//: from_int16 i32x8 u32x8 +avx2 source=i16 op=vpmovsxwd reg=x
+//: from_uint8 i32x16 u32x16 +avx512f source=u8 op=vpmovzxbd reg=v
+//: from_int8 i32x16 u32x16 +avx512f source=i8 op=vpmovsxbd reg=v
+$INLINE $T ${NAME}_$t(${source}x$N x) { $T r; __asm__("$op %1, %0" : "=$reg"(r) : "$reg"(x)); return r; }
+
+//: from_int32 i8x8 u8x8 +avx2 source=i32
+//: from_uint32 i8x8 u8x8 +avx2 source=u32
+// The low bytes move to the start of each half of the register, and then the halves meet.
+$INLINE $T ${NAME}_$t(${source}x$N x) {
+  u8x32 lane = iota_u8x32(), bytes = permute_u8x32((u8x32)x, (u8x32)x, (lane & 16) | (lane & 3) << 2);
+  return ($T)((u64x4)permute_u32x8((u32x8)bytes, (u32x8)bytes, (iota_u32x8() & 1) * 4))[0];
+}
+
 //: mask_bits i8x16 i8x32 i8x64 +avx512bw +avx512vl op=vptestmb
 //: mask_bits i16x8 i16x16 i16x32 +avx512bw +avx512vl op=vptestmw
 //: mask_bits i32x4 i32x8 i32x16 +avx512bw +avx512vl op=vptestmd

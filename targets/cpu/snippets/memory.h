@@ -28,14 +28,47 @@ $INLINE $T load_masked_$t(const $S *p, $I mask) {
   return v;
 }
 
-//: gather_by_int32 f32x8 f32x16 +avx512bw +avx512vl index=i32 op=vgatherdps
-//: gather_by_int32 f64x8 +avx512bw +avx512vl index=i32 op=vgatherdpd
-//: gather_by_int64 f32x8 +avx512bw +avx512vl index=i64 op=vgatherqps
-//: gather_by_int64 f64x8 +avx512bw +avx512vl index=i64 op=vgatherqpd
-$INLINE $T ${NAME}_$t(const $S *p, ${index}x$N at, $I mask) {
+//: load_within anyxN
+// For lanes that no instruction masks. The whole vector is read if the caller finds it within the array.
+$INLINE $T load_within_$t(const $S *p, $I mask, int is_within) {
+  return is_within ? ($T)(($I)load_$t(p) & mask) : load_masked_$t(p, mask);
+}
+
+//: gather_by_int32 f32x8 f32x16 i32x8 i32x16 u32x8 u32x16 +avx512bw +avx512vl index=i32 op=vgatherdps step=4
+//: gather_by_int32 f64x8 i64x8 u64x8 +avx512bw +avx512vl index=i32 op=vgatherdpd step=8
+//: gather_by_int64 f32x8 i32x8 u32x8 +avx512bw +avx512vl index=i64 op=vgatherqps step=4
+//: gather_by_int64 f64x8 i64x8 u64x8 +avx512bw +avx512vl index=i64 op=vgatherqpd step=8
+//: gather_words u32x8 u32x16 +avx512bw +avx512vl index=i32 op=vgatherdps step=1
+$INLINE $T ${NAME}_$t(const void *p, ${index}x$N at, $I mask) {
   $T v = {0};
   uint64_t k = mask_bits_$i(mask);
-  __asm__("$op (%2,%3,$B/8), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[1 << 27])p));
+  __asm__("$op (%2,%3,$step), %0%{%1%}" : "+&v"(v), "+Yk"(k) : "r"(p), "v"(at), "m"(*(const $S(*)[1 << 27])p));
+  return v;
+}
+
+//: gather_by_int32 f32x4 f32x8 i32x4 i32x8 u32x4 u32x8 +avx2 index=i32 op=vgatherdps step=4
+//: gather_by_int32 f64x4 i64x4 u64x4 +avx2 index=i32 op=vgatherdpd step=8
+//: gather_by_int64 f32x4 i32x4 u32x4 +avx2 index=i64 op=vgatherqps step=4
+//: gather_by_int64 f64x4 i64x4 u64x4 +avx2 index=i64 op=vgatherqpd step=8
+//: gather_words u32x4 u32x8 +avx2 index=i32 op=vgatherdps step=1
+$INLINE $T ${NAME}_$t(const void *p, ${index}x$N at, $I mask) {
+  $T v = {0};
+  __asm__("$op %1, (%2,%3,$step), %0" : "+&x"(v), "+&x"(mask) : "r"(p), "x"(at), "m"(*(const $S(*)[1 << 27])p));
+  return v;
+}
+
+//: gather_by_int32 f32xN i32xN u32xN step=4
+//: gather_by_int32 f64xN i64xN u64xN step=8
+//: gather_words u32xN step=1
+// `gather_words` counts its positions in bytes.
+$INLINE $T ${NAME}_$t(const void *p, i32x$N at, $I mask) {
+  $T v = {0};
+#pragma GCC unroll $N
+  for (int i = 0; i < $N; i++) {
+    $S element = 0;
+    if (mask[i]) __builtin_memcpy(&element, (const char *)p + (int64_t)at[i] * $step, sizeof element);
+    v[i] = element;
+  }
   return v;
 }
 
@@ -53,35 +86,6 @@ $INLINE void store_masked_$t($S *p, $T v, $I mask) {
 $INLINE void store_masked_$t(volatile $S *p, $T v, $I mask) {
   for (int i = 0; i < $N; i++)
     if (mask[i]) p[i] = v[i];
-}
-
-//: every_other anyxN
-// Every other element of a run in which b starts with the last lane of a.
-$INLINE $T every_other_$t($T a, $T b) {
-  $U at = iota_$u() * 2;
-  return permute_$t(a, b, select_$u(at < $N, at, at + 1));
-}
-
-//: load_stride2 anyxN
-$INLINE $T load_stride2_$t(const $S *p) { return every_other_$t(load_$t(p), load_$t(p + $N - 1)); }
-
-//: load_stride3 anyxN
-$INLINE $T load_stride3_$t(const $S *p) {
-  $U lane = iota_$u(), at = lane * 3;
-  $T head = permute_$t(load_$t(p), load_$t(p + $N), select_$u(at < 2 * $N, at, lane));
-  $T tail = load_$t(p + 2 * $N - 2);  // ends on the last element that is wanted
-  return permute_$t(head, tail, select_$u(at < 2 * $N, lane, at - ($N - 2)));
-}
-
-//: load_stride4 anyxN
-$INLINE $T load_stride4_$t(const $S *p) {
-  return every_other_$t(load_stride2_$t(p), load_stride2_$t(p + 2 * $N - 2));
-}
-
-//: load_reversed anyxN
-$INLINE $T load_reversed_$t(const $S *p) {
-  $T v = load_$t(p - ($N - 1));
-  return permute_$t(v, v, ($N - 1) - iota_$u());
 }
 
 //: prefetch any

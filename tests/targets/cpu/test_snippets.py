@@ -41,7 +41,6 @@ SIGNED = ["i8", "i16", "i32", "i64"]
 ORDERED = [*FLOATS, "i32", "u32", "i8", "u8"]
 MOVED = [*FLOATS, "u8", "i16"]
 ROUNDINGS = ["sqrt", "floor", "ceil", "trunc", "rint"]
-STEPS = {"load_stride2": 2, "load_stride3": 3, "load_stride4": 4, "load_reversed": -1}
 MATHS = ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "sin", "cos", "tan"]
 MATHS += ["sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh"]
 
@@ -53,7 +52,6 @@ KERNELS = {
     **{name: (STORE(f"{name}_$t($a)"), FLOATS) for name in MATHS + ROUNDINGS},
     **{name: (STORE(f"{name}_$t($a, $b)"), FLOATS) for name in ("atan2", "copysign")},
     **{name: (STORE(f"{name}_$t($a, $b)"), ORDERED) for name in ("minimum", "maximum")},
-    **{name: (STORE(f"{name}_$t(a)"), MOVED) for name in STEPS},
     **{f"widen_{h}": (STORE(f"widen_{h}_$t(load_u16x$N((uint16_t *)a + i))"), ["f32"]) for h in HALVES},
     **{f"narrow_{h}": (f"store_u16x$N((uint16_t *)out + i, narrow_{h}_$t($a))", ["f32"]) for h in HALVES},
     "pow": (STORE("pow_$t($a, $b)"), ["f32"]),
@@ -333,17 +331,6 @@ def test_any_sees_every_lane(build, scalar):
         for lane in range(lanes + 1):
             build.run(f"any_{scalar}x{lanes}", lanes, out, mask_of(np.arange(lanes) == lane, scalar))
             assert out[0] == (lane < lanes)
-
-
-@pytest.mark.parametrize("scalar", MOVED)
-@pytest.mark.parametrize("name", STEPS)
-def test_strided_loads_read_nothing_beyond_their_first_and_last_elements(build, name, scalar):
-    page, step = counting_page(scalar), STEPS[name]
-    for lanes in build.widths(scalar):
-        span, out = abs(step) * (lanes - 1) + 1, np.empty(lanes, page.dtype)
-        for elements in (page[:span][::step], page[-span:][::step]):
-            build.run(f"{name}_{scalar}x{lanes}", lanes, out, elements)
-            np.testing.assert_array_equal(out, elements)
 
 
 @pytest.mark.parametrize("scalar", MOVED)

@@ -1,0 +1,141 @@
+"""How the CPU arranges a stencil's stages: as windows of a few rows, which slide down overlapped tiles.
+
+Each thread takes a tile, and every stage computes one new row of it for each row of the result. So what passes
+between the stages stays in the cache, and only the rows above a tile and the columns beside it are computed twice.
+"""
+
+import math
+
+from schedules import analysis, dtypes, knob
+from schedules.analysis import Stencil, Window, trip_count
+from schedules.loops import Const, Expr
+from schedules.te import Axis, Schedule, Stage, Tensor
+from targets import facts
+from targets.cpu.injective import vector_runs
+from targets.cpu.widths import lanes_for, second_cache
+
+_MOST_UNROLLED_TERMS = 32
+_READING_COST = 3  # What `analysis.cost` gives a stage that only reads an element.
+_STORING_COST = 4  # In additions, of keeping an element in the cache instead of computing it again.
+_TILES_A_CORE = 4
+_ROWS_A_ROW_OF_OVERLAP = 12
+_WIDEST_TILE = 2048
+_MOST_BYTES = 1 << 20  # Of all the windows, which lie on the stack.
+
+
+def arrange(s: Schedule, out: Tensor) -> None:
+    stencil = analysis.match_stencil(s, consumer := s[out])
+    if stencil is None:
+        return
+    for stage in (consumer, *stencil.members):
+        ranges = [bound for axis in stage.op.reduce_axis for bound in (axis.start, axis.extent)]
+        is_fixed = ranges and all(isinstance(bound, Const) for bound in ranges)
+        if is_fixed and trip_count(stage.op.reduce_axis) <= _MOST_UNROLLED_TERMS:
+            analysis.unroll_reduction(s, stage, has_fma=not facts().features.isdisjoint(("fma", "neon")))
+    stored = _inline_cheap_members(s, stencil)
+    if not stored and consumer.op.reduction is None:
+        return
+    if stencil.row_axis:
+        _slide(s, stencil, stored)
+        return
+    tiles, points = consumer.split(consumer.op.axis[0], _WIDEST_TILE)
+    _vectorize_rows(s, consumer, 0, points)
+    consumer.parallel(tiles)
+    for member in stored:
+        stencil.attach(member, tiles, [(tiles * points.extent, trip_count([points]))])
+        _vectorize_rows(s, member, 0, member.op.axis[0])
+
+
+def _inline_cheap_members(s: Schedule, stencil: Stencil) -> dict[Stage, list[Window | None]]:
+    """Gives the others. Fewer are inlined than the fuser chose to, since a window is cheaper to keep than an array."""
+    for member in stencil.members:
+        member.compute_root()
+    stored: dict[Stage, list[Window | None]] = {}
+    for member, windows in stencil.members.items():
+        copies = sum(
+            trip_count(reader.op.reduce_axis)
+            for reader in (stencil.consumer, *stored)
+            for read in analysis.stored_reads(s, reader)
+            if read.tensor in member.destinations
+        )
+        repeated = (copies - 1) * (analysis.cost(member.op.body) - _READING_COST)
+        if member.inlining_obstacle() is None and member not in stencil.stored and repeated <= _STORING_COST:
+            member.compute_inline()
+        else:
+            stored[member] = windows
+    return stored
+
+
+def _slide(s: Schedule, stencil: Stencil, stored: dict[Stage, list[Window | None]]) -> None:
+    """The windows slide along the outermost axis on which they overlap, and the next axis is cut to fit the cache."""
+    consumer, row_axis = stencil.consumer, stencil.row_axis
+    overlaps = [
+        max((window.length(1) - 1 for windows in stored.values() if (window := windows[place])), default=0)
+        for place in range(row_axis)
+    ]
+    down = next((place for place, overlap in enumerate(overlaps) if overlap), row_axis - 1)
+    *outer, rows, columns = consumer.op.axis[: down + 2]
+    width = _tile_width(stored, down, columns)
+    if _window_bytes(stored, down, width) > _MOST_BYTES:
+        return
+    blocks: list[tuple[Expr, int]] = [(axis, 1) for axis in (*outer, rows)]
+    if width is not None:
+        tiles, columns = consumer.split(columns, width)
+        outer.append(tiles)
+        blocks.append((tiles * columns.extent, trip_count([columns])))
+    strips, rows = consumer.split(rows, _tile_height(rows, overlaps[down], trip_count(outer)))
+    consumer.reorder(*outer, strips, rows, columns)
+    consumer.parallel(consumer.fuse(*outer, strips))
+    _vectorize_rows(s, consumer, row_axis, columns if down + 1 == row_axis else consumer.op.axis[row_axis])
+    for member in stored:
+        stencil.attach(member, rows, blocks)
+        member.slide()
+        member.storage_align(member.op.axis[row_axis - 1], lanes_for([member.op.body[0].dtype], facts()), 0)
+        _vectorize_rows(s, member, row_axis, member.op.axis[row_axis])
+
+
+def _tile_width(stored: dict[Stage, list[Window | None]], down: int, columns: Axis) -> int | None:
+    """None for the whole axis. One of varying length is always cut, so that the windows have a fixed size."""
+    if not stored or not all(windows[down + 1] for windows in stored.values()):
+        return None
+    room = second_cache(facts()) * 3 // 4
+    if isinstance(columns.extent, Const) and _window_bytes(stored, down, None) <= room:
+        return None
+    width = _WIDEST_TILE
+    while width > 8 and (_window_bytes(stored, down, width) > room or width >= 2 * trip_count([columns])):
+        width //= 2
+    return width
+
+
+def _tile_height(rows: Axis, overlap: int, others: int) -> int:
+    """Enough that the overlap costs little, unless the threads would then have too few tiles."""
+    strips = math.ceil(_TILES_A_CORE * facts().cores / others)
+    height = min(
+        max(_ROWS_A_ROW_OF_OVERLAP * overlap, 8), max(math.ceil(trip_count([rows]) / strips), 2 * overlap, 1)
+    )
+    return knob("stencil rows", (height, 2 * height, max(height // 2, 1)))
+
+
+def _window_bytes(stored: dict[Stage, list[Window | None]], down: int, width: int | None) -> int:
+    total = 0
+    for member, windows in stored.items():
+        tall, wide = windows[down : down + 2]
+        assert tall is not None
+        columns = wide.length(width) if wide and width else trip_count([member.op.axis[down + 1]])
+        points = tall.length(1) * columns * trip_count(member.op.axis[down + 2 :])
+        total += points * sum(dtypes.bits(tensor.dtype) for tensor in member.destinations) // 8
+    return total
+
+
+def _vectorize_rows(s: Schedule, stage: Stage, row_axis: int, row: Axis) -> None:
+    """`row` is the loop along the stage's rows, which is their axis or one tile of it."""
+    axes, lanes = list(stage.op.axis[row_axis:]), lanes_for([value.dtype for value in stage.op.body], facts())
+    runs, channels = vector_runs(analysis.access_pattern(s, stage), axes, lanes)
+    inner = stage.fuse(*(row if axis is axes[0] else axis for axis in runs[-1]))
+    if stage.op.reduction is None:
+        for axis in channels:
+            stage.unroll(axis)
+    else:  # Several vectors of accumulators, since each step waits for the one before it.
+        tiles, inner = stage.split(inner, 4 * lanes, exact=True)
+        stage.reorder(tiles, *channels, *stage.op.reduce_axis, inner)
+    stage.vectorize(inner)

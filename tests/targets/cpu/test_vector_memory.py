@@ -1,0 +1,95 @@
+"""Lanes that are not side by side in memory: shuffles, gathers and interleaved stores, beside unreadable pages."""
+
+import platform
+
+import numpy as np
+import pytest
+
+import targets
+from genericfunc import Target
+from schedules import schedule_injective, te
+from tests.targets.cpu.test_snippets import fenced_page
+
+NARROWER = ["cpu -mattr=-avx"] if platform.machine() == "x86_64" else []
+SPECS = pytest.mark.parametrize("spec", ["cpu", *NARROWER])
+
+
+def built(inputs, out, spec="cpu"):
+    with Target(spec):
+        return targets.build(schedule_injective(out), [*inputs, out])
+
+
+def fenced(shape, dtype):
+    """The same numbers at the start of a fenced page, and then at its end."""
+    page, size = fenced_page().view(dtype), int(np.prod(shape))
+    for part in (page[:size], page[-size:]):
+        part[:] = (np.arange(size) * 37 - 99).astype(dtype)
+        yield part.reshape(shape)
+
+
+def result(kernel, expected, *arrays):
+    found = np.zeros_like(expected, order="C")
+    kernel(*arrays, found)
+    return found
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "float64"])
+@pytest.mark.parametrize("step", [2, 3, 4, -1])
+def test_strided_loads_are_shuffles_that_read_nothing_beyond_their_array(step, dtype):
+    x = te.placeholder((63 * abs(step) + 1,), dtype, "x")
+    kernel = built([x], te.compute((64,), lambda i: x[i * step if step > 0 else 63 - i]))
+    for array in fenced(x.shape, dtype):
+        np.testing.assert_array_equal(result(kernel, array[::step], array), array[::step])
+    assert "x_lanes" not in kernel.source or (dtype == "float64" and step > 0)
+
+
+@SPECS
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "float32", "int64"])
+@pytest.mark.parametrize("count", [5, te.var("count")], ids=["fixed", "symbolic"])
+def test_a_gather_of_whole_pixels_reads_nothing_beyond_its_array(count, dtype, spec):
+    x, picks = te.placeholder((count, 3), dtype, "x"), te.placeholder((43,), "int32", "picks")
+
+    def pixel(i, c):
+        inside = (picks[i] >= 0) & (picks[i] < count)
+        return te.if_then_else(inside, x[picks[i], c].astype("float32"), -1)
+
+    kernel = built([x, picks], te.compute((43, 3), pixel), spec)
+    chosen = np.resize(np.int32([4, 0, 2**31 - 1, 3, -(2**31), 1, 5]), 43)
+    for rows in (5,) if isinstance(count, int) else (5, 1):
+        for array in fenced((rows, 3), dtype):
+            inside = ((chosen >= 0) & (chosen < rows))[:, None]
+            expected = np.where(inside, array[chosen.clip(0, rows - 1)].astype("float32"), np.float32(-1))
+            np.testing.assert_array_equal(result(kernel, expected, array, chosen), expected)
+    assert "gather_" in kernel.source
+
+
+def test_the_channels_of_a_pixel_share_one_gather():
+    x, picks = te.placeholder((256, 3), "uint8", "x"), te.placeholder((16,), "uint8", "picks")
+    source = built([x, picks], te.compute((16, 3), lambda i, c: x[picks[i], c])).source
+    assert source.partition("void kernel")[2].count("gather_words") == 1
+
+
+def test_a_bad_index_in_a_gather_of_bytes_is_an_error():
+    x, picks = te.placeholder((9,), "uint8", "x"), te.placeholder((32,), "int32", "picks")
+    kernel = built([x, picks], te.compute((32,), lambda i: x[picks[i]]))
+    with pytest.raises(IndexError):
+        kernel(np.zeros(9, "uint8"), np.arange(32, dtype="int32") * 10**6, np.zeros(32, "uint8"))
+
+
+@SPECS
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_planes_are_interleaved_in_whole_vectors(channels, dtype, spec):
+    x = te.placeholder((channels, 75), dtype, "x")
+    kernel = built([x], te.compute((75, channels), lambda i, c: x[c, i]), spec)
+    for array in fenced(x.shape, dtype):
+        np.testing.assert_array_equal(result(kernel, array.T, array), array.T)
+    assert "permute_" in kernel.source
+
+
+def test_bytes_under_a_mask_are_read_whole_only_within_their_array():
+    x = te.placeholder((3, 41), "uint8", "x")
+    kernel = built([x], te.compute((3, 45), lambda i, j: te.if_then_else((j > 1) & (j < 43), x[i, j - 2], 7)))
+    for array in fenced(x.shape, "uint8"):
+        expected = np.pad(array, ((0, 0), (2, 2)), constant_values=7)
+        np.testing.assert_array_equal(result(kernel, expected, array), expected)
