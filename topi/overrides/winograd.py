@@ -17,7 +17,7 @@ import attrs
 import numpy as np
 
 from genericfunc.resolution import Refusal
-from schedules import te
+from schedules import knob, te
 from schedules.analysis import arithmetic_cycles
 from schedules.analysis.constants import ConstantOp, Floats, precomputed
 from schedules.generic.inlining import STORED
@@ -133,7 +133,8 @@ def _best_points(call: Correlation) -> int | None:
         return float(products + vectors * _TRANSFORM_CYCLES_A_VECTOR + spills * moved * 2 / BYTES_A_CYCLE)
 
     count = min(_POINTS, key=cycles)
-    return count if cycles(count) <= _WORTHWHILE * cycles(0) else None
+    usual = count if cycles(count) <= _WORTHWHILE * cycles(0) else 0
+    return knob("winograd points", [usual, *(other for other in _POINTS if _Tiles(call, other).axes)]) or None
 
 
 class _Tiles:

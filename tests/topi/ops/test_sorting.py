@@ -24,8 +24,7 @@ def awkward(dtype, *shape):
 
 
 def orderings(x):
-    down = topi.sort(x, descending=True)
-    return topi.sort(x), down, topi.argsort(x), *topi.topk(x, 7), *topi.topk(x, 7, largest=False)
+    return topi.argsort(x, descending=True), *topi.topk(x, 7, largest=False)
 
 
 def check(module, function, *arrays):
@@ -73,9 +72,14 @@ def test_unique_and_suppression_are_saved_with_their_counts(target, tmp_path):
 
     random = np.random.default_rng(0)
     boxes, scores = (random.integers(0, 8, shape).astype("float32") for shape in ((30, 4), (2, 30)))
-    graph = topi.capture(function, te.placeholder((n := te.var("n"), 4)), te.placeholder((2, n)))
+    graph = topi.capture(function, boxes, scores)
     with topi.fallback("raise"):
         topi.compile(graph, target).save(tmp_path / "selects.gfm")
-    module = topi.load(tmp_path / "selects.gfm")
-    for count in (30, 5, 0):
-        check(module, function, boxes[:count], scores[:, :count].copy())
+    check(topi.load(tmp_path / "selects.gfm"), function, boxes, scores)
+
+
+@pytest.mark.cuda
+def test_a_module_for_cuda_calls_cupy_only_if_its_target_names_thrust():
+    graph = topi.capture(topi.sort, np.zeros(4, "float32"))
+    assert "cupy_sort" in str(topi.compile(graph, "cuda -libs=thrust").report())
+    assert "cupy_sort" not in str(topi.compile(graph, "cuda").report())

@@ -120,6 +120,19 @@ def test_a_layout_is_chosen(clock, monkeypatch):
     np.testing.assert_allclose(tuned(x), untuned(x), atol=1e-4)
 
 
+def test_winograd_is_tried_where_it_was_not_estimated_to_be_faster(clock, monkeypatch):
+    x, w = RANDOM.standard_normal((1, 16, 8, 8), "f"), RANDOM.standard_normal((16, 16, 3, 3), "f")
+    graph = topi.capture(lambda x: topi.conv2d(x, w, padding=1), x)
+    clock["winograd points", 4] = 0.5
+    monkeypatch.setattr("topi.overrides.winograd._WORTHWHILE", 0)
+    monkeypatch.setattr("topi.tuning.modules._GraphSearch.tune_kernels", lambda *_: None)
+    untuned, report = topi.compile(graph), topi.tune(graph, x, seconds=600)
+    tuned = topi.compile(graph)
+    assert list(report.best.knobs.values()) == [4] and not report.dropped
+    assert "winograd" in str(tuned.report()) and "winograd" not in str(untuned.report())
+    np.testing.assert_allclose(tuned(x), untuned(x), atol=1e-3)
+
+
 def test_a_kernel_that_fails_is_told_from_the_others_in_its_candidate(clock):
     def scheduled(widths):
         operator = topi.operator(
