@@ -16,6 +16,7 @@ from schedules.analysis.blocking import Cut, Pipeline, match_pipelines
 from schedules.analysis.contraction import Contraction, Epilogue, match_contraction
 from schedules.analysis.gemm import Gemm, Packed
 from schedules.analysis.int8_packing import Int8Contraction, dot_intrinsic, int8_factors, pack_int8
+from schedules.analysis.masked_keys import LiveKeys, live_keys
 from schedules.analysis.reduction import (
     RaggedReduction,
     ReductionChain,
@@ -44,6 +45,7 @@ __all__ = [
     "Epilogue",
     "Gemm",
     "Int8Contraction",
+    "LiveKeys",
     "Packed",
     "Pipeline",
     "RaggedReduction",
@@ -68,6 +70,7 @@ __all__ = [
     "int8_factors",
     "is_inner_reduction",
     "is_unscheduled",
+    "live_keys",
     "low_estimate",
     "match_accumulator",
     "match_chain",

@@ -11,9 +11,11 @@ import attrs
 
 from schedules.analysis.access import AccessPattern, access_pattern, expanded, trip_count
 from schedules.analysis.constants import constant_tensors, is_constant
+from schedules.analysis.factors import Factor, factors_of, product_of
 from schedules.analysis.masks import in_bounds
 from schedules.analysis.reduction import has_fixed_ranges, is_unscheduled, long_axes, readers_of, stored_reads
 from schedules.ir.expr import ONE, TRUE, ZERO, Axis, Call, Expr, Read, Reduce, reads_in, walk
+from schedules.ir.operations import conjunction, select
 from schedules.schedule.relations import Split
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
@@ -50,6 +52,8 @@ class Contraction:
     """The two groups of axes, such as a matrix product's rows and its columns. Other axes are the batch."""
     sources: tuple[Expr, ...]
     """The reduction's terms, with inlined stages written out."""
+    scale: tuple[Factor, ...] = attrs.field(default=(), kw_only=True)
+    """Internal: the factors that `without_invariants` has taken out of the terms."""
 
     @property
     def reduction(self) -> Reduce:
@@ -106,7 +110,33 @@ class Contraction:
             is_free = is_once and is_unscheduled(stage) and stage.inlining_obstacle() is None
             if is_free and not gathers_in(*stored_reads(self.schedule, stage)):
                 stage.compute_inline()
-        return attrs.evolve(self, sources=tuple(expanded(self.schedule, self.reduction.sources)))
+        return attrs.evolve(self, sources=tuple(expanded(self.schedule, self.sources)))
+
+    def without_invariants(self) -> "Contraction":
+        """Internal: takes out of a product's operands the factors that are the same for all terms."""
+        reduction, (term, *_) = self.reduction, self.sources
+        is_plain = reduction.combiner.is_sum and reduction.initial[0] is reduction.combiner.identities[0]
+        if (
+            not is_plain
+            or reduction.where is not TRUE
+            or not (isinstance(term, Call) and term.op == "multiply")
+        ):
+            return self
+        scale, operands = [], []
+        for factors in map(factors_of, term.operands):
+            scale += [factor for factor in factors if factor.value.variables.isdisjoint(reduction.axes)]
+            kept = (factor for factor in factors if not factor.value.variables.isdisjoint(reduction.axes))
+            operands.append(product_of(kept, term.dtype))
+        if not any(factor.value.reads for factor in scale):
+            return self
+        return attrs.evolve(self, sources=(operands[0] * operands[1],), scale=tuple(scale))
+
+    def scaled(self, total: Expr) -> Expr:
+        """Internal: the result, given the total of the `sources`. With no terms, the factors are not used."""
+        if not self.scale:
+            return total
+        has_terms = conjunction(axis.extent > 0 for axis in self.reduction.axes)
+        return select(has_terms, product_of([Factor(total), *self.scale], total.dtype), total)
 
 
 def match_contraction(schedule: Schedule, stage: Stage) -> Contraction | None:
@@ -189,8 +219,9 @@ def _consumer(product: Contraction) -> tuple[Stage, dict[Axis, Axis]]:
     splits = []
     for loop in long_axes(consumer):
         inner = next((axis for index, axis in left.items() if index is loop % axis.extent), None)
-        if loop in left and left[loop].extent is loop.extent:
-            loops[left.pop(loop)] = loop
+        whole = loop if loop in left else loop % loop.extent
+        if whole in left and left[whole].extent is loop.extent:
+            loops[left.pop(whole)] = loop
         elif inner is not None and loop // inner.extent in left:  # As the groups of a convolution are merged.
             splits.append((loop, left.pop(loop // inner.extent), left.pop(loop % inner.extent)))
         else:

@@ -13,7 +13,7 @@ from schedules.analysis.reduction import long_axes
 from schedules.ir.expr import ONE, ZERO, Read, reads_in
 from schedules.ir.promotion import convert
 from schedules.schedule.schedule import Schedule
-from schedules.schedule.stage import Stage
+from schedules.schedule.stage import Refusal, Stage
 from schedules.te.tensor import ComputeOp, Tensor
 
 _FARTHEST = 128  # A search takes so many steps at most, which keeps fusion linear in the graph's size.
@@ -84,6 +84,8 @@ class Vertex:
     is_boundary: bool
     """Whether the graph's owner can cut it here. A model can be cut only between its nodes."""
     consumers: list[Vertex] = attrs.field(factory=list)
+    refusal: Refusal | None = None
+    """Why the fuser has stored it, if it nearly did not have to."""
 
     def reads_of(self, producer: Vertex) -> Iterator[Read]:
         for tensor, vertex in self.producers.items():

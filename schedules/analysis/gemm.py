@@ -46,6 +46,7 @@ class Gemm:
         terms: Sequence[Axis] = (),
     ) -> None:
         self._contraction, self._epilogue = contraction, epilogue
+        self._origin: dict[Expr, Expr] = {}  # The contraction's axes, in those of the tile.
         self.rows = tuple(rows or epilogue.rows)
         """The axes that are fused into the rows."""
         self.columns = tuple(columns or epilogue.columns)
@@ -139,27 +140,30 @@ class Gemm:
         initial = map(cast, starts, (source.dtype for source in sources))
         body = reduction.combiner.over(reduced, (*sources, *initial, substitute(reduction.where, point)))
         stage = contraction.stage
-        live = None
-        if block is not None:
-            sides = map(TileSide, (self.rows, self.columns), block, map(flat_position, (rows, columns)))
-            live = live_terms(contraction, self._epilogue, *sides)
+        self._origin = dict(point)
+        for side, axes in ((self.rows, rows), (self.columns, columns)):
+            self._origin |= point_at(side, flat_position(axes))
+        sides = map(TileSide, (self.rows, self.columns), block or (), map(flat_position, (rows, columns)))
+        live = live_terms(contraction, self._epilogue, *sides) if block else None
         tile = contraction.add(f"{stage.op.name}.tile", [*fresh, *rows, *columns], body)
-        if block is not None and live is not None:
-            axis, depth = live[0], block[2]
-            start, stop = (substitute(end, point) - axis.start for end in live[1:])
-            axis = axis if term is None else term
-            contraction.schedule.narrow(
-                tile, axis, axis.start + start // depth * depth, axis.start + ceil_div(stop, depth) * depth
-            )
+        if block and live:
+            self.narrow(tile, *live, multiple=block[2])
         tile.set_scope("local")
 
         results = zip(tile.destinations, stage.op.body, strict=True)
-        values = tuple(cast(Read(tensor, tuple(indices)), value.dtype) for tensor, value in results)
+        values = tuple(cast(contraction.scaled(Read(x, tuple(indices))), value.dtype) for x, value in results)
         stage.replaced, stage.is_derived = stage.replaced if stage.is_derived else stage.op, True
         contraction.schedule.replace(stage, stage.op.with_body(values))
         if self._epilogue.stage is not stage:
             stage.compute_inline()
         return tile
+
+    def narrow(self, tile: Stage, term: Axis, start: Expr, stop: Expr, multiple: int = 1) -> None:
+        """Internal: has the tile take only this range of the one long axis of `terms`, widened to a `multiple`."""
+        start, stop = (substitute(end, self._origin) - term.start for end in (start, stop))
+        axis = term if term in set(tile.op.reduce_axis) else tile.op.reduce_axis[0]
+        ends = start // multiple * multiple, ceil_div(stop, multiple) * multiple
+        self._contraction.schedule.narrow(tile, axis, *(axis.start + end for end in ends))
 
     def fuse_epilogue(self) -> tuple[list[Axis], Axis, Axis]:
         """After `tile`, leaves the epilogue with the loops that it returns: the batch's, the row and the column."""

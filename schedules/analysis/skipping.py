@@ -91,9 +91,14 @@ def _definition(product: Contraction, value: Expr) -> Expr:
     """What a read of an elementwise stage stands for, apart from casts."""
     while isinstance(value, Call) and value.op == "cast":
         value = value.operands[0]
-    if isinstance(value, Read) and type(value.tensor.op) is ComputeOp:
-        op = product.schedule[value.tensor].op
-        if type(op) is ComputeOp and op.reduction is None:
+    for stage in product.schedule.stages:
+        op = stage.op
+        if (
+            isinstance(value, Read)
+            and value.tensor in stage.destinations
+            and type(op) is ComputeOp
+            and op.reduction is None
+        ):
             return substitute(
                 op.body[value.tensor.value_index], dict(zip(op.axis, value.operands, strict=True))
             )

@@ -1,9 +1,14 @@
-"""Finds two contractions with only work on rows between them, as in attention."""
+"""Finds two contractions with only work on rows between them, as in attention.
+
+The first gives *scores*: for each row, one for each *key*. The second reduces over the keys. So a few rows at a
+time can go through both, and the scores of all rows are never stored.
+"""
 
 from collections.abc import Sequence
 
 import attrs
 
+from schedules.analysis.access import trip_count
 from schedules.analysis.axes import total_extent
 from schedules.analysis.contraction import Contraction
 from schedules.analysis.dataflow import StageGraph, Vertex, downstream
@@ -12,9 +17,10 @@ from schedules.ir import dtypes
 from schedules.ir.cost import low_estimate
 from schedules.ir.expr import Axis
 from schedules.schedule.schedule import Schedule
-from schedules.schedule.stage import Stage
+from schedules.schedule.stage import Refusal, Stage
 
 _SHALLOW = 256  # Multiplications for each value between the products. Beside more, storing it costs little.
+_MANY_SCORES = 1 << 20
 
 Axes = Sequence[Axis]
 
@@ -30,7 +36,19 @@ class Strips:
     last_rows: Axis
     """The same axis of the second."""
     vertices: Sequence[Vertex]
-    """Internal: the stages from the first product to the last."""
+    """Internal: the stages from the first product to the one in which all that depends on it has met."""
+
+    @property
+    def scores(self) -> Stage:
+        """The last elementwise stage after the first contraction through which all of its result goes."""
+        run, found = [self.vertices[0]], self.vertices[0]
+        for vertex, is_all in downstream(found):
+            inside = (tensor for tensor, producer in vertex.producers.items() if producer in run)
+            if not vertex.pattern.pointwise.issuperset(inside):
+                break
+            run.append(vertex)
+            found = vertex if is_all else found
+        return found.pattern.stage
 
 
 def dependents_of(schedule: Schedule, stage: Stage) -> list[Stage]:
@@ -46,50 +64,103 @@ def dependents_of(schedule: Schedule, stage: Stage) -> list[Stage]:
 def match_strips(first: Contraction) -> Strips | None:
     """The later contraction that can take this one's result a few rows at a time, if there is one."""
     vertices = StageGraph.of(first.schedule).vertices
-    return strips_from(next(vertex for vertex in vertices if vertex.pattern.stage is first.stage))
+    found = strips_from(next(vertex for vertex in vertices if vertex.pattern.stage is first.stage))
+    if isinstance(found, Refusal):
+        first.stage.refuse(found.schedule, found.reason, found.advice)
+        return None
+    return found
 
 
-def strips_from(start: Vertex) -> Strips | None:
-    first, last, between = start.pattern.contraction, None, [start]
-    for end, is_all in downstream(start) if first else ():
-        if end.pattern.contraction:
-            last = end.pattern.contraction if is_all else None
+def strips_from(start: Vertex) -> Strips | Refusal | None:
+    """A refusal, if the two contractions are there and much memory is at stake."""
+    first, vertices, products, has_met = start.pattern.contraction, [start], list[Vertex](), False
+    for vertex, is_all in downstream(start) if first else ():
+        if vertex.pattern.contraction and products:
             break
-        between.append(end)
-    if not (first and last and any(vertex.pattern.is_reduction for vertex in between[1:])):
+        vertices.append(vertex)
+        products += [vertex] if vertex.pattern.contraction else []
+        if has_met := is_all and bool(products):
+            break
+    if first is None or not products or (last := products[0].pattern.contraction) is None:
         return None
     if not all(dtypes.is_float(product.reduction.dtype) for product in (first, last)):
         return None
+    keys = low_estimate(total_extent(last.reduction.axes))
+    depth = low_estimate(total_extent(first.reduction.axes))
+    depth += min(low_estimate(total_extent(side)) for side in last.sides)
+    is_large = keys >= 2 * depth and trip_count(long_axes(first.stage)) >= _MANY_SCORES
+    reduces = any(vertex.pattern.is_reduction and not vertex.pattern.contraction for vertex in vertices)
+    if not reduces and not (is_large and keys >= 8 * depth):
+        return None
+    found = _along_rows(first, last, vertices, products[0]) if has_met else None
+    if found is not None:
+        return found if is_large or _pays(first, found) else None
+    return _refusal(first, vertices, has_met=has_met) if is_large and reduces else None
+
+
+def _along_rows(
+    first: Contraction, last: Contraction, vertices: Sequence[Vertex], product: Vertex
+) -> Strips | None:
     for rows, columns in (last.sides, last.sides[::-1]):
         kept = [axis for axis in long_axes(last.stage) if axis not in set(columns)]
-        found = _traced(between, end, kept) if len(rows) == 1 else None
-        for own, others in (first.sides, first.sides[::-1]):
-            if found and set(own) == {found[rows[0]]} and _pays(first, others, last, columns, kept):
-                return Strips(last, own[0], rows[0], [*between, end])
+        row = max(reversed(rows), key=lambda axis: trip_count([axis]))
+        found = _traced(vertices, product, kept)
+        if found is not None and any(found[row] in set(side) <= set(found.values()) for side in first.sides):
+            return Strips(last, found[row], row, vertices)
     return None
 
 
-def _traced(between: Sequence[Vertex], end: Vertex, kept: Axes) -> RowAxes | None:
+def _traced(vertices: Sequence[Vertex], product: Vertex, kept: Axes) -> RowAxes | None:
     """The first stage's axis for each of `kept`, if every read on the way takes them as they are."""
-    own = {end: {axis: axis for axis in kept}}
-    for vertex in reversed(between):
+    own = {product: {axis: axis for axis in kept}}
+    places = [place for place, axis in enumerate(product.pattern.op.axis) if axis in set(kept)]
+    for vertex in vertices[vertices.index(product) + 1 :]:  # The second product's epilogue.
+        if inside := {tensor for tensor, producer in vertex.producers.items() if producer in own}:
+            if not vertex.pattern.pointwise >= inside:
+                return None
+            own[vertex] = dict(zip(kept, (vertex.pattern.op.axis[place] for place in places), strict=True))
+    for vertex in reversed(vertices[:-1]):
         stage = vertex.pattern.stage
         if vertex.is_output or not (stage.is_inlined or is_unscheduled(stage)) or not has_fixed_ranges(stage):
             return None
-        uses = [(read, own.get(reader)) for reader in vertex.consumers for read in reader.reads_of(vertex)]
-        if (axes := row_axes(stage, uses)) is None:
-            return None
-        own[vertex] = axes
-    return own[between[0]]
+        if vertex not in own:
+            uses = [
+                (read, own.get(reader)) for reader in vertex.consumers for read in reader.reads_of(vertex)
+            ]
+            if (axes := row_axes(stage, uses)) is None:
+                return None
+            own[vertex] = axes
+    return own[vertices[0]]
 
 
-def _pays(first: Contraction, keys: Axes, last: Contraction, columns: Axes, kept: Axes) -> bool:
-    """Every task packs both of the other operands again, which constants and large unbatched weights do not repay."""
+def _pays(first: Contraction, strips: Strips) -> bool:
+    """Each strip goes past both of the other operands, which only many small ones repay when scores are few."""
+    last = strips.last
+    keys, columns = (
+        next(side for side in product.sides if row not in set(side))
+        for product, row in ((first, strips.first_rows), (last, strips.last_rows))
+    )
     for product, side in ((first, keys), (last, columns)):
         operands = product.operands(side, product.sides[side is product.sides[0]])
         if operands and product.is_constant(operands):
             return False
-    if len(kept) > 1 or any(axis.extent.variables for axis in last.reduction.axes):
+    is_batched = len(long_axes(last.stage)) > sum(map(len, last.sides))
+    if is_batched or any(axis.extent.variables for axis in last.reduction.axes):
         return True
     depth = sum(low_estimate(total_extent(axes)) for axes in (first.reduction.axes, columns))
-    return depth <= max(_SHALLOW, low_estimate(kept[0].extent))
+    return depth <= max(_SHALLOW, low_estimate(strips.last_rows.extent))
+
+
+def _refusal(first: Contraction, vertices: Sequence[Vertex], *, has_met: bool) -> Refusal:
+    stages = [vertex.pattern.stage for vertex in vertices]
+    wanted = [vertex.pattern.op.name for vertex in vertices[:-1] if vertex.is_output]
+    if wanted or not has_met:
+        reason = f"{repr(wanted[0]) if wanted else 'what it gives'} is also needed outside the next product"
+        advice = "Return and use only that product's result, so that the scores need not be stored."
+    elif varying := [stage.op.name for stage in stages if not has_fixed_ranges(stage)]:
+        reason = f"the range of {varying[0]!r} varies"
+        advice = "Reduce over a fixed range, and put the bounds in where=."
+    else:
+        reason = "the stages before the next product mix or reshape its rows"
+        advice = "Reduce only along the keys, and reshape before the first product or after the second."
+    return Refusal(first.stage.origin_op.name, "streaming", reason, advice)

@@ -8,7 +8,7 @@ from collections.abc import Set
 
 from genericfunc import generic_func
 from schedules.analysis.dataflow import StageGraph, Vertex, downstream
-from schedules.analysis.strips import strips_from
+from schedules.analysis.strips import Strips, strips_from
 from schedules.generic.inlining import inline_cheap_stages
 from schedules.generic.normal_form import normalize
 from schedules.schedule.schedule import Schedule
@@ -48,9 +48,12 @@ def stored_vertices(graph: StageGraph) -> set[Vertex]:
     if anchored and streams_contractions.resolve()():
         streamed: set[Vertex] = set()
         for vertex in graph.vertices:
-            if vertex.pattern.is_anchor and vertex not in streamed and (strips := strips_from(vertex)):
+            strips = strips_from(vertex) if vertex.pattern.is_anchor and vertex not in streamed else None
+            if isinstance(strips, Strips):
                 streamed.update(strips.vertices)
                 stored.difference_update(strips.vertices[:-1])
+            else:
+                vertex.refusal = strips
     return stored
 
 

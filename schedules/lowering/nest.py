@@ -190,6 +190,10 @@ class Nest:
             if self._producers.get(leaf):
                 here = self.inside(self.leaves[: place + 1])
                 holds = conjunction(guard for guard in guards if self._depth(guard.variables) <= place)
+                # Cooperating threads, double buffers and sliding windows look past a trip's guards.
+                looks_past = any(each.is_double_buffered or each.slides for each in self.stage.producers)
+                if not (self.space.is_gpu or looks_past):
+                    here = LoopContext(here.ranges.assuming(holds), here.loops)
                 trip = compute_at.attach(self._producers[leaf], body, self, here, start, holds)
             body = (*trip.ahead, *((If(conjunction(kept), trip.own),) if kept else trip.own), *trip.behind)
             work = cycles(body, self.space.sizes) if loop.kind == "parallel" else ONE

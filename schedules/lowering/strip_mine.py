@@ -1,10 +1,14 @@
 """Cuts each vectorized loop into vectors of the machine's width."""
 
+import functools
+
 import attrs
 
+from schedules import te
 from schedules.ir import dtypes, loops
-from schedules.ir.expr import ZERO, Const, Expr, Var, variables_in, walk
+from schedules.ir.expr import ZERO, Call, Const, Expr, Var, variables_in, walk
 from schedules.ir.loops import Evaluate, For, If, Kernel, Let, Load, Statement, Store, find
+from schedules.ir.operations import conjunction
 from schedules.ir.promotion import convert
 
 _MOST_UNROLLED_VECTORS = 4
@@ -54,13 +58,20 @@ def _strip(loop: For, vector_bytes: int) -> Statement:
         lanes = min(lanes, max(2, 1 << (length - 1).bit_length()))
     vector, lane = Var(f"{loop.variable.name}.vector"), Var("lane")
     position: Expr = vector * lanes + lane
-    body = (If(position < loop.stop, loops.replace(loop.body, {loop.variable: position})),)
+    # Taken apart, a limit that is a whole number of vectors needs no mask.
+    stops = loop.stop.operands if isinstance(loop.stop, Call) and loop.stop.op == "minimum" else [loop.stop]
+    body = (
+        If(
+            conjunction(position < stop for stop in stops),
+            loops.replace(loop.body, {loop.variable: position}),
+        ),
+    )
     # Registers can hold an accumulator only if every vector of it has an instruction of its own.
     accumulates = any(buffer.scope == "local" for buffer in loops.written_by(loop.body))
     most = _MOST_UNROLLED_VECTORS * lanes * (2 if accumulates else 1)
     is_short = length is not None and (accumulates or length % lanes == 0) and length <= most
     inner = For(lane, ZERO, convert(lanes), body, "lanes")
-    count = (loop.stop + (lanes - 1)) // lanes
+    count = functools.reduce(te.minimum, ((stop + (lanes - 1)) // lanes for stop in stops))
     return For(vector, loop.start // lanes, count, (inner,), "unrolled" if is_short else "serial")
 
 

@@ -33,6 +33,7 @@ def _panel_budget() -> int:
 class Arrangement:
     takes_any_terms = True
     """Whether its tile can take a block of the terms, or read them where they lie."""
+    skips_masked_terms = True
 
     def __init__(self, product: Contraction, epilogue: Epilogue, tiling: Tiling) -> None:
         self.product, self.epilogue, self.tiling = product, epilogue, tiling
@@ -105,7 +106,7 @@ class Arrangement:
         for operand in self.product.operands(self.other, self.own):
             reads[operand] = self._broadcast(operand, row)
         return panels, gemm.tile(
-            [row], [column], reads, block=(height, width, 1) if self.takes_any_terms else None
+            [row], [column], reads, block=(height, width, 1) if self.skips_masked_terms else None
         )
 
     def _broadcast(self, operand: Expr, row: Axis) -> Expr:

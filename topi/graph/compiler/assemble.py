@@ -200,9 +200,10 @@ class Assembler:
             if kernel.executable.has_externs and is_symbolic
             else None
         )
+        refused = (*kernel.refused, *(why for value, why in graph.refused.items() if value in inside))
         common = node.name, read, [operands[value] for value in node.outputs], self.partition
         self.steps.append(
-            Compute(*common, node.operator.name, kernel.executable, kernel.in_place, plan, kernel.refused)
+            Compute(*common, node.operator.name, kernel.executable, kernel.in_place, plan, refused)
         )
         self._names[self.steps[-1]] = node.names
 

@@ -12,6 +12,7 @@ import numpy as np
 from genericfunc import ArgumentError
 from schedules.ir.expr import Expr, Var
 from schedules.ir.speculation import speculating
+from schedules.schedule.stage import Refusal
 from schedules.te.tensor import Size
 from targets.errors import UnsupportedError
 from targets.runtime import transfers
@@ -47,6 +48,8 @@ class Graph(HasVariants):
     """Internal: what it relies on of its symbolic sizes, each with the name of the call that does."""
     orders: Mapping[Value, Order] = attrs.field(factory=dict)
     """Internal: the order of each value that is not to be stored row-major."""
+    refused: Mapping[Value, Refusal] = attrs.field(factory=dict)
+    """Internal: why the nodes that make these values were not fused with those that read them."""
     origin: str = ""
     """Internal: the ``module:qualname`` of the function that it was captured from."""
     deferral: str = ""

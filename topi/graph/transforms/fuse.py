@@ -9,6 +9,7 @@ import attrs
 
 from schedules.analysis.dataflow import StageGraph, Vertex
 from schedules.generic.fusion import stored_vertices
+from schedules.schedule.stage import Refusal
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Node, Value
 from topi.graph.transforms.binding import Binding, binding_of
@@ -29,7 +30,7 @@ def fuse(graph: Graph) -> Graph:
     """Fuses each node into the group that reads it, unless its result is stored or other groups read it too."""
     bindings = {node: binding_of(node) for node in graph.nodes if not node.members}
     bindings = {node: binding for node, binding in bindings.items() if binding.stages or binding.is_ordered}
-    stored = _stored_values(graph, bindings)
+    stored, refused = _stored_values(graph, bindings)
     groups: dict[Node, _Group] = {}
     for node, binding in reversed(bindings.items()):
         readers = {groups.get(reader) for value in node.outputs for reader in graph.readers[value]}
@@ -50,7 +51,7 @@ def fuse(graph: Graph) -> Graph:
     for group in dict.fromkeys(groups.values()):
         if len(members := _without_free_views(group.members[::-1], bindings)) > 1:
             made.update(dict.fromkeys(members, fused(members)))
-    return with_groups(graph, made)
+    return attrs.evolve(with_groups(graph, made), refused=refused)
 
 
 def _has_anchor(group: _Group, bindings: Mapping[Node, Binding]) -> bool:
@@ -58,7 +59,7 @@ def _has_anchor(group: _Group, bindings: Mapping[Node, Binding]) -> bool:
     return any(stage.is_anchor for node in group.members for stage in bindings[node].stages)
 
 
-def _stored_values(graph: Graph, bindings: Mapping[Node, Binding]) -> set[Value]:
+def _stored_values(graph: Graph, bindings: Mapping[Node, Binding]) -> tuple[set[Value], dict[Value, Refusal]]:
     """Links the stages of the nodes that can fuse into one graph, and asks the fuser about it."""
     stages = StageGraph()
     vertices: dict[Value, Vertex] = {}
@@ -76,7 +77,8 @@ def _stored_values(graph: Graph, bindings: Mapping[Node, Binding]) -> set[Value]
     for value in needed & vertices.keys():
         vertices[value].is_output = True
     stored = stored_vertices(stages)
-    return needed | {value for value, vertex in vertices.items() if vertex in stored}
+    refused = {value: vertex.refusal for value, vertex in vertices.items() if vertex.refusal}
+    return needed | {value for value, vertex in vertices.items() if vertex in stored}, refused
 
 
 def _without_free_views(members: Sequence[Node], bindings: Mapping[Node, Binding]) -> list[Node]:
