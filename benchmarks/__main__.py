@@ -12,6 +12,7 @@ SUITES = (
     "plugins",
     "eager",
     "injective",
+    "images",
     "reductions",
     "contractions",
     "convolutions",

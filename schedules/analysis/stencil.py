@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
 
 from schedules.analysis.access import in_the_interior, trip_count
-from schedules.analysis.reduction import has_fixed_ranges, is_unscheduled
+from schedules.analysis.reduction import has_fixed_ranges, is_unscheduled, stored_reads
 from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import (
     ONE,
@@ -39,7 +39,7 @@ from schedules.te.tensor import ComputeOp, Tensor
 
 _MOST_CHANNELS, _SHORTEST_ROW = 4, 16
 _WIDEST_WINDOW = 48  # Past this, the overlap between tiles costs more than storing a stage does.
-_MOST_MEMBERS = 32
+_MOST_MEMBERS = 200
 _MOST_TRIED = 1 << 16
 _LONGEST_CHAIN = 8  # Of terms that are joined one after another, each waiting for the last.
 
@@ -86,7 +86,11 @@ class Stencil:
 
 def has_windows(schedule: Schedule) -> bool:
     """A quick test that some stage of `schedule` may belong to a stencil."""
-    return any(_is_free(stage) and _reads_a_window(stage) for stage in schedule.stages)
+    free = [stage for stage in schedule.stages if _is_free(stage)]
+    readers = Counter(tensor for stage in free for tensor in stage.op.input_tensors)
+    if any(map(_reads_a_window, free)):
+        return True
+    return max(readers.values(), default=0) > 1 and any(_slices_a_window(schedule, stage) for stage in free)
 
 
 def match_stencil(schedule: Schedule, consumer: Stage) -> Stencil | None:
@@ -107,17 +111,17 @@ def match_stencil(schedule: Schedule, consumer: Stage) -> Stencil | None:
             found = [_window(stage, readers, windows, place) for place in range(row_axis + 1)]
             if all(found[: max(row_axis, 1)]):
                 windows[stage] = found
-    sliding = [stage for stage in windows if _reads_a_window(stage)]
+    sliding = [stage for stage in windows if _reads_a_window(stage) or _slices_a_window(schedule, stage)]
     if not sliding:
         return None
     if len(sliding) == 1:
         # A pool or a depthwise convolution is a reduction like any other, and one plain stage needs no more either.
-        is_image = (has_channels and axes[-1].extent is not ONE) or any(map(_has_edges, windows))
+        is_image = (has_channels and axes[-1].extent is not ONE) or any(map(has_edges, windows))
         if not (len(windows) > 1 if sliding[0].op.reduction is None else is_image):
             return None
     del windows[consumer]
     return Stencil(
-        consumer, row_axis, windows, frozenset(filter(_has_edges, _protected([consumer, *windows])))
+        consumer, row_axis, windows, frozenset(filter(has_edges, _protected([consumer, *windows])))
     )
 
 
@@ -167,10 +171,16 @@ def _is_free(stage: Stage) -> bool:
     return (stage.is_inlined or is_unscheduled(stage)) and is_window
 
 
-def _reads_a_window(stage: Stage) -> bool:
+def _slices_a_window(schedule: Schedule, stage: Stage) -> bool:
+    """Whether it reads one through inlined stages, as a sum of shifted slices does."""
+    is_elementwise = not stage.is_inlined and stage.op.reduction is None
+    return is_elementwise and _reads_a_window(stage, stored_reads(schedule, stage))
+
+
+def _reads_a_window(stage: Stage, reads: Sequence[Read] = ()) -> bool:
     """Whether one point reads several elements of a tensor that lie along one of the stage's own axes."""
     indices: dict[object, set[Expr]] = defaultdict(set)
-    for read in reads_in(*stage.op.body):
+    for read in reads or reads_in(*stage.op.body):
         for place, index in enumerate(read.operands):
             spatial = index.variables.intersection(stage.op.axis)
             if len(spatial) == 1 and not index.reads:
@@ -180,7 +190,7 @@ def _reads_a_window(stage: Stage) -> bool:
     return any(len(found) > 1 for found in indices.values())
 
 
-def _has_edges(stage: Stage) -> bool:
+def has_edges(stage: Stage) -> bool:
     """Whether it clamps or reflects an index."""
     nodes = walk(*(index for read in reads_in(*stage.op.body) for index in read.operands))
     calls = (node for node in nodes if isinstance(node, Call) and node.dtype == INDEX and axes_in(node))

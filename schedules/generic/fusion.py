@@ -8,6 +8,7 @@ from collections.abc import Set
 
 from genericfunc import generic_func
 from schedules.analysis.dataflow import StageGraph, Vertex, downstream
+from schedules.analysis.stencil import has_edges
 from schedules.analysis.strips import Strips, strips_from
 from schedules.generic.inlining import inline_cheap_stages
 from schedules.generic.normal_form import normalize
@@ -42,7 +43,8 @@ def stored_vertices(graph: StageGraph) -> set[Vertex]:
     for anchor in reversed(anchors):
         epilogue = _epilogue(anchor, anchored)
         anchored.update(epilogue)
-        stored.add(epilogue[-1])
+        if not (_is_stencil(anchor) and _feeds_stencils(epilogue[-1])):
+            stored.add(epilogue[-1])
     stored |= _chain_ends(graph, anchored)
     # Resolved first, so that a mere question is not listed among the schedules that a call went through.
     if anchored and streams_contractions.resolve()():
@@ -55,6 +57,17 @@ def stored_vertices(graph: StageGraph) -> set[Vertex]:
             else:
                 vertex.refusal = strips
     return stored
+
+
+def _is_stencil(vertex: Vertex) -> bool:
+    """Whether it reduces over a window with clamped or reflected edges, as an image filter does."""
+    pattern = vertex.pattern
+    return pattern.is_anchor and pattern.contraction is None and has_edges(pattern.stage)
+
+
+def _feeds_stencils(vertex: Vertex) -> bool:
+    """Such a value stays in its readers' group, where a hook may keep only a few rows of it."""
+    return bool(vertex.consumers) and not vertex.is_output and all(map(_is_stencil, vertex.consumers))
 
 
 def _epilogue(anchor: Vertex, taken: Set[Vertex]) -> list[Vertex]:

@@ -250,9 +250,9 @@ class Ranges:
                 found = min(a, c), max(b, d)
             case "abs" if node.dtype == INDEX:
                 found = max(a, -b, 0), max(-a, b)
-            case "remainder" if c >= 0:
+            case "remainder" | "modulo" if c >= 0 and (a >= 0 or node.op == "remainder"):
                 found = 0, max(min(d - 1, b if a >= 0 else math.inf), 0)
-            case "floor_divide" if c > 0:
+            case "floor_divide" | "quotient" if c > 0 and (a >= 0 or node.op == "floor_divide"):
                 found = _quotient(a, d if a >= 0 else c), _quotient(b, c if b >= 0 else d)
             case "and" if max(a, c) >= 0:
                 found = 0, min(b if a >= 0 else math.inf, d if c >= 0 else math.inf)

@@ -68,7 +68,12 @@ def _peel(block: Block, samples: Samples, around: tuple[For, ...] = ()) -> Block
 def _peel_loop(loop: For, samples: Samples, around: tuple[For, ...]) -> Block:
     # Lanes must take the same trips, and so must threads that wait for each other.
     abreast = {outer.variable for outer in around if outer.kind == "lanes" or has_barrier(loop.body)}
-    found = list(_assumptions(loop.body, (), _Search(not find(For, loop.body), samples, abreast)))
+    search = _Search(loop.variable, not find(For, loop.body), samples, abreast)
+    found = list(_assumptions(loop.body, (), search))
+    if (
+        None in found
+    ):  # Edges are not peeled further, so a clamp that an inner loop can live with is not worth one.
+        found = [None, *_assumptions(loop.body, (), attrs.evolve(search, takes_indices=False))]
     assumptions = list(filter(None, found))
     waits = None in found and _leads_to_one_loop(loop.body)  # An inner loop will settle all at once.
     is_involved = any(loop.variable in room.variables for known in assumptions for room in known.slacks)
@@ -120,20 +125,28 @@ def _is_all_of(assumption: _Assumption, guard: Expr) -> bool:
 class _Search:
     """The loop for which assumptions are sought."""
 
+    variable: Var
     is_innermost: bool
     samples: Samples
     abreast: Set[Var]
     """The loops on which no assumption may depend."""
+    takes_indices: bool = True
+    """Whether clamps and the like count, or only conditions."""
 
 
 def _assumptions(block: Block, inner: tuple[For, ...], search: _Search) -> Iterator[_Assumption | None]:
     """What `block` could be spared; None for each thing that only a loop among `inner` can settle."""
     tile = {loop.variable for loop in inner}
     waiting = {loop.variable for loop in inner if not _is_tile_loop(loop)}
+    spread = {search.variable, *(loop.variable for loop in inner if loop.kind != "serial")}
 
     def is_free(node: Expr) -> bool:
-        """An index that stays the same throughout the inner loops costs nothing."""
-        return node.dtype == INDEX and not search.is_innermost and tile.isdisjoint(node.variables)
+        """An index costs little if the inner loops leave it alone, or if only serial ones among them change it."""
+        if node.dtype != INDEX or search.is_innermost:
+            return False
+        return (
+            not search.takes_indices or tile.isdisjoint(node.variables) or spread.isdisjoint(node.variables)
+        )
 
     for statement in block:
         guards = set(conjuncts(statement.condition)) if isinstance(statement, If) else set()
@@ -189,7 +202,7 @@ def _is_long(period: Expr) -> bool:
 def least_over(room: Polynomial, inner: tuple[For, ...]) -> Polynomial | None:
     """What has the sign of the least of `room` over the loops `inner`, if that is linear in them."""
     for loop in reversed(inner):
-        room = _without_quotient(room, loop.variable)
+        room = without_quotient(room, loop.variable)
         line = room.linear_in(loop.variable)
         if line is None or (step := line[0].constant) is None:
             return None
@@ -197,13 +210,13 @@ def least_over(room: Polynomial, inner: tuple[For, ...]) -> Polynomial | None:
     return room
 
 
-def _without_quotient(room: Polynomial, variable: Var) -> Polynomial:
+def without_quotient(room: Polynomial, variable: Var) -> Polynomial:
     """``x // d + r >= 0`` is ``x + r * d >= 0``, which is how a pixel's place is tested among fused channels."""
     match [atom for atom in room.atoms if variable in atom.variables]:
         case [Call("floor_divide", (x, Const(d))) as quotient] if d > 0:
             sign, rest = room.around(quotient)
             if sign.constant in (1, -1):
-                return _without_quotient(sign * x + rest * d + (d - 1) * (sign.constant < 0), variable)
+                return without_quotient(sign * x + rest * d + (d - 1) * (sign.constant < 0), variable)
     return room
 
 

@@ -16,6 +16,7 @@ from schedules.lowering.simplify import simplify
 from schedules.lowering.strip_mine import strip_mine
 from schedules.lowering.tasks import assign_tasks
 from schedules.lowering.tensorize import tensorize
+from schedules.lowering.unswitch import unswitch_loops
 from schedules.schedule.schedule import Schedule
 from schedules.te.tensor import Tensor
 
@@ -44,7 +45,7 @@ def lower(
     ]
     if vector_bytes is not None:
         # Cutting adds guards, which loop peeling has to see.
-        passes += [functools.partial(strip_mine, vector_bytes=vector_bytes), simplify]
+        passes += [unswitch_loops, functools.partial(strip_mine, vector_bytes=vector_bytes), simplify]
     passes += [peel_loops, simplify, hoist_scalars, _with_parameters]
     program = build_program(schedule, args, str(name))
     for loop_pass in passes:

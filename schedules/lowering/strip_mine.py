@@ -8,11 +8,16 @@ from schedules import te
 from schedules.ir import dtypes, loops
 from schedules.ir.expr import ZERO, Call, Const, Expr, Var, variables_in, walk
 from schedules.ir.loops import Evaluate, For, If, Kernel, Let, Load, Statement, Store, find
-from schedules.ir.operations import conjunction
-from schedules.ir.promotion import convert
+from schedules.ir.operations import conjunction, conjuncts
+from schedules.ir.promotion import apply, convert
+from schedules.ir.ranges import slack
+from schedules.lowering.loop_peeling import without_quotient
 
 _MOST_UNROLLED_VECTORS = 4
 _MOST_UNROLLED_SCALARS = 16
+_LONGEST_TILE = (
+    256  # Up to this, a loop keeps its constant length, which may let registers hold what it fills.
+)
 
 
 def strip_mine(kernel: Kernel, vector_bytes: int) -> Kernel:
@@ -21,7 +26,7 @@ def strip_mine(kernel: Kernel, vector_bytes: int) -> Kernel:
     def strip(statement: Statement, width: int) -> Statement:
         if isinstance(statement, For) and statement.kind == "vectorized":
             body = tuple(strip(inner, 0) for inner in statement.body)  # One inside another is left scalar.
-            return _strip(attrs.evolve(statement, body=body), width)
+            return _strip(_cut_at_guards(attrs.evolve(statement, body=body)), width)
         return statement.with_blocks(lambda block: tuple(strip(inner, width) for inner in block))
 
     return attrs.evolve(kernel, body=tuple(strip(statement, vector_bytes) for statement in kernel.body))
@@ -46,6 +51,23 @@ def is_gather(node: Expr, loop: For) -> bool:
         return False
     varying = walk(node.index, skip=lambda part: loop.variable not in part.variables)
     return any(part.dtype not in (dtypes.INDEX, "bool") for part in varying)
+
+
+def _cut_at_guards(loop: For) -> For:
+    """Ends a long loop where its guard does, as in the last tile of a row, and leaves the other guards linear."""
+    if len(loop.body) != 1 or not isinstance(branch := loop.body[0], If) or branch.otherwise:
+        return loop
+    is_long, stop, kept = not isinstance(loop.stop, Const) or loop.stop.value > _LONGEST_TILE, loop.stop, []
+    for part in conjuncts(branch.condition):
+        if part.reads or (room := slack(part)) is None:
+            kept.append(part)
+            continue
+        linear = without_quotient(room, loop.variable)
+        if is_long and (line := linear.linear_in(loop.variable)) and line[0].constant == -1:
+            stop = apply("minimum", stop, (line[1] + 1).expr())
+        else:
+            kept.append(part if linear is room else linear.expr() >= 0)
+    return attrs.evolve(loop, stop=stop, body=(If(conjunction(kept), branch.then),))
 
 
 def _strip(loop: For, vector_bytes: int) -> Statement:

@@ -8,6 +8,7 @@ from targets import facts
 from targets.cpu.blocking import arrange_blocks
 from targets.cpu.integers import Instruction, instruction_for
 from targets.cpu.panels import Arrangement
+from targets.cpu.stencil import write_out_mixing
 from targets.cpu.strips import arrange_strips
 from targets.cpu.tiling import Tiling, tilings
 
@@ -18,6 +19,8 @@ _WORD_BLOCK = 32  # What an intrinsic takes of a sum whose length is symbolic.
 def arrange(s: Schedule, out: Tensor) -> None:
     product = analysis.match_contraction(s, s[out])
     assert product is not None
+    if write_out_mixing(s, product.stage):
+        return
     strips = analysis.match_strips(product)
     if strips is None and arrange_blocks(s, product.stage):
         return

@@ -9,10 +9,10 @@ from schedules import ScheduleError, dtypes, loops
 from schedules.loops import ZERO, Address, Buffer, Call, Var
 from targets import Facts, codegen
 from targets.codegen import Dialect, Printer, Snippets, braced, signature
-from targets.cpu.prefetch import prefetch_tiles
+from targets.cpu.nontemporal import stream_large_outputs
+from targets.cpu.prefetch import prefetch_arrays
 from targets.cpu.registers import blended_registers, declare_vectors
 from targets.cpu.short_circuit import skip_unused_functions
-from targets.cpu.streaming import prefetch_large_arrays, stream_large_outputs
 from targets.cpu.transpose import transpose_tiles
 from targets.cpu.unroll_and_jam import interleave_vectors
 from targets.cpu.vectorize import vectorize
@@ -55,8 +55,7 @@ def generate(program: loops.Program, facts: Facts, max_threads: int) -> str:
         codegen.check_memory(kernel.label, "stack", _stack_bytes(kernel), _MOST_STACK)
         legal = codegen.legalize_kernel(kernel, is_x86="sse4_1" in facts.features)
         vectors = declare_vectors(vectorize(transpose_tiles(legal), dialect.snippets))
-        vectors = prefetch_tiles(vectors, facts)
-        streamed = prefetch_large_arrays(stream_large_outputs(vectors, facts, dialect.snippets), facts)
+        streamed = prefetch_arrays(stream_large_outputs(vectors, facts, dialect.snippets), facts)
         ready = interleave_vectors(skip_unused_functions(loops.name_values(streamed)))
         functions += _KernelPrinter(dialect, ready, max_threads, blended_registers(vectors)).functions()
     return codegen.translation_unit(dialect, functions)
@@ -72,7 +71,7 @@ class _KernelPrinter(Printer):
         self._functions: list[list[str]] = []
         self._is_in_task = False
         calls = (node.value for node in loops.statements(kernel.body) if isinstance(node, loops.Evaluate))
-        streams = any(isinstance(call, Call) and call.op == "stream" for call in calls)
+        streams = any(isinstance(call, Call) and call.op.startswith("stream") for call in calls)
         self._fence = ['__asm__ volatile("sfence" ::: "memory");'] if streams else []
 
     def functions(self) -> list[str]:

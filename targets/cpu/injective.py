@@ -15,7 +15,7 @@ LARGEST_SQUARE = 16
 _TILE = 64  # The side of a transposition's tile.
 _COSTLY = 20
 _MOST_CHOICES = 64
-_MOST_CHANNELS = 4
+MOST_CHANNELS = 4
 _MOST_UNROLLED_COST = 2000
 
 
@@ -86,11 +86,7 @@ def vector_runs(pattern: AccessPattern, axes: list[Axis], lanes: int) -> tuple[l
     )
     if row == trip_count([channel]) and pattern.run_together_inside(pixel, channel):
         return [*runs[:-2], runs[-2] + runs[-1]], []
-    if (
-        row <= _MOST_CHANNELS
-        and trip_count(runs[-2]) >= 4 * row
-        and pattern.cost * row <= _MOST_UNROLLED_COST
-    ):
+    if row <= MOST_CHANNELS and trip_count(runs[-2]) >= 4 * row and pattern.cost * row <= _MOST_UNROLLED_COST:
         return runs[:-1], runs[-1]
     return runs, []
 

@@ -1,47 +1,114 @@
-"""Fetches ahead what the next trip of a loop will touch, where its tiles jump about a large array.
+"""Fetches ahead what loops will touch of large arrays.
 
-The CPU's own prefetcher follows a few long runs. It misses the short ones in many rows that a transposition or a
-contraction's tile reads and writes, and each of their cache lines would be waited for.
+The CPU's own prefetcher follows a few long runs, though not far enough ahead to hide the wait for memory. It misses
+the short ones in many rows that a transposition or a contraction's tile reads and writes.
 """
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 import attrs
 
 from schedules import dtypes, loops
 from schedules.loops import ONE, ZERO, Address, Buffer, Call, Const, Expr, Load, Polynomial, Var
+from schedules.te import const
 from targets import Facts
 from targets.codegen import stored_type
+from targets.cpu.shuffles import folded
 from targets.cpu.widths import second_cache
 
 _LONG_RUN_BYTES = 2048
 _FEWEST_STATEMENTS = 200  # That run between the prefetch and the access: about the wait for memory.
 _MOST_VECTORS = 1024  # That one access fetches ahead.
 _UNKNOWN_TRIPS = 16
+_BYTES_AHEAD, _FEWEST_TRIPS = 4096, 8  # Of a long run.
 
 
-def prefetch_tiles(kernel: loops.Kernel, facts: Facts) -> loops.Kernel:
+def prefetch_arrays(kernel: loops.Kernel, facts: Facts) -> loops.Kernel:
     def is_large(buffer: Buffer) -> bool:
         size = math.prod(buffer.shape, start=ONE) * (dtypes.bits(buffer.dtype) // 8)
         return buffer.scope == "global" and (
             not isinstance(size, Const) or size.value > 4 * second_cache(facts)
         )
 
-    def changed(block: loops.Block, around: Sequence[loops.For]) -> loops.Block:
+    def changed(block: loops.Block, around: Sequence[loops.For], followed: Set[Buffer]) -> loops.Block:
+        """`followed` has the arrays along which a long loop runs nearby. The ends of its rows are no tiles."""
         result: list[loops.Statement] = []
         known = {*kernel.parameters, *(loop.variable for loop in around)}
+        runs = {statement: _long_runs(statement, around) for statement in block}
+        followed = followed | {buffer for found in runs.values() for buffer in found}
         for statement in block:
             for buffer, index, lanes in _accesses(statement):
                 is_plain = is_large(buffer) and not index.reads and known.issuperset(index.variables)
-                if is_plain and (later := _a_trip_later(buffer, index, lanes, around)) is not None:
-                    result.append(loops.Evaluate(Call("prefetch", stored_type(buffer.dtype), (later,))))
+                if (
+                    is_plain
+                    and buffer not in followed
+                    and (later := _a_trip_later(buffer, index, lanes, around)) is not None
+                ):
+                    result.append(_prefetch(later))
             inner = [*around, statement] if isinstance(statement, loops.For) else around
-            result.append(statement.with_blocks(functools.partial(changed, around=inner)))
+            nested = statement.with_blocks(functools.partial(changed, around=inner, followed=followed))
+            if isinstance(nested, loops.For):
+                ahead = (
+                    _prefetch(address) for buffer, address in runs[statement].items() if is_large(buffer)
+                )
+                nested = attrs.evolve(nested, body=(*ahead, *nested.body))
+            result.append(nested)
         return tuple(result)
 
-    return attrs.evolve(kernel, body=changed(kernel.body, ()))
+    return attrs.evolve(kernel, body=changed(kernel.body, (), frozenset()))
+
+
+def _prefetch(address: Address) -> loops.Statement:
+    return loops.Evaluate(Call("prefetch", stored_type(address.buffer.dtype), (address,)))
+
+
+def _long_runs(loop: loops.Statement, around: Sequence[loops.For]) -> dict[Buffer, Address]:
+    """For each array that an elementwise loop runs along, a place some way ahead of the farthest of its rows."""
+    if (
+        not isinstance(loop, loops.For)
+        or loop.kind != "serial"
+        or any(statement.blocks for statement in loop.body)
+    ):
+        return {}
+    if any(buffer.is_accumulator for buffer in loops.written_by(loop.body)):
+        return {}
+    named = {statement.variable for statement in loop.body if isinstance(statement, loops.Let)}
+    loads = (node for node in loops.walk(*loops.expressions(loop.body)) if type(node) is Load)
+    accesses = [(load.buffer, load.index, load.dtype) for load in loads]
+    accesses += [
+        (each.buffer, each.index, each.value.dtype) for each in loop.body if isinstance(each, loops.Store)
+    ]
+    farthest: dict[Buffer, Expr] = {}
+    for buffer, index, dtype in accesses:
+        is_plain = buffer.scope == "global" and not index.reads and named.isdisjoint(index.variables)
+        if is_plain and dtypes.lanes(dtype) > 1 and _is_long_run(index, dtype, [*around, loop]):
+            farthest[buffer] = max(farthest.get(buffer, index), index, key=_typical)
+    return {
+        buffer: Address(buffer, index + _BYTES_AHEAD * 8 // dtypes.bits(buffer.dtype))
+        for buffer, index in farthest.items()
+    }
+
+
+def _is_long_run(index: Expr, dtype: str, around: Sequence[loops.For]) -> bool:
+    """Whether the last loop's vectors lie side by side, and either are many or go on in the next row."""
+    trips = _trips(around[-1], _LONG_RUN_BYTES)
+    *rows, step = (
+        _typical(loops.substitute(index, {loop.variable: loop.variable + 1})) - _typical(index)
+        for loop in around[-2:]
+    )
+    if step != dtypes.lanes(dtype) or trips < _FEWEST_TRIPS:
+        return False
+    return trips * step * dtypes.bits(dtype) >= 8 * _LONG_RUN_BYTES or any(
+        0 < row <= 2 * trips * step for row in rows
+    )
+
+
+def _typical(index: Expr) -> int:
+    """Its value early in the loops over a large array, where no clamp acts. 0 if it is not plain arithmetic."""
+    values = {variable: const(8 if variable.value is None else 1024) for variable in index.variables}
+    return int(value) if isinstance(value := folded(index, values), Const) else 0
 
 
 def _accesses(statement: loops.Statement) -> Iterator[tuple[Buffer, Expr, int]]:

@@ -26,23 +26,24 @@ _MOST_VECTORS = 8  # That are shuffled into one.
 _MEANINGS = {"quotient": "trunc_divide", "modulo": "fmod", "shr": "right_shift", "shl": "left_shift"}
 
 
-def by_lane(value: Expr, lane: Var, lanes: Sequence[int]) -> dict[int, int]:
-    """What an index or a condition comes to in each of these lanes. Empty if it depends on anything else."""
+def folded(value: Expr, point: Mapping[Var, Expr]) -> Expr:
+    """A legalised index or condition with these values for its variables: a constant, if it has no others."""
 
     def foldable(node: Expr) -> Expr:
         if isinstance(node, Call) and node.op in _MEANINGS:
             return loops.call(_MEANINGS[node.op], node.dtype, *node.operands)
         return node
 
+    return loops.rewrite(value, foldable, dict(point.items()))
+
+
+def by_lane(value: Expr, lane: Var, lanes: Sequence[int]) -> dict[int, int]:
+    """What an index or a condition comes to in each of these lanes. Empty if it depends on anything else."""
     if value.reads or value.variables != {lane}:
         return {}
-    value = loops.rewrite(value, foldable)
-    found = {at: loops.substitute(value, {lane: const(at)}) for at in lanes}
-    return (
-        {at: int(each) for at, each in found.items()}
-        if all(isinstance(each, Const) for each in found.values())
-        else {}
-    )
+    found = {at: folded(value, {lane: const(at)}) for at in lanes}
+    is_known = all(isinstance(each, Const) for each in found.values())
+    return {at: int(each) for at, each in found.items()} if is_known else {}
 
 
 def length_of(buffer: Buffer) -> Expr | None:
@@ -70,7 +71,11 @@ def load_shuffled(
     length = length_of(buffer)
     if last < low and (length is None or not ranges.is_nonnegative(base + last)):
         if length is None or not ranges.is_nonnegative(Polynomial.of(length) - base - (low + count)):
-            return None
+            bits = f"int{dtypes.bits(dtype)}"
+            wanted = tuple(constant(-(low + lane <= high), bits) for lane in range(count))
+            mask = Call("vector", dtypes.vector(bits, count), wanted)
+            picks = {lane: (0, offset - low) for lane, offset in offsets.items()}
+            return _picked([load_masked(buffer, (base + low).expr(), mask, dtype)], picks)
         last = low
     starts: list[int] = []
     for offset in sorted(offsets.values()):

@@ -11,12 +11,13 @@ from schedules.analysis import Stencil, Window, trip_count
 from schedules.loops import Const, Expr
 from schedules.te import Axis, Schedule, Stage, Tensor
 from targets import facts
-from targets.cpu.injective import vector_runs
+from targets.cpu.injective import MOST_CHANNELS, vector_runs
 from targets.cpu.widths import lanes_for, second_cache
 
 _MOST_UNROLLED_TERMS = 32
 _READING_COST = 3  # What `analysis.cost` gives a stage that only reads an element.
 _STORING_COST = 4  # In additions, of keeping an element in the cache instead of computing it again.
+_FEWEST_PIXELS = 1024
 _TILES_A_CORE = 4
 _ROWS_A_ROW_OF_OVERLAP = 12
 _WIDEST_TILE = 2048
@@ -28,10 +29,7 @@ def arrange(s: Schedule, out: Tensor) -> None:
     if stencil is None:
         return
     for stage in (consumer, *stencil.members):
-        ranges = [bound for axis in stage.op.reduce_axis for bound in (axis.start, axis.extent)]
-        is_fixed = ranges and all(isinstance(bound, Const) for bound in ranges)
-        if is_fixed and trip_count(stage.op.reduce_axis) <= _MOST_UNROLLED_TERMS:
-            analysis.unroll_reduction(s, stage, has_fma=not facts().features.isdisjoint(("fma", "neon")))
+        _write_out(s, stage, _MOST_UNROLLED_TERMS)
     stored = _inline_cheap_members(s, stencil)
     if not stored and consumer.op.reduction is None:
         return
@@ -44,6 +42,33 @@ def arrange(s: Schedule, out: Tensor) -> None:
     for member in stored:
         stencil.attach(member, tiles, [(tiles * points.extent, trip_count([points]))])
         _vectorize_rows(s, member, 0, member.op.axis[0])
+
+
+def write_out_mixing(s: Schedule, stage: Stage) -> bool:
+    """Takes a contraction that only mixes a pixel's few channels, as a colour matrix does, and would waste a tile."""
+    *pixels, channels = stage.op.axis
+    is_plain = stage.mask is None and not stage.block_rank and stage.op.time is None
+    is_tiny = isinstance(channels.extent, Const) and trip_count([channels]) <= MOST_CHANNELS
+    if not (
+        is_plain and is_tiny and trip_count(pixels) >= _FEWEST_PIXELS and _write_out(s, stage, MOST_CHANNELS)
+    ):
+        return False
+    match analysis.readers_of(s)[stage]:
+        case [(reader, read)] if read is not None and analysis.is_unscheduled(reader) and not stage.is_output:
+            if reader.op.reduction is None:
+                stage.compute_inline()
+    return True
+
+
+def _write_out(s: Schedule, stage: Stage, most_terms: int) -> bool:
+    """Makes an elementwise stage of a reduction, if it has so few terms."""
+    ranges = [bound for axis in stage.op.reduce_axis for bound in (axis.start, axis.extent)]
+    is_short = (
+        all(isinstance(bound, Const) for bound in ranges) and trip_count(stage.op.reduce_axis) <= most_terms
+    )
+    if ranges and is_short:
+        analysis.unroll_reduction(s, stage, has_fma=not facts().features.isdisjoint(("fma", "neon")))
+    return bool(ranges) and is_short
 
 
 def _inline_cheap_members(s: Schedule, stencil: Stencil) -> dict[Stage, list[Window | None]]:
@@ -95,12 +120,14 @@ def _slide(s: Schedule, stencil: Stencil, stored: dict[Stage, list[Window | None
 
 
 def _tile_width(stored: dict[Stage, list[Window | None]], down: int, columns: Axis) -> int | None:
-    """None for the whole axis. One of varying length is always cut, so that the windows have a fixed size."""
+    """None for the whole axis. One of varying length is cut, so that the windows have a fixed size."""
     if not stored or not all(windows[down + 1] for windows in stored.values()):
         return None
     room = second_cache(facts()) * 3 // 4
     if isinstance(columns.extent, Const) and _window_bytes(stored, down, None) <= room:
         return None
+    if not isinstance(columns.extent, Const) and any(member.op.reduce_axis for member in stored):
+        return None  # Its loops would run on, with every lane masked, to the end of the last tile.
     width = _WIDEST_TILE
     while width > 8 and (_window_bytes(stored, down, width) > room or width >= 2 * trip_count([columns])):
         width //= 2

@@ -41,7 +41,7 @@ class _Lanes:
 
     def __init__(self, loop: loops.For, snippets: Snippets) -> None:
         self.lane, self.count, self.snippets = loop.variable, int(loop.stop), snippets
-        self.mask_bits = loops.lane_bits(loop)
+        self.loop, self.mask_bits = loop, loops.lane_bits(loop)
         self.variables: dict[Expr, Expr] = {}
         """The vector for each variable that is declared inside."""
         self.buffers: dict[Buffer, Buffer] = {}
@@ -116,6 +116,7 @@ class _Values:
         neighbours: list[Load],
     ) -> None:
         self._neighbours = neighbours
+        self._last_loop: loops.For | None = None
         self._widened: dict[Expr, Expr] = {}
         """For each gather of narrow elements, the same numbers as int32, which is how they arrive."""
         self._lanes, self._lane, self._count = lanes, lanes.lane, lanes.count
@@ -156,7 +157,8 @@ class _Values:
         if line is None or line[0] != 1:
             active, place = self._is_active(), self._scalar(index)
             one = loops.Store(buffer, place, self._of_lane(self.named("value", value), store.value.dtype))
-            self._each_lane(one if active is TRUE else loops.If(active, (one,)))
+            body = (one if active is TRUE else loops.If(active, (one,)),)
+            self.result.append(loops.For(self._lane, ZERO, const(self._count), body))
         elif self.mask is None:
             self.result.append(loops.Store(buffer, line[1], value))
         elif self._is_own(buffer, index):
@@ -183,9 +185,12 @@ class _Values:
         value = value if dtypes.lane(value.dtype) == dtype else self._widened.get(value, value)
         while (source := dtypes.lane(value.dtype)) != dtype:
             have, want = dtypes.bits(source), dtypes.bits(dtype)
-            step = dtype if dtypes.is_integer(dtype) else "int32"
-            if self._lanes.snippets.has(f"from_{source}", suffix(self._type(step))):
-                value = Call(f"from_{source}", self._type(step), (value,))
+            name, ways = (
+                f"from_{source}",
+                map(self._type, (dtype, "int32") if have < 32 <= want else (dtype,)),
+            )
+            if way := next((way for way in ways if self._lanes.snippets.has(name, suffix(way))), None):
+                value = Call(name, way, (value,))
                 continue
             step = dtype
             if dtypes.is_integer(source) and (want > have if dtypes.is_integer(dtype) else have < 32):
@@ -314,7 +319,10 @@ class _Values:
             offsets := shuffles.by_lane(own.expr(), self._lane, self._lanes.active[mask])
         ):
             found = shuffles.load_shuffled(buffer, shared, offsets, dtype, self.ranges)
-        if found is None and buffer.scope != "local":
+        is_array = buffer.scope != "local" or (
+            buffer is load.buffer and loops.is_gather(load, self._lanes.loop)
+        )
+        if found is None and is_array:
             found = self._gather(load)
         return self._lane_by_lane(buffer.name, self._scalar(load), load.dtype) if found is None else found
 
@@ -373,11 +381,16 @@ class _Values:
                 done[node] = Load(*self._place(value.buffer, value.index), active & value.mask, value.dtype)
         return done.get(root, root)
 
-    def _each_lane(self, statement: loops.Statement) -> None:
-        self.result.append(loops.For(self._lane, ZERO, const(self._count), (statement,)))
+    def _is_apart(self, value: Expr, loop: loops.For) -> bool:
+        return loops.written_by(loop.body).isdisjoint(load.buffer for load in gathers.loads_in([value]))
 
     def _lane_by_lane(self, name: str, value: Expr, dtype: str) -> Expr:
         results = Buffer(f"{name}.lanes", stored_type(dtype), (Const(self._count, INDEX),), scope="local")
-        self.result.append(loops.Allocate(results))
-        self._each_lane(loops.Store(results, self._lane, cast(value, dtype)))
+        body: loops.Block = (loops.Store(results, self._lane, cast(value, dtype)),)
+        match self.result[-1:]:  # In one loop, the loads of a stencil's edge share the work on their indices.
+            case [loops.For() as last] if last is self._last_loop and self._is_apart(value, last):
+                body = last.body + body
+                self.result.pop()
+        self._last_loop = loops.For(self._lane, ZERO, const(self._count), body)
+        self.result += loops.Allocate(results), self._last_loop
         return Load(results, ZERO, TRUE, self._type(dtype))

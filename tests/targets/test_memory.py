@@ -123,7 +123,7 @@ def test_an_output_that_is_written_past_the_caches_is_whole_at_any_alignment(shi
     with Target("cpu"):
         kernel = targets.build(schedule_injective(y), [x, y])
     assert ("stream_" in kernel.source) == ("avx" in targets.facts("cpu").features)
-    count = targets.facts("cpu").cache_bytes[-1] // 8 + 7
+    count = targets.facts("cpu").cache_bytes[-1] // 4 + 7
     room = HOST.wrap(memory.empty(HOST, (count + shift,), np.dtype("f")))
     kernel(data := np.arange(count, dtype="f") % 1000, room[shift:])
     assert np.array_equal(room[shift:], data + 1)

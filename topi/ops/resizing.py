@@ -78,8 +78,10 @@ def whole(point: te.Expr) -> te.Expr:
     return _whole(te.if_then_else(point > -_FAR, te.minimum(point, _FAR), -_FAR))
 
 
-def _whole(point: te.Expr) -> te.Expr:
-    return as_index(te.floor(point).astype("int64"), "A position")
+def _whole(point: te.Expr, limit: Size | None = None) -> te.Expr:
+    """Below a fixed `limit`, 32 bits are enough, and a vector holds twice as many of them."""
+    is_short = type(limit) is int and limit < 2**30
+    return as_index(te.floor(point).astype("int32" if is_short else "int64"), "A position")
 
 
 def clamped(index: te.Expr, size: Size) -> te.Expr:
@@ -429,10 +431,10 @@ class _ResizeInFloats(Resize):
             if is_cubic:
                 far = [SHARPNESS * beyond * (1 - beyond) * (1 - beyond) for beyond in (past, 1 - past)]
                 weights = [far[0], _near(past), _near(1 - past), far[1]]
-            return clamped(_whole(point) + (tap - int(is_cubic)), s.old), switch(tap, weights)
+            return clamped(_whole(point, s.old) + (tap - int(is_cubic)), s.old), switch(tap, weights)
 
         if self.roundings is not None:
-            return Taps(1, lambda i, _: (clamped(_whole(shifted(i, "float32")), s.old), 1))
+            return Taps(1, lambda i, _: (clamped(_whole(shifted(i, "float32"), s.old), s.old), 1))
         return Taps(4 if is_cubic else 2, sample)
 
 

@@ -51,6 +51,23 @@ $INLINE $T ${NAME}_$t(${source}x$N x) {
   return ($T)((u64x4)permute_u32x8((u32x8)bytes, (u32x8)bytes, (iota_u32x8() & 1) * 4))[0];
 }
 
+//: from_float32 i64x4 +avx512dq source=f32
+//: from_int64 f32x4 f32x8 +avx512dq source=i64
+$INLINE $T ${NAME}_$t(${source}x$N x) { return __builtin_convertvector(x, $T); }
+
+//: from_float32 i64x4 +avx2
+// No instruction converts between floats and 64-bit integers, but those are positions and nearly always small.
+$INLINE $T from_float32_$t(f32x$N x) {
+  i32x$N narrow = __builtin_convertvector(x, i32x$N);
+  return any_i32x$N(narrow == INT32_MIN) ? __builtin_convertvector(x, $T) : __builtin_convertvector(narrow, $T);
+}
+
+//: from_int64 f32x4 f32x8 +avx2
+$INLINE $T from_int64_$t(i64x$N x) {
+  $I high = __builtin_convertvector((u64x$N)(x - INT32_MIN) >> 32, $I);
+  return any_$i(high != 0) ? __builtin_convertvector(x, $T) : __builtin_convertvector(__builtin_convertvector(x, $I), $T);
+}
+
 //: mask_bits i8x16 i8x32 i8x64 +avx512bw +avx512vl op=vptestmb
 //: mask_bits i16x8 i16x16 i16x32 +avx512bw +avx512vl op=vptestmw
 //: mask_bits i32x4 i32x8 i32x16 +avx512bw +avx512vl op=vptestmd

@@ -99,6 +99,13 @@ $INLINE void stream_$t($S *p, $T v, int is_large) {
   else store_$t(p, v);
 }
 
+//: stream_masked anyxN +avx
+// With varying sizes, the ends of a row have masks even when they are full, and must then be streamed as the rest is.
+$INLINE void stream_masked_$t($S *p, $T v, $I mask, int is_large) {
+  if (is_large && !any_$i(~mask)) stream_$t(p, v, 1);
+  else store_masked_$t(p, v, mask);
+}
+
 //: transpose anyxN
 // Of $N rows that lie `stride` apart, with row `last` in place of any after it.
 // Each round swaps blocks across the diagonal, half as large as the one before.

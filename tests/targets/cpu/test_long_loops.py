@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import targets
+import topi
 from genericfunc import Target
 from schedules import schedule_injective, te
+from tests.schedules.running import check
 
 
 def built(shape, formula, out_shape=None):
@@ -48,3 +50,26 @@ def test_a_function_is_skipped_only_where_no_lane_needs_it(size):
 
 def test_a_function_that_both_sides_need_is_not_tested_for():
     assert "any_" not in loops_of(built((4096,), te.sigmoid))
+
+
+def test_each_part_of_a_concatenation_is_copied_by_a_loop_with_no_choice_in_it():
+    parts = [te.placeholder((rows, 75), name="part") for rows in (2, 5, 1, 3)]
+    with Target("cpu"):
+        joined = topi.concat(parts)
+        kernel = check(schedule_injective(joined), [*parts, joined])
+    assert " ? " not in loops_of(kernel)
+
+
+def test_rows_of_varying_length_are_whole_when_their_ends_are_written_past_the_caches():
+    rows, columns = te.var("rows"), te.var("columns")
+    x = te.placeholder((rows, columns), name="x")
+    y = te.compute(x.shape, lambda i, j: x[i, te.maximum(j - 1, 0)] + x[i, te.minimum(j + 1, columns - 1)])
+    with Target("cpu"):
+        kernel = targets.build(schedule_injective(y), [x, y])
+    for length in (1024, 1021):
+        data = np.resize(
+            np.arange(999, dtype="float32"), (targets.facts("cpu").cache_bytes[-1] // 5000, length)
+        )
+        wide, found = np.pad(data, ((0, 0), (1, 1)), "edge"), topi.empty(data.shape, dtype="float32")
+        kernel(data, found)
+        assert np.array_equal(found, wide[:, :-2] + wide[:, 2:])

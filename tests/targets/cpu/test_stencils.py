@@ -61,12 +61,43 @@ def test_a_volume_is_cut_into_tiles_whose_planes_fit_the_cache(is_reduction):
     assert int(window.shape[0]) == 3 and int(window.shape[1]) < 300
 
 
+def summed(x):
+    return stencil(x, {0: 1, 1: 1}, "clamped", is_reduction=True)
+
+
+def sliced(x):
+    wide = topi.pad(x, 1, mode="edge")
+    return topi.add(topi.add(wide[:-2, 1:-1], wide[2:, 1:-1]), topi.subtract(wide[1:-1, :-2], wide[1:-1, 2:]))
+
+
+@pytest.mark.parametrize("step", [topi.operator(summed), sliced], ids=["operators", "slices"])
+def test_the_filters_of_a_graph_share_a_kernel(step):
+    x = np.random.default_rng(0).integers(-3, 4, (200, 301)).astype("float32")
+    module = topi.compile(topi.capture(lambda x: step(step(step(x))), x), "cpu")
+    assert len(module.report().kernels) == 1 and not module.report().arena_bytes
+    np.testing.assert_array_equal(module(x), step(step(step(x))))
+
+
 def test_a_stage_that_is_also_a_result_is_stored():
     x, first = blurs((40, 50), "clamped", True, count=2)
     second = stencil(first, {0: 1}, "clamped", is_reduction=True)
     with Target("cpu"):
         kernel = check(schedule_auto([first, second]), [x, first, second])
     assert kernel.source.count("(const argument *arguments, parallel_for_t") == 2
+
+
+def test_a_colour_matrix_is_applied_pixel_by_pixel_with_no_packing():
+    x, matrix, k = (
+        te.placeholder((40, 51, 3), "int8", "x"),
+        te.placeholder((3, 3), name="m"),
+        te.reduce_axis((0, 3)),
+    )
+    mixed = te.compute(x.shape, lambda i, j, c: te.sum(x[i, j, k] * matrix[c, k], k))
+    args = [x, matrix, te.compute(x.shape, lambda *at: te.maximum(mixed[at], 0).astype("uint8"))]
+    program = lowered(args)
+    assert len(program.kernels) == 1 and not program.temporaries and not allocated(program)
+    with Target("cpu"):
+        check(schedule_auto(args[-1]), args)
 
 
 def test_a_window_too_long_to_write_out_still_shares_the_kernel():

@@ -93,3 +93,21 @@ def test_bytes_under_a_mask_are_read_whole_only_within_their_array():
     for array in fenced(x.shape, "uint8"):
         expected = np.pad(array, ((0, 0), (2, 2)), constant_values=7)
         np.testing.assert_array_equal(result(kernel, expected, array), expected)
+
+
+@pytest.mark.parametrize(("source", "dtype"), [("float32", "int64"), ("int64", "float32")])
+def test_positions_too_large_for_32_bits_are_converted_exactly_among_small_ones(source, dtype):
+    x = te.placeholder((40,), source, "x")
+    kernel = built([x], te.compute(x.shape, lambda i: x[i].astype(dtype)))
+    values = (np.arange(40) * 3.7 - 50).astype(source)
+    values[[1, 10, 19, 28]] = 2**31, -(2**31), -(2**31) - 256, 2**62
+    np.testing.assert_array_equal(result(kernel, values.astype(dtype), values), values.astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_elements_that_are_repeated_are_shuffled_from_part_of_a_vector(dtype):
+    x = te.placeholder((3, 48), dtype, "x")
+    kernel = built([x], te.compute((3, 96), lambda i, j: x[i, j // 2]))
+    for array in fenced(x.shape, dtype):
+        np.testing.assert_array_equal(result(kernel, array.repeat(2, 1), array), array.repeat(2, 1))
+    assert "permute_" in kernel.source
