@@ -73,7 +73,7 @@ def constant_tensors(schedule: Schedule) -> set[Tensor]:
 def is_constant(values: Sequence[Expr], constants: set[Tensor]) -> bool:
     """Whether they depend on nothing but `constants`, and axes of fixed lengths."""
     is_fixed = all(
-        isinstance(axis, Axis) and axis.kind != "time" and not axis.extent.variables
+        isinstance(axis, Axis) and axis.kind in ("spatial", "reduce") and not axis.extent.variables
         for axis in variables_in(*values)
     )
     return is_fixed and constants.issuperset(tensors_read(values))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import attrs
 
 from schedules.analysis.reduction import has_fixed_ranges
-from schedules.ir.expr import ONE, ZERO, Axis, Expr, reads_in, substituter
+from schedules.ir.expr import ONE, ZERO, Axis, Expr, reads_in, substituter, variables_in
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply, convert
 from schedules.ir.ranges import Ranges
@@ -86,6 +86,39 @@ class Scan:
             stage.is_output |= other.is_output
         self.schedule.replace(stage, op)
         return stage
+
+    @property
+    def rows(self) -> Expr | None:
+        """The length of each stage's first long axis, if no point along it reads another, as in a batch."""
+        ops = [stage.op for stage in self.stages]
+        if not all(_long(op.axis) for op in ops):
+            return None
+        rows = {op: _long(op.axis)[0] for op in ops}
+        places = {own: [index is rows[op] for index in op.indices] for op in ops for own in op.destinations}
+        for op, row in rows.items():
+            reads = [read for read in reads_in(*op.expressions) if read.tensor in places]
+            is_apart = all(read.operands[places[read.tensor].index(True)] is row for read in reads)
+            bounds = (axis.start + axis.extent for axis in op.reduce_axis)
+            if not is_apart or row.extent is not rows[ops[0]].extent or row in variables_in(*bounds):
+                return None
+        return rows[ops[0]].extent
+
+    def group_rows(self, count: int) -> None:
+        """Cuts `rows` into `count` equal groups. A CPU's thread takes one through all steps, and waits for no other."""
+        group = Axis("group", ZERO, convert(count), "group")
+        for stage in self.stages:
+            op, row = stage.op, _long(stage.op.axis)[0]
+            own = Axis(row.name, ZERO, row.extent // count, "spatial")
+            moved = substituter({row: group * own.extent + own})
+            axes, place = (
+                tuple(own if axis is row else axis for axis in op.axis),
+                tuple(map(moved, op.indices)),
+            )
+            body, places = tuple(map(moved, op.body)), (place,) * len(op.destinations)
+            stage.compute_root()
+            self.schedule.replace(
+                stage, attrs.evolve(op, axis=axes, body=body, indices=place, places=places).declared()
+            )
 
     def _writes(self) -> list[WriteOp]:
         return [stage.op for stage in self.stages if not stage.is_inlined]

@@ -5,16 +5,14 @@ from outside the scan is a constant. So a product is tiled as any other is, and 
 """
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from schedules.analysis.scan import Scan
-from schedules.ir.expr import ZERO, Axis, Const, Expr, Read, reads_in, rewrite, substitute
+from schedules.ir.expr import ZERO, Axis, Const, Expr, Read, reads_in, rewrite, substitute, substituter
 from schedules.ir.polynomial import Polynomial
-from schedules.ir.promotion import convert
 from schedules.lowering.program import buffer_for
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
-from schedules.schedule.time_loops import along, holds_its_time, lag_of, time_of
+from schedules.schedule.time_loops import holds_its_time, lag_of
 from schedules.te.tensor import (
     ComputeOp,
     Shape,
@@ -25,8 +23,6 @@ from schedules.te.tensor import (
     redeclared,
     redirected,
 )
-
-_Item = TypeVar("_Item")
 
 
 def arrange_step(scan: Scan, arrange: Callable[[Schedule], object]) -> bool:
@@ -91,7 +87,7 @@ class _Step:
         changing: set[Tensor] = set()
         before, inside = list[Stage](), list[Stage]()
         for stage in (*views, *self.schedule.stages):
-            changes = time_of(stage) is not None or not changing.isdisjoint(stage.op.input_tensors)
+            changes = bool(stage.op.scan_axes) or not changing.isdisjoint(stage.op.input_tensors)
             changing.update(stage.destinations if changes else ())
             (inside if changes else before).append(stage)
         return before + inside
@@ -99,19 +95,22 @@ class _Step:
     def _sliced(self, node: Expr) -> Expr:
         if not isinstance(node, Read) or node.tensor not in self._writers:
             return node
-        tensor, place = node.tensor, self._writers[node.tensor].indices
-        axis, lag = along(place, self._time), lag_of(node, place, self._time) or 0
-        if not lag:
-            point = dict(zip(place, node.operands, strict=True))
-            return Read(self._slices[tensor, 0], tuple(map(point.__getitem__, self._writers[tensor].axis)))
+        tensor, write = node.tensor, self._writers[node.tensor]
+        lag = lag_of(node, write.indices, self._time) or 0
         if (tensor, lag) not in self._slices:
-            sizes = enumerate(_without(tensor.shape, axis))
-            axes = tuple(Axis(f"i{at}", ZERO, convert(size), "spatial") for at, size in sizes)
-            element = Read(tensor, (*axes[:axis], self._time - lag, *axes[axis:]))
+            axes = tuple(Axis(axis.name, ZERO, axis.extent, "spatial") for axis in write.axis)
+            moved = substituter({**dict(zip(write.axis, axes, strict=True)), self._time: self._time - lag})
+            element = Read(tensor, tuple(map(moved, write.indices)))
             strides = _strides(tensor, element.operands, axes)
             op = ComputeOp(name=f"{tensor.name}.earlier", axis=axes, body=(element,), strides=strides)
             self._slices[tensor, lag] = op.declared().output(0)
-        return Read(self._slices[tensor, lag], _without(node.operands, axis))
+        # Where the step writes at more than a bare axis, that is a group's own row, and so is what it reads.
+        point = {
+            axis: operand if index is axis else (Polynomial.of(operand) - index + axis).expr()
+            for index, operand in zip(write.indices, node.operands, strict=True)
+            for axis in index.variables.intersection(write.axis)
+        }
+        return Read(self._slices[tensor, lag], tuple(point[axis] for axis in write.axis))
 
 
 def _inlined_copies(outer: Schedule, stages: Sequence[Stage]) -> dict[Tensor, Tensor]:
@@ -141,7 +140,3 @@ def _strides(tensor: Tensor, place: Sequence[Expr], axes: Sequence[Axis]) -> Sha
     found = [position.around(axis)[0] for axis in axes]
     dense = dense_strides([axis.extent for axis in axes], range(len(axes)))
     return None if found == list(map(Polynomial.of, dense)) else tuple(plain(step.expr()) for step in found)
-
-
-def _without(items: Sequence[_Item], axis: int) -> tuple[_Item, ...]:
-    return (*items[:axis], *items[axis + 1 :])

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 Scalar: TypeAlias = bool | int | float
 Value: TypeAlias = "Expr | Scalar | np.generic"
-AxisKind: TypeAlias = Literal["spatial", "reduce", "time"]
+AxisKind: TypeAlias = Literal["spatial", "reduce", "time", "group"]
 _Node = TypeVar("_Node", bound="Expr")
 
 # Dead entries are swept now and then. A callback for each, as in a WeakValueDictionary, is a tenth of lowering's time.
@@ -219,7 +219,7 @@ class Axis(Var):
     extent: Expr
     """How many values it takes."""
     kind: AxisKind
-    """``spatial`` if it indexes the result, ``reduce`` if it is reduced over, and ``time`` for a scan's steps."""
+    """``spatial`` or ``reduce``; or in a scan, ``time`` for its steps and ``group`` for its groups of rows."""
 
     def __new__(cls, name: str, start: Expr, extent: Expr, kind: AxisKind) -> Self:
         return _fill(Var.__new__(cls, name), {"start": start, "extent": extent, "kind": kind})

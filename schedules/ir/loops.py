@@ -44,8 +44,6 @@ class Buffer:
     """``global``, ``shared`` by a block's threads, or ``local`` to one thread."""
     is_accumulator: bool = False
     """Whether it holds a reduction's running total, to which a product may be added with one rounding."""
-    folded: int | None = None
-    """Internal: the axis, if any, along which it is a ring, so that an index wraps around."""
 
     @property
     def length(self) -> int:
@@ -56,10 +54,6 @@ class Buffer:
 
     def flat_index(self, indices: Sequence[Expr]) -> Expr:
         """The position of the element at these indices."""
-        if self.folded is not None:
-            indices = [
-                index % self.shape[at] if at == self.folded else index for at, index in enumerate(indices)
-            ]
         if self.strides is None:
             return flattened(indices, self.shape)
         return sum((index * stride for index, stride in zip(indices, self.strides, strict=True)), start=ZERO)

@@ -73,7 +73,7 @@ def within_axes(ranges: Ranges, axes: Sequence[Axis]) -> Ranges:
 
 def loop_axes(op: ComputeOp) -> tuple[Axis, ...]:
     """The axes outside any reduction."""
-    return op.axis if op.time is None else (op.time, *op.axis)
+    return (*op.scan_axes, *op.axis)
 
 
 @attrs.frozen(eq=False)

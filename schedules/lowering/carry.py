@@ -142,9 +142,8 @@ class Carry:
         return self.nest.lower([value], loop_axes(self.nest.op), check=False)[1][0]
 
     def _store(self, element: Read, value: Expr) -> Block:
-        buffer = self.nest.space.elements.buffers[element.tensor]
-        position = self._lower(buffer.flat_index(element.operands))
-        return self.nest.by_first_thread((store(Load(buffer, position), value),))
+        place = self.nest.space.elements.element(element.tensor, [*map(self._lower, element.operands)])
+        return self.nest.by_first_thread((store(place, value),))
 
 
 def _bits(value: Expr) -> Expr:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
-from schedules.ir.expr import TRUE, ZERO, Call, Const, Expr, Read, Var, rebuilt, substituter, walk
+from schedules.ir.expr import TRUE, ZERO, Axis, Call, Const, Expr, Read, Var, rebuilt, substituter, walk
 from schedules.ir.loops import Block, Buffer, If, Load, Store
 from schedules.ir.operations import conjunction
 from schedules.ir.promotion import convert
@@ -30,11 +30,21 @@ class ReadLowering:
     parameters: Sequence[Buffer | Var]
     status: Buffer
     rings: Mapping[Tensor, Ring]
+    groups: Mapping[Tensor, Axis]
+    """The tensors whose buffers have a first axis more, with a copy for each of a scan's groups of rows."""
     faults: list[str] = attrs.field(factory=list)
     checked_reads: dict[Stage, set[Expr]] = attrs.field(factory=dict)
     """The reads that the kernel must check."""
     inlined: dict[Tensor, Definition] = attrs.field(factory=dict)
     """Each with its checked reads marked, and with the reads of other inlined tensors still in it."""
+
+    def element(self, tensor: Tensor, indices: Sequence[Expr], mask: Expr = TRUE) -> Load:
+        """Where an element of a stored tensor lies."""
+        if (ring := self.rings.get(tensor)) is not None:
+            indices = [index % ring.length if at == ring.axis else index for at, index in enumerate(indices)]
+        if tensor in self.groups:
+            indices = [self.groups[tensor], *indices]
+        return Load(buffer := self.buffers[tensor], buffer.flat_index(indices), mask)
 
     def fault(self, stage: str, read: Read) -> Const:
         """The code that reports a bad index in `read`."""
@@ -71,8 +81,7 @@ class ReadLowering:
                     not from_data(index) or is_confined(index, convert(size))
                     for index, size in zip(node.operands, value.tensor.shape, strict=True)
                 )
-                buffer = self.buffers[value.tensor]
-                value = Load(buffer, buffer.flat_index(value.operands), TRUE if is_certain else inside(value))
+                value = self.element(value.tensor, value.operands, TRUE if is_certain else inside(value))
             done[node] = value
         loaded = substituter(done)
         checks = tuple(If(finish(loaded(failed)), self.report(code)) for failed, code in failures)

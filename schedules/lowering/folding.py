@@ -10,7 +10,7 @@ from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.schedule.expansion import inlined_definitions, written_out
 from schedules.schedule.stage import Stage
-from schedules.schedule.time_loops import along, lag_of, time_loops
+from schedules.schedule.time_loops import along, group_of, lag_of, time_loops
 from schedules.te.tensor import ComputeOp, Tensor, WriteOp
 
 
@@ -43,6 +43,18 @@ def rings_of(stages: Sequence[Stage], needed_whole: Set[Tensor]) -> dict[Tensor,
                 if tensor not in needed_whole and (ring := _ring(tensor, place, time, during, after)):
                     rings[tensor] = ring
     return rings
+
+
+def grouped_tensors(stages: Sequence[Stage]) -> dict[Tensor, Axis]:
+    """The tensors within a step of which each group of a scan's rows needs its own, since groups do not keep pace."""
+    return {
+        tensor: group
+        for time, step in time_loops(stages)
+        if time is not None and (group := group_of(step)) is not None
+        for stage in step
+        if not isinstance(stage.op, WriteOp) and not stage.is_inlined
+        for tensor in stage.destinations
+    }
 
 
 def _ring(

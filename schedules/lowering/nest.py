@@ -19,7 +19,7 @@ from schedules.ir.expr import (
     reads_in,
     substituter,
 )
-from schedules.ir.loops import Address, Block, Evaluate, For, If, Let, Load
+from schedules.ir.loops import Address, Block, Evaluate, For, If, Let
 from schedules.ir.operations import conjunction, constant, select
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import apply
@@ -146,8 +146,7 @@ class Nest:
         if self._allocations:
             places = [storage.at(self._offsets) for storage in self._allocations]
         else:
-            buffers = (self.space.elements.buffers[tensor] for tensor in self.stage.destinations)
-            places = [Load(buffer, buffer.flat_index(indices)) for buffer in buffers]
+            places = [self.space.elements.element(tensor, indices) for tensor in self.stage.destinations]
         block: Block = tuple(map(store, places, values))
         return block if self._allocations and self._allocations[0].is_private else self.by_first_thread(block)
 

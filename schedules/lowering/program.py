@@ -19,7 +19,7 @@ from schedules.ir.wrapping import assumed_to_fit
 from schedules.lowering.bounds import Access, from_data, unproved_accesses, within_axes
 from schedules.lowering.donation import donations
 from schedules.lowering.elements import ReadLowering
-from schedules.lowering.folding import Ring, rings_of
+from schedules.lowering.folding import Ring, grouped_tensors, rings_of
 from schedules.lowering.nest import Nest
 from schedules.lowering.placement import check_attachments
 from schedules.lowering.storage import KernelContext, Loop, LoopContext
@@ -28,7 +28,7 @@ from schedules.lowering.work import cycles
 from schedules.schedule.nested import flattened
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage, with_producers
-from schedules.schedule.time_loops import holds_its_time, time_loops
+from schedules.schedule.time_loops import group_of, holds_its_time, time_loops
 from schedules.te.tensor import ComputeOp, ExternOp, PlaceholderOp, Tensor
 
 
@@ -80,12 +80,15 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
             aliases[base] = aliases.get(copy.destinations[0], copy.destinations[0])
             stored.remove(copy)
     destinations = (aliases.get(tensor, tensor) for stage in stored for tensor in stage.destinations)
-    inner = {tensor: _temporary(tensor, rings.get(tensor)) for tensor in destinations if tensor not in listed}
+    groups = grouped_tensors(all_stages)
+    inner = {
+        own: _temporary(own, rings.get(own), groups.get(own)) for own in destinations if own not in listed
+    }
     buffers = listed | inner
     buffers |= {alias: buffers[tensor] for alias, tensor in aliases.items()}
     replaced = [stage.replaced for stage in all_stages if stage.replaced is not None]
     parameters = tuple(listed[argument] if isinstance(argument, Tensor) else argument for argument in args)
-    elements = ReadLowering(buffers, parameters, Buffer("status", "int32", (ONE,)), rings)
+    elements = ReadLowering(buffers, parameters, Buffer("status", "int32", (ONE,)), rings, groups)
     tensors = [*listed, *(tensor for stage in all_stages for tensor in stage.destinations)]
     sizes = dict.fromkeys(convert(size) for tensor in tensors for size in tensor.shape)
     known = Ranges().assuming(*(size >= 0 for size in sizes), *guards())
@@ -98,9 +101,11 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     for original in replaced:
         _settle(original, known, accesses)
 
-    def kernel(stage: Stage, repeated: Sequence[Axis]) -> Kernel:
+    def kernel(stage: Stage, time: Axis | None, group: Axis | None) -> Kernel:
+        """`time` and `group` are the loops that will stand around it."""
+        around = [axis for axis in (group, time) if axis is not None]
         extents = tuple(axis.extent for axis in stage.op.axis)
-        ranges = within_axes(known, repeated).assuming(*(extent > 0 for extent in extents))
+        ranges = within_axes(known, around).assuming(*(extent > 0 for extent in extents))
         family = with_producers(stage)
         bound = [(mark, leaf) for member in family for leaf, mark in member.marks.items() if "Idx." in mark]
         loops = ((*member.op.axis, *member.op.reduce_axis, *member.leaf_iter_vars) for member in family)
@@ -112,7 +117,8 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
             longest = apply("maximum", leaf.extent, tags[tag].extent) if tag in tags else leaf.extent
             tags[tag] = Loop(Var(tag.replace("Idx", "")), longest, tag)
         space = KernelContext(elements, order, fixed, tags, bool(bound))
-        body = Nest(stage, space, LoopContext(ranges), with_time=not repeated).body
+        tasks = () if group is None else (Loop(group, group.extent, "parallel"),)
+        body = Nest(stage, space, LoopContext(ranges, tasks), with_time=time is None).body
         temporaries.extend(space.temporaries)
         words = re.findall(r"[A-Za-z0-9]+", f"{name} {stage.op.name}" if len(stored) > 1 else name)
         symbol = "_".join(["kernel", *words])[:80] + (f"_{next(numbers)}" if len(stored) > 1 else "")
@@ -123,7 +129,8 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
 
     is_stored = set(stored).__contains__
     for time, stages in time_loops(all_stages):
-        repeated = [] if time is None or holds_its_time(stages, all_stages) else [time]
+        repeated = None if time is None or holds_its_time(stages, all_stages) else time
+        group = None if repeated is None else group_of(stages)
         made: list[Step] = []
         for stage in stages:
             op = stage.op
@@ -138,12 +145,12 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
                 continue
             elements.checked_reads[stage] = set() if stage.is_derived else _settle(op, known, accesses)
             if is_stored(stage):
-                made.append(kernel(stage, repeated))
+                made.append(kernel(stage, repeated, group))
             elif stage.is_inlined:
                 for tensor, value in zip(stage.destinations, elements.mark(stage, op.body), strict=True):
                     elements.inlined[tensor] = op.indices, value
         kernels = [step for step in made if isinstance(step, Kernel)]
-        steps += [_repeating(kernels, repeated[0], known)] if repeated else made
+        steps += made if repeated is None else [_repeating(kernels, repeated, group, known)]
 
     declared = [*replaced, *(stage.op for stage in all_stages if not stage.is_derived)]
     written = (value for op in declared if isinstance(op, ComputeOp) for value in op.expressions)
@@ -153,23 +160,27 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     )
 
 
-def _temporary(tensor: Tensor, ring: Ring | None) -> Buffer:
+def _temporary(tensor: Tensor, ring: Ring | None, group: Axis | None) -> Buffer:
     buffer = buffer_for(tensor)
+    if group is not None:
+        return attrs.evolve(buffer, shape=(group.extent, *buffer.shape), strides=None)
     if ring is None:
         return buffer
     shape = (*buffer.shape[: ring.axis], convert(ring.length), *buffer.shape[ring.axis + 1 :])
-    return attrs.evolve(buffer, shape=shape, folded=ring.axis)
+    return attrs.evolve(buffer, shape=shape)
 
 
-def _repeating(kernels: Sequence[Kernel], time: Axis, known: Ranges) -> Step:
+def _repeating(kernels: Sequence[Kernel], time: Axis, group: Axis | None, known: Ranges) -> Step:
     """Runs the kernels at each time. A GPU's blocks can wait for each other only between launches."""
     start, stop = time.start, time.start + time.extent
     if any(kernel.threads for kernel in kernels):
         return Repeat(time, start, stop, tuple(kernels))
     step = tuple(If(conjunction(extent > 0 for extent in kernel.extents), kernel.body) for kernel in kernels)
     work = sum((kernel.work for kernel in kernels), start=ZERO) * time.extent
-    body, last = (For(time, start, stop, step),), kernels[-1]
-    return Kernel(last.name, last.label, body, extents=(time.extent,), known=known, work=work)
+    loop, last = For(time, start, stop, step), kernels[-1]
+    if group is not None:
+        loop, work = For(group, ZERO, group.extent, (loop,), "parallel", work), work * group.extent
+    return Kernel(last.name, last.label, (loop,), extents=(time.extent,), known=known, work=work)
 
 
 def _is_stored(stage: Stage, needed_whole: set[Tensor]) -> bool:

@@ -13,6 +13,11 @@ def time_of(stage: Stage) -> Axis | None:
     return stage.op.time if isinstance(stage.op, ComputeOp) else None
 
 
+def group_of(step: Sequence[Stage]) -> Axis | None:
+    """The axis over the groups of rows that each take all of a scan's steps, if it has been cut into such."""
+    return next((axis for axis in step[-1].op.scan_axes if axis.kind == "group"), None)
+
+
 def time_loops(stages: Sequence[Stage]) -> Iterator[tuple[Axis | None, list[Stage]]]:
     """The stages in runs: those of one scan's step with its time axis, and each other one alone with None.
 
@@ -53,4 +58,4 @@ def columns_are_apart(op: WriteOp, inlined: Mapping[Tensor, Definition]) -> bool
 def holds_its_time(step: Sequence[Stage], stages: Sequence[Stage]) -> bool:
     """Whether the step, among these stages, is one nest of loops with its time among them."""
     only, *others = (stage for stage in step if not stage.is_inlined)
-    return not others and columns_are_apart(only.op, inlined_definitions(stages))
+    return not others and group_of(step) is None and columns_are_apart(only.op, inlined_definitions(stages))

@@ -269,9 +269,14 @@ class ComputeOp(Operation):
         return list(self._inputs)
 
     @functools.cached_property
+    def scan_axes(self) -> tuple[Axis, ...]:
+        """Internal: the loops of a scan that stand around it, if it uses their axes."""
+        return tuple(axis for axis in axes_in(*self.expressions) if axis.kind in ("group", "time"))
+
+    @property
     def time(self) -> Axis | None:
         """In a step of a scan, the axis of the recurrence if it uses that. It is in neither list of axes."""
-        return next((axis for axis in axes_in(*self.expressions) if axis.kind == "time"), None)
+        return next((axis for axis in self.scan_axes if axis.kind == "time"), None)
 
     def declared(self) -> Self:
         """Internal: creates an output for each of `body`, in the shape of `axis`."""

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from genericfunc import GenericFunc
 from schedules import analysis, dtypes
 from schedules.analysis import AccessPattern, Scan, ScanReader, trip_count
-from schedules.loops import Call, Expr, walk
+from schedules.loops import Call, Const, Expr, walk
 from schedules.te import Axis, Read, Schedule, Stage, Tensor
 from targets import facts
-from targets.cpu.widths import lanes_for
+from targets.cpu.widths import lanes_for, second_cache
 
 _CHAINS = 4  # Each step waits for the one before it, so several vectors or rows take theirs in turn.
 _WIDEST_COLUMNS = 1024
 _CHEAP = 12  # A step or a reader that costs no more gains less from vectors than gathering them loses.
 _PARTS, _SHORTEST_PART = 64, 1 << 13
 _FEW_ROWS, _FEW_COLUMNS = 8, 64
+_ROWS_A_FETCH = 8
 _LARGE_STEP, _LARGE_SCAN = 1 << 12, 1 << 20  # Elements.
 
 
@@ -25,6 +26,7 @@ def arrange(s: Schedule, out: Tensor) -> None:
     is_along = _runs_along_memory(s, s[out])
     stage = scan.fuse(lambda reader: not is_along or _suits_scalars(reader.step.body))
     if stage is None:
+        _group_rows(scan)
         return
     is_streaming, columns = scan.stores_every_step, list(stage.op.axis)
     if (total := analysis.match_accumulator(s, stage)) is not None:
@@ -47,6 +49,26 @@ def arrange(s: Schedule, out: Tensor) -> None:
     tiles, column = stage.split(loops[-1], width)
     stage.parallel(stage.fuse(*outer, *loops[:-1], tiles))
     stage.vectorize(column)
+
+
+def _group_rows(scan: Scan) -> None:
+    """Threads that share each step trade its results through their caches. With rows of their own they trade nothing.
+
+    Each then reads all the weights, so those must stay in its cache, or serve enough rows to hide fetching them.
+    """
+    cores, rows = facts().cores, scan.rows
+    if not isinstance(rows, Const):
+        return
+    counts = [
+        count for count in range(cores, cores // 2, -1) if rows.value % count == 0 and 1 < count < rows.value
+    ]
+    values = analysis.expanded(scan.schedule, [value for stage in scan.stages for value in stage.op.body])
+    fixed = {
+        node.tensor for node in walk(*values) if isinstance(node, Read) and scan.time not in node.variables
+    }
+    weights = sum(analysis.estimate(tensor.size) * dtypes.bits(tensor.dtype) // 8 for tensor in fixed)
+    if counts and (weights <= second_cache(facts()) or rows.value >= _ROWS_A_FETCH * counts[0]):
+        scan.group_rows(counts[0])
 
 
 def _in_scalars(s: Schedule, stage: Stage, outer: list[Axis], rows: list[Axis]) -> None:
