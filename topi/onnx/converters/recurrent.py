@@ -1,6 +1,7 @@
 """RNN, GRU and LSTM. The input's share of the gates is one product for all times, and only the rest is a scan.
 
-Step 0 of a state is its start, and step ``t`` follows the input ``t - 1``.
+A state's axes are the step, the direction, the batch and the unit. Step 0 is its start, and step ``t`` follows the
+input ``t - 1``, which a backward direction counts from the end. So one scan serves both directions.
 """
 
 import functools
@@ -40,99 +41,116 @@ _LAYERS = {"RNN": (1, ("Tanh",)), "GRU": (3, ("Sigmoid", "Tanh")), "LSTM": (4, (
 _BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 
-def _activated(activation: Activation, clip: float | None, x: te.Expr) -> te.Expr:
-    name, parameters = activation
+def _activated(activations: Sequence[Activation], clip: float | None, x: te.Expr, side: te.Expr) -> te.Expr:
+    """`activations` has one for each direction."""
     if clip is not None:
         x = te.minimum(te.maximum(x, -real_as(clip, "clip", x.dtype)), real_as(clip, "clip", x.dtype))
-    return _ACTIVATIONS[name][0](x, *(real_as(parameter, "alpha", x.dtype) for parameter in parameters))
+    first, *second = (
+        _ACTIVATIONS[name][0](x, *(real_as(parameter, "alpha", x.dtype) for parameter in parameters))
+        for name, parameters in dict.fromkeys(activations)
+    )
+    return te.if_then_else(side == 0, first, *second) if second else first
 
 
-class _Direction:
-    """One direction of a layer. `driven` is the input's share of the gates: (time, batch, gates * hidden)."""
+class _Layer:
+    """`driven` is the input's share of the gates: (time, batch, directions * gates * hidden)."""
 
-    def __init__(self, driven: te.Tensor, r: te.Tensor, lengths: te.Tensor | None, backward: bool) -> None:
+    def __init__(
+        self, driven: te.Tensor, r: te.Tensor, lengths: te.Tensor | None, backward: Sequence[bool]
+    ) -> None:
         self._driven, self._r, self._backward, self.lengths = driven, r, backward, lengths
-        self.steps, batch, self.hidden = *driven.shape[:2], r.shape[1]
-        self.shape = self.steps + 1, batch, self.hidden
+        self.steps, batch, self.hidden = *driven.shape[:2], r.shape[2]
+        self.shape = self.steps + 1, len(backward), batch, self.hidden
         self.h, self.c = (te.placeholder(self.shape, driven.dtype, name) for name in "hc")
         if lengths is not None:  # As an index, a length that the sequence cannot have is an error.
             legal = te.compute((self.steps + 1,), lambda count: count, "sequence_lens")
             self.lengths = te.compute((batch,), lambda b: legal(lengths(b)), "lengths")
 
-    def _time(self, step: te.Expr) -> te.Expr:
-        return self.steps - step if self._backward else step - 1
+    def mirrored(self, time: Size, side: te.Expr) -> Size:
+        """`time`, counted from the end if that direction runs backward."""
+        is_backward = side if len(self._backward) > 1 else int(self._backward[0])
+        return time + is_backward * (self.steps - 1 - 2 * time)
 
-    def driven(self, gate: int, t: te.Expr, b: te.Expr, j: te.Expr) -> te.Expr:
-        return self._driven(self._time(t), b, gate * self.hidden + j)
+    def driven(self, gate: int, t: te.Expr, side: te.Expr, b: te.Expr, j: te.Expr) -> te.Expr:
+        return self._driven(self.mirrored(t - 1, side), b, side * self._r.shape[1] + gate * self.hidden + j)
 
-    def fed_back(self, gates: int, first: int = 0, source: te.Tensor | None = None) -> te.Tensor:
+    def fed_back(self, gates: int, first: int = 0, source: te.Tensor | None = None) -> Formula:
         """The recurrent weights of some gates times `source`, which is by default the previous hidden state."""
 
-        def product(t: te.Expr, b: te.Expr, gate: te.Expr, j: te.Expr) -> te.Expr:
+        def product(t: te.Expr, side: te.Expr, b: te.Expr, gate: te.Expr, j: te.Expr) -> te.Expr:
             k = te.reduce_axis((0, self.hidden), "k")
-            value = self.h(t - 1, b, k) if source is None else source(t, b, k)
-            return te.sum(value * self._r((first + gate) * self.hidden + j, k), axis=k)
+            value = self.h(t - 1, side, b, k) if source is None else source(t, side, b, k)
+            return te.sum(value * self._r(side, (first + gate) * self.hidden + j, k), axis=k)
 
-        return made("fed" if source is None else "recalled", (*self.shape[:2], gates, self.hidden), product)
+        fed = made("fed" if source is None else "recalled", (*self.shape[:3], gates, self.hidden), product)
+        return lambda gate, *at: fed(*at[:3], gate, at[3])
 
     def update(self, state: te.Tensor, formula: Formula) -> te.Tensor:
         """Past a sample's length its state stands still, so a backward pass starts at the sample's own end."""
 
-        def following(t: te.Expr, b: te.Expr, j: te.Expr) -> te.Expr:
+        def following(t: te.Expr, side: te.Expr, b: te.Expr, j: te.Expr) -> te.Expr:
+            value = formula(t, side, b, j)
             if self.lengths is None:
-                return formula(t, b, j)
-            return te.if_then_else(self._time(t) < self.lengths(b), formula(t, b, j), state(t - 1, b, j))
+                return value
+            return te.if_then_else(
+                self.mirrored(t - 1, side) < self.lengths(b), value, state(t - 1, side, b, j)
+            )
 
         return made(f"new_{state.name}", self.shape, following)
 
-    def output(self, states: te.Tensor, step: Size, time: Size, b: te.Expr, j: te.Expr) -> te.Expr:
+    def output(self, states: te.Tensor, step: Size, time: Size, *at: te.Expr) -> te.Expr:
         """A state at `step`, or zero if the sample's sequence ends before `time`."""
-        value = states(step, b, j)
-        return value if self.lengths is None else te.if_then_else(time < self.lengths(b), value, 0)
+        value = states(step, *at)
+        return value if self.lengths is None else te.if_then_else(time < self.lengths(at[1]), value, 0)
 
 
-def _rnn(run: _Direction, f: Formula) -> list[te.Tensor]:
-    fed = run.fed_back(1)
-    return [run.update(run.h, lambda t, b, j: f(run.driven(0, t, b, j) + fed(t, b, 0, j)))]
+def _rnn(layer: _Layer, f: Formula) -> list[te.Tensor]:
+    fed = layer.fed_back(1)
+    return [layer.update(layer.h, lambda *at: f(layer.driven(0, *at) + fed(0, *at), at[1]))]
 
 
-def _gru(run: _Direction, f: Formula, g: Formula, late_bias: te.Tensor | None = None) -> list[te.Tensor]:
+def _gru(layer: _Layer, f: Formula, g: Formula, late_bias: te.Tensor | None = None) -> list[te.Tensor]:
     """With a `late_bias`, the reset gate scales the recurrent product and that bias, and not the state."""
-    fed = run.fed_back(2 if late_bias is None else 3)
+    fed = layer.fed_back(2 if late_bias is None else 3)
 
-    def gate(number: int, t: te.Expr, b: te.Expr, j: te.Expr) -> te.Expr:
-        return f(run.driven(number, t, b, j) + fed(t, b, number, j))
+    def gate(number: int, *at: te.Expr) -> te.Expr:
+        return f(layer.driven(number, *at) + fed(number, *at), at[1])
 
-    def following(t: te.Expr, b: te.Expr, j: te.Expr) -> te.Expr:
+    def before(t: te.Expr, *at: te.Expr) -> te.Expr:
+        return layer.h(t - 1, *at)
+
+    def following(*at: te.Expr) -> te.Expr:
         if late_bias is None:
-            reset = made("reset", run.shape, lambda t, b, j: gate(1, t, b, j) * run.h(t - 1, b, j))
-            past = run.fed_back(1, 2, reset)(t, b, 0, j)
+            reset = made("reset", layer.shape, lambda *at: gate(1, *at) * before(*at))
+            past = layer.fed_back(1, 2, reset)(0, *at)
         else:
-            past = gate(1, t, b, j) * (fed(t, b, 2, j) + late_bias(j))
-        kept = gate(0, t, b, j)
-        return (1 - kept) * g(run.driven(2, t, b, j) + past) + kept * run.h(t - 1, b, j)
+            past = gate(1, *at) * (fed(2, *at) + late_bias(at[1], at[3]))
+        kept = gate(0, *at)
+        return (1 - kept) * g(layer.driven(2, *at) + past, at[1]) + kept * before(*at)
 
-    return [run.update(run.h, following)]
+    return [layer.update(layer.h, following)]
 
 
 def _lstm(
-    run: _Direction, f: Formula, g: Formula, h: Formula, peepholes: te.Tensor | None, is_coupled: bool
+    layer: _Layer, f: Formula, g: Formula, h: Formula, peepholes: te.Tensor | None, is_coupled: bool
 ) -> list[te.Tensor]:
     """The gates are in the order input, output, forget, cell."""
-    fed = run.fed_back(4)
+    fed = layer.fed_back(4)
 
-    def gate(number: int, seen: te.Expr, t: te.Expr, b: te.Expr, j: te.Expr) -> te.Expr:
-        total = run.driven(number, t, b, j) + fed(t, b, number, j)
-        return f(total if peepholes is None else total + peepholes(number * run.hidden + j) * seen)
+    def gate(number: int, seen: te.Expr, *at: te.Expr) -> te.Expr:
+        total = layer.driven(number, *at) + fed(number, *at)
+        if peepholes is not None:
+            total += peepholes(at[1], number * layer.hidden + at[3]) * seen
+        return f(total, at[1])
 
-    def next_cell(t: te.Expr, b: te.Expr, j: te.Expr) -> te.Expr:
-        old = run.c(t - 1, b, j)
-        taken = gate(0, old, t, b, j)
-        kept = 1 - taken if is_coupled else gate(2, old, t, b, j)
-        return kept * old + taken * g(run.driven(3, t, b, j) + fed(t, b, 3, j))
+    def next_cell(*at: te.Expr) -> te.Expr:
+        old = layer.c(at[0] - 1, *at[1:])
+        taken = gate(0, old, *at)
+        kept = 1 - taken if is_coupled else gate(2, old, *at)
+        return kept * old + taken * g(layer.driven(3, *at) + fed(3, *at), at[1])
 
-    cell = run.update(run.c, next_cell)
-    return [run.update(run.h, lambda *at: gate(1, cell(*at), *at) * h(cell(*at))), cell]
+    cell = layer.update(layer.c, next_cell)
+    return [layer.update(layer.h, lambda *at: gate(1, cell(*at), *at) * h(cell(*at), at[1])), cell]
 
 
 _CELLS: dict[str, Callable[..., list[te.Tensor]]] = {"RNN": _rnn, "GRU": _gru, "LSTM": _lstm}
@@ -141,30 +159,30 @@ _CELLS: dict[str, Callable[..., list[te.Tensor]]] = {"RNN": _rnn, "GRU": _gru, "
 @internal
 def _recurrence(
     op_type: str,
-    inputs: tuple[te.Tensor, te.Tensor, te.Tensor | None, bool],
+    inputs: tuple[te.Tensor, te.Tensor, te.Tensor | None, Sequence[bool]],
     starts: Sequence[te.Tensor],
-    activations: Sequence[Activation],
+    activations: Sequence[Sequence[Activation]],
     clip: float | None,
     *extras: object,
 ) -> tuple[te.Tensor, ...]:
-    """The hidden state at every time, and each state's last value. `inputs` makes the `_Direction`."""
-    run, backward = _Direction(*inputs), inputs[-1]
+    """The hidden state at every time, and each state's last value. `inputs` makes the `_Layer`."""
+    layer = _Layer(*inputs)
     # As in ONNX Runtime, only the gates are clipped, and not the third activation of an LSTM.
     formulas = [
         functools.partial(_activated, *pair) for pair in zip(activations, (clip, clip, None), strict=False)
     ]
-    updates = _CELLS[op_type](run, *formulas, *extras)
-    scanned = te.scan(list(map(first_step, starts)), updates, [run.h, run.c][: len(starts)])
+    updates = _CELLS[op_type](layer, *formulas, *extras)
+    scanned = te.scan(list(map(first_step, starts)), updates, [layer.h, layer.c][: len(starts)])
     scanned = scanned if len(starts) > 1 else [scanned]
 
-    def hidden(time: te.Expr, b: te.Expr, j: te.Expr) -> te.Expr:
-        return run.output(scanned[0], run.steps - time if backward else time + 1, time, b, j)
+    def hidden(time: te.Expr, side: te.Expr, *at: te.Expr) -> te.Expr:
+        return layer.output(scanned[0], layer.mirrored(time, side) + 1, time, side, *at)
 
     def last(states: te.Tensor) -> te.Tensor:
         """A sequence of no length ends in zeros, as in ONNX Runtime."""
-        return made("last", run.shape[1:], lambda b, j: run.output(states, run.steps, 0, b, j))
+        return made("last", layer.shape[1:], lambda *at: layer.output(states, layer.steps, 0, *at))
 
-    return made("hidden", (run.steps, *run.shape[1:]), hidden), *map(last, scanned)
+    return made("hidden", (layer.steps, *layer.shape[1:]), hidden), *map(last, scanned)
 
 
 def first_step(start: te.Tensor) -> te.Tensor:
@@ -178,7 +196,7 @@ def _activations(names: Sequence[str], *supplies: Iterator[float]) -> Iterator[A
         yield name, tuple(map(next, supplies, _ACTIVATIONS[name][1]))
 
 
-def _layer(
+def _converted(
     op_type: str,
     x: Value,
     w: Value,
@@ -217,31 +235,32 @@ def _layer(
         raise InvalidValueError(f"'activations' takes {len(usual)} for each direction, not {list(names)}.")
     functions = tuple(_activations(names, iter(activation_alpha), iter(activation_beta)))
 
-    def start(given: Value | None, side: int, name: str) -> Value:
+    def start(given: Value | None, name: str) -> Value:
         if given is None:
-            return wide(ops.zeros((batch, hidden), x.dtype))
+            return wide(ops.zeros((count, batch, hidden), x.dtype))
         check_shape(given, (batch, count, hidden) if layout else (count, batch, hidden), name)
-        return wide(given[:, side] if layout else given[side])
+        return wide(ops.permute_dims(given, (1, 0, 2)) if layout else given)
 
-    def one_way(side: int) -> tuple[Value, ...]:
-        starts, extras = [start(h, side, "initial_h")], list[object]()
-        driven = wide(x) @ wide(w[side]).T
+    starts, extras = [start(h, "initial_h")], list[object]()
+    driven = wide(x) @ wide(ops.reshape(w, (count * width, x.shape[2]))).T
+    if b is not None or linear_before_reset:
+        own, fed = topi.split(wide(ops.zeros((count, 2 * width), x.dtype) if b is None else b), (width,), 1)
+        early = own + fed
         if linear_before_reset:
-            own, fed = topi.split(wide(ops.zeros((2 * width,), x.dtype) if b is None else b[side]), (width,))
-            early = ops.concat([own[: 2 * hidden] + fed[: 2 * hidden], own[2 * hidden :]], 0)
-            driven, extras = driven if b is None else driven + early, [fed[2 * hidden :]]
-        elif b is not None:
-            driven = driven + ops.add(*topi.split(wide(b[side]), (width,)))
-        if op_type == "LSTM":
-            starts.append(start(c, side, "initial_c"))
-            extras = [None if peepholes is None else wide(peepholes[side]), bool(input_forget)]
-        inputs, chosen = (driven, wide(r[side]), lengths, backward[side]), functions[side * len(usual) :]
-        return tuple(_recurrence(op_type, inputs, starts, chosen[: len(usual)], clip, *extras))
-
-    every, *lasts = zip(*map(one_way, range(count)), strict=True)
-    y = ops.permute_dims(ops.stack(every, 1), (2, 0, 1, 3)) if layout else ops.stack(every, 1)
-    return [as_dtype(output, x.dtype) for output in (y, *(ops.stack(states, layout) for states in lasts))]
+            early, extras = (
+                ops.concat([early[:, : 2 * hidden], own[:, 2 * hidden :]], 1),
+                [fed[:, 2 * hidden :]],
+            )
+        driven = driven if b is None else driven + ops.reshape(early, (count * width,))
+    if op_type == "LSTM":
+        starts.append(start(c, "initial_c"))
+        extras = [None if peepholes is None else wide(peepholes), bool(input_forget)]
+    chosen = [functions[place :: len(usual)][:count] for place in range(len(usual))]
+    y, *lasts = _recurrence(op_type, (driven, wide(r), lengths, backward), starts, chosen, clip, *extras)
+    if layout:
+        y, lasts = ops.permute_dims(y, (2, 0, 1, 3)), [ops.permute_dims(last, (1, 0, 2)) for last in lasts]
+    return [as_dtype(output, x.dtype) for output in (y, *lasts)]
 
 
 for _name in _LAYERS:
-    register(_name)(functools.partial(_layer, _name))
+    register(_name)(functools.partial(_converted, _name))
