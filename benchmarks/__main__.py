@@ -17,6 +17,7 @@ SUITES = (
     "contractions",
     "convolutions",
     "sorting",
+    "scans",
     "sparse",
     "graphs",
     "training",

@@ -29,7 +29,7 @@ from schedules.schedule.stage import Stage
 from schedules.schedule.time_loops import lag_of
 from schedules.te.reduction import Reducer, comm_reducer, max_value, min_value
 from schedules.te.tensor import ComputeOp, Operation, Tensor, WriteOp, plain
-from schedules.te.totals import compensated_step, compensated_sum
+from schedules.te.totals import compensated_step, compensated_sum, renormalised, two_sum
 
 _IDENTITIES = {
     "minimum": max_value,
@@ -41,9 +41,9 @@ _IDENTITIES = {
     "xor": lambda dtype: constant(0, dtype),
 }
 """Of the operations that give the same result however their terms are grouped, unless they round."""
-_PAIRS = comm_reducer(
-    lambda a, b: compensated_sum(a[0], a[1] + b[1], b[0]), lambda *types: (-0.0, 0.0), "compensated_sum"
-)
+_PAIRS = comm_reducer(lambda a, b: compensated_sum(a[0], a[1] + b[1], b[0]), lambda *_: (-0.0, 0.0), "sum")
+_ROUGH_PAIRS = comm_reducer(lambda a, b: two_sum(a[0], a[1] + b[1], b[0]), lambda *_: (-0.0, 0.0), "sum")
+"""Faster, since the remainder never returns to the total. So the total alone is not the nearest float."""
 
 
 @attrs.frozen(eq=False)
@@ -63,27 +63,36 @@ class Accumulator:
     is_long: Expr = TRUE
     """For a compensated total, whether the scan is long enough to use the remainder."""
 
-    def widened(self) -> "Accumulator":
-        """Carries a pair of float32 as one float64, which is as exact and takes one operation for a step."""
-        if len(self.tensors) == 1 or self.tensors[0].dtype != "float32":
+    def shortened(self) -> "Accumulator":
+        """Carries a compensated total so that each step waits for only one operation of the last, and is as exact.
+
+        A pair of float32 becomes one float64. A sum of float64 gathers its errors beside it, and each result adds them.
+        """
+        is_narrow = self.tensors[0].dtype == "float32"
+        if len(self.tensors) == 1 or not (is_narrow or self.operation == "add"):
             return self
         (total, remainder), op, schedule = self.tensors, self.stage.op, self.schedule
-        (wide,) = Operation(name=f"{total.name}.wide").declare([total.shape], ["float64"])
+        count, term, zero = 1 if is_narrow else 2, cast(self.term, "float64"), constant(0, "float64")
+        carried = Operation(name=f"{total.name}.wide").declare([total.shape] * count, ["float64"] * count)
         (start,) = (own for own in schedule.stages if own is not self.stage and remainder in own.destinations)
         first = start.op.body[0]
-        schedule.replace(start, _writing(start.op, [wide, total], [cast(first, "float64"), first]))
+        schedule.replace(start, _writing(start.op, [total, *carried], [first, cast(first, "float64"), zero]))
 
-        def from_wide(node: Expr) -> Expr:
-            is_total = isinstance(node, Read) and node.tensor is total
-            return cast(Read(wide, node.operands), "float32") if is_total else node
+        def from_carried(node: Expr) -> Expr:
+            if not isinstance(node, Read) or node.tensor is not total:
+                return node
+            held = [Read(tensor, node.operands) for tensor in carried]
+            return cast(held[0], "float32") if is_narrow else renormalised(*held)[0]
 
-        term = cast(self.term, "float64")
-        new = call(self.operation, "float64", _before(op, wide), term)
-        # Rounding the exact result of two float32 twice gives what rounding it once does.
-        body = [select(self.is_long, new, cast(cast(new, "float32"), "float64")), Read(total, op.indices)]
-        body = [rewrite(value, from_wide) for value in (*body, *op.body[2:])]
-        schedule.replace(self.stage, _writing(op, [wide, total, *op.destinations[2:]], body))
-        return attrs.evolve(self, tensors=(wide,), term=term)
+        if is_narrow:  # Rounding the exact result of two float32 twice gives what rounding it once does.
+            new = call(self.operation, "float64", _before(op, carried[0]), term)
+            values = [select(self.is_long, new, cast(cast(new, "float32"), "float64"))]
+        else:
+            rough, error = two_sum(_before(op, carried[0]), _before(op, carried[1]), term)
+            values = [rough, select(self.is_long, error, zero)]
+        values += (rewrite(value, from_carried) for value in (Read(total, op.indices), *op.body[2:]))
+        schedule.replace(self.stage, _writing(op, [*carried, total, *op.destinations[2:]], values))
+        return attrs.evolve(self, tensors=tuple(carried), term=term)
 
     def split(self, parts: int, least: int) -> list[Stage]:
         """Cuts the time into up to `parts` runs of at least `least` steps, which are a new first axis of the stage.
@@ -97,11 +106,13 @@ class Accumulator:
         length = Simplifier()(apply("maximum", ceil_div(time.extent, parts), least))
         count = Simplifier()(apply("maximum", (time.extent + length - 1) // length, 1))
 
-        def reduction(name: str, axes: Sequence[Axis], over: Axis, *terms: Expr, **options: object) -> Stage:
-            found = reducer(terms if len(terms) > 1 else terms[0], over, **options)
+        def reduction(
+            join: Reducer, name: str, part: Axis, over: Axis, *terms: Expr, **options: object
+        ) -> Stage:
+            found = join(terms if len(terms) > 1 else terms[0], over, **options)
             fresh = {axis: new_axis(axis.name, axis.extent) for axis in op.axis}
             body = tuple(map(substituter(fresh), found if isinstance(found, tuple) else [found]))
-            made = ComputeOp(name=name, axis=(*axes, *fresh.values()), reduce_axis=(over,), body=body)
+            made = ComputeOp(name=name, axis=(part, *fresh.values()), reduce_axis=(over,), body=body)
             stage = schedule.insert(made.declared(), before=self.stage)
             stage.is_derived = True
             return stage
@@ -109,7 +120,13 @@ class Accumulator:
         name, zero = self.tensors[0].name, constant(0, self.term.dtype)
         part, step = new_axis("part", count - 1), new_axis("step", length, reduces=True)
         term = substitute(self.term, {time: part * length + step + 1})
-        sums = reduction(f"{name}.part", [part], step, *(term, zero)[: len(self.tensors)])
+        sums = reduction(
+            _ROUGH_PAIRS if reducer is _PAIRS else reducer,
+            f"{name}.part",
+            part,
+            step,
+            *(term, zero)[: len(self.tensors)],
+        )
 
         part, earlier = new_axis("part", count), new_axis("earlier", count - 1, reduces=True)
         initial = [substitute(_before(op, tensor), {time: ONE}) for tensor in self.tensors]
@@ -117,7 +134,7 @@ class Accumulator:
         # With no steps, there may not even be an initial one.
         initial = [select(time.extent >= 0, value, zero) for value in initial]
         options = {"where": earlier < part, "init": initial if len(initial) > 1 else initial[0]}
-        starts = reduction(f"{name}.before", [part], earlier, *terms, **options)
+        starts = reduction(reducer, f"{name}.before", part, earlier, *terms, **options)
         self._run_in_parts(starts.destinations, new_axis("part", count), length)
         return [sums, starts]
 
@@ -206,5 +223,8 @@ def _before(op: WriteOp, tensor: Tensor) -> Read:
 
 
 def _writing(op: WriteOp, tensors: Sequence[Tensor], body: Sequence[Expr]) -> WriteOp:
-    """`op` with other destinations, at the same places."""
-    return attrs.evolve(op, destinations=tuple(tensors), body=tuple(body)).declared()
+    """`op` with others in place of its first two destinations, and a value of `body` for each."""
+    places = (op.indices,) * (len(tensors) - len(op.places) + 2) + op.places[2:]
+    return attrs.evolve(
+        op, destinations=tuple(tensors), body=tuple(body[: len(tensors)]), places=places
+    ).declared()

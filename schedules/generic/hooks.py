@@ -10,7 +10,7 @@ from schedules.analysis.scan import Scan, match_scan
 from schedules.analysis.stencil import has_windows, match_stencil
 from schedules.generic.fusion import fuse_stages
 from schedules.generic.scatters import read_bases_first
-from schedules.generic.steps import arrange_step
+from schedules.generic.steps import arrange_step, hoist_invariants
 from schedules.schedule.schedule import Schedule, create_schedule
 from schedules.schedule.stage import Stage
 from schedules.schedule.time_loops import time_loops
@@ -124,6 +124,7 @@ def _arrange(outs: Outputs, *, reductions: bool = False, contractions: bool = Fa
     schedule = _fused.get({}).pop((id(outs), Target.current()), None) or fuse_stages(create_schedule(outs))
     read_bases_first(schedule)
     for scan in _scans(schedule):
+        hoist_invariants(scan)
         schedule_scan_from_existing(schedule, scan.stages[-1].op.output(0))
     return _hand_to_hooks(schedule, reductions=reductions, contractions=contractions)
 

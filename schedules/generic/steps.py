@@ -6,9 +6,28 @@ from outside the scan is a constant. So a product is tiled as any other is, and 
 
 from collections.abc import Callable, Sequence
 
+import attrs
+
+from schedules.analysis.axes import new_axis
+from schedules.analysis.reduction import has_fixed_ranges
 from schedules.analysis.scan import Scan
-from schedules.ir.expr import ZERO, Axis, Const, Expr, Read, reads_in, rewrite, substitute, substituter
+from schedules.ir import dtypes
+from schedules.ir.cost import cost
+from schedules.ir.expr import (
+    TRUE,
+    ZERO,
+    Axis,
+    Const,
+    Expr,
+    Read,
+    reads_in,
+    rewrite,
+    substitute,
+    substituter,
+    walk,
+)
 from schedules.ir.polynomial import Polynomial
+from schedules.lowering.bounds import paths_to
 from schedules.lowering.program import buffer_for
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
@@ -23,6 +42,41 @@ from schedules.te.tensor import (
     redeclared,
     redirected,
 )
+
+_WORTH_HOISTING = 10  # More than the load that takes its place, with a few operations to spare.
+
+
+def hoist_invariants(scan: Scan) -> None:
+    """Gives a stage before the scan to each costly part of a step's expressions that is the same at every time."""
+    schedule, first = scan.schedule, scan.stages[0]
+    for stage in scan.stages:
+        op, reads = stage.op, dict[Expr, Expr]()
+        if op.reduction is not None and (op.reduction.where is not TRUE or not has_fixed_ranges(stage)):
+            continue
+        for value in _invariants(op.body if op.reduction is None else op.reduction.sources, scan.time):
+            axes = [axis for axis in (*op.axis, *op.reduce_axis) if axis in value.variables]
+            fresh = [new_axis(axis.name, axis.extent) for axis in axes]
+            body = substitute(value, {old: old.start + new for old, new in zip(axes, fresh, strict=True)})
+            made = ComputeOp(name=f"{op.name}.invariant", axis=tuple(fresh), body=(body,)).declared()
+            schedule.insert(made, before=first)
+            reads[value] = Read(made.output(0), tuple(axis - axis.start for axis in axes))
+        if reads:
+            schedule.replace(stage, attrs.evolve(op, body=tuple(map(substituter(reads), op.body))).declared())
+
+
+def _invariants(values: Sequence[Expr], time: Axis) -> list[Expr]:
+    """The largest such parts that no condition guards. A half would be rounded if it were stored."""
+    paths, found = paths_to(values), list[Expr]()
+
+    def is_settled(node: Expr) -> bool:
+        is_fixed = node.reads and time not in node.variables
+        is_storable = node.dtype == dtypes.strong(node.dtype) == dtypes.widened(node.dtype)
+        if is_fixed and is_storable and paths[node] == [()] and cost([node]) > _WORTH_HOISTING:
+            found.append(node)
+        return not node.reads or node in set(found)
+
+    list(walk(*values, skip=is_settled))
+    return list(dict.fromkeys(found))
 
 
 def arrange_step(scan: Scan, arrange: Callable[[Schedule], object]) -> bool:

@@ -19,24 +19,30 @@ from schedules.te.tensor import Operation, Tensor
 _LONGEST_PLAIN = 128  # Terms. A reduction of no more is not taken in blocks either.
 
 
-def _renormalised(rough: Expr, error: Expr) -> tuple[Expr, Expr]:
+def renormalised(rough: Expr, error: Expr) -> tuple[Expr, Expr]:
+    """The pair for a total and its error, which may have grown past the total's last place."""
     # Beside an infinity the error is NaN, and adding a zero would lose the sign of -0.0.
     counts = (abs(error) > 0) & (abs(error) < math.inf)
     total = select(counts, rough + error, rough)
     return total, select(counts, error - (total - rough), constant(0, error.dtype))
 
 
-def compensated_sum(total: Expr, remainder: Expr, term: Expr) -> tuple[Expr, Expr]:
-    """The pair after `term` is added. Knuth's two-sum finds what the addition rounds away."""
+def two_sum(total: Expr, remainder: Expr, term: Expr) -> tuple[Expr, Expr]:
+    """The rounded sum, and the remainder with what that rounds away, by Knuth's method."""
     rough = total + term
     taken = rough - total
-    return _renormalised(rough, ((total - (rough - taken)) + (term - taken)) + remainder)
+    return rough, ((total - (rough - taken)) + (term - taken)) + remainder
+
+
+def compensated_sum(total: Expr, remainder: Expr, term: Expr) -> tuple[Expr, Expr]:
+    """The pair after `term` is added."""
+    return renormalised(*two_sum(total, remainder, term))
 
 
 def compensated_product(total: Expr, remainder: Expr, factor: Expr) -> tuple[Expr, Expr]:
     """The pair once it is multiplied by `factor`."""
     rough = total * factor
-    return _renormalised(rough, fma(remainder, factor, fma(total, factor, -rough)))
+    return renormalised(rough, fma(remainder, factor, fma(total, factor, -rough)))
 
 
 COMPENSATED = {"add": compensated_sum, "multiply": compensated_product}

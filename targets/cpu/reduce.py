@@ -28,6 +28,8 @@ def arrange(s: Schedule, out: Tensor) -> None:
         return
     leader = chain.reductions[0]
     along = analysis.is_inner_reduction(s, leader)
+    if along and _finishes_better_in_vectors(s, chain):
+        return
     if _needs_parts(chain, along=along):
         for member in chain.members:
             if member in costly_stages(s, inlined=False) and chain.within_row(member):
@@ -38,6 +40,19 @@ def arrange(s: Schedule, out: Tensor) -> None:
             (_rows if analysis.is_inner_reduction(s, half.consumer) else _columns)(s, half)
         return
     (_rows if along else _columns)(s, chain)
+
+
+def _finishes_better_in_vectors(s: Schedule, chain: ReductionChain) -> bool:
+    """Whether each row gives one element, which would cost more in scalars than the row does, as in ``tanh(w @ x)``."""
+    consumer, terms = chain.consumer, trip_count(chain.reductions[0].op.reduce_axis)
+    if (
+        consumer.op.reduction is not None
+        or chain.within_row(consumer)
+        or trip_count(chain.rows) < _ENOUGH_ROWS
+    ):
+        return False
+    work = analysis.access_pattern(s, consumer).cost
+    return len(chain.reductions) == 1 and work > 2 * _WORTH_KEEPING and work * _lanes_of(consumer) > terms
 
 
 def _ragged(s: Schedule, stage: Stage, ragged: analysis.RaggedReduction) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from genericfunc import GenericFunc
 from schedules import analysis, dtypes
-from schedules.analysis import AccessPattern, Scan, ScanReader, trip_count
+from schedules.analysis import AccessPattern, Accumulator, Scan, trip_count
 from schedules.loops import Call, Const, Expr, walk
 from schedules.te import Axis, Read, Schedule, Stage, Tensor
 from targets import facts
@@ -15,7 +15,6 @@ _WIDEST_COLUMNS = 1024
 _CHEAP = 12  # A step or a reader that costs no more gains less from vectors than gathering them loses.
 _PARTS, _SHORTEST_PART = 64, 1 << 13
 _FEW_ROWS, _FEW_COLUMNS = 8, 64
-_ROWS_A_FETCH = 8
 _LARGE_STEP, _LARGE_SCAN = 1 << 12, 1 << 20  # Elements.
 
 
@@ -30,19 +29,17 @@ def arrange(s: Schedule, out: Tensor) -> None:
         return
     is_streaming, columns = scan.stores_every_step, list(stage.op.axis)
     if (total := analysis.match_accumulator(s, stage)) is not None:
-        total = total.widened()
-        is_narrow = trip_count(columns) < (_FEW_ROWS if is_along else _FEW_COLUMNS)
-        if is_narrow and analysis.may_exceed(scan.time.extent, 4 * _SHORTEST_PART):
-            for reduction in total.split(_PARTS, _SHORTEST_PART):
-                GenericFunc.get("schedule_reduce_from_existing")(s, reduction.op.output(0))
+        _arrange_total(total.shortened(), _FEW_ROWS if is_along else _FEW_COLUMNS)
     pattern = analysis.access_pattern(s, stage)
     outer = [axis for axis in stage.op.axis if axis not in set(columns)]
     stage.reorder(*(columns := pattern.in_memory_order(columns)))
     loops = [stage.fuse(*run) for run in pattern.runs(columns)]
     lanes = lanes_for([tensor.dtype for tensor in stage.destinations], facts())
     is_light = total is not None or analysis.cost(stage.op.body) <= 2 * _CHEAP
-    if not loops or (is_along and (is_light or trip_count(loops[-1:]) < lanes)):
-        _in_scalars(s, stage, outer, loops)
+    count = trip_count(loops[-1:])
+    needs_masks = count < _FEW_ROWS and count.bit_count() > 1  # As a pixel's three channels would.
+    if not loops or (is_light and (is_along or needs_masks)) or (is_along and count < lanes):
+        _in_scalars(s, stage, outer, loops, 2 if is_along else count)
         return
     is_streaming |= _reads_at_each_step(stage, pattern)
     width = lanes if is_along else _width([*outer, *loops], lanes) if is_streaming else _CHAINS * lanes
@@ -51,10 +48,18 @@ def arrange(s: Schedule, out: Tensor) -> None:
     stage.vectorize(column)
 
 
+def _arrange_total(total: Accumulator, enough: int) -> None:
+    """Cuts a long one into parts, unless it has `enough` columns. Nothing here depends on the number of threads."""
+    op = total.stage.op
+    if trip_count(op.axis) < enough and analysis.may_exceed(op.time.extent, 4 * _SHORTEST_PART):
+        for reduction in total.split(_PARTS, _SHORTEST_PART):
+            GenericFunc.get("schedule_reduce_from_existing")(total.schedule, reduction.op.output(0))
+
+
 def _group_rows(scan: Scan) -> None:
     """Threads that share each step trade its results through their caches. With rows of their own they trade nothing.
 
-    Each then reads all the weights, so those must stay in its cache, or serve enough rows to hide fetching them.
+    Each then reads all the weights, so those must stay in its cache.
     """
     cores, rows = facts().cores, scan.rows
     if not isinstance(rows, Const):
@@ -67,14 +72,14 @@ def _group_rows(scan: Scan) -> None:
         node.tensor for node in walk(*values) if isinstance(node, Read) and scan.time not in node.variables
     }
     weights = sum(analysis.estimate(tensor.size) * dtypes.bits(tensor.dtype) // 8 for tensor in fixed)
-    if counts and (weights <= second_cache(facts()) or rows.value >= _ROWS_A_FETCH * counts[0]):
+    if counts and weights <= second_cache(facts()) // 2:
         scan.group_rows(counts[0])
 
 
-def _in_scalars(s: Schedule, stage: Stage, outer: list[Axis], rows: list[Axis]) -> None:
-    """Two rows take their steps in turn. What they read of an inlined stage is first worked out in vectors."""
+def _in_scalars(s: Schedule, stage: Stage, outer: list[Axis], rows: list[Axis], count: int) -> None:
+    """So many rows take their steps in turn. What they read of an inlined stage is first worked out in vectors."""
     if rows:
-        tiles, row = stage.split(rows[-1], 2)
+        tiles, row = stage.split(rows[-1], count)
         stage.unroll(row)
         outer = [*outer, *rows[:-1], tiles]
     stage.parallel(task := stage.fuse(*outer))
@@ -85,8 +90,9 @@ def _in_scalars(s: Schedule, stage: Stage, outer: list[Axis], rows: list[Axis]) 
         for tensor in own.destinations
     }
     for read in (node for node in walk(*stage.op.body) if isinstance(node, Read)):
+        indices = read.operands
         is_run = (
-            read.operands and stage.op.time in read.operands[-1].variables and not read.operands[-1].reads
+            indices and stage.op.time in indices[-1].variables and not any(index.reads for index in indices)
         )
         source = inlined.pop(read.tensor, None) if is_run else None
         if source is not None and not _suits_scalars(analysis.expanded(s, source.op.body)):
@@ -106,16 +112,14 @@ def _suits_scalars(values: Sequence[Expr]) -> bool:
 def _sink_reductions(scan: Scan) -> None:
     """Reduces each step of a large state while it is in the cache. A product is faster for all steps at once."""
     for reader in scan.readers():
-        if _shrinks_a_large_state(scan, reader) and not analysis.match_contraction(
-            scan.schedule, reader.stage
+        size = trip_count([*reader.step.axis, *reader.step.reduce_axis])
+        is_large = size >= _LARGE_STEP and size * trip_count([scan.time]) >= _LARGE_SCAN
+        if (
+            is_large
+            and reader.step.reduce_axis
+            and not analysis.match_contraction(scan.schedule, reader.stage)
         ):
             scan.sink(reader)
-
-
-def _shrinks_a_large_state(scan: Scan, reader: ScanReader) -> bool:
-    size = trip_count([*reader.step.axis, *reader.step.reduce_axis])
-    is_large = size >= _LARGE_STEP and size * trip_count([scan.time]) >= _LARGE_SCAN
-    return is_large and bool(reader.step.reduce_axis)
 
 
 def _runs_along_memory(s: Schedule, stage: Stage) -> bool:

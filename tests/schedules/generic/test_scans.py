@@ -96,6 +96,25 @@ def test_a_step_may_hold_a_chain_of_reductions_and_read_two_steps_back(target):
     assert largest_temporary(program(filtered, (3, 100, 21))) == 3 * 4 * 21
 
 
+def test_a_costly_part_of_a_step_that_never_changes_is_computed_once(target):
+    def decayed(x, rates):
+        state = te.placeholder(x.shape)
+        step = te.compute(x.shape, lambda t, j: te.exp(-te.abs(rates[j])) * state[t - 1, j] + x[t, j])
+        return te.scan(te.compute((1, x.shape[1]), lambda t, j: x[0, j]), step, state)
+
+    assert_as_defined(decayed, normal(9, 33), normal(33))
+    assert "x1" not in {own.name for own in program(decayed, (9, 33), (33,)).kernels[-1].parameters}
+
+
+def test_each_thread_takes_its_own_rows_through_all_the_steps_if_the_weights_are_small():
+    x, w = te.placeholder((9, 8, 32)), te.placeholder((32, 32))
+    with Target("cpu -num-cores=4"):
+        states = rnn(x, w)
+        (loop,) = lower(schedule_auto(states), [x, w, states]).kernels[-1].body
+        assert (loop.kind, int(loop.stop)) == ("parallel", 4)
+        assert_as_defined(rnn, normal(9, 8, 32), normal(32, 32) / 8)
+
+
 def escape_times(x, *, steps=100):
     shape = (steps + 1, *x.shape)
     value, count = te.placeholder(shape), te.placeholder(shape, "int32")
@@ -227,6 +246,15 @@ def test_a_long_sum_runs_in_parts_and_a_long_product_of_floats_in_order():
     x = np.full(10**5, 2, "float32")
     x[0] = 0
     assert not topi.cumulative_prod(x).any()
+
+
+@pytest.mark.parametrize("length", [100, 1000, 50_000])
+def test_a_running_sum_of_float64_keeps_its_digits_and_its_special_values(length):
+    x = np.full(length, 0.1)
+    x[-4:] = [1e18, -1e18, np.inf, 1]
+    found = topi.cumulative_sum(x)
+    assert_array_equal(found[:-4], np.cumsum(x[:-4]) if length == 100 else np.arange(1, length - 3) * 0.1)
+    assert_allclose(found[-3:], [0 if length == 100 else found[-5], np.inf, np.inf], rtol=1e-14)
 
 
 def test_a_long_sum_has_the_same_bits_on_any_number_of_threads():
