@@ -17,6 +17,7 @@ from schedules.analysis.contraction import Contraction, Epilogue, match_contract
 from schedules.analysis.gemm import Gemm, Packed
 from schedules.analysis.int8_packing import Int8Contraction, dot_intrinsic, int8_factors, pack_int8
 from schedules.analysis.masked_keys import LiveKeys, live_keys
+from schedules.analysis.operands import pack_along, shared_reads
 from schedules.analysis.reduction import (
     RaggedReduction,
     ReductionChain,
@@ -82,8 +83,10 @@ __all__ = [
     "match_strips",
     "may_exceed",
     "new_axis",
+    "pack_along",
     "pack_int8",
     "readers_of",
+    "shared_reads",
     "split_reduction",
     "stored_reads",
     "strides_along",

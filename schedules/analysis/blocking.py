@@ -17,10 +17,17 @@ import attrs
 import numpy as np
 import numpy.typing as npt
 
-from schedules.analysis.access import expanded
+from schedules.analysis.access import access_pattern, expanded
 from schedules.analysis.axes import ceil_div, new_axis
 from schedules.analysis.constants import Floats, constant_tensors
-from schedules.analysis.reduction import is_unscheduled, long_axes, readers_of
+from schedules.analysis.contraction import match_contraction
+from schedules.analysis.reduction import (
+    distance_along,
+    has_fixed_ranges,
+    is_unscheduled,
+    long_axes,
+    readers_of,
+)
 from schedules.ir.cost import estimate
 from schedules.ir.expr import Axis, Call, Const, Expr, Read, reads_in, rewrite, substitute, substituter
 from schedules.ir.operations import constant
@@ -141,6 +148,24 @@ class Pipeline:
             stage.compute_inline()
         return [consumer.split(cut.axis, cut.length)[0] for cut in cuts], made
 
+    def _memory_order(self, stage: Stage) -> list[int]:
+        """The places of its axes, the slowest first. A reduction with no layout of its own suits its neighbours."""
+        op, places = stage.op, list(range(len(stage.op.axis)))
+        if op.strides is not None:
+            return sorted(places, key=lambda place: -estimate(convert(op.strides[place])))
+        if op.reduction is None or not has_fixed_ranges(stage):
+            return places
+        if match_contraction(self.schedule, stage) is None:  # Vectors must run along its input.
+            pattern = access_pattern(self.schedule, stage)
+            return sorted(
+                places, key=lambda place: -distance_along(pattern, op.axis[place]) if pattern.reads else 0
+            )
+        reader, read = self.producers[stage][0]
+        if reader is self.consumer:  # That transposes well.
+            return places
+        fastest = reader.op.axis[self._memory_order(reader)[-1]]
+        return sorted(places, key=lambda place: fastest in read.operands[place].variables)
+
     def _blocked(self, stage: Stage, cuts: Sequence[Cut], blocked: dict[Tensor, _Blocked]) -> Stage:
         op = stage.op
         block = [new_axis(f"{cut.axis.name}.block", ceil_div(cut.axis.extent, cut.length)) for cut in cuts]
@@ -150,7 +175,7 @@ class Pipeline:
             for place, axis in enumerate(op.axis)
             if (stage, axis) in cut.windows
         }
-        order = _memory_order(stage.destinations[0])
+        order = self._memory_order(stage)
         axes, point = [], dict[Expr, Expr]()
         for place in order:
             axis = op.axis[place]
@@ -173,7 +198,10 @@ def match_pipelines(schedule: Schedule, producer: Stage) -> Iterator[Pipeline]:
     """The pipelines that `producer` is in, the longest first. No stage of them has been given a directive."""
     for consumer in reversed(schedule.stages[schedule.stages.index(producer) :]):
         is_free = is_unscheduled(consumer) and not consumer.block_rank and consumer.op.axis
-        if is_free and _can_move(schedule, consumer):
+        is_last = consumer.is_output or (
+            is_free and consumer.op.reduction is None
+        )  # Else it has an epilogue.
+        if is_free and is_last and _can_move(schedule, consumer):
             pipeline = _pipeline(schedule, consumer)
             if pipeline.producers and producer in (consumer, *pipeline.producers):
                 yield pipeline
@@ -322,9 +350,3 @@ def _retire(schedule: Schedule, stage: Stage, body: Sequence[Expr]) -> None:
     """Gives `stage` another body. The reads of the one that it was declared with are what is checked."""
     stage.replaced, stage.is_derived = stage.replaced if stage.is_derived else stage.op, True
     schedule.replace(stage, stage.op.with_body(tuple(body)))
-
-
-def _memory_order(tensor: Tensor) -> list[int]:
-    strides = tensor.op.strides
-    places = list(range(tensor.ndim))
-    return places if strides is None else sorted(places, key=lambda place: -estimate(convert(strides[place])))

@@ -41,7 +41,10 @@ class StagePattern:
     @functools.cached_property
     def window_axes(self) -> int:
         """How many of its last axes slide a window, as in a convolution or a pool."""
-        indices = [index for reads in self.reads.values() for read in reads for index in read.operands]
+        # A statistic of groups of channels takes whole rows, where a window keeps a place along them.
+        every = (read for reads in self.reads.values() for read in reads if read.operands)
+        placed = (read for read in every if not read.operands[-1].variables.isdisjoint(self.op.axis))
+        indices = [index for read in placed for index in read.operands]
         reduced = [index for index in indices if not index.variables.isdisjoint(self.op.reduce_axis)]
         slides = [any(axis in index.variables for index in reduced) for axis in reversed(self.op.axis)]
         return [*slides, False].index(False)

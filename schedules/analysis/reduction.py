@@ -174,7 +174,9 @@ def _reduced_runs(pattern: AccessPattern, stage: Stage) -> list[list[Axis]]:
     """Its reduction axes as the largest input lies, in groups that can be fused for free."""
     if not has_fixed_ranges(stage) or not pattern.reads or _needs_order(stage):
         return [[axis] for axis in stage.op.reduce_axis]
-    return pattern.runs(sorted(stage.op.reduce_axis, key=functools.partial(_distance, pattern), reverse=True))
+    return pattern.runs(
+        sorted(stage.op.reduce_axis, key=functools.partial(distance_along, pattern), reverse=True)
+    )
 
 
 def fuse_reduction_axes(schedule: Schedule, stage: Stage) -> list[Axis]:
@@ -204,7 +206,9 @@ def is_inner_reduction(schedule: Schedule, stage: Stage) -> bool:
     if not pattern.reads or trip_count(runs[-1]) < _SHORTEST_ROW:
         return False
     wide = [axis for axis in spatial if trip_count([axis]) >= 4] or spatial
-    return min(_distance(pattern, axis) for axis in runs[-1]) < min(_distance(pattern, axis) for axis in wide)
+    return min(distance_along(pattern, axis) for axis in runs[-1]) < min(
+        distance_along(pattern, axis) for axis in wide
+    )
 
 
 def _needs_order(stage: Stage) -> bool:
@@ -222,7 +226,7 @@ def _needs_order(stage: Stage) -> bool:
     return False
 
 
-def _distance(pattern: AccessPattern, axis: Axis) -> float:
+def distance_along(pattern: AccessPattern, axis: Axis) -> float:
     """How far the read that spans the most points moves along `axis`; infinity if it stays, or that varies."""
     largest = max((position for _, position in pattern.reads), key=lambda at: trip_count(axes_in(*at.atoms)))
     moved = step(largest, axis)

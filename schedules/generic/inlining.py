@@ -25,7 +25,8 @@ STORED = "stored"
 def inline_cheap_stages(schedule: Schedule, kernel_ends: Set[Stage]) -> None:
     """Inlines each stage for which the repeated work costs less than storing it. Reductions never are.
 
-    One of `kernel_ends` is inlined only into a single elementwise reader, which then ends the kernel in its place.
+    One of `kernel_ends` is inlined only into a single elementwise reader that is no larger, which then ends the
+    kernel in its place.
     """
     readers: dict[Tensor, list[tuple[Stage, Read]]] = defaultdict(list)
     whole: set[Tensor] = set()
@@ -60,7 +61,7 @@ def inline_cheap_stages(schedule: Schedule, kernel_ends: Set[Stage]) -> None:
         if (
             stage.inlining_obstacle() is None
             and stage.op.tag != STORED
-            and (stage not in kernel_ends or [root.op.reduction is None for root, _ in wanted] == [True])
+            and (stage not in kernel_ends or [_is_like(root.op, stage.op) for root, _ in wanted] == [True])
             and whole.isdisjoint(stage.destinations)
             and (is_view or repeated * (own - LOAD_COST) <= size * STORE_COST + LAUNCH_COST)
             and all(weight[root] + own * count <= _LARGEST for root, count in counts.items())
@@ -83,6 +84,10 @@ def _wanted(reads: list[tuple[Stage, Read]], copies: dict[Stage, list[_Copy]]) -
             indices = tuple(substitute(index, values) for index in read.operands)
             found[root, *map(id, indices)] = root, indices
     return list(found.values())
+
+
+def _is_like(reader: ComputeOp, op: ComputeOp) -> bool:
+    return reader.reduction is None and _points(reader) <= _points(op)
 
 
 def _points(op: ComputeOp) -> int:

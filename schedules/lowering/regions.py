@@ -61,7 +61,8 @@ def region_of(
     shape = [convert(size) for size in producer.destinations[0].shape]
     # A region of tiles is not cut down to its tensor's size, so that the tiles stay whole.
     may_overhang = not known and (producer.is_derived or bool(producer.op.reduce_axis))
-    if rank := producer.block_rank:
+    rank = producer.block_rank
+    if rank and producer.attachment is not None and not producer.attachment[0].block_rank:
         picked = _region(uses, lambda read: read.operands[:rank], shape[:rank], ranges, may_overhang, {})
         rest = len(shape) - rank
         offsets = {read: (*at, *read.operands[rank:]) for read, at in picked.offsets.items()}

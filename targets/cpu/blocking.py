@@ -1,5 +1,6 @@
 """Takes a pipeline around a contraction through the cache a block at a time, where its stages would not fit."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from collections.abc import Sequence
 from genericfunc import GenericFunc
 from schedules import analysis, dtypes
 from schedules.analysis import Contraction, Cut, Pipeline, estimate, trip_count
-from schedules.te import Axis, Schedule, Stage
+from schedules.te import Axis, Read, Schedule, Stage
 from targets import facts
 from targets.cpu.injective import LARGEST_SQUARE
 from targets.cpu.panels import panel_bytes
@@ -40,13 +41,13 @@ def _arrange(s: Schedule, pipeline: Pipeline, lengths: dict[Axis, int]) -> None:
         pipeline = pipeline.with_copy()
     consumer, pattern = pipeline.consumer, analysis.access_pattern(s, pipeline.consumer)
     axes = pattern.in_memory_order(consumer.op.axis)
-    across = pattern.crossing(axes[-1], axes[:-1])
     cuts = [pipeline.cut(axis, lengths[axis]) for axis in axes if axis in lengths]
     blocks, stages = pipeline.block([cut for cut in cuts if cut])
+    across = _along_producers(s, consumer, stages)
     inner = (loop for loop in consumer.leaf_iter_vars if loop not in set(blocks))
     within = dict(zip(consumer.op.axis, inner, strict=True))
     consumer.reorder(*blocks, *(within[axis] for axis in axes))
-    if across is None:
+    if across is None or across is axes[-1]:
         consumer.vectorize(within[axes[-1]])
     else:
         _transpose(consumer, [within[axis] for axis in axes], within[across], within[across])
@@ -56,6 +57,16 @@ def _arrange(s: Schedule, pipeline: Pipeline, lengths: dict[Axis, int]) -> None:
         if len(pattern.reads) == 1 and (across := pattern.crossing(own[-1], own[:-1])) is not None:
             _transpose(stage, own, across, own[-1])
     _attach(s, stages, consumer, task)
+
+
+def _along_producers(s: Schedule, consumer: Stage, stages: Sequence[Stage]) -> Axis | None:
+    """The consumer's axis that runs along the memory of the largest of `stages` that it reads."""
+    sizes = {tensor: _points(stage) for stage in stages for tensor in stage.destinations}
+    read = max(analysis.stored_reads(s, consumer), key=lambda read: sizes.get(read.tensor, 0))
+    moving = (
+        axis for index in reversed(read.operands) for axis in consumer.op.axis if axis in index.variables
+    )
+    return next((axis for axis in moving if trip_count([axis]) > 1), None)
 
 
 def _transpose(stage: Stage, axes: Sequence[Axis], across: Axis, far: Axis) -> None:
@@ -86,13 +97,16 @@ def _attach(s: Schedule, stages: Sequence[Stage], consumer: Stage, loop: Axis) -
 
 def _stored_bytes(pipeline: Pipeline) -> int:
     """What the producers would write without blocks. A reduction that has an epilogue writes nothing."""
-    total = 0
-    for stage, uses in pipeline.producers.items():
-        (reader, _), *others = uses
-        is_held = stage.op.reduction is not None and reader.op.reduction is None and not others
-        if not (is_held and _points(reader) == _points(stage)):
-            total += _points(stage) * _element_bytes(stage)
-    return total
+    stored = (stage for stage in pipeline.producers if _epilogue(pipeline, stage) is None)
+    return sum(_points(stage) * _element_bytes(stage) for stage in stored)
+
+
+def _epilogue(pipeline: Pipeline, stage: Stage) -> Stage | None:
+    (reader, _), *others = pipeline.producers[stage]
+    is_alike = (
+        stage.op.reduction is not None and reader.op.reduction is None and _points(reader) == _points(stage)
+    )
+    return reader if is_alike and not others else None
 
 
 def _points(stage: Stage) -> int:
@@ -116,19 +130,28 @@ def _best_lengths(pipeline: Pipeline) -> dict[Axis, int]:
         even = (-(-size // (parts * unit)) * unit for parts in (2, 3) for unit in (1, 4))
         lengths = sorted(length for length in {*_LENGTHS, *even} if size // _MOST_BLOCKS <= length < size)
         cuts = [cut for length in lengths if (cut := pipeline.cut(axis, length))]
-        options.append([*cuts] if axis.extent.variables else [None, *cuts])
-    model = _Model(pipeline)
-    # One axis at a time, from blocks that are surely small enough, until no change gains.
-    chosen = [cuts[min(1, len(cuts) - 1)] for cuts in options if cuts]
-    if len(chosen) < len(options):
+        options.append([*cuts] if axis.extent.variables else [*cuts, None])
+    if not all(options):
         return {}
-    best = model.cycles(chosen)
-    for place in itertools.islice(itertools.cycle(reversed(range(len(options)))), 4 * len(options)):
-        for cut in options[place]:
-            trial = [*chosen[:place], cut, *chosen[place + 1 :]]
-            if (cycles := model.cycles(trial)) < best:
-                chosen, best = trial, cycles
-    return {cut.axis: cut.length for cut in chosen if cut} if best < model.unblocked() else {}
+    model = _Model(pipeline)
+
+    @functools.cache
+    def cycles(places: tuple[int, ...]) -> float:
+        return model.cycles([cuts[place] for cuts, place in zip(options, places, strict=True)])
+
+    def moved(places: tuple[int, ...], axis: int, place: int) -> tuple[int, ...]:
+        return (*places[:axis], place, *places[axis + 1 :])
+
+    # The smallest block grows along whichever axis is best, until it has no room. Then each axis is tried afresh.
+    best = grown = (0,) * len(options)
+    while larger := [
+        moved(grown, axis, at + 1) for axis, at in enumerate(grown) if at + 1 < len(options[axis])
+    ]:
+        best = min(best, grown := min(larger, key=cycles), key=cycles)
+    for axis in [*range(len(options))] * 2:
+        best = min((moved(best, axis, place) for place in range(len(options[axis]))), key=cycles)
+    chosen = (cuts[place] for cuts, place in zip(options, best, strict=True))
+    return {cut.axis: cut.length for cut in chosen if cut} if cycles(best) < model.unblocked() else {}
 
 
 class _Model:
@@ -143,18 +166,26 @@ class _Model:
         self._lanes = lanes_for([pipeline.consumer.destinations[0].dtype], self._facts)
         packing = (product for product in self._products.values() if product and not _has_weights(product))
         self._room = _MOST_BYTES - sum(map(panel_bytes, packing))
-        inner = {tensor for stage in pipeline.producers for tensor in stage.destinations}
+        self._inner = {tensor for stage in pipeline.producers for tensor in stage.destinations}
+        self._stored = {
+            stage for stage in pipeline.producers if _epilogue(pipeline, stage) in (None, pipeline.consumer)
+        }
+        self._stored.update([pipeline.consumer] if pipeline.consumer.op.reduction is not None else [])
+        self._reads: dict[Stage, list[Read]] = {}
         self._last: dict[Stage, Axis] = {}
         self._outside: dict[Stage, Axis] = {}
         """For a stage that moves data in or out, the axis that runs along the large array."""
         self._work: dict[Stage, float] = {}
         for stage in self._stages:
             pattern = analysis.access_pattern(pipeline.schedule, stage)
+            self._reads[stage] = [read for read, _ in pattern.reads]
             *others, last = pattern.in_memory_order(stage.op.axis)
             self._last[stage] = last
             if stage is pipeline.consumer:
                 self._outside[stage] = last
-            elif not self._products[stage] and inner.isdisjoint(read.tensor for read, _ in pattern.reads):
+            elif not self._products[stage] and self._inner.isdisjoint(
+                read.tensor for read, _ in pattern.reads
+            ):
                 across = pattern.crossing(last, others)
                 self._outside[stage] = last if across is None else across
             terms = trip_count(stage.op.reduce_axis) if analysis.has_fixed_ranges(stage) else 0
@@ -163,9 +194,8 @@ class _Model:
 
     def unblocked(self) -> float:
         stored = _stored_bytes(self._pipeline)
-        rate = _FAR if stored <= last_cache(self._facts) // 4 else _MEMORY
         whole = ({axis: _length(axis) for axis in stage.op.axis} for stage in self._stages)
-        return sum(map(self._stage_cycles, self._stages, whole)) + stored * rate
+        return sum(map(self._stage_cycles, self._stages, whole)) + stored * self._rate(stored)
 
     def cycles(self, choices: Sequence[Cut | None]) -> float:
         cuts, consumer = [cut for cut in choices if cut], self._pipeline.consumer
@@ -179,9 +209,9 @@ class _Model:
                 return math.inf
             own = {axis: lengths.get((stage, axis)) or estimate(axis.extent) for axis in stage.op.axis}
             cycles += self._stage_cycles(stage, own)
-            if stage is not consumer or stage.op.reduction is not None:
+            if stage in self._stored:
                 stored += math.prod(own.values()) * _element_bytes(stage)
-        cycles += stored * (_NEAR if stored <= second_cache(self._facts) * 3 // 4 else _FAR)
+        cycles += stored * self._rate(stored)
         blocks = math.prod(-(-_length(cut.axis) // cut.length) for cut in cuts)
         # The threads wait for whichever takes the last block. Too large a block is bad, but may be on the way.
         return cycles * (blocks + self._facts.cores - 1) * (1 if stored <= self._room else stored)
@@ -197,16 +227,23 @@ class _Model:
 
     def _fetching(self, product: Contraction, lengths: dict[Axis, int], points: int) -> float:
         """Each block fetches or packs both operands again, which a short side does not repay."""
-        terms, cycles = trip_count(product.reduction.axes), 0.0
-        for side in product.sides:
-            repeats = max(math.prod(lengths[axis] for axis in side), 1)
-            operand = points / repeats * terms * _element_bytes(product.stage)
-            is_far = operand > second_cache(self._facts) // 2
-            cycles += (
-                operand * (_FAR if is_far else _NEAR)
-                + points / repeats * _SPARE_ROWS * self._work[product.stage]
-            )
+        terms, size = product.reduction.axes, _element_bytes(product.stage)
+        cycles = 0.0
+        for side, other in (product.sides, product.sides[::-1]):
+            elements = points / max(math.prod(lengths[axis] for axis in side), 1)
+            cycles += elements * (_SPARE_ROWS * self._work[product.stage] + trip_count(terms) * size * _NEAR)
+            for read in self._reads[product.stage]:
+                if read.tensor not in self._inner and not read.variables.isdisjoint(other):
+                    whole = math.prod(length for length in read.tensor.shape if type(length) is int)
+                    part = whole * elements / max(_points(product.stage) / math.prod(map(_length, side)), 1)
+                    cycles += part * size * self._rate(whole * size) / 2
         return cycles
+
+    def _rate(self, size: int) -> float:
+        """For data of so many bytes."""
+        if size <= second_cache(self._facts) * 3 // 4:
+            return _NEAR
+        return _FAR if size <= last_cache(self._facts) // 4 else _MEMORY
 
 
 def _has_weights(product: Contraction) -> bool:

@@ -15,6 +15,8 @@ from targets.cpu.widths import second_cache
 _SUM_BLOCK = 256
 _LARGEST_PANEL = 640 << 10
 _LARGEST_GROUP = 256 << 10
+_SHORT_SUM, _CHEAP_EPILOGUE = 128, 12
+_PANELS_BYTES = 48 << 10
 _FEWEST_GROUP_ROWS = 128
 _FETCHING_STRIPS = 16
 _NEAR_TERMS = 16
@@ -75,10 +77,12 @@ class Arrangement:
 
         panels, tile = self._rewrite()
         step = math.lcm(tiling.height, min(tiling.lanes, LARGEST_SQUARE) if tiling.is_transposed else 1)
-        task, tiles = self._arrange_consumer(step, is_blocked=is_blocked, is_whole=is_whole)
+        together = 1 if is_blocked or is_whole or is_direct else self._panels_together(panel)
+        task, tiles = self._arrange_consumer(step, together, is_blocked=is_blocked, is_whole=is_whole)
         tile.compute_at(consumer, task if is_blocked else tiles)
         depth = self._arrange_tile(tile, budget // self.term_bytes if is_blocked else None)
-        if tiling.is_prepared and self.takes_any_terms and not is_whole and knob("prefetch", (True, False)):
+        is_far = tiling.is_prepared and self.takes_any_terms and not is_whole and together == 1
+        if is_far and knob("prefetch", (True, False)):
             self._fetch_ahead(tile, panels[0], depth if is_blocked else None)
         for stage in panels:
             if is_direct:
@@ -127,7 +131,19 @@ class Arrangement:
         stage.vectorize(line)
         return packed[row // height, analysis.flat_position(gemm.terms), row % height]
 
-    def _arrange_consumer(self, step: int, *, is_blocked: bool, is_whole: bool) -> tuple[Axis, Axis]:
+    def _panels_together(self, panel_bytes: int) -> int:
+        """With few terms, writing the output takes much of the time. Several panels make its runs longer."""
+        gemm, tiling = self.gemm, self.tiling
+        if gemm.k.variables or tiling.is_transposed or not self.takes_any_terms:
+            return 1
+        panels = estimate(ceil_div(gemm.n, tiling.width))
+        tasks = panels * trip_count(gemm.batch) // (4 * facts().cores) if not tiling.is_prepared else panels
+        most = max(min(_PANELS_BYTES // max(panel_bytes, 1), tasks), 1)
+        return most if gemm.n.variables else -(-panels // -(-panels // most))
+
+    def _arrange_consumer(
+        self, step: int, together: int, *, is_blocked: bool, is_whole: bool
+    ) -> tuple[Axis, Axis]:
         """Gives the loop that threads share, and the one in which `step` rows of a tile's width are finished."""
         tiling, consumer, loops = self.tiling, self.epilogue.stage, self.epilogue.loops
         shared, repeated = (
@@ -139,6 +155,9 @@ class Arrangement:
         consumer.reorder(*shared, *columns, *repeated, *rows)
         panel, column = consumer.split(consumer.fuse(*columns), tiling.width, exact=True)
         steps, row = consumer.split(consumer.fuse(*rows), step, exact=True)
+        neighbours: list[Axis] = []
+        if together > 1:
+            panel, *neighbours = consumer.split(panel, together)
         if is_whole:
             consumer.reorder(*repeated, steps, panel, row, column)
             task, tiles = [*shared, *repeated, steps], panel
@@ -146,7 +165,7 @@ class Arrangement:
             group, tiles = consumer.split(
                 steps, self._steps_a_group(trip_count([*shared, *repeated, panel]), step)
             )
-            consumer.reorder(*repeated, group, panel, tiles, row, column)
+            consumer.reorder(*repeated, group, panel, tiles, *neighbours, row, column)
             task = [*shared, *repeated, group, panel]
         else:
             panels = trip_count([*shared, panel])
@@ -155,14 +174,16 @@ class Arrangement:
             )
             group, tiles = consumer.split(steps, length)
             is_enough = panels >= 4 * facts().cores and not is_blocked and trip_count([group]) == 1
-            consumer.reorder(panel, *repeated, group, tiles, row, column)
+            consumer.reorder(panel, *repeated, group, tiles, *neighbours, row, column)
             task = [*shared, panel] if is_enough else [*shared, panel, *repeated, group]
         consumer.parallel(fused := consumer.fuse(*task))
         if tiling.is_transposed:
             side = min(tiling.lanes, LARGEST_SQUARE)
             _, _, column, row = consumer.tile(column, row, side, side)
+        elif estimate(self.gemm.k) <= _SHORT_SUM and self.epilogue.pattern.cost <= _CHEAP_EPILOGUE:
+            consumer.unroll(row)  # The sums then go from their registers straight to the output.
         consumer.vectorize(row if tiling.is_transposed else column)
-        return fused, tiles
+        return fused, [tiles, *neighbours][-1]
 
     def _steps_a_group(self, panels: int, step: int) -> int:
         """With nothing to pack, a group of rows stays in the cache while every panel goes by."""

@@ -15,6 +15,7 @@ _ENOUGH_ROWS = 32
 _LONGEST_KEPT_ROW = 1 << 14
 _WORTH_KEEPING = 15  # An element that costs more is kept for the row's next pass, not computed again.
 _WINDOW = 64  # A reduction of no more terms keeps its accumulators in registers.
+_TILE_LINES, _MOST_UNROLLED_TAPS = 4, 7
 _WIDEST_COLUMNS = 1024
 _LONGEST_UNCOMPENSATED_ROW = 1024  # Of a sparse matrix. Its few blocks need no compensation, which is slow.
 _ROW_BLOCK = 64  # Most such rows are one block.
@@ -190,9 +191,15 @@ def _columns(s: Schedule, chain: ReductionChain) -> None:
     last = runs[-1][-1]
     if chain.members:  # Their regions are boxes, which a fused loop would not fill.
         runs = _apart_from_windows(s, chain, runs)
+    leader, line = chain.reductions[0], _line_of_tiles(s, chain, runs)
+    for own in _own(chain, leader, [last]):
+        analysis.pack_along(s, leader, own)
     consumer.reorder(*rows, *within)
     *outer, inner = (consumer.fuse(*run) for run in runs)
-    tiles, inner = consumer.split(inner, _width(chain, outer, inner), exact=True)
+    tiles, inner = consumer.split(inner, _width(chain, outer, inner, is_tiled=line is not None), exact=True)
+    if line is not None:
+        outer[-1], lines = consumer.split(outer[-1], _TILE_LINES)
+        consumer.reorder(tiles, lines)
     # Where ranges vary, each lane would take its own number of trips.
     for stage in (consumer, *chain.members):
         if any(
@@ -203,6 +210,9 @@ def _columns(s: Schedule, chain: ReductionChain) -> None:
         loops = within if stage is consumer else chain.within_row(stage)
         if stage.op.reduction is not None:
             loops = [*loops, *analysis.fuse_reduction_axes(s, stage)]
+        if line is not None and stage is leader:
+            (own,) = _own(chain, leader, [line])
+            loops = _jammed(s, stage, loops, own, lines if stage is consumer else own)
         stage.reorder(*loops, vector)
         stage.vectorize(vector)
     shared = share_among_threads(consumer, [*outer, tiles])
@@ -212,6 +222,36 @@ def _columns(s: Schedule, chain: ReductionChain) -> None:
     if tiles in left:
         fused = {axis for run, loop in zip(runs, outer, strict=False) if loop not in left for axis in run}
         _attach_planes(s, chain, fused, shared)
+
+
+def _line_of_tiles(s: Schedule, chain: ReductionChain, runs: list[list[Axis]]) -> Axis | None:
+    """The axis of which a tile takes several lines at once, since they share the weights of a window."""
+    leader, long = (
+        chain.reductions[0],
+        [axis for run in runs[-2:-1] for axis in run if axis.extent is not ONE],
+    )
+    is_alone = len(chain.reductions) == 1 and not chain.within_row(chain.consumer)
+    if len(long) != 1 or not is_alone or not analysis.has_fixed_ranges(leader) or len(leader.op.body) > 1:
+        return None
+    (own,) = _own(chain, leader, long)
+    is_window = 1 < trip_count(leader.op.reduce_axis) <= 4 * _WINDOW
+    return (
+        long[0]
+        if is_window and trip_count(long) >= _TILE_LINES and analysis.shared_reads(s, leader, own)
+        else None
+    )
+
+
+def _jammed(s: Schedule, stage: Stage, loops: list[Axis], line: Axis, lines: Axis) -> list[Axis]:
+    """Unrolls a tile's `lines` inside the taps that slide along them, so that neighbours share their loads."""
+    indices = [index for read in analysis.stored_reads(s, stage) for index in read.operands]
+    slides = [tap for tap in loops if any({tap, line} <= index.variables for index in indices)]
+    taps = [
+        tap for tap in slides if isinstance(tap.extent, Const) and trip_count([tap]) <= _MOST_UNROLLED_TAPS
+    ][:1]
+    for loop in (*taps, lines):
+        stage.unroll(loop)
+    return [*(loop for loop in loops if loop not in set(taps)), *taps, lines]
 
 
 def _own(chain: ReductionChain, stage: Stage, axes: Iterable[Axis]) -> set[Axis]:
@@ -241,13 +281,15 @@ def _apart_from_windows(s: Schedule, chain: ReductionChain, runs: list[list[Axis
     return parted
 
 
-def _width(chain: ReductionChain, outer: list[Axis], inner: Axis) -> int:
+def _width(chain: ReductionChain, outer: list[Axis], inner: Axis, *, is_tiled: bool) -> int:
     """Few columns where registers can keep the sums, and many where memory is to be read in long runs."""
     leader = chain.reductions[0]
     lanes, terms = _lanes_of(leader), trip_count(leader.op.reduce_axis)
     most_terms = _WINDOW if len(leader.op.reduce_axis) > 1 else 8
     is_window = terms <= most_terms or not analysis.has_fixed_ranges(leader)
-    if chain.within_row(chain.consumer):
+    if is_tiled:
+        width = 2 * lanes
+    elif chain.within_row(chain.consumer):
         width = 4 * lanes if is_window or trip_count(outer) < _ENOUGH_ROWS else 16 * lanes
     else:
         width = 4 * lanes if is_window else _WIDEST_COLUMNS
@@ -268,6 +310,6 @@ def _attach_planes(s: Schedule, chain: ReductionChain, axes: set[Axis], loop: Ax
         indices = [substitute(index, once) for index in read.operands]
         plane = [axis for axis, index in zip(stage.op.axis, indices, strict=True) if index not in fixed]
         is_small = not any(axis.extent.variables for axis in plane) and trip_count(plane) <= _LONGEST_KEPT_ROW
-        if plane and is_small and fixed <= set(indices):
+        if plane and is_small and fixed and fixed <= set(indices):
             stage.compute_at(chain.consumer, loop)
             stage.vectorize(plane[-1])

@@ -76,7 +76,7 @@ def tilings(product: Contraction, epilogue: Epilogue, facts: Facts) -> list[Tili
         operands = product.operands(own, other)
         is_prepared = bool(operands) and product.is_constant(operands)
         longest = _last_run(own, epilogue)
-        for columns in [longest, own[-1:]][: min(len(longest), 2)]:
+        for columns in (longest[start:] for start in range(len(longest))):
             packings = (_packing(operand, columns, product.reduction.axes) for operand in operands)
             packing = _PREPARED if is_prepared else max(packings, default=0)
             writing = _TRANSPOSING if is_transposed else _COPYING if order[-1] is own[-1] else _GATHERING

@@ -63,6 +63,11 @@ class Arguments:
     def has_tensors(self) -> bool:
         return len(self.views) < len(self.arrays)
 
+    @property
+    def has_containers(self) -> bool:
+        """If so, whoever keeps it must rebuild it, since the caller may go on to change a list."""
+        return any(isinstance(value, list | tuple | dict) for value in (*self.args, *self.kwargs.values()))
+
     def owners_of_arrays(self) -> list[int | str]:
         """For each, the position or the keyword of the argument that holds it."""
         return self._owners(_ARRAY)

@@ -10,8 +10,11 @@ import topi
 from genericfunc import Target
 from schedules import te
 from targets.cpu import blocking
+from tests.conftest import GPUS
+from topi.graph.transforms import pipelines
 from topi.overrides import winograd
 
+COPIES = ("send", "fetch", "receive")
 FIRST, COUNT = int(os.environ.get("RANDOM_LAYERS_FROM", "0")), 60 if os.environ.get("STRESS") else 6
 
 
@@ -158,3 +161,55 @@ def test_a_transposed_convolution_takes_the_fastest_algorithm_that_is_exact(norm
     weight[3, 4, 0, 0] = np.inf
     found = compiled()(abs(x))
     assert not np.isnan(found).any() and np.isinf(found).sum() == 24 * 24
+
+
+def test_layers_with_a_large_value_between_them_share_one_kernel(normal, checked, monkeypatch):
+    monkeypatch.setattr(pipelines, "_CACHES", 1)
+    x, wide, depth, narrow = (
+        normal(1, 8, 96, 90),
+        normal(96, 8, 1, 1),
+        normal(96, 1, 3, 3),
+        normal(8, 96, 1, 1),
+    )
+
+    def inverted_residual(x):
+        y = topi.relu(topi.conv2d(topi.relu(topi.conv2d(x, wide)), depth, padding=1, groups=96))
+        return topi.conv2d(y, narrow) + x
+
+    report = checked(inverted_residual, x, tolerance=1e-4).report()
+    assert len(report.kernels) == 1 and report.arena_bytes == 0
+
+
+@pytest.mark.parametrize("kind", ["cpu", *GPUS])
+def test_the_parts_of_a_concatenation_are_computed_in_place(normal, checked, kind):
+    x, weights = normal(2, 4, 5, 6), [normal(4, 4 * count, 1, 1) for count in (1, 2, 3)]
+
+    def densely_connected(x):
+        features = [x]
+        for weight in weights:
+            features.append(topi.conv2d(topi.relu(topi.concat(features, axis=1)), weight))
+        return topi.concat(features, axis=1)
+
+    def in_two_orders(x):
+        first, second = topi.conv2d(x, weights[0]), topi.max_pool2d(x, 3, 1, 1)
+        inner = topi.concat([first, x], axis=1)
+        return topi.concat([inner, second], axis=1), topi.concat([second, first, second], axis=-1), first
+
+    steps = [step.name for step in checked(densely_connected, x, target=kind).profile(x).steps]
+    assert [name for name in steps if "conv" not in name and not name.startswith(COPIES)] == ["a copy of x"]
+    checked(in_two_orders, x, target=kind)
+
+
+def test_a_module_with_parts_in_place_saves_and_serves_any_batch(normal, agrees, tmp_path):
+    weights = normal(5, 4, 1, 1), normal(3, 4, 3, 3), normal(2, 8, 1, 1)
+
+    def fire(x):
+        both = topi.concat([topi.conv2d(x, weights[0]), topi.conv2d(x, weights[1], padding=1)], axis=1)
+        return topi.conv2d(both, weights[2])
+
+    graph = topi.capture(fire, te.placeholder((te.var("n"), 4, te.var("h"), 6)))
+    topi.compile(graph, "cpu").save(tmp_path / "fire.topi")
+    module = topi.load(tmp_path / "fire.topi")
+    assert not any("concat" in kernel.name for kernel in module.report().kernels)
+    for shape in ((1, 4, 3, 6), (3, 4, 7, 6), (0, 4, 2, 6)):
+        agrees(module, fire, normal(*shape))

@@ -194,3 +194,14 @@ def test_mistakes_are_named(x):
         topi.compile(topi.exp)
     with pytest.raises(topi.ShapeError):
         topi.capture(lambda x: x @ x, x)
+
+
+def test_a_list_that_changes_after_a_call_is_recorded_as_it_was(normal, checked):
+    def growing(x):
+        parts, axes = [x, x + 1], [0]
+        first, total = topi.concat(parts), topi.sum(x, axes)
+        parts.append(x + 2)
+        axes[0] = 1
+        return first, total, topi.concat(parts)
+
+    checked(growing, normal(3, 3))

@@ -17,7 +17,7 @@ from schedules.ir.expr import ZERO
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.te.declaration import copy_of
-from schedules.te.tensor import dense_strides
+from schedules.te.tensor import dense_strides, redeclared
 from targets.codegen.processes import Batch
 from targets.cpu import hardware
 from targets.errors import NoCompilerError, UnsupportedError
@@ -29,6 +29,7 @@ from topi.dispatch.choices import Choice, choice_of
 from topi.dispatch.implementations import defined
 from topi.dispatch.kernels import CompiledKernel
 from topi.graph.compiler.kernels import FusedGroup
+from topi.graph.compiler.placement import Placement
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Node, Value, key_of, variables_of
 from topi.graph.runtime.delegates import SubgraphDelegate
@@ -105,8 +106,12 @@ class Assembler:
         target = Target.current(allow_none=False)
         used = (value for value in passed.inputs if passed.readers[value] or value in passed.output_set)
         operands = {value: self._brought(self._whole[value], home_of(target)) for value in used}
+        placement = Placement(passed, functools.partial(_fresh, passed, target))
         for node in passed.nodes:
-            self._add_node(node, passed, operands, target)
+            if node in placement.parts:
+                self._join(node, placement, operands, target)
+            else:
+                self._add_node(node, passed, operands, placement.written(node), target)
             tick()
         for value, result in zip(given.outputs, passed.outputs, strict=True):
             found = self._operand(result, operands, target)
@@ -167,7 +172,19 @@ class Assembler:
             self._constants[id(data), home] = [_constant(name, data, home)], data
         return self._constants[id(data), home][0][0]
 
-    def _add_node(self, node: Node, graph: Graph, operands: dict[Value, Operand], target: Target) -> None:
+    def _join(self, node: Node, placement: Placement, operands: dict[Value, Operand], target: Target) -> None:
+        """A concatenation, which copies just the parts that were not computed in their places."""
+        binding, (whole,) = binding_of(node), node.outputs
+        self.choices.append(
+            choice_of(node.operator, target, binding.chosen, binding.scheduler, False, (), node.name)
+        )
+        for part, place in placement.missing(node):
+            self._copied(part, self._operand(part, operands, target), target, place)
+        operands[whole] = _plainly(whole, placement.places[whole])
+
+    def _add_node(
+        self, node: Node, graph: Graph, operands: dict[Value, Operand], place: Operand | None, target: Target
+    ) -> None:
         calls = [(member, binding_of(member)) for member in calls_of(node)]
         for member, binding in calls:
             chosen = binding.chosen, binding.scheduler, binding.record is not None, binding.inner
@@ -180,9 +197,9 @@ class Assembler:
         strides = {value: operands[value].strides if value.constant is None else None for value in inputs}
         orders = {value: graph.orders[value] for value in inside if value in graph.orders}
         for value in node.outputs:
-            laid_out = dense_strides(value.shape, orders[value]) if value in orders else None
-            operands[value] = Operand(_storage(value, home_of(target)), ZERO, laid_out)
-        group, knobs = FusedGroup(calls, strides, orders, target), module_knobs.current.get()
+            operands[value] = _plainly(value, place or _fresh(graph, target, value))
+        group = FusedGroup(calls, strides, orders, target, written=place and place.strides)
+        knobs = module_knobs.current.get()
         group = group if knobs is None else attrs.evolve(group, tuned=knobs.wanted.get(group.scope, {}))
         if isinstance(kernel := self._pool.kernel(group), str):
             return self._blame(group, kernel)
@@ -245,22 +262,35 @@ class Assembler:
         for node in guilty or [node for node, _ in group.calls]:
             self.failures |= {(name, group.target): reason for name in node.names}
 
-    def _copied(self, value: Value, operand: Operand, target: Target) -> Operand:
+    def _copied(
+        self, value: Value, operand: Operand, target: Target, place: Operand | None = None
+    ) -> Operand:
         source = te.placeholder(value.shape, value.dtype, "source", strides=operand.strides)
-        copy = copy_of(source, "copy")
+        made = place or Operand(_storage(value, home_of(target)))
+        (copy,) = redeclared(copy_of(source, "copy").op, strides=made.strides)
         try:
             with target:
                 executable = executable_of(schedule_injective(copy), [source, copy], target, "copy")
         except NoCompilerError:
-            return self._copied(value, operand, Target("reference"))
+            return self._copied(value, operand, Target("reference"), place)
         self._pool.start(executable)
-        made, name = Operand(_storage(value, home_of(target))), f"a copy of {value.name}"
+        name = f"a copy of {value.name}"
         self.steps.append(Compute(name, [operand], [made], self.partition, "copy", executable))
         return made
 
 
 def _storage(value: Value, home: Target | None) -> ArrayStorage:
     return ArrayStorage(value.name, home, tuple(map(convert, value.shape)), value.dtype)
+
+
+def _fresh(graph: Graph, target: Target, value: Value) -> Operand:
+    order = graph.orders.get(value, range(value.ndim))
+    return Operand(_storage(value, home_of(target)), ZERO, dense_strides(value.shape, order))
+
+
+def _plainly(value: Value, operand: Operand) -> Operand:
+    """With no strides if they are row-major."""
+    return operand._replace(strides=None) if layouts.is_row_major(value.shape, operand.strides) else operand
 
 
 def _constant(name: str, data: npt.NDArray[Any], home: Target | None) -> ArrayStorage:

@@ -37,6 +37,8 @@ class FusedGroup:
     target: Target
     tuned: Mapping[str, object] = attrs.field(factory=dict)
     """The values of its knobs, if the module is tuned."""
+    written: Sequence[Size] | None = attrs.field(default=None, kw_only=True)
+    """The strides of its one output, if that is a part of a larger array."""
 
     @property
     def key(self) -> Hashable:
@@ -47,6 +49,7 @@ class FusedGroup:
             *[(key_of(strides), value.constant is None) for value, strides in self.inputs.items()],
             *[(binding, *map(places.get, node.inputs)) for node, binding in self.calls],
             *map(self.orders.get, values[len(self.inputs) :]),
+            key_of(self.written),
         )
 
     def kernel(self, sizes: Mapping[Var, Any] | None = None) -> CompiledKernel:
@@ -106,7 +109,10 @@ class FusedGroup:
             results = results or binding.results(*now(node.call.rebuilt(operands))).tensors
             for value, tensor in zip(node.outputs, results, strict=True):
                 tensor = tensor if node is self.calls[-1][0] else _rounded(tensor)
-                tensors[value] = _laid_out(tensor, self.orders.get(value))
+                order = self.orders.get(value)
+                strides = None if order is None else dense_strides(tensor.shape, order)
+                is_part = self.written is not None and node is self.calls[-1][0]
+                tensors[value] = _laid_out(tensor, now(self.written) if is_part else strides)
         return inputs, [tensors[value] for value in self.calls[-1][0].outputs]
 
 
@@ -135,9 +141,9 @@ def _rounded(tensor: te.Tensor) -> te.Tensor:
     return tensor
 
 
-def _laid_out(tensor: te.Tensor, order: Order | None) -> te.Tensor:
-    if order is None and tensor.op.strides is None:
+def _laid_out(tensor: te.Tensor, strides: Sequence[Size] | None) -> te.Tensor:
+    if strides is None and tensor.op.strides is None:
         return tensor
     if type(tensor.op) is not te.ComputeOp or tensor.op.num_outputs > 1:
         tensor = copy_of(tensor, tensor.name)
-    return redeclared(tensor.op, strides=None if order is None else dense_strides(tensor.shape, order))[0]
+    return redeclared(tensor.op, strides=None if strides is None else tuple(strides))[0]

@@ -52,7 +52,7 @@ class Recorder(Interceptor):
         values = [self.value_of(array) for array in arguments.arrays]
         if arguments.has_symbols:
             arguments = Arguments(*tree_map(as_expression, arguments.rebuilt(values)))
-        elif not all(map(is_, values, arguments.arrays)):
+        elif arguments.has_containers or not all(map(is_, values, arguments.arrays)):
             arguments = Arguments(*arguments.rebuilt(values))
         name = self.unused(self.standing_for[-1] if self.standing_for else operator.__name__)
         node = Node(self.standing_for or (name,), operator, arguments, ())

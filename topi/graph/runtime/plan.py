@@ -108,7 +108,10 @@ class ExecutionPlan:
         self._build_in_outputs(last, apart)
         for at, step in enumerate(steps):
             dying = [old for old in self._overwritable(step) if last[old] == at and old in numbers]
-            for storage, _, _ in (operand for operand in step.outputs if operand.storage not in self._bases):
+            new = (operand.storage for operand in step.outputs if operand.storage not in self._bases)
+            for storage in (
+                storage for storage in new if storage not in numbers
+            ):  # Several may write its parts.
                 if dying and apart.isdisjoint([storage, dying[0]]):
                     region, number = numbers[storage] = numbers[dying[0]]
                     block = blocks[region][number]
@@ -162,7 +165,7 @@ class ExecutionPlan:
 
     def _overwritable(self, step: ProgramStep) -> Iterator[ArrayStorage]:
         """Inputs whose every element lies where the output's that is made from it would."""
-        if not isinstance(step, Compute) or step.for_sizes is not None:
+        if not isinstance(step, Compute) or step.for_sizes is not None or step.outputs[0].offset is not ZERO:
             return
         written = step.outputs[0].storage
         for storage, offset, _ in (step.inputs[place] for place in sorted(step.in_place)):

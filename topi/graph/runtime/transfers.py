@@ -1,5 +1,6 @@
 """The steps that copy between devices, and the order in which they overlap most with work."""
 
+import collections
 import heapq
 from collections.abc import Sequence
 
@@ -53,19 +54,21 @@ def overlapped(steps: Sequence[ProgramStep]) -> list[ProgramStep]:
     """Devices get their work as early as can be, and the host waits for one only when it has nothing else to do."""
     if not any(isinstance(step, Send | Fetch) for step in steps):
         return list(steps)
-    writers = {operand.storage: place for place, step in enumerate(steps) for operand in step.outputs}
-    needs = [
-        {steps.index(step.fetch)}
-        if isinstance(step, Arrive)
-        else {writers[storage] for storage, _, _ in step.inputs if storage in writers}
-        for step in steps
-    ]
+    writers: dict[ArrayStorage, list[int]] = collections.defaultdict(
+        list
+    )  # A concatenation's parts have one each.
+    needs = []
+    for place, step in enumerate(steps):
+        earlier = {writer for operand in step.inputs for writer in writers[operand.storage]}
+        needs.append({steps.index(step.fetch)} if isinstance(step, Arrive) else earlier)
+        for operand in step.outputs:
+            writers[operand.storage].append(place)
     followers: list[list[int]] = [[] for _ in steps]
     feeds_a_device = [isinstance(step, Send) for step in steps]
     for place in reversed(range(len(steps))):
-        for earlier in needs[place]:
-            followers[earlier].append(place)
-            feeds_a_device[earlier] |= feeds_a_device[place]
+        for needed in needs[place]:
+            followers[needed].append(place)
+            feeds_a_device[needed] |= feeds_a_device[place]
 
     def urgency(place: int) -> tuple[int, int]:
         step = steps[place]

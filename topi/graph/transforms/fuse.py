@@ -12,8 +12,10 @@ from schedules.generic.fusion import stored_vertices
 from schedules.schedule.stage import Refusal
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Node, Value
+from topi.graph.transforms import pipelines
 from topi.graph.transforms.binding import Binding, binding_of
 from topi.graph.transforms.compounds import fused, with_groups
+from topi.graph.transforms.concats import free_concats
 
 _MOST_NODES = 40
 _MOST_INPUTS = 24  # Well inside the parameters that a GPU's kernel may have.
@@ -31,6 +33,9 @@ def fuse(graph: Graph) -> Graph:
     bindings = {node: binding_of(node) for node in graph.nodes if not node.members}
     bindings = {node: binding for node, binding in bindings.items() if binding.stages or binding.is_ordered}
     stored, refused = _stored_values(graph, bindings)
+    if joins := free_concats(bindings, stored):
+        bindings = {node: binding for node, binding in bindings.items() if node not in joins}
+        stored, refused = _stored_values(graph, bindings)
     groups: dict[Node, _Group] = {}
     for node, binding in reversed(bindings.items()):
         readers = {groups.get(reader) for value in node.outputs for reader in graph.readers[value]}
@@ -47,11 +52,33 @@ def fuse(graph: Graph) -> Graph:
         is_copied = node.outputs[0] in graph.output_set and node.outputs[0].strides is not None
         if not binding.is_view or is_copied:
             groups[node] = _Group([node], set(node.inputs))
+    _merge_pipelines(graph, groups, bindings)
     made = {}
     for group in dict.fromkeys(groups.values()):
         if len(members := _without_free_views(group.members[::-1], bindings)) > 1:
             made.update(dict.fromkeys(members, fused(members)))
     return attrs.evolve(with_groups(graph, made), refused=refused)
+
+
+def _merge_pipelines(graph: Graph, groups: dict[Node, _Group], bindings: Mapping[Node, Binding]) -> None:
+    """Joins groups across the largest values, which their one kernel then computes a block at a time."""
+    last = (group.members[0] for group in dict.fromkeys(groups.values()))
+    large = [node for node in last if len(node.outputs) == 1 and pipelines.is_large(node.outputs[0])]
+    for node in sorted(large, key=lambda node: -pipelines.bytes_of(node.outputs[0])):
+        (value,), producer = node.outputs, groups[node]
+        consumer, *others = {groups.get(reader) for reader in graph.readers[value]} or [None]
+        if consumer is None or others or value in graph.output_set:
+            continue
+        # A view is free only of what is stored.
+        if any(bindings[reader].is_view for reader in graph.readers[value]):
+            continue
+        inputs = consumer.inputs - {value} | producer.inputs
+        has_room = (
+            len(consumer.members) + len(producer.members) <= _MOST_NODES and len(inputs) <= _MOST_INPUTS
+        )
+        if has_room and pipelines.can_stream(producer.members, consumer.members, bindings):
+            consumer.members, consumer.inputs = consumer.members + producer.members, inputs
+            groups.update(dict.fromkeys(producer.members, consumer))
 
 
 def _has_anchor(group: _Group, bindings: Mapping[Node, Binding]) -> bool:

@@ -5,6 +5,7 @@ convolution reads the input as it lies, and the last kernel writes the output ro
 """
 
 import functools
+from collections.abc import Mapping
 
 import attrs
 
@@ -12,10 +13,13 @@ from schedules import knob, te
 from schedules.ir.cost import estimate
 from targets.backend import facts
 from topi.graph.ir.graph import Graph
-from topi.graph.ir.nodes import Order, Value, type_text, variables_of
+from topi.graph.ir.nodes import Node, Order, Value, type_text, variables_of
 from topi.graph.transforms.binding import Binding, binding_of
 from topi.graph.transforms.compounds import calls_of
+from topi.graph.transforms.pipelines import bytes_of
 from topi.ops import views
+
+_MOST_SHRINKING = 32  # To transpose an output that is smaller still costs little.
 
 
 def choose_layouts(graph: Graph) -> Graph:
@@ -24,6 +28,7 @@ def choose_layouts(graph: Graph) -> Graph:
     flat, moves = attrs.evolve(graph, nodes=tuple(bindings)), functools.cache(_moves)
     has_vectors = facts().vector_bytes > 0
     orders = {value: _order(value) for value in graph.inputs if value.strides is not None}
+    row_major = _bound_for_outputs(flat, bindings)
     for node, binding in bindings.items():
         value, *others = node.outputs
         if others or value in graph.output_set or not binding.stages or binding.is_view:
@@ -34,6 +39,8 @@ def choose_layouts(graph: Graph) -> Graph:
         order, are_views = None, all(reader.is_view for reader in readers)
         if readers and (are_views or not all(reader.stages for reader in readers)):
             order = _for_permutation(flat, value)
+        elif anchors and len(node.inputs) > 1 and value in row_major:
+            continue
         elif (declared := binding.outputs[0]).op.strides is not None:
             order = _order(declared)
         elif has_vectors and 0 < space < value.ndim and _wants_channels_last(value):
@@ -52,6 +59,16 @@ def choose_layouts(graph: Graph) -> Graph:
 def _wants_channels_last(value: Value) -> bool:
     """Values of one type share the knob, since those are often added to each other."""
     return knob(f"channels last in {type_text(value.dtype, value.shape)}", (True, False))
+
+
+def _bound_for_outputs(graph: Graph, bindings: Mapping[Node, Binding]) -> set[Value]:
+    """The outputs, and what reaches a large one with no contraction on the way, which could change layouts for free."""
+    sizes = {value: bytes_of(value) for value in graph.outputs}
+    for node, binding in reversed(list(bindings.items())):
+        size = max(sizes.get(value, 0) for value in node.outputs)
+        if size and binding.stages and not binding.is_view and not any(s.contraction for s in binding.stages):
+            sizes.update((value, size) for value in node.inputs if bytes_of(value) <= _MOST_SHRINKING * size)
+    return set(sizes)
 
 
 def _order(value: Value | te.Tensor) -> Order:

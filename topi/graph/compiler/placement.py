@@ -1,0 +1,83 @@
+"""Gives the parts of a concatenation their places in its memory, where their kernels then write them."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+from schedules.ir.expr import Expr
+from schedules.ir.polynomial import Polynomial
+from schedules.ir.promotion import convert
+from topi.graph.ir.graph import Graph
+from topi.graph.ir.nodes import Node, Value
+from topi.graph.runtime.program import Operand
+from topi.graph.transforms.binding import binding_of
+from topi.graph.transforms.compounds import calls_of
+from topi.graph.transforms.concats import joined_axis
+
+
+class Placement:
+    """`fresh` gives a value memory of its own, with its strides spelled out."""
+
+    def __init__(self, graph: Graph, fresh: Callable[[Value], Operand]) -> None:
+        self.places: dict[Value, Operand] = {}
+        """Where a value is to be computed, or else copied by the first concatenation that needs it."""
+        self.parts: dict[Node, list[tuple[Value, Operand]]] = {}
+        """For each concatenation that needs no kernel, where each of its parts has to be."""
+        self._computed = {
+            node.outputs[0] for node in graph.nodes if _writes_anywhere(node)
+        } - graph.output_set
+        """The values whose kernels can write to any place."""
+        self._copied: set[Value] = set()
+        for node in reversed(graph.nodes):
+            axis = None if node.members else joined_axis(node, binding_of(node))
+            if axis is None or self._computed.isdisjoint(node.inputs):
+                continue
+            (whole,), parts = node.outputs, node.arguments["arrays"]
+            starts = list(
+                itertools.accumulate((convert(part.shape[axis]) for part in parts[:-1]), initial=convert(0))
+            )
+            # A later, longer concatenation may hold these parts side by side already, as in a densely connected net.
+            first = self.places.get(parts[0]) if whole in self._computed else None
+            found = _slices(first, axis, starts) if first else []
+            if not found or not all(map(_is_same_place, map(self.places.get, parts), found)):
+                first = fresh(whole)
+            home = self.places.setdefault(whole, first or fresh(whole))
+            self.parts[node] = list(zip(parts, _slices(home, axis, starts), strict=True))
+            for part, place in self.parts[node]:
+                if part not in graph.output_set:
+                    self.places.setdefault(part, place)
+
+    def written(self, node: Node) -> Operand | None:
+        """Where the node's kernel is to write its one output; None for memory of its own."""
+        return self.places.get(node.outputs[0]) if node.outputs[0] in self._computed else None
+
+    def missing(self, node: Node) -> Iterator[tuple[Value, Operand]]:
+        """The parts that a concatenation has to copy. Ask in the order in which they run."""
+        for part, place in self.parts[node]:
+            is_home = _is_same_place(self.places.get(part), place)
+            if not is_home or not (part in self._computed or part in self._copied):
+                self._copied.update([part] if is_home else [])
+                yield part, place
+
+
+def _is_same_place(first: Operand | None, second: Operand) -> bool:
+    if (
+        first is None
+        or first.storage is not second.storage
+        or first.strides is None
+        or second.strides is None
+    ):
+        return False
+    pairs = zip((first.offset, *first.strides), (second.offset, *second.strides), strict=True)
+    return all(Polynomial.of(convert(a)) == Polynomial.of(convert(b)) for a, b in pairs)
+
+
+def _slices(whole: Operand, axis: int, starts: Sequence[Expr]) -> list[Operand]:
+    assert whole.strides is not None
+    return [whole._replace(offset=whole.offset + start * whole.strides[axis]) for start in starts]
+
+
+def _writes_anywhere(node: Node) -> bool:
+    """Whether generated code writes its one output, at whatever strides."""
+    bindings = [binding_of(call) for call in calls_of(node)]
+    is_view = len(bindings) == 1 and bindings[0].is_view
+    return len(node.outputs) == 1 and not is_view and all(binding.stages for binding in bindings)
