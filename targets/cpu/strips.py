@@ -32,7 +32,9 @@ def arrange_strips(product: Contraction, strips: Strips) -> Epilogue | None:
     scores, last = product.epilogue(), analysis.match_contraction(s, strips.last.stage)
     if last is None or not analysis.is_unscheduled(scores.stage):
         return scores
-    last = last.without_invariants()  # A row's total then divides each result, and not each weight.
+    product = product.absorb_inputs(*product.sides).absorb_inputs(*product.sides[::-1])
+    # A row's total divides each result, and not each weight.
+    last = last.without_invariants().absorb_inputs(columns, rows)
     result = last.epilogue()
     pairs = [
         (a, b)
@@ -44,11 +46,8 @@ def arrange_strips(product: Contraction, strips: Strips) -> Epilogue | None:
     if not pairs or not (end is result.stage or end is last.stage or end.is_inlined):
         return scores
     early, late = min(pairs, key=lambda pair: pair[0].cycles + pair[1].cycles)
-    own, other = product.sides[early.side], product.sides[1 - early.side]
-    before = _Half(product.absorb_inputs(own, other).absorb_inputs(other, own), scores, early)
-    behind = _Half(
-        _with_stored_weights(last.absorb_inputs(columns, rows), result, rows, columns), result, late
-    )
+    before = _Half(product, scores, early)
+    behind = _Half(_with_stored_weights(last, result, rows, columns), result, late)
     tiles = _tiles_a_strip(before, behind)
     live = analysis.live_keys(before.product, strips, behind.product, tiles * late.height)
 

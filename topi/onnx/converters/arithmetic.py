@@ -27,12 +27,22 @@ _OPERATORS = {
     "Mul": ops.multiply, "Neg": ops.negative, "Not": ops.logical_not, "Or": ops.logical_or,
     "Reciprocal": ops.reciprocal, "Relu": ops.relu, "Round": ops.round, "Sigmoid": ops.sigmoid,
     "Sign": ops.sign, "Sin": ops.sin, "Sinh": ops.sinh, "Sqrt": ops.sqrt, "Sub": ops.subtract,
-    "Tan": ops.tan, "Tanh": ops.tanh, "Where": ops.where, "Xor": ops.logical_xor,
+    "Tan": ops.tan, "Tanh": ops.tanh, "Xor": ops.logical_xor,
 }  # fmt: skip
 for _name, _operator in _OPERATORS.items():
     register(_name)(_operator)
 register("Max")(lambda *parts: functools.reduce(ops.maximum, parts))
 register("Min")(lambda *parts: functools.reduce(ops.minimum, parts))
+
+
+@register("Where")
+def where(condition: Value, x: Value, y: Value) -> Value:
+    """A constant fill is written into the kernel, where a schedule can see that it is a mask's ``-inf``."""
+    for fill, other in ((x, y), (y, x)):
+        if fill.constant is not None and not fill.ndim and is_float(fill) and fill.dtype == other.dtype:
+            number = float(fill.constant)
+            return ops.where(condition, *((number, y) if fill is x else (x, number)))
+    return ops.where(condition, x, y)
 
 
 @internal
