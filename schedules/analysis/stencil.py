@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import bisect
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,6 +26,7 @@ from schedules.ir.expr import (
     reads_in,
     rewrite,
     substituter,
+    variables_in,
     walk,
 )
 from schedules.ir.operations import call, cast, select
@@ -39,7 +40,9 @@ from schedules.te.tensor import ComputeOp, Tensor
 
 _MOST_CHANNELS, _SHORTEST_ROW = 4, 16
 _WIDEST_WINDOW = 48  # Past this, the overlap between tiles costs more than storing a stage does.
-_MOST_MEMBERS = 200
+_DEEPEST = (
+    10  # Members with windows. More would save little memory traffic, and make a kernel slow to compile.
+)
 _MOST_TRIED = 1 << 16
 _LONGEST_CHAIN = 8  # Of terms that are joined one after another, each waiting for the last.
 
@@ -102,15 +105,17 @@ def match_stencil(schedule: Schedule, consumer: Stage) -> Stencil | None:
     row_axis = len(axes) - 1 - has_channels
     windows: dict[Stage, list[Window | None]] = {consumer: [Window(1, 0, 0)] * (row_axis + 1)}
     users: dict[Tensor, list[Stage]] = defaultdict(list)
+    depth = 0
     for stage in reversed(schedule.stages):
         for tensor in stage.op.input_tensors:
             users[tensor].append(stage)
         readers = [reader for tensor in stage.destinations for reader in users[tensor]]
         is_private = readers and all(reader in windows for reader in readers) and not stage.is_output
-        if is_private and _is_free(stage) and len(stage.op.axis) > row_axis and len(windows) <= _MOST_MEMBERS:
+        if is_private and _is_free(stage) and len(stage.op.axis) > row_axis and depth < _DEEPEST:
             found = [_window(stage, readers, windows, place) for place in range(row_axis + 1)]
             if all(found[: max(row_axis, 1)]):
                 windows[stage] = found
+                depth += _reads_a_window(stage) or _slices_a_window(schedule, stage)
     sliding = [stage for stage in windows if _reads_a_window(stage) or _slices_a_window(schedule, stage)]
     if not sliding:
         return None
@@ -233,31 +238,34 @@ def _window_of(read: Read, op: ComputeOp, place: int) -> Window | None:
     axis, index = op.axis[place], read.operands[place]
     if index is axis or (axis.extent is ONE and convert(read.tensor.shape[place]) is ONE):
         return Window(1, 0, 0)
+    return None if index.reads else _window_along(index, axis)
+
+
+@functools.lru_cache(maxsize=256)
+def _window_along(index: Expr, axis: Axis) -> Window | None:
     reduced = [each for each in axes_in(index) if each is not axis]
     line = Polynomial.of(rewrite(index, in_the_interior)).linear_in(axis)
-    is_small = all(each.kind == "reduce" and _is_fixed(each) for each in reduced)
-    if index.reads or line is None or (stride := line[0].constant or 0) <= 0:
+    if line is None or (stride := line[0].constant or 0) <= 0:
         return None
-    if not is_small or trip_count(reduced) > _WIDEST_WINDOW:
+    if (
+        not all(each.kind == "reduce" and _is_fixed(each) for each in reduced)
+        or trip_count(reduced) > _WIDEST_WINDOW
+    ):
         return None
-    spans = [_span(tap - stride * axis, axis) for (tap,) in _at_each_point(reduced, [index])]
-    ends = [end for span in spans if span is not None for end in span]
-    return None if None in spans or not ends else Window(stride, min(ends), max(ends))
+    distances = [tap - stride * axis for (tap,) in _at_each_point(reduced, [index])]
+    below, above = _most([-distance for distance in distances], axis), _most(distances, axis)
+    return None if below is None or above is None else Window(stride, -below, above)
 
 
-def _span(distance: Expr, axis: Axis) -> tuple[int, int] | None:
-    """Bounds on `distance` over `axis`. Trying each index settles any edge, but a varying size needs a proof."""
-    if distance.variables <= {axis} and _is_fixed(axis) and 0 < trip_count([axis]) <= _MOST_TRIED:
-        values = on_arrays(distance, {axis: np.arange(trip_count([axis]))})
-        return int(values.min()), int(values.max())
-    holds, limits = within_axes(Ranges(), [axis]).is_nonnegative, range(-_WIDEST_WINDOW, _WIDEST_WINDOW + 1)
-    if not (holds(distance + limits[-1]) and holds(limits[-1] - distance)):
-        return None
-
-    def at_most(value: Expr) -> int:
-        return limits[bisect.bisect_left(limits[:-1], True, key=lambda limit: holds(limit - value))]
-
-    return -at_most(-distance), at_most(distance)
+def _most(distances: list[Expr], axis: Axis) -> int | None:
+    """A bound on them all over `axis`. Trying each index settles any edge, but a varying size needs a proof."""
+    if variables_in(*distances) <= {axis} and _is_fixed(axis) and trip_count([axis]) <= _MOST_TRIED:
+        points: dict[Expr, object] = {axis: np.arange(trip_count([axis]))}
+        return max((int(on_arrays(distance, points).max()) for distance in distances), default=None)
+    goals, holds = list(map(Polynomial.of, distances)), within_axes(Ranges(), [axis]).is_nonnegative
+    inside = (Polynomial.of(rewrite(distance, in_the_interior)).constant for distance in distances)
+    limits = range(max((each or 0 for each in inside), default=0), _WIDEST_WINDOW)
+    return next((limit for limit in limits if all(holds(-goal + limit) for goal in goals)), None)
 
 
 def _at_each_point(axes: Sequence[Axis], values: Sequence[Expr]) -> Iterator[list[Expr]]:

@@ -109,9 +109,10 @@ def with_channels_unrolled(lanes: loops.For) -> loops.For:
     return attrs.evolve(lanes, body=unrolled(lanes.body))
 
 
-def interleaved_stores(block: loops.Block, lane: Var) -> dict[loops.Statement, list[loops.Store]]:
+def interleaved_stores(block: loops.Block, lanes: loops.For) -> dict[loops.Statement, list[loops.Store]]:
     """For each store that fills a run of memory together with others, all of them in the order of their places."""
     read = {node.buffer for node in loops.walk(*loops.expressions(block)) if isinstance(node, Load)}
+    named = {let.variable for let in loops.statements(lanes.body) if isinstance(let, loops.Let)}
     stores = defaultdict(list)
     for statement in loops.statements(block):
         if isinstance(statement, loops.Store) and statement.buffer not in read:
@@ -121,8 +122,8 @@ def interleaved_stores(block: loops.Block, lane: Var) -> dict[loops.Statement, l
         run.sort(key=lambda store: Polynomial.of(store.index).terms.get((), 0))
         first = Polynomial.of(run[0].index)
         is_run = all(Polynomial.of(store.index) == first + place for place, store in enumerate(run))
-        is_plain = not run[0].index.reads and set(run) <= set(block)
-        if 1 < len(run) == _step(run[0], lane) and is_run and is_plain:
+        is_plain = not run[0].index.reads and named.isdisjoint(first.variables) and set(run) <= set(block)
+        if 1 < len(run) == _step(run[0], lanes.variable) and is_run and is_plain:
             found.update(dict.fromkeys(run, run))
     return found
 

@@ -101,7 +101,13 @@ def _slide(s: Schedule, stencil: Stencil, stored: dict[Stage, list[Window | None
     down = next((place for place, overlap in enumerate(overlaps) if overlap), row_axis - 1)
     *outer, rows, columns = consumer.op.axis[: down + 2]
     width = _tile_width(stored, down, columns)
-    if _window_bytes(stored, down, width) > _MOST_BYTES:
+    is_bounded = all(
+        isinstance(axis.extent, Const) for member in stored for axis in member.op.axis[down + 2 :]
+    )
+    if not is_bounded or _window_bytes(stored, down, width) > (_MOST_BYTES if width is None else _room()):
+        stored.popitem()  # The earliest has the widest window. It is left to end a stencil of its own.
+        if stored or consumer.op.reduction is not None:
+            _slide(s, stencil, stored)
         return
     blocks: list[tuple[Expr, int]] = [(axis, 1) for axis in (*outer, rows)]
     if width is not None:
@@ -121,17 +127,23 @@ def _slide(s: Schedule, stencil: Stencil, stored: dict[Stage, list[Window | None
 
 def _tile_width(stored: dict[Stage, list[Window | None]], down: int, columns: Axis) -> int | None:
     """None for the whole axis. One of varying length is cut, so that the windows have a fixed size."""
-    if not stored or not all(windows[down + 1] for windows in stored.values()):
+    across = [window for windows in stored.values() if (window := windows[down + 1])]
+    if not across or len(across) < len(stored):
         return None
-    room = second_cache(facts()) * 3 // 4
-    if isinstance(columns.extent, Const) and _window_bytes(stored, down, None) <= room:
+    if isinstance(columns.extent, Const) and _window_bytes(stored, down, None) <= _room():
         return None
     if not isinstance(columns.extent, Const) and any(member.op.reduce_axis for member in stored):
         return None  # Its loops would run on, with every lane masked, to the end of the last tile.
-    width = _WIDEST_TILE
-    while width > 8 and (_window_bytes(stored, down, width) > room or width >= 2 * trip_count([columns])):
+    width, least = _WIDEST_TILE, 4 * max(window.length(2) for window in across)
+    while width >= 2 * least and (
+        _window_bytes(stored, down, width) > _room() or width >= 2 * trip_count([columns])
+    ):
         width //= 2
     return width
+
+
+def _room() -> int:
+    return min(second_cache(facts()) * 3 // 4, _MOST_BYTES)
 
 
 def _tile_height(rows: Axis, overlap: int, others: int) -> int:

@@ -52,19 +52,18 @@ class _Lanes:
     def block(self, block: loops.Block, ranges: loops.Ranges, mask: Expr | None) -> loops.Block:
         result: list[loops.Statement] = []
         neighbours = gathers.loads_in([root for statement in block for root in statement.expressions])
-        interleaved = shuffles.interleaved_stores(block, self.lane) if mask is None else {}
+        interleaved = shuffles.interleaved_stores(block, self.loop) if mask is None else {}
         held: dict[loops.Statement, Expr] = {}
         for statement in block:
             values = _Values(self, ranges, mask, result, neighbours)
             match statement:
-                case loops.Store(buffer) if statement in interleaved and buffer not in self.buffers:
-                    run = interleaved[statement]
-                    first = loops.substitute(run[0].index, {self.lane: ZERO})
-                    if values.varies(first):
-                        values.store(statement)
-                        continue
-                    held[statement] = values.named("channel", values.vector(statement.value))
+                case loops.Store(buffer, _, value) if statement in interleaved and buffer not in self.buffers:
+                    run, held[statement] = (
+                        interleaved[statement],
+                        values.named("channel", values.vector(value)),
+                    )
                     if all(store in held for store in run):
+                        first = loops.substitute(run[0].index, {self.lane: ZERO})
                         result += shuffles.store_interleaved(buffer, first, [held[store] for store in run])
                 case loops.Store():
                     values.store(statement)
@@ -97,7 +96,7 @@ class _Lanes:
             first = own if own.reads else simplify(loops.substitute(own, {self.lane: ZERO}))
             has_lane = first is TRUE and mask is holds and values.mask is None
             known = shuffles.by_lane(own, self.lane, self.active[values.mask]) if mask is holds else {}
-            mask = values.both(values.mask, mask)
+            mask = values.named("active", values.both(values.mask, mask))
             self.active[mask] = [lane for lane, is_active in known.items() if is_active]
             entry = loops.conjunction([*shared, TRUE if has_lane else Call("any", "bool", (mask,))])
             inner = self.block(body, values.ranges.assuming(*shared), mask)
@@ -367,7 +366,7 @@ class _Values:
         return value != 0 if dtype == "bool" else cast(value, dtype)
 
     def _is_active(self) -> Expr:
-        return TRUE if self.mask is None else self._of_lane(self.named("active", self.mask), "bool")
+        return TRUE if self.mask is None else self._of_lane(self.mask, "bool")
 
     def _scalar(self, root: Expr) -> Expr:
         """`root` in one lane, touching no memory if the lane is not active."""
