@@ -173,7 +173,7 @@ class Accumulator:
         self.schedule.replace(self.stage, made.declared())
 
     def _reducer(self) -> Reducer | None:
-        """A part's product of floats might overflow where the whole does not, so those are left in order."""
+        """What joins the terms in any grouping. None if that might differ, or the stage carries more than the total."""
         op, dtype, operation = self.stage.op, self.term.dtype, self.operation
         reads = reads_in(*op.body)
         if any(own.is_inlined and own.op.time is op.time for own in self.schedule.stages):
@@ -184,6 +184,8 @@ class Accumulator:
             if lag_of(read, op.indices, op.time) not in ((0, 1) if read.tensor in self.tensors else (0,)):
                 return None
         if dtypes.is_float(dtype) and operation == "multiply":
+            reason = "a part's product of floats might overflow where the whole does not"
+            self.stage.refuse("parallel scan", reason, "If the factors are positive, sum their logarithms.")
             return None
         if len(self.tensors) > 1:
             return _PAIRS

@@ -82,7 +82,11 @@ def _invariants(values: Sequence[Expr], time: Axis) -> list[Expr]:
 def arrange_step(scan: Scan, arrange: Callable[[Schedule], object]) -> bool:
     """Has `arrange` schedule the step, and says whether it did. A step that is one nest of loops needs none of this."""
     schedule, stages = scan.schedule, scan.stages
-    if holds_its_time(stages, schedule.stages) or not _reads_only_steps(stages, scan.time):
+    if holds_its_time(stages, schedule.stages):
+        return False
+    if not _reads_only_steps(stages, scan.time):
+        reason = "its scan reads further back than the init is known to reach"
+        stages[-1].refuse("schedule of its step", reason, "Give the init that many steps, as a fixed number.")
         return False
     step = _Step(schedule, scan.time, stages)
     arrange(step.schedule)

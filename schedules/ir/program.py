@@ -36,7 +36,7 @@ class Extern:
 
 @attrs.frozen(eq=False)
 class Repeat:
-    """Launches `kernels` in turn for each value of `variable`, for a scan whose steps must wait for each other."""
+    """Launches `kernels` in turn for each value of `variable`. A GPU needs it where a scan's points wait for others."""
 
     variable: Var
     start: Expr

@@ -257,6 +257,18 @@ def test_a_running_sum_of_float64_keeps_its_digits_and_its_special_values(length
     assert_allclose(found[-3:], [0 if length == 100 else found[-5], np.inf, np.inf], rtol=1e-14)
 
 
+def test_explain_says_why_a_scan_is_left_in_order_or_unscheduled():
+    @topi.operator
+    def lagging(x):
+        state = te.placeholder(x.shape)
+        step = te.compute(x.shape, lambda t, j: te.if_then_else(t > 1, state[t - 2, 2 - j], 0) + x[t, j])
+        return te.scan(te.compute((1, 3), lambda t, j: x[0, j]), step, state)
+
+    assert "no parallel scan" in str(topi.cumulative_prod.explain(np.ones(10**5, "float32")))
+    assert "Give the init that many steps" in str(lagging.explain(normal(5, 3)))
+    assert lagging(np.ones((5, 3), "float32"))[:, 0].tolist() == [1, 1, 2, 2, 3]
+
+
 def test_a_long_sum_has_the_same_bits_on_any_number_of_threads():
     x = normal(300_001)
     x[:20_000] = -0.0
