@@ -28,6 +28,7 @@ from schedules.analysis.reduction import (
     match_chain,
     match_ragged,
     readers_of,
+    reduces_all_pairs,
     split_reduction,
     stored_reads,
 )
@@ -86,6 +87,7 @@ __all__ = [
     "pack_along",
     "pack_int8",
     "readers_of",
+    "reduces_all_pairs",
     "shared_reads",
     "split_reduction",
     "stored_reads",

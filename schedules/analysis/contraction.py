@@ -113,7 +113,7 @@ class Contraction:
         return attrs.evolve(self, sources=tuple(expanded(self.schedule, self.sources)))
 
     def without_invariants(self) -> "Contraction":
-        """Internal: takes out of a product's operands the factors that are the same for all terms."""
+        """Takes the factors that are the same for all terms out of a product's operands, for `Gemm` to apply last."""
         reduction, (term, *_) = self.reduction, self.sources
         is_plain = reduction.combiner.is_sum and reduction.initial[0] is reduction.combiner.identities[0]
         if (

@@ -20,7 +20,7 @@ def factors_of(term: Expr, opens: Callable[[Expr], bool] = lambda node: True) ->
         match node := pending.pop():
             case Call("multiply", (a, b)) if node.dtype != "bool" and opens(node):
                 pending += b, a
-            case Call("divide", (a, b)) if opens(node):
+            case Call("divide", (a, b)) if opens(node) and not isinstance(a, Const):
                 found.append(Factor(b, divides=True))
                 pending.append(a)
             case Call("negative", (a,)) if opens(node):

@@ -159,7 +159,7 @@ class Gemm:
         return tile
 
     def narrow(self, tile: Stage, term: Axis, start: Expr, stop: Expr, multiple: int = 1) -> None:
-        """Internal: has the tile take only this range of the one long axis of `terms`, widened to a `multiple`."""
+        """Has the tile take only this range of the one long axis of `terms`, widened to a `multiple`."""
         start, stop = (substitute(end, self._origin) - term.start for end in (start, stop))
         axis = term if term in set(tile.op.reduce_axis) else tile.op.reduce_axis[0]
         ends = start // multiple * multiple, ceil_div(stop, multiple) * multiple

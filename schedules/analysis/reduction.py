@@ -9,14 +9,30 @@ import attrs
 
 from schedules.analysis.access import AccessPattern, access_pattern, expanded, step, trip_count
 from schedules.ir.cost import estimate
-from schedules.ir.expr import ONE, Axis, Expr, Read, axes_in, reads_in, substitute, variables_in, varies
-from schedules.ir.operations import constant
+from schedules.ir.expr import (
+    ONE,
+    TRUE,
+    Axis,
+    Const,
+    Expr,
+    Read,
+    axes_in,
+    reads_in,
+    substitute,
+    variables_in,
+    varies,
+)
+from schedules.ir.operations import conjuncts, constant
+from schedules.ir.ranges import slack
 from schedules.schedule.expansion import inlined_definitions, written_out
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp, Tensor
 
 _SHORTEST_ROW = 8
+_FEWEST_PARTNERS = 64
+SHORT = 4
+"""The most points of an axis that counts components, such as those of a position."""
 
 RowAxes = dict[Axis, Axis]
 """For each axis that tells rows apart, the axis of one stage that stands for it."""
@@ -203,7 +219,7 @@ def is_inner_reduction(schedule: Schedule, stage: Stage) -> bool:
         return False
     if not (spatial := long_axes(stage)):
         return trip_count(runs[-1]) > 1
-    if not pattern.reads or trip_count(runs[-1]) < _SHORTEST_ROW:
+    if not pattern.reads or trip_count(runs[-1]) < _SHORTEST_ROW or reduces_all_pairs(schedule, stage):
         return False
     wide = [axis for axis in spatial if trip_count([axis]) >= 4] or spatial
     return min(distance_along(pattern, axis) for axis in runs[-1]) < min(
@@ -211,10 +227,42 @@ def is_inner_reduction(schedule: Schedule, stage: Stage) -> bool:
     )
 
 
+def is_short(stage: Stage) -> bool:
+    """Whether it reduces a few terms, always the same ones, and so is little more than elementwise."""
+    op = stage.op
+    is_fixed = has_fixed_ranges(stage) and all(isinstance(axis.extent, Const) for axis in op.reduce_axis)
+    return (
+        is_fixed
+        and op.reduction is not None
+        and op.reduction.where is TRUE
+        and trip_count(op.reduce_axis) <= SHORT
+    )
+
+
+def is_all_pairs(outputs: Sequence[Axis], reduced: Sequence[Axis], values: Sequence[Expr]) -> bool:
+    """Whether many outputs each meet the same terms, as bodies do: no read moves with both."""
+    uses = {
+        tuple(not read.variables.isdisjoint(axes) for axes in (outputs, reduced))
+        for read in reads_in(*values)
+    }
+    return (
+        uses - {(False, False)} == {(True, False), (False, True)} and trip_count(outputs) >= _FEWEST_PARTNERS
+    )
+
+
+def reduces_all_pairs(schedule: Schedule, stage: Stage) -> bool:
+    """Whether the results along its last axis share all that moves with the terms. Lanes then take one each."""
+    if not has_fixed_ranges(stage) or any(
+        slack(part) is not None for part in conjuncts(stage.op.reduction.where)
+    ):
+        return False  # Its loops can stop early instead.
+    return is_all_pairs(long_axes(stage)[-1:], stage.op.reduce_axis, stored_reads(schedule, stage))
+
+
 def _needs_order(stage: Stage) -> bool:
     """Whether its combiner is seen not to commute, like an argmax that leaves a tie to the earlier term."""
     combiner = stage.op.reduction.combiner
-    if combiner.is_sum:
+    if combiner.is_additive:
         return False
     types = [variable.dtype for variable in combiner.left]
     pairs = itertools.product([(0, 1), (1, 1), (1, 0)], repeat=len(types))

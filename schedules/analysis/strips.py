@@ -39,6 +39,11 @@ class Strips:
     """Internal: the stages from the first product to the one in which all that depends on it has met."""
 
     @property
+    def end(self) -> Stage:
+        """The stage in which all that depends on the first contraction has met: the second, or one of its epilogue."""
+        return self.vertices[-1].pattern.stage
+
+    @property
     def scores(self) -> Stage:
         """The last elementwise stage after the first contraction through which all of its result goes."""
         run, found = [self.vertices[0]], self.vertices[0]

@@ -8,10 +8,12 @@ from collections.abc import Set
 
 from genericfunc import generic_func
 from schedules.analysis.dataflow import StageGraph, Vertex, downstream
+from schedules.analysis.reduction import is_short
 from schedules.analysis.stencil import has_edges
 from schedules.analysis.strips import Strips, strips_from
 from schedules.generic.inlining import inline_cheap_stages
 from schedules.generic.normal_form import normalize
+from schedules.generic.sharing import share_loops
 from schedules.schedule.schedule import Schedule
 
 
@@ -23,7 +25,7 @@ def streams_contractions() -> bool:
 
 def fuse_stages(schedule: Schedule) -> Schedule:
     """Inlines the stages of a plain schedule that are not worth storing, which leaves it ready for the hooks."""
-    if any(stage.inlining_obstacle() is None for stage in normalize(schedule).stages):
+    if any(stage.inlining_obstacle() is None for stage in normalize(share_loops(schedule)).stages):
         stored = stored_vertices(StageGraph.of(schedule))
         inline_cheap_stages(schedule, {vertex.pattern.stage for vertex in stored})
         normalize(schedule)  # Inlining may reveal a contraction.
@@ -95,7 +97,9 @@ def _chain_ends(graph: StageGraph, anchored: Set[Vertex]) -> set[Vertex]:
     chained: set[Vertex] = set()
     ends: set[Vertex] = set()
     for vertex in graph.vertices:
-        follows = vertex.pattern.is_reduction or not chained.isdisjoint(vertex.producers.values())
+        follows = (
+            vertex.pattern.is_reduction and not is_short(vertex.pattern.stage)
+        ) or not chained.isdisjoint(vertex.producers.values())
         if follows and vertex not in anchored:
             (ends if vertex in operands and vertex.is_boundary else chained).add(vertex)
     return ends

@@ -285,7 +285,12 @@ class Combiner:
 
     @property
     def is_sum(self) -> bool:
-        return len(self.results) == 1 and self.results[0] is self.left[0] + self.right[0]
+        return len(self.results) == 1 and self.is_additive
+
+    @property
+    def is_additive(self) -> bool:
+        """Whether each result is a sum of its own."""
+        return all(total is a + b for total, a, b in zip(self.results, self.left, self.right, strict=True))
 
 
 @attrs.frozen(eq=False, init=False, repr=False)

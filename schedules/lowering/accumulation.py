@@ -7,6 +7,7 @@ of terms at a time: to keep a long sum exact, or because the first is too large 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -32,7 +33,10 @@ def joined(combiner: Combiner, totals: Sequence[Load], values: Sequence[Expr]) -
     results = combiner.join(
         totals, (cast(value, total.dtype) for value, total in zip(values, totals, strict=True))
     )
-    named = [Let(Var("joined", result.dtype), result) for result in results] if len(results) > 1 else []
+    is_apart = (
+        len(results) == 1 or combiner.is_additive
+    )  # Else a result may need a total that is stored before it.
+    named = [] if is_apart else [Let(Var("joined", result.dtype), result) for result in results]
     return (*named, *map(store, totals, [let.variable for let in named] or results))
 
 
@@ -69,7 +73,8 @@ def _length(nest: Nest, leaves: Sequence[Axis]) -> float:
 
 def _is_float_sum(nest: Nest) -> bool:
     reduction = nest.op.reduction
-    return reduction is not None and reduction.combiner.is_sum and dtypes.is_float(reduction.dtype)
+    is_sum = reduction is not None and reduction.combiner.is_additive
+    return is_sum and all(dtypes.is_float(value.dtype) for value in nest.op.body)
 
 
 def _split_long_sum(nest: Nest) -> Axis | None:
@@ -130,9 +135,9 @@ class Accumulation:
             around, within = inner[: self._cut], inner[self._cut :]
             parts = self._tiles("part", within)
             if _is_float_sum(nest) and nest.stage.sum_block == SUM_BLOCK < _length(nest, around):
-                tiles += self._tiles("lost", inner)
-                starting += (store(tiles[-1], ZERO),)
-                joining = _add_compensated(totals[0], tiles[-1], parts[0])
+                tiles += (lost := self._tiles("lost", inner))
+                starting += tuple(store(tile, ZERO) for tile in lost)
+                joining = tuple(itertools.chain(*map(_add_compensated, totals, lost, parts)))
             else:
                 joining = joined(combiner, totals, parts)
             block = (

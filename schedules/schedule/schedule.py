@@ -123,7 +123,13 @@ class Schedule:
         return one_or_several(caches)
 
     def narrow(self, stage: Stage, axis: Axis, start: Expr, stop: Expr) -> None:
-        """Internal: leaves out the points of an axis of the stage's operation that are not in this range."""
+        """Leaves out the points of one of ``stage.op``'s axes that are not in this range, which may come from data::
+
+        for k in range(64):              for k in range(max(start, 0), min(stop, 64)):
+            total += x[k]                    total += x[k]
+
+        Unlike the other directives it changes the result, unless those terms add nothing or nothing reads those results.
+        """
         stage.op = redeclared(stage.op, spans=(*stage.op.spans, (axis, start, stop)))[0].op
         self._stages[stage.op] = stage
 

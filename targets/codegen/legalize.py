@@ -5,6 +5,8 @@ Afterwards the half types and bool exist only in memory, as uint16 and uint8. ``
 not one of C's operators is a function.
 """
 
+import math
+
 import attrs
 
 from schedules import loops
@@ -114,6 +116,8 @@ class _Legalizer:
                 return _cast(operands[0], dtype)
             case Call("reinterpret", (source,)):
                 return _from_bits(_bits(operands[0], source.dtype), node.dtype)
+            case Call("pow", (_, Const(-1.5 | -0.5 | 1.5 as power))):
+                return _half_power(operands[0], power)
             case Call("nextafter"):
                 return _next_after(operands[0], operands[1], node.dtype if node.dtype in HALVES else dtype)
             case Call(op, (a, b)) if op in _DIVISIONS and dtypes.is_integer(dtype):
@@ -189,6 +193,13 @@ def _from_bits(value: Expr, dtype: str) -> Expr:
     if dtype in HALVES:
         return _loaded(value, dtype)
     return Call("from_bits", dtype, (value,)) if dtypes.is_float(dtype) else cast(value, dtype)
+
+
+def _half_power(base: Expr, power: float) -> Expr:
+    """By a root, as for a force between points. To C's function, -0 and -inf are as 0 and inf."""
+    size = select(base == -math.inf, constant(math.inf, base.dtype), base + 0)
+    root = call("sqrt", base.dtype, size)
+    return size * root if power > 0 else 1 / root if power == -0.5 else 1 / root / size
 
 
 def _next_after(start: Expr, toward: Expr, dtype: str) -> Expr:

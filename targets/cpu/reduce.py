@@ -31,7 +31,7 @@ def arrange(s: Schedule, out: Tensor) -> None:
     along = analysis.is_inner_reduction(s, leader)
     if along and _finishes_better_in_vectors(s, chain):
         return
-    if _needs_parts(chain, along=along):
+    if _needs_parts(chain, along=along) and not analysis.reduces_all_pairs(s, leader):
         for member in chain.members:
             if member in costly_stages(s, inlined=False) and chain.within_row(member):
                 member.compute_inline()
@@ -196,7 +196,8 @@ def _columns(s: Schedule, chain: ReductionChain) -> None:
         analysis.pack_along(s, leader, own)
     consumer.reorder(*rows, *within)
     *outer, inner = (consumer.fuse(*run) for run in runs)
-    tiles, inner = consumer.split(inner, _width(chain, outer, inner, is_tiled=line is not None), exact=True)
+    width = _width(chain, outer, inner, is_tiled=line is not None or analysis.reduces_all_pairs(s, leader))
+    tiles, inner = consumer.split(inner, width, exact=True)
     if line is not None:
         outer[-1], lines = consumer.split(outer[-1], _TILE_LINES)
         consumer.reorder(tiles, lines)

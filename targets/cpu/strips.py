@@ -42,8 +42,7 @@ def arrange_strips(product: Contraction, strips: Strips) -> Epilogue | None:
         for b in _down(last, result, strips.last_rows)
         if b.height % a.height == 0
     ]
-    end = strips.vertices[-1].pattern.stage
-    if not pairs or not (end is result.stage or end is last.stage or end.is_inlined):
+    if not pairs or not (strips.end in (result.stage, last.stage) or strips.end.is_inlined):
         return scores
     early, late = min(pairs, key=lambda pair: pair[0].cycles + pair[1].cycles)
     before = _Half(product, scores, early)
