@@ -172,6 +172,8 @@ def _is_free(stage: Stage) -> bool:
     """Whether it is elementwise or reduces over a window, lies in row-major order, and has no loops arranged."""
     if type(stage.op) is not ComputeOp or stage.op.strides is not None or stage.op.time is not None:
         return False
+    if stage.mask is not None or stage.block_rank:  # A contraction's normal form, or a part of one's kernel.
+        return False
     is_window = stage.op.reduction is None or (has_fixed_ranges(stage) and _reads_a_window(stage))
     return (stage.is_inlined or is_unscheduled(stage)) and is_window
 

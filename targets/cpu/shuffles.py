@@ -10,6 +10,7 @@ from schedules import dtypes, loops
 from schedules.loops import (
     ONE,
     TRUE,
+    ZERO,
     Address,
     Buffer,
     Call,
@@ -67,6 +68,9 @@ def load_shuffled(
 ) -> Expr | None:
     """The elements at these offsets from `base`, by lane. Lanes that have none get any value."""
     count, low, high = dtypes.lanes(dtype), min(offsets.values()), max(offsets.values())
+    if _is_half(dtype) and high - low + 1 >= 2 * count:
+        whole = load_shuffled(buffer, base, offsets, dtypes.vector(dtypes.lane(dtype), 2 * count), ranges)
+        return None if whole is None else _first_half(whole)
     last = high - (count - 1)  # The start of the vector that ends on the last element that is wanted.
     length = length_of(buffer)
     if last < low and (length is None or not ranges.is_nonnegative(base + last)):
@@ -81,7 +85,7 @@ def load_shuffled(
     for offset in sorted(offsets.values()):
         if not starts or offset >= starts[-1] + count:
             starts.append(min(offset, last))
-    if len(starts) > min(_MOST_VECTORS, count // 2):
+    if len(starts) > min(_MOST_VECTORS, max(len(offsets) // 2, 2)):
         return None
     picks = {}
     for lane, offset in offsets.items():
@@ -130,12 +134,39 @@ def interleaved_stores(block: loops.Block, lanes: loops.For) -> dict[loops.State
 
 def store_interleaved(buffer: Buffer, first: Expr, channels: Sequence[Expr]) -> loops.Block:
     """Stores the first lane of each of `channels`, then the second of each, and so on."""
-    count = dtypes.lanes(channels[0].dtype)
+    count, number = dtypes.lanes(channels[0].dtype), len(channels)
+    together = 2 if _is_half(channels[0].dtype) else 1
+    sources = (
+        [_joined(channels[at : at + together]) for at in range(0, number, together)]
+        if together > 1
+        else channels
+    )
     stores = []
-    for start in range(0, count * len(channels), count):
-        picks = {lane: divmod(start + lane, len(channels))[::-1] for lane in range(count)}
-        stores.append(loops.Store(buffer, (Polynomial.of(first) + start).expr(), _picked(channels, picks)))
+    for start in range(0, count * number, count * together):
+        places = range(start, min(start + count * together, count * number))
+        picks = {at - start: divmod(at % number * count + at // number, count * together) for at in places}
+        value = _picked(sources, picks)
+        value = value if len(places) == count * together else _first_half(value)
+        stores.append(loops.Store(buffer, (Polynomial.of(first) + start).expr(), value))
     return tuple(stores)
+
+
+def _is_half(dtype: str) -> bool:
+    """Whether it fills half of the 16 bytes that one instruction shuffles, as the bytes beside floats do."""
+    return dtypes.lanes(dtype) * dtypes.bits(dtype) == 64
+
+
+def _joined(halves: Sequence[Expr]) -> Expr:
+    words = tuple(Call("reinterpret", "uint64", (half,)) for half in (halves[0], halves[-1]))
+    dtype = dtypes.vector(dtypes.lane(halves[0].dtype), 2 * dtypes.lanes(halves[0].dtype))
+    return Call("reinterpret", dtype, (Call("vector", "uint64x2", words),))
+
+
+def _first_half(whole: Expr) -> Expr:
+    word = Call("lane", "uint64", (Call("reinterpret", "uint64x2", (whole,)), ZERO))
+    return Call(
+        "reinterpret", dtypes.vector(dtypes.lane(whole.dtype), dtypes.lanes(whole.dtype) // 2), (word,)
+    )
 
 
 def _step(store: loops.Store, lane: Var) -> int | None:

@@ -17,6 +17,7 @@ from tests.random_programs.arrangements import check
 from tests.random_programs.graphs import check_fused, check_jitted
 from tests.random_programs.layers import FAMILIES
 from tests.random_programs.overrides import check_override
+from tests.random_programs.pipelines import check_pipeline
 from tests.random_programs.recurrences import Recurrence
 from tests.random_programs.routes import check_layer
 from tests.targets.cpu import emulation
@@ -31,6 +32,7 @@ FUZZERS = {
     "recurrence": (functools.partial(check, kind=Recurrence), 25),
     "override": (check_override, 15),
     "layer": (check_any_layer, 5),
+    "pipeline": (check_pipeline, 5),
     "graph": (check_fused, 4),
     "jit": (check_jitted, 1),
 }

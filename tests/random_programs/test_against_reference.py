@@ -105,12 +105,14 @@ def sanitized(python):
 def test_the_sanitizers_find_no_stray_access_and_nothing_undefined(sanitized):
     sanitized(f"""
         from tests.random_programs.arrangements import check
+        from tests.random_programs.pipelines import check_pipeline
         from tests.random_programs.recurrences import Recurrence
         from tests.schedules.generic.test_by_structure import check_case
         for seed in range(7000, {7000 + COUNT // 10}):
             check(seed, "cpu")
         for seed in range(7000, {7000 + COUNT // 30}):
             check(seed, "cpu", kind=Recurrence)
+            check_pipeline(seed, "cpu")
         for case in ("distances", "rms_norm"):
             check_case(case, "cpu")
     """)

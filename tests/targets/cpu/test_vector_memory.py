@@ -87,6 +87,18 @@ def test_planes_are_interleaved_in_whole_vectors(channels, dtype, spec):
     assert "permute_" in kernel.source
 
 
+@SPECS
+@pytest.mark.parametrize("dtype", ["uint8", "int16"])
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_narrow_channels_are_parted_and_joined_around_work_in_floats(channels, dtype, spec):
+    x = te.placeholder((40, channels), dtype, "x")
+    halved = te.compute(x.shape, lambda i, c: (x[i, channels - 1 - c].astype("float32") / 2).astype(dtype))
+    kernel = built([x], halved, spec)
+    for array in fenced(x.shape, dtype):
+        expected = (array[:, ::-1] / 2).astype(dtype)
+        np.testing.assert_array_equal(result(kernel, expected, array), expected)
+
+
 def test_bytes_under_a_mask_are_read_whole_only_within_their_array():
     x = te.placeholder((3, 41), "uint8", "x")
     kernel = built([x], te.compute((3, 45), lambda i, j: te.if_then_else((j > 1) & (j < 43), x[i, j - 2], 7)))
