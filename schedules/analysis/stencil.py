@@ -12,7 +12,6 @@ import numpy as np
 
 from schedules.analysis.access import in_the_interior, trip_count
 from schedules.analysis.reduction import has_fixed_ranges, is_unscheduled, stored_reads
-from schedules.ir.dtypes import INDEX
 from schedules.ir.expr import (
     ONE,
     TRUE,
@@ -198,10 +197,9 @@ def _reads_a_window(stage: Stage, reads: Sequence[Read] = ()) -> bool:
 
 
 def has_edges(stage: Stage) -> bool:
-    """Whether it clamps or reflects an index."""
+    """Whether it clamps, reflects or wraps an index."""
     nodes = walk(*(index for read in reads_in(*stage.op.body) for index in read.operands))
-    calls = (node for node in nodes if isinstance(node, Call) and node.dtype == INDEX and axes_in(node))
-    return any(node.op in ("minimum", "maximum", "abs", "select") for node in calls)
+    return any(in_the_interior(node) is not node for node in nodes)
 
 
 def _protected(stages: list[Stage]) -> list[Stage]:

@@ -48,10 +48,17 @@ def by_lane(value: Expr, lane: Var, lanes: Sequence[int]) -> dict[int, int]:
 
 
 def length_of(buffer: Buffer) -> Expr | None:
-    """How many elements can be read from its first on. None if it may have gaps."""
-    if buffer.scope == "local":
-        return const(buffer.length)
-    return math.prod(buffer.shape, start=ONE) if buffer.strides is None else None
+    """How many elements can be read from its first to its last, gaps included. None if it may run backward."""
+    if buffer.strides is None:
+        return math.prod(buffer.shape, start=ONE)
+    if not all(isinstance(stride, Const) and stride.value >= 0 for stride in buffer.strides):
+        return None
+    is_empty = any(size is ZERO for size in buffer.shape)
+    return (
+        ZERO
+        if is_empty
+        else (Polynomial.of(buffer.flat_index([size - 1 for size in buffer.shape])) + 1).expr()
+    )
 
 
 def load_masked(buffer: Buffer, first: Expr, mask: Expr, dtype: str) -> Expr:

@@ -25,12 +25,14 @@ $INLINE __attribute__((always_inline)) $T permute_$t($T a, $T b, $U lane) {
 #endif
 }
 
-//: from_uint8 i32x8 u32x8 +avx2 source=u8 op=vpmovzxbd
-//: from_int8 i32x8 u32x8 +avx2 source=i8 op=vpmovsxbd
-// Compilers widen half a vector at a time, and by one step. A double is how they all put 8 bytes in a register.
+//: from_uint8 i32x8 u32x8 +avx2 source=u8 op=vpmovzxbd holder=double
+//: from_int8 i32x8 u32x8 +avx2 source=i8 op=vpmovsxbd holder=double
+//: from_uint8 i32x4 u32x4 +avx2 source=u8 op=vpmovzxbd holder=float
+//: from_int8 i32x4 u32x4 +avx2 source=i8 op=vpmovsxbd holder=float
+// Compilers widen half a vector at a time, and by one step. Only as a float do they all put a few bytes in a register.
 $INLINE $T ${NAME}_$t(${source}x$N x) {
   $T r;
-  union { ${source}x$N lanes; double whole; } both = {x};
+  union { ${source}x$N lanes; $holder whole; } both = {x};
   __asm__("$op %1, %0" : "=x"(r) : "x"(both.whole));
   return r;
 }
@@ -50,6 +52,15 @@ $INLINE $T ${NAME}_$t(${source}x$N x) {
   u8x32 lane = iota_u8x32(), bytes = permute_u8x32((u8x32)x, (u8x32)x, (lane & 16) | (lane & 3) << 2);
   return ($T)((u64x4)permute_u32x8((u32x8)bytes, (u32x8)bytes, (iota_u32x8() & 1) * 4))[0];
 }
+
+//: from_int32 i8x4 u8x4 +avx2 source=i32
+//: from_uint32 i8x4 u8x4 +avx2 source=u32
+$INLINE $T ${NAME}_$t(${source}x$N x) {
+  return ($T)((u32x4)permute_u8x16((u8x16)x, (u8x16)x, (iota_u8x16() & 3) << 2))[0];
+}
+
+//: from_int32 f64x4 +avx
+$INLINE $T from_int32_$t(i32x$N x) { $T r; __asm__("vcvtdq2pd %1, %0" : "=x"(r) : "x"(x)); return r; }
 
 //: from_float32 i64x4 +avx512dq source=f32
 //: from_int64 f32x4 f32x8 +avx512dq source=i64

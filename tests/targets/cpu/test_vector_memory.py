@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import targets
+import topi
 from genericfunc import Target
 from schedules import schedule_injective, te
 from tests.targets.cpu.test_snippets import fenced_page
@@ -61,6 +62,17 @@ def test_a_gather_of_whole_pixels_reads_nothing_beyond_its_array(count, dtype, s
             expected = np.where(inside, array[chosen.clip(0, rows - 1)].astype("float32"), np.float32(-1))
             np.testing.assert_array_equal(result(kernel, expected, array, chosen), expected)
     assert "gather_" in kernel.source
+
+
+def test_bytes_are_gathered_from_a_cropped_array_and_widened_to_doubles():
+    @topi.operator
+    def halves(x, picks):
+        return te.compute((len(chosen), 3), lambda i, c: (x[picks[i], c] * 0.5).astype("uint8"))
+
+    chosen = np.arange(43, dtype="int32") % 9
+    for array in fenced((9, 5), "uint8"):
+        np.testing.assert_array_equal(halves(array[:, 2:], chosen), array[chosen, 2:] // 2)
+    assert "gather_words" in halves.explain(array[:, 2:], chosen).source
 
 
 def test_the_channels_of_a_pixel_share_one_gather():
