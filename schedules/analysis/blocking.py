@@ -27,6 +27,7 @@ from schedules.analysis.reduction import (
     is_unscheduled,
     long_axes,
     readers_of,
+    stored_reads,
 )
 from schedules.ir.cost import estimate
 from schedules.ir.expr import Axis, Call, Const, Expr, Read, reads_in, rewrite, substitute, substituter
@@ -216,7 +217,9 @@ def _pipeline(schedule: Schedule, consumer: Stage) -> Pipeline:
         uses = [(reader, read) for reader, read in readers[stage] if read is not None]
         is_inside = all(reader is consumer or reader in producers for reader, _ in uses)
         is_free = is_unscheduled(stage) and not stage.is_output and not stage.block_rank
-        is_statistic = len(long_axes(stage)) < 2 and stored.isdisjoint(stage.op.input_tensors)
+        is_statistic = len(long_axes(stage)) < 2 and stored.isdisjoint(
+            read.tensor for read in stored_reads(schedule, stage)
+        )
         is_whole = is_statistic or constants.issuperset(stage.destinations)
         is_inside = is_inside and 0 < len(uses) == len(readers[stage])
         if is_inside and is_free and not is_whole and _can_move(schedule, stage):

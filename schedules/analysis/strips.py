@@ -4,7 +4,7 @@ The first gives *scores*: for each row, one for each *key*. The second reduces o
 time can go through both, and the scores of all rows are never stored.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import attrs
 
@@ -35,6 +35,8 @@ class Strips:
     """The axis of the first contraction that picks a row."""
     last_rows: Axis
     """The same axis of the second."""
+    row_axes: Mapping[Stage, Set[Axis]]
+    """For each stage that only the strips use, its axes that pick a row or a place in the batch."""
     vertices: Sequence[Vertex]
     """Internal: the stages from the first product to the one in which all that depends on it has met."""
 
@@ -109,14 +111,17 @@ def _along_rows(
     for rows, columns in (last.sides, last.sides[::-1]):
         kept = [axis for axis in long_axes(last.stage) if axis not in set(columns)]
         row = max(reversed(rows), key=lambda axis: trip_count([axis]))
-        found = _traced(vertices, product, kept)
-        if found is not None and any(found[row] in set(side) <= set(found.values()) for side in first.sides):
-            return Strips(last, found[row], row, vertices)
+        if (own := _traced(vertices, product, kept)) is None:
+            continue
+        found = own[vertices[0]]
+        if any(found[row] in set(side) <= set(found.values()) for side in first.sides):
+            picking = {vertex.pattern.stage: set(axes.values()) for vertex, axes in own.items()}
+            return Strips(last, found[row], row, picking, vertices)
     return None
 
 
-def _traced(vertices: Sequence[Vertex], product: Vertex, kept: Axes) -> RowAxes | None:
-    """The first stage's axis for each of `kept`, if every read on the way takes them as they are."""
+def _traced(vertices: Sequence[Vertex], product: Vertex, kept: Axes) -> dict[Vertex, RowAxes] | None:
+    """Each earlier stage's axis for each of `kept`, if every read on the way takes them as they are."""
     own = {product: {axis: axis for axis in kept}}
     places = [place for place, axis in enumerate(product.pattern.op.axis) if axis in set(kept)]
     for vertex in vertices[vertices.index(product) + 1 :]:  # The second product's epilogue.
@@ -124,6 +129,7 @@ def _traced(vertices: Sequence[Vertex], product: Vertex, kept: Axes) -> RowAxes 
             if not vertex.pattern.pointwise >= inside:
                 return None
             own[vertex] = dict(zip(kept, (vertex.pattern.op.axis[place] for place in places), strict=True))
+    after = set(own)
     for vertex in reversed(vertices[:-1]):
         stage = vertex.pattern.stage
         if vertex.is_output or not (stage.is_inlined or is_unscheduled(stage)) or not has_fixed_ranges(stage):
@@ -135,7 +141,7 @@ def _traced(vertices: Sequence[Vertex], product: Vertex, kept: Axes) -> RowAxes 
             if (axes := row_axes(stage, uses)) is None:
                 return None
             own[vertex] = axes
-    return own[vertices[0]]
+    return {vertex: axes for vertex, axes in own.items() if vertex not in after}
 
 
 def _pays(first: Contraction, strips: Strips) -> bool:

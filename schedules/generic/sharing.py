@@ -38,6 +38,7 @@ from schedules.ir.expr import (
     walk,
 )
 from schedules.ir.operations import cast, select
+from schedules.schedule.expansion import Definition, written_out
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp, Tensor
@@ -51,6 +52,7 @@ _FEWEST_PAIRS = 1 << 12
 
 def share_loops(schedule: Schedule) -> Schedule:
     if any(map(_can_share, schedule.stages)):
+        _merge_copies(schedule)
         _inline_pairs(schedule)
         for stage in list(schedule.stages):
             if _can_share(stage) and not _unroll_short_axis(schedule, stage):
@@ -64,6 +66,37 @@ def share_loops(schedule: Schedule) -> Schedule:
 def _can_share(stage: Stage) -> bool:
     is_single = is_unscheduled(stage) and bool(stage.op.reduce_axis) and len(stage.op.body) == 1
     return is_single and not stage.is_derived and has_fixed_ranges(stage)
+
+
+def _merge_copies(schedule: Schedule) -> None:
+    """Computes once a reduction that is written several times, as a score is inside a maximum and inside a sum."""
+    standard: dict[tuple[object, ...], Var] = {}
+    first: dict[tuple[object, ...], tuple[Tensor, list[int]]] = {}
+    views: dict[Tensor, Definition] = {}
+    for stage in list(schedule.stages):
+        if not is_unscheduled(stage):
+            continue
+        if not views.keys().isdisjoint(stage.op.input_tensors):
+            schedule.replace(stage, stage.op.with_body(tuple(written_out(stage.op.body, views))))
+        op, readers = (
+            stage.op,
+            (other for other in schedule.stages if stage.destinations[0] in other.op.input_tensors),
+        )
+        if not _can_share(stage) or stage.is_output or not all(map(is_unscheduled, readers)):
+            continue
+        # Axes are numbered as the terms meet them, so that neither their names nor their order matters.
+        used = (node for node in walk(*op.reduction.operands) if isinstance(node, Axis))
+        axes = list(dict.fromkeys([*used, *op.axis, *op.reduce_axis]))
+        ranges = list(enumerate(_ranges(axes)))
+        point = {
+            axis: standard.setdefault(place, Var("axis")) for axis, place in zip(axes, ranges, strict=True)
+        }
+        key = (*ranges, op.reduction.combiner, *(substitute(value, point) for value in op.reduction.operands))
+        numbers = {axis: number for number, axis in enumerate(axes)}
+        original, order = first.setdefault(key, (stage.destinations[0], [numbers[axis] for axis in op.axis]))
+        if original is not stage.destinations[0]:
+            views[stage.destinations[0]] = op.axis, Read(original, tuple(axes[number] for number in order))
+            schedule.stages.remove(stage)
 
 
 def _inline_pairs(schedule: Schedule) -> None:

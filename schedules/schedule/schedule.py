@@ -5,8 +5,11 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import attrs
+
 from schedules.errors import ScheduleError
 from schedules.ir.expr import ZERO, Axis, Expr, Read, substituter
+from schedules.schedule.expansion import written_out
 from schedules.schedule.rfactor import factor_reduction
 from schedules.schedule.stage import Stage
 from schedules.schedule.time_loops import time_loops, time_of
@@ -122,13 +125,44 @@ class Schedule:
         self._stages[stage.op] = stage
         return one_or_several(caches)
 
+    def reorder_storage(self, stage: Stage, axes: Sequence[Axis]) -> None:
+        """Stores an intermediate stage with its axes in this order. It and its readers must have no directives yet::
+
+        b[i, j] = a[i, j] * 2            b[j, i] = a[i, j] * 2
+        c[i] += b[i, k]                  c[i] += b[k, i]
+        """
+        old, readers = (
+            stage.op,
+            [each for each in self.stages if set(each.op.input_tensors) & set(stage.destinations)],
+        )
+        is_free = all(
+            type(each.op) is ComputeOp and not (each.relations or each.marks) for each in (stage, *readers)
+        )
+        if stage.is_output or not is_free or sorted(map(id, axes)) != sorted(map(id, old.axis)):
+            raise ScheduleError(
+                f"reorder_storage takes all the axes of {old.name!r}, before its loops or its readers' are "
+                "arranged. It must be a te.compute, and no output."
+            )
+        new = attrs.evolve(old, axis=tuple(axes), strides=None, calls=()).declared()
+        views = {
+            tensor: (old.axis, Read(moved, new.axis))
+            for tensor, moved in zip(stage.destinations, new.outputs, strict=True)
+        }
+        stage.origin_op = stage.op = new
+        stage.leaf_iter_vars[: len(axes)] = axes
+        self._stages[new] = stage
+        for reader in readers:
+            reader.op = reader.op.with_body(tuple(written_out(reader.op.body, views)))
+            reader.mask = None if reader.mask is None else written_out([reader.mask], views)[0]
+            self._stages[reader.op] = reader
+
     def narrow(self, stage: Stage, axis: Axis, start: Expr, stop: Expr) -> None:
         """Leaves out the points of one of ``stage.op``'s axes that are not in this range, which may come from data::
 
         for k in range(64):              for k in range(max(start, 0), min(stop, 64)):
             total += x[k]                    total += x[k]
 
-        Unlike the other directives it changes the result, unless those terms add nothing or nothing reads those results.
+        Unlike other directives it can change the result: those terms must add nothing, or those results go unread.
         """
         stage.op = redeclared(stage.op, spans=(*stage.op.spans, (axis, start, stop)))[0].op
         self._stages[stage.op] = stage

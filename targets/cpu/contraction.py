@@ -23,6 +23,7 @@ def arrange(s: Schedule, out: Tensor) -> None:
         return
     strips = analysis.match_strips(product)
     if strips is None and arrange_blocks(s, product.stage):
+        product.stage.refusals.clear()  # The stage that now computes its blocks has told its own.
         return
     epilogue = product.epilogue() if strips is None else arrange_strips(product, strips)
     if epilogue is None:

@@ -9,7 +9,7 @@ import attrs
 from genericfunc import GenericFunc
 from schedules import analysis
 from schedules.analysis import Contraction, Epilogue, LiveKeys, Strips, low_estimate, trip_count
-from schedules.loops import substitute
+from schedules.loops import ONE, substitute
 from schedules.te import Axis, Schedule, Stage
 from targets import facts
 from targets.cpu.panels import Arrangement
@@ -19,16 +19,15 @@ from targets.cpu.widths import second_cache
 
 _MOST_TILES_A_STRIP = 4
 _TASKS_A_CORE = 4
+_CHEAP = 16  # Additions, which cost less than fetching a stored element does.
 
 
 def arrange_strips(product: Contraction, strips: Strips) -> Epilogue | None:
     """None if it has arranged both. Otherwise the first one's epilogue, which can be found only once."""
     s = product.schedule
-    later = set(analysis.dependents_of(s, product.stage))
     rows, columns = sorted(strips.last.sides, key=lambda side: strips.last_rows not in set(side))
     strips.last.absorb_inputs(rows, columns)
-    for stage in (strips.scores, *later.intersection(costly_stages(s, inlined=True))):
-        stage.compute_root()
+    _choose_stored(s, strips)
     scores, last = product.epilogue(), analysis.match_contraction(s, strips.last.stage)
     if last is None or not analysis.is_unscheduled(scores.stage):
         return scores
@@ -43,6 +42,11 @@ def arrange_strips(product: Contraction, strips: Strips) -> Epilogue | None:
         if b.height % a.height == 0
     ]
     if not pairs or not (strips.end in (result.stage, last.stage) or strips.end.is_inlined):
+        product.stage.refuse(
+            "streaming",
+            f"the last axis of {result.stage.op.name!r} is a row of the scores, or it takes each result more than once",
+            "Put the second product's columns last, and use each of its results in one place.",
+        )
         return scores
     early, late = min(pairs, key=lambda pair: pair[0].cycles + pair[1].cycles)
     before = _Half(product, scores, early)
@@ -70,6 +74,34 @@ def arrange_strips(product: Contraction, strips: Strips) -> Epilogue | None:
     if live is not None:
         _skip_masked_keys(s, live, before, behind)
     return None
+
+
+def _choose_stored(s: Schedule, strips: Strips) -> None:
+    """A strip keeps its scores, and what is costly to compute twice, with the keys along the vectors."""
+    for stage in (
+        strips.scores,
+        *(stage for stage in costly_stages(s, inlined=True) if stage in strips.row_axes),
+    ):
+        stage.compute_root()
+    for stage in reversed(
+        s.stages
+    ):  # A mask or a bias that is made from positions would be as large as the scores.
+        if _is_cheap_table(stage) and {reader for reader, _ in analysis.readers_of(s)[stage]} == {
+            strips.scores
+        }:
+            stage.compute_inline()
+    for stage, rows in strips.row_axes.items():
+        long = [axis for axis in stage.op.axis if axis.extent is not ONE]
+        if not stage.is_inlined and long[-1] in rows and not rows >= set(long):
+            s.reorder_storage(stage, sorted(stage.op.axis, key=lambda axis: axis not in rows))
+
+
+def _is_cheap_table(stage: Stage) -> bool:
+    if not analysis.is_unscheduled(stage) or stage.inlining_obstacle() is not None:
+        return False
+    return (
+        analysis.cost(stage.op.body) <= _CHEAP and sum(axis.extent is not ONE for axis in stage.op.axis) > 1
+    )
 
 
 def _with_stored_weights(

@@ -95,7 +95,23 @@ def built_in(q, k, v):
     return topi.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
 
+def in_one_expression(q, k, v):
+    """Each use of a score is a sum of its own, whose tensor has the keys first."""
+    d, j = q.shape[2], te.reduce_axis((0, q.shape[1]))
+
+    def score(h, i):
+        e = te.reduce_axis((0, d))
+        return te.if_then_else(j <= i, te.sum(q[h, i, e] * k[0, j, e], e) / d, -np.inf)
+
+    def mixed(h, i, c):
+        top = te.max(score(h, i), j)
+        return te.sum(te.exp(score(h, i) - top) * v[0, j, c], j) / te.sum(te.exp(score(h, i) - top), j)
+
+    return te.compute(q.shape, mixed)
+
+
 MASKED = {
+    "in_one_expression": in_one_expression,
     "causal": attention(lambda s, i, j: te.if_then_else(j <= i, s, -np.inf)),
     "first_row_empty": attention(lambda s, i, j: te.if_then_else(j < i, s, -np.inf), divides_last=True),
     "very_negative": attention(lambda s, i, j: te.if_then_else(j > i, -1e9, s)),
@@ -176,8 +192,24 @@ def divided_last(q, k):
         (lambda q, k: topi.relu(q @ k.mT) @ k, (4096, 16), (4096, 16)),
         (divided_last, (2, 2, 2048, 16), (2, 1, 2048, 16)),
         (lambda q, k: built_in(q, k, k), (1, 4, 2048, 16), (1, 2, 2048, 16)),
+        (lambda q, k: topi.softmax(k @ q.mT, axis=0).mT @ k, (4096, 16), (4096, 16)),
+        (
+            lambda q, k: topi.softmax(q @ k.mT + topi.triu(topi.full((q.shape[-2], 2100), -9.0), k=1)) @ k,
+            (2, 2100, 16),
+            (2100, 16),
+        ),
+        (lambda q, k: topi.max(topi.log_softmax(q @ k.mT), axis=-1, keepdims=True), (8192, 16), (1024, 16)),
     ],
-    ids=["matrices", "constant_keys", "no_softmax", "divided_last", "grouped_heads"],
+    ids=[
+        "matrices",
+        "constant_keys",
+        "no_softmax",
+        "divided_last",
+        "grouped_heads",
+        "transposed",
+        "bias",
+        "no_second_product",
+    ],
 )
 def test_scores_are_not_stored_whatever_the_spelling(attend, q, k):
     q, k = (np.random.default_rng(0).random(shape, "float32") for shape in (q, k))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from schedules.analysis.dataflow import StagePattern
 from schedules.ir.expr import ONE
 from targets.backend import facts
+from topi.core.shapes import written_alike
 from topi.graph.ir.nodes import Node, Value
 from topi.graph.transforms.binding import Binding
 
@@ -29,11 +30,16 @@ def bytes_of(value: Value) -> int:
 def can_stream(
     producers: Sequence[Node], consumers: Sequence[Node], bindings: Mapping[Node, Binding]
 ) -> bool:
-    """Whether two groups of nodes are worth one kernel. The first slides windows, and the second overlaps little."""
+    """Whether two groups of nodes are worth one kernel.
+
+    Either the first slides windows and the second overlaps little, or the second reduces rows.
+    """
     before, after = (
         [anchors for node in group if (anchors := _anchors(bindings[node]))]
         for group in (producers, consumers)
     )
+    if len(before) == 1 and not after and _reduces_rows(producers[0], consumers, bindings):
+        return True
     if (
         not any(stage.window_axes for anchors in before for stage in anchors)
         or len(before) + len(after) > _MOST_LAYERS
@@ -42,6 +48,15 @@ def can_stream(
     if any(bindings[node].is_ordered or not _keeps_space(node) for node in consumers):
         return False
     return not any(stage.contraction and _overlaps(stage) for anchors in after for stage in anchors)
+
+
+def _reduces_rows(producer: Node, consumers: Sequence[Node], bindings: Mapping[Node, Binding]) -> bool:
+    """Whether one number is left of each row, as of the distances to a point's neighbours."""
+    (*rows, _), left = producer.outputs[0].shape, consumers[0].outputs[0].shape
+    is_reduced = any(
+        len(shape) == len(left) and all(map(written_alike, shape, left)) for shape in (rows, (*rows, 1))
+    )
+    return is_reduced and not any(bindings[node].is_ordered for node in consumers)
 
 
 def _anchors(binding: Binding) -> list[StagePattern]:
