@@ -15,6 +15,7 @@ SUITES = (
     "images",
     "reductions",
     "contractions",
+    "spellings",
     "convolutions",
     "sorting",
     "scans",

@@ -117,4 +117,7 @@ def cases() -> Iterator[Case]:
     yield beside_compilers(
         "city-block distances, 1001 x 517 x 203", lambda x, y: abs(x - y), te.sum, "sum", *odd
     )
+    yield beside_compilers(
+        "Chebyshev distances, 1001 x 517 x 203", lambda x, y: abs(x - y), te.max, "amax", *odd
+    )
     yield beside_compilers("min-plus product, 1001 x 517 x 203", lambda x, y: x + y, te.min, "amin", *odd)

@@ -10,7 +10,7 @@
 - **Sizes** may be symbolic. `estimate` and `trip_count` give a number to choose by, and never decide a result.
 """
 
-from schedules.analysis.access import AccessPattern, access_pattern, expanded, trip_count
+from schedules.analysis.access import AccessPattern, access_pattern, expanded, is_heavy, trip_count
 from schedules.analysis.axes import ceil_div, flat_position, may_exceed, new_axis, strides_along, total_extent
 from schedules.analysis.blocking import Cut, Pipeline, match_pipelines
 from schedules.analysis.contraction import Contraction, Epilogue, match_contraction
@@ -70,6 +70,7 @@ __all__ = [
     "fuse_reduction_axes",
     "has_fixed_ranges",
     "int8_factors",
+    "is_heavy",
     "is_inner_reduction",
     "is_unscheduled",
     "live_keys",

@@ -32,6 +32,7 @@ from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp
 
 _LONGEST_SHORT_STEP = 4
+_MANY_POINTS = 1 << 18
 
 
 def expanded(schedule: Schedule, values: Sequence[Expr]) -> list[Expr]:
@@ -174,6 +175,11 @@ def _mostly(condition: Expr) -> bool | None:
 
     low, high = (evaluate(condition, {v: sample(v, at) for v in condition.variables}) for at in (1, 3))
     return bool(low) if low == high else None
+
+
+def is_heavy(stage: Stage) -> bool:
+    """Whether it has so many points that its user should hear of a schedule that it is refused."""
+    return trip_count([*stage.op.axis, *stage.op.reduce_axis]) >= _MANY_POINTS
 
 
 def trip_count(axes: Sequence[Axis]) -> int:

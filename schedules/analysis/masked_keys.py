@@ -37,7 +37,7 @@ from schedules.ir.operations import conjunction, conjuncts, constant, select
 from schedules.ir.promotion import apply
 from schedules.schedule.expansion import inlined_definitions, written_out
 from schedules.schedule.stage import Stage
-from schedules.te.tensor import Tensor
+from schedules.te.tensor import ComputeOp, Tensor
 
 _FEWEST_KEYS = 128
 # Bounds to try on the inputs, the loosest first. The last is tight enough to tell real scores from -1e9.
@@ -79,10 +79,16 @@ def live_keys(first: Contraction, strips: Strips, last: Contraction, height: int
     proof = _Proof(first, last, keys[0])
     if not proof.trace():
         return None
-    masks = proof.masks()
-    attempts = ((limit, [mask for mask in masks if proof.adds_nothing(mask, limit)]) for limit in _LIMITS)
+    found = proof.masks()
+    attempts = ((limit, [mask for mask in found if proof.adds_nothing(mask, limit)]) for limit in _LIMITS)
     limit, masks = max(attempts, key=lambda attempt: len(attempt[1]))
     if not masks:
+        if choices := [mask.live for mask in found if all(x.dtype == "bool" for x in mask.dead)]:
+            first.stage.refuse(
+                "skipping of masked keys",
+                f"a key for which `{choices[0]}` fails may still have some weight",
+                "Give masked scores -inf just before the softmax, or put the mask in where=.",
+            )
         return None
     proof.inputs.clear()
     for mask in masks:
@@ -114,8 +120,8 @@ class _Proof:
 
     def __init__(self, first: Contraction, last: Contraction, key: Axis) -> None:
         self._first, self._last, self._key, schedule = first, last, key, first.schedule
-        after = {last.stage, *dependents_of(schedule, last.stage)}
-        self._between = [stage for stage in dependents_of(schedule, first.stage) if stage not in after]
+        self._after = {last.stage, *dependents_of(schedule, last.stage)}
+        self._between = [stage for stage in dependents_of(schedule, first.stage) if stage not in self._after]
         self._definitions = inlined_definitions(schedule.stages) | {
             tensor: (stage.op.axis, value)
             for stage in self._between
@@ -134,6 +140,14 @@ class _Proof:
     def trace(self) -> bool:
         """Whether every stage that walks the keys takes each score at its own key."""
         scores = self._first.stage
+        # What comes after the reductions would find no score at a key that was skipped.
+        readers = (stage.op for stage in self._after - {self._last.stage} if isinstance(stage.op, ComputeOp))
+        late = [value for op in readers for value in op.expressions]
+        late += [factor.value for factor in self._last.scale]
+        if any(
+            read.tensor in scores.destinations for read in reads_in(*written_out(late, self._definitions))
+        ):
+            return False
         for stage in (*self._between, self._last.stage):
             reduction = stage.op.reduction
             mask, values = (

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from schedules.analysis.access import AccessPattern, access_pattern, expanded, step, trip_count
+from schedules.analysis.access import AccessPattern, access_pattern, expanded, is_heavy, step, trip_count
 from schedules.ir.cost import estimate
 from schedules.ir.expr import (
     ONE,
@@ -215,7 +215,15 @@ def is_inner_reduction(schedule: Schedule, stage: Stage) -> bool:
     """Whether its reduction runs along memory, for long enough that lanes or threads should share it."""
     pattern = access_pattern(schedule, stage)
     runs = _reduced_runs(pattern, stage)
-    if not runs or not has_fixed_ranges(stage) or _needs_order(stage):
+    if not runs or not has_fixed_ranges(stage):
+        return False
+    if _needs_order(stage):
+        if is_heavy(stage) and pattern.reads and distance_along(pattern, runs[-1][-1]) == 1:
+            stage.refuse(
+                "sharing of its rows",
+                f"its reducer {stage.op.reduction.combiner.name!r} depends on the order of the terms",
+                "Make it commutative, as an argmax is that breaks a tie by the lower index.",
+            )
         return False
     if not (spatial := long_axes(stage)):
         return trip_count(runs[-1]) > 1

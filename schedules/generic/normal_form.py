@@ -7,7 +7,7 @@ has one factor for each side. What was taken out of the reduction is an elementw
 import itertools
 from collections.abc import Sequence
 
-from schedules.analysis.access import expanded, trip_count
+from schedules.analysis.access import expanded, is_heavy, trip_count
 from schedules.analysis.contraction import Sides, gathers_in, sides_of
 from schedules.analysis.factors import Factor, factors_of, product_of, unmasked, zeroed
 from schedules.analysis.masks import Tables, in_bounds, narrowest_index
@@ -33,8 +33,6 @@ from schedules.ir.promotion import apply, as_index, convert
 from schedules.lowering.bounds import any_of, paths_to
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
-
-_WORTH_TELLING = 1 << 18  # Terms. With fewer, a refusal costs next to nothing.
 
 
 def normalize(schedule: Schedule) -> Schedule:
@@ -269,7 +267,7 @@ class _Reduction:
 
     def _tell_of_mixed_reads(self) -> None:
         reads = reads_in(*self.sources)
-        if len(reads) < 3 or len(reads) > 8 or trip_count(self._every_axis) < _WORTH_TELLING:
+        if len(reads) < 3 or len(reads) > 8 or not is_heavy(self.stage):
             return
         for read in reads:
             others = [other for other in reads if other is not read]

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from schedules.analysis.access import trip_count
+from schedules.analysis.access import is_heavy, trip_count
 from schedules.analysis.contraction import match_contraction, sides_of
 from schedules.analysis.reduction import long_axes
 from schedules.ir.cost import estimate
-from schedules.ir.expr import ZERO, Axis, Expr, axes_in, reads_in, substitute, varies
+from schedules.ir.expr import ZERO, Axis, Call, Expr, axes_in, reads_in, substitute, varies
 from schedules.ir.operations import conjunction, conjuncts
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
@@ -38,7 +38,8 @@ def fixed_ranges(schedule: Schedule, stage: Stage, sources: Sequence[Expr]) -> F
     axes, outputs = stage.op.reduce_axis, long_axes(stage)
     is_product = sides_of(outputs, axes, sources) is not None
     for axis in (axis for axis in axes if from_data(axis)):
-        if is_product:
+        is_switch = isinstance(axis.extent, Call) and axis.extent.op == "select"  # It is there to skip work.
+        if is_product and is_heavy(stage) and not is_switch:
             stage.refuse(
                 "tiling",
                 f"the range of {axis.name!r} comes from data",
@@ -57,7 +58,7 @@ def fixed_ranges(schedule: Schedule, stage: Stage, sources: Sequence[Expr]) -> F
         points = max((trip_count(axes_in(part)) for part in conjuncts(hull.condition)), default=0)
         if points <= _MOST_GROWTH * max(estimate(tensor.size) for tensor in tensors):
             return hull
-    if is_product:
+    if is_product and is_heavy(stage):
         stage.refuse(
             "tiling",
             f"the range of {next(axis.name for axis in axes if varies(axis.start + axis.extent))!r} is a narrow "

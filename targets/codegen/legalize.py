@@ -116,6 +116,8 @@ class _Legalizer:
                 return _cast(operands[0], dtype)
             case Call("reinterpret", (source,)):
                 return _from_bits(_bits(operands[0], source.dtype), node.dtype)
+            case Call("add", (Const(0), Call("multiply", (a, b)))) if a is b:
+                return operands[1]  # As Python's sum begins. No square is -0.
             case Call("pow", (_, Const(-1.5 | -0.5 | 1.5 as power))):
                 return _half_power(operands[0], power)
             case Call("nextafter"):

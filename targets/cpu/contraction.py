@@ -1,8 +1,8 @@
 """Chooses how the CPU arranges a contraction: in panels, in words of small integers, or in strips with the next."""
 
-from schedules import analysis, knob
+from schedules import analysis, dtypes, knob
 from schedules.analysis import Contraction, Epilogue, estimate, new_axis
-from schedules.loops import Expr
+from schedules.loops import Call, Expr
 from schedules.te import Axis, Schedule, Stage, Tensor
 from targets import facts
 from targets.cpu.blocking import arrange_blocks
@@ -35,8 +35,23 @@ def arrange(s: Schedule, out: Tensor) -> None:
     types = [factor.dtype for factor in analysis.int8_factors(product) or ()]
     if types and (instruction := instruction_for(types[1 - tiling.side], types[tiling.side], facts())):
         _WordArrangement(product, epilogue, tiling, instruction).apply()
-    else:
-        Arrangement(product, epilogue, tiling).apply()
+        return
+    if not types and _multiplies_bytes(product):
+        product.stage.refuse(
+            "8-bit instructions",
+            "its terms are not plain products of two 8-bit integers, summed in int32",
+            'Write te.sum(a.astype("int32") * b.astype("int32"), k), and correct for zero points afterwards.',
+        )
+    Arrangement(product, epilogue, tiling).apply()
+
+
+def _multiplies_bytes(product: Contraction) -> bool:
+    """Whether it is a large sum of integers that all come from bytes."""
+    reduction, reads = product.reduction, analysis.stored_reads(product.schedule, product.stage)
+    types = {read.dtype for read in reads if not read.variables.isdisjoint(reduction.axes)}
+    is_product = isinstance(term := product.sources[0], Call) and term.op in ("multiply", "cast")
+    is_sum = reduction.combiner.is_sum and dtypes.is_integer(reduction.dtype)
+    return is_sum and is_product and types <= {"int8", "uint8"} and analysis.is_heavy(product.stage)
 
 
 class _WordArrangement(Arrangement):

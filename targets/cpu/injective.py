@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from schedules.analysis import AccessPattern, access_pattern, trip_count
+from schedules.analysis import AccessPattern, access_pattern, is_heavy, trip_count
 from schedules.loops import ONE, Call, Const
 from schedules.te import Axis, Schedule, Stage, Tensor
 from targets import facts
@@ -23,6 +23,12 @@ def arrange(s: Schedule, out: Tensor) -> None:
     stage = s[out]
     pattern = access_pattern(s, stage)
     axes = pattern.in_memory_order(stage.op.axis)
+    if stage.op.reduction is None and trip_count(axes) == 1 and is_heavy(stage):
+        stage.refuse(
+            "threads or vectors",
+            "any two of its writes may go to one place, so they are taken in order",
+            "Give it an axis that indexes the result directly, such as one of parts, and reduce over that afterwards.",
+        )
     if not axes or len(stage.leaf_iter_vars) != len(axes) + len(stage.op.reduce_axis) or stage.is_arranged:
         return
     lanes, periods = lanes_for([out.dtype], facts()), {} if stage.op.reduce_axis else _periods(pattern)
@@ -62,7 +68,8 @@ def arrange(s: Schedule, out: Tensor) -> None:
         stage.reorder(*stage.op.reduce_axis, inner)
         outer.append(blocks)
     elif not outer or (trip_count([inner]) > 2 * _BLOCK and not _is_plenty(outer)):
-        blocks, inner = stage.split(inner, _BLOCK if not stage.op.reduce_axis else lanes)
+        in_step = lanes if pattern.is_contiguous(axes[-1]) else 1
+        blocks, inner = stage.split(inner, in_step if stage.op.reduce_axis else _BLOCK)
         outer.append(blocks)
     share_among_threads(stage, outer)
     if not stage.op.reduce_axis or pattern.is_contiguous(axes[-1]):

@@ -18,6 +18,7 @@ _WINDOW = 64  # A reduction of no more terms keeps its accumulators in registers
 _TILE_LINES, _MOST_UNROLLED_TAPS = 4, 7
 _WIDEST_COLUMNS = 1024
 _LONGEST_UNCOMPENSATED_ROW = 1024  # Of a sparse matrix. Its few blocks need no compensation, which is slow.
+_PAIR_BLOCK = 256  # A sum over pairs is as exact as a matrix product of its depth.
 _ROW_BLOCK = 64  # Most such rows are one block.
 
 
@@ -31,7 +32,10 @@ def arrange(s: Schedule, out: Tensor) -> None:
     along = analysis.is_inner_reduction(s, leader)
     if along and _finishes_better_in_vectors(s, chain):
         return
-    if _needs_parts(chain, along=along) and not analysis.reduces_all_pairs(s, leader):
+    if analysis.reduces_all_pairs(s, leader):
+        if trip_count(leader.op.reduce_axis) <= _PART:
+            leader.sum_block = _PAIR_BLOCK
+    elif _needs_parts(chain, along=along):
         for member in chain.members:
             if member in costly_stages(s, inlined=False) and chain.within_row(member):
                 member.compute_inline()
@@ -203,9 +207,16 @@ def _columns(s: Schedule, chain: ReductionChain) -> None:
         consumer.reorder(tiles, lines)
     # Where ranges vary, each lane would take its own number of trips.
     for stage in (consumer, *chain.members):
-        if any(
-            not (axis.start + axis.extent).variables.isdisjoint(runs[-1]) for axis in stage.op.reduce_axis
-        ):
+        if varying := [
+            x for x in stage.op.reduce_axis if not (x.start + x.extent).variables.isdisjoint(runs[-1])
+        ]:
+            if analysis.is_heavy(stage):
+                reason = f"the range of {varying[0].name!r} depends on {last.name!r}, along which vectors would run"
+                stage.refuse(
+                    "vectors",
+                    reason,
+                    "Reduce over a fixed range with where=, or use te.scan for a running total.",
+                )
             continue
         vector = inner if stage is consumer else chain.members[stage][last]
         loops = within if stage is consumer else chain.within_row(stage)

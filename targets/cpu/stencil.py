@@ -105,7 +105,14 @@ def _slide(s: Schedule, stencil: Stencil, stored: dict[Stage, list[Window | None
         isinstance(axis.extent, Const) for member in stored for axis in member.op.axis[down + 2 :]
     )
     if not is_bounded or _window_bytes(stored, down, width) > (_MOST_BYTES if width is None else _room()):
-        stored.popitem()  # The earliest has the widest window. It is left to end a stencil of its own.
+        member, _ = (
+            stored.popitem()
+        )  # The earliest has the widest window. It is left to end a stencil of its own.
+        if not is_bounded and analysis.is_heavy(member):
+            reason = f"a size of it after the first {down + 2} varies between calls"
+            member.refuse(
+                "sliding window", reason, "Fix that size, as with int(size), which compiles for each value."
+            )
         if stored or consumer.op.reduction is not None:
             _slide(s, stencil, stored)
         return

@@ -53,8 +53,11 @@ def lower_kernel(
     given = [*(inputs[place] for place in used), *prepared]
     executable = executable_of(schedule, [*given, *outputs], target, name)
     in_place = layouts.safe_in_place(executable, len(given))
-    refused = tuple(refusal for stage in flattened(schedule)[0] for refusal in stage.refusals.values())
-    return CompiledKernel(executable, inputs, used, list(prepared.values()), in_place, refused)
+    # A stage that a hook has derived from another, and put before it, tells the same.
+    told = {
+        refusal.reason: refusal for stage in flattened(schedule)[0] for refusal in stage.refusals.values()
+    }
+    return CompiledKernel(executable, inputs, used, list(prepared.values()), in_place, tuple(told.values()))
 
 
 def with_own_functions(plan: Plan, outputs: Sequence[te.Tensor]) -> Plan | None:

@@ -194,10 +194,10 @@ def test_the_greatest_magnitude_keeps_a_nan():
             "the range of 'r' comes from data. Reduce over a fixed range",
         ),
         (
-            lambda a, b, c, i, j, k: te.sum(a[i, k] * b[k, j] * a[(i + j) % 80, k], k),
-            "`a[(i + j) % 80, k]` moves with both 'i' and 'j'",
+            lambda a, b, c, i, j, k: te.sum(a[i, k] * b[k, j] * a[(i + j) % 160, k], k),
+            "`a[(i + j) % 160, k]` moves with both 'i' and 'j'",
         ),
     ],
 )
 def test_explain_says_why_a_product_is_not_tiled(term, told):
-    assert told in str(product(term).explain(ones(80, 80), ones(80, 80), np.arange(80)))
+    assert told in str(product(term).explain(ones(160, 160), ones(160, 160), np.arange(160)))
