@@ -62,9 +62,15 @@ class Tables:
     stage: Stage
 
     def add(
-        self, name: str, values: Sequence[Expr], *, order: Sequence[Axis] = (), tag: str = ""
+        self,
+        name: str,
+        values: Sequence[Expr],
+        *,
+        order: Sequence[Axis] = (),
+        tag: str = "",
+        is_checked: bool = False,
     ) -> list[Expr]:
-        """The new axes lie in `order`, by default that of the stage's own. The reads in `values` must be safe."""
+        """The new axes lie in `order`, by default that of the stage's own. Reads must be safe unless `is_checked`."""
         places = {axis: at for at, axis in enumerate(order or self.stage.op.axis)}
         used = sorted(axes_in(*values), key=lambda axis: places.get(axis, len(places)))
         fresh = [new_axis(axis.name, axis.extent) for axis in used]
@@ -72,7 +78,7 @@ class Tables:
         body = tuple(substitute(value, moved) for value in values)
         reduced = body[0].axes if isinstance(body[0], Reduce) else ()
         op = ComputeOp(name=name, tag=tag, axis=tuple(fresh), reduce_axis=reduced, body=body).declared()
-        self.schedule.insert(op, before=self.stage).is_derived = True
+        self.schedule.insert(op, before=self.stage).is_derived = not is_checked
         return [Read(tensor, tuple(axis - axis.start for axis in used)) for tensor in op.outputs]
 
     def exists(self, condition: Expr, over: Sequence[Axis]) -> Expr:

@@ -97,7 +97,9 @@ def strips_from(start: Vertex) -> Strips | Refusal | None:
     depth += min(low_estimate(total_extent(side)) for side in last.sides)
     is_large = keys >= 2 * depth and trip_count(long_axes(first.stage)) >= _MANY_SCORES
     reduces = any(vertex.pattern.is_reduction and not vertex.pattern.contraction for vertex in vertices)
-    if not reduces and not (is_large and keys >= 8 * depth):
+    is_batched = len(long_axes(last.stage)) > sum(map(len, last.sides))
+    # Unless each has operands of its own, they are more likely two layers, whose weights want more rows at once.
+    if not reduces and not (is_large and (is_batched or keys >= 8 * depth)):
         return None
     found = _along_rows(first, last, vertices, products[0]) if has_met else None
     if found is not None:

@@ -4,15 +4,16 @@ In that form the ranges are fixed, the terms start from nothing, gathered indice
 has one factor for each side. What was taken out of the reduction is an elementwise epilogue.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 
 from schedules.analysis.access import expanded, is_heavy, trip_count
 from schedules.analysis.contraction import Sides, gathers_in, sides_of
 from schedules.analysis.factors import Factor, factors_of, product_of, unmasked, zeroed
-from schedules.analysis.masks import Tables, in_bounds, narrowest_index
+from schedules.analysis.masks import Tables, in_bounds
 from schedules.analysis.reduction import has_fixed_ranges, is_unscheduled, long_axes
-from schedules.generic.inlining import STORED
+from schedules.generic.gathers import with_checked_gathers
 from schedules.generic.ranges import fixed_ranges
 from schedules.ir import dtypes
 from schedules.ir.cost import estimate
@@ -21,18 +22,17 @@ from schedules.ir.expr import (
     ZERO,
     Axis,
     Expr,
-    Read,
     axes_in,
     reads_in,
     substitute,
     variables_in,
     varies,
 )
-from schedules.ir.operations import cast, conjunction, conjuncts, constant, select
-from schedules.ir.promotion import apply, as_index, convert
-from schedules.lowering.bounds import any_of, paths_to
+from schedules.ir.operations import cast, conjunction, conjuncts, select
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
+
+_LEAST_REUSE = 16
 
 
 def normalize(schedule: Schedule) -> Schedule:
@@ -74,6 +74,9 @@ class _Reduction:
         while self._sum_a_part_first():
             pass
         sides = sides_of(long_axes(stage), self.axes, self.sources)
+        sides = sides or sides_of(
+            long_axes(stage), self.axes, [*self.sources, self.where]
+        )  # A mask as an operand.
         if sides is None:
             if self.axes is not self.written.axes:
                 self._check_gathers()
@@ -134,41 +137,9 @@ class _Reduction:
         return True
 
     def _check_gathers(self) -> None:
-        """Has a small stage check each index from data, so that packing and tiles can read without a check."""
-        (self.where,) = self._checked([self.where], self.in_range)
-        self.sources = self._checked(self.sources, self.in_range & self.where)
-
-    def _checked(self, values: list[Expr], condition: Expr) -> list[Expr]:
-        paths, safe = paths_to(values), {}
-        for read in gathers_in(*values):
-            gathered = [index for index in read.operands if index.reads]
-            own = variables_in(*gathered)
-            is_used = self.tables.exists(
-                condition & any_of(paths[read]), [axis for axis in self._every_axis if axis not in own]
-            )
-            # One element of each gathered row is enough for lowering to check, and to name in its message.
-            places = [index if index.variables <= own else ZERO for index in read.operands]
-            sizes = [convert(size) for size in read.tensor.shape]
-            is_used &= conjunction(
-                size > 0 for size, place in zip(sizes, places, strict=True) if place is ZERO
-            )
-            is_table = read.variables <= own
-            dtype = narrowest_index(*sizes)
-            results = [Read(read.tensor, tuple(places)), *(cast(index, dtype) for index in gathered)]
-            results = [select(is_used, value, constant(0, value.dtype)) for value in results]
-            element, *found = self.tables.add(
-                self.stage.op.name, results[: 1 if is_table else None], tag=STORED
-            )
-            self.schedule[reads_in(element)[-1].tensor].is_derived = False
-            checked = dict(zip(gathered, found, strict=False))
-            indices = (
-                apply("maximum", apply("minimum", as_index(checked[index], "An index"), size - 1), 0)
-                if index in checked
-                else index
-                for index, size in zip(read.operands, sizes, strict=True)
-            )
-            safe[read] = element if is_table else Read(read.tensor, tuple(indices))
-        return [substitute(value, safe) for value in values]
+        check = functools.partial(with_checked_gathers, self.tables, self._every_axis)
+        (self.where,) = check([self.where], self.in_range)
+        self.sources = check(self.sources, self.in_range & self.where)
 
     def _group(self, sides: Sides) -> None:
         """Leaves one multiplication between the sides, and takes out the factors that no term changes."""
@@ -269,7 +240,9 @@ class _Reduction:
         reads = reads_in(*self.sources)
         if len(reads) < 3 or len(reads) > 8 or not is_heavy(self.stage):
             return
-        for read in reads:
+        points = trip_count(self._every_axis)
+        # A tensor with an element for each term has to be fetched once in any case.
+        for read in (read for read in reads if _LEAST_REUSE * estimate(read.tensor.size) <= points):
             others = [other for other in reads if other is not read]
             if sides := sides_of(long_axes(self.stage), self.axes, others):
                 first, second = (side[-1].name for side in sides)

@@ -169,6 +169,30 @@ def test_tiles_that_are_wholly_masked_are_skipped(element, spec):
     assert any(loop.start.reads or loop.stop.reads for loop in find(For, program.kernels[-1].body))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_range_from_data_is_tiled_and_still_checked(kind):
+    def between(a, b, c, i, j, _):
+        k = te.reduce_axis((c[i, 0], c[i, 1]), "k")
+        return te.sum(a[i, k] * b[k, j], k)
+
+    ends, arrays = np.array([[3, 40], [70, -5], [0, 9], [5, 5]] * 6), (ones(24, 40), ones(40, 24))
+    with Target(kind):
+        ragged = product(between)
+        assert "out.tile" in allocated(ragged.explain(*arrays, ends).loops)
+        assert (np.asarray(ragged(*arrays, ends)).T == [37, 0, 9, 0] * 6).all()
+        for ends[0] in ([3, 41], [-1, 40]):
+            with pytest.raises(IndexError, match="an index that comes from data is outside"):
+                np.asarray(ragged(*arrays, ends))
+
+
+def test_a_mask_can_be_an_operand():
+    gathering = product(lambda a, b, c, i, j, k: te.sum(b[k, j], k, where=a[i, k] > 0))
+    a, b = np.tri(20, 30, dtype="float32"), ones(30, 24)
+    b[25] = np.nan
+    assert "out.tile" in allocated(gathering.explain(a, b, b).loops)
+    assert (np.arange(1, 21) == gathering(a, b, b).T).all()
+
+
 def test_a_chain_of_three_matrices_is_two_products():
     def chain(a, b, c, i, j, k):
         m = te.reduce_axis((0, c.shape[0]))
@@ -190,8 +214,8 @@ def test_the_greatest_magnitude_keeps_a_nan():
     ("term", "told"),
     [
         (
-            lambda a, b, c, i, j, k: te.sum(a[i, r := te.reduce_axis((0, c[i]), "r")] * b[r, j], r),
-            "the range of 'r' comes from data. Reduce over a fixed range",
+            lambda a, b, c, i, j, k: te.sum(a[i, r := te.reduce_axis((0, c[i]), "r")] * b[2 * r, j], r),
+            "the range of 'r' comes from data",
         ),
         (
             lambda a, b, c, i, j, k: te.sum(a[i, k] * b[k, j] * a[(i + j) % 160, k], k),
