@@ -99,11 +99,8 @@ def live_keys(first: Contraction, strips: Strips, last: Contraction, height: int
     late = {first.stage, *dependents_of(schedule, first.stage)}
     before = schedule.stages.index(last.stage)
     schedule.stages[:before] = sorted(schedule.stages[:before], key=late.__contains__)
-    tables, live, block = (
-        Tables(schedule, first.stage),
-        conjunction(mask.live for mask in masks),
-        blocks_of([row], height),
-    )
+    tables, block = Tables(schedule, first.stage), blocks_of([row], height)
+    live = conjunction(mask.live for mask in masks)
     is_exact = conjunction(tables.is_bounded(in_bounds([x], axes_in(x))[0], limit) for x in proof.inputs)
     if limit == _LIMITS[-1]:  # In a row with no live key, the masked ones share the weight.
         is_exact &= ~tables.exists(
@@ -139,47 +136,35 @@ class _Proof:
 
     def trace(self) -> bool:
         """Whether every stage that walks the keys takes each score at its own key."""
-        scores = self._first.stage
         # What comes after the reductions would find no score at a key that was skipped.
         readers = (stage.op for stage in self._after - {self._last.stage} if isinstance(stage.op, ComputeOp))
         late = [value for op in readers for value in op.expressions]
         late += [factor.value for factor in self._last.scale]
-        if any(
-            read.tensor in scores.destinations for read in reads_in(*written_out(late, self._definitions))
-        ):
+        if self._scores_in(written_out(late, self._definitions)):
             return False
-        for stage in (*self._between, self._last.stage):
-            reduction = stage.op.reduction
-            mask, values = (
-                (TRUE, stage.op.body) if reduction is None else (reduction.where, reduction.sources)
-            )
-            mask = mask if stage.mask is None else stage.mask
-            values = self._last.sources if stage is self._last.stage else values
-            mask, *values = written_out([mask, *values], self._definitions)
-            places = {
-                read.operands: None for read in reads_in(mask, *values) if read.tensor in scores.destinations
-            }
-            if not places:
-                continue
-            own = dict(zip(scores.op.axis, next(iter(places)), strict=True))
-            indices = [own[axis] for axis in long_axes(scores)]
-            if (
-                len(places) > 1
-                or len(set(indices)) < len(indices)
-                or not all(isinstance(x, Axis) for x in indices)
-            ):
-                return False
-            self.axes[stage] = own
-            if reduction is not None:
-                if len(values) > 1 or set(reduction.axes) != {own[self._key]}:
-                    return False
-                back = dict(zip(indices, long_axes(scores), strict=True))
-                self._reductions[stage.destinations[0]] = (
-                    reduction,
-                    substitute(values[0], back),
-                    substitute(mask, back),
-                )
-        return self._last.stage in self.axes
+        return all(map(self._trace, (*self._between, self._last.stage))) and self._last.stage in self.axes
+
+    def _trace(self, stage: Stage) -> bool:
+        reduction, scores = stage.op.reduction, self._first.stage
+        values = stage.op.body
+        if reduction is not None:
+            terms = self._last.sources if stage is self._last.stage else reduction.sources
+            values = (*terms, *reduction.initial, reduction.where if stage.mask is None else stage.mask)
+        values = written_out(values, self._definitions)
+        if not (reads := self._scores_in(values)):
+            return True
+        own = self.axes[stage] = dict(zip(scores.op.axis, reads[0].operands, strict=True))
+        back = {own[axis]: axis for axis in long_axes(scores) if isinstance(own[axis], Axis)}
+        if len(reads) > 1 or len(back) < len(long_axes(scores)):
+            return False
+        if reduction is None:
+            return True
+        term, mask = substitute(values[0], back), substitute(values[-1], back)
+        self._reductions[stage.destinations[0]] = reduction, term, mask
+        return len(reduction.sources) == 1 and set(reduction.axes) == {own[self._key]}
+
+    def _scores_in(self, values: Sequence[Expr]) -> list[Read]:
+        return [read for read in reads_in(*values) if read.tensor in self._first.stage.destinations]
 
     def masks(self) -> list[_Mask]:
         """The conditions on the keys that need no score."""
@@ -204,10 +189,9 @@ class _Proof:
                     if isinstance(chosen, Const):
                         yield _Mask(~condition, {condition: TRUE})
                 case Call("add", pair) if not self._is_input(node):
-                    for bias in (
-                        bias for bias in pair if isinstance(bias, Read) and dtypes.is_float(bias.dtype)
-                    ):
-                        yield _Mask(bias != -math.inf, {bias: constant(-math.inf, bias.dtype)})
+                    for bias in pair:
+                        if isinstance(bias, Read) and dtypes.is_float(bias.dtype):
+                            yield _Mask(bias != -math.inf, {bias: constant(-math.inf, bias.dtype)})
 
     def adds_nothing(self, mask: _Mask, limit: float) -> bool:
         """Whether no reduction changes where `mask` fails, if the `inputs` are within `limit`."""
@@ -224,44 +208,40 @@ class _Proof:
             is_maximum = combiner.results[0] is apply("maximum", combiner.left[0], combiner.right[0])
             if limit != _LIMITS[-1] or not is_maximum or where is not TRUE:
                 return False
-            if (
-                kept := self._interval(substitute(term, live), limit, floors)
-            ) is None or kept.low < dead.high:
+            kept = self._interval(substitute(term, live), limit, floors)
+            if kept is None or kept.low < dead.high:
                 return False
             floors[tensor] = kept.low
         return True
 
     def _interval(self, value: Expr, limit: float, floors: Mapping[Tensor, float]) -> Interval | None:
-        first = self._first
+        """`floors` has the least that some of a row's statistics can be."""
 
         def given(node: Expr) -> Interval | None:
-            if isinstance(node, Read) and node.tensor in first.stage.destinations:
-                sources = expanded(first.schedule, first.sources)
-                term = self._interval(sources[0], limit, {}) if first.reduction.combiner.is_sum else None
-                if (
-                    term is None
-                    or first.reduction.where is not TRUE
-                    or not isinstance(first.reduction.initial[0], Const)
-                ):
-                    return None
-                most = 2 * max(-term.low, term.high) * _most_terms(first.reduction.axes) + abs(
-                    first.reduction.initial[0].value
-                )
-                return Interval(-most, most, is_uniform=False) if most < _LIMITS[0] else None
+            is_uniform = self._key not in node.variables
+            if isinstance(node, Read) and node.tensor in self._first.stage.destinations:
+                return self._score_interval(limit)
             if isinstance(node, Read) and node.tensor in self._own:
                 return Interval(floors.get(node.tensor, -math.inf))
-            if not self._is_input(node) or _is_arithmetic(node):
+            if self._is_input(node) and not dtypes.is_float(node.dtype):
+                return Interval(is_uniform=is_uniform)
+            if not self._is_input(node) or _is_arithmetic(node) or gathers_in(node):
                 return None
-            if not dtypes.is_float(node.dtype) or gathers_in(node):
-                return (
-                    None
-                    if dtypes.is_float(node.dtype)
-                    else Interval(is_uniform=self._key not in node.variables)
-                )
             self.inputs[node] = None
-            return Interval(-limit, limit, self._key not in node.variables)
+            return Interval(-limit, limit, is_uniform)
 
         return interval_of(value, self._key, given)
+
+    def _score_interval(self, limit: float) -> Interval | None:
+        first, reduction = self._first, self._first.reduction
+        start = reduction.initial[0]
+        if not (reduction.combiner.is_sum and reduction.where is TRUE and isinstance(start, Const)):
+            return None
+        if (term := self._interval(expanded(first.schedule, first.sources)[0], limit, {})) is None:
+            return None
+        total = max(-term.low, term.high) * _most_terms(reduction.axes) + abs(start.value)
+        most = 2 * total  # With room for rounding.
+        return Interval(-most, most, is_uniform=False) if most < _LIMITS[0] else None
 
     def _is_input(self, node: Expr) -> bool:
         return not any(read.tensor in self._own for read in reads_in(node))

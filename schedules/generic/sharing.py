@@ -78,11 +78,10 @@ def _merge_copies(schedule: Schedule) -> None:
             continue
         if not views.keys().isdisjoint(stage.op.input_tensors):
             schedule.replace(stage, stage.op.with_body(tuple(written_out(stage.op.body, views))))
-        op, readers = (
-            stage.op,
-            (other for other in schedule.stages if stage.destinations[0] in other.op.input_tensors),
-        )
-        if not _can_share(stage) or stage.is_output or not all(map(is_unscheduled, readers)):
+        if not _can_share(stage) or stage.is_output:
+            continue
+        op = stage.op
+        if not all(is_unscheduled(other) and has_fixed_ranges(other) for other in _readers(schedule, stage)):
             continue
         # Axes are numbered as the terms meet them, so that neither their names nor their order matters.
         used = (node for node in walk(*op.reduction.operands) if isinstance(node, Axis))
@@ -111,9 +110,7 @@ def _inline_pairs(schedule: Schedule) -> None:
             pairs.append(stage)
     chosen: list[Stage] = []
     for stage in reversed(pairs):
-        readers = [
-            other for other in schedule.stages if set(other.op.input_tensors) & set(stage.destinations)
-        ]
+        readers = _readers(schedule, stage)
         if not stage.is_output and all(other in chosen or _reduces_pairs(other, stage) for other in readers):
             chosen.append(stage)
     if cost(value for stage in chosen for value in stage.op.body) <= _MOST_RECOMPUTED:
@@ -138,22 +135,22 @@ def _reduces_pairs(reader: Stage, stage: Stage) -> bool:
     if not is_unscheduled(reader) or reader.op.reduction is None or is_short(reader):
         return False
     reads = [read for read in reads_in(*reader.op.body) if read.tensor in stage.destinations]
-    return len(reads) * trip_count([*reader.op.axis, *reader.op.reduce_axis]) <= SHORT**2 * trip_count(
-        stage.op.axis
-    ) and all(
-        trip_count([axis for axis in reader.op.axis if axis not in read.variables]) <= SHORT for read in reads
-    )
+    points = len(reads) * trip_count([*reader.op.axis, *reader.op.reduce_axis])
+    repeats = (trip_count([axis for axis in reader.op.axis if axis not in read.variables]) for read in reads)
+    return points <= SHORT**2 * trip_count(stage.op.axis) and max(repeats, default=1) <= SHORT
+
+
+def _readers(schedule: Schedule, stage: Stage) -> list[Stage]:
+    own = set(stage.destinations)
+    return [other for other in schedule.stages if not own.isdisjoint(other.op.input_tensors)]
 
 
 def _unroll_short_axis(schedule: Schedule, stage: Stage) -> bool:
     op, reduction = stage.op, stage.op.reduction
     where, term = expanded(schedule, [reduction.where, *reduction.sources])
     for axis in reversed(long_axes(stage)):
-        if (
-            not isinstance(axis.extent, Const)
-            or not 1 < axis.extent.value <= _MOST_RESULTS
-            or axis in where.variables
-        ):
+        is_few = isinstance(axis.extent, Const) and 1 < axis.extent.value <= _MOST_RESULTS
+        if not is_few or axis in where.variables:
             continue
         others, points = [other for other in op.axis if other is not axis], _points([axis])
         if _shared_cost([substitute(term, point) for point in points[:2]], op.reduce_axis) < _COSTLY:
@@ -185,12 +182,8 @@ def _merge_siblings(schedule: Schedule, stage: Stage) -> None:
         term, *theirs, where = expanded(schedule, operands)
         mine, mask = expanded(schedule, [reduction.sources[0], reduction.where])
         is_free = later.isdisjoint(read.tensor for read in reads_in(term, *theirs)) and not gathers_in(term)
-        if (
-            is_free
-            and where is mask
-            and len(parts) < _MOST_RESULTS
-            and _shared_cost([mine, term], op.reduce_axis) >= _COSTLY
-        ):
+        has_room = is_free and where is mask and len(parts) < _MOST_RESULTS
+        if has_room and _shared_cost([mine, term], op.reduce_axis) >= _COSTLY:
             siblings[other] = list(long_axes(other))
             parts.append([term, *theirs])
     if len(parts) > 1:

@@ -15,7 +15,15 @@ from schedules.schedule.stage import Stage
 from schedules.schedule.time_loops import time_loops, time_of
 from schedules.te.declaration import copy_of, one_or_several
 from schedules.te.inner_calls import implementation_of
-from schedules.te.tensor import ComputeOp, Operation, Tensor, WriteOp, operations_behind, redeclared
+from schedules.te.tensor import (
+    ComputeOp,
+    Operation,
+    Tensor,
+    WriteOp,
+    operations_behind,
+    redeclared,
+    tensors_read,
+)
 
 _Outputs = Tensor | Operation | Sequence[Tensor | Operation]
 
@@ -131,13 +139,11 @@ class Schedule:
         b[i, j] = a[i, j] * 2            b[j, i] = a[i, j] * 2
         c[i] += b[i, k]                  c[i] += b[k, i]
         """
-        old, readers = (
-            stage.op,
-            [each for each in self.stages if set(each.op.input_tensors) & set(stage.destinations)],
-        )
-        is_free = all(
-            type(each.op) is ComputeOp and not (each.relations or each.marks) for each in (stage, *readers)
-        )
+        old, own = stage.op, set(stage.destinations)
+        readers = [each for each in self.stages if not own.isdisjoint(each.op.input_tensors)]
+        is_free = all(type(x.op) is ComputeOp and not (x.relations or x.marks) for x in (stage, *readers))
+        bounds = (axis.start + axis.extent for each in readers if is_free for axis in each.op.reduce_axis)
+        is_free = is_free and own.isdisjoint(tensors_read(bounds))
         if stage.is_output or not is_free or sorted(map(id, axes)) != sorted(map(id, old.axis)):
             raise ScheduleError(
                 f"reorder_storage takes all the axes of {old.name!r}, before its loops or its readers' are "

@@ -42,53 +42,47 @@ def arrange_strips(product: Contraction, strips: Strips) -> Epilogue | None:
         if b.height % a.height == 0
     ]
     if not pairs or not (strips.end in (result.stage, last.stage) or strips.end.is_inlined):
-        product.stage.refuse(
-            "streaming",
-            f"the last axis of {result.stage.op.name!r} is a row of the scores, or it takes each result more than once",
-            "Put the second product's columns last, and use each of its results in one place.",
-        )
+        if analysis.is_heavy(product.stage):
+            reason = (
+                f"{result.stage.op.name!r} is laid out along the rows, or takes each result more than once"
+            )
+            advice = "Put the second product's columns last, and use each of its results in one place."
+            product.stage.refuse("streaming", reason, advice)
         return scores
     early, late = min(pairs, key=lambda pair: pair[0].cycles + pair[1].cycles)
-    before = _Half(product, scores, early)
-    behind = _Half(_with_stored_weights(last, result, rows, columns), result, late)
-    tiles = _tiles_a_strip(before, behind)
-    live = analysis.live_keys(before.product, strips, behind.product, tiles * late.height)
+    last = _with_stored_weights(last, result, rows, columns)
+    _arrange(s, strips, _Half(product, scores, early), _Half(last, result, late))
+    return None
 
+
+def _arrange(s: Schedule, strips: Strips, before: "_Half", behind: "_Half") -> None:
+    """The second product's epilogue holds the loops, and everything before it is attached there."""
+    tiles, consumer = _tiles_a_strip(before, behind), behind.epilogue.stage
+    live = analysis.live_keys(before.product, strips, behind.product, tiles * behind.tiling.height)
     old = set(s.stages)
     before.place()
-    row_operands = [stage for stage in s.stages if stage not in old and _is_loose(stage, before)]
+    row_operands = [stage for stage in s.stages if stage not in {*old, *before.panels, before.tile}]
     batch, strip = behind.place(tiles)
-    parts = -(-3 * facts().cores // trip_count([axis for axis in batch if not axis.extent.variables]))
-    task, strip = _share(result.stage, batch, strip, parts)
-    for half in (before, behind):
-        # Few heads are cut into parts, which share their panels. So do all tasks, those of constants.
-        is_shared = half.tiling.is_prepared or (
-            parts > 1 and not any(axis.extent.variables for axis in batch)
-        )
-        half.arrange_panels(None if is_shared else (result.stage, task))
-    between = _arrange_between(s, product.stage, last.stage, row_operands)
-    for stage in between:
+    task, strip = _share(consumer, batch, strip)
+    for half in (before, behind):  # Constants are packed once, when they are compiled.
+        half.arrange_panels(None if half.tiling.is_prepared else (consumer, task))
+    for stage in _arrange_between(s, before.product.stage, behind.product.stage, row_operands):
         if not stage.is_inlined and stage.attachment is None:
             stage.marks = {axis: mark for axis, mark in stage.marks.items() if mark != "parallel"}
-            stage.compute_at(result.stage, strip)
+            stage.compute_at(consumer, strip)
     if live is not None:
         _skip_masked_keys(s, live, before, behind)
-    return None
 
 
 def _choose_stored(s: Schedule, strips: Strips) -> None:
     """A strip keeps its scores, and what is costly to compute twice, with the keys along the vectors."""
-    for stage in (
-        strips.scores,
-        *(stage for stage in costly_stages(s, inlined=True) if stage in strips.row_axes),
-    ):
+    costly = [stage for stage in costly_stages(s, inlined=True) if stage in strips.row_axes]
+    for stage in (strips.scores, *costly):
         stage.compute_root()
-    for stage in reversed(
-        s.stages
-    ):  # A mask or a bias that is made from positions would be as large as the scores.
-        if _is_cheap_table(stage) and {reader for reader, _ in analysis.readers_of(s)[stage]} == {
-            strips.scores
-        }:
+    # A mask or a bias that is made from positions would be as large as the scores.
+    for stage in filter(_is_cheap_table, reversed(s.stages)):
+        readers = {reader for reader, _ in analysis.readers_of(s)[stage]}
+        if readers == {strips.scores}:
             stage.compute_inline()
     for stage, rows in strips.row_axes.items():
         long = [axis for axis in stage.op.axis if axis.extent is not ONE]
@@ -149,10 +143,6 @@ class _Half(Arrangement):
                 stage.compute_at(*place)
 
 
-def _is_loose(stage: Stage, half: _Half) -> bool:
-    return stage is not half.tile and stage not in half.panels
-
-
 def _tiles_a_strip(before: _Half, behind: _Half) -> int:
     """One if the panels stay in the cache. Otherwise several, which share each fetch."""
     elements = sum(low_estimate(half.gemm.k) * low_estimate(half.gemm.n) for half in (before, behind))
@@ -161,9 +151,10 @@ def _tiles_a_strip(before: _Half, behind: _Half) -> int:
     return min(_MOST_TILES_A_STRIP, -(-trip_count(behind.gemm.rows) // behind.tiling.height))
 
 
-def _share(consumer: Stage, batch: list[Axis], strips: Axis, parts: int) -> tuple[Axis, Axis]:
+def _share(consumer: Stage, batch: list[Axis], strips: Axis) -> tuple[Axis, Axis]:
     """Gives the loop in which panels are packed, and that of the strips. Few tasks, as each has its own buffers."""
-    if parts > 1:
+    heads = trip_count([axis for axis in batch if not axis.extent.variables])
+    if (parts := -(-3 * facts().cores // heads)) > 1:
         strips, part = consumer.split(strips, parts)  # In turn, since a mask may leave later rows more work.
         consumer.reorder(part, strips)
         batch = [*batch, part]
@@ -191,14 +182,11 @@ def _arrange_between(s: Schedule, first: Stage, last: Stage, operands: list[Stag
 
 
 def _skip_masked_keys(s: Schedule, live: LiveKeys, before: _Half, behind: _Half) -> None:
-    last, rest = behind.product.stage, [stage for stage in live.axes if not stage.is_inlined]
-    rest = [stage for stage in rest if stage is not last]
-    if any(
-        set(stage.op.reduce_axis) - {live.span(stage, 1)[0]}
-        for stage in rest
-        if stage is not before.product.stage
-    ):
-        return  # A hook has cut a reduction into parts.
+    last = behind.product.stage
+    rest = [stage for stage in live.axes if not stage.is_inlined and stage is not last]
+    reductions = (stage for stage in rest if stage.op.reduce_axis)
+    if any(set(stage.op.reduce_axis) != {live.span(stage, 1)[0]} for stage in reductions):
+        return  # A hook has cut one into parts.
     # A reduction takes whole sets of accumulators, so all stages agree on a range that is made of those.
     spreads = (axis for stage in rest for axis, mark in stage.marks.items() if mark == "spread")
     multiple = math.lcm(before.tiling.lanes, *(trip_count([axis]) for axis in spreads))
