@@ -17,7 +17,6 @@ from schedules.analysis.contraction import Contraction, Epilogue, match_contract
 from schedules.analysis.gemm import Gemm, Packed
 from schedules.analysis.int8_packing import Int8Contraction, dot_intrinsic, int8_factors, pack_int8
 from schedules.analysis.masked_keys import LiveKeys, live_keys
-from schedules.analysis.operands import pack_along, shared_reads
 from schedules.analysis.reduction import (
     RaggedReduction,
     ReductionChain,
@@ -36,6 +35,7 @@ from schedules.analysis.running_totals import Accumulator, match_accumulator
 from schedules.analysis.scan import Scan, ScanReader, match_scan
 from schedules.analysis.stencil import Stencil, Window, match_stencil, unroll_reduction
 from schedules.analysis.strips import Strips, dependents_of, match_strips
+from schedules.analysis.window import pack_along, separate_window, shared_reads
 from schedules.ir.cost import arithmetic_cycles, cost, estimate, low_estimate
 from schedules.te.totals import compensated_step
 
@@ -89,6 +89,7 @@ __all__ = [
     "pack_int8",
     "readers_of",
     "reduces_all_pairs",
+    "separate_window",
     "shared_reads",
     "split_reduction",
     "stored_reads",

@@ -1,6 +1,7 @@
 """What a stage's loops do to memory, for schedules that go by structure."""
 
 import math
+import weakref
 from collections.abc import Sequence
 
 import attrs
@@ -125,11 +126,25 @@ def step(position: Polynomial, axis: Axis) -> Polynomial | None:
     return None if line is None else line[0]
 
 
+_patterns: weakref.WeakKeyDictionary[ComputeOp, tuple[object, list[Expr], AccessPattern]] = (
+    weakref.WeakKeyDictionary()
+)
+"""Each hook asks several times. The expressions are kept with it, so that their ids in its key stay theirs."""
+
+
 def access_pattern(schedule: Schedule, stage: Stage) -> AccessPattern:
     """How the loops of `stage` move through memory, with inlined stages written out."""
     op: ComputeOp = stage.op
-    simplify = Simplifier(within_axes(Ranges(), [*loop_axes(op), *op.reduce_axis]))
     values = expanded(schedule, [*(op.body if op.reduction is None else op.reduction.operands), *op.indices])
+    key = id(stage.destinations[0].op.strides), *map(id, values)
+    if op not in _patterns or _patterns[op][0] != key:
+        _patterns[op] = key, values, _pattern(stage, values)
+    return _patterns[op][2]
+
+
+def _pattern(stage: Stage, values: Sequence[Expr]) -> AccessPattern:
+    op: ComputeOp = stage.op
+    simplify = Simplifier(within_axes(Ranges(), [*loop_axes(op), *op.reduce_axis]))
     body, place = values[: len(values) - len(op.indices)], values[len(values) - len(op.indices) :]
     tested: set[Var] = set()
 

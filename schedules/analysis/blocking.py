@@ -17,7 +17,7 @@ import attrs
 import numpy as np
 import numpy.typing as npt
 
-from schedules.analysis.access import access_pattern, expanded
+from schedules.analysis.access import access_pattern, expanded, trip_count
 from schedules.analysis.axes import ceil_div, new_axis
 from schedules.analysis.constants import Floats, constant_tensors
 from schedules.analysis.contraction import match_contraction
@@ -25,7 +25,6 @@ from schedules.analysis.reduction import (
     distance_along,
     has_fixed_ranges,
     is_unscheduled,
-    long_axes,
     readers_of,
     stored_reads,
 )
@@ -40,6 +39,8 @@ from schedules.lowering.bounds import within_axes
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp, Tensor
+
+_SMALL = 4  # A stage that is so many times smaller than the consumer costs little to keep whole.
 
 Integers = npt.NDArray[np.int64]
 
@@ -209,7 +210,7 @@ def match_pipelines(schedule: Schedule, producer: Stage) -> Iterator[Pipeline]:
 
 
 def _pipeline(schedule: Schedule, consumer: Stage) -> Pipeline:
-    """A constant, or a number for each channel that comes straight from the inputs, stays whole and is left out."""
+    """A constant, or a small table that comes straight from the inputs, stays whole and is left out."""
     readers, constants = readers_of(schedule), constant_tensors(schedule)
     stored = {tensor for stage in schedule.stages if not stage.is_inlined for tensor in stage.destinations}
     producers: dict[Stage, list[tuple[Stage, Read]]] = {}
@@ -217,10 +218,11 @@ def _pipeline(schedule: Schedule, consumer: Stage) -> Pipeline:
         uses = [(reader, read) for reader, read in readers[stage] if read is not None]
         is_inside = all(reader is consumer or reader in producers for reader, _ in uses)
         is_free = is_unscheduled(stage) and not stage.is_output and not stage.block_rank
-        is_statistic = len(long_axes(stage)) < 2 and stored.isdisjoint(
-            read.tensor for read in stored_reads(schedule, stage)
+        is_small = trip_count([*stage.op.axis, *stage.op.reduce_axis]) * _SMALL <= trip_count(
+            consumer.op.axis
         )
-        is_whole = is_statistic or constants.issuperset(stage.destinations)
+        is_table = is_small and stored.isdisjoint(read.tensor for read in stored_reads(schedule, stage))
+        is_whole = is_table or constants.issuperset(stage.destinations)
         is_inside = is_inside and 0 < len(uses) == len(readers[stage])
         if is_inside and is_free and not is_whole and _can_move(schedule, stage):
             producers[stage] = uses

@@ -182,13 +182,13 @@ def match_ragged(chain: ReductionChain) -> RaggedReduction | None:
     if not count:
         return None
     columns = list(op.axis[count:])
-    is_shared = all(axis.extent is ONE for axis in columns) and not _needs_order(chain.consumer)
+    is_shared = all(axis.extent is ONE for axis in columns) and not needs_order(chain.consumer)
     return RaggedReduction(list(op.axis[:count]), columns, terms, is_shared)
 
 
 def _reduced_runs(pattern: AccessPattern, stage: Stage) -> list[list[Axis]]:
     """Its reduction axes as the largest input lies, in groups that can be fused for free."""
-    if not has_fixed_ranges(stage) or not pattern.reads or _needs_order(stage):
+    if not has_fixed_ranges(stage) or not pattern.reads or needs_order(stage):
         return [[axis] for axis in stage.op.reduce_axis]
     return pattern.runs(
         sorted(stage.op.reduce_axis, key=functools.partial(distance_along, pattern), reverse=True)
@@ -217,7 +217,7 @@ def is_inner_reduction(schedule: Schedule, stage: Stage) -> bool:
     runs = _reduced_runs(pattern, stage)
     if not runs or not has_fixed_ranges(stage):
         return False
-    if _needs_order(stage):
+    if needs_order(stage):
         if is_heavy(stage) and pattern.reads and distance_along(pattern, runs[-1][-1]) == 1:
             stage.refuse(
                 "sharing of its rows",
@@ -267,7 +267,7 @@ def reduces_all_pairs(schedule: Schedule, stage: Stage) -> bool:
     return is_all_pairs(long_axes(stage)[-1:], stage.op.reduce_axis, stored_reads(schedule, stage))
 
 
-def _needs_order(stage: Stage) -> bool:
+def needs_order(stage: Stage) -> bool:
     """Whether its combiner is seen not to commute, like an argmax that leaves a tie to the earlier term."""
     combiner = stage.op.reduction.combiner
     if combiner.is_additive:

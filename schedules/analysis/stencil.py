@@ -173,13 +173,17 @@ def _is_free(stage: Stage) -> bool:
         return False
     if stage.mask is not None or stage.block_rank:  # A contraction's normal form, or a part of one's kernel.
         return False
-    ends = (read.operands[-1] for read in reads_in(*stage.op.body) if read.operands)
-    if any(
-        isinstance(end, Axis) and end.kind == "reduce" and trip_count([end]) > _WIDEST_WINDOW for end in ends
-    ):
-        return False  # It reduces whole rows, along which vectors must run.
-    is_window = stage.op.reduction is None or (has_fixed_ranges(stage) and _reads_a_window(stage))
+    is_window = stage.op.reduction is None or (
+        has_fixed_ranges(stage) and _reads_a_window(stage) and _is_local(stage)
+    )
     return (stage.is_inlined or is_unscheduled(stage)) and is_window
+
+
+def _is_local(stage: Stage) -> bool:
+    """Whether its reduction sweeps no long axis whole, as the statistics of a group of channels do."""
+    indices = (index for read in reads_in(*stage.op.body) for index in read.operands)
+    sliding = variables_in(*(index for index in indices if not index.variables.isdisjoint(stage.op.axis)))
+    return all(_is_few(axis) for axis in stage.op.reduce_axis if axis not in sliding)
 
 
 def _slices_a_window(schedule: Schedule, stage: Stage) -> bool:

@@ -134,7 +134,7 @@ class Schedule:
         return one_or_several(caches)
 
     def reorder_storage(self, stage: Stage, axes: Sequence[Axis]) -> None:
-        """Stores an intermediate stage with its axes in this order. It and its readers must have no directives yet::
+        """Stores an intermediate stage with its axes in this order, before it or its readers have directives::
 
         b[i, j] = a[i, j] * 2            b[j, i] = a[i, j] * 2
         c[i] += b[i, k]                  c[i] += b[k, i]

@@ -20,6 +20,7 @@ _MOST_BLOCKS = 1 << 14  # Along one axis.
 _MOST_BYTES = 3 << 19  # Of a task's 2 MB of stack.
 # Cycles to write a byte and read it again: in the second cache, in the last, and in memory.
 _NEAR, _FAR, _MEMORY = 0.03, 0.1, 0.5
+_SHARED = 0.2  # The least, where one kernel writes it and the next, on any core, reads it.
 _ROW_CYCLES, _SPARE_ROWS, _BLOCK_CYCLES = 60, 2, 2000
 
 
@@ -195,7 +196,7 @@ class _Model:
     def unblocked(self) -> float:
         stored = _stored_bytes(self._pipeline)
         whole = ({axis: _length(axis) for axis in stage.op.axis} for stage in self._stages)
-        return sum(map(self._stage_cycles, self._stages, whole)) + stored * self._rate(stored)
+        return sum(map(self._stage_cycles, self._stages, whole)) + stored * max(self._rate(stored), _SHARED)
 
     def cycles(self, choices: Sequence[Cut | None]) -> float:
         cuts, consumer = [cut for cut in choices if cut], self._pipeline.consumer

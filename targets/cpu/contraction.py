@@ -77,7 +77,7 @@ class _WordArrangement(Arrangement):
         stage.vectorize(term if run.variables or not estimate(run) else stage.split(term, run)[1])
         return packed[row, analysis.flat_position(self.gemm.terms)]
 
-    def _arrange_tile(self, tile: Stage, depth: int | None) -> Axis:
+    def _arrange_tile(self, tile: Stage, depth: int | None, together: int = 1) -> Axis:
         *_, row, column = tile.op.axis
         strips, row = tile.split(row, self.tiling.height)
         outer, term = tile.split(self.gemm.terms[0], self.depth)

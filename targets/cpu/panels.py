@@ -16,7 +16,7 @@ _SUM_BLOCK = 256
 _LARGEST_PANEL = 640 << 10
 _LARGEST_GROUP = 256 << 10
 _SHORT_SUM, _CHEAP_EPILOGUE = 128, 12
-_PANELS_BYTES = 48 << 10
+_PANELS_BYTES, _DEEP_PANELS = 48 << 10, 8
 _FEWEST_GROUP_ROWS = 128
 _FETCHING_STRIPS = 16
 _NEAR_TERMS = 16
@@ -25,7 +25,9 @@ _ROWS_A_PANEL = 384  # So many repay packing a panel again.
 
 def panel_bytes(product: Contraction) -> int:
     """The most that its panels can take of a task's stack."""
-    return min(trip_count(product.reduction.axes) * 5 * facts().vector_bytes, _panel_budget())
+    return min(
+        max(trip_count(product.reduction.axes) * 5 * facts().vector_bytes, _PANELS_BYTES), _panel_budget()
+    )
 
 
 def _panel_budget() -> int:
@@ -77,10 +79,12 @@ class Arrangement:
 
         panels, tile = self._rewrite()
         step = math.lcm(tiling.height, min(tiling.lanes, LARGEST_SQUARE) if tiling.is_transposed else 1)
-        together = 1 if is_blocked or is_whole or is_direct else self._panels_together(panel)
+        together = 1 if is_whole or is_direct else self._panels_together(panel, is_blocked=is_blocked)
         task, tiles = self._arrange_consumer(step, together, is_blocked=is_blocked, is_whole=is_whole)
         tile.compute_at(consumer, task if is_blocked else tiles)
-        depth = self._arrange_tile(tile, budget // self.term_bytes if is_blocked else None)
+        depth = self._arrange_tile(
+            tile, budget // (self.term_bytes * together) if is_blocked else None, together
+        )
         is_far = tiling.is_prepared and self.takes_any_terms and not is_whole and together == 1
         if is_far and knob("prefetch", (True, False)):
             self._fetch_ahead(tile, panels[0], depth if is_blocked else None)
@@ -131,14 +135,16 @@ class Arrangement:
         stage.vectorize(line)
         return packed[row // height, analysis.flat_position(gemm.terms), row % height]
 
-    def _panels_together(self, panel_bytes: int) -> int:
-        """With few terms, writing the output takes much of the time. Several panels make its runs longer."""
+    def _panels_together(self, panel_bytes: int, *, is_blocked: bool) -> int:
+        """With few terms, several panels make the output's runs longer. With very many, they share each row's fetch."""
         gemm, tiling = self.gemm, self.tiling
         if gemm.k.variables or tiling.is_transposed or not self.takes_any_terms:
             return 1
         panels = estimate(ceil_div(gemm.n, tiling.width))
         tasks = panels * trip_count(gemm.batch) // (4 * facts().cores) if not tiling.is_prepared else panels
         most = max(min(_PANELS_BYTES // max(panel_bytes, 1), tasks), 1)
+        if is_blocked:
+            most = 1 if tiling.is_prepared else max(min(_DEEP_PANELS, panels // facts().cores), 1)
         return most if gemm.n.variables else -(-panels // -(-panels // most))
 
     def _arrange_consumer(
@@ -231,7 +237,7 @@ class Arrangement:
             groups *= max(min(4 * cores // (tasks * groups), steps * step // (groups * _ROWS_A_PANEL)), 1)
         return -(-steps // groups)
 
-    def _arrange_tile(self, tile: Stage, depth: int | None) -> Axis:
+    def _arrange_tile(self, tile: Stage, depth: int | None, together: int = 1) -> Axis:
         """With `depth`, the terms are taken so many at a time; it gives the loop over those blocks."""
         *_, row, column = tile.op.axis
         if trip_count(self.gemm.terms) <= 1 << 14:  # A longer sum keeps the short, compensated blocks.
@@ -248,7 +254,8 @@ class Arrangement:
             evened = count if terms[0].extent.variables else -(-size // -(-size // count))
             outer, terms[0] = tile.split(terms[0], evened)
             around = [outer]
-        tile.reorder(*around, strips, *terms, row, column)
+        *panels, column = tile.split(column, self.tiling.width) if around and together > 1 else [column]
+        tile.reorder(*around, strips, *panels, *terms, row, column)
         # With symbolic sizes there are several copies of this loop, and unrolling them takes too long to compile.
         if len(terms) > 1 and not self.gemm.k.variables and trip_count(terms[-1:]) <= 3:
             tile.unroll(terms[-1])
@@ -262,6 +269,11 @@ class Arrangement:
             side = min(self.tiling.lanes, LARGEST_SQUARE)
             _, _, column, term = stage.tile(column, term, side, side)
             stage.reorder(term, column)
+        elif not self.gemm.k.variables:  # A loop for each of the terms' axes saves dividing by their lengths.
+            for place, axis in enumerate(axis for axis in self.gemm.terms[:0:-1] if trip_count([axis]) > 1):
+                term, inner = stage.split(term, axis.extent)
+                if not place and trip_count([axis]) <= 3:
+                    stage.unroll(inner)
         if is_whole:
             stage.parallel(stage.fuse(*outer))
         stage.vectorize(column)

@@ -16,12 +16,13 @@ from schedules.te import const
 from targets import Facts
 from targets.codegen import stored_type
 from targets.cpu.shuffles import folded
+from targets.cpu.unroll_and_jam import is_costly
 from targets.cpu.widths import second_cache
 
 _LONG_RUN_BYTES = 2048
 _FEWEST_STATEMENTS = 200  # That run between the prefetch and the access: about the wait for memory.
 _MOST_VECTORS = 1024  # That one access fetches ahead.
-_UNKNOWN_TRIPS = 16
+_UNKNOWN_TRIPS, _LINE_BYTES, _MOST_LANES = 16, 64, 128
 _BYTES_AHEAD, _FEWEST_TRIPS = 4096, 8  # Of a long run.
 
 
@@ -49,11 +50,18 @@ def prefetch_arrays(kernel: loops.Kernel, facts: Facts) -> loops.Kernel:
                     result.append(_prefetch(later))
             inner = [*around, statement] if isinstance(statement, loops.For) else around
             nested = statement.with_blocks(functools.partial(changed, around=inner, followed=followed))
-            if isinstance(nested, loops.For):
+            if isinstance(statement, loops.For) and isinstance(nested, loops.For):
                 ahead = (
                     _prefetch(address) for buffer, address in runs[statement].items() if is_large(buffer)
                 )
-                nested = attrs.evolve(nested, body=(*ahead, *nested.body))
+                rows = (
+                    _prefetch(address)
+                    for address in _next_rows(statement, block, around)
+                    if is_large(address.buffer)
+                    and not address.index.reads
+                    and known.issuperset(address.index.variables - {statement.variable})
+                )
+                nested = attrs.evolve(nested, body=(*ahead, *rows, *nested.body))
             result.append(nested)
         return tuple(result)
 
@@ -89,6 +97,39 @@ def _long_runs(loop: loops.Statement, around: Sequence[loops.For]) -> dict[Buffe
         buffer: Address(buffer, index + _BYTES_AHEAD * 8 // dtypes.bits(buffer.dtype))
         for buffer, index in farthest.items()
     }
+
+
+def _next_rows(loop: loops.For, block: loops.Block, around: Sequence[loops.For]) -> Iterator[Address]:
+    """A pass of a costly function along a row, as in a softmax, leaves memory idle.
+
+    Meanwhile it can fetch the next row, and the row that a later loop of its `block` will write.
+    """
+    inner = [each for each in loops.statements(loop.body) if isinstance(each, loops.For | loops.Let)]
+    is_innermost = all(isinstance(each, loops.Let) or each.kind == "unrolled" for each in inner)
+    is_kept = all(buffer.scope == "local" for buffer in loops.written_by(loop.body))
+    if not (around and loop.kind == "serial" and is_innermost and is_kept):
+        return
+    nodes, first = list(loops.walk(*loops.expressions(loop.body))), {each.variable: ZERO for each in inner}
+    for load in (node for node in nodes if type(node) is Load) if any(map(is_costly, nodes)) else ():
+        line = Polynomial.of(index := loops.substitute(load.index, first)).linear_in(loop.variable)
+        if (
+            load.buffer.scope == "local"
+            or index.reads
+            or not line
+            or not 0 < (step := line[0].constant or 0) <= _MOST_LANES
+        ):
+            continue
+        starts = [(load.buffer, loops.substitute(index, _successor(around)))]
+        for later in (later for later in block[block.index(loop) + 1 :] if isinstance(later, loops.For)):
+            stores = (store for store in later.body if isinstance(store, loops.Store))
+            starts += [
+                (store.buffer, loops.substitute(store.index, {later.variable: ZERO}) + loop.variable * step)
+                for store in stores
+            ]
+        for buffer, start in (pair for pair in starts if pair[1] is not index or pair[0] is not load.buffer):
+            lines = range(0, step, 8 * _LINE_BYTES // dtypes.bits(buffer.dtype))
+            yield from (Address(buffer, start + offset) for offset in lines)
+        return
 
 
 def _is_long_run(index: Expr, dtype: str, around: Sequence[loops.For]) -> bool:

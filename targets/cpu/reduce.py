@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from schedules import analysis, knob
-from schedules.analysis import ReductionChain, trip_count
+from schedules.analysis import AccessPattern, ReductionChain, trip_count
 from schedules.loops import ONE, Const, Ranges, substitute, walk
 from schedules.te import Axis, ComputeOp, Read, Schedule, Stage, Tensor
 from targets import facts
@@ -150,19 +150,31 @@ def _lanes_of(stage: Stage) -> int:
 def _rows(s: Schedule, chain: ReductionChain) -> None:
     consumer = chain.consumer
     pattern = analysis.access_pattern(s, consumer)
+    line = _line_of_rows(s, chain, pattern)
     for stage in (consumer, *chain.members):
         own = pattern if stage is consumer else analysis.access_pattern(s, stage)
         axes, inside = own.in_memory_order(stage.op.axis), set(chain.within_row(stage))
         runs = own.runs([axis for axis in axes if axis in inside])
         stage.reorder(*sorted(axes, key=inside.__contains__))
         if stage.op.reduction is not None:
-            _spread(s, stage)
+            _spread(s, stage, is_tiled=line is not None)
         elif runs:
             stage.vectorize(stage.fuse(*runs[-1]))
     rows = set(consumer.op.axis) - set(chain.within_row(consumer))
     outer = [axis for axis in consumer.leaf_iter_vars if axis in rows]
     if outer:
-        outer = [consumer.fuse(*run) for run in pattern.runs(outer)]
+        outer = [axis for axis in outer if axis is not line]
+        outer = [consumer.fuse(*run) for run in pattern.runs(outer)] if line is None else outer
+        if line is not None:
+            tiles, lines = consumer.split(line, _TILE_LINES)
+            consumer.reorder(*outer, tiles, lines)
+            outer.append(tiles)
+            leader = chain.reductions[0]
+            (lines,) = [lines] if leader is consumer else _own(chain, leader, [line])
+            *around, lanes = (loop for loop in leader.leaf_iter_vars if loop.kind == "reduce")
+            later = [loop for loop in leader.leaf_iter_vars if loop.kind != "reduce" and loop is not lines]
+            leader.reorder(*later, *around, lines, lanes)
+            leader.unroll(lines)
         shared = share_among_threads(consumer, outer)
         innermost = outer[-1] if outer[-1] in set(consumer.leaf_iter_vars) else shared
     else:
@@ -171,13 +183,25 @@ def _rows(s: Schedule, chain: ReductionChain) -> None:
         member.compute_at(consumer, innermost)
 
 
-def _spread(s: Schedule, stage: Stage) -> None:
+def _line_of_rows(s: Schedule, chain: ReductionChain, pattern: AccessPattern) -> Axis | None:
+    """The axis of which several rows are reduced at once, since they share an operand, as in a matrix by a vector."""
+    leader, rows = chain.reductions[0], pattern.in_memory_order(chain.rows)
+    if not rows or len(chain.members) > (leader is not chain.consumer) or chain.within_row(chain.consumer):
+        return None
+    is_long = trip_count(rows[-1:]) >= _ENOUGH_ROWS and trip_count(leader.op.reduce_axis) >= _WINDOW
+    (own,) = _own(chain, leader, rows[-1:])
+    return (
+        rows[-1] if is_long and len(leader.op.body) == 1 and analysis.shared_reads(s, leader, own) else None
+    )
+
+
+def _spread(s: Schedule, stage: Stage, *, is_tiled: bool) -> None:
     loops, lanes = analysis.fuse_reduction_axes(s, stage), _lanes_of(stage)
     if not loops:
         return
     # Several vectors of accumulators, since each addition waits for the one before it.
     length, count = trip_count(loops[-1:]), len(stage.op.body)
-    vectors = 4 if length >= 16 * lanes and count == 1 else 2 if length >= 8 * lanes else 1
+    vectors = 4 if length >= 16 * lanes and count == 1 and not is_tiled else 2 if length >= 8 * lanes else 1
     width = min(knob("row vectors", (vectors, 1, 2, 4, 8)) * lanes, 1 << (length - 1).bit_length())
     stage.spread(stage.split(loops[-1], width, exact=True)[1])
 
@@ -196,8 +220,10 @@ def _columns(s: Schedule, chain: ReductionChain) -> None:
     if chain.members:  # Their regions are boxes, which a fused loop would not fill.
         runs = _apart_from_windows(s, chain, runs)
     leader, line = chain.reductions[0], _line_of_tiles(s, chain, runs)
+    separated = None
     for own in _own(chain, leader, [last]):
         analysis.pack_along(s, leader, own)
+        separated = _separated(s, chain, own)
     consumer.reorder(*rows, *within)
     *outer, inner = (consumer.fuse(*run) for run in runs)
     width = _width(chain, outer, inner, is_tiled=line is not None or analysis.reduces_all_pairs(s, leader))
@@ -231,9 +257,41 @@ def _columns(s: Schedule, chain: ReductionChain) -> None:
     left = set(consumer.leaf_iter_vars)
     for member in chain.members:
         member.compute_at(consumer, tiles if tiles in left else shared)
-    if tiles in left:
+    if separated is not None:
+        is_row = (
+            outer and tiles in left and trip_count([last]) <= _WIDEST_COLUMNS and not last.extent.variables
+        )
+        separated.compute_at(
+            consumer,
+            (outer[-1] if outer[-1] in left else shared) if is_row else tiles if tiles in left else shared,
+        )
+    elif tiles in left:
         fused = {axis for run, loop in zip(runs, outer, strict=False) if loop not in left for axis in run}
         _attach_planes(s, chain, fused, shared)
+
+
+def _separated(s: Schedule, chain: ReductionChain, axis: Axis) -> Stage | None:
+    """A pool's taps across rows move whole vectors. Taking them first saves shuffles, and a padded copy."""
+    leader, *others = chain.reductions
+    if (
+        others
+        or not analysis.has_fixed_ranges(leader)
+        or (rows := analysis.separate_window(s, leader, axis)) is None
+    ):
+        return None
+    for stage, uses in analysis.readers_of(s).items():
+        is_free = analysis.is_unscheduled(stage) and stage.inlining_obstacle() is None
+        if (
+            is_free
+            and [reader for reader, _ in uses] == [rows]
+            and analysis.cost(stage.op.body) <= _WORTH_KEEPING
+        ):
+            stage.compute_inline()
+    vector = rows.op.axis[[own is axis for own in leader.op.axis].index(True)]
+    tiles, inner = rows.split(vector, 2 * _lanes_of(rows), exact=True)
+    rows.reorder(*(own for own in rows.op.axis if own is not vector), tiles, *rows.op.reduce_axis, inner)
+    rows.vectorize(inner)
+    return rows
 
 
 def _line_of_tiles(s: Schedule, chain: ReductionChain, runs: list[list[Axis]]) -> Axis | None:

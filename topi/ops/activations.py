@@ -80,11 +80,13 @@ def softmax(input: te.Tensor, axis: int = -1, *, dtype: DTypeLike | None = None)
 def log_softmax(input: te.Tensor, axis: int = -1, *, dtype: DTypeLike | None = None) -> te.Tensor:
     """The logarithm of `softmax`, which stays finite where that underflows."""
     rows, shifted, dtype = _less_greatest(input, axis, dtype)
+
     # The greatest element's 1 is kept out of the sum, where it would round the smallest terms away.
-    ties = rows.reduced(te.sum, lambda *at: (shifted(*at) == 0).astype(dtypes.widened(dtype)), "ties")
-    rest = rows.reduced(
-        te.sum, lambda *at: te.if_then_else(shifted(*at) == 0, 0, te.exp(shifted(*at))), "rest"
-    )
+    def is_tie(*at: te.Expr) -> te.Expr:
+        return (shifted(*at) == 0).astype(dtypes.widened(dtype))
+
+    ties = rows.reduced(te.sum, is_tie, "ties")
+    rest = rows.reduced(te.sum, lambda *at: te.exp(shifted(*at)) - is_tie(*at), "rest")
     logarithm = rows.per_row(lambda *row: te.log1p(rest(*row) + (ties(*row) - 1)), "logarithm")
     return made("log_softmax", rows.shape, lambda *at: (shifted(*at) - logarithm(*rows.of(at))).astype(dtype))
 

@@ -38,7 +38,7 @@ _LARGEST_LEVEL, _LEAST_SHARE, _LARGEST_WEIGHT = 2.0**40, 2.0**-20, 2.0**20
 _LEAST_PART = 2.0**-10  # Below this part of the rest, a filter counts as ignoring a tap or a channel.
 # Of the direct method's time. The weights are kept in both forms, and tiles must be checked.
 _WORTHWHILE = 0.8
-_LARGE_WEIGHTS, _CACHED_POINTS = 2 << 20, 16 << 20  # Bytes.
+_LARGE_WEIGHTS, _CACHED_POINTS = 3 << 19, 16 << 20  # Bytes.
 # For one core.
 _WEIGHT_BYTES_A_CYCLE, _TRANSFORM_CYCLES_A_VECTOR = 3, 5  # The second is for each axis.
 

@@ -78,8 +78,21 @@ $INLINE void store_masked_$t($S *p, $T v, $I mask) {
 }
 
 //: store_masked f32x4 f32x8 i32x4 i32x8 u32x4 u32x8 f64x2 f64x4 i64x2 i64x4 u64x2 u64x4 +avx
+// AMD's cores take a dozen cycles over the instruction, so the lanes of a known mask are stored plainly.
 $INLINE void store_masked_$t($S *p, $T v, $I mask) {
-  __asm__("vmaskmovps %1, %2, %0" : "+m"(*($S(*)[$N])p) : "x"(v), "x"(mask));
+  int lanes = 0, half = (1 << $N / 2) - 1;
+#pragma GCC unroll $N
+  for (int i = 0; i < $N; i++) lanes |= (mask[i] != 0) << i;
+  if (!__builtin_constant_p(lanes)) {
+    __asm__("vmaskmovps %1, %2, %0" : "+m"(*($S(*)[$N])p) : "x"(v), "x"(mask));
+  } else if (lanes == (1 << $N) - 1) {
+    __builtin_memcpy(p, &v, sizeof v);
+  } else {
+    if ((lanes & half) == half) __builtin_memcpy(p, &v, sizeof v / 2), lanes -= half;
+#pragma GCC unroll $N
+    for (int i = 0; i < $N; i++)
+      if (lanes >> i & 1) p[i] = v[i];
+  }
 }
 
 //: store_masked anyxN

@@ -213,3 +213,35 @@ def test_a_module_with_parts_in_place_saves_and_serves_any_batch(normal, agrees,
     assert not any("concat" in kernel.name for kernel in module.report().kernels)
     for shape in ((1, 4, 3, 6), (3, 4, 7, 6), (0, 4, 2, 6)):
         agrees(module, fire, normal(*shape))
+
+
+def loops_of(operator, *args, **kwargs):
+    with Target("cpu"):
+        return str(operator.explain(*args, **kwargs).loops)
+
+
+def test_a_padded_pool_reduces_whole_rows_first_and_makes_no_padded_copy(normal):
+    x = normal(2, 3, 9, 40, 70)
+    x[1, 2, 4, 7, 69] = np.nan
+    for pool in (topi.avg_pool3d, topi.max_pool3d):
+        assert ".rows" in (loops := loops_of(pool, x, 3, 2, 1)) and "temporary" not in loops
+        with Target("reference"):
+            wanted = pool(x, 3, 2, 1)
+        np.testing.assert_allclose(pool(x, 3, 2, 1), wanted, atol=1e-6)
+
+
+def test_a_depthwise_convolution_with_channels_last_reads_its_weights_as_vectors(normal):
+    x, weight = normal(1, 9, 11, 24).transpose(0, 3, 1, 2), normal(24, 1, 3, 3)
+    module = topi.compile(
+        topi.capture(lambda x: topi.sum(topi.conv2d(x, weight, groups=24), (2, 3)), x), "cpu"
+    )
+    with Target("reference"):
+        np.testing.assert_allclose(module(x), topi.sum(topi.conv2d(x, weight, groups=24), (2, 3)), atol=1e-4)
+    (step, *_) = module._engine("a test").program.steps
+    assert [array.shape[-1].value for array in step.executable.arrays if array.name == "weight.packed"] == [
+        24
+    ]
+
+
+def test_the_statistics_of_a_group_norm_run_along_memory(normal):
+    assert "total.fold" in loops_of(topi.group_norm, normal(40, 8, 500), 4)

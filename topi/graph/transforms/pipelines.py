@@ -47,6 +47,9 @@ def can_stream(
         return False
     if any(bindings[node].is_ordered or not _keeps_space(node) for node in consumers):
         return False
+    has_own_layout = any(tensor.op.strides for node in producers for tensor in bindings[node].outputs)
+    if has_own_layout and any(_sums_rows(stage) for node in consumers for stage in bindings[node].stages):
+        return False
     return not any(stage.contraction and _overlaps(stage) for anchors in after for stage in anchors)
 
 
@@ -66,6 +69,12 @@ def _anchors(binding: Binding) -> list[StagePattern]:
 def _keeps_space(node: Node) -> bool:
     """Whether it leaves enough outputs to make blocks of, which a sum over whole images does not."""
     return bytes_of(node.outputs[0]) * _MOST_SHRINKING >= max(map(bytes_of, node.inputs), default=0)
+
+
+def _sums_rows(stage: StagePattern) -> bool:
+    """Whether it reduces whole rows, which must then lie along memory."""
+    last = (read.operands[-1] for reads in stage.reads.values() for read in reads if read.operands)
+    return not stage.is_anchor and any(not index.variables.isdisjoint(stage.op.reduce_axis) for index in last)
 
 
 def _overlaps(stage: StagePattern) -> bool:
