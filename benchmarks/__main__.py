@@ -17,6 +17,7 @@ SUITES = (
     "contractions",
     "spellings",
     "convolutions",
+    "layers",
     "sorting",
     "scans",
     "sparse",

@@ -17,7 +17,7 @@ from targets.cpu.widths import lanes_for, last_cache, second_cache
 _LENGTHS = sorted(odd << power for odd in (1, 3, 5) for power in range(11))
 _MOST_TRIES = 4
 _MOST_BLOCKS = 1 << 14  # Along one axis.
-_MOST_BYTES = 3 << 19  # Of a task's 2 MB of stack.
+_MOST_BYTES = 7 << 18  # Of a task's 2 MB of stack.
 # Cycles to write a byte and read it again: in the second cache, in the last, and in memory.
 _NEAR, _FAR, _MEMORY = 0.03, 0.1, 0.5
 _SHARED = 0.2  # The least, where one kernel writes it and the next, on any core, reads it.
@@ -165,8 +165,7 @@ class _Model:
             stage: analysis.match_contraction(pipeline.schedule, stage) for stage in self._stages
         }
         self._lanes = lanes_for([pipeline.consumer.destinations[0].dtype], self._facts)
-        packing = (product for product in self._products.values() if product and not _has_weights(product))
-        self._room = _MOST_BYTES - sum(map(panel_bytes, packing))
+        self._room = _MOST_BYTES - sum(map(panel_bytes, filter(None, self._products.values())))
         self._inner = {tensor for stage in pipeline.producers for tensor in stage.destinations}
         self._stored = {
             stage for stage in pipeline.producers if _epilogue(pipeline, stage) in (None, pipeline.consumer)
@@ -245,9 +244,3 @@ class _Model:
         if size <= second_cache(self._facts) * 3 // 4:
             return _NEAR
         return _FAR if size <= last_cache(self._facts) // 4 else _MEMORY
-
-
-def _has_weights(product: Contraction) -> bool:
-    """Whether one side is constant, so that no panel need be packed on the stack."""
-    sides = (product.sides, product.sides[::-1])
-    return any(product.is_constant(product.operands(side, other)) for side, other in sides)

@@ -16,7 +16,7 @@ _SUM_BLOCK = 256
 _LARGEST_PANEL = 640 << 10
 _LARGEST_GROUP = 256 << 10
 _SHORT_SUM, _CHEAP_EPILOGUE = 128, 12
-_PANELS_BYTES, _DEEP_PANELS = 48 << 10, 8
+_PANELS_BYTES, _DEEP_ROW_BYTES = 48 << 10, 512
 _FEWEST_GROUP_ROWS = 128
 _FETCHING_STRIPS = 16
 _NEAR_TERMS = 16
@@ -144,7 +144,9 @@ class Arrangement:
         tasks = panels * trip_count(gemm.batch) // (4 * facts().cores) if not tiling.is_prepared else panels
         most = max(min(_PANELS_BYTES // max(panel_bytes, 1), tasks), 1)
         if is_blocked:
-            most = 1 if tiling.is_prepared else max(min(_DEEP_PANELS, panels // facts().cores), 1)
+            # The stack holds the sums of all of them, and has less room inside a block of a pipeline.
+            has_room = not (tiling.is_prepared or self.product.stage.block_rank)
+            most = max(min(_DEEP_ROW_BYTES // max(self.term_bytes, 1), panels // facts().cores), 1) if has_room else 1
         return most if gemm.n.variables else -(-panels // -(-panels // most))
 
     def _arrange_consumer(

@@ -27,6 +27,21 @@ def test_it_keeps_to_its_stated_error(normal, monkeypatch, side, error, shape, p
     assert np.abs(topi.compile(graph, "cpu")(x) - wanted).max() <= error * wanted.max()
 
 
+@pytest.mark.parametrize(
+    ("space", "window", "options"),
+    [((41,), (2,), {}), ((12, 13), (5, 4), {}), ((7, 9, 11), (3, 2, 3), {}), ((13, 12), (3, 3), {"stride": (2, 1)})],
+)
+def test_other_ranks_and_filters_keep_to_that_error(normal, monkeypatch, space, window, options):
+    monkeypatch.setattr(winograd, "_best_points", lambda *_: 6)
+    x, weight, conv = normal(2, 16, *space), normal(17, 16, *window), getattr(topi, f"conv{len(space)}d")
+    x[1, 3].flat[20] = np.inf
+    graph = topi.capture(lambda x: conv(x, weight, padding=1, **options), x)
+    assert uses_winograd(graph)
+    with Target("reference"):
+        wanted = conv(x.astype(float), weight.astype(float), padding=1, **options)
+    np.testing.assert_allclose(topi.compile(graph, "cpu")(x), wanted, rtol=0, atol=2e-5 * wanted[0].max())
+
+
 def in_float64(x, weight):
     wide = np.pad(x.astype(float), ((0, 0), (0, 0), (1, 1), (1, 1)))
     windows = np.lib.stride_tricks.sliding_window_view(wide, (3, 3), (2, 3))
