@@ -34,20 +34,31 @@ def networks():
         wide = 6 * channels
         gate = nn.AdaptiveAvgPool2d(1), nn.Conv2d(wide, channels, 1), nn.SiLU(), nn.Conv2d(channels, wide, 1)
         excite = Parallel(torch.mul, nn.Identity(), nn.Sequential(*gate, nn.Sigmoid()))
-        layers = unit(channels, wide), unit(wide, wide, size, stride, wide), excite, nn.Conv2d(wide, filters, 1)
+        layers = (
+            unit(channels, wide),
+            unit(wide, wide, size, stride, wide),
+            excite,
+            nn.Conv2d(wide, filters, 1),
+        )
         return nn.Sequential(*layers)
 
     stages = (16, 24, 3, 2), (24, 24, 3, 1), (24, 40, 5, 2), (40, 40, 5, 1), (40, 80, 3, 2)
     branches = unit(96, 32), nn.Sequential(unit(96, 48), unit(48, 64, 3)), nn.MaxPool2d(3, 1, 1)
     return {
         "3 x 3, 64 channels at 56": (nn.Conv2d(64, 64, 3, padding=1), (1, 64, 56, 56)),
-        "3 x 3 and Hardswish, 6 to 48 channels": (nn.Sequential(nn.Conv2d(6, 48, 3), nn.Hardswish()), (4, 6, 120, 120)),
+        "3 x 3 and Hardswish, 6 to 48 channels": (
+            nn.Sequential(nn.Conv2d(6, 48, 3), nn.Hardswish()),
+            (4, 6, 120, 120),
+        ),
         "5 x 3, dilated": (nn.Conv2d(24, 48, (5, 3), dilation=2), (2, 24, 90, 70)),
         "3 x 3 x 3, 32 channels": (nn.Conv3d(32, 32, 3, padding=1), (1, 32, 20, 36, 36)),
         "transposed 3 x 3 / 2": (nn.ConvTranspose2d(64, 32, 3, 2, 1, 1), (2, 64, 60, 60)),
         "transposed 3 x 3 x 3 / 2": (nn.ConvTranspose3d(24, 24, 3, 2, 1), (1, 24, 12, 24, 24)),
         "mean of 3 x 3 x 3 / 2": (nn.AvgPool3d(3, 2, 1), (2, 24, 30, 40, 50)),
-        "three branches, concatenated": (Parallel(lambda *parts: torch.cat(parts, 1), *branches), (2, 96, 80, 80)),
+        "three branches, concatenated": (
+            Parallel(lambda *parts: torch.cat(parts, 1), *branches),
+            (2, 96, 80, 80),
+        ),
         "mobile, with squeeze-and-excite": (
             nn.Sequential(unit(3, 16, 3, 2), *(mobile(*stage) for stage in stages)),
             (2, 3, 224, 224),

@@ -54,6 +54,11 @@ class ReductionChain:
         """Those of `consumer` and `members` that reduce."""
         return [stage for stage in (self.consumer, *self.members) if stage.op.reduction is not None]
 
+    def axes_of(self, stage: Stage, rows: Iterable[Axis]) -> set[Axis]:
+        """The axes of `stage` that stand for these of `rows`, but for any of one trip."""
+        long = (axis for axis in rows if axis.extent is not ONE)
+        return {axis if stage is self.consumer else self.members[stage][axis] for axis in long}
+
     def within_row(self, stage: Stage) -> list[Axis]:
         """The spatial axes of `stage` that do not pick the row."""
         taken = set(self.rows if stage is self.consumer else self.members[stage].values())

@@ -180,7 +180,9 @@ def _repeating(kernels: Sequence[Kernel], time: Axis, group: Axis | None, known:
     loop, last = For(time, start, stop, step), kernels[-1]
     if group is not None:
         loop, work = For(group, ZERO, group.extent, (loop,), "parallel", work), work * group.extent
-    return Kernel(last.name, last.label, (loop,), extents=(time.extent,), known=known, work=work)
+    # It is launched even if some stage is empty. Time is no loop that a GPU's threads could have taken.
+    extents = tuple(apply("maximum", extent, 1) for kernel in kernels for extent in kernel.extents)
+    return Kernel(last.name, last.label, (loop,), extents=extents, known=known, work=work)
 
 
 def _is_stored(stage: Stage, needed_whole: set[Tensor]) -> bool:

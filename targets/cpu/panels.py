@@ -146,7 +146,11 @@ class Arrangement:
         if is_blocked:
             # The stack holds the sums of all of them, and has less room inside a block of a pipeline.
             has_room = not (tiling.is_prepared or self.product.stage.block_rank)
-            most = max(min(_DEEP_ROW_BYTES // max(self.term_bytes, 1), panels // facts().cores), 1) if has_room else 1
+            most = (
+                max(min(_DEEP_ROW_BYTES // max(self.term_bytes, 1), panels // facts().cores), 1)
+                if has_room
+                else 1
+            )
         return most if gemm.n.variables else -(-panels // -(-panels // most))
 
     def _arrange_consumer(

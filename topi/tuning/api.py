@@ -7,7 +7,7 @@ from targets.backend import or_current
 from topi.core.arguments import Arguments
 from topi.core.operator import Operator
 from topi.dispatch.autotune import checked_seconds
-from topi.graph.ir.graph import Graph
+from topi.graph import Graph
 from topi.tuning.search import Progress, Report, tune_call
 
 
@@ -27,9 +27,8 @@ def tune(
     """
     seconds = checked_seconds(seconds)
     if isinstance(op, Graph):
-        from topi.tuning.modules import (
-            tune_graph,
-        )  # It needs the compiler of graphs, which is slow to import.
+        # It needs the compiler of graphs, which is slow to import.
+        from topi.tuning.modules import tune_graph
 
         return tune_graph(op, args, attributes, or_current(target), seconds, progress)
     return tune_call(op, Arguments(args, attributes), target, seconds, progress)

@@ -227,7 +227,7 @@ def test_variants_share_scratch_memory_and_a_large_one_is_given_back(in_python, 
 
     @topi.jit
     def spread(x, label):
-        square = topi.exp(x[:, None] * x)
+        square = topi.cumulative_prod(topi.exp(x[:, None] * x), axis=0)  # Its readers cannot recompute it.
         return last(topi.sum(square, axis=0) + topi.sum(square, axis=1))
 
     def held():

@@ -29,7 +29,12 @@ def test_it_keeps_to_its_stated_error(normal, monkeypatch, side, error, shape, p
 
 @pytest.mark.parametrize(
     ("space", "window", "options"),
-    [((41,), (2,), {}), ((12, 13), (5, 4), {}), ((7, 9, 11), (3, 2, 3), {}), ((13, 12), (3, 3), {"stride": (2, 1)})],
+    [
+        ((41,), (2,), {}),
+        ((12, 13), (5, 4), {}),
+        ((7, 9, 11), (3, 2, 3), {}),
+        ((13, 12), (3, 3), {"stride": (2, 1)}),
+    ],
 )
 def test_other_ranks_and_filters_keep_to_that_error(normal, monkeypatch, space, window, options):
     monkeypatch.setattr(winograd, "_best_points", lambda *_: 6)

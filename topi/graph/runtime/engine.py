@@ -239,9 +239,11 @@ class _BoundPlan:
             self._bases[storage] = engine.constant(storage, devices[storage.home])
         self._actions = {step: self._action(step, scratch) for step in plan.program.steps}
         self._merged: list[Action] = []
-        for recorder, steps in itertools.groupby(self._actions, self._recorder):
+        for recorder, group in itertools.groupby(self._actions, self._recorder):
+            steps = list(group)
             actions = [self._actions[step] for step in steps]
-            self._merged += [_replayed(recorder, actions)] if recorder and len(actions) > 1 else actions
+            launches = sum(len(plan.plans[step].steps) for step in steps if isinstance(step, Compute))
+            self._merged += [_replayed(recorder, actions)] if recorder and launches > 1 else actions
 
     def run(self, arrays: Sequence[View], times: Times) -> None:
         if times is None:
