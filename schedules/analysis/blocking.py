@@ -222,7 +222,7 @@ def _pipeline(schedule: Schedule, consumer: Stage) -> Pipeline:
             consumer.op.axis
         )
         is_table = is_small and stored.isdisjoint(read.tensor for read in stored_reads(schedule, stage))
-        is_whole = is_table or constants.issuperset(stage.destinations)
+        is_whole = is_table or not stage.op.axis or constants.issuperset(stage.destinations)
         is_inside = is_inside and 0 < len(uses) == len(readers[stage])
         if is_inside and is_free and not is_whole and _can_move(schedule, stage):
             producers[stage] = uses

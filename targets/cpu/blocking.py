@@ -114,6 +114,16 @@ def _points(stage: Stage) -> int:
     return math.prod(map(_length, stage.op.axis))
 
 
+def _fastest_axis(stage: Stage) -> Axis:
+    """The one that runs along the memory of its result."""
+    strides = stage.destinations[0].strides
+    places = sorted(
+        range(len(strides)), key=lambda at: (trip_count([stage.op.axis[at]]) == 1, estimate(strides[at]))
+    )
+    fastest: Axis = stage.op.axis[places[0]]
+    return fastest
+
+
 def _length(axis: Axis) -> int:
     """A batch of any size may be one sample, which must keep the threads busy too."""
     return 1 if axis.extent.variables else estimate(axis.extent)
@@ -177,16 +187,15 @@ class _Model:
         """For a stage that moves data in or out, the axis that runs along the large array."""
         self._work: dict[Stage, float] = {}
         for stage in self._stages:
-            pattern = analysis.access_pattern(pipeline.schedule, stage)
-            self._reads[stage] = [read for read, _ in pattern.reads]
-            *others, last = pattern.in_memory_order(stage.op.axis)
-            self._last[stage] = last
+            self._reads[stage] = analysis.stored_reads(pipeline.schedule, stage)
+            self._last[stage] = last = _fastest_axis(stage)
             if stage is pipeline.consumer:
                 self._outside[stage] = last
             elif not self._products[stage] and self._inner.isdisjoint(
-                read.tensor for read, _ in pattern.reads
+                read.tensor for read in self._reads[stage]
             ):
-                across = pattern.crossing(last, others)
+                others = [axis for axis in stage.op.axis if axis is not last]
+                across = analysis.access_pattern(pipeline.schedule, stage).crossing(last, others)
                 self._outside[stage] = last if across is None else across
             terms = trip_count(stage.op.reduce_axis) if analysis.has_fixed_ranges(stage) else 0
             additions = terms if self._products[stage] else terms * 2 + 4
