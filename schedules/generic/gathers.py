@@ -52,11 +52,7 @@ def checked(
 def _one_element(read: Read, own: Set[Var]) -> Expr:
     """The first of those that `read` takes at one point of the axes `own`."""
     places = [index if index.variables <= own else ZERO for index in read.operands]
-    sizes = (
-        convert(size)
-        for size, index in zip(read.tensor.shape, read.operands, strict=True)
-        if not index.variables <= own
-    )
-    return select(
-        conjunction(size > 0 for size in sizes), Read(read.tensor, tuple(places)), constant(0, read.dtype)
-    )
+    # What guards an index that is not from data may now lie in a table, from which lowering can prove nothing.
+    plain = ((at, convert(size)) for at, size in zip(places, read.tensor.shape, strict=True) if not at.reads)
+    is_inside = conjunction((at >= 0) & (at < size) for at, size in plain)
+    return select(is_inside, Read(read.tensor, tuple(places)), constant(0, read.dtype))

@@ -69,13 +69,9 @@ def arrange_columns(s: Schedule, chain: ReductionChain) -> None:
     for member in chain.members:
         member.compute_at(consumer, tiles if tiles in left else shared)
     if separated is not None:
-        is_row = (
-            outer and tiles in left and trip_count([last]) <= WIDEST_COLUMNS and not last.extent.variables
-        )
-        separated.compute_at(
-            consumer,
-            (outer[-1] if outer[-1] in left else shared) if is_row else tiles if tiles in left else shared,
-        )
+        is_short = not last.extent.variables and trip_count([last]) <= WIDEST_COLUMNS
+        loop = outer[-1] if outer and is_short else tiles
+        separated.compute_at(consumer, loop if loop in left else shared)
     elif tiles in left:
         fused = {axis for run, loop in zip(runs, outer, strict=False) if loop not in left for axis in run}
         _attach_planes(s, chain, fused, shared)

@@ -161,24 +161,30 @@ def _rows(s: Schedule, chain: ReductionChain) -> None:
     rows = set(consumer.op.axis) - set(chain.within_row(consumer))
     outer = [axis for axis in consumer.leaf_iter_vars if axis in rows]
     if outer:
-        outer = [axis for axis in outer if axis is not line]
-        outer = [consumer.fuse(*run) for run in pattern.runs(outer)] if line is None else outer
-        if line is not None:
-            tiles, lines = consumer.split(line, TILE_LINES)
-            consumer.reorder(*outer, tiles, lines)
-            outer.append(tiles)
-            leader = chain.reductions[0]
-            (lines,) = [lines] if leader is consumer else chain.axes_of(leader, [line])
-            *around, lanes = (loop for loop in leader.leaf_iter_vars if loop.kind == "reduce")
-            later = [loop for loop in leader.leaf_iter_vars if loop.kind != "reduce" and loop is not lines]
-            leader.reorder(*later, *around, lines, lanes)
-            leader.unroll(lines)
+        if line is None:
+            outer = [consumer.fuse(*run) for run in pattern.runs(outer)]
+        else:
+            outer = _in_tiles(chain, [axis for axis in outer if axis is not line], line)
         shared = share_among_threads(consumer, outer)
         innermost = outer[-1] if outer[-1] in set(consumer.leaf_iter_vars) else shared
     else:
         innermost = consumer.fuse()
     for member in chain.members:
         member.compute_at(consumer, innermost)
+
+
+def _in_tiles(chain: ReductionChain, outer: list[Axis], line: Axis) -> list[Axis]:
+    """Unrolls a few rows along `line` inside the reduction's loops. Gives the consumer's loops around them."""
+    consumer, leader = chain.consumer, chain.reductions[0]
+    tiles, lines = consumer.split(line, TILE_LINES)
+    consumer.reorder(*outer, tiles, lines)
+    if leader is not consumer:
+        (lines,) = chain.axes_of(leader, [line])
+    *terms, lanes = (loop for loop in leader.leaf_iter_vars if loop.kind == "reduce")
+    others = [loop for loop in leader.leaf_iter_vars if loop.kind != "reduce" and loop is not lines]
+    leader.reorder(*others, *terms, lines, lanes)
+    leader.unroll(lines)
+    return [*outer, tiles]
 
 
 def _line_of_rows(s: Schedule, chain: ReductionChain, pattern: AccessPattern) -> Axis | None:

@@ -132,9 +132,9 @@ def _best_points(call: Correlation) -> int | None:
         spills = 4 * weights > _LARGE_WEIGHTS and moved > _CACHED_POINTS
         return float(products + vectors * _TRANSFORM_CYCLES_A_VECTOR + spills * moved * 2 / BYTES_A_CYCLE)
 
-    count = min(_POINTS, key=cycles)
-    usual = count if cycles(count) <= _WORTHWHILE * cycles(0) else 0
-    return knob("winograd points", [usual, *(other for other in _POINTS if _Tiles(call, other).axes)]) or None
+    counts = [count for count in _POINTS if _Tiles(call, count).axes]
+    best = min(counts, key=cycles, default=0)
+    return knob("winograd points", [best if cycles(best) <= _WORTHWHILE * cycles(0) else 0, *counts]) or None
 
 
 class _Tiles:

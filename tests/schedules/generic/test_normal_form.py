@@ -225,3 +225,18 @@ def test_the_greatest_magnitude_keeps_a_nan():
 )
 def test_explain_says_why_a_product_is_not_tiled(term, told):
     assert told in str(product(term).explain(ones(160, 160), ones(160, 160), np.arange(160)))
+
+
+def test_a_gather_whose_other_index_needs_its_guard_is_not_refused():
+    @topi.operator
+    def shifted(a, b, rows):
+        k = te.reduce_axis((0, 8))
+        return te.compute(
+            (9, 7),
+            lambda i, j: te.sum(a[rows[k], k - 1] * b[k, j] * a[i, k], k, where=(k > 0) & (b[k, j] > 0)),
+        )
+
+    a, b = np.arange(72, dtype="float32").reshape(9, 8) % 5, np.arange(56, dtype="float32").reshape(8, 7) % 3
+    with Target("reference"):
+        wanted = shifted(a, b, np.arange(8)[::-1])
+    assert np.array_equal(shifted(a, b, np.arange(8)[::-1]), wanted)

@@ -3,9 +3,11 @@
 import os
 import random
 
+import attrs
 import numpy as np
 import pytest
 
+import targets
 import topi
 from genericfunc import Target
 from schedules import te
@@ -90,8 +92,13 @@ class Network:
         return lambda y: topi.concat([*[y][:keeps_input], first(y), second(y)], axis=1)
 
 
-def check(network, module=None):
-    module = module or topi.compile(topi.capture(network, network.x), "cpu")
+def check(seed):
+    """In turn with this machine's vectors, and with the narrowest and the widest, in plain C."""
+    network, facts = Network(seed), targets.facts("cpu")
+    if seed % 3:
+        facts = attrs.evolve(facts, vector_bytes=(16, 64)[seed % 2], features=frozenset())
+    with targets.get_facts.scoped("cpu", lambda target: facts):
+        module = topi.compile(topi.capture(network, network.x), "cpu")
     with Target("reference"):
         wanted = network(network.x)
     np.testing.assert_allclose(module(network.x), wanted, atol=1e-4 * np.abs(wanted).max())
@@ -121,12 +128,12 @@ def in_random_blocks(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
 def test_a_random_network_agrees(seed):
-    check(Network(seed))
+    check(seed)
 
 
 @pytest.mark.parametrize("seed", range(FIRST + 1000, FIRST + 1000 + COUNT))
 def test_a_random_network_agrees_in_any_blocks(seed, in_random_blocks):
-    check(Network(seed))
+    check(seed)
 
 
 def test_a_large_convolution_keeps_its_temporaries_in_blocks(normal, checked):

@@ -22,9 +22,8 @@ class Placement:
         """Where a value is to be computed, or else copied by the first concatenation that needs it."""
         self.parts: dict[Node, list[tuple[Value, Operand]]] = {}
         """For each concatenation that needs no kernel, where each of its parts has to be."""
-        self._computed = {
-            node.outputs[0] for node in graph.nodes if _writes_anywhere(node)
-        } - graph.output_set
+        written = {node.outputs[0] for node in graph.nodes if _writes_anywhere(node)}
+        self._computed = written - graph.output_set
         """The values whose kernels can write to any place."""
         self._copied: set[Value] = set()
         for node in reversed(graph.nodes):
@@ -32,15 +31,16 @@ class Placement:
             if axis is None or self._computed.isdisjoint(node.inputs):
                 continue
             (whole,), parts = node.outputs, node.arguments["arrays"]
-            starts = list(
-                itertools.accumulate((convert(part.shape[axis]) for part in parts[:-1]), initial=convert(0))
-            )
+            starts = [
+                convert(start) for start in itertools.accumulate((p.shape[axis] for p in parts), initial=0)
+            ][:-1]
             # A later, longer concatenation may hold these parts side by side already, as in a densely connected net.
             first = self.places.get(parts[0]) if whole in self._computed else None
-            found = _slices(first, axis, starts) if first else []
-            if not found or not all(map(_is_same_place, map(self.places.get, parts), found)):
+            if first is None or not all(
+                map(_is_same_place, map(self.places.get, parts), _slices(first, axis, starts))
+            ):
                 first = fresh(whole)
-            home = self.places.setdefault(whole, first or fresh(whole))
+            home = self.places.setdefault(whole, first)
             self.parts[node] = list(zip(parts, _slices(home, axis, starts), strict=True))
             for part, place in self.parts[node]:
                 if part not in graph.output_set:
