@@ -4,7 +4,9 @@ Each thread takes a tile, and every stage computes one new row of it for each ro
 between the stages stays in the cache, and only the rows above a tile and the columns beside it are computed twice.
 """
 
+import functools
 import math
+from collections.abc import Callable
 
 from schedules import analysis, dtypes, knob
 from schedules.analysis import Stencil, Window, trip_count
@@ -100,14 +102,14 @@ def _slide(s: Schedule, stencil: Stencil, stored: dict[Stage, list[Window | None
     ]
     down = next((place for place, overlap in enumerate(overlaps) if overlap), row_axis - 1)
     *outer, rows, columns = consumer.op.axis[: down + 2]
-    width = _tile_width(stored, down, columns)
+    window_bytes = functools.partial(_window_bytes, stored, down, row_axis)
+    width = _tile_width(stored, down, columns, window_bytes)
     is_bounded = all(
         isinstance(axis.extent, Const) for member in stored for axis in member.op.axis[down + 2 :]
     )
-    if not is_bounded or _window_bytes(stored, down, width) > (_MOST_BYTES if width is None else _room()):
-        member, _ = (
-            stored.popitem()
-        )  # The earliest has the widest window. It is left to end a stencil of its own.
+    if not is_bounded or window_bytes(width) > (_MOST_BYTES if width is None else _room()):
+        # The earliest has the widest window. It is left to end a stencil of its own.
+        member, _ = stored.popitem()
         if not is_bounded and analysis.is_heavy(member):
             reason = f"a size of it after the first {down + 2} varies between calls"
             member.refuse(
@@ -128,23 +130,27 @@ def _slide(s: Schedule, stencil: Stencil, stored: dict[Stage, list[Window | None
     for member in stored:
         stencil.attach(member, rows, blocks)
         member.slide()
-        member.storage_align(member.op.axis[row_axis - 1], lanes_for([member.op.body[0].dtype], facts()), 0)
+        member.set_scope("local")
+        member.storage_align(member.op.axis[row_axis - 1], _lanes(member), 0)
         _vectorize_rows(s, member, row_axis, member.op.axis[row_axis])
 
 
-def _tile_width(stored: dict[Stage, list[Window | None]], down: int, columns: Axis) -> int | None:
+def _tile_width(
+    stored: dict[Stage, list[Window | None]],
+    down: int,
+    columns: Axis,
+    window_bytes: Callable[[int | None], int],
+) -> int | None:
     """None for the whole axis. One of varying length is cut, so that the windows have a fixed size."""
     across = [window for windows in stored.values() if (window := windows[down + 1])]
     if not across or len(across) < len(stored):
         return None
-    if isinstance(columns.extent, Const) and _window_bytes(stored, down, None) <= _room():
+    if isinstance(columns.extent, Const) and window_bytes(None) <= _room():
         return None
     if not isinstance(columns.extent, Const) and any(member.op.reduce_axis for member in stored):
         return None  # Its loops would run on, with every lane masked, to the end of the last tile.
     width, least = _WIDEST_TILE, 4 * max(window.length(2) for window in across)
-    while width >= 2 * least and (
-        _window_bytes(stored, down, width) > _room() or width >= 2 * trip_count([columns])
-    ):
+    while width >= 2 * least and (window_bytes(width) > _room() or width >= 2 * trip_count([columns])):
         width //= 2
     return width
 
@@ -162,15 +168,24 @@ def _tile_height(rows: Axis, overlap: int, others: int) -> int:
     return knob("stencil rows", (height, 2 * height, max(height // 2, 1)))
 
 
-def _window_bytes(stored: dict[Stage, list[Window | None]], down: int, width: int | None) -> int:
+def _window_bytes(
+    stored: dict[Stage, list[Window | None]], down: int, row_axis: int, width: int | None
+) -> int:
     total = 0
     for member, windows in stored.items():
         tall, wide = windows[down : down + 2]
         assert tall is not None
         columns = wide.length(width) if wide and width else trip_count([member.op.axis[down + 1]])
-        points = tall.length(1) * columns * trip_count(member.op.axis[down + 2 :])
+        extents = [tall.length(1), columns, *(trip_count([axis]) for axis in member.op.axis[down + 2 :])]
+        rows, lanes = math.prod(extents[: row_axis - down]), _lanes(member)
+        points = rows * -(-math.prod(extents[row_axis - down :]) // lanes) * lanes
         total += points * sum(dtypes.bits(tensor.dtype) for tensor in member.destinations) // 8
     return total
+
+
+def _lanes(member: Stage) -> int:
+    """A window's rows are padded to a multiple of this."""
+    return lanes_for([member.op.body[0].dtype], facts())
 
 
 def _vectorize_rows(s: Schedule, stage: Stage, row_axis: int, row: Axis) -> None:
