@@ -2,7 +2,8 @@
 
 //: minimum float op=<
 //: maximum float op=>
-$INLINE $T ${NAME}_$t($T a, $T b) { return b $op a || b != b ? b : a; }
+// On its own, the comparison becomes one instruction. Joined with the test for NaN, it is a branch that data decides.
+$INLINE $T ${NAME}_$t($T a, $T b) { $T chosen = b $op a ? b : a; return b != b ? b : chosen; }
 
 //: minimum integer op=<
 //: maximum integer op=>
