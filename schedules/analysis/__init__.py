@@ -20,10 +20,12 @@ from schedules.analysis.masked_keys import LiveKeys, live_keys
 from schedules.analysis.reduction import (
     RaggedReduction,
     ReductionChain,
+    distance_along,
     fuse_reduction_axes,
     has_fixed_ranges,
     is_inner_reduction,
     is_unscheduled,
+    long_axes,
     match_chain,
     match_ragged,
     readers_of,
@@ -35,7 +37,7 @@ from schedules.analysis.running_totals import Accumulator, match_accumulator
 from schedules.analysis.scan import Scan, ScanReader, match_scan
 from schedules.analysis.stencil import Stencil, Window, match_stencil, unroll_reduction
 from schedules.analysis.strips import Strips, dependents_of, match_strips
-from schedules.analysis.window import pack_along, separate_window, shared_reads
+from schedules.analysis.window import is_separable, pack_along, separate_window, shared_reads, sliding_taps
 from schedules.ir.cost import arithmetic_cycles, cost, estimate, low_estimate
 from schedules.te.totals import compensated_step
 
@@ -63,6 +65,7 @@ __all__ = [
     "compensated_step",
     "cost",
     "dependents_of",
+    "distance_along",
     "dot_intrinsic",
     "estimate",
     "expanded",
@@ -72,8 +75,10 @@ __all__ = [
     "int8_factors",
     "is_heavy",
     "is_inner_reduction",
+    "is_separable",
     "is_unscheduled",
     "live_keys",
+    "long_axes",
     "low_estimate",
     "match_accumulator",
     "match_chain",
@@ -91,6 +96,7 @@ __all__ = [
     "reduces_all_pairs",
     "separate_window",
     "shared_reads",
+    "sliding_taps",
     "split_reduction",
     "stored_reads",
     "strides_along",

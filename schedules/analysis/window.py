@@ -2,7 +2,7 @@
 
 from schedules.analysis.access import access_pattern, step, trip_count
 from schedules.analysis.axes import new_axis
-from schedules.analysis.reduction import needs_order
+from schedules.analysis.reduction import needs_order, stored_reads
 from schedules.ir.dtypes import HALVES
 from schedules.ir.expr import TRUE, Axis, Expr, Read, axes_in, reads_in, rewrite, substitute, variables_in
 from schedules.ir.operations import cast, constant
@@ -54,28 +54,42 @@ def pack_along(schedule: Schedule, stage: Stage, axis: Axis) -> None:
         )
 
 
-def separate_window(schedule: Schedule, stage: Stage, axis: Axis) -> Stage | None:
-    """Has a new stage reduce whole rows of the input along a window's other axes, which leaves `stage` the taps of
-    `axis`. Gives that stage, if `stage` is a plain window such as a pool. Call it before any directive."""
+def sliding_taps(schedule: Schedule, stage: Stage, axis: Axis) -> list[Axis]:
+    """The reduced axes that share an index with `axis`, as the taps of a window do."""
+    indices = [index for read in stored_reads(schedule, stage) for index in read.operands]
+    return [tap for tap in stage.op.reduce_axis if any({tap, axis} <= index.variables for index in indices)]
+
+
+def is_separable(stage: Stage, axis: Axis) -> bool:
+    """Whether it is a plain window, such as a pool, with taps both along `axis` and across it."""
     op, reduction = stage.op, stage.op.reduction
     reads = reads_in(*reduction.sources)
     if len(op.body) > 1 or len(reads) != 1 or reduction.where is not TRUE or needs_order(stage):
-        return None
+        return False
     (read,), (source,) = reads, reduction.sources
-    places = [place for place, index in enumerate(read.operands) if axis in index.variables]
-    if (
-        len(places) != 1
-        or axes_in(substitute(source, {read: constant(0, read.dtype)}))
-        or source.dtype in HALVES
-    ):
-        return None
-    index = read.operands[places[0]]
+    indices = [index for index in read.operands if axis in index.variables]
+    is_plain = not axes_in(substitute(source, {read: constant(0, read.dtype)})) and source.dtype not in HALVES
+    if len(indices) != 1 or not is_plain:
+        return False
+    (index,) = indices
     taps = [tap for tap in op.reduce_axis if tap in index.variables]
     others = [tap for tap in op.reduce_axis if tap not in index.variables]
     elsewhere = variables_in(*(other for other in read.operands if other is not index))
     is_apart = index.variables.isdisjoint(elsewhere) and set(axes_in(index)) == {axis, *taps}
-    if not is_apart or index.reads or trip_count(taps) < 2 or trip_count(others) < 2:
+    return is_apart and not index.reads and min(trip_count(taps), trip_count(others)) >= 2
+
+
+def separate_window(schedule: Schedule, stage: Stage, axis: Axis) -> Stage | None:
+    """Has a new stage reduce whole rows of the input along a window's other axes, which leaves `stage` the taps of
+    `axis`. Gives that stage, if `stage` `is_separable`. Call it before any directive."""
+    if not is_separable(stage, axis):
         return None
+    op, reduction = stage.op, stage.op.reduction
+    (read,), (source,) = reads_in(*reduction.sources), reduction.sources
+    places = [place for place, index in enumerate(read.operands) if axis in index.variables]
+    index = read.operands[places[0]]
+    taps = [tap for tap in op.reduce_axis if tap in index.variables]
+    others = [tap for tap in op.reduce_axis if tap not in index.variables]
     fresh = {own: new_axis(own.name, own.extent) for own in op.axis}
     fresh[axis] = new_axis(axis.name, read.tensor.shape[places[0]])
     place = [fresh[axis] if own is index else substitute(own, fresh) for own in read.operands]

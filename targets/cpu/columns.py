@@ -1,5 +1,7 @@
 """How the CPU arranges a reduction with a result in each lane: down columns, or over a sliding window."""
 
+import math
+
 from schedules import analysis, knob
 from schedules.analysis import ReductionChain, trip_count
 from schedules.loops import ONE, Const, substitute, walk
@@ -15,6 +17,27 @@ WINDOW = 64  # A reduction of no more terms keeps its accumulators in registers.
 TILE_LINES, _MOST_UNROLLED_TAPS = 4, 7
 WIDEST_COLUMNS = 1024
 PAIR_BLOCK = 256  # A sum over pairs is as exact as a matrix product of its depth.
+# Cycles to join a result's lanes, to add a vector to the last, and to pick lanes from each vector that they span.
+_FOLD_CYCLES, _ADD_CYCLES, _PICK_CYCLES = 10, 5, 2.5
+_SHORT_STRIDE = 4  # With a longer one, a row of unknown length may have too few results to fill a vector.
+
+
+def slides_better(s: Schedule, chain: ReductionChain) -> bool:
+    """Whether a strided window is quicker with a result in each lane than with its taps in the lanes."""
+    leader, *others = chain.reductions
+    if others or chain.within_row(chain.consumer) or not (axes := analysis.long_axes(leader)):
+        return False
+    taps = analysis.sliding_taps(s, leader, axis := axes[-1])
+    stride = analysis.distance_along(analysis.access_pattern(s, leader), axis)
+    if not taps or any(tap.extent.variables for tap in leader.op.reduce_axis):
+        return False
+    lanes, count, along = lanes_of(leader), trip_count([axis]), trip_count(taps)
+    if stride > (_SHORT_STRIDE if axis.extent.variables else lanes):
+        return False
+    across = trip_count(leader.op.reduce_axis) / along
+    picking = along * _PICK_CYCLES * stride / lanes * (count + -count % lanes) / count
+    sliding = across * stride / lanes + picking if analysis.is_separable(leader, axis) else across * picking
+    return sliding < across * -(-along // lanes) * _ADD_CYCLES + _FOLD_CYCLES
 
 
 def arrange_columns(s: Schedule, chain: ReductionChain) -> None:
@@ -26,6 +49,8 @@ def arrange_columns(s: Schedule, chain: ReductionChain) -> None:
         return
     pattern, within = analysis.access_pattern(s, consumer), chain.within_row(consumer)
     rows = pattern.in_memory_order([axis for axis in consumer.op.axis if axis not in set(within)])
+    if (gathered := _along_terms(s, chain, rows)) is not None:
+        rows.sort(key=lambda axis: axis is gathered)
     runs = pattern.runs(rows)
     last = runs[-1][-1]
     if chain.members:  # Their regions are boxes, which a fused loop would not fill.
@@ -37,7 +62,9 @@ def arrange_columns(s: Schedule, chain: ReductionChain) -> None:
         separated = _separated(s, chain, own)
     consumer.reorder(*rows, *within)
     *outer, inner = (consumer.fuse(*run) for run in runs)
-    width = _width(chain, outer, inner, is_tiled=line is not None or analysis.reduces_all_pairs(s, leader))
+    is_tiled = line is not None or analysis.reduces_all_pairs(s, leader)
+    slides = any(analysis.sliding_taps(s, leader, own) for own in chain.axes_of(leader, [last]))
+    width = _width(chain, outer, inner, is_tiled=is_tiled, slides=slides)
     tiles, inner = consumer.split(inner, width, exact=True)
     if line is not None:
         outer[-1], lines = consumer.split(outer[-1], TILE_LINES)
@@ -57,11 +84,13 @@ def arrange_columns(s: Schedule, chain: ReductionChain) -> None:
             continue
         vector = inner if stage is consumer else chain.members[stage][last]
         loops = within if stage is consumer else chain.within_row(stage)
-        if stage.op.reduction is not None:
-            loops = [*loops, *analysis.fuse_reduction_axes(s, stage)]
         if line is not None and stage is leader:
             (own,) = chain.axes_of(leader, [line])
-            loops = _jammed(s, stage, loops, own, lines if stage is consumer else own)
+            loops = _jammed(
+                s, stage, [*loops, *stage.op.reduce_axis], own, lines if stage is consumer else own
+            )
+        elif stage.op.reduction is not None:
+            loops = [*loops, *analysis.fuse_reduction_axes(s, stage)]
         stage.reorder(*loops, vector)
         stage.vectorize(vector)
     shared = share_among_threads(consumer, [*outer, tiles])
@@ -75,6 +104,22 @@ def arrange_columns(s: Schedule, chain: ReductionChain) -> None:
     elif tiles in left:
         fused = {axis for run, loop in zip(runs, outer, strict=False) if loop not in left for axis in run}
         _attach_planes(s, chain, fused, shared)
+
+
+def _along_terms(s: Schedule, chain: ReductionChain, rows: list[Axis]) -> Axis | None:
+    """The axis along which the terms lie, if the results do not. Those are fewer, and so are scattered."""
+    leader = chain.reductions[0]
+    pattern = analysis.access_pattern(s, leader)
+    if not pattern.reads or trip_count(leader.op.reduce_axis) < 2 or analysis.reduces_all_pairs(s, leader):
+        return None
+    distances = {
+        axis: analysis.distance_along(pattern, own) for axis in rows for own in chain.axes_of(leader, [axis])
+    }
+    if not _SHORT_STRIDE < distances.get(rows[-1], 0) < math.inf:
+        return None
+    return next(
+        (axis for axis in distances if distances[axis] == 1 and trip_count([axis]) > _SHORT_STRIDE), None
+    )
 
 
 def _separated(s: Schedule, chain: ReductionChain, axis: Axis) -> Stage | None:
@@ -121,8 +166,7 @@ def _line_of_tiles(s: Schedule, chain: ReductionChain, runs: list[list[Axis]]) -
 
 def _jammed(s: Schedule, stage: Stage, loops: list[Axis], line: Axis, lines: Axis) -> list[Axis]:
     """Unrolls a tile's `lines` inside the taps that slide along them, so that neighbours share their loads."""
-    indices = [index for read in analysis.stored_reads(s, stage) for index in read.operands]
-    slides = [tap for tap in loops if any({tap, line} <= index.variables for index in indices)]
+    slides = [tap for tap in loops if tap in set(analysis.sliding_taps(s, stage, line))]
     taps = [
         tap for tap in slides if isinstance(tap.extent, Const) and trip_count([tap]) <= _MOST_UNROLLED_TAPS
     ][:1]
@@ -149,12 +193,12 @@ def _apart_from_windows(s: Schedule, chain: ReductionChain, runs: list[list[Axis
     return parted
 
 
-def _width(chain: ReductionChain, outer: list[Axis], inner: Axis, *, is_tiled: bool) -> int:
+def _width(chain: ReductionChain, outer: list[Axis], inner: Axis, *, is_tiled: bool, slides: bool) -> int:
     """Few columns where registers can keep the sums, and many where memory is to be read in long runs."""
     leader = chain.reductions[0]
     lanes, terms = lanes_of(leader), trip_count(leader.op.reduce_axis)
     most_terms = WINDOW if len(leader.op.reduce_axis) > 1 else 8
-    is_window = terms <= most_terms or not analysis.has_fixed_ranges(leader)
+    is_window = slides or terms <= most_terms or not analysis.has_fixed_ranges(leader)
     if is_tiled:
         width = 2 * lanes
     elif chain.within_row(chain.consumer):

@@ -15,6 +15,7 @@ from targets.cpu.columns import (
     WORTH_KEEPING,
     arrange_columns,
     lanes_of,
+    slides_better,
 )
 from targets.cpu.injective import share_among_threads
 from targets.cpu.widths import lanes_for
@@ -31,8 +32,8 @@ def arrange(s: Schedule, out: Tensor) -> None:
         _ragged(s, consumer, ragged)
         return
     leader = chain.reductions[0]
-    along = analysis.is_inner_reduction(s, leader)
-    if along and _finishes_better_in_vectors(s, chain):
+    along = analysis.is_inner_reduction(s, leader) and not slides_better(s, chain)
+    if (along and _finishes_better_in_vectors(s, chain)) or _lies_across(s, chain, along=along):
         return
     if analysis.reduces_all_pairs(s, leader):
         if trip_count(leader.op.reduce_axis) <= _PART:
@@ -60,6 +61,16 @@ def _finishes_better_in_vectors(s: Schedule, chain: ReductionChain) -> bool:
         return False
     work = analysis.access_pattern(s, consumer).cost
     return len(chain.reductions) == 1 and work > 2 * WORTH_KEEPING and work * lanes_of(consumer) > terms
+
+
+def _lies_across(s: Schedule, chain: ReductionChain, *, along: bool) -> bool:
+    """Whether the vectors that suit the reductions would scatter the elements of the stage that spreads them."""
+    consumer, within = chain.consumer, chain.within_row(chain.consumer)
+    if consumer.op.reduction is not None or not within or not chain.rows:
+        return False
+    last = analysis.access_pattern(s, consumer).in_memory_order([*chain.rows, *within])[-1]
+    is_long = min(trip_count([last]), trip_count(within)) >= lanes_of(consumer)
+    return is_long and (last in set(within)) != along
 
 
 def _ragged(s: Schedule, stage: Stage, ragged: analysis.RaggedReduction) -> None:

@@ -153,6 +153,25 @@ def test_work_after_a_contraction_is_fused_into_it(spec):
     assert "margins" in labels and "pairs" not in labels
 
 
+def spread_across(axis):
+    """Sums along one axis of `a`, which are then spread along the other axis of `b`."""
+    a, b, k = te.placeholder((40, 40), name="a"), te.placeholder((40, 40), name="b"), te.reduce_axis((0, 40))
+    sums = te.compute((40,), lambda i: te.sum(a[i, k] if axis else a[k, i], k), "sums")
+    return [a, b, te.compute(b.shape, lambda *at: b(*at) + sums[at[axis]], "spread")]
+
+
+def pooled_into_planes():
+    x, k = te.placeholder((10, 6, 32), name="x"), te.reduce_axis((0, 2))
+    return [x, te.compute((32, 5, 6), lambda c, i, j: te.max(x[2 * i + k, j, c], k), "pooled")]
+
+
+@pytest.mark.parametrize("define", [lambda: spread_across(0), lambda: spread_across(1), pooled_into_planes])
+def test_a_result_that_lies_across_its_reduction_is_not_gathered(define):
+    with Target("cpu"):
+        source = check(schedule_auto(outputs_of(args := define())), args).source
+    assert "gather" not in source and "_lanes[" not in source
+
+
 def test_a_few_long_rows_are_shared_among_many_blocks():
     first, _ = lowered(schedule_reduce, norms((2, 10**6), 1), "cuda -arch=sm_80").kernels
     assert int(first.threads["blockIdx.x"]) > 100

@@ -237,6 +237,19 @@ def test_a_padded_pool_reduces_whole_rows_first_and_makes_no_padded_copy(normal)
         np.testing.assert_allclose(pool(x, 3, 2, 1), wanted, atol=1e-6)
 
 
+@pytest.mark.parametrize(("size", "stride", "is_separated"), [(9, 2, True), (8, 8, True), (40, 40, False)])
+def test_a_large_window_is_separated_unless_its_results_are_too_few_for_a_vector(
+    normal, size, stride, is_separated
+):
+    x = normal(2, 3, 45, 131)
+    x[1, 2, 7, 69] = np.nan
+    for pool in (topi.avg_pool2d, topi.max_pool2d):
+        assert (".rows" in loops_of(pool, x, size, stride)) == is_separated
+        with Target("reference"):
+            wanted = pool(x, size, stride)
+        np.testing.assert_allclose(pool(x, size, stride), wanted, atol=1e-6)
+
+
 def test_a_depthwise_convolution_with_channels_last_reads_its_weights_as_vectors(normal):
     x, weight = normal(1, 9, 11, 24).transpose(0, 3, 1, 2), normal(24, 1, 3, 3)
     module = topi.compile(
