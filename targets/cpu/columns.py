@@ -22,11 +22,13 @@ _FOLD_CYCLES, _ADD_CYCLES, _PICK_CYCLES = 10, 5, 2.5
 _SHORT_STRIDE = 4  # With a longer one, a row of unknown length may have too few results to fill a vector.
 
 
-def slides_better(s: Schedule, chain: ReductionChain) -> bool:
-    """Whether a strided window is quicker with a result in each lane than with its taps in the lanes."""
+def prefers_columns(s: Schedule, chain: ReductionChain) -> bool:
+    """Whether a reduction along memory is still quicker with a result in each lane than with its terms in the lanes."""
     leader, *others = chain.reductions
     if others or chain.within_row(chain.consumer) or not (axes := analysis.long_axes(leader)):
         return False
+    if len(leader.op.body) > 1:  # Joining the lanes of tuples takes longer than gathering a short row.
+        return trip_count(leader.op.reduce_axis) <= lanes_of(leader) <= trip_count(axes[-1:])
     taps = analysis.sliding_taps(s, leader, axis := axes[-1])
     stride = analysis.distance_along(analysis.access_pattern(s, leader), axis)
     if not taps or any(tap.extent.variables for tap in leader.op.reduce_axis):

@@ -11,7 +11,7 @@ from targets import Facts, codegen
 from targets.codegen import Dialect, Printer, Snippets, braced, signature
 from targets.cpu.nontemporal import stream_large_outputs
 from targets.cpu.prefetch import prefetch_arrays
-from targets.cpu.registers import blended_registers, declare_vectors
+from targets.cpu.registers import blended_registers, declare_vectors, pad_short_arrays
 from targets.cpu.short_circuit import skip_unused_functions
 from targets.cpu.transpose import transpose_tiles
 from targets.cpu.unroll_and_jam import interleave_vectors
@@ -54,7 +54,7 @@ def generate(program: loops.Program, facts: Facts, max_threads: int) -> str:
             )
         codegen.check_memory(kernel.label, "stack", _stack_bytes(kernel), _MOST_STACK)
         legal = codegen.legalize_kernel(kernel, is_x86="sse4_1" in facts.features)
-        vectors = declare_vectors(vectorize(transpose_tiles(legal), dialect.snippets))
+        vectors = declare_vectors(vectorize(pad_short_arrays(transpose_tiles(legal)), dialect.snippets))
         streamed = prefetch_arrays(stream_large_outputs(vectors, facts, dialect.snippets), facts)
         ready = interleave_vectors(skip_unused_functions(loops.name_values(streamed)))
         functions += _KernelPrinter(dialect, ready, max_threads, blended_registers(vectors)).functions()

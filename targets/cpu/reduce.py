@@ -15,7 +15,7 @@ from targets.cpu.columns import (
     WORTH_KEEPING,
     arrange_columns,
     lanes_of,
-    slides_better,
+    prefers_columns,
 )
 from targets.cpu.injective import share_among_threads
 from targets.cpu.widths import lanes_for
@@ -32,7 +32,7 @@ def arrange(s: Schedule, out: Tensor) -> None:
         _ragged(s, consumer, ragged)
         return
     leader = chain.reductions[0]
-    along = analysis.is_inner_reduction(s, leader) and not slides_better(s, chain)
+    along = analysis.is_inner_reduction(s, leader) and not prefers_columns(s, chain)
     if (along and _finishes_better_in_vectors(s, chain)) or _lies_across(s, chain, along=along):
         return
     if analysis.reduces_all_pairs(s, leader):

@@ -1,4 +1,4 @@
-"""Declares a local array as one of vectors where it is only used so, which lets registers hold it."""
+"""Shapes local arrays so that registers can hold them: padded to whole vectors, and declared as vectors."""
 
 import attrs
 
@@ -8,6 +8,30 @@ from schedules.te import const
 from targets.codegen import bytes_of
 
 _MOST_REGISTER_BYTES = 4096  # Twice what any CPU has. Longer arrays are filled by loops, and stay in memory.
+_FEW_VECTORS = 4
+
+
+def pad_short_arrays(kernel: loops.Kernel) -> loops.Kernel:
+    """Rounds them up to whole vectors, which need no masks. A load waits long for a masked store before it."""
+    nodes = loops.walk(*loops.expressions(kernel.body))
+    kept = {node.buffer for node in nodes if isinstance(node, loops.Address)}
+    widths: dict[Buffer, int] = {}
+    for loop in loops.statements(kernel.body):
+        if isinstance(loop, loops.For) and loop.kind == "lanes":
+            inside = list(loops.statements(loop.body))
+            kept.update(each.buffer for each in inside if isinstance(each, loops.Allocate))
+            for access in (*loops.walk(*loops.expressions(loop.body)), *inside):
+                if isinstance(access, Load | loops.Store) and loop.variable in access.index.variables:
+                    widths[access.buffer] = max(widths.get(access.buffer, 1), int(loop.stop))
+    padded = {
+        buffer: attrs.evolve(buffer, shape=(const(buffer.length + -buffer.length % lanes),), strides=None)
+        for buffer, lanes in widths.items()
+        if buffer.scope == "local"
+        and buffer not in kept
+        and buffer.length % lanes
+        and buffer.length < _FEW_VECTORS * lanes
+    }
+    return _redeclared(kernel, padded)
 
 
 def declare_vectors(kernel: loops.Kernel) -> loops.Kernel:
@@ -25,6 +49,11 @@ def declare_vectors(kernel: loops.Kernel) -> loops.Kernel:
         if dtype and not others:
             length = -(-buffer.length // dtypes.lanes(dtype))
             wide[buffer] = attrs.evolve(buffer, dtype=dtype, shape=(const(length),), strides=None)
+    return _redeclared(kernel, wide)
+
+
+def _redeclared(kernel: loops.Kernel, wide: dict[Buffer, Buffer]) -> loops.Kernel:
+    """With other buffers in the place of these, whose elements may be vectors."""
     done: dict[Expr, Expr] = {}
 
     def place(buffer: Buffer, index: Expr) -> tuple[Buffer, Expr]:
@@ -32,16 +61,16 @@ def declare_vectors(kernel: loops.Kernel) -> loops.Kernel:
         return wide[buffer], loops.Polynomial.of(index).divided(lanes)[0].expr()
 
     def moved(node: Expr) -> Expr:
-        return (
-            Load(*place(node.buffer, node.index)) if isinstance(node, Load) and node.buffer in wide else node
-        )
+        if not isinstance(node, Load) or node.buffer not in wide:
+            return node
+        return Load(*place(node.buffer, node.index), node.mask, node.dtype)
 
     def changed(statement: loops.Statement) -> loops.Statement:
         match statement := statement.with_expressions(lambda root: loops.rewrite(root, moved, done)):
             case loops.Allocate(buffer) if buffer in wide:
                 return loops.Allocate(wide[buffer])
-            case loops.Store(buffer, index, value) if buffer in wide:
-                return loops.Store(*place(buffer, index), value)
+            case loops.Store(buffer, index, value, mask) if buffer in wide:
+                return loops.Store(*place(buffer, index), value, mask)
         return statement.with_blocks(lambda block: tuple(map(changed, block)))
 
     return attrs.evolve(kernel, body=tuple(map(changed, kernel.body))) if wide else kernel

@@ -139,11 +139,15 @@ def _position(name: str, beats: _Binary, worst: Callable[[str], te.Expr], extrem
     def position(x: te.Tensor, axis: int | None = None, *, keepdims: bool = False) -> te.Tensor:
         x, rows = _rows(x, None if axis is None else axis_of(axis, tensor(x, "x").ndim), name)
 
+        # A vector holds twice as many narrow indices.
+        dtype = "int32" if type(rows.length) is int and rows.length < 2**31 else "int64"
+
         def pair(*at: te.Expr) -> tuple[te.Expr, te.Expr]:
-            return flat_index([x.shape[k] for k in rows.axes], [at[k] for k in rows.axes]), x(*at)
+            index = flat_index([x.shape[k] for k in rows.axes], [at[k] for k in rows.axes])
+            return index.astype(dtype), x(*at)
 
         best = rows.per_row(lambda *row: rows.fold(reducer, cast(Term, pair), row), name, keepdims)
-        return cast(Sequence[te.Tensor], best)[0]
+        return converted(cast(Sequence[te.Tensor], best)[0], "int64", f"{name}.index")
 
     meaning = f"The index of the first NaN, else of the first {extreme} element; with None, in `x` flattened."
     return builtin_named(name, position, meaning)

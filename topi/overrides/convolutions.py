@@ -92,8 +92,9 @@ def _by_phases(*arguments: Any) -> te.Tensor:
     return _interleaved(call, call.phases(channels_last(call.x, call.windows), filters_last=True))
 
 
-def _phases_refusal(x: te.Tensor, weight: te.Tensor, *_: object) -> Refusal | None:
-    if weight.shape[1] < _FEWEST_FILTERS:
+def _phases_refusal(x: te.Tensor, weight: te.Tensor, *options: Any) -> Refusal | None:
+    together = math.prod(own.runs[-1].phases for own in _transposition(x, weight, *options).axes)
+    if weight.shape[1] * together < _FEWEST_FILTERS:
         return Refusal("it is not estimated to be faster")
     assert isinstance(weight.op, ConstantOp)
     is_finite = np.isfinite(weight.op.data).all()

@@ -1,6 +1,7 @@
 """Lanes that are not side by side in memory: shuffles, gathers and interleaved stores, beside unreadable pages."""
 
 import platform
+import re
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ import pytest
 import targets
 import topi
 from genericfunc import Target
-from schedules import schedule_injective, te
+from schedules import schedule_auto, schedule_injective, te
+from tests.schedules.running import check
 from tests.targets.cpu.test_snippets import fenced_page
 
 NARROWER = ["cpu -mattr=-avx"] if platform.machine() == "x86_64" else []
@@ -135,3 +137,12 @@ def test_elements_that_are_repeated_are_shuffled_from_part_of_a_vector(dtype):
     for array in fenced(x.shape, dtype):
         np.testing.assert_array_equal(result(kernel, array.repeat(2, 1), array), array.repeat(2, 1))
     assert "permute_" in kernel.source
+
+
+def test_a_short_accumulator_stays_in_a_register():
+    x, k = te.placeholder((500, 3), name="x"), te.reduce_axis((0, 500))
+    sums = te.compute((3,), lambda j: te.sum(x[k, j], k), "sums")
+    centred = te.compute(x.shape, lambda i, j: x[i, j] - sums[j], "centred")
+    with Target("cpu"):
+        source = check(schedule_auto(centred), [x, centred]).source
+    assert "sums_total" in source and not re.search(r"store_masked_\w+\(&?sums_", source)
