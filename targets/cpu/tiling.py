@@ -8,13 +8,13 @@ import attrs
 from schedules import analysis, dtypes
 from schedules.analysis import Contraction, Epilogue, low_estimate, trip_count
 from schedules.loops import Expr, Polynomial, walk
-from schedules.te import Axis
+from schedules.te import Axis, Read
 from targets import Facts
 from targets.cpu.widths import lanes_for
 
 # Cycles to move one element.
 _PREPARED, _COPYING, _STEPPING, _TRANSPOSING, _GATHERING = 0.01, 0.15, 0.35, 0.5, 2.0
-_UNEVEN_SQUARES = 1.15
+_UNEVEN_SQUARES, _SCATTERED = 1.15, 2
 _MOST_ROWS = 8  # Each may need a pointer of its own.
 
 
@@ -75,6 +75,9 @@ def tilings(product: Contraction, epilogue: Epilogue, facts: Facts) -> list[Tili
         rows = _last_run(other, epilogue) if is_transposed else other
         operands = product.operands(own, other)
         is_prepared = bool(operands) and product.is_constant(operands)
+        is_scattered = any(
+            _is_scattered(each, rows, product.reduction.axes) for each in product.operands(other, own)
+        )
         longest = _last_run(own, epilogue)
         for columns in (longest[start:] for start in range(len(longest))):
             packings = (_packing(operand, columns, product.reduction.axes) for operand in operands)
@@ -86,6 +89,7 @@ def tilings(product: Contraction, epilogue: Epilogue, facts: Facts) -> list[Tili
                 if height > m or (vectors - 1) * lanes >= n:
                     continue
                 work = analysis.arithmetic_cycles(_waste(down, height) * _slowness(height, vectors), lanes)
+                work *= _SCATTERED if is_scattered else 1
                 work = (work + packing / trip_count(other)) * _waste(across, vectors * lanes)
                 # Transposing takes whole squares, for which other heights need several strips at once.
                 if is_transposed and height.bit_count() > 1 and m > height * lanes:
@@ -106,6 +110,15 @@ def _packing(operand: Expr, columns: Sequence[Axis], reduced: Sequence[Axis]) ->
             is_across = along is not None and analysis.strides_along(operand, reduced)[place] == 1
             cycles = max(cycles, _TRANSPOSING if is_across else _GATHERING)
     return cycles
+
+
+def _is_scattered(operand: Expr, rows: Sequence[Axis], reduced: Sequence[Axis]) -> bool:
+    """Whether data picks its rows, and their terms lie far apart. Read in place, each element takes a cache line."""
+    indices = (index for node in walk(operand) if isinstance(node, Read) for index in node.operands)
+    if not any(index.reads and not index.variables.isdisjoint(rows) for index in indices):
+        return False
+    steps = zip(analysis.strides_along(operand, rows), analysis.strides_along(operand, reduced), strict=True)
+    return any(down is None and abs(along or 0) > 16 for down, along in steps)
 
 
 def _last_run(axes: Sequence[Axis], epilogue: Epilogue) -> list[Axis]:

@@ -58,7 +58,7 @@ class CCompiler(Compiler):
         self.macros = predefined_macros(self.command, self.machine_flags)
         # gcc 12 can turn a loop of conditional stores into one that reads and writes every element.
         # And by default it lets a short loop straddle two cache lines, which can cost a quarter of its speed.
-        cures = () if "__clang__" in self.macros else ("-fno-tree-loop-if-convert", "-falign-loops=32")
+        cures = () if "__clang__" in self.macros else ("-fno-tree-loop-if-convert", "-falign-loops=64")
         chosen = filter(_is_machine_option, self.command[1:])
         self.flags: tuple[str, ...] = (*_CODE_FLAGS, *cures, *chosen, *self.machine_flags)
         """What its source must be built with, into whatever kind of file; spelled for this compiler."""
