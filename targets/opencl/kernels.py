@@ -5,6 +5,7 @@ which no thread-safe filter can hold back, and it is quick only through invokers
 """
 
 import math
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ from targets import CompileError, DeviceError, View
 
 if TYPE_CHECKING:
     from targets.runtime import Launch
+
+_WITHOUT_PARAMETERS = re.compile(r"^__kernel .*\bvoid \w+\(\) \{$", re.MULTILINE)
 
 
 class OpenCLKernel:
@@ -41,8 +44,13 @@ class OpenCLKernel:
             )
 
     def may_write(self, parameter: int) -> bool:
-        """Whether the pointer at that place among its parameters is not to constants."""
-        qualifiers = self._handle.get_arg_info(parameter, cl.kernel_arg_info.TYPE_QUALIFIER)
+        """Whether the pointer at that place among its parameters is not known to be to constants."""
+        try:
+            qualifiers = self._handle.get_arg_info(parameter, cl.kernel_arg_info.TYPE_QUALIFIER)
+        except cl.Error as error:
+            if error.code != cl.status_code.KERNEL_ARG_INFO_NOT_AVAILABLE:
+                raise
+            return True
         return not qualifiers & cl.kernel_arg_type_qualifier.CONST
 
     def repeat(
@@ -108,16 +116,19 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def build_options(device: cl.Device) -> list[str]:
-    options = ["-cl-std=CL1.2", "-cl-kernel-arg-info", "-w"]
+    options = ["-cl-std=CL1.2", "-w"]
     if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
     return options
 
 
 def build(context: cl.Context, device: cl.Device, source: str, names: Sequence[str]) -> list[OpenCLKernel]:
-    program = cl._cl._Program(context, source)
+    program, options = cl._cl._Program(context, source), build_options(device)
+    # NVIDIA's driver writes bad PTX to describe the parameters of a kernel that has none, as for empty arrays.
+    if not _WITHOUT_PARAMETERS.search(source):
+        options = [*options, "-cl-kernel-arg-info"]
     try:
-        program._build(options=" ".join(build_options(device)).encode(), devices=[device])
+        program._build(options=" ".join(options).encode(), devices=[device])
     except cl.Error as error:
         if is_out_of_memory(error):
             raise

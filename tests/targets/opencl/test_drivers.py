@@ -1,6 +1,7 @@
 """How OpenCL devices are found and described, and what is said when there are none."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -206,3 +207,20 @@ def test_a_module_without_this_drivers_workarounds_is_refused(tmp_path, monkeypa
     assert topi.load(tmp_path / "own.topi")(x) == 8
     with pytest.raises(UnavailableError, match="compiled for a driver other than"):
         topi.load(tmp_path / "other.topi")(x)
+
+
+@pytest.mark.opencl
+@pytest.mark.parametrize("size", [0, 3])
+def test_parameters_are_described_only_where_every_kernel_has_some(size):
+    """NVIDIA's driver cannot build the description of a kernel that has none."""
+    import pyopencl as cl
+
+    from schedules import schedule_injective, te
+
+    x = te.placeholder((size,), name="x")
+    y = te.compute(x.shape, lambda i: x[i] + 1, "y")
+    with Target("opencl") as target:
+        source, device = targets.build(schedule_injective(y), [x, y]).source, get_device(target)
+    (kernel,) = device.load(source.encode(), re.findall(r"^__kernel .* (\w+)\(", source, re.MULTILINE))
+    options = kernel._handle.program.get_build_info(device.handle, cl.program_build_info.OPTIONS)
+    assert ("-cl-kernel-arg-info" in options) == (size > 0)
