@@ -86,12 +86,12 @@ def separate_window(schedule: Schedule, stage: Stage, axis: Axis) -> Stage | Non
         return None
     op, reduction = stage.op, stage.op.reduction
     (read,), (source,) = reads_in(*reduction.sources), reduction.sources
-    places = [place for place, index in enumerate(read.operands) if axis in index.variables]
-    index = read.operands[places[0]]
+    sized = zip(read.operands, read.tensor.shape, strict=True)
+    index, length = next((index, length) for index, length in sized if axis in index.variables)
     taps = [tap for tap in op.reduce_axis if tap in index.variables]
     others = [tap for tap in op.reduce_axis if tap not in index.variables]
     fresh = {own: new_axis(own.name, own.extent) for own in op.axis}
-    fresh[axis] = new_axis(axis.name, read.tensor.shape[places[0]])
+    fresh[axis] = new_axis(axis.name, length)
     place = [fresh[axis] if own is index else substitute(own, fresh) for own in read.operands]
     term, (identity,) = (
         substitute(source, {read: Read(read.tensor, tuple(place))}),

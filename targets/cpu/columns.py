@@ -168,7 +168,7 @@ def _line_of_tiles(s: Schedule, chain: ReductionChain, runs: list[list[Axis]]) -
 
 def _jammed(s: Schedule, stage: Stage, loops: list[Axis], line: Axis, lines: Axis) -> list[Axis]:
     """Unrolls a tile's `lines` inside the taps that slide along them, so that neighbours share their loads."""
-    slides = [tap for tap in loops if tap in set(analysis.sliding_taps(s, stage, line))]
+    slides = analysis.sliding_taps(s, stage, line)
     taps = [
         tap for tap in slides if isinstance(tap.extent, Const) and trip_count([tap]) <= _MOST_UNROLLED_TAPS
     ][:1]
