@@ -47,9 +47,7 @@ class OpenCLKernel:
         """Whether the pointer at that place among its parameters is not known to be to constants."""
         try:
             qualifiers = self._handle.get_arg_info(parameter, cl.kernel_arg_info.TYPE_QUALIFIER)
-        except cl.Error as error:
-            if error.code != cl.status_code.KERNEL_ARG_INFO_NOT_AVAILABLE:
-                raise
+        except cl.RuntimeError:  # The program was built without descriptions: see `build`.
             return True
         return not qualifiers & cl.kernel_arg_type_qualifier.CONST
 
