@@ -35,9 +35,10 @@ Vectors, threads that share memory and intrinsics bring more, and so may a later
 
 The functions here are for a compiler's own passes. `walk`, `rewrite` and `substitute` go over expressions, and
 `statements`, `transform` and `descend` over loops. `call`, `cast`, `select` and `constant` build expressions and fold
-them. `Polynomial` takes an index apart, and `Ranges` proves its bounds.
+them. `Polynomial` takes an index apart, and `Ranges` proves its bounds. A `Builder` writes new kernels.
 """
 
+from schedules.ir.builder import Array, Builder
 from schedules.ir.cse import name_values
 from schedules.ir.expr import (
     FALSE,
@@ -91,8 +92,10 @@ from schedules.ir.polynomial import Polynomial
 from schedules.ir.program import Extern, Program
 from schedules.ir.ranges import Ranges, slack
 from schedules.ir.simplifier import Simplifier
+from schedules.lowering.loop_peeling import least_over
 from schedules.lowering.program import buffer_for, check_arguments
 from schedules.lowering.strip_mine import is_gather, lane_bits
+from schedules.lowering.written import StageBuilder
 
 __all__ = [
     "BARRIER",
@@ -103,8 +106,10 @@ __all__ = [
     "ZERO",
     "Address",
     "Allocate",
+    "Array",
     "Block",
     "Buffer",
+    "Builder",
     "Call",
     "Const",
     "Evaluate",
@@ -119,6 +124,7 @@ __all__ = [
     "Program",
     "Ranges",
     "Simplifier",
+    "StageBuilder",
     "Statement",
     "Store",
     "Var",
@@ -135,6 +141,7 @@ __all__ = [
     "has_barrier",
     "is_gather",
     "lane_bits",
+    "least_over",
     "name_values",
     "rebuilt",
     "replace",

@@ -196,6 +196,8 @@ class Allocate(Statement):
 
     buffer: Buffer
     """Its elements start out undefined."""
+    phase: int = 0
+    """Shared buffers of different positive phases may lie in the same memory. A barrier parts their uses."""
 
 
 @attrs.frozen(eq=False)
@@ -277,7 +279,9 @@ class Kernel:
     work: Expr = ONE
     """Internal: about how many cycles it takes on one core."""
     derived: Mapping[Var, Expr] = attrs.field(factory=dict)
-    """Internal: parameters that the launcher works out from the program's own."""
+    """The parameters that the launcher works out from the program's own."""
+    may_peel: bool = True
+    """Internal: False if it was written with its edges already apart."""
 
     @property
     def written(self) -> set[Buffer]:

@@ -7,7 +7,7 @@ constant or an argument, and a device never needs float64 just because Python's 
 import attrs
 
 from schedules.ir.dtypes import INDEX
-from schedules.ir.expr import BY_AGE, Expr, Var, walk
+from schedules.ir.expr import BY_AGE, Expr, Var, substitute, walk
 from schedules.ir.loops import Kernel, expressions, free_names, replace
 
 
@@ -24,5 +24,5 @@ def hoist_scalars(kernel: Kernel) -> Kernel:
 
     if arguments:
         list(walk(*expressions(kernel.body), skip=is_uniform))
-    derived = {variable: value for value, variable in found.items()}
+    derived = {**kernel.derived, **{name: substitute(value, kernel.derived) for value, name in found.items()}}
     return attrs.evolve(kernel, body=replace(kernel.body, found), derived=derived) if found else kernel

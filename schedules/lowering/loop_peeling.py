@@ -49,7 +49,7 @@ class _Assumption:
 
 
 def peel_loops(kernel: Kernel) -> Kernel:
-    return attrs.evolve(kernel, body=_peel(kernel.body, {}))
+    return attrs.evolve(kernel, body=_peel(kernel.body, {})) if kernel.may_peel else kernel
 
 
 def _peel(block: Block, samples: Samples, around: tuple[For, ...] = ()) -> Block:

@@ -14,9 +14,9 @@ from schedules.lowering.loop_peeling import peel_loops
 from schedules.lowering.program import build_program
 from schedules.lowering.simplify import simplify
 from schedules.lowering.strip_mine import strip_mine
-from schedules.lowering.tasks import assign_tasks
 from schedules.lowering.tensorize import tensorize
 from schedules.lowering.unswitch import unswitch_loops
+from schedules.lowering.written import assign_tasks
 from schedules.schedule.schedule import Schedule
 from schedules.te.tensor import Tensor
 

@@ -23,8 +23,8 @@ from schedules.lowering.folding import Ring, grouped_tensors, rings_of
 from schedules.lowering.nest import Nest
 from schedules.lowering.placement import check_attachments
 from schedules.lowering.storage import KernelContext, Loop, LoopContext
-from schedules.lowering.tasks import written_steps
 from schedules.lowering.work import cycles
+from schedules.lowering.written import StageBuilder, extern_steps
 from schedules.schedule.nested import flattened
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage, with_producers
@@ -101,6 +101,15 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     for original in replaced:
         _settle(original, known, accesses)
 
+    def numbered(label: str) -> str:
+        return f"{_identifier(f'{name} {label}')}_{next(numbers)}"
+
+    def written_kernels(stage: Stage, time: Axis | None) -> list[Step]:
+        builder = StageBuilder(stage, elements, within_axes(known, [] if time is None else [time]))
+        made = builder.write(numbered)
+        temporaries.extend(builder.temporaries)
+        return made
+
     def kernel(stage: Stage, time: Axis | None, group: Axis | None) -> Kernel:
         """`time` and `group` are the loops that will stand around it."""
         around = [axis for axis in (group, time) if axis is not None]
@@ -120,8 +129,7 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
         tasks = () if group is None else (Loop(group, group.extent, "parallel"),)
         body = Nest(stage, space, LoopContext(ranges, tasks), with_time=time is None).body
         temporaries.extend(space.temporaries)
-        words = re.findall(r"[A-Za-z0-9]+", f"{name} {stage.op.name}" if len(stored) > 1 else name)
-        symbol = "_".join(["kernel", *words])[:80] + (f"_{next(numbers)}" if len(stored) > 1 else "")
+        symbol = numbered(stage.op.name) if len(stored) > 1 else _identifier(name)
         threads = _threads(stage, body, ranges)
         for tag, loop in tags.items() if space.temporaries else ():
             body = (For(loop.variable, ZERO, threads.setdefault(tag, ONE), body, tag),)
@@ -141,10 +149,12 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
                 if op.kernels is None:
                     made.append(Extern(op.name, op.function, inputs, outputs))
                 else:
-                    made += written_steps(op, [*inputs, *outputs], known, numbers, temporaries)
+                    made += extern_steps(op, [*inputs, *outputs], known, numbered, temporaries)
                 continue
             elements.checked_reads[stage] = set() if stage.is_derived else _settle(op, known, accesses)
-            if is_stored(stage):
+            if stage.writer is not None:
+                made += written_kernels(stage, repeated)
+            elif is_stored(stage):
                 made.append(kernel(stage, repeated, group))
             elif stage.is_inlined:
                 for tensor, value in zip(stage.destinations, elements.mark(stage, op.body), strict=True):
@@ -158,6 +168,10 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     return Program(
         name, parameters, tuple(temporaries), tuple(steps), elements.status, faults, tuple(accesses), limits
     )
+
+
+def _identifier(text: str) -> str:
+    return "_".join(["kernel", *re.findall(r"[A-Za-z0-9]+", text)])[:80]
 
 
 def _temporary(tensor: Tensor, ring: Ring | None, group: Axis | None) -> Buffer:

@@ -1,6 +1,6 @@
 """A stage: one operation of a schedule, and the directives that arrange its loops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -112,13 +112,15 @@ class Stage:
         """Internal: what `tensorize` was given."""
         self.prefetches: dict[Axis, tuple[Tensor, Expr]] = {}
         """Internal: by loop, a stored tensor and the flat position in it that each trip asks the cache for."""
+        self.writer: Callable[[Any], None] | None = None
+        """Internal: what `write_kernels` was given."""
         self.mask: Expr | None = None
         """Internal: once a contraction is rewritten in normal form, the condition outside which no term counts."""
 
     @property
     def is_arranged(self) -> bool:
         """Whether any directive has been given."""
-        has_loops = self.relations or self.marks or self.tensorized
+        has_loops = self.relations or self.marks or self.tensorized or self.writer
         return bool(has_loops or self.is_inlined or self.attachment or self.producers)
 
     @property
@@ -281,6 +283,17 @@ class Stage:
         if not isinstance(tensor_intrin, Intrinsic):
             raise ScheduleError(f"tensorize takes a te.intrinsic(...), not {tensor_intrin!r}.")
         self.tensorized = var, tensor_intrin
+
+    def write_kernels(self, writer: Callable[[Any], None], inside: Sequence["Stage"] = ()) -> None:
+        """Has `writer` write its kernels statement by statement, with a `schedules.loops.StageBuilder`.
+
+        It is for what no directive expresses, and nothing checks it. The stages `inside` are never stored: the
+        kernels compute those too.
+        """
+        self._need_loops("write")
+        self.writer = writer
+        for stage in inside:
+            stage.compute_at(self, self.leaf_iter_vars[0])
 
     def compute_at(self, parent: "Stage", scope: Axis) -> None:
         """Computes, in each trip of a loop of `parent`, just the region that is read there::

@@ -135,6 +135,8 @@ def _fits_32_bits(block: Block, ranges: Ranges) -> bool:
 
 def _threads_outermost(kernel: Kernel) -> Kernel:
     """Leaves one loop for each tag, around the whole body, which is then the work of one thread."""
+    passed = {value: name for name, value in kernel.derived.items() if name in set(kernel.parameters)}
+    kernel = attrs.evolve(kernel, threads={tag: passed.get(x, x) for tag, x in kernel.threads.items()})
     indices: dict[str, Var] = {}
     shared: dict[Buffer, Allocate] = {}  # OpenCL lets these be declared nowhere but at the top.
 
