@@ -8,7 +8,7 @@ access is checked against the bounds of the live arrays. docs/hardware.md says h
 | `hooks`, `site/` | put it under CuPy as that is imported, in this process and its children |
 | `api`, `abi` | CUDA's C functions, and their way from C into Python |
 | `cards`, `memory`, `streams` | the state behind those |
-| `kernels`, `ptx/`, `threads.c` | load a module, translate it to C, and run its threads |
+| `kernels`, `ptx/`, `*.c` | load a module, translate it to C, and run its threads |
 | `libraries` | NumPy in place of cuBLAS and Thrust, which come with no PTX |
 """
 

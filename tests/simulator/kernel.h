@@ -55,10 +55,14 @@ static inline void *aligned(u64 address, u32 size) {
   return (void *)address;
 }
 
-static inline void *in_global(u64 address, u32 size, u32 site) {
+static inline void within_an_array(u64 address, u32 size, u32 site) {
   Range *array = &recent[site % RECENT];
   if (address - array->start >= array->size || address - array->start + size > array->size)
     *array = array_at(address, size);
+}
+
+static inline void *in_global(u64 address, u32 size, u32 site) {
+  within_an_array(address, size, site);
   return aligned(address, size);
 }
 
@@ -80,7 +84,15 @@ void sync_block(u32 site);
 void sync_warp(u32 mask);
 u32 shuffle(enum Shuffle mode, u32 value, u32 distance, u32 limits, u32 mask, u8 *is_in_range);
 u32 ballot(u32 opinion, u32 mask);
-void mma_m16n8k16(f32 sums[4], const u32 fragments[6], int is_bfloat);
+
+// The tensor cores, and the copies that feed them. An mma's operands are A's 4 words, B's 2, the 4 sums, and two types.
+
+enum Factor { FACTOR_F16, FACTOR_BF16, FACTOR_TF32, FACTOR_S8, FACTOR_U8 };
+const u32 *multiply_matrices(const u32 operands[12], u32 site);
+const u32 *load_matrices(u32 address, u32 count, u32 is_transposed, u32 site);
+void start_copy(void *to, u64 from, u32 size, u32 source_size, u32 site);
+void commit_copies(void);
+void wait_for_copies(u32 groups_left);
 
 // Arithmetic that C has no operator for.
 
@@ -98,6 +110,8 @@ static inline f32 as_f32(u32 bits) { return (Register){.u32 = bits}.f32; }
 static inline f64 as_f64(u64 bits) { return (Register){.u64 = bits}.f64; }
 static inline f32 from_f16(u16 bits) { return (union { u16 bits; _Float16 value; }){bits}.value; }
 static inline f32 from_bf16(u16 bits) { return as_f32((u32)bits << 16); }
+// To the nearest, and a tie away from zero.
+static inline u32 to_tf32(f32 x) { return (x != x ? 0x7fffffff : (Register){.f32 = x}.u32 + 0x1000) & ~0x1fffu; }
 static inline f32 flushed(f32 x) { return __builtin_fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x; }
 static inline f64 saturated(f64 x) { return x > 1 ? 1 : x > 0 ? x : 0; }
 

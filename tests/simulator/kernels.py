@@ -48,7 +48,9 @@ class _Launch(ctypes.Structure):
 
 @functools.cache
 def _scheduler() -> ctypes.CDLL:
-    library = ctypes.CDLL(build('#include "threads.c"\n#include "arithmetic.c"\n', "-O2"))
+    parts = ("threads", "matrices", "copies", "arithmetic")
+    source = "".join(f'#include "{part}.c"\n' for part in parts)
+    library = ctypes.CDLL(build(source, "-O2", "-fno-semantic-interposition"))
     library.run_blocks.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint64]
     return library
 

@@ -8,20 +8,9 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
-#include "kernel.h"
+#include "fibers.h"
 
-enum { WARP = 32, MAX_THREADS = 1024, WORDS = 6, POISON = 0xff };
-enum { SHARED_BYTES = 228 << 10, LOCAL_BYTES = 512 << 10, STACK_BYTES = 2 << 20 };
-enum State { NEW, READY, AT_BARRIER, IN_WARP, DONE };
-
-typedef struct {
-  Thread thread;
-  enum State state;
-  u32 site;                           // Of the barrier that it waits at.
-  u32 mask, present;                  // The lanes that it waits for, and those that came.
-  u32 offered[WORDS], posted[WORDS];  // What it has for them, and what they may read once all have come.
-  jmp_buf start, resume;
-} Fiber;
+enum { MAX_THREADS = 1024, SHARED_BYTES = 228 << 10, LOCAL_BYTES = 512 << 10, STACK_BYTES = 2 << 20 };
 
 Launch launch;
 Thread *thread;
@@ -32,8 +21,6 @@ static Fiber fibers[MAX_THREADS];
 static jmp_buf scheduler;
 static void (*kernel)(u8 **);
 static u8 **parameters;
-
-#define SELF ((Fiber *)thread)
 
 // Fibers. They switch by _longjmp, because swapcontext makes a system call each time.
 
@@ -128,15 +115,15 @@ void sync_warp(u32 mask) {
   wait_in(IN_WARP);
 }
 
-// Posts some words for the lanes of `mask`, waits for theirs, and gives the warp's first lane.
-static const Fiber *exchange(u32 mask, const u32 *words, int count) {
-  memcpy(SELF->offered, words, count * sizeof *words);
+// Posts a word for the lanes of `mask`, waits for theirs, and gives the warp's first lane.
+static const Fiber *exchange(u32 mask, u32 word) {
+  SELF->offered[0] = word;
   sync_warp(mask);
   return SELF - thread->number % WARP;
 }
 
 u32 shuffle(enum Shuffle mode, u32 value, u32 distance, u32 limits, u32 mask, u8 *is_in_range) {
-  const Fiber *warp = exchange(mask, &value, 1);
+  const Fiber *warp = exchange(mask, value);
   int lane = thread->number % WARP, step = distance % WARP, segment = limits >> 8 & 31;
   int first = lane & segment, limit = first | (limits & 31 & ~segment);
   int source = (int[]){lane - step, lane + step, lane ^ step, first | (step & ~segment)}[mode];
@@ -146,28 +133,19 @@ u32 shuffle(enum Shuffle mode, u32 value, u32 distance, u32 limits, u32 mask, u8
 }
 
 u32 ballot(u32 opinion, u32 mask) {
-  const Fiber *warp = exchange(mask, &opinion, 1);
+  const Fiber *warp = exchange(mask, opinion);
   u32 votes = 0;
   for (int lane = 0; lane < WARP; lane++) votes |= (u32)(warp[lane].posted[0] != 0) << lane;
   return votes & SELF->present;
 }
 
-// Lane 4 * g + t has the sums of rows g and g + 8 in columns 2 * t and 2 * t + 1. Of row g, of row g + 8 and of
-// column g it brings the terms 2 * t and 2 * t + 1, and the two that are 8 further on.
-void mma_m16n8k16(f32 sums[4], const u32 fragments[6], int is_bfloat) {
-  const Fiber *warp = exchange(~0u, fragments, 6);
-  if (SELF->present != ~0u) fault("mma without the whole warp", 0);
-  u32 g = thread->number % WARP / 4, t = thread->number % 4;
-  for (int at = 0; at < 4; at++) {
-    f64 sum = sums[at];
-    for (int term = 0; term < 16; term++) {
-      int holder = term % 8 / 2, is_later = term / 8, shift = term % 2 * 16;
-      u16 a = warp[4 * g + holder].posted[at / 2 + 2 * is_later] >> shift;
-      u16 b = warp[4 * (2 * t + at % 2) + holder].posted[4 + is_later] >> shift;
-      sum += is_bfloat ? (f64)from_bf16(a) * from_bf16(b) : (f64)from_f16(a) * from_f16(b);
-    }
-    sums[at] = sum;
-  }
+const u32 *act_jointly(void (*joint)(Fiber *), u32 site) {
+  Fiber *self = SELF;
+  self->joint = joint;
+  self->site = site;
+  sync_warp(~0u);
+  self->joint = 0;
+  return self->posted;
 }
 
 // The scheduler.
@@ -176,6 +154,12 @@ static u32 lanes_in(const Fiber *warp, enum State state) {
   u32 lanes = 0;
   for (int lane = 0; lane < WARP; lane++) lanes |= (u32)(warp[lane].state == state) << lane;
   return lanes;
+}
+
+static void run_joint(Fiber *warp, u32 group) {
+  int is_whole = group == ~0u;
+  for (int lane = 0; lane < WARP; lane++) is_whole &= warp[lane].joint == warp->joint && warp[lane].site == warp->site;
+  if (is_whole) warp->joint(warp); else report("mma or ldmatrix without the whole warp");
 }
 
 // Lets each group of lanes go on whose mask names only the group and lanes that have ended. False if there is none.
@@ -187,12 +171,15 @@ static int release_lanes(Fiber *warp, u32 waiting) {
     for (int lane = 0; lane < WARP; lane++) group |= (u32)(waiting >> lane & 1 && warp[lane].mask == mask) << lane;
     waiting &= ~group;
     if (mask & ~(group | ended)) continue;
+    int is_joint = 0;
     for (int lane = 0; lane < WARP; lane++) {
       if (!(group >> lane & 1)) continue;
-      memcpy(warp[lane].posted, warp[lane].offered, sizeof warp->posted);
+      warp[lane].posted[0] = warp[lane].offered[0];
       warp[lane].present = group;
       warp[lane].state = READY;
+      is_joint |= warp[lane].joint != 0;
     }
+    if (is_joint) run_joint(warp, group);
     has_released = 1;
   }
   return has_released;
@@ -229,6 +216,8 @@ static void run_block(u32 count, int is_backward) {
   for (u32 at = 0; at < warps * WARP; at++) {
     fibers[at].state = at < count ? NEW : DONE;
     fibers[at].thread.local_top = fibers[at].thread.local;
+    fibers[at].joint = 0;
+    fibers[at].copies.count = fibers[at].copies.groups = 0;
   }
   do
     for (u32 at = 0; at < warps; at++) run_warp(fibers + WARP * (is_backward ? warps - 1 - at : at), is_backward);

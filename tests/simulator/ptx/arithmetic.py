@@ -198,7 +198,11 @@ def classify(instruction, scope):
 
 @rule("cvt")
 def convert(instruction, scope):
-    (new, old), (result, *sources) = instruction.types, instruction.operands
+    result, *sources = instruction.operands
+    if "tf32" in instruction.modifiers:
+        rounding = look_up({"rna.tf32.f32": "to_tf32"}, ".".join(instruction.modifiers))
+        return scope.write(result, "b32", f"{rounding}({scope.read(sources[0], 'f32')})")
+    new, old = instruction.types
     if set(instruction.modifiers) - {new, old, "rn", "ftz", "sat", *_DIRECTIONS, *_TO_INTEGER}:
         raise NotImplementedError(instruction.modifiers)
     given = [scope.read(source, old, flush="ftz" in instruction.modifiers) for source in sources]

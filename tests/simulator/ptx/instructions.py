@@ -155,16 +155,3 @@ def vote(instruction, scope):
         "all": f"ballot(!{opinion}, {mask}) == 0",
     }
     return scope.write(result, instruction.types[0], look_up(outcomes, instruction.choice(outcomes)))
-
-
-@rule("mma")
-def multiply_matrices(instruction, scope):
-    forms = {f"sync.aligned.m16n8k16.row.col.f32.{half}.{half}.f32": half for half in ("f16", "bf16")}
-    type_ = look_up(forms, ".".join(instruction.modifiers))
-    results, rows, columns, sums = map(elements, instruction.operands)
-    fragments = ", ".join(scope.read(fragment, "b32") for fragment in rows + columns)
-    return (
-        f"f32 sums[] = {{{', '.join(scope.read(total, 'f32') for total in sums)}}}; "
-        f"mma_m16n8k16(sums, (u32[]){{{fragments}}}, {int(type_ == 'bf16')}); "
-        + " ".join(scope.write(result, "f32", f"sums[{at}]") for at, result in enumerate(results))
-    )

@@ -2,7 +2,7 @@
 
 import attrs
 
-from tests.simulator.ptx import arithmetic  # noqa: F401 - It adds its rules.
+from tests.simulator.ptx import arithmetic, matrices  # noqa: F401 - They add their rules.
 from tests.simulator.ptx.instructions import RULES
 from tests.simulator.ptx.operands import Scope, identifier, literal_bits
 from tests.simulator.ptx.parser import (

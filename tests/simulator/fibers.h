@@ -1,0 +1,36 @@
+// What the scheduler keeps for each thread, and shares with the instructions that need more than one thread's registers.
+#pragma once
+
+#include <setjmp.h>
+
+#include "kernel.h"
+
+enum { WARP = 32, WORDS = 12, POISON = 0xff };
+enum State { NEW, READY, AT_BARRIER, IN_WARP, DONE };
+
+typedef struct {
+  u8 *to;
+  const u8 *from;
+  u32 size, source_size, group;
+} Copy;
+
+typedef struct {
+  Copy *pending;  // The oldest first.
+  u32 count, room, groups;
+} Copies;
+
+typedef struct Fiber {
+  Thread thread;
+  enum State state;
+  u32 site;                       // Of the barrier or the joint instruction that it waits at.
+  u32 mask, present;              // The lanes that it waits for, and those that came.
+  u32 offered[WORDS], posted[4];  // What it has for them, and what they may read once all have come.
+  void (*joint)(struct Fiber *);  // What makes all the lanes' posted words, if they are not just the offered ones.
+  Copies copies;
+  jmp_buf start, resume;
+} Fiber;
+
+#define SELF ((Fiber *)thread)
+
+// Waits until the whole warp is at this instruction and `joint` has run, and gives the lane's posted words.
+const u32 *act_jointly(void (*joint)(Fiber *warp), u32 site);

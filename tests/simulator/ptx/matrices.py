@@ -1,0 +1,60 @@
+"""The C of the instructions that feed and use the tensor cores: ``cp.async``, ``ldmatrix`` and ``mma``."""
+
+import itertools
+import re
+
+from tests.simulator.ptx.instructions import look_up, rule
+from tests.simulator.ptx.parser import elements
+
+_PRODUCTS = {
+    "m16n8k16.row.col.f32.f16.f16.f32": "FACTOR_F16, FACTOR_F16",
+    "m16n8k16.row.col.f32.bf16.bf16.f32": "FACTOR_BF16, FACTOR_BF16",
+    "m16n8k8.row.col.f32.tf32.tf32.f32": "FACTOR_TF32, FACTOR_TF32",
+    **{
+        f"m16n8k32.row.col.s32.{a}.{b}.s32": f"FACTOR_{a}, FACTOR_{b}".upper()
+        for a, b in itertools.product(("s8", "u8"), repeat=2)
+    },
+}
+
+
+def _unpacked(call, results, scope):
+    writes = (scope.write(result, "b32", f"words[{at}]") for at, result in enumerate(elements(results)))
+    return f"const u32 *words = {call}; {' '.join(writes)}"
+
+
+@rule("mma")
+def multiply_matrices(instruction, scope):
+    types = look_up(_PRODUCTS, ".".join(instruction.modifiers).removeprefix("sync.aligned."))
+    results, *sources = instruction.operands
+    words = ", ".join(scope.read(word, "b32") for source in sources for word in elements(source))
+    return _unpacked(f"multiply_matrices((u32[]){{{words}, {types}}}, __LINE__)", results, scope)
+
+
+@rule("ldmatrix")
+def load_matrices(instruction, scope):
+    """Its modifiers come in any order. With no state space, the address is a generic one."""
+    space = instruction.choice(("shared", "shared::cta"))
+    form = set(instruction.modifiers) - {"sync", "aligned", "trans", "x1", "x2", "x4", space}
+    if form != {"m8n8", "b16"}:
+        raise NotImplementedError(form)
+    results, where = instruction.operands
+    address = scope.address(where) + ("" if space else " - (u64)shared_memory")
+    count, is_transposed = len(elements(results)), int("trans" in instruction.modifiers)
+    return _unpacked(f"load_matrices({address}, {count}, {is_transposed}, __LINE__)", results, scope)
+
+
+@rule("cp")
+def copy_asynchronously(instruction, scope):
+    form, operands = ".".join(instruction.modifiers), instruction.operands
+    if not re.fullmatch(r"async\.c[ag]\.shared(::cta)?\.global(\.L2::\d+B)?", form):
+        waits = {
+            "async.commit_group": "commit_copies();",
+            "async.wait_group": "wait_for_copies({});",
+            "async.wait_all": "commit_copies(); wait_for_copies(0);",
+        }
+        return look_up(waits, form).format(*operands)
+    to, source, size, last = operands[0], operands[1], operands[2], operands[-1]
+    # The last operand may be the bytes to read, or a predicate that says to read none.
+    is_predicate = scope.registers.get(last.lstrip("!")) == 8
+    read = f"({scope.read(last, 'pred')} ? 0 : {size})" if is_predicate else scope.read(last, "u32")
+    return f"start_copy(IN_SHARED({scope.address(to)}, {size}), {scope.address(source)}, {size}, {read}, __LINE__);"
