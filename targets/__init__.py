@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 from targets.backend import (
     Compiler,
     Facts,
+    Occupancy,
+    Resources,
     facts,
     find_device,
     get_compiler,
@@ -26,8 +28,8 @@ else:
     __getattr__ = lazy_exports(__name__, "cache", "builder", "machine")
 
 __all__ = [
-    "CompileError", "Compiler", "Device", "DeviceError", "Facts", "Kernel", "NoCompilerError",
-    "OutOfMemoryError", "UnsupportedError", "View", "available", "build", "diagnose", "facts", "find_device",
-    "get_compiler", "get_device", "get_facts", "import_cuda_interface", "import_dlpack", "stats",
-    "synchronize", "use_stream",
+    "CompileError", "Compiler", "Device", "DeviceError", "Facts", "Kernel", "NoCompilerError", "Occupancy",
+    "OutOfMemoryError", "Resources", "UnsupportedError", "View", "available", "build", "diagnose", "facts",
+    "find_device", "get_compiler", "get_device", "get_facts", "import_cuda_interface", "import_dlpack",
+    "stats", "synchronize", "use_stream",
 ]  # fmt: skip

@@ -54,6 +54,44 @@ class Facts:
     """Whether the hardware's own float32 division and square root are correctly rounded."""
 
 
+@attrs.frozen(kw_only=True)
+class Resources:
+    """What a compiled kernel needs of a GPU. A figure is None if the back end does not tell it."""
+
+    registers: int | None = None
+    """For each thread."""
+    shared_bytes: int | None = None
+    """For each block."""
+    stack_bytes: int | None = None
+    """Each thread's own memory outside registers: its spills, and the arrays that it indexes at run time."""
+    spill_bytes: int | None = None
+    """What the kernel's code stores for want of registers."""
+
+    def __str__(self) -> str:
+        figures = {
+            "registers": self.registers,
+            "B shared": self.shared_bytes,
+            "B stack": self.stack_bytes,
+            "B spilled": self.spill_bytes,
+        }
+        return ", ".join(f"{figure:,} {unit}" for unit, figure in figures.items() if figure is not None)
+
+
+@attrs.frozen(kw_only=True)
+class Occupancy:
+    """How full a kernel can keep one of a GPU's multiprocessors, given enough blocks."""
+
+    blocks: int
+    """How many it holds at once."""
+    fraction: float
+    """Their share of the most warps that it can hold."""
+    limit: str
+    """What there is no room for more of: ``"threads"``, ``"blocks"``, ``"registers"`` or ``"shared memory"``."""
+
+    def __str__(self) -> str:
+        return f"occupancy {self.fraction:.0%}, limited by {self.limit}"
+
+
 class Compiler(abc.ABC):
     """Turns loops into source, and source into bytes that a device can load. It needs no device."""
 
@@ -83,6 +121,14 @@ class Compiler(abc.ABC):
     @abc.abstractmethod
     def compile(self, source: str) -> bytes:
         """What `Device.load` takes; the kernel cache keeps it. Raises `CompileError` if the source is refused."""
+
+    def resources(self, binary: bytes, names: Sequence[str]) -> Sequence[Resources]:
+        """What each of these kernels in `binary` needs, for `explain`. By default nothing is known."""
+        return [Resources() for _ in names]
+
+    def occupancy(self, resources: Resources, threads: int) -> Occupancy | None:
+        """That of a kernel with so many threads in a block; None, as by default, if it is not known."""
+        return None
 
 
 def _no_back_end(target: Target) -> UnavailableError:

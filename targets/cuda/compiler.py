@@ -2,14 +2,16 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 import attrs
 
 from genericfunc import Target, UnavailableError
-from targets import CompileError, Compiler, facts
+from targets import CompileError, Compiler, Occupancy, Resources, facts
 from targets.cuda import cards, shared_memory
+from targets.cuda.resources import occupancy, recorded_in, with_report
 
 if TYPE_CHECKING:
     from schedules.loops import Program
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 # NVRTC's defaults, spelled out because right answers depend on them. CuPy's own RawModule is no use here:
 # it needs a driver, and it flushes denormals whatever it is told.
 _OPTIONS = ("--std=c++17", "--ftz=false", "--prec-div=true", "--prec-sqrt=true", "--fmad=false")
+_FIRST_WITH_A_CACHE = (12, 9)
 
 
 class CudaCompiler(Compiler):
@@ -24,13 +27,17 @@ class CudaCompiler(Compiler):
         self._target = target
         self.arch = cards.arch(target)
         self.requires = (self.arch,)
-        self.options = [f"--gpu-architecture={self.arch}", *_OPTIONS]
+        self.options = [f"--gpu-architecture={self.arch}", *_OPTIONS, "--ptxas-options=-v"]
         try:
             _, version, supported = _load_nvrtc()
         except UnavailableError:
             version = "missing"  # `explain` needs only the source, and `compile` says what to install.
         else:
             self._check_arch(version, supported)
+            if tuple(map(int, version.split("."))) >= _FIRST_WITH_A_CACHE:
+                self.options.append(
+                    "--no-cache"
+                )  # A hit in NVRTC's own cache runs no ptxas, and has no report.
         self.identity = " ".join([f"NVRTC {version}", *self.options])
 
     def _check_arch(self, version: str, supported: tuple[int, ...]) -> None:
@@ -62,12 +69,18 @@ class CudaCompiler(Compiler):
         try:
             nvrtc.compileProgram(program, self.options)
             # CuPy takes the file's last byte, a zero, for the end of a string, and drops it.
-            return bytes(nvrtc.getCUBIN(program)) + b"\0"
+            return with_report(bytes(nvrtc.getCUBIN(program)) + b"\0", nvrtc.getProgramLog(program))
         except nvrtc.NVRTCError as error:
             log = nvrtc.getProgramLog(program).strip()
             raise CompileError(f"NVRTC could not compile for {self.arch}:\n{log or error}") from None
         finally:
             nvrtc.destroyProgram(program)
+
+    def resources(self, binary: bytes, names: Sequence[str]) -> Sequence[Resources]:
+        return recorded_in(binary, names)
+
+    def occupancy(self, resources: Resources, threads: int) -> Occupancy | None:
+        return occupancy(self.arch, resources, threads)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ which no thread-safe filter can hold back, and it is quick only through invokers
 
 import math
 import re
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -13,12 +14,14 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from targets import CompileError, DeviceError, View
+from targets import CompileError, DeviceError, Resources, View
 
 if TYPE_CHECKING:
     from targets.runtime import Launch
 
 _WITHOUT_PARAMETERS = re.compile(r"^__kernel .*\bvoid \w+\(\) \{$", re.MULTILINE)
+_alive = weakref.WeakValueDictionary[tuple[int, str, str], "OpenCLKernel"]()
+"""By device, source and name."""
 
 
 class OpenCLKernel:
@@ -42,6 +45,8 @@ class OpenCLKernel:
                 f"The kernel {name!r} needs {shared} bytes of shared memory, and {device.name.strip()} has "
                 f"{device.local_mem_size}. Use smaller tiles."
             )
+        private = self._handle.get_work_group_info(info.PRIVATE_MEM_SIZE, device)
+        self.resources = Resources(shared_bytes=shared, stack_bytes=private)
 
     def may_write(self, parameter: int) -> bool:
         """Whether the pointer at that place among its parameters is not known to be to constants."""
@@ -134,4 +139,12 @@ def build(context: cl.Context, device: cl.Device, source: str, names: Sequence[s
         raise CompileError(
             f"OpenCL could not build {', '.join(names)} for {device.name.strip()}:\n{log or error}"
         ) from None
-    return [OpenCLKernel(program, device, name) for name in names]
+    built = [OpenCLKernel(program, device, name) for name in names]
+    _alive.update({(device.int_ptr, source, kernel.name): kernel for kernel in built})
+    return built
+
+
+def already_built(device: cl.Device, source: str, names: Sequence[str]) -> list[OpenCLKernel]:
+    """These kernels, if all are still in use; else none."""
+    found = [kernel for name in names if (kernel := _alive.get((device.int_ptr, source, name)))]
+    return found if len(found) == len(names) else []

@@ -32,6 +32,11 @@ def make_parser() -> argparse.ArgumentParser:
     add("--target", help="such as cuda or 'cuda -arch=sm_90'; it need not be on this machine")
     add("--source", action="store_true", help="print the generated code too")
     add("--loops", action="store_true", help="print the loops too")
+    add(
+        "--launches",
+        action="store_true",
+        help="compile it, and print each GPU launch's registers and occupancy",
+    )
 
     about = (
         "Time one call of an operator on several targets or implementations, beside its error and its path."

@@ -21,6 +21,8 @@ def explain(options: argparse.Namespace, console: Console) -> int:
     with target, arguments.users_code(operator.name):
         told = operator.explain(*args, **kwargs)
     console.out(told)
+    if options.launches and (launches := told.launches):
+        console.out("\n".join(["", *map(str, launches)]))
     if options.loops and told.loops is not None:
         console.out(f"\n{told.loops}")
     if options.source and told.source:

@@ -67,6 +67,7 @@ def explanation(prepared: PreparedCall, operator: Operator, arguments: Arguments
         cached=executable is None or executable.is_cached(),
         record=prepared.selection.record,
         estimate=functools.partial(_estimates, prepared, chosen),
+        plan=prepared.work.plan,
     )
 
 

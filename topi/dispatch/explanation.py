@@ -9,9 +9,11 @@ from genericfunc.origins import name_of
 from genericfunc.tracing import GenericCall
 from schedules.ir.program import Extern, Program
 from schedules.schedule.stage import Refusal
+from targets.runtime.executable import Plan
 from targets.tuning.records import Record
 from topi.core.keys import DispatchKey
 from topi.dispatch.choices import Choice
+from topi.dispatch.launches import LaunchReport, launches_of
 
 _LABEL = 10  # The width of the column of labels.
 
@@ -53,6 +55,12 @@ class OperatorExplanation(Explanation):
     record: Record | None = None
     """The tuning record that chose, if one did."""
     _estimate: Callable[[], Mapping[str, float]] = attrs.field(default=dict, eq=False)
+    _plan: Plan | None = attrs.field(default=None, eq=False)
+
+    @property
+    def launches(self) -> tuple[LaunchReport, ...]:
+        """What the call launches on a GPU, in order. To know their resources, this compiles the kernels."""
+        return launches_of(self._plan, may_compile=True)
 
     @property
     def estimates(self) -> Mapping[str, float]:
@@ -78,6 +86,7 @@ class OperatorExplanation(Explanation):
         kernels = len(self.loops.kernels) if self.loops else 0
         state = "cached" if self.cached else "not compiled yet"
         code = f"{kernels} generated, in {len(self.source.splitlines())} lines; {state}"
+        launches = launches_of(self._plan, may_compile=False)
         rows = {
             "key": str(self.dispatch_key),
             "fallback": self.fallback,
@@ -89,6 +98,7 @@ class OperatorExplanation(Explanation):
             "refused": "\n".ljust(_LABEL + 1).join(map(str, self.refused_schedules)),
             "copies": "; ".join(map(str, self.copies)) or "none",
             "kernels": code if kernels else "none",
+            "launches": "\n".ljust(_LABEL + 1).join(map(str, launches)),
             "externs": ", ".join(self.externs),
             "estimate": "; ".join(f"{name} {spelled(seconds)}" for name, seconds in self.estimates.items()),
             "tuned": self.record and _told(self.record, spelled(self.record.seconds)),

@@ -6,8 +6,10 @@ import attrs
 
 from schedules.ir.program import Extern
 from schedules.schedule.stage import Refusal
+from targets.runtime.executable import Plan
 from topi.dispatch.choices import Choice
 from topi.dispatch.explanation import Copy
+from topi.dispatch.launches import LaunchReport, launches_of
 from topi.graph.ir.nodes import type_text
 from topi.graph.ir.printing import digraph, table
 from topi.graph.runtime.plan import ExecutionPlan
@@ -55,6 +57,12 @@ class ModuleReport:
     refused_schedules: Mapping[str, tuple[Refusal, ...]]
     """By a kernel's name, the faster generic schedules that it did not get. A saved module does not keep them."""
     _programs: Sequence[ExecutionProgram]
+    _plans: Sequence[Plan] = attrs.field(eq=False)
+
+    @property
+    def launches(self) -> list[LaunchReport]:
+        """What a call with the report's sizes launches on a GPU, in order."""
+        return [launch for plan in self._plans for launch in launches_of(plan, may_compile=True)]
 
     def dot(self) -> str:
         """The fused steps in Graphviz's language, coloured by partition."""
@@ -67,6 +75,9 @@ class ModuleReport:
                 reasons.setdefault(refusal, []).append(node)
         sections: dict[str, list[tuple[str, ...]]] = {
             "kernels": [(kernel.name, kernel.target, kernel.symbol) for kernel in self.kernels],
+            "launches": [
+                (str(launch),) for plan in self._plans for launch in launches_of(plan, may_compile=False)
+            ],
             "overrides": _trees(choice for choice in self.choices if choice.is_overridden),
             "inner operators": _trees(
                 choice for choice in self.choices if choice.inner and not choice.is_overridden
@@ -105,6 +116,7 @@ def report_of(*plans: ExecutionPlan) -> ModuleReport:
         {name: reasons for program in programs for name, reasons in program.refusals.items()},
         {step.name: step.refused for step in steps if isinstance(step, Compute) and step.refused},
         programs,
+        [planned for plan in plans for planned in plan.plans.values()],
     )
 
 
