@@ -27,6 +27,7 @@ SUITES = (
     "tuning",
     "scaling",
     "cluster",
+    "launches",
     "gpu",
     "gpu_models",
 )
@@ -39,8 +40,12 @@ def main() -> None:
         suite, _, word = wanted.partition(":")
         if suite not in SUITES:
             raise SystemExit(f"There is no suite {suite!r}. The suites are {', '.join(SUITES)}.")
-        print(f"\n{suite}")
-        report(case for case in importlib.import_module(f"benchmarks.{suite}").cases() if word in case.name)
+        print(f"\n{suite}", flush=True)
+        module = importlib.import_module(f"benchmarks.{suite}")
+        if suite == "launches":  # It counts, in a process that has the simulator.
+            module.main([word])
+        else:
+            report(case for case in module.cases() if word in case.name)
 
 
 main()

@@ -9,6 +9,7 @@ access is checked against the bounds of the live arrays. docs/hardware.md says h
 | `api`, `abi` | CUDA's C functions, and their way from C into Python |
 | `cards`, `memory`, `streams` | the state behind those |
 | `kernels`, `ptx/`, `*.c` | load a module, translate it to C, and run its threads |
+| `counting` | a call's launches, and the sectors and bank conflicts of a block of each |
 | `libraries` | NumPy in place of cuBLAS and Thrust, which come with no PTX |
 """
 

@@ -5,7 +5,7 @@
 
 #include "kernel.h"
 
-enum { WARP = 32, WORDS = 12, POISON = 0xff };
+enum { WARP = 32, WORDS = 12, POISON = 0xff, SHARED_BYTES = 228 << 10, LOCAL_BYTES = 512 << 10 };
 enum State { NEW, READY, AT_BARRIER, IN_WARP, DONE };
 
 typedef struct {
@@ -34,3 +34,6 @@ typedef struct Fiber {
 
 // Waits until the whole warp is at this instruction and `joint` has run, and gives the lane's posted words.
 const u32 *act_jointly(void (*joint)(Fiber *warp), u32 site);
+
+// Adds the accesses that were noted to the tallies. They are all of one warp, whose lanes have ended or are at a barrier.
+void count_requests(void);

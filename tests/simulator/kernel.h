@@ -19,7 +19,7 @@ typedef union { u8 u8; u16 u16; u32 u32; u64 u64; s8 s8; s16 s16; s32 s32; s64 s
 // kernels.py has the same fields.
 typedef struct {
   u32 grid[3], block[3], position[3];
-  u32 dynamic_start, shared_bytes;
+  u32 dynamic_start, shared_bytes, is_counted;
   u64 globals;
   const u64 *bounds;  // The start and the end of each live array, in order.
   u64 bound_count;
@@ -29,6 +29,7 @@ typedef struct {
 typedef struct {
   u32 index[3], number, carry;
   u8 *local, *local_top;
+  u64 caller;  // In a counted kernel, the key of the latest call.
 } Thread;
 
 typedef struct { u64 start, size; } Range;
@@ -93,6 +94,21 @@ const u32 *load_matrices(u32 address, u32 count, u32 is_transposed, u32 site);
 void start_copy(void *to, u64 from, u32 size, u32 source_size, u32 site);
 void commit_copies(void);
 void wait_for_copies(u32 groups_left);
+
+// Counting. kernels.py has a tally's fields, and ptx/counted.py the kinds. Each kind has one for global memory, and one for
+// shared memory. An access is `width` bytes wide, of which it moves `size`.
+
+enum { KINDS = 8 };
+enum Space { SPACE_GLOBAL, SPACE_SHARED, SPACE_GENERIC };
+typedef struct { u64 lanes, spent, least, widths; } Tally;
+void note_use(u32 kind);
+void note_access(u32 kind, enum Space space, u64 address, u32 width, u32 size, u64 key);
+
+static inline u64 mixed(u64 key, u64 more) {
+  key = (key + 2 * more + 1) * 0x9e3779b97f4a7c15;
+  key = (key ^ key >> 32) * 0xd6e8feb86659fd93;
+  return key ^ key >> 29;
+}
 
 // Arithmetic that C has no operator for.
 

@@ -10,7 +10,7 @@
 
 #include "fibers.h"
 
-enum { MAX_THREADS = 1024, SHARED_BYTES = 228 << 10, LOCAL_BYTES = 512 << 10, STACK_BYTES = 2 << 20 };
+enum { MAX_THREADS = 1024, STACK_BYTES = 2 << 20 };
 
 Launch launch;
 Thread *thread;
@@ -216,11 +216,15 @@ static void run_block(u32 count, int is_backward) {
   for (u32 at = 0; at < warps * WARP; at++) {
     fibers[at].state = at < count ? NEW : DONE;
     fibers[at].thread.local_top = fibers[at].thread.local;
+    fibers[at].thread.caller = 0;
     fibers[at].joint = 0;
     fibers[at].copies.count = fibers[at].copies.groups = 0;
   }
   do
-    for (u32 at = 0; at < warps; at++) run_warp(fibers + WARP * (is_backward ? warps - 1 - at : at), is_backward);
+    for (u32 at = 0; at < warps; at++) {
+      run_warp(fibers + WARP * (is_backward ? warps - 1 - at : at), is_backward);
+      count_requests();
+    }
   while (!launch.fault[0] && release_barrier(count));
 }
 

@@ -53,8 +53,12 @@ def copy_asynchronously(instruction, scope):
             "async.wait_all": "commit_copies(); wait_for_copies(0);",
         }
         return look_up(waits, form).format(*operands)
-    to, source, size, last = operands[0], operands[1], operands[2], operands[-1]
-    # The last operand may be the bytes to read, or a predicate that says to read none.
-    is_predicate = scope.registers.get(last.lstrip("!")) == 8
-    read = f"({scope.read(last, 'pred')} ? 0 : {size})" if is_predicate else scope.read(last, "u32")
+    (to, source, size), read = operands[:3], bytes_read(instruction, scope)
     return f"start_copy(IN_SHARED({scope.address(to)}, {size}), {scope.address(source)}, {size}, {read}, __LINE__);"
+
+
+def bytes_read(copy, scope):
+    """Its last operand is their number, or a predicate that says to read none."""
+    size, last = copy.operands[2], copy.operands[-1]
+    is_predicate = scope.registers.get(last.lstrip("!")) == 8
+    return f"({scope.read(last, 'pred')} ? 0 : {size})" if is_predicate else scope.read(last, "u32")

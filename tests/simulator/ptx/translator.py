@@ -51,7 +51,7 @@ class Translation:
     """What the global and constant variables start as."""
 
 
-def translate(module: Module) -> Translation:
+def translate(module: Module, *, is_counted: bool = False) -> Translation:
     made, shared, symbols = Translation(), Layout(), {}
     for variable in module.variables:
         if variable.space == "shared":
@@ -72,19 +72,25 @@ def translate(module: Module) -> Translation:
             )
             continue
         own = Layout(shared.size) if function.is_kernel else shared
-        made.source += _body(function, Scope(dict(symbols)), own)
+        made.source += _body(function, Scope(dict(symbols)), own, is_counted)
         if function.is_kernel:
             sizes = [parameter.size for parameter in function.parameters]
             made.entries[function.name] = Entry(symbol, sizes, own.size, function.max_threads)
     return made
 
 
-def _body(function: Function, scope: Scope, shared: Layout) -> str:
+def _body(function: Function, scope: Scope, shared: Layout, is_counted: bool) -> str:
     scope.symbols |= {
         parameter.name: f"(u64)parameters[{at}]" for at, parameter in enumerate(function.parameters)
     }
     local = Layout()
-    lines = "\n".join(_statement(statement, scope, shared, local) for statement in function.body)
+    codes = (_statement(statement, scope, shared, local) for statement in function.body)
+    if is_counted:
+        from tests.simulator.ptx.counted import Notes  # It loads SciPy.
+
+        notes = Notes(function.body)
+        codes = [notes.start(), *(notes.around(at, code, scope) for at, code in enumerate(codes))]
+    lines = "\n".join(codes)
     if not local.size:
         return f" {{\n{lines}\nleave:;\n}}\n"
     return f" {{\nu64 frame = push_frame({local.size});\n{lines}\nleave: pop_frame(frame);\n}}\n"
