@@ -14,13 +14,22 @@ _NO_DESTRUCTOR_SYNC = _MOVE_THE_REFERENCE = 1
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
+def driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
 def is_capturing(stream: cupy.cuda.Stream) -> bool:
     # The default stream never is, and asking costs a call of the driver.
     return bool(stream.ptr and stream.is_capturing())
+
+
+def last_node(stream: cupy.cuda.Stream) -> int | None:
+    """The node for the work that was last captured from `stream`; None if the capture has been spoiled."""
+    status, nodes, count = ctypes.c_int(), ctypes.POINTER(ctypes.c_void_p)(), ctypes.c_size_t()
+    outputs = ctypes.byref(status), None, None, ctypes.byref(nodes), ctypes.byref(count)
+    failed = driver().cuStreamGetCaptureInfo_v2(ctypes.c_void_p(stream.ptr), *outputs)
+    is_active = not failed and status.value == cupy.cuda.runtime.streamCaptureStatusActive
+    return int(nodes[0]) if is_active and count.value == 1 else None
 
 
 class beside_any_capture:
@@ -33,10 +42,10 @@ class beside_any_capture:
 
     def __enter__(self) -> None:
         self._mode = ctypes.byref(ctypes.c_int(cupy.cuda.runtime.streamCaptureModeRelaxed))
-        _driver().cuThreadExchangeStreamCaptureMode(self._mode)
+        driver().cuThreadExchangeStreamCaptureMode(self._mode)
 
     def __exit__(self, *_: object) -> None:
-        _driver().cuThreadExchangeStreamCaptureMode(self._mode)
+        driver().cuThreadExchangeStreamCaptureMode(self._mode)
 
 
 class Retained:
@@ -54,7 +63,7 @@ class Retained:
         """`stream` is being captured."""
         status, number, graph = ctypes.c_int(), ctypes.c_uint64(), ctypes.c_void_p()
         outputs = map(ctypes.byref, (status, number, graph))
-        _driver().cuStreamGetCaptureInfo_v2(ctypes.c_void_p(stream.ptr), *outputs, None, None)
+        driver().cuStreamGetCaptureInfo_v2(ctypes.c_void_p(stream.ptr), *outputs, None, None)
         if status.value != cupy.cuda.runtime.streamCaptureStatusActive:
             return  # It has been spoiled, and will give no graph.
         with self._lock:
@@ -81,8 +90,8 @@ def _set_on_destruction(graph: ctypes.c_void_p) -> ctypes.c_int64:
     libc, owner = ctypes.CDLL(None), ctypes.c_void_p()
     libc.calloc.restype = ctypes.c_void_p
     word = ctypes.c_int64.from_address(libc.calloc(1, 8))
-    if not _driver().cuUserObjectCreate(
+    if not driver().cuUserObjectCreate(
         ctypes.byref(owner), ctypes.byref(word), libc.time, 1, _NO_DESTRUCTOR_SYNC
     ):
-        _driver().cuGraphRetainUserObject(graph, owner, 1, _MOVE_THE_REFERENCE)
+        driver().cuGraphRetainUserObject(graph, owner, 1, _MOVE_THE_REFERENCE)
     return word

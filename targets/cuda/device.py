@@ -100,16 +100,45 @@ class CudaDevice(Device):
     ) -> Callable[[], None]:
         return self._waiter(self._queue_copy(buffer, data, offset, inward=False), data)
 
+    def overlap_copy_in(
+        self, buffer: CudaBuffer, data: npt.NDArray[np.uint8], *, offset: int = 0
+    ) -> Callable[[], None]:
+        stream = self._queue_copy(buffer, data, offset, inward=True, overlaps=True)
+        return self._waiter(stream, (buffer, data), follower=cupy.cuda.get_current_stream(self.index))
+
+    def overlap_copy_out(
+        self, data: npt.NDArray[np.uint8], buffer: CudaBuffer, *, offset: int = 0
+    ) -> Callable[[], None]:
+        return self._waiter(
+            self._queue_copy(buffer, data, offset, inward=False, overlaps=True), (buffer, data)
+        )
+
+    @functools.cached_property
+    def _copy_streams(self) -> tuple[Stream, Stream]:
+        """For uploads and for downloads. A blocking stream would wait for the default one's kernels."""
+        with cupy.cuda.Device(self.index):
+            return Stream(non_blocking=True), Stream(non_blocking=True)
+
     def _queue_copy(
-        self, memory: CudaBuffer, data: npt.NDArray[np.uint8], offset: int, *, inward: bool
+        self,
+        memory: CudaBuffer,
+        data: npt.NDArray[np.uint8],
+        offset: int,
+        *,
+        inward: bool,
+        overlaps: bool = False,
     ) -> Stream:
         """Gives the stream that it went to."""
         runtime, here, there = cupy.cuda.runtime, data.ctypes.data, memory.address + offset
         ends = (there, here) if inward else (here, there)
         direction = runtime.memcpyHostToDevice if inward else runtime.memcpyDeviceToHost
         try:
-            stream = self._claim([memory])
-            is_refused = is_capturing(stream)
+            stream = current = self._claim([memory])
+            is_refused = is_capturing(current)
+            if overlaps and not is_refused:
+                stream = self._copy_streams[not inward]
+                if not inward:
+                    stream.wait_event(current.record(Event(disable_timing=True)))
             if not is_refused:
                 runtime.memcpyAsync(*ends, data.nbytes, direction, stream.ptr)
         except RuntimeError as error:
@@ -121,11 +150,14 @@ class CudaDevice(Device):
             )
         return stream
 
-    def _waiter(self, stream: Stream, data: npt.NDArray[np.uint8]) -> Callable[[], None]:
+    def _waiter(self, stream: Stream, memory: object, follower: Stream | None = None) -> Callable[[], None]:
+        """For the copy that was just queued. Later work on `follower` waits for it too."""
         try:
             event = stream.record(Event(disable_timing=True))
+            if follower is not None:
+                follower.wait_event(event)
             # The caller may drop both it and the function, and CuPy would then lend the memory again at once.
-            self._traffic.hold(data, event)
+            self._traffic.hold(memory, event)
             # This asks about the event, which also makes a driver that batches work submit it.
             self._traffic.release()
         except RuntimeError as error:
@@ -188,6 +220,8 @@ class CudaDevice(Device):
     ) -> None:
         # CuPy would raise a size of 0 to 1, and run a block that nobody asked for.
         if 0 in grid:
+            if self._recording.calls is not None:  # It keeps its number, for `amend`.
+                self._recording.calls.append(graphs.KernelNode(kernel.function, grid, block, []))
             return
         if math.prod(block) > kernel.max_threads:
             raise DeviceError(
@@ -195,7 +229,7 @@ class CudaDevice(Device):
                 f"{self.name} allows it {kernel.max_threads}. Bind fewer threads, or give the target "
                 f"-max_num_threads={kernel.max_threads}."
             )
-        values: list[object] = []
+        values: list[int | np.generic] = []
         used = []
         for argument in arguments:
             if isinstance(argument, View):
@@ -221,21 +255,32 @@ class CudaDevice(Device):
         except RuntimeError as error:
             raise self._failure("record a graph", error) from error
         # Listed first, so that the capture is brief, runs no code of the caller's, and claims no buffer.
+        calls = self._listed(work)
+        try:
+            with self._traffic.capture_lock:
+                recording = graphs.capture(calls)
+        except RuntimeError as error:
+            raise self._failure(f"record a graph of {len(calls)} launches", error) from error
+        return None if recording is None else functools.partial(self._replay, recording)
+
+    def amend(self, replay: Callable[[], None], start: int, work: Callable[[], None]) -> bool:
+        assert isinstance(replay, functools.partial)
+        recording: graphs.Recording = replay.args[0]
+        calls = self._listed(work)
+        with self._traffic.lock, beside_any_capture():
+            return recording.amend(start, calls)
+
+    def _listed(self, work: Callable[[], None]) -> list[graphs.KernelNode]:
         calls: list[graphs.KernelNode] = []
         enclosing, self._recording.calls = self._recording.calls, calls
         try:
             work()
         finally:
             self._recording.calls = enclosing
-        try:
-            with self._traffic.capture_lock:
-                graph = graphs.capture(calls)
-        except RuntimeError as error:
-            raise self._failure(f"record a graph of {len(calls)} launches", error) from error
-        return None if graph is None else functools.partial(self._replay, graph, calls)
+        return calls
 
-    def _replay(self, graph: cupy.cuda.Graph, calls: Sequence[graphs.KernelNode]) -> None:
-        stream = cupy.cuda.get_current_stream(self.index)
+    def _replay(self, recording: graphs.Recording) -> None:
+        stream, calls = cupy.cuda.get_current_stream(self.index), recording.calls
         try:
             if is_capturing(stream):
                 self._traffic.retained.add(stream, [calls])
@@ -243,7 +288,7 @@ class CudaDevice(Device):
             else:
                 # Threads may share a recording, and CUDA's graphs are not safe for that.
                 with self._traffic.lock:
-                    graph.launch(stream)
+                    recording.graph.launch(stream)
         except RuntimeError as error:
             raise self._failure(f"replay a graph of {len(calls)} launches", error) from error
 

@@ -52,6 +52,8 @@ class OpenCLDevice(Device):
         at_once = cl.mem_flags.ALLOC_HOST_PTR if handle.type == cl.device_type.CPU else 0
         self.buffer_flags = cl.mem_flags.READ_WRITE | at_once
         self._own_queue = Queue(cl.CommandQueue(context, handle))
+        self._copy_queues: dict[bool, Queue] = {}
+        """For the copies that overlap kernels, by whether they are uploads."""
         self._scope = _Scope()
         # Held while a command is queued, and never while one is waited for.
         self.lock = threading.RLock()
@@ -113,18 +115,42 @@ class OpenCLDevice(Device):
     ) -> Callable[[], None]:
         return self._start_copy(buffer, data, offset, inward=False)
 
-    def _start_copy(
-        self, memory: OpenCLBuffer, data: npt.NDArray[np.uint8], offset: int, *, inward: bool
+    def overlap_copy_in(
+        self, buffer: OpenCLBuffer, data: npt.NDArray[np.uint8], *, offset: int = 0
     ) -> Callable[[], None]:
-        queue = self._queue
+        return self._start_copy(buffer, data, offset, inward=True, overlaps=True)
+
+    def overlap_copy_out(
+        self, data: npt.NDArray[np.uint8], buffer: OpenCLBuffer, *, offset: int = 0
+    ) -> Callable[[], None]:
+        return self._start_copy(buffer, data, offset, inward=False, overlaps=True)
+
+    def _start_copy(
+        self,
+        memory: OpenCLBuffer,
+        data: npt.NDArray[np.uint8],
+        offset: int,
+        *,
+        inward: bool,
+        overlaps: bool = False,
+    ) -> Callable[[], None]:
+        queue = carrier = self._queue
         try:
             with self.lock:
                 self._forget_finished_copies()
                 queue.claim(memory)
                 queue.fence()
-                done = (self._write if inward else self._read)(queue, memory, data, offset)
+                if overlaps:
+                    if inward not in self._copy_queues:
+                        self._copy_queues[inward] = Queue(cl.CommandQueue(self.context, self.handle))
+                    carrier = self._copy_queues[inward]
+                    if not inward:
+                        carrier.wait_for(queue.handle)
+                done = (self._write if inward else self._read)(carrier, memory, data, offset)
                 self._copies.add(done)
-            queue.handle.flush()
+                if overlaps and inward:
+                    queue.wait_for(carrier.handle)
+            carrier.handle.flush()
         except cl.Error as error:
             raise self._failure("copy an array", error) from error
         return functools.partial(self._finish_copy, done)
@@ -221,7 +247,8 @@ class OpenCLDevice(Device):
 
     def synchronize(self) -> None:
         try:
-            for queue in {self._queue.handle, self._own_queue.handle, *list(self._pending)}:
+            ours = self._queue, self._own_queue, *self._copy_queues.values()
+            for queue in {*(each.handle for each in ours), *list(self._pending)}:
                 finish(queue)
             self._forget_finished_copies()
         except cl.Error as error:

@@ -39,11 +39,15 @@ class Queue:
         cl.enqueue_copy(self.handle, destination, source, byte_count=nbytes, src_offset=start, dst_offset=to)
         self.fence()
 
+    def wait_for(self, other: cl.CommandQueue) -> None:
+        """Later commands wait for all that was queued on `other` so far."""
+        cl.enqueue_barrier(self.handle, wait_for=[_mark(other)])
+
     def claim(self, memory: OpenCLBuffer) -> None:
         """Later commands wait for ours on `memory`, whichever queue those went to."""
         if memory.queue is not self.handle:
             if memory.queue is not None and memory.queue != self.handle:
-                cl.enqueue_barrier(self.handle, wait_for=[_mark(memory.queue)])
+                self.wait_for(memory.queue)
             memory.queue = self.handle
 
     def follow(self, arrays: Sequence[Array]) -> None:

@@ -165,6 +165,24 @@ class Device(abc.ABC):
         self.copy_out(data, buffer, offset=offset)
         return lambda: None
 
+    def overlap_copy_in(
+        self, buffer: Any, data: npt.NDArray[np.uint8], *, offset: int = 0
+    ) -> Callable[[], None]:
+        """As `start_copy_in`, but the copy need not wait for earlier launches. Later ones wait for it.
+
+        `buffer` came from `allocate`, and no queued work uses it.
+        """
+        return self.start_copy_in(buffer, data, offset=offset)
+
+    def overlap_copy_out(
+        self, data: npt.NDArray[np.uint8], buffer: Any, *, offset: int = 0
+    ) -> Callable[[], None]:
+        """As `start_copy_out`, but later launches need not wait for the copy. It waits for all earlier ones.
+
+        `buffer` came from `allocate`, and nothing writes to it until the caller has waited.
+        """
+        return self.start_copy_out(data, buffer, offset=offset)
+
     @abc.abstractmethod
     def load(self, binary: bytes, names: Sequence[str]) -> Sequence[Any]:
         """The named kernels of what the compiler made, in a form that `launch` takes."""
@@ -192,6 +210,14 @@ class Device(abc.ABC):
         `ordered` of them all.
         """
         return None
+
+    def amend(self, replay: Callable[[], None], start: int, work: Callable[[], None]) -> bool:
+        """Puts the launches of `work` in place of as many in a recording, from the one numbered `start`.
+
+        `replay` came from `record`, and the new launches differ from the old only in their addresses. Replays that
+        are already queued keep the old ones. After False, which means that it cannot, the recording is not used again.
+        """
+        return False
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for all queued work."""

@@ -349,11 +349,15 @@ def _drop(capture: Capture) -> None:
 
 @export
 def cuStreamGetCaptureInfo_v2(
-    handle: Handle, status: POINTER(c_int), number: POINTER(Address), graph: POINTER(Handle)
-):
+    handle: Handle, status: POINTER(c_int), number: POINTER(Address), graph: POINTER(Handle),
+    nodes: POINTER(Address), count: POINTER(Size),
+):  # fmt: skip
     cudaStreamIsCapturing(handle, status)
-    if capture := stream_at(handle).capture:
+    if (capture := stream_at(handle).capture) and graph:
         number[0], graph[0] = capture.number, _new_handle(capture)
+    if capture and nodes:
+        capture.last_node.value = len(capture.work)
+        nodes[0], count[0] = ctypes.addressof(capture.last_node), bool(capture.work)
 
 
 @export
@@ -389,6 +393,19 @@ def cudaGraphLaunch(graph: Handle, handle: Handle):
         raise stream.capture.invalidate(Status.CAPTURE_UNSUPPORTED)
     for work in _find(graph, Capture).work:
         stream.add(work)
+
+
+@export
+def cuGraphExecKernelNodeSetParams_v2(graph: Handle, node: Handle, given: Address):
+    """Launches of the graph that are already queued stay as they are."""
+    from cuda.bindings import driver
+
+    work, new = _find(graph, Capture).work, driver.CUDA_KERNEL_NODE_PARAMS_v2(_ptr=given)
+    if not 0 < node <= len(work) or new.extra or int(new.kern) or int(new.ctx):
+        raise CudaError(Status.INVALID_VALUE)
+    sizes = (tuple(getattr(new, f"{part}Dim{axis}") for axis in "XYZ") for part in ("grid", "block"))
+    values = ctypes.cast(new.kernelParams, POINTER(Address))
+    work[node - 1] = _find(int(new.func), Kernel).prepare(*sizes, new.sharedMemBytes, values)
 
 
 @export

@@ -1,6 +1,7 @@
 """Streams, events and captures. Work is as late as CUDA's rules allow: it runs only when something waits for it."""
 
 import collections
+import ctypes
 import enum
 import functools
 import itertools
@@ -29,6 +30,8 @@ class Capture:
     mode: Mode
     thread: int = attrs.Factory(threading.get_ident)
     work: list[Work] = attrs.Factory(list)
+    last_node: ctypes.c_uint64 = attrs.Factory(ctypes.c_uint64)
+    """Where a caller is shown it. A node's handle is its place in `work`, from 1."""
     is_invalid: bool = False
     number: int = attrs.Factory(itertools.count(1).__next__)
     destructors: list[Work] = attrs.Factory(list)

@@ -7,10 +7,10 @@ import functools
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any
 
-from genericfunc import InvalidValueError
+from genericfunc import ArgumentError, InvalidValueError
 from genericfunc.errors import close_names
 from genericfunc.target import TargetLike
 from schedules.ir.expr import Var
@@ -23,6 +23,7 @@ from topi.graph.export import save
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import type_text
 from topi.graph.ir.variants import HasVariants, Variants, trial_sizes
+from topi.graph.runtime.batches import Started, finished, in_turn
 from topi.graph.runtime.delegates import Delegate, as_delegates
 from topi.graph.runtime.engine import Engine
 from topi.graph.runtime.plan import ExecutionPlan
@@ -50,6 +51,33 @@ class Module(HasVariants):
             return variant._body.run(variant._signature.in_order(args, kwargs))
 
         return self.with_variant(run, args, kwargs)
+
+    def map(self, batches: Iterable[Any]) -> Generator[Any, None, None]:
+        """Lazily gives what a call would for each batch, in order. One batch is copied while another runs.
+
+        A batch is an array, a tuple or a list of inputs by position, or a mapping of them by name. On a device it
+        reads one batch ahead, and the iterable may refill the same arrays each time. An error is raised after the
+        results of all earlier batches, and ends the stream.
+        """
+        if isinstance(batches, str | Mapping) or not (
+            isinstance(batches, Iterable) or hasattr(type(batches), "__getitem__")
+        ):
+            raise ArgumentError(
+                f"map takes an iterable of batches, such as a list of dicts, not {type(batches).__name__}."
+            )
+        return in_turn(self._start(batch) for batch in batches)
+
+    def _start(self, batch: object) -> Started:
+        kwargs = batch if isinstance(batch, Mapping) else {}
+        args = batch if isinstance(batch, tuple | list) else () if batch is kwargs else (batch,)
+        if isinstance(self._body, Engine) and self._body.is_on_host:
+            return finished(self._call(*args, **kwargs))
+
+        def start(variant: Module) -> Started:
+            body, arrays = variant._body, variant._signature.in_order(args, kwargs)
+            return body.start(arrays) if isinstance(body, Engine) else finished(body.run(arrays))
+
+        return self.with_variant(start, args, kwargs)
 
     def _describe(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         def launch(variant: Module) -> object:

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import time
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -463,3 +464,36 @@ def test_staging_memory_may_be_empty_but_not_larger_than_a_buffer(device):
     assert device.staging(0).size == 0
     with pytest.raises(MemoryError):
         device.staging(1 << 60)
+
+
+def test_an_overlapping_upload_waits_for_no_launch_and_a_download_for_all(cl, device, scale, gate):
+    x, y = (View(device, device.allocate(X.nbytes), X.shape, X.dtype, (1,)) for _ in range(2))
+    up, down = device.staging(X.nbytes), device.staging(X.nbytes)
+    up.view(np.float32)[:], down[:] = X, 0
+    cl.enqueue_barrier(device._queue.handle, wait_for=[gate])
+    with device.ordered([x, y]):
+        device.overlap_copy_in(x.buffer, up)()
+        scale(x, y, 3)
+        wait = device.overlap_copy_out(down, y.buffer)
+    assert not down.any()
+    release(gate)
+    wait()
+    assert down.view(np.float32).tolist() == (3 * X).tolist()
+
+
+@pytest.mark.parametrize("is_upload", [True, False])
+def test_launches_wait_for_an_overlapping_upload_and_not_for_a_download(cl, device, scale, gate, is_upload):
+    x, y = (View(device, device.allocate(X.nbytes), X.shape, X.dtype, (1,)) for _ in range(2))
+    (staged := device.staging(X.nbytes)).view(np.float32)[:] = X
+    with device.ordered([x, y]):
+        device.overlap_copy_in(x.buffer, staged)()
+        device.overlap_copy_out(staged, x.buffer)()
+        cl.enqueue_barrier(device._copy_queues[is_upload].handle, wait_for=[gate])
+        device.overlap_copy_in(x.buffer, staged) if is_upload else device.overlap_copy_out(staged, x.buffer)
+        scale(x, y, 3)
+        launched = cl.enqueue_marker(device._queue.handle)
+        device._queue.handle.flush()
+    time.sleep(0.1) if is_upload else launched.wait()
+    assert (launched.command_execution_status == cl.command_execution_status.COMPLETE) != is_upload
+    release(gate)
+    device.synchronize()

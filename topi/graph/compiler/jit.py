@@ -32,9 +32,10 @@ from topi.graph.compiler.partition import CompileOptions
 from topi.graph.ir.capture import record, signature_of
 from topi.graph.ir.nodes import bind_sizes, tracing_once
 from topi.graph.ir.trace import input_value, order_of
-from topi.graph.runtime.engine import Engine, ScratchMemory
+from topi.graph.runtime.engine import Engine
 from topi.graph.runtime.plan import ExecutionPlan
 from topi.graph.runtime.report import ModuleReport, report_of
+from topi.graph.runtime.scratch import ScratchMemory
 from topi.state import tracking
 from topi.state.tracking import GuardCheck
 

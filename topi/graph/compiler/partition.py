@@ -17,7 +17,7 @@ from topi.core.operator import Operator
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Node, Value
 from topi.graph.runtime.delegates import Delegate, SubgraphDelegate
-from topi.graph.runtime.engine import ScratchMemory
+from topi.graph.runtime.scratch import ScratchMemory
 from topi.graph.transforms.binding import binding_of
 
 Selector = str | Operator

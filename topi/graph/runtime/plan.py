@@ -18,7 +18,7 @@ from targets.runtime.executable import Plan
 from targets.runtime.host import aligned
 from topi.errors import ShapeError
 from topi.graph.runtime.arena import Block, pack
-from topi.graph.runtime.program import ArrayStorage, Compute, ExecutionProgram, ProgramStep
+from topi.graph.runtime.program import ArrayStorage, Compute, ExecutionProgram, Fetch, ProgramStep, Send
 
 _MOST_BYTES = 1 << 62
 
@@ -97,6 +97,8 @@ class ExecutionPlan:
         # A library may not take an array that starts inside a buffer, as PyOpenCL's own kernels do not.
         foreign = {step for step in self.plans if step.home is not None and self.has_externs(step)}
         apart = {operand.storage for step in foreign for operand in step.operands}
+        # A copy may overlap kernels, so its memory is shared with no other array.
+        apart |= {step.operands[-1].storage for step in steps if isinstance(step, Send | Fetch)}
         blocks: dict[ScratchRegion, list[Block]] = collections.defaultdict(list)
         numbers: dict[object, tuple[ScratchRegion, int]] = {}
 
