@@ -26,9 +26,9 @@ from targets.codegen.legalize import argument_type
 from targets.runtime import memory
 from targets.runtime.device import Device, Spec, View
 from targets.runtime.externs import check_filled
+from targets.runtime.statuses import Statuses
 
 THREAD_TAGS = (*GRID_LIMITS, "threadIdx.x", "threadIdx.y", "threadIdx.z")
-_STATUS = np.dtype(np.int32)
 _CONVERTERS: dict[str, Callable[[float], np.generic]] = {
     "int64": lambda value: np.int64((int(value) + 2**63) % 2**64 - 2**63),
     "float32": np.float32,
@@ -71,6 +71,8 @@ class Executable:
         self.cycles = evaluator([kernel.work for kernel in program.kernels])
         """Gives about how long each kernel takes at most, on one core."""
         self._loaded: dict[Device, Sequence[Any]] = {}
+        self.spare_statuses: dict[Device, list[Statuses]] = {}
+        """Those that no call is using, and in which none has failed."""
 
     @functools.cached_property
     def uses(self) -> dict[int, tuple[int, int]]:
@@ -174,31 +176,37 @@ class Plan:
     def run(self, device: Device, arrays: Sequence[View]) -> None:
         """Call it inside `Device.ordered`, with arrays that have been checked."""
         views = [*arrays, *[memory.empty(device, shape, dtype) for shape, dtype in self.temporaries]]
-        if self.executable.program.faults:
-            views.append(memory.empty(device, (1,), _STATUS))
-            device.copy_in(views[-1].buffer, np.zeros(_STATUS.itemsize, np.uint8))
+        if not self.executable.program.faults:
+            self.queue(device, views)
+            return
+        spares = self.executable.spare_statuses.setdefault(device, [])
+        try:
+            statuses = spares.pop()
+        except IndexError:
+            statuses = Statuses(device)
+        self.queue(device, views, statuses)
+        self._check(statuses)
+        spares.append(statuses)
 
-        def check() -> None:
-            code = np.empty(1, _STATUS)
-            device.copy_out(code.view(np.uint8), views[-1].buffer)
-            if code[0]:
-                raise self.fault(int(code[0]))
-
-        self.queue(device, views, check)
-
-    def queue(self, device: Device, views: Sequence[View], check: Callable[[], None] | None = None) -> None:
-        """`views` has the temporaries and the status too. `check` follows each launch that may set that."""
+    def queue(self, device: Device, views: Sequence[View], statuses: Statuses | None = None) -> None:
+        """`views` has the temporaries too, and then the status unless `statuses` is to give one to each launch."""
         kernels = self.executable.kernels_on(device)
         for step in self.unrolled():
+            # Kernels can go on after a bad index, which reads as 0. Python's functions must not see what follows.
+            if statuses is not None and (statuses.is_full or isinstance(step, Extern)):
+                self._check(statuses)
             if isinstance(step, Extern):
                 self._call(step, device, views)
                 continue
+            given = [*views, statuses.take()] if statuses is not None and step.may_fault else views
             arguments = [
-                views[argument] if isinstance(argument, int) else argument for argument in step.arguments
+                given[argument] if isinstance(argument, int) else argument for argument in step.arguments
             ]
             device.launch(kernels[step.kernel], arguments, grid=step.grid, block=step.block)
-            if step.may_fault and check is not None:
-                check()
+
+    def _check(self, statuses: Statuses) -> None:
+        if status := statuses.first_fault():
+            raise self.fault(status)
 
     def in_place(self) -> "Plan":
         """For an output that lies on an input which it may be written over. That input then needs no copy."""

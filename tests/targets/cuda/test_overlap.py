@@ -1,4 +1,4 @@
-"""What a module asks of CUDA in a warm call, and which of its copies and kernels wait for which."""
+"""What a warm call asks of CUDA, and which of its copies and kernels wait for which."""
 
 import collections
 import itertools
@@ -114,6 +114,17 @@ def test_a_warm_call_on_host_arrays_is_one_graph_and_one_wait(module, log):
         log.clear()
         assert is_right(module(*batch(step)), step)
         assert step < 2 or log == [*["copy"] * 2, "graph", *["copy"] * 3, "wait"]
+
+
+@pytest.mark.simulator
+def test_a_warm_eager_call_waits_once_however_many_of_its_kernels_check_indices(cupy, log):
+    parts = np.ones(3, "float32"), np.array([0, 2, 1]), np.array([0, 2, 3])
+    matrix, x = topi.sparse.CSR(*map(cupy.asarray, parts), (2, 3)), cupy.asarray(TABLE[1, :3])
+    topi.matmul(matrix, x)
+    log.clear()
+    result = topi.matmul(matrix, x)
+    assert log.count("kernel") > 1 and [each for each in log if each in ("copy", "wait")] == ["copy", "wait"]
+    assert result.get().tolist() == [10, 5]
 
 
 @pytest.mark.cuda

@@ -18,6 +18,7 @@ from targets.runtime import memory, transfers
 from targets.runtime.device import Device, Spec, View
 from targets.runtime.externs import check_filled
 from targets.runtime.host import HOST
+from targets.runtime.statuses import STATUS
 from topi.graph.runtime.delegates import Runner
 from topi.graph.runtime.plan import ArrayLocation, ExecutionPlan, ScratchRegion
 from topi.graph.runtime.program import ArrayStorage, Arrive, Compute, Delegated, Fetch, ProgramStep, Send
@@ -27,7 +28,7 @@ from topi.graph.runtime.transfers import start_of
 Devices = Mapping[Target | None, Device]
 Finder = Callable[[Sequence[View]], list[View]]
 
-_BYTE, _STATUS = np.dtype(np.uint8), np.dtype(np.int32)
+_BYTE = np.dtype(np.uint8)
 
 
 @attrs.define
@@ -168,7 +169,7 @@ class BoundPlan:
         self._traffic.idle -= self._keys
         self._traffic.idle |= self._drained
         for checks in self._checks.values():
-            for step, status in zip(checks.steps, checks.staging.view(_STATUS).tolist(), strict=True):
+            for step, status in zip(checks.steps, checks.staging.view(STATUS).tolist(), strict=True):
                 if status:
                     raise self._plan.fault(step, status)
 
@@ -186,7 +187,7 @@ class BoundPlan:
             for step in self._plan.plans
             if step.executable.program.faults and self._devices[step.home] is device
         ]
-        if not (nbytes := len(steps) * _STATUS.itemsize):
+        if not (nbytes := len(steps) * STATUS.itemsize):
             return None
         statuses = scratch.buffer(("statuses", device), nbytes, functools.partial(_zeros_on, device))
         with device.ordered([]):
@@ -230,8 +231,8 @@ class BoundPlan:
             find = self._finder(self._plan.places(step))
             if step.executable.program.faults:
                 checks = self._checks[device]
-                offset = checks.steps.index(step) * _STATUS.itemsize
-                status = [_at(checks.statuses, ArrayLocation(0, offset, Spec((1,), _STATUS)))]
+                offset = checks.steps.index(step) * STATUS.itemsize
+                status = [_at(checks.statuses, ArrayLocation(0, offset, Spec((1,), STATUS)))]
             plan.executable.kernels_on(device)
             return lambda arrays: plan.queue(device, [*find(arrays), *status])
         storages = [operand.storage for operand in step.operands]
