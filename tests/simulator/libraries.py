@@ -10,7 +10,7 @@ import numpy as np
 from tests.simulator import api
 from tests.simulator.abi import exclusively
 
-_DTYPES = {0: np.dtype("float32"), 1: np.dtype("float64")}
+_DTYPES = {0: np.dtype("float32"), 1: np.dtype("float64"), 2: np.dtype("float16")}
 """By `cudaDataType`."""
 
 
@@ -100,7 +100,7 @@ class _Cublas(types.ModuleType):
     create, destroy = staticmethod(lambda: 1), staticmethod(lambda handle: None)
     getVersion = staticmethod(lambda handle: 130000)
     gemmEx, gemmStridedBatchedEx = staticmethod(_gemm), staticmethod(_strided_gemm)
-    sgemmBatched, dgemmBatched = (staticmethod(_listed_gemm(dtype)) for dtype in _DTYPES.values())
+    sgemmBatched, dgemmBatched = (staticmethod(_listed_gemm(_DTYPES[kind])) for kind in (0, 1))
 
     def __getattr__(self, name: str) -> int:
         """The other constants choose algorithms."""
