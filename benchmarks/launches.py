@@ -162,6 +162,7 @@ def misses(case: Case, launches, made_bytes: int, warm_calls) -> Iterator[str]:
         f"sectors above {MOST_RATIO} x": lambda each: each.sectors.ratio > MOST_RATIO,
         f"passes above {MOST_RATIO} x": lambda each: each.passes.ratio > MOST_RATIO,
         "spills or stack": lambda each: bool(each.resources.spill_bytes or each.resources.stack_bytes),
+        "CuPy's kernels": lambda each: each.resources.registers is None,
     }
     for floor, fails in tests.items():
         if failed := sum(map(fails, launches)):
@@ -171,17 +172,17 @@ def misses(case: Case, launches, made_bytes: int, warm_calls) -> Iterator[str]:
     if made_bytes >= case.score_bytes > 0:
         yield "scores in global memory"
     if case.is_model:
-        once = {"graph launches": (1,), "launches": (0,), "allocations": (0,), "waits": (0, 1)}
-        yield from (
-            f"{warm_calls[kind]} {kind} in a warm call" for kind in once if warm_calls[kind] not in once[kind]
-        )
+        calls = {**warm_calls, "launches": warm_calls["launches"] + warm_calls["graph launches"]}
+        for kind, most in (("launches", 1), ("allocations", 0), ("waits", 1)):
+            if calls.get(kind, 0) > most:
+                yield f"{calls[kind]} {kind} in a warm call"
 
 
 def measure(case: Case, is_whole: bool):
     """Its launches, the bytes of the arrays that it makes, and for a model the calls of CUDA once it is warm."""
     import cupy
 
-    from tests.simulator.counting import count
+    from tests.simulator.counting import calls_of, count
 
     class Sizes(cupy.cuda.MemoryHook):
         name, total = "sizes", 0
@@ -193,9 +194,8 @@ def measure(case: Case, is_whole: bool):
     with Sizes() as sizes:
         counts = count(call, whole=is_whole or case.is_whole)
     if case.is_model:
-        count(call, whole=is_whole)  # This one may record its graph.
-        counts = count(call, whole=is_whole)
-        warm_calls = counts.calls
+        for _ in range(2):  # The first of these may record a graph.
+            warm_calls = count(call, whole=True).calls if is_whole else calls_of(call)
     return counts.launches, sizes.total, warm_calls
 
 

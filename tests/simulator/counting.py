@@ -14,8 +14,6 @@ from targets.cuda import shared_memory
 from tests.simulator import abi, cards, kernels
 from tests.simulator.ptx.counted import KINDS
 
-SMALL_LAUNCH = 4096
-"""A launch with up to so many threads always runs whole. Such launches compute the bounds and the indices of others."""
 _CALLS = {
     "launches": ("cuLaunchKernel",),
     "graph launches": ("cudaGraphLaunch",),
@@ -82,15 +80,26 @@ class Counts:
 def count(work: Callable[[], object], *, whole: bool = False) -> Counts:
     """Calls `work`, and counts the block in the middle of each launch.
 
-    Only that block runs, so the results are wrong. With `whole`, all do: that is for work in which one launch makes
-    the addresses of another, such as a sort.
+    Only that block runs unless the launch is small, so the results are wrong. With `whole`, all do: that is for work
+    in which one launch makes the addresses of another, such as a sort.
     """
-    samples, calls = [], collections.Counter()
+    samples = []
 
     def run(kernel, launch, parameters):
-        is_whole = whole or math.prod([*launch.grid, *launch.block]) <= SMALL_LAUNCH
-        tallies = kernel.sample(launch, parameters, is_whole=is_whole)
+        tallies = kernel.sample(launch, parameters, is_whole=whole)
         samples.append((kernel, tuple(launch.grid), tuple(launch.block), tallies))
+
+    calls = _watch(work, run)
+    return Counts([_counted(*sample) for sample in samples], calls)
+
+
+def calls_of(work: Callable[[], object]) -> collections.Counter[str]:
+    """Only the `calls`, which is quick, as no kernel runs."""
+    return _watch(work, lambda *_: None)
+
+
+def _watch(work: Callable[[], object], run: Callable[..., None]) -> collections.Counter[str]:
+    calls = collections.Counter()
 
     def watched(label, function):
         return lambda *arguments: (calls.update([label]), function(*arguments))
@@ -104,7 +113,7 @@ def count(work: Callable[[], object], *, whole: bool = False) -> Counts:
             result = work()  # noqa: F841 - Kept until its kernels have run.
         finally:
             _finish()
-    return Counts([_counted(*sample) for sample in samples], calls)
+    return calls
 
 
 def _finish() -> None:

@@ -19,6 +19,8 @@ from tests.simulator.streams import Work
 # follow the cubin through every cache and saved module.
 _TAG, _TAG_AT, _LOCATOR = b"PTX", 9, struct.Struct("<3sI")
 _SECONDS_TO_OPTIMISE_A_LINE = 5e-4
+SMALL_LAUNCH = 1 << 16
+"""With up to so many accesses, a sampled launch runs whole. Such ones compute the bounds and the indices of others."""
 
 
 def keep_ptx(nvrtc) -> None:
@@ -155,19 +157,20 @@ class Kernel:
         self._run(self.module.code, launch, parameters, range(math.prod(launch.grid)))
 
     def sample(self, launch: _Launch, parameters: ctypes.Array, *, is_whole: bool) -> _Tallies:
-        """Counts the block in the middle of the grid. The others run only if `is_whole`."""
-        code, (x, y, z), tallies = (
-            self.module.counted_code,
+        """Counts the block in the middle of the grid. The others run only if `is_whole`, or if they do little."""
+        run, (x, y, z) = (
+            functools.partial(self._run, self.module.counted_code, launch, parameters),
             launch.grid,
-            _Tallies.in_dll(_scheduler(), "tallies"),
         )
-        middle = x // 2 + x * (y // 2 + y * (z // 2))
+        middle, tallies = x // 2 + x * (y // 2 + y * (z // 2)), _Tallies.in_dll(_scheduler(), "tallies")
         ctypes.memset(tallies, 0, ctypes.sizeof(tallies))
         if is_whole:
-            self._run(code, launch, parameters, range(middle))
-        self._run(code, launch, parameters, range(middle, middle + 1), is_counted=True)
-        if is_whole:
-            self._run(code, launch, parameters, range(middle + 1, x * y * z))
+            run(range(middle))
+        run(range(middle, middle + 1), is_counted=True)
+        work = max(sum(tally.lanes for kind in tallies for tally in kind), math.prod(launch.block))
+        if is_whole or work * x * y * z <= SMALL_LAUNCH:
+            run(range(0 if is_whole else middle))
+            run(range(middle + 1, x * y * z))
         return _Tallies.from_buffer_copy(tallies)
 
     def _run(

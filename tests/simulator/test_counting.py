@@ -112,13 +112,14 @@ def test_lanes_meet_again_after_loops_of_different_lengths():
     assert costs(body, "st.global") == (16, 16)
 
 
-def test_only_the_middle_block_runs_unless_all_are_asked_for():
-    body = "y[blockIdx.y * 21 + blockIdx.x] = __shfl_xor_sync(~0u, 1, 1); if (n < 0) atomicAdd(y, 1);"
-    launch, y = counted(body, grid=(21, 9))
-    assert np.flatnonzero(y).tolist() == [4 * 21 + 10]
-    assert (launch.blocks, launch.block, launch.instructions) == (189, (32, 1, 1), {"shfl"})
-    whole, y = counted(body, grid=(21, 9), whole=True)
-    assert y.sum() == 189 and whole == launch
+def test_only_the_middle_block_runs_unless_all_are_asked_for_or_they_are_few():
+    body = "y[blockIdx.y * 81 + blockIdx.x] = __shfl_xor_sync(~0u, 1, 1); if (n < 0) atomicAdd(y, 1);"
+    launch, y = counted(body, grid=(81, 29))
+    assert np.flatnonzero(y).tolist() == [14 * 81 + 40]
+    assert (launch.blocks, launch.block, launch.instructions) == (81 * 29, (32, 1, 1), {"shfl"})
+    whole, y = counted(body, grid=(81, 29), whole=True)
+    assert y.sum() == 81 * 29 and whole == launch
+    assert counted(body, grid=(5, 3))[1].sum() == 15
 
 
 def test_a_fault_says_how_to_count_such_work():
