@@ -14,6 +14,7 @@ from schedules.generic.hooks import (
     schedule_reduce,
     schedule_reduce_from_existing,
     schedule_scan_from_existing,
+    schedule_scatter_from_existing,
     schedule_stencil_from_existing,
 )
 from schedules.knobs import knob
@@ -39,6 +40,7 @@ __all__ = [
     "schedule_reduce",
     "schedule_reduce_from_existing",
     "schedule_scan_from_existing",
+    "schedule_scatter_from_existing",
     "schedule_stencil_from_existing",
     "te",
 ]

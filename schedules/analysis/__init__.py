@@ -6,17 +6,27 @@
   accumulators. `pack_int8` prepares one for dot-product instructions, and `match_strips` finds attention.
 - **A reduction:** `match_chain` finds those that can share one kernel, and `split_reduction` cuts a long one up.
 - **A scan:** `match_scan` finds it and fuses its stages, and `match_accumulator` finds a running total in it.
+- **A scatter:** `match_scatter` finds the points that may meet, and the `Monoid` that joins them in any grouping.
 - **A pipeline:** `match_pipelines` finds the stages that can be computed a block of their consumer at a time.
 - **Sizes** may be symbolic. `estimate` and `trip_count` give a number to choose by, and never decide a result.
 """
 
 from schedules.analysis.access import AccessPattern, access_pattern, expanded, is_heavy, trip_count
-from schedules.analysis.axes import ceil_div, flat_position, may_exceed, new_axis, strides_along, total_extent
+from schedules.analysis.axes import (
+    ceil_div,
+    flat_position,
+    may_exceed,
+    new_axis,
+    point_at,
+    strides_along,
+    total_extent,
+)
 from schedules.analysis.blocking import Cut, Pipeline, match_pipelines
 from schedules.analysis.contraction import Contraction, Epilogue, match_contraction
 from schedules.analysis.gemm import Gemm, Packed
 from schedules.analysis.int8_packing import Int8Contraction, dot_intrinsic, int8_factors, pack_int8
 from schedules.analysis.masked_keys import LiveKeys, live_keys
+from schedules.analysis.monoids import Monoid, monoid_of
 from schedules.analysis.reduction import (
     RaggedReduction,
     ReductionChain,
@@ -35,6 +45,7 @@ from schedules.analysis.reduction import (
 )
 from schedules.analysis.running_totals import Accumulator, match_accumulator
 from schedules.analysis.scan import Scan, ScanReader, match_scan
+from schedules.analysis.scatter import Scatter, match_scatter
 from schedules.analysis.stencil import Stencil, Window, match_stencil, unroll_reduction
 from schedules.analysis.strips import Strips, dependents_of, match_strips
 from schedules.analysis.window import is_separable, pack_along, separate_window, shared_reads, sliding_taps
@@ -50,12 +61,14 @@ __all__ = [
     "Gemm",
     "Int8Contraction",
     "LiveKeys",
+    "Monoid",
     "Packed",
     "Pipeline",
     "RaggedReduction",
     "ReductionChain",
     "Scan",
     "ScanReader",
+    "Scatter",
     "Stencil",
     "Strips",
     "Window",
@@ -86,12 +99,15 @@ __all__ = [
     "match_pipelines",
     "match_ragged",
     "match_scan",
+    "match_scatter",
     "match_stencil",
     "match_strips",
     "may_exceed",
+    "monoid_of",
     "new_axis",
     "pack_along",
     "pack_int8",
+    "point_at",
     "readers_of",
     "reduces_all_pairs",
     "separate_window",

@@ -6,41 +6,32 @@ import attrs
 
 from schedules.analysis.access import expanded
 from schedules.analysis.axes import ceil_div, new_axis
+from schedules.analysis.monoids import IDENTITIES, Monoid, joined_term, monoid_of, rounds
 from schedules.ir import dtypes
 from schedules.ir.expr import (
     ONE,
     TRUE,
     ZERO,
     Axis,
-    Call,
     Expr,
     Read,
+    Var,
     reads_in,
     rewrite,
     substitute,
     substituter,
-    varies,
+    variables_in,
 )
 from schedules.ir.operations import call, cast, constant, select
-from schedules.ir.promotion import apply
+from schedules.ir.promotion import apply, astype
 from schedules.ir.simplifier import Simplifier
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 from schedules.schedule.time_loops import lag_of
-from schedules.te.reduction import Reducer, comm_reducer, max_value, min_value
+from schedules.te.reduction import Reducer, comm_reducer
 from schedules.te.tensor import ComputeOp, Operation, Tensor, WriteOp, plain
-from schedules.te.totals import compensated_step, compensated_sum, renormalised, two_sum
+from schedules.te.totals import compensated_sum, renormalised, two_sum
 
-_IDENTITIES = {
-    "minimum": max_value,
-    "maximum": min_value,
-    "add": lambda dtype: constant(-0.0, dtype),
-    "multiply": lambda dtype: constant(1, dtype),
-    "and": lambda dtype: ~constant(0, dtype),
-    "or": lambda dtype: constant(0, dtype),
-    "xor": lambda dtype: constant(0, dtype),
-}
-"""Of the operations that give the same result however their terms are grouped, unless they round."""
 _PAIRS = comm_reducer(lambda a, b: compensated_sum(a[0], a[1] + b[1], b[0]), lambda *_: (-0.0, 0.0), "sum")
 _ROUGH_PAIRS = comm_reducer(lambda a, b: two_sum(a[0], a[1] + b[1], b[0]), lambda *_: (-0.0, 0.0), "sum")
 """Faster, since the remainder never returns to the total. So the total alone is not the nearest float."""
@@ -62,6 +53,64 @@ class Accumulator:
     """The term at the scan's time."""
     is_long: Expr = TRUE
     """For a compensated total, whether the scan is long enough to use the remainder."""
+    is_rounded: bool = False
+    """Whether each step rounds as it is written, so that the terms must be taken in order."""
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether a step hands nothing else to the next, and needs only its term and the total."""
+        op, reads = self.stage.op, reads_in(*self.stage.op.body)
+        if any(own.is_inlined and own.op.time is op.time for own in self.schedule.stages):
+            return False
+        if op.time.start is not ONE or any(index.reads for read in reads for index in read.operands):
+            return False
+        return all(
+            lag_of(read, op.indices, op.time) in ((0, 1) if read.tensor in self.tensors else (0,))
+            for read in reads
+            if read.tensor in op.destinations
+        )
+
+    def starts(self) -> list[Stage]:
+        """The stages that write the initial step, the total's first; none unless `results` holds for it too."""
+        op, own = self.stage.op, set(self.stage.destinations)
+        writers = (stage for stage in self.schedule.stages if not own.isdisjoint(stage.destinations))
+        first, *readers = (stage for stage in writers if stage is not self.stage)
+        follow = all(not own.isdisjoint(stage.op.input_tensors) for stage in readers)
+        are_all = len(readers) == len(own) - len(self.tensors)
+        is_timeless = op.time not in variables_in(*self.results([Var("total", self.term.dtype)] * 2))
+        return [first, *readers] if follow and are_all and is_timeless else []
+
+    def monoid(self) -> Monoid | None:
+        """What joins the terms in any grouping. None if they must be taken in order."""
+        return None if self._reducer() is None else monoid_of(self.operation, self.term.dtype)
+
+    def state(self, lag: int) -> list[Expr]:
+        """The reads of `tensors` so many steps before the scan's time."""
+        op = self.stage.op
+        place = tuple(map(substituter({op.time: op.time - lag}), op.indices))
+        return [Read(tensor, place) for tensor in self.tensors]
+
+    def lags(self) -> list[int]:
+        """The lags at which `results` needs the total: 0, and 1 too if a reader leaves out its own step's term."""
+        op = self.stage.op
+        reads = (read for read in reads_in(*op.body[len(self.tensors) :]) if read.tensor is self.tensors[0])
+        return [0, 1] if any(lag_of(read, op.indices, op.time) for read in reads) else [0]
+
+    def results(self, totals: Sequence[Expr]) -> list[Expr]:
+        """What a step writes in each of the stage's tensors, given the total at each of `lags`. A remainder is 0."""
+        op, count = self.stage.op, len(self.tensors)
+        values = [totals[0], constant(0, totals[0].dtype)][:count]
+
+        def known(node: Expr) -> Expr:
+            if not isinstance(node, Read) or node.tensor not in op.destinations:
+                return node
+            if node.tensor is self.tensors[0]:
+                return totals[lag_of(node, op.indices, op.time) or 0]
+            return astype(values[op.destinations.index(node.tensor)], node.dtype)
+
+        for value in op.body[count:]:
+            values.append(rewrite(value, known))
+        return values
 
     def shortened(self) -> "Accumulator":
         """Carries a compensated total so that each step waits for only one operation of the last, and is as exact.
@@ -101,7 +150,7 @@ class Accumulator:
         with nothing changed, if the terms may not be regrouped.
         """
         op, schedule, time = self.stage.op, self.schedule, self.stage.op.time
-        if (reducer := self._reducer()) is None or time.start is not ONE:
+        if (reducer := self._reducer()) is None:
             return []
         length = Simplifier()(apply("maximum", ceil_div(time.extent, parts), least))
         count = Simplifier()(apply("maximum", (time.extent + length - 1) // length, 1))
@@ -174,48 +223,33 @@ class Accumulator:
 
     def _reducer(self) -> Reducer | None:
         """What joins the terms in any grouping. None if that might differ, or the stage carries more than the total."""
-        op, dtype, operation = self.stage.op, self.term.dtype, self.operation
-        reads = reads_in(*op.body)
-        if any(own.is_inlined and own.op.time is op.time for own in self.schedule.stages):
+        dtype, operation = self.term.dtype, self.operation
+        if self.is_rounded or not self.is_alone:
             return None
-        if any(index.reads for read in reads for index in read.operands):
-            return None
-        for read in (read for read in reads if read.tensor in op.destinations):
-            if lag_of(read, op.indices, op.time) not in ((0, 1) if read.tensor in self.tensors else (0,)):
-                return None
         if dtypes.is_float(dtype) and operation == "multiply":
             reason = "a part's product of floats might overflow where the whole does not"
             self.stage.refuse("parallel scan", reason, "If the factors are positive, sum their logarithms.")
             return None
         if len(self.tensors) > 1:
             return _PAIRS
-        return comm_reducer(lambda a, b: call(operation, a.dtype, a, b), _IDENTITIES[operation], operation)
+        return comm_reducer(lambda a, b: call(operation, a.dtype, a, b), IDENTITIES[operation], operation)
 
 
-def match_accumulator(schedule: Schedule, stage: Stage) -> Accumulator | None:
+def match_accumulator(schedule: Schedule, stage: Stage, *, may_round: bool = False) -> Accumulator | None:
     """The first state of a stage from `Scan.fuse`, if it is a total of terms that depend on no state.
 
     Floats that are added or multiplied count only if `te.scan` compensates them: others round as they are written.
+    With `may_round` those count too, for a kernel that takes their terms in order.
     """
     op: WriteOp = stage.op
-    last, values = _before(op, op.destinations[0]), op.body[:2]
-    is_long: Expr = TRUE
-    match values:
-        case Call("select", (condition, total, _)), Call("select", (same, remainder, _)):
-            if same is condition and not varies(condition):
-                is_long, values = condition, (total, remainder)
-    found, count = None, 1
-    if len(values) == 2:
-        found, count = compensated_step(values, last, _before(op, op.destinations[1])), 2
-    match op.body[0]:
-        case Call(operation, (a, b)) if found is None and operation in _IDENTITIES and last in {a, b}:
-            rounds = dtypes.is_float(last.dtype) and operation in ("add", "multiply")
-            found, count, is_long = None if rounds else (operation, b if a is last else a), 1, TRUE
+    found = joined_term(op.body, [_before(op, tensor) for tensor in op.destinations[:2]], may_round=may_round)
     if found is None or any(
-        read.tensor in op.destinations for read in reads_in(*expanded(schedule, found[1:]))
+        read.tensor in op.destinations for read in reads_in(*expanded(schedule, [found.term]))
     ):
         return None
-    return Accumulator(schedule, stage, op.destinations[:count], *found, is_long)
+    tensors = op.destinations[: 2 if found.is_compensated else 1]
+    is_rounded = not found.is_compensated and rounds(found.operation, found.term.dtype)
+    return Accumulator(schedule, stage, tensors, found.operation, found.term, found.is_long, is_rounded)
 
 
 def _before(op: WriteOp, tensor: Tensor) -> Read:

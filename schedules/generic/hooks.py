@@ -7,6 +7,7 @@ from genericfunc import Target, generic_func
 from schedules.analysis.contraction import match_contraction
 from schedules.analysis.reduction import is_unscheduled, match_chain
 from schedules.analysis.scan import Scan, match_scan
+from schedules.analysis.scatter import match_scatter
 from schedules.analysis.stencil import has_windows, match_stencil
 from schedules.generic.fusion import fuse_stages
 from schedules.generic.scatters import read_bases_first
@@ -82,6 +83,15 @@ def schedule_scan_from_existing(s: Schedule, out: Tensor) -> Schedule:
     return s
 
 
+@generic_func("schedule_scatter_from_existing")
+def schedule_scatter_from_existing(s: Schedule, out: Tensor) -> Schedule:
+    """Arranges `s[out]`, the writes of a scatter whose points may meet, and may change the stages that prepare them.
+
+    What it leaves alone, as the default does, goes to `schedule_injective_from_existing` and takes its points in order.
+    """
+    return s
+
+
 @generic_func("schedule_extern")
 def schedule_extern(outs: Outputs) -> Schedule:
     """Leaves each `te.extern` as it is, and hands every stored stage around it to the target's hooks.
@@ -123,6 +133,9 @@ def _arrange(outs: Outputs, *, reductions: bool = False, contractions: bool = Fa
     """A hook may arrange its stage's neighbours too. What none of the others takes goes to the injective one."""
     schedule = _fused.get({}).pop((id(outs), Target.current()), None) or fuse_stages(create_schedule(outs))
     read_bases_first(schedule)
+    for stage in schedule.stages[::-1]:
+        if match_scatter(schedule, stage) is not None:
+            schedule_scatter_from_existing(schedule, stage.op.output(0))
     for scan in _scans(schedule):
         hoist_invariants(scan)
         schedule_scan_from_existing(schedule, scan.stages[-1].op.output(0))

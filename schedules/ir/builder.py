@@ -148,6 +148,15 @@ class Builder:
         else:
             self.add(Evaluate(Call(f"intrinsic.{function.name}", "void", given), buffer, function))
 
+    def atomic(self, operation: str, element: Load, value: Expr) -> None:
+        """Joins `value` to an integer in global or shared memory, which other threads may be changing too.
+
+        It calls the dialect's snippet ``<scope>_atomic_<operation>``.
+        """
+        operands = Address(element.buffer, element.index), coerce(value, element.dtype)
+        name = f"{element.buffer.scope}_atomic_{operation}"
+        self.add(Evaluate(Call(name, element.dtype, operands), element.buffer))
+
     def barrier(self) -> None:
         """Waits for all of the block's threads, each of which must come here."""
         self.add(BARRIER)
@@ -207,12 +216,12 @@ class Builder:
         self.steps.append(kernel)
 
     @contextlib.contextmanager
-    def repeat(self, name: str, count: int) -> Iterator[Expr]:
+    def repeat(self, name: str, count: Value) -> Iterator[Expr]:
         """Launches the kernels inside in turn, `count` times."""
         first = len(self.steps)
         yield (variable := Var(name))
         kernels = tuple(step for step in self.steps[first:] if isinstance(step, Kernel))
-        self.steps[first:] = [Repeat(variable, ZERO, convert(count), kernels)]
+        self.steps[first:] = [Repeat(variable, ZERO, self.written_out(count), kernels)]
 
     @contextlib.contextmanager
     def loop(self, name: str, stop: Value, kind: str = "serial", *, start: Value = 0) -> Iterator[Expr]:

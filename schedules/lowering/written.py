@@ -12,11 +12,11 @@ from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
 from schedules.lowering.bounds import loop_axes, within_axes
-from schedules.lowering.elements import ReadLowering
+from schedules.lowering.elements import ReadLowering, inside
 from schedules.lowering.storage import store
 from schedules.lowering.work import cycles
 from schedules.schedule.stage import Stage
-from schedules.te.tensor import ExternOp, Tensor
+from schedules.te.tensor import ExternOp, Tensor, WriteOp
 
 _BLOCK = 32  # Tasks are long and few, so small blocks spread them over more of a GPU.
 
@@ -63,10 +63,29 @@ class StageBuilder(Builder):
         return found
 
     def store(self, values: Sequence[Expr], point: Mapping[Expr, Expr]) -> None:
-        """Writes the stage's results at a point."""
-        indices = [substitute(index, point) for index in self.stage.op.indices]
-        for tensor, value in zip(self.stage.destinations, values, strict=True):
-            self.add(store(self._elements.element(tensor, indices), value))
+        """Writes the stage's results at a point. Of a scan's steps, it leaves out those that nothing later reads."""
+        op, tensors = self.stage.op, self.stage.destinations
+        places = op.places if isinstance(op, WriteOp) else [op.indices] * len(tensors)
+        for tensor, place, value in zip(tensors, places, values, strict=True):
+            write = store(self.element(tensor, [substitute(index, point) for index in place]), value)
+            if op.time not in point or (ring := self._elements.rings.get(tensor)) is None:
+                self.add(write)
+            elif ring.last:
+                self.add(If(point[op.time] >= op.time.start + op.time.extent - ring.last, (write,)))
+
+    def element(self, tensor: Tensor, indices: Sequence[Expr]) -> Load:
+        """Where an element of a stored tensor lies. Nothing checks the indices."""
+        return self._elements.element(tensor, indices)
+
+    def locate(self, point: Mapping[Expr, Expr], *, where: Expr = TRUE) -> tuple[list[Expr], Expr]:
+        """The indices at which a scatter writes a point, and whether it may. It adds the report of a bad one."""
+        op, elements = self.stage.op, self._elements
+        place = Read(self.stage.destinations[0], op.indices)
+        if place not in elements.checked_reads[self.stage]:
+            return self.evaluate(self.stage, op.indices, point, where=where), where
+        allowed, *indices = self.evaluate(self.stage, [inside(place), *op.indices], point, where=where)
+        self.add(If(where & ~allowed, elements.report(elements.fault(op.name, place))))
+        return indices, where & allowed
 
     def write(self, numbered: Callable[[str], str]) -> list[Step]:
         """Internal: runs the writer, and gives its steps."""

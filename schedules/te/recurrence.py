@@ -150,7 +150,7 @@ def scatter(
     """A copy of `base` in which, for each point of `shape`, ``fscatter(*point)`` gives a place and a value.
 
     Points that meet in one place are taken in row-major order: the last wins, or `combine`, a reducer such
-    as `te.sum`, joins each with what is there. Only axes that appear in the place unchanged run in parallel.
+    as `te.sum`, joins each with what is there. A CPU runs only the axes in parallel that the place has unchanged.
     A sum is as exact as that of `te.sum`, and half types are rounded once, at the end.
     """
     if not isinstance(base, Tensor):

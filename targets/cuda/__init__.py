@@ -19,7 +19,7 @@ from targets import (
     use_stream,
 )
 from targets.cuda import cards, compiler
-from targets.gpu import dot_instruction, matrix_instruction
+from targets.gpu import dot_instruction, has_atomics, matrix_instruction
 
 if TYPE_CHECKING:
     from schedules.te import Intrinsic
@@ -79,6 +79,11 @@ def cuda_stream(target: Target, stream: object) -> AbstractContextManager[object
     from targets.cuda import exchange
 
     return exchange.using(target.index or 0, stream)
+
+
+@has_atomics.register("cuda", priority=-100)
+def cuda_has_atomics() -> bool:
+    return True
 
 
 @matrix_instruction.register("cuda", priority=-100)

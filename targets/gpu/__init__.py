@@ -5,17 +5,19 @@ from typing import TYPE_CHECKING
 from genericfunc import register
 from targets import facts
 from targets.gpu.instructions import dot_instruction, matrix_instruction
-from targets.gpu.limits import facts_for
+from targets.gpu.limits import facts_for, has_atomics
 from targets.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from schedules.te import Schedule, Tensor
     from targets.gpu.dialect import GpuDialect, KernelPrinter, generate
+    from targets.gpu.sort import can_sort, sort_rows
 else:
-    __getattr__ = lazy_exports(__name__, "gpu.dialect")
+    __getattr__ = lazy_exports(__name__, "gpu.dialect", "gpu.sort")
 
 __all__ = [
-    "GpuDialect", "KernelPrinter", "dot_instruction", "facts_for", "generate", "matrix_instruction",
+    "GpuDialect", "KernelPrinter", "can_sort", "dot_instruction", "facts_for", "generate", "has_atomics",
+    "matrix_instruction", "sort_rows",
 ]  # fmt: skip
 
 
@@ -51,6 +53,14 @@ def gpu_contraction(s: "Schedule", out: "Tensor") -> "Schedule":
 @register("schedule_scan_from_existing", "gpu", priority=-100)
 def gpu_scan(s: "Schedule", out: "Tensor") -> "Schedule":
     from targets.gpu.scan import arrange
+
+    arrange(s, out)
+    return s
+
+
+@register("schedule_scatter_from_existing", "gpu", priority=-100)
+def gpu_scatter(s: "Schedule", out: "Tensor") -> "Schedule":
+    from targets.gpu.scatter import arrange
 
     arrange(s, out)
     return s

@@ -2,7 +2,7 @@
 
 import attrs
 
-from genericfunc import Target
+from genericfunc import Target, generic_func
 from targets import Facts
 
 _LIMITS = ("max_num_threads", "thread_warp_size", "max_shared_memory_per_block")
@@ -19,3 +19,12 @@ def facts_for(
     )
     asked = {name: target.options[name] for name in ("model", *_LIMITS) if name in target.options}
     return attrs.evolve(known, **asked)
+
+
+@generic_func("targets.gpu.has_atomics")
+def has_atomics() -> bool:
+    """Whether the target's dialect has the snippets that `schedules.loops.Builder.atomic` calls.
+
+    They are ``add`` of 32 and 64 bits, and ``minimum`` and ``maximum`` of 32, in ``global`` and ``shared`` memory.
+    """
+    return False

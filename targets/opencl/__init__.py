@@ -2,6 +2,7 @@
 
 from genericfunc import Target
 from targets import Compiler, Device, Facts, find_device, get_compiler, get_device, get_facts
+from targets.gpu import has_atomics
 from targets.opencl import compiler, drivers
 
 
@@ -13,6 +14,11 @@ def opencl_facts(target: Target) -> Facts:
 @get_compiler.register("opencl", priority=-100)
 def opencl_compiler(target: Target) -> Compiler:
     return compiler.OpenCLCompiler(target)
+
+
+@has_atomics.register("opencl", priority=-100)
+def opencl_has_atomics() -> bool:
+    return True
 
 
 @get_device.register("opencl", priority=-100)

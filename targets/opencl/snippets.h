@@ -13,6 +13,24 @@ $INLINE $T multiply_add_$t($T a, $T b, $T c) {
   return a * b + c;
 }
 
+//: global_atomic_add i32 u32 op=add space=global
+//: shared_atomic_add i32 u32 op=add space=local
+//: global_atomic_minimum i32 u32 op=min space=global
+//: shared_atomic_minimum i32 u32 op=min space=local
+//: global_atomic_maximum i32 u32 op=max space=global
+//: shared_atomic_maximum i32 u32 op=max space=local
+$INLINE void ${NAME}_$t(__$space $T *total, $T x) { atomic_$op(total, x); }
+
+//: global_atomic_add i64 u64 space=global
+//: shared_atomic_add i64 u64 space=local
+// By halves, since wider atomics are optional. Whoever wraps the lower half carries into the upper.
+$INLINE void ${NAME}_$t(__$space $T *total, $T x) {
+  __$space uint *halves = (__$space uint *)total;
+  uint low = x, lower = as_uint2(1ul).y;
+  uint high = (($U)x >> 32) + (atomic_add(halves + lower, low) + low < low);
+  if (high) atomic_add(halves + 1 - lower, high);
+}
+
 //: divide f32 +inexact_division
 // The device's own may be 2.5 ulp off, so that 6 / 3 truncates to 1. A Newton step on the exact residual mends that.
 $INLINE $T divide_$t($T a, $T b) {

@@ -161,7 +161,8 @@ class Executable:
 def executable_of(schedule: Schedule, args: Sequence[Tensor | Var], target: Target, name: str) -> Executable:
     """Lowers a schedule and generates its source."""
     facts, compiler = ask(get_facts, target), ask(get_compiler, target)
-    program = compiler.lower(schedule, args, name, facts)
+    with target:  # A generated extern writes its kernels now, and may ask the target for them.
+        program = compiler.lower(schedule, args, name, facts)
     source = compiler.generate(program)
     return Executable(program, target, facts, source, compiler.requires, compiler if program.kernels else b"")
 

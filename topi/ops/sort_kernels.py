@@ -1,9 +1,13 @@
-"""The kernels that order each row, stably: a short one by counting, a long one by radix, its first few by a heap."""
+"""The kernels that order each row, stably: a short one by counting, a long one by radix, its first few by a heap.
+
+They are loops of independent tasks, which any target can run. A GPU overrides them with kernels for its blocks.
+"""
 
 import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from genericfunc import generic_func
 from schedules import te
 from schedules.ir import dtypes
 from schedules.ir.builder import Array, Builder
@@ -44,6 +48,7 @@ class _Job(NamedTuple):
     gives_indices: bool
 
 
+@generic_func("topi.sort_rows")
 def sort_rows(b: Builder, x: Array, out: Array, *, descending: bool, gives_indices: bool) -> None:
     """Fills `out` with the elements of each row in order, or with their indices."""
     job = _Job(x.merged(1), out.merged(1), descending, gives_indices)
@@ -145,6 +150,7 @@ def _by_radix(b: Builder, job: _Job, rows: te.Expr) -> None:
                 job.out[row, places[i]] = carried[-1][step % 2, row, start + i]
 
 
+@generic_func("topi.first_of_rows")
 def first_of_rows(b: Builder, x: Array, values: Array, indices: Array, *, descending: bool) -> None:
     """Fills `values` and `indices` with the first elements of each row in order.
 

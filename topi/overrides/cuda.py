@@ -15,6 +15,8 @@ from topi.ops import sorting
 if TYPE_CHECKING:
     from cupy import ndarray
 
+    from schedules.te import Tensor
+
 _Result = TypeVar("_Result")
 _Axis = SupportsInt | None
 
@@ -42,15 +44,16 @@ def cupy_topk(
     return _by_cupy(lambda cupy, x, axis: sorting.first_in_order(cupy, x, int(k), axis, largest), x, axis)
 
 
-def _is_wanted(*args: object, **kwargs: object) -> bool | Refusal:
-    """Thrust's sort is faster on long rows, and only generated kernels can be saved."""
+def _is_named(*args: object, **kwargs: object) -> bool | Refusal:
     is_named = "thrust" in (Target.current(allow_none=False).libs or ())
-    return is_named or not building_module.get() or Refusal("a module calls CuPy only with -libs=thrust")
+    return is_named or Refusal("CuPy is called for this only with -libs=thrust")
 
 
-for _operator, _kernel in (
-    (sorting.sort, cupy_sort),
-    (sorting.argsort, cupy_argsort),
-    (sorting.topk, cupy_topk),
-):
-    _operator.register_kernel("cuda", _kernel, when=_is_wanted, priority=BUILT_IN_PRIORITY)
+def _suits_thrust(x: Tensor, axis: _Axis = -1, **kwargs: object) -> bool | Refusal:
+    """CuPy gives one row to Thrust as it is, but several as one long list. Only generated kernels can be saved."""
+    return ((axis is None or x.ndim == 1) and not building_module.get()) or _is_named()
+
+
+sorting.sort.register_kernel("cuda", cupy_sort, when=_suits_thrust, priority=BUILT_IN_PRIORITY)
+sorting.argsort.register_kernel("cuda", cupy_argsort, when=_suits_thrust, priority=BUILT_IN_PRIORITY)
+sorting.topk.register_kernel("cuda", cupy_topk, when=_is_named, priority=BUILT_IN_PRIORITY)

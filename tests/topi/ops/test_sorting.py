@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import genericfunc
 import topi
 from genericfunc import Target
 from schedules import te
@@ -83,3 +84,17 @@ def test_a_module_for_cuda_calls_cupy_only_if_its_target_names_thrust():
     graph = topi.capture(topi.sort, np.zeros(4, "float32"))
     assert "cupy_sort" in str(topi.compile(graph, "cuda -libs=thrust").report())
     assert "cupy_sort" not in str(topi.compile(graph, "cuda").report())
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("target", ["cuda", "cuda -libs=thrust"])
+def test_an_eager_call_leaves_several_rows_to_cupy_only_if_its_target_names_thrust(target):
+    def function(x):
+        return topi.sort(x, 0, descending=True), *orderings(x)
+
+    x = awkward("float32", 3, 20)
+    with Target(target):
+        check(function, function, x)
+        with genericfunc.trace() as calls:
+            function(x)
+    assert {bool(call.externs) for call in calls if hasattr(call, "externs")} == {"thrust" in target}

@@ -26,7 +26,6 @@ from tests.topi.ops.rows import FLOATS
 IS_FULL = os.environ.get("FULL_SWEEP", "0") not in ("", "0")
 DRAWS = int(os.environ.get("SWEEP_DRAWS", "3")) if IS_FULL else 1
 SEED = os.environ.get("SWEEP_SEED", "0")
-SORTING = ("sort", "argsort", "topk", "unique_padded", "non_max_suppression_padded")
 WRITABLE = [layout for layout in LAYOUTS if layout != "broadcast"]
 
 
@@ -109,6 +108,13 @@ def check_results(row, results, expected, call):
         )
 
 
+def sorts_one_row(name, args, kwargs):
+    if name not in ("sort", "argsort"):
+        return name == "unique_padded" or (name == "non_max_suppression_padded" and args[1].ndim == 1)
+    x, axis = (*args, kwargs.get("axis", -1))[:2]
+    return axis is None or x.ndim == 1
+
+
 def check_path(calls, kind, *, is_sort):
     (call,) = (each for each in calls if hasattr(each, "dispatch_key"))
     assert call.target.kind.name == kind
@@ -131,7 +137,7 @@ def test_an_operator_agrees_with_its_oracle(name, kind, dtype):
             with genericfunc.trace() as calls:
                 results = row.operator(*args, **kwargs)
             check_results(row, results, expected, call)
-            check_path(calls, kind, is_sort=row.operator.__name__ in SORTING)
+            check_path(calls, kind, is_sort=sorts_one_row(row.operator.__name__, args, kwargs))
 
             outs = tuple(draw.laid_out(np.full(each.shape, 77).astype(t), WRITABLE) for each, t in expected)
             out = outs if isinstance(results, tuple | list) else outs[0]
