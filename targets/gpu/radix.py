@@ -144,7 +144,7 @@ class Radix:
     def _place(self, turn: Expr, row: Expr, part: Expr, thread: Expr) -> None:
         b, job, threads, span = self.b, self.job, self.team.threads, self.span
         offsets, shifts = self._offsets(row, part, thread), b.shared("shifts", job.position_type, _DIGITS)
-        staged = [b.shared("entries", dtype, span) for dtype in job.types]
+        staged = [b.shared("entries", dtype, span + span // BANKS) for dtype in job.types]
         words = b.shared("words", "uint32", span + span // BANKS)
 
         def digit_at(slot: Expr) -> Expr:
@@ -154,7 +154,8 @@ class Radix:
             held, digits = self._load(turn, row, start, thread)
             with b.loop("item", _ITEMS, "unrolled") as item:
                 slot = item * threads + thread
-                words[slot + slot // BANKS] = digits[item] << _HALF | cast(slot, "uint32")
+                slot += slot // BANKS  # Equal digits often lie a power of two apart.
+                words[slot] = digits[item] << _HALF | cast(slot, "uint32")
                 for array, own in zip(staged, held, strict=True):
                     array[slot] = own[item]
             b.barrier()
