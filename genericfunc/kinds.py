@@ -94,7 +94,13 @@ _BUILT_IN_KINDS = (
         Option("mtriple", str, pattern=TOKEN),
         Option("num-cores", int, least=1),
     ),
-    _root("cuda", ("cuda", "gpu"), Option("arch", str, pattern=TOKEN), *_gpu_limits(1024, 32, 49152)),
+    _root(
+        "cuda",
+        ("cuda", "gpu"),
+        Option("arch", str, pattern=TOKEN),
+        Option("tf32", bool, False),
+        *_gpu_limits(1024, 32, 49152),
+    ),
     _root("opencl", ("opencl", "gpu"), *_gpu_limits(256, 1, 16384)),
     _root("reference", ("reference",)),
 )

@@ -46,6 +46,8 @@ class Facts:
     """How many of a block's threads run in step."""
     max_shared_memory_per_block: int = 0
     """The bytes of shared memory that a block may use."""
+    max_shared_memory_on_request: int = 0
+    """The bytes that it may use if it asks for more, as a tiled product does; 0 if it cannot."""
     max_parameter_bytes: int | None = None
     """The most that one kernel's arguments may take up; None if there is no limit."""
     keeps_denormals: bool = True

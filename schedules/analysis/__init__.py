@@ -4,6 +4,7 @@
 - **A stencil:** `match_stencil` finds the stages that read each other through windows, and how far those reach.
 - **A contraction:** `match_contraction` finds it, and `Gemm` rewrites it as packed operands and a tile of
   accumulators. `pack_int8` prepares one for dot-product instructions, and `match_strips` finds attention.
+  `match_stream` plans that with a running maximum.
 - **A reduction:** `match_chain` finds those that can share one kernel, and `split_reduction` cuts a long one up.
 - **A scan:** `match_scan` finds it and fuses its stages, and `match_accumulator` finds a running total in it.
 - **A scatter:** `match_scatter` finds the points that may meet, and the `Monoid` that joins them in any grouping.
@@ -27,6 +28,7 @@ from schedules.analysis.gemm import Gemm, Packed
 from schedules.analysis.int8_packing import Int8Contraction, dot_intrinsic, int8_factors, pack_int8
 from schedules.analysis.masked_keys import LiveKeys, live_keys
 from schedules.analysis.monoids import Monoid, monoid_of
+from schedules.analysis.online_softmax import KeyPass, RowReduction, Stream, match_stream
 from schedules.analysis.reduction import (
     RaggedReduction,
     ReductionChain,
@@ -38,6 +40,7 @@ from schedules.analysis.reduction import (
     long_axes,
     match_chain,
     match_ragged,
+    needs_order,
     readers_of,
     reduces_all_pairs,
     split_reduction,
@@ -60,16 +63,19 @@ __all__ = [
     "Epilogue",
     "Gemm",
     "Int8Contraction",
+    "KeyPass",
     "LiveKeys",
     "Monoid",
     "Packed",
     "Pipeline",
     "RaggedReduction",
     "ReductionChain",
+    "RowReduction",
     "Scan",
     "ScanReader",
     "Scatter",
     "Stencil",
+    "Stream",
     "Strips",
     "Window",
     "access_pattern",
@@ -101,9 +107,11 @@ __all__ = [
     "match_scan",
     "match_scatter",
     "match_stencil",
+    "match_stream",
     "match_strips",
     "may_exceed",
     "monoid_of",
+    "needs_order",
     "new_axis",
     "pack_along",
     "pack_int8",

@@ -112,8 +112,11 @@ class Contraction:
                 stage.compute_inline()
         return attrs.evolve(self, sources=tuple(expanded(self.schedule, self.sources)))
 
-    def without_invariants(self) -> "Contraction":
-        """Takes the factors that are the same for all terms out of a product's operands, for `Gemm` to apply last."""
+    def without_invariants(self, *, numbers_too: bool = False) -> "Contraction":
+        """Takes the factors that are the same for all terms out of a product's operands, for `Gemm` to apply last.
+
+        If those are mere numbers it leaves them, unless `numbers_too`.
+        """
         reduction, (term, *_) = self.reduction, self.sources
         is_plain = reduction.combiner.is_sum and reduction.initial[0] is reduction.combiner.identities[0]
         if (
@@ -127,7 +130,7 @@ class Contraction:
             scale += [factor for factor in factors if factor.value.variables.isdisjoint(reduction.axes)]
             kept = (factor for factor in factors if not factor.value.variables.isdisjoint(reduction.axes))
             operands.append(product_of(kept, term.dtype))
-        if not any(factor.value.reads for factor in scale):
+        if not any(numbers_too or factor.value.reads for factor in scale):
             return self
         return attrs.evolve(self, sources=(operands[0] * operands[1],), scale=tuple(scale))
 

@@ -11,6 +11,7 @@ from schedules.ir import dtypes
 from schedules.ir.expr import ONE, ZERO, Axis, Call, Expr, Read, reads_in, substitute, variables_in, walk
 from schedules.ir.operations import cast
 from schedules.ir.promotion import apply
+from schedules.schedule.relations import offsets
 from schedules.schedule.stage import Stage
 
 
@@ -109,6 +110,34 @@ class Gemm:
             indices = tuple(axis - axis.start for axis in used)
         stage = self._contraction.add(f"{name_of(operand)}.operand", axes, [value])
         return Packed(stage, (), operand.dtype)[indices]
+
+    def transposed(self, read: Read, terms: Sequence[Axis]) -> Read:
+        """The same element, from a new copy of its tensor in which the axes that move with `terms` come last."""
+        ranks = [
+            max((at for at, term in enumerate(terms) if term in index.variables), default=-1)
+            for index in read.operands
+        ]
+        order = sorted(range(len(ranks)), key=ranks.__getitem__)
+        axes = [new_axis(f"i{at}", size) for at, size in enumerate(read.tensor.shape)]
+        stage = self._contraction.add(
+            f"{read.tensor.name}.transposed", [axes[at] for at in order], [Read(read.tensor, tuple(axes))]
+        )
+        return Read(stage.destinations[0], tuple(read.operands[at] for at in order))
+
+    def epilogue_point(self, indices: Sequence[Expr]) -> dict[Expr, Expr]:
+        """The value of each axis of the epilogue's stage, given the indices of the batch, the row and the column."""
+        stage, loops, (*batch, row, column) = self._epilogue.stage, self._epilogue.loops, indices
+        point = (
+            dict(zip(self.batch, batch, strict=True))
+            | point_at(self.rows, row)
+            | point_at(self.columns, column)
+        )
+        leaves = {
+            **dict.fromkeys(stage.leaf_iter_vars, ZERO),
+            **{loop: point[axis] for axis, loop in loops.items()},
+        }
+        found = offsets(stage.relations, leaves)[0]
+        return {axis: found[axis] for axis in stage.op.axis}
 
     def tile(
         self,

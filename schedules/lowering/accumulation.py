@@ -137,7 +137,7 @@ class Accumulation:
             if _is_float_sum(nest) and nest.stage.sum_block == SUM_BLOCK < _length(nest, around):
                 tiles += (lost := self._tiles("lost", inner))
                 starting += tuple(store(tile, ZERO) for tile in lost)
-                joining = tuple(itertools.chain(*map(_add_compensated, totals, lost, parts)))
+                joining = tuple(itertools.chain(*map(add_compensated, totals, lost, parts)))
             else:
                 joining = joined(combiner, totals, parts)
             block = (
@@ -225,7 +225,7 @@ class Accumulation:
         return block, at(ZERO)
 
 
-def _add_compensated(total: Load, lost: Load, term: Expr) -> Block:
+def add_compensated(total: Load, lost: Load, term: Expr) -> Block:
     """Kahan's addition, so that a sum's error is that of one block, however many there are."""
     corrected, after = Var("corrected", term.dtype), Var("after", term.dtype)
     error = select(abs(after) < math.inf, (after - total) - corrected, constant(0, term.dtype))

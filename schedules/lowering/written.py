@@ -1,16 +1,19 @@
 """Lowers the stages and externs whose kernels are written with a `Builder`, and gives tasks to the target's threads."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
+from genericfunc import Target
 from schedules.ir.builder import TASKS, Builder
-from schedules.ir.expr import TRUE, ZERO, Expr, Read, Var, rewrite, substitute, substituter
+from schedules.ir.expr import TRUE, ZERO, Combiner, Expr, Read, Var, rewrite, substitute, substituter
 from schedules.ir.loops import Buffer, For, If, Kernel, Load, free_names, replace
 from schedules.ir.program import Repeat, Step
 from schedules.ir.promotion import convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
+from schedules.lowering.accumulation import add_compensated, joined
 from schedules.lowering.bounds import loop_axes, within_axes
 from schedules.lowering.elements import ReadLowering, inside
 from schedules.lowering.storage import store
@@ -62,6 +65,16 @@ class StageBuilder(Builder):
             self.add(If(where, (check,)))
         return found
 
+    def accumulate(self, totals: Sequence[Load], combiner: Combiner, values: Sequence[Expr]) -> None:
+        """Joins `values` to these local elements."""
+        for statement in joined(combiner, totals, values):
+            self.add(statement)
+
+    def add_compensated(self, total: Load, lost: Load, term: Expr) -> None:
+        """Adds `term` to a local total by Kahan's method. `lost` starts at zero."""
+        for statement in add_compensated(total, lost, term):
+            self.add(statement)
+
     def store(self, values: Sequence[Expr], point: Mapping[Expr, Expr]) -> None:
         """Writes the stage's results at a point. Of a scan's steps, it leaves out those that nothing later reads."""
         op, tensors = self.stage.op, self.stage.destinations
@@ -90,7 +103,9 @@ class StageBuilder(Builder):
     def write(self, numbered: Callable[[str], str]) -> list[Step]:
         """Internal: runs the writer, and gives its steps."""
         assert self.stage.writer is not None
-        self.stage.writer(self)
+        writer, target = self.stage.writer
+        with Target.current() or target or contextlib.nullcontext():
+            writer(self)
         extents = tuple(axis.extent for axis in self.stage.op.axis)
         return _finished(self, self.stage.op.name, self._known, extents, numbered)
 

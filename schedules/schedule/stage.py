@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from genericfunc import Target
 from genericfunc.errors import close_names
 from schedules.errors import ScheduleError
 from schedules.ir.expr import Axis, Const, Expr, Var, varies
@@ -112,8 +113,8 @@ class Stage:
         """Internal: what `tensorize` was given."""
         self.prefetches: dict[Axis, tuple[Tensor, Expr]] = {}
         """Internal: by loop, a stored tensor and the flat position in it that each trip asks the cache for."""
-        self.writer: Callable[[Any], None] | None = None
-        """Internal: what `write_kernels` was given."""
+        self.writer: tuple[Callable[[Any], None], Target | None] | None = None
+        """Internal: what `write_kernels` was given, and the target for it if lowering has none."""
         self.mask: Expr | None = None
         """Internal: once a contraction is rewritten in normal form, the condition outside which no term counts."""
 
@@ -291,9 +292,9 @@ class Stage:
         kernels compute those too.
         """
         self._need_loops("write")
-        self.writer = writer
+        self.writer = writer, Target.current()
         for stage in inside:
-            stage.compute_at(self, self.leaf_iter_vars[0])
+            stage.compute_at(self, self.leaf_iter_vars[0] if self.leaf_iter_vars else self.fuse())
 
     def compute_at(self, parent: "Stage", scope: Axis) -> None:
         """Computes, in each trip of a loop of `parent`, just the region that is read there::

@@ -1,6 +1,6 @@
 """Tensor expressions: say what each element of a result is, and leave the loops to a schedule."""
 
-from schedules.ir.expr import Axis, Expr, Read, Reduce, Var
+from schedules.ir.expr import Axis, Combiner, Expr, Read, Reduce, Var
 from schedules.schedule.nested import ScheduledOp
 from schedules.schedule.schedule import Schedule, create_schedule
 from schedules.schedule.stage import Refusal, Stage, thread_axis
@@ -22,6 +22,7 @@ from schedules.te.tensor import (
 
 __all__ = [
     "Axis",
+    "Combiner",
     "ComputeOp",
     "Expr",
     "ExternOp",

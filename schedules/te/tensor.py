@@ -240,7 +240,7 @@ class ComputeOp(Operation):
     body: tuple[Expr, ...]
     """The element of each output at a point of `axis`. All are reductions, or none is."""
     spans: tuple[tuple[Axis, Expr, Expr], ...] = ()
-    """Internal: axes, each with a start and a stop. Other terms are left out, and other results are undefined."""
+    """From `Schedule.narrow`: axes, each with a start and a stop. Other terms and results are left out."""
 
     @property
     def reduction(self) -> Reduce | None:

@@ -56,6 +56,11 @@ class Dialect:
     """The declaration of the array ``{}`` in each scope that needs more than that."""
     barrier: str = ""
     """The statement that waits for a block's threads."""
+    words: Mapping[int, str] = attrs.field(factory=dict)
+    """The types of 4, 8 and 16 bytes through which any others may be copied. A GPU's accesses are then widened.
+
+    That also needs the snippet ``misalignment``, which gives the address of a global pointer modulo 16.
+    """
     prelude: tuple[str, ...] = ()
     """What stands before all else."""
 
@@ -132,6 +137,10 @@ class Printer:
                 return [f"{self._call('store' if mask is TRUE else 'store_masked', value.dtype, operands)};"]
             case loops.Evaluate(Call("barrier")):
                 return [f"{self.dialect.barrier};"]
+            case loops.Evaluate(Call("copy", (Address() as to, Address() as source, Const(nbytes)))):
+                if self._has(snippet := f"store_{to.buffer.scope}{nbytes}", "uint32"):
+                    return [f"{snippet}_u32({self.text(to)}, {self._word(source, nbytes)});"]
+                return [f"{self._word(to, nbytes)} = {self._word(source, nbytes)};"]
             case loops.Evaluate(Call(_, operands), _, Intrinsic() as intrinsic):
                 return [f"{self._routine(intrinsic, operands)}({', '.join(map(self.text, operands))});"]
             case loops.Evaluate(value):
@@ -179,6 +188,12 @@ class Printer:
 
     def _element(self, buffer: Buffer, index: Expr) -> str:
         return self.names(buffer) if buffer in self.scalars else f"{self.names(buffer)}[{self.text(index)}]"
+
+    def _word(self, address: Address, nbytes: int) -> str:
+        pointer = (
+            f"{self.dialect.scopes.get(address.buffer.scope, '')} {self.dialect.words[nbytes]} *".lstrip()
+        )
+        return f"*({pointer}){self.text(address)}"
 
     def _has(self, snippet: str, dtype: str) -> bool:
         return self.dialect.snippets.has(snippet, self._suffix(dtype))

@@ -102,4 +102,4 @@ def cuda_dot_instruction(first: str, second: str) -> str | None:
 
 
 def _capability() -> int:
-    return int("".join(filter(str.isdigit, cards.arch(Target.current(allow_none=False)))) or 0)
+    return cards.capability(Target.current(allow_none=False))

@@ -9,6 +9,7 @@ import attrs
 
 from genericfunc import Target, UnavailableError
 from targets import Facts
+from targets.cuda import shared_memory
 from targets.gpu import facts_for
 
 INSTALL_CUPY = (
@@ -103,9 +104,19 @@ def arch(target: Target) -> str:
 
 def facts(target: Target) -> Facts:
     card = _card_if_any(target)
-    return facts_for(
+    known = facts_for(
         target, card.facts if card else None, _FEATURES, max_parameter_bytes=_MOST_PARAMETER_BYTES
     )
+    features = known.features
+    if capability(target) >= 80:
+        features |= {"mma", "async_copy", *(["tf32"] if target.attrs["tf32"] else [])}
+    most = 0 if "max_shared_memory_per_block" in target.options else shared_memory.most_for(arch(target))
+    return attrs.evolve(known, features=features, max_shared_memory_on_request=most)
+
+
+def capability(target: Target) -> int:
+    """The number of its architecture, such as 90."""
+    return int("".join(filter(str.isdigit, arch(target))) or 0)
 
 
 def _card_if_any(target: Target) -> Card | None:

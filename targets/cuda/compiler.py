@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-import attrs
-
 from genericfunc import Target, UnavailableError
 from targets import CompileError, Compiler, Occupancy, Resources, facts
-from targets.cuda import cards, shared_memory
+from targets.cuda import cards
 from targets.cuda.resources import occupancy, recorded_in, with_report
 
 if TYPE_CHECKING:
@@ -56,12 +54,7 @@ class CudaCompiler(Compiler):
         from targets.cuda.dialect import CUDA, CudaPrinter
         from targets.gpu import generate
 
-        limits = facts(self._target)
-        if "max_shared_memory_per_block" not in self._target.options:
-            # Generic schedules keep to the usual 48 KB, so that several blocks share a multiprocessor. Others need not.
-            most = max(limits.max_shared_memory_per_block, shared_memory.most_for(self.arch))
-            limits = attrs.evolve(limits, max_shared_memory_per_block=most)
-        return generate(program, limits, CUDA, CudaPrinter)
+        return generate(program, facts(self._target), CUDA, CudaPrinter)
 
     def compile(self, source: str) -> bytes:
         nvrtc, _, _ = _load_nvrtc()

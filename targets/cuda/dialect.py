@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from schedules import dtypes
-from schedules.loops import Allocate, Buffer, Kernel, Statement
+from schedules.loops import Kernel
 from targets.codegen import SCALAR_SNIPPETS, Snippets
 from targets.cuda import shared_memory
 from targets.gpu import GpuDialect, KernelPrinter
@@ -12,7 +11,6 @@ _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 _TYPES = {f"i{bits}": name for bits, name in _INTEGERS.items()}
 _TYPES |= {f"u{bits}": f"unsigned {name}" for bits, name in _INTEGERS.items()}
 _TYPES |= {"i8": "signed char", "f32": "float", "f64": "double"}
-_POOL = "DYNAMIC_SHARED"  # No variable of a user's is given a name like a macro's.
 
 CUDA = GpuDialect(
     snippets=Snippets(
@@ -20,7 +18,11 @@ CUDA = GpuDialect(
     ),
     infinity="__int_as_float(0x7f800000)",
     nan="__int_as_float(0x7fc00000)",
-    arrays={"shared": "__shared__ __attribute__((aligned(16))) {}"},
+    arrays={
+        "shared": "__shared__ __attribute__((aligned(16))) {}",
+        "local": "__attribute__((aligned(16))) {}",
+    },
+    words={4: "unsigned", 8: "uint2", 16: "uint4"},
     barrier="__syncthreads()",
     restrict="__restrict__",
     entry='extern "C" __global__ void __launch_bounds__({threads})',
@@ -36,25 +38,11 @@ class CudaPrinter(KernelPrinter):
 
     def __init__(self, dialect: GpuDialect, kernel: Kernel, index_type: str) -> None:
         super().__init__(dialect, kernel, index_type)
-        declared = (statement.buffer for statement in kernel.body if isinstance(statement, Allocate))
-        self._offsets, self._total = dict[Buffer, int](), 0
-        for buffer in (buffer for buffer in declared if buffer.scope == "shared"):
-            self._offsets[buffer] = self._total
-            self._total += -(-max(buffer.length, 1) * dtypes.bits(buffer.dtype) // 128) * 16
-        self._is_dynamic = self._total > shared_memory.MOST_STATIC
+        self.is_pooled |= self.shared_bytes > shared_memory.MOST_STATIC
 
-    def body(self) -> list[str]:
-        if not self._is_dynamic:
-            return super().body()
+    def pool(self) -> str:
+        if self.shared_bytes <= shared_memory.MOST_STATIC:
+            return super().pool()
         name = self.kernel.name
-        self.routines[f"#define {name} {shared_memory.symbol(name, self._total)}"] = None
-        return [f"extern __shared__ __attribute__((aligned(16))) char {_POOL}[];", *super().body()]
-
-    def statement(self, statement: Statement) -> list[str]:
-        match statement:
-            case Allocate(buffer) if self._is_dynamic and buffer in self._offsets:
-                pointer = self.pointer(buffer, is_written=True)
-                return [
-                    f"{pointer}{self.names.declare(buffer)} = ({pointer})({_POOL} + {self._offsets[buffer]});"
-                ]
-        return super().statement(statement)
+        self.routines[f"#define {name} {shared_memory.symbol(name, self.shared_bytes)}"] = None
+        return "extern __shared__ __attribute__((aligned(16))) char SHARED_POOL[];"

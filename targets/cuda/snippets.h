@@ -30,3 +30,91 @@ $INLINE void ${NAME}_$t($T *total, $T x) {
   unsigned high = (($U)x >> 32) + (atomicAdd(halves, low) + low < low);
   if (high) atomicAdd(halves + 1, high);
 }
+
+//: misalignment u32
+$INLINE $T misalignment_$t(const void *at) { return (unsigned long long)at % 16; }
+
+//: shared_address u32
+$INLINE $T shared_address_$t(const void *at) { return __cvta_generic_to_shared(at); }
+
+//: copy_async4 u32 bytes=4 cache=ca
+//: copy_async8 u32 bytes=8 cache=ca
+//: copy_async16 u32 bytes=16 cache=cg
+// Writes zeros, and reads nothing, unless `holds`.
+$INLINE void ${NAME}_$t(void *to, const void *from, bool holds) {
+  asm volatile("cp.async.$cache.shared.global [%0], [%1], $bytes, %2;"
+      :: "r"(shared_address_$t(to)), "l"(__cvta_generic_to_global(from)), "r"(holds ? $bytes : 0) : "memory");
+}
+
+//: commit_copies u32
+$INLINE void commit_copies_$t() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+//: await_copies0 u32 pending=0
+//: await_copies1 u32 pending=1
+//: await_copies2 u32 pending=2
+$INLINE void ${NAME}_$t() { asm volatile("cp.async.wait_group $pending;" ::: "memory"); }
+
+//: load_matrices u32 form=x4
+//: load_transposed u32 form=x4.trans
+// Four matrices of 8 rows of 16 bytes. Each thread of the warp gives the address of one row.
+$INLINE void ${NAME}_$t($T *to, const void *row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.$form.shared.b16 {%0, %1, %2, %3}, [%4];"
+      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address_$t(row)) : "memory");
+}
+
+//: load_byte_rows u32 odd=1 later=2
+//: load_byte_columns u32 odd=2 later=1
+// Transposing leaves two terms of two lines in a register. Two such become four terms of each line.
+$INLINE void ${NAME}_$t($T *to, const void *row) {
+  $T pairs[4];
+  load_transposed_$t(pairs, row);
+  to[0] = __byte_perm(pairs[0], pairs[1], 0x6420);
+  to[$odd] = __byte_perm(pairs[0], pairs[1], 0x7531);
+  to[$later] = __byte_perm(pairs[2], pairs[3], 0x6420);
+  to[3] = __byte_perm(pairs[2], pairs[3], 0x7531);
+}
+
+//: mma_f16f16 u32 form=m16n8k16.row.col.f32.f16.f16.f32 sum=float kind=f
+//: mma_bf16bf16 u32 form=m16n8k16.row.col.f32.bf16.bf16.f32 sum=float kind=f
+//: mma_of_tf32s u32 form=m16n8k8.row.col.f32.tf32.tf32.f32 sum=float kind=f
+//: mma_s8s8 u32 form=m16n8k32.row.col.s32.s8.s8.s32 sum=int kind=r
+//: mma_s8u8 u32 form=m16n8k32.row.col.s32.s8.u8.s32 sum=int kind=r
+//: mma_u8s8 u32 form=m16n8k32.row.col.s32.u8.s8.s32 sum=int kind=r
+//: mma_u8u8 u32 form=m16n8k32.row.col.s32.u8.u8.s32 sum=int kind=r
+$INLINE void ${NAME}_$t($sum *d0, $sum *d1, $sum *d2, $sum *d3, const $T *a, const $T *b) {
+  asm volatile("mma.sync.aligned.$form {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+$kind"(*d0), "+$kind"(*d1), "+$kind"(*d2), "+$kind"(*d3)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+//: mma_tf32tf32 u32
+// The instruction would cut its operands short, so they are rounded first.
+$INLINE void mma_tf32tf32_$t(float *d0, float *d1, float *d2, float *d3, const $T *a, const $T *b) {
+  $T rounded[6];
+#pragma unroll
+  for (int i = 0; i < 6; i++) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded[i]) : "f"(__uint_as_float(i < 4 ? a[i] : b[i - 4])));
+  mma_of_tf32s_$t(d0, d1, d2, d3, rounded, rounded + 4);
+}
+
+//: pack_float16 u32 type=f16
+//: pack_bfloat16 u32 type=bf16
+$INLINE $T ${NAME}_$t(float low, float high) {
+  $T both;  // The name is in two parts, or it would be taken for one of our vector types.
+  asm("cvt.rn.$type" "x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  return both;
+}
+
+//: store_global8 u32 space=global kind=l address=__cvta_generic_to_global
+//: store_shared8 u32 space=shared kind=r address=shared_address_u32
+// The compiler takes a plain store of a vector apart, and does not always put it together again.
+$INLINE void ${NAME}_$t(void *to, uint2 x) {
+  asm volatile("st.$space.v2.b32 [%0], {%1, %2};" :: "$kind"($address(to)), "r"(x.x), "r"(x.y) : "memory");
+}
+
+//: store_global16 u32 space=global kind=l address=__cvta_generic_to_global
+//: store_shared16 u32 space=shared kind=r address=shared_address_u32
+// The compiler takes a plain store of a vector apart, and does not always put it together again.
+$INLINE void ${NAME}_$t(void *to, uint4 x) {
+  asm volatile("st.$space.v4.b32 [%0], {%1, %2, %3, %4};"
+      :: "$kind"($address(to)), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
+}

@@ -7,7 +7,10 @@ and the two that are 8 further on: from its own two rows, and from the column ``
 
 import functools
 
+import attrs
+
 from schedules import te
+from targets.gpu import WarpInstruction
 
 # The terms of both operands are neighbours in memory, and each pair is aligned.
 CODE = """
@@ -37,4 +40,5 @@ def mma(dtype: str) -> te.Intrinsic:
     )
     name = f"mma_{_TYPES[dtype]}"
     prelude = _INSTRUCTION.replace("MMA", name).replace("TYPE", _TYPES[dtype])
-    return te.intrinsic(sums, CODE.replace("MMA", name), name, prelude=prelude)
+    intrinsic = te.intrinsic(sums, CODE.replace("MMA", name), name, prelude=prelude)
+    return WarpInstruction(*attrs.astuple(intrinsic, recurse=False))

@@ -11,12 +11,14 @@ from targets.lazy import lazy_exports
 if TYPE_CHECKING:
     from schedules.te import Schedule, Tensor
     from targets.gpu.dialect import GpuDialect, KernelPrinter, generate
+    from targets.gpu.multipliers import WarpInstruction
     from targets.gpu.sort import can_sort, sort_rows
 else:
-    __getattr__ = lazy_exports(__name__, "gpu.dialect", "gpu.sort")
+    __getattr__ = lazy_exports(__name__, "gpu.dialect", "gpu.multipliers", "gpu.sort")
 
 __all__ = [
-    "GpuDialect", "KernelPrinter", "can_sort", "dot_instruction", "facts_for", "generate", "has_atomics",
+    "GpuDialect", "KernelPrinter", "WarpInstruction", "can_sort", "dot_instruction", "facts_for", "generate",
+    "has_atomics",
     "matrix_instruction", "sort_rows",
 ]  # fmt: skip
 
@@ -24,6 +26,11 @@ __all__ = [
 @register("schedules.max_parameter_bytes", "gpu", priority=-100)
 def gpu_max_parameter_bytes() -> int | None:
     return facts().max_parameter_bytes
+
+
+@register("schedules.streams_contractions", "gpu", priority=-100)
+def gpu_streams_contractions() -> bool:
+    return True
 
 
 @register("schedule_injective_from_existing", "gpu", priority=-100)

@@ -1,261 +1,175 @@
-"""How a GPU arranges a contraction: a block's operands in shared memory, and a thread's results in registers."""
+"""How a GPU computes a contraction: a block's operands in shared memory, and a thread's results in registers.
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+Each block takes a tile of results through a pipeline of steps. If the tiles are too few to fill the card, the
+reduction is cut into parts, which a second kernel joins in order.
+"""
+
+import functools
+from collections.abc import Sequence
 
 import attrs
 
-from schedules import dtypes, knob, te
+from schedules import dtypes, te
 from schedules.analysis import (
     Contraction,
     Gemm,
-    Int8Contraction,
-    Packed,
     ceil_div,
-    dot_intrinsic,
-    flat_position,
-    int8_factors,
     match_contraction,
+    match_strips,
     may_exceed,
-    new_axis,
-    pack_int8,
-    strides_along,
+    needs_order,
+    point_at,
     total_extent,
     trip_count,
 )
-from schedules.loops import TRUE, Call, Expr, Ranges, cast
-from schedules.te import Reduce
-from targets import facts
-from targets.gpu.instructions import dot_instruction, matrix_instruction
+from schedules.loops import ONE, ZERO, Array, Const, Expr, StageBuilder, select
+from targets.gpu import attention, tiles, tiling
+from targets.gpu.multipliers import Multiplier, Scalars, Terms, multiplier_for
+from targets.gpu.operands import arranged_operands, with_padding_inlined
+from targets.gpu.panels import Panel, storable
+from targets.gpu.tiles import MOST_BLOCKS, Point, Staging, Warp, accumulators
+from targets.gpu.tiling import Demands, Sizes, Variant
+from targets.gpu.wide_access import itemsize
 
-_X = te.thread_axis("threadIdx.x")
 _FEWEST_RESULTS = 256  # With fewer, the threads are better spent sharing each reduction.
-_ENOUGH_BLOCKS = 128
 _LONGEST_PLAIN_SUM = 1 << 14
-_SHORTEST_MATRIX_SIDE = 9
-_INSTRUCTION_DEPTH = 16
-
-
-@attrs.frozen
-class _Shape:
-    """How a block's tile is dealt out. Along each side an index has four digits, of which threads take two.
-
-    From the slowest they are: the warp, a repeat, the thread in that warp, and one of a run of neighbours.
-    """
-
-    rows: tuple[int, int, int, int]
-    columns: tuple[int, int, int, int]
-    depth: int
-
-    @property
-    def height(self) -> int:
-        return math.prod(self.rows)
-
-    @property
-    def width(self) -> int:
-        return math.prod(self.columns)
-
-    @property
-    def threads(self) -> int:
-        return math.prod((*self.rows[::2], *self.columns[::2]))
-
-    @property
-    def label(self) -> str:
-        return f"{self.height}x{self.width}x{self.depth} by {self.threads}"
+_MASKED_BLOCK = 128, 128, 1  # Every tile lies within one such block, for which masks are summed up.
+_BAND = 8  # So many rows of tiles run together, and share the columns that the cache holds.
 
 
 def arrange(s: te.Schedule, out: te.Tensor) -> None:
     product = match_contraction(s, s[out])
     assert product is not None
+    if (strips := match_strips(product)) is not None and attention.arrange(product, strips):
+        return
     if trip_count([*product.sides[0], *product.sides[1]]) < _FEWEST_RESULTS:
         return
-    instruction = _instruction(product)
-    if not any(_shapes(product, 1, 1, 1, instruction)):
+    if not tiling.tiles_for(_least_demands(product)):
         return
-    epilogue = product.epilogue()
-    side, factors = int(epilogue.rows[0] in set(product.sides[1])), int8_factors(product)
-    if factors is not None and dot_instruction(*(types := (factors[side].dtype, factors[1 - side].dtype))):
-        product = pack_int8(product, side, types)
-    gemm = Gemm(product, epilogue)
-    ranked = list(
-        _shapes(product, trip_count(gemm.batch), trip_count(gemm.rows), trip_count(gemm.columns), instruction)
-    )
-    label = knob("tile", [shape.label for shape in ranked])
-    shape = next(shape for shape in ranked if shape.label == label)
-    _Arrangement(product, gemm, shape, instruction).apply(epilogue.stage)
+    product = with_padding_inlined(product)
+    terms, reads = arranged_operands(product, epilogue := product.epilogue())
+    gemm = Gemm(product, epilogue, terms=terms)
+    tiled = tiles.as_matrices(product, gemm, reads, _MASKED_BLOCK)
+    multiplier = multiplier_for(tiled)
+    if not tiling.tiles_for(demands := _demands(multiplier)):
+        multiplier, demands = Scalars(tiled), _least_demands(tiled)
+    variants = tiling.choose(demands, Sizes(total_extent(gemm.batch), gemm.m, gemm.n, gemm.k))
+    epilogue.stage.write_kernels(_Kernels(gemm, multiplier, demands, variants).write, [tiled.stage])
 
 
-def _instruction(product: Contraction) -> te.Intrinsic | None:
-    """The target's matrix instruction, if this is a plain product of halves that is summed in float32."""
-    match product.sources:
-        case (Call("multiply", (Call("cast", (a,)), Call("cast", (b,)))) as term,) if term.dtype == "float32":
-            pass
-        case (Call("multiply", (a, b)),):
-            pass
-        case _:
-            return None
-    if product.reduction.where is not TRUE:
-        return None
-    first, second = product.sides
-    # Lowering would trim a warp's tile to a shorter side, and the instruction needs every thread and all its rows.
-    if any(Ranges().interval(total_extent(side))[1] < _SHORTEST_MATRIX_SIDE for side in product.sides):
-        return None
-    is_parted = any(
-        x.variables.isdisjoint(first) and y.variables.isdisjoint(second) for x, y in ((a, b), (b, a))
-    )
-    if is_parted and product.reduction.combiner.is_sum and a.dtype == b.dtype and a.dtype in dtypes.HALVES:
-        return matrix_instruction(a.dtype)
-    return None
-
-
-def _dots(types: tuple[str, str], count: int) -> te.Intrinsic:
-    """One word of a row with so many neighbouring columns."""
-    step = dot_instruction(*types) or ""
-    places = (
-        {"sum": f"sums[{at} * sums_stride1]", "a": "rows[0]", "b": f"columns[{at} * columns_stride1]"}
-        for at in range(count)
-    )
-    return dot_intrinsic("dot", (1, count, 1), types, "\n".join(step.format(**place) for place in places))
-
-
-def _is_long_sum(reduction: Reduce) -> bool:
+def _is_long_sum(multiplier: Multiplier) -> bool:
     """Whether staying exact is worth two more sets of accumulators, and so a smaller tile."""
+    reduction = multiplier.product.reduction
     is_float_sum = reduction.combiner.is_sum and dtypes.is_float(reduction.dtype)
-    return is_float_sum and may_exceed(total_extent(reduction.axes), _LONGEST_PLAIN_SUM)
+    is_scalar = isinstance(multiplier, Scalars)
+    return is_scalar and is_float_sum and may_exceed(total_extent(reduction.axes), _LONGEST_PLAIN_SUM)
 
 
-def _shapes(
-    product: Contraction, batch: int, m: int, n: int, instruction: te.Intrinsic | None
-) -> Iterator[_Shape]:
-    """Those that the device has room for, the best first."""
-    limits, (first, second) = facts(), product.sides
-    if instruction is not None:
-        shapes = [
-            _Shape((a, b, 8, 1), (c, d, 4, 2), depth)
-            for a, b, c, d in ((2, 8, 2, 8), (2, 8, 4, 4), (2, 4, 2, 4), (2, 2, 2, 2), (1, 2, 2, 2))
-            for depth in (32, 16)
-        ]
-    else:
-        sides = (
-            [(4, 2, 4, 4), (4, 1, 4, 4), (2, 1, 4, 4), (2, 1, 4, 2), (1, 1, 4, 2)],
-            [(2, 2, 8, 4), (2, 1, 8, 4), (1, 1, 8, 4), (1, 1, 8, 2), (1, 1, 8, 1)],
-        )
-        shapes = [
-            _Shape(rows, columns, depth) for rows, columns in itertools.product(*sides) for depth in (8, 16)
-        ]
-    types = [
-        operand.dtype for operand in (*product.operands(first, second), *product.operands(second, first))
-    ]
-    size = 2 if instruction is not None else max(dtypes.bits(dtypes.widened(dtype)) // 8 for dtype in types)
-    words = sum(max(dtypes.bits(total.dtype) // 32, 1) for total in product.reduction.combiner.left)
-
-    def fits(shape: _Shape) -> bool:
-        lines = (shape.height + shape.width + 8) * (shape.depth + (8 if instruction is not None else 0))
-        registers = shape.height * shape.width // shape.threads * words
-        shared = 2 * size * lines * max(len(types) - 1, 1)
-        return (
-            shape.threads <= limits.max_num_threads
-            and shared <= limits.max_shared_memory_per_block
-            and registers <= (128 if instruction else 32 if _is_long_sum(product.reduction) else 64)
-        )
-
-    def cost(shape: _Shape) -> float:
-        count = batch * -(-m // shape.height) * -(-n // shape.width)
-        own = shape.rows[1] * shape.rows[3], shape.columns[1] * shape.columns[3]
-        fetches = 16 * (shape.height + shape.width) / (shape.height * shape.width)
-        loads = 2 * sum(own) / (own[0] * own[1]) + fetches
-        return max(count, _ENOUGH_BLOCKS) * shape.height * shape.width * (1 + loads + 0.5 / shape.depth)
-
-    return iter(sorted(filter(fits, shapes), key=cost)[:8])
+def _least_demands(product: Contraction) -> Demands:
+    """Those of scalars, with the smallest tiles."""
+    rows, columns = (
+        sum(itemsize(storable(operand).dtype) for operand in product.operands(*sides))
+        for sides in (product.sides, product.sides[::-1])
+    )
+    result_bytes = sum(itemsize(total.dtype) for total in product.reduction.combiner.left)
+    return Demands(
+        Scalars.rates, (rows, columns), result_bytes, 8, 2, may_slice=not needs_order(product.stage)
+    )
 
 
-class _Arrangement:
+def _demands(multiplier: Multiplier) -> Demands:
+    least, (rows, columns) = _least_demands(multiplier.product), multiplier.sides
+    words = -(-least.result_bytes // 4) * (2 if _is_long_sum(multiplier) else 1)
+    return attrs.evolve(
+        least,
+        rates=multiplier.rates,
+        itemsizes=(rows.bytes_a_term, columns.bytes_a_term),
+        most_results=max(multiplier.most_results >> (words - 1).bit_length(), 8),
+        most_stages=multiplier.most_stages if rows.is_async and columns.is_async else 2,
+        least_lines=(rows.least_lines, columns.least_lines),
+    )
+
+
+class _Kernels:
     def __init__(
-        self, product: Contraction, gemm: Gemm, shape: _Shape, instruction: te.Intrinsic | None
+        self, gemm: Gemm, multiplier: Multiplier, demands: Demands, variants: Sequence[Variant]
     ) -> None:
-        self.product, self.gemm, self.shape, self.instruction = product, gemm, shape, instruction
-        # An instruction takes whole blocks of terms; in a sum of products, zeros may fill the last.
-        self.depth = gemm.k if instruction is None else ceil_div(gemm.k, shape.depth) * shape.depth
+        self._gemm, self._multiplier, self._demands, self._variants = gemm, multiplier, demands, variants
+        self._product, self._is_long = multiplier.product, _is_long_sum(multiplier)
+        self._starts = tiles.identities(self._product.reduction.combiner)
 
-    def apply(self, consumer: te.Stage) -> None:
-        gemm, term = self.gemm, new_axis("term", self.depth, reduces=True)
-        digits, copies, reads = [], [], {}
-        for name, axes, others, counts in (
-            ("row", gemm.rows, gemm.columns, self.shape.rows),
-            ("column", gemm.columns, gemm.rows, self.shape.columns),
-        ):
-            blocks = ceil_div(total_extent(axes), math.prod(counts))
-            extents: list[Expr | int] = [blocks, *counts]
-            digits.append([new_axis(f"{name}{at}", extent) for at, extent in enumerate(extents)])
-            position = flat_position(digits[-1])
-            for operand in self.product.operands(axes, others):
-                copies.append(copy := self._shared(operand, axes, blocks * math.prod(counts)))
-                reads[operand] = copy[(term, position) if self.instruction is None else (position, term)]
-        if self.instruction is not None:
-            row, column = (cast(read, "float32") for read in reads.values())
-            reads = {self.product.sources[0]: row * column}
-        block = self.shape.height, self.shape.width, self.shape.depth
-        is_words = isinstance(self.product, Int8Contraction)
-        tile = gemm.tile(digits[0], digits[1], reads, term, block=None if is_words else block)
-        tile.compute_at(consumer, self._arrange_consumer(consumer))
-        depths = self._arrange_tile(tile, digits[0], digits[1], term)
-        for copy in copies:
-            copy.stage.compute_at(tile, depths)
+    def write(self, b: StageBuilder) -> None:
+        gemm, name = self._gemm, f"{self._product.stage.op.name}.parts"
+        counts = (select(x.blocks > 0, x.parts, ONE) for x in self._variants)
+        parts = b.size("parts", functools.reduce(te.maximum, counts), 1, tiling.most_parts())
+        shape = (select(parts > 1, parts, ZERO), total_extent(gemm.batch), gemm.m, gemm.n)
+        partials = [] if parts is ONE else [b.temporary(name, x.dtype, shape) for x in self._starts]
+        for variant in self._variants:
+            count = b.size("blocks", variant.blocks * parts, 0, MOST_BLOCKS)
+            with b.grid(variant.tile.label, count, variant.tile.threads) as (block, thread):
+                self._block(b, Warp(variant.tile, thread), block, parts, partials)
+        if partials:
+            self._join(b, parts, partials)
 
-    def _shared(self, operand: Expr, axes: Sequence[te.Axis], length: Expr) -> Packed:
-        gemm, is_plain = self.gemm, self.instruction is None
-        term, line = new_axis("term", self.depth), new_axis("line", length)
-        within = [term, line] if is_plain else [line, term]
-        value = operand.operands[0] if not is_plain and operand.dtype == "float32" else operand
-        copy = gemm.pack(value, axes, within, line, term, batch=gemm.batch, name="shared", widen=is_plain)
-        stage = copy.stage
-        stage.set_scope("shared")
-        stage.double_buffer()
-        # So that neither filling it nor reading it has two threads in one bank.
-        stage.storage_align(within[0], *((8, 4) if is_plain else (16, 8)))
-        # Neighbouring threads fetch neighbouring elements.
-        stage.reorder(*((line, term) if strides_along(operand, gemm.terms)[0] == 1 else (term, line)))
-        rest, thread = stage.split(stage.fuse(*stage.leaf_iter_vars[-2:]), self.shape.threads)
-        stage.unroll(rest)
-        stage.bind(thread, _X)
-        return copy
+    def _block(
+        self, b: StageBuilder, warp: Warp, block: Expr, parts: Expr, partials: Sequence[Array]
+    ) -> None:
+        gemm, tile, stage = self._gemm, warp.tile, self._product.stage
+        down, across = (
+            b.size("tiles", ceil_div(*pair), 1) for pair in ((gemm.m, tile.height), (gemm.n, tile.width))
+        )
+        band = _BAND if isinstance(down, Const) and down.value % _BAND == 0 else 1
+        part, number = block % parts, block // parts
+        batch, number = (
+            (number // (down * across), number % (down * across)) if gemm.batch else (ZERO, number)
+        )
+        row, column = number // (band * across) * band + number % band, number // band % across
+        *outer, rows, columns = stage.op.axis
+        corner = {**point_at(outer, batch), rows: row * tile.height, columns: column * tile.width}
+        totals = self._reduce(b, warp, corner, *tiles.live_steps(b, stage, corner, tile.depth, part, parts))
+        room = tile.stages * self._demands.bytes_a_stage(tile.height, tile.width, tile.depth)
+        staging = Staging(b, gemm, self._multiplier, warp, room)
+        with staging.passes(totals) as top:
+            with b.when(parts == 1), staging.results(corner, top) as (row, column, values):
+                at = [*(corner[axis] for axis in outer), row, column]
+                tiles.finish(b, gemm, at, tiles.results_of(self._product, values))
+            with b.when(parts > 1), staging.results(corner, top) as (row, column, values):
+                for array, value in zip(partials, values, strict=False):
+                    array[part, batch, row, column] = value
 
-    def _arrange_consumer(self, consumer: te.Stage) -> te.Axis:
-        outer, row, column = self.gemm.fuse_epilogue()
-        digits = []
-        for loop, counts in ((row, self.shape.rows), (column, self.shape.columns)):
-            # From the outside in, so that only the first split can overrun and need a guard.
-            own = [loop]
-            for at in range(len(counts)):
-                own[-1:] = consumer.split(own[-1], math.prod(counts[at:]), exact=True)
-            digits.append(own)
-        (block, warp, repeat, lane, run) = zip(*digits, strict=True)
-        consumer.reorder(*block, *warp, *lane, repeat[0], run[0], repeat[1], run[1])
-        consumer.bind(consumer.fuse(*outer, *block), te.thread_axis("blockIdx.x"))
-        consumer.bind(thread := consumer.fuse(*warp, *lane), _X)
-        for axis in (*repeat, *run):
-            consumer.unroll(axis)
-        return thread
+    def _reduce(self, b: StageBuilder, warp: Warp, corner: Point, first: Expr, steps: Expr) -> list[Array]:
+        multiplier, tile, (term,) = self._multiplier, warp.tile, self._product.reduction.axes
+        shape = [multiplier.count(side, warp.lines(side)) for side in (0, 1)]
+        panels = [
+            Panel(b, side, lines, tile.depth, tile.stages, tile.threads)
+            for side, lines in zip(multiplier.sides, (tile.height, tile.width), strict=True)
+        ]
+        totals = accumulators(b, "total", self._starts, *shape)
+        lost = accumulators(b, "lost", self._starts, *shape) if self._is_long else []
+        corners = dict.fromkeys(panels, lambda start: {**corner, term: start})
+        with tiles.pipeline(b, warp, corners, first, steps) as (start, slot):
+            count = tile.depth // tile.slices
+            sums = accumulators(b, "part", self._starts, *shape) if lost else totals
+            rows, columns = (warp.share(side, panel, slot) for side, panel in enumerate(panels))
+            multiplier.multiply(
+                b, warp.thread, sums, rows, columns, Terms(warp.slice * count, count, {**corner, term: start})
+            )
+            if lost:
+                with b.unrolled(i=shape[0], j=shape[1]) as at:
+                    b.add_compensated(totals[0][at], lost[0][at], sums[0][at])
+        return totals
 
-    def _arrange_tile(
-        self, tile: te.Stage, rows: list[te.Axis], columns: list[te.Axis], term: te.Axis
-    ) -> te.Axis:
-        if self.instruction is not None or not _is_long_sum(tile.op.reduction):
-            tile.sum_block = None
-        depths, term = tile.split(term, self.shape.depth, exact=True)
-        fixed = [*rows[:2], rows[3], *columns[:2], columns[3]]
-        if self.instruction is None:
-            inner = [term, rows[2], rows[4], columns[2], columns[4]]
-            tile.reorder(*fixed, depths, *inner)
-            if isinstance(self.product, Int8Contraction):
-                tile.tensorize(inner.pop(), _dots(self.product.types, self.shape.columns[3]))
-        else:
-            steps, term = tile.split(term, _INSTRUCTION_DEPTH)
-            pairs, pair = tile.split(rows[2], 2)
-            inner = [steps, pairs, columns[2]]
-            tile.reorder(*fixed, rows[4], depths, *inner, pair, columns[4], term)
-            tile.tensorize(pair, self.instruction)
-        for axis in inner:
-            tile.unroll(axis)
-        return depths
+    def _join(self, b: StageBuilder, parts: Expr, partials: Sequence[Array]) -> None:
+        axes = self._product.stage.op.axis
+        with tiles.joining(b, parts, axes) as at:
+            totals = [array[0] for array in accumulators(b, "total", self._starts, 1)]
+            lost = accumulators(b, "lost", self._starts, 1) if self._is_long else []
+            with b.loop("part", parts) as part:
+                values = [array.merged(0)[part * total_extent(axes) + at] for array in partials]
+                if lost:
+                    b.add_compensated(totals[0], lost[0][0], values[0])
+                else:
+                    b.accumulate(totals, self._product.reduction.combiner, values)
+            tiles.finish(
+                b, self._gemm, list(point_at(axes, at).values()), tiles.results_of(self._product, totals)
+            )

@@ -41,7 +41,9 @@ from targets.codegen import (
     signature,
     translation_unit,
 )
+from targets.gpu.wide_access import ROLLED, WIDEST, itemsize, widen_accesses
 
+_POOL = "SHARED_POOL"  # No variable of a user's is given a name like a macro's.
 # For one thread. A driver for CPUs keeps a whole block's on one stack, so 16 times this is the most for all.
 _MOST_STACK = 256 << 10
 
@@ -72,6 +74,8 @@ def generate(
         _check(kernel, facts)
         _check_parameters(kernel, facts, dialect)
         kernel = _threads_outermost(kernel)
+        if dialect.words:
+            kernel = widen_accesses(kernel)
         index_type = "int32" if _fits_32_bits(kernel.body, kernel.known) else "int64"
         legal = legalize_kernel(kernel, has_float64="fp64" in facts.features)
         printer = (printer_for or KernelPrinter)(dialect, legal, index_type)
@@ -93,10 +97,25 @@ def _check(kernel: Kernel, facts: Facts) -> None:
         )
     if (block := _block(kernel)) is not None:
         check_block(kernel.label, block, facts)
-    check_memory(kernel.label, "shared memory", bytes_in(kernel, "shared"), facts.max_shared_memory_per_block)
+    limit = max(facts.max_shared_memory_per_block, facts.max_shared_memory_on_request)
+    check_memory(kernel.label, "shared memory", shared_layout(kernel)[1], limit)
     threads = facts.max_num_threads if block is None else max(math.prod(block), 1)
     stack = min(_MOST_STACK, 16 * _MOST_STACK // threads)
     check_memory(kernel.label, "stack in each thread", bytes_in(kernel, "local"), stack)
+
+
+def shared_layout(kernel: Kernel) -> tuple[dict[Buffer, int], int]:
+    """The offset of each shared buffer, and the bytes of all. Those of different phases overlap."""
+    found = {
+        x.buffer: x.phase
+        for x in statements(kernel.body)
+        if isinstance(x, Allocate) and x.buffer.scope == "shared"
+    }
+    offsets, ends = {}, {0: 0}
+    for buffer in sorted(found, key=found.__getitem__):
+        offsets[buffer] = start = -(-ends.get(found[buffer], ends[0]) // WIDEST) * WIDEST
+        ends[found[buffer]] = start + max(buffer.length, 1) * itemsize(buffer.dtype)
+    return offsets, max(ends.values())
 
 
 def _check_parameters(kernel: Kernel, facts: Facts, dialect: GpuDialect) -> None:
@@ -182,6 +201,9 @@ class KernelPrinter(Printer):
     def __init__(self, dialect: GpuDialect, kernel: Kernel, index_type: str) -> None:
         super().__init__(dialect, index_type=index_type)
         self.kernel = kernel
+        self._offsets, self.shared_bytes = shared_layout(kernel)
+        self.is_pooled = any(isinstance(statement, Allocate) and statement.phase for statement in kernel.body)
+        """Whether the shared arrays are parts of one, which `pool` declares."""
 
     def function(self) -> str:
         """The text of the whole kernel."""
@@ -206,14 +228,30 @@ class KernelPrinter(Printer):
             x, y, z = (max(extent, 1) for extent in block)
             entry = dialect.entry.format(threads=max(math.prod(block), 1), x=x, y=y, z=z)
         head = signature(f"{entry} {kernel.name}", parameters)
-        return "\n".join(braced(head, [*preface, *self.body()]))
+        return "\n".join(braced(head, [*preface, *([self.pool()] if self.is_pooled else []), *self.body()]))
 
     def body(self) -> list[str]:
         """The lines inside its braces."""
         return self.block(name_values(self.kernel).body)
 
+    def pool(self) -> str:
+        """The declaration of `shared_bytes` bytes of shared memory, under the name ``SHARED_POOL``."""
+        return self.dialect.arrays["shared"].format(f"char {_POOL}[{self.shared_bytes}]") + ";"
+
+    def statement(self, statement: Statement) -> list[str]:
+        """The lines of one statement."""
+        match statement:
+            case Allocate(buffer) if self.is_pooled and buffer in self._offsets:
+                pointer = self.pointer(buffer, is_written=True)
+                return [
+                    f"{pointer}{self.names.declare(buffer)} = ({pointer})({_POOL} + {self._offsets[buffer]});"
+                ]
+        return super().statement(statement)
+
     def loop(self, loop: For) -> list[str]:
         """The lines of a loop. One that is bound to threads becomes a variable."""
+        if loop.kind == ROLLED:
+            return ["#pragma unroll 1", *super().loop(loop)]
         if not loop.is_bound:
             return super().loop(loop)
         index, extent = self.dialect.indices[loop.kind], self.kernel.threads[loop.kind]

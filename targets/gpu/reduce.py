@@ -5,16 +5,22 @@ from schedules.analysis import (
     RaggedReduction,
     ReductionChain,
     access_pattern,
+    distance_along,
     fuse_reduction_axes,
     has_fixed_ranges,
     is_inner_reduction,
+    low_estimate,
     match_chain,
     match_ragged,
     split_reduction,
+    total_extent,
     trip_count,
 )
 from schedules.loops import Const
 from targets import facts
+from targets.gpu import resident_rows
+from targets.gpu.tiling import WARP, cores, power_of_two
+from targets.gpu.wide_access import widest_run
 
 _THREADS = 256
 _TERMS_A_THREAD = 4  # Their loads are in flight together.
@@ -33,7 +39,8 @@ def arrange(s: te.Schedule, out: te.Tensor) -> None:
     leader = chain.reductions[0]
     along = is_inner_reduction(s, leader)
     if (part := _part(chain, along=along)) is None:
-        (_rows if along else _columns)(s, chain)
+        if not (along and resident_rows.arrange(s, consumer)):
+            (_rows if along else _columns)(s, chain)
     elif consumer.op.reduction is not None:
         outermost, *inner = fuse_reduction_axes(s, consumer)
         for step in split_reduction(s, consumer, outermost, max(part // trip_count(inner), 1), along=along):
@@ -43,7 +50,7 @@ def arrange(s: te.Schedule, out: te.Tensor) -> None:
 def _ragged(stage: te.Stage, ragged: RaggedReduction) -> None:
     """A few threads share each row, so that they read its terms together."""
     held, limits = 8 * len(stage.op.body), facts()
-    most = _power_of_two(min(_THREADS, limits.max_num_threads, limits.max_shared_memory_per_block // held))
+    most = power_of_two(min(_THREADS, limits.max_num_threads, limits.max_shared_memory_per_block // held))
     threads = knob("threads a row", [min(count, most) for count in (_RAGGED_THREADS, 4, 8, 32)])
     blocks, row = stage.split(stage.fuse(*stage.op.axis), most // threads, exact=True)
     stage.bind(blocks, _BLOCK)
@@ -63,17 +70,21 @@ def _part(chain: ReductionChain, *, along: bool) -> int | None:
         is_few = rows < 32 and (varies or terms >= 2 * _PART)
         is_few |= fixed * _THREADS < _ENOUGH_THREADS and terms >= 8 * _PART
         return max(_PART, terms // 2048) if is_few else None
-    wanted = _ENOUGH_THREADS * 2 // max(rows, 1)
-    return max(terms // wanted, 32) if wanted >= 4 and terms >= 256 else None
+    wanted = _ENOUGH_THREADS * 4 // max(rows, 1)
+    return max(terms // wanted, 32) if wanted >= 8 and terms >= 256 else None
 
 
 def _rows(s: te.Schedule, chain: ReductionChain) -> None:
     consumer, limits = chain.consumer, facts()
+    runs = {stage: _run(s, stage) for stage in chain.reductions}
     loops = {stage: fuse_reduction_axes(s, stage) for stage in chain.reductions}
     length = max(trip_count(own[-1:]) for own in loops.values())
+    run = min(runs.values())
     held = sum(dtypes.bits(dtypes.widened(value.dtype)) // 8 for stage in loops for value in stage.op.body)
-    most = _power_of_two(min(_THREADS, limits.max_num_threads, limits.max_shared_memory_per_block // held))
-    wanted = min(max(_power_of_two(length // _TERMS_A_THREAD), min(_power_of_two(length), 32)), most)
+    most = power_of_two(min(_THREADS, limits.max_num_threads, limits.max_shared_memory_per_block // held))
+    wanted = min(
+        max(power_of_two(length // (_TERMS_A_THREAD * run)), min(power_of_two(length // run), WARP)), most
+    )
     if any(own[-1].extent.variables for own in loops.values() if own):
         wanted = min(128, most)
     others = [count for count in (32, 64, 128, 256) if count <= min(most, length)]
@@ -83,21 +94,35 @@ def _rows(s: te.Schedule, chain: ReductionChain) -> None:
     axes = pattern.in_memory_order(consumer.op.axis)
     consumer.reorder(*sorted(axes, key=within.__contains__))
     rows = consumer.fuse(*(axis for axis in axes if axis not in within))
-    blocks, row = consumer.split(
-        rows, min(most // threads, _power_of_two(2 * trip_count([rows]) - 1)), exact=True
-    )
+    spare = power_of_two(
+        low_estimate(rows.extent) // cores()
+    )  # Rows share a block only if there are enough blocks.
+    blocks, row = consumer.split(rows, min(most // threads, max(spare, WARP // threads)), exact=True)
     consumer.bind(blocks, _BLOCK)
     consumer.bind(row, _Y)
     if within:
-        _share(consumer, consumer.fuse(*(axis for axis in axes if axis in within)), threads)
+        along = [axis for axis in axes if axis in within]
+        _share(consumer, consumer.fuse(*along), threads, widest_run(s, consumer, along))
     for stage, own in loops.items():
         if own and not (stage is consumer and within):
-            _share(stage, own[-1], threads)
+            _share(stage, own[-1], threads, runs[stage])
     for member in chain.members:
         member.compute_at(consumer, row)
 
 
-def _share(stage: te.Stage, loop: te.Axis, threads: int) -> None:
+def _run(s: te.Schedule, stage: te.Stage) -> int:
+    """How many neighbouring terms a thread takes at once."""
+    pattern, axes = access_pattern(s, stage), stage.op.reduce_axis
+    if not (axes and pattern.reads and has_fixed_ranges(stage)):
+        return 1
+    run = widest_run(s, stage, [min(axes, key=lambda axis: distance_along(pattern, axis))])
+    return run if trip_count(axes) >= 4 * run else 1
+
+
+def _share(stage: te.Stage, loop: te.Axis, threads: int, run: int) -> None:
+    if run > 1:
+        loop, lane = stage.split(loop, run, exact=True)
+        stage.unroll(lane)
     rest, thread = stage.split(loop, threads, exact=True)
     stage.bind(thread, _X)
     if trip_count([rest]) > 1:
@@ -108,17 +133,23 @@ def _columns(s: te.Schedule, chain: ReductionChain) -> None:
     consumer, within = chain.consumer, set(chain.within_row(chain.consumer))
     axes = access_pattern(s, consumer).in_memory_order(consumer.op.axis)
     consumer.reorder(*sorted(axes, key=within.__contains__))
-    threads = knob("threads", [min(count, facts().max_num_threads) for count in (128, 64, 256)])
-    blocks, thread = consumer.split(consumer.fuse(*(axis for axis in axes if axis not in within)), threads)
+    outer = [axis for axis in axes if axis not in within]
+    count = low_estimate(total_extent(outer))
+    usual = min(max(power_of_two(count // cores()), WARP), 128)
+    threads = knob("threads", [min(each, facts().max_num_threads) for each in (usual, 64, 128, 256)])
+    is_many = count >= _ENOUGH_THREADS and not chain.members and has_fixed_ranges(consumer)
+    lanes: list[te.Axis] = []
+    if is_many and (run := widest_run(s, consumer, outer[-1:])) > 1:
+        outer[-1], *lanes = consumer.split(outer[-1], run, exact=True)
+    blocks, thread = consumer.split(consumer.fuse(*outer), threads)
     consumer.bind(blocks, _BLOCK)
     consumer.bind(thread, _X)
     for stage in chain.reductions:
         if has_fixed_ranges(stage) and (loops := fuse_reduction_axes(s, stage)):
             stage.unroll(stage.split(loops[-1], _TERMS_A_THREAD)[1])
+    for lane in lanes:
+        leaves = consumer.leaf_iter_vars
+        consumer.reorder(*leaves[[x is lane for x in leaves].index(True) + 1 :], lane)
+        consumer.unroll(lane)
     for member in chain.members:
         member.compute_at(consumer, thread)
-
-
-def _power_of_two(number: int) -> int:
-    """The greatest that is no greater."""
-    return 1 << max(number, 1).bit_length() - 1

@@ -71,3 +71,6 @@ $INLINE $T widen_int_$t(int x) { return upsample(x >> 31, (uint)x); }
 //: zero f32 +rusticl
 // llvmpipe takes `x * 0` for 0 and `x + 0` for `x`, whatever `x` is, unless it cannot see that the zero is one.
 $INLINE $T zero_$t(void) { return as_float((uint)(get_group_id(2) >> 20)); }
+
+//: misalignment u32
+$INLINE $T misalignment_$t(const __global void *at) { return (size_t)at % 16; }

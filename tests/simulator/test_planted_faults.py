@@ -55,7 +55,7 @@ def counting(size):
     return built(definition, lambda x: x + np.arange(size), [(1,)], ["float32"])
 
 
-SIDES = [(70, 75), (75, 90)]
+SIDES = [(70, 272), (272, 96)]
 product = built(topi.matmul, np.matmul, SIDES, ["float32"] * 2)
 product_of_halves = built(topi.matmul, np.matmul, SIDES, ["float16"] * 2)
 product_of_bytes = built(lambda a, b: topi.matmul(a, b, dtype="int32"), np.matmul, SIDES, ["uint8", "int8"])
@@ -63,15 +63,16 @@ softmax = built(topi.softmax, lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=T
 row_sums = built(lambda x: topi.sum(x, axis=1), lambda x: x.sum(1), [(40, 4000)], ["float32"])
 
 WRONG_NUMBERS = {
-    "no barrier before a tile is refilled": (product, r"(term_outer\+\+\) \{\s*)__syncthreads\(\);", r"\1"),
+    "no barrier before a tile is refilled": (product, r"(copies\d_u32\(\);\s*)__syncthreads\(\);", r"\1"),
+    "no wait for an asynchronous copy": (product_of_halves, r"await_copies\d_u32\(\);", ""),
     "no barrier in a row's sum": (row_sums, r"__syncthreads\(\);", ""),
     "an element that is never written": (counting(1000), "< 1000", "< 999"),
     "another shuffle": (softmax, "__shfl_xor_sync", "__shfl_down_sync"),
-    "the signs of dp4a swapped": (product_of_bytes, "dp4a.u32.s32", "dp4a.s32.u32"),
+    "the signs of mma swapped": (product_of_bytes, "s32.u8.s8.s32", "s32.s8.u8.s32"),
     "the fragments of mma swapped": (
         product_of_halves,
-        r"upper\[0\], lower\[0\], upper\[4\]",
-        "upper[0], upper[4], lower[0]",
+        r'"r"\(a\[1\]\), "r"\(a\[2\]\)',
+        '"r"(a[2]), "r"(a[1])',
     ),
 }
 
@@ -87,7 +88,7 @@ def test_a_fault_in_a_kernel_gives_wrong_numbers(fault):
 @pytest.mark.parametrize("size", [1000, 1152], ids=["within a block of the pool", "at the end of one"])
 def test_a_store_past_the_end_is_reported(size, capfd):
     assert counting(size)()
-    with edited(f"< {size}", f"< {size + 1}"), pytest.raises(targets.DeviceError, match="IllegalAddress"):
+    with edited(r"\] = ", " + 1] = "), pytest.raises(targets.DeviceError, match="IllegalAddress"):
         counting(size)()
     assert "an address outside every array" in capfd.readouterr().err
 

@@ -2,6 +2,7 @@
 
 import itertools
 
+import attrs
 import numpy as np
 import pytest
 
@@ -100,11 +101,14 @@ def test_opencl_is_exact_plainly_and_with_the_schedule_of_a_dot_instruction():
 def test_cuda_compiles_dp4a(types, spelling):
     inputs = [te.placeholder((256, 256), each) for each in types]
     graph = topi.capture(topi.operator(correlation), *inputs)
-    assert spelling in topi.compile(graph, "cuda -arch=sm_80").report().kernels[0].source
+    assert spelling in topi.compile(graph, "cuda -arch=sm_75").report().kernels[0].source
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("types", SIGNS)
-def test_dp4a_on_a_card(types):
-    with Target("cuda"):
-        assert "dp4a" in source_if_exact(topi.operator(correlation), types)
+@pytest.mark.parametrize("instruction", ["mma", "dp4a"])
+def test_each_instruction_on_a_card(types, instruction):
+    known = targets.facts("cuda")
+    known = known if instruction == "mma" else attrs.evolve(known, features=known.features - {"mma"})
+    with Target("cuda"), targets.get_facts.scoped("cuda", lambda _: known):
+        assert instruction in source_if_exact(topi.operator(correlation), types)

@@ -62,10 +62,12 @@ def test_older_cards_and_wider_types_do_without(arch, dtype):
     assert "mma" not in built(matmul(32, 32, 32, dtype), f"cuda -arch={arch}").source
 
 
-@pytest.mark.nvrtc
+@pytest.mark.cuda
 @pytest.mark.parametrize(("m", "n"), [(8, 64), (200, 2), (200, 3)])
-def test_a_side_too_short_for_a_warps_tile_does_without(m, n):
-    assert "mma" not in built(matmul(m, n, 16, "float16"), "cuda -arch=sm_80").source
+def test_a_side_that_is_shorter_than_a_warps_tile_is_padded(m, n):
+    args = matmul(m, n, 16, "float16")
+    with Target("cuda"):
+        assert "mma" in check(schedule_auto(args[-1]), args).source
 
 
 @pytest.mark.cuda
@@ -128,8 +130,9 @@ def calls(block, values):
 @pytest.mark.parametrize("case", [*CASES, (4000, 4001, 70), (9, 40, 16), (40, 9, 16)], ids=str)
 def test_a_whole_warp_reaches_each_instruction_with_the_rows_and_columns_that_it_assumes(case):
     args = CASES[case]("float16") if case in CASES else matmul(*case, "float16")
-    with Target("cuda -arch=sm_80"):
-        kernel = lower(schedule_auto(args[-1]), args, warp_size=32).kernels[-1]
+    with Target("cuda -arch=sm_80"), matrix_instruction.scoped("cuda", stand_in):
+        kernels = lower(schedule_auto(args[-1]), args, warp_size=32).kernels
+    kernel = next(x for x in kernels if " by " in x.label and evaluate(x.extents[0], SIZES[0]))
     count = int(kernel.threads["threadIdx.x"])
     assert count % 32 == 0 and kernel.threads.keys() == {"blockIdx.x", "threadIdx.x"}
     sizes = {**SIZES[0], **{size: evaluate(value, SIZES[0]) for size, value in kernel.derived.items()}}

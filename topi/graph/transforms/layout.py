@@ -26,7 +26,7 @@ def choose_layouts(graph: Graph) -> Graph:
     """Puts a convolution's channels last where vectors can run along them, and passes that on to its readers."""
     bindings = {member: binding_of(member) for node in graph.nodes for member in calls_of(node)}
     flat, moves = attrs.evolve(graph, nodes=tuple(bindings)), functools.cache(_moves)
-    has_vectors = facts().vector_bytes > 0
+    has_vectors = facts().vector_bytes > 0 or facts().max_num_threads > 1  # A GPU's are its wide loads.
     orders = {value: _order(value) for value in graph.inputs if value.strides is not None}
     row_major = _bound_for_outputs(flat, bindings)
     for node, binding in bindings.items():

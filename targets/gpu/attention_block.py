@@ -1,0 +1,283 @@
+"""One block of streamed attention, in which each warp has whole rows.
+
+A warp multiplies its rows by a step's keys, updates their reductions, and multiplies the weights by the step's values.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import attrs
+
+from schedules import te
+from schedules.analysis import Gemm, KeyPass, RowReduction, Stream, ceil_div, point_at
+from schedules.loops import (
+    TRUE,
+    ZERO,
+    Array,
+    Expr,
+    Load,
+    StageBuilder,
+    Var,
+    cast,
+    constant,
+    select,
+    substitute,
+)
+from targets import facts
+from targets.gpu import tiles
+from targets.gpu.multipliers import Fragments, Multiplier, Terms
+from targets.gpu.panels import Panel
+from targets.gpu.tiles import Staging, Warp, accumulators
+from targets.gpu.wide_access import itemsize
+
+Totals = Mapping[Var, Expr]
+
+
+@attrs.frozen(eq=False)
+class Attention:
+    """A stream whose two contractions have been rewritten as products of matrices."""
+
+    stream: Stream
+    gemm: Gemm
+    """That of the second."""
+    first: Multiplier
+    last: Multiplier
+    features: int
+    """The terms of the first, with their padding."""
+
+    def finish(self, b: StageBuilder, at: Sequence[Expr], totals: Totals) -> None:
+        """Stores one result, given the last pass's totals and the results of those before it."""
+        stream = self.stream
+        known = {**totals, **_results(stream.passes[-1], totals)}
+        held = {tensor: known[name] for tensor, name in stream.statistics.items()}
+        mixed = tiles.results_of(self.last.product, [known[stream.product.results[0]]])
+        tiles.finish(b, self.gemm, at, held | mixed)
+
+
+def finite(greatest: Expr) -> Expr:
+    return select(greatest == -math.inf, constant(0, greatest.dtype), greatest)
+
+
+def _results(own: KeyPass, totals: Totals) -> dict[Var, Expr]:
+    """Those of a pass's reductions. Only the maximum has started from its initial value."""
+    known: dict[Var, Expr] = {}
+    for reduction in own.with_maximum:
+        found: Sequence[Expr] = [totals[name] for name in reduction.results]
+        if reduction.rides:
+            found = [
+                select(substitute(reduction.is_void, known), constant(math.nan, found[0].dtype), found[0])
+            ]
+        if reduction is not own.maximum:
+            found = tiles.from_initial(reduction.combiner, reduction.initial, found)
+        known |= {name: cast(value, name.dtype) for name, value in zip(reduction.results, found, strict=True)}
+    return known
+
+
+@attrs.frozen(eq=False)
+class _Step:
+    """What a thread holds of one step's keys."""
+
+    start: Expr
+    slot: Expr
+    scores: Array
+    powers: dict[Var, Array] = attrs.field(factory=dict)
+
+
+class AttentionBlock:
+    def __init__(self, attention: Attention, b: StageBuilder, warp: Warp, block: Expr, parts: Expr) -> None:
+        self._attention, self._b, self._warp, self._parts, tile = attention, b, warp, parts, warp.tile
+        self._stream, self._first, self._last = attention.stream, attention.first, attention.last
+        self._scoring = Warp(attrs.evolve(tile, width=tile.depth), warp.thread)
+        self._rows, self._keys = self._first.count(0, warp.lines(0)), self._first.count(1, tile.depth)
+        down = b.size("tiles", ceil_div(attention.gemm.m, tile.height), 1)
+        self._part, self._batch = block % parts, block // parts // down
+        # The last rows come first, since a causal mask leaves them the most work.
+        self._top = (down - 1 - block // parts % down) * tile.height
+        self._known: dict[Var, Array] = {}
+        """For each of the thread's rows, the results of the passes so far."""
+        self._panels = [
+            Panel(b, side, lines, depth, stages, tile.threads)
+            for side, lines, depth, stages in (
+                (self._first.sides[0], tile.height, attention.features, 1),
+                (self._first.sides[1], tile.depth, attention.features, tile.stages),
+                (self._last.sides[1], tile.width, tile.depth, tile.stages),
+            )
+        ]
+
+    def write(self, partials: Mapping[Var, Array], room: int) -> None:
+        """`partials` take the totals if there are several parts. `room` is the bytes of the panels."""
+        b, warp, (*earlier, last) = self._b, self._warp, self._stream.passes
+        with self._panels[0].filling(warp.thread, ZERO, self._corner(self._first, ZERO, ZERO), TRUE):
+            tiles.commit_copies(b)
+        for own in earlier:
+            totals = self._take_pass(own)
+            self._known |= {name: b.local(name.name, name.dtype, self._rows) for name in totals}
+            with b.unrolled(i=self._rows) as (i,):
+                for name, value in _results(own, {name: array[i] for name, array in totals.items()}).items():
+                    self._known[name][i] = value
+        totals, (mixed,) = self._take_pass(last), self._stream.product.results
+        sums, by_row = totals.pop(mixed), dict[Var, Array]()
+        for name, array in (totals | self._known).items():
+            by_row[name] = b.shared(f"{name.name}.rows", array.dtype, warp.tile.height)
+            with b.when(self._first.lane(1, warp.thread) == 0), b.unrolled(i=self._rows) as (i,):
+                by_row[name][warp.line(self._first, 0, i)] = array[i]
+        corner, staging = (
+            self._corner(self._last, ZERO, ZERO),
+            Staging(b, self._attention.gemm, self._last, warp, room),
+        )
+        batch = [corner[axis] for axis in self._last.product.stage.op.axis[:-2]]
+        with staging.passes([sums]) as top:
+            with b.when(self._parts == 1), staging.results(corner, top) as (row, column, (total,)):
+                found = {name: array[row - self._top] for name, array in by_row.items()}
+                self._attention.finish(b, [*batch, row, column], {**found, mixed: total})
+            if partials:
+                with b.when(self._parts > 1), staging.results(corner, top) as (row, column, (total,)):
+                    partials[mixed][self._part, self._batch, row, column] = total
+                    with b.when(column == 0):
+                        for name, array in by_row.items():
+                            partials[name][self._part, self._batch, row, 0] = array[row - self._top]
+
+    def _corner(self, multiplier: Multiplier, column: Expr, term: Expr) -> dict[Expr, Expr]:
+        op = multiplier.product.stage.op
+        *outer, rows, columns = op.axis
+        return {**point_at(outer, self._batch), rows: self._top, columns: column, op.reduce_axis[0]: term}
+
+    def _take_pass(self, own: KeyPass) -> dict[Var, Array]:
+        """Gives the totals of each of the thread's rows, and in the last pass its part of the second product."""
+        b, warp, first, last, product = self._b, self._warp, self._first, self._last, self._stream.product
+        (rows, keys, values), totals = self._panels, dict[Var, Array]()
+        for reduction in own.with_maximum:
+            starts = tiles.identities(reduction.combiner)
+            starts = [cast(reduction.initial[0], starts[0].dtype)] if reduction is own.maximum else starts
+            shape = [self._rows, last.count(1, warp.tile.width)] if reduction is product else [self._rows]
+            totals |= zip(
+                reduction.results, accumulators(b, reduction.results[0].name, starts, *shape), strict=True
+            )
+        of_rows = [reduction for reduction in own.reductions if reduction is not product]
+        has_product = len(of_rows) < len(own.reductions)
+        corners = {keys: functools.partial(self._corner, first, term=ZERO)}
+        corners |= {values: functools.partial(self._corner, last, ZERO)} if has_product else {}
+        start = self._corner(last, ZERO, ZERO)
+        span = tiles.live_steps(b, last.product.stage, start, warp.tile.depth, self._part, self._parts)
+        with tiles.pipeline(b, warp, corners, *span) as (key, slot):
+            nothing = tiles.identities(first.product.reduction.combiner)
+            step = _Step(key, slot, accumulators(b, "scores", nothing, self._rows, self._keys)[0])
+            shares = warp.share(0, rows, ZERO), self._scoring.share(1, keys, slot)
+            terms = Terms(ZERO, self._attention.features, self._corner(first, key, ZERO))
+            first.multiply(b, warp.thread, [step.scores], *shares, terms)
+            self._raise_maximum(own, step, totals)
+            for reduction in of_rows:
+                with self._scores(step, [*reduction.terms, reduction.where]) as (
+                    i,
+                    _,
+                    is_key,
+                    (*found, holds),
+                ):
+                    self._join(
+                        [totals[name][i] for name in reduction.results], reduction, found, is_key & holds
+                    )
+            if has_product:
+                self._mix(step, totals[product.results[0]])
+        for reduction in of_rows:
+            self._join_lanes([totals[name] for name in reduction.results], reduction.combiner)
+        return totals
+
+    @contextlib.contextmanager
+    def _scores(self, step: _Step, values: Sequence[Expr]) -> Iterator[tuple[Expr, Expr, Expr, list[Expr]]]:
+        """Gives the two indices of each of the thread's scores, whether it has a key, and `values` there."""
+        b, stream, gemm, first = self._b, self._stream, self._attention.gemm, self._first
+        run, stage = first.run(1, self._scoring.lines(1)), stream.first.stage
+        with b.unrolled(i=self._rows, j=self._keys // run, lane=run) as (i, j, lane):
+            j = j * run + lane
+            row, key = self._top + self._warp.line(first, 0, i), step.start + self._scoring.line(first, 1, j)
+            point = point_at(gemm.batch, self._batch) | point_at(gemm.rows, row) | {stream.key: key}
+            own = {axis: point[stream.axes[axis]] if axis in stream.axes else ZERO for axis in stage.op.axis}
+            is_inside, held = (
+                (row < gemm.m) & (key < gemm.k),
+                tiles.results_of(first.product, [step.scores[i, j]]),
+            )
+            (point[stream.score],) = b.evaluate(stage, stage.op.body, own, where=is_inside, held=held)
+            point |= {name: array[i] for name, array in self._known.items()}
+            point |= {name: array[i, j] for name, array in step.powers.items()}
+            yield i, j, key < gemm.k, b.evaluate(stream.last.stage, values, point, where=is_inside)
+
+    def _join(
+        self, totals: Sequence[Load], reduction: RowReduction, values: Sequence[Expr], holds: Expr
+    ) -> None:
+        pairs = zip(values, tiles.identities(reduction.combiner), strict=True)
+        self._b.accumulate(
+            totals, reduction.combiner, [select(holds, cast(x, none.dtype), none) for x, none in pairs]
+        )
+
+    def _raise_maximum(self, own: KeyPass, step: _Step, totals: Mapping[Var, Array]) -> None:
+        """Takes in the step's scores, scales down what rides on the maximum, and finds the step's powers."""
+        if (maximum := own.maximum) is None or own.power is None:
+            return
+        b, greatest = self._b, totals[maximum.results[0]]
+        before = b.local("before", greatest.dtype, self._rows)
+        powers = b.local("powers", greatest.dtype, self._rows, self._keys)
+        with b.unrolled(i=self._rows) as (i,):
+            before[i] = greatest[i]
+        with self._scores(step, [*maximum.terms, maximum.where]) as (i, j, is_key, (value, holds)):
+            powers[i, j] = value
+            self._join([greatest[i]], maximum, [powers[i, j]], is_key & holds)
+        self._join_lanes([greatest], maximum.combiner)
+        # Halves cannot tell the quicker function's error.
+        exp = (lambda x: te.exp2(x * math.log2(math.e))) if isinstance(self._last, Fragments) else te.exp
+        with b.unrolled(i=self._rows) as (i,):
+            base = b.let("base", finite(greatest[i]))
+            scale = b.let("scale", exp(before[i] - base))
+            for array in (totals[each.results[0]] for each in own.reductions if each.rides):
+                with b.unrolled(j=int(array.merged(0).shape[0]) // self._rows) as (j,):
+                    at = (i, j)[: len(array.shape)]
+                    array[at] = array[at] * scale
+            with b.unrolled(j=self._keys) as (j,):
+                powers[i, j] = exp(powers[i, j] - base)
+        step.powers[own.power] = powers
+
+    def _mix(self, step: _Step, sums: Array) -> None:
+        """Adds the step's values, by their weights."""
+        b, warp, last, tile = self._b, self._warp, self._last, self._warp.tile
+        values, terms = warp.share(1, self._panels[2], step.slot), self._stream.product.terms
+        if isinstance(last, Fragments):
+            weights = b.local("weights", "float32", self._rows, self._keys)
+            with self._scores(step, terms) as (i, j, is_key, (weight,)):
+                weights[i, j] = select(is_key, cast(weight, "float32"), constant(0, "float32"))
+            last.multiply_registers(b, warp.thread, sums, weights, values)
+            return
+        panel = Panel(b, last.sides[0], tile.height, tile.depth, 1, tile.threads)
+        with self._scores(step, terms) as (i, j, is_key, (weight,)):
+            (array,), at = (
+                panel.arrays,
+                (0, warp.line(self._first, 0, i), self._scoring.line(self._first, 1, j)),
+            )
+            array[at] = select(is_key, cast(weight, array.dtype), constant(0, array.dtype))
+        b.barrier()
+        corner = self._corner(last, ZERO, step.start)
+        last.multiply(
+            b, warp.thread, [sums], warp.share(0, panel, ZERO), values, Terms(ZERO, tile.depth, corner)
+        )
+
+    def _join_lanes(self, arrays: Sequence[Array], combiner: te.Combiner) -> None:
+        """Leaves each thread with the totals of all that share its rows."""
+        b, thread, across = self._b, self._warp.thread, self._first.lanes[1]
+        if "shuffle" in facts().features and all(itemsize(array.dtype) >= 4 for array in arrays):
+            with b.unrolled(i=self._rows) as (i,):
+                for distance in (1 << shift for shift in range(across.bit_length() - 1)):
+                    b.accumulate(
+                        [x[i] for x in arrays], combiner, [b.shuffle(x[i], distance) for x in arrays]
+                    )
+            return
+        posted = [b.shared("lanes", x.dtype, self._rows, self._warp.tile.threads, phase=1) for x in arrays]
+        first = thread // across * across
+        with b.unrolled(i=self._rows) as (i,):
+            for array, own in zip(posted, arrays, strict=True):
+                array[i, thread] = own[i]
+        b.barrier()
+        with b.unrolled(i=self._rows) as (i,):
+            for array, own in zip(posted, arrays, strict=True):
+                own[i] = array[i, first]
+            with b.loop("lane", across, "unrolled", start=1) as lane:
+                b.accumulate([x[i] for x in arrays], combiner, [x[i, first + lane] for x in posted])

@@ -1,0 +1,100 @@
+"""Attention whose keys stream past its rows, in many spellings, against the reference."""
+
+import numpy as np
+import pytest
+
+import targets
+import topi
+from genericfunc import Target
+from schedules import dtypes, schedule_auto, te
+from targets.gpu import attention
+from tests.schedules.generic.test_strips import MASKED, built_in, drawn, kernel_smoothing
+from tests.schedules.running import shape_of
+
+
+def built(function, *shapes, dtype="float32"):
+    inputs = [te.placeholder(shape, dtype) for shape in shapes]
+    out = function(*inputs)
+    kernel = targets.build(schedule_auto(out), [*inputs, out])
+    plain = targets.build(te.create_schedule(out), [*inputs, out], "reference")
+
+    def check(*arrays, sizes=None, tolerance=1e-4):
+        found, expected = (np.empty(shape_of(out, sizes or {}), dtypes.to_numpy(out.dtype)) for _ in range(2))
+        kernel(*arrays, found), plain(*arrays, expected)
+        np.testing.assert_allclose(found.astype(float), expected.astype(float), rtol=tolerance)
+
+    return kernel._executable.program, kernel.source, check
+
+
+def holds_scores(program, count):
+    return any(buffer.length >= count for buffer in program.temporaries)
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_masked_keys_are_skipped_and_hide_no_nan(gpu, name, monkeypatch):
+    monkeypatch.setattr(attention, "_WORTH_SKIPPING", 0)
+    q, k, v = drawn(2, 130, 130, 8, 8)
+    k, v = k[:1], v[:1]
+    program, _, check = built(MASKED[name], q.shape, k.shape, v.shape)
+    assert not holds_scores(program, 130 * 130)
+    for spoiled, value in ((q, 0.5), (q, -3e10), (k, np.nan), (v, np.inf)):
+        kept, spoiled[0, 100, 3] = spoiled[0, 100, 3], value
+        check(q, k, v)
+        spoiled[0, 100, 3] = kept
+
+
+def rounded_weights(q, k, v):
+    return topi.matmul(topi.softmax(topi.matmul(q, topi.matrix_transpose(k))), v)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("attend", "dtype", "sizes"),
+    [
+        (topi.scaled_dot_product_attention, "float16", (2, 70, 100, 40, 24)),
+        (built_in, "bfloat16", (2, 70, 70, 32, 32)),
+        (rounded_weights, "float16", (2, 20, 90, 16, 16)),
+    ],
+    ids=["plain", "causal", "rounded_weights"],
+)
+def test_halves_take_the_tensor_cores_twice(attend, dtype, sizes):
+    arrays = [each.astype(dtypes.to_numpy(dtype)) for each in drawn(*sizes)]
+    with Target("cuda"):
+        program, source, check = built(attend, *(each.shape for each in arrays), dtype=dtype)
+    assert len(program.kernels) == 1 and f"pack_{dtype}" in source
+    check(*arrays, tolerance=2**-7 if dtype == "bfloat16" else 2**-9)
+
+
+def test_few_rows_share_the_keys_among_blocks(gpu):
+    queries, keys = te.var("queries"), te.var("keys")
+    shapes = (2, queries, 16), (2, keys, 16), (2, keys, 16)
+    program, _, check = built(topi.scaled_dot_product_attention, *shapes)
+    assert program.kernels[-1].label.endswith("parts")
+    for rows, length in ((1, 1500), (3, 0), (40, 50)):
+        q, k, v = drawn(2, rows, length, 16, 16)
+        check(20 * q, k, v, sizes={queries: rows, keys: length})
+
+
+def test_any_row_reductions_take_as_many_passes_as_they_need(gpu):
+    def rescaled(q, k, v):
+        scores = topi.matmul(q, topi.matrix_transpose(k))
+        return topi.matmul(topi.softmax(topi.divide(scores, topi.mean(scores, axis=-1, keepdims=True))), v)
+
+    for attend in (kernel_smoothing, rescaled):
+        arrays = drawn(2, 30, 70, 9, 20)
+        program, _, check = built(attend, *(each.shape for each in arrays))
+        assert len(program.kernels) == 1
+        check(*arrays)
+
+
+@pytest.mark.opencl
+def test_no_thread_races_another(oclgrind):
+    script = """
+from tests.targets.gpu.test_attention import *
+with Target("opencl"):
+    arrays = drawn(2, 9, 70, 8, 8)
+    program, _, check = built(built_in, *(each.shape for each in arrays))
+    assert len(program.kernels) == 1
+    check(*arrays)
+"""
+    assert oclgrind(script) == ""
