@@ -50,7 +50,7 @@ from schedules.analysis.running_totals import Accumulator, match_accumulator
 from schedules.analysis.scan import Scan, ScanReader, match_scan
 from schedules.analysis.scatter import Scatter, match_scatter
 from schedules.analysis.stencil import Stencil, Window, match_stencil, unroll_reduction
-from schedules.analysis.strips import Strips, dependents_of, match_strips
+from schedules.analysis.strips import Strips, dependents_of, match_one_row, match_strips
 from schedules.analysis.window import is_separable, pack_along, separate_window, shared_reads, sliding_taps
 from schedules.ir.cost import arithmetic_cycles, cost, estimate, low_estimate
 from schedules.te.totals import compensated_step
@@ -102,6 +102,7 @@ __all__ = [
     "match_accumulator",
     "match_chain",
     "match_contraction",
+    "match_one_row",
     "match_pipelines",
     "match_ragged",
     "match_scan",

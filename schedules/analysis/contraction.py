@@ -98,7 +98,7 @@ class Contraction:
                 ranks[split.outer], ranks[split.inner] = (place, 0), (place, 1)
         order = sorted(loops, key=lambda axis: ranks[loops[axis]])
         sides = ([axis for axis in order if axis in set(side)] for side in self.sides)
-        rows, columns = sorted(sides, key=lambda side: ranks[loops[side[-1]]])
+        rows, columns = sorted(sides, key=lambda side: ranks[loops[side[-1]]] if side else (-1, 0))
         return Epilogue(stage, {axis: loops[axis] for axis in order}, rows, columns, pattern)
 
     def absorb_inputs(self, side: Sequence[Axis], other: Sequence[Axis]) -> "Contraction":
@@ -142,10 +142,11 @@ class Contraction:
         return select(has_terms, product_of([Factor(total), *self.scale], total.dtype), total)
 
 
-def match_contraction(schedule: Schedule, stage: Stage) -> Contraction | None:
+def match_contraction(schedule: Schedule, stage: Stage, *, of_one_row: bool = False) -> Contraction | None:
     """The contraction that `stage` computes; None if it is not one, or has been given a directive.
 
     The generic schedules first bring other spellings, such as masks and gathers, to the form that this takes.
+    With `of_one_row`, a side may be axes of length 1.
     """
     reduction = stage.op.reduction if is_unscheduled(stage) else None
     if reduction is None or not reduction.axes or not has_fixed_ranges(stage):
@@ -160,7 +161,7 @@ def match_contraction(schedule: Schedule, stage: Stage) -> Contraction | None:
         return None
     if _indices_from_data(sources) - own:  # An inlined stage's checks would be lost.
         return None
-    outputs = [axis for axis in stage.op.axis[stage.block_rank :] if axis.extent is not ONE]
+    outputs = [axis for axis in stage.op.axis[stage.block_rank :] if of_one_row or axis.extent is not ONE]
     if (sides := sides_of(outputs, reduction.axes, sources)) is None:
         return None
     # An operand is computed for every point, so no condition outside it may be what keeps it in bounds.

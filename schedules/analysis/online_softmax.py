@@ -107,7 +107,7 @@ class _UnfitError(Exception):
     """Its arguments are the reason and the advice."""
 
 
-def match_stream(first: Contraction, strips: Strips) -> Stream | None:
+def match_stream(first: Contraction, strips: Strips, *, in_one_pass: bool = False) -> Stream | None:
     """It inlines the elementwise stages between the contractions. With None, those are left as they were."""
     schedule = first.schedule
     after = {strips.last.stage, *dependents_of(schedule, strips.last.stage)}
@@ -116,7 +116,7 @@ def match_stream(first: Contraction, strips: Strips) -> Stream | None:
     for stage in stored:
         stage.compute_inline()
     try:
-        return _stream(first, strips, [stage for stage in between if not stage.is_inlined])
+        return _stream(first, strips, [stage for stage in between if not stage.is_inlined], in_one_pass)
     except _UnfitError as unfit:
         for stage in stored:
             stage.compute_root()
@@ -125,16 +125,17 @@ def match_stream(first: Contraction, strips: Strips) -> Stream | None:
         return None
 
 
-def _stream(first: Contraction, strips: Strips, between: Sequence[Stage]) -> Stream:
+def _stream(first: Contraction, strips: Strips, between: Sequence[Stage], in_one_pass: bool) -> Stream:
     schedule, (scores, *others) = first.schedule, first.stage.destinations
-    if others or (last := match_contraction(schedule, strips.last.stage)) is None:
+    is_lone = strips.last_rows.extent is ONE
+    if others or (last := match_contraction(schedule, strips.last.stage, of_one_row=is_lone)) is None:
         raise _UnfitError(
             "its scores are a tuple, or are gathered", "Store what is gathered in an array of its own."
         )
     last = last.without_invariants(numbers_too=True)
     rows, columns = sorted(last.sides, key=lambda side: strips.last_rows not in set(side))
     axes = _axes_of(first, last.sources)
-    sides = [{axes[axis] for axis in side} for side in first.sides]
+    sides = [{axes[axis] for axis in side if axis in axes} for side in first.sides]
     keys = [axis for axis in last.reduction.axes if axis.extent is not ONE]
     if (
         len(keys) != 1
@@ -201,6 +202,11 @@ def _stream(first: Contraction, strips: Strips, between: Sequence[Stage]) -> Str
     )
     reductions.append(RowReduction((mixed,), last.reduction.combiner, weights, TRUE, (zero,)))
 
+    if len(passes := _passes(reductions)) > 1 and in_one_pass:
+        raise _UnfitError(
+            "its few rows would each pass all the keys more than once", "Give it more rows at a time."
+        )
+
     inside, readers = [first.stage, *between], readers_of(schedule)
     epilogue = last.epilogue()
     allowed = {*inside, last.stage, epilogue.stage}
@@ -214,7 +220,7 @@ def _stream(first: Contraction, strips: Strips, between: Sequence[Stage]) -> Str
         .absorb_inputs(*first.sides[::-1])
         .without_invariants(numbers_too=True)
     )
-    return Stream(first, last, epilogue, axes, keys[0], score, _passes(reductions), statistics, inside)
+    return Stream(first, last, epilogue, axes, keys[0], score, passes, statistics, inside)
 
 
 def _axes_of(first: Contraction, values: Sequence[Expr]) -> dict[Axis, Axis]:

@@ -10,12 +10,12 @@ import attrs
 
 from schedules.analysis.access import trip_count
 from schedules.analysis.axes import total_extent
-from schedules.analysis.contraction import Contraction
+from schedules.analysis.contraction import Contraction, match_contraction
 from schedules.analysis.dataflow import StageGraph, Vertex, downstream
 from schedules.analysis.reduction import RowAxes, has_fixed_ranges, is_unscheduled, long_axes, row_axes
 from schedules.ir import dtypes
 from schedules.ir.cost import low_estimate
-from schedules.ir.expr import Axis
+from schedules.ir.expr import ONE, Axis
 from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Refusal, Stage
 
@@ -78,6 +78,20 @@ def match_strips(first: Contraction) -> Strips | None:
     return found
 
 
+def match_one_row(schedule: Schedule) -> tuple[Contraction, Strips] | None:
+    """As `match_strips`, for the first pair of products that have a single row each, as for one query."""
+    vertices = StageGraph.of(schedule).vertices
+    thin = [
+        vertex for vertex in vertices if vertex.pattern.is_reduction and vertex.pattern.contraction is None
+    ]
+    for pattern in (vertex.pattern for vertex in thin):
+        pattern.contraction = match_contraction(schedule, pattern.stage, of_one_row=True)
+    for vertex in thin:
+        if (first := vertex.pattern.contraction) and isinstance(found := strips_from(vertex), Strips):
+            return first, found
+    return None
+
+
 def strips_from(start: Vertex) -> Strips | Refusal | None:
     """A refusal, if the two contractions are there and much memory is at stake."""
     first, vertices, products, has_met = start.pattern.contraction, [start], list[Vertex](), False
@@ -97,7 +111,7 @@ def strips_from(start: Vertex) -> Strips | Refusal | None:
     depth += min(low_estimate(total_extent(side)) for side in last.sides)
     is_large = keys >= 2 * depth and trip_count(long_axes(first.stage)) >= _MANY_SCORES
     reduces = any(vertex.pattern.is_reduction and not vertex.pattern.contraction for vertex in vertices)
-    is_batched = len(long_axes(last.stage)) > sum(map(len, last.sides))
+    is_batched = _is_batched(last)
     # Unless each has operands of its own, they are more likely two layers, whose weights want more rows at once.
     if not reduces and not (is_large and (is_batched or keys >= 8 * depth)):
         return None
@@ -105,6 +119,10 @@ def strips_from(start: Vertex) -> Strips | Refusal | None:
     if found is not None:
         return found if is_large or _pays(first, found) else None
     return _refusal(first, vertices, has_met=has_met) if is_large and reduces else None
+
+
+def _is_batched(product: Contraction) -> bool:
+    return not {*product.sides[0], *product.sides[1]}.issuperset(long_axes(product.stage))
 
 
 def _along_rows(
@@ -116,7 +134,11 @@ def _along_rows(
         if (own := _traced(vertices, product, kept)) is None:
             continue
         found = own[vertices[0]]
-        if any(found[row] in set(side) <= set(found.values()) for side in first.sides):
+        if row.extent is ONE:  # Broadcasting reads it at 0, so it cannot be traced.
+            lone = [side for side in first.sides if total_extent(side) is ONE]
+            found = {row: lone[0][-1], **found} if lone and len(found) == len(kept) else {row: row}
+        picked = {*found.values(), *(axis for axis in first.stage.op.axis if axis.extent is ONE)}
+        if any(found[row] in set(side) <= picked for side in first.sides):
             picking = {vertex.pattern.stage: set(axes.values()) for vertex, axes in own.items()}
             return Strips(last, found[row], row, picking, vertices)
     return None
@@ -157,8 +179,7 @@ def _pays(first: Contraction, strips: Strips) -> bool:
         operands = product.operands(side, product.sides[side is product.sides[0]])
         if operands and product.is_constant(operands):
             return False
-    is_batched = len(long_axes(last.stage)) > sum(map(len, last.sides))
-    if is_batched or any(axis.extent.variables for axis in last.reduction.axes):
+    if _is_batched(last) or any(axis.extent.variables for axis in last.reduction.axes):
         return True
     depth = sum(low_estimate(total_extent(axes)) for axes in (first.reduction.axes, columns))
     return depth <= max(_SHALLOW, low_estimate(strips.last_rows.extent))

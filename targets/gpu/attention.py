@@ -110,9 +110,13 @@ def arrange(first: Contraction, strips: Strips) -> bool:
     reductions = (stage.op.reduction for stage in strips.row_axes if stage is not first.stage)
     statistics = sum(itemsize(x.dtype) for each in reductions if each is not None for x in each.combiner.left)
     heads = _Heads(int(lengths[0]), int(lengths[1]), _widest(first, strips.last), False, statistics)
-    if not heads.tiles() or (stream := match_stream(first, strips)) is None:
+    keys, results = (
+        low_estimate(total_extent(x)) for x in (strips.last.reduction.axes, strips.last.stage.op.axis)
+    )
+    must_split = keys > 4 * _SHORTEST_PART and results < 4 * tiling.cores() * heads.outputs
+    if not heads.tiles() or (stream := match_stream(first, strips, in_one_pass=must_split)) is None:
         return False
-    scores, gemm = _as_gemms(stream, strips.last_rows)
+    scores, gemm = _as_gemms(stream, strips)
     halves = attrs.evolve(heads, itemsize=2, is_matrix=True)
     heads = halves if _may_round_weights(stream, gemm) and halves.tiles() else heads
     variants = _variants(heads.tiles(), gemm, may_split=len(stream.passes) == 1)
@@ -133,11 +137,12 @@ def _widest(*products: Contraction) -> int:
     return max(sum(itemsize(storable(operand).dtype) for operand in side) for side in sides)
 
 
-def _as_gemms(stream: Stream, row: te.Axis) -> tuple[Gemm, Gemm]:
+def _as_gemms(stream: Stream, strips: Strips) -> tuple[Gemm, Gemm]:
     """The two contractions, with the same batch and rows. Heads with the same keys and few rows share a tile."""
     first, last, back = stream.first, stream.last, {axis: origin for origin, axis in stream.axes.items()}
+    back[row := strips.last_rows] = strips.first_rows
     own, columns = sorted(last.sides, key=lambda side: row not in set(side))
-    shared = {stream.axes[axis] for side in first.sides for axis in side}
+    shared = {axis for axis, origin in back.items() if origin in {*first.sides[0], *first.sides[1]}}
     rows = [axis for axis in own if axis in shared] if trip_count([row]) <= _FEW_ROWS else [row]
     gemm = Gemm(last, stream.epilogue, rows, columns)
     loops = {back[axis]: back[axis] for axis in (*gemm.batch, *rows, stream.key)}
@@ -157,7 +162,7 @@ def _is_worth_skipping(stream: Stream, gemm: Gemm) -> bool:
     scores = (estimate if is_positional else low_estimate)(
         total_extent([*gemm.batch, *gemm.rows, stream.key])
     )
-    return len(gemm.rows) == 1 and scores >= _WORTH_SKIPPING
+    return len(gemm.rows) == 1 and gemm.m is not ONE and scores >= _WORTH_SKIPPING
 
 
 def _may_round_weights(stream: Stream, gemm: Gemm) -> bool:

@@ -9,8 +9,10 @@ from schedules.analysis import (
     fuse_reduction_axes,
     has_fixed_ranges,
     is_inner_reduction,
+    is_unscheduled,
     low_estimate,
     match_chain,
+    match_one_row,
     match_ragged,
     split_reduction,
     total_extent,
@@ -18,7 +20,7 @@ from schedules.analysis import (
 )
 from schedules.loops import Const
 from targets import facts
-from targets.gpu import resident_rows
+from targets.gpu import attention, resident_rows
 from targets.gpu.tiling import WARP, cores, power_of_two
 from targets.gpu.wide_access import widest_run
 
@@ -32,6 +34,10 @@ _BLOCK, _X, _Y = map(te.thread_axis, ("blockIdx.x", "threadIdx.x", "threadIdx.y"
 
 def arrange(s: te.Schedule, out: te.Tensor) -> None:
     consumer = s[out]
+    # A product of one row is no contraction to the other hooks, but two of them can still be attention.
+    has_several = sum(is_unscheduled(stage) and stage.op.reduction is not None for stage in s.stages) > 2
+    if has_several and (found := match_one_row(s)) and attention.arrange(*found) and consumer.is_arranged:
+        return
     chain = match_chain(s, consumer)
     if (ragged := match_ragged(chain)) is not None and ragged.is_shared:
         _ragged(consumer, ragged)

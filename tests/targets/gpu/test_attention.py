@@ -75,6 +75,14 @@ def test_few_rows_share_the_keys_among_blocks(gpu):
         check(20 * q, k, v, sizes={queries: rows, keys: length})
 
 
+@pytest.mark.parametrize("attend", [topi.scaled_dot_product_attention, rounded_weights])
+def test_one_query_shares_its_keys_among_blocks(gpu, attend):
+    arrays = drawn(3, 1, 1100, 16, 24)
+    program, _, check = built(attend, *(each.shape for each in arrays))
+    assert [int(kernel.threads["blockIdx.x"]) for kernel in program.kernels] == [12, 3]
+    check(*arrays)
+
+
 def test_any_row_reductions_take_as_many_passes_as_they_need(gpu):
     def rescaled(q, k, v):
         scores = topi.matmul(q, topi.matrix_transpose(k))
