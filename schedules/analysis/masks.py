@@ -128,6 +128,10 @@ class Tables:
             select(is_live, cast(own, dtype), other) for own, other in zip((start, stop), empty, strict=True)
         ]
         first, last = self.add(f"{self.stage.op.name}.span", _hull(ends, reduced))
+        if dtype == "int32":  # Clamping changes nothing, and proves that a GPU's indices fit in 32 bits.
+            first, last = (
+                apply("minimum", apply("maximum", own, empty[1]), empty[0]) for own in (first, last)
+            )
         return as_index(first, "A span"), as_index(last, "A span")
 
 

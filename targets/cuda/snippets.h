@@ -118,3 +118,11 @@ $INLINE void ${NAME}_$t(void *to, uint4 x) {
   asm volatile("st.$space.v4.b32 [%0], {%1, %2, %3, %4};"
       :: "$kind"($address(to)), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w) : "memory");
 }
+
+//: quick_exp2 f32
+// For results that become halves, which cannot hold the denormals that it flushes.
+$INLINE $T quick_exp2_$t($T x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+
+//: quick_maximum f32
+// Of two zeros it may give either.
+$INLINE $T quick_maximum_$t($T a, $T b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }

@@ -90,7 +90,7 @@ class _Heads:
             )  # For each row, and each of the threads that share it.
             registers = rows * (width + tile.depth) * size // (4 * WARP)
             has_room = needed <= tiling.shared_budget() and registers <= _MOST_ACCUMULATORS
-            return has_room and tile.threads <= limits.max_num_threads
+            return has_room and tile.depth >= rows and tile.threads <= limits.max_num_threads
 
         options = ([Tile(rows * n, width, keys, (n, 1), 1, 2) for keys in (64, 32, 16)] for rows, n in shapes)
         return [tile for own in options if (tile := next(filter(fits, own), None)) is not None]

@@ -16,6 +16,7 @@ from schedules.loops import (
     TRUE,
     ZERO,
     Array,
+    Call,
     Expr,
     Load,
     StageBuilder,
@@ -58,6 +59,10 @@ class Attention:
 
 def finite(greatest: Expr) -> Expr:
     return select(greatest == -math.inf, constant(0, greatest.dtype), greatest)
+
+
+def _quick_exp(x: Expr) -> Expr:
+    return Call("quick_exp2", "float32", (x * math.log2(math.e),))
 
 
 def _results(own: KeyPass, totals: Totals) -> dict[Var, Expr]:
@@ -215,7 +220,14 @@ class AttentionBlock:
         """Takes in the step's scores, scales down what rides on the maximum, and finds the step's powers."""
         if (maximum := own.maximum) is None or own.power is None:
             return
-        b, greatest = self._b, totals[maximum.results[0]]
+        b, greatest, exp = self._b, totals[maximum.results[0]], te.exp
+        if isinstance(self._last, Fragments) and greatest.dtype == "float32":
+            # Beside the matrix instruction these are most of the work, and halves cannot tell the quick ones' errors.
+            larger = Call("quick_maximum", "float32", (*maximum.combiner.left, *maximum.combiner.right))
+            maximum, exp = (
+                attrs.evolve(maximum, combiner=attrs.evolve(maximum.combiner, results=(larger,))),
+                _quick_exp,
+            )
         before = b.local("before", greatest.dtype, self._rows)
         powers = b.local("powers", greatest.dtype, self._rows, self._keys)
         with b.unrolled(i=self._rows) as (i,):
@@ -224,8 +236,6 @@ class AttentionBlock:
             powers[i, j] = value
             self._join([greatest[i]], maximum, [powers[i, j]], is_key & holds)
         self._join_lanes([greatest], maximum.combiner)
-        # Halves cannot tell the quicker function's error.
-        exp = (lambda x: te.exp2(x * math.log2(math.e))) if isinstance(self._last, Fragments) else te.exp
         with b.unrolled(i=self._rows) as (i,):
             base = b.let("base", finite(greatest[i]))
             scale = b.let("scale", exp(before[i] - base))
