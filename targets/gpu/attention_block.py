@@ -6,7 +6,7 @@ A warp multiplies its rows by a step's keys, updates their reductions, and multi
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import attrs
 
@@ -220,7 +220,8 @@ class AttentionBlock:
         """Takes in the step's scores, scales down what rides on the maximum, and finds the step's powers."""
         if (maximum := own.maximum) is None or own.power is None:
             return
-        b, greatest, exp = self._b, totals[maximum.results[0]], te.exp
+        b, greatest = self._b, totals[maximum.results[0]]
+        exp: Callable[[Expr], Expr] = te.exp
         if isinstance(self._last, Fragments) and greatest.dtype == "float32":
             # Beside the matrix instruction these are most of the work, and halves cannot tell the quick ones' errors.
             larger = Call("quick_maximum", "float32", (*maximum.combiner.left, *maximum.combiner.right))
