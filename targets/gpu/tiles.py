@@ -100,7 +100,8 @@ def live_steps(
     for _, *ends in stage.op.spans:
         start, end = b.evaluate(stage, ends, corner)
         first, stop = te.maximum(first, start // depth), te.minimum(stop, ceil_div(end, depth))
-    return first, stop - first
+    # A pipeline of fewer than none would skip its first trip, which awaits the copies that were started before it.
+    return first, te.maximum(stop - first, 0)
 
 
 def commit_copies(b: StageBuilder) -> None:

@@ -1,5 +1,5 @@
 // Asynchronous copies into shared memory. Each is as early and as late as it may be: its destination is poisoned when
-// it is issued, and its data lands only at the wait that covers it.
+// it is issued and at each barrier, and its data lands only at the wait that covers it.
 #include <stdlib.h>
 #include <string.h>
 
@@ -17,6 +17,10 @@ void start_copy(void *to, u64 from, u32 size, u32 source_size, u32 site) {
 
 void commit_copies(void) { SELF->copies.groups++; }
 
+void poison_copies(const Copies *copies) {
+  for (u32 at = 0; at < copies->count; at++) memset(copies->pending[at].to, POISON, copies->pending[at].size);
+}
+
 void wait_for_copies(u32 groups_left) {
   Copies *copies = &SELF->copies;
   u32 landed = 0;
@@ -26,8 +30,6 @@ void wait_for_copies(u32 groups_left) {
     if (copy->source_size) memcpy(copy->to, copy->from, copy->source_size);
   }
   copies->count -= landed;
-  for (u32 at = 0; at < copies->count; at++) {
-    Copy copy = copies->pending[at] = copies->pending[at + landed];
-    memset(copy.to, POISON, copy.size);  // Again, in case an earlier one has just landed there.
-  }
+  for (u32 at = 0; at < copies->count; at++) copies->pending[at] = copies->pending[at + landed];
+  poison_copies(copies);  // Again, in case an earlier one has just landed there.
 }

@@ -35,5 +35,8 @@ typedef struct Fiber {
 // Waits until the whole warp is at this instruction and `joint` has run, and gives the lane's posted words.
 const u32 *act_jointly(void (*joint)(Fiber *warp), u32 site);
 
+// Spoils the destinations of the copies that have not been waited for, since they may land at any time.
+void poison_copies(const Copies *copies);
+
 // Adds the accesses that were noted to the tallies. They are all of one warp, whose lanes have ended or are at a barrier.
 void count_requests(void);

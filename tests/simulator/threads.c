@@ -206,6 +206,7 @@ static int release_barrier(u32 count) {
     if (site && site != fiber->site) report("threads wait at different barriers");
     site = fiber->site;
     fiber->state = READY;
+    poison_copies(&fiber->copies);
   }
   return site != 0;
 }

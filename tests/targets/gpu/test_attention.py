@@ -83,6 +83,15 @@ def test_one_query_shares_its_keys_among_blocks(gpu, attend):
     check(*arrays)
 
 
+@pytest.mark.cuda
+def test_a_part_with_no_keys_still_awaits_its_rows():
+    arrays = drawn(1, 2, 2600, 16, 16)  # Ten parts of five steps, of which there are 41.
+    with Target("cuda"):
+        program, _, check = built(topi.scaled_dot_product_attention, *(each.shape for each in arrays))
+    assert program.kernels[-1].label.endswith("parts")
+    check(*arrays)
+
+
 def test_any_row_reductions_take_as_many_passes_as_they_need(gpu):
     def rescaled(q, k, v):
         scores = topi.matmul(q, topi.matrix_transpose(k))
