@@ -278,7 +278,9 @@ def needs_order(stage: Stage) -> bool:
     if combiner.is_additive:
         return False
     types = [variable.dtype for variable in combiner.left]
-    pairs = itertools.product([(0, 1), (1, 1), (1, 0)], repeat=len(types))
+    # With 0 for its identity, only 1 and 2 show an order. A tuple's quotients of those might round differently.
+    samples = [(0, 1), (1, 1), (1, 0), *([(1, 2)] if len(types) == 1 and types != ["bool"] else [])]
+    pairs = itertools.product(samples, repeat=len(types))
     for sample in itertools.islice(pairs, 81):
         a, b = (list(map(constant, side, types)) for side in zip(*sample, strict=True))
         results = zip(combiner.join(a, b), combiner.join(b, a), strict=True)

@@ -76,6 +76,13 @@ def test_a_chain_reads_its_row_once(gpu, shape):
     assert kernel.label.endswith("rows")
 
 
+def test_the_last_term_that_is_not_zero_is_found_in_order(gpu):
+    x, k = te.placeholder((37, 100), name="x"), te.reduce_axis((0, 100))
+    latest = te.comm_reducer(lambda a, b: te.if_then_else(b != 0, b, a), lambda dtype: te.const(0, dtype))
+    last = te.compute((37,), lambda i: latest(x[i, k], k))
+    right([x, te.compute(x.shape, lambda i, j: x[i, j] - last[i])])
+
+
 @pytest.mark.simulator
 @pytest.mark.parametrize(
     "function", [topi.softmax, lambda x: topi.sum(x, axis=0), lambda x: topi.add(x.T, x)]
