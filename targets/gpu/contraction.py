@@ -60,7 +60,8 @@ def arrange(s: te.Schedule, out: te.Tensor) -> None:
 def _is_long_sum(multiplier: Multiplier) -> bool:
     """Whether staying exact is worth two more sets of accumulators, and so a smaller tile."""
     reduction = multiplier.product.reduction
-    is_float_sum = reduction.combiner.is_sum and dtypes.is_float(reduction.dtype)
+    combiner = reduction.combiner
+    is_float_sum = combiner.is_additive and all(dtypes.is_float(total.dtype) for total in combiner.left)
     is_scalar = isinstance(multiplier, Scalars)
     return is_scalar and is_float_sum and may_exceed(total_extent(reduction.axes), _LONGEST_PLAIN_SUM)
 
@@ -156,7 +157,8 @@ class _Kernels:
             )
             if lost:
                 with b.unrolled(i=shape[0], j=shape[1]) as at:
-                    b.add_compensated(totals[0][at], lost[0][at], sums[0][at])
+                    for total, error, part in zip(totals, lost, sums, strict=True):
+                        b.add_compensated(total[at], error[at], part[at])
         return totals
 
     def _join(self, b: StageBuilder, parts: Expr, partials: Sequence[Array]) -> None:
@@ -167,7 +169,8 @@ class _Kernels:
             with b.loop("part", parts) as part:
                 values = [array.merged(0)[part * total_extent(axes) + at] for array in partials]
                 if lost:
-                    b.add_compensated(totals[0], lost[0][0], values[0])
+                    for total, error, value in zip(totals, lost, values, strict=True):
+                        b.add_compensated(total, error[0], value)
                 else:
                     b.accumulate(totals, self._product.reduction.combiner, values)
             tiles.finish(

@@ -165,7 +165,7 @@ def _shapes(height: int, width: int, demands: Demands) -> Iterator[Tile]:
         (2, 2),
     ):
         depth = demands.rates.step * steps * slices
-        depth = min(depth, max(256 // max(demands.itemsizes), demands.rates.step * slices))
+        depth = min(depth, max(power_of_two(256 // max(demands.itemsizes)), demands.rates.step * slices))
         staging = slices * warp_height * (width + 16) * demands.result_bytes
         if max(stages * demands.bytes_a_stage(height, width, depth), staging) <= shared_budget():
             yield Tile(height, width, depth, warps, slices, stages)

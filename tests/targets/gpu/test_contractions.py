@@ -1,5 +1,8 @@
 """Tiled contractions: every tile, layout and instruction, against the reference."""
 
+import functools
+
+import attrs
 import numpy as np
 import pytest
 
@@ -73,6 +76,31 @@ def test_a_deep_product_is_cut_into_parts_that_are_joined_in_order(gpu):
     )
     best, place = te.compute((16, 17), lambda i, j: earliest((a[i, k] + b[k, j], k.astype("int32")), k))
     assert launches(check(schedule_auto([best, place]), [a, b, best, place]))[-1].endswith("parts")
+
+
+def test_a_side_may_have_three_operands(gpu):
+    *rows, b = (te.placeholder(shape) for shape in (*[(40, 100)] * 3, (100, 36)))
+    k = te.reduce_axis((0, 100))
+
+    def element(i, j):
+        return te.sum(functools.reduce(te.maximum, (a[i, k] for a in rows), b[k, j]), k)
+
+    right([*rows, b, te.compute((40, 36), element)])
+
+
+def test_each_of_several_long_sums_is_compensated(gpu):
+    depth, tenth = 1 << 15, np.float32(0.1)
+    a, b, k = te.placeholder((16, depth)), te.placeholder((depth, 16)), te.reduce_axis((0, depth))
+    both = te.comm_reducer(
+        lambda x, y: (x[0] + y[0], x[1] + y[1]), lambda *types: tuple(te.const(0, each) for each in types)
+    )
+    sums = te.compute((16, 16), lambda i, j: both((a[i, k] * b[k, j], a[i, k] + b[k, j]), k))
+    small = attrs.evolve(targets.facts(), cores=2)  # So that the parts are long.
+    with targets.get_facts.scoped(gpu.kind.name, lambda _: small):
+        kernel = targets.build(schedule_auto(sums), [a, b, *sums])
+    kernel(np.full(a.shape, tenth), np.full(b.shape, tenth), *(found := np.empty((2, 16, 16), "float32")))
+    for total, term in zip(found, (float(tenth) ** 2, 2 * float(tenth)), strict=True):
+        np.testing.assert_allclose(total, depth * term, rtol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
