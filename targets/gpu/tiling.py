@@ -17,7 +17,7 @@ from targets import facts
 
 WARP = 32
 _TYPICAL_CORES = 128  # Where no card is at hand.
-_MOST_SHARED = 110 << 10  # So that two blocks fit on one multiprocessor.
+_MOST_SHARED = 110 << 10
 _SHORTEST_PART = 128  # Terms.
 _MOST_VARIANTS = 3
 _WORTH_A_VARIANT = 1.3
@@ -52,9 +52,10 @@ def panel_bytes(lines: int, depth: int, size: int) -> int:
 
 
 def shared_budget() -> int:
-    """The bytes of shared memory that a block should keep to."""
+    """The bytes of shared memory that a block should keep to. Where there is much, two blocks are to fit."""
     limits = facts()
-    return min(max(limits.max_shared_memory_per_block, limits.max_shared_memory_on_request), _MOST_SHARED)
+    most = max(limits.max_shared_memory_per_block, limits.max_shared_memory_on_request)
+    return most if most <= _MOST_SHARED else min(most // 2 - 1024, _MOST_SHARED)
 
 
 @attrs.frozen
