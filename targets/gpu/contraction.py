@@ -14,6 +14,7 @@ from schedules.analysis import (
     Contraction,
     Gemm,
     ceil_div,
+    expanded,
     match_contraction,
     match_strips,
     may_exceed,
@@ -25,7 +26,7 @@ from schedules.analysis import (
 from schedules.loops import ONE, ZERO, Array, Const, Expr, StageBuilder, select
 from targets.gpu import attention, tiles, tiling
 from targets.gpu.multipliers import Multiplier, Scalars, Terms, multiplier_for
-from targets.gpu.operands import arranged_operands, with_padding_inlined
+from targets.gpu.operands import arranged_operands, inline_padding
 from targets.gpu.panels import Panel, storable
 from targets.gpu.tiles import MOST_BLOCKS, Point, Staging, Warp, accumulators
 from targets.gpu.tiling import Demands, Sizes, Variant
@@ -46,7 +47,8 @@ def arrange(s: te.Schedule, out: te.Tensor) -> None:
         return
     if not tiling.tiles_for(_least_demands(product)):
         return
-    product = with_padding_inlined(product)
+    inline_padding(s, product.stage)
+    product = attrs.evolve(product, sources=tuple(expanded(s, product.sources)))
     terms, reads = arranged_operands(product, epilogue := product.epilogue())
     gemm = Gemm(product, epilogue, terms=terms)
     tiled = tiles.as_matrices(product, gemm, reads, _MASKED_BLOCK)

@@ -6,8 +6,6 @@ each tap and each tile, and a model's weights are transposed only when it is com
 
 from collections.abc import Sequence
 
-import attrs
-
 from schedules import te
 from schedules.analysis import (
     Contraction,
@@ -29,16 +27,14 @@ _WORTH_A_PASS = 256  # The uses of each element.
 _WORTH_A_LAUNCH = 1 << 24  # Products.
 
 
-def with_padding_inlined(product: Contraction) -> Contraction:
-    """A padded image need not be stored: a copy to shared memory can write the zeros itself."""
-    s = product.schedule
+def inline_padding(s: te.Schedule, reader: te.Stage) -> None:
+    """A padded image need not be stored: on a GPU, testing each tap costs less than another pass over memory."""
     for stage, uses in readers_of(s).items():
-        is_own = {reader for reader, _ in uses} == {product.stage}
+        is_own = {reader for reader, _ in uses} == {reader}
         if is_own and is_unscheduled(stage) and stage.inlining_obstacle() is None and len(stage.op.body) == 1:
             conditions, inner = unpadded(expanded(s, stage.op.body)[0])
             if conditions and isinstance(inner, te.Read) and not reads_of(*inner.operands):
                 stage.compute_inline()
-    return attrs.evolve(product, sources=tuple(expanded(s, product.sources)))
 
 
 def arranged_operands(product: Contraction, epilogue: Epilogue) -> tuple[list[te.Axis], dict[Expr, Expr]]:

@@ -21,6 +21,7 @@ from schedules.analysis import (
 from schedules.loops import Const
 from targets import facts
 from targets.gpu import attention, resident_rows
+from targets.gpu.operands import inline_padding
 from targets.gpu.tiling import WARP, cores, power_of_two
 from targets.gpu.wide_access import widest_run
 
@@ -43,6 +44,7 @@ def arrange(s: te.Schedule, out: te.Tensor) -> None:
         _ragged(consumer, ragged)
         return
     leader = chain.reductions[0]
+    inline_padding(s, leader)
     along = is_inner_reduction(s, leader)
     if (part := _part(chain, along=along)) is None:
         if not (along and resident_rows.arrange(s, consumer)):
@@ -73,9 +75,10 @@ def _part(chain: ReductionChain, *, along: bool) -> int | None:
     varies = any(axis.extent.variables for axis in leader.op.reduce_axis)
     if along:
         fixed = trip_count([axis for axis in chain.rows if isinstance(axis.extent, Const)])
-        is_few = rows < 32 and (varies or terms >= 2 * _PART)
+        is_few = 2 * rows < cores() and (varies or terms >= 2 * _PART)
         is_few |= fixed * _THREADS < _ENOUGH_THREADS and terms >= 8 * _PART
-        return max(_PART, terms // 2048) if is_few else None
+        length = min(max(power_of_two(rows * terms // cores()), _PART // 8), _PART)
+        return max(length, terms // 2048) if is_few else None
     wanted = _ENOUGH_THREADS * 4 // max(rows, 1)
     return max(terms // wanted, 32) if wanted >= 8 and terms >= 256 else None
 

@@ -126,11 +126,22 @@ def _narrow(statement: Statement) -> Statement:
     statement = statement.with_blocks(lambda block: tuple(map(_narrow, block)))
     if not isinstance(statement, For):
         return statement
+    if statement.kind == ASYNC:
+        return attrs.evolve(statement, body=tuple(map(_unawaited, statement.body)), kind="unrolled")
     loads = (node for node in walk(*expressions(statement.body)) if isinstance(node, Load))
     stores = (each for each in statements(statement.body) if isinstance(each, Store))
     accesses: list[Load | Store] = [*loads, *stores]
     is_needed = any(x.buffer.scope == "local" and statement.variable in x.index.variables for x in accesses)
     return attrs.evolve(statement, kind="unrolled" if is_needed else ROLLED)
+
+
+def _unawaited(statement: Statement) -> Statement:
+    """An element of 4 or 8 bytes can be copied asynchronously by itself."""
+    match statement:
+        case Store(to, index, Load(source) as value) if itemsize(to.dtype) >= 4:
+            operands = Address(to, index), Address(source, value.index), value.mask
+            return Evaluate(Call(f"copy_async{itemsize(to.dtype)}", "uint32", operands), to)
+    return statement
 
 
 def _first(index: Expr, lane: Var) -> Polynomial | None:
