@@ -28,7 +28,7 @@ from schedules.loops import (
 )
 from targets import facts
 from targets.gpu import tiles
-from targets.gpu.multipliers import Fragments, Multiplier, Terms
+from targets.gpu.multipliers import Fragments, Multiplier, Scalars, Terms
 from targets.gpu.panels import Panel
 from targets.gpu.tiles import Staging, Warp, accumulators
 from targets.gpu.wide_access import itemsize
@@ -47,6 +47,12 @@ class Attention:
     last: Multiplier
     features: int
     """The terms of the first, with their padding."""
+
+    def __attrs_post_init__(self) -> None:
+        if isinstance(self.last, Scalars):
+            # The block writes the weights itself. They lie as the rows do, so that a thread has the same rows in both.
+            sides = self.last.sides
+            sides[0] = attrs.evolve(sides[0], by_terms=self.first.sides[0].by_terms, run=1)
 
     def finish(self, b: StageBuilder, at: Sequence[Expr], totals: Totals) -> None:
         """Stores one result, given the last pass's totals and the results of those before it."""
@@ -262,7 +268,7 @@ class AttentionBlock:
         with self._scores(step, terms) as (i, j, is_key, (weight,)):
             (array,), at = (
                 panel.arrays,
-                (0, warp.line(self._first, 0, i), self._scoring.line(self._first, 1, j)),
+                panel.at(ZERO, warp.line(self._first, 0, i), self._scoring.line(self._first, 1, j)),
             )
             array[at] = select(is_key, cast(weight, array.dtype), constant(0, array.dtype))
         b.barrier()

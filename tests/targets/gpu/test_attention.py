@@ -6,7 +6,7 @@ import pytest
 import targets
 import topi
 from genericfunc import Target
-from schedules import dtypes, schedule_auto, te
+from schedules import dtypes, knobs, schedule_auto, te
 from targets.gpu import attention
 from tests.schedules.generic.test_strips import MASKED, built_in, drawn, kernel_smoothing
 from tests.schedules.running import shape_of
@@ -90,6 +90,17 @@ def test_a_part_with_no_keys_still_awaits_its_rows():
         program, _, check = built(topi.scaled_dot_product_attention, *(each.shape for each in arrays))
     assert program.kernels[-1].label.endswith("parts")
     check(*arrays)
+
+
+def test_transposed_queries_rescale_their_own_rows(gpu):
+    def attend(q, k, v):
+        return topi.scaled_dot_product_attention(topi.matrix_transpose(q), k, v)
+
+    q, k, v = drawn(1, 64, 200, 8, 8)
+    with knobs.setting({"tile": "64x16x64 by 128"}) as settings:
+        _, _, check = built(attend, q.mT.shape, k.shape, v.shape)
+    assert settings.chosen == settings.wanted
+    check(np.ascontiguousarray(20 * q.mT), k, v)
 
 
 def test_any_row_reductions_take_as_many_passes_as_they_need(gpu):
