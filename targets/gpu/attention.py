@@ -40,7 +40,7 @@ from targets.gpu.multipliers import (
     unwidened,
 )
 from targets.gpu.panels import storable
-from targets.gpu.tiles import MOST_BLOCKS, Warp, accumulators
+from targets.gpu.tiles import MOST_BLOCKS, Warp
 from targets.gpu.tiling import WARP, Tile, Variant, panel_bytes
 from targets.gpu.wide_access import itemsize
 
@@ -62,6 +62,8 @@ class _Heads:
     """Whether the products take the matrix instruction."""
     statistics: int
     """The bytes of a row's reductions."""
+    is_long: bool
+    """Whether scalars compensate the sum over the keys."""
 
     def padded(self, length: int) -> int:
         multiple = 16 if self.is_matrix or length <= 16 else 32
@@ -85,10 +87,9 @@ class _Heads:
         def fits(tile: Tile) -> bool:
             rows = tile.height // tile.warps[0]
             needed = max(self.panel_bytes(tile), rows * (width + 16) * size)
-            needed += (
-                9 * self.statistics * tile.height
-            )  # For each row, and each of the threads that share it.
-            registers = rows * (width + tile.depth) * size // (4 * WARP)
+            # For each row, and each of the threads that share it.
+            needed += 9 * self.statistics * tile.height
+            registers = rows * (width * (3 if self.is_long else 1) + tile.depth) * size // (4 * WARP)
             has_room = needed <= tiling.shared_budget() and registers <= _MOST_ACCUMULATORS
             return has_room and tile.depth >= rows and tile.threads <= limits.max_num_threads
 
@@ -108,8 +109,11 @@ def arrange(first: Contraction, strips: Strips) -> bool:
             first.stage.refuse("streaming", reason, "Give the heads a fixed size within that.")
         return False
     reductions = (stage.op.reduction for stage in strips.row_axes if stage is not first.stage)
-    statistics = sum(itemsize(x.dtype) for each in reductions if each is not None for x in each.combiner.left)
-    heads = _Heads(int(lengths[0]), int(lengths[1]), _widest(first, strips.last), False, statistics)
+    totals = [total for each in reductions if each is not None for total in each.combiner.left]
+    # Each sum may also note that it has had a term.
+    statistics = sum(itemsize(total.dtype) + 4 for total in totals)
+    is_long = tiles.is_long_sum(strips.last.reduction.combiner, total_extent(strips.last.reduction.axes))
+    heads = _Heads(int(lengths[0]), int(lengths[1]), _widest(first, strips.last), False, statistics, is_long)
     keys, results = (
         low_estimate(total_extent(x)) for x in (strips.last.reduction.axes, strips.last.stage.op.axis)
     )
@@ -117,7 +121,7 @@ def arrange(first: Contraction, strips: Strips) -> bool:
     if not heads.tiles() or (stream := match_stream(first, strips, in_one_pass=must_split)) is None:
         return False
     scores, gemm = _as_gemms(stream, strips)
-    halves = attrs.evolve(heads, itemsize=2, is_matrix=True)
+    halves = attrs.evolve(heads, itemsize=2, is_matrix=True, is_long=False)
     heads = halves if _may_round_weights(stream, gemm) and halves.tiles() else heads
     variants = _variants(heads.tiles(), gemm, may_split=len(stream.passes) == 1)
     height = max(variant.tile.height for variant in variants)
@@ -184,11 +188,7 @@ def _may_round_weights(stream: Stream, gemm: Gemm) -> bool:
 
 def _multipliers(first: Contraction, last: Contraction, heads: _Heads) -> tuple[Multiplier, Multiplier]:
     if not heads.is_matrix:
-        second = Scalars(last)
-        second.sides[0] = attrs.evolve(
-            second.sides[0], by_terms=True, run=1
-        )  # The block writes the weights itself.
-        return Scalars(first), second
+        return Scalars(first), Scalars(last)
     pair = factors(last)
     assert pair is not None
     values = unwidened(pair[1])
@@ -243,14 +243,14 @@ def _join(attention: Attention, b: StageBuilder, parts: Expr, partials: Mapping[
     with tiles.joining(b, parts, axes) as at:
         totals: dict[Var, Expr] = {}
         for reduction in own.with_maximum:
-            sums = [array[0] for array in accumulators(b, "total", tiles.identities(reduction.combiner), 1)]
-            with b.loop("part", parts) as part:
+            total = attention.totals(b, own, reduction, 1)
+            with b.loop("part", parts) as part, total.step() as sums:
                 row = part * total_extent(axes[:-1]) + at // attention.gemm.n
                 place = part * total_extent(axes) + at if reduction is stream.product else row
                 values: list[Expr] = [partials[name].merged(0)[place] for name in reduction.results]
                 if reduction.rides and own.maximum is not None:
                     (greatest,) = own.maximum.results
                     values[0] *= te.exp(partials[greatest].merged(0)[row] - finite(totals[greatest]))
-                b.accumulate(sums, reduction.combiner, values)
-            totals |= zip(reduction.results, sums, strict=True)
+                b.accumulate([array[0] for array in sums], reduction.combiner, values)
+            totals |= zip(reduction.results, (array[0] for array in total.arrays), strict=True)
         attention.finish(b, list(point_at(axes, at).values()), totals)

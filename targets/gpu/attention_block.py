@@ -30,10 +30,10 @@ from targets import facts
 from targets.gpu import tiles
 from targets.gpu.multipliers import Fragments, Multiplier, Scalars, Terms
 from targets.gpu.panels import Panel
-from targets.gpu.tiles import Staging, Warp, accumulators
+from targets.gpu.tiles import Staging, Totals, Warp, accumulators
 from targets.gpu.wide_access import itemsize
 
-Totals = Mapping[Var, Expr]
+Known = Mapping[Var, Expr]
 
 
 @attrs.frozen(eq=False)
@@ -54,7 +54,14 @@ class Attention:
             sides = self.last.sides
             sides[0] = attrs.evolve(sides[0], by_terms=self.first.sides[0].by_terms, run=1)
 
-    def finish(self, b: StageBuilder, at: Sequence[Expr], totals: Totals) -> None:
+    def totals(self, b: StageBuilder, own: KeyPass, reduction: RowReduction, *shape: int) -> Totals:
+        """New accumulators for one of a pass's reductions."""
+        starts = tiles.identities(reduction.combiner)
+        starts = [cast(reduction.initial[0], starts[0].dtype)] if reduction is own.maximum else starts
+        is_long = isinstance(self.last, Scalars) and tiles.is_long_sum(reduction.combiner, self.gemm.k)
+        return Totals(b, reduction.results[0].name, starts, *shape, is_long=is_long)
+
+    def finish(self, b: StageBuilder, at: Sequence[Expr], totals: Known) -> None:
         """Stores one result, given the last pass's totals and the results of those before it."""
         stream = self.stream
         known = {**totals, **_results(stream.passes[-1], totals)}
@@ -71,7 +78,7 @@ def _quick_exp(x: Expr) -> Expr:
     return Call("quick_exp2", "float32", (x * math.log2(math.e),))
 
 
-def _results(own: KeyPass, totals: Totals) -> dict[Var, Expr]:
+def _results(own: KeyPass, totals: Known) -> dict[Var, Expr]:
     """Those of a pass's reductions. Only the maximum has started from its initial value."""
     known: dict[Var, Expr] = {}
     for reduction in own.with_maximum:
@@ -158,14 +165,10 @@ class AttentionBlock:
     def _take_pass(self, own: KeyPass) -> dict[Var, Array]:
         """Gives the totals of each of the thread's rows, and in the last pass its part of the second product."""
         b, warp, first, last, product = self._b, self._warp, self._first, self._last, self._stream.product
-        (rows, keys, values), totals = self._panels, dict[Var, Array]()
-        for reduction in own.with_maximum:
-            starts = tiles.identities(reduction.combiner)
-            starts = [cast(reduction.initial[0], starts[0].dtype)] if reduction is own.maximum else starts
-            shape = [self._rows, last.count(1, warp.tile.width)] if reduction is product else [self._rows]
-            totals |= zip(
-                reduction.results, accumulators(b, reduction.results[0].name, starts, *shape), strict=True
-            )
+        (rows, keys, values), totals = self._panels, dict[RowReduction, Totals]()
+        for each in own.with_maximum:
+            shape = [self._rows, last.count(1, warp.tile.width)] if each is product else [self._rows]
+            totals[each] = self._attention.totals(b, own, each, *shape)
         of_rows = [reduction for reduction in own.reductions if reduction is not product]
         has_product = len(of_rows) < len(own.reductions)
         corners = {keys: functools.partial(self._corner, first, term=ZERO)}
@@ -179,21 +182,16 @@ class AttentionBlock:
             terms = Terms(ZERO, self._attention.features, self._corner(first, key, ZERO))
             first.multiply(b, warp.thread, [step.scores], *shares, terms)
             self._raise_maximum(own, step, totals)
-            for reduction in of_rows:
-                with self._scores(step, [*reduction.terms, reduction.where]) as (
-                    i,
-                    _,
-                    is_key,
-                    (*found, holds),
-                ):
-                    self._join(
-                        [totals[name][i] for name in reduction.results], reduction, found, is_key & holds
-                    )
+            for each in of_rows:
+                with totals[each].step() as sums, self._scores(step, [*each.terms, each.where]) as score:
+                    i, _, is_key, (*found, holds) = score
+                    self._join([array[i] for array in sums], each, found, is_key & holds)
             if has_product:
-                self._mix(step, totals[product.results[0]])
-        for reduction in of_rows:
-            self._join_lanes([totals[name] for name in reduction.results], reduction.combiner)
-        return totals
+                with totals[product].step() as (mixed,):
+                    self._mix(step, mixed)
+        for each in of_rows:
+            self._join_lanes(totals[each].arrays, each.combiner)
+        return {name: x for each in totals for name, x in zip(each.results, totals[each].arrays, strict=True)}
 
     @contextlib.contextmanager
     def _scores(self, step: _Step, values: Sequence[Expr]) -> Iterator[tuple[Expr, Expr, Expr, list[Expr]]]:
@@ -222,11 +220,12 @@ class AttentionBlock:
             totals, reduction.combiner, [select(holds, cast(x, none.dtype), none) for x, none in pairs]
         )
 
-    def _raise_maximum(self, own: KeyPass, step: _Step, totals: Mapping[Var, Array]) -> None:
+    def _raise_maximum(self, own: KeyPass, step: _Step, totals: Mapping[RowReduction, Totals]) -> None:
         """Takes in the step's scores, scales down what rides on the maximum, and finds the step's powers."""
         if (maximum := own.maximum) is None or own.power is None:
             return
-        b, greatest = self._b, totals[maximum.results[0]]
+        b, (greatest,) = self._b, totals[maximum].arrays
+        riders = [totals[each] for each in own.reductions if each.rides]
         exp: Callable[[Expr], Expr] = te.exp
         if isinstance(self._last, Fragments) and greatest.dtype == "float32":
             # Beside the matrix instruction these are most of the work, and halves cannot tell the quick ones' errors.
@@ -246,7 +245,7 @@ class AttentionBlock:
         with b.unrolled(i=self._rows) as (i,):
             base = b.let("base", finite(greatest[i]))
             scale = b.let("scale", exp(before[i] - base))
-            for array in (totals[each.results[0]] for each in own.reductions if each.rides):
+            for array in (array for rider in riders for array in (*rider.arrays, *rider.lost)):
                 with b.unrolled(j=int(array.merged(0).shape[0]) // self._rows) as (j,):
                     at = (i, j)[: len(array.shape)]
                     array[at] = array[at] * scale

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from schedules import dtypes, te
+from schedules import te
 from schedules.analysis import (
     Contraction,
     Gemm,
@@ -17,7 +17,6 @@ from schedules.analysis import (
     expanded,
     match_contraction,
     match_strips,
-    may_exceed,
     needs_order,
     point_at,
     total_extent,
@@ -28,12 +27,11 @@ from targets.gpu import attention, tiles, tiling
 from targets.gpu.multipliers import Multiplier, Scalars, Terms, multiplier_for
 from targets.gpu.operands import arranged_operands, inline_padding
 from targets.gpu.panels import Panel, storable
-from targets.gpu.tiles import MOST_BLOCKS, Point, Staging, Warp, accumulators
+from targets.gpu.tiles import MOST_BLOCKS, Point, Staging, Totals, Warp
 from targets.gpu.tiling import Demands, Sizes, Variant
 from targets.gpu.wide_access import itemsize
 
 _FEWEST_RESULTS = 256  # With fewer, the threads are better spent sharing each reduction.
-_LONGEST_PLAIN_SUM = 1 << 14
 _MASKED_BLOCK = 128, 128, 1  # Every tile lies within one such block, for which masks are summed up.
 _BAND = 8  # So many rows of tiles run together, and share the columns that the cache holds.
 
@@ -60,12 +58,11 @@ def arrange(s: te.Schedule, out: te.Tensor) -> None:
 
 
 def _is_long_sum(multiplier: Multiplier) -> bool:
-    """Whether staying exact is worth two more sets of accumulators, and so a smaller tile."""
+    """An instruction's sums are never compensated."""
     reduction = multiplier.product.reduction
-    combiner = reduction.combiner
-    is_float_sum = combiner.is_additive and all(dtypes.is_float(total.dtype) for total in combiner.left)
-    is_scalar = isinstance(multiplier, Scalars)
-    return is_scalar and is_float_sum and may_exceed(total_extent(reduction.axes), _LONGEST_PLAIN_SUM)
+    return isinstance(multiplier, Scalars) and tiles.is_long_sum(
+        reduction.combiner, total_extent(reduction.axes)
+    )
 
 
 def _least_demands(product: Contraction) -> Demands:
@@ -147,34 +144,21 @@ class _Kernels:
             Panel(b, side, lines, tile.depth, tile.stages, tile.threads)
             for side, lines in zip(multiplier.sides, (tile.height, tile.width), strict=True)
         ]
-        totals = accumulators(b, "total", self._starts, *shape)
-        lost = accumulators(b, "lost", self._starts, *shape) if self._is_long else []
+        totals = Totals(b, "total", self._starts, *shape, is_long=self._is_long)
         corners = dict.fromkeys(panels, lambda start: {**corner, term: start})
-        with tiles.pipeline(b, warp, corners, first, steps) as (start, slot):
+        with tiles.pipeline(b, warp, corners, first, steps) as (start, slot), totals.step() as sums:
             count = tile.depth // tile.slices
-            sums = accumulators(b, "part", self._starts, *shape) if lost else totals
             rows, columns = (warp.share(side, panel, slot) for side, panel in enumerate(panels))
-            multiplier.multiply(
-                b, warp.thread, sums, rows, columns, Terms(warp.slice * count, count, {**corner, term: start})
-            )
-            if lost:
-                with b.unrolled(i=shape[0], j=shape[1]) as at:
-                    for total, error, part in zip(totals, lost, sums, strict=True):
-                        b.add_compensated(total[at], error[at], part[at])
-        return totals
+            terms = Terms(warp.slice * count, count, {**corner, term: start})
+            multiplier.multiply(b, warp.thread, sums, rows, columns, terms)
+        return totals.arrays
 
     def _join(self, b: StageBuilder, parts: Expr, partials: Sequence[Array]) -> None:
         axes = self._product.stage.op.axis
         with tiles.joining(b, parts, axes) as at:
-            totals = [array[0] for array in accumulators(b, "total", self._starts, 1)]
-            lost = accumulators(b, "lost", self._starts, 1) if self._is_long else []
-            with b.loop("part", parts) as part:
+            totals = Totals(b, "total", self._starts, 1, is_long=self._is_long)
+            with b.loop("part", parts) as part, totals.step() as sums:
                 values = [array.merged(0)[part * total_extent(axes) + at] for array in partials]
-                if lost:
-                    for total, error, value in zip(totals, lost, values, strict=True):
-                        b.add_compensated(total, error[0], value)
-                else:
-                    b.accumulate(totals, self._product.reduction.combiner, values)
-            tiles.finish(
-                b, self._gemm, list(point_at(axes, at).values()), tiles.results_of(self._product, totals)
-            )
+                b.accumulate([array[0] for array in sums], self._product.reduction.combiner, values)
+            results = tiles.results_of(self._product, [array[0] for array in totals.arrays])
+            tiles.finish(b, self._gemm, list(point_at(axes, at).values()), results)

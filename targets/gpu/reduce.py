@@ -103,9 +103,8 @@ def _rows(s: te.Schedule, chain: ReductionChain) -> None:
     axes = pattern.in_memory_order(consumer.op.axis)
     consumer.reorder(*sorted(axes, key=within.__contains__))
     rows = consumer.fuse(*(axis for axis in axes if axis not in within))
-    spare = power_of_two(
-        low_estimate(rows.extent) // cores()
-    )  # Rows share a block only if there are enough blocks.
+    # Rows share a block only if there are enough blocks.
+    spare = power_of_two(low_estimate(rows.extent) // cores())
     blocks, row = consumer.split(rows, min(most // threads, max(spare, WARP // threads)), exact=True)
     consumer.bind(blocks, _BLOCK)
     consumer.bind(row, _Y)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import attrs
 
 from schedules import dtypes, te
-from schedules.analysis import Contraction, Gemm, ceil_div, low_estimate, new_axis, total_extent
+from schedules.analysis import Contraction, Gemm, ceil_div, low_estimate, may_exceed, new_axis, total_extent
 from schedules.loops import ZERO, Array, Expr, StageBuilder, cast, select, substitute
 from targets import facts
 from targets.gpu.multipliers import Multiplier, Share
@@ -18,6 +18,7 @@ from targets.gpu.wide_access import itemsize, position_of, runs_along
 
 MOST_BLOCKS = 2**31 - 1  # More tiles than this would not fit in memory.
 _RUN = 4
+_LONGEST_PLAIN_SUM = 1 << 14
 
 Point = Mapping[Expr, Expr]
 
@@ -69,6 +70,34 @@ def accumulators(b: StageBuilder, name: str, starts: Sequence[Expr], *shape: int
 def identities(combiner: te.Combiner) -> list[Expr]:
     """In the types of its accumulators."""
     return [cast(x, total.dtype) for x, total in zip(combiner.identities, combiner.left, strict=True)]
+
+
+def is_long_sum(combiner: te.Combiner, terms: Expr) -> bool:
+    """Whether staying exact is worth two more sets of accumulators."""
+    is_float_sum = combiner.is_additive and all(dtypes.is_float(total.dtype) for total in combiner.left)
+    return is_float_sum and may_exceed(terms, _LONGEST_PLAIN_SUM)
+
+
+class Totals:
+    """A thread's accumulators of one reduction. A long sum takes each step apart, and adds those by Kahan's method."""
+
+    def __init__(
+        self, b: StageBuilder, name: str, starts: Sequence[Expr], *shape: int, is_long: bool
+    ) -> None:
+        self._b, self._starts, self._loops = b, starts, dict(zip("ij", shape, strict=False))
+        self.arrays = accumulators(b, name, starts, *shape)
+        self.lost = accumulators(b, "lost", starts, *shape) if is_long else []
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[list[Array]]:
+        """Gives the arrays to which a step's terms are to be joined."""
+        if not self.lost:
+            yield self.arrays
+            return
+        yield (parts := accumulators(self._b, "part", self._starts, *self._loops.values()))
+        with self._b.unrolled(**self._loops) as at:
+            for total, lost, part in zip(self.arrays, self.lost, parts, strict=True):
+                self._b.add_compensated(total[at], lost[at], part[at])
 
 
 def from_initial(combiner: te.Combiner, initial: Sequence[Expr], totals: Sequence[Expr]) -> Sequence[Expr]:

@@ -19,6 +19,7 @@ WARP = 32
 _TYPICAL_CORES = 128  # Where no card is at hand.
 _MOST_SHARED = 110 << 10
 _SHORTEST_PART = 128  # Terms.
+_MOST_WARPS = 8  # More would leave each thread too few registers.
 _MOST_VARIANTS = 3
 _WORTH_A_VARIANT = 1.3
 # In cycles: a fetch from memory, the start and the end of a block, and one more launch.
@@ -138,7 +139,7 @@ def tiles_for(demands: Demands) -> list[Tile]:
 
 def _shapes(height: int, width: int, demands: Demands) -> Iterator[Tile]:
     """The ways to deal out a tile that fit, the best first."""
-    results, most_warps = height * width, facts().max_num_threads // WARP
+    results, most_warps = height * width, min(facts().max_num_threads // WARP, _MOST_WARPS)
     if (
         min(height, width) < demands.rates.shortest_side
         or height < demands.least_lines[0]

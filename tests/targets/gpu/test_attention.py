@@ -97,10 +97,26 @@ def test_transposed_queries_rescale_their_own_rows(gpu):
         return topi.scaled_dot_product_attention(topi.matrix_transpose(q), k, v)
 
     q, k, v = drawn(1, 64, 200, 8, 8)
-    with knobs.setting({"tile": "64x16x64 by 128"}) as settings:
+    keys = 64 if gpu.kind.name == "cuda" else 32  # As many as its shared memory holds.
+    with knobs.setting({"tile": f"64x16x{keys} by 128"}) as settings:
         _, _, check = built(attend, q.mT.shape, k.shape, v.shape)
     assert settings.chosen == settings.wanted
     check(np.ascontiguousarray(20 * q.mT), k, v)
+
+
+@pytest.mark.opencl
+def test_a_sum_over_many_keys_stays_exact():
+    q, k, v = (np.full((2, rows, 8), 0.1, "float32") for rows in (4, 60_000, 60_000))
+    k[:, 0] = 3
+    with Target("opencl"):
+        built(topi.scaled_dot_product_attention, q.shape, k.shape, v.shape)[2](q, k, v, tolerance=1e-6)
+
+
+def test_its_blocks_keep_to_the_shared_memory_that_there_is():
+    for limit in range(28_000, 36_000, 1500):
+        with Target(f"opencl -max_shared_memory_per_block={limit}"):
+            program, _, _ = built(MASKED["causal"], (4, 4096, 16), (4, 4096, 16), (4, 4096, 16))
+        assert not holds_scores(program, 4096**2)
 
 
 def test_any_row_reductions_take_as_many_passes_as_they_need(gpu):
