@@ -143,13 +143,14 @@ def test_a_chain_of_reductions_is_one_kernel(define, sizes, spec):
 @pytest.mark.parametrize("case", CONTRACTIONS)
 def test_a_gpu_takes_any_contraction_through_shared_memory_in_one_kernel(case):
     program = lowered(schedule_contraction, CASES[case](), "cuda -arch=sm_80")
-    assert sum(each.scope == "shared" for each in allocated(program).values()) == 2
+    assert sum(each.scope == "shared" for each in allocated(program).values()) == 3  # With the results.
     assert len(program.kernels) == 1 and not program.temporaries
 
 
 @pytest.mark.parametrize("spec", ["cpu", "cuda -arch=sm_80"])
 def test_work_after_a_contraction_is_fused_into_it(spec):
-    labels = [each.label for each in lowered(schedule_contraction, with_epilogue(), spec).kernels]
+    kernels = lowered(schedule_contraction, with_epilogue(), spec).kernels
+    labels = [each.label.partition(".")[0] for each in kernels]
     assert "margins" in labels and "pairs" not in labels
 
 

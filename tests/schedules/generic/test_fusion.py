@@ -41,7 +41,7 @@ def stored_shapes(outputs):
 CASES = [
     ("cpu", attention, [(4, 64, 16), (4, 16, 96), (4, 96, 16)], 1),
     ("cpu", attention, [(64, 16), (16, 96), (96, 16)], 1),
-    ("cuda", attention, [(4, 64, 16), (4, 16, 96), (4, 96, 16)], 3),
+    ("cuda", attention, [(4, 64, 16), (4, 16, 96), (4, 96, 16)], 1),
     ("cpu", normalised_between_products, [(64, 512), (512, 96), (96, 512)], 3),
     ("cpu", vector_through_two_layers, [(64,), (64, 96), (96, 128)], 2),
     ("cpu", pooled_between_products, [(8, 16, 6, 6), (32, 16, 1, 1), (32, 10)], 3),

@@ -113,7 +113,7 @@ def test_without_cupy_there_are_still_facts(monkeypatch):
         32,
         49152,
     )
-    assert (facts.vector_bytes, facts.features) == (0, {"fp64", "shuffle"})
+    assert (facts.vector_bytes, facts.features) == (0, {"async_copy", "fp64", "mma", "shuffle"})
     with pytest.raises(UnavailableError, match=r"(?s)CuPy.*cuda13.*cuda12"):
         ask(get_device, Target("cuda"))
 
