@@ -12,14 +12,18 @@ TARGET ?= cpu
 ON_TARGET := $(if $(DRIVER),,$(if $(filter cuda,$(TARGET)),$(BIN)/python -m tests.simulator))
 SOURCES := pyproject.toml setup.py $(wildcard genericfunc/*.c genericfunc/include/*.h targets/cpu/*.c targets/runtime/*.[ch])
 
-.PHONY: demo test cuda opencl arm fuzz stress sweep onnx models lint docs wheel installs lowest bench gpu clean
+.PHONY: demo test long cuda opencl arm fuzz stress sweep onnx models lint docs wheel installs lowest bench gpu clean
 
 demo: $(VENV)/.demo $(VENV)/.opencl $(if $(DRIVER),$(VENV)/.$(CUDA))
 	$(BIN)/python examples/photo_edges.py
 
 # The tests that need PyTorch skip without it. EXTRAS=torch installs it first.
 test: $(VENV)/.test $(VENV)/.dask $(VENV)/.demo $(VENV)/.opencl $(CUDA:%=$(VENV)/.%) $(EXTRAS:%=$(VENV)/.%)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(or $(ARGS),--simulate-one-in 10 -m 'not arm')
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(or $(ARGS),--one-in 10 -m 'not arm')
+
+# Every test that is marked long, such as the random programs. `test` takes a sample.
+long: $(VENV)/.test $(VENV)/.opencl $(CUDA:%=$(VENV)/.%)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m 'long and not cuda and not arm' $(ARGS)
 
 # Every test of CUDA, with the demo's. With no card, `test` takes a sample.
 cuda: $(VENV)/.test $(VENV)/.demo $(VENV)/.$(CUDA) $(EXTRAS:%=$(VENV)/.%)

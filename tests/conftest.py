@@ -27,11 +27,11 @@ if not (os.environ.get("CI") or importlib.util.find_spec("dask")):
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--simulate-one-in",
+        "--one-in",
         type=int,
         default=1,
         metavar="N",
-        help="on the CUDA simulator, run only a fixed sample of the tests that are marked cuda",
+        help="run only a fixed sample of the tests that are marked long, and on the simulator of those marked cuda",
     )
 
 
@@ -48,9 +48,10 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def is_left_out(item):
-        return item.get_closest_marker("cuda") and zlib.crc32(item.nodeid.encode()) % step
+        is_slow = item.get_closest_marker("long") or (simulator.is_on() and item.get_closest_marker("cuda"))
+        return is_slow and zlib.crc32(item.nodeid.encode()) % step
 
-    if simulator.is_on() and (step := config.getoption("simulate_one_in")) > 1:
+    if (step := config.getoption("one_in")) > 1:
         config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
         items[:] = [item for item in items if not is_left_out(item)]
 

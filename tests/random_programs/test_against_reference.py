@@ -13,6 +13,8 @@ from tests.random_programs.pipelines import check_pipeline
 from tests.random_programs.recurrences import Recurrence
 from tests.random_programs.sanitizers import needs_gcc, settings_for
 
+pytestmark = pytest.mark.long
+
 COUNT = int(os.environ.get("RANDOM_PROGRAMS", "200" if os.environ.get("STRESS") else "60"))
 BRANCH_AFTER_BARRIERS = 219  # A seed whose kernel PoCL miscompiles without our workaround.
 WIDER_THAN_A_REGISTER = 10155, 10659  # Seeds with vectors that no single instruction takes.

@@ -101,6 +101,7 @@ def simulate():
 
 
 @pytest.mark.opencl
+@pytest.mark.long
 def test_the_schedule_is_right_with_plain_loops_for_the_instruction(oclgrind):
     assert oclgrind("from tests.targets.cuda.test_tensor_cores import simulate\nsimulate()") == ""
 

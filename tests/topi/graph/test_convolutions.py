@@ -132,6 +132,7 @@ def test_a_random_network_agrees(seed):
 
 
 @pytest.mark.parametrize("seed", range(FIRST + 1000, FIRST + 1000 + COUNT))
+@pytest.mark.long
 def test_a_random_network_agrees_in_any_blocks(seed, in_random_blocks):
     check(seed)
 

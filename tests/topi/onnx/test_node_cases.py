@@ -5,11 +5,14 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 from tools.onnx_cases import cases, held_to_the_list, outcome, pinned_refusals, sample
 
 SAMPLE = {"reference": 150, "cpu": 40, "opencl": 12, "cuda": 12}
 
 
+@pytest.mark.long
 def test_a_sample_passes_but_for_the_cases_that_are_listed_as_refused(target):
     kind = target.kind.name
     results = {
