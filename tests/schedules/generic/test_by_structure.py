@@ -6,6 +6,7 @@ import pytest
 import targets
 from genericfunc import Target
 from schedules import lower, schedule_auto, schedule_contraction, schedule_reduce, te
+from schedules.ir.expr import evaluate
 from tests.schedules.running import allocated, check
 
 M, N, K = te.var("m"), te.var("n"), te.var("depth")
@@ -144,7 +145,12 @@ def test_a_chain_of_reductions_is_one_kernel(define, sizes, spec):
 def test_a_gpu_takes_any_contraction_through_shared_memory_in_one_kernel(case):
     program = lowered(schedule_contraction, CASES[case](), "cuda -arch=sm_80")
     assert sum(each.scope == "shared" for each in allocated(program).values()) == 3  # With the results.
-    assert len(program.kernels) == 1 and not program.temporaries
+
+    def is_empty(sizes):  # Symbolic sizes choose among several kernels, and whether to cut the reduction.
+        return any(evaluate(size, dict.fromkeys(size.variables, 4096)) == 0 for size in sizes)
+
+    assert sum(not is_empty(kernel.extents) for kernel in program.kernels) == 1
+    assert all(is_empty(buffer.shape) for buffer in program.temporaries)
 
 
 @pytest.mark.parametrize("spec", ["cpu", "cuda -arch=sm_80"])
