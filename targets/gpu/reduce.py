@@ -39,7 +39,8 @@ def arrange(s: te.Schedule, out: te.Tensor) -> None:
     has_several = sum(is_unscheduled(stage) and stage.op.reduction is not None for stage in s.stages) > 2
     if has_several and (found := match_one_row(s)) and attention.arrange(*found) and consumer.is_arranged:
         return
-    chain = match_chain(s, consumer)
+    if not (chain := match_chain(s, consumer)).reductions:  # Attention has taken them.
+        return
     if (ragged := match_ragged(chain)) is not None and ragged.is_shared:
         _ragged(consumer, ragged)
         return

@@ -119,6 +119,15 @@ def test_its_blocks_keep_to_the_shared_memory_that_there_is():
         assert not holds_scores(program, 4096**2)
 
 
+def test_one_querys_result_may_be_read_many_times(gpu):
+    def repeated(q, k, v):
+        mixed = topi.scaled_dot_product_attention(q, k, v)
+        return te.compute((*mixed.shape, 3), lambda h, i, c, r: mixed[h, i, c] * r.astype("float32"))
+
+    arrays = drawn(3, 1, 300, 16, 16)
+    built(repeated, *(each.shape for each in arrays))[2](*arrays)
+
+
 def test_any_row_reductions_take_as_many_passes_as_they_need(gpu):
     def rescaled(q, k, v):
         scores = topi.matmul(q, topi.matrix_transpose(k))
