@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 from types import SimpleNamespace
+from unittest import mock
 
 import attrs
 import numpy as np
@@ -216,11 +217,14 @@ def test_parameters_are_described_only_where_every_kernel_has_some(size):
     import pyopencl as cl
 
     from schedules import schedule_injective, te
+    from targets.opencl import kernels
 
     x = te.placeholder((size,), name="x")
     y = te.compute(x.shape, lambda i: x[i] + 1, "y")
     with Target("opencl") as target:
         source, device = targets.build(schedule_injective(y), [x, y]).source, get_device(target)
-    (kernel,) = device.load(source.encode(), re.findall(r"^__kernel .* (\w+)\(", source, re.MULTILINE))
-    options = kernel._handle.program.get_build_info(device.handle, cl.program_build_info.OPTIONS)
+    # Intel's runtime gives no program back from a kernel, so it is taken as the kernel is made.
+    with mock.patch.object(kernels, "OpenCLKernel", wraps=kernels.OpenCLKernel) as making:
+        device.load(source.encode(), re.findall(r"^__kernel .* (\w+)\(", source, re.MULTILINE))
+    options = making.call_args.args[0].get_build_info(device.handle, cl.program_build_info.OPTIONS)
     assert ("-cl-kernel-arg-info" in options) == (size > 0)
