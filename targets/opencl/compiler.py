@@ -24,7 +24,8 @@ class OpenCLCompiler(Compiler):
         from targets.opencl import pocl
         from targets.opencl.dialect import dialect_for
 
-        printer_for = pocl.printer_for if "pocl" in self._facts.features else None
+        printers = {"pocl": pocl.printer_for, "intel_cpu": pocl.printer_for_intel}
+        printer_for = next((printers[name] for name in printers if name in self._facts.features), None)
         return generate(program, self._facts, dialect_for(self._facts), printer_for)
 
     def compile(self, source: str) -> bytes:

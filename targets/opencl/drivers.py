@@ -181,6 +181,8 @@ def _measure(handle: cl.Device, most_threads: int) -> Facts:
     elif "cl_amd_device_attribute_query" in extensions and _rank(handle) == 0:
         warp_size = handle.wavefront_width_amd
     features = workarounds(handle) | ({"fp64"} if "cl_khr_fp64" in extensions else set())
+    if handle.platform.name.strip() == "Intel(R) OpenCL" and _rank(handle) == 2:
+        features.add("intel_cpu")
     return Facts(
         model=handle.name.strip(),
         cores=handle.max_compute_units,
@@ -188,7 +190,8 @@ def _measure(handle: cl.Device, most_threads: int) -> Facts:
         features=frozenset(features),
         max_num_threads=min(most_threads, handle.max_work_group_size, handle.max_work_item_sizes[0]),
         thread_warp_size=warp_size,
-        max_shared_memory_per_block=handle.local_mem_size,
+        # Rusticl counts each of a kernel's shared arrays twice.
+        max_shared_memory_per_block=handle.local_mem_size // (2 if "rusticl" in features else 1),
         # An argument counts for 8 bytes, and OpenCL allows no more than 255 of them.
         max_parameter_bytes=min(handle.max_parameter_size, 255 * 8),
         keeps_denormals=bool(handle.single_fp_config & cl.device_fp_config.DENORM),

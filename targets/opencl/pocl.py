@@ -49,6 +49,13 @@ def printer_for(dialect: GpuDialect, kernel: Kernel, index_type: str) -> KernelP
     return (_SkeletonPrinter if has_barrier(kernel.body) else KernelPrinter)(dialect, kernel, index_type)
 
 
+def printer_for_intel(dialect: GpuDialect, kernel: Kernel, index_type: str) -> KernelPrinter:
+    """Intel's compiler for CPUs errs less often: only a barrier under a condition has been seen to mislead it."""
+    branches = (statement for statement in statements(kernel.body) if isinstance(statement, If))
+    is_risky = any(has_barrier((branch,)) for branch in branches)
+    return (_SkeletonPrinter if is_risky else KernelPrinter)(dialect, kernel, index_type)
+
+
 class _SkeletonPrinter(KernelPrinter):
     def __init__(self, dialect: GpuDialect, kernel: Kernel, index_type: str) -> None:
         super().__init__(dialect, kernel, index_type)

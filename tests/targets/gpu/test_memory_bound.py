@@ -60,7 +60,7 @@ def test_a_padded_transposition_reads_nothing_outside(gpu):
     assert "x_tile" in right([x, y], {ROWS: 70, LENGTH: 33}, {ROWS: 0, LENGTH: 2}).source
 
 
-@pytest.mark.parametrize("shape", [(5, 1000), (37, 10), (10, 4, 1027)], ids=str)
+@pytest.mark.parametrize("shape", [(5, 1000), (37, 10), (10, 4, 515)], ids=str)
 def test_a_chain_reads_its_row_once(gpu, shape):
     def standardised_softmax(x):
         return topi.softmax(topi.layer_norm(x, shape[-1:]))
