@@ -97,8 +97,10 @@ def test_transposed_queries_rescale_their_own_rows(gpu):
         return topi.scaled_dot_product_attention(topi.matrix_transpose(q), k, v)
 
     q, k, v = drawn(1, 64, 200, 8, 8)
-    keys = 64 if gpu.kind.name == "cuda" else 32  # As many as its shared memory holds.
-    with knobs.setting({"tile": f"64x16x{keys} by 128"}) as settings:
+    with knobs.setting({}) as offered:
+        schedule_auto(attend(*map(te.placeholder, (q.mT.shape, k.shape, v.shape))))
+    _, tallest, *_ = offered.choices["tile"]
+    with knobs.setting({"tile": tallest}) as settings:
         _, _, check = built(attend, q.mT.shape, k.shape, v.shape)
     assert settings.chosen == settings.wanted
     check(np.ascontiguousarray(20 * q.mT), k, v)
