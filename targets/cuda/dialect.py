@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import attrs
+
 from schedules.loops import Kernel
 from targets.codegen import SCALAR_SNIPPETS, Snippets
 from targets.cuda import shared_memory
@@ -11,6 +13,7 @@ _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 _TYPES = {f"i{bits}": name for bits, name in _INTEGERS.items()}
 _TYPES |= {f"u{bits}": f"unsigned {name}" for bits, name in _INTEGERS.items()}
 _TYPES |= {"i8": "signed char", "f32": "float", "f64": "double"}
+_SMALL_BLOCK = 128  # Two of these can each have all the registers that a thread may.
 
 CUDA = GpuDialect(
     snippets=Snippets(
@@ -38,6 +41,9 @@ class CudaPrinter(KernelPrinter):
 
     def __init__(self, dialect: GpuDialect, kernel: Kernel, index_type: str) -> None:
         super().__init__(dialect, kernel, index_type)
+        if self.is_pooled and int(kernel.threads["threadIdx.x"]) <= _SMALL_BLOCK:
+            # Shared memory limits such blocks. Unless it is told so, ptxas spills registers to fit more of them.
+            self.dialect = attrs.evolve(dialect, entry=dialect.entry.replace("{threads}", "{threads}, 2"))
         self.is_pooled |= self.shared_bytes > shared_memory.MOST_STATIC
 
     def pool(self) -> str:
