@@ -33,9 +33,8 @@ class CudaCompiler(Compiler):
         else:
             self._check_arch(version, supported)
             if tuple(map(int, version.split("."))) >= _FIRST_WITH_A_CACHE:
-                self.options.append(
-                    "--no-cache"
-                )  # A hit in NVRTC's own cache runs no ptxas, and has no report.
+                # A hit in NVRTC's own cache runs no ptxas, and has no report.
+                self.options.append("--no-cache")
         self.identity = " ".join([f"NVRTC {version}", *self.options])
 
     def _check_arch(self, version: str, supported: tuple[int, ...]) -> None:

@@ -9,6 +9,7 @@ from schedules import dtypes, te
 from schedules.analysis import Monoid
 from schedules.loops import TRUE, Builder, Expr, Load, cast, select
 from targets import facts
+from targets.gpu.tiling import power_of_two
 
 ENOUGH_BLOCKS = 128
 """About as many as a large card has multiprocessors. It is fixed, since it decides how floats are grouped."""
@@ -33,7 +34,7 @@ class Team:
     def fitting(self, bytes_a_thread: int, fixed: int = 0) -> "Team":
         """With few enough threads for each to have so much shared memory, beside their paddings and their scans."""
         room = (self.shared_bytes - fixed) // (bytes_a_thread * 17 // 16 + 32)
-        threads = min(self.threads, 1 << room.bit_length() - 1)
+        threads = min(self.threads, power_of_two(room))
         return attrs.evolve(self, threads=threads, warp=self.warp if threads >= self.warp else 1)
 
 
@@ -42,7 +43,7 @@ def current_team() -> Team | None:
     limits = facts()
     if limits.max_num_threads < _LEAST_THREADS or limits.max_shared_memory_per_block < _LEAST_SHARED:
         return None
-    threads = min(_THREADS, 1 << limits.max_num_threads.bit_length() - 1)
+    threads = min(_THREADS, power_of_two(limits.max_num_threads))
     warp = limits.thread_warp_size if "shuffle" in limits.features else 1
     return Team(threads, warp, limits.max_shared_memory_per_block).fitting(0)
 
@@ -65,11 +66,6 @@ def masked(element: Load, where: Expr) -> Expr:
 def covering(size: Expr | int, length: Expr | int) -> Expr:
     """How many pieces of `length` cover `size`."""
     return (index(size) + (length - 1)) // length
-
-
-def power_above(number: int) -> int:
-    """The least power of two that is no less."""
-    return 1 << max(number - 1, 0).bit_length()
 
 
 def word_type(dtype: str) -> str:

@@ -21,10 +21,10 @@ from targets.gpu.blocks import (
     bytes_of,
     covering,
     index,
-    power_above,
     scan_lanes,
     word_type,
 )
+from targets.gpu.tiling import power_above
 
 _ITEMS = 8  # Steps for each thread, whose loads are in flight together.
 _ABREAST = 16  # Columns that a block takes where they are neighbours in memory.

@@ -20,7 +20,7 @@ from schedules.analysis import (
 from schedules.loops import TRUE, Const, Expr, Load, StageBuilder, Var, cast, substitute, walk
 from targets import facts
 from targets.gpu.tiles import accumulators, from_initial, identities
-from targets.gpu.tiling import WARP, cores, power_of_two
+from targets.gpu.tiling import WARP, cores, power_above, power_of_two
 from targets.gpu.wide_access import itemsize, reads_of, widest_run
 
 _THREADS, _MOST_THREADS = 256, 512
@@ -53,10 +53,8 @@ def arrange(s: te.Schedule, consumer: te.Stage) -> bool:
     rows = low_estimate(total_extent(chain.rows))
     # Where the rows are few, so are a thread's elements.
     share = _USUAL_SHARE if rows >= 8 * cores() else max(run, 4)
-    least = power_of_two(2 * -(-length.value // _LARGEST_SHARE) - 1)
-    wanted = max(
-        power_of_two(2 * -(-length.value // share) - 1), min(power_of_two(length.value // run), WARP)
-    )
+    least = power_above(-(-length.value // _LARGEST_SHARE))
+    wanted = max(power_above(-(-length.value // share)), min(power_of_two(length.value // run), WARP))
     choices = (min(wanted, _THREADS), 32, 64, 128, 256)
     threads = knob("threads a row", [min(max(count, least), most) for count in choices])
     together = max(

@@ -107,10 +107,8 @@ class _RunningTotal(Prefixes):
         most = team.fitting((BANKS + 1) * bytes_of(self.kept_types)).threads
         threads = min(most, BANKS * (2 if estimate(self.columns) >= 2 * BANKS * ENOUGH_BLOCKS else 1))
         width = b.size("width", te.maximum(te.minimum(self.length, BANKS), 1), 1, BANKS)
-        pitch, is_fixed = (
-            width // 2 * 2 + 1,
-            isinstance(width, Const),
-        )  # It is odd, so rows start in different banks.
+        pitch = width // 2 * 2 + 1  # It is odd, so rows start in different banks.
+        is_fixed = isinstance(width, Const)
         with b.grid("rows", select(wanted, covering(self.columns, threads), ZERO), threads) as (
             block,
             thread,

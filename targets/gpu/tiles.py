@@ -13,7 +13,7 @@ from schedules.loops import ZERO, Array, Expr, StageBuilder, cast, select, subst
 from targets import facts
 from targets.gpu.multipliers import Multiplier, Share
 from targets.gpu.panels import Panel
-from targets.gpu.tiling import WARP, Tile, cores
+from targets.gpu.tiling import WARP, Tile, cores, power_above
 from targets.gpu.wide_access import itemsize, position_of, runs_along
 
 MOST_BLOCKS = 2**31 - 1  # More tiles than this would not fit in memory.
@@ -177,7 +177,7 @@ class Staging:
         # So that the rows which a warp stores together start in different banks.
         pitch = tile.width + (16 if multiplier.lanes[1] == multiplier.run(1, warp.lines(1)) else 8)
         whole = tile.slices * tile.height * pitch * sum(itemsize(total.dtype) for total in totals)
-        self._height = tile.height // min(1 << (-(-whole // room) - 1).bit_length(), tile.warps[0])
+        self._height = tile.height // min(power_above(-(-whole // room)), tile.warps[0])
         name = multiplier.product.stage.op.name
         self._arrays = [b.shared(name, x.dtype, tile.slices, self._height, pitch, phase=2) for x in totals]
         place = [substitute(index, gemm.epilogue_point(axes)) for index in b.stage.op.indices]

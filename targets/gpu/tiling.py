@@ -42,6 +42,11 @@ def power_of_two(number: int) -> int:
     return 1 << max(number, 1).bit_length() - 1
 
 
+def power_above(number: int) -> int:
+    """The least power of two that is no less."""
+    return 1 << max(number - 1, 0).bit_length()
+
+
 def most_parts() -> int:
     """Of one reduction."""
     return 2 * cores()
