@@ -52,6 +52,7 @@ nav:
       - levels.md
       - tuning.md
       - gradients.md
+      - random.md
       - sparse.md
       - quantised.md
   - Models:

@@ -19,6 +19,7 @@ SUITES = (
     "convolutions",
     "layers",
     "sorting",
+    "random_numbers",
     "scans",
     "sparse",
     "graphs",

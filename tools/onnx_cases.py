@@ -19,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.reference
 
 import topi
 from topi.onnx import backend
@@ -41,6 +42,10 @@ DISPUTED = {
 }
 """These store their author's float32 rounding, 1.9e-7, where the answer is 0, and allow an error of 1e-7. They are
 held against these formulas in float64 instead, and never count as passes."""
+DRAWN = re.compile("test_bernoulli|test_training_dropout(?!_zero_ratio)")
+"""These store what NumPy's generator drew, which no other draws. They are held against the distribution that ONNX's
+reference gives instead, and never count as passes."""
+COPIES = 4000
 PAGE = """\
 # ONNX's operators
 
@@ -96,6 +101,8 @@ def check(case, target):
             assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), (
                 f"{ours.dtype}{list(ours.shape)}, not {theirs.dtype}{list(theirs.shape)}"
             )
+            if DRAWN.match(case.name):
+                continue
             if ours.dtype.kind in "iub":
                 np.testing.assert_array_equal(ours, theirs)
             else:
@@ -105,12 +112,30 @@ def check(case, target):
                 )
 
 
+def check_distribution(case, target):
+    """On many copies of the first input, each element's mean and mean square must be the reference's."""
+    model, (first, *others) = copy.deepcopy(case.model), map(array, case.data_sets[0][0])
+    for value in model.graph.input[0], *model.graph.output:
+        value.type.tensor_type.shape.dim.insert(0, onnx.TensorShapeProto.Dimension(dim_value=COPIES))
+    inputs = dict(
+        zip((value.name for value in model.graph.input), [np.stack([first] * COPIES), *others], strict=True)
+    )
+    expected = onnx.reference.ReferenceEvaluator(model).run(None, inputs)
+    for pair in zip(backend.prepare(model, target=target).run(inputs), expected, strict=True):
+        for power in 1, 2:
+            ours, theirs = (each.astype(float) ** power for each in pair)
+            error = np.sqrt((ours.var(0) + theirs.var(0)) / COPIES)
+            assert (abs(ours.mean(0) - theirs.mean(0)) <= 6 * error).all(), "it has another distribution"
+
+
 def outcome(name, target, verbose=False):
-    """``passed``, ``fell back``, ``disputed``, ``refused`` or ``failed``, and the cause."""
+    """``passed``, ``fell back``, ``disputed``, ``drawn``, ``refused`` or ``failed``, and the cause."""
     try:
         with warnings.catch_warnings(record=True) as caught, topi.fallback("warn"):
             warnings.simplefilter("always", topi.FallbackWarning)
             check(cases()[name], target)
+            if DRAWN.match(name):
+                check_distribution(cases()[name], target)
     except unittest.SkipTest as error:
         return "refused", str(error)
     except Exception as error:
@@ -120,6 +145,8 @@ def outcome(name, target, verbose=False):
     fallbacks = [str(warning.message) for warning in caught if warning.category is topi.FallbackWarning]
     if name in DISPUTED:
         return "disputed", "its stored answer is off"
+    if DRAWN.match(name):
+        return "drawn", "it stores NumPy's random numbers"
     return ("fell back", fallbacks[0]) if fallbacks else ("passed", "")
 
 
@@ -160,6 +187,7 @@ def main():
         f"{counts['passed'] + counts['fell back']:,} pass ({counts['passed']:,} with no fallback), "
         f"{counts['refused']:,} are refused as unsupported, and {counts['failed']:,} fail. "
         f"{counts['disputed']} inverse DFTs agree with float64, and not with the rounding error that their cases store."
+        f" {counts['drawn']} cases store NumPy's random numbers, and agree with them in distribution only."
     )
     print(summary)
     if options.table:
@@ -195,8 +223,8 @@ def convertible_cases(op_type):
 def calls_of(op_type):
     """What the converter records for this operator's cases. Internal operators come last, in parentheses."""
     recorded = set().union(*map(operators_recorded, convertible_cases(op_type)))
-    public = {operator for operator in recorded if operator.name == f"topi.{operator.__name__}"}
-    names = [f"`{name}`" for name in sorted(operator.__name__ for operator in public)]
+    public = {operator for operator in recorded if re.fullmatch(r"topi\.(random\.)?\w+", operator.name)}
+    names = [f"`{name}`" for name in sorted(operator.name.removeprefix("topi.") for operator in public)]
     return ", ".join([*names, *sorted({f"({operator.__name__})" for operator in recorded - public})])
 
 

@@ -16,6 +16,7 @@ from topi.ops.creation import (
     arange, empty, empty_like, eye, full, full_like, linspace, meshgrid, ones, ones_like, tril, triu, zeros,
     zeros_like,
 )  # fmt: skip
+from topi.ops.dropout import dropout
 from topi.ops.elementwise import (
     abs, acos, acosh, add, asin, asinh, astype, atan, atan2, atanh, bitwise_and, bitwise_invert,
     bitwise_left_shift, bitwise_or, bitwise_right_shift, bitwise_xor, ceil, clip, copysign, cos, cosh, divide,
@@ -55,7 +56,8 @@ __all__ = [
     "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
     "broadcast_arrays", "broadcast_to", "capture", "ceil", "clip", "compile", "concat", "conv1d", "conv2d",
     "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "copysign", "cos", "cosh",
-    "count_nonzero", "cumulative_prod", "cumulative_sum", "dequantize", "divide", "einsum", "embedding",
+    "count_nonzero", "cumulative_prod", "cumulative_sum", "dequantize", "divide", "dropout", "einsum",
+    "embedding",
     "empty", "empty_like", "equal", "exp", "expand_dims", "expm1", "eye", "fallback", "flip", "floor",
     "floor_divide", "from_dlpack", "full", "full_like", "gelu", "grad", "greater", "greater_equal",
     "group_norm", "hypot", "int4_matmul", "interpolate", "isfinite", "isinf", "isnan", "jit", "layer_norm",
@@ -74,6 +76,7 @@ __all__ = [
 ]  # fmt: skip
 
 if TYPE_CHECKING:
+    from topi import random as random
     from topi import sparse as sparse
     from topi.autodiff import grad, value_and_grad
     from topi.graph import Graph, Module, capture, compile, jit, load
@@ -83,7 +86,7 @@ if TYPE_CHECKING:
     )  # fmt: skip
     from topi.tuning import tune
 
-_PACKAGES = ("cluster", "graph", "onnx", "sparse", "testing", "tuning")
+_PACKAGES = ("cluster", "graph", "onnx", "random", "sparse", "testing", "tuning")
 _HOMES = {
     **dict.fromkeys(("Graph", "Module", "capture", "compile", "jit", "load"), "graph"),
     **dict.fromkeys(("grad", "value_and_grad"), "autodiff"),

@@ -14,7 +14,7 @@ PINNED = Path(__file__).with_name("surface.txt")
 PACKAGES = (
     "genericfunc", "schedules", "schedules.analysis", "schedules.dtypes", "schedules.loops", "schedules.te", "targets",
     "targets.codegen", "targets.gpu", "targets.runtime", "topi", "topi.cluster",
-    "topi.graph", "topi.onnx", "topi.onnx.backend", "topi.sparse", "topi.testing", "topi.tuning",
+    "topi.graph", "topi.onnx", "topi.onnx.backend", "topi.random", "topi.sparse", "topi.testing", "topi.tuning",
 )  # fmt: skip
 OURS = ("genericfunc", "schedules", "targets", "topi")
 

@@ -86,6 +86,7 @@ _TABLE: list[dict[str, list[Example]]] = [
         equal floor_divide greater greater_equal hypot less less_equal logaddexp logical_and logical_or logical_xor
         maximum minimum multiply nextafter not_equal pow remainder subtract vecdot""": [_call(_M, _M)],
         "astype": [_call(_M, "float16")],
+        "dropout": [_call(_M, 0.25, key=np.array([1, 2], np.uint32))],
         "clip": [_call(_M, 0, 1)],
         "where": [_call(_indices(6, 20) > 2, _M, _x(20))],
         """all any argmax argmin count_nonzero logsumexp max mean min prod std sum var cumulative_prod

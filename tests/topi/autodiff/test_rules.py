@@ -129,6 +129,8 @@ CASES = [
     call("interpolate", (1, 1, 5, 4), size=3, mode="area"),
     call("interpolate", (1, 1, 2, 5), size=(7, 3), mode="area"),
     call("interpolate", (1, 1, 2, 5), size=(2, 3), mode="nearest-exact"),
+    case("dropout", lambda x: topi.dropout(x, 0.3, key=np.uint32([1, 2])), (3, 4)),
+    case("dropout", lambda x: topi.dropout(x, training=False), (3,)),
     case("layer_norm", lambda x, w, b: topi.layer_norm(x, (2, 3), w, b), (2, 2, 3), (2, 3), (2, 3)),
     case("rms_norm", lambda x, w: topi.rms_norm(x, 3, w), (2, 3), (3,)),
     case("group_norm", lambda x, w, b: topi.group_norm(x, 2, w, b), (2, 4, 3), (4,), (4,)),

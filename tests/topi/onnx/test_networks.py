@@ -6,7 +6,7 @@ import pytest
 import topi
 from tests.topi.onnx.building import model, node, typed
 from tests.topi.onnx.evaluating import assert_close, compiled, drawn, outputs, result
-from topi.onnx import InferenceError, MissingKernelError, load
+from topi.onnx import InferenceError, load
 
 
 @pytest.mark.parametrize(
@@ -68,11 +68,10 @@ def test_attention_with_shared_heads_and_symbolic_queries(torch):
     assert_close(compiled("Attention", [2, 4, "length", 8], k, v)(q), expected.numpy())
 
 
-def test_dropout_passes_all_through_and_draws_no_random_numbers():
+def test_dropout_passes_all_through_outside_training():
     y, mask = outputs("Dropout", x := drawn(3, 4), count=2)
     assert np.array_equal(y, x) and mask.all()
-    with pytest.raises(MissingKernelError):
-        result("Dropout", x, np.float32(0.5), True)
+    assert np.array_equal(result("Dropout", x, np.float32(0.5), False), x)
 
 
 @pytest.mark.parametrize(

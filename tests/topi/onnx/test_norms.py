@@ -5,7 +5,7 @@ import topi
 from genericfunc import Target
 from tests.topi.onnx.building import model, node, typed
 from tests.topi.onnx.test_windows import close, normal
-from topi.onnx import InferenceError, MissingKernelError, dispatch, load
+from topi.onnx import InferenceError, dispatch, load
 
 
 @pytest.fixture(autouse=True)
@@ -79,8 +79,3 @@ def test_dropout_keeps_everything(opset, dtype):
     y, mask = dispatch("Dropout", [x := normal(3)], opset=opset, num_outputs=2)
     assert np.array_equal(y, x) and y is not x and mask.dtype == dtype
     assert mask.tolist() == [opset >= 12] * 3  # Before that, ONNX Runtime's mask is zeros.
-
-
-def test_dropout_that_would_draw_numbers_is_refused():
-    with pytest.raises(MissingKernelError, match="random"):
-        dispatch("Dropout", [normal(3), None, np.array(True)])

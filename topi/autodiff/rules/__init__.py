@@ -4,7 +4,19 @@ In a rule, `g` is the gradient of the result `y`. Its arrays have topi's own Pyt
 was broadcast and converts dtypes, so no rule does.
 """
 
-from topi.autodiff.rules import arranging, elementwise, networks, products, quantised, reductions, windows
+from topi.autodiff.rules import (
+    arranging,
+    elementwise,
+    networks,
+    products,
+    quantised,
+    random,
+    reductions,
+    windows,
+)
 from topi.autodiff.rules.table import RULES
 
-__all__ = ["RULES", "arranging", "elementwise", "networks", "products", "quantised", "reductions", "windows"]
+__all__ = [
+    "RULES", "arranging", "elementwise", "networks", "products", "quantised", "random", "reductions",
+    "windows",
+]  # fmt: skip

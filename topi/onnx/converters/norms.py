@@ -11,9 +11,7 @@ from schedules.ir import dtypes
 from topi.core.shapes import written_alike
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
-from topi.onnx.errors import MissingKernelError
 from topi.onnx.operands import as_dtype, check_shape, check_shapes, flat, ops, wide
-from topi.onnx.partial_eval import numbers
 from topi.onnx.registry import Outputs, register
 from topi.onnx.tensors import dtype_of
 from topi.ops.declaring import axes_of, axis_of
@@ -170,23 +168,3 @@ def lrn(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: f
     squares = ops.pad(squares, ((0, 0), (before, after), (0, 0)))
     sums = ops.reshape(ops.avg_pool2d(squares, (before + after + 1, 1), 1, divisor_override=1), x.shape)
     return as_dtype(wide(x) / (bias + alpha / size * sums) ** beta, x.dtype)
-
-
-@register("Dropout")
-@register("Dropout", since=12)
-def dropout(
-    x: Value,
-    ratio: Value | None = None,
-    training: Value | None = None,
-    *,
-    seed: int = 0,
-    opset: int,
-    outputs: int | None,
-) -> Outputs:
-    if training is not None and numbers(training) != [False] and (ratio is None or numbers(ratio) != [0]):
-        raise MissingKernelError(
-            "Training with a ratio other than 0 needs random numbers, and none are drawn."
-        )
-    # Before opset 12 the text does not say what the mask holds outside training, and ONNX Runtime gives zeros.
-    mask = ops.ones if opset >= 12 else ops.zeros
-    return (x, mask(x.shape, x.dtype if opset < 10 else np.bool_)) if outputs == 2 else x
