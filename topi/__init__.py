@@ -60,7 +60,8 @@ __all__ = [
     "embedding",
     "empty", "empty_like", "equal", "exp", "expand_dims", "expm1", "eye", "fallback", "flip", "floor",
     "floor_divide", "from_dlpack", "full", "full_like", "gelu", "grad", "greater", "greater_equal",
-    "group_norm", "hypot", "int4_matmul", "interpolate", "isfinite", "isinf", "isnan", "jit", "layer_norm",
+    "group_norm", "hypot", "int4_matmul", "int8_matmul", "interpolate", "isfinite", "isinf", "isnan", "jit",
+    "layer_norm",
     "leaky_relu", "less", "less_equal", "linear", "linspace", "load", "log", "log1p", "log2", "log10",
     "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
     "matmul", "matrix_transpose", "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "mean",
@@ -81,8 +82,8 @@ if TYPE_CHECKING:
     from topi.autodiff import grad, value_and_grad
     from topi.graph import Graph, Module, capture, compile, jit, load
     from topi.ops.quantised import (
-        dequantize, int4_matmul, pack_int4, quantize, quantized_conv1d, quantized_conv2d, quantized_conv3d,
-        quantized_matmul,
+        dequantize, int4_matmul, int8_matmul, pack_int4, quantize, quantized_conv1d, quantized_conv2d,
+        quantized_conv3d, quantized_matmul,
     )  # fmt: skip
     from topi.tuning import tune
 
@@ -92,7 +93,8 @@ _HOMES = {
     **dict.fromkeys(("grad", "value_and_grad"), "autodiff"),
     "tune": "tuning",
     **dict.fromkeys(
-        ("dequantize", "int4_matmul", "pack_int4", "quantize", "quantized_matmul"), "ops.quantised"
+        ("dequantize", "int4_matmul", "int8_matmul", "pack_int4", "quantize", "quantized_matmul"),
+        "ops.quantised",
     ),
     **dict.fromkeys(("quantized_conv1d", "quantized_conv2d", "quantized_conv3d"), "ops.quantised"),
 }

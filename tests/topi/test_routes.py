@@ -167,6 +167,7 @@ def test_whatever_is_a_matrix_product_calls_matmul(spy, case, dtype):
         ("scaled_dot_product_attention", "softmax"),
         ("quantized_matmul", "matmul"),
         ("int4_matmul", "matmul"),
+        ("int8_matmul", "matmul"),
     ],
 )
 def test_an_operator_that_means_another_calls_it(spy, outer, inner):

@@ -8,7 +8,7 @@ from topi.graph.ir.nodes import Value
 from topi.graph.ir.trace import constant
 
 HOLDERS = {"int4": "int8", "uint4": "uint8"}
-READERS = ("QuantizeLinear", "DequantizeLinear")
+READERS = ("QuantizeLinear", "DequantizeLinear", "GatherBlockQuantized")
 """The operators that take them."""
 
 

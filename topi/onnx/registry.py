@@ -11,6 +11,7 @@ from genericfunc import ArgumentError, GenericFunc, InvalidValueError, scope
 from genericfunc.locking import LOCK
 from targets.backend import or_current
 from topi.graph.ir.nodes import Value
+from topi.onnx.contrib import contrib_schema
 from topi.onnx.parser import domain_of
 
 Outputs = Value | Sequence[Value | None]
@@ -82,7 +83,7 @@ def schema_of(domain: str, op_type: str, opset: int) -> Any:
     try:
         return onnx.defs.get_schema(op_type, opset, domain)
     except (onnx.defs.SchemaError, TypeError):
-        return None
+        return contrib_schema(domain, op_type)
 
 
 def newest_opset(domain: str) -> int | None:

@@ -339,31 +339,77 @@ def int4_matmul(
 ) -> te.Tensor:
     """``x @ dequantize(weight, scale, zero_point, axis=0, block_size=block_size)``, given ``pack_int4(weight)``.
 
-    Without `block_size`, the scale and the zero point broadcast to the weight. The zero point is not packed.
-    `strict` is as in `quantize`.
+    Without `block_size`, the scale and the zero point broadcast to the weight. The zero point is not packed,
+    and an array of them may hold floats. `strict` is as in `quantize`.
     """
     x, w = floats(x, "x"), scales.integers(packed, "packed", BYTES)
     if not x.ndim or w.ndim != 2 or not same_size(w.shape[0], (x.shape[-1] + 1) // 2):
         raise ShapeError(
             f"int4_matmul takes the shapes (..., inputs) and (ceil(inputs / 2), outputs), not {x.shape} and {w.shape}."
         )
+    zero = _zero_of_weight(zero_point, w.dtype, LIMITS[w.dtype])
+    return _by_weight("int4_matmul", x, w.shape[1], partial(four_bits, w), scale, zero, block_size, strict)
+
+
+@builtin
+def int8_matmul(
+    x: te.Tensor,
+    weight: te.Tensor,
+    scale: Scale,
+    zero_point: ZeroPoint = None,
+    *,
+    block_size: int | None = None,
+    strict: bool = True,
+) -> te.Tensor:
+    """As `int4_matmul`, for floats times a `weight` of 8-bit integers, with the shape (inputs, outputs)."""
+    x, w = floats(x, "x"), scales.integers(weight, "weight", BYTES)
+    if not x.ndim or w.ndim != 2 or not same_size(w.shape[0], x.shape[-1]):
+        raise ShapeError(
+            f"int8_matmul takes the shapes (..., inputs) and (inputs, outputs), not {x.shape} and {w.shape}."
+        )
+    return _by_weight(
+        "int8_matmul", x, w.shape[1], w, scale, _zero_of_weight(zero_point, w.dtype), block_size, strict
+    )
+
+
+def _zero_of_weight(
+    value: ZeroPoint, dtype: str, limits: tuple[int, int] | None = None
+) -> te.Tensor | te.Expr | None:
+    is_real = isinstance(value, te.Tensor) and dtypes.is_float(value.dtype)
+    return tensor(value, "zero_point") if is_real else zero_point_of(value, "zero_point", dtype, limits)
+
+
+def _by_weight(
+    name: str,
+    x: te.Tensor,
+    outputs: Size,
+    levels: Callable[..., te.Expr],
+    scale: Scale,
+    zero_point: te.Tensor | te.Expr | None,
+    block_size: int | None,
+    strict: bool,
+) -> te.Tensor:
+    """`x` times the matrix that the integers `levels` stand for."""
     working, k = dtypes.widened(x.dtype), te.reduce_axis((0, x.shape[-1]), "k")
-    layout = (x.shape[-1], w.shape[1]), None if block_size is None else 0, block_size
+    layout = (x.shape[-1], outputs), None if block_size is None else 0, block_size
     step = lookup(scale_of(scale, "scale", working, strict=strict), "scale", *layout)
-    zero = lookup(zero_point_of(zero_point, "zero_point", w.dtype, LIMITS[w.dtype]), "zero_point", *layout)
+    zero = lookup(zero_point, "zero_point", *layout)
 
     def weight(*at: te.Expr) -> te.Expr:
-        value = four_bits(w, *at) if zero(at) is None else four_bits(w, *at) - zero(at).astype("int32")
+        value = levels(*at)
+        if zero(at) is not None:
+            exact = working if dtypes.is_float(zero(at).dtype) else "int32"
+            value = value.astype(exact) - zero(at).astype(exact)
         return value.astype(working) * te.const(step(at))
 
     def summed(*at: te.Expr) -> te.Expr:
         return te.sum(x(*at[:-1], k).astype(working) * weight(k, at[-1]), axis=k)
 
-    product, rows = made("int4_matmul", (*x.shape[:-1], w.shape[1]), summed), linalg.batch_labels(x.ndim - 1)
+    product, rows = made(name, (*x.shape[:-1], outputs), summed), linalg.batch_labels(x.ndim - 1)
     left = linalg.Factor(x, (*rows, "k"), working)
     right = linalg.Factor(made("weight", layout[0], weight), ("k", "j"), working)
     product = linalg.as_matmul(product, left, right, (*rows, "j"), x.dtype)
-    return converted(product, x.dtype, f"int4_matmul.{x.dtype}")
+    return converted(product, x.dtype, f"{name}.{x.dtype}")
 
 
-int4_matmul.keeps_bytes = True
+int4_matmul.keeps_bytes = int8_matmul.keeps_bytes = True

@@ -146,3 +146,10 @@ def saturated(steps: te.Expr, zero_point: te.Expr | None, dtype: str, *, strict:
     if zero_point is not None:
         whole = whole + zero_point.astype(whole.dtype)
     return te.minimum(te.maximum(whole, least), most).astype(dtype)
+
+
+def spanning(least: te.Expr, most: te.Expr) -> tuple[te.Expr, te.Expr]:
+    """The scale and the zero point that spread a range, which holds 0, over uint8."""
+    step = (most - least) / 255
+    step = te.if_then_else(step == 0, 1, step)
+    return step, saturated(-least / step, None, "uint8", strict=False)

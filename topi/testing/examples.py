@@ -123,6 +123,7 @@ _TABLE: list[dict[str, list[Example]]] = [
             _call(_bytes(6, 20), _bytes(20, 12), _x(12), a_scale=0.5, a_zero_point=3, b_scale=0.25)
         ],
         "pack_int4": [_call(_bytes(7, 20) // 16)],
+        "int8_matmul": [_call(_M, _bytes(20, 12), _Blank((3, 12), is_positive=True), block_size=8)],
         "int4_matmul": [_call(_M, _bytes(10, 12), _Blank((3, 12), is_positive=True), block_size=8)],
         "tensordot": [_call(_M, _x(20, 12), axes=1)],
         "einsum": [_call("bik,bjk->bij", _x(3, 6, 20), _x(3, 12, 20))],

@@ -141,6 +141,7 @@ CASES = [
     call("scaled_dot_product_attention", (4, 2, 3), (2, 3, 3), (2, 3, 2), is_causal=True, enable_gqa=True),
     case("dequantize", lambda s: topi.dequantize(BYTES, s + 2, axis=1), (3,)),
     case("dequantize", lambda s: topi.dequantize(BYTES, s + 2, 1, axis=1, block_size=2), (2, 2)),
+    case("int8_matmul", lambda x, s: topi.int8_matmul(x, BYTES, s + 2, 1, block_size=2), (2, 2), (1, 3)),
     case("int4_matmul", lambda x, s: topi.int4_matmul(x, BYTES, s + 2, 1, block_size=2), (2, 2, 3), (2, 3)),
     case("int4_matmul", lambda x, s: topi.int4_matmul(x, BYTES.view("uint8"), s + 2), (4,), (3,)),
     case("quantized_matmul", quantized_matmul, (2,), (2,), (2,)),

@@ -5,6 +5,7 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
+import onnx.defs
 import pytest
 
 from tools.onnx_cases import cases, held_to_the_list, outcome, pinned_refusals, sample
@@ -33,8 +34,9 @@ def test_a_listed_case_that_passes_must_leave_the_list():
 
 
 def test_the_table_of_operators_lists_every_converter():
-    from topi.onnx.registry import converted, newest_opset
+    from topi.onnx.registry import converted
 
     page = (Path(__file__).parents[3] / "docs" / "onnx-operators.md").read_text()
     listed = set(re.findall(r"^\| (\S+) \| a converter", page, re.MULTILINE))
-    assert listed == {f"{domain}.{name}".lstrip(".") for domain, name in converted() if newest_opset(domain)}
+    standard = [(domain, name) for domain, name in converted() if onnx.defs.has(name, domain)]
+    assert listed == {f"{domain}.{name}".lstrip(".") for domain, name in standard}

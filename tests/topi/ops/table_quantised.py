@@ -92,6 +92,16 @@ def int4_matmul(x, packed, scale, zero, block_size):
     return (x.astype(float) @ weight).astype(x.dtype)
 
 
+def byte_product(draw):
+    (x, _, scale, zero), layout = packed_product(draw)
+    weight = draw.array((x.shape[1], scale.shape[1]), zero.dtype, 0, 40)
+    return (x, weight, scale, zero.astype(draw.random.choice([zero.dtype, "float32"]))), layout
+
+
+def int8_matmul(x, weight, scale, zero, block_size):
+    return (x.astype(float) @ dequantize(weight, scale, zero, axis=0, block_size=block_size)).astype(x.dtype)
+
+
 ROWS = [
     Row(topi.quantize, quantize, lambda draw: granular(draw, draw.array(draw.shape(1)), "int8"), FLOATS),
     Row(topi.dequantize, dequantize, lambda draw: granular(draw, bytes_of(draw, draw.shape(1)), None), BYTES),
@@ -99,4 +109,5 @@ ROWS = [
     *map(convolution, (1, 2, 3)),
     Row(topi.pack_int4, pack, lambda draw: ((draw.array(draw.shape(2, 2), low=-12, high=20),), {}), BYTES),
     Row(topi.int4_matmul, int4_matmul, packed_product, FLOATS),
+    Row(topi.int8_matmul, int8_matmul, byte_product, FLOATS),
 ]

@@ -56,8 +56,18 @@ def _dequantize(
 def _int4_matmul(
     g: Methods, y: Methods, x: Methods, packed: Methods, *scaling: Any, **options: Any
 ) -> Gradients:
+    return _by_weight(g, x, unpacked(packed, x.shape[-1]), *scaling, **options)
+
+
+@rule(ops.int8_matmul)
+def _int8_matmul(
+    g: Methods, y: Methods, x: Methods, weight: Methods, *scaling: Any, **options: Any
+) -> Gradients:
+    return _by_weight(g, x, weight, *scaling, **options)
+
+
+def _by_weight(g: Methods, x: Methods, weight: Methods, *scaling: Any, **options: Any) -> Gradients:
     """`scaling` is the scale and the zero point, and `options` are those of `dequantize`."""
-    weight = unpacked(packed, x.shape[-1])
     layout: dict[str, Any] = options | {"axis": None if options["block_size"] is None else 0}
     return {
         "x": lambda: ops.linear(g, ops.dequantize(weight, *scaling, dtype=g.dtype.name, **layout)),

@@ -23,7 +23,7 @@ _CONVOLUTIONS = {
     convolution.conv3d: quantised.quantized_conv3d,
 }
 _INTEGER = (quantised.quantized_matmul, *_CONVOLUTIONS.values())
-_SCALED = (quantised.quantize, quantised.dequantize, quantised.int4_matmul, *_INTEGER)
+_SCALED = (quantised.quantize, quantised.dequantize, quantised.int4_matmul, quantised.int8_matmul, *_INTEGER)
 _MOST_TERMS = (1 << 31) // 255**2  # A longer sum might overflow int32, as the float product would not.
 
 
@@ -113,28 +113,22 @@ def _matrix_product(matcher: Matcher, node: Node) -> object:
         call = {**a.named("a"), **b.named("b"), "dtype": result.dtype.name, "strict": b.strict}
         arguments = Arguments((a.values, b.values, bias), call)
         return Node(node.names, quantised.quantized_matmul, arguments, node.outputs)
-    if (weight := _in_four_bits(b)) is None:
+    data = b.values.constant
+    if data is None or data.itemsize > 1 or data.ndim != 2 or not data.size or (b.block_size and b.axis):
         return None
+    operator, weight = quantised.int8_matmul, b.values
+    zero = 0 if isinstance(b.zero_point, Value) else b.zero_point or 0
+    least, most = quantised.LIMITS[data.dtype.name]
+    if all(least <= end <= most for end in (data.min(), data.max(), zero)):
+        operator, weight = quantised.int4_matmul, quantised.pack_int4(weight)
     if b.block_size is None and b.axis == 0:
         b = b._replace(scale=_column(b.scale), zero_point=_column(b.zero_point))
-    product = quantised.int4_matmul(
-        left, weight, b.scale, b.zero_point, block_size=b.block_size, strict=b.strict
-    )
+    product = operator(left, weight, b.scale, b.zero_point, block_size=b.block_size, strict=b.strict)
     return product if bias is None else product + bias
 
 
 def _column(value: object) -> Any:
     return value if _is_single(value) else views.expand_dims(value, axis=1)
-
-
-def _in_four_bits(weight: _Quantised) -> object:
-    """A constant matrix that loses nothing by it, packed; else None."""
-    data, limits = weight.values.constant, quantised.LIMITS.get(weight.values.dtype.name)
-    if data is None or limits is None or data.ndim != 2 or not data.size:
-        return None
-    zero = 0 if isinstance(weight.zero_point, Value) else weight.zero_point or 0
-    fits = all(limits[0] <= end <= limits[1] for end in (data.min(), data.max(), zero))
-    return quantised.pack_int4(weight.values) if fits and not (weight.block_size and weight.axis) else None
 
 
 def _convolution(matcher: Matcher, node: Node) -> Node | None:

@@ -52,7 +52,7 @@ def _elu(x: Value, alpha: float = 1.0, width: float = 1.0) -> Value:
     return ops.where(x < 0, alpha * ops.expm1(x / width), x)
 
 
-def _swish(x: Value, alpha: float = 1.0) -> Value:
+def swish(x: Value, alpha: float = 1.0) -> Value:
     return ops.silu(x) if alpha == 1 else ops.multiply(x, ops.sigmoid(x * alpha))
 
 
@@ -78,8 +78,8 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "Mish": lambda x: x * ops.tanh(softplus(x)),
     "Selu": lambda x, alpha=1.6732631921768188, gamma=1.0507010221481323: gamma * _elu(x, alpha),
     "Softsign": lambda x: x / (abs(x) + 1),
-    "SwiGLU": lambda a, b, alpha=1.0: _gated(_swish(a, alpha), b),
-    "Swish": _swish,
+    "SwiGLU": lambda a, b, alpha=1.0: _gated(swish(a, alpha), b),
+    "Swish": swish,
     "ThresholdedRelu": lambda x, alpha=1.0: ops.where(x > alpha, x, 0),
 }
 for _name, _formula in _FORMULAS.items():
@@ -111,7 +111,7 @@ def _softmax(x: Value, axis: int) -> Value:
     return ops.softmax(x, axis) if x.dtype.itemsize > 2 or might_overflow else _stepwise_softmax(x, axis)
 
 
-def _of_rows(function: Callable[..., Value], x: Value, *, axis: int | None = None, opset: int) -> Value:
+def of_rows(function: Callable[..., Value], x: Value, *, axis: int | None = None, opset: int) -> Value:
     """Before opset 13, a row is all the axes from `axis` on."""
     default = 1 if opset < 13 else -1
     axis = axis_of(default if axis is None else axis, x.ndim)
@@ -123,4 +123,4 @@ def _of_rows(function: Callable[..., Value], x: Value, *, axis: int | None = Non
 
 for _name, _function in (("Softmax", _softmax), ("LogSoftmax", ops.log_softmax), ("Hardmax", _hardmax)):
     for _since in (1, 13):
-        register(_name, since=_since)(functools.partial(_of_rows, _function))
+        register(_name, since=_since)(functools.partial(of_rows, _function))

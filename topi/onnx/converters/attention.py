@@ -20,21 +20,21 @@ from topi.onnx.tensors import dtype_of
 from topi.ops.declaring import internal
 from topi.ops.parameters import fits_within, one_of
 
-_swapped = functools.partial(ops.permute_dims, axes=(0, 2, 1, 3))
+heads_swapped = functools.partial(ops.permute_dims, axes=(0, 2, 1, 3))
 
 
-def _unpacked(x: Value, heads: int | None, name: str) -> Value:
+def split_heads(x: Value, heads: int | None, name: str) -> Value:
     """From (batch, time, heads * features) to (batch, time, heads, features)."""
     if heads is None or heads < 1 or x.ndim != 3 or x.shape[2] % heads != 0:
         raise ShapeError(f"{name}={heads} must be positive, and divide the last of the 3 axes of {x.shape}.")
     return ops.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
 
 
-def _packed(x: Value) -> Value:
+def joined_heads(x: Value) -> Value:
     return ops.reshape(x, (*x.shape[:2], x.shape[2] * x.shape[3]))
 
 
-def _shared(x: Value, heads: Size, axis: int) -> Value:
+def repeated_heads(x: Value, heads: Size, axis: int) -> Value:
     """Repeats each head of `x` until there are `heads` of them."""
     if written_alike(few := x.shape[axis], heads):
         return x
@@ -43,7 +43,7 @@ def _shared(x: Value, heads: Size, axis: int) -> Value:
     return ops.reshape(spread, (*before, heads, *after))
 
 
-def _visible(lengths: Value | None, queries: Size, keys: Size, past: Size, left: int, right: int) -> Value:
+def visible(lengths: Value | None, queries: Size, keys: Size, past: Size, left: int, right: int) -> Value:
     """Whether each key is within its sample's length, and in each query's window. A reach of -1 is no limit."""
     key, place, seen = ops.arange(keys), iota(queries, 0, 2), list[Value]()
     if lengths is None:
@@ -56,7 +56,7 @@ def _visible(lengths: Value | None, queries: Size, keys: Size, past: Size, left:
     return functools.reduce(ops.logical_and, seen)
 
 
-def _check_heads(q: Value, k: Value, v: Value) -> None:
+def check_heads(q: Value, k: Value, v: Value) -> None:
     check_shapes("batch _ _ features, batch heads keys features, batch heads keys _", Q=q, K=k, V=v)
     if k.shape[1] < 1 or q.shape[1] % k.shape[1] != 0:
         raise ShapeError(f"The query's {q.shape[1]} heads must be a multiple of the key's {k.shape[1]}.")
@@ -66,7 +66,7 @@ def _hidden(mask: Value) -> float:
     return False if mask.dtype == bool else -math.inf
 
 
-def _checked_mask(mask: Value, shape: tuple[Size, ...], opset: int) -> Value:
+def checked_mask(mask: Value, shape: tuple[Size, ...], opset: int) -> Value:
     """The mask as bools or floats. From opset 24 its last axis may be short, which hides the other keys."""
     may_be_short = opset >= 24 and mask.ndim > 0
     fits = fits_within(mask.shape[:-1], shape[:-1]) if may_be_short else fits_within(mask.shape, shape)
@@ -79,10 +79,12 @@ def _checked_mask(mask: Value, shape: tuple[Size, ...], opset: int) -> Value:
     return padded_or_cropped(mask, sides, _hidden(mask))
 
 
-def _scores(q: Value, k: Value, mask: Value | None, scale: float | None, softcap: float, stage: int) -> Value:
+def scores_of(
+    q: Value, k: Value, mask: Value | None, scale: float | None, softcap: float, stage: int
+) -> Value:
     """The scores as they are (stage 0), capped (1), masked (2), or as weights (3)."""
     factor = 1 / math.sqrt(max(int(q.shape[3]), 1)) if scale is None else scale
-    scores = ops.matmul(wide(q) * factor, _shared(wide(k), q.shape[1], 1).mT)
+    scores = ops.matmul(wide(q) * factor, repeated_heads(wide(k), q.shape[1], 1).mT)
     if stage >= 1 and softcap:
         scores = ops.tanh(scores / softcap) * softcap
     if stage >= 2 and mask is not None:
@@ -93,7 +95,7 @@ def _scores(q: Value, k: Value, mask: Value | None, scale: float | None, softcap
     return ops.where(ops.all(ops.equal(scores, -math.inf), -1, keepdims=True), 0, ops.softmax(scores))
 
 
-def _attended(q: Value, k: Value, v: Value, mask: Value | None, **options: float | None) -> Value:
+def attended(q: Value, k: Value, v: Value, mask: Value | None, **options: float | None) -> Value:
     is_grouped = not written_alike(q.shape[1], k.shape[1])
     return ops.scaled_dot_product_attention(q, k, v, mask, enable_gqa=is_grouped, **options)
 
@@ -126,9 +128,9 @@ def attention(
         raise InvalidValueError("'past_key' and 'past_value' come together, and without 'nonpad_kv_seqlen'.")
     softcap = softcap if softcap > 0 else 0.0
     if is_packed := q.ndim == 3:
-        q = _swapped(_unpacked(q, q_num_heads, "q_num_heads"))
-        k, v = (_swapped(_unpacked(packed, kv_num_heads, "kv_num_heads")) for packed in (k, v))
-    _check_heads(q, k, v)
+        q = heads_swapped(split_heads(q, q_num_heads, "q_num_heads"))
+        k, v = (heads_swapped(split_heads(packed, kv_num_heads, "kv_num_heads")) for packed in (k, v))
+    check_heads(q, k, v)
     batch, heads, queries, _ = q.shape
     check_shape(lengths, (batch,), "nonpad_kv_seqlen")
     past = 0
@@ -138,17 +140,17 @@ def attention(
     if softmax_precision is not None and dtype_of(softmax_precision) == np.float64:
         q, k = as_dtype(q, np.float64), as_dtype(k, np.float64)  # Anything less is met by float32.
 
-    mask = None if mask is None else _checked_mask(mask, (batch, heads, queries, keys), opset)
+    mask = None if mask is None else checked_mask(mask, (batch, heads, queries, keys), opset)
     is_windowed = lengths is not None or max(left_window_size, right_window_size) >= 0
     if is_windowed or (is_causal and (past_key is not None or outputs == 4)):
-        seen = _visible(lengths, queries, keys, past, left_window_size, 0 if is_causal else right_window_size)
+        seen = visible(lengths, queries, keys, past, left_window_size, 0 if is_causal else right_window_size)
         is_causal = 0
         mask = seen if mask is None else ops.where(seen, mask, _hidden(mask))
     options = {"softcap": softcap} if softcap else {}
-    y = _attended(q, k, v, mask, is_causal=bool(is_causal), scale=scale, **options)
-    results = [as_dtype(_packed(_swapped(y)) if is_packed else y, dtype), *present]
+    y = attended(q, k, v, mask, is_causal=bool(is_causal), scale=scale, **options)
+    results = [as_dtype(joined_heads(heads_swapped(y)) if is_packed else y, dtype), *present]
     if outputs == 4:
-        results.append(as_dtype(_scores(q, k, mask, scale, softcap, qk_matmul_output_mode), dtype))
+        results.append(as_dtype(scores_of(q, k, mask, scale, softcap, qk_matmul_output_mode), dtype))
     return results[: outputs or 1]
 
 
@@ -173,14 +175,14 @@ def flex_attention(
     score_mod: Subgraph | None = None,
     softmax_precision: int | None = None,
 ) -> Value:
-    _check_heads(q, k, v)
+    check_heads(q, k, v)
     if score_mod is None and prob_mod is None and softmax_precision is None:
-        return _attended(q, k, v, None, scale=scale)
-    scores = _scores(q, k, None, scale, 0, 0)
+        return attended(q, k, v, None, scale=scale)
+    scores = scores_of(q, k, None, scale, 0, 0)
     precision = scores.dtype if softmax_precision is None else dtype_of(softmax_precision)
     weights = ops.softmax(_modified(as_dtype(scores, precision), score_mod, "score_mod"))
     weights = wide(_modified(weights, prob_mod, "prob_mod"))
-    return as_dtype(ops.matmul(weights, _shared(wide(v), q.shape[1], 1)), q.dtype)
+    return as_dtype(ops.matmul(weights, repeated_heads(wide(v), q.shape[1], 1)), q.dtype)
 
 
 @register("RotaryEmbedding")
@@ -194,7 +196,7 @@ def rotary_embedding(
     num_heads: int | None = None,
     rotary_embedding_dim: int = 0,
 ) -> Value:
-    heads = x if x.ndim == 4 else _unpacked(x, num_heads, "num_heads")
+    heads = x if x.ndim == 4 else split_heads(x, num_heads, "num_heads")
     batch, steps, features = x.shape[0], x.shape[-2], heads.shape[3]
     turned = rotary_embedding_dim or features
     if turned % 2 != 0 or turned < 0 or turned > features:
@@ -214,7 +216,7 @@ def rotary_embedding(
     if not written_alike(turned, features):
         parts.append(heads[..., turned:])
     y = ops.concat(parts, -1) if parts[1:] else parts[0]
-    return y if x.ndim == 4 else _packed(y)
+    return y if x.ndim == 4 else joined_heads(y)
 
 
 @internal
@@ -273,8 +275,8 @@ def linear_attention(
         )
     dtype, state_dtype, heads = q.dtype, q.dtype if past is None else past.dtype, v_num_heads or kv_num_heads
     q, k, v = (as_dtype(operand, np.float32) for operand in (q, k, v))
-    q, k = _unpacked(q, q_num_heads, "q_num_heads"), _unpacked(k, kv_num_heads, "kv_num_heads")
-    v, readers = _unpacked(v, heads, "v_num_heads"), v_num_heads or q_num_heads
+    q, k = split_heads(q, q_num_heads, "q_num_heads"), split_heads(k, kv_num_heads, "kv_num_heads")
+    v, readers = split_heads(v, heads, "v_num_heads"), v_num_heads or q_num_heads
     if readers % kv_num_heads or (v_num_heads and q_num_heads != kv_num_heads):
         raise ShapeError("The heads of either the query or the value may be a multiple of the key's.")
     (batch, steps, _, width), depth = q.shape, v.shape[3]
@@ -282,13 +284,13 @@ def linear_attention(
     check_shape(v, (batch, steps, heads, depth), "value")
     check_shape(past, shape := (batch, heads, width, depth), "past_state")
     if decay is not None:
-        decay = _unpacked(as_dtype(decay, np.float32), heads, "v_num_heads")
+        decay = split_heads(as_dtype(decay, np.float32), heads, "v_num_heads")
         decay = ops.broadcast_to(ops.exp(decay), (batch, steps, heads, width))
     if beta is not None:
         beta = ops.broadcast_to(as_dtype(beta, np.float32), (batch, steps, heads))
     start = ops.zeros(shape, np.float32) if past is None else as_dtype(past, np.float32)
-    states, last = _linear_attention_states(_shared(k, heads, 2), v, start, decay, beta)
-    asked = ops.reshape(_shared(q, readers, 2), (batch, steps, heads, readers // heads, width))
+    states, last = _linear_attention_states(repeated_heads(k, heads, 2), v, start, decay, beta)
+    asked = ops.reshape(repeated_heads(q, readers, 2), (batch, steps, heads, readers // heads, width))
     y = ops.matmul(asked, states) * (scale or 1 / math.sqrt(int(width)))
     y = as_dtype(ops.reshape(y, (batch, steps, readers * depth)), dtype)
     return (y, as_dtype(last, state_dtype), as_dtype(states, state_dtype))[: outputs or 2]

@@ -102,13 +102,7 @@ def _fitted(x: te.Tensor) -> tuple[te.Tensor, te.Tensor]:
         least, most = te.compute((), lambda: ends((x(*inner), x(*inner)), axis=inner), "range")
     else:
         least, most = te.compute((), lambda: (te.minimum(x(), zero), te.maximum(x(), zero)), "range")
-
-    def both() -> tuple[te.Expr, te.Expr]:
-        step = (most() - least()) / 255
-        step = te.if_then_else(step == 0, 1, step)
-        return step, scales.saturated(-least() / step, None, "uint8", strict=False)
-
-    return tuple(te.compute((), both, "fitted"))
+    return tuple(te.compute((), lambda: scales.spanning(least(), most()), "fitted"))
 
 
 @register("DynamicQuantizeLinear")

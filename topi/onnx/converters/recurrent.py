@@ -14,6 +14,7 @@ from schedules.te.tensor import Size
 from topi.graph.ir.nodes import Value
 from topi.onnx.operands import as_dtype, check_shape, check_shapes, ops, wide
 from topi.onnx.registry import Outputs, register
+from topi.ops import scales
 from topi.ops.declaring import internal
 from topi.ops.parameters import one_of, real_as
 from topi.ops.stages import made
@@ -131,11 +132,35 @@ def _gru(layer: _Layer, f: Formula, g: Formula, late_bias: te.Tensor | None = No
     return [layer.update(layer.h, following)]
 
 
+def _in_bytes(layer: _Layer) -> te.Tensor:
+    """The previous hidden state, rounded to the 256 levels that span each direction's range and 0."""
+
+    def end(reducer: Formula, t: te.Expr, side: te.Expr) -> te.Expr:
+        axes = [te.reduce_axis((0, size), name) for size, name in zip(layer.shape[2:], "bk", strict=True)]
+        return reducer(layer.h(t - 1, side, *axes), axis=axes)
+
+    least = made("least", layer.shape[:2], functools.partial(end, te.min))
+    most = made("most", layer.shape[:2], functools.partial(end, te.max))
+
+    def rounded(t: te.Expr, side: te.Expr, *at: te.Expr) -> te.Expr:
+        step, zero = scales.spanning(te.minimum(least(t, side), 0), te.maximum(most(t, side), 0))
+        level = scales.saturated(layer.h(t - 1, side, *at) / step, zero, "uint8", strict=False)
+        return (level.astype(step.dtype) - zero.astype(step.dtype)) * step
+
+    return made("rounded", layer.shape, rounded)
+
+
 def _lstm(
-    layer: _Layer, f: Formula, g: Formula, h: Formula, peepholes: te.Tensor | None, is_coupled: bool
+    layer: _Layer,
+    f: Formula,
+    g: Formula,
+    h: Formula,
+    peepholes: te.Tensor | None,
+    is_coupled: bool,
+    is_quantised: bool,
 ) -> list[te.Tensor]:
     """The gates are in the order input, output, forget, cell."""
-    fed = layer.fed_back(4)
+    fed = layer.fed_back(4, source=_in_bytes(layer) if is_quantised else None)
 
     def gate(number: int, seen: te.Expr, *at: te.Expr) -> te.Expr:
         total = layer.driven(number, *at) + fed(number, *at)
@@ -196,7 +221,7 @@ def _activations(names: Sequence[str], *supplies: Iterator[float]) -> Iterator[A
         yield name, tuple(map(next, supplies, _ACTIVATIONS[name][1]))
 
 
-def _converted(
+def recurrent_layer(
     op_type: str,
     x: Value,
     w: Value,
@@ -216,8 +241,12 @@ def _converted(
     input_forget: int = 0,
     layout: int = 0,
     linear_before_reset: int = 0,
+    quantised_share: Value | None = None,
 ) -> Outputs:
-    """The schema has refused the inputs and attributes that belong to another of the three."""
+    """The schema has refused the inputs and attributes that belong to another of the three.
+
+    A dynamically quantised LSTM brings the input's share of the gates, and has its state quantised at each step.
+    """
     if layout not in (0, 1) or (clip is not None and clip < 0):
         raise InvalidValueError(f"'layout' is 0 or 1 and 'clip' is not negative, not {layout} and {clip}.")
     (gates, usual), backward = _LAYERS[op_type], _BACKWARD[one_of(direction, tuple(_BACKWARD), "direction")]
@@ -242,7 +271,8 @@ def _converted(
         return wide(ops.permute_dims(given, (1, 0, 2)) if layout else given)
 
     starts, extras = [start(h, "initial_h")], list[object]()
-    driven = wide(x) @ wide(ops.reshape(w, (count * width, x.shape[2]))).T
+    if (driven := quantised_share) is None:
+        driven = wide(x) @ wide(ops.reshape(w, (count * width, x.shape[2]))).T
     if b is not None or linear_before_reset:
         own, fed = topi.split(wide(ops.zeros((count, 2 * width), x.dtype) if b is None else b), (width,), 1)
         early = own + fed
@@ -254,7 +284,11 @@ def _converted(
         driven = driven if b is None else driven + ops.reshape(early, (count * width,))
     if op_type == "LSTM":
         starts.append(start(c, "initial_c"))
-        extras = [None if peepholes is None else wide(peepholes), bool(input_forget)]
+        extras = [
+            None if peepholes is None else wide(peepholes),
+            bool(input_forget),
+            quantised_share is not None,
+        ]
     chosen = [functions[place :: len(usual)][:count] for place in range(len(usual))]
     y, *lasts = _recurrence(op_type, (driven, wide(r), lengths, backward), starts, chosen, clip, *extras)
     if layout:
@@ -263,4 +297,4 @@ def _converted(
 
 
 for _name in _LAYERS:
-    register(_name)(functools.partial(_converted, _name))
+    register(_name)(functools.partial(recurrent_layer, _name))
