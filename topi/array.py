@@ -164,8 +164,8 @@ class Array(Methods, dlpack.Exported):
     def __cuda_array_interface__(self) -> dict[str, Any]:
         """Only on CUDA. Its stream is the current one, which then waits for all work on this array."""
         view = self._view
-        # The interface has no name for bfloat16, which a consumer would take for plain bytes.
-        if not view.device.is_host and view.dtype.kind != "V":
+        # The interface has no name for the types of ml_dtypes, which a consumer would take for plain bytes.
+        if not view.device.is_host and view.dtype.isbuiltin != 2:
             with view.device.ordered([view]):
                 if interface := getattr(view.device.wrap(view), "__cuda_array_interface__", None):
                     return {**interface, "data": (interface["data"][0], view.readonly)}

@@ -38,6 +38,7 @@ def _operator(definition: Definition) -> Operator:
 def _dtype(dtype: DTypeLike | None, default: str, kind: str) -> str:
     if not _KINDS[kind](name := dtype_of(dtype, default)):
         raise ArgumentError(f"'dtype' must be {kind}, such as {default}, not {name}.")
+    dtypes.check_arithmetic(name)
     return name
 
 

@@ -3,6 +3,8 @@
 Two more are weak, like Python's scalars: ``index`` for sizes, indices and integer literals, and ``real``
 for what they become under ``/`` and for float literals. A weak type takes on the type of what it meets,
 and is 64 bits wide when it stands alone. A vector type is spelled ``float32x8``.
+
+The narrow types are stored, moved and converted, and have no arithmetic. Each element fills a byte.
 """
 
 import functools
@@ -23,6 +25,16 @@ STORED = (
     "float32",
     "float64",
 )
+NARROW = {
+    **{f"float8_{form}": 8 for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
+    "float6_e2m3fn": 6,
+    "float6_e3m2fn": 6,
+    "float4_e2m1fn": 4,
+    **{f"{sign}int{bits}": bits for sign in ("", "u") for bits in (4, 2)},
+}
+"""How many bits of its byte each narrow type uses."""
+HELD = (*STORED, *NARROW)
+"""All that an array can hold."""
 
 _STRONG = {INDEX: "int64", REAL: "float64"}
 _NUMPY = {name: np.dtype(name) for name in STORED if name != "bfloat16"}
@@ -46,7 +58,7 @@ class DType(str):
 
 def named(dtype: Any) -> str:
     """The name of anything that NumPy takes as a dtype. Refuses those that no tensor can hold."""
-    if isinstance(dtype, str) and dtype in STORED:
+    if isinstance(dtype, str) and dtype in HELD:
         return str(dtype)
     try:
         found = None if dtype is None else np.dtype(dtype)
@@ -55,17 +67,17 @@ def named(dtype: Any) -> str:
     if found is not None and (name := _NAMES.get(found if found.isnative else found.newbyteorder())):
         return name
     spelled = str(dtype if found is None else found)
-    if spelled == "bfloat16":
+    if spelled == "bfloat16" or spelled in NARROW:
         return spelled
-    raise ExpressionTypeError(f"The dtype {spelled} is not supported. {close_names(spelled, STORED)}")
+    raise ExpressionTypeError(f"The dtype {spelled} is not supported. {close_names(spelled, HELD)}")
 
 
 def to_numpy(dtype: str) -> np.dtype[np.generic]:
     """NumPy's dtype of that name. A weak type is 64 bits wide."""
-    if dtype == "bfloat16":
+    if dtype == "bfloat16" or dtype in NARROW:
         import ml_dtypes  # It takes longer to import than all the rest.
 
-        return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return,unused-ignore]
+        return np.dtype(getattr(ml_dtypes, dtype))  # type: ignore[no-any-return,unused-ignore]
     return _NUMPY[strong(dtype)]
 
 
@@ -120,7 +132,7 @@ def limits(dtype: str) -> tuple[int, int] | tuple[float, float]:
         return -np.inf, np.inf
     if dtype == "bool":
         return 0, 1
-    width = bits(dtype)
+    width = NARROW.get(dtype) or bits(dtype)
     return (0, 2**width - 1) if is_unsigned(dtype) else (-(2 ** (width - 1)), 2 ** (width - 1) - 1)
 
 
@@ -132,6 +144,15 @@ def truncating_type(dtype: str) -> str:
 def widened(dtype: str) -> str:
     """The type in which values of `dtype` are computed and accumulated."""
     return "float32" if dtype in HALVES else dtype
+
+
+def check_arithmetic(*types: str) -> None:
+    """Refuses the narrow types."""
+    for dtype in NARROW.keys() & types:
+        wide = "float32" if is_float(dtype) else "int8"
+        raise ExpressionTypeError(
+            f"Computing with {dtype} is not supported: it is only stored. Convert it first, as with astype({wide!r})."
+        )
 
 
 @functools.cache
@@ -146,6 +167,7 @@ def promote(first: str, second: str) -> str:
         return "int64" if first == "bool" else first
     if second == REAL:
         return first if is_float(first) else "float64"
+    check_arithmetic(first, second)
     if "bfloat16" in (first, second):
         other = first if second == "bfloat16" else second
         return "bfloat16" if bits(other) == 8 else promote("float32", other)

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from schedules.errors import RangeError
-from schedules.ir import dtypes
+from schedules.ir import dtypes, narrow
 from schedules.ir.expr import FALSE, TRUE, Call, Const, Expr, Scalar
 
 
@@ -179,6 +179,10 @@ def _wrap(value: int, dtype: str) -> int:
 
 def cast(value: Expr, dtype: str) -> Expr:
     """`value` converted to `dtype`, which may be weak or a vector type."""
+    if value.dtype in dtypes.NARROW and value.dtype != dtype:
+        value = narrow.decoded(value)
+    if dtype in dtypes.NARROW and value.dtype != dtype:
+        return narrow.encoded(value, dtype)
     return call("cast", dtype, value)
 
 
@@ -239,6 +243,8 @@ def _fold(op: str, dtype: str, source: str, values: list[Scalar]) -> Expr | None
     if op == "cast":
         return constant(values[0], dtype)
     if op == "reinterpret":
+        if dtype in dtypes.NARROW:  # Several bytes may stand for one number.
+            return None
         result = np.asarray(values[0], dtypes.to_numpy(source)).view(dtypes.to_numpy(dtype))
         return None if result != result else constant(result, dtype)  # A float constant has one NaN.
     if op not in OPERATIONS:

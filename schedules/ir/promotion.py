@@ -80,6 +80,8 @@ def apply(op: str, *values: Value) -> Expr:
     if op == "pow" and is_known(exponent := operands[1]) and (now := number(exponent)) in _EASY_EXPONENTS:
         operands[1] = constant(now, exponent.dtype) if exponent.variables else exponent
     dtype = functools.reduce(dtypes.promote, (operand.dtype for operand in operands))
+    if dtype in dtypes.NARROW:
+        dtypes.check_arithmetic(dtype)
     match OPERATIONS[op].rule:
         case "comparison":
             return _compare(op, *operands)

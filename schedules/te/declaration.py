@@ -22,7 +22,7 @@ ShapeLike = Size | Iterable[Size]
 
 def var(name: str = "n", dtype: DTypeLike = "int32") -> Var:
     """A symbolic size, or with another `dtype` than int32 or int64, a scalar argument of that type."""
-    dtype = dtypes.named(dtype)
+    dtypes.check_arithmetic(dtype := dtypes.named(dtype))
     return Var(str(name), dtypes.INDEX if dtype in ("int32", "int64") else dtype)
 
 

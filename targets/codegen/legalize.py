@@ -1,17 +1,18 @@
 """Rewrites a kernel into the types and operations that C has, so that printing it takes no decisions.
 
-Afterwards the half types and bool exist only in memory, as uint16 and uint8. ``quotient``, ``modulo``,
-``shl`` and ``shr`` are C's own operators, used only where those are defined; every other operation that is
-not one of C's operators is a function.
+Afterwards the half types and bool exist only in memory, as uint16 and uint8, and a narrow type is uint8.
+``quotient``, ``modulo``, ``shl`` and ``shr`` are C's own operators, used only where those are defined; every
+other operation that is not one of C's operators is a function.
 """
 
 import math
 
 import attrs
+import numpy as np
 
 from schedules import loops
 from schedules.ir import dtypes
-from schedules.ir.dtypes import HALVES, INDEX, REAL
+from schedules.ir.dtypes import HALVES, INDEX, NARROW, REAL
 from schedules.loops import Address, Buffer, Call, Const, Expr, Load, Var, call, cast, constant, select
 from targets.errors import UnsupportedError
 
@@ -21,8 +22,8 @@ _SHIFTS = {"left_shift": "shl", "right_shift": "shr"}
 
 
 def stored_type(dtype: str) -> str:
-    """The type that stands for `dtype` in memory: an unsigned integer for a half type or a bool."""
-    return "uint16" if dtype in HALVES else "uint8" if dtype == "bool" else dtype
+    """The type that stands for `dtype` in memory: an unsigned integer for a half type, a narrow one or a bool."""
+    return "uint16" if dtype in HALVES else "uint8" if dtype == "bool" or dtype in NARROW else dtype
 
 
 def bytes_of(buffer: Buffer) -> int:
@@ -92,11 +93,13 @@ class _Legalizer:
             return "float64" if self._has_float64 else "float32"
         if dtype == "float64" and not self._has_float64:
             raise UnsupportedError(f"{self._label!r} needs float64, which this device lacks.")
-        return dtypes.widened(dtype)
+        return "uint8" if dtype in NARROW else dtypes.widened(dtype)
 
     def _node(self, node: Expr, operands: list[Expr], ranges: loops.Ranges) -> Expr:
         dtype = self._type(node.dtype)
         match node:
+            case Const(value) if node.dtype in NARROW:
+                return constant(np.asarray(value, dtypes.to_numpy(node.dtype)).view(np.uint8), dtype)
             case Const(value):
                 return constant(value, dtype)
             case Var():
@@ -114,6 +117,8 @@ class _Legalizer:
                 return _truncated(operands[0], dtype, self._is_x86)
             case Call("cast" | "unrounded"):
                 return _cast(operands[0], dtype)
+            case Call("reinterpret", (source,)) if node.dtype in NARROW or source.dtype in NARROW:
+                return cast(operands[0], dtype)
             case Call("reinterpret", (source,)):
                 return _from_bits(_bits(operands[0], source.dtype), node.dtype)
             case Call("add", (Const(0), Call("multiply", (a, b)))) if a is b:

@@ -122,6 +122,8 @@ class Exported:
     def __dlpack__(self, **request: Any) -> Any:
         """The memory, ready for use on ``stream``."""
         view, is_copied = self._view, False
+        if view.dtype.name in dtypes.NARROW:
+            raise ExchangeError(f"Arrays of {view.dtype} cannot be shared through DLPack. Use .numpy().")
         if not view.device.is_host:
             # The copies are ours, since a device's library may have no DLPack, or like CuPy make none on the device.
             if _wants_the_host(view, request):

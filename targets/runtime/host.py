@@ -72,7 +72,7 @@ class _Window:
             "data": (first_element(view) or ALIGNMENT, view.readonly),
             "shape": view.shape,
             "strides": tuple([stride * itemsize for stride in view.strides]),
-            "typestr": (typestr := view.dtype.str),
+            "typestr": (typestr := view.dtype.str.replace("<f1", "|V1")),  # NumPy has no float of one byte.
             # This is the default, but without it NumPy 2.1 crashes on plain bytes, such as bfloat16's.
             "descr": [("", typestr)],
         }
@@ -84,7 +84,7 @@ def window_on(view: View) -> npt.NDArray[Any]:
         array = np.asarray(_Window(view))
     except (ValueError, OverflowError) as error:
         raise OutOfMemoryError(f"NumPy cannot describe an array of the shape {view.shape}.") from error
-    # The array interface has no name for bfloat16, which arrives as two plain bytes.
+    # The array interface has no name for the types of ml_dtypes, which arrive as plain bytes.
     return array if array.dtype is view.dtype else array.view(view.dtype)
 
 

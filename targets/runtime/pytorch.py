@@ -66,7 +66,7 @@ def tensor_of(view: View) -> Any:
         # A view of PyTorch's own follows the storage when that is resized, and one through NumPy would dangle.
         offset, odd = divmod(first_element(view) - storage.data_ptr(), view.dtype.itemsize)
         if not odd:
-            empty = torch.empty(0, dtype=getattr(torch, dtypes.named(view.dtype)), device="cpu")
+            empty = torch.empty(0, dtype=_torch_dtype(view.dtype), device="cpu")
             return empty.set_(storage, offset, view.shape, view.strides)
     return _from_numpy(HOST.wrap(view))
 
@@ -75,7 +75,7 @@ def tensor_of(view: View) -> Any:
 def install_adapter() -> None:
     """Lets C take the plain tensors of the CPU. For any other, it leaves the call to `view_of`."""
     torch, borrow = sys.modules["torch"], native.borrow
-    types = {getattr(torch, name): dtypes.to_numpy(name) for name in dtypes.STORED if hasattr(torch, name)}
+    types = {getattr(torch, name): dtypes.to_numpy(name) for name in dtypes.HELD if hasattr(torch, name)}
 
     def read(tensor: Any) -> object:
         if borrow is None or tensor.requires_grad or not tensor.is_cpu or tensor.is_neg():
@@ -92,9 +92,15 @@ def install_adapter() -> None:
 
 def _from_numpy(array: npt.NDArray[np.generic]) -> Any:
     torch = sys.modules["torch"]
-    if array.dtype.kind == "V":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype.isbuiltin == 2:  # One of ml_dtypes.
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_torch_dtype(array.dtype))
     return torch.from_numpy(array)
+
+
+def _torch_dtype(dtype: np.dtype[np.generic]) -> Any:
+    if (found := getattr(sys.modules["torch"], dtypes.named(dtype), None)) is None:
+        raise dlpack.ExchangeError(f"PyTorch has no {dtype}. Pass NumPy's arrays, or those of topi.asarray.")
+    return found
 
 
 def keep_in_place(tensor: Any) -> None:

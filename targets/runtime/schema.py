@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from schedules.ir import dtypes
 
-DTYPES = (*dtypes.STORED, dtypes.INDEX, dtypes.REAL)
+DTYPES = (*dtypes.HELD, dtypes.INDEX, dtypes.REAL)
 DTypeName: TypeAlias = Annotated[str, Meta(pattern=rf"^({'|'.join(DTYPES)})\Z")]
 Index: TypeAlias = Annotated[int, Meta(ge=0)]
 

@@ -8,7 +8,6 @@ import unittest
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
-import numpy as np
 import onnx
 from onnx.backend.base import BackendRep
 
@@ -20,9 +19,7 @@ from targets.machine import why_unavailable
 from topi.graph import Module, compile
 from topi.onnx.eager import dispatch
 from topi.onnx.errors import MissingKernelError
-from topi.onnx.int4 import HOLDERS
 from topi.onnx.loader import load
-from topi.onnx.tensors import stored_dtype_of, type_name
 
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]
 
@@ -40,24 +37,18 @@ def _refusing() -> Iterator[None]:
 
 
 class Prepared(BackendRep):  # type: ignore[misc]
-    def __init__(self, module: Module, narrow: Mapping[str, np.dtype[np.generic]] | None = None) -> None:
-        """`narrow` has the dtypes of the 4-bit outputs, which the module gives in bytes."""
-        self.module, self._narrow = module, narrow or {}
+    def __init__(self, module: Module) -> None:
+        self.module = module
 
     def run(self, inputs: Any, **options: object) -> tuple[Any, ...]:
         """`inputs` is a list, a dict by name, or one array."""
         with _refusing():
             if isinstance(inputs, Mapping):
-                outputs = self.module(**{name: _in_bytes(array) for name, array in inputs.items()})
+                outputs = self.module(**{name: _array(array) for name, array in inputs.items()})
             else:
                 listed = inputs if isinstance(inputs, list | tuple) else [inputs]
-                outputs = self.module(*map(_in_bytes, listed))
-        names = self.module.output_names
-        pairs = zip(names, outputs if isinstance(outputs, tuple) else [outputs], strict=True)
-        arrays = [
-            array.astype(self._narrow[name]) if name in self._narrow else array for name, array in pairs
-        ]
-        return _Outputs(arrays, names)
+                outputs = self.module(*map(_array, listed))
+        return _Outputs(outputs if isinstance(outputs, tuple) else [outputs], self.module.output_names)
 
 
 class _Outputs(tuple[Any, ...]):
@@ -78,18 +69,6 @@ def _array(value: object) -> object:
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
-def _in_bytes(value: object) -> object:
-    array = _array(value)
-    holder = HOLDERS.get(array.dtype.name) if isinstance(array, np.ndarray | np.generic) else None
-    return array if holder is None else np.asarray(array, holder)
-
-
-def _narrow_outputs(model: onnx.ModelProto) -> dict[str, np.dtype[np.generic]]:
-    outputs = model.graph.output if isinstance(model, onnx.ModelProto) else ()
-    codes = {output.name: output.type.tensor_type.elem_type for output in outputs}
-    return {name: stored_dtype_of(code) for name, code in codes.items() if type_name(code) in HOLDERS}
-
-
 def _target(device: str, target: TargetLike | None) -> Target:
     kind, _, index = str(device).upper().partition(":")
     if kind not in ("CPU", "CUDA") or not (index or "0").isdecimal():
@@ -106,7 +85,7 @@ def prepare(
 ) -> Prepared:
     """Compiles a model for `target`, else for `device`. What is unsupported also raises ``unittest.SkipTest``."""
     with _target(device, target), _refusing():
-        return Prepared(compile(load(model)), _narrow_outputs(model))
+        return Prepared(compile(load(model)))
 
 
 def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:

@@ -108,7 +108,7 @@ def _prepared(
 def _check_arrays(arrays: Mapping[str, object], what: Callable[[object], str]) -> None:
     views, target = [], scope.entered_target()
     for name, array in arrays.items():
-        if isinstance(array, np.ndarray) and array.dtype.name not in dtypes.STORED:
+        if isinstance(array, np.ndarray) and array.dtype.name not in dtypes.HELD:
             raise MissingKernelError(
                 f"{what(target or 'cpu')}: The element type {array.dtype} is not supported."
             )

@@ -19,7 +19,7 @@ from targets.errors import UnsupportedError
 from topi.graph.ir import trace
 from topi.graph.ir.nodes import Value
 from topi.graph.ir.trace import Recorder
-from topi.onnx import int4, limits, partial_eval, schemas
+from topi.onnx import limits, partial_eval, schemas
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
 from topi.onnx.limits import DEEPEST_NESTING, FREE_NODES, MOST_FOLDED_BYTES, MOST_NODES, MOST_TRIPS
 from topi.onnx.parser import Body, Function, OnnxNode, Reference
@@ -133,8 +133,6 @@ class GraphConverter:
         converter = converter_of(call.domain, call.op_type, opset)
         function = self._model.functions.get((call.domain, call.op_type, call.overload))
         outputs = len(call.outputs) if frame.depth or self._model.counts_outputs else None
-        if function is None and call.op_type not in int4.READERS and any(map(int4.is_narrow, inputs)):
-            raise MissingKernelError(f"Only {' and '.join(int4.READERS)} take 4-bit integers.")
         if schema is not None and function is None:
             schemas.check(schema, inputs, attributes, outputs)
             outputs = outputs and schemas.wanted_outputs(schema, call.outputs)
@@ -152,16 +150,13 @@ class GraphConverter:
                     raise
             else:
                 listed = returned if isinstance(returned, tuple | list) else [returned]
-                return [result if result is None else self._value_of(result) for result in listed]
+                return [result if result is None else self._recorder.value_of(result) for result in listed]
         function = function or schemas.body_of(schema, call, inputs, attributes, opset)
         inner = _Frame(function.opsets, {**function.defaults, **attributes}, frame.depth + 1)
         if len(inputs) > len(function.body.inputs):
             raise InferenceError(f"It has {len(function.body.inputs)} inputs, not {len(inputs)}.")
         pairs = zip(function.body.inputs, inputs, strict=False)
         return self._body(function.body, {name: value for name, value in pairs if value is not None}, inner)
-
-    def _value_of(self, result: object) -> Value:
-        return result if isinstance(result, int4.Int4Value) else self._recorder.value_of(result)
 
     def _subgraph(self, body: Body, scope: Scope, frame: _Frame, /, *inputs: Value) -> list[Value | None]:
         if len(inputs) != len(body.inputs):

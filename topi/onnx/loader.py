@@ -19,7 +19,6 @@ from topi.graph.ir.nodes import Value, tracing_once, variables_of
 from topi.graph.ir.signature import InputSignature
 from topi.graph.ir.trace import Recorder
 from topi.graph.ir.variants import GraphSource
-from topi.onnx import int4
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
 from topi.onnx.files import File, Weights, read_model
 from topi.onnx.importer import GraphConverter, Model, missing
@@ -29,7 +28,7 @@ from topi.onnx.partial_eval import NeedsDataError
 from topi.onnx.registry import opset_problem
 from topi.onnx.signature import InputAxis, Signature, shared_axes, signature_of, tied, values_of
 from topi.onnx.staging import DynamicGraph
-from topi.onnx.tensors import Tensors, stored_dtype_of
+from topi.onnx.tensors import Tensors, dtype_of
 
 
 def load(
@@ -106,7 +105,7 @@ def _unsupported_types(values: Sequence[onnx.ValueInfoProto]) -> Iterator[str]:
             yield f"{value.name!r} is of the type {kind.removesuffix('_type')}, and only tensors are supported."
         elif value.type.tensor_type.elem_type:
             try:
-                stored_dtype_of(value.type.tensor_type.elem_type)
+                dtype_of(value.type.tensor_type.elem_type)
             except MissingKernelError as error:
                 yield str(error)
 
@@ -184,7 +183,7 @@ def _with_variants(model: Model, signature: Signature, target: Target) -> Graph:
     elif (ties := tied(required, graph.guards)) != by_name:
         graph = general(ties)
     is_partial = not graph.deferral and bool(graph.guards or shared_axes(required))
-    accepted = InputSignature(model.name, {value.name: int4.in_bytes(value) for value in untied}, {})
+    accepted = InputSignature(model.name, {value.name: value for value in untied}, {})
     # The source holds the weights as they came, so it is kept only if a call could need it.
     source = GraphSource(accepted, retrace if is_partial else None, optional, with_inputs)
     return graph.with_source(source if is_partial or optional else None)
@@ -195,11 +194,9 @@ def _graph(model: Model, typed: Sequence[Value]) -> Graph:
     """`typed` are the inputs whose types the model gives."""
     for name in sorted(set(model.body.inputs) - {value.name for value in typed}):
         return DynamicGraph.of(model, typed, f"the model does not give the rank of its input {name!r}")
-    inputs = list(map(int4.in_bytes, typed))
+    inputs = list(typed)
     with Recorder(inputs).active() as recorder, GraphConverter(model, recorder, inputs).active() as importer:
-        known = importer.constants(model.body)
-        for declared, value in zip(typed, inputs, strict=True):
-            known[value.name] = value if value is declared else int4.Int4Value(value, declared.dtype)
+        known = importer.constants(model.body) | {value.name: value for value in inputs}
         for call in model.body.calls:
             try:
                 with on_behalf_of(call.name), sizes_as_numbers(writes_message):
@@ -210,7 +207,7 @@ def _graph(model: Model, typed: Sequence[Value]) -> Graph:
                 return DynamicGraph.of(model, typed, f"the node {call.name!r} {reason}")
         outputs = model.body.outputs
         names = [name if name not in outputs[:at] else f"{name}.{at}" for at, name in enumerate(outputs)]
-        values = {name: int4.held(known[output]) for name, output in zip(names, outputs, strict=True)}
+        values = {name: known[output] for name, output in zip(names, outputs, strict=True)}
         return Graph.recorded(recorder, model.name, values, is_single=len(names) == 1)
 
 

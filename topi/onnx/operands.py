@@ -12,6 +12,7 @@ from schedules.te.tensor import Size
 from topi.core.shapes import Shapes, same_shape, written_alike
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
+from topi.graph.ir.trace import constant
 from topi.onnx.partial_eval import numbers
 
 
@@ -35,6 +36,17 @@ def as_dtype(x: Value, dtype: npt.DTypeLike) -> Value:
 def wide(x: Value) -> Value:
     """`x` in the type that it is computed in, which is float32 for the half types."""
     return as_dtype(x, dtypes.widened(x.dtype.name))
+
+
+def computable(x: Value) -> Value:
+    """`x`, or if its type is a narrow one, the same numbers as float32 or in bytes."""
+    if (name := x.dtype.name) not in dtypes.NARROW:
+        return x
+    if is_float(x):
+        return as_dtype(x, "float32")
+    holder = "uint8" if dtypes.is_unsigned(name) else "int8"
+    # The passes that pack 4-bit weights look for a constant.
+    return as_dtype(x, holder) if x.constant is None else constant(x.name, x.constant.astype(holder))
 
 
 def check_shape(x: Value | None, shape: Sequence[Size], name: str) -> None:

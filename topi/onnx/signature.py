@@ -12,7 +12,7 @@ from genericfunc.errors import close_names
 from schedules import te
 from schedules.ir.expr import Call, Expr, Var
 from topi.graph.ir.nodes import Value
-from topi.onnx.tensors import stored_dtype_of
+from topi.onnx.tensors import dtype_of
 
 _PLACEHOLDERS = {"none", "null", "unk", "unknown", "dynamic", "dyn", "any", "-1", "*", "_"}
 """What exporters call an axis of which they know nothing. Two axes with such a name are not related."""
@@ -52,7 +52,7 @@ def signature_of(inputs: Sequence[onnx.ValueInfoProto], sizes: Mapping[str, int]
     for value in inputs:
         if (kind := value.type.tensor_type).elem_type and kind.HasField("shape"):
             shape = tuple(size(value.name, *numbered) for numbered in enumerate(kind.shape.dim))
-            signature[value.name] = Declared(stored_dtype_of(kind.elem_type), shape)
+            signature[value.name] = Declared(dtype_of(kind.elem_type), shape)
     for label in sizes.keys() - labels.keys():
         raise InvalidValueError(f"The model has no symbolic size {label!r}. {close_names(label, labels)}")
     return signature

@@ -24,7 +24,7 @@ from topi.graph.ir.signature import InputSignature, checked_view
 from topi.graph.ir.trace import current_recorder
 from topi.graph.module import Module
 from topi.graph.runtime.report import ModuleReport, report_of
-from topi.onnx import int4, schemas
+from topi.onnx import schemas
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.importer import GraphConverter, Model
 from topi.onnx.partial_eval import NeedsDataError, flat
@@ -110,7 +110,7 @@ class Stages:
                 if place == start:
                     conversion.evaluator.answers = iter(())
             if model.counts_outputs:
-                return tuple(int4.held(scope[name]) for name in model.body.outputs)
+                return tuple(scope[name] for name in model.body.outputs)
         schema = schema_of(call.domain, call.op_type, model.opsets[call.domain])
         return tuple(results[: schemas.required_outputs(schema)])
 
@@ -124,8 +124,6 @@ class DynamicGraph(Graph):
 
     @classmethod
     def of(cls, model: Model, inputs: Sequence[Value], reason: str) -> DynamicGraph:
-        for value in filter(int4.is_narrow, inputs):
-            raise MissingKernelError(f"The input {value.name!r} cannot be {value.dtype} where {reason}.")
         names = model.body.outputs
         return cls(model.name, tuple(inputs), (), (), names, len(names) == 1, deferral=reason, model=model)
 

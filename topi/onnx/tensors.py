@@ -19,20 +19,34 @@ from topi.onnx.errors import MissingKernelError, ModelError
 from topi.onnx.files import File
 
 code_of = onnx.helper.np_dtype_to_tensor_dtype
-_STORED = {code_of(dtype): dtype for dtype in map(dtypes.to_numpy, dtypes.STORED)}
-_NARROW = (TensorProto.INT4, TensorProto.UINT4)
+_ALL = {code: onnx.helper.tensor_dtype_to_np_dtype(code) for code in onnx.helper.get_all_tensor_dtypes()}
+_HELD: dict[int, np.dtype[Any]] = {code: dtype for code, dtype in _ALL.items() if dtype.name in dtypes.HELD}
 
 
 def dtype_of(code: int) -> np.dtype[Any]:
     """The dtype that one of ``TensorProto``'s type codes stands for."""
-    if code not in _STORED:
+    if code not in _HELD:
         raise MissingKernelError(f"The element type {type_name(code)} is not supported.")
-    return _STORED[code]
+    return _HELD[code]
 
 
-def stored_dtype_of(code: int) -> np.dtype[Any]:
-    """As `dtype_of`, with the 4-bit types too, which only quantising makes and reads."""
-    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code)) if code in _NARROW else dtype_of(code)
+def _bits_of(code: int) -> int:
+    """What an element takes in a file."""
+    return dtypes.NARROW.get(dtype_of(code).name) or 8 * dtype_of(code).itemsize
+
+
+def _unpacked(raw: npt.NDArray[np.uint8], bits: int, count: int) -> npt.NDArray[np.uint8]:
+    """A byte for each of `count` fields, which follow each other from the low bits of the first byte."""
+    if 8 * raw.size < bits * count:
+        raise ValueError
+    period, fields = math.lcm(bits, 8), np.empty(count, np.uint8)
+    for place in range(period // bits):
+        (first, shift), own = divmod(place * bits, 8), fields[place :: period // bits]
+        own[:] = raw[first :: period // 8][: own.size] >> shift
+        if shift + bits > 8:
+            own |= raw[first + 1 :: period // 8][: own.size] << 8 - shift
+    fields &= (1 << bits) - 1
+    return fields
 
 
 def type_name(code: int) -> str:
@@ -64,7 +78,7 @@ class Tensors:
     def dense(self, tensor: TensorProto, raw: npt.NDArray[np.uint8] | None = None) -> npt.NDArray[Any]:
         """`raw` is its raw data, if that was taken out of it."""
         shape = _shape(tensor.name, tensor.dims)
-        stored_dtype_of(tensor.data_type)  # It refuses the types that are not supported.
+        dtype_of(tensor.data_type)  # It refuses the types that are not supported.
         try:
             if tensor.data_location == TensorProto.EXTERNAL:
                 return self._external(tensor, math.prod(shape)).reshape(shape)
@@ -79,9 +93,9 @@ class Tensors:
             ) from None
 
     def _elements(self, raw: npt.NDArray[np.uint8], code: int, count: int) -> npt.NDArray[Any]:
-        if code in _NARROW:
-            raw = np.stack([raw & 15, raw >> 4], axis=-1).reshape(-1)[:count]
-        return self._counted(raw.view(stored_dtype_of(code)))
+        if (bits := _bits_of(code)) < 8:
+            raw = _unpacked(raw, bits, count)
+        return self._counted(raw.view(dtype_of(code)))
 
     def _counted(self, array: npt.NDArray[Any]) -> npt.NDArray[Any]:
         self.nbytes += array.nbytes
@@ -111,7 +125,7 @@ class Tensors:
     def _external(self, tensor: TensorProto, count: int) -> npt.NDArray[Any]:
         """Its `count` elements, as a vector."""
         code, fields = tensor.data_type, {field.key: field.value for field in tensor.external_data}
-        nbytes = (count + 1) // 2 if code in _NARROW else count * dtype_of(code).itemsize
+        nbytes = (count * _bits_of(code) + 7) // 8
         location, what = fields.get("location", ""), f"The external data of {tensor.name!r}"
         path = self._resolved(location, what)
         file = self._files.setdefault(path, File(path, is_mapped=self._is_mapped))
@@ -135,7 +149,7 @@ class Tensors:
                     f"{what} overlaps that of other tensors, which makes {self._taken[file]:,} bytes of the "
                     f"{file.size:,} in {location!r}."
                 )
-            raw = file.array(offset, offset + length, stored_dtype_of(code).itemsize)
+            raw = file.array(offset, offset + length, dtype_of(code).itemsize)
         return self._spans.setdefault(key, self._elements(raw, code, count))
 
     def _resolved(self, location: str, what: str) -> Path:

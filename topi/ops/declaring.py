@@ -76,7 +76,7 @@ def with_defaults(operator: Operator, args: Sequence[object], kwargs: Mapping[st
 
 def tensor(value: object, name: str) -> te.Tensor:
     """`value`, which the parameter `name` requires to be an array. A NumPy scalar is one with no axes."""
-    if isinstance(value, np.generic) and value.dtype.name in dtypes.STORED:
+    if isinstance(value, np.generic) and value.dtype.name in dtypes.HELD:
         value = te.compute((), lambda scalar=value: te.const(scalar), name)
     if not isinstance(value, te.Tensor):
         raise ArgumentError(f"{name!r} must be an array, not {value.__class__.__name__}.")

@@ -28,6 +28,7 @@ _Entry = tuple[te.Expr, te.Expr]
 
 def sort_key(value: te.Expr, descending: bool) -> te.Expr:
     """A signed integer that is less if `value` comes first. Both zeros have one key, and so have all NaNs."""
+    dtypes.check_arithmetic(value.dtype)
     dtype = f"int{dtypes.bits(value.dtype)}"
     least, most = dtypes.limits(dtype)
     if dtypes.is_float(value.dtype):

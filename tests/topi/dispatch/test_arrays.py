@@ -150,7 +150,7 @@ def test_pytorch_tensors_that_would_lose_something_are_refused(double, torch):
         "No dense copy is made unasked": torch.eye(3).to_sparse(),
         "has no dense": torch.ones(3, device="meta"),
         "complex64 is not supported": torch.ones(3, dtype=torch.complex64),
-        "float8_e5m2 is not supported": torch.ones(3).to(torch.float8_e5m2),
+        "Computing with float8_e5m2 is not supported": torch.ones(3).to(torch.float8_e5m2),
     }
     for cause, tensor in refused.items():
         with pytest.raises(genericfunc.Error, match=cause):

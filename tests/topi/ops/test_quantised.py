@@ -115,12 +115,6 @@ def test_weights_of_four_bits_stay_packed(rows, transposed):
     assert module.report().weight_bytes + module.report().arena_bytes < w.size
 
 
-def test_other_operators_refuse_four_bits():
-    proto = model([make_node("Transpose", ["w"], ["y"])], opset=21, w=np.ones((2, 2), ml_dtypes.int4))
-    with pytest.raises(topi.onnx.MissingKernelError, match="4-bit"):
-        topi.onnx.load(proto)
-
-
 def test_zeros_are_quantised_dynamically():
     y, scale, zero_point = topi.onnx.dispatch("DynamicQuantizeLinear", [np.zeros(5, "float32")])
     assert (y.tolist(), scale, zero_point) == ([0] * 5, 1, 0)

@@ -14,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from genericfunc import Error
+from schedules.ir import dtypes
 from targets.backend import ask, get_compiler
 from targets.codegen.names import Identifiers
 from targets.cpu.threads import POOL_SOURCE
@@ -29,7 +30,7 @@ _SAMPLES = 7
 _LINE_BYTES, _CHUNK_BYTES = 256, 1 << 20
 _OCTAL = np.array([b"\\%03o" % byte for byte in range(256)], "S4")
 _TYPES = {
-    "bool": "uint8_t",
+    **dict.fromkeys(("bool", *dtypes.NARROW), "uint8_t"),
     "float16": "uint16_t",
     "bfloat16": "uint16_t",
     "float32": "float",
@@ -188,7 +189,7 @@ class CSources:
             fields = [
                 _text(label),
                 _text(type_text(spec.dtype, spec.shape)),
-                spec.dtype.name.upper(),
+                "UINT8" if spec.dtype.name in dtypes.NARROW else spec.dtype.name.upper(),
                 spec.dtype.itemsize,
                 math.prod(spec.shape),
                 plan.nbytes(port.storage),

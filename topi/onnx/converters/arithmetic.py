@@ -6,13 +6,11 @@ import math
 import numpy as np
 
 from schedules import te
-from schedules.ir import dtypes
 from schedules.te.tensor import Size
 from topi.graph.ir.nodes import Value
 from topi.onnx.errors import InferenceError
-from topi.onnx.operands import as_dtype, is_float, ops, scalar, wide
+from topi.onnx.operands import as_dtype, computable, is_float, ops, scalar, wide
 from topi.onnx.registry import register
-from topi.onnx.tensors import dtype_of
 from topi.ops.declaring import elementwise, internal
 from topi.ops.parameters import one_of
 
@@ -22,7 +20,7 @@ _OPERATORS = {
     "BitwiseAnd": ops.bitwise_and, "BitwiseNot": ops.bitwise_invert, "BitwiseOr": ops.bitwise_or,
     "BitwiseXor": ops.bitwise_xor, "Ceil": ops.ceil, "Cos": ops.cos, "Cosh": ops.cosh,
     "Equal": ops.equal, "Exp": ops.exp, "Expm1": ops.expm1, "Floor": ops.floor, "Greater": ops.greater,
-    "GreaterOrEqual": ops.greater_equal, "IsNaN": ops.isnan, "Less": ops.less,
+    "GreaterOrEqual": ops.greater_equal, "Less": ops.less,
     "LessOrEqual": ops.less_equal, "Log": ops.log, "Log1p": ops.log1p, "MatMul": ops.matmul,
     "Mul": ops.multiply, "Neg": ops.negative, "Not": ops.logical_not, "Or": ops.logical_or,
     "Reciprocal": ops.reciprocal, "Relu": ops.relu, "Round": ops.round, "Sigmoid": ops.sigmoid,
@@ -100,8 +98,12 @@ def _erf(x: te.Tensor) -> te.Tensor:
     return elementwise("erf", lambda value: te.erf(value).astype(x.dtype), x)
 
 
+register("IsNaN")(lambda x: ops.isnan(computable(x)))
+
+
 @register("IsInf")
 def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    x = computable(x)
     if detect_negative and detect_positive:
         return ops.isinf(x)
     if detect_negative or detect_positive:
@@ -149,25 +151,3 @@ def sum_(*parts: Value) -> Value:
 @register("Mean")
 def mean(*parts: Value) -> Value:
     return as_dtype(functools.reduce(ops.add, map(wide, parts)) / len(parts), parts[0].dtype)
-
-
-@register("Cast")
-def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """The other attributes concern 8-bit floats alone."""
-    return as_dtype(x, dtype_of(to))
-
-
-@register("CastLike")
-def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return as_dtype(x, like.dtype)
-
-
-@register("BitCast")
-@internal
-def _bit_cast(x: te.Tensor, *, to: int) -> te.Tensor:
-    dtype = dtype_of(to)
-    if dtype.itemsize != dtypes.to_numpy(x.dtype).itemsize:
-        raise InferenceError(f"{x.dtype} and {dtype} do not have the same number of bits.")
-    if "bool" in (x.dtype, dtype.name):
-        return elementwise("reinterpret", lambda value: value.astype(dtype.name), x)
-    return elementwise("reinterpret", functools.partial(te.reinterpret, dtype.name), x)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from genericfunc import InvalidValueError
+from schedules.ir import dtypes
 from schedules.te.tensor import Size
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
@@ -21,8 +22,16 @@ from topi.onnx.converters.quantisation import (
     quantize_linear,
 )
 from topi.onnx.converters.recurrent import recurrent_layer
-from topi.onnx.int4 import held, is_narrow
-from topi.onnx.operands import as_dtype, check_shape, check_shapes, flat, ops, scalar, without_wrapping
+from topi.onnx.operands import (
+    as_dtype,
+    check_shape,
+    check_shapes,
+    computable,
+    flat,
+    ops,
+    scalar,
+    without_wrapping,
+)
 from topi.onnx.registry import Outputs
 from topi.ops.declaring import axis_of
 from topi.ops.stages import replaced
@@ -115,7 +124,8 @@ def gather_block_quantized(
     """It gathers before it dequantises, so the table stays as small as it is. A bad index gives zeros."""
     _check_blocks(bits, block_size)
     along, blocked = axis_of(gather_axis, data.ndim), axis_of(quantize_axis, data.ndim)
-    bits = 8 if is_narrow(data) else bits  # ONNX's 4-bit types arrive with a byte for each element.
+    is_narrow = data.dtype.name in dtypes.NARROW
+    bits = 8 if is_narrow else bits  # ONNX's 4-bit types arrive with a byte for each element.
     if bits < 8 and along == data.ndim - 1:
         raise InvalidValueError("Bytes that hold several elements cannot be gathered along their last axis.")
     shape = replaced(data.shape, data.ndim - 1, data.shape[-1] * (8 // bits))
@@ -126,10 +136,10 @@ def gather_block_quantized(
     is_inside = ops.logical_and(indices >= -shape[along], indices < shape[along])
     indices = ops.where(is_inside, indices % shape[along], 0)
     rows = indices // block_size if along == blocked else indices
-    values, steps = _fields(ops.take(held(data), indices, along), bits), ops.take(scales, rows, along)
-    zeros: Value | int = 0 if is_narrow(data) else 2 ** (bits - 1)
+    values, steps = _fields(ops.take(computable(data), indices, along), bits), ops.take(scales, rows, along)
+    zeros: Value | int = 0 if is_narrow else 2 ** (bits - 1)
     if zero_points is not None:
-        zeros = _fields(ops.take(held(zero_points), rows, along), bits, steps.shape[-1])
+        zeros = _fields(ops.take(computable(zero_points), rows, along), bits, steps.shape[-1])
     axis = blocked + (indices.ndim - 1) * (blocked > along)
     layout = {} if along == blocked else {"axis": axis, "block_size": block_size}
     y = ops.dequantize(values, steps, zeros, strict=False, **layout)

@@ -7,15 +7,17 @@ import numpy as np
 
 from genericfunc import InvalidValueError
 from schedules import te
+from schedules.ir import dtypes
+from schedules.te.tensor import Size
 from topi.core.shapes import same_shape
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
+from topi.onnx.converters.casts import converted
 from topi.onnx.converters.convolutions import conv_geometry
 from topi.onnx.errors import InferenceError
-from topi.onnx.int4 import HOLDERS, Int4Value, held
-from topi.onnx.operands import as_dtype, ops, wide
+from topi.onnx.operands import as_dtype, computable, is_float, ops, wide
 from topi.onnx.registry import Outputs, register
-from topi.onnx.tensors import dtype_of, stored_dtype_of
+from topi.onnx.tensors import dtype_of
 from topi.onnx.windows import even, operator_over
 from topi.ops import quantised, scales
 from topi.ops.declaring import internal
@@ -23,11 +25,12 @@ from topi.ops.stages import made
 
 
 def _scale(value: Value) -> Value:
-    return as_dtype(value, "float64") if value.dtype == "int32" else value
+    return as_dtype(value, "float64") if value.dtype == "int32" else computable(value)
 
 
 def _zero(value: Value | None) -> Value | None:
-    return None if value is None or (value.constant is not None and not value.constant.any()) else held(value)
+    is_zero = value is None or (value.constant is not None and not value.constant.any())
+    return None if value is None or is_zero else computable(value)
 
 
 def _granularity(scale: Value, axis: int, block_size: int, opset: int) -> dict[str, Any]:
@@ -40,11 +43,20 @@ def _granularity(scale: Value, axis: int, block_size: int, opset: int) -> dict[s
 
 @internal
 def _divided(x: te.Tensor, scale: te.Tensor, axis: int, block_size: int | None) -> te.Tensor:
-    """``x / scale``, rounded to the half type of `x`, where `quantize` would keep float32."""
+    """``x / scale`` in the type of `x`. `quantize` would keep a half type in float32, and gives only integers."""
     step = scales.lookup(
         scales.scale_of(scale, "scale", "float32", strict=False), "scale", x.shape, axis, block_size
     )
     return made("divided", x.shape, lambda *at: (x(*at).astype("float32") / step(at)).astype(x.dtype))
+
+
+@internal
+def _spread(
+    values: te.Tensor, name: str, shape: Sequence[Size], axis: int, block_size: int | None
+) -> te.Tensor:
+    """The scale or the zero point of each element."""
+    found = scales.lookup(values, name, shape, axis, block_size)
+    return made("spread", shape, lambda *at: found(at))
 
 
 @register("QuantizeLinear")
@@ -60,19 +72,27 @@ def quantize_linear(
     saturate: int = 1,
     opset: int,
 ) -> Value:
-    """`saturate` concerns 8-bit floats alone."""
     own = None if zero_point is None else zero_point.dtype
-    dtype = stored_dtype_of(output_dtype) if output_dtype else np.dtype("uint8") if own is None else own
+    dtype = dtype_of(output_dtype) if output_dtype else np.dtype("uint8") if own is None else own
     if own is not None and own != dtype:
         raise InferenceError(f"'output_dtype' is {dtype}, and the zero point holds {own}.")
     layout, scale = _granularity(scale, axis, block_size, opset), _scale(scale)
     working = dtype_of(precision) if precision else scale.dtype
     x, scale = as_dtype(x, working), as_dtype(scale, working)
-    if working.itemsize < 4:
+    zero, is_divided = _zero(zero_point), working.itemsize < 4 or dtypes.is_float(dtype.name)
+    if is_divided:
         x = wide(_divided(x, scale, **layout))
-    holder, step = HOLDERS.get(dtype.name, dtype.name), 1.0 if working.itemsize < 4 else scale
-    y = ops.quantize(x, step, _zero(zero_point), dtype=holder, strict=False, **layout)
-    return Int4Value(ops.clip(y, *quantised.LIMITS[holder]), dtype) if dtype.name in HOLDERS else y
+    if dtypes.is_float(dtype.name):
+        if dtype.name not in dtypes.NARROW:
+            raise InferenceError(f"'output_dtype' is an integer or a float of 8 bits or fewer, not {dtype}.")
+        x = x if zero is None else x + _spread(zero, "zero_point", x.shape, **layout)
+        return converted(x, dtype, saturate, opset)
+    step = 1.0 if is_divided else scale
+    if dtype.name not in dtypes.NARROW:
+        return ops.quantize(x, step, zero, dtype=dtype.name, strict=False, **layout)
+    holder = "uint8" if dtypes.is_unsigned(dtype.name) else "int8"
+    y = ops.quantize(x, step, zero, dtype=holder, strict=False, **layout)
+    return ops.astype(ops.clip(y, *dtypes.limits(dtype.name)), dtype)
 
 
 @register("DequantizeLinear")
@@ -86,9 +106,13 @@ def dequantize_linear(
     output_dtype: int = 0,
     opset: int,
 ) -> Value:
+    x, scale, zero = computable(x), _scale(scale), _zero(zero_point)
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     layout = _granularity(scale, axis, block_size, opset)
-    return ops.dequantize(held(x), _scale(scale), _zero(zero_point), dtype=dtype.name, strict=False, **layout)
+    if not is_float(x):
+        return ops.dequantize(x, scale, zero, dtype=dtype.name, strict=False, **layout)
+    steps = x if zero is None else x - _spread(zero, "zero_point", x.shape, **layout)
+    return as_dtype(steps * _spread(scale, "scale", x.shape, **layout), scales.float_dtype(dtype))
 
 
 @internal
@@ -126,8 +150,19 @@ def _requantising(inputs: Sequence[Value], first: str, second: str) -> dict[str,
     return options
 
 
+def _real(inputs: Sequence[Value], axis: int, opset: int) -> Value:
+    """An operand of a product, in float32. A vector of scales lies along `axis`, and any other array broadcasts."""
+    x, scale, zero_point = inputs
+    if scale.ndim < 2:
+        return dequantize_linear(x, wide(scale), zero_point, axis=axis, opset=opset)
+    return ops.multiply(as_dtype(x, "float32") - as_dtype(zero_point, "float32"), scale)
+
+
 @register("QLinearMatMul")
-def qlinear_matmul(*inputs: Value) -> Value:
+def qlinear_matmul(*inputs: Value, opset: int) -> Value:
+    if any(is_float(inputs[at]) for at in (0, 3, 7)):
+        a, b = _real(inputs[:3], -2, opset), _real(inputs[3:6], -1, opset)
+        return quantize_linear(ops.matmul(a, b), wide(inputs[6]), inputs[7], opset=opset)
     return ops.quantized_matmul(inputs[0], inputs[3], **_requantising(inputs, "a", "b"))
 
 
