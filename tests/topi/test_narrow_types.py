@@ -97,6 +97,7 @@ def test_a_module_with_narrow_weights_and_ports_is_saved_and_exported(tmp_path):
     assert (tmp_path / "y").read_bytes() == expected.tobytes()
 
 
+@pytest.mark.long
 def test_pytorchs_eight_bit_floats_come_and_go(torch):
     x = torch.linspace(-3, 3, 50)
     for _ in range(3):

@@ -99,6 +99,7 @@ def test_every_target_gives_the_same_bits(target, draws):
         assert [np.asarray(each).tobytes() for each in way(KEY, x)] == expected
 
 
+@pytest.mark.long
 def test_a_module_of_symbolic_sizes_draws_the_same_when_saved_and_exported(tmp_path):
     module = topi.compile(topi.capture(few_draws, KEY, te.placeholder((te.var("n"), 3))), "cpu")
     module.save(tmp_path / "draws.topi")

@@ -2,8 +2,10 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from genericfunc import InvalidValueError
 from schedules import te
@@ -16,6 +18,8 @@ from topi.ops.declaring import internal
 from topi.ops.parameters import count, one_of, sizes
 from topi.ops.stages import made
 
+_Array = npt.NDArray[Any]
+
 
 @register("Binarizer", domain="ai.onnx.ml")
 def binarizer(x: Value, *, threshold: float = 0.0) -> Value:
@@ -26,6 +30,61 @@ def binarizer(x: Value, *, threshold: float = 0.0) -> Value:
 def array_feature_extractor(x: Value, indices: Value) -> Value:
     """A vector counts as a matrix of one row."""
     return ops.take(x[None] if x.ndim == 1 else x, flat(indices), -1)
+
+
+def _only(
+    kind: str, integers: Sequence[int] | None, reals: Sequence[float] | None, tensor: _Array | None
+) -> _Array:
+    forms = (integers, np.int64), (reals, np.float32), (tensor, None)
+    if len(given := [np.asarray(*form).ravel() for form in forms if form[0] is not None]) != 1:
+        raise InvalidValueError(f"It takes exactly one of {kind}_int64s, {kind}_floats and {kind}_tensor.")
+    return given[0]
+
+
+@internal
+def _looked_up(x: te.Tensor, keys: te.Tensor, values: te.Tensor) -> te.Tensor:
+    """A binary search of the ascending `keys`. After their `values` come that of NaN, and that of any other key."""
+    length = int(keys.shape[0])
+
+    def at_point(*at: te.Expr) -> te.Expr:
+        place, left, found = te.const(0, "int32"), length, values(length + 1)
+        while left > 1:
+            middle = place + left // 2
+            place, left = te.if_then_else(keys(middle) <= x(*at), middle, place), left - left // 2
+        if length:
+            found = te.if_then_else(keys(place) == x(*at), values(place), found)
+        return te.if_then_else(te.isnan(x(*at)), values(length), found)
+
+    return made("looked_up", x.shape, at_point)
+
+
+@register("LabelEncoder", domain="ai.onnx.ml")
+def label_encoder(
+    x: Value,
+    *,
+    keys_int64s: Sequence[int] | None = None,
+    keys_floats: Sequence[float] | None = None,
+    keys_tensor: _Array | None = None,
+    values_int64s: Sequence[int] | None = None,
+    values_floats: Sequence[float] | None = None,
+    values_tensor: _Array | None = None,
+    default_int64: int = -1,
+    default_float: float = -0.0,
+    default_tensor: _Array | None = None,
+) -> Value:
+    keys = _only("keys", keys_int64s, keys_floats, keys_tensor)
+    values = _only("values", values_int64s, values_floats, values_tensor)
+    default = np.ravel(default_float if values.dtype.kind == "f" else default_int64)
+    default = default if default_tensor is None else default_tensor.ravel()
+    if len(keys) != len(values) or len(default) != 1:
+        raise InvalidValueError("There must be a value for each key, and one default.")
+    if keys.dtype != x.dtype:
+        raise InvalidValueError(f"Its keys are {keys.dtype}, and its input is {x.dtype}.")
+    keys, last = np.unique(keys[::-1], return_index=True)  # NaN sorts last, and only one is kept.
+    numbers = keys[keys == keys]
+    table = np.concatenate([values[::-1][last], *[default.astype(values.dtype)] * 2])[: len(numbers) + 2]
+    found: Value = _looked_up(x, constant(numbers), constant(table))
+    return found
 
 
 @internal
