@@ -7,8 +7,9 @@ import bisect
 import contextlib
 import functools
 import math
+import sys
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import attrs
 import numpy as np
@@ -43,8 +44,9 @@ class _Lease:
             self._take(nbytes) if device.pool_bytes else _Block(device.allocate(nbytes), nbytes, None)
         )
 
-    def __del__(self) -> None:
-        if not hasattr(self, "block"):
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # By then this module's names, and the device's, may have been cleared.
+        if is_exiting() or not hasattr(self, "block"):
             return
         if self.block.nbytes > self._device.pool_bytes:
             self._device.free(self.block.buffer)

@@ -1,5 +1,8 @@
 """The pool of freed buffers, and what is known about overlap."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -38,6 +41,15 @@ class Ledger(Device):
 @pytest.fixture
 def device():
     return Ledger()
+
+
+def test_an_array_that_outlives_the_modules_at_exit_goes_quietly():
+    script = """
+import os, sys, numpy as np
+from targets.runtime import host, memory
+sys.kept, os.kept = (os, memory), memory.empty(host.HOST, (1 << 20,), np.dtype("uint8"))
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr == b""
 
 
 def test_a_freed_buffer_serves_the_next_array_of_about_its_size(device):
