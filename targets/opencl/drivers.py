@@ -15,7 +15,11 @@ from targets.gpu import facts_for
 if TYPE_CHECKING:
     import pyopencl as cl
 
-WITHOUT_WORKAROUND = {"pocl": "a driver other than PoCL for CPUs", "rusticl": "a driver other than Rusticl"}
+WITHOUT_WORKAROUND = {
+    "pocl": "a driver other than PoCL for CPUs",
+    "rusticl": "a driver other than Rusticl",
+    "intel_cpu": "a driver other than Intel's for CPUs",
+}
 """For each feature that makes us print around a driver's faults, what source that is printed without it requires."""
 INSTALL_DRIVER = (
     "Install your GPU vendor's OpenCL driver or, to run on the CPU, PoCL "
@@ -168,6 +172,8 @@ def workarounds(handle: cl.Device) -> set[str]:
     platform = handle.platform.name.strip()
     if platform == "Portable Computing Language" and _rank(handle) == 2:
         return {"pocl"}
+    if platform == "Intel(R) OpenCL" and _rank(handle) == 2:
+        return {"intel_cpu"}
     return {"rusticl"} if platform == "rusticl" else set()
 
 
@@ -181,8 +187,6 @@ def _measure(handle: cl.Device, most_threads: int) -> Facts:
     elif "cl_amd_device_attribute_query" in extensions and _rank(handle) == 0:
         warp_size = handle.wavefront_width_amd
     features = workarounds(handle) | ({"fp64"} if "cl_khr_fp64" in extensions else set())
-    if handle.platform.name.strip() == "Intel(R) OpenCL" and _rank(handle) == 2:
-        features.add("intel_cpu")
     return Facts(
         model=handle.name.strip(),
         cores=handle.max_compute_units,

@@ -102,6 +102,14 @@ def test_the_limit_on_threads_is_a_kernels_own_where_that_is_lower(machine):
     assert ask(get_facts, Target("opencl")).max_num_threads == 32
 
 
+@pytest.mark.parametrize("platform", ["Portable Computing Language", "rusticl", "Intel(R) OpenCL"])
+def test_each_faulty_driver_needs_what_source_for_another_lacks(machine, platform):
+    machine(card="GPU", **{platform: "CPU"})
+    (need,) = (drivers.WITHOUT_WORKAROUND[x] for x in drivers.workarounds(drivers.hardware_at(1).handle))
+    others, own = (ask(get_compiler, Target(f"opencl -index={index}")).requires for index in (0, 1))
+    assert need in others and need not in own
+
+
 def test_what_opencl_leaves_optional_is_asked_of_the_device(machine):
     machine(card="GPU")
     facts = ask(get_facts, Target("opencl"))
