@@ -5,8 +5,9 @@ CuPy has no bindings for the driver's functions that this needs.
 
 import ctypes
 import functools
+import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import cupy
 
@@ -46,6 +47,18 @@ class beside_any_capture:
 
     def __exit__(self, *_: object) -> None:
         driver().cuThreadExchangeStreamCaptureMode(self._mode)
+
+
+class Module(cupy.cuda.Module):  # type: ignore[misc]
+    """The garbage collector may come to it during a capture, which CuPy's own unloading would spoil."""
+
+    ptr: int
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.ptr and not is_exiting():
+            handle, self.ptr = self.ptr, 0
+            with beside_any_capture():
+                driver().cuModuleUnload(ctypes.c_void_p(handle))
 
 
 class Retained:

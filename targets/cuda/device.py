@@ -16,7 +16,7 @@ from genericfunc import Target
 from targets import Device, DeviceError, OutOfMemoryError, View
 from targets.cuda import cards, graphs, shared_memory
 from targets.cuda.arrays import LentMemory, extent, leaves
-from targets.cuda.captures import beside_any_capture, is_capturing
+from targets.cuda.captures import Module, beside_any_capture, is_capturing
 from targets.cuda.shortcut import CudaShortcut
 from targets.cuda.streams import CudaBuffer, StreamTracker, key_of
 
@@ -175,7 +175,7 @@ class CudaDevice(Device):
     def load(self, binary: bytes, names: Sequence[str]) -> Sequence[CudaKernel]:
         driver = cupy.cuda.driver
         try:
-            module, shared = cupy.cuda.Module(), shared_memory.recorded_in(binary)
+            module, shared = Module(), shared_memory.recorded_in(binary)
             with beside_any_capture():
                 module.load(binary)
                 functions = {

@@ -3,13 +3,13 @@
 import contextlib
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 import cupy
 import numpy as np
 
-from targets.cuda.captures import driver, last_node
+from targets.cuda.captures import beside_any_capture, driver, last_node
 
 # The runtime's number and the driver's are the same.
 _CAPTURE_INVALIDATED = 901
@@ -42,12 +42,17 @@ class _KernelNodeParams(ctypes.Structure):
     )
 
 
-@attrs.frozen
+@attrs.define
 class Recording:
     graph: cupy.cuda.Graph
     calls: list[KernelNode]
     nodes: Sequence[int | None]
     """The graph's node for each call, where the driver named one."""
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():
+            with beside_any_capture():  # The garbage collector may come to it during one.
+                del self.graph
 
     def amend(self, start: int, calls: Sequence[KernelNode]) -> bool:
         """Launches of the graph that are already queued keep their arguments. False if the driver refuses."""

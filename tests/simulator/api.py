@@ -428,6 +428,7 @@ def cuModuleLoadData(out: POINTER(Handle), image: Address):
 
 @export
 def cuModuleUnload(handle: Handle):
+    cards.check_unsafe_call()
     module = _destroy(handle, Module)
     for key in [key for key, held in _handles.items() if isinstance(held, Kernel) and held.module is module]:
         del _handles[key]

@@ -175,6 +175,21 @@ def test_an_operator_can_be_captured_in_any_mode_while_memory_is_held(cupy, devi
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("mode", MODES)
+def test_a_module_that_is_collected_during_a_capture_does_not_spoil_it(cupy, mode):
+    x = cupy.asarray(X)
+    module = topi.compile(topi.capture(lambda x: topi.cumulative_sum(x * 3) - topi.sum(x), x), "cuda")
+    for _ in range(3):
+        module(x)
+    cupy.cuda.runtime.deviceSynchronize()
+    with captured(cupy, mode):
+        del module
+        gc.collect()
+        result = topi.negative(x)
+    np.testing.assert_array_equal(result.get(), -X)
+
+
+@pytest.mark.cuda
 def test_our_work_in_another_thread_does_not_spoil_a_capture_in_the_strictest_mode(cupy, device):
     def work():
         with cupy.cuda.Stream(non_blocking=True):
