@@ -254,6 +254,18 @@ def sort(*shape: int) -> Case:
     )
 
 
+def top_k(k: int, *shape: int) -> Case:
+    return case(
+        f"top {k} of {' x '.join(map(str, shape))}",
+        lambda x: topi.topk(x, k)[0],
+        lambda xp, x: xp.sort(x)[..., : -k - 1 : -1],
+        normal(*shape),
+        copies=False,
+        in_torch=lambda torch, x: torch.topk(x, k).values,
+        is_compiled=False,
+    )
+
+
 def cases() -> Iterator[Case | Figure]:
     if problem := obstacle():
         yield Figure("not run", problem)
@@ -267,5 +279,8 @@ def cases() -> Iterator[Case | Figure]:
     yield convolution(32, 128, 28)
     yield scatter_add(1 << 16, 1 << 20)
     yield sort(4096, 1024)
+    yield sort(64, 1 << 16)
     yield sort(1 << 22)
+    yield top_k(8, 4096, 1024)
+    yield top_k(50, 32, 50_000)
     yield from sparse_products()

@@ -172,6 +172,7 @@ def misses(case: Case, launches, made_bytes: int, warm_calls) -> Iterator[str]:
         if failed := sum(map(fails, launches)):
             yield f"{floor} in {failed} of {len(launches)} launches"
     used = {name for launch in launches for name in launch.instructions}
+    used |= {"mma", "ldmatrix"} if "wgmma" in used else set()  # It does the work of both.
     yield from (f"no {name}" for name in case.instructions if name not in used)
     if made_bytes >= case.score_bytes > 0:
         yield "scores in global memory"

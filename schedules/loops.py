@@ -38,7 +38,7 @@ The functions here are for a compiler's own passes. `walk`, `rewrite` and `subst
 them. `Polynomial` takes an index apart, and `Ranges` proves its bounds. A `Builder` writes new kernels.
 """
 
-from schedules.ir.builder import Array, Builder
+from schedules.ir.builder import MOST_BLOCKS, Array, Builder
 from schedules.ir.cse import name_values
 from schedules.ir.expr import (
     FALSE,
@@ -100,6 +100,7 @@ from schedules.lowering.written import StageBuilder
 __all__ = [
     "BARRIER",
     "FALSE",
+    "MOST_BLOCKS",
     "ONE",
     "OPERATIONS",
     "TRUE",

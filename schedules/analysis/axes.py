@@ -43,9 +43,9 @@ def new_axis(name: str, extent: Expr | int, *, reduces: bool = False) -> Axis:
     return Axis(name, ZERO, Simplifier()(convert(extent)), "reduce" if reduces else "spatial")
 
 
-def ceil_div(size: Expr, length: int) -> Expr:
+def ceil_div(size: Expr | int, length: Expr | int) -> Expr:
     """The number of blocks of `length` that cover `size`."""
-    return Simplifier()((size + (length - 1)) // length)
+    return Simplifier()((convert(size) + (length - 1)) // length)
 
 
 def name_of(operand: Expr) -> str:

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from schedules.te.intrinsics import Intrinsic
 
 MOST_BLOCKS = 2**31 - 1
+"""Of one launch on a GPU."""
 TASKS = "tasks"
 """The kind of a kernel's outermost loop, until lowering gives its trips to a CPU's threads or to a GPU's."""
 
@@ -108,9 +109,10 @@ class Builder:
         self.add(Allocate(buffer))
         return self.array(buffer)
 
-    def shared(self, name: str, dtype: str, *shape: int, phase: int = 0) -> Array:
+    def shared(self, name: str, dtype: str, *shape: int, phase: int = 0, alignment: int = 16) -> Array:
         """Memory of a block of threads. See `Allocate.phase`."""
-        self.add(Allocate(buffer := Buffer(name, dtype, tuple(map(convert, shape)), scope="shared"), phase))
+        buffer = Buffer(name, dtype, tuple(map(convert, shape)), scope="shared")
+        self.add(Allocate(buffer, phase, alignment))
         return self.array(buffer)
 
     def size(self, name: str, value: Value, least: int = 0, most: int | None = None) -> Expr:

@@ -198,6 +198,8 @@ class Allocate(Statement):
     """Its elements start out undefined."""
     phase: int = 0
     """Shared buffers of different positive phases may lie in the same memory. A barrier parts their uses."""
+    alignment: int = 16
+    """In bytes, of a shared buffer with a phase."""
 
 
 @attrs.frozen(eq=False)

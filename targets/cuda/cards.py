@@ -32,7 +32,8 @@ class Card:
 
     @property
     def arch(self) -> str:
-        return "sm_{}{}".format(*self.capability)
+        """Hopper's has the suffix that ``wgmma`` needs, which rules out no card that would run ``sm_90``."""
+        return "sm_{}{}".format(*self.capability) + "a" * (self.capability == (9, 0))
 
     def runs(self, arch: str) -> bool:
         """A cubin serves its own major version from its minor one on. Tegra and ``sm_90a`` need an exact match."""
@@ -108,8 +109,12 @@ def facts(target: Target) -> Facts:
         target, card.facts if card else None, _FEATURES, max_parameter_bytes=_MOST_PARAMETER_BYTES
     )
     features = known.features
+    if capability(target) >= 70:
+        features |= {"block_order"}
     if capability(target) >= 80:
         features |= {"mma", "async_copy", *(["tf32"] if target.attrs["tf32"] else [])}
+    if arch(target) == "sm_90a":
+        features |= {"wgmma"}
     most = 0 if "max_shared_memory_per_block" in target.options else shared_memory.most_for(arch(target))
     return attrs.evolve(known, features=features, max_shared_memory_on_request=most)
 

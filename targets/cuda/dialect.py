@@ -4,9 +4,9 @@ from pathlib import Path
 
 import attrs
 
-from schedules.loops import Kernel
+from schedules.loops import Allocate, Call, Evaluate, Kernel, Statement
 from targets.codegen import SCALAR_SNIPPETS, Snippets
-from targets.cuda import shared_memory
+from targets.cuda import shared_memory, warpgroups
 from targets.gpu import GpuDialect, KernelPrinter
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
@@ -48,7 +48,16 @@ class CudaPrinter(KernelPrinter):
 
     def pool(self) -> str:
         if self.shared_bytes <= shared_memory.MOST_STATIC:
-            return super().pool()
+            alignment = max(x.alignment for x in self.kernel.body if isinstance(x, Allocate))
+            return f"__shared__ __attribute__((aligned({alignment}))) char SHARED_POOL[{self.shared_bytes}];"
         name = self.kernel.name
         self.routines[f"#define {name} {shared_memory.symbol(name, self.shared_bytes)}"] = None
-        return "extern __shared__ __attribute__((aligned(16))) char SHARED_POOL[];"
+        # All the kernels of a file declare the same array, so it has the strictest alignment that any may need.
+        return "extern __shared__ __attribute__((aligned(1024))) char SHARED_POOL[];"
+
+    def statement(self, statement: Statement) -> list[str]:
+        match statement:
+            case Evaluate(Call(name, operands)) if definition := warpgroups.definition(name):
+                self.routines[definition] = None
+                return [f"{name}_u32({', '.join(map(self.text, operands))});"]
+        return super().statement(statement)

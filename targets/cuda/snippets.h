@@ -126,3 +126,49 @@ $INLINE $T quick_exp2_$t($T x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); re
 //: quick_maximum f32
 // Of two zeros it may give either.
 $INLINE $T quick_maximum_$t($T a, $T b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+
+//: descriptor u64
+// Of a matrix for wgmma, with a swizzle of 128 bytes. Its groups of eight rows are 1024 bytes apart.
+$INLINE $T descriptor_$t(const void *panel, unsigned offset, unsigned band) {
+  unsigned low = (shared_address_u32(panel) % 0x40000 >> 4) + (offset >> 4) + (band >> 4 << 16);
+  return ($T)0x40000040 << 32 | low;
+}
+
+//: publish_panels u32
+// wgmma reads shared memory by another route than that of the stores and the copies.
+$INLINE void ${NAME}_$t() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+//: begin_products u32 step=fence
+//: commit_products u32 step=commit_group
+$INLINE void ${NAME}_$t() { asm volatile("wgmma.$step.sync.aligned;" ::: "memory"); }
+
+//: await_products0 u32 pending=0
+//: await_products1 u32 pending=1
+$INLINE void ${NAME}_$t() { asm volatile("wgmma.wait_group.sync.aligned $pending;" ::: "memory"); }
+
+//: pin_sums u32 type=float kind=f
+//: pin_words u32 type=unsigned kind=r
+// Keeps the compiler from moving a use of these registers across the start of a wgmma, or across the wait for it.
+$INLINE void ${NAME}_$t($type *registers, int count) {
+#pragma unroll
+  for (int i = 0; i < count; i++) asm volatile("" : "+$kind"(registers[i]) :: "memory");
+}
+
+//: post u32
+// A word for other blocks, with the mark that it is there.
+$INLINE void post_$t(unsigned long long *cell, $T word) { *(volatile unsigned long long *)cell = 1ull << 32 | word; }
+
+//: await_posts u32
+$INLINE void await_posts_$t($T *words, const unsigned long long *cells, int count) {
+  for (;;) {
+    bool are_there = true;
+#pragma unroll
+    for (int i = 0; i < count; i++) {
+      unsigned long long cell = ((const volatile unsigned long long *)cells)[i];
+      words[i] = cell;
+      are_there &= cell >> 32;
+    }
+    if (are_there) return;
+    asm volatile("nanosleep.u32 100;");
+  }
+}

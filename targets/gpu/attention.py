@@ -26,7 +26,20 @@ from schedules.analysis import (
     total_extent,
     trip_count,
 )
-from schedules.loops import ONE, TRUE, ZERO, Array, Const, Expr, StageBuilder, Var, cast, select, walk
+from schedules.loops import (
+    MOST_BLOCKS,
+    ONE,
+    TRUE,
+    ZERO,
+    Array,
+    Const,
+    Expr,
+    StageBuilder,
+    Var,
+    cast,
+    select,
+    walk,
+)
 from targets import facts
 from targets.gpu import tiles, tiling
 from targets.gpu.attention_block import Attention, AttentionBlock, finite
@@ -40,13 +53,14 @@ from targets.gpu.multipliers import (
     unwidened,
 )
 from targets.gpu.panels import storable
-from targets.gpu.tiles import MOST_BLOCKS, Warp
-from targets.gpu.tiling import WARP, Tile, Variant, panel_bytes
+from targets.gpu.tiles import Warp
+from targets.gpu.tiling import SWIZZLED, WARP, Tile, Variant, panel_bytes
 from targets.gpu.wide_access import itemsize
 
 _LONGEST_HEAD = 256
 _SHORTEST_PART = 256  # Keys.
 _FEW_ROWS = 32
+_FEWEST_ROUNDED = 16  # Keys.
 _WORTH_SKIPPING = 1 << 23  # Scores. Fewer do not repay the kernels that find which keys are masked.
 _MOST_ACCUMULATORS = 144
 
@@ -78,8 +92,24 @@ class _Heads:
 
     def tiles(self) -> list[Tile]:
         """From the most rows to the fewest. A tile's depth counts keys, and its width the results of a row."""
+        if self.is_matrix and (joint := self._for_warpgroups()):
+            return [*joint, *self._fitting([(16, 2), (16, 1)])]
         shapes = ((32, 4), (16, 4), (16, 2), (16, 1)) if self.is_matrix else ((16, 4), (8, 4), (4, 4))
         return self._fitting(shapes) or self._fitting([] if self.is_matrix else [(4, 1)])
+
+    def _for_warpgroups(self) -> list[Tile]:
+        width, limits = self.padded(self.outputs), facts()
+        if "wgmma" not in limits.features or width % SWIZZLED or self.padded(self.features) % SWIZZLED:
+            return []
+        options = (
+            Tile(rows, width, SWIZZLED, (rows // 16, 1), 1, 2, by_warpgroups=True) for rows in (128, 64)
+        )
+        return [
+            tile
+            for tile in options
+            if self.panel_bytes(tile) + 9 * self.statistics * tile.height <= tiling.most_shared()
+            and tile.threads <= limits.max_num_threads
+        ]
 
     def _fitting(self, shapes: Sequence[tuple[int, int]]) -> list[Tile]:
         width, limits, size = self.padded(self.outputs), facts(), max(self.itemsize, 4)
@@ -122,7 +152,9 @@ def arrange(first: Contraction, strips: Strips) -> bool:
         return False
     scores, gemm = _as_gemms(stream, strips)
     halves = attrs.evolve(heads, itemsize=2, is_matrix=True, is_long=False)
-    heads = halves if _may_round_weights(stream, gemm) and halves.tiles() else heads
+    # So few keys leave most of an instruction idle, and the roundings of their weights do not average out.
+    has_few_keys = isinstance(gemm.k, Const) and gemm.k.value < _FEWEST_ROUNDED
+    heads = halves if not has_few_keys and _may_round_weights(stream, gemm) and halves.tiles() else heads
     variants = _variants(heads.tiles(), gemm, may_split=len(stream.passes) == 1)
     height = max(variant.tile.height for variant in variants)
     live = live_keys(stream.first, strips, stream.last, height) if _is_worth_skipping(stream, gemm) else None

@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import attrs
 
 from schedules import te
-from schedules.analysis import Gemm, KeyPass, RowReduction, Stream, ceil_div, point_at
+from schedules.analysis import Gemm, KeyPass, RowReduction, Stream, ceil_div, point_at, total_extent
 from schedules.loops import (
     TRUE,
     ZERO,
     Array,
     Call,
+    Const,
     Expr,
     Load,
     StageBuilder,
@@ -28,12 +29,16 @@ from schedules.loops import (
 )
 from targets import facts
 from targets.gpu import tiles
+from targets.gpu.mask_edges import tests_of_positions
 from targets.gpu.multipliers import Fragments, Multiplier, Scalars, Terms
 from targets.gpu.panels import Panel
-from targets.gpu.tiles import Staging, Totals, Warp, accumulators
+from targets.gpu.tiles import Accumulators, Staging, Warp, accumulators
+from targets.gpu.tiling import cores
+from targets.gpu.warpgroups import Warpgroups
 from targets.gpu.wide_access import itemsize
 
 Known = Mapping[Var, Expr]
+_BAND = 6  # Blocks for each multiprocessor.
 
 
 @attrs.frozen(eq=False)
@@ -54,12 +59,12 @@ class Attention:
             sides = self.last.sides
             sides[0] = attrs.evolve(sides[0], by_terms=self.first.sides[0].by_terms, run=1)
 
-    def totals(self, b: StageBuilder, own: KeyPass, reduction: RowReduction, *shape: int) -> Totals:
+    def totals(self, b: StageBuilder, own: KeyPass, reduction: RowReduction, *shape: int) -> Accumulators:
         """New accumulators for one of a pass's reductions."""
         starts = tiles.identities(reduction.combiner)
         starts = [cast(reduction.initial[0], starts[0].dtype)] if reduction is own.maximum else starts
         is_long = isinstance(self.last, Scalars) and tiles.is_long_sum(reduction.combiner, self.gemm.k)
-        return Totals(b, reduction.results[0].name, starts, *shape, is_long=is_long)
+        return Accumulators(b, reduction.results[0].name, starts, *shape, is_long=is_long)
 
     def finish(self, b: StageBuilder, at: Sequence[Expr], totals: Known) -> None:
         """Stores one result, given the last pass's totals and the results of those before it."""
@@ -93,6 +98,22 @@ def _results(own: KeyPass, totals: Known) -> dict[Var, Expr]:
     return known
 
 
+def _dealt(b: StageBuilder, attention: Attention, number: Expr, down: Expr) -> tuple[Expr, Expr]:
+    """The batch and the strip of rows for a block.
+
+    A causal mask leaves the last rows the most work, and the card would end up waiting for any that started late. So
+    a band of batches, whose keys the cache can hold, starts all of its longest strips first.
+    """
+    if not attention.last.product.stage.op.spans:
+        return number // down, down - 1 - number % down
+    batches = te.maximum(total_extent(attention.gemm.batch), 1)
+    bands = te.maximum(batches * down // (_BAND * cores()), 1)
+    band = b.size("band", (batches + bands - 1) // bands, 1)
+    first, within = number // (band * down) * band, number % (band * down)
+    own = te.maximum(te.minimum(band, batches - first), 1)
+    return te.minimum(first + within % own, batches - 1), te.maximum(down - 1 - within // own, 0)
+
+
 @attrs.frozen(eq=False)
 class _Step:
     """What a thread holds of one step's keys."""
@@ -100,6 +121,8 @@ class _Step:
     start: Expr
     slot: Expr
     scores: Array
+    decided: Mapping[Expr, Expr] | None = None
+    """If all its keys are there and no position masks one, what the tests of those positions come to."""
     powers: dict[Var, Array] = attrs.field(factory=dict)
 
 
@@ -107,12 +130,14 @@ class AttentionBlock:
     def __init__(self, attention: Attention, b: StageBuilder, warp: Warp, block: Expr, parts: Expr) -> None:
         self._attention, self._b, self._warp, self._parts, tile = attention, b, warp, parts, warp.tile
         self._stream, self._first, self._last = attention.stream, attention.first, attention.last
+        if tile.by_warpgroups:
+            self._first, self._last = Warpgroups(attention.first), Warpgroups(attention.last)
         self._scoring = Warp(attrs.evolve(tile, width=tile.depth), warp.thread)
         self._rows, self._keys = self._first.count(0, warp.lines(0)), self._first.count(1, tile.depth)
         down = b.size("tiles", ceil_div(attention.gemm.m, tile.height), 1)
-        self._part, self._batch = block % parts, block // parts // down
-        # The last rows come first, since a causal mask leaves them the most work.
-        self._top = (down - 1 - block // parts % down) * tile.height
+        self._part = block % parts
+        self._batch, strip = _dealt(b, attention, block // parts, down)
+        self._top = strip * tile.height
         self._known: dict[Var, Array] = {}
         """For each of the thread's rows, the results of the passes so far."""
         self._panels = [
@@ -165,7 +190,7 @@ class AttentionBlock:
     def _take_pass(self, own: KeyPass) -> dict[Var, Array]:
         """Gives the totals of each of the thread's rows, and in the last pass its part of the second product."""
         b, warp, first, last, product = self._b, self._warp, self._first, self._last, self._stream.product
-        (rows, keys, values), totals = self._panels, dict[RowReduction, Totals]()
+        (rows, keys, values), totals = self._panels, dict[RowReduction, Accumulators]()
         for each in own.with_maximum:
             shape = [self._rows, last.count(1, warp.tile.width)] if each is product else [self._rows]
             totals[each] = self._attention.totals(b, own, each, *shape)
@@ -181,17 +206,42 @@ class AttentionBlock:
             shares = warp.share(0, rows, ZERO), self._scoring.share(1, keys, slot)
             terms = Terms(ZERO, self._attention.features, self._corner(first, key, ZERO))
             first.multiply(b, warp.thread, [step.scores], *shares, terms)
-            self._raise_maximum(own, step, totals)
-            for each in of_rows:
-                with totals[each].step() as sums, self._scores(step, [*each.terms, each.where]) as score:
-                    i, _, is_key, (*found, holds) = score
-                    self._join([array[i] for array in sums], each, found, is_key & holds)
-            if has_product:
-                with totals[product].step() as (mixed,):
-                    self._mix(step, mixed)
+            if has_product and isinstance(last, Fragments):
+                weights = b.local("weights", "float32", self._rows, self._keys)
+                for holds, version in self._versions(own, step):
+                    with b.when(holds):
+                        self._reduce_rows(own, version, totals)
+                        with self._scores(version, product.terms) as (i, j, is_key, (weight,)):
+                            weights[i, j] = select(is_key, cast(weight, "float32"), constant(0, "float32"))
+                (mixed,) = totals[product].arrays
+                last.multiply_registers(b, warp.thread, mixed, weights, warp.share(1, values, slot))
+            else:
+                self._reduce_rows(own, step, totals)
+                if has_product:
+                    with totals[product].step() as (mixed,):
+                        self._mix(step, mixed)
         for each in of_rows:
             self._join_lanes(totals[each].arrays, each.combiner)
         return {name: x for each in totals for name, x in zip(each.results, totals[each].arrays, strict=True)}
+
+    def _versions(self, own: KeyPass, step: _Step) -> list[tuple[Expr, _Step]]:
+        """Most steps lie clear of a mask's edge, and testing their keys would take longer than their products."""
+        gemm, tile, key = self._attention.gemm, self._warp.tile, self._stream.key
+        spans = {key: (step.start, tile.depth)}
+        if len(gemm.rows) == 1:
+            spans[gemm.rows[0]] = self._top, tile.height
+        decided, is_clear = tests_of_positions(own, key, spans)
+        if not (isinstance(gemm.k, Const) and gemm.k.value % tile.depth == 0):
+            is_clear &= step.start + tile.depth <= gemm.k
+        clear = attrs.evolve(step, decided=decided, powers={})
+        return [(TRUE, clear)] if is_clear is TRUE else [(is_clear, clear), (~is_clear, step)]
+
+    def _reduce_rows(self, own: KeyPass, step: _Step, totals: Mapping[RowReduction, Accumulators]) -> None:
+        self._raise_maximum(own, step, totals)
+        for each in (reduction for reduction in own.reductions if reduction is not self._stream.product):
+            with totals[each].step() as sums, self._scores(step, [*each.terms, each.where]) as score:
+                i, _, is_key, (*found, holds) = score
+                self._join([array[i] for array in sums], each, found, is_key & holds)
 
     @contextlib.contextmanager
     def _scores(self, step: _Step, values: Sequence[Expr]) -> Iterator[tuple[Expr, Expr, Expr, list[Expr]]]:
@@ -203,14 +253,13 @@ class AttentionBlock:
             row, key = self._top + self._warp.line(first, 0, i), step.start + self._scoring.line(first, 1, j)
             point = point_at(gemm.batch, self._batch) | point_at(gemm.rows, row) | {stream.key: key}
             own = {axis: point[stream.axes[axis]] if axis in stream.axes else ZERO for axis in stage.op.axis}
-            is_inside, held = (
-                (row < gemm.m) & (key < gemm.k),
-                tiles.results_of(first.product, [step.scores[i, j]]),
-            )
+            is_key = key < gemm.k if step.decided is None else TRUE
+            is_inside, held = (row < gemm.m) & is_key, tiles.results_of(first.product, [step.scores[i, j]])
             (point[stream.score],) = b.evaluate(stage, stage.op.body, own, where=is_inside, held=held)
             point |= {name: array[i] for name, array in self._known.items()}
             point |= {name: array[i, j] for name, array in step.powers.items()}
-            yield i, j, key < gemm.k, b.evaluate(stream.last.stage, values, point, where=is_inside)
+            values = [substitute(value, step.decided or {}) for value in values]
+            yield i, j, is_key, b.evaluate(stream.last.stage, values, point, where=is_inside)
 
     def _join(
         self, totals: Sequence[Load], reduction: RowReduction, values: Sequence[Expr], holds: Expr
@@ -220,7 +269,7 @@ class AttentionBlock:
             totals, reduction.combiner, [select(holds, cast(x, none.dtype), none) for x, none in pairs]
         )
 
-    def _raise_maximum(self, own: KeyPass, step: _Step, totals: Mapping[RowReduction, Totals]) -> None:
+    def _raise_maximum(self, own: KeyPass, step: _Step, totals: Mapping[RowReduction, Accumulators]) -> None:
         """Takes in the step's scores, scales down what rides on the maximum, and finds the step's powers."""
         if (maximum := own.maximum) is None or own.power is None:
             return
@@ -254,15 +303,9 @@ class AttentionBlock:
         step.powers[own.power] = powers
 
     def _mix(self, step: _Step, sums: Array) -> None:
-        """Adds the step's values, by their weights."""
+        """Adds the step's values by their weights, which scalars take from shared memory."""
         b, warp, last, tile = self._b, self._warp, self._last, self._warp.tile
         values, terms = warp.share(1, self._panels[2], step.slot), self._stream.product.terms
-        if isinstance(last, Fragments):
-            weights = b.local("weights", "float32", self._rows, self._keys)
-            with self._scores(step, terms) as (i, j, is_key, (weight,)):
-                weights[i, j] = select(is_key, cast(weight, "float32"), constant(0, "float32"))
-            last.multiply_registers(b, warp.thread, sums, weights, values)
-            return
         panel = Panel(b, last.sides[0], tile.height, tile.depth, 1, tile.threads)
         with self._scores(step, terms) as (i, j, is_key, (weight,)):
             (array,), at = (

@@ -8,8 +8,9 @@ from collections.abc import Callable
 import attrs
 
 from schedules import te
+from schedules.analysis import ceil_div
 from schedules.loops import TRUE, ZERO, Array, Builder, Const, Expr, cast, select
-from targets.gpu.blocks import BANKS, ENOUGH_BLOCKS, Team, bytes_of, covering, index, shared_out, small_index
+from targets.gpu.blocks import BANKS, ENOUGH_BLOCKS, Team, bytes_of, index, shared_out, small_index
 from targets.gpu.entries import Entries
 
 _ITEMS = 8  # The most slots for each thread.
@@ -57,7 +58,7 @@ class Network:
         slots = b.size("slots", te.maximum(padded, 2 * threads), 2 * threads, longest)
         together = b.size("rows", slots // padded, 1, 2 * threads)
         levels, kept = b.size("levels", _levels(job.length, longest), 0, 16), self._kept_levels(longest)
-        blocks = select(wanted, covering(job.rows, together), ZERO)
+        blocks = select(wanted, ceil_div(job.rows, together), ZERO)
         with b.grid("network", blocks, threads) as (block, thread):
             held = self._slots(size := int(slots) if isinstance(slots, Const) else longest, "int32")
             # If all are wanted, they are gathered from here and not from global memory.
@@ -86,13 +87,13 @@ class Network:
         """A block streams a row past the best so far. Few rows are cut into parts, whose best are then streamed."""
         b, job, threads, most = self.b, self.job, self.team.threads, self.most_selected
         best = b.size("best", _power(te.maximum(job.count, BANKS), most), 1, most)
-        rounds = covering(job.length, self.longest - best)
+        rounds = ceil_div(job.length, self.longest - best)
         asked = te.minimum(
             _MOST_PARTS // te.maximum(job.rows, 1), te.maximum(rounds // _ROUNDS_A_PART, ENOUGH_BLOCKS)
         )
-        each = te.maximum(covering(rounds, select(job.rows < ENOUGH_BLOCKS, asked, index(1))), 1)
+        each = te.maximum(ceil_div(rounds, select(job.rows < ENOUGH_BLOCKS, asked, index(1))), 1)
         span = b.size("span", each * (self.longest - best), 1)
-        parts = b.size("parts", te.maximum(covering(rounds, each), 1), 1, _MOST_PARTS)
+        parts = b.size("parts", te.maximum(ceil_div(rounds, each), 1), 1, _MOST_PARTS)
         cut = select(wanted & (parts > 1), job.rows, ZERO)
         types = () if cut is ZERO else (job.key_type, job.position_type)
         found = [b.temporary("candidates", dtype, (cut, parts * best)) for dtype in types]
@@ -145,7 +146,7 @@ class Network:
         held, kept = self._slots(longest, self.job.position_type), self._kept_levels(self.most_selected)
         with b.when(thread < best):
             held[0][thread], held[1][thread] = self._last()
-        with b.loop("round", covering(size, longest - best)) as trip:
+        with b.loop("round", ceil_div(size, longest - best)) as trip:
             with (
                 b.loop("item", _ITEMS, "unrolled") as item,
                 b.when((slot := item * threads + thread) >= best),

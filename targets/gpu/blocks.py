@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import attrs
 
 from schedules import dtypes, te
-from schedules.analysis import Monoid
+from schedules.analysis import Monoid, ceil_div
 from schedules.loops import TRUE, Builder, Expr, Load, cast, select
 from targets import facts
 from targets.gpu.tiling import power_of_two
@@ -18,7 +18,7 @@ LONGEST_IN_ORDER = 128
 BANKS = 32
 _THREADS = 256
 _LEAST_THREADS, _LEAST_SHARED = 16, 1 << 14
-_RADIX = 8  # Totals that a thread reads from shared memory after one barrier.
+_RADIX = 8  # Accumulators that a thread reads from shared memory after one barrier.
 
 
 @attrs.frozen
@@ -63,11 +63,6 @@ def masked(element: Load, where: Expr) -> Expr:
     return Load(element.buffer, element.index, where)
 
 
-def covering(size: Expr | int, length: Expr | int) -> Expr:
-    """How many pieces of `length` cover `size`."""
-    return (index(size) + (length - 1)) // length
-
-
 def word_type(dtype: str) -> str:
     """The type of at least 32 bits in which threads exchange values of `dtype`."""
     return dtypes.widened(dtype) if dtypes.is_float(dtype) or dtypes.bits(dtype) >= 32 else "int32"
@@ -81,7 +76,7 @@ def bytes_of(types: Sequence[str]) -> int:
 @contextlib.contextmanager
 def shared_out(b: Builder, name: str, count: Expr | int, thread: Expr, threads: int) -> Iterator[Expr]:
     """A loop whose trips go to the threads in turn."""
-    with b.loop(f"{name}.round", covering(count, threads)) as trip, b.when(trip * threads + thread < count):
+    with b.loop(f"{name}.round", ceil_div(count, threads)) as trip, b.when(trip * threads + thread < count):
         yield trip * threads + thread
 
 

@@ -22,13 +22,14 @@ from schedules.analysis import (
     total_extent,
     trip_count,
 )
-from schedules.loops import ONE, ZERO, Array, Const, Expr, StageBuilder, select
+from schedules.loops import MOST_BLOCKS, ONE, ZERO, Array, Const, Expr, StageBuilder, select
 from targets.gpu import attention, tiles, tiling
 from targets.gpu.multipliers import Multiplier, Scalars, Terms, multiplier_for
 from targets.gpu.operands import arranged_operands, inline_padding
 from targets.gpu.panels import Panel, storable
-from targets.gpu.tiles import MOST_BLOCKS, Point, Staging, Totals, Warp
+from targets.gpu.tiles import Accumulators, Point, Staging, Warp
 from targets.gpu.tiling import Demands, Sizes, Variant
+from targets.gpu.warpgroups import Warpgroups
 from targets.gpu.wide_access import itemsize
 
 _FEWEST_RESULTS = 256  # With fewer, the threads are better spent sharing each reduction.
@@ -87,6 +88,7 @@ def _demands(multiplier: Multiplier) -> Demands:
         most_results=max(multiplier.most_results >> (words - 1).bit_length(), 8),
         most_stages=multiplier.most_stages if rows.is_async and columns.is_async else 2,
         least_lines=(rows.least_lines, columns.least_lines),
+        has_warpgroups=Warpgroups.can_replace(multiplier),
     )
 
 
@@ -139,24 +141,27 @@ class _Kernels:
 
     def _reduce(self, b: StageBuilder, warp: Warp, corner: Point, first: Expr, steps: Expr) -> list[Array]:
         multiplier, tile, (term,) = self._multiplier, warp.tile, self._product.reduction.axes
+        if tile.by_warpgroups:
+            multiplier = Warpgroups(multiplier, tile.lag)
         shape = [multiplier.count(side, warp.lines(side)) for side in (0, 1)]
         panels = [
             Panel(b, side, lines, tile.depth, tile.stages, tile.threads)
             for side, lines in zip(multiplier.sides, (tile.height, tile.width), strict=True)
         ]
-        totals = Totals(b, "total", self._starts, *shape, is_long=self._is_long)
+        totals = Accumulators(b, "total", self._starts, *shape, is_long=self._is_long)
         corners = dict.fromkeys(panels, lambda start: {**corner, term: start})
         with tiles.pipeline(b, warp, corners, first, steps) as (start, slot), totals.step() as sums:
             count = tile.depth // tile.slices
             rows, columns = (warp.share(side, panel, slot) for side, panel in enumerate(panels))
             terms = Terms(warp.slice * count, count, {**corner, term: start})
             multiplier.multiply(b, warp.thread, sums, rows, columns, terms)
+        multiplier.settle(b, totals.arrays)
         return totals.arrays
 
     def _join(self, b: StageBuilder, parts: Expr, partials: Sequence[Array]) -> None:
         axes = self._product.stage.op.axis
         with tiles.joining(b, parts, axes) as at:
-            totals = Totals(b, "total", self._starts, 1, is_long=self._is_long)
+            totals = Accumulators(b, "total", self._starts, 1, is_long=self._is_long)
             with b.loop("part", parts) as part, totals.step() as sums:
                 values = [array.merged(0)[part * total_extent(axes) + at] for array in partials]
                 b.accumulate([array[0] for array in sums], self._product.reduction.combiner, values)

@@ -41,7 +41,7 @@ from targets.codegen import (
     signature,
     translation_unit,
 )
-from targets.gpu.wide_access import ROLLED, WIDEST, itemsize, widen_accesses
+from targets.gpu.wide_access import ROLLED, itemsize, widen_accesses
 
 _POOL = "SHARED_POOL"  # No variable of a user's is given a name like a macro's.
 # For one thread. A driver for CPUs keeps a whole block's on one stack, so 16 times this is the most for all.
@@ -107,14 +107,12 @@ def _check(kernel: Kernel, facts: Facts) -> None:
 def shared_layout(kernel: Kernel) -> tuple[dict[Buffer, int], int]:
     """The offset of each shared buffer, and the bytes of all. Those of different phases overlap."""
     found = {
-        x.buffer: x.phase
-        for x in statements(kernel.body)
-        if isinstance(x, Allocate) and x.buffer.scope == "shared"
+        x.buffer: x for x in statements(kernel.body) if isinstance(x, Allocate) and x.buffer.scope == "shared"
     }
     offsets, ends = {}, {0: 0}
-    for buffer in sorted(found, key=found.__getitem__):
-        offsets[buffer] = start = -(-ends.get(found[buffer], ends[0]) // WIDEST) * WIDEST
-        ends[found[buffer]] = start + max(buffer.length, 1) * itemsize(buffer.dtype)
+    for x in sorted(found.values(), key=lambda x: x.phase):
+        offsets[x.buffer] = start = -(-ends.get(x.phase, ends[0]) // x.alignment) * x.alignment
+        ends[x.phase] = start + max(x.buffer.length, 1) * itemsize(x.buffer.dtype)
     return offsets, max(ends.values())
 
 

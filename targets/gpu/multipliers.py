@@ -18,7 +18,7 @@ from targets.gpu.wide_access import ROLLED, itemsize
 _BYTES = ("int8", "uint8")
 _UNROLLED_STEPS = 4  # With more, the loop would outgrow the instruction cache.
 _FRAGMENT_BYTES = 32  # Along the terms.
-_SPELLINGS = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8", "float32": "tf32"}
+SPELLINGS = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8", "float32": "tf32"}
 
 
 class WarpInstruction(te.Intrinsic):
@@ -93,6 +93,9 @@ class Multiplier(abc.ABC):
         columns: Share,
         terms: Terms,
     ) -> None: ...
+
+    def settle(self, b: StageBuilder, totals: Sequence[Array]) -> None:  # noqa: B027
+        """Waits for what `multiply` has left running."""
 
 
 def multiplier_for(product: Contraction) -> Multiplier:
@@ -318,7 +321,7 @@ class Fragments(_Matrices):
 
     def __init__(self, product: Contraction, pair: tuple[Expr, Expr]) -> None:
         super().__init__(product, pair, by_lines=pair[0].dtype != "float32")
-        self._name = "mma_" + "".join(_SPELLINGS[factor.dtype] for factor in pair)
+        self._name = "mma_" + "".join(SPELLINGS[factor.dtype] for factor in pair)
 
     @staticmethod
     def takes(first: str, second: str) -> bool:
@@ -351,9 +354,13 @@ class Fragments(_Matrices):
         with b.unrolled(step=width // 4) as (step,):
             left = b.local("rows", "uint32", height // 2, 4)
             with b.unrolled(i=height // 2, later=2, down=2) as (i, later, down):
-                pair = tuple(weights[2 * i + down, 4 * step + 2 * later + at] for at in (0, 1))
-                left[i, 2 * later + down] = Call(f"pack_{self.sides[1].values[0].dtype}", "uint32", pair)
+                left[i, 2 * later + down] = self._packed(weights, 2 * i + down, 4 * step + 2 * later)
             self._accumulate(b, sums, left, self._load(b, 1, thread, columns, step * self.step))
+
+    def _packed(self, weights: Array, row: Expr, column: Expr) -> Expr:
+        """Two neighbours in one register."""
+        pair = weights[row, column], weights[row, column + 1]
+        return Call(f"pack_{self.sides[1].values[0].dtype}", "uint32", pair)
 
     def _load(self, b: StageBuilder, side: int, thread: Expr, share: Share, term: Expr) -> Array:
         """The fragments of a share, with each one's four 8 x 8 matrices in the order in which ``mma`` takes them."""

@@ -3,6 +3,9 @@
 A *line* is a row of the first side or a column of the second. A panel keeps its operands as they lie in global memory,
 along the terms or along the lines, so that a run of 16 bytes is one copy. Each of its rows is padded by 16 bytes. Any
 eight rows then start in different banks.
+
+A *swizzled* panel has no padding. Its rows are cut into bands of 128 bytes, in which each run of 16 is moved to the
+place that is its own xor its row's.
 """
 
 import contextlib
@@ -29,7 +32,10 @@ from schedules.loops import (
     walk,
 )
 from targets import facts
+from targets.gpu.tiling import SWIZZLED
 from targets.gpu.wide_access import ASYNC, WIDEST, itemsize, position_of, reads_of, runs_along
+
+_SWIZZLE_PERIOD = 1024  # Bytes. The hardware takes a row's number from its address.
 
 
 @attrs.frozen(eq=False)
@@ -46,6 +52,7 @@ class Side:
     """How many neighbours a thread takes."""
     is_wide: bool
     """Whether they are neighbours in global memory too. If not, the neighbours there go to neighbouring threads."""
+    is_swizzled: bool = False
 
     @staticmethod
     def of(stage: te.Stage, line: te.Axis, values: Sequence[Expr], *, may_lie_by_lines: bool) -> "Side":
@@ -114,20 +121,17 @@ class Panel:
         self._rows, self._length = (lines, depth) if side.by_terms else (depth, lines)
         self._units = self._rows * self._length // side.run
         self._trips = -(-self._units // threads)
-        self.arrays = [
-            b.shared(
-                f"{reads_of(value)[0].tensor.name}.shared",
-                value.dtype,
-                stages,
-                self._rows,
-                self._length + WIDEST // itemsize(value.dtype),
-                phase=phase,
+        self.arrays: list[Array] = []
+        for value in side.values:
+            name, padded = f"{reads_of(value)[0].tensor.name}.shared", self._length + run_of([value])
+            shape = (
+                (self._length // SWIZZLED, self._rows, SWIZZLED) if side.is_swizzled else (self._rows, padded)
             )
-            for value in side.values
-        ]
+            alignment = _SWIZZLE_PERIOD if side.is_swizzled else WIDEST
+            self.arrays.append(b.shared(name, value.dtype, stages, *shape, phase=phase, alignment=alignment))
 
     def at(self, slot: Expr, line: Expr, term: Expr) -> tuple[Expr, Expr, Expr]:
-        """The indices of an element in `arrays`."""
+        """The slot of an element, its row and its place in that. Without a swizzle, they index `arrays`."""
         return (slot, line, term) if self.side.by_terms else (slot, term, line)
 
     @contextlib.contextmanager
@@ -158,7 +162,7 @@ class Panel:
         def store(kept: Sequence[Expr], kind: str) -> None:
             for array, value in zip(self.arrays, kept, strict=True):
                 with each(kind) as placed:
-                    array[slot, placed(row), placed(along)] = placed(value)
+                    array[slot, *map(placed, self._stored_at(row, chunk, lane))] = placed(value)
 
         if side.is_async:
             store(values, ASYNC)
@@ -172,6 +176,13 @@ class Panel:
                 registers[placed(trip), placed(lane)] = placed(load)
         yield
         store([substitute(value, held) for value in values], "unrolled")
+
+    def _stored_at(self, row: Expr, chunk: Expr, lane: Expr) -> tuple[Expr, ...]:
+        along = chunk * self.side.run + lane
+        if not self.side.is_swizzled:
+            return row, along
+        run, within = (chunk, lane) if self.side.run == 8 else (along // 8, along % 8)
+        return run // 8, row, (run % 8 ^ row % 8) % 8 * 8 + within
 
     def _place(self, unit: Expr) -> tuple[Expr, Expr]:
         """The row of a thread's run, and the number of that run within it."""

@@ -2,28 +2,30 @@
 
 A block takes a tile of steps at a time. Each thread joins a few neighbouring steps, the block scans those totals, and
 each thread goes through its steps again from the total before them. With few columns, the steps are cut into parts:
-one kernel finds each part's total, and the next starts each part from those before it. No block waits for another.
+one kernel finds each part's total, and the next starts each part from those before it. Where blocks may wait for each
+other, every tile is a part, and `lookback` does all that in one pass.
 """
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 
 from schedules import te
-from schedules.analysis import Monoid, estimate
-from schedules.loops import TRUE, ZERO, Array, Builder, Const, Expr, cast, select
+from schedules.analysis import Monoid, ceil_div, estimate
+from schedules.loops import FALSE, MOST_BLOCKS, TRUE, ZERO, Array, Builder, Const, Expr, cast, select
+from targets import facts
 from targets.gpu.blocks import (
     BANKS,
     ENOUGH_BLOCKS,
     Team,
     Total,
     bytes_of,
-    covering,
     index,
     scan_lanes,
     word_type,
 )
+from targets.gpu.lookback import Posts
 from targets.gpu.tiling import power_above
 
 _ITEMS = 8  # Steps for each thread, whose loads are in flight together.
@@ -130,13 +132,17 @@ class _Tiles:
 
     def write(self, wanted: Expr, *, may_cut: bool = True) -> None:
         b, job, threads = self.b, self.job, self.team.threads
-        groups, tiles = covering(job.columns, threads // self.lanes), covering(job.length, self.span)
+        groups, tiles = ceil_div(job.columns, threads // self.lanes), ceil_div(job.length, self.span)
+        is_cut = (groups < ENOUGH_BLOCKS) & (tiles >= _FEWEST_CUT) & may_cut
+        if self.lanes == threads and "block_order" in facts().features and is_cut is not FALSE:
+            self._write_one_pass(tiles, is_cut, wanted)
+            return
         # Each block reads the totals of the parts before it, and few lanes would take long over many.
         most = _MOST_PARTS if self.lanes >= ENOUGH_BLOCKS // 2 else ENOUGH_BLOCKS
         asked = te.minimum(_MOST_PARTS // te.maximum(groups, 1), most)
-        asked = select((groups < ENOUGH_BLOCKS) & (tiles >= _FEWEST_CUT) & may_cut, asked, index(1))
-        each = b.size("tiles", te.maximum(covering(tiles, asked), 1), 1)
-        parts = b.size("parts", te.maximum(covering(tiles, each), 1), 1, most) if may_cut else index(1)
+        asked = select(is_cut, asked, index(1))
+        each = b.size("tiles", te.maximum(ceil_div(tiles, asked), 1), 1)
+        parts = b.size("parts", te.maximum(ceil_div(tiles, each), 1), 1, most) if may_cut else index(1)
         count = select(wanted & (parts > 1), parts, ZERO)
         shape = (job.columns, count) if job.is_along else (count, job.columns)
         starts = [b.temporary("parts", x.dtype, shape) for x in job.monoid.identity if count is not ZERO]
@@ -153,6 +159,25 @@ class _Tiles:
             carry = self._start(seat, starts, parts)
             with b.loop("tile", te.minimum(each, tiles - seat.part * each)) as tile:
                 self._tile(seat, (seat.part * each + tile) * self.span, carry)
+
+    def _write_one_pass(self, tiles: Expr, is_cut: Expr, wanted: Expr) -> None:
+        b, job = self.b, self.job
+        parts = b.size("parts", select(is_cut, tiles, index(1)), 1, MOST_BLOCKS)
+        each = b.size("tiles", select(is_cut, index(1), tiles))
+        posts = Posts(b, self.team, job.monoid, job.columns, parts, wanted & is_cut)
+        blocks = b.size("blocks", select(wanted, job.columns * parts, ZERO), 0, MOST_BLOCKS)
+        with b.grid("tiles", blocks, self.lanes) as (block, thread):
+            seat, carry = self._seat(block, thread, parts), Total(b, "carry", job.monoid)
+            with b.when(seat.part == 0):
+                carry.set(job.first(seat.column, TRUE))
+
+            def look_back(whole: Sequence[Expr]) -> None:
+                with b.when(parts > 1):
+                    total = job.monoid.join(carry.parts, whole)
+                    carry.append(posts.exchange(seat.column, seat.part, thread, total))
+
+            with b.loop("tile", each) as tile:
+                self._tile(seat, (seat.part + tile) * self.span, carry, look_back)
 
     def _seat(self, block: Expr, thread: Expr, parts: Expr) -> _Seat:
         own = thread // self.lanes if self.stride == 1 else thread % self.stride
@@ -195,8 +220,17 @@ class _Tiles:
                 own.append([array[self._slot(seat, earlier)] for array in starts])
         return Total(b, "carry", job.monoid, self._scanned(seat, own)[1])
 
-    def _tile(self, seat: _Seat, start: Expr, carry: Total) -> None:
-        """Unless a warp's columns fill sectors, it takes memory in stripes, and shared memory deals the steps out."""
+    def _tile(
+        self,
+        seat: _Seat,
+        start: Expr,
+        carry: Total,
+        look_back: Callable[[Sequence[Expr]], None] | None = None,
+    ) -> None:
+        """`look_back` completes the carry, given the tile's own total.
+
+        Unless a warp's columns fill sectors, it takes memory in stripes, and shared memory deals the steps out.
+        """
         b, job, monoid, lanes, stride = self.b, self.job, self.job.monoid, self.lanes, self.stride
         is_staged = stride < _SECTOR
         size = self.team.threads * self.items
@@ -235,6 +269,8 @@ class _Tiles:
         with b.loop("item", self.items, "unrolled") as item:
             total.append(monoid.of(*got(terms, job.term_types, item, own(item))))
         before, whole = self._scanned(seat, total)
+        if look_back is not None:
+            look_back(whole)
         total.set(monoid.join(carry.parts, before))
         carry.append(whole)
         carry.set(monoid.settled(carry.parts))

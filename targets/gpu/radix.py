@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from schedules import te
-from schedules.analysis import monoid_of
+from schedules.analysis import ceil_div, monoid_of
 from schedules.loops import TRUE, ZERO, Array, Builder, Expr, cast, select
 from targets.gpu.blocks import (
     BANKS,
@@ -16,7 +16,6 @@ from targets.gpu.blocks import (
     Total,
     bytes_of,
     combining,
-    covering,
     index,
     masked,
     scan_lanes,
@@ -39,13 +38,13 @@ class Radix:
         tables = 2 * _DIGITS * bytes_of([job.position_type])
         self.b, self.job, self.team = b, job, team.fitting(_ITEMS * (bytes_of(job.types) + 9), tables)
         self.rows, self.span = b.size("rows", select(wanted, job.rows, ZERO)), self.team.threads * _ITEMS
-        self.tiles = covering(job.length, self.span)
+        self.tiles = ceil_div(job.length, self.span)
         blocks = te.minimum(te.maximum(job.rows * self.tiles // _TILES_A_PART, _USUAL_PARTS), _MOST_PARTS)
         self.each = b.size(
-            "tiles", te.maximum(covering(self.tiles, covering(blocks, te.maximum(job.rows, 1))), 1), 1
+            "tiles", te.maximum(ceil_div(self.tiles, ceil_div(blocks, te.maximum(job.rows, 1))), 1), 1
         )
-        self.parts = b.size("parts", te.maximum(covering(self.tiles, self.each), 1), 1, _MOST_PARTS)
-        self.chunks, self.passes = covering(self.parts, _CHUNK), b.size("passes", job.key_bytes, 1, 8)
+        self.parts = b.size("parts", te.maximum(ceil_div(self.tiles, self.each), 1), 1, _MOST_PARTS)
+        self.chunks, self.passes = ceil_div(self.parts, _CHUNK), b.size("passes", job.key_bytes, 1, 8)
         shape = (te.minimum(self.passes - 1, 2), self.rows, job.length)
         self.between = [b.temporary("entries", dtype, shape) for dtype in job.types]
         self.counts = b.temporary("counts", job.position_type, (self.rows, self.parts, _DIGITS))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from schedules import analysis, te
-from schedules.analysis import Accumulator, estimate, monoid_of, point_at, total_extent
+from schedules.analysis import Accumulator, ceil_div, estimate, monoid_of, point_at, total_extent
 from schedules.loops import FALSE, ONE, TRUE, ZERO, Const, Expr, StageBuilder, cast, select, substitute
 from targets.gpu.blocks import (
     BANKS,
@@ -12,7 +12,6 @@ from targets.gpu.blocks import (
     Team,
     Total,
     bytes_of,
-    covering,
     current_team,
     word_type,
 )
@@ -93,7 +92,7 @@ class _RunningTotal(Prefixes):
     def write_columns(self, team: Team, wanted: Expr) -> None:
         """Adds the kernel in which each thread takes a column, and rounds each step as the definition does."""
         b, threads = self._b, team.threads
-        blocks = select(wanted, covering(self.columns, threads), ZERO)
+        blocks = select(wanted, ceil_div(self.columns, threads), ZERO)
         with b.grid("columns", blocks, threads) as (block, thread):
             column = block * threads + thread
             with b.when(column < self.columns):
@@ -109,7 +108,7 @@ class _RunningTotal(Prefixes):
         width = b.size("width", te.maximum(te.minimum(self.length, BANKS), 1), 1, BANKS)
         pitch = width // 2 * 2 + 1  # It is odd, so rows start in different banks.
         is_fixed = isinstance(width, Const)
-        with b.grid("rows", select(wanted, covering(self.columns, threads), ZERO), threads) as (
+        with b.grid("rows", select(wanted, ceil_div(self.columns, threads), ZERO), threads) as (
             block,
             thread,
         ):
@@ -123,7 +122,7 @@ class _RunningTotal(Prefixes):
                 column, step = block * threads + row, tile * width + offset
                 return row * pitch + offset, column, step, (column < self.columns) & (step < self.length)
 
-            with b.loop("tile", covering(self.length, width)) as tile:
+            with b.loop("tile", ceil_div(self.length, width)) as tile:
                 with b.loop("item", width, "unrolled" if is_fixed else "serial") as item:
                     slot, column, step, is_inside = striped(tile, item)
                     tiles[0][slot] = self.term(column, step, is_inside)[0]

@@ -8,14 +8,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from schedules import analysis, dtypes, te
-from schedules.analysis import Monoid, monoid_of, point_at, total_extent
+from schedules.analysis import Monoid, ceil_div, monoid_of, point_at, total_extent
 from schedules.loops import FALSE, TRUE, ZERO, Const, Expr, StageBuilder, cast, select
 from targets.gpu.blocks import (
     ENOUGH_BLOCKS,
     LONGEST_IN_ORDER,
     bytes_of,
     combining,
-    covering,
     current_team,
     index,
     shared_out,
@@ -75,9 +74,9 @@ def _tiles(
 ) -> Iterator[tuple[Expr, Expr, Expr]]:
     """A launch whose blocks each take at least so many of `count` items. It gives a thread and its range of tiles."""
     b, span = writes.b, writes.team.threads * _ITEMS
-    tiles = covering(count, span)
-    each = b.size("tiles", te.maximum(covering(tiles, _MOST_BLOCKS), te.maximum(covering(least, span), 1)), 1)
-    with b.grid(label, select(wanted, covering(tiles, each), ZERO), writes.team.threads) as (block, thread):
+    tiles = ceil_div(count, span)
+    each = b.size("tiles", te.maximum(ceil_div(tiles, _MOST_BLOCKS), te.maximum(ceil_div(least, span), 1)), 1)
+    with b.grid(label, select(wanted, ceil_div(tiles, each), ZERO), writes.team.threads) as (block, thread):
         yield thread, block * each, te.minimum(block * each + each, tiles)
 
 

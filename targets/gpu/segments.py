@@ -8,9 +8,9 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 from schedules import dtypes, te
-from schedules.analysis import Monoid, Scatter, point_at, total_extent
+from schedules.analysis import Monoid, Scatter, ceil_div, point_at, total_extent
 from schedules.loops import ONE, ZERO, Expr, Load, StageBuilder, Store, cast, select
-from targets.gpu.blocks import Team, covering, index, masked
+from targets.gpu.blocks import Team, index, masked
 from targets.gpu.entries import Entries
 from targets.gpu.prefixes import Prefixes, write_prefixes
 from targets.gpu.sort import write_sort
@@ -28,7 +28,7 @@ class Writes:
     def threads(self, label: str, count: Expr, wanted: Expr) -> Iterator[Expr]:
         """A launch with a thread for each of `count` items, if it is `wanted`."""
         b, threads = self.b, self.team.threads
-        blocks = select(wanted, covering(count, threads), ZERO)
+        blocks = select(wanted, ceil_div(count, threads), ZERO)
         with b.grid(label, blocks, threads) as (block, thread), b.when(block * threads + thread < count):
             yield block * threads + thread
 

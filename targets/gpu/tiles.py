@@ -9,14 +9,13 @@ import attrs
 
 from schedules import dtypes, te
 from schedules.analysis import Contraction, Gemm, ceil_div, low_estimate, may_exceed, new_axis, total_extent
-from schedules.loops import ZERO, Array, Expr, StageBuilder, cast, select, substitute
+from schedules.loops import MOST_BLOCKS, ZERO, Array, Const, Expr, StageBuilder, cast, select, substitute
 from targets import facts
 from targets.gpu.multipliers import Multiplier, Share
 from targets.gpu.panels import Panel
 from targets.gpu.tiling import WARP, Tile, cores, power_above
 from targets.gpu.wide_access import itemsize, position_of, runs_along
 
-MOST_BLOCKS = 2**31 - 1  # More tiles than this would not fit in memory.
 _RUN = 4
 _LONGEST_PLAIN_SUM = 1 << 14
 
@@ -78,7 +77,7 @@ def is_long_sum(combiner: te.Combiner, terms: Expr) -> bool:
     return is_float_sum and may_exceed(terms, _LONGEST_PLAIN_SUM)
 
 
-class Totals:
+class Accumulators:
     """A thread's accumulators of one reduction. A long sum takes each step apart, and adds those by Kahan's method."""
 
     def __init__(
@@ -130,7 +129,18 @@ def live_steps(
         start, end = b.evaluate(stage, ends, corner)
         first, stop = te.maximum(first, start // depth), te.minimum(stop, ceil_div(end, depth))
     # A pipeline of fewer than none would skip its first trip, which awaits the copies that were started before it.
-    return first, te.maximum(stop - first, 0)
+    count = te.maximum(stop - first, 0)
+    return (
+        (_held(b, "first", first, steps), _held(b, "steps", count, steps))
+        if stage.op.spans
+        else (first, count)
+    )
+
+
+def _held(b: StageBuilder, name: str, value: Expr, most: Expr) -> Expr:
+    """An index from memory, read once. The compiler would read it again after each copy that the pipeline starts."""
+    held = b.let(name, cast(value, "int32" if isinstance(most, Const) and most.value < 2**30 else "int64"))
+    return te.minimum(te.maximum(cast(held, dtypes.INDEX), 0), most)
 
 
 def commit_copies(b: StageBuilder) -> None:
@@ -147,18 +157,20 @@ def pipeline(
 
     `corners` gives the point at which each panel starts, from a step's first term.
     """
-    stages, depth = warp.tile.stages, warp.tile.depth
-    with b.loop("trip", steps + stages - 1) as trip, contextlib.ExitStack() as fills:
+    stages, depth, ahead = warp.tile.stages, warp.tile.depth, warp.tile.stages - 1 - warp.tile.lag
+    with b.loop("trip", steps + ahead) as trip, contextlib.ExitStack() as fills:
         if "async_copy" in facts().features:
-            b.call(f"await_copies{stages - 2}")
+            b.call(f"await_copies{ahead - 1}")
+        if warp.tile.by_warpgroups:
+            b.call("publish_panels")
         b.barrier()
         for panel, corner in corners.items():
             fills.enter_context(
                 panel.filling(warp.thread, trip % stages, corner((first + trip) * depth), trip < steps)
             )
         commit_copies(b)
-        with b.when(trip >= stages - 1):
-            yield (first + trip - (stages - 1)) * depth, (trip + 1) % stages
+        with b.when(trip >= ahead):
+            yield (first + trip - ahead) * depth, (trip + stages - ahead) % stages
 
 
 class Staging:

@@ -16,6 +16,8 @@ from schedules.loops import ONE, ZERO, Expr, select
 from targets import facts
 
 WARP = 32
+SWIZZLED = 64
+"""The halves in a row of a swizzled panel, which is also how many rows four warps multiply together."""
 _TYPICAL_CORES = 128  # Where no card is at hand.
 _MOST_SHARED = 110 << 10
 _SHORTEST_PART = 128  # Terms.
@@ -29,6 +31,9 @@ _SIZES = (
     (128, 128), (128, 64), (64, 128), (64, 64), (32, 128), (128, 32), (32, 64), (64, 32), (32, 32),
     (16, 128), (128, 16), (16, 64), (16, 32), (32, 16), (16, 16), (8, 128), (128, 8), (8, 32),
 )  # fmt: skip
+# Height, width, stages and lag. A block that is alone on its multiprocessor keeps a step running through each barrier.
+_WARPGROUP_TILES = ((128, 256, 4, 1), (128, 128, 3, 0), (128, 64, 4, 1), (64, 128, 4, 1), (64, 64, 4, 1))
+_WARPGROUP_PRODUCTS = 2048
 
 
 def cores() -> int:
@@ -57,10 +62,15 @@ def panel_bytes(lines: int, depth: int, size: int) -> int:
     return lines * depth * size + 16 * max(lines, depth) * max(size // 4, 1)
 
 
+def most_shared() -> int:
+    """The bytes of shared memory that a block may have."""
+    limits = facts()
+    return max(limits.max_shared_memory_per_block, limits.max_shared_memory_on_request)
+
+
 def shared_budget() -> int:
     """The bytes of shared memory that a block should keep to. Where there is much, two blocks are to fit."""
-    limits = facts()
-    most = max(limits.max_shared_memory_per_block, limits.max_shared_memory_on_request)
+    most = most_shared()
     return most if most <= _MOST_SHARED else min(most // 2 - 1024, _MOST_SHARED)
 
 
@@ -77,6 +87,10 @@ class Tile:
     """The sets of such warps, each of which takes a share of a step's terms."""
     stages: int
     """The steps that shared memory holds."""
+    by_warpgroups: bool = False
+    """Whether it is multiplied by ``wgmma``."""
+    lag: int = 0
+    """The steps whose products may still be running when the next one starts."""
 
     @property
     def threads(self) -> int:
@@ -114,6 +128,7 @@ class Demands:
     may_slice: bool
     least_lines: tuple[int, int] = (1, 1)
     """The rows and the columns that fill a sector, where those are neighbours in memory."""
+    has_warpgroups: bool = False
 
     def bytes_a_stage(self, height: int, width: int, depth: int) -> int:
         return panel_bytes(height, depth, self.itemsizes[0]) + panel_bytes(width, depth, self.itemsizes[1])
@@ -137,9 +152,21 @@ class Variant:
 
 def tiles_for(demands: Demands) -> list[Tile]:
     """Those that the device has room for."""
-    return list(
-        dict.fromkeys(tile for size in _SIZES for tile in itertools.islice(_shapes(*size, demands), 1))
-    )
+    plain = (tile for size in _SIZES for tile in itertools.islice(_shapes(*size, demands), 1))
+    by_size = {(tile.height, tile.width): tile for tile in (*plain, *_for_warpgroups(demands))}
+    return list(by_size.values())
+
+
+def _for_warpgroups(demands: Demands) -> Iterator[Tile]:
+    limits = facts()
+    for height, width, stages, lag in _WARPGROUP_TILES if demands.has_warpgroups else ():
+        if stages > demands.most_stages:
+            stages, lag = demands.most_stages, 0
+        tile = Tile(height, width, SWIZZLED, (height // 16, 1), 1, stages, by_warpgroups=True, lag=lag)
+        has_room = stages * demands.bytes_a_stage(height, width, SWIZZLED) <= most_shared()
+        # Operands that pass through registers leave too few of those for the widest tile.
+        if has_room and tile.threads <= limits.max_num_threads and (stages > 2 or width <= 128):
+            yield tile
 
 
 def _shapes(height: int, width: int, demands: Demands) -> Iterator[Tile]:
@@ -234,8 +261,12 @@ def _plan(tile: Tile, demands: Demands, sizes: Sizes) -> tuple[Expr, Expr]:
         + 80
     )
     step = max(busy + fetched // demands.rates.shared_bytes, fetched // _BYTES_A_CYCLE)
+    if tile.by_warpgroups:
+        step = max(
+            tile.height * tile.width * tile.depth // _WARPGROUP_PRODUCTS + 80, fetched // _BYTES_A_CYCLE
+        )
     # With one small block on it, a multiprocessor has no other warp to turn to.
-    alone = max(step * 3 // 2 if tile.threads < 256 else step, _LATENCY // (tile.stages - 1))
+    alone = max(step * 3 // 2 if tile.threads < 256 else step, _LATENCY // (tile.stages - 1 - tile.lag))
     finish = tile.height * tile.width * tile.slices // 8
 
     def cycles(parts: Expr) -> Expr:

@@ -17,6 +17,8 @@ void start_copy(void *to, u64 from, u32 size, u32 source_size, u32 site) {
 
 void commit_copies(void) { SELF->copies.groups++; }
 
+void publish_copies(void) { SELF->copies.are_unpublished = 0; }
+
 void poison_copies(const Copies *copies) {
   for (u32 at = 0; at < copies->count; at++) memset(copies->pending[at].to, POISON, copies->pending[at].size);
 }
@@ -30,6 +32,7 @@ void wait_for_copies(u32 groups_left) {
     if (copy->source_size) memcpy(copy->to, copy->from, copy->source_size);
   }
   copies->count -= landed;
+  copies->are_unpublished |= landed;
   for (u32 at = 0; at < copies->count; at++) copies->pending[at] = copies->pending[at + landed];
   poison_copies(copies);  // Again, in case an earlier one has just landed there.
 }

@@ -50,7 +50,7 @@ class CountedLaunch:
     resources: Resources
     occupancy: Occupancy | None
     instructions: frozenset[str]
-    """Which of ``mma``, ``ldmatrix``, ``cp.async``, ``dp4a``, ``shfl`` and ``atom`` the sampled block ran."""
+    """Which of ``mma``, ``wgmma``, ``ldmatrix``, ``cp.async``, ``dp4a``, ``shfl`` and ``atom`` the block ran."""
     traffic: Mapping[str, Traffic] = attrs.field(hash=False)
     """Of the sampled block, by instruction and memory: ``ld.global``, ``st.shared``, ``cp.async.global`` and so on."""
     source: str = attrs.field(repr=False)

@@ -17,7 +17,13 @@ typedef struct {
 typedef struct {
   Copy *pending;  // The oldest first.
   u32 count, room, groups;
+  u32 are_unpublished;  // Whether some have landed since the last proxy fence.
 } Copies;
+
+typedef struct {
+  struct { Product product; u64 digest; u32 group; } pending[64];  // The oldest first.
+  u32 count, groups;
+} Products;
 
 typedef struct Fiber {
   Thread thread;
@@ -27,6 +33,7 @@ typedef struct Fiber {
   u32 offered[WORDS], posted[4];  // What it has for them, and what they may read once all have come.
   void (*joint)(struct Fiber *);  // What makes all the lanes' posted words, if they are not just the offered ones.
   Copies copies;
+  Products products;  // Only a warp's first lane has any.
   jmp_buf start, resume;
 } Fiber;
 

@@ -82,6 +82,7 @@ static inline void *in_shared(u64 offset, u32 size) {
 
 enum Shuffle { SHUFFLE_UP, SHUFFLE_DOWN, SHUFFLE_BFLY, SHUFFLE_IDX };
 void sync_block(u32 site);
+void wait_for_another_block(void);
 void sync_warp(u32 mask);
 u32 shuffle(enum Shuffle mode, u32 value, u32 distance, u32 limits, u32 mask, u8 *is_in_range);
 u32 ballot(u32 opinion, u32 mask);
@@ -95,10 +96,17 @@ void start_copy(void *to, u64 from, u32 size, u32 source_size, u32 site);
 void commit_copies(void);
 void wait_for_copies(u32 groups_left);
 
+// A wgmma of halves. A is in `words` if there are any, and else has a descriptor as B does. Transposed is MN-major.
+typedef struct { u64 a, b; u32 columns, type, is_a_transposed, is_b_transposed; } Product;
+void start_product(Product product, const u32 *words, f32 *sums, u32 keeps_sums, u32 site);
+void commit_products(void);
+void wait_for_products(u32 groups_left);
+void publish_copies(void);
+
 // Counting. kernels.py has a tally's fields, and ptx/counted.py the kinds. Each kind has one for global memory, and one for
 // shared memory. An access is `width` bytes wide, of which it moves `size`.
 
-enum { KINDS = 8 };
+enum { KINDS = 9 };
 enum Space { SPACE_GLOBAL, SPACE_SHARED, SPACE_GENERIC };
 typedef struct { u64 lanes, spent, least, widths; } Tally;
 void note_use(u32 kind);

@@ -59,12 +59,12 @@ class _Tally(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_uint64) for name in ("lanes", "spent", "least", "widths"))
 
 
-_Tallies = _Tally * 2 * 8
+_Tallies = _Tally * 2 * 9
 
 
 @functools.cache
 def _scheduler() -> ctypes.CDLL:
-    parts = ("threads", "matrices", "copies", "traffic", "arithmetic")
+    parts = ("threads", "matrices", "warpgroups", "copies", "traffic", "arithmetic")
     source = "".join(f'#include "{part}.c"\n' for part in parts)
     library = ctypes.CDLL(build(source, "-O2", "-fno-semantic-interposition"))
     library.run_blocks.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint64]
@@ -136,7 +136,7 @@ class Kernel:
         if not fits or dynamic_bytes > self.max_dynamic_bytes:
             raise CudaError(Status.INVALID_VALUE)
         fixed, bounds = self.entry.shared_bytes, self.module.card.heap.arrays.bounds
-        start = fixed + -fixed % 128
+        start = fixed + -fixed % 1024
         shared_bytes = start + dynamic_bytes if dynamic_bytes else fixed
         launch = _Launch(
             grid,

@@ -331,8 +331,8 @@ def test_an_array_that_was_freed_before_the_launch_is_out_of_bounds(capfd):
 @pytest.mark.simulator
 def test_an_unknown_instruction_is_named(capfd):
     with pytest.raises(RuntimeError):
-        run('asm volatile("nanosleep.u32 5;");', WORDS)
-    assert "no rule for the instruction `nanosleep.u32 5`" in capfd.readouterr().err
+        run('asm volatile("pmevent 5;");', WORDS)
+    assert "no rule for the instruction `pmevent 5`" in capfd.readouterr().err
 
 
 @pytest.mark.simulator

@@ -9,7 +9,7 @@ import pytest
 import targets
 import topi
 from genericfunc import Target
-from schedules import schedule_auto, te
+from schedules import knobs, schedule_auto, te
 from targets.cuda.compiler import CudaCompiler
 
 pytestmark = pytest.mark.simulator
@@ -83,6 +83,36 @@ def test_a_fault_in_a_kernel_gives_wrong_numbers(fault):
     assert is_right()
     with edited(old, new):
         assert not is_right()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (r"publish_panels_u32\(\);", "", "no proxy fence"),
+        (
+            "wgmma.wait_group.sync.aligned 1",
+            "wgmma.wait_group.sync.aligned 2",
+            "changed under a pending wgmma",
+        ),
+    ],
+    ids=["no fence", "a wait that is too short"],
+)
+def test_a_race_with_wgmma_is_reported(old, new, message, capfd, monkeypatch):
+    monkeypatch.setattr("targets.gpu.tiling._SHORTEST_PART", 384)  # So that a block refills its slots.
+    is_right = built(topi.matmul, np.matmul, [(128, 384), (384, 256)], ["float16"] * 2)
+    with knobs.setting({"tile": "128x256x64 by 256"}, shares_names=True):
+        assert is_right()
+        with edited(old, new), pytest.raises(targets.DeviceError, match="IllegalAddress"):
+            is_right()
+    assert message in capfd.readouterr().err
+
+
+def test_a_block_that_waits_for_a_later_one_is_reported(capfd):
+    is_right = built(topi.cumulative_sum, np.cumsum, [(10_000,)], ["float32"])
+    assert is_right()
+    with edited("blockIdx.x", "gridDim.x - 1 - blockIdx.x"), pytest.raises(targets.DeviceError):
+        is_right()
+    assert "a wait for a block that comes later" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("size", [1000, 1152], ids=["within a block of the pool", "at the end of one"])

@@ -109,6 +109,12 @@ void sync_block(u32 site) {
   wait_in(AT_BARRIER);
 }
 
+// Blocks run one at a time, so the wait would never end. That is no fault if blocks were left out to count this one.
+void wait_for_another_block(void) {
+  if (launch.is_counted) finish();
+  fault("a wait for a block that comes later", 0);
+}
+
 void sync_warp(u32 mask) {
   if (!(mask >> thread->number % WARP & 1)) fault("a lane that is not in its own mask", mask);
   SELF->mask = mask;
@@ -219,7 +225,8 @@ static void run_block(u32 count, int is_backward) {
     fibers[at].thread.local_top = fibers[at].thread.local;
     fibers[at].thread.caller = 0;
     fibers[at].joint = 0;
-    fibers[at].copies.count = fibers[at].copies.groups = 0;
+    fibers[at].copies.count = fibers[at].copies.groups = fibers[at].copies.are_unpublished = 0;
+    fibers[at].products.count = fibers[at].products.groups = 0;
   }
   do
     for (u32 at = 0; at < warps; at++) {

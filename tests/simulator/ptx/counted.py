@@ -12,7 +12,7 @@ from tests.simulator.ptx.matrices import bytes_read
 from tests.simulator.ptx.operands import Scope
 from tests.simulator.ptx.parser import Instruction, Label, Statement, bits_of, elements
 
-KINDS = ("ld", "st", "atom", "ldmatrix", "cp.async", "mma", "dp4a", "shfl")
+KINDS = ("ld", "st", "atom", "ldmatrix", "cp.async", "mma", "dp4a", "shfl", "wgmma")
 """In the order of traffic.c's tallies."""
 _OTHER_NAMES = {"ldu": "ld", "red": "atom", "cp": "cp.async"}
 _SPACES = {"global": "GLOBAL", "shared": "SHARED", "shared::cta": "SHARED", None: "GENERIC"}
@@ -80,7 +80,7 @@ def _note(instruction: Instruction, scope: Scope, key: str) -> str:
         return f"thread->caller = {key};"
     if name not in KINDS or instruction.choice(("param", "local", "const")):
         return ""
-    if name in ("mma", "dp4a", "shfl"):
+    if name in ("mma", "wgmma", "dp4a", "shfl"):
         return f"note_use({KINDS.index(name)});"
 
     def access(space, operand, width, size=None):

@@ -33,9 +33,16 @@ def branch(instruction, scope):
 
 @rule("ret", "exit", "trap", "membar", "fence")
 def plain(instruction, scope):
-    """Threads take turns, so memory is always in order and a fence has nothing to do."""
+    """Threads take turns, so memory is always in order and a fence has nothing to do, but one for ``wgmma``."""
+    if instruction.modifiers[:2] == ["proxy", "async"]:
+        return "publish_copies();"
     spellings = {"ret": "goto leave;", "exit": "finish();", "trap": 'fault("a trap", 0);'}
     return spellings.get(instruction.opcode, "")
+
+
+@rule("nanosleep")
+def sleep(instruction, scope):
+    return "wait_for_another_block();"
 
 
 @rule("call")

@@ -1,4 +1,4 @@
-"""The C of the instructions that feed and use the tensor cores: ``cp.async``, ``ldmatrix`` and ``mma``."""
+"""The C of the instructions that feed and use the tensor cores: ``cp.async``, ``ldmatrix``, ``mma`` and ``wgmma``."""
 
 import itertools
 import re
@@ -28,6 +28,29 @@ def multiply_matrices(instruction, scope):
     results, *sources = instruction.operands
     words = ", ".join(scope.read(word, "b32") for source in sources for word in elements(source))
     return _unpacked(f"multiply_matrices((u32[]){{{words}, {types}}}, __LINE__)", results, scope)
+
+
+@rule("wgmma")
+def multiply_in_a_warpgroup(instruction, scope):
+    form = ".".join(instruction.modifiers).replace(".sync.aligned", "")
+    if not (shape := re.fullmatch(r"mma_async\.m64n(\d+)k16\.f32\.(b?f16)\.\2", form)):
+        steps = {"fence": "", "commit_group": "commit_products();", "wait_group": "wait_for_products({});"}
+        return look_up(steps, form).format(*instruction.operands)
+    results, a, b, keeps_sums, *flags = instruction.operands
+    if flags[:2] != ["1", "1"]:
+        raise NotImplementedError("a negated operand")
+    if a[0] == "{":
+        words = f"(u32[]){{{', '.join(scope.read(word, 'b32') for word in elements(a))}}}"
+        a, transposed = "0", ["0", flags[2]]
+    else:
+        words, transposed = "0", flags[2:]
+    fields = scope.read(a, "u64"), scope.read(b, "u64"), shape[1], f"FACTOR_{shape[2].upper()}", *transposed
+    sums = elements(results)
+    return (
+        f"f32 sums[] = {{{', '.join(scope.read(each, 'f32') for each in sums)}}};"
+        f"start_product((Product){{{', '.join(fields)}}}, {words}, sums, {scope.read(keeps_sums, 'pred')}, __LINE__);"
+        + " ".join(scope.write(each, "f32", f"sums[{at}]") for at, each in enumerate(sums))
+    )
 
 
 @rule("ldmatrix")

@@ -113,7 +113,10 @@ def test_without_cupy_there_are_still_facts(monkeypatch):
         32,
         49152,
     )
-    assert (facts.vector_bytes, facts.features) == (0, {"async_copy", "fp64", "mma", "shuffle"})
+    assert (facts.vector_bytes, facts.features) == (
+        0,
+        {"async_copy", "block_order", "fp64", "mma", "shuffle"},
+    )
     with pytest.raises(UnavailableError, match=r"(?s)CuPy.*cuda13.*cuda12"):
         ask(get_device, Target("cuda"))
 

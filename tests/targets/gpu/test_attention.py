@@ -7,7 +7,7 @@ import targets
 import topi
 from genericfunc import Target
 from schedules import dtypes, knobs, schedule_auto, te
-from targets.gpu import attention
+from targets.gpu import attention, attention_block
 from tests.schedules.generic.test_strips import MASKED, built_in, drawn, kernel_smoothing
 from tests.schedules.running import shape_of
 
@@ -54,8 +54,10 @@ def rounded_weights(q, k, v):
         (topi.scaled_dot_product_attention, "float16", (2, 70, 100, 40, 24)),
         (built_in, "bfloat16", (2, 70, 70, 32, 32)),
         (rounded_weights, "float16", (2, 20, 90, 16, 16)),
+        (built_in, "float16", (3, 200, 200, 64, 64)),
+        (topi.scaled_dot_product_attention, "bfloat16", (2, 70, 130, 128, 128)),
     ],
-    ids=["plain", "causal", "rounded_weights"],
+    ids=["plain", "causal", "rounded_weights", "causal, whole bands", "two bands"],
 )
 def test_halves_take_the_tensor_cores_twice(attend, dtype, sizes):
     arrays = [each.astype(dtypes.to_numpy(dtype)) for each in drawn(*sizes)]
@@ -63,6 +65,27 @@ def test_halves_take_the_tensor_cores_twice(attend, dtype, sizes):
         program, source, check = built(attend, *(each.shape for each in arrays), dtype=dtype)
     assert len(program.kernels) == 1 and f"pack_{dtype}" in source
     check(*arrays, tolerance=2**-7 if dtype == "bfloat16" else 2**-9)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", MASKED)
+def test_halves_are_masked_at_the_edges_and_between_them(name, monkeypatch):
+    monkeypatch.setattr(attention, "_WORTH_SKIPPING", 0)
+    monkeypatch.setattr(attention_block, "cores", lambda: 3)  # So that the last band of heads is short.
+    q, k, v = drawn(3, 200, 200, 16, 16)
+    arrays = [each.astype("float16") for each in (q, k[:1], v[:1])]
+    with Target("cuda"):
+        _, _, check = built(MASKED[name], *(each.shape for each in arrays), dtype="float16")
+    check(*arrays, tolerance=2**-9)
+
+
+@pytest.mark.cuda
+def test_the_weights_of_a_few_keys_are_not_rounded():
+    arrays = [each.astype("float16") for each in drawn(6, 4, 6, 8, 8)]
+    with Target("cuda"):
+        _, source, check = built(built_in, *(each.shape for each in arrays), dtype="float16")
+    assert "pack_float16" not in source
+    check(*arrays, tolerance=2**-10)
 
 
 def test_few_rows_share_the_keys_among_blocks(gpu):

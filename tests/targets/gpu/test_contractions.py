@@ -60,6 +60,18 @@ def test_the_tile_of_a_large_product_serves_a_small_one(sizes, dtype):
         check(schedule, args, None, {M: 131, N: 144})
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("layout", ["ik,kj", "ki,jk"])
+@pytest.mark.parametrize("tile", ["128x256x64 by 256", "128x128x64 by 256", "64x64x64 by 128"])
+def test_hoppers_warpgroups_take_either_layout_and_any_sizes(tile, layout):
+    if "wgmma" not in targets.facts("cuda").features:
+        pytest.skip("Only Hopper has wgmma.")
+    with Target("cuda"), knobs.setting({"tile": tile}):
+        args, sizes = product(M, N, K, "float16", layout=layout), ((136, 264, 328), (67, 35, 41), (8, 8, 0))
+        kernel = right(args, *(dict(zip((M, N, K), each, strict=True)) for each in sizes))
+    assert "wgmma" in kernel.source
+
+
 def test_sizes_choose_the_tile_when_it_is_called(gpu):
     kernel = right(product(M, 384, 96), {M: 1}, {M: 130}, {M: 0})
     few, many = (launches(kernel, {M: rows}) for rows in (8, 1 << 16))

@@ -76,6 +76,22 @@ def test_running_sums_of_rows_of_any_number_and_length():
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "int64"])
+def test_totals_pass_between_tiles_and_between_groups_of_them(dtype):
+    x = RANDOM.integers(-9, 10, (2, 70_001)).astype(dtype)  # Groups of 64 tiles of 512 steps.
+    check(lambda x: topi.cumulative_sum(x, 1, dtype=dtype), TWO_WARPS, x)
+
+
+@pytest.mark.cuda
+def test_a_long_running_sum_has_the_same_bits_on_every_run():
+    x = numbers("float32", 600_000)  # It has more groups than one round of 32 threads takes.
+    with Target("cuda -max_num_threads=32"):
+        first, second = (topi.cumulative_sum(x) for _ in range(2))
+    assert_array_equal(first, second)
+    assert_allclose(first, x.cumsum(dtype=float), rtol=1.2e-7, atol=1e-6)
+
+
+@pytest.mark.cuda
 def test_short_sums_and_long_products_of_many_rows_round_in_their_order():
     check(lambda x: topi.cumulative_sum(x, 1), "cuda", numbers("float16", 2000, 10))
     check(lambda x: topi.cumulative_prod(x, 1), "cuda", 1 + numbers("float32", 70, 300) / 999, rtol=1.2e-7)
@@ -170,7 +186,9 @@ def test_running_sums_fill_the_card_with_whole_sectors_and_no_bank_conflicts():
         x = cupy.ones(shape, "float32")
         counted = count(lambda x=x: topi.operator(lambda x: topi.cumulative_sum(x, 1))(x)).launches
         assert len(counted) == launches
-        assert all(each.blocks >= 66 and max(each.sectors.ratio, each.passes.ratio) < 1.1 for each in counted)
+        assert all(max(each.sectors.ratio, each.passes.ratio) < 1.1 for each in counted)
+        # Before the scan itself there is at most the clearing of its posts, which reads nothing.
+        assert counted[-1].blocks >= 66 and not any("ld.global" in each.traffic for each in counted[:-1])
 
 
 @pytest.mark.opencl
