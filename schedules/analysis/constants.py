@@ -9,8 +9,9 @@ import numpy as np
 import numpy.typing as npt
 
 from schedules.analysis.access import expanded, trip_count
+from schedules.ir import dtypes
 from schedules.ir.cost import estimate
-from schedules.ir.expr import Axis, Expr, variables_in
+from schedules.ir.expr import Axis, Expr, Reduce, reads_in, variables_in
 from schedules.schedule.schedule import Schedule
 from schedules.te.declaration import extern
 from schedules.te.tensor import ComputeOp, PlaceholderOp, Tensor, redirected, tensors_read
@@ -65,6 +66,7 @@ def constant_tensors(schedule: Schedule) -> set[Tensor]:
         # A few numbers must not be able to make compiling take minutes or gigabytes.
         size, work = trip_count(op.axis), trip_count([*op.axis, *op.reduce_axis])
         is_in_proportion = size <= _FREE + 64 * given and work <= _FREE + 4096 * given
+        is_in_proportion = is_in_proportion and not widens_bytes(expanded(schedule, op.body))
         if is_in_proportion and is_constant([*op.expressions, *(axis.extent for axis in op.axis)], found):
             found.update(stage.destinations)
     return found
@@ -77,6 +79,14 @@ def is_constant(values: Sequence[Expr], constants: set[Tensor]) -> bool:
         for axis in variables_in(*values)
     )
     return is_fixed and constants.issuperset(tensors_read(values))
+
+
+def widens_bytes(values: Sequence[Expr]) -> bool:
+    """Whether they are a matrix of floats with a byte behind each. Weights that were quantised stay that small."""
+    axes = variables_in(*values)
+    is_real = all(dtypes.is_float(value.dtype) and not isinstance(value, Reduce) for value in values)
+    covers = (read.dtype in ("int8", "uint8") and axes <= read.variables for read in reads_in(*values))
+    return is_real and len(axes) > 1 and any(covers)
 
 
 def take_out_constants(schedule: Schedule) -> dict[Tensor, Tensor]:

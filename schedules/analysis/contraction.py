@@ -10,11 +10,11 @@ from collections.abc import Sequence
 import attrs
 
 from schedules.analysis.access import AccessPattern, access_pattern, expanded, trip_count
-from schedules.analysis.constants import constant_tensors, is_constant
+from schedules.analysis.constants import constant_tensors, is_constant, widens_bytes
 from schedules.analysis.factors import Factor, factors_of, product_of
 from schedules.analysis.masks import in_bounds
 from schedules.analysis.reduction import has_fixed_ranges, is_unscheduled, long_axes, readers_of, stored_reads
-from schedules.ir.expr import ONE, TRUE, ZERO, Axis, Call, Expr, Read, Reduce, reads_in, walk
+from schedules.ir.expr import ONE, TRUE, ZERO, Axis, Call, Expr, Read, Reduce, reads_in, substitute, walk
 from schedules.ir.operations import conjunction, select
 from schedules.schedule.relations import Split
 from schedules.schedule.schedule import Schedule
@@ -83,7 +83,7 @@ class Contraction:
 
     def is_constant(self, operands: Sequence[Expr]) -> bool:
         """Whether these come from a model's weights alone, so that a stage which packs them runs only once."""
-        return is_constant(operands, constant_tensors(self.schedule))
+        return is_constant(operands, constant_tensors(self.schedule)) and not widens_bytes(operands)
 
     def epilogue(self) -> Epilogue:
         """Finds the stage that is to store the tiles. It may split that stage's loops, so call it once."""
@@ -170,6 +170,19 @@ def match_contraction(schedule: Schedule, stage: Stage, *, of_one_row: bool = Fa
     if guarded := set(reads_in(*(value for node in mixed for value in node.operands[1:]))):
         sources = in_bounds(sources, [*stage.op.axis, *reduction.axes], guarded)
     return Contraction(schedule, stage, sides, tuple(sources))
+
+
+def match_vector_product(schedule: Schedule, stage: Stage) -> Contraction | None:
+    """`stage` as a contraction whose first side has no axes, if it is a plain reduction along fixed ranges."""
+    reduction = stage.op.reduction if is_unscheduled(stage) else None
+    if reduction is None or not reduction.axes or not has_fixed_ranges(stage) or not long_axes(stage):
+        return None
+    sources = expanded(schedule, reduction.sources)
+    if gathers_in(*sources) or any(axis.extent is ZERO for axis in (*stage.op.axis, *reduction.axes)):
+        return None
+    short = dict.fromkeys((axis for axis in stage.op.axis if axis.extent is ONE), ZERO)
+    sides = (), tuple(long_axes(stage))
+    return Contraction(schedule, stage, sides, tuple(substitute(source, short) for source in sources))
 
 
 def sides_of(outputs: Sequence[Axis], reduced: Sequence[Axis], sources: Sequence[Expr]) -> Sides | None:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import attrs
 
 from schedules.errors import ScheduleError
-from schedules.ir.expr import ONE, ZERO, Axis, Expr, Var, axes_in, variables_in, varies
+from schedules.ir.expr import FALSE, ONE, TRUE, ZERO, Axis, Expr, Var, axes_in, variables_in, varies
 from schedules.ir.loops import Block, Buffer, For, If, Kernel, find
-from schedules.ir.operations import conjunction
+from schedules.ir.operations import conjunction, select
 from schedules.ir.program import Extern, Program, Repeat, Step
 from schedules.ir.promotion import apply, convert
 from schedules.ir.ranges import Ranges
@@ -152,7 +152,10 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
                     made += extern_steps(op, [*inputs, *outputs], known, numbered, temporaries)
                 continue
             elements.checked_reads[stage] = set() if stage.is_derived else _settle(op, known, accesses)
-            if stage.writer is not None:
+            if stage.writer is not None and (when := stage.written_when) is not None:
+                made += [] if when is FALSE else [_only_if(when, x) for x in written_kernels(stage, repeated)]
+                made += [] if when is TRUE else [_only_if(~when, kernel(stage, repeated, group))]
+            elif stage.writer is not None:
                 made += written_kernels(stage, repeated)
             elif is_stored(stage):
                 made.append(kernel(stage, repeated, group))
@@ -168,6 +171,13 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     return Program(
         name, parameters, tuple(temporaries), tuple(steps), elements.status, faults, tuple(accesses), limits
     )
+
+
+def _only_if(condition: Expr, step: Step) -> Step:
+    if not isinstance(step, Kernel):
+        raise ScheduleError("Kernels that are written for some sizes only cannot be repeated.")
+    count = select(condition, ONE, ZERO)
+    return attrs.evolve(step, extents=(*step.extents, count), work=step.work * count)
 
 
 def _identifier(text: str) -> str:

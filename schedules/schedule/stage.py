@@ -115,6 +115,8 @@ class Stage:
         """Internal: by loop, a stored tensor and the flat position in it that each trip asks the cache for."""
         self.writer: tuple[Callable[[Any], None], Target | None] | None = None
         """Internal: what `write_kernels` was given, and the target for it if lowering has none."""
+        self.written_when: Expr | None = None
+        """Internal: the condition that `write_kernels` was given."""
         self.mask: Expr | None = None
         """Internal: once a contraction is rewritten in normal form, the condition outside which no term counts."""
 
@@ -285,14 +287,16 @@ class Stage:
             raise ScheduleError(f"tensorize takes a te.intrinsic(...), not {tensor_intrin!r}.")
         self.tensorized = var, tensor_intrin
 
-    def write_kernels(self, writer: Callable[[Any], None], inside: Sequence["Stage"] = ()) -> None:
+    def write_kernels(
+        self, writer: Callable[[Any], None], inside: Sequence["Stage"] = (), *, when: Expr | None = None
+    ) -> None:
         """Has `writer` write its kernels statement by statement, with a `schedules.loops.StageBuilder`.
 
         It is for what no directive expresses, and nothing checks it. The stages `inside` are never stored: the
-        kernels compute those too.
+        kernels compute those too. Given `when`, a condition on the sizes, the stage's own loops run where it fails.
         """
         self._need_loops("write")
-        self.writer = writer, Target.current()
+        self.writer, self.written_when = (writer, Target.current()), when
         for stage in inside:
             stage.compute_at(self, self.leaf_iter_vars[0] if self.leaf_iter_vars else self.fuse())
 

@@ -1,18 +1,22 @@
 """Chooses how the CPU arranges a contraction: in panels, in words of small integers, or in strips with the next."""
 
+from collections.abc import Sequence
+
 from schedules import analysis, dtypes, knob
 from schedules.analysis import Contraction, Epilogue, estimate, new_axis
 from schedules.loops import Call, Expr
 from schedules.te import Axis, Schedule, Stage, Tensor
 from targets import facts
 from targets.cpu.blocking import arrange_blocks
+from targets.cpu.few_rows import FewRows
 from targets.cpu.integers import Instruction, instruction_for
 from targets.cpu.panels import Arrangement
 from targets.cpu.stencil import write_out_mixing
 from targets.cpu.strips import arrange_strips
-from targets.cpu.tiling import Tiling, tilings
+from targets.cpu.tiling import Tiling, decoding_tilings, tilings
 
 _MOST_TILINGS = 8
+_FEW_ROWS = 3
 _WORD_BLOCK = 32  # What an intrinsic takes of a sum whose length is symbolic.
 
 
@@ -21,6 +25,9 @@ def arrange(s: Schedule, out: Tensor) -> None:
     assert product is not None
     if write_out_mixing(s, product.stage):
         return
+    if (weights := analysis.match_narrow_weights(product)) is not None:
+        _arrange_narrow(weights)
+        return
     strips = analysis.match_strips(product)
     if strips is None and arrange_blocks(s, product.stage):
         product.stage.refusals.clear()  # The stage that now computes its blocks has told its own.
@@ -28,9 +35,7 @@ def arrange(s: Schedule, out: Tensor) -> None:
     epilogue = product.epilogue() if strips is None else arrange_strips(product, strips)
     if epilogue is None:
         return
-    ranked = tilings(product, epilogue, facts())[:_MOST_TILINGS]
-    label = knob("tile", [tiling.label for tiling in ranked])
-    tiling = next(tiling for tiling in ranked if tiling.label == label)
+    tiling = _chosen(tilings(product, epilogue, facts()))
     product = product.absorb_inputs(product.sides[tiling.side], product.sides[1 - tiling.side])
     types = [factor.dtype for factor in analysis.int8_factors(product) or ()]
     if types and (instruction := instruction_for(types[1 - tiling.side], types[tiling.side], facts())):
@@ -43,6 +48,36 @@ def arrange(s: Schedule, out: Tensor) -> None:
             'Write te.sum(a.astype("int32") * b.astype("int32"), k), and correct for zero points afterwards.',
         )
     Arrangement(product, epilogue, tiling).apply()
+
+
+def _chosen(ranked: Sequence[Tiling]) -> Tiling:
+    label = knob("tile", [tiling.label for tiling in ranked[:_MOST_TILINGS]])
+    return next(tiling for tiling in ranked if tiling.label == label)
+
+
+def _arrange_narrow(weights: analysis.NarrowWeights) -> None:
+    product, epilogue = weights.product, weights.product.epilogue()
+    tiling = _chosen(decoding_tilings(product, epilogue, weights.side, facts()))
+    panels = weights.in_panels(tiling.columns, tiling.width)
+    _NarrowArrangement(weights.reading(panels, tiling.columns)[0], epilogue, tiling, panels).apply()
+
+
+class _NarrowArrangement(Arrangement):
+    """Weights of a few bits. Each task decodes its panel into the cache, unless it has too few rows to repay that."""
+
+    packs_in_tasks = True
+
+    def __init__(
+        self, product: Contraction, epilogue: Epilogue, tiling: Tiling, panels: analysis.Panels
+    ) -> None:
+        super().__init__(product, epilogue, tiling)
+        self._panels = panels
+
+    def _rewrite(self) -> tuple[list[Stage], Stage]:
+        panels, tile = super()._rewrite()
+        kernel = FewRows(self.gemm, tile, self._panels)
+        self.epilogue.stage.write_kernels(kernel.write, when=self.gemm.m <= _FEW_ROWS)
+        return panels, tile
 
 
 def _multiplies_bytes(product: Contraction) -> bool:

@@ -38,6 +38,8 @@ class Arrangement:
     takes_any_terms = True
     """Whether its tile can take a block of the terms, or read them where they lie."""
     skips_masked_terms = True
+    packs_in_tasks = False
+    """Whether its panels must never be stored all at once."""
 
     def __init__(self, product: Contraction, epilogue: Epilogue, tiling: Tiling) -> None:
         self.product, self.epilogue, self.tiling = product, epilogue, tiling
@@ -68,7 +70,12 @@ class Arrangement:
         # A few rows use each element of a panel once, so there is nothing to gain from a copy of it.
         is_direct = trip_count(self.other) <= tiling.height and tiling.copies_rows and len(gemm.terms) == 1
         is_direct &= self.takes_any_terms
-        is_small = is_fixed and not gemm.n.variables and trip_count(self.packed_batch) == 1
+        is_small = (
+            is_fixed
+            and not self.packs_in_tasks
+            and not gemm.n.variables
+            and trip_count(self.packed_batch) == 1
+        )
         is_small = is_small and panel * estimate(ceil_div(gemm.n, tiling.width)) <= budget // 2
         can_block = self.takes_any_terms and not any(axis.extent.variables for axis in gemm.terms[1:])
         # As in attention: no more terms than rows, and a narrow panel. Packing it whole costs next to nothing.
@@ -230,7 +237,8 @@ class Arrangement:
         """All of them, so that a panel is packed once; unless the threads, or the accumulators, need fewer."""
         cores, most = facts().cores, max(2 * _ROWS_A_PANEL // step, 1)
         if self.gemm.m.variables:
-            return most
+            is_uneven = self.packs_in_tasks and -panels * repeats % cores > panels * repeats / 16
+            return -(-_FEWEST_GROUP_ROWS // step) if is_uneven else most
         groups = -(-steps // most) if is_blocked else 1
         tasks = panels * repeats
         while (

@@ -68,6 +68,13 @@ def prefetch_arrays(kernel: loops.Kernel, facts: Facts) -> loops.Kernel:
     return attrs.evolve(kernel, body=changed(kernel.body, (), frozenset()))
 
 
+def fetch_ahead(b: loops.Builder, load: Load, length: int) -> None:
+    """For a written kernel that runs along an array, and reads `length` bytes from `load` on in this trip."""
+    itemsize = dtypes.bits(load.dtype) // 8
+    for line in range(_BYTES_AHEAD, _BYTES_AHEAD + length, _LINE_BYTES):
+        b.add(_prefetch(Address(load.buffer, load.index + line // itemsize)))
+
+
 def _prefetch(address: Address) -> loops.Statement:
     return loops.Evaluate(Call("prefetch", stored_type(address.buffer.dtype), (address,)))
 

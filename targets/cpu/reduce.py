@@ -17,6 +17,7 @@ from targets.cpu.columns import (
     lanes_of,
     prefers_columns,
 )
+from targets.cpu.few_rows import arrange_single_rows
 from targets.cpu.injective import share_among_threads
 from targets.cpu.widths import lanes_for
 
@@ -27,6 +28,9 @@ _ROW_BLOCK = 64  # Most such rows are one block.
 
 def arrange(s: Schedule, out: Tensor) -> None:
     consumer = s[out]
+    arrange_single_rows(s)
+    if not analysis.is_unscheduled(consumer) or not analysis.match_chain(s, consumer).reductions:
+        return
     chain = _chain(s, consumer)
     if (ragged := analysis.match_ragged(chain)) is not None:
         _ragged(s, consumer, ragged)

@@ -12,6 +12,7 @@ from schedules.analysis import Contraction, Epilogue, LiveKeys, Strips, low_esti
 from schedules.loops import ONE, substitute
 from schedules.te import Axis, Schedule, Stage
 from targets import facts
+from targets.cpu.few_queries import write_for_few_queries
 from targets.cpu.panels import Arrangement
 from targets.cpu.reduce import costly_stages
 from targets.cpu.tiling import Tiling, tilings
@@ -50,8 +51,13 @@ def arrange_strips(product: Contraction, strips: Strips) -> Epilogue | None:
             product.stage.refuse("streaming", reason, advice)
         return scores
     early, late = min(pairs, key=lambda pair: pair[0].cycles + pair[1].cycles)
+    # Where the keys are the queries, a few of those are no work worth a second kernel.
+    has_past = last.reduction.axes[0].extent is not strips.last_rows.extent
+    query = analysis.match_single_query(product, last, result, strips.last_rows) if has_past else None
     last = _with_stored_weights(last, result, rows, columns)
     _arrange(s, strips, _Half(product, scores, early), _Half(last, result, late))
+    if query is not None:
+        write_for_few_queries(result.stage, query)
     return None
 
 

@@ -59,13 +59,33 @@ class Tiling:
         return self.packing == _TRANSPOSING
 
 
+def decoding_tilings(product: Contraction, epilogue: Epilogue, side: int, facts: Facts) -> list[Tiling]:
+    """As `tilings`, where all of `side` is to be laid out as narrow weights, and decoded into panels of floats."""
+    rows, columns = (
+        [axis for axis in epilogue.loops if axis in set(product.sides[each])] for each in (1 - side, side)
+    )
+    lanes, is_transposed = lanes_for(["float32"], facts), list(epilogue.loops)[-1] is not columns[-1]
+    down, across = analysis.total_extent(rows), analysis.total_extent(columns)
+    found = []
+    for height, vectors in _tiles(_registers(facts), 1, 1):
+        if height <= trip_count(rows) and (vectors - 1) * lanes < trip_count(columns):
+            work = _waste(down, height) * _slowness(height, vectors) * _waste(across, vectors * lanes)
+            tile = height, vectors, lanes
+            found.append(Tiling(tuple(rows), tuple(columns), side, *tile, is_transposed, _STEPPING, work))
+    return sorted(found, key=lambda tiling: tiling.cycles)
+
+
+def _registers(facts: Facts) -> int:
+    return 32 if facts.features & {"avx512f", "neon"} else 16
+
+
 def tilings(product: Contraction, epilogue: Epilogue, facts: Facts) -> list[Tiling]:
     """The tilings that the registers have room for, the fastest first."""
     order = list(epilogue.loops)
     values = walk(*product.sources, skip=lambda node: node.dtype == dtypes.INDEX)  # Not a gather's indices.
     types = [node.dtype for node in values if node.reads]
     lanes = lanes_for([*types, *(variable.dtype for variable in product.reduction.combiner.left)], facts)
-    registers = 32 if facts.features & {"avx512f", "neon"} else 16
+    registers = _registers(facts)
     points, terms = trip_count(order), trip_count(product.reduction.axes)
     sides = [[axis for axis in order if axis in members] for members in map(set, product.sides)]
     found = []

@@ -410,6 +410,3 @@ def _by_weight(
     right = linalg.Factor(made("weight", layout[0], weight), ("k", "j"), working)
     product = linalg.as_matmul(product, left, right, (*rows, "j"), x.dtype)
     return converted(product, x.dtype, f"{name}.{x.dtype}")
-
-
-int4_matmul.keeps_bytes = int8_matmul.keeps_bytes = True

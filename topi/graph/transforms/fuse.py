@@ -10,12 +10,14 @@ import attrs
 from schedules.analysis.dataflow import StageGraph, Vertex
 from schedules.generic.fusion import stored_vertices
 from schedules.schedule.stage import Refusal
+from topi.core.shapes import written_alike
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Node, Value
 from topi.graph.transforms import pipelines
 from topi.graph.transforms.binding import Binding, binding_of
 from topi.graph.transforms.compounds import fused, with_groups
 from topi.graph.transforms.concats import free_concats
+from topi.ops import views
 
 _MOST_NODES = 40
 _MOST_INPUTS = 24  # Well inside the parameters that a GPU's kernel may have.
@@ -108,11 +110,17 @@ def _stored_values(graph: Graph, bindings: Mapping[Node, Binding]) -> tuple[set[
     return needed | {value for value, vertex in vertices.items() if vertex in stored}, refused
 
 
+def _repeats(node: Node) -> bool:
+    """Whether it reshapes a broadcast, as where heads share their keys. No strides say that, so it would be a copy."""
+    strides = node.inputs[0].strides if node.operator is views.reshape else None
+    return strides is not None and any(written_alike(stride, 0) for stride in strides)
+
+
 def _without_free_views(members: Sequence[Node], bindings: Mapping[Node, Binding]) -> list[Node]:
     """A view of what is stored anyway needs no kernel, and leaves the group with simpler indices."""
     kept, inside = [], set[Value]()
     for node in members:
-        if not bindings[node].is_view or not inside.isdisjoint(node.inputs):
+        if not bindings[node].is_view or _repeats(node) or not inside.isdisjoint(node.inputs):
             kept.append(node)
             inside.update(node.outputs)
     return kept
