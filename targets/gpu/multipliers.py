@@ -153,6 +153,11 @@ class Scalars(Multiplier):
     def __init__(self, product: Contraction) -> None:
         self._operands = [product.operands(*product.sides), product.operands(*product.sides[::-1])]
         super().__init__(product, [list(map(storable, own)) for own in self._operands], by_lines=True)
+        is_plain = factors(product) is not None and all(
+            x.is_async and x.bytes_a_term == 4 for x in self.sides
+        )
+        if is_plain and not self.sides[1].by_terms:  # Its operands leave the registers for twice as many.
+            self.most_results *= 2
 
     def run(self, side: int, lines: int) -> int:
         return 1 if self.sides[side].by_terms else min(self.count(side, lines), 4)

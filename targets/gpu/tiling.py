@@ -193,6 +193,7 @@ def _shapes(height: int, width: int, demands: Demands) -> Iterator[Tile]:
         return
     slices = power_of_two(min(4, most_warps) // count) if demands.may_slice else 1
     for steps, stages in (
+        (8 if own > 64 else 4, demands.most_stages),
         (4, demands.most_stages),
         (4, min(3, demands.most_stages)),
         (2, demands.most_stages),
