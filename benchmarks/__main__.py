@@ -18,6 +18,7 @@ SUITES = (
     "spellings",
     "convolutions",
     "layers",
+    "weights",
     "sorting",
     "random_numbers",
     "scans",

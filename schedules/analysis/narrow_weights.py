@@ -25,6 +25,7 @@ from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
 from schedules.lowering.bounds import within_axes
 from schedules.schedule.expansion import written_out
+from schedules.schedule.stage import Stage
 from schedules.te.tensor import ComputeOp
 
 _WORD = 32
@@ -52,7 +53,7 @@ class NarrowWeights:
         """Adds the stages that hold the codes and the scales of each `width` of the fused axes `columns`."""
         term, size, (least, most) = self._term, total_extent(columns), self._limits
         bits = 4 if most - least < 16 else 8
-        count, middle = _WORD // bits, least + (1 << bits - 1)
+        count = _WORD // bits
         panel, column = new_axis("panel", ceil_div(size, width)), new_axis("column", width)
         position = panel * width + column
 
@@ -67,15 +68,13 @@ class NarrowWeights:
             return Read(stage.destinations[0], (panel, index, column))
 
         word = new_axis("word", ceil_div(term.extent, count))
-        signed = self._code.astype("int32") - middle
-        fields = (
-            (at(signed, word * count + place) & (1 << bits) - 1) << bits * place for place in range(count)
-        )
+        level = (self._code.astype("int32") - least).astype("uint32")
+        fields = (at(level, word * count + place) << bits * place for place in range(count))
         words = table(
             f"{name_of(self._code)}.words", word, functools.reduce(operator.or_, fields), term // count
         )
-        field = (words << (_WORD - bits - term % count * bits).astype("int32")) >> _WORD - bits
-        parts: dict[Expr, Expr] = {self._code: (field + middle).astype(self._code.dtype)}
+        field = (words >> (term % count * bits).astype("uint32")) & (1 << bits) - 1
+        parts: dict[Expr, Expr] = {self._code: (field.astype("int32") + least).astype(self._code.dtype)}
         for read in _reads_beside(self._weight, self._code):
             if not read.variables.isdisjoint([term, *columns]):
                 length = self.block if term in read.variables else estimate(term.extent)
@@ -106,6 +105,12 @@ class Panels:
     """The weight there."""
     block: int
     """A multiple of 8, such that anything but the weight's own bits is the same for so many terms."""
+
+    @classmethod
+    def of(cls, packed: Stage) -> "Panels":
+        """Those that a stage from `Gemm.pack` holds as they are, along these three axes."""
+        axes = [new_axis(axis.name, axis.extent) for axis in packed.op.axis]
+        return cls(axes[0], axes[1], axes[2], Read(packed.destinations[0], tuple(axes)), _WORD)
 
     def at(self, column: Expr, term: Expr) -> Expr:
         """The weight in a column of the whole matrix."""

@@ -7,15 +7,16 @@ from collections.abc import Sequence
 import attrs
 
 from schedules.errors import ScheduleError
-from schedules.ir.expr import FALSE, ONE, TRUE, ZERO, Axis, Expr, Var, axes_in, variables_in, varies
+from schedules.ir.expr import ONE, ZERO, Axis, Expr, Var, axes_in, variables_in, varies
 from schedules.ir.loops import Block, Buffer, For, If, Kernel, find
-from schedules.ir.operations import conjunction, select
+from schedules.ir.operations import conjunction
 from schedules.ir.program import Extern, Program, Repeat, Step
 from schedules.ir.promotion import apply, convert
 from schedules.ir.ranges import Ranges
 from schedules.ir.simplifier import Simplifier
 from schedules.ir.symbols import guards
 from schedules.ir.wrapping import assumed_to_fit
+from schedules.lowering.alternatives import with_conditions
 from schedules.lowering.bounds import Access, from_data, unproved_accesses, within_axes
 from schedules.lowering.donation import donations
 from schedules.lowering.elements import ReadLowering
@@ -96,6 +97,7 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
     temporaries = list(inner.values())
     accesses: list[Access] = []
     steps: list[Step] = []
+    conditions: dict[Step, Expr] = {}
     numbers = itertools.count()
 
     for original in replaced:
@@ -153,8 +155,9 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
                 continue
             elements.checked_reads[stage] = set() if stage.is_derived else _settle(op, known, accesses)
             if stage.writer is not None and (when := stage.written_when) is not None:
-                made += [] if when is FALSE else [_only_if(when, x) for x in written_kernels(stage, repeated)]
-                made += [] if when is TRUE else [_only_if(~when, kernel(stage, repeated, group))]
+                made += (first := written_kernels(stage, repeated))
+                made.append(kernel(stage, repeated, group))
+                conditions |= {**dict.fromkeys(first, when), made[-1]: ~when}
             elif stage.writer is not None:
                 made += written_kernels(stage, repeated)
             elif is_stored(stage):
@@ -165,19 +168,13 @@ def build_program(schedule: Schedule, args: Sequence[Tensor | Var], name: str) -
         kernels = [step for step in made if isinstance(step, Kernel)]
         steps += made if repeated is None else [_repeating(kernels, repeated, group, known)]
 
+    steps = with_conditions(steps, conditions, temporaries) if conditions else steps
     declared = [*replaced, *(stage.op for stage in all_stages if not stage.is_derived)]
     written = (value for op in declared if isinstance(op, ComputeOp) for value in op.expressions)
     faults, limits = tuple(elements.faults), tuple(assumed_to_fit(written))
     return Program(
         name, parameters, tuple(temporaries), tuple(steps), elements.status, faults, tuple(accesses), limits
     )
-
-
-def _only_if(condition: Expr, step: Step) -> Step:
-    if not isinstance(step, Kernel):
-        raise ScheduleError("Kernels that are written for some sizes only cannot be repeated.")
-    count = select(condition, ONE, ZERO)
-    return attrs.evolve(step, extents=(*step.extents, count), work=step.work * count)
 
 
 def _identifier(text: str) -> str:

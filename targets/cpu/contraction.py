@@ -16,7 +16,7 @@ from targets.cpu.strips import arrange_strips
 from targets.cpu.tiling import Tiling, decoding_tilings, tilings
 
 _MOST_TILINGS = 8
-_FEW_ROWS = 3
+_FEW_ROWS, _FEW_DECODING_ROWS = 2, 6
 _WORD_BLOCK = 32  # What an intrinsic takes of a sum whose length is symbolic.
 
 
@@ -47,7 +47,19 @@ def arrange(s: Schedule, out: Tensor) -> None:
             "its terms are not plain products of two 8-bit integers, summed in int32",
             'Write te.sum(a.astype("int32") * b.astype("int32"), k), and correct for zero points afterwards.',
         )
+    may_be_one_row = len(product.reduction.axes) == 1 and all(axis.extent.variables for axis in tiling.rows)
+    if may_be_one_row and tiling.is_prepared and _is_matrix_product(product, tiling):
+        _WeightArrangement(product, epilogue, tiling).apply()
+        return
     Arrangement(product, epilogue, tiling).apply()
+
+
+def _is_matrix_product(product: Contraction, tiling: Tiling) -> bool:
+    term, (rows, columns) = product.sources[0], (tiling.rows, tiling.columns)
+    operands = {*product.operands(rows, columns), *product.operands(columns, rows)}
+    is_whole = len(rows) + len(columns) == sum(map(len, product.sides))
+    is_product = isinstance(term, Call) and term.op == "multiply" and set(term.operands) == operands
+    return is_whole and is_product and analysis.is_plain_product(product)
 
 
 def _chosen(ranked: Sequence[Tiling]) -> Tiling:
@@ -59,25 +71,27 @@ def _arrange_narrow(weights: analysis.NarrowWeights) -> None:
     product, epilogue = weights.product, weights.product.epilogue()
     tiling = _chosen(decoding_tilings(product, epilogue, weights.side, facts()))
     panels = weights.in_panels(tiling.columns, tiling.width)
-    _NarrowArrangement(weights.reading(panels, tiling.columns)[0], epilogue, tiling, panels).apply()
+    _WeightArrangement(weights.reading(panels, tiling.columns)[0], epilogue, tiling, panels).apply()
 
 
-class _NarrowArrangement(Arrangement):
-    """Weights of a few bits. Each task decodes its panel into the cache, unless it has too few rows to repay that."""
+class _WeightArrangement(Arrangement):
+    """A product by constant weights, with a second kernel for a few rows.
 
-    packs_in_tasks = True
+    Given the panels of `narrow` weights, each task of the tiled kernel decodes its own into the cache.
+    """
 
     def __init__(
-        self, product: Contraction, epilogue: Epilogue, tiling: Tiling, panels: analysis.Panels
+        self, product: Contraction, epilogue: Epilogue, tiling: Tiling, narrow: analysis.Panels | None = None
     ) -> None:
         super().__init__(product, epilogue, tiling)
-        self._panels = panels
+        self._narrow, self.packs_in_tasks = narrow, narrow is not None
 
     def _rewrite(self) -> tuple[list[Stage], Stage]:
-        panels, tile = super()._rewrite()
-        kernel = FewRows(self.gemm, tile, self._panels)
-        self.epilogue.stage.write_kernels(kernel.write, when=self.gemm.m <= _FEW_ROWS)
-        return panels, tile
+        (packed,), tile = super()._rewrite()
+        kernel = FewRows(self.gemm, tile, self._narrow or analysis.Panels.of(packed))
+        most = _FEW_ROWS if self._narrow is None else _FEW_DECODING_ROWS
+        self.epilogue.stage.write_kernels(kernel.write, when=self.gemm.m <= most)
+        return [packed], tile
 
 
 def _multiplies_bytes(product: Contraction) -> bool:

@@ -36,6 +36,20 @@ def vectorize(kernel: loops.Kernel, snippets: Snippets) -> loops.Kernel:
     return loops.transform(kernel, rule)
 
 
+def _four_bits_behind(node: Call) -> Expr | None:
+    """The ``x & 15`` of which `node` makes a float, with nothing but constants. It has one of 16 values."""
+    inner: Expr = node
+    while node.op == "cast" and node.dtype == "float32":
+        match inner:
+            case Call("and", (_, Const(15))) if inner.dtype != INDEX:
+                return inner
+            case Call("cast", (operand,)) | Call("add" | "subtract" | "xor", (operand, Const())):
+                inner = operand
+            case _:
+                break
+    return None
+
+
 class _Lanes:
     """One loop over lanes."""
 
@@ -237,6 +251,13 @@ class _Values:
             return self._ramp(node) if node.dtype == INDEX else self._compare_lanes(node)
         assert isinstance(node, Call)
         op, dtype = node.op, self._index_type(node, *node.operands) if node.dtype == INDEX else node.dtype
+        if (field := _four_bits_behind(node)) is not None and self._lanes.snippets.has(
+            "look_up", suffix(self._type(dtype))
+        ):
+            table = self.vector(loops.substitute(node, {field: cast(self._lane, field.dtype)}))
+            return Call(
+                "look_up", table.dtype, (table, self.convert(self.vector(field.operands[0]), "int32"))
+            )
         operands = [self.vector(operand) for operand in node.operands]
         if op == "cast":
             is_mask = node.operands[0].dtype == "bool"

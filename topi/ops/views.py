@@ -11,7 +11,7 @@ from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.ir.speculation import without_clamps
 from schedules.te.tensor import Size, plain, redeclared
-from topi.core.shapes import holds
+from topi.core.shapes import holds, written_alike
 from topi.dispatch.layouts import NEVER_A_COPY, NEVER_A_VIEW, as_views
 from topi.errors import ShapeError
 from topi.ops.declaring import (
@@ -29,12 +29,17 @@ from topi.ops.stages import flat_index, made, replaced
 
 
 def reshaped(x: te.Tensor, shape: Sequence[Size], name: str) -> te.Tensor:
+    """The last axes keep their indices if they keep their sizes, since division by symbolic ones would not cancel."""
+    alike = map(written_alike, x.shape[:0:-1], shape[:0:-1])
+    kept = len(list(itertools.takewhile(bool, alike)))
+    old, new = x.ndim - kept, len(shape) - kept
+
     def at_point(*at: te.Expr) -> te.Expr:
-        position, indices = flat_index(shape, at), []
-        for length in x.shape[:0:-1]:
+        position, indices = flat_index(shape[:new], at[:new]), []
+        for length in x.shape[:old][:0:-1]:
             indices.append(position % length)
             position = position // length
-        return x(position, *reversed(indices)) if x.ndim else x()
+        return x(position, *reversed(indices), *at[new:]) if x.ndim else x()
 
     return made(name, shape, at_point)
 

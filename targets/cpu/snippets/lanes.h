@@ -25,6 +25,14 @@ $INLINE __attribute__((always_inline)) $T permute_$t($T a, $T b, $U lane) {
 #endif
 }
 
+//: look_up f32x16 +avx512f
+// The lanes of a table that the low four bits of each number pick.
+$INLINE $T look_up_$t($T table, $I numbers) {
+  $T r;
+  __asm__("vpermps %2, %1, %0" : "=v"(r) : "v"(numbers), "v"(table));
+  return r;
+}
+
 //: from_uint8 i32x8 u32x8 +avx2 source=u8 op=vpmovzxbd holder=double
 //: from_int8 i32x8 u32x8 +avx2 source=i8 op=vpmovsxbd holder=double
 //: from_uint8 i32x4 u32x4 +avx2 source=u8 op=vpmovzxbd holder=float

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+import schedules
 import targets
 import topi
 from genericfunc import Target
 from schedules import te
+from schedules.ir.expr import evaluate
 from tests.conftest import require
 from tests.targets.cpu import emulation
 
@@ -150,6 +152,31 @@ def test_a_vector_halves_and_a_transposed_result():
         )
 
 
+@pytest.mark.parametrize(("depth", "width"), [(75, 70), pytest.param(5000, 130, marks=pytest.mark.long)])
+def test_a_few_rows_stream_float_weights_too(depth, width):
+    w, bias = normal(width, depth), normal(width)
+    module = module_of(lambda x: topi.linear(x, w, bias), (te.var("batch"), ROWS, depth))
+    for rows in ((1, 1), (2, 1), (1, 2), (3, 5), (0, 1)):
+        assert_close(module(x := normal(*rows, depth)), x.astype(float) @ w.T + bias)
+    assert "few_rows" in sources(module)
+
+
+def test_what_serves_only_the_other_kernel_is_not_launched():
+    x = te.placeholder((ROWS,), name="x")
+    doubled = te.compute(x.shape, lambda i: x[i] * 2, name="doubled")
+    y = te.compute(x.shape, lambda i: doubled[i] + 1, name="y")
+
+    def write(b):
+        with b.kernel("few", ROWS) as i:
+            b.store([b.element(x, [i]) * 2 + 1], {y.op.axis[0]: i})
+
+    s = te.create_schedule(y)
+    s[y].write_kernels(write, when=ROWS < 3)
+    kernels = schedules.lower(s, [x, y]).kernels
+    for rows, labels in ((2, ["y.few"]), (3, ["doubled", "y"])):
+        assert [k.label for k in kernels if all(evaluate(n, {ROWS: rows}) > 0 for n in k.extents)] == labels
+
+
 def repeated(x, times):
     batch, heads, *rest = x.shape
     return topi.reshape(
@@ -175,7 +202,9 @@ def check_attention(spelling, features, target="cpu", sizes=((1, 1), (1, 37), (3
         q, (k, v), mask = normal(2, 6, rows, features), normal(2, 2, 2, count, features), normal(rows, count)
         mask[:, 1::3] = -np.inf
         powers = np.exp(q.astype(float) @ k.repeat(3, 1).mT / 4 + mask)
-        assert_close(module(q, k, v, mask), powers / powers.sum(-1, keepdims=True) @ v.repeat(3, 1))
+        assert_close(
+            np.asarray(module(q, k, v, mask)), powers / powers.sum(-1, keepdims=True) @ v.repeat(3, 1)
+        )
     return module
 
 
@@ -185,6 +214,11 @@ def check_attention(spelling, features, target="cpu", sizes=((1, 1), (1, 37), (3
 def test_a_few_queries_read_shared_keys_where_they_lie(spelling, features):
     module = check_attention(spelling, features)
     assert "few_queries" in sources(module) and len({kernel.name for kernel in module.report().kernels}) == 1
+
+
+@pytest.mark.long
+def test_repeated_heads_are_right_on_every_target(target):
+    check_attention("written out", 32, target, ((1, 37), (9, 20)))
 
 
 @pytest.mark.long

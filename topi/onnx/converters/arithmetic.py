@@ -36,11 +36,12 @@ register("Min")(lambda *parts: functools.reduce(ops.minimum, parts))
 @register("Where")
 def where(condition: Value, x: Value, y: Value) -> Value:
     """A constant fill is written into the kernel, where a schedule can see that it is a mask's ``-inf``."""
-    for fill, other in ((x, y), (y, x)):
-        if fill.constant is not None and not fill.ndim and is_float(fill) and fill.dtype == other.dtype:
-            number = float(fill.constant)
-            return ops.where(condition, *((number, y) if fill is x else (x, number)))
-    return ops.where(condition, x, y)
+
+    def written(fill: Value) -> object:
+        is_number = fill.constant is not None and fill.size == 1 and fill.ndim <= condition.ndim
+        return np.asarray(fill.constant).flat[0] if is_number and is_float(fill) else fill
+
+    return ops.where(condition, written(x), written(y))
 
 
 @internal

@@ -76,7 +76,8 @@ def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
         is_own = axis < x.ndim and isinstance(size, te.Expr) and size is x.shape[axis]
         if not is_own and size == 0:
             wanted[axis] = x.shape[axis]
-    return ops.reshape(x, tuple(wanted))
+    y = ops.reshape(x, tuple(wanted))
+    return x if y.ndim == x.ndim and all(map(written_alike, x.shape, y.shape)) else y
 
 
 @register("Flatten")
