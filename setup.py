@@ -1,5 +1,7 @@
 """The C extensions. An install without a compiler goes on without them, and loses only speed and compiled plugins."""
 
+import glob
+
 import numpy
 from setuptools import Extension, setup
 
@@ -14,7 +16,7 @@ EXTENSIONS = [
     Extension(
         "targets.runtime._launcher",
         ["targets/runtime/_launcher.c"],
-        depends=["targets/runtime/launch.h", "targets/runtime/signature.h"],
+        depends=glob.glob("targets/runtime/*.h"),
         include_dirs=[numpy.get_include()],
         optional=True,
     ),

@@ -22,10 +22,10 @@ import onnx
 import onnx.reference
 
 import topi
+from topi.core.pytree import leaves_like
 from topi.onnx import backend
 from topi.onnx.registry import converted
 from topi.onnx.schemas import has_body
-from topi.onnx.staging import DynamicGraph
 
 REFUSED = Path(__file__).with_name("onnx_refused.txt")
 # Releases of onnx before 1.24 store answers for these that it has since corrected, so they are left out.
@@ -96,8 +96,9 @@ def check(case, target):
         outputs = prepared.run(list(inputs))
         if case.name in DISPUTED:
             expected = [DISPUTED[case.name](*inputs).astype(expected[0].dtype)]
-        assert len(outputs) == len(expected), f"{len(outputs)} outputs, not {len(expected)}"
-        for ours, theirs in zip(outputs, map(array, expected), strict=True):
+        for ours, theirs in zip(
+            leaves_like(expected, outputs), map(array, leaves_like(expected, expected)), strict=True
+        ):
             assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), (
                 f"{ours.dtype}{list(ours.shape)}, not {theirs.dtype}{list(theirs.shape)}"
             )
@@ -209,10 +210,12 @@ def operators_recorded(case):
     """The operators in a case's graph. Inputs become constants, from the last, until no shape depends on data."""
     model = copy.deepcopy(case.model)
     inputs = list(zip(model.graph.input, case.data_sets[0][0], strict=True))
-    while isinstance(graph := topi.onnx.load(model), DynamicGraph) and inputs:
+    while ((graph := topi.onnx.load(model)).deferral or graph.produced) and inputs:
         declared, value = inputs.pop()
+        if not declared.type.HasField("tensor_type"):
+            continue
         model.graph.initializer.append(onnx.numpy_helper.from_array(array(value), declared.name))
-    return {node.operator for node in graph.nodes}
+    return {node.operator for node in graph.nodes if not node.control}
 
 
 def convertible_cases(op_type):

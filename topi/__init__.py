@@ -54,33 +54,31 @@ __all__ = [
     "adaptive_max_pool3d", "add", "all", "any", "arange", "argmax", "argmin", "argsort", "asarray", "asin",
     "asinh", "astype", "atan", "atan2", "atanh", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm",
     "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
-    "broadcast_arrays", "broadcast_to", "capture", "ceil", "clip", "compile", "concat", "conv1d", "conv2d",
-    "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "copysign", "cos", "cosh",
+    "broadcast_arrays", "broadcast_to", "capture", "ceil", "clip", "compile", "concat", "cond", "conv1d",
+    "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "copysign", "cos", "cosh",
     "count_nonzero", "cumulative_prod", "cumulative_sum", "dequantize", "divide", "dropout", "einsum",
-    "embedding",
-    "empty", "empty_like", "equal", "exp", "expand_dims", "expm1", "eye", "fallback", "flip", "floor",
-    "floor_divide", "from_dlpack", "full", "full_like", "gelu", "grad", "greater", "greater_equal",
+    "embedding", "empty", "empty_like", "equal", "exp", "expand_dims", "expm1", "eye", "fallback", "flip",
+    "floor", "floor_divide", "from_dlpack", "full", "full_like", "gelu", "grad", "greater", "greater_equal",
     "group_norm", "hypot", "int4_matmul", "int8_matmul", "interpolate", "isfinite", "isinf", "isnan", "jit",
-    "layer_norm",
-    "leaky_relu", "less", "less_equal", "linear", "linspace", "load", "log", "log1p", "log2", "log10",
-    "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
-    "matmul", "matrix_transpose", "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum", "mean",
-    "meshgrid", "min", "minimum", "moveaxis", "multiply", "negative", "nextafter",
+    "layer_norm", "leaky_relu", "less", "less_equal", "linear", "linspace", "load", "log", "log1p", "log2",
+    "log10", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "logsumexp", "matmul", "matrix_transpose", "max", "max_pool1d", "max_pool2d", "max_pool3d", "maximum",
+    "mean", "meshgrid", "min", "minimum", "moveaxis", "multiply", "negative", "nextafter",
     "non_max_suppression_padded", "not_equal", "ones", "ones_like", "operator", "pack_int4", "pad",
     "permute_dims", "positive", "pow", "prod", "quantize", "quantized_conv1d", "quantized_conv2d",
     "quantized_conv3d", "quantized_matmul", "reciprocal", "relu", "remainder", "repeat", "reshape",
-    "rms_norm", "roll", "round", "scaled_dot_product_attention", "scatter", "sigmoid", "sign", "signbit",
-    "silu", "sin", "sinh", "slice", "softmax", "softplus", "sort", "split", "sqrt", "square", "squeeze",
-    "stack", "std", "subtract", "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk",
-    "tril", "triu", "trunc", "tune", "unique_padded", "unstack", "value_and_grad", "var", "vecdot", "where",
-    "zeros", "zeros_like",
+    "rms_norm", "roll", "round", "scaled_dot_product_attention", "scan", "scatter", "sigmoid", "sign",
+    "signbit", "silu", "sin", "sinh", "slice", "softmax", "softplus", "sort", "split", "sqrt", "square",
+    "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tan", "tanh", "tensordot",
+    "tile", "topk", "tril", "triu", "trunc", "tune", "unique_padded", "unstack", "value_and_grad", "var",
+    "vecdot", "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
     from topi import random as random
     from topi import sparse as sparse
     from topi.autodiff import grad, value_and_grad
-    from topi.graph import Graph, Module, capture, compile, jit, load
+    from topi.graph import Graph, Module, capture, compile, cond, jit, load, scan, while_loop
     from topi.ops.quantised import (
         dequantize, int4_matmul, int8_matmul, pack_int4, quantize, quantized_conv1d, quantized_conv2d,
         quantized_conv3d, quantized_matmul,
@@ -90,6 +88,7 @@ if TYPE_CHECKING:
 _PACKAGES = ("cluster", "graph", "onnx", "random", "sparse", "testing", "tuning")
 _HOMES = {
     **dict.fromkeys(("Graph", "Module", "capture", "compile", "jit", "load"), "graph"),
+    **dict.fromkeys(("cond", "scan", "while_loop"), "graph"),
     **dict.fromkeys(("grad", "value_and_grad"), "autodiff"),
     "tune": "tuning",
     **dict.fromkeys(

@@ -23,7 +23,7 @@ from topi.core.arguments import is_chunked
 from topi.core.operator import Operator
 from topi.errors import ShapeError
 from topi.methods import SCALARS, UFUNCS, Methods, Traced, fitted, kind_of, unboxed
-from topi.ops import creation, elementwise, indexing, linalg
+from topi.ops import assignment, creation, elementwise, linalg
 from topi.state.proxy import Proxy, derived, exposed
 
 _MOST_SHOWN = 1 << 20  # Elements that `repr` will fetch from a device.
@@ -220,17 +220,16 @@ class Array(Methods, dlpack.Exported):
             raise ArgumentError(f"An array of {self.dtype} and shape {self.shape} is not an index.")
         return int(self)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        """For a key of integers, slices, None and ``...``. The value is converted and broadcast."""
-        part = indexing.slice(self, key)
+    def _assigned(self, value: Any) -> Any:
+        return asarray(value, self.device)
+
+    def _write(self, part: Any, value: Any, *selection: Any) -> None:
         if part.size and not memory.overlap(part._view, self._view):
             raise InvalidValueError(
                 "An override makes topi.slice give a copy here, so the write would be lost."
             )
-        if not isinstance(value, SCALARS):
-            value = asarray(value, self.device)
-            while value.ndim > part.ndim and len(value) == 1:
-                value = value[0]
+        if selection:  # Not straight into `part`, which a bad index is to leave as it is.
+            value = assignment.assign(part, value, (), *selection)
         creation.full(part.shape, value, self.dtype, out=part)
         hand_back(self, self._view)
 

@@ -1,10 +1,19 @@
 """The errors and the warnings of operators."""
 
+from typing import Any
+
 from genericfunc import Error
 
 
 class ShapeError(Error, ValueError):
     """An operator's arrays do not fit together."""
+
+
+class GuardError(ShapeError):
+    """A size is not one that the graph was traced for."""
+
+    measured: dict[str, tuple[Any, ...]]
+    """The sizes that the call had got from data by then, for a new trace."""
 
 
 class AxisError(ShapeError, IndexError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import linecache
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, Self, TypeVar, cast
 
@@ -19,13 +19,12 @@ from targets.runtime.arrays import view_of
 from topi.core.aliasing import WriteError
 from topi.core.csr import is_sparse
 from topi.core.operator import Operator
-from topi.core.shapes import same_shape
+from topi.core.shapes import same_shape, same_size
 from topi.core.tracer import Tracer
 from topi.dispatch.fallback import callers_frame
-from topi.errors import CaptureError, ShapeError
-from topi.ops import elementwise, indexing, linalg, views
-from topi.ops.parameters import is_integer
-from topi.ops.stages import replaced
+from topi.errors import AxisError, CaptureError, ShapeError
+from topi.ops import assignment, creation, elementwise, indexing, linalg, views
+from topi.ops.parameters import fits_within, is_integer
 
 Operand = TypeVar("Operand", bound="Methods")
 
@@ -147,30 +146,69 @@ class Methods:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, key: Any) -> Self:
-        """A view, for integers, slices, None and ``...``; a copy, if one entry is an array of integers."""
+        """A view, for integers, slices, None and ``...``; a copy, if some entries are arrays of integers."""
         if type(key) is int or type(key) is slice:
             return self._own(indexing.slice(self, key))
-        entries = key if isinstance(key, tuple) else (key,)
-        places = [place for place, entry in enumerate(entries) if _is_array(entry)]
-        if len(places) > 1:
-            raise ArgumentError("A key can have one array of indices. For more, use topi.take_along_axis.")
-        return self._own(self._taken(entries, places[0]) if places else indexing.slice(self, key))
-
-    def _taken(self, entries: tuple[Any, ...], place: int) -> Any:
-        given, whole = entries[place], slice(None)
-        is_empty_list = isinstance(given, list | tuple) and not given
-        indices = self._indices(np.zeros(0, np.int64) if is_empty_list else given)
-        if indices.dtype.kind == "b":
+        plain, indices, axes, first = self._split_key(key)
+        if any(index.dtype.kind == "b" for index in indices):
             raise ArgumentError("A mask would give a shape that depends on data. Use topi.where.")
-        key = replaced(entries, place, whole)
-        axes = [part for part in indexing.spelled_out(key, self.ndim) if part is None or type(part) is slice]
-        axis = next(axis for axis, entry in enumerate(axes) if entry is whole)
-        result = indexing.take(indexing.slice(self, key), indices, axis)
-        # NumPy puts the indices' axes first when a slice parts them from an integer.
-        picks = [at for at, entry in enumerate(entries) if at == place or is_integer(entry)]
-        if picks[-1] - picks[0] >= len(picks):
-            result = views.moveaxis(result, [*range(axis, axis + indices.ndim)], [*range(indices.ndim)])
-        return result
+        view = indexing.slice(self, plain)
+        if len(indices) != 1:
+            return self._own(assignment.gather(view, indices, axes, first) if indices else view)
+        (index,), (axis,) = indices, axes
+        result = indexing.take(view, index, axis)
+        if first != axis:
+            result = views.moveaxis(result, [*range(axis, axis + index.ndim)], [*range(index.ndim)])
+        return self._own(result)
+
+    def _split_key(self, key: Any) -> tuple[Any, list[Any], list[int], int]:
+        """The key with slices in place of its arrays; those arrays; the axis of the view that each picks along; and
+        how many other axes come before theirs in the result."""
+        entries = key if isinstance(key, tuple) else (key,)
+        plain, indices, wholes = list[Any](), list[Any](), list[slice]()
+        for entry in entries:
+            if not _is_array(entry):
+                plain.append(entry)
+                continue
+            is_empty_list = isinstance(entry, list | tuple) and not entry
+            indices.append(index := self._indices(np.zeros(0, np.int64) if is_empty_list else entry))
+            wholes.append(slice(None))
+            plain += [wholes[-1], *[slice(None)] * (index.ndim - 1 if index.dtype.kind == "b" else 0)]
+        if not indices:
+            return key, [], [], 0
+        kept = [
+            part
+            for part in indexing.spelled_out(tuple(plain), self.ndim)
+            if part is None or type(part) is slice
+        ]
+        axes = [next(axis for axis, entry in enumerate(kept) if entry is whole) for whole in wholes]
+        # NumPy puts the indices' axes first when a slice parts them from each other, or from an integer.
+        picks = [at for at, entry in enumerate(entries) if _is_array(entry) or is_integer(entry)]
+        return tuple(plain), indices, axes, 0 if picks[-1] - picks[0] >= len(picks) else axes[0]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """The value is converted and broadcast. With a mask in the key, it must be the same for all that this picks."""
+        plain, indices, axes, first = self._split_key(key)
+        part = indexing.slice(self, plain)
+        if not isinstance(value, (Expr, *SCALARS)) and (value := self._assigned(value)) is NotImplemented:
+            raise ArgumentError(
+                "Only arrays, numbers and lists of numbers can be assigned to an array's elements."
+            )
+        if any(index.dtype.kind == "b" for index in indices):
+            self._write(part, _masked(part, value, indices, axes[0], first))
+            return
+        rank = part.ndim - len(indices) + max((index.ndim for index in indices), default=0)
+        extra = list(getattr(value, "shape", ()))[: -rank or None]
+        if extra and all(same_size(size, 1) for size in extra):
+            value = indexing.slice(value, (0,) * len(extra))
+        self._write(part, value, *([indices, axes, first] if indices else []))
+
+    def _assigned(self, value: Any) -> Any:
+        return self._operand(value)
+
+    def _write(self, part: Any, value: Any, *selection: Any) -> None:
+        """Writes to a view of this array: to all of it, or to what `selection` picks as it does for `assign`."""
+        raise NotImplementedError
 
     def __int__(self) -> int:
         return int(self.item())
@@ -204,6 +242,21 @@ def _is_array(entry: object) -> bool:
     return isinstance(entry, list | tuple | Tracer) or view_of(entry) is not None
 
 
+def _masked(part: Any, value: Any, indices: Sequence[Any], axis: int, first: int) -> Any:
+    """`part`, with `value` where the one mask among `indices` is true."""
+    mask, *others = indices
+    end = axis + mask.ndim
+    spread = getattr(value, "shape", ())[: -(part.ndim - end) or None]
+    if others or not mask.ndim or first != axis or not all(same_size(size, 1) for size in spread[-1:]):
+        raise WriteError("A mask would give a shape that depends on data. Use topi.where.")
+    if not same_shape(mask.shape, part.shape[axis:end]):
+        raise AxisError(f"A mask of the shape {mask.shape} does not fit the axes {part.shape[axis:end]}.")
+    if len(spread) > 1:
+        value = views.expand_dims(value, list(range(len(spread), len(spread) + mask.ndim - 1)))
+    mask = views.expand_dims(mask, list(range(mask.ndim, part.ndim - axis)))
+    return elementwise.where(mask, creation.full(part.shape, value, part.dtype.name), part)
+
+
 def unboxed(operand: object) -> object:
     """NumPy hands some of its scalars to a ufunc as arrays, which would then count as lying on the host."""
     return operand[()] if type(operand) is np.ndarray and not operand.ndim else operand
@@ -219,8 +272,16 @@ def fitted(result: Any, target: Any, function: Operator) -> Any:
     if kind_of(result.dtype) > kind_of(target.dtype):
         result._refuse(f"it is not cast to {target.dtype} in place, as in NumPy", "Write y = y + x instead.")
     if not same_shape(result.shape, target.shape):
-        raise ShapeError(f"{function.name} gives the shape {result.shape}, and writes to {target.shape}.")
+        if function is linalg.matmul or not fits_within(result.shape, target.shape):
+            raise ShapeError(f"{function.name} gives the shape {result.shape}, and writes to {target.shape}.")
+        return creation.full(target.shape, result, target.dtype.name)
     return result if result.dtype == target.dtype else elementwise.astype(result, target.dtype.name)
+
+
+def _check_distinct(tracer: Traced) -> None:
+    steps = zip(tracer.shape, getattr(tracer, "strides", None) or (), strict=False)
+    if any(type(step) is int and not step and not same_size(size, 1) for size, step in steps):
+        raise InvalidValueError("A broadcast array cannot be written to, since its elements share memory.")
 
 
 class MissingMethodError(CaptureError, AttributeError):
@@ -264,6 +325,7 @@ class Traced(Methods, Tracer):
             return NotImplemented
         if (other := _operand_beside(self, other)) is NotImplemented:
             return NotImplemented
+        _check_distinct(self)
         interceptor.aliases.write(self, fitted(function(self, other), self, function))
         return self
 
@@ -274,6 +336,11 @@ class Traced(Methods, Tracer):
         return self.__copy__()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method == "__call__" and ufunc in UFUNCS and set(options) == {"out"}:
+            (out,), function = options["out"], UFUNCS[ufunc]
+            if isinstance(out, Traced) and out._interceptor().has_memory:
+                out._write(out, fitted(function(*map(unboxed, inputs)), out, function))
+                return out
         if method != "__call__" or ufunc not in UFUNCS or options:
             is_write = set(options) == {"out"} and options["out"][0] is inputs[0]
             what = f"NumPy's {ufunc.__name__} cannot take it this way"
@@ -285,11 +352,24 @@ class Traced(Methods, Tracer):
             "NumPy cannot have its data", "Use an operator of topi, or define one with topi.operator."
         )
 
-    def __setitem__(self, key: object, value: object) -> NoReturn:
-        self._refuse("it cannot be written to", "Use topi.where, topi.scatter or topi.concat.")
+    def __setitem__(self, key: Any, value: Any) -> None:
+        interceptor = self._interceptor()
+        if interceptor.level or not interceptor.has_memory or self in interceptor.aliases.scalars:
+            self._refuse("it cannot be written to", "Use topi.where, topi.scatter or topi.concat.")
+        super().__setitem__(key, value)
+
+    def _write(self, part: Any, value: Any, *selection: Any) -> None:
+        interceptor = self._interceptor()
+        if selection:
+            interceptor.write_at(part, value, *selection)
+        elif not interceptor.aliases.is_same(part, value):  # As at the end of ``x[i] += 1``.
+            _check_distinct(part)
+            interceptor.aliases.write(part, creation.full(part.shape, value, part.dtype.name))
 
     def __bool__(self) -> bool:
-        self._refuse("Python cannot branch on it", "Compute both ways, and choose with topi.where.")
+        self._refuse(
+            "Python cannot branch on it", "Use topi.cond or topi.while_loop, or choose with topi.where."
+        )
 
     def item(self) -> Any:
         """Raises `CaptureError`, since it has no data."""

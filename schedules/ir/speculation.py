@@ -28,13 +28,38 @@ class _Restart(BaseException):
 
 
 class Speculation:
-    def __init__(self, variables: frozenset[Var], guards: Mapping[Expr, str], *, is_checked: bool) -> None:
-        self.variables, self.is_checked = variables, is_checked
+    def __init__(
+        self,
+        variables: frozenset[Var],
+        guards: Mapping[Expr, str],
+        *,
+        is_checked: bool,
+        is_open: bool = False,
+    ) -> None:
+        self.variables, self.is_checked, self.is_open = variables, is_checked, is_open
         self.guards = dict(guards)
         """Maps each guard to the name of the call that relies on it."""
         self.owner, self.may_restart = "", False
-        self.unguarded = Simplifier(Ranges().assuming(*(size >= 0 for size in variables)))
-        self._guarded = Simplifier(self.unguarded.ranges.assuming(*guards))
+        self.inherited = frozenset[Expr]()
+        """The guards that a graph around this one checks."""
+        self._given = variables
+        self.learn()
+
+    def learn(self) -> None:
+        """Call it after adding a variable or a guard."""
+        self.unguarded = Simplifier(Ranges().assuming(*(size >= 0 for size in self.variables)))
+        self._guarded = Simplifier(self.unguarded.ranges.assuming(*self.guards))
+
+    @property
+    def own_guards(self) -> dict[Expr, str]:
+        return {guard: name for guard, name in self.guards.items() if guard not in self.inherited}
+
+    @property
+    def lasting_guards(self) -> dict[Expr, str]:
+        """Those that mean the same in another attempt, which would produce sizes of its own."""
+        return {
+            guard: name for guard, name in self.guards.items() if _unknown(guard.variables) <= self._given
+        }
 
     def decide(self, condition: Expr, *, is_expected: bool = False) -> bool:
         if isinstance(proved := self._guarded(condition), Const):
@@ -43,7 +68,8 @@ class Speculation:
         if condition in self.guards or ~condition in self.guards:
             return condition in self.guards
         holds = not self.is_degenerate(condition) if is_expected else _is_typical(condition)
-        if is_expected and self.may_restart and (sides := self._sides_that_prove(condition)):
+        may_restart = self.may_restart and _unknown(condition.variables) <= self._given
+        if is_expected and may_restart and (sides := self._sides_that_prove(condition)):
             self.guards |= dict.fromkeys(sides, self.owner)
             raise _Restart
         self.guards[condition if holds else ~condition] = self.owner
@@ -81,6 +107,10 @@ class Speculation:
         return []
 
 
+def _unknown(variables: Iterable[Var]) -> frozenset[Var]:
+    return frozenset(variable for variable in variables if variable.value is None)
+
+
 def _sides_of(node: Expr) -> list[tuple[Expr, Expr]]:
     """The two values of a clamp, each with the condition that picks it."""
     match node:
@@ -100,7 +130,12 @@ def _is_typical(condition: Expr) -> bool:
             return op == "equal"
         case Call("equal" | "not_equal" as op, (a, b)):
             return (a is b) == (op == "equal")
-    return bool(evaluate(condition, dict.fromkeys(condition.variables, _TYPICAL_SIZE)))
+    return bool(
+        evaluate(
+            condition,
+            {size: _TYPICAL_SIZE if size.value is None else size.value for size in condition.variables},
+        )
+    )
 
 
 _NO_SIZES = Speculation(frozenset(), {}, is_checked=False)
@@ -109,18 +144,19 @@ _current = ContextVar("schedules.speculation", default=_NO_SIZES)
 
 @contextlib.contextmanager
 def speculating(
-    variables: Iterable[Var], guards: Mapping[Expr, str], *, is_checked: bool = True
+    variables: Iterable[Var], guards: Mapping[Expr, str], *, is_checked: bool = True, is_open: bool = False
 ) -> Iterator[Speculation]:
     """Inside, Python can compare those of these sizes that have no value. The result gathers the `guards`.
 
-    It `is_checked` if the guards will be tested in each call.
+    It `is_checked` if the guards will be tested in each call, and `is_open` if the trace may `admit` more sizes.
     """
-    unknown = frozenset(variable for variable in variables if variable.value is None)
-    outer = _current.get()
+    unknown, outer = _unknown(variables), _current.get()
     is_nested = unknown <= outer.variables
-    inherited = {guard: name for guard, name in outer.guards.items() if guard.variables <= unknown}
-    inner = Speculation(unknown, {**inherited, **guards} if is_nested else guards, is_checked=is_checked)
-    token = _current.set(inner if unknown else outer)
+    inherited = {guard: name for guard, name in outer.guards.items() if _unknown(guard.variables) <= unknown}
+    inner = Speculation(
+        unknown, {**inherited, **guards} if is_nested else guards, is_checked=is_checked, is_open=is_open
+    )
+    token = _current.set(inner if unknown or is_open else outer)
     try:
         yield inner
     finally:
@@ -129,23 +165,72 @@ def speculating(
         expect(guard)
 
 
+def nested(sizes: Iterable[Var] = (), guards: Mapping[Expr, str] | None = None) -> Speculation:
+    """For a body that may not run, or may run with other sizes each time. What it assumes must stay inside it."""
+    outer = _current.get()
+    inner = Speculation(
+        outer.variables | _unknown(sizes), outer.guards | dict(guards or {}), is_checked=True, is_open=True
+    )
+    inner.inherited, inner.owner = frozenset(outer.guards), outer.owner
+    return inner
+
+
+@contextlib.contextmanager
+def within(speculation: Speculation | None) -> Iterator[None]:
+    """Enters what `nested` gave. None changes nothing."""
+    token = _current.set(speculation or _current.get())
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def admit(size: Var) -> bool:
+    """Speculates on one more size, which gets its value as the graph runs. False if this trace cannot have such."""
+    if (speculation := _current.get()).is_open:
+        speculation.variables |= {size}
+        speculation.learn()
+    return speculation.is_open
+
+
+def require(condition: Expr) -> None:
+    """Adds a guard, even if it seems to be proved."""
+    if condition is not TRUE:
+        (speculation := _current.get()).guards.setdefault(condition, speculation.owner)
+        speculation.learn()
+
+
+def variables() -> frozenset[Var]:
+    return _current.get().variables
+
+
+def simplified(size: Expr) -> Expr:
+    """With what is known of sizes, and no guard."""
+    return _current.get().unguarded(size)
+
+
 def speculate(
-    trace: Callable[[Speculation], Result], variables: Iterable[Var], *, is_checked: bool = True
+    trace: Callable[[Speculation], Result],
+    variables: Iterable[Var],
+    *,
+    is_checked: bool = True,
+    is_open: bool = False,
 ) -> Result:
     """Runs `trace` inside `speculating`. If it fails, as ``assert n <= 512`` does, the last answer is reversed."""
     variables, failure, guards = list(variables), None, dict[Expr, str]()
     for attempt in itertools.count(1):
         try:
-            with speculating(variables, guards, is_checked=is_checked) as speculation:
+            with speculating(variables, guards, is_checked=is_checked, is_open=is_open) as speculation:
                 given, speculation.may_restart = len(speculation.guards), attempt < _MOST_ATTEMPTS
                 return trace(speculation)
         except _Restart:
-            guards = speculation.guards
+            guards = speculation.lasting_guards
         except Exception as error:
             # A message that spells out a size needs its value, so that is no mistake of types.
             if isinstance(error, TypeError) and not (is_checked and isinstance(error, UnknownSizeError)):
                 raise
-            if len(speculation.guards) == given or attempt >= _MOST_ATTEMPTS:
+            lasting = speculation.lasting_guards
+            if len(lasting) == given or len(lasting) < len(speculation.guards) or attempt >= _MOST_ATTEMPTS:
                 failure = failure or error
                 break
             failure, (last, owner) = error, speculation.guards.popitem()
@@ -184,8 +269,10 @@ def is_active() -> bool:
 
 
 def is_speculated(value: Expr) -> bool:
-    """Whether it is made of sizes that are being speculated on."""
-    return bool(value.variables) and value.variables <= _current.get().variables and not value.reads
+    """Whether it is made of sizes that are being speculated on, and perhaps of some that the call has given."""
+    return (
+        bool(unknown := _unknown(value.variables)) and unknown <= _current.get().variables and not value.reads
+    )
 
 
 def decide(condition: Expr) -> bool:

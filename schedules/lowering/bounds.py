@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -98,6 +98,26 @@ class Access:
         used = expr.variables_in(self.read.operands[self.dimension], *self.path)
         return math.prod(estimate(axis.extent) for axis in self.axes if axis in used) > _MOST_POINTS
 
+    @property
+    def search(self) -> tuple[list[Axis], list[Axis], Expr]:
+        """The axes whose points need trying, the other axes, and what holds at a point where the read is outside."""
+        index, size = self.read.operands[self.dimension], convert(self.read.tensor.shape[self.dimension])
+        guard = conjunction(_without_data(condition, holds=True) for condition in self.path)
+        spans = {axis: (axis.start, axis.extent) for axis in self.axes if not from_data(axis)}
+        tried = _axes_to_try(spans, is_outside := guard & ((index < 0) | (index >= size)))
+        others = [axis for axis in spans if axis not in set(tried) and not expr.varies(axis.extent)]
+        return tried, others, is_outside
+
+    def sure_if(self, guards: Iterable[Expr]) -> Expr:
+        """A condition on the sizes which, with these guards, proves the read safe. It is FALSE if none is found."""
+        index, shape = self.read.operands[self.dimension], list(map(convert, self.read.tensor.shape))
+        filled = [
+            size >= 1 for size in (*shape, *sorted(self.sizes, key=expr.BY_AGE)) if size.dtype == dtypes.INDEX
+        ]
+        ranges = within_axes(Ranges().assuming(*filled, *guards), self.axes)
+        is_proved = _is_inside(index, shape[self.dimension], ranges, self.path)
+        return conjunction(filled) if is_proved else expr.FALSE
+
     def verify(self, sizes: Mapping[Var, float], *, corners_only: bool = False) -> None:
         """Raises `BoundsError`, with a point at which it happens, if the read leaves its tensor."""
         settle = expr.substituter({size: Const(sizes[size], size.dtype) for size in self.sizes})
@@ -174,15 +194,19 @@ def _without_data(condition: Expr, *, holds: bool) -> Expr:
     return Const(holds, "bool")
 
 
+def _axes_to_try(spans: Mapping[Axis, tuple[Expr, Expr]], wanted: Expr) -> list[Axis]:
+    needed = set(wanted.variables)
+    for axis, (start, extent) in reversed(list(spans.items())):
+        if axis in needed or expr.varies(extent):
+            needed |= {axis} | start.variables | extent.variables
+    return [axis for axis in spans if axis in needed]
+
+
 def _search(
     spans: Mapping[Axis, tuple[Expr, Expr]], ranges: Ranges, wanted: Expr, corners_only: bool
 ) -> dict[Axis, int] | None:
     """A point of the axes where `wanted` holds: among the corners, else among them all."""
-    needed = set(wanted.variables)
-    for axis, (start, extent) in reversed(list(spans.items())):
-        if axis in needed or extent.variables:
-            needed |= {axis} | start.variables | extent.variables
-    axes = [axis for axis in spans if axis in needed]
+    axes = _axes_to_try(spans, wanted)
     lengths: list[int] = []
     for axis in axes:
         extent = spans[axis][1]

@@ -29,8 +29,8 @@ typedef void parallel_for_t(void task(const void *closure, int64_t begin, int64_
                             int64_t trips, int64_t cycles_a_trip, int32_t max_threads);"""
 
 
-def generate(program: loops.Program, facts: Facts, max_threads: int) -> str:
-    dialect = Dialect(
+def dialect_of(facts: Facts) -> Dialect:
+    return Dialect(
         snippets=Snippets(
             _FILES,
             _TYPES,
@@ -46,7 +46,10 @@ def generate(program: loops.Program, facts: Facts, max_threads: int) -> str:
         arrays={"local": f"_Alignas({facts.vector_bytes}) {{}}"},
         prelude=(_PRELUDE,),
     )
-    functions = []
+
+
+def generate(program: loops.Program, facts: Facts, max_threads: int) -> str:
+    dialect, functions = dialect_of(facts), []
     for kernel in program.kernels:
         if kernel.threads:
             raise ScheduleError(

@@ -1,13 +1,14 @@
 /* A warm call of an operator, a module or a kernel: encode its signature, look it up, allocate, launch.
  *
  * There is no policy here. native.py says what to launch for each new signature, and whatever this file
- * cannot encode or was told nothing for goes to the same call in Python. This file is the table; its two
+ * cannot encode or was told nothing for goes to the same call in Python. This file is the table; its
  * headers hold their functions whole, so that the compiler sees the warm path as one unit. */
 #define PY_SSIZE_T_CLEAN
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <Python.h>
 #include <stddef.h>
 
+#include "host_function.h"
 #include "launch.h"
 #include "signature.h"
 
@@ -175,7 +176,9 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "targets.runti
 PyMODINIT_FUNC PyInit__launcher(void) {
     import_array();
     PyObject *module = PyModule_Create(&definition);
-    if (module != NULL && (PyModule_AddType(module, &TableType) < 0 || PyModule_AddType(module, &LaunchType) < 0)) Py_CLEAR(module);
+    PyTypeObject *types[] = {&TableType, &LaunchType, &HostFunctionType};
+    for (size_t at = 0; module != NULL && at < Py_ARRAY_LENGTH(types); at++)
+        if (PyModule_AddType(module, types[at]) < 0) Py_CLEAR(module);
     if (module != NULL && ((spares = PyList_New(0)) == NULL || (adapters = PyDict_New()) == NULL ||
                            PyModule_AddObjectRef(module, "adapters", adapters) < 0))
         Py_CLEAR(module);

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -17,8 +18,12 @@ def Launch(
     keeps_gil: bool,
     in_place: int,
     report: Callable[[int, int], None],
+    written: int = 0,
     /,
 ) -> Callable[..., None] | None: ...
+def HostFunction(
+    function: int, parallel_for: int, kernels: bytes, weights: bytes, owner: object, most_kept_bytes: int, /
+) -> Callable[..., Any]: ...
 def borrow(
     owner: object,
     address: int,

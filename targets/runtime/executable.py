@@ -14,9 +14,9 @@ from genericfunc import Target
 from schedules import BoundsError, DefinitionError, RangeError
 from schedules.ir import dtypes
 from schedules.ir.evaluation import evaluator
-from schedules.ir.expr import ONE, Var
+from schedules.ir.expr import ONE, Var, variables_in
 from schedules.ir.loops import Buffer, Kernel
-from schedules.ir.program import Extern, Program, Repeat
+from schedules.ir.program import Extern, Program, Repeat, Step
 from schedules.lowering.faults import fault_message
 from schedules.te import Schedule, Tensor
 from targets import cache
@@ -84,6 +84,26 @@ class Executable:
                     if isinstance(buffer, Buffer):
                         uses[self.places[buffer]] = uses.get(self.places[buffer], (at,))[0], at
         return uses
+
+    @functools.cached_property
+    def variables(self) -> list[Var]:
+        """The sizes and scalars that `plan` needs, in the order in which they were made."""
+        program = self.program
+        used = [size for array in self.places for size in (*array.shape, *(array.strides or ()))]
+        used += [*program.limits, *(size for size in program.parameters if isinstance(size, Var))]
+        for kernel in program.kernels:
+            scalars = (kernel.derived.get(size, size) for size in kernel.parameters if isinstance(size, Var))
+            used += [*scalars, *kernel.extents, *kernel.threads.values(), kernel.work]
+        repeats = [step for step in program.steps if isinstance(step, Repeat)]
+        used += [bound for repeat in repeats for bound in (repeat.start, repeat.stop)]
+        used += [size for access in program.accesses for size in access.sizes]
+        found = variables_in(*used).difference(repeat.variable for repeat in repeats)
+        return sorted(found, key=operator.attrgetter("serial"))
+
+    @functools.cached_property
+    def first_copy(self) -> Step | None:
+        """If an input may be written over, the step that only copies it to the output. A lone kernel is none."""
+        return self.program.steps[self.uses[len(self.arrays) - 1][0]] if len(self.program.steps) > 1 else None
 
     def binary(self) -> bytes:
         """Compiles it, unless that has been done."""
@@ -211,10 +231,7 @@ class Plan:
 
     def in_place(self) -> "Plan":
         """For an output that lies on an input which it may be written over. That input then needs no copy."""
-        program = self.executable.program
-        if len(program.steps) == 1:
-            return self
-        first = program.steps[self.executable.uses[len(self.executable.arrays) - 1][0]]
+        program, first = self.executable.program, self.executable.first_copy
         kept = (
             step
             for step in self.steps

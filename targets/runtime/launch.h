@@ -3,28 +3,26 @@
 
 #include <time.h>
 
+#include "host_call.h"
 #include "signature.h"
 
 enum { MOST_BUFFERS = 128 };
-
-typedef union { void *pointer; int64_t integer; double real; } argument;
-typedef void kernel_function(const argument *arguments, void *parallel_for);
 
 /* A buffer is an offset from one of these, or from one of the call's arrays: the inputs, then the outputs. */
 enum { ABSOLUTE, SCRATCH, STATUS, FIRST_ARRAY };
 
 typedef struct {
     PyObject_HEAD
-    /* For each: (dtype, shape, strides or None, origin). The origin is None, a function that allocates it, or for a
-     * view (the place of its input, an offset in elements, whether it may be written). */
+    /* For each: (dtype, shape, strides or None, origin). The origin is None, a function that allocates it, the
+     * place of the input that it is, or for a view (that place, an offset in elements, whether it may be written). */
     PyObject *outputs;
     PyObject *allocate; /* makes an array of so many bytes of scratch memory */
     PyObject *report;   /* raises for a step's status; it also keeps the kernels and the constants alive */
-    void *parallel_for;
-    long long in_place;
+    parallel_for_t *parallel_for;
+    long long in_place, written; /* a bit for each input that an output may lie on, and for each that it changes */
     int is_tuple, keeps_gil;
     Py_ssize_t scratch_bytes, most_kept_bytes, bases, step_count;
-    struct step { kernel_function *function; Py_ssize_t buffers, count; argument *arguments; int *base; } *step;
+    struct step { entry_t *function; Py_ssize_t buffers, count; argument *arguments; int *base; } *step;
 } Launch;
 
 static int launch_traverse(PyObject *object, visitproc visit, void *arg) {
@@ -50,7 +48,7 @@ static int read_step(Launch *launch, struct step *step, PyObject *description) {
     unsigned long long address;
     PyObject *given;
     if (!PyArg_ParseTuple(description, "KO!", &address, &PyTuple_Type, &given)) return -1;
-    step->function = (kernel_function *)(uintptr_t)address;
+    step->function = (entry_t *)(uintptr_t)address;
     step->count = PyTuple_GET_SIZE(given);
     step->arguments = PyMem_Calloc(step->count + 1, sizeof(argument) + sizeof(int));
     if (step->arguments == NULL) return PyErr_NoMemory(), -1;
@@ -74,19 +72,19 @@ static int read_step(Launch *launch, struct step *step, PyObject *description) {
 static PyObject *launch_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *outputs, *allocate, *steps, *report;
     unsigned long long parallel_for;
-    long long in_place;
+    long long in_place, written = 0;
     Py_ssize_t scratch_bytes, most_kept_bytes;
     int is_tuple, keeps_gil;
-    if (!PyArg_ParseTuple(args, "O!pnOnO!KpLO:Launch", &PyTuple_Type, &outputs, &is_tuple, &scratch_bytes, &allocate,
-                          &most_kept_bytes, &PyTuple_Type, &steps, &parallel_for, &keeps_gil, &in_place, &report))
+    if (!PyArg_ParseTuple(args, "O!pnOnO!KpLO|L:Launch", &PyTuple_Type, &outputs, &is_tuple, &scratch_bytes, &allocate,
+                          &most_kept_bytes, &PyTuple_Type, &steps, &parallel_for, &keeps_gil, &in_place, &report, &written))
         return NULL;
     if (FIRST_ARRAY + MOST_ARRAYS + PyTuple_GET_SIZE(outputs) > MOST_BUFFERS) Py_RETURN_NONE;
     Launch *self = (Launch *)type->tp_alloc(type, 0);
     if (self == NULL) return NULL;
     self->outputs = Py_NewRef(outputs), self->allocate = Py_NewRef(allocate), self->report = Py_NewRef(report);
-    self->parallel_for = (void *)(uintptr_t)parallel_for;
+    self->parallel_for = (parallel_for_t *)(uintptr_t)parallel_for;
     self->scratch_bytes = scratch_bytes, self->most_kept_bytes = most_kept_bytes, self->in_place = in_place;
-    self->is_tuple = is_tuple, self->keeps_gil = keeps_gil;
+    self->is_tuple = is_tuple, self->keeps_gil = keeps_gil, self->written = written;
     self->step = PyMem_Calloc(PyTuple_GET_SIZE(steps) + 1, sizeof *self->step);
     if (self->step == NULL) return Py_DECREF(self), PyErr_NoMemory();
     self->step_count = PyTuple_GET_SIZE(steps);
@@ -201,14 +199,16 @@ static int are_same_elements(PyArrayObject *a, PyArrayObject *b) {
            (!bytes || (!memcmp(PyArray_DIMS(a), PyArray_DIMS(b), bytes) && !memcmp(PyArray_STRIDES(a), PyArray_STRIDES(b), bytes)));
 }
 
-/* Whether kernels may write straight into the arrays of out=. */
+/* Whether kernels may write straight into the arrays of out=, and into the inputs that they change. */
 static int can_write(const Launch *launch, const Signature *signature) {
-    for (int out = signature->inputs; out < signature->arrays; out++) {
+    for (int out = launch->written ? 0 : signature->inputs; out < signature->arrays; out++) {
+        if (out < signature->inputs && !(launch->written >> out & 1)) continue;
         PyArrayObject *written = signature->array[out];
         if (!PyArray_ISWRITEABLE(written)) return 0;
         char *first, *end, *other_first, *other_end;
         find_span(written, &first, &end);
-        for (int other = 0; other < out; other++) {
+        for (int other = 0; other < Py_MAX(out, signature->inputs); other++) {
+            if (other == out) continue;
             find_span(signature->array[other], &other_first, &other_end);
             int is_safe = launch->in_place >> other & 1 && are_same_elements(written, signature->array[other]);
             if (first < other_end && other_first < end && !is_safe) return 0;
@@ -220,6 +220,7 @@ static int can_write(const Launch *launch, const Signature *signature) {
 static PyObject *new_output(PyObject *description, const Signature *signature) {
     PyObject *shape = PyTuple_GET_ITEM(description, 1), *steps = PyTuple_GET_ITEM(description, 2);
     PyObject *origin = PyTuple_GET_ITEM(description, 3);
+    if (PyLong_CheckExact(origin)) return Py_NewRef(signature->array[PyLong_AsLong(origin)]);
     if (origin != Py_None && !PyTuple_CheckExact(origin)) return PyObject_CallNoArgs(origin);
     PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(PyTuple_GET_ITEM(description, 0));
     npy_intp sizes[NPY_MAXDIMS], strides[NPY_MAXDIMS];
@@ -245,6 +246,7 @@ static PyObject *make_result(const Launch *launch, const Signature *signature, v
         for (Py_ssize_t at = 0; at < count; at++) buffers[at] = PyArray_DATA(signature->array[signature->inputs + at]);
         return Py_NewRef(signature->out);
     }
+    if (!count && !launch->is_tuple) Py_RETURN_NONE;
     PyObject *result = launch->is_tuple ? PyTuple_New(count) : Py_None;
     for (Py_ssize_t at = 0; result != NULL && at < count; at++) {
         PyObject *output = new_output(PyTuple_GET_ITEM(launch->outputs, at), signature);

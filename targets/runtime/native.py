@@ -9,11 +9,14 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+import numpy.typing as npt
+
 from genericfunc import hitpath
 from targets.runtime import memory
 from targets.runtime.device import Spec, is_broadcast
 from targets.runtime.executable import Launch, Plan
-from targets.runtime.host import HOST, aligned
+from targets.runtime.host import HOST, HostKernel, address_of, aligned
 
 try:
     from targets.runtime import _launcher
@@ -65,16 +68,18 @@ def guarded(launch: object, checks: Sequence[Callable[[], tuple[object, ...] | N
 
 def launch_of_plans(
     plans: Sequence[tuple[Plan, Sequence[Address]]],
-    outputs: Sequence[Spec],
+    outputs: Sequence[Spec | int],
     *,
     is_tuple: bool,
     scratch_bytes: int,
     fault: Callable[[int, int], Exception],
     in_place: Iterable[int] = (),
+    written: Iterable[int] = (),
 ) -> NativeLaunch | None:
     """Runs plans that have no externs in turn, each with the addresses of its arrays and temporaries.
 
     `fault` gives the error for a plan's place and its status. It must keep alive all that the addresses point to.
+    The plans change the inputs at the places `written`, and an output may be such a place.
     """
     if not _IS_BUILT:
         return None
@@ -106,9 +111,29 @@ def launch_of_plans(
         tuple(steps),
         parallel_for,
         cycles < _BRIEF_CYCLES,
-        sum([1 << place for place in in_place if place < 63]),
+        _mask(in_place),
         report,
+        _mask(written),
     )
+
+
+def host_function(
+    entry: HostKernel, kernels: Sequence[HostKernel], weights: Sequence[npt.NDArray[Any]]
+) -> Callable[..., Any] | None:
+    """``function(values, arrays, finish)``, as in `host_function.h`. None if the install had no compiler."""
+    if not _IS_BUILT:
+        return None
+    tables = [kernel.address for kernel in kernels], list(map(address_of, weights))
+    packed = [np.array(table, np.uintp).tobytes() for table in tables]
+    owner = entry, kernels, weights
+    return _launcher.HostFunction(
+        entry.address, entry.parallel_for, packed[0], packed[1], owner, HOST.pool_bytes
+    )
+
+
+def _mask(places: Iterable[int]) -> int:
+    """A table takes no call with more arrays than this has bits."""
+    return sum([1 << place for place in places if place < 63])
 
 
 def launch_of_plan(
@@ -144,8 +169,10 @@ def launch_of_views(views: Iterable[tuple[int, Spec, int]], *, is_tuple: bool) -
     return _launcher.Launch(tuple(outputs), is_tuple, 0, HOST.allocate, 0, (), 0, True, 0, lambda *_: None)
 
 
-def _allocation(spec: Spec) -> tuple[object, ...]:
+def _allocation(spec: Spec | int) -> tuple[object, ...]:
     """An output as `launch.h` takes it. A large one comes from the pool, and not from NumPy."""
+    if isinstance(spec, int):
+        return None, None, None, spec
     is_large = math.prod(spec.shape) * spec.dtype.itemsize >= memory.SMALLEST_POOLED
     allocate = (lambda: HOST.wrap(memory.empty(HOST, *spec))) if is_large else None
     return spec.dtype, spec.shape, spec.strides, allocate

@@ -115,6 +115,15 @@ def _copier(target: Target, rank: int, itemsize: int) -> tuple[Executable, list[
     return executable_of(schedule, [source, destination], target, "copy"), [*shape, *steps, *strides]
 
 
+def staged_inputs(device: Device, inputs: Sequence[View], wanted: Sequence[Spec]) -> list[View]:
+    """`inputs`, with a copy in place of each that is elsewhere or does not lie as `wanted` says."""
+    staged = list(inputs)
+    for place, spec in enumerate(wanted):
+        if staged[place].device is not device or not has_strides(staged[place], spec.strides):
+            staged[place] = moved(staged[place], device, spec.strides)
+    return staged
+
+
 def run_staged(
     run: Callable[[Device, Sequence[View]], object],
     device: Device,
@@ -129,10 +138,7 @@ def run_staged(
     `wanted` says how each input must lie; it is empty if all are known to fit. The outputs are `outs`, if
     those are given. One of them may be the same array as an input whose place is in `in_place`.
     """
-    staged = list(inputs)
-    for place, spec in enumerate(wanted):
-        if staged[place].device is not device or not has_strides(staged[place], spec.strides):
-            staged[place] = moved(staged[place], device, spec.strides)
+    staged = staged_inputs(device, inputs, wanted)
 
     def is_direct(place: int) -> bool:
         out = outs[place]

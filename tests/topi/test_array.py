@@ -170,8 +170,10 @@ def test_a_write_that_cannot_be_made_is_refused(x):
     a = topi.asarray(x)
     with pytest.raises(topi.ShapeError):
         a[0] = [1, 2]
-    with pytest.raises(ArgumentError, match=r"topi\.scatter"):
-        a[np.array([0])] = 1
+    before = np.array(a)
+    with pytest.raises(IndexError):
+        a[np.array([0, 7])] = 1
+    assert np.array_equal(a, before)
     with pytest.raises(ValueError, match="read-only"):
         topi.broadcast_to(a, (2, 3, 4))[0] = 1
 
@@ -199,7 +201,7 @@ def test_indices_follow_the_array_to_its_device(place, x):
     same(a[topi.asarray([2, 0], place)], x[[2, 0]])
 
 
-@pytest.mark.parametrize("key", [([0], [1]), [True, False, True], 1.5, "a"], ids=str)
+@pytest.mark.parametrize("key", [[True, False, True], 1.5, "a"], ids=str)
 def test_other_keys_are_refused(x, key):
     with pytest.raises(ArgumentError):
         topi.asarray(x)[key]

@@ -1,7 +1,7 @@
-"""Augmented assignment on tracers, whose values never change: which share memory, and what each stands for by now.
+"""Assignment to tracers, whose values never change: which share memory, and what each stands for by now.
 
 ``y += 1`` records a new value, which `y` stands for from then on under all of its names. Other views of that memory
-become stale, and using one is an error.
+become stale. A graph takes them again (`topi.graph.ir.memory`), and to a gradient using one is an error.
 """
 
 from collections import Counter
@@ -45,25 +45,41 @@ class Aliases:
         self._bases.pop(tracer, None)
         self._seen.pop(tracer, None)
 
+    def is_stale(self, tracer: Any) -> bool:
+        """Whether its memory has been written through another tracer since it was made."""
+        return bool(self._writes) and self._seen[tracer] != self._writes[self.base_of(tracer)]
+
+    def is_written(self, base: Any) -> bool:
+        return bool(self._writes[base])
+
+    def is_same(self, first: Any, second: Any) -> bool:
+        """Whether the two are sure to be the same elements of one memory."""
+        return first is second
+
     def latest(self, tracer: Any) -> Any:
-        if not self._writes:
-            return tracer
-        if self._seen[tracer] != self._writes[self.base_of(tracer)]:
+        if self.is_stale(tracer):
             tracer._refuse(
-                "it does not see the augmented assignment to an array that shares its memory",
+                "it does not see the assignment to an array that shares its memory",
                 "Write y = y + x there, or take the view afterwards.",
                 WriteError,
             )
         return self._latest.get(tracer, tracer)
 
-    def write(self, tracer: Any, value: Any) -> None:
-        base = self.base_of(tracer)
-        if self.frozen[base]:
+    def check_writable(self, tracer: Any) -> None:
+        if self.frozen[self.base_of(tracer)]:
             tracer._refuse(
-                "it cannot be changed in place: its memory is also the caller's, or needed for a gradient",
-                "Write y = y + x, and return the result.",
+                "it cannot be changed in place: its memory comes from outside, or is needed for a gradient",
+                "Write y = y + x, and return the result. In a loop, make it a part of the state.",
                 WriteError,
             )
-        self._writes[base] += 1
+
+    def write(self, tracer: Any, value: Any) -> None:
+        """`value` is a new tracer, which `tracer` stands for from now on."""
+        self.check_writable(tracer)
+        self._writes[self.base_of(tracer)] += 1
+        self.stand_for(tracer, value)
+
+    def stand_for(self, tracer: Any, value: Any) -> None:
+        base = self.base_of(tracer)
         self._latest[tracer], self._bases[value] = value, base
         self._seen[tracer] = self._seen[value] = self._writes[base]

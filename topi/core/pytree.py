@@ -18,3 +18,21 @@ def tree_map(
     if kind is slice or hasattr(kind, "_fields"):
         return kind(*mapped)
     return mapped if issubclass(kind, list) else tuple(mapped)
+
+
+def leaves_like(model: Any, tree: Any) -> list[Any]:
+    """The leaves of `tree` but None, in the order of those of `model`. Raises `ValueError` if they nest otherwise."""
+    kinds = [
+        dict
+        if issubclass(type(node), dict)
+        else list
+        if issubclass(type(node), tuple | list)
+        else node is None
+        for node in (model, tree)
+    ]
+    if kinds[0] != kinds[1] or (kinds[0] is dict and model.keys() != tree.keys()):
+        raise ValueError("The trees differ.")
+    if isinstance(kinds[0], bool):
+        return [] if tree is None else [tree]
+    pairs = ((model[key], tree[key]) for key in model) if kinds[0] is dict else zip(model, tree, strict=True)
+    return [leaf for pair in pairs for leaf in leaves_like(*pair)]

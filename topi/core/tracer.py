@@ -41,6 +41,15 @@ class Interceptor(abc.ABC):
         """Handles an augmented assignment that leaves `tracer` in a real array, and returns the name's new value."""
         tracer._refuse("it cannot be written into a real array", "Write y = y + x instead.", WriteError)
 
+    @property
+    def outermost(self) -> Interceptor:
+        """For the capture of a loop's body or of a branch, that of the whole function."""
+        return self
+
+    def write_at(self, tracer: Any, value: Any, *selection: Any) -> None:
+        """Assigns to the elements that arrays of indices pick."""
+        tracer._refuse("it cannot be written to", "Use topi.where, topi.scatter or topi.concat.")
+
     def explain(self, operator: Operator, arguments: Arguments) -> OperatorExplanation | None:
         """None if its tracers have no arrays behind them."""
         return None

@@ -1,5 +1,6 @@
 """The first cache: under one set of choices, an exact signature leads to a call that is ready to run."""
 
+import copy
 from collections.abc import Callable, Hashable, Sequence
 from operator import is_
 from typing import Any
@@ -10,9 +11,10 @@ from targets.cache import keep
 from targets.errors import UnsupportedError
 from targets.runtime import native
 from targets.runtime.arrays import check_writable, view_of
+from topi.core.aliasing import WriteError
 from topi.core.arguments import Arguments, bits_of
 from topi.core.operator import Operator, in_progress
-from topi.core.tracer import interceptor_of, latest
+from topi.core.tracer import Tracer, interceptor_of, latest
 from topi.dispatch import hooks
 from topi.dispatch.explain import explanation
 from topi.dispatch.explanation import OperatorCall, OperatorExplanation
@@ -20,7 +22,7 @@ from topi.dispatch.fallback import apply_policy
 from topi.dispatch.implementations import is_defining
 from topi.dispatch.inner_calls import call_on_tensors
 from topi.dispatch.prepared import EagerCall, PreparedCall
-from topi.dispatch.routing import Router
+from topi.dispatch.routing import Router, check_outs
 
 _MOST_SIGNATURES = 512
 
@@ -53,6 +55,8 @@ class CallCache:
         operator, call = self._operator, _call_of(self._operator, args, kwargs)
         arguments, out = call.arguments, call.out
         has_tensors = arguments.has_tensors
+        if out is not None and _is_recorded(out):
+            return _recorded_into(operator, arguments, out)
         if (has_tensors or arguments.has_symbols or not arguments.arrays) and not is_defining.get():
             if arguments.is_lazy and (out is not None or call.device is not None):
                 raise ArgumentError(
@@ -63,7 +67,9 @@ class CallCache:
             only_fills = out is not None and not (arguments.arrays or arguments.has_symbols)
             if not only_fills and (interceptor := interceptor_of(arguments)) is not None:
                 if out is not None:
-                    raise ArgumentError(f"{operator.name} is being recorded, so it takes no out=.")
+                    raise WriteError(
+                        f"{operator.name} is being recorded, so its out= cannot be a real array."
+                    )
                 return interceptor.intercept(operator, _as_written(arguments))
         if has_tensors or (not arguments.arrays and out is None and is_defining.get()):
             if arguments.views or out is not None:
@@ -132,7 +138,7 @@ def _call_of(operator: Operator, args: Sequence[object], kwargs: dict[str, Any])
     is_placed = "device" in kwargs and "device" not in operator.signature.parameters
     device = kwargs.pop("device") if is_placed else None
     arguments = Arguments(args, kwargs)
-    if out is None or arguments.has_tensors:
+    if out is None or arguments.has_tensors or _is_recorded(out):
         return EagerCall(arguments, device, out)
     arrays, views = out if isinstance(out, tuple | list) and out else (out,), []
     for array in arrays:
@@ -143,6 +149,23 @@ def _call_of(operator: Operator, args: Sequence[object], kwargs: dict[str, Any])
         check_writable(view, f"The out= of {operator.name}")
         views.append(view)
     return EagerCall(arguments, device, out, arrays, views)
+
+
+def _is_recorded(out: object) -> bool:
+    return any(issubclass(type(array), Tracer) for array in (out if type(out) in (tuple, list) else [out]))  # type: ignore[attr-defined]
+
+
+def _recorded_into(operator: Operator, arguments: Arguments, out: Any) -> object:
+    made = operator(*arguments.args, **arguments.kwargs)
+    results, outs = (given if type(given) in (tuple, list) else [given] for given in (made, out))
+    if not all(hasattr(type(array), "_write") and issubclass(type(array), Tracer) for array in outs):
+        raise WriteError(f"{operator.name} writes to an array from outside.")
+    check_outs(operator.name, results, outs)
+    # One result may be a view of what another overwrites.
+    results = [copy.copy(result) for result in results] if len(outs) > 1 else results
+    for array, result in zip(outs, results, strict=True):
+        array[...] = result
+    return out
 
 
 def _as_written(arguments: Arguments) -> Arguments:

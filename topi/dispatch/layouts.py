@@ -36,7 +36,7 @@ def as_views(outputs: Sequence[te.Tensor], inputs: Sequence[te.Tensor]) -> list[
     """None unless each output takes one input's elements, unchanged and at fixed steps."""
     windows = []
     for output in outputs:
-        if (body := _picked(output, inputs)) is None:
+        if (body := picked(output, inputs)) is None:
             return None
         axes = output.op.axis  # type: ignore[attr-defined]
         simplify = Simplifier(within_axes(Ranges().assuming(*guards()), axes))
@@ -52,10 +52,10 @@ def as_views(outputs: Sequence[te.Tensor], inputs: Sequence[te.Tensor]) -> list[
 
 def only_picks(outputs: Sequence[te.Tensor], inputs: Sequence[te.Tensor]) -> bool:
     """Whether they are views of inputs that lie suitably."""
-    return all(_picked(output, inputs) is not None for output in outputs)
+    return all(picked(output, inputs) is not None for output in outputs)
 
 
-def _picked(output: te.Tensor, inputs: Sequence[te.Tensor]) -> Read | None:
+def picked(output: te.Tensor, inputs: Sequence[te.Tensor]) -> Read | None:
     body = None if output.op.tag == NEVER_A_VIEW else _written_out(output)
     return body if isinstance(body, Read) and body.tensor in set(inputs) else None
 

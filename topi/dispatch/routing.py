@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from genericfunc import ArgumentError, Target, UnavailableError, scope
 from schedules.ir.program import Extern
 from targets.errors import NoCompilerError, UnsupportedError
 from targets.runtime import native
 from targets.runtime.arrays import common_device, device_for
-from targets.runtime.device import Device, Spec, View
+from targets.runtime.device import Device, Spec
 from targets.runtime.host import HOST
 from topi.core.arguments import Arguments
 from topi.core.keys import deciders_of
 from topi.core.operator import Operator, in_progress
+from topi.core.shapes import same_shape
 from topi.dispatch import hooks
 from topi.dispatch.autotune import seconds_to_tune
 from topi.dispatch.kinds import is_interpreted
@@ -110,7 +112,7 @@ class Router:
             if isinstance(step, Extern) and step.needs_host:
                 raise UnsupportedError(f"Its step {step.label!r} is a call of NumPy.")
         if outs:
-            _check_outs(operator.name, work.outputs, outs)
+            check_outs(operator.name, work.outputs, outs)
         checks = tuple(filter(None, (choice, check)))
         return PreparedCall(asked, target, home, device, request.inputs, work, selection, checks, warnings)
 
@@ -137,11 +139,11 @@ class Router:
             return Candidates(self._operator, request.target, args, kwargs)
 
 
-def _check_outs(name: str, outputs: Sequence[Spec], outs: Sequence[View]) -> None:
+def check_outs(name: str, outputs: Sequence[Any], outs: Sequence[Any]) -> None:
     if len(outs) != len(outputs):
         raise ArgumentError(f"{name} has {len(outputs)} outputs, and out= has {len(outs)} arrays.")
     for output, out in zip(outputs, outs, strict=True):
-        if out.shape != output.shape:
+        if not same_shape(out.shape, output.shape):
             raise ShapeError(f"{name} gives the shape {output.shape}, and out= has {out.shape}.")
         if out.dtype != output.dtype:
             raise ArgumentError(f"{name} gives {output.dtype}, and out= is {out.dtype}.")

@@ -272,6 +272,10 @@ class SpecializationCache:
             if is_mine:
                 lock.release()
 
+    def has(self, key: Hashable, slots: Slots) -> bool:
+        family = self._families.get((key, slots.arguments.form, slots.kinds))
+        return family is not None and family.find(slots) is not None
+
     def _new_family(self, key: Hashable, objects: Sequence[object]) -> _Family[Any]:
         """It is dropped when one of the `objects` that the key identifies dies."""
         family: _Family[Any] = keep(self._families, key, _Family(), _MOST_FAMILIES)

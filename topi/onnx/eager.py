@@ -21,11 +21,11 @@ from topi.onnx.errors import MissingKernelError, MixedDevicesError
 from topi.onnx.importer import Model, described
 from topi.onnx.parser import Body, OnnxNode, Parser, check_closed, domain_of
 from topi.onnx.registry import default_opset, opset_problem, schema_of
-from topi.onnx.staging import Stages
+from topi.onnx.single_node import SingleNode
 from topi.onnx.tensors import Tensors
 
 _MOST_PROGRAMS = 1024
-_programs: dict[Hashable, Stages] = {}
+_programs: dict[Hashable, SingleNode] = {}
 
 
 def dispatch(
@@ -52,15 +52,15 @@ def dispatch(
 
 def _run(*call: Any) -> Any:
     """The implementation of `dispatch`, with the attributes as pairs."""
-    stages, arrays = _prepared(*call)
-    return stages.run(arrays)
+    single, arrays = _prepared(*call)
+    return single.run(arrays)
 
 
 def _describe(call: Sequence[Any], keywords: Mapping[str, object]) -> Any:
     if any(view_of(value) for _, value in call[2] or ()):  # C would take it for an input.
         return None
-    stages, arrays = _prepared(*call)
-    return stages.launch(arrays) if all(given is None or view_of(given) for given in call[1]) else None
+    single, arrays = _prepared(*call)
+    return single.launch(arrays) if all(given is None or view_of(given) for given in call[1]) else None
 
 
 class _Dispatch(GenericFunc[..., Any]):
@@ -74,7 +74,7 @@ _dispatch = _Dispatch(_run, "topi.onnx.dispatch")
 
 def _prepared(
     op_type: str, inputs: Sequence[object], items: Any, domain: str, opset: int | None, outputs: int | None
-) -> tuple[Stages, list[Any]]:
+) -> tuple[SingleNode, list[Any]]:
     if not isinstance(inputs, list | tuple) or not isinstance(domain, str):
         raise ArgumentError(f"The inputs of {op_type} are a list of arrays, and its domain is a string.")
     if outputs is not None and (not isinstance(outputs, int) or outputs < 1):
@@ -88,7 +88,7 @@ def _prepared(
     }
     _check_arrays(given, lambda device: described(op_type, domain, opset, device))
     key = op_type, domain, opset, outputs, tuple(given), _hashable(items)
-    if (stages := _programs.get(key)) is None:
+    if (single := _programs.get(key)) is None:
         what = described(op_type, domain, opset, scope.current_target() or "cpu")
         parser, schema = Parser(Tensors()), schema_of(domain, op_type, opset)
         attributes = {name: _attribute(parser.plain(value), schema, name) for name, value in items or ()}
@@ -101,13 +101,15 @@ def _prepared(
             check_closed(subgraph)
         body, opsets = Body(tuple(given), written, [node]), {"": default_opset(), domain: opset}
         model = Model(op_type, body, opsets, counts_outputs=outputs is not None)
-        stages = keep(_programs, key, Stages(model), _MOST_PROGRAMS)
-    return stages, list(given.values())
+        single = keep(_programs, key, SingleNode(model), _MOST_PROGRAMS)
+    return single, list(given.values())
 
 
 def _check_arrays(arrays: Mapping[str, object], what: Callable[[object], str]) -> None:
     views, target = [], scope.entered_target()
-    for name, array in arrays.items():
+    for name, array in (
+        (name, each) for name, given in arrays.items() for each in (given if type(given) is list else [given])
+    ):
         if isinstance(array, np.ndarray) and array.dtype.name not in dtypes.HELD:
             raise MissingKernelError(
                 f"{what(target or 'cpu')}: The element type {array.dtype} is not supported."

@@ -12,6 +12,7 @@ import attrs
 from onnx.defs import OpSchema
 
 from genericfunc import Error, signatures
+from genericfunc.scope import assigned
 from schedules import ExpressionTypeError
 from schedules.ir.expr import Expr
 from targets.backend import or_current
@@ -20,12 +21,15 @@ from topi.graph.ir import trace
 from topi.graph.ir.nodes import Value
 from topi.graph.ir.trace import Recorder
 from topi.onnx import limits, partial_eval, schemas
+from topi.onnx.containers import Appended, Items, Nothing, Rows
 from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
 from topi.onnx.limits import DEEPEST_NESTING, FREE_NODES, MOST_FOLDED_BYTES, MOST_NODES, MOST_TRIPS
 from topi.onnx.parser import Body, Function, OnnxNode, Reference
 from topi.onnx.registry import OLDEST_OPSET, converter_of, schema_of
 
-Scope = MutableMapping[str, Value]
+Scope = MutableMapping[str, Any]
+"""By name, a value or one of `containers`."""
+_NO_ARRAYS = (type(None), Items, Rows, Appended, Nothing)
 _MISTAKES = (Error, ValueError, TypeError, LookupError, ArithmeticError)
 
 
@@ -67,33 +71,34 @@ class _Frame:
 
 
 class GraphConverter:
-    def __init__(self, model: Model, recorder: Recorder, inputs: Sequence[Value]) -> None:
-        self._model, self._recorder = model, recorder
-        self.evaluator = partial_eval.PartialEvaluator(recorder, inputs, model.weight_bytes)
+    def __init__(self, model: Model, recorder: Recorder, evaluator: partial_eval.PartialEvaluator) -> None:
+        self._model, self._recorder, self._evaluator = model, recorder, evaluator
         self._calls = self._checked = self._folded_bytes = 0
+        self._places = itertools.count()
         self._fixed: set[Value] = set()
-        self._named: set[Value] = set(inputs)
+        self._named: set[Value] = set(recorder.inputs)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Self]:
-        token = partial_eval.current.set(self.evaluator)
+        token = partial_eval.current.set(self._evaluator)
         try:
             yield self
         finally:
             partial_eval.current.reset(token)
             self._recorder.standing_for = ()
 
-    def constants(self, body: Body) -> dict[str, Value]:
+    def constants(self, body: Body) -> dict[str, Any]:
         made = {name: trace.constant(name, data) for name, data in body.constants.items()}
         self._named.update(made.values())
         return made
 
-    def convert(self, call: OnnxNode, scope: Scope) -> list[Value | None]:
+    def convert(self, call: OnnxNode, scope: Scope) -> list[Any]:
         """One of the model's own nodes. What it records has its name, and its outputs have theirs."""
         self._recorder.standing_for = (call.name,)
+        self._evaluator.start_node(next(self._places))
         results = self._call(call, scope, _Frame(self._model.opsets))
         for name, value in zip(call.outputs, results, strict=False):
-            if name and value is not None and value not in self._named:
+            if name and isinstance(value, Value) and value not in self._named:
                 value.name = name
                 self._named.add(value)
         return results
@@ -105,7 +110,7 @@ class GraphConverter:
                 f"It expands to more than {self._model.most_nodes:,} nodes, or more than {DEEPEST_NESTING} levels."
             )
 
-    def _call(self, call: OnnxNode, scope: Scope, frame: _Frame) -> list[Value | None]:
+    def _call(self, call: OnnxNode, scope: Scope, frame: _Frame) -> list[Any]:
         self._count(frame)
         opset = frame.opsets.get(call.domain) or self._model.opsets.get(call.domain, 1)
         with _in_the_name_of(call, opset):
@@ -117,13 +122,13 @@ class GraphConverter:
                     raise InferenceError(
                         f"It gives {len(results)} outputs, and {len(call.outputs)} are asked for."
                     )
-            sizes = (size for result in results if result is not None for size in result.shape)
+            sizes = (size for result in results if isinstance(result, Value) for size in result.shape)
             if any(limits.is_too_long(size) for size in sizes if isinstance(size, Expr) and size.operands):
                 raise ExpressionTypeError("The size of its result is too long a formula of symbolic sizes.")
         self._limit_folding(call)
         return results
 
-    def _results(self, call: OnnxNode, opset: int, scope: Scope, frame: _Frame) -> list[Value | None]:
+    def _results(self, call: OnnxNode, opset: int, scope: Scope, frame: _Frame) -> list[Any]:
         if problem := missing(call, opset, self._model):
             raise MissingKernelError(problem)
         inputs, attributes = [scope.get(name) for name in call.inputs], frame.resolved(call.attributes)
@@ -150,7 +155,10 @@ class GraphConverter:
                     raise
             else:
                 listed = returned if isinstance(returned, tuple | list) else [returned]
-                return [result if result is None else self._recorder.value_of(result) for result in listed]
+                return [
+                    result if isinstance(result, _NO_ARRAYS) else self._recorder.value_of(result)
+                    for result in listed
+                ]
         function = function or schemas.body_of(schema, call, inputs, attributes, opset)
         inner = _Frame(function.opsets, {**function.defaults, **attributes}, frame.depth + 1)
         if len(inputs) > len(function.body.inputs):
@@ -158,22 +166,41 @@ class GraphConverter:
         pairs = zip(function.body.inputs, inputs, strict=False)
         return self._body(function.body, {name: value for name, value in pairs if value is not None}, inner)
 
-    def _subgraph(self, body: Body, scope: Scope, frame: _Frame, /, *inputs: Value) -> list[Value | None]:
+    def _subgraph(self, body: Body, scope: Scope, frame: _Frame, /, *inputs: Value) -> list[Any]:
         if len(inputs) != len(body.inputs):
             raise InferenceError(f"Its subgraph has {len(body.inputs)} inputs, and is given {len(inputs)}.")
         self._count(frame)  # A trip of a loop costs time even if its body is empty.
         own = self.constants(body) | dict(zip(body.inputs, inputs, strict=True))
-        return self._body(body, collections.ChainMap(own, scope), attrs.evolve(frame, depth=frame.depth + 1))
+        inner, is_held = (
+            attrs.evolve(frame, depth=frame.depth + 1),
+            trace.current_recorder() is not self._recorder,
+        )
+        with self._recording_into(trace.current_recorder()):
+            return self._body(body, collections.ChainMap(own, scope), inner, names_nodes=is_held)
 
-    def _body(self, body: Body, scope: Scope, frame: _Frame) -> list[Value | None]:
+    @contextlib.contextmanager
+    def _recording_into(self, recorder: Recorder) -> Iterator[None]:
+        outer = self._recorder, self._evaluator, self._checked
+        if recorder is not self._recorder:
+            self._recorder, self._evaluator, self._checked = recorder, self._evaluator.nested(recorder), 0
+        try:
+            with assigned(partial_eval.current, self._evaluator):
+                yield
+        finally:
+            if recorder is not outer[0]:
+                self._recorder, self._evaluator, self._checked = outer
+
+    def _body(self, body: Body, scope: Scope, frame: _Frame, *, names_nodes: bool = False) -> list[Any]:
         for call in body.calls:
+            if names_nodes:
+                self._recorder.standing_for = (call.name,)
             self._call(call, scope, frame)
         return [scope.get(name) for name in body.outputs]
 
     def _limit_folding(self, call: OnnxNode) -> None:
         for node in self._recorder.nodes[self._checked :]:
             is_fixed = all(value.constant is not None or value in self._fixed for value in node.inputs)
-            if is_fixed and not node.call.has_symbols:
+            if is_fixed and not (node.call.has_symbols or node.control):
                 self._fixed.update(node.outputs)
                 self._folded_bytes += sum(output.size * output.dtype.itemsize for output in node.outputs)
         self._checked = len(self._recorder.nodes)

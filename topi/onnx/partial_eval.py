@@ -1,13 +1,15 @@
 """What a converter can know of a value's data while the graph is being recorded.
 
 Constants are folded, and small arrays that come from sizes are worked out as expressions, through the
-definitions of whichever operators made them. Anything else ends the graph there: `staging` runs what there is,
-and converts the node again with the answer.
+definitions of whichever operators made them. Anything else is measured as the graph runs, which gives new
+symbolic sizes. A converter that needs their very values ends the trace, and a later one has them as hints.
 """
 
+import collections
+import copy
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,7 +18,7 @@ import numpy.typing as npt
 
 from genericfunc import ArgumentError
 from schedules import te
-from schedules.ir import dtypes
+from schedules.ir import dtypes, speculation
 from schedules.ir.expr import Call, Const, Expr, Read, Reduce, Var, walk
 from schedules.ir.operations import call, cast
 from schedules.ir.polynomial import Polynomial
@@ -26,11 +28,13 @@ from schedules.ir.simplifier import Simplifier
 from schedules.ir.symbols import for_caller
 from schedules.te.tensor import Size, operations_behind, plain
 from topi.errors import ShapeError
-from topi.graph.ir import trace
+from topi.graph.ir import control, trace
 from topi.graph.ir.nodes import Node, Value, variables_of
 from topi.graph.ir.trace import Recorder
+from topi.graph.ir.variants import INLINE, Hints
 from topi.graph.transforms.fold import FoldingBudget, folded
 from topi.onnx.limits import MOST_NUMBERS, is_too_long
+from topi.ops import creation, elementwise, manipulation
 from topi.ops.declaring import internal
 from topi.ops.stages import made
 
@@ -39,18 +43,19 @@ Contents = npt.NDArray[np.generic]
 """The elements of a value: numbers, or else objects among which are symbolic sizes."""
 
 MOST_ELEMENTS = 64
-"""The largest array that is evaluated as expressions, or passed between stages as numbers."""
+"""The largest array that is evaluated as expressions."""
 
 _SIZE_TYPES = ("int64", "int32")
 _AS_FOR_SIZES = {"trunc_divide": "floor_divide", "fmod": "remainder"}
 _OUTSIDE = "outside"
+_MOVERS = (manipulation.concat, manipulation.stack)
 
 
 class NeedsDataError(Exception):
-    """A converter has to know `value`. It would, if it knew the graph's inputs `sources`, unless that is None."""
+    """A converter has to know the elements of `value`. A hint with this key would give them."""
 
-    def __init__(self, value: Value, sources: Sequence[Value] | None) -> None:
-        self.value, self.sources = value, sources
+    def __init__(self, value: Value, key: str) -> None:
+        self.value, self.key = value, key
 
 
 @internal
@@ -66,13 +71,64 @@ def _listed(numbers: Sequence[Number], shape: Sequence[int], dtype: str) -> te.T
 
 
 class PartialEvaluator:
-    def __init__(self, recorder: Recorder, inputs: Sequence[Value], weight_bytes: int) -> None:
+    """`hints` are what a call has found, by key. With `trusts_hints` the graph is for that call, and measures none."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        inputs: Sequence[Value],
+        weight_bytes: int,
+        hints: Hints,
+        *,
+        trusts_hints: bool = False,
+    ) -> None:
         self._recorder, self._seen, self._allowance = recorder, 0, FoldingBudget(weight_bytes)
-        self._writers: dict[Value, Node] = {}
-        self._contents: dict[Value, Contents] = {}
-        self._sizes = variables_of(size for value in inputs for size in value.shape)
-        self.answers: Iterator[Any] = iter(())
-        """The answers to what the node being converted has asked before. Each is a shape and its numbers."""
+        self._hints, self._trusts_hints = hints, trusts_hints
+        self._writers: MutableMapping[Value, Node] = {}
+        self._contents: MutableMapping[Value, Contents] = {}
+        self._measured: MutableMapping[int, Contents] = {}
+        self._identities: dict[Hashable, int] = {}
+        """Equal for values that are computed alike. Exporters repeat such work, and it is to give one size."""
+        self._inputs, self._sizes = (
+            set(inputs),
+            variables_of(size for value in inputs for size in value.shape),
+        )
+        self._bound, self._is_nested, self._has_guessed = set(self._sizes), False, False
+        self._keys: Iterator[str] = iter(())
+        self._count: Var | None = None
+
+    def start_node(self, place: int) -> None:
+        self._keys = (f"{place}.{at}" for at in itertools.count())
+
+    def nested(self, recorder: Recorder) -> "PartialEvaluator":
+        """For a body. What it measures holds only inside that, and no hint reaches it."""
+        self._catch_up()
+        inner = copy.copy(self)
+        inner._recorder, inner._seen, inner._is_nested, inner._trusts_hints, inner._count = (
+            recorder,
+            0,
+            True,
+            False,
+            None,
+        )
+        inner._writers, inner._contents, inner._measured = (
+            collections.ChainMap({}, known) for known in (self._writers, self._contents, self._measured)
+        )
+        return inner
+
+    @property
+    def inlines(self) -> bool:
+        return INLINE.keys() <= self._hints.keys()
+
+    @property
+    def is_guessing(self) -> bool:
+        """Whether there are sizes from data of which a later trace could know more."""
+        controls = (node.control for node in self._recorder.nodes if node.control)
+        return self._has_guessed or any(control.bodies and control.sizes for control in controls)
+
+    def count(self) -> Var:
+        self._count = control.count() if self._count is None else self._count
+        return self._count
 
     def listed(self, numbers: Sequence[Number], shape: Sequence[int], dtype: npt.DTypeLike) -> Value:
         if not _is_symbolic(numbers):
@@ -81,46 +137,118 @@ class PartialEvaluator:
         self._contents[value] = _array(numbers, shape, dtype)
         return value
 
-    def known(self, value: Value, *, is_data: bool) -> Contents:
+    def foreseen(self, value: Value) -> Contents | None:
+        """None if it takes data to know it."""
         if not isinstance(value.size, Expr) and value.size > MOST_NUMBERS:
             raise ShapeError(
                 f"{value!r} decides a shape or a branch, so it can have at most {MOST_NUMBERS:,} elements."
             )
+        self._catch_up()
+        order = self._dependencies(value)
+        return self._held(value) if order is not None and all(map(self._evaluate, order)) else None
+
+    def follows_from_inputs(self, value: Value) -> bool:
+        """Whether the sizes of the model's inputs, and the hints, are enough to know it."""
+        contents = self.foreseen(value)
+        sizes = variables_of(
+            size for size in (() if contents is None else flat(contents)) if isinstance(size, Expr)
+        )
+        return contents is not None and all(size in self._sizes and not self._is_nested for size in sizes)
+
+    def known(self, value: Value, *, is_data: bool, needs_hint: bool = False) -> Contents:
+        if (contents := self.foreseen(value)) is not None:
+            return contents
+        # A shape is often put together from one size in the data and others, which are then still known.
+        node = self._writers.get(value)
+        if node and not is_data and _only_moves(node) and all(_is_small(source) for source in node.inputs):
+            for source in node.inputs:
+                self.known(source, is_data=False)
+            if self._evaluate(node):
+                return self._held(value)
+        if (identity := self._identity(value)) not in self._measured:
+            self._measured[identity] = self._measure(value, needs_hint=needs_hint)
+        return self._contents.setdefault(value, self._measured[identity])
+
+    def _measure(self, value: Value, *, needs_hint: bool) -> Contents:
+        shape, is_float = list(map(int, value.shape)), dtypes.is_float(value.dtype.name)
+        key = "" if self._is_nested else value.name if value in self._inputs else next(self._keys)
+        hint = self._hints.get(key, ()) if key and all(shape) else ()
+        is_hinted = len(hint) == math.prod(shape)
+        if is_hinted and (self._trusts_hints or not hint):
+            return _array(hint, shape, value.dtype)
+        if self._trusts_hints:
+            raise NeedsDataError(value, key)
+        kind, self._has_guessed = (
+            dtypes.REAL if is_float else dtypes.INDEX,
+            self._has_guessed or not is_hinted,
+        )
+        if (value.dtype.itemsize < 4 and value.dtype != bool) or value.dtype == np.uint64:
+            value = elementwise.astype(value, "float32" if is_float else "int64")
+        if is_hinted:
+            control.measure(value, [self._variable_for(number, kind) for number in hint], key)
+            return _array(hint, shape, value.dtype)
+        if is_float or needs_hint:
+            control.measure(value, [Var(value.name, kind, 0) for _ in range(math.prod(shape))], key)
+            raise NeedsDataError(value, key)
+        sizes = [control.new_size("size") for _ in range(math.prod(shape))]
+        return _array(control.measure(value, sizes, key), shape, value.dtype)
+
+    def _variable_for(self, number: Any, kind: str) -> Var:
+        """The symbol's own if that has no value in the program yet; else a new one, which must be the same."""
+        given = convert(number)
+        if isinstance(given, Var) and given not in self._bound:
+            self._bound.add(given)
+            return given
+        made = Var("size", kind, given.value)  # type: ignore[attr-defined]
+        speculation.require(Call("equal", "bool", (made, given)))
+        return made
+
+    def _catch_up(self) -> None:
         for node in self._recorder.nodes[self._seen :]:
             self._writers.update(dict.fromkeys(node.outputs, node))
         self._seen = len(self._recorder.nodes)
-        order, sources = self._dependencies(value)
-        if not sources and all(map(self._evaluate, order)):
-            return self._held(value)
-        if (answer := next(self.answers, None)) is not None:
-            self._contents[value] = _array(answer[1], list(map(int, answer[0])), value.dtype)
-            return self._contents[value]
-        is_small = all(
-            not isinstance(source.size, Expr)
-            and source.size <= MOST_ELEMENTS
-            and (source is value or not dtypes.is_float(source.dtype.name))
-            for source in sources
-        )
-        raise NeedsDataError(value, sources if sources and is_small and not is_data else None)
+
+    def _identity(self, value: Value) -> int:
+        found, stack = self._identities, [value]
+        while stack:
+            node = self._writers.get(top := stack[-1])
+            if (
+                top not in found
+                and node
+                and (missing := [source for source in node.inputs if source not in found])
+            ):
+                stack += missing
+                continue
+            data = stack.pop().constant
+            key: Hashable = top
+            if top not in found and node:
+                key = (
+                    node.attributes,
+                    *map(found.get, node.inputs),
+                    list(map(id, node.outputs)).index(id(top)),
+                )
+            elif data is not None and data.size <= MOST_ELEMENTS:
+                key = data.dtype, data.shape, data.tobytes()
+            found.setdefault(top, found.setdefault(key, len(found)))
+        return found[value]
 
     def _held(self, value: Value) -> Contents:
         return self._contents[value] if value.constant is None else value.constant
 
-    def _dependencies(self, value: Value) -> tuple[list[Node], list[Value]]:
-        """The nodes that are still to be worked out, in order, and the inputs that they need."""
+    def _dependencies(self, value: Value) -> list[Node] | None:
+        """The nodes that are still to be worked out, in order. None if they need an input, or hold graphs."""
         order: dict[Node, None] = {}
-        sources, seen, stack = [], set(), [(value, False)]
+        seen, stack = set(), [(value, False)]
         while stack:
             needed, entered = stack.pop()
             if entered:
                 order[self._writers[needed]] = None
             elif needed not in seen and needed.constant is None and needed not in self._contents:
                 seen.add(needed)
-                if needed in self._writers:
-                    stack += [(needed, True), *((earlier, False) for earlier in self._writers[needed].inputs)]
-                else:
-                    sources.append(needed)
-        return list(order), sources
+                if needed not in self._writers or self._writers[needed].control:
+                    return None
+                stack += [(needed, True), *((earlier, False) for earlier in self._writers[needed].inputs)]
+        return list(order)
 
     def _evaluate(self, node: Node) -> bool:
         arrays = [self._held(value) for value in node.inputs]
@@ -136,7 +264,9 @@ class PartialEvaluator:
     def _as_expressions(self, node: Node, arrays: Sequence[Contents]) -> list[Contents] | None:
         inputs, _, _, results = node.definition
         held, outputs = dict(zip(inputs, arrays, strict=True)), results.tensors
-        simplify = Simplifier(Ranges().assuming(*(size >= 0 for size in self._sizes)))
+        simplify = Simplifier(
+            Ranges().assuming(*(size >= 0 for size in self._sizes | speculation.variables()))
+        )
         for op in (op for op in operations_behind(tensor.op for tensor in outputs) if op.parts):
             if type(op) is not te.ComputeOp:
                 return None
@@ -155,6 +285,19 @@ class PartialEvaluator:
                     return None
                 held[tensor] = _array(list(map(plain, elements)), tensor.shape, dtypes.to_numpy(tensor.dtype))
         return [held[tensor] for tensor in outputs]
+
+
+def _only_moves(node: Node) -> bool:
+    is_plain = all(not dtypes.is_float(value.dtype.name) for value in (*node.inputs, *node.outputs))
+    return (
+        node.operator.gives_views
+        or node.operator in _MOVERS
+        or (is_plain and node.operator is elementwise.astype)
+    )
+
+
+def _is_small(value: Value) -> bool:
+    return not isinstance(value.size, Expr) and value.size <= MOST_ELEMENTS
 
 
 def _is_symbolic(numbers: Sequence[Number]) -> bool:
@@ -240,6 +383,31 @@ def numbers(value: Value) -> list[Any]:
 def measured(value: Value) -> list[Any]:
     """As `numbers`, for what is computed from data, such as a count of nonzero elements or a condition."""
     return list(for_caller(flat(_evaluator().known(value, is_data=True))))
+
+
+def decided(value: Value) -> list[Any]:
+    """As `measured`, for what must not be guessed at, such as the condition of a loop that is being unrolled."""
+    return list(flat(_evaluator().known(value, is_data=True, needs_hint=True)))
+
+
+def foreseen(value: Value) -> list[Any] | None:
+    """As `numbers`, or None if that would take data."""
+    contents = _evaluator().foreseen(value)
+    return None if contents is None else list(flat(contents))
+
+
+def follows_from_inputs(value: Value) -> bool:
+    return _evaluator().follows_from_inputs(value)
+
+
+def inlines() -> bool:
+    """Whether branches and loops are to be recorded in place."""
+    return _evaluator().inlines
+
+
+def fresh_number() -> Value:
+    """An integer that differs in each call, and in each trip of a loop."""
+    return creation.full((), _evaluator().count(), "int64")  # type: ignore[no-any-return]
 
 
 def flat(array: Contents) -> tuple[Any, ...]:

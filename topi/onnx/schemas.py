@@ -11,6 +11,7 @@ from onnx.defs import OpSchema
 
 from genericfunc.errors import close_names
 from topi.graph.ir.nodes import Value
+from topi.onnx.containers import Nothing
 from topi.onnx.errors import InferenceError, MissingKernelError
 from topi.onnx.parser import Function, OnnxNode, Parser
 from topi.onnx.tensors import Tensors, code_of, type_name
@@ -49,8 +50,16 @@ def check(
             if formal.option != _OPTION.Optional and formal.is_homogeneous:
                 raise InferenceError(f"Its input {formal.name!r} cannot be left out.")
             continue
-        if f"tensor({type_name(code_of(value.dtype))})" not in formal.types:
-            legal = sorted(spelling[7:-1] for spelling in formal.types if spelling.startswith("tensor("))
+        if not isinstance(value, Value):
+            kind, name = (
+                ("optional", "an empty optional") if isinstance(value, Nothing) else ("seq", "a sequence")
+            )
+            if not any(f"{kind}(" in spelling for spelling in formal.types):
+                raise InferenceError(f"Its input {formal.name!r} cannot be {name}.")
+            continue
+        spelling = f"tensor({type_name(code_of(value.dtype))})"
+        if spelling not in formal.types and f"optional({spelling})" not in formal.types:
+            legal = sorted(each[7:-1] for each in formal.types if each.startswith("tensor("))
             choices = ", ".join(legal) or "no tensors"
             raise InferenceError(
                 f"Its input {formal.name!r} cannot be {value.dtype}. The choices are {choices}."

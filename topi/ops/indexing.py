@@ -55,7 +55,7 @@ def _indices(value: object) -> te.Tensor:
     return indices
 
 
-def _from_front(index: te.Expr, length: Size) -> te.Expr:
+def from_front(index: te.Expr, length: Size) -> te.Expr:
     """An index that comes from data, which the kernel checks."""
     i = as_index(index, "An index")
     return i if dtypes.is_unsigned(index.dtype) else te.if_then_else(i < 0, i + length, i)
@@ -100,7 +100,7 @@ def take(x: te.Tensor, indices: te.Tensor | Size, axis: int | None = None) -> te
     end = axis + indices.ndim
 
     def at_point(*at: te.Expr) -> te.Expr:
-        return x(*at[:axis], _from_front(indices(*at[axis:end]), length), *at[end:])
+        return x(*at[:axis], from_front(indices(*at[axis:end]), length), *at[end:])
 
     return made("take", replaced(x.shape, axis, *indices.shape), at_point)
 
@@ -143,7 +143,7 @@ def _points(x: te.Tensor, indices: te.Tensor, axis: int) -> Shape:
 
 def _place(x: te.Tensor, indices: te.Tensor, axis: int, points: Shape, at: Shape) -> Shape:
     others = broadcast_indices(replaced(x.shape, axis), replaced(points, axis), replaced(at, axis))
-    return (*others[:axis], _from_front(element(indices, points, at), x.shape[axis]), *others[axis:])
+    return (*others[:axis], from_front(element(indices, points, at), x.shape[axis]), *others[axis:])
 
 
 @builtin

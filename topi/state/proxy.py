@@ -18,7 +18,7 @@ from targets.runtime.device import View
 from topi.core.aliasing import WriteError
 from topi.core.code import is_mutator
 from topi.core.pytree import tree_map
-from topi.core.tracer import Interceptor, Tracer
+from topi.core.tracer import Interceptor, Tracer, innermost_capture
 from topi.state.sources import MISSING, Tracked
 
 if TYPE_CHECKING:
@@ -128,6 +128,8 @@ class Proxy(Tracer):
         return len(self._array)
 
     def __getitem__(self, key: object) -> object:
+        if any(map(_is_traced, key if type(key) is tuple else [key])) and (capture := innermost_capture()):
+            return capture.value_of(self)[key]
         return self._through("__getitem__", (key,), {})
 
     def _through(self, method: str, args: Sequence[object], kwargs: dict[str, object]) -> object:

@@ -325,12 +325,13 @@ class StateTracker:
         )
 
     def _as_value(self, proxy: Proxy) -> object:
-        if self.recorder is None or innermost_capture() is not self.recorder or not self.can_be_input(proxy):
+        capture = innermost_capture()
+        if capture is None or capture.outermost is not self.recorder or not self.can_be_input(proxy):
             return None
         if self._walk.has_caches or not self._attempts.records_arithmetic:  # A cache would keep the tracer.
             return None
         self.has_recorded_arithmetic = True
-        return self.recorder.value_of(proxy)
+        return capture.value_of(proxy)
 
     def note_constant(self, array: object) -> None:
         """Notes that the trace has got an array itself, by a way that the walk did not see."""

@@ -7,12 +7,14 @@ candidate can try a change to every kernel at once.
 import itertools
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
 
 from genericfunc import Target, scope
 from schedules.knobs import Settings
+from targets.errors import UnsupportedError
 from targets.tuning import records
 from targets.tuning.trials import problem_of
 from topi.graph.compiler.driver import compile
@@ -174,11 +176,15 @@ class _GraphSearch:
                 yield label, settings, ratio, share
 
     def _compiled(self, wanted: Wanted) -> Contender:
-        def ready(module: Module) -> Contender:
+        def ready(module: Module, arrays: list[Any]) -> Contender:
             """It raises unless the module takes the call, and then the variant that does is compiled."""
-            self._arrays = module._signature.in_order(*self._call)
-            module._signature.sizes(list(map(checked_view, module.input_names, self._arrays)))
-            return Contender(module._engine("tuned"), knobs)
+            module.signature.sizes(list(map(checked_view, module.input_names, arrays)))
+            if (engine := module._engine("tuned")).program.written_inputs:
+                raise UnsupportedError(f"{engine.program.name} changes its inputs, so it cannot be tuned.")
+            if not engine.program.is_straight:  # Its guards depend on data.
+                engine.outputs(arrays)
+            self._arrays = arrays
+            return Contender(engine, knobs)
 
         with scope.assigned(module_knobs.trial, knobs := ModuleKnobs(wanted)):
             return compile(self._graph, self._target).with_variant(ready, *self._call)

@@ -15,7 +15,7 @@ from targets.tuning import trials
 from targets.tuning.trials import Array, TrialError
 from topi.graph.ir.signature import checked_view
 from topi.graph.runtime.engine import Engine
-from topi.graph.runtime.program import ProgramStep, home_of
+from topi.graph.runtime.program import Control, ProgramStep, home_of
 from topi.graph.transforms.module_knobs import ModuleKnobs
 from topi.oracle.compare import distance
 from topi.oracle.rounding import limits_of
@@ -36,7 +36,7 @@ class Contender:
 
     @property
     def steps(self) -> Sequence[ProgramStep]:
-        return self.engine.program.steps
+        return [step for step in self.engine.program.stateless.all_steps if not isinstance(step, Control)]
 
 
 @attrs.frozen
@@ -113,7 +113,7 @@ class Race:
 
     def _check(self, contender: Contender) -> None:
         """Roundings add up over a model's layers, so floats need agree only in half their digits."""
-        names = contender.engine.output_names
+        names = contender.engine.program.outputs
         for name, found, expected in zip(names, self._results(contender), self._expected, strict=True):
             allowed = 0.0
             if dtypes.is_float(expected.dtype.name):

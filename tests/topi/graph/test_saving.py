@@ -265,8 +265,8 @@ def test_a_file_altered_at_any_byte_is_refused(module, file, no_code):
 def test_a_newer_version_or_a_bad_header_is_refused(module, file, no_code):
     module.save(file)
     content = file.read_bytes()
-    file.write_bytes(resealed(content[:8] + struct.pack("<Q", 2) + content[16:]))
-    with pytest.raises(ModuleFileError, match="newer format version 2"):
+    file.write_bytes(resealed(content[:8] + struct.pack("<Q", 3) + content[16:]))
+    with pytest.raises(ModuleFileError, match="newer format version 3"):
         topi.load(file)
     file.write_bytes(resealed(content.replace(b'"storages"', b'"storagez"')))
     with pytest.raises(ModuleFileError, match="header is not valid"):

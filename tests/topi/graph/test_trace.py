@@ -109,7 +109,6 @@ def test_branching_on_a_value_is_an_error_that_points_at_the_line(record, x):
         np.sum,
         np.add.reduce,
         lambda x: x.numpy(),
-        lambda x: x.__setitem__(0, 1),
         lambda x: 1 in x,
     ],
 )
@@ -138,9 +137,9 @@ def test_a_symbolic_length_is_known_once_the_graph_is_called(use, x):
     assert "traced when it is called" in str(graph) and np.array_equal(graph(x), x * len(x))
 
 
-def test_out_is_refused_and_not_ignored(x):
-    with pytest.raises((topi.CaptureError, ArgumentError), match="out"):
-        topi.capture(lambda x: topi.exp(x, out=x), x)
+def test_a_real_array_as_out_is_refused_and_not_ignored(x):
+    with pytest.raises(topi.CaptureError, match="out"):
+        topi.capture(lambda y: topi.exp(y, out=x), x)
 
 
 def test_a_leaked_value_is_refused_outside_and_in_another_graph(x):

@@ -161,7 +161,7 @@ def test_the_variants_of_a_module_share_their_scratch_memory():
     module = topi.compile(captured(lambda x: topi.sort(FUNCTIONS["if"](x), axis=0) + 1), "reference")
     for count in (5, 1, 0, 5):
         assert np.array_equal(module(rows(count)), np.sort(FUNCTIONS["if"](rows(count)), axis=0) + 1)
-    variant = module._variants.for_arrays([rows(1)])
+    variant, _ = module._variants.for_call([rows(1)], {})
     assert variant is not module and variant._body._spares is module._body._spares
     assert len(module._body._spares) == 1
 

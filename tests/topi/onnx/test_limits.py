@@ -8,7 +8,6 @@ import topi
 from tests.topi.onnx.building import graph, model, node, typed
 from tests.topi.onnx.evaluating import result
 from topi.onnx import InferenceError, MissingKernelError, ModelError, importer, load
-from topi.onnx.staging import DynamicGraph
 
 X = typed("x", [4])
 ONE = numpy_helper.from_array(np.array([1]))
@@ -58,7 +57,7 @@ def test_a_shape_that_is_costly_to_work_out_waits_for_the_call():
         loaded = load(
             model([*nodes, node("Tile", ["x", "s30"], ["y"])], [typed("x", ["a"])], n=[400_000_000])
         )
-        assert isinstance(loaded, DynamicGraph)
+        assert loaded.produced
 
 
 def test_work_on_a_few_constants_is_not_all_done_while_compiling():
@@ -70,7 +69,7 @@ def test_work_on_a_few_constants_is_not_all_done_while_compiling():
     assert any("conv2d" in choice.operator for choice in module.report().choices)
 
 
-def test_nested_loops_expand_in_proportion_to_the_file(monkeypatch):
+def test_nested_loops_are_converted_once(monkeypatch):
     monkeypatch.setattr(importer, "FREE_NODES", 0)
     nodes, carried = [], "v0"
     for depth in range(4):
@@ -78,8 +77,7 @@ def test_nested_loops_expand_in_proportion_to_the_file(monkeypatch):
         body = graph(nodes, inputs, [f"c{depth}", carried])
         carried = f"w{depth}"
         nodes = [node("Loop", ["n", "", f"v{depth + 1}"], [carried], body=body)]
-    with pytest.raises(ModelError, match="more than 2,048 nodes"):
-        load(model(nodes, [typed("v4", [4])], [carried], n=512))
+    assert str(load(model(nodes, [typed("v4", [4])], [carried], n=512))).count(" = loop(") == 4
 
 
 def test_sparse_tensors_are_limited_together():

@@ -8,7 +8,6 @@ import pytest
 from onnx import helper
 
 import topi
-from targets import UnsupportedError
 from tests.topi.onnx.building import graph, model, node, typed
 from topi.cli import main
 from topi.onnx import MissingKernelError, ModelError, backend, load
@@ -86,8 +85,9 @@ def test_a_condition_may_depend_on_data(target, x, tmp_path):
     assert module.report().kernels
     with pytest.raises(topi.ShapeError):
         module(x.T)
-    with pytest.raises(UnsupportedError, match="'choice' depends on data"):
+    if target.kind.name != "reference":
         module.save(tmp_path / "m.topi")
+        assert np.array_equal(topi.load(tmp_path / "m.topi")(-x), np.concat([-x, -x]) + 66)
 
 
 def test_an_input_may_give_a_shape_or_have_no_rank(x):

@@ -45,12 +45,12 @@ def test_a_suppressed_box_suppresses_no_other():
     assert run("NonMaxSuppression", boxes, scores)[0].shape == (0, 3)
 
 
-def test_many_counts_cost_few_compiles():
+def test_one_program_serves_every_count():
     text = '<ir_version: 10, opset_import: ["": 21]> g (bool[40] x) => (int64[1, n] y) { y = NonZero(x) }'
     module = topi.compile(topi.onnx.load(onnx.parser.parse_model(text)), "reference")
     for count in range(40):
         assert np.asarray(module(np.arange(40) < count)).tolist() == [list(range(count))]
-    assert len(module._body.stages.jitted.plans()) <= 5
+    assert not module._variants.hints
 
 
 def test_weights_of_n_grams_follow_the_pool():

@@ -7,7 +7,6 @@ import pytest
 
 import topi
 from genericfunc import ArgumentError
-from targets.errors import UnsupportedError
 from tests.topi.onnx.building import model, node, typed
 from topi.onnx import load
 
@@ -38,17 +37,18 @@ def test_an_initializer_that_is_not_passed_is_folded_and_a_copy_keeps_it_so():
         pickle.loads(pickle.dumps(module))(X, w=W)
 
 
-def test_a_model_in_stages_takes_its_initializers_too():
+def test_a_model_with_sizes_from_data_takes_its_initializers_too():
     nodes = [node("Mul", ["x", "k"], ["h"]), node("NonZero", ["h"], ["y"])]
     proto = model(nodes, [typed("x", [2]), typed("k", [2])], k=np.float32([1, 0]))
     module = topi.compile(load(proto), "reference")
     assert (module(X[0]).tolist(), module(X[0], k=np.float32([0, 1])).tolist()) == ([[0]], [[1]])
 
 
-def test_a_model_in_stages_is_not_said_to_agree_on_two_targets():
+def test_two_targets_are_compared_past_a_size_from_data():
     loaded = load(model([node("NonZero", ["x"], ["y"])], [typed("x", [2])]))
-    with pytest.raises(UnsupportedError, match="no nodes to compare"):
-        topi.graph.first_difference(loaded, "cpu", "reference", X[0])
+    assert topi.graph.first_difference(loaded, "cpu", "reference", X[0]) is None
+    with topi.subtract.scoped("cpu", lambda a, b: topi.add(a, b)):
+        assert topi.graph.first_difference(loaded, "cpu", "reference", X[0]).node.operator is topi.subtract
 
 
 def test_a_users_converter_takes_the_branch_for_the_real_size():

@@ -111,20 +111,23 @@ RECORDED = [
     accumulates, has_two_names, keeps_its_dtype, writes_to_a_view_of_a_temporary, takes_a_view_afterwards,
     replaces_scalars, changes_copies,
 ]  # fmt: skip
-REFUSED = [
-    has_an_older_view, writes_through_a_view, changes_its_argument, changes_a_view_of_its_argument,
-    accumulates_in_numpy,
-]  # fmt: skip
+WITHOUT_GRADIENT = [
+    has_an_older_view,
+    writes_through_a_view,
+    changes_its_argument,
+    changes_a_view_of_its_argument,
+]
+REFUSED = [accumulates_in_numpy]
 
 
-@pytest.mark.parametrize("function", RECORDED + REFUSED)
+@pytest.mark.parametrize("function", RECORDED + WITHOUT_GRADIENT + REFUSED)
 def test_under_jit_augmented_assignment_gives_numpys_result(function):
     jitted = topi.jit(function)
     for _ in range(2):
         ours, numpys = X.copy(), X.copy()
         np.testing.assert_array_equal(jitted(ours), np.asarray(function(numpys)), strict=True)
         assert np.array_equal(ours, numpys)
-    assert bool(jitted.reports()) == (function in RECORDED)
+    assert bool(jitted.reports()) == (function not in REFUSED)
 
 
 @pytest.mark.parametrize("function", RECORDED)
@@ -139,10 +142,14 @@ def test_a_graph_and_a_gradient_follow_augmented_assignment(function):
         np.testing.assert_allclose(gradient(x), slopes, 1e-3)
 
 
-@pytest.mark.parametrize("function", REFUSED)
+@pytest.mark.parametrize("function", WITHOUT_GRADIENT + REFUSED)
 def test_a_write_that_cannot_be_recorded_is_refused_with_its_line(function):
     gradient = topi.grad(lambda x: topi.sum(function(x)))
-    for refuse in (functools.partial(topi.capture, function), gradient, topi.jit(gradient)):
+    for refuse in (
+        gradient,
+        topi.jit(gradient),
+        *[functools.partial(topi.capture, function)] * (function in REFUSED),
+    ):
         with pytest.raises(topi.CaptureError, match=r"test_writing.py, line \d+"):
             refuse(X.copy())
 

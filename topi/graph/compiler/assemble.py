@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent import futures
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -13,72 +12,46 @@ import numpy.typing as npt
 
 from genericfunc import ArgumentError, Target
 from schedules import schedule_injective, te
-from schedules.ir.expr import ZERO
+from schedules.ir.expr import ZERO, Expr, Var
 from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.te.declaration import copy_of
-from schedules.te.tensor import dense_strides, redeclared
-from targets.codegen.processes import Batch
-from targets.cpu import hardware
+from schedules.te.tensor import Size, dense_strides, plain, redeclared
 from targets.errors import NoCompilerError, UnsupportedError
 from targets.reference.evaluator import evaluate
 from targets.runtime.executable import Executable, executable_of
-from targets.runtime.host import has_room
 from topi.dispatch import layouts
 from topi.dispatch.choices import Choice, choice_of
 from topi.dispatch.implementations import defined
 from topi.dispatch.kernels import CompiledKernel
+from topi.graph.compiler.donation import unless_carried
 from topi.graph.compiler.kernels import FusedGroup
-from topi.graph.compiler.placement import Placement
+from topi.graph.compiler.placement import Placement, box_of, direct_writes, is_same_place
+from topi.graph.compiler.pool import CompilePool
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Node, Value, key_of, variables_of
 from topi.graph.runtime.delegates import SubgraphDelegate
-from topi.graph.runtime.program import ArrayStorage, Compute, Delegated, Operand, Port, ProgramStep, home_of
+from topi.graph.runtime.program import (
+    COPY,
+    ArrayStorage,
+    Carry,
+    Compute,
+    Delegated,
+    Operand,
+    Port,
+    ProgramStep,
+    all_steps,
+    home_of,
+)
 from topi.graph.runtime.transfers import copy_steps, twin
 from topi.graph.transforms import module_knobs
 from topi.graph.transforms.binding import binding_of
 from topi.graph.transforms.compounds import calls_of
+from topi.graph.transforms.concats import growing_concats
+from topi.ops.assignment import assign
+from topi.ops.stages import replaced
 
-_THREAD_BYTES = 32 << 20
-
-
-class CompilePool(contextlib.AbstractContextManager["CompilePool"]):
-    """Builds each distinct kernel once. The compiler's own work goes on in other threads."""
-
-    def __init__(self) -> None:
-        self._compilers = Batch()
-        self._threads: futures.Executor | None = None
-        self._kernels: dict[Hashable, tuple[CompiledKernel | str, FusedGroup]] = {}
-        self._binaries: dict[Executable, futures.Future[bytes]] = {}
-
-    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
-        if failure:
-            self._compilers.stop()
-        # Once the stopped threads are back, their temporary files are gone. An idle one that lingered
-        # would make the next trace take it for one of the program's.
-        is_idle = all(future.done() for future in self._binaries.values())
-        if self._threads is not None:
-            self._threads.shutdown(wait=bool(failure) or is_idle, cancel_futures=True)
-
-    def kernel(self, group: FusedGroup) -> CompiledKernel | str:
-        """The kernel, or why the target cannot have it."""
-        if (key := group.key) not in self._kernels:
-            try:
-                self.start((kernel := group.kernel()).executable)
-                self._kernels[key] = kernel, group
-            except (UnsupportedError, NoCompilerError) as error:
-                self._kernels[key] = str(error), group
-        return self._kernels[key][0]
-
-    def start(self, executable: Executable) -> None:
-        if has_room(_THREAD_BYTES):  # Python waits for ever for a thread that has no memory to begin.
-            with contextlib.suppress(RuntimeError):  # No more threads are allowed, or the main one has ended.
-                cores, join = hardware.usable_cores(), self._compilers.join
-                self._threads = self._threads or futures.ThreadPoolExecutor(cores, initializer=join)
-                self._binaries[executable] = self._threads.submit(executable.binary)
-
-    def binary(self, executable: Executable) -> bytes:
-        return self._binaries[executable].result() if executable in self._binaries else executable.binary()
+AddControl = Callable[[Node, Sequence[Operand], Target], Sequence[Operand]]
 
 
 class Assembler:
@@ -88,6 +61,15 @@ class Assembler:
         """The number that new steps get."""
         self.steps: list[ProgramStep] = []
         self.choices: list[Choice] = []
+        self.carries: list[Carry] = []
+        self.transient: set[ArrayStorage] = set()
+        """The states of loops. Their memory changes from trip to trip, so it cannot be the caller's."""
+        self._depth = 0
+        self._growing: dict[ArrayStorage, Carry] = {}
+        self._capacities: dict[Expr, Var] = {}
+        self._copiers: dict[Hashable, tuple[Executable, object]] = {}
+        self._boxes: dict[Node, Operand] = {}
+        """For each assignment that has begun, where its value goes."""
         self.failures: dict[tuple[str, Target], str] = {}
         self._names: dict[ProgramStep, tuple[str, ...]] = {}
         self._whole = {
@@ -101,21 +83,37 @@ class Assembler:
             for value, (storage, _, strides) in self._whole.items()
         }
 
-    def add(self, given: Graph, passed: Graph, tick: Callable[[], object]) -> None:
+    def add(self, given: Graph, passed: Graph, tick: Callable[[], object], add_control: AddControl) -> None:
         """Adds a partition for the current target, which is `given` before its passes and `passed` after them."""
         target = Target.current(allow_none=False)
         used = (value for value in passed.inputs if passed.readers[value] or value in passed.output_set)
-        operands = {value: self._brought(self._whole[value], home_of(target)) for value in used}
-        placement = Placement(passed, functools.partial(_fresh, passed, target))
+        operands = {value: self.brought(self._whole[value], home_of(target)) for value in used}
+        growing = growing_concats(passed) if target == self._target and given.name == self._graph.name else {}
+        roomy = {node.outputs[0]: axis for node, axis in growing.items()}
+
+        def fresh(value: Value) -> Operand:
+            return (
+                self._with_room(value, roomy[value], target)
+                if value in roomy
+                else _fresh(passed, target, value)
+            )
+
+        placement, writes = Placement(passed, fresh, growing), direct_writes(passed)
         for node in passed.nodes:
-            if node in placement.parts:
-                self._join(node, placement, operands, target)
-            else:
+            if node.control:
+                inputs = [self._operand(value, operands, target) for value in node.inputs]
+                operands.update(zip(node.outputs, add_control(node, inputs, target), strict=False))
+            elif node in placement.parts:
+                self._join(node, placement, operands, target, growing.get(node))
+            elif node in writes and placement.written(node) is None:
+                self._add_into(node, writes[node], passed, operands, target)
+            elif node.operator is not assign or not self._add_assignment(node, operands, target):
                 self._add_node(node, passed, operands, placement.written(node), target)
             tick()
         for value, result in zip(given.outputs, passed.outputs, strict=True):
             found = self._operand(result, operands, target)
-            self._whole[value] = found if _is_whole(found, result) else self._copied(result, found, target)
+            is_kept = result in roomy or _is_whole(found, result) or self._depth
+            self._whole[value] = found if is_kept else self.copied(result, found, target)
 
     def add_delegated(self, given: Graph, passed: Graph, delegate: SubgraphDelegate) -> None:
         if not isinstance(compiled := delegate.compile(passed), bytes):
@@ -123,40 +121,77 @@ class Assembler:
             raise ArgumentError(f"{type(delegate).__name__}.compile must give bytes, not {kind}.")
         inputs = []
         for value in passed.inputs:
-            found = self._brought(self._whole[value], None)
-            inputs.append(found if found.strides is None else self._copied(value, found, Target("cpu")))
+            found = self.brought(self._whole[value], None)
+            inputs.append(found if found.strides is None else self.copied(value, found, Target("cpu")))
         outputs = [Operand(_storage(value, None)) for value in given.outputs]
         self._whole.update(zip(given.outputs, outputs, strict=True))
         name = " + ".join(dict.fromkeys(name for node in given.nodes for name in node.names))
         shapes = [tuple(map(convert, value.shape)) for value in (*passed.inputs, *given.outputs)]
         self.steps.append(Delegated(name, inputs, outputs, self.partition, delegate.target, compiled, shapes))
 
+    @contextlib.contextmanager
+    def block(self) -> Iterator[list[ProgramStep]]:
+        """Steps go to the list that this gives, for a branch or a loop to hold. What they make is unknown outside."""
+        outer = self.steps, self._whole, self._twins, self.partition
+        self.steps, self._whole, self._twins = [], dict(self._whole), dict(self._twins)
+        self._depth += 1
+        yield self.steps
+        self._depth -= 1
+        self.steps, self._whole, self._twins, self.partition = outer
+
+    def bind(self, inputs: Mapping[Value, Operand]) -> None:
+        """Says where the inputs of a body lie."""
+        self._whole.update(inputs)
+
+    def operand(self, value: Value, target: Target) -> Operand:
+        """Where an input or an output of a graph lies."""
+        return self._operand(value, self._whole, target)
+
+    def fresh(self, value: Value, target: Target) -> Operand:
+        return Operand(_storage(value, home_of(target)))
+
     def finish(self) -> dict[str, Port]:
-        """Waits for the binaries. Returns the outputs, each with memory of its own on the module's device."""
-        ports, taken, target = {}, {port.storage for port in self.inputs.values()}, self._target
-        for name, value in zip(self._graph.output_names, self._graph.outputs, strict=True):
-            found = self._brought(self._operand(value, self._whole, target), home_of(target))
-            if found.storage in taken or found.storage.data is not None or found.strides is not None:
-                found = self._copied(value, found, target)
+        """Returns the outputs, each with memory of its own on the module's device unless it is a changed input."""
+        graph, target, ports = self._graph, self._target, dict[str, Port]()
+        taken = {port.storage for port in self.inputs.values()} | self.transient
+        count, changed = len(graph.outputs) - len(graph.updates), [graph.inputs[at] for at in graph.updates]
+        for name, value in zip(graph.output_names[:count], graph.outputs, strict=False):
+            found = self.brought(self.operand(value, target), home_of(target))
+            if any(value is given for given in changed):
+                ports[name] = self.inputs[value.name]
+                continue
+            if found.storage in self._growing and found.storage not in taken:
+                self.carries.append(attrs.evolve(self._growing[found.storage], output=name))
+            elif found.storage in taken or found.storage.data is not None or found.strides is not None:
+                found = self.copied(value, found, target)
             taken.add(found.storage)
             ports[name] = Port(found.storage, tuple(map(convert, value.shape)))
-        for step in (step for step in self.steps if isinstance(step, Compute)):
+        for given, value in zip(changed, graph.outputs[count:], strict=True):
+            found, place = self.brought(self.operand(value, target), home_of(target)), self._whole[given]
+            if found.offset is ZERO and key_of(found.strides) == key_of(place.strides):
+                self.moved(given.name, found.storage, place.storage, target)
+            else:
+                self.copied(value, found, target, place)
+        return ports
+
+    def wait(self) -> None:
+        """For the binaries."""
+        for step in (step for step in all_steps(self.steps) if isinstance(step, Compute)):
             try:
                 self._pool.binary(step.executable)
             except UnsupportedError as error:
                 if step not in self._names:
                     raise
                 self.failures |= {(name, step.executable.target): str(error) for name in self._names[step]}
-        return ports
 
-    def _brought(self, operand: Operand, home: Target | None) -> Operand:
+    def brought(self, operand: Operand, home: Target | None) -> Operand:
         storage = operand.storage
         if storage.home == home:
             return operand
         if storage.data is not None:
             return operand._replace(storage=self._constant(storage.name, storage.data, home))
         if home is not None and storage.home is not None:
-            return self._brought(self._brought(operand, None), home)
+            return self.brought(self.brought(operand, None), home)
         if (storage, home) not in self._twins:
             self._twins[storage, home] = twin(storage, home)
             self.steps += copy_steps(storage, self._twins[storage, home], self.partition)
@@ -172,35 +207,131 @@ class Assembler:
             self._constants[id(data), home] = [_constant(name, data, home)], data
         return self._constants[id(data), home][0][0]
 
-    def _join(self, node: Node, placement: Placement, operands: dict[Value, Operand], target: Target) -> None:
+    def _with_room(self, value: Value, axis: int, target: Target) -> Operand:
+        """Memory in which an axis is as long as the caller says, so that the array can grow along it."""
+        capacity = self._capacities.setdefault(convert(value.shape[axis]), Var("capacity"))
+        roomy = Value(value.name, replaced(value.shape, axis, capacity), value.dtype)
+        return Operand(_storage(roomy, home_of(target)), ZERO, dense_strides(roomy.shape, range(value.ndim)))
+
+    def _join(
+        self,
+        node: Node,
+        placement: Placement,
+        operands: dict[Value, Operand],
+        target: Target,
+        growing: int | None,
+    ) -> None:
         """A concatenation, which copies just the parts that were not computed in their places."""
         binding, (whole,) = binding_of(node), node.outputs
         self.choices.append(
             choice_of(node.operator, target, binding.chosen, binding.scheduler, False, (), node.name)
         )
         for part, place in placement.missing(node):
-            self._copied(part, self._operand(part, operands, target), target, place)
+            self.copied(part, self._operand(part, operands, target), target, place)
+            if growing is not None and part is node.inputs[0]:
+                capacity = self._capacities[convert(whole.shape[growing])]
+                carry = self._growing[place.storage] = Carry(
+                    "", part.name, Var(f"carries {part.name}"), growing, capacity
+                )
+                self.steps[-1] = unless_carried(carry, self.steps[-1])
         operands[whole] = _plainly(whole, placement.places[whole])
 
-    def _add_node(
-        self, node: Node, graph: Graph, operands: dict[Value, Operand], place: Operand | None, target: Target
+    def _begin_assignment(self, node: Node, operands: dict[Value, Operand], target: Target) -> Operand | None:
+        """Copies the array, which mostly costs nothing in the end. None unless the elements lie at fixed steps."""
+        if node not in self._boxes:
+            base, (whole,) = self._operand(node.inputs[0], operands, target), node.outputs
+            is_reusable = _is_whole(base, whole) and all(
+                convert(step) is not ZERO for step in base.strides or ()
+            )
+            if (box := box_of(node, base.strides if is_reusable else None)) is None:
+                return None
+            if is_reusable:
+                operands[whole] = base._replace(
+                    storage=attrs.evolve(base.storage, name=whole.name, data=None)
+                )
+                self.moved(whole.name, base.storage, operands[whole].storage, target)
+            else:
+                operands[whole] = self.copied(whole, base, target)
+            self._boxes[node] = Operand(operands[whole].storage, box.offset, box.strides)
+        return self._boxes[node]
+
+    def _add_assignment(self, node: Node, operands: dict[Value, Operand], target: Target) -> bool:
+        if (box := self._begin_assignment(node, operands, target)) is None:
+            return False
+        found = self._operand(value := node.inputs[1], operands, target)
+        if found.storage is not box.storage:
+            self.copied(value, found, target, box)
+        return True
+
+    def _add_into(
+        self, node: Node, assignment: Node, graph: Graph, operands: dict[Value, Operand], target: Target
     ) -> None:
+        """Computes a value straight into the array that it is assigned to, if it reads no other elements of that."""
+        old = self._operand(assignment.inputs[0], operands, target)
+        read = [
+            value
+            for value in node.inputs
+            if value.constant is None and operands[value].storage is old.storage
+        ]
+        box = box_of(assignment, old.strides) if _is_whole(old, assignment.outputs[0]) else None
+        place = box and Operand(old.storage, box.offset, box.strides)
+        if place and all(is_same_place(_spelled_out(value, operands[value]), place) for value in read):
+            group, inputs = self._group(node, graph, operands, place, target)
+            if (
+                not isinstance(kernel := self._pool.kernel(group), str)
+                and not kernel.executable.program.faults
+            ):
+                safe = {inputs[kernel.used[at]] for at in kernel.in_place if at < len(kernel.used)}
+                if safe.issuperset(read) and (new := self._begin_assignment(assignment, operands, target)):
+                    moved = operands | {
+                        value: operands[value]._replace(storage=new.storage) for value in read
+                    }
+                    self._add_node(node, graph, moved, new, target, may_overwrite=False)
+                    operands[node.outputs[0]] = new
+                    return
+        self._add_node(node, graph, operands, None, target)
+
+    def _group(
+        self,
+        node: Node,
+        graph: Graph,
+        operands: Mapping[Value, Operand],
+        place: Operand | None,
+        target: Target,
+    ) -> tuple[FusedGroup, list[Value]]:
+        """What a node's kernel is made from, and the inputs of that."""
         calls = [(member, binding_of(member)) for member in calls_of(node)]
+        inside = {value for member, _ in calls for value in member.outputs}
+        arguments = dict.fromkeys(value for member, _ in calls for value in member.inputs)
+        inputs = [value for value in arguments if value not in inside]
+        strides = {value: operands[value].strides if value.constant is None else None for value in inputs}
+        orders = {value: graph.orders[value] for value in inside if value in graph.orders}
+        group = FusedGroup(calls, strides, orders, target, written=place and place.strides)
+        knobs = module_knobs.current.get()
+        return group if knobs is None else attrs.evolve(
+            group, tuned=knobs.wanted.get(group.scope, {})
+        ), inputs
+
+    def _add_node(
+        self,
+        node: Node,
+        graph: Graph,
+        operands: dict[Value, Operand],
+        place: Operand | None,
+        target: Target,
+        *,
+        may_overwrite: bool = True,
+    ) -> None:
+        group, inputs = self._group(node, graph, operands, place, target)
+        calls, knobs = group.calls, module_knobs.current.get()
         for member, binding in calls:
             chosen = binding.chosen, binding.scheduler, binding.record is not None, binding.inner
             self.choices.append(choice_of(member.operator, target, *chosen, member.name))
         if len(calls) == 1 and calls[0][1].is_view and self._add_view(node, operands, target):
             return
         inside = {value for member, _ in calls for value in member.outputs}
-        arguments = dict.fromkeys(value for member, _ in calls for value in member.inputs)
-        inputs = [value for value in arguments if value not in inside]
-        strides = {value: operands[value].strides if value.constant is None else None for value in inputs}
-        orders = {value: graph.orders[value] for value in inside if value in graph.orders}
         for value in node.outputs:
             operands[value] = _plainly(value, place or _fresh(graph, target, value))
-        group = FusedGroup(calls, strides, orders, target, written=place and place.strides)
-        knobs = module_knobs.current.get()
-        group = group if knobs is None else attrs.evolve(group, tuned=knobs.wanted.get(group.scope, {}))
         if isinstance(kernel := self._pool.kernel(group), str):
             return self._blame(group, kernel)
         if knobs is not None:
@@ -220,7 +351,14 @@ class Assembler:
         refused = (*kernel.refused, *(why for value, why in graph.refused.items() if value in inside))
         common = node.name, read, [operands[value] for value in node.outputs], self.partition
         self.steps.append(
-            Compute(*common, node.operator.name, kernel.executable, kernel.in_place, plan, refused)
+            Compute(
+                *common,
+                node.operator.name,
+                kernel.executable,
+                kernel.in_place if may_overwrite else frozenset(),
+                plan,
+                refused,
+            )
         )
         self._names[self.steps[-1]] = node.names
 
@@ -262,21 +400,37 @@ class Assembler:
         for node in guilty or [node for node, _ in group.calls]:
             self.failures |= {(name, group.target): reason for name in node.names}
 
-    def _copied(
-        self, value: Value, operand: Operand, target: Target, place: Operand | None = None
-    ) -> Operand:
-        source = te.placeholder(value.shape, value.dtype, "source", strides=operand.strides)
+    def dense(self, value: Value, operand: Operand, target: Target) -> Operand:
+        return operand if operand.strides is None else self.copied(value, operand, target)
+
+    def copied(self, value: Value, operand: Operand, target: Target, place: Operand | None = None) -> Operand:
         made = place or Operand(_storage(value, home_of(target)))
-        (copy,) = redeclared(copy_of(source, "copy").op, strides=made.strides)
-        try:
-            with target:
-                executable = executable_of(schedule_injective(copy), [source, copy], target, "copy")
-        except NoCompilerError:
-            return self._copied(value, operand, Target("reference"), place)
-        self._pool.start(executable)
-        name = f"a copy of {value.name}"
-        self.steps.append(Compute(name, [operand], [made], self.partition, "copy", executable))
+        executable = self._copier(value, operand.strides, made.strides, target)
+        self.steps.append(
+            Compute(f"a copy of {value.name}", [operand], [made], self.partition, COPY, executable)
+        )
         return made
+
+    def moved(self, name: str, source: ArrayStorage, destination: ArrayStorage, target: Target) -> None:
+        """Fills one storage from another. If that is not needed again, it gives up its memory and nothing is copied."""
+        flat = Value(name, [plain(convert(math.prod(destination.shape)))], destination.dtype)
+        common = f"a copy of {name}", [Operand(source)], [Operand(destination)], self.partition
+        self.steps.append(Compute(*common, COPY, self._copier(flat, None, None, target), frozenset([0])))
+
+    def _copier(
+        self, value: Value, old: Sequence[Size] | None, new: Sequence[Size] | None, target: Target
+    ) -> Executable:
+        if (key := (value.dtype, key_of(value.shape), key_of(old), key_of(new), target)) not in self._copiers:
+            source = te.placeholder(value.shape, value.dtype, "source", strides=old)
+            (copy,) = redeclared(copy_of(source, "copy").op, strides=new)
+            try:
+                with target:
+                    executable = executable_of(schedule_injective(copy), [source, copy], target, "copy")
+            except NoCompilerError:
+                return self._copier(value, old, new, Target("reference"))
+            self._pool.start(executable)
+            self._copiers[key] = executable, copy
+        return self._copiers[key][0]
 
 
 def _storage(value: Value, home: Target | None) -> ArrayStorage:
@@ -293,6 +447,10 @@ def _plainly(value: Value, operand: Operand) -> Operand:
     return operand._replace(strides=None) if layouts.is_row_major(value.shape, operand.strides) else operand
 
 
+def _spelled_out(value: Value, operand: Operand) -> Operand:
+    return operand._replace(strides=operand.strides or dense_strides(value.shape, range(value.ndim)))
+
+
 def _constant(name: str, data: npt.NDArray[Any], home: Target | None) -> ArrayStorage:
     data = np.require(data, requirements=["C", "A"])
     return ArrayStorage(name, home, tuple(map(convert, data.shape)), data.dtype, data)
@@ -300,4 +458,4 @@ def _constant(name: str, data: npt.NDArray[Any], home: Target | None) -> ArraySt
 
 def _is_whole(operand: Operand, value: Value) -> bool:
     sizes = [Polynomial.of(convert(math.prod(array.shape))) for array in (operand.storage, value)]
-    return operand.strides is None and operand.offset is ZERO and sizes[0] == sizes[1]
+    return operand.offset is ZERO and sizes[0] == sizes[1]

@@ -33,7 +33,7 @@ from topi.graph.ir.capture import record, signature_of
 from topi.graph.ir.nodes import bind_sizes, tracing_once
 from topi.graph.ir.trace import input_value, order_of
 from topi.graph.runtime.engine import Engine
-from topi.graph.runtime.plan import ExecutionPlan
+from topi.graph.runtime.plan import sample_plan
 from topi.graph.runtime.report import ModuleReport, report_of
 from topi.graph.runtime.scratch import ScratchMemory
 from topi.state import tracking
@@ -53,14 +53,13 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
 
     It is captured for each new kind of call, with symbols for the sizes and numbers that have varied. What it
     finds in closures, globals and attributes is followed: an array there is read at each call. A function that
-    changes any of that, or one of its arguments, runs unfused.
+    changes any of that runs unfused. It may assign to the elements of its arguments, as in NumPy.
     """
     return Jitted(function)
 
 
 class Jitted:
-    def __init__(self, function: Callable[..., Any], options: CompileOptions | None = None) -> None:
-        self._options = options
+    def __init__(self, function: Callable[..., Any]) -> None:
         self._first_calls = weakref.WeakKeyDictionary[Engine, dict[Var, Any]]()
         self._function, self._signature = function, signature_of(function)
         self._tables: dict[Hashable, Callable[..., Any]] = {}
@@ -81,13 +80,10 @@ class Jitted:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
-    def plans(self) -> list[ExecutionPlan]:
-        """A plan of each variant, for the call that it was compiled in."""
-        engines = [reference() for reference in self._first_calls.keyrefs()]
-        return [ExecutionPlan(engine.program, self._first_calls[engine]) for engine in engines if engine]
-
     def reports(self) -> list[ModuleReport]:
-        return list(map(report_of, self.plans()))
+        """A report of each variant, for the call that it was compiled in."""
+        engines = filter(None, [reference() for reference in self._first_calls.keyrefs()])
+        return [report_of(sample_plan(engine.program, self._first_calls[engine])) for engine in engines]
 
     def __reduce__(self) -> Any:
         return reduced(self, jit, self._function)
@@ -109,7 +105,9 @@ class Jitted:
                 tracing.record(choice.call)  # type: ignore[arg-type]
         try:
             outputs = engine.outputs([*arguments.arrays, *_beside(arguments, outside)], values)
-        except UnsupportedError:  # A hand-written kernel refused its arrays, and eager calls can fall back.
+        except (
+            UnsupportedError
+        ):  # A hand-written kernel refused its arrays, or a changed one overlaps another.
             return self._function(*args, **kwargs)
         result = returned.rebuilt(outputs)[0][0]
         return bind_sizes(result, values) if returned.has_symbols else result
@@ -130,7 +128,11 @@ class Jitted:
             return None
         arrays = [*arguments.arrays, *outside]
         launch = engine.launch(arrays, list(range(len(arrays))), values)
-        return launch if guard is None or arguments.objects else guarded(launch, [GuardCheck(guard, numbers)])
+        return (
+            launch
+            if guard is None or arguments.objects or launch is NotImplemented
+            else guarded(launch, [GuardCheck(guard, numbers)])
+        )
 
     def _variant(self, arguments: Arguments) -> Served[_Variant | None]:
         views, target = arguments.views, scope.entered_target()
@@ -157,9 +159,8 @@ class Jitted:
                 logging.getLogger(__name__).info("%r runs unfused. %s", self._function, error)
                 watch.undo()
                 return None
-            options = self._options or CompileOptions(target)
-            program, fallbacks = program_of(graph, options)
-            return _Variant(Engine(program, options.delegates, self._spares), returned, fallbacks)
+            program, fallbacks = program_of(graph, CompileOptions(target))
+            return _Variant(Engine(program, (), self._spares), returned, fallbacks)
 
         served = self._variants.get((scope.choices(), target, orders), slots, make)
         if served.made is not None:

@@ -67,7 +67,8 @@ class Placement:
 
     def subgraphs(self, graph: Graph) -> list[PlacedGraph]:
         """The partitions, in an order in which they can run."""
-        self.reasons = {}
+        for node in graph.nodes:
+            self.reasons.pop(node.name, None)
         self._places = places = {node: self._place(node, self.delegates) for node in graph.nodes}
         for delegate in () if self._split else self.delegates:
             if left := next((node for node in graph.nodes if places[node] is not delegate), None):
@@ -99,6 +100,8 @@ class Placement:
         return not self._split or any(map(self._pin, piece))
 
     def _place(self, node: Node, delegates: Sequence[Delegate]) -> Delegate:
+        if node.control:  # The nodes of its bodies are placed in their turn.
+            return self.main
         pinned = self._pin(node)
         for place in (*delegates, self.main, *self.fallbacks):
             is_kept_off = place in delegates and pinned not in (None, place)
@@ -151,9 +154,12 @@ class Placement:
 
 
 def _selected(graph: Graph, selector: Selector) -> list[str]:
-    names = [name for node in graph.nodes for name in node.names]
+    nodes = list(graph.nodes)
+    for node in nodes:
+        nodes += [inner for body in node.bodies for inner in body.nodes]
+    names = [name for node in nodes for name in node.names]
     if isinstance(selector, Operator):
-        return [name for node in graph.nodes if node.operator is selector for name in node.names]
+        return [name for node in nodes if node.operator is selector for name in node.names]
     if selector not in names:
         raise UnknownNameError(f"{graph.name} has no node named {selector!r}. {close_names(selector, names)}")
     return [selector]
@@ -163,14 +169,20 @@ def _phases(graph: Graph, places: Mapping[Node, Delegate], order: Sequence[Deleg
     """Each place in turn runs all that it can. So two phases of a delegate are apart only if one must wait."""
     phase_of: dict[Node, int] = {}
     phases: list[list[Node]] = []
-    waits = {node: len({*map(graph.writers.get, node.inputs)} - {None}) for node in graph.nodes}
+    followers: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
+    waits, producer = {}, None
+    for node in graph.nodes:  # Any node may use the sizes that were produced before it.
+        waits[node] = len(earlier := [*filter(None, {*map(graph.writers.get, node.inputs), producer})])
+        for other in earlier:
+            followers[other].append(node)
+        producer = node if node.control and node.control.sizes else producer
     ready = {
         place: [node for node in graph.nodes if places[node] is place and not waits[node]] for place in order
     }
     while queue := next(filter(None, ready.values()), None):
         while queue:
             phase_of[node := queue.pop()] = len(phases)
-            for reader in {reader for value in node.outputs for reader in graph.readers[value]}:
+            for reader in followers[node]:
                 waits[reader] -= 1
                 if not waits[reader]:
                     ready[places[reader]].append(reader)
@@ -209,7 +221,9 @@ def _edges(graph: Graph, nodes: Sequence[Node]) -> tuple[list[Value], list[Value
 def _subgraph(graph: Graph, nodes: Sequence[Node], number: int) -> Graph:
     inputs, outputs = _edges(graph, nodes)
     names = tuple(value.name for value in outputs)
-    return Graph(f"{graph.name}.{number}", tuple(inputs), tuple(nodes), tuple(outputs), names)
+    return Graph(
+        f"{graph.name}.{number}", tuple(inputs), tuple(nodes), tuple(outputs), names, sizes=graph.variables
+    )
 
 
 def _nbytes(value: Value) -> int:

@@ -5,12 +5,14 @@ import itertools
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+import attrs
 import numpy as np
 
 from genericfunc import InvalidValueError
+from schedules.ir.expr import Var
 from targets.codegen.names import Identifiers
 from targets.errors import UnsupportedError
 from topi.core.files import checked_path
@@ -18,9 +20,10 @@ from topi.dispatch.fallback import callers_frame
 from topi.dispatch.kinds import is_compiled_to_c
 from topi.errors import ModuleFileError
 from topi.graph.export import atomic_folder
+from topi.graph.export.c_sized import SizedModule, SizedSources
 from topi.graph.export.c_source import CSources
 from topi.graph.export.save import refuse_externs
-from topi.graph.runtime.plan import ExecutionPlan
+from topi.graph.runtime.plan import sample_plan
 from topi.graph.runtime.program import Compute, Delegated, ExecutionProgram
 
 _OWNER = re.compile(r"(\w+)_(module\.[ch]|kernels\d+\.c|weights\.c|example\.c)")
@@ -30,19 +33,40 @@ _INCLUDED = re.compile(rb'^#include "(\w+)_module\.h"$', re.MULTILINE)
 _NAMELESS = "<lambda>"
 
 
-def export(plan: ExecutionPlan, folder: str | os.PathLike[str], name: str | None = None) -> None:
-    """Replaces this module's earlier export in `folder`, all at once, and leaves other modules as they are."""
-    program = plan.program
+def export(
+    program: ExecutionProgram,
+    values: Mapping[Var, int],
+    arguments: Sequence[Var],
+    folder: str | os.PathLike[str],
+    name: str | None,
+) -> None:
+    """Replaces this module's earlier export in `folder`, all at once, and leaves other modules as they are.
+
+    `values` are sizes that the program takes. Those among `arguments` serve only the example.
+    """
+    # C has the array already, if a result is one of the inputs.
+    outputs = enumerate(program.outputs.items(), len(program.inputs))
+    program = attrs.evolve(
+        program, outputs=dict(named for at, named in outputs if at not in program.returned_inputs)
+    )
     _refuse_all_but_c(program)
     if name is not None and not (isinstance(name, str) and _IDENTIFIER.fullmatch(name)):
         raise InvalidValueError(
             f"The C's name is a letter and up to 63 letters, digits and '_', not {name!r}."
         )
     home, origin = Path(os.path.realpath(checked_path(folder))), _origin(program)
+    plan = sample_plan(program, values)
+    sized = SizedModule(
+        program, {size: value for size, value in values.items() if size not in set(arguments)}, arguments
+    )
+    is_sized = bool(arguments) or not program.is_straight
     try:
         with atomic_folder.held(home):
             prefix = name or _free_prefix(program, home, origin)
-            atomic_folder.change(home, _changes(plan, home, prefix, origin), f"{prefix}_module.h")
+            sources = (
+                SizedSources(sized, plan, prefix, origin) if is_sized else CSources(plan, prefix, origin)
+            )
+            atomic_folder.change(home, _changes(sources, home, prefix), f"{prefix}_module.h")
     except OSError as error:
         raise ModuleFileError(f"The folder {folder} cannot be written: {error.strerror or error}.") from error
 
@@ -55,7 +79,7 @@ def _origin(program: ExecutionProgram) -> str:
     ports = [*program.inputs, *program.outputs], [port.dtype.name for port in program.ports]
     digest = hashlib.sha256(ascii((program.name, nodes, ports)).encode())
     if program.name == _NAMELESS:
-        for step in (step for step in program.steps if isinstance(step, Compute)):
+        for step in (step for step in program.all_steps if isinstance(step, Compute)):
             digest.update(ascii(step.executable.source).encode())
         for data in (storage.data for storage in program.storages if storage.data is not None):
             digest.update(data.reshape(-1).view(np.uint8).data)
@@ -91,7 +115,7 @@ def _free_prefix(program: ExecutionProgram, home: Path, origin: str) -> str:
     return prefix
 
 
-def _changes(plan: ExecutionPlan, home: Path, prefix: str, origin: str) -> atomic_folder.Changes:
+def _changes(sources: CSources, home: Path, prefix: str) -> atomic_folder.Changes:
     present = {file.name for file in home.iterdir()}
     owners = {name: found[1] for name in present if (found := _OWNER.fullmatch(name))}
     modules = {owner for owner in owners.values() if f"{owner}_module.c" in present}
@@ -113,7 +137,7 @@ def _changes(plan: ExecutionPlan, home: Path, prefix: str, origin: str) -> atomi
         for other in sorted(modules - {prefix})
         if f"{other}_example.c" in owners
     }
-    files = CSources(plan, prefix, origin).files(others) | kept
+    files = sources.files(others) | kept
     if taken := [name for name in files if os.path.lexists(home / name) and not _is_sealed(home / name)]:
         raise ModuleFileError(
             f"Exporting would replace {', '.join(taken)} in {home}, which no export wrote, or which changed "
@@ -126,8 +150,8 @@ def _changes(plan: ExecutionPlan, home: Path, prefix: str, origin: str) -> atomi
 
 
 def _refuse_all_but_c(program: ExecutionProgram) -> None:
-    refuse_externs(program.steps, "exported as C")
-    for step in program.steps:
+    refuse_externs(program.all_steps, "exported as C")
+    for step in program.all_steps:
         if isinstance(step, Delegated):
             where = f"is a subgraph that the delegate '{step.target}' compiled"
         elif isinstance(step, Compute) and not is_compiled_to_c(step.executable.target):

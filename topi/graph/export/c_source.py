@@ -22,6 +22,7 @@ from targets.cpu.toolchain import CCompiler, is_zig
 from targets.runtime.executable import Executable, Launch
 from targets.runtime.host import ALIGNMENT
 from topi.graph.export import cpu_features
+from topi.graph.export.c_text import c_type, comment, encoded, literal
 from topi.graph.ir.nodes import type_text
 from topi.graph.runtime.plan import ArrayLocation, ExecutionPlan, ScratchRegion
 from topi.graph.runtime.program import ArrayStorage, Compute
@@ -29,13 +30,6 @@ from topi.graph.runtime.program import ArrayStorage, Compute
 _SAMPLES = 7
 _LINE_BYTES, _CHUNK_BYTES = 256, 1 << 20
 _OCTAL = np.array([b"\\%03o" % byte for byte in range(256)], "S4")
-_TYPES = {
-    **dict.fromkeys(("bool", *dtypes.NARROW), "uint8_t"),
-    "float16": "uint16_t",
-    "bfloat16": "uint16_t",
-    "float32": "float",
-    "float64": "double",
-}
 _PLAIN_FLAGS = ("-O2", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing")
 _GCC_ONLY = "no-tree-loop-if-convert"
 # All but those that say how code is called or tuned.
@@ -84,11 +78,11 @@ class CSources:
         for at, (name, unit) in enumerate(self._units.values()):
             texts[f"{name}.c"] = _unit(name, unit, "" if at else check)
         texts["pool.c"] = POOL_SOURCE.read_text(encoding="utf-8")
-        files: dict[str, Iterable[bytes]] = {name: [_encoded(text)] for name, text in texts.items()}
+        files: dict[str, Iterable[bytes]] = {name: [encoded(text)] for name, text in texts.items()}
         if self._weights:
             files[f"{prefix}_weights.c"] = _embedded(self._weights)
         objects = [f"{name[:-2]}.o" for name in files if name.endswith(".c")]
-        files["example.c"] = [_encoded(self._example())]
+        files["example.c"] = [encoded(self._example())]
         files["Makefile"] = [os.fsencode(self._makefile(objects, others))]
         return files
 
@@ -98,10 +92,29 @@ class CSources:
 
     def _parameters(self, names: Sequence[str]) -> str:
         declared = [
-            f"{'const ' * (at < self._count)}{_TYPES.get(spec.dtype.name, f'{spec.dtype.name}_t')} *{name}"
+            f"{'const ' * self._is_read_only(at)}{c_type(spec.dtype)} *{name}"
             for at, (name, spec) in enumerate(zip(names, self._plan.specs, strict=True))
         ]
         return ", ".join([*declared, "void *arena"])
+
+    def _is_read_only(self, at: int) -> bool:
+        return at < self._count and at not in self._plan.program.written_inputs
+
+    def _is_late(self, at: int) -> bool:
+        """Whether the shape of this array depends on data."""
+        return False
+
+    def _described(self, at: int, name: str, label: str, typed: str) -> str:
+        role = "input" if self._is_read_only(at) else "input and output" if at < self._count else "output"
+        return f" *     {name}: {role} {typed}{'' if name == label else f', named {comment(label)}'}"
+
+    def _titles(self) -> dict[str, str]:
+        program = self._plan.program
+        return {
+            "name": comment(program.name),
+            "target": comment(str(program.target)),
+            "origin": comment(self._origin),
+        }
 
     def _header(self) -> str:
         plan, supply = self._plan, Identifiers()
@@ -109,17 +122,13 @@ class CSources:
             supply.fresh(word)
         names, lines, counts = [supply.fresh(label) for label in self._labels], [], []
         for at, (name, label, spec) in enumerate(zip(names, self._labels, plan.specs, strict=True)):
-            alias = "" if name == label else f", named {_comment(label)}"
             strides = "" if spec.strides is None else f", with the strides {list(spec.strides)}"
-            role = "input" if at < self._count else "output"
-            lines.append(f" *     {name}: {role} {type_text(spec.dtype, spec.shape)}{strides}{alias}")
+            lines.append(self._described(at, name, label, f"{type_text(spec.dtype, spec.shape)}{strides}"))
             counts.append(f"#define {self._prefix.upper()}_{name}_COUNT ((size_t){math.prod(spec.shape)})")
         arena = plan.regions.get(ScratchRegion(None), 0)
         return self._filled(
             "module.h",
-            name=_comment(plan.program.name),
-            target=_comment(str(plan.program.target)),
-            origin=_comment(self._origin),
+            **self._titles(),
             arena=arena and arena + ALIGNMENT - 1,
             counts="\n".join(counts),
             arrays="\n".join(lines),
@@ -129,32 +138,38 @@ class CSources:
     def _module(self) -> str:
         plan, faults, body = self._plan, list[str](), []
         for step in self._steps:
-            body += ["", f"/* {_comment(step.name)} */", *self._launches(step, len(faults))]
+            body += ["", f"/* {comment(step.name)} */", *self._launches(step, len(faults))]
             count = len(step.executable.program.faults)
             faults += [str(plan.fault(step, status)) for status in range(1, count + 1)]
-        declarations = [
+        return self._filled(
+            "module.c",
+            declarations=self._declarations(),
+            faults=self._cases(dict(enumerate(faults, 1))),
+            # The user's names could hide a kernel's.
+            parameters=self._parameters([f"array{at}" for at in range(len(self._labels))]),
+            slack=ALIGNMENT - 1,
+            body="\n".join(f"    {line}".rstrip() for line in (*self._cpu_check(), *body)),
+        )
+
+    def _declarations(self) -> str:
+        lines = [
             f"entry_t {name}_{at};"
             for name, unit in self._units.values()
             for at in range(len(unit.program.kernels))
         ]
-        declarations += [f"extern const unsigned char {name}[];" for name in self._weights.values()]
-        messages = dict(enumerate(faults, 1))
+        lines += [f"extern const unsigned char {name}[];" for name in self._weights.values()]
+        return "\n".join([*lines, *[f"int {self._prefix}_can_run(void);"] * bool(self._needed)])
+
+    def _cpu_check(self) -> list[str]:
+        return [f"if (!{self._prefix}_can_run()) return {_LACKING_CPU};"] if self._needed else []
+
+    def _cases(self, messages: dict[int, str]) -> str:
         if self._needed:
-            declarations.append(f"int {self._prefix}_can_run(void);")
-            body.insert(0, f"if (!{self._prefix}_can_run()) return {_LACKING_CPU};")
             messages[_LACKING_CPU] = (
                 f"This CPU lacks instructions that {self._prefix} was compiled for. It needs all of "
                 f"{', '.join(self._needed)}. Compile the module with an -mcpu that this machine has."
             )
-        return self._filled(
-            "module.c",
-            declarations="\n".join(declarations),
-            faults="".join(f"    case {at}: return {_text(text)};\n" for at, text in messages.items()),
-            # The user's names could hide a kernel's.
-            parameters=self._parameters([f"array{at}" for at in range(len(self._labels))]),
-            slack=ALIGNMENT - 1,
-            body="\n".join(f"    {line}".rstrip() for line in body),
-        )
+        return "".join(f"    case {at}: return {literal(text)};\n" for at, text in messages.items())
 
     def _launches(self, step: Compute, earlier_faults: int) -> Iterator[str]:
         kernels, places = self._plan.plans[step], [*map(self._address, self._plan.places(step)), "&status"]
@@ -181,20 +196,19 @@ class CSources:
     def _example(self) -> str:
         plan, rows = self._plan, []
         may_fault = any(step.executable.program.faults for step in self._steps)
-        for label, port, spec in zip(self._labels, plan.program.ports, plan.specs, strict=True):
+        for at, (label, spec) in enumerate(zip(self._labels, plan.specs, strict=True)):
             samples: npt.NDArray[np.number] = np.arange(1, _SAMPLES + 1) / 8
             if spec.dtype.kind in "biu":  # Integers may be indices, of which 0 is the safest.
                 samples = np.arange(_SAMPLES) * (not may_fault)
-            strides = spec.strides or [math.prod(spec.shape[at + 1 :]) for at in range(len(spec.shape))]
             fields = [
-                _text(label),
-                _text(type_text(spec.dtype, spec.shape)),
+                literal(label),
+                literal(spec.dtype.name),
                 "UINT8" if spec.dtype.name in dtypes.NARROW else spec.dtype.name.upper(),
                 spec.dtype.itemsize,
-                math.prod(spec.shape),
-                plan.nbytes(port.storage),
+                int(self._is_late(at)),
                 len(spec.shape),
-                *(f"(int64_t[]){{{', '.join(map(str, numbers)) or 0}}}" for numbers in (spec.shape, strides)),
+                _numbers(spec.shape),
+                "NULL" if spec.strides is None else _numbers(spec.strides),
             ]
             data = _octal(samples.astype(spec.dtype).view(np.uint8)).decode()
             rows.append(f'    {{{", ".join(map(str, fields))},\n     "{data}", NULL}},')
@@ -204,8 +218,18 @@ class CSources:
             arrays=len(rows),
             samples=_SAMPLES,
             table="\n".join(rows),
-            arguments=", ".join([*(f"(void *)arrays[{at}].data" for at in range(len(rows))), "arena"]),
+            **self._example_calls(),
         )
+
+    def _example_calls(self) -> dict[str, str]:
+        arrays = (f"(void *)arrays[{at}].data" for at in range(len(self._labels)))
+        return {
+            "sizes": "",
+            "count": "(int64_t)count_of(&arrays[at])",
+            "create": f"void *arena = allocate({self._prefix.upper()}_ARENA_BYTES);",
+            "arguments": ", ".join([*arrays, "arena"]),
+            "destroy": "free(arena);",
+        }
 
     def _makefile(self, objects: Sequence[str], others: Mapping[str, Sequence[str]]) -> str:
         command, flags = ["cc"], list(_PLAIN_FLAGS)
@@ -230,6 +254,10 @@ class CSources:
             objects=" ".join(objects),
             prefix=self._prefix,
         )
+
+
+def _numbers(numbers: Sequence[int]) -> str:
+    return f"(int64_t[]){{{', '.join(map(str, numbers)) or 0}}}"
 
 
 def _for_make(words: Sequence[str]) -> str:
@@ -280,7 +308,7 @@ def _embedded(weights: Mapping[ArrayStorage, str]) -> Iterator[bytes]:
     for storage, name in weights.items():
         assert storage.data is not None
         data = storage.data.reshape(-1).view(np.uint8)
-        yield _encoded(f"/* {_comment(storage.name)}: {type_text(storage.dtype, storage.data.shape)} */\n")
+        yield encoded(f"/* {comment(storage.name)}: {type_text(storage.dtype, storage.data.shape)} */\n")
         yield f'_Alignas({ALIGNMENT}) const unsigned char {name}[{data.size + 1}] = ""\n'.encode()
         for start in range(0, data.size, _CHUNK_BYTES):
             text, width = _octal(data[start : start + _CHUNK_BYTES]), _LINE_BYTES * _OCTAL.itemsize
@@ -290,19 +318,3 @@ def _embedded(weights: Mapping[ArrayStorage, str]) -> Iterator[bytes]:
 
 def _octal(data: npt.NDArray[np.uint8]) -> bytes:
     return _OCTAL[data].tobytes()
-
-
-def _encoded(text: str) -> bytes:
-    return text.encode(errors="backslashreplace")
-
-
-def _text(text: str) -> str:
-    """A string literal. Two question marks could start a trigraph."""
-    escaped = re.sub(rb'[^ -~]|["\\?]', lambda found: b"\\%03o" % found[0][0], _encoded(text))
-    return f'"{escaped.decode()}"'
-
-
-def _comment(text: str) -> str:
-    """Makes text safe for a comment, so that it neither ends that nor joins the next line to it."""
-    printable = "".join(char if char.isprintable() and char != "\\" else " " for char in text)
-    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", printable)

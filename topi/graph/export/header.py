@@ -1,7 +1,8 @@
 """The schema of a saved module's header, which msgspec checks. docs/formats.md describes it.
 
-This is a stored format, and so are the fields of `Partition`, `Choice` and `Batching`. A reader ignores keys that it
-does not know, so a new key needs a default, and whatever an older reader must not ignore needs a new version.
+This is a stored format, and so are the fields of `Partition`, `Choice`, `Batching` and `Group`. A reader ignores
+keys that it does not know, so a new key needs a default, and whatever an older reader must not ignore needs a new
+version.
 """
 
 from typing import TypeAlias
@@ -10,6 +11,7 @@ from msgspec import Struct
 
 from targets.runtime.schema import Index, Tagged
 from topi.dispatch.choices import Choice
+from topi.graph.ir.results import Group
 from topi.graph.runtime.program import Batching, Partition
 
 Blob: TypeAlias = tuple[Index, Index]
@@ -51,6 +53,7 @@ class ComputeRecord(StepRecord, tag="compute"):
     operator: str
     program: Index
     in_place: list[Index]
+    is_resumed: bool = False
 
 
 class DelegatedRecord(StepRecord, tag="delegated"):
@@ -69,7 +72,63 @@ class ArriveRecord(StepRecord, tag="arrive"):
     fetch: Index
 
 
-AnyStep: TypeAlias = ComputeRecord | DelegatedRecord | SendRecord | FetchRecord | ArriveRecord
+class AssignRecord(StepRecord, tag="assign"):
+    values: list[tuple[Index, Index]]
+
+
+class MeasureRecord(StepRecord, tag="measure"):
+    sizes: list[Index]
+
+
+class CountRecord(StepRecord, tag="count"):
+    size: Index
+
+
+class RequireRecord(StepRecord, tag="require"):
+    condition: Index
+
+
+class ReserveRecord(StepRecord, tag="reserve"): ...
+
+
+class BranchRecord(StepRecord, tag="branch"):
+    condition: Index
+    then: "list[AnyStep]"
+    otherwise: "list[AnyStep]"
+
+
+class WhileRecord(StepRecord, tag="while"):
+    condition: Index
+    body: "list[AnyStep]"
+
+
+AnyStep: TypeAlias = (
+    ComputeRecord
+    | DelegatedRecord
+    | SendRecord
+    | FetchRecord
+    | ArriveRecord
+    | AssignRecord
+    | MeasureRecord
+    | CountRecord
+    | RequireRecord
+    | ReserveRecord
+    | BranchRecord
+    | WhileRecord
+)
+
+
+class CarryRecord(Struct):
+    output: str
+    input: str
+    flag: Index
+    axis: Index | None
+    capacity: Index | None
+
+
+class HostCodeRecord(Struct):
+    binary: Blob
+    variables: list[Index]
 
 
 class Header(Struct):
@@ -88,3 +147,6 @@ class Header(Struct):
     expressions: object
     origin: str = ""
     batchings: list[Batching] = []
+    groups: list[Group] = []
+    carries: list[CarryRecord] = []
+    host_code: HostCodeRecord | None = None

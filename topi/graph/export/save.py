@@ -17,7 +17,7 @@ import numpy as np
 
 from genericfunc import ArgumentError, Error, Target
 from schedules.ir import dtypes
-from schedules.ir.expr import Const, Expr, evaluate, walk
+from schedules.ir.expr import Const, Expr, Var, evaluate, walk
 from schedules.ir.program import Extern
 from targets.errors import OutOfMemoryError, UnsupportedError
 from targets.runtime import serialization
@@ -30,11 +30,16 @@ from topi.graph.export import header
 from topi.graph.runtime import program as runtime
 from topi.graph.runtime.program import Compute, ExecutionProgram, ProgramStep
 
-VERSION = 1
+VERSION = 2
 MAGIC = b"\x89topi\r\n\x1a"
 _PREAMBLE = struct.Struct("<8sQQQ32s")
 """The magic, the version, the file's and the header's lengths, and a checksum."""
 _Bytes = bytes | memoryview
+_CONDITIONALS: dict[type, type] = {
+    runtime.Require: header.RequireRecord,
+    runtime.Branch: header.BranchRecord,
+    runtime.While: header.WhileRecord,
+}
 
 
 def refuse_externs(steps: Iterable[ProgramStep], action: str) -> None:
@@ -61,13 +66,25 @@ def save(program: ExecutionProgram, path: str | os.PathLike[str]) -> None:
 
 
 def _pieces(program: ExecutionProgram) -> list[_Bytes]:
-    refuse_externs(program.steps, "saved")
+    refuse_externs(program.all_steps, "saved")
     stored, blobs = _describe(program)
     # Python's own JSON, unlike msgspec's, takes a name with a lone surrogate, as a file's name may have.
     text = json.dumps(msgspec.to_builtins(stored), separators=(",", ":")).encode()
     pieces = [text.ljust(aligned(len(text))), *blobs]
-    fields = MAGIC, VERSION, _PREAMBLE.size + sum(map(len, pieces)), len(pieces[0])
+    fields = MAGIC, _version_for(program), _PREAMBLE.size + sum(map(len, pieces)), len(pieces[0])
     return [_PREAMBLE.pack(*fields, _checksum(fields, pieces)), *pieces]
+
+
+def _version_for(program: ExecutionProgram) -> int:
+    """The oldest that can hold it, so that earlier releases read all that they can."""
+    is_new = any(
+        isinstance(step, runtime.Control) or getattr(step, "is_resumed", False) for step in program.steps
+    )
+    return (
+        2
+        if is_new or program.written_inputs or program.groups or program.carries or not program.outputs
+        else 1
+    )
 
 
 def _checksum(fields: Sequence[bytes | int], pieces: Iterable[_Bytes]) -> bytes:
@@ -80,9 +97,11 @@ def _checksum(fields: Sequence[bytes | int], pieces: Iterable[_Bytes]) -> bytes:
 def _describe(program: ExecutionProgram) -> tuple[header.Header, list[_Bytes]]:
     expressions, blobs, end = serialization.ExpressionWriter(), list[_Bytes](), 0
     add, add_all = expressions.add, expressions.add_all
-    executables = dict.fromkeys(step.executable for step in program.steps if isinstance(step, Compute))
+    executables, code = program.executables, program.host_code
     places = {
-        row: at for table in (program.storages, executables, program.steps) for at, row in enumerate(table)
+        row: at
+        for table in (program.storages, executables, program.all_steps)
+        for at, row in enumerate(table)
     }
 
     def blob(data: _Bytes) -> header.Blob:
@@ -102,20 +121,35 @@ def _describe(program: ExecutionProgram) -> tuple[header.Header, list[_Bytes]]:
 
     def executable(executable: Executable) -> header.ExecutableRecord:
         description = serialization.describe(executable, expressions)
-        code = executable.binary(), executable.source.encode(errors="backslashreplace")
-        return header.ExecutableRecord(str(executable.target), description, *map(blob, code))
+        texts = executable.binary(), executable.source.encode(errors="backslashreplace")
+        return header.ExecutableRecord(str(executable.target), description, *map(blob, texts))
 
-    def step(step: ProgramStep) -> header.AnyStep:
+    def step_record(step: ProgramStep) -> header.AnyStep:
         inputs = [(places[storage], add(offset)) for storage, offset, _ in step.inputs]
         outputs = [(places[storage], add(offset)) for storage, offset, _ in step.outputs]
         common = step.name, step.partition, inputs, outputs
         match step:
             case Compute(operator=operator, in_place=in_place):
-                return header.ComputeRecord(*common, operator, places[step.executable], sorted(in_place))
+                return header.ComputeRecord(
+                    *common, operator, places[step.executable], sorted(in_place), step.is_resumed
+                )
             case runtime.Delegated(target=target, compiled=compiled, shapes=shapes):
                 return header.DelegatedRecord(*common, str(target), blob(compiled), [*map(add_all, shapes)])
             case runtime.Arrive(fetch=fetch):
                 return header.ArriveRecord(*common, places[fetch])
+            case runtime.Assign(values=values):
+                return header.AssignRecord(
+                    *common, [(add(size), add(value)) for size, value in values.items()]
+                )
+            case runtime.Measure(sizes=sizes):
+                return header.MeasureRecord(*common, add_all(sizes))
+            case runtime.Count(size=size):
+                return header.CountRecord(*common, add(size))
+            case runtime.Reserve():
+                return header.ReserveRecord(*common)
+            case runtime.Conditional(condition=condition):
+                blocks = [list(map(step_record, block)) for block in step.blocks]
+                return _CONDITIONALS[type(step)](*common, add(condition), *blocks)  # type: ignore[no-any-return]
         return header.SendRecord(*common) if isinstance(step, runtime.Send) else header.FetchRecord(*common)
 
     without_call = attrs.filters.exclude("call")  # It holds a function.
@@ -129,13 +163,25 @@ def _describe(program: ExecutionProgram) -> tuple[header.Header, list[_Bytes]]:
         requirements=[(add(test), node) for test, node in program.requirements.items()],
         storages=list(map(storage, program.storages)),
         programs=list(map(executable, executables)),
-        steps=list(map(step, program.steps)),
+        steps=list(map(step_record, program.steps)),
         partitions=list(program.partitions),
         choices=choices,
         refusals={node: dict(reasons) for node, reasons in program.refusals.items()},
         expressions=expressions.rows,
         origin=program.origin,
         batchings=list(program.batchings()),
+        groups=list(program.groups),
+        carries=[
+            header.CarryRecord(
+                carry.output,
+                carry.input,
+                add(carry.flag),
+                carry.axis,
+                None if carry.capacity is None else add(carry.capacity),
+            )
+            for carry in program.carries
+        ],
+        host_code=None if code is None else header.HostCodeRecord(blob(code.binary), add_all(code.variables)),
     )
     return stored, blobs
 
@@ -203,7 +249,7 @@ def from_bytes(content: _Bytes, name: str = "The module", found: bytes | None = 
         invalid = f"its header is not valid ({type(error).__name__}: {error})."
         cause = error if isinstance(error, Error) else invalid
         raise ModuleFileError(f"{name} cannot be loaded: {cause}") from error
-    on_host = (step.executable for step in program.steps if isinstance(step, Compute) and step.home is None)
+    on_host = (executable for executable in program.executables if runtime.home_of(executable.target) is None)
     if lacking := HOST.lacks(sorted({feature for executable in on_host for feature in executable.requires})):
         raise ModuleFileError(
             f"{name} was built for instructions that this CPU lacks: {', '.join(lacking)}. Compile it here, or with "
@@ -217,7 +263,9 @@ def _check_connected(program: ExecutionProgram) -> None:
     made = {port.storage for port in program.inputs.values()}
     made.update(storage for storage in program.storages if storage.data is not None)
     sizes = [*program.requirements, *(size for storage in program.storages for size in storage.shape)]
-    for step in program.steps:
+    for step in program.all_steps:
+        if isinstance(step, runtime.Measure | runtime.Reserve) and len(step.operands) != 1:
+            raise ValueError(f"{step.name!r} must have one operand")
         if isinstance(step, Compute) and not (
             step.outputs
             and len(step.operands) == len(step.executable.arrays)
@@ -227,13 +275,18 @@ def _check_connected(program: ExecutionProgram) -> None:
         if not made.issuperset(operand.storage for operand in step.inputs):
             raise ValueError(f"{step.name!r} reads an array that nothing has made")
         made.update(operand.storage for operand in step.outputs)
-        sizes += [operand.offset for operand in step.operands]
+        sizes += step.expressions
     sizes += [size for port in program.ports for size in (*port.shape, *(port.strides or ()))]
     ranks = [len(port.shape) for port in program.outputs.values()]
     for axes in (batching.axes for batching in program.batchings() if batching.problem is None):
         if any(not 0 <= axis < rank for axis, rank in zip(axes, ranks, strict=True)):
             raise ValueError("an output lacks its batch's axis")
     given = {size for port in program.inputs.values() for size in port.shape if size.dtype == dtypes.INDEX}
+    given |= program.produced | program.defaults.keys()
+    if program.groups and sum(group.count for group in program.groups) != len(program.outputs):
+        raise ValueError("the results are not made of the outputs")
+    if not {carry.input for carry in program.carries} <= program.inputs.keys():
+        raise ValueError("a carried input is missing")
     for node in walk(*sizes):
         is_folded = isinstance(node, Const) or node.variables
         if node.reads or not is_folded or not node.variables <= given:
@@ -276,7 +329,7 @@ def _restore(stored: header.Header, blobs: memoryview) -> ExecutionProgram:
         match record:
             case header.ComputeRecord(operator=operator):
                 code, in_place = executables[record.program], frozenset(record.in_place)
-                return Compute(*common, operator, code, in_place)
+                return Compute(*common, operator, code, in_place, is_resumed=record.is_resumed)
             case header.DelegatedRecord(target=target):
                 compiled, shapes = bytes(blob(*record.compiled)), tuple(map(sizes, record.shapes))
                 return runtime.Delegated(*common, Target(target), compiled, shapes)
@@ -284,23 +337,61 @@ def _restore(stored: header.Header, blobs: memoryview) -> ExecutionProgram:
                 if not isinstance(fetch := steps[record.fetch], runtime.Fetch):
                     raise ValueError(f"{record.name!r} ends a copy that no step has started")
                 return runtime.Arrive(*common, fetch)
+            case header.AssignRecord(values=values):
+                return runtime.Assign(*common, {variable(size): expressions[value] for size, value in values})
+            case header.MeasureRecord():
+                return runtime.Measure(*common, list(map(variable, record.sizes)))
+            case header.CountRecord(size=size):
+                return runtime.Count(*common, variable(size))
+            case header.ReserveRecord():
+                return runtime.Reserve(*common)
+            case header.RequireRecord(condition=condition):
+                return runtime.Require(*common, expressions[condition])
+            case header.BranchRecord(condition=condition):
+                return runtime.Branch(
+                    *common, expressions[condition], block(record.then), block(record.otherwise)
+                )
+            case header.WhileRecord(condition=condition):
+                return runtime.While(*common, expressions[condition], block(record.body))
         return runtime.Send(*common) if isinstance(record, header.SendRecord) else runtime.Fetch(*common)
 
+    def block(records: Sequence[header.AnyStep]) -> list[ProgramStep]:
+        made = []
+        for record in records:
+            steps.append(None)
+            at = len(steps) - 1
+            made.append(step(record))
+            steps[at] = made[-1]
+        return made
+
+    def variable(index: int) -> Var:
+        if not isinstance(found := expressions[index], Var):
+            raise TypeError(f"the expression {index} is no variable")
+        return found
+
+    def carry(record: header.CarryRecord) -> runtime.Carry:
+        capacity = None if record.capacity is None else variable(record.capacity)
+        return runtime.Carry(record.output, record.input, variable(record.flag), record.axis, capacity)
+
     storages, executables = list(map(storage, stored.storages)), list(map(executable, stored.programs))
-    steps: list[ProgramStep] = []
-    for record in stored.steps:
-        steps.append(step(record))
+    steps: list[ProgramStep | None] = []  # All of them, each before those that it holds.
+    code = stored.host_code
     return ExecutionProgram(
         name=stored.name,
         target=Target(stored.target),
         inputs={record.name: port(record) for record in stored.inputs},
         outputs={record.name: port(record) for record in stored.outputs},
         is_single=stored.is_single,
-        steps=steps,
+        steps=block(stored.steps),
         requirements={expressions[index]: node for index, node in stored.requirements},
         partitions=stored.partitions,
         choices=stored.choices,
         refusals=stored.refusals,
         origin=stored.origin,
         batchings=stored.batchings.copy,
+        groups=stored.groups,
+        carries=list(map(carry, stored.carries)),
+        host_code=None
+        if code is None
+        else runtime.HostCode(bytes(blob(*code.binary)), list(map(variable, code.variables))),
     )

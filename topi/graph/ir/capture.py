@@ -59,6 +59,7 @@ def record(
     given = Arguments(args, kwargs)
     with Recorder(inputs, watch).active() as recorder:
         recorder.target = target
+        recorder.aliases.frozen.subtract(inputs)
         returned = function(*args, **kwargs)
         results = Arguments([returned], {})
         if watch is not None:
@@ -67,18 +68,36 @@ def record(
             raise ArgumentError(
                 f"{name_of(function)} must return arrays in tuples, lists and dicts, not in objects."
             )
+        changed = {value: at for at, value in enumerate(inputs) if recorder.aliases.is_written(value)}
         # With no proxy, which would keep its array alive.
-        results = Arguments(*results.rebuilt(list(map(recorder.value_of, results.arrays))))
-    if not results.arrays:
+        values = [
+            array if isinstance(array, Value) and array in changed else recorder.value_of(array)
+            for array in results.arrays
+        ]
+        results = Arguments(*results.rebuilt(values))
+        contents = list(map(recorder.value_of, changed))
+    if not results.arrays and not changed:
         raise ArgumentError(f"{name_of(function)} must return arrays, not {returned!r}.")
     returned = results.args[0]
-    is_single = results.arrays[0] is returned
-    names = ["output"] if is_single else [f"output{at}" for at in range(len(results.arrays))]
+    is_single = returned is None or any(array is returned for array in results.arrays)
+    names = (
+        ["output"] * len(results.arrays)
+        if is_single
+        else [f"output{at}" for at in range(len(results.arrays))]
+    )
     if type(returned) is dict and list(map(id, returned.values())) == list(map(id, results.arrays)):
         keys = list(map(str, returned))
         names = keys if len(set(keys)) == len(keys) else names
-    outputs = dict(zip(names, results.arrays, strict=True))
-    return Graph.recorded(recorder, name_of(function), outputs, is_single), results
+    graph = Graph(
+        name_of(function),
+        recorder.inputs,
+        tuple(recorder.nodes),
+        (*results.arrays, *contents),
+        (*names, *(value.name for value in changed)),
+        is_single,
+        updates=tuple(changed.values()),
+    )
+    return graph, results
 
 
 def _check_effects(watch: StateTracker, given: Arguments, results: Arguments) -> None:
@@ -131,7 +150,7 @@ def _with_symbolic_sizes(call: functools.partial[Any], inputs: Sequence[Value], 
     name, target, overrides = name_of(call.args[0]), scope.current_target(), scope.current_overrides()
     snapshot, attempts = Snapshot(call), itertools.count()
 
-    def retrace(values: Sequence[Value]) -> Graph:
+    def retrace(values: Sequence[Value], hints: object = None) -> Graph:
         need_values(lambda: snapshot.tells_numbers)
         with scope.under(overrides), target or contextlib.nullcontext():
             return attrs.evolve(_traced(snapshot.restored(), values), name=name)
@@ -158,7 +177,7 @@ def _with_symbolic_sizes(call: functools.partial[Any], inputs: Sequence[Value], 
         cause = (str(error) or repr(error)).splitlines()[0].rstrip(".")
         reason, outputs = (
             f"it needs the values of its sizes ({cause})",
-            example.output_names if example else (),
+            example.result_names if example else (),
         )
         graph = Graph(name, tuple(inputs), (), (), outputs, deferral=reason)
     source = GraphSource(signature, retrace, is_deferred=bool(graph.deferral))

@@ -1,7 +1,7 @@
 """Finds the first node of a graph on which two targets disagree."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import attrs
@@ -10,12 +10,10 @@ import numpy as np
 from genericfunc import Target
 from genericfunc.target import TargetLike
 from schedules.ir import dtypes
-from schedules.ir.expr import Var
-from schedules.te.tensor import Size
 from targets.errors import UnsupportedError
 from targets.runtime import transfers
 from topi.graph.ir.graph import Graph, checked_graph
-from topi.graph.ir.nodes import Node
+from topi.graph.ir.nodes import Node, Sizes
 from topi.graph.ir.signature import checked_view
 
 
@@ -57,7 +55,7 @@ def first_difference(
     """
     targets = Target(first), Target(second)
 
-    def apply(node: Node, arrays: Sequence[object], sizes: Mapping[Var, Size]) -> Sequence[object]:
+    def apply(node: Node, arrays: Sequence[object], sizes: Sizes) -> Sequence[object]:
         with targets[0]:
             ours = node.apply(arrays, sizes)
         with targets[1]:
@@ -67,10 +65,10 @@ def first_difference(
                 raise _Found(Difference(node, place, index, (a[index].item(), b[index].item()), targets))
         return ours
 
-    def compare(variant: Graph) -> None:
+    def compare(variant: Graph, arrays: Sequence[object]) -> None:
         if variant.deferral:
             raise UnsupportedError(f"{variant.name} has no nodes to compare, since {variant.deferral}.")
-        views = map(checked_view, variant.signature.names, variant.signature.in_order(inputs, named))
+        views = map(checked_view, variant.signature.names, arrays)
         variant.run(list(map(transfers.to_numpy, views)), apply)
 
     try:

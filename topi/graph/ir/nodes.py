@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import attrs
 import numpy as np
@@ -25,6 +25,9 @@ from topi.core.tracer import Interceptor, interceptors
 from topi.dispatch.implementations import Results, defined
 from topi.errors import CaptureError
 from topi.methods import Traced
+
+if TYPE_CHECKING:
+    from topi.graph.ir.graph import Graph
 
 Result = TypeVar("Result")
 Order = tuple[int, ...]
@@ -98,6 +101,30 @@ def bind_sizes(tree: Result, sizes: Mapping[Var, Size | float]) -> Result:
     return cast(Result, tree_map(bound, tree))
 
 
+Sizes = dict[Var, Any]
+Apply = Callable[["Node", Sequence[object], Sizes], Sequence[object]]
+"""Runs a node on its inputs. It may add to the sizes."""
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class Control:
+    """What a node does that is no tensor expression: it runs other graphs, or gives symbolic sizes their values."""
+
+    types: tuple[Value, ...]
+    """Those of the node's outputs."""
+    bodies: tuple[Graph, ...] = ()
+    sizes: tuple[Var, ...] = ()
+    """The sizes that it produces. Later nodes may use them, with no value to link them to this one."""
+    has_own_sizes: bool = False
+    """Whether its bodies produce sizes too, and check their own guards."""
+
+    def apply(self, arrays: Sequence[Any], sizes: Sizes, apply: Apply) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}{self.bodies}"
+
+
 class Definition(NamedTuple):
     """What a node computes, as tensor expressions of placeholders."""
 
@@ -152,6 +179,17 @@ class Node:
         bound.apply_defaults()
         return dict(bound.arguments)
 
+    @property
+    def control(self) -> Control | None:
+        """Internal: None for the call of an ordinary operator."""
+        args = self.call.args
+        return args[0] if args and type(args[0]) is not Value and isinstance(args[0], Control) else None
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        """The graphs that it holds, if it is a branch or a loop."""
+        return self.control.bodies if self.control else ()
+
     @functools.cached_property
     def attributes(self) -> Hashable:
         """Internal: equal for calls that differ only in their inputs."""
@@ -189,8 +227,10 @@ class Node:
 
         return self.memoized(Definition, trace)
 
-    def apply(self, arrays: Sequence[object], sizes: Mapping[Var, Size]) -> Sequence[Any]:
+    def apply(self, arrays: Sequence[object], sizes: Sizes) -> Sequence[Any]:
         """Internal: calls its operator on these inputs."""
+        if self.control is not None:
+            return self.control.apply(arrays, sizes, Node.apply)
         args, kwargs = self.call.rebuilt(arrays)
         if self.call.has_symbols:
             args, kwargs = bind_sizes((args, kwargs), sizes)

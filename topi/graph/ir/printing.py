@@ -20,6 +20,12 @@ def listing(nodes: Sequence[Node], orders: Mapping[Value, Order]) -> list[str]:
             lines.append(f"fused {node.operator.name}:")
             lines += [f"    {line}" for line in listing(node.members, orders)]
             continue
+        if control := node.control:
+            made = [*map(repr, node.outputs if control.bodies else ()), *map(str, control.sizes)]
+            given = ", ".join(value.name for value in node.inputs)
+            lines.append(f"{', '.join(made)} = {node.operator.__name__}({given}){':' * bool(control.bodies)}")
+            lines += [f"    {line}" for body in control.bodies for line in repr(body).splitlines()]
+            continue
         args, kwargs = node.call.rebuilt([_Name(value.name) for value in node.inputs])
         words = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
         outputs = [

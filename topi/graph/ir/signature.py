@@ -10,14 +10,14 @@ import numpy as np
 from genericfunc import ArgumentError
 from genericfunc.errors import close_names
 from schedules.ir.evaluation import evaluator
-from schedules.ir.expr import Expr, Var
+from schedules.ir.expr import FALSE, Expr, Var
 from schedules.ir.promotion import convert
 from targets.runtime.arrays import view_of
 from targets.runtime.device import View
 from topi.core.arguments import is_chunked
 from topi.core.shapes import holds, same_shape
 from topi.core.tracer import Tracer
-from topi.errors import CaptureError, ShapeError
+from topi.errors import CaptureError, GuardError, ShapeError
 from topi.graph.ir.nodes import Value, bind_sizes, type_text, variables_of
 
 
@@ -53,6 +53,7 @@ class InputSignature:
         self.owner, self.inputs, self.guards, self.names = owner, inputs, guards, tuple(inputs)
         sizes = [convert(size) for typed in inputs.values() for size in typed.shape]
         self._formulas = [*sizes, *guards]
+        self._kinds = [(typed.dtype, len(typed.shape)) for typed in inputs.values()]
         self._evaluate = evaluator(self._formulas)
         self.variables: dict[Var, int] = {}
         """For each symbolic size, the first of all the inputs' axes that has it."""
@@ -87,6 +88,25 @@ class InputSignature:
 
     def sizes(self, arrays: Sequence[Typed], values: Mapping[Var, Any] | None = None) -> Mapping[Var, Any]:
         """Raises unless these arrays fit. Those that are being recorded may have symbolic sizes of their own."""
+        if [(array.dtype, len(array.shape)) for array in arrays] != self._kinds:
+            self._refuse_kinds(arrays)
+        sizes = [size for array in arrays for size in array.shape]
+        values = values or {variable: sizes[place] for variable, place in self.variables.items()}
+        is_fixed = set(map(type, sizes)) <= {int}
+        results = self._evaluate(values) if is_fixed else bind_sizes(self._formulas, values)
+        if is_fixed and results[: len(sizes)] == sizes and all(results[len(sizes) :]):
+            return values
+        found = iter(results)
+        for name, given in zip(self.inputs, arrays, strict=True):
+            shape = tuple(itertools.islice(found, len(given.shape)))
+            if not (shape == tuple(given.shape) if is_fixed else same_shape(shape, given.shape)):
+                raise self._misfit(name, given, values)
+        for (guard, name), verdict in zip(self.guards.items(), found, strict=True):
+            if not holds(verdict):
+                raise guard_error(self.owner, guard, name, values, {})
+        return values
+
+    def _refuse_kinds(self, arrays: Sequence[Typed]) -> None:
         for (name, wanted), given in zip(self.inputs.items(), arrays, strict=True):
             if given.dtype != wanted.dtype:
                 raise ArgumentError(
@@ -94,20 +114,6 @@ class InputSignature:
                 )
             if len(given.shape) != len(wanted.shape):
                 raise self._misfit(name, given, {})
-        sizes = [size for array in arrays for size in array.shape]
-        values = values or {variable: sizes[place] for variable, place in self.variables.items()}
-        is_fixed = all(type(size) is int for size in sizes)
-        found = iter(self._evaluate(values) if is_fixed else bind_sizes(self._formulas, values))
-        for name, given in zip(self.inputs, arrays, strict=True):
-            shape = tuple(itertools.islice(found, len(given.shape)))
-            if not (shape == tuple(given.shape) if is_fixed else same_shape(shape, given.shape)):
-                raise self._misfit(name, given, values)
-        for (guard, name), verdict in zip(self.guards.items(), found, strict=True):
-            if not holds(verdict):
-                raise ShapeError(
-                    f"{self.owner} cannot run with {_spelled(guard.variables, values)}: {name!r} needs {guard}."
-                )
-        return values
 
     def types(self, values: Mapping[Var, int]) -> list[Value]:
         """The inputs, with these sizes."""
@@ -123,6 +129,19 @@ class InputSignature:
             f"The input {name!r} of {self.owner} must be {type_text(wanted.dtype, wanted.shape)}{where}; "
             f"it has the shape {tuple(map(convert, given.shape))}."
         )
+
+
+def guard_error(
+    owner: str, guard: Expr, name: str, values: Mapping[Var, Any], measured: dict[str, tuple[Any, ...]]
+) -> GuardError:
+    if guard is FALSE:
+        error = GuardError(f"{owner} cannot run on without a new trace, since {name}.")
+    else:
+        error = GuardError(
+            f"{owner} cannot run with {_spelled(guard.variables, values)}: {name!r} needs {guard}."
+        )
+    error.measured = measured
+    return error
 
 
 def _spelled(variables: frozenset[Var], values: Mapping[Var, Any]) -> str:

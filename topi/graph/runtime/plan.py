@@ -1,16 +1,18 @@
 """A program for one set of sizes: each step's launches, and the place of each storage in its device's arena."""
 
 import collections
+import contextlib
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 
-from genericfunc import Target
+from genericfunc import Error, Target
 from schedules import BoundsError
-from schedules.ir.expr import ZERO, Expr, Var, evaluate
+from schedules.ir.expr import Expr, Var, evaluate
 from schedules.ir.program import Extern
 from targets.errors import OutOfMemoryError
 from targets.runtime.device import Spec
@@ -18,9 +20,18 @@ from targets.runtime.executable import Plan
 from targets.runtime.host import aligned
 from topi.errors import ShapeError
 from topi.graph.runtime.arena import Block, pack
-from topi.graph.runtime.program import ArrayStorage, Compute, ExecutionProgram, Fetch, ProgramStep, Send
+from topi.graph.runtime.program import (
+    ArrayStorage,
+    Compute,
+    Control,
+    ExecutionProgram,
+    Fetch,
+    ProgramStep,
+    Send,
+)
 
 _MOST_BYTES = 1 << 62
+_SAMPLE_SIZES = (1, 0, 16, 256)
 
 
 class ScratchRegion(NamedTuple):
@@ -38,26 +49,37 @@ class ArrayLocation(NamedTuple):
     spec: Spec
 
 
+def check_shape(program: ExecutionProgram, storage: ArrayStorage, shape: tuple[int, ...]) -> None:
+    if min(shape, default=0) < 0:
+        raise ShapeError(
+            f"With these inputs, {storage.name!r} in {program.name} would have the shape {shape}."
+        )
+
+
+def in_node(step: ProgramStep, error: BoundsError) -> BoundsError:
+    return BoundsError(f"In the node {step.name!r}: {error}")
+
+
 class ExecutionPlan:
     def __init__(self, program: ExecutionProgram, values: Mapping[Var, Any]) -> None:
-        self.program, self.values = program, values
+        values = {size: evaluate(value, values) for size, value in program.defaults.items()} | dict(values)
+        self.program, self.values = (program := program.stateless), values
         self._evaluate = functools.cache(functools.partial(evaluate, values=values))
         for storage in program.storages:
-            if min(shape := self.numbers(storage.shape), default=0) < 0:
-                raise ShapeError(
-                    f"With these inputs, {storage.name!r} in {program.name} would have the shape {shape}."
-                )
+            check_shape(program, storage, self.numbers(storage.shape))
         shared = functools.cache(lambda executable: executable.plan(values))
         self.plans: dict[Compute, Plan] = {
             step: step.for_sizes(values) if step.for_sizes else shared(step.executable)
             for step in program.steps
             if isinstance(step, Compute)
         }
+        for step in (step for step in self.plans if step.is_resumed):
+            self._run_in_place(step)
         self.specs = [self._spec(port.shape, port.dtype, port.strides) for port in program.ports]
         """The types of the inputs, then of the outputs."""
         self._bases: dict[object, tuple[int | ArrayStorage | ScratchRegion, int]] = {
             **{storage: (storage, 0) for storage in program.storages if storage.data is not None},
-            **{port.storage: (number, 0) for number, port in enumerate(program.ports)},
+            **{port.storage: (number, 0) for number, port in reversed(list(enumerate(program.ports)))},
         }
         self._plan_memory()
 
@@ -86,7 +108,7 @@ class ExecutionPlan:
         return any(isinstance(planned, Extern) for planned in self.plans[step].steps)
 
     def fault(self, step: Compute, status: int) -> BoundsError:
-        return BoundsError(f"In the node {step.name!r}: {self.plans[step].fault(status)}")
+        return in_node(step, self.plans[step].fault(status))
 
     def _spec(self, shape: Sequence[Expr], dtype: np.dtype[Any], strides: Sequence[Expr] | None) -> Spec:
         return Spec(self.numbers(shape), dtype, self.numbers(strides or ()) or None)
@@ -136,17 +158,18 @@ class ExecutionPlan:
 
     def _build_in_outputs(self, last: Mapping[ArrayStorage, int], apart: Set[ArrayStorage]) -> None:
         """Where an output starts as a copy of a value that dies, as in a scatter, that value is made in its memory."""
+        given = {port.storage for port in self.program.inputs.values()}
         for at, step in reversed(list(enumerate(self.program.steps))):
-            if isinstance(step, Compute) and len(step.executable.program.steps) > 1:
+            if isinstance(step, Compute) and step.starts_as_copy:
                 new = step.outputs[0].storage
-                for old in self._overwritable(step) if new in self._bases else ():
+                for old in self._overwritable(step) if new in self._bases and new not in given else ():
                     if last[old] == at and old not in self._bases and apart.isdisjoint([new, old]):
                         self._bases[old] = self._bases[new]
                         self._run_in_place(step)
 
     def _run_in_place(self, step: ProgramStep) -> None:
         assert isinstance(step, Compute)
-        self.plans[step] = self.plans[step].in_place()
+        self.plans[step] = step.over_input(self.plans[step])
 
     def _lives(self) -> dict[object, tuple[int, int]]:
         """The first and the last kernel that use each storage and temporary, counted through the whole program."""
@@ -165,13 +188,19 @@ class ExecutionPlan:
             start += 1 + max((last for _, last in uses.values()), default=0)
         return lives
 
-    def _overwritable(self, step: ProgramStep) -> Iterator[ArrayStorage]:
-        """Inputs whose every element lies where the output's that is made from it would."""
-        if not isinstance(step, Compute) or step.for_sizes is not None or step.outputs[0].offset is not ZERO:
-            return
-        written = step.outputs[0].storage
-        for storage, offset, _ in (step.inputs[place] for place in sorted(step.in_place)):
-            is_once = sum(operand.storage is storage for operand in step.inputs) == 1
-            is_as_wide = storage.dtype.itemsize == written.dtype.itemsize
-            if offset is ZERO and is_once and is_as_wide and self.nbytes(storage) == self.nbytes(written):
-                yield storage
+    def _overwritable(self, step: ProgramStep) -> list[ArrayStorage]:
+        candidates = step.overwritable if isinstance(step, Compute) else ()
+        return [old for old in candidates if self.nbytes(old) == self.nbytes(step.outputs[0].storage)]
+
+
+def sample_plan(program: ExecutionProgram, values: Mapping[Var, Any]) -> ExecutionPlan:
+    """For a program that cannot be planned, one that runs each of its kernels once, with small sizes from data."""
+    if program.is_straight:
+        return ExecutionPlan(program, values)
+    flat = attrs.evolve(
+        program, steps=[step for step in program.stateless.all_steps if not isinstance(step, Control)]
+    )
+    for size in _SAMPLE_SIZES[:-1]:
+        with contextlib.suppress(Error):
+            return ExecutionPlan(flat, dict.fromkeys(program.produced, size) | dict(values))
+    return ExecutionPlan(flat, dict.fromkeys(program.produced, _SAMPLE_SIZES[-1]) | dict(values))

@@ -9,10 +9,11 @@ import attrs
 import numpy as np
 
 from targets.cost import spelled
+from topi.array import asarray
 from topi.core.files import replacing
 from topi.graph.ir.printing import table
 from topi.graph.runtime.engine import Engine
-from topi.graph.runtime.program import Arrive, Fetch, ProgramStep, Send
+from topi.graph.runtime.program import Arrive, Control, Fetch, ProgramStep, Send
 
 _RUNS = 5
 _COPIES = {Send: "send", Fetch: "fetch", Arrive: "receive"}
@@ -24,7 +25,7 @@ class Timing:
     """The names of the nodes in the step, joined by ``+``."""
     target: str
     seconds: float
-    """The median of several runs."""
+    """The median of several runs. In a loop, it is the time of all trips."""
 
 
 @attrs.frozen(repr=False)
@@ -65,9 +66,14 @@ class Profile:
 def profile(engine: Engine, arrays: Sequence[object]) -> Profile:
     times: dict[ProgramStep, list[float]] = collections.defaultdict(list)
     for _ in range(_RUNS + 1):
-        engine.outputs(arrays, times=times)
+        given = list(arrays)
+        for at in engine.program.written_inputs:  # The caller's stay as they are.
+            given[at] = asarray(arrays[at], copy=True)
+        engine.outputs(given, times=times)
     timings = []
     for step, seconds in times.items():
+        if isinstance(step, Control):
+            continue
         name, target = step.name, engine.program.partitions[step.partition].target
         if type(step) in _COPIES:
             name, target = f"{_COPIES[type(step)]} {name}", "copies"

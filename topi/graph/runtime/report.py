@@ -56,7 +56,7 @@ class ModuleReport:
     """By a node's name, why each target that it was offered to does not run it."""
     refused_schedules: Mapping[str, tuple[Refusal, ...]]
     """By a kernel's name, the faster generic schedules that it did not get. A saved module does not keep them."""
-    _programs: Sequence[ExecutionProgram]
+    _program: ExecutionProgram
     _plans: Sequence[Plan] = attrs.field(eq=False)
 
     @property
@@ -66,7 +66,7 @@ class ModuleReport:
 
     def dot(self) -> str:
         """The fused steps in Graphviz's language, coloured by partition."""
-        return "".join(map(_drawing, self._programs))
+        return _drawing(self._program)
 
     def __repr__(self) -> str:
         reasons: dict[tuple[str, str], list[str]] = {}
@@ -98,25 +98,20 @@ class ModuleReport:
         return "\n".join([*lines, f"weights: {self.weight_bytes:,} bytes"])
 
 
-def report_of(*plans: ExecutionPlan) -> ModuleReport:
-    """One report for plans that run in turn."""
-    programs = [plan.program for plan in plans]
-    weights = [
-        storage.data for program in programs for storage in program.storages if storage.data is not None
-    ]
-    steps = [step for program in programs for step in program.steps]
+def report_of(plan: ExecutionPlan) -> ModuleReport:
+    program = plan.program
     return ModuleReport(
-        [kernel for step in steps for kernel in _kernels(step)],
-        [partition for program in programs for partition in program.partitions],
-        [copy for plan in plans for copy in _copies(plan)],
-        sum(nbytes for plan in plans for nbytes in plan.regions.values()),
-        sum(plan.live_bytes for plan in plans),
-        sum(data.nbytes for data in weights),
-        [choice for program in programs for choice in program.choices],
-        {name: reasons for program in programs for name, reasons in program.refusals.items()},
-        {step.name: step.refused for step in steps if isinstance(step, Compute) and step.refused},
-        programs,
-        [planned for plan in plans for planned in plan.plans.values()],
+        [kernel for step in program.steps for kernel in _kernels(step)],
+        list(program.partitions),
+        list(_copies(plan)),
+        sum(plan.regions.values()),
+        plan.live_bytes,
+        sum(storage.data.nbytes for storage in program.storages if storage.data is not None),
+        list(program.choices),
+        dict(program.refusals),
+        {step.name: step.refused for step in program.steps if isinstance(step, Compute) and step.refused},
+        program,
+        list(plan.plans.values()),
     )
 
 
@@ -149,9 +144,10 @@ def _kernels(step: ProgramStep) -> Iterator[KernelReport]:
     if isinstance(step, Delegated):
         symbol = f"{len(step.compiled):,} bytes from its delegate"
         yield KernelReport(step.name, "subgraph", str(step.target), symbol, "")
-    if isinstance(step, Compute):
+    if isinstance(step, Compute) and not step.is_copy:  # Such a copy is mostly a change of hands.
         executable, target = step.executable, str(step.executable.target)
-        for kernel in executable.program.kernels:
+        skipped = executable.first_copy if step.is_resumed else None
+        for kernel in (kernel for kernel in executable.program.kernels if kernel is not skipped):
             yield KernelReport(step.name, step.operator, target, kernel.name, executable.source)
         for extern in (step for step in executable.program.steps if isinstance(step, Extern)):
             yield KernelReport(step.name, step.operator, target, f"{extern.label} (Python)", "")

@@ -239,16 +239,8 @@ class BoundPlan:
         if not isinstance(step, Delegated):
             return self._copying(step, self._finder(map(self._plan.whole, storages)), scratch)
         find = self._finder(map(self._plan.whole, storages, step.shapes))
-        run, label = self._runners[step], f"The delegate '{step.target}', for {step.name!r},"
-
-        def delegated(arrays: Sequence[View]) -> None:
-            wrapped = [HOST.wrap(view).view() for view in find(arrays)]
-            inputs, outputs = wrapped[: len(step.inputs)], wrapped[len(step.inputs) :]
-            for array in inputs:
-                array.flags.writeable = False
-            check_filled(label, run(inputs, outputs), outputs)
-
-        return delegated
+        run = self._runners[step]
+        return lambda arrays: run_delegated(step, run, find(arrays))
 
     def _copying(self, step: ProgramStep, find: Finder, scratch: ScratchMemory) -> Action:
         first, traffic = start_of(step), self._traffic
@@ -296,6 +288,14 @@ class BoundPlan:
                 traffic.waits[device] = wait
 
         return fetch
+
+
+def run_delegated(step: Delegated, run: Runner, views: Sequence[View]) -> None:
+    wrapped = [HOST.wrap(view).view() for view in views]
+    inputs, outputs = wrapped[: len(step.inputs)], wrapped[len(step.inputs) :]
+    for array in inputs:
+        array.flags.writeable = False
+    check_filled(f"The delegate '{step.target}', for {step.name!r},", run(inputs, outputs), outputs)
 
 
 def _entering(device: Device, action: Action) -> Action:

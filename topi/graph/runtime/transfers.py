@@ -11,6 +11,7 @@ from topi.graph.runtime.program import (
     ArrayStorage,
     Arrive,
     Compute,
+    Control,
     ExecutionProgram,
     Fetch,
     Operand,
@@ -37,30 +38,34 @@ def twin(storage: ArrayStorage, home: Target | None) -> ArrayStorage:
 
 def for_host_arrays(program: ExecutionProgram) -> ExecutionProgram:
     """A module for a device, as it runs when it is called with arrays on the host."""
+    twins, ports = {port.storage: twin(port.storage, None) for port in program.ports}, program.ports
     inputs, outputs = (
-        {name: attrs.evolve(port, storage=twin(port.storage, None)) for name, port in ports.items()}
-        for ports in (program.inputs, program.outputs)
+        {name: attrs.evolve(port, storage=twins[port.storage]) for name, port in named.items()}
+        for named in (program.inputs, program.outputs)
     )
     steps: list[ProgramStep] = []
-    for name, port in program.inputs.items():
-        steps += copy_steps(inputs[name].storage, port.storage, 0)
-    steps += program.steps
-    for name, port in program.outputs.items():
-        steps += copy_steps(port.storage, outputs[name].storage, 0)
+    for port in program.inputs.values():
+        steps += copy_steps(twins[port.storage], port.storage, 0)
+    steps += program.stateless.steps
+    changed = (*(ports[at] for at in program.written_inputs), *program.outputs.values())
+    for storage in dict.fromkeys(port.storage for port in changed):
+        steps += copy_steps(storage, twins[storage], 0)
     return attrs.evolve(program, inputs=inputs, outputs=outputs, steps=overlapped(steps))
 
 
 def overlapped(steps: Sequence[ProgramStep]) -> list[ProgramStep]:
     """Devices get their work as early as can be, and the host waits for one only when it has nothing else to do."""
-    if not any(isinstance(step, Send | Fetch) for step in steps):
+    kinds = set(map(type, steps))
+    if kinds.isdisjoint([Send, Fetch]) or any(issubclass(kind, Control) for kind in kinds):
         return list(steps)
-    writers: dict[ArrayStorage, list[int]] = collections.defaultdict(
-        list
-    )  # A concatenation's parts have one each.
+    writers, users = (collections.defaultdict[ArrayStorage, list[int]](list) for _ in range(2))
     needs = []
     for place, step in enumerate(steps):
         earlier = {writer for operand in step.inputs for writer in writers[operand.storage]}
-        needs.append({steps.index(step.fetch)} if isinstance(step, Arrive) else earlier)
+        earlier.update(user for operand in step.outputs for user in users[operand.storage])
+        needs.append(earlier | {steps.index(step.fetch)} if isinstance(step, Arrive) else earlier)
+        for operand in step.operands:
+            users[operand.storage].append(place)
         for operand in step.outputs:
             writers[operand.storage].append(place)
     followers: list[list[int]] = [[] for _ in steps]

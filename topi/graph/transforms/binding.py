@@ -72,6 +72,9 @@ class Binding:
 
 def binding_of(node: Node) -> Binding:
     """The node's binding on the current target."""
+    if node.control is not None:  # No target overrides it, and its bodies are bound when they are compiled.
+        implementations, schedulers = node.operator.candidates(None)
+        return Binding(node.operator, implementations[-1], schedulers[-1], None, {})
     candidates = node.inputs if node.operator.chooses_by_constants else ()
     shown = dict.fromkeys(value for value in candidates if value.constant is not None)
 

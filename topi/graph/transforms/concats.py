@@ -4,8 +4,9 @@ from collections.abc import Mapping, Set
 
 from schedules import te
 from schedules.ir.cost import estimate
+from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Node, Value
-from topi.graph.transforms.binding import Binding
+from topi.graph.transforms.binding import Binding, binding_of
 from topi.ops.manipulation import concat
 
 
@@ -16,6 +17,25 @@ def joined_axis(node: Node, binding: Binding) -> int | None:
     (whole,), parts = node.outputs, node.arguments["arrays"]
     is_plain = all(isinstance(part, Value) and part.dtype == whole.dtype for part in parts)
     return int(node.arguments["axis"]) % whole.ndim if is_plain else None
+
+
+def growing_concats(graph: Graph) -> dict[Node, int]:
+    """The axis of each concatenation that gives an output by adding to an input, as a decoder does to its keys."""
+    found = {}
+    for node in (graph.writers.get(value) for value in graph.outputs if not graph.sizes):
+        if node is None or node.members or node.operator is not concat or len(node.inputs) < 2:
+            continue
+        first, axis = node.inputs[0], joined_axis(node, binding_of(node))
+        if (
+            axis is not None
+            and first.constant is None
+            and first not in graph.writers
+            and first.strides is None
+        ):
+            is_alone = graph.readers[first] == [node] and sum(value is first for value in node.inputs) == 1
+            if is_alone and isinstance(first.shape[axis], te.Var):
+                found[node] = axis
+    return found
 
 
 def free_concats(bindings: Mapping[Node, Binding], stored: Set[Value]) -> list[Node]:

@@ -43,7 +43,7 @@ def fold_constants(graph: Graph) -> Graph:
     budget = FoldingBudget(sum(_nbytes(value) for value in graph.readers if value.constant is not None))
 
     def rule(node: Node) -> object:
-        if node.call.has_symbols or any(value.constant is None for value in node.inputs):
+        if node.call.has_symbols or node.control or any(value.constant is None for value in node.inputs):
             return None
         binding = binding_of(node)
         if binding.is_overridden or binding.externs:

@@ -16,8 +16,10 @@ from topi.graph.ir.nodes import Node, Value
 from topi.graph.transforms import pipelines
 from topi.graph.transforms.binding import Binding, binding_of
 from topi.graph.transforms.compounds import fused, with_groups
-from topi.graph.transforms.concats import free_concats
+from topi.graph.transforms.concats import free_concats, growing_concats
+from topi.graph.transforms.writes import outliving
 from topi.ops import views
+from topi.ops.assignment import assign
 
 _MOST_NODES = 40
 _MOST_INPUTS = 24  # Well inside the parameters that a GPU's kernel may have.
@@ -32,7 +34,9 @@ class _Group:
 
 def fuse(graph: Graph) -> Graph:
     """Fuses each node into the group that reads it, unless its result is stored or other groups read it too."""
-    bindings = {node: binding_of(node) for node in graph.nodes if not node.members}
+    apart = growing_concats(graph)
+    free = (node for node in graph.nodes if not (node.members or node.operator is assign or node in apart))
+    bindings = {node: binding_of(node) for node in free}
     bindings = {node: binding for node, binding in bindings.items() if binding.stages or binding.is_ordered}
     stored, refused = _stored_values(graph, bindings)
     if joins := free_concats(bindings, stored):
@@ -54,7 +58,8 @@ def fuse(graph: Graph) -> Graph:
         is_copied = node.outputs[0] in graph.output_set and node.outputs[0].strides is not None
         if not binding.is_view or is_copied:
             groups[node] = _Group([node], set(node.inputs))
-    _merge_pipelines(graph, groups, bindings)
+    if not list(outliving(graph)):
+        _merge_pipelines(graph, groups, bindings)
     made = {}
     for group in dict.fromkeys(groups.values()):
         if len(members := _without_free_views(group.members[::-1], bindings)) > 1:
@@ -103,6 +108,7 @@ def _stored_values(graph: Graph, bindings: Mapping[Node, Binding]) -> tuple[set[
         for tensor, value in zip(binding.outputs, node.outputs, strict=True):
             vertices[value] = writers[tensor]
     needed = set(graph.outputs).union(*(node.inputs for node in graph.nodes if node not in bindings))
+    needed.update(outliving(graph))
     for value in needed & vertices.keys():
         vertices[value].is_output = True
     stored = stored_vertices(stages)

@@ -157,7 +157,7 @@ def attention(
 def _modified(x: Value, subgraph: Subgraph | None, name: str) -> Value:
     if subgraph is None:
         return x
-    found = subgraph(x)
+    found: list[Value] = subgraph(x)
     if len(found) != 1 or found[0].dtype != x.dtype:
         raise ShapeError(f"{name!r} must give one array of {x.dtype}.")
     check_shape(found[0], x.shape, name)

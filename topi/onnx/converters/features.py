@@ -144,7 +144,3 @@ def tf_idf_vectorizer(
         found = ops.multiply(found, constant(weights, np.float32))
     places = ops.broadcast_to(constant(ngram_indexes, np.int64), found.shape)
     return ops.scatter(ops.zeros((*x.shape[:-1], width), "float32"), places, found, -1, reduce="sum")
-
-
-register("OptionalHasElement", since=18)(lambda x=None: constant(x is not None))
-register("OptionalGetElement", since=18)(lambda x: x)

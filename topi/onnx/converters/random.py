@@ -1,9 +1,8 @@
-"""The operators that draw random numbers. Each takes its key from `fresh_key`."""
+"""The operators that draw random numbers. They give new ones in each call."""
 
 import struct
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from schedules.te.tensor import Size
 from topi.graph.ir.nodes import Value
 from topi.graph.ir.trace import constant, current_recorder
 from topi.onnx.operands import as_dtype, check_shapes, ops, scalar, wide
+from topi.onnx.partial_eval import fresh_number
 from topi.onnx.registry import Outputs, register
 from topi.onnx.tensors import dtype_of
 from topi.ops.parameters import count
@@ -20,27 +20,16 @@ from topi.ops.parameters import count
 _FLOAT, _INT32 = 1, 6
 
 
-class RandomNode(NamedTuple):
-    """What tells one node's stream of numbers from another's."""
-
-    seed: float | None
-    position: int
-
-
-def fresh_key(context: RandomNode) -> Value:
-    """The key of a node. As in ONNX Runtime, nodes with the same seed have the same stream."""
-    if context.seed is None:
-        words = context.position, 0xFFFFFFFF  # No number has these bits, so no seed does.
-    else:
-        words = struct.unpack("<II", struct.pack("<d", context.seed))
-    return constant("key", np.array(words, np.uint32))
-
-
 def _key(seed: float | None) -> Value:
-    recorder = current_recorder()
-    return fresh_key(
-        RandomNode(seed, zlib.crc32(repr((recorder.standing_for, len(recorder.nodes))).encode()))
-    )
+    """A node's key for this call. As in ONNX Runtime, nodes with the same seed have the same stream."""
+    if seed is None:
+        recorder = current_recorder()
+        place = zlib.crc32(repr((recorder.standing_for, len(recorder.nodes))).encode())
+        words = place, 0xFFFFFFFF  # No number has these bits, so no seed does.
+    else:
+        words = struct.unpack("<II", struct.pack("<d", seed))
+    key: Value = topi.random.fold_in(constant("key", np.array(words, np.uint32)), fresh_number())
+    return key
 
 
 def _normal(
