@@ -6,7 +6,7 @@ just as it does under `jit`. A call that breaks a guard is traced again, with sy
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -87,9 +87,27 @@ class Speculation:
 
         def resolve(node: Expr) -> Expr:
             node = self.unguarded(node)
-            return next((value for side, value in _sides_of(node) if side in known), node)
+            picked = (value for side, value in _sides_of(node) if side in known or self._holds_by_cases(side))
+            return next(picked, node)
 
         return rewrite(size, resolve)
+
+    def _holds_by_cases(self, condition: Expr) -> bool:
+        """Whether it holds on both sides of each clamp in it, as ``max(n - 5, 0) - max(5 - n, 0) == n - 5`` does."""
+        clamps = [options for node in walk(condition) if (options := _sides_of(node))]
+        if not 1 < len(clamps) <= _MOST_CLAMPS:  # One alone needs no more than `Ranges` does.
+            return False
+        cases = (
+            self.unguarded.ranges.assuming(*(side for side, _ in choice))
+            for choice in itertools.product(*clamps)
+        )
+        return all(Simplifier(ranges)(condition) is TRUE for ranges in cases)
+
+    def _pins_a_size(self, sides: Sequence[Expr]) -> bool:
+        """Whether these conditions, with the guards, leave some size only one value."""
+        ranges = self._guarded.ranges.assuming(*sides)
+        spans = (ranges.interval(size) for side in sides for size in side.variables)
+        return any(low >= high for low, high in spans)
 
     def _sides_that_prove(self, condition: Expr) -> list[Expr]:
         """``min(n, 512) == n`` is ``n <= 512``. Knowing that from the start, the trace would have no clamp."""
@@ -100,7 +118,7 @@ class Speculation:
             sides = list[Expr]()
             for side, _ in choice:
                 sides.append(side := self.without_clamps(side, sides))
-                if self._guarded(side) is FALSE or self.is_degenerate(side):
+                if self._guarded(side) is FALSE or self.is_degenerate(side) or self._pins_a_size(sides):
                     break
                 if self.without_clamps(condition, sides) is TRUE:
                     return [side for side in sides if side.variables and side not in self.guards]

@@ -72,3 +72,7 @@ def test_mel_filters_are_triangles_that_meet_at_their_peaks():
 def test_bad_input_is_refused(op_type, inputs, attributes, message):
     with pytest.raises(InferenceError, match=message):
         result(op_type, *inputs, **attributes)
+
+
+def test_the_first_and_last_bins_of_a_real_signal_are_exactly_real():
+    assert not result("DFT", drawn(3, 20, 1), onesided=1)[:, [0, 10], 1].any()

@@ -1,13 +1,17 @@
 """Resizing, by `interpolate`."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
+
+import numpy as np
 
 from genericfunc import InvalidValueError
 from schedules import te
+from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import as_index
 from schedules.te.tensor import Size, plain
-from topi.core.shapes import same_shape, written_alike
+from topi.core.shapes import holds, same_shape, written_alike
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
 from topi.onnx.converters.shapes import Listed, given
@@ -33,7 +37,20 @@ def _by_scale(axis: int, old: Size, scale: Any, share: Any = None) -> Stretch:
         return Stretch(axis, old, old * top // bottom, top, bottom)
     # In float32, as the scale is: ten elements at 0.7 are seven.
     length = te.const(old * (1 if share is None else share) * scale).astype("float32")
-    return Stretch(axis, old, plain(as_index(te.floor(length).astype("int64"), "A size")), top, bottom)
+    new = plain(as_index(te.floor(length).astype("int64"), "A size"))
+    return Stretch(axis, old, new if share is not None else _as_multiple(new, old, scale), top, bottom)
+
+
+def _as_multiple(new: Size, old: Size, scale: Any) -> Size:
+    """``600 * n`` elements at the float nearest 1 / 300 are ``2 * n``, and a guard checks that they round so."""
+    if not isinstance(old, te.Expr) or type(scale) is not float:
+        return new
+    ratio = Fraction(scale).limit_denominator(Polynomial.of(old).content())
+    whole, left = (Polynomial.of(old) * ratio.numerator).divided(Polynomial.of(ratio.denominator))
+    is_meant = (
+        not left.terms and np.float32(float(ratio)) == scale >= ratio
+    )  # A lower scale may lose an element.
+    return plain(whole.expr()) if is_meant and holds(new == whole.expr()) else new
 
 
 def _by_sizes(

@@ -9,7 +9,9 @@ import numpy as np
 
 import topi
 from schedules import te
-from schedules.te.tensor import Size
+from schedules.ir import dtypes
+from schedules.ir.expr import Call
+from schedules.te.tensor import Size, plain
 from topi.core.shapes import holds, written_alike
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
@@ -66,7 +68,22 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     (first,), (stop,), (step,) = map(numbers, (start, limit, delta))
     if step == 0:
         raise ShapeError("The step of a range is a number other than 0.")
+    if any(isinstance(number, te.Expr) for number in (first, stop, step)):
+        wholes = [_as_integer(number) for number in (first, stop, step)]
+        if not any(whole is None for whole in wholes):  # The length is then written as other sizes are.
+            first, stop, step = wholes
     return ops.arange(first, stop, step, start.dtype)
+
+
+def _as_integer(number: Any) -> Size | None:
+    """The integer that a float is equal to. If it was cast from a size, a guard checks that it lost no digit."""
+    match number:
+        case Call("cast", (size,)) if size.dtype == dtypes.INDEX and number.dtype in ("float32", "float64"):
+            most = 2 ** (np.finfo(number.dtype).nmant + 1)
+            return plain(size) if holds(size <= most) and holds(size >= -most) else None
+        case te.Expr():
+            return number if number.dtype == dtypes.INDEX else None
+    return int(number) if type(number) in (int, float) and float(number).is_integer() else None
 
 
 @register("Reshape")
@@ -76,8 +93,12 @@ def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
         is_own = axis < x.ndim and isinstance(size, te.Expr) and size is x.shape[axis]
         if not is_own and size == 0:
             wanted[axis] = x.shape[axis]
-    y = ops.reshape(x, tuple(wanted))
-    return x if y.ndim == x.ndim and all(map(written_alike, x.shape, y.shape)) else y
+    return _unless_unchanged(ops.reshape(x, tuple(wanted)), x)
+
+
+def _unless_unchanged(view: Value, x: Value) -> Value:
+    """`x` itself if `view` has its shape, so that what is computed from both is seen to be the same."""
+    return x if view.ndim == x.ndim and all(map(written_alike, x.shape, view.shape)) else view
 
 
 @register("Flatten")
@@ -104,7 +125,7 @@ def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
 
 @register("Expand")
 def expand(x: Value, shape: Value) -> Value:
-    return ops.broadcast_to(x, broadcast_shape(x.shape, given(shape)))
+    return _unless_unchanged(ops.broadcast_to(x, broadcast_shape(x.shape, given(shape))), x)
 
 
 @register("Tile")

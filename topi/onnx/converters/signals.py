@@ -70,7 +70,9 @@ def _fourier(x: te.Tensor, length: Size, is_inverse: bool, is_onesided: bool) ->
 
     def rotation(turn: te.Expr, part: te.Expr, source: te.Expr) -> te.Expr:
         angle = turn.astype(_WORK) * (2 * math.pi if is_inverse else -2 * math.pi) / length
-        return te.if_then_else(part == source, te.cos(angle), te.sin(angle) * (part - source))
+        # A half turn is exact, so that the last bin of a real signal is real, and its phase is no matter of rounding.
+        sine = te.if_then_else(2 * turn == length, 0, te.sin(angle))
+        return te.if_then_else(part == source, te.cos(angle), sine * (part - source))
 
     bins, radices = length // 2 + 1 if is_onesided and not is_inverse else length, _radices(length)
     state = made("samples", (*batch, length, 1, parts), sample)
@@ -110,6 +112,8 @@ def dft(
 def stft(
     x: Value, step: Value, window: Value | None = None, size: Value | None = None, *, onesided: int = 1
 ) -> Value:
+    if x.ndim == 2:  # PyTorch exports a real signal with no axis of parts, and ONNX Runtime takes that.
+        x = ops.expand_dims(x, 2)
     _check_parts(x, (1,) if onesided else (1, 2))
     check_shapes("batch samples parts", signal=x)
     natural = x.shape[1] if window is None else window.size
