@@ -101,9 +101,9 @@ class _Heads:
         width, limits = self.padded(self.outputs), facts()
         if "wgmma" not in limits.features or width % SWIZZLED or self.padded(self.features) % SWIZZLED:
             return []
-        options = (
-            Tile(rows, width, SWIZZLED, (rows // 16, 1), 1, 2, by_warpgroups=True) for rows in (128, 64)
-        )
+        # With narrow heads the softmax takes longest, and many small blocks overlap it best with the products.
+        heights = (128, 64) if width > SWIZZLED else (64,)
+        options = (Tile(rows, width, SWIZZLED, (rows // 16, 1), 1, 2, by_warpgroups=True) for rows in heights)
         return [
             tile
             for tile in options

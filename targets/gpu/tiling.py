@@ -22,6 +22,7 @@ _TYPICAL_CORES = 128  # Where no card is at hand.
 _MOST_SHARED = 110 << 10
 _SHORTEST_PART = 128  # Terms.
 _MOST_WARPS = 8  # More would leave each thread too few registers.
+_USUAL_RESULTS = 64  # Of a thread.
 _MOST_VARIANTS = 3
 _WORTH_A_VARIANT = 1.3
 # In cycles: a fetch from memory, the start and the end of a block, and one more launch.
@@ -154,7 +155,10 @@ def tiles_for(demands: Demands) -> list[Tile]:
     """Those that the device has room for."""
     plain = (tile for size in _SIZES for tile in itertools.islice(_shapes(*size, demands), 1))
     by_size = {(tile.height, tile.width): tile for tile in (*plain, *_for_warpgroups(demands))}
-    return list(by_size.values())
+    # A card that is not full, or that ends on a short wave, is better off with more and lighter threads.
+    lighter = attrs.evolve(demands, most_results=min(demands.most_results, _USUAL_RESULTS))
+    others = [] if demands.has_warpgroups else itertools.islice(_shapes(*_SIZES[0], lighter), 1)
+    return list(dict.fromkeys((*by_size.values(), *others)))
 
 
 def _for_warpgroups(demands: Demands) -> Iterator[Tile]:
@@ -193,7 +197,7 @@ def _shapes(height: int, width: int, demands: Demands) -> Iterator[Tile]:
         return
     slices = power_of_two(min(4, most_warps) // count) if demands.may_slice else 1
     for steps, stages in (
-        (8 if own > 64 else 4, demands.most_stages),
+        (8 if own > _USUAL_RESULTS else 4, demands.most_stages),
         (4, demands.most_stages),
         (4, min(3, demands.most_stages)),
         (2, demands.most_stages),
@@ -272,6 +276,10 @@ def _plan(tile: Tile, demands: Demands, sizes: Sizes) -> tuple[Expr, Expr]:
 
     def cycles(parts: Expr) -> Expr:
         load = (count * parts + total - 1) // total
+        if tile.threads < 256 and tile.height * tile.width > _USUAL_RESULTS * tile.threads:
+            load = select(
+                load > 1, (load + 1) // 2 * 2, load
+            )  # Two fill a multiprocessor, and one is no quicker.
         each = (steps + parts - 1) // parts * te.maximum(load * step, alone) + load * finish + _BLOCK_OVERHEAD
         return select(2 * count * parts < total, each * 3 // 2, each)
 

@@ -415,6 +415,7 @@ def cudaGraphDestroy(graph: Handle):
 
 @export
 def cudaGraphExecDestroy(graph: Handle):
+    cards.check_unsafe_call()
     _drop(_destroy(graph, Capture))
 
 
