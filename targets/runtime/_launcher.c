@@ -29,8 +29,31 @@ static size_t hash_of(const Signature *signature) {
     return (size_t)(hash >> 40);
 }
 
+/* The answer that is kept for a signature, or else NULL. Either way it sets `slot` to where that belongs. */
+static PyObject *look_up(Table *self, const Signature *signature, size_t *slot) {
+    size_t hash = hash_of(signature);
+    Py_ssize_t bytes = signature->words * sizeof(int64_t);
+    for (int probe = 0; probe < PROBES; probe++) {
+        *slot = (hash + probe) % TABLE_SLOTS;
+        PyObject *entry = PyList_GET_ITEM(self->entries, *slot);
+        if (entry == Py_None) return NULL;
+        PyObject *encoding = PyTuple_GET_ITEM(entry, 0);
+        if (PyBytes_GET_SIZE(encoding) == bytes && !memcmp(PyBytes_AS_STRING(encoding), signature->word, bytes))
+            return Py_NewRef(PyTuple_GET_ITEM(entry, 1));
+    }
+    /* Always taking the same probe would let two signatures in use put each other out for ever. */
+    *slot = (hash + self->evictions++ % PROBES) % TABLE_SLOTS;
+    return NULL;
+}
+
+static int remember(Table *self, size_t slot, const Signature *signature, PyObject *answer, PyObject *objects) {
+    Py_ssize_t bytes = signature->words * sizeof(int64_t);
+    PyObject *entry = Py_BuildValue("y#OO", (const char *)signature->word, bytes, answer, objects);
+    return entry == NULL ? -1 : PyList_SetItem(self->entries, slot, entry);
+}
+
 /* Asks Python what to launch, and keeps the answer in place of whatever was in `slot`, unless it is
- * NotImplemented. */
+ * NotImplemented. A list has that answer, and one for calls that differ only in their numbers. */
 static PyObject *learn(Table *self, size_t slot, const Signature *signature, PyObject *const *args, Py_ssize_t count,
                        PyObject *keywords) {
     PyObject *positional = PyTuple_New(count), *named = PyDict_New(), *objects = PyTuple_New(signature->objects);
@@ -40,11 +63,15 @@ static PyObject *learn(Table *self, size_t slot, const Signature *signature, PyO
     for (Py_ssize_t at = 0; !failed && keywords != NULL && at < PyTuple_GET_SIZE(keywords); at++)
         failed = PyDict_SetItem(named, PyTuple_GET_ITEM(keywords, at), args[count + at]) < 0;
     PyObject *launch = failed ? NULL : PyObject_CallFunctionObjArgs(self->describe, positional, named, NULL);
-    if (launch != NULL && launch != Py_NotImplemented) {
-        Py_ssize_t bytes = signature->words * sizeof(int64_t);
-        PyObject *entry = Py_BuildValue("y#OO", (const char *)signature->word, bytes, launch, objects);
-        if (entry == NULL || PyList_SetItem(self->entries, slot, entry) < 0) Py_CLEAR(launch);
+    if (launch != NULL && PyList_CheckExact(launch)) {
+        Signature general;
+        size_t other;
+        without_numbers(signature, &general);
+        Py_XDECREF(look_up(self, &general, &other));
+        failed = remember(self, other, &general, PyList_GET_ITEM(launch, 1), objects) < 0;
+        Py_SETREF(launch, failed ? NULL : Py_NewRef(PyList_GET_ITEM(launch, 0)));
     }
+    if (launch != NULL && launch != Py_NotImplemented && remember(self, slot, signature, launch, objects) < 0) Py_CLEAR(launch);
     Py_XDECREF(positional);
     Py_XDECREF(named);
     Py_XDECREF(objects);
@@ -59,30 +86,6 @@ static PyObject *checked(PyObject *guarded) {
     return found;
 }
 
-/* Sets `slot` to where the answer is kept. */
-static PyObject *find(Table *self, const Signature *signature, PyObject *const *args, Py_ssize_t count, PyObject *keywords,
-                      size_t *slot) {
-    if (self->entries == NULL) {
-        PyObject *entries = PyList_New(TABLE_SLOTS);
-        if (entries == NULL) return NULL;
-        for (int slot = 0; slot < TABLE_SLOTS; slot++) PyList_SET_ITEM(entries, slot, Py_NewRef(Py_None));
-        Py_XSETREF(self->entries, entries);
-    }
-    size_t hash = hash_of(signature);
-    Py_ssize_t bytes = signature->words * sizeof(int64_t);
-    for (int probe = 0; probe < PROBES; probe++) {
-        *slot = (hash + probe) % TABLE_SLOTS;
-        PyObject *entry = PyList_GET_ITEM(self->entries, *slot);
-        if (entry == Py_None) return learn(self, *slot, signature, args, count, keywords);
-        PyObject *encoding = PyTuple_GET_ITEM(entry, 0);
-        if (PyBytes_GET_SIZE(encoding) == bytes && !memcmp(PyBytes_AS_STRING(encoding), signature->word, bytes))
-            return Py_NewRef(PyTuple_GET_ITEM(entry, 1));
-    }
-    /* Always taking the same probe would let two signatures in use put each other out for ever. */
-    *slot = (hash + self->evictions++ % PROBES) % TABLE_SLOTS;
-    return learn(self, *slot, signature, args, count, keywords);
-}
-
 /* Gives NotImplemented, with nothing done, for a call that has to go through Python. */
 static PyObject *run_entry(PyObject *entry, const Signature *signature) {
     if (Py_IS_TYPE(entry, &LaunchType)) {
@@ -93,41 +96,62 @@ static PyObject *run_entry(PyObject *entry, const Signature *signature) {
     Py_RETURN_NOTIMPLEMENTED;
 }
 
-/* Runs a launch that has checks, with the arrays that they give as further inputs. If they fail, Python is asked
- * again. It takes over the reference to `guarded`. */
-static PyObject *run_guarded(Table *self, size_t slot, PyObject *guarded, Signature *signature, PyObject *const *args,
-                             Py_ssize_t count, PyObject *keywords) {
-    PyObject *outside = checked(guarded);
-    if (outside == Py_None) {
-        Py_SETREF(guarded, learn(self, slot, signature, args, count, keywords));
-        if (guarded == NULL) Py_CLEAR(outside);
-        else if (PyTuple_CheckExact(guarded)) Py_SETREF(outside, checked(guarded));
+/* Runs an answer, with the arrays that its checks give as further inputs. It takes over the reference. If the checks
+ * fail, it sets `is_outdated`. */
+static PyObject *run_answer(PyObject *answer, Signature *signature, int *is_outdated) {
+    PyObject *outside = PyTuple_CheckExact(answer) ? checked(answer) : NULL, *launch = answer;
+    if (PyTuple_CheckExact(answer)) {
+        int arrays = signature->arrays, holds = outside != NULL && PyTuple_CheckExact(outside);
+        if (holds && PyTuple_GET_SIZE(outside)) {
+            holds = signature->out == NULL && encode(signature, outside, 0, 0) && signature->arrays == arrays + PyTuple_GET_SIZE(outside);
+            signature->inputs = signature->arrays;
+        }
+        launch = holds ? PyTuple_GET_ITEM(answer, 0) : Py_None, *is_outdated = outside == Py_None;
     }
-    int arrays = signature->arrays, holds = outside != NULL && PyTuple_CheckExact(outside);
-    if (holds && PyTuple_GET_SIZE(outside)) {
-        holds = signature->out == NULL && encode(signature, outside, 0, 0) && signature->arrays == arrays + PyTuple_GET_SIZE(outside);
-        signature->inputs = signature->arrays;
-    }
-    PyObject *result = PyErr_Occurred() ? NULL : run_entry(holds ? PyTuple_GET_ITEM(guarded, 0) : Py_None, signature);
+    PyObject *result = launch == Py_None && PyErr_Occurred() ? NULL : run_entry(launch, signature);
     Py_XDECREF(outside);
-    Py_XDECREF(guarded);
+    Py_DECREF(answer);
     return result;
+}
+
+static int make_entries(Table *self) {
+    PyObject *entries = PyList_New(TABLE_SLOTS);
+    if (entries == NULL) return -1;
+    for (int slot = 0; slot < TABLE_SLOTS; slot++) PyList_SET_ITEM(entries, slot, Py_NewRef(Py_None));
+    Py_XSETREF(self->entries, entries);
+    return 0;
+}
+
+/* What was learned for this very signature; else for one with other numbers; else what Python now says. */
+static PyObject *run_call(Table *self, Signature *signature, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+    size_t slot, other;
+    int is_outdated = 0;
+    if (self->entries == NULL && make_entries(self) < 0) return NULL;
+    PyObject *answer = look_up(self, signature, &slot), *result;
+    if (answer != NULL) {
+        if ((result = run_answer(answer, signature, &is_outdated)) != Py_NotImplemented || !is_outdated) return result;
+        Py_DECREF(result);
+    } else if (signature->numbers) {
+        Signature general;
+        without_numbers(signature, &general);
+        if ((answer = look_up(self, &general, &other)) != NULL) {
+            if ((result = run_answer(answer, signature, &is_outdated)) != Py_NotImplemented) return result;
+            Py_DECREF(result);
+            release(signature); /* The checks may have added to it. */
+            if (!encode_call(signature, args, count, keywords)) return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
+        }
+    }
+    answer = learn(self, slot, signature, args, count, keywords);
+    return answer == NULL ? NULL : run_answer(answer, signature, &is_outdated);
 }
 
 static PyObject *table_call(PyObject *object, PyObject *const *args, size_t flagged_count, PyObject *keywords) {
     Table *self = (Table *)object;
     Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
     Signature signature;
-    PyObject *entry, *result = NULL;
-    size_t slot;
-    if (!encode_call(&signature, args, count, keywords)) {
-        if (!PyErr_Occurred()) result = Py_NewRef(Py_NotImplemented);
-    } else if ((entry = find(self, &signature, args, count, keywords, &slot)) != NULL && PyTuple_CheckExact(entry)) {
-        result = run_guarded(self, slot, entry, &signature, args, count, keywords);
-    } else if (entry != NULL) {
-        result = run_entry(entry, &signature);
-        Py_DECREF(entry);
-    }
+    PyObject *result = NULL;
+    if (encode_call(&signature, args, count, keywords)) result = run_call(self, &signature, args, count, keywords);
+    else if (!PyErr_Occurred()) result = Py_NewRef(Py_NotImplemented);
     release(&signature);
     if (result == Py_NotImplemented) Py_SETREF(result, PyObject_Vectorcall(self->slow, args, flagged_count, keywords));
     return result;

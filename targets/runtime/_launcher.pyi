@@ -19,6 +19,7 @@ def Launch(
     in_place: int,
     report: Callable[[int, int], None],
     written: int = 0,
+    vary: Callable[[tuple[float, ...]], list[tuple[int, float]] | None] | None = None,
     /,
 ) -> Callable[..., None] | None: ...
 def HostFunction(

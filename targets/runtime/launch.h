@@ -8,7 +8,8 @@
 
 enum { MOST_BUFFERS = 128 };
 
-/* A buffer is an offset from one of these, or from one of the call's arrays: the inputs, then the outputs. */
+/* A buffer is an offset from one of these, or from one of the call's arrays: the inputs, then the outputs.
+ * After those come the bases that `vary` gives. */
 enum { ABSOLUTE, SCRATCH, STATUS, FIRST_ARRAY };
 
 typedef struct {
@@ -18,6 +19,9 @@ typedef struct {
     PyObject *outputs;
     PyObject *allocate; /* makes an array of so many bytes of scratch memory */
     PyObject *report;   /* raises for a step's status; it also keeps the kernels and the constants alive */
+    /* NULL, or a function of the call's numbers. It gives None if they need another launch. Otherwise it gives
+     * (base, number) pairs, of which each sum is a further base. */
+    PyObject *vary;
     parallel_for_t *parallel_for;
     long long in_place, written; /* a bit for each input that an output may lie on, and for each that it changes */
     int is_tuple, keeps_gil;
@@ -30,20 +34,21 @@ static int launch_traverse(PyObject *object, visitproc visit, void *arg) {
     Py_VISIT(self->outputs);
     Py_VISIT(self->allocate);
     Py_VISIT(self->report);
+    Py_VISIT(self->vary);
     return 0;
 }
 
 static void launch_dealloc(PyObject *object) {
     Launch *self = (Launch *)object;
     PyObject_GC_UnTrack(self);
-    PyObject *owned[] = {self->outputs, self->allocate, self->report};
+    PyObject *owned[] = {self->outputs, self->allocate, self->report, self->vary};
     for (size_t at = 0; at < Py_ARRAY_LENGTH(owned); at++) Py_XDECREF(owned[at]);
     for (Py_ssize_t at = 0; at < self->step_count; at++) PyMem_Free(self->step[at].arguments);
     PyMem_Free(self->step);
     Py_TYPE(self)->tp_free(self);
 }
 
-/* From (address, arguments): first a (base, offset) for each buffer, and then NumPy's scalars. */
+/* From (address, arguments): a (base, offset) for each buffer and each scalar that varies, and NumPy's scalars. */
 static int read_step(Launch *launch, struct step *step, PyObject *description) {
     unsigned long long address;
     PyObject *given;
@@ -61,7 +66,7 @@ static int read_step(Launch *launch, struct step *step, PyObject *description) {
         } else if (!PyTuple_Check(value)) {
             step->arguments[at].integer = PyLong_AsLongLong(value);
         } else if (PyArg_ParseTuple(value, "iL", &step->base[at], &offset)) {
-            step->arguments[step->buffers++].integer = offset;
+            step->arguments[at].integer = offset, step->buffers = at + 1;
             launch->bases = Py_MAX(launch->bases, step->base[at] + 1);
         }
     }
@@ -70,18 +75,19 @@ static int read_step(Launch *launch, struct step *step, PyObject *description) {
 
 /* Gives None for a call that is past this file's limits. */
 static PyObject *launch_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    PyObject *outputs, *allocate, *steps, *report;
+    PyObject *outputs, *allocate, *steps, *report, *vary = Py_None;
     unsigned long long parallel_for;
     long long in_place, written = 0;
     Py_ssize_t scratch_bytes, most_kept_bytes;
     int is_tuple, keeps_gil;
-    if (!PyArg_ParseTuple(args, "O!pnOnO!KpLO|L:Launch", &PyTuple_Type, &outputs, &is_tuple, &scratch_bytes, &allocate,
-                          &most_kept_bytes, &PyTuple_Type, &steps, &parallel_for, &keeps_gil, &in_place, &report, &written))
+    if (!PyArg_ParseTuple(args, "O!pnOnO!KpLO|LO:Launch", &PyTuple_Type, &outputs, &is_tuple, &scratch_bytes, &allocate,
+                          &most_kept_bytes, &PyTuple_Type, &steps, &parallel_for, &keeps_gil, &in_place, &report, &written, &vary))
         return NULL;
     if (FIRST_ARRAY + MOST_ARRAYS + PyTuple_GET_SIZE(outputs) > MOST_BUFFERS) Py_RETURN_NONE;
     Launch *self = (Launch *)type->tp_alloc(type, 0);
     if (self == NULL) return NULL;
     self->outputs = Py_NewRef(outputs), self->allocate = Py_NewRef(allocate), self->report = Py_NewRef(report);
+    self->vary = vary == Py_None ? NULL : Py_NewRef(vary);
     self->parallel_for = (parallel_for_t *)(uintptr_t)parallel_for;
     self->scratch_bytes = scratch_bytes, self->most_kept_bytes = most_kept_bytes, self->in_place = in_place;
     self->is_tuple = is_tuple, self->keeps_gil = keeps_gil, self->written = written;
@@ -90,7 +96,7 @@ static PyObject *launch_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     self->step_count = PyTuple_GET_SIZE(steps);
     for (Py_ssize_t at = 0; at < self->step_count; at++) {
         if (read_step(self, &self->step[at], PyTuple_GET_ITEM(steps, at)) < 0) return Py_DECREF(self), NULL;
-        if (self->step[at].count > MOST_BUFFERS) return Py_DECREF(self), Py_NewRef(Py_None);
+        if (self->step[at].count > MOST_BUFFERS || (self->vary != NULL && self->bases > MOST_BUFFERS)) return Py_DECREF(self), Py_NewRef(Py_None);
     }
     return (PyObject *)self;
 }
@@ -146,13 +152,20 @@ static int keep_scratch(const Launch *launch, PyObject *scratch) {
     return room < 0 ? 0 : PyList_Append(spares, scratch);
 }
 
-/* `bases` has the addresses of the call's arrays in place. */
-static int run_on(const Launch *launch, void **bases) {
+/* `bases` has the addresses of the call's arrays in place, up to `end`. `further` is NULL, or what `vary` gave. */
+static int run_on(const Launch *launch, void **bases, PyObject *further, void **end) {
     PyObject *scratch = NULL;
     int32_t status = 0;
     if (launch->scratch_bytes && (scratch = take_scratch(launch)) == NULL) return -1;
     bases[ABSOLUTE] = NULL, bases[STATUS] = &status;
     bases[SCRATCH] = scratch == NULL ? NULL : PyArray_DATA((PyArrayObject *)scratch);
+    for (Py_ssize_t at = 0; further != NULL && at < PyList_GET_SIZE(further); at++) {
+        PyObject *pair = PyList_GET_ITEM(further, at), *number = PyTuple_GET_ITEM(pair, 1);
+        argument value;
+        if (PyFloat_Check(number)) value.real = PyFloat_AS_DOUBLE(number);
+        else value.integer = (int64_t)PyLong_AsUnsignedLongLongMask(number);
+        end[at] = (char *)bases[PyLong_AsLong(PyTuple_GET_ITEM(pair, 0))] + value.integer;
+    }
     Py_ssize_t next = launch->keeps_gil ? run_steps(launch, 0, launch->step_count, bases) : run_freely(launch, bases);
     if (next >= 0 && scratch != NULL && keep_scratch(launch, scratch) < 0) next = -1;
     Py_XDECREF(scratch);
@@ -168,7 +181,7 @@ static PyObject *launch_call(PyObject *object, PyObject *args, PyObject *kwargs)
     void **bases = PyMem_Malloc((FIRST_ARRAY + count) * sizeof *bases);
     if (bases == NULL) return PyErr_NoMemory();
     for (Py_ssize_t at = 0; at < count; at++) bases[FIRST_ARRAY + at] = PyLong_AsVoidPtr(PyTuple_GET_ITEM(args, at));
-    int failed = PyErr_Occurred() || run_on(self, bases) < 0;
+    int failed = PyErr_Occurred() || run_on(self, bases, NULL, NULL) < 0;
     PyMem_Free(bases);
     return failed ? NULL : Py_NewRef(Py_None);
 }
@@ -259,10 +272,20 @@ static PyObject *make_result(const Launch *launch, const Signature *signature, v
     return result;
 }
 
+/* Gives NotImplemented, with nothing done, if the call's numbers need another launch. */
 static PyObject *run(const Launch *launch, const Signature *signature) {
     void *bases[MOST_BUFFERS], **arrays = bases + FIRST_ARRAY;
+    PyObject *further = NULL;
+    if (launch->vary != NULL) {
+        PyObject *numbers = numbers_of(signature);
+        further = numbers == NULL ? NULL : PyObject_CallOneArg(launch->vary, numbers);
+        Py_XDECREF(numbers);
+        if (further == NULL || further == Py_None) return Py_XDECREF(further), further == NULL ? NULL : Py_NewRef(Py_NotImplemented);
+    }
     for (int at = 0; at < signature->inputs; at++) arrays[at] = PyArray_DATA(signature->array[at]);
     PyObject *result = make_result(launch, signature, arrays + signature->inputs);
-    if (result != NULL && run_on(launch, bases) < 0) Py_CLEAR(result);
+    void **end = arrays + signature->inputs + PyTuple_GET_SIZE(launch->outputs);
+    if (result != NULL && run_on(launch, bases, further, end) < 0) Py_CLEAR(result);
+    Py_XDECREF(further);
     return result;
 }

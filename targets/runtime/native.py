@@ -5,17 +5,22 @@ path through Python.
 """
 
 import math
+import operator
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
 from genericfunc import hitpath
+from schedules.ir.dtypes import INDEX, is_float
+from schedules.ir.evaluation import evaluator
+from schedules.ir.expr import Expr, Var
+from schedules.ir.polynomial import Polynomial
 from targets.runtime import memory
 from targets.runtime.device import Spec, is_broadcast
-from targets.runtime.executable import Launch, Plan
+from targets.runtime.executable import Executable, Launch, Plan
 from targets.runtime.host import HOST, HostKernel, address_of, aligned
 
 try:
@@ -57,6 +62,7 @@ def call_table(slow: Callable[..., Any], describe: Callable[..., object]) -> Cal
     """A callable that asks ``describe(args, kwargs)`` what to run, once for each signature.
 
     The answer is a launch, perhaps `guarded`; None, to call `slow`; or `NotImplemented`, to call `slow` and ask again.
+    A list has such an answer, and then a launch with `Varying` arguments for calls that differ only in their numbers.
     """
     return _launcher.Table(slow, describe) if _IS_BUILT else slow
 
@@ -64,6 +70,55 @@ def call_table(slow: Callable[..., Any], describe: Callable[..., object]) -> Cal
 def guarded(launch: object, checks: Sequence[Callable[[], tuple[object, ...] | None]]) -> object:
     """A launch that holds until one of `checks` gives None. The last check gives further inputs."""
     return (launch, *checks) if launch is not None and checks else launch
+
+
+class Varying:
+    """The arguments of a launch that follow a call's numbers, so that a new index or rate needs no new plan.
+
+    `bind` takes the call's first numbers of the types `NUMBERS`. It gives the values of all variables, or None.
+    """
+
+    NUMBERS, MOST_NUMBERS = (int, float, np.int64), 16
+
+    def __init__(
+        self, variables: frozenset[Var], bind: Callable[[Sequence[Any]], Mapping[Var, Any] | None]
+    ) -> None:
+        self.variables, self._bind = variables, bind
+        self.first_base = 0
+        self._bases: dict[tuple[int, Expr], int] = {}
+        self._limits: list[Expr] = []
+
+    def serves(self, executable: Executable) -> bool:
+        """Whether the variables reach it only as scalars. If so, its limits are tested from now on."""
+        program = executable.program
+        sizes = [size for array in executable.places for size in (*array.shape, *(array.strides or ()))]
+        sizes += [size for kernel in program.kernels for size in kernel.extents]
+        sizes += [size for access in program.accesses for size in access.sizes]
+        self._limits += program.limits
+        return len(program.kernels) == len(program.steps) and not any(map(self.changes, sizes))
+
+    def changes(self, value: Expr) -> bool:
+        is_mentioned = not self.variables.isdisjoint(value.variables)
+        return is_mentioned and (
+            value.dtype != INDEX or not self.variables.isdisjoint(Polynomial.of(value).expr().variables)
+        )
+
+    def base(self, start: int, offset: Expr) -> int:
+        """A base that lies so many bytes from `start`."""
+        return self.first_base + self._bases.setdefault((start, offset), len(self._bases))
+
+    def function(self) -> Callable[[Sequence[Any]], list[tuple[int, Any]] | None]:
+        """As `vary` in `launch.h`."""
+        bind, count, starts = self._bind, len(self._bases), [start for start, _ in self._bases]
+        kinds = [float if is_float(offset.dtype) else int for _, offset in self._bases]
+        evaluate = evaluator([*(offset for _, offset in self._bases), *dict.fromkeys(self._limits)])
+
+        def vary(numbers: Sequence[Any]) -> list[tuple[int, Any]] | None:
+            if (values := bind(numbers)) is None or not all((found := evaluate(values))[count:]):
+                return None
+            return [*zip(starts, map(operator.call, kinds, found))]  # noqa: B905  It is twice as slow with `strict`.
+
+        return vary
 
 
 def launch_of_plans(
@@ -75,6 +130,7 @@ def launch_of_plans(
     fault: Callable[[int, int], Exception],
     in_place: Iterable[int] = (),
     written: Iterable[int] = (),
+    varying: Varying | None = None,
 ) -> NativeLaunch | None:
     """Runs plans that have no externs in turn, each with the addresses of its arrays and temporaries.
 
@@ -95,6 +151,14 @@ def launch_of_plans(
             arguments = [
                 places[argument] if type(argument) is int else argument for argument in step.arguments
             ]
+            if varying is not None:
+                source = plan.executable.program.kernels[step.kernel]
+                scalars = [
+                    source.derived.get(name, name) for name in source.parameters if isinstance(name, Var)
+                ]
+                for at, scalar in enumerate(scalars, len(arguments) - len(scalars)):
+                    if varying.changes(scalar):
+                        arguments[at] = varying.base(ABSOLUTE, scalar), 0
             steps.append((kernel.address, tuple(arguments)))
             owners.append(owner)
             parallel_for, cycles = kernel.parallel_for, cycles + costs[step.kernel]
@@ -114,6 +178,7 @@ def launch_of_plans(
         _mask(in_place),
         report,
         _mask(written),
+        None if varying is None else varying.function(),
     )
 
 

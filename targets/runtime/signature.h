@@ -6,21 +6,22 @@
 #include <numpy/arrayscalars.h>
 #include <stdint.h>
 
-enum { MOST_WORDS = 256, MOST_ARRAYS = 32, MOST_OBJECTS = 32, DEEPEST = 4 };
-enum tag { ARRAY, INTEGER, REAL, SCALAR, OBJECT, TUPLE, LIST, SLICE };
+enum { MOST_WORDS = 256, MOST_ARRAYS = 32, MOST_OBJECTS = 32, MOST_NUMBERS = 16, DEEPEST = 4 };
+enum tag { ARRAY, INTEGER, REAL, SCALAR, OBJECT, TUPLE, LIST, SLICE, ANY_NUMBER };
 
 /* By type, a native.Adapter: (read, make, is_on_device). */
 static PyObject *adapters;
 
 /* It owns a reference to each array and object, since another thread could take one out of its list. */
 typedef struct {
-    int words, arrays, inputs, objects;
+    int words, arrays, inputs, objects, numbers;
     PyObject *out;
     PyObject *adapter;   /* that of the first array, whose kind the outputs take; NULL for NumPy's */
     PyObject *on_device; /* a list of the arrays that lie on a device, or NULL */
     int64_t word[MOST_WORDS];
     PyArrayObject *array[MOST_ARRAYS]; /* the inputs, then those of out= */
     PyObject *object[MOST_OBJECTS];    /* encoded by their addresses, so an entry has to keep them alive */
+    uint8_t number[MOST_NUMBERS];      /* where the first of Python's numbers and NumPy's int64 lie among the words */
 } Signature;
 
 static void release(Signature *signature) {
@@ -35,6 +36,11 @@ static inline int encode_pair(Signature *signature, enum tag tag, int64_t conten
     signature->word[signature->words++] = tag;
     signature->word[signature->words++] = content;
     return 1;
+}
+
+static inline int encode_number(Signature *signature, enum tag tag, int64_t content) {
+    if (signature->numbers < MOST_NUMBERS) signature->number[signature->numbers++] = (uint8_t)signature->words;
+    return encode_pair(signature, tag, content);
 }
 
 static inline int encode_address(Signature *signature, PyObject *value) {
@@ -91,19 +97,20 @@ static int encode(Signature *signature, PyObject *value, int depth, int is_key) 
     if (PyArray_CheckExact(value)) return encode_array(signature, (PyArrayObject *)value);
     if (PyFloat_CheckExact(value)) {
         union { double real; int64_t bits; } number = {PyFloat_AS_DOUBLE(value)};
-        return encode_pair(signature, REAL, number.bits);
+        return encode_number(signature, REAL, number.bits);
     }
     if (PyLong_CheckExact(value)) {
         int overflows;
         long long number = PyLong_AsLongLongAndOverflow(value, &overflows);
-        return !overflows && encode_pair(signature, INTEGER, number);
+        return !overflows && encode_number(signature, INTEGER, number);
     }
     /* NumPy's scalars are common too, since its reductions give them. */
     if (Py_IS_TYPE(value, &PyFloatArrType_Type) || Py_IS_TYPE(value, &PyDoubleArrType_Type) ||
         Py_IS_TYPE(value, &PyLongArrType_Type) || Py_IS_TYPE(value, &PyIntArrType_Type)) {
         int64_t bits = 0;
         PyArray_ScalarAsCtype(value, &bits);
-        return encode_pair(signature, SCALAR, (int64_t)(intptr_t)Py_TYPE(value)) && encode_pair(signature, INTEGER, bits);
+        return encode_pair(signature, SCALAR, (int64_t)(intptr_t)Py_TYPE(value)) &&
+               (Py_IS_TYPE(value, &PyLongArrType_Type) ? encode_number : encode_pair)(signature, INTEGER, bits);
     }
     if (PyTuple_CheckExact(value) || PyList_CheckExact(value)) {
         Py_ssize_t length = PySequence_Fast_GET_SIZE(value);
@@ -131,7 +138,7 @@ static int encode(Signature *signature, PyObject *value, int depth, int is_key) 
 
 /* Call `release` afterwards, whatever it gives. */
 static int encode_call(Signature *signature, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
-    signature->words = signature->arrays = signature->objects = 0;
+    signature->words = signature->arrays = signature->objects = signature->numbers = 0;
     signature->out = signature->adapter = signature->on_device = NULL;
     encode_pair(signature, TUPLE, count);
     for (Py_ssize_t at = 0; at < count; at++)
@@ -143,6 +150,27 @@ static int encode_call(Signature *signature, PyObject *const *args, Py_ssize_t c
     }
     signature->inputs = signature->arrays;
     return signature->out == NULL || encode(signature, signature->out, 0, 0);
+}
+
+/* What is left of a signature's words if its numbers may be any of their kinds. It owns no references. */
+static void without_numbers(const Signature *signature, Signature *general) {
+    *general = *signature;
+    for (int at = 0; at < signature->numbers; at++) {
+        int64_t *pair = general->word + signature->number[at];
+        pair[1] = pair[0], pair[0] = ANY_NUMBER;
+    }
+}
+
+static PyObject *numbers_of(const Signature *signature) {
+    PyObject *numbers = PyTuple_New(signature->numbers);
+    for (int at = 0; numbers != NULL && at < signature->numbers; at++) {
+        const int64_t *pair = signature->word + signature->number[at];
+        union { int64_t bits; double real; } content = {pair[1]};
+        PyObject *number = pair[0] == REAL ? PyFloat_FromDouble(content.real) : PyLong_FromLongLong(content.bits);
+        if (number == NULL) Py_CLEAR(numbers);
+        else PyTuple_SET_ITEM(numbers, at, number);
+    }
+    return numbers;
 }
 
 /* borrow(owner, address, nbytes, offset, dtype, shape, strides): an array on `nbytes` of another library's memory, with

@@ -28,7 +28,7 @@ _ARRAY, _NUMBER = object(), object()
 _AN_ARRAY = (_ARRAY,)
 _SEQUENCES = tuple, list, slice
 _PLAIN = frozenset({str, bool, type(None), type(...), bytes})
-_LARGEST_SLOT = 2**62  # Leaves a kernel room to add two.
+LARGEST_SLOT = 2**62  # Leaves a kernel room to add two.
 _LIBRARY_CSR = native.Adapter(operator.attrgetter("data", "indices", "indptr", "shape"))
 _bytes_of = struct.Struct("d").pack
 
@@ -68,6 +68,11 @@ class Arguments:
         """If so, whoever keeps it must rebuild it, since the caller may go on to change a list."""
         return any(isinstance(value, list | tuple | dict) for value in (*self.args, *self.kwargs.values()))
 
+    def leaves(self) -> list[Any]:
+        found: list[Any] = []
+        tree_map(found.append, (self.args, dict(self.kwargs)))
+        return found
+
     def owners_of_arrays(self) -> list[int | str]:
         """For each, the position or the keyword of the argument that holds it."""
         return self._owners(_ARRAY)
@@ -99,7 +104,7 @@ class Arguments:
             return kind, value
         if kind is type:
             return self._object_form(value) if is_followed(value) else (kind, value)
-        if kind is float or (kind is int and -_LARGEST_SLOT < value < _LARGEST_SLOT):
+        if kind is float or (kind is int and -LARGEST_SLOT < value < LARGEST_SLOT):
             self.numbers.append(value)
             return _NUMBER, kind
         if kind is tuple or kind is list:

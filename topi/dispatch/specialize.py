@@ -121,7 +121,7 @@ class Request(Slots):
             any_order,
         )
         make = functools.partial(self._compile, chosen, scheduler, knobs, may_view, any_order)
-        compiled, values, guard, (numbers, _) = variants.get(key, self, make)
+        compiled, values, guard, (numbers, _), _ = variants.get(key, self, make)
         work = compiled.specialized(values)
         if values and work.plan and work.plan.executable.has_externs:
             # Python's functions hold the numbers of the call in which they were made.

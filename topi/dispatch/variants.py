@@ -11,7 +11,7 @@ What fails with symbols but works with numbers is logged at the level INFO, with
 import contextlib
 import inspect
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import MethodType
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -25,7 +25,8 @@ from schedules.ir.expr import Var
 from schedules.te.tensor import Size
 from targets.cache import keep, turn
 from targets.runtime.device import Spec
-from topi.core.arguments import Arguments, bits_of
+from targets.runtime.native import Varying
+from topi.core.arguments import LARGEST_SLOT, Arguments, bits_of
 from topi.core.calling import name_of
 from topi.core.code import is_compared_by_value
 from topi.state import tracking
@@ -108,6 +109,7 @@ class Served(NamedTuple, Generic[Made]):
     guard: Guard | None
     """This tests what it read from outside, and gave `reading`."""
     reading: Reading
+    variant: "Variant[Made] | None" = None
 
 
 @attrs.frozen(eq=False)
@@ -136,8 +138,49 @@ class Variant(Generic[Made]):
             reading = source.read(slots.arguments.objects) if isinstance(source, Guard) else source.reading
             values.update(zip(source.variables, map(_plain, reading[0]), strict=True) if reading else ())
         return (
-            Served(self.made, values, self.outside, reading) if reading and all(self.guards(values)) else None
+            Served(self.made, values, self.outside, reading, self)
+            if reading and all(self.guards(values))
+            else None
         )
+
+    def varying(self, slots: Slots, values: Mapping[Var, Any]) -> Varying | None:
+        """For calls that differ from this one only in their numbers. None if it serves no such call."""
+        first = len(slots.values) - len(slots.arguments.numbers)
+        seen = [
+            slot for slot in range(first, len(slots.values)) if type(slots.values[slot]) in Varying.NUMBERS
+        ]
+        places = {slot: at for at, slot in enumerate(seen[: Varying.MOST_NUMBERS])}
+        fixed = {variable for slot, variable in self.variables if slot not in places}
+        free = {variable: places[slot] for slot, variable in self.variables if variable not in fixed}
+        tied = [
+            (places[slot], variable)
+            for slot, variable in self.variables
+            if places.get(slot) not in (None, free.get(variable))
+        ]
+        pinned = [
+            (places[slot], bits_of(_plain(slots.values[slot])))
+            for slot, _ in self.constants
+            if slot in places
+        ]
+        known, guards, taken = dict(values), self.guards, list(free.items())
+
+        def bind(numbers: Sequence[Any]) -> Mapping[Var, Any] | None:
+            now = known.copy()
+            for variable, at in taken:
+                now[variable] = number = numbers[at]
+                if type(number) is int and not -LARGEST_SLOT < number < LARGEST_SLOT:
+                    return None
+            for at, bits in pinned:
+                if bits_of(numbers[at]) != bits:
+                    return None
+            for at, variable in tied:
+                if numbers[at] != now[variable]:
+                    return None
+            return now if all(guards(now)) else None
+
+        # C counts the numbers among a sparse matrix's parts and the vast ones too.
+        is_vast = any(type(leaf) is int and abs(leaf) >= LARGEST_SLOT for leaf in slots.arguments.leaves())
+        return Varying(frozenset(free), bind) if free and not (is_vast or slots.arguments.sparse) else None
 
 
 def _plain(number: object) -> object:

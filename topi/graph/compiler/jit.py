@@ -92,7 +92,7 @@ class Jitted:
         arguments = Arguments(args, kwargs)
         if arguments.has_tensors:
             return self._function(*args, **kwargs)
-        variant, values, _, (_, outside) = self._variant(arguments)
+        variant, values, _, (_, outside), _ = self._variant(arguments)[0]
         if variant is None:
             return self._function(*args, **kwargs)
         engine, returned, fallbacks = variant
@@ -116,7 +116,7 @@ class Jitted:
         if "out" in kwargs:  # To C, that is no input.
             return None
         arguments = Arguments(args, kwargs)
-        variant, values, guard, (numbers, outside) = self._variant(arguments)
+        (variant, values, guard, (numbers, outside), specialised), slots = self._variant(arguments)
         if variant is None or (arguments.objects and not (guard and guard.only_identifies)):
             return NotImplemented  # The first may pass, and C would keep the objects alive.
         engine, returned, fallbacks = variant
@@ -127,14 +127,14 @@ class Jitted:
         if any(type(array) is not np.ndarray or not array.flags.aligned for array in outside):
             return None
         arrays = [*arguments.arrays, *outside]
-        launch = engine.launch(arrays, list(range(len(arrays))), values)
-        return (
-            launch
-            if guard is None or arguments.objects or launch is NotImplemented
-            else guarded(launch, [GuardCheck(guard, numbers)])
-        )
+        if (launch := engine.launch(arrays, list(range(len(arrays))), values)) in (None, NotImplemented):
+            return launch
+        checks = [] if guard is None or arguments.objects else [GuardCheck(guard, numbers)]
+        varying = specialised and specialised.varying(slots, values)
+        general = varying and engine.varying_launch(arrays, values, varying)
+        return [guarded(launch, checks), guarded(general, checks)] if general else guarded(launch, checks)
 
-    def _variant(self, arguments: Arguments) -> Served[_Variant | None]:
+    def _variant(self, arguments: Arguments) -> tuple[Served[_Variant | None], Slots]:
         views, target = arguments.views, scope.entered_target()
         slots = Slots(self._signature, arguments, [Spec(view.shape, view.dtype) for view in views])
         if not all(view.device.is_host for view in views):
@@ -165,7 +165,7 @@ class Jitted:
         served = self._variants.get((scope.choices(), target, orders), slots, make)
         if served.made is not None:
             self._first_calls.setdefault(served.made.engine, served.values)
-        return served
+        return served, slots
 
 
 def _beside(arguments: Arguments, outside: Sequence[Any]) -> list[Any]:

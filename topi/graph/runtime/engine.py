@@ -37,6 +37,7 @@ from topi.graph.runtime.interpreter import Interpreter, Times
 from topi.graph.runtime.plan import ArrayLocation, ExecutionPlan, ScratchRegion, check_shape
 from topi.graph.runtime.program import (
     ArrayStorage,
+    Compute,
     Delegated,
     ExecutionProgram,
     ProgramStep,
@@ -245,6 +246,13 @@ class Engine:
         # C makes the outputs like the first array that it is given.
         return _native_launch(plan, order) if type(arrays[0]) is type(arrays[order.index(0)]) else None
 
+    def varying_launch(self, arrays: Sequence[object], values: Values, varying: native.Varying) -> Any:
+        """After `launch` has given one: the same, for any numbers that change no shape. None if some do."""
+        prepared = self._prepared(
+            list(map(checked_view, self.program.inputs, arrays)), values, is_optional=False
+        )
+        return prepared and _native_launch(prepared[0], range(len(arrays)), varying)
+
     @functools.cached_property
     def runners(self) -> dict[ProgramStep, Runner]:
         """What each step's delegate has loaded."""
@@ -336,7 +344,9 @@ class _Constants:
             return self._views[storage, device]
 
 
-def _native_launch(plan: ExecutionPlan, order: Sequence[int]) -> native.NativeLaunch | None:
+def _native_launch(
+    plan: ExecutionPlan, order: Sequence[int], varying: native.Varying | None = None
+) -> native.NativeLaunch | None:
     """`order` has the place of each input among a call's arrays. None unless all steps are kernels on the host."""
     count, steps, returned = len(order), list(plan.plans), plan.program.returned_inputs
     if len(steps) < len(plan.program.steps) or any(step.home or plan.has_externs(step) for step in steps):
@@ -350,13 +360,28 @@ def _native_launch(plan: ExecutionPlan, order: Sequence[int]) -> native.NativeLa
             return native.ABSOLUTE, address_of(base.data) + offset  # type: ignore[arg-type]
         return native.FIRST_ARRAY + (order[base] if base < count else base), offset
 
+    def addresses(step: Compute) -> list[native.Address]:
+        found = list(map(address, plan.places(step)))
+        for at, (storage, offset, _) in enumerate(step.operands):
+            if varying is not None and varying.changes(offset):
+                (base, start), (now,) = found[at], plan.numbers([offset])
+                found[at] = varying.base(base, (offset - now) * storage.dtype.itemsize), start
+        return found
+
+    if varying is not None:
+        varying.first_base = native.FIRST_ARRAY + len(plan.specs)
+        shapes = [size for storage in plan.program.storages for size in storage.shape]
+        shapes += [size for port in plan.program.ports for size in port.shape]
+        if any(map(varying.changes, shapes)) or not all(map(varying.serves, plan.program.executables)):
+            return None
     return native.launch_of_plans(
-        [(plan.plans[step], list(map(address, plan.places(step)))) for step in steps],
+        [(plan.plans[step], addresses(step)) for step in steps],
         [
             order[returned[at]] if at in returned else spec
             for at, spec in enumerate(plan.specs[count:], count)
         ],
         is_tuple=not plan.program.is_single,
+        varying=varying,
         written=[order[at] for at in plan.program.written_inputs],
         scratch_bytes=plan.regions.get(ScratchRegion(None), 0),
         fault=lambda place, status: plan.fault(steps[place], status),
