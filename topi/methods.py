@@ -356,6 +356,7 @@ class Traced(Methods, Tracer):
         interceptor = self._interceptor()
         if interceptor.level or not interceptor.has_memory or self in interceptor.aliases.scalars:
             self._refuse("it cannot be written to", "Use topi.where, topi.scatter or topi.concat.")
+        _check_distinct(self)
         super().__setitem__(key, value)
 
     def _write(self, part: Any, value: Any, *selection: Any) -> None:
@@ -363,7 +364,6 @@ class Traced(Methods, Tracer):
         if selection:
             interceptor.write_at(part, value, *selection)
         elif not interceptor.aliases.is_same(part, value):  # As at the end of ``x[i] += 1``.
-            _check_distinct(part)
             interceptor.aliases.write(part, creation.full(part.shape, value, part.dtype.name))
 
     def __bool__(self) -> bool:

@@ -30,7 +30,8 @@ def _check_count(side: str, count: int, least: int, most: int) -> None:
 def check(
     schema: OpSchema, inputs: Sequence[Value | None], attributes: Mapping[str, object], outputs: int | None
 ) -> None:
-    _check_count("inputs", len(inputs), schema.min_input, schema.max_input)
+    optional = (formal.option == _OPTION.Optional for formal in schema.inputs[len(inputs) : schema.min_input])
+    _check_count("inputs", len(inputs) + sum(optional), schema.min_input, schema.max_input)
     if outputs is not None:
         _check_count("outputs", outputs, schema.min_output, schema.max_output)
     known, formals, chosen = schema.attributes, schema.inputs, dict[str, tuple[str, object]]()

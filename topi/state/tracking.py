@@ -212,6 +212,10 @@ class StateTracker:
         nested -= collections.Counter(map(id, args or ()))
         self._private.update((id(root), root) for root in (function, *(args or ())) if not nested[id(root)])
         self._follow(function, is_traced=True, is_definition=args is None)
+        if args is not None and not is_followed(
+            function
+        ):  # One of ours, which calls those among its arguments.
+            self._settle(is_traced=True, holds_writes=True)
         if not self.has_copies:
             return function
         copies = {

@@ -62,11 +62,11 @@ def files_of(folder, arrays):
     return paths
 
 
-def assert_agrees(folder, module, *arrays):
+def assert_agrees(folder, module, *arrays, sizes=()):
     expected = module(*arrays)
     expected = expected if type(expected) is tuple else (expected,)
     paths = [folder / f"output{at}.bin" for at in range(len(expected))]
-    done = example(folder, *files_of(folder, arrays), *paths)
+    done = example(folder, *sizes, *files_of(folder, arrays), *paths)
     assert done.returncode == 0, done.stderr
     for path, wanted in zip(paths, expected, strict=True):
         found = np.fromfile(path, wanted.dtype).reshape(wanted.shape)
@@ -390,3 +390,52 @@ def test_what_is_not_c_is_refused_before_anything_is_written(operator, options, 
     with pytest.raises(targets.UnsupportedError, match=message):
         module.export_c(tmp_path / "c")
     assert not (tmp_path / "c").exists()
+
+
+def test_a_symbolic_size_is_an_argument(module, tmp_path):
+    module.export_c(tmp_path)
+    build(tmp_path, "-Wall", "-Werror")
+    assert "int network_run(int64_t n, const float *x," in (tmp_path / "network_module.h").read_text()
+    for count in (300, 7):
+        assert_agrees(tmp_path, module, X[:count], np.array([6, 0, -2]), sizes=[f"n={count}"])
+    done = example(tmp_path, "n=7", *files_of(tmp_path, [X[:7], ROWS]))
+    assert done.returncode == 1 and "an index that comes from data is outside" in done.stderr
+    assert example(tmp_path, "n=-1").returncode == 2
+
+
+def test_loops_and_sizes_from_data_are_exported(tmp_path):
+    from tests.topi.onnx.test_control import HALVING, compiled
+
+    module = compiled(HALVING, "cpu")
+    module.export_c(tmp_path)
+    build(tmp_path, "-Wall", "-Werror", "-fsanitize=address")
+    printed = assert_agrees(
+        tmp_path, module, np.float32([1, 1e30]), np.array(900), np.array(True), sizes=["n=2"]
+    )
+    assert "peaks: float32[100]" in printed
+
+
+def test_exported_state_grows_in_place(tmp_path):
+    def decoder(x, past):
+        present = topi.concat([past, x * 2], axis=1)
+        return {"total": topi.sum(present, axis=1), "present": present}
+
+    types = te.placeholder((2, 1)), te.placeholder((2, te.var("length")))
+    topi.compile(topi.capture(decoder, *types), "cpu").export_c(tmp_path)
+    (tmp_path / "example.c").write_text("""
+        #include <stdio.h>
+        #include "decoder_module.h"
+        int main(void) {
+            float cache[2][3], total[2], x[] = {1, 10};
+            decoder_workspace *workspace = decoder_create();
+            for (int length = 0; length < 4; length++) {
+                int fault = decoder_resume(length, 3, x, total, cache[0], workspace);
+                fault ? puts(decoder_fault(fault)) : printf("%g %g, ", total[0], total[1]);
+            }
+            decoder_destroy(workspace);
+        }
+    """)
+    build(tmp_path, "-Wall", "-Werror")
+    assert example(tmp_path).stdout.startswith(
+        "2 20, 4 40, 6 60, decoder cannot run with these sizes: 'capacity'"
+    )

@@ -87,6 +87,7 @@ def is_same_place(first: Operand | None, second: Operand) -> bool:
         or first.storage is not second.storage
         or first.strides is None
         or second.strides is None
+        or len(first.strides) != len(second.strides)
     ):
         return False
     pairs = zip((first.offset, *first.strides), (second.offset, *second.strides), strict=True)

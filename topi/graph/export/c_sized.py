@@ -42,7 +42,9 @@ class SizedSources(CSources):
         super().__init__(plan, prefix, origin)
         program, self._sizes, supply = module.program, module.arguments, Identifiers()
         self._growing = [carry for carry in program.carries if carry.capacity is not None]
-        self._capacities = list(dict.fromkeys(carry.capacity for carry in self._growing if carry.capacity))
+        self._capacities = list(
+            dict.fromkeys(carry.capacity for carry in self._growing if carry.capacity is not None)
+        )
         for word in ("array", "shape", "workspace", "errno", "stdin", "stdout", "stderr"):
             supply.fresh(word)
         self._names = [supply.fresh(label) for label in self._labels]
@@ -124,7 +126,7 @@ class SizedSources(CSources):
                     f"     {carry.output} from {carry.input}, axis {carry.axis}: {self._size_names[carry.capacity]}"
                 )
                 for carry in self._growing
-                if carry.capacity
+                if carry.capacity is not None
             ]
             parameters = self._declared([*self._sizes, *self._capacities], self._uncarried, is_private=False)
             resume = _RESUME.format(

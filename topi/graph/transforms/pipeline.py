@@ -9,7 +9,7 @@ from topi.graph.transforms.fuse import fuse
 from topi.graph.transforms.layout import choose_layouts
 from topi.graph.transforms.peephole import fold_batch_norms, keep_digits_of_logarithms
 from topi.graph.transforms.quantize import multiply_as_integers, settle_scales
-from topi.graph.transforms.writes import copy_outliving_views
+from topi.graph.transforms.writes import copy_outliving_views, skip_copies_before_writes
 
 
 def built_in_passes() -> list[Pass]:
@@ -22,6 +22,7 @@ def built_in_passes() -> list[Pass]:
         claim_compounds,  # Before anything changes the calls that a vendor's pattern names.
         fold_batch_norms,
         keep_digits_of_logarithms,
+        skip_copies_before_writes,
         copy_outliving_views,
         fuse,
         choose_layouts,  # Last, since it names values that other passes would replace.

@@ -28,6 +28,18 @@ def outliving(graph: Graph) -> Iterator[Value]:
                 deadlines[value] = int(min(deadline, deadlines.get(value, deadline)))
 
 
+def skip_copies_before_writes(graph: Graph) -> Graph:
+    """An assignment copies an array that is still needed, so ``y = copy(x); y[i] = v`` needs no other copy."""
+    written = {node.inputs[0] for node in graph.nodes if node.operator is assign}
+
+    def rule(node: Node) -> object:
+        is_copy = node.operator is astype and node.inputs and node.inputs[0].dtype == node.outputs[0].dtype
+        is_skipped = is_copy and node.outputs[0] in written and not binding_of(node).is_overridden
+        return node.inputs[0] if is_skipped and node.outputs[0] not in graph.output_set else None
+
+    return graph.rewritten(rule) if written else graph
+
+
 def copy_outliving_views(graph: Graph) -> Graph:
     """Copies the views that `outliving` finds. They are then values like any other, which the fuser stores."""
     views = {graph.writers[value] for value in outliving(graph)}
