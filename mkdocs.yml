@@ -57,6 +57,7 @@ nav:
       - quantised.md
   - Models:
       - graphs.md
+      - control.md
       - onnx.md
       - onnx-operators.md
       - dask.md

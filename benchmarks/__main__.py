@@ -24,6 +24,7 @@ SUITES = (
     "scans",
     "sparse",
     "graphs",
+    "control",
     "training",
     "models",
     "tuning",
