@@ -12,9 +12,10 @@ from typing import BinaryIO
 
 from genericfunc import ArgumentError
 from targets.runtime.host import has_room
+from topi.core.parallel import THREAD_BYTES
 from topi.errors import ModuleFileError
 
-_PART_BYTES, _THREAD_BYTES = 4 << 20, 32 << 20
+_PART_BYTES = 4 << 20
 
 
 def checked_path(path: object) -> str:
@@ -27,8 +28,7 @@ def checked_path(path: object) -> str:
 def read_into(room: memoryview, file: io.BufferedReader, digest: Callable[[memoryview], object]) -> int:
     """Gives the count of bytes read. Another thread hands each part to `digest`, which hides the copy's cost."""
     filled = digested = 0
-    # Python waits for ever for a thread that has no memory to begin.
-    has_helper = len(room) > _PART_BYTES and has_room(_THREAD_BYTES)
+    has_helper = len(room) > _PART_BYTES and has_room(THREAD_BYTES)
     with concurrent.futures.ThreadPoolExecutor(1) as helper:
         while count := file.readinto(room[filled : filled + _PART_BYTES]):
             filled += count

@@ -185,6 +185,33 @@ def test_a_file_that_changes_while_it_is_read_is_refused(file, monkeypatch, kept
 
 
 @pytest.mark.parametrize("has_threads", [True, False])
+def test_a_file_of_version_2_is_checked_in_parts_with_or_without_threads(file, monkeypatch, has_threads):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    past = te.placeholder((te.var("n"),))
+    module = topi.compile(topi.capture(lambda x: topi.concat([x, LONG]), past), "cpu")
+    monkeypatch.setattr("topi.graph.export.checksum._PART_BYTES", part := 10_000)
+    module.save(file)
+    content = file.read_bytes()
+    digests = [
+        hashlib.sha256(content[at : at + part]).digest() for at in range(64 + part, len(content), part)
+    ]
+    assert content[8] == 2 and len(digests) > 10
+    start = content[:32] + bytes(32) + content[64 : 64 + part]
+    assert content[32:64] == hashlib.sha256(start + b"".join(digests)).digest()
+    if not has_threads:
+        monkeypatch.setattr("threading.Thread.start", refuse)
+    for mmap in (False, True):
+        file.write_bytes(content)
+        np.testing.assert_array_equal(topi.load(file, mmap=mmap)(LONG[:2])[2:], LONG)
+        for at in (100, 64 + part, len(content) // 2, len(content) - 1):
+            file.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
+            with pytest.raises(ModuleFileError, match="checksum"):
+                topi.load(file, mmap=mmap)
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
 def test_a_file_is_read_in_parts_with_or_without_a_second_thread(file, monkeypatch, has_threads):
     def refuse(thread):
         raise RuntimeError("can't start new thread")

@@ -1,7 +1,6 @@
 """Saves a module as one file, and loads it: a preamble, a header of JSON, and the weights and the code."""
 
 import errno
-import hashlib
 import io
 import json
 import mmap as mapping
@@ -23,10 +22,10 @@ from targets.errors import OutOfMemoryError, UnsupportedError
 from targets.runtime import serialization
 from targets.runtime.executable import Executable
 from targets.runtime.host import HOST, aligned
-from topi.core.files import checked_path, read_into, replacing
+from topi.core.files import checked_path, replacing
 from topi.dispatch.kinds import is_interpreted
 from topi.errors import ModuleFileError
-from topi.graph.export import header
+from topi.graph.export import checksum, header
 from topi.graph.runtime import program as runtime
 from topi.graph.runtime.program import Compute, ExecutionProgram, ProgramStep
 
@@ -88,10 +87,7 @@ def _version_for(program: ExecutionProgram) -> int:
 
 
 def _checksum(fields: Sequence[bytes | int], pieces: Iterable[_Bytes]) -> bytes:
-    digest = hashlib.sha256(_PREAMBLE.pack(*fields, b""))
-    for piece in pieces:
-        digest.update(piece)
-    return digest.digest()
+    return checksum.checksum(_PREAMBLE.pack(*fields, b""), pieces, in_parts=fields[1] != 1)
 
 
 def _describe(program: ExecutionProgram) -> tuple[header.Header, list[_Bytes]]:
@@ -197,24 +193,24 @@ def read(path: str | os.PathLike[str], *, mmap: bool) -> ExecutionProgram:
             if not stat.S_ISREG(status.st_mode):
                 raise ModuleFileError(f"{path} cannot be read: it is not a regular file.")
             if mmap and status.st_size:
-                content, checksum = memoryview(mapping.mmap(file.fileno(), 0, prot=mapping.PROT_READ)), None
+                content, found = memoryview(mapping.mmap(file.fileno(), 0, prot=mapping.PROT_READ)), None
             else:
-                content, checksum = _copied(file, status.st_size, path)
+                content, found = _copied(file, status.st_size, path)
     except (OSError, MemoryError) as error:
         if isinstance(error, OSError) and error.errno != errno.ENOMEM:
             raise ModuleFileError(f"{path} cannot be read: {error.strerror}.") from error
         raise OutOfMemoryError(f"The host has no room for {path}.") from error
-    return from_bytes(content, path, checksum)
+    return from_bytes(content, path, found)
 
 
 def _copied(file: io.BufferedReader, size: int, name: str) -> tuple[memoryview, bytes]:
     """Returns a copy of the content, and the checksum of that very copy."""
     start = file.read(_PREAMBLE.size)
     *fields, _ = _preamble(start, size, name)  # Another kind of file may be huge.
-    room, digest = HOST.allocate(max(size, len(start))).data, hashlib.sha256(_PREAMBLE.pack(*fields, b""))
+    room, preamble = HOST.allocate(max(size, len(start))).data, _PREAMBLE.pack(*fields, b"")
     room[: len(start)] = start
-    count = read_into(room[len(start) :], file, digest.update)
-    return room[: len(start) + count].toreadonly(), digest.digest()
+    count, found = checksum.copy(preamble, room[len(start) :], file, in_parts=fields[1] != 1)
+    return room[: len(start) + count].toreadonly(), found
 
 
 def _preamble(start: bytes, size: int, name: str) -> tuple[bytes, int, int, int, bytes]:
