@@ -34,10 +34,13 @@ def evaluate(
     arrays: Mapping[Tensor, Array],
     scalars: Mapping[Var, int | float | bool],
     chosen: Callable[[Operation], Operation] = lambda op: op,
+    *,
+    into: Mapping[Tensor, Array] | None = None,
 ) -> list[Array]:
     """A new array for each of `outputs`, given the data of the placeholders and the value of each variable.
 
     `chosen` gives what computes an operation's outputs, for an operator that is overridden on this target.
+    A plain stage's result is made in the array that `into` has for it, if any.
     Raises `schedules.BoundsError` if an element outside its tensor is needed.
     """
     with np.errstate(all="ignore"):
@@ -52,7 +55,8 @@ def evaluate(
         if isinstance(op, PlaceholderOp):
             held[op.output(0)] = _given(op.output(0), arrays, points)
             continue
-        held.update({tensor: _allocate(tensor, points) for tensor in op.outputs})
+        rooms = into if into and type(op) is ComputeOp else {}
+        held.update({each: rooms[each] if each in rooms else _allocate(each, points) for each in op.outputs})
         if isinstance(op, ScheduledOp):
             given = {placeholder: held[tensor] for placeholder, tensor in op.arguments.items()}
             held.update(zip(op.outputs, evaluate(op.results, given, scalars, chosen), strict=True))

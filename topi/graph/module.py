@@ -17,6 +17,7 @@ from schedules.ir.expr import Var
 from targets.errors import UnsupportedError
 from targets.runtime.arrays import view_of
 from targets.runtime.native import call_table
+from topi.core.collector import collecting_rarely
 from topi.dispatch.fallback import callers_frame
 from topi.errors import ShapeError
 from topi.graph.export import save
@@ -231,6 +232,7 @@ class Module(HasVariants):
         return f"<module {program.name}({inputs}) -> ({outputs}) for '{program.target}'>"
 
 
+@collecting_rarely()
 def load(
     path: str | os.PathLike[str], *, delegates: Iterable[Delegate | TargetLike] = (), mmap: bool = False
 ) -> Module:

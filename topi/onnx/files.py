@@ -16,6 +16,8 @@ import onnx
 from google.protobuf.message import Message
 
 from targets.errors import OutOfMemoryError
+from targets.runtime.host import HOST
+from topi.core.parallel import side_by_side
 from topi.onnx.errors import ModelError
 from topi.onnx.limits import MOST_AXES
 
@@ -31,7 +33,7 @@ class File:
     """Parts of one version of a file. It holds no descriptor between uses, since a model may have thousands."""
 
     def __init__(self, path: Path, *, is_mapped: bool) -> None:
-        self._path, self._is_mapped = path, is_mapped
+        self._path, self.is_mapped = path, is_mapped
         self._version: tuple[int, ...] | None = None
         self._mapping: mmap.mmap | None = None
         self._descriptor = -1
@@ -67,7 +69,8 @@ class File:
         return ModelError(f"{self._path} changed while it was being read.")
 
     def read(self, start: int, end: int) -> memoryview:
-        data, done = np.empty(end - start, np.uint8).data, 0
+        room = HOST.allocate(end - start) if end - start >= _LARGE else np.empty(end - start, np.uint8)
+        data, done = room.data, 0
         while done < len(data):
             if not (count := os.preadv(self._descriptor, [data[done:]], start + done)):
                 raise self._changed()
@@ -76,7 +79,7 @@ class File:
 
     def array(self, start: int, end: int, alignment: int = 1) -> npt.NDArray[np.uint8]:
         """Data that is not aligned in the file is read, since a mapping of it would have to be copied as well."""
-        if self._is_mapped and start < end and not start % alignment:
+        if self.is_mapped and start < end and not start % alignment:
             self._mapping = self._mapping or mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
             return np.frombuffer(self._mapping, np.uint8, end - start, start)
         return np.frombuffer(self.read(start, end), np.uint8)
@@ -102,12 +105,14 @@ def read_model(file: File) -> tuple[onnx.ModelProto, Weights]:
                     spans[len(model.graph.initializer) - 1] = body, last
         message.MergeFromString(file.read(start, end))
 
-    def data(place: int, start: int, end: int) -> npt.NDArray[np.uint8]:
-        count = math.prod(model.graph.initializer[place].dims[:MOST_AXES])
+    def data(place: int) -> npt.NDArray[np.uint8]:
+        (start, end), count = spans[place], math.prod(model.graph.initializer[place].dims[:MOST_AXES])
         return file.array(start, end, max((end - start) // max(count, 1), 1))
 
     merge(model, 0, file.size, _GRAPH)
-    return model, {place: data(place, *span) for place, span in spans.items()}
+    places = sorted(spans, key=lambda place: spans[place][0] - spans[place][1])  # The longest first.
+    arrays = list(map(data, places)) if file.is_mapped else side_by_side(data, places)
+    return model, dict(zip(places, arrays, strict=True))
 
 
 def _occurrences(file: File, at: int, end: int, field: int) -> Iterator[tuple[int, int, int]]:

@@ -26,6 +26,7 @@ from topi.onnx.errors import InferenceError, MissingKernelError, ModelError
 from topi.onnx.limits import DEEPEST_NESTING, FREE_NODES, MOST_FOLDED_BYTES, MOST_NODES, MOST_TRIPS
 from topi.onnx.parser import Body, Function, OnnxNode, Reference
 from topi.onnx.registry import OLDEST_OPSET, converter_of, schema_of
+from topi.onnx.repeats import Repeats
 
 Scope = MutableMapping[str, Any]
 """By name, a value or one of `containers`."""
@@ -77,6 +78,8 @@ class GraphConverter:
         self._places = itertools.count()
         self._fixed: set[Value] = set()
         self._named: set[Value] = set(recorder.inputs)
+        self._repeats = {recorder: Repeats()}
+        self._converters: dict[tuple[str, str, str, int], Callable[..., Any] | None] = {}
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Self]:
@@ -129,13 +132,32 @@ class GraphConverter:
         return results
 
     def _results(self, call: OnnxNode, opset: int, scope: Scope, frame: _Frame) -> list[Any]:
-        if problem := missing(call, opset, self._model):
-            raise MissingKernelError(problem)
+        if (kind := (call.domain, call.op_type, call.overload, opset)) not in self._converters:
+            if problem := missing(call, opset, self._model):
+                raise MissingKernelError(problem)
+            self._converters[kind] = converter_of(call.domain, call.op_type, opset)
         inputs, attributes = [scope.get(name) for name in call.inputs], frame.resolved(call.attributes)
         while inputs and inputs[-1] is None:
             inputs.pop()
+        repeats = None if kind[:3] in self._model.functions else self._repeats.get(self._recorder)
+        if repeats is None or (key := repeats.key(call, inputs, attributes)) is None:
+            return self._converted(call, opset, inputs, attributes, scope, frame)
+        if (results := repeats.recalled((key, opset))) is None:
+            results = self._converted(call, opset, inputs, attributes, scope, frame)
+            repeats.remember((key, opset), inputs, results)
+        return results
+
+    def _converted(
+        self,
+        call: OnnxNode,
+        opset: int,
+        inputs: Sequence[Any],
+        attributes: dict[str, Any],
+        scope: Scope,
+        frame: _Frame,
+    ) -> list[Any]:
         schema = schema_of(call.domain, call.op_type, opset)
-        converter = converter_of(call.domain, call.op_type, opset)
+        converter = self._converters[call.domain, call.op_type, call.overload, opset]
         function = self._model.functions.get((call.domain, call.op_type, call.overload))
         outputs = len(call.outputs) if frame.depth or self._model.counts_outputs else None
         if schema is not None and function is None:

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from genericfunc import ArgumentError
 from targets.backend import or_current
+from topi.core.collector import collecting_rarely
 from topi.graph.ir.graph import Graph
 from topi.onnx.errors import MissingKernelError, ModelError
 from topi.onnx.files import File, Weights, read_model
@@ -21,6 +22,7 @@ from topi.onnx.tensors import Tensors, dtype_of
 from topi.onnx.tracing import with_variants
 
 
+@collecting_rarely()
 def load(
     model: str | os.PathLike[str] | bytes | onnx.ModelProto,
     *,
@@ -105,7 +107,7 @@ def _unsupported_types(values: Sequence[onnx.ValueInfoProto]) -> Iterator[str]:
 def _unsupported_operators(model: Model) -> list[str]:
     """This also refuses functions that would expand past the limits, before any is expanded."""
     sizes: dict[Body, int] = {}
-    found = []
+    found, asked = [], set[tuple[str, str, str, int | None]]()
 
     def size_of(body: Body, opsets: Mapping[str, int], depth: int) -> int:
         if depth > DEEPEST_NESTING:
@@ -122,10 +124,12 @@ def _unsupported_operators(model: Model) -> list[str]:
                 raise ModelError(
                     f"The node {call.name!r} is of the domain {call.domain!r}, whose opset it does not import."
                 )
-            if opset is not None and (problem := opset_problem(call.domain, opset)):
-                raise ModelError(problem)
-            if missing(call, opset or 1, model):
-                found.append(f"{call.op_type} ({call.domain or 'ai.onnx'} {opset})")
+            if (kind := (call.domain, call.op_type, call.overload, opset)) not in asked:
+                asked.add(kind)
+                if opset is not None and (problem := opset_problem(call.domain, opset)):
+                    raise ModelError(problem)
+                if missing(call, opset or 1, model):
+                    found.append(f"{call.op_type} ({call.domain or 'ai.onnx'} {opset})")
             size += sum(size_of(subgraph, opsets, depth + 1) for subgraph in call.bodies)
             size += size_of(function.body, function.opsets, depth + 1) if function else 0
         if size > model.most_nodes:

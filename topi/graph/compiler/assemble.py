@@ -18,7 +18,6 @@ from schedules.ir.promotion import convert
 from schedules.te.declaration import copy_of
 from schedules.te.tensor import Size, dense_strides, plain, redeclared
 from targets.errors import NoCompilerError, UnsupportedError
-from targets.reference.evaluator import evaluate
 from targets.runtime.executable import Executable, executable_of
 from topi.dispatch import layouts
 from topi.dispatch.choices import Choice, choice_of
@@ -26,6 +25,7 @@ from topi.dispatch.implementations import defined
 from topi.dispatch.kernels import CompiledKernel
 from topi.graph.compiler.donation import unless_carried
 from topi.graph.compiler.kernels import FusedGroup
+from topi.graph.compiler.packing import Packer
 from topi.graph.compiler.placement import Placement, box_of, direct_writes, is_same_place
 from topi.graph.compiler.pool import CompilePool
 from topi.graph.ir.graph import Graph
@@ -64,7 +64,7 @@ class Assembler:
         self.carries: list[Carry] = []
         self.transient: set[ArrayStorage] = set()
         """The states of loops. Their memory changes from trip to trip, so it cannot be the caller's."""
-        self._depth = 0
+        self._depth, self._packer = 0, Packer()
         self._growing: dict[ArrayStorage, Carry] = {}
         self._capacities: dict[Expr, Var] = {}
         self._copiers: dict[Hashable, tuple[Executable, object]] = {}
@@ -175,7 +175,8 @@ class Assembler:
         return ports
 
     def wait(self) -> None:
-        """For the binaries."""
+        """For the prepared constants and the binaries."""
+        self._packer.finish()
         for step in (step for step in all_steps(self.steps) if isinstance(step, Compute)):
             try:
                 self._pool.binary(step.executable)
@@ -386,7 +387,7 @@ class Assembler:
         if (key := (kernel, *[id(value.constant) for value in inputs])) not in self._constants:
             pairs = zip(kernel.inputs, inputs, strict=True)
             given = {tensor: value.constant for tensor, value in pairs if value.constant is not None}
-            made = zip(kernel.prepared, evaluate(kernel.prepared, given, {}), strict=True)
+            made = zip(kernel.prepared, self._packer.promised(kernel.prepared, given), strict=True)
             storages = [_constant(tensor.name, data, home_of(target)) for tensor, data in made]
             self._constants[key] = storages, inputs
         return self._constants[key][0]

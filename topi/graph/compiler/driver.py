@@ -16,6 +16,7 @@ from schedules.ir.expr import FALSE, Expr, variables_in
 from targets import cache
 from targets.backend import ask, get_compiler, or_current
 from targets.errors import NoCompilerError, UnsupportedError
+from topi.core.collector import collecting_rarely
 from topi.core.operator import Operator
 from topi.dispatch.fallback import apply_policy
 from topi.dispatch.kinds import is_compiled_to_c
@@ -94,6 +95,7 @@ def compile(
     return module_of(checked_graph(graph), CompileOptions(main, offered, pinned, split), progress)
 
 
+@collecting_rarely()
 def module_of(graph: Graph, options: CompileOptions, progress: Progress | None = None) -> Module:
     if graph.deferral:
         return Module(graph, variants_of(graph.source, options))
@@ -158,8 +160,9 @@ def _program_of(
             builder.add(graph)
             if not assembler.failures:
                 program = _linked(graph, builder, guards)
-                code = _host_code(program) if _gains_from_host_code(graph, program) else None
+                pending = _host_code(program, pool) if _gains_from_host_code(graph, program) else None
                 assembler.wait()
+                code = pending() if pending else None
             if not assembler.failures:
                 break
             if assembler.failures.keys() <= placement.failures.keys():  # A pass made the node that fails.
@@ -266,15 +269,16 @@ def _gains_from_host_code(graph: Graph, program: ExecutionProgram) -> bool:
     return is_wanted and is_compiled_to_c(program.target) and can_be_host_code(program)
 
 
-def _host_code(program: ExecutionProgram) -> HostCode | None:
+def _host_code(program: ExecutionProgram, pool: CompilePool) -> Callable[[], HostCode] | None:
+    """Starts to compile it, and gives a function that waits for that."""
     variables = variables_of_program(program)
     try:
         compiler = ask(get_compiler, program.target)
-        return HostCode(
-            cache.compiled(compiler, host_source([(program, variables, f"int64_t {ENTRY}")])), variables
-        )
     except NoCompilerError:
         return None
+    source = host_source([(program, variables, f"int64_t {ENTRY}")])
+    binary = pool.started(lambda: cache.compiled(compiler, source))
+    return lambda: HostCode(binary(), variables)
 
 
 def _through(listed: Iterable[Pass], graph: Graph) -> Graph:
