@@ -26,6 +26,7 @@ from topi.graph.ir.results import packed
 from topi.graph.ir.signature import InputSignature, checked_view
 from topi.graph.runtime.engine import Engine
 from topi.graph.runtime.program import Carry, home_of
+from topi.graph.runtime.steady import SteadyCalls
 from topi.ops.stages import replaced
 
 _LEAST_CAPACITY = 64
@@ -53,6 +54,8 @@ class Session:
         """By the input's name."""
         self._rooms: dict[str, View] = {}
         """For some of those, memory in which the output can be made, since it holds the input already."""
+        self._steady = SteadyCalls.of(self._engine, self._carry) if self._engine else None
+        self._carried = frozenset(self._carry.values())
         for name, value in first_values.items():
             if name not in self._carry.values():
                 raise UnknownNameError(
@@ -71,32 +74,41 @@ class Session:
     def state(self) -> dict[str, Array]:
         """A copy of each carried input that has a value by now. ``module.start(carry, **state)`` goes on from there."""
         with self._lock:
-            return {name: Array(transfers.moved(view, view.device)) for name, view in self._state.items()}
+            state = (self._steady and self._steady.state()) or self._state
+            return {name: Array(transfers.moved(view, view.device)) for name, view in state.items()}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        for name in (name for name in kwargs if name in self._carry.values()):
+        for name in (name for name in kwargs if name in self._carried):
             raise ArgumentError(f"The input {name!r} is carried. Give its first value to start().")
         arrays = self._own.in_order(args, kwargs)
         given = dict(zip(self._own.names, map(checked_view, self._own.names, arrays), strict=True))
         home = common_device(list(given.items())) if given else HOST
         with self._lock:
-            device = self._device or self._home(given)
-            if len(self._state) < len(self._carry) or self._device is None:
-                state = self._first_state(given, device)
-            else:
-                state = self._state
-            views = [given.get(name) or state[name] for name in self._whole.names]
-            with device.ordered([view for view in views if view.device is device]):
-                outputs = self._step(device, views)
-                self._device = device
-            others = [view for name, view in outputs.items() if name not in self._carry]
-            others = [
-                view if view.device is home and view.is_contiguous else transfers.moved(view, home)
-                for view in others
-            ]
+            if self._steady is None or (others := self._steady.call(given)) is None:
+                others = self._general_call(given, home)
         with home.ordered(others):
             results = [like(arrays[0], view) if arrays else HOST.wrap(view) for view in others]
         return packed(results, (), len(results) <= 1)
+
+    def _general_call(self, given: Mapping[str, View], home: Device) -> list[View]:
+        """Gives the outputs that are not carried, on `home`."""
+        self._state = (self._steady and self._steady.end()) or self._state
+        device = self._device or self._home(given)
+        if len(self._state) < len(self._carry) or self._device is None:
+            state = self._first_state(given, device)
+        else:
+            state = self._state
+        views = [given.get(name) or state[name] for name in self._whole.names]
+        with device.ordered([view for view in views if view.device is device]):
+            outputs = self._step(device, views)
+            self._device = device
+        if self._steady and device is HOST and self._rooms:
+            self._steady.begin(self._rooms, self._state)
+        return [
+            view if view.device is home and view.is_contiguous else transfers.moved(view, home)
+            for name, view in outputs.items()
+            if name not in self._carry
+        ]
 
     def _home(self, given: Mapping[str, View]) -> Device:
         far = [

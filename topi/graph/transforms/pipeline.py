@@ -1,6 +1,7 @@
 """The built-in passes, in order."""
 
 from topi.graph.transforms import Pass
+from topi.graph.transforms.appends import respell_appends
 from topi.graph.transforms.compounds import claim_compounds
 from topi.graph.transforms.cse import share_common_subexpressions
 from topi.graph.transforms.dce import remove_dead_code
@@ -23,6 +24,7 @@ def built_in_passes() -> list[Pass]:
         fold_batch_norms,
         keep_digits_of_logarithms,
         skip_copies_before_writes,
+        respell_appends,
         copy_outliving_views,
         fuse,
         choose_layouts,  # Last, since it names values that other passes would replace.
