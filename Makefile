@@ -61,6 +61,7 @@ models: $(VENV)/.models $(VENV)/.opencl $(CUDA:%=$(VENV)/.%)
 	$(ON_TARGET) $(BIN)/python tools/onnx_models.py --target '$(TARGET)' \
 		$(or $(ARGS),$(if $(filter cpu,$(TARGET)),,minilm resnet50))
 	$(if $(filter cpu,$(TARGET)$(ARGS)),$(BIN)/python examples/rank_sentences.py)
+	$(if $(filter cpu,$(TARGET)$(ARGS)),$(BIN)/python examples/chat.py 'What is the capital of France?')
 
 lint: $(VENV)/.lint $(VENV)/.test $(VENV)/.dask $(VENV)/.opencl
 	$(BIN)/ruff check .

@@ -27,6 +27,7 @@ SUITES = (
     "control",
     "training",
     "models",
+    "decoders",
     "tuning",
     "scaling",
     "cluster",

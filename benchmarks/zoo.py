@@ -12,6 +12,19 @@ import numpy as np
 FOLDER = Path(__file__).parents[1] / "out" / "models"
 
 
+def made_once(name: str, write: Callable[[Path], None]) -> Path:
+    """The model of this name in `FOLDER`, which `write` makes if it is not there yet."""
+    path = FOLDER / name.replace("/", "--") / "model.onnx"
+    if not path.exists():
+        part = path.parent.with_suffix(".part")
+        part.mkdir(parents=True, exist_ok=True)
+        with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            write(part / path.name)
+        part.rename(path.parent)
+    return path
+
+
 @attrs.frozen
 class Model:
     repository: str
@@ -46,17 +59,7 @@ class Model:
             from huggingface_hub import hf_hub_download
 
             return Path(hf_hub_download(self.repository, self.file))
-        path = (
-            FOLDER / f"{self.repository.replace('/', '--')}{'--dynamo' if self.dynamo else ''}" / "model.onnx"
-        )
-        if not path.exists():
-            part = path.parent.with_suffix(".part")
-            part.mkdir(parents=True, exist_ok=True)
-            with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-                warnings.simplefilter("ignore")
-                self._export(part / path.name)
-            part.rename(path.parent)
-        return path
+        return made_once(f"{self.repository}{'--dynamo' if self.dynamo else ''}", self._export)
 
     def _export(self, path: Path) -> None:
         import torch

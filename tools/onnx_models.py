@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -11,12 +12,42 @@ import onnxruntime
 import topi
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from benchmarks.decoder_zoo import DECODERS
 from benchmarks.zoo import MODELS, UNTRAINED
 
-KNOWN = MODELS | UNTRAINED
+KNOWN = MODELS | UNTRAINED | DECODERS
+_GREEDY_TOKENS = 64
+
+
+def error_of_decoder(name, target):
+    """Its saved module must carry the whole cache in place. Plain calls and a session follow ONNX Runtime's tokens."""
+    decoder, errors = DECODERS[name], []
+    with topi.fallback("raise"), tempfile.TemporaryDirectory() as folder:
+        topi.compile(topi.onnx.load(decoder.path()), target).save(f"{folder}/saved.topi")
+        module = topi.load(f"{folder}/saved.topi")
+    session, carried = onnxruntime.InferenceSession(decoder.path()), len(module._body.program.carries)
+    agrees = carried == len(decoder.carry)
+    for batch, past, count, more in ((1, 0, 9, _GREEDY_TOKENS), (2, 4, 3, 2), (1, 200, 1, 2)):
+        cache, tokens = (
+            decoder.cache(batch, past),
+            np.random.default_rng(0).integers(1000, 9000, (batch, count)),
+        )
+        peer = decoder.plainly(lambda inputs: session.run(None, inputs), cache)
+        steps = decoder.ours(module, cache), decoder.plainly(lambda inputs: module(**inputs), cache)
+        for _ in range(more):
+            theirs = peer(inputs := decoder.inputs(tokens, past))
+            past, tokens = past + tokens.shape[1], theirs[:, -1:].argmax(-1)
+            for ours in (step(inputs) for step in steps):
+                errors.append(np.abs(ours - theirs).max() / np.abs(theirs).max())
+                agrees &= np.array_equal(ours[:, -1:].argmax(-1), tokens)
+    verdict = "the same tokens" if agrees else "FAILED: the tokens differ, or a cache is copied"
+    print(f"{name:24}{target:8}error {np.max(errors):.1e}, {carried} arrays carried, {verdict}", flush=True)
+    return np.max(errors) if agrees else np.inf
 
 
 def error_of(name, target):
+    if name in DECODERS:
+        return error_of_decoder(name, target)
     model = KNOWN[name]
     path, start = model.path(), time.perf_counter()
     with topi.fallback("raise"):
@@ -35,7 +66,7 @@ def error_of(name, target):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(MODELS), help=", ".join(KNOWN))
+    parser.add_argument("names", nargs="*", default=[*MODELS, *DECODERS], help=", ".join(KNOWN))
     parser.add_argument("--target", default="cpu")
     options = parser.parse_args()
     return int(not all([error_of(name, options.target) <= KNOWN[name].tolerance for name in options.names]))  # noqa: C419
