@@ -5,7 +5,8 @@ import inspect
 import os
 import sys
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -83,20 +84,18 @@ def run(options: argparse.Namespace, console: Console) -> int:
     with written.sparing("the input"):
         args, kwargs = arguments.call_of(options.arguments)
     model = _model_named(options.model, args, kwargs, written)
-    if path is not None and path.endswith(".npy") and len(names := model.output_names) != 1:
-        raise InvalidValueError(
-            f"A .npy file holds one array, and the outputs are {', '.join(names)}. Use .npz."
-        )
+    _check_fits(model.output_names, path)
     module = _compiled(model, options, console)
     if isinstance(model, Graph) and not all(isinstance(arg, np.ndarray) for arg in (*args, *kwargs.values())):
         # A captured function's other arguments are fixed in its graph, and its lists of arrays are flattened.
         args, kwargs = Arguments(args, kwargs).arrays, {}
     returned = module(*args, **kwargs)
-    outputs = dict(zip(module.output_names, returned if type(returned) is tuple else [returned], strict=True))
+    outputs = _arrays_by_name(module.output_names, returned)
     for name, array in outputs.items():
         values = [*map(str, array.flat[:_SHOWN]), *["..."] * (array.size > _SHOWN)]
         console.out(f"{name}: {type_text(array.dtype, array.shape)} = [{', '.join(values)}]")
     if path is not None:
+        _check_fits(outputs, path)
         _save(outputs, path)
     if options.profile or options.trace is not None:
         profile = module.profile(*args, **kwargs)
@@ -105,6 +104,23 @@ def run(options: argparse.Namespace, console: Console) -> int:
         if options.trace is not None:
             profile.save_trace(options.trace)
     return 0
+
+
+def _arrays_by_name(names: Sequence[str], returned: Any) -> dict[str, npt.NDArray[np.generic]]:
+    """The items of a list are ``name.0``, ``name.1`` and so on. An optional result that is absent is left out."""
+    arrays: dict[str, npt.NDArray[np.generic]] = {}
+    for name, result in zip(names, returned if type(returned) is tuple else [returned], strict=False):
+        if isinstance(result, list):
+            arrays |= {f"{name}.{at}": array for at, array in enumerate(result)}
+        elif result is not None:
+            arrays[name] = result
+    return arrays
+
+
+def _check_fits(names: Collection[str], path: str | None) -> None:
+    if path is not None and path.endswith(".npy") and len(names) != 1:
+        listed = ", ".join(names) or "none"
+        raise InvalidValueError(f"A .npy file holds one array, and the outputs are {listed}. Use .npz.")
 
 
 def _save(outputs: Mapping[str, npt.NDArray[np.generic]], path: str) -> None:

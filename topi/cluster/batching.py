@@ -17,6 +17,13 @@ from topi.graph.runtime.engine import Engine
 
 def over_batches(engine: Engine, given: Sequence[object]) -> da.Array | tuple[da.Array, ...]:
     program, owner = engine.program, engine.program.name
+    if program.written_inputs or program.late_outputs or program.groups:
+        problem = (
+            "it writes to an input"
+            if program.written_inputs
+            else "its results are not arrays whose shapes follow from those of its inputs"
+        )
+        raise ChunkError(f"{owner} cannot work on Dask's arrays: {problem}. Compute them first.")
     arrays = {name: chunked(owner, name, array) for name, array in zip(program.inputs, given, strict=True)}
     batched = _batched(engine, arrays)
     lengths = {arrays[name].shape[0] for name in batched} or {1}

@@ -65,7 +65,6 @@ def with_variants(model: Model, signature: Signature, target: Target) -> Graph:
     )
     if graph.deferral:
         graph = attrs.evolve(graph, inputs=tuple(untied.values()))
-        vars(graph)["signature"] = accepted
     elif (ties := tied(required, graph.guards)) != by_name:
         graph = general(ties)
     is_partial = bool(graph.deferral or graph.guards or graph.has_control or shared_axes(required))

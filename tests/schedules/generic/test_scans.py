@@ -209,7 +209,7 @@ def test_a_model_fuses_what_is_elementwise_on_both_sides_of_a_scan(target):
     x, mask = normal(5, 300), normal(5, 300) > 0
     module = topi.compile(topi.capture(lambda x, mask: topi.cumulative_sum(x * mask, 1) * 2, x, mask), target)
     assert_allclose(module(x, mask), np.cumsum(x * mask, 1, "float64") * 2, atol=1e-5)
-    assert len(module._plan({}, "counted").program.steps) == 1
+    assert len(module._body.program.steps) == 1
 
 
 def running(join):

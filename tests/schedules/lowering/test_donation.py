@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 import targets
 import topi
 from schedules import BoundsError, lower, schedule_auto, te
+from topi.graph.runtime.plan import sample_plan
 
 X = np.arange(240, dtype="float32").reshape(40, 6)
 ROWS, VALUES = np.array([[7], [0], [7]]), -X[:3]
@@ -72,7 +73,7 @@ def test_a_module_skips_the_copy_of_a_value_that_dies(target, is_output, tmp_pat
 
     def launches(function):
         module = topi.compile(topi.capture(function, X, ROWS, VALUES), target)
-        plan = module._plan({}, "counted")
+        plan = sample_plan(module._body.program, {})
         return module, sum(len(own.steps) - len(own.executable.program.steps) for own in plan.plans.values())
 
     module, skipped = launches(update)

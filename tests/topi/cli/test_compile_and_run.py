@@ -233,3 +233,16 @@ def test_an_input_is_read_before_anything_can_change_its_file(command):
     )
     assert command("run", "shell_model:layer", "x.npy", "w.npy", "-o", "y.npy")[0] == 0
     np.testing.assert_array_equal(np.load("y.npy"), X @ W)
+
+
+def test_the_items_of_a_sequence_are_numbered(command):
+    onnx = pytest.importorskip("onnx")
+    text = """
+        <ir_version: 10, opset_import: ["": 17]>
+        rows (float[3, 4] x) => (seq(float[1, 4]) parts) { parts = SplitToSequence(x) }
+    """
+    onnx.save(onnx.parser.parse_model(text), "rows.onnx")
+    assert command("run", "rows.onnx", "x.npy", "-o", "y.npz")[0] == 0
+    np.testing.assert_array_equal([np.load("y.npz")[f"parts.{at}"][0] for at in range(3)], X)
+    status, text = command("run", "rows.onnx", "x.npy", "-o", "y.npy")
+    assert status and "parts.0, parts.1, parts.2. Use .npz" in text and not os.path.exists("y.npy")

@@ -73,3 +73,12 @@ def test_a_loaded_module_keeps_its_proof_and_one_without_a_proof_is_refused(tmp_
     earlier = topi.graph.Module(Engine(attrs.evolve(module._body.program, batchings=tuple), (), []))
     with pytest.raises(ChunkError, match="compile it again"):
         earlier(da.from_array(X, (4, 4)))
+
+
+def test_a_module_that_writes_to_an_input_is_refused():
+    def doubled(x):
+        x *= 2
+        return x + 1
+
+    with pytest.raises(ChunkError, match="writes to an input"):
+        module_of(doubled, (te.var("n"), 4))(da.from_array(X, (4, 4)))

@@ -7,13 +7,11 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
-import numpy as np
 import numpy.typing as npt
 
 from genericfunc import ArgumentError, Target
 from schedules import schedule_injective, te
 from schedules.ir.expr import ZERO, Expr, Var
-from schedules.ir.polynomial import Polynomial
 from schedules.ir.promotion import convert
 from schedules.te.declaration import copy_of
 from schedules.te.tensor import Size, dense_strides, plain, redeclared
@@ -23,10 +21,12 @@ from topi.dispatch import layouts
 from topi.dispatch.choices import Choice, choice_of
 from topi.dispatch.implementations import defined
 from topi.dispatch.kernels import CompiledKernel
+from topi.graph.compiler.assignments import Assignments
 from topi.graph.compiler.donation import unless_carried
 from topi.graph.compiler.kernels import FusedGroup
+from topi.graph.compiler.operands import constant_storage, fresh_operand, is_whole, plainly, storage_for
 from topi.graph.compiler.packing import Packer
-from topi.graph.compiler.placement import Placement, box_of, direct_writes, is_same_place
+from topi.graph.compiler.placement import Placement, direct_writes
 from topi.graph.compiler.pool import CompilePool
 from topi.graph.ir.graph import Graph
 from topi.graph.ir.nodes import Node, Value, key_of, variables_of
@@ -68,12 +68,10 @@ class Assembler:
         self._growing: dict[ArrayStorage, Carry] = {}
         self._capacities: dict[Expr, Var] = {}
         self._copiers: dict[Hashable, tuple[Executable, object]] = {}
-        self._boxes: dict[Node, Operand] = {}
-        """For each assignment that has begun, where its value goes."""
         self.failures: dict[tuple[str, Target], str] = {}
         self._names: dict[ProgramStep, tuple[str, ...]] = {}
         self._whole = {
-            value: Operand(_storage(value, home_of(target)), ZERO, value.strides) for value in graph.inputs
+            value: Operand(storage_for(value, home_of(target)), ZERO, value.strides) for value in graph.inputs
         }
         """The inputs of the graph, and the outputs of its partitions."""
         self._twins: dict[tuple[ArrayStorage, Target | None], ArrayStorage] = {}
@@ -95,24 +93,25 @@ class Assembler:
             return (
                 self._with_room(value, roomy[value], target)
                 if value in roomy
-                else _fresh(passed, target, value)
+                else fresh_operand(passed, target, value)
             )
 
         placement, writes = Placement(passed, fresh, growing), direct_writes(passed)
+        assignments = Assignments(self, self._pool, passed, operands, target)
         for node in passed.nodes:
             if node.control:
-                inputs = [self._operand(value, operands, target) for value in node.inputs]
+                inputs = [self.operand(value, target, operands) for value in node.inputs]
                 operands.update(zip(node.outputs, add_control(node, inputs, target), strict=False))
             elif node in placement.parts:
                 self._join(node, placement, operands, target, growing.get(node))
             elif node in writes and placement.written(node) is None:
-                self._add_into(node, writes[node], passed, operands, target)
-            elif node.operator is not assign or not self._add_assignment(node, operands, target):
-                self._add_node(node, passed, operands, placement.written(node), target)
+                assignments.add_into(node, writes[node])
+            elif node.operator is not assign or not assignments.add(node):
+                self.add_node(node, passed, operands, placement.written(node), target)
             tick()
         for value, result in zip(given.outputs, passed.outputs, strict=True):
-            found = self._operand(result, operands, target)
-            is_kept = result in roomy or _is_whole(found, result) or self._depth
+            found = self.operand(result, target, operands)
+            is_kept = result in roomy or is_whole(found, result) or self._depth
             self._whole[value] = found if is_kept else self.copied(result, found, target)
 
     def add_delegated(self, given: Graph, passed: Graph, delegate: SubgraphDelegate) -> None:
@@ -122,8 +121,9 @@ class Assembler:
         inputs = []
         for value in passed.inputs:
             found = self.brought(self._whole[value], None)
-            inputs.append(found if found.strides is None else self.copied(value, found, Target("cpu")))
-        outputs = [Operand(_storage(value, None)) for value in given.outputs]
+            is_plain = found.strides is None and is_whole(found, value)
+            inputs.append(found if is_plain else self.copied(value, found, Target("cpu")))
+        outputs = [Operand(storage_for(value, None)) for value in given.outputs]
         self._whole.update(zip(given.outputs, outputs, strict=True))
         name = " + ".join(dict.fromkeys(name for node in given.nodes for name in node.names))
         shapes = [tuple(map(convert, value.shape)) for value in (*passed.inputs, *given.outputs)]
@@ -143,12 +143,14 @@ class Assembler:
         """Says where the inputs of a body lie."""
         self._whole.update(inputs)
 
-    def operand(self, value: Value, target: Target) -> Operand:
-        """Where an input or an output of a graph lies."""
-        return self._operand(value, self._whole, target)
+    def operand(self, value: Value, target: Target, among: Mapping[Value, Operand] | None = None) -> Operand:
+        """Where a constant lies, or a value `among` those of a partition; by default, an input or an output."""
+        if value.constant is None:
+            return (self._whole if among is None else among)[value]
+        return Operand(self._constant(value.name, value.constant, home_of(target)))
 
     def fresh(self, value: Value, target: Target) -> Operand:
-        return Operand(_storage(value, home_of(target)))
+        return Operand(storage_for(value, home_of(target)))
 
     def finish(self) -> dict[str, Port]:
         """Returns the outputs, each with memory of its own on the module's device unless it is a changed input."""
@@ -168,7 +170,7 @@ class Assembler:
             ports[name] = Port(found.storage, tuple(map(convert, value.shape)))
         for given, value in zip(changed, graph.outputs[count:], strict=True):
             found, place = self.brought(self.operand(value, target), home_of(target)), self._whole[given]
-            if found.offset is ZERO and key_of(found.strides) == key_of(place.strides):
+            if is_whole(found, value) and key_of(found.strides) == key_of(place.strides):
                 self.moved(given.name, found.storage, place.storage, target)
             else:
                 self.copied(value, found, target, place)
@@ -198,21 +200,18 @@ class Assembler:
             self.steps += copy_steps(storage, self._twins[storage, home], self.partition)
         return operand._replace(storage=self._twins[storage, home])
 
-    def _operand(self, value: Value, operands: Mapping[Value, Operand], target: Target) -> Operand:
-        if value.constant is None:
-            return operands[value]
-        return Operand(self._constant(value.name, value.constant, home_of(target)))
-
     def _constant(self, name: str, data: npt.NDArray[Any], home: Target | None) -> ArrayStorage:
         if (id(data), home) not in self._constants:
-            self._constants[id(data), home] = [_constant(name, data, home)], data
+            self._constants[id(data), home] = [constant_storage(name, data, home)], data
         return self._constants[id(data), home][0][0]
 
     def _with_room(self, value: Value, axis: int, target: Target) -> Operand:
         """Memory in which an axis is as long as the caller says, so that the array can grow along it."""
         capacity = self._capacities.setdefault(convert(value.shape[axis]), Var("capacity"))
         roomy = Value(value.name, replaced(value.shape, axis, capacity), value.dtype)
-        return Operand(_storage(roomy, home_of(target)), ZERO, dense_strides(roomy.shape, range(value.ndim)))
+        return Operand(
+            storage_for(roomy, home_of(target)), ZERO, dense_strides(roomy.shape, range(value.ndim))
+        )
 
     def _join(
         self,
@@ -228,71 +227,16 @@ class Assembler:
             choice_of(node.operator, target, binding.chosen, binding.scheduler, False, (), node.name)
         )
         for part, place in placement.missing(node):
-            self.copied(part, self._operand(part, operands, target), target, place)
+            self.copied(part, self.operand(part, target, operands), target, place)
             if growing is not None and part is node.inputs[0]:
                 capacity = self._capacities[convert(whole.shape[growing])]
                 carry = self._growing[place.storage] = Carry(
                     "", part.name, Var(f"carries {part.name}"), growing, capacity
                 )
                 self.steps[-1] = unless_carried(carry, self.steps[-1])
-        operands[whole] = _plainly(whole, placement.places[whole])
+        operands[whole] = plainly(whole, placement.places[whole])
 
-    def _begin_assignment(self, node: Node, operands: dict[Value, Operand], target: Target) -> Operand | None:
-        """Copies the array, which mostly costs nothing in the end. None unless the elements lie at fixed steps."""
-        if node not in self._boxes:
-            base, (whole,) = self._operand(node.inputs[0], operands, target), node.outputs
-            is_reusable = _is_whole(base, whole) and all(
-                convert(step) is not ZERO for step in base.strides or ()
-            )
-            if (box := box_of(node, base.strides if is_reusable else None)) is None:
-                return None
-            if is_reusable:
-                operands[whole] = base._replace(
-                    storage=attrs.evolve(base.storage, name=whole.name, data=None)
-                )
-                self.moved(whole.name, base.storage, operands[whole].storage, target)
-            else:
-                operands[whole] = self.copied(whole, base, target)
-            self._boxes[node] = Operand(operands[whole].storage, box.offset, box.strides)
-        return self._boxes[node]
-
-    def _add_assignment(self, node: Node, operands: dict[Value, Operand], target: Target) -> bool:
-        if (box := self._begin_assignment(node, operands, target)) is None:
-            return False
-        found = self._operand(value := node.inputs[1], operands, target)
-        if found.storage is not box.storage:
-            self.copied(value, found, target, box)
-        return True
-
-    def _add_into(
-        self, node: Node, assignment: Node, graph: Graph, operands: dict[Value, Operand], target: Target
-    ) -> None:
-        """Computes a value straight into the array that it is assigned to, if it reads no other elements of that."""
-        old = self._operand(assignment.inputs[0], operands, target)
-        read = [
-            value
-            for value in node.inputs
-            if value.constant is None and operands[value].storage is old.storage
-        ]
-        box = box_of(assignment, old.strides) if _is_whole(old, assignment.outputs[0]) else None
-        place = box and Operand(old.storage, box.offset, box.strides)
-        if place and all(is_same_place(_spelled_out(value, operands[value]), place) for value in read):
-            group, inputs = self._group(node, graph, operands, place, target)
-            if (
-                not isinstance(kernel := self._pool.kernel(group), str)
-                and not kernel.executable.program.faults
-            ):
-                safe = {inputs[kernel.used[at]] for at in kernel.in_place if at < len(kernel.used)}
-                if safe.issuperset(read) and (new := self._begin_assignment(assignment, operands, target)):
-                    moved = operands | {
-                        value: operands[value]._replace(storage=new.storage) for value in read
-                    }
-                    self._add_node(node, graph, moved, new, target, may_overwrite=False)
-                    operands[node.outputs[0]] = new
-                    return
-        self._add_node(node, graph, operands, None, target)
-
-    def _group(
+    def group(
         self,
         node: Node,
         graph: Graph,
@@ -313,7 +257,7 @@ class Assembler:
             group, tuned=knobs.wanted.get(group.scope, {})
         ), inputs
 
-    def _add_node(
+    def add_node(
         self,
         node: Node,
         graph: Graph,
@@ -323,7 +267,7 @@ class Assembler:
         *,
         may_overwrite: bool = True,
     ) -> None:
-        group, inputs = self._group(node, graph, operands, place, target)
+        group, inputs = self.group(node, graph, operands, place, target)
         calls, knobs = group.calls, module_knobs.current.get()
         for member, binding in calls:
             chosen = binding.chosen, binding.scheduler, binding.record is not None, binding.inner
@@ -332,7 +276,7 @@ class Assembler:
             return
         inside = {value for member, _ in calls for value in member.outputs}
         for value in node.outputs:
-            operands[value] = _plainly(value, place or _fresh(graph, target, value))
+            operands[value] = plainly(value, place or fresh_operand(graph, target, value))
         if isinstance(kernel := self._pool.kernel(group), str):
             return self._blame(group, kernel)
         if knobs is not None:
@@ -340,7 +284,7 @@ class Assembler:
         if kernel.hooks:
             own = self.choices[-len(calls) :]
             self.choices[-len(calls) :] = [attrs.evolve(choice, hooks=kernel.hooks) for choice in own]
-        read = [self._operand(inputs[place], operands, target) for place in kernel.used]
+        read = [self.operand(inputs[place], target, operands) for place in kernel.used]
         read += map(Operand, self._prepared(kernel, inputs, target))
         sizes = (size for value in (*inputs, *node.outputs) for size in value.shape)
         is_symbolic = node.call.has_symbols or variables_of(sizes)
@@ -364,7 +308,7 @@ class Assembler:
         self._names[self.steps[-1]] = node.names
 
     def _add_view(self, node: Node, operands: dict[Value, Operand], target: Target) -> bool:
-        sources = [self._operand(value, operands, target) for value in node.inputs]
+        sources = [self.operand(value, target, operands) for value in node.inputs]
 
         def trace() -> list[layouts.StridedView]:
             pairs = zip(node.inputs, sources, strict=True)
@@ -388,7 +332,7 @@ class Assembler:
             pairs = zip(kernel.inputs, inputs, strict=True)
             given = {tensor: value.constant for tensor, value in pairs if value.constant is not None}
             made = zip(kernel.prepared, self._packer.promised(kernel.prepared, given), strict=True)
-            storages = [_constant(tensor.name, data, home_of(target)) for tensor, data in made]
+            storages = [constant_storage(tensor.name, data, home_of(target)) for tensor, data in made]
             self._constants[key] = storages, inputs
         return self._constants[key][0]
 
@@ -405,7 +349,7 @@ class Assembler:
         return operand if operand.strides is None else self.copied(value, operand, target)
 
     def copied(self, value: Value, operand: Operand, target: Target, place: Operand | None = None) -> Operand:
-        made = place or Operand(_storage(value, home_of(target)))
+        made = place or Operand(storage_for(value, home_of(target)))
         executable = self._copier(value, operand.strides, made.strides, target)
         self.steps.append(
             Compute(f"a copy of {value.name}", [operand], [made], self.partition, COPY, executable)
@@ -432,31 +376,3 @@ class Assembler:
             self._pool.start(executable)
             self._copiers[key] = executable, copy
         return self._copiers[key][0]
-
-
-def _storage(value: Value, home: Target | None) -> ArrayStorage:
-    return ArrayStorage(value.name, home, tuple(map(convert, value.shape)), value.dtype)
-
-
-def _fresh(graph: Graph, target: Target, value: Value) -> Operand:
-    order = graph.orders.get(value, range(value.ndim))
-    return Operand(_storage(value, home_of(target)), ZERO, dense_strides(value.shape, order))
-
-
-def _plainly(value: Value, operand: Operand) -> Operand:
-    """With no strides if they are row-major."""
-    return operand._replace(strides=None) if layouts.is_row_major(value.shape, operand.strides) else operand
-
-
-def _spelled_out(value: Value, operand: Operand) -> Operand:
-    return operand._replace(strides=operand.strides or dense_strides(value.shape, range(value.ndim)))
-
-
-def _constant(name: str, data: npt.NDArray[Any], home: Target | None) -> ArrayStorage:
-    data = np.require(data, requirements=["C", "A"])
-    return ArrayStorage(name, home, tuple(map(convert, data.shape)), data.dtype, data)
-
-
-def _is_whole(operand: Operand, value: Value) -> bool:
-    sizes = [Polynomial.of(convert(math.prod(array.shape))) for array in (operand.storage, value)]
-    return operand.offset is ZERO and sizes[0] == sizes[1]

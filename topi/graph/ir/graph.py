@@ -83,6 +83,8 @@ class Graph(HasVariants):
     @functools.cached_property
     def signature(self) -> InputSignature:
         """Internal: checks a call against its inputs and its guards."""
+        if self.source and self.source.is_deferred:
+            return self.source.signature
         guards = {
             guard: name for guard, name in self.guards.items() if self.produced.isdisjoint(guard.variables)
         }
