@@ -77,13 +77,7 @@ def write_prefixes(b: Builder, team: Team, job: Prefixes, wanted: Expr = TRUE) -
         is_long = int(job.length) % (2 * _ITEMS * threads) == 0 or int(job.length) >= 16 * _ITEMS * threads
         is_ample = estimate(job.columns) * int(job.length) >= 2 * _ITEMS * threads * ENOUGH_BLOCKS
         has_room = staged == 4 and team.fitting(2 * _ITEMS * staged) == team
-        items = _ITEMS * (2 if is_long and is_ample and has_room else 1)
-        # A block that waits for others has no loads in flight, so each should bring in all that it can hold.
-        waits = "block_order" in facts().features and estimate(job.columns) < ENOUGH_BLOCKS
-        is_vast = estimate(job.columns) * int(job.length) >= 8 * 2 * items * threads * ENOUGH_BLOCKS
-        if items > _ITEMS and waits and is_vast and team.fitting(2 * items * staged) == team:
-            items *= 2
-        _Tiles(b, team, job, lanes, 1, items).write(wanted)
+        _Tiles(b, team, job, lanes, 1, _ITEMS * (2 if is_long and is_ample and has_room else 1)).write(wanted)
     elif threads > BANKS and (job.columns.variables or int(job.columns) > 1):
         is_short = job.length <= _LONGEST_FOR_A_WARP
         _Tiles(b, team, job, BANKS, 1).write(wanted & is_short, may_cut=False)
