@@ -33,9 +33,11 @@ class Decoder:
         names = (f"{layer}.{part}" for layer in range(self.layers) for part in ("key", "value"))
         return {f"present.{name}": f"past.{name}" for name in names}
 
-    def cache(self, batch: int, length: int) -> Arrays:
-        numbers, shape = np.random.default_rng(0), (batch, self.heads, length, 64)
-        return {name: numbers.standard_normal(shape, np.float32) for name in self.carry.values()}
+    def cache(self, batch: int, length: int = 0) -> Arrays:
+        return {name: np.zeros((batch, self.heads, length, 64), np.float32) for name in self.carry.values()}
+
+    def prompt(self, batch: int, length: int, past: int = 0) -> Arrays:
+        return self.inputs(np.random.default_rng(past).integers(1000, 20000, (batch, length)), past)
 
     def inputs(self, tokens: np.ndarray, past: int) -> Arrays:
         """Those that are not carried, for a batch of tokens that follow `past` others."""

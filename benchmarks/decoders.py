@@ -53,16 +53,17 @@ def peer_of(name: str, *, rounds: bool):
 def tokens(name: str, start: Start, context: int) -> Iterator[np.ndarray]:
     """The logits of one token after another. The context runs through a stretch around `context`, again and again."""
     decoder, first = DECODERS[name], context - _STRETCH // 2
-    cache = decoder.cache(1, first)
-    feeds = [decoder.inputs(np.array([[1000 + past]]), past) for past in range(first, first + _STRETCH)]
+    _, *present = module_of(name)(**decoder.prompt(1, first), **decoder.cache(1))
+    cache = dict(zip(decoder.carry.values(), present, strict=True))
+    feeds = [decoder.prompt(1, 1, past) for past in range(first, first + _STRETCH)]
     while True:
         yield from map(start(cache), feeds)
 
 
 def prompts(name: str, start: Start, length: int) -> Iterator[np.ndarray]:
     decoder = DECODERS[name]
-    inputs = decoder.inputs(np.random.default_rng(0).integers(1000, 20000, (1, length)), 0)
-    return (start(cache)(inputs) for cache in itertools.repeat(decoder.cache(1, 0)))
+    inputs = decoder.prompt(1, length)
+    return (start(cache)(inputs) for cache in itertools.repeat(decoder.cache(1)))
 
 
 def beside_onnxruntime(name: str, label: str, work: Callable, size: int, *, rounds: bool = False) -> Case:
@@ -84,7 +85,7 @@ def beside_onnxruntime(name: str, label: str, work: Callable, size: int, *, roun
 def first_token(name: str, *, is_saved: bool) -> str:
     """Each run is a new process with an empty kernel cache, whose imports are not counted."""
     decoder = DECODERS[name]
-    given = pickle.dumps((decoder.carry, decoder.inputs(np.arange(1000, 1009)[None], 0)))
+    given = pickle.dumps((decoder.carry, decoder.prompt(1, 9)))
     with tempfile.TemporaryDirectory() as folder:
         if is_saved:
             module_of(name).save(path := Path(folder, "saved.topi"))

@@ -27,16 +27,15 @@ def error_of_decoder(name, target):
         module = topi.load(f"{folder}/saved.topi")
     session, carried = onnxruntime.InferenceSession(decoder.path()), len(module._body.program.carries)
     agrees = carried == len(decoder.carry)
-    for batch, past, count, more in ((1, 0, 9, _GREEDY_TOKENS), (2, 4, 3, 2), (1, 200, 1, 2)):
-        cache, tokens = (
-            decoder.cache(batch, past),
-            np.random.default_rng(0).integers(1000, 9000, (batch, count)),
-        )
+    # Each conversation is some prompts, and then tokens that ONNX Runtime chooses.
+    for batch, prompts, more in ((1, [9], _GREEDY_TOKENS - 1), (2, [4, 3], 2), (1, [200], 2)):
+        cache, past, tokens = decoder.cache(batch), 0, None
         peer = decoder.plainly(lambda inputs: session.run(None, inputs), cache)
         steps = decoder.ours(module, cache), decoder.plainly(lambda inputs: module(**inputs), cache)
-        for _ in range(more):
-            theirs = peer(inputs := decoder.inputs(tokens, past))
-            past, tokens = past + tokens.shape[1], theirs[:, -1:].argmax(-1)
+        for count in [*prompts, *[None] * more]:
+            inputs = decoder.prompt(batch, count, past) if count else decoder.inputs(tokens, past)
+            theirs = peer(inputs)
+            past, tokens = past + (count or 1), theirs[:, -1:].argmax(-1)
             for ours in (step(inputs) for step in steps):
                 errors.append(np.abs(ours - theirs).max() / np.abs(theirs).max())
                 agrees &= np.array_equal(ours[:, -1:].argmax(-1), tokens)
