@@ -231,7 +231,9 @@ class Session:
             assert spec is not None
             if carry.capacity is not None and carry.axis is not None and carry.capacity not in sized:
                 needed, held = spec.shape[carry.axis], room.shape[carry.axis] if room else 0
-                values[carry.capacity] = held if needed <= held else max(2 * needed, _LEAST_CAPACITY)
+                # Powers of two, so that a new conversation can reuse the memory of an old one.
+                grown = max(1 << needed.bit_length(), _LEAST_CAPACITY)
+                values[carry.capacity] = held if needed <= held else grown
                 sized.add(carry.capacity)
             shape = _with_capacity(spec.shape, carry, values)
             if room is None or room.shape != shape:
