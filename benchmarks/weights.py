@@ -11,7 +11,7 @@ import numpy as np
 import topi
 from benchmarks.harness import Case, Figure
 
-_BLOCK = 32
+_BITS, _BLOCK = (4, 8, 32), 32
 _WEIGHTS = 64 << 20
 _WIDTHS = ((576, 576), (576, 192), (576, 1536), (576, 49152), (2048, 8192))
 """A layer goes from the first width to the second, and back."""
@@ -33,7 +33,8 @@ def model_of(narrow: int, wide: int, bits: int) -> tuple[bytes, int]:
             nodes.append(helper.make_node("MatMul", *ends))
             continue
         constants[f"w{at}"] = rng.integers(0, 256, (width, depth // _BLOCK, _BLOCK * bits // 8), "uint8")
-        constants[f"s{at}"] = np.full((width, depth // _BLOCK), (12 / depth) ** 0.5 / 2**bits, "float32")
+        signs = rng.choice(np.float32([-1, 1]), (width, depth // _BLOCK))  # So that the weights' mean is 0.
+        constants[f"s{at}"] = signs * np.float32((12 / depth) ** 0.5 / 2**bits)
         sizes = {"K": depth, "N": width, "bits": bits, "block_size": _BLOCK}
         nodes.append(
             helper.make_node("MatMulNBits", [*ends[0], f"s{at}"], ends[1], domain="com.microsoft", **sizes)
@@ -53,7 +54,7 @@ def cases() -> Iterator[Case | Figure]:
         return
     from benchmarks.models import session_of
 
-    for bits in (4, 8, 32):
+    for bits in _BITS:
         for narrow, wide in _WIDTHS:
             model, count = model_of(narrow, wide, bits)
             module, session = topi.compile(topi.onnx.load(model)), session_of(model)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import topi
 from tests.topi.onnx.against_onnxruntime import (
     agrees,
     assert_agree,
@@ -14,7 +15,7 @@ from tests.topi.onnx.against_onnxruntime import (
     theirs,
 )
 from tests.topi.onnx.building import typed
-from topi.onnx import InferenceError, MissingKernelError
+from topi.onnx import InferenceError, MissingKernelError, load
 
 MASKS = {
     "none": lambda keys: None,
@@ -181,6 +182,23 @@ def test_one_module_takes_a_ragged_prompt_and_then_its_tokens(kind):
         for sample, length in enumerate(lengths):  # What lies past a sample's length is not specified.
             assert_agree(*([x[sample, ..., :length, :] for x in results] for results in (found, expected)))
         lengths, caches = lengths + 1, [found[1:], expected[1:]]
+
+
+@pytest.mark.long
+def test_the_cache_of_a_lone_conversation_grows_in_place():
+    options = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "outputs": 3, "axes": GROUPED_AXES}
+    module = topi.compile(
+        load(one_node("GroupQueryAttention", grouped(1, 5, 0), **options)[0], sizes={"batch": 1})
+    )
+    session, caches = module.start(carry={"y1": "x3", "y2": "x4"}), normal(2, 1, 2, 0, 16)
+    for time, past in ((5, 0), (1, 5), (2, 6)):
+        model, feed = one_node("GroupQueryAttention", grouped(1, time, past), **options)
+        expected, *caches = theirs(model, feed | {"x3": caches[0], "x4": caches[1]})
+        del feed["x3"], feed["x4"]
+        assert_agree([np.asarray(session(**feed))], [expected])
+    assert session._rooms.keys() == {"x3", "x4"}
+    with pytest.raises(IndexError, match="'seqlens_k' must count all"):
+        session(**feed)
 
 
 def test_what_is_not_supported_is_refused():

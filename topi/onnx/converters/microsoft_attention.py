@@ -6,7 +6,9 @@ from typing import Any
 
 import topi
 from genericfunc import InvalidValueError
-from schedules.te.tensor import Size
+from schedules import te
+from schedules.generic.inlining import STORED
+from schedules.te.tensor import COMPLAINT, Size
 from topi.core.shapes import same_shape, written_alike
 from topi.errors import ShapeError
 from topi.graph.ir.nodes import Value
@@ -26,6 +28,8 @@ from topi.onnx.converters.microsoft_layers import microsoft
 from topi.onnx.errors import MissingKernelError
 from topi.onnx.operands import as_dtype, check_shape, check_shapes, flat, iota, ops, wide, without_wrapping
 from topi.onnx.registry import Outputs
+from topi.ops.declaring import internal
+from topi.ops.stages import made
 
 _SHORT_MASKS = 24  # The opset from which a mask may leave out the last keys.
 
@@ -220,10 +224,18 @@ def rotary(
     return _rotated(x, cos, sin, positions, interleaved, num_heads=heads)
 
 
-def _appended(past: Value | None, new: Value, places: Value) -> Value:
-    """A sample that is shorter than the cache has its new rows after its own last, and not at the end."""
-    if past is None:
-        return new
+@internal
+def _all_equal(ends: te.Tensor, keys: Size) -> te.Tensor:
+    """`ends`, once the kernel has found that each is `keys`."""
+    complaint = "With a batch of 1 and a past of any length, 'seqlens_k' must count all of the past."
+    gate = made("seqlens_k.gate", (1, *ends.shape), lambda _, b: ends(b), f"{COMPLAINT}{complaint}")
+    return made("ends", ends.shape, lambda b: gate(te.if_then_else(ends(b) == keys, 0, 1), b), STORED)
+
+
+def _appended(past: Value | None, new: Value, places: Value | None) -> Value:
+    """Given `places`, a sample that is shorter than the cache has its new rows after its own last."""
+    if past is None or places is None:
+        return new if past is None else ops.concat([past, new], 2)
     rows = ops.broadcast_to(ops.expand_dims(places, (1, 3)), new.shape)
     return ops.scatter(ops.concat([past, new], 2), rows, new, 2)
 
@@ -292,6 +304,10 @@ def group_query_attention(
     check_shape(flat(last_places), (batch,), "seqlens_k")
     lengths = ops.add(as_dtype(flat(last_places), "int64"), 1)
     ends = ops.maximum(lengths, queries)  # Only a first prompt may have padding among its new rows.
+    # A lone conversation only ever grows at the end, which a session can do in place.
+    only_grows = written_alike(batch, 1) and past_key is not None and type(past_key.shape[2]) is not int
+    if past_key is not None and only_grows:
+        ends = _all_equal(ends, past_key.shape[2] + queries)
     places = ops.expand_dims(ends - queries, 1) + iota(queries, 1, 2)
     if q_norm is not None:
         q = ops.rms_norm(q, (features,), q_norm, eps=q_norm_epsilon or qk_norm_epsilon)
@@ -303,7 +319,7 @@ def group_query_attention(
             _rotated(x, cos, sin, places if positions is None else positions, rotary_interleaved)
             for x in (q, k)
         )
-    k, v = _appended(past_key, k, places), _appended(past_value, v, places)
+    k, v = (_appended(*pair, None if only_grows else places) for pair in ((past_key, k), (past_value, v)))
     keys = k.shape[2]
     seen = ops.less(ops.arange(keys), ops.expand_dims(lengths, (1, 2, 3)))
     if causal:
