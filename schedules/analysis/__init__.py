@@ -54,7 +54,7 @@ from schedules.analysis.single_queries import SingleQuery, match_single_query
 from schedules.analysis.stencil import Stencil, Window, match_stencil, unroll_reduction
 from schedules.analysis.strips import Strips, dependents_of, match_one_row, match_strips
 from schedules.analysis.window import is_separable, pack_along, separate_window, shared_reads, sliding_taps
-from schedules.ir.cost import arithmetic_cycles, cost, estimate, low_estimate
+from schedules.ir.cost import arithmetic_cycles, cost, estimate, low_estimate, modest_estimate
 from schedules.te.totals import compensated_step
 
 __all__ = [
@@ -120,6 +120,7 @@ __all__ = [
     "match_strips",
     "match_vector_product",
     "may_exceed",
+    "modest_estimate",
     "monoid_of",
     "needs_order",
     "new_axis",

@@ -44,6 +44,13 @@ def estimate(size: Expr | int) -> int:
     return int(evaluate(size, {var: max(NOMINAL_SIZE, var.value or 0) for var in size.variables}))
 
 
+def modest_estimate(size: Expr) -> int:
+    """What a size is for one short text: one of its variables is taken to be modest, and the others to be 1."""
+    if not size.variables or varies(size):
+        return estimate(size)
+    return max(int(evaluate(size, dict.fromkeys(size.variables, 1))), 1) * MODEST_SIZE
+
+
 def low_estimate(size: Expr) -> int:
     """What a size is when a call has little to do, and so time is easily lost: one image, or a short text."""
     if not size.variables or varies(size):

@@ -1,6 +1,7 @@
 """A digest of all that a schedule holds, which is the same in every process."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 
 import attrs
@@ -10,6 +11,7 @@ from schedules.schedule.schedule import Schedule
 from schedules.schedule.stage import Stage
 
 _PLAIN = (str, int, float, type(None))
+_SERIAL = re.compile(r"_\d+$")
 _IGNORED = frozenset({"serial", "variables", "calls", "definition"})
 """What counts objects, what follows from the rest, and what is settled or taken out before lowering."""
 
@@ -43,10 +45,16 @@ def fingerprint(*roots: object) -> tuple[str, list[Var]] | None:
     for reached in objects:  # It grows meanwhile.
         if (fields := _fields(reached)) is None or (type(reached) is Var and reached.value is not None):
             return None
-        contents = spelled([getattr(reached, name) for name in fields])
+        contents = spelled([_field(reached, name) for name in fields])
         digest.update(ascii((type(reached).__name__, contents)).encode())
     free = [reached for reached in objects if isinstance(reached, Var) and not isinstance(reached, Axis)]
     return digest.hexdigest(), free
+
+
+def _field(value: object, name: str) -> object:
+    """Equal layers may each measure a size of their own, as ``size`` and ``size_2``. They are to share their code."""
+    found = getattr(value, name)
+    return _SERIAL.sub("", found) if type(value) is Var and name == "name" else found
 
 
 def _fields(value: object) -> Iterable[str] | None:

@@ -1,12 +1,13 @@
 """Chooses, by their estimated cycles, a contraction's register tile and which of its sides runs along vectors."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 import attrs
 
 from schedules import analysis, dtypes
-from schedules.analysis import Contraction, Epilogue, low_estimate, trip_count
+from schedules.analysis import Contraction, Epilogue, low_estimate, modest_estimate, trip_count
 from schedules.loops import Expr, Polynomial, walk
 from schedules.te import Axis, Read
 from targets import Facts
@@ -95,9 +96,9 @@ def tilings(product: Contraction, epilogue: Epilogue, facts: Facts) -> list[Tili
         rows = _last_run(other, epilogue) if is_transposed else other
         operands = product.operands(own, other)
         is_prepared = bool(operands) and product.is_constant(operands)
-        is_scattered = any(
-            _is_scattered(each, rows, product.reduction.axes) for each in product.operands(other, own)
-        )
+        others = product.operands(other, own)
+        has_weights = bool(others) and product.is_constant(others)
+        is_scattered = any(_is_scattered(each, rows, product.reduction.axes) for each in others)
         longest = _last_run(own, epilogue)
         for columns in (longest[start:] for start in range(len(longest))):
             packings = (_packing(operand, columns, product.reduction.axes) for operand in operands)
@@ -105,12 +106,15 @@ def tilings(product: Contraction, epilogue: Epilogue, facts: Facts) -> list[Tili
             writing = _TRANSPOSING if is_transposed else _COPYING if order[-1] is own[-1] else _GATHERING
             m, n = trip_count(rows), trip_count(columns)
             down, across = analysis.total_extent(rows), analysis.total_extent(columns)
+            # Where the weights could be the panels, a symbolic length is not taken to fill its last one for nothing.
+            length = modest_estimate(across) if across.variables and has_weights else math.inf
             for height, vectors in _tiles(registers, len(operands), len(product.sources)):
                 if height > m or (vectors - 1) * lanes >= n:
                     continue
                 work = analysis.arithmetic_cycles(_waste(down, height) * _slowness(height, vectors), lanes)
                 work *= _SCATTERED if is_scattered else 1
                 work = (work + packing / trip_count(other)) * _waste(across, vectors * lanes)
+                work *= 1 + vectors * lanes / (2 * length)
                 # Transposing takes whole squares, for which other heights need several strips at once.
                 if is_transposed and height.bit_count() > 1 and m > height * lanes:
                     work *= _UNEVEN_SQUARES

@@ -79,3 +79,14 @@ def test_a_default_that_a_thread_sets_after_a_compile_is_still_asked(monkeypatch
     monkeypatch.undo()
     genericfunc.scope.invalidate()
     assert asked
+
+
+def test_sizes_that_differ_only_in_a_serial_number_share_their_code_and_keep_their_values(monkeypatch):
+    def module(*names):
+        specs = [te.placeholder((te.var(name),)) for name in names]
+        return topi.compile(topi.capture(lambda a, b: topi.exp(a[:, None] - b * 7), *specs), "cpu")
+
+    module("size", "size_1")
+    monkeypatch.setattr(lowering_cache, "scheduled", None)
+    a, b = np.float32([1, 2, 3]), np.float32([0, 0.5])
+    np.testing.assert_allclose(module("size_3", "size_4")(a, b), np.exp(a[:, None] - b * 7), rtol=1e-6)

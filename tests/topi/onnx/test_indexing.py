@@ -38,6 +38,13 @@ def test_an_index_outside_is_an_error(op_type, inputs):
         run(op_type, *inputs)
 
 
+def test_a_kernel_checks_each_index_of_a_tuple_against_its_own_axis():
+    with Target("cpu"):
+        assert dispatch("GatherND", [X, np.array([[-1, 1], [0, -4]])])[0].tolist() == [9, 0]
+        with pytest.raises(IndexError):
+            dispatch("GatherND", [X, np.array([[0, 4], [0, 0]])])
+
+
 def test_scattered_sums_are_taken_widely():
     ones = np.ones(2100, np.float16)
     assert run("ScatterElements", ones[:1] * 0, [0] * 2100, ones, reduction="add") == 2100

@@ -23,9 +23,10 @@ from topi.onnx.operands import (
     without_wrapping,
 )
 from topi.onnx.registry import register
-from topi.ops.declaring import axis_of
+from topi.ops.declaring import axis_of, internal
+from topi.ops.indexing import from_front
 from topi.ops.parameters import one_of, size
-from topi.ops.stages import replaced
+from topi.ops.stages import made, replaced
 
 _REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min", "mean": "sum"}
 _ON_BOOLS = {"add": "max", "mul": "min"}
@@ -56,17 +57,28 @@ def _tuple_length(indices: Value, most: int) -> int:
 
 def _raveled(tuples: Value, shape: Sequence[Size], batch_axes: int = 0) -> Value:
     """The row-major place in `shape` that each tuple names. The first `batch_axes` indices are the tuple's own."""
-    rank = tuples.ndim - 1
     if len(shape) == 1 and not batch_axes:
         return tuples[..., 0]
-    places = ops.zeros(tuples.shape[:-1], "int64")
-    for axis, length in enumerate(shape):
-        if axis < batch_axes:
-            index = iota(length, axis, rank)
-        else:  # Looking an index up checks it against its own axis, and counts a negative one from the end.
-            index = ops.take(ops.arange(length), tuples[..., axis - batch_axes])
-        places = places * length + index
+    places: Value = _ravel(tuples, tuple(shape), batch_axes)
     return places
+
+
+@internal
+def _ravel(tuples: te.Tensor, shape: Sequence[Size], batch_axes: int) -> te.Tensor:
+    # Looking an index up checks it against its own axis.
+    axes = [
+        made(f"axis{axis}", (shape[axis],), lambda i: i.astype("int64"))
+        for axis in range(batch_axes, len(shape))
+    ]
+
+    def at_point(*at: te.Expr) -> te.Expr:
+        named = (axis(from_front(tuples(*at, place), axis.shape[0])) for place, axis in enumerate(axes))
+        total = te.const(0, "int64")
+        for length, index in zip(shape, (*at[:batch_axes], *named), strict=True):
+            total = total * length + index
+        return total
+
+    return made("places", tuples.shape[:-1], at_point)
 
 
 @register("GatherND")
