@@ -28,6 +28,7 @@ SUITES = (
     "training",
     "models",
     "decoders",
+    "speech",
     "tuning",
     "scaling",
     "cluster",

@@ -40,7 +40,7 @@ def medians(functions: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in functions}
     for _ in range(ROUNDS):
         for name, function in functions.items():
-            _rest()
+            rest()
             function()
             own, end = [], time.perf_counter() + _ROUND_SECONDS
             while not own or time.perf_counter() < end:
@@ -51,7 +51,7 @@ def medians(functions: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     return {name: statistics.median(each) for name, each in times.items()}
 
 
-def _rest() -> None:
+def rest() -> None:
     """The threads of whoever ran last spin before they sleep: OpenBLAS's for a tenth of a second."""
     for _ in range(50):
         before = time.process_time()

@@ -3,11 +3,12 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import attrs
 import numpy as np
+import onnx
 
 FOLDER = Path(__file__).parents[1] / "out" / "models"
 
@@ -40,6 +41,10 @@ class Model:
     """Of the largest difference from ONNX Runtime, relative to the largest element."""
     config: dict[str, object] | None = None
     """If given, the settings of a network with random weights, which needs no download."""
+    sizes: Sequence[tuple[int, ...]] = ((1,), (2,))
+    """The arguments of `inputs` with which it is checked."""
+    steadied: Callable[[onnx.GraphProto], None] | None = None
+    """For the check, it takes out of the graph what turns a rounding error into another result."""
 
     def network(self, attention: str | None = None):
         """As a module of PyTorch's, by default with its fastest attention."""
@@ -106,6 +111,49 @@ def _tokens(*others: str) -> Callable[..., dict[str, np.ndarray]]:
     return inputs
 
 
+def _phonemes(batch: int = 1, length: int = 100) -> dict[str, np.ndarray]:
+    """Piper's scales of noise are 0, so that its result follows from its input."""
+    ids = np.random.default_rng(0).integers(1, 100, (batch, length))
+    ids[:, 1::2] = 0  # The gaps between symbols.
+    return {"input": ids, "input_lengths": length - np.arange(batch), "scales": np.float32([0, 1, 0])}
+
+
+def _styled_phonemes(batch: int = 1, length: int = 30) -> dict[str, np.ndarray]:
+    rng = np.random.default_rng(0)
+    style = rng.standard_normal((1, 256), np.float32) * 0.1
+    return {"input_ids": rng.integers(1, 150, (batch, length)), "style": style, "speed": np.float32([1])}
+
+
+def _with_steady_source(graph: onnx.GraphProto) -> None:
+    """Kokoro sums its pitch into a phase, and takes the angles of bins that hold only rounding errors.
+
+    So one ulp in its input changes ONNX Runtime's own samples by a tenth and more. Here the oscillator gets a
+    fixed pitch, and the bins' magnitudes stand in for their angles.
+    """
+    nodes = {node.name: node for node in graph.node}
+    join, oscillator = (
+        nodes[f"/decoder/decoder/generator/{name}"] for name in ("Concat_3", "f0_upsamp/Resize")
+    )
+    join.input[1] = join.input[0]
+    _fix(graph, oscillator, 24000 / 2048)  # Sums of these steps are exact. ONNX Runtime adds others up with a drift.
+
+
+def _with_even_durations(graph: onnx.GraphProto) -> None:
+    """Quantising also moves a phoneme's duration by whole frames, and all later samples with it."""
+    _with_steady_source(graph)
+    _fix(graph, next(node for node in graph.node if node.name == "/encoder/Round"), 3)
+
+
+def _fix(graph: onnx.GraphProto, node: onnx.NodeProto, number: float) -> None:
+    """Gives all the elements of a node's first input this value."""
+    level, fixed = f"{node.name}.level", f"{node.name}.fixed"
+    graph.initializer.append(onnx.numpy_helper.from_array(np.array(number, np.float32), level))
+    clip = onnx.helper.make_node("Clip", [node.input[0], level, level], [fixed])
+    node.input[0] = fixed
+    graph.node.insert([each.name for each in graph.node].index(node.name), clip)
+
+
+_KOKORO, _LENGTHS = "onnx-community/Kokoro-82M-v1.0-ONNX", ((1, 3), (1, 15), (1, 40))
 _IMAGES, _CLASSIFIER = _floats("pixel_values", 3, 224, 224), "AutoModelForImageClassification"
 MODELS = {
     "minilm": Model("Xenova/all-MiniLM-L6-v2", _tokens("token_type_ids"), "onnx/model.onnx"),
@@ -123,6 +171,31 @@ MODELS = {
     "dinov2": Model("facebook/dinov2-small", _IMAGES),
     "whisper-encoder-dynamo": Model(
         "openai/whisper-tiny", _floats("input_features", 80, 3000), dynamo=True, part="encoder"
+    ),
+}
+SPEECH = {
+    "piper": Model(
+        "rhasspy/piper-voices",
+        _phonemes,
+        "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
+        tolerance=1e-3,
+        sizes=((1, 1), (1, 4), (1, 5), (1, 31), (2, 57), (1, 300)),
+    ),
+    "kokoro": Model(
+        _KOKORO,
+        _styled_phonemes,
+        "onnx/model.onnx",
+        tolerance=1e-3,
+        sizes=_LENGTHS,
+        steadied=_with_steady_source,
+    ),
+    "kokoro-quantised": Model(
+        _KOKORO,
+        _styled_phonemes,
+        "onnx/model_quantized.onnx",
+        tolerance=0.1,
+        sizes=_LENGTHS,
+        steadied=_with_even_durations,
     ),
 }
 _MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}

@@ -7,15 +7,16 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 
 import topi
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks.decoder_zoo import DECODERS
-from benchmarks.zoo import MODELS, UNTRAINED
+from benchmarks.zoo import MODELS, SPEECH, UNTRAINED
 
-KNOWN = MODELS | UNTRAINED | DECODERS
+KNOWN = MODELS | SPEECH | UNTRAINED | DECODERS
 _GREEDY_TOKENS = 64
 
 
@@ -49,11 +50,18 @@ def error_of(name, target):
         return error_of_decoder(name, target)
     model = KNOWN[name]
     path, start = model.path(), time.perf_counter()
+    if model.steadied:
+        model.steadied((proto := onnx.load(path)).graph)
+        path = proto.SerializeToString()
     with topi.fallback("raise"):
         module = topi.compile(topi.onnx.load(path), target)
     seconds, session, errors = time.perf_counter() - start, onnxruntime.InferenceSession(path), []
-    for batch in (1, 2):
-        inputs = model.inputs(batch)
+    if name in SPEECH:  # A saved module has no variants, so its one program must serve every length.
+        with tempfile.TemporaryDirectory() as folder:
+            module.save(f"{folder}/saved.topi")
+            module = topi.load(f"{folder}/saved.topi")
+    for sizes in model.sizes:
+        inputs = model.inputs(*sizes)
         theirs = session.run(None, inputs)[0]
         errors.append(np.abs(module(**inputs) - theirs).max() / np.abs(theirs).max())
     print(
@@ -65,7 +73,7 @@ def error_of(name, target):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*MODELS, *DECODERS], help=", ".join(KNOWN))
+    parser.add_argument("names", nargs="*", default=[*MODELS, *SPEECH, *DECODERS], help=", ".join(KNOWN))
     parser.add_argument("--target", default="cpu")
     options = parser.parse_args()
     return int(not all([error_of(name, options.target) <= KNOWN[name].tolerance for name in options.names]))  # noqa: C419
