@@ -123,3 +123,31 @@ def test_a_mistake_or_another_modules_state_is_refused_at_the_start(module, carr
 def test_a_carried_input_is_not_passed(module):
     with pytest.raises(ArgumentError, match="is carried"):
         module.start(CARRY)(np.array([1]), past=np.zeros((2, 0, 4), "float32"))
+
+
+def replaced_state(x, state):
+    return {"y": topi.sum(state), "new": topi.tanh(state + x)}
+
+
+def written_state(x, state):
+    state[topi.argmax(x)] += x[0]
+    return {"y": topi.sum(state), "new": state}
+
+
+def state_written_in_places(x, state):
+    return {"y": topi.sum(state), "new": topi.scatter(state, topi.argmax(x, keepdims=True), x[:1])}
+
+
+@pytest.mark.parametrize("step", [replaced_state, written_state, state_written_in_places])
+@pytest.mark.parametrize("length", [5, 20_000])
+def test_many_calls_with_a_state_of_one_size_give_what_plain_calls_do(target, step, length):
+    state, inputs = np.zeros(length, "float32"), np.random.default_rng(0).random((6, 2 * length), "float32")
+    module = topi.compile(topi.capture(step, state.copy(), state))
+    session = module.start({"new": "state"})
+    for at, row in enumerate(inputs):
+        expected, state = module(x := row[::2] if at == 3 else row[:length], state)
+        assert session(x) == expected
+        if at == 2:
+            with pytest.raises(topi.ShapeError):
+                session(row)
+    assert np.array_equal(session.state["state"], state)

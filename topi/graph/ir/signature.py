@@ -69,6 +69,10 @@ class InputSignature:
             )
 
     def in_order(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
+        arrays = args if len(args) == len(self.names) and not kwargs else self._by_name(args, kwargs)
+        return [np.asarray(array) if isinstance(array, np.generic) else array for array in arrays]
+
+    def _by_name(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
         names = self.names
         given = dict(zip(names, args, strict=False))
         for name in kwargs:
@@ -83,8 +87,7 @@ class InputSignature:
             raise ArgumentError(
                 f"{self.owner} takes {len(names)} inputs ({', '.join(names)}); this call {problem}."
             )
-        arrays = [given[name] for name in names]
-        return [np.asarray(array) if isinstance(array, np.generic) else array for array in arrays]
+        return [given[name] for name in names]
 
     def sizes(self, arrays: Sequence[Typed], values: Mapping[Var, Any] | None = None) -> Mapping[Var, Any]:
         """Raises unless these arrays fit. Those that are being recorded may have symbolic sizes of their own."""

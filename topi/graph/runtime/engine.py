@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -144,7 +144,7 @@ class Engine:
         values = self.with_defaults(self.signature.sizes(views, given))
         program, devices = self.placed(views)
         ports = self._staged(home, views, self.specs(values))
-        self.execute(program, devices, ports, values, times)
+        self._execute(program, devices, ports, values, times)
         return ports
 
     def with_defaults(self, values: Mapping[Var, Any]) -> dict[Var, Any]:
@@ -163,7 +163,26 @@ class Engine:
             found.append(Spec(shape, port.dtype, tuple([next(numbers) for _ in port.strides or ()]) or None))
         return found
 
-    def execute(
+    def run_on(self, ports: list[Any], values: dict[Var, Any]) -> None:
+        """Runs a call for which the caller has made the outputs, as `specs` says."""
+        views = ports[: len(self.program.inputs)]
+        # A plan may work on copies of the ports, and a carry needs the ports themselves.
+        if not self.program.carries and (prepared := self._prepared(views, None, is_optional=True)):
+            self._run_planned(*prepared, ports, None)
+        else:
+            self._execute(*self.placed(views), ports, values)
+
+    def host_runner(
+        self, inputs: Sequence[View], values: dict[Var, Any]
+    ) -> Callable[[Sequence[int]], object] | None:
+        """Runs calls on inputs like these, given the address of each port. None unless that is all compiled code."""
+        if function := self.host_function:
+            return functools.partial(function.run, [], values)
+        prepared = None if self.program.carries else self._prepared(inputs, None, is_optional=False)
+        launch = prepared[2] if prepared else None
+        return launch and (lambda addresses: launch(*addresses))
+
+    def _execute(
         self,
         program: ExecutionProgram,
         devices: Devices,

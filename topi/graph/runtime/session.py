@@ -54,6 +54,8 @@ class Session:
         """By the input's name."""
         self._rooms: dict[str, View] = {}
         """For some of those, memory in which the output can be made, since it holds the input already."""
+        self._is_settled = False
+        """Whether the last call changed the state where it lies, with no copy to go back to."""
         self._steady = SteadyCalls.of(self._engine, self._carry) if self._engine else None
         self._carried = frozenset(self._carry.values())
         for name, value in first_values.items():
@@ -78,17 +80,40 @@ class Session:
             return {name: Array(transfers.moved(view, view.device)) for name, view in state.items()}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        for name in (name for name in kwargs if name in self._carried):
+        for name in kwargs and self._carried.intersection(kwargs):
             raise ArgumentError(f"The input {name!r} is carried. Give its first value to start().")
         arrays = self._own.in_order(args, kwargs)
-        given = dict(zip(self._own.names, map(checked_view, self._own.names, arrays), strict=True))
-        home = common_device(list(given.items())) if given else HOST
+        views = list(map(checked_view, self._own.names, arrays))
+        home: Device = HOST
         with self._lock:
-            if self._steady is None or (others := self._steady.call(given)) is None:
+            if (others := self._steady_call(views)) is None:
+                given = dict(zip(self._own.names, views, strict=True))
+                home = common_device(list(given.items())) if given else HOST
                 others = self._general_call(given, home)
+        if not others:
+            return None
         with home.ordered(others):
             results = [like(arrays[0], view) if arrays else HOST.wrap(view) for view in others]
         return packed(results, (), len(results) <= 1)
+
+    def _steady_call(self, views: Sequence[View]) -> list[View] | None:
+        if self._steady is None:
+            return None
+        try:
+            return self._steady.call(views)
+        except BaseException:
+            self._state = self._steady.end() or self._state
+            self._forget_written_rooms()
+            raise
+
+    def _forget_written_rooms(self) -> None:
+        """Unless a call ends well, an output that is written in places may differ from its input."""
+        growing = (
+            {carry.input for carry in self._engine.program.carries if carry.axis is not None}
+            if self._engine
+            else ()
+        )
+        self._rooms = {name: room for name, room in self._rooms.items() if name in growing}
 
     def _general_call(self, given: Mapping[str, View], home: Device) -> list[View]:
         """Gives the outputs that are not carried, on `home`."""
@@ -102,7 +127,7 @@ class Session:
         with device.ordered([view for view in views if view.device is device]):
             outputs = self._step(device, views)
             self._device = device
-        if self._steady and device is HOST and self._rooms:
+        if self._steady and device is HOST and self._is_settled:
             self._steady.begin(self._rooms, self._state)
         return [
             view if view.device is home and view.is_contiguous else transfers.moved(view, home)
@@ -141,7 +166,7 @@ class Session:
 
     def _step(self, device: Device, views: Sequence[View]) -> dict[str, View]:
         """Runs one call, and makes its carried outputs the state."""
-        outputs = None
+        outputs, self._is_settled = None, False
         if self._engine and not self._engine.program.groups:
             with contextlib.suppress(
                 GuardError
@@ -200,17 +225,18 @@ class Session:
             if ports[at].size * ports[at].dtype.itemsize <= _MOST_SAVED_BYTES
         )
         saved = [(view, transfers.moved(view, device)) for view in small]
-        # Until the call is over, what is written in places may differ from its input.
-        self._rooms = {name: room for name, room in rooms.items() if name in unread}
+        self._rooms = rooms
         try:
-            engine.execute(*engine.placed(ports[: len(views)]), ports, values)
+            engine.run_on(ports, values)
         except BaseException:
             for view, copy in saved:
                 transfers.copy(view, copy)
+            self._forget_written_rooms()
             raise
-        self._rooms, outputs = rooms, dict(zip(program.outputs, ports[len(views) :], strict=True))
+        outputs = dict(zip(program.outputs, ports[len(views) :], strict=True))
         for carry in (carry for carry in carries if carry.axis is None):  # The input has had the same writes.
             outputs[carry.output] = ports[places[carry.input]]
+        self._is_settled = not saved
         for at in program.written_inputs:
             if ports[at] is not views[at] and self._whole.names[at] in self._own.names:
                 transfers.copy(views[at], ports[at])
