@@ -135,7 +135,9 @@ def _with_steady_source(graph: onnx.GraphProto) -> None:
         nodes[f"/decoder/decoder/generator/{name}"] for name in ("Concat_3", "f0_upsamp/Resize")
     )
     join.input[1] = join.input[0]
-    _fix(graph, oscillator, 24000 / 2048)  # Sums of these steps are exact. ONNX Runtime adds others up with a drift.
+    _fix(
+        graph, oscillator, 24000 / 2048
+    )  # Sums of these steps are exact. ONNX Runtime adds others up with a drift.
 
 
 def _with_even_durations(graph: onnx.GraphProto) -> None:

@@ -5,6 +5,7 @@ import os
 import pickle
 import platform
 import struct
+import zlib
 from pathlib import Path
 
 import ml_dtypes
@@ -195,7 +196,8 @@ def test_a_file_of_version_2_is_checked_in_parts_with_or_without_threads(file, m
     module.save(file)
     content = file.read_bytes()
     digests = [
-        hashlib.sha256(content[at : at + part]).digest() for at in range(64 + part, len(content), part)
+        zlib.crc32(content[at : at + part]).to_bytes(4, "little")
+        for at in range(64 + part, len(content), part)
     ]
     assert content[8] == 2 and len(digests) > 10
     start = content[:32] + bytes(32) + content[64 : 64 + part]

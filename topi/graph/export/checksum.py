@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import zlib
 from collections.abc import Iterable, Sequence
 
 from topi.core.files import read_into
@@ -14,11 +15,11 @@ _PART_BYTES = 4 << 20
 
 
 def checksum(preamble: bytes, pieces: Iterable[Bytes], *, in_parts: bool) -> bytes:
-    """`in_parts`, each part after the first counts by its own digest, so that threads can share the work."""
+    """`in_parts`, each part after the first counts by its CRC, which is quicker and which threads can share."""
     if not in_parts:
         return _digest([preamble, *pieces])
     first, *others = _parts(pieces)
-    return _digest([preamble, *first, *side_by_side(_digest, others)])
+    return _digest([preamble, *first, *side_by_side(_crc, others)])
 
 
 def copy(preamble: bytes, room: memoryview, file: io.BufferedReader, *, in_parts: bool) -> tuple[int, bytes]:
@@ -32,7 +33,7 @@ def copy(preamble: bytes, room: memoryview, file: io.BufferedReader, *, in_parts
         part, done = room[start : start + _PART_BYTES], 0
         while done < len(part) and (count := os.preadv(file.fileno(), [part[done:]], offset + start + done)):
             done += count
-        return done, _digest([part[:done]]) if start else part[:done]
+        return done, _crc([part[:done]]) if start else part[:done]
 
     parts = side_by_side(read, range(0, len(room), _PART_BYTES))
     return sum(count for count, _ in parts), _digest([preamble, *(piece for _, piece in parts)])
@@ -43,6 +44,13 @@ def _digest(pieces: Sequence[Bytes]) -> bytes:
     for piece in pieces:
         digest.update(piece)
     return digest.digest()
+
+
+def _crc(pieces: Sequence[Bytes]) -> bytes:
+    crc = 0
+    for piece in pieces:
+        crc = zlib.crc32(piece, crc)
+    return crc.to_bytes(4, "little")
 
 
 def _parts(pieces: Iterable[Bytes]) -> list[list[memoryview]]:
