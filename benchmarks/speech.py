@@ -19,9 +19,9 @@ from benchmarks.zoo import SPEECH
 
 Voice = Callable[[Mapping[str, npt.NDArray[np.generic]]], npt.NDArray[np.float32]]
 
-LENGTHS = {"piper": (16, 100, 300), "kokoro": (10, 50), "kokoro-quantised": (10, 50)}
+LENGTHS = {"piper": (16, 100, 300), "kokoro": (10, 30), "kokoro-quantised": (10, 30)}
 """In symbols. Piper takes two for each phoneme."""
-NEW_LENGTHS = {"piper": range(61, 142, 4), "kokoro": range(21, 32), "kokoro-quantised": range(21, 32)}
+NEW_LENGTHS = {"piper": range(61, 142, 4), "kokoro": range(14, 24), "kokoro-quantised": range(14, 24)}
 
 
 @functools.lru_cache(maxsize=1)

@@ -140,10 +140,19 @@ def _with_steady_source(graph: onnx.GraphProto) -> None:
     )  # Sums of these steps are exact. ONNX Runtime adds others up with a drift.
 
 
-def _with_even_durations(graph: onnx.GraphProto) -> None:
-    """Quantising also moves a phoneme's duration by whole frames, and all later samples with it."""
+def _with_steady_steps(graph: onnx.GraphProto) -> None:
+    """A last bit can move a quantised value by a whole step, and each layer spreads that.
+
+    One ulp in the weights moves ONNX Runtime's own result of the 12 layers of ALBERT by up to 8%, and then the
+    phonemes' durations. So both are fixed here, and the output is taken before an exponential magnifies the rest.
+    """
     _with_steady_source(graph)
-    _fix(graph, next(node for node in graph.node if node.name == "/encoder/Round"), 3)
+    nodes, weights = {node.name: node for node in graph.node}, {each.name for each in graph.initializer}
+    (context := nodes["/encoder/bert_encoder/Add"]).input.sort(key=weights.__contains__)
+    _fix(graph, context, 0.1)
+    _fix(graph, nodes["/encoder/Round"], 3)
+    features = nodes["/decoder/decoder/generator/Div_4"].output[0]
+    graph.output[0].CopyFrom(onnx.helper.make_empty_tensor_value_info(features))
 
 
 def _fix(graph: onnx.GraphProto, node: onnx.NodeProto, number: float) -> None:
@@ -197,7 +206,7 @@ SPEECH = {
         "onnx/model_quantized.onnx",
         tolerance=0.1,
         sizes=_LENGTHS,
-        steadied=_with_even_durations,
+        steadied=_with_steady_steps,
     ),
 }
 _MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}

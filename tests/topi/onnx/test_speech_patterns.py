@@ -8,6 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 import topi
+from schedules import te
 from tests.topi.onnx.against_onnxruntime import assert_agree, normal, theirs
 from topi.onnx import load
 
@@ -67,3 +68,10 @@ def test_a_mask_is_counted_once_though_it_passes_through_a_view_that_changes_not
 def test_a_real_signal_may_lack_the_axis_of_parts():
     body = "row = Unsqueeze(x, zero) s = STFT(row, hop, window) y = Reshape(s, all)"
     check_without_variants(parsed(body, hop=5, window=normal(20), all=[-1]), (20, 63))
+
+
+def test_a_convolution_over_a_text_of_any_length_has_its_weights_as_panels():
+    weight = normal(128, 64, 5)
+    graph = topi.capture(lambda x: topi.conv1d(x, weight, padding=2), te.placeholder((1, 64, te.var("n"))))
+    (executable,) = topi.compile(graph, "cpu")._body.program.executables
+    assert "weight_packed" in executable.source and "padded_packed" not in executable.source
