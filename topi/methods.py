@@ -153,8 +153,11 @@ class Methods:
         if any(index.dtype.kind == "b" for index in indices):
             raise ArgumentError("A mask would give a shape that depends on data. Use topi.where.")
         view = indexing.slice(self, plain)
-        if len(indices) != 1:
-            return self._own(assignment.gather(view, indices, axes, first) if indices else view)
+        if not indices:  # With ``...``, NumPy gives a view even where it has no axes.
+            is_view = key is ... or (type(key) is tuple and any(entry is ... for entry in key))
+            return view if is_view and isinstance(view, Traced) else self._own(view)  # type: ignore[return-value]
+        if len(indices) > 1:
+            return self._own(assignment.gather(view, indices, axes, first))
         (index,), (axis,) = indices, axes
         result = indexing.take(view, index, axis)
         if first != axis:
@@ -329,11 +332,14 @@ class Traced(Methods, Tracer):
         interceptor.aliases.write(self, fitted(function(self, other), self, function))
         return self
 
-    def __copy__(self) -> Self:
+    def copy(self) -> Self:
+        """An array that does not see assignments to this one."""
         return elementwise.astype(self, self.dtype.name)  # type: ignore[no-any-return]
 
+    __copy__ = copy
+
     def __deepcopy__(self, memo: object) -> Self:
-        return self.__copy__()
+        return self.copy()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "__call__" and ufunc in UFUNCS and set(options) == {"out"}:
@@ -358,6 +364,14 @@ class Traced(Methods, Tracer):
             self._refuse("it cannot be written to", "Use topi.where, topi.scatter or topi.concat.")
         _check_distinct(self)
         super().__setitem__(key, value)
+
+    def _assigned(self, value: Any) -> Any:
+        value = self._operand(value)
+        return (
+            value
+            if value is NotImplemented or isinstance(value, Tracer)
+            else self._interceptor().value_of(value)
+        )
 
     def _write(self, part: Any, value: Any, *selection: Any) -> None:
         interceptor = self._interceptor()

@@ -214,3 +214,13 @@ def test_what_numpy_refuses_is_refused():
     for function, error in ((spread, ValueError), (misfit, topi.ShapeError)):
         with pytest.raises(error, match="broadcast"):
             topi.jit(function)(np.zeros(3))
+
+
+@pytest.mark.parametrize("value", [lambda: [1, 2, 3], lambda: np.ones(3), lambda: np.array(1.5)])
+def test_a_list_or_an_array_that_numpy_made_is_assigned(value):
+    def assigned(a):
+        before, view = a.copy(), a[0, 0, ...]
+        a[0] = value()
+        return before + view
+
+    as_in_numpy(assigned, np.zeros((2, 3), "float32"))

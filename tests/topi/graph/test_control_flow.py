@@ -231,3 +231,54 @@ X = np.ones(3, "float32")
 def test_a_mistake_is_named(call, error, message):
     with Target("reference"), pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("steps", [0, 4])
+def test_a_side_effect_happens_once_for_each_trip(steps):
+    counts = np.zeros(2)
+
+    def counted(state):
+        counts[0] += 1
+        return state + 1
+
+    assert topi.while_loop(lambda state: state < steps, counted, 0) == steps == counts[0]
+    total, before = topi.scan(lambda total, x: (counted(total) * x, total), 0.0, np.ones(3, "float32"))
+    assert (
+        counts[0] == steps + 3 and before.tolist() == [0, 1, 2] and total.dtype == before.dtype == "float32"
+    )
+
+
+def test_adding_to_a_number_of_the_state_leaves_its_other_names_alone():
+    def fibonacci(state):
+        count, a, b = state
+        old = b
+        b += a
+        return count + 1, old, b
+
+    assert topi.while_loop(lambda state: state[0] < 5, fibonacci, (0, 0, 1)) == (5, 5, 8)
+
+
+def test_what_a_condition_writes_to_its_argument_is_not_seen():
+    def is_small(x):
+        x += 1
+        return x[0] < 3
+
+    x = np.arange(3.0)
+    assert topi.while_loop(is_small, lambda x: x + 1, x).tolist() == [2, 3, 4] and x.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("step", "first"),
+    [
+        (lambda s, x: (s[1], s[0] + x), (0.0, 1.0)),
+        (lambda s, x: (s[0] + s[1], s[1] + x), (0.0, 0.0)),
+        (lambda s, x: (s[0] + 1, s[1] * x + s[0]), (0, 1.0)),
+        (lambda s, x: (s[0] + 0.5, s[1] + x), (0, 0)),
+    ],
+)
+def test_python_numbers_in_a_state_are_weak_as_in_a_python_loop(step, first):
+    xs, expected = np.arange(1, 5, dtype="float32"), first
+    for x in xs:
+        expected = step(expected, x)
+    for found, wanted in zip(topi.scan(lambda s, x: (step(s, x), None), first, xs)[0], expected, strict=True):
+        np.testing.assert_array_equal(found, wanted, strict=True)

@@ -1,5 +1,7 @@
 """State that a module carries from call to call."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -151,3 +153,25 @@ def test_many_calls_with_a_state_of_one_size_give_what_plain_calls_do(target, st
             with pytest.raises(topi.ShapeError):
                 session(row)
     assert np.array_equal(session.state["state"], state)
+
+
+def test_a_write_at_a_position_that_the_function_then_advances():
+    def step(x, position, rows):
+        (rows := rows.copy())[position] = x
+        position += 1
+        return {"new": rows, "next": position}
+
+    module = topi.compile(topi.capture(step, np.zeros(()), np.array(0), np.zeros(4)))
+    session = module.start({"new": "rows", "next": "position"})
+    for x in (1.0, 2.0, 3.0):
+        session(np.array(x))
+    assert np.array_equal(session.state["rows"], [1, 2, 3, 0])
+
+
+@pytest.mark.parametrize("fork", [copy.copy, copy.deepcopy])
+def test_a_copy_of_a_session_goes_on_by_itself(module, fork):
+    (first := module.start(CARRY))(np.array([1, 2]))
+    (second := fork(first))(np.array([3]))
+    first(np.array([4, 5]))
+    assert [each.state["past"].shape[1] for each in (first, second)] == [4, 3]
+    assert np.array_equal(second.state["past"][:, 2], topi.tanh(TABLE[3]))

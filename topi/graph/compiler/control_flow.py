@@ -1,10 +1,10 @@
 """`cond`, `while_loop` and `scan`, on trees of arrays. Outside a trace, each runs under `jit`."""
 
-import contextlib
-import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from genericfunc import ArgumentError, InvalidValueError
@@ -12,15 +12,15 @@ from schedules.ir.expr import Expr
 from targets.runtime.arrays import view_of
 from topi.core.pytree import leaves_like, tree_map
 from topi.core.shapes import same_shape, same_size
-from topi.core.tracer import Tracer, intercepted_by, interceptors
+from topi.core.tracer import Tracer, intercepted_by
 from topi.errors import ShapeError
 from topi.graph.compiler.jit import Jitted
 from topi.graph.ir import control
 from topi.graph.ir.control import Block, Trip, recorder_in_charge
 from topi.graph.ir.nodes import Value, type_text
 from topi.graph.ir.trace import Recorder
-from topi.methods import kind_of
-from topi.ops import creation, elementwise, indexing, views
+from topi.methods import Traced, kind_of, unboxed
+from topi.ops import creation, elementwise, indexing, manipulation, views
 from topi.ops.parameters import integer
 
 Function = Callable[..., Any]
@@ -53,18 +53,24 @@ def scan(fn: Function, init: Any, xs: Any = None, length: int | None = None, rev
     return _scan(fn, init, xs, length, bool(reverse))
 
 
-@Jitted
+def _jitted(function: Function) -> Jitted:
+    """Messages then name the public function."""
+    function.__name__ = function.__name__.lstrip("_")
+    return Jitted(function)
+
+
+@_jitted
 def _cond(pred: Any, true_fn: Function, false_fn: Function, operands: tuple[Any, ...]) -> Any:
     test = _as_test(pred, "The condition of cond")
     if (recorder := recorder_in_charge()) is None:
-        given = tree_map(lambda leaf: _copy(leaf) if _is_array(leaf) else leaf, operands)
+        given = tree_map(lambda leaf: _arguments(_copies([leaf]))[0], operands)
         result = (true_fn if control.is_true(test) else false_fn)(*given)
         return _filled(result, [_as_array(leaf, None) for leaf in _leaves(result, "The result of cond")])
     arrays = [recorder.value_of(leaf) for leaf in leaves_like(operands, operands) if _is_array(leaf)]
     blocks, results = [Block(name, arrays, has_own_sizes=False) for name in ("then", "else")], []
     for block, function in zip(blocks, (true_fn, false_fn), strict=True):
         with block.active():
-            results.append(function(*_with_arrays(operands, block.inputs)))
+            results.append(function(*_with_arrays(operands, _arguments(block.inputs))))
     leaves = [_leaves(result, "The result of false_fn", results[0], "that of true_fn") for result in results]
     graphs = []
     for block, own, others in zip(blocks, leaves, leaves[::-1], strict=True):
@@ -78,15 +84,12 @@ def _cond(pred: Any, true_fn: Function, false_fn: Function, operands: tuple[Any,
     return _filled(results[0], control.record_branch(test, graphs, arrays, has_own_sizes=False))
 
 
-@Jitted
+@_jitted
 def _while_loop(cond_fn: Function, body_fn: Function, init: Any) -> Any:
-    def test(state: Any) -> Any:
-        return _as_test(cond_fn(state), "The result of cond_fn")
-
-    return _loop(lambda state, _: (body_fn(state), None), "body_fn", init, None, None, test)[0]
+    return _Loop(lambda state, _: (body_fn(state), None), "body_fn", init, None, None, cond_fn).run()[0]
 
 
-@Jitted
+@_jitted
 def _scan(fn: Function, init: Any, xs: Any, length: Any, reverse: bool) -> Any:
     arrays = _leaves(xs, "xs")
     if not all(_is_array(x) and x.ndim for x in arrays):
@@ -109,60 +112,114 @@ def _scan(fn: Function, init: Any, xs: Any, length: Any, reverse: bool) -> Any:
     def turned(tree: Any) -> Any:
         return _filled(tree, [views.flip(x, 0) for x in _leaves(tree, "xs")]) if reverse else tree
 
-    state, ys = _loop(step, "fn", init, turned(xs), lengths[-1], None)
+    state, ys = _Loop(step, "fn", init, turned(xs), lengths[-1]).run()
     return state, turned(ys)
 
 
-def _loop(
-    step: Function, name: str, init: Any, xs: Any, length: Any, test: Function | None
-) -> tuple[Any, Any]:
-    first, scanned, ys = _leaves(init, "init"), _leaves(xs, "xs"), [None]
-    is_recorded = recorder_in_charge() is not None
+@attrs.frozen
+class _Loop:
+    """A user's functions, on the leaves of the trees. `run` gives the last state and the stacked results."""
 
-    def advance(state: Sequence[Any], rows: Sequence[Any]) -> tuple[list[Any], Any]:
-        new, y = step(_filled(init, state), _filled(xs, rows))
-        return _leaves(new, f"The state that {name} gives", init, "init"), y
+    step: Function
+    name: str
+    init: Any
+    xs: Any
+    length: Any
+    test: Function | None = None
+    _results: list[Any] = attrs.field(init=False, factory=lambda: [None])
+    """Has the tree that the latest trip gave beside its state."""
 
-    def body(counter: object, state: Sequence[Any], rows: Sequence[Any]) -> Trip:
-        new, ys[0] = advance(
-            *((state, rows) if recorder_in_charge() else (list(map(_copy, state)), list(map(_copy, rows))))
+    def run(self) -> tuple[Any, Any]:
+        first, scanned = _leaves(self.init, "init"), _leaves(self.xs, "xs")
+        leaves = self._recorded(first, scanned) if recorder_in_charge() else self._in_python(first, scanned)
+        return _filled(self.init, leaves[: len(first)]), _filled(self._results[0], leaves[len(first) :])
+
+    def _advance(self, state: Sequence[Any], rows: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        given = _filled(self.init, _arguments(state)), _filled(self.xs, _arguments(rows))
+        new, self._results[0] = self.step(*given)
+        new = _leaves(new, f"The state that {self.name} gives", self.init, "init")
+        return new, _leaves(self._results[0], f"The result of {self.name}")
+
+    def _goes_on(self, state: Sequence[Any]) -> Any:
+        if self.test is None:
+            return None
+        return _as_test(self.test(_filled(self.init, _arguments(_copies(state)))), "The result of cond_fn")
+
+    def _kept(self, state: Sequence[Any], new: Sequence[Any]) -> list[Any]:
+        """`new`, which must have the types of the arrays in `state`."""
+        new = [_as_array(leaf, old) if _is_array(old) else leaf for leaf, old in zip(new, state, strict=True)]
+        _check_types(
+            state, new, f"The state of a loop must keep its type, and {self.name} turns {{}} into {{}}."
         )
-        new = list(map(_as_array, new, state))
-        _check_types(state, new, f"The state of a loop must keep its type, and {name} turns {{}} into {{}}.")
-        made = [_as_array(leaf, None) for leaf in _leaves(ys[0], f"The result of {name}")]
-        return Trip(test and test(_filled(init, new)), new, made)
+        return new
 
-    def trial(state: Sequence[Any], action: Function) -> Any:
+    def _trial(self, state: Sequence[Any], scanned: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """Traces a trip, and keeps none of it."""
-        with contextlib.ExitStack() as stack:
-            if not is_recorded:
-                stack.enter_context(intercepted_by(()))
-                stack.enter_context(Recorder([]).active())
-            types = [Value("state", leaf.shape, leaf.dtype) for leaf in state if _is_array(leaf)]
-            block = Block(
-                "trial", [*types, *(Value("row", x.shape[1:], x.dtype) for x in scanned)], has_own_sizes=False
+        types = [Value("state", leaf.shape, leaf.dtype) for leaf in state if _is_array(leaf)]
+        rows = [Value("row", x.shape[1:], x.dtype) for x in scanned]
+        with (block := Block("trial", [*types, *rows], has_own_sizes=False)).active():
+            return self._advance(_with_arrays(list(state), block.inputs), block.inputs[len(types) :])
+
+    def _settled(self, state: list[Any], scanned: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Gives each Python number the dtype that trips make of it.
+
+        If some stay numbers, as a counter does, the second result has the types of what a trip gives with those.
+        """
+        while any(map(_is_weak, state)):
+            try:
+                new, rows = self._trial(state, scanned)
+            except Exception:  # A real mistake shows again in the real trace.
+                break
+            if not any(_is_weak(old) and _is_array(leaf) for old, leaf in zip(state, new, strict=True)):
+                return state, [*new, *rows]
+            state = [
+                _as_array(old, leaf) if _is_array(leaf) else old for old, leaf in zip(state, new, strict=True)
+            ]
+        return state, []
+
+    def _recorded(self, first: list[Any], scanned: Sequence[Any]) -> list[Any]:
+        first, types = self._settled(first, scanned)
+        # A number that a trip turns into a float must be one from the start.
+        first = [
+            _as_array(float(old) if _is_weak(old) and isinstance(new, float) else old, None)
+            for old, new in zip(first, types or first, strict=False)
+        ]
+
+        def body(counter: object, state: Sequence[Any], rows: Sequence[Any]) -> Trip:
+            made = list(itertools.chain(*self._advance(state, rows)))
+            for at, typed in enumerate(types):  # The array that holds a counter must widen nothing.
+                if _is_array(typed) and _is_array(made[at]) and typed.dtype != made[at].dtype:
+                    made[at] = elementwise.astype(made[at], typed.dtype.name)
+            new = self._kept(state, made[: len(state)])
+            return Trip(self._goes_on(new), new, [_as_array(leaf, None) for leaf in made[len(state) :]])
+
+        return control.record_loop(
+            body, self._goes_on(first), self.length, first, scanned, has_own_sizes=False
+        )
+
+    def _in_python(self, first: list[Any], scanned: Sequence[Any]) -> list[Any]:
+        """A Python number stays one until a trip makes an array of it, so no trip is run just to find types."""
+        stacked: list[list[Any]] = []
+
+        def body(counter: object, state: Sequence[Any], rows: Sequence[Any]) -> Trip:
+            new, made = self._advance(_copies(state), _copies(rows))
+            stacked.append(_copies(made))
+            return Trip(self._goes_on(new := self._kept(state, _typed(new))), new)
+
+        state = control.run_loop(
+            body, self._goes_on(first), self.length, _copies(_typed(first)), scanned, list
+        )
+        stacks = [
+            manipulation.stack(
+                [_as_array(leaf, column[-1] if _is_array(column[-1]) else None) for leaf in column]
             )
-            stack.enter_context(block.active())
-            return action(_with_arrays(list(state), block.inputs), block.inputs[len(types) :])
-
-    like: Sequence[Any] = [None] * len(first)
-    if not all(_is_array(leaf) or isinstance(leaf, bool | np.generic) for leaf in first):
-        # A Python number takes the dtype that a trip makes of it. A real mistake shows again in the real trace.
-        with contextlib.suppress(Exception):
-            like = trial(first, advance)[0] if is_recorded or not interceptors.get()[1:] else like
-    state = [
-        _as_array(leaf, other if _is_array(other) else None) for leaf, other in zip(first, like, strict=True)
-    ]
-    go = test and test(_filled(init, state))
-    if is_recorded:
-        results = control.record_loop(body, go, length, state, scanned, has_own_sizes=False)
-    else:
-
-        def row_types() -> list[Any]:
-            return [] if test else [(y.shape, y.dtype) for y in trial(state, functools.partial(body, 0)).rows]
-
-        results = control.run_loop(body, go, length, list(map(_copy, state)), scanned, row_types)
-    return _filled(init, results[: len(state)]), _filled(ys[0], results[len(state) :])
+            for column in map(_typed, zip(*stacked, strict=True))
+        ]
+        if not stacked and self.test is None:
+            with intercepted_by(()), Recorder([]).active():
+                rows = [_as_array(y, None) for y in self._trial(self._settled(state, scanned)[0], scanned)[1]]
+            stacks = [creation.zeros((0, *y.shape), y.dtype.name) for y in rows]
+        return [*(_as_array(leaf, None) for leaf in state), *stacks]
 
 
 def _check_callable(**functions: object) -> None:
@@ -211,9 +268,23 @@ def _as_array(leaf: Any, like: Any) -> Any:
     return creation.full((), leaf, like.dtype.name if is_weak else None)
 
 
-def _copy(array: Any) -> Any:
+def _is_weak(leaf: object) -> bool:
+    return not (_is_array(leaf) or isinstance(leaf, bool | np.generic))
+
+
+def _typed(leaves: Sequence[Any]) -> list[Any]:
+    """With an array in place of each that has a dtype of its own."""
+    return [leaf if _is_weak(leaf) else _as_array(leaf, None) for leaf in leaves]
+
+
+def _copies(leaves: Sequence[Any]) -> list[Any]:
     """A body may write to its arguments, and the caller does not see that."""
-    return elementwise.astype(array, array.dtype.name)
+    return [elementwise.astype(leaf, leaf.dtype.name) if _is_array(leaf) else leaf for leaf in leaves]
+
+
+def _arguments(leaves: Sequence[Any]) -> list[Any]:
+    """An array with no axes acts as a scalar, which ``+=`` replaces and does not change."""
+    return [leaf._own(leaf) if isinstance(leaf, Traced) else unboxed(leaf) for leaf in leaves]
 
 
 def _as_test(value: Any, what: str) -> Any:
@@ -230,7 +301,7 @@ def _as_test(value: Any, what: str) -> Any:
 
 def _check_types(first: Sequence[Any], second: Sequence[Any], message: str) -> None:
     for at, (a, b) in enumerate(zip(first, second, strict=True)):
-        if a.dtype != b.dtype or not same_shape(a.shape, b.shape):
+        if _is_array(a) and (a.dtype != b.dtype or not same_shape(a.shape, b.shape)):
             where = f" It is array {at} of {len(first)}, counted from 0." * (len(first) > 1)
             error = ShapeError if a.dtype == b.dtype else ArgumentError
             raise error(message.format(type_text(a.dtype, a.shape), type_text(b.dtype, b.shape)) + where)

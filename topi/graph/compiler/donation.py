@@ -127,10 +127,11 @@ def carried_in_place(
             *_merged(steps[place + 1 :], merged, port.storage),
         ]
         uses = _Uses(steps, ports)
-    # A write may take its values from another carried array, which is no longer there as it was.
+    # A write may take its values from another carried array or a changed input, which is no longer as it was.
     kept = {inputs[carry.input].storage for carry in carries} | {
         outputs[carry.output].storage for carry in carries
     }
+    kept |= {port.storage for port in inputs.values() if port.storage in uses.first}
     if any(
         at.storage in kept and at.storage is not step.outputs[0].storage
         for step in all_steps(commits)

@@ -45,6 +45,7 @@ class Session:
     ) -> None:
         """`run` makes a plain call of the module, with whichever variant that needs."""
         self._engine, self._run, self._whole = body if isinstance(body, Engine) else None, run, body.signature
+        self._body = body
         self._results, self._carry = body.result_names, _checked(carry, body.signature, body.result_names)
         self._own = InputSignature(self._whole.owner, {}, {})
         self._own.names = tuple(name for name in self._whole.names if name not in self._carry.values())
@@ -267,6 +268,13 @@ class Session:
                 transfers.copy(attrs.evolve(room, shape=old.shape), old)
             rooms[carry.input], values[carry.flag] = room, 1
         return rooms
+
+    def __copy__(self) -> Session:
+        """A session that goes on from the same state, by itself."""
+        return Session(self._body, self._run, self._carry, self.state)
+
+    def __deepcopy__(self, memo: object) -> Session:
+        return self.__copy__()
 
     def __repr__(self) -> str:
         return f"<session of {self._whole.owner}({', '.join(self._own.names)}), carrying {len(self._carry)} arrays>"
