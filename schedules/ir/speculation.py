@@ -87,10 +87,14 @@ class Speculation:
 
         def resolve(node: Expr) -> Expr:
             node = self.unguarded(node)
-            picked = (value for side, value in _sides_of(node) if side in known or self._holds_by_cases(side))
+            picked = (value for side, value in _sides_of(node) if side in known or self._is_sure(side))
             return next(picked, node)
 
         return rewrite(size, resolve)
+
+    def _is_sure(self, side: Expr) -> bool:
+        """Guards count only where a call will test them."""
+        return (self.is_checked and self._guarded(side) is TRUE) or self._holds_by_cases(side)
 
     def _holds_by_cases(self, condition: Expr) -> bool:
         """Whether it holds on both sides of each clamp in it, as ``max(n - 5, 0) - max(5 - n, 0) == n - 5`` does."""

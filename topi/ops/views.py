@@ -118,9 +118,12 @@ def _fills(count: Size, total: Size) -> bool:
 def _quotient(total: Size, part: Size) -> Size:
     """Symbolic sizes that both have cancel, which they could not where they might be 0."""
     if isinstance(part, te.Expr):
-        whole, left = Polynomial.of(convert(total)).divided(Polynomial.of(part))
-        if not left.terms:
-            return plain(whole.expr())
+        dividend, divisor = Polynomial.of(convert(total)), Polynomial.of(part)
+        # Of a product of sums, such as a height and a width after strides, the longest term gives the quotient.
+        for by in (divisor, Polynomial(sorted(divisor, key=lambda term: len(term[0]))[-1:])):
+            whole, _ = dividend.divided(by)
+            if whole * divisor == dividend:
+                return plain(whole.expr())
     return total // part
 
 

@@ -75,3 +75,18 @@ def test_a_convolution_over_a_text_of_any_length_has_its_weights_as_panels():
     graph = topi.capture(lambda x: topi.conv1d(x, weight, padding=2), te.placeholder((1, 64, te.var("n"))))
     (executable,) = topi.compile(graph, "cpu")._body.program.executables
     assert "weight_packed" in executable.source and "padded_packed" not in executable.source
+
+
+def test_the_last_element_of_an_axis_that_cannot_be_empty_broadcasts():
+    body = """
+        row = Unsqueeze(x, lead) c = Conv<pads = [1, 1], strides = [2]>(row, taps) s = Squeeze(c, lead)
+        last = Slice(s, back, end) y = Sub(s, last)
+    """
+    model = parsed(body, lead=[0, 1], taps=normal(1, 1, 3), back=[-1], end=[2**63 - 1])
+    check_without_variants(model, (1, 2, 9))
+
+
+def test_a_free_size_cancels_a_product_of_sums():
+    x = te.placeholder((te.var("h") // 2 + 1, te.var("w") // 2 + 1, 6))
+    graph = topi.capture(lambda x: topi.reshape(x, (x.shape[0], x.shape[1], -1)), x)
+    assert graph.outputs[0].shape[2] == 6 and type(graph.outputs[0].shape[2]) is int
