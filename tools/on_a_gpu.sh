@@ -43,8 +43,8 @@ set_up() {
 import importlib.metadata, pathlib
 for wheel in pathlib.Path(".whl").glob("*.whl"):
     name = wheel.name.partition("-")[0]
-    # An old setuptools cannot read pyproject.toml.
-    if name == "setuptools" or not any(importlib.metadata.distributions(name=name)):
+    # An old setuptools cannot read pyproject.toml, and an old ml_dtypes rounds the least powers of two wrongly.
+    if name in ("setuptools", "ml_dtypes") or not any(importlib.metadata.distributions(name=name)):
         print(wheel)')
   rm -rf "$site"
   export PYTHONPATH=$PWD:$site${PYTHONPATH:+:$PYTHONPATH}

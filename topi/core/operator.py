@@ -38,8 +38,6 @@ class Operator(GenericFunc[..., Any]):
 
     gives_views = False
     """Internal: set where a result that only picks an input's elements at regular steps shares its memory."""
-    keeps_bytes = False
-    """Internal: set where a module is to leave constant 8-bit inputs as they are, and not make larger ones."""
     chooses_by_constants = False
     """Internal: set where a module is to show the data of constant inputs to the `when` of each override."""
     # `topi.wiring` sets this, and `_bind`.

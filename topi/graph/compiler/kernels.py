@@ -91,14 +91,12 @@ class FusedGroup:
         def now(value: Any) -> Any:
             return value if sizes is None else bind_sizes(value, sizes)
 
-        names, kept, tensors = dict[Value, str](), set[Value](), {}
+        names, tensors = dict[Value, str](), {}
         for node, _ in reversed(self.calls):
             names.update(zip(node.inputs, node.input_names(), strict=True))
-            kept.update(node.inputs if node.operator.keeps_bytes else ())
         for value, strides in self.inputs.items():
             tensor = te.placeholder(now(value.shape), value.dtype, names[value], strides=now(strides))
-            is_prepared = value.constant is not None and not (value in kept and value.dtype.itemsize == 1)
-            tensors[value] = redeclared(tensor.op, tag=CONSTANT)[0] if is_prepared else tensor
+            tensors[value] = tensor if value.constant is None else redeclared(tensor.op, tag=CONSTANT)[0]
         inputs = list(tensors.values())
         used: set[Binding] = set()
         for node, binding in self.calls:
