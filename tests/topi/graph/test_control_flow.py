@@ -179,6 +179,7 @@ def test_threads_share_a_module():
     assert found == {27: 111, 97: 118}
 
 
+@pytest.mark.long
 def test_an_endless_loop_can_be_interrupted(python):
     assert python("""
         import signal

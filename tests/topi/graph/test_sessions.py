@@ -142,6 +142,7 @@ def state_written_in_places(x, state):
 
 @pytest.mark.parametrize("step", [replaced_state, written_state, state_written_in_places])
 @pytest.mark.parametrize("length", [5, 20_000])
+@pytest.mark.long
 def test_many_calls_with_a_state_of_one_size_give_what_plain_calls_do(target, step, length):
     state, inputs = np.zeros(length, "float32"), np.random.default_rng(0).random((6, 2 * length), "float32")
     module = topi.compile(topi.capture(step, state.copy(), state))

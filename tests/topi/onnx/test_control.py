@@ -68,6 +68,7 @@ def test_the_state_of_a_loop_may_grow(target):
     assert module(X[:1], np.array(0)).tolist() == [4]
 
 
+@pytest.mark.long
 def test_a_size_from_data_is_symbolic(target):
     graph = load(parsed(POSITIVE))
     module = topi.compile(graph)
@@ -134,6 +135,7 @@ def test_a_branch_that_is_not_taken_may_not_fit():
         module(X, np.array(True))
 
 
+@pytest.mark.long
 def test_a_size_from_data_that_breaks_a_guard_gets_a_variant(tmp_path):
     module = compiled("""sums (float[n] x, bool[n] a, bool[n] b) => (float[m] y) {
         first = Compress(x, a)
