@@ -40,8 +40,6 @@ def converted(
     x: Value, dtype: np.dtype[np.generic], saturate: int, opset: int, round_mode: str = "up"
 ) -> Value:
     """`saturate` concerns the 8-bit floats alone, and `round_mode` the one that is a power of two."""
-    if dtype.name in dtypes.NARROW and dtypes.is_integer(dtype.name) and dtypes.is_float(x.dtype.name):
-        x = as_dtype(x, "int32")  # The standard leaves it open; its own cases, and ONNX Runtime, wrap.
     if x.dtype == dtype or not dtype.name.startswith("float8"):
         return as_dtype(x, dtype)
     x = x if x.dtype == "float64" else as_dtype(x, "float32")
