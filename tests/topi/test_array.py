@@ -147,6 +147,7 @@ def test_arrays_on_different_devices_do_not_mix(device, x):
         x + topi.asarray(x, device)
 
 
+@pytest.mark.long
 def test_a_view_keeps_its_memory_from_the_pool(place):
     view = topi.full(1 << 17, 3.0, "float32", device=place)[5:8]
     gc.collect()

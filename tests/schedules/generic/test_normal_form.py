@@ -83,6 +83,7 @@ def test_any_respelling_of_a_product_is_tiled(seed, spec):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.long
 def test_any_respelling_of_a_product_keeps_its_meaning(seed, kind):
     args, chance = respelled(seed), np.random.default_rng(seed)
     arrays = [chance.integers(-3, 4, shape_of(each, SIZES)).astype(each.dtype) for each in args[:-1]]
@@ -141,6 +142,7 @@ def test_a_read_that_only_the_mask_keeps_in_bounds_is_safe():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.long
 def test_a_bad_gathered_index_is_reported_unless_it_is_masked(kind):
     gathered = product(lambda a, b, c, i, j, k: te.sum(a[i, k] * b[c[k], j], k, where=k <= i))
     picks = np.arange(40)

@@ -134,6 +134,7 @@ def skips(program):
 
 
 @pytest.mark.parametrize("name", MASKED)
+@pytest.mark.long
 def test_masked_keys_are_skipped_and_hide_no_nan(name):
     attend, (q, k, v) = topi.operator(MASKED[name]), drawn(4, 150, 150, 16, 16)
     k, v = k[:1], v[:1]
@@ -149,6 +150,7 @@ def test_masked_keys_are_skipped_and_hide_no_nan(name):
 
 
 @pytest.mark.parametrize("is_added", [False, True])
+@pytest.mark.long
 def test_a_mask_from_data_is_skipped_too(is_added):
     def attend(q, k, v, mask):
         scores = dots(q, k)
@@ -211,6 +213,7 @@ def divided_last(q, k):
         "no_second_product",
     ],
 )
+@pytest.mark.long
 def test_scores_are_not_stored_whatever_the_spelling(attend, q, k):
     q, k = (np.random.default_rng(0).random(shape, "float32") for shape in (q, k))
     module = topi.compile(topi.capture(attend, q, k), "cpu -num-cores=2")

@@ -69,6 +69,7 @@ def test_halves_take_the_tensor_cores_twice(attend, dtype, sizes):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", MASKED)
+@pytest.mark.long
 def test_halves_are_masked_at_the_edges_and_between_them(name, monkeypatch):
     monkeypatch.setattr(attention, "_WORTH_SKIPPING", 0)
     monkeypatch.setattr(attention_block, "cores", lambda: 3)  # So that the last band of heads is short.

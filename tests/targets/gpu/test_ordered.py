@@ -77,6 +77,7 @@ def test_running_sums_of_rows_of_any_number_and_length():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "int64"])
+@pytest.mark.long
 def test_totals_pass_between_tiles_and_between_groups_of_them(dtype):
     x = RANDOM.integers(-9, 10, (2, 70_001)).astype(dtype)  # Groups of 64 tiles of 512 steps.
     check(lambda x: topi.cumulative_sum(x, 1, dtype=dtype), TWO_WARPS, x)
@@ -174,6 +175,7 @@ def race():
 
 
 @pytest.mark.opencl
+@pytest.mark.long
 def test_no_threads_race(oclgrind):
     assert oclgrind("from tests.targets.gpu.test_ordered import race\nrace()") == ""
 

@@ -105,6 +105,7 @@ def test_no_later_call_changes_a_result(target, double, size):
     assert [set(np.unique(each)) for each in kept] == [{0}, {2}, {4}]
 
 
+@pytest.mark.long
 def test_memory_stays_flat_over_ever_new_shapes(double):
     whole = np.ones(4000, "f")
 

@@ -29,6 +29,7 @@ def test_200_batch_sizes_take_two_compiles(add, builds, first):
 
 
 @pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.long
 def test_several_sizes_at_once_take_at_most_six(builds, first):
     @topi.operator(shapes="n k, k m")
     def product(a, b):

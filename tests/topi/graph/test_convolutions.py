@@ -127,6 +127,7 @@ def in_random_blocks(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
+@pytest.mark.long
 def test_a_random_network_agrees(seed):
     check(seed)
 
@@ -159,6 +160,7 @@ def test_blocks_serve_a_batch_of_any_size(normal, in_random_blocks):
 @pytest.mark.parametrize(
     ("size", "stride", "chosen"), [(3, 1, "phases_by_winograd"), (3, 2, "phases_directly")]
 )
+@pytest.mark.long
 def test_a_transposed_convolution_takes_the_fastest_algorithm_that_is_exact(normal, size, stride, chosen):
     x, weight = normal(1, 32, 24, 24), normal(32, 32, size, size)
 

@@ -36,6 +36,7 @@ def test_it_keeps_to_its_stated_error(normal, monkeypatch, side, error, shape, p
         ((13, 12), (3, 3), {"stride": (2, 1)}),
     ],
 )
+@pytest.mark.long
 def test_other_ranks_and_filters_keep_to_that_error(normal, monkeypatch, space, window, options):
     monkeypatch.setattr(winograd, "_best_points", lambda *_: 6)
     x, weight, conv = normal(2, 16, *space), normal(17, 16, *window), getattr(topi, f"conv{len(space)}d")

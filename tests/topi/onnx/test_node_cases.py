@@ -22,6 +22,7 @@ def test_a_sample_passes_but_for_the_cases_that_are_listed_as_refused(target):
     assert {name: cause for name, (result, cause) in results.items() if result == "failed"} == {}
 
 
+@pytest.mark.long
 def test_an_operator_that_is_lost_fails_its_cases(monkeypatch):
     monkeypatch.setattr("topi.onnx.backend.prepare", mock.Mock(side_effect=unittest.SkipTest("no Abs")))
     kind, cause = held_to_the_list("test_abs", *outcome("test_abs", "reference"))

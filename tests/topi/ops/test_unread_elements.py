@@ -38,6 +38,7 @@ def test_a_transposed_convolution_multiplies_only_elements_that_meet(target, cal
     check_transposed(*call)
 
 
+@pytest.mark.long
 def test_every_stride_and_dilation_of_a_transposed_convolution_finds_its_phases():
     with Target("reference"):
         for size, stride, dilation in itertools.product((1, 2, 5), (1, 2, 3, 4), (1, 2, 3, 6)):

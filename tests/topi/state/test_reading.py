@@ -390,6 +390,7 @@ def test_the_environment_is_followed(reference, monkeypatch):
 
 
 @pytest.mark.parametrize("slots", [False, True])
+@pytest.mark.long
 def test_a_dropped_instance_is_freed_with_its_arrays(slots):
     inner = topi.operator(lambda x, layer: te.compute(x.shape, lambda i: x[i] * layer.gain))
     scaled = topi.operator(lambda x, layer: inner(x, layer))

@@ -184,6 +184,7 @@ def test_sizes_that_are_equal_by_chance_are_parted(relu):
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.long
 def test_summing_in_another_order_passes(row_sums, dtype, step):
     @row_sums.register_kernel("reference")
     def one_by_one(x):
